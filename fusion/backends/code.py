@@ -1,0 +1,21 @@
+"""What a printer hands to a compiler and a launcher."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class KernelCode:
+    """The text of one kernel, and the parts of its launch that the text fixes."""
+
+    name: str
+    source: str
+    parameters: str
+    """One `struct` format character a parameter: `P` for a tensor, else one of `?iqQfd`."""
+    block: tuple[int, int, int]
+    cluster: int = 1
+    """Blocks in a cluster, along the grid's x dimension."""
+    shared_bytes: int = 0
+
+
+class CompileError(RuntimeError):
+    """A compiler is missing, or refused a kernel."""
