@@ -1,0 +1,27 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+SUITES ?= core measured added random
+
+.PHONY: test lint demo bench
+
+test: lint
+	$(BIN)/pytest -n auto --maxprocesses 8
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+demo: $(INSTALLED)
+	$(BIN)/python examples/rms_norm.py
+
+bench: $(INSTALLED)
+	$(BIN)/python -m benchmarks.memory_bound --suite $(SUITES) --host --json build/results.json
+
+$(INSTALLED): pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --disable-pip-version-check torch==2.13.0 -e ".[dev]"
+	touch $@
