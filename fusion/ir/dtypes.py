@@ -1,0 +1,62 @@
+"""Element types."""
+
+from __future__ import annotations
+
+import enum
+
+import torch
+
+
+class Kind(enum.IntEnum):
+    """The families of types, in the order that promotion ranks them."""
+
+    BOOL = 0
+    INTEGER = 1
+    FLOAT = 2
+    COMPLEX = 3
+
+
+class DataType(enum.Enum):
+    """The type of a scalar, or of a tensor's elements. The names are nvFuser's."""
+
+    Bool = ("bool", torch.bool, Kind.BOOL)
+    Int32 = ("i32", torch.int32, Kind.INTEGER)
+    Int = ("i64", torch.int64, Kind.INTEGER)
+    UInt64 = ("u64", torch.uint64, Kind.INTEGER)
+    Index = ("index_t", torch.int64, Kind.INTEGER)
+    Float8_e4m3fn = ("e4m3", torch.float8_e4m3fn, Kind.FLOAT)
+    Float8_e5m2 = ("e5m2", torch.float8_e5m2, Kind.FLOAT)
+    Float8_e8m0fnu = ("e8m0", torch.float8_e8m0fnu, Kind.FLOAT)
+    Half = ("f16", torch.float16, Kind.FLOAT)
+    BFloat16 = ("bf16", torch.bfloat16, Kind.FLOAT)
+    Float = ("float", torch.float32, Kind.FLOAT)
+    Double = ("double", torch.float64, Kind.FLOAT)
+    ComplexFloat = ("complex64", torch.complex64, Kind.COMPLEX)
+    ComplexDouble = ("complex128", torch.complex128, Kind.COMPLEX)
+    Null = ("void", torch.uint8, Kind.BOOL)
+    """Stands for "not given" in the builder. No value has this type."""
+
+    def __init__(self, c_name: str, torch_dtype: torch.dtype, kind: Kind) -> None:
+        self.c_name = c_name
+        self.torch_dtype = torch_dtype
+        self.kind = kind
+        self.itemsize: int = torch_dtype.itemsize
+        self.is_narrow: bool = kind is Kind.FLOAT and self.itemsize < 4
+
+    def __repr__(self) -> str:
+        return f"DataType.{self.name}"
+
+    __hash__ = object.__hash__
+
+    @property
+    def compute_type(self) -> DataType:
+        """The type that arithmetic on this one is done in."""
+        return DataType.Float if self.is_narrow else self
+
+    @staticmethod
+    def from_torch(dtype: torch.dtype) -> DataType:
+        """Raises `KeyError` for a dtype that has no counterpart."""
+        return _FROM_TORCH[dtype]
+
+
+_FROM_TORCH = {dtype.torch_dtype: dtype for dtype in DataType if dtype not in (DataType.Index, DataType.Null)}

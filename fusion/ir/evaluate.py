@@ -1,0 +1,73 @@
+"""The evaluator. It folds constants, binds shapes, and computes launch sizes and kernel arguments."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from fusion.ir.dtypes import DataType, Kind
+from fusion.ir.ops import OPS, represent
+from fusion.ir.scalar import Scalar
+from fusion.ir.values import Number, Value
+
+_FORMS: dict[str, Callable[..., Any]] = {
+    "product": lambda *factors: math.prod(factors),
+    "//": lambda a, b: a // b if b else 0,
+    "%": lambda a, b: a % b if b else 0,
+    "min": min,
+    "max": max,
+    "negative": lambda a: a < 0,
+    "all": lambda *tests: all(tests),
+}
+
+
+def evaluate_op(name: str, values: Sequence[Any], operand_type: DataType) -> Number:
+    """A row of the op table on numbers, with the rounding and wrapping of `operand_type`."""
+    op = OPS[name]
+    if op.host is not None:
+        return represent(op.host(*values), op.result_type(operand_type))
+    if name in ("div", "fmod", "remainder") and operand_type.kind is Kind.INTEGER and values[1] == 0:
+        raise RuntimeError(f"integer division of {values[0]} by zero")
+    operands = (torch.tensor(value, dtype=operand_type.compute_type.torch_dtype, device="cpu") for value in values)
+    return represent(op.reference(*operands).item(), op.result_type(operand_type))
+
+
+class Evaluator:
+    """Evaluates expressions under one binding of their symbols, each node once."""
+
+    def __init__(self, bindings: Mapping[Scalar, Value] | Iterable[tuple[Scalar, Value]] = ()) -> None:
+        self._known: dict[Scalar, Any] = dict(bindings)
+
+    def bind(self, symbol: Scalar, value: Value) -> None:
+        self._known[symbol] = value
+
+    def __call__(self, root: Scalar) -> Any:
+        known, stack = self._known, [root]
+        while root not in known:
+            current = stack[-1]
+            if current.op in ("symbol", "variable"):
+                raise RuntimeError(f"{current.name} has no value: it is not an input of this definition")
+            if waiting := next((arg for arg in current.args if arg not in known), None):
+                stack.append(waiting)
+            else:
+                known[stack.pop()] = _compute(current, [known[arg] for arg in current.args])
+        return known[root]
+
+    def all(self, roots: Iterable[Scalar]) -> tuple[Any, ...]:
+        return tuple(map(self, roots))
+
+
+def _compute(current: Scalar, values: list[Any]) -> Any:
+    if current.op == "const":
+        return current.attr
+    if current.op == "sum":
+        return sum(map(operator.mul, values, current.attr))
+    if current.op == "cast":
+        return represent(values[0], current.dtype)
+    if current.op in _FORMS:
+        return _FORMS[current.op](*values)
+    return evaluate_op(current.op, values, current.args[-1].dtype)

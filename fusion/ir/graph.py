@@ -1,0 +1,78 @@
+"""A whole program: inputs, outputs, and the conditions on its sizes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Container, Iterable, Iterator
+from dataclasses import dataclass, replace
+
+from fusion.ir.scalar import Scalar
+from fusion.ir.tensor import Operand, Tensor
+
+
+@dataclass(frozen=True)
+class Output:
+    value: Tensor
+    target: int | None = None
+    """The position of the input that this is written into, if it is written in place."""
+    returned: bool = True
+
+
+@dataclass(frozen=True)
+class Check:
+    """A condition on sizes that only a run can test. `message` is formatted with `values` if it fails."""
+
+    condition: Scalar
+    message: str
+    values: tuple[Scalar, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    inputs: tuple[Operand, ...]
+    """`Input` nodes, and the symbols of run-time scalars."""
+    outputs: tuple[Output, ...]
+    checks: tuple[Check, ...] = ()
+
+    @functools.cached_property
+    def nodes(self) -> tuple[Tensor, ...]:
+        """The tensor inputs, then each value that an output needs, operands first."""
+        inputs = (each for each in self.inputs if isinstance(each, Tensor))
+        return tuple(topological([*inputs, *(output.value for output in self.outputs)]))
+
+    @functools.cached_property
+    def users(self) -> dict[Tensor, list[Tensor]]:
+        users: dict[Tensor, list[Tensor]] = {each: [] for each in self.nodes}
+        for each in self.nodes:
+            for operand in dict.fromkeys(each.tensors):
+                users[operand].append(each)
+        return users
+
+    def rewritten(self, rule: Callable[[Tensor], Tensor]) -> Graph:
+        """The graph with `rule` applied to each node, once its operands have been replaced."""
+        new: dict[Operand, Operand] = {}
+        for each in self.nodes:
+            operands = tuple(new.get(operand, operand) for operand in each.operands)
+            new[each] = rule(each if operands == each.operands else replace(each, operands=operands))
+        outputs = tuple(replace(output, value=new[output.value]) for output in self.outputs)  # type: ignore[arg-type]
+        return Graph(tuple(new.get(each, each) for each in self.inputs), outputs, self.checks)
+
+    def __str__(self) -> str:
+        from fusion.ir.printer import format_graph  # noqa: PLC0415 - the printer builds on this module
+
+        return format_graph(self)
+
+
+def topological(roots: Iterable[Tensor], leaves: Container[Tensor] = ()) -> Iterator[Tensor]:
+    """Each value under `roots` once, operands first, without looking behind `leaves`."""
+    seen: set[Tensor] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        current, expanded = stack.pop()
+        if expanded:
+            yield current
+        elif current not in seen:
+            seen.add(current)
+            stack.append((current, True))
+            if current not in leaves:
+                stack.extend((operand, False) for operand in reversed(current.tensors))

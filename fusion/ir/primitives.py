@@ -1,0 +1,94 @@
+"""Constructors for tensor values, which work out shapes and types.
+
+They trust their arguments: a front end checks what users pass, in its own terms, and `verify` checks the front end.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fusion.ir import index
+from fusion.ir.dtypes import DataType
+from fusion.ir.ops import OPS
+from fusion.ir.scalar import Scalar
+from fusion.ir.tensor import (
+    Broadcast,
+    Cat,
+    Copy,
+    Full,
+    Gather,
+    Iota,
+    Operand,
+    Pad,
+    Permute,
+    Pointwise,
+    Reduce,
+    Reshape,
+    Scatter,
+    Slice,
+    Tensor,
+)
+
+
+def pointwise(op: str, *operands: Operand) -> Tensor:
+    """At least one operand is a tensor."""
+    shape = next(operand.shape for operand in operands if isinstance(operand, Tensor))
+    return Pointwise(operands, shape, OPS[op].result_type(operands[-1].dtype), op)
+
+
+def cast(x: Tensor, dtype: DataType) -> Tensor:
+    return x if x.dtype is dtype else Pointwise((x,), x.shape, dtype, "cast")
+
+
+def broadcast(x: Tensor, shape: Sequence[Scalar], dims: Sequence[int]) -> Tensor:
+    return Broadcast((x,), tuple(shape), x.dtype, tuple(dims))
+
+
+def permute(x: Tensor, dims: Sequence[int]) -> Tensor:
+    return Permute((x,), tuple(x.shape[dim] for dim in dims), x.dtype, tuple(dims))
+
+
+def reshape(x: Tensor, shape: Sequence[Scalar]) -> Tensor:
+    return Reshape((x,), tuple(shape), x.dtype)
+
+
+def narrow(x: Tensor, starts: Sequence[Scalar], shape: Sequence[Scalar]) -> Tensor:
+    return Slice((x, *starts), tuple(shape), x.dtype)
+
+
+def pad(x: Tensor, before: Sequence[Scalar], after: Sequence[Scalar], value: Scalar) -> Tensor:
+    shape = tuple(index.add(*widths) for widths in zip(before, x.shape, after, strict=True))
+    return Pad((x, value, *before), shape, x.dtype)
+
+
+def cat(parts: Sequence[Tensor], dim: int) -> Tensor:
+    first = parts[0]
+    length = index.add(*(part.shape[dim] for part in parts))
+    return Cat(tuple(parts), (*first.shape[:dim], length, *first.shape[dim + 1 :]), first.dtype, dim)
+
+
+def gather(x: Tensor, positions: Tensor, dim: int) -> Tensor:
+    return Gather((x, positions), positions.shape, x.dtype, dim)
+
+
+def scatter(x: Tensor, positions: Tensor, updates: Tensor, dim: int) -> Tensor:
+    return Scatter((x, positions, updates), x.shape, x.dtype, dim)
+
+
+def reduce(op: str, x: Tensor, dims: Sequence[int]) -> Tensor:
+    """A narrow float is reduced in FP32 and rounded once."""
+    wide = cast(x, x.dtype.compute_type)
+    shape = tuple(extent for dim, extent in enumerate(x.shape) if dim not in dims)
+    return cast(Reduce((wide,), shape, wide.dtype, op, tuple(sorted(dims))), x.dtype)
+
+
+def iota(length: Scalar) -> Tensor:
+    return Iota((), (length,), DataType.Int)
+
+
+def full(shape: Sequence[Scalar], value: Scalar) -> Tensor:
+    return Full((value,), tuple(shape), value.dtype)
+
+
+def copy(x: Tensor, order: Sequence[int] | None = None, *, boundary: bool = False) -> Tensor:
+    return Copy((x,), x.shape, x.dtype, None if order is None else tuple(order), boundary)

@@ -1,0 +1,82 @@
+"""Readable text for scalars and graphs."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+
+from fusion.ir.dtypes import DataType
+from fusion.ir.graph import Graph
+from fusion.ir.scalar import ONE, Scalar
+from fusion.ir.tensor import Input, Operand, Tensor
+
+_COMPOUND = ("sum", "product", "//", "%", "negative", "all")
+
+
+def format_sum(x: Scalar, text: Callable[[Scalar], str]) -> str:
+    """A `sum` node, its terms from the largest step to the smallest, with `text` printing each monomial."""
+    ordered = sorted(
+        zip(x.args, x.attr, strict=True),
+        key=lambda term: (term[1] < 0, term[0] is ONE, term[0].op != "product", -abs(term[1])),
+    )
+    result = ""
+    for monomial, factor in ordered:
+        size = abs(factor)
+        term = str(size) if monomial is ONE else text(monomial) if size == 1 else f"{text(monomial)} * {size}"
+        result += f" {'-' if factor < 0 else '+'} {term}" if result else f"-{term}" if factor < 0 else term
+    return result
+
+
+def format_scalar(x: Scalar) -> str:
+    def operand(arg: Scalar) -> str:
+        return f"({format_scalar(arg)})" if arg.op in _COMPOUND else format_scalar(arg)
+
+    match x.op:
+        case "const":
+            return repr(x.value)
+        case "symbol" | "variable":
+            return x.name
+        case "sum":
+            return format_sum(x, lambda arg: format_scalar(arg) if arg.op == "product" else operand(arg))
+        case "product" | "//" | "%" | "all":
+            return f" { {'product': '*', 'all': 'and'}.get(x.op, x.op) } ".join(map(operand, x.args))
+        case "negative":
+            return f"{format_scalar(x.args[0])} < 0"
+    name = x.dtype.name if x.op == "cast" else x.op if x.attr is None else f"{x.op}[{x.attr}]"
+    return f"{name}({', '.join(map(format_scalar, x.args))})"
+
+
+def format_type(value: Operand) -> str:
+    if isinstance(value, Scalar):
+        return value.dtype.name
+    return f"{value.dtype.name}[{', '.join(map(format_scalar, value.shape))}]"
+
+
+def format_graph(graph: Graph) -> str:
+    """One line a value. Graphs that differ in anything but their checks, or their symbols' facts, print apart."""
+    names: dict[Tensor, str] = {each: f"t{number}" for number, each in enumerate(graph.nodes)}
+
+    def name(value: Operand) -> str:
+        if isinstance(value, Tensor):
+            return names[value]
+        plain = not value.is_constant or value.dtype in (DataType.Index, DataType.Float, DataType.Bool)
+        return format_scalar(value) if plain else f"{value.dtype.name}({value.value!r})"
+
+    lines = [f"fusion({', '.join(f'{name(each)}: {format_type(each)}{_layout(each)}' for each in graph.inputs)}):"]
+    for each in graph.nodes:
+        if not isinstance(each, Input):
+            fields = {field.name: getattr(each, field.name) for field in dataclasses.fields(each)[3:]}
+            op = fields.pop("op", type(each).__name__.lower())
+            options = [f"{key}={value}" for key, value in fields.items() if value is not None and value is not False]
+            lines.append(f"  {name(each)}: {format_type(each)} = {op}({', '.join([*map(name, each.operands), *options])})")
+    written = [output for output in graph.outputs if output.target is not None]
+    lines += [f"  {name(graph.inputs[output.target or 0])} <- {name(output.value)}" for output in written]
+    lines.append(f"  return {', '.join(name(output.value) for output in graph.outputs if output.returned)}".rstrip())
+    return "\n".join(lines)
+
+
+def _layout(value: Operand) -> str:
+    if not isinstance(value, Input) or not value.operands:
+        return ""
+    offset = f" + {value.misalignment}" if value.misalignment else ""
+    return f" strides ({', '.join(map(format_scalar, value.scalars))}){offset}"

@@ -1,0 +1,155 @@
+"""Tensor values: immutable nodes, one class for each kind of primitive.
+
+Casts and broadcasts are explicit. All that a node depends on is in `operands` and `shape`; its other fields are plain
+data. So a pass can rebuild any node with `dataclasses.replace`.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from fusion.ir import index
+from fusion.ir.dtypes import DataType
+from fusion.ir.scalar import Scalar
+
+Shape: TypeAlias = tuple[Scalar, ...]
+Operand: TypeAlias = "Tensor | Scalar"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Tensor:
+    operands: tuple[Operand, ...]
+    shape: Shape
+    dtype: DataType
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def numel(self) -> Scalar:
+        return index.product(self.shape)
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return tuple(operand for operand in self.operands if isinstance(operand, Tensor))
+
+    @property
+    def scalars(self) -> tuple[Scalar, ...]:
+        return tuple(operand for operand in self.operands if isinstance(operand, Scalar))
+
+    @property
+    def source(self) -> Tensor:
+        """The first tensor operand."""
+        return self.tensors[0]
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}<{self.dtype.name}{list(self.shape)}>"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Input(Tensor):
+    """An argument. As declared, each extent is a constant or a symbol of its own, and there are no operands.
+
+    Once specialised, the operands are its strides.
+    """
+
+    order: tuple[int, ...]
+    """The dims as they lie in memory, outermost first."""
+    contiguity: tuple[bool | None, ...] = ()
+    """The promise for each dim: True if it is dense over the next one in, None if its stride is 0 or its size 1."""
+    on_host: bool = False
+    """Declared as a 0-d CPU tensor that may stand beside device tensors."""
+    misalignment: int = 0
+    """The elements between the last 16-byte boundary and the first element."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Pointwise(Tensor):
+    """A row of the op table, or `cast`. Operands are scalars and tensors of this shape."""
+
+    op: str
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Broadcast(Tensor):
+    """Inserts dims, and stretches those whose extent is 1."""
+
+    dims: tuple[int, ...]
+    """Where each dim of the source is in the result, in rising order."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Permute(Tensor):
+    dims: tuple[int, ...]
+    """The dim of the source that each dim of the result is."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Reshape(Tensor):
+    """The same elements in row-major order."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Slice(Tensor):
+    """A box inside the source. The scalars are its start in each dim."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Pad(Tensor):
+    """The scalars are the fill value, then the padding before each dim, which crops if it is negative."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Cat(Tensor):
+    dim: int
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Gather(Tensor):
+    """`torch.gather` of `(source, index)`."""
+
+    dim: int
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scatter(Tensor):
+    """`torch.scatter` of `(source, index, updates)`. The updates have the shape of the index."""
+
+    dim: int
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Reduce(Tensor):
+    """A row of `REDUCTIONS`. The reduced dims, in rising order, are gone from the result."""
+
+    op: str
+    dims: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Iota(Tensor):
+    """0, 1, 2 and so on, in one dim."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Full(Tensor):
+    """Its one scalar, everywhere."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Copy(Tensor):
+    """The same values. If it is stored, it has memory of its own."""
+
+    order: tuple[int, ...] | None = None
+    """The memory order that it must be stored in, outermost dim first."""
+    boundary: bool = False
+    """Whether it must be stored, and its users run in a later kernel."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Call(Tensor):
+    """A row of `LIBRARY`."""
+
+    op: str

@@ -1,0 +1,118 @@
+"""Checks that a graph is well formed. A failure is a fault of the front end or pass that made it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from fusion.ir.arithmetic import symbols
+from fusion.ir.dtypes import DataType, Kind
+from fusion.ir.graph import Graph
+from fusion.ir.ops import LIBRARY, OPS, REDUCTIONS, Promotion
+from fusion.ir.scalar import ONE, Scalar
+from fusion.ir.tensor import (
+    Broadcast,
+    Call,
+    Cat,
+    Copy,
+    Full,
+    Gather,
+    Input,
+    Pad,
+    Permute,
+    Pointwise,
+    Reduce,
+    Reshape,
+    Scatter,
+    Slice,
+    Tensor,
+)
+
+
+class MalformedGraph(RuntimeError):
+    pass
+
+
+def verify(graph: Graph) -> Graph:
+    """Returns `graph`, or raises `MalformedGraph` with the first value that breaks a rule."""
+    inputs = set(graph.inputs)
+    for each in graph.nodes:
+        if isinstance(each, Input) and each not in inputs:
+            raise MalformedGraph(f"{each} is read, but is not an input")
+        for broken in _broken_rules(each):
+            raise MalformedGraph(f"{each} of {list(each.operands)}: {broken}")
+    for output in graph.outputs:
+        if output.target is not None:
+            target = graph.inputs[output.target]
+            if not (isinstance(target, Input) and target.dtype is output.value.dtype):
+                raise MalformedGraph(f"{output.value} cannot be written into {target}")
+    return graph
+
+
+def free_symbols(graph: Graph) -> list[Scalar]:
+    """The symbols that the graph's values mention, in order of first use."""
+    used = (scalar for each in graph.nodes for scalar in (*each.shape, *each.scalars))
+    return list(dict.fromkeys(found for scalar in dict.fromkeys(used) for found in symbols(scalar)))
+
+
+def _agree(first: Sequence[Scalar], second: Sequence[Scalar]) -> bool:
+    """Whether two shapes can be equal. Symbolic extents are left to the graph's checks."""
+    pairs = zip(first, second, strict=False)
+    return len(first) == len(second) and all(a is b or not (a.is_constant and b.is_constant) for a, b in pairs)
+
+
+def _broken_rules(x: Tensor) -> Iterator[str]:
+    if any(extent.dtype is not DataType.Index for extent in x.shape):
+        yield "an extent is not an Index"
+    if isinstance(x, Pointwise):
+        yield from _broken_pointwise_rules(x)
+    elif x.tensors and x.source.dtype is not x.dtype:
+        yield "the type changes without a cast"
+    if not _has_valid_form(x):
+        yield "its shape, dims or operands do not fit together"
+
+
+def _broken_pointwise_rules(x: Pointwise) -> Iterator[str]:
+    if not x.tensors or not all(_agree(operand.shape, x.shape) for operand in x.tensors):
+        yield "the shape changes without a broadcast"
+    if x.op == "cast":
+        return
+    op, types = OPS[x.op], [operand.dtype for operand in x.operands]
+    if len(types) != op.arity:
+        yield f"{x.op} takes {op.arity} operands"
+    if op.promote is Promotion.SELECT and types.pop(0) is not DataType.Bool:
+        yield "the condition is not Bool"
+    if len(set(types)) != 1 or op.result_type(types[0]) is not x.dtype:
+        yield "the types differ without a cast"
+    if types[0].kind not in op.kinds:
+        yield f"{x.op} is not defined for {types[0].name}"
+
+
+def _has_valid_form(x: Tensor) -> bool:
+    match x:
+        case Input():
+            return sorted(x.order) == list(range(x.rank)) and len(x.operands) in (0, x.rank)
+        case Broadcast():
+            kept = [x.shape[dim] if extent is not ONE else ONE for extent, dim in zip(x.source.shape, x.dims, strict=False)]
+            return list(x.dims) == sorted(set(x.dims)) and len(x.dims) == x.source.rank and _agree(kept, x.source.shape)
+        case Permute():
+            return sorted(x.dims) == list(range(x.rank)) and _agree([x.source.shape[dim] for dim in x.dims], x.shape)
+        case Reshape():
+            return _agree([x.numel], [x.source.numel])
+        case Slice():
+            return len(x.scalars) == x.rank == x.source.rank
+        case Pad():
+            return len(x.scalars) - 1 == x.rank == x.source.rank and x.scalars[0].dtype is x.dtype
+        case Cat():
+            return all(part.rank == x.rank and part.dtype is x.dtype for part in x.tensors)
+        case Gather() | Scatter():
+            return all(operand.rank == x.rank for operand in x.tensors) and x.tensors[1].dtype.kind is Kind.INTEGER
+        case Reduce():
+            kept = [extent for dim, extent in enumerate(x.source.shape) if dim not in x.dims]
+            return x.op in REDUCTIONS and not x.dtype.is_narrow and _agree(kept, x.shape)
+        case Full():
+            return x.scalars[0].dtype is x.dtype
+        case Copy():
+            return _agree(x.source.shape, x.shape) and (x.order is None or sorted(x.order) == list(range(x.rank)))
+        case Call():
+            return x.op in LIBRARY
+    return True
