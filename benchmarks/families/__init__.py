@@ -1,0 +1,1 @@
+"""The benchmarked programs, each written once in PyTorch and once for the builder."""

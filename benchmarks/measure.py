@@ -1,0 +1,170 @@
+"""Checks and times one contender on one case."""
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from benchmarks import accuracy, timing
+from benchmarks.cases import HOST_CASE, Case
+from benchmarks.contenders import Contender, contenders
+from benchmarks.families.base import EPS, Builder, Family, Handle, randn, wide
+
+LOADING, PREPARING, FIRST_CALL, CHECKING, TIMING = "loading", "preparing", "first call", "checking", "timing"
+
+Result = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: str
+    backend: str | None
+    # The contenders whose first calls are timed cold, each in a new folder under `cache_root`.
+    cold: frozenset[str]
+    cache_root: str
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What all the contenders on a case share."""
+
+    case: Case
+    inputs: list[Tensor]
+    references: list[Tensor]
+    eager_results: list[Tensor]
+    eager_errors: list[float]
+
+    @staticmethod
+    def of(case: Case, device: str) -> "Workload":
+        family, inputs = case.family, case.inputs(device)
+        references = family.reference(inputs)
+        scratch = _copies(inputs)
+        eager = family.results(scratch, family.formula(*scratch))
+        return Workload(case, inputs, references, eager, family.errors(eager, references))
+
+
+class WarmUp(Family):
+    """Unlike every case, so compiling it pays for a contender's start-up and fills no cache that they read."""
+
+    def formula(self, x: Tensor) -> list[Tensor]:
+        return [torch.sin(wide(x)).amin(1), torch.cos(wide(x))]
+
+    def define(self, b: Builder, x: Handle) -> list[Handle]:
+        return [b.ops.min(b.ops.sin(b.wide(x)), [1]), b.ops.cos(b.wide(x))]
+
+
+class Bench:
+    """Measures in this process, and announces each stage so that a crash or a hang can be attributed."""
+
+    def __init__(self, settings: Settings, announce: Callable[[str], None]) -> None:
+        self.settings = settings
+        self.device = settings.device
+        self.announce = announce
+        self.contenders = contenders(settings.backend)
+        self.versions: dict[str, str] = {}
+        self.workload: Workload | None = None
+
+    def measure(self, case: Case, name: str, result: Result) -> None:
+        """Fills `result` step by step, so that it keeps what was learnt before an exception."""
+        contender = self._load(name)
+        result["version"] = self.versions[name]
+        if case is HOST_CASE:
+            result["us"] = self._host_us(name)
+            return
+        self.announce(PREPARING)
+        work = self._workload(case)
+        family, inputs = case.family, _copies(work.inputs)
+        result["floor_bytes"] = family.floor_bytes(inputs, work.eager_results)
+
+        cold = name in self.settings.cold
+        with contender.fresh_caches(self.settings.cache_root) if cold else contextlib.nullcontext():
+            self.announce(FIRST_CALL)
+            compiles = contender.compiles()
+            self._reseed()
+            start = time.perf_counter()
+            program = contender.program(family, inputs)
+            results = family.results(inputs, program.run(inputs))
+            timing.synchronize(self.device)
+            result["first_call_s"] = time.perf_counter() - start
+            # A kernel that an earlier case left in memory would flatter the cold time.
+            if cold and (compiles is None or contender.compiles() != compiles):
+                result["cold_s"] = result["first_call_s"]
+
+        self.announce(CHECKING)
+        result.update(self._check(work, results))
+        result.update(self._repeat(work, program.run, results))
+        try:
+            result.update(contender.describe(program, inputs))
+        except Exception as error:
+            result["note"] = f"explain failed: {error!r}"
+        del results
+
+        self.announce(TIMING)
+        result["us"] = timing.device_us(program.run, timing.input_sets(inputs))
+
+    def _load(self, name: str) -> Contender:
+        contender = self.contenders[name]
+        if name not in self.versions:
+            self.announce(LOADING)
+            self.versions[name] = contender.load()
+            if name in self.settings.cold:
+                self.announce(PREPARING)
+                inputs = [randn(300, 200).to(self.device)]
+                contender.program(WarmUp(), inputs).run(inputs)
+        return contender
+
+    def _workload(self, case: Case) -> Workload:
+        if self.workload is None or self.workload.case is not case:
+            # Two cases' FP64 references need not fit the device together.
+            self.workload = None
+            self.workload = Workload.of(case, self.device)
+        return self.workload
+
+    def _reseed(self) -> None:
+        torch.manual_seed(1)
+        timing.synchronize(self.device)
+
+    def _check(self, work: Workload, results: list[Tensor]) -> Result:
+        try:
+            accuracy.check_layouts(results, work.eager_results)
+            errors = work.case.family.errors(results, work.references)
+        except accuracy.WrongResult as wrong:
+            return {"wrong": str(wrong)}
+        return {"rms_error": max(errors), "error_vs_eager": accuracy.error_ratio(errors, work.eager_errors)}
+
+    def _repeat(self, work: Workload, run: timing.Run, first: list[Tensor]) -> Result:
+        """Makes a second call: whether it gives the same bits, and what it allocates beyond its outputs."""
+        inputs = _copies(work.inputs)
+        self._reseed()
+        found: Result = {}
+        if self.device == "cuda":
+            torch.cuda.reset_peak_memory_stats()
+            before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+            outputs = run(inputs)
+            peak = torch.cuda.memory_stats()["requested_bytes.all.peak"]
+            found["extra_bytes"] = peak - before - timing.nbytes(outputs)
+        else:
+            outputs = run(inputs)
+        return {**found, "repeatable": accuracy.bitwise_equal(first, work.case.family.results(inputs, outputs))}
+
+    def _host_us(self, name: str) -> float:
+        self.announce(FIRST_CALL)
+        inputs = x, weight = HOST_CASE.inputs(self.device)
+        if name == "eager":
+            call = functools.partial(F.rms_norm, x, weight.shape, weight, EPS)
+        else:
+            call = functools.partial(self.contenders[name].program(HOST_CASE.family, inputs).run, inputs)
+        first = call()
+        accuracy.rms_errors([first] if name == "eager" else first, HOST_CASE.family.reference(inputs))
+        self.announce(TIMING)
+        return timing.host_us(call, self.device, calls=1000 if self.device == "cuda" else 10)
+
+
+def _copies(inputs: Sequence[Tensor]) -> list[Tensor]:
+    return [tensor.clone() for tensor in inputs]

@@ -1,0 +1,77 @@
+"""Device and host timers."""
+
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+Run = Callable[[list[Tensor]], Sequence[Tensor]]
+
+# Rotating over this many bytes of inputs means that no call finds its own in L2.
+ROTATED_BYTES = 200 << 20
+MAX_INPUT_SETS = 64
+MIN_CALLS = 8
+
+
+def nbytes(tensors: Sequence[Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in tensors)
+
+
+def synchronize(device: str) -> None:
+    if device == "cuda":
+        torch.cuda.synchronize()
+
+
+def input_sets(first: list[Tensor]) -> list[list[Tensor]]:
+    """`first`, and as many copies of it as it takes to keep the inputs out of L2."""
+    copies = min(MAX_INPUT_SETS - 1, ROTATED_BYTES // nbytes(first)) if first[0].is_cuda else 0
+    return [first, *([tensor.clone() for tensor in first] for _ in range(copies))]
+
+
+def device_us(run: Run, sets: list[list[Tensor]], replays: int = 9) -> float:
+    """Median time of one call, from replays of a CUDA graph over all input sets. On a CPU, by the wall clock."""
+    if not sets[0][0].is_cuda:
+        return host_us(lambda: run(sets[0]), "cpu", calls=1)
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        run(sets[0])
+    torch.cuda.synchronize()
+
+    calls = max(MIN_CALLS, len(sets))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        # Outputs stay alive, so that each call writes to memory of its own.
+        outputs = [run(sets[call % len(sets)]) for call in range(calls)]
+    # Replays are queued back to back, so the device never waits for the host between two events.
+    graph.replay()
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
+    events[0].record()
+    for event in events[1:]:
+        graph.replay()
+        event.record()
+    torch.cuda.synchronize()
+    del outputs
+    return statistics.median(start.elapsed_time(end) for start, end in itertools.pairwise(events)) * 1e3 / calls
+
+
+def host_us(call: Callable[[], object], device: str, calls: int) -> float:
+    """Wall time of one call: the median of five batches, after one that warms up."""
+    times = []
+    for _ in range(6):
+        synchronize(device)
+        start = time.perf_counter()
+        for _ in range(calls):
+            call()
+        synchronize(device)
+        times.append((time.perf_counter() - start) * 1e6 / calls)
+    return statistics.median(times[1:])
+
+
+def ceiling_bytes_per_us(device: str) -> float:
+    """The bandwidth of a large `torch.neg`. `copy_` would become a memcpy inside a graph, which is no kernel."""
+    x = torch.randn(1 << (29 if device == "cuda" else 22), dtype=torch.bfloat16, device=device)
+    return 2 * x.nbytes / device_us(lambda inputs: [torch.neg(inputs[0])], [[x]])
