@@ -1,0 +1,28 @@
+"""The rule on shared memory that the back ends which take whole graphs keep."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fusion.ir.graph import Graph
+from fusion.ir.tensor import Broadcast, Input, Permute, Reshape, Slice, Tensor
+
+
+def is_view_of_input(x: Tensor) -> bool:
+    while isinstance(x, Broadcast | Permute | Reshape | Slice):
+        x = x.source
+    return isinstance(x, Input)
+
+
+def with_own_memory(graph: Graph, arguments: Sequence[Any], results: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """The results, copied where one shares memory with an argument or an earlier result, and is no view of an input."""
+    taken = {each.untyped_storage().data_ptr() for each in arguments if isinstance(each, torch.Tensor)}
+    separate = []
+    for output, result in zip(graph.outputs, results, strict=True):
+        address = result.untyped_storage().data_ptr()
+        separate.append(result.clone() if address in taken and not is_view_of_input(output.value) else result)
+        taken.add(address)
+    return separate

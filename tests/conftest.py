@@ -1,0 +1,61 @@
+import os
+import shutil
+import sys
+import tempfile
+
+import pytest
+import torch
+
+from support import BACKENDS, Backend, is_present, nvfuser_stand_in
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--backend", action="append", choices=BACKENDS, help="run the cross-back-end tests on this one; repeatable"
+    )
+
+
+def pytest_configure(config):
+    for name in config.getoption("--backend") or ():
+        if not is_present(name):
+            raise pytest.UsageError(f"the {name} back end needs a GPU{' and nvfuser_direct' * (name == 'nvfuser')}")
+    # Workers inherit the variable from the process that starts them, so one run has one cache.
+    if "FUSION_CACHE_DIR" not in os.environ:
+        directory = os.environ["FUSION_CACHE_DIR"] = tempfile.mkdtemp(prefix="fusion-tests-")
+        config.add_cleanup(lambda: shutil.rmtree(directory, ignore_errors=True))
+    # With deterministic algorithms on, torch wants cuBLAS to have a fixed workspace.
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+
+
+def pytest_generate_tests(metafunc):
+    """Runs a test that takes `backend` on each one present, unless it names its own with `indirect=True`."""
+    named = (name for mark in metafunc.definition.iter_markers("parametrize") for name in _parameter_names(mark))
+    if "backend" in metafunc.fixturenames and "backend" not in named:
+        chosen = metafunc.config.getoption("--backend") or filter(is_present, BACKENDS)
+        metafunc.parametrize("backend", list(dict.fromkeys(chosen)), indirect=True)
+
+
+def _parameter_names(mark):
+    names = mark.args[0]
+    return names.replace(" ", "").split(",") if isinstance(names, str) else names
+
+
+@pytest.fixture
+def backend(request, monkeypatch):
+    if not is_present(request.param):
+        pytest.skip(f"the {request.param} back end is not present")
+    if request.param == "replay":
+        monkeypatch.setitem(sys.modules, "nvfuser_direct", nvfuser_stand_in())
+    return Backend(request.param)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def poisoned_memory():
+    """Fills each new tensor with NaN, or its type's largest integer, so that an element never written shows."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    torch.utils.deterministic.fill_uninitialized_memory = True
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
