@@ -1,0 +1,119 @@
+"""Compiles CUDA source with NVRTC, which needs neither a driver nor a GPU."""
+
+import functools
+import hashlib
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fusion.backends.code import CompileError
+
+PRELUDE = Path(__file__).parent / "prelude"
+OPTIONS = ("--std=c++17", "--minimal")
+
+
+@dataclass(frozen=True)
+class ResourceUsage:
+    """What one thread of a kernel needs, as ptxas reports it."""
+
+    registers: int
+    spill_bytes: int
+    stack_bytes: int
+
+
+def compile_cubin(source: str, arch: str) -> bytes:
+    """Machine code for `arch`, which is a name such as "sm_90"."""
+    with _compiled(source, arch) as program:
+        return _read(program, "CUBIN")
+
+
+def compile_ptx(source: str, arch: str) -> str:
+    with _compiled(source, arch.replace("sm_", "compute_")) as program:
+        return _read_text(program, "PTX")
+
+
+def resource_usage(source: str, arch: str) -> ResourceUsage:
+    # Where there is a driver, NVRTC may answer from its cache, and then ptxas reports nothing.
+    uncached = ("--no-cache",) if _version() >= (12, 9) else ()
+    with _compiled(source, arch, "--ptxas-options=-v", *uncached) as program:
+        log = _read_text(program, "ProgramLog")
+
+    def largest(pattern: str) -> int:
+        counts = re.findall(pattern, log)
+        if not counts:
+            raise CompileError(f"ptxas reported on no kernel:\n{log}")
+        return max(map(int, counts))
+
+    return ResourceUsage(
+        registers=largest(r"Used (\d+) registers"),
+        spill_bytes=largest(r"(\d+) bytes spill stores"),
+        stack_bytes=largest(r"(\d+) bytes stack frame"),
+    )
+
+
+@functools.cache
+def toolchain() -> str:
+    """Everything but the source and the target that decides a binary."""
+    major, minor = _version()
+    digest = hashlib.sha256(repr(_headers()).encode()).hexdigest()[:16]
+    return f"nvrtc {major}.{minor} {' '.join(OPTIONS)} prelude {digest}"
+
+
+@contextmanager
+def _compiled(source: str, arch: str, *extra_options: str) -> Iterator[Any]:
+    nvrtc, headers = _nvrtc(), _headers()
+    options = [option.encode() for option in (f"--gpu-architecture={arch}", *OPTIONS, *extra_options)]
+    (program,) = _call("CreateProgram", source.encode(), b"kernel.cu", len(headers), [*headers.values()], [*headers])
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            log = _read_text(program, "ProgramLog")
+            raise CompileError(f"NVRTC could not compile the kernel for {arch} ({status.name}):\n{log}")
+        yield program
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def _read(program: Any, product: str) -> bytes:
+    (size,) = _call(f"Get{product}Size", program)
+    buffer = bytearray(size)
+    _call(f"Get{product}", program, buffer)
+    return bytes(buffer)
+
+
+def _read_text(program: Any, product: str) -> str:
+    return _read(program, product).rstrip(b"\0").decode(errors="replace")
+
+
+def _call(function: str, *arguments: Any) -> list[Any]:
+    nvrtc = _nvrtc()
+    status, *results = getattr(nvrtc, f"nvrtc{function}")(*arguments)
+    if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+        raise CompileError(f"nvrtc{function} failed with {status.name}")
+    return results
+
+
+def _version() -> tuple[int, int]:
+    major, minor = _call("Version")
+    return major, minor
+
+
+@functools.cache
+def _headers() -> dict[bytes, bytes]:
+    return {path.name.encode(): path.read_bytes() for path in sorted(PRELUDE.glob("*.cuh"))}
+
+
+@functools.cache
+def _nvrtc() -> Any:
+    try:
+        from cuda.bindings import nvrtc
+
+        nvrtc.nvrtcVersion()  # The first call loads the library.
+    except (ImportError, OSError, RuntimeError) as error:
+        raise CompileError(
+            f"NVRTC could not be loaded. Install a CUDA build of torch, or the extra fusion-jit[nvrtc]. ({error})"
+        ) from error
+    return nvrtc

@@ -1,0 +1,111 @@
+// The operations that C lacks, or defines otherwise than torch. Templates serve the integers, and overloads the floats.
+#pragma once
+#include <hardware.cuh>
+
+#include "numbers.cuh"
+
+INLINE bool is_nan(float x) { return x != x; }
+INLINE bool is_nan(double x) { return x != x; }
+INLINE bool is_finite(float x) { return fabs(x) < infinity<float>(); }
+INLINE bool is_finite(double x) { return fabs(x) < infinity<double>(); }
+INLINE bool sign_bit(float x) { return bit_cast<i32>(x) < 0; }
+INLINE bool sign_bit(double x) { return bit_cast<i64>(x) < 0; }
+
+template <class T> INLINE bool is_negative(T x) {
+  if constexpr (is_one_of<T, bool, u32, u64>) return false;
+  else return x < 0;
+}
+
+// NaN propagates. The float forms are single instructions, in hardware.cuh.
+template <class T> INLINE T minimum(T a, Plain<T> b) { return a < b || a != a ? a : b; }
+template <class T> INLINE T maximum(T a, Plain<T> b) { return a > b || a != a ? a : b; }
+
+template <class T> INLINE T absolute(T x) { return is_negative(x) ? T(0 - Bits<T>(x)) : x; }
+INLINE float absolute(float x) { return fabs(x); }
+INLINE double absolute(double x) { return fabs(x); }
+
+template <class T> INLINE T signum(T x) { return T(int(x > T(0)) - int(is_negative(x))); }
+
+template <class T> INLINE T power(T base, Plain<T> exponent) {
+  if (is_negative(exponent) && absolute(base) != T(1)) return 0;
+  Bits<T> result = 1, square = base;
+  for (Bits<T> rest = absolute(exponent); rest != 0; rest >>= 1, square *= square)
+    if (rest & 1) result *= square;
+  return T(result);
+}
+INLINE float power(float base, float exponent) { return pow(base, exponent); }
+INLINE double power(double base, double exponent) { return pow(base, exponent); }
+
+template <class T> INLINE T quotient(T a, Plain<T> b) { return integer_divide(a, b); }
+INLINE float quotient(float a, float b) { return a / b; }
+INLINE double quotient(double a, double b) { return a / b; }
+
+template <class T> INLINE T truncated_mod(T a, Plain<T> b) { return integer_remainder(a, b); }
+INLINE float truncated_mod(float a, float b) { return fmod(a, b); }
+INLINE double truncated_mod(double a, double b) { return fmod(a, b); }
+
+// Whether the division that left this remainder rounded up when it truncated.
+template <class T> INLINE bool rounded_up(T rest, T divisor) {
+  return rest != 0 && is_negative(rest) != is_negative(divisor);
+}
+
+template <class T> INLINE T floored_mod(T a, Plain<T> b) {
+  const T rest = truncated_mod(a, b);
+  return rounded_up(rest, b) ? rest + b : rest;
+}
+
+template <class T> INLINE T floored_div(T a, Plain<T> b) {
+  return integer_divide(a, b) - T(rounded_up(integer_remainder(a, b), b));
+}
+
+template <class T> INLINE T gcd(T a, Plain<T> b) {
+  Bits<T> divisor = absolute(a), rest = absolute(b);
+  while (rest != 0) {
+    const Bits<T> next = divisor % rest;
+    divisor = rest, rest = next;
+  }
+  return T(divisor);
+}
+
+// A count that is negative, or not below the width, shifts every bit out.
+template <class T> INLINE bool is_shift_count(T count) { return Bits<T>(count) < 8 * sizeof(T); }
+
+template <class T> INLINE T shift_left(T x, Plain<T> count) {
+  return is_shift_count(count) ? T(Bits<T>(x) << count) : T(0);
+}
+
+template <class T> INLINE T shift_right(T x, Plain<T> count) {
+  return is_shift_count(count) ? x >> count : T(0) - T(is_negative(x));
+}
+
+template <class T> INLINE T shift_right_logical(T x, Plain<T> count) {
+  return is_shift_count(count) ? T(Bits<T>(x) >> count) : T(0);
+}
+
+template <class T> INLINE T sigmoid(T x) { return T(1) / (T(1) + exp(-x)); }
+
+// Approximate forms, for results that are then rounded to a narrow float.
+
+constexpr float LOG2_E = 1.4426950408889634f;
+
+// The instruction flushes subnormal results, which bf16 can hold. Their square roots are normal.
+INLINE float fast_exp(float x) {
+  const float root = exp2_approx(x * (LOG2_E / 2));
+  return root * root;
+}
+
+INLINE float fast_sigmoid(float x) { return rcp_approx(1.0f + exp2_approx(x * -LOG2_E)); }
+
+// The scale keeps both the divisor and its reciprocal normal. Dividing a row by one value costs two multiplies each.
+INLINE float fast_divide(float a, float b) {
+  const float scale = fabs(b) > 0x1p64f ? 0x1p-32f : fabs(b) < 0x1p-64f ? 0x1p32f : 1.0f;
+  return (a * scale) * rcp_approx(b * scale);
+}
+
+// The exponential form cancels near zero, so a polynomial, fitted for relative error, takes over there.
+INLINE float fast_tanh(float x) {
+  const float square = x * x;
+  const float near_zero = x * (1.0f + square * (-0.33331882f + square * (0.13277621f + square * -0.04779380f)));
+  const float elsewhere = 1.0f - 2.0f * rcp_approx(1.0f + exp2_approx(x * (2 * LOG2_E)));
+  return fabs(x) < 0.4f ? near_zero : elsewhere;
+}

@@ -1,0 +1,171 @@
+// All inline PTX and CUDA builtins. Each name here has a host twin in the emulator's file of the same name.
+#pragma once
+#include "types.cuh"
+
+#define INLINE __device__ __forceinline__
+#define KERNEL(threads, min_blocks_per_sm) extern "C" __global__ __launch_bounds__(threads, min_blocks_per_sm)
+#define CLUSTER(blocks) __cluster_dims__(blocks)
+#define ASSUME(condition) __builtin_assume(condition)
+
+#ifndef HARDWARE_FP8
+#define HARDWARE_FP8 (__CUDA_ARCH__ >= 890)
+#endif
+
+// Registers
+
+template <class To, class From> INLINE To bit_cast(From x) {
+  static_assert(sizeof(To) == sizeof(From), "bit_cast needs types of one size");
+  union { From from; To to; } both = {x};
+  return both.to;
+}
+
+// Hides where a value came from, so that nothing computed from it earlier is kept alive for later.
+INLINE void make_opaque(u32& word) { asm volatile("" : "+r"(word)); }
+
+// The emulator's hook for checking register indices. Here they are constants, and there is nothing to do.
+INLINE void check_registers(int, int, int) {}
+
+// Memory
+
+template <class T> using Global = T* __restrict__;
+template <class T> using Shared = T*;  // Not __restrict__: other threads write it between barriers.
+
+template <class Memory> struct ElementType;
+template <class T> struct ElementType<T*> { using type = Plain<T>; };
+
+template <class T> INLINE Shared<T> shared(int byte_offset, int /*count*/) {
+  extern __shared__ __align__(16) u8 shared_memory[];
+  return reinterpret_cast<T*>(shared_memory + byte_offset);
+}
+
+// What one load or store instruction moves, when there are BYTES to move in all.
+template <int BYTES> struct alignas(BYTES < 16 ? BYTES : 16) Packet {
+  static constexpr int WORDS = BYTES < 16 ? BYTES / 4 : 4;
+  u32 words[WORDS];
+};
+
+template <int BYTES, class T, class Index> INLINE void load_words(u32* words, const T* source, Index offset) {
+  if constexpr (BYTES == 2) {
+    words[0] = *reinterpret_cast<const u16*>(source + offset);
+  } else {
+    constexpr int WORDS = Packet<BYTES>::WORDS;
+#pragma unroll
+    for (int p = 0; p < BYTES / 4 / WORDS; ++p) {
+      const Packet<BYTES> packet = reinterpret_cast<const Packet<BYTES>*>(source + offset)[p];
+#pragma unroll
+      for (int w = 0; w < WORDS; ++w) words[p * WORDS + w] = packet.words[w];
+    }
+  }
+}
+
+template <int BYTES, class T, class Index> INLINE void store_words(T* target, Index offset, const u32* words) {
+  if constexpr (BYTES == 2) {
+    *reinterpret_cast<u16*>(target + offset) = u16(words[0]);
+  } else {
+    constexpr int WORDS = Packet<BYTES>::WORDS;
+#pragma unroll
+    for (int p = 0; p < BYTES / 4 / WORDS; ++p) {
+      Packet<BYTES> packet;
+#pragma unroll
+      for (int w = 0; w < WORDS; ++w) packet.words[w] = words[p * WORDS + w];
+      reinterpret_cast<Packet<BYTES>*>(target + offset)[p] = packet;
+    }
+  }
+}
+
+[[noreturn]] static __device__ __noinline__ void assert_index_in_range() {
+  __assertfail("index out of bounds", "fusion", 0, "checked_index", sizeof(char));
+  __builtin_unreachable();
+}
+
+[[noreturn]] INLINE void index_out_of_range(i64 /*index*/, i64 /*extent*/) { assert_index_in_range(); }
+
+// Warps, blocks, clusters and grids
+
+template <class T> INLINE T shuffle(T value, int lane) { return T(__shfl_sync(~0u, value, lane)); }
+template <class T> INLINE T shuffle_xor(T value, int lane_mask) { return T(__shfl_xor_sync(~0u, value, lane_mask)); }
+INLINE void barrier() { __syncthreads(); }
+
+#if __CUDA_ARCH__ >= 900
+INLINE void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed;"); }
+INLINE void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
+INLINE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+template <class T, class Index> INLINE void store_remote(Shared<T> target, Index offset, int block_rank, Plain<T> value) {
+  const u32 local = u32(__cvta_generic_to_shared(target + offset));
+  const Bits<T> bits = bit_cast<Bits<T>>(value);
+  u32 remote;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(local), "r"(block_rank));
+  if constexpr (sizeof(T) == 1) asm volatile("st.shared::cluster.b8 [%0], %1;" ::"r"(remote), "r"(u32(bits)) : "memory");
+  if constexpr (sizeof(T) == 2) asm volatile("st.shared::cluster.b16 [%0], %1;" ::"r"(remote), "h"(bits) : "memory");
+  if constexpr (sizeof(T) == 4) asm volatile("st.shared::cluster.b32 [%0], %1;" ::"r"(remote), "r"(bits) : "memory");
+  if constexpr (sizeof(T) == 8) asm volatile("st.shared::cluster.b64 [%0], %1;" ::"r"(remote), "l"(bits) : "memory");
+}
+
+INLINE void await_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+INLINE void release_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+#else
+INLINE void await_previous_kernel() {}
+INLINE void release_next_kernel() {}
+#endif
+
+// Conversions. Floats round to nearest even, and a pair holds its first value in the low bits.
+
+INLINE u16 cvt_bf16(float x) { u16 y; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }
+INLINE u16 cvt_f16(float x) { u16 y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }
+INLINE float cvt_from_f16(u16 x) { float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y; }
+
+INLINE u32 cvt_bf16x2(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+INLINE u32 cvt_f16x2(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+#if HARDWARE_FP8
+INLINE u16 cvt_satfinite_e4m3x2(float low, float high) {
+  u16 pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+INLINE u16 cvt_satfinite_e5m2x2(float low, float high) {
+  u16 pair;
+  asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+INLINE float cvt_from_e4m3(u8 x) {
+  u32 halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(u16(x)));
+  return cvt_from_f16(u16(halves));
+}
+#endif
+
+// Rounds toward zero and saturates. A C++ cast is the same instruction, but undefined out of range.
+template <class To> INLINE To cvt_integer(float x) {
+  if constexpr (sizeof(To) == 4) return is_signed<To> ? To(__float2int_rz(x)) : To(__float2uint_rz(x));
+  else return is_signed<To> ? To(__float2ll_rz(x)) : To(__float2ull_rz(x));
+}
+
+template <class To> INLINE To cvt_integer(double x) {
+  if constexpr (sizeof(To) == 4) return is_signed<To> ? To(__double2int_rz(x)) : To(__double2uint_rz(x));
+  else return is_signed<To> ? To(__double2ll_rz(x)) : To(__double2ull_rz(x));
+}
+
+// Arithmetic. The functions of the C library are built into NVRTC.
+
+INLINE float minimum(float a, float b) { float y; asm("min.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b)); return y; }
+INLINE float maximum(float a, float b) { float y; asm("max.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b)); return y; }
+INLINE float exp2_approx(float x) { float y; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x)); return y; }
+INLINE float rcp_approx(float x) { float y; asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x)); return y; }
+INLINE u32 multiply_high(u32 a, u32 b) { return __umulhi(a, b); }
+
+// Division by zero gives an unspecified value, and never faults.
+template <class T> INLINE T integer_divide(T a, T b) { return a / b; }
+template <class T> INLINE T integer_remainder(T a, T b) { return a % b; }

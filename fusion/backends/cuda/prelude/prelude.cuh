@@ -1,0 +1,8 @@
+// Everything that a generated kernel may use. Only hardware.cuh knows about the GPU: the emulator puts a twin of it
+// first on the include path, which is why it is named in angle brackets.
+#pragma once
+#include <hardware.cuh>
+
+#include "arithmetic.cuh"
+#include "memory.cuh"
+#include "numbers.cuh"

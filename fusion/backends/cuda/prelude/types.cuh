@@ -1,0 +1,37 @@
+// The element types, and the little type arithmetic that stands in for <type_traits>.
+#pragma once
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using i32 = int;
+using u32 = unsigned;
+using i64 = long long;
+using u64 = unsigned long long;
+
+// Narrow floats only hold bits. To compute with one, convert it to float.
+struct bf16 { u16 bits; };
+struct f16 { u16 bits; };
+struct e4m3 { u8 bits; };
+struct e5m2 { u8 bits; };
+struct e8m0 { u8 bits; };
+
+template <class A, class B> constexpr bool is_same = false;
+template <class T> constexpr bool is_same<T, T> = true;
+template <class T, class... Choices> constexpr bool is_one_of = (is_same<T, Choices> || ...);
+
+template <class T> constexpr bool is_narrow = is_one_of<T, bf16, f16, e4m3, e5m2, e8m0>;
+template <class T> constexpr bool is_integer = is_one_of<T, i32, u32, i64, u64>;
+template <class T> constexpr bool is_signed = is_one_of<T, i32, i64>;
+
+// T without const. A parameter of this type also takes no part in deducing T.
+template <class T> struct PlainType { using type = T; };
+template <class T> struct PlainType<const T> { using type = T; };
+template <class T> using Plain = typename PlainType<T>::type;
+
+// The unsigned integer as wide as T.
+template <int BYTES> struct UnsignedType;
+template <> struct UnsignedType<1> { using type = u8; };
+template <> struct UnsignedType<2> { using type = u16; };
+template <> struct UnsignedType<4> { using type = u32; };
+template <> struct UnsignedType<8> { using type = u64; };
+template <class T> using Bits = typename UnsignedType<sizeof(T)>::type;

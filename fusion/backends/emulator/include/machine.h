@@ -1,0 +1,43 @@
+// The interface between a compiled kernel and the emulator's runtime, which are separate shared objects.
+#pragma once
+#include "types.cuh"
+
+namespace emulator {
+
+struct Dim3 { u32 x, y, z; };
+
+// kernel.py fills these.
+struct Argument {
+  u64 bits;  // A tensor's address, or a scalar's value.
+  i64 span_bytes;
+  const char* name;
+};
+
+struct SharedArray {
+  int byte_offset, count, element_bytes;
+};
+
+enum class Access { read, write };
+
+// The running thread's view of the device. A call that finds a fault ends the launch, and does not return.
+struct Machine {
+  Dim3 thread_index, block_index, block_size, grid_size;
+
+  // Offsets and counts are in elements.
+  void* (*global_address)(const Argument& tensor, int element_bytes, i64 offset, int count);
+  void* (*shared_address)(const SharedArray& array, i64 offset, int count, Access access);
+  void* (*remote_address)(const SharedArray& array, i64 offset, int block_rank);
+
+  // Threads that meet must come from the same source line.
+  u64 (*shuffle)(u64 bits, int lane, bool is_xor_mask, int line);
+  void (*barrier)(int line);
+  void (*cluster_arrive)(bool releases, int line);
+  void (*cluster_wait)(int line);
+
+  void (*trap)(const char* format, ...);
+};
+
+// What a kernel's library exports. It runs one thread.
+using Entry = void (*)(const Machine* machine, const Argument* arguments);
+
+}  // namespace emulator

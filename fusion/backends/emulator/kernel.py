@@ -1,0 +1,128 @@
+"""Loads a compiled kernel and launches it on CPU tensors."""
+
+import ctypes
+import functools
+import math
+import re
+import struct
+import sys
+import tempfile
+import threading
+from collections.abc import Sequence
+
+import torch
+
+from fusion.backends.code import KernelCode
+
+# The limits of a Hopper GPU.
+MAX_GRID = (2**31 - 1, 65535, 65535)
+MAX_BLOCK = (1024, 1024, 64)
+MAX_THREADS = 1024
+MAX_CLUSTER = 16
+MAX_SHARED_BYTES = 227 * 1024
+
+# The runtime keeps the state of a launch in globals.
+_launch_lock = threading.Lock()
+
+
+class Trap(RuntimeError):
+    """A kernel, or its launch, did something that is an error or undefined on a GPU."""
+
+
+class _Argument(ctypes.Structure):
+    _fields_ = (("bits", ctypes.c_uint64), ("span_bytes", ctypes.c_int64), ("name", ctypes.c_char_p))
+
+
+class _Launch(ctypes.Structure):
+    _fields_ = (
+        ("entry", ctypes.c_void_p),
+        ("arguments", ctypes.POINTER(_Argument)),
+        ("grid", ctypes.c_uint32 * 3),
+        ("block", ctypes.c_uint32 * 3),
+        ("cluster_blocks", ctypes.c_int),
+        ("shared_bytes", ctypes.c_int),
+    )
+
+
+class EmulatedKernel:
+    """A kernel, from the results of `compile_library(code)` and `compile_runtime()`."""
+
+    def __init__(self, binary: bytes, code: KernelCode, runtime: bytes) -> None:
+        self.code = code
+        self._runtime = _load_runtime(runtime)
+        self._entry = ctypes.cast(_load(binary).emulator_entry, ctypes.c_void_p)
+        self._names = _parameter_names(code)
+
+    def launch(self, grid: tuple[int, int, int], arguments: Sequence[torch.Tensor | bool | int | float]) -> None:
+        """Runs the grid to its end, or raises `Trap` at the first fault."""
+        code = self.code
+        if len(arguments) != len(code.parameters):
+            raise TypeError(f"kernel {code.name} takes {len(code.parameters)} arguments, but got {len(arguments)}")
+        if (problem := _exceeded_limit(code, grid)) is not None:
+            raise Trap(f"kernel {code.name} cannot be launched: {problem}")
+        packed = (_Argument * len(arguments))(*map(_pack, self._names, code.parameters, arguments))
+        request = _Launch(self._entry, packed, tuple(grid), tuple(code.block), code.cluster, code.shared_bytes)
+        with _launch_lock:
+            fault = self._runtime.emulator_launch(ctypes.byref(request))
+        if fault is not None:
+            raise Trap(f"kernel {code.name}, {fault.decode(errors='replace')}")
+
+
+def _exceeded_limit(code: KernelCode, grid: tuple[int, int, int]) -> str | None:
+    for shape, sizes, limits in (("grid", grid, MAX_GRID), ("block", code.block, MAX_BLOCK)):
+        for axis, size, limit in zip("xyz", sizes, limits, strict=True):
+            if not 1 <= size <= limit:
+                return f"{shape} {axis} is {size}, outside 1 to {limit}"
+    if math.prod(code.block) > MAX_THREADS:
+        return f"a block has {math.prod(code.block)} threads, over {MAX_THREADS}"
+    if not 1 <= code.cluster <= MAX_CLUSTER:
+        return f"a cluster has {code.cluster} blocks, outside 1 to {MAX_CLUSTER}"
+    if grid[0] % code.cluster:
+        return f"grid x is {grid[0]}, not a multiple of the cluster's {code.cluster} blocks"
+    if not 0 <= code.shared_bytes <= MAX_SHARED_BYTES:
+        return f"a block has {code.shared_bytes} bytes of shared memory, outside 0 to {MAX_SHARED_BYTES}"
+    return None
+
+
+def _pack(name: str, kind: str, value: torch.Tensor | bool | int | float) -> _Argument:
+    if kind == "P":
+        if not isinstance(value, torch.Tensor):
+            raise TypeError(f"{name} must be a tensor, but is {value!r}")
+        if value.device.type != "cpu":
+            raise ValueError(f"{name} is on {value.device}, but the emulator runs on CPU tensors")
+        return _Argument(value.data_ptr(), _span_bytes(value), name.encode())
+    try:
+        return _Argument(int.from_bytes(struct.pack(kind, value), sys.byteorder), 0, None)
+    except struct.error as error:
+        raise TypeError(f"{name} has the format {kind!r}, which cannot hold {value!r}") from error
+
+
+def _span_bytes(tensor: torch.Tensor) -> int:
+    if tensor.numel() == 0:
+        return 0
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.element_size()
+
+
+def _parameter_names(code: KernelCode) -> list[str]:
+    """What to call each parameter in a message: its position, and its name if the signature is plain enough."""
+    signature = re.search(rf"\bvoid\s+{re.escape(code.name)}\s*\(([^()]*\))", code.source)
+    names = re.findall(r"(\w+)\s*[,)]", signature[1]) if signature else []
+    if len(names) != len(code.parameters):
+        return [f"parameter {position}" for position in range(len(code.parameters))]
+    return [f"parameter {position} ({name})" for position, name in enumerate(names)]
+
+
+def _load(binary: bytes) -> ctypes.CDLL:
+    with tempfile.NamedTemporaryFile(prefix="fusion-", suffix=".so") as file:
+        file.write(binary)
+        file.flush()
+        return ctypes.CDLL(file.name)
+
+
+@functools.cache
+def _load_runtime(binary: bytes) -> ctypes.CDLL:
+    runtime = _load(binary)
+    runtime.emulator_launch.argtypes = (ctypes.POINTER(_Launch),)
+    runtime.emulator_launch.restype = ctypes.c_char_p
+    return runtime
