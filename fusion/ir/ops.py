@@ -61,7 +61,10 @@ class Op:
 
 
 def _divide(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    return a / b if a.is_floating_point() else torch.div(a, b, rounding_mode="trunc")
+    if a.is_floating_point():
+        return a / b
+    # The lowest integer over -1 overflows, and on x86 that ends the process.
+    return torch.where(b == -1, -a, torch.div(a, torch.where(b == -1, 1, b), rounding_mode="trunc"))
 
 
 def _shift_right_logical(a: torch.Tensor, count: torch.Tensor) -> torch.Tensor:
