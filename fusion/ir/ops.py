@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import enum
 import math
 import operator
@@ -191,4 +192,6 @@ def represent(value: Number, dtype: DataType) -> Number:
         return (int(real) - low) % (1 << bits) + low
     if dtype is DataType.Double:
         return float(real)
+    if dtype is DataType.Float:
+        return ctypes.c_float(real).value
     return convert(torch.tensor(float(real), dtype=torch.float64, device="cpu"), dtype).item()

@@ -70,6 +70,8 @@ class Pointwise(Tensor):
     """A row of the op table, or `cast`. Operands are scalars and tensors of this shape."""
 
     op: str
+    approximate: bool = False
+    """Whether the op's approximate code will do."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

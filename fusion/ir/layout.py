@@ -1,0 +1,96 @@
+"""How values lie in memory: the order of their dims, their strides, and when a chain of movements is a mere view."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from fusion.ir import index
+from fusion.ir.movement import reshape_groups, source_index
+from fusion.ir.scalar import ONE, ZERO, Scalar, variable
+from fusion.ir.tensor import Broadcast, Call, Copy, Gather, Input, Permute, Reduce, Reshape, Scatter, Tensor
+
+VECTOR_BYTES = 16
+"""The widest access to memory, and the alignment of every tensor that a plan allocates."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    strides: tuple[Scalar, ...]
+    misalignment: int = 0
+    """The elements between the last 16-byte boundary and the first element."""
+
+
+def order_of_strides(sizes: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
+    """The dims from outermost to innermost. Those whose stride tells nothing keep their places."""
+    real = [dim for dim, size in enumerate(sizes) if size > 1 and strides[dim]]
+    return _placed(sorted(real, key=lambda dim: -strides[dim]), len(sizes))
+
+
+def _placed(ordered: Sequence[int], rank: int) -> tuple[int, ...]:
+    """A full order in which the given dims take each other's places, and the rest stay."""
+    moved = iter(ordered)
+    return tuple(next(moved) if dim in ordered else dim for dim in range(rank))
+
+
+class Layouts:
+    """The layout that each value of a specialised graph has, or would have if it were stored.
+
+    A computed value follows the order of its operands, so that one loop nest reads and writes in step.
+    """
+
+    def __init__(self, nodes: Iterable[Tensor]) -> None:
+        self._known_dims: dict[Tensor, tuple[int, ...]] = {}
+        for each in nodes:
+            self._known_dims[each] = tuple(dim for dim in self._infer(each) if each.shape[dim] is not ONE)
+
+    def order(self, x: Tensor) -> tuple[int, ...]:
+        return _placed(self._known_dims[x], x.rank)
+
+    def __getitem__(self, x: Tensor) -> Layout:
+        if isinstance(x, Input):
+            return Layout(x.scalars, x.misalignment)
+        return Layout(index.dense_strides(x.shape, self.order(x)))
+
+    def _infer(self, x: Tensor) -> Sequence[int]:
+        """The dims along which the value really varies in memory, outermost first."""
+        if isinstance(x, Input):
+            return [dim for dim in x.order if not x.scalars or x.scalars[dim] is not ZERO]
+        if isinstance(x, Copy) and x.order is not None:
+            return x.order
+        if isinstance(x, Call | Gather):
+            return range(x.rank)
+        if not x.tensors:
+            return ()
+        source = self._known_dims[x.source]
+        match x:
+            case Scatter():
+                return source
+            case Broadcast():
+                return [x.dims[dim] for dim in source]
+            case Permute():
+                return [x.dims.index(dim) for dim in source]
+            case Reduce():
+                return [dim - sum(gone < dim for gone in x.dims) for dim in source if dim not in x.dims]
+            case Reshape():
+                return _through_reshape(x, [dim for dim in self.order(x.source) if x.source.shape[dim] is not ONE])
+        return max((self._known_dims[operand] for operand in x.tensors), key=len)
+
+
+def _through_reshape(x: Reshape, order: list[int]) -> Sequence[int]:
+    groups = list(reshape_groups(x.source.shape, x.shape))
+    if any(order.index(a) + 1 != order.index(b) for old, _ in groups for a, b in itertools.pairwise(old)):
+        return range(x.rank)
+    return [dim for _, new in sorted(groups, key=lambda group: [*map(order.index, group[0])]) for dim in new]
+
+
+def as_view(x: Tensor, base: Tensor, layout: Layout) -> tuple[tuple[Scalar, ...], Scalar] | None:
+    """The strides and the offset at which `x`, a chain of movements of `base`, lies in it. None if there are none."""
+    position = axes = tuple(variable(f"i{dim}", extent) for dim, extent in enumerate(x.shape))
+    while x is not base:
+        x, position = x.source, source_index(x, position)
+    offset = index.dot(position, layout.strides)
+    strides = [index.stride_of(offset, axis) for axis in axes]
+    linear = tuple(stride for stride in strides if stride is not None and not stride.variables)
+    return (linear, offset - index.dot(axes, linear)) if len(linear) == len(axes) else None

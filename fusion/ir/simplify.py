@@ -1,0 +1,187 @@
+"""The graph simplifier: folding, algebra, common subexpressions and dead code.
+
+Every rule holds for inf, NaN and both zeros. It works on specialised graphs, where an extent that is not the constant 0
+or 1 is neither. It may turn an output into an input or into another output, so planning decides first which outputs
+need memory of their own.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+
+from fusion.ir import arithmetic, primitives
+from fusion.ir.dtypes import DataType, Kind
+from fusion.ir.graph import Graph
+from fusion.ir.movement import VIEWS
+from fusion.ir.ops import OPS, REDUCTIONS
+from fusion.ir.primitives import pointwise
+from fusion.ir.scalar import ONE, ZERO, Scalar, constant
+from fusion.ir.tensor import (
+    Broadcast,
+    Cat,
+    Copy,
+    Full,
+    Input,
+    Operand,
+    Pad,
+    Permute,
+    Pointwise,
+    Reduce,
+    Reshape,
+    Scatter,
+    Slice,
+    Tensor,
+)
+from fusion.ir.values import same
+
+
+def simplify(graph: Graph) -> Graph:
+    seen: dict[Hashable, Tensor] = {}
+
+    def visit(x: Tensor) -> Tensor:
+        if isinstance(x, Input):
+            return x
+        while (simpler := next((found for rule in RULES if (found := rule(x))), None)) is not None:
+            x = simpler
+        if isinstance(x, Input):
+            return x
+        return seen.setdefault((type(x), *(getattr(x, field.name) for field in dataclasses.fields(x))), x)
+
+    return graph.rewritten(visit)
+
+
+def fold_empty(x: Tensor) -> Tensor | None:
+    if isinstance(x, Input | Full):
+        return None
+    if ZERO in x.shape:
+        return primitives.full(x.shape, constant(0, x.dtype))
+    if not any(ZERO in operand.shape for operand in x.tensors):
+        return None
+    match x:
+        case Reduce():
+            return primitives.full(x.shape, constant(REDUCTIONS[x.op].identity(x.dtype), x.dtype))
+        case Pad():
+            return primitives.full(x.shape, x.scalars[0])
+        case Cat():
+            return replace(x, operands=tuple(part for part in x.tensors if ZERO not in part.shape))
+        case Scatter():
+            return x.source
+    return None
+
+
+def fold_uniform(x: Tensor) -> Tensor | None:
+    """A tensor that holds one number is that number."""
+    if isinstance(x, VIEWS) and isinstance(x.source, Full):
+        return replace(x.source, shape=x.shape)
+    if not isinstance(x, Pointwise) or not any(isinstance(operand, Full) for operand in x.operands):
+        return None
+    operands = tuple(operand.scalars[0] if isinstance(operand, Full) else operand for operand in x.operands)
+    scalars = [operand for operand in operands if isinstance(operand, Scalar)]
+    if len(scalars) < len(operands):
+        return replace(x, operands=operands)
+    if x.dtype.kind is Kind.INTEGER and (x.op in ("div", "fmod", "remainder") or scalars[0].dtype.kind is Kind.FLOAT):
+        return None  # The host would raise where a kernel carries on: on a zero divisor, or a cast of NaN.
+    value = arithmetic.cast(scalars[0], x.dtype) if x.op == "cast" else arithmetic.apply(x.op, *scalars)
+    return primitives.full(x.shape, value)
+
+
+def drop_identities(x: Tensor) -> Tensor | None:
+    match x:
+        case Copy(boundary=False) | Cat(operands=[_]):
+            return x.source
+        case Broadcast() | Reshape() if x.shape == x.source.shape:
+            return x.source
+        case Permute() if list(x.dims) == sorted(x.dims):
+            return x.source
+        case Slice() | Pad() if x.shape == x.source.shape and all(start is ZERO for start in x.scalars[-x.rank :]):
+            return x.source
+        case Reduce() if all(x.source.shape[dim] is ONE for dim in x.dims):
+            return primitives.reshape(x.source, x.shape)
+    return None
+
+
+def compose_movements(x: Tensor) -> Tensor | None:
+    match x, x.operands[0] if x.operands else None:
+        case Reshape(), Reshape() as inner:
+            return primitives.reshape(inner.source, x.shape)
+        case Permute(dims=dims), Permute() as inner:
+            return primitives.permute(inner.source, [inner.dims[dim] for dim in dims])
+        case Broadcast(dims=dims), Broadcast() as inner:
+            return primitives.broadcast(inner.source, x.shape, [dims[dim] for dim in inner.dims])
+    return None
+
+
+def _is(operand: Operand, number: float) -> bool:
+    if not (isinstance(operand, Scalar) and operand.is_constant):
+        return False
+    return same(operand.value, float(number)) if operand.dtype.kind is Kind.FLOAT else operand.value == number
+
+
+def apply_algebra(x: Tensor) -> Tensor | None:
+    if not isinstance(x, Pointwise) or not x.tensors:
+        return None
+    match x.op, *x.operands:
+        case "cast", Pointwise(op="cast") as inner if arithmetic.is_exact_cast(inner.source.dtype, inner.dtype):
+            return primitives.cast(inner.source, x.dtype)
+        # Adding +0.0 is no identity: it turns -0.0 into +0.0.
+        case ("add", Tensor() as a, b) | ("add", b, Tensor() as a) if _is(b, -0.0):
+            return a
+        case "sub", Tensor() as a, b if _is(b, 0.0):
+            return a
+        case ("mul" | "div" | "pow", Tensor() as a, b) | ("mul", b, Tensor() as a) if _is(b, 1):
+            return a
+        case "div", Tensor() as a, Scalar(op="const") as b if _has_exact_reciprocal(b):
+            return pointwise("mul", a, constant(1 / b.value, b.dtype))
+        case "pow", Tensor() as a, Scalar(op="const") as b if b.value in _POWERS and not x.dtype.is_narrow:
+            return _POWERS[b.value](a) if b.value in (2, 3) or x.dtype.kind is Kind.FLOAT else None
+        case "where", Scalar(op="const") as test, yes, no:
+            chosen = yes if test.value else no
+            return chosen if isinstance(chosen, Tensor) else primitives.full(x.shape, chosen)
+    return None
+
+
+def _has_exact_reciprocal(divisor: Scalar) -> bool:
+    if divisor.dtype not in (DataType.Float, DataType.Double):
+        return False
+    mantissa, exponent = math.frexp(divisor.value)
+    return abs(mantissa) == 0.5 and abs(exponent) < 126
+
+
+# The exponents that torch also computes without `pow`, so that the corner cases are eager's.
+_POWERS: dict[float, Callable[[Tensor], Tensor]] = {
+    2: lambda x: pointwise("mul", x, x),
+    3: lambda x: pointwise("mul", pointwise("mul", x, x), x),
+    0.5: lambda x: pointwise("sqrt", x),
+    -0.5: lambda x: pointwise("rsqrt", x),
+    -1: lambda x: pointwise("div", constant(1, x.dtype), x),
+    -2: lambda x: pointwise("div", constant(1, x.dtype), pointwise("mul", x, x)),
+}
+
+RULES = (fold_empty, fold_uniform, drop_identities, compose_movements, apply_algebra)
+
+
+def allow_approximations(graph: Graph) -> Graph:
+    """Marks the FP32 ops whose result reaches no output except through a cast to a narrow float."""
+    exact = {output.value for output in graph.outputs}
+    for x in reversed(graph.nodes):
+        rounds = isinstance(x, Pointwise) and x.op == "cast" and x.dtype.is_narrow
+        if not rounds and (x in exact or _amplifies_errors(x)):
+            exact.update(x.tensors)
+    original = iter(graph.nodes)
+
+    def mark(x: Tensor) -> Tensor:
+        tolerant = next(original) not in exact or x.dtype.is_narrow
+        if tolerant and isinstance(x, Pointwise) and x.dtype.compute_type is DataType.Float and x.op != "cast":
+            return replace(x, approximate=OPS[x.op].approximate is not None)
+        return x
+
+    return graph.rewritten(mark)
+
+
+def _amplifies_errors(x: Tensor) -> bool:
+    if isinstance(x, Pointwise):
+        return x.dtype.kind is not Kind.FLOAT if x.op == "cast" else not OPS[x.op].continuous
+    return False

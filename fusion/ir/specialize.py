@@ -1,0 +1,189 @@
+"""Fits a graph to a class of calls.
+
+A declared graph knows little of its sizes. Specialising it for one call settles all that decides the code, and nothing
+more: which extents are 0 or 1, which are equal, what divides them, and how each input lies in memory. Calls that agree
+on these share a key, and with it their kernels.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from networkx.utils import UnionFind
+
+from fusion.ir import primitives
+from fusion.ir.arithmetic import Rewriter, rebuild, symbols
+from fusion.ir.binding import is_host_scalar
+from fusion.ir.dtypes import DataType
+from fusion.ir.evaluate import Evaluator
+from fusion.ir.graph import Graph
+from fusion.ir.index import bounds, known_divisor
+from fusion.ir.layout import VECTOR_BYTES, order_of_strides
+from fusion.ir.scalar import ONE, ZERO, Scalar, as_index, find, symbol
+from fusion.ir.tensor import Input, Operand, Tensor
+
+CONSTANT_LENGTHS = 2
+"""How many values of a row length are compiled in as constants. Any further one becomes a kernel argument."""
+
+
+class Specializer:
+    """Specialises one graph, call after call. It remembers the row lengths that it has made constant."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.inputs = {position: each for position, each in enumerate(graph.inputs) if isinstance(each, Input)}
+        starts = (scalar for each in graph.nodes for scalar in each.scalars if scalar.dtype is DataType.Index)
+        self.sizes = tuple(dict.fromkeys([*(extent for each in graph.nodes for extent in each.shape), *starts]))
+        self.representative = _unify(graph, self.sizes)
+        self.constant_lengths: dict[Scalar, set[int]] = {}
+
+    def shaping_inputs(self) -> set[int]:
+        """The positions of the scalar inputs that a size or a check depends on."""
+        used = {found for x in (*self.sizes, *(check.condition for check in self.graph.checks)) for found in symbols(x)}
+        return {position for position, each in enumerate(self.graph.inputs) if each in used}
+
+
+def _unify(graph: Graph, sizes: Sequence[Scalar]) -> dict[Scalar, Scalar]:
+    """For each size that a check makes equal to others, the plainest of them."""
+    equal = UnionFind()
+    for check in graph.checks:
+        if check.condition.op == "eq" and check.condition.args[0].dtype is DataType.Index:
+            equal.union(*check.condition.args)
+    first_use = {size: number for number, size in enumerate(sizes)}
+    representative = {}
+    for group in equal.to_sets():
+        best = min(group, key=lambda x: (not x.is_constant, x.op != "symbol", first_use.get(x, math.inf), x.digest))
+        if best.op in ("const", "symbol"):
+            representative.update(dict.fromkeys(group, best))
+    return representative
+
+
+class Specialization:
+    """The class of one call. Making it binds its symbols in `evaluate`."""
+
+    def __init__(self, specializer: Specializer, arguments: Sequence[Any], evaluate: Evaluator, on_host: bool) -> None:
+        self._owner = specializer
+        self._evaluate = evaluate
+        self._symbols: dict[Hashable, Scalar] = {}
+        self._row_lengths: set[Scalar] = set()
+        self._wanted_divisor: dict[Scalar, int] = {}
+        self._study_layouts(arguments)
+
+        self._sizes = {size: self._size(size) for size in specializer.sizes}
+        targets = {output.target for output in specializer.graph.outputs}
+        self._inputs: dict[Operand, Operand] = {}
+        for position, declared in specializer.inputs.items():
+            given = arguments[position]
+            if is_host_scalar(given) and not on_host:
+                if position in targets:
+                    raise RuntimeError(f"input {position} is on the CPU, but it is written in place on a CUDA device")
+                self._inputs[declared] = by_value = symbol(f"in{position}", declared.dtype)
+                evaluate.bind(by_value, given.item())
+            else:
+                self._inputs[declared] = self._input(position, declared, given)
+        layouts = ((x.operands, x.order, x.misalignment) if isinstance(x, Input) else x for x in self._inputs.values())
+        self.key: Hashable = (*self._sizes.values(), *layouts)
+
+    def graph(self) -> Graph:
+        """The specialised graph. Its checks have passed, so it has none."""
+        declared = self._owner.graph
+        in_scalars = Rewriter({size: fixed for size, fixed in self._sizes.items() if size.op == "symbol"})
+
+        def fit(x: Tensor) -> Tensor:
+            if (given := self._inputs.get(x)) is not None:
+                return given if isinstance(given, Tensor) else primitives.full((), given)
+            operands = (
+                each if isinstance(each, Tensor) else self._sizes.get(each) or in_scalars(each) for each in x.operands
+            )
+            return replace(x, operands=tuple(operands), shape=tuple(self._sizes[extent] for extent in x.shape))
+
+        return Graph(tuple(self._inputs.get(each, each) for each in declared.inputs), declared.rewritten(fit).outputs)
+
+    def _study_layouts(self, arguments: Sequence[Any]) -> None:
+        """Finds the row lengths, and the extents whose divisibility decides if vectors are aligned."""
+        for position, declared in self._owner.inputs.items():
+            order = order_of_strides(arguments[position].shape, arguments[position].stride())
+            inner = self._inner_extents(declared.shape[dim] for dim in order)
+            self._row_lengths.update(inner[-1:])
+        for output in self._owner.graph.outputs:
+            self._inner_extents(output.value.shape)
+        for quotient in find("//", self._owner.sizes):
+            x, divisor = (self._owner.representative.get(arg, arg) for arg in quotient.args)
+            if divisor.is_constant and divisor.value > 0:
+                self._want(x, divisor.value)
+
+    def _inner_extents(self, extents: Iterable[Scalar]) -> list[Scalar]:
+        inner = [self._owner.representative.get(x, x) for x in extents if self._evaluate(x) > 1][1:]
+        stride = 1
+        for extent in reversed(inner):
+            self._want(extent, VECTOR_BYTES // math.gcd(VECTOR_BYTES, stride))
+            stride *= self._evaluate(extent)
+        return inner
+
+    def _want(self, size: Scalar, divisor: int) -> None:
+        self._wanted_divisor[size] = math.lcm(self._wanted_divisor.get(size, 1), divisor)
+
+    def _size(self, size: Scalar) -> Scalar:
+        """An extent or a start as a constant, a symbol, or a product or exact quotient of those."""
+        size = self._owner.representative.get(size, size)
+        value = self._evaluate(size)
+        if size.is_constant or value in (0, 1):
+            return as_index(value)
+        if size.op == "symbol":
+            return self._length(size, value)
+        if size.op in ("min", "max", "where"):
+            return self._size(next(arg for arg in size.args[-2:] if self._evaluate(arg) == value))
+        if size.op not in ("sum", "product", "//", "%"):
+            return self._run_time_size(size, value)
+        resolved = rebuild(size, tuple(map(self._size, size.args)))
+        inexact = [x for x in find("//", [resolved]) if not x.args[1].is_constant or x * x.args[1] is not x.args[0]]
+        single_term = resolved.op != "%" and (resolved.op != "sum" or len(resolved.args) == 1)
+        if resolved.is_constant or (single_term and not inexact and bounds(resolved)[0] >= 0):
+            return resolved
+        return self._symbol(resolved, value, math.lcm(VECTOR_BYTES, known_divisor(resolved)))
+
+    def _length(self, size: Scalar, value: int) -> Scalar:
+        if size in self._row_lengths and self._is_constant(size, value):
+            return as_index(value)
+        return self._symbol(size, value, self._wanted_divisor.get(size, 1), size.name)
+
+    def _run_time_size(self, size: Scalar, value: int) -> Scalar:
+        """A size that comes from a scalar input. Most repeat the size of a tensor, and are taken to be it."""
+        for declared in self._owner.inputs.values():
+            for extent in declared.shape:
+                if self._evaluate(extent) == value:
+                    return self._size(extent)
+        return as_index(value) if self._is_constant(size, value) else self._symbol(size, value, VECTOR_BYTES)
+
+    def _is_constant(self, size: Scalar, value: int) -> bool:
+        seen = self._owner.constant_lengths.setdefault(size, set())
+        if len(seen) < CONSTANT_LENGTHS:
+            seen.add(value)
+        return value in seen
+
+    def _symbol(self, identity: Hashable, value: int, wanted_divisor: int, name: str | None = None) -> Scalar:
+        if identity not in self._symbols:
+            divisor = math.gcd(value, wanted_divisor)
+            made = symbol(name or f"size{len(self._symbols)}", low=min(abs(value), 2), multiple_of=divisor)
+            self._evaluate.bind(made, abs(value))
+            self._symbols[identity] = made if value > 0 else -made
+        return self._symbols[identity]
+
+    def _input(self, position: int, declared: Input, given: torch.Tensor) -> Input:
+        shape = tuple(self._sizes[extent] for extent in declared.shape)
+        order = order_of_strides(given.shape, given.stride())
+        strides, dense = [ZERO] * declared.rank, ONE
+        for dim in reversed(order):
+            stride = given.stride(dim)
+            if given.size(dim) > 1 and stride and given.numel():
+                if stride == 1 or stride == self._evaluate(dense):
+                    strides[dim] = ONE if stride == 1 else dense
+                else:
+                    strides[dim] = self._symbol((position, dim), stride, VECTOR_BYTES, f"in{position}.stride{dim}")
+                dense = strides[dim] * shape[dim]
+        misalignment = given.data_ptr() % VECTOR_BYTES // given.element_size() if given.numel() > 1 else 0
+        return Input(tuple(strides), shape, declared.dtype, order, misalignment=misalignment)
