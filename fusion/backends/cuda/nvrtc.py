@@ -93,7 +93,7 @@ def _call(function: str, *arguments: Any) -> list[Any]:
     status, *results = getattr(nvrtc, f"nvrtc{function}")(*arguments)
     if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
         raise CompileError(f"nvrtc{function} failed with {status.name}")
-    return results
+    return list(results)
 
 
 def _version() -> tuple[int, int]:

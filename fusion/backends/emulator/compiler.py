@@ -37,7 +37,9 @@ SCALAR_TYPES = {"?": "bool", "i": "i32", "q": "i64", "Q": "u64", "f": "float", "
 def compile_library(code: KernelCode) -> bytes:
     """A shared object that runs one thread of the kernel."""
     arguments = ", ".join(_argument(position, kind) for position, kind in enumerate(code.parameters))
-    source = f'#include "entry.h"\n#line 1 "{code.name}.cu"\n{code.source}\nEMULATOR_ENTRY(::{code.name}({arguments}))\n'
+    source = (
+        f'#include "entry.h"\n#line 1 "{code.name}.cu"\n{code.source}\nEMULATOR_ENTRY(::{code.name}({arguments}))\n'
+    )
     launch = (f"-DLAUNCH_THREADS={math.prod(code.block)}", f"-DLAUNCH_CLUSTER={code.cluster}")
     return _compile(f"kernel {code.name}", source, (*KERNEL_FLAGS, *launch))
 

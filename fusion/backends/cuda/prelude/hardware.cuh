@@ -91,15 +91,20 @@ INLINE void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.rela
 INLINE void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
 INLINE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
-template <class T, class Index> INLINE void store_remote(Shared<T> target, Index offset, int block_rank, Plain<T> value) {
+template <class T, class Index>
+INLINE void store_remote(Shared<T> target, Index offset, int block_rank, Plain<T> value) {
   const u32 local = u32(__cvta_generic_to_shared(target + offset));
   const Bits<T> bits = bit_cast<Bits<T>>(value);
   u32 remote;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(local), "r"(block_rank));
-  if constexpr (sizeof(T) == 1) asm volatile("st.shared::cluster.b8 [%0], %1;" ::"r"(remote), "r"(u32(bits)) : "memory");
-  if constexpr (sizeof(T) == 2) asm volatile("st.shared::cluster.b16 [%0], %1;" ::"r"(remote), "h"(bits) : "memory");
-  if constexpr (sizeof(T) == 4) asm volatile("st.shared::cluster.b32 [%0], %1;" ::"r"(remote), "r"(bits) : "memory");
-  if constexpr (sizeof(T) == 8) asm volatile("st.shared::cluster.b64 [%0], %1;" ::"r"(remote), "l"(bits) : "memory");
+  if constexpr (sizeof(T) == 1)
+    asm volatile("st.shared::cluster.b8 [%0], %1;" ::"r"(remote), "h"(u16(bits)) : "memory");
+  if constexpr (sizeof(T) == 2)
+    asm volatile("st.shared::cluster.b16 [%0], %1;" ::"r"(remote), "h"(bits) : "memory");
+  if constexpr (sizeof(T) == 4)
+    asm volatile("st.shared::cluster.b32 [%0], %1;" ::"r"(remote), "r"(bits) : "memory");
+  if constexpr (sizeof(T) == 8)
+    asm volatile("st.shared::cluster.b64 [%0], %1;" ::"r"(remote), "l"(bits) : "memory");
 }
 
 INLINE void await_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }

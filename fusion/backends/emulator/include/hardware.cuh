@@ -154,5 +154,8 @@ inline float rcp_approx(float x) { return flush_subnormal(1.0f / flush_subnormal
 inline u32 multiply_high(u32 a, u32 b) { return u32(u64(a) * b >> 32); }
 
 // The host's division instruction faults on a zero divisor, and on the least integer over -1.
-template <class T> inline T integer_divide(T a, T b) { return b == 0 ? T(-1) : is_signed<T> && b == T(-1) ? -a : a / b; }
+template <class T> inline T integer_divide(T a, T b) {
+  return b == 0 ? T(-1) : is_signed<T> && b == T(-1) ? -a : a / b;
+}
+
 template <class T> inline T integer_remainder(T a, T b) { return a - integer_divide(a, b) * b; }

@@ -13,7 +13,7 @@ inline const char* collective_name(State state) {
 // Waits for the whole group. Returns true in the thread that came last, before any other runs again.
 inline bool meet(Group& group, State state, int line) {
   if (group.arrived > 0 && group.line != line)
-    trap("divergent %s: this thread is at line %d, and others are at line %d", collective_name(state), line, group.line);
+    trap("divergent %s: this thread is at line %d, and others at line %d", collective_name(state), line, group.line);
   group.line = line;
   if (++group.arrived < group.size) {
     suspend(state, line);
@@ -43,7 +43,8 @@ inline void barrier(int line) {
 }
 
 inline void cluster_arrive(bool releases, int line) {
-  if (current->arrivals > current->cluster_waits) trap("a second cluster arrival, at line %d, with no wait between", line);
+  if (current->arrivals > current->cluster_waits)
+    trap("a second cluster arrival, at line %d, with no wait between", line);
   ++current->arrivals;
   if (releases) current->last_release = current->arrivals;
   if (++cluster.arrived < cluster.threads.size()) return;
@@ -78,7 +79,8 @@ inline void record_stall(const Thread& waiting) {
              collective_name(waiting.state), waiting.line, name_of(other).text);
   else
     snprintf(what, sizeof what, "deadlock: this thread waits at the %s at line %d, and %s at the %s at line %d",
-             collective_name(waiting.state), waiting.line, name_of(other).text, collective_name(other.state), other.line);
+             collective_name(waiting.state), waiting.line, name_of(other).text, collective_name(other.state),
+             other.line);
   record_fault(waiting, what);
 }
 

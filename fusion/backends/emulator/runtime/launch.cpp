@@ -28,7 +28,8 @@ void start_block(int rank, Dim3 index) {
   block.barriers = block.cluster_waits = block.cluster_waits_needed = 0;
   block.memory.resize(launch.shared_bytes);
   block.history.assign(launch.shared_bytes, {});
-  for (int w = 0; w < block_warps(); ++w) warps[w] = {threads + w * WARP_SIZE, std::min(WARP_SIZE, count - w * WARP_SIZE)};
+  for (int w = 0; w < block_warps(); ++w)
+    warps[w] = {threads + w * WARP_SIZE, std::min(WARP_SIZE, count - w * WARP_SIZE)};
   int t = 0;
   for (u32 z = 0; z < launch.block.z; ++z)
     for (u32 y = 0; y < launch.block.y; ++y)
