@@ -145,8 +145,8 @@ CLUSTER_FAULTS = {
     "target 1 exits": (f"{CLUSTER_SYNC} if (bx == 0) store_remote(tile, tx, 1, 1);", "has exited"),
     "no such rank": (f"{CLUSTER_SYNC} store_remote(tile, tx, 2, 1);", "rank 2 in a cluster of 2"),
     "relaxed arrival": (
-        f"{CLUSTER_SYNC} store_remote(tile, tx, 1 - bx, 1); cluster_arrive_relaxed(); cluster_wait();"
-        "out[tx] = tile[tx];",
+        f"""{CLUSTER_SYNC} store_remote(tile, tx, 1 - bx, 1);
+        cluster_arrive_relaxed(); cluster_wait(); out[tx] = tile[tx];""",
         "race",
     ),
     "block barrier only": (
