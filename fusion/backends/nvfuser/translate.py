@@ -1,0 +1,233 @@
+"""Says a graph in the words of nvFuser's builder.
+
+Our graph has explicit types and nvFuser promotes, so operands are cast to a type that promotion leaves alone, and each
+result is cast to the type we want. A dim whose extent is the constant 1 is always a broadcast dim in nvFuser.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from fusion.ir import tensor as ir
+from fusion.ir.dtypes import DataType, Kind
+from fusion.ir.graph import topological
+from fusion.ir.ops import OPS, Promotion, represent
+from fusion.ir.scalar import ONE, ZERO, Scalar
+from fusion.ir.values import Number
+
+Handle: TypeAlias = Any
+"""A tensor or a scalar of the definition being recorded."""
+
+_HELD_AS = {
+    # nvFuser's Index may be 32 bits wide.
+    DataType.Index: DataType.Int,
+    # Every conversion that nvFuser has to E5M2 saturates, so an infinity can live only in a wider type.
+    DataType.Float8_e5m2: DataType.Half,
+}
+_E5M2_OVERFLOW = 61440.0
+"""Halfway from the largest E5M2 to the next power of two: the least number that rounds to infinity."""
+
+_SCALAR_TYPES = {Kind.BOOL: DataType.Bool, Kind.INTEGER: DataType.Int, Kind.FLOAT: DataType.Double}
+
+
+def record(module: Any, outputs: Sequence[ir.Tensor]) -> tuple[Any, list[ir.Operand]]:
+    """A definition of `module` that computes `outputs`, and what each of its inputs stands for."""
+    with module.FusionDefinition() as definition:
+        recorder = _Recorder(definition, module.DataType)
+        for x in sorted(topological(outputs), key=lambda x: not isinstance(x, ir.Input)):
+            recorder.add(x)
+        for x in outputs:
+            definition.add_output(recorder.tensors[x])
+    return definition, recorder.inputs
+
+
+def scalar_argument(value: Number, dtype: DataType) -> Number:
+    """A number of type `dtype`, as the bool, signed integer or float that nvFuser takes it as."""
+    return represent(represent(value, dtype), _SCALAR_TYPES[dtype.kind])
+
+
+def describe_layout(x: ir.Input) -> dict[str, Any]:
+    """The `contiguity` and `stride_order` of `define_tensor`."""
+    stretched = [dim for dim in range(x.rank) if x.shape[dim] is ONE or x.scalars[dim] is ZERO]
+    order = [dim for dim in x.order if dim not in stretched]
+    dense, step = {}, ONE
+    for dim in reversed(order):
+        dense[dim], step = x.scalars[dim] is step, x.scalars[dim] * x.shape[dim]
+    for dim in stretched:
+        order.insert(dim, dim)
+    layout: dict[str, Any] = {"contiguity": [dense.get(dim) for dim in order]}
+    return layout if order == sorted(order) else {**layout, "stride_order": _stride_order(order)}
+
+
+def _stride_order(order: Sequence[int]) -> list[int]:
+    """Each dim's rank in memory, 0 being innermost, from the dims listed outermost first."""
+    return [len(order) - 1 - order.index(dim) for dim in range(len(order))]
+
+
+def _without_ones(shape: ir.Shape) -> list[Scalar]:
+    return [extent for extent in shape if extent is not ONE]
+
+
+class _Recorder:
+    def __init__(self, definition: Any, types: Any) -> None:
+        self.definition = definition
+        self.ops = definition.ops
+        self.types = types
+        self.inputs: list[ir.Operand] = []
+        self.tensors: dict[ir.Tensor, Handle] = {}
+        self.scalars: dict[Scalar, Handle] = {}
+
+    def add(self, x: ir.Tensor) -> None:
+        if x.dtype.kind is Kind.COMPLEX or x.dtype is DataType.Float8_e8m0fnu:
+            raise RuntimeError(f"the nvfuser back end cannot compute with {x.dtype.name}, the type of {x}")
+        self.tensors[x] = self.cast(self.translate(x), _HELD_AS.get(x.dtype, x.dtype))
+
+    def translate(self, x: ir.Tensor) -> Handle:
+        match x:
+            case ir.Input():
+                return self.define_input(x)
+            case ir.Pointwise():
+                return self.pointwise(x)
+            case ir.Reduce():
+                return self.reduce(x)
+            case ir.Broadcast():
+                return self.broadcast(x)
+            case ir.Permute():
+                return self.ops.permute(self.tensors[x.source], list(x.dims)) if x.rank else self.tensors[x.source]
+            case ir.Reshape():
+                return self.reshape(x)
+            case ir.Slice() | ir.Pad():
+                return self.resize(x)
+            case ir.Cat():
+                parts = [self.movable(part) for part in x.tensors]
+                return self.ops.cat(parts, x.dim) if len(parts) > 1 else self.ops.set(parts[0])
+            case ir.Gather():
+                pairs = enumerate(zip(x.shape, x.source.shape, strict=True))
+                exact = all(ours is theirs for dim, (ours, theirs) in pairs if dim != x.dim)
+                # Only the exact form fuses with its neighbours.
+                return (self.ops.take_along_axis if exact else self.ops.gather)(*map(self.movable, x.tensors), x.dim)
+            case ir.Scatter():
+                return self.ops.scatter(*map(self.movable, x.tensors), x.dim)
+            case ir.Iota():
+                return self.ops.iota(*map(self.scalar, (x.shape[0], ZERO, ONE)), self.types.Int)
+            case ir.Full():
+                dtype = DataType.Float if x.dtype.is_narrow else _HELD_AS.get(x.dtype, x.dtype)
+                return self.ops.full(self.extents(x.shape), self.scalar(x.scalars[0]), self.type(dtype))
+            case ir.Copy():
+                copied = (self.ops.segment_set if x.boundary else self.ops.set)(self.tensors[x.source])
+                return self.ops.stride_order(copied, _stride_order(x.order)) if x.order else copied
+            case ir.Call():
+                return getattr(self.ops, x.op)(*(self.tensors[operand] for operand in x.tensors))
+        raise RuntimeError(f"nvFuser has no counterpart of {x}")
+
+    def type(self, dtype: DataType) -> Any:
+        return getattr(self.types, dtype.name)
+
+    def cast(self, tensor: Handle, dtype: DataType) -> Handle:
+        return tensor if tensor.dtype() == self.type(dtype) else self.ops.cast(tensor, self.type(dtype))
+
+    def movable(self, x: ir.Tensor) -> Handle:
+        """nvFuser pads and concatenates with arithmetic, which it lacks for FP8."""
+        return self.cast(self.tensors[x], DataType.Half) if x.dtype is DataType.Float8_e4m3fn else self.tensors[x]
+
+    def scalar(self, x: Scalar) -> Handle:
+        """Scalars are Bool, Int or Double, and take the width of the tensor they meet."""
+        if x not in self.scalars:
+            value = scalar_argument(x.value, x.dtype) if x.is_constant else None
+            handle = self.definition.define_scalar(value, dtype=self.type(_SCALAR_TYPES[x.dtype.kind]))
+            self.scalars[x] = self.ops.cast(handle, self.types.UInt64) if x.dtype is DataType.UInt64 else handle
+            if not x.is_constant:
+                self.inputs.append(x)
+        return self.scalars[x]
+
+    def extents(self, extents: Sequence[Scalar]) -> list[Handle]:
+        return [extent.value if extent.is_constant else self.scalar(extent) for extent in extents]
+
+    def define_input(self, x: ir.Input) -> Handle:
+        shape = [extent.value if extent.is_constant else -1 for extent in x.shape]
+        dtype = DataType.from_torch(x.dtype.torch_dtype)
+        tensor = self.definition.define_tensor(shape=shape, dtype=self.type(dtype), **describe_layout(x))
+        self.inputs.append(x)
+        for dim, extent in enumerate(x.shape):
+            if not extent.is_constant and extent not in self.scalars:
+                self.scalars[extent] = tensor.size(dim)
+        return tensor
+
+    def pointwise(self, x: ir.Pointwise) -> Handle:
+        operands = [self.operand(each) for each in x.operands]
+        if x.op == "cast":
+            result = operands[0]
+        elif x.operands[-1].dtype is DataType.Bool and OPS[x.op].promote is not Promotion.LOGICAL and x.op != "where":
+            # nvFuser lacks most arithmetic on Bool. On 0 and 1 as integers, a result other than 0 means True.
+            result = getattr(self.ops, x.op)(*(self.ops.cast(operand, self.types.Int32) for operand in operands))
+        else:
+            result = getattr(self.ops, x.op)(*operands)
+        if not x.dtype.is_narrow:
+            return result
+        result = self.cast(result, DataType.Float)
+        return self.round_to_e5m2(result) if x.dtype is DataType.Float8_e5m2 else result
+
+    def operand(self, x: ir.Operand) -> Handle:
+        if isinstance(x, Scalar):
+            return self.scalar(x)
+        return self.cast(self.tensors[x], DataType.Float) if x.dtype.is_narrow else self.tensors[x]
+
+    def round_to_e5m2(self, x: Handle) -> Handle:
+        limit, infinity = (
+            self.definition.define_scalar(each, dtype=self.types.Double) for each in (_E5M2_OVERFLOW, math.inf)
+        )
+        saturated = self.cast(self.cast(x, DataType.Float8_e5m2), DataType.Float)
+        return self.ops.where(self.ops.ge(self.ops.abs(x), limit), self.ops.mul(x, infinity), saturated)
+
+    def reduce(self, x: ir.Reduce) -> Handle:
+        op, source = x.op, self.tensors[x.source]
+        if x.dtype is DataType.Bool:
+            op, source = {"max": "sum", "min": "prod"}.get(op, op), self.cast(source, DataType.Int)
+        return getattr(self.ops, op)(source, dims=list(x.dims)) if x.dims else self.ops.set(source)
+
+    def broadcast(self, x: ir.Broadcast) -> Handle:
+        result = self.insert_dims(self.tensors[x.source], [dim not in x.dims for dim in range(x.rank)])
+        before = dict(zip(x.dims, x.source.shape, strict=True))
+        grown = [dim for dim in range(x.rank) if before.get(dim, ONE) is ONE and x.shape[dim] is not ONE]
+        shape = [x.shape[dim] if dim in grown else -ONE for dim in range(x.rank)]
+        return self.ops.expand(result, self.extents(shape)) if grown else result
+
+    def insert_dims(self, tensor: Handle, is_new: list[bool]) -> Handle:
+        return self.ops.broadcast(tensor, is_new) if any(is_new) else tensor
+
+    def reshape(self, x: ir.Reshape) -> Handle:
+        source = self.tensors[x.source]
+        if _without_ones(x.shape) != _without_ones(x.source.shape):
+            return self.ops.reshape(source, self.extents(x.shape))
+        # A reshape would wait for the sizes before nvFuser could tell that it only moves dims of size 1.
+        if ones := [dim for dim, extent in enumerate(x.source.shape) if extent is ONE]:
+            source = self.ops.squeeze(source, ones)
+        return self.insert_dims(source, [extent is ONE for extent in x.shape])
+
+    def resize(self, x: ir.Slice | ir.Pad) -> Handle:
+        source = self.movable(x.source)
+        if not x.rank:
+            return source
+        result = self.slice(x, source) if isinstance(x, ir.Slice) else self.pad(x, source)
+        # A length of 1 between bounds that are not constants is not a broadcast dim until a reshape says so.
+        terms = zip(x.shape, x.scalars[-x.rank :], x.source.shape, strict=True)
+        hidden = any(new is ONE and not (offset.is_constant and old.is_constant) for new, offset, old in terms)
+        return self.ops.reshape(result, self.extents(x.shape)) if hidden else result
+
+    def slice(self, x: ir.Slice, source: Handle) -> Handle:
+        ends = [start + extent for start, extent in zip(x.scalars, x.shape, strict=True)]
+        # nvFuser sees that a dim is taken whole only if its end is that very tensor's size.
+        stops = [
+            source.size(dim) if end is x.source.shape[dim] and not end.is_constant else self.extents([end])[0]
+            for dim, end in enumerate(ends)
+        ]
+        return self.ops.slice(source, self.extents(x.scalars), stops, manual_normalization=True)
+
+    def pad(self, x: ir.Pad, source: Handle) -> Handle:
+        value, *before = x.scalars
+        widths = []
+        for dim in reversed(range(x.rank)):
+            widths += [before[dim], x.shape[dim] - before[dim] - x.source.shape[dim]]
+        return self.ops.pad(source, self.extents(widths), self.scalar(value))
