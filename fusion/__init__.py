@@ -1,0 +1,34 @@
+"""Compiles PyTorch tensor programs into few, fast kernels."""
+
+import sys as _sys
+
+from torch.torch_version import TorchVersion as _Version
+
+from fusion._version import VERSION as _VERSION
+from fusion.frontend import ops, pytorch_utils
+from fusion.frontend.definition import FusionDefinition
+from fusion.frontend.handles import Statement, TensorView, Val
+from fusion.frontend.inputs import compute_tensor_descriptor
+from fusion.ir import DataType
+
+__all__ = [
+    "DataType",
+    "FusionDefinition",
+    "Statement",
+    "TensorView",
+    "Val",
+    "compute_tensor_descriptor",
+    "ops",
+    "pytorch_utils",
+    "version",
+]
+
+__version__: str = _Version(_VERSION)
+
+# Programs import these as submodules, as in `from fusion.ops import add`.
+_sys.modules.update({"fusion.ops": ops, "fusion.pytorch_utils": pytorch_utils})
+
+
+def version() -> str:
+    """A string that compares with other strings as a version number."""
+    return __version__

@@ -1,0 +1,1 @@
+"""Front ends: the ways in which a program becomes a graph."""

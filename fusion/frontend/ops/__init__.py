@@ -1,0 +1,103 @@
+"""The builder's ops. Each records into the definition whose `with` block is open on this thread."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from fusion.frontend.ops.elementwise import (
+    addcmul,
+    cast,
+    clamp,
+    frac,
+    imag,
+    isinf,
+    isneginf,
+    isposinf,
+    isreal,
+    lerp,
+    mod,
+    real,
+    reciprocal,
+    relu,
+    segment_set,
+    set,
+    silu,
+    threshold,
+    truediv,
+)
+from fusion.frontend.ops.factories import full, iota
+from fusion.frontend.ops.indexing import embedding_fwd, gather, index_select, scatter, select, take_along_axis
+from fusion.frontend.ops.products import linear, matmul
+from fusion.frontend.ops.reductions import max, min, prod, sum, var, var_mean, welford
+from fusion.frontend.ops.shapes import (
+    broadcast,
+    broadcast_in_dim,
+    expand,
+    permute,
+    reshape,
+    shape,
+    size,
+    squeeze,
+    stride_order,
+)
+from fusion.frontend.ops.slicing import cat, pad, slice, triu
+from fusion.frontend.ops.table import TABLE_OPS as _TABLE_OPS
+
+__all__ = [
+    "addcmul",
+    "broadcast",
+    "broadcast_in_dim",
+    "cast",
+    "cat",
+    "clamp",
+    "embedding_fwd",
+    "expand",
+    "frac",
+    "full",
+    "gather",
+    "imag",
+    "index_select",
+    "iota",
+    "isinf",
+    "isneginf",
+    "isposinf",
+    "isreal",
+    "lerp",
+    "linear",
+    "matmul",
+    "max",
+    "min",
+    "mod",
+    "pad",
+    "permute",
+    "prod",
+    "real",
+    "reciprocal",
+    "relu",
+    "reshape",
+    "scatter",
+    "segment_set",
+    "select",
+    "set",
+    "shape",
+    "silu",
+    "size",
+    "slice",
+    "squeeze",
+    "stride_order",
+    "sum",
+    "take_along_axis",
+    "threshold",
+    "triu",
+    "truediv",
+    "var",
+    "var_mean",
+    "welford",
+]
+
+# A new row of the op table is an op here without more ado.
+globals().update(_TABLE_OPS)
+__all__ += list(_TABLE_OPS)
+
+if TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Callable[..., Any]: ...

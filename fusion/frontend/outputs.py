@@ -1,0 +1,38 @@
+"""Declared outputs."""
+
+from __future__ import annotations
+
+from fusion.frontend.arguments import as_handle
+from fusion.frontend.handles import TensorView, Val
+from fusion.frontend.ops.broadcasting import require_equal
+from fusion.frontend.ops.promotion import convert
+from fusion.frontend.recording import current
+from fusion.ir.tensor import Input
+
+
+def add_output(output: Val, alias_input: Val | None) -> None:
+    output = as_handle(output, "output")
+    if not isinstance(output, TensorView):
+        raise RuntimeError(f"an output must be a tensor, but got the scalar {output}")
+    if alias_input is None:
+        current().returned.append(output)
+    else:
+        _write_in_place(output, as_handle(alias_input, "alias_input"))
+
+
+def _write_in_place(output: TensorView, target: Val) -> None:
+    recording = current()
+    if not (isinstance(target, TensorView) and isinstance(target._value, Input)):
+        raise RuntimeError(f"alias_input must be a tensor input, but {target} is not one")
+    position = recording.inputs.index(target)
+    if position in recording.written:
+        raise RuntimeError(f"another output is already written into input {position}")
+    if target._expanded:
+        raise RuntimeError(f"input {position} cannot be written: its dim {min(target._expanded)} is expanded")
+    if target._value.on_host:
+        raise RuntimeError(f"input {position} cannot be written: an is_cpu tensor is passed by value")
+    if output.ndim != target.ndim:
+        raise RuntimeError(f"the output has rank {output.ndim}, but input {position} has rank {target.ndim}")
+    for dim, extents in enumerate(zip(target._value.shape, output._value.shape)):
+        require_equal(*extents, f"dim {dim} of input {position} and of the output")
+    recording.written[position] = convert(output, target._dtype)
