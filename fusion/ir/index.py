@@ -84,7 +84,7 @@ def _recombine(total: Terms) -> bool:
         x, divisor = remainder.args
         scale = polynomial({_without(atoms, [remainder]) or (): total[atoms]})
         quotient = x // divisor
-        moduli = [other.args[1] for _, other in remainders if other is not remainder]
+        moduli = [other.args[1] for _, other in remainders if other is not remainder and bounds(other.args[1])[0] >= 0]
         for modulus in (None, *moduli):
             partner = terms(scale * divisor * (quotient if modulus is None else quotient % modulus))
             divides = any(atom.op in ("//", "%") and atom.variables for each in partner for atom in each)
@@ -188,7 +188,7 @@ def floor_divide(x: Scalar, divisor: Scalar) -> Scalar:
         return quotient + high // smaller
     if rest.op == "//" and bounds(rest.args[1])[0] > 0:
         return quotient + rest.args[0] // (rest.args[1] * divisor)
-    if rest.op == "%":
+    if rest.op == "%" and bounds(rest.args[1])[0] >= 0:
         modulus, left = _divide_terms(rest.args[1], divisor)
         if left is ZERO:
             return quotient + rest.args[0] // divisor % modulus
