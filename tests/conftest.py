@@ -5,7 +5,6 @@ import tempfile
 
 import pytest
 import torch
-
 from support import BACKENDS, Backend, is_present, nvfuser_stand_in
 
 
