@@ -126,8 +126,6 @@ def test_algebra_respects_infinities_nan_and_negative_zero(backend):
 
     x = torch.tensor([INF, -INF, NAN, -0.0, 0.0, -2.0, 2.0])
     expected = [x * 0, x - x, x / x, x + 0, 0 - x, x == x]
-    if backend.name == "nvfuser":
-        pytest.skip("nvFuser's own simplifier is free to drop the sign of a zero")
     for result, reference in zip(run(backend, build, x), expected, strict=True):
         assert same_numbers(result, reference), f"{result} is not {reference}"
 

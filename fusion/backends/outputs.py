@@ -8,11 +8,12 @@ from typing import Any
 import torch
 
 from fusion.ir.graph import Graph
-from fusion.ir.tensor import Broadcast, Input, Permute, Reshape, Slice, Tensor
+from fusion.ir.movement import VIEWS
+from fusion.ir.tensor import Input, Tensor
 
 
 def is_view_of_input(x: Tensor) -> bool:
-    while isinstance(x, Broadcast | Permute | Reshape | Slice):
+    while isinstance(x, VIEWS):
         x = x.source
     return isinstance(x, Input)
 

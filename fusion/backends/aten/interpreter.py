@@ -102,7 +102,7 @@ def _pointwise(x: ir.Pointwise, operands: list[torch.Tensor]) -> torch.Tensor:
     if x.operands[-1].dtype is DataType.UInt64:
         return _from_bits(unsigned.apply(x.op, *map(_bits, operands)), x.dtype)
     if x.op == "where":
-        return _from_bits(torch.where(*map(_bits, operands)), x.dtype)
+        return _from_bits(OPS[x.op].reference(*map(_bits, operands)), x.dtype)
     compute_type = x.operands[-1].dtype.compute_type
     return convert(OPS[x.op].reference(*(convert(operand, compute_type) for operand in operands)), x.dtype)
 

@@ -8,9 +8,9 @@ from fusion.ir import primitives
 from fusion.ir.arithmetic import cast
 from fusion.ir.dtypes import DataType
 from fusion.ir.graph import Graph
-from fusion.ir.ops import REDUCTIONS
 from fusion.ir.scalar import ZERO, constant
-from fusion.ir.tensor import Call, Cat, Gather, Input, Pad, Reduce, Scatter, Tensor
+from fusion.ir.simplify import fold_empty
+from fusion.ir.tensor import Call, Gather, Scatter, Tensor
 
 
 def is_empty(x: Tensor) -> bool:
@@ -23,19 +23,11 @@ def without_empty_operands(graph: Graph) -> Graph:
 
 
 def _skip_empty_operands(x: Tensor) -> Tensor:
-    if isinstance(x, Input) or not any(map(is_empty, (x, *x.tensors))):
+    if (folded := fold_empty(x)) is not None:
+        return folded
+    if not any(map(is_empty, x.tensors)):
         return x
-    if is_empty(x):
-        return primitives.full(x.shape, constant(0, x.dtype))
     match x:
-        case Reduce():
-            return primitives.full(x.shape, constant(REDUCTIONS[x.op].identity(x.dtype), x.dtype))
-        case Pad():
-            return primitives.full(x.shape, x.scalars[0])
-        case Cat():
-            return replace(x, operands=tuple(part for part in x.tensors if not is_empty(part)))
-        case Scatter():
-            return primitives.copy(x.source)
         case Call(operands=(_, _, Tensor() as bias)):
             return primitives.copy(primitives.broadcast(bias, x.shape, range(x.rank - bias.rank, x.rank)))
         case Call():
