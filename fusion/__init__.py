@@ -10,6 +10,7 @@ from fusion.frontend.definition import FusionDefinition
 from fusion.frontend.handles import Statement, TensorView, Val
 from fusion.frontend.inputs import compute_tensor_descriptor
 from fusion.ir import DataType
+from fusion.runtime import stats
 
 __all__ = [
     "DataType",

@@ -54,14 +54,18 @@ class Evaluator:
             if waiting := next((arg for arg in current.args if arg not in known), None):
                 stack.append(waiting)
             else:
-                known[stack.pop()] = _compute(current, [known[arg] for arg in current.args])
+                known[stack.pop()] = compute(current, [known[arg] for arg in current.args])
         return known[root]
+
+    def symbols(self) -> dict[Scalar, Value]:
+        return {x: value for x, value in self._known.items() if x.op == "symbol"}
 
     def all(self, roots: Iterable[Scalar]) -> tuple[Any, ...]:
         return tuple(map(self, roots))
 
 
-def _compute(current: Scalar, values: list[Any]) -> Any:
+def compute(current: Scalar, values: list[Any]) -> Any:
+    """One node, given the values of its arguments."""
     if current.op == "const":
         return current.attr
     if current.op == "sum":

@@ -347,6 +347,19 @@ def _term_divisor(atoms: Monomial, factor: int) -> int:
     return abs(factor)
 
 
+def is_multiple(x: Scalar, divisor: int) -> bool:
+    """Whether `divisor` is sure to divide `x`. Unlike `known_divisor`, this sees that it divides `y - y % divisor`."""
+    congruent = [
+        (atoms[0].args[0] if len(atoms) == 1 and _keeps_residue(atoms[0], divisor) else _monomial(atoms)) * factor
+        for atoms, factor in terms(x).items()
+    ]
+    return known_divisor(x) % divisor == 0 or known_divisor(add(*congruent)) % divisor == 0
+
+
+def _keeps_residue(atom: Scalar, divisor: int) -> bool:
+    return atom.op == "%" and known_divisor(atom.args[1]) % divisor == 0
+
+
 def stride_of(x: Scalar, var: Scalar) -> Scalar | None:
     """`s` such that `x` is `s * var` plus terms free of `var`, or None if `x` is not linear in it."""
     stride: Terms = {}

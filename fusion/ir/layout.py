@@ -46,6 +46,8 @@ class Layouts:
             self._known_dims[each] = tuple(dim for dim in self._infer(each) if each.shape[dim] is not ONE)
 
     def order(self, x: Tensor) -> tuple[int, ...]:
+        if isinstance(x, Copy) and x.order is not None:
+            return x.order
         return _placed(self._known_dims[x], x.rank)
 
     def __getitem__(self, x: Tensor) -> Layout:

@@ -60,3 +60,10 @@ def stretches(x: Broadcast) -> bool:
     """Whether the result has more elements than the source."""
     kept = {dim for dim, extent in zip(x.dims, x.source.shape, strict=True) if extent is not ONE}
     return any(extent is not ONE for dim, extent in enumerate(x.shape) if dim not in kept)
+
+
+def view_base(x: Tensor) -> Tensor:
+    """The value that `x` only moves the elements of."""
+    while isinstance(x, VIEWS):
+        x = x.source
+    return x

@@ -52,6 +52,10 @@ def format_type(value: Operand) -> str:
     return f"{value.dtype.name}[{', '.join(map(format_scalar, value.shape))}]"
 
 
+def op_name(x: Tensor) -> str:
+    return getattr(x, "op", type(x).__name__.lower())
+
+
 def format_graph(graph: Graph) -> str:
     """One line a value. Graphs that differ in anything but their checks, or their symbols' facts, print apart."""
     names: dict[Tensor, str] = {each: f"t{number}" for number, each in enumerate(graph.nodes)}
@@ -66,9 +70,9 @@ def format_graph(graph: Graph) -> str:
     for each in graph.nodes:
         if not isinstance(each, Input):
             fields = {field.name: getattr(each, field.name) for field in dataclasses.fields(each)[3:]}
-            op = fields.pop("op", type(each).__name__.lower())
+            fields.pop("op", None)
             options = [f"{key}={value}" for key, value in fields.items() if value is not None and value is not False]
-            lines.append(f"  {name(each)}: {format_type(each)} = {op}({', '.join([*map(name, each.operands), *options])})")
+            lines.append(f"  {name(each)}: {format_type(each)} = {op_name(each)}({', '.join([*map(name, each.operands), *options])})")
     written = [output for output in graph.outputs if output.target is not None]
     lines += [f"  {name(graph.inputs[output.target or 0])} <- {name(output.value)}" for output in written]
     lines.append(f"  return {', '.join(name(output.value) for output in graph.outputs if output.returned)}".rstrip())

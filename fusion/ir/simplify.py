@@ -16,7 +16,7 @@ from fusion.ir import arithmetic, primitives
 from fusion.ir.dtypes import DataType, Kind
 from fusion.ir.graph import Graph
 from fusion.ir.movement import VIEWS
-from fusion.ir.ops import OPS, REDUCTIONS
+from fusion.ir.ops import REDUCTIONS
 from fusion.ir.primitives import pointwise
 from fusion.ir.scalar import ONE, ZERO, Scalar, constant
 from fusion.ir.tensor import (
@@ -161,27 +161,3 @@ _POWERS: dict[float, Callable[[Tensor], Tensor]] = {
 }
 
 RULES = (fold_empty, fold_uniform, drop_identities, compose_movements, apply_algebra)
-
-
-def allow_approximations(graph: Graph) -> Graph:
-    """Marks the FP32 ops whose result reaches no output except through a cast to a narrow float."""
-    exact = {output.value for output in graph.outputs}
-    for x in reversed(graph.nodes):
-        rounds = isinstance(x, Pointwise) and x.op == "cast" and x.dtype.is_narrow
-        if not rounds and (x in exact or _amplifies_errors(x)):
-            exact.update(x.tensors)
-    original = iter(graph.nodes)
-
-    def mark(x: Tensor) -> Tensor:
-        tolerant = next(original) not in exact or x.dtype.is_narrow
-        if tolerant and isinstance(x, Pointwise) and x.dtype.compute_type is DataType.Float and x.op != "cast":
-            return replace(x, approximate=OPS[x.op].approximate is not None)
-        return x
-
-    return graph.rewritten(mark)
-
-
-def _amplifies_errors(x: Tensor) -> bool:
-    if isinstance(x, Pointwise):
-        return x.dtype.kind is not Kind.FLOAT if x.op == "cast" else not OPS[x.op].continuous
-    return False

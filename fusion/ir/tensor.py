@@ -72,6 +72,8 @@ class Pointwise(Tensor):
     op: str
     approximate: bool = False
     """Whether the op's approximate code will do."""
+    rounded: bool = False
+    """Whether this product must be rounded by itself, and never fused into an addition."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

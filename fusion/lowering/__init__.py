@@ -1,0 +1,21 @@
+"""Lowers a schedule to kernel IR, one pure pass after another."""
+
+from fusion.lowering.barriers import insert_barriers
+from fusion.lowering.exchange import lower_exchanges
+from fusion.lowering.indexing import index_accesses
+from fusion.lowering.kernel import Kernel
+from fusion.lowering.loops import build_loops
+from fusion.lowering.predicates import add_predicates
+from fusion.lowering.unswitch import unswitch
+from fusion.lowering.vectorize import vectorize
+from fusion.scheduler.schedule import Schedule
+
+# Exchanges bring their own barriers. Unswitching comes after both, as it must not branch around one.
+PASSES = (index_accesses, add_predicates, insert_barriers, lower_exchanges, unswitch, vectorize)
+
+
+def lower(schedule: Schedule) -> Kernel:
+    kernel = build_loops(schedule)
+    for each in PASSES:
+        kernel = each(kernel)
+    return kernel

@@ -1,0 +1,1 @@
+"""Cuts a graph into segments, and gives each segment a schedule."""

@@ -60,6 +60,29 @@ INLINE void load_vector(Registers<T, N>& registers, int at, Memory source, Index
   }
 }
 
+// Loads 16 bytes from any address, as the two aligned vectors around it. The tensor spans `span` elements, and begins
+// `misalignment` elements past a 16-byte boundary. At its two ends, the elements are loaded one by one.
+template <int W, class T, int N, class Memory, class Index>
+INLINE void load_unaligned(Registers<T, N>& registers, int at, Memory source, Index offset, int misalignment, i64 span) {
+  static_assert(W * sizeof(T) == 16, "an unaligned vector has 16 bytes");
+  const int skew = (offset + misalignment) & (W - 1), bytes = skew * sizeof(T);
+  const Index start = offset - skew;
+  if (start < 0 || start > Index(span - 2 * W)) {
+#pragma unroll
+    for (int i = 0; i < W; ++i) registers.set(at + i, source[offset + i]);
+    return;
+  }
+  u32 words[8];
+  load_words<16>(words, source, start);
+  load_words<16>(words + 4, source, start + W);
+#pragma unroll
+  for (int w = 0; w < 6; ++w) words[w] = bytes & 8 ? words[w + 2] : words[w];
+#pragma unroll
+  for (int w = 0; w < 5; ++w) words[w] = bytes & 4 ? words[w + 1] : words[w];
+#pragma unroll
+  for (int w = 0; w < 4; ++w) registers.words[at * sizeof(T) / 4 + w] = funnel_shift(words[w], words[w + 1], bytes % 4 * 8);
+}
+
 // The reverse of load_vector. It also converts floats for a target of narrow floats, two to an instruction.
 template <int W, class T, int N, class Memory, class Index>
 INLINE void store_vector(Memory target, Index offset, const Registers<T, N>& registers, int at) {
@@ -88,4 +111,18 @@ INLINE void store_vector(Memory target, Index offset, const Registers<T, N>& reg
 INLINE i64 checked_index(i64 index, i64 extent, bool active) {
   if (active && u64(index) >= u64(extent)) index_out_of_range(index, extent);
   return active ? index : 0;
+}
+
+// The value alone. The other argument is there to be evaluated, for its check.
+template <class T, class Checked> INLINE T first(T value, Checked) { return value; }
+
+// Division of indices that are not negative. Told so, the compiler needs fewer instructions.
+template <class A, class B> INLINE auto udiv(A a, B b) {
+  using Index = decltype(a + b);
+  return Index(Bits<Index>(a) / Bits<Index>(b));
+}
+
+template <class A, class B> INLINE auto umod(A a, B b) {
+  using Index = decltype(a + b);
+  return Index(Bits<Index>(a) % Bits<Index>(b));
 }

@@ -6,3 +6,4 @@
 #include "arithmetic.cuh"
 #include "memory.cuh"
 #include "numbers.cuh"
+#include "reduce.cuh"

@@ -151,6 +151,8 @@ inline float maximum(float a, float b) { return a > b || a != a || (a == b && __
 inline float flush_subnormal(float x) { return fabs(x) < 0x1p-126f ? copysign(0.0f, x) : x; }
 inline float exp2_approx(float x) { return flush_subnormal(exp2(x)); }
 inline float rcp_approx(float x) { return flush_subnormal(1.0f / flush_subnormal(x)); }
+template <class T> inline T rounded_product(T a, T b) { return a * b; }
+inline u32 funnel_shift(u32 low, u32 high, int bits) { return u32((u64(high) << 32 | low) >> bits); }
 inline u32 multiply_high(u32 a, u32 b) { return u32(u64(a) * b >> 32); }
 
 // The host's division instruction faults on a zero divisor, and on the least integer over -1.

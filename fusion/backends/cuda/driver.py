@@ -1,0 +1,90 @@
+"""Loads and launches kernels through the CUDA driver, on torch's current stream."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import importlib
+import itertools
+import struct
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from fusion.backends.code import KernelCode
+from fusion.backends.interface import Grid, Launch
+from fusion.backends.torch_internals import current_stream
+
+_DEFAULT_SHARED_LIMIT = 48 << 10
+
+
+class CudaKernel:
+    """A kernel on one device. Its module stays loaded, as a captured CUDA graph may launch it at any later time."""
+
+    def __init__(self, binary: bytes, code: KernelCode, device: int) -> None:
+        self.code, self.device = code, device
+        with _context(device):
+            module = _call("cuModuleLoadData", binary)
+            self._function = _call("cuModuleGetFunction", module, code.name.encode())
+            if code.shared_bytes > _DEFAULT_SHARED_LIMIT:
+                limit = _driver().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                _call("cuFuncSetAttribute", self._function, limit, code.shared_bytes)
+
+    def launch(self, grid: Grid, arguments: Sequence[Any]) -> None:
+        """Runs once, on all its arguments in order."""
+        self.prepare(grid, ())((), [each.data_ptr() if isinstance(each, torch.Tensor) else each for each in arguments])
+
+    def prepare(self, grid: Grid, sizes: Sequence[int]) -> Launch:
+        formats = self.code.parameters
+        buffer = ctypes.create_string_buffer(struct.calcsize(formats) + 1)
+        struct.pack_into(formats, buffer, 0, *itertools.repeat(0, len(formats) - len(sizes)), *sizes)
+        offsets = (struct.calcsize(formats[: n + 1]) - struct.calcsize(formats[n]) for n in range(len(formats)))
+        pointers = (ctypes.c_void_p * len(formats))(*(ctypes.addressof(buffer) + offset for offset in offsets))
+        fill = functools.partial(struct.Struct(formats[: len(formats) - len(sizes)]).pack_into, buffer, 0)
+        geometry = (self._function, *grid, *self.code.block, self.code.shared_bytes)
+        start = functools.partial(_driver().cuLaunchKernel, *geometry)
+        device, name, data_ptr, lock = self.device, self.code.name, torch.Tensor.data_ptr, threading.Lock()
+
+        def launch(tensors: Sequence[torch.Tensor], values: Sequence[Any]) -> None:
+            with lock:  # The driver copies the arguments during the call, and until then they must stay as filled.
+                fill(*map(data_ptr, tensors), *values)
+                if start(current_stream(device), ctypes.addressof(pointers), 0)[0]:
+                    # This thread has no context yet, or another device's. Asking first would tax every call.
+                    with _context(device):
+                        _check(f"launching {name}", start(current_stream(device), ctypes.addressof(pointers), 0)[0])
+
+        return launch
+
+
+@contextmanager
+def _context(device: int) -> Iterator[None]:
+    _call("cuCtxPushCurrent", _primary_context(device))
+    try:
+        yield
+    finally:
+        _call("cuCtxPopCurrent")
+
+
+@functools.cache
+def _primary_context(device: int) -> Any:
+    _call("cuInit", 0)
+    return _call("cuDevicePrimaryCtxRetain", _call("cuDeviceGet", device))
+
+
+def _call(function: str, *arguments: Any) -> Any:
+    status, *results = getattr(_driver(), function)(*arguments)
+    _check(function, status)
+    return results[0] if results else None
+
+
+def _check(action: str, status: Any) -> None:
+    if status:
+        raise RuntimeError(f"{action} failed with {status.name}: {_driver().cuGetErrorString(status)[1].decode()}")
+
+
+@functools.cache
+def _driver() -> Any:
+    return importlib.import_module("cuda.bindings.driver")

@@ -1,0 +1,138 @@
+"""Prints scalar expressions as C++."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy
+import torch
+
+from fusion.ir.dtypes import DataType, Kind
+from fusion.ir.index import bounds, polynomial, terms
+from fusion.ir.ops import OPS, convert
+from fusion.ir.printer import format_sum
+from fusion.ir.scalar import TRUE, Scalar, walk
+from fusion.scheduler.schedule import LOCAL, SHARED, Buffer
+
+LONGEST_INLINE = 56
+"""A subexpression with more characters than this gets a line and a name of its own."""
+
+
+class Expressions:
+    """Prints the expressions of one statement. Shared and long subexpressions go to `name`, which declares them."""
+
+    def __init__(
+        self, roots: Sequence[Scalar], indices: Mapping[Scalar, str], name: Callable[[DataType, str], str]
+    ) -> None:
+        self._indices = indices
+        self._text: dict[Scalar, str] = {}
+        self._compound: set[Scalar] = set()
+        nodes = list(walk(roots))
+        uses = Counter([*roots, *(arg for x in nodes if x.op != "variable" for arg in x.args)])
+        for x in nodes:
+            text = self._print(x)
+            if x.op in ("const", "symbol", "variable", "product"):
+                self._text[x] = text
+            # All lanes must reach a shuffle, and a check must trap, whatever `?:` or `&&` would skip.
+            elif uses[x] > 1 or x.op in ("warp_reduce", "checked") or (len(text) > LONGEST_INLINE and x not in roots):
+                self._text[x] = name(x.dtype, text)
+                self._compound.discard(x)
+            else:
+                self._text[x] = text
+
+    def __getitem__(self, x: Scalar) -> str:
+        return self._text[x]
+
+    def _operand(self, x: Scalar) -> str:
+        return f"({self[x]})" if x in self._compound else self[x]
+
+    def _infix(self, x: Scalar, text: str) -> str:
+        self._compound.add(x)
+        return text
+
+    def _print(self, x: Scalar) -> str:
+        if x.op in OPS:
+            return self._table_op(x)
+        args = [] if x.op == "variable" else [self[arg] for arg in x.args]
+        match x.op:
+            case "const":
+                text = literal(x)
+                return self._infix(x, text) if text.startswith("-") else text
+            case "symbol":
+                return x.name
+            case "variable":
+                return self._indices[x]
+            case "sum":
+                return self._infix(x, format_sum(x, self._operand))
+            case "product":
+                return " * ".join(map(self._operand, x.args))
+            case "//" | "%" if min(bounds(x.args[0])[0], bounds(x.args[1])[0]) >= 0:
+                return f"{'udiv' if x.op == '//' else 'umod'}({args[0]}, {args[1]})"
+            case "//" | "%" | "min" | "max":
+                function = {"//": "floored_div", "%": "floored_mod", "min": "minimum", "max": "maximum"}[x.op]
+                return f"{function}(index_t({args[0]}), index_t({args[1]}))"
+            case "negative":
+                return self._infix(x, self._comparison(x.args[0]))
+            case "all":
+                return self._infix(x, " && ".join(self[a] if a.op == "negative" else self._operand(a) for a in x.args))
+            case "cast":
+                return f"convert<{x.dtype.c_name}>({args[0]})"
+            case "checked":
+                return f"checked_index({', '.join(args)})"
+            case "intrinsic":
+                return f"{x.attr}({', '.join(args)})"
+            case "warp_reduce":
+                return f"warp_reduce<{x.attr[0].title()}, {x.attr[1]}, {x.attr[2]}>({args[0]})"
+            case "load" if x.args[1] is not TRUE:
+                return self._infix(x, f"{self._operand(x.args[1])} ? {element(x.attr, args[0])} : {x.dtype.c_name}{{}}")
+            case "load":
+                return element(x.attr, args[0])
+        raise AssertionError(f"{x} has no C++ form")
+
+    def _table_op(self, x: Scalar) -> str:
+        op = OPS[x.op]
+        code = op.approximate if x.attr and op.approximate else op.code
+        if code[0].isalpha():
+            return code.format(*(self[arg] for arg in x.args))
+        text = code.format(*map(self._operand, x.args))
+        widens = x.dtype is DataType.Bool and x.op in ("add", "mul", "bitwise_and", "bitwise_or", "bitwise_xor")
+        return f"bool({text})" if widens else self._infix(x, text)
+
+    def _comparison(self, difference: Scalar) -> str:
+        """`difference < 0`, with the negative terms moved to the right."""
+        if difference.op != "sum" or self[difference].isidentifier():
+            return f"{self[difference]} < 0"
+        sides = (
+            polynomial({atoms: factor * sign for atoms, factor in terms(difference).items() if factor * sign > 0})
+            for sign in (1, -1)
+        )
+        return " < ".join(self._text.get(side) or self._print(side) for side in sides)
+
+
+def is_plain_variable(buffer: Buffer) -> bool:
+    return buffer.memory is LOCAL and buffer.size.value == 1
+
+
+def element(buffer: Buffer, offset: str) -> str:
+    if buffer.memory is LOCAL:
+        return buffer.name if is_plain_variable(buffer) else f"{buffer.name}.get({offset})"
+    return f"{buffer.dtype.c_name}({buffer.name}[{offset}])" if buffer.memory is SHARED else f"{buffer.name}[{offset}]"
+
+
+def literal(x: Scalar) -> str:
+    value, dtype = x.value, x.dtype
+    if dtype.kind is Kind.BOOL:
+        return "true" if value else "false"
+    if dtype is DataType.Index:
+        return str(value)
+    if dtype.kind is Kind.INTEGER:
+        return f"{dtype.c_name}({value})" if abs(value) < 2**31 else f"{dtype.c_name}({value % 2**64}ull)"
+    if dtype.is_narrow:
+        stored = convert(torch.tensor([value], dtype=torch.float32, device="cpu"), dtype)
+        bits = int(stored.view(torch.uint8 if dtype.itemsize == 1 else torch.int16)) & 0xFFFF
+        return f"{dtype.c_name}{{{bits:#x}}}"
+    if not math.isfinite(value):
+        return f"quiet_nan<{dtype.c_name}>()" if math.isnan(value) else f"{'-' * (value < 0)}infinity<{dtype.c_name}>()"
+    return repr(value) if dtype is DataType.Double else f"{numpy.float32(value)!s}f"

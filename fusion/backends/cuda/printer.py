@@ -1,0 +1,164 @@
+"""Prints kernel IR as CUDA C++."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import textwrap
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from fusion.backends.code import KernelCode
+from fusion.backends.cuda.expressions import Expressions, is_plain_variable
+from fusion.ir.dtypes import DataType
+from fusion.ir.layout import VECTOR_BYTES
+from fusion.ir.scalar import Scalar, walk
+from fusion.lowering.kernel import Assign, Block, Declare, Effect, For, If, Kernel, Move, scalars
+from fusion.lowering.signature import Signature
+from fusion.scheduler.nest import THREADS, ParallelType
+from fusion.scheduler.schedule import LOCAL, Buffer, buffers_in
+
+_FORMATS = {"bool": "?", "i32": "i", "i64": "q", "u64": "Q", "float": "f", "double": "d"}
+_BUILTINS = {
+    ParallelType.block_x: "threadIdx.x",
+    ParallelType.block_y: "threadIdx.y",
+    ParallelType.block_z: "threadIdx.z",
+    ParallelType.grid_x: "blockIdx.x",
+    ParallelType.grid_y: "blockIdx.y",
+    ParallelType.grid_z: "blockIdx.z",
+}
+_LOOP_NAMES = {ParallelType.serial: "i", ParallelType.unroll: "u", ParallelType.unswitch: "u"}
+
+
+def print_kernel(kernel: Kernel, signature: Signature, name: str, comment: str, *, wide_indices: bool) -> KernelCode:
+    printer = _Printer()
+    x, y, z = (int(kernel.extent(dimension).value) for dimension in THREADS)
+    cluster = int(kernel.extent(ParallelType.cluster).value)
+    index_type = "i64" if wide_indices else "i32"
+    scalar_parameters = (*signature.values, *signature.sizes)
+    parameters = [
+        f"Global<{'' if buffer in signature.written else 'const '}{buffer.dtype.c_name}> {buffer.name}"
+        for buffer in signature.tensors
+    ] + [f"{symbol.dtype.c_name} {symbol.name}" for symbol in scalar_parameters]
+
+    printer.lines += [f"// {line}" for paragraph in comment.splitlines() for line in textwrap.wrap(paragraph, 117)]
+    printer.lines += ['#include "prelude.cuh"', f"using index_t = {index_type};", ""]
+    printer.line(f"KERNEL({x * y * z}, {kernel.schedule.min_blocks})" + f" CLUSTER({cluster})" * (cluster > 1))
+    with printer.scope(f"void {name}({', '.join(parameters)})"):
+        printer.launch_indices(kernel, cluster)
+        shared_bytes = printer.shared_memory(signature.shared)
+        printer.block(kernel.body)
+    formats = (_FORMATS[index_type if each.dtype is DataType.Index else each.dtype.c_name] for each in scalar_parameters)
+    source = "\n".join([*printer.lines, ""])
+    return KernelCode(name, source, "P" * len(signature.tensors) + "".join(formats), (x, y, z), cluster, shared_bytes)
+
+
+class _Printer:
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.depth = 0
+        self.indices: dict[Scalar, str] = {}
+        self.temporaries = itertools.count()
+
+    def line(self, text: str) -> None:
+        self.lines.append("  " * self.depth + text)
+
+    @contextmanager
+    def scope(self, header: str) -> Iterator[None]:
+        self.line(f"{header} {{")
+        self.depth += 1
+        yield
+        self.depth -= 1
+        self.line("}")
+
+    def temporary(self, dtype: DataType, text: str) -> str:
+        name = f"t{next(self.temporaries)}"
+        self.line(f"const {dtype.c_name} {name} = {text};")
+        return name
+
+    def expressions(self, *roots: Scalar) -> Expressions:
+        return Expressions(roots, self.indices, self.temporary)
+
+    def launch_indices(self, kernel: Kernel, cluster: int) -> None:
+        used = set(walk(scalars(kernel.body)))
+        clustered = {ParallelType.cluster: f"blockIdx.x % {cluster}", ParallelType.grid_x: f"blockIdx.x / {cluster}"}
+        for dimension, index in kernel.launch.items():
+            if index in used:
+                self.indices[index] = index.name
+                self.line(f"const index_t {index.name} = {(_BUILTINS | clustered if cluster > 1 else _BUILTINS)[dimension]};")
+                if dimension in THREADS:
+                    self.line(f"ASSUME({index.name} >= 0 && {index.name} < {index.args[0].value});")
+
+    def shared_memory(self, buffers: tuple[Buffer, ...]) -> int:
+        used = 0
+        for buffer in buffers:
+            element = buffer.dtype.c_name
+            self.line(f"Shared<{element}> {buffer.name} = shared<{element}>({used}, {buffer.size.value});")
+            used += math.ceil(buffer.size.value * buffer.dtype.itemsize / VECTOR_BYTES) * VECTOR_BYTES
+        return used
+
+    def block(self, block: Block) -> None:
+        for statement in block:
+            match statement:
+                case For():
+                    self.loop(statement)
+                case If():
+                    self.branch(statement)
+                case Declare(buffer) if is_plain_variable(buffer):
+                    self.line(f"{buffer.dtype.c_name} {buffer.name}{{}};")
+                case Declare(buffer):
+                    self.line(f"Registers<{buffer.dtype.c_name}, {buffer.size.value}> {buffer.name};")
+                case Assign():
+                    self.assign(statement)
+                case Move():
+                    self.move(statement)
+                case Effect(function, arguments):
+                    text = self.expressions(*(each for each in arguments if isinstance(each, Scalar)))
+                    printed = (text[each] if isinstance(each, Scalar) else each.name for each in arguments)
+                    self.line(f"{function}({', '.join(printed)});")
+                case _:
+                    raise AssertionError(f"{statement} was not lowered")
+
+    def loop(self, loop: For) -> None:
+        extent = loop.index.args[0]
+        stem = _LOOP_NAMES[loop.kind]
+        name = next(name for name in itertools.chain([stem], (f"{stem}{n}" for n in itertools.count(1))) if name not in self.indices.values())
+        bound = self.expressions(extent)[extent]
+        self.indices[loop.index] = name
+        self.line("#pragma unroll 1" if loop.kind is ParallelType.serial else "#pragma unroll")
+        with self.scope(f"for (index_t {name} = 0; {name} < {bound}; ++{name})"):
+            self.block(loop.body)
+        del self.indices[loop.index]
+
+    def branch(self, branch: If) -> None:
+        with self.scope(f"if ({self.expressions(branch.test)[branch.test]})"):
+            self.block(branch.body)
+        if branch.otherwise:
+            self.lines.pop()
+            with self.scope("} else"):
+                self.block(branch.otherwise)
+
+    def assign(self, assign: Assign) -> None:
+        text = self.expressions(*assign.values, *(place.args[0] for place in assign.places))
+        values = [text[value] for value in assign.values]
+        for number, value in enumerate(assign.values):
+            overwritten = {place.attr for place in assign.places[:number]}
+            if overwritten.intersection(buffers_in([value])):
+                values[number] = self.temporary(value.dtype, values[number])
+        for place, printed in zip(assign.places, values, strict=True):
+            buffer, offset = place.attr, text[place.args[0]]
+            if is_plain_variable(buffer):
+                self.line(f"{buffer.name} = {printed};")
+            elif buffer.memory is LOCAL:
+                self.line(f"{buffer.name}.set({offset}, {printed});")
+            else:
+                self.line(f"{buffer.name}[{offset}] = {printed};")
+
+    def move(self, move: Move) -> None:
+        memory = move.source.attr
+        text = self.expressions(move.target.args[0], move.source.args[0], *([] if move.aligned else [memory.size]))
+        sides = ", ".join(f"{side.attr.name}, {text[side.args[0]]}" for side in (move.target, move.source))
+        if move.aligned:
+            self.line(f"{'store' if memory.memory is LOCAL else 'load'}_vector<{move.width}>({sides});")
+        else:
+            self.line(f"load_unaligned<{move.width}>({sides}, {memory.misalignment}, {text[memory.size]});")

@@ -1,0 +1,34 @@
+"""The `emulator` back end: the kernels of a described GPU, run on CPU tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fusion.backends.code import KernelCode
+from fusion.backends.emulator.compiler import compile_library, compile_runtime, toolchain
+from fusion.backends.emulator.kernel import EmulatedKernel
+from fusion.backends.interface import Cached, Grid, Launch
+from fusion.scheduler.device import H100, Device
+
+
+@dataclass(frozen=True)
+class EmulatorBackend:
+    device: Device = H100
+
+    def toolchain(self) -> str:
+        return toolchain()
+
+    def compile(self, code: KernelCode) -> bytes:
+        return compile_library(code)
+
+    def load(self, binary: bytes, code: KernelCode, cached: Cached) -> _Loaded:
+        return _Loaded(EmulatedKernel(binary, code, cached(f"{toolchain()} runtime", compile_runtime)))
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    kernel: EmulatedKernel
+
+    def prepare(self, grid: Grid, sizes: Sequence[int]) -> Launch:
+        return lambda tensors, values: self.kernel.launch(grid, [*tensors, *values, *sizes])

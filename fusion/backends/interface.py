@@ -1,0 +1,34 @@
+"""What the runtime needs of a back end that runs kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeAlias
+
+import torch
+
+from fusion.backends.code import KernelCode
+from fusion.scheduler.device import Device
+
+Grid: TypeAlias = tuple[int, int, int]
+Launch: TypeAlias = Callable[[Sequence[torch.Tensor], Sequence[Any]], None]
+"""Runs a kernel on its tensors and its run-time values."""
+Cached: TypeAlias = Callable[[str, Callable[[], bytes]], bytes]
+"""Gives the binary that a text identifies, and builds it only if it is not on disk."""
+
+
+class LoadedKernel(Protocol):
+    def prepare(self, grid: Grid, sizes: Sequence[int]) -> Launch:
+        """Fixes all that does not change from call to call: the grid, and the parameters after the values."""
+
+
+class KernelBackend(Protocol):
+    @property
+    def device(self) -> Device: ...
+
+    def toolchain(self) -> str:
+        """Everything but the source that decides a binary."""
+
+    def compile(self, code: KernelCode) -> bytes: ...
+
+    def load(self, binary: bytes, code: KernelCode, cached: Cached) -> LoadedKernel: ...

@@ -1,0 +1,53 @@
+"""Decides where floating-point arithmetic may be loose, and where it must be exact to the bit."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import replace
+
+from fusion.ir.dtypes import DataType, Kind
+from fusion.ir.graph import Graph
+from fusion.ir.movement import VIEWS
+from fusion.ir.ops import OPS
+from fusion.ir.tensor import Pointwise, Tensor
+
+
+def mark_precision(graph: Graph) -> Graph:
+    """Sets `approximate` and `rounded` on the graph's elementwise ops."""
+    exact, shared = _needed_exactly(graph), _shared(graph)
+    originals = iter(graph.nodes)
+
+    def mark(x: Tensor) -> Tensor:
+        original = next(originals)
+        if not isinstance(x, Pointwise) or x.op == "cast" or x.dtype.kind is not Kind.FLOAT:
+            return x
+        # Fused into a subtraction, a product would differ from itself: `a * b - max(a * b)` could overflow an `exp`.
+        if x.op == "mul" and original in shared and not x.dtype.is_narrow:
+            return replace(x, rounded=True)
+        if OPS[x.op].approximate and (x.dtype.is_narrow or (x.dtype is DataType.Float and original not in exact)):
+            return replace(x, approximate=True)
+        return x
+
+    return graph.rewritten(mark)
+
+
+def _needed_exactly(graph: Graph) -> set[Tensor]:
+    """The values that reach an output, or a decision, without being rounded to a narrow float on the way."""
+    exact = {output.value for output in graph.outputs}
+    for x in reversed(graph.nodes):
+        rounds = isinstance(x, Pointwise) and x.op == "cast" and x.dtype.is_narrow
+        if not rounds and (x in exact or _decides(x)):
+            exact.update(x.tensors)
+    return exact
+
+
+def _decides(x: Tensor) -> bool:
+    return isinstance(x, Pointwise) and (x.dtype.kind is not Kind.FLOAT if x.op == "cast" else not OPS[x.op].continuous)
+
+
+def _shared(graph: Graph) -> set[Tensor]:
+    uses = Counter(output.value for output in graph.outputs)
+    for x in reversed(graph.nodes):
+        for operand in x.tensors:
+            uses[operand] += uses[x] if isinstance(x, VIEWS) else 1
+    return {x for x, count in uses.items() if count > 1}

@@ -1,0 +1,52 @@
+"""Puts a barrier wherever threads could race on shared memory: before a read of what was written, and before a write
+over what was read, which happens from one iteration of a loop to the next."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from fusion.ir.scalar import find
+from fusion.lowering.kernel import BARRIER, Assign, Block, For, Kernel, Statement, statements
+from fusion.scheduler.schedule import SHARED, Buffer
+
+_Touched = tuple[frozenset[Buffer], frozenset[Buffer]]
+"""The shared buffers that have been read, and those that have been written."""
+_NOTHING: _Touched = frozenset(), frozenset()
+
+
+def insert_barriers(kernel: Kernel) -> Kernel:
+    return replace(kernel, body=_protect(kernel.body, _NOTHING)[0])
+
+
+def _touched(statement: Statement) -> _Touched:
+    assigns = [each for each in statements((statement,)) if isinstance(each, Assign)]
+    read = (x.attr for x in find("load", (value for each in assigns for value in each.values)))
+    written = (place.attr for each in assigns for place in each.places)
+    return frozenset(x for x in read if x.memory is SHARED), frozenset(x for x in written if x.memory is SHARED)
+
+
+def _conflict(earlier: _Touched, later: _Touched) -> bool:
+    return bool(earlier[1] & later[0] or earlier[0] & later[1])
+
+
+def _protect(block: Block, pending: _Touched) -> tuple[Block, _Touched]:
+    """The block with its barriers, and what it leaves touched since the last one.
+
+    A barrier never goes under an `If`, where some threads might miss it.
+    """
+    result: list[Statement] = []
+    for statement in block:
+        touched = _touched(statement)
+        if _conflict(pending, touched):
+            result.append(BARRIER)
+            pending = _NOTHING
+        if isinstance(statement, For) and _conflict(touched, touched):
+            body, left = _protect(statement.body, _NOTHING)
+            if _conflict(left, touched):
+                body, left = (*body, BARRIER), _NOTHING
+            result.append(replace(statement, body=body))
+            touched = left
+        else:
+            result.append(statement)
+        pending = pending[0] | touched[0], pending[1] | touched[1]
+    return tuple(result), pending

@@ -1,0 +1,77 @@
+"""Expresses every index in loop and thread indices, and gives each kept value its address."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from fusion.ir.arithmetic import Rewriter
+from fusion.ir.index import flatten
+from fusion.ir.scalar import ONE, ZERO, Scalar, find
+from fusion.lowering.kernel import Assign, Exchange, Kernel, Statement
+from fusion.lowering.loops import allocated_axes, kept_buffers, sized
+from fusion.scheduler.nest import IN_THREAD, Axis, Loop, Merge, Nest, ParallelType, ScheduleError, Split, Widen, results
+from fusion.scheduler.schedule import Stage, load
+
+
+def loop_index(loop: Loop, launch: Mapping[ParallelType, Scalar]) -> Scalar:
+    return loop.axis.index if loop.binding in IN_THREAD else launch.get(loop.binding, ZERO)
+
+
+def positions(nest: Nest, launch: Mapping[ParallelType, Scalar]) -> dict[Axis, Scalar]:
+    """Where an iteration is on each axis of the nest. An axis whose loop was removed keeps its own index."""
+    at = {loop.axis: loop_index(loop, launch) for loop in nest.loops}
+    for transform in reversed(nest.transforms):
+        made = [at.setdefault(axis, axis.index) for axis in results(transform)]
+        match transform:
+            case Split(whole, _, inner):
+                at[whole] = made[0] * inner.extent + made[1]
+            case Merge(outer, inner, _):
+                at[outer], at[inner] = made[0] // inner.extent, made[0] % inner.extent
+            case Widen(original, _, shift):
+                at[original] = made[0] - shift
+    if not any(isinstance(transform, Widen) for transform in nest.transforms):
+        return at
+    in_shifts = Rewriter({root.index: at[root] for root in nest.roots if root in at and root.extent is not ONE})
+    return {axis: in_shifts(position) for axis, position in at.items()}
+
+
+def index_accesses(kernel: Kernel) -> Kernel:
+    producers = {buffer: stage for stage in kernel.schedule.stages for buffer in kept_buffers(stage)}
+
+    def resolver(stage: Stage, roots: list[Scalar]) -> Rewriter:
+        at = positions(stage.nest, kernel.launch)
+        known = {axis.index: position for axis, position in at.items() if axis.extent is not ONE}
+        for each in find("read", roots):
+            point = tuple(map(Rewriter(known), each.args))
+            producer = producers[each.attr]
+            given = dict(zip(producer.nest.roots, point, strict=True)) if point else at
+            known[each] = _address(each, producer, producer.nest.coordinates(given), kernel)
+        return Rewriter(known)
+
+    def visit(statement: Statement) -> Iterator[Statement]:
+        if isinstance(statement, Assign) and statement.stage is not None:
+            resolve = resolver(statement.stage, [*statement.places, *statement.values])
+            places, values = tuple(map(resolve, statement.places)), tuple(map(resolve, statement.values))
+            statement = replace(statement, places=places, values=values)
+        elif isinstance(statement, Exchange):
+            resolve = resolver(statement.stage, [place for _, state in statement.accumulators for place in state])
+            resolved = tuple((combiner, tuple(map(resolve, state))) for combiner, state in statement.accumulators)
+            statement = replace(statement, accumulators=resolved)
+        yield statement
+
+    return kernel.rewritten(visit)
+
+
+def _address(access: Scalar, producer: Stage, coordinates: Mapping[Axis, Scalar], kernel: Kernel) -> Scalar:
+    allocated = allocated_axes(producer, access.attr)
+    for loop in producer.nest.loops:
+        implied = loop.axis not in allocated and loop.axis not in producer.reduced and loop.axis.extent is not ONE
+        if implied and coordinates.get(loop.axis) is not loop_index(loop, kernel.launch):
+            elsewhere = "iteration of a loop that it is inlined in" if loop.binding in IN_THREAD else loop.binding.name
+            raise ScheduleError(
+                f"{access.attr.name} is in {access.attr.memory.name} memory, but is needed at another {elsewhere} than "
+                "the one that computes it: schedule it like its users, or keep it in memory that they share"
+            )
+    offset = flatten([coordinates.get(axis, ZERO) for axis in allocated], [axis.extent for axis in allocated])
+    return load(sized(producer, access.attr), offset)

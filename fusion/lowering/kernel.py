@@ -1,0 +1,141 @@
+"""Kernel IR: a tree of statements over the same scalar expressions as everything else."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import TypeAlias
+
+from fusion.ir.scalar import ONE, TRUE, Scalar
+from fusion.scheduler.nest import ParallelType
+from fusion.scheduler.schedule import Buffer, Combiner, Schedule, Stage, State
+
+
+@dataclass(frozen=True)
+class For:
+    index: Scalar
+    kind: ParallelType
+    body: Block
+
+
+@dataclass(frozen=True)
+class If:
+    test: Scalar
+    body: Block
+    otherwise: Block = ()
+
+
+@dataclass(frozen=True)
+class Declare:
+    """A buffer in registers."""
+
+    buffer: Buffer
+
+
+@dataclass(frozen=True)
+class Assign:
+    """Computes all the values, then writes each to its place, which is a `load` or, until indexing, a `read`."""
+
+    places: State
+    values: State
+    stage: Stage | None = field(default=None, compare=False)
+    """The stage that it belongs to, until predicates have been added."""
+    initializes: bool = False
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """Joins accumulators across the threads and blocks that a stage reduces over, at each point of `loops`."""
+
+    accumulators: tuple[tuple[Combiner, State], ...]
+    loops: tuple[Scalar, ...]
+    stage: Stage
+
+
+@dataclass(frozen=True)
+class Move:
+    """Moves `width` elements between registers and memory. Both sides are loads of the first element."""
+
+    target: Scalar
+    source: Scalar
+    width: int
+    aligned: bool = True
+
+
+@dataclass(frozen=True)
+class Effect:
+    """A call of a prelude function that returns nothing, such as a barrier."""
+
+    function: str
+    arguments: tuple[Buffer | Scalar, ...] = ()
+
+
+Statement: TypeAlias = For | If | Declare | Assign | Exchange | Move | Effect
+Block: TypeAlias = tuple[Statement, ...]
+
+BARRIER = Effect("barrier")
+
+
+@dataclass(frozen=True)
+class Kernel:
+    schedule: Schedule
+    body: Block
+    launch: Mapping[ParallelType, Scalar]
+    """The index of each thread and block dimension that is wider than 1."""
+
+    def extent(self, dimension: ParallelType) -> Scalar:
+        return self.launch[dimension].args[0] if dimension in self.launch else ONE
+
+    def rewritten(self, rule: Callable[[Statement], Iterable[Statement]]) -> Kernel:
+        return replace(self, body=rewrite(self.body, rule))
+
+
+def rewrite(block: Block, rule: Callable[[Statement], Iterable[Statement]]) -> Block:
+    """Replaces each statement by what `rule` gives for it, innermost first."""
+    return tuple(new for statement in block for new in rule(with_blocks(statement, lambda inner: rewrite(inner, rule))))
+
+
+def with_blocks(statement: Statement, change: Callable[[Block], Block]) -> Statement:
+    match statement:
+        case For():
+            return replace(statement, body=change(statement.body))
+        case If():
+            return If(statement.test, change(statement.body), change(statement.otherwise))
+    return statement
+
+
+def statements(block: Block) -> Iterator[Statement]:
+    """Every statement under `block`, outermost first."""
+    for statement in block:
+        yield statement
+        if isinstance(statement, For | If):
+            yield from statements(statement.body)
+        if isinstance(statement, If):
+            yield from statements(statement.otherwise)
+
+
+def scalars(block: Block) -> Iterator[Scalar]:
+    """Every expression under `block`."""
+    for statement in statements(block):
+        match statement:
+            case For():
+                yield statement.index.args[0]
+            case If():
+                yield statement.test
+            case Assign():
+                yield from (*statement.places, *statement.values)
+            case Move():
+                yield from (statement.target, statement.source, *([] if statement.aligned else [statement.source.attr.size]))
+            case Effect():
+                yield from (argument for argument in statement.arguments if isinstance(argument, Scalar))
+
+
+def loops(indices: Iterable[Scalar], body: Block, kind: ParallelType = ParallelType.unroll) -> Block:
+    """`body` in a loop for each index that takes more than one value."""
+    for index in reversed([index for index in indices if index.variables]):
+        body = (For(index, kind, body),)
+    return body
+
+
+def guarded(test: Scalar, body: Block) -> Block:
+    return body if test is TRUE else () if test.is_constant else (If(test, body),)

@@ -1,0 +1,189 @@
+"""Turns stages into one tree of loops. Only loops that run inside a thread appear in it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import networkx as nx
+
+from fusion.ir import index
+from fusion.ir.scalar import ONE, Scalar, variable
+from fusion.lowering.kernel import Assign, Block, Declare, Effect, Exchange, For, Kernel, Statement, loops
+from fusion.scheduler.device import MAX_THREADS
+from fusion.scheduler.nest import BLOCKS, IN_THREAD, THREADS, Axis, Loop, ParallelType, ScheduleError
+from fusion.scheduler.schedule import (
+    LOCAL,
+    Accumulate,
+    Buffer,
+    Schedule,
+    Stage,
+    Store,
+    buffers_in,
+    expressions,
+    load,
+    read,
+    targets,
+)
+
+_INDEX_NAMES = dict(zip((*THREADS, *BLOCKS), ("tx", "ty", "tz", "rank", "bx", "by", "bz"), strict=True))
+
+
+def build_loops(schedule: Schedule) -> Kernel:
+    launch = _launch(schedule.stages)
+    return Kernel(schedule, tuple(_Builder(schedule.stages).block(range(len(schedule.stages)), depth=0)), launch)
+
+
+def _launch(stages: Sequence[Stage]) -> dict[ParallelType, Scalar]:
+    """Each dimension is as wide as the widest axis that is bound to it."""
+    for stage in stages:
+        bindings = [loop.binding for loop in stage.nest.loops if loop.binding not in IN_THREAD]
+        for binding in bindings:
+            if binding not in _INDEX_NAMES:
+                raise ScheduleError(f"ParallelType.{binding.name} cannot be used in a single kernel")
+            if bindings.count(binding) > 1:
+                raise ScheduleError(f"two axes of one tensor are bound to {binding.name}")
+    launch = {}
+    for dimension, name in _INDEX_NAMES.items():
+        extents = (axis.extent for stage in stages for axis in stage.nest.bound_to(dimension))
+        if (widest := functools.reduce(index.maximum, extents, ONE)) is not ONE:
+            launch[dimension] = variable(name, widest)
+    threads = [launch[dimension].args[0].value if dimension in launch else 1 for dimension in THREADS]
+    if threads[0] * threads[1] * threads[2] > MAX_THREADS or threads[2] > 64:
+        raise ScheduleError(f"a block of {threads} threads is too large: at most {MAX_THREADS} fit, and 64 along z")
+    return launch
+
+
+def own_loops(stage: Stage) -> list[Loop]:
+    return [loop for loop in stage.nest.loops if loop.binding in IN_THREAD and loop.axis.extent is not ONE]
+
+
+def shared_depth(stage: Stage) -> int:
+    """How many of the loops in the tree the stage shares with its readers."""
+    return len(set(own_loops(stage)).intersection(stage.nest.loops[: stage.position]))
+
+
+def allocated_axes(stage: Stage, buffer: Buffer) -> list[Axis]:
+    """The axes along which a stage's buffer has room for different values."""
+    private = own_loops(stage)[shared_depth(stage) :]
+    spread = () if buffer.memory is LOCAL else THREADS
+    kept = (loop for loop in stage.nest.loops if loop in private or loop.binding in spread)
+    return [loop.axis for loop in kept if loop.axis not in stage.reduced]
+
+
+def sized(stage: Stage, buffer: Buffer) -> Buffer:
+    return replace(buffer, size=index.product(axis.extent for axis in allocated_axes(stage, buffer)))
+
+
+def kept_buffers(stage: Stage) -> list[Buffer]:
+    return [buffer for compute in stage.computes if not isinstance(compute, Store) for buffer in targets(compute)]
+
+
+class _Builder:
+    def __init__(self, stages: Sequence[Stage]) -> None:
+        self.stages = stages
+        self.flow: nx.DiGraph[int] = nx.DiGraph()
+        self.flow.add_nodes_from(range(len(stages)))
+        producer: dict[Buffer, int] = {}
+        self.inputs = [buffers_in(expressions(stage.computes)) for stage in stages]
+        for number, stage in enumerate(stages):
+            self.flow.add_edges_from((producer[buffer], number) for buffer in self.inputs[number] if buffer in producer)
+            producer.update((buffer, number) for compute in stage.computes for buffer in targets(compute))
+        self.packed = {buffer: sized(stage, buffer) for stage in stages if stage.keep_packed for buffer in kept_buffers(stage)}
+        self.unpacked: set[Buffer] = set()
+
+    def block(self, members: Sequence[int], depth: int) -> Iterator[Statement]:
+        """The statements of these stages, inside the `depth` loops that they share."""
+        for group in self._groups(members, depth):
+            stages = [self.stages[number] for number in group]
+            for stage in stages:
+                if shared_depth(stage) == depth:
+                    yield from (Declare(sized(stage, buffer)) for buffer in kept_buffers(stage) if buffer.memory is LOCAL)
+            if len(group) == 1:
+                yield from self._repack(group[0])
+            starting = [stage for stage in stages if _accumulates(stage) and _first_reduced(stage) == depth]
+            for stage in starting:
+                yield from _initialize(stage, depth)
+            if len(group) == 1 and len(own_loops(stages[0])) == depth:
+                yield _assignment(stages[0])
+            else:
+                loop = _common_loop(stages, depth)
+                yield For(loop.axis.index, loop.binding, tuple(self.block(group, depth + 1)))
+            for stage in starting:
+                yield from _finish(stage, depth)
+
+    def _groups(self, members: Sequence[int], depth: int) -> list[list[int]]:
+        """The sets of stages that share their next loop, in an order that can run."""
+        flow = self.flow.subgraph(members)
+        sharing = nx.utils.UnionFind(members)
+        for producer, reader in flow.edges:
+            if shared_depth(self.stages[producer]) > depth:
+                sharing.union(producer, reader)
+        groups = {sharing[min(group)]: sorted(group) for group in sharing.to_sets()}
+        order: nx.DiGraph[int] = nx.DiGraph()
+        order.add_nodes_from(groups)
+        order.add_edges_from((sharing[a], sharing[b]) for a, b in flow.edges if sharing[a] != sharing[b])
+        if not nx.is_directed_acyclic_graph(order):
+            raise ScheduleError("a tensor is inlined into a loop that must finish before one of its users can start")
+        return [groups[leader] for leader in nx.lexicographical_topological_sort(order, key=lambda each: groups[each][0])]
+
+    def _repack(self, number: int) -> Iterator[Statement]:
+        """Before each pass over held values but the first, has the compiler forget the copies that it unpacked."""
+        for buffer in self.inputs[number]:
+            if buffer in self.packed and buffer.dtype.itemsize < 4:
+                if buffer in self.unpacked:
+                    yield Effect("keep_packed", (self.packed[buffer],))
+                self.unpacked.add(buffer)
+        self.inputs[number] = []
+
+
+def _common_loop(stages: Sequence[Stage], depth: int) -> Loop:
+    candidates = {tuple(own_loops(stage)[depth : depth + 1]) for stage in stages}
+    if len(candidates) > 1:
+        raise ScheduleError("tensors are inlined into one loop, but their axes at that position differ")
+    ((loop,),) = candidates
+    if loop.binding is not ParallelType.serial and not loop.axis.extent.is_constant:
+        raise ScheduleError(f"ParallelType.{loop.binding.name} needs an axis of constant extent: split it first")
+    return loop
+
+
+def _accumulates(stage: Stage) -> list[Accumulate]:
+    return [compute for compute in stage.computes if isinstance(compute, Accumulate)]
+
+
+def _first_reduced(stage: Stage) -> int:
+    own = own_loops(stage)
+    return next((depth for depth, loop in enumerate(own) if loop.axis in stage.reduced), len(own))
+
+
+def _result_indices(stage: Stage, depth: int) -> tuple[Scalar, ...]:
+    return tuple(loop.axis.index for loop in own_loops(stage)[depth:] if loop.axis not in stage.reduced)
+
+
+def _initialize(stage: Stage, depth: int) -> Block:
+    if depth < shared_depth(stage):
+        raise ScheduleError("a reduction is inlined into a loop that it reduces")
+    totals = _accumulates(stage)
+    places = tuple(read(buffer) for total in totals for buffer in total.buffers)
+    values = tuple(x for total in totals for x in total.combiner.identity(buffer.dtype for buffer in total.buffers))
+    return loops(_result_indices(stage, depth), (Assign(places, values, stage, initializes=True),))
+
+
+def _assignment(stage: Stage) -> Assign:
+    places: list[Scalar] = []
+    values: list[Scalar] = []
+    for compute in stage.computes:
+        mine = (load(compute.buffer, compute.offset),) if isinstance(compute, Store) else tuple(map(read, targets(compute)))
+        places += mine
+        values += compute.combiner.join(mine, compute.values) if isinstance(compute, Accumulate) else [compute.value]
+    return Assign(tuple(places), tuple(values), stage)
+
+
+def _finish(stage: Stage, depth: int) -> Iterator[Statement]:
+    across = [loop.binding for loop in stage.nest.loops if loop.axis in stage.reduced and loop.binding not in IN_THREAD]
+    if grid := [binding.name for binding in across if binding not in (*THREADS, ParallelType.cluster)]:
+        raise ScheduleError(f"a reduced axis is bound to {grid[0]}, but the blocks of one kernel cannot reduce together")
+    if across:
+        accumulators = tuple((total.combiner, tuple(map(read, total.buffers))) for total in _accumulates(stage))
+        yield Exchange(accumulators, _result_indices(stage, depth), stage)

@@ -1,0 +1,61 @@
+"""Gives each statement the tests that it needs and no others.
+
+- Bounds: a split that does not divide its axis, and a widened axis, run past the ends.
+- Threads: a thread or block dimension may be wider than the axis that is bound to it.
+- Redundant writes: threads that differ only along a dimension that a stage does not use would all write the same.
+
+A test that ranges prove true has folded away by the time it is made.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from fusion.ir.arithmetic import all_of, conjuncts, in_range
+from fusion.ir.index import less
+from fusion.ir.scalar import Scalar, walk
+from fusion.lowering.indexing import loop_index, positions
+from fusion.lowering.kernel import Assign, Block, Kernel, Statement, guarded
+from fusion.scheduler.nest import THREADS, Axis, Nest, Split, Widen
+from fusion.scheduler.schedule import GLOBAL, LOCAL, Stage
+
+
+def add_predicates(kernel: Kernel) -> Kernel:
+    def visit(statement: Statement) -> Block:
+        if not isinstance(statement, Assign) or statement.stage is None:
+            return (statement,)
+        tests = () if statement.initializes else _needed_tests(statement, statement.stage, kernel)
+        return guarded(all_of(tests), (replace(statement, stage=None),))
+
+    return kernel.rewritten(visit)
+
+
+def _needed_tests(statement: Assign, stage: Stage, kernel: Kernel) -> Iterator[Scalar]:
+    """A write to memory needs every test. Registers may hold rubbish, unless it is accumulated or used as an address."""
+    memories = {place.attr.memory for place in statement.places} - {LOCAL}
+    risky = [x for x in walk(statement.values) if x.op == "checked" or (x.op == "load" and x.attr.memory is not LOCAL)]
+    # An address that comes out of registers may be rubbish for a reason that its indices do not show.
+    indirect = any(inner.op == "load" for x in risky for inner in walk(x.args))
+    addressing = frozenset().union(*(x.variables for x in risky))
+    for axis, test in _range_tests(stage.nest, kernel):
+        if memories or indirect or test.variables & addressing or stage.nest.descendants(axis) & stage.reduced:
+            yield test
+    bound = {loop.binding for loop in stage.nest.loops}
+    for dimension, index in kernel.launch.items():
+        if dimension not in bound and (GLOBAL in memories or (memories and dimension in THREADS)):
+            yield less(index, 1)
+
+
+def _range_tests(nest: Nest, kernel: Kernel) -> Iterator[tuple[Axis, Scalar]]:
+    """Each test that an iteration must pass to be a point of the domain, with the axis that it is about."""
+    at = positions(nest, kernel.launch)
+    tests = [(loop.axis, less(loop_index(loop, kernel.launch), loop.axis.extent)) for loop in nest.loops]
+    # An outer axis, or a wide one, that runs past its end takes the axis that it came from past its end too.
+    implied = {each.outer if isinstance(each, Split) else each.wide for each in nest.transforms if isinstance(each, Split | Widen)}
+    for transform in nest.transforms:
+        if isinstance(transform, Widen):
+            tests.append((transform.original, in_range(at[transform.original], transform.original.extent)))
+        elif isinstance(transform, Split) and transform.whole not in implied:
+            tests.append((transform.whole, less(at[transform.whole], transform.whole.extent)))
+    return ((axis, part) for axis, test in tests if nest.covers(axis) for part in conjuncts(test))

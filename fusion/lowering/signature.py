@@ -1,0 +1,71 @@
+"""What a lowered kernel needs from its launch: its parameters, its grid, and wide enough indices."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from fusion.ir.dtypes import DataType
+from fusion.ir.evaluate import Evaluator
+from fusion.ir.scalar import Scalar, walk
+from fusion.lowering.kernel import Kernel, scalars
+from fusion.scheduler.nest import ParallelType
+from fusion.scheduler.schedule import GLOBAL, SHARED, Buffer, buffers_in, expressions, targets
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The parameters are `tensors`, then `values`, then `sizes`."""
+
+    tensors: tuple[Buffer, ...]
+    values: tuple[Scalar, ...]
+    sizes: tuple[Scalar, ...]
+    read: frozenset[Buffer]
+    written: frozenset[Buffer]
+    shared: tuple[Buffer, ...]
+    grid: tuple[Scalar, Scalar, Scalar]
+    indices: tuple[Scalar, ...]
+    """Every index expression in the kernel, arguments first."""
+
+    def needs_wide_indices(self, sizes: Evaluator) -> bool:
+        """Whether any index, or any partial sum of one, could leave 32 bits at these sizes."""
+        largest: dict[Scalar, int] = {}
+        for x in self.indices:
+            largest[x] = _magnitude(x, largest, sizes)
+        return max(largest.values(), default=0) >= 2**31
+
+
+def signature_of(kernel: Kernel) -> Signature:
+    nodes = list(walk([*scalars(kernel.body)]))
+    buffers = sorted({x.attr for x in nodes if x.op == "load"}, key=lambda buffer: (len(buffer.name), buffer.name))
+    symbols = sorted((x for x in nodes if x.op == "symbol"), key=lambda symbol: symbol.name)
+    computes = [compute for stage in kernel.schedule.stages for compute in stage.computes]
+    written = {buffer for compute in computes for buffer in targets(compute) if buffer.memory is GLOBAL}
+    blocks = kernel.extent(ParallelType.grid_x) * kernel.extent(ParallelType.cluster)
+    return Signature(
+        tensors=tuple(sorted((buffer for buffer in buffers if buffer.memory is GLOBAL), key=written.__contains__)),
+        values=tuple(symbol for symbol in symbols if symbol.dtype is not DataType.Index),
+        sizes=tuple(symbol for symbol in symbols if symbol.dtype is DataType.Index),
+        read=frozenset(buffer for buffer in buffers_in(expressions(computes)) if buffer.memory is GLOBAL),
+        written=frozenset(written),
+        shared=tuple(buffer for buffer in buffers if buffer.memory is SHARED),
+        grid=(blocks, kernel.extent(ParallelType.grid_y), kernel.extent(ParallelType.grid_z)),
+        indices=tuple(x for x in nodes if x.dtype is DataType.Index),
+    )
+
+
+def _magnitude(x: Scalar, largest: dict[Scalar, int], sizes: Evaluator) -> int:
+    match x.op:
+        case "const" | "symbol":
+            return abs(int(sizes(x)))
+        case "variable":
+            return int(sizes(x.args[0]))
+        case "sum":
+            return sum(largest[arg] * abs(int(factor)) for arg, factor in zip(x.args, x.attr, strict=True))
+        case "product":
+            return math.prod(largest[arg] for arg in x.args)
+        case "//":
+            return largest[x.args[0]] // max(int(sizes(x.args[1])), 1) + 1
+        case "%" | "checked":
+            return largest[x.args[1]]
+    return max(largest[arg] for arg in x.args)

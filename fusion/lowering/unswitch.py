@@ -1,0 +1,116 @@
+"""Tests a whole unrolled or vectorised nest once, and runs a copy without guards if all its iterations pass."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from fusion.ir.arithmetic import all_of, conjuncts
+from fusion.ir.index import extreme, negative, terms
+from fusion.ir.scalar import FALSE, Scalar, find, walk
+from fusion.lowering.kernel import (
+    Block,
+    Effect,
+    Exchange,
+    For,
+    If,
+    Kernel,
+    Statement,
+    guarded,
+    rewrite,
+    scalars,
+    statements,
+    with_blocks,
+)
+from fusion.scheduler.nest import ParallelType
+from fusion.scheduler.schedule import LOCAL
+
+
+def unswitch(kernel: Kernel) -> Kernel:
+    return replace(kernel, body=_visit(kernel.body, fallback=False))
+
+
+def _visit(block: Block, *, fallback: bool) -> Block:
+    result: list[Statement] = []
+    for statement in block:
+        if isinstance(statement, For) and not _synchronizes(statement):
+            result += _hoist_invariants(statement, fallback=fallback)
+        else:
+            result.append(with_blocks(statement, lambda inner: _visit(inner, fallback=fallback)))
+    return tuple(result)
+
+
+def _synchronizes(loop: For) -> bool:
+    """Whether all threads must run the loop together, so that no test may part them."""
+    effects = (each for each in statements(loop.body) if isinstance(each, Effect | Exchange))
+    waits = any(isinstance(each, Exchange) or each.function != "keep_packed" for each in effects)
+    return waits or bool(find("warp_reduce", scalars(loop.body)))
+
+
+def _hoist_invariants(loop: For, *, fallback: bool) -> Block:
+    """Moves out the tests that guard all of the loop and do not depend on it. That needs no second copy."""
+    inner = _indices(loop)
+    invariant = [test for test in _common_tests(loop.body) if not test.variables & inner]
+    return guarded(all_of(invariant), _unswitch(_without(loop, invariant), fallback=fallback))
+
+
+def _unswitch(loop: For, *, fallback: bool) -> Block:
+    inner = _indices(loop)
+    tests = dict.fromkeys(test for each in statements(loop.body) if isinstance(each, If) for test in conjuncts(each.test))
+    # Thread indices stay symbolic: each thread decides for itself.
+    worst = {test: extreme(test.args[0], True, inner) for test in tests if test.op == "negative"}
+    hoisted = {test: x for test, x in worst.items() if not x.variables & inner}
+    passes = all_of(map(negative, merge_tests(hoisted.values())))
+    wanted = loop.kind is ParallelType.vectorize or (loop.kind is ParallelType.unswitch and not fallback)
+    if not (wanted and hoisted) or passes is FALSE or (fallback and not _touches_memory(loop)):
+        rolled = _rolled(loop) if fallback and tests else loop
+        return (replace(rolled, body=_visit(loop.body, fallback=fallback)),)
+    fast = _without(loop, hoisted)
+    fast = replace(fast, body=_visit(fast.body, fallback=fallback))
+    slow = replace(_rolled(loop), body=_visit(loop.body, fallback=True))
+    return (If(passes, (fast,), (slow,)),) if conjuncts(passes) else (fast,)
+
+
+def merge_tests(differences: Iterable[Scalar]) -> list[Scalar]:
+    """Of tests `x < 0` that differ by a constant, keeps the tightest. Any that differ by more are all kept."""
+    tightest: dict[Scalar, int] = {}
+    for x in differences:
+        offset = terms(x).get((), 0)
+        tightest[x - offset] = max(offset, tightest.get(x - offset, offset))
+    return [x + offset for x, offset in tightest.items()]
+
+
+def _indices(loop: For) -> frozenset[Scalar]:
+    return frozenset(each.index for each in statements((loop,)) if isinstance(each, For))
+
+
+def _common_tests(block: Block) -> list[Scalar]:
+    if len(block) == 1 and isinstance(only := block[0], For):
+        return _common_tests(only.body)
+    if len(block) == 1 and isinstance(only := block[0], If) and not only.otherwise:
+        return [test for test in conjuncts(only.test) if not find("load", [test])]
+    return []
+
+
+def _without(loop: For, known: Iterable[Scalar]) -> For:
+    """The loop, for threads that are known to pass these tests."""
+    passed = set(known)
+
+    def drop(statement: Statement) -> Iterator[Statement]:
+        if isinstance(statement, If) and not statement.otherwise:
+            yield from guarded(all_of(test for test in conjuncts(statement.test) if test not in passed), statement.body)
+        else:
+            yield statement
+
+    return replace(loop, body=rewrite(loop.body, drop))
+
+
+def _touches_memory(loop: For) -> bool:
+    return any(x.attr.memory is not LOCAL for x in find("load", scalars(loop.body)))
+
+
+def _rolled(loop: For) -> For:
+    """The guarded copy runs rarely, so it stays a loop, unless that would force registers into memory."""
+    in_registers = (x for x in walk(scalars(loop.body)) if x.op == "load" and x.attr.memory is LOCAL)
+    indexes_registers = any(loop.index in x.args[0].variables for x in in_registers)
+    return replace(loop, kind=ParallelType.unroll if indexes_registers else ParallelType.serial)

@@ -1,0 +1,121 @@
+"""Takes the contiguous accesses out of each vectorised loop, as wide moves between memory and registers.
+
+Each access is judged by itself, so one strided operand does not slow down the others.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+
+from fusion.ir.arithmetic import Rewriter
+from fusion.ir.dtypes import DataType
+from fusion.ir.index import is_multiple, stride_of
+from fusion.ir.layout import VECTOR_BYTES
+from fusion.ir.scalar import ONE, ZERO, Scalar, as_index, find
+from fusion.lowering.kernel import Assign, Block, Declare, For, Kernel, Move, Statement, guarded
+from fusion.scheduler.nest import ParallelType
+from fusion.scheduler.schedule import GLOBAL, LOCAL, Buffer, buffers_in, load
+
+
+def vectorize(kernel: Kernel) -> Kernel:
+    numbers = itertools.count()
+
+    def visit(statement: Statement) -> Block:
+        if not isinstance(statement, For) or statement.kind is not ParallelType.vectorize:
+            return (statement,)
+        width = statement.index.args[0].value
+        if width not in (2, 4, 8, 16, 32) or not all(isinstance(each, Assign | Declare) for each in statement.body):
+            return (replace(statement, kind=ParallelType.unroll),)
+        return _Vectorizer(statement, width, numbers).statements()
+
+    return kernel.rewritten(visit)
+
+
+class _Vectorizer:
+    def __init__(self, loop: For, width: int, numbers: Iterator[int]) -> None:
+        self.loop, self.lane, self.width, self.numbers = loop, loop.index, width, numbers
+        self.before: list[Statement] = []
+        self.after: list[Statement] = []
+        self.written = {place.attr for each in loop.body if isinstance(each, Assign) for place in each.places}
+        self.preloaded = Rewriter(rule=self._preload)
+
+    def statements(self) -> Block:
+        body = tuple(new for each in self.loop.body for new in (self._assign(each) if isinstance(each, Assign) else [each]))
+        return *self.before, *((For(self.lane, ParallelType.unroll, body),) if body else ()), *self.after
+
+    def _assign(self, assign: Assign) -> Iterator[Assign]:
+        pairs = [pair for each in zip(assign.places, assign.values, strict=True) if (pair := self._pair(*each))]
+        if pairs:
+            places, values = zip(*pairs, strict=True)
+            yield Assign(places, values)
+
+    def _pair(self, place: Scalar, value: Scalar) -> tuple[Scalar, Scalar] | None:
+        """What is left in the loop of one write."""
+        target = self._first(place, writes=True)
+        if place.attr.memory is LOCAL:
+            direct = target is not None and is_multiple(target.args[0], self.width) and value.op == "load"
+            if target is not None and direct and (moves := self._load_into(target, value)):
+                self.before += moves
+                return None
+        elif target is not None and (piece := self._aligned_width(target)) > 1:
+            # Floats are narrowed by the move, two to an instruction.
+            narrows = value.op == "cast" and value.dtype.is_narrow and value.args[0].dtype is DataType.Float
+            value = value.args[0] if narrows else value
+            staged = self._registers(place.attr, value.dtype)
+            self.after += self._moves(target, load(staged, ZERO), piece)
+            return load(staged, self.lane), self.preloaded(value)
+        return load(place.attr, self.preloaded(place.args[0])), self.preloaded(value)
+
+    def _preload(self, x: Scalar) -> Scalar | None:
+        if x.op != "load" or not self._load_into(x, x):
+            return None
+        staged = self._registers(x.attr, x.dtype)
+        self.before += self._load_into(load(staged, ZERO), x)
+        return load(staged, self.lane)
+
+    def _load_into(self, target: Scalar, x: Scalar) -> Block:
+        """Moves that do the load `x` for all lanes, or none if it cannot be done that way."""
+        if x.attr.memory is LOCAL or (source := self._first(x, writes=False)) is None:
+            return ()
+        piece, per_access = self._aligned_width(source), VECTOR_BYTES // x.dtype.itemsize
+        if 2 * piece < per_access <= self.width and x.attr.memory is GLOBAL:
+            moves = [replace(move, aligned=False) for move in self._moves(target, source, per_access)]
+        else:
+            moves = self._moves(target, source, piece) if piece > 1 else []
+        return guarded(x.args[1], tuple(moves)) if moves else ()
+
+    def _first(self, access: Scalar, *, writes: bool) -> Scalar | None:
+        """The access of the first lane, if the lanes' are adjacent and can all be made outside the loop."""
+        offset, guard = access.args
+        if stride_of(offset, self.lane) is not ONE or self.lane in guard.variables:
+            return None
+        if self.written.intersection(buffers_in(access.args)):
+            return None
+        # Global memory is only ever overwritten by the statement that reads it, so there the order is safe.
+        if access.attr.memory not in (GLOBAL, LOCAL) and access.attr in (self._read() if writes else self.written):
+            return None
+        return load(access.attr, offset - self.lane)
+
+    def _read(self) -> list[Buffer]:
+        return [x.attr for each in self.loop.body if isinstance(each, Assign) for x in find("load", each.values)]
+
+    def _aligned_width(self, first: Scalar) -> int:
+        """The most elements that one aligned move can take."""
+        address = first.args[0] + first.attr.misalignment
+        piece = self.width
+        while not is_multiple(address, min(piece, VECTOR_BYTES // first.dtype.itemsize)):
+            piece //= 2
+        return piece
+
+    def _moves(self, target: Scalar, source: Scalar, piece: int) -> list[Move]:
+        return [
+            Move(load(target.attr, target.args[0] + start), load(source.attr, source.args[0] + start), piece)
+            for start in range(0, self.width, piece)
+        ]
+
+    def _registers(self, memory: Buffer, dtype: DataType) -> Buffer:
+        staged = Buffer(f"{memory.name}_vector{next(self.numbers)}", dtype, LOCAL, as_index(self.width))
+        self.before.append(Declare(staged))
+        return staged

@@ -1,0 +1,61 @@
+"""Keeps in-place outputs right when the tensors of a call share memory, or are lazily negated views."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fusion.runtime.launcher import Launcher
+
+
+def guard_writes(launcher: Launcher, targets: Sequence[int], arguments: Sequence[Any], on_copies: Launcher) -> Launcher:
+    """A launcher that takes `on_copies` whenever a tensor that it writes may share memory with another."""
+    spans = [(slot, _span_bytes(x), slot in targets) for slot, x in enumerate(arguments) if isinstance(x, torch.Tensor)]
+
+    def run(given: Sequence[Any]) -> list[torch.Tensor]:
+        end = written_end = 0
+        for start, size, written in sorted([(given[slot].data_ptr(), size, w) for slot, size, w in spans if size]):
+            if start < (end if written else written_end):
+                return on_copies(given)
+            end = max(end, start + size)
+            written_end = start + size if written else written_end
+        results = launcher(given)
+        torch.autograd.graph.increment_version([given[slot] for slot in targets])
+        return results
+
+    return run
+
+
+def through_copies(run: Launcher, targets: Sequence[int]) -> Launcher:
+    """Runs on resolved inputs and on copies of the targets, which are written back once all has been computed."""
+
+    def on_copies(given: Sequence[Any]) -> list[torch.Tensor]:
+        copies = resolved(given)
+        for slot in targets:
+            copies[slot] = _private_copy(given[slot])
+        originals = {id(copies[slot]): given[slot] for slot in targets}
+        # A returned view of an input must not change with a target that shares that input's memory.
+        results = [originals.get(id(x)) if id(x) in originals else x.clone() if targets else x for x in run(copies)]
+        for slot in targets:
+            given[slot].detach().copy_(copies[slot])
+        return results  # type: ignore[return-value]
+
+    return on_copies
+
+
+def resolved(arguments: Sequence[Any]) -> list[Any]:
+    """The arguments, with each lazily negated view replaced by a tensor that holds its values."""
+    return [_private_copy(x) if isinstance(x, torch.Tensor) and x.is_neg() else x for x in arguments]
+
+
+def _private_copy(x: torch.Tensor) -> torch.Tensor:
+    """With the same strides, so that it keeps the promises of the input's declaration."""
+    span = x.detach().as_strided((_span_bytes(x) // x.element_size(),), (1,))
+    return torch.empty_like(span).copy_(span).as_strided(x.shape, x.stride())
+
+
+def _span_bytes(x: torch.Tensor) -> int:
+    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return (last + 1) * x.element_size() if x.numel() else 0

@@ -1,0 +1,150 @@
+"""Runs one graph, call after call.
+
+Three caches stand between a call and the compiler. A call's exact signature finds its launcher. A new signature finds
+the program of its class, and only needs a plan. A new plan finds its kernels in memory or on disk.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from fusion.backends.aten import evaluate_graph
+from fusion.backends.cuda.backend import CudaBackend
+from fusion.backends.emulator.backend import EmulatorBackend
+from fusion.backends.interface import KernelBackend
+from fusion.backends.nvfuser import NvFuserProgram
+from fusion.ir.binding import bind, common_device
+from fusion.ir.evaluate import Evaluator
+from fusion.ir.graph import Graph
+from fusion.ir.simplify import simplify
+from fusion.ir.specialize import Specialization, Specializer
+from fusion.ir.tensor import Input
+from fusion.runtime.aliasing import guard_writes, resolved, through_copies
+from fusion.runtime.caches import Bounded
+from fusion.runtime.kernels import compile_all
+from fusion.runtime.launcher import Launcher, plan_function, signature_function
+from fusion.runtime.plan import Plan, make_plan
+from fusion.runtime.program import Program, build_program, manual_program
+from fusion.runtime.report import Report, report_graph, report_plan
+from fusion.runtime.stats import COUNTS
+from fusion.runtime.whole_graph import graph_launcher
+from fusion.scheduler.device import H100
+from fusion.scheduler.manual import ManualSchedule
+from fusion.scheduler.nest import ScheduleError
+
+BACKENDS = ("cuda", "emulator", "nvfuser", "aten")
+
+Built = TypeVar("Built")
+
+
+@dataclass(frozen=True)
+class _Call:
+    """Arguments that have passed their checks."""
+
+    arguments: Sequence[Any]
+    evaluate: Evaluator
+    device: torch.device
+    backend: str
+
+
+class Executor:
+    def __init__(self, graph: Graph, backend: str | None, manual: ManualSchedule | None = None) -> None:
+        self._graph, self._backend, self._manual = graph, backend, manual
+        self._specializer = Specializer(graph)
+        self._signature = signature_function(graph, self._specializer.shaping_inputs())
+        self._targets = [output.target for output in graph.outputs if output.target is not None]
+        self._launchers: Bounded[Hashable, Launcher] = Bounded(512)
+        self._programs: Bounded[Hashable, Any] = Bounded(64)
+        self._planning = threading.RLock()
+
+    def run(self, arguments: Sequence[Any], device: torch.device | None = None) -> list[torch.Tensor]:
+        try:
+            launcher = self._launchers.get((self._signature(arguments), device))
+        except (AttributeError, RuntimeError, TypeError, ValueError):
+            launcher = None  # The call is bad, and `bind` will say how.
+        if launcher is None:
+            launcher = self._new_launcher(arguments, device)
+        else:
+            COUNTS.memory_hits += 1
+        return launcher(arguments)
+
+    def explain(self, arguments: Sequence[Any], device: torch.device | None = None, backend: str | None = None) -> Report:
+        """Compiles what `run` would, and runs nothing."""
+        with self._planning:
+            call = self._check(arguments, device, backend or self._backend)
+            if call.backend == "aten":
+                return report_graph("aten", str(call.device), self._graph)
+            call = self._check(resolved(arguments), device, call.backend)
+            if call.backend == "nvfuser":
+                return report_graph("nvfuser", str(call.device), simplify(self._specialize(call).graph()))
+            described = call.backend == "cuda" and call.device.type == "cpu"
+            target = CudaBackend(H100) if described else _kernel_backend(call)
+            program, plan = self._plan(call, target)
+        compile_all(target, (launch.code for launch in plan.launches))
+        name = target.device.name if call.device.type == "cuda" else f"a described {target.device.name}"
+        return report_plan(call.backend, name, program, plan)
+
+    def _check(self, arguments: Sequence[Any], requested: torch.device | None, backend: str | None) -> _Call:
+        evaluate = bind(self._graph, arguments)
+        device = common_device(arguments, requested)
+        if device is None:
+            # Only a 0-d CPU tensor that was declared to stand beside others says nothing of where to run.
+            on_cpu = any(isinstance(each, Input) and not each.on_host for each in self._graph.inputs)
+            on_gpu = torch.cuda.is_available() and (backend in ("cuda", "nvfuser") or (backend is None and not on_cpu))
+            device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
+        backend = backend or ("cuda" if device.type == "cuda" else "emulator" if self._manual else "aten")
+        if self._manual and backend not in ("cuda", "emulator"):
+            raise ScheduleError(f"a manual schedule needs the cuda or the emulator back end, not {backend}")
+        return _Call(arguments, evaluate, device, backend)
+
+    def _new_launcher(self, arguments: Sequence[Any], device: torch.device | None) -> Launcher:
+        on_copies = through_copies(functools.partial(self.run, device=device), self._targets)
+        with self._planning:
+            call = self._check(arguments, device, self._backend)
+            if any(isinstance(each, torch.Tensor) and each.is_neg() for each in arguments):
+                launcher = on_copies
+            elif self._targets:
+                launcher = guard_writes(self._launcher(call), self._targets, arguments, on_copies)
+            else:
+                launcher = self._launcher(call)
+            return self._launchers.put((self._signature(arguments), device), launcher)
+
+    def _launcher(self, call: _Call) -> Launcher:
+        if call.backend == "aten":
+            return graph_launcher(functools.partial(evaluate_graph, self._graph), self._graph, call.evaluate, call.device)
+        if call.backend == "nvfuser":
+            written, replay = self._for_class(call, lambda graph: (graph, NvFuserProgram(simplify(graph))))
+            return graph_launcher(replay, written, call.evaluate, call.device)
+        backend = _kernel_backend(call)
+        program, plan = self._plan(call, backend)
+        kernels = compile_all(backend, (launch.code for launch in plan.launches))
+        return plan_function(plan, program.graph, kernels, call.evaluate, call.arguments, call.device)
+
+    def _plan(self, call: _Call, backend: KernelBackend) -> tuple[Program, Plan]:
+        if self._manual is not None:
+            program = manual_program(self._manual, self._specialize(call), call.evaluate, backend.device)
+        else:
+            program = self._for_class(call, lambda graph: build_program(graph, call.evaluate))
+        return program, make_plan(program, call.evaluate, backend.device)
+
+    def _specialize(self, call: _Call) -> Specialization:
+        return Specialization(self._specializer, call.arguments, call.evaluate, on_host=call.device.type == "cpu")
+
+    def _for_class(self, call: _Call, build: Callable[[Graph], Built]) -> Built:
+        specialization = self._specialize(call)
+        key = (specialization.key, call.backend == "nvfuser")
+        built: Built = self._programs.get(key) or self._programs.put(key, build(specialization.graph()))
+        return built
+
+
+def _kernel_backend(call: _Call) -> KernelBackend:
+    needed = "cuda" if call.backend == "cuda" else "cpu"
+    if call.device.type != needed:
+        raise RuntimeError(f"the inputs are on {call.device}, but the {call.backend} back end needs {needed} tensors")
+    return CudaBackend.on(call.device.index) if call.backend == "cuda" else EmulatorBackend()

@@ -1,0 +1,104 @@
+"""From formulas to loaded kernels: schedule, lower, print, compile. Each step is done once for each distinct input."""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+from fusion.backends.code import KernelCode
+from fusion.backends.cuda.printer import print_kernel
+from fusion.backends.interface import KernelBackend, LoadedKernel
+from fusion.ir.evaluate import Evaluator
+from fusion.lowering import lower
+from fusion.lowering.signature import signature_of
+from fusion.runtime.caches import Bounded, read_binary, write_binary
+from fusion.runtime.stats import COUNTS
+from fusion.scheduler.contract import Scheduler
+from fusion.scheduler.describe import describe, short_name
+from fusion.scheduler.device import Device
+from fusion.scheduler.formulas import Formulas
+from fusion.scheduler.registry import scheduler_for
+from fusion.scheduler.schedule import Schedule
+from fusion.scheduler.segment import Rejection
+
+
+class Lowered:
+    """A kernel that lacks only the width of its indices."""
+
+    def __init__(self, scheduler: str, schedule: Schedule) -> None:
+        self.scheduler, self.schedule = scheduler, schedule
+        self.kernel = lower(schedule)
+        self.signature = signature_of(self.kernel)
+        self._code: dict[bool, KernelCode] = {}
+
+    def code(self, sizes: Evaluator) -> KernelCode:
+        wide = self.signature.needs_wide_indices(sizes)
+        if wide not in self._code:
+            name = f"fusion_{self.scheduler}_{short_name(self.schedule)}"
+            comment = f"{describe(self.schedule)}\nSchedule ({self.scheduler}): {self.schedule.summary}."
+            self._code[wide] = print_kernel(self.kernel, self.signature, name, comment, wide_indices=wide)
+        return self._code[wide]
+
+
+def kernels_for(formulas: Formulas, sizes: Evaluator, device: Device) -> Iterator[Lowered]:
+    """The kernels that compute `formulas`, in order."""
+    scheduler = scheduler_for(formulas)
+    assert not isinstance(scheduler, Rejection), scheduler
+    kernel, rest = _schedule(scheduler, formulas, scheduler.choose(formulas, sizes, device))
+    if kernel is not None:
+        yield kernel
+    for later in rest:
+        yield from kernels_for(later, sizes, device)
+
+
+@functools.lru_cache(maxsize=1024)
+def _schedule(scheduler: Scheduler[Any], formulas: Formulas, params: Hashable) -> tuple[Lowered | None, tuple[Formulas, ...]]:
+    scheduled = scheduler.schedule(formulas, params)
+    return scheduled.kernel and Lowered(scheduler.NAME, scheduled.kernel), scheduled.rest
+
+
+@dataclass(eq=False)
+class Compiled:
+    backend: KernelBackend
+    code: KernelCode
+    binary: bytes
+
+    @functools.cached_property
+    def loaded(self) -> LoadedKernel:
+        return self.backend.load(self.binary, self.code, lambda identity, build: _from_disk(identity, build)[0])
+
+
+_compiled: Bounded[tuple[KernelBackend, KernelCode], Compiled] = Bounded(4096)
+_counting = threading.Lock()
+
+
+def compile_all(backend: KernelBackend, codes: Iterable[KernelCode]) -> dict[KernelCode, Compiled]:
+    """Finds each kernel in memory or on disk, and compiles the others side by side."""
+    known = {code: _compiled.get((backend, code)) for code in codes}
+    missing = [code for code, compiled in known.items() if compiled is None]
+    COUNTS.memory_hits += len(known) - len(missing)
+    if len(missing) > 1:
+        with ThreadPoolExecutor(min(len(missing), os.cpu_count() or 1), "fusion-compile") as pool:
+            known.update(zip(missing, pool.map(functools.partial(_compile, backend), missing), strict=True))
+    return {code: compiled or _compile(backend, code) for code, compiled in known.items()}
+
+
+def _compile(backend: KernelBackend, code: KernelCode) -> Compiled:
+    binary, was_there = _from_disk(f"{backend.toolchain()}\n{code.source}", lambda: backend.compile(code))
+    with _counting:
+        COUNTS.disk_hits += was_there
+        COUNTS.compiled += not was_there
+        return _compiled.put((backend, code), Compiled(backend, code, binary))
+
+
+def _from_disk(identity: str, build: Callable[[], bytes]) -> tuple[bytes, bool]:
+    if (binary := read_binary(identity)) is not None:
+        return binary, True
+    binary = build()
+    write_binary(identity, binary)
+    return binary, False

@@ -1,0 +1,141 @@
+"""Generates the hot path: one straight-line Python function for a call's signature, and one for each plan.
+
+The generated text holds only names that are made here. Every constant reaches it through the function's globals, so
+plans that differ only in their sizes share their byte code.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from types import CodeType
+from typing import Any, TypeAlias
+
+import torch
+
+from fusion.backends.code import KernelCode
+from fusion.ir.arithmetic import symbols
+from fusion.ir.dtypes import Kind
+from fusion.ir.evaluate import Evaluator, compute
+from fusion.ir.graph import Graph
+from fusion.ir.layout import VECTOR_BYTES
+from fusion.ir.ops import LIBRARY, highest, lowest, represent
+from fusion.ir.scalar import Scalar, walk
+from fusion.runtime.kernels import Compiled
+from fusion.runtime.plan import Allocate, Free, Launch, Library, Plan, View
+
+Launcher: TypeAlias = Callable[[Sequence[Any]], list[torch.Tensor]]
+
+
+class _Function:
+    def __init__(self, name: str, inputs: int) -> None:
+        self.name = name
+        self.globals: dict[str, Any] = {}
+        self.lines = [f"[{''.join(f'x{slot}, ' for slot in range(inputs))}] = arguments"]
+
+    def constant(self, value: object) -> str:
+        name = f"c{len(self.globals)}"
+        self.globals[name] = value
+        return name
+
+    def finish(self) -> Any:
+        exec(_compile("\n    ".join([f"def {self.name}(arguments):", *self.lines])), self.globals)  # noqa: S102
+        return self.globals.pop(self.name)
+
+
+@functools.lru_cache(maxsize=256)
+def _compile(source: str) -> CodeType:
+    return compile(source, "<fusion launcher>", "exec")
+
+
+def signature_function(graph: Graph, shaping: set[int]) -> Callable[[Sequence[Any]], Hashable]:
+    """A function that gives two calls one key only if one plan is right for both. It may raise on a bad call."""
+    function, parts = _Function("signature", len(graph.inputs)), []
+    for slot, declared in enumerate(graph.inputs):
+        x = f"x{slot}"
+        parts.append(f"type({x})")
+        if not isinstance(declared, Scalar):
+            parts.append(f"{x}.shape, {x}.stride(), {x}.dtype, {x}.device, {x}.data_ptr() % {VECTOR_BYTES}, {x}.is_neg()")
+        elif slot in shaping:
+            parts.append(x)
+        elif declared.dtype.kind is Kind.INTEGER:
+            parts.append(f"{lowest(declared.dtype)} <= {x} <= {highest(declared.dtype)}")
+    function.lines.append(f"return ({''.join(f'{part}, ' for part in parts)})")
+    return function.finish()  # type: ignore[no-any-return]
+
+
+def plan_function(
+    plan: Plan, graph: Graph, kernels: Mapping[KernelCode, Compiled], evaluate: Evaluator, arguments: Sequence[Any], device: torch.device
+) -> Launcher:
+    function = _Function("run", len(arguments))
+    constant, lines = function.constant, function.lines
+    values = _RunTimeValues(function, graph, arguments, evaluate)
+    for step in plan.steps:
+        match step:
+            case Allocate(slot, shape, strides, dtype):
+                allocate = functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+                lines.append(f"x{slot} = {constant(allocate)}()")
+            case View(slot, base, shape, strides, offset):
+                lines.append(f"x{slot} = {constant(functools.partial(_view, shape, strides, offset))}(x{base})")
+            case Library(slot, op, slots):
+                lines.append(f"x{slot} = {constant(functools.partial(_call, op))}({_listed(slots)})")
+            case Launch():
+                launch = kernels[step.code].loaded.prepare(step.grid, step.sizes)
+                passed = "".join(f"{values.name(value)}, " for value in step.values)
+                lines.append(f"{constant(launch)}(({_listed(step.slots)}), ({passed}))")
+            case Free(slot):
+                lines.append(f"del x{slot}")
+    lines.append(f"return [{_listed(plan.results)}]")
+    return function.finish()  # type: ignore[no-any-return]
+
+
+def _listed(slots: Sequence[int]) -> str:
+    return "".join(f"x{slot}, " for slot in slots)
+
+
+class _RunTimeValues:
+    """Emits the scalar arithmetic that depends on a call's numbers. What depends on its sizes alone is done now."""
+
+    def __init__(self, function: _Function, graph: Graph, arguments: Sequence[Any], evaluate: Evaluator) -> None:
+        self.function, self.evaluate = function, evaluate
+        self.names: dict[Scalar, str] = {}
+        self.inputs = {
+            symbol: f"x{slot}.item()" if isinstance(arguments[slot], torch.Tensor) else f"x{slot}"
+            for slot, symbol in enumerate(graph.inputs)
+            if isinstance(symbol, Scalar)
+        }
+
+    def name(self, value: Scalar) -> str:
+        if not self.inputs.keys() & symbols(value):
+            return self.function.constant(self.evaluate(value))
+        for x in walk([value]):
+            if x not in self.names and self.inputs.keys() & symbols(x):
+                if x in self.inputs:
+                    call = f"{self.function.constant(represent)}({self.inputs[x]}, {self.function.constant(x.dtype)})"
+                else:
+                    args = ", ".join(self.names.get(arg) or self.name(arg) for arg in x.args)
+                    call = f"{self.function.constant(compute)}({self.function.constant(x)}, [{args}])"
+                self.names[x] = f"v{len(self.names)}"
+                self.function.lines.append(f"{self.names[x]} = {call}")
+        return self.names[value]
+
+
+def _view(shape: tuple[int, ...], strides: tuple[int, ...], offset: int, base: torch.Tensor) -> torch.Tensor:
+    return base.detach().as_strided(shape, strides, int(base.storage_offset()) + offset)
+
+
+def _call(op: str, *operands: torch.Tensor) -> torch.Tensor:
+    with plain_aten(operands[0].device):
+        return LIBRARY[op](*operands).contiguous()
+
+
+@contextmanager
+def plain_aten(device: torch.device) -> Iterator[None]:
+    """Keeps the caller's autograd and autocast from reaching the ATen calls of a plan."""
+    with torch.no_grad():
+        if torch.is_autocast_enabled(device.type):
+            with torch.autocast(device.type, enabled=False):
+                yield
+        else:
+            yield

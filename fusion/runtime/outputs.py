@@ -1,0 +1,91 @@
+"""Decides where each output lives: in an input, in memory of its own, or in a view of either."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from fusion.ir import primitives
+from fusion.ir.graph import Graph, Output
+from fusion.ir.layout import Layouts, as_view
+from fusion.ir.movement import view_base
+from fusion.ir.precision import mark_precision
+from fusion.ir.simplify import simplify
+from fusion.ir.tensor import Broadcast, Call, Copy, Input, Permute, Reshape, Scatter, Tensor
+from fusion.ir.verify import verify
+
+
+@dataclass(frozen=True)
+class Result:
+    """A returned tensor: `value` is `base`, or a view of it."""
+
+    value: Tensor
+    base: Tensor
+
+
+def optimize(graph: Graph) -> tuple[Graph, list[Result]]:
+    """The simplified graph, whose outputs are now the distinct values to store, and what to return.
+
+    Only an output that was written as a view of an input shares its memory, whatever the simplifier finds.
+    """
+    simple = mark_precision(simplify(graph)).rewritten(_scatter_into_a_copy)
+    storage = _Storage(Layouts(simple.nodes))
+    targets = {graph.inputs[output.target] for output in graph.outputs if output.target is not None}
+    updates, returned = [], []
+    results: dict[Tensor, Result] = {}
+    for written, output in zip(graph.outputs, simple.outputs, strict=True):
+        x, base = written.value, view_base(written.value)
+        if output.target is not None:
+            target = graph.inputs[output.target]
+            assert isinstance(target, Input)
+            updates.append(replace(output, value=primitives.copy(output.value, target.order)))
+            returned += [Result(target, target)] * output.returned
+            continue
+        if isinstance(base, Input) and base not in targets and as_view(x, base, storage.layouts[base]) is not None:
+            results.setdefault(x, Result(x, base))
+        elif x not in results:
+            results[x] = storage.result(output.value, required_order(x))
+        returned.append(results[x])
+    # In-place writes go last, so that other readers of their targets tend to run before them.
+    return verify(Graph(simple.inputs, (*map(Output, storage.values), *updates))), returned
+
+
+def _scatter_into_a_copy(x: Tensor) -> Tensor:
+    if not isinstance(x, Scatter):
+        return x
+    return replace(x, operands=(primitives.copy(x.source, boundary=True), *x.operands[1:]))
+
+
+def required_order(x: Tensor) -> tuple[int, ...] | None:
+    while isinstance(x, Copy):
+        if x.order is not None:
+            return x.order
+        x = x.source
+    return None
+
+
+class _Storage:
+    """The values that are stored for the caller. No two outputs share one."""
+
+    def __init__(self, layouts: Layouts) -> None:
+        self.layouts = layouts
+        self.values: dict[Tensor, None] = {}
+
+    def result(self, x: Tensor, order: tuple[int, ...] | None) -> Result:
+        """Stores less than `x` if it only repeats a smaller value, and no more if it only rearranges a library's."""
+        base = x
+        while isinstance(base, Permute | Reshape):
+            base = base.source
+        rearranges = isinstance(base, Call) and base not in self.values and as_view(x, base, self.layouts[base])
+        if order is None and rearranges:
+            return Result(x, self._store(base))
+        if order is None and isinstance(x, Broadcast):
+            base = self._store(x.source)
+            return Result(replace(x, operands=(base,)), base)
+        base = self._store(x, order)
+        return Result(base, base)
+
+    def _store(self, x: Tensor, order: tuple[int, ...] | None = None) -> Tensor:
+        if isinstance(x, Input) or x in self.values or order not in (None, self.layouts.order(x)):
+            x = primitives.copy(x, order)
+        self.values[x] = None
+        return x

@@ -1,0 +1,162 @@
+"""A plan: a program at one set of sizes, as a list of steps on numbered slots. The inputs are the first slots."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import torch
+
+from fusion.backends.code import KernelCode
+from fusion.backends.interface import Grid
+from fusion.ir.dtypes import DataType
+from fusion.ir.evaluate import Evaluator
+from fusion.ir.layout import as_view
+from fusion.ir.scalar import Scalar
+from fusion.ir.tensor import Call, Tensor
+from fusion.runtime.kernels import Lowered, kernels_for
+from fusion.runtime.program import Fused, Program
+from fusion.scheduler.device import Device
+from fusion.scheduler.schedule import Buffer, Schedule
+from fusion.scheduler.segmenter import library_operand
+
+
+@dataclass(frozen=True)
+class Allocate:
+    slot: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class View:
+    slot: int
+    base: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Lowered
+    code: KernelCode
+    grid: Grid
+    slots: tuple[int, ...]
+    values: tuple[Scalar, ...]
+    """The run-time scalars, in terms of the graph's symbols."""
+    sizes: tuple[int, ...]
+    bytes_moved: int
+
+
+@dataclass(frozen=True)
+class Library:
+    slot: int
+    op: str
+    slots: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Free:
+    slot: int
+
+
+Step: TypeAlias = Allocate | View | Launch | Library | Free
+
+
+@dataclass(frozen=True)
+class Plan:
+    steps: tuple[Step, ...]
+    results: tuple[int, ...]
+
+    @property
+    def launches(self) -> list[Launch]:
+        return [step for step in self.steps if isinstance(step, Launch)]
+
+
+def make_plan(program: Program, evaluate: Evaluator, device: Device) -> Plan:
+    planner = _Planner(program, evaluate, device)
+    for step in program.steps:
+        if isinstance(step, Call):
+            planner.call(step)
+        else:
+            planner.fused(step)
+    results = tuple(planner.view(result.value, result.base) for result in program.results)
+    return Plan(tuple(_with_frees(planner.steps, set(results), len(program.graph.inputs))), results)
+
+
+_lower_manual = functools.lru_cache(maxsize=256)(functools.partial(Lowered, "manual"))
+
+
+class _Planner:
+    def __init__(self, program: Program, evaluate: Evaluator, device: Device) -> None:
+        self.layouts, self.evaluate, self.device = program.layouts, evaluate, device
+        self.steps: list[Step] = []
+        self.slots = {x: position for position, x in enumerate(program.graph.inputs) if isinstance(x, Tensor)}
+        self.free_slots = itertools.count(len(program.graph.inputs))
+
+    def memory(self, x: Tensor) -> int:
+        if x not in self.slots:
+            self.slots[x] = self.allocate(self.evaluate.all(x.shape), self.evaluate.all(self.layouts[x].strides), x.dtype)
+        return self.slots[x]
+
+    def allocate(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: DataType) -> int:
+        self.steps.append(Allocate(slot := next(self.free_slots), shape, strides, dtype.torch_dtype))
+        return slot
+
+    def view(self, x: Tensor, base: Tensor) -> int:
+        slot = self.memory(base)
+        if x is base:
+            return slot
+        found = as_view(x, base, self.layouts[base])
+        assert found is not None
+        shape, strides, offset = self.evaluate.all(x.shape), self.evaluate.all(found[0]), self.evaluate(found[1])
+        self.steps.append(View(view := next(self.free_slots), slot, shape, strides, offset if all(shape) else 0))
+        return view
+
+    def call(self, x: Call) -> None:
+        operands = tuple(self.view(operand, library_operand(operand, self.layouts)) for operand in x.tensors)
+        self.slots[x] = next(self.free_slots)
+        self.steps.append(Library(self.slots[x], x.op, operands))
+
+    def fused(self, step: Fused) -> None:
+        scalars, tensors = step.interface.scalars, step.interface.tensors
+        sizes = Evaluator((name, self.evaluate(size)) for name, size in scalars.items() if name.dtype is DataType.Index)
+        workspaces: dict[Buffer, int] = {}
+
+        def slot(buffer: Buffer) -> int:
+            if buffer.name in tensors:
+                return self.memory(tensors[buffer.name])
+            if buffer not in workspaces:
+                workspaces[buffer] = self.allocate((sizes(buffer.size),), (1,), buffer.dtype)
+            return workspaces[buffer]
+
+        def footprint(buffer: Buffer) -> int:
+            elements = sizes(buffer.size)
+            return min(elements, self.evaluate(tensors[buffer.name].numel)) if buffer.name in tensors else int(elements)
+
+        manual = isinstance(step.work, Schedule)
+        for kernel in [_lower_manual(step.work)] if manual else kernels_for(step.work, sizes, self.device):  # type: ignore[arg-type]
+            signature = kernel.signature
+            x, y, z = sizes.all(signature.grid)
+            slots, values = tuple(map(slot, signature.tensors)), tuple(scalars[name] for name in signature.values)
+            points = max(sizes(stage.nest.volume) for stage in kernel.schedule.stages)
+            moved = sum(
+                min(footprint(buffer), points) * buffer.dtype.itemsize for buffer in (*signature.read, *signature.written)
+            )
+            self.steps.append(Launch(kernel, kernel.code(sizes), (x, y, z), slots, values, sizes.all(signature.sizes), moved))
+        self.slots.update((x, self.slots[home]) for x, home in step.in_place.items())
+
+
+def _with_frees(steps: list[Step], results: set[int], inputs: int) -> Iterator[Step]:
+    """Frees each temporary after its last use."""
+    used = [(step.base,) if isinstance(step, View) else step.slots if isinstance(step, Launch | Library) else () for step in steps]
+    last_use = {slot: number for number, slots in enumerate(used) for slot in slots}
+    for number, (step, slots) in enumerate(zip(steps, used, strict=True)):
+        yield step
+        done = (slot for slot in dict.fromkeys(slots) if last_use[slot] == number)
+        yield from (Free(slot) for slot in done if slot >= inputs and slot not in results)

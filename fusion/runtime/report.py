@@ -1,0 +1,101 @@
+"""What `explain` returns."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from fusion.ir.graph import Graph
+from fusion.ir.printer import format_type, op_name
+from fusion.ir.tensor import Input
+from fusion.runtime.plan import Allocate, Free, Launch, Library, Plan, Step, View
+from fusion.runtime.program import Program
+
+
+@dataclass(frozen=True)
+class KernelReport:
+    name: str
+    scheduler: str
+    schedule: str
+    source: str
+    grid: tuple[int, int, int]
+    block: tuple[int, int, int]
+    bytes_moved: int
+    """Each tensor that it reads and each that it writes, once."""
+
+
+@dataclass(frozen=True)
+class Fallback:
+    op: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Report:
+    backend: str
+    device: str
+    graph: str
+    """The graph that runs, after simplification."""
+    kernels: tuple[KernelReport, ...] = ()
+    fallbacks: tuple[Fallback, ...] = ()
+    """What runs in ATen, and why."""
+    collectives: tuple[object, ...] = ()
+    plan: tuple[str, ...] = ()
+    cuts: tuple[str, ...] = ()
+    """Each value that goes through memory between two kernels, and why."""
+
+    def __str__(self) -> str:
+        counts = f"{_counted(len(self.kernels), 'kernel')}, {_counted(len(self.fallbacks), 'fallback')}"
+        sections = {
+            "Graph": self.graph.splitlines(),
+            "Plan": self.plan,
+            "Kernel boundaries": self.cuts,
+            "Fallbacks": [f"{each.op}: {each.reason}" for each in self.fallbacks],
+        }
+        blocks = ["\n  ".join([title, *lines]) for title, lines in sections.items() if lines]
+        return "\n\n".join([f"Back end {self.backend} on {self.device}: {counts}", *blocks])
+
+
+def report_graph(backend: str, device: str, graph: Graph) -> Report:
+    """The report of a back end that takes the graph whole."""
+    ops = (op_name(x) for x in graph.nodes if backend == "aten" and not isinstance(x, Input))
+    fallbacks = tuple(Fallback(op, "the aten back end runs op by op") for op in ops)
+    return Report(backend, device, str(graph), fallbacks=fallbacks)
+
+
+def report_plan(backend: str, device: str, program: Program, plan: Plan) -> Report:
+    kernels = tuple(
+        KernelReport(x.code.name, x.kernel.scheduler, x.kernel.schedule.summary, x.code.source, x.grid, x.code.block, x.bytes_moved)
+        for x in plan.launches
+    )
+    fallbacks = tuple(Fallback(x.op, "matrix products run in ATen") for x in plan.steps if isinstance(x, Library))
+    lines = (*(line for step in plan.steps for line in _lines(step)), f"return {_slots(plan.results)}")
+    names = {x: f"t{number}" for number, x in enumerate(program.graph.nodes)}
+    cuts = tuple(f"{names[cut.value]}: {format_type(cut.value)} is stored, as {cut.reason}" for cut in program.cuts)
+    return Report(backend, device, str(program.graph), kernels, fallbacks, plan=lines, cuts=cuts)
+
+
+def _lines(step: Step) -> Iterator[str]:
+    match step:
+        case Allocate(slot, shape, strides, dtype):
+            yield f"x{slot} = allocate {str(dtype).removeprefix('torch.')}{list(shape)}, strides {strides}"
+        case View(slot, base, shape, strides, offset):
+            yield f"x{slot} = view {list(shape)} of x{base}, strides {strides}, offset {offset}"
+        case Library(slot, op, slots):
+            yield f"x{slot} = aten {op}({_slots(slots)})"
+        case Free(slot):
+            yield f"free x{slot}"
+        case Launch():
+            yield f"launch {step.code.name}({_slots(step.slots)})"
+            yield f"    {step.kernel.schedule.summary}"
+            blocks, threads = _counted(math.prod(step.grid), "block"), _counted(math.prod(step.code.block), "thread")
+            yield f"    {blocks} of {threads}, moving {step.bytes_moved:,} bytes"
+
+
+def _slots(slots: tuple[int, ...]) -> str:
+    return ", ".join(f"x{slot}" for slot in slots)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,106 @@
+"""How formulas walk through memory, which is what the heuristics ask about."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+from fusion.ir.arithmetic import substitute
+from fusion.ir.evaluate import Evaluator
+from fusion.ir.index import bounds, ceil_divide, is_multiple, stride_of
+from fusion.ir.layout import VECTOR_BYTES
+from fusion.ir.scalar import ONE, ZERO, Scalar, variable, walk
+from fusion.scheduler.formulas import Formulas
+from fusion.scheduler.nest import Axis
+from fusion.scheduler.schedule import Buffer
+
+
+@dataclass(frozen=True)
+class Access:
+    buffer: Buffer
+    offset: Scalar
+    writes: bool
+
+    @property
+    def itemsize(self) -> int:
+        return self.buffer.dtype.itemsize
+
+    def step(self, axis: Axis) -> Scalar:
+        """How far the address moves from the axis's first index to its second."""
+        return substitute(self.offset, {axis.index: ONE}) - substitute(self.offset, {axis.index: ZERO})
+
+    def runs_along(self, axis: Axis) -> bool:
+        return axis.extent is not ONE and self.step(axis) is ONE
+
+    def vector_start(self, axis: Axis, width: int) -> Scalar | None:
+        """The address of each `width` indices of the axis, if they are adjacent in memory."""
+        lane = variable("lane", width)
+        offset = substitute(self.offset, {axis.index: variable("vector", ceil_divide(axis.extent, width)) * width + lane})
+        return offset - lane + self.buffer.misalignment if stride_of(offset, lane) is ONE else None
+
+
+@functools.lru_cache(maxsize=1024)
+def major_accesses(formulas: Formulas) -> tuple[Access, ...]:
+    """The accesses that touch a new element at each point of the domain: all that matters for bandwidth."""
+    accesses = [Access(store.buffer, store.offset, writes=True) for store in formulas.stores]
+    accesses += [Access(each.attr, each.args[0], writes=False) for each in formulas.loads]
+    everywhere = formulas.rows.index.variables | formulas.columns.index.variables
+    major = [access for access in accesses if access.offset.variables == everywhere and not _repeats(access, formulas)]
+    return tuple(major or accesses)
+
+
+def _repeats(access: Access, formulas: Formulas) -> bool:
+    """Whether the access comes back to the same few elements, as that of a broadcast operand does."""
+    span = bounds(access.buffer.size)[1]
+    return span < bounds(formulas.rows.extent * formulas.columns.extent)[0] or any(
+        axis.extent is not ONE and access.step(axis) is ZERO for axis in (formulas.rows, formulas.columns)
+    )
+
+
+def bytes_along(formulas: Formulas, axis: Axis) -> int:
+    """The bytes that each point moves in accesses that are contiguous along `axis`."""
+    return sum(access.itemsize for access in major_accesses(formulas) if access.runs_along(axis))
+
+
+def loaded_bytes(formulas: Formulas) -> int:
+    """The bytes that each point loads."""
+    return max(sum(access.itemsize for access in major_accesses(formulas) if not access.writes), 1)
+
+
+@functools.lru_cache(maxsize=1024)
+def vector_width(formulas: Formulas, axis: Axis) -> int:
+    """The most elements along `axis` that a thread should move at once."""
+    along = [access for access in major_accesses(formulas) if access.runs_along(axis)]
+    width = VECTOR_BYTES // max((access.itemsize for access in along), default=VECTOR_BYTES)
+    while width > 1 and (width > bounds(axis.extent)[1] or all(access.vector_start(axis, width) is None for access in along)):
+        width //= 2
+    return width
+
+
+@functools.lru_cache(maxsize=1024)
+def alignment_shift(formulas: Formulas, axis: Axis, width: int) -> Scalar:
+    """How early to start along `axis` so that vectors follow the address, not the index.
+
+    Stores come first, as a load has a way round misalignment and a store has none.
+    """
+    for access in major_accesses(formulas):
+        if width > 1 and axis.extent is not ONE and stride_of(access.offset, axis.index) is ONE:
+            start = access.offset - axis.index + access.buffer.misalignment
+            if not any(each.op == "checked" for each in walk([start])):
+                return ZERO if is_multiple(start, width) else start % width
+    return ZERO
+
+
+def size_class(axis: Axis, sizes: Evaluator) -> int:
+    """The extent, or if it is an argument, the next of 2, 3, 4, 6, 8, 12 and so on: a bound that many sizes share."""
+    size: int = sizes(axis.extent)
+    power = next_power_of_two(size)
+    return size if axis.extent.is_constant else power * 3 // 4 if size <= power * 3 // 4 else power
+
+
+def next_power_of_two(number: int) -> int:
+    return 1 << (max(number, 1) - 1).bit_length()
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)

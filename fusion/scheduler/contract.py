@@ -1,0 +1,37 @@
+"""What every scheduler is."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+from fusion.ir.evaluate import Evaluator
+from fusion.scheduler.device import Device
+from fusion.scheduler.formulas import Formulas
+from fusion.scheduler.schedule import Schedule
+from fusion.scheduler.segment import Rejection
+
+Params = TypeVar("Params", bound=Hashable)
+
+
+@dataclass(frozen=True)
+class Scheduled:
+    """A kernel, and the work that it leaves to later kernels, which it reaches through workspaces."""
+
+    kernel: Schedule | None
+    rest: tuple[Formulas, ...] = ()
+
+
+class Scheduler(Protocol[Params]):
+    """A module with these members. Schedulers keep no state."""
+
+    NAME: str
+
+    def accept(self, formulas: Formulas) -> Rejection | None:
+        """Looks at structure alone: what it accepts, it can run at any size on any device."""
+
+    def choose(self, formulas: Formulas, sizes: Evaluator, device: Device) -> Params:
+        """Runs for each new set of sizes. Sizes that are alike must give equal parameters, to share a kernel."""
+
+    def schedule(self, formulas: Formulas, params: Params) -> Scheduled: ...

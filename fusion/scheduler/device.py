@@ -1,0 +1,34 @@
+"""What the schedulers know of a GPU."""
+
+from dataclasses import dataclass
+
+WARP = 32
+MAX_THREADS = 1024
+REGISTERS_PER_SM = 65536
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    capability: tuple[int, int]
+    sm_count: int
+    threads_per_sm: int
+    shared_bytes: int
+    """The most shared memory that one block can have."""
+
+    @property
+    def arch(self) -> str:
+        return "sm_{}{}".format(*self.capability)
+
+    @property
+    def max_cluster(self) -> int:
+        """The largest cluster that is sure to launch."""
+        return 8 if self.capability >= (9, 0) else 1
+
+    def resident_blocks(self, threads: int, registers: int) -> int:
+        """How many blocks of this size one multiprocessor holds at a time."""
+        return min(self.threads_per_sm // threads, REGISTERS_PER_SM // (threads * (-(-registers // 8) * 8)), 32)
+
+
+H100 = Device("NVIDIA H100", (9, 0), sm_count=132, threads_per_sm=2048, shared_bytes=227 << 10)
+"""The GPU that is described where there is none: to the emulator, and to `explain`."""

@@ -1,0 +1,138 @@
+"""Finds one iteration domain for a segment, and the index at which each point of it touches each value.
+
+The domain has two axes. `columns` runs over what a reference reduction reduces, and `rows` over what it keeps; without
+a reduction, `rows` runs over an output and `columns` is trivial. Dims are flattened in memory order.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from fusion.ir.index import product, unflatten
+from fusion.ir.layout import Layouts
+from fusion.ir.movement import Index, reshape_index, source_index, stretches
+from fusion.ir.scalar import ONE, ZERO, Scalar
+from fusion.ir.tensor import Broadcast, Copy, Permute, Pointwise, Reduce, Reshape, Tensor
+from fusion.scheduler.nest import Axis
+from fusion.scheduler.segment import Segment
+
+
+@dataclass(frozen=True)
+class Domain:
+    rows: Axis
+    columns: Axis
+    row_dims: tuple[Scalar, ...]
+    """The extents that `rows` flattens, outermost first."""
+    index: dict[Tensor, Index]
+    """For each value that maps one to one onto the domain, or onto one of its axes, where."""
+
+    def axes_of(self, x: Tensor) -> frozenset[Scalar]:
+        """The indices that a value's place in the domain depends on."""
+        return frozenset().union(*(position.variables for position in self.index[x]))
+
+
+def find_domain(segment: Segment, layouts: Layouts) -> Domain:
+    reductions = [each for each in segment.computed if isinstance(each, Reduce)]
+    if reductions:
+        chosen = next((each for each in reductions if _reduces_innermost(each, layouts)), reductions[0])
+        reference, reduced = chosen.source, chosen.dims
+    else:
+        reference, reduced = next(iter(segment.writes)), ()
+    order = layouts.order(segment.in_place.get(reference, reference) if not reductions else reference)
+    row_dims, column_dims = ([dim for dim in order if (dim in reduced) is wanted] for wanted in (False, True))
+    rows = Axis("row", product(reference.shape[dim] for dim in row_dims))
+    columns = Axis("column", product(reference.shape[dim] for dim in column_dims))
+    domain = Domain(rows, columns, tuple(reference.shape[dim] for dim in row_dims if reference.shape[dim] is not ONE), {})
+    index = _spread(rows, reference, row_dims, _spread(columns, reference, column_dims, (ZERO,) * reference.rank))
+    _Propagation(segment, layouts, domain).run(reference, index)
+    return domain
+
+
+def _reduces_innermost(x: Reduce, layouts: Layouts) -> bool:
+    return any(dim in x.dims for dim in [dim for dim in layouts.order(x.source) if x.source.shape[dim] is not ONE][-1:])
+
+
+def _spread(axis: Axis, x: Tensor, dims: Sequence[int], index: Index) -> Index:
+    """`index`, with `axis` unflattened over these dims of `x`."""
+    parts = dict(zip(dims, unflatten(axis.index, [x.shape[dim] for dim in dims]), strict=True))
+    return tuple(parts.get(dim, position) for dim, position in enumerate(index))
+
+
+class _Propagation:
+    """Carries the reference's index across the edges of a segment, in both directions.
+
+    An edge that neither adds nor drops elements carries it exactly. One that adds elements needs a guess at how the new
+    dims map to the free axis, and is taken last. Any guess is one to one; a poor one only means that a reduction is
+    read away from its own point, which the caller notices.
+    """
+
+    def __init__(self, segment: Segment, layouts: Layouts, domain: Domain) -> None:
+        self.segment, self.layouts, self.domain = segment, layouts, domain
+        self.users: dict[Tensor, list[Tensor]] = {each: [] for each in segment.nodes}
+        for each in segment.computed:
+            for operand in each.tensors:
+                self.users[operand].append(each)
+
+    def run(self, reference: Tensor, index: Index) -> None:
+        known = self.domain.index
+        exact: deque[tuple[Tensor, Index]] = deque([(reference, index)])
+        guesses: deque[tuple[Tensor, Index]] = deque()
+        unreached = self._unreached()
+        while found := (exact.popleft() if exact else guesses.popleft() if guesses else next(unreached, None)):
+            x, index = found
+            if x not in known and self._is_one_to_one(x, index):
+                known[x] = index
+                exact.extend(self._exact_neighbours(x, index))
+                guesses.extend(self._guessed_neighbours(x, index))
+
+    def _is_one_to_one(self, x: Tensor, index: Index) -> bool:
+        used = frozenset().union(*(position.variables for position in index))
+        return x.numel is product(axis.extent for axis in (self.domain.rows, self.domain.columns) if axis.index in used)
+
+    def _exact_neighbours(self, x: Tensor, index: Index) -> Iterator[tuple[Tensor, Index]]:
+        if x not in self.segment.reads:
+            if isinstance(x, Pointwise | Copy):
+                yield from ((operand, index) for operand in x.tensors)
+            elif isinstance(x, Broadcast | Permute | Reshape):
+                yield x.source, source_index(x, index)
+        for user in self.users[x]:
+            match user:
+                case Pointwise() | Copy():
+                    yield user, index
+                case Permute():
+                    yield user, tuple(index[dim] for dim in user.dims)
+                case Reshape() | Broadcast() if isinstance(user, Reshape) or not stretches(user):
+                    yield user, reshape_index(index, x.shape, user.shape)
+                case Reduce():
+                    yield user, tuple(position for dim, position in enumerate(index) if dim not in user.dims)
+
+    def _guessed_neighbours(self, x: Tensor, index: Index) -> Iterator[tuple[Tensor, Index]]:
+        if isinstance(x, Reduce) and x not in self.segment.reads:
+            kept = [dim for dim in range(x.source.rank) if dim not in x.dims]
+            yield from self._grown(x, x.source, dict(zip(kept, index, strict=True)))
+        for user in self.users[x]:
+            if isinstance(user, Broadcast):
+                places = zip(user.dims, index, x.shape, strict=True)
+                yield from self._grown(x, user, {dim: position for dim, position, extent in places if extent is not ONE})
+
+    def _grown(self, small: Tensor, large: Tensor, given: dict[int, Scalar]) -> Iterator[tuple[Tensor, Index]]:
+        """`large`, with the axis that `small` does not use spread over the dims that are not `given`."""
+        new = [dim for dim in self.layouts.order(large) if dim not in given]
+        for axis in (self.domain.columns, self.domain.rows):
+            if axis.index not in self.domain.axes_of(small) and axis.extent is product(large.shape[dim] for dim in new):
+                yield large, _spread(axis, large, new, tuple(given.get(dim, ZERO) for dim in range(large.rank)))
+
+    def _unreached(self) -> Iterator[tuple[Tensor, Index]]:
+        """Places the outputs and reductions that no edge leads to, in their own memory order."""
+        rows, columns = self.domain.rows, self.domain.columns
+        for x in self.segment.computed:
+            if isinstance(x, Reduce) and x.numel is rows.extent:
+                yield x, _spread(rows, x, self.layouts.order(x), (ZERO,) * x.rank)
+        for x in self.segment.writes:
+            for position, extent in ((rows.index, rows.extent), (rows.index * columns.extent + columns.index, rows.extent * columns.extent)):
+                if x.numel is extent:
+                    order = self.layouts.order(x)
+                    parts = unflatten(position, [x.shape[dim] for dim in order])
+                    yield x, tuple(parts[order.index(dim)] for dim in range(x.rank))

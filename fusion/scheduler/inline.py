@@ -1,0 +1,126 @@
+"""Writes out an element of a tensor as a scalar expression. This is where movement becomes index arithmetic."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator
+from typing import TypeAlias
+
+from fusion.ir.arithmetic import all_of, apply, cast, in_range
+from fusion.ir.dtypes import DataType
+from fusion.ir.index import less
+from fusion.ir.movement import VIEWS, Index, source_index
+from fusion.ir.scalar import FALSE, TRUE, ZERO, Scalar, constant, walk
+from fusion.ir.tensor import Cat, Copy, Full, Gather, Iota, Pad, Pointwise, Tensor
+from fusion.scheduler.schedule import checked, intrinsic
+
+Element: TypeAlias = tuple[Tensor, Index, Scalar]
+"""A tensor, an index into it, and the test under which that index is in range."""
+Steps: TypeAlias = Generator[Element, Scalar, Scalar]
+
+
+class TooLarge(Exception):
+    """Values are needed at so many different indices that recomputing them no longer pays."""
+
+
+class Inliner:
+    """`leaf` gives the elements that are not to be written out, and None for the rest. `scalar` maps run-time scalars."""
+
+    def __init__(
+        self, leaf: Callable[[Tensor, Index, Scalar], Scalar | None], scalar: Callable[[Scalar], Scalar], budget: float
+    ) -> None:
+        self._leaf = leaf
+        self._scalar = scalar
+        self._budget = budget
+        self._done: dict[Element, Scalar] = {}
+
+    def element(self, x: Tensor, index: Index) -> Scalar:
+        return self._finish((x, index, TRUE), self._steps(x, index, TRUE))
+
+    def definition(self, x: Tensor, index: Index) -> Scalar:
+        """The element in terms of its operands, even if `leaf` knows it."""
+        return self._finish(None, self._expand(x, index, TRUE))
+
+    def _finish(self, root: Element | None, steps: Steps) -> Scalar:
+        # A stack of generators stands in for recursion, as a chain of ops can be deeper than Python's stack.
+        stack = [(root, steps)]
+        result: Scalar | None = None
+        while stack:
+            element, steps = stack[-1]
+            try:
+                needed = next(steps) if result is None else steps.send(result)
+            except StopIteration as finished:
+                result = finished.value
+                if stack.pop() and element is not None:
+                    self._done[element] = finished.value
+                continue
+            if len(self._done) > self._budget:
+                raise TooLarge
+            if (result := self._done.get(needed)) is None:
+                stack.append((needed, self._steps(*needed)))
+        assert result is not None
+        return result
+
+    def _steps(self, x: Tensor, index: Index, guard: Scalar) -> Steps:
+        if guard is FALSE or ZERO in x.shape:
+            return constant(0, x.dtype)
+        return self._leaf(x, index, guard) or (yield from self._expand(x, index, guard))
+
+    def _expand(self, x: Tensor, index: Index, guard: Scalar) -> Steps:
+        if isinstance(x, VIEWS):
+            return (yield x.source, source_index(x, index), guard)
+        match x:
+            case Copy():
+                return (yield x.source, index, guard)
+            case Full():
+                return self._scalar(x.scalars[0])
+            case Iota():
+                return cast(index[0], x.dtype)
+            case Pointwise():
+                args = []
+                for operand in x.operands:
+                    args.append((yield operand, index, guard) if isinstance(operand, Tensor) else self._scalar(operand))
+                return _pointwise(x, args)
+            case Pad():
+                fill, *before = x.scalars
+                inner = tuple(position - width for position, width in zip(index, before, strict=True))
+                padded = (dim for dim in range(x.rank) if before[dim] is not ZERO or x.shape[dim] is not x.source.shape[dim])
+                inside = all_of(in_range(inner[dim], x.source.shape[dim]) for dim in padded)
+                return apply("where", inside, (yield x.source, inner, all_of((guard, inside))), self._scalar(fill))
+            case Cat():
+                return (yield from self._expand_cat(x, index, guard))
+            case Gather():
+                position = cast((yield x.tensors[1], index, guard), DataType.Int)
+                position = checked(position, x.source.shape[x.dim], guard)
+                value = yield x.source, replaced(index, x.dim, position), guard
+                # The source may be the same all along that dim, and a bad index is an error even so.
+                return value if position in walk([value]) else intrinsic("first", value, position)
+        raise AssertionError(f"{x} has no elementwise form")
+
+    def _expand_cat(self, x: Cat, index: Index, guard: Scalar) -> Steps:
+        choices, start = [], ZERO
+        for number, part in enumerate(x.tensors, 1):
+            end = start + part.shape[x.dim]
+            past_start = TRUE if start is ZERO else less(start - 1, index[x.dim])
+            before_end = TRUE if number == len(x.tensors) else less(index[x.dim], end)
+            inner = replaced(index, x.dim, index[x.dim] - start)
+            choices.append((before_end, (yield part, inner, all_of((guard, past_start, before_end)))))
+            start = end
+        result = choices.pop()[1]
+        for test, value in reversed(choices):
+            result = apply("where", test, value, result)
+        return result
+
+
+def replaced(index: Index, dim: int, position: Scalar) -> Index:
+    return (*index[:dim], position, *index[dim + 1 :])
+
+
+def _pointwise(x: Pointwise, args: list[Scalar]) -> Scalar:
+    if x.op == "cast":
+        return cast(args[0], x.dtype)
+    if x.op == "where":
+        return apply("where", *args)
+    if x.rounded:
+        return intrinsic("rounded_product", *args)
+    wide = (cast(arg, arg.dtype.compute_type) for arg in args)
+    return cast(apply(x.op, *wide, approximate=x.approximate), x.dtype)

@@ -1,0 +1,207 @@
+"""Loop nests, and the transforms that shape them: split, merge, widen, reorder and bind."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from fusion.ir.index import ceil_divide, product
+from fusion.ir.scalar import ZERO, Scalar, as_index, variable
+
+
+class ScheduleError(RuntimeError):
+    """A schedule that cannot be lowered."""
+
+
+class ParallelType(enum.Enum):
+    """How a loop runs."""
+
+    serial = enum.auto()
+    unroll = enum.auto()
+    unswitch = enum.auto()
+    """Unrolled, with one test for the whole nest in front of a copy that has no guards."""
+    vectorize = enum.auto()
+    block_x = enum.auto()
+    block_y = enum.auto()
+    block_z = enum.auto()
+    cluster = enum.auto()
+    """The blocks of a cluster, which can reduce together."""
+    grid_x = enum.auto()
+    grid_y = enum.auto()
+    grid_z = enum.auto()
+    mesh_x = enum.auto()
+    mesh_y = enum.auto()
+    mesh_z = enum.auto()
+    mma = enum.auto()
+    tma = enum.auto()
+    stream = enum.auto()
+
+
+IN_THREAD = (ParallelType.serial, ParallelType.unroll, ParallelType.unswitch, ParallelType.vectorize)
+THREADS = (ParallelType.block_x, ParallelType.block_y, ParallelType.block_z)
+BLOCKS = (ParallelType.cluster, ParallelType.grid_x, ParallelType.grid_y, ParallelType.grid_z)
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A range of indices. Its name tells how it was made, so equal transforms of equal axes give equal axes."""
+
+    name: str
+    extent: Scalar
+
+    @property
+    def index(self) -> Scalar:
+        return variable(self.name, self.extent)
+
+
+@dataclass(frozen=True)
+class Split:
+    whole: Axis
+    outer: Axis
+    inner: Axis
+
+
+@dataclass(frozen=True)
+class Merge:
+    outer: Axis
+    inner: Axis
+    whole: Axis
+
+
+@dataclass(frozen=True)
+class Widen:
+    """`wide` covers `original` and starts `shift` earlier, which lets vectors begin at aligned addresses."""
+
+    original: Axis
+    wide: Axis
+    shift: Scalar
+
+
+Transform: TypeAlias = Split | Merge | Widen
+
+
+@dataclass(frozen=True)
+class Loop:
+    axis: Axis
+    binding: ParallelType = ParallelType.serial
+
+
+@dataclass(frozen=True)
+class Nest:
+    """Loops, outermost first, and the transforms that made them from the root axes."""
+
+    roots: tuple[Axis, ...]
+    loops: tuple[Loop, ...]
+    transforms: tuple[Transform, ...] = ()
+
+    @staticmethod
+    def over(*roots: Axis) -> Nest:
+        return Nest(roots, tuple(map(Loop, roots)))
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        return tuple(loop.axis for loop in self.loops)
+
+    @property
+    def volume(self) -> Scalar:
+        return product(axis.extent for axis in self.roots)
+
+    def bound_to(self, *bindings: ParallelType) -> tuple[Axis, ...]:
+        return tuple(loop.axis for loop in self.loops if loop.binding in bindings)
+
+    def split(self, position: int, factor: int, *, inner: bool = True) -> Nest:
+        """One loop becomes two, of which the inner one (or else the outer one) has the extent `factor`."""
+        whole = self.loops[position].axis
+        extents = (ceil_divide(whole.extent, factor), as_index(factor))
+        stem = f"{whole.name}{'/' if inner else ':'}{factor}"
+        outer_axis, inner_axis = map(Axis, (f"{stem}.outer", f"{stem}.inner"), extents if inner else extents[::-1])
+        return self._replaced([position], Split(whole, outer_axis, inner_axis), outer_axis, inner_axis)
+
+    def merge(self, outer_position: int, inner_position: int) -> Nest:
+        outer, inner = self.loops[outer_position].axis, self.loops[inner_position].axis
+        whole = Axis(f"({outer.name}*{inner.name})", outer.extent * inner.extent)
+        return self._replaced([outer_position, inner_position], Merge(outer, inner, whole), whole)
+
+    def widen(self, position: int, extent: Scalar, shift: Scalar) -> Nest:
+        """Gives a loop an extent that the caller knows to be enough. The shift may depend on other root axes."""
+        original = self.loops[position].axis
+        if extent is original.extent and shift is ZERO:
+            return self
+        wide = Axis(f"{original.name}.wide", extent)
+        return self._replaced([position], Widen(original, wide, shift), wide)
+
+    def reorder(self, order: Iterable[int]) -> Nest:
+        return replace(self, loops=tuple(self.loops[position] for position in order))
+
+    def bind(self, position: int, binding: ParallelType) -> Nest:
+        loops = list(self.loops)
+        loops[position] = Loop(loops[position].axis, binding)
+        return replace(self, loops=tuple(loops))
+
+    def tile(self, position: int, outermost: ParallelType, *levels: tuple[ParallelType, int]) -> Nest:
+        """Splits a loop into `levels`, each a binding and an extent, inside an `outermost` loop for what is left."""
+        nest = self
+        for binding, extent in reversed(levels):
+            if extent > 1:
+                nest = nest.split(position, extent).bind(position + 1, binding)
+        return nest.bind(position, outermost)
+
+    def without(self, axes: Iterable[Axis]) -> Nest:
+        """The nest with these loops gone: that of a value that does not vary along them."""
+        gone = set(axes)
+        return replace(self, loops=tuple(loop for loop in self.loops if loop.axis not in gone))
+
+    def descendants(self, *ancestors: Axis) -> frozenset[Axis]:
+        """The loop axes that were made from any of `ancestors`."""
+        return self._leaves(ancestors).intersection(self.axes)
+
+    def covers(self, axis: Axis) -> bool:
+        """Whether all the loops that were made from `axis` are still there."""
+        return self._leaves([axis]).issubset(self.axes)
+
+    def _leaves(self, ancestors: Iterable[Axis]) -> frozenset[Axis]:
+        leaves = frozenset(ancestors)
+        for transform in self.transforms:
+            if leaves.intersection(sources(transform)):
+                leaves = leaves.difference(sources(transform)).union(results(transform))
+        return leaves
+
+    def coordinates(self, known: Mapping[Axis, Scalar]) -> dict[Axis, Scalar]:
+        """Where on each derived axis the point lies that is at `known` on the axes before it."""
+        at = dict(known)
+        for transform in self.transforms:
+            if all(axis in at for axis in sources(transform)):
+                match transform:
+                    case Split(whole, outer, inner):
+                        found = {outer: at[whole] // inner.extent, inner: at[whole] % inner.extent}
+                    case Merge(outer, inner, whole):
+                        found = {whole: at[outer] * inner.extent + at[inner]}
+                    case Widen(original, wide, shift):
+                        found = {wide: at[original] + shift}
+                at = found | at
+        return at
+
+    def _replaced(self, positions: list[int], transform: Transform, *new: Axis) -> Nest:
+        kept = [loop for position, loop in enumerate(self.loops) if position not in positions]
+        kept[min(positions) : min(positions)] = map(Loop, new)
+        return Nest(self.roots, tuple(kept), (*self.transforms, transform))
+
+
+def sources(transform: Transform) -> tuple[Axis, ...]:
+    match transform:
+        case Split():
+            return (transform.whole,)
+        case Merge():
+            return transform.outer, transform.inner
+    return (transform.original,)
+
+
+def results(transform: Transform) -> tuple[Axis, ...]:
+    match transform:
+        case Split():
+            return transform.outer, transform.inner
+        case Merge():
+            return (transform.whole,)
+    return (transform.wide,)

@@ -1,0 +1,99 @@
+"""Turns two dependent reductions into one, so that a row is read once and threads exchange results once.
+
+A sum of `exp(x - c)`, or of `(x - c)**2`, needs its centre `c` first if `c` comes from another reduction. But each part
+of a row can sum around a centre of its own, and parts can be restated around any other.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import torch
+
+from fusion.ir.arithmetic import Rewriter, apply, cast
+from fusion.ir.dtypes import DataType, Kind
+from fusion.ir.scalar import Scalar, constant, find
+from fusion.scheduler.formulas import Formulas
+from fusion.scheduler.schedule import Accumulate, Buffer, Combiner, State, intrinsic, read
+
+
+def _finite(x: Scalar) -> Scalar:
+    """A maximum as a centre: with an infinite one, the difference from itself would be NaN."""
+    limit = torch.finfo(x.dtype.torch_dtype).max
+    return apply("minimum", apply("maximum", x, constant(-limit, x.dtype)), constant(limit, x.dtype))
+
+
+def _rebase_exponentials(part: State, joined: State) -> Scalar:
+    maximum, total = part
+    # Subtract, then scale. One fused multiply-add would be cheaper, and wrong for rows that are masked with -1e9.
+    distance = apply("sub", maximum, _finite(joined[0]))
+    if distance.dtype is DataType.Double:
+        return apply("mul", total, apply("exp", distance))
+    # The instruction is as accurate as `exp`, but for subnormal results, and those vanish beside the maximum's 1.
+    power = intrinsic("exp2_approx", apply("mul", distance, constant(math.log2(math.e), distance.dtype)))
+    return power if total is constant(1, total.dtype) else apply("mul", total, power)
+
+
+def _mean(count: Scalar, total: Scalar) -> Scalar:
+    one = constant(1, total.dtype)
+    return total if count is one else apply("mul", total, apply("div", one, apply("maximum", count, one)))
+
+
+def _squares_around(centre: Scalar, part: State) -> Scalar:
+    count, total, squares = part
+    distance = apply("sub", _mean(count, total), centre)
+    if count.is_constant and squares.is_constant:
+        return apply("mul", distance, distance)
+    # Weighting first makes an empty part's share zero, however far away the centre is.
+    return apply("add", squares, apply("mul", apply("mul", count, distance), distance))
+
+
+def _rebase_squares(part: State, joined: State) -> Scalar:
+    return _squares_around(_mean(*joined), part)
+
+
+EXPONENTIALS = Combiner(("max", "sum"), _rebase_exponentials)
+"""The maximum, and the sum of `exp(x - maximum)`."""
+MOMENTS = Combiner(("sum", "sum", "sum"), _rebase_squares)
+"""The count, the sum, and the sum of squared distances from the mean."""
+
+
+def fuse_dependent_totals(formulas: Formulas) -> Formulas:
+    for total in formulas.row_totals:
+        if found := _centred_sum(total, formulas.columns.index):
+            return fuse_dependent_totals(_fuse(formulas, total, *found))
+    return formulas
+
+
+def _centred_sum(total: Accumulate, column: Scalar) -> tuple[Combiner, Scalar, Scalar] | None:
+    """The combiner, `x` and `c`, if `total` has one of the two forms."""
+    term = total.values[0]
+    if total.combiner != Combiner(("sum",)) or term.dtype.kind is not Kind.FLOAT:
+        return None
+    squared = (term.op == "mul" or term.attr == "rounded_product") and term.args[0] is term.args[1]
+    if not (squared or term.op == "exp") or term.args[0].op != "sub":
+        return None
+    x, centre = term.args[0].args
+    if column in centre.variables or not find("read", [centre]):
+        return None
+    return MOMENTS if squared else EXPONENTIALS, x, centre
+
+
+def _fuse(formulas: Formulas, total: Accumulate, combiner: Combiner, x: Scalar, centre: Scalar) -> Formulas:
+    zero, one = constant(0, x.dtype), constant(1, x.dtype)
+    parts = {"count": one, "sum": x, "squares": zero} if combiner is MOMENTS else {"max": x, "sum": one}
+    buffers = {part: Buffer(f"{total.buffers[0].name}_{part}", x.dtype) for part in parts}
+    state = tuple(map(read, buffers.values()))
+    if combiner is MOMENTS:
+        result = _squares_around(centre, (cast(formulas.columns.extent, x.dtype), *state[1:]))
+    else:
+        result = apply("mul", state[1], apply("exp", apply("sub", _finite(state[0]), centre)))
+    # The reduction that the centre came from is often the one that the new state holds anyway.
+    lead = "sum" if combiner is MOMENTS else "max"
+    subsumed = [each for each in formulas.row_totals if each.combiner == Combiner((lead,)) and each.values == (x,)]
+    renames = {read(each.buffers[0]): read(buffers[lead]) for each in subsumed}
+    fused = Accumulate(tuple(buffers.values()), tuple(parts.values()), combiner)
+    totals = dict.fromkeys(fused if each is total or each in subsumed else each for each in formulas.row_totals)
+    rewrite = Rewriter(renames | {read(total.buffers[0]): Rewriter(renames)(result)})
+    return replace(formulas, row_totals=tuple(totals)).map(rewrite)

@@ -1,0 +1,36 @@
+"""A segment: the part of a graph that one scheduler is asked to run."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from fusion.ir.graph import topological
+from fusion.ir.layout import Layout
+from fusion.ir.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Rejection:
+    """Why something cannot be done, in the user's terms."""
+
+    reason: str
+
+
+@dataclass(frozen=True, eq=False)
+class Segment:
+    reads: Mapping[Tensor, Layout]
+    """The values that are in memory already."""
+    writes: Mapping[Tensor, Layout]
+    in_place: Mapping[Tensor, Tensor] = field(default_factory=dict)
+    """For each written value that has no memory of its own, the value whose memory it takes."""
+
+    @functools.cached_property
+    def nodes(self) -> tuple[Tensor, ...]:
+        """All its values, those that it reads included, operands first."""
+        return tuple(topological(self.writes, self.reads))
+
+    @property
+    def computed(self) -> list[Tensor]:
+        return [each for each in self.nodes if each not in self.reads]

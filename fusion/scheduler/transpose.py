@@ -1,0 +1,135 @@
+"""Segments without reductions whose tensors are contiguous along different dims. Tiles turn in shared memory."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, replace
+
+from fusion.ir.arithmetic import Rewriter
+from fusion.ir.dtypes import DataType
+from fusion.ir.evaluate import Evaluator
+from fusion.ir.index import bounds, flatten, is_multiple, product
+from fusion.ir.layout import VECTOR_BYTES
+from fusion.ir.scalar import Scalar, as_index, walk
+from fusion.scheduler.access import Access, major_accesses
+from fusion.scheduler.contract import Scheduled
+from fusion.scheduler.device import Device
+from fusion.scheduler.formulas import Formulas
+from fusion.scheduler.nest import Axis, Nest, ParallelType
+from fusion.scheduler.passes import frontier
+from fusion.scheduler.schedule import SHARED, Buffer, Schedule, Stage, Store, load
+from fusion.scheduler.segment import Rejection
+
+NAME = "transpose"
+
+SHORTEST_SIDE = 16
+MAX_TILES = 4
+"""How many values may pass through shared memory, each in a tile of its own."""
+
+
+@dataclass(frozen=True)
+class Params:
+    side: int
+    threads: int = 256
+
+
+@dataclass(frozen=True)
+class _Planes:
+    """The formulas over planes. The first output runs along `x`, and some other tensor along `y`."""
+
+    batch: Axis
+    y: Axis
+    x: Axis
+    along_y: tuple[Store, ...]
+    along_x: tuple[Store, ...]
+    turned: tuple[Scalar, ...]
+    """What is computed along `y` and used along `x`."""
+
+
+@functools.lru_cache(maxsize=256)
+def _planes(formulas: Formulas) -> _Planes | None:
+    dims = [Axis(f"dim{number}", extent) for number, extent in enumerate(formulas.row_dims)]
+    if len(dims) < 2:
+        return None
+    unflattened = Rewriter({formulas.rows.index: flatten([dim.index for dim in dims], formulas.row_dims)})
+    accesses = [replace(access, offset=unflattened(access.offset)) for access in major_accesses(formulas)]
+    crossing = [(n, access) for n, dim in enumerate(dims[:-1]) for access in accesses if _crosses(access, dim, dims[-1])]
+    if not crossing:
+        return None
+    # `x` is all the dims inside the one that the crossing tensor runs along, so that short dims add up to a tile.
+    split = crossing[0][0]
+    batch, y, x = (
+        Axis(name, product(formulas.row_dims[part]))
+        for name, part in (("plane", slice(split)), ("y", slice(split, split + 1)), ("x", slice(split + 1, None)))
+    )
+    in_planes = Rewriter({formulas.rows.index: (batch.index * y.extent + y.index) * x.extent + x.index})
+    stores = [store.map(in_planes) for store in formulas.stores]
+    along_y = tuple(store for store in stores if _crosses(Access(store.buffer, store.offset, writes=True), y, x))
+    along_x = tuple(store for store in stores if store not in along_y)
+    return _Planes(batch, y, x, along_y, along_x, _turned([store.value for store in along_x], y, x))
+
+
+def _crosses(access: Access, y: Axis, x: Axis) -> bool:
+    return x.index in access.offset.variables and access.runs_along(y) and not access.runs_along(x)
+
+
+def _turned(values: list[Scalar], y: Axis, x: Axis) -> tuple[Scalar, ...]:
+    """The largest subexpressions that load along `y` and never along `x`, at their narrowest."""
+    wants_y: set[Scalar] = set()
+    wants_x: set[Scalar] = set()
+    for each in walk(values):
+        access = Access(each.attr, each.args[0], writes=False) if each.op == "load" else None
+        if (access and _crosses(access, y, x)) or wants_y.intersection(each.args):
+            wants_y.add(each)
+        elif access and y.index in each.variables and access.runs_along(x):
+            wants_x.add(each)
+        if wants_x.intersection(each.args):
+            wants_x.add(each)
+    found = frontier(values, lambda each: each in wants_y and each not in wants_x and each.dtype is not DataType.Index)
+    widened = (each.op == "cast" and each.args[0].dtype.itemsize < each.dtype.itemsize for each in found)
+    return tuple(dict.fromkeys(each.args[0] if wide else each for each, wide in zip(found, widened, strict=True)))
+
+
+def accept(formulas: Formulas) -> Rejection | None:
+    if (planes := _planes(formulas)) is None:
+        return Rejection("its tensors are all contiguous along the same dim")
+    if min(bounds(planes.x.extent)[1], bounds(planes.y.extent)[1]) < SHORTEST_SIDE:
+        return Rejection("a side is too short to fill a tile")
+    if not 0 < len(planes.turned) <= MAX_TILES:
+        return Rejection(f"{len(planes.turned)} values would pass through shared memory")
+    return None
+
+
+def choose(formulas: Formulas, sizes: Evaluator, device: Device) -> Params:
+    planes = _planes(formulas)
+    assert planes is not None
+    return Params(64 if sum(value.dtype.itemsize for value in planes.turned) <= 8 else 32)
+
+
+def schedule(formulas: Formulas, params: Params) -> Scheduled:
+    planes = _planes(formulas)
+    assert planes is not None
+    side = params.side
+    tiled = Nest.over(planes.batch, planes.y, planes.x).split(2, side).split(1, side).reorder([0, 1, 3, 2, 4])
+    tiled = tiled.merge(0, 1).merge(0, 1).bind(0, ParallelType.grid_x)
+    _, y, x = tiled.axes
+    itemsize = max(value.dtype.itemsize for value in planes.turned)
+    width = min(VECTOR_BYTES // itemsize, side * side // params.threads)
+
+    # Each row of a tile is rotated by whole vectors, so that the threads that read a column hit different banks.
+    place = x.index * side + (y.index // width + x.index // width) % (side // width) * width + y.index % width
+    tiles = {value: Buffer(f"tile{n}", value.dtype, SHARED, as_index(side * side)) for n, value in enumerate(planes.turned)}
+    from_tiles = Rewriter({value: load(tile, place) for value, tile in tiles.items()})
+    first = (*(Store(tile, place, value) for value, tile in tiles.items()), *planes.along_y)
+    second = tuple(store.map(from_tiles) for store in planes.along_x)
+
+    def stage(nest: Nest, axis: Axis, stores: tuple[Store, ...]) -> Stage:
+        # Misaligned vectors could only be stored element by element, and those of adjacent threads would not be adjacent.
+        written = [Access(each.buffer, each.offset, writes=True) for each in stores if each.buffer.memory is not SHARED]
+        starts = (access.vector_start(axis, width) for access in written)
+        lanes = width if all(start is not None and is_multiple(start, width) for start in starts) else 1
+        nest = nest.split(2, lanes).bind(3, ParallelType.vectorize) if lanes > 1 else nest
+        return Stage(nest.merge(1, 2).tile(1, ParallelType.unswitch, (ParallelType.block_x, params.threads)), stores)
+
+    stages = [stage(tiled.reorder([0, 2, 1]), planes.y, first), stage(tiled, planes.x, second)]
+    return Scheduled(Schedule(stages, f"{params.threads} threads turn a {side} x {side} tile in shared memory"))
