@@ -8,14 +8,12 @@ from typing import Any
 import torch
 
 from fusion.ir.graph import Graph
-from fusion.ir.movement import VIEWS
+from fusion.ir.movement import view_base
 from fusion.ir.tensor import Input, Tensor
 
 
 def is_view_of_input(x: Tensor) -> bool:
-    while isinstance(x, VIEWS):
-        x = x.source
-    return isinstance(x, Input)
+    return isinstance(view_base(x), Input)
 
 
 def with_own_memory(graph: Graph, arguments: Sequence[Any], results: Sequence[torch.Tensor]) -> list[torch.Tensor]:

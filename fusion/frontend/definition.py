@@ -9,7 +9,7 @@ from typing import Any, overload
 import torch
 
 from fusion import runtime
-from fusion.frontend import ops
+from fusion.frontend import ops, schedule
 from fusion.frontend.handles import TensorView, Val
 from fusion.frontend.inputs import scalar_input, tensor_from_shape, tensor_from_strides
 from fusion.frontend.literals import as_constant, as_dtype, as_int, is_int, wrong_type
@@ -48,18 +48,22 @@ class FusionDefinition:
     """
 
     ops = ops
+    sched = schedule
 
     def __init__(self, backend: str | None = None) -> None:
         self._backend = _as_backend(backend)
         self._recording: Recording | None = None
         self._token: contextvars.Token[Recording] | None = None
         self._executor: runtime.Executor | None = None
+        self._manual_executor: runtime.Executor | None = None
+        self._ran_by: str | None = None
         self._takes_vectors = False
 
     def __enter__(self) -> FusionDefinition:
         if self._token is not None:
             raise RuntimeError("this definition is already being recorded")
-        self._recording, self._executor, self._takes_vectors = Recording(), None, False
+        self._recording, self._takes_vectors = Recording(), False
+        self._executor = self._manual_executor = self._ran_by = None
         self._token = CURRENT.set(self._recording)
         return self
 
@@ -152,7 +156,9 @@ class FusionDefinition:
         _disable_options: Sequence[str] = (),
     ) -> list[torch.Tensor]:
         """Runs the program, compiling what these inputs need, and returns its outputs."""
-        executor = self._executor or self._make_executor()
+        executor = self._executor
+        if executor is None or self._ran_by != "execute":
+            executor = self._executor_for("execute")
         if _enable_options or _disable_options:
             check_options(_enable_options, _disable_options)
         if device is not None:
@@ -167,12 +173,20 @@ class FusionDefinition:
                 raise
         return executor.run(flatten(inputs), device)
 
+    def manual_execute(self, inputs: Iterable[Any]) -> list[torch.Tensor]:
+        """Runs the program as one kernel, exactly as it was scheduled. CPU tensors run on the emulator."""
+        return self._executor_for("manual_execute").run(flatten(inputs))
+
     def explain(
-        self, inputs: Iterable[Any], *, device: int | str | torch.device | None = None, backend: str | None = None
+        self,
+        inputs: Iterable[Any],
+        *,
+        device: int | str | torch.device | None = None,
+        backend: str | None = None,
+        manual: bool = False,
     ) -> runtime.Report:
-        """Compiles for these inputs and reports the kernels and fallbacks. Nothing runs."""
-        executor = self._executor or self._make_executor()
-        return executor.explain(flatten(inputs), as_device(device), _as_backend(backend))
+        """Compiles what `execute` would, or `manual_execute` if `manual`, and reports on it. Nothing runs."""
+        return self._get_executor(manual=manual).explain(flatten(inputs), as_device(device), _as_backend(backend))
 
     def _expect_current(self) -> None:
         if current() is not self._recording:
@@ -183,13 +197,27 @@ class FusionDefinition:
             raise NotImplementedError("nothing has been recorded: define the program in a `with` block first")
         return self._recording
 
-    def _make_executor(self) -> runtime.Executor:
-        graph = self._recorded().graph()
+    def _executor_for(self, method: str) -> runtime.Executor:
+        if self._ran_by not in (None, method):
+            raise AssertionError(f"{method} cannot be used on a definition that has been run by {self._ran_by}")
+        executor = self._get_executor(manual=method == "manual_execute")
+        self._ran_by = method
+        return executor
+
+    def _get_executor(self, *, manual: bool) -> runtime.Executor:
+        if executor := self._manual_executor if manual else self._executor:
+            return executor
+        recording = self._recorded()
+        graph = recording.graph()
         if not graph.outputs:
             raise NotImplementedError("the definition has no outputs: call add_output in its `with` block")
-        executor = runtime.Executor(verify(graph), self._backend)
+        executor = runtime.Executor(
+            verify(graph), self._backend, recording.manual().finished(graph) if manual else None
+        )
         if self._token is None:  # Inside its block the program may still grow.
-            self._executor = executor
+            self._executor, self._manual_executor = (
+                (self._executor, executor) if manual else (executor, self._manual_executor)
+            )
         return executor
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from fusion.frontend.literals import as_dim
 from fusion.frontend.recording import Recording, current
+from fusion.frontend.scheduling import Schedulable
 from fusion.ir import DataType, Scalar, Tensor
 from fusion.ir.printer import format_scalar
 from fusion.ir.tensor import Operand
@@ -34,7 +35,7 @@ class Val(Statement):
         return f"{self._dtype.name}({self._value})"
 
 
-class TensorView(Val):
+class TensorView(Val, Schedulable):
     """A tensor of one definition."""
 
     _value: Tensor
@@ -44,6 +45,7 @@ class TensorView(Val):
         # A tensor that reports Index is an Int in the IR.
         self._dtype = dtype or value.dtype
         self._expanded = frozenset(expanded)
+        self._made_by = self._recording.call
 
     @property
     def ndim(self) -> int:

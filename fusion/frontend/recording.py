@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
 from fusion.ir import Check, Graph, Output, Scalar
 from fusion.ir.scalar import FALSE, TRUE
+from fusion.scheduler.manual import ManualSchedule
 
 if TYPE_CHECKING:
     from fusion.frontend.handles import TensorView, Val
@@ -31,6 +32,13 @@ class Recording:
         self.checks: dict[Scalar, Check] = {}
         self.call: str | None = None
         """The name of the call that the user made, while it runs."""
+        self.schedule: ManualSchedule | None = None
+
+    def manual(self) -> ManualSchedule:
+        """The schedule made by hand. It is of the graph as it stands when scheduling starts."""
+        if self.schedule is None:
+            self.schedule = ManualSchedule(self.graph())
+        return self.schedule
 
     def outputs(self) -> list[tuple[TensorView, Output]]:
         """The returned values in order, then those that are only written in place."""

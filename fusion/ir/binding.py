@@ -125,6 +125,6 @@ def _overlaps_itself(tensor: torch.Tensor) -> bool:
             offsets = torch.zeros(1, dtype=torch.int64, device="cpu")
             for step, count in dims:
                 offsets = (offsets[:, None] + torch.arange(count, device="cpu") * step).flatten()
-            return len(offsets.unique()) < len(offsets)
+            return len(torch.unique(offsets)) < len(offsets)
         reach += stride * (size - 1)
     return False

@@ -48,17 +48,21 @@ class Graph:
                 users[operand].append(each)
         return users
 
-    def rewritten(self, rule: Callable[[Tensor], Tensor]) -> Graph:
-        """The graph with `rule` applied to each node, once its operands have been replaced."""
-        new: dict[Operand, Operand] = {}
+    def mapping(self, rule: Callable[[Tensor], Tensor]) -> dict[Tensor, Tensor]:
+        """What `rule` makes of each node, once its operands have been replaced."""
+        new: dict[Tensor, Tensor] = {}
         for each in self.nodes:
-            operands = tuple(new.get(operand, operand) for operand in each.operands)
+            operands = tuple(new[operand] if isinstance(operand, Tensor) else operand for operand in each.operands)
             new[each] = rule(each if operands == each.operands else replace(each, operands=operands))
-        outputs = tuple(replace(output, value=new[output.value]) for output in self.outputs)  # type: ignore[arg-type]
-        return Graph(tuple(new.get(each, each) for each in self.inputs), outputs, self.checks)
+        return new
+
+    def rewritten(self, rule: Callable[[Tensor], Tensor]) -> Graph:
+        new = self.mapping(rule)
+        inputs = tuple(new[each] if isinstance(each, Tensor) else each for each in self.inputs)
+        return Graph(inputs, tuple(replace(output, value=new[output.value]) for output in self.outputs), self.checks)
 
     def __str__(self) -> str:
-        from fusion.ir.printer import format_graph  # noqa: PLC0415 - the printer builds on this module
+        from fusion.ir.printer import format_graph
 
         return format_graph(self)
 

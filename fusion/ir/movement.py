@@ -18,7 +18,9 @@ def source_index(x: Tensor, index: Index) -> Index:
     """The index into `x.source` of the element of the view `x` at `index`."""
     match x:
         case Broadcast():
-            return tuple(ZERO if extent is ONE else index[dim] for extent, dim in zip(x.source.shape, x.dims, strict=True))
+            return tuple(
+                ZERO if extent is ONE else index[dim] for extent, dim in zip(x.source.shape, x.dims, strict=True)
+            )
         case Permute():
             return tuple(index[x.dims.index(dim)] for dim in range(x.rank))
         case Slice():

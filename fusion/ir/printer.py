@@ -72,7 +72,8 @@ def format_graph(graph: Graph) -> str:
             fields = {field.name: getattr(each, field.name) for field in dataclasses.fields(each)[3:]}
             fields.pop("op", None)
             options = [f"{key}={value}" for key, value in fields.items() if value is not None and value is not False]
-            lines.append(f"  {name(each)}: {format_type(each)} = {op_name(each)}({', '.join([*map(name, each.operands), *options])})")
+            arguments = ", ".join([*map(name, each.operands), *options])
+            lines.append(f"  {name(each)}: {format_type(each)} = {op_name(each)}({arguments})")
     written = [output for output in graph.outputs if output.target is not None]
     lines += [f"  {name(graph.inputs[output.target or 0])} <- {name(output.value)}" for output in written]
     lines.append(f"  return {', '.join(name(output.value) for output in graph.outputs if output.returned)}".rstrip())

@@ -83,7 +83,7 @@ class Scalar:
     __rmul__ = __mul__
 
     def __repr__(self) -> str:
-        from fusion.ir.printer import format_scalar  # noqa: PLC0415 - the printer builds on this module
+        from fusion.ir.printer import format_scalar
 
         return format_scalar(self)
 
@@ -147,4 +147,4 @@ def find(op: str, roots: Iterable[Scalar]) -> list[Scalar]:
 ZERO, ONE = as_index(0), as_index(1)
 TRUE, FALSE = constant(True, DataType.Bool), constant(False, DataType.Bool)
 
-import fusion.ir.index as index  # noqa: E402, PLR0402 - index arithmetic builds nodes, and nodes' operators call it
+import fusion.ir.index as index  # noqa: E402 - index arithmetic builds nodes, and nodes' operators call it

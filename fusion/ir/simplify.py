@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import replace
 
 from fusion.ir import arithmetic, primitives
@@ -25,7 +25,6 @@ from fusion.ir.tensor import (
     Copy,
     Full,
     Input,
-    Operand,
     Pad,
     Permute,
     Pointwise,
@@ -39,7 +38,7 @@ from fusion.ir.values import same
 
 
 def simplify(graph: Graph) -> Graph:
-    seen: dict[Hashable, Tensor] = {}
+    seen: dict[object, Tensor] = {}
 
     def visit(x: Tensor) -> Tensor:
         if isinstance(x, Input):
@@ -114,7 +113,7 @@ def compose_movements(x: Tensor) -> Tensor | None:
     return None
 
 
-def _is(operand: Operand, number: float) -> bool:
+def _is(operand: object, number: float) -> bool:
     if not (isinstance(operand, Scalar) and operand.is_constant):
         return False
     return same(operand.value, float(number)) if operand.dtype.kind is Kind.FLOAT else operand.value == number
@@ -137,8 +136,8 @@ def apply_algebra(x: Tensor) -> Tensor | None:
             return pointwise("mul", a, constant(1 / b.value, b.dtype))
         case "pow", Tensor() as a, Scalar(op="const") as b if b.value in _POWERS and not x.dtype.is_narrow:
             return _POWERS[b.value](a) if b.value in (2, 3) or x.dtype.kind is Kind.FLOAT else None
-        case "where", Scalar(op="const") as test, yes, no:
-            chosen = yes if test.value else no
+        case "where", Scalar(op="const") as test, _, _:
+            chosen = x.operands[1 if test.value else 2]
             return chosen if isinstance(chosen, Tensor) else primitives.full(x.shape, chosen)
     return None
 

@@ -7,6 +7,7 @@ on these share a key, and with it their kernels.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
@@ -49,7 +50,7 @@ class Specializer:
 
 def _unify(graph: Graph, sizes: Sequence[Scalar]) -> dict[Scalar, Scalar]:
     """For each size that a check makes equal to others, the plainest of them."""
-    equal = UnionFind()
+    equal: UnionFind[Scalar] = UnionFind()
     for check in graph.checks:
         if check.condition.op == "eq" and check.condition.args[0].dtype is DataType.Index:
             equal.union(*check.condition.args)
@@ -90,7 +91,16 @@ class Specialization:
 
     def graph(self) -> Graph:
         """The specialised graph. Its checks have passed, so it has none."""
-        declared = self._owner.graph
+        values, declared = self.values, self._owner.graph
+        outputs = (replace(output, value=values[output.value]) for output in declared.outputs)
+        return Graph(tuple(self._inputs.get(each, each) for each in declared.inputs), tuple(outputs))
+
+    def extent(self, declared: Scalar) -> Scalar:
+        return self._sizes[declared]
+
+    @functools.cached_property
+    def values(self) -> dict[Tensor, Tensor]:
+        """What each value of the declared graph has become."""
         in_scalars = Rewriter({size: fixed for size, fixed in self._sizes.items() if size.op == "symbol"})
 
         def fit(x: Tensor) -> Tensor:
@@ -101,7 +111,7 @@ class Specialization:
             )
             return replace(x, operands=tuple(operands), shape=tuple(self._sizes[extent] for extent in x.shape))
 
-        return Graph(tuple(self._inputs.get(each, each) for each in declared.inputs), declared.rewritten(fit).outputs)
+        return self._owner.graph.mapping(fit)
 
     def _study_layouts(self, arguments: Sequence[Any]) -> None:
         """Finds the row lengths, and the extents whose divisibility decides if vectors are aligned."""

@@ -65,7 +65,7 @@ def value_key(value: Value) -> Hashable:
             return Struct, tuple((name, value_key(field)) for name, field in value.fields)
         case list():
             return list, tuple(map(value_key, value))
-    return type(value), value
+    return type(value).__name__, value
 
 
 def same(first: Value, second: Value) -> bool:

@@ -92,7 +92,9 @@ def _has_valid_form(x: Tensor) -> bool:
         case Input():
             return sorted(x.order) == list(range(x.rank)) and len(x.operands) in (0, x.rank)
         case Broadcast():
-            kept = [x.shape[dim] if extent is not ONE else ONE for extent, dim in zip(x.source.shape, x.dims, strict=False)]
+            kept = [
+                x.shape[dim] if extent is not ONE else ONE for extent, dim in zip(x.source.shape, x.dims, strict=False)
+            ]
             return list(x.dims) == sorted(set(x.dims)) and len(x.dims) == x.source.rank and _agree(kept, x.source.shape)
         case Permute():
             return sorted(x.dims) == list(range(x.rank)) and _agree([x.source.shape[dim] for dim in x.dims], x.shape)

@@ -95,7 +95,16 @@ def _team(exchange: Exchange, kernel: Kernel) -> _Team:
 
     part, parts = linear([dimension for dimension in size if dimension in reduced])
     team, teams = linear([dimension for dimension in THREADS if dimension not in reduced])
-    return _Team(lanes, stride, lane, part, parts, team, teams, size[ParallelType.cluster] if ParallelType.cluster in reduced else 1)
+    return _Team(
+        lanes,
+        stride,
+        lane,
+        part,
+        parts,
+        team,
+        teams,
+        size[ParallelType.cluster] if ParallelType.cluster in reduced else 1,
+    )
 
 
 def _assign(pairs: Iterator[tuple[State, State]]) -> Assign:
@@ -115,7 +124,9 @@ def _shuffled(combiner: Combiner, state: State, team: _Team) -> State:
 
 def _exchange(exchange: Exchange, team: _Team, number: int, enclosing: tuple[For, ...]) -> Iterator[Statement]:
     totals = exchange.accumulators
-    shuffle = (_assign((state, _shuffled(combiner, state, team)) for combiner, state in totals),) if team.lanes > 1 else ()
+    shuffle = (
+        (_assign((state, _shuffled(combiner, state, team)) for combiner, state in totals),) if team.lanes > 1 else ()
+    )
     if shuffle:
         yield from loops(exchange.loops, shuffle)
     if team.parts == 1:
@@ -124,7 +135,12 @@ def _exchange(exchange: Exchange, team: _Team, number: int, enclosing: tuple[For
     # Iterations of a loop take turns with two sets of slots, so that one barrier an iteration is enough.
     iteration = flatten([loop.index for loop in enclosing], [loop.index.args[0] for loop in enclosing])
     indices = (iteration % 2, *exchange.loops)
-    extents = [as_index(2 if enclosing else 1), *(index.args[0] for index in exchange.loops), as_index(team.parts), as_index(team.teams)]
+    extents = [
+        as_index(2 if enclosing else 1),
+        *(index.args[0] for index in exchange.loops),
+        as_index(team.parts),
+        as_index(team.teams),
+    ]
 
     def slots(state: State, part: Scalar) -> State:
         buffers = (Buffer(f"parts{number}_{x.attr.name}", x.dtype, SHARED, product(extents)) for x in state)

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
-from fusion.ir.scalar import ONE, TRUE, Scalar
+from fusion.ir.scalar import ONE, TRUE, Scalar, find
 from fusion.scheduler.nest import ParallelType
-from fusion.scheduler.schedule import Buffer, Combiner, Schedule, Stage, State
+from fusion.scheduler.schedule import LOCAL, Buffer, Combiner, Schedule, Stage, State
 
 
 @dataclass(frozen=True)
@@ -125,9 +125,19 @@ def scalars(block: Block) -> Iterator[Scalar]:
             case Assign():
                 yield from (*statement.places, *statement.values)
             case Move():
-                yield from (statement.target, statement.source, *([] if statement.aligned else [statement.source.attr.size]))
+                yield from (
+                    statement.target,
+                    statement.source,
+                    *([] if statement.aligned else [statement.source.attr.size]),
+                )
             case Effect():
                 yield from (argument for argument in statement.arguments if isinstance(argument, Scalar))
+
+
+def indexes_registers(loop: For) -> bool:
+    """Whether the loop must be unrolled for its buffers to stay in registers."""
+    accesses = find("load", scalars(loop.body))
+    return any(x.attr.memory is LOCAL and loop.index in x.args[0].variables for x in accesses)
 
 
 def loops(indices: Iterable[Scalar], body: Block, kind: ParallelType = ParallelType.unroll) -> Block:

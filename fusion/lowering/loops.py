@@ -27,6 +27,7 @@ from fusion.scheduler.schedule import (
     targets,
 )
 
+MAX_KEPT_BYTES = 96 << 10
 _INDEX_NAMES = dict(zip((*THREADS, *BLOCKS), ("tx", "ty", "tz", "rank", "bx", "by", "bz"), strict=True))
 
 
@@ -55,25 +56,26 @@ def _launch(stages: Sequence[Stage]) -> dict[ParallelType, Scalar]:
     return launch
 
 
-def own_loops(stage: Stage) -> list[Loop]:
-    return [loop for loop in stage.nest.loops if loop.binding in IN_THREAD and loop.axis.extent is not ONE]
-
-
 def shared_depth(stage: Stage) -> int:
     """How many of the loops in the tree the stage shares with its readers."""
-    return len(set(own_loops(stage)).intersection(stage.nest.loops[: stage.position]))
+    return len(set(stage.nest.own_loops).intersection(stage.nest.loops[: stage.position]))
 
 
 def allocated_axes(stage: Stage, buffer: Buffer) -> list[Axis]:
     """The axes along which a stage's buffer has room for different values."""
-    private = own_loops(stage)[shared_depth(stage) :]
+    private = stage.nest.own_loops[shared_depth(stage) :]
     spread = () if buffer.memory is LOCAL else THREADS
     kept = (loop for loop in stage.nest.loops if loop in private or loop.binding in spread)
     return [loop.axis for loop in kept if loop.axis not in stage.reduced]
 
 
 def sized(stage: Stage, buffer: Buffer) -> Buffer:
-    return replace(buffer, size=index.product(axis.extent for axis in allocated_axes(stage, buffer)))
+    size = index.maximum(index.product(axis.extent for axis in allocated_axes(stage, buffer)), ONE)
+    if size.value * buffer.dtype.itemsize > MAX_KEPT_BYTES:
+        raise ScheduleError(
+            f"{size} elements of {buffer.name} do not fit {buffer.memory.name} memory: inline it deeper"
+        )
+    return replace(buffer, size=size)
 
 
 def kept_buffers(stage: Stage) -> list[Buffer]:
@@ -90,7 +92,9 @@ class _Builder:
         for number, stage in enumerate(stages):
             self.flow.add_edges_from((producer[buffer], number) for buffer in self.inputs[number] if buffer in producer)
             producer.update((buffer, number) for compute in stage.computes for buffer in targets(compute))
-        self.packed = {buffer: sized(stage, buffer) for stage in stages if stage.keep_packed for buffer in kept_buffers(stage)}
+        self.packed = {
+            buffer: sized(stage, buffer) for stage in stages if stage.keep_packed for buffer in kept_buffers(stage)
+        }
         self.unpacked: set[Buffer] = set()
 
     def block(self, members: Sequence[int], depth: int) -> Iterator[Statement]:
@@ -99,13 +103,15 @@ class _Builder:
             stages = [self.stages[number] for number in group]
             for stage in stages:
                 if shared_depth(stage) == depth:
-                    yield from (Declare(sized(stage, buffer)) for buffer in kept_buffers(stage) if buffer.memory is LOCAL)
+                    yield from (
+                        Declare(sized(stage, buffer)) for buffer in kept_buffers(stage) if buffer.memory is LOCAL
+                    )
             if len(group) == 1:
                 yield from self._repack(group[0])
             starting = [stage for stage in stages if _accumulates(stage) and _first_reduced(stage) == depth]
             for stage in starting:
                 yield from _initialize(stage, depth)
-            if len(group) == 1 and len(own_loops(stages[0])) == depth:
+            if len(group) == 1 and len(stages[0].nest.own_loops) == depth:
                 yield _assignment(stages[0])
             else:
                 loop = _common_loop(stages, depth)
@@ -126,7 +132,9 @@ class _Builder:
         order.add_edges_from((sharing[a], sharing[b]) for a, b in flow.edges if sharing[a] != sharing[b])
         if not nx.is_directed_acyclic_graph(order):
             raise ScheduleError("a tensor is inlined into a loop that must finish before one of its users can start")
-        return [groups[leader] for leader in nx.lexicographical_topological_sort(order, key=lambda each: groups[each][0])]
+        return [
+            groups[leader] for leader in nx.lexicographical_topological_sort(order, key=lambda each: groups[each][0])
+        ]
 
     def _repack(self, number: int) -> Iterator[Statement]:
         """Before each pass over held values but the first, has the compiler forget the copies that it unpacked."""
@@ -139,7 +147,7 @@ class _Builder:
 
 
 def _common_loop(stages: Sequence[Stage], depth: int) -> Loop:
-    candidates = {tuple(own_loops(stage)[depth : depth + 1]) for stage in stages}
+    candidates = {tuple(stage.nest.own_loops[depth : depth + 1]) for stage in stages}
     if len(candidates) > 1:
         raise ScheduleError("tensors are inlined into one loop, but their axes at that position differ")
     ((loop,),) = candidates
@@ -153,12 +161,12 @@ def _accumulates(stage: Stage) -> list[Accumulate]:
 
 
 def _first_reduced(stage: Stage) -> int:
-    own = own_loops(stage)
+    own = stage.nest.own_loops
     return next((depth for depth, loop in enumerate(own) if loop.axis in stage.reduced), len(own))
 
 
 def _result_indices(stage: Stage, depth: int) -> tuple[Scalar, ...]:
-    return tuple(loop.axis.index for loop in own_loops(stage)[depth:] if loop.axis not in stage.reduced)
+    return tuple(loop.axis.index for loop in stage.nest.own_loops[depth:] if loop.axis not in stage.reduced)
 
 
 def _initialize(stage: Stage, depth: int) -> Block:
@@ -174,7 +182,11 @@ def _assignment(stage: Stage) -> Assign:
     places: list[Scalar] = []
     values: list[Scalar] = []
     for compute in stage.computes:
-        mine = (load(compute.buffer, compute.offset),) if isinstance(compute, Store) else tuple(map(read, targets(compute)))
+        mine = (
+            (load(compute.buffer, compute.offset),)
+            if isinstance(compute, Store)
+            else tuple(map(read, targets(compute)))
+        )
         places += mine
         values += compute.combiner.join(mine, compute.values) if isinstance(compute, Accumulate) else [compute.value]
     return Assign(tuple(places), tuple(values), stage)
@@ -183,7 +195,9 @@ def _assignment(stage: Stage) -> Assign:
 def _finish(stage: Stage, depth: int) -> Iterator[Statement]:
     across = [loop.binding for loop in stage.nest.loops if loop.axis in stage.reduced and loop.binding not in IN_THREAD]
     if grid := [binding.name for binding in across if binding not in (*THREADS, ParallelType.cluster)]:
-        raise ScheduleError(f"a reduced axis is bound to {grid[0]}, but the blocks of one kernel cannot reduce together")
+        raise ScheduleError(
+            f"a reduced axis is bound to {grid[0]}, but the blocks of one kernel cannot reduce together"
+        )
     if across:
         accumulators = tuple((total.combiner, tuple(map(read, total.buffers))) for total in _accumulates(stage))
         yield Exchange(accumulators, _result_indices(stage, depth), stage)

@@ -32,7 +32,7 @@ def add_predicates(kernel: Kernel) -> Kernel:
 
 
 def _needed_tests(statement: Assign, stage: Stage, kernel: Kernel) -> Iterator[Scalar]:
-    """A write to memory needs every test. Registers may hold rubbish, unless it is accumulated or used as an address."""
+    """A write to memory needs every test. Registers may hold rubbish, unless it is summed or used as an address."""
     memories = {place.attr.memory for place in statement.places} - {LOCAL}
     risky = [x for x in walk(statement.values) if x.op == "checked" or (x.op == "load" and x.attr.memory is not LOCAL)]
     # An address that comes out of registers may be rubbish for a reason that its indices do not show.
@@ -52,7 +52,11 @@ def _range_tests(nest: Nest, kernel: Kernel) -> Iterator[tuple[Axis, Scalar]]:
     at = positions(nest, kernel.launch)
     tests = [(loop.axis, less(loop_index(loop, kernel.launch), loop.axis.extent)) for loop in nest.loops]
     # An outer axis, or a wide one, that runs past its end takes the axis that it came from past its end too.
-    implied = {each.outer if isinstance(each, Split) else each.wide for each in nest.transforms if isinstance(each, Split | Widen)}
+    implied = {
+        each.outer if isinstance(each, Split) else each.wide
+        for each in nest.transforms
+        if isinstance(each, Split | Widen)
+    }
     for transform in nest.transforms:
         if isinstance(transform, Widen):
             tests.append((transform.original, in_range(at[transform.original], transform.original.extent)))

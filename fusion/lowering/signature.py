@@ -68,4 +68,4 @@ def _magnitude(x: Scalar, largest: dict[Scalar, int], sizes: Evaluator) -> int:
             return largest[x.args[0]] // max(int(sizes(x.args[1])), 1) + 1
         case "%" | "checked":
             return largest[x.args[1]]
-    return max(largest[arg] for arg in x.args)
+    return max(largest.get(arg, 0) for arg in x.args)

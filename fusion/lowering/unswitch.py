@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from fusion.ir.arithmetic import all_of, conjuncts
 from fusion.ir.index import extreme, negative, terms
-from fusion.ir.scalar import FALSE, Scalar, find, walk
+from fusion.ir.scalar import FALSE, Scalar, find
 from fusion.lowering.kernel import (
     Block,
     Effect,
@@ -17,6 +17,7 @@ from fusion.lowering.kernel import (
     Kernel,
     Statement,
     guarded,
+    indexes_registers,
     rewrite,
     scalars,
     statements,
@@ -56,7 +57,9 @@ def _hoist_invariants(loop: For, *, fallback: bool) -> Block:
 
 def _unswitch(loop: For, *, fallback: bool) -> Block:
     inner = _indices(loop)
-    tests = dict.fromkeys(test for each in statements(loop.body) if isinstance(each, If) for test in conjuncts(each.test))
+    tests = dict.fromkeys(
+        test for each in statements(loop.body) if isinstance(each, If) for test in conjuncts(each.test)
+    )
     # Thread indices stay symbolic: each thread decides for itself.
     worst = {test: extreme(test.args[0], True, inner) for test in tests if test.op == "negative"}
     hoisted = {test: x for test, x in worst.items() if not x.variables & inner}
@@ -111,6 +114,4 @@ def _touches_memory(loop: For) -> bool:
 
 def _rolled(loop: For) -> For:
     """The guarded copy runs rarely, so it stays a loop, unless that would force registers into memory."""
-    in_registers = (x for x in walk(scalars(loop.body)) if x.op == "load" and x.attr.memory is LOCAL)
-    indexes_registers = any(loop.index in x.args[0].variables for x in in_registers)
-    return replace(loop, kind=ParallelType.unroll if indexes_registers else ParallelType.serial)
+    return replace(loop, kind=ParallelType.unroll if indexes_registers(loop) else ParallelType.serial)

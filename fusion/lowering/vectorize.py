@@ -42,7 +42,9 @@ class _Vectorizer:
         self.preloaded = Rewriter(rule=self._preload)
 
     def statements(self) -> Block:
-        body = tuple(new for each in self.loop.body for new in (self._assign(each) if isinstance(each, Assign) else [each]))
+        body = tuple(
+            new for each in self.loop.body for new in (self._assign(each) if isinstance(each, Assign) else [each])
+        )
         return *self.before, *((For(self.lane, ParallelType.unroll, body),) if body else ()), *self.after
 
     def _assign(self, assign: Assign) -> Iterator[Assign]:

@@ -22,13 +22,13 @@ from fusion.backends.nvfuser import NvFuserProgram
 from fusion.ir.binding import bind, common_device
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.graph import Graph
-from fusion.ir.simplify import simplify
 from fusion.ir.specialize import Specialization, Specializer
 from fusion.ir.tensor import Input
 from fusion.runtime.aliasing import guard_writes, resolved, through_copies
 from fusion.runtime.caches import Bounded
 from fusion.runtime.kernels import compile_all
 from fusion.runtime.launcher import Launcher, plan_function, signature_function
+from fusion.runtime.outputs import simplify_keeping_copies
 from fusion.runtime.plan import Plan, make_plan
 from fusion.runtime.program import Program, build_program, manual_program
 from fusion.runtime.report import Report, report_graph, report_plan
@@ -74,7 +74,9 @@ class Executor:
             COUNTS.memory_hits += 1
         return launcher(arguments)
 
-    def explain(self, arguments: Sequence[Any], device: torch.device | None = None, backend: str | None = None) -> Report:
+    def explain(
+        self, arguments: Sequence[Any], device: torch.device | None = None, backend: str | None = None
+    ) -> Report:
         """Compiles what `run` would, and runs nothing."""
         with self._planning:
             call = self._check(arguments, device, backend or self._backend)
@@ -82,7 +84,9 @@ class Executor:
                 return report_graph("aten", str(call.device), self._graph)
             call = self._check(resolved(arguments), device, call.backend)
             if call.backend == "nvfuser":
-                return report_graph("nvfuser", str(call.device), simplify(self._specialize(call).graph()))
+                return report_graph(
+                    "nvfuser", str(call.device), simplify_keeping_copies(self._specialize(call).graph())
+                )
             described = call.backend == "cuda" and call.device.type == "cpu"
             target = CudaBackend(H100) if described else _kernel_backend(call)
             program, plan = self._plan(call, target)
@@ -117,9 +121,13 @@ class Executor:
 
     def _launcher(self, call: _Call) -> Launcher:
         if call.backend == "aten":
-            return graph_launcher(functools.partial(evaluate_graph, self._graph), self._graph, call.evaluate, call.device)
+            return graph_launcher(
+                functools.partial(evaluate_graph, self._graph), self._graph, call.evaluate, call.device
+            )
         if call.backend == "nvfuser":
-            written, replay = self._for_class(call, lambda graph: (graph, NvFuserProgram(simplify(graph))))
+            written, replay = self._for_class(
+                call, lambda graph: (graph, NvFuserProgram(simplify_keeping_copies(graph)))
+            )
             return graph_launcher(replay, written, call.evaluate, call.device)
         backend = _kernel_backend(call)
         program, plan = self._plan(call, backend)
@@ -128,7 +136,7 @@ class Executor:
 
     def _plan(self, call: _Call, backend: KernelBackend) -> tuple[Program, Plan]:
         if self._manual is not None:
-            program = manual_program(self._manual, self._specialize(call), call.evaluate, backend.device)
+            program = manual_program(self._manual, self._specialize(call), call.evaluate)
         else:
             program = self._for_class(call, lambda graph: build_program(graph, call.evaluate))
         return program, make_plan(program, call.evaluate, backend.device)

@@ -47,19 +47,24 @@ class Lowered:
 
 def kernels_for(formulas: Formulas, sizes: Evaluator, device: Device) -> Iterator[Lowered]:
     """The kernels that compute `formulas`, in order."""
-    scheduler = scheduler_for(formulas)
-    assert not isinstance(scheduler, Rejection), scheduler
-    kernel, rest = _schedule(scheduler, formulas, scheduler.choose(formulas, sizes, device))
+    kernel, rest = _schedule(formulas, _scheduler(formulas).choose(formulas, sizes, device))
     if kernel is not None:
         yield kernel
     for later in rest:
         yield from kernels_for(later, sizes, device)
 
 
+def _scheduler(formulas: Formulas) -> Scheduler[Any]:
+    scheduler = scheduler_for(formulas)
+    assert not isinstance(scheduler, Rejection), scheduler
+    return scheduler
+
+
 @functools.lru_cache(maxsize=1024)
-def _schedule(scheduler: Scheduler[Any], formulas: Formulas, params: Hashable) -> tuple[Lowered | None, tuple[Formulas, ...]]:
+def _schedule(formulas: Formulas, params: Hashable) -> tuple[Lowered | None, tuple[Formulas, ...]]:
+    scheduler = _scheduler(formulas)
     scheduled = scheduler.schedule(formulas, params)
-    return scheduled.kernel and Lowered(scheduler.NAME, scheduled.kernel), scheduled.rest
+    return None if scheduled.kernel is None else Lowered(scheduler.NAME, scheduled.kernel), scheduled.rest
 
 
 @dataclass(eq=False)

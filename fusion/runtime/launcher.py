@@ -40,7 +40,7 @@ class _Function:
         return name
 
     def finish(self) -> Any:
-        exec(_compile("\n    ".join([f"def {self.name}(arguments):", *self.lines])), self.globals)  # noqa: S102
+        exec(_compile("\n    ".join([f"def {self.name}(arguments):", *self.lines])), self.globals)
         return self.globals.pop(self.name)
 
 
@@ -56,7 +56,9 @@ def signature_function(graph: Graph, shaping: set[int]) -> Callable[[Sequence[An
         x = f"x{slot}"
         parts.append(f"type({x})")
         if not isinstance(declared, Scalar):
-            parts.append(f"{x}.shape, {x}.stride(), {x}.dtype, {x}.device, {x}.data_ptr() % {VECTOR_BYTES}, {x}.is_neg()")
+            parts.append(
+                f"{x}.shape, {x}.stride(), {x}.dtype, {x}.device, {x}.data_ptr() % {VECTOR_BYTES}, {x}.is_neg()"
+            )
         elif slot in shaping:
             parts.append(x)
         elif declared.dtype.kind is Kind.INTEGER:
@@ -66,7 +68,12 @@ def signature_function(graph: Graph, shaping: set[int]) -> Callable[[Sequence[An
 
 
 def plan_function(
-    plan: Plan, graph: Graph, kernels: Mapping[KernelCode, Compiled], evaluate: Evaluator, arguments: Sequence[Any], device: torch.device
+    plan: Plan,
+    graph: Graph,
+    kernels: Mapping[KernelCode, Compiled],
+    evaluate: Evaluator,
+    arguments: Sequence[Any],
+    device: torch.device,
 ) -> Launcher:
     function = _Function("run", len(arguments))
     constant, lines = function.constant, function.lines

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from fusion.backends.outputs import is_view_of_input
 from fusion.ir import primitives
 from fusion.ir.graph import Graph, Output
 from fusion.ir.layout import Layouts, as_view
@@ -47,6 +48,18 @@ def optimize(graph: Graph) -> tuple[Graph, list[Result]]:
         returned.append(results[x])
     # In-place writes go last, so that other readers of their targets tend to run before them.
     return verify(Graph(simple.inputs, (*map(Output, storage.values), *updates))), returned
+
+
+def simplify_keeping_copies(graph: Graph) -> Graph:
+    """For a back end that places outputs itself: each that needs memory or an order of its own stays a `Copy`."""
+    simple, outputs = simplify(graph), []
+    for written, output in zip(graph.outputs, simple.outputs, strict=True):
+        order = required_order(written.value)
+        became_a_view = is_view_of_input(output.value) and not is_view_of_input(written.value)
+        outputs.append(
+            replace(output, value=primitives.copy(output.value, order)) if order or became_a_view else output
+        )
+    return replace(simple, outputs=tuple(outputs))
 
 
 def _scatter_into_a_copy(x: Tensor) -> Tensor:

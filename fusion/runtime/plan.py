@@ -101,7 +101,9 @@ class _Planner:
 
     def memory(self, x: Tensor) -> int:
         if x not in self.slots:
-            self.slots[x] = self.allocate(self.evaluate.all(x.shape), self.evaluate.all(self.layouts[x].strides), x.dtype)
+            self.slots[x] = self.allocate(
+                self.evaluate.all(x.shape), self.evaluate.all(self.layouts[x].strides), x.dtype
+            )
         return self.slots[x]
 
     def allocate(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: DataType) -> int:
@@ -146,15 +148,21 @@ class _Planner:
             slots, values = tuple(map(slot, signature.tensors)), tuple(scalars[name] for name in signature.values)
             points = max(sizes(stage.nest.volume) for stage in kernel.schedule.stages)
             moved = sum(
-                min(footprint(buffer), points) * buffer.dtype.itemsize for buffer in (*signature.read, *signature.written)
+                min(footprint(buffer), points) * buffer.dtype.itemsize
+                for buffer in (*signature.read, *signature.written)
             )
-            self.steps.append(Launch(kernel, kernel.code(sizes), (x, y, z), slots, values, sizes.all(signature.sizes), moved))
+            self.steps.append(
+                Launch(kernel, kernel.code(sizes), (x, y, z), slots, values, sizes.all(signature.sizes), moved)
+            )
         self.slots.update((x, self.slots[home]) for x, home in step.in_place.items())
 
 
 def _with_frees(steps: list[Step], results: set[int], inputs: int) -> Iterator[Step]:
     """Frees each temporary after its last use."""
-    used = [(step.base,) if isinstance(step, View) else step.slots if isinstance(step, Launch | Library) else () for step in steps]
+    used = [
+        (step.base,) if isinstance(step, View) else step.slots if isinstance(step, Launch | Library) else ()
+        for step in steps
+    ]
     last_use = {slot: number for number, slots in enumerate(used) for slot in slots}
     for number, (step, slots) in enumerate(zip(steps, used, strict=True)):
         yield step

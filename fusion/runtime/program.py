@@ -10,10 +10,14 @@ from fusion.ir import primitives
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.graph import Graph
 from fusion.ir.layout import Layouts
+from fusion.ir.precision import mark_precision
 from fusion.ir.scalar import ZERO
+from fusion.ir.specialize import Specialization
 from fusion.ir.tensor import Call, Input, Tensor
-from fusion.runtime.outputs import Result, optimize
+from fusion.runtime.outputs import Result, optimize, required_order
 from fusion.scheduler.formulas import Formulas, Interface, formulate
+from fusion.scheduler.manual import ManualSchedule
+from fusion.scheduler.manual_stages import write_stages
 from fusion.scheduler.registry import scheduler_for
 from fusion.scheduler.schedule import Schedule
 from fusion.scheduler.segment import Rejection, Segment
@@ -45,7 +49,9 @@ def build_program(specialized: Graph, sizes: Evaluator) -> Program:
 
     def nbytes(x: Tensor) -> int:
         is_real = [stride is not ZERO for stride in x.scalars] if isinstance(x, Input) else [True] * x.rank
-        return x.dtype.itemsize * math.prod(sizes(extent) for extent, real in zip(x.shape, is_real, strict=True) if real)
+        return x.dtype.itemsize * math.prod(
+            sizes(extent) for extent, real in zip(x.shape, is_real, strict=True) if real
+        )
 
     def accept(segment: Segment) -> Rejection | None:
         step = _fuse(segment, layouts)
@@ -53,6 +59,27 @@ def build_program(specialized: Graph, sizes: Evaluator) -> Program:
 
     segments, cuts = segment_graph(graph, layouts, nbytes, accept)
     return Program(graph, layouts, list(_steps(graph, layouts, segments)), results, cuts)
+
+
+def manual_program(manual: ManualSchedule, specialization: Specialization, sizes: Evaluator) -> Program:
+    """One kernel, exactly as it was scheduled. The graph is not simplified, so that each scheduled tensor is there."""
+    specialized = specialization.graph()
+    marked = mark_precision(specialized)
+    same_place = dict(zip(specialized.nodes, marked.nodes, strict=True))
+    values = {x: same_place[fitted] for x, fitted in specialization.values.items() if fitted in same_place}
+    outputs = (replace(each, value=primitives.copy(each.value, required_order(each.value))) for each in marked.outputs)
+    graph = Graph(marked.inputs, tuple(outputs))
+    layouts = Layouts(graph.nodes)
+    extents = {stand_in: specialization.extent(extent) for stand_in, extent in manual.extents.items()}
+    steps = [Fused(*write_stages(manual, graph, layouts, values, extents, sizes), in_place={})]
+    results = []
+    for output in graph.outputs:
+        home = output.value if output.target is None else graph.inputs[output.target]
+        assert isinstance(home, Tensor)
+        if output.target is not None and ZERO not in home.shape:
+            steps.append(_write_back(output.value, home, layouts))
+        results += [Result(home, home)] * output.returned
+    return Program(graph, layouts, steps, results)
 
 
 def _fuse(segment: Segment, layouts: Layouts) -> Fused | Rejection:
@@ -86,14 +113,16 @@ def _steps(graph: Graph, layouts: Layouts, segments: Sequence[Segment]) -> Itera
             assert isinstance(step, Fused), step
             postponed += [x for x in segment.writes if x in targets and x not in step.in_place]
             yield step
-    for x in postponed:
-        copy = primitives.copy(x)
-        step = _fuse(Segment({x: layouts[x]}, {copy: layouts[targets[x]]}, {copy: targets[x]}), layouts)
-        assert isinstance(step, Fused), step
-        yield step
+    yield from (_write_back(x, targets[x], layouts) for x in postponed)
+
+
+def _write_back(x: Tensor, target: Tensor, layouts: Layouts) -> Fused:
+    copy = primitives.copy(x, layouts.order(target))
+    step = _fuse(Segment({x: layouts[x]}, {copy: layouts[target]}, {copy: target}), layouts)
+    assert isinstance(step, Fused), step
+    return step
 
 
 def _writing_into(segment: Segment, targets: dict[Tensor, Input], layouts: Layouts) -> Segment:
     writes = {**segment.writes, **{x: layouts[target] for x, target in targets.items()}}
     return replace(segment, writes=writes, in_place={**segment.in_place, **targets})
-manual_program=None

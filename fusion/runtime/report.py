@@ -66,7 +66,15 @@ def report_graph(backend: str, device: str, graph: Graph) -> Report:
 
 def report_plan(backend: str, device: str, program: Program, plan: Plan) -> Report:
     kernels = tuple(
-        KernelReport(x.code.name, x.kernel.scheduler, x.kernel.schedule.summary, x.code.source, x.grid, x.code.block, x.bytes_moved)
+        KernelReport(
+            x.code.name,
+            x.kernel.scheduler,
+            x.kernel.schedule.summary,
+            x.code.source,
+            x.grid,
+            x.code.block,
+            x.bytes_moved,
+        )
         for x in plan.launches
     )
     fallbacks = tuple(Fallback(x.op, "matrix products run in ATen") for x in plan.steps if isinstance(x, Library))

@@ -35,7 +35,9 @@ class Access:
     def vector_start(self, axis: Axis, width: int) -> Scalar | None:
         """The address of each `width` indices of the axis, if they are adjacent in memory."""
         lane = variable("lane", width)
-        offset = substitute(self.offset, {axis.index: variable("vector", ceil_divide(axis.extent, width)) * width + lane})
+        offset = substitute(
+            self.offset, {axis.index: variable("vector", ceil_divide(axis.extent, width)) * width + lane}
+        )
         return offset - lane + self.buffer.misalignment if stride_of(offset, lane) is ONE else None
 
 
@@ -72,7 +74,9 @@ def vector_width(formulas: Formulas, axis: Axis) -> int:
     """The most elements along `axis` that a thread should move at once."""
     along = [access for access in major_accesses(formulas) if access.runs_along(axis)]
     width = VECTOR_BYTES // max((access.itemsize for access in along), default=VECTOR_BYTES)
-    while width > 1 and (width > bounds(axis.extent)[1] or all(access.vector_start(axis, width) is None for access in along)):
+    while width > 1 and (
+        width > bounds(axis.extent)[1] or all(access.vector_start(axis, width) is None for access in along)
+    ):
         width //= 2
     return width
 

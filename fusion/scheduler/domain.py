@@ -44,7 +44,9 @@ def find_domain(segment: Segment, layouts: Layouts) -> Domain:
     row_dims, column_dims = ([dim for dim in order if (dim in reduced) is wanted] for wanted in (False, True))
     rows = Axis("row", product(reference.shape[dim] for dim in row_dims))
     columns = Axis("column", product(reference.shape[dim] for dim in column_dims))
-    domain = Domain(rows, columns, tuple(reference.shape[dim] for dim in row_dims if reference.shape[dim] is not ONE), {})
+    domain = Domain(
+        rows, columns, tuple(reference.shape[dim] for dim in row_dims if reference.shape[dim] is not ONE), {}
+    )
     index = _spread(rows, reference, row_dims, _spread(columns, reference, column_dims, (ZERO,) * reference.rank))
     _Propagation(segment, layouts, domain).run(reference, index)
     return domain
@@ -115,7 +117,9 @@ class _Propagation:
         for user in self.users[x]:
             if isinstance(user, Broadcast):
                 places = zip(user.dims, index, x.shape, strict=True)
-                yield from self._grown(x, user, {dim: position for dim, position, extent in places if extent is not ONE})
+                yield from self._grown(
+                    x, user, {dim: position for dim, position, extent in places if extent is not ONE}
+                )
 
     def _grown(self, small: Tensor, large: Tensor, given: dict[int, Scalar]) -> Iterator[tuple[Tensor, Index]]:
         """`large`, with the axis that `small` does not use spread over the dims that are not `given`."""
@@ -131,7 +135,10 @@ class _Propagation:
             if isinstance(x, Reduce) and x.numel is rows.extent:
                 yield x, _spread(rows, x, self.layouts.order(x), (ZERO,) * x.rank)
         for x in self.segment.writes:
-            for position, extent in ((rows.index, rows.extent), (rows.index * columns.extent + columns.index, rows.extent * columns.extent)):
+            for position, extent in (
+                (rows.index, rows.extent),
+                (rows.index * columns.extent + columns.index, rows.extent * columns.extent),
+            ):
                 if x.numel is extent:
                     order = self.layouts.order(x)
                     parts = unflatten(position, [x.shape[dim] for dim in order])

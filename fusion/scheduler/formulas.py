@@ -135,7 +135,9 @@ class _Writer:
     def write(self) -> tuple[Formulas, Interface]:
         written = next(iter(self.segment.writes))
         if isinstance(written, Scatter):
-            self.domain = find_domain(Segment({written.tensors[1]: Layout(())}, {written.tensors[1]: Layout(())}), self.layouts)
+            self.domain = find_domain(
+                Segment({written.tensors[1]: Layout(())}, {written.tensors[1]: Layout(())}), self.layouts
+            )
             formulas = Formulas(self.domain.rows, self.domain.columns, (self._scatter(written),))
         else:
             self.domain = find_domain(self.segment, self.layouts)
@@ -155,7 +157,9 @@ class _Writer:
             if domain.axes_of(x) not in (domain.rows.index.variables, domain.columns.index.variables):
                 raise _Unfit(f"the {x.op} over dims {list(x.dims)} reduces neither the rows nor the columns")
             value = self.inliner.element(x.source, domain.index[x.source])
-            totals[domain.columns.index not in domain.axes_of(x)].append(Accumulate((buffer,), (value,), Combiner((x.op,))))
+            totals[domain.columns.index not in domain.axes_of(x)].append(
+                Accumulate((buffer,), (value,), Combiner((x.op,)))
+            )
         crosswise = {total.buffers[0] for total in totals[False]}
         stores = tuple(self._stores(crosswise, everywhere))
         if crosswise.intersection(buffers_in(expressions([*totals[True], *totals[False]]))):
@@ -169,7 +173,11 @@ class _Writer:
             if x not in domain.index:
                 raise _Unfit(f"the result {format_type(x)} does not map onto the loops of the others")
             value = self.inliner.element(x, domain.index[x])
-            fitting = [domain.columns.index.variables] if crosswise.intersection(buffers_in([value])) else [everywhere, domain.rows.index.variables]
+            fitting = (
+                [domain.columns.index.variables]
+                if crosswise.intersection(buffers_in([value]))
+                else [everywhere, domain.rows.index.variables]
+            )
             if domain.axes_of(x) not in fitting:
                 raise _Unfit(f"the result {format_type(x)} is not computed once in the loops of the others")
             buffer = self.interface.buffer("out", self.segment.in_place.get(x, x), layout)
@@ -197,5 +205,7 @@ class _Writer:
             loads = [each for each in formulas.loads if each.attr == store.buffer]
             if any(each.args[0] is not store.offset for each in loads):
                 raise _Unfit("an input is overwritten while other threads read it")
-            if loads and (self.totals and self.domain.columns.index not in store.offset.variables or formulas.column_totals):
+            if loads and (
+                (self.totals and self.domain.columns.index not in store.offset.variables) or formulas.column_totals
+            ):
                 raise _Unfit("an input is overwritten by one of several threads that read it")

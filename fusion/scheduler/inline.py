@@ -23,7 +23,7 @@ class TooLarge(Exception):
 
 
 class Inliner:
-    """`leaf` gives the elements that are not to be written out, and None for the rest. `scalar` maps run-time scalars."""
+    """`leaf` gives the elements not to write out, and None for the rest. `scalar` maps run-time scalars."""
 
     def __init__(
         self, leaf: Callable[[Tensor, Index, Scalar], Scalar | None], scalar: Callable[[Scalar], Scalar], budget: float
@@ -36,9 +36,9 @@ class Inliner:
     def element(self, x: Tensor, index: Index) -> Scalar:
         return self._finish((x, index, TRUE), self._steps(x, index, TRUE))
 
-    def definition(self, x: Tensor, index: Index) -> Scalar:
+    def definition(self, x: Tensor, index: Index, guard: Scalar) -> Scalar:
         """The element in terms of its operands, even if `leaf` knows it."""
-        return self._finish(None, self._expand(x, index, TRUE))
+        return self._finish(None, self._expand(x, index, guard))
 
     def _finish(self, root: Element | None, steps: Steps) -> Scalar:
         # A stack of generators stands in for recursion, as a chain of ops can be deeper than Python's stack.
@@ -83,7 +83,9 @@ class Inliner:
             case Pad():
                 fill, *before = x.scalars
                 inner = tuple(position - width for position, width in zip(index, before, strict=True))
-                padded = (dim for dim in range(x.rank) if before[dim] is not ZERO or x.shape[dim] is not x.source.shape[dim])
+                padded = (
+                    dim for dim in range(x.rank) if before[dim] is not ZERO or x.shape[dim] is not x.source.shape[dim]
+                )
                 inside = all_of(in_range(inner[dim], x.source.shape[dim]) for dim in padded)
                 return apply("where", inside, (yield x.source, inner, all_of((guard, inside))), self._scalar(fill))
             case Cat():

@@ -62,7 +62,7 @@ def choose(formulas: Formulas, sizes: Evaluator, device: Device) -> Params:
     rereads = bool(passes.element_stores) or Passes(fuse_dependent_totals(formulas)).reducing > 1
     if not fitting or (not rereads and vectors * vector_registers > 4096):
         return _streamed(width, vectors, vector_registers, 0 if formulas.joins_parts else 8 * device.sm_count // rows)
-    threads, cluster, each = min(fitting, key=lambda layout: _cost(*layout, vectors, vector_registers, rows, device))
+    threads, cluster, each = min(fitting, key=lambda layout: _cost(layout, vectors, vector_registers, rows, device))
     keep_work = 0 < each * work_registers <= 32 and cluster == 1
     return Params(width, threads, each, max(BLOCK_THREADS // threads, 1), cluster, keep_work=keep_work)
 
@@ -87,7 +87,8 @@ def held_layouts(vectors: int, vector_registers: float, device: Device) -> Itera
                 yield threads, cluster, each
 
 
-def _cost(threads: int, cluster: int, each: int, vectors: int, vector_registers: float, rows: int, device: Device) -> float:
+def _cost(layout: tuple[int, int, int], vectors: int, vector_registers: float, rows: int, device: Device) -> float:
+    threads, cluster, each = layout
     held = each * vector_registers
     cost = threads * cluster * each / vectors
     cost += 0.05 * abs(math.log2(held / 16)) + 0.04 * math.log2(cluster) + 0.05 * max(math.log2(threads / 256), 0)

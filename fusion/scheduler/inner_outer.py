@@ -37,7 +37,9 @@ class Params:
 
 
 def accept(formulas: Formulas) -> Rejection | None:
-    return None if formulas.row_totals and formulas.column_totals else Rejection("it does not reduce in both directions")
+    return (
+        None if formulas.row_totals and formulas.column_totals else Rejection("it does not reduce in both directions")
+    )
 
 
 def choose(formulas: Formulas, sizes: Evaluator, device: Device) -> Params:
@@ -56,7 +58,9 @@ def choose(formulas: Formulas, sizes: Evaluator, device: Device) -> Params:
 
     threads, cluster, each = min(fitting, key=cost)
     rows = max(256 // threads, 1)
-    resident = max(device.resident_blocks(threads * rows, math.ceil(each * vector_registers) + inner.BASE_REGISTERS + 16), 1)
+    resident = max(
+        device.resident_blocks(threads * rows, math.ceil(each * vector_registers) + inner.BASE_REGISTERS + 16), 1
+    )
     walkers = min(device.sm_count * resident // cluster, ceil_div(next_power_of_two(sizes(formulas.rows.extent)), rows))
     if alignment_shift(formulas, formulas.columns, width) is not ZERO:
         # A thread keeps its columns only if all its rows are misaligned alike.
@@ -95,6 +99,8 @@ def _apart(formulas: Formulas, column_stores: tuple[Store, ...]) -> tuple[Formul
     def needs_row_total(x: Scalar) -> bool:
         return passes.first[x] > 0 and not passes.per_element(x) and x.dtype is not DataType.Index
 
-    spills, reload = spill_row_values(frontier(expressions(formulas.column_totals), needs_row_total), formulas.rows, "across")
+    spills, reload = spill_row_values(
+        frontier(expressions(formulas.column_totals), needs_row_total), formulas.rows, "across"
+    )
     along = Formulas(formulas.rows, formulas.columns, formulas.stores + spills, formulas.row_totals)
     return along, Formulas(formulas.columns, formulas.rows, column_stores, formulas.column_totals).map(reload)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from fusion.ir.index import ceil_divide, product
-from fusion.ir.scalar import ZERO, Scalar, as_index, variable
+from fusion.ir.scalar import ONE, ZERO, Scalar, as_index, variable
 
 
 class ScheduleError(RuntimeError):
@@ -108,6 +108,15 @@ class Nest:
     def volume(self) -> Scalar:
         return product(axis.extent for axis in self.roots)
 
+    @property
+    def own_loops(self) -> list[Loop]:
+        """The loops that a thread runs by itself, and that run more than once."""
+        return [loop for loop in self.loops if loop.binding in IN_THREAD and loop.axis.extent is not ONE]
+
+    @property
+    def removed(self) -> frozenset[Axis]:
+        return self._leaves(self.roots).difference(self.axes)
+
     def bound_to(self, *bindings: ParallelType) -> tuple[Axis, ...]:
         return tuple(loop.axis for loop in self.loops if loop.binding in bindings)
 
@@ -117,20 +126,19 @@ class Nest:
         extents = (ceil_divide(whole.extent, factor), as_index(factor))
         stem = f"{whole.name}{'/' if inner else ':'}{factor}"
         outer_axis, inner_axis = map(Axis, (f"{stem}.outer", f"{stem}.inner"), extents if inner else extents[::-1])
-        return self._replaced([position], Split(whole, outer_axis, inner_axis), outer_axis, inner_axis)
+        return self.transformed(Split(whole, outer_axis, inner_axis))
 
     def merge(self, outer_position: int, inner_position: int) -> Nest:
         outer, inner = self.loops[outer_position].axis, self.loops[inner_position].axis
         whole = Axis(f"({outer.name}*{inner.name})", outer.extent * inner.extent)
-        return self._replaced([outer_position, inner_position], Merge(outer, inner, whole), whole)
+        return self.transformed(Merge(outer, inner, whole))
 
     def widen(self, position: int, extent: Scalar, shift: Scalar) -> Nest:
         """Gives a loop an extent that the caller knows to be enough. The shift may depend on other root axes."""
         original = self.loops[position].axis
         if extent is original.extent and shift is ZERO:
             return self
-        wide = Axis(f"{original.name}.wide", extent)
-        return self._replaced([position], Widen(original, wide, shift), wide)
+        return self.transformed(Widen(original, Axis(f"{original.name}.wide", extent), shift))
 
     def reorder(self, order: Iterable[int]) -> Nest:
         return replace(self, loops=tuple(self.loops[position] for position in order))
@@ -183,10 +191,18 @@ class Nest:
                 at = found | at
         return at
 
-    def _replaced(self, positions: list[int], transform: Transform, *new: Axis) -> Nest:
+    def transformed(self, transform: Transform) -> Nest:
+        """The new loops take the place of the first of the old ones."""
+        positions = [self.axes.index(axis) for axis in sources(transform)]
         kept = [loop for position, loop in enumerate(self.loops) if position not in positions]
-        kept[min(positions) : min(positions)] = map(Loop, new)
+        kept[min(positions) : min(positions)] = map(Loop, results(transform))
         return Nest(self.roots, tuple(kept), (*self.transforms, transform))
+
+    def resized(self, resize: Callable[[Axis], Axis]) -> Nest:
+        """The same nest with other extents. It has no widened axis."""
+        transforms = (type(each)(*map(resize, vars(each).values())) for each in self.transforms)  # type: ignore[arg-type]
+        loops = (Loop(resize(loop.axis), loop.binding) for loop in self.loops)
+        return Nest(tuple(map(resize, self.roots)), tuple(loops), tuple(transforms))
 
 
 def sources(transform: Transform) -> tuple[Axis, ...]:

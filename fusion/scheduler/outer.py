@@ -67,12 +67,16 @@ def choose(formulas: Formulas, sizes: Evaluator, device: Device) -> Params:
 
 def schedule(formulas: Formulas, params: Params) -> Scheduled:
     nest = Nest.over(formulas.columns, formulas.rows)
-    nest = nest.tile(1, ParallelType.grid_x, (ParallelType.block_x, params.across), (ParallelType.vectorize, params.width))
+    nest = nest.tile(
+        1, ParallelType.grid_x, (ParallelType.block_x, params.across), (ParallelType.vectorize, params.width)
+    )
     along = (ParallelType.block_y, params.along)
     if params.held:
         nest = nest.widen(0, as_index(params.unroll * params.along), ZERO).tile(0, ParallelType.unroll, along)
     else:
-        nest = nest.tile(0, ParallelType.serial, (ParallelType.grid_y, params.splits), (ParallelType.unswitch, params.unroll), along)
+        nest = nest.tile(
+            0, ParallelType.serial, (ParallelType.grid_y, params.splits), (ParallelType.unswitch, params.unroll), along
+        )
         formulas = fuse_dependent_totals(formulas)
     rest: tuple[Formulas, ...] = ()
     if params.splits > 1:

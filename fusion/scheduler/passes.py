@@ -63,13 +63,17 @@ class Passes:
     def row_stores(self) -> tuple[Store, ...]:
         return tuple(store for store in self.formulas.stores if not self.per_element(store.offset))
 
+    @property
+    def last_pass(self) -> tuple[Compute, ...]:
+        return *self.formulas.column_totals, *self.element_stores
+
     def row_values(self) -> list[Scalar]:
         """What is the same along a row, and worth computing once, and as early as can be."""
 
         def is_row_value(x: Scalar) -> bool:
             return x in self.from_memory and not self.per_element(x) and x.dtype is not DataType.Index
 
-        along = expressions([*self.formulas.row_totals, *self.formulas.column_totals, *self.element_stores])
+        along = expressions([*self.formulas.row_totals, *self.last_pass])
         early_loads = frontier(expressions(self.row_stores), lambda x: x.op == "load" and self.first[x] == 0)
         return [x for x in dict.fromkeys(frontier(along, is_row_value) + early_loads) if x.op != "read"]
 
@@ -84,10 +88,9 @@ class Passes:
 
     def repeated_work(self) -> list[Scalar]:
         """The largest values along a row that more than one pass computes, if they are costly."""
-        last = [*self.formulas.column_totals, *self.element_stores]
         seen: set[Scalar] = set()
         repeated: dict[Scalar, None] = {}
-        for computes in (*map(self.totals, range(self.reducing)), last):
+        for computes in (*map(self.totals, range(self.reducing)), self.last_pass):
             repeated.update(dict.fromkeys(frontier(expressions(computes), seen.__contains__)))
             seen.update(walk(expressions(computes)))
         return [x for x in repeated if self.per_element(x) and x.dtype is not DataType.Index and _is_costly(x)]

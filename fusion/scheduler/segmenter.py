@@ -88,7 +88,11 @@ def _is_boundary(x: Tensor) -> bool:
 
 class _Segmenter:
     def __init__(
-        self, graph: Graph, layouts: Layouts, nbytes: Callable[[Tensor], int], accept: Callable[[Segment], Rejection | None]
+        self,
+        graph: Graph,
+        layouts: Layouts,
+        nbytes: Callable[[Tensor], int],
+        accept: Callable[[Segment], Rejection | None],
     ) -> None:
         self.layouts, self.nbytes, self.accept = layouts, nbytes, accept
         self.outputs = {output.value for output in graph.outputs}
@@ -97,7 +101,7 @@ class _Segmenter:
         self.readers: dict[Tensor, dict[_Group, None]] = {x: {} for x in graph.nodes}
         self.order: nx.DiGraph[_Group] = nx.DiGraph()
         self.refusals: dict[Tensor, str] = {}
-        in_memory = {x for x in graph.nodes if isinstance(x, Input)}
+        in_memory: set[Tensor] = {x for x in graph.nodes if isinstance(x, Input)}
         for rank, root in enumerate(find_roots(graph, layouts, nbytes)):
             cone = list(topological([root], in_memory))
             self._add(_Group([root], dict.fromkeys(x for x in cone if x in in_memory), len(cone), rank))
@@ -165,7 +169,7 @@ class _Segmenter:
     def _segment(self, roots: list[Tensor], reads: Iterable[Tensor], groups: Collection[_Group]) -> Segment:
         written = [x for x in roots if self._is_needed_outside(x, groups)]
         written.sort(key=self.nbytes, reverse=True)
-        in_place = {x: x.source for x in written if isinstance(x, Scatter)}
+        in_place: dict[Tensor, Tensor] = {x: x.source for x in written if isinstance(x, Scatter)}
         return Segment({x: self.layouts[x] for x in reads}, {x: self.layouts[x] for x in written}, in_place)
 
     def _merge(self, early: _Group, late: _Group) -> _Group | None:

@@ -37,7 +37,8 @@ def through_workspace(
 def spill_row_values(values: Iterable[Scalar], rows: Axis, stem: str) -> tuple[tuple[Store, ...], Rewriter]:
     """Stores that put these values in workspaces, and a rewrite that loads them from there."""
     stores = tuple(
-        Store(Buffer(f"{stem}_row{number}", x.dtype, GLOBAL, rows.extent), rows.index, x) for number, x in enumerate(values)
+        Store(Buffer(f"{stem}_row{number}", x.dtype, GLOBAL, rows.extent), rows.index, x)
+        for number, x in enumerate(values)
     )
     return stores, Rewriter({store.value: load(store.buffer, store.offset) for store in stores})
 
@@ -57,7 +58,9 @@ def split_first_pass(formulas: Formulas, blocks: Axis, *, rows_inner: bool) -> t
     def is_known(x: Scalar) -> bool:
         return passes.first[x] == 1 and not passes.per_element(x) and x.dtype is not DataType.Index
 
-    spills, reload = spill_row_values(frontier(expressions(later.computes), is_known), formulas.rows, first[0].buffers[0].name)
+    spills, reload = spill_row_values(
+        frontier(expressions(later.computes), is_known), formulas.rows, first[0].buffers[0].name
+    )
     rest = [replace(join, stores=finished + spills)]
     if later.stores:
         later = later.map(reload)

@@ -32,8 +32,7 @@ class Staging:
     def held(self, *, keep_work: bool) -> list[Stage]:
         """If `keep_work`, costly values stay in registers between passes. Otherwise only what was loaded does."""
         passes, position = self.passes, self.in_serial_loop
-        last = [*self.formulas.column_totals, *passes.element_stores]
-        loads = passes.element_loads([*self.formulas.row_totals, *last], major=True)
+        loads = passes.element_loads([*self.formulas.row_totals, *passes.last_pass], major=True)
         work = passes.repeated_work() if keep_work else []
         stages = list(self._keep("tile", loads, self.nest, position, keep_packed=not keep_work))
         for number in range(passes.reducing + 1):
@@ -43,7 +42,8 @@ class Staging:
         return stages + list(self._finish(position))
 
     def streamed(self) -> list[Stage]:
-        passes, stages = self.passes, []
+        passes = self.passes
+        stages: list[Stage] = []
         for number in range(passes.reducing + 1):
             stages += self._row_values(number, position=0)
             loads = passes.element_loads(passes.totals(number), major=False)
@@ -91,7 +91,7 @@ class Staging:
                 trailing.append(Accumulate(parts[plain:], (term,), Combiner(names[plain:])))
             joins.append(replace(total, values=tuple(map(read, parts))))
         last_pass = self.passes.of(totals[0]) == self.passes.reducing - 1
-        leader_only = last_pass and not (self.passes.element_stores or self.formulas.column_totals)
+        leader_only = last_pass and not self.passes.last_pass
         if not (in_chunks or trailing):
             yield Stage(self.nest, self.rewritten(totals), self.reduced, position, leader_only)
             return

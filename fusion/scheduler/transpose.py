@@ -53,7 +53,9 @@ def _planes(formulas: Formulas) -> _Planes | None:
         return None
     unflattened = Rewriter({formulas.rows.index: flatten([dim.index for dim in dims], formulas.row_dims)})
     accesses = [replace(access, offset=unflattened(access.offset)) for access in major_accesses(formulas)]
-    crossing = [(n, access) for n, dim in enumerate(dims[:-1]) for access in accesses if _crosses(access, dim, dims[-1])]
+    crossing = [
+        (n, access) for n, dim in enumerate(dims[:-1]) for access in accesses if _crosses(access, dim, dims[-1])
+    ]
     if not crossing:
         return None
     # `x` is all the dims inside the one that the crossing tensor runs along, so that short dims add up to a tile.
@@ -118,13 +120,15 @@ def schedule(formulas: Formulas, params: Params) -> Scheduled:
 
     # Each row of a tile is rotated by whole vectors, so that the threads that read a column hit different banks.
     place = x.index * side + (y.index // width + x.index // width) % (side // width) * width + y.index % width
-    tiles = {value: Buffer(f"tile{n}", value.dtype, SHARED, as_index(side * side)) for n, value in enumerate(planes.turned)}
+    tiles = {
+        value: Buffer(f"tile{n}", value.dtype, SHARED, as_index(side * side)) for n, value in enumerate(planes.turned)
+    }
     from_tiles = Rewriter({value: load(tile, place) for value, tile in tiles.items()})
     first = (*(Store(tile, place, value) for value, tile in tiles.items()), *planes.along_y)
     second = tuple(store.map(from_tiles) for store in planes.along_x)
 
     def stage(nest: Nest, axis: Axis, stores: tuple[Store, ...]) -> Stage:
-        # Misaligned vectors could only be stored element by element, and those of adjacent threads would not be adjacent.
+        # A misaligned vector is stored element by element, which is only quick if threads' elements are adjacent.
         written = [Access(each.buffer, each.offset, writes=True) for each in stores if each.buffer.memory is not SHARED]
         starts = (access.vector_start(axis, width) for access in written)
         lanes = width if all(start is not None and is_multiple(start, width) for start in starts) else 1

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -23,7 +24,7 @@ class CudaBackend:
     @staticmethod
     @functools.cache
     def on(index: int) -> CudaBackend:
-        gpu = torch.cuda.get_device_properties(index)
+        gpu: Any = torch.cuda.get_device_properties(index)
         if gpu.major < 8:
             raise RuntimeError(f"{gpu.name} is sm_{gpu.major}{gpu.minor}, but the cuda back end needs sm_80 or later")
         limits = gpu.multi_processor_count, gpu.max_threads_per_multi_processor, gpu.shared_memory_per_block_optin

@@ -13,7 +13,7 @@ from fusion.backends.cuda.expressions import Expressions, is_plain_variable
 from fusion.ir.dtypes import DataType
 from fusion.ir.layout import VECTOR_BYTES
 from fusion.ir.scalar import Scalar, walk
-from fusion.lowering.kernel import Assign, Block, Declare, Effect, For, If, Kernel, Move, scalars
+from fusion.lowering.kernel import Assign, Block, Declare, Effect, For, If, Kernel, Move, indexes_registers, scalars
 from fusion.lowering.signature import Signature
 from fusion.scheduler.nest import THREADS, ParallelType
 from fusion.scheduler.schedule import LOCAL, Buffer, buffers_in
@@ -27,6 +27,7 @@ _BUILTINS = {
     ParallelType.grid_y: "blockIdx.y",
     ParallelType.grid_z: "blockIdx.z",
 }
+_SHORT_LOOP = 32
 _LOOP_NAMES = {ParallelType.serial: "i", ParallelType.unroll: "u", ParallelType.unswitch: "u"}
 
 
@@ -48,7 +49,9 @@ def print_kernel(kernel: Kernel, signature: Signature, name: str, comment: str, 
         printer.launch_indices(kernel, cluster)
         shared_bytes = printer.shared_memory(signature.shared)
         printer.block(kernel.body)
-    formats = (_FORMATS[index_type if each.dtype is DataType.Index else each.dtype.c_name] for each in scalar_parameters)
+    formats = (
+        _FORMATS[index_type if each.dtype is DataType.Index else each.dtype.c_name] for each in scalar_parameters
+    )
     source = "\n".join([*printer.lines, ""])
     return KernelCode(name, source, "P" * len(signature.tensors) + "".join(formats), (x, y, z), cluster, shared_bytes)
 
@@ -85,7 +88,9 @@ class _Printer:
         for dimension, index in kernel.launch.items():
             if index in used:
                 self.indices[index] = index.name
-                self.line(f"const index_t {index.name} = {(_BUILTINS | clustered if cluster > 1 else _BUILTINS)[dimension]};")
+                self.line(
+                    f"const index_t {index.name} = {(_BUILTINS | clustered if cluster > 1 else _BUILTINS)[dimension]};"
+                )
                 if dimension in THREADS:
                     self.line(f"ASSUME({index.name} >= 0 && {index.name} < {index.args[0].value});")
 
@@ -122,10 +127,16 @@ class _Printer:
     def loop(self, loop: For) -> None:
         extent = loop.index.args[0]
         stem = _LOOP_NAMES[loop.kind]
-        name = next(name for name in itertools.chain([stem], (f"{stem}{n}" for n in itertools.count(1))) if name not in self.indices.values())
+        name = next(
+            name
+            for name in itertools.chain([stem], (f"{stem}{n}" for n in itertools.count(1)))
+            if name not in self.indices.values()
+        )
         bound = self.expressions(extent)[extent]
         self.indices[loop.index] = name
-        self.line("#pragma unroll 1" if loop.kind is ParallelType.serial else "#pragma unroll")
+        is_short = extent.is_constant and extent.value <= _SHORT_LOOP
+        unrolled = loop.kind is not ParallelType.serial or (is_short and indexes_registers(loop))
+        self.line("#pragma unroll" if unrolled else "#pragma unroll 1")
         with self.scope(f"for (index_t {name} = 0; {name} < {bound}; ++{name})"):
             self.block(loop.body)
         del self.indices[loop.index]

@@ -1,0 +1,70 @@
+"""`fd.sched`: carries one tensor's schedule over to others. An empty `selected_tensors` selects them all."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+from fusion.frontend.handles import TensorView
+from fusion.frontend.literals import as_dim, wrong_type
+from fusion.frontend.recording import current, recorded
+from fusion.scheduler.manual import Placement
+from fusion.scheduler.nest import Loop, ParallelType
+
+__all__ = ["inline_at", "inline_most", "parallelize_like", "transform_like"]
+
+
+@recorded
+def transform_like(reference_tv: TensorView, selected_tensors: Sequence[TensorView] = ()) -> None:
+    """Replays the reference's splits, merges and order on the axes that the others share with it."""
+    reference = _placement(reference_tv)
+    for placement in _selected(selected_tensors):
+        if placement is not reference:
+            placement.transform_like(reference.nest)
+
+
+@recorded
+def parallelize_like(
+    reference_tv: TensorView,
+    pos: int = -1,
+    selected_tensors: Sequence[TensorView] = (),
+    selected_parallel_types: Collection[ParallelType] = (),
+    propagate_padding: bool = True,
+) -> None:
+    """Copies the bindings of the reference's first `pos` axes. No axis is ever padded."""
+    loops = [
+        loop for loop in _first_loops(reference_tv, pos) if loop.binding in (selected_parallel_types or ParallelType)
+    ]
+    for placement in _selected(selected_tensors):
+        placement.parallelize_like(loops)
+
+
+@recorded
+def inline_at(
+    reference_tv: TensorView, pos: int = -1, best_effort: bool = False, selected_tensors: Sequence[TensorView] = ()
+) -> None:
+    """Has tensors share the reference's first `pos` loops with their users, as far as is legal."""
+    axes = {loop.axis for loop in _first_loops(reference_tv, pos)}
+    for placement in _selected(selected_tensors):
+        placement.inlined |= axes.intersection(placement.nest.axes)
+
+
+@recorded
+def inline_most(selected_tensors: Sequence[TensorView] = ()) -> None:
+    """Has tensors share as many loops with their users as is legal."""
+    for placement in _selected(selected_tensors):
+        placement.inlined = frozenset(placement.nest.axes)
+
+
+def _placement(tensor: TensorView) -> Placement:
+    if not isinstance(tensor, TensorView):
+        raise wrong_type("a scheduled tensor", "a TensorView", tensor)
+    return tensor._editable()
+
+
+def _selected(tensors: Sequence[TensorView]) -> list[Placement]:
+    return [*map(_placement, tensors)] or current().manual().everything()
+
+
+def _first_loops(reference: TensorView, count: int) -> tuple[Loop, ...]:
+    loops = _placement(reference).nest.loops
+    return loops[: as_dim(count, len(loops) + 1)]
