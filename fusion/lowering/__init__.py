@@ -5,13 +5,14 @@ from fusion.lowering.exchange import lower_exchanges
 from fusion.lowering.indexing import index_accesses
 from fusion.lowering.kernel import Kernel
 from fusion.lowering.loops import build_loops
+from fusion.lowering.peel import peel
 from fusion.lowering.predicates import add_predicates
 from fusion.lowering.unswitch import unswitch
 from fusion.lowering.vectorize import vectorize
 from fusion.scheduler.schedule import Schedule
 
 # Exchanges bring their own barriers. Unswitching comes after both, as it must not branch around one.
-PASSES = (index_accesses, add_predicates, insert_barriers, lower_exchanges, unswitch, vectorize)
+PASSES = (index_accesses, add_predicates, insert_barriers, lower_exchanges, peel, unswitch, vectorize)
 
 
 def lower(schedule: Schedule) -> Kernel:
