@@ -214,10 +214,12 @@ class FusionDefinition:
         executor = runtime.Executor(
             verify(graph), self._backend, recording.manual().finished(graph) if manual else None
         )
-        if self._token is None:  # Inside its block the program may still grow.
-            self._executor, self._manual_executor = (
-                (self._executor, executor) if manual else (executor, self._manual_executor)
-            )
+        if self._token is not None:
+            return executor  # Inside its block the program may still grow, so nothing is kept.
+        if manual:
+            self._manual_executor = executor
+        else:
+            self._executor = executor
         return executor
 
 

@@ -42,7 +42,10 @@ def parallelize_like(
 def inline_at(
     reference_tv: TensorView, pos: int = -1, best_effort: bool = False, selected_tensors: Sequence[TensorView] = ()
 ) -> None:
-    """Has tensors share the reference's first `pos` loops with their users, as far as is legal."""
+    """Has tensors share the reference's first `pos` loops with their users, as far as is legal.
+
+    It always makes a best effort: a loop that cannot be shared stays the tensor's own.
+    """
     axes = {loop.axis for loop in _first_loops(reference_tv, pos)}
     for placement in _selected(selected_tensors):
         placement.inlined |= axes.intersection(placement.nest.axes)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import os
 import tempfile
@@ -18,16 +17,18 @@ _MAGIC = b"fusion kernel 1\n"
 
 
 class Bounded(dict[Key, Entry]):
-    """A dict that drops its oldest entry when it is full. A hit costs what it costs in any dict."""
+    """A dict that drops its oldest entry when it is full. A hit costs what it costs in any dict.
+
+    Any thread may look up an entry. Those that `put` one must hold a lock.
+    """
 
     def __init__(self, capacity: int) -> None:
         super().__init__()
         self.capacity = capacity
 
     def put(self, key: Key, entry: Entry) -> Entry:
-        if len(self) >= self.capacity:
-            with contextlib.suppress(KeyError, RuntimeError):  # Another thread got there first.
-                del self[next(iter(self))]
+        if key not in self and len(self) >= self.capacity:
+            del self[next(iter(self))]
         self[key] = entry
         return entry
 

@@ -29,16 +29,17 @@ from fusion.runtime.caches import Bounded
 from fusion.runtime.kernels import compile_all
 from fusion.runtime.launcher import Launcher, plan_function, signature_function
 from fusion.runtime.outputs import simplify_keeping_copies
-from fusion.runtime.plan import Plan, make_plan
+from fusion.runtime.plan import Launch, Plan, make_plan
 from fusion.runtime.program import Program, build_program, manual_program
 from fusion.runtime.report import Report, report_graph, report_plan
 from fusion.runtime.stats import COUNTS
 from fusion.runtime.whole_graph import graph_launcher
-from fusion.scheduler.device import H100
+from fusion.scheduler.device import H100, Device
 from fusion.scheduler.manual import ManualSchedule
 from fusion.scheduler.nest import ScheduleError
 
 BACKENDS = ("cuda", "emulator", "nvfuser", "aten")
+MAX_GRID = (2**31 - 1, 65535, 65535)
 
 Built = TypeVar("Built")
 
@@ -135,11 +136,14 @@ class Executor:
         return plan_function(plan, program.graph, kernels, call.evaluate, call.arguments, call.device)
 
     def _plan(self, call: _Call, backend: KernelBackend) -> tuple[Program, Plan]:
-        if self._manual is not None:
-            program = manual_program(self._manual, self._specialize(call), call.evaluate)
-        else:
+        if self._manual is None:
             program = self._for_class(call, lambda graph: build_program(graph, call.evaluate))
-        return program, make_plan(program, call.evaluate, backend.device)
+            return program, make_plan(program, call.evaluate, backend.device)
+        program = manual_program(self._manual, self._specialize(call), call.evaluate)
+        plan = make_plan(program, call.evaluate, backend.device)
+        for launch in plan.launches:
+            _expect_launchable(launch, backend.device)
+        return program, plan
 
     def _specialize(self, call: _Call) -> Specialization:
         return Specialization(self._specializer, call.arguments, call.evaluate, on_host=call.device.type == "cpu")
@@ -149,6 +153,18 @@ class Executor:
         key = (specialization.key, call.backend == "nvfuser")
         built: Built = self._programs.get(key) or self._programs.put(key, build(specialization.graph()))
         return built
+
+
+def _expect_launchable(launch: Launch, device: Device) -> None:
+    """The automatic schedulers keep within these limits. A schedule made by hand may not."""
+    for axis, blocks, limit in zip("xyz", launch.grid, MAX_GRID, strict=True):
+        if blocks > limit:
+            raise ScheduleError(f"an axis of {blocks} is bound to grid_{axis}, but at most {limit} blocks fit along it")
+    needed, cluster = launch.code.shared_bytes, launch.code.cluster
+    if needed > device.shared_bytes:
+        raise ScheduleError(f"a block needs {needed} bytes of shared memory, but can have {device.shared_bytes}")
+    if cluster > device.max_cluster:
+        raise ScheduleError(f"a cluster has {cluster} blocks, but {device.name} launches at most {device.max_cluster}")
 
 
 def _kernel_backend(call: _Call) -> KernelBackend:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+
+import networkx as nx
 
 from fusion.ir.arithmetic import Rewriter, apply, symbols
 from fusion.ir.evaluate import Evaluator
@@ -12,12 +14,12 @@ from fusion.ir.graph import Graph
 from fusion.ir.index import dot
 from fusion.ir.layout import Layouts
 from fusion.ir.movement import Index
-from fusion.ir.scalar import ONE, TRUE, ZERO, Scalar, as_index
+from fusion.ir.scalar import TRUE, ZERO, Scalar, as_index
 from fusion.ir.tensor import Input, Reduce, Tensor
 from fusion.scheduler.formulas import Interface
 from fusion.scheduler.inline import Inliner
 from fusion.scheduler.manual import ManualSchedule, Placement
-from fusion.scheduler.nest import IN_THREAD, THREADS, Axis, Nest, ParallelType
+from fusion.scheduler.nest import IN_THREAD, THREADS, Axis, Loop, Nest, ParallelType
 from fusion.scheduler.schedule import (
     GLOBAL,
     LOCAL,
@@ -45,9 +47,9 @@ def write_stages(
     sizes: Evaluator,
 ) -> tuple[Schedule, Interface]:
     """`values` and `extents` lead from the declared graph to the specialised `graph`, whose outputs are copies."""
-    stages = _Writer(manual, graph, layouts, values, extents).stages()
+    draft = _Writer(manual, graph, layouts, values, extents).stages()
     # The size of a block, and of anything kept on the chip, must be known to the compiler.
-    needed = {found for stage in stages for axis in _sizing_axes(stage) for found in symbols(axis.extent)}
+    needed = {found for stage in draft for axis in _sizing_axes(stage) for found in symbols(axis.extent)}
     pin = Rewriter({each: as_index(sizes(each)) for each in needed})
     writer = _Writer(manual, graph, layouts, values, {stand_in: pin(extent) for stand_in, extent in extents.items()})
     rename = writer.interface.size
@@ -64,15 +66,17 @@ def write_stages(
         )
         for stage in writer.stages()
     ]
-    return Schedule(tuple(stages), f"{len(stages)} stages, as scheduled by hand"), writer.interface
+    return Schedule(tuple(stages), "as scheduled by hand"), writer.interface
 
 
 def _sizing_axes(stage: Stage) -> Iterator[Axis]:
+    """The axes that are bound to threads, unrolled or vectorised, and those that the stage's buffer spans."""
+    keeps = not isinstance(stage.computes[0], Store)
     for position, loop in enumerate(stage.nest.loops):
-        kept = (
-            position >= stage.position and loop.axis not in stage.reduced and not isinstance(stage.computes[0], Store)
-        )
-        if loop.binding in THREADS or (loop.binding in IN_THREAD and (kept or loop.binding is not ParallelType.serial)):
+        if loop.binding is ParallelType.serial:
+            if keeps and position >= stage.position and loop.axis not in stage.reduced:
+                yield loop.axis
+        elif loop.binding in (*THREADS, *IN_THREAD, ParallelType.cluster):
             yield loop.axis
 
 
@@ -98,9 +102,9 @@ class _Writer:
 
     def stages(self) -> list[Stage]:
         order = {x: number for number, x in enumerate(self.graph.nodes)}
-        for placement in sorted(self.manual.placements, key=lambda each: order.get(self.values.get(each.value), -1)):  # type: ignore[arg-type]
-            if placement.value in self.values:
-                self._stage(placement)
+        needed = (each for each in self.manual.placements if each.value in self.values)
+        for placement in sorted(needed, key=lambda each: order[self.values[each.value]]):
+            self._stage(placement)
         for output in self.graph.outputs:
             placement = self.own[output.value.source]
             index, layout = self._index(placement), self.layouts[output.value]
@@ -135,23 +139,23 @@ class _Writer:
         )
         # An output's store runs in the same loops as its reduction.
         inlined = frozenset(nest.axes if placement.memory is GLOBAL else map(self.axis, placement.inlined))
-        if not (isinstance(x, Reduce) and placement.reduces):
-            self.written.append(
-                (Stage(nest, (Define(buffer, self._computed(placement, self._index(placement))),)), inlined)
-            )
-        else:
-            roots = tuple(axis.index for axis in nest.roots)
-            term = (
-                self.inliner.element(x.source, roots)
-                if placement.source is None
-                else self._at(placement.source, self._index(placement))
-            )
+        if isinstance(x, Reduce) and placement.reduces:
+            # Threads accumulate in registers, wherever the result is then kept.
             total = buffer if buffer.memory is LOCAL else Buffer(f"{buffer.name}_total", x.dtype)
-            stage = Stage(nest, (Accumulate((total,), (term,), Combiner((x.op,))),), reduced)
+            stage = Stage(nest, (Accumulate((total,), (self._term(placement, x),), Combiner((x.op,))),), reduced)
             self.written.append((stage, inlined if total is buffer else frozenset(nest.axes)))
             if total is not buffer:
                 self.written.append((Stage(nest.without(reduced), (Define(buffer, read(total)),)), inlined))
+        else:
+            value = self._computed(placement, self._index(placement))
+            self.written.append((Stage(nest, (Define(buffer, value),)), inlined))
         self.buffers[placement] = buffer
+
+    def _term(self, placement: Placement, x: Reduce) -> Scalar:
+        """What a reduction takes in at each point: an element of its operand, or a partial result."""
+        if placement.source is not None:
+            return self._at(placement.source, self._index(placement))
+        return self.inliner.element(x.source, tuple(axis.index for axis in self._nest(placement).roots))
 
     def _computed(self, placement: Placement, index: Index, guard: Scalar = TRUE) -> Scalar:
         x = self.values[placement.value]
@@ -182,31 +186,55 @@ class _Writer:
 
 def _inlined(written: list[tuple[Stage, frozenset[Axis]]]) -> list[Stage]:
     """Gives each stage the deepest position that was asked for and that all its readers allow."""
-    done: list[Stage] = []
-    for stage, wanted in reversed(written):
-        buffers = {buffer for compute in stage.computes for buffer in targets(compute)}
-        readers = [each.nest for each in done if buffers.intersection(buffers_in(expressions(each.computes)))]
-        if readers or isinstance(stage.computes[0], Store):
-            done.append(_share_loops(stage, wanted, readers))
-    return done[::-1]
-
-
-def _share_loops(stage: Stage, wanted: frozenset[Axis], readers: list[Nest]) -> Stage:
-    nest, depth, position = stage.nest, 0, 0
-    bindings = {loop.axis: loop.binding for reader in readers for loop in reader.loops}
-    for place, loop in enumerate(stage.nest.loops):
-        if loop.axis in wanted and loop.axis not in stage.reduced and loop.binding is ParallelType.serial:
-            # A loop that is shared runs as the reader's does.
-            shared = bindings.get(loop.axis, loop.binding)
-            nest = nest.bind(place, loop.binding if shared in IN_THREAD else shared)
-    for place, loop in enumerate(nest.loops):
-        if loop.binding not in IN_THREAD or loop.axis.extent is ONE:
+    done: dict[int, Stage] = {}
+    depths: dict[int, int] = {}
+    flow: nx.DiGraph[int] = nx.DiGraph()
+    for number, (stage, wanted) in reversed(list(enumerate(written))):
+        (compute,) = stage.computes
+        readers = {n: each.nest for n, each in done.items() if _reads(each, targets(compute))}
+        if not readers and not isinstance(compute, Store):
             continue
-        theirs = {tuple(reader.own_loops[depth : depth + 1]) for reader in readers}
-        if loop.axis not in wanted or loop.axis in stage.reduced or len(theirs) != 1:
-            break
-        (same,) = theirs
-        if not same or same[0].axis != loop.axis or (loop.binding is not ParallelType.serial and loop != same[0]):
-            break
-        nest, depth, position = nest.bind(place, same[0].binding), depth + 1, place + 1
-    return replace(stage, nest=nest, position=position)
+        flow.add_edges_from((number, reader) for reader in readers)
+        nest, position, depths[number] = _spread_like(stage, wanted, readers.values()), 0, 0
+        for loop in nest.own_loops:
+            shared = _shared_loop(loop, depths[number], readers.values())
+            deeper = depths | {number: depths[number] + 1}
+            if shared is None or loop.axis not in wanted - stage.reduced or not _can_run(flow, deeper, depths[number]):
+                break
+            position, depths = nest.axes.index(loop.axis) + 1, deeper
+            nest = nest.bind(position - 1, shared.binding)
+        done[number] = replace(stage, nest=nest, position=position)
+    return list(done.values())[::-1]
+
+
+def _reads(stage: Stage, buffers: Iterable[Buffer]) -> bool:
+    return not set(buffers).isdisjoint(buffers_in(expressions(stage.computes)))
+
+
+def _spread_like(stage: Stage, wanted: frozenset[Axis], readers: Iterable[Nest]) -> Nest:
+    """The stage's nest, in which each loop that it should share runs on the threads and blocks of its readers'."""
+    spread = {loop.axis: loop.binding for reader in readers for loop in reader.loops if loop.binding not in IN_THREAD}
+    nest = stage.nest
+    for place, loop in enumerate(stage.nest.loops):
+        if loop.axis in wanted - stage.reduced and loop.binding is ParallelType.serial:
+            nest = nest.bind(place, spread.get(loop.axis, loop.binding))
+    return nest
+
+
+def _shared_loop(loop: Loop, depth: int, readers: Iterable[Nest]) -> Loop | None:
+    """The loop that all the readers have at this depth, if `loop` can become it."""
+    match list({tuple(reader.own_loops[depth : depth + 1]) for reader in readers}):
+        case [(theirs,)] if loop in (theirs, Loop(theirs.axis)):
+            return theirs
+    return None
+
+
+def _can_run(flow: nx.DiGraph[int], depths: Mapping[int, int], depth: int) -> bool:
+    """Whether the loops at this depth have an order, when each stage shares `depths` loops with its readers.
+
+    They have none if one loop holds both a sum and a stage that needs the whole of it, as in a normalisation.
+    """
+    waits = flow.copy()
+    waits.add_edges_from((reader, producer) for producer, reader in flow.edges if depths[producer] > depth)
+    loop_of = {stage: n for n, stages in enumerate(nx.strongly_connected_components(waits)) for stage in stages}
+    return all(depths[producer] > depth or loop_of[producer] != loop_of[reader] for producer, reader in flow.edges)
