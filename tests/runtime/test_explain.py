@@ -1,0 +1,73 @@
+import re
+
+import pytest
+import torch
+from runtime.programs import (
+    define_layers,
+    define_scale,
+    define_update,
+    matrix,
+    no_new_kernels,
+    on_kernel_backends,
+)
+from support import close
+
+from examples.rms_norm import define_rms_norm
+from fusion import FusionDefinition
+
+
+@on_kernel_backends
+def test_explain_compiles_all_and_runs_nothing(backend):
+    fd, (x, y) = define_update(backend.name), backend.move_all([torch.zeros(3, 56), torch.ones(3, 56)])
+    version = x._version
+    (kernel,) = fd.explain([x, y]).kernels
+    assert not x.any() and x._version == version
+    assert kernel.bytes_moved == 3 * x.nbytes
+    with no_new_kernels():
+        fd.execute([x, y])
+    close(x, y)
+
+
+@on_kernel_backends
+def test_the_report_of_one_kernel(backend):
+    x, weight = backend.move_all([torch.randn(64, 512).bfloat16(), torch.randn(512).bfloat16()])
+    report = define_rms_norm(backend.name).explain([x, weight])
+    (kernel,) = report.kernels
+    assert (report.backend, report.fallbacks, report.collectives, report.cuts) == (backend.name, (), (), ())
+    assert (kernel.scheduler, kernel.bytes_moved) == ("inner", 2 * x.nbytes + weight.nbytes)
+    assert kernel.source.startswith("// ") and f"void {kernel.name}(" in kernel.source
+    text = str(report)
+    assert text.splitlines()[0].endswith(": 1 kernel, 0 fallbacks")
+    for part in ("rsqrt", "allocate bfloat16[64, 512]", f"launch {kernel.name}", f"{kernel.bytes_moved:,} bytes"):
+        assert part in text
+
+
+@on_kernel_backends
+def test_matrix_products_are_listed_as_fallbacks(backend):
+    report = define_layers(backend.name, 2).explain(backend.move_all([torch.randn(8, 8), torch.randn(8, 8)]))
+    assert [kernel.scheduler for kernel in report.kernels] == ["pointwise"] * 2
+    assert [(each.op, "ATen" in each.reason) for each in report.fallbacks] == [("matmul", True)] * 2
+    assert "2 kernels, 2 fallbacks" in str(report) and "Fallbacks\n  matmul: " in str(report)
+
+
+def test_a_cut_names_a_value_of_the_graph_and_a_reason():
+    with FusionDefinition(backend="cuda") as fd:
+        x = matrix(fd)
+        fd.add_output(fd.ops.sum(fd.ops.sub(x, fd.ops.max(x, [0], keepdim=True)), [1]))
+    report = fd.explain([torch.empty(64, 128)])
+    (cut,) = report.cuts
+    name, reason = re.fullmatch(r"(t\d+): .* is stored, as (.+)", cut).groups()
+    assert re.search(rf"^\s*{name}\b.*max", report.graph, re.MULTILINE), str(report)
+    assert len(report.kernels) == 2 and reason in str(report)
+
+
+def test_a_gpu_is_described_for_cpu_tensors_and_runs_nothing():
+    fd, inputs = define_scale("cuda"), [torch.ones(6, 40), 2.0]
+    assert fd.explain(inputs).device == "a described NVIDIA H100"
+    with pytest.raises(RuntimeError, match="needs cuda tensors"):
+        fd.execute(inputs)
+
+
+def test_on_aten_every_op_is_a_fallback():
+    report = define_layers("aten", 1).explain([torch.ones(2, 2)] * 2)
+    assert (report.kernels, [each.op for each in report.fallbacks]) == ((), ["matmul", "tanh"])

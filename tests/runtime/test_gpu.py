@@ -1,0 +1,62 @@
+"""What only a real driver can show."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from runtime.programs import define_centre, define_scale, in_new_process
+from support import close, unpoisoned
+
+pytestmark = pytest.mark.parametrize("backend", ["cuda"], indirect=True)
+
+
+@pytest.mark.parametrize("warm_rows", [2048, 2000], ids=["a cached plan", "a new plan"])
+def test_a_cuda_graph_replays_on_new_contents(backend, warm_rows):
+    fd, x = define_centre(backend.name), torch.randn(2048, 1024, device=backend.device)
+    assert len(fd.explain([x]).kernels) > 1
+    fd.execute([x[:warm_rows]])
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        (y,) = fd.execute([x])
+    for _ in range(2):
+        fd.execute([torch.zeros_like(x)])  # This refills the argument buffers, of which the graph must have copies.
+        x.normal_()
+        graph.replay()
+        close(y, x - x.max())
+
+
+def test_a_kernel_runs_in_order_on_the_current_stream(backend):
+    fd, x = define_scale(backend.name), torch.zeros(6, 40, device=backend.device)
+    fd.execute([x, 2.0])
+    torch.cuda.synchronize()
+    side = torch.cuda.Stream()
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(200_000_000)  # On any other stream the kernel would overtake the fill.
+        (y,) = fd.execute([x.fill_(3.0), 2.0])
+    side.synchronize()
+    close(y, torch.full((6, 40), 6.0))
+
+
+@pytest.mark.parametrize("warm", [False, True])
+def test_a_thread_that_has_never_used_cuda(backend, warm):
+    fd, x = define_scale(backend.name), torch.randn(6, 40, device=backend.device)
+    if warm:
+        fd.execute([x, 2.0])
+    # Poisoning the output would launch one of torch's kernels first, which gives the thread a context.
+    with unpoisoned(), ThreadPoolExecutor(1) as pool:
+        (y,) = pool.submit(fd.execute, [x, 3.0]).result()
+    close(y, x * 3)
+
+
+def test_an_index_out_of_range_is_a_device_side_assertion(backend):
+    # The assertion ruins its process's CUDA context.
+    done = in_new_process(f"""
+import torch, fusion
+x, index = torch.ones(4, 8, device="{backend.device}"), torch.full((4, 2), 7, device="{backend.device}")
+with fusion.FusionDefinition(backend="{backend.name}") as fd:
+    fd.add_output(fd.ops.gather(fd.from_pytorch(x), fd.from_pytorch(index), 1))
+print(fd.execute([x, index])[0].sum().item(), flush=True)
+print(fd.execute([x, index + 1])[0].sum().item())
+""")
+    assert done.returncode != 0 and done.stdout.split()[:1] == ["8.0"], done.stderr
+    assert "device-side assert" in done.stderr and "index out of bounds" in done.stdout + done.stderr
