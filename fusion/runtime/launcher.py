@@ -16,7 +16,7 @@ import torch
 
 from fusion.backends.code import KernelCode
 from fusion.ir.arithmetic import symbols
-from fusion.ir.dtypes import Kind
+from fusion.ir.dtypes import DataType, Kind
 from fusion.ir.evaluate import Evaluator, compute
 from fusion.ir.graph import Graph
 from fusion.ir.layout import VECTOR_BYTES
@@ -114,18 +114,27 @@ class _RunTimeValues:
         }
 
     def name(self, value: Scalar) -> str:
+        if value in self.names:
+            return self.names[value]
         if not self.inputs.keys() & symbols(value):
             return self.function.constant(self.evaluate(value))
         for x in walk([value]):
             if x not in self.names and self.inputs.keys() & symbols(x):
-                if x in self.inputs:
-                    call = f"{self.function.constant(represent)}({self.inputs[x]}, {self.function.constant(x.dtype)})"
-                else:
-                    args = ", ".join(self.names.get(arg) or self.name(arg) for arg in x.args)
-                    call = f"{self.function.constant(compute)}({self.function.constant(x)}, [{args}])"
+                call = self._text(x)
                 self.names[x] = f"v{len(self.names)}"
                 self.function.lines.append(f"{self.names[x]} = {call}")
         return self.names[value]
+
+    def _text(self, x: Scalar) -> str:
+        constant = self.function.constant
+        if x in self.inputs:
+            if x.dtype is DataType.Double:  # The usual scalar input, which needs no rounding.
+                return f"float({self.inputs[x]})"
+            return f"{constant(represent)}({self.inputs[x]}, {constant(x.dtype)})"
+        args = ", ".join(map(self.name, x.args))
+        if x.op == "cast":
+            return f"{constant(represent)}({args}, {constant(x.dtype)})"
+        return f"{constant(compute)}({constant(x)}, [{args}])"
 
 
 def _view(shape: tuple[int, ...], strides: tuple[int, ...], offset: int, base: torch.Tensor) -> torch.Tensor:
