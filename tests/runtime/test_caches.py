@@ -55,7 +55,8 @@ def test_the_entry_of_another_source_is_a_miss(folder):
 
 def test_the_entry_of_another_user_is_a_miss(folder, monkeypatch):
     write_binary("source", b"binary")
-    monkeypatch.setattr(os, "geteuid", lambda user=os.geteuid(): user + 1)
+    other_user = os.geteuid() + 1
+    monkeypatch.setattr(os, "geteuid", lambda: other_user)
     assert read_binary("source") is None
 
 
