@@ -106,6 +106,26 @@ def test_movement_at_several_sizes(backend, dtype):
 
 
 @translating
+def test_selections_of_inputs_and_of_computed_values(backend):
+    x, start = dense(Float), symbol("start")
+    row = primitives.narrow(primitives.pointwise("neg", x), [start, ZERO], [ONE, columns])
+    shifted = primitives.pointwise("add", x, primitives.broadcast(row, x.shape, [0, 1]))
+    column = primitives.narrow(shifted, [ZERO, ONE], [rows, ONE])
+    corner = primitives.narrow(primitives.permute(x, [1, 0]), [start, ONE], [ONE, ONE])
+    values = [primitives.reshape(row, [columns]), *(primitives.pointwise("exp", each) for each in (column, corner))]
+    check(backend, [x, start], values, {**SIZES, start: 2}, {rows: 5, columns: 11, start: 3})
+
+
+@translating
+def test_a_reduction_keeps_an_expanded_dim(backend):
+    x = dense(Float)
+    expanded = primitives.pointwise("neg", primitives.broadcast(x, [rows, TWO, columns], [0, 2]))
+    moved = primitives.reshape(primitives.permute(expanded, [2, 0, 1]), [columns * rows, TWO])
+    values = [primitives.reduce("sum", expanded, dims) for dims in ([0], [2], [0, 1])]
+    check(backend, [x], [*values, primitives.reduce("max", moved, [0])])
+
+
+@translating
 def test_run_time_scalars_and_factories(backend):
     x, factor, flag, length = dense(Float), symbol("factor", Float), symbol("flag", DataType.Bool), symbol("length")
     values = [
@@ -197,6 +217,12 @@ def negation(dtype=Float):
 def test_a_type_that_nvfuser_lacks_is_named():
     with pytest.raises(RuntimeError, match="cannot compute with Float8_e8m0fnu"):
         NvFuserProgram(negation(DataType.Float8_e8m0fnu), nvfuser_stand_in())
+
+
+def test_a_result_of_the_wrong_shape_is_refused(monkeypatch):
+    monkeypatch.setattr(fusion.FusionDefinition, "execute", lambda *_, device: [torch.ones(6, 1)])
+    with pytest.raises(RuntimeError, match=r"the shape \(6, 1\), but it must be \(6, 8\)"):
+        NvFuserProgram(negation(), nvfuser_stand_in())([torch.ones(6, 8)], Evaluator(SIZES), CPU)
 
 
 def test_a_missing_package_says_what_to_install(monkeypatch):

@@ -2,15 +2,31 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from fusion.ir import primitives
 from fusion.ir.arithmetic import cast
 from fusion.ir.dtypes import DataType
 from fusion.ir.graph import Graph
-from fusion.ir.scalar import ZERO, constant
+from fusion.ir.movement import reshape_groups
+from fusion.ir.scalar import ONE, ZERO, constant
 from fusion.ir.simplify import fold_empty
-from fusion.ir.tensor import Call, Gather, Scatter, Tensor
+from fusion.ir.tensor import (
+    Broadcast,
+    Call,
+    Copy,
+    Gather,
+    Input,
+    Permute,
+    Pointwise,
+    Reduce,
+    Reshape,
+    Scatter,
+    Slice,
+    Tensor,
+)
 
 
 def is_empty(x: Tensor) -> bool:
@@ -33,6 +49,39 @@ def _skip_empty_operands(x: Tensor) -> Tensor:
         case Call():
             return primitives.full(x.shape, constant(0, x.dtype))
     raise RuntimeError(f"every index is out of range: {x} reads {x.source}, which is empty")
+
+
+def without_expanded_reductions(graph: Graph) -> Graph:
+    """nvFuser loses the size of an expanded dim that a reduction keeps. So one slice is reduced, and then expanded."""
+    expanded: dict[Tensor, set[int]] = defaultdict(set)
+
+    def rewrite(x: Tensor) -> Tensor:
+        if isinstance(x, Reduce) and (kept := expanded[x.source] - set(x.dims)):
+            shape = [ONE if dim in kept else extent for dim, extent in enumerate(x.source.shape)]
+            first = primitives.narrow(x.source, [ZERO] * len(shape), shape)
+            x = primitives.broadcast(primitives.reduce(x.op, first, x.dims), x.shape, range(x.rank))
+        expanded[x] = {dim for dim in _uniform_dims(x, expanded) if x.shape[dim] is not ONE}
+        return x
+
+    return graph.rewritten(rewrite)
+
+
+def _uniform_dims(x: Tensor, expanded: Mapping[Tensor, set[int]]) -> set[int]:
+    """Dims along which `x` is known not to vary, given the expanded dims of its operands."""
+    match x:
+        case Input():
+            return {dim for dim, stride in enumerate(x.scalars) if stride is ZERO}
+        case Broadcast():
+            varying = (dim for dim, old in enumerate(x.source.shape) if old is not ONE)
+            return set(range(x.rank)) - {x.dims[dim] for dim in varying if dim not in expanded[x.source]}
+        case Permute():
+            return {x.dims.index(dim) for dim in expanded[x.source]}
+        case Reshape():
+            groups = reshape_groups(x.source.shape, x.shape)
+            return {dim for old, new in groups if expanded[x.source].issuperset(old) for dim in new}
+        case Pointwise() | Slice() | Copy():
+            return set.intersection(*(expanded[operand] for operand in x.tensors))
+    return set()
 
 
 @dataclass(frozen=True)

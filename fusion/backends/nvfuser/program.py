@@ -11,12 +11,16 @@ from typing import Any
 import torch
 
 from fusion.backends.aten import evaluate_graph
-from fusion.backends.nvfuser.prepare import is_empty, with_checked_indices, without_empty_operands
-from fusion.backends.nvfuser.translate import record, scalar_argument
+from fusion.backends.nvfuser.prepare import (
+    is_empty,
+    with_checked_indices,
+    without_empty_operands,
+    without_expanded_reductions,
+)
+from fusion.backends.nvfuser.stage import Stage
 from fusion.backends.outputs import is_view_of_input, with_own_memory
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.graph import Graph, Output
-from fusion.ir.scalar import Scalar
 from fusion.ir.tensor import Copy, Tensor
 
 _PACKAGE = "nvfuser_direct"
@@ -43,19 +47,19 @@ class NvFuserProgram:
     def __init__(self, graph: Graph, module: ModuleType | None = None) -> None:
         self._module = module or load_nvfuser()
         self._declared = graph
-        self._graph, self._checks = with_checked_indices(without_empty_operands(graph))
+        self._graph, self._checks = with_checked_indices(without_expanded_reductions(without_empty_operands(graph)))
         values = dict.fromkeys(output.value for output in self._graph.outputs)
         # Views of inputs and empty tensors take no computing.
         free = [x for x in values if is_view_of_input(x) or is_empty(x)]
         self._free = replace(self._graph, outputs=tuple(map(Output, free)))
-        self._computed = [x for x in values if x not in free] + [check.violations for check in self._checks]
-        self.definition, self._inputs = record(self._module, self._computed)
+        computed = [x for x in values if x not in free] + [check.violations for check in self._checks]
+        self._compute = Stage(self._module, computed)
 
     def __call__(self, arguments: Sequence[Any], evaluate: Evaluator, device: torch.device) -> list[torch.Tensor]:
         """One tensor for each of the graph's outputs. In-place outputs are left to the caller."""
         if device.type != "cuda" and self._module.__name__ == _PACKAGE:
             raise RuntimeError(f"the nvfuser back end runs only on CUDA tensors, but the inputs are on {device}")
-        values = self._execute(arguments, evaluate, device) if self._computed else {}
+        values = self._compute(dict(zip(self._graph.inputs, arguments, strict=True)), evaluate, device)
         if self._free.outputs:
             free = (output.value for output in self._free.outputs)
             values.update(zip(free, evaluate_graph(self._free, arguments, evaluate, device), strict=True))
@@ -71,14 +75,6 @@ class NvFuserProgram:
             for declared, output in zip(self._declared.outputs, self._graph.outputs, strict=True)
         ]
         return with_own_memory(self._declared, arguments, results)
-
-    def _execute(self, arguments: Sequence[Any], evaluate: Evaluator, device: torch.device) -> dict[Tensor, Any]:
-        given = dict(zip(self._graph.inputs, arguments, strict=True))
-        inputs = [
-            scalar_argument(evaluate(x), x.dtype) if isinstance(x, Scalar) else given[x].detach().to(device)
-            for x in self._inputs
-        ]
-        return dict(zip(self._computed, self.definition.execute(inputs, device=device), strict=True))
 
 
 def _as_declared(x: Tensor, result: torch.Tensor) -> torch.Tensor:

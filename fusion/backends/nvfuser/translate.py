@@ -13,8 +13,9 @@ from typing import Any, TypeAlias
 from fusion.ir import tensor as ir
 from fusion.ir.dtypes import DataType, Kind
 from fusion.ir.graph import topological
+from fusion.ir.index import dense_strides
 from fusion.ir.ops import OPS, Promotion, represent
-from fusion.ir.scalar import ONE, ZERO, Scalar
+from fusion.ir.scalar import ONE, ZERO, Scalar, constant
 from fusion.ir.values import Number
 
 Handle: TypeAlias = Any
@@ -29,18 +30,39 @@ _HELD_AS = {
 _E5M2_OVERFLOW = 61440.0
 """Halfway from the largest E5M2 to the next power of two: the least number that rounds to infinity."""
 
+_FP8 = (DataType.Float8_e4m3fn, DataType.Float8_e5m2)
+
 _SCALAR_TYPES = {Kind.BOOL: DataType.Bool, Kind.INTEGER: DataType.Int, Kind.FLOAT: DataType.Double}
 
 
 def record(module: Any, outputs: Sequence[ir.Tensor]) -> tuple[Any, list[ir.Operand]]:
-    """A definition of `module` that computes `outputs`, and what each of its inputs stands for."""
+    """A definition of `module` that computes `outputs`, and what each of its inputs stands for.
+
+    A selection is an input, and must be passed contiguous.
+    """
+    selections = set(filter(is_selection, topological(outputs)))
+    nodes = topological(outputs, selections)
     with module.FusionDefinition() as definition:
         recorder = _Recorder(definition, module.DataType)
-        for x in sorted(topological(outputs), key=lambda x: not isinstance(x, ir.Input)):
+        for x in sorted(nodes, key=lambda x: not (isinstance(x, ir.Input) or x in selections)):
             recorder.add(x)
         for x in outputs:
             definition.add_output(recorder.tensors[x])
     return definition, recorder.inputs
+
+
+def is_selection(x: ir.Tensor) -> bool:
+    """Whether `x` slices a dim down to size 1.
+
+    nvFuser makes that a broadcast dim, which it then fails to index in a kernel, or to expand to two sizes.
+    """
+    if not isinstance(x, ir.Slice):
+        return False
+    return any(new is ONE and old is not ONE for new, old in zip(x.shape, x.source.shape, strict=True))
+
+
+def dense_input(x: ir.Tensor) -> ir.Input:
+    return ir.Input(dense_strides(x.shape), x.shape, x.dtype, tuple(range(x.rank)))
 
 
 def scalar_argument(value: Number, dtype: DataType) -> Number:
@@ -78,6 +100,7 @@ class _Recorder:
         self.inputs: list[ir.Operand] = []
         self.tensors: dict[ir.Tensor, Handle] = {}
         self.scalars: dict[Scalar, Handle] = {}
+        self.first_reduction: dict[ir.Tensor, str] = {}
 
     def add(self, x: ir.Tensor) -> None:
         if x.dtype.kind is Kind.COMPLEX or x.dtype is DataType.Float8_e8m0fnu:
@@ -87,7 +110,9 @@ class _Recorder:
     def translate(self, x: ir.Tensor) -> Handle:
         match x:
             case ir.Input():
-                return self.define_input(x)
+                return self.define_input(x, x)
+            case ir.Slice() if is_selection(x):
+                return self.define_input(x, dense_input(x))
             case ir.Pointwise():
                 return self.pointwise(x)
             case ir.Reduce():
@@ -126,7 +151,19 @@ class _Recorder:
         return getattr(self.types, dtype.name)
 
     def cast(self, tensor: Handle, dtype: DataType) -> Handle:
+        if tensor.dtype() == self.type(dtype):
+            return tensor
+        if dtype in _FP8 or tensor.dtype() in map(self.type, _FP8):
+            # nvFuser converts FP8 only to and from wider floats, yet folds a chain of casts into one that it lacks.
+            tensor = self.times_one(self.cast_directly(tensor, DataType.Float), DataType.Float)
+        return self.cast_directly(tensor, dtype)
+
+    def cast_directly(self, tensor: Handle, dtype: DataType) -> Handle:
         return tensor if tensor.dtype() == self.type(dtype) else self.ops.cast(tensor, self.type(dtype))
+
+    def times_one(self, tensor: Handle, dtype: DataType) -> Handle:
+        """The same values in a tensor that nvFuser's passes do not see through, as they do a `set`."""
+        return self.ops.mul(tensor, self.scalar(constant(1, dtype)))
 
     def movable(self, x: ir.Tensor) -> Handle:
         """nvFuser pads and concatenates with arithmetic, which it lacks for FP8."""
@@ -145,10 +182,10 @@ class _Recorder:
     def extents(self, extents: Sequence[Scalar]) -> list[Handle]:
         return [extent.value if extent.is_constant else self.scalar(extent) for extent in extents]
 
-    def define_input(self, x: ir.Input) -> Handle:
+    def define_input(self, x: ir.Tensor, layout: ir.Input) -> Handle:
         shape = [extent.value if extent.is_constant else -1 for extent in x.shape]
         dtype = DataType.from_torch(x.dtype.torch_dtype)
-        tensor = self.definition.define_tensor(shape=shape, dtype=self.type(dtype), **describe_layout(x))
+        tensor = self.definition.define_tensor(shape=shape, dtype=self.type(dtype), **describe_layout(layout))
         self.inputs.append(x)
         for dim, extent in enumerate(x.shape):
             if not extent.is_constant and extent not in self.scalars:
@@ -185,6 +222,9 @@ class _Recorder:
         op, source = x.op, self.tensors[x.source]
         if x.dtype is DataType.Bool:
             op, source = {"max": "sum", "min": "prod"}.get(op, op), self.cast(source, DataType.Int)
+        elif self.first_reduction.setdefault(x.source, op) != op:
+            # nvFuser fills the registers past an operand's end with the identity, so one operand can have only one.
+            source = self.times_one(source, x.dtype)
         return getattr(self.ops, op)(source, dims=list(x.dims)) if x.dims else self.ops.set(source)
 
     def broadcast(self, x: ir.Broadcast) -> Handle:
@@ -210,7 +250,9 @@ class _Recorder:
         source = self.movable(x.source)
         if not x.rank:
             return source
-        result = self.slice(x, source) if isinstance(x, ir.Slice) else self.pad(x, source)
+        if isinstance(x, ir.Slice):
+            return self.slice(x, source)
+        result = self.pad(x, source)
         # A length of 1 between bounds that are not constants is not a broadcast dim until a reshape says so.
         terms = zip(x.shape, x.scalars[-x.rank :], x.source.shape, strict=True)
         hidden = any(new is ONE and not (offset.is_constant and old.is_constant) for new, offset, old in terms)
