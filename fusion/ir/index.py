@@ -330,6 +330,7 @@ def _times(a: tuple[float, float], b: tuple[float, float]) -> tuple[float, float
     return min(corners), max(corners)
 
 
+@_memoized
 def known_divisor(x: Scalar) -> int:
     """The largest number known to divide `x`; 0 for zero, which all numbers divide."""
     return math.gcd(*(_term_divisor(*term) for term in terms(x).items()))

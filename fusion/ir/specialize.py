@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -22,7 +23,7 @@ from fusion.ir.binding import is_host_scalar
 from fusion.ir.dtypes import DataType
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.graph import Graph
-from fusion.ir.index import bounds, known_divisor
+from fusion.ir.index import bounds, known_divisor, product, terms
 from fusion.ir.layout import VECTOR_BYTES, order_of_strides
 from fusion.ir.scalar import ONE, ZERO, Scalar, as_index, find, symbol
 from fusion.ir.tensor import Input, Operand, Tensor
@@ -40,6 +41,7 @@ class Specializer:
         starts = (scalar for each in graph.nodes for scalar in each.scalars if scalar.dtype is DataType.Index)
         self.sizes = tuple(dict.fromkeys([*(extent for each in graph.nodes for extent in each.shape), *starts]))
         self.representative = _unify(graph, self.sizes)
+        self.pinned, self.factors = _solve_products(graph, self.representative)
         self.constant_lengths: dict[Scalar, set[int]] = {}
 
     def shaping_inputs(self) -> set[int]:
@@ -61,6 +63,29 @@ def _unify(graph: Graph, sizes: Sequence[Scalar]) -> dict[Scalar, Scalar]:
         if best.op in ("const", "symbol"):
             representative.update(dict.fromkeys(group, best))
     return representative
+
+
+def _solve_products(graph: Graph, representative: dict[Scalar, Scalar]) -> tuple[set[Scalar], dict[Scalar, Scalar]]:
+    """What reshapes tell of extents: those that only a few values fit, and those that are products of others.
+
+    Without this, the two sides of a reshape would seem to have different numbers of elements, and could not fuse.
+    """
+    pinned: set[Scalar] = set()
+    factors: dict[Scalar, Scalar] = {}
+    plainest = Rewriter({size: best for size, best in representative.items() if size.op == "symbol"})
+    for check in graph.checks:
+        if check.condition.op != "eq" or check.condition.args[0].dtype is not DataType.Index:
+            continue
+        sides = [list(terms(plainest(side)).items()) for side in check.condition.args]
+        if any(len(side) != 1 or any(atom.op != "symbol" for atom in side[0][0]) for side in sides):
+            continue
+        for ((ours, our_factor),), ((theirs, their_factor),) in (sides, sides[::-1]):
+            own, other = (list((Counter(a) - Counter(b)).elements()) for a, b in ((ours, theirs), (theirs, ours)))
+            if not other:
+                pinned.update(own)
+            elif len(own) == 1 and their_factor % our_factor == 0 and not factors.keys() & {*own, *other}:
+                factors[own[0]] = product(other) * (their_factor // our_factor)
+    return pinned, factors
 
 
 class Specialization:
@@ -121,10 +146,15 @@ class Specialization:
             self._row_lengths.update(inner[-1:])
         for output in self._owner.graph.outputs:
             self._inner_extents(output.value.shape)
+        plainest, inner_extents = self._owner.representative.get, set(self._wanted_divisor)
         for quotient in find("//", self._owner.sizes):
-            x, divisor = (self._owner.representative.get(arg, arg) for arg in quotient.args)
-            if divisor.is_constant and divisor.value > 0:
-                self._want(x, divisor.value)
+            x, divisor = (plainest(arg, arg) for arg in quotient.args)
+            # Where a whole tensor is cut into blocks, its inner extents hold whole blocks, and its batch need not.
+            for size in {x, *inner_extents.intersection(plainest(each, each) for each in symbols(x))}:
+                self._want(size, known_divisor(divisor) or 1)
+        for size, factors in self._owner.factors.items():
+            for factor in symbols(factors):
+                self._want(factor, self._wanted_divisor.get(size, 1))
 
     def _inner_extents(self, extents: Iterable[Scalar]) -> list[Scalar]:
         inner = [self._owner.representative.get(x, x) for x in extents if self._evaluate(x) > 1][1:]
@@ -141,7 +171,7 @@ class Specialization:
         """An extent or a start as a constant, a symbol, or a product or exact quotient of those."""
         size = self._owner.representative.get(size, size)
         value = self._evaluate(size)
-        if size.is_constant or value in (0, 1):
+        if size.is_constant or value in (0, 1) or size in self._owner.pinned:
             return as_index(value)
         if size.op == "symbol":
             return self._length(size, value)
@@ -157,6 +187,9 @@ class Specialization:
         return self._symbol(resolved, value, math.lcm(VECTOR_BYTES, known_divisor(resolved)))
 
     def _length(self, size: Scalar, value: int) -> Scalar:
+        # The factors that the two sides of its check share may be zero, and then the check says nothing.
+        if (factors := self._owner.factors.get(size)) is not None and self._evaluate(factors) == value:
+            return Rewriter({each: self._size(each) for each in symbols(factors)})(factors)
         if size in self._row_lengths and self._is_constant(size, value):
             return as_index(value)
         return self._symbol(size, value, self._wanted_divisor.get(size, 1), size.name)

@@ -139,7 +139,7 @@ class _Builder:
     def _repack(self, number: int) -> Iterator[Statement]:
         """Before each pass over held values but the first, has the compiler forget the copies that it unpacked."""
         for buffer in self.inputs[number]:
-            if buffer in self.packed and buffer.dtype.itemsize < 4:
+            if buffer in self.packed and buffer.dtype.itemsize < 4 and self.packed[buffer].size is not ONE:
                 if buffer in self.unpacked:
                     yield Effect("keep_packed", (self.packed[buffer],))
                 self.unpacked.add(buffer)

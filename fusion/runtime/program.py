@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -47,6 +48,7 @@ def build_program(specialized: Graph, sizes: Evaluator) -> Program:
     graph, results = optimize(specialized)
     layouts = Layouts(graph.nodes)
 
+    @functools.cache
     def nbytes(x: Tensor) -> int:
         is_real = [stride is not ZERO for stride in x.scalars] if isinstance(x, Input) else [True] * x.rank
         return x.dtype.itemsize * math.prod(
@@ -54,7 +56,7 @@ def build_program(specialized: Graph, sizes: Evaluator) -> Program:
         )
 
     def accept(segment: Segment) -> Rejection | None:
-        step = _fuse(segment, layouts)
+        step = _fuse(segment, layouts, thrifty=True)
         return step if isinstance(step, Rejection) else None
 
     segments, cuts = segment_graph(graph, layouts, nbytes, accept)
@@ -82,8 +84,8 @@ def manual_program(manual: ManualSchedule, specialization: Specialization, sizes
     return Program(graph, layouts, steps, results)
 
 
-def _fuse(segment: Segment, layouts: Layouts) -> Fused | Rejection:
-    found = formulate(segment, layouts)
+def _fuse(segment: Segment, layouts: Layouts, *, thrifty: bool = False) -> Fused | Rejection:
+    found = formulate(segment, layouts, thrifty=thrifty)
     if isinstance(found, Rejection):
         return found
     scheduler = scheduler_for(found[0])

@@ -7,6 +7,7 @@ segments have equal formulas, which makes them the key under which kernels are s
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -115,9 +116,10 @@ class _Unfit(Exception):
     pass
 
 
-def formulate(segment: Segment, layouts: Layouts) -> tuple[Formulas, Interface] | Rejection:
+def formulate(segment: Segment, layouts: Layouts, *, thrifty: bool = False) -> tuple[Formulas, Interface] | Rejection:
+    """If `thrifty`, it refuses to recompute much: the caller has smaller segments to fall back on."""
     try:
-        return _Writer(segment, layouts).write()
+        return _Writer(segment, layouts, RECOMPUTATION * len(segment.nodes) + 256 if thrifty else math.inf).write()
     except _Unfit as unfit:
         return Rejection(str(unfit))
     except TooLarge:
@@ -125,10 +127,10 @@ def formulate(segment: Segment, layouts: Layouts) -> tuple[Formulas, Interface] 
 
 
 class _Writer:
-    def __init__(self, segment: Segment, layouts: Layouts) -> None:
+    def __init__(self, segment: Segment, layouts: Layouts, budget: float) -> None:
         self.segment, self.layouts = segment, layouts
         self.interface = Interface()
-        self.inliner = Inliner(self._leaf, self.interface.argument, RECOMPUTATION * len(segment.nodes) + 256)
+        self.inliner = Inliner(self._leaf, self.interface.argument, budget)
         reductions = (each for each in segment.computed if isinstance(each, Reduce))
         self.totals = {x: Buffer(f"{x.op}{number}", x.dtype) for number, x in enumerate(reductions)}
 

@@ -37,7 +37,8 @@ def _rebase_exponentials(part: State, joined: State) -> Scalar:
 
 def _mean(count: Scalar, total: Scalar) -> Scalar:
     one = constant(1, total.dtype)
-    return total if count is one else apply("mul", total, apply("div", one, apply("maximum", count, one)))
+    # A product with the reciprocal would miss the mean of a constant row, and give that row a variance.
+    return total if count is one else apply("div", total, apply("maximum", count, one))
 
 
 def _squares_around(centre: Scalar, part: State) -> Scalar:
@@ -61,12 +62,12 @@ MOMENTS = Combiner(("sum", "sum", "sum"), _rebase_squares)
 
 def fuse_dependent_totals(formulas: Formulas) -> Formulas:
     for total in formulas.row_totals:
-        if found := _centred_sum(total, formulas.columns.index):
+        if found := _centred_sum(total, formulas):
             return fuse_dependent_totals(_fuse(formulas, total, *found))
     return formulas
 
 
-def _centred_sum(total: Accumulate, column: Scalar) -> tuple[Combiner, Scalar, Scalar] | None:
+def _centred_sum(total: Accumulate, formulas: Formulas) -> tuple[Combiner, Scalar, Scalar] | None:
     """The combiner, `x` and `c`, if `total` has one of the two forms."""
     term = total.values[0]
     if total.combiner != Combiner(("sum",)) or term.dtype.kind is not Kind.FLOAT:
@@ -75,9 +76,17 @@ def _centred_sum(total: Accumulate, column: Scalar) -> tuple[Combiner, Scalar, S
     if not (squared or term.op == "exp") or term.args[0].op != "sub":
         return None
     x, centre = term.args[0].args
-    if column in centre.variables or not find("read", [centre]):
+    reads = find("read", [centre])
+    if formulas.columns.index in centre.variables or not reads:
+        return None
+    # Moments make NaN of an infinite element. That is right only if the centre is infinite too, as a mean is.
+    if squared and not any(read(each.buffers[0]) in reads for each in _totals_of(formulas, "sum", x)):
         return None
     return MOMENTS if squared else EXPONENTIALS, x, centre
+
+
+def _totals_of(formulas: Formulas, reduction: str, x: Scalar) -> list[Accumulate]:
+    return [each for each in formulas.row_totals if each.combiner == Combiner((reduction,)) and each.values == (x,)]
 
 
 def _fuse(formulas: Formulas, total: Accumulate, combiner: Combiner, x: Scalar, centre: Scalar) -> Formulas:
@@ -91,7 +100,7 @@ def _fuse(formulas: Formulas, total: Accumulate, combiner: Combiner, x: Scalar, 
         result = apply("mul", state[1], apply("exp", apply("sub", _finite(state[0]), centre)))
     # The reduction that the centre came from is often the one that the new state holds anyway.
     lead = "sum" if combiner is MOMENTS else "max"
-    subsumed = [each for each in formulas.row_totals if each.combiner == Combiner((lead,)) and each.values == (x,)]
+    subsumed = _totals_of(formulas, lead, x)
     renames = {read(each.buffers[0]): read(buffers[lead]) for each in subsumed}
     fused = Accumulate(tuple(buffers.values()), tuple(parts.values()), combiner)
     totals = dict.fromkeys(fused if each is total or each in subsumed else each for each in formulas.row_totals)

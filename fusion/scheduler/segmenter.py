@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import heapq
 import itertools
+from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 
@@ -17,7 +18,7 @@ import networkx as nx
 from fusion.ir.graph import Graph, topological
 from fusion.ir.layout import Layouts, as_view
 from fusion.ir.movement import VIEWS, view_base
-from fusion.ir.tensor import Call, Copy, Input, Reduce, Scatter, Tensor
+from fusion.ir.tensor import Call, Copy, Input, Pointwise, Reduce, Scatter, Tensor
 from fusion.scheduler.segment import Rejection, Segment
 
 CHEAP_OPS = 24
@@ -25,6 +26,8 @@ CHEAP_OPS = 24
 MAX_VALUES = 2048
 MAX_TENSORS = 64
 """Limits on what merging may put in one kernel. They keep segmenting near linear and the kernels quick to compile."""
+SIBLING_REACH = 4
+"""Of the roots that read one value, each is offered this many of those before it, and of those after it."""
 
 
 @dataclass(frozen=True)
@@ -62,13 +65,17 @@ def find_roots(graph: Graph, layouts: Layouts, nbytes: Callable[[Tensor], int]) 
     for x in graph.nodes:
         if isinstance(x, Call):
             stored.update(library_operand(operand, layouts) for operand in x.tensors)
+    uses: Counter[Tensor] = Counter()
+    for x in reversed(graph.nodes):
+        for operand in _used_by(x):
+            uses[operand] += max(uses[x], 1) if isinstance(x, VIEWS) else 1
     roots: dict[Tensor, None] = {}
     ops: dict[Tensor, int] = {}
     leaves: dict[Tensor, frozenset[Tensor]] = {}
     for x in graph.nodes:
-        ops[x] = 1 + sum(ops[operand] for operand in set(x.tensors))
+        ops[x] = 1 + sum(ops[operand] for operand in _used_by(x))
         leaves[x] = frozenset().union(*(leaves[operand] for operand in x.tensors))
-        shared = len(graph.users[x]) > 1 and not isinstance(x, VIEWS)
+        shared = uses[x] > 1 and not isinstance(x, VIEWS)
         costly = shared and (ops[x] > CHEAP_OPS or sum(map(nbytes, leaves[x])) > 2 * nbytes(x))
         too_large = ops[x] > MAX_VALUES // 2 or len(leaves[x]) > MAX_TENSORS // 2
         if isinstance(x, Input | Reduce) or x in stored or _stands_alone(x) or _is_boundary(x) or costly or too_large:
@@ -76,6 +83,11 @@ def find_roots(graph: Graph, layouts: Layouts, nbytes: Callable[[Tensor], int]) 
             if not isinstance(x, Input):
                 roots[x] = None
     return roots
+
+
+def _used_by(x: Tensor) -> Collection[Tensor]:
+    """Its operands, each once for each index that it is needed at."""
+    return set(x.tensors) if isinstance(x, Pointwise) else x.tensors
 
 
 def _stands_alone(x: Tensor) -> bool:
@@ -106,6 +118,13 @@ class _Segmenter:
             cone = list(topological([root], in_memory))
             self._add(_Group([root], dict.fromkeys(x for x in cone if x in in_memory), len(cone), rank))
             in_memory.add(root)
+        self.siblings: dict[Tensor, list[tuple[Tensor, Tensor]]] = {root: [] for root in self.owner}
+        """For each root, the values that it reads, each with a nearby root that reads it too."""
+        for x, readers in self.readers.items():
+            roots = [group.roots[0] for group in readers]
+            for number, root in enumerate(roots):
+                nearby = roots[max(number - SIBLING_REACH, 0) : number + SIBLING_REACH + 1]
+                self.siblings[root] += ((x, other) for other in nearby)
 
     def run(self) -> tuple[list[Segment], list[Cut]]:
         tickets = itertools.count()
@@ -148,9 +167,8 @@ class _Segmenter:
         """Its producers and consumers, and the nearest siblings with which it shares a sizeable input."""
         found = dict.fromkeys(nx.all_neighbors(self.order, group))
         largest = max(map(self.nbytes, (*group.reads, *group.roots)))
-        for x in group.reads:
-            if 8 * self.nbytes(x) >= largest:
-                found.update(dict.fromkeys(heapq.nsmallest(8, self.readers[x], key=lambda g: abs(g.rank - group.rank))))
+        for root in group.roots:
+            found.update((self.owner[other], None) for x, other in self.siblings[root] if 8 * self.nbytes(x) >= largest)
         return (other for other in found if other is not group)
 
     def _saving(self, first: _Group, second: _Group) -> int:
@@ -177,12 +195,11 @@ class _Segmenter:
         roots = sorted(early.roots + late.roots, key=self.position.__getitem__)
         reads = {x: None for x in early.reads | late.reads if x not in passed}
         merged = _Group(roots, reads, early.size + late.size, early.rank)
-        after = self._between(early, late, self.order.successors)
         if any(map(_stands_alone, roots)):
             rejection: Rejection | None = Rejection("a library call or a scatter runs by itself")
         elif any(map(_is_boundary, passed)):
             rejection = Rejection("it must be stored before it is used")
-        elif any(self.order.has_edge(group, late) for group in after):
+        elif any(self.order.has_edge(early, group) for group in self._between(late, early, self.order.predecessors)):
             rejection = Rejection("another kernel must run between its producer and its user")
         elif merged.size > MAX_VALUES or len(reads) + len(self.outputs.intersection(roots)) > MAX_TENSORS:
             rejection = Rejection("one kernel would be too large")
@@ -192,7 +209,8 @@ class _Segmenter:
             self.refusals.update(dict.fromkeys(passed, rejection.reason))
             return None
         # Of the groups ranked between the two, what `late` needs moves ahead, and what needs `early` moves behind.
-        before = self._between(late, early, self.order.predecessors)
+        before = sorted(self._between(late, early, self.order.predecessors), key=lambda group: group.rank)
+        after = sorted(self._between(early, late, self.order.successors), key=lambda group: group.rank)
         ranks = sorted(group.rank for group in (early, late, *before, *after))
         for group, rank in zip((*before, merged), ranks, strict=False):
             group.rank = rank
@@ -204,13 +222,13 @@ class _Segmenter:
         return merged
 
     @staticmethod
-    def _between(start: _Group, end: _Group, step: Callable[[_Group], Iterable[_Group]]) -> list[_Group]:
-        """The groups that `step` leads to from `start`, as far as they are ranked between the two, in rank order."""
+    def _between(start: _Group, end: _Group, step: Callable[[_Group], Iterable[_Group]]) -> Iterator[_Group]:
+        """The groups that `step` leads to from `start`, as far as they are ranked between the two, nearest first."""
         low, high = sorted((start.rank, end.rank))
-        found: dict[_Group, None] = {}
-        frontier = [start]
+        seen: set[_Group] = set()
+        frontier = deque([start])
         while frontier:
-            fresh = [group for group in step(frontier.pop()) if low < group.rank < high and group not in found]
-            found.update(dict.fromkeys(fresh))
+            fresh = [group for group in step(frontier.popleft()) if low < group.rank < high and group not in seen]
+            seen.update(fresh)
             frontier += fresh
-        return sorted(found, key=lambda group: group.rank)
+            yield from fresh

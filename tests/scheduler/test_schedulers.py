@@ -1,0 +1,332 @@
+"""Each form of each scheduler is right at ragged and misaligned sizes, whichever of them the heuristics would pick."""
+
+import itertools
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from support import close
+
+import fusion
+from fusion import DataType
+from fusion.ir import specialize
+from fusion.lowering.signature import Signature
+from fusion.runtime import executor
+from fusion.scheduler import inner, inner_outer, outer, pointwise, transpose
+from fusion.scheduler.device import H100
+
+on_kernel_backends = pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
+
+# Each form comes with the reduced length that it is tried at. A held row has room for a vector more.
+INNER = {
+    "one thread": (inner.Params(1, 1, 7, rows=64), 7),
+    "part of a warp": (inner.Params(4, 8, 2, rows=16), 53),
+    "two warps": (inner.Params(4, 64, 2, rows=2), 500),
+    "three warps": (inner.Params(4, 96, 1), 377),
+    "seven warps": (inner.Params(2, 224, 2), 801),
+    "work kept": (inner.Params(4, 32, 3, rows=4, keep_work=True), 301),
+    "cluster": (inner.Params(4, 128, 1, cluster=4), 1201),
+    "streamed": (inner.Params(4, 64, 2, held=False), 1303),
+    "split": (inner.Params(4, 64, 2, held=False, splits=3), 2051),
+}
+OUTER = {
+    "held": (outer.Params(4, 8, 16, 4, held=True), 61),
+    "held by one thread": (outer.Params(2, 32, 1, 8, held=True), 5),
+    "streamed": (outer.Params(4, 32, 4, 2), 67),
+    "split": (outer.Params(4, 4, 32, 2, splits=3), 331),
+}
+INNER_OUTER = {
+    "aligned": (inner_outer.Params(inner.Params(4, 32, 2, rows=4), walkers=3), 200),
+    "odd width": (inner_outer.Params(inner.Params(4, 64, 1, rows=2), walkers=2), 201),
+    "cluster": (inner_outer.Params(inner.Params(4, 128, 1, cluster=2), walkers=4), 803),
+    "apart": (inner_outer.Params(None), 75),
+}
+FORMS = {f"inner {name}": (inner, *form) for name, form in INNER.items()}
+FORMS |= {f"outer {name}": (outer, *form) for name, form in OUTER.items()}
+ONLINE = ("inner cluster", "inner streamed", "inner split", "outer streamed", "outer split")
+
+
+@pytest.fixture
+def force(monkeypatch):
+    """Fixes a scheduler's parameters, but for the kernels that finish what another has left in a workspace."""
+    asked = []
+
+    def set_params(scheduler, params):
+        heuristic = scheduler.choose
+
+        def choose(formulas, sizes, device):
+            if not all(load.attr.name.startswith("in") for load in formulas.loads):
+                return heuristic(formulas, sizes, device)
+            asked.append(scheduler)
+            return params
+
+        monkeypatch.setattr(scheduler, "choose", choose)
+
+    yield set_params
+    assert asked, "the program went to another scheduler"
+
+
+@pytest.fixture
+def symbolic_rows(monkeypatch):
+    monkeypatch.setattr(specialize, "CONSTANT_LENGTHS", 0)
+
+
+def define(fd, program, inputs):
+    with fd:
+        for output in program(fd.ops, *map(fd.from_pytorch, inputs)):
+            fd.add_output(output)
+    return fd
+
+
+def check(backend, program, reference, *inputs, scale=None):
+    actual = backend.run(define(backend.define(), program, inputs), inputs)
+    expected = reference(*(x.double() if x.is_floating_point() else x for x in inputs))
+    for got, wanted in zip(actual, expected, strict=True):
+        close(got, wanted, scale=scale)
+
+
+def misaligned(x):
+    return torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape)
+
+
+def rows_for(scheduler, x):
+    """The matrix `x`, laid out so that this scheduler reduces its rows."""
+    return x if scheduler is inner else x.T.contiguous().T
+
+
+def softmax(ops, x, dims=(-1,)):
+    weights = ops.exp(ops.sub(x, ops.max(x, dims, True)))
+    return [ops.div(weights, ops.sum(weights, dims, True))]
+
+
+def normalize(ops, x, dims=(-1,)):
+    variance, mean = ops.var_mean(ops.cast(x, DataType.Float), dims, 0, True)
+    return [ops.mul(ops.sub(x, mean), ops.rsqrt(ops.add(variance, 1e-5))), mean, variance]
+
+
+def normalized(x, dims=(-1,)):
+    variance, mean = torch.var_mean(x, dims, correction=0, keepdim=True)
+    return [(x - mean) * (variance + 1e-5).rsqrt(), mean, variance]
+
+
+def both_ways(ops, x, grad):
+    centred = ops.sub(grad, ops.mul(ops.sum(ops.mul(x, grad), [1], True), 0.125))
+    return [centred, ops.sum(ops.mul(centred, x), [0]), ops.max(grad, [0])]
+
+
+def both_ways_reference(x, grad):
+    centred = grad - (x * grad).sum(1, keepdim=True) / 8
+    return [centred, (centred * x).sum(0), grad.amax(0)]
+
+
+def whole_numbers(*shape):
+    return torch.randint(-3, 4, shape).float()
+
+
+@on_kernel_backends
+@pytest.mark.parametrize("form", FORMS)
+def test_norm_of_misaligned_narrow_rows(backend, force, form):
+    scheduler, params, length = FORMS[form]
+    force(scheduler, params)
+    x = torch.randn(37, length).bfloat16()
+    check(backend, normalize, normalized, misaligned(x) if scheduler is inner else misaligned(x.T).T, scale=1)
+
+
+@on_kernel_backends
+@pytest.mark.parametrize("form", FORMS)
+def test_softmax_of_special_rows_with_a_run_time_length(backend, force, symbolic_rows, form):
+    scheduler, params, length = FORMS[form]
+    force(scheduler, params)
+    x = torch.randn(12, length)
+    x[0], x[1, :-1], x[2, 1:] = -math.inf, -math.inf, -math.inf
+    x[3, length // 2], x[4, -1], x[5, 0] = math.inf, math.nan, math.nan
+    x[6], x[7, : length // 2], x[8], x[9] = -1e9, -1e9, 3e38, -3e38
+    x[10] += 1e4
+    check(backend, softmax, lambda x: [x.softmax(-1)], rows_for(scheduler, x))
+
+
+@on_kernel_backends
+@pytest.mark.parametrize("form", ONLINE)
+def test_variance_of_special_rows(backend, force, form):
+    scheduler, params, length = FORMS[form]
+    force(scheduler, params)
+    x = torch.randn(8, length)
+    x[0] += 1e4
+    x[1], x[2, 0], x[3, -1], x[4, 7], x[5] = 2.0**100, math.inf, -math.inf, math.nan, -(2.0**30)
+    inputs = [rows_for(scheduler, x)]
+    (variance,) = backend.run(define(backend.define(), lambda ops, x: [ops.var(x, [1], 0)], inputs), inputs)
+    # Each part's mean is rounded at the size of the mean, which for the first row is about 1e-3.
+    torch.testing.assert_close(variance.double(), x.double().var(1, correction=0), rtol=1e-3, atol=0, equal_nan=True)
+
+
+@on_kernel_backends
+def test_squares_around_a_finite_centre_may_be_infinite(backend, force):
+    def program(ops, x):
+        distance = ops.sub(x, ops.min(x, [1], True))
+        return [ops.sum(ops.mul(distance, distance), [1])]
+
+    params, length = INNER["streamed"]
+    force(inner, params)
+    x = whole_numbers(2, length)
+    x[0, 5] = math.inf
+    check(backend, program, lambda x: [(x - x.amin(1, keepdim=True)).square().sum(1)], x)
+
+
+@on_kernel_backends
+@pytest.mark.parametrize("form", ["inner two warps", "inner streamed", "outer split"])
+def test_a_product_equals_its_own_maximum(backend, force, form):
+    scheduler, params, length = FORMS[form]
+    force(scheduler, params)
+    x = rows_for(scheduler, torch.randn(5, length) * 1e12)
+    check(backend, lambda ops, x: softmax(ops, ops.mul(x, 0.3)), lambda x: [(x * 0.3).softmax(-1)], x)
+
+
+@on_kernel_backends
+@pytest.mark.parametrize("form", ["inner part of a warp", "inner cluster", "inner split", "outer held", "outer split"])
+def test_integer_and_bool_reductions(backend, force, form):
+    def program(ops, x):
+        rare = ops.eq(x, -7)
+        signs = ops.where(ops.lt(x, -500), -1, 1)
+        large = ops.mul(ops.cast(x, DataType.Int), 1 << 33)
+        return [
+            ops.sum(large, [1]),
+            ops.max(x, [1]),
+            ops.min(ops.neg(x), [1]),
+            ops.prod(signs, [1]),
+            ops.max(rare, [1]),
+            ops.min(ops.logical_not(rare), [1]),
+        ]
+
+    def reference(x):
+        signs = torch.where(x < -500, -1, 1)
+        return [x.sum(1) << 33, x.amax(1), (-x).amin(1), signs.prod(1), (x == -7).any(1), (x != -7).all(1)]
+
+    scheduler, params, length = FORMS[form]
+    force(scheduler, params)
+    check(backend, program, reference, rows_for(scheduler, torch.randint(-999, -1, (19, length), dtype=torch.int32)))
+
+
+@on_kernel_backends
+def test_one_narrow_element_a_thread_is_held_for_two_passes(backend, force):
+    force(inner, inner.Params(1, 8, 1, rows=16))
+    check(backend, softmax, lambda x: [x.softmax(-1)], torch.randn(5, 7).half())
+
+
+@on_kernel_backends
+@pytest.mark.parametrize("form", INNER_OUTER)
+@pytest.mark.parametrize("rows", [2, 45])
+def test_reductions_both_ways(backend, force, form, rows):
+    params, length = INNER_OUTER[form]
+    force(inner_outer, params)
+    check(backend, both_ways, both_ways_reference, whole_numbers(rows, length), whole_numbers(rows, length))
+
+
+@on_kernel_backends
+@pytest.mark.parametrize("params", [pointwise.Params(1, 4), pointwise.Params(4, 2), pointwise.Params(8, 4)], ids=str)
+def test_unrolled_pointwise(backend, force, params):
+    force(pointwise, params)
+    inputs = misaligned(torch.randn(131, 67)), torch.randn(131, 67).bfloat16(), torch.randn(67)
+    check(backend, lambda ops, a, b, c: [ops.add(ops.mul(a, b), c)], lambda a, b, c: [a * b + c], *inputs)
+
+
+@on_kernel_backends
+@pytest.mark.parametrize("side", [32, 64])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
+@pytest.mark.parametrize("shape", [(1, 128, 72), (3, 67, 131)], ids=str)
+def test_transpose(backend, force, side, dtype, shape):
+    force(transpose, transpose.Params(side))
+    a, b = whole_numbers(*shape).to(dtype), misaligned(whole_numbers(*shape).to(dtype).mT).mT
+    check(backend, lambda ops, a, b: [ops.sub(a, b), ops.neg(b)], lambda a, b: [a - b, -b], a, b)
+
+
+@on_kernel_backends
+@pytest.mark.parametrize("form", ["inner three warps", "inner split", "outer split"])
+def test_wide_indices(backend, force, symbolic_rows, monkeypatch, form):
+    monkeypatch.setattr(Signature, "needs_wide_indices", lambda *_: True)
+    scheduler, params, length = FORMS[form]
+    force(scheduler, params)
+    inputs = [rows_for(scheduler, torch.randn(11, length))]
+    report = define(backend.define(), normalize, inputs).explain(backend.move_all(inputs))
+    assert all("index_t = i64" in kernel.source for kernel in report.kernels)
+    check(backend, normalize, normalized, *inputs, scale=1)
+
+
+@on_kernel_backends
+@pytest.mark.parametrize("dims", [dims for n in (1, 2, 3) for dims in itertools.combinations(range(3), n)], ids=str)
+def test_any_dims(backend, dims):
+    check(backend, lambda ops, x: softmax(ops, x, dims), lambda x: [softmax_over(x, dims)], torch.randn(13, 37, 22))
+
+
+def softmax_over(x, dims):
+    return (x - x.logsumexp(dims, keepdim=True)).exp()
+
+
+@on_kernel_backends
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_batch_norm_and_group_norm(backend, memory_format):
+    def group_norm(ops, x):
+        grouped = normalize(ops, ops.reshape(x, [5, 4, 3, 7, 9]), [2, 3, 4])[0]
+        return [ops.reshape(grouped, x.shape())]
+
+    x = (torch.randn(5, 12, 7, 9) + 3).contiguous(memory_format=memory_format)
+    check(backend, lambda ops, x: normalize(ops, x, [0, 2, 3]), lambda x: normalized(x, [0, 2, 3]), x, scale=3)
+    check(backend, group_norm, lambda x: [torch.nn.functional.group_norm(x, 4)], x, scale=3)
+
+
+@on_kernel_backends
+@pytest.mark.parametrize("block_rows", [1, 16])
+def test_block_quantization(backend, block_rows):
+    blocks = [48 // block_rows, block_rows, 3, 128]
+
+    def program(ops, x):
+        x = ops.reshape(x, blocks)
+        largest = ops.max(ops.abs(x), [1, 3], True)
+        return [ops.reshape(ops.cast(ops.div(x, largest), DataType.Float8_e4m3fn), [48, 384]), largest]
+
+    def reference(x):
+        largest = x.view(blocks).abs().amax((1, 3), keepdim=True)
+        return [(x.view(blocks) / largest).view(48, 384), largest]
+
+    check(backend, program, reference, torch.randn(48, 384).bfloat16())
+
+
+def compiled_for(capability, monkeypatch, program, *inputs):
+    monkeypatch.setattr(executor, "H100", replace(H100, name="another GPU", capability=capability))
+    return define(fusion.FusionDefinition(), program, inputs).explain(inputs, backend="cuda").kernels
+
+
+CAPABILITIES = [(8, 0), (8, 9), (10, 0), (12, 0)]
+ANY_GPU = ["inner three warps", "inner split", "outer held", "outer split"]
+
+
+@pytest.mark.parametrize(
+    ("capability", "form"),
+    [*itertools.product(CAPABILITIES, ANY_GPU), ((10, 0), "inner cluster"), ((12, 0), "inner cluster")],
+    ids=str,
+)
+def test_reductions_compile_for_other_gpus(force, monkeypatch, capability, form):
+    def program(ops, x):
+        return [ops.cast(softmax(ops, x)[0], DataType.Float8_e4m3fn)]
+
+    scheduler, params, length = FORMS[form]
+    force(scheduler, params)
+    kernels = compiled_for(capability, monkeypatch, program, rows_for(scheduler, torch.empty(37, length).bfloat16()))
+    assert kernels[0].scheduler == scheduler.NAME
+
+
+@pytest.mark.parametrize("capability", CAPABILITIES, ids=str)
+def test_the_other_schedulers_compile_for_other_gpus(monkeypatch, capability):
+    x = torch.empty(64, 64, dtype=torch.bfloat16)
+    for program, other, scheduler in (
+        (lambda ops, a, b: [ops.tanh(ops.add(a, b))], x, pointwise),
+        (lambda ops, a, b: [ops.add(a, b)], x.T, transpose),
+        (both_ways, x, inner_outer),
+    ):
+        assert compiled_for(capability, monkeypatch, program, x, other)[0].scheduler == scheduler.NAME
+
+
+@pytest.mark.parametrize("program", [lambda ops, x, _: softmax(ops, x), both_ways], ids=["inner", "inner_outer"])
+def test_a_long_row_needs_no_cluster_before_hopper(monkeypatch, program):
+    x = torch.empty(4, 1 << 17)
+    assert not any("CLUSTER" in kernel.source for kernel in compiled_for((8, 9), monkeypatch, program, x, x))
