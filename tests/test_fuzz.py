@@ -36,7 +36,12 @@ def check_program(seed, fd, execute, move_all=list):
         for got, wanted in tensors:
             tolerance = 0 if program.exact else 1e-8
             torch.testing.assert_close(
-                got.cpu(), wanted, rtol=tolerance, atol=tolerance, equal_nan=True, msg=f"at {sizes}: {{}}".format
+                got.cpu(),
+                wanted,
+                rtol=tolerance,
+                atol=tolerance,
+                equal_nan=True,
+                msg=f"at {[*sizes.values()]}: {{}}".format,
             )
         compared += 1
     return compared

@@ -156,7 +156,9 @@ class _Writer:
         for x, buffer in self.totals.items():
             if x not in domain.index or x.source not in domain.index or domain.axes_of(x.source) != everywhere:
                 raise _Unfit(f"the {x.op} of {format_type(x.source)} over dims {list(x.dims)} needs loops of its own")
-            if domain.axes_of(x) not in (domain.rows.index.variables, domain.columns.index.variables):
+            kept = [position for dim, position in enumerate(domain.index[x.source]) if dim not in x.dims]
+            in_line = flatten(kept, x.shape) is flatten(domain.index[x], x.shape)
+            if not in_line or domain.axes_of(x) not in (domain.rows.index.variables, domain.columns.index.variables):
                 raise _Unfit(f"the {x.op} over dims {list(x.dims)} reduces neither the rows nor the columns")
             value = self.inliner.element(x.source, domain.index[x.source])
             totals[domain.columns.index not in domain.axes_of(x)].append(

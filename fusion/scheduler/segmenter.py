@@ -116,7 +116,9 @@ class _Segmenter:
         in_memory: set[Tensor] = {x for x in graph.nodes if isinstance(x, Input)}
         for rank, root in enumerate(find_roots(graph, layouts, nbytes)):
             cone = list(topological([root], in_memory))
-            self._add(_Group([root], dict.fromkeys(x for x in cone if x in in_memory), len(cone), rank))
+            # A library reads the base of a view, even if the view is stored too.
+            reads = [library_operand(x, layouts) for x in root.tensors] if isinstance(root, Call) else cone
+            self._add(_Group([root], dict.fromkeys(x for x in reads if x in in_memory), len(cone), rank))
             in_memory.add(root)
         self.siblings: dict[Tensor, list[tuple[Tensor, Tensor]]] = {root: [] for root in self.owner}
         """For each root, the values that it reads, each with a nearby root that reads it too."""

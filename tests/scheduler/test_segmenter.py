@@ -261,3 +261,23 @@ def test_values_needed_at_ever_more_indices_are_stored(backend, function):
     with backend.define() as fd:
         fd.add_output(*function(fd.ops, fd.from_pytorch(inputs[0])))
     assert backend.run(fd, inputs)[0].equal(expected)
+
+
+@pytest.mark.parametrize("dims", [(1, 0), (0, 1), (2, 1), (1, 2)], ids=str)
+def test_sums_of_a_cube_with_equal_shapes_are_not_confused(backend, dims):
+    x = torch.randint(-9, 10, (6, 6, 6)).float()
+    with backend.define() as fd:
+        cube = fd.from_pytorch(x, static_sizes=True)
+        for dim in dims:
+            fd.add_output(fd.ops.sum(cube, [dim]))
+    assert [each.tolist() for each in backend.run(fd, [x])] == [x.sum(dim).tolist() for dim in dims]
+
+
+def test_a_library_reads_a_view_that_is_also_returned(backend):
+    x, weight = torch.randint(-3, 4, (6, 8)).float(), torch.randint(-3, 4, (4, 5)).float()
+    with backend.define() as fd:
+        view = fd.ops.reshape(fd.ops.neg(fd.from_pytorch(x, static_sizes=True)), [12, 4])
+        fd.add_output(view)
+        fd.add_output(fd.ops.matmul(view, fd.from_pytorch(weight)))
+    returned, product = backend.run(fd, [x, weight])
+    assert returned.equal(-x.view(12, 4)) and product.equal(-x.view(12, 4) @ weight)
