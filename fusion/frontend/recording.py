@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextvars
 import functools
+import itertools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
 from fusion.ir import Check, Graph, Output, Scalar
+from fusion.ir.generator import with_generator
 from fusion.ir.scalar import FALSE, TRUE
 from fusion.scheduler.manual import ManualSchedule
 
@@ -32,6 +34,8 @@ class Recording:
         self.checks: dict[Scalar, Check] = {}
         self.call: str | None = None
         """The name of the call that the user made, while it runs."""
+        self.draws = itertools.count()
+        """Numbers the random ops that draw from torch's generator."""
         self.schedule: ManualSchedule | None = None
 
     def manual(self) -> ManualSchedule:
@@ -53,7 +57,8 @@ class Recording:
 
     def graph(self) -> Graph:
         inputs = tuple(handle._value for handle in self.inputs)
-        return Graph(inputs, tuple(output for _, output in self.outputs()), tuple(self.checks.values()))
+        outputs = tuple(output for _, output in self.outputs())
+        return with_generator(Graph(inputs, outputs, tuple(self.checks.values())))
 
 
 CURRENT: contextvars.ContextVar[Recording] = contextvars.ContextVar("recording")

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from fusion.ir.dtypes import DataType
+from fusion.ir.generator import GENERATOR
 from fusion.ir.graph import Graph
 from fusion.ir.scalar import ONE, Scalar
 from fusion.ir.tensor import Input, Operand, Tensor
@@ -58,7 +59,7 @@ def op_name(x: Tensor) -> str:
 
 def format_graph(graph: Graph) -> str:
     """One line a value. Graphs that differ in anything but their checks, or their symbols' facts, print apart."""
-    names: dict[Tensor, str] = {each: f"t{number}" for number, each in enumerate(graph.nodes)}
+    names: dict[Operand, str] = {each: f"t{number}" for number, each in enumerate(_shown(graph.nodes))}
 
     def name(value: Operand) -> str:
         if isinstance(value, Tensor):
@@ -66,18 +67,23 @@ def format_graph(graph: Graph) -> str:
         plain = not value.is_constant or value.dtype in (DataType.Index, DataType.Float, DataType.Bool)
         return format_scalar(value) if plain else f"{value.dtype.name}({value.value!r})"
 
-    lines = [f"fusion({', '.join(f'{name(each)}: {format_type(each)}{_layout(each)}' for each in graph.inputs)}):"]
+    parameters = (f"{name(each)}: {format_type(each)}{_layout(each)}" for each in _shown(graph.inputs))
+    lines = [f"fusion({', '.join(parameters)}):"]
     for each in graph.nodes:
         if not isinstance(each, Input):
             fields = {field.name: getattr(each, field.name) for field in dataclasses.fields(each)[3:]}
             fields.pop("op", None)
             options = [f"{key}={value}" for key, value in fields.items() if value is not None and value is not False]
-            arguments = ", ".join([*map(name, each.operands), *options])
+            arguments = ", ".join([*map(name, _shown(each.operands)), *options])
             lines.append(f"  {name(each)}: {format_type(each)} = {op_name(each)}({arguments})")
     written = [output for output in graph.outputs if output.target is not None]
     lines += [f"  {name(graph.inputs[output.target or 0])} <- {name(output.value)}" for output in written]
     lines.append(f"  return {', '.join(name(output.value) for output in graph.outputs if output.returned)}".rstrip())
     return "\n".join(lines)
+
+
+def _shown(values: Iterable[Operand]) -> list[Operand]:
+    return [value for value in values if value not in GENERATOR]
 
 
 def _layout(value: Operand) -> str:

@@ -142,6 +142,17 @@ def apply_algebra(x: Tensor) -> Tensor | None:
     return None
 
 
+def scale_masks(x: Tensor) -> Tensor | None:
+    """Dropout's `a * mask * scale` needs one product: the mask can choose between the scale and zero."""
+    match x:
+        case Pointwise(op="mul", operands=(Pointwise(op="mul") as masked, Scalar(op="const") as scale)):
+            if x.dtype is DataType.Float and 0 < scale.value < math.inf and len(masked.tensors) == 2:
+                for a, mask in (masked.tensors, masked.tensors[::-1]):
+                    if isinstance(mask, Pointwise) and mask.op == "cast" and mask.source.dtype is DataType.Bool:
+                        return pointwise("mul", a, pointwise("where", mask.source, scale, constant(0, x.dtype)))
+    return None
+
+
 def _has_exact_reciprocal(divisor: Scalar) -> bool:
     if divisor.dtype not in (DataType.Float, DataType.Double):
         return False
@@ -159,4 +170,4 @@ _POWERS: dict[float, Callable[[Tensor], Tensor]] = {
     -2: lambda x: pointwise("div", constant(1, x.dtype), pointwise("mul", x, x)),
 }
 
-RULES = (fold_empty, fold_uniform, drop_identities, compose_movements, apply_algebra)
+RULES = (fold_empty, fold_uniform, drop_identities, compose_movements, apply_algebra, scale_masks)

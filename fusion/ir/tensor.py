@@ -143,6 +143,23 @@ class Full(Tensor):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Random(Tensor):
+    """Float or Double, uniform in [0, 1) or standard normal. The scalars are a seed and an offset.
+
+    An element depends only on those and on its row-major position, so it is the same wherever it is recomputed.
+    """
+
+    normal: bool
+    draw: int | None = None
+    """Its number among the ops that share torch's generator. This and their one 0-d operand add to the offset."""
+
+    @property
+    def lanes(self) -> int:
+        """How many elements share the 16 bytes of one Philox counter."""
+        return 16 // self.dtype.itemsize
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Copy(Tensor):
     """The same values. If it is stored, it has memory of its own."""
 

@@ -20,6 +20,7 @@ from fusion.ir.tensor import (
     Pad,
     Permute,
     Pointwise,
+    Random,
     Reduce,
     Reshape,
     Scatter,
@@ -65,7 +66,7 @@ def _broken_rules(x: Tensor) -> Iterator[str]:
         yield "an extent is not an Index"
     if isinstance(x, Pointwise):
         yield from _broken_pointwise_rules(x)
-    elif x.tensors and x.source.dtype is not x.dtype:
+    elif x.tensors and x.source.dtype is not x.dtype and not isinstance(x, Random):
         yield "the type changes without a cast"
     if not _has_valid_form(x):
         yield "its shape, dims or operands do not fit together"
@@ -113,6 +114,10 @@ def _has_valid_form(x: Tensor) -> bool:
             return x.op in REDUCTIONS and not x.dtype.is_narrow and _agree(kept, x.shape)
         case Full():
             return x.scalars[0].dtype is x.dtype
+        case Random():
+            integers = all(operand.dtype is DataType.Int for operand in x.operands) and len(x.scalars) == 2
+            offsets = [operand.rank for operand in x.tensors] == ([] if x.draw is None else [0])
+            return integers and offsets and x.dtype in (DataType.Float, DataType.Double)
         case Copy():
             return _agree(x.source.shape, x.shape) and (x.order is None or sorted(x.order) == list(range(x.rank)))
         case Call():

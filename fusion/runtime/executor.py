@@ -21,6 +21,7 @@ from fusion.backends.interface import KernelBackend
 from fusion.backends.nvfuser import NvFuserProgram
 from fusion.ir.binding import bind, common_device
 from fusion.ir.evaluate import Evaluator
+from fusion.ir.generator import count_draws, without_generator
 from fusion.ir.graph import Graph
 from fusion.ir.specialize import Specialization, Specializer
 from fusion.ir.tensor import Input
@@ -32,6 +33,7 @@ from fusion.runtime.outputs import simplify_keeping_copies
 from fusion.runtime.plan import Launch, Plan, make_plan
 from fusion.runtime.program import Program, build_program, manual_program
 from fusion.runtime.report import Report, report_graph, report_plan
+from fusion.runtime.seeding import placeholders, seeded
 from fusion.runtime.stats import COUNTS
 from fusion.runtime.whole_graph import graph_launcher
 from fusion.scheduler.device import H100, Device
@@ -46,7 +48,7 @@ Built = TypeVar("Built")
 
 @dataclass(frozen=True)
 class _Call:
-    """Arguments that have passed their checks."""
+    """Arguments that have passed their checks, then placeholders for any hidden ones."""
 
     arguments: Sequence[Any]
     evaluate: Evaluator
@@ -57,8 +59,9 @@ class _Call:
 class Executor:
     def __init__(self, graph: Graph, backend: str | None, manual: ManualSchedule | None = None) -> None:
         self._graph, self._backend, self._manual = graph, backend, manual
+        self._as_called, self._draws = without_generator(graph), count_draws(graph)
         self._specializer = Specializer(graph)
-        self._signature = signature_function(graph, self._specializer.shaping_inputs())
+        self._signature = signature_function(self._as_called, self._specializer.shaping_inputs())
         self._targets = [output.target for output in graph.outputs if output.target is not None]
         self._launchers: Bounded[Hashable, Launcher] = Bounded(512)
         self._programs: Bounded[Hashable, Any] = Bounded(64)
@@ -96,16 +99,19 @@ class Executor:
         return report_plan(call.backend, name, program, plan)
 
     def _check(self, arguments: Sequence[Any], requested: torch.device | None, backend: str | None) -> _Call:
-        evaluate = bind(self._graph, arguments)
+        evaluate = bind(self._as_called, arguments)
         device = common_device(arguments, requested)
         if device is None:
             # Only a 0-d CPU tensor that was declared to stand beside others says nothing of where to run.
-            on_cpu = any(isinstance(each, Input) and not each.on_host for each in self._graph.inputs)
+            on_cpu = any(isinstance(each, Input) and not each.on_host for each in self._as_called.inputs)
             on_gpu = torch.cuda.is_available() and (backend in ("cuda", "nvfuser") or (backend is None and not on_cpu))
             device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
         backend = backend or ("cuda" if device.type == "cuda" else "emulator" if self._manual else "aten")
         if self._manual and backend not in ("cuda", "emulator"):
             raise ScheduleError(f"a manual schedule needs the cuda or the emulator back end, not {backend}")
+        if self._draws:
+            arguments = (*arguments, *placeholders(device))
+            evaluate = bind(self._graph, arguments)
         return _Call(arguments, evaluate, device, backend)
 
     def _new_launcher(self, arguments: Sequence[Any], device: torch.device | None) -> Launcher:
@@ -121,6 +127,10 @@ class Executor:
             return self._launchers.put((self._signature(arguments), device), launcher)
 
     def _launcher(self, call: _Call) -> Launcher:
+        launcher = self._backend_launcher(call)
+        return seeded(launcher, self._draws, call.device) if self._draws else launcher
+
+    def _backend_launcher(self, call: _Call) -> Launcher:
         if call.backend == "aten":
             return graph_launcher(
                 functools.partial(evaluate_graph, self._graph), self._graph, call.evaluate, call.device

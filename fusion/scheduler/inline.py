@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Generator
 from typing import TypeAlias
 
 from fusion.ir.arithmetic import all_of, apply, cast, in_range
 from fusion.ir.dtypes import DataType
-from fusion.ir.index import less
+from fusion.ir.index import flatten, less
 from fusion.ir.movement import VIEWS, Index, source_index
-from fusion.ir.scalar import FALSE, TRUE, ZERO, Scalar, constant, walk
-from fusion.ir.tensor import Cat, Copy, Full, Gather, Iota, Pad, Pointwise, Tensor
+from fusion.ir.scalar import FALSE, TRUE, ZERO, Scalar, constant, node, walk
+from fusion.ir.tensor import Cat, Copy, Full, Gather, Iota, Pad, Pointwise, Random, Tensor
 from fusion.scheduler.schedule import checked, intrinsic
 
 Element: TypeAlias = tuple[Tensor, Index, Scalar]
@@ -75,6 +76,8 @@ class Inliner:
                 return self._scalar(x.scalars[0])
             case Iota():
                 return cast(index[0], x.dtype)
+            case Random():
+                return (yield from self._expand_random(x, index))
             case Pointwise():
                 args = []
                 for operand in x.operands:
@@ -97,6 +100,17 @@ class Inliner:
                 # The source may be the same all along that dim, and a bad index is an error even so.
                 return value if position in walk([value]) else intrinsic("first", value, position)
         raise AssertionError(f"{x} has no elementwise form")
+
+    def _expand_random(self, x: Random, index: Index) -> Steps:
+        seed, offset = map(self._scalar, x.scalars)
+        if x.draw:
+            offset = apply("add", offset, constant(x.draw, offset.dtype))
+        if x.tensors:
+            offset = apply("add", offset, (yield x.source, (), TRUE))
+        # Dividing here lets index arithmetic show the compiler which elements of a vector share a counter.
+        position = flatten(index, x.shape)
+        function = f"{'normal' if x.normal else 'uniform'}<{x.dtype.c_name}>"
+        return node("intrinsic", (seed, offset, position // x.lanes, position % x.lanes), x.dtype, function)
 
     def _expand_cat(self, x: Cat, index: Index, guard: Scalar) -> Steps:
         choices, start = [], ZERO
@@ -124,5 +138,28 @@ def _pointwise(x: Pointwise, args: list[Scalar]) -> Scalar:
         return apply("where", *args)
     if x.rounded:
         return intrinsic("rounded_product", *args)
+    if (shorter := _random_mask(x.op, args) or _tanh_plus_one(x.op, args)) is not None:
+        return shorter
     wide = (cast(arg, arg.dtype.compute_type) for arg in args)
     return cast(apply(x.op, *wide, approximate=x.approximate), x.dtype)
+
+
+def _random_mask(op: str, args: list[Scalar]) -> Scalar | None:
+    """A uniform number that is compared with a fixed bound need never become a float."""
+    function = {"lt": "uniform_below", "gt": "uniform_above"}.get(op)
+    if function is None or args[0].op != "intrinsic" or args[0].attr != "uniform<float>" or args[1].variables:
+        return None
+    return node("intrinsic", (*args[0].args, args[1]), DataType.Bool, function)
+
+
+def _tanh_plus_one(op: str, args: list[Scalar]) -> Scalar | None:
+    """GELU's `tanh(y) + 1` as `2 / (1 + exp(-2 * y))`, which takes a third of the instructions and does not cancel."""
+    one, half = constant(1, DataType.Float), constant(0.5, DataType.Float)
+    tanh = next((arg for arg in args if arg.op == "tanh" and arg.attr == "approximate"), None)
+    if op != "add" or tanh is None or one not in args:
+        return None
+    y, rate = tanh.args[0], -2 * math.log2(math.e)
+    if y.op == "mul" and y.args[1].is_constant and 2**-64 < abs(y.args[1].value) < 2**64:
+        y, rate = y.args[0], rate * y.args[1].value
+    exponent = apply("sub", apply("mul", y, constant(rate, y.dtype)), one)
+    return intrinsic("rcp_approx", apply("add", intrinsic("exp2_approx", exponent), half))

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fusion.backends.aten import unsigned
+from fusion.backends.aten import random, unsigned
 from fusion.backends.outputs import with_own_memory
 from fusion.ir import tensor as ir
 from fusion.ir.dtypes import DataType
@@ -66,6 +66,9 @@ def _compute(x: ir.Tensor, tensors: list[torch.Tensor], evaluate: Evaluator, dev
             return torch.arange(shape[0], device=device).to(x.dtype.torch_dtype)
         case ir.Full():
             return _full(shape, scalars[0], x.dtype, device)
+        case ir.Random():
+            offset = _full((), scalars[1] + (x.draw or 0), DataType.Int, device)
+            return random.draw(x, shape, scalars[0], sum(tensors, offset))
         case ir.Pad():
             return _pad(tensors[0], scalars[1:], _full(shape, scalars[0], x.dtype, device))
         case ir.Call():

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from fusion.ir import primitives
-from fusion.ir.arithmetic import cast
+from fusion.ir.arithmetic import apply, cast
 from fusion.ir.dtypes import DataType
 from fusion.ir.graph import Graph
 from fusion.ir.movement import reshape_groups
@@ -21,6 +21,7 @@ from fusion.ir.tensor import (
     Input,
     Permute,
     Pointwise,
+    Random,
     Reduce,
     Reshape,
     Scatter,
@@ -49,6 +50,18 @@ def _skip_empty_operands(x: Tensor) -> Tensor:
         case Call():
             return primitives.full(x.shape, constant(0, x.dtype))
     raise RuntimeError(f"every index is out of range: {x} reads {x.source}, which is empty")
+
+
+def with_host_offsets(graph: Graph) -> Graph:
+    """nvFuser's offsets are scalars. The part of ours that is in device memory is zero except under graph capture."""
+
+    def rewrite(x: Tensor) -> Tensor:
+        if not isinstance(x, Random) or x.draw is None:
+            return x
+        seed, offset = x.scalars
+        return replace(x, operands=(seed, apply("add", offset, constant(x.draw, offset.dtype))), draw=None)
+
+    return graph.rewritten(rewrite)
 
 
 def without_expanded_reductions(graph: Graph) -> Graph:

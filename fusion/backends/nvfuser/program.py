@@ -14,12 +14,14 @@ from fusion.backends.aten import evaluate_graph
 from fusion.backends.nvfuser.prepare import (
     is_empty,
     with_checked_indices,
+    with_host_offsets,
     without_empty_operands,
     without_expanded_reductions,
 )
 from fusion.backends.nvfuser.stage import Stage
 from fusion.backends.outputs import is_view_of_input, with_own_memory
 from fusion.ir.evaluate import Evaluator
+from fusion.ir.generator import count_draws
 from fusion.ir.graph import Graph, Output
 from fusion.ir.tensor import Copy, Tensor
 
@@ -47,7 +49,9 @@ class NvFuserProgram:
     def __init__(self, graph: Graph, module: ModuleType | None = None) -> None:
         self._module = module or load_nvfuser()
         self._declared = graph
-        self._graph, self._checks = with_checked_indices(without_expanded_reductions(without_empty_operands(graph)))
+        self._draws = count_draws(graph)
+        prepared = without_expanded_reductions(without_empty_operands(with_host_offsets(graph)))
+        self._graph, self._checks = with_checked_indices(prepared)
         values = dict.fromkeys(output.value for output in self._graph.outputs)
         # Views of inputs and empty tensors take no computing.
         free = [x for x in values if is_view_of_input(x) or is_empty(x)]
@@ -59,6 +63,11 @@ class NvFuserProgram:
         """One tensor for each of the graph's outputs. In-place outputs are left to the caller."""
         if device.type != "cuda" and self._module.__name__ == _PACKAGE:
             raise RuntimeError(f"the nvfuser back end runs only on CUDA tensors, but the inputs are on {device}")
+        if self._draws and device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                "the nvfuser back end cannot draw random numbers under CUDA graph capture, as every replay would "
+                "repeat them; the cuda back end can"
+            )
         values = self._compute(dict(zip(self._graph.inputs, arguments, strict=True)), evaluate, device)
         if self._free.outputs:
             free = (output.value for output in self._free.outputs)

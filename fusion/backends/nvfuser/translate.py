@@ -140,6 +140,13 @@ class _Recorder:
             case ir.Full():
                 dtype = DataType.Float if x.dtype.is_narrow else _HELD_AS.get(x.dtype, x.dtype)
                 return self.ops.full(self.extents(x.shape), self.scalar(x.scalars[0]), self.type(dtype))
+            case ir.Random():
+                zero, one = (self.scalar(constant(number, DataType.Double)) for number in (0, 1))
+                seed, offset = map(self.scalar, x.scalars)
+                draw = self.ops.normal if x.normal else self.ops.uniform
+                return draw(
+                    zero, one, self.extents(x.shape), rng_seed=seed, rng_offset=offset, dtype=self.type(x.dtype)
+                )
             case ir.Copy():
                 copied = (self.ops.segment_set if x.boundary else self.ops.set)(self.tensors[x.source])
                 return self.ops.stride_order(copied, _stride_order(x.order)) if x.order else copied

@@ -27,6 +27,7 @@ from fusion.frontend.ops.elementwise import (
 from fusion.frontend.ops.factories import full, iota
 from fusion.frontend.ops.indexing import embedding_fwd, gather, index_select, scatter, select, take_along_axis
 from fusion.frontend.ops.products import linear, matmul
+from fusion.frontend.ops.random import normal, rand_like, randn_like, uniform
 from fusion.frontend.ops.reductions import max, min, prod, sum, var, var_mean, welford
 from fusion.frontend.ops.shapes import (
     broadcast,
@@ -67,9 +68,12 @@ __all__ = [
     "max",
     "min",
     "mod",
+    "normal",
     "pad",
     "permute",
     "prod",
+    "rand_like",
+    "randn_like",
     "real",
     "reciprocal",
     "relu",
@@ -89,6 +93,7 @@ __all__ = [
     "threshold",
     "triu",
     "truediv",
+    "uniform",
     "var",
     "var_mean",
     "welford",

@@ -6,4 +6,5 @@
 #include "arithmetic.cuh"
 #include "memory.cuh"
 #include "numbers.cuh"
+#include "random.cuh"
 #include "reduce.cuh"
