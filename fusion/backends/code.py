@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from fusion.backends.table import Table
+
 
 @dataclass(frozen=True)
 class KernelCode:
@@ -10,11 +12,13 @@ class KernelCode:
     name: str
     source: str
     parameters: str
-    """One `struct` format character a parameter: `P` for a tensor, else one of `?iqQfd`."""
+    """One `struct` format character a parameter: `P` for a tensor, else one of `?iqQfd`. A table is an `s`."""
     block: tuple[int, int, int]
     cluster: int = 1
     """Blocks in a cluster, along the grid's x dimension."""
     shared_bytes: int = 0
+    table: Table | None = None
+    """The layout of its one parameter, if it runs many jobs."""
 
 
 class CompileError(RuntimeError):

@@ -19,7 +19,10 @@ Cached: TypeAlias = Callable[[str, Callable[[], bytes]], bytes]
 
 class LoadedKernel(Protocol):
     def prepare(self, grid: Grid, sizes: Sequence[int]) -> Launch:
-        """Fixes all that does not change from call to call: the grid, and the parameters after the values."""
+        """Fixes all that does not change from call to call: the grid, and the parameters after the values.
+
+        A kernel with a table takes the arguments of all its jobs, here and at launch, in the order of its columns.
+        """
 
 
 class KernelBackend(Protocol):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -12,20 +12,34 @@ from fusion.runtime.launcher import Launcher
 
 def guard_writes(launcher: Launcher, targets: Sequence[int], arguments: Sequence[Any], on_copies: Launcher) -> Launcher:
     """A launcher that takes `on_copies` whenever a tensor that it writes may share memory with another."""
-    spans = [(slot, _span_bytes(x), slot in targets) for slot, x in enumerate(arguments) if isinstance(x, torch.Tensor)]
+    spans = {slot: _span_bytes(x) for slot, x in enumerate(arguments) if isinstance(x, torch.Tensor) and x.numel()}
+    slots, sizes, is_target = list(spans), list(spans.values()), [*map(set(targets).__contains__, spans)]
+    data_ptr = torch.Tensor.data_ptr
+    known_apart: list[int] = []
 
     def run(given: Sequence[Any]) -> list[torch.Tensor]:
-        end = written_end = 0
-        for start, size, written in sorted([(given[slot].data_ptr(), size, w) for slot, size, w in spans if size]):
-            if start < (end if written else written_end):
+        nonlocal known_apart
+        starts = [data_ptr(given[slot]) for slot in slots]
+        if starts != known_apart:  # What is updated in place tends to stay where it is, call after call.
+            if _overlap(zip(starts, sizes, is_target, strict=True)):
                 return on_copies(given)
-            end = max(end, start + size)
-            written_end = start + size if written else written_end
+            known_apart = starts
         results = launcher(given)
         torch.autograd.graph.increment_version([given[slot] for slot in targets])
         return results
 
     return run
+
+
+def _overlap(spans: Iterable[tuple[int, int, bool]]) -> bool:
+    """Whether a span that is written meets another. Each is a start, a size, and whether it is written."""
+    end = written_end = 0
+    for start, size, written in sorted(spans):
+        if start < (end if written else written_end):
+            return True
+        end = max(end, start + size)
+        written_end = start + size if written else written_end
+    return False
 
 
 def through_copies(run: Launcher, targets: Sequence[int]) -> Launcher:

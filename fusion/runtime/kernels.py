@@ -34,15 +34,24 @@ class Lowered:
         self.scheduler, self.schedule = scheduler, schedule
         self.kernel = lower(schedule)
         self.signature = signature_of(self.kernel)
-        self._code: dict[bool, KernelCode] = {}
+        self._code: dict[tuple[bool, int | None], KernelCode] = {}
 
     def code(self, sizes: Evaluator) -> KernelCode:
-        wide = self.signature.needs_wide_indices(sizes)
-        if wide not in self._code:
-            name = f"fusion_{self.scheduler}_{short_name(self.schedule)}"
+        return self._printed(self.signature.needs_wide_indices(sizes), None)
+
+    def batch_code(self, jobs: Iterable[Evaluator], capacity: int) -> KernelCode:
+        """The code that runs jobs of these sizes, up to `capacity` of them in a launch."""
+        return self._printed(any(map(self.signature.needs_wide_indices, jobs)), capacity)
+
+    def _printed(self, wide: bool, capacity: int | None) -> KernelCode:
+        if (wide, capacity) not in self._code:
+            name = f"fusion_{'batched_' * (capacity is not None)}{self.scheduler}_{short_name(self.schedule)}"
             comment = f"{describe(self.schedule)}\nSchedule ({self.scheduler}): {self.schedule.summary}."
-            self._code[wide] = print_kernel(self.kernel, self.signature, name, comment, wide_indices=wide)
-        return self._code[wide]
+            comment += f" One launch runs up to {capacity} independent jobs." * (capacity is not None)
+            self._code[wide, capacity] = print_kernel(
+                self.kernel, self.signature, name, comment, wide_indices=wide, capacity=capacity
+            )
+        return self._code[wide, capacity]
 
 
 def kernels_for(formulas: Formulas, sizes: Evaluator, device: Device) -> Iterator[Lowered]:

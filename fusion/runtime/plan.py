@@ -4,24 +4,28 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import torch
 
 from fusion.backends.code import KernelCode
 from fusion.backends.interface import Grid
+from fusion.backends.table import capacity_for
 from fusion.ir.dtypes import DataType
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.layout import as_view
 from fusion.ir.scalar import Scalar
 from fusion.ir.tensor import Call, Tensor
+from fusion.runtime.batching import LENGTH, Batch, batched
 from fusion.runtime.kernels import Lowered, kernels_for
 from fusion.runtime.program import Fused, Program
 from fusion.scheduler.device import Device
 from fusion.scheduler.schedule import Buffer, Schedule
 from fusion.scheduler.segmenter import library_operand
+
+Cell = TypeVar("Cell")
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,8 @@ class Launch:
     """The run-time scalars, in terms of the graph's symbols."""
     sizes: tuple[int, ...]
     bytes_moved: int
+    jobs: int = 1
+    """If its code has a table, `slots`, `values` and `sizes` list that table's columns, each this long."""
 
 
 @dataclass(frozen=True)
@@ -80,9 +86,11 @@ class Plan:
 
 def make_plan(program: Program, evaluate: Evaluator, device: Device) -> Plan:
     planner = _Planner(program, evaluate, device)
-    for step in program.steps:
+    for step in batched(program, lambda x: evaluate(x.numel) * x.dtype.itemsize):
         if isinstance(step, Call):
             planner.call(step)
+        elif isinstance(step, Batch):
+            planner.batch(step)
         else:
             planner.fused(step)
     results = tuple(planner.view(result.value, result.base) for result in program.results)
@@ -126,9 +134,47 @@ class _Planner:
         self.steps.append(Library(self.slots[x], x.op, operands))
 
     def fused(self, step: Fused) -> None:
-        scalars, tensors = step.interface.scalars, step.interface.tensors
-        sizes = Evaluator((name, self.evaluate(size)) for name, size in scalars.items() if name.dtype is DataType.Index)
+        sizes = self.sizes(step)
+        manual = isinstance(step.work, Schedule)
+        kernels = [_lower_manual(step.work)] if manual else kernels_for(step.work, sizes, self.device)  # type: ignore[arg-type]
         workspaces: dict[Buffer, int] = {}
+        for kernel in kernels:
+            self.steps.append(self.launch(step, kernel, kernel.code(sizes), sizes, workspaces))
+        self.settle(step)
+
+    def batch(self, batch: Batch) -> None:
+        sizes = [self.sizes(job) for job in batch.jobs]
+        for job, own in zip(batch.jobs, sizes, strict=True):
+            own.bind(LENGTH, own(job.work.rows.extent))  # type: ignore[union-attr]
+        together = Evaluator(sizes[0].symbols() | {LENGTH: sum(own(LENGTH) for own in sizes)})
+        (kernel,) = kernels_for(batch.formulas, together, self.device)
+        signature = kernel.signature
+        capacity = capacity_for(len(sizes), len(signature.tensors) + len(signature.values) + len(signature.sizes))
+        if capacity is None:
+            for job in batch.jobs:
+                self.fused(job)
+            return
+        code = kernel.batch_code(sizes, capacity)
+        jobs = list(zip(batch.jobs, sizes, strict=True))
+        for start in range(0, len(jobs), capacity):
+            launches = [self.launch(job, kernel, code, own, {}) for job, own in jobs[start : start + capacity]]
+            self.steps.append(_side_by_side(launches))
+        for job in batch.jobs:
+            self.settle(job)
+
+    def sizes(self, step: Fused) -> Evaluator:
+        scalars = step.interface.scalars.items()
+        return Evaluator((name, self.evaluate(size)) for name, size in scalars if name.dtype is DataType.Index)
+
+    def settle(self, step: Fused) -> None:
+        """Notes where the values that it wrote in place now are."""
+        self.slots.update((x, self.slots[home]) for x, home in step.in_place.items())
+
+    def launch(
+        self, step: Fused, kernel: Lowered, code: KernelCode, sizes: Evaluator, workspaces: dict[Buffer, int]
+    ) -> Launch:
+        """Allocates what the kernel needs."""
+        scalars, tensors, signature = step.interface.scalars, step.interface.tensors, kernel.signature
 
         def slot(buffer: Buffer) -> int:
             if buffer.name in tensors:
@@ -141,20 +187,28 @@ class _Planner:
             elements = sizes(buffer.size)
             return min(elements, self.evaluate(tensors[buffer.name].numel)) if buffer.name in tensors else int(elements)
 
-        manual = isinstance(step.work, Schedule)
-        for kernel in [_lower_manual(step.work)] if manual else kernels_for(step.work, sizes, self.device):  # type: ignore[arg-type]
-            signature = kernel.signature
-            x, y, z = sizes.all(signature.grid)
-            slots, values = tuple(map(slot, signature.tensors)), tuple(scalars[name] for name in signature.values)
-            points = max(sizes(stage.nest.volume) for stage in kernel.schedule.stages)
-            moved = sum(
-                min(footprint(buffer), points) * buffer.dtype.itemsize
-                for buffer in (*signature.read, *signature.written)
-            )
-            self.steps.append(
-                Launch(kernel, kernel.code(sizes), (x, y, z), slots, values, sizes.all(signature.sizes), moved)
-            )
-        self.slots.update((x, self.slots[home]) for x, home in step.in_place.items())
+        x, y, z = sizes.all(signature.grid)
+        slots, values = tuple(map(slot, signature.tensors)), tuple(scalars[name] for name in signature.values)
+        points = max(sizes(stage.nest.volume) for stage in kernel.schedule.stages)
+        moved = sum(
+            min(footprint(buffer), points) * buffer.dtype.itemsize for buffer in (*signature.read, *signature.written)
+        )
+        return Launch(kernel, code, (x, y, z), slots, values, sizes.all(signature.sizes), moved)
+
+
+def _side_by_side(jobs: Sequence[Launch]) -> Launch:
+    """One launch in which the blocks of each job follow those of the job before."""
+    assert all(job.grid[1:] == (1, 1) for job in jobs)
+    *first_blocks, blocks = itertools.accumulate((job.grid[0] for job in jobs), initial=0)
+    slots = _by_column([job.slots for job in jobs])
+    values = _by_column([job.values for job in jobs])
+    sizes = (*_by_column([job.sizes for job in jobs]), *first_blocks)
+    moved = sum(job.bytes_moved for job in jobs)
+    return Launch(jobs[0].kernel, jobs[0].code, (blocks, 1, 1), slots, values, sizes, moved, len(jobs))
+
+
+def _by_column(rows: Sequence[tuple[Cell, ...]]) -> tuple[Cell, ...]:
+    return tuple(itertools.chain.from_iterable(zip(*rows, strict=True)))
 
 
 def _with_frees(steps: list[Step], results: set[int], inputs: int) -> Iterator[Step]:

@@ -14,7 +14,7 @@ from fusion.ir.layout import Layouts
 from fusion.ir.precision import mark_precision
 from fusion.ir.scalar import ZERO
 from fusion.ir.specialize import Specialization
-from fusion.ir.tensor import Call, Input, Tensor
+from fusion.ir.tensor import Broadcast, Call, Copy, Input, Pointwise, Tensor
 from fusion.runtime.outputs import Result, optimize, required_order
 from fusion.scheduler.formulas import Formulas, Interface, formulate
 from fusion.scheduler.manual import ManualSchedule
@@ -56,6 +56,8 @@ def build_program(specialized: Graph, sizes: Evaluator) -> Program:
         )
 
     def accept(segment: Segment) -> Rejection | None:
+        if _is_elementwise(segment):
+            return None
         step = _fuse(segment, layouts, thrifty=True)
         return step if isinstance(step, Rejection) else None
 
@@ -82,6 +84,13 @@ def manual_program(manual: ManualSchedule, specialization: Specialization, sizes
             steps.append(_write_back(output.value, home, layouts))
         results += [Result(home, home)] * output.returned
     return Program(graph, layouts, steps, results)
+
+
+def _is_elementwise(segment: Segment) -> bool:
+    """Whether it is plainly one loop over tensors of one shape. Writing formulas to find that out takes far longer."""
+    return len({x.shape for x in segment.writes}) == 1 and all(
+        isinstance(x, Pointwise | Copy) or (isinstance(x, Broadcast) and x.source.rank == 0) for x in segment.computed
+    )
 
 
 def _fuse(segment: Segment, layouts: Layouts, *, thrifty: bool = False) -> Fused | Rejection:

@@ -23,6 +23,8 @@ class KernelReport:
     block: tuple[int, int, int]
     bytes_moved: int
     """Each tensor that it reads and each that it writes, once."""
+    jobs: int = 1
+    """How many independent segments share the launch."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,7 @@ def report_plan(backend: str, device: str, program: Program, plan: Plan) -> Repo
             x.grid,
             x.code.block,
             x.bytes_moved,
+            x.jobs,
         )
         for x in plan.launches
     )
@@ -95,7 +98,8 @@ def _lines(step: Step) -> Iterator[str]:
         case Free(slot):
             yield f"free x{slot}"
         case Launch():
-            yield f"launch {step.code.name}({_slots(step.slots)})"
+            others = f" and {_counted(step.jobs - 1, 'more job')}" * (step.jobs > 1)
+            yield f"launch {step.code.name}({_slots(step.slots[:: step.jobs])}){others}"
             yield f"    {step.kernel.schedule.summary}"
             blocks, threads = _counted(math.prod(step.grid), "block"), _counted(math.prod(step.code.block), "thread")
             yield f"    {blocks} of {threads}, moving {step.bytes_moved:,} bytes"

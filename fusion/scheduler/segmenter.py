@@ -28,6 +28,8 @@ MAX_TENSORS = 64
 """Limits on what merging may put in one kernel. They keep segmenting near linear and the kernels quick to compile."""
 SIBLING_REACH = 4
 """Of the roots that read one value, each is offered this many of those before it, and of those after it."""
+TINY_BYTES = 1024
+"""A broadcast value no larger than this stays in the cache, and is no reason to join those that read it."""
 
 
 @dataclass(frozen=True)
@@ -168,10 +170,15 @@ class _Segmenter:
     def _neighbours(self, group: _Group) -> Iterator[_Group]:
         """Its producers and consumers, and the nearest siblings with which it shares a sizeable input."""
         found = dict.fromkeys(nx.all_neighbors(self.order, group))
-        largest = max(map(self.nbytes, (*group.reads, *group.roots)))
+        largest = max((*group.roots, *group.reads), key=self.nbytes)
         for root in group.roots:
-            found.update((self.owner[other], None) for x, other in self.siblings[root] if 8 * self.nbytes(x) >= largest)
+            found.update((self.owner[other], None) for x, other in self.siblings[root] if self._is_sizeable(x, largest))
         return (other for other in found if other is not group)
+
+    def _is_sizeable(self, x: Tensor, largest: Tensor) -> bool:
+        if self.nbytes(x) <= TINY_BYTES:
+            return x.numel is largest.numel and (x.rank > 0 or largest.rank == 0)
+        return 8 * self.nbytes(x) >= self.nbytes(largest)
 
     def _saving(self, first: _Group, second: _Group) -> int:
         """The bytes that need not be read or written if the two are one kernel."""

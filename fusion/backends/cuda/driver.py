@@ -38,12 +38,10 @@ class CudaKernel:
         self.prepare(grid, ())((), [each.data_ptr() if isinstance(each, torch.Tensor) else each for each in arguments])
 
     def prepare(self, grid: Grid, sizes: Sequence[int]) -> Launch:
-        formats = self.code.parameters
-        buffer = ctypes.create_string_buffer(struct.calcsize(formats) + 1)
-        struct.pack_into(formats, buffer, 0, *itertools.repeat(0, len(formats) - len(sizes)), *sizes)
-        offsets = (struct.calcsize(formats[: n + 1]) - struct.calcsize(formats[n]) for n in range(len(formats)))
-        pointers = (ctypes.c_void_p * len(formats))(*(ctypes.addressof(buffer) + offset for offset in offsets))
-        fill = functools.partial(struct.Struct(formats[: len(formats) - len(sizes)]).pack_into, buffer, 0)
+        template, refill, offsets = _argument_layout(self.code, sizes)
+        buffer = ctypes.create_string_buffer(template)
+        pointers = (ctypes.c_void_p * len(offsets))(*(ctypes.addressof(buffer) + offset for offset in offsets))
+        fill = functools.partial(struct.Struct(refill).pack_into, buffer, 0)
         geometry = (self._function, *grid, *self.code.block, self.code.shared_bytes)
         start = functools.partial(_driver().cuLaunchKernel, *geometry)
         device, name, data_ptr, lock = self.device, self.code.name, torch.Tensor.data_ptr, threading.Lock()
@@ -57,6 +55,15 @@ class CudaKernel:
                         _check(f"launching {name}", start(current_stream(device), ctypes.addressof(pointers), 0)[0])
 
         return launch
+
+
+def _argument_layout(code: KernelCode, sizes: Sequence[int]) -> tuple[bytes, str, list[int]]:
+    """The arguments with only the sizes filled in, the format that writes the others, and where each starts."""
+    if code.table is not None:
+        return *code.table.template(sizes), [0]
+    formats, varying = code.parameters, len(code.parameters) - len(sizes)
+    offsets = [struct.calcsize(formats[: n + 1]) - struct.calcsize(formats[n]) for n in range(len(formats))]
+    return struct.pack(formats, *itertools.repeat(0, varying), *sizes), formats[:varying], offsets
 
 
 @contextmanager

@@ -7,9 +7,11 @@ import math
 import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from fusion.backends.code import KernelCode
 from fusion.backends.cuda.expressions import Expressions, is_plain_variable
+from fusion.backends.table import Table
 from fusion.ir.dtypes import DataType
 from fusion.ir.layout import VECTOR_BYTES
 from fusion.ir.scalar import Scalar, walk
@@ -23,7 +25,6 @@ _BUILTINS = {
     ParallelType.block_x: "threadIdx.x",
     ParallelType.block_y: "threadIdx.y",
     ParallelType.block_z: "threadIdx.z",
-    ParallelType.grid_x: "blockIdx.x",
     ParallelType.grid_y: "blockIdx.y",
     ParallelType.grid_z: "blockIdx.z",
 }
@@ -31,29 +32,51 @@ _SHORT_LOOP = 32
 _LOOP_NAMES = {ParallelType.serial: "i", ParallelType.unroll: "u", ParallelType.unswitch: "u"}
 
 
-def print_kernel(kernel: Kernel, signature: Signature, name: str, comment: str, *, wide_indices: bool) -> KernelCode:
+def print_kernel(
+    kernel: Kernel, signature: Signature, name: str, comment: str, *, wide_indices: bool, capacity: int | None = None
+) -> KernelCode:
+    """With a `capacity`, the kernel runs up to that many jobs, and takes a table of their arguments."""
     printer = _Printer()
     x, y, z = (int(kernel.extent(dimension).value) for dimension in THREADS)
     cluster = int(kernel.extent(ParallelType.cluster).value)
     index_type = "i64" if wide_indices else "i32"
-    scalar_parameters = (*signature.values, *signature.sizes)
-    parameters = [
-        f"Global<{'' if buffer in signature.written else 'const '}{buffer.dtype.c_name}> {buffer.name}"
-        for buffer in signature.tensors
-    ] + [f"{symbol.dtype.c_name} {symbol.name}" for symbol in scalar_parameters]
+    parameters = list(_parameters(signature, index_type))
+    declared = [f"{each.type} {each.name}" for each in parameters]
+    attributes = f"KERNEL({x * y * z}, {kernel.schedule.min_blocks})" + f" CLUSTER({cluster})" * (cluster > 1)
 
     printer.lines += [f"// {line}" for paragraph in comment.splitlines() for line in textwrap.wrap(paragraph, 117)]
-    printer.lines += ['#include "prelude.cuh"', f"using index_t = {index_type};", ""]
-    printer.line(f"KERNEL({x * y * z}, {kernel.schedule.min_blocks})" + f" CLUSTER({cluster})" * (cluster > 1))
-    with printer.scope(f"void {name}({', '.join(parameters)})"):
-        printer.launch_indices(kernel, cluster)
+    printer.lines += ['#include "prelude.cuh"', *['#include "jobs.cuh"'] * (capacity is not None)]
+    printer.lines += [f"using index_t = {index_type};", ""]
+    if capacity is None:
+        printer.line(attributes)
+        header, block_index = f"void {name}({', '.join(declared)})", "blockIdx.x"
+    else:
+        header, block_index = f"INLINE void run_job({', '.join(['u32 block', *declared])})", "block"
+    with printer.scope(header):
+        printer.launch_indices(kernel, cluster, block_index)
         shared_bytes = printer.shared_memory(signature.shared)
         printer.block(kernel.body)
-    formats = (
-        _FORMATS[index_type if each.dtype is DataType.Index else each.dtype.c_name] for each in scalar_parameters
-    )
-    source = "\n".join([*printer.lines, ""])
-    return KernelCode(name, source, "P" * len(signature.tensors) + "".join(formats), (x, y, z), cluster, shared_bytes)
+    formats, table = "".join(each.format for each in parameters), None
+    if capacity is not None:
+        printer.job_kernel(attributes, name, parameters, capacity)
+        names = (*(each.name for each in parameters), "first_block")
+        formats, table = "s", Table(capacity, names, f"{formats}I", fixed=len(signature.sizes) + 1)
+    return KernelCode(name, "\n".join([*printer.lines, ""]), formats, (x, y, z), cluster, shared_bytes, table)
+
+
+class _Parameter(NamedTuple):
+    type: str
+    name: str
+    format: str
+
+
+def _parameters(signature: Signature, index_type: str) -> Iterator[_Parameter]:
+    for buffer in signature.tensors:
+        element = f"{'' if buffer in signature.written else 'const '}{buffer.dtype.c_name}"
+        yield _Parameter(f"Global<{element}>", buffer.name, "P")
+    for symbol in (*signature.values, *signature.sizes):
+        c_name = symbol.dtype.c_name
+        yield _Parameter(c_name, symbol.name, _FORMATS[index_type if symbol.dtype is DataType.Index else c_name])
 
 
 class _Printer:
@@ -67,12 +90,12 @@ class _Printer:
         self.lines.append("  " * self.depth + text)
 
     @contextmanager
-    def scope(self, header: str) -> Iterator[None]:
+    def scope(self, header: str, end: str = "}") -> Iterator[None]:
         self.line(f"{header} {{")
         self.depth += 1
         yield
         self.depth -= 1
-        self.line("}")
+        self.line(end)
 
     def temporary(self, dtype: DataType, text: str) -> str:
         name = f"t{next(self.temporaries)}"
@@ -82,15 +105,29 @@ class _Printer:
     def expressions(self, *roots: Scalar) -> Expressions:
         return Expressions(roots, self.indices, self.temporary)
 
-    def launch_indices(self, kernel: Kernel, cluster: int) -> None:
+    def job_kernel(self, attributes: str, name: str, parameters: list[_Parameter], capacity: int) -> None:
+        """The entry point, in which a block finds its job and calls `run_job` on that row of the table."""
+        self.line("")
+        with self.scope("struct Jobs", end="};"):
+            for each in parameters:
+                self.line(f"{each.type} {each.name}[{capacity}];")
+            self.line(f"u32 first_block[{capacity}];")
+        self.lines += ["", attributes]
+        cells = (
+            ("in_global_memory({})" if x.format == "P" else "{}").format(f"jobs.{x.name}[job]") for x in parameters
+        )
+        with self.scope(f"void {name}(GRID_CONSTANT(Jobs) jobs)"):
+            self.line("const int job = find_job(jobs.first_block, blockIdx.x);")
+            self.line(",\n          ".join(["run_job(blockIdx.x - jobs.first_block[job]", *cells]) + ");")
+
+    def launch_indices(self, kernel: Kernel, cluster: int, block: str) -> None:
         used = set(walk(scalars(kernel.body)))
-        clustered = {ParallelType.cluster: f"blockIdx.x % {cluster}", ParallelType.grid_x: f"blockIdx.x / {cluster}"}
+        clustered = {ParallelType.cluster: f"{block} % {cluster}", ParallelType.grid_x: f"{block} / {cluster}"}
+        builtins = _BUILTINS | (clustered if cluster > 1 else {ParallelType.grid_x: block})
         for dimension, index in kernel.launch.items():
             if index in used:
                 self.indices[index] = index.name
-                self.line(
-                    f"const index_t {index.name} = {(_BUILTINS | clustered if cluster > 1 else _BUILTINS)[dimension]};"
-                )
+                self.line(f"const index_t {index.name} = {builtins[dimension]};")
                 if dimension in THREADS:
                     self.line(f"ASSUME({index.name} >= 0 && {index.name} < {index.args[0].value});")
 

@@ -66,6 +66,8 @@ def _describe(compiler: tuple[str, ...]) -> str:
 def _argument(position: int, kind: str) -> str:
     if kind == "P":
         return f"arguments[{position}]"
+    if kind == "s":
+        return f"emulator::Opaque{{arguments[{position}]}}"
     if kind not in SCALAR_TYPES:
         raise ValueError(f"parameter {position} has the format {kind!r}, which is not one of P{''.join(SCALAR_TYPES)}")
     return f"emulator::Scalar<{SCALAR_TYPES[kind]}>{{arguments[{position}]}}"

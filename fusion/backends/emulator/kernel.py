@@ -9,10 +9,13 @@ import sys
 import tempfile
 import threading
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
 from fusion.backends.code import KernelCode
+from fusion.backends.table import Table
+from fusion.ir.values import Pointer, Value
 
 # The limits of a Hopper GPU.
 MAX_GRID = (2**31 - 1, 65535, 65535)
@@ -53,9 +56,12 @@ class EmulatedKernel:
         self._entry = ctypes.cast(_load(binary).emulator_entry, ctypes.c_void_p)
         self._names = _parameter_names(code)
 
-    def launch(self, grid: tuple[int, int, int], arguments: Sequence[torch.Tensor | bool | int | float]) -> None:
+    def launch(self, grid: tuple[int, int, int], arguments: Sequence[Value]) -> None:
         """Runs the grid to its end, or raises `Trap` at the first fault."""
         code = self.code
+        records: list[_Argument] = []
+        if code.table is not None:
+            arguments = [_encode(code.table, arguments, records)]
         if len(arguments) != len(code.parameters):
             raise TypeError(f"kernel {code.name} takes {len(code.parameters)} arguments, but got {len(arguments)}")
         if (problem := _exceeded_limit(code, grid)) is not None:
@@ -84,7 +90,20 @@ def _exceeded_limit(code: KernelCode, grid: tuple[int, int, int]) -> str | None:
     return None
 
 
-def _pack(name: str, kind: str, value: torch.Tensor | bool | int | float) -> _Argument:
+def _encode(table: Table, arguments: Sequence[Value], records: list[_Argument]) -> bytes:
+    """A table whose pointers lead to records of the tensors' bounds. `records` must outlive the launch."""
+    jobs = len(arguments) // len(table.names)
+    cells = list(arguments)
+    for position, cell in enumerate(cells):
+        if isinstance(cell, torch.Tensor):
+            records.append(_pack(f"{table.names[position // jobs]} of job {position % jobs}", "P", cell))
+            cells[position] = replace(Pointer.to(cell), address=ctypes.addressof(records[-1]))
+    return table.encode(table.columns(cells))
+
+
+def _pack(name: str, kind: str, value: Value) -> _Argument:
+    if kind == "s" and isinstance(value, bytes):
+        return _Argument(ctypes.cast(ctypes.c_char_p(value), ctypes.c_void_p).value, len(value), name.encode())
     if kind == "P":
         if not isinstance(value, torch.Tensor):
             raise TypeError(f"{name} must be a tensor, but is {value!r}")

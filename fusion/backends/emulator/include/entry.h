@@ -28,6 +28,10 @@ template <class T> inline T shuffle_xor(SharedElement<T> x, int lane_mask, int l
   return shuffle_xor(x.operator T(), lane_mask, line);
 }
 
+// Twins of what jobs.cuh asks of the GPU.
+#define GRID_CONSTANT(Type) const Type&
+template <class T> inline Global<T> in_global_memory(Global<T> tensor) { return tensor; }
+
 namespace emulator {
 
 // A GPU launch copies bytes, so a scalar argument must have its parameter's very type.
@@ -37,6 +41,17 @@ template <class T> struct Scalar {
   template <class Parameter> operator Parameter() const {
     static_assert(is_same<T, Parameter>, "the kernel's signature and its format string differ in a scalar's type");
     return bit_cast<T>(Bits<T>(argument.bits));
+  }
+};
+
+// The bytes of a struct. Where the GPU has a tensor's address, they hold the address of its Argument.
+struct Opaque {
+  const Argument& argument;
+
+  template <class Parameter> operator const Parameter&() const {
+    if (argument.span_bytes != sizeof(Parameter))
+      machine->trap("%s takes %d bytes, but got %lld", argument.name, int(sizeof(Parameter)), argument.span_bytes);
+    return *reinterpret_cast<const Parameter*>(argument.bits);
   }
 };
 

@@ -1,0 +1,146 @@
+"""Gathers pointwise steps that are independent, and equal but for their lengths, so that one launch runs them all."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from fusion.ir.arithmetic import Rewriter
+from fusion.ir.scalar import ONE, Scalar, node, symbol
+from fusion.ir.tensor import Call, Input, Tensor
+from fusion.runtime.program import Fused, Program
+from fusion.scheduler import pointwise
+from fusion.scheduler.formulas import Formulas
+from fusion.scheduler.nest import Axis
+from fusion.scheduler.registry import scheduler_for
+from fusion.scheduler.schedule import Buffer, Store
+from fusion.scheduler.segmenter import library_operand
+
+LENGTH = symbol("length", low=1)
+"""The number of points in one job."""
+HELD_BYTES = 32 << 20
+"""The temporaries that one batch may allocate early or keep late. Work on more than this hides its own launch."""
+OPEN_BATCHES = 4
+"""How many of the latest batches of its kind a step is offered to."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    formulas: Formulas
+    """What each job computes, over `LENGTH` points."""
+    jobs: Sequence[Fused]
+
+
+def batched(program: Program, nbytes: Callable[[Tensor], int]) -> Iterator[Fused | Call | Batch]:
+    """The steps of the program, in an order that can run."""
+    outlines = [_outline(step) for step in program.steps]
+    repeated = {outline for outline, count in Counter(outlines).items() if outline is not None and count > 1}
+    if not repeated:
+        yield from program.steps
+        return
+    order = _Order(program, nbytes)
+    for position, (step, outline) in enumerate(zip(program.steps, outlines, strict=True)):
+        order.add(step, position, _at_any_length(step.work) if outline in repeated else None)  # type: ignore[union-attr]
+    for group in sorted(order.groups, key=lambda group: group.position):
+        jobs = [step for step in group.steps if isinstance(step, Fused)]
+        yield Batch(group.formulas, jobs) if group.formulas and len(jobs) > 1 else group.steps[0]
+
+
+def _outline(step: Fused | Call) -> Hashable | None:
+    """What steps must share to be worth comparing in full. None for one that is not pointwise."""
+    if isinstance(step, Call) or not isinstance(step.work, Formulas) or scheduler_for(step.work) is not pointwise:
+        return None
+    return len(step.interface.tensors), *((store.buffer.dtype, store.value.op) for store in step.work.stores)
+
+
+@functools.lru_cache(maxsize=1024)
+def _at_any_length(formulas: Formulas) -> Formulas:
+    length = formulas.rows.extent
+    if length is ONE:  # There is no index left to run over a longer length.
+        return replace(formulas, row_dims=())
+    rows = Axis(formulas.rows.name, LENGTH)
+
+    def resized(buffer: Buffer) -> Buffer:
+        return replace(buffer, size=LENGTH) if buffer.size is length else buffer
+
+    def resize_load(x: Scalar) -> Scalar | None:
+        return node(x.op, x.args, x.dtype, resized(x.attr)) if x.op == "load" else None
+
+    rewrite = Rewriter({formulas.rows.index: rows.index}, resize_load)
+    stores = tuple(Store(resized(each.buffer), rewrite(each.offset), rewrite(each.value)) for each in formulas.stores)
+    return Formulas(rows, formulas.columns, stores)
+
+
+@dataclass(eq=False)
+class _Group:
+    """Steps that run together."""
+
+    position: int
+    formulas: Formulas | None
+    steps: list[Fused | Call] = field(default_factory=list)
+    is_awaited: bool = False
+    """Whether another group must run after it."""
+    early_bytes: int = 0
+    """The temporaries that are allocated sooner because their steps moved up to it."""
+    read_bytes: int = 0
+    """The temporaries that it reads, which are freed later if it moves down."""
+
+
+class _Order:
+    """Takes steps in program order. A step moves up to a group of its kind, or that group moves down to the step."""
+
+    def __init__(self, program: Program, nbytes: Callable[[Tensor], int]) -> None:
+        self.layouts, self.nbytes = program.layouts, nbytes
+        self.results = {result.base for result in program.results}
+        self.groups: list[_Group] = []
+        self.of_kind: dict[Formulas, list[_Group]] = defaultdict(list)
+        self.homes: dict[Tensor, Tensor] = {}
+        self.writer: dict[Tensor, _Group] = {}
+        self.readers: dict[Tensor, set[_Group]] = defaultdict(set)
+
+    def add(self, step: Fused | Call, position: int, formulas: Formulas | None) -> None:
+        touched, written = self._memory(step)
+        awaited = {self.writer[x] for x in touched if x in self.writer}.union(*(self.readers[x] for x in written))
+        for each in awaited:
+            each.is_awaited = True
+        group = self._join(formulas, position, awaited, written) if formulas else None
+        if group is None:
+            self.groups.append(group := _Group(position, formulas))
+            if formulas:
+                self.of_kind[formulas].append(group)
+        group.steps.append(step)
+        group.read_bytes += self._temporary_bytes(touched - written)
+        for x in touched:
+            self.readers[x].add(group)
+        for x in written:
+            self.writer[x], self.readers[x] = group, set()
+        if isinstance(step, Fused):
+            self.homes.update((x, self.homes.get(home, home)) for x, home in step.in_place.items())
+
+    def _join(self, formulas: Formulas, position: int, awaited: set[_Group], written: set[Tensor]) -> _Group | None:
+        ready = max((each.position for each in awaited), default=-1)
+        allocated = self._temporary_bytes({x for x in written if x not in self.writer})
+        for group in self.of_kind[formulas][-OPEN_BATCHES:]:
+            if ready < group.position and group.early_bytes + allocated <= HELD_BYTES:
+                group.early_bytes += allocated
+                return group
+            if ready > group.position and not group.is_awaited and group.read_bytes <= HELD_BYTES:
+                group.position = position
+                return group
+        return None
+
+    def _memory(self, step: Fused | Call) -> tuple[set[Tensor], set[Tensor]]:
+        """The tensors whose memory it reads or writes, and those whose memory it writes."""
+        if isinstance(step, Call):
+            written: list[Tensor] = [step]
+            touched = [step, *(library_operand(x, self.layouts) for x in step.tensors)]
+        else:
+            tensors = step.interface.tensors
+            names = [store.buffer.name for store in step.work.stores] if isinstance(step.work, Formulas) else tensors
+            touched, written = list(tensors.values()), [tensors[name] for name in names]
+        return {self.homes.get(x, x) for x in touched}, {self.homes.get(x, x) for x in written}
+
+    def _temporary_bytes(self, tensors: set[Tensor]) -> int:
+        return sum(self.nbytes(x) for x in tensors if not isinstance(x, Input) and x not in self.results)
