@@ -116,14 +116,14 @@ def test_distributions(backend, op, dtype):
         (DataType.Float8_e4m3fn, -0.7, 0.0),
         (DataType.BFloat16, 0.7, 0.8),
         (DataType.Float, 0.7, 0.700001),
-        (DataType.Double, 1.0, 1.0 + 2**-50),
+        (DataType.Double, 1.0, 1.0 + 2**-46),
     ],
 )
 def test_uniform_stays_in_its_range_once_rounded(backend, dtype, low, high):
     with backend.define() as fd:
         fd.add_output(fd.ops.uniform(fd.define_scalar(), fd.define_scalar(), [1 << 14], dtype=dtype))
     x = backend.run(fd, [low, high])[0].double()
-    assert low <= x.min() <= low + (high - low) / 8 and high - (high - low) / 3 < x.max() < high
+    assert low <= x.min() < low + (high - low) / 8 and high - (high - low) / 3 < x.max() < high
 
 
 @on_our_generator

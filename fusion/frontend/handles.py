@@ -35,7 +35,7 @@ class Val(Statement):
         return f"{self._dtype.name}({self._value})"
 
 
-class TensorView(Val, Schedulable):
+class TensorView(Schedulable, Val):
     """A tensor of one definition."""
 
     _value: Tensor
