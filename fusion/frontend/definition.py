@@ -44,13 +44,15 @@ class Fusion:
 class FusionDefinition:
     """A tensor program. Record it in a `with` block, then call `execute`.
 
-    `backend` names the back end that runs it. By default the inputs' device decides.
+    `backend` names the back end that runs it. By default the inputs' device decides. With `batch_invariant`, the bits
+    of a row's results do not depend on how many rows there are, or on where among them it is.
     """
 
     ops = ops
     sched = schedule
 
-    def __init__(self, backend: str | None = None) -> None:
+    def __init__(self, backend: str | None = None, *, batch_invariant: bool = False) -> None:
+        self._batch_invariant = batch_invariant
         self._backend = _as_backend(backend)
         self._recording: Recording | None = None
         self._token: contextvars.Token[Recording] | None = None
@@ -211,9 +213,8 @@ class FusionDefinition:
         graph = recording.graph()
         if not graph.outputs:
             raise NotImplementedError("the definition has no outputs: call add_output in its `with` block")
-        executor = runtime.Executor(
-            verify(graph), self._backend, recording.manual().finished(graph) if manual else None
-        )
+        by_hand = recording.manual().finished(graph) if manual else None
+        executor = runtime.Executor(verify(graph), self._backend, by_hand, batch_invariant=self._batch_invariant)
         if self._token is not None:
             return executor  # Inside its block the program may still grow, so nothing is kept.
         if manual:

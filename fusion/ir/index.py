@@ -153,6 +153,15 @@ def _split_at(x: Scalar, step: int) -> tuple[Scalar, Scalar] | None:
     return x - small, small
 
 
+def _past_aligned_start(x: Scalar, divisor: Scalar) -> Scalar:
+    """If `x` is `y - y % m`, a multiple of the divisor, plus other terms: those other terms. If not, `x`."""
+    for atoms, factor in terms(x).items():
+        if factor == -1 and len(atoms) == 1 and divisor.is_constant and _keeps_residue(atoms[0], divisor.value):
+            others = x - (atoms[0].args[0] - atoms[0])
+            return others if len(terms(others)) < len(terms(x)) - 1 else x
+    return x
+
+
 def _digits(x: Scalar, divisor: Scalar) -> Iterator[tuple[Scalar, Scalar, Scalar, Scalar]]:
     """Ways to write `x` as `unit * high + low` and the divisor as `unit * rest`, with `0 <= low < unit`."""
     if len(divisor_terms := terms(divisor)) == 1:
@@ -184,6 +193,8 @@ def floor_divide(x: Scalar, divisor: Scalar) -> Scalar:
     quotient, rest = _divide_terms(x, divisor)
     if rest is ZERO or within(rest, divisor):
         return quotient
+    if (past := _past_aligned_start(rest, divisor)) not in (rest, ZERO):
+        return quotient + (rest - past) // divisor + past // divisor
     for _, high, _, smaller in _digits(rest, divisor):
         return quotient + high // smaller
     if rest.op == "//" and bounds(rest.args[1])[0] > 0:
@@ -197,13 +208,15 @@ def floor_divide(x: Scalar, divisor: Scalar) -> Scalar:
 
 @_memoized
 def modulo(x: Scalar, divisor: Scalar) -> Scalar:
-    if divisor is ZERO or (divisor.is_constant and known_divisor(x) % divisor.value == 0):
+    if divisor is ZERO or (divisor.is_constant and is_multiple(x, divisor.value)):
         return ZERO
     if bounds(divisor)[0] < 0:
         return node("%", (x, divisor), INDEX)
     _, rest = _divide_terms(x, divisor)
     if rest is ZERO or within(rest, divisor):
         return rest
+    if (past := _past_aligned_start(rest, divisor)) is not rest:
+        return past % divisor
     for unit, high, low, smaller in _digits(rest, divisor):
         return unit * (high % smaller) + low
     if rest.op == "%" and _divide_terms(rest.args[1], divisor)[1] is ZERO:

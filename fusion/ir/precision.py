@@ -12,8 +12,11 @@ from fusion.ir.ops import OPS
 from fusion.ir.tensor import Pointwise, Tensor
 
 
-def mark_precision(graph: Graph) -> Graph:
-    """Sets `approximate` and `rounded` on the graph's elementwise ops."""
+def mark_precision(graph: Graph, *, contract: bool = True) -> Graph:
+    """Sets `approximate` and `rounded` on the graph's elementwise ops.
+
+    Without `contract`, every product is rounded, as a compiler may fuse one copy of an expression and not another.
+    """
     exact, shared = _needed_exactly(graph), _shared(graph)
     originals = iter(graph.nodes)
 
@@ -22,7 +25,7 @@ def mark_precision(graph: Graph) -> Graph:
         if not isinstance(x, Pointwise) or x.op == "cast" or x.dtype.kind is not Kind.FLOAT:
             return x
         # Fused into a subtraction, a product would differ from itself: `a * b - max(a * b)` could overflow an `exp`.
-        if x.op == "mul" and original in shared and not x.dtype.is_narrow:
+        if x.op == "mul" and (original in shared or not contract) and not x.dtype.is_narrow:
             return replace(x, rounded=True)
         if OPS[x.op].approximate and (x.dtype.is_narrow or (x.dtype is DataType.Float and original not in exact)):
             return replace(x, approximate=True)

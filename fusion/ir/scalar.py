@@ -8,7 +8,7 @@ from __future__ import annotations
 import threading
 import weakref
 import zlib
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Container, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from fusion.ir.dtypes import DataType
@@ -124,8 +124,8 @@ def variable(name: str, extent: Scalar | int) -> Scalar:
     return ZERO if extent is ONE else node("variable", (extent,), DataType.Index, Facts(name, 0))
 
 
-def walk(roots: Iterable[Scalar]) -> Iterator[Scalar]:
-    """Each node under `roots` once, arguments first. A variable's extent is a fact about it, and is not entered."""
+def walk(roots: Iterable[Scalar], leaves: Container[Scalar] = ()) -> Iterator[Scalar]:
+    """Each node under `roots` once, arguments first. `leaves` are not entered, nor is a variable's extent."""
     seen: set[Scalar] = set()
     stack = [(root, False) for root in reversed(list(roots))]
     while stack:
@@ -135,7 +135,7 @@ def walk(roots: Iterable[Scalar]) -> Iterator[Scalar]:
         elif current not in seen:
             seen.add(current)
             stack.append((current, True))
-            if current.op != "variable":
+            if current.op != "variable" and current not in leaves:
                 stack.extend((arg, False) for arg in reversed(current.args))
 
 

@@ -26,7 +26,7 @@ from fusion.ir.graph import Graph
 from fusion.ir.index import bounds, known_divisor, product, terms
 from fusion.ir.layout import VECTOR_BYTES, order_of_strides
 from fusion.ir.scalar import ONE, ZERO, Scalar, as_index, find, symbol
-from fusion.ir.tensor import Input, Operand, Tensor
+from fusion.ir.tensor import Broadcast, Input, Operand, Tensor
 
 CONSTANT_LENGTHS = 2
 """How many values of a row length are compiled in as constants. Any further one becomes a kernel argument."""
@@ -35,13 +35,17 @@ CONSTANT_LENGTHS = 2
 class Specializer:
     """Specialises one graph, call after call. It remembers the row lengths that it has made constant."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, *, batch_invariant: bool = False) -> None:
         self.graph = graph
         self.inputs = {position: each for position, each in enumerate(graph.inputs) if isinstance(each, Input)}
         starts = (scalar for each in graph.nodes for scalar in each.scalars if scalar.dtype is DataType.Index)
         self.sizes = tuple(dict.fromkeys([*(extent for each in graph.nodes for extent in each.shape), *starts]))
         self.representative = _unify(graph, self.sizes)
         self.pinned, self.factors = _solve_products(graph, self.representative)
+        leading = (extent for each in self.inputs.values() for extent in each.shape[: min(each.rank - 1, 2)])
+        plain = (self.representative.get(extent, extent) for extent in leading if batch_invariant)
+        self.batch = {extent for extent in plain if extent.op == "symbol"}
+        """The extents of which nothing is assumed, not even that they are not 1, so that one kernel serves them all."""
         self.constant_lengths: dict[Scalar, set[int]] = {}
 
     def shaping_inputs(self) -> set[int]:
@@ -141,9 +145,9 @@ class Specialization:
     def _study_layouts(self, arguments: Sequence[Any]) -> None:
         """Finds the row lengths, and the extents whose divisibility decides if vectors are aligned."""
         for position, declared in self._owner.inputs.items():
-            order = order_of_strides(arguments[position].shape, arguments[position].stride())
+            order = self._order(declared, arguments[position])
             inner = self._inner_extents(declared.shape[dim] for dim in order)
-            self._row_lengths.update(inner[-1:])
+            self._row_lengths.update(inner[-1:], inner[1:])
         for output in self._owner.graph.outputs:
             self._inner_extents(output.value.shape)
         plainest, inner_extents = self._owner.representative.get, set(self._wanted_divisor)
@@ -156,8 +160,29 @@ class Specialization:
             for factor in symbols(factors):
                 self._want(factor, self._wanted_divisor.get(size, 1))
 
+    def _order(self, declared: Input, given: torch.Tensor) -> tuple[int, ...]:
+        """A batch of one has a stride that tells nothing, unless its rows are not contiguous."""
+        telling = given.dim() and given.stride(-1) != 1
+        sizes = [2 if telling and self._is_batch(extent) else size for extent, size in zip(declared.shape, given.shape)]
+        return order_of_strides(sizes, given.stride())
+
+    def _is_batch(self, size: Scalar) -> bool:
+        batch, plainest = self._owner.batch, self._owner.representative.get
+        if not batch or size in self._stretched or not self._evaluate(size):
+            return False
+        factors = size.args if size.op == "product" else (size,)
+        return all(plainest(factor, factor) in batch for factor in factors)
+
+    @functools.cached_property
+    def _stretched(self) -> set[Scalar]:
+        broadcasts = (x for x in self._owner.graph.nodes if isinstance(x, Broadcast))
+        pairs = ((extent, x.shape[dim]) for x in broadcasts for extent, dim in zip(x.source.shape, x.dims))
+        return {extent for extent, result in pairs if self._evaluate(extent) != self._evaluate(result)}
+
     def _inner_extents(self, extents: Iterable[Scalar]) -> list[Scalar]:
-        inner = [self._owner.representative.get(x, x) for x in extents if self._evaluate(x) > 1][1:]
+        inner = [self._owner.representative.get(x, x) for x in extents if self._evaluate(x) > 1 or self._is_batch(x)][
+            1:
+        ]
         stride = 1
         for extent in reversed(inner):
             self._want(extent, VECTOR_BYTES // math.gcd(VECTOR_BYTES, stride))
@@ -171,7 +196,11 @@ class Specialization:
         """An extent or a start as a constant, a symbol, or a product or exact quotient of those."""
         size = self._owner.representative.get(size, size)
         value = self._evaluate(size)
-        if size.is_constant or value in (0, 1) or size in self._owner.pinned:
+        if size.is_constant or size in self._owner.pinned:
+            return as_index(value)
+        if self._is_batch(size):
+            return self._batch_size(size, value)
+        if value in (0, 1):
             return as_index(value)
         if size.op == "symbol":
             return self._length(size, value)
@@ -185,6 +214,13 @@ class Specialization:
         if resolved.is_constant or (single_term and not inexact and bounds(resolved)[0] >= 0):
             return resolved
         return self._symbol(resolved, value, math.lcm(VECTOR_BYTES, known_divisor(resolved)))
+
+    def _batch_size(self, size: Scalar, value: int) -> Scalar:
+        if size.op == "product":
+            return product(map(self._size, size.args))
+        made = symbol(size.name, low=1)
+        self._evaluate.bind(made, value)
+        return made
 
     def _length(self, size: Scalar, value: int) -> Scalar:
         # The factors that the two sides of its check share may be zero, and then the check says nothing.
@@ -218,11 +254,13 @@ class Specialization:
 
     def _input(self, position: int, declared: Input, given: torch.Tensor) -> Input:
         shape = tuple(self._sizes[extent] for extent in declared.shape)
-        order = order_of_strides(given.shape, given.stride())
+        order = self._order(declared, given)
         strides, dense = [ZERO] * declared.rank, ONE
         for dim in reversed(order):
             stride = given.stride(dim)
-            if given.size(dim) > 1 and stride and given.numel():
+            if given.size(dim) == 1 and shape[dim] is not ONE and dense is not ONE:
+                strides[dim], dense = dense, dense * shape[dim]
+            elif shape[dim] is not ONE and stride and given.numel():
                 if stride == 1 or stride == self._evaluate(dense):
                     strides[dim] = ONE if stride == 1 else dense
                 else:

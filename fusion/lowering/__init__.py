@@ -2,6 +2,7 @@
 
 from fusion.lowering.barriers import insert_barriers
 from fusion.lowering.exchange import lower_exchanges
+from fusion.lowering.fission import split_ragged_vectors
 from fusion.lowering.indexing import index_accesses
 from fusion.lowering.kernel import Kernel
 from fusion.lowering.loops import build_loops
@@ -12,7 +13,16 @@ from fusion.lowering.vectorize import vectorize
 from fusion.scheduler.schedule import Schedule
 
 # Exchanges bring their own barriers. Unswitching comes after both, as it must not branch around one.
-PASSES = (index_accesses, add_predicates, insert_barriers, lower_exchanges, peel, unswitch, vectorize)
+PASSES = (
+    index_accesses,
+    add_predicates,
+    insert_barriers,
+    lower_exchanges,
+    peel,
+    split_ragged_vectors,
+    unswitch,
+    vectorize,
+)
 
 
 def lower(schedule: Schedule) -> Kernel:

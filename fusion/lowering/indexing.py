@@ -8,7 +8,7 @@ from dataclasses import replace
 from fusion.ir.arithmetic import Rewriter
 from fusion.ir.index import flatten
 from fusion.ir.scalar import ONE, ZERO, Scalar, find
-from fusion.lowering.kernel import Assign, Exchange, Kernel, Statement
+from fusion.lowering.kernel import Assign, Effect, Exchange, Kernel, Statement
 from fusion.lowering.loops import allocated_axes, kept_buffers, sized
 from fusion.scheduler.nest import IN_THREAD, Axis, Loop, Merge, Nest, ParallelType, ScheduleError, Split, Widen, results
 from fusion.scheduler.schedule import Stage, load
@@ -54,6 +54,10 @@ def index_accesses(kernel: Kernel) -> Kernel:
             resolve = resolver(statement.stage, [*statement.places, *statement.values])
             places, values = tuple(map(resolve, statement.places)), tuple(map(resolve, statement.values))
             statement = replace(statement, places=places, values=values)
+        elif isinstance(statement, Effect) and statement.stage is not None:
+            resolve = resolver(statement.stage, [])
+            arguments = tuple(resolve(x) if isinstance(x, Scalar) else x for x in statement.arguments)
+            statement = replace(statement, arguments=arguments)
         elif isinstance(statement, Exchange):
             resolve = resolver(statement.stage, [place for _, state in statement.accumulators for place in state])
             resolved = tuple((combiner, tuple(map(resolve, state))) for combiner, state in statement.accumulators)

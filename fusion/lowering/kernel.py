@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
-from fusion.ir.scalar import ONE, TRUE, Scalar, find
+from fusion.ir.scalar import ONE, TRUE, ZERO, Scalar, find
 from fusion.scheduler.nest import ParallelType
-from fusion.scheduler.schedule import LOCAL, Buffer, Combiner, Schedule, Stage, State
+from fusion.scheduler.schedule import LOCAL, Buffer, Combiner, Schedule, Stage, State, load
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,7 @@ class Effect:
 
     function: str
     arguments: tuple[Buffer | Scalar, ...] = ()
+    stage: Stage | None = field(default=None, compare=False)
 
 
 Statement: TypeAlias = For | If | Declare | Assign | Exchange | Move | Effect
@@ -131,7 +132,7 @@ def scalars(block: Block) -> Iterator[Scalar]:
                     *([] if statement.aligned else [statement.source.attr.size]),
                 )
             case Effect():
-                yield from (argument for argument in statement.arguments if isinstance(argument, Scalar))
+                yield from (x if isinstance(x, Scalar) else load(x, ZERO) for x in statement.arguments)
 
 
 def indexes_registers(loop: For) -> bool:

@@ -9,7 +9,7 @@ from dataclasses import replace
 import networkx as nx
 
 from fusion.ir import index
-from fusion.ir.scalar import ONE, Scalar, variable
+from fusion.ir.scalar import ONE, Scalar, as_index, variable
 from fusion.lowering.kernel import Assign, Block, Declare, Effect, Exchange, For, Kernel, Statement, loops
 from fusion.scheduler.device import MAX_THREADS
 from fusion.scheduler.nest import BLOCKS, IN_THREAD, THREADS, Axis, Loop, ParallelType, ScheduleError
@@ -17,6 +17,7 @@ from fusion.scheduler.schedule import (
     LOCAL,
     Accumulate,
     Buffer,
+    Prefetch,
     Schedule,
     Stage,
     Store,
@@ -92,9 +93,9 @@ class _Builder:
         for number, stage in enumerate(stages):
             self.flow.add_edges_from((producer[buffer], number) for buffer in self.inputs[number] if buffer in producer)
             producer.update((buffer, number) for compute in stage.computes for buffer in targets(compute))
-        self.packed = {
-            buffer: sized(stage, buffer) for stage in stages if stage.keep_packed for buffer in kept_buffers(stage)
-        }
+            # A prefetch shares loops with the loads that it runs ahead of.
+            producer.update((compute.buffer, number) for compute in stage.computes if isinstance(compute, Prefetch))
+        self.packed = {buffer: stage for stage in stages if stage.keep_packed for buffer in kept_buffers(stage)}
         self.unpacked: set[Buffer] = set()
 
     def block(self, members: Sequence[int], depth: int) -> Iterator[Statement]:
@@ -107,12 +108,12 @@ class _Builder:
                         Declare(sized(stage, buffer)) for buffer in kept_buffers(stage) if buffer.memory is LOCAL
                     )
             if len(group) == 1:
-                yield from self._repack(group[0])
+                yield from self._repack(group[0], depth)
             starting = [stage for stage in stages if _accumulates(stage) and _first_reduced(stage) == depth]
             for stage in starting:
                 yield from _initialize(stage, depth)
             if len(group) == 1 and len(stages[0].nest.own_loops) == depth:
-                yield _assignment(stages[0])
+                yield from _work(stages[0])
             else:
                 loop = _common_loop(stages, depth)
                 yield For(loop.axis.index, loop.binding, tuple(self.block(group, depth + 1)))
@@ -129,19 +130,26 @@ class _Builder:
         groups = {sharing[min(group)]: sorted(group) for group in sharing.to_sets()}
         order: nx.DiGraph[int] = nx.DiGraph()
         order.add_nodes_from(groups)
-        order.add_edges_from((sharing[a], sharing[b]) for a, b in flow.edges if sharing[a] != sharing[b])
+        order.add_edges_from(
+            (sharing[a], sharing[b]) for a, b in flow.edges if sharing[a] != sharing[b] or self._reduces_loop(a, depth)
+        )
         if not nx.is_directed_acyclic_graph(order):
             raise ScheduleError("a tensor is inlined into a loop that must finish before one of its users can start")
         return [
             groups[leader] for leader in nx.lexicographical_topological_sort(order, key=lambda each: groups[each][0])
         ]
 
-    def _repack(self, number: int) -> Iterator[Statement]:
-        """Before each pass over held values but the first, has the compiler forget the copies that it unpacked."""
+    def _reduces_loop(self, number: int, depth: int) -> bool:
+        stage = self.stages[number]
+        return any(loop.axis in stage.reduced for loop in stage.nest.own_loops[depth : depth + 1])
+
+    def _repack(self, number: int, depth: int) -> Iterator[Statement]:
+        """Before a repeated pass over held values, has the compiler forget the copies that it unpacked."""
         for buffer in self.inputs[number]:
-            if buffer in self.packed and buffer.dtype.itemsize < 4 and self.packed[buffer].size is not ONE:
-                if buffer in self.unpacked:
-                    yield Effect("keep_packed", (self.packed[buffer],))
+            if (producer := self.packed.get(buffer)) and buffer.dtype.itemsize < 4:
+                repeated = buffer in self.unpacked or depth > shared_depth(producer)
+                if repeated and sized(producer, buffer).size is not ONE:
+                    yield Effect("keep_packed", (sized(producer, buffer),))
                 self.unpacked.add(buffer)
         self.inputs[number] = []
 
@@ -178,18 +186,25 @@ def _initialize(stage: Stage, depth: int) -> Block:
     return loops(_result_indices(stage, depth), (Assign(places, values, stage, initializes=True),))
 
 
-def _assignment(stage: Stage) -> Assign:
+def _work(stage: Stage) -> Iterator[Statement]:
     places: list[Scalar] = []
     values: list[Scalar] = []
     for compute in stage.computes:
-        mine = (
-            (load(compute.buffer, compute.offset),)
-            if isinstance(compute, Store)
-            else tuple(map(read, targets(compute)))
-        )
-        places += mine
-        values += compute.combiner.join(mine, compute.values) if isinstance(compute, Accumulate) else [compute.value]
-    return Assign(tuple(places), tuple(values), stage)
+        match compute:
+            case Prefetch(buffer, offset, count):
+                yield Effect(
+                    "prefetch", (buffer, offset, as_index(count), as_index(buffer.misalignment), buffer.size), stage
+                )
+            case Accumulate(buffers, terms, combiner):
+                places += map(read, buffers)
+                values += combiner.join(tuple(map(read, buffers)), terms)
+            case _:
+                places.append(
+                    load(compute.buffer, compute.offset) if isinstance(compute, Store) else read(compute.buffer)
+                )
+                values.append(compute.value)
+    if places:
+        yield Assign(tuple(places), tuple(values), stage)
 
 
 def _finish(stage: Stage, depth: int) -> Iterator[Statement]:

@@ -9,20 +9,23 @@ A test that ranges prove true has folded away by the time it is made.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from fusion.ir.arithmetic import all_of, conjuncts, in_range
-from fusion.ir.index import less
+from fusion.ir.index import less, within
 from fusion.ir.scalar import Scalar, walk
 from fusion.lowering.indexing import loop_index, positions
-from fusion.lowering.kernel import Assign, Block, Kernel, Statement, guarded
-from fusion.scheduler.nest import THREADS, Axis, Nest, Split, Widen
-from fusion.scheduler.schedule import GLOBAL, LOCAL, Stage
+from fusion.lowering.kernel import Assign, Block, Effect, Kernel, Statement, guarded
+from fusion.scheduler.nest import BLOCKS, THREADS, Axis, Nest, ParallelType, Split, Widen, results, sources
+from fusion.scheduler.schedule import GLOBAL, LOCAL, SHARED, Stage
 
 
 def add_predicates(kernel: Kernel) -> Kernel:
     def visit(statement: Statement) -> Block:
+        if isinstance(statement, Effect) and statement.stage is not None:
+            once_a_block = _first_of_unbound(statement.stage, kernel, THREADS)
+            return guarded(all_of(once_a_block), (replace(statement, stage=None),))
         if not isinstance(statement, Assign) or statement.stage is None:
             return (statement,)
         tests = () if statement.initializes else _needed_tests(statement, statement.stage, kernel)
@@ -34,17 +37,26 @@ def add_predicates(kernel: Kernel) -> Kernel:
 def _needed_tests(statement: Assign, stage: Stage, kernel: Kernel) -> Iterator[Scalar]:
     """A write to memory needs every test. Registers may hold rubbish, unless it is summed or used as an address."""
     memories = {place.attr.memory for place in statement.places} - {LOCAL}
-    risky = [x for x in walk(statement.values) if x.op == "checked" or (x.op == "load" and x.attr.memory is not LOCAL)]
-    # An address that comes out of registers may be rubbish for a reason that its indices do not show.
+    risky = [x for x in walk(statement.values) if x.op == "checked" or (x.op == "load" and _may_stray(x))]
+    # The indices in an address do not tell all if part of it comes out of registers, or if it is one in shared memory,
+    # which holds only what this block has written.
     indirect = any(inner.op == "load" for x in risky for inner in walk(x.args))
+    needs_all = memories or indirect or any(x.op == "load" and x.attr.memory is SHARED for x in risky)
     addressing = frozenset().union(*(x.variables for x in risky))
     for axis, test in _range_tests(stage.nest, kernel):
-        if memories or indirect or test.variables & addressing or stage.nest.descendants(axis) & stage.reduced:
+        if needs_all or test.variables & addressing or stage.nest.descendants(axis) & stage.reduced:
             yield test
-    bound = {loop.binding for loop in stage.nest.loops}
-    for dimension, index in kernel.launch.items():
-        if dimension not in bound and (GLOBAL in memories or (memories and dimension in THREADS)):
-            yield less(index, 1)
+    if memories:
+        yield from _first_of_unbound(stage, kernel, THREADS + BLOCKS if GLOBAL in memories else THREADS)
+
+
+def _may_stray(access: Scalar) -> bool:
+    return access.attr.memory is not LOCAL or not within(access.args[0], access.attr.size)
+
+
+def _first_of_unbound(stage: Stage, kernel: Kernel, dimensions: Sequence[ParallelType]) -> Iterator[Scalar]:
+    unbound = set(dimensions) - {loop.binding for loop in stage.nest.loops}
+    return (less(index, 1) for dimension, index in kernel.launch.items() if dimension in unbound)
 
 
 def _range_tests(nest: Nest, kernel: Kernel) -> Iterator[tuple[Axis, Scalar]]:
@@ -52,11 +64,8 @@ def _range_tests(nest: Nest, kernel: Kernel) -> Iterator[tuple[Axis, Scalar]]:
     at = positions(nest, kernel.launch)
     tests = [(loop.axis, less(loop_index(loop, kernel.launch), loop.axis.extent)) for loop in nest.loops]
     # An outer axis, or a wide one, that runs past its end takes the axis that it came from past its end too.
-    implied = {
-        each.outer if isinstance(each, Split) else each.wide
-        for each in nest.transforms
-        if isinstance(each, Split | Widen)
-    }
+    tested = (each for each in nest.transforms if isinstance(each, Split | Widen) and nest.covers(*sources(each)))
+    implied = {results(each)[0] for each in tested}
     for transform in nest.transforms:
         if isinstance(transform, Widen):
             tests.append((transform.original, in_range(at[transform.original], transform.original.extent)))

@@ -6,9 +6,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from fusion.ir.arithmetic import all_of, conjuncts
-from fusion.ir.index import extreme, negative, terms
-from fusion.ir.scalar import FALSE, Scalar, find
+from fusion.ir.index import extreme, negative, stride_of, terms
+from fusion.ir.scalar import FALSE, ONE, TRUE, Scalar, find
 from fusion.lowering.kernel import (
+    Assign,
     Block,
     Effect,
     Exchange,
@@ -24,7 +25,7 @@ from fusion.lowering.kernel import (
     with_blocks,
 )
 from fusion.scheduler.nest import ParallelType
-from fusion.scheduler.schedule import LOCAL
+from fusion.scheduler.schedule import GLOBAL, LOCAL, State
 
 
 def unswitch(kernel: Kernel) -> Kernel:
@@ -44,7 +45,7 @@ def _visit(block: Block, *, fallback: bool) -> Block:
 def _synchronizes(loop: For) -> bool:
     """Whether all threads must run the loop together, so that no test may part them."""
     effects = (each for each in statements(loop.body) if isinstance(each, Effect | Exchange))
-    waits = any(isinstance(each, Exchange) or each.function != "keep_packed" for each in effects)
+    waits = any(isinstance(each, Exchange) or each.function not in ("keep_packed", "prefetch") for each in effects)
     return waits or bool(find("warp_reduce", scalars(loop.body)))
 
 
@@ -64,14 +65,39 @@ def _unswitch(loop: For, *, fallback: bool) -> Block:
     worst = {test: extreme(test.args[0], True, inner) for test in tests if test.op == "negative"}
     hoisted = {test: x for test, x in worst.items() if not x.variables & inner}
     passes = all_of(map(negative, merge_tests(hoisted.values())))
-    wanted = loop.kind is ParallelType.vectorize or (loop.kind is ParallelType.unswitch and not fallback)
-    if not (wanted and hoisted) or passes is FALSE or (fallback and not _touches_memory(loop)):
+    # A vector in registers costs little more with its guards than without.
+    wanted = (
+        _touches_memory(loop)
+        if loop.kind is ParallelType.vectorize
+        else loop.kind is ParallelType.unswitch and not fallback
+    )
+    if len(hoisted) == len(tests) and (sources := _vector_sources(loop)):
+        passes = _may_load_whole(loop, sources, hoisted)
+    if not (wanted and hoisted) or passes is FALSE:
         rolled = _rolled(loop) if fallback and tests else loop
         return (replace(rolled, body=_visit(loop.body, fallback=fallback)),)
     fast = _without(loop, hoisted)
     fast = replace(fast, body=_visit(fast.body, fallback=fallback))
     slow = replace(_rolled(loop), body=_visit(loop.body, fallback=True))
     return (If(passes, (fast,), (slow,)),) if conjuncts(passes) else (fast,)
+
+
+def _vector_sources(loop: For) -> State:
+    """The loads, if the loop does nothing but load vectors from global memory into registers."""
+    match loop:
+        case For(lane, ParallelType.vectorize, [If(_, [Assign(places, values)], ())]):
+            direct = all(x.op == "load" and x.attr.memory is GLOBAL and x.args[1] is TRUE for x in values)
+            if direct and all(stride_of(x.args[0], lane) is ONE and not find("load", x.args) for x in values):
+                return values if all(place.attr.memory is LOCAL for place in places) else ()
+    return ()
+
+
+def _may_load_whole(loop: For, sources: State, tests: Iterable[Scalar]) -> Scalar:
+    """A vector that straddles the end of a row can be loaded whole if it is inside its tensor: readers are guarded."""
+    lane = frozenset([loop.index])
+    any_lane = [extreme(test.args[0], False, lane) for test in tests]
+    inside = [extreme(side, True, lane) for x in sources for side in (-x.args[0] - 1, x.args[0] - x.attr.size)]
+    return all_of(map(negative, merge_tests(any_lane + inside)))
 
 
 def merge_tests(differences: Iterable[Scalar]) -> list[Scalar]:

@@ -36,6 +36,7 @@ from fusion.runtime.report import Report, report_graph, report_plan
 from fusion.runtime.seeding import placeholders, seeded
 from fusion.runtime.stats import COUNTS
 from fusion.runtime.whole_graph import graph_launcher
+from fusion.scheduler.access import NOMINAL_BATCH
 from fusion.scheduler.device import H100, Device
 from fusion.scheduler.manual import ManualSchedule
 from fusion.scheduler.nest import ScheduleError
@@ -57,10 +58,13 @@ class _Call:
 
 
 class Executor:
-    def __init__(self, graph: Graph, backend: str | None, manual: ManualSchedule | None = None) -> None:
+    def __init__(
+        self, graph: Graph, backend: str | None, manual: ManualSchedule | None = None, *, batch_invariant: bool = False
+    ) -> None:
         self._graph, self._backend, self._manual = graph, backend, manual
         self._as_called, self._draws = without_generator(graph), count_draws(graph)
-        self._specializer = Specializer(graph)
+        self._specializer = Specializer(graph, batch_invariant=batch_invariant)
+        self._batch_invariant = batch_invariant
         self._signature = signature_function(self._as_called, self._specializer.shaping_inputs())
         self._targets = [output.target for output in graph.outputs if output.target is not None]
         self._launchers: Bounded[Hashable, Launcher] = Bounded(512)
@@ -106,9 +110,12 @@ class Executor:
             on_cpu = any(isinstance(each, Input) and not each.on_host for each in self._as_called.inputs)
             on_gpu = torch.cuda.is_available() and (backend in ("cuda", "nvfuser") or (backend is None and not on_cpu))
             device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
-        backend = backend or ("cuda" if device.type == "cuda" else "emulator" if self._manual else "aten")
+        needs_kernels = self._manual or self._batch_invariant
+        backend = backend or ("cuda" if device.type == "cuda" else "emulator" if needs_kernels else "aten")
         if self._manual and backend not in ("cuda", "emulator"):
             raise ScheduleError(f"a manual schedule needs the cuda or the emulator back end, not {backend}")
+        if self._batch_invariant and backend not in ("cuda", "emulator"):
+            raise RuntimeError(f"batch_invariant needs the cuda or the emulator back end, not {backend}")
         if self._draws:
             arguments = (*arguments, *placeholders(device))
             evaluate = bind(self._graph, arguments)
@@ -147,13 +154,21 @@ class Executor:
 
     def _plan(self, call: _Call, backend: KernelBackend) -> tuple[Program, Plan]:
         if self._manual is None:
-            program = self._for_class(call, lambda graph: build_program(graph, call.evaluate))
+            program = self._for_class(call, lambda graph: self._program(graph, call))
             return program, make_plan(program, call.evaluate, backend.device)
         program = manual_program(self._manual, self._specialize(call), call.evaluate)
         plan = make_plan(program, call.evaluate, backend.device)
         for launch in plan.launches:
             _expect_launchable(launch, backend.device)
         return program, plan
+
+    def _program(self, graph: Graph, call: _Call) -> Program:
+        if not self._batch_invariant:
+            return build_program(graph, call.evaluate)
+        # Segments are weighed at one batch size, whichever comes first.
+        sizes = call.evaluate.symbols()
+        batch = {x: NOMINAL_BATCH for x in sizes if x.name in {each.name for each in self._specializer.batch}}
+        return build_program(graph, Evaluator(sizes | batch), batch_invariant=True)
 
     def _specialize(self, call: _Call) -> Specialization:
         return Specialization(self._specializer, call.arguments, call.evaluate, on_host=call.device.type == "cpu")

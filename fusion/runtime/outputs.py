@@ -23,12 +23,12 @@ class Result:
     base: Tensor
 
 
-def optimize(graph: Graph) -> tuple[Graph, list[Result]]:
+def optimize(graph: Graph, *, contract: bool = True) -> tuple[Graph, list[Result]]:
     """The simplified graph, whose outputs are now the distinct values to store, and what to return.
 
     Only an output that was written as a view of an input shares its memory, whatever the simplifier finds.
     """
-    simple = mark_precision(simplify(graph)).rewritten(_scatter_into_a_copy)
+    simple = mark_precision(simplify(graph), contract=contract).rewritten(_scatter_into_a_copy)
     storage = _Storage(Layouts(simple.nodes))
     targets = {graph.inputs[output.target] for output in graph.outputs if output.target is not None}
     updates, returned = [], []

@@ -16,7 +16,8 @@ from fusion.ir.scalar import ZERO
 from fusion.ir.specialize import Specialization
 from fusion.ir.tensor import Broadcast, Call, Copy, Input, Pointwise, Tensor
 from fusion.runtime.outputs import Result, optimize, required_order
-from fusion.scheduler.formulas import Formulas, Interface, formulate
+from fusion.scheduler.formulas import Formulas, Interface
+from fusion.scheduler.formulate import formulate
 from fusion.scheduler.manual import ManualSchedule
 from fusion.scheduler.manual_stages import write_stages
 from fusion.scheduler.registry import scheduler_for
@@ -43,9 +44,9 @@ class Program:
     cuts: Sequence[Cut] = ()
 
 
-def build_program(specialized: Graph, sizes: Evaluator) -> Program:
+def build_program(specialized: Graph, sizes: Evaluator, *, batch_invariant: bool = False) -> Program:
     """`sizes` are those of the first call. They weigh one merge against another, and decide nothing else."""
-    graph, results = optimize(specialized)
+    graph, results = optimize(specialized, contract=not batch_invariant)
     layouts = Layouts(graph.nodes)
 
     @functools.cache
@@ -62,7 +63,14 @@ def build_program(specialized: Graph, sizes: Evaluator) -> Program:
         return step if isinstance(step, Rejection) else None
 
     segments, cuts = segment_graph(graph, layouts, nbytes, accept)
-    return Program(graph, layouts, list(_steps(graph, layouts, segments)), results, cuts)
+    steps = list(_steps(graph, layouts, segments))
+    return Program(graph, layouts, list(map(_batch_invariant, steps)) if batch_invariant else steps, results, cuts)
+
+
+def _batch_invariant(step: Fused | Call) -> Fused | Call:
+    if isinstance(step, Fused) and isinstance(step.work, Formulas):
+        return replace(step, work=replace(step.work, batch_invariant=True))
+    return step
 
 
 def manual_program(manual: ManualSchedule, specialization: Specialization, sizes: Evaluator) -> Program:

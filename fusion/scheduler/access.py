@@ -9,10 +9,13 @@ from fusion.ir.arithmetic import substitute
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.index import bounds, ceil_divide, is_multiple, stride_of
 from fusion.ir.layout import VECTOR_BYTES
-from fusion.ir.scalar import ONE, ZERO, Scalar, variable, walk
+from fusion.ir.scalar import ONE, ZERO, Scalar, symbol, variable, walk
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.nest import Axis
 from fusion.scheduler.schedule import Buffer
+
+NOMINAL_BATCH = 4096
+"""The number of rows that batch-invariant kernels are tuned for."""
 
 
 @dataclass(frozen=True)
@@ -87,6 +90,8 @@ def alignment_shift(formulas: Formulas, axis: Axis, width: int) -> Scalar:
 
     Stores come first, as a load has a way round misalignment and a store has none.
     """
+    if formulas.blocks or (formulas.batch_invariant and formulas.row_totals):
+        return ZERO
     for access in major_accesses(formulas):
         if width > 1 and axis.extent is not ONE and stride_of(access.offset, axis.index) is ONE:
             start = access.offset - axis.index + access.buffer.misalignment
@@ -95,11 +100,24 @@ def alignment_shift(formulas: Formulas, axis: Axis, width: int) -> Scalar:
     return ZERO
 
 
+def repeats_every(x: Scalar, axis: Axis, period: int) -> bool:
+    """Whether `x` is the same at indices of `axis` that are a multiple of `period` apart."""
+    turn = variable("turn", symbol("turns", low=2))
+    moved = substitute(x, {axis.index: turn * period + variable("phase", period)}) if axis.extent is not ONE else x
+    return turn not in moved.variables
+
+
 def size_class(axis: Axis, sizes: Evaluator) -> int:
     """The extent, or if it is an argument, the next of 2, 3, 4, 6, 8, 12 and so on: a bound that many sizes share."""
     size: int = sizes(axis.extent)
     power = next_power_of_two(size)
     return size if axis.extent.is_constant else power * 3 // 4 if size <= power * 3 // 4 else power
+
+
+def row_count(formulas: Formulas, sizes: Evaluator) -> int:
+    """The number of rows, rounded up so that many counts share a kernel. For batch invariance, they all do."""
+    varies = formulas.batch_invariant and not formulas.rows.extent.is_constant
+    return NOMINAL_BATCH if varies else next_power_of_two(sizes(formulas.rows.extent))
 
 
 def next_power_of_two(number: int) -> int:

@@ -1,5 +1,6 @@
 """What the schedulers know of a GPU."""
 
+import math
 from dataclasses import dataclass
 
 WARP = 32
@@ -26,8 +27,13 @@ class Device:
         return 8 if self.capability >= (9, 0) else 1
 
     def resident_blocks(self, threads: int, registers: int) -> int:
-        """How many blocks of this size one multiprocessor holds at a time."""
-        return min(self.threads_per_sm // threads, REGISTERS_PER_SM // (threads * (-(-registers // 8) * 8)), 32)
+        """How many blocks of this size one multiprocessor holds at a time. Each quarter of it has its own registers."""
+        warps = min(4 * (REGISTERS_PER_SM // 4 // (WARP * 8 * math.ceil(registers / 8))), self.threads_per_sm // WARP)
+        return min(warps // math.ceil(threads / WARP), 32)
+
+    def usable_sms(self, cluster: int) -> int:
+        """A cluster stays within one group of multiprocessors, and large ones leave a few in each group unused."""
+        return self.sm_count if cluster <= 2 else self.sm_count * 10 // 11
 
 
 H100 = Device("NVIDIA H100", (9, 0), sm_count=132, threads_per_sm=2048, shared_bytes=227 << 10)

@@ -8,15 +8,20 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import TypeAlias
 
+from fusion.ir.arithmetic import Rewriter
 from fusion.ir.index import product, unflatten
 from fusion.ir.layout import Layouts
 from fusion.ir.movement import Index, reshape_index, source_index, stretches
-from fusion.ir.scalar import ONE, ZERO, Scalar
+from fusion.ir.scalar import ONE, ZERO, Scalar, variable
 from fusion.ir.tensor import Broadcast, Copy, Permute, Pointwise, Reduce, Reshape, Tensor
 from fusion.scheduler.nest import Axis
 from fusion.scheduler.segment import Segment
+
+BlockShape: TypeAlias = tuple[int, int]
+"""How many rows and columns a block has."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +31,9 @@ class Domain:
     row_dims: tuple[Scalar, ...]
     """The extents that `rows` flattens, outermost first."""
     index: dict[Tensor, Index]
-    """For each value that maps one to one onto the domain, or onto one of its axes, where."""
+    """For each value that maps one to one onto the domain, onto one of its axes, or onto blocks of it, where."""
+    blocks: dict[Tensor, BlockShape] = field(default_factory=dict)
+    """The values that have one element for each block of the domain."""
 
     def axes_of(self, x: Tensor) -> frozenset[Scalar]:
         """The indices that a value's place in the domain depends on."""
@@ -35,19 +42,32 @@ class Domain:
 
 def find_domain(segment: Segment, layouts: Layouts) -> Domain:
     reductions = [each for each in segment.computed if isinstance(each, Reduce)]
-    if reductions:
-        chosen = next((each for each in reductions if _reduces_innermost(each, layouts)), reductions[0])
-        reference, reduced = chosen.source, chosen.dims
-    else:
-        reference, reduced = next(iter(segment.writes)), ()
-    order = layouts.order(segment.in_place.get(reference, reference) if not reductions else reference)
-    row_dims, column_dims = ([dim for dim in order if (dim in reduced) is wanted] for wanted in (False, True))
-    rows = Axis("row", product(reference.shape[dim] for dim in row_dims))
-    columns = Axis("column", product(reference.shape[dim] for dim in column_dims))
-    domain = Domain(
-        rows, columns, tuple(reference.shape[dim] for dim in row_dims if reference.shape[dim] is not ONE), {}
-    )
-    index = _spread(rows, reference, row_dims, _spread(columns, reference, column_dims, (ZERO,) * reference.rank))
+    if not reductions:
+        written = next(iter(segment.writes))
+        return _around(segment, layouts, written, (), layouts.order(segment.in_place.get(written, written)))
+    chosen = next((each for each in reductions if _reduces_innermost(each, layouts)), reductions[0])
+    return _around(segment, layouts, chosen.source, chosen.dims, layouts.order(chosen.source))
+
+
+def find_plane(segment: Segment, layouts: Layouts) -> Domain | None:
+    """The matrix that the segment's reductions cut into blocks, if they all reduce constant extents."""
+    reductions = [each for each in segment.computed if isinstance(each, Reduce)]
+    if not reductions or not all(x.source.shape[dim].is_constant for x in reductions for dim in x.dims):
+        return None
+    first, order = reductions[0], layouts.order(reductions[0].source)
+    columns = order[-2:] if _reduces_innermost(first, layouts) else order[-1:]
+    return _around(segment, layouts, first.source, columns, order) if len(order) > 2 else None
+
+
+def _around(
+    segment: Segment, layouts: Layouts, reference: Tensor, columns: Sequence[int], order: Sequence[int]
+) -> Domain:
+    row_dims, column_dims = ([dim for dim in order if (dim in columns) is wanted] for wanted in (False, True))
+    row_extents = tuple(reference.shape[dim] for dim in row_dims if reference.shape[dim] is not ONE)
+    row = Axis("row", product(row_extents))
+    column = Axis("column", product(reference.shape[dim] for dim in column_dims))
+    domain = Domain(row, column, row_extents, {})
+    index = _spread(row, reference, row_dims, _spread(column, reference, column_dims, (ZERO,) * reference.rank))
     _Propagation(segment, layouts, domain).run(reference, index)
     return domain
 
@@ -84,7 +104,7 @@ class _Propagation:
         unreached = self._unreached()
         while found := (exact.popleft() if exact else guesses.popleft() if guesses else next(unreached, None)):
             x, index = found
-            if x not in known and self._is_one_to_one(x, index):
+            if x not in known and (self._is_one_to_one(x, index) or self._claim_blocks(x, index)):
                 known[x] = index
                 exact.extend(self._exact_neighbours(x, index))
                 guesses.extend(self._guessed_neighbours(x, index))
@@ -92,6 +112,32 @@ class _Propagation:
     def _is_one_to_one(self, x: Tensor, index: Index) -> bool:
         used = frozenset().union(*(position.variables for position in index))
         return x.numel is product(axis.extent for axis in (self.domain.rows, self.domain.columns) if axis.index in used)
+
+    def _claim_blocks(self, x: Tensor, index: Index) -> bool:
+        """Whether `x` has one element for each block of a shape that a reduction has made."""
+        rows, columns = self.domain.rows, self.domain.columns
+        shapes = list(self.domain.blocks.values())
+        if isinstance(x, Reduce) and x not in self.segment.reads and x.source in self.domain.index:
+            reduced = [self.domain.index[x.source][dim] for dim in x.dims]
+            moduli = {
+                each.args[0]: each.args[1].value for each in reduced if each.op == "%" and each.args[1].is_constant
+            }
+            shapes = [(moduli.get(rows.index, 1), moduli.get(columns.index, 1))]
+        for height, width in dict.fromkeys(shapes):
+            if x.numel * (height * width) is rows.extent * columns.extent and self._is_even_within(
+                index, height, width
+            ):
+                self.domain.blocks[x] = height, width
+                return True
+        return False
+
+    def _is_even_within(self, index: Index, height: int, width: int) -> bool:
+        sides = [(axis, side) for axis, side in ((self.domain.rows, height), (self.domain.columns, width)) if side > 1]
+        inside = {axis: variable(f"{axis.name}.inside", side) for axis, side in sides}
+        split = Rewriter(
+            {axis.index: variable(axis.name, axis.extent // side) * side + inside[axis] for axis, side in sides}
+        )
+        return bool(sides) and not any(split(position).variables.intersection(inside.values()) for position in index)
 
     def _exact_neighbours(self, x: Tensor, index: Index) -> Iterator[tuple[Tensor, Index]]:
         if x not in self.segment.reads:

@@ -7,18 +7,19 @@ A second kernel joins the blocks' totals.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from fusion.ir.dtypes import DataType
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.index import flatten, product
 from fusion.ir.scalar import ZERO, Scalar
-from fusion.scheduler import inner
-from fusion.scheduler.access import alignment_shift, ceil_div, loaded_bytes, next_power_of_two
+from fusion.scheduler import rows
+from fusion.scheduler.access import alignment_shift, ceil_div, loaded_bytes, repeats_every, row_count
 from fusion.scheduler.contract import Scheduled
 from fusion.scheduler.device import Device
 from fusion.scheduler.formulas import Formulas
-from fusion.scheduler.nest import Nest, ParallelType
+from fusion.scheduler.nest import Axis, Nest, ParallelType
 from fusion.scheduler.passes import Passes, frontier
 from fusion.scheduler.schedule import Schedule, Stage, Store, buffers_in, expressions
 from fusion.scheduler.segment import Rejection
@@ -27,70 +28,85 @@ from fusion.scheduler.staging import Staging
 
 NAME = "inner_outer"
 
+SPARE_REGISTERS = 36
+
 
 @dataclass(frozen=True)
 class Params:
-    row: inner.Params | None
+    row: rows.Params | None
     """How a row is held. None if it fits nowhere, and the two directions run as kernels of their own."""
     walkers: int = 1
     """The blocks, or clusters, that walk the rows."""
 
 
 def accept(formulas: Formulas) -> Rejection | None:
-    return (
-        None if formulas.row_totals and formulas.column_totals else Rejection("it does not reduce in both directions")
-    )
+    if formulas.blocks or not (formulas.row_totals and formulas.column_totals):
+        return Rejection("it does not reduce just rows and columns")
+    return None
 
 
 def choose(formulas: Formulas, sizes: Evaluator, device: Device) -> Params:
-    width, vectors = inner.row_vectors(formulas, sizes)
+    width, vectors = rows.row_vectors(formulas, sizes)
+    shift = alignment_shift(formulas, formulas.columns, width)
     total_bytes = sum(buffer.dtype.itemsize for total in formulas.column_totals for buffer in total.buffers)
-    vector_registers = width * (loaded_bytes(formulas) + total_bytes) / 4
-    fitting = list(inner.held_layouts(vectors, vector_registers, device))
-    if not fitting:
+    held_bytes = sum(x.dtype.itemsize for x in Passes(formulas).element_loads(formulas.computes, major=False))
+    vector_registers = width * (held_bytes + total_bytes) / 4
+    fitting = list(rows.holdings(vectors, vector_registers, SPARE_REGISTERS + 8 * (shift is not ZERO), device))
+    # A thread keeps its columns only if all the rows that it walks are misaligned alike.
+    if not fitting or not repeats_every(shift, formulas.rows, width):
         return Params(None)
 
-    def cost(layout: tuple[int, int, int]) -> float:
-        threads, cluster, each = layout
-        idle = threads * cluster * each / vectors
-        narrow = 0.1 * max(math.log2(min(8, vectors) / threads), 0)
-        return idle + narrow + 0.05 * abs(math.log2(each * vector_registers / 40)) + 0.1 * math.log2(cluster)
+    def together(holding: rows.Holding) -> int:
+        return max(256 // holding.threads, 1)
 
-    threads, cluster, each = min(fitting, key=cost)
-    rows = max(256 // threads, 1)
-    resident = max(
-        device.resident_blocks(threads * rows, math.ceil(each * vector_registers) + inner.BASE_REGISTERS + 16), 1
-    )
-    walkers = min(device.sm_count * resident // cluster, ceil_div(next_power_of_two(sizes(formulas.rows.extent)), rows))
-    if alignment_shift(formulas, formulas.columns, width) is not ZERO:
-        # A thread keeps its columns only if all its rows are misaligned alike.
-        multiple = width // math.gcd(width, rows)
-        walkers = max(walkers // multiple, 1) * multiple
-    return Params(inner.Params(width, threads, each, rows, cluster, min_blocks=resident), walkers)
+    def resident(holding: rows.Holding) -> int:
+        return max(device.resident_blocks(holding.threads * together(holding), holding.registers), 1)
+
+    def cost(holding: rows.Holding) -> float:
+        idle = holding.threads * holding.cluster * holding.vectors / vectors - 1
+        in_flight = resident(holding) * together(holding) * vectors / holding.cluster * width * loaded_bytes(formulas)
+        scattered = max(math.log2(min(4, vectors) / holding.threads), 0)
+        sharing = 0.03 * math.log2(holding.cluster) + 0.1 * (resident(holding) == 1)
+        return 0.2 * (idle + scattered + max(math.log2((48 << 10) / in_flight), 0)) + sharing + 0.01 * holding.vectors
+
+    best = min(fitting, key=cost)
+    count, blocks = together(best), resident(best)
+    walkers = min(device.usable_sms(best.cluster) * blocks // best.cluster, ceil_div(row_count(formulas, sizes), count))
+    multiple = 1 if shift is ZERO else width // math.gcd(width, count)
+    walkers = max(walkers // multiple, 1) * multiple
+    row = rows.Params(width, best.threads, best.vectors, count, best.cluster, min_blocks=blocks, ahead=walkers * count)
+    return Params(row, walkers)
 
 
 def schedule(formulas: Formulas, params: Params) -> Scheduled:
     crosswise = {buffer for total in formulas.column_totals for buffer in total.buffers}
     column_stores = tuple(store for store in formulas.stores if crosswise.intersection(buffers_in([store.value])))
-    formulas = replace(formulas, stores=tuple(store for store in formulas.stores if store not in column_stores))
+    walking = replace(formulas, stores=tuple(store for store in formulas.stores if store not in column_stores))
     if params.row is None:
-        return Scheduled(None, _apart(formulas, column_stores))
+        return Scheduled(None, _apart(walking, column_stores))
     walkers = (ParallelType.grid_x, params.walkers), (ParallelType.block_y, params.row.rows)
     nest = Nest.over(formulas.rows, formulas.columns).tile(0, ParallelType.serial, *walkers)
-    nest = inner.tile_row(formulas, nest, params.row)
-    aligned = alignment_shift(formulas, formulas.columns, params.row.width) is ZERO
-    reduced = frozenset(nest.bound_to(ParallelType.serial, *([ParallelType.block_y] if aligned else [])))
+    nest = rows.tile_row(formulas, nest, params.row)
+    ragged = rows.is_ragged(formulas, params.row.width)
+    reduced = frozenset(nest.bound_to(ParallelType.serial, *([] if ragged else [ParallelType.block_y])))
     apart = [axis for axis in nest.axes if axis in nest.descendants(formulas.rows) - reduced]
-    extents = [axis.extent for axis in apart]
-    part = flatten([axis.index for axis in apart], extents)
-    partials, join = through_workspace(formulas.column_totals, formulas.columns, part, product(extents))
+    partials, join = through_workspace(
+        formulas.column_totals, formulas.columns, _flat(apart), product(x.extent for x in apart)
+    )
 
-    staging = Staging(formulas, nest)
-    stages = staging.held(keep_work=False)
-    stages.append(Stage(nest, staging.rewritten(formulas.column_totals), reduced, leader_only=True))
+    staging = Staging(walking, nest)
+    first_row = _flat(nest.bound_to(ParallelType.serial, ParallelType.grid_x)) * params.row.rows
+    stages = rows.prefetches(formulas, nest, params.row, first_row) + staging.held(keep_work=False)
+    # The last pass over a row both stores it and adds it to the columns' totals.
+    stores = stages.pop().computes if staging.passes.element_stores else ()
+    stages.append(Stage(nest, stores + staging.rewritten(formulas.column_totals), reduced, leader_only=True))
     stages.append(Stage(nest.without(reduced), partials))
-    summary = f"{params.walkers} walkers with column totals in registers; {inner.describe(params.row)}"
-    return Scheduled(Schedule(stages, summary, params.row.min_blocks), (replace(join, stores=column_stores),))
+    summary = f"{params.walkers} walkers keep column totals in registers; {params.row}"
+    return Scheduled(Schedule(stages, summary, params.row.min_blocks, ragged), (replace(join, stores=column_stores),))
+
+
+def _flat(axes: Sequence[Axis]) -> Scalar:
+    return flatten([axis.index for axis in axes], [axis.extent for axis in axes])
 
 
 def _apart(formulas: Formulas, column_stores: tuple[Store, ...]) -> tuple[Formulas, Formulas]:
@@ -102,5 +118,5 @@ def _apart(formulas: Formulas, column_stores: tuple[Store, ...]) -> tuple[Formul
     spills, reload = spill_row_values(
         frontier(expressions(formulas.column_totals), needs_row_total), formulas.rows, "across"
     )
-    along = Formulas(formulas.rows, formulas.columns, formulas.stores + spills, formulas.row_totals)
+    along = replace(formulas, stores=formulas.stores + spills, column_totals=())
     return along, Formulas(formulas.columns, formulas.rows, column_stores, formulas.column_totals).map(reload)

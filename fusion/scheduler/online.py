@@ -37,8 +37,7 @@ def _rebase_exponentials(part: State, joined: State) -> Scalar:
 
 def _mean(count: Scalar, total: Scalar) -> Scalar:
     one = constant(1, total.dtype)
-    # A product with the reciprocal would miss the mean of a constant row, and give that row a variance.
-    return total if count is one else apply("div", total, apply("maximum", count, one))
+    return total if count is one else intrinsic("mean_of", total, apply("maximum", count, one))
 
 
 def _squares_around(centre: Scalar, part: State) -> Scalar:

@@ -9,7 +9,17 @@ from dataclasses import dataclass
 
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.scalar import ZERO, as_index
-from fusion.scheduler.access import bytes_along, ceil_div, loaded_bytes, next_power_of_two, size_class, vector_width
+from fusion.scheduler.access import (
+    alignment_shift,
+    bytes_along,
+    ceil_div,
+    loaded_bytes,
+    next_power_of_two,
+    repeats_every,
+    row_count,
+    size_class,
+    vector_width,
+)
 from fusion.scheduler.contract import Scheduled
 from fusion.scheduler.device import WARP, Device
 from fusion.scheduler.formulas import Formulas
@@ -39,18 +49,22 @@ class Params:
 
 
 def accept(formulas: Formulas) -> Rejection | None:
-    if formulas.column_totals or not formulas.row_totals:
-        return Rejection("it does not reduce along exactly one axis")
+    if formulas.column_totals or formulas.blocks:
+        return Rejection("it reduces along more than one axis")
     if bytes_along(formulas, formulas.rows) <= bytes_along(formulas, formulas.columns):
         return Rejection("it reduces along memory, not across it")
     return None
 
 
 def choose(formulas: Formulas, sizes: Evaluator, device: Device) -> Params:
-    results, length = size_class(formulas.rows, sizes), next_power_of_two(sizes(formulas.columns.extent))
+    results = row_count(formulas, sizes) if formulas.batch_invariant else size_class(formulas.rows, sizes)
+    length = next_power_of_two(sizes(formulas.columns.extent))
     width = min(vector_width(formulas, formulas.rows), next_power_of_two(results))
-    unroll = min(max(64 // (width * loaded_bytes(formulas)), 1), 8, length)
-    vectors = ceil_div(results, width)
+    # An online reduction has more to do once a chunk, and more registers to do it in.
+    online = fuse_dependent_totals(formulas) != formulas
+    unroll = min(max((128 if online else 64) // (width * loaded_bytes(formulas)), 1), 8, length)
+    ragged = alignment_shift(formulas, formulas.rows, width) is not ZERO
+    vectors = ceil_div(results + (width - 1) * ragged, width)
     across = min(next_power_of_two(vectors), WARP)
     if length * results <= 1 << 22:
         # Too little work to pay for a second kernel: make narrow blocks instead, with many threads along the reduction.
@@ -60,30 +74,45 @@ def choose(formulas: Formulas, sizes: Evaluator, device: Device) -> Params:
     across = max(min(THREADS // along, next_power_of_two(vectors)), WARP // along)
     if length <= along * unroll:
         return Params(width, across, along, unroll, held=True)
-    splits = min(4 * device.sm_count // ceil_div(vectors, across), length // (4 * along * unroll))
-    worth_splitting = length * results > 1 << 18 and not formulas.joins_parts
-    return Params(width, across, along, unroll, splits=max(splits, 1) if worth_splitting else 1)
+    if formulas.joins_parts or length * results <= 1 << 18:
+        return Params(width, across, along, unroll)
+    blocks = device.sm_count * (2 if online else 4 if formulas.row_totals else 32)
+    most = length // (4 * along * unroll)
+    splits = max(min(blocks // ceil_div(vectors, across), most), 1)
+    return Params(
+        width, across, along, unroll, splits=max(splits // width, 1) * width if ragged and width <= most else splits
+    )
 
 
 def schedule(formulas: Formulas, params: Params) -> Scheduled:
+    # If a block takes every `width`th step of the reduction, all its vectors are misaligned alike, and it can shift.
+    shift = alignment_shift(formulas, formulas.rows, params.width)
+    shift = shift if repeats_every(shift, formulas.columns, params.splits) else ZERO
     nest = Nest.over(formulas.columns, formulas.rows)
-    nest = nest.tile(
-        1, ParallelType.grid_x, (ParallelType.block_x, params.across), (ParallelType.vectorize, params.width)
+    along, unroll, splits = (
+        (ParallelType.block_y, params.along),
+        (ParallelType.unswitch, params.unroll),
+        (ParallelType.grid_y, params.splits),
     )
-    along = (ParallelType.block_y, params.along)
     if params.held:
         nest = nest.widen(0, as_index(params.unroll * params.along), ZERO).tile(0, ParallelType.unroll, along)
     else:
         nest = nest.tile(
-            0, ParallelType.serial, (ParallelType.grid_y, params.splits), (ParallelType.unswitch, params.unroll), along
+            0, ParallelType.serial, *((splits, unroll, along) if shift is ZERO else (unroll, along, splits))
         )
         formulas = fuse_dependent_totals(formulas)
+    last = len(nest.loops) - 1
+    nest = nest.widen(last, formulas.rows.extent + (0 if shift is ZERO else params.width - 1), shift)
+    nest = nest.tile(
+        last, ParallelType.grid_x, (ParallelType.block_x, params.across), (ParallelType.vectorize, params.width)
+    )
     rest: tuple[Formulas, ...] = ()
-    if params.splits > 1:
+    if params.splits > 1 and formulas.row_totals:
         formulas, rest = split_first_pass(formulas, *nest.bound_to(ParallelType.grid_y), rows_inner=True)
     staging = Staging(formulas, nest)
+    stages = staging.held(keep_work=False) if params.held else staging.streamed()
     summary = (
         f"{params.across} threads across with {params.width} results each; {params.splits} x {params.along} threads "
         f"{'hold' if params.held else 'stream'} the reduced axis, {params.unroll} at a time"
     )
-    return Scheduled(Schedule(staging.held(keep_work=False) if params.held else staging.streamed(), summary), rest)
+    return Scheduled(Schedule(stages, summary, min_blocks=2, ragged=shift is not ZERO), rest)

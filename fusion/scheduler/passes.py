@@ -34,13 +34,21 @@ class Passes:
         self.first: dict[Scalar, int] = {}
         self.from_memory: set[Scalar] = set()
         """The subexpressions that depend on a tensor or a reduction."""
+        self._along_row: set[Scalar] = set()
         ready: dict[Buffer, int] = {}
+        by_block = {buffer for blocks in formulas.blocks for total in blocks.totals for buffer in total.buffers}
         for compute in formulas.computes:
             for x in walk(compute.expressions):
                 args = () if x.op == "variable" else x.args
                 self.first[x] = ready[x.attr] if x.op == "read" else max((self.first[arg] for arg in args), default=0)
                 if x.op in ("load", "read") or self.from_memory.intersection(args):
                     self.from_memory.add(x)
+                if (
+                    x is formulas.columns.index
+                    or (x.op == "read" and x.attr in by_block)
+                    or self._along_row.intersection(args)
+                ):
+                    self._along_row.add(x)
             if isinstance(compute, Accumulate):
                 ready.update(dict.fromkeys(compute.buffers, self.of(compute) + 1))
         self.reducing = 1 + max(map(self.of, formulas.row_totals), default=-1)
@@ -53,7 +61,7 @@ class Passes:
         return tuple(total for total in self.formulas.row_totals if self.of(total) == number)
 
     def per_element(self, x: Scalar) -> bool:
-        return self.formulas.columns.index in x.variables
+        return x in self._along_row
 
     @functools.cached_property
     def element_stores(self) -> tuple[Store, ...]:
@@ -65,7 +73,8 @@ class Passes:
 
     @property
     def last_pass(self) -> tuple[Compute, ...]:
-        return *self.formulas.column_totals, *self.element_stores
+        by_block = (compute for blocks in self.formulas.blocks for compute in blocks.computes)
+        return *self.formulas.column_totals, *by_block, *self.element_stores
 
     def row_values(self) -> list[Scalar]:
         """What is the same along a row, and worth computing once, and as early as can be."""

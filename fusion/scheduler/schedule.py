@@ -131,10 +131,28 @@ class Accumulate:
         return replace(self, values=tuple(map(rewrite, self.values)))
 
 
-Compute: TypeAlias = Store | Define | Accumulate
+@dataclass(frozen=True)
+class Prefetch:
+    """Starts to bring `count` elements into L2. What lies outside the buffer is skipped."""
+
+    buffer: Buffer
+    offset: Scalar
+    count: int
+
+    @property
+    def expressions(self) -> State:
+        return (self.offset,)
+
+    def map(self, rewrite: Rewrite) -> Prefetch:
+        return replace(self, offset=rewrite(self.offset))
+
+
+Compute: TypeAlias = Store | Define | Accumulate | Prefetch
 
 
 def targets(compute: Compute) -> tuple[Buffer, ...]:
+    if isinstance(compute, Prefetch):
+        return ()
     return compute.buffers if isinstance(compute, Accumulate) else (compute.buffer,)
 
 
@@ -170,3 +188,5 @@ class Schedule:
     summary: str
     min_blocks: int = 1
     """The blocks that must fit one multiprocessor, which caps the registers of a thread."""
+    ragged: bool = False
+    """Whether rows begin and end inside vectors, so that guarded code runs often."""

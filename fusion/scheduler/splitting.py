@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from fusion.ir.arithmetic import Rewriter
 from fusion.ir.dtypes import DataType
-from fusion.ir.scalar import ONE, Scalar
+from fusion.ir.scalar import Scalar
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.nest import Axis
 from fusion.scheduler.passes import Passes, frontier
@@ -61,17 +61,7 @@ def split_first_pass(formulas: Formulas, blocks: Axis, *, rows_inner: bool) -> t
     spills, reload = spill_row_values(
         frontier(expressions(later.computes), is_known), formulas.rows, first[0].buffers[0].name
     )
-    rest = [replace(join, stores=finished + spills)]
-    if later.stores:
-        later = later.map(reload)
-        rest.append(later if later.row_totals else flattened(later, rows_inner=rows_inner))
+    rest = [replace(join, stores=finished + spills, batch_invariant=formulas.batch_invariant)]
+    if later.computes:
+        rest.append(later.map(reload))
     return Formulas(formulas.rows, formulas.columns, partials, first), tuple(rest)
-
-
-def flattened(formulas: Formulas, *, rows_inner: bool) -> Formulas:
-    """Formulas with no reductions left, over one axis."""
-    outer, inner = (formulas.columns, formulas.rows) if rows_inner else (formulas.rows, formulas.columns)
-    flat = Axis("element", outer.extent * inner.extent)
-    places = {outer.index: flat.index // inner.extent, inner.index: flat.index % inner.extent}
-    rewrite = Rewriter({index: place for index, place in places.items() if index.variables})
-    return Formulas(flat, Axis("column", ONE), formulas.map(rewrite).stores)

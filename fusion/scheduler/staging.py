@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from fusion.ir.arithmetic import Rewriter
 from fusion.ir.scalar import Scalar
+from fusion.scheduler.blocks import block_stages
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.nest import BLOCKS, IN_THREAD, Nest, ParallelType
 from fusion.scheduler.passes import Passes
@@ -32,14 +33,20 @@ class Staging:
     def held(self, *, keep_work: bool) -> list[Stage]:
         """If `keep_work`, costly values stay in registers between passes. Otherwise only what was loaded does."""
         passes, position = self.passes, self.in_serial_loop
-        loads = passes.element_loads([*self.formulas.row_totals, *passes.last_pass], major=True)
+        computes = [*self.formulas.row_totals, *passes.last_pass]
+        loads = passes.element_loads(computes, major=True)
         work = passes.repeated_work() if keep_work else []
         stages = list(self._keep("tile", loads, self.nest, position, keep_packed=not keep_work))
+        if position:
+            # Threads that walk many rows load what all rows share just once.
+            common = [x for x in passes.element_loads(computes, major=False) if x not in loads]
+            any_row = self.nest.without(self.nest.bound_to(ParallelType.serial))
+            stages += self._keep("common", common, any_row, position=0, keep_packed=True)
         for number in range(passes.reducing + 1):
             stages += self._row_values(number, position)
             stages += self._keep("work", [x for x in work if passes.first[x] == number], self.nest, position)
             stages += self._reduce(passes.totals(number), position, in_chunks=False)
-        return stages + list(self._finish(position))
+        return stages + list(self._finish())
 
     def streamed(self) -> list[Stage]:
         passes = self.passes
@@ -51,7 +58,7 @@ class Staging:
             stages += self._reduce(passes.totals(number), position=0, in_chunks=True)
             for loaded in loads:
                 del self._kept[loaded]
-        return stages + list(self._finish(position=0))
+        return stages + list(self._finish())
 
     def rewritten(self, computes: Iterable[Compute]) -> tuple[Compute, ...]:
         """The computes, reading what earlier stages have kept."""
@@ -100,7 +107,16 @@ class Staging:
                 yield Stage(self.nest, tuple(computes), self.chunk, self.in_serial_loop)
         yield Stage(self.nest.without(self.chunk), tuple(joins), self.reduced - self.chunk, position, leader_only)
 
-    def _finish(self, position: int) -> Iterator[Stage]:
-        for nest, stores in ((self.row_nest, self.passes.row_stores), (self.nest, self.passes.element_stores)):
-            if stores:
-                yield Stage(nest, self.rewritten(stores), position=position)
+    def _finish(self) -> Iterator[Stage]:
+        if self.passes.row_stores:
+            row_nest = self.nest.without(self.nest.descendants(self.formulas.columns))
+            yield Stage(self.row_nest if self.formulas.row_totals else row_nest, self.rewritten(self.passes.row_stores))
+        rewrite = Rewriter(self._kept)
+        stores = [store.map(rewrite) for store in self.passes.element_stores]
+        if self.formulas.blocks:
+            inside = frozenset(self.nest.bound_to(ParallelType.block_x, ParallelType.vectorize))
+            per_vector = min(map(self.nest.axes.index, inside))
+            shapes = [blocks.map(rewrite) for blocks in self.formulas.blocks]
+            yield from block_stages(shapes, stores, self.nest, lambda _: inside, per_vector)
+        elif stores:
+            yield Stage(self.nest, tuple(stores))

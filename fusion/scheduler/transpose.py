@@ -10,15 +10,16 @@ from fusion.ir.dtypes import DataType
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.index import bounds, flatten, is_multiple, product
 from fusion.ir.layout import VECTOR_BYTES
-from fusion.ir.scalar import Scalar, as_index, walk
-from fusion.scheduler.access import Access, major_accesses
+from fusion.ir.scalar import Scalar, find, walk
+from fusion.scheduler.access import Access, major_accesses, size_class
 from fusion.scheduler.contract import Scheduled
 from fusion.scheduler.device import Device
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.nest import Axis, Nest, ParallelType
 from fusion.scheduler.passes import frontier
-from fusion.scheduler.schedule import SHARED, Buffer, Schedule, Stage, Store, load
+from fusion.scheduler.schedule import Schedule, Stage, Store
 from fusion.scheduler.segment import Rejection
+from fusion.scheduler.turning import through_shared
 
 NAME = "transpose"
 
@@ -31,6 +32,8 @@ MAX_TILES = 4
 class Params:
     side: int
     threads: int = 256
+    force: bool = False
+    mb: int = 1
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,7 @@ def _planes(formulas: Formulas) -> _Planes | None:
     )
     in_planes = Rewriter({formulas.rows.index: (batch.index * y.extent + y.index) * x.extent + x.index})
     stores = [store.map(in_planes) for store in formulas.stores]
-    along_y = tuple(store for store in stores if _crosses(Access(store.buffer, store.offset, writes=True), y, x))
+    along_y = tuple(store for store in stores if _crosses(_written(store), y, x))
     along_x = tuple(store for store in stores if store not in along_y)
     return _Planes(batch, y, x, along_y, along_x, _turned([store.value for store in along_x], y, x))
 
@@ -105,7 +108,12 @@ def accept(formulas: Formulas) -> Rejection | None:
 def choose(formulas: Formulas, sizes: Evaluator, device: Device) -> Params:
     planes = _planes(formulas)
     assert planes is not None
-    return Params(64 if sum(value.dtype.itemsize for value in planes.turned) <= 8 else 32)
+    tile_bytes = sum(value.dtype.itemsize for value in planes.turned)
+    # Large tiles make long runs on both sides, if the sides and the number of tiles allow them.
+    shortest, elements = min(size_class(planes.x, sizes), size_class(planes.y, sizes)), size_class(formulas.rows, sizes)
+    if tile_bytes <= 2 and shortest >= 512 and elements >= 4 * device.sm_count * 128 * 128:
+        return Params(128, 512)
+    return Params(64 if tile_bytes <= 8 else 32)
 
 
 def schedule(formulas: Formulas, params: Params) -> Scheduled:
@@ -115,25 +123,31 @@ def schedule(formulas: Formulas, params: Params) -> Scheduled:
     tiled = Nest.over(planes.batch, planes.y, planes.x).split(2, side).split(1, side).reorder([0, 1, 3, 2, 4])
     tiled = tiled.merge(0, 1).merge(0, 1).bind(0, ParallelType.grid_x)
     _, y, x = tiled.axes
-    itemsize = max(value.dtype.itemsize for value in planes.turned)
-    width = min(VECTOR_BYTES // itemsize, side * side // params.threads)
+    width = min(VECTOR_BYTES // max(value.dtype.itemsize for value in planes.turned), side * side // params.threads)
+    computed = [*planes.turned, *(store.value for store in planes.along_y)]
+    loads = [Access(each.attr, each.args[0], writes=False) for each in find("load", computed)]
+    y_accesses = [*map(_written, planes.along_y), *(each for each in loads if _crosses(each, planes.y, planes.x))]
+    y_width = _aligned_width(y_accesses, planes.y, width) if not params.force else width
+    x_width = _aligned_width(list(map(_written, planes.along_x)), planes.x, width)
 
-    # Each row of a tile is rotated by whole vectors, so that the threads that read a column hit different banks.
-    place = x.index * side + (y.index // width + x.index // width) % (side // width) * width + y.index % width
-    tiles = {
-        value: Buffer(f"tile{n}", value.dtype, SHARED, as_index(side * side)) for n, value in enumerate(planes.turned)
-    }
-    from_tiles = Rewriter({value: load(tile, place) for value, tile in tiles.items()})
-    first = (*(Store(tile, place, value) for value, tile in tiles.items()), *planes.along_y)
-    second = tuple(store.map(from_tiles) for store in planes.along_x)
+    def threaded(nest: Nest, lanes: int) -> Nest:
+        nest = nest.tile(2, ParallelType.serial, (ParallelType.vectorize, lanes)).merge(1, 2)
+        return nest.tile(1, ParallelType.unswitch, (ParallelType.block_x, params.threads))
 
-    def stage(nest: Nest, axis: Axis, stores: tuple[Store, ...]) -> Stage:
-        # A misaligned vector is stored element by element, which is only quick if threads' elements are adjacent.
-        written = [Access(each.buffer, each.offset, writes=True) for each in stores if each.buffer.memory is not SHARED]
-        starts = (access.vector_start(axis, width) for access in written)
-        lanes = width if all(start is not None and is_multiple(start, width) for start in starts) else 1
-        nest = nest.split(2, lanes).bind(3, ParallelType.vectorize) if lanes > 1 else nest
-        return Stage(nest.merge(1, 2).tile(1, ParallelType.unswitch, (ParallelType.block_x, params.threads)), stores)
+    fills, turned = through_shared(planes.turned, side, (y.index, y_width), (x.index, x_width))
+    stages = [
+        Stage(threaded(tiled.reorder([0, 2, 1]), y_width), (*fills, *planes.along_y)),
+        Stage(threaded(tiled, x_width), tuple(store.map(Rewriter(turned)) for store in planes.along_x)),
+    ]
+    summary = f"{params.threads} threads turn a {side} x {side} tile in shared memory"
+    return Scheduled(Schedule(stages, summary, min_blocks=params.mb))
 
-    stages = [stage(tiled.reorder([0, 2, 1]), planes.y, first), stage(tiled, planes.x, second)]
-    return Scheduled(Schedule(stages, f"{params.threads} threads turn a {side} x {side} tile in shared memory"))
+
+def _aligned_width(accesses: list[Access], axis: Axis, width: int) -> int:
+    """Misaligned vectors are slower here than single elements, which adjacent threads take side by side."""
+    starts = (access.vector_start(axis, width) for access in accesses)
+    return width if all(start is not None and is_multiple(start, width) for start in starts) else 1
+
+
+def _written(store: Store) -> Access:
+    return Access(store.buffer, store.offset, writes=True)

@@ -333,14 +333,17 @@ def test_shuffles(run, name):
 
 def cluster_body(name):
     return f"""Shared<{name}> tile = shared<{name}>(16, 64);
-      await_previous_kernel(); cluster_arrive_relaxed(); cluster_wait();
-      store_remote(tile, tx, (blockIdx.x + 1) % 4, in0[i]);
-      cluster_arrive(); cluster_wait(); release_next_kernel();
+      Shared<u64> boxes = shared<u64>(0, 2);
+      if (tx == 0) open_mailbox(boxes, 1);
+      cluster_arrive_relaxed(); cluster_wait();
+      prefetch(in0, i, 64, 0, n);
+      send(boxes, 1, (blockIdx.x + 1) % 4, tile, tx, in0[i]);
+      receive(boxes, 1, 0, 64 * sizeof({name}), tx == 0);
       out0[i] = tile[tx];"""
 
 
-@pytest.mark.parametrize("name", ["bool", "bf16", "float", "i64"])
-def test_remote_stores(run, name):
+@pytest.mark.parametrize("name", ["float", "i64"])
+def test_mailboxes(run, name):
     x = random_values(name, 2 * 4 * 64)
     (got,) = execute(run, cluster_body(name), [x], [name], cluster=4)
     assert_same(got, x.view(2, 4, 64).roll(1, 1).flatten(), name)
@@ -353,7 +356,7 @@ def test_checked_index_ignores_inactive_indices(run):
 
 def whole_prelude():
     """A kernel that calls everything but the cluster functions."""
-    lines = ["await_previous_kernel(); release_next_kernel();", vector_body("bf16")]
+    lines = ["prefetch(in0, i, 64, 0, n);", vector_body("bf16")]
     lines += ["double sum = checked_index(n, i, tx) + multiply_high(n, i); Registers<float, 2> pair;"]
     unary = [*C_UNARY.split(), "erfcinv", "rint", "fabs", "is_nan", "is_finite", "sign_bit", "absolute", "signum"]
     binary = ["minimum", "maximum", "power", "quotient", "truncated_mod", "floored_mod"]
@@ -376,9 +379,7 @@ def whole_prelude():
 def test_prelude_compiles_for_every_target(arch):
     sources = [whole_prelude()]
     if arch not in ("sm_80", "sm_89"):
-        sources += [
-            make_code(cluster_body(name), [name], [name], cluster=4).source for name in ["bool", "float", "i64"]
-        ]
+        sources += [make_code(cluster_body(name), [name], [name], cluster=4).source for name in ["float", "i64"]]
     for source in sources:
         assert nvrtc.compile_cubin(source, arch).startswith(b"\x7fELF")
 

@@ -70,4 +70,4 @@ def test_only_the_first_warp_collects_for_a_leader():
 def test_a_cluster_has_started_before_any_block_writes_to_another():
     kernel = exchanged(nest(N).tile(0, P.serial, (P.cluster, 4), (P.block_x, 64)))
     calls = [effect.function for effect in every(Effect, kernel.body)]
-    assert calls == ["cluster_arrive_relaxed", "cluster_wait", "store_remote", "cluster_arrive", "cluster_wait"]
+    assert calls == ["open_mailbox", "cluster_arrive_relaxed", "cluster_wait", "send", "receive"]

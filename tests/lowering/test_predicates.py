@@ -105,3 +105,18 @@ class TestRedundantWrites:
     def test_every_thread_writes_its_own_registers(self):
         kernel = predicated(self.WIDE, Stage(nest(5), (Define(KEPT, load(IN, offset(nest(5)))),)))
         assert writes(kernel, buffer=KEPT) == dict.fromkeys(range(5), 12)
+
+
+def test_registers_are_not_read_past_their_end():
+    whole, ragged, second = nest(5), nest(5).split(0, 4), replace(KEPT, name="second")
+    kernel = predicated(
+        Stage(whole, (Define(KEPT, load(IN, offset(whole))),)), Stage(ragged, (Define(second, read(KEPT)),))
+    )
+    assert writes(kernel, buffer=second) == once_each(5)
+
+
+def test_a_spare_block_does_not_read_shared_memory_that_it_never_wrote():
+    loops, shared = nest(3).bind(0, P.grid_x), replace(KEPT, name="tile", memory=SHARED)
+    fill, drain = Stage(loops, (Define(shared, load(IN, offset(loops))),)), Stage(loops, (Define(KEPT, read(shared)),))
+    kernel = predicated(copy(nest(8).bind(0, P.grid_x)), fill, drain)
+    assert writes(kernel, buffer=KEPT) == {0: 3}

@@ -21,22 +21,29 @@ LONGEST_INLINE = 56
 
 
 class Expressions:
-    """Prints the expressions of one statement. Shared and long subexpressions go to `name`, which declares them."""
+    """Prints the expressions of one statement. Shared and long subexpressions go to `name`, which declares them.
+
+    `indices` have names already.
+    """
 
     def __init__(
         self, roots: Sequence[Scalar], indices: Mapping[Scalar, str], name: Callable[[DataType, str], str]
     ) -> None:
-        self._indices = indices
-        self._text: dict[Scalar, str] = {}
+        self._text = dict(indices)
         self._compound: set[Scalar] = set()
-        nodes = list(walk(roots))
-        uses = Counter([*roots, *(arg for x in nodes if x.op != "variable" for arg in x.args)])
+        nodes = [x for x in walk(roots, indices) if x not in indices]
+        uses = Counter([*roots, *(arg for x in nodes for arg in x.args)])
+        compared = {x.args[0] for x in nodes if x.op == "negative"}
         for x in nodes:
             text = self._print(x)
-            if x.op in ("const", "symbol", "variable", "product"):
+            if x.op in ("const", "symbol", "product"):
                 self._text[x] = text
             # All lanes must reach a shuffle, and a check must trap, whatever `?:` or `&&` would skip.
-            elif uses[x] > 1 or x.op in ("warp_reduce", "checked") or (len(text) > LONGEST_INLINE and x not in roots):
+            elif (
+                uses[x] > 1
+                or x.op in ("warp_reduce", "checked")
+                or (len(text) > LONGEST_INLINE and x not in roots and x not in compared)
+            ):
                 self._text[x] = name(x.dtype, text)
                 self._compound.discard(x)
             else:
@@ -55,15 +62,13 @@ class Expressions:
     def _print(self, x: Scalar) -> str:
         if x.op in OPS:
             return self._table_op(x)
-        args = [] if x.op == "variable" else [self[arg] for arg in x.args]
+        args = [self[arg] for arg in x.args]
         match x.op:
             case "const":
                 text = literal(x)
                 return self._infix(x, text) if text.startswith("-") else text
             case "symbol":
                 return x.name
-            case "variable":
-                return self._indices[x]
             case "sum":
                 return self._infix(x, format_sum(x, self._operand))
             case "product":
@@ -94,6 +99,11 @@ class Expressions:
     def _table_op(self, x: Scalar) -> str:
         op = OPS[x.op]
         code = op.approximate if x.attr and op.approximate else op.code
+        if x.dtype.kind is Kind.INTEGER and x.op in ("where", "abs"):
+            return f"unchained({code.format(*map(self._operand, x.args))})"
+        if x.dtype.kind is Kind.INTEGER and x.op in ("add", "sub", "mul", "neg"):
+            # Integers wrap, as in torch. In C++, only unsigned ones are sure to.
+            return f"{x.dtype.c_name}({code.format(*(f'Bits<{x.dtype.c_name}>({self[arg]})' for arg in x.args))})"
         if code[0].isalpha():
             return code.format(*(self[arg] for arg in x.args))
         text = code.format(*map(self._operand, x.args))

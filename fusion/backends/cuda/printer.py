@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import textwrap
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -55,7 +56,7 @@ def print_kernel(
     with printer.scope(header):
         printer.launch_indices(kernel, cluster, block_index)
         shared_bytes = printer.shared_memory(signature.shared)
-        printer.block(kernel.body)
+        printer.body(kernel.body)
     formats, table = "".join(each.format for each in parameters), None
     if capacity is not None:
         printer.job_kernel(attributes, name, parameters, capacity)
@@ -77,6 +78,10 @@ def _parameters(signature: Signature, index_type: str) -> Iterator[_Parameter]:
     for symbol in (*signature.values, *signature.sizes):
         c_name = symbol.dtype.c_name
         yield _Parameter(c_name, symbol.name, _FORMATS[index_type if symbol.dtype is DataType.Index else c_name])
+
+
+def _uses_data(x: Scalar) -> bool:
+    return any(each.op in ("load", "checked") for each in walk([x]))
 
 
 class _Printer:
@@ -139,6 +144,14 @@ class _Printer:
             used += math.ceil(buffer.size.value * buffer.dtype.itemsize / VECTOR_BYTES) * VECTOR_BYTES
         return used
 
+    def body(self, block: Block) -> None:
+        """The block, after a name for each quotient and remainder that is fixed in it and that it uses repeatedly."""
+        uses = Counter(x for root in scalars(block) for x in walk([root], self.indices) if x.op in ("//", "%"))
+        for x, count in uses.items():
+            if count > 1 and x not in self.indices and x.variables <= self.indices.keys() and not _uses_data(x):
+                self.indices[x] = self.temporary(x.dtype, self.expressions(x)[x])
+        self.block(block)
+
     def block(self, block: Block) -> None:
         for statement in block:
             match statement:
@@ -170,13 +183,13 @@ class _Printer:
             if name not in self.indices.values()
         )
         bound = self.expressions(extent)[extent]
-        self.indices[loop.index] = name
+        outside, self.indices = self.indices, self.indices | {loop.index: name}
         is_short = extent.is_constant and extent.value <= _SHORT_LOOP
         unrolled = loop.kind is not ParallelType.serial or (is_short and indexes_registers(loop))
         self.line("#pragma unroll" if unrolled else "#pragma unroll 1")
         with self.scope(f"for (index_t {name} = 0; {name} < {bound}; ++{name})"):
-            self.block(loop.body)
-        del self.indices[loop.index]
+            self.body(loop.body)
+        self.indices = outside
 
     def branch(self, branch: If) -> None:
         with self.scope(f"if ({self.expressions(branch.test)[branch.test]})"):

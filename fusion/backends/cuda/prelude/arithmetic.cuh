@@ -16,9 +16,23 @@ template <class T> INLINE bool is_negative(T x) {
   else return x < 0;
 }
 
+// ptxas joins chains of integer minima and maxima into three-input instructions, and can drop a negation as it does
+// (pytorch/pytorch#190973). So whatever could become a link of such a chain passes through here.
+template <class T> INLINE T unchained(T x) {
+  if constexpr (is_one_of<T, i32, i64, u64>) return x ^ T(hidden_zero());
+  else return x;
+}
+
 // NaN propagates. The float forms are single instructions, in hardware.cuh.
-template <class T> INLINE T minimum(T a, Plain<T> b) { return a < b || a != a ? a : b; }
-template <class T> INLINE T maximum(T a, Plain<T> b) { return a > b || a != a ? a : b; }
+template <class T> INLINE T minimum(T a, Plain<T> b) { return unchained(a < b || a != a ? a : b); }
+template <class T> INLINE T maximum(T a, Plain<T> b) { return unchained(a > b || a != a ? a : b); }
+
+// A sum over a positive count. One Newton step makes the quotient exact where it can be, as for a constant row.
+INLINE float mean_of(float total, float count) {
+  const float reciprocal = rcp_approx(count), guess = total * reciprocal;
+  return multiply_add(multiply_add(-guess, count, total), reciprocal, guess);
+}
+INLINE double mean_of(double total, double count) { return total / count; }
 
 template <class T> INLINE T absolute(T x) { return is_negative(x) ? T(0 - Bits<T>(x)) : x; }
 INLINE float absolute(float x) { return fabs(x); }

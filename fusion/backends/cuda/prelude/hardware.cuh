@@ -19,8 +19,15 @@ template <class To, class From> INLINE To bit_cast(From x) {
   return both.to;
 }
 
+// Zero, in a way that neither the front end nor ptxas can see through.
+INLINE u32 hidden_zero() {
+  u32 shared_bytes;
+  asm("mov.u32 %0, %%dynamic_smem_size;" : "=r"(shared_bytes));
+  return shared_bytes >> 24;
+}
+
 // Hides where a value came from, so that nothing computed from it earlier is kept alive for later.
-INLINE void make_opaque(u32& word) { asm volatile("" : "+r"(word)); }
+INLINE void make_opaque(u32& word) { asm volatile("add.u32 %0, %0, %1;" : "+r"(word) : "r"(hidden_zero())); }
 
 // The emulator's hook for checking register indices. Here they are constants, and there is nothing to do.
 INLINE void check_registers(int, int, int) {}
@@ -80,6 +87,13 @@ template <int BYTES, class T, class Index> INLINE void store_words(T* target, In
 
 [[noreturn]] INLINE void index_out_of_range(i64 /*index*/, i64 /*extent*/) { assert_index_in_range(); }
 
+// Starts to bring aligned 16-byte vectors into L2. Before sm_90 there is no instruction for it.
+template <class T> INLINE void prefetch_vectors(const T* source, i64 offset, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source + offset), "r"(bytes));
+#endif
+}
+
 // Warps, blocks, clusters and grids
 
 template <class T> INLINE T shuffle(T value, int lane) { return T(__shfl_sync(~0u, value, lane)); }
@@ -88,30 +102,41 @@ INLINE void barrier() { __syncthreads(); }
 
 #if __CUDA_ARCH__ >= 900
 INLINE void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed;"); }
-INLINE void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
 INLINE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
-template <class T, class Index>
-INLINE void store_remote(Shared<T> target, Index offset, int block_rank, Plain<T> value) {
-  const u32 local = u32(__cvta_generic_to_shared(target + offset));
-  const Bits<T> bits = bit_cast<Bits<T>>(value);
+INLINE u32 remote_address(const void* local, int block_rank) {
   u32 remote;
-  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(local), "r"(block_rank));
-  if constexpr (sizeof(T) == 1)
-    asm volatile("st.shared::cluster.b8 [%0], %1;" ::"r"(remote), "h"(u16(bits)) : "memory");
-  if constexpr (sizeof(T) == 2)
-    asm volatile("st.shared::cluster.b16 [%0], %1;" ::"r"(remote), "h"(bits) : "memory");
-  if constexpr (sizeof(T) == 4)
-    asm volatile("st.shared::cluster.b32 [%0], %1;" ::"r"(remote), "r"(bits) : "memory");
-  if constexpr (sizeof(T) == 8)
-    asm volatile("st.shared::cluster.b64 [%0], %1;" ::"r"(remote), "l"(bits) : "memory");
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(u32(__cvta_generic_to_shared(local))), "r"(block_rank));
+  return remote;
 }
 
-INLINE void await_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-INLINE void release_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
-#else
-INLINE void await_previous_kernel() {}
-INLINE void release_next_kernel() {}
+// A mailbox is an mbarrier that counts the bytes that have been sent to its block. Unlike a cluster barrier, waiting on
+// one needs no memory fence. One thread of each block opens it, and all threads announce that before anyone sends.
+INLINE void open_mailbox(Shared<u64> boxes, int box) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; fence.mbarrier_init.release.cluster;"
+               ::"r"(u32(__cvta_generic_to_shared(boxes + box))) : "memory");
+}
+
+template <class T, class Index>
+INLINE void send(Shared<u64> boxes, int box, int block_rank, Shared<T> target, Index offset, Plain<T> value) {
+  static_assert(sizeof(T) >= 4, "a message has 4 or 8 bytes");
+  const u32 place = remote_address(target + offset, block_rank), mailbox = remote_address(boxes + box, block_rank);
+  if constexpr (sizeof(T) == 4)
+    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];"
+                 ::"r"(place), "r"(bit_cast<u32>(value)), "r"(mailbox) : "memory");
+  else
+    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b64 [%0], %1, [%2];"
+                 ::"r"(place), "l"(bit_cast<u64>(value)), "r"(mailbox) : "memory");
+}
+
+// Waits for `bytes`, for the `use`th time. All threads of the cluster call it, one in each block as the `owner`.
+INLINE void receive(Shared<u64> boxes, int box, int use, int bytes, bool owner) {
+  const u32 mailbox = u32(__cvta_generic_to_shared(boxes + box));
+  if (owner) asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(mailbox), "r"(bytes) : "memory");
+  asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }"
+               ::"r"(mailbox), "r"(use & 1) : "memory");
+}
+
 #endif
 
 // Conversions. Floats round to nearest even, and a pair holds its first value in the low bits.
@@ -171,6 +196,7 @@ INLINE float exp2_approx(float x) { float y; asm("ex2.approx.ftz.f32 %0, %1;" : 
 INLINE float rcp_approx(float x) { float y; asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x)); return y; }
 INLINE float rounded_product(float a, float b) { return __fmul_rn(a, b); }  // Never contracted into an FMA.
 INLINE double rounded_product(double a, double b) { return __dmul_rn(a, b); }
+INLINE float multiply_add(float a, float b, float c) { return __fmaf_rn(a, b, c); }
 INLINE u32 funnel_shift(u32 low, u32 high, int bits) { return __funnelshift_r(low, high, bits); }
 INLINE u32 multiply_high(u32 a, u32 b) { return __umulhi(a, b); }
 

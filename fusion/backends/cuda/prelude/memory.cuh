@@ -107,6 +107,14 @@ INLINE void store_vector(Memory target, Index offset, const Registers<T, N>& reg
   }
 }
 
+// Starts to bring `count` elements into L2, as far as they are whole vectors inside the tensor.
+template <class Memory> INLINE void prefetch(Memory source, i64 offset, int count, int misalignment, i64 span) {
+  constexpr int SIZE = sizeof(typename ElementType<Memory>::type), W = 16 / SIZE;
+  const i64 start = offset - ((offset + misalignment) & (W - 1));
+  const i64 end = start + count < span ? start + count : span;
+  if (start >= 0 && end - start >= W) prefetch_vectors(source, start, int(end - start) / W * 16);
+}
+
 // An index that came from a tensor. Where the access is masked off, the index may hold anything.
 INLINE i64 checked_index(i64 index, i64 extent, bool active) {
   if (active && u64(index) >= u64(extent)) index_out_of_range(index, extent);

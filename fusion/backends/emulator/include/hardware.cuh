@@ -25,6 +25,7 @@ static const Machine* machine;
 
 template <class To, class From> inline To bit_cast(From x) { return __builtin_bit_cast(To, x); }
 
+inline u32 hidden_zero() { return 0; }
 inline void make_opaque(u32&) {}
 
 inline void check_registers(int at, int count, int size) {
@@ -90,6 +91,11 @@ inline void index_out_of_range(i64 index, i64 extent) {
   emulator::machine->trap("index %lld is out of bounds for extent %lld", index, extent);
 }
 
+template <class T> inline void prefetch_vectors(Global<T> source, i64 offset, int bytes) {
+  for (int done = 0; done < bytes; done += 16)
+    source.address(offset + done / int(sizeof(T)), 16 / sizeof(T), emulator::Access::read);
+}
+
 // Warps, blocks, clusters and grids
 
 template <class T> inline T shuffle(T value, int lane, int line = __builtin_LINE()) {
@@ -109,9 +115,18 @@ template <class T> inline void store_remote(Shared<T> target, i64 offset, int bl
   *static_cast<T*>(emulator::machine->remote_address(target.array, offset, block_rank)) = value;
 }
 
-// Launches never overlap here.
-inline void await_previous_kernel() {}
-inline void release_next_kernel() {}
+// Every thread of the cluster receives, so a cluster barrier orders the same accesses as a mailbox.
+inline void open_mailbox(Shared<u64> boxes, int box) { boxes[box] = 0; }
+
+template <class T> inline void send(Shared<u64>, int, int block_rank, Shared<T> target, i64 offset, Plain<T> value) {
+  static_assert(sizeof(T) >= 4, "a message has 4 or 8 bytes");
+  store_remote(target, offset, block_rank, value);
+}
+
+inline void receive(Shared<u64>, int, int, int, bool, int line = __builtin_LINE()) {
+  cluster_arrive(line);
+  cluster_wait(line);
+}
 
 // Conversions
 
@@ -152,6 +167,7 @@ inline float flush_subnormal(float x) { return fabs(x) < 0x1p-126f ? copysign(0.
 inline float exp2_approx(float x) { return flush_subnormal(exp2(x)); }
 inline float rcp_approx(float x) { return flush_subnormal(1.0f / flush_subnormal(x)); }
 template <class T> inline T rounded_product(T a, T b) { return a * b; }
+inline float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline u32 funnel_shift(u32 low, u32 high, int bits) { return u32((u64(high) << 32 | low) >> bits); }
 inline u32 multiply_high(u32 a, u32 b) { return u32(u64(a) * b >> 32); }
 

@@ -1,0 +1,40 @@
+"""Stages for reductions over small blocks of the domain, as in quantisation with a scale for each block."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from fusion.ir.arithmetic import Rewriter
+from fusion.ir.dtypes import DataType
+from fusion.ir.scalar import Scalar, walk
+from fusion.scheduler.formulas import Blocks
+from fusion.scheduler.nest import Axis, Nest
+from fusion.scheduler.passes import frontier
+from fusion.scheduler.schedule import Buffer, Define, Stage, Store, expressions, read
+
+
+def block_stages(
+    shapes: Sequence[Blocks],
+    stores: Sequence[Store],
+    nest: Nest,
+    inside: Callable[[Blocks], frozenset[Axis]],
+    position: int,
+) -> list[Stage]:
+    """Computes the elements once, reduces each block of them, and makes the blocks' stores and the elements' `stores`.
+
+    `inside` gives the loops that stay inside one block.
+    """
+    reduced = set(walk(expressions(total for blocks in shapes for total in blocks.totals)))
+
+    def is_shared(x: Scalar) -> bool:
+        return x in reduced and bool(x.args) and x.dtype is not DataType.Index
+
+    shared = frontier((store.value for store in stores), is_shared)
+    defines = tuple(Define(Buffer(f"element{number}", x.dtype), x) for number, x in enumerate(shared))
+    kept = Rewriter({define.value: read(define.buffer) for define in defines})
+    stages = [Stage(nest, defines, position=position)]
+    for blocks in shapes:
+        stages.append(Stage(nest, tuple(total.map(kept) for total in blocks.totals), inside(blocks), position))
+    stages += [Stage(nest.without(inside(blocks)), blocks.stores) for blocks in shapes]
+    stages.append(Stage(nest, tuple(store.map(kept) for store in stores)))
+    return [stage for stage in stages if stage.computes]

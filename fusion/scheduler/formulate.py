@@ -1,0 +1,178 @@
+"""Writes a segment as formulas, or says why it has no single domain to write them over."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections import defaultdict
+from dataclasses import replace
+
+from fusion.ir.arithmetic import cast
+from fusion.ir.dtypes import DataType
+from fusion.ir.index import dot, flatten, stride_of
+from fusion.ir.layout import Layout, Layouts
+from fusion.ir.movement import Index
+from fusion.ir.printer import format_type
+from fusion.ir.scalar import ONE, TRUE, Scalar
+from fusion.ir.tensor import Reduce, Scatter, Tensor
+from fusion.scheduler.domain import BlockShape, Domain, find_domain, find_plane
+from fusion.scheduler.formulas import Blocks, Formulas, Interface
+from fusion.scheduler.inline import Inliner, TooLarge, replaced
+from fusion.scheduler.nest import Axis
+from fusion.scheduler.schedule import (
+    Accumulate,
+    Buffer,
+    Combiner,
+    Store,
+    buffers_in,
+    checked,
+    expressions,
+    load,
+    read,
+)
+from fusion.scheduler.segment import Rejection, Segment
+
+BLOCK_SIDES = (1, 16, 32, 64, 128)
+RECOMPUTATION = 8
+"""At how many different indices, on average, a segment may compute its values."""
+
+
+class _Unfit(Exception):
+    pass
+
+
+def formulate(segment: Segment, layouts: Layouts, *, thrifty: bool = False) -> tuple[Formulas, Interface] | Rejection:
+    """If `thrifty`, it refuses to recompute much: the caller has smaller segments to fall back on."""
+    budget = RECOMPUTATION * len(segment.nodes) + 256 if thrifty else math.inf
+    if len(segment.writes) > 1 and (plane := find_plane(segment, layouts)) is not None and plane.blocks:
+        with contextlib.suppress(_Unfit, TooLarge):
+            found = _Writer(segment, plane, budget).write()
+            if _needs_tiles(found[0]):
+                return found
+    written = next(iter(segment.writes))
+    looped = segment
+    if isinstance(written, Scatter):  # It loops over its index.
+        looped = Segment({written.tensors[1]: Layout(())}, {written.tensors[1]: Layout(())})
+    try:
+        return _Writer(segment, find_domain(looped, layouts), budget).write()
+    except _Unfit as unfit:
+        return Rejection(str(unfit))
+    except TooLarge:
+        return Rejection("its values would be recomputed at too many different indices")
+
+
+def _needs_tiles(plane: Formulas) -> bool:
+    """Whether it is not enough to take each block for a row: blocks differ in shape, or a result is transposed."""
+    transposes = any(stride_of(store.offset, plane.rows.index) is ONE for store in plane.stores)
+    return not (plane.row_totals or plane.column_totals) and (len(plane.blocks) > 1 or transposes)
+
+
+class _Writer:
+    def __init__(self, segment: Segment, domain: Domain, budget: float) -> None:
+        self.segment, self.domain = segment, domain
+        self.interface = Interface()
+        self.inliner = Inliner(self._leaf, self.interface.argument, budget)
+        reductions = (each for each in segment.computed if isinstance(each, Reduce))
+        self.totals = {x: Buffer(f"{x.op}{number}", x.dtype) for number, x in enumerate(reductions)}
+        self.rows, self.columns = domain.rows.index.variables, domain.columns.index.variables
+
+    def write(self) -> tuple[Formulas, Interface]:
+        written = next(iter(self.segment.writes))
+        if isinstance(written, Scatter):
+            formulas = Formulas(self.domain.rows, self.domain.columns, (self._scatter(written),))
+        else:
+            formulas = self._formulas()
+            self._check_in_place(formulas)
+        size = self.interface.size
+        rows, columns = (Axis(axis.name, size(axis.extent)) for axis in (formulas.rows, formulas.columns))
+        formulas = replace(formulas.map(size), rows=rows, columns=columns, row_dims=tuple(map(size, formulas.row_dims)))
+        return formulas, self.interface
+
+    def _extent_of(self, x: Tensor) -> BlockShape | frozenset[Scalar]:
+        """What a value has one element for: each block of some shape, or each value of some indices."""
+        return self.domain.blocks.get(x) or self.domain.axes_of(x)
+
+    def _formulas(self) -> Formulas:
+        totals: defaultdict[object, list[Accumulate]] = defaultdict(list)
+        for reduction in self.totals:
+            total = self._total(reduction)
+            totals[self._extent_of(reduction)].append(total)
+        row_totals, column_totals = (tuple(totals.pop(axis, ())) for axis in (self.rows, self.columns))
+        crosswise = {total.buffers[0] for total in column_totals}
+        by_block = {total.buffers[0] for each in totals.values() for total in each}
+        reduced = expressions([*row_totals, *column_totals, *(total for each in totals.values() for total in each)])
+        if (crosswise | by_block).intersection(buffers_in(reduced)):
+            raise _Unfit("a reduction needs the result of one over other elements")
+
+        stores: defaultdict[object, list[Store]] = defaultdict(list)
+        for x, layout in self.segment.writes.items():
+            store = self._store(x, layout)
+            reads_crosswise = crosswise.intersection(buffers_in([store.value]))
+            if self._extent_of(x) not in (
+                [self.columns] if reads_crosswise else [self.rows | self.columns, self.rows, *totals]
+            ):
+                raise _Unfit(f"the result {format_type(x)} is not computed once in the loops of the others")
+            stores[self.domain.blocks.get(x)].append(store)
+        shapes = dict.fromkeys(self.domain.blocks[x] for x in self.totals if x in self.domain.blocks)
+        blocks = tuple(Blocks(*shape, tuple(totals[shape]), tuple(stores[shape])) for shape in shapes)
+        if any(side not in BLOCK_SIDES for shape in shapes for side in shape):
+            raise _Unfit(f"it reduces blocks whose sides are not among {BLOCK_SIDES}")
+        row_dims = () if self.totals else self.domain.row_dims
+        return Formulas(
+            self.domain.rows,
+            self.domain.columns,
+            tuple(stores[None]),
+            row_totals,
+            column_totals,
+            row_dims,
+            blocks=blocks,
+        )
+
+    def _total(self, x: Reduce) -> Accumulate:
+        domain = self.domain
+        if (
+            x not in domain.index
+            or x.source not in domain.index
+            or self._extent_of(x.source) != self.rows | self.columns
+        ):
+            raise _Unfit(f"the {x.op} of {format_type(x.source)} over dims {list(x.dims)} needs loops of its own")
+        kept = [position for dim, position in enumerate(domain.index[x.source]) if dim not in x.dims]
+        in_line = flatten(kept, x.shape) is flatten(domain.index[x], x.shape)
+        if not in_line or not (x in domain.blocks or domain.axes_of(x) in (self.rows, self.columns)):
+            raise _Unfit(f"the {x.op} over dims {list(x.dims)} reduces neither the rows nor the columns")
+        return Accumulate(
+            (self.totals[x],), (self.inliner.element(x.source, domain.index[x.source]),), Combiner((x.op,))
+        )
+
+    def _store(self, x: Tensor, layout: Layout) -> Store:
+        if x not in self.domain.index:
+            raise _Unfit(f"the result {format_type(x)} does not map onto the loops of the others")
+        value = self.inliner.element(x, self.domain.index[x])
+        buffer = self.interface.buffer("out", self.segment.in_place.get(x, x), layout)
+        return Store(buffer, dot(self.domain.index[x], layout.strides), value)
+
+    def _scatter(self, x: Scatter) -> Store:
+        base, positions, updates = x.tensors
+        index, layout = self.domain.index[positions], self.segment.writes[x]
+        position = checked(cast(self.inliner.element(positions, index), DataType.Int), x.shape[x.dim], TRUE)
+        offset = dot(replaced(index, x.dim, position), layout.strides)
+        return Store(self.interface.buffer("out", base, layout), offset, self.inliner.element(updates, index))
+
+    def _leaf(self, x: Tensor, index: Index, guard: Scalar) -> Scalar | None:
+        if (layout := self.segment.reads.get(x)) is not None:
+            return load(self.interface.buffer("in", x, layout), dot(index, layout.strides), guard)
+        if not isinstance(x, Reduce):
+            return None
+        if x not in self.domain.index or flatten(index, x.shape) is not flatten(self.domain.index[x], x.shape):
+            raise _Unfit(f"the {x.op} of one row is needed in another")
+        return read(self.totals[x])
+
+    def _check_in_place(self, formulas: Formulas) -> None:
+        """A thread may overwrite an element only if no other thread reads it."""
+        for store in (each for each in formulas.computes if isinstance(each, Store)):
+            loads = [each for each in formulas.loads if each.attr == store.buffer]
+            if any(each.args[0] is not store.offset for each in loads):
+                raise _Unfit("an input is overwritten while other threads read it")
+            per_element = store in formulas.stores and self.columns <= store.offset.variables
+            if loads and (formulas.column_totals or not per_element):
+                raise _Unfit("an input is overwritten by one of several threads that read it")
