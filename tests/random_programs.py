@@ -13,6 +13,7 @@ import torch
 from fusion import DataType
 
 LENGTHS = (1, 2, 3, 4, 5, 7, 8, 12, 16, 17, 24, 31, 32, 33, 48, 64, 67, 127, 128, 129, 256, 257, 520, 1031, 4096, 9001)
+BLOCKED_DIMS = (("*", "a", 16), ("*", "b", 32), ("*", "c", 32), ("*", "b", 128), 64, 128, 160, "a")
 MOST_ELEMENTS = 1 << 16
 SMALL = 100
 """An exact operand is at most this, so that FP32 holds any sum of them and BF16 any one."""
@@ -24,7 +25,14 @@ def length(dim, sizes):
     if not isinstance(dim, tuple):
         return sizes.get(dim, dim)
     first, second = length(dim[1], sizes), length(dim[2], sizes)
-    return first * second if dim[0] == "*" else max(first + second, 0)
+    return first * second if dim[0] == "*" else first // second if dim[0] == "/" else max(first + second, 0)
+
+
+def divisor(dim):
+    """A number that divides the dim at any sizes."""
+    if isinstance(dim, tuple):
+        return divisor(dim[1]) * divisor(dim[2]) if dim[0] == "*" else 1
+    return dim if isinstance(dim, int) else 1
 
 
 def replaced(shape, axis, *dims):
@@ -47,9 +55,13 @@ class RandomProgram:
         self.makers, self.shapes, self.inputs, self.targets = [], [], [], set()
         with fd:
             rank = self.random.choice((1, 2, 2, 2, 3, 3, 4))
-            self.values = [self.tensor(tuple(self.random.choices(("a", "b", "c", "a", "b", "c", 4, 6, 32), k=rank)))]
+            shape = tuple(self.random.choices(("a", "b", "c", "a", "b", "c", 4, 6, 32), k=rank))
+            if in_blocks := self.random.random() < 0.2:
+                shape = (*shape[2:3], *(self.random.choice(BLOCKED_DIMS) for _ in range(2)))
+            self.values = [self.tensor(shape)]
             self.used = set()
             steps = (self.unary, self.binary, self.binary, self.reduce, self.normalize, self.normalize, self.cast)
+            steps += (self.reduce_blocks,) * (6 if in_blocks else 1)
             others = (self.scatter, self.matmul, self.reduce_both_ways, self.flip_through_reshape)
             moves = (self.permute, self.reshape, self.broadcast, self.slice, self.pad, self.cat, self.gather)
             for _ in range(self.random.randint(2, 9)):
@@ -158,6 +170,28 @@ class RandomProgram:
         across = self.ops.sum(self.use(self.random.choice((x, centred))).handle, list(range(split)))
         self.values.append(Value(across, x.shape[split:], math.inf))
         return centred
+
+    def reduce_blocks(self, x):
+        """Takes each block's maximum from its elements, as quantisation would. The result may be stored transposed."""
+        ops, sizes, shape, axes = self.ops, x.handle.shape()[:-2], list(x.shape[:-2]), []
+        for size, dim in zip(x.handle.shape()[-2:], x.shape[-2:], strict=True):
+            side = self.random.choice([1, *(side for side in (2, 16, 32, 32, 128) if divisor(dim) % side == 0)])
+            sizes += [size] if side == 1 else [ops.div(size, side), side]
+            shape.append(dim if side == 1 else ("/", dim, side))
+            axes += [len(sizes) - 1] * (side > 1)
+        if not axes:
+            return self.unary(x)
+        blocks = ops.reshape(x.handle, sizes)
+        largest = ops.max(blocks, axes)
+        spread = ops.broadcast(largest, [axis in axes for axis in range(len(sizes))])
+        result = Value(ops.reshape(ops.sub(blocks, spread), x.handle.shape()), x.shape, 2 * x.bound)
+        self.values.append(Value(largest, tuple(shape), x.bound))
+        if self.random.random() < 0.4:
+            self.fd.add_output(ops.stride_order(result.handle, list(range(len(x.shape)))))
+        if self.random.random() < 0.6:
+            return result
+        self.values.append(result)
+        return self.reduce_blocks(x)
 
     def matmul(self, x):
         weight = self.tensor((x.shape[-1], self.random.choice((x.shape[-1], 4))))

@@ -296,6 +296,24 @@ def test_nvfuser_refuses_to_draw_under_capture(backend):
         fd.execute([x])
 
 
+@on_kernel_backends
+@pytest.mark.parametrize("width", [53, 1031])
+@pytest.mark.parametrize("centred", [False, True])
+def test_dropout_at_an_odd_width_drops_what_aten_drops(backend, width, centred):
+    def define(fd):
+        with fd:
+            x, bias = fd.define_tensor([-1, -1]), fd.define_tensor([-1])
+            state = {name: fd.define_scalar(dtype=DataType.Int) for name in ("rng_seed", "rng_offset")}
+            y = fd.ops.sub(x, fd.ops.max(x, [1], True)) if centred else x
+            keep = fd.ops.lt(fd.ops.uniform(0.0, 1.0, x.shape(), **state), 0.75)
+            fd.add_output(fd.ops.where(keep, fd.ops.add(y, bias), 0.0))
+        return fd
+
+    inputs = [torch.randn(11, width), torch.randn(width), SEED, OFFSET]
+    (expected,) = define(FusionDefinition(backend="aten")).execute(inputs)
+    assert backend.run(define(backend.define()), inputs)[0].equal(expected)
+
+
 def test_the_elements_of_a_counter_share_one_philox():
     with FusionDefinition() as fd:
         fd.add_output(fd.ops.uniform(0.0, 1.0, [1024], dtype=DataType.BFloat16))

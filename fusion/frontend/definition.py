@@ -45,7 +45,8 @@ class FusionDefinition:
     """A tensor program. Record it in a `with` block, then call `execute`.
 
     `backend` names the back end that runs it. By default the inputs' device decides. With `batch_invariant`, the bits
-    of a row's results do not depend on how many rows there are, or on where among them it is.
+    of a row's results do not depend on how many rows there are, or on where among them it is. That holds for
+    inputs of one layout, whose leading sizes are declared as -1.
     """
 
     ops = ops

@@ -199,10 +199,8 @@ def floor_divide(x: Scalar, divisor: Scalar) -> Scalar:
         return quotient + high // smaller
     if rest.op == "//" and bounds(rest.args[1])[0] > 0:
         return quotient + rest.args[0] // (rest.args[1] * divisor)
-    if rest.op == "%" and bounds(rest.args[1])[0] >= 0:
-        modulus, left = _divide_terms(rest.args[1], divisor)
-        if left is ZERO:
-            return quotient + rest.args[0] // divisor % modulus
+    if rest.op == "%" and bounds(rest.args[1])[0] >= 0 and rest.args[1] % divisor is ZERO:
+        return quotient + rest.args[0] // divisor % (rest.args[1] // divisor)
     return quotient + node("//", (rest, divisor), INDEX)
 
 
@@ -219,7 +217,7 @@ def modulo(x: Scalar, divisor: Scalar) -> Scalar:
         return past % divisor
     for unit, high, low, smaller in _digits(rest, divisor):
         return unit * (high % smaller) + low
-    if rest.op == "%" and _divide_terms(rest.args[1], divisor)[1] is ZERO:
+    if rest.op == "%" and rest.args[1] % divisor is ZERO:
         return rest.args[0] % divisor
     return node("%", (rest, divisor), INDEX)
 

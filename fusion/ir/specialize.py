@@ -42,11 +42,15 @@ class Specializer:
         self.sizes = tuple(dict.fromkeys([*(extent for each in graph.nodes for extent in each.shape), *starts]))
         self.representative = _unify(graph, self.sizes)
         self.pinned, self.factors = _solve_products(graph, self.representative)
-        leading = (extent for each in self.inputs.values() for extent in each.shape[: min(each.rank - 1, 2)])
-        plain = (self.representative.get(extent, extent) for extent in leading if batch_invariant)
-        self.batch = {extent for extent in plain if extent.op == "symbol"}
+        self.batch_invariant = batch_invariant
+        self.batch = self._leading_symbols() if batch_invariant else set()
         """The extents of which nothing is assumed, not even that they are not 1, so that one kernel serves them all."""
         self.constant_lengths: dict[Scalar, set[int]] = {}
+
+    def _leading_symbols(self) -> set[Scalar]:
+        """What may count rows: an input's first two extents, as of a batch of sequences, but never its last."""
+        leading = (extent for each in self.inputs.values() for extent in each.shape[:-1][:2])
+        return {x for extent in leading if (x := self.representative.get(extent, extent)).op == "symbol"}
 
     def shaping_inputs(self) -> set[int]:
         """The positions of the scalar inputs that a size or a check depends on."""
@@ -100,6 +104,7 @@ class Specialization:
         self._evaluate = evaluate
         self._symbols: dict[Hashable, Scalar] = {}
         self._row_lengths: set[Scalar] = set()
+        self._single_blocks: set[Scalar] = set()
         self._wanted_divisor: dict[Scalar, int] = {}
         self._study_layouts(arguments)
 
@@ -153,6 +158,9 @@ class Specialization:
         plainest, inner_extents = self._owner.representative.get, set(self._wanted_divisor)
         for quotient in find("//", self._owner.sizes):
             x, divisor = (plainest(arg, arg) for arg in quotient.args)
+            # The quotient will be the constant 1, and the two sides of a reshape must still agree.
+            if divisor.is_constant and self._evaluate(x) == divisor.value:
+                self._single_blocks.add(x)
             # Where a whole tensor is cut into blocks, its inner extents hold whole blocks, and its batch need not.
             for size in {x, *inner_extents.intersection(plainest(each, each) for each in symbols(x))}:
                 self._want(size, known_divisor(divisor) or 1)
@@ -180,9 +188,8 @@ class Specialization:
         return {extent for extent, result in pairs if self._evaluate(extent) != self._evaluate(result)}
 
     def _inner_extents(self, extents: Iterable[Scalar]) -> list[Scalar]:
-        inner = [self._owner.representative.get(x, x) for x in extents if self._evaluate(x) > 1 or self._is_batch(x)][
-            1:
-        ]
+        real = [x for x in extents if self._evaluate(x) > 1 or self._is_batch(x)]
+        inner = [self._owner.representative.get(x, x) for x in real[1:]]
         stride = 1
         for extent in reversed(inner):
             self._want(extent, VECTOR_BYTES // math.gcd(VECTOR_BYTES, stride))
@@ -200,7 +207,7 @@ class Specialization:
             return as_index(value)
         if self._is_batch(size):
             return self._batch_size(size, value)
-        if value in (0, 1):
+        if value in (0, 1) or (size.op == "symbol" and size in self._single_blocks):
             return as_index(value)
         if size.op == "symbol":
             return self._length(size, value)
@@ -239,6 +246,9 @@ class Specialization:
         return as_index(value) if self._is_constant(size, value) else self._symbol(size, value, VECTOR_BYTES)
 
     def _is_constant(self, size: Scalar, value: int) -> bool:
+        # A constant length is reduced in another order, so a row's bits would depend on which lengths came before.
+        if self._owner.batch_invariant:
+            return False
         seen = self._owner.constant_lengths.setdefault(size, set())
         if len(seen) < CONSTANT_LENGTHS:
             seen.add(value)

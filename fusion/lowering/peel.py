@@ -38,7 +38,8 @@ def _peel(loop: Statement) -> Iterator[Statement]:
         return
     for run in runs:
         index = variable(f"{loop.index.name}.from{run[0]}", len(run))
-        yield from loops([index], _substituted(loop.body, Rewriter({loop.index: index + run[0]})))
+        if body := _substituted(loop.body, Rewriter({loop.index: index + run[0]})):
+            yield from loops([index], body)
 
 
 def _runs(loop: For) -> list[list[int]]:

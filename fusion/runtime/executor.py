@@ -64,7 +64,6 @@ class Executor:
         self._graph, self._backend, self._manual = graph, backend, manual
         self._as_called, self._draws = without_generator(graph), count_draws(graph)
         self._specializer = Specializer(graph, batch_invariant=batch_invariant)
-        self._batch_invariant = batch_invariant
         self._signature = signature_function(self._as_called, self._specializer.shaping_inputs())
         self._targets = [output.target for output in graph.outputs if output.target is not None]
         self._launchers: Bounded[Hashable, Launcher] = Bounded(512)
@@ -110,11 +109,12 @@ class Executor:
             on_cpu = any(isinstance(each, Input) and not each.on_host for each in self._as_called.inputs)
             on_gpu = torch.cuda.is_available() and (backend in ("cuda", "nvfuser") or (backend is None and not on_cpu))
             device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
-        needs_kernels = self._manual or self._batch_invariant
+        batch_invariant = self._specializer.batch_invariant
+        needs_kernels = self._manual or batch_invariant
         backend = backend or ("cuda" if device.type == "cuda" else "emulator" if needs_kernels else "aten")
         if self._manual and backend not in ("cuda", "emulator"):
             raise ScheduleError(f"a manual schedule needs the cuda or the emulator back end, not {backend}")
-        if self._batch_invariant and backend not in ("cuda", "emulator"):
+        if batch_invariant and backend not in ("cuda", "emulator"):
             raise RuntimeError(f"batch_invariant needs the cuda or the emulator back end, not {backend}")
         if self._draws:
             arguments = (*arguments, *placeholders(device))
@@ -163,11 +163,11 @@ class Executor:
         return program, plan
 
     def _program(self, graph: Graph, call: _Call) -> Program:
-        if not self._batch_invariant:
+        if not self._specializer.batch_invariant:
             return build_program(graph, call.evaluate)
-        # Segments are weighed at one batch size, whichever comes first.
-        sizes = call.evaluate.symbols()
-        batch = {x: NOMINAL_BATCH for x in sizes if x.name in {each.name for each in self._specializer.batch}}
+        # Segments are weighed at a fixed batch size, so that the first call's does not decide where they are cut.
+        sizes, names = call.evaluate.symbols(), {extent.name for extent in self._specializer.batch}
+        batch = {x: NOMINAL_BATCH for x in sizes if x.name in names}
         return build_program(graph, Evaluator(sizes | batch), batch_invariant=True)
 
     def _specialize(self, call: _Call) -> Specialization:

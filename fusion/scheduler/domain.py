@@ -56,11 +56,17 @@ def find_plane(segment: Segment, layouts: Layouts) -> Domain | None:
         return None
     first, order = reductions[0], layouts.order(reductions[0].source)
     columns = order[-2:] if _reduces_innermost(first, layouts) else order[-1:]
-    return _around(segment, layouts, first.source, columns, order) if len(order) > 2 else None
+    return _around(segment, layouts, first.source, columns, order, tiled=True) if len(order) > 2 else None
 
 
 def _around(
-    segment: Segment, layouts: Layouts, reference: Tensor, columns: Sequence[int], order: Sequence[int]
+    segment: Segment,
+    layouts: Layouts,
+    reference: Tensor,
+    columns: Sequence[int],
+    order: Sequence[int],
+    *,
+    tiled: bool = False,
 ) -> Domain:
     row_dims, column_dims = ([dim for dim in order if (dim in columns) is wanted] for wanted in (False, True))
     row_extents = tuple(reference.shape[dim] for dim in row_dims if reference.shape[dim] is not ONE)
@@ -68,7 +74,7 @@ def _around(
     column = Axis("column", product(reference.shape[dim] for dim in column_dims))
     domain = Domain(row, column, row_extents, {})
     index = _spread(row, reference, row_dims, _spread(column, reference, column_dims, (ZERO,) * reference.rank))
-    _Propagation(segment, layouts, domain).run(reference, index)
+    _Propagation(segment, layouts, domain, tiled).run(reference, index)
     return domain
 
 
@@ -90,8 +96,10 @@ class _Propagation:
     read away from its own point, which the caller notices.
     """
 
-    def __init__(self, segment: Segment, layouts: Layouts, domain: Domain) -> None:
+    def __init__(self, segment: Segment, layouts: Layouts, domain: Domain, tiled: bool) -> None:
         self.segment, self.layouts, self.domain = segment, layouts, domain
+        self.tiled = tiled
+        """Whether a reduction over a whole axis is one over blocks, of which that axis has just one."""
         self.users: dict[Tensor, list[Tensor]] = {each: [] for each in segment.nodes}
         for each in segment.computed:
             for operand in each.tensors:
@@ -104,7 +112,7 @@ class _Propagation:
         unreached = self._unreached()
         while found := (exact.popleft() if exact else guesses.popleft() if guesses else next(unreached, None)):
             x, index = found
-            if x not in known and (self._is_one_to_one(x, index) or self._claim_blocks(x, index)):
+            if x not in known and (self._claim_blocks(x, index) or self._is_one_to_one(x, index)):
                 known[x] = index
                 exact.extend(self._exact_neighbours(x, index))
                 guesses.extend(self._guessed_neighbours(x, index))
@@ -122,11 +130,12 @@ class _Propagation:
             moduli = {
                 each.args[0]: each.args[1].value for each in reduced if each.op == "%" and each.args[1].is_constant
             }
+            if self.tiled:
+                moduli |= {each: each.args[0].value for each in reduced if each.op == "variable"}
             shapes = [(moduli.get(rows.index, 1), moduli.get(columns.index, 1))]
         for height, width in dict.fromkeys(shapes):
-            if x.numel * (height * width) is rows.extent * columns.extent and self._is_even_within(
-                index, height, width
-            ):
+            one_each = x.numel * (height * width) is rows.extent * columns.extent
+            if one_each and self._is_even_within(index, height, width):
                 self.domain.blocks[x] = height, width
                 return True
         return False

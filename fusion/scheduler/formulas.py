@@ -114,7 +114,8 @@ class Interface:
     def _rename(self, x: Scalar) -> Scalar | None:
         if x.op == "variable":
             return variable(x.name, self.size(x.args[0]))
-        if x.op != "symbol" or x.dtype is not DataType.Index:
+        # An expression may simplify to one of its arguments, which has its new name already.
+        if x.op != "symbol" or x.dtype is not DataType.Index or x in self.scalars:
             return None
         renamed = node("symbol", (), x.dtype, x.attr._replace(name=f"n{sum(s.dtype is x.dtype for s in self.scalars)}"))
         self.scalars[renamed] = x

@@ -9,11 +9,11 @@ from dataclasses import replace
 
 from fusion.ir.arithmetic import cast
 from fusion.ir.dtypes import DataType
-from fusion.ir.index import dot, flatten, stride_of
+from fusion.ir.index import dot, flatten
 from fusion.ir.layout import Layout, Layouts
 from fusion.ir.movement import Index
 from fusion.ir.printer import format_type
-from fusion.ir.scalar import ONE, TRUE, Scalar
+from fusion.ir.scalar import TRUE, Scalar
 from fusion.ir.tensor import Reduce, Scatter, Tensor
 from fusion.scheduler.domain import BlockShape, Domain, find_domain, find_plane
 from fusion.scheduler.formulas import Blocks, Formulas, Interface
@@ -31,6 +31,7 @@ from fusion.scheduler.schedule import (
     read,
 )
 from fusion.scheduler.segment import Rejection, Segment
+from fusion.scheduler.tile import transposed_stores
 
 BLOCK_SIDES = (1, 16, 32, 64, 128)
 RECOMPUTATION = 8
@@ -63,7 +64,7 @@ def formulate(segment: Segment, layouts: Layouts, *, thrifty: bool = False) -> t
 
 def _needs_tiles(plane: Formulas) -> bool:
     """Whether it is not enough to take each block for a row: blocks differ in shape, or a result is transposed."""
-    transposes = any(stride_of(store.offset, plane.rows.index) is ONE for store in plane.stores)
+    transposes = bool(transposed_stores(plane))
     return not (plane.row_totals or plane.column_totals) and (len(plane.blocks) > 1 or transposes)
 
 
@@ -118,7 +119,7 @@ class _Writer:
         if any(side not in BLOCK_SIDES for shape in shapes for side in shape):
             raise _Unfit(f"it reduces blocks whose sides are not among {BLOCK_SIDES}")
         row_dims = () if self.totals else self.domain.row_dims
-        return Formulas(
+        formulas = Formulas(
             self.domain.rows,
             self.domain.columns,
             tuple(stores[None]),
@@ -127,6 +128,9 @@ class _Writer:
             row_dims,
             blocks=blocks,
         )
+        if blocks and row_totals and transposed_stores(formulas):
+            raise _Unfit("threads that hold whole rows would store a transposed result one element at a time")
+        return formulas
 
     def _total(self, x: Reduce) -> Accumulate:
         domain = self.domain

@@ -77,7 +77,7 @@ class Staging:
 
     def _row_values(self, number: int, position: int) -> Iterator[Stage]:
         values = [x for x in self.passes.row_values() if self.passes.first[x] == number]
-        return self._keep("row", values, self.row_nest.without(self.nest.descendants(self.formulas.columns)), position)
+        return self._keep("row", values, self.row_nest, position)
 
     def _reduce(self, totals: Sequence[Accumulate], position: int, *, in_chunks: bool) -> Iterator[Stage]:
         """One pass. A thread first reduces its chunk by itself if the row is streamed, or if the reduction is online.

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 from fusion.ir.arithmetic import Rewriter
 from fusion.ir.evaluate import Evaluator
-from fusion.ir.index import flatten, stride_of
+from fusion.ir.index import flatten
 from fusion.ir.layout import VECTOR_BYTES
-from fusion.ir.scalar import ONE
+from fusion.scheduler.access import Access
 from fusion.scheduler.blocks import block_stages
 from fusion.scheduler.contract import Scheduled
 from fusion.scheduler.device import Device
@@ -45,13 +45,14 @@ def accept(formulas: Formulas) -> Rejection | None:
         or len({each.width for each in formulas.blocks} - {1}) > 1
     ):
         return Rejection("its blocks have several heights or several widths")
-    if sum(store.buffer.dtype.itemsize for store in _transposed(formulas)) > TURNED_BYTES:
+    if sum(store.buffer.dtype.itemsize for store in transposed_stores(formulas)) > TURNED_BYTES:
         return Rejection("its transposed results do not fit shared memory")
     return None
 
 
-def _transposed(formulas: Formulas) -> list[Store]:
-    return [store for store in formulas.stores if stride_of(store.offset, formulas.rows.index) is ONE]
+def transposed_stores(formulas: Formulas) -> list[Store]:
+    per_element = (store for store in formulas.stores if formulas.columns.index in store.offset.variables)
+    return [store for store in per_element if Access(store.buffer, store.offset, writes=True).runs_along(formulas.rows)]
 
 
 def choose(formulas: Formulas, sizes: Evaluator, device: Device) -> Params:
@@ -72,11 +73,13 @@ def schedule(formulas: Formulas, params: Params) -> Scheduled:
         return nest.descendants(*[row] * (blocks.height > 1), *[column] * (blocks.width > 1))
 
     y, x = (flatten([a.index, b.index], [a.extent, b.extent]) for a, b in ((block_row, row), (block_column, column)))
-    transposed = _transposed(formulas)
+    transposed = transposed_stores(formulas)
     lanes = VECTOR_BYTES // max((store.buffer.dtype.itemsize for store in transposed), default=1)
     fills, turned = through_shared((store.value for store in transposed), SIDE, (x, WIDTH), (y, lanes))
     straight = [store for store in formulas.stores if store not in transposed]
-    stages = block_stages(formulas.blocks, [*straight, *fills], nest, inside, position=0)
+    # A thread's registers hold the elements and the columns' totals of one row of blocks, but not of several.
+    by_block_row = any(each.height > 1 and each.width == 1 for each in formulas.blocks)
+    stages = block_stages(formulas.blocks, [*straight, *fills], nest, inside, position=2 if by_block_row else 0)
     if transposed:
         threads = ((binding, axis.extent.value) for binding in reversed(THREADS) for axis in nest.bound_to(binding))
         across = tiles.reorder([0, 3, 4, 1, 2]).merge(3, 4).merge(1, 2).merge(1, 2)

@@ -80,7 +80,7 @@ class Program:
             number = self.constant(self.random.randint(-9, 17))
             return self.random.choice((*self.variables, *self.variables, *self.symbols, self.shift, number))
         x = self.expression(depth - 1)
-        match self.random.randrange(12):
+        match self.random.randrange(14):
             case 0 | 1 | 2:
                 scaled = self.apply(operator.mul, operator.mul, x, self.extent())
                 return self.apply(operator.add, operator.add, scaled, self.expression(self.random.randrange(depth)))
@@ -96,7 +96,21 @@ class Program:
             case 9:
                 build, reference = self.random.choice(((index.minimum, min), (index.maximum, max)))
                 return self.apply(build, reference, x, self.expression(depth - 1))
+            case 10 | 11:
+                return self.past_aligned_start(x)
         return self.relayout(x)
+
+    def past_aligned_start(self, y):
+        """`y - y % m + lane`, or something nearly of that form, and perhaps its quotient or remainder."""
+        modulus = self.constant(self.random.choice(SIZES)) if self.random.random() < 0.7 else self.divisor()
+        residue = self.apply(operator.mod, operator.mod, y, modulus)
+        for _ in range(self.random.choice((0, 0, 0, 1))):
+            residue = self.apply(operator.mul, operator.mul, residue, self.constant(self.random.choice((-1, 2, 3))))
+        start = self.apply(operator.sub, operator.sub, y, residue)
+        check_multiples(self, start)
+        x = self.apply(operator.add, operator.add, start, self.expression(self.random.randrange(2)))
+        divisor = self.random.choice((modulus, self.constant(self.random.choice((2, 4, -2))), self.divisor()))
+        return self.random.choice([x, *(self.apply(op, op, x, divisor) for op in (operator.floordiv, operator.mod))])
 
     def relayout(self, x):
         """Takes a position apart by one shape, and puts it together by the same or a nearly equal one."""
@@ -123,7 +137,13 @@ class Program:
         return self.apply(lambda *_: index.flatten(digits, shape), horner, *digits, *shape)
 
 
+def check_multiples(program, x):
+    for size in set(SIZES):
+        assert not index.is_multiple(x, size) or math.gcd(*program.values[x]) % size == 0, f"{size} does not divide {x}"
+
+
 def check_facts(program, x):
+    check_multiples(program, x)
     values = program.values[x]
     low, high = index.bounds(x)
     assert low <= min(values) and max(values) <= high, f"{x} leaves [{low}, {high}]"
@@ -195,6 +215,19 @@ def test_a_vector_stays_in_one_row(row):
 def test_a_vector_may_cross_rows_of_unknown_length():
     assert lane in ((thread * 8 + lane) // n).variables
     assert index.stride_of((thread * 8 + lane) % n, lane) is None
+
+
+def test_a_vector_at_an_aligned_start_has_one_quotient():
+    y = block * n + 3
+    start = y - y % 8
+    assert index.is_multiple(start, 4) and not index.is_multiple(start, 16)
+    assert (start + lane) % 8 is lane
+    assert lane not in ((start + thread * 8 + lane) // 8).variables
+
+
+def test_blocks_of_a_run_time_extent_have_one_form():
+    assert position % width % 8 is position % 8
+    assert position % width // 8 is position // 8 % (width // 8)
 
 
 def test_ranges_decide_tests():

@@ -2,6 +2,7 @@ import pytest
 from lowering.sketches import N, every, guards, lowered, nest, row_sum, writes
 
 from fusion import ParallelType as P
+from fusion.ir.evaluate import Evaluator
 from fusion.ir.index import less
 from fusion.ir.scalar import find
 from fusion.lowering.exchange import lower_exchanges
@@ -71,3 +72,16 @@ def test_a_cluster_has_started_before_any_block_writes_to_another():
     kernel = exchanged(nest(N).tile(0, P.serial, (P.cluster, 4), (P.block_x, 64)))
     calls = [effect.function for effect in every(Effect, kernel.body)]
     assert calls == ["open_mailbox", "cluster_arrive_relaxed", "cluster_wait", "send", "receive"]
+
+
+def test_iterations_alternate_between_two_mailboxes_that_open_once():
+    kernel = exchanged(nest(5, 256).tile(1, P.cluster, (P.block_x, 64)), position=1)
+    (rows,) = (each for each in kernel.body if isinstance(each, For))
+    inside = every(Effect, rows.body)
+    outside = [effect.function for effect in every(Effect, kernel.body) if effect not in inside]
+    assert outside == ["open_mailbox", "open_mailbox", "cluster_arrive_relaxed", "cluster_wait"]
+    send, receive = inside
+    _, box, phase, expected_bytes, _ = receive.arguments
+    turns = [(Evaluator({rows.index: row})(box), Evaluator({rows.index: row})(phase)) for row in range(5)]
+    assert turns == [(0, 0), (1, 0), (0, 1), (1, 1), (0, 2)] and send.arguments[1] is box
+    assert expected_bytes.value == 4 * 2 * 4, "a float from each of two warps in each of four blocks"

@@ -10,7 +10,6 @@ from support import close
 
 import fusion
 from fusion import DataType
-from fusion.ir import specialize
 from fusion.lowering.signature import Signature
 from fusion.runtime import executor
 from fusion.scheduler import inner, inner_outer, outer, pointwise, transpose
@@ -28,6 +27,7 @@ INNER = {
     "work kept": (inner.Params(4, 32, 3, rows=4, keep_work=True), 301),
     "cluster": (inner.Params(4, 128, 1, cluster=4), 1201),
     "streamed": (inner.Params(4, 64, 2, held=False), 1303),
+    "streamed cluster": (inner.Params(4, 32, 2, cluster=2, held=False), 1303),
     "split": (inner.Params(4, 64, 2, held=False, splits=3), 2051),
 }
 OUTER = {
@@ -35,41 +35,18 @@ OUTER = {
     "held by one thread": (outer.Params(2, 32, 1, 8, held=True), 5),
     "streamed": (outer.Params(4, 32, 4, 2), 67),
     "split": (outer.Params(4, 4, 32, 2, splits=3), 331),
+    "shifted": (outer.Params(4, 4, 8, 2, splits=8), 331),
 }
 INNER_OUTER = {
     "aligned": (inner_outer.Params(inner.Params(4, 32, 2, rows=4), walkers=3), 200),
     "odd width": (inner_outer.Params(inner.Params(4, 64, 1, rows=2), walkers=2), 201),
     "cluster": (inner_outer.Params(inner.Params(4, 128, 1, cluster=2), walkers=4), 803),
+    "prefetching": (inner_outer.Params(inner.Params(4, 32, 1, cluster=2, ahead=4), walkers=4), 201),
     "apart": (inner_outer.Params(None), 75),
 }
 FORMS = {f"inner {name}": (inner, *form) for name, form in INNER.items()}
 FORMS |= {f"outer {name}": (outer, *form) for name, form in OUTER.items()}
 ONLINE = ("inner cluster", "inner streamed", "inner split", "outer streamed", "outer split")
-
-
-@pytest.fixture
-def force(monkeypatch):
-    """Fixes a scheduler's parameters, but for the kernels that finish what another has left in a workspace."""
-    asked = []
-
-    def set_params(scheduler, params):
-        heuristic = scheduler.choose
-
-        def choose(formulas, sizes, device):
-            if not all(load.attr.name.startswith("in") for load in formulas.loads):
-                return heuristic(formulas, sizes, device)
-            asked.append(scheduler)
-            return params
-
-        monkeypatch.setattr(scheduler, "choose", choose)
-
-    yield set_params
-    assert asked, "the program went to another scheduler"
-
-
-@pytest.fixture
-def symbolic_rows(monkeypatch):
-    monkeypatch.setattr(specialize, "CONSTANT_LENGTHS", 0)
 
 
 def define(fd, program, inputs):
@@ -228,6 +205,67 @@ def test_unrolled_pointwise(backend, force, params):
     force(pointwise, params)
     inputs = misaligned(torch.randn(131, 67)), torch.randn(131, 67).bfloat16(), torch.randn(67)
     check(backend, lambda ops, a, b, c: [ops.add(ops.mul(a, b), c)], lambda a, b, c: [a * b + c], *inputs)
+
+
+@on_kernel_backends
+@pytest.mark.parametrize("width", [3, 67, 1031])
+def test_pointwise_by_rows(backend, force, width):
+    force(pointwise, pointwise.Params(4, 1, by_rows=True))
+    inputs = misaligned(torch.randn(3, 5, width)), torch.randn(3, 1, 1).bfloat16(), torch.randn(width)
+    check(backend, lambda ops, a, b, c: [ops.add(ops.mul(a, b), c)], lambda a, b, c: [a * b + c], *inputs)
+
+
+@on_kernel_backends
+@pytest.mark.parametrize("width", [5, 37, 38])
+def test_shifted_column_sums(backend, force, width):
+    force(outer, OUTER["shifted"][0])
+    x, y = misaligned(whole_numbers(331, width)), whole_numbers(331, width)
+    check(backend, lambda ops, x, y: [ops.sum(ops.mul(x, y), [0])], lambda x, y: [(x * y).sum(0)], x, y)
+
+
+@on_kernel_backends
+@pytest.mark.parametrize("form", ["inner split", "outer split", "outer shifted"])
+def test_split_batch_norm(backend, force, form):
+    scheduler, params, _ = FORMS[form]
+    force(scheduler, params, all_passes=True)
+    x = torch.randn(7, 13, 15, 19) + 3
+    x = x if scheduler is inner else x.contiguous(memory_format=torch.channels_last)
+    check(backend, lambda ops, x: normalize(ops, x, [0, 2, 3]), lambda x: normalized(x, [0, 2, 3]), x, scale=3)
+
+
+@on_kernel_backends
+@pytest.mark.parametrize("ahead", [1, 50])
+@pytest.mark.parametrize("form", ["part of a warp", "three warps", "cluster"])
+def test_prefetches_stay_inside_the_tensor(backend, force, form, ahead):
+    """The emulator traps a prefetch that is misaligned or out of bounds."""
+    params, length = INNER[form]
+    force(inner, replace(params, ahead=ahead))
+    inputs = [misaligned(torch.randn(37, length))]
+    (kernel,) = define(backend.define(), softmax, inputs).explain(backend.move_all(inputs)).kernels
+    assert "prefetch(in0" in kernel.source
+    check(backend, softmax, lambda x: [x.softmax(-1)], *inputs)
+
+
+@on_kernel_backends
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+def test_integer_overflow_wraps(backend, dtype):
+    def program(ops, x):
+        tests = [ops.gt(ops.add(x, 1), x), ops.lt(ops.sub(x, 1), x), ops.lt(ops.neg(x), 0), ops.lt(ops.abs(x), 0)]
+        return [*tests, ops.div(ops.mul(x, 2), 2), ops.sum(x, [1]), ops.prod(x, [1])]
+
+    def reference(x):
+        return [x + 1 > x, x - 1 < x, -x < 0, x.abs() < 0, x * 2 // 2, x.sum(1), x.prod(1)]
+
+    limits = torch.iinfo(dtype)
+    check(backend, program, reference, torch.tensor([[limits.max] * 3, [limits.min, -1, 3]], dtype=dtype))
+
+
+@on_kernel_backends
+@pytest.mark.parametrize("shape", [(1, 129, 255), (2, 17, 130), (1, 264, 136)], ids=str)
+def test_ragged_transpose_in_large_tiles(backend, force, shape):
+    force(transpose, transpose.Params(128, 512))
+    x = whole_numbers(*shape).bfloat16()
+    check(backend, lambda ops, x: [ops.stride_order(ops.neg(x), [2, 0, 1])], lambda x: [-x], x)
 
 
 @on_kernel_backends

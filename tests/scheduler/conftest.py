@@ -1,0 +1,29 @@
+import pytest
+
+from fusion.ir import specialize
+
+
+@pytest.fixture
+def force(monkeypatch):
+    """Fixes a scheduler's parameters for the first kernel, or for `all_passes`. Joins are left to the heuristics."""
+    asked = []
+
+    def set_params(scheduler, params, *, all_passes=False):
+        heuristic = scheduler.choose
+
+        def choose(formulas, sizes, device):
+            is_first = all(load.attr.name.startswith("in") for load in formulas.loads)
+            if formulas.joins_parts or not (is_first or all_passes):
+                return heuristic(formulas, sizes, device)
+            asked.append(scheduler)
+            return params
+
+        monkeypatch.setattr(scheduler, "choose", choose)
+
+    yield set_params
+    assert asked, "the program went to another scheduler"
+
+
+@pytest.fixture
+def symbolic_rows(monkeypatch):
+    monkeypatch.setattr(specialize, "CONSTANT_LENGTHS", 0)
