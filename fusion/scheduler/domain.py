@@ -43,7 +43,9 @@ class Domain:
 def find_domain(segment: Segment, layouts: Layouts) -> Domain:
     reductions = [each for each in segment.computed if isinstance(each, Reduce)]
     if not reductions:
-        written = next(iter(segment.writes))
+        # Of a result and its transposed copy, the copy leads: it is the loads that a transpose can turn.
+        first = next(iter(segment.writes))
+        written = next((x for x in segment.writes if x.numel is first.numel and _reorders(x, layouts)), first)
         return _around(segment, layouts, written, (), layouts.order(segment.in_place.get(written, written)))
     chosen = next((each for each in reductions if _reduces_innermost(each, layouts)), reductions[0])
     return _around(segment, layouts, chosen.source, chosen.dims, layouts.order(chosen.source))
@@ -56,7 +58,9 @@ def find_plane(segment: Segment, layouts: Layouts) -> Domain | None:
         return None
     first, order = reductions[0], layouts.order(reductions[0].source)
     columns = order[-2:] if _reduces_innermost(first, layouts) else order[-1:]
-    return _around(segment, layouts, first.source, columns, order, tiled=True) if len(order) > 2 else None
+    if len(order) <= 2 or all(first.source.shape[dim] is ONE for dim in columns):
+        return None
+    return _around(segment, layouts, first.source, columns, order, tiled=True)
 
 
 def _around(
@@ -76,6 +80,10 @@ def _around(
     index = _spread(row, reference, row_dims, _spread(column, reference, column_dims, (ZERO,) * reference.rank))
     _Propagation(segment, layouts, domain, tiled).run(reference, index)
     return domain
+
+
+def _reorders(x: Tensor, layouts: Layouts) -> bool:
+    return isinstance(x, Copy) and layouts.order(x) != layouts.order(x.source)
 
 
 def _reduces_innermost(x: Reduce, layouts: Layouts) -> bool:

@@ -216,6 +216,7 @@ def test_after_a_norm_of_a_run_time_length(backend, symbolic_rows, producer, rec
     [
         (RmsNorm, [Recipe(128, 128)]),
         (AddRmsNorm, [Recipe(1, 128), Recipe(128, 1, "t")]),
+        (RmsNorm, [Recipe(1, 128, "nt")]),
         (LayerNorm, [Recipe(1, 128, "nt")]),
     ],
     ids=name,
@@ -230,6 +231,11 @@ def test_a_norm_before_tiles_passes_on_only_its_statistics(backend, producer, re
 def bits(access):
     """The width of an access whose PTX type is, for example, `.v4.u32`."""
     return math.prod(map(int, re.findall(r"\d+", access)))
+
+
+@on_kernel_backends
+def test_a_single_column_in_blocks_of_two_heights(backend):
+    check(backend, Gated, [Recipe(32, 1), Recipe(16, 1, "t")], (192, 1), kernels=2)
 
 
 @pytest.mark.parametrize(
