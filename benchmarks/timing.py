@@ -14,6 +14,7 @@ Run = Callable[[list[Tensor]], Sequence[Tensor]]
 ROTATED_BYTES = 200 << 20
 MAX_INPUT_SETS = 64
 MIN_CALLS = 8
+SETTLE_SECONDS = 0.06
 
 
 def nbytes(tensors: Sequence[Tensor]) -> int:
@@ -46,6 +47,11 @@ def device_us(run: Run, sets: list[list[Tensor]], replays: int = 9) -> float:
     with torch.cuda.graph(graph, stream=stream):
         # Outputs stay alive, so that each call writes to memory of its own.
         outputs = [run(sets[call % len(sets)]) for call in range(calls)]
+    # The driver clears freed memory in the background, and capturing has just freed some. That takes bandwidth.
+    settled = time.perf_counter() + SETTLE_SECONDS
+    while time.perf_counter() < settled:
+        graph.replay()
+        torch.cuda.synchronize()
     # Replays are queued back to back, so the device never waits for the host between two events.
     graph.replay()
     events = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from dataclasses import dataclass
 
 from fusion.ir.arithmetic import substitute
@@ -118,6 +119,11 @@ def row_count(formulas: Formulas, sizes: Evaluator) -> int:
     """The number of rows, rounded up so that many counts share a kernel. For batch invariance, they all do."""
     varies = formulas.batch_invariant and not formulas.rows.extent.is_constant
     return NOMINAL_BATCH if varies else next_power_of_two(sizes(formulas.rows.extent))
+
+
+def shortfall(have: float, want: float) -> float:
+    """How many times `have` must double to be enough."""
+    return max(math.log2(want / have), 0)
 
 
 def next_power_of_two(number: int) -> int:

@@ -15,7 +15,7 @@ from fusion.ir.evaluate import Evaluator
 from fusion.ir.index import flatten, product
 from fusion.ir.scalar import ZERO, Scalar
 from fusion.scheduler import rows
-from fusion.scheduler.access import alignment_shift, ceil_div, loaded_bytes, repeats_every, row_count
+from fusion.scheduler.access import alignment_shift, ceil_div, loaded_bytes, repeats_every, row_count, shortfall
 from fusion.scheduler.contract import Scheduled
 from fusion.scheduler.device import Device
 from fusion.scheduler.formulas import Formulas
@@ -65,9 +65,9 @@ def choose(formulas: Formulas, sizes: Evaluator, device: Device) -> Params:
     def cost(holding: rows.Holding) -> float:
         idle = holding.threads * holding.cluster * holding.vectors / vectors - 1
         in_flight = resident(holding) * together(holding) * vectors / holding.cluster * width * loaded_bytes(formulas)
-        scattered = max(math.log2(min(4, vectors) / holding.threads), 0)
+        scattered = shortfall(holding.threads, min(4, vectors))
         sharing = 0.03 * math.log2(holding.cluster) + 0.1 * (resident(holding) == 1)
-        return 0.2 * (idle + scattered + max(math.log2((48 << 10) / in_flight), 0)) + sharing + 0.01 * holding.vectors
+        return 0.2 * (idle + scattered + shortfall(in_flight, 48 << 10)) + sharing + 0.01 * abs(holding.vectors - 3)
 
     best = min(fitting, key=cost)
     count, blocks = together(best), resident(best)

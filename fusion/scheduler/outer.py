@@ -74,10 +74,12 @@ def choose(formulas: Formulas, sizes: Evaluator, device: Device) -> Params:
     across = max(min(THREADS // along, next_power_of_two(vectors)), WARP // along)
     if length <= along * unroll:
         return Params(width, across, along, unroll, held=True)
+    if vectors < across * 3 // 4 and along > 1:  # Whole warps are not worth that many idle lanes.
+        across, along = vectors, THREADS // vectors
     if formulas.joins_parts or length * results <= 1 << 18:
         return Params(width, across, along, unroll)
     blocks = device.sm_count * (2 if online else 4 if formulas.row_totals else 32)
-    most = length // (4 * along * unroll)
+    most = length // ((1 if ragged else 4) * along * unroll)
     splits = max(min(blocks // ceil_div(vectors, across), most), 1)
     return Params(
         width, across, along, unroll, splits=max(splits // width, 1) * width if ragged and width <= most else splits

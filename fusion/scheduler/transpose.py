@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from dataclasses import dataclass, replace
 
 from fusion.ir.arithmetic import Rewriter
@@ -11,7 +12,7 @@ from fusion.ir.evaluate import Evaluator
 from fusion.ir.index import bounds, flatten, is_multiple, product
 from fusion.ir.layout import VECTOR_BYTES
 from fusion.ir.scalar import Scalar, find, walk
-from fusion.scheduler.access import Access, major_accesses, size_class
+from fusion.scheduler.access import Access, ceil_div, major_accesses, size_class
 from fusion.scheduler.contract import Scheduled
 from fusion.scheduler.device import Device
 from fusion.scheduler.formulas import Formulas
@@ -32,8 +33,6 @@ MAX_TILES = 4
 class Params:
     side: int
     threads: int = 256
-    force: bool = False
-    mb: int = 1
 
 
 @dataclass(frozen=True)
@@ -47,6 +46,15 @@ class _Planes:
     along_x: tuple[Store, ...]
     turned: tuple[Scalar, ...]
     """What is computed along `y` and used along `x`."""
+
+    @functools.cached_property
+    def widths(self) -> tuple[int, int]:
+        """The widest aligned vectors along `y` and along `x`. Here, misaligned ones are slower than short ones."""
+        computed = [*self.turned, *(store.value for store in self.along_y)]
+        loads = (Access(each.attr, each.args[0], writes=False) for each in find("load", computed))
+        y_accesses = [*map(_written, self.along_y), *(each for each in loads if _crosses(each, self.y, self.x))]
+        widest = VECTOR_BYTES // max(value.dtype.itemsize for value in self.turned)
+        return _aligned_width(y_accesses, self.y, widest), _aligned_width([*map(_written, self.along_x)], self.x, widest)
 
 
 @functools.lru_cache(maxsize=256)
@@ -109,11 +117,15 @@ def choose(formulas: Formulas, sizes: Evaluator, device: Device) -> Params:
     planes = _planes(formulas)
     assert planes is not None
     tile_bytes = sum(value.dtype.itemsize for value in planes.turned)
-    # Large tiles make long runs on both sides, if the sides and the number of tiles allow them.
-    shortest, elements = min(size_class(planes.x, sizes), size_class(planes.y, sizes)), size_class(formulas.rows, sizes)
-    if tile_bytes <= 2 and shortest >= 512 and elements >= 4 * device.sm_count * 128 * 128:
+    if tile_bytes > 8:
+        return Params(32)
+    sides, is_aligned = [size_class(axis, sizes) for axis in (planes.x, planes.y)], min(planes.widths) * tile_bytes >= 16
+    # Large tiles make long runs on both sides, if they are no emptier than small ones and there are enough of them.
+    padded = {side: math.prod(ceil_div(each, side) * side for each in sides) for side in (64, 128)}
+    plenty = size_class(formulas.rows, sizes) >= 4 * device.sm_count * 128 * 128
+    if tile_bytes <= 2 and is_aligned and plenty and padded[128] <= 1.1 * padded[64]:
         return Params(128, 512)
-    return Params(64 if tile_bytes <= 8 else 32)
+    return Params(64, 512 if max(planes.widths) == 1 else 256)
 
 
 def schedule(formulas: Formulas, params: Params) -> Scheduled:
@@ -123,12 +135,7 @@ def schedule(formulas: Formulas, params: Params) -> Scheduled:
     tiled = Nest.over(planes.batch, planes.y, planes.x).split(2, side).split(1, side).reorder([0, 1, 3, 2, 4])
     tiled = tiled.merge(0, 1).merge(0, 1).bind(0, ParallelType.grid_x)
     _, y, x = tiled.axes
-    width = min(VECTOR_BYTES // max(value.dtype.itemsize for value in planes.turned), side * side // params.threads)
-    computed = [*planes.turned, *(store.value for store in planes.along_y)]
-    loads = [Access(each.attr, each.args[0], writes=False) for each in find("load", computed)]
-    y_accesses = [*map(_written, planes.along_y), *(each for each in loads if _crosses(each, planes.y, planes.x))]
-    y_width = _aligned_width(y_accesses, planes.y, width) if not params.force else width
-    x_width = _aligned_width(list(map(_written, planes.along_x)), planes.x, width)
+    y_width, x_width = (min(width, side * side // params.threads) for width in planes.widths)
 
     def threaded(nest: Nest, lanes: int) -> Nest:
         nest = nest.tile(2, ParallelType.serial, (ParallelType.vectorize, lanes)).merge(1, 2)
@@ -140,13 +147,13 @@ def schedule(formulas: Formulas, params: Params) -> Scheduled:
         Stage(threaded(tiled, x_width), tuple(store.map(Rewriter(turned)) for store in planes.along_x)),
     ]
     summary = f"{params.threads} threads turn a {side} x {side} tile in shared memory"
-    return Scheduled(Schedule(stages, summary, min_blocks=params.mb))
+    return Scheduled(Schedule(stages, summary))
 
 
 def _aligned_width(accesses: list[Access], axis: Axis, width: int) -> int:
-    """Misaligned vectors are slower here than single elements, which adjacent threads take side by side."""
     starts = (access.vector_start(axis, width) for access in accesses)
-    return width if all(start is not None and is_multiple(start, width) for start in starts) else 1
+    aligned = width == 1 or all(start is not None and is_multiple(start, width) for start in starts)
+    return width if aligned else _aligned_width(accesses, axis, width // 2)
 
 
 def _written(store: Store) -> Access:

@@ -60,27 +60,36 @@ INLINE void load_vector(Registers<T, N>& registers, int at, Memory source, Index
   }
 }
 
-// Loads 16 bytes from any address, as the two aligned vectors around it. The tensor spans `span` elements, and begins
-// `misalignment` elements past a 16-byte boundary. At its two ends, the elements are loaded one by one.
-template <int W, class T, int N, class Memory, class Index>
-INLINE void load_unaligned(Registers<T, N>& registers, int at, Memory source, Index offset, int misalignment, i64 span) {
-  static_assert(W * sizeof(T) == 16, "an unaligned vector has 16 bytes");
-  const int skew = (offset + misalignment) & (W - 1), bytes = skew * sizeof(T);
-  const Index start = offset - skew;
-  if (start < 0 || start > Index(span - 2 * W)) {
+// Like load_vector, for a vector that may reach past either end of a tensor of `span` elements. Those lanes are skipped.
+template <int W, class T, int N, class Memory, class Index, class Span>
+INLINE void load_clipped(Registers<T, N>& registers, int at, Memory source, Index offset, Span span) {
+  if (offset >= 0 && offset + W <= span) {
+    load_vector<W>(registers, at, source, offset);
+  } else if (offset + W > 0 && offset < span) {
 #pragma unroll
-    for (int i = 0; i < W; ++i) registers.set(at + i, source[offset + i]);
-    return;
+    for (int i = 0; i < W; ++i)
+      if (offset + i >= 0 && offset + i < span) registers.set(at + i, source[offset + i]);
   }
-  u32 words[8];
-  load_words<16>(words, source, start);
-  load_words<16>(words + 4, source, start + W);
+}
+
+// Like load_clipped, for 16 bytes at any address: they are cut from the two aligned vectors around them. The tensor
+// begins `misalignment` elements past a 16-byte boundary.
+template <int W, class T, int N, class Memory, class Index, class Span>
+INLINE void load_unaligned(Registers<T, N>& registers, int at, Memory source, Index offset, int misalignment, Span span) {
+  static_assert(W * sizeof(T) == 16, "an unaligned vector has 16 bytes");
+  const Index start = ((offset + misalignment) & ~Index(W - 1)) - misalignment;
+  const int bytes = (offset - start) * sizeof(T);
+  Registers<T, 2 * W> around;
+  load_clipped<W>(around, 0, source, start, span);
+  load_clipped<W>(around, W, source, start + W, span);
+  u32* const words = around.words;
 #pragma unroll
   for (int w = 0; w < 6; ++w) words[w] = bytes & 8 ? words[w + 2] : words[w];
 #pragma unroll
   for (int w = 0; w < 5; ++w) words[w] = bytes & 4 ? words[w + 1] : words[w];
 #pragma unroll
-  for (int w = 0; w < 4; ++w) registers.words[at * sizeof(T) / 4 + w] = funnel_shift(words[w], words[w + 1], bytes % 4 * 8);
+  for (int w = 0; w < 4; ++w)
+    registers.words[at * sizeof(T) / 4 + w] = funnel_shift(words[w], words[w + 1], bytes % 4 * 8);
 }
 
 // The reverse of load_vector. It also converts floats for a target of narrow floats, two to an instruction.
