@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 import torch
@@ -13,3 +14,20 @@ def _public_stream(device: int) -> int:
 
 current_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", _public_stream)
 """The driver's handle of torch's current stream on a device."""
+
+
+def allocator(
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> Callable[[], torch.Tensor]:
+    """Allocates as `torch.empty_strided` does, and where it can, without going through the dispatcher.
+
+    The direct call knows only the current device, and does not fill new memory as deterministic mode asks.
+    """
+    public = functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+    direct = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+    if direct is None or device.type != "cuda" or torch.are_deterministic_algorithms_enabled():
+        return public
+    fast = functools.partial(direct, shape, strides, dtype)
+    if torch.cuda.device_count() == 1:
+        return fast
+    return lambda: fast() if torch.cuda.current_device() == device.index else public()

@@ -157,8 +157,9 @@ def _past_aligned_start(x: Scalar, divisor: Scalar) -> Scalar:
     """If `x` is `y - y % m`, a multiple of the divisor, plus other terms: those other terms. If not, `x`."""
     for atoms, factor in terms(x).items():
         if factor == -1 and len(atoms) == 1 and divisor.is_constant and _keeps_residue(atoms[0], divisor.value):
-            others = x - (atoms[0].args[0] - atoms[0])
-            return others if len(terms(others)) < len(terms(x)) - 1 else x
+            in_start = {atoms, *terms(atoms[0].args[0])}
+            start = polynomial({each: n for each, n in terms(x).items() if each in in_start})
+            return x - start if is_multiple(start, divisor.value) else x
     return x
 
 

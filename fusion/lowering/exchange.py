@@ -32,8 +32,8 @@ from fusion.scheduler.device import WARP
 from fusion.scheduler.nest import THREADS, ParallelType
 from fusion.scheduler.schedule import SHARED, Buffer, Combiner, State, load
 
-FEW_PARTS = 4
-"""Up to this many partial results, each thread reads them all. Beyond it, lanes share them and shuffle again."""
+FEW_PARTS = 8
+"""Up to this many partial results, each thread adds them all. If more, or online ones, lanes share them."""
 
 
 @dataclass(frozen=True)
@@ -162,7 +162,9 @@ def _exchange(exchange: Exchange, team: _Team, number: int, enclosing: tuple[Sca
         expected_bytes = product(extents) * sum(place.dtype.itemsize for place in partials)
         yield Effect("receive", (*mailbox, iteration // 2, expected_bytes, team.is_first_thread))
 
-    sharers = team.lanes if team.parts > FEW_PARTS else 1
+    few = 1 if any(combiner.rebase for combiner, _ in totals) else FEW_PARTS
+    sharers = min(team.lanes, 1 << (team.parts - 1).bit_length()) if team.parts > few else 1
+    shuffle = _assign((state, _shuffled(combiner, state, replace(team, lanes=sharers))) for combiner, state in totals)
     turn = variable("part", ceil_divide(as_index(team.parts), sharers))
     part = turn * sharers + team.lane % sharers
     start = _assign((state, combiner.identity(x.dtype for x in state)) for combiner, state in totals)

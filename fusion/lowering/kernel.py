@@ -60,6 +60,8 @@ class Move:
     source: Scalar
     width: int
     aligned: bool = True
+    clipped: bool = False
+    """Whether the source may reach past the ends of its buffer. One that is not aligned always may."""
 
 
 @dataclass(frozen=True)
@@ -129,7 +131,7 @@ def scalars(block: Block) -> Iterator[Scalar]:
                 yield from (
                     statement.target,
                     statement.source,
-                    *([] if statement.aligned else [statement.source.attr.size]),
+                    *([statement.source.attr.size] if statement.clipped else []),
                 )
             case Effect():
                 yield from (x if isinstance(x, Scalar) else load(x, ZERO) for x in statement.arguments)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from fusion.ir.arithmetic import all_of, conjuncts
+from fusion.ir.arithmetic import all_of, conjuncts, in_range
 from fusion.ir.index import extreme, negative, stride_of, terms
 from fusion.ir.scalar import FALSE, ONE, TRUE, Scalar, find
 from fusion.lowering.kernel import (
@@ -25,7 +25,7 @@ from fusion.lowering.kernel import (
     with_blocks,
 )
 from fusion.scheduler.nest import ParallelType
-from fusion.scheduler.schedule import GLOBAL, LOCAL, State
+from fusion.scheduler.schedule import GLOBAL, LOCAL, load
 
 
 def unswitch(kernel: Kernel) -> Kernel:
@@ -71,8 +71,8 @@ def _unswitch(loop: For, *, fallback: bool) -> Block:
         if loop.kind is ParallelType.vectorize
         else loop.kind is ParallelType.unswitch and not fallback
     )
-    if len(hoisted) == len(tests) and (sources := _vector_sources(loop)):
-        passes = _may_load_whole(loop, sources, hoisted)
+    if hoisted and len(hoisted) == len(tests) and (loads := _vector_loads(loop)):
+        return _load_whole(loop, loads, hoisted)
     if not (wanted and hoisted) or passes is FALSE:
         rolled = _rolled(loop) if fallback and tests else loop
         return (replace(rolled, body=_visit(loop.body, fallback=fallback)),)
@@ -82,22 +82,23 @@ def _unswitch(loop: For, *, fallback: bool) -> Block:
     return (If(passes, (fast,), (slow,)),) if conjuncts(passes) else (fast,)
 
 
-def _vector_sources(loop: For) -> State:
-    """The loads, if the loop does nothing but load vectors from global memory into registers."""
+def _vector_loads(loop: For) -> Assign | None:
+    """The loop's statement, if it does nothing but load vectors from global memory into registers."""
     match loop:
-        case For(lane, ParallelType.vectorize, [If(_, [Assign(places, values)], ())]):
+        case For(lane, ParallelType.vectorize, [If(_, [Assign(places, values) as assign], ())]):
             direct = all(x.op == "load" and x.attr.memory is GLOBAL and x.args[1] is TRUE for x in values)
             if direct and all(stride_of(x.args[0], lane) is ONE and not find("load", x.args) for x in values):
-                return values if all(place.attr.memory is LOCAL for place in places) else ()
-    return ()
+                return assign if all(place.attr.memory is LOCAL for place in places) else None
+    return None
 
 
-def _may_load_whole(loop: For, sources: State, tests: Iterable[Scalar]) -> Scalar:
-    """A vector that straddles the end of a row can be loaded whole if it is inside its tensor: readers are guarded."""
-    lane = frozenset([loop.index])
-    any_lane = [extreme(test.args[0], False, lane) for test in tests]
-    inside = [extreme(side, True, lane) for x in sources for side in (-x.args[0] - 1, x.args[0] - x.attr.size)]
-    return all_of(map(negative, merge_tests(any_lane + inside)))
+def _load_whole(loop: For, loads: Assign, tests: Iterable[Scalar]) -> Block:
+    """A vector that straddles the end of a row need only stay inside its tensor, as its readers are guarded."""
+    any_lane = (extreme(test.args[0], False, frozenset([loop.index])) for test in tests)
+    clipped = tuple(load(x.attr, x.args[0], in_range(x.args[0], x.attr.size)) for x in loads.values)
+    return guarded(
+        all_of(map(negative, merge_tests(any_lane))), (replace(loop, body=(Assign(loads.places, clipped),)),)
+    )
 
 
 def merge_tests(differences: Iterable[Scalar]) -> list[Scalar]:

@@ -9,11 +9,11 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from fusion.ir.arithmetic import Rewriter
+from fusion.ir.arithmetic import Rewriter, in_range
 from fusion.ir.dtypes import DataType
 from fusion.ir.index import is_multiple, stride_of
 from fusion.ir.layout import VECTOR_BYTES
-from fusion.ir.scalar import ONE, ZERO, Scalar, as_index, find
+from fusion.ir.scalar import ONE, TRUE, ZERO, Scalar, as_index, find
 from fusion.lowering.kernel import Assign, Block, Declare, For, Kernel, Move, Statement, guarded
 from fusion.scheduler.nest import ParallelType
 from fusion.scheduler.schedule import GLOBAL, LOCAL, Buffer, buffers_in, load
@@ -79,14 +79,17 @@ class _Vectorizer:
 
     def _load_into(self, target: Scalar, x: Scalar) -> Block:
         """Moves that do the load `x` for all lanes, or none if it cannot be done that way."""
-        if x.attr.memory is LOCAL or (source := self._first(x, writes=False)) is None:
+        offset, guard = x.args
+        clipped = self.lane in guard.variables and guard is in_range(offset, x.attr.size)
+        guard = TRUE if clipped else guard
+        if x.attr.memory is LOCAL or (source := self._first(load(x.attr, offset, guard), writes=False)) is None:
             return ()
         piece, per_access = self._aligned_width(source), VECTOR_BYTES // x.dtype.itemsize
         if 2 * piece < per_access <= self.width and x.attr.memory is GLOBAL:
-            moves = [replace(move, aligned=False) for move in self._moves(target, source, per_access)]
+            moves = [replace(move, aligned=False, clipped=True) for move in self._moves(target, source, per_access)]
         else:
-            moves = self._moves(target, source, piece) if piece > 1 else []
-        return guarded(x.args[1], tuple(moves)) if moves else ()
+            moves = [replace(move, clipped=clipped) for move in self._moves(target, source, piece) if piece > 1]
+        return guarded(guard, tuple(moves)) if moves else ()
 
     def _first(self, access: Scalar, *, writes: bool) -> Scalar | None:
         """The access of the first lane, if the lanes' are adjacent and can all be made outside the loop."""

@@ -15,6 +15,7 @@ from typing import Any, TypeAlias
 import torch
 
 from fusion.backends.code import KernelCode
+from fusion.backends.torch_internals import allocator
 from fusion.ir.arithmetic import symbols
 from fusion.ir.dtypes import DataType, Kind
 from fusion.ir.evaluate import Evaluator, compute
@@ -81,8 +82,7 @@ def plan_function(
     for step in plan.steps:
         match step:
             case Allocate(slot, shape, strides, dtype):
-                allocate = functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
-                lines.append(f"x{slot} = {constant(allocate)}()")
+                lines.append(f"x{slot} = {constant(allocator(shape, strides, dtype, device))}()")
             case View(slot, base, shape, strides, offset):
                 lines.append(f"x{slot} = {constant(functools.partial(_view, shape, strides, offset))}(x{base})")
             case Library(slot, op, slots):

@@ -24,6 +24,7 @@ from fusion.scheduler.rows import (
     is_ragged,
     prefetches,
     row_vectors,
+    spare_registers,
     tile_row,
 )
 from fusion.scheduler.schedule import Schedule
@@ -57,9 +58,11 @@ def choose(formulas: Formulas, sizes: Evaluator, device: Device) -> Params:
 @functools.lru_cache(maxsize=1024)
 def _choose(formulas: Formulas, width: int, vectors: int, rows: int, device: Device) -> Params:
     passes = Passes(fuse_dependent_totals(formulas))
-    work = _Work(width, vectors, width * loaded_bytes(formulas), rows, is_ragged(formulas, width), not passes.last_pass, device)
+    work = _Work(
+        width, vectors, width * loaded_bytes(formulas), rows, is_ragged(formulas, width), not passes.last_pass, device
+    )
     lanes = block_lanes(formulas, width)
-    spare = 28 + 8 * (work.ragged or bool(formulas.blocks))
+    spare = spare_registers(formulas, width)
     fitting = [each for each in holdings(vectors, work.vector_bytes / 4, spare, device) if each.threads % lanes == 0]
     reads_once = passes.reducing + bool(passes.last_pass) == 1
     if not fitting or work.row_bytes > (4 << 10 if reads_once else LONGEST_HELD):

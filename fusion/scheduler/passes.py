@@ -82,8 +82,11 @@ class Passes:
         def is_row_value(x: Scalar) -> bool:
             return x in self.from_memory and not self.per_element(x) and x.dtype is not DataType.Index
 
+        def is_direct_load(x: Scalar) -> bool:  # One whose address is itself loaded would hold up the row.
+            return x.op == "load" and not self.from_memory.intersection(x.args)
+
         along = expressions([*self.formulas.row_totals, *self.last_pass])
-        early_loads = frontier(expressions(self.row_stores), lambda x: x.op == "load" and self.first[x] == 0)
+        early_loads = frontier(expressions(self.row_stores), is_direct_load)
         return [x for x in dict.fromkeys(frontier(along, is_row_value) + early_loads) if x.op != "read"]
 
     def element_loads(self, computes: Iterable[Compute], *, major: bool) -> list[Scalar]:

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fusion.ir.arithmetic import substitute
+from fusion.ir.dtypes import DataType
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.index import stride_of
-from fusion.ir.scalar import ONE, ZERO, Scalar, as_index, find
+from fusion.ir.scalar import ONE, ZERO, Scalar, as_index, find, walk
 from fusion.scheduler.access import (
     alignment_shift,
     ceil_div,
@@ -21,7 +22,7 @@ from fusion.scheduler.access import (
 from fusion.scheduler.device import MAX_THREADS, WARP, Device
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.nest import THREADS, Nest, ParallelType
-from fusion.scheduler.schedule import Prefetch, Stage
+from fusion.scheduler.schedule import Prefetch, Stage, expressions
 
 ROW_THREADS = (1, 2, 4, 8, 16, *range(WARP, 256, WARP), 256, 320, 384, 448, 512, 640, 768, 896, MAX_THREADS)
 MAX_REGISTERS = 128
@@ -86,11 +87,21 @@ def block_lanes(formulas: Formulas, width: int) -> int:
     return max(formulas.blocks[0].width // width, 1) if formulas.blocks else 1
 
 
-def holdings(vectors: int, vector_registers: float, spare_registers: int, device: Device) -> Iterator[Holding]:
+def spare_registers(formulas: Formulas, width: int) -> int:
+    """What a thread needs beside the row: addresses, totals, and the temporaries of ragged ends and long formulas.
+
+    A call with many arguments, such as one for a random number, counts as long.
+    """
+    values = [x for x in walk(expressions(formulas.computes)) if x.args and x.dtype is not DataType.Index]
+    is_long = len(values) > 40 or any(x.op == "intrinsic" and len(x.args) > 3 for x in values)
+    return 28 + 8 * (is_ragged(formulas, width) or bool(formulas.blocks)) + 16 * is_long
+
+
+def holdings(vectors: int, vector_registers: float, spare: int, device: Device) -> Iterator[Holding]:
     for cluster in (size for size in (1, 2, 4, 8) if size <= device.max_cluster):
         for threads in (count for count in ROW_THREADS if cluster == 1 or count >= 4 * WARP):
             each = ceil_div(vectors, threads * cluster)
-            registers = math.ceil(each * vector_registers) + spare_registers
+            registers = math.ceil(each * vector_registers) + spare
             if each <= MAX_VECTORS and registers <= MAX_REGISTERS and device.resident_blocks(threads, registers):
                 yield Holding(threads, cluster, each, registers)
 

@@ -54,7 +54,9 @@ class _Planes:
         loads = (Access(each.attr, each.args[0], writes=False) for each in find("load", computed))
         y_accesses = [*map(_written, self.along_y), *(each for each in loads if _crosses(each, self.y, self.x))]
         widest = VECTOR_BYTES // max(value.dtype.itemsize for value in self.turned)
-        return _aligned_width(y_accesses, self.y, widest), _aligned_width([*map(_written, self.along_x)], self.x, widest)
+        return _aligned_width(y_accesses, self.y, widest), _aligned_width(
+            [*map(_written, self.along_x)], self.x, widest
+        )
 
 
 @functools.lru_cache(maxsize=256)
@@ -119,7 +121,10 @@ def choose(formulas: Formulas, sizes: Evaluator, device: Device) -> Params:
     tile_bytes = sum(value.dtype.itemsize for value in planes.turned)
     if tile_bytes > 8:
         return Params(32)
-    sides, is_aligned = [size_class(axis, sizes) for axis in (planes.x, planes.y)], min(planes.widths) * tile_bytes >= 16
+    sides, is_aligned = (
+        [size_class(axis, sizes) for axis in (planes.x, planes.y)],
+        min(planes.widths) * tile_bytes >= 16,
+    )
     # Large tiles make long runs on both sides, if they are no emptier than small ones and there are enough of them.
     padded = {side: math.prod(ceil_div(each, side) * side for each in sides) for side in (64, 128)}
     plenty = size_class(formulas.rows, sizes) >= 4 * device.sm_count * 128 * 128

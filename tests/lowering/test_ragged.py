@@ -9,8 +9,9 @@ from fusion.ir.arithmetic import in_range
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.scalar import TRUE, as_index, find, node, variable
 from fusion.lowering.fission import split_ragged_vectors
-from fusion.lowering.kernel import Assign, For, If, Kernel, scalars
+from fusion.lowering.kernel import Assign, For, If, Kernel, Move, scalars
 from fusion.lowering.unswitch import unswitch
+from fusion.lowering.vectorize import vectorize
 from fusion.scheduler.schedule import LOCAL, Buffer, Schedule, checked, load
 
 TX, LANE = variable("tx", 8), variable("lane", 4)
@@ -55,13 +56,12 @@ def threads_without_guards(kernel, n):
     return [tx for tx in range(8) if Evaluator({N: n, TX: tx})(branch.test)]
 
 
-@pytest.mark.parametrize(
-    ("row_start", "n", "threads"),
-    [(19, 99, range(6)), (0, 99, range(1, 6)), (19, 37, range(5)), (19, 40, range(6))],
-    ids=["a middle row", "the first row", "the last row", "just inside"],
-)
-def test_a_vector_is_loaded_whole_if_it_touches_the_row_and_is_inside_the_tensor(row_start, n, threads):
-    assert threads_without_guards(vector(HELD, load(IN, COLUMN + row_start)), n) == list(threads)
+@pytest.mark.parametrize(("row_start", "n"), [(19, 99), (0, 99), (19, 37)], ids=["middle row", "first row", "last row"])
+def test_a_vector_that_touches_the_row_is_loaded_whole_as_far_as_its_tensor_goes(row_start, n):
+    kernel = vector(HELD, load(IN, COLUMN + row_start))
+    assert threads_without_guards(kernel, n) == list(range(6))
+    (move,) = every(Move, vectorize(unswitch(kernel)).body)
+    assert move.clipped and move.width == 4
 
 
 def test_a_vector_is_stored_whole_only_inside_the_row():

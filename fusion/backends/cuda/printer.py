@@ -15,7 +15,7 @@ from fusion.backends.cuda.expressions import Expressions, is_plain_variable
 from fusion.backends.table import Table
 from fusion.ir.dtypes import DataType
 from fusion.ir.layout import VECTOR_BYTES
-from fusion.ir.scalar import Scalar, walk
+from fusion.ir.scalar import Scalar, as_index, walk
 from fusion.lowering.kernel import Assign, Block, Declare, Effect, For, If, Kernel, Move, indexes_registers, scalars
 from fusion.lowering.signature import Signature
 from fusion.scheduler.nest import THREADS, ParallelType
@@ -217,9 +217,9 @@ class _Printer:
 
     def move(self, move: Move) -> None:
         memory = move.source.attr
-        text = self.expressions(move.target.args[0], move.source.args[0], *([] if move.aligned else [memory.size]))
-        sides = ", ".join(f"{side.attr.name}, {text[side.args[0]]}" for side in (move.target, move.source))
-        if move.aligned:
-            self.line(f"{'store' if memory.memory is LOCAL else 'load'}_vector<{move.width}>({sides});")
-        else:
-            self.line(f"load_unaligned<{move.width}>({sides}, {memory.misalignment}, {text[memory.size]});")
+        limits = [as_index(memory.misalignment)] * (not move.aligned) + [memory.size] * move.clipped
+        text = self.expressions(move.target.args[0], move.source.args[0], *limits)
+        arguments = [f"{side.attr.name}, {text[side.args[0]]}" for side in (move.target, move.source)]
+        loading = "load_unaligned" if not move.aligned else "load_clipped" if move.clipped else "load_vector"
+        function = "store_vector" if memory.memory is LOCAL else loading
+        self.line(f"{function}<{move.width}>({', '.join(arguments + [text[limit] for limit in limits])});")
