@@ -31,3 +31,15 @@ def allocator(
     if torch.cuda.device_count() == 1:
         return fast
     return lambda: fast() if torch.cuda.current_device() == device.index else public()
+
+
+def layout_guard(*tensors: torch.Tensor) -> Callable[..., bool]:
+    """A quick test that as many tensors have these ones' types, devices, sizes and strides. It keeps none alive.
+
+    It may say no when it could say yes, and without torch's help it always does.
+    """
+    guards = getattr(torch._C._dynamo.guards, "TensorGuards", None)
+    if guards is None:
+        return lambda *_: False
+    check: Callable[..., bool] = guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    return check

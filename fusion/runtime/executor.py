@@ -28,7 +28,7 @@ from fusion.ir.tensor import Input
 from fusion.runtime.aliasing import guard_writes, resolved, through_copies
 from fusion.runtime.caches import Bounded
 from fusion.runtime.kernels import compile_all
-from fusion.runtime.launcher import Launcher, plan_function, signature_function
+from fusion.runtime.launcher import Launcher, match_function, plan_function, signature_function
 from fusion.runtime.outputs import simplify_keeping_copies
 from fusion.runtime.plan import Launch, Plan, make_plan
 from fusion.runtime.program import Program, build_program, manual_program
@@ -57,6 +57,18 @@ class _Call:
     backend: str
 
 
+def _never(_: Sequence[Any]) -> bool:
+    return False
+
+
+@dataclass(slots=True)
+class _Ready:
+    launcher: Launcher
+    device: torch.device | None
+    """The device that was asked for."""
+    matches: Callable[[Sequence[Any]], bool] = _never
+
+
 class Executor:
     def __init__(
         self, graph: Graph, backend: str | None, manual: ManualSchedule | None = None, *, batch_invariant: bool = False
@@ -64,22 +76,33 @@ class Executor:
         self._graph, self._backend, self._manual = graph, backend, manual
         self._as_called, self._draws = without_generator(graph), count_draws(graph)
         self._specializer = Specializer(graph, batch_invariant=batch_invariant)
-        self._signature = signature_function(self._as_called, self._specializer.shaping_inputs())
+        self._shaping = self._specializer.shaping_inputs()
+        self._signature = signature_function(self._as_called, self._shaping)
         self._targets = [output.target for output in graph.outputs if output.target is not None]
-        self._launchers: Bounded[Hashable, Launcher] = Bounded(512)
+        self._launchers: Bounded[Hashable, _Ready] = Bounded(512)
+        self._latest: _Ready | None = None
         self._programs: Bounded[Hashable, Any] = Bounded(64)
         self._planning = threading.RLock()
 
     def run(self, arguments: Sequence[Any], device: torch.device | None = None) -> list[torch.Tensor]:
         try:
-            launcher = self._launchers.get((self._signature(arguments), device))
+            ready = self._latest
+            if ready is None or ready.device != device or not ready.matches(arguments):
+                ready = self._find(arguments, device)
         except (AttributeError, RuntimeError, TypeError, ValueError):
-            launcher = None  # The call is bad, and `bind` will say how.
-        if launcher is None:
-            launcher = self._new_launcher(arguments, device)
-        else:
-            COUNTS.memory_hits += 1
-        return launcher(arguments)
+            ready = None  # The call is bad, and `bind` will say how.
+        if ready is None:
+            return self._new_launcher(arguments, device)(arguments)
+        COUNTS.memory_hits += 1
+        return ready.launcher(arguments)
+
+    def _find(self, arguments: Sequence[Any], device: torch.device | None) -> _Ready | None:
+        """A signature that has come back is likely to come again, so it is tested first from now on."""
+        ready = self._launchers.get((self._signature(arguments), device))
+        if ready is not None and ready.matches is _never:
+            ready.matches = match_function(self._as_called, self._shaping, arguments)
+        self._latest = ready
+        return ready
 
     def explain(
         self, arguments: Sequence[Any], device: torch.device | None = None, backend: str | None = None
@@ -131,7 +154,7 @@ class Executor:
                 launcher = guard_writes(self._launcher(call), self._targets, arguments, on_copies)
             else:
                 launcher = self._launcher(call)
-            return self._launchers.put((self._signature(arguments), device), launcher)
+            return self._launchers.put((self._signature(arguments), device), _Ready(launcher, device)).launcher
 
     def _launcher(self, call: _Call) -> Launcher:
         launcher = self._backend_launcher(call)

@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 import torch
 
 from fusion.backends.code import KernelCode
-from fusion.backends.torch_internals import allocator
+from fusion.backends.torch_internals import allocator, layout_guard
 from fusion.ir.arithmetic import symbols
 from fusion.ir.dtypes import DataType, Kind
 from fusion.ir.evaluate import Evaluator, compute
@@ -65,6 +65,24 @@ def signature_function(graph: Graph, shaping: set[int]) -> Callable[[Sequence[An
         elif declared.dtype.kind is Kind.INTEGER:
             parts.append(f"{lowest(declared.dtype)} <= {x} <= {highest(declared.dtype)}")
     function.lines.append(f"return ({''.join(f'{part}, ' for part in parts)})")
+    return function.finish()  # type: ignore[no-any-return]
+
+
+def match_function(graph: Graph, shaping: set[int], arguments: Sequence[Any]) -> Callable[[Sequence[Any]], bool]:
+    """A test that a call has the signature of this one, which is quicker than making its key. It may raise too."""
+    function = _Function("matches", len(graph.inputs))
+    tensors = [slot for slot, declared in enumerate(graph.inputs) if not isinstance(declared, Scalar)]
+    tests = [f"{function.constant(layout_guard(*(arguments[slot] for slot in tensors)))}({_listed(tensors)})"]
+    for slot, (declared, given) in enumerate(zip(graph.inputs, arguments, strict=True)):
+        if not isinstance(declared, Scalar):
+            tests.append(f"x{slot}.data_ptr() % {VECTOR_BYTES} == {function.constant(given.data_ptr() % VECTOR_BYTES)}")
+            continue
+        tests.append(f"type(x{slot}) is {function.constant(type(given))}")
+        if slot in shaping:
+            tests.append(f"x{slot} == {function.constant(given)}")
+        elif declared.dtype.kind is Kind.INTEGER:
+            tests.append(f"{lowest(declared.dtype)} <= x{slot} <= {highest(declared.dtype)}")
+    function.lines.append(f"return {' and '.join(tests)}")
     return function.finish()  # type: ignore[no-any-return]
 
 

@@ -101,6 +101,11 @@ def alignment_shift(formulas: Formulas, axis: Axis, width: int) -> Scalar:
     return ZERO
 
 
+def aligned_width(formulas: Formulas, axis: Axis, width: int) -> int:
+    """The widest vector, up to `width`, that needs no shift."""
+    return width if alignment_shift(formulas, axis, width) is ZERO else aligned_width(formulas, axis, width // 2)
+
+
 def repeats_every(x: Scalar, axis: Axis, period: int) -> bool:
     """Whether `x` is the same at indices of `axis` that are a multiple of `period` apart."""
     turn = variable("turn", symbol("turns", low=2))

@@ -72,6 +72,10 @@ class Formulas:
     def loads(self) -> list[Scalar]:
         return find("load", expressions(self.computes))
 
+    @functools.cached_property
+    def is_random(self) -> bool:
+        return any(x.attr.startswith(("uniform", "normal")) for x in find("intrinsic", expressions(self.computes)))
+
     def map(self, rewrite: Rewrite) -> Formulas:
         return replace(
             self,

@@ -8,7 +8,15 @@ from dataclasses import dataclass
 
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.scalar import ONE
-from fusion.scheduler.access import ceil_div, loaded_bytes, next_power_of_two, row_count, shortfall
+from fusion.scheduler.access import (
+    ceil_div,
+    loaded_bytes,
+    major_accesses,
+    next_power_of_two,
+    row_count,
+    shortfall,
+    vector_width,
+)
 from fusion.scheduler.contract import Scheduled
 from fusion.scheduler.device import WARP, Device
 from fusion.scheduler.formulas import Formulas
@@ -22,6 +30,7 @@ from fusion.scheduler.rows import (
     block_lanes,
     holdings,
     is_ragged,
+    least_threads,
     prefetches,
     row_vectors,
     spare_registers,
@@ -36,8 +45,8 @@ NAME = "inner"
 
 BLOCK_THREADS = 128
 """Short rows share a block until it has this many threads."""
-HELD_BYTES = 48 << 10
-"""What the blocks on one multiprocessor should hold between them, to keep its share of memory busy."""
+HELD_BYTES = 96 << 10
+"""What a multiprocessor's blocks should hold to keep memory busy. A third will do if none waits for a cluster."""
 BUSY_THREADS = 512
 """With fewer threads than this for each multiprocessor, latency decides the time."""
 LONGEST_HELD = 512 << 10
@@ -58,15 +67,13 @@ def choose(formulas: Formulas, sizes: Evaluator, device: Device) -> Params:
 @functools.lru_cache(maxsize=1024)
 def _choose(formulas: Formulas, width: int, vectors: int, rows: int, device: Device) -> Params:
     passes = Passes(fuse_dependent_totals(formulas))
-    work = _Work(
-        width, vectors, width * loaded_bytes(formulas), rows, is_ragged(formulas, width), not passes.last_pass, device
-    )
+    work = _Work.of(formulas, width, vectors, rows, device)
     lanes = block_lanes(formulas, width)
     spare = spare_registers(formulas, width)
     fitting = [each for each in holdings(vectors, work.vector_bytes / 4, spare, device) if each.threads % lanes == 0]
     reads_once = passes.reducing + bool(passes.last_pass) == 1
     if not fitting or work.row_bytes > (4 << 10 if reads_once else LONGEST_HELD):
-        return _streamed(work, reduces=passes.reducing > 0, may_split=not formulas.joins_parts, least_threads=lanes)
+        return _streamed(work, reduces=passes.reducing > 0, may_split=not formulas.joins_parts, lanes=lanes)
     best = min(fitting, key=work.cost)
     kept_bytes = best.vectors * width * sum(x.dtype.itemsize for x in Passes(formulas).repeated_work())
     return Params(
@@ -76,7 +83,7 @@ def _choose(formulas: Formulas, width: int, vectors: int, rows: int, device: Dev
         _rows_to_a_block(best.threads),
         best.cluster,
         keep_work=0 < kept_bytes <= 128 and best.cluster == 1,
-        min_blocks=min(work.resident(best), max(2 * HELD_BYTES // work.block_bytes(best), 3), 8),
+        min_blocks=min(work.resident(best), max(HELD_BYTES // work.block_bytes(best), 3), 8),
         ahead=work.rows_ahead(),
     )
 
@@ -92,9 +99,19 @@ class _Work:
     vector_bytes: int
     """What a thread loads for each vector of the row."""
     rows: int
-    ragged: bool
-    only_reduces: bool
+    least_threads: float
+    ideal_vectors: float
+    mostly_loads: bool
     device: Device
+
+    @staticmethod
+    def of(formulas: Formulas, width: int, vectors: int, rows: int, device: Device) -> _Work:
+        loaded, stored = loaded_bytes(formulas), sum(each.itemsize for each in major_accesses(formulas) if each.writes)
+        # A thread needs more vectors if they are narrow, or to pay for ragged ends or an exchange that no stores hide.
+        is_plain = width == vector_width(formulas, formulas.columns) and not is_ragged(formulas, width)
+        ideal = 8 if not stored else 1.5 if is_plain else 6
+        least = least_threads(formulas, width, vectors) / (1 if stored else 2)
+        return _Work(width, vectors, width * loaded, rows, least, ideal, loaded > stored, device)
 
     @property
     def row_bytes(self) -> int:
@@ -107,36 +124,35 @@ class _Work:
         return ceil_div(_rows_to_a_block(holding.threads) * self.row_bytes, holding.cluster)
 
     def rows_ahead(self) -> int:
-        """Short rows have enough blocks in flight without prefetching, and so does a tensor that is small."""
-        if self.row_bytes < 1 << 10 or self.rows * self.row_bytes <= 2 * PREFETCH_BYTES:
+        """Prefetching gains nothing for short rows or small tensors, or where loads fill most of the time anyway."""
+        if self.mostly_loads or self.row_bytes < 2 << 10 or self.rows * self.row_bytes <= 2 * PREFETCH_BYTES:
             return 0
-        return PREFETCH_BYTES // (1 if self.row_bytes >= 4 << 10 else 2) // self.row_bytes
+        return PREFETCH_BYTES // self.row_bytes
 
     def cost(self, holding: Holding) -> float:
         """Roughly the share of bandwidth that a layout loses."""
         threads, cluster, resident = holding.threads, holding.cluster, self.resident(holding)
         idle_lanes = threads * cluster * holding.vectors / self.vectors - 1
-        starved = shortfall(resident * self.block_bytes(holding), HELD_BYTES * min(cluster, 2))
-        # Few threads to a row touch many cache lines at once. That hurts stores most, and ragged ones above all.
-        scattered = shortfall(threads, min(self.vectors / 2, 2 if self.only_reduces else 8 if self.ragged else 4))
-        # A thread needs more elements to pay for a row's ragged ends, or for an exchange that no stores hide.
-        ideal_bytes = 128 if self.only_reduces else 96 if self.ragged else 48
-        per_thread = abs(math.log2(holding.vectors * self.vector_bytes / ideal_bytes))
-        in_lockstep = {1: 0.12, 2: 0.02}.get(resident, 0) + 0.01 * math.log2(cluster) + 0.02 * (cluster > 1)
+        starved = shortfall(resident * self.block_bytes(holding), HELD_BYTES // (1 if cluster > 1 else 3))
+        scattered = shortfall(threads, self.least_threads)
+        per_thread = abs(math.log2(holding.vectors / self.ideal_vectors))
+        in_lockstep = {1: 0.12, 2: 0.03}.get(resident, 0) + 0.01 * math.log2(cluster) + 0.02 * (cluster > 1)
         unused = shortfall(self.rows * threads * cluster, BUSY_THREADS * self.device.sm_count) * (holding.vectors > 1)
         return 0.15 * (idle_lanes + starved + scattered) + 0.03 * (per_thread + unused) + in_lockstep
 
 
-def _streamed(work: _Work, *, reduces: bool, may_split: bool, least_threads: int) -> Params:
+def _streamed(work: _Work, *, reduces: bool, may_split: bool, lanes: int) -> Params:
     each = min(max((64 if reduces else 32) // work.vector_bytes, 1), 8)
     if not reduces:
-        threads = max(BLOCK_THREADS, least_threads)
+        threads = max(BLOCK_THREADS, lanes)
         return Params(work.width, threads, each, held=False, splits=min(ceil_div(work.vectors, threads * each), 65535))
     # A thread should have several chunks to reduce, as long as that leaves enough threads.
     busy = ceil_div(2 * BUSY_THREADS * work.device.sm_count, work.rows)
     threads = next_power_of_two(max(work.vectors // (8 * each), min(busy, work.vectors // each)))
-    threads = min(max(threads, WARP, least_threads), 256)
-    wanted = min(32 * work.device.sm_count // work.rows, 8 * work.device.sm_count) if may_split else 1
+    threads = min(max(threads, WARP, lanes), 256)
+    wanted = min(32 * work.device.sm_count // work.rows, 4 * work.device.sm_count) if may_split else 1
+    if wanted == 4 * work.device.sm_count:  # One wave of blocks, so each needs more in flight.
+        each = min(2 * each, 8)
     splits = min(wanted, next_power_of_two(work.vectors) // (threads * each * (2 if work.rows > 1 else 1)))
     return Params(work.width, threads, each, _rows_to_a_block(threads), held=False, splits=splits if splits > 4 else 1)
 

@@ -65,16 +65,21 @@ def choose(formulas: Formulas, sizes: Evaluator, device: Device) -> Params:
     def cost(holding: rows.Holding) -> float:
         idle = holding.threads * holding.cluster * holding.vectors / vectors - 1
         in_flight = resident(holding) * together(holding) * vectors / holding.cluster * width * loaded_bytes(formulas)
-        scattered = shortfall(holding.threads, min(4, vectors))
+        scattered = shortfall(holding.threads, rows.least_threads(formulas, width, vectors))
         sharing = 0.03 * math.log2(holding.cluster) + 0.1 * (resident(holding) == 1)
-        return 0.2 * (idle + scattered + shortfall(in_flight, 48 << 10)) + sharing + 0.01 * abs(holding.vectors - 3)
+        return (
+            0.2 * (idle + scattered + shortfall(in_flight, 48 << 10))
+            + sharing
+            + 0.01 * abs(holding.vectors * width / 8 - 3)
+        )
 
     best = min(fitting, key=cost)
     count, blocks = together(best), resident(best)
     walkers = min(device.usable_sms(best.cluster) * blocks // best.cluster, ceil_div(row_count(formulas, sizes), count))
     multiple = 1 if shift is ZERO else width // math.gcd(width, count)
     walkers = max(walkers // multiple, 1) * multiple
-    row = rows.Params(width, best.threads, best.vectors, count, best.cluster, min_blocks=blocks, ahead=walkers * count)
+    ahead = walkers * count if vectors * width * loaded_bytes(formulas) >= 2 << 10 else 0
+    row = rows.Params(width, best.threads, best.vectors, count, best.cluster, min_blocks=blocks, ahead=ahead)
     return Params(row, walkers)
 
 

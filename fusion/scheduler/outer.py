@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.scalar import ZERO, as_index
 from fusion.scheduler.access import (
+    aligned_width,
     alignment_shift,
     bytes_along,
     ceil_div,
@@ -33,6 +34,8 @@ from fusion.scheduler.staging import Staging
 NAME = "outer"
 
 THREADS = 256
+SHIFTED_LENGTH = 512
+"""Full vectors on an odd width need the reduction split, and a shorter one does not repay the workspace."""
 
 
 @dataclass(frozen=True)
@@ -60,9 +63,12 @@ def choose(formulas: Formulas, sizes: Evaluator, device: Device) -> Params:
     results = row_count(formulas, sizes) if formulas.batch_invariant else size_class(formulas.rows, sizes)
     length = next_power_of_two(sizes(formulas.columns.extent))
     width = min(vector_width(formulas, formulas.rows), next_power_of_two(results))
+    aligned = aligned_width(formulas, formulas.rows, width)
+    if 4 * aligned >= width or length < SHIFTED_LENGTH or formulas.joins_parts:
+        width = aligned
     # An online reduction has more to do once a chunk, and more registers to do it in.
     online = fuse_dependent_totals(formulas) != formulas
-    unroll = min(max((128 if online else 64) // (width * loaded_bytes(formulas)), 1), 8, length)
+    unroll = min(max((128 if online else 64) // (width * loaded_bytes(formulas)), 1), 16, length)
     ragged = alignment_shift(formulas, formulas.rows, width) is not ZERO
     vectors = ceil_div(results + (width - 1) * ragged, width)
     across = min(next_power_of_two(vectors), WARP)

@@ -10,8 +10,10 @@ from fusion.ir.arithmetic import substitute
 from fusion.ir.dtypes import DataType
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.index import stride_of
+from fusion.ir.layout import VECTOR_BYTES
 from fusion.ir.scalar import ONE, ZERO, Scalar, as_index, find, walk
 from fusion.scheduler.access import (
+    aligned_width,
     alignment_shift,
     ceil_div,
     major_accesses,
@@ -72,14 +74,23 @@ def row_vectors(formulas: Formulas, sizes: Evaluator) -> tuple[int, int]:
     """The vector width, and how many vectors cover a row."""
     length = size_class(formulas.columns, sizes)
     width = min(vector_width(formulas, formulas.columns), next_power_of_two(length))
-    if not is_ragged(formulas, width):
-        return width, ceil_div(length, width)
-    # The vectors at the ends of a misaligned row are stored element by element. In a short row, that is most of them.
-    return (width, ceil_div(length + width - 1, width)) if length >= 4 * width else (1, length)
+    aligned = aligned_width(formulas, formulas.columns, width)
+    # Each ragged end costs a fixed number of instructions. A short row is better off with narrow, aligned vectors.
+    aligned_bytes = VECTOR_BYTES * aligned // vector_width(formulas, formulas.columns)
+    wastes_draws = formulas.is_random and aligned < 4 <= length // width  # Philox gives four numbers at a time.
+    if aligned == width or (length <= 64 * aligned_bytes**2 and not wastes_draws):
+        return aligned, ceil_div(length, aligned)
+    return width, ceil_div(length + width - 1, width)
 
 
 def is_ragged(formulas: Formulas, width: int) -> bool:
     return alignment_shift(formulas, formulas.columns, width) is not ZERO
+
+
+def least_threads(formulas: Formulas, width: int, vectors: int) -> float:
+    """With fewer threads to a row, one instruction touches too many cache lines. That hurts ragged stores most."""
+    narrowing = vector_width(formulas, formulas.columns) // width
+    return min(vectors / 2, 8 if is_ragged(formulas, width) else max(4, 2 * narrowing))
 
 
 def block_lanes(formulas: Formulas, width: int) -> int:
@@ -88,12 +99,9 @@ def block_lanes(formulas: Formulas, width: int) -> int:
 
 
 def spare_registers(formulas: Formulas, width: int) -> int:
-    """What a thread needs beside the row: addresses, totals, and the temporaries of ragged ends and long formulas.
-
-    A call with many arguments, such as one for a random number, counts as long.
-    """
+    """What a thread needs beside the row: addresses, totals, and the temporaries of ragged ends and long formulas."""
     values = [x for x in walk(expressions(formulas.computes)) if x.args and x.dtype is not DataType.Index]
-    is_long = len(values) > 40 or any(x.op == "intrinsic" and len(x.args) > 3 for x in values)
+    is_long = len(values) > 40 or formulas.is_random
     return 28 + 8 * (is_ragged(formulas, width) or bool(formulas.blocks)) + 16 * is_long
 
 
