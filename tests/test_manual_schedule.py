@@ -71,7 +71,9 @@ class TestResults:
         close(*run(backend, fd, x), x.double() ** 2)
         kernel = kernel_of(fd, x)
         assert (kernel.grid, kernel.block) == ((3, 1, 1), (32, 1, 1))
-        assert "load_vector<4>" in kernel.source and "store_vector<4>" in kernel.source
+        # Only unswitching gives a copy whose loads need not mind the tensor's end.
+        loading = "load_vector<4>" if unrolled == "unswitch" else "load_clipped<4>"
+        assert loading in kernel.source and "store_vector<4>" in kernel.source
 
     def test_an_outer_split_and_a_reorder(self, backend):
         with backend.define() as fd:

@@ -21,7 +21,7 @@ from fusion.scheduler.contract import Scheduled
 from fusion.scheduler.device import WARP, Device
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.nest import Nest, ParallelType
-from fusion.scheduler.online import fuse_dependent_totals
+from fusion.scheduler.online import EXPONENTIALS, fuse_dependent_totals
 from fusion.scheduler.passes import Passes
 from fusion.scheduler.rows import (
     PREFETCH_BYTES,
@@ -163,9 +163,11 @@ def schedule(formulas: Formulas, params: Params) -> Scheduled:
     nest = tile_row(formulas, nest, params)
     stages = prefetches(formulas, nest, params, nest.axes[0].index * params.rows)
     ragged = is_ragged(formulas, params.width)
-    # Online reductions save an exchange and take cheaper instructions, but leave no work to keep for a later pass.
-    if params.cluster > 1 or not params.held or not Passes(formulas).last_pass:
+    if params.cluster > 1 or not params.held:
         formulas = fuse_dependent_totals(formulas)
+    elif not Passes(formulas).last_pass:
+        # With no later pass to keep them for, online exponentials are cheaper. A held variance is more exact in two.
+        formulas = fuse_dependent_totals(formulas, [EXPONENTIALS])
     rest: tuple[Formulas, ...] = ()
     if params.splits > 1 and formulas.row_totals:
         formulas, rest = split_first_pass(formulas, *nest.bound_to(ParallelType.grid_y), rows_inner=False)

@@ -7,6 +7,7 @@ of a row can sum around a centre of its own, and parts can be restated around an
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 from dataclasses import replace
 
 import torch
@@ -59,10 +60,10 @@ MOMENTS = Combiner(("sum", "sum", "sum"), _rebase_squares)
 """The count, the sum, and the sum of squared distances from the mean."""
 
 
-def fuse_dependent_totals(formulas: Formulas) -> Formulas:
+def fuse_dependent_totals(formulas: Formulas, kinds: Collection[Combiner] = (EXPONENTIALS, MOMENTS)) -> Formulas:
     for total in formulas.row_totals:
-        if found := _centred_sum(total, formulas):
-            return fuse_dependent_totals(_fuse(formulas, total, *found))
+        if (found := _centred_sum(total, formulas)) and found[0] in kinds:
+            return fuse_dependent_totals(_fuse(formulas, total, *found), kinds)
     return formulas
 
 
