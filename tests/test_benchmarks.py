@@ -3,17 +3,24 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from benchmarks.cases import select
 
 
-def test_the_core_suite_runs_on_the_emulator(tmp_path):
-    options = "--suite core --small --device cpu --backend emulator --contenders fusion eager"
+@pytest.mark.parametrize(
+    ("suites", "only"), [(["core"], "."), (["measured", "added"], "cross_entropy")], ids=["core", "cross-entropy"]
+)
+def test_cases_are_right_and_one_kernel_on_the_emulator(tmp_path, suites, only):
+    options = (
+        f"--suite {' '.join(suites)} --only {only} --small --device cpu --backend emulator --contenders fusion eager"
+    )
     command = [sys.executable, "-m", "benchmarks.memory_bound", *options.split(), "--json", tmp_path / "run.json"]
     done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout + done.stderr
 
     cases = json.loads((tmp_path / "run.json").read_text())["cases"]
-    assert [case["name"] for case in cases] == [case.shrunk().name for case in select(["core"], "", None, 0)]
+    assert [case["name"] for case in cases] == [case.shrunk().name for case in select(suites, only, None, 0)]
     for case in cases:
         ours, eager = case["results"]["fusion"], case["results"]["eager"]
         assert ours["us"] > 0 and eager["us"] > 0 and "wrong" not in ours

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from fusion.ir.arithmetic import symbols
 from fusion.ir.dtypes import DataType, Kind
 from fusion.ir.graph import Graph
 from fusion.ir.ops import LIBRARY, OPS, REDUCTIONS, Promotion
@@ -47,12 +46,6 @@ def verify(graph: Graph) -> Graph:
             if not (isinstance(target, Input) and target.dtype is output.value.dtype):
                 raise MalformedGraph(f"{output.value} cannot be written into {target}")
     return graph
-
-
-def free_symbols(graph: Graph) -> list[Scalar]:
-    """The symbols that the graph's values mention, in order of first use."""
-    used = (scalar for each in graph.nodes for scalar in (*each.shape, *each.scalars))
-    return list(dict.fromkeys(found for scalar in dict.fromkeys(used) for found in symbols(scalar)))
 
 
 def _agree(first: Sequence[Scalar], second: Sequence[Scalar]) -> bool:

@@ -37,12 +37,11 @@ from fusion.runtime.seeding import placeholders, seeded
 from fusion.runtime.stats import COUNTS
 from fusion.runtime.whole_graph import graph_launcher
 from fusion.scheduler.access import NOMINAL_BATCH
-from fusion.scheduler.device import H100, Device
+from fusion.scheduler.device import H100, MAX_GRID, Device
 from fusion.scheduler.manual import ManualSchedule
 from fusion.scheduler.nest import ScheduleError
 
 BACKENDS = ("cuda", "emulator", "nvfuser", "aten")
-MAX_GRID = (2**31 - 1, 65535, 65535)
 
 Built = TypeVar("Built")
 

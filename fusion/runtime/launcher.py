@@ -72,7 +72,8 @@ def match_function(graph: Graph, shaping: set[int], arguments: Sequence[Any]) ->
     """A test that a call has the signature of this one, which is quicker than making its key. It may raise too."""
     function = _Function("matches", len(graph.inputs))
     tensors = [slot for slot, declared in enumerate(graph.inputs) if not isinstance(declared, Scalar)]
-    tests = [f"{function.constant(layout_guard(*(arguments[slot] for slot in tensors)))}({_listed(tensors)})"]
+    tests = [f"not x{slot}.is_nested" for slot in tensors]  # Torch's guard aborts the process on one.
+    tests.append(f"{function.constant(layout_guard(*(arguments[slot] for slot in tensors)))}({_listed(tensors)})")
     for slot, (declared, given) in enumerate(zip(graph.inputs, arguments, strict=True)):
         if not isinstance(declared, Scalar):
             tests.append(f"x{slot}.data_ptr() % {VECTOR_BYTES} == {function.constant(given.data_ptr() % VECTOR_BYTES)}")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 WARP = 32
 MAX_THREADS = 1024
+MAX_GRID = (2**31 - 1, 65535, 65535)
 REGISTERS_PER_SM = 65536
 
 

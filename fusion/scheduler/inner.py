@@ -18,7 +18,7 @@ from fusion.scheduler.access import (
     vector_width,
 )
 from fusion.scheduler.contract import Scheduled
-from fusion.scheduler.device import WARP, Device
+from fusion.scheduler.device import MAX_GRID, WARP, Device
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.nest import Nest, ParallelType
 from fusion.scheduler.online import EXPONENTIALS, fuse_dependent_totals
@@ -145,7 +145,9 @@ def _streamed(work: _Work, *, reduces: bool, may_split: bool, lanes: int) -> Par
     each = min(max((64 if reduces else 32) // work.vector_bytes, 1), 8)
     if not reduces:
         threads = max(BLOCK_THREADS, lanes)
-        return Params(work.width, threads, each, held=False, splits=min(ceil_div(work.vectors, threads * each), 65535))
+        return Params(
+            work.width, threads, each, held=False, splits=min(ceil_div(work.vectors, threads * each), MAX_GRID[1])
+        )
     # A thread should have several chunks to reduce, as long as that leaves enough threads.
     busy = ceil_div(2 * BUSY_THREADS * work.device.sm_count, work.rows)
     threads = next_power_of_two(max(work.vectors // (8 * each), min(busy, work.vectors // each)))

@@ -13,7 +13,7 @@ from fusion.ir.ops import OPS, represent
 from fusion.ir.scalar import ONE, ZERO, as_index, constant, node, symbol, variable
 from fusion.ir.tensor import Broadcast, Call, Cat, Copy, Full, Input, Permute, Pointwise, Reduce, Slice
 from fusion.ir.values import Pointer, Struct, same, value_key
-from fusion.ir.verify import MalformedGraph, free_symbols, verify
+from fusion.ir.verify import MalformedGraph, verify
 
 Float, Half, Int, Int32 = DataType.Float, DataType.Half, DataType.Int, DataType.Int32
 
@@ -178,7 +178,6 @@ def scaled_row_sums():
 def test_verifier_passes_a_sound_graph():
     graph = scaled_row_sums()
     assert verify(graph) is graph
-    assert free_symbols(graph) == [n, graph.inputs[1]]
 
 
 def test_graph_prints_one_line_a_value():

@@ -39,12 +39,14 @@ def test_many_threads_share_one_new_definition(backend):
         lambda x: [x.T.contiguous().T, 2.0],
         lambda x: [x.to("meta"), 2.0],
         lambda x: [x.to_sparse(), 2.0],
+        lambda x: [torch.nested.nested_tensor(list(x)), 2.0],
     ],
 )
 def test_a_bad_call_after_a_good_one_raises_and_does_no_harm(backend, spoil):
     fd, x = define_scale(backend.name), backend.move(torch.randn(6, 40))
-    fd.execute([x, 2.0])
     for _ in range(2):
+        for _ in range(3):  # From the third call on, the latest signature has a test of its own.
+            fd.execute([x, 2.0])
         with pytest.raises((RuntimeError, TypeError), match="input"):
             fd.execute(spoil(x))
     close(*fd.execute([x, 3.0]), x * 3)
@@ -52,15 +54,16 @@ def test_a_bad_call_after_a_good_one_raises_and_does_no_harm(backend, spoil):
 
 def test_sizes_that_must_agree_are_checked_on_each_call(backend):
     fd, x = define_update(backend.name), backend.move(torch.zeros(6, 40))
-    fd.execute([x, torch.ones_like(x)])
+    for _ in range(3):
+        fd.execute([x, torch.ones_like(x)])
     with pytest.raises(RuntimeError, match=r"5.*6|6.*5"):
         fd.execute([x, torch.ones_like(x[:5])])
-    close(x, torch.ones(6, 40))
+    close(x, torch.full((6, 40), 3.0))
 
 
 def test_the_same_sizes_at_another_alignment(backend):
     fd, memory = define_scale(backend.name), backend.move(torch.randn(244))
-    for start in (0, 1, 4):
+    for start in (0, 0, 0, 1, 1, 1, 4):
         x = memory[start : start + 240].view(6, 40)
         close(*fd.execute([x, 2.0]), x * 2)
 

@@ -10,6 +10,14 @@ from support import close, unpoisoned
 pytestmark = pytest.mark.parametrize("backend", ["cuda"], indirect=True)
 
 
+@pytest.fixture(autouse=True)
+def direct_allocation():
+    """Deterministic mode would keep outputs on torch's public allocator."""
+    torch.use_deterministic_algorithms(False)
+    yield
+    torch.use_deterministic_algorithms(True, warn_only=True)
+
+
 @pytest.mark.parametrize("warm_rows", [2048, 2000], ids=["a cached plan", "a new plan"])
 def test_a_cuda_graph_replays_on_new_contents(backend, warm_rows):
     fd, x = define_centre(backend.name), torch.randn(2048, 1024, device=backend.device)

@@ -16,11 +16,10 @@ import torch
 from fusion.backends.code import KernelCode
 from fusion.backends.table import Table
 from fusion.ir.values import Pointer, Value
+from fusion.scheduler.device import MAX_GRID, MAX_THREADS
 
 # The limits of a Hopper GPU.
-MAX_GRID = (2**31 - 1, 65535, 65535)
 MAX_BLOCK = (1024, 1024, 64)
-MAX_THREADS = 1024
 MAX_CLUSTER = 16
 MAX_SHARED_BYTES = 227 * 1024
 
