@@ -121,7 +121,7 @@ def test_rows_that_lie_across_memory(backend, program):
 
 @on_kernel_backends
 def test_without_the_option_some_bits_differ(backend):
-    fd, inputs = define(backend.name, rms_norm, batch_invariant=False), draw(300, 333)
+    fd, inputs = define(backend.name, rms_norm, batch_invariant=False), draw(300, 1333)
     assert differing(backend, fd, inputs, backend.run(fd, inputs)[0], PARTS, fresh)
 
 

@@ -12,9 +12,8 @@ from benchmarks.cases import select
     ("suites", "only"), [(["core"], "."), (["measured", "added"], "cross_entropy")], ids=["core", "cross-entropy"]
 )
 def test_cases_are_right_and_one_kernel_on_the_emulator(tmp_path, suites, only):
-    options = (
-        f"--suite {' '.join(suites)} --only {only} --small --device cpu --backend emulator --contenders fusion eager"
-    )
+    options = f"--suite {' '.join(suites)} --only {only} --small --device cpu --backend emulator"
+    options += " --contenders fusion eager"
     command = [sys.executable, "-m", "benchmarks.memory_bound", *options.split(), "--json", tmp_path / "run.json"]
     done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout + done.stderr

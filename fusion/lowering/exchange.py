@@ -33,7 +33,10 @@ from fusion.scheduler.nest import THREADS, ParallelType
 from fusion.scheduler.schedule import SHARED, Buffer, Combiner, State, load
 
 FEW_PARTS = 8
-"""Up to this many partial results, each thread adds them all. If more, or online ones, lanes share them."""
+"""Up to this many partial results, each thread adds them all. If more, or online ones, lanes share them.
+
+A thread with several results has registers for half as many.
+"""
 
 
 @dataclass(frozen=True)
@@ -162,7 +165,7 @@ def _exchange(exchange: Exchange, team: _Team, number: int, enclosing: tuple[Sca
         expected_bytes = product(extents) * sum(place.dtype.itemsize for place in partials)
         yield Effect("receive", (*mailbox, iteration // 2, expected_bytes, team.is_first_thread))
 
-    few = 1 if any(combiner.rebase for combiner, _ in totals) else FEW_PARTS
+    few = 1 if any(combiner.rebase for combiner, _ in totals) else FEW_PARTS // (2 if exchange.loops else 1)
     sharers = min(team.lanes, 1 << (team.parts - 1).bit_length()) if team.parts > few else 1
     shuffle = _assign((state, _shuffled(combiner, state, replace(team, lanes=sharers))) for combiner, state in totals)
     turn = variable("part", ceil_divide(as_index(team.parts), sharers))

@@ -111,7 +111,7 @@ class _Work:
         is_plain = width == vector_width(formulas, formulas.columns) and not is_ragged(formulas, width)
         ideal = 8 if not stored else 1.5 if is_plain else 6
         least = least_threads(formulas, width, vectors) / (1 if stored else 2)
-        return _Work(width, vectors, width * loaded, rows, least, ideal, loaded > stored, device)
+        return _Work(width, vectors, width * loaded, rows, least, ideal, loaded >= 2 * stored, device)
 
     @property
     def row_bytes(self) -> int:

@@ -78,7 +78,8 @@ def row_vectors(formulas: Formulas, sizes: Evaluator) -> tuple[int, int]:
     # Each ragged end costs a fixed number of instructions. A short row is better off with narrow, aligned vectors.
     aligned_bytes = VECTOR_BYTES * aligned // vector_width(formulas, formulas.columns)
     wastes_draws = formulas.is_random and aligned < 4 <= length // width  # Philox gives four numbers at a time.
-    if aligned == width or (length <= 64 * aligned_bytes**2 and not wastes_draws):
+    short = (32 if formulas.column_totals else 64) * aligned_bytes**2  # Threads that walk rows share part of that cost.
+    if aligned == width or (length <= short and not wastes_draws):
         return aligned, ceil_div(length, aligned)
     return width, ceil_div(length + width - 1, width)
 

@@ -42,17 +42,25 @@ class CudaKernel:
         buffer = ctypes.create_string_buffer(template)
         pointers = (ctypes.c_void_p * len(offsets))(*(ctypes.addressof(buffer) + offset for offset in offsets))
         fill = functools.partial(struct.Struct(refill).pack_into, buffer, 0)
-        geometry = (self._function, *grid, *self.code.block, self.code.shared_bytes)
-        start = functools.partial(_driver().cuLaunchKernel, *geometry)
+        config = _driver().CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = grid
+        config.blockDimX, config.blockDimY, config.blockDimZ = self.code.block
+        config.sharedMemBytes = self.code.shared_bytes
+        start = functools.partial(_driver().cuLaunchKernelEx, config, self._function, ctypes.addressof(pointers), 0)
         device, name, data_ptr, lock = self.device, self.code.name, torch.Tensor.data_ptr, threading.Lock()
+        stream = 0
 
-        def launch(tensors: Sequence[torch.Tensor], values: Sequence[Any]) -> None:
+        # `start` holds only the address of `pointers`, so the default argument keeps it alive.
+        def launch(tensors: Sequence[torch.Tensor], values: Sequence[Any], _alive: object = pointers) -> None:
+            nonlocal stream
             with lock:  # The driver copies the arguments during the call, and until then they must stay as filled.
                 fill(*map(data_ptr, tensors), *values)
-                if start(current_stream(device), ctypes.addressof(pointers), 0)[0]:
+                if (wanted := current_stream(device)) != stream:
+                    config.hStream = stream = wanted
+                if start()[0]:
                     # This thread has no context yet, or another device's. Asking first would tax every call.
                     with _context(device):
-                        _check(f"launching {name}", start(current_stream(device), ctypes.addressof(pointers), 0)[0])
+                        _check(f"launching {name}", start()[0])
 
         return launch
 
