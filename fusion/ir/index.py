@@ -156,7 +156,7 @@ def _split_at(x: Scalar, step: int) -> tuple[Scalar, Scalar] | None:
 def _past_aligned_start(x: Scalar, divisor: Scalar) -> Scalar:
     """If `x` is `y - y % m`, a multiple of the divisor, plus other terms: those other terms. If not, `x`."""
     for atoms, factor in terms(x).items():
-        if factor == -1 and len(atoms) == 1 and divisor.is_constant and _keeps_residue(atoms[0], divisor.value):
+        if factor < 0 and len(atoms) == 1 and divisor.is_constant and _keeps_residue(atoms[0], factor, divisor.value):
             in_start = {atoms, *terms(atoms[0].args[0])}
             start = polynomial({each: n for each, n in terms(x).items() if each in in_start})
             return x - start if is_multiple(start, divisor.value) else x
@@ -363,14 +363,16 @@ def _term_divisor(atoms: Monomial, factor: int) -> int:
 def is_multiple(x: Scalar, divisor: int) -> bool:
     """Whether `divisor` is sure to divide `x`. Unlike `known_divisor`, this sees that it divides `y - y % divisor`."""
     congruent = [
-        (atoms[0].args[0] if len(atoms) == 1 and _keeps_residue(atoms[0], divisor) else _monomial(atoms)) * factor
+        (atoms[0].args[0] if len(atoms) == 1 and _keeps_residue(atoms[0], factor, divisor) else _monomial(atoms))
+        * factor
         for atoms, factor in terms(x).items()
     ]
     return known_divisor(x) % divisor == 0 or known_divisor(add(*congruent)) % divisor == 0
 
 
-def _keeps_residue(atom: Scalar, divisor: int) -> bool:
-    return atom.op == "%" and known_divisor(atom.args[1]) % divisor == 0
+def _keeps_residue(atom: Scalar, factor: int, divisor: int) -> bool:
+    """Whether the atom is some `y % m` for which `factor * (y % m)` and `factor * y` differ by a multiple."""
+    return atom.op == "%" and factor * known_divisor(atom.args[1]) % divisor == 0
 
 
 def stride_of(x: Scalar, var: Scalar) -> Scalar | None:

@@ -271,3 +271,11 @@ def test_digits_of_negative_radix_keep_their_values():
 
 def test_dense_strides_follow_the_order():
     assert index.dense_strides((n, as_index(3), width), order=(0, 2, 1)) == (width * 3, ONE, as_index(3))
+
+
+@pytest.mark.parametrize("width", [4099, 16930, 4100])
+def test_a_row_that_starts_early_has_whole_vectors_and_whole_counters(width):
+    row, lane = variable("row", 100), variable("lane", 8)
+    start = row * width - row * width % 8
+    assert index.is_multiple(start, 8)
+    assert (start + lane) % 4 is lane % 4
