@@ -71,3 +71,9 @@ def value_key(value: Value) -> Hashable:
 def same(first: Value, second: Value) -> bool:
     """Sameness by type, then by value. Tensors are the same only if they are one object."""
     return value_key(first) == value_key(second)
+
+
+def span_bytes(tensor: torch.Tensor) -> int:
+    """The bytes from a tensor's first element to the end of the last one that its strides reach."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.element_size() if tensor.numel() else 0

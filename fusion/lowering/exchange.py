@@ -28,6 +28,7 @@ from fusion.lowering.kernel import (
     statements,
     with_blocks,
 )
+from fusion.scheduler.access import next_power_of_two
 from fusion.scheduler.device import WARP
 from fusion.scheduler.nest import THREADS, ParallelType
 from fusion.scheduler.schedule import SHARED, Buffer, Combiner, State, load
@@ -166,7 +167,7 @@ def _exchange(exchange: Exchange, team: _Team, number: int, enclosing: tuple[Sca
         yield Effect("receive", (*mailbox, iteration // 2, expected_bytes, team.is_first_thread))
 
     few = 1 if any(combiner.rebase for combiner, _ in totals) else FEW_PARTS // (2 if exchange.loops else 1)
-    sharers = min(team.lanes, 1 << (team.parts - 1).bit_length()) if team.parts > few else 1
+    sharers = min(team.lanes, next_power_of_two(team.parts)) if team.parts > few else 1
     shuffle = _assign((state, _shuffled(combiner, state, replace(team, lanes=sharers))) for combiner, state in totals)
     turn = variable("part", ceil_divide(as_index(team.parts), sharers))
     part = turn * sharers + team.lane % sharers

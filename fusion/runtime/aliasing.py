@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
+from fusion.ir.values import span_bytes
 from fusion.runtime.launcher import Launcher
 
 
 def guard_writes(launcher: Launcher, targets: Sequence[int], arguments: Sequence[Any], on_copies: Launcher) -> Launcher:
     """A launcher that takes `on_copies` whenever a tensor that it writes may share memory with another."""
-    spans = {slot: _span_bytes(x) for slot, x in enumerate(arguments) if isinstance(x, torch.Tensor) and x.numel()}
+    spans = {slot: span_bytes(x) for slot, x in enumerate(arguments) if isinstance(x, torch.Tensor) and x.numel()}
     slots, sizes, is_target = list(spans), list(spans.values()), [*map(set(targets).__contains__, spans)]
     data_ptr = torch.Tensor.data_ptr
     known_apart: list[int] = []
@@ -66,10 +67,5 @@ def resolved(arguments: Sequence[Any]) -> list[Any]:
 
 def _private_copy(x: torch.Tensor) -> torch.Tensor:
     """With the same strides, so that it keeps the promises of the input's declaration."""
-    span = x.detach().as_strided((_span_bytes(x) // x.element_size(),), (1,))
+    span = x.detach().as_strided((span_bytes(x) // x.element_size(),), (1,))
     return torch.empty_like(span).copy_(span).as_strided(x.shape, x.stride())
-
-
-def _span_bytes(x: torch.Tensor) -> int:
-    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-    return (last + 1) * x.element_size() if x.numel() else 0

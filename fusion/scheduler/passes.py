@@ -76,6 +76,7 @@ class Passes:
         by_block = (compute for blocks in self.formulas.blocks for compute in blocks.computes)
         return *self.formulas.column_totals, *by_block, *self.element_stores
 
+    @functools.cached_property
     def row_values(self) -> list[Scalar]:
         """What is the same along a row, and worth computing once, and as early as can be."""
 

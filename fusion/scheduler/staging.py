@@ -76,7 +76,7 @@ class Staging:
             yield stage
 
     def _row_values(self, number: int, position: int) -> Iterator[Stage]:
-        values = [x for x in self.passes.row_values() if self.passes.first[x] == number]
+        values = [x for x in self.passes.row_values if self.passes.first[x] == number]
         return self._keep("row", values, self.row_nest, position)
 
     def _reduce(self, totals: Sequence[Accumulate], position: int, *, in_chunks: bool) -> Iterator[Stage]:

@@ -15,7 +15,7 @@ import torch
 
 from fusion.backends.code import KernelCode
 from fusion.backends.table import Table
-from fusion.ir.values import Pointer, Value
+from fusion.ir.values import Pointer, Value, span_bytes
 from fusion.scheduler.device import MAX_GRID, MAX_THREADS
 
 # The limits of a Hopper GPU.
@@ -108,18 +108,11 @@ def _pack(name: str, kind: str, value: Value) -> _Argument:
             raise TypeError(f"{name} must be a tensor, but is {value!r}")
         if value.device.type != "cpu":
             raise ValueError(f"{name} is on {value.device}, but the emulator runs on CPU tensors")
-        return _Argument(value.data_ptr(), _span_bytes(value), name.encode())
+        return _Argument(value.data_ptr(), span_bytes(value), name.encode())
     try:
         return _Argument(int.from_bytes(struct.pack(kind, value), sys.byteorder), 0, None)
     except struct.error as error:
         raise TypeError(f"{name} has the format {kind!r}, which cannot hold {value!r}") from error
-
-
-def _span_bytes(tensor: torch.Tensor) -> int:
-    if tensor.numel() == 0:
-        return 0
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return (last + 1) * tensor.element_size()
 
 
 def _parameter_names(code: KernelCode) -> list[str]:
