@@ -50,7 +50,18 @@ class Layouts:
             return x.order
         return _placed(self._known_dims[x], x.rank)
 
+    def update_order(self, x: Scatter) -> tuple[int, ...]:
+        """The order to visit a scatter's updates in: their own, unless its index or its source tells of more dims."""
+        source, positions, updates = x.tensors
+        known = (
+            [dim for dim in self._known_dims[each] if updates.shape[dim] is not ONE]
+            for each in (updates, positions, source)
+        )
+        return _placed(max(known, key=len), x.rank)
+
     def __getitem__(self, x: Tensor) -> Layout:
+        if isinstance(x, Scatter):  # It takes the memory of its source.
+            return self[x.source]
         if isinstance(x, Input):
             return Layout(x.scalars, x.misalignment)
         return Layout(index.dense_strides(x.shape, self.order(x)))

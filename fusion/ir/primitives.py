@@ -71,8 +71,8 @@ def gather(x: Tensor, positions: Tensor, dim: int) -> Tensor:
     return Gather((x, positions), positions.shape, x.dtype, dim)
 
 
-def scatter(x: Tensor, positions: Tensor, updates: Tensor, dim: int) -> Tensor:
-    return Scatter((x, positions, updates), x.shape, x.dtype, dim)
+def scatter(x: Tensor, positions: Tensor, updates: Tensor, dim: int, *, adds: bool = False) -> Tensor:
+    return Scatter((x, positions, updates), x.shape, x.dtype, dim, adds)
 
 
 def reduce(op: str, x: Tensor, dims: Sequence[int]) -> Tensor:

@@ -122,6 +122,8 @@ class Scatter(Tensor):
     """`torch.scatter` of `(source, index, updates)`. The updates have the shape of the index."""
 
     dim: int
+    adds: bool = False
+    """Whether it is `torch.scatter_add`, which adds the updates to the source in no fixed order."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

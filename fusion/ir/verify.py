@@ -27,6 +27,9 @@ from fusion.ir.tensor import (
     Tensor,
 )
 
+ATOMIC_TYPES = (DataType.Float, DataType.Double, DataType.Int32, DataType.Int)
+"""The types that a scatter can add."""
+
 
 class MalformedGraph(RuntimeError):
     pass
@@ -61,6 +64,8 @@ def _broken_rules(x: Tensor) -> Iterator[str]:
         yield from _broken_pointwise_rules(x)
     elif x.tensors and x.source.dtype is not x.dtype and not isinstance(x, Random):
         yield "the type changes without a cast"
+    if isinstance(x, Scatter) and x.adds and x.dtype not in ATOMIC_TYPES:
+        yield f"a scatter cannot add {x.dtype.name}"
     if not _has_valid_form(x):
         yield "its shape, dims or operands do not fit together"
 

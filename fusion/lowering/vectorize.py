@@ -94,7 +94,7 @@ class _Vectorizer:
     def _first(self, access: Scalar, *, writes: bool) -> Scalar | None:
         """The access of the first lane, if the lanes' are adjacent and can all be made outside the loop."""
         offset, guard = access.args
-        if stride_of(offset, self.lane) is not ONE or self.lane in guard.variables:
+        if stride_of(offset, self.lane) is not ONE or self.lane in guard.variables or access.attr.accumulates:
             return None
         if self.written.intersection(buffers_in(access.args)):
             return None

@@ -28,7 +28,7 @@ def optimize(graph: Graph, *, contract: bool = True) -> tuple[Graph, list[Result
 
     Only an output that was written as a view of an input shares its memory, whatever the simplifier finds.
     """
-    simple = mark_precision(simplify(graph), contract=contract).rewritten(_scatter_into_a_copy)
+    simple = _scatter_into_copies(mark_precision(simplify(graph), contract=contract))
     storage = _Storage(Layouts(simple.nodes))
     targets = {graph.inputs[output.target] for output in graph.outputs if output.target is not None}
     updates, returned = [], []
@@ -38,7 +38,8 @@ def optimize(graph: Graph, *, contract: bool = True) -> tuple[Graph, list[Result
         if output.target is not None:
             target = graph.inputs[output.target]
             assert isinstance(target, Input)
-            updates.append(replace(output, value=primitives.copy(output.value, target.order)))
+            is_there = isinstance(output.value, Scatter) and output.value.source is target
+            updates.append(output if is_there else replace(output, value=primitives.copy(output.value, target.order)))
             returned += [Result(target, target)] * output.returned
             continue
         if isinstance(base, Input) and base not in targets and as_view(x, base, storage.layouts[base]) is not None:
@@ -62,10 +63,23 @@ def simplify_keeping_copies(graph: Graph) -> Graph:
     return replace(simple, outputs=tuple(outputs))
 
 
-def _scatter_into_a_copy(x: Tensor) -> Tensor:
-    if not isinstance(x, Scatter):
-        return x
-    return replace(x, operands=(primitives.copy(x.source, boundary=True), *x.operands[1:]))
+def _scatter_into_copies(graph: Graph) -> Graph:
+    """A scatter overwrites its source. That must be a copy, unless it is an input whose old contents are to go."""
+    values = {output.value for output in graph.outputs}
+    expendable = {
+        x.source
+        for output in graph.outputs
+        if isinstance(x := output.value, Scatter) and output.target is not None
+        if x.source is graph.inputs[output.target] and graph.users[x.source] == [x]
+        if x.source not in values and x.source not in x.operands[1:]
+    }
+
+    def rewrite(x: Tensor) -> Tensor:
+        if not isinstance(x, Scatter) or x.source in expendable:
+            return x
+        return replace(x, operands=(primitives.copy(x.source, boundary=True), *x.operands[1:]))
+
+    return graph.rewritten(rewrite)
 
 
 def required_order(x: Tensor) -> tuple[int, ...] | None:
@@ -98,7 +112,8 @@ class _Storage:
         return Result(base, base)
 
     def _store(self, x: Tensor, order: tuple[int, ...] | None = None) -> Tensor:
-        if isinstance(x, Input) or x in self.values or order not in (None, self.layouts.order(x)):
+        in_an_input = isinstance(x.source if isinstance(x, Scatter) else x, Input)
+        if in_an_input or x in self.values or order not in (None, self.layouts.order(x)):
             x = primitives.copy(x, order)
         self.values[x] = None
         return x

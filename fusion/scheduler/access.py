@@ -38,6 +38,8 @@ class Access:
 
     def vector_start(self, axis: Axis, width: int) -> Scalar | None:
         """The address of each `width` indices of the axis, if they are adjacent in memory."""
+        if self.buffer.accumulates:
+            return None
         lane = variable("lane", width)
         offset = substitute(
             self.offset, {axis.index: variable("vector", ceil_divide(axis.extent, width)) * width + lane}
@@ -76,6 +78,8 @@ def loaded_bytes(formulas: Formulas) -> int:
 @functools.lru_cache(maxsize=1024)
 def vector_width(formulas: Formulas, axis: Axis) -> int:
     """The most elements along `axis` that a thread should move at once."""
+    if any(store.buffer.accumulates for store in formulas.stores):
+        return 1  # Atomic adds go one element at a time, and coalesce only if adjacent threads make adjacent ones.
     along = [access for access in major_accesses(formulas) if access.runs_along(axis)]
     width = VECTOR_BYTES // max((access.itemsize for access in along), default=VECTOR_BYTES)
     while width > 1 and (

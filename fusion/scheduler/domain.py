@@ -16,7 +16,7 @@ from fusion.ir.index import product, unflatten
 from fusion.ir.layout import Layouts
 from fusion.ir.movement import Index, reshape_index, source_index, stretches
 from fusion.ir.scalar import ONE, ZERO, Scalar, variable
-from fusion.ir.tensor import Broadcast, Copy, Permute, Pointwise, Reduce, Reshape, Tensor
+from fusion.ir.tensor import Broadcast, Copy, Permute, Pointwise, Reduce, Reshape, Scatter, Tensor
 from fusion.scheduler.nest import Axis
 from fusion.scheduler.segment import Segment
 
@@ -43,8 +43,11 @@ class Domain:
 def find_domain(segment: Segment, layouts: Layouts) -> Domain:
     reductions = [each for each in segment.computed if isinstance(each, Reduce)]
     if not reductions:
-        # Of a result and its transposed copy, the copy leads: it is the loads that a transpose can turn.
         first = next(iter(segment.writes))
+        if isinstance(first, Scatter):  # It loops over its index.
+            looped = {first.tensors[1]: layouts[first.tensors[1]]}
+            return _around(Segment(looped, looped), layouts, first.tensors[1], (), layouts.update_order(first))
+        # Of a result and its transposed copy, the copy leads: it is the loads that a transpose can turn.
         written = next((x for x in segment.writes if x.numel is first.numel and _reorders(x, layouts)), first)
         return _around(segment, layouts, written, (), layouts.order(segment.in_place.get(written, written)))
     chosen = next((each for each in reductions if _reduces_innermost(each, layouts)), reductions[0])

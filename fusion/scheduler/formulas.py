@@ -97,12 +97,12 @@ class Interface:
         self.size = Rewriter(rule=self._rename)
         """Renames the symbols in an expression of sizes."""
 
-    def buffer(self, prefix: str, x: Tensor, layout: Layout) -> Buffer:
+    def buffer(self, prefix: str, x: Tensor, layout: Layout, *, accumulates: bool = False) -> Buffer:
         if x not in self._buffers:
             name = f"{prefix}{sum(name.startswith(prefix) for name in self.tensors)}"
             span = self.size(dot((extent - 1 for extent in x.shape), layout.strides) + 1)
             self.tensors[name] = x
-            self._buffers[x] = Buffer(name, x.dtype, GLOBAL, span, layout.misalignment)
+            self._buffers[x] = Buffer(name, x.dtype, GLOBAL, span, layout.misalignment, accumulates)
         return self._buffers[x]
 
     def argument(self, value: Scalar) -> Scalar:

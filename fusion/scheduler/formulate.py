@@ -50,12 +50,8 @@ def formulate(segment: Segment, layouts: Layouts, *, thrifty: bool = False) -> t
             found = _Writer(segment, plane, budget).write()
             if _needs_tiles(found[0]):
                 return found
-    written = next(iter(segment.writes))
-    looped = segment
-    if isinstance(written, Scatter):  # It loops over its index.
-        looped = Segment({written.tensors[1]: Layout(())}, {written.tensors[1]: Layout(())})
     try:
-        return _Writer(segment, find_domain(looped, layouts), budget).write()
+        return _Writer(segment, find_domain(segment, layouts), budget).write()
     except _Unfit as unfit:
         return Rejection(str(unfit))
     except TooLarge:
@@ -160,7 +156,8 @@ class _Writer:
         index, layout = self.domain.index[positions], self.segment.writes[x]
         position = checked(cast(self.inliner.element(positions, index), DataType.Int), x.shape[x.dim], TRUE)
         offset = dot(replaced(index, x.dim, position), layout.strides)
-        return Store(self.interface.buffer("out", base, layout), offset, self.inliner.element(updates, index))
+        buffer = self.interface.buffer("out", base, layout, accumulates=x.adds)
+        return Store(buffer, offset, self.inliner.element(updates, index))
 
     def _leaf(self, x: Tensor, index: Index, guard: Scalar) -> Scalar | None:
         if (layout := self.segment.reads.get(x)) is not None:

@@ -65,11 +65,11 @@ class Passes:
 
     @functools.cached_property
     def element_stores(self) -> tuple[Store, ...]:
-        return tuple(store for store in self.formulas.stores if self.per_element(store.offset))
+        return tuple(store for store in self.formulas.stores if any(map(self.per_element, store.expressions)))
 
     @functools.cached_property
     def row_stores(self) -> tuple[Store, ...]:
-        return tuple(store for store in self.formulas.stores if not self.per_element(store.offset))
+        return tuple(store for store in self.formulas.stores if store not in self.element_stores)
 
     @property
     def last_pass(self) -> tuple[Compute, ...]:

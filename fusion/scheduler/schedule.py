@@ -30,6 +30,8 @@ class Buffer:
     """The elements that it spans. Lowering works that out for the buffer of a `Define` or an `Accumulate`."""
     misalignment: int = 0
     """The elements between the last 16-byte boundary and its first element."""
+    accumulates: bool = False
+    """Whether a store adds to the element, atomically, instead of replacing it."""
 
     def __repr__(self) -> str:
         return self.name

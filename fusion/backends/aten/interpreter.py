@@ -93,7 +93,8 @@ def _move(x: ir.Tensor, tensors: list[torch.Tensor], shape: Sequence[int], start
         case ir.Gather():
             return source.gather(x.dim, _checked("gather", tensors[1], source, x.dim))
         case ir.Scatter():
-            return source.scatter(x.dim, _checked("scatter", tensors[1], source, x.dim), tensors[2])
+            scatter = source.scatter_add if x.adds else source.scatter
+            return scatter(x.dim, _checked("scatter", tensors[1], source, x.dim), tensors[2])
         case ir.Copy() if x.order is None:
             return source.clone()
         case ir.Copy() if x.order is not None:

@@ -212,6 +212,8 @@ class _Printer:
                 self.line(f"{buffer.name} = {printed};")
             elif buffer.memory is LOCAL:
                 self.line(f"{buffer.name}.set({offset}, {printed});")
+            elif buffer.accumulates:
+                self.line(f"atomic_add({buffer.name}, {offset}, {printed});")
             else:
                 self.line(f"{buffer.name}[{offset}] = {printed};")
 

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from fusion.backends.nvfuser.translate import runs_in_aten
 from fusion.ir import primitives
 from fusion.ir.arithmetic import apply, cast
 from fusion.ir.dtypes import DataType
@@ -109,7 +110,7 @@ def with_checked_indices(graph: Graph) -> tuple[Graph, list[IndexCheck]]:
     checks = []
 
     def check(x: Tensor) -> Tensor:
-        if not isinstance(x, Gather | Scatter):
+        if not isinstance(x, Gather | Scatter) or runs_in_aten(x):
             return x
         zero, size = constant(0, DataType.Int), cast(x.source.shape[x.dim], DataType.Int)
         positions = primitives.cast(x.tensors[1], DataType.Int)

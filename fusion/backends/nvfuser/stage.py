@@ -1,4 +1,4 @@
-"""One nvFuser definition, and the slices that are taken outside it."""
+"""One nvFuser definition, and the work that aten does outside it."""
 
 from __future__ import annotations
 
@@ -10,31 +10,32 @@ from typing import Any
 import torch
 
 from fusion.backends.aten import evaluate_graph
-from fusion.backends.nvfuser.translate import dense_input, is_selection, record, scalar_argument
+from fusion.backends.nvfuser.translate import dense_input, is_selection, record, runs_in_aten, scalar_argument
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.graph import Graph, Output
-from fusion.ir.movement import VIEWS, view_base
+from fusion.ir.movement import VIEWS
 from fusion.ir.scalar import Scalar
-from fusion.ir.tensor import Input, Operand, Slice, Tensor
+from fusion.ir.tensor import Full, Input, Operand, Tensor
 
 
 class Stage:
-    """Computes `outputs`. A selection is a view that aten takes, of an argument or of an earlier stage's result."""
+    """Computes `outputs`. Before the definition runs, aten does its part, on arguments and earlier stages' results."""
 
     def __init__(self, module: ModuleType, outputs: Sequence[Tensor]) -> None:
-        self._computed = [x for x in outputs if not _views_a_selection(x)]
+        self._computed = [x for x in outputs if not _is_outside(x)]
         self._definition, self._inputs = record(module, self._computed)
-        views = [*filter(_views_a_selection, outputs), *(x for x in self._inputs if isinstance(x, Slice))]
-        self._views = {x: _view_graph(x) for x in views}
-        bases = [x for x in dict.fromkeys(map(view_base, views)) if not isinstance(x, Input)]
-        self._earlier = Stage(module, bases) if bases else None
+        needed = (x for x in (*outputs, *self._inputs) if isinstance(x, Tensor))
+        self._outside = {x: _aten_graph(x) for x in needed if _is_outside(x)}
+        bases = dict.fromkeys(x for _, bases in self._outside.values() for x in bases if not isinstance(x, Input))
+        self._earlier = Stage(module, list(bases)) if bases else None
 
     def __call__(self, given: Mapping[Operand, Any], evaluate: Evaluator, device: torch.device) -> dict[Operand, Any]:
         """The value of each output, among others. `given` has those of the graph's inputs."""
         values = self._earlier(given, evaluate, device) if self._earlier else dict(given)
-        for x, graph in self._views.items():
-            base = values[view_base(x)].to(x.dtype.torch_dtype)
-            (values[x],) = evaluate_graph(graph, [base], evaluate, device)
+        for x, (graph, bases) in self._outside.items():
+            if x not in values:
+                arguments = [values[base].to(base.dtype.torch_dtype) for base in bases]
+                (values[x],) = evaluate_graph(graph, arguments, evaluate, device)
         if self._computed:
             inputs = [_argument(x, values, evaluate, device) for x in self._inputs]
             for x, result in zip(self._computed, self._definition.execute(inputs, device=device), strict=True):
@@ -43,18 +44,22 @@ class Stage:
         return values
 
 
-def _views_a_selection(x: Tensor) -> bool:
-    return isinstance(x, VIEWS) and (is_selection(x) or _views_a_selection(x.source))
+def _is_outside(x: Tensor) -> bool:
+    """Whether `x` is a selection or a value that aten computes, or a view of either."""
+    return is_selection(x) or runs_in_aten(x) or (isinstance(x, VIEWS) and _is_outside(x.source))
 
 
-def _view_graph(view: Tensor) -> Graph:
-    """The graph that makes `view` of its base."""
-    base = dense_input(view_base(view))
+def _aten_graph(root: Tensor) -> tuple[Graph, list[Tensor]]:
+    """The graph that makes `root`, with the views and fills that lead to it, and what each of its inputs stands for."""
+    bases: dict[Tensor, Input] = {}
 
     def rebased(x: Tensor) -> Tensor:
-        return replace(x, operands=(rebased(x.source), *x.scalars)) if isinstance(x, VIEWS) else base
+        if x is root or isinstance(x, (*VIEWS, Full)):
+            return replace(x, operands=(*map(rebased, x.tensors), *x.scalars))
+        return bases.setdefault(x, dense_input(x))
 
-    return Graph((base,), (Output(rebased(view)),))
+    output = Output(rebased(root))
+    return Graph(tuple(bases.values()), (output,)), list(bases)
 
 
 def _argument(x: Operand, values: Mapping[Operand, Any], evaluate: Evaluator, device: torch.device) -> Any:

@@ -38,17 +38,22 @@ _SCALAR_TYPES = {Kind.BOOL: DataType.Bool, Kind.INTEGER: DataType.Int, Kind.FLOA
 def record(module: Any, outputs: Sequence[ir.Tensor]) -> tuple[Any, list[ir.Operand]]:
     """A definition of `module` that computes `outputs`, and what each of its inputs stands for.
 
-    A selection is an input, and must be passed contiguous.
+    A selection, or a value that aten computes, is an input, and must be passed contiguous.
     """
-    selections = set(filter(is_selection, topological(outputs)))
-    nodes = topological(outputs, selections)
+    given = {x for x in topological(outputs) if is_selection(x) or runs_in_aten(x)}
+    nodes = topological(outputs, given)
     with module.FusionDefinition() as definition:
         recorder = _Recorder(definition, module.DataType)
-        for x in sorted(nodes, key=lambda x: not (isinstance(x, ir.Input) or x in selections)):
+        for x in sorted(nodes, key=lambda x: not (isinstance(x, ir.Input) or x in given)):
             recorder.add(x)
         for x in outputs:
             definition.add_output(recorder.tensors[x])
     return definition, recorder.inputs
+
+
+def runs_in_aten(x: ir.Tensor) -> bool:
+    """Whether aten computes `x`, between two of nvFuser's definitions."""
+    return isinstance(x, ir.Scatter) and x.adds
 
 
 def is_selection(x: ir.Tensor) -> bool:
@@ -111,7 +116,7 @@ class _Recorder:
         match x:
             case ir.Input():
                 return self.define_input(x, x)
-            case ir.Slice() if is_selection(x):
+            case _ if is_selection(x) or runs_in_aten(x):
                 return self.define_input(x, dense_input(x))
             case ir.Pointwise():
                 return self.pointwise(x)

@@ -80,6 +80,15 @@ template <int BYTES, class T, class Index> INLINE void store_words(T* target, In
   }
 }
 
+// Nothing waits for the old value. The form for float flushes subnormal numbers to zero.
+template <class T, class Index> INLINE void atomic_add(T* target, Index offset, Plain<T> value) {
+  const u64 address = __cvta_generic_to_global(target + offset);
+  if constexpr (is_same<T, float>) asm volatile("red.global.add.f32 [%0], %1;" ::"l"(address), "f"(value));
+  else if constexpr (is_same<T, double>) asm volatile("red.global.add.f64 [%0], %1;" ::"l"(address), "d"(value));
+  else if constexpr (is_same<T, i32>) asm volatile("red.global.add.u32 [%0], %1;" ::"l"(address), "r"(value));
+  else asm volatile("red.global.add.u64 [%0], %1;" ::"l"(address), "l"(value));
+}
+
 [[noreturn]] static __device__ __noinline__ void assert_index_in_range() {
   __assertfail("index out of bounds", "fusion", 0, "checked_index", sizeof(char));
   __builtin_unreachable();

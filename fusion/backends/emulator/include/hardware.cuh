@@ -25,6 +25,7 @@ static const Machine* machine;
 
 template <class To, class From> inline To bit_cast(From x) { return __builtin_bit_cast(To, x); }
 
+inline float flush_subnormal(float x) { return fabs(x) < 0x1p-126f ? copysign(0.0f, x) : x; }
 inline u32 hidden_zero() { return 0; }
 inline void make_opaque(u32&) {}
 
@@ -85,6 +86,14 @@ template <int BYTES, class T, template <class> class Memory>
 inline void store_words(Memory<T> target, i64 offset, const u32* words) {
   static_assert(is_same<T, Plain<T>>, "the target of a store is const");
   __builtin_memcpy(target.address(offset, BYTES / sizeof(T), emulator::Access::write), words, BYTES);
+}
+
+// One thread runs at a time.
+template <class T> inline void atomic_add(Global<T> target, i64 offset, Plain<T> value) {
+  T& total = target[offset];
+  if constexpr (is_same<T, float>) total = flush_subnormal(flush_subnormal(total) + flush_subnormal(value));
+  else if constexpr (is_same<T, double>) total += value;
+  else total = T(Bits<T>(total) + Bits<T>(value));
 }
 
 inline void index_out_of_range(i64 index, i64 extent) {
@@ -163,7 +172,6 @@ template <class To, class From> inline To cvt_integer(From x) {
 inline float minimum(float a, float b) { return a < b || a != a || (a == b && __builtin_signbit(a)) ? a : b; }
 inline float maximum(float a, float b) { return a > b || a != a || (a == b && __builtin_signbit(b)) ? a : b; }
 
-inline float flush_subnormal(float x) { return fabs(x) < 0x1p-126f ? copysign(0.0f, x) : x; }
 inline float exp2_approx(float x) { return flush_subnormal(exp2(x)); }
 inline float rcp_approx(float x) { return flush_subnormal(1.0f / flush_subnormal(x)); }
 template <class T> inline T rounded_product(T a, T b) { return a * b; }
