@@ -9,11 +9,14 @@ from fusion.runtime import Executor
 
 
 class Compiled:
-    """`build` on inputs like `examples`, whose sizes are symbols if `symbolic`. It gives values or `Output`s."""
+    """`build` on inputs like `examples`, whose `symbolic` dims have any size. It gives values or `Output`s."""
 
-    def __init__(self, backend, build, *examples, symbolic=False):
+    def __init__(self, backend, build, *examples, symbolic=()):
         def declare(position, x):
-            shape = (symbol(f"in{position}.size{d}", low=0) if symbolic else as_index(n) for d, n in enumerate(x.shape))
+            shape = (
+                symbol(f"in{position}.size{dim}", low=0) if dim in symbolic else as_index(size)
+                for dim, size in enumerate(x.shape)
+            )
             return Input((), tuple(shape), DataType.from_torch(x.dtype), tuple(range(x.dim())))
 
         inputs = tuple(declare(*each) for each in enumerate(examples))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from fusion.ir import index
 from fusion.ir.movement import reshape_groups, source_index
 from fusion.ir.scalar import ONE, ZERO, Scalar, variable
-from fusion.ir.tensor import Broadcast, Call, Copy, Gather, Input, Permute, Reduce, Reshape, Scatter, Tensor
+from fusion.ir.tensor import Broadcast, Call, Copy, Gather, Input, Permute, Reduce, Reshape, Scan, Scatter, Tensor
 
 VECTOR_BYTES = 16
 """The widest access to memory, and the alignment of every tensor that a plan allocates."""
@@ -80,6 +80,8 @@ class Layouts:
         match x:
             case Scatter():
                 return source
+            case Scan():
+                return [dim for dim in self.order(x.source) if dim in source or dim == x.dim]
             case Broadcast():
                 return [x.dims[dim] for dim in source]
             case Permute():

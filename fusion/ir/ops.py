@@ -153,15 +153,22 @@ class Reduction:
     identity: Callable[[DataType], Number]
     reference: Callable[[torch.Tensor, int], torch.Tensor]
     """Reduces one dim, which is not empty."""
+    scan: Callable[[torch.Tensor, int], torch.Tensor]
+    """The reference for a scan along one dim."""
+
+
+def _keeping_type(function: Callable[..., torch.Tensor]) -> Callable[[torch.Tensor, int], torch.Tensor]:
+    """Torch adds and multiplies all integers and bools as Int."""
+    return lambda x, dim: function(x, dim).to(x.dtype)
 
 
 REDUCTIONS: dict[str, Reduction] = {
     row.name: row
     for row in (
-        Reduction("sum", "add", lambda _: 0, lambda x, dim: torch.sum(x, dim, dtype=x.dtype)),
-        Reduction("prod", "mul", lambda _: 1, lambda x, dim: torch.prod(x, dim, dtype=x.dtype)),
-        Reduction("max", "maximum", lowest, torch.amax),
-        Reduction("min", "minimum", highest, torch.amin),
+        Reduction("sum", "add", lambda _: 0, _keeping_type(torch.sum), _keeping_type(torch.cumsum)),
+        Reduction("prod", "mul", lambda _: 1, _keeping_type(torch.prod), _keeping_type(torch.cumprod)),
+        Reduction("max", "maximum", lowest, torch.amax, lambda x, dim: torch.cummax(x, dim).values),
+        Reduction("min", "minimum", highest, torch.amin, lambda x, dim: torch.cummin(x, dim).values),
     )
 }
 

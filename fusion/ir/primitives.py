@@ -24,6 +24,7 @@ from fusion.ir.tensor import (
     Pointwise,
     Reduce,
     Reshape,
+    Scan,
     Scatter,
     Slice,
     Tensor,
@@ -80,6 +81,12 @@ def reduce(op: str, x: Tensor, dims: Sequence[int]) -> Tensor:
     wide = cast(x, x.dtype.compute_type)
     shape = tuple(extent for dim, extent in enumerate(x.shape) if dim not in dims)
     return cast(Reduce((wide,), shape, wide.dtype, op, tuple(sorted(dims))), x.dtype)
+
+
+def scan(op: str, x: Tensor, dim: int) -> Tensor:
+    """A narrow float is scanned in FP32, and each result rounded once."""
+    wide = cast(x, x.dtype.compute_type)
+    return cast(Scan((wide,), x.shape, wide.dtype, op, dim), x.dtype)
 
 
 def iota(length: Scalar) -> Tensor:

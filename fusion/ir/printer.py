@@ -9,7 +9,7 @@ from fusion.ir.dtypes import DataType
 from fusion.ir.generator import GENERATOR
 from fusion.ir.graph import Graph
 from fusion.ir.scalar import ONE, Scalar
-from fusion.ir.tensor import Input, Operand, Tensor
+from fusion.ir.tensor import Input, Operand, Scan, Tensor
 
 _COMPOUND = ("sum", "product", "//", "%", "negative", "all")
 
@@ -54,7 +54,7 @@ def format_type(value: Operand) -> str:
 
 
 def op_name(x: Tensor) -> str:
-    return getattr(x, "op", type(x).__name__.lower())
+    return f"cum{x.op}" if isinstance(x, Scan) else getattr(x, "op", type(x).__name__.lower())
 
 
 def format_graph(graph: Graph) -> str:

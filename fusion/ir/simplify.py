@@ -30,6 +30,7 @@ from fusion.ir.tensor import (
     Pointwise,
     Reduce,
     Reshape,
+    Scan,
     Scatter,
     Slice,
     Tensor,
@@ -99,6 +100,8 @@ def drop_identities(x: Tensor) -> Tensor | None:
             return x.source
         case Reduce() if all(x.source.shape[dim] is ONE for dim in x.dims):
             return primitives.reshape(x.source, x.shape)
+        case Scan() if x.shape[x.dim] is ONE:
+            return x.source
     return None
 
 

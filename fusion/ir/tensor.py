@@ -135,6 +135,14 @@ class Reduce(Tensor):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Scan(Tensor):
+    """A row of `REDUCTIONS`, over each element and those before it along `dim`."""
+
+    op: str
+    dim: int
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Iota(Tensor):
     """0, 1, 2 and so on, in one dim."""
 

@@ -22,6 +22,7 @@ from fusion.ir.tensor import (
     Random,
     Reduce,
     Reshape,
+    Scan,
     Scatter,
     Slice,
     Tensor,
@@ -110,6 +111,9 @@ def _has_valid_form(x: Tensor) -> bool:
         case Reduce():
             kept = [extent for dim, extent in enumerate(x.source.shape) if dim not in x.dims]
             return x.op in REDUCTIONS and not x.dtype.is_narrow and _agree(kept, x.shape)
+        case Scan():
+            fits = x.dim in range(x.rank) and _agree(x.source.shape, x.shape)
+            return x.op in REDUCTIONS and not x.dtype.is_narrow and fits
         case Full():
             return x.scalars[0].dtype is x.dtype
         case Random():

@@ -8,16 +8,18 @@ from fusion.lowering.kernel import Kernel
 from fusion.lowering.loops import build_loops
 from fusion.lowering.peel import peel
 from fusion.lowering.predicates import add_predicates
+from fusion.lowering.sweep import lower_sweeps
 from fusion.lowering.unswitch import unswitch
 from fusion.lowering.vectorize import vectorize
 from fusion.scheduler.schedule import Schedule
 
-# Exchanges bring their own barriers. Unswitching comes after both, as it must not branch around one.
+# Exchanges and sweeps bring their own barriers. Unswitching comes later, as it must not branch around one.
 PASSES = (
     index_accesses,
     add_predicates,
     insert_barriers,
     lower_exchanges,
+    lower_sweeps,
     peel,
     split_ragged_vectors,
     unswitch,

@@ -5,32 +5,29 @@ No thread is ever branched around an exchange. One that has no element takes par
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from fusion.ir.arithmetic import all_of, cast
+from fusion.ir.arithmetic import cast
 from fusion.ir.dtypes import DataType
 from fusion.ir.index import ceil_divide, flatten, less, product
-from fusion.ir.scalar import TRUE, ZERO, Scalar, as_index, node, variable
+from fusion.ir.scalar import TRUE, Scalar, as_index, node, variable
 from fusion.lowering.kernel import (
     BARRIER,
     Assign,
     Block,
     Effect,
     Exchange,
-    For,
     Kernel,
     Statement,
     guarded,
     loops,
+    rewrite_in_loops,
     statements,
-    with_blocks,
 )
+from fusion.lowering.teams import Team, find_team, is_first_thread
 from fusion.scheduler.access import next_power_of_two
-from fusion.scheduler.device import WARP
-from fusion.scheduler.nest import THREADS, ParallelType
 from fusion.scheduler.schedule import SHARED, Buffer, Combiner, State, load
 
 FEW_PARTS = 8
@@ -40,35 +37,16 @@ A thread with several results has registers for half as many.
 """
 
 
-@dataclass(frozen=True)
-class _Team:
-    """The threads that reduce together. `lanes` of them, `stride` apart in a warp, make up each part."""
-
-    lanes: int
-    stride: int
-    lane: Scalar
-    part: Scalar
-    parts: int
-    team: Scalar
-    teams: int
-    blocks: int
-    is_first_thread: Scalar
-
-
 def lower_exchanges(kernel: Kernel) -> Kernel:
     numbers = itertools.count()
 
-    def visit(block: Block, enclosing: tuple[Scalar, ...]) -> Block:
-        result: list[Statement] = []
-        for statement in block:
-            if isinstance(statement, Exchange):
-                result += _exchange(statement, _team(statement, kernel), next(numbers), enclosing)
-            else:
-                inside = (*enclosing, statement.index) if isinstance(statement, For) else enclosing
-                result.append(with_blocks(statement, functools.partial(visit, enclosing=inside)))
-        return tuple(result)
+    def visit(statement: Statement, enclosing: tuple[Scalar, ...]) -> Iterable[Statement]:
+        if not isinstance(statement, Exchange):
+            return (statement,)
+        team = find_team(statement.stage, statement.stage.reduced, kernel)
+        return _exchange(statement, team, next(numbers), enclosing)
 
-    return _open_mailboxes(replace(kernel, body=visit(kernel.body, ())))
+    return _open_mailboxes(replace(kernel, body=rewrite_in_loops(kernel.body, visit)))
 
 
 def _open_mailboxes(kernel: Kernel) -> Kernel:
@@ -82,7 +60,7 @@ def _open_mailboxes(kernel: Kernel) -> Kernel:
         return kernel
     opening = (Effect("open_mailbox", (boxes, as_index(box))) for boxes in all_boxes for box in range(boxes.size.value))
     first = next(number for number, each in enumerate(kernel.body) if _sends(each))
-    start = (*guarded(_is_first_thread(kernel), tuple(opening)), Effect("cluster_arrive_relaxed"))
+    start = (*guarded(is_first_thread(kernel), tuple(opening)), Effect("cluster_arrive_relaxed"))
     return replace(kernel, body=(*start, *kernel.body[:first], Effect("cluster_wait"), *kernel.body[first:]))
 
 
@@ -90,41 +68,12 @@ def _sends(statement: Statement) -> bool:
     return any(isinstance(each, Effect) and each.function == "send" for each in statements((statement,)))
 
 
-def _is_first_thread(kernel: Kernel) -> Scalar:
-    return all_of(less(kernel.launch.get(dimension, ZERO), 1) for dimension in THREADS)
-
-
-def _team(exchange: Exchange, kernel: Kernel) -> _Team:
-    stage = exchange.stage
-    reduced = {loop.binding for loop in stage.nest.loops if loop.axis in stage.reduced}
-
-    def linear(dimensions: Iterable[ParallelType]) -> tuple[Scalar, int]:
-        slowest_first = [dimension for dimension in dimensions if dimension in kernel.launch][::-1]
-        extents = [kernel.extent(dimension) for dimension in slowest_first]
-        return flatten([kernel.launch[dimension] for dimension in slowest_first], extents), product(extents).value
-
-    # Shuffles serve the first run of reduced dimensions, if it lines up with the warps.
-    threads = [dimension for dimension in THREADS if dimension in kernel.launch]
-    skipped = list(itertools.takewhile(lambda dimension: dimension not in reduced, threads))
-    run = list(itertools.takewhile(reduced.__contains__, threads[len(skipped) :]))
-    (position, size), stride = linear(run), linear(skipped)[1]
-    lined_up = (
-        linear(threads)[1] % WARP == 0 and WARP % stride == 0 and 0 in (WARP % (size * stride), size * stride % WARP)
-    )
-    lanes = min(size, WARP // stride) if lined_up else 1
-    rest, count = linear(each for each in (*THREADS, ParallelType.cluster) if each in reduced and each not in run)
-    part, parts = rest * (size // lanes) + position // lanes, count * size // lanes
-    team, teams = linear(dimension for dimension in THREADS if dimension not in reduced)
-    blocks = linear(reduced & {ParallelType.cluster})[1]
-    return _Team(lanes, stride, position % lanes, part, parts, team, teams, blocks, _is_first_thread(kernel))
-
-
 def _assign(pairs: Iterator[tuple[State, State]]) -> Assign:
     places, values = zip(*pairs, strict=True)
     return Assign(sum(places, ()), sum(values, ()))
 
 
-def _shuffled(combiner: Combiner, state: State, team: _Team) -> State:
+def _shuffled(combiner: Combiner, state: State, team: Team) -> State:
     def across_lanes(name: str, x: Scalar) -> Scalar:
         return node("warp_reduce", (x,), x.dtype, (name, team.lanes, team.stride))
 
@@ -134,7 +83,7 @@ def _shuffled(combiner: Combiner, state: State, team: _Team) -> State:
     return *joined[:-1], across_lanes(combiner.reductions[-1], combiner.rebase(state, joined[:-1]))
 
 
-def _exchange(exchange: Exchange, team: _Team, number: int, enclosing: tuple[Scalar, ...]) -> Iterator[Statement]:
+def _exchange(exchange: Exchange, team: Team, number: int, enclosing: tuple[Scalar, ...]) -> Iterator[Statement]:
     totals = exchange.accumulators
     shuffle = _assign((state, _shuffled(combiner, state, team)) for combiner, state in totals)
     if team.lanes > 1:

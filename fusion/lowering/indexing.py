@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from fusion.ir.arithmetic import Rewriter
 from fusion.ir.index import flatten
 from fusion.ir.scalar import ONE, ZERO, Scalar, find
-from fusion.lowering.kernel import Assign, Effect, Exchange, Kernel, Statement
+from fusion.lowering.kernel import Assign, Effect, Exchange, Kernel, Statement, Sweep
 from fusion.lowering.loops import allocated_axes, kept_buffers, sized
 from fusion.scheduler.nest import IN_THREAD, Axis, Loop, Merge, Nest, ParallelType, ScheduleError, Split, Widen, results
-from fusion.scheduler.schedule import Stage, load
+from fusion.scheduler.schedule import Combiner, Stage, State, load
 
 
 def loop_index(loop: Loop, launch: Mapping[ParallelType, Scalar]) -> Scalar:
@@ -49,6 +49,10 @@ def index_accesses(kernel: Kernel) -> Kernel:
             known[each] = _address(each, producer, producer.nest.coordinates(given), kernel)
         return Rewriter(known)
 
+    def resolved(stage: Stage, states: Sequence[tuple[Combiner, State]]) -> tuple[tuple[Combiner, State], ...]:
+        resolve = resolver(stage, [place for _, state in states for place in state])
+        return tuple((combiner, tuple(map(resolve, state))) for combiner, state in states)
+
     def visit(statement: Statement) -> Iterator[Statement]:
         if isinstance(statement, Assign) and statement.stage is not None:
             resolve = resolver(statement.stage, [*statement.places, *statement.values])
@@ -59,9 +63,9 @@ def index_accesses(kernel: Kernel) -> Kernel:
             arguments = tuple(resolve(x) if isinstance(x, Scalar) else x for x in statement.arguments)
             statement = replace(statement, arguments=arguments)
         elif isinstance(statement, Exchange):
-            resolve = resolver(statement.stage, [place for _, state in statement.accumulators for place in state])
-            resolved = tuple((combiner, tuple(map(resolve, state))) for combiner, state in statement.accumulators)
-            statement = replace(statement, accumulators=resolved)
+            statement = replace(statement, accumulators=resolved(statement.stage, statement.accumulators))
+        elif isinstance(statement, Sweep):
+            statement = replace(statement, scans=resolved(statement.stage, statement.scans))
         yield statement
 
     return kernel.rewritten(visit)

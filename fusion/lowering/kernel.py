@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
@@ -53,6 +54,15 @@ class Exchange:
 
 
 @dataclass(frozen=True)
+class Sweep:
+    """Turns the elements that a stage's threads have put in registers into running totals, and advances the carries."""
+
+    scans: tuple[tuple[Combiner, State], ...]
+    """Each state is an element and its carry."""
+    stage: Stage
+
+
+@dataclass(frozen=True)
 class Move:
     """Moves `width` elements between registers and memory. Both sides are loads of the first element."""
 
@@ -73,10 +83,12 @@ class Effect:
     stage: Stage | None = field(default=None, compare=False)
 
 
-Statement: TypeAlias = For | If | Declare | Assign | Exchange | Move | Effect
+Statement: TypeAlias = For | If | Declare | Assign | Exchange | Sweep | Move | Effect
 Block: TypeAlias = tuple[Statement, ...]
 
 BARRIER = Effect("barrier")
+WARP_OPS = ("warp_reduce", "warp_scan", "shuffle")
+"""The scalar ops that all the lanes of a warp must reach together."""
 
 
 @dataclass(frozen=True)
@@ -96,6 +108,17 @@ class Kernel:
 def rewrite(block: Block, rule: Callable[[Statement], Iterable[Statement]]) -> Block:
     """Replaces each statement by what `rule` gives for it, innermost first."""
     return tuple(new for statement in block for new in rule(with_blocks(statement, lambda inner: rewrite(inner, rule))))
+
+
+def rewrite_in_loops(
+    block: Block, rule: Callable[[Statement, tuple[Scalar, ...]], Iterable[Statement]], around: tuple[Scalar, ...] = ()
+) -> Block:
+    """Like `rewrite`, for a rule that needs the indices of the loops around each statement."""
+    result: list[Statement] = []
+    for statement in block:
+        inside = (*around, statement.index) if isinstance(statement, For) else around
+        result += rule(with_blocks(statement, functools.partial(rewrite_in_loops, rule=rule, around=inside)), around)
+    return tuple(result)
 
 
 def with_blocks(statement: Statement, change: Callable[[Block], Block]) -> Statement:

@@ -10,7 +10,7 @@ import networkx as nx
 
 from fusion.ir import index
 from fusion.ir.scalar import ONE, Scalar, as_index, variable
-from fusion.lowering.kernel import Assign, Block, Declare, Effect, Exchange, For, Kernel, Statement, loops
+from fusion.lowering.kernel import Assign, Block, Declare, Effect, Exchange, For, Kernel, Statement, Sweep, loops
 from fusion.scheduler.device import MAX_THREADS
 from fusion.scheduler.nest import BLOCKS, IN_THREAD, THREADS, Axis, Loop, ParallelType, ScheduleError
 from fusion.scheduler.schedule import (
@@ -18,6 +18,7 @@ from fusion.scheduler.schedule import (
     Accumulate,
     Buffer,
     Prefetch,
+    Prefix,
     Schedule,
     Stage,
     Store,
@@ -112,6 +113,9 @@ class _Builder:
             starting = [stage for stage in stages if _accumulates(stage) and _first_reduced(stage) == depth]
             for stage in starting:
                 yield from _initialize(stage, depth)
+            scanning = [stage for stage in stages if stage.scanned and shared_depth(stage) == depth]
+            for stage in scanning:
+                yield from _clear(stage, depth)
             if len(group) == 1 and len(stages[0].nest.own_loops) == depth:
                 yield from _work(stages[0])
             else:
@@ -119,6 +123,7 @@ class _Builder:
                 yield For(loop.axis.index, loop.binding, tuple(self.block(group, depth + 1)))
             for stage in starting:
                 yield from _finish(stage, depth)
+            yield from map(_sweep, scanning)
 
     def _groups(self, members: Sequence[int], depth: int) -> list[list[int]]:
         """The sets of stages that share their next loop, in an order that can run."""
@@ -184,6 +189,21 @@ def _initialize(stage: Stage, depth: int) -> Block:
     places = tuple(read(buffer) for total in totals for buffer in total.buffers)
     values = tuple(x for total in totals for x in total.combiner.identity(buffer.dtype for buffer in total.buffers))
     return loops(_result_indices(stage, depth), (Assign(places, values, stage, initializes=True),))
+
+
+def _prefixes(stage: Stage) -> list[Prefix]:
+    return [compute for compute in stage.computes if isinstance(compute, Prefix)]
+
+
+def _clear(stage: Stage, depth: int) -> Block:
+    """Elements outside the row take part in a scan as the identity."""
+    places = tuple(read(each.buffer) for each in _prefixes(stage))
+    values = tuple(x for each in _prefixes(stage) for x in each.combiner.identity([each.buffer.dtype]))
+    return loops(_result_indices(stage, depth), (Assign(places, values, stage, initializes=True),))
+
+
+def _sweep(stage: Stage) -> Sweep:
+    return Sweep(tuple((each.combiner, (read(each.buffer), read(each.carry))) for each in _prefixes(stage)), stage)
 
 
 def _work(stage: Stage) -> Iterator[Statement]:

@@ -43,8 +43,9 @@ def _needed_tests(statement: Assign, stage: Stage, kernel: Kernel) -> Iterator[S
     indirect = any(inner.op == "load" for x in risky for inner in walk(x.args))
     needs_all = memories or indirect or any(x.op == "load" and x.attr.memory is SHARED for x in risky)
     addressing = frozenset().union(*(x.variables for x in risky))
+    joined = stage.reduced | stage.scanned
     for axis, test in _range_tests(stage.nest, kernel):
-        if needs_all or test.variables & addressing or stage.nest.descendants(axis) & stage.reduced:
+        if needs_all or test.variables & addressing or stage.nest.descendants(axis) & joined:
             yield test
     if memories:
         yield from _first_of_unbound(stage, kernel, THREADS + BLOCKS if GLOBAL in memories else THREADS)

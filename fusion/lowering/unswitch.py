@@ -7,8 +7,9 @@ from dataclasses import replace
 
 from fusion.ir.arithmetic import all_of, conjuncts, in_range
 from fusion.ir.index import extreme, negative, stride_of, terms
-from fusion.ir.scalar import FALSE, ONE, TRUE, Scalar, find
+from fusion.ir.scalar import FALSE, ONE, TRUE, Scalar, find, walk
 from fusion.lowering.kernel import (
+    WARP_OPS,
     Assign,
     Block,
     Effect,
@@ -46,7 +47,7 @@ def _synchronizes(loop: For) -> bool:
     """Whether all threads must run the loop together, so that no test may part them."""
     effects = (each for each in statements(loop.body) if isinstance(each, Effect | Exchange))
     waits = any(isinstance(each, Exchange) or each.function not in ("keep_packed", "prefetch") for each in effects)
-    return waits or bool(find("warp_reduce", scalars(loop.body)))
+    return waits or any(x.op in WARP_OPS for x in walk(scalars(loop.body)))
 
 
 def _hoist_invariants(loop: For, *, fallback: bool) -> Block:

@@ -95,7 +95,7 @@ def alignment_shift(formulas: Formulas, axis: Axis, width: int) -> Scalar:
 
     Stores come first, as a load has a way round misalignment and a store has none.
     """
-    if formulas.blocks or (formulas.batch_invariant and formulas.row_totals):
+    if formulas.blocks or (formulas.batch_invariant and (formulas.row_totals or formulas.scans)):
         return ZERO
     for access in major_accesses(formulas):
         if width > 1 and axis.extent is not ONE and stride_of(access.offset, axis.index) is ONE:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from fusion.ir.dtypes import DataType
 from fusion.ir.ops import OPS
 from fusion.ir.scalar import walk
-from fusion.scheduler.schedule import GLOBAL, Accumulate, Schedule, Store, buffers_in, expressions
+from fusion.scheduler.schedule import GLOBAL, Accumulate, Prefix, Schedule, Store, buffers_in, expressions
 
 _INTRINSICS = {"rounded_product": "mul", "exp2_approx": "exp"}
 _COMMONPLACE = {"add", "sub", "mul", "neg", "where"}
@@ -18,7 +18,7 @@ def operations(schedule: Schedule) -> list[str]:
         for compute in stage.computes:
             data = (x for x in walk(compute.expressions) if x.dtype is not DataType.Index)
             names += (name for x in data if (name := _INTRINSICS.get(x.attr) if x.op == "intrinsic" else x.op) in OPS)
-            names += compute.combiner.reductions if isinstance(compute, Accumulate) else ()
+            names += compute.combiner.reductions if isinstance(compute, Accumulate | Prefix) else ()
     return list(dict.fromkeys(names))
 
 

@@ -1,7 +1,7 @@
 """Finds one iteration domain for a segment, and the index at which each point of it touches each value.
 
-The domain has two axes. `columns` runs over what a reference reduction reduces, and `rows` over what it keeps; without
-a reduction, `rows` runs over an output and `columns` is trivial. Dims are flattened in memory order.
+The domain has two axes. `columns` runs over what a reference reduction or scan runs along, and `rows` over the rest;
+without either, `rows` runs over an output and `columns` is trivial. Dims are flattened in memory order.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from fusion.ir.index import product, unflatten
 from fusion.ir.layout import Layouts
 from fusion.ir.movement import Index, reshape_index, source_index, stretches
 from fusion.ir.scalar import ONE, ZERO, Scalar, variable
-from fusion.ir.tensor import Broadcast, Copy, Permute, Pointwise, Reduce, Reshape, Scatter, Tensor
+from fusion.ir.tensor import Broadcast, Copy, Permute, Pointwise, Reduce, Reshape, Scan, Scatter, Tensor
 from fusion.scheduler.nest import Axis
 from fusion.scheduler.segment import Segment
 
@@ -41,6 +41,8 @@ class Domain:
 
 
 def find_domain(segment: Segment, layouts: Layouts) -> Domain:
+    if scan := next((each for each in segment.computed if isinstance(each, Scan)), None):
+        return _around(segment, layouts, scan, (scan.dim,), layouts.order(scan))
     reductions = [each for each in segment.computed if isinstance(each, Reduce)]
     if not reductions:
         first = next(iter(segment.writes))
@@ -161,13 +163,13 @@ class _Propagation:
 
     def _exact_neighbours(self, x: Tensor, index: Index) -> Iterator[tuple[Tensor, Index]]:
         if x not in self.segment.reads:
-            if isinstance(x, Pointwise | Copy):
+            if isinstance(x, Pointwise | Copy | Scan):
                 yield from ((operand, index) for operand in x.tensors)
             elif isinstance(x, Broadcast | Permute | Reshape):
                 yield x.source, source_index(x, index)
         for user in self.users[x]:
             match user:
-                case Pointwise() | Copy():
+                case Pointwise() | Copy() | Scan():
                     yield user, index
                 case Permute():
                     yield user, tuple(index[dim] for dim in user.dims)

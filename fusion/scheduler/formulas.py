@@ -57,16 +57,20 @@ class Formulas:
     row_dims: tuple[Scalar, ...] = ()
     """The extents that `rows` flattens, where their order matters to a scheduler."""
     joins_parts: bool = False
-    """Whether this is the second stage of a reduction, which is never split again."""
+    """Whether this is the second stage of a reduction or a scan, which is never split again."""
     blocks: tuple[Blocks, ...] = ()
     """They may read the rows' totals, and only stores read theirs."""
     batch_invariant: bool = False
     """Whether a row must be reduced in the same order wherever it is, and however many rows there are."""
+    scans: tuple[Accumulate, ...] = ()
+    """Running totals along `columns`, one result a point. Only stores read them."""
+    parts_scanned: bool = False
+    """Whether this is the last stage of a scan that blocks share, so that a workspace has what precedes each part."""
 
     @property
     def computes(self) -> tuple[Compute, ...]:
         by_block = (compute for blocks in self.blocks for compute in blocks.computes)
-        return *self.row_totals, *self.column_totals, *by_block, *self.stores
+        return *self.scans, *self.row_totals, *self.column_totals, *by_block, *self.stores
 
     @functools.cached_property
     def loads(self) -> list[Scalar]:
@@ -82,6 +86,7 @@ class Formulas:
             stores=tuple(store.map(rewrite) for store in self.stores),
             row_totals=tuple(total.map(rewrite) for total in self.row_totals),
             column_totals=tuple(total.map(rewrite) for total in self.column_totals),
+            scans=tuple(scan.map(rewrite) for scan in self.scans),
             blocks=tuple(each.map(rewrite) for each in self.blocks),
         )
 

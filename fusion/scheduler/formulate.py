@@ -12,9 +12,9 @@ from fusion.ir.dtypes import DataType
 from fusion.ir.index import dot, flatten
 from fusion.ir.layout import Layout, Layouts
 from fusion.ir.movement import Index
-from fusion.ir.printer import format_type
+from fusion.ir.printer import format_type, op_name
 from fusion.ir.scalar import TRUE, Scalar
-from fusion.ir.tensor import Reduce, Scatter, Tensor
+from fusion.ir.tensor import Reduce, Scan, Scatter, Tensor
 from fusion.scheduler.domain import BlockShape, Domain, find_domain, find_plane
 from fusion.scheduler.formulas import Blocks, Formulas, Interface
 from fusion.scheduler.inline import Inliner, TooLarge, replaced
@@ -71,6 +71,8 @@ class _Writer:
         self.inliner = Inliner(self._leaf, self.interface.argument, budget)
         reductions = (each for each in segment.computed if isinstance(each, Reduce))
         self.totals = {x: Buffer(f"{x.op}{number}", x.dtype) for number, x in enumerate(reductions)}
+        scans = (each for each in segment.computed if isinstance(each, Scan))
+        self.scans = {x: Buffer(f"cum{x.op}{number}", x.dtype) for number, x in enumerate(scans)}
         self.rows, self.columns = domain.rows.index.variables, domain.columns.index.variables
 
     def write(self) -> tuple[Formulas, Interface]:
@@ -90,6 +92,9 @@ class _Writer:
         return self.domain.blocks.get(x) or self.domain.axes_of(x)
 
     def _formulas(self) -> Formulas:
+        scans = tuple(map(self._scan, self.scans))
+        if set(self.scans.values()).intersection(buffers_in(expressions(scans))):
+            raise _Unfit("a scan needs the results of another")
         totals: defaultdict[object, list[Accumulate]] = defaultdict(list)
         for reduction in self.totals:
             total = self._total(reduction)
@@ -114,7 +119,7 @@ class _Writer:
         blocks = tuple(Blocks(*shape, tuple(totals[shape]), tuple(stores[shape])) for shape in shapes)
         if any(side not in BLOCK_SIDES for shape in shapes for side in shape):
             raise _Unfit(f"it reduces blocks whose sides are not among {BLOCK_SIDES}")
-        row_dims = () if self.totals else self.domain.row_dims
+        row_dims = () if self.totals or scans else self.domain.row_dims
         formulas = Formulas(
             self.domain.rows,
             self.domain.columns,
@@ -123,6 +128,7 @@ class _Writer:
             column_totals,
             row_dims,
             blocks=blocks,
+            scans=scans,
         )
         if blocks and row_totals and transposed_stores(formulas):
             raise _Unfit("threads that hold whole rows would store a transposed result one element at a time")
@@ -144,6 +150,15 @@ class _Writer:
             (self.totals[x],), (self.inliner.element(x.source, domain.index[x.source]),), Combiner((x.op,))
         )
 
+    def _scan(self, x: Scan) -> Accumulate:
+        if self.totals:
+            raise _Unfit("a scan and a reduction do not share a kernel")
+        index = self.domain.index.get(x, ())
+        along = [(dim, position) for dim, position in enumerate(index) if position.variables & self.columns]
+        if along != [(x.dim, self.domain.columns.index)] or self._extent_of(x) != self.rows | self.columns:
+            raise _Unfit(f"the cum{x.op} of {format_type(x.source)} along dim {x.dim} needs loops of its own")
+        return Accumulate((self.scans[x],), (self.inliner.element(x.source, index),), Combiner((x.op,)))
+
     def _store(self, x: Tensor, layout: Layout) -> Store:
         if x not in self.domain.index:
             raise _Unfit(f"the result {format_type(x)} does not map onto the loops of the others")
@@ -162,11 +177,12 @@ class _Writer:
     def _leaf(self, x: Tensor, index: Index, guard: Scalar) -> Scalar | None:
         if (layout := self.segment.reads.get(x)) is not None:
             return load(self.interface.buffer("in", x, layout), dot(index, layout.strides), guard)
-        if not isinstance(x, Reduce):
+        if not isinstance(x, Reduce | Scan):
             return None
         if x not in self.domain.index or flatten(index, x.shape) is not flatten(self.domain.index[x], x.shape):
-            raise _Unfit(f"the {x.op} of one row is needed in another")
-        return read(self.totals[x])
+            place = "row is needed in another" if isinstance(x, Reduce) else "element is needed at another"
+            raise _Unfit(f"the {op_name(x)} of one {place}")
+        return read(self.totals[x] if isinstance(x, Reduce) else self.scans[x])
 
     def _check_in_place(self, formulas: Formulas) -> None:
         """A thread may overwrite an element only if no other thread reads it."""

@@ -36,7 +36,8 @@ class Passes:
         """The subexpressions that depend on a tensor or a reduction."""
         self._along_row: set[Scalar] = set()
         ready: dict[Buffer, int] = {}
-        by_block = {buffer for blocks in formulas.blocks for total in blocks.totals for buffer in total.buffers}
+        by_block = (total for blocks in formulas.blocks for total in blocks.totals)
+        varying = {buffer for total in (*formulas.scans, *by_block) for buffer in total.buffers}
         for compute in formulas.computes:
             for x in walk(compute.expressions):
                 args = () if x.op == "variable" else x.args
@@ -45,7 +46,7 @@ class Passes:
                     self.from_memory.add(x)
                 if (
                     x is formulas.columns.index
-                    or (x.op == "read" and x.attr in by_block)
+                    or (x.op == "read" and x.attr in varying)
                     or self._along_row.intersection(args)
                 ):
                     self._along_row.add(x)

@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from fusion.scheduler import inner, inner_outer, outer, pointwise, tile, transpose
+from fusion.scheduler import inner, inner_outer, outer, pointwise, scan, tile, transpose
 from fusion.scheduler.contract import Scheduler
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.segment import Rejection
 
-SCHEDULERS: tuple[Scheduler[Any], ...] = (transpose, pointwise, tile, outer, inner, inner_outer)
+SCHEDULERS: tuple[Scheduler[Any], ...] = (scan, transpose, pointwise, tile, outer, inner, inner_outer)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -134,6 +134,24 @@ class Accumulate:
 
 
 @dataclass(frozen=True)
+class Prefix:
+    """Joins each `value` to those before it along the stage's scanned axes, for later stages to `read`."""
+
+    buffer: Buffer
+    value: Scalar
+    combiner: Combiner
+    carry: Buffer
+    """What precedes the first element, which an earlier stage defines. It is advanced past each chunk in turn."""
+
+    @property
+    def expressions(self) -> State:
+        return self.value, read(self.carry)
+
+    def map(self, rewrite: Rewrite) -> Prefix:
+        return replace(self, value=rewrite(self.value))
+
+
+@dataclass(frozen=True)
 class Prefetch:
     """Starts to bring `count` elements into L2. What lies outside the buffer is skipped."""
 
@@ -149,7 +167,7 @@ class Prefetch:
         return replace(self, offset=rewrite(self.offset))
 
 
-Compute: TypeAlias = Store | Define | Accumulate | Prefetch
+Compute: TypeAlias = Store | Define | Accumulate | Prefix | Prefetch
 
 
 def targets(compute: Compute) -> tuple[Buffer, ...]:
@@ -179,6 +197,8 @@ class Stage:
     """Whether only the first thread along each reduced thread axis needs the results."""
     keep_packed: bool = False
     """Whether readers should unpack its narrow values anew, which costs instructions and saves registers."""
+    scanned: frozenset[Axis] = frozenset()
+    """The loop axes that its `Prefix`es run along, the outer loops taking the longer steps. One may be threads."""
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
 """Cuts a graph into segments, each of which a scheduler accepts.
 
 Most values are cheap, and are recomputed wherever they are used. The rest are the graph's *roots*: outputs, reductions,
-library calls and their operands, and shared values that cost more to recompute than to store. Each root starts as a
-group of its own. Then pairs of groups merge, those that save the most bytes first.
+scans, library calls and their operands, and shared values that cost more to recompute than to store. Each root starts
+as a group of its own. Then pairs of groups merge, those that save the most bytes first.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ import networkx as nx
 from fusion.ir.graph import Graph, topological
 from fusion.ir.layout import Layouts, as_view
 from fusion.ir.movement import VIEWS, view_base
-from fusion.ir.tensor import Call, Copy, Input, Pointwise, Reduce, Scatter, Tensor
+from fusion.ir.tensor import Call, Copy, Input, Pointwise, Reduce, Scan, Scatter, Tensor
 from fusion.scheduler.segment import Rejection, Segment
 
 CHEAP_OPS = 24
@@ -80,7 +80,8 @@ def find_roots(graph: Graph, layouts: Layouts, nbytes: Callable[[Tensor], int]) 
         shared = uses[x] > 1 and not isinstance(x, VIEWS)
         costly = shared and (ops[x] > CHEAP_OPS or sum(map(nbytes, leaves[x])) > 2 * nbytes(x))
         too_large = ops[x] > MAX_VALUES // 2 or len(leaves[x]) > MAX_TENSORS // 2
-        if isinstance(x, Input | Reduce) or x in stored or _stands_alone(x) or _is_boundary(x) or costly or too_large:
+        always = isinstance(x, Input | Reduce | Scan) or _stands_alone(x) or _is_boundary(x)
+        if always or x in stored or costly or too_large:
             ops[x], leaves[x] = 0, frozenset([x])
             if not isinstance(x, Input):
                 roots[x] = None

@@ -1,4 +1,4 @@
-"""Builds the stages of a kernel that reduces, on a nest that its scheduler has shaped.
+"""Builds the stages of a kernel that reduces or scans, on a nest that its scheduler has shaped.
 
 A *held* row is loaded into registers once, and every pass reads it there. A *streamed* row has a serial loop, and each
 pass loads it again, a chunk at a time.
@@ -15,7 +15,7 @@ from fusion.scheduler.blocks import block_stages
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.nest import BLOCKS, IN_THREAD, Nest, ParallelType
 from fusion.scheduler.passes import Passes
-from fusion.scheduler.schedule import Accumulate, Buffer, Combiner, Compute, Define, Stage, read
+from fusion.scheduler.schedule import Accumulate, Buffer, Combiner, Compute, Define, Prefix, Stage, read
 
 
 class Staging:
@@ -59,6 +59,22 @@ class Staging:
             for loaded in loads:
                 del self._kept[loaded]
         return stages + list(self._finish())
+
+    def scanned(self, starts: Sequence[Scalar]) -> list[Stage]:
+        """One pass, a chunk at a time, in which each scan goes on from its start."""
+        scans, position = self.formulas.scans, self.in_serial_loop
+        carries, prefixes = [], []
+        for scan, start in zip(scans, starts, strict=True):
+            (buffer,), (value,) = scan.buffers, scan.values
+            carries.append(Define(replace(buffer, name=f"carry_{buffer.name}"), start))
+            prefixes.append(Prefix(buffer, value, scan.combiner, carries[-1].buffer))
+        loads = self.passes.element_loads([*scans, *self.passes.element_stores], major=True)
+        return [
+            Stage(self.row_nest, tuple(carries)),
+            *self._keep("chunk", loads, self.nest, position),
+            Stage(self.nest, self.rewritten(prefixes), position=position, scanned=self.reduced),
+            *self._finish(),
+        ]
 
     def rewritten(self, computes: Iterable[Compute]) -> tuple[Compute, ...]:
         """The computes, reading what earlier stages have kept."""

@@ -62,6 +62,10 @@ def _compute(x: ir.Tensor, tensors: list[torch.Tensor], evaluate: Evaluator, dev
             return _full(shape, REDUCTIONS[x.op].identity(x.dtype), x.dtype, device)
         case ir.Reduce():
             return _reduce(x, tensors[0])
+        case ir.Scan() if x.dtype is DataType.UInt64:
+            return _from_bits(unsigned.scan(x.op, _bits(tensors[0]), x.dim), x.dtype)
+        case ir.Scan():
+            return REDUCTIONS[x.op].scan(tensors[0], x.dim)
         case ir.Iota():
             return torch.arange(shape[0], device=device).to(x.dtype.torch_dtype)
         case ir.Full():

@@ -26,6 +26,11 @@ def reduce(op: str, bits: torch.Tensor, dim: int) -> torch.Tensor:
     return _flip_top_bit(reference(_flip_top_bit(bits), dim)) if op in ("min", "max") else reference(bits, dim)
 
 
+def scan(op: str, bits: torch.Tensor, dim: int) -> torch.Tensor:
+    reference = REDUCTIONS[op].scan
+    return _flip_top_bit(reference(_flip_top_bit(bits), dim)) if op in ("min", "max") else reference(bits, dim)
+
+
 def _flip_top_bit(bits: torch.Tensor) -> torch.Tensor:
     """Maps unsigned order to signed order, and back."""
     return bits ^ torch.iinfo(torch.int64).min

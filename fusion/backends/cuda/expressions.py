@@ -14,6 +14,7 @@ from fusion.ir.index import bounds, polynomial, terms
 from fusion.ir.ops import OPS, convert
 from fusion.ir.printer import format_sum
 from fusion.ir.scalar import TRUE, Scalar, walk
+from fusion.lowering.kernel import WARP_OPS
 from fusion.scheduler.schedule import LOCAL, SHARED, Buffer
 
 LONGEST_INLINE = 56
@@ -41,7 +42,7 @@ class Expressions:
             # All lanes must reach a shuffle, and a check must trap, whatever `?:` or `&&` would skip.
             elif (
                 uses[x] > 1
-                or x.op in ("warp_reduce", "checked")
+                or x.op in (*WARP_OPS, "checked")
                 or (len(text) > LONGEST_INLINE and x not in roots and x not in compared)
             ):
                 self._text[x] = name(x.dtype, text)
@@ -88,8 +89,10 @@ class Expressions:
                 return f"checked_index({', '.join(args)})"
             case "intrinsic":
                 return f"{x.attr}({', '.join(args)})"
-            case "warp_reduce":
-                return f"warp_reduce<{x.attr[0].title()}, {x.attr[1]}, {x.attr[2]}>({args[0]})"
+            case "warp_reduce" | "warp_scan":
+                return f"{x.op}<{x.attr[0].title()}, {x.attr[1]}, {x.attr[2]}>({', '.join(args)})"
+            case "shuffle":
+                return f"shuffle({', '.join(args)})"
             case "load" if x.args[1] is not TRUE:
                 return self._infix(x, f"{self._operand(x.args[1])} ? {element(x.attr, args[0])} : {x.dtype.c_name}{{}}")
             case "load":

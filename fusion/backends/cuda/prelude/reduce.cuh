@@ -1,4 +1,4 @@
-// Reductions across the lanes of a warp.
+// Reductions and scans across the lanes of a warp.
 #pragma once
 #include <hardware.cuh>
 
@@ -13,5 +13,15 @@ struct Min { template <class T> static INLINE T join(T a, T b) { return minimum(
 template <class Op, int LANES, int STRIDE, class T> INLINE T warp_reduce(T value) {
 #pragma unroll
   for (int distance = LANES / 2; distance > 0; distance /= 2) value = Op::join(value, shuffle_xor(value, distance * STRIDE));
+  return value;
+}
+
+// Like warp_reduce, but each lane gets the result up to and including its own value. `thread` counts through the block.
+template <class Op, int LANES, int STRIDE, class T> INLINE T warp_scan(T value, int thread) {
+#pragma unroll
+  for (int distance = 1; distance < LANES; distance *= 2) {
+    const T earlier = shuffle(value, thread - distance * STRIDE);
+    if (thread / STRIDE % LANES >= distance) value = Op::join(earlier, value);
+  }
   return value;
 }
