@@ -7,6 +7,8 @@ from torch.torch_version import TorchVersion as _Version
 from fusion._version import VERSION as _VERSION
 from fusion.frontend import ops, pytorch_utils, schedule
 from fusion.frontend.definition import FusionDefinition
+from fusion.frontend.dynamo import explain
+from fusion.frontend.dynamo import register as _register
 from fusion.frontend.handles import Statement, TensorView, Val
 from fusion.frontend.inputs import compute_tensor_descriptor
 from fusion.frontend.scheduling import IterDomain
@@ -25,6 +27,7 @@ __all__ = [
     "TensorView",
     "Val",
     "compute_tensor_descriptor",
+    "explain",
     "ops",
     "pytorch_utils",
     "schedule",
@@ -36,6 +39,8 @@ __version__: str = _Version(_VERSION)
 
 # Programs import these as submodules, as in `from fusion.ops import add`.
 _sys.modules.update({"fusion.ops": ops, "fusion.pytorch_utils": pytorch_utils, "fusion.schedule": schedule})
+
+_register()
 
 
 def version() -> str:

@@ -54,7 +54,7 @@ class FusionDefinition:
 
     def __init__(self, backend: str | None = None, *, batch_invariant: bool = False) -> None:
         self._batch_invariant = batch_invariant
-        self._backend = _as_backend(backend)
+        self._backend = runtime.checked_backend(backend)
         self._recording: Recording | None = None
         self._token: contextvars.Token[Recording] | None = None
         self._executor: runtime.Executor | None = None
@@ -189,7 +189,9 @@ class FusionDefinition:
         manual: bool = False,
     ) -> runtime.Report:
         """Compiles what `execute` would, or `manual_execute` if `manual`, and reports on it. Nothing runs."""
-        return self._get_executor(manual=manual).explain(flatten(inputs), as_device(device), _as_backend(backend))
+        return self._get_executor(manual=manual).explain(
+            flatten(inputs), as_device(device), runtime.checked_backend(backend)
+        )
 
     def _expect_current(self) -> None:
         if current() is not self._recording:
@@ -223,9 +225,3 @@ class FusionDefinition:
         else:
             self._executor = executor
         return executor
-
-
-def _as_backend(name: str | None) -> str | None:
-    if name is not None and name not in runtime.BACKENDS:
-        raise RuntimeError(f"there is no back end {name!r}; the choices are {', '.join(runtime.BACKENDS)}")
-    return name

@@ -16,8 +16,11 @@ from fusion.ir.scalar import Scalar
 from fusion.ir.tensor import Input
 
 
-def bind(graph: Graph, arguments: Sequence[Any]) -> Evaluator:
-    """An evaluator for this call. Raises `RuntimeError` if an argument is not what its input declares."""
+def bind(graph: Graph, arguments: Sequence[Any], *, examples: bool = False) -> Evaluator:
+    """An evaluator for this call. Raises `RuntimeError` if an argument is not what its input declares.
+
+    `examples` are only planned for. They are trusted, and need no memory.
+    """
     if len(arguments) != len(graph.inputs):
         raise RuntimeError(f"the definition has {len(graph.inputs)} inputs, but {len(arguments)} were given")
     evaluate = Evaluator()
@@ -25,7 +28,8 @@ def bind(graph: Graph, arguments: Sequence[Any]) -> Evaluator:
         if isinstance(declared, Scalar):
             evaluate.bind(declared, _number(f"input {position}", declared.dtype, given))
         elif isinstance(declared, Input):
-            _check_tensor(f"input {position}", declared, given)
+            if not examples:
+                _check_tensor(f"input {position}", declared, given)
             for extent, size in zip(declared.shape, given.shape, strict=True):
                 evaluate.bind(extent, size)
     for check in graph.checks:

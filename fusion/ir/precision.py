@@ -39,12 +39,13 @@ def _needed_exactly(graph: Graph) -> set[Tensor]:
     exact = {output.value for output in graph.outputs}
     for x in reversed(graph.nodes):
         rounds = isinstance(x, Pointwise) and x.op == "cast" and x.dtype.is_narrow
-        if not rounds and (x in exact or _decides(x)):
+        if not rounds and (x in exact or decides(x)):
             exact.update(x.tensors)
     return exact
 
 
-def _decides(x: Tensor) -> bool:
+def decides(x: Tensor) -> bool:
+    """Whether a rounding error in an operand can change the result by more than a rounding error."""
     return isinstance(x, Pointwise) and (x.dtype.kind is not Kind.FLOAT if x.op == "cast" else not OPS[x.op].continuous)
 
 

@@ -35,8 +35,10 @@ CONSTANT_LENGTHS = 2
 class Specializer:
     """Specialises one graph, call after call. It remembers the row lengths that it has made constant."""
 
-    def __init__(self, graph: Graph, *, batch_invariant: bool = False) -> None:
+    def __init__(self, graph: Graph, *, batch_invariant: bool = False, few_kernels: bool = False) -> None:
         self.graph = graph
+        self.few_kernels = few_kernels
+        """Whether no extent that is declared as a symbol becomes a constant, or is asked if it fills whole vectors."""
         self.inputs = {position: each for position, each in enumerate(graph.inputs) if isinstance(each, Input)}
         starts = (scalar for each in graph.nodes for scalar in each.scalars if scalar.dtype is DataType.Index)
         self.sizes = tuple(dict.fromkeys([*(extent for each in graph.nodes for extent in each.shape), *starts]))
@@ -102,6 +104,7 @@ class Specialization:
     def __init__(self, specializer: Specializer, arguments: Sequence[Any], evaluate: Evaluator, on_host: bool) -> None:
         self._owner = specializer
         self._evaluate = evaluate
+        self._alignment = 1 if specializer.few_kernels else VECTOR_BYTES
         self._symbols: dict[Hashable, Scalar] = {}
         self._row_lengths: set[Scalar] = set()
         self._single_blocks: set[Scalar] = set()
@@ -192,7 +195,7 @@ class Specialization:
         inner = [self._owner.representative.get(x, x) for x in real[1:]]
         stride = 1
         for extent in reversed(inner):
-            self._want(extent, VECTOR_BYTES // math.gcd(VECTOR_BYTES, stride))
+            self._want(extent, self._alignment // math.gcd(VECTOR_BYTES, stride) or 1)
             stride *= self._evaluate(extent)
         return inner
 
@@ -220,7 +223,7 @@ class Specialization:
         single_term = resolved.op != "%" and (resolved.op != "sum" or len(resolved.args) == 1)
         if resolved.is_constant or (single_term and not inexact and bounds(resolved)[0] >= 0):
             return resolved
-        return self._symbol(resolved, value, math.lcm(VECTOR_BYTES, known_divisor(resolved)))
+        return self._symbol(resolved, value, math.lcm(self._alignment, known_divisor(resolved)))
 
     def _batch_size(self, size: Scalar, value: int) -> Scalar:
         if size.op == "product":
@@ -243,11 +246,11 @@ class Specialization:
             for extent in declared.shape:
                 if self._evaluate(extent) == value:
                     return self._size(extent)
-        return as_index(value) if self._is_constant(size, value) else self._symbol(size, value, VECTOR_BYTES)
+        return as_index(value) if self._is_constant(size, value) else self._symbol(size, value, self._alignment)
 
     def _is_constant(self, size: Scalar, value: int) -> bool:
         # A constant length is reduced in another order, so a row's bits would depend on which lengths came before.
-        if self._owner.batch_invariant:
+        if self._owner.batch_invariant or self._owner.few_kernels:
             return False
         seen = self._owner.constant_lengths.setdefault(size, set())
         if len(seen) < CONSTANT_LENGTHS:

@@ -6,6 +6,7 @@ the program of its class, and only needs a plan. A new plan finds its kernels in
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 from collections.abc import Callable, Hashable, Sequence
@@ -27,12 +28,12 @@ from fusion.ir.specialize import Specialization, Specializer
 from fusion.ir.tensor import Input
 from fusion.runtime.aliasing import guard_writes, resolved, through_copies
 from fusion.runtime.caches import Bounded
-from fusion.runtime.kernels import compile_all
+from fusion.runtime.kernels import Builds, compile_all
 from fusion.runtime.launcher import Launcher, match_function, plan_function, signature_function
 from fusion.runtime.outputs import simplify_keeping_copies
 from fusion.runtime.plan import Launch, Plan, make_plan
 from fusion.runtime.program import Program, build_program, manual_program
-from fusion.runtime.report import Report, report_graph, report_plan
+from fusion.runtime.report import Report, report_aten, report_nvfuser, report_plan
 from fusion.runtime.seeding import placeholders, seeded
 from fusion.runtime.stats import COUNTS
 from fusion.runtime.whole_graph import graph_launcher
@@ -68,13 +69,42 @@ class _Ready:
     matches: Callable[[Sequence[Any]], bool] = _never
 
 
+@dataclass(frozen=True)
+class Failure:
+    """A call whose kernels could not be built."""
+
+    error: Exception
+    graph: Graph
+    arguments: Sequence[Any]
+    device: torch.device
+    backend: str
+
+
+def checked_backend(name: str | None) -> str | None:
+    if name is not None and name not in BACKENDS:
+        raise RuntimeError(f"there is no back end {name!r}; the choices are {', '.join(BACKENDS)}")
+    return name
+
+
 class Executor:
+    """With `few_kernels`, sizes that vary share kernels far more widely, at some cost in speed.
+
+    If kernels cannot be built, `on_failure` is told. Unless it raises, the aten back end then runs such calls.
+    """
+
     def __init__(
-        self, graph: Graph, backend: str | None, manual: ManualSchedule | None = None, *, batch_invariant: bool = False
+        self,
+        graph: Graph,
+        backend: str | None,
+        manual: ManualSchedule | None = None,
+        *,
+        batch_invariant: bool = False,
+        few_kernels: bool = False,
+        on_failure: Callable[[Failure], None] | None = None,
     ) -> None:
-        self._graph, self._backend, self._manual = graph, backend, manual
+        self._graph, self._backend, self._manual, self._on_failure = graph, backend, manual, on_failure
         self._as_called, self._draws = without_generator(graph), count_draws(graph)
-        self._specializer = Specializer(graph, batch_invariant=batch_invariant)
+        self._specializer = Specializer(graph, batch_invariant=batch_invariant, few_kernels=few_kernels)
         self._shaping = self._specializer.shaping_inputs()
         self._signature = signature_function(self._as_called, self._shaping)
         self._targets = [output.target for output in graph.outputs if output.target is not None]
@@ -107,21 +137,42 @@ class Executor:
         self, arguments: Sequence[Any], device: torch.device | None = None, backend: str | None = None
     ) -> Report:
         """Compiles what `run` would, and runs nothing."""
+        call = self._check(arguments, device, backend or self._backend)
+        return self._report(call if call.backend == "aten" else self._check(resolved(arguments), device, call.backend))
+
+    def explain_example(self, examples: Sequence[Any], device: torch.device) -> Report:
+        """The same for meta tensors, which stand for tensors on `device`."""
+        return self._report(self._example(examples, device))
+
+    def prepare(self, examples: Sequence[Any], device: torch.device, builds: Builds) -> None:
+        """Starts to compile what a call like this one will need. If that fails, so will the call."""
+        call = self._example(examples, device)
+        if call.backend in ("cuda", "emulator"):
+            with self._planning, contextlib.suppress(Exception):
+                target = _kernel_backend(call, may_describe=True)
+                builds.start(target, (launch.code for launch in self._plan(call, target)[1].launches))
+
+    def _report(self, call: _Call) -> Report:
+        if call.backend == "aten":
+            return report_aten(str(call.device), self._graph)
         with self._planning:
-            call = self._check(arguments, device, backend or self._backend)
-            if call.backend == "aten":
-                return report_graph("aten", str(call.device), self._graph)
-            call = self._check(resolved(arguments), device, call.backend)
             if call.backend == "nvfuser":
-                return report_graph(
-                    "nvfuser", str(call.device), simplify_keeping_copies(self._specialize(call).graph())
-                )
-            described = call.backend == "cuda" and call.device.type == "cpu"
-            target = CudaBackend(H100) if described else _kernel_backend(call)
-            program, plan = self._plan(call, target)
-        compile_all(target, (launch.code for launch in plan.launches))
+                return report_nvfuser(str(call.device), simplify_keeping_copies(self._specialize(call).graph()))
+            target = _kernel_backend(call, may_describe=True)
+            try:
+                program, plan = self._plan(call, target)
+                compile_all(target, (launch.code for launch in plan.launches))
+            except Exception as error:
+                self._fail(call, error)
+                return report_aten(str(call.device), self._graph, f"its kernel could not be built: {error}")
         name = target.device.name if call.device.type == "cuda" else f"a described {target.device.name}"
         return report_plan(call.backend, name, program, plan)
+
+    def _example(self, examples: Sequence[Any], device: torch.device) -> _Call:
+        arguments = (*examples, *placeholders(device)) if self._draws else examples
+        return _Call(
+            arguments, bind(self._graph, arguments, examples=True), device, self._choose(self._backend, device)
+        )
 
     def _check(self, arguments: Sequence[Any], requested: torch.device | None, backend: str | None) -> _Call:
         evaluate = bind(self._as_called, arguments)
@@ -131,6 +182,13 @@ class Executor:
             on_cpu = any(isinstance(each, Input) and not each.on_host for each in self._as_called.inputs)
             on_gpu = torch.cuda.is_available() and (backend in ("cuda", "nvfuser") or (backend is None and not on_cpu))
             device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
+        backend = self._choose(backend, device)
+        if self._draws:
+            arguments = (*arguments, *placeholders(device))
+            evaluate = bind(self._graph, arguments)
+        return _Call(arguments, evaluate, device, backend)
+
+    def _choose(self, backend: str | None, device: torch.device) -> str:
         batch_invariant = self._specializer.batch_invariant
         needs_kernels = self._manual or batch_invariant
         backend = backend or ("cuda" if device.type == "cuda" else "emulator" if needs_kernels else "aten")
@@ -138,10 +196,7 @@ class Executor:
             raise ScheduleError(f"a manual schedule needs the cuda or the emulator back end, not {backend}")
         if batch_invariant and backend not in ("cuda", "emulator"):
             raise RuntimeError(f"batch_invariant needs the cuda or the emulator back end, not {backend}")
-        if self._draws:
-            arguments = (*arguments, *placeholders(device))
-            evaluate = bind(self._graph, arguments)
-        return _Call(arguments, evaluate, device, backend)
+        return backend
 
     def _new_launcher(self, arguments: Sequence[Any], device: torch.device | None) -> Launcher:
         on_copies = through_copies(functools.partial(self.run, device=device), self._targets)
@@ -161,23 +216,33 @@ class Executor:
 
     def _backend_launcher(self, call: _Call) -> Launcher:
         if call.backend == "aten":
-            return graph_launcher(
-                functools.partial(evaluate_graph, self._graph), self._graph, call.evaluate, call.device
-            )
+            return self._aten_launcher(call)
         if call.backend == "nvfuser":
             written, replay = self._for_class(
                 call, lambda graph: (graph, NvFuserProgram(simplify_keeping_copies(graph)))
             )
             return graph_launcher(replay, written, call.evaluate, call.device)
         backend = _kernel_backend(call)
-        program, plan = self._plan(call, backend)
-        kernels = compile_all(backend, (launch.code for launch in plan.launches))
-        return plan_function(plan, program.graph, kernels, call.evaluate, call.arguments, call.device)
+        try:
+            program, plan = self._plan(call, backend)
+            kernels = compile_all(backend, (launch.code for launch in plan.launches))
+            return plan_function(plan, program.graph, kernels, call.evaluate, call.arguments, call.device)
+        except Exception as error:
+            self._fail(call, error)
+            return self._aten_launcher(call)
+
+    def _aten_launcher(self, call: _Call) -> Launcher:
+        return graph_launcher(functools.partial(evaluate_graph, self._graph), self._graph, call.evaluate, call.device)
+
+    def _fail(self, call: _Call, error: Exception) -> None:
+        if self._on_failure is None:
+            raise error
+        self._on_failure(Failure(error, self._graph, call.arguments, call.device, call.backend))
 
     def _plan(self, call: _Call, backend: KernelBackend) -> tuple[Program, Plan]:
         if self._manual is None:
             program = self._for_class(call, lambda graph: self._program(graph, call))
-            return program, make_plan(program, call.evaluate, backend.device)
+            return program, make_plan(program, call.evaluate, backend.device, few_kernels=self._specializer.few_kernels)
         program = manual_program(self._manual, self._specialize(call), call.evaluate)
         plan = make_plan(program, call.evaluate, backend.device)
         for launch in plan.launches:
@@ -214,7 +279,9 @@ def _expect_launchable(launch: Launch, device: Device) -> None:
         raise ScheduleError(f"a cluster has {cluster} blocks, but {device.name} launches at most {device.max_cluster}")
 
 
-def _kernel_backend(call: _Call) -> KernelBackend:
+def _kernel_backend(call: _Call, *, may_describe: bool = False) -> KernelBackend:
+    if may_describe and call.backend == "cuda" and call.device.type == "cpu":
+        return CudaBackend(H100)
     needed = "cuda" if call.backend == "cuda" else "cpu"
     if call.device.type != needed:
         raise RuntimeError(f"the inputs are on {call.device}, but the {call.backend} back end needs {needed} tensors")

@@ -6,18 +6,22 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 from fusion.backends.code import KernelCode
 from fusion.backends.cuda.printer import print_kernel
 from fusion.backends.interface import KernelBackend, LoadedKernel
+from fusion.ir.arithmetic import symbols
 from fusion.ir.evaluate import Evaluator
+from fusion.ir.scalar import Scalar
 from fusion.lowering import lower
 from fusion.lowering.signature import signature_of
 from fusion.runtime.caches import Bounded, read_binary, write_binary
 from fusion.runtime.stats import COUNTS
+from fusion.scheduler import inner, inner_outer
+from fusion.scheduler.access import ceil_div
 from fusion.scheduler.contract import Scheduler
 from fusion.scheduler.describe import describe, short_name
 from fusion.scheduler.device import Device
@@ -63,6 +67,20 @@ def kernels_for(formulas: Formulas, sizes: Evaluator, device: Device) -> Iterato
         yield from kernels_for(later, sizes, device)
 
 
+def rounded_up(formulas: Formulas, sizes: Evaluator) -> Evaluator:
+    """The top of the range that each size is in. A kernel that is chosen for some sizes runs all smaller ones.
+
+    Ranges grow by sixteen. That would leave most threads idle along a row, so there they grow by four.
+    """
+    along_row = symbols(formulas.columns.extent) if _scheduler(formulas) in (inner, inner_outer) else ()
+
+    def top(size: Scalar, value: Any) -> int:
+        step = 2 if size in along_row else 4
+        return 1 << ceil_div((max(int(value), 1) - 1).bit_length(), step) * step
+
+    return Evaluator((size, top(size, value)) for size, value in sizes.symbols().items())
+
+
 def _scheduler(formulas: Formulas) -> Scheduler[Any]:
     scheduler = scheduler_for(formulas)
     assert not isinstance(scheduler, Rejection), scheduler
@@ -100,6 +118,32 @@ def compile_all(backend: KernelBackend, codes: Iterable[KernelCode]) -> dict[Ker
         with ThreadPoolExecutor(min(len(missing), os.cpu_count() or 1), "fusion-compile") as pool:
             known.update(zip(missing, pool.map(functools.partial(_compile, backend), missing), strict=True))
     return {code: compiled or _compile(backend, code) for code, compiled in known.items()}
+
+
+class Builds:
+    """Compiles kernels in the background, so that planning can go on. Leaving its `with` block waits for them.
+
+    It reports no failure: the call that needs the kernel meets that again.
+    """
+
+    def __init__(self) -> None:
+        self._pool = ThreadPoolExecutor(os.cpu_count(), "fusion-compile")
+        self._started: dict[tuple[KernelBackend, KernelCode], Future[Compiled]] = {}
+
+    def start(self, backend: KernelBackend, codes: Iterable[KernelCode]) -> None:
+        for key in ((backend, code) for code in codes):
+            if key not in self._started and key not in _compiled:
+                self._started[key] = self._pool.submit(_compile, *key)
+
+    def __enter__(self) -> Builds:
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        self._pool.shutdown(cancel_futures=error_type is not None)
+
+    def __str__(self) -> str:
+        started = list(self._started.values())
+        return f"{sum(each.done() for each in started)} of {len(started)} kernels built"
 
 
 def _compile(backend: KernelBackend, code: KernelCode) -> Compiled:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
 
@@ -19,9 +19,10 @@ from fusion.ir.layout import as_view
 from fusion.ir.scalar import Scalar
 from fusion.ir.tensor import Call, Tensor
 from fusion.runtime.batching import LENGTH, Batch, batched
-from fusion.runtime.kernels import Lowered, kernels_for
+from fusion.runtime.kernels import Lowered, kernels_for, rounded_up
 from fusion.runtime.program import Fused, Program
 from fusion.scheduler.device import Device
+from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.schedule import Buffer, Schedule
 from fusion.scheduler.segmenter import library_operand
 
@@ -84,8 +85,9 @@ class Plan:
         return [step for step in self.steps if isinstance(step, Launch)]
 
 
-def make_plan(program: Program, evaluate: Evaluator, device: Device) -> Plan:
-    planner = _Planner(program, evaluate, device)
+def make_plan(program: Program, evaluate: Evaluator, device: Device, *, few_kernels: bool = False) -> Plan:
+    """With `few_kernels`, each kernel is chosen for a wide range of sizes, and not for these."""
+    planner = _Planner(program, evaluate, device, few_kernels)
     for step in batched(program, lambda x: evaluate(x.numel) * x.dtype.itemsize):
         if isinstance(step, Call):
             planner.call(step)
@@ -101,8 +103,8 @@ _lower_manual = functools.lru_cache(maxsize=256)(functools.partial(Lowered, "man
 
 
 class _Planner:
-    def __init__(self, program: Program, evaluate: Evaluator, device: Device) -> None:
-        self.layouts, self.evaluate, self.device = program.layouts, evaluate, device
+    def __init__(self, program: Program, evaluate: Evaluator, device: Device, few_kernels: bool) -> None:
+        self.layouts, self.evaluate, self.device, self.few_kernels = program.layouts, evaluate, device, few_kernels
         self.steps: list[Step] = []
         self.slots = {x: position for position, x in enumerate(program.graph.inputs) if isinstance(x, Tensor)}
         self.free_slots = itertools.count(len(program.graph.inputs))
@@ -135,8 +137,7 @@ class _Planner:
 
     def fused(self, step: Fused) -> None:
         sizes = self.sizes(step)
-        manual = isinstance(step.work, Schedule)
-        kernels = [_lower_manual(step.work)] if manual else kernels_for(step.work, sizes, self.device)  # type: ignore[arg-type]
+        kernels = [_lower_manual(step.work)] if isinstance(step.work, Schedule) else self.kernels(step.work, sizes)
         workspaces: dict[Buffer, int] = {}
         for kernel in kernels:
             self.steps.append(self.launch(step, kernel, kernel.code(sizes), sizes, workspaces))
@@ -147,7 +148,7 @@ class _Planner:
         for job, own in zip(batch.jobs, sizes, strict=True):
             own.bind(LENGTH, own(job.work.rows.extent))  # type: ignore[union-attr]
         together = Evaluator(sizes[0].symbols() | {LENGTH: sum(own(LENGTH) for own in sizes)})
-        (kernel,) = kernels_for(batch.formulas, together, self.device)
+        (kernel,) = self.kernels(batch.formulas, together)
         signature = kernel.signature
         capacity = capacity_for(len(sizes), len(signature.tensors) + len(signature.values) + len(signature.sizes))
         if capacity is None:
@@ -161,6 +162,9 @@ class _Planner:
             self.steps.append(_side_by_side(launches))
         for job in batch.jobs:
             self.settle(job)
+
+    def kernels(self, formulas: Formulas, sizes: Evaluator) -> Iterable[Lowered]:
+        return kernels_for(formulas, rounded_up(formulas, sizes) if self.few_kernels else sizes, self.device)
 
     def sizes(self, step: Fused) -> Evaluator:
         scalars = step.interface.scalars.items()

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from fusion.backends.nvfuser import runs_in_aten
 from fusion.ir.graph import Graph
 from fusion.ir.printer import format_type, op_name
 from fusion.ir.tensor import Input
@@ -53,17 +55,23 @@ class Report:
             "Graph": self.graph.splitlines(),
             "Plan": self.plan,
             "Kernel boundaries": self.cuts,
-            "Fallbacks": [f"{each.op}: {each.reason}" for each in self.fallbacks],
+            "Fallbacks": [
+                f"{each.op}{f' ({count} times)' * (count > 1)}: {each.reason}"
+                for each, count in Counter(self.fallbacks).items()
+            ],
         }
         blocks = ["\n  ".join([title, *lines]) for title, lines in sections.items() if lines]
         return "\n\n".join([f"Back end {self.backend} on {self.device}: {counts}", *blocks])
 
 
-def report_graph(backend: str, device: str, graph: Graph) -> Report:
-    """The report of a back end that takes the graph whole."""
-    ops = (op_name(x) for x in graph.nodes if backend == "aten" and not isinstance(x, Input))
-    fallbacks = tuple(Fallback(op, "the aten back end runs op by op") for op in ops)
-    return Report(backend, device, str(graph), fallbacks=fallbacks)
+def report_aten(device: str, graph: Graph, reason: str = "the aten back end runs op by op") -> Report:
+    fallbacks = tuple(Fallback(op_name(x), reason) for x in graph.nodes if not isinstance(x, Input))
+    return Report("aten", device, str(graph), fallbacks=fallbacks)
+
+
+def report_nvfuser(device: str, graph: Graph) -> Report:
+    fallbacks = tuple(Fallback(op_name(x), "it is not passed to nvFuser") for x in graph.nodes if runs_in_aten(x))
+    return Report("nvfuser", device, str(graph), fallbacks=fallbacks)
 
 
 def report_plan(backend: str, device: str, program: Program, plan: Plan) -> Report:

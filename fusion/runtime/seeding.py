@@ -21,7 +21,11 @@ _reserving = threading.Lock()
 
 def placeholders(device: torch.device) -> tuple[int, int, torch.Tensor]:
     """Arguments to plan with. They leave the generator alone."""
-    return 0, 0, torch.empty((), dtype=torch.int64, device=device)
+    return 0, 0, _zero(device) if not _is_capturing(device) else torch.empty((), dtype=torch.int64, device=device)
+
+
+def _is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def seeded(launcher: Launcher, draws: int, device: torch.device) -> Launcher:

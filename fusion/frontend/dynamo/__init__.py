@@ -1,0 +1,59 @@
+"""The `torch.compile` back end. Importing Dynamo takes seconds, so this file leaves that until it is needed."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from fusion.runtime import Report
+
+NAME = "fusion"
+
+
+class _Backend:
+    __name__ = NAME
+
+    def __call__(
+        self,
+        module: torch.fx.GraphModule,
+        inputs: Sequence[Any],
+        *,
+        mode: str | None = None,
+        options: Mapping[str, object] | None = None,
+    ) -> Callable[..., Any]:
+        from fusion.frontend.dynamo.capture import Capture
+        from fusion.frontend.dynamo.options import Options
+
+        return Capture(Options.parse(mode, options))(module, inputs)
+
+    def reset(self) -> None:
+        """Part of `torch.compiler.reset`."""
+        if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
+            trees.reset_cudagraph_trees()
+
+
+backend = _Backend()
+
+
+def register() -> None:
+    """Dynamo finds an installed package by its entry point, and would refuse the name a second time."""
+    is_installed = NAME in importlib.metadata.entry_points(group="torch_dynamo_backends").names
+    if "torch._dynamo" in sys.modules or not is_installed:
+        dynamo = importlib.import_module("torch._dynamo")
+        if NAME not in dynamo.list_backends(exclude_tags=()):
+            dynamo.register_backend(backend, name=NAME)
+
+
+def explain(function: Callable[..., Any], /, *args: Any, backend: str | None = None, **kwargs: Any) -> Report:
+    """Compiles what `torch.compile` would for this call of a function or a module, and reports on it.
+
+    The report covers the backward pass too, if there is one. None of the kernels runs. The function itself runs once,
+    in ATen, and the tensors that its graphs write in place, and torch's generators, are then put back as they were.
+    """
+    from fusion.frontend.dynamo.survey import explain_call
+
+    return explain_call(function, args, kwargs, backend)

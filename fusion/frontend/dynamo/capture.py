@@ -1,0 +1,92 @@
+"""Takes a graph that Dynamo captured through AOTAutograd, and compiles the ATen graphs that come out."""
+
+from __future__ import annotations
+
+import functools
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import fx
+
+from fusion.frontend.dynamo.cleanup import drop_idle_copies, without_repeats
+from fusion.frontend.dynamo.compiled import CompiledGraph
+from fusion.frontend.dynamo.cuda_graphs import Recorder
+from fusion.frontend.dynamo.decompositions import decompositions
+from fusion.frontend.dynamo.failures import Failures
+from fusion.frontend.dynamo.internals import aot_autograd, min_cut_rematerialization_partition
+from fusion.frontend.dynamo.nodes import example
+from fusion.frontend.dynamo.options import Options
+from fusion.frontend.dynamo.padding import pad_matmuls
+from fusion.frontend.dynamo.progress import progress
+from fusion.frontend.dynamo.wrapper import Boxed
+from fusion.runtime import Builds
+
+INFERENCE, FORWARD, BACKWARD = "inference", "forward", "backward"
+
+
+class Capture:
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self._failures = Failures(strict=options.strict)
+        self._recorder = Recorder(options.backend)
+        self._builds: Builds | None = None
+
+    def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        with self._compiling():
+            compile_graphs = aot_autograd(
+                inference_compiler=functools.partial(self.compile, INFERENCE),
+                fw_compiler=functools.partial(self.compile, FORWARD),
+                bw_compiler=self._compile_backward,
+                partition_fn=self.partition,
+                decompositions=decompositions(),
+                keep_inference_input_mutations=True,
+            )
+            return compile_graphs(module, inputs)
+
+    def partition(
+        self, joint: fx.GraphModule, *arguments: Any, **options: Any
+    ) -> tuple[fx.GraphModule, fx.GraphModule]:
+        drop_idle_copies(joint.graph)
+        return min_cut_rematerialization_partition(joint, *arguments, **options)
+
+    def read(self, kind: str, module: fx.GraphModule) -> CompiledGraph:
+        graph = module.graph
+        if kind == INFERENCE:
+            drop_idle_copies(graph)
+            graph = without_repeats(module)
+        on_gpu = any(isinstance(value := example(node), torch.Tensor) and value.is_cuda for node in graph.nodes)
+        if self.options.backend in ("cuda", "emulator") or on_gpu:
+            pad_matmuls(graph)
+        return CompiledGraph(graph, self.options.backend, self._failures)
+
+    def compile(self, kind: str, module: fx.GraphModule, _: Sequence[Any]) -> Boxed:
+        compiled = self.read(kind, module)
+        with Builds() as self._builds:
+            compiled.prepare(self._builds)
+            run = compiled.wrapper.function()
+        if self.options.cuda_graphs and kind == BACKWARD:
+            run = self._recorder.backward(compiled, run)
+        elif self.options.cuda_graphs:
+            run = self._recorder.forward(compiled, run, is_inference=kind == INFERENCE)
+        run._boxed_call = True  # type: ignore[attr-defined]
+        return run
+
+    def _compile_backward(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Boxed:
+        """It is called at the first backward pass."""
+        with self._compiling():
+            return self.compile(BACKWARD, module, inputs)
+
+    @contextmanager
+    def _compiling(self) -> Iterator[None]:
+        # Tracing makes millions of objects and frees few, so looking for garbage would take a sixth of its time.
+        collects, self._builds = gc.isenabled(), None
+        gc.disable()
+        try:
+            with progress(lambda: "tracing" if self._builds is None else str(self._builds)):
+                yield
+        finally:
+            if collects:
+                gc.enable()

@@ -1,0 +1,68 @@
+"""One ATen graph, from import to the function that runs it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import fx
+
+from fusion.frontend.dynamo.failures import Failures
+from fusion.frontend.dynamo.importer import Imported
+from fusion.frontend.dynamo.nodes import example
+from fusion.frontend.dynamo.regions import Region, find_regions
+from fusion.frontend.dynamo.roundings import skip_roundings
+from fusion.frontend.dynamo.wrapper import Wrapper
+from fusion.ir import Scalar, Tensor
+from fusion.ir.binding import is_host_scalar
+from fusion.ir.tensor import Input, Operand
+from fusion.ir.verify import verify
+from fusion.runtime import Builds, Executor
+
+
+class CompiledGraph:
+    def __init__(self, graph: fx.Graph, backend: str | None, failures: Failures) -> None:
+        self.imported = Imported(graph, failures.importing)
+        self.regions: list[tuple[Region, Executor]] = []
+        self._orders: dict[Tensor, tuple[int, ...] | None] = {}
+        distinct: dict[Hashable, Executor] = {}
+        for region in find_regions(self.imported):
+            if (key := region.key) not in distinct:
+                simpler = verify(skip_roundings(region.graph))
+                distinct[key] = Executor(simpler, backend, few_kernels=True, on_failure=failures.building)
+            self.regions.append((region, distinct[key]))
+            self._orders.update(region.results)
+
+    @functools.cached_property
+    def wrapper(self) -> Wrapper:
+        return Wrapper(self.imported, {region.slot: (region, executor.run) for region, executor in self.regions})
+
+    def prepare(self, builds: Builds) -> None:
+        """Plans each distinct region for the sizes that were traced, while the kernels of earlier ones compile."""
+        seen = set()
+        for region, executor in self.regions:
+            layouts = tuple(map(self._strides, region.arguments))
+            if (executor, layouts) not in seen:
+                seen.add((executor, layouts))
+                executor.prepare(self.examples(region), self.imported.device, builds)
+
+    def examples(self, region: Region) -> list[Any]:
+        """Arguments with the sizes and layouts that are expected, and no memory."""
+        return [self.imported.sizes.typical(x) if isinstance(x, Scalar) else self._example(x) for x in region.arguments]
+
+    def _strides(self, x: Operand) -> Hashable:
+        if not isinstance(x, Input):
+            return self._orders.get(x)  # type: ignore[arg-type]
+        fake, hint = example(self.imported.inputs[x]), self.imported.sizes.hint
+        return *map(hint, fake.stride()), hint(fake.storage_offset())
+
+    def _example(self, x: Tensor) -> torch.Tensor:
+        shape, dtype = self.imported.sizes.typical.all(x.shape), x.dtype.torch_dtype
+        if not isinstance(x, Input):
+            return torch.empty_permuted(shape, self._orders[x] or range(x.rank), dtype=dtype, device="meta")  # type: ignore[arg-type]
+        if is_host_scalar(example(self.imported.inputs[x])):
+            return torch.ones((), dtype=dtype, device="cpu")
+        *strides, offset = self._strides(x)  # type: ignore[misc]
+        return torch.empty(0, dtype=dtype, device="meta").as_strided(shape, strides, offset)

@@ -1,0 +1,91 @@
+"""Records compiled graphs as CUDA graphs, in torch's trees, which let a forward and a backward pass share memory."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import torch
+
+from fusion.frontend.dynamo.compiled import CompiledGraph
+from fusion.frontend.dynamo.internals import TracingContext, cuda_graph_trees, first_uncapturable, placeholder_info
+from fusion.frontend.dynamo.nodes import example, first, op_name, written_inputs
+from fusion.frontend.dynamo.wrapper import Boxed
+
+
+class Recorder:
+    """Serves the graphs of one capture by Dynamo. A backward pass is recorded only if its forward pass is."""
+
+    def __init__(self, backend: str | None) -> None:
+        self._backend = backend
+        self._device: int | None = None
+
+    def forward(self, compiled: CompiledGraph, run: Boxed, *, is_inference: bool) -> Boxed:
+        if not self._can_record(compiled):
+            return run
+        self._device = compiled.imported.device.index
+        static = TracingContext.get().fw_metadata.static_input_indices  # type: ignore[union-attr]
+        return self._recorded(compiled, run, list(static), is_backward=False, is_inference=is_inference)
+
+    def backward(self, compiled: CompiledGraph, run: Boxed) -> Boxed:
+        if self._device is None:
+            return run
+        if self._can_record(compiled):
+            given = compiled.imported.graph.find_nodes(op="placeholder")
+            saved = [position for position, node in enumerate(given) if not node.name.startswith(("tangents", "bwd_"))]
+            return self._recorded(compiled, run, saved, is_backward=True, is_inference=False)
+
+        def unrecorded(arguments: list[Any]) -> Any:
+            # The forward pass's memory is held until the tree hears of a backward pass.
+            cuda_graph_trees().get_manager(self._device, create_if_none_exists=True).set_to_running_backward()
+            return run(arguments)
+
+        return unrecorded
+
+    def _can_record(self, compiled: CompiledGraph) -> bool:
+        if compiled.imported.device.type != "cuda":
+            return False
+        if (obstacle := self._obstacle(compiled)) is not None:
+            warnings.warn(f"fusion runs a graph without CUDA graphs, as {obstacle}", RuntimeWarning, stacklevel=1)
+        return obstacle is None
+
+    def _obstacle(self, compiled: CompiledGraph) -> str | None:
+        imported = compiled.imported
+        if self._backend not in (None, "cuda"):
+            return f"the {self._backend} back end reads results on the host"
+        if (node := first_uncapturable(imported.graph)) is not None:
+            return f"{op_name(node)} cannot be captured"
+        # A constant on the host is passed by value, and is the same in every replay.
+        elsewhere = (
+            node
+            for node in imported.graph.nodes
+            if isinstance(value := example(node), torch.Tensor) and value.device != imported.device
+        )
+        for node in elsewhere:
+            is_constant = node.op == "get_attr" or node.target is torch.ops.aten.lift_fresh_copy.default
+            is_attention_seed = node.op == "placeholder" and all("attention" in op_name(user) for user in node.users)
+            is_attention_seed |= node.op == "call_function" and bool(node.args) and "attention" in op_name(first(node))
+            if not ((is_constant and example(node).dim() == 0) or is_attention_seed):
+                return f"{node.name} is on {example(node).device}"
+        return None
+
+    def _recorded(self, compiled: CompiledGraph, run: Boxed, static: list[int], **kind: bool) -> Boxed:
+        graph = compiled.imported.graph
+        details = {
+            "device_index": self._device,
+            "stack_traces": [getattr(node, "stack_trace", None) for node in graph.output_node().args[0]],
+            "constants": tuple(
+                x for node in graph.nodes if node.op == "get_attr" and torch.is_tensor(x := example(node))
+            ),
+            "placeholders": placeholder_info(graph),
+            "mutated_input_idxs": written_inputs(graph),
+        }
+        recorded: Boxed | None = None
+
+        def replay(arguments: list[Any]) -> Any:
+            nonlocal recorded
+            if recorded is None:  # Only real arguments tell which are sizes.
+                recorded = cuda_graph_trees().cudagraphify_impl(run, arguments, static, **details, **kind)
+            return recorded(arguments)
+
+        return replay

@@ -1,0 +1,225 @@
+"""Reads an ATen graph into the IR, leaving to ATen what has no form there.
+
+Each node becomes one of three things. A *call* runs in ATen, in its turn, and what it returns is an `Input` of the IR.
+A *view*, or arithmetic on sizes, costs nothing: it is replayed in ATen only if a call or the caller needs it. Any other
+node is *computed*, and exists only in the IR unless one of those needs it in memory.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.node import map_aggregate
+
+from fusion.frontend.dynamo.internals import OpOverload
+from fusion.frontend.dynamo.nodes import SYMBOLIC, base, example, first, is_view, mutates
+from fusion.frontend.dynamo.ops import TABLE, Result, Unsupported
+from fusion.frontend.dynamo.ops.table import aten, filled
+from fusion.frontend.dynamo.sizes import Sizes
+from fusion.ir import DataType, Kind, Tensor, primitives
+from fusion.ir.binding import is_host_scalar
+from fusion.ir.graph import topological
+from fusion.ir.layout import order_of_strides
+from fusion.ir.tensor import Input
+
+_LIBRARIES = {
+    "matrix products run in ATen": ("mm", "bmm", "addmm", "baddbmm", "mv", "dot", "_scaled_mm", "_grouped_mm"),
+    "attention runs in ATen": ("_scaled_dot_product", "_flash_attention", "_efficient_attention", "_cudnn_attention"),
+    "convolutions run in ATen": ("convolution", "_convolution"),
+    "sorting runs in ATen": ("sort", "topk", "kthvalue", "median", "searchsorted", "unique", "_unique"),
+}
+"""By the start of their names, the ops whose libraries no generated kernel would beat."""
+
+
+class Imported:
+    """A *slot* is the time between two calls. Slot `n` comes just before call `n`."""
+
+    def __init__(self, graph: Graph, on_error: Callable[[Node, Exception], None]) -> None:
+        self.graph, self.sizes, self._on_error = graph, Sizes(), on_error
+        self.device = _main_device(graph)
+        self.calls: dict[Node, str | None] = {}
+        """Each with the reason why, or None if it does no work on tensors."""
+        self.barriers = [0]
+        """The slots that nothing may move ahead of."""
+        self.replayed: set[Node] = set()
+        self.stored: dict[Node, Tensor] = {}
+        """The computed nodes that are needed in memory."""
+        self.needed: set[Node] = set()
+        """All the nodes whose memory a call or the caller sees."""
+        self.writes: dict[Tensor, Input] = {}
+        self.inputs: dict[Input, Node] = {}
+        self.slots: dict[Tensor, int] = {}
+        """Each value, operands first, with the slot that the program made it in."""
+        self._values: dict[Node, Any] = {}
+        self._computed: set[Node] = set()
+        self._ready: dict[Node, int] = {}
+        self._unflushed: list[Node] = []
+        self._read()
+
+    def _read(self) -> None:
+        given = self.graph.find_nodes(op="placeholder")
+        for only_symbols in (True, False):
+            for node in given:
+                self.sizes.learn(node, only_symbols=only_symbols)
+        last_user = {base(each): node for node in self.graph.nodes for each in node.all_input_nodes}
+        for node in self.graph.nodes:
+            if node.op == "output":
+                self._need(node.all_input_nodes)
+            elif node.op != "call_function":
+                self._ready[node] = 0
+            elif node.target is operator.getitem:
+                self._pick(node)
+            elif self._is_arithmetic(node):
+                self.replayed.add(node)
+            else:
+                try:
+                    self._import(node)
+                except Unsupported as refusal:
+                    self._call(node, str(refusal), last_user)
+                except Exception as error:
+                    self._on_error(node, error)
+                    self._call(node, f"importing it failed: {error!r}", last_user)
+
+    def _is_arithmetic(self, node: Node) -> bool:
+        value = example(node)
+        if not isinstance(value, (*SYMBOLIC, int, float)) or node.is_impure():
+            return False
+        if isinstance(node.target, OpOverload):
+            return node.target.__name__.startswith("sym_") and self.sizes.text(value) is not None  # type: ignore[arg-type]
+        return not any(isinstance(example(each), torch.Tensor) for each in node.all_input_nodes)
+
+    def _pick(self, node: Node) -> None:
+        source, position = first(node), node.args[1]
+        if source in self._ready:
+            self._in_memory(node)
+        elif source in self.replayed:
+            self._values[node] = self._values[source][position]
+            self.replayed.add(node)
+        else:
+            self._compute(node, self._values[source][position])
+
+    def _import(self, node: Node) -> None:
+        if node.target is aten.copy_.default and first(node).op == "placeholder":
+            self._write(node)
+            return
+        row = TABLE.get(node.target.overloadpacket) if isinstance(node.target, OpOverload) else None
+        if row is None or mutates(node):
+            raise Unsupported(_why_not(node))
+        if node.target is aten.view.dtype:
+            raise Unsupported("it reads bits as another type")
+        arguments, options = (map_aggregate(each, self._argument) for each in (node.args, node.kwargs))
+        value = example(node)
+        results = list(map(self._result, value)) if isinstance(value, list | tuple) else self._result(value)
+        made = row(results, *arguments, **options)  # type: ignore[misc, arg-type]
+        if is_view(node):
+            self.replayed.add(node)
+        if isinstance(made, list) or is_view(node):
+            self._values[node] = made
+        else:
+            self._compute(node, made)
+
+    def _write(self, node: Node) -> None:
+        target, result = self._tensor(first(node)), self._result(example(first(node)))
+        assert isinstance(target, Input)
+        value = self._values[node] = primitives.copy(filled(result.shape, self._argument(node.args[1]), result.dtype))
+        self._place(value)
+        self.writes[value] = target
+        self.replayed.add(node)
+
+    def _compute(self, node: Node, value: Tensor) -> None:
+        """No two nodes share a value, as each may need memory of its own."""
+        value = self._values[node] = primitives.copy(value) if value in self.slots else value
+        self._place(value)
+        self._computed.add(node)
+        self._unflushed.append(node)
+
+    def _place(self, value: Tensor) -> None:
+        for each in list(topological([value], self.slots)):
+            self.slots.setdefault(each, 0 if isinstance(each, Input) else len(self.calls))
+
+    def _call(self, node: Node, reason: str, last_user: dict[Node, Node]) -> None:
+        self._need(node.all_input_nodes)
+        touches_tensors = any(
+            isinstance(example(each), torch.Tensor | list | tuple) for each in (node, *node.all_input_nodes)
+        )
+        self.calls[node] = reason if touches_tensors and not is_view(node) else None
+        if mutates(node) or self.writes:
+            # What is still to be used must be computed now, while its operands hold their old values.
+            self._need([each for each in self._unflushed if last_user.get(each, node) > node])
+            self._unflushed.clear()
+            self.barriers.append(len(self.calls))
+        self._in_memory(node)
+
+    def _in_memory(self, node: Node) -> None:
+        self._ready[node] = len(self.calls)
+        if self.sizes.learn(node) or isinstance(example(node), SYMBOLIC) or node.is_impure(impure_random=False):
+            self.barriers.append(len(self.calls))
+
+    def _need(self, nodes: list[Node]) -> None:
+        for node in nodes:
+            while node in self.replayed and is_view(node):
+                node = first(node)
+            self.needed.add(node)
+            if node in self._computed:
+                self.stored[node] = self._values[node]
+
+    def _argument(self, argument: Any) -> Any:
+        if isinstance(argument, complex):
+            raise Unsupported("kernels have no complex numbers")
+        if not isinstance(argument, Node):
+            return argument
+        value = example(argument)
+        if isinstance(value, SYMBOLIC):
+            return self.sizes.number(argument)
+        if isinstance(value, int | float):
+            return value
+        if not isinstance(value, torch.Tensor):
+            raise Unsupported(f"it takes a {type(value).__name__}")
+        return self._tensor(argument)
+
+    def _tensor(self, node: Node) -> Tensor:
+        if node not in self._values:
+            value = example(node)
+            result = self._result(value, may_be_on_host=True)
+            made = self._values[node] = Input((), result.shape, result.dtype, self.order(node))
+            self.inputs[made], self.slots[made] = node, self._ready[node]
+        found: Tensor = self._values[node]
+        return found
+
+    def _result(self, value: Any, *, may_be_on_host: bool = False) -> Result:
+        if not isinstance(value, torch.Tensor) or value.layout is not torch.strided:
+            raise Unsupported("kernels handle only strided tensors")
+        if value.device != self.device and not (may_be_on_host and is_host_scalar(value)):
+            raise Unsupported(f"it has a tensor on {value.device}, and this graph's kernels run on {self.device}")
+        try:
+            dtype = DataType.from_torch(value.dtype)
+        except KeyError:
+            dtype = None
+        if dtype is None or dtype.kind is Kind.COMPLEX:
+            raise Unsupported(f"kernels do not compute with {value.dtype}")
+        return Result(tuple(map(self.sizes.extent, value.shape)), dtype)
+
+    def order(self, node: Node) -> tuple[int, ...]:
+        """The dims of a node's tensor as eager would lay them out, outermost first."""
+        value = example(node)
+        return order_of_strides(*([*map(self.sizes.hint, each)] for each in (value.shape, value.stride())))
+
+
+def _main_device(graph: Graph) -> torch.device:
+    values = (example(node) for node in graph.nodes)
+    on_gpu = (value.device for value in values if isinstance(value, torch.Tensor) and value.is_cuda)
+    return next(on_gpu, torch.device("cpu"))
+
+
+def _why_not(node: Node) -> str:
+    if not isinstance(node.target, OpOverload):
+        return "it is no operator of ATen's"
+    if node.target.namespace not in ("aten", "prims"):
+        return "it is a custom op"
+    name = node.target.__name__
+    known = (reason for reason, stems in _LIBRARIES.items() if name.startswith(stems))
+    return next(known, "it writes in place" if mutates(node) else "no kernel is generated for this op")

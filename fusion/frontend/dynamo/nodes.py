@@ -1,0 +1,59 @@
+"""What the nodes of an ATen graph are: which only view another, and which write in place."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from fusion.frontend.dynamo.internals import OpOverload
+from fusion.frontend.dynamo.ops.table import aten
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def example(node: Node) -> Any:
+    """The fake tensor, symbolic number, or list of them that tracing gave for the node."""
+    if node.op == "get_attr":
+        return operator.attrgetter(str(node.target))(node.graph.owning_module)
+    return node.meta.get("val")
+
+
+def first(node: Node) -> Node:
+    argument = node.args[0]
+    assert isinstance(argument, Node)
+    return argument
+
+
+def is_view(node: Node) -> bool:
+    if node.target is operator.getitem:
+        return is_view(first(node))
+    return isinstance(node.target, OpOverload) and (node.target.is_view or node.target is aten._unsafe_view.default)
+
+
+def base(node: Node) -> Node:
+    """The node whose memory this one shares."""
+    while is_view(node):
+        node = first(node)
+    return node
+
+
+def mutates(node: Node) -> bool:
+    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+
+
+def written_inputs(graph: Graph) -> tuple[int, ...]:
+    written = {base(first(node)) for node in graph.nodes if mutates(node) and isinstance(node.args[0], Node)}
+    return tuple(position for position, node in enumerate(graph.find_nodes(op="placeholder")) if node in written)
+
+
+def returned_bases(graph: Graph) -> set[Node]:
+    return set(map(base, graph.output_node().all_input_nodes))
+
+
+def op_name(node: Node) -> str:
+    return (
+        str(node.target) if isinstance(node.target, OpOverload) else getattr(node.target, "__name__", str(node.target))
+    )

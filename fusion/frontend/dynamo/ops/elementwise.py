@@ -1,0 +1,184 @@
+"""Elementwise ops, with PyTorch's type promotion."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fusion.frontend.dynamo.ops.table import (
+    Result,
+    Unsupported,
+    Value,
+    aten,
+    filled,
+    imports,
+    op,
+    prims,
+    rounded,
+    stretch,
+    widened,
+)
+from fusion.ir import DataType, Kind, Scalar, Tensor, primitives
+from fusion.ir.ops import OPS
+
+_NUMBER_TYPES = {bool: DataType.Bool, int: DataType.Int, float: DataType.Double}
+
+
+def operand(out: Result, value: Value, dtype: DataType) -> Tensor:
+    """An operand of an op whose common type is `dtype`. As in eager, a lone number is not rounded to a narrow float."""
+    if not isinstance(value, Tensor):
+        return filled(out.shape, value, dtype.compute_type)
+    common = value if value.rank == 0 else primitives.cast(value, dtype)
+    return stretch(rounded(common, dtype.compute_type), out.shape)
+
+
+def formula(*ops: Any) -> Callable[[Callable[..., Tensor]], Callable[..., Tensor]]:
+    """Registers a function of operands that have the result's shape, and the type that it is computed in."""
+
+    def register(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        @imports(*ops)
+        def row(out: Result, *values: Value | None, **options: Any) -> Tensor:
+            operands = (None if each is None else operand(out, each, out.dtype) for each in values)
+            return rounded(function(*operands, **options), out.dtype)
+
+        return function
+
+    return register
+
+
+def primitive(name: str, *operands: Tensor) -> Tensor:
+    if operands[-1].dtype.kind not in OPS[name].kinds:
+        raise Unsupported(f"kernels have no {name} of {operands[-1].dtype.torch_dtype}")
+    return op(name, *operands)
+
+
+for _name in (
+    *"acos acosh asin asinh atan atanh atan2 cos cosh sin sinh tan tanh exp exp2 expm1 log log10 log1p log2".split(),  # noqa: SIM905
+    *("erf", "erfc", "erfinv", "lgamma", "sqrt", "rsqrt", "sigmoid", "neg", "abs", "sign", "mul", "pow", "gcd"),
+    *("fmod", "remainder", "minimum", "maximum", "bitwise_and", "bitwise_or", "bitwise_xor"),
+    *("bitwise_left_shift", "bitwise_right_shift"),
+):
+    formula(getattr(aten, _name))(functools.partial(primitive, _name))
+
+formula(aten.__lshift__)(functools.partial(primitive, "bitwise_left_shift"))
+formula(aten.__rshift__)(functools.partial(primitive, "bitwise_right_shift"))
+formula(aten.clamp_min)(functools.partial(primitive, "maximum"))
+formula(aten.clamp_max)(functools.partial(primitive, "minimum"))
+formula(aten.reciprocal)(lambda x: op("div", 1, x))
+formula(aten.relu)(lambda x: op("maximum", x, 0))
+formula(aten.bitwise_not)(lambda x: op("logical_not" if x.dtype is DataType.Bool else "bitwise_not", x))
+formula(aten.addcmul)(lambda x, a, b, value=1: op("add", x, op("mul", op("mul", value, a), b)))
+formula(aten.addcdiv)(lambda x, a, b, value=1: op("add", x, op("mul", value, op("div", a, b))))
+
+
+def _to_whole(name: str, x: Tensor, decimals: int = 0) -> Tensor:
+    if decimals:
+        raise Unsupported("kernels round only to whole numbers")
+    return op(name, x) if x.dtype.kind is Kind.FLOAT else x
+
+
+for _name in ("ceil", "floor", "trunc", "round"):
+    formula(getattr(aten, _name))(functools.partial(_to_whole, _name))
+
+
+def _scaled_sum(name: str, a: Tensor, b: Tensor, alpha: Value = 1) -> Tensor:
+    return primitive(name, a, b if alpha == 1 else op("mul", b, alpha))
+
+
+formula(aten.add)(functools.partial(_scaled_sum, "add"))
+formula(aten.sub)(functools.partial(_scaled_sum, "sub"))
+formula(aten.rsub)(lambda a, b, alpha=1: _scaled_sum("sub", b, a, alpha))
+
+
+@formula(aten.div)
+def divide(a: Tensor, b: Tensor, rounding_mode: str | None = None) -> Tensor:
+    quotient = primitive("div", a, b)
+    if rounding_mode != "floor":
+        return quotient if rounding_mode is None else _to_whole("trunc", quotient)
+    rest = op("fmod", a, b)
+    too_high = op("logical_and", op("ne", rest, 0), op("ne", op("lt", rest, 0), op("lt", b, 0)))
+    if a.dtype.kind is Kind.INTEGER:
+        return op("where", too_high, op("sub", quotient, 1), quotient)
+    # Flooring the rounded quotient would make 1 // 0.1 ten, and Python says nine.
+    whole = op("round", op("div", op("sub", a, rest), b))
+    floored = op("where", too_high, op("sub", whole, 1), whole)
+    signed = op("where", op("eq", floored, 0), op("mul", quotient, 0), floored)
+    return op("where", op("eq", b, 0), quotient, signed)
+
+
+formula(aten.floor_divide)(functools.partial(divide, rounding_mode="floor"))
+
+
+@formula(aten.clamp)
+def clamp(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
+    x = x if low is None else op("maximum", x, low)
+    return x if high is None else op("minimum", x, high)
+
+
+@formula(aten.lerp)
+def lerp(start: Tensor, end: Tensor, weight: Tensor) -> Tensor:
+    """From the nearer end, so that both ends are exact."""
+    is_late = op("ge", op("abs", weight), 0.5)
+    step = op("mul", op("where", is_late, op("sub", weight, 1), weight), op("sub", end, start))
+    return op("add", op("where", is_late, end, start), step)
+
+
+def common_type(*values: Value) -> DataType:
+    """Tensors with dims decide. Then 0-d tensors, and then numbers, count only if they are of a higher kind."""
+    tiers: tuple[list[DataType], ...] = ([], [], [])
+    for value in values:
+        if isinstance(value, Tensor):
+            tiers[value.rank == 0].append(value.dtype)
+        else:
+            dtype = value.dtype if isinstance(value, Scalar) else _NUMBER_TYPES[type(value)]
+            tiers[2].append(DataType.from_torch(torch.get_default_dtype()) if dtype.kind is Kind.FLOAT else dtype)
+    promoted = (functools.reduce(torch.promote_types, (each.torch_dtype for each in tier)) for tier in tiers if tier)
+    return max(map(DataType.from_torch, promoted), key=lambda dtype: dtype.kind)
+
+
+def _compare(name: str, out: Result, a: Value, b: Value) -> Tensor:
+    dtype = common_type(a, b)
+    return op(name, *(widened(filled(out.shape, each, dtype)) for each in (a, b)))
+
+
+def _logical(name: str, out: Result, *operands: Tensor) -> Tensor:
+    return op(name, *(filled(out.shape, each, DataType.Bool) for each in operands))
+
+
+def _classify(test: Callable[[Tensor], Tensor], out: Result, x: Tensor) -> Tensor:
+    return test(widened(x) if x.dtype.kind is Kind.FLOAT else primitives.cast(x, DataType.Float))
+
+
+for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
+    imports(getattr(aten, _name))(functools.partial(_compare, _name))
+for _name in ("logical_not", "logical_and", "logical_or"):
+    imports(getattr(aten, _name))(functools.partial(_logical, _name))
+imports(aten.logical_xor)(functools.partial(_logical, "ne"))
+imports(aten.isnan)(functools.partial(_classify, lambda x: op("isnan", x)))
+imports(aten.isinf)(functools.partial(_classify, lambda x: op("eq", op("abs", x), math.inf)))
+imports(aten.signbit)(functools.partial(_classify, lambda x: op("signbit", x)))
+
+
+@imports(aten.where)
+def where(out: Result, condition: Tensor, yes: Value, no: Value) -> Tensor:
+    choices = (filled(out.shape, each, out.dtype) for each in (yes, no))
+    return op("where", filled(out.shape, condition, DataType.Bool), *choices)
+
+
+@imports(aten.masked_fill)
+def masked_fill(out: Result, x: Tensor, mask: Tensor, value: Value) -> Tensor:
+    return where(out, mask, value, x)
+
+
+@imports(aten._to_copy, aten.clone, aten.lift_fresh_copy, prims.convert_element_type)
+def convert(out: Result, x: Tensor, *_: object, **__: object) -> Tensor:
+    return primitives.cast(x, out.dtype)
+
+
+@imports(aten.copy, aten.fill)
+def overwrite(out: Result, _: Tensor, value: Value, non_blocking: bool = False) -> Tensor:
+    return filled(out.shape, value, out.dtype)

@@ -1,0 +1,165 @@
+"""Gathers and scatters, in all of torch's spellings. An index that is out of range traps in the kernel."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from fusion.frontend.dynamo.ops.one_hot import one_hot
+from fusion.frontend.dynamo.ops.table import (
+    Result,
+    Unsupported,
+    Value,
+    aten,
+    axis,
+    filled,
+    imports,
+    op,
+    reshaped,
+    stretch,
+    with_extent,
+)
+from fusion.ir import DataType, Kind, Tensor, index, primitives
+from fusion.ir.scalar import ONE, ZERO
+from fusion.ir.tensor import Shape
+
+
+def _with_dims(x: Tensor) -> Tensor:
+    return x if x.rank else reshaped(x, [1])
+
+
+def _along(positions: Tensor, x: Tensor, dim: int) -> Tensor:
+    """Positions of any shape as a gather or scatter of whole slices of `x` needs them."""
+    flat = reshaped(positions, [positions.numel])
+    return primitives.broadcast(flat, with_extent(x.shape, dim, positions.numel), [dim])
+
+
+def _gather(x: Tensor, positions: Tensor, dim: int) -> Tensor:
+    if x.shape[dim] is ZERO:
+        raise Unsupported("it indexes an empty dim")
+    return primitives.gather(x, positions, dim)
+
+
+def _scatter(x: Tensor, positions: Tensor, updates: Tensor, dim: int, *, adds: bool) -> Tensor:
+    if x.shape[dim] is ZERO:
+        raise Unsupported("it indexes an empty dim")
+    if not adds:
+        return primitives.scatter(x, positions, updates, dim)
+    if x.dtype.kind is Kind.FLOAT and torch.are_deterministic_algorithms_enabled():
+        raise Unsupported("deterministic algorithms are on, and atomic additions come in any order")
+    wide = DataType.Int32 if x.dtype is DataType.Bool else x.dtype.compute_type
+    total = primitives.scatter(primitives.cast(x, wide), positions, primitives.cast(updates, wide), dim, adds=True)
+    return primitives.cast(total, x.dtype)
+
+
+@imports(aten.index_select)
+def index_select(out: Result, x: Tensor, dim: int, positions: Tensor) -> Tensor:
+    x, dim = _with_dims(x), axis(dim, x.rank)
+    return reshaped(_gather(x, _along(positions, x, dim), dim), out.shape)
+
+
+@imports(aten.embedding)
+def embedding(out: Result, weight: Tensor, positions: Tensor, *_: object) -> Tensor:
+    return index_select(out, weight, 0, positions)
+
+
+@imports(aten.gather)
+def gather(out: Result, x: Tensor, dim: int, positions: Tensor, sparse_grad: bool = False) -> Tensor:
+    if ZERO in out.shape:
+        return filled(out.shape, 0, out.dtype)
+    return reshaped(_gather(_with_dims(x), _with_dims(positions), axis(dim, x.rank)), out.shape)
+
+
+@imports(aten.scatter)
+def scatter(out: Result, x: Tensor, dim: int, positions: Tensor, updates: Value, reduce: str | None = None) -> Tensor:
+    if reduce not in (None, "add"):
+        raise Unsupported(f"scatters in kernels can replace or add, but not {reduce}")
+    if ZERO in positions.shape:
+        return x
+    x, positions, dim = _with_dims(x), _with_dims(positions), axis(dim, x.rank)
+    if isinstance(updates, Tensor):
+        updates = primitives.narrow(_with_dims(updates), [ZERO] * x.rank, positions.shape)
+    elif reduce is None and positions.shape == with_extent(x.shape, dim, 1):
+        return reshaped(op("where", one_hot(positions, x.shape, dim), updates, x), out.shape)
+    updates = filled(positions.shape, updates, x.dtype)
+    return reshaped(_scatter(x, positions, updates, dim, adds=reduce is not None), out.shape)
+
+
+imports(aten.scatter_add)(functools.partial(scatter, reduce="add"))
+
+
+@imports(aten.scatter_reduce)
+def scatter_reduce(
+    out: Result, x: Tensor, dim: int, positions: Tensor, updates: Tensor, reduce: str, include_self: bool = True
+) -> Tensor:
+    x = x if include_self else scatter(out, x, dim, positions, 0)
+    return scatter(out, x, dim, positions, updates, "add" if reduce == "sum" else reduce)
+
+
+@dataclass(frozen=True)
+class _Selection:
+    """NumPy's advanced indexing, as the indexing of one dim."""
+
+    order: list[int]
+    """The dims of the tensor, with the indexed ones side by side."""
+    dim: int
+    merged: Tensor
+    """The tensor in that order, with the indexed dims merged into `dim`."""
+    positions: Tensor
+
+    @staticmethod
+    def of(x: Tensor, indices: Sequence[Tensor | None]) -> _Selection:
+        given = {dim: each for dim, each in enumerate(indices) if each is not None}
+        if any(each.dtype is DataType.Bool for each in given.values()):
+            raise Unsupported("how many elements a mask selects depends on its values")
+        rest = [dim for dim in range(x.rank) if dim not in given]
+        dim = min(given) if max(given) - min(given) < len(given) else 0
+        order = [*rest[:dim], *given, *rest[dim:]]
+        shape = [x.shape[each] for each in rest]
+        shape.insert(dim, index.product(x.shape[each] for each in given))
+        merged = reshaped(x if order == sorted(order) else primitives.permute(x, order), shape)
+        return _Selection(order, dim, merged, _flat_positions(x.shape, given))
+
+
+def _flat_positions(shape: Shape, given: dict[int, Tensor]) -> Tensor:
+    rank = max(each.rank for each in given.values())
+    aligned = ((ONE,) * (rank - each.rank) + each.shape for each in given.values())
+    common = [next((extent for extent in extents if extent is not ONE), ONE) for extents in zip(*aligned, strict=True)]
+    flat = None
+    for dim, each in given.items():
+        at = primitives.cast(each, DataType.Int)
+        at = op("where", op("lt", at, 0), op("add", at, shape[dim]), at)
+        if len(given) > 1:  # A sum can be in range when its parts are not.
+            at = reshaped(_gather(primitives.iota(shape[dim]), reshaped(at, [at.numel]), 0), at.shape)
+        at = stretch(at, common)
+        flat = at if flat is None else op("add", op("mul", flat, shape[dim]), at)
+    assert flat is not None
+    return flat
+
+
+@imports(aten.index, aten._unsafe_index)
+def index_(out: Result, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+    chosen = _Selection.of(x, indices)
+    return index_select(out, chosen.merged, chosen.dim, chosen.positions)
+
+
+@imports(aten.index_put, aten._unsafe_index_put)
+def index_put(out: Result, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, adds: bool = False) -> Tensor:
+    mask = indices[0]
+    if len(indices) == 1 and mask is not None and mask.dtype is DataType.Bool and values.numel is ONE:
+        value = filled(x.shape, reshaped(values, []), x.dtype)
+        return op(
+            "where", primitives.broadcast(mask, x.shape, range(mask.rank)), op("add", x, value) if adds else value, x
+        )
+    chosen = _Selection.of(x, indices)
+    positions = _along(chosen.positions, chosen.merged, chosen.dim)
+    selected = with_extent(positions.shape, chosen.dim, *chosen.positions.shape)
+    values = reshaped(values, values.shape[max(values.rank - len(selected), 0) :])
+    updates = reshaped(filled(selected, values, x.dtype), positions.shape)
+    result = _scatter(chosen.merged, positions, updates, chosen.dim, adds=adds)
+    result = reshaped(result, [x.shape[dim] for dim in chosen.order])
+    undo = [chosen.order.index(dim) for dim in range(x.rank)]
+    return result if undo == sorted(undo) else primitives.permute(result, undo)

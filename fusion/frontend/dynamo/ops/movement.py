@@ -1,0 +1,144 @@
+"""Views, and the ops that only put elements in other places."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fusion.frontend.dynamo.ops.table import (
+    Result,
+    Size,
+    Value,
+    as_scalar,
+    aten,
+    axis,
+    filled,
+    imports,
+    op,
+    positions_along,
+    reshaped,
+    stretch,
+    with_extent,
+)
+from fusion.ir import DataType, Scalar, Tensor, arithmetic, index, primitives
+from fusion.ir.scalar import ONE, ZERO, as_index
+from fusion.ir.tensor import Full
+
+
+def window(x: Tensor, dim: int, start: Size, length: Size, step: Size = 1) -> Tensor:
+    """`length` elements along a dim, `step` apart."""
+    start, length, step = map(as_index, (start, length, step))
+    if step is ONE or length is ONE:
+        return primitives.narrow(x, with_extent([ZERO] * x.rank, dim, start), with_extent(x.shape, dim, length))
+    # The last step may reach past the end, in lanes that are dropped.
+    steps = reshaped(padded(x, dim, -start, length * step, 0), with_extent(x.shape, dim, length, step))
+    return reshaped(window(steps, dim + 1, 0, 1), with_extent(x.shape, dim, length))
+
+
+def padded(x: Tensor, dim: int, before: Size, length: Size, fill: Value, step: Size = 1) -> Tensor:
+    """The reverse of `window`: `x` at `before` in a dim of this length, its elements `step` apart."""
+    if as_index(step) is not ONE:
+        steps = padded(reshaped(x, with_extent(x.shape, dim, x.shape[dim], 1)), dim + 1, 0, step, fill)
+        x = reshaped(steps, with_extent(x.shape, dim, x.shape[dim] * step))
+    widths = with_extent([ZERO] * x.rank, dim, before)
+    return replace(primitives.pad(x, widths, widths, as_scalar(fill, x.dtype)), shape=with_extent(x.shape, dim, length))
+
+
+def _wrapped(position: Size | None, extent: Scalar) -> Scalar:
+    """A Python index, counted from the front and clipped to the extent."""
+    at = as_index(0 if position is None else position)
+    return arithmetic.apply("where", index.less(at, 0), index.maximum(at + extent, ZERO), index.minimum(at, extent))
+
+
+@imports(aten.view, aten._unsafe_view, aten.squeeze, aten.unsqueeze, aten.alias, aten.detach)
+def view(out: Result, x: Tensor, *_: object) -> Tensor:
+    return reshaped(x, out.shape)
+
+
+@imports(aten.expand)
+def expand(out: Result, x: Tensor, *_: object, implicit: bool = False) -> Tensor:
+    return stretch(x, out.shape)
+
+
+@imports(aten.permute)
+def permute(out: Result, x: Tensor, dims: Sequence[int]) -> Tensor:
+    return primitives.permute(x, [axis(dim, x.rank) for dim in dims])
+
+
+@imports(aten.transpose, aten.t)
+def transpose(out: Result, x: Tensor, first: int = 0, second: int = -1) -> Tensor:
+    first, second = axis(first, x.rank), axis(second, x.rank)
+    return primitives.permute(x, [{first: second, second: first}.get(dim, dim) for dim in range(x.rank)])
+
+
+@imports(aten.slice)
+def slice_(out: Result, x: Tensor, dim: int = 0, start: Size | None = None, _: object = None, step: Size = 1) -> Tensor:
+    dim = axis(dim, x.rank)
+    return window(x, dim, _wrapped(start, x.shape[dim]), out.shape[dim], step)
+
+
+@imports(aten.select)
+def select(out: Result, x: Tensor, dim: int, position: Size) -> Tensor:
+    dim = axis(dim, x.rank)
+    return reshaped(window(x, dim, _wrapped(position, x.shape[dim]), 1), out.shape)
+
+
+@imports(aten.split, aten.split_with_sizes)
+def split(outs: Sequence[Result], x: Tensor, _: object, dim: int = 0) -> list[Tensor]:
+    dim = axis(dim, x.rank)
+    lengths = [out.shape[dim] for out in outs]
+    return [window(x, dim, start, length) for start, length in zip(itertools.accumulate([ZERO, *lengths]), lengths)]
+
+
+@imports(aten.unbind)
+def unbind(outs: Sequence[Result], x: Tensor, dim: int = 0) -> list[Tensor]:
+    return [select(out, x, dim, position) for position, out in enumerate(outs)]
+
+
+@imports(aten.cat)
+def cat(out: Result, parts: Sequence[Tensor], dim: int = 0) -> Tensor:
+    kept = [primitives.cast(part, out.dtype) for part in parts if ZERO not in part.shape]
+    if len(kept) < 2:
+        return kept[0] if kept else filled(out.shape, 0, out.dtype)
+    return replace(primitives.cat(kept, axis(dim, out.rank)), shape=out.shape)
+
+
+@imports(aten.constant_pad_nd)
+def pad(out: Result, x: Tensor, widths: Sequence[Size], value: Value = 0) -> Tensor:
+    before = [ZERO] * (x.rank - len(widths) // 2) + [as_index(width) for width in reversed(widths[::2])]
+    return replace(primitives.pad(x, before, before, as_scalar(value, x.dtype)), shape=out.shape)
+
+
+@imports(aten.slice_scatter)
+def slice_scatter(
+    out: Result, x: Tensor, part: Tensor, dim: int = 0, start: Size | None = None, _: object = None, step: Size = 1
+) -> Tensor:
+    dim = axis(dim, x.rank)
+    part, place = primitives.cast(part, x.dtype), (dim, _wrapped(start, x.shape[dim]), x.shape[dim])
+    if part.shape == x.shape:
+        return part
+    if isinstance(x, Full):
+        return padded(part, *place, x.scalars[0], step)
+    inside = padded(filled(part.shape, True, DataType.Bool), *place, False, step)
+    return op("where", inside, padded(part, *place, 0, step), x)
+
+
+@imports(aten.select_scatter)
+def select_scatter(out: Result, x: Tensor, part: Tensor, dim: int, position: Size) -> Tensor:
+    dim = axis(dim, x.rank)
+    return slice_scatter(out, x, reshaped(part, with_extent(x.shape, dim, 1)), dim, position)
+
+
+@imports(aten.repeat)
+def repeat(out: Result, x: Tensor, repeats: Sequence[Size]) -> Tensor:
+    x = reshaped(x, [ONE] * (out.rank - x.rank) + list(x.shape))
+    tiles = [extent for pair in zip(map(as_index, repeats), x.shape, strict=True) for extent in pair]
+    return reshaped(primitives.broadcast(x, tiles, range(1, 2 * x.rank, 2)), out.shape)
+
+
+@imports(aten.flip)
+def flip(out: Result, x: Tensor, dims: Sequence[int]) -> Tensor:
+    for dim in (axis(each, x.rank) for each in dims if x.rank):
+        x = primitives.gather(x, op("sub", x.shape[dim] - 1, positions_along(x.shape, dim)), dim)
+    return x

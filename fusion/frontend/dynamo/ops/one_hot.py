@@ -1,0 +1,56 @@
+"""One-hot masks, which the gradient of a classification loss is made of. They need no memory, and their sums no loop."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from fusion.frontend.dynamo.ops.table import filled, op, positions_along, reshaped, stretch, with_ones
+from fusion.ir import DataType, Tensor, index, primitives
+from fusion.ir.scalar import ONE, TRUE
+from fusion.ir.tensor import Broadcast, Full, Pointwise, Shape
+
+MAX_VALUES = 32
+"""How far back from a sum to look for the mask."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class OneHot(Pointwise):
+    """A comparison that holds at exactly one index of `dim`."""
+
+    dim: int = 0
+
+
+def one_hot(positions: Tensor, shape: Shape, dim: int) -> Tensor:
+    """`positions` has the extent 1 along `dim`. Looking each one up in an iota checks that it is in range."""
+    checked = primitives.gather(positions_along(shape, dim), positions, dim)
+    return OneHot((positions_along(shape, dim), stretch(checked, shape)), shape, DataType.Bool, "eq", dim=dim)
+
+
+def sum_of_one_hot(x: Tensor, dims: list[int]) -> Tensor | None:
+    """The sum, if `x` varies along its one dim only through a one-hot mask: the hot value, and all the cold ones."""
+    dim = dims[0]
+    if len(dims) > 1 or x.dtype is DataType.Bool or index.less(1, x.shape[dim]) is not TRUE:
+        return None
+    thin, masks = with_ones(x.shape, dims), set()
+    budget = iter(range(2 * MAX_VALUES))
+
+    def at(value: Tensor, hot: bool) -> Tensor:
+        next(budget)
+        match value:
+            case OneHot() if value.dim == dim:
+                masks.add(value)
+                return filled(thin, hot, DataType.Bool)
+            case Pointwise():
+                operands = [at(each, hot) if isinstance(each, Tensor) else each for each in value.operands]
+                return replace(value, operands=tuple(operands), shape=thin)
+            case Full():
+                return replace(value, shape=thin)
+            case Broadcast() if dim not in value.dims or value.source.shape[value.dims.index(dim)] is ONE:
+                return replace(value, shape=thin)
+        raise StopIteration
+
+    try:
+        total = op("add", at(x, hot=True), op("mul", at(x, hot=False), x.shape[dim] - 1))
+    except StopIteration:
+        return None
+    return reshaped(total, x.shape[:dim] + x.shape[dim + 1 :]) if len(masks) == 1 else None

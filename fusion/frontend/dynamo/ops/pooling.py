@@ -1,0 +1,212 @@
+"""Pooling, as a formula over shifted and strided views: one for each place in the window."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from fusion.frontend.dynamo.ops.movement import padded, window
+from fusion.frontend.dynamo.ops.table import (
+    Result,
+    Size,
+    Unsupported,
+    Value,
+    aten,
+    imports,
+    op,
+    reshaped,
+    rounded,
+    stretch,
+    widened,
+)
+from fusion.ir import DataType, Kind, Tensor, primitives
+from fusion.ir.ops import lowest
+from fusion.ir.scalar import as_index
+from fusion.ir.tensor import Shape
+
+MAX_PLACES = 64
+"""The largest window to write out."""
+
+Place: TypeAlias = tuple[int, ...]
+
+
+class _Side(NamedTuple):
+    """How windows lie along one dim, which is counted from the end."""
+
+    dim: int
+    size: int
+    stride: int
+    padding: int
+    dilation: int
+
+    def start(self, place: int) -> int:
+        return place * self.dilation - self.padding
+
+
+@dataclass(frozen=True)
+class _Windows:
+    sides: Sequence[_Side]
+    whole: Shape
+    pooled: Shape
+
+    @staticmethod
+    def of(dims: int, whole: Shape, pooled: Shape, *lists: Sequence[Size]) -> _Windows:
+        """`lists` are the op's sizes, strides, paddings and dilations."""
+        if not all(isinstance(each, int) for numbers in lists for each in numbers):
+            raise Unsupported("its window changes from call to call")
+        per_dim = (list(numbers or lists[0]) * (dims // len(numbers or lists[0])) for numbers in lists)
+        return _Windows(list(map(_Side, range(-dims, 0), *per_dim)), whole, pooled)  # type: ignore[arg-type]
+
+    @property
+    def places(self) -> Iterator[Place]:
+        if (count := math.prod(side.size for side in self.sides)) > MAX_PLACES:
+            raise Unsupported(f"its window has {count} elements, and kernels write out at most {MAX_PLACES}")
+        return itertools.product(*(range(side.size) for side in self.sides))
+
+    @property
+    def are_tiles(self) -> bool:
+        return all(
+            (side.stride, side.padding) == (side.size, 0) and self.pooled[side.dim] * side.size is self.whole[side.dim]
+            for side in self.sides
+        )
+
+    @property
+    def tiled(self) -> Shape:
+        """The whole shape, with each pooled dim cut into windows."""
+        cut = (extent for side in self.sides for extent in (self.pooled[side.dim], as_index(side.size)))
+        return (*self.whole[: -len(self.sides)], *cut)
+
+    @property
+    def inside_tiles(self) -> range:
+        return range(len(self.whole) - len(self.sides) + 1, len(self.tiled), 2)
+
+    def take(self, x: Tensor, place: Place, fill: Value) -> Tensor:
+        """The element at one place of each window."""
+        for side, at in zip(self.sides, place, strict=True):
+            dim, length = x.rank + side.dim, self.pooled[side.dim]
+            x = window(padded(x, dim, -side.start(at), length * side.stride, fill), dim, 0, length, side.stride)
+        return x
+
+    def put(self, x: Tensor, place: Place) -> Tensor:
+        """The reverse of `take`, with zeros between."""
+        for side, at in zip(self.sides, place, strict=True):
+            x = padded(x, x.rank + side.dim, side.start(at), self.whole[side.dim], 0, side.stride)
+        return x
+
+    def positions(self, place: Place) -> Tensor:
+        """Where in its plane each element that `take` gives is, or -1 in the padding."""
+        plane = self.whole[-len(self.sides) :]
+        return stretch(self.take(reshaped(primitives.iota(math.prod(plane)), plane), place, -1), self.pooled)  # type: ignore[arg-type]
+
+    def divisor(self, dtype: DataType, counts_padding: bool, override: int | None) -> Value:
+        if override or self.are_tiles:
+            return override or math.prod(side.size for side in self.sides)
+        counts = []
+        for side in self.sides:
+            margin = side.padding * counts_padding
+            starts = op("sub", op("mul", primitives.iota(self.pooled[side.dim]), side.stride), side.padding)
+            ends = op("minimum", op("add", starts, side.size), self.whole[side.dim] + margin)
+            count = primitives.cast(op("sub", ends, op("maximum", starts, -margin)), dtype)
+            counts.append(primitives.broadcast(count, self.pooled, [len(self.pooled) + side.dim]))
+        return _joined("mul", counts)
+
+
+def _joined(name: str, values: Iterable[Tensor]) -> Tensor:
+    return functools.reduce(functools.partial(op, name), values)
+
+
+def _max_pool(
+    dims: int,
+    outs: Sequence[Result],
+    x: Tensor,
+    size: Sequence[Size],
+    stride: Sequence[Size] = (),
+    padding: Sequence[Size] = (0,),
+    dilation: Sequence[Size] = (1,),
+    ceil_mode: bool = False,
+) -> list[Tensor]:
+    """As in eager, the first of equal maxima wins, and the last NaN."""
+    windows = _Windows.of(dims, x.shape, outs[0].shape, size, stride, padding, dilation)
+    candidates = ((widened(windows.take(x, at, lowest(x.dtype))), windows.positions(at)) for at in windows.places)
+    best, where = next(candidates)
+    for value, position in candidates:
+        wins = op("logical_or", op("gt", value, best), op("lt", where, 0))
+        if x.dtype.kind is Kind.FLOAT:
+            wins = op("logical_or", wins, op("isnan", value))
+        best, where = op("maximum", best, value), op("where", wins, position, where)
+    return [rounded(best, x.dtype), where]
+
+
+def _max_pool_backward(
+    dims: int,
+    out: Result,
+    gradient: Tensor,
+    x: Tensor,
+    size: Sequence[Size],
+    stride: Sequence[Size],
+    padding: Sequence[Size],
+    dilation: Sequence[Size],
+    ceil_mode: bool,
+    chosen: Tensor,
+) -> Tensor:
+    windows = _Windows.of(dims, x.shape, gradient.shape, size, stride, padding, dilation)
+    shares = ((op("where", op("eq", chosen, windows.positions(at)), widened(gradient), 0), at) for at in windows.places)
+    return rounded(_joined("add", itertools.starmap(windows.put, shares)), out.dtype)
+
+
+def _average_pool(
+    dims: int,
+    out: Result,
+    x: Tensor,
+    size: Sequence[Size],
+    stride: Sequence[Size] = (),
+    padding: Sequence[Size] = (0,),
+    ceil_mode: bool = False,
+    counts_padding: bool = True,
+    divisor: int | None = None,
+) -> Tensor:
+    windows, x = _Windows.of(dims, x.shape, out.shape, size, stride, padding, (1,)), widened(x)
+    if windows.are_tiles and math.prod(side.size for side in windows.sides) > MAX_PLACES:
+        total = primitives.reduce("sum", reshaped(x, windows.tiled), windows.inside_tiles)
+    else:
+        total = _joined("add", (windows.take(x, place, 0) for place in windows.places))
+    return rounded(op("div", total, windows.divisor(x.dtype, counts_padding, divisor)), out.dtype)
+
+
+def _average_pool_backward(
+    dims: int,
+    out: Result,
+    gradient: Tensor,
+    x: Tensor,
+    size: Sequence[Size],
+    stride: Sequence[Size],
+    padding: Sequence[Size],
+    ceil_mode: bool,
+    counts_padding: bool,
+    divisor: int | None,
+) -> Tensor:
+    windows, gradient = _Windows.of(dims, x.shape, gradient.shape, size, stride, padding, (1,)), widened(gradient)
+    share = op("div", gradient, windows.divisor(gradient.dtype, counts_padding, divisor))
+    if not windows.are_tiles:
+        return rounded(_joined("add", (windows.put(share, place) for place in windows.places)), out.dtype)
+    kept = [dim for dim in range(len(windows.tiled)) if dim not in windows.inside_tiles]
+    return rounded(reshaped(primitives.broadcast(share, windows.tiled, kept), out.shape), out.dtype)
+
+
+for _dims in (2, 3):
+    imports(getattr(aten, f"max_pool{_dims}d_with_indices"))(functools.partial(_max_pool, _dims))
+    imports(getattr(aten, f"max_pool{_dims}d_with_indices_backward"))(functools.partial(_max_pool_backward, _dims))
+    imports(getattr(aten, f"avg_pool{_dims}d"))(functools.partial(_average_pool, _dims))
+    imports(getattr(aten, f"avg_pool{_dims}d_backward"))(functools.partial(_average_pool_backward, _dims))
+
+
+@imports(aten._adaptive_avg_pool2d_backward)
+def adaptive_pool_backward(out: Result, gradient: Tensor, x: Tensor) -> Tensor:
+    sizes = [x.shape[dim] // gradient.shape[dim] for dim in (-2, -1)]
+    if not all(size.is_constant and size * gradient.shape[dim] is x.shape[dim] for dim, size in enumerate(sizes, -2)):
+        raise Unsupported("its windows are not all of one constant size")
+    return _average_pool_backward(2, out, gradient, x, [size.value for size in sizes], (), (0,), False, True, None)

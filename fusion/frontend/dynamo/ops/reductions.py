@@ -1,0 +1,157 @@
+"""Reductions and scans."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TypeAlias
+
+from fusion.frontend.dynamo.ops.elementwise import operand
+from fusion.frontend.dynamo.ops.one_hot import sum_of_one_hot
+from fusion.frontend.dynamo.ops.table import (
+    Result,
+    Value,
+    as_scalar,
+    aten,
+    axis,
+    imports,
+    op,
+    positions_along,
+    reshaped,
+    rounded,
+    widened,
+)
+from fusion.ir import DataType, Kind, Scalar, Tensor, arithmetic, index, primitives
+from fusion.ir.ops import highest
+
+Dims: TypeAlias = Sequence[int] | int | None
+
+
+def _dims(x: Tensor, dims: Dims) -> list[int]:
+    """No dims at all means every one."""
+    listed = [dims] if isinstance(dims, int) else dims or range(x.rank)
+    return sorted(axis(dim, x.rank) for dim in listed) if x.rank else []
+
+
+def _reduce(name: str, x: Tensor, dims: list[int]) -> Tensor:
+    if not dims:
+        return x
+    return (sum_of_one_hot(x, dims) if name == "sum" else None) or primitives.reduce(name, x, dims)
+
+
+def _finish(out: Result, x: Tensor) -> Tensor:
+    return rounded(reshaped(x, out.shape), out.dtype)
+
+
+def _spread(total: Tensor, x: Tensor, dims: list[int]) -> Tensor:
+    return primitives.broadcast(total, x.shape, [dim for dim in range(x.rank) if dim not in dims])
+
+
+def _count(x: Tensor, dims: list[int]) -> Scalar:
+    return index.product(x.shape[dim] for dim in dims)
+
+
+def _in_type(x: Tensor, dtype: DataType) -> Tensor:
+    return widened(rounded(x, dtype) if not dtype.is_narrow else primitives.cast(x, dtype))
+
+
+def _plain(name: str, out: Result, x: Tensor, dims: Dims = None, keepdim: bool = False, dtype: object = None) -> Tensor:
+    return _finish(out, _reduce(name, _in_type(x, out.dtype), _dims(x, dims)))
+
+
+for _op, _name in ((aten.sum, "sum"), (aten.prod, "prod"), (aten.amax, "max"), (aten.amin, "min")):
+    imports(_op)(functools.partial(_plain, _name))
+
+
+def _truth(name: str, out: Result, x: Tensor, dims: Dims = None, keepdim: bool = False) -> Tensor:
+    """Here an empty list of dims does mean none."""
+    return _finish(out, _reduce(name, primitives.cast(x, DataType.Bool), [] if dims in ([], ()) else _dims(x, dims)))
+
+
+imports(aten.any)(functools.partial(_truth, "max"))
+imports(aten.all)(functools.partial(_truth, "min"))
+
+
+def _mean(x: Tensor, dims: list[int]) -> Tensor:
+    return op("div", _reduce("sum", x, dims), _count(x, dims))
+
+
+@imports(aten.mean)
+def mean(out: Result, x: Tensor, dims: Dims = None, keepdim: bool = False, dtype: object = None) -> Tensor:
+    return _finish(out, _mean(_in_type(x, out.dtype), _dims(x, dims)))
+
+
+@imports(aten.var_mean)
+def variance_and_mean(
+    outs: Sequence[Result], x: Tensor, dims: Dims = None, *, correction: Value | None = None, keepdim: bool = False
+) -> list[Tensor]:
+    x, dims = widened(x), _dims(x, dims)
+    centre = _mean(x, dims)
+    distance = op("sub", x, _spread(centre, x, dims))
+    count, lost = (
+        as_scalar(each, DataType.Double) for each in (_count(x, dims), 1 if correction is None else correction)
+    )
+    freedom = arithmetic.apply("maximum", arithmetic.apply("sub", count, lost), as_scalar(0, DataType.Double))
+    variance = op("div", _reduce("sum", op("mul", distance, distance), dims), freedom)
+    return [_finish(out, each) for out, each in zip(outs, (variance, centre), strict=False)]
+
+
+@imports(aten.var)
+def variance(out: Result, x: Tensor, dims: Dims = None, *, correction: Value | None = None, **_: bool) -> Tensor:
+    return variance_and_mean([out], x, dims, correction=correction)[0]
+
+
+@imports(aten.linalg_vector_norm)
+def vector_norm(
+    out: Result, x: Tensor, order: float = 2, dims: Dims = None, keepdim: bool = False, dtype: object = None
+) -> Tensor:
+    x, dims = _in_type(x, out.dtype), _dims(x, dims)
+    if math.isinf(order):
+        return _finish(out, _reduce("max" if order > 0 else "min", op("abs", x), dims))
+    if order == 0:
+        return _finish(out, _reduce("sum", primitives.cast(op("ne", x, 0), x.dtype), dims))
+    powers = op("pow", x if order == 2 else op("abs", x), order)
+    return _finish(out, op("pow", _reduce("sum", powers, dims), 1 / order))
+
+
+def _extreme_and_position(name: str, x: Tensor, dim: int | None) -> tuple[Tensor, Tensor]:
+    """The first of several extremes wins, and NaN is the most extreme."""
+    x, dim = (reshaped(x, [x.numel]), 0) if dim is None or not x.rank else (x, axis(dim, x.rank))
+    x = widened(x)
+    extreme = _reduce(name, x, [dim])
+    is_extreme = op("eq", x, _spread(extreme, x, [dim]))
+    if x.dtype.kind is Kind.FLOAT:
+        is_extreme = op("logical_or", is_extreme, op("isnan", x))
+    return extreme, _reduce("min", op("where", is_extreme, positions_along(x.shape, dim), highest(DataType.Int)), [dim])
+
+
+def _position(name: str, out: Result, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    return _finish(out, _extreme_and_position(name, x, dim)[1])
+
+
+def _extreme(
+    name: str, out: Result | Sequence[Result], x: Tensor, other: Tensor | int | None = None, keepdim: bool = False
+) -> Tensor | list[Tensor]:
+    """`max` and `min` are three ops each: of everything, of two tensors, and along a dim."""
+    if isinstance(out, Result) and isinstance(other, Tensor):
+        return rounded(op(f"{name}imum", *(operand(out, each, out.dtype) for each in (x, other))), out.dtype)
+    if isinstance(out, Result):
+        return _plain(name, out, x)
+    assert isinstance(other, int)
+    return list(map(_finish, out, _extreme_and_position(name, x, other)))
+
+
+for _name in ("max", "min"):
+    imports(getattr(aten, _name))(functools.partial(_extreme, _name))
+    imports(getattr(aten, f"arg{_name}"))(functools.partial(_position, _name))
+
+
+def _scan(name: str, out: Result, x: Tensor, dim: int, dtype: object = None) -> Tensor:
+    x = _in_type(x, out.dtype)
+    return rounded(replace(primitives.scan(name, x, axis(dim, x.rank)), shape=out.shape) if x.rank else x, out.dtype)
+
+
+imports(aten.cumsum)(functools.partial(_scan, "sum"))
+imports(aten.cumprod)(functools.partial(_scan, "prod"))

@@ -1,0 +1,106 @@
+"""The table of ATen ops that have a form in the IR, and what all its rows need."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar
+
+import torch
+
+from fusion.ir import DataType, Scalar, Tensor, arithmetic, primitives
+from fusion.ir.scalar import ONE, as_index, constant
+from fusion.ir.tensor import Pointwise, Shape
+
+aten: Any = torch.ops.aten
+prims: Any = torch.ops.prims
+
+Size: TypeAlias = Scalar | int
+Value: TypeAlias = Tensor | Scalar | bool | int | float
+Row = TypeVar("Row", bound=Callable[..., Any])
+
+
+class Unsupported(Exception):
+    """Why ATen must run an op."""
+
+
+@dataclass(frozen=True)
+class Result:
+    """What torch says that an op returns."""
+
+    shape: Shape
+    dtype: DataType
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+
+TABLE: dict[Any, Callable[..., Any]] = {}
+"""For each op, a function of its `Result`, or list of them, and then its own arguments. It serves all overloads."""
+
+
+def imports(*ops: Any) -> Callable[[Row], Row]:
+    def register(row: Row) -> Row:
+        TABLE.update(dict.fromkeys(ops, row))
+        return row
+
+    return register
+
+
+def as_scalar(value: Value, dtype: DataType) -> Scalar:
+    assert not isinstance(value, Tensor)
+    return arithmetic.cast(value, dtype) if isinstance(value, Scalar) else constant(value, dtype)
+
+
+def filled(shape: Sequence[Scalar], value: Value, dtype: DataType) -> Tensor:
+    if isinstance(value, Tensor):
+        return stretch(primitives.cast(value, dtype), shape)
+    return primitives.full(shape, as_scalar(value, dtype))
+
+
+def stretch(x: Tensor, shape: Sequence[Scalar]) -> Tensor:
+    """Broadcasts as torch does, aligning the last dims."""
+    return x if x.shape == tuple(shape) else primitives.broadcast(x, shape, range(len(shape) - x.rank, len(shape)))
+
+
+def reshaped(x: Tensor, shape: Sequence[Size]) -> Tensor:
+    extents = tuple(map(as_index, shape))
+    return x if x.shape == extents else primitives.reshape(x, extents)
+
+
+def with_extent(shape: Sequence[Scalar], dim: int, *extents: Size) -> Shape:
+    """The shape, with these extents in the place of one."""
+    return (*shape[:dim], *map(as_index, extents), *shape[dim + 1 :])
+
+
+def with_ones(shape: Sequence[Scalar], dims: Iterable[int]) -> Shape:
+    ones = set(dims)
+    return tuple(ONE if dim in ones else extent for dim, extent in enumerate(shape))
+
+
+def axis(dim: int, rank: int) -> int:
+    return dim % max(rank, 1)
+
+
+def positions_along(shape: Sequence[Scalar], dim: int) -> Tensor:
+    """Each element's index in one dim."""
+    return primitives.broadcast(primitives.iota(shape[dim]), shape, [dim])
+
+
+def op(name: str, *operands: Value) -> Tensor:
+    """A row of the op table on tensors of one shape. Numbers take the type of the last tensor."""
+    dtype = next(each.dtype for each in reversed(operands) if isinstance(each, Tensor))
+    return primitives.pointwise(name, *(x if isinstance(x, Tensor) else as_scalar(x, dtype) for x in operands))
+
+
+def widened(x: Tensor) -> Tensor:
+    """`x` in the type that torch computes with it in."""
+    return rounded(x, x.dtype.compute_type)
+
+
+def rounded(x: Tensor, dtype: DataType) -> Tensor:
+    """A cast that the program did not ask for. Between narrow and wide floats, `skip_roundings` may drop it."""
+    if x.dtype is dtype or x.dtype.compute_type is not dtype.compute_type:
+        return primitives.cast(x, dtype)
+    return Pointwise((x,), x.shape, dtype, "cast", approximate=True)

@@ -1,0 +1,40 @@
+"""The `mode` and `options` of `torch.compile`."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from fusion.runtime import checked_backend
+
+_USES_CUDA_GRAPHS = {
+    "default": False,
+    "reduce-overhead": True,
+    "max-autotune": True,
+    "max-autotune-no-cudagraphs": False,
+}
+"""There is no autotuning, so a mode only says this."""
+
+
+@dataclass(frozen=True)
+class Options:
+    backend: str | None = None
+    cuda_graphs: bool = False
+    strict: bool = False
+    """Whether a kernel that fails to build is an error. Otherwise ATen runs in its place, after a warning."""
+
+    @staticmethod
+    def parse(mode: str | None, options: Mapping[str, object] | None) -> Options:
+        if (mode := mode or "default") not in _USES_CUDA_GRAPHS:
+            raise RuntimeError(f"there is no mode {mode!r}; the choices are {', '.join(_USES_CUDA_GRAPHS)}")
+        given = {"cuda_graphs": _USES_CUDA_GRAPHS[mode], **(options or {})}
+        known = [field.name for field in dataclasses.fields(Options)]
+        for name, value in given.items():
+            if name not in known:
+                raise RuntimeError(f"there is no option {name!r}; the choices are {', '.join(known)}")
+            if name != "backend" and not isinstance(value, bool):
+                raise TypeError(f"the option {name!r} must be True or False, but is {value!r}")
+        parsed = Options(**given)  # type: ignore[arg-type]
+        checked_backend(parsed.backend)
+        return parsed

@@ -1,0 +1,99 @@
+"""Pads the sizes of matrix products that keep tensor cores from reading their operands in whole vectors.
+
+The padding and the slice that drops it again are ordinary ops, which fuse into the kernels on either side.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from fusion.frontend.dynamo.nodes import example, first
+from fusion.frontend.dynamo.ops.table import aten
+from fusion.ir.layout import VECTOR_BYTES
+
+PADDED_BYTES = 128
+"""What a padded row is a multiple of: a whole cache line."""
+LOST_PER_OPERATION = 100
+"""A misaligned product runs several times slower. Memory moves one byte in the time that it loses on this many FLOPs."""
+LAUNCH_BYTES = 16 << 20
+"""What memory could move in the time of the extra launches."""
+
+
+def pad_matmuls(graph: Graph) -> None:
+    padder = _Padder(graph)
+    for node in list(graph.nodes):
+        if node.target in (aten.mm.default, aten.addmm.default, aten.bmm.default) and any(widths := _widths(node)):
+            padder.rewrite(node, *widths)
+
+
+def _widths(node: Node) -> tuple[int, int, int]:
+    """What to add to M, N and K."""
+    a, b = (example(each) for each in node.args[-2:])  # type: ignore[arg-type]
+    on_tensor_cores = a.dtype in (torch.bfloat16, torch.float16) or (a.dtype is torch.float32 and _allows_tf32())
+    sizes = a.shape[-2], b.shape[-1], a.shape[-1]
+    m, n, k = typical = [_typical(size) for size in sizes]
+    # Only a dim that is contiguous in an operand, or in the result, decides where rows start.
+    by_columns = [_typical(each.stride(-1)) != 1 for each in (a, b)]
+    starts_rows = by_columns[0], True, not by_columns[0] or by_columns[1]
+    misaligned = [
+        isinstance(size, int) and size > 1 and matters and size * a.itemsize % VECTOR_BYTES != 0
+        for size, matters in zip(sizes, starts_rows, strict=True)
+    ]
+    copied = sum(
+        2 * typical[i] * typical[j] * a.itemsize for i, j in ((0, 1), (0, 2), (1, 2)) if misaligned[i] or misaligned[j]
+    )
+    batch = _typical(a.shape[0]) if a.dim() == 3 else 1
+    pays = on_tensor_cores and batch * (2 * m * n * k / LOST_PER_OPERATION - copied) > LAUNCH_BYTES
+    dm, dn, dk = (-size % (PADDED_BYTES // a.itemsize) * (pays and bad) for size, bad in zip(typical, misaligned))
+    return dm, dn, dk
+
+
+def _allows_tf32() -> bool:
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+
+def _typical(size: torch.SymInt | int) -> int:
+    return size if isinstance(size, int) else int(size.node.hint or 0)
+
+
+class _Padder:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.padded = functools.cache(self._padded)
+
+    def rewrite(self, node: Node, m: int, n: int, k: int) -> None:
+        *bias, a, b = node.args
+        with self.graph.inserting_before(node):
+            for each in bias:
+                shape = (1, 1, *example(each).shape)  # type: ignore[arg-type]
+                bias = [self.padded(each, m * (_typical(shape[-2]) != 1), n * (_typical(shape[-1]) != 1))]
+            result = self.call(node.target, *bias, self.padded(a, m, k), self.padded(b, k, n), **node.kwargs)
+            for dim, width in ((-2, m), (-1, n)):
+                result = self.call(aten.slice.Tensor, result, dim, 0, -width) if width else result
+            if m or n:  # Those who see the result must see eager's strides.
+                result = self.call(aten.clone.default, result, memory_format=torch.contiguous_format)
+        node.replace_all_uses_with(result)
+        self.graph.erase_node(node)
+
+    def _padded(self, x: Node, rows: int, columns: int) -> Node:
+        """A matrix and its transpose share one padded copy, which is laid out as the matrix is."""
+        if not (rows or columns):
+            return x
+        value = example(x)
+        if x.target is aten.t.default and value.dim() == 2:
+            return self.call(aten.t.default, self.padded(first(x), columns, rows))
+        if value.dim() > 1 and _typical(value.stride(-2)) == 1 != _typical(value.stride(-1)):
+            turned = self.call(aten.transpose.int, x, -2, -1)
+            return self.call(aten.transpose.int, self.padded(turned, columns, rows), -2, -1)
+        return self.call(aten.constant_pad_nd.default, x, [0, columns, 0, rows][: 2 * value.dim()])
+
+    def call(self, target: Any, *arguments: Any, **options: Any) -> Node:
+        node = self.graph.call_function(target, arguments, options)
+        values = [example(each) if isinstance(each, Node) else each for each in arguments]
+        with values[0].fake_mode:
+            node.meta["val"] = target(*values, **options)
+        return node

@@ -1,0 +1,76 @@
+"""Cuts the work of each slot out as a graph of its own. Those of repeated layers come out equal."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, replace
+
+from fusion.frontend.dynamo.importer import Imported
+from fusion.frontend.dynamo.placement import Placement
+from fusion.ir import Graph, Output, Scalar, Tensor, primitives
+from fusion.ir.arithmetic import symbols
+from fusion.ir.generator import GENERATOR, with_generator
+from fusion.ir.graph import topological
+from fusion.ir.tensor import Input, Operand, Random
+
+
+@dataclass(frozen=True)
+class Region:
+    slot: int
+    graph: Graph
+    arguments: tuple[Operand, ...]
+    """What each input of the graph stands for."""
+    results: dict[Tensor, tuple[int, ...] | None]
+    """What each output stands for, with its memory order. That is None for one written into an input."""
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for regions that can run each other's kernels."""
+        numbers: dict[Operand, int] = {x: number for number, x in enumerate(self.graph.nodes)}
+
+        def describe(x: Tensor) -> Hashable:
+            fields = (getattr(x, field.name) for field in dataclasses.fields(x)[1:])
+            return type(x), tuple(numbers.get(each, each) for each in x.operands), *fields
+
+        outputs = tuple((numbers[output.value], output.target) for output in self.graph.outputs)
+        return tuple(numbers.get(x, x) for x in self.graph.inputs), tuple(map(describe, self.graph.nodes)), outputs
+
+
+def find_regions(imported: Imported) -> Iterator[Region]:
+    placement = Placement(imported)
+    orders = {value: imported.order(node) for node, value in imported.stored.items()}
+    for root, reads in placement.reads.items():
+        for x in reads:
+            if x not in orders and x in placement.reads and placement.slots[x] != placement.slots[root]:
+                orders[x] = placement.layouts.order(x)
+    for slot, roots in sorted(placement.roots.items()):
+        results = {
+            x: None if x in placement.writes else orders[x] for x in roots if x in orders or x in placement.writes
+        }
+        reads = dict.fromkeys(x for root in roots for x in placement.reads[root] if x not in GENERATOR)
+        reads.update(dict.fromkeys(placement.writes[x] for x in results if x in placement.writes))
+        own = set(roots)
+        yield _cut_out(slot, [x for x in reads if x not in own], results, placement.writes)
+
+
+def _cut_out(
+    slot: int, reads: list[Tensor], results: dict[Tensor, tuple[int, ...] | None], writes: dict[Tensor, Input]
+) -> Region:
+    new: dict[Operand, Operand] = {x: Input((), x.shape, x.dtype, tuple(range(x.rank))) for x in reads}
+    numbers: dict[Scalar, None] = dict.fromkeys(found for x in reads for extent in x.shape for found in symbols(extent))
+    draws = itertools.count()
+    for x in list(topological(results, new)):
+        if x not in new and x not in GENERATOR:
+            changes = {"draw": next(draws)} if isinstance(x, Random) else {}
+            new[x] = replace(x, operands=tuple(new.get(each, each) for each in x.operands), **changes)
+            numbers.update(dict.fromkeys(found for each in (*x.shape, *x.scalars) for found in symbols(each)))
+    position = {x: number for number, x in enumerate(reads)}
+    outputs = (
+        Output(new[x], position[writes[x]]) if order is None else Output(primitives.copy(new[x], order))  # type: ignore[arg-type]
+        for x, order in results.items()
+    )
+    arguments = (*reads, *(x for x in numbers if x not in GENERATOR))
+    graph = Graph(tuple(new.get(x, x) for x in arguments), tuple(outputs))
+    return Region(slot, with_generator(graph), arguments, results)

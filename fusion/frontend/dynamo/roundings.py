@@ -1,0 +1,36 @@
+"""Skips the rounding between fused narrow ops, where no other part of the program could tell."""
+
+from __future__ import annotations
+
+from fusion.ir import Graph, Tensor
+from fusion.ir.precision import decides
+from fusion.ir.tensor import Pointwise, Reduce, Scan
+
+
+def skip_roundings(graph: Graph) -> Graph:
+    """A value stays wide if one op uses it, and it leads to no decision.
+
+    So a value that is computed twice, as in both passes of training, still equals itself and its own maximum.
+    """
+    outputs = {output.value for output in graph.outputs}
+    compared: set[Tensor] = set()
+    for x in reversed(graph.nodes):
+        if x in compared or decides(x) or (isinstance(x, Reduce | Scan) and x.op in ("max", "min")):
+            compared.update(x.tensors)
+
+    def may_skip(x: Tensor) -> bool:
+        users = graph.users[x]
+        is_private = all(map(_is_implicit, users)) and len({each for user in users for each in graph.users[user]}) == 1
+        return _is_implicit(x) and x.dtype.is_narrow and is_private and x not in compared and x not in outputs
+
+    originals = iter(graph.nodes)
+
+    def rule(x: Tensor) -> Tensor:
+        original = next(originals)
+        return x.source.source if _is_implicit(original) and may_skip(original.source) else x
+
+    return graph.rewritten(rule)
+
+
+def _is_implicit(x: Tensor) -> bool:
+    return isinstance(x, Pointwise) and x.op == "cast" and x.approximate

@@ -1,0 +1,195 @@
+"""Generates the function that runs a graph: ATen calls and fused regions in turn, each tensor freed at its last use.
+
+The text holds only names that are made here, and numbers. All else reaches it through the function's globals.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import torch
+from torch.fx import Node
+
+from fusion.frontend.dynamo.importer import Imported
+from fusion.frontend.dynamo.internals import OpOverload
+from fusion.frontend.dynamo.nodes import example, first
+from fusion.frontend.dynamo.ops.table import aten
+from fusion.frontend.dynamo.regions import Region
+from fusion.ir import Scalar, Tensor, index
+from fusion.ir.tensor import Input, Operand
+
+Boxed: TypeAlias = Callable[[list[Any]], Any]
+"""Takes its arguments out of the list, so that it can free them."""
+
+_BINDINGS: dict[Any, Callable[..., Any]] = {
+    aten.mm.default: torch.mm,
+    aten.addmm.default: torch.addmm,
+    aten.bmm.default: torch.bmm,
+    aten.t.default: torch.t,
+    aten.transpose.int: torch.transpose,
+    aten.permute.default: torch.permute,
+    aten.unsqueeze.default: torch.unsqueeze,
+    aten.expand.default: torch.Tensor.expand,
+    aten.detach.default: torch.detach,
+    # A library may lay out its result otherwise than tracing foresaw.
+    aten.view.default: torch.reshape,
+    aten._unsafe_view.default: torch.reshape,
+}
+"""The commonest ops, as functions that take half the time that `torch.ops` does."""
+
+
+@dataclass(frozen=True)
+class _Line:
+    text: str
+    results: tuple[str, ...]
+    reads: tuple[str, ...]
+
+
+class Wrapper:
+    def __init__(self, imported: Imported, regions: Mapping[int, tuple[Region, Callable[..., Any]]]) -> None:
+        """`regions` has, for each slot with work in it, the region and the function that runs it."""
+        self._imported, self._sizes = imported, imported.sizes
+        self._globals: dict[str, Any] = {"math": math, "torch": torch}
+        self._constants: dict[int, str] = {}
+        self._names: dict[Node | Tensor, str] = {}
+        self._orders: dict[Tensor, tuple[int, ...] | None] = {}
+        self._numbers = itertools.count()
+        self._lines: list[_Line] = []
+        self._reads: list[str] = []
+
+        given = imported.graph.find_nodes(op="placeholder")
+        self._bind(given, "arguments", unpacks=True)
+        self._lines.append(_Line("arguments.clear()", (), ()))
+        for node in given:
+            self._define_sizes(node)
+        for slot, node in enumerate([*imported.calls, None]):
+            if slot in regions:
+                self._run_region(*regions[slot])
+            if node is not None:
+                self._run_call(node)
+        self._bind([], f"return {self._render(imported.graph.output_node().args[0])}")
+
+    @property
+    def lines(self) -> Iterator[str]:
+        last_use = {name: line for line in self._lines for name in (*line.results, *line.reads)}
+        for line in self._lines:
+            yield line.text
+            done = [name for name in dict.fromkeys((*line.results, *line.reads)) if last_use[name] is line]
+            if done and line is not self._lines[-1]:
+                yield f"del {', '.join(done)}"
+
+    def function(self) -> Boxed:
+        source = "\n    ".join(["def run(arguments):", *self.lines])
+        exec(compile(source, "<fusion graph>", "exec"), self._globals)
+        run: Boxed = self._globals.pop("run")
+        return run
+
+    def _bind(self, keys: list[Any], text: str, *, unpacks: bool = False) -> None:
+        """Adds a line, which reads the variables that have been rendered since the last one."""
+        names = tuple(f"v{next(self._numbers)}" for _ in keys)
+        self._names.update(zip(keys, names, strict=True))
+        target = f"[{', '.join(names)}] = " if unpacks else f"{names[0]} = " if names else ""
+        self._lines.append(_Line(target + text, names, tuple(self._reads)))
+        self._reads = []
+
+    def _constant(self, value: object, stem: str = "c") -> str:
+        if id(value) not in self._constants:
+            name = self._constants[id(value)] = f"{stem}_{len(self._constants)}"
+            self._globals[name] = value
+        return self._constants[id(value)]
+
+    def _define_sizes(self, node: Node) -> None:
+        for name, template in self._sizes.definitions.get(node, ()):
+            self._bind([], f"{name} = {template.format(self._use(node))}")
+
+    def _run_region(self, region: Region, run: Callable[..., Any]) -> None:
+        arguments = "".join(f"{self._operand(x)}, " for x in region.arguments)
+        device = self._constant(self._imported.device, "device")
+        self._bind(list(region.results), f"{self._constant(run, 'fused')}(({arguments}), {device})", unpacks=True)
+        self._orders.update(region.results)
+
+    def _run_call(self, node: Node) -> None:
+        self._bind([node], self._expression(node))
+        self._define_sizes(node)
+        # Taking the results apart at once lets each be freed by itself.
+        for user in node.users:
+            if user.target is operator.getitem:
+                self._run_call(user)
+
+    def _operand(self, x: Operand) -> str:
+        if isinstance(x, Scalar):
+            return self._render(source) if isinstance(source := self._sizes.arguments[x], Node) else source
+        return self._render(self._imported.inputs[x]) if isinstance(x, Input) else self._use(x)
+
+    def _use(self, key: Node | Tensor) -> str:
+        self._reads.append(self._names[key])
+        return self._names[key]
+
+    def _render(self, value: Any) -> str:
+        if isinstance(value, Node):
+            if value.op == "get_attr":
+                return self._constant(example(value))
+            if value not in self._names:
+                outer, self._reads = self._reads, []
+                self._bind([value], self._provide(value))
+                self._reads = outer
+            return self._use(value)
+        if isinstance(value, list | tuple):
+            items = "".join(f"{self._render(each)}, " for each in value)
+            return f"[{items[:-2]}]" if isinstance(value, list) else f"({items})"
+        if isinstance(value, dict):
+            return f"{{{', '.join(f'{self._render(key)}: {self._render(each)}' for key, each in value.items())}}}"
+        is_literal = value is None or type(value) in (bool, int) or (type(value) is float and math.isfinite(value))
+        return repr(value) if is_literal else self._constant(value)
+
+    def _provide(self, node: Node) -> str:
+        """Python for a node that only exists in ATen once it is asked for."""
+        if node in self._imported.stored:
+            return self._with_eager_strides(node, self._imported.stored[node])
+        if node.target is aten.copy_.default:
+            return self._render(first(node))
+        if isinstance(node.target, OpOverload) and not isinstance(value := example(node), torch.Tensor | list | tuple):
+            return str(self._sizes.text(value))
+        return self._expression(node)
+
+    def _expression(self, node: Node) -> str:
+        arguments = [self._render(each) for each in node.args]
+        if node.target is operator.getitem:
+            return f"{arguments[0]}[{arguments[1]}]"
+        if node.kwargs:
+            arguments.append(
+                f"**{self._render(node.kwargs) if _has_nodes(node) else self._constant(dict(node.kwargs))}"
+            )
+        is_aten = isinstance(node.target, OpOverload) and node.target.namespace == "aten"
+        function = self._constant(_BINDINGS.get(node.target, node.target), node.target._opname if is_aten else "op")  # type: ignore[union-attr]
+        return f"{function}({', '.join(arguments)})"
+
+    def _with_eager_strides(self, node: Node, value: Tensor) -> str:
+        """A region's results are dense. Eager's may have gaps, or other strides in dims of size 1."""
+        name, order, fake = self._use(value), self._orders[value], example(node)
+        if order is None or any(self._sizes.text(stride) is None for stride in fake.stride()):
+            return name
+        strides = zip(index.dense_strides(value.shape, order), map(self._sizes.extent, fake.stride()), value.shape)
+        typical = self._sizes.typical
+        differing = [typical(extent) for ours, eager, extent in strides if typical(ours) != typical(eager)]
+        if not differing:
+            return name
+        wanted = f"{name}.shape, [{', '.join(str(self._sizes.text(stride)) for stride in fake.stride())}]"
+        if max(differing) == 1 or not typical(value.numel):
+            return f"{name}.as_strided({wanted}).detach()"
+        return f"{self._constant(_with_gaps, 'with_gaps')}({name}, {wanted})"
+
+
+def _has_nodes(node: Node) -> bool:
+    found: list[Node] = []
+    torch.fx.map_arg(node.kwargs, found.append)  # type: ignore[arg-type]
+    return bool(found)
+
+
+def _with_gaps(x: torch.Tensor, shape: torch.Size, strides: list[int]) -> torch.Tensor:
+    return x.new_empty_strided(shape, strides).copy_(x) if all(strides) else x
