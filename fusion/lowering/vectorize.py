@@ -9,9 +9,9 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from fusion.ir.arithmetic import Rewriter, in_range
+from fusion.ir.arithmetic import Rewriter, all_of, conjuncts, in_range
 from fusion.ir.dtypes import DataType
-from fusion.ir.index import is_multiple, stride_of
+from fusion.ir.index import extreme, is_multiple, negative, stride_of
 from fusion.ir.layout import VECTOR_BYTES
 from fusion.ir.scalar import ONE, TRUE, ZERO, Scalar, as_index, find
 from fusion.lowering.kernel import Assign, Block, Declare, For, Kernel, Move, Statement, guarded
@@ -71,11 +71,27 @@ class _Vectorizer:
         return load(place.attr, self.preloaded(place.args[0])), self.preloaded(value)
 
     def _preload(self, x: Scalar) -> Scalar | None:
-        if x.op != "load" or not self._load_into(x, x):
+        if x.op != "load":
+            return None
+        whole, any_lane = self._whole_vector(x)
+        if not self._load_into(whole, whole):
             return None
         staged = self._registers(x.attr, x.dtype)
-        self.before += self._load_into(load(staged, ZERO), x)
-        return load(staged, self.lane)
+        self.before += guarded(any_lane, self._load_into(load(staged, ZERO), whole))
+        return load(staged, self.lane, TRUE if whole is x else x.args[1])
+
+    def _whole_vector(self, x: Scalar) -> tuple[Scalar, Scalar]:
+        """Where a pad or a cat ends inside a vector: a load of all its lanes, and the test that any is wanted."""
+        offset, guard = x.args
+        inside = in_range(offset, x.attr.size)
+        if self.lane not in guard.variables or guard is inside or x.attr.memory is not GLOBAL or find("load", x.args):
+            return x, TRUE
+        lanes = frozenset([self.lane])
+        tests = (
+            negative(extreme(each.args[0], False, lanes)) if each.op == "negative" else each
+            for each in conjuncts(guard)
+        )
+        return load(x.attr, offset, inside), all_of(test for test in tests if self.lane not in test.variables)
 
     def _load_into(self, target: Scalar, x: Scalar) -> Block:
         """Moves that do the load `x` for all lanes, or none if it cannot be done that way."""

@@ -72,6 +72,12 @@ class Passes:
     def row_stores(self) -> tuple[Store, ...]:
         return tuple(store for store in self.formulas.stores if store not in self.element_stores)
 
+    @functools.cached_property
+    def early_stores(self) -> tuple[Store, ...]:
+        """All the element stores, if none waits for a reduction, and so one pass over a row can do everything."""
+        is_single = self.reducing == 1 and self.last_pass == self.element_stores
+        return self.element_stores if is_single and not any(map(self.of, self.element_stores)) else ()
+
     @property
     def last_pass(self) -> tuple[Compute, ...]:
         by_block = (compute for blocks in self.formulas.blocks for compute in blocks.computes)

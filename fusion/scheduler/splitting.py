@@ -52,7 +52,7 @@ def split_first_pass(formulas: Formulas, blocks: Axis, *, rows_inner: bool) -> t
     later = replace(
         formulas,
         row_totals=tuple(total for total in formulas.row_totals if total not in first),
-        stores=tuple(store for store in formulas.stores if store not in finished),
+        stores=tuple(store for store in formulas.stores if store not in (*finished, *passes.early_stores)),
     )
 
     def is_known(x: Scalar) -> bool:
@@ -64,4 +64,4 @@ def split_first_pass(formulas: Formulas, blocks: Axis, *, rows_inner: bool) -> t
     rest = [replace(join, stores=finished + spills, batch_invariant=formulas.batch_invariant)]
     if later.computes:
         rest.append(later.map(reload))
-    return Formulas(formulas.rows, formulas.columns, partials, first), tuple(rest)
+    return Formulas(formulas.rows, formulas.columns, partials + passes.early_stores, first), tuple(rest)

@@ -15,7 +15,7 @@ from fusion.scheduler.blocks import block_stages
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.nest import BLOCKS, IN_THREAD, Nest, ParallelType
 from fusion.scheduler.passes import Passes
-from fusion.scheduler.schedule import Accumulate, Buffer, Combiner, Compute, Define, Prefix, Stage, read
+from fusion.scheduler.schedule import Accumulate, Buffer, Combiner, Compute, Define, Prefix, Stage, Store, read
 
 
 class Staging:
@@ -53,12 +53,13 @@ class Staging:
         stages: list[Stage] = []
         for number in range(passes.reducing + 1):
             stages += self._row_values(number, position=0)
-            loads = passes.element_loads(passes.totals(number), major=False)
+            stores = passes.early_stores if number == 0 else ()
+            loads = passes.element_loads([*passes.totals(number), *stores], major=False)
             stages += self._keep("chunk", loads, self.nest, self.in_serial_loop)
-            stages += self._reduce(passes.totals(number), position=0, in_chunks=True)
+            stages += self._reduce(passes.totals(number), position=0, in_chunks=True, stores=stores)
             for loaded in loads:
                 del self._kept[loaded]
-        return stages + list(self._finish())
+        return stages + list(self._finish(skipping=passes.early_stores))
 
     def scanned(self, starts: Sequence[Scalar]) -> list[Stage]:
         """One pass, a chunk at a time, in which each scan goes on from its start."""
@@ -95,7 +96,9 @@ class Staging:
         values = [x for x in self.passes.row_values if self.passes.first[x] == number]
         return self._keep("row", values, self.row_nest, position)
 
-    def _reduce(self, totals: Sequence[Accumulate], position: int, *, in_chunks: bool) -> Iterator[Stage]:
+    def _reduce(
+        self, totals: Sequence[Accumulate], position: int, *, in_chunks: bool, stores: Sequence[Store] = ()
+    ) -> Iterator[Stage]:
         """One pass. A thread first reduces its chunk by itself if the row is streamed, or if the reduction is online.
 
         That keeps long sums accurate, and rescales an online result once a chunk instead of once an element.
@@ -114,21 +117,21 @@ class Staging:
                 trailing.append(Accumulate(parts[plain:], (term,), Combiner(names[plain:])))
             joins.append(replace(total, values=tuple(map(read, parts))))
         last_pass = self.passes.of(totals[0]) == self.passes.reducing - 1
-        leader_only = last_pass and not self.passes.last_pass
+        leader_only = last_pass and len(stores) == len(self.passes.last_pass)
         if not (in_chunks or trailing):
             yield Stage(self.nest, self.rewritten(totals), self.reduced, position, leader_only)
             return
-        for computes in (leading, trailing):
+        for computes in ([*self.rewritten(stores), *leading], trailing):
             if computes:
                 yield Stage(self.nest, tuple(computes), self.chunk, self.in_serial_loop)
         yield Stage(self.nest.without(self.chunk), tuple(joins), self.reduced - self.chunk, position, leader_only)
 
-    def _finish(self) -> Iterator[Stage]:
+    def _finish(self, skipping: Sequence[Store] = ()) -> Iterator[Stage]:
         if self.passes.row_stores:
             row_nest = self.nest.without(self.nest.descendants(self.formulas.columns))
             yield Stage(self.row_nest if self.formulas.row_totals else row_nest, self.rewritten(self.passes.row_stores))
         rewrite = Rewriter(self._kept)
-        stores = [store.map(rewrite) for store in self.passes.element_stores]
+        stores = [store.map(rewrite) for store in self.passes.element_stores if store not in skipping]
         if self.formulas.blocks:
             inside = frozenset(self.nest.bound_to(ParallelType.block_x, ParallelType.vectorize))
             per_vector = min(map(self.nest.axes.index, inside))
