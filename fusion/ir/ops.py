@@ -77,7 +77,7 @@ def _libm(name: str, approximate: str | None = None) -> Op:
     return Op(name, TO_FLOAT, getattr(torch, name), f"{name}({{0}})", FLOATS, approximate=approximate)
 
 
-_PLAIN_LIBM = "acos acosh asin asinh atan atanh cos cosh sin sinh tan exp2 expm1 log log10 log1p log2 erf erfc erfinv"
+_PLAIN_LIBM = "acos acosh asin asinh atan atanh cos cosh sin sinh tan exp2 expm1 log log10 log1p log2 erfc erfinv"
 
 _ROWS = (
     *map(_libm, _PLAIN_LIBM.split()),
@@ -85,6 +85,7 @@ _ROWS = (
     _libm("sqrt"),
     _libm("rsqrt"),
     _libm("exp", approximate="fast_exp({0})"),
+    _libm("erf", approximate="fast_erf({0})"),
     _libm("tanh", approximate="fast_tanh({0})"),
     _libm("sigmoid", approximate="fast_sigmoid({0})"),
     Op("erfcinv", TO_FLOAT, lambda x: -torch.special.ndtri(x / 2) / math.sqrt(2), "erfcinv({0})", FLOATS),

@@ -138,7 +138,7 @@ def _pointwise(x: Pointwise, args: list[Scalar]) -> Scalar:
         return apply("where", *args)
     if x.rounded:
         return intrinsic("rounded_product", *args)
-    if (shorter := _random_mask(x.op, args) or _tanh_plus_one(x.op, args)) is not None:
+    if (shorter := _random_mask(x.op, args) or _plus_one(x.op, args)) is not None:
         return shorter
     wide = (cast(arg, arg.dtype.compute_type) for arg in args)
     return cast(apply(x.op, *wide, approximate=x.approximate), x.dtype)
@@ -152,13 +152,17 @@ def _random_mask(op: str, args: list[Scalar]) -> Scalar | None:
     return node("intrinsic", (*args[0].args, args[1]), DataType.Bool, function)
 
 
-def _tanh_plus_one(op: str, args: list[Scalar]) -> Scalar | None:
-    """GELU's `tanh(y) + 1` as `2 / (1 + exp(-2 * y))`, which takes a third of the instructions and does not cancel."""
-    one, half = constant(1, DataType.Float), constant(0.5, DataType.Float)
-    tanh = next((arg for arg in args if arg.op == "tanh" and arg.attr == "approximate"), None)
-    if op != "add" or tanh is None or one not in args:
+def _plus_one(op: str, args: list[Scalar]) -> Scalar | None:
+    """GELU's `erf(y) + 1` and `tanh(y) + 1`, in forms that take far fewer instructions and do not cancel."""
+    step = next((arg for arg in args if arg.op in ("erf", "tanh") and arg.attr == "approximate"), None)
+    if op != "add" or step is None or constant(1, DataType.Float) not in args:
         return None
-    y, rate = tanh.args[0], -2 * math.log2(math.e)
+    return intrinsic("fast_erf_plus_one", *step.args) if step.op == "erf" else _tanh_plus_one(*step.args)
+
+
+def _tanh_plus_one(y: Scalar) -> Scalar:
+    """It is `2 / (1 + exp(-2 * y))`."""
+    one, half, rate = constant(1, DataType.Float), constant(0.5, DataType.Float), -2 * math.log2(math.e)
     if y.op == "mul" and y.args[1].is_constant and 2**-64 < abs(y.args[1].value) < 2**64:
         y, rate = y.args[0], rate * y.args[1].value
     exponent = apply("sub", apply("mul", y, constant(rate, y.dtype)), one)

@@ -284,6 +284,14 @@ def test_fast_tanh(run):
     check(run, [x], {"fast_tanh(a)": x.tanh()})
 
 
+def test_fast_erf(run):
+    x = torch.cat([all_patterns("bf16").float(), torch.linspace(-5, 5, 20001)])
+    check(run, [x], {"fast_erf(a)": x.double().erf().float()}, rtol=5e-6, atol=2.0**-148)
+    check(run, [x], {"fast_erf_plus_one(a)": (-x.double()).erfc().float()}, rtol=5e-6, atol=3e-8)
+    x = torch.tensor([-math.inf, -1e30, -10, -0.0, 0.0, 10, 1e30, math.inf])
+    check(run, [x], {"fast_erf(a)": x.erf(), "fast_erf_plus_one(a)": x.erf() + 1})
+
+
 def test_fast_divide_covers_the_whole_range(run):
     magnitudes = torch.cat([torch.logspace(-44, 38.5, 150), torch.tensor([0, math.inf, math.nan])])
     a, b = all_pairs(torch.cat([magnitudes, -magnitudes]))

@@ -18,7 +18,7 @@ from fusion.ir.layout import VECTOR_BYTES
 PADDED_BYTES = 128
 """What a padded row is a multiple of: a whole cache line."""
 LOST_PER_OPERATION = 100
-"""A misaligned product runs several times slower. Memory moves one byte in the time that it loses on this many FLOPs."""
+"""A misaligned product runs several times slower. On this many FLOPs it loses the time of moving one byte."""
 LAUNCH_BYTES = 16 << 20
 """What memory could move in the time of the extra launches."""
 
@@ -72,12 +72,7 @@ class _Padder:
                 shape = (1, 1, *example(each).shape)  # type: ignore[arg-type]
                 bias = [self.padded(each, m * (_typical(shape[-2]) != 1), n * (_typical(shape[-1]) != 1))]
             result = self.call(node.target, *bias, self.padded(a, m, k), self.padded(b, k, n), **node.kwargs)
-            for dim, width in ((-2, m), (-1, n)):
-                result = self.call(aten.slice.Tensor, result, dim, 0, -width) if width else result
-            if m or n:  # Those who see the result must see eager's strides.
-                result = self.call(aten.clone.default, result, memory_format=torch.contiguous_format)
-        node.replace_all_uses_with(result)
-        self.graph.erase_node(node)
+            self._replace(node, self._unpadded(result, m, n))
 
     def _padded(self, x: Node, rows: int, columns: int) -> Node:
         """A matrix and its transpose share one padded copy, which is laid out as the matrix is."""
@@ -89,7 +84,28 @@ class _Padder:
         if value.dim() > 1 and _typical(value.stride(-2)) == 1 != _typical(value.stride(-1)):
             turned = self.call(aten.transpose.int, x, -2, -1)
             return self.call(aten.transpose.int, self.padded(turned, columns, rows), -2, -1)
-        return self.call(aten.constant_pad_nd.default, x, [0, columns, 0, rows][: 2 * value.dim()])
+        padded = self.call(aten.constant_pad_nd.default, x, [0, columns, 0, rows][: 2 * value.dim()])
+        if columns and value.dim() == 2:
+            self._sum_columns_of(padded, x, columns)
+        return padded
+
+    def _sum_columns_of(self, padded: Node, x: Node, columns: int) -> None:
+        """A bias's gradient can be summed in the kernel that writes the padded copy, if it has the same columns."""
+        for user in list(x.users):
+            if user.target is aten.sum.dim_IntList and user.args[1] == [0] and user > padded:
+                with self.graph.inserting_before(user):
+                    total = self.call(user.target, padded, *user.args[1:], **user.kwargs)
+                    self._replace(user, self._unpadded(total, 0, columns))
+
+    def _unpadded(self, x: Node, rows: int, columns: int) -> Node:
+        """A copy, as those who see the result must see eager's strides."""
+        for dim, width in ((-2, rows), (-1, columns)):
+            x = self.call(aten.slice.Tensor, x, dim, 0, -width) if width else x
+        return self.call(aten.clone.default, x, memory_format=torch.contiguous_format) if rows or columns else x
+
+    def _replace(self, old: Node, new: Node) -> None:
+        old.replace_all_uses_with(new)
+        self.graph.erase_node(old)
 
     def call(self, target: Any, *arguments: Any, **options: Any) -> Node:
         node = self.graph.call_function(target, arguments, options)

@@ -123,3 +123,17 @@ INLINE float fast_tanh(float x) {
   const float elsewhere = 1.0f - 2.0f * rcp_approx(1.0f + exp2_approx(x * (2 * LOG2_E)));
   return fabs(x) < 0.4f ? near_zero : elsewhere;
 }
+
+// erfc(|x|), from a polynomial that is fitted to its logarithm. From 4 on, it is nothing beside 1.
+INLINE float normal_tail(float x) {
+  const float t = fabs(x), high_terms = 0.03200224f + t * (-0.004257447f + t * 0.00025549933f);
+  const float tail = exp2_approx(t * (-1.6279558f + t * (-0.91786635f + t * (-0.15059292f + t * high_terms))));
+  return t >= 4.0f ? 0.0f : tail;
+}
+
+INLINE float fast_erf_plus_one(float x) { return x < 0.0f ? normal_tail(x) : 2.0f - normal_tail(x); }
+
+INLINE float fast_erf(float x) {
+  const float square = x * x, near_zero = x * (1.1283792f + square * (-0.37612639f + square * 0.11283792f));
+  return fabs(x) < 0.125f ? near_zero : x < 0.0f ? normal_tail(x) - 1.0f : 1.0f - normal_tail(x);
+}
