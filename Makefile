@@ -4,10 +4,14 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 SUITES ?= core measured added random
 
-.PHONY: test lint demo bench
+.PHONY: test test-long lint demo bench
 
 test: lint
 	$(BIN)/pytest -n auto --maxprocesses 8
+
+# Downloads two small pretrained models.
+test-long: $(INSTALLED)
+	$(BIN)/pytest -m long tests/long
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -52,7 +52,8 @@ def explain(function: Callable[..., Any], /, *args: Any, backend: str | None = N
     """Compiles what `torch.compile` would for this call of a function or a module, and reports on it.
 
     The report covers the backward pass too, if there is one. None of the kernels runs. The function itself runs once,
-    in ATen, and the tensors that its graphs write in place, and torch's generators, are then put back as they were.
+    in ATen. Its tensor arguments, a module's buffers, any other tensor that a graph writes in place, and torch's
+    generators are then put back as they were.
     """
     from fusion.frontend.dynamo.survey import explain_call
 

@@ -11,15 +11,16 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusion.frontend.dynamo.cleanup import drop_idle_copies, without_repeats
+from fusion.frontend.dynamo.cleanup import clean_up, overwritten_inputs, save_old_values
 from fusion.frontend.dynamo.compiled import CompiledGraph
 from fusion.frontend.dynamo.cuda_graphs import Recorder
 from fusion.frontend.dynamo.decompositions import decompositions
 from fusion.frontend.dynamo.failures import Failures
-from fusion.frontend.dynamo.internals import aot_autograd, min_cut_rematerialization_partition
+from fusion.frontend.dynamo.internals import aot_autograd, donate_no_buffers, tracing_as_eager, unset_fake_temporarily
 from fusion.frontend.dynamo.nodes import example
 from fusion.frontend.dynamo.options import Options
 from fusion.frontend.dynamo.padding import pad_matmuls
+from fusion.frontend.dynamo.partition import partition
 from fusion.frontend.dynamo.progress import progress
 from fusion.frontend.dynamo.wrapper import Boxed
 from fusion.runtime import Builds
@@ -35,7 +36,7 @@ class Capture:
         self._builds: Builds | None = None
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        with self._compiling():
+        with self._compiling(), tracing_as_eager():
             compile_graphs = aot_autograd(
                 inference_compiler=functools.partial(self.compile, INFERENCE),
                 fw_compiler=functools.partial(self.compile, FORWARD),
@@ -49,22 +50,31 @@ class Capture:
     def partition(
         self, joint: fx.GraphModule, *arguments: Any, **options: Any
     ) -> tuple[fx.GraphModule, fx.GraphModule]:
-        drop_idle_copies(joint.graph)
-        return min_cut_rematerialization_partition(joint, *arguments, **options)
+        clean_up(joint.graph)
+        overwritten = overwritten_inputs(joint.graph)
+        forward, backward = partition(joint, *arguments, **options)
+        save_old_values(forward.graph, options["num_fwd_outputs"], overwritten)
+        return forward, backward
 
     def read(self, kind: str, module: fx.GraphModule) -> CompiledGraph:
         graph = module.graph
         if kind == INFERENCE:
-            drop_idle_copies(graph)
-            graph = without_repeats(module)
+            clean_up(graph)
         on_gpu = any(isinstance(value := example(node), torch.Tensor) and value.is_cuda for node in graph.nodes)
         if self.options.backend in ("cuda", "emulator") or on_gpu:
             pad_matmuls(graph)
-        return CompiledGraph(graph, self.options.backend, self._failures)
+        return CompiledGraph(graph, self._backend(on_gpu=on_gpu), self._failures)
+
+    def _backend(self, *, on_gpu: bool) -> str | None:
+        """Between graph breaks, a program on a GPU may have a graph of CPU tensors alone."""
+        is_aside = self.options.backend == "cuda" and not on_gpu and torch.cuda.is_available()
+        return None if is_aside else self.options.backend
 
     def compile(self, kind: str, module: fx.GraphModule, _: Sequence[Any]) -> Boxed:
         compiled = self.read(kind, module)
-        with Builds() as self._builds:
+        if kind == FORWARD:
+            donate_no_buffers()
+        with unset_fake_temporarily(), Builds() as self._builds:
             compiled.prepare(self._builds)
             run = compiled.wrapper.function()
         if self.options.cuda_graphs and kind == BACKWARD:

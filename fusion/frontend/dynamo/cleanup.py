@@ -1,18 +1,26 @@
-"""Drops the copies and repeats that tracing leaves in a graph."""
+"""Drops the copies and repeats that tracing leaves in a graph, and adds the copies that partitioning loses."""
 
 from __future__ import annotations
 
+import operator
+
+import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from fusion.frontend.dynamo.internals import fx_graph_cse
-from fusion.frontend.dynamo.nodes import base, example, first, mutates, returned_bases
+from fusion.frontend.dynamo.internals import OpOverload
+from fusion.frontend.dynamo.nodes import base, example, first, mutates, returned, returned_bases, written_inputs
 from fusion.frontend.dynamo.ops.table import aten
 
 
-def drop_idle_copies(graph: fx.Graph) -> None:
-    """Such as those of a dropout that is off. A copy stays if the caller holds either side, and could change it."""
+def clean_up(graph: fx.Graph) -> None:
     held = returned_bases(graph)
+    _drop_idle_copies(graph, held)
+    _drop_repeats(graph, held | {first(node) for node in held if node.target is operator.getitem})
+
+
+def _drop_idle_copies(graph: fx.Graph, held: set[fx.Node]) -> None:
+    """Such as those of a dropout that is off. A copy stays if the caller holds either side, and could change it."""
     if any(mutates(node) and node.target is not aten.copy_.default for node in graph.nodes):
         return
     for node in graph.find_nodes(op="call_function", target=aten.clone.default):
@@ -25,8 +33,48 @@ def drop_idle_copies(graph: fx.Graph) -> None:
             graph.erase_node(node)
 
 
-def without_repeats(module: fx.GraphModule) -> fx.Graph:
-    """Computes once what each layer would compute again, such as a mask. The partitioner does so for training."""
-    graph: fx.Graph = fx_graph_cse(module.graph)
-    graph.owning_module = module
-    return graph
+def _drop_repeats(graph: fx.Graph, held: set[fx.Node]) -> None:
+    """Computes once what each layer would compute again, such as a mask.
+
+    Torch's own pass would also merge two calls of `randn_like`, and take `-0.0` for `0.0`.
+    """
+    seen: dict[tuple[object, str], fx.Node] = {}
+    for node in graph.nodes:
+        if mutates(node):
+            seen.clear()
+        elif _is_repeatable(node):
+            earlier = seen.setdefault((node.target, repr((node.args, node.kwargs))), node)
+            if earlier is not node and base(node) not in held:
+                node.replace_all_uses_with(earlier)
+                graph.erase_node(node)
+
+
+def _is_repeatable(node: fx.Node) -> bool:
+    if node.op != "call_function" or node.meta.get("unbacked_bindings"):
+        return False
+    if isinstance(node.target, OpOverload):
+        return node.target.namespace in ("aten", "prims") and torch.Tag.nondeterministic_seeded not in node.target.tags
+    return node.target.__module__ == "_operator"
+
+
+def overwritten_inputs(joint: fx.Graph) -> set[str]:
+    """By name. Where autograd must see a write, the graph only returns the new value, and its caller writes it."""
+    roles = joint.output_node().meta["desc"]
+    by_caller = [role.mutated_input for role in roles if hasattr(role, "mutated_input")]
+    given, by_graph = joint.find_nodes(op="placeholder"), written_inputs(joint)
+    return {node.name for at, node in enumerate(given) if at in by_graph or node.meta.get("desc") in by_caller}
+
+
+def save_old_values(forward: fx.Graph, results: int, overwritten: set[str]) -> None:
+    """The backward pass may recompute from an input that is then overwritten, and so must be given a copy of it.
+
+    The outputs after the first `results` are what is saved for it.
+    """
+    output, outputs = forward.output_node(), returned(forward)
+    first_write = next(filter(mutates, forward.nodes), output)
+    for position, node in enumerate(outputs):
+        if position >= results and isinstance(node, fx.Node) and base(node).name in overwritten:
+            with forward.inserting_before(max(first_write, node.next)), example(node).fake_mode:
+                outputs[position] = copy = forward.call_function(aten.clone.default, (node,))
+                copy.meta["val"] = example(node).clone()
+    output.args = (tuple(outputs),)

@@ -14,6 +14,7 @@ from fusion.frontend.dynamo.importer import Imported
 from fusion.frontend.dynamo.nodes import example
 from fusion.frontend.dynamo.regions import Region, find_regions
 from fusion.frontend.dynamo.roundings import skip_roundings
+from fusion.frontend.dynamo.unrolling import unroll_short_sums
 from fusion.frontend.dynamo.wrapper import Wrapper
 from fusion.ir import Scalar, Tensor
 from fusion.ir.binding import is_host_scalar
@@ -30,7 +31,7 @@ class CompiledGraph:
         distinct: dict[Hashable, Executor] = {}
         for region in find_regions(self.imported):
             if (key := region.key) not in distinct:
-                simpler = verify(skip_roundings(region.graph))
+                simpler = verify(skip_roundings(unroll_short_sums(region.graph)))
                 distinct[key] = Executor(simpler, backend, few_kernels=True, on_failure=failures.building)
             self.regions.append((region, distinct[key]))
             self._orders.update(region.results)
@@ -43,7 +44,7 @@ class CompiledGraph:
         """Plans each distinct region for the sizes that were traced, while the kernels of earlier ones compile."""
         seen = set()
         for region, executor in self.regions:
-            layouts = tuple(map(self._strides, region.arguments))
+            layouts = tuple(map(self._layout, region.arguments))
             if (executor, layouts) not in seen:
                 seen.add((executor, layouts))
                 executor.prepare(self.examples(region), self.imported.device, builds)
@@ -52,17 +53,18 @@ class CompiledGraph:
         """Arguments with the sizes and layouts that are expected, and no memory."""
         return [self.imported.sizes.typical(x) if isinstance(x, Scalar) else self._example(x) for x in region.arguments]
 
-    def _strides(self, x: Operand) -> Hashable:
-        if not isinstance(x, Input):
-            return self._orders.get(x)  # type: ignore[arg-type]
+    def _layout(self, x: Operand) -> Hashable:
+        return None if isinstance(x, Scalar) else self._traced(x) if isinstance(x, Input) else self._orders[x]
+
+    def _traced(self, x: Input) -> tuple[tuple[int, ...], int]:
+        """The strides and the offset that it had."""
         fake, hint = example(self.imported.inputs[x]), self.imported.sizes.hint
-        return *map(hint, fake.stride()), hint(fake.storage_offset())
+        return tuple(map(hint, fake.stride())), hint(fake.storage_offset())
 
     def _example(self, x: Tensor) -> torch.Tensor:
         shape, dtype = self.imported.sizes.typical.all(x.shape), x.dtype.torch_dtype
         if not isinstance(x, Input):
-            return torch.empty_permuted(shape, self._orders[x] or range(x.rank), dtype=dtype, device="meta")  # type: ignore[arg-type]
+            return torch.empty_permuted(shape, self._orders[x] or tuple(range(x.rank)), dtype=dtype, device="meta")
         if is_host_scalar(example(self.imported.inputs[x])):
             return torch.ones((), dtype=dtype, device="cpu")
-        *strides, offset = self._strides(x)  # type: ignore[misc]
-        return torch.empty(0, dtype=dtype, device="meta").as_strided(shape, strides, offset)
+        return torch.empty(0, dtype=dtype, device="meta").as_strided(shape, *self._traced(x))

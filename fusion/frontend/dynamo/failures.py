@@ -93,7 +93,8 @@ def _rebuild(graph: Graph) -> Iterator[str]:
     for x in graph.nodes:
         if x not in names:
             names[x] = f"t{len(names)}"
-            yield f"{names[x]} = {type(x).__name__}{text(tuple(getattr(x, each.name) for each in dataclasses.fields(x)))}"
+            fields = tuple(getattr(x, each.name) for each in dataclasses.fields(x))
+            yield f"{names[x]} = {type(x).__name__}{text(fields)}"
     outputs: Sequence[str] = [f"Output({names[output.value]}, {output.target}), " for output in graph.outputs]
     yield f"graph = Graph({text(graph.inputs)}, ({''.join(outputs)}))"
 

@@ -12,14 +12,15 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate
 
 from fusion.frontend.dynamo.internals import OpOverload
-from fusion.frontend.dynamo.nodes import SYMBOLIC, base, example, first, is_view, mutates
+from fusion.frontend.dynamo.nodes import SYMBOLIC, base, example, first, is_view, mutates, traced_op
 from fusion.frontend.dynamo.ops import TABLE, Result, Unsupported
 from fusion.frontend.dynamo.ops.table import aten, filled
 from fusion.frontend.dynamo.sizes import Sizes
+from fusion.frontend.dynamo.windows import scatter_window, window_of_input
 from fusion.ir import DataType, Kind, Tensor, primitives
 from fusion.ir.binding import is_host_scalar
 from fusion.ir.graph import topological
@@ -89,7 +90,8 @@ class Imported:
         if not isinstance(value, (*SYMBOLIC, int, float)) or node.is_impure():
             return False
         if isinstance(node.target, OpOverload):
-            return node.target.__name__.startswith("sym_") and self.sizes.text(value) is not None  # type: ignore[arg-type]
+            is_size = node.target.__name__.startswith("sym_") and isinstance(value, torch.SymInt | int)
+            return is_size and self.sizes.text(example(node)) is not None
         return not any(isinstance(example(each), torch.Tensor) for each in node.all_input_nodes)
 
     def _pick(self, node: Node) -> None:
@@ -106,15 +108,19 @@ class Imported:
         if node.target is aten.copy_.default and first(node).op == "placeholder":
             self._write(node)
             return
+        if (window := window_of_input(node)) is not None:
+            self._compute(node, scatter_window(node, window, self._argument))
+            return
         row = TABLE.get(node.target.overloadpacket) if isinstance(node.target, OpOverload) else None
         if row is None or mutates(node):
             raise Unsupported(_why_not(node))
         if node.target is aten.view.dtype:
             raise Unsupported("it reads bits as another type")
-        arguments, options = (map_aggregate(each, self._argument) for each in (node.args, node.kwargs))
+        arguments = [map_aggregate(each, self._argument) for each in node.args]
+        options = {name: map_aggregate(each, self._argument) for name, each in node.kwargs.items()}
         value = example(node)
         results = list(map(self._result, value)) if isinstance(value, list | tuple) else self._result(value)
-        made = row(results, *arguments, **options)  # type: ignore[misc, arg-type]
+        made = row(results, *arguments, **options)
         if is_view(node):
             self.replayed.add(node)
         if isinstance(made, list) or is_view(node):
@@ -216,10 +222,13 @@ def _main_device(graph: Graph) -> torch.device:
 
 
 def _why_not(node: Node) -> str:
-    if not isinstance(node.target, OpOverload):
-        return "it is no operator of ATen's"
-    if node.target.namespace not in ("aten", "prims"):
+    if not isinstance(op := traced_op(node), OpOverload):
+        is_branching = any(isinstance(example(each), GraphModule) for each in node.all_input_nodes)
+        return "it runs graphs of its own, op by op" if is_branching else "it is no operator of ATen's"
+    if op.namespace not in ("aten", "prims"):
         return "it is a custom op"
-    name = node.target.__name__
-    known = (reason for reason, stems in _LIBRARIES.items() if name.startswith(stems))
-    return next(known, "it writes in place" if mutates(node) else "no kernel is generated for this op")
+    if known := [reason for reason, stems in _LIBRARIES.items() if op.__name__.startswith(stems)]:
+        return known[0]
+    if op is not node.target and torch.Tag.nondeterministic_seeded in op.tags:
+        return "a checkpoint repeats its draws from the state of torch's generator"
+    return "it writes in place" if mutates(node) else "no kernel is generated for this op"

@@ -1,19 +1,23 @@
 """All that this front end takes from torch's private modules. A back end has no public way to any of it."""
 
 import importlib
+import inspect
 import sys
 import types
-from contextlib import AbstractContextManager
 from typing import Any
 
+import torch
 from torch import fx
 from torch._decomp import core_aten_decompositions, get_decompositions
 from torch._dynamo import config as dynamo_config
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.compile_utils import fx_graph_cse
+from torch._functorch import config as aot_config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.autograd.grad_mode import _unsafe_preserve_version_counter as preserve_version
+from torch.utils._pytree import tree_leaves
 from torch.utils._sympy.printers import PythonPrinter
 
 __all__ = [
@@ -23,18 +27,40 @@ __all__ = [
     "aot_autograd",
     "core_aten_decompositions",
     "cuda_graph_trees",
+    "donate_no_buffers",
     "first_uncapturable",
-    "fx_graph_cse",
     "get_decompositions",
+    "isolated",
     "min_cut_rematerialization_partition",
     "placeholder_info",
+    "preserve_version",
+    "tracing_as_eager",
+    "tree_leaves",
+    "unset_fake_temporarily",
     "without_recompile_limit",
 ]
 
 
-def without_recompile_limit() -> AbstractContextManager[None]:
+def tracing_as_eager() -> Any:
+    """Turns off the partitioner's merging of repeats, and expects `backward` to be called outside of autocast."""
+    autocast = aot_config.backward_pass_autocast
+    return aot_config.patch(cse=False, backward_pass_autocast="off" if autocast == "same_as_forward" else autocast)
+
+
+def donate_no_buffers() -> None:
+    """AOTAutograd assumes that a backward pass overwrites what was saved, and would refuse to run one twice."""
+    if (metadata := TracingContext.get().fw_metadata) is not None:
+        metadata.bw_donated_idxs = []
+
+
+def without_recompile_limit() -> Any:
     """Past its limit, Dynamo would run a function without showing it to the back end."""
     return dynamo_config.patch(recompile_limit=sys.maxsize, accumulated_recompile_limit=sys.maxsize)
+
+
+def isolated() -> dict[str, Any]:
+    """What keeps a `torch.compile` from counting towards the limit of others, in a torch that can."""
+    return {name: True for name in inspect.signature(torch.compile).parameters if name == "isolate_recompiles"}
 
 
 def cuda_graph_trees() -> Any:

@@ -21,10 +21,14 @@ def example(node: Node) -> Any:
     return node.meta.get("val")
 
 
-def first(node: Node) -> Node:
-    argument = node.args[0]
+def operand(node: Node, position: int) -> Node:
+    argument = node.args[position]
     assert isinstance(argument, Node)
     return argument
+
+
+def first(node: Node) -> Node:
+    return operand(node, 0)
 
 
 def is_view(node: Node) -> bool:
@@ -49,11 +53,23 @@ def written_inputs(graph: Graph) -> tuple[int, ...]:
     return tuple(position for position, node in enumerate(graph.find_nodes(op="placeholder")) if node in written)
 
 
+def returned(graph: Graph) -> list[Any]:
+    outputs = graph.output_node().args[0]
+    assert isinstance(outputs, list | tuple)
+    return list(outputs)
+
+
 def returned_bases(graph: Graph) -> set[Node]:
     return set(map(base, graph.output_node().all_input_nodes))
 
 
+def traced_op(node: Node) -> object:
+    """What the program called. Tracing wraps an op that writes in place, has an effect, or must repeat its draws."""
+    wrapped = (each for each in node.args if isinstance(each, OpOverload))
+    return next(wrapped, node.target)
+
+
 def op_name(node: Node) -> str:
-    return (
-        str(node.target) if isinstance(node.target, OpOverload) else getattr(node.target, "__name__", str(node.target))
-    )
+    if isinstance(op := traced_op(node), OpOverload):
+        return str(op)
+    return getattr(op, "__name__", str(op))

@@ -49,28 +49,32 @@ def find_regions(imported: Imported) -> Iterator[Region]:
         results = {
             x: None if x in placement.writes else orders[x] for x in roots if x in orders or x in placement.writes
         }
-        reads = dict.fromkeys(x for root in roots for x in placement.reads[root] if x not in GENERATOR)
-        reads.update(dict.fromkeys(placement.writes[x] for x in results if x in placement.writes))
+        touched = [x for root in roots for x in placement.reads[root] if x not in GENERATOR]
+        touched += [placement.writes[x] for x in results if x in placement.writes]
         own = set(roots)
-        yield _cut_out(slot, [x for x in reads if x not in own], results, placement.writes)
+        yield _cut_out(slot, [x for x in dict.fromkeys(touched) if x not in own], results, placement.writes)
 
 
 def _cut_out(
     slot: int, reads: list[Tensor], results: dict[Tensor, tuple[int, ...] | None], writes: dict[Tensor, Input]
 ) -> Region:
-    new: dict[Operand, Operand] = {x: Input((), x.shape, x.dtype, tuple(range(x.rank))) for x in reads}
+    new: dict[Tensor, Tensor] = {x: Input((), x.shape, x.dtype, tuple(range(x.rank))) for x in reads}
     numbers: dict[Scalar, None] = dict.fromkeys(found for x in reads for extent in x.shape for found in symbols(extent))
     draws = itertools.count()
+
+    def renamed(operands: tuple[Operand, ...]) -> tuple[Operand, ...]:
+        return tuple(new.get(x, x) if isinstance(x, Tensor) else x for x in operands)
+
     for x in list(topological(results, new)):
         if x not in new and x not in GENERATOR:
-            changes = {"draw": next(draws)} if isinstance(x, Random) else {}
-            new[x] = replace(x, operands=tuple(new.get(each, each) for each in x.operands), **changes)
+            moved = replace(x, operands=renamed(x.operands))
+            new[x] = replace(moved, draw=next(draws)) if isinstance(moved, Random) else moved
             numbers.update(dict.fromkeys(found for each in (*x.shape, *x.scalars) for found in symbols(each)))
     position = {x: number for number, x in enumerate(reads)}
     outputs = (
-        Output(new[x], position[writes[x]]) if order is None else Output(primitives.copy(new[x], order))  # type: ignore[arg-type]
+        Output(new[x], position[writes[x]]) if order is None else Output(primitives.copy(new[x], order))
         for x, order in results.items()
     )
-    arguments = (*reads, *(x for x in numbers if x not in GENERATOR))
-    graph = Graph(tuple(new.get(x, x) for x in arguments), tuple(outputs))
+    arguments: tuple[Operand, ...] = (*reads, *(x for x in numbers if x not in GENERATOR))
+    graph = Graph(renamed(arguments), tuple(outputs))
     return Region(slot, with_generator(graph), arguments, results)

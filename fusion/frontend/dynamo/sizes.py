@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import sympy
@@ -109,5 +109,6 @@ def _sizes_in(value: Any) -> Iterator[tuple[torch.SymInt, str]]:
     if isinstance(value, torch.SymInt):
         yield value, "{}"
     elif isinstance(value, torch.Tensor) and value.layout is torch.strided:
-        for method, sizes in (("size", value.shape), ("stride", value.stride())):
+        layout: dict[str, Sequence[torch.SymInt | int]] = {"size": value.shape, "stride": value.stride()}
+        for method, sizes in layout.items():
             yield from ((x, f"{{}}.{method}({dim})") for dim, x in enumerate(sizes) if isinstance(x, torch.SymInt))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +14,7 @@ from torch import fx
 
 from fusion.frontend.dynamo.capture import BACKWARD, FORWARD, Capture
 from fusion.frontend.dynamo.compiled import CompiledGraph
-from fusion.frontend.dynamo.internals import without_recompile_limit
+from fusion.frontend.dynamo.internals import isolated, preserve_version, tree_leaves, without_recompile_limit
 from fusion.frontend.dynamo.nodes import op_name, written_inputs
 from fusion.frontend.dynamo.options import Options
 from fusion.frontend.dynamo.wrapper import Boxed
@@ -23,8 +24,22 @@ from fusion.runtime import Builds, Fallback, Report
 @dataclass
 class _Notes:
     graphs: list[tuple[str, CompiledGraph]] = field(default_factory=list)
-    originals: list[tuple[torch.Tensor, torch.Tensor]] = field(default_factory=list)
-    """Each tensor that was written in place, and what it held."""
+    undo: ExitStack = field(default_factory=ExitStack)
+
+    def protect(self, x: Any) -> None:
+        """Arranges for a tensor to get its contents back, and for autograd never to know that it changed."""
+        if type(x) not in (torch.Tensor, torch.nn.Parameter) or x.layout is not torch.strided or x.is_meta:
+            return
+        memory = torch.empty(0, dtype=torch.uint8, device=x.device).set_(x.untyped_storage())
+        self.undo.callback(_restore, memory, memory.clone())
+        if not x.is_inference():
+            self.undo.enter_context(preserve_version(x))
+
+
+def _restore(memory: torch.Tensor, original: torch.Tensor) -> None:
+    if not memory.equal(original):  # It may be read-only.
+        with torch.inference_mode():
+            memory.copy_(original)
 
 
 _NOTES: ContextVar[_Notes] = ContextVar("notes")
@@ -33,17 +48,14 @@ _NOTES: ContextVar[_Notes] = ContextVar("notes")
 def explain_call(
     function: Callable[..., Any], arguments: Sequence[Any], keywords: Mapping[str, Any], backend: str | None
 ) -> Report:
-    compiled = torch.compile(function, backend=_surveyor(Options.parse(None, {"backend": backend})), dynamic=False)
-    token = _NOTES.set(notes := _Notes())
-    try:
-        gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)  # type: ignore[no-untyped-call]
-        with torch.random.fork_rng(gpus), without_recompile_limit():
-            compiled(*arguments, **keywords)
-    finally:
-        _NOTES.reset(token)
-        for tensor, original in reversed(notes.originals):
-            with torch.inference_mode(tensor.is_inference()):
-                tensor.detach().copy_(original)
+    surveyor, notes = _surveyor(Options.parse(None, {"backend": backend})), _Notes()
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)  # type: ignore[no-untyped-call]
+    with notes.undo, torch.random.fork_rng(gpus), without_recompile_limit():
+        notes.undo.callback(_NOTES.reset, _NOTES.set(notes))
+        buffers = list(function.buffers()) if isinstance(function, torch.nn.Module) else []
+        for each in tree_leaves((arguments, keywords, buffers)):
+            notes.protect(each)
+        torch.compile(function, backend=surveyor, dynamic=False, **isolated())(*arguments, **keywords)
     return _report(notes.graphs, backend)
 
 
@@ -64,6 +76,9 @@ class _Survey(Capture):
         forward, self._backward = super().partition(joint, *arguments, **options)
         return forward, self._backward
 
+    def _backend(self, *, on_gpu: bool) -> str | None:
+        return self.options.backend
+
     def compile(self, kind: str, module: fx.GraphModule, _: Sequence[Any]) -> Boxed:
         graphs = [] if kind == BACKWARD else [(kind, self.read(kind, module))]
         if kind == FORWARD:
@@ -72,9 +87,11 @@ class _Survey(Capture):
 
         def run(arguments: list[Any]) -> Any:
             if kind != BACKWARD:
-                _NOTES.get().graphs += graphs
-                _NOTES.get().originals += [(arguments[position], arguments[position].clone()) for position in written]
-            return fx.Interpreter(module).boxed_run(arguments)  # type: ignore[no-untyped-call]
+                notes = _NOTES.get()
+                notes.graphs += graphs
+                for position in written:
+                    notes.protect(arguments[position])
+            return fx.Interpreter(module).boxed_run(arguments)
 
         run._boxed_call = True  # type: ignore[attr-defined]
         return run
@@ -87,7 +104,8 @@ def _report(graphs: Sequence[tuple[str, CompiledGraph]], backend: str | None) ->
     parts = [
         part for number, (kind, compiled) in enumerate(graphs) for part in _parts(f"{kind} graph {number}", compiled)
     ]
-    fused = next((part for part in parts if part.backend), Report(backend or "aten", "no device", ""))
+    regions = (part for part in parts if part.backend)
+    fused = max(regions, key=lambda part: bool(part.kernels), default=Report(backend or "aten", "no device", ""))
     return Report(
         fused.backend,
         fused.device,

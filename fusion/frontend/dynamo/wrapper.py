@@ -162,12 +162,11 @@ class Wrapper:
         if node.target is operator.getitem:
             return f"{arguments[0]}[{arguments[1]}]"
         if node.kwargs:
-            arguments.append(
-                f"**{self._render(node.kwargs) if _has_nodes(node) else self._constant(dict(node.kwargs))}"
-            )
-        is_aten = isinstance(node.target, OpOverload) and node.target.namespace == "aten"
-        function = self._constant(_BINDINGS.get(node.target, node.target), node.target._opname if is_aten else "op")  # type: ignore[union-attr]
-        return f"{function}({', '.join(arguments)})"
+            options = self._render(node.kwargs) if _has_nodes(node) else self._constant(dict(node.kwargs))
+            arguments.append(f"**{options}")
+        op = node.target
+        stem = op._opname if isinstance(op, OpOverload) and op.namespace == "aten" else "op"
+        return f"{self._constant(_BINDINGS.get(op, op), stem)}({', '.join(arguments)})"
 
     def _with_eager_strides(self, node: Node, value: Tensor) -> str:
         """A region's results are dense. Eager's may have gaps, or other strides in dims of size 1."""
@@ -187,7 +186,7 @@ class Wrapper:
 
 def _has_nodes(node: Node) -> bool:
     found: list[Node] = []
-    torch.fx.map_arg(node.kwargs, found.append)  # type: ignore[arg-type]
+    torch.fx.map_arg(node.kwargs, found.append)
     return bool(found)
 
 

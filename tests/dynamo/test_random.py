@@ -1,0 +1,96 @@
+"""Random values are not eager's bits, so these test what must hold for any bits."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from dynamo.against_eager import compiled, on_all_backends, on_kernel_backends
+from torch.utils.checkpoint import checkpoint
+
+
+def ones(backend, *shape):
+    return torch.ones(shape, device=backend.device, requires_grad=True)
+
+
+@on_all_backends
+def test_dropout_has_its_rate_repeats_by_seed_and_has_one_mask_in_both_passes(backend):
+    dropout, x = compiled(backend, lambda x: F.dropout(x, 0.25)), ones(backend, 200, 200)
+    torch.manual_seed(1)
+    first, second = dropout(x), dropout(x)
+    torch.manual_seed(1)
+    assert torch.equal(dropout(x), first) and torch.equal(dropout(x), second)
+    assert first.unique().tolist() == pytest.approx([0, 4 / 3])
+    assert (first == 0).float().mean().item() == pytest.approx(0.25, abs=0.01)
+    assert ((first == 0) & (second == 0)).float().mean().item() == pytest.approx(0.25**2, abs=0.006)
+    assert torch.equal(torch.autograd.grad(first.sum(), x)[0], first)
+
+
+@on_kernel_backends
+def test_a_broadcast_mask_is_drawn_once(backend):
+    x = ones(backend, 64, 1)
+    y = compiled(backend, lambda x: F.dropout(x, 0.5) * torch.ones(64, 4096, device=x.device))(x)
+    assert (y == y[:, :1]).all() and y.unique().tolist() == [0, 2]
+    assert torch.equal(torch.autograd.grad(y.sum(), x)[0], y.sum(1, keepdim=True))
+
+
+@on_kernel_backends
+def test_equal_layers_have_masks_of_their_own(backend):
+    def layers(x, identity):
+        return [F.dropout(x, 0.5) @ identity for _ in range(4)] + [F.dropout(x, 0.5) for _ in range(2)]
+
+    results = compiled(backend, layers)(ones(backend, 64, 64), torch.eye(64, device=backend.device))
+    correlations = torch.stack(results).flatten(1).corrcoef().triu(1)
+    assert correlations.abs().max() < 0.08
+
+
+@on_kernel_backends
+@pytest.mark.parametrize("trains", [False, True])
+def test_equal_draws_are_not_merged(backend, trains):
+    def differences(x):
+        heads = x.view(1, 1, 16, 16)
+        draws = (
+            lambda: torch.rand_like(x),
+            lambda: torch.randn_like(x),
+            lambda: torch.randint_like(x, 100),
+            lambda: torch.empty_like(x).uniform_(),
+            lambda: torch.empty_like(x).normal_(),
+            lambda: torch.empty_like(x).exponential_(),
+            lambda: F.scaled_dot_product_attention(heads, heads, heads, dropout_p=0.5).view(-1),
+        )
+        return [x * (draw() - draw()) for draw in draws]
+
+    results = compiled(backend, differences)(ones(backend, 256).requires_grad_(trains))
+    assert [bool(each.any()) for each in results] == [True] * 7
+
+
+@on_kernel_backends
+def test_a_random_value_is_the_same_on_both_sides_of_a_matmul(backend):
+    def difference(x, identity):
+        noise = torch.randn_like(x)
+        return (noise * 2) @ identity - noise * 2, noise > 0
+
+    x, identity = torch.empty(32, 32, device=backend.device), torch.eye(32, device=backend.device)
+    zeros, signs = compiled(backend, difference)(x, identity)
+    assert not zeros.any() and 0.4 < signs.float().mean() < 0.6
+
+
+@on_kernel_backends
+def test_noise_is_the_same_in_both_passes(backend):
+    x = ones(backend, 256)
+    y = compiled(backend, lambda x: x * torch.randn_like(x) * torch.empty_like(x).uniform_(1, 2))(x)
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], y)
+
+
+@on_kernel_backends
+def test_a_checkpoint_recomputes_the_same_mask(backend):
+    def layer(x, identity):
+        return F.dropout(x @ identity, 0.5) @ identity
+
+    def layers(x, identity):
+        return checkpoint(layer, checkpoint(layer, x, identity, use_reentrant=False), identity, use_reentrant=False)
+
+    ours, x, identity = compiled(backend, layers), ones(backend, 64, 64), torch.eye(64, device=backend.device)
+    first, second = ours(x, identity), ours(x, identity)
+    assert not torch.equal(first, second)
+    for y in (first, second):
+        assert (y != 0).float().mean().item() == pytest.approx(0.25, abs=0.04)
+        assert torch.equal(torch.autograd.grad(y.sum(), x)[0], y)
