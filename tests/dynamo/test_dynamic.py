@@ -154,6 +154,12 @@ def test_tokens_are_routed_to_experts(backend):
 
 
 @on_kernel_backends
+def test_a_jagged_tensor(backend):
+    x = torch.nested.nested_tensor([torch.randn(2, 8), torch.randn(5, 8)], layout=torch.jagged, device=backend.device)
+    torch.testing.assert_close(compiled(backend, lambda x: x.sin() * 2)(x).unbind(), (x.sin() * 2).unbind())
+
+
+@on_kernel_backends
 def test_generation_with_a_growing_cache(backend):
     model = models.llama(layers=1)[0].to(backend.device).eval()
     prompt = torch.randint(3, models.VOCABULARY, (2, 5), device=backend.device)

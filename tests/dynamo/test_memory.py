@@ -184,6 +184,24 @@ def test_the_backward_pass_sees_what_a_buffer_held_before(backend):
 
 
 @on_kernel_backends
+def test_the_backward_pass_writes_an_input(backend):
+    class Tracking(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x, largest):
+            context.save_for_backward(largest)
+            return x * 2
+
+        @staticmethod
+        def backward(context, gradient):
+            context.saved_tensors[0].copy_(gradient.max())
+            return gradient * 2, None
+
+    x, largest = backend.move(torch.ones(4)).requires_grad_(), backend.move(torch.zeros(()))
+    compiled(backend, lambda x, largest: Tracking.apply(x, largest) * 3)(x, largest).sum().backward()
+    assert largest.item() == 3
+
+
+@on_kernel_backends
 def test_autograd_notices_a_write(backend):
     x = torch.randn(4, device=backend.device, requires_grad=True)
     y = x.exp()
@@ -227,6 +245,19 @@ def test_a_cache_is_updated_without_a_copy(backend, spelling):
     cache, new, at = torch.randn(2, 2, 256, 8), torch.randn(2, 2, 2, 8), torch.tensor([5, 6])
     check(backend, attend, cache, new, at)
     assert 0 < sum(each.bytes_moved for each in explained(backend, attend, cache, new, at).kernels) < cache.nbytes / 8
+
+
+@on_kernel_backends
+def test_windows_of_every_shape(backend):
+    def fill(stepped, last, nested, inside, constant, new):
+        stepped[:, 1:6:3] = new.long()
+        last[:, -1] = new[0, 0]
+        nested[:, :5][:, -2:] = new
+        inside[1:, 3:5] = new[1:]
+        constant[:2, 2:4] = 0.5
+        return stepped, last[0], nested.sum(0)
+
+    check(backend, fill, *(torch.randn(3, 8) for _ in range(5)), torch.randn(3, 2) * 9)
 
 
 @on_all_backends

@@ -242,5 +242,17 @@ def test_types_and_ops_that_kernels_lack(backend):
     check(backend, mixture, *given)
 
 
+def test_gradients_through_complex_numbers(backend):
+    def rotate(x):
+        return torch.view_as_real(torch.view_as_complex(x * 2).conj() * 1j) + 1
+
+    check(backend, rotate, trained(4, 2))
+
+
+def test_a_nested_compile_region(backend):
+    region = torch.compiler.nested_compile_region(lambda x: (x @ x).tanh())
+    check(backend, lambda x: region(region(x)) + 1, trained(4, 4))
+
+
 def test_a_function_with_no_work_for_a_kernel(backend):
     check(backend, lambda x, y: (x @ y, x.t(), 3, None), torch.randn(3, 3), torch.randn(3, 3))

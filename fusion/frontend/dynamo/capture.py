@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusion.frontend.dynamo.cleanup import clean_up, overwritten_inputs, save_old_values
+from fusion.frontend.dynamo.cleanup import clean_up, save_old_values
 from fusion.frontend.dynamo.compiled import CompiledGraph
 from fusion.frontend.dynamo.cuda_graphs import Recorder
 from fusion.frontend.dynamo.decompositions import decompositions
@@ -51,9 +51,8 @@ class Capture:
         self, joint: fx.GraphModule, *arguments: Any, **options: Any
     ) -> tuple[fx.GraphModule, fx.GraphModule]:
         clean_up(joint.graph)
-        overwritten = overwritten_inputs(joint.graph)
         forward, backward = partition(joint, *arguments, **options)
-        save_old_values(forward.graph, options["num_fwd_outputs"], overwritten)
+        save_old_values(joint.graph, forward.graph, backward.graph, options["num_fwd_outputs"])
         return forward, backward
 
     def read(self, kind: str, module: fx.GraphModule) -> CompiledGraph:

@@ -28,7 +28,7 @@ def _drop_idle_copies(graph: fx.Graph, held: set[fx.Node]) -> None:
         is_private = node not in held and base(source) not in held and base(source).op == "call_function"
         copied, original = example(node), example(source)
         layouts = ((each.stride(), each.storage_offset()) for each in (copied, original))
-        if is_private and statically_known_true(sym_eq(*layouts)):
+        if is_private and not (original.is_conj() or original.is_neg()) and statically_known_true(sym_eq(*layouts)):
             node.replace_all_uses_with(source)
             graph.erase_node(node)
 
@@ -57,19 +57,12 @@ def _is_repeatable(node: fx.Node) -> bool:
     return node.target.__module__ == "_operator"
 
 
-def overwritten_inputs(joint: fx.Graph) -> set[str]:
-    """By name. Where autograd must see a write, the graph only returns the new value, and its caller writes it."""
-    roles = joint.output_node().meta["desc"]
-    by_caller = [role.mutated_input for role in roles if hasattr(role, "mutated_input")]
-    given, by_graph = joint.find_nodes(op="placeholder"), written_inputs(joint)
-    return {node.name for at, node in enumerate(given) if at in by_graph or node.meta.get("desc") in by_caller}
-
-
-def save_old_values(forward: fx.Graph, results: int, overwritten: set[str]) -> None:
+def save_old_values(joint: fx.Graph, forward: fx.Graph, backward: fx.Graph, results: int) -> None:
     """The backward pass may recompute from an input that is then overwritten, and so must be given a copy of it.
 
-    The outputs after the first `results` are what is saved for it.
+    The outputs after the first `results` are what is saved for it. An input has one name in all three graphs.
     """
+    overwritten = (_written_by_caller(joint) | _written(forward)) - _written(backward)
     output, outputs = forward.output_node(), returned(forward)
     first_write = next(filter(mutates, forward.nodes), output)
     for position, node in enumerate(outputs):
@@ -78,3 +71,15 @@ def save_old_values(forward: fx.Graph, results: int, overwritten: set[str]) -> N
                 outputs[position] = copy = forward.call_function(aten.clone.default, (node,))
                 copy.meta["val"] = example(node).clone()
     output.args = (tuple(outputs),)
+
+
+def _written(graph: fx.Graph) -> set[str]:
+    given = graph.find_nodes(op="placeholder")
+    return {given[position].name for position in written_inputs(graph)}
+
+
+def _written_by_caller(joint: fx.Graph) -> set[str]:
+    """Where autograd must see a write, the graph only returns the new value."""
+    roles = joint.output_node().meta.get("desc", ())
+    targets = [role.mutated_input for role in roles if hasattr(role, "mutated_input")]
+    return {node.name for node in joint.find_nodes(op="placeholder") if node.meta.get("desc") in targets}

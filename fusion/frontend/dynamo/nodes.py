@@ -34,7 +34,9 @@ def first(node: Node) -> Node:
 def is_view(node: Node) -> bool:
     if node.target is operator.getitem:
         return is_view(first(node))
-    return isinstance(node.target, OpOverload) and (node.target.is_view or node.target is aten._unsafe_view.default)
+    op = node.target
+    views = isinstance(op, OpOverload) and (op.is_view or op is aten._unsafe_view.default)
+    return views and isinstance(node.args[0], Node)  # Autograd also takes the conjugate of a mere number.
 
 
 def base(node: Node) -> Node:

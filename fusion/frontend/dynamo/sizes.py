@@ -18,7 +18,7 @@ from fusion.ir.evaluate import Evaluator
 from fusion.ir.scalar import as_index, symbol
 
 UNKNOWN_SIZE = 64
-"""The typical value of a size that depends on data."""
+"""The typical value of a size that depends on data, or is ragged."""
 
 
 class Sizes:
@@ -40,7 +40,7 @@ class Sizes:
             if (expression.is_Symbol or not only_symbols) and self.text(size) is None:
                 name = f"s{len(self._variables)}"
                 self._variables[expression] = sympy.Symbol(name, integer=True)
-                self._hints[expression] = UNKNOWN_SIZE if size.node.hint is None else int(size.node.hint)
+                self._hints[expression] = size.node.hint if isinstance(size.node.hint, int) else UNKNOWN_SIZE
                 self.definitions.setdefault(node, []).append((name, template))
         return len(self._variables) > before
 
