@@ -4,8 +4,11 @@ import importlib
 
 from fusion.frontend.dynamo.ops.table import TABLE, Result, Unsupported
 
+# Dynamo traces some optimiser steps to `prims.fma`, which torch defines only once its partitioner is imported.
+importlib.import_module("fusion.frontend.dynamo.internals")
+
 # Importing a module adds its rows. The last builds on the others.
-for _module in ("elementwise", "reductions", "movement", "indexing", "factories", "pooling", "foreach"):
+for _module in ("elementwise", "reductions", "movement", "indexing", "factories", "pooling", "adaptive", "foreach"):
     importlib.import_module(f"{__name__}.{_module}")
 
 __all__ = ["TABLE", "Result", "Unsupported"]

@@ -28,7 +28,7 @@ from fusion.ir.ops import OPS
 _NUMBER_TYPES = {bool: DataType.Bool, int: DataType.Int, float: DataType.Double}
 
 
-def operand(out: Result, value: Value, dtype: DataType) -> Tensor:
+def _operand(out: Result, value: Value, dtype: DataType) -> Tensor:
     """An operand of an op whose common type is `dtype`. As in eager, a lone number is not rounded to a narrow float."""
     if not isinstance(value, Tensor):
         return filled(out.shape, value, dtype.compute_type)
@@ -36,13 +36,20 @@ def operand(out: Result, value: Value, dtype: DataType) -> Tensor:
     return stretch(rounded(common, dtype.compute_type), out.shape)
 
 
-def formula(*ops: Any) -> Callable[[Callable[..., Tensor]], Callable[..., Tensor]]:
+def _rounded_operand(out: Result, value: Value, dtype: DataType) -> Tensor:
+    """For the ops in which eager does round a lone number, and the result then jumps."""
+    return widened(filled(out.shape, value, dtype))
+
+
+def formula(
+    *ops: Any, read: Callable[[Result, Value, DataType], Tensor] = _operand
+) -> Callable[[Callable[..., Tensor]], Callable[..., Tensor]]:
     """Registers a function of operands that have the result's shape, and the type that it is computed in."""
 
     def register(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         @imports(*ops)
         def row(out: Result, *values: Value | None, **options: Any) -> Tensor:
-            operands = (None if each is None else operand(out, each, out.dtype) for each in values)
+            operands = (None if each is None else read(out, each, out.dtype) for each in values)
             return rounded(function(*operands, **options), out.dtype)
 
         return function
@@ -59,11 +66,13 @@ def primitive(name: str, *operands: Tensor) -> Tensor:
 for _name in (
     *"acos acosh asin asinh atan atanh atan2 cos cosh sin sinh tan tanh exp exp2 expm1 log log10 log1p log2".split(),  # noqa: SIM905
     *("erf", "erfc", "erfinv", "lgamma", "sqrt", "rsqrt", "sigmoid", "neg", "abs", "sign", "mul", "pow", "gcd"),
-    *("fmod", "remainder", "minimum", "maximum", "bitwise_and", "bitwise_or", "bitwise_xor"),
+    *("minimum", "maximum", "bitwise_and", "bitwise_or", "bitwise_xor"),
     *("bitwise_left_shift", "bitwise_right_shift"),
 ):
     formula(getattr(aten, _name))(functools.partial(primitive, _name))
 
+formula(aten.fmod, read=_rounded_operand)(functools.partial(primitive, "fmod"))
+formula(aten.remainder, read=_rounded_operand)(functools.partial(primitive, "remainder"))
 formula(aten.__lshift__)(functools.partial(primitive, "bitwise_left_shift"))
 formula(aten.__rshift__)(functools.partial(primitive, "bitwise_right_shift"))
 formula(aten.clamp_min)(functools.partial(primitive, "maximum"))
@@ -72,17 +81,37 @@ formula(aten.reciprocal)(lambda x: op("div", 1, x))
 formula(aten.relu)(lambda x: op("maximum", x, 0))
 formula(aten.bitwise_not)(lambda x: op("logical_not" if x.dtype is DataType.Bool else "bitwise_not", x))
 formula(aten.addcmul)(lambda x, a, b, value=1: op("add", x, op("mul", op("mul", value, a), b)))
+formula(prims.fma)(lambda a, b, x: op("add", x, op("mul", a, b)))
 formula(aten.addcdiv)(lambda x, a, b, value=1: op("add", x, op("mul", value, op("div", a, b))))
 
 
-def _to_whole(name: str, x: Tensor, decimals: int = 0) -> Tensor:
-    if decimals:
-        raise Unsupported("kernels round only to whole numbers")
+def _to_whole(name: str, x: Tensor) -> Tensor:
     return op(name, x) if x.dtype.kind is Kind.FLOAT else x
 
 
-for _name in ("ceil", "floor", "trunc", "round"):
+for _name in ("ceil", "floor", "trunc"):
     formula(getattr(aten, _name))(functools.partial(_to_whole, _name))
+
+
+@formula(aten.round)
+def round_(x: Tensor, decimals: int = 0) -> Tensor:
+    if decimals == 0:
+        return _to_whole("round", x)
+    there, back = ("mul", "div") if decimals > 0 else ("div", "mul")
+    return op(back, primitive("round", op(there, x, 10.0 ** abs(decimals))), 10.0 ** abs(decimals))
+
+
+def _ignoring_nan(name: str, a: Tensor, b: Tensor) -> Tensor:
+    return op("where", op("ne", a, a), b, op("where", op("ne", b, b), a, op(name, a, b)))
+
+
+formula(aten.fmax)(functools.partial(_ignoring_nan, "maximum"))
+formula(aten.fmin)(functools.partial(_ignoring_nan, "minimum"))
+
+
+@formula(aten.copysign)
+def copysign(x: Tensor, sign: Tensor) -> Tensor:
+    return op("where", op("eq", op("signbit", x), op("signbit", sign)), x, op("neg", x))
 
 
 def _scaled_sum(name: str, a: Tensor, b: Tensor, alpha: Value = 1) -> Tensor:
@@ -94,7 +123,7 @@ formula(aten.sub)(functools.partial(_scaled_sum, "sub"))
 formula(aten.rsub)(lambda a, b, alpha=1: _scaled_sum("sub", b, a, alpha))
 
 
-@formula(aten.div)
+@formula(aten.div, aten.true_divide)
 def divide(a: Tensor, b: Tensor, rounding_mode: str | None = None) -> Tensor:
     quotient = primitive("div", a, b)
     if rounding_mode != "floor":
@@ -142,7 +171,7 @@ def common_type(*values: Value) -> DataType:
 
 def _compare(name: str, out: Result, a: Value, b: Value) -> Tensor:
     dtype = common_type(a, b)
-    return op(name, *(widened(filled(out.shape, each, dtype)) for each in (a, b)))
+    return op(name, *(_rounded_operand(out, each, dtype) for each in (a, b)))
 
 
 def _logical(name: str, out: Result, *operands: Tensor) -> Tensor:
@@ -174,7 +203,7 @@ def masked_fill(out: Result, x: Tensor, mask: Tensor, value: Value) -> Tensor:
     return where(out, mask, value, x)
 
 
-@imports(aten._to_copy, aten.clone, aten.lift_fresh_copy, prims.convert_element_type)
+@imports(aten._to_copy, aten.clone, aten.lift_fresh_copy, prims.convert_element_type, prims.copy_strided)
 def convert(out: Result, x: Tensor, *_: object, **__: object) -> Tensor:
     return primitives.cast(x, out.dtype)
 

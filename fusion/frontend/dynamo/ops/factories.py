@@ -15,6 +15,7 @@ from fusion.frontend.dynamo.ops.table import (
     filled,
     imports,
     op,
+    positions_along,
     prims,
     rounded,
     widened,
@@ -54,6 +55,11 @@ def iota(out: Result, *_: object, start: Value, step: Value, **__: object) -> Te
     return primitives.cast(op("add", steps, start), out.dtype)
 
 
+@imports(aten.eye)
+def eye(out: Result, *_: object, **__: object) -> Tensor:
+    return primitives.cast(op("eq", positions_along(out.shape, 0), positions_along(out.shape, 1)), out.dtype)
+
+
 def _draw(shape: Shape, dtype: DataType, generator: object, *, normal: bool = False) -> Tensor:
     """Its number among the draws is settled once it is known which others it runs with."""
     if generator is not None:
@@ -67,6 +73,13 @@ def uniform(out: Result, *_: object, generator: object = None, **__: object) -> 
     if out.dtype.is_narrow:  # Rounding must not reach 1.
         drawn = op("minimum", drawn, 1 - torch.finfo(out.dtype.torch_dtype).eps / 2)
     return primitives.cast(drawn, out.dtype)
+
+
+@imports(aten.uniform)
+def uniform_between(out: Result, _: Tensor, low: float = 0.0, high: float = 1.0, generator: object = None) -> Tensor:
+    """As in eager, a value that rounds to the upper bound becomes the lower."""
+    drawn = primitives.cast(op("add", op("mul", _draw(out.shape, out.dtype, generator), high - low), low), out.dtype)
+    return op("where", op("eq", widened(drawn), widened(filled(out.shape, high, out.dtype))), low, drawn)
 
 
 @imports(aten.randn, aten.randn_like)

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from fusion.frontend.dynamo.ops.reductions import vector_norm
 from fusion.frontend.dynamo.ops.table import TABLE, Result, Unsupported, aten, imports
 from fusion.ir import Tensor
 
@@ -20,7 +21,7 @@ def _for_each(row: Callable[..., Tensor], outs: Sequence[Result], *arguments: An
 
 
 def _norm(out: Result, x: Tensor, order: float = 2, dtype: object = None) -> Tensor:
-    return TABLE[aten.linalg_vector_norm](out, x, order)  # type: ignore[no-any-return]
+    return vector_norm(out, x, order)
 
 
 for _op, _row in {**TABLE, aten.norm: _norm}.items():

@@ -19,7 +19,9 @@ from fusion.frontend.dynamo.ops.table import (
     imports,
     op,
     reshaped,
+    rounded,
     stretch,
+    widened,
     with_extent,
 )
 from fusion.ir import DataType, Kind, Tensor, index, primitives
@@ -148,12 +150,11 @@ def index_(out: Result, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
 
 @imports(aten.index_put, aten._unsafe_index_put)
 def index_put(out: Result, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, adds: bool = False) -> Tensor:
-    mask = indices[0]
-    if len(indices) == 1 and mask is not None and mask.dtype is DataType.Bool and values.numel is ONE:
+    (first, mask), *others = ((dim, each) for dim, each in enumerate(indices) if each is not None)
+    if not others and mask.dtype is DataType.Bool and values.numel is ONE:
+        mask = primitives.broadcast(mask, x.shape, range(first, first + mask.rank))
         value = filled(x.shape, reshaped(values, []), x.dtype)
-        return op(
-            "where", primitives.broadcast(mask, x.shape, range(mask.rank)), op("add", x, value) if adds else value, x
-        )
+        return op("where", mask, rounded(op("add", widened(x), widened(value)), x.dtype) if adds else value, x)
     chosen = _Selection.of(x, indices)
     positions = _along(chosen.positions, chosen.merged, chosen.dim)
     selected = with_extent(positions.shape, chosen.dim, *chosen.positions.shape)
@@ -163,3 +164,32 @@ def index_put(out: Result, x: Tensor, indices: Sequence[Tensor | None], values: 
     result = reshaped(result, [x.shape[dim] for dim in chosen.order])
     undo = [chosen.order.index(dim) for dim in range(x.rank)]
     return result if undo == sorted(undo) else primitives.permute(result, undo)
+
+
+@imports(aten.index_fill)
+def index_fill(out: Result, x: Tensor, dim: int, positions: Tensor, value: Value) -> Tensor:
+    indices = [*[None] * axis(dim, x.rank), positions]
+    return reshaped(index_put(out, _with_dims(x), indices, filled((), value, x.dtype)), out.shape)
+
+
+def _places_in_source(mask: Tensor, shape: Shape, unmasked: Value) -> tuple[Tensor, Tensor]:
+    """The mask, flat, and for each element that it selects the number of those before it."""
+    flat = reshaped(stretch(mask, shape), [index.product(shape)])
+    before = op("sub", primitives.scan("sum", primitives.cast(flat, DataType.Int), 0), 1)
+    return flat, op("where", flat, before, unmasked)
+
+
+@imports(aten.masked_scatter)
+def masked_scatter(out: Result, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    mask, places = _places_in_source(mask, out.shape, 0)
+    taken = _gather(reshaped(source, [source.numel]), places, 0)
+    return reshaped(op("where", mask, taken, reshaped(stretch(x, out.shape), mask.shape)), out.shape)
+
+
+@imports(aten.masked_scatter_backward)
+def masked_scatter_backward(out: Result, gradient: Tensor, mask: Tensor, _: object) -> Tensor:
+    """The gradients that are not selected go to one spare element at the end."""
+    count = index.product(out.shape)
+    mask, places = _places_in_source(mask, gradient.shape, count)
+    packed = primitives.scatter(filled([count + 1], 0, out.dtype), places, reshaped(gradient, mask.shape), 0)
+    return reshaped(primitives.narrow(packed, [ZERO], [count]), out.shape)

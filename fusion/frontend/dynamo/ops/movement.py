@@ -18,7 +18,9 @@ from fusion.frontend.dynamo.ops.table import (
     op,
     positions_along,
     reshaped,
+    rounded,
     stretch,
+    widened,
     with_extent,
 )
 from fusion.ir import DataType, Scalar, Tensor, arithmetic, index, primitives
@@ -108,6 +110,22 @@ def cat(out: Result, parts: Sequence[Tensor], dim: int = 0) -> Tensor:
 def pad(out: Result, x: Tensor, widths: Sequence[Size], value: Value = 0) -> Tensor:
     before = [ZERO] * (x.rank - len(widths) // 2) + [as_index(width) for width in reversed(widths[::2])]
     return replace(primitives.pad(x, before, before, as_scalar(value, x.dtype)), shape=out.shape)
+
+
+@imports(aten.replication_pad1d_backward, aten.replication_pad2d_backward, aten.replication_pad3d_backward)
+def replication_pad_backward(out: Result, gradient: Tensor, x: Tensor, widths: Sequence[Size]) -> Tensor:
+    """Each edge gets the gradients of its copies too."""
+    total = widened(gradient)
+    for dim, pair in zip(reversed(range(x.rank)), zip(widths[::2], widths[1::2])):
+        length, whole = total.shape[dim], total
+        before, after = (index.minimum(index.maximum(as_index(width), ZERO), length) for width in pair)
+        total = padded(whole, dim, -pair[0], x.shape[dim], 0)
+        for start, count, edge in ((ZERO, before, ZERO), (length - after, after, x.shape[dim] - 1)):
+            copies = primitives.reduce("sum", window(whole, dim, start, count), [dim])
+            total = op(
+                "add", total, padded(reshaped(copies, with_extent(whole.shape, dim, 1)), dim, edge, x.shape[dim], 0)
+            )
+    return rounded(total, out.dtype)
 
 
 @imports(aten.slice_scatter)

@@ -1,4 +1,4 @@
-"""One-hot masks, which the gradient of a classification loss is made of. They need no memory, and their sums no loop."""
+"""One-hot masks, as in the gradient of a classification loss. They need no memory, and their sums no loop."""
 
 from __future__ import annotations
 

@@ -12,11 +12,11 @@ from typing import NamedTuple, TypeAlias
 from fusion.frontend.dynamo.ops.movement import padded, window
 from fusion.frontend.dynamo.ops.table import (
     Result,
-    Size,
     Unsupported,
     Value,
     aten,
     imports,
+    numbered,
     op,
     reshaped,
     rounded,
@@ -54,12 +54,12 @@ class _Windows:
     pooled: Shape
 
     @staticmethod
-    def of(dims: int, whole: Shape, pooled: Shape, *lists: Sequence[Size]) -> _Windows:
+    def of(dims: int, whole: Shape, pooled: Shape, *lists: Sequence[int]) -> _Windows:
         """`lists` are the op's sizes, strides, paddings and dilations."""
         if not all(isinstance(each, int) for numbers in lists for each in numbers):
             raise Unsupported("its window changes from call to call")
         per_dim = (list(numbers or lists[0]) * (dims // len(numbers or lists[0])) for numbers in lists)
-        return _Windows(list(map(_Side, range(-dims, 0), *per_dim)), whole, pooled)  # type: ignore[arg-type]
+        return _Windows(list(map(_Side, range(-dims, 0), *per_dim)), whole, pooled)
 
     @property
     def places(self) -> Iterator[Place]:
@@ -99,8 +99,7 @@ class _Windows:
 
     def positions(self, place: Place) -> Tensor:
         """Where in its plane each element that `take` gives is, or -1 in the padding."""
-        plane = self.whole[-len(self.sides) :]
-        return stretch(self.take(reshaped(primitives.iota(math.prod(plane)), plane), place, -1), self.pooled)  # type: ignore[arg-type]
+        return stretch(self.take(numbered(self.whole[-len(self.sides) :]), place, -1), self.pooled)
 
     def divisor(self, dtype: DataType, counts_padding: bool, override: int | None) -> Value:
         if override or self.are_tiles:
@@ -112,10 +111,10 @@ class _Windows:
             ends = op("minimum", op("add", starts, side.size), self.whole[side.dim] + margin)
             count = primitives.cast(op("sub", ends, op("maximum", starts, -margin)), dtype)
             counts.append(primitives.broadcast(count, self.pooled, [len(self.pooled) + side.dim]))
-        return _joined("mul", counts)
+        return joined("mul", counts)
 
 
-def _joined(name: str, values: Iterable[Tensor]) -> Tensor:
+def joined(name: str, values: Iterable[Tensor]) -> Tensor:
     return functools.reduce(functools.partial(op, name), values)
 
 
@@ -123,10 +122,10 @@ def _max_pool(
     dims: int,
     outs: Sequence[Result],
     x: Tensor,
-    size: Sequence[Size],
-    stride: Sequence[Size] = (),
-    padding: Sequence[Size] = (0,),
-    dilation: Sequence[Size] = (1,),
+    size: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
+    dilation: Sequence[int] = (1,),
     ceil_mode: bool = False,
 ) -> list[Tensor]:
     """As in eager, the first of equal maxima wins, and the last NaN."""
@@ -146,25 +145,25 @@ def _max_pool_backward(
     out: Result,
     gradient: Tensor,
     x: Tensor,
-    size: Sequence[Size],
-    stride: Sequence[Size],
-    padding: Sequence[Size],
-    dilation: Sequence[Size],
+    size: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
     ceil_mode: bool,
     chosen: Tensor,
 ) -> Tensor:
     windows = _Windows.of(dims, x.shape, gradient.shape, size, stride, padding, dilation)
     shares = ((op("where", op("eq", chosen, windows.positions(at)), widened(gradient), 0), at) for at in windows.places)
-    return rounded(_joined("add", itertools.starmap(windows.put, shares)), out.dtype)
+    return rounded(joined("add", itertools.starmap(windows.put, shares)), out.dtype)
 
 
-def _average_pool(
+def average_pool(
     dims: int,
     out: Result,
     x: Tensor,
-    size: Sequence[Size],
-    stride: Sequence[Size] = (),
-    padding: Sequence[Size] = (0,),
+    size: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
     ceil_mode: bool = False,
     counts_padding: bool = True,
     divisor: int | None = None,
@@ -173,26 +172,26 @@ def _average_pool(
     if windows.are_tiles and math.prod(side.size for side in windows.sides) > MAX_PLACES:
         total = primitives.reduce("sum", reshaped(x, windows.tiled), windows.inside_tiles)
     else:
-        total = _joined("add", (windows.take(x, place, 0) for place in windows.places))
+        total = joined("add", (windows.take(x, place, 0) for place in windows.places))
     return rounded(op("div", total, windows.divisor(x.dtype, counts_padding, divisor)), out.dtype)
 
 
-def _average_pool_backward(
+def average_pool_backward(
     dims: int,
     out: Result,
     gradient: Tensor,
     x: Tensor,
-    size: Sequence[Size],
-    stride: Sequence[Size],
-    padding: Sequence[Size],
-    ceil_mode: bool,
-    counts_padding: bool,
-    divisor: int | None,
+    size: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
+    ceil_mode: bool = False,
+    counts_padding: bool = True,
+    divisor: int | None = None,
 ) -> Tensor:
     windows, gradient = _Windows.of(dims, x.shape, gradient.shape, size, stride, padding, (1,)), widened(gradient)
     share = op("div", gradient, windows.divisor(gradient.dtype, counts_padding, divisor))
     if not windows.are_tiles:
-        return rounded(_joined("add", (windows.put(share, place) for place in windows.places)), out.dtype)
+        return rounded(joined("add", (windows.put(share, place) for place in windows.places)), out.dtype)
     kept = [dim for dim in range(len(windows.tiled)) if dim not in windows.inside_tiles]
     return rounded(reshaped(primitives.broadcast(share, windows.tiled, kept), out.shape), out.dtype)
 
@@ -200,13 +199,5 @@ def _average_pool_backward(
 for _dims in (2, 3):
     imports(getattr(aten, f"max_pool{_dims}d_with_indices"))(functools.partial(_max_pool, _dims))
     imports(getattr(aten, f"max_pool{_dims}d_with_indices_backward"))(functools.partial(_max_pool_backward, _dims))
-    imports(getattr(aten, f"avg_pool{_dims}d"))(functools.partial(_average_pool, _dims))
-    imports(getattr(aten, f"avg_pool{_dims}d_backward"))(functools.partial(_average_pool_backward, _dims))
-
-
-@imports(aten._adaptive_avg_pool2d_backward)
-def adaptive_pool_backward(out: Result, gradient: Tensor, x: Tensor) -> Tensor:
-    sizes = [x.shape[dim] // gradient.shape[dim] for dim in (-2, -1)]
-    if not all(size.is_constant and size * gradient.shape[dim] is x.shape[dim] for dim, size in enumerate(sizes, -2)):
-        raise Unsupported("its windows are not all of one constant size")
-    return _average_pool_backward(2, out, gradient, x, [size.value for size in sizes], (), (0,), False, True, None)
+    imports(getattr(aten, f"avg_pool{_dims}d"))(functools.partial(average_pool, _dims))
+    imports(getattr(aten, f"avg_pool{_dims}d_backward"))(functools.partial(average_pool_backward, _dims))

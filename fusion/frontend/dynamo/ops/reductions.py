@@ -5,13 +5,12 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import TypeAlias
 
-from fusion.frontend.dynamo.ops.elementwise import operand
 from fusion.frontend.dynamo.ops.one_hot import sum_of_one_hot
 from fusion.frontend.dynamo.ops.table import (
     Result,
+    Unsupported,
     Value,
     as_scalar,
     aten,
@@ -105,9 +104,11 @@ def variance(out: Result, x: Tensor, dims: Dims = None, *, correction: Value | N
 
 @imports(aten.linalg_vector_norm)
 def vector_norm(
-    out: Result, x: Tensor, order: float = 2, dims: Dims = None, keepdim: bool = False, dtype: object = None
+    out: Result, x: Tensor, order: Scalar | float = 2, dims: Dims = None, keepdim: bool = False, dtype: object = None
 ) -> Tensor:
     x, dims = _in_type(x, out.dtype), _dims(x, dims)
+    if isinstance(order, Scalar):
+        raise Unsupported("its order changes from call to call")
     if math.isinf(order):
         return _finish(out, _reduce("max" if order > 0 else "min", op("abs", x), dims))
     if order == 0:
@@ -116,14 +117,18 @@ def vector_norm(
     return _finish(out, op("pow", _reduce("sum", powers, dims), 1 / order))
 
 
+def _reaches(x: Tensor, extreme: Tensor) -> Tensor:
+    """NaN is the most extreme."""
+    is_equal = op("eq", x, extreme)
+    return op("logical_or", is_equal, op("isnan", x)) if x.dtype.kind is Kind.FLOAT else is_equal
+
+
 def _extreme_and_position(name: str, x: Tensor, dim: int | None) -> tuple[Tensor, Tensor]:
-    """The first of several extremes wins, and NaN is the most extreme."""
+    """The first of several extremes wins."""
     x, dim = (reshaped(x, [x.numel]), 0) if dim is None or not x.rank else (x, axis(dim, x.rank))
     x = widened(x)
     extreme = _reduce(name, x, [dim])
-    is_extreme = op("eq", x, _spread(extreme, x, [dim]))
-    if x.dtype.kind is Kind.FLOAT:
-        is_extreme = op("logical_or", is_extreme, op("isnan", x))
+    is_extreme = _reaches(x, _spread(extreme, x, [dim]))
     return extreme, _reduce("min", op("where", is_extreme, positions_along(x.shape, dim), highest(DataType.Int)), [dim])
 
 
@@ -132,15 +137,12 @@ def _position(name: str, out: Result, x: Tensor, dim: int | None = None, keepdim
 
 
 def _extreme(
-    name: str, out: Result | Sequence[Result], x: Tensor, other: Tensor | int | None = None, keepdim: bool = False
+    name: str, out: Result | Sequence[Result], x: Tensor, dim: int | None = None, keepdim: bool = False
 ) -> Tensor | list[Tensor]:
-    """`max` and `min` are three ops each: of everything, of two tensors, and along a dim."""
-    if isinstance(out, Result) and isinstance(other, Tensor):
-        return rounded(op(f"{name}imum", *(operand(out, each, out.dtype) for each in (x, other))), out.dtype)
+    """Of everything, or along a dim and with its position."""
     if isinstance(out, Result):
         return _plain(name, out, x)
-    assert isinstance(other, int)
-    return list(map(_finish, out, _extreme_and_position(name, x, other)))
+    return list(map(_finish, out, _extreme_and_position(name, x, dim)))
 
 
 for _name in ("max", "min"):
@@ -150,8 +152,20 @@ for _name in ("max", "min"):
 
 def _scan(name: str, out: Result, x: Tensor, dim: int, dtype: object = None) -> Tensor:
     x = _in_type(x, out.dtype)
-    return rounded(replace(primitives.scan(name, x, axis(dim, x.rank)), shape=out.shape) if x.rank else x, out.dtype)
+    return rounded(primitives.scan(name, x, axis(dim, x.rank)) if x.rank else x, out.dtype)
 
 
 imports(aten.cumsum)(functools.partial(_scan, "sum"))
 imports(aten.cumprod)(functools.partial(_scan, "prod"))
+
+
+def _running_extreme(name: str, outs: Sequence[Result], x: Tensor, dim: int) -> list[Tensor]:
+    """Here the last of several extremes wins."""
+    x, dim = widened(x if x.rank else reshaped(x, [1])), axis(dim, x.rank)
+    extreme = primitives.scan(name, x, dim)
+    position = primitives.scan("max", op("where", _reaches(x, extreme), positions_along(x.shape, dim), 0), dim)
+    return list(map(_finish, outs, (extreme, position)))
+
+
+imports(aten.cummax)(functools.partial(_running_extreme, "max"))
+imports(aten.cummin)(functools.partial(_running_extreme, "min"))

@@ -8,15 +8,16 @@ from typing import Any, TypeAlias, TypeVar
 
 import torch
 
-from fusion.ir import DataType, Scalar, Tensor, arithmetic, primitives
+from fusion.ir import DataType, Scalar, Tensor, arithmetic, index, primitives
 from fusion.ir.scalar import ONE, as_index, constant
 from fusion.ir.tensor import Pointwise, Shape
+from fusion.ir.values import Number
 
 aten: Any = torch.ops.aten
 prims: Any = torch.ops.prims
 
 Size: TypeAlias = Scalar | int
-Value: TypeAlias = Tensor | Scalar | bool | int | float
+Value: TypeAlias = Tensor | Scalar | Number
 Row = TypeVar("Row", bound=Callable[..., Any])
 
 
@@ -86,6 +87,11 @@ def axis(dim: int, rank: int) -> int:
 def positions_along(shape: Sequence[Scalar], dim: int) -> Tensor:
     """Each element's index in one dim."""
     return primitives.broadcast(primitives.iota(shape[dim]), shape, [dim])
+
+
+def numbered(shape: Sequence[Scalar]) -> Tensor:
+    """Each element's row-major position."""
+    return reshaped(primitives.iota(index.product(shape)), shape)
 
 
 def op(name: str, *operands: Value) -> Tensor:
