@@ -29,15 +29,16 @@ model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float3
 optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
 
 tokens = torch.tensor(tokenizer(arguments.text.read_text() if arguments.text else SAMPLE).input_ids, device=device)
-if len(tokens) < arguments.length:
+if len(tokens) <= arguments.length:
     parser.error(f"the text has only {len(tokens)} tokens, and --length is {arguments.length}")
-sequences = tokens.unfold(0, arguments.length, 1)
+sequences = tokens.unfold(0, arguments.length + 1, 1)
 
 
 @torch.compile(backend="fusion")
 def loss_of(batch: torch.Tensor) -> torch.Tensor:
     with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
-        return model(batch, labels=batch, use_cache=False).loss
+        logits = model(batch[:, :-1], use_cache=False).logits
+        return torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten())
 
 
 @torch.compile(backend="fusion")
