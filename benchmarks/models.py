@@ -20,9 +20,12 @@ import torch
 from benchmarks.workloads import WORKLOADS, WarmUp
 
 CONTENDERS = ("fusion", "inductor")
+FORK = multiprocessing.get_context("fork")
 ROUNDS = 7
 ROUND_SECONDS = 0.25
 TRAINING_RATIOS = {"ms": "step time", "peak_gb": "peak memory", "cold_s": "cold time"}
+
+Children = dict[str, ProcessPoolExecutor]
 
 
 class Contender:
@@ -30,15 +33,12 @@ class Contender:
 
     current: "Contender"
 
-    def __init__(self, name: str, workload: str, device: str, small: bool, folder: str) -> None:
+    def __init__(self, name: str, device: str, small: bool, folder: str) -> None:
         caches = {variable: f"{folder}/{variable}" for variable in ("FUSION", "TORCHINDUCTOR", "TRITON")}
         os.environ.update({f"{variable}_CACHE_DIR": path for variable, path in caches.items()}, CUDA_CACHE_DISABLE="1")
-        self.name, self.device = name, device
+        self.name, self.device, self.small = name, device, small
         warm_up = WarmUp(device, small)
         warm_up.step(self._compile(warm_up))
-        torch.manual_seed(0)
-        self.workload = WORKLOADS[workload](device, small)
-        self.compiled = self._compile(self.workload)
         Contender.current = self
 
     def _compile(self, workload):
@@ -50,7 +50,10 @@ class Contender:
         options |= {"backend": "emulator"} if self.device == "cpu" else {}
         return torch.compile(workload.function, backend="fusion", options=options)
 
-    def start(self) -> dict[str, float]:
+    def start(self, workload: str) -> dict[str, float]:
+        torch.manual_seed(0)
+        self.workload = WORKLOADS[workload](self.device, self.small)
+        self.compiled = self._compile(self.workload)
         found = {"cold_s": self.seconds(1)}
         self.seconds(3)
         if self.device == "cuda":
@@ -62,6 +65,11 @@ class Contender:
             torch.cuda.empty_cache()
         self.seconds(2)
         return found
+
+    def finish(self) -> None:
+        del self.workload, self.compiled
+        if self.device == "cuda":
+            torch.cuda.empty_cache()
 
     def seconds(self, steps: int) -> float:
         """The wall time of one step."""
@@ -78,25 +86,30 @@ def _call(method: str, *arguments):
     return getattr(Contender.current, method)(*arguments)
 
 
-def measure(workload: str, device: str, small: bool) -> dict[str, dict[str, float]]:
-    with ExitStack() as stack:
-        children = {}
-        for name in CONTENDERS:
-            setting = name, workload, device, small, stack.enter_context(tempfile.TemporaryDirectory())
-            children[name] = stack.enter_context(
-                ProcessPoolExecutor(1, multiprocessing.get_context("fork"), Contender, setting)
-            )
-        for ready in [child.submit(os.getpid) for child in children.values()]:
-            ready.result()
-        results = {name: child.submit(_call, "start").result() for name, child in children.items()}
-        steps = max(round(ROUND_SECONDS / children["fusion"].submit(_call, "seconds", 2).result()), 1)
-        times = {name: [] for name in CONTENDERS}
-        for turn in range(ROUNDS):
-            for name in CONTENDERS[:: 1 if turn % 2 else -1]:
-                times[name].append(children[name].submit(_call, "seconds", steps).result())
-        for name in CONTENDERS:
-            results[name]["ms"] = 1e3 * statistics.median(times[name])
-        return results
+def start_children(stack: ExitStack, workloads: list[str], device: str, small: bool) -> dict[str, Children]:
+    """They all start up at once, and then wait, idle, for their turn."""
+
+    def child(name: str) -> ProcessPoolExecutor:
+        setting = name, device, small, stack.enter_context(tempfile.TemporaryDirectory())
+        return stack.enter_context(ProcessPoolExecutor(1, FORK, Contender, setting))
+
+    children = {workload: {name: child(name) for name in CONTENDERS} for workload in workloads}
+    for ready in [each.submit(os.getpid) for pair in children.values() for each in pair.values()]:
+        ready.result()
+    return children
+
+
+def measure(workload: str, children: Children) -> dict[str, dict[str, float]]:
+    results = {name: child.submit(_call, "start", workload).result() for name, child in children.items()}
+    steps = max(round(ROUND_SECONDS / children["fusion"].submit(_call, "seconds", 2).result()), 1)
+    times = {name: [] for name in CONTENDERS}
+    for turn in range(ROUNDS):
+        for name in CONTENDERS[:: 1 if turn % 2 else -1]:
+            times[name].append(children[name].submit(_call, "seconds", steps).result())
+    for name, child in children.items():
+        results[name]["ms"] = 1e3 * statistics.median(times[name])
+        child.submit(_call, "finish").result()
+    return results
 
 
 def ratio(result: dict[str, dict[str, float]], key: str) -> float:
@@ -127,14 +140,16 @@ def main(argv: list[str] | None = None) -> None:
         parser.error(f"there is no workload {', '.join(sorted(unknown))}; the choices are {', '.join(WORKLOADS)}")
 
     # Children are forked, so this process must never touch CUDA.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
+    with ProcessPoolExecutor(1, FORK) as child:
         card = child.submit(_card, arguments.device).result()
     print(f"{card}, torch {torch.__version__}. Each cell is fusion / Inductor.\n")
     print("| Workload | Step, ms | Peak memory, GB | Cold time, s |\n|---|---|---|---|", flush=True)
     results = {}
-    for name in arguments.workloads or WORKLOADS:
-        results[name] = measure(name, arguments.device, arguments.small)
-        print(row(name, results[name]), flush=True)
+    with ExitStack() as stack:
+        started = start_children(stack, arguments.workloads or list(WORKLOADS), arguments.device, arguments.small)
+        for name, children in started.items():
+            results[name] = measure(name, children)
+            print(row(name, results[name]), flush=True)
     if training := [result for name, result in results.items() if not WORKLOADS[name].cuda_graphs]:
         keys = [key for key in TRAINING_RATIOS if key in training[0]["fusion"]]
         means = {key: statistics.geometric_mean(ratio(result, key) for result in training) for key in keys}

@@ -20,16 +20,6 @@ def table(text):
 
 
 @contextlib.contextmanager
-def deterministic(mode):
-    before = torch.are_deterministic_algorithms_enabled()
-    torch.use_deterministic_algorithms(mode, warn_only=True)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(before, warn_only=True)
-
-
-@contextlib.contextmanager
 def fallbacks():
     """Collects the ops left to ATen, each with the reason. Unlike `fusion.explain`, it needs no second trace."""
     found, read = {}, Capture.read
@@ -164,15 +154,14 @@ def accepted(backend, expressions, inputs):
     return kept
 
 
-def check(backend, expressions, inputs, *later_inputs, backward=False, atomics=False, falls_back=()):
+def check(backend, expressions, inputs, *later_inputs, backward=False, falls_back=()):
     """Asserts eager's values, types, shapes and strides, and that ATen ran just the ops that are said to fall back.
 
-    With later inputs, shapes are dynamic, and the one graph must serve them all. Floats are added with `atomics`
-    only outside deterministic mode, which is also what poisons new tensors.
+    With later inputs, shapes are dynamic, and the one graph must serve them all.
     """
     cases = Cases(list(expressions), backward)
     function = compiled(cases.function(inputs, backend.device), backend, dynamic=bool(later_inputs))
-    with deterministic(not atomics), fallbacks() as found:
+    with fallbacks() as found:
         wrong = list(cases.differences(function, inputs, backend.device))
         with torch.compiler.set_stance("fail_on_recompile"):
             wrong += [line for each in later_inputs for line in cases.differences(function, each, backend.device)]

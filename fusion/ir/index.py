@@ -68,6 +68,7 @@ def _without(atoms: Monomial, removed: Iterable[Scalar]) -> Monomial | None:
     return tuple(rest)
 
 
+@_memoized
 def add(*addends: Scalar) -> Scalar:
     total: Terms = {}
     for addend in addends:

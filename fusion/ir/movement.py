@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
 from fusion.ir.index import flatten, unflatten
 from fusion.ir.scalar import ONE, ZERO, Scalar
-from fusion.ir.tensor import Broadcast, Permute, Reshape, Slice, Tensor
+from fusion.ir.tensor import Broadcast, Permute, Reshape, Shape, Slice, Tensor
 
 Index: TypeAlias = tuple[Scalar, ...]
 
@@ -28,7 +29,8 @@ def source_index(x: Tensor, index: Index) -> Index:
     return reshape_index(index, x.shape, x.source.shape)
 
 
-def reshape_index(index: Index, shape: Sequence[Scalar], new_shape: Sequence[Scalar]) -> Index:
+@functools.lru_cache(maxsize=1 << 12)
+def reshape_index(index: Index, shape: Shape, new_shape: Shape) -> Index:
     """The index under `new_shape` of the element at `index` under `shape`."""
     result = [ZERO] * len(new_shape)
     for old, new in reshape_groups(shape, new_shape):

@@ -5,6 +5,7 @@ Equal expressions are one object, so `is` compares them and common subexpression
 
 from __future__ import annotations
 
+import functools
 import threading
 import weakref
 import zlib
@@ -110,7 +111,12 @@ def constant(value: Number, dtype: DataType) -> Scalar:
 
 
 def as_index(value: Scalar | int) -> Scalar:
-    return value if isinstance(value, Scalar) else node("const", (), DataType.Index, int(value))
+    return value if isinstance(value, Scalar) else _index_constant(int(value))
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _index_constant(value: int) -> Scalar:
+    return node("const", (), DataType.Index, value)
 
 
 def symbol(name: str, dtype: DataType = DataType.Index, *, low: float = float("-inf"), multiple_of: int = 1) -> Scalar:
@@ -118,6 +124,7 @@ def symbol(name: str, dtype: DataType = DataType.Index, *, low: float = float("-
     return node("symbol", (), dtype, Facts(name, low, multiple_of))
 
 
+@functools.lru_cache(maxsize=1 << 12)
 def variable(name: str, extent: Scalar | int) -> Scalar:
     """An index that takes each value in `range(extent)`."""
     extent = as_index(extent)

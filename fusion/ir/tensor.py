@@ -6,6 +6,7 @@ data. So a pass can rebuild any node with `dataclasses.replace`.
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -31,7 +32,7 @@ class Tensor:
     def numel(self) -> Scalar:
         return index.product(self.shape)
 
-    @property
+    @functools.cached_property
     def tensors(self) -> tuple[Tensor, ...]:
         return tuple(operand for operand in self.operands if isinstance(operand, Tensor))
 

@@ -1,4 +1,4 @@
-"""Keeps in-place outputs right when the tensors of a call share memory, or are lazily negated views."""
+"""Keeps in-place outputs right when tensors share memory, and copies those that kernels cannot read."""
 
 from __future__ import annotations
 
@@ -61,8 +61,13 @@ def through_copies(run: Launcher, targets: Sequence[int]) -> Launcher:
 
 
 def resolved(arguments: Sequence[Any]) -> list[Any]:
-    """The arguments, with each lazily negated view replaced by a tensor that holds its values."""
-    return [_private_copy(x) if isinstance(x, torch.Tensor) and x.is_neg() else x for x in arguments]
+    """The arguments, with a copy in the place of each that a kernel cannot read."""
+    return [_private_copy(x) if needs_copy(x) else x for x in arguments]
+
+
+def needs_copy(x: object) -> bool:
+    """Whether it is a lazily negated view, or starts inside an element, as a weight in a mapped file can."""
+    return isinstance(x, torch.Tensor) and (x.is_neg() or x.data_ptr() % x.element_size() != 0)
 
 
 def _private_copy(x: torch.Tensor) -> torch.Tensor:

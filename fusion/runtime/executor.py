@@ -26,7 +26,7 @@ from fusion.ir.generator import count_draws, without_generator
 from fusion.ir.graph import Graph
 from fusion.ir.specialize import Specialization, Specializer
 from fusion.ir.tensor import Input
-from fusion.runtime.aliasing import guard_writes, resolved, through_copies
+from fusion.runtime.aliasing import guard_writes, needs_copy, resolved, through_copies
 from fusion.runtime.caches import Bounded
 from fusion.runtime.kernels import Builds, compile_all
 from fusion.runtime.launcher import Launcher, match_function, plan_function, signature_function
@@ -202,7 +202,7 @@ class Executor:
         on_copies = through_copies(functools.partial(self.run, device=device), self._targets)
         with self._planning:
             call = self._check(arguments, device, self._backend)
-            if any(isinstance(each, torch.Tensor) and each.is_neg() for each in arguments):
+            if any(map(needs_copy, arguments)):
                 launcher = on_copies
             elif self._targets:
                 launcher = guard_writes(self._launcher(call), self._targets, arguments, on_copies)

@@ -121,7 +121,7 @@ def compile_all(backend: KernelBackend, codes: Iterable[KernelCode]) -> dict[Ker
 
 
 class Builds:
-    """Compiles kernels in the background, so that planning can go on. Leaving its `with` block waits for them.
+    """Compiles kernels in the background, so that planning can go on.
 
     It reports no failure: the call that needs the kernel meets that again.
     """
@@ -135,11 +135,8 @@ class Builds:
             if key not in self._started and key not in _compiled:
                 self._started[key] = self._pool.submit(_compile, *key)
 
-    def __enter__(self) -> Builds:
-        return self
-
-    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        self._pool.shutdown(cancel_futures=error_type is not None)
+    def wait(self) -> None:
+        self._pool.shutdown()
 
     def __str__(self) -> str:
         started = list(self._started.values())

@@ -56,7 +56,7 @@ class Report:
             "Plan": self.plan,
             "Kernel boundaries": self.cuts,
             "Fallbacks": [
-                f"{each.op}{f' ({count} times)' * (count > 1)}: {each.reason}"
+                f"{each.op}: {each.reason}" + f" ({count} times)" * (count > 1)
                 for each, count in Counter(self.fallbacks).items()
             ],
         }

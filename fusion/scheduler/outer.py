@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from fusion.ir.evaluate import Evaluator
-from fusion.ir.scalar import ZERO, as_index
+from fusion.ir.scalar import TRUE, ZERO, as_index
 from fusion.scheduler.access import (
     aligned_width,
     alignment_shift,
@@ -34,6 +34,8 @@ from fusion.scheduler.staging import Staging
 NAME = "outer"
 
 THREADS = 256
+CHUNK_BYTES = 192
+"""What a thread has registers for, beside its totals."""
 SHIFTED_LENGTH = 512
 """Full vectors on an odd width need the reduction split, and a shorter one does not repay the workspace."""
 
@@ -68,7 +70,10 @@ def choose(formulas: Formulas, sizes: Evaluator, device: Device) -> Params:
         width = aligned
     # An online reduction has more to do once a chunk, and more registers to do it in.
     online = fuse_dependent_totals(formulas) != formulas
-    unroll = min(max((128 if online else 64) // (width * loaded_bytes(formulas)), 1), 16, length)
+    wanted = (128 if online else 64) // (width * loaded_bytes(formulas))
+    # Each part of a cat has registers of its own, though a thread loads just one of them.
+    held = sum(x.dtype.itemsize for x in formulas.loads if x.args[1] is not TRUE)
+    unroll = min(max(min(wanted, CHUNK_BYTES // max(width * held, 1)), 1), 16, length)
     ragged = alignment_shift(formulas, formulas.rows, width) is not ZERO
     vectors = ceil_div(results + (width - 1) * ragged, width)
     across = min(next_power_of_two(vectors), WARP)

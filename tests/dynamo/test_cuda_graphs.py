@@ -15,9 +15,7 @@ def replays(monkeypatch):
     """A list that grows at each replay of a CUDA graph."""
     seen, replay = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda self: seen.append(None) or replay(self))
-    torch.use_deterministic_algorithms(False)
-    yield seen
-    torch.use_deterministic_algorithms(True, warn_only=True)
+    return seen
 
 
 def recorded(function):

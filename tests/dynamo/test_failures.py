@@ -64,6 +64,15 @@ def test_aten_runs_what_fails_to_build_after_one_warning(backend, refusing):
     assert len(set(refusing)) > 1 and len(refusing) == attempts
 
 
+@on_kernel_backends
+def test_aten_runs_a_graph_that_cannot_be_planned(backend, monkeypatch):
+    monkeypatch.setattr("fusion.frontend.dynamo.compiled.find_regions", lambda _: 1 / 0)
+    with pytest.warns(RuntimeWarning, match="(?s)could not plan a graph.*ZeroDivisionError"):
+        agree(backend, lenient(backend, layers), layers, trained(4, 8), trained(8, 8))
+    with pytest.raises(Exception, match="division by zero"):
+        compiled(backend, layers)(*backend.move_all([trained(4, 8), trained(8, 8)]))
+
+
 def update(x, total, rows, scale):
     noise = F.dropout(torch.ones_like(x), 0.5).clamp(max=0)
     y = torch.cat([x[1:], x[:1] * scale]).masked_fill(x > 9, -torch.inf).tanh() + noise

@@ -2,8 +2,11 @@
 
 import pytest
 import torch
-from compiled import check, compiled, deterministic, fallbacks, table
+from compiled import check, compiled, fallbacks, table
 from support import close
+
+import fusion
+from fusion.frontend.dynamo.ops import indexing
 
 pytestmark = pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
 
@@ -85,13 +88,11 @@ FAMILIES = {
         F.interpolate(image.detach(), (9, 12), mode="bicubic")
     """,
 }
-SCATTERING = ("reductions", "indexing", "movement", "upsampling")
-"""The families that add floats with atomics."""
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_values_and_gradients(backend, family):
-    check(backend, table(FAMILIES[family]), tensors(), backward=True, atomics=family in SCATTERING)
+    check(backend, table(FAMILIES[family]), tensors(), backward=True)
 
 
 DYNAMIC = {
@@ -113,7 +114,7 @@ DYNAMIC = {
 @pytest.mark.parametrize("family", DYNAMIC)
 def test_dynamic_shapes(backend, family):
     inputs = tensors(3, 6, 7, 11), tensors(3, 10, 13, 17)
-    check(backend, table(DYNAMIC[family]), *inputs, backward=True, atomics=family in SCATTERING)
+    check(backend, table(DYNAMIC[family]), *inputs, backward=True)
 
 
 def test_pooling_breaks_ties_and_meets_nan_as_eager_does(backend):
@@ -198,11 +199,13 @@ def test_what_a_row_refuses_runs_in_aten(backend):
     check(backend, refusals, tensors(), falls_back=refusals.values())
 
 
-def test_deterministic_mode_keeps_atomics_to_integers(backend):
-    def add_up(x, ids):
-        return x.index_put((ids,), x, accumulate=True), ids.scatter_add(0, ids, ids)
+def test_deterministic_mode_keeps_the_scatters_whose_order_cannot_matter(backend, monkeypatch):
+    def update(x, ids):
+        any_order = ids.scatter_add(0, ids, ids), x.scatter(0, ids, 2.0), x.index_add(0, ids[:1], x[:1])
+        return x.index_put((ids,), x, accumulate=True), x.scatter(0, ids, x), *any_order
 
+    monkeypatch.setattr(indexing, "is_deterministic", torch.are_deterministic_algorithms_enabled)
     x, ids = torch.randn(4, device=backend.device), torch.tensor([1, 0, 3, 1], device=backend.device)
-    with deterministic(True), fallbacks() as found:
-        torch.testing.assert_close(compiled(add_up, backend)(x, ids), add_up(x, ids))
-    assert list(found) == ["aten.index_put.default"]
+    torch.testing.assert_close(compiled(update, backend)(x, ids), update(x, ids))
+    left = [each.op for each in fusion.explain(update, x, ids, backend="cuda").fallbacks]
+    assert left == ["aten.index_put.default", "aten.scatter.src"]

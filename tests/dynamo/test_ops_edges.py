@@ -105,4 +105,4 @@ def test_odd_tensors(backend, kind):
         x.index_put((zeros,), x.new_ones(()), accumulate=True); x.index_put((x > 0,), x.new_ones(()))
     """
     inputs = {"x": ODD_TENSORS[kind](), "zero": torch.tensor(0), "zeros": torch.tensor([0, 0])}
-    check(backend, accepted(backend, table(cases), inputs), inputs, atomics=True)
+    check(backend, accepted(backend, table(cases), inputs), inputs)

@@ -30,13 +30,13 @@ def compile_with(stream, monkeypatch):
 
 
 def test_a_long_compile_counts_its_kernels_and_then_clears_the_line(monkeypatch):
-    terminal, finish = Stream(is_terminal=True), Builds.__exit__
+    terminal, finish = Stream(is_terminal=True), Builds.wait
 
     def finish_once_shown(*arguments):
         terminal.shows_kernels.wait(60)
         finish(*arguments)
 
-    monkeypatch.setattr(Builds, "__exit__", finish_once_shown)
+    monkeypatch.setattr(Builds, "wait", finish_once_shown)
     monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
     shown = compile_with(terminal, monkeypatch)
     assert "fusion: " in shown and " of 1 kernels built (" in shown

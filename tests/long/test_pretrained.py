@@ -21,8 +21,6 @@ PROMPT = "The capital of France is"
 def load(name, device):
     tokenizer = AutoTokenizer.from_pretrained(name)
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
-    for parameter in model.parameters():  # In a mapped file, a float may start at any byte.
-        parameter.data = parameter.data.clone()
     return tokenizer, model, tokenizer(PROMPT, return_tensors="pt").to(device)
 
 

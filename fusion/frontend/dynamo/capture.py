@@ -33,14 +33,14 @@ class Capture:
         self.options = options
         self._failures = Failures(strict=options.strict)
         self._recorder = Recorder(options.backend)
-        self._builds: Builds | None = None
+        self._stage = "tracing"
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        with self._compiling(), tracing_as_eager():
+        with progress(lambda: self._stage), _without_collection(), tracing_as_eager():
             compile_graphs = aot_autograd(
                 inference_compiler=functools.partial(self.compile, INFERENCE),
                 fw_compiler=functools.partial(self.compile, FORWARD),
-                bw_compiler=self._compile_backward,
+                bw_compiler=functools.partial(self.compile, BACKWARD),
                 partition_fn=self.partition,
                 decompositions=decompositions(),
                 keep_inference_input_mutations=True,
@@ -66,36 +66,60 @@ class Capture:
 
     def _backend(self, *, on_gpu: bool) -> str | None:
         """Between graph breaks, a program on a GPU may have a graph of CPU tensors alone."""
-        is_aside = self.options.backend == "cuda" and not on_gpu and torch.cuda.is_available()
+        is_aside = self.options.backend in ("cuda", "nvfuser") and not on_gpu and torch.cuda.is_available()
         return None if is_aside else self.options.backend
 
     def compile(self, kind: str, module: fx.GraphModule, _: Sequence[Any]) -> Boxed:
-        compiled = self.read(kind, module)
         if kind == FORWARD:
             donate_no_buffers()
-        with unset_fake_temporarily(), Builds() as self._builds:
-            compiled.prepare(self._builds)
-            run = compiled.wrapper.function()
-        if self.options.cuda_graphs and kind == BACKWARD:
-            run = self._recorder.backward(compiled, run)
-        elif self.options.cuda_graphs:
-            run = self._recorder.forward(compiled, run, is_inference=kind == INFERENCE)
-        run._boxed_call = True  # type: ignore[attr-defined]
-        return run
-
-    def _compile_backward(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Boxed:
-        """It is called at the first backward pass."""
-        with self._compiling():
-            return self.compile(BACKWARD, module, inputs)
-
-    @contextmanager
-    def _compiling(self) -> Iterator[None]:
-        # Tracing makes millions of objects and frees few, so looking for garbage would take a sixth of its time.
-        collects, self._builds = gc.isenabled(), None
-        gc.disable()
         try:
-            with progress(lambda: "tracing" if self._builds is None else str(self._builds)):
-                yield
-        finally:
-            if collects:
-                gc.enable()
+            run = self._compile(kind, module)
+        except Exception as error:
+            self._failures.planning(error)
+            run = fx.Interpreter(module).boxed_run
+        return boxed(run)
+
+    def _compile(self, kind: str, module: fx.GraphModule) -> Boxed:
+        self._stage = f"planning the {kind} graph"
+        compiled, builds = self.read(kind, module), Builds()
+        with unset_fake_temporarily():
+            compiled.prepare(builds)
+            run = _once_built(compiled.wrapper.function(), builds)
+        if not self.options.cuda_graphs:
+            return run
+        if kind == BACKWARD:
+            return self._recorder.backward(compiled, run)
+        return self._recorder.forward(compiled, run, is_inference=kind == INFERENCE)
+
+
+def boxed(run: Boxed) -> Boxed:
+    """Tells AOTAutograd that the function takes a list."""
+    marked = functools.partial(run)
+    marked._boxed_call = True  # type: ignore[attr-defined]
+    return marked
+
+
+def _once_built(run: Boxed, builds: Builds) -> Boxed:
+    """Kernels compile while the next graph is planned and Dynamo builds its guards. Only the first call waits."""
+    pending = [builds]
+
+    def run_once_built(arguments: list[Any]) -> Any:
+        for each in pending:
+            with progress(each.__str__):
+                each.wait()
+        pending.clear()
+        return run(arguments)
+
+    return run_once_built
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Tracing makes millions of objects and frees few, so looking for garbage would take a sixth of its time."""
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collects:
+            gc.enable()

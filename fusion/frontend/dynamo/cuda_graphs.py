@@ -6,10 +6,18 @@ import warnings
 from typing import Any
 
 import torch
+from torch import fx
 
 from fusion.frontend.dynamo.compiled import CompiledGraph
-from fusion.frontend.dynamo.internals import TracingContext, cuda_graph_trees, first_uncapturable, placeholder_info
-from fusion.frontend.dynamo.nodes import example, first, op_name, written_inputs
+from fusion.frontend.dynamo.internals import (
+    TracingContext,
+    cuda_graph_trees,
+    first_uncapturable,
+    placeholder_info,
+    tree_leaves,
+)
+from fusion.frontend.dynamo.nodes import example, op_name, written_inputs
+from fusion.frontend.dynamo.ops.table import aten
 from fusion.frontend.dynamo.wrapper import Boxed
 
 
@@ -55,25 +63,17 @@ class Recorder:
             return f"the {self._backend} back end reads results on the host"
         if (node := first_uncapturable(imported.graph)) is not None:
             return f"{op_name(node)} cannot be captured"
-        # A constant on the host is passed by value, and is the same in every replay.
-        elsewhere = (
-            node
-            for node in imported.graph.nodes
-            if isinstance(value := example(node), torch.Tensor) and value.device != imported.device
-        )
-        for node in elsewhere:
-            is_constant = node.op == "get_attr" or node.target is torch.ops.aten.lift_fresh_copy.default
-            is_attention_seed = node.op == "placeholder" and all("attention" in op_name(user) for user in node.users)
-            is_attention_seed |= node.op == "call_function" and bool(node.args) and "attention" in op_name(first(node))
-            if not ((is_constant and example(node).dim() == 0) or is_attention_seed):
-                return f"{node.name} is on {example(node).device}"
+        for node in imported.graph.nodes:
+            value = example(node)
+            if isinstance(value, torch.Tensor) and value.device != imported.device and not _is_harmless_on_host(node):
+                return f"{node.name} is on {value.device}"
         return None
 
     def _recorded(self, compiled: CompiledGraph, run: Boxed, static: list[int], **kind: bool) -> Boxed:
         graph = compiled.imported.graph
         details = {
             "device_index": self._device,
-            "stack_traces": [getattr(node, "stack_trace", None) for node in graph.output_node().args[0]],
+            "stack_traces": [getattr(node, "stack_trace", None) for node in tree_leaves(graph.output_node().args)],
             "constants": tuple(
                 x for node in graph.nodes if node.op == "get_attr" and torch.is_tensor(x := example(node))
             ),
@@ -89,3 +89,11 @@ class Recorder:
             return recorded(arguments)
 
         return replay
+
+
+def _is_harmless_on_host(node: fx.Node) -> bool:
+    """A constant number is the same in every replay, and attention keeps its seeds on the GPU while it is recorded."""
+    if node.op == "get_attr" or node.target is aten.lift_fresh_copy.default:
+        return bool(example(node).dim() == 0)
+    neighbours = node.users if node.op == "placeholder" else node.all_input_nodes
+    return (node.op == "placeholder" or bool(neighbours)) and all("attention" in op_name(each) for each in neighbours)

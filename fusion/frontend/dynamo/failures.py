@@ -46,6 +46,11 @@ class Failures:
             f"fusion could not import {op_name(node)}, so ATen runs it. This is the node:\n{node.format_node()}", error
         )
 
+    def planning(self, error: Exception) -> None:
+        if self._strict:
+            raise error
+        self._warn("fusion could not plan a graph, so ATen runs all of it.", error)
+
     def building(self, failure: Failure) -> None:
         if self._strict:
             raise failure.error

@@ -42,9 +42,13 @@ __all__ = [
 
 
 def tracing_as_eager() -> Any:
-    """Turns off the partitioner's merging of repeats, and expects `backward` to be called outside of autocast."""
+    """Turns off the partitioner's merging of repeats, and expects `backward` to be called outside of autocast.
+
+    The backward graph is compiled at once, so that its kernels are ready by the time they are needed.
+    """
     autocast = aot_config.backward_pass_autocast
-    return aot_config.patch(cse=False, backward_pass_autocast="off" if autocast == "same_as_forward" else autocast)
+    autocast = "off" if autocast == "same_as_forward" else autocast
+    return aot_config.patch(cse=False, backward_pass_autocast=autocast, force_non_lazy_backward_lowering=True)
 
 
 def donate_no_buffers() -> None:

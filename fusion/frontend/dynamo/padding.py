@@ -32,7 +32,7 @@ def pad_matmuls(graph: Graph) -> None:
 
 def _widths(node: Node) -> tuple[int, int, int]:
     """What to add to M, N and K."""
-    a, b = (example(each) for each in node.args[-2:])  # type: ignore[arg-type]
+    a, b = map(example, _operands(node)[-2:])
     on_tensor_cores = a.dtype in (torch.bfloat16, torch.float16) or (a.dtype is torch.float32 and _allows_tf32())
     sizes = a.shape[-2], b.shape[-1], a.shape[-1]
     m, n, k = typical = [_typical(size) for size in sizes]
@@ -52,6 +52,10 @@ def _widths(node: Node) -> tuple[int, int, int]:
     return dm, dn, dk
 
 
+def _operands(node: Node) -> list[Node]:
+    return [each for each in node.args if isinstance(each, Node)]
+
+
 def _allows_tf32() -> bool:
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
@@ -66,10 +70,10 @@ class _Padder:
         self.padded = functools.cache(self._padded)
 
     def rewrite(self, node: Node, m: int, n: int, k: int) -> None:
-        *bias, a, b = node.args
+        *bias, a, b = _operands(node)
         with self.graph.inserting_before(node):
             for each in bias:
-                shape = (1, 1, *example(each).shape)  # type: ignore[arg-type]
+                shape = (1, 1, *example(each).shape)
                 bias = [self.padded(each, m * (_typical(shape[-2]) != 1), n * (_typical(shape[-1]) != 1))]
             result = self.call(node.target, *bias, self.padded(a, m, k), self.padded(b, k, n), **node.kwargs)
             self._replace(node, self._unpadded(result, m, n))

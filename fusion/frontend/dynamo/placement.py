@@ -37,7 +37,9 @@ class Placement:
         self.layouts = Layouts(whole.nodes)
         self.writes = dict(self._direct_writes(whole))
         """The roots that overwrite an input."""
-        needed = [*imported.stored.values(), *self.writes, *_draws(whole), *_tables(whole)]
+        self.tables = dict.fromkeys(_tables(whole))
+        """Small and read many times, so their layout should suit their readers, whatever their operands' is."""
+        needed = [*imported.stored.values(), *self.writes, *_draws(whole), *self.tables]
         found = find_roots(Graph((), tuple(map(Output, needed))), self.layouts, self._nbytes)
         roots = [x for x in imported.slots if x in found]
         in_memory = {*roots, *(x for x in whole.nodes if isinstance(x, Input))}

@@ -44,7 +44,7 @@ def find_regions(imported: Imported) -> Iterator[Region]:
     for root, reads in placement.reads.items():
         for x in reads:
             if x not in orders and x in placement.reads and placement.slots[x] != placement.slots[root]:
-                orders[x] = placement.layouts.order(x)
+                orders[x] = tuple(range(x.rank)) if x in placement.tables else placement.layouts.order(x)
     for slot, roots in sorted(placement.roots.items()):
         results = {
             x: None if x in placement.writes else orders[x] for x in roots if x in orders or x in placement.writes

@@ -98,9 +98,10 @@ class _Survey(Capture):
 
 
 def _report(graphs: Sequence[tuple[str, CompiledGraph]], backend: str | None) -> Report:
-    with Builds() as builds:
-        for _, compiled in graphs:
-            compiled.prepare(builds)
+    builds = Builds()
+    for _, compiled in graphs:
+        compiled.prepare(builds)
+    builds.wait()
     parts = [
         part for number, (kind, compiled) in enumerate(graphs) for part in _parts(f"{kind} graph {number}", compiled)
     ]

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
+from torch import are_deterministic_algorithms_enabled as is_deterministic
 
 from fusion.frontend.dynamo.ops.one_hot import one_hot
 from fusion.frontend.dynamo.ops.table import (
@@ -26,7 +26,7 @@ from fusion.frontend.dynamo.ops.table import (
 )
 from fusion.ir import DataType, Kind, Tensor, index, primitives
 from fusion.ir.scalar import ONE, ZERO
-from fusion.ir.tensor import Shape
+from fusion.ir.tensor import Full, Shape
 
 
 def _with_dims(x: Tensor) -> Tensor:
@@ -48,10 +48,11 @@ def _gather(x: Tensor, positions: Tensor, dim: int) -> Tensor:
 def _scatter(x: Tensor, positions: Tensor, updates: Tensor, dim: int, *, adds: bool) -> Tensor:
     if x.shape[dim] is ZERO:
         raise Unsupported("it indexes an empty dim")
+    order_matters = x.dtype.kind is Kind.FLOAT if adds else not isinstance(updates, Full)
+    if order_matters and positions.shape[dim] is not ONE and is_deterministic():
+        raise Unsupported("deterministic algorithms are on, and updates of one element would come in any order")
     if not adds:
         return primitives.scatter(x, positions, updates, dim)
-    if x.dtype.kind is Kind.FLOAT and torch.are_deterministic_algorithms_enabled():
-        raise Unsupported("deterministic algorithms are on, and atomic additions come in any order")
     wide = DataType.Int32 if x.dtype is DataType.Bool else x.dtype.compute_type
     total = primitives.scatter(primitives.cast(x, wide), positions, primitives.cast(updates, wide), dim, adds=True)
     return primitives.cast(total, x.dtype)
