@@ -107,7 +107,7 @@ def test_it_reads_well(backend):
         line.strip() for line in lines if line.startswith("    ") and line.split()[0] in ("region", "aten.mm.default")
     ]
     assert steps[1::2] == ["region 0:", "region 0 again", "region 1:"] and steps[::2] == ["aten.mm.default"] * 3
-    assert lines[-2:] == ["Fallbacks", "  aten.mm.default (3 times): matrix products run in ATen"]
+    assert lines[-2:] == ["Fallbacks", "  aten.mm.default: matrix products run in ATen (3 times)"]
 
 
 @on_kernel_backends
