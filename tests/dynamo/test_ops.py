@@ -67,13 +67,13 @@ FAMILIES = {
         torch.cat([last, last * 2], 1); torch.stack([x, narrow], -1); [part * 2 for part in x.split(3, 1)]
         x[1::2, -5::3] * 2; x.roll((1, -2), (0, 1)); last.flip(1, -1); x.repeat(2, 1, 3); x.repeat_interleave(2, 0)
         x.tril(-1); x.masked_fill(mask, -inf); F.pixel_shuffle(image, 2); F.pad(last, (1, 2, -1, 3), value=2.0)
-        F.pad(image, (1, 2, 3, 0), "reflect"); F.pad(line, (1, 2), "circular"); F.pad(line, (3, -2), "replicate")
-        F.pad(image, (1, 2, 3, 0), "replicate")
+        F.pad(image, (1, 2, 3, 0), "reflect"); F.pad(line, (1, 2), "circular"); aten.replication_pad1d(line, (3, -2))
+        aten.replication_pad2d(image, (1, 2, 3, 0))
     """,
     "pooling": """
         F.max_pool2d(narrow_image, 3, 2, 1); F.max_pool2d(image, 2, ceil_mode=True, return_indices=True)
         F.max_pool2d(image[0], (2, 3), (1, 2), (1, 0), (2, 1)); F.max_pool3d(volume, 2); F.avg_pool1d(line, 2)
-        F.avg_pool2d(image, 3, 2, 1, ceil_mode=True, count_include_pad=False); F.avg_pool2d(last, 2, 2, 1, True)
+        F.avg_pool2d(image, 3, 2, 1, ceil_mode=True, count_include_pad=False); F.avg_pool2d(last, 2, 2, 0, True)
         F.avg_pool3d(volume, (1, 2, 3), divisor_override=5)
     """,
     "adaptive pooling": """
@@ -102,7 +102,7 @@ DYNAMIC = {
     """,
     "movement": """
         x[1:-1:2] * 2; x[-1] * 2; x[x.shape[0] // 2 :] * 2; torch.cat([x, y[1:]]); x.flip(0); x.tril()
-        F.pad(line, (x.shape[0], -1)); F.pad(line, (2, x.shape[0]), "replicate"); x[ids - 2]
+        F.pad(line, (x.shape[0], -1)); aten.replication_pad1d(line, (2, x.shape[0])); x[ids - 2]
     """,
     "layers": """
         F.group_norm(image, 2, scale, shift); F.cross_entropy(x, labels); F.max_pool2d(image, 3, 2, 1)

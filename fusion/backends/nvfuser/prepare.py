@@ -102,11 +102,11 @@ def _uniform_dims(x: Tensor, expanded: Mapping[Tensor, set[int]]) -> set[int]:
 class IndexCheck:
     access: Gather | Scatter
     violations: Tensor
-    """How many of its indices are out of range."""
+    """Which of its indices are out of range. Torch counts them: nvFuser fails on a sum that reads no tensor."""
 
 
 def with_checked_indices(graph: Graph) -> tuple[Graph, list[IndexCheck]]:
-    """nvFuser trusts indices. So bad ones are replaced by 0, and counted for the caller to report."""
+    """nvFuser trusts indices. So bad ones are replaced by 0, and marked for the caller to report."""
     checks = []
 
     def check(x: Tensor) -> Tensor:
@@ -116,7 +116,7 @@ def with_checked_indices(graph: Graph) -> tuple[Graph, list[IndexCheck]]:
         positions = primitives.cast(x.tensors[1], DataType.Int)
         below, above = primitives.pointwise("lt", positions, zero), primitives.pointwise("ge", positions, size)
         outside = primitives.pointwise("logical_or", below, above)
-        checks.append(IndexCheck(x, primitives.reduce("sum", primitives.cast(outside, DataType.Int), range(x.rank))))
+        checks.append(IndexCheck(x, outside))
         return replace(x, operands=(x.source, primitives.pointwise("where", outside, zero, positions), *x.tensors[2:]))
 
     return graph.rewritten(check), checks

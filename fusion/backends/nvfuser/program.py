@@ -73,7 +73,7 @@ class NvFuserProgram:
             free = (output.value for output in self._free.outputs)
             values.update(zip(free, evaluate_graph(self._free, arguments, evaluate, device), strict=True))
         for check in self._checks:
-            if count := values[check.violations].item():
+            if count := values[check.violations].sum().item():
                 access = check.access
                 raise RuntimeError(
                     f"a {type(access).__name__.lower()} index is out of range for dim {access.dim}, "

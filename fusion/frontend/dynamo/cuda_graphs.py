@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from fusion.frontend.dynamo.compiled import CompiledGraph
+from fusion.frontend.dynamo.importer import Imported
 from fusion.frontend.dynamo.internals import (
     TracingContext,
     cuda_graph_trees,
@@ -17,7 +18,6 @@ from fusion.frontend.dynamo.internals import (
     tree_leaves,
 )
 from fusion.frontend.dynamo.nodes import example, op_name, written_inputs
-from fusion.frontend.dynamo.ops.table import aten
 from fusion.frontend.dynamo.wrapper import Boxed
 
 
@@ -65,7 +65,11 @@ class Recorder:
             return f"{op_name(node)} cannot be captured"
         for node in imported.graph.nodes:
             value = example(node)
-            if isinstance(value, torch.Tensor) and value.device != imported.device and not _is_harmless_on_host(node):
+            if (
+                isinstance(value, torch.Tensor)
+                and value.device != imported.device
+                and not _is_harmless_on_host(node, imported)
+            ):
                 return f"{node.name} is on {value.device}"
         return None
 
@@ -91,9 +95,9 @@ class Recorder:
         return replay
 
 
-def _is_harmless_on_host(node: fx.Node) -> bool:
-    """A constant number is the same in every replay, and attention keeps its seeds on the GPU while it is recorded."""
-    if node.op == "get_attr" or node.target is aten.lift_fresh_copy.default:
-        return bool(example(node).dim() == 0)
+def _is_harmless_on_host(node: fx.Node, imported: Imported) -> bool:
+    """Constants and sizes are the same in each replay, and attention keeps its seeds on the GPU when recorded."""
+    if node.op == "get_attr" or node in imported.replayed:
+        return example(node).dim() == 0 and all(user.op != "output" for user in node.users)
     neighbours = node.users if node.op == "placeholder" else node.all_input_nodes
     return (node.op == "placeholder" or bool(neighbours)) and all("attention" in op_name(each) for each in neighbours)

@@ -1,7 +1,7 @@
 """Reads an ATen graph into the IR, leaving to ATen what has no form there.
 
 Each node becomes one of three things. A *call* runs in ATen, in its turn, and what it returns is an `Input` of the IR.
-A *view*, or arithmetic on sizes, costs nothing: it is replayed in ATen only if a call or the caller needs it. Any other
+A *view*, or arithmetic on the host, is *replayed* in ATen only if a call or the caller needs it. Any other
 node is *computed*, and exists only in the IR unless one of those needs it in memory.
 """
 
@@ -59,6 +59,7 @@ class Imported:
         self._computed: set[Node] = set()
         self._ready: dict[Node, int] = {}
         self._unflushed: list[Node] = []
+        self._mutated = {base(each) for node in graph.nodes if mutates(node) for each in node.all_input_nodes[:1]}
         self._read()
 
     def _read(self) -> None:
@@ -119,14 +120,22 @@ class Imported:
         arguments = [map_aggregate(each, self._argument) for each in node.args]
         options = {name: map_aggregate(each, self._argument) for name, each in node.kwargs.items()}
         value = example(node)
-        results = list(map(self._result, value)) if isinstance(value, list | tuple) else self._result(value)
+        on_host = self._is_host_arithmetic(node)
+        results = list(map(self._result, value)) if isinstance(value, list | tuple) else self._result(value, on_host)
         made = row(results, *arguments, **options)
-        if is_view(node):
+        if is_view(node) or on_host:
             self.replayed.add(node)
-        if isinstance(made, list) or is_view(node):
+        if isinstance(made, list) or node in self.replayed:
             self._values[node] = made
         else:
             self._compute(node, made)
+
+    def _is_host_arithmetic(self, node: Node) -> bool:
+        """Whether it makes a 0-d CPU tensor beside a GPU's, and would make the same one at any later time."""
+        if self.device.type == "cpu" or not is_host_scalar(example(node)) or node.is_impure():
+            return False
+        operands = (each for each in node.all_input_nodes if isinstance(example(each), torch.Tensor))
+        return all(is_host_scalar(example(each)) and base(each) not in self._mutated for each in operands)
 
     def _write(self, node: Node) -> None:
         target, result = self._tensor(first(node)), self._result(example(first(node)))
@@ -190,13 +199,13 @@ class Imported:
     def _tensor(self, node: Node) -> Tensor:
         if node not in self._values:
             value = example(node)
-            result = self._result(value, may_be_on_host=True)
+            result = self._result(value, True)
             made = self._values[node] = Input((), result.shape, result.dtype, self.order(node))
             self.inputs[made], self.slots[made] = node, self._ready[node]
         found: Tensor = self._values[node]
         return found
 
-    def _result(self, value: Any, *, may_be_on_host: bool = False) -> Result:
+    def _result(self, value: Any, may_be_on_host: bool = False) -> Result:
         if not isinstance(value, torch.Tensor) or value.layout is not torch.strided:
             raise Unsupported("kernels handle only strided tensors")
         if value.device != self.device and not (may_be_on_host and is_host_scalar(value)):
