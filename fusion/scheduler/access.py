@@ -60,7 +60,7 @@ def major_accesses(formulas: Formulas) -> tuple[Access, ...]:
 def _repeats(access: Access, formulas: Formulas) -> bool:
     """Whether the access comes back to the same few elements, as that of a broadcast operand does."""
     span = bounds(access.buffer.size)[1]
-    return span < bounds(formulas.rows.extent * formulas.columns.extent)[0] or any(
+    return 2 * span <= bounds(formulas.rows.extent * formulas.columns.extent)[0] or any(
         axis.extent is not ONE and access.step(axis) is ZERO for axis in (formulas.rows, formulas.columns)
     )
 

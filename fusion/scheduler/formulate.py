@@ -15,10 +15,12 @@ from fusion.ir.movement import Index
 from fusion.ir.printer import format_type, op_name
 from fusion.ir.scalar import TRUE, Scalar
 from fusion.ir.tensor import Reduce, Scan, Scatter, Tensor
+from fusion.scheduler.access import major_accesses
 from fusion.scheduler.domain import BlockShape, Domain, find_domain, find_plane
 from fusion.scheduler.formulas import Blocks, Formulas, Interface
 from fusion.scheduler.inline import Inliner, TooLarge, replaced
 from fusion.scheduler.nest import Axis
+from fusion.scheduler.passes import Passes
 from fusion.scheduler.schedule import (
     Accumulate,
     Buffer,
@@ -51,11 +53,26 @@ def formulate(segment: Segment, layouts: Layouts, *, thrifty: bool = False) -> t
             if _needs_tiles(found[0]):
                 return found
     try:
-        return _Writer(segment, find_domain(segment, layouts), budget).write()
+        found = _Writer(segment, find_domain(segment, layouts), budget).write()
     except _Unfit as unfit:
         return Rejection(str(unfit))
     except TooLarge:
         return Rejection("its values would be recomputed at too many different indices")
+    if thrifty and _stores_crosswise(found[0]):
+        return Rejection("a transposed result would be stored one element at a time")
+    return found
+
+
+def _stores_crosswise(formulas: Formulas) -> bool:
+    """Whether a result that needs no reduction is contiguous along another axis than the reduced data is."""
+    if not formulas.row_totals or formulas.blocks:
+        return False
+    accesses = major_accesses(formulas)
+    axes = [
+        axis for axis in (formulas.rows, formulas.columns) if any(not x.writes and x.runs_along(axis) for x in accesses)
+    ]
+    early = {store.buffer for store in Passes(formulas).early_stores}
+    return bool(axes) and any(x.writes and x.buffer in early and not any(map(x.runs_along, axes)) for x in accesses)
 
 
 def _needs_tiles(plane: Formulas) -> bool:

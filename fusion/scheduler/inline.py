@@ -8,10 +8,10 @@ from typing import TypeAlias
 
 from fusion.ir.arithmetic import all_of, apply, cast, in_range
 from fusion.ir.dtypes import DataType
-from fusion.ir.index import flatten, less
-from fusion.ir.movement import VIEWS, Index, source_index
+from fusion.ir.index import flatten, less, within
+from fusion.ir.movement import VIEWS, Index, source_index, stretches
 from fusion.ir.scalar import FALSE, TRUE, ZERO, Scalar, constant, node, walk
-from fusion.ir.tensor import Cat, Copy, Full, Gather, Iota, Pad, Pointwise, Random, Tensor
+from fusion.ir.tensor import Broadcast, Cat, Copy, Full, Gather, Iota, Pad, Pointwise, Random, Tensor
 from fusion.scheduler.schedule import checked, intrinsic
 
 Element: TypeAlias = tuple[Tensor, Index, Scalar]
@@ -68,7 +68,10 @@ class Inliner:
 
     def _expand(self, x: Tensor, index: Index, guard: Scalar) -> Steps:
         if isinstance(x, VIEWS):
-            return (yield x.source, source_index(x, index), guard)
+            inner = source_index(x, index)
+            # A broadcast value that is in range anyway need not vary with the test of a pad or a cat around it.
+            repeats = guard is not TRUE and isinstance(x, Broadcast) and stretches(x)
+            return (yield x.source, inner, TRUE if repeats and all(map(within, inner, x.source.shape)) else guard)
         match x:
             case Copy():
                 return (yield x.source, index, guard)

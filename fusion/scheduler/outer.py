@@ -128,4 +128,6 @@ def schedule(formulas: Formulas, params: Params) -> Scheduled:
         f"{params.across} threads across with {params.width} results each; {params.splits} x {params.along} threads "
         f"{'hold' if params.held else 'stream'} the reduced axis, {params.unroll} at a time"
     )
-    return Scheduled(Schedule(stages, summary, min_blocks=2, ragged=shift is not ZERO), rest)
+    # Storing as it goes is more work for each load, and more warps must hide that. Its chunks are small.
+    min_blocks = 4 if staging.passes.early_stores and not params.held else 2
+    return Scheduled(Schedule(stages, summary, min_blocks, ragged=shift is not ZERO), rest)

@@ -1,11 +1,14 @@
 """What the kernels of common patterns look like, and that they are right."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
 from support import close
 
 import fusion
+from fusion.frontend.dynamo import attention
 
 pytestmark = pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
 
@@ -109,3 +112,39 @@ def test_a_cpu_tensor_may_start_inside_an_element(backend):
     x = torch.frombuffer(bytearray(300), dtype=torch.float32, offset=1, count=64).copy_(torch.arange(64))
     assert run(backend, lambda x: x.mul_(2) + 1, x).equal(torch.arange(64) * 2 + 1)
     assert x.equal(torch.arange(64) * 2)
+
+
+def test_a_transposed_copy_is_not_made_in_the_kernel_of_a_sum(backend):
+    def function(x):
+        return x.t().contiguous(), x.sum(1)
+
+    x = torch.randn(300, 200)
+    assert sorted(kernel.scheduler for kernel in kernels(function, x)) == ["inner", "transpose"]
+    turned, total = run(backend, function, x)
+    assert turned.cpu().equal(x.t())
+    close(total, x.double().sum(1), scale=14)
+
+
+def test_what_is_broadcast_under_a_pad_is_loaded_without_its_test(backend):
+    def function(x, scale):
+        return F.pad(x * scale, (0, 3, 1, 1)), F.pad(x + scale, (3, 0))
+
+    x, scale = torch.randn(9, 1021), torch.randn(9, 1)
+    assert sorted("? in1[" in kernel.source for kernel in kernels(function, x, scale)) == [False, True]
+    torch.testing.assert_close([each.cpu() for each in run(backend, function, x, scale)], list(function(x, scale)))
+
+
+@pytest.mark.parametrize("by_keyword", [False, True])
+def test_a_mask_that_repeats_along_the_keys_still_gets_fused_attention(backend, monkeypatch, by_keyword):
+    def function(query, bias):
+        mask = bias.expand(2, 3, 64, 64)
+        attend = functools.partial(F.scaled_dot_product_attention, query, query, query)
+        return attend(attn_mask=mask) if by_keyword else attend(mask)
+
+    if backend.device.type == "cpu":  # Its kernel takes any mask, but the copy must be right all the same.
+        monkeypatch.setattr(attention, "_is_refused", lambda _: True)
+    query, bias = backend.move_all([torch.randn(2, 3, 64, 32), torch.randn(3, 64, 1)])
+    report = fusion.explain(function, query, bias, backend="cuda")
+    (call,), (copy,) = report.fallbacks, report.kernels
+    assert "attention" in call.op and copy.bytes_moved == bias.nbytes * 65
+    torch.testing.assert_close(run(backend, function, query, bias), function(query, bias), rtol=1e-4, atol=1e-4)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from fusion.frontend.dynamo.attention import densify_masks
 from fusion.frontend.dynamo.cleanup import clean_up, save_old_values
 from fusion.frontend.dynamo.compiled import CompiledGraph
 from fusion.frontend.dynamo.cuda_graphs import Recorder
@@ -36,6 +37,7 @@ class Capture:
         self._stage = "tracing"
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        densify_masks(module)
         with progress(lambda: self._stage), _without_collection(), tracing_as_eager():
             compile_graphs = aot_autograd(
                 inference_compiler=functools.partial(self.compile, INFERENCE),
