@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 SUITES ?= core measured added random
 
-.PHONY: test test-long lint demo bench
+.PHONY: test test-long lint demo bench bench-models
 
 test: lint
 	$(BIN)/pytest -n auto --maxprocesses 8
@@ -24,6 +24,10 @@ demo: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.memory_bound --suite $(SUITES) --host --json build/results.json
+
+bench-models: $(INSTALLED)
+	$(BIN)/python -m benchmarks.models
+	$(BIN)/python -m benchmarks.planning
 
 $(INSTALLED): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
