@@ -14,6 +14,7 @@ from fusion.ir.dtypes import DataType
 from fusion.ir.scalar import Scalar, find, walk
 from fusion.lowering.kernel import Assign, Block, Declare, For, If, Kernel, Statement
 from fusion.scheduler.nest import ParallelType
+from fusion.scheduler.passes import frontier
 from fusion.scheduler.schedule import GLOBAL, LOCAL, Buffer, load
 
 
@@ -52,14 +53,24 @@ def _split(lane: Scalar, test: Scalar, assign: Assign, numbers: Iterator[int]) -
         return For(lane, ParallelType.vectorize, body)
 
     loaded = {x: staged(x.attr, x.dtype) for x in find("load", assign.values) if x.attr.memory is not LOCAL}
-    # The last cast stays with the store, where a whole vector is narrowed in pairs.
-    wide = [value.args[0] if value.op == "cast" and value.dtype.is_narrow else value for value in assign.values]
-    results = tuple(staged(place.attr, value.dtype) for place, value in zip(assign.places, wide))
+    # Each lane joins a total that the lane before it has changed, so of a reduction only the terms can be done ahead.
+    totals = {place for place in assign.places if lane not in place.variables}
+
+    def is_term(x: Scalar) -> bool:
+        return lane in x.variables and totals.isdisjoint(walk([x]))
+
+    results: dict[Scalar, Scalar] = {}
+    finished = []
+    for place, value in zip(assign.places, assign.values):
+        # The last cast stays with the store, where a whole vector is narrowed in pairs.
+        wide = value.args[0] if value.op == "cast" and value.dtype.is_narrow else value
+        ahead = frontier([wide], is_term) if place in totals else [wide]
+        slots = {x: staged(place.attr, x.dtype) for x in ahead}
+        results.update({slot: x for x, slot in slots.items()})
+        finished.append(cast(Rewriter(slots)(wide), place.dtype))
     return (
         *(Declare(x.attr) for x in (*loaded.values(), *results)),
         *([loop(If(test, (Assign(tuple(loaded.values()), tuple(loaded)),)))] if loaded else []),
-        loop(Assign(results, tuple(map(Rewriter(loaded), wide)))),
-        loop(
-            If(test, (Assign(assign.places, tuple(cast(x, place.dtype) for x, place in zip(results, assign.places))),))
-        ),
+        loop(Assign(tuple(results), tuple(map(Rewriter(loaded), results.values())))),
+        loop(If(test, (Assign(assign.places, tuple(finished)),))),
     )

@@ -56,6 +56,15 @@ def test_a_size_becomes_dynamic_once_it_changes(backend):
 
 
 @on_kernel_backends
+def test_a_long_row_that_is_both_stored_and_averaged(backend):
+    def smoothed(logits):
+        scores = logits.log_softmax(1)
+        return scores, scores.mean(1)
+
+    check(backend, smoothed, torch.randn(6, 66_000), dynamic=True)
+
+
+@on_kernel_backends
 def test_arithmetic_on_sizes(backend):
     def sized(x):
         n = x.shape[0]

@@ -124,6 +124,19 @@ def test_softmax_of_special_rows_with_a_run_time_length(backend, force, symbolic
 
 
 @on_kernel_backends
+@pytest.mark.parametrize("form", [*ONLINE, "outer shifted"])
+def test_elements_that_are_stored_in_the_pass_that_reduces_them(backend, force, form):
+    def program(ops, x):
+        scaled = ops.mul(x, 3.0)
+        return [scaled, ops.sum(scaled, [1]), ops.max(x, [1]), ops.var(x, [1], 0)]
+
+    scheduler, params, length = FORMS[form]
+    force(scheduler, params)
+    x = rows_for(scheduler, whole_numbers(37, length) + 9 * torch.eye(37, length))
+    check(backend, program, lambda x: [x * 3, (x * 3).sum(1), x.amax(1), x.var(1, correction=0)], x)
+
+
+@on_kernel_backends
 @pytest.mark.parametrize("form", ONLINE)
 def test_variance_of_special_rows(backend, force, form):
     scheduler, params, length = FORMS[form]
