@@ -256,3 +256,13 @@ def test_a_nested_compile_region(backend):
 
 def test_a_function_with_no_work_for_a_kernel(backend):
     check(backend, lambda x, y: (x @ y, x.t(), 3, None), torch.randn(3, 3), torch.randn(3, 3))
+
+
+def test_a_result_may_be_changed_though_the_backward_pass_needs_an_equal_value(backend):
+    def twice(x, weight):
+        return x @ weight, (x @ weight).sin()
+
+    def then_changed(function):
+        return lambda *arguments: [each.mul_(2) for each in function(*arguments)]
+
+    agree(backend, then_changed(compiled(backend, twice)), then_changed(twice), trained(5, 4), trained(4, 3))

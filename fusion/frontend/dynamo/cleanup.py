@@ -34,7 +34,7 @@ def _drop_idle_copies(graph: fx.Graph, held: set[fx.Node]) -> None:
 
 
 def _drop_repeats(graph: fx.Graph, held: set[fx.Node]) -> None:
-    """Computes once what each layer would compute again, such as a mask.
+    """Computes once what each layer would compute again, such as a mask. Results stay apart, as they may be changed.
 
     Torch's own pass would also merge two calls of `randn_like`, and take `-0.0` for `0.0`.
     """
@@ -42,9 +42,9 @@ def _drop_repeats(graph: fx.Graph, held: set[fx.Node]) -> None:
     for node in graph.nodes:
         if mutates(node):
             seen.clear()
-        elif _is_repeatable(node):
+        elif _is_repeatable(node) and base(node) not in held:
             earlier = seen.setdefault((node.target, repr((node.args, node.kwargs))), node)
-            if earlier is not node and base(node) not in held:
+            if earlier is not node:
                 node.replace_all_uses_with(earlier)
                 graph.erase_node(node)
 
