@@ -150,7 +150,7 @@ def main(argv: list[str] | None = None) -> None:
         for name, children in started.items():
             results[name] = measure(name, children)
             print(row(name, results[name]), flush=True)
-    if training := [result for name, result in results.items() if not WORKLOADS[name].cuda_graphs]:
+    if training := [result for name, result in results.items() if WORKLOADS[name].in_means]:
         keys = [key for key in TRAINING_RATIOS if key in training[0]["fusion"]]
         means = {key: statistics.geometric_mean(ratio(result, key) for result in training) for key in keys}
         print(f"\nTraining, geometric means: {', '.join(f'{TRAINING_RATIOS[key]} {means[key]:.3f}' for key in keys)}")

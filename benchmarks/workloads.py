@@ -43,7 +43,7 @@ def _expect_at_most(error, limit):
 class Training:
     """A forward and a backward pass."""
 
-    cuda_graphs = False
+    cuda_graphs, in_means = False, True
 
     def __init__(self, model, batch):
         self.function, self.batch = model.train(), batch
@@ -94,6 +94,16 @@ class Bert(_OnTokens):
         super().__init__(BertForMaskedLM, transformers.BertConfig(**_SMALL if small else {}), (32, 512), device, small)
 
 
+class MaskedBert(Bert):
+    """Given a padding mask, `transformers` makes one that torch's fused attention accepts under either back end."""
+
+    in_means = False
+
+    def __init__(self, device, small):
+        super().__init__(device, small)
+        self.batch["attention_mask"] = torch.ones_like(self.batch["input_ids"])
+
+
 class ViT(Training):
     def __init__(self, device, small):
         config = transformers.ViTConfig(num_labels=1000, **_SMALL | {"image_size": 32} if small else {})
@@ -106,7 +116,7 @@ class ViT(Training):
 class Decoding:
     """One token of one sequence, with the sizes of Llama 3.2 1B and a static cache."""
 
-    cuda_graphs = True
+    cuda_graphs, in_means = True, False
     PROMPT, CACHE = 128, 1024
 
     def __init__(self, device, small):
@@ -133,4 +143,4 @@ class Decoding:
         return _expect_at_most(_relative_error([self.step(compiled).clone()], [self.step(self.function)]), TOLERANCE)
 
 
-WORKLOADS = {"llama": Llama, "gpt2": GPT2, "bert": Bert, "vit": ViT, "decoding": Decoding}
+WORKLOADS = {"llama": Llama, "gpt2": GPT2, "bert": Bert, "vit": ViT, "masked-bert": MaskedBert, "decoding": Decoding}

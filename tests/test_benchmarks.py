@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.cases import select
+from benchmarks.workloads import WORKLOADS
 
 
 @pytest.mark.parametrize(
@@ -24,3 +25,19 @@ def test_cases_are_right_and_one_kernel_on_the_emulator(tmp_path, suites, only):
         ours, eager = case["results"]["fusion"], case["results"]["eager"]
         assert ours["us"] > 0 and eager["us"] > 0 and "wrong" not in ours
         assert len(ours["schedulers"]) == 1 and not ours["fallbacks"]
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_a_model_workload_accepts_eager_and_refuses_a_wrong_result(name):
+    workload, other = WORKLOADS[name]("cpu", small=True), WORKLOADS[name]("cpu", small=True)
+    workload.check(workload.function)
+
+    def wrong(*arguments, **batch):
+        result = workload.function(*arguments, **batch)
+        if name == "decoding":
+            return other.function(*arguments)
+        result.loss = result.loss * -3
+        return result
+
+    with pytest.raises(AssertionError, match="differs from eager"):
+        workload.check(wrong)
