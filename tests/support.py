@@ -10,7 +10,7 @@ import torch
 
 import fusion
 
-BACKENDS = ("aten", "emulator", "replay", "cuda", "nvfuser")
+BACKENDS = ("aten", "cpu", "emulator", "replay", "cuda", "nvfuser")
 
 
 def is_present(name):
@@ -37,7 +37,7 @@ class Backend:
 
     @property
     def generates_kernels(self):
-        return self.name in ("emulator", "cuda")
+        return self.name in ("cpu", "emulator", "cuda")
 
     def define(self):
         return fusion.FusionDefinition(backend="nvfuser" if self.name == "replay" else self.name)

@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeAlias
 import torch
 
 from fusion.backends.code import KernelCode
-from fusion.scheduler.device import Device
+from fusion.scheduler.device import Device, Processor
 
 Grid: TypeAlias = tuple[int, int, int]
 Launch: TypeAlias = Callable[[Sequence[torch.Tensor], Sequence[Any]], None]
@@ -27,7 +27,7 @@ class LoadedKernel(Protocol):
 
 class KernelBackend(Protocol):
     @property
-    def device(self) -> Device: ...
+    def device(self) -> Device | Processor: ...
 
     def toolchain(self) -> str:
         """Everything but the source that decides a binary."""

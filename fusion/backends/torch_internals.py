@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 from collections.abc import Callable
 
@@ -31,6 +32,11 @@ def allocator(
     if torch.cuda.device_count() == 1:
         return fast
     return lambda: fast() if torch.cuda.current_device() == device.index else public()
+
+
+def openmp_runtime() -> ctypes.CDLL:
+    """A library whose dependencies include torch's OpenMP, if it has one."""
+    return ctypes.CDLL(torch._C.__file__)
 
 
 def layout_guard(*tensors: torch.Tensor) -> Callable[..., bool]:

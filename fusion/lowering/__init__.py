@@ -25,10 +25,12 @@ PASSES = (
     unswitch,
     vectorize,
 )
+# A CPU's block is one thread, and its compiler makes the vectors.
+CPU_PASSES = (index_accesses, add_predicates, lower_sweeps, unswitch)
 
 
-def lower(schedule: Schedule) -> Kernel:
+def lower(schedule: Schedule, *, on_cpu: bool = False) -> Kernel:
     kernel = build_loops(schedule)
-    for each in PASSES:
+    for each in CPU_PASSES if on_cpu else PASSES:
         kernel = each(kernel)
     return kernel

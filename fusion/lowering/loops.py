@@ -29,7 +29,6 @@ from fusion.scheduler.schedule import (
     targets,
 )
 
-MAX_KEPT_BYTES = 96 << 10
 _INDEX_NAMES = dict(zip((*THREADS, *BLOCKS), ("tx", "ty", "tz", "rank", "bx", "by", "bz"), strict=True))
 
 
@@ -73,7 +72,7 @@ def allocated_axes(stage: Stage, buffer: Buffer) -> list[Axis]:
 
 def sized(stage: Stage, buffer: Buffer) -> Buffer:
     size = index.maximum(index.product(axis.extent for axis in allocated_axes(stage, buffer)), ONE)
-    if size.value * buffer.dtype.itemsize > MAX_KEPT_BYTES:
+    if size.value * buffer.dtype.itemsize > stage.kept_bytes:
         raise ScheduleError(
             f"{size} elements of {buffer.name} do not fit {buffer.memory.name} memory: inline it deeper"
         )

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
+import warnings
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -16,8 +17,11 @@ from typing import Any, TypeVar
 import torch
 
 from fusion.backends.aten import evaluate_graph
+from fusion.backends.code import CompileError
+from fusion.backends.cpu import CpuBackend
 from fusion.backends.cuda.backend import CudaBackend
 from fusion.backends.emulator.backend import EmulatorBackend
+from fusion.backends.host import find_compiler
 from fusion.backends.interface import KernelBackend
 from fusion.backends.nvfuser import NvFuserProgram
 from fusion.ir.binding import bind, common_device
@@ -42,7 +46,7 @@ from fusion.scheduler.device import H100, MAX_GRID, Device
 from fusion.scheduler.manual import ManualSchedule
 from fusion.scheduler.nest import ScheduleError
 
-BACKENDS = ("cuda", "emulator", "nvfuser", "aten")
+BACKENDS = ("cuda", "cpu", "emulator", "nvfuser", "aten")
 
 Built = TypeVar("Built")
 
@@ -147,7 +151,7 @@ class Executor:
     def prepare(self, examples: Sequence[Any], device: torch.device, builds: Builds) -> None:
         """Starts to compile what a call like this one will need. If that fails, so will the call."""
         call = self._example(examples, device)
-        if call.backend in ("cuda", "emulator"):
+        if call.backend in ("cuda", "cpu", "emulator"):
             with self._planning, contextlib.suppress(Exception):
                 target = _kernel_backend(call, may_describe=True)
                 builds.start(target, (launch.code for launch in self._plan(call, target)[1].launches))
@@ -165,7 +169,11 @@ class Executor:
             except Exception as error:
                 self._fail(call, error)
                 return report_aten(str(call.device), self._graph, f"its kernel could not be built: {error}")
-        name = target.device.name if call.device.type == "cuda" else f"a described {target.device.name}"
+        name = (
+            target.device.name
+            if call.device.type == "cuda" or call.backend == "cpu"
+            else f"a described {target.device.name}"
+        )
         return report_plan(call.backend, name, program, plan)
 
     def _example(self, examples: Sequence[Any], device: torch.device) -> _Call:
@@ -191,12 +199,12 @@ class Executor:
     def _choose(self, backend: str | None, device: torch.device) -> str:
         batch_invariant = self._specializer.batch_invariant
         needs_kernels = self._manual or batch_invariant
-        backend = backend or ("cuda" if device.type == "cuda" else "emulator" if needs_kernels else "aten")
+        backend = backend or ("cuda" if device.type == "cuda" else "emulator" if needs_kernels else "cpu")
         if self._manual and backend not in ("cuda", "emulator"):
             raise ScheduleError(f"a manual schedule needs the cuda or the emulator back end, not {backend}")
         if batch_invariant and backend not in ("cuda", "emulator"):
             raise RuntimeError(f"batch_invariant needs the cuda or the emulator back end, not {backend}")
-        return backend
+        return "aten" if backend == "cpu" and not _has_compiler() else backend
 
     def _new_launcher(self, arguments: Sequence[Any], device: torch.device | None) -> Launcher:
         on_copies = through_copies(functools.partial(self.run, device=device), self._targets)
@@ -246,12 +254,13 @@ class Executor:
         program = manual_program(self._manual, self._specialize(call), call.evaluate)
         plan = make_plan(program, call.evaluate, backend.device)
         for launch in plan.launches:
+            assert isinstance(backend.device, Device)
             _expect_launchable(launch, backend.device)
         return program, plan
 
     def _program(self, graph: Graph, call: _Call) -> Program:
         if not self._specializer.batch_invariant:
-            return build_program(graph, call.evaluate)
+            return build_program(graph, call.evaluate, on_cpu=call.backend == "cpu")
         # Segments are weighed at a fixed batch size, so that the first call's does not decide where they are cut.
         sizes, names = call.evaluate.symbols(), {extent.name for extent in self._specializer.batch}
         batch = {x: NOMINAL_BATCH for x in sizes if x.name in names}
@@ -262,7 +271,7 @@ class Executor:
 
     def _for_class(self, call: _Call, build: Callable[[Graph], Built]) -> Built:
         specialization = self._specialize(call)
-        key = (specialization.key, call.backend == "nvfuser")
+        key = (specialization.key, call.backend if call.backend in ("nvfuser", "cpu") else None)
         built: Built = self._programs.get(key) or self._programs.put(key, build(specialization.graph()))
         return built
 
@@ -285,4 +294,16 @@ def _kernel_backend(call: _Call, *, may_describe: bool = False) -> KernelBackend
     needed = "cuda" if call.backend == "cuda" else "cpu"
     if call.device.type != needed:
         raise RuntimeError(f"the inputs are on {call.device}, but the {call.backend} back end needs {needed} tensors")
-    return CudaBackend.on(call.device.index) if call.backend == "cuda" else EmulatorBackend()
+    if call.backend == "cuda":
+        return CudaBackend.on(call.device.index)
+    return CpuBackend() if call.backend == "cpu" else EmulatorBackend()
+
+
+@functools.cache
+def _has_compiler() -> bool:
+    try:
+        find_compiler()
+    except CompileError as error:
+        warnings.warn(f"fusion runs CPU tensors in ATen, op by op. {error}", RuntimeWarning, stacklevel=1)
+        return False
+    return True

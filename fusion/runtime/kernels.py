@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fusion.backends.code import KernelCode
+from fusion.backends.cpu import printer as cpu_printer
 from fusion.backends.cuda.printer import print_kernel
 from fusion.backends.interface import KernelBackend, LoadedKernel
 from fusion.ir.arithmetic import symbols
@@ -24,7 +25,7 @@ from fusion.scheduler import inner, inner_outer
 from fusion.scheduler.access import ceil_div
 from fusion.scheduler.contract import Scheduler
 from fusion.scheduler.describe import describe, short_name
-from fusion.scheduler.device import Device
+from fusion.scheduler.device import Device, Processor
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.registry import scheduler_for
 from fusion.scheduler.schedule import Schedule
@@ -34,9 +35,9 @@ from fusion.scheduler.segment import Rejection
 class Lowered:
     """A kernel that lacks only the width of its indices."""
 
-    def __init__(self, scheduler: str, schedule: Schedule) -> None:
-        self.scheduler, self.schedule = scheduler, schedule
-        self.kernel = lower(schedule)
+    def __init__(self, scheduler: str, schedule: Schedule, *, on_cpu: bool = False) -> None:
+        self.scheduler, self.schedule, self.on_cpu = scheduler, schedule, on_cpu
+        self.kernel = lower(schedule, on_cpu=on_cpu)
         self.signature = signature_of(self.kernel)
         self._code: dict[tuple[bool, int | None], KernelCode] = {}
 
@@ -52,15 +53,15 @@ class Lowered:
             name = f"fusion_{'batched_' * (capacity is not None)}{self.scheduler}_{short_name(self.schedule)}"
             comment = f"{describe(self.schedule)}\nSchedule ({self.scheduler}): {self.schedule.summary}."
             comment += f" One launch runs up to {capacity} independent jobs." * (capacity is not None)
-            self._code[wide, capacity] = print_kernel(
-                self.kernel, self.signature, name, comment, wide_indices=wide, capacity=capacity
-            )
+            printer = cpu_printer.print_kernel if self.on_cpu else functools.partial(print_kernel, capacity=capacity)
+            self._code[wide, capacity] = printer(self.kernel, self.signature, name, comment, wide_indices=wide)
         return self._code[wide, capacity]
 
 
-def kernels_for(formulas: Formulas, sizes: Evaluator, device: Device) -> Iterator[Lowered]:
+def kernels_for(formulas: Formulas, sizes: Evaluator, device: Device | Processor) -> Iterator[Lowered]:
     """The kernels that compute `formulas`, in order."""
-    kernel, rest = _schedule(formulas, _scheduler(formulas).choose(formulas, sizes, device))
+    on_cpu = isinstance(device, Processor)
+    kernel, rest = _schedule(formulas, _scheduler(formulas, on_cpu).choose(formulas, sizes, device), on_cpu)
     if kernel is not None:
         yield kernel
     for later in rest:
@@ -81,17 +82,17 @@ def rounded_up(formulas: Formulas, sizes: Evaluator) -> Evaluator:
     return Evaluator((size, top(size, value)) for size, value in sizes.symbols().items())
 
 
-def _scheduler(formulas: Formulas) -> Scheduler[Any]:
-    scheduler = scheduler_for(formulas)
+def _scheduler(formulas: Formulas, on_cpu: bool = False) -> Scheduler[Any]:
+    scheduler = scheduler_for(formulas, on_cpu)
     assert not isinstance(scheduler, Rejection), scheduler
     return scheduler
 
 
 @functools.lru_cache(maxsize=1024)
-def _schedule(formulas: Formulas, params: Hashable) -> tuple[Lowered | None, tuple[Formulas, ...]]:
-    scheduler = _scheduler(formulas)
+def _schedule(formulas: Formulas, params: Hashable, on_cpu: bool) -> tuple[Lowered | None, tuple[Formulas, ...]]:
+    scheduler = _scheduler(formulas, on_cpu)
     scheduled = scheduler.schedule(formulas, params)
-    return None if scheduled.kernel is None else Lowered(scheduler.NAME, scheduled.kernel), scheduled.rest
+    return scheduled.kernel and Lowered(scheduler.NAME, scheduled.kernel, on_cpu=on_cpu), scheduled.rest
 
 
 @dataclass(eq=False)

@@ -21,7 +21,7 @@ from fusion.ir.tensor import Call, Tensor
 from fusion.runtime.batching import LENGTH, Batch, batched
 from fusion.runtime.kernels import Lowered, kernels_for, rounded_up
 from fusion.runtime.program import Fused, Program
-from fusion.scheduler.device import Device
+from fusion.scheduler.device import Device, Processor
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.schedule import Buffer, Schedule
 from fusion.scheduler.segmenter import library_operand
@@ -85,10 +85,11 @@ class Plan:
         return [step for step in self.steps if isinstance(step, Launch)]
 
 
-def make_plan(program: Program, evaluate: Evaluator, device: Device, *, few_kernels: bool = False) -> Plan:
+def make_plan(program: Program, evaluate: Evaluator, device: Device | Processor, *, few_kernels: bool = False) -> Plan:
     """With `few_kernels`, each kernel is chosen for a wide range of sizes, and not for these."""
     planner = _Planner(program, evaluate, device, few_kernels)
-    for step in batched(program, lambda x: evaluate(x.numel) * x.dtype.itemsize):
+    on_cpu = isinstance(device, Processor)  # There, a launch is only a call.
+    for step in program.steps if on_cpu else batched(program, lambda x: evaluate(x.numel) * x.dtype.itemsize):
         if isinstance(step, Call):
             planner.call(step)
         elif isinstance(step, Batch):
@@ -103,7 +104,7 @@ _lower_manual = functools.lru_cache(maxsize=256)(functools.partial(Lowered, "man
 
 
 class _Planner:
-    def __init__(self, program: Program, evaluate: Evaluator, device: Device, few_kernels: bool) -> None:
+    def __init__(self, program: Program, evaluate: Evaluator, device: Device | Processor, few_kernels: bool) -> None:
         self.layouts, self.evaluate, self.device, self.few_kernels = program.layouts, evaluate, device, few_kernels
         self.steps: list[Step] = []
         self.slots = {x: position for position, x in enumerate(program.graph.inputs) if isinstance(x, Tensor)}

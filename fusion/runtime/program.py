@@ -44,7 +44,9 @@ class Program:
     cuts: Sequence[Cut] = ()
 
 
-def build_program(specialized: Graph, sizes: Evaluator, *, batch_invariant: bool = False) -> Program:
+def build_program(
+    specialized: Graph, sizes: Evaluator, *, batch_invariant: bool = False, on_cpu: bool = False
+) -> Program:
     """`sizes` are those of the first call. They weigh one merge against another, and decide nothing else."""
     graph, results = optimize(specialized, contract=not batch_invariant)
     layouts = Layouts(graph.nodes)
@@ -59,11 +61,11 @@ def build_program(specialized: Graph, sizes: Evaluator, *, batch_invariant: bool
     def accept(segment: Segment) -> Rejection | None:
         if _is_elementwise(segment):
             return None
-        step = _fuse(segment, layouts, thrifty=True)
+        step = _fuse(segment, layouts, thrifty=True, on_cpu=on_cpu)
         return step if isinstance(step, Rejection) else None
 
     segments, cuts = segment_graph(graph, layouts, nbytes, accept)
-    steps = list(_steps(graph, layouts, segments))
+    steps = list(_steps(graph, layouts, segments, on_cpu))
     return Program(graph, layouts, list(map(_batch_invariant, steps)) if batch_invariant else steps, results, cuts)
 
 
@@ -101,15 +103,15 @@ def _is_elementwise(segment: Segment) -> bool:
     )
 
 
-def _fuse(segment: Segment, layouts: Layouts, *, thrifty: bool = False) -> Fused | Rejection:
+def _fuse(segment: Segment, layouts: Layouts, *, thrifty: bool = False, on_cpu: bool = False) -> Fused | Rejection:
     found = formulate(segment, layouts, thrifty=thrifty)
     if isinstance(found, Rejection):
         return found
-    scheduler = scheduler_for(found[0])
+    scheduler = scheduler_for(found[0], on_cpu)
     return scheduler if isinstance(scheduler, Rejection) else Fused(*found, dict(segment.in_place))
 
 
-def _steps(graph: Graph, layouts: Layouts, segments: Sequence[Segment]) -> Iterator[Fused | Call]:
+def _steps(graph: Graph, layouts: Layouts, segments: Sequence[Segment], on_cpu: bool) -> Iterator[Fused | Call]:
     """An output goes straight into its target if nothing reads the old contents later or elsewhere.
 
     Otherwise it goes into memory of its own, and is copied over at the very end.
@@ -126,9 +128,9 @@ def _steps(graph: Graph, layouts: Layouts, segments: Sequence[Segment]) -> Itera
             direct = {x: targets[x] for x in segment.writes if x in targets}
             if any(last_reader.get(target, 0) > number for target in direct.values()):
                 direct = {}
-            step = _fuse(_writing_into(segment, direct, layouts), layouts)
+            step = _fuse(_writing_into(segment, direct, layouts), layouts, on_cpu=on_cpu)
             if isinstance(step, Rejection):
-                step = _fuse(segment, layouts)
+                step = _fuse(segment, layouts, on_cpu=on_cpu)
             assert isinstance(step, Fused), step
             postponed += [x for x in segment.writes if x in targets and x not in step.in_place]
             yield step

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from fusion.ir.evaluate import Evaluator
-from fusion.scheduler.device import Device
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.schedule import Schedule
 from fusion.scheduler.segment import Rejection
@@ -31,7 +30,7 @@ class Scheduler(Protocol[Params]):
     def accept(self, formulas: Formulas) -> Rejection | None:
         """Looks at structure alone: what it accepts, it can run at any size on any device."""
 
-    def choose(self, formulas: Formulas, sizes: Evaluator, device: Device) -> Params:
-        """Runs for each new set of sizes. Sizes that are alike must give equal parameters, to share a kernel."""
+    def choose(self, formulas: Formulas, sizes: Evaluator, device: Any) -> Params:
+        """Runs for each new set of sizes, on a `Device` or a `Processor`. Alike sizes must give equal parameters."""
 
     def schedule(self, formulas: Formulas, params: Params) -> Scheduled: ...

@@ -1,4 +1,4 @@
-"""What the schedulers know of a GPU."""
+"""What the schedulers know of a GPU, or of a CPU."""
 
 import math
 from dataclasses import dataclass
@@ -35,6 +35,14 @@ class Device:
     def usable_sms(self, cluster: int) -> int:
         """A cluster stays within one group of multiprocessors, and large ones leave a few in each group unused."""
         return self.sm_count if cluster <= 2 else self.sm_count * 10 // 11
+
+
+@dataclass(frozen=True)
+class Processor:
+    name: str
+    lanes: int
+    """The floats in one vector register."""
+    cores: int
 
 
 H100 = Device("NVIDIA H100", (9, 0), sm_count=132, threads_per_sm=2048, shared_bytes=227 << 10)

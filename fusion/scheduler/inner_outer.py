@@ -84,19 +84,17 @@ def choose(formulas: Formulas, sizes: Evaluator, device: Device) -> Params:
 
 
 def schedule(formulas: Formulas, params: Params) -> Scheduled:
-    crosswise = {buffer for total in formulas.column_totals for buffer in total.buffers}
-    column_stores = tuple(store for store in formulas.stores if crosswise.intersection(buffers_in([store.value])))
-    walking = replace(formulas, stores=tuple(store for store in formulas.stores if store not in column_stores))
+    walking, column_stores = take_column_stores(formulas)
     if params.row is None:
-        return Scheduled(None, _apart(walking, column_stores))
+        return Scheduled(None, apart(walking, column_stores))
     walkers = (ParallelType.grid_x, params.walkers), (ParallelType.block_y, params.row.rows)
     nest = Nest.over(formulas.rows, formulas.columns).tile(0, ParallelType.serial, *walkers)
     nest = rows.tile_row(formulas, nest, params.row)
     ragged = rows.is_ragged(formulas, params.row.width)
     reduced = frozenset(nest.bound_to(ParallelType.serial, *([] if ragged else [ParallelType.block_y])))
-    apart = [axis for axis in nest.axes if axis in nest.descendants(formulas.rows) - reduced]
+    unjoined = [axis for axis in nest.axes if axis in nest.descendants(formulas.rows) - reduced]
     partials, join = through_workspace(
-        formulas.column_totals, formulas.columns, _flat(apart), product(x.extent for x in apart)
+        formulas.column_totals, formulas.columns, _flat(unjoined), product(x.extent for x in unjoined)
     )
 
     staging = Staging(walking, nest)
@@ -114,7 +112,15 @@ def _flat(axes: Sequence[Axis]) -> Scalar:
     return flatten([axis.index for axis in axes], [axis.extent for axis in axes])
 
 
-def _apart(formulas: Formulas, column_stores: tuple[Store, ...]) -> tuple[Formulas, Formulas]:
+def take_column_stores(formulas: Formulas) -> tuple[Formulas, tuple[Store, ...]]:
+    """The formulas without the stores that need a column's total, and those stores."""
+    crosswise = {buffer for total in formulas.column_totals for buffer in total.buffers}
+    taken = tuple(store for store in formulas.stores if crosswise.intersection(buffers_in([store.value])))
+    return replace(formulas, stores=tuple(store for store in formulas.stores if store not in taken)), taken
+
+
+def apart(formulas: Formulas, column_stores: tuple[Store, ...]) -> tuple[Formulas, Formulas]:
+    """The work along the rows and that across them, as a kernel each."""
     passes = Passes(formulas)
 
     def needs_row_total(x: Scalar) -> bool:

@@ -195,6 +195,8 @@ class Stage:
     """How many of its outer loops it shares with the stages that read it."""
     leader_only: bool = False
     """Whether only the first thread along each reduced thread axis needs the results."""
+    kept_bytes: int = 96 << 10
+    """The most that one of its buffers may hold."""
     keep_packed: bool = False
     """Whether readers should unpack its narrow values anew, which costs instructions and saves registers."""
     scanned: frozenset[Axis] = frozenset()

@@ -36,7 +36,7 @@ class Params:
 
 
 @dataclass(frozen=True)
-class _Planes:
+class Planes:
     """The formulas over planes. The first output runs along `x`, and some other tensor along `y`."""
 
     batch: Axis
@@ -60,7 +60,7 @@ class _Planes:
 
 
 @functools.lru_cache(maxsize=256)
-def _planes(formulas: Formulas) -> _Planes | None:
+def find_planes(formulas: Formulas) -> Planes | None:
     dims = [Axis(f"dim{number}", extent) for number, extent in enumerate(formulas.row_dims)]
     if len(dims) < 2:
         return None
@@ -81,7 +81,7 @@ def _planes(formulas: Formulas) -> _Planes | None:
     stores = [store.map(in_planes) for store in formulas.stores]
     along_y = tuple(store for store in stores if _crosses(_written(store), y, x))
     along_x = tuple(store for store in stores if store not in along_y)
-    return _Planes(batch, y, x, along_y, along_x, _turned([store.value for store in along_x], y, x))
+    return Planes(batch, y, x, along_y, along_x, _turned([store.value for store in along_x], y, x))
 
 
 def _crosses(access: Access, y: Axis, x: Axis) -> bool:
@@ -106,7 +106,7 @@ def _turned(values: list[Scalar], y: Axis, x: Axis) -> tuple[Scalar, ...]:
 
 
 def accept(formulas: Formulas) -> Rejection | None:
-    if (planes := _planes(formulas)) is None:
+    if (planes := find_planes(formulas)) is None:
         return Rejection("its tensors are all contiguous along the same dim")
     if min(bounds(planes.x.extent)[1], bounds(planes.y.extent)[1]) < SHORTEST_SIDE:
         return Rejection("a side is too short to fill a tile")
@@ -116,7 +116,7 @@ def accept(formulas: Formulas) -> Rejection | None:
 
 
 def choose(formulas: Formulas, sizes: Evaluator, device: Device) -> Params:
-    planes = _planes(formulas)
+    planes = find_planes(formulas)
     assert planes is not None
     tile_bytes = sum(value.dtype.itemsize for value in planes.turned)
     if tile_bytes > 8:
@@ -134,7 +134,7 @@ def choose(formulas: Formulas, sizes: Evaluator, device: Device) -> Params:
 
 
 def schedule(formulas: Formulas, params: Params) -> Scheduled:
-    planes = _planes(formulas)
+    planes = find_planes(formulas)
     assert planes is not None
     side = params.side
     tiled = Nest.over(planes.batch, planes.y, planes.x).split(2, side).split(1, side).reorder([0, 1, 3, 2, 4])

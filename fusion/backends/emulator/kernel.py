@@ -6,7 +6,6 @@ import math
 import re
 import struct
 import sys
-import tempfile
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,6 +13,7 @@ from dataclasses import replace
 import torch
 
 from fusion.backends.code import KernelCode
+from fusion.backends.host import load_library
 from fusion.backends.table import Table
 from fusion.ir.values import Pointer, Value, span_bytes
 from fusion.scheduler.device import MAX_GRID, MAX_THREADS
@@ -52,7 +52,7 @@ class EmulatedKernel:
     def __init__(self, binary: bytes, code: KernelCode, runtime: bytes) -> None:
         self.code = code
         self._runtime = _load_runtime(runtime)
-        self._entry = ctypes.cast(_load(binary).emulator_entry, ctypes.c_void_p)
+        self._entry = ctypes.cast(load_library(binary).emulator_entry, ctypes.c_void_p)
         self._names = _parameter_names(code)
 
     def launch(self, grid: tuple[int, int, int], arguments: Sequence[Value]) -> None:
@@ -124,16 +124,9 @@ def _parameter_names(code: KernelCode) -> list[str]:
     return [f"parameter {position} ({name})" for position, name in enumerate(names)]
 
 
-def _load(binary: bytes) -> ctypes.CDLL:
-    with tempfile.NamedTemporaryFile(prefix="fusion-", suffix=".so") as file:
-        file.write(binary)
-        file.flush()
-        return ctypes.CDLL(file.name)
-
-
 @functools.cache
 def _load_runtime(binary: bytes) -> ctypes.CDLL:
-    runtime = _load(binary)
+    runtime = load_library(binary)
     runtime.emulator_launch.argtypes = (ctypes.POINTER(_Launch),)
     runtime.emulator_launch.restype = ctypes.c_char_p
     return runtime

@@ -4,6 +4,7 @@
 #include <hardware.cuh>
 
 #include "arithmetic.cuh"
+#include "indices.cuh"
 #include "memory.cuh"
 #include "numbers.cuh"
 #include "random.cuh"

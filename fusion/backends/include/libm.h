@@ -18,7 +18,7 @@ BINARY(atan2) BINARY(copysign) BINARY(fmod) BINARY(nextafter) BINARY(pow)
 #undef UNARY
 #undef BINARY
 
-namespace emulator {
+namespace inverse {
 
 constexpr double PI = 3.141592653589793, HALF_ROOT_PI = 0.886226925452758;
 constexpr int NEWTON_STEPS = 6;
@@ -42,14 +42,14 @@ inline double invert_erfc(double y) {
   return x;
 }
 
-}  // namespace emulator
+}  // namespace inverse
 
 inline double erfinv(double y) {
-  return fabs(y) <= 0.5 ? emulator::invert_erf(y) : copysign(emulator::invert_erfc(1 - fabs(y)), y);
+  return fabs(y) <= 0.5 ? inverse::invert_erf(y) : copysign(inverse::invert_erfc(1 - fabs(y)), y);
 }
-inline double erfcinv(double y) { return y < 0.5 ? emulator::invert_erfc(y) : erfinv(1 - y); }
+inline double erfcinv(double y) { return y < 0.5 ? inverse::invert_erfc(y) : erfinv(1 - y); }
 inline double rsqrt(double x) { return 1 / sqrt(x); }
 
 inline float erfinv(float y) { return float(erfinv(double(y))); }
 inline float erfcinv(float y) { return float(erfcinv(double(y))); }
-inline float rsqrt(float x) { return float(rsqrt(double(x))); }
+inline float rsqrt(float x) { return 1 / sqrt(x); }

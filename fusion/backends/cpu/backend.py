@@ -1,0 +1,84 @@
+"""Loads kernels with ctypes, and runs them on the threads that torch already has."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import math
+import os
+import struct
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from fusion.backends.code import KernelCode
+from fusion.backends.cpu import compiler
+from fusion.backends.host import load_library
+from fusion.backends.interface import Cached, Grid, Launch
+from fusion.backends.torch_internals import openmp_runtime
+from fusion.scheduler.device import Processor
+
+_TEAM = "6q"
+"""`Team` of threads.h: the blocks along x, all blocks, the shares, the shares taken, and a bad index and its extent."""
+
+
+def _this_processor() -> Processor:
+    capability = torch.backends.cpu.get_cpu_capability()
+    return Processor(f"a CPU with {capability}", 16 if capability == "AVX512" else 8, os.cpu_count() or 1)
+
+
+@dataclass(frozen=True)
+class CpuBackend:
+    device: Processor = field(default_factory=functools.cache(_this_processor))
+
+    def toolchain(self) -> str:
+        return compiler.toolchain()
+
+    def compile(self, code: KernelCode) -> bytes:
+        return compiler.compile_library(code)
+
+    def load(self, binary: bytes, code: KernelCode, cached: Cached) -> CpuKernel:
+        return CpuKernel(binary, code)
+
+
+class CpuKernel:
+    def __init__(self, binary: bytes, code: KernelCode) -> None:
+        self.code = code
+        self._entry = load_library(binary)[code.name]
+        self._entry.argtypes, self._entry.restype = (ctypes.c_void_p,), None
+
+    def prepare(self, grid: Grid, sizes: Sequence[int]) -> Launch:
+        layout, blocks = struct.Struct(_TEAM + self.code.parameters), math.prod(grid)
+        new_call, fill = ctypes.c_int64 * (layout.size // 8 + 1), layout.pack_into
+        entry, parallel, data_ptr = self._entry, _parallel() if blocks > 1 else None, torch.Tensor.data_ptr
+
+        def launch(tensors: Sequence[torch.Tensor], values: Sequence[Any]) -> None:
+            # A smaller team would have OpenMP end the threads that it leaves out, and start them again for torch.
+            threads, call = torch.get_num_threads() if parallel else 1, new_call()
+            fill(call, 0, grid[0], blocks, min(threads, blocks), 0, 0, -1, *map(data_ptr, tensors), *values, *sizes)
+            if parallel and threads > 1:
+                parallel(entry, call, threads, 0)
+            else:
+                entry(call)
+            if call[5] >= 0:
+                raise IndexOutOfRange(f"index {call[4]} is out of range for a dim of size {call[5]}")
+
+        return launch
+
+
+class IndexOutOfRange(RuntimeError, IndexError):
+    """Eager raises one or the other, depending on the op."""
+
+
+@functools.cache
+def _parallel() -> Callable[..., None] | None:
+    """What `#pragma omp parallel` calls. Taking it from torch's own runtime rules out a second pool of threads."""
+    start = getattr(openmp_runtime(), "GOMP_parallel", None)
+    if start is None:
+        warnings.warn("this torch has no OpenMP, so fusion's CPU kernels run on one thread", RuntimeWarning, 1)
+        return None
+    start.argtypes, start.restype = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint), None
+    return start  # type: ignore[no-any-return]

@@ -1,0 +1,27 @@
+// Everything that a generated CPU kernel may use.
+#pragma once
+#include "threads.h"
+
+#include "arithmetic.cuh"
+#include "indices.cuh"
+#include "numbers.cuh"
+#include "random.cuh"
+
+#define KERNEL extern "C" __attribute__((visibility("default")))
+#define BLOCK static __attribute__((noinline, flatten))
+
+template <class T> using Global = T* __restrict__;
+
+// N values of one thread. The compiler keeps a few in registers, and the rest lie in the cache.
+template <class T, int N> struct Registers {
+  alignas(64) T values[N];
+
+  template <class Index> INLINE T get(Index at) const { return values[at]; }
+  template <class Index> INLINE void set(Index at, Plain<T> value) { values[at] = value; }
+};
+
+// One thread makes all of a scatter's updates.
+template <class T, class Index> INLINE void atomic_add(T* target, Index offset, Plain<T> value) {
+  if constexpr (is_integer<T>) target[offset] = T(Bits<T>(target[offset]) + Bits<T>(value));
+  else target[offset] += value;
+}

@@ -1,0 +1,37 @@
+// How the threads of a team share a kernel's blocks, and how one of them reports a bad index.
+#pragma once
+#include <hardware.cuh>
+
+// backend.py fills this.
+struct Team {
+  i64 blocks_along_x, blocks, shares, taken, bad_index, bad_extent;
+};
+
+// Each share is a stretch of blocks. Which thread takes which decides no result.
+template <class Block> INLINE void for_each_block(Team& team, Block run) {
+  for (i64 share; (share = __atomic_fetch_add(&team.taken, 1, __ATOMIC_RELAXED)) < team.shares;)
+    for (i64 block = team.blocks * share / team.shares; block < team.blocks * (share + 1) / team.shares; ++block)
+      run(block % team.blocks_along_x, block / team.blocks_along_x);
+}
+
+extern "C" __attribute__((returns_twice)) int _setjmp(void*);
+extern "C" __attribute__((noreturn)) void _longjmp(void*, int);
+
+struct Escape {
+  alignas(16) i64 registers[64];
+  Team* team;
+};
+static thread_local Escape* escape;
+
+// For a kernel that takes indices from a tensor. A thread that meets a bad one stops before it is used.
+template <class Block> void for_each_block_checked(Team& team, Block run) {
+  Escape here = {{}, &team};
+  escape = &here;
+  if (_setjmp(here.registers) == 0) for_each_block(team, run);
+}
+
+[[noreturn]] static __attribute__((cold, unused)) void index_out_of_range(i64 index, i64 extent) {
+  if (i64 none = -1; __atomic_compare_exchange_n(&escape->team->bad_extent, &none, extent, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED))
+    escape->team->bad_index = index;
+  _longjmp(escape->registers, 1);
+}

@@ -1,0 +1,146 @@
+"""Prints the statements of kernel IR as C++. The printers for CUDA and for CPUs add loops and entry points."""
+
+from __future__ import annotations
+
+import itertools
+import textwrap
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from fusion.backends.expressions import Expressions, is_plain_variable
+from fusion.ir.dtypes import DataType
+from fusion.ir.scalar import Scalar, walk
+from fusion.lowering.kernel import Assign, Block, Declare, For, If, Statement, scalars
+from fusion.lowering.signature import Signature
+from fusion.scheduler.nest import ParallelType
+from fusion.scheduler.schedule import LOCAL, buffers_in
+
+_FORMATS = {"bool": "?", "i32": "i", "i64": "q", "u64": "Q", "float": "f", "double": "d"}
+_LOOP_NAMES = {
+    ParallelType.serial: "i",
+    ParallelType.unroll: "u",
+    ParallelType.unswitch: "u",
+    ParallelType.vectorize: "lane",
+}
+
+
+class Parameter(NamedTuple):
+    type: str
+    name: str
+    format: str
+
+
+def parameters_of(signature: Signature, index_type: str) -> Iterator[Parameter]:
+    for buffer in signature.tensors:
+        element = f"{'' if buffer in signature.written else 'const '}{buffer.dtype.c_name}"
+        yield Parameter(f"Global<{element}>", buffer.name, "P")
+    for symbol in (*signature.values, *signature.sizes):
+        c_name = symbol.dtype.c_name
+        yield Parameter(c_name, symbol.name, _FORMATS[index_type if symbol.dtype is DataType.Index else c_name])
+
+
+def _uses_data(x: Scalar) -> bool:
+    return any(each.op in ("load", "checked") for each in walk([x]))
+
+
+class StatementPrinter:
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.depth = 0
+        self.indices: dict[Scalar, str] = {}
+        self.temporaries = itertools.count()
+
+    def line(self, text: str) -> None:
+        self.lines.append("  " * self.depth + text)
+
+    @contextmanager
+    def scope(self, header: str, end: str = "}") -> Iterator[None]:
+        self.line(f"{header} {{")
+        self.depth += 1
+        yield
+        self.depth -= 1
+        self.line(end)
+
+    def temporary(self, dtype: DataType, text: str) -> str:
+        name = f"t{next(self.temporaries)}"
+        self.line(f"const {dtype.c_name} {name} = {text};")
+        return name
+
+    def expressions(self, *roots: Scalar) -> Expressions:
+        return Expressions(roots, self.indices, self.temporary)
+
+    @property
+    def text(self) -> str:
+        return "\n".join([*self.lines, ""])
+
+    def comment(self, text: str) -> None:
+        self.lines += [f"// {line}" for paragraph in text.splitlines() for line in textwrap.wrap(paragraph, 117)]
+
+    def body(self, block: Block) -> None:
+        """The block, after a name for each quotient and remainder that is fixed in it and that it uses repeatedly."""
+        uses = Counter(x for root in scalars(block) for x in walk([root], self.indices) if x.op in ("//", "%"))
+        for x, count in uses.items():
+            if count > 1 and x not in self.indices and x.variables <= self.indices.keys() and not _uses_data(x):
+                self.indices[x] = self.temporary(x.dtype, self.expressions(x)[x])
+        self.block(block)
+
+    def block(self, block: Block) -> None:
+        for statement in block:
+            match statement:
+                case For():
+                    self.loop(statement)
+                case If():
+                    self.branch(statement)
+                case Declare(buffer) if is_plain_variable(buffer):
+                    self.line(f"{buffer.dtype.c_name} {buffer.name}{{}};")
+                case Declare(buffer):
+                    self.line(f"Registers<{buffer.dtype.c_name}, {buffer.size.value}> {buffer.name};")
+                case Assign():
+                    self.assign(statement)
+                case _:
+                    self.other(statement)
+
+    def other(self, statement: Statement) -> None:
+        raise AssertionError(f"{statement} was not lowered")
+
+    def loop(self, loop: For) -> None:
+        raise NotImplementedError
+
+    def counted_loop(self, loop: For, bound: str, body: Block, pragma: str | None = None) -> None:
+        stem = _LOOP_NAMES[loop.kind]
+        names = itertools.chain([stem], (f"{stem}{n}" for n in itertools.count(1)))
+        name = next(name for name in names if name not in self.indices.values())
+        outside, self.indices = self.indices, self.indices | {loop.index: name}
+        if pragma:
+            self.line(f"#pragma {pragma}")
+        with self.scope(f"for (index_t {name} = 0; {name} < {bound}; ++{name})"):
+            self.body(body)
+        self.indices = outside
+
+    def branch(self, branch: If) -> None:
+        with self.scope(f"if ({self.expressions(branch.test)[branch.test]})"):
+            self.block(branch.body)
+        if branch.otherwise:
+            self.lines.pop()
+            with self.scope("} else"):
+                self.block(branch.otherwise)
+
+    def assign(self, assign: Assign) -> None:
+        text = self.expressions(*assign.values, *(place.args[0] for place in assign.places))
+        values = [text[value] for value in assign.values]
+        for number, value in enumerate(assign.values):
+            overwritten = {place.attr for place in assign.places[:number]}
+            if overwritten.intersection(buffers_in([value])):
+                values[number] = self.temporary(value.dtype, values[number])
+        for place, printed in zip(assign.places, values, strict=True):
+            buffer, offset = place.attr, text[place.args[0]]
+            if is_plain_variable(buffer):
+                self.line(f"{buffer.name} = {printed};")
+            elif buffer.memory is LOCAL:
+                self.line(f"{buffer.name}.set({offset}, {printed});")
+            elif buffer.accumulates:
+                self.line(f"atomic_add({buffer.name}, {offset}, {printed});")
+            else:
+                self.line(f"{buffer.name}[{offset}] = {printed};")

@@ -1,0 +1,44 @@
+"""Segments without reductions: SIMD loops over runs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from fusion.ir.evaluate import Evaluator
+from fusion.ir.scalar import find
+from fusion.scheduler import pointwise
+from fusion.scheduler.access import next_power_of_two
+from fusion.scheduler.contract import Scheduled
+from fusion.scheduler.cpu.runs import in_runs, run_length, to_a_block
+from fusion.scheduler.device import Processor
+from fusion.scheduler.formulas import Formulas
+from fusion.scheduler.nest import Nest, ParallelType
+from fusion.scheduler.schedule import Schedule, Stage
+
+NAME = "pointwise"
+
+LONGEST_PIECE = 4096
+
+accept = pointwise.accept
+
+
+@dataclass(frozen=True)
+class Params:
+    piece: int
+    """The elements of one SIMD loop."""
+
+
+def choose(formulas: Formulas, sizes: Evaluator, device: Processor) -> Params:
+    run = run_length(formulas, formulas.rows)
+    return Params(min(run.value if run.is_constant else max(next_power_of_two(sizes(run)), 256), LONGEST_PIECE))
+
+
+def schedule(formulas: Formulas, params: Params) -> Scheduled:
+    nest = in_runs(Nest.over(formulas.rows), 0, run_length(formulas, formulas.rows))
+    nest = nest.split(1, params.piece).bind(2, ParallelType.vectorize).merge(0, 1)
+    if find("checked", (store.offset for store in formulas.stores)):
+        # Updates of one element then come in order, with no atomics.
+        return Scheduled(Schedule([Stage(nest, formulas.stores)], "one thread scatters"))
+    count = to_a_block(params.piece)
+    nest = nest.tile(0, ParallelType.grid_x, (ParallelType.serial, count))
+    return Scheduled(Schedule([Stage(nest, formulas.stores)], f"blocks of {count} x {params.piece} elements"))
