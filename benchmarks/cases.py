@@ -24,15 +24,22 @@ class Case:
     # A latency-bound case says nothing about bandwidth, and is left out of means.
     in_means: bool = True
     suites: tuple[str, ...] = ()
+    # What stands in for BF16.
+    dtype: torch.dtype = torch.bfloat16
 
     @property
     def name(self) -> str:
-        return f"{self.family.name} {'x'.join(map(str, self.sizes))}"
+        return f"{self.family.name} {'x'.join(map(str, self.sizes))}" + " fp32" * (self.dtype == torch.float32)
 
     def inputs(self, device: str) -> list[Tensor]:
         torch.manual_seed(0)
         with torch.device(device):
-            return self.family.inputs(*self.sizes)
+            return [x.to(self.dtype) if x.dtype == torch.bfloat16 else x for x in self.family.inputs(*self.sizes)]
+
+    def scaled(self, divisor: int) -> "Case":
+        """With fewer rows, images, sequences or layers. A case that has few already keeps them."""
+        first = max(self.sizes[0] // divisor, 1) if self.in_means else self.sizes[0]
+        return replace(self, sizes=(first, *self.sizes[1:]))
 
     def shrunk(self) -> "Case":
         """The case at a size that a CPU runs at once. A width keeps its remainder by 128, and so its alignment."""

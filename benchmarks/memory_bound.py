@@ -9,7 +9,10 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+
+import torch
 
 from benchmarks import console, results
 from benchmarks.cases import HOST_CASE, SUITES, Case, select
@@ -19,6 +22,7 @@ from benchmarks.results import Record
 from benchmarks.worker import Worker, precompile
 
 DEFAULT_CONTENDERS = ("fusion", *results.PEERS)
+DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -36,6 +40,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--time-limit", type=float, default=60, metavar="SECONDS", help="for a first call (default: 60)")
     add("--device", choices=("cuda", "cpu"), default="cuda")
     add("--backend", help="fusion's back end; default: the device's")
+    add("--scale", type=int, default=1, metavar="N", help="divide the rows of every case by N, as for a CPU")
+    add("--dtype", nargs="+", choices=DTYPES, default=["bf16"], help="run every case in each of these")
     add("--small", action="store_true", help="shrink every case, to try the benchmark itself")
     arguments = parser.parse_args()
     try:
@@ -136,6 +142,7 @@ def main() -> int:
     cases = select(arguments.suite, arguments.only, arguments.seed, arguments.count)
     if arguments.suite and not cases:
         sys.exit(f"No case of {', '.join(arguments.suite)} matches {arguments.only!r}")
+    cases = [replace(case.scaled(arguments.scale), dtype=DTYPES[name]) for name in arguments.dtype for case in cases]
     if arguments.small:
         cases = [case.shrunk() for case in cases]
     with tempfile.TemporaryDirectory(prefix="fusion-bench-", ignore_cleanup_errors=True) as root:

@@ -28,14 +28,15 @@ def synchronize(device: str) -> None:
 
 def input_sets(first: list[Tensor]) -> list[list[Tensor]]:
     """`first`, and as many copies of it as it takes to keep the inputs out of L2."""
-    copies = min(MAX_INPUT_SETS - 1, ROTATED_BYTES // nbytes(first)) if first[0].is_cuda else 0
+    copies = min(MAX_INPUT_SETS - 1, ROTATED_BYTES // nbytes(first))
     return [first, *([tensor.clone() for tensor in first] for _ in range(copies))]
 
 
 def device_us(run: Run, sets: list[list[Tensor]], replays: int = 9) -> float:
     """Median time of one call, from replays of a CUDA graph over all input sets. On a CPU, by the wall clock."""
     if not sets[0][0].is_cuda:
-        return host_us(lambda: run(sets[0]), "cpu", calls=1)
+        turns = itertools.cycle(sets)
+        return host_us(lambda: run(next(turns)), "cpu", calls=3)
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
@@ -79,5 +80,5 @@ def host_us(call: Callable[[], object], device: str, calls: int) -> float:
 
 def ceiling_bytes_per_us(device: str) -> float:
     """The bandwidth of a large `torch.neg`. `copy_` would become a memcpy inside a graph, which is no kernel."""
-    x = torch.randn(1 << (29 if device == "cuda" else 22), dtype=torch.bfloat16, device=device)
+    x = torch.randn(1 << (29 if device == "cuda" else 25), dtype=torch.bfloat16, device=device)
     return 2 * x.nbytes / device_us(lambda inputs: [torch.neg(inputs[0])], [[x]])

@@ -20,10 +20,11 @@ DATA_TYPES = {torch.bfloat16: "BFloat16", torch.float32: "Float", torch.int64: "
 class Builder:
     """An open definition of `fusion` or `nvfuser_direct`."""
 
-    def __init__(self, module: ModuleType, fd: Any) -> None:
+    def __init__(self, module: ModuleType, fd: Any, dtype: torch.dtype) -> None:
         self.fd = fd
         self.ops = fd.ops
         self.types = module.DataType
+        self.stored_type = getattr(self.types, DATA_TYPES[dtype])
 
     def input(self, like: Tensor, fixed_width: bool) -> Handle:
         shape = [-1] * like.ndim
@@ -41,7 +42,7 @@ class Builder:
         return self.ops.cast(x, self.types.Float)
 
     def narrow(self, x: Handle) -> Handle:
-        return self.ops.cast(x, self.types.BFloat16)
+        return self.ops.cast(x, self.stored_type)
 
     def per_row(self, vector: Handle) -> Handle:
         return self.ops.broadcast(vector, [False, True])
@@ -76,7 +77,7 @@ class Family:
 
     def definition(self, module: ModuleType, inputs: Sequence[Tensor], **options: object) -> Any:
         with module.FusionDefinition(**options) as fd:
-            builder = Builder(module, fd)
+            builder = Builder(module, fd, inputs[0].dtype)
             for output in self.define(builder, *(builder.input(tensor, self.fixed_width) for tensor in inputs)):
                 fd.add_output(output)
         return fd

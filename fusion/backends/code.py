@@ -19,6 +19,8 @@ class KernelCode:
     shared_bytes: int = 0
     table: Table | None = None
     """The layout of its one parameter, if it runs many jobs."""
+    grain: int = 1
+    """On a CPU, the fewest blocks that are worth a thread."""
 
 
 class CompileError(RuntimeError):

@@ -57,7 +57,7 @@ class StatementPrinter:
 
     @contextmanager
     def scope(self, header: str, end: str = "}") -> Iterator[None]:
-        self.line(f"{header} {{")
+        self.line(f"{header} {{".lstrip())
         self.depth += 1
         yield
         self.depth -= 1

@@ -1,6 +1,7 @@
 """Lowers a schedule to kernel IR, one pure pass after another."""
 
 from fusion.lowering.barriers import insert_barriers
+from fusion.lowering.comparisons import narrow_comparisons
 from fusion.lowering.exchange import lower_exchanges
 from fusion.lowering.fission import split_ragged_vectors
 from fusion.lowering.indexing import index_accesses
@@ -26,7 +27,7 @@ PASSES = (
     vectorize,
 )
 # A CPU's block is one thread, and its compiler makes the vectors.
-CPU_PASSES = (index_accesses, add_predicates, lower_sweeps, unswitch)
+CPU_PASSES = (index_accesses, add_predicates, lower_sweeps, unswitch, narrow_comparisons)
 
 
 def lower(schedule: Schedule, *, on_cpu: bool = False) -> Kernel:

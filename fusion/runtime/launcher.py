@@ -7,6 +7,7 @@ plans that differ only in their sizes share their byte code.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import CodeType
@@ -15,6 +16,7 @@ from typing import Any, TypeAlias
 import torch
 
 from fusion.backends.code import KernelCode
+from fusion.backends.cpu.pages import with_huge_pages
 from fusion.backends.torch_internals import allocator, layout_guard
 from fusion.ir.arithmetic import symbols
 from fusion.ir.dtypes import DataType, Kind
@@ -101,7 +103,10 @@ def plan_function(
     for step in plan.steps:
         match step:
             case Allocate(slot, shape, strides, dtype):
-                lines.append(f"x{slot} = {constant(allocator(shape, strides, dtype, device))}()")
+                allocate = allocator(shape, strides, dtype, device)
+                if device.type == "cpu":
+                    allocate = with_huge_pages(allocate, math.prod(shape) * dtype.itemsize)
+                lines.append(f"x{slot} = {constant(allocate)}()")
             case View(slot, base, shape, strides, offset):
                 lines.append(f"x{slot} = {constant(functools.partial(_view, shape, strides, offset))}(x{base})")
             case Library(slot, op, slots):

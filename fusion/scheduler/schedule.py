@@ -211,6 +211,9 @@ class Schedule:
     """Producers come before their readers."""
     summary: str
     min_blocks: int = 1
-    """The blocks that must fit one multiprocessor, which caps the registers of a thread."""
+    """The blocks that must fit one multiprocessor, which caps the registers of a thread.
+
+    On a CPU, the fewest blocks that are worth a thread.
+    """
     ragged: bool = False
     """Whether rows begin and end inside vectors, so that guarded code runs often."""

@@ -53,12 +53,13 @@ class CpuKernel:
     def prepare(self, grid: Grid, sizes: Sequence[int]) -> Launch:
         layout, blocks = struct.Struct(_TEAM + self.code.parameters), math.prod(grid)
         new_call, fill = ctypes.c_int64 * (layout.size // 8 + 1), layout.pack_into
-        entry, parallel, data_ptr = self._entry, _parallel() if blocks > 1 else None, torch.Tensor.data_ptr
+        shares = max(blocks // self.code.grain, 1)
+        entry, parallel, data_ptr = self._entry, _parallel() if shares > 1 else None, torch.Tensor.data_ptr
 
         def launch(tensors: Sequence[torch.Tensor], values: Sequence[Any]) -> None:
             # A smaller team would have OpenMP end the threads that it leaves out, and start them again for torch.
             threads, call = torch.get_num_threads() if parallel else 1, new_call()
-            fill(call, 0, grid[0], blocks, min(threads, blocks), 0, 0, -1, *map(data_ptr, tensors), *values, *sizes)
+            fill(call, 0, grid[0], blocks, min(threads, shares), 0, 0, -1, *map(data_ptr, tensors), *values, *sizes)
             if parallel and threads > 1:
                 parallel(entry, call, threads, 0)
             else:

@@ -16,8 +16,7 @@ from fusion.backends.host import PRELUDE, build_library, digest_of, find_compile
 INCLUDE = Path(__file__).parent / "include"
 
 FLAGS = (
-    "-O2",
-    "-ftree-vectorize",
+    "-O3",
     "-fopenmp-simd",
     # Neither changes a result. They let both sides of a `?:` be computed.
     "-fno-math-errno",
@@ -63,7 +62,7 @@ def _target(compiler: tuple[str, ...]) -> tuple[str, ...]:
 def _flags(compiler: tuple[str, ...]) -> tuple[str, ...]:
     macros, flags = _macros(compiler), [*FLAGS, *_target(compiler)]
     is_clang = "__clang__" in macros
-    flags += ["-Wno-pass-failed", "-ffp-contract=on"] if is_clang else ["-funswitch-loops", "-fpeel-loops"]
+    flags += ["-Wno-pass-failed", "-ffp-contract=on"] if is_clang else ["--param=max-completely-peeled-insns=400"]
     flags += ["-mprefer-vector-width=512"] * ("__AVX512F__" in macros)
     if level := _vector_math():
         flags += ["-fveclib=libmvec" if is_clang else f"-DVECTOR_MATH={level}"]

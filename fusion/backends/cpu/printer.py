@@ -2,16 +2,30 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
+from dataclasses import replace
+
 from fusion.backends.code import KernelCode
 from fusion.backends.statements import StatementPrinter, parameters_of
 from fusion.ir.arithmetic import all_of, conjuncts
 from fusion.ir.index import ceil_divide, minimum, stride_of
-from fusion.ir.scalar import ZERO, Scalar, find
-from fusion.lowering.kernel import Assign, Block, For, If, Kernel, guarded, scalars, statements
+from fusion.ir.scalar import ZERO, Scalar, find, walk
+from fusion.lowering.kernel import (
+    Assign,
+    Block,
+    Declare,
+    Effect,
+    For,
+    If,
+    Kernel,
+    Statement,
+    guarded,
+    scalars,
+    statements,
+)
 from fusion.lowering.signature import Signature
 from fusion.scheduler.nest import ParallelType
-
-_GRID = (ParallelType.grid_x, ParallelType.grid_y)
+from fusion.scheduler.passes import frontier
 
 
 def print_kernel(kernel: Kernel, signature: Signature, name: str, comment: str, *, wide_indices: bool) -> KernelCode:
@@ -34,7 +48,9 @@ def print_kernel(kernel: Kernel, signature: Signature, name: str, comment: str, 
         function = "for_each_block_checked" if find("checked", scalars(kernel.body)) else "for_each_block"
         with printer.scope(f"{function}(call->team, [=](index_t bx, index_t by)", end="});"):
             printer.line(f"run_block({', '.join(['bx', 'by', *(f'call->{each.name}' for each in parameters)])});")
-    return KernelCode(name, printer.text, "".join(each.format for each in parameters), (1, 1, 1))
+    return KernelCode(
+        name, printer.text, "".join(each.format for each in parameters), (1, 1, 1), grain=kernel.schedule.min_blocks
+    )
 
 
 class _Printer(StatementPrinter):
@@ -43,26 +59,61 @@ class _Printer(StatementPrinter):
         self.lanes = lanes
 
     def loop(self, loop: For) -> None:
+        if loop.index in self.lanes and len(loop.body) > 1 and _is_independent(loop.index, loop.body):
+            for statement in loop.body:  # By itself, a guarded one may need only a bound.
+                self.loop(replace(loop, body=(statement,)))
+            return
         end, body = _clipped(loop)
         bound = self.expressions(end)[end]
         if not end.is_constant and not bound.isidentifier():
             bound = self.temporary(end.dtype, bound)
-        if loop.index not in self.lanes or not _is_independent(loop.index, body):
-            self.counted_loop(loop, bound, body)
-            return
-        # A check can leave the loop, which SIMD lanes cannot, so those that all lanes share come first.
-        checks = [x for x in find("checked", scalars(body)) if x not in self.indices]
-        if not checks:
-            self.counted_loop(loop, bound, body, "omp simd")
-        elif all(isinstance(each, Assign) for each in body) and not any(loop.index in x.variables for x in checks):
-            outside = dict(self.indices)
-            with self.scope(f"if ({bound} > 0)"):
-                for check in checks:
-                    self.indices[check] = self.expressions(check)[check]
-                self.counted_loop(loop, bound, body, "omp simd")
-            self.indices = outside
+        if _needs_masks(loop.index, body):
+            self.counted_loop(loop, bound, (Effect("keep_scalar"), *body))
+        elif loop.index in self.lanes and _is_independent(loop.index, body):
+            self._simd_loop(loop, bound, body)
         else:
             self.counted_loop(loop, bound, body)
+
+    def _simd_loop(self, loop: For, bound: str, body: Block) -> None:
+        """What all lanes share is computed first. A check must be, as it can leave the loop and a lane cannot."""
+        shared = _shared_by_lanes(loop.index, body, self.indices)
+        is_simd = not any(
+            x.op == "checked" and x not in self.indices for x in walk(scalars(body), shared) if x not in shared
+        )
+        if not shared:
+            self.counted_loop(loop, bound, body, "omp simd" if is_simd else None)
+            return
+        outside = dict(self.indices)
+        with self.scope("" if bound.isdigit() else f"if ({bound} > 0)"):
+            for x in shared:
+                text = self.expressions(x)[x]
+                self.indices[x] = text if text.isidentifier() else self.temporary(x.dtype, text)
+            self.counted_loop(loop, bound, body, "omp simd" if is_simd else None)
+        self.indices = outside
+
+    def other(self, statement: Statement) -> None:
+        assert isinstance(statement, Effect), f"{statement} was not lowered"
+        self.line(f"{statement.function}();")
+
+
+def _shared_by_lanes(lane: Scalar, body: Block, named: Container[Scalar]) -> list[Scalar]:
+    """The largest expressions that read memory and are the same in every lane, if all lanes compute them."""
+    if not all(isinstance(each, Assign) for each in body):
+        return []
+    written = {place.attr for each in body if isinstance(each, Assign) for place in each.places}
+
+    def is_shared(x: Scalar) -> bool:
+        loads = [] if lane in x.variables else find("load", [x])
+        return bool(loads) and written.isdisjoint(each.attr for each in loads)
+
+    return [x for x in frontier(scalars(body), is_shared) if x not in named]
+
+
+def _needs_masks(index: Scalar, body: Block) -> bool:
+    """Whether an innermost loop touches memory in some turns only. GCC 12 vectorises some such loops wrongly."""
+    inside = list(statements(body))
+    tests = [*(each.test for each in inside if isinstance(each, If)), *(x.args[1] for x in find("load", scalars(body)))]
+    return not any(isinstance(each, For) for each in inside) and any(index in test.variables for test in tests)
 
 
 def _clipped(loop: For) -> tuple[Scalar, Block]:
@@ -85,4 +136,6 @@ def _is_independent(lane: Scalar, body: Block) -> bool:
     """Whether each lane writes elements of its own."""
     places = [place for each in statements(body) if isinstance(each, Assign) for place in each.places]
     steps = (stride_of(place.args[0], lane) for place in places)
-    return not any(isinstance(each, For) for each in statements(body)) and all(x not in (None, ZERO) for x in steps)
+    return not any(isinstance(each, For | Declare) for each in statements(body)) and all(
+        x not in (None, ZERO) for x in steps
+    )

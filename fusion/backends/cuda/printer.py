@@ -61,7 +61,7 @@ def print_kernel(
         printer.job_kernel(attributes, name, parameters, capacity)
         names = (*(each.name for each in parameters), "first_block")
         formats, table = "s", Table(capacity, names, f"{formats}I", fixed=len(signature.sizes) + 1)
-    return KernelCode(name, printer.text, formats, (x, y, z), cluster, shared_bytes, table)
+    return KernelCode(name, printer.text, formats, (x, y, z), cluster, shared_bytes, table=table)
 
 
 class _Printer(StatementPrinter):

@@ -1,12 +1,13 @@
 // The math functions that NVRTC has built in. Including <cmath> would take longer than compiling most kernels.
 #pragma once
 
-#define UNARY(name)                                             \
-  inline float name(float x) { return __builtin_##name##f(x); } \
-  inline double name(double x) { return __builtin_##name(x); }
-#define BINARY(name)                                                        \
-  inline float name(float a, float b) { return __builtin_##name##f(a, b); } \
-  inline double name(double a, double b) { return __builtin_##name(a, b); }
+// As templates, these give way to any plain function of the same name, such as one that has a SIMD form.
+#define UNARY(name)                                                         \
+  template <int = 0> float name(float x) { return __builtin_##name##f(x); } \
+  template <int = 0> double name(double x) { return __builtin_##name(x); }
+#define BINARY(name)                                                                    \
+  template <int = 0> float name(float a, float b) { return __builtin_##name##f(a, b); } \
+  template <int = 0> double name(double a, double b) { return __builtin_##name(a, b); }
 
 UNARY(acos) UNARY(acosh) UNARY(asin) UNARY(asinh) UNARY(atan) UNARY(atanh)
 UNARY(cos) UNARY(cosh) UNARY(sin) UNARY(sinh) UNARY(tan) UNARY(tanh)

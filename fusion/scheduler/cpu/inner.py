@@ -9,7 +9,7 @@ from fusion.ir.scalar import ZERO, as_index
 from fusion.scheduler.access import ceil_div, next_power_of_two, row_count, size_class
 from fusion.scheduler.contract import Scheduled
 from fusion.scheduler.cpu.levels import TERMS, Walk, in_levels
-from fusion.scheduler.cpu.runs import GRAIN, SCRATCH_BYTES, in_runs, run_length, to_a_block
+from fusion.scheduler.cpu.runs import GRAIN, SCRATCH_BYTES, by_runs, in_runs, run_length, to_a_thread
 from fusion.scheduler.device import Processor
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.inner_outer import apart, take_column_stores
@@ -29,8 +29,8 @@ VECTORS = 4
 class Params:
     lanes: int
     terms: int
-    rows: int = 1
-    """Rows to a block."""
+    grain: int = 1
+    """Rows that are worth a thread."""
     capacity: int | None = None
     """If a thread keeps values for each column, the most columns that it has room for."""
     parts: int = 1
@@ -47,7 +47,7 @@ def choose(formulas: Formulas, sizes: Evaluator, device: Processor) -> Params:
     length, rows = size_class(formulas.columns, sizes), row_count(formulas, sizes)
     run = size_class(Axis("run", run_length(formulas, formulas.columns)), sizes)
     lanes = min(VECTORS * device.lanes, next_power_of_two(run))
-    params = Params(lanes, min(TERMS, ceil_div(run, lanes)), to_a_block(length))
+    params = Params(lanes, min(TERMS, ceil_div(run, lanes)), to_a_thread(length))
     blocks = max(min(device.cores, rows * length // GRAIN), 1)
     # A column total has a sum of a few terms, one in FP64, and the result.
     kept = sum(x.dtype.itemsize for x in Passes(formulas).repeated_work()) + 16 * len(formulas.column_totals)
@@ -55,7 +55,7 @@ def choose(formulas: Formulas, sizes: Evaluator, device: Processor) -> Params:
     if 0 < kept * length <= SCRATCH_BYTES and is_whole:
         params = replace(params, capacity=length)
     if formulas.column_totals:
-        return replace(params, parts=min(blocks, rows))
+        return replace(params, grain=1, parts=min(blocks, rows))
     if rows < blocks and not formulas.joins_parts:
         return replace(params, capacity=None, parts=ceil_div(blocks, rows))
     return params
@@ -64,16 +64,17 @@ def choose(formulas: Formulas, sizes: Evaluator, device: Processor) -> Params:
 def schedule(formulas: Formulas, params: Params) -> Scheduled:
     if formulas.column_totals:
         return _with_column_totals(formulas, params)
-    nest = Nest.over(formulas.rows, formulas.columns).split(0, params.rows).bind(0, ParallelType.grid_x)
-    nest, rest = _along_row(formulas, nest, params), ()
-    summary = f"{params.lanes} lanes walk a row, {params.rows} rows to a block"
+    nest = Nest.over(formulas.rows, formulas.columns).bind(0, ParallelType.grid_x)
+    nest = _along_row(formulas, nest, params)
+    rest: tuple[Formulas, ...] = ()
+    summary = f"{params.lanes} lanes walk a row"
     if params.parts > 1:
-        nest = nest.merge(2, 3).split(2, params.parts, inner=False).bind(2, ParallelType.grid_y)
+        nest = nest.merge(1, 2).split(1, params.parts, inner=False).bind(1, ParallelType.grid_y)
         summary += f", in {params.parts} parts"
         if formulas.row_totals:
-            formulas, rest = split_first_pass(formulas, nest.axes[2], rows_inner=False)
+            formulas, rest = split_first_pass(formulas, nest.axes[1], rows_inner=False)
     stages = Walk(formulas, nest, nest.axes[-2]).stages(keep_work=params.capacity is not None)
-    return Scheduled(Schedule(stages, summary), rest)
+    return Scheduled(Schedule(by_runs(stages), summary, params.grain), rest)
 
 
 def _along_row(formulas: Formulas, nest: Nest, params: Params) -> Nest:
@@ -99,4 +100,4 @@ def _with_column_totals(formulas: Formulas, params: Params) -> Scheduled:
     stages += in_levels(totals, nest, formulas.rows, group, stores)
     stages.append(Stage(nest.without([groups, group]), partials))
     summary = f"{params.parts} blocks keep column totals, and {params.lanes} lanes walk a row"
-    return Scheduled(Schedule(stages, summary), (replace(join, stores=column_stores),))
+    return Scheduled(Schedule(by_runs(stages), summary), (replace(join, stores=column_stores),))

@@ -1,7 +1,7 @@
 """Builds the stages of a kernel that reduces: pass after pass over data that the first leaves in the cache.
 
-A pass reduces in levels. Each lane adds up a few terms, then adds those sums up in FP64, and only then do lanes meet. So
-lanes never wait for each other, and the error of a sum does not grow with its length.
+A pass reduces in levels. Each lane adds up a few terms, then adds those sums up in FP64, and only then do lanes meet.
+So lanes never wait for each other, and the error of a sum does not grow with its length.
 """
 
 from __future__ import annotations

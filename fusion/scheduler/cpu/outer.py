@@ -9,7 +9,7 @@ from fusion.scheduler import outer
 from fusion.scheduler.access import ceil_div, next_power_of_two, size_class
 from fusion.scheduler.contract import Scheduled
 from fusion.scheduler.cpu.levels import TERMS, Walk
-from fusion.scheduler.cpu.runs import GRAIN, in_runs, run_length, to_a_block
+from fusion.scheduler.cpu.runs import GRAIN, by_runs, in_runs, run_length, to_a_thread
 from fusion.scheduler.device import Processor
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.nest import Axis, Nest, ParallelType
@@ -26,8 +26,8 @@ accept = outer.accept
 @dataclass(frozen=True)
 class Params:
     width: int
-    strips: int
-    """Strips to a block."""
+    grain: int
+    """Strips that are worth a thread."""
     terms: int
     parts: int
     """Blocks that share a strip."""
@@ -39,7 +39,7 @@ def choose(formulas: Formulas, sizes: Evaluator, device: Processor) -> Params:
     blocks, strips = min(device.cores, results * length // GRAIN), ceil_div(results, width)
     # A few strips would not divide evenly among the threads.
     parts = min(blocks, length // TERMS) if strips < 4 * blocks and not formulas.joins_parts else 1
-    return Params(width, to_a_block(width * length), min(TERMS, length), max(parts, 1))
+    return Params(width, to_a_thread(width * length), min(TERMS, length), max(parts, 1))
 
 
 def strip_width(formulas: Formulas, sizes: Evaluator) -> int:
@@ -47,19 +47,20 @@ def strip_width(formulas: Formulas, sizes: Evaluator) -> int:
     return run if run <= WIDEST_STRIP else 64 * ceil_div(run, 64 * ceil_div(run, WIDEST_STRIP))
 
 
-def in_strips(formulas: Formulas, width: int, strips: int) -> Nest:
-    """Loops over blocks, over a block's strips, down a strip, and across it."""
+def in_strips(formulas: Formulas, width: int) -> Nest:
+    """Loops over strips, down one, and across it."""
     nest = in_runs(Nest.over(formulas.rows, formulas.columns), 0, run_length(formulas, formulas.rows))
-    nest = nest.split(1, width).merge(0, 1).split(0, strips).reorder([0, 1, 3, 2])
-    return nest.bind(0, ParallelType.grid_x).bind(3, ParallelType.vectorize)
+    nest = nest.split(1, width).merge(0, 1).reorder([0, 2, 1])
+    return nest.bind(0, ParallelType.grid_x).bind(2, ParallelType.vectorize)
 
 
 def schedule(formulas: Formulas, params: Params) -> Scheduled:
-    nest, rest = in_strips(formulas, params.width, params.strips).split(2, params.terms), ()
+    nest = in_strips(formulas, params.width).split(1, params.terms)
+    rest: tuple[Formulas, ...] = ()
     summary = f"strips of {params.width} results"
     if params.parts > 1:
-        nest = nest.split(2, params.parts, inner=False).bind(2, ParallelType.grid_y)
+        nest = nest.split(1, params.parts, inner=False).bind(1, ParallelType.grid_y)
         summary += f", in {params.parts} parts"
         if formulas.row_totals:
-            formulas, rest = split_first_pass(formulas, nest.axes[2], rows_inner=True)
-    return Scheduled(Schedule(Walk(formulas, nest, nest.axes[-2]).stages(), summary), rest)
+            formulas, rest = split_first_pass(formulas, nest.axes[1], rows_inner=True)
+    return Scheduled(Schedule(by_runs(Walk(formulas, nest, nest.axes[-2]).stages()), summary, params.grain), rest)

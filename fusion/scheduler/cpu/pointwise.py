@@ -9,7 +9,7 @@ from fusion.ir.scalar import find
 from fusion.scheduler import pointwise
 from fusion.scheduler.access import next_power_of_two
 from fusion.scheduler.contract import Scheduled
-from fusion.scheduler.cpu.runs import in_runs, run_length, to_a_block
+from fusion.scheduler.cpu.runs import by_runs, in_runs, run_length, to_a_thread
 from fusion.scheduler.device import Processor
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.nest import Nest, ParallelType
@@ -38,7 +38,6 @@ def schedule(formulas: Formulas, params: Params) -> Scheduled:
     nest = nest.split(1, params.piece).bind(2, ParallelType.vectorize).merge(0, 1)
     if find("checked", (store.offset for store in formulas.stores)):
         # Updates of one element then come in order, with no atomics.
-        return Scheduled(Schedule([Stage(nest, formulas.stores)], "one thread scatters"))
-    count = to_a_block(params.piece)
-    nest = nest.tile(0, ParallelType.grid_x, (ParallelType.serial, count))
-    return Scheduled(Schedule([Stage(nest, formulas.stores)], f"blocks of {count} x {params.piece} elements"))
+        return Scheduled(Schedule(by_runs([Stage(nest, formulas.stores)]), "one thread scatters"))
+    stage = Stage(nest.bind(0, ParallelType.grid_x), formulas.stores)
+    return Scheduled(Schedule(by_runs([stage]), f"blocks of {params.piece} elements", to_a_thread(params.piece)))

@@ -8,10 +8,10 @@ from fusion.ir.arithmetic import Rewriter, cast
 from fusion.ir.dtypes import DataType
 from fusion.ir.evaluate import Evaluator
 from fusion.scheduler import scan
-from fusion.scheduler.access import bytes_along, next_power_of_two
+from fusion.scheduler.access import bytes_along
 from fusion.scheduler.contract import Scheduled
 from fusion.scheduler.cpu.outer import in_strips, strip_width
-from fusion.scheduler.cpu.runs import to_a_block
+from fusion.scheduler.cpu.runs import by_runs, to_a_thread
 from fusion.scheduler.device import Processor
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.nest import Nest, ParallelType
@@ -22,33 +22,32 @@ NAME = "scan"
 
 CHUNK = 16
 WIDEST_STRIP = 512
-MOST_ROWS = 16
-"""To a block, which keeps a carry for each."""
 
 accept = scan.accept
 
 
 @dataclass(frozen=True)
 class Params:
-    rows: int
-    crosswise: bool
+    width: int | None
+    """Of a strip, if rows lie side by side in memory."""
+    grain: int
 
 
 def choose(formulas: Formulas, sizes: Evaluator, device: Processor) -> Params:
-    if bytes_along(formulas, formulas.rows) > bytes_along(formulas, formulas.columns):
-        return Params(min(strip_width(formulas, sizes), WIDEST_STRIP), crosswise=True)
-    return Params(min(to_a_block(next_power_of_two(sizes(formulas.columns.extent))), MOST_ROWS), crosswise=False)
+    crosswise = bytes_along(formulas, formulas.rows) > bytes_along(formulas, formulas.columns)
+    width = min(strip_width(formulas, sizes), WIDEST_STRIP) if crosswise else None
+    return Params(width, to_a_thread((width or 1) * sizes(formulas.columns.extent)))
 
 
 def schedule(formulas: Formulas, params: Params) -> Scheduled:
-    if params.crosswise:
-        nest, summary = in_strips(formulas, params.rows, 1), f"strips of {params.rows} rows"
+    if params.width:
+        nest, summary = in_strips(formulas, params.width), f"strips of {params.width} rows"
     else:
-        nest = Nest.over(formulas.rows, formulas.columns).split(0, params.rows).bind(0, ParallelType.grid_x)
-        nest, summary = nest.split(2, CHUNK).bind(3, ParallelType.vectorize), f"{params.rows} rows to a block"
+        nest = Nest.over(formulas.rows, formulas.columns).bind(0, ParallelType.grid_x)
+        nest, summary = nest.split(1, CHUNK).bind(2, ParallelType.vectorize), f"a row, {CHUNK} elements at a time"
     formulas = _in_fp64(formulas)
     starts = [each.combiner.identity(x.dtype for x in each.buffers)[0] for each in formulas.scans]
-    return Scheduled(Schedule(Staging(formulas, nest).scanned(starts), summary))
+    return Scheduled(Schedule(by_runs(Staging(formulas, nest).scanned(starts)), summary, params.grain))
 
 
 def _in_fp64(formulas: Formulas) -> Formulas:

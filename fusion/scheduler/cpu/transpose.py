@@ -6,7 +6,7 @@ from fusion.ir.arithmetic import Rewriter
 from fusion.ir.evaluate import Evaluator
 from fusion.scheduler import transpose
 from fusion.scheduler.contract import Scheduled
-from fusion.scheduler.cpu.runs import to_a_block
+from fusion.scheduler.cpu.runs import to_a_thread
 from fusion.scheduler.device import Processor
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.nest import Nest, ParallelType
@@ -28,11 +28,13 @@ def schedule(formulas: Formulas, params: tuple[int, int]) -> Scheduled:
     planes, (height, width) = transpose.find_planes(formulas), params
     assert planes is not None
     nest = Nest.over(planes.batch, planes.y, planes.x).split(2, width).split(1, height).reorder([0, 1, 3, 2, 4])
-    nest = nest.merge(0, 1).merge(0, 1).split(0, to_a_block(height * width)).bind(0, ParallelType.grid_x)
+    nest = nest.merge(0, 1).merge(0, 1).bind(0, ParallelType.grid_x)
     tiles = tuple(Define(Buffer(f"tile{number}", x.dtype), x) for number, x in enumerate(planes.turned))
     turned = Rewriter({tile.value: read(tile.buffer) for tile in tiles})
     stages = [
-        Stage(nest.reorder([0, 1, 3, 2]).bind(3, ParallelType.vectorize), (*tiles, *planes.along_y), position=2),
-        Stage(nest.bind(3, ParallelType.vectorize), tuple(store.map(turned) for store in planes.along_x)),
+        Stage(nest.reorder([0, 2, 1]).bind(2, ParallelType.vectorize), (*tiles, *planes.along_y)),
+        Stage(nest.bind(2, ParallelType.vectorize), tuple(store.map(turned) for store in planes.along_x)),
     ]
-    return Scheduled(Schedule(stages, f"tiles of {height} x {width} elements turn in the cache"))
+    return Scheduled(
+        Schedule(stages, f"tiles of {height} x {width} elements turn in the cache", to_a_thread(height * width))
+    )

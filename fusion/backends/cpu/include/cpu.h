@@ -8,9 +8,17 @@
 #include "random.cuh"
 
 #define KERNEL extern "C" __attribute__((visibility("default")))
-#define BLOCK static __attribute__((noinline, flatten))
+#define BLOCK static inline __attribute__((flatten))
 
 template <class T> using Global = T* __restrict__;
+
+template <class T> INLINE T clamped(i64 x) {
+  constexpr i64 MOST = Bits<T>(-1) >> 1;
+  return T(x > MOST ? MOST : x < -MOST - 1 ? -MOST - 1 : x);
+}
+
+// Keeps the loop that it is in from being vectorised.
+INLINE void keep_scalar() { asm volatile(""); }
 
 // N values of one thread. The compiler keeps a few in registers, and the rest lie in the cache.
 template <class T, int N> struct Registers {
@@ -25,3 +33,6 @@ template <class T, class Index> INLINE void atomic_add(T* target, Index offset, 
   if constexpr (is_integer<T>) target[offset] = T(Bits<T>(target[offset]) + Bits<T>(value));
   else target[offset] += value;
 }
+
+// A mask, where GCC would make a branch of the choice and then fail to vectorise around it.
+template <> INLINE float convert<float, bool>(bool x) { return bit_cast<float>(-i32(x) & bit_cast<i32>(1.0f)); }

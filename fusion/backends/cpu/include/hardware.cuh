@@ -1,5 +1,8 @@
 // What the shared prelude needs of a CPU. Nothing here branches, so that it all runs on SIMD lanes.
 #pragma once
+
+// GCC does not vectorise a loop that copies a struct.
+#define NARROW_FLOAT(name, Storage) enum class name : Storage {};
 #include "types.cuh"
 #include "vector_math.h"
 #include "libm.h"

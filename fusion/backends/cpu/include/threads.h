@@ -9,9 +9,14 @@ struct Team {
 
 // Each share is a stretch of blocks. Which thread takes which decides no result.
 template <class Block> INLINE void for_each_block(Team& team, Block run) {
-  for (i64 share; (share = __atomic_fetch_add(&team.taken, 1, __ATOMIC_RELAXED)) < team.shares;)
-    for (i64 block = team.blocks * share / team.shares; block < team.blocks * (share + 1) / team.shares; ++block)
-      run(block % team.blocks_along_x, block / team.blocks_along_x);
+  const i64 width = team.blocks_along_x;
+  for (i64 share; (share = __atomic_fetch_add(&team.taken, 1, __ATOMIC_RELAXED)) < team.shares;) {
+    const i64 start = team.blocks * share / team.shares, end = team.blocks * (share + 1) / team.shares;
+    for (i64 block = start, x = start % width, y = start / width; block < end; ++block) {
+      run(x, y);
+      if (++x == width) x = 0, ++y;
+    }
+  }
 }
 
 extern "C" __attribute__((returns_twice)) int _setjmp(void*);
@@ -31,7 +36,7 @@ template <class Block> void for_each_block_checked(Team& team, Block run) {
 }
 
 [[noreturn]] static __attribute__((cold, unused)) void index_out_of_range(i64 index, i64 extent) {
-  if (i64 none = -1; __atomic_compare_exchange_n(&escape->team->bad_extent, &none, extent, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED))
-    escape->team->bad_index = index;
+  Team& team = *escape->team;
+  if (__sync_bool_compare_and_swap(&team.bad_extent, -1, extent)) team.bad_index = index;
   _longjmp(escape->registers, 1);
 }

@@ -47,14 +47,19 @@ INLINE u8 cvt_e8m0(float x) {
   return u8(exponent == 0xff ? 0xff : (magnitude + 0x3fffff + (exponent != 0)) >> 23);
 }
 
+template <class T> INLINE Bits<T> bits_of(T x) { return bit_cast<Bits<T>>(x); }
+
 // Plain shifts, which the compiler merges with those that took the value out of its word.
-INLINE float widen(bf16 x) { return bit_cast<float>(u32(x.bits) << 16); }
-INLINE float widen(f16 x) { return cvt_from_f16(x.bits); }
-INLINE float widen(e4m3 x) { return cvt_from_e4m3(x.bits); }
-INLINE float widen(e5m2 x) { return cvt_from_f16(u16(x.bits << 8)); }
+INLINE float widen(bf16 x) { return bit_cast<float>(u32(bits_of(x)) << 16); }
+INLINE float widen(f16 x) { return cvt_from_f16(bits_of(x)); }
+INLINE float widen(e4m3 x) { return cvt_from_e4m3(bits_of(x)); }
+INLINE float widen(e5m2 x) { return cvt_from_f16(u16(bits_of(x) << 8)); }
 
 // Both ends of the range need the top mantissa bit: 2^-127 is a subnormal float, and the last code is NaN.
-INLINE float widen(e8m0 x) { return bit_cast<float>(u32(x.bits) << 23 | u32(x.bits == 0 || x.bits == 0xff) << 22); }
+INLINE float widen(e8m0 x) {
+  const u32 code = bits_of(x);
+  return bit_cast<float>(code << 23 | u32(code == 0 || code == 0xff) << 22);
+}
 
 // The bits of two narrow floats, side by side.
 template <class To> INLINE u32 narrow_pair(float low, float high) {
@@ -66,9 +71,9 @@ template <class To> INLINE u32 narrow_pair(float low, float high) {
 }
 
 template <class To> INLINE To narrow(float x) {
-  if constexpr (is_same<To, bf16>) return {cvt_bf16(x)};
-  else if constexpr (is_same<To, f16>) return {cvt_f16(x)};
-  else return {u8(narrow_pair<To>(x, 0.0f))};
+  if constexpr (is_same<To, bf16>) return To{cvt_bf16(x)};
+  else if constexpr (is_same<To, f16>) return To{cvt_f16(x)};
+  else return To{u8(narrow_pair<To>(x, 0.0f))};
 }
 
 template <class To, class From> INLINE To convert(From x) {

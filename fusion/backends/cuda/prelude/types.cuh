@@ -9,11 +9,14 @@ using i64 = long long;
 using u64 = unsigned long long;
 
 // Narrow floats only hold bits. To compute with one, convert it to float.
-struct bf16 { u16 bits; };
-struct f16 { u16 bits; };
-struct e4m3 { u8 bits; };
-struct e5m2 { u8 bits; };
-struct e8m0 { u8 bits; };
+#ifndef NARROW_FLOAT
+#define NARROW_FLOAT(name, Storage) struct name { Storage bits; };
+#endif
+NARROW_FLOAT(bf16, u16)
+NARROW_FLOAT(f16, u16)
+NARROW_FLOAT(e4m3, u8)
+NARROW_FLOAT(e5m2, u8)
+NARROW_FLOAT(e8m0, u8)
 
 template <class A, class B> constexpr bool is_same = false;
 template <class T> constexpr bool is_same<T, T> = true;

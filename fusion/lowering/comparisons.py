@@ -1,0 +1,37 @@
+"""Compares indices with 64-bit data at the width of an index, which takes half the SIMD lanes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from fusion.ir.arithmetic import Rewriter
+from fusion.ir.dtypes import DataType
+from fusion.ir.scalar import Scalar, node
+from fusion.lowering.kernel import Assign, Kernel, Statement
+
+
+def narrow_comparisons(kernel: Kernel) -> Kernel:
+    narrow = Rewriter(rule=_narrowed)
+
+    def visit(statement: Statement) -> Iterator[Statement]:
+        if isinstance(statement, Assign):
+            statement = replace(statement, values=tuple(map(narrow, statement.values)))
+        yield statement
+
+    return kernel.rewritten(visit)
+
+
+def _narrowed(x: Scalar) -> Scalar | None:
+    """No index reaches either end of its type, so a number that is clamped there compares as it did."""
+    if x.op not in ("eq", "ne", "lt", "le", "gt", "ge") or not any(map(_is_index, x.args)):
+        return None
+    sides = (
+        each.args[0] if _is_index(each) else node("intrinsic", (each,), DataType.Index, "clamped<index_t>")
+        for each in x.args
+    )
+    return node(x.op, tuple(sides), x.dtype)
+
+
+def _is_index(x: Scalar) -> bool:
+    return x.op == "cast" and x.dtype is DataType.Int and x.args[0].dtype is DataType.Index
