@@ -17,7 +17,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.workloads import WORKLOADS, WarmUp
+from benchmarks.workloads import DEFAULTS, WORKLOADS, WarmUp
 
 CONTENDERS = ("fusion", "inductor")
 FORK = multiprocessing.get_context("fork")
@@ -47,7 +47,6 @@ class Contender:
         import fusion  # noqa: F401 - it need not be installed
 
         options = {"strict": True, "cuda_graphs": workload.cuda_graphs}
-        options |= {"backend": "emulator"} if self.device == "cpu" else {}
         return torch.compile(workload.function, backend="fusion", options=options)
 
     def start(self, workload: str) -> dict[str, float]:
@@ -131,7 +130,12 @@ def _card(device: str) -> str:
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", metavar="workload", help=f"of {', '.join(WORKLOADS)}; all by default")
+    parser.add_argument(
+        "workloads",
+        nargs="*",
+        metavar="workload",
+        help=f"of {', '.join(WORKLOADS)}; by default, those that suit the device",
+    )
     parser.add_argument("--device", default="cuda", choices=("cuda", "cpu"))
     parser.add_argument("--small", action="store_true", help="tiny models, to try the benchmark itself")
     parser.add_argument("--json", type=Path, help="where to write the results")
@@ -146,7 +150,9 @@ def main(argv: list[str] | None = None) -> None:
     print("| Workload | Step, ms | Peak memory, GB | Cold time, s |\n|---|---|---|---|", flush=True)
     results = {}
     with ExitStack() as stack:
-        started = start_children(stack, arguments.workloads or list(WORKLOADS), arguments.device, arguments.small)
+        started = start_children(
+            stack, arguments.workloads or DEFAULTS[arguments.device], arguments.device, arguments.small
+        )
         for name, children in started.items():
             results[name] = measure(name, children)
             print(row(name, results[name]), flush=True)

@@ -1,4 +1,4 @@
-"""The models that `benchmarks.models` runs: BF16, with random weights."""
+"""The models that `benchmarks.models` runs. Those for GPUs are in BF16, with random weights."""
 
 import torch
 import transformers
@@ -143,4 +143,36 @@ class Decoding:
         return _expect_at_most(_relative_error([self.step(compiled).clone()], [self.step(self.function)]), TOLERANCE)
 
 
-WORKLOADS = {"llama": Llama, "gpt2": GPT2, "bert": Bert, "vit": ViT, "masked-bert": MaskedBert, "decoding": Decoding}
+class DistilGPT2(Training):
+    """Pretrained, in FP32, at a size for a CPU."""
+
+    in_means = False
+
+    def __init__(self, device, small):
+        if small:
+            model = GPT2LMHeadModel(transformers.GPT2Config(**_SMALL))
+        else:
+            model = GPT2LMHeadModel.from_pretrained("distilbert/distilgpt2", dtype=torch.float32)
+        for parameter in model.parameters():  # Out of the mapped file, where they are misaligned for every contender.
+            parameter.data = parameter.data.to(device, copy=True)
+        tokens = torch.randint(model.config.vocab_size, (2, 128), device=device)
+        super().__init__(model, {"input_ids": tokens, "labels": tokens})
+
+
+class DistilGPT2Inference(DistilGPT2):
+    def __init__(self, device, small):
+        super().__init__(device, small)
+        self.function.eval()
+
+    @torch.no_grad()
+    def step(self, function):
+        return function(input_ids=self.batch["input_ids"]).logits
+
+    def check(self, compiled):
+        return _expect_at_most(_relative_error([self.step(compiled)], [self.step(self.function)]), 1e-4)
+
+
+_FOR_GPUS = {"llama": Llama, "gpt2": GPT2, "bert": Bert, "vit": ViT, "masked-bert": MaskedBert, "decoding": Decoding}
+_FOR_CPUS = {"distilgpt2-inference": DistilGPT2Inference, "distilgpt2-training": DistilGPT2}
+WORKLOADS = _FOR_GPUS | _FOR_CPUS
+DEFAULTS = {"cuda": list(_FOR_GPUS), "cpu": list(_FOR_CPUS)}

@@ -47,14 +47,12 @@ def microseconds(fd: FusionDefinition, inputs: list[torch.Tensor], calls: int) -
 
 def main() -> None:
     on_gpu = torch.cuda.is_available()
-    device, backend, rows, width = ("cuda", "cuda", 16384, 4096) if on_gpu else ("cpu", "emulator", 64, 4096)
-    if not on_gpu:
-        print("No GPU was found, so the CUDA kernel runs on the emulator, at a small size.\n")
+    device, rows, width = ("cuda", 16384, 4096) if on_gpu else ("cpu", 2048, 4096)
 
     torch.manual_seed(0)
     x = torch.randn(rows, width, dtype=torch.bfloat16, device=device)
     weight = torch.randn(width, dtype=torch.bfloat16, device=device)
-    fd = define_rms_norm(backend)
+    fd = define_rms_norm(device)
     (y,) = fd.execute([x, weight])
     error = check(y, x, weight)
 
@@ -62,12 +60,9 @@ def main() -> None:
     print(f"The plan:\n\n{report}\n\nThe kernel:\n\n{report.kernels[0].source}\n")
     print(f"RMSNorm of {rows}x{width} in BF16 matches FP64, with a relative RMS error of {error:.1e}.")
 
-    elapsed = microseconds(fd, [x, weight], calls=100 if on_gpu else 1)
-    if on_gpu:
-        bandwidth = (x.nbytes + weight.nbytes + y.nbytes) / elapsed / 1e3
-        print(f"A call takes {elapsed:.1f} us on the {torch.cuda.get_device_name()}, which is {bandwidth:.0f} GB/s.")
-    else:
-        print(f"A call takes {elapsed / 1e3:.1f} ms. That is the emulator's time, and says nothing about a GPU's.")
+    elapsed = microseconds(fd, [x, weight], calls=100 if on_gpu else 10)
+    bandwidth = (x.nbytes + weight.nbytes + y.nbytes) / elapsed / 1e3
+    print(f"A call takes {elapsed:.1f} us on {report.device}, which is {bandwidth:.0f} GB/s.")
 
 
 if __name__ == "__main__":

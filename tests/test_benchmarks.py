@@ -36,7 +36,7 @@ def test_a_model_workload_accepts_eager_and_refuses_a_wrong_result(name):
         result = workload.function(*arguments, **batch)
         if name == "decoding":
             return other.function(*arguments)
-        result.loss = result.loss * -3
+        result.logits, result.loss = -result.logits, result.loss * -3 if "labels" in batch else None
         return result
 
     with pytest.raises(AssertionError, match="differs from eager"):

@@ -48,7 +48,7 @@ def check_program(seed, fd, execute, move_all=list):
 
 
 @pytest.mark.parametrize("seed", range(PROGRAMS))
-@pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
+@pytest.mark.parametrize("backend", ["cpu", "emulator", "cuda"], indirect=True)
 def test_random_program(backend, seed):
     if not check_program(seed, backend.define(), lambda fd, inputs: fd.execute(inputs), backend.move_all):
         pytest.skip("the program is too large, or has no result, at each size that was drawn")

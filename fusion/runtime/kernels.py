@@ -92,7 +92,8 @@ def _scheduler(formulas: Formulas, on_cpu: bool = False) -> Scheduler[Any]:
 def _schedule(formulas: Formulas, params: Hashable, on_cpu: bool) -> tuple[Lowered | None, tuple[Formulas, ...]]:
     scheduler = _scheduler(formulas, on_cpu)
     scheduled = scheduler.schedule(formulas, params)
-    return scheduled.kernel and Lowered(scheduler.NAME, scheduled.kernel, on_cpu=on_cpu), scheduled.rest
+    kernel = None if scheduled.kernel is None else Lowered(scheduler.NAME, scheduled.kernel, on_cpu=on_cpu)
+    return kernel, scheduled.rest
 
 
 @dataclass(eq=False)

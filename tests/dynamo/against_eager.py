@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_leaves
 import fusion
 
 on_kernel_backends = pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
-on_all_backends = pytest.mark.parametrize("backend", ["aten", "emulator", "cuda"], indirect=True)
+on_all_backends = pytest.mark.parametrize("backend", ["aten", "cpu", "emulator", "cuda"], indirect=True)
 
 
 def compiled(backend, function, *, fullgraph=True, **settings):

@@ -7,7 +7,7 @@ from support import is_present
 
 import fusion
 
-pytestmark = pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
+on_gpu_kernels = pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
 LIBRARY_OPS = ("mm", "addmm", "bmm", "convolution", "convolution_backward")
 
 
@@ -43,18 +43,20 @@ def expect_same(actual, expected):
         torch.testing.assert_close(actual[name], each, rtol=0, atol=1e-4 * scale, check_stride=True, msg=name)
 
 
+@pytest.mark.parametrize("backend", ["cpu", "emulator", "cuda"], indirect=True)
 @pytest.mark.parametrize("name", MODELS)
 def test_a_model_trains_as_in_eager_and_only_library_ops_fall_back(backend, name):
     model, batch = on(backend, *MODELS[name]())
     eager = copy.deepcopy(model)
     expect_same(step(model, compiled(model, backend.name), batch), step(eager, eager, batch))
 
-    report = fusion.explain(model, backend="cuda", **batch)
+    report = fusion.explain(model, backend="cpu" if backend.name == "cpu" else "cuda", **batch)
     assert report.kernels
     names = {each.op.split(".")[1] for each in report.fallbacks}
     assert not {each for each in names if each not in LIBRARY_OPS and "attention" not in each}
 
 
+@on_gpu_kernels
 @pytest.mark.parametrize("name", ["gpt2", "vit"])
 def test_autocast_is_as_close_to_fp32_as_eager_is(backend, name):
     model, batch = on(backend, *MODELS[name]())
@@ -72,6 +74,7 @@ def test_autocast_is_as_close_to_fp32_as_eager_is(backend, name):
         assert (ours - exact).norm() < 1.25 * (eager - exact).norm()
 
 
+@on_gpu_kernels
 def test_fifty_lengths_compile_at_most_four_times_the_kernels_of_one(backend, monkeypatch):
     """Only planning decides what is compiled, so the kernels are counted and not run."""
     from fusion.runtime import executor
@@ -100,6 +103,7 @@ def test_fifty_lengths_compile_at_most_four_times_the_kernels_of_one(backend, mo
     assert 10 < counts[0] < counts[-1] <= 4 * counts[0]
 
 
+@on_gpu_kernels
 def test_repeated_layers_are_planned_once(backend, monkeypatch):
     from fusion.runtime import executor
 
@@ -115,6 +119,7 @@ def test_repeated_layers_are_planned_once(backend, monkeypatch):
     assert 0 < programs(4) == programs(6)
 
 
+@on_gpu_kernels
 def test_llama_trains_through_nvfuser(backend):
     if backend.name != "cuda" or not is_present("nvfuser"):
         pytest.skip("it needs a GPU and nvfuser_direct")

@@ -8,7 +8,7 @@ from support import close
 import fusion
 from fusion.frontend.dynamo.ops import indexing
 
-pytestmark = pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
+pytestmark = pytest.mark.parametrize("backend", ["cpu", "emulator", "cuda"], indirect=True)
 
 
 def tensors(batch=2, rows=5, height=7, width=9):

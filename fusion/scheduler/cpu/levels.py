@@ -75,7 +75,8 @@ class Walk:
 
     def reducing(self, *, keep_work: bool = False, stores: Sequence[Store] = ()) -> list[Stage]:
         """All but the last pass. If `keep_work`, costly values are kept for later passes. The first makes `stores`."""
-        passes, stages = self.passes, []
+        passes = self.passes
+        stages: list[Stage] = []
         work = passes.repeated_work() if keep_work else []
         for number in range(passes.reducing + 1):
             stages += self._keep([x for x in passes.row_values if passes.first[x] == number], self.row_nest)

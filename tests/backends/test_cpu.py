@@ -1,0 +1,187 @@
+import math
+import os
+import platform
+import shutil
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import close
+
+import fusion
+from fusion.backends.cpu import CpuBackend, backend
+from fusion.runtime import executor, kernels
+from fusion.runtime.caches import Bounded
+
+ON_X86_LINUX = platform.machine() == "x86_64" and platform.libc_ver()[0] == "glibc"
+
+
+@pytest.fixture(autouse=True)
+def fresh_dynamo():
+    torch.compiler.reset()
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+def compiled(function, **settings):
+    return torch.compile(function, backend="fusion", options={"strict": True}, fullgraph=True, **settings)
+
+
+def row_sum(x):
+    with fusion.FusionDefinition() as fd:
+        fd.add_output(fd.ops.sum(fd.ops.exp(fd.from_pytorch(x)), [1]))
+    return fd
+
+
+def test_it_is_the_default_for_cpu_tensors():
+    x = torch.randn(3, 40)
+    for report in (row_sum(x).explain([x]), fusion.explain(lambda x: x.exp().sum(1), x)):
+        (kernel,) = report.kernels
+        assert report.backend == "cpu" and not report.fallbacks
+        assert "#pragma omp simd" in kernel.source
+
+
+def norm_backward(x, y):
+    return (y - x * (x * y).mean(-1, keepdim=True)) * 2, (x * y).sum(0), y.sum(0)
+
+
+def mixed(x, y):
+    turned = (x + y).t().contiguous()
+    return x.softmax(-1), y.softmax(0), x.sum(), *norm_backward(x, y), turned, x.cumsum(0), y.cumsum(1), x.amax(0)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_every_scheduler_on_ragged_sizes(dynamic):
+    function = compiled(mixed, dynamic=dynamic)
+    for shape in [(37, 20), (3, 70001), (4099, 33), (130, 1031)]:
+        x, y = torch.randn(shape), torch.randn(shape)
+        for actual, expected in zip(function(x, y), mixed(x.double(), y.double()), strict=True):
+            close(actual, expected, scale=math.sqrt(x.numel() / expected.numel() + max(shape)) / 8)
+
+
+def test_statistics_over_several_dims():
+    x = torch.randn(5, 6, 23, 47)
+    function = compiled(lambda x: F.batch_norm(x, None, None, training=True))
+    for each in (x, x.contiguous(memory_format=torch.channels_last)):
+        close(function(each), F.batch_norm(x.double(), None, None, training=True))
+
+
+@pytest.mark.parametrize(("shape", "dim"), [((1, 1 << 24), 1), ((1 << 20, 16), 0)])
+def test_a_long_sum_is_as_accurate_as_eagers(shape, dim):
+    x = torch.rand(shape) + 1
+    exact = x.double().sum(dim)
+    ours, eager = ((each / exact - 1).abs().max() for each in (compiled(lambda x: x.sum(dim))(x), x.sum(dim)))
+    assert ours <= max(eager, 2**-23)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_conversions_are_eagers(dtype):
+    narrow = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
+    halfway = (narrow[1:].float() / 2 + narrow[:-1].float() / 2).contiguous()
+    wide = torch.cat([halfway, halfway.nextafter(halfway * 2), halfway.nextafter(halfway / 2), narrow.float() * 1.001])
+    results = compiled(lambda narrow, wide: (narrow.float(), wide.to(dtype)))(narrow, wide)
+    for actual, expected in zip(results, (narrow.float(), wide.to(dtype)), strict=True):
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+        assert (actual.signbit() == expected.signbit())[~expected.isnan()].all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_vector_math_keeps_special_values(dtype):
+    def functions(x):
+        return x.exp(), x.log(), x.tanh(), x.erf(), x.sigmoid(), x.neg(), x.clamp(min=-1e-3)
+
+    special = torch.tensor([0, -0.0, math.inf, -math.inf, math.nan, 1e-40, 88.5, -88.5, -103, -105, 3e38, -3e38])
+    x = torch.cat([special.repeat(16), torch.linspace(-20, 20, 4001)]).to(dtype)
+    for actual, expected in zip(compiled(functions)(x), functions(x.double()), strict=True):
+        tiny = torch.finfo(dtype).tiny
+        close(actual.where(actual.abs() > tiny, 0), expected.where(actual.abs() > tiny, 0), scale=0)
+        assert actual.isnan().equal(expected.isnan()) and (expected[actual.abs() <= tiny].abs() <= 2 * tiny).all()
+        assert actual.signbit()[:2].equal(expected.signbit()[:2])
+
+
+@pytest.mark.skipif(not ON_X86_LINUX, reason="it needs glibc's libmvec")
+def test_exp_runs_in_the_vector_library():
+    x = torch.randn(3, 400)
+    source = row_sum(x).explain([x]).kernels[0].source
+    (binary,) = {each.binary for each in kernels._compiled.values() if each.code.source == source}
+    assert b"_ZGV" in binary
+
+
+def test_threads_are_torchs_and_change_no_bit(threads, monkeypatch):
+    teams, parallel = [], backend._parallel()
+    monkeypatch.setattr(backend, "_parallel", lambda: lambda *call: teams.append(call[2]) or parallel(*call))
+    function, x, results = compiled(norm_backward, dynamic=False), torch.randn(2, 700, 520), []
+    for count in (1, 2, 5):
+        threads(count)
+        teams.clear()
+        results.append(function(*x))
+        assert set(teams) == {count} - {1}
+    assert all(a.equal(b) for result in results for a, b in zip(result, results[0], strict=True))
+    teams.clear()
+    function(*torch.randn(2, 7, 520))
+    assert not teams
+
+
+@pytest.mark.skipif(not ON_X86_LINUX, reason="it counts threads in /proc")
+def test_it_starts_no_threads_beside_torchs(threads):
+    threads(4)
+    x = torch.randn(700, 520)
+    fd = row_sum(x)
+    fd.explain([x])
+    x.sin()
+    before = set(os.listdir("/proc/self/task"))
+    fd.execute([x])
+    assert set(os.listdir("/proc/self/task")) <= before
+
+
+def test_scratch_does_not_grow_with_the_rows():
+    def scratch(rows):
+        report = fusion.explain(norm_backward, torch.empty(rows, 512), torch.empty(rows, 512))
+        return [line.split("allocate")[1] for line in report.plan if "allocate" in line and str(rows) not in line]
+
+    assert len(scratch(1 << 14)) == 4
+    assert scratch(1 << 14) == scratch(1 << 16)
+
+
+@pytest.mark.parametrize("rows", [3, 40000])
+def test_a_bad_index_raises_and_the_next_call_works(rows):
+    function, table = compiled(F.embedding), torch.randn(5, 8)
+    good = torch.randint(5, (rows,))
+    with pytest.raises(IndexError, match="index 9 is out of range for a dim of size 5"):
+        function(torch.cat([good[1:], torch.tensor([9])]), table)
+    assert function(good, table).equal(table[good])
+
+
+@pytest.mark.parametrize("compiler", ["clang++", "g++ -march=x86-64", "g++ -march=skylake-avx512"])
+def test_other_compilers_and_targets_have_binaries_of_their_own(compiler, monkeypatch):
+    if not shutil.which(compiler.split()[0]) or ("-march" in compiler and not ON_X86_LINUX):
+        pytest.skip(f"{compiler} is not here")
+    native = CpuBackend().toolchain()
+    monkeypatch.setenv("CXX", compiler)
+    monkeypatch.setattr(kernels, "_compiled", Bounded(64))
+    assert CpuBackend().toolchain() != native
+    x = torch.randn(5, 333)
+    assert row_sum(x).explain([x]).kernels
+    if "avx512" not in compiler or torch.backends.cpu.get_cpu_capability() == "AVX512":
+        close(row_sum(x).execute([x])[0], x.double().exp().sum(1))
+
+
+def test_without_a_compiler_it_warns_once_and_aten_runs(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CXX", raising=False)
+    x = torch.randn(3, 40)
+    executor._has_compiler.cache_clear()
+    try:
+        with pytest.warns(RuntimeWarning, match=r"Install g\+\+") as caught:
+            results = row_sum(x).execute([x])[0], compiled(lambda x: x.exp().sum(1))(x)
+            assert row_sum(x).explain([x]).backend == "aten"
+    finally:
+        executor._has_compiler.cache_clear()
+    assert sum("Install" in str(each.message) for each in caught) == 1
+    for result in results:
+        close(result, x.double().exp().sum(1))
