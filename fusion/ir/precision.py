@@ -9,7 +9,7 @@ from fusion.ir.dtypes import DataType, Kind
 from fusion.ir.graph import Graph
 from fusion.ir.movement import VIEWS
 from fusion.ir.ops import OPS
-from fusion.ir.tensor import Pointwise, Tensor
+from fusion.ir.tensor import Cat, Copy, Gather, Pad, Pointwise, Tensor
 
 
 def mark_precision(graph: Graph, *, contract: bool = True) -> Graph:
@@ -53,5 +53,12 @@ def _shared(graph: Graph) -> set[Tensor]:
     uses = Counter(output.value for output in graph.outputs)
     for x in reversed(graph.nodes):
         for operand in x.tensors:
-            uses[operand] += uses[x] if isinstance(x, VIEWS) else 1
+            uses[operand] += uses[x] if _passes_on(x) else 1
     return {x for x, count in uses.items() if count > 1}
+
+
+def _passes_on(x: Tensor) -> bool:
+    """Whether its elements are its operands' own, but for sign, so that a compiler can fuse a product through it."""
+    if isinstance(x, Pointwise):
+        return x.op in ("neg", "where")
+    return isinstance(x, (*VIEWS, Pad, Cat, Gather, Copy))

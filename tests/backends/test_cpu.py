@@ -64,6 +64,19 @@ def test_every_scheduler_on_ragged_sizes(dynamic):
             close(actual, expected, scale=math.sqrt(x.numel() / expected.numel() + max(shape)) / 8)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("shape", [(5, 33), (2, 300001)])
+def test_a_product_less_its_maximum_is_zero_there(shape, dtype):
+    def peaks(x, y):
+        logits = x * y, -(x * 0.7), (x * 0.3).flip(1), torch.cat([x * 0.9, y], 1), F.pad(x * 1.1, (1, 2))
+        return [(each - each.amax(1, keepdim=True)).amax(1) for each in logits], (x * 1.3).softmax(1)
+
+    x, y = torch.randn(shape, dtype=dtype) * 1e10, torch.randn(shape, dtype=dtype)
+    zeros, weights = compiled(peaks, dynamic=False)(x, y)
+    assert not torch.stack(zeros).any()
+    close(weights, (x * 1.3).double().softmax(1))
+
+
 def test_statistics_over_several_dims():
     x = torch.randn(5, 6, 23, 47)
     function = compiled(lambda x: F.batch_norm(x, None, None, training=True))

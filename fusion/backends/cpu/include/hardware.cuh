@@ -62,8 +62,13 @@ INLINE float exp2_approx(float x) {
 
 INLINE float rcp_approx(float x) { return 1.0f / x; }
 
-// A product that a second use keeps from being fused into an addition.
+// A product that is never fused into an addition. GCC fuses across statements, but not what is an FMA already, and
+// adding -0 changes nothing.
 template <class T> INLINE T rounded_product(T a, T b) { return a * b; }
+#if defined(__FP_FAST_FMA) && !defined(__clang__)
+template <> INLINE float rounded_product(float a, float b) { return __builtin_fmaf(a, b, -0.0f); }
+template <> INLINE double rounded_product(double a, double b) { return __builtin_fma(a, b, -0.0); }
+#endif
 
 INLINE float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 INLINE u32 multiply_high(u32 a, u32 b) { return u32(u64(a) * b >> 32); }
