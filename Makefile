@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 SUITES ?= core measured added random
 
-.PHONY: test test-long lint demo bench bench-models
+.PHONY: test test-long lint demo bench bench-models bench-cpu
 
 test: lint
 	$(BIN)/pytest -n auto --maxprocesses 8
@@ -28,6 +28,11 @@ bench: $(INSTALLED)
 bench-models: $(INSTALLED)
 	$(BIN)/python -m benchmarks.models
 	$(BIN)/python -m benchmarks.planning
+
+bench-cpu: $(INSTALLED)
+	$(BIN)/python -m benchmarks.memory_bound --device cpu --suite measured added --scale 8 --dtype bf16 fp32 --cold \
+		--contenders fusion eager inductor
+	$(BIN)/python -m benchmarks.models --device cpu
 
 $(INSTALLED): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

@@ -77,7 +77,7 @@ def test_an_example_runs_on_the_installed_copy(site, tmp_path, example):
 
     output = python("-c", RUN_EXAMPLE, example, cwd=tmp_path, env=environment(site, tmp_path / "cache"))
 
-    assert "KERNEL(" in output
+    assert "void fusion_" in output
     assert " FP64" in output
     imported = [Path(line.removeprefix("imported ")) for line in output.splitlines() if line.startswith("imported ")]
     assert site / "fusion" / "__init__.py" in imported

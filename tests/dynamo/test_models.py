@@ -111,7 +111,9 @@ def test_repeated_layers_are_planned_once(backend, monkeypatch):
         built = []
         with monkeypatch.context() as patch:
             build = executor.build_program
-            patch.setattr(executor, "build_program", lambda *arguments: built.append(None) or build(*arguments))
+            patch.setattr(
+                executor, "build_program", lambda *given, **named: built.append(None) or build(*given, **named)
+            )
             model, batch = on(backend, *llama(layers))
             fusion.explain(model, backend=backend.name, **batch)
         return len(built)

@@ -53,4 +53,4 @@ inline double rsqrt(double x) { return 1 / sqrt(x); }
 
 inline float erfinv(float y) { return float(erfinv(double(y))); }
 inline float erfcinv(float y) { return float(erfcinv(double(y))); }
-inline float rsqrt(float x) { return 1 / sqrt(x); }
+template <int = 0> float rsqrt(float x) { return float(rsqrt(double(x))); }

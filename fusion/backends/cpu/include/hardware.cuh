@@ -60,6 +60,7 @@ INLINE float exp2_approx(float x) {
   return (1.0f + f * (0.69314698f + f * (0.24022242f + f * high_terms))) * bit_cast<float>(bit_cast<u32>(shifted) << 23);
 }
 
+INLINE float rsqrt(float x) { return 1.0f / sqrt(x); }
 INLINE float rcp_approx(float x) { return 1.0f / x; }
 
 // A product that is never fused into an addition. GCC fuses across statements, but not what is an FMA already, and
