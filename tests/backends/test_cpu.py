@@ -1,4 +1,5 @@
 import math
+import mmap
 import os
 import platform
 import shutil
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 from support import close
 
 import fusion
-from fusion.backends.cpu import CpuBackend, backend
+from fusion.backends.cpu import CpuBackend, backend, pages
 from fusion.runtime import executor, kernels
 from fusion.runtime.caches import Bounded
 
@@ -198,3 +199,14 @@ def test_without_a_compiler_it_warns_once_and_aten_runs(monkeypatch, tmp_path):
     assert sum("Install" in str(each.message) for each in caught) == 1
     for result in results:
         close(result, x.double().exp().sum(1))
+
+
+def test_large_products_get_huge_pages_and_eagers_values(monkeypatch):
+    def products(a, b, c):
+        return a @ b, torch.addmm(c, a, b, beta=2), a[None].bmm(b[None]), a[:9] @ b
+
+    advised = []
+    monkeypatch.setattr(pages, "_madvise", lambda: lambda start, length, _: advised.append(length))
+    inputs = torch.randn(1100, 3), torch.randn(3, 1200), torch.randn(1200)
+    torch.testing.assert_close(compiled(products)(*inputs), products(*inputs), check_stride=True)
+    assert len(advised) == 3 * hasattr(mmap, "MADV_HUGEPAGE") and all(advised)

@@ -5,6 +5,7 @@ The text holds only names that are made here, and numbers. All else reaches it t
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import operator
@@ -15,6 +16,7 @@ from typing import Any, TypeAlias
 import torch
 from torch.fx import Node
 
+from fusion.backends.cpu.pages import with_huge_pages
 from fusion.frontend.dynamo.importer import Imported
 from fusion.frontend.dynamo.internals import OpOverload
 from fusion.frontend.dynamo.nodes import example, first
@@ -26,6 +28,7 @@ from fusion.ir.tensor import Input, Operand
 Boxed: TypeAlias = Callable[[list[Any]], Any]
 """Takes its arguments out of the list, so that it can free them."""
 
+_PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
 _BINDINGS: dict[Any, Callable[..., Any]] = {
     aten.mm.default: torch.mm,
     aten.addmm.default: torch.addmm,
@@ -165,6 +168,8 @@ class Wrapper:
             options = self._render(node.kwargs) if _has_nodes(node) else self._constant(dict(node.kwargs))
             arguments.append(f"**{options}")
         op = node.target
+        if op in _PRODUCTS and (allocate := _huge_result(example(node))) is not None:
+            arguments.append(f"out={self._constant(allocate, 'allocate')}()")
         stem = op._opname if isinstance(op, OpOverload) and op.namespace == "aten" else "op"
         return f"{self._constant(_BINDINGS.get(op, op), stem)}({', '.join(arguments)})"
 
@@ -182,6 +187,15 @@ class Wrapper:
         if max(differing) == 1 or not typical(value.numel):
             return f"{name}.as_strided({wanted}).detach()"
         return f"{self._constant(_with_gaps, 'with_gaps')}({name}, {wanted})"
+
+
+def _huge_result(fake: torch.Tensor) -> Callable[[], torch.Tensor] | None:
+    """Memory for a large result on a CPU, which ATen would fault in a small page at a time."""
+    if not fake.is_cpu or fake.layout is not torch.strided or not all(isinstance(size, int) for size in fake.shape):
+        return None
+    plain = functools.partial(torch.empty, tuple(fake.shape), dtype=fake.dtype, device="cpu")
+    huge = with_huge_pages(plain, fake.numel() * fake.itemsize)
+    return None if huge is plain else huge
 
 
 def _has_nodes(node: Node) -> bool:
