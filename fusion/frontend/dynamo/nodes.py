@@ -11,6 +11,7 @@ from torch.fx import Graph, Node
 from fusion.frontend.dynamo.internals import OpOverload
 from fusion.frontend.dynamo.ops.table import aten
 
+PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 

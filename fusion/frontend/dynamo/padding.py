@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from fusion.frontend.dynamo.nodes import example, first
+from fusion.frontend.dynamo.nodes import PRODUCTS, example, first
 from fusion.frontend.dynamo.ops.table import aten
 from fusion.ir.layout import VECTOR_BYTES
 
@@ -26,7 +26,7 @@ LAUNCH_BYTES = 16 << 20
 def pad_matmuls(graph: Graph) -> None:
     padder = _Padder(graph)
     for node in list(graph.nodes):
-        if node.target in (aten.mm.default, aten.addmm.default, aten.bmm.default) and any(widths := _widths(node)):
+        if node.target in PRODUCTS and any(widths := _widths(node)):
             padder.rewrite(node, *widths)
 
 

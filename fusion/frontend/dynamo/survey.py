@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusion.frontend.dynamo.capture import BACKWARD, FORWARD, Capture
+from fusion.frontend.dynamo.capture import BACKWARD, FORWARD, Capture, boxed
 from fusion.frontend.dynamo.compiled import CompiledGraph
 from fusion.frontend.dynamo.internals import isolated, preserve_version, tree_leaves, without_recompile_limit
 from fusion.frontend.dynamo.nodes import op_name, written_inputs
@@ -93,8 +93,7 @@ class _Survey(Capture):
                     notes.protect(arguments[position])
             return fx.Interpreter(module).boxed_run(arguments)
 
-        run._boxed_call = True  # type: ignore[attr-defined]
-        return run
+        return boxed(run)
 
 
 def _report(graphs: Sequence[tuple[str, CompiledGraph]], backend: str | None) -> Report:

@@ -19,7 +19,7 @@ from torch.fx import Node
 from fusion.backends.cpu.pages import with_huge_pages
 from fusion.frontend.dynamo.importer import Imported
 from fusion.frontend.dynamo.internals import OpOverload
-from fusion.frontend.dynamo.nodes import example, first
+from fusion.frontend.dynamo.nodes import PRODUCTS, example, first
 from fusion.frontend.dynamo.ops.table import aten
 from fusion.frontend.dynamo.regions import Region
 from fusion.ir import Scalar, Tensor, index
@@ -28,7 +28,6 @@ from fusion.ir.tensor import Input, Operand
 Boxed: TypeAlias = Callable[[list[Any]], Any]
 """Takes its arguments out of the list, so that it can free them."""
 
-_PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
 _BINDINGS: dict[Any, Callable[..., Any]] = {
     aten.mm.default: torch.mm,
     aten.addmm.default: torch.addmm,
@@ -168,7 +167,7 @@ class Wrapper:
             options = self._render(node.kwargs) if _has_nodes(node) else self._constant(dict(node.kwargs))
             arguments.append(f"**{options}")
         op = node.target
-        if op in _PRODUCTS and (allocate := _huge_result(example(node))) is not None:
+        if op in PRODUCTS and (allocate := _huge_result(example(node))) is not None:
             arguments.append(f"out={self._constant(allocate, 'allocate')}()")
         stem = op._opname if isinstance(op, OpOverload) and op.namespace == "aten" else "op"
         return f"{self._constant(_BINDINGS.get(op, op), stem)}({', '.join(arguments)})"
