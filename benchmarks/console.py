@@ -55,6 +55,8 @@ def _case_rows(run: Record, names: Sequence[str]) -> list[list[str]]:
 def _means(suite: str, cases: Sequence[Record], names: Sequence[str]) -> str:
     line = f"{suite} geomean: " + ", ".join(f"{name} {Mean.of(cases, name, 'share').text('.1%')}" for name in names)
     speed_up, cold = Mean.of(cases, "fusion", "vs_best_peer"), Mean.of(cases, "fusion", "cold_vs_best_peer")
+    if (on_inductor := Mean.of(cases, "fusion", "vs_inductor")).values:
+        line += f"; vs Inductor {on_inductor.text('.3f')}"
     if speed_up.values:
         line += f"; vs best peer {speed_up.text('.3f')}, least {min(speed_up.values):.2f}"
     if cold.values:

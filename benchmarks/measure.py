@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -69,6 +70,7 @@ class Bench:
         self.contenders = contenders(settings.backend)
         self.versions: dict[str, str] = {}
         self.workload: Workload | None = None
+        self.runs: dict[str, timing.Run] = {}
 
     def measure(self, case: Case, name: str, result: Result) -> None:
         """Fills `result` step by step, so that it keeps what was learnt before an exception."""
@@ -107,6 +109,13 @@ class Bench:
 
         self.announce(TIMING)
         result["us"] = timing.device_us(program.run, timing.input_sets(inputs))
+        self.runs[name] = program.run
+
+    def race(self, case: Case) -> dict[str, float]:
+        """Times again, in turns, the contenders that have run the case. Other users of a CPU come and go."""
+        sets = timing.input_sets(_copies(self._workload(case).inputs))
+        self.announce(TIMING)
+        return timing.race({name: timing.wall_timer(run, sets) for name, run in self.runs.items()}, rounds=11)
 
     def _load(self, name: str) -> Contender:
         contender = self.contenders[name]
@@ -122,7 +131,7 @@ class Bench:
     def _workload(self, case: Case) -> Workload:
         if self.workload is None or self.workload.case is not case:
             # Two cases' FP64 references need not fit the device together.
-            self.workload = None
+            self.workload, self.runs = None, {}
             self.workload = Workload.of(case, self.device)
         return self.workload
 
@@ -142,16 +151,18 @@ class Bench:
         """Makes a second call: whether it gives the same bits, and what it allocates beyond its outputs."""
         inputs = _copies(work.inputs)
         self._reseed()
-        found: Result = {}
         if self.device == "cuda":
             torch.cuda.reset_peak_memory_stats()
             before = torch.cuda.memory_stats()["requested_bytes.all.current"]
             outputs = run(inputs)
-            peak = torch.cuda.memory_stats()["requested_bytes.all.peak"]
-            found["extra_bytes"] = peak - before - timing.nbytes(outputs)
+            peak = torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
         else:
-            outputs = run(inputs)
-        return {**found, "repeatable": accuracy.bitwise_equal(first, work.case.family.results(inputs, outputs))}
+            with torch.autograd.profiler.profile(profile_memory=True) as profile:
+                outputs = run(inputs)
+            events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+            peak = max(itertools.accumulate((x.nbytes() for x in events if x.name() == "[memory]"), initial=0))
+        repeatable = accuracy.bitwise_equal(first, work.case.family.results(inputs, outputs))
+        return {"extra_bytes": peak - timing.nbytes(outputs), "repeatable": repeatable}
 
     def _host_us(self, name: str) -> float:
         self.announce(FIRST_CALL)

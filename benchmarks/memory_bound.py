@@ -119,6 +119,10 @@ def benchmark(worker: Worker, cases: Sequence[Case], arguments: argparse.Namespa
         save(run, arguments.json)
     for case in cases:
         found = measure(worker, run, case, [name for name in names if contenders()[name].has(case)])
+        if arguments.device == "cpu":
+            raced = worker.race(case)
+            for name in raced.keys() & found.keys():
+                found[name]["us"] = raced[name]
         record = {"name": case.name, "suites": case.suites, "in_means": case.in_means, "results": found}
         results.add_ratios(record, machine["ceiling_bytes_per_us"])
         run["cases"].append(record)
@@ -137,6 +141,7 @@ def fusion_failed(run: Record) -> bool:
 
 def main() -> int:
     arguments = parse_arguments()
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler measures memory on a CPU, and logs each start.
     if arguments.seed is not None:
         print(f"Random shapes from seed {arguments.seed}", flush=True)
     cases = select(arguments.suite, arguments.only, arguments.seed, arguments.count)

@@ -32,6 +32,8 @@ def add_ratios(case: Record, ceiling_bytes_per_us: float) -> None:
         result["share"] = case["floor_us"] / result["us"]
         if rivals := [other["us"] for peer, other in valid.items() if peer in PEERS and peer != name]:
             result["vs_best_peer"] = min(rivals) / result["us"]
+        if "inductor" in valid:
+            result["vs_inductor"] = valid["inductor"]["us"] / result["us"]
     peers_cold = [other["cold_s"] for peer, other in valid.items() if peer in PEERS and "cold_s" in other]
     if peers_cold and "cold_s" in valid.get("fusion", {}):
         valid["fusion"]["cold_vs_best_peer"] = valid["fusion"]["cold_s"] / min(peers_cold)

@@ -1,9 +1,10 @@
 """Device and host timers."""
 
 import itertools
+import random
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -35,8 +36,7 @@ def input_sets(first: list[Tensor]) -> list[list[Tensor]]:
 def device_us(run: Run, sets: list[list[Tensor]], replays: int = 9) -> float:
     """Median time of one call, from replays of a CUDA graph over all input sets. On a CPU, by the wall clock."""
     if not sets[0][0].is_cuda:
-        turns = itertools.cycle(sets)
-        return host_us(lambda: run(next(turns)), "cpu", calls=3)
+        return race({"": wall_timer(run, sets)}, rounds=3)[""]
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
@@ -76,6 +76,29 @@ def host_us(call: Callable[[], object], device: str, calls: int) -> float:
         synchronize(device)
         times.append((time.perf_counter() - start) * 1e6 / calls)
     return statistics.median(times[1:])
+
+
+def race(timers: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+    """The median of each timer, over rounds in shuffled order. A machine's speed drifts, and this way all share that."""
+    names, order = list(timers), random.Random(0)
+    times: dict[str, list[float]] = {name: [] for name in names}
+    for _ in range(rounds):
+        for name in order.sample(names, len(names)):
+            times[name].append(timers[name]())
+    return {name: statistics.median(each) for name, each in times.items()}
+
+
+def wall_timer(run: Run, sets: list[list[Tensor]]) -> Callable[[], float]:
+    """Times one call on a CPU. The call before it leaves the allocator as this contender would find it."""
+    turns = itertools.cycle(sets)
+
+    def timer() -> float:
+        run(next(turns))
+        start = time.perf_counter()
+        run(next(turns))
+        return (time.perf_counter() - start) * 1e6
+
+    return timer
 
 
 def ceiling_bytes_per_us(device: str) -> float:

@@ -43,6 +43,10 @@ class Worker:
         """On failure the result has `error`, and the `stage` that it came in."""
         return self._ask((self.cases.index(case), contender))
 
+    def race(self, case: Case) -> Result:
+        """The microseconds of each contender that has just been measured on the case, timed in turns."""
+        return self._ask((self.cases.index(case), None))
+
     def stop(self) -> int | None:
         """Ends the child, and returns its exit code."""
         process, self.process = self.process, None
@@ -59,7 +63,7 @@ class Worker:
         self.process.start()
         theirs.close()
 
-    def _ask(self, request: tuple[int, str] | None) -> Result:
+    def _ask(self, request: tuple[int, str | None] | None) -> Result:
         if self.process is None:
             self._start()
         stage = PREPARING
@@ -101,6 +105,8 @@ def _serve(connection: Connection, parents_end: Connection, settings: Settings, 
         try:
             if request is None:
                 result = _describe_machine(settings.device)
+            elif request[1] is None:
+                result = bench.race(cases[request[0]])
             else:
                 bench.measure(cases[request[0]], request[1], result)
         except Exception as error:

@@ -16,7 +16,7 @@ from fusion.ir.arithmetic import Rewriter, apply, cast
 from fusion.ir.dtypes import DataType, Kind
 from fusion.ir.scalar import Scalar, constant, find
 from fusion.scheduler.formulas import Formulas
-from fusion.scheduler.schedule import Accumulate, Buffer, Combiner, State, intrinsic, read
+from fusion.scheduler.schedule import Accumulate, Buffer, Combiner, State, expressions, intrinsic, read
 
 
 def _finite(x: Scalar) -> Scalar:
@@ -28,12 +28,15 @@ def _finite(x: Scalar) -> Scalar:
 def _rebase_exponentials(part: State, joined: State) -> Scalar:
     maximum, total = part
     # Subtract, then scale. One fused multiply-add would be cheaper, and wrong for rows that are masked with -1e9.
-    distance = apply("sub", maximum, _finite(joined[0]))
-    if distance.dtype is DataType.Double:
-        return apply("mul", total, apply("exp", distance))
-    # The instruction is as accurate as `exp`, but for subnormal results, and those vanish beside the maximum's 1.
-    power = intrinsic("exp2_approx", apply("mul", distance, constant(math.log2(math.e), distance.dtype)))
+    power = _exp_below_maximum(apply("sub", maximum, _finite(joined[0])))
     return power if total is constant(1, total.dtype) else apply("mul", total, power)
+
+
+def _exp_below_maximum(distance: Scalar) -> Scalar:
+    if distance.dtype is DataType.Double:
+        return apply("exp", distance)
+    # The instruction is as accurate as `exp`, but for subnormal results, and those vanish beside the maximum's 1.
+    return intrinsic("exp2_approx", apply("mul", distance, constant(math.log2(math.e), distance.dtype)))
 
 
 def _mean(count: Scalar, total: Scalar) -> Scalar:
@@ -65,6 +68,22 @@ def fuse_dependent_totals(formulas: Formulas, kinds: Collection[Combiner] = (EXP
         if (found := _centred_sum(total, formulas)) and found[0] in kinds:
             return fuse_dependent_totals(_fuse(formulas, total, *found), kinds)
     return formulas
+
+
+def cheapen_exponentials(formulas: Formulas) -> Formulas:
+    """Gives a sum of `exp(x - max(x))` the online form's exponential, if nothing else needs its terms."""
+
+    def cheapened(total: Accumulate) -> Accumulate:
+        combiner, x, centre = _centred_sum(total, formulas) or (None, None, None)
+        if combiner is not EXPONENTIALS or x is None:
+            return total
+        term, others = total.values[0], expressions(each for each in formulas.computes if each is not total)
+        is_maximum = any(read(each.buffers[0]) is centre for each in _totals_of(formulas, "max", x))
+        if not is_maximum or term in find("exp", others):
+            return total
+        return replace(total, values=(_exp_below_maximum(term.args[0]),))
+
+    return replace(formulas, row_totals=tuple(map(cheapened, formulas.row_totals)))
 
 
 def _centred_sum(total: Accumulate, formulas: Formulas) -> tuple[Combiner, Scalar, Scalar] | None:

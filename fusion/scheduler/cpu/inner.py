@@ -14,6 +14,7 @@ from fusion.scheduler.device import Processor
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.inner_outer import apart, take_column_stores
 from fusion.scheduler.nest import Axis, Nest, ParallelType
+from fusion.scheduler.online import cheapen_exponentials
 from fusion.scheduler.passes import Passes
 from fusion.scheduler.schedule import Schedule, Stage
 from fusion.scheduler.segment import Rejection
@@ -64,6 +65,7 @@ def choose(formulas: Formulas, sizes: Evaluator, device: Processor) -> Params:
 def schedule(formulas: Formulas, params: Params) -> Scheduled:
     if formulas.column_totals:
         return _with_column_totals(formulas, params)
+    formulas = cheapen_exponentials(formulas)
     nest = Nest.over(formulas.rows, formulas.columns).bind(0, ParallelType.grid_x)
     nest = _along_row(formulas, nest, params)
     rest: tuple[Formulas, ...] = ()
