@@ -113,9 +113,9 @@ class Bench:
 
     def race(self, case: Case) -> dict[str, float]:
         """Times again, in turns, the contenders that have run the case. Other users of a CPU come and go."""
-        sets = timing.input_sets(_copies(self._workload(case).inputs))
+        turns = itertools.cycle(timing.input_sets(_copies(self._workload(case).inputs)))
         self.announce(TIMING)
-        return timing.race({name: timing.wall_timer(run, sets) for name, run in self.runs.items()}, rounds=11)
+        return timing.race({name: timing.wall_timer(run, turns) for name, run in self.runs.items()}, rounds=11)
 
     def _load(self, name: str) -> Contender:
         contender = self.contenders[name]

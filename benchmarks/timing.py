@@ -4,7 +4,7 @@ import itertools
 import random
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -36,7 +36,7 @@ def input_sets(first: list[Tensor]) -> list[list[Tensor]]:
 def device_us(run: Run, sets: list[list[Tensor]], replays: int = 9) -> float:
     """Median time of one call, from replays of a CUDA graph over all input sets. On a CPU, by the wall clock."""
     if not sets[0][0].is_cuda:
-        return race({"": wall_timer(run, sets)}, rounds=3)[""]
+        return race({"": wall_timer(run, itertools.cycle(sets))}, rounds=3)[""]
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
@@ -79,7 +79,7 @@ def host_us(call: Callable[[], object], device: str, calls: int) -> float:
 
 
 def race(timers: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
-    """The median of each timer, over rounds in shuffled order. A machine's speed drifts, and this way all share that."""
+    """The median of each timer, over rounds in shuffled order. So all share the drift in a machine's speed."""
     names, order = list(timers), random.Random(0)
     times: dict[str, list[float]] = {name: [] for name in names}
     for _ in range(rounds):
@@ -88,9 +88,8 @@ def race(timers: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, fl
     return {name: statistics.median(each) for name, each in times.items()}
 
 
-def wall_timer(run: Run, sets: list[list[Tensor]]) -> Callable[[], float]:
+def wall_timer(run: Run, turns: Iterator[list[Tensor]]) -> Callable[[], float]:
     """Times one call on a CPU. The call before it leaves the allocator as this contender would find it."""
-    turns = itertools.cycle(sets)
 
     def timer() -> float:
         run(next(turns))

@@ -21,6 +21,24 @@ class KernelCode:
     """The layout of its one parameter, if it runs many jobs."""
     grain: int = 1
     """On a CPU, the fewest blocks that are worth a thread."""
+    maps: int = 0
+    """The tensor maps that follow its other parameters. A kernel that has any needs sm_90a, and may start early."""
+
+
+@dataclass(frozen=True)
+class MapLayout:
+    """A tensor map that lacks only the address of its tensor. Dims are innermost first, and the first is contiguous."""
+
+    tensor: int
+    """The position of its tensor among the kernel's."""
+    start_bytes: int
+    itemsize: int
+    extents: tuple[int, ...]
+    stride_bytes: tuple[int, ...]
+    """Those of all dims but the first."""
+    box: tuple[int, ...]
+    """A row of it has 16 bytes, or else 32, 64 or 128 and the swizzle of that width."""
+    rounds_to_tf32: bool = False
 
 
 class CompileError(RuntimeError):

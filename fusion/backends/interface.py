@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeAlias
 
 import torch
 
-from fusion.backends.code import KernelCode
+from fusion.backends.code import KernelCode, MapLayout
 from fusion.scheduler.device import Device, Processor
 
 Grid: TypeAlias = tuple[int, int, int]
@@ -18,7 +18,7 @@ Cached: TypeAlias = Callable[[str, Callable[[], bytes]], bytes]
 
 
 class LoadedKernel(Protocol):
-    def prepare(self, grid: Grid, sizes: Sequence[int]) -> Launch:
+    def prepare(self, grid: Grid, sizes: Sequence[int], maps: Sequence[MapLayout] = ()) -> Launch:
         """Fixes all that does not change from call to call: the grid, and the parameters after the values.
 
         A kernel with a table takes the arguments of all its jobs, here and at launch, in the order of its columns.

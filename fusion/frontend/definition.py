@@ -46,14 +46,15 @@ class FusionDefinition:
 
     `backend` names the back end that runs it. By default the inputs' device decides. With `batch_invariant`, the bits
     of a row's results do not depend on how many rows there are, or on where among them it is. That holds for
-    inputs of one layout, whose leading sizes are declared as -1.
+    inputs of one layout, whose leading sizes are declared as -1. `matmul` says who runs matrix products: "fusion"
+    wherever its kernels can, "aten", or with "auto" whichever should be faster.
     """
 
     ops = ops
     sched = schedule
 
-    def __init__(self, backend: str | None = None, *, batch_invariant: bool = False) -> None:
-        self._batch_invariant = batch_invariant
+    def __init__(self, backend: str | None = None, *, batch_invariant: bool = False, matmul: str = "auto") -> None:
+        self._batch_invariant, self._matmul = batch_invariant, runtime.checked_matmul(matmul)
         self._backend = runtime.checked_backend(backend)
         self._recording: Recording | None = None
         self._token: contextvars.Token[Recording] | None = None

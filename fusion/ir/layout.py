@@ -9,7 +9,20 @@ from dataclasses import dataclass
 from fusion.ir import index
 from fusion.ir.movement import reshape_groups, source_index
 from fusion.ir.scalar import ONE, ZERO, Scalar, variable
-from fusion.ir.tensor import Broadcast, Call, Copy, Gather, Input, Permute, Reduce, Reshape, Scan, Scatter, Tensor
+from fusion.ir.tensor import (
+    Broadcast,
+    Call,
+    Copy,
+    Gather,
+    Input,
+    Matmul,
+    Permute,
+    Reduce,
+    Reshape,
+    Scan,
+    Scatter,
+    Tensor,
+)
 
 VECTOR_BYTES = 16
 """The widest access to memory, and the alignment of every tensor that a plan allocates."""
@@ -72,7 +85,7 @@ class Layouts:
             return [dim for dim in x.order if not x.scalars or x.scalars[dim] is not ZERO]
         if isinstance(x, Copy) and x.order is not None:
             return x.order
-        if isinstance(x, Call | Gather):
+        if isinstance(x, Call | Gather | Matmul):
             return range(x.rank)
         if not x.tensors:
             return ()

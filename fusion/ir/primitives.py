@@ -18,6 +18,7 @@ from fusion.ir.tensor import (
     Full,
     Gather,
     Iota,
+    Matmul,
     Operand,
     Pad,
     Permute,
@@ -87,6 +88,11 @@ def scan(op: str, x: Tensor, dim: int) -> Tensor:
     """A narrow float is scanned in FP32, and each result rounded once."""
     wide = cast(x, x.dtype.compute_type)
     return cast(Scan((wide,), x.shape, wide.dtype, op, dim), x.dtype)
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """The operands have one type and the same batch dims. The result is Float."""
+    return Matmul((a, b), (*a.shape[:-1], b.shape[-1]), DataType.Float)
 
 
 def iota(length: Scalar) -> Tensor:

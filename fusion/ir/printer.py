@@ -72,8 +72,8 @@ def format_graph(graph: Graph) -> str:
     for each in graph.nodes:
         if not isinstance(each, Input):
             fields = {field.name: getattr(each, field.name) for field in dataclasses.fields(each)[3:]}
-            fields.pop("op", None)
-            options = [f"{key}={value}" for key, value in fields.items() if value is not None and value is not False]
+            shown = {key: value for key, value in fields.items() if key not in ("op", "origin", "reason")}
+            options = [f"{key}={value}" for key, value in shown.items() if value is not None and value is not False]
             arguments = ", ".join([*map(name, _shown(each.operands)), *options])
             lines.append(f"  {name(each)}: {format_type(each)} = {op_name(each)}({arguments})")
     written = [output for output in graph.outputs if output.target is not None]

@@ -25,6 +25,7 @@ from fusion.ir.tensor import (
     Copy,
     Full,
     Input,
+    Matmul,
     Pad,
     Permute,
     Pointwise,
@@ -63,6 +64,8 @@ def fold_empty(x: Tensor) -> Tensor | None:
     match x:
         case Reduce():
             return primitives.full(x.shape, constant(REDUCTIONS[x.op].identity(x.dtype), x.dtype))
+        case Matmul():
+            return primitives.full(x.shape, constant(0, x.dtype))
         case Pad():
             return primitives.full(x.shape, x.scalars[0])
         case Cat():

@@ -181,7 +181,17 @@ class Copy(Tensor):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Matmul(Tensor):
+    """`[..., M, K]` times `[..., K, N]`, summed in FP32 and not rounded. Float operands may be rounded to TF32."""
+
+    origin: int | None = None
+    """The number of the `Call` that it stands for, if a library may still have that back."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Call(Tensor):
     """A row of `LIBRARY`."""
 
     op: str
+    reason: str = ""
+    """Why no kernel of ours runs it, once that has been decided."""

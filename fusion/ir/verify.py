@@ -16,6 +16,7 @@ from fusion.ir.tensor import (
     Full,
     Gather,
     Input,
+    Matmul,
     Pad,
     Permute,
     Pointwise,
@@ -63,7 +64,7 @@ def _broken_rules(x: Tensor) -> Iterator[str]:
         yield "an extent is not an Index"
     if isinstance(x, Pointwise):
         yield from _broken_pointwise_rules(x)
-    elif x.tensors and x.source.dtype is not x.dtype and not isinstance(x, Random):
+    elif x.tensors and x.source.dtype is not x.dtype and not isinstance(x, Matmul | Random):
         yield "the type changes without a cast"
     if isinstance(x, Scatter) and x.adds and x.dtype not in ATOMIC_TYPES:
         yield f"a scatter cannot add {x.dtype.name}"
@@ -122,6 +123,10 @@ def _has_valid_form(x: Tensor) -> bool:
             return integers and offsets and x.dtype in (DataType.Float, DataType.Double)
         case Copy():
             return _agree(x.source.shape, x.shape) and (x.order is None or sorted(x.order) == list(range(x.rank)))
+        case Matmul():
+            a, b = x.tensors
+            fits = a.rank == b.rank > 1 and _agree((*x.shape[:-2], a.shape[-1], x.shape[-1]), b.shape)
+            return fits and _agree(a.shape[:-1], x.shape[:-1]) and a.dtype is b.dtype and x.dtype is DataType.Float
         case Call():
             return x.op in LIBRARY
     return True

@@ -47,6 +47,7 @@ from fusion.scheduler.manual import ManualSchedule
 from fusion.scheduler.nest import ScheduleError
 
 BACKENDS = ("cuda", "cpu", "emulator", "nvfuser", "aten")
+MATMUL_CHOICES = ("auto", "fusion", "aten")
 
 Built = TypeVar("Built")
 
@@ -90,8 +91,16 @@ def checked_backend(name: str | None) -> str | None:
     return name
 
 
+def checked_matmul(choice: str) -> str:
+    if choice not in MATMUL_CHOICES:
+        raise RuntimeError(f"matmul cannot be {choice!r}; the choices are {', '.join(MATMUL_CHOICES)}")
+    return choice
+
+
 class Executor:
     """With `few_kernels`, sizes that vary share kernels far more widely, at some cost in speed.
+
+    `matmul` says who runs each `Call` that a kernel of ours could. `sm_count` plans for fewer multiprocessors.
 
     If kernels cannot be built, `on_failure` is told. Unless it raises, the aten back end then runs such calls.
     """
@@ -104,9 +113,12 @@ class Executor:
         *,
         batch_invariant: bool = False,
         few_kernels: bool = False,
+        matmul: str = "auto",
+        sm_count: int | None = None,
         on_failure: Callable[[Failure], None] | None = None,
     ) -> None:
         self._graph, self._backend, self._manual, self._on_failure = graph, backend, manual, on_failure
+        self._matmul, self._sm_count = matmul, sm_count
         self._as_called, self._draws = without_generator(graph), count_draws(graph)
         self._specializer = Specializer(graph, batch_invariant=batch_invariant, few_kernels=few_kernels)
         self._shaping = self._specializer.shaping_inputs()

@@ -75,6 +75,8 @@ def _compute(x: ir.Tensor, tensors: list[torch.Tensor], evaluate: Evaluator, dev
             return random.draw(x, shape, scalars[0], sum(tensors, offset))
         case ir.Pad():
             return _pad(tensors[0], scalars[1:], _full(shape, scalars[0], x.dtype, device))
+        case ir.Matmul():
+            return tensors[0].float() @ tensors[1].float()
         case ir.Call():
             return LIBRARY[x.op](*tensors)
     moved = _move(x, [_bits(tensor) for tensor in tensors], shape, scalars)

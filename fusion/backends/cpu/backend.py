@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from fusion.backends.code import KernelCode
+from fusion.backends.code import KernelCode, MapLayout
 from fusion.backends.cpu import compiler
 from fusion.backends.host import load_library
 from fusion.backends.interface import Cached, Grid, Launch
@@ -50,7 +50,7 @@ class CpuKernel:
         self._entry = load_library(binary)[code.name]
         self._entry.argtypes, self._entry.restype = (ctypes.c_void_p,), None
 
-    def prepare(self, grid: Grid, sizes: Sequence[int]) -> Launch:
+    def prepare(self, grid: Grid, sizes: Sequence[int], maps: Sequence[MapLayout] = ()) -> Launch:
         layout, blocks = struct.Struct(_TEAM + self.code.parameters), math.prod(grid)
         new_call, fill = ctypes.c_int64 * (layout.size // 8 + 1), layout.pack_into
         shares = max(blocks // self.code.grain, 1)

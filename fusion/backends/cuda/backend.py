@@ -34,7 +34,7 @@ class CudaBackend:
         return f"{nvrtc.toolchain()} {self.device.arch}"
 
     def compile(self, code: KernelCode) -> bytes:
-        return nvrtc.compile_cubin(code.source, self.device.arch)
+        return nvrtc.compile_cubin(code.source, self.device.arch + "a" * bool(code.maps))
 
     def load(self, binary: bytes, code: KernelCode, cached: Cached) -> CudaKernel:
         assert self.index is not None, "a described GPU runs nothing"

@@ -14,11 +14,12 @@ from typing import Any
 
 import torch
 
-from fusion.backends.code import KernelCode
+from fusion.backends.code import KernelCode, MapLayout
 from fusion.backends.interface import Grid, Launch
 from fusion.backends.torch_internals import current_stream
 
 _DEFAULT_SHARED_LIMIT = 48 << 10
+_PLACEHOLDER_ADDRESS = 1 << 20
 
 
 class CudaKernel:
@@ -33,19 +34,25 @@ class CudaKernel:
                 limit = _driver().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
                 _call("cuFuncSetAttribute", self._function, limit, code.shared_bytes)
 
-    def launch(self, grid: Grid, arguments: Sequence[Any]) -> None:
+    def launch(self, grid: Grid, arguments: Sequence[Any], maps: Sequence[MapLayout] = ()) -> None:
         """Runs once, on all its arguments in order."""
-        self.prepare(grid, ())((), [each.data_ptr() if isinstance(each, torch.Tensor) else each for each in arguments])
+        tensors = list(itertools.takewhile(torch.is_tensor, arguments))
+        rest = [each.data_ptr() if isinstance(each, torch.Tensor) else each for each in arguments[len(tensors) :]]
+        self.prepare(grid, (), maps)(tensors, rest)
 
-    def prepare(self, grid: Grid, sizes: Sequence[int]) -> Launch:
+    def prepare(self, grid: Grid, sizes: Sequence[int], maps: Sequence[MapLayout] = ()) -> Launch:
         template, refill, offsets = _argument_layout(self.code, sizes)
         buffer = ctypes.create_string_buffer(template)
-        pointers = (ctypes.c_void_p * len(offsets))(*(ctypes.addressof(buffer) + offset for offset in offsets))
+        encoded = [_TensorMap(layout, self.device) for layout in maps]
+        addresses = [*(ctypes.addressof(buffer) + offset for offset in offsets), *(x.map.getPtr() for x in encoded)]
+        pointers = (ctypes.c_void_p * len(addresses))(*addresses)
         fill = functools.partial(struct.Struct(refill).pack_into, buffer, 0)
         config = _driver().CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = grid
         config.blockDimX, config.blockDimY, config.blockDimZ = self.code.block
         config.sharedMemBytes = self.code.shared_bytes
+        if maps:
+            config.attrs, config.numAttrs = [_early_start()], 1
         start = functools.partial(_driver().cuLaunchKernelEx, config, self._function, ctypes.addressof(pointers), 0)
         device, name, data_ptr, lock = self.device, self.code.name, torch.Tensor.data_ptr, threading.Lock()
         stream = 0
@@ -55,6 +62,8 @@ class CudaKernel:
             nonlocal stream
             with lock:  # The driver copies the arguments during the call, and until then they must stay as filled.
                 fill(*map(data_ptr, tensors), *values)
+                for each in encoded:
+                    each.point_at(tensors)
                 if (wanted := current_stream(device)) != stream:
                     config.hStream = stream = wanted
                 if start()[0]:
@@ -63,6 +72,47 @@ class CudaKernel:
                         _check(f"launching {name}", start()[0])
 
         return launch
+
+
+class _TensorMap:
+    """Encoded once. Giving it another address costs a tenth as much."""
+
+    def __init__(self, layout: MapLayout, device: int) -> None:
+        driver, self.layout, self.device, self.address = _driver(), layout, device, 0
+        kind = "TFLOAT32" if layout.rounds_to_tf32 else f"UINT{8 * layout.itemsize}"
+        row_bytes = layout.box[0] * layout.itemsize
+        with _context(device):
+            self.map = _call(
+                "cuTensorMapEncodeTiled",
+                getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}"),
+                len(layout.extents),
+                _PLACEHOLDER_ADDRESS,
+                list(map(driver.cuuint64_t, layout.extents)),
+                list(map(driver.cuuint64_t, layout.stride_bytes or [0])),
+                list(map(driver.cuuint32_t, layout.box)),
+                [driver.cuuint32_t(1) for _ in layout.box],
+                driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+                getattr(
+                    driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{f'{row_bytes}B' if row_bytes > 16 else 'NONE'}"
+                ),
+                driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            )
+        self._move = functools.partial(driver.cuTensorMapReplaceAddress, self.map)
+
+    def point_at(self, tensors: Sequence[torch.Tensor]) -> None:
+        address = tensors[self.layout.tensor].data_ptr() + self.layout.start_bytes
+        if address != self.address and self._move(address)[0]:
+            with _context(self.device):
+                _check("cuTensorMapReplaceAddress", self._move(address)[0])
+        self.address = address
+
+
+def _early_start() -> Any:
+    attribute = _driver().CUlaunchAttribute()
+    attribute.id = _driver().CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    return attribute
 
 
 def _argument_layout(code: KernelCode, sizes: Sequence[int]) -> tuple[bytes, str, list[int]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fusion.backends.code import KernelCode
+from fusion.backends.code import KernelCode, MapLayout
 from fusion.backends.emulator.compiler import compile_library, compile_runtime, toolchain
 from fusion.backends.emulator.kernel import EmulatedKernel
 from fusion.backends.interface import Cached, Grid, Launch
@@ -30,5 +30,5 @@ class EmulatorBackend:
 class _Loaded:
     kernel: EmulatedKernel
 
-    def prepare(self, grid: Grid, sizes: Sequence[int]) -> Launch:
+    def prepare(self, grid: Grid, sizes: Sequence[int], maps: Sequence[MapLayout] = ()) -> Launch:
         return lambda tensors, values: self.kernel.launch(grid, [*tensors, *values, *sizes])

@@ -41,7 +41,7 @@ template <class Memory> struct ElementType;
 template <class T> struct ElementType<T*> { using type = Plain<T>; };
 
 template <class T> INLINE Shared<T> shared(int byte_offset, int /*count*/) {
-  extern __shared__ __align__(16) u8 shared_memory[];
+  extern __shared__ __align__(1024) u8 shared_memory[];
   return reinterpret_cast<T*>(shared_memory + byte_offset);
 }
 

@@ -1,0 +1,48 @@
+// Moves between shared memory and a fragment: a thread's part of 16 rows, in the order that `multiply` leaves them.
+#pragma once
+#include <hopper.cuh>
+
+#include "memory.cuh"
+
+template <class T, int COLUMNS> INLINE int swizzled(int row, int column) {
+  constexpr u32 SIZE = sizeof(T), ROW_BYTES = COLUMNS * SIZE;
+  return row * COLUMNS + (column * SIZE ^ (row * ROW_BYTES >> 3 & (ROW_BYTES - 16))) / SIZE;
+}
+
+// Writes a box of 16 rows. It converts floats for a box of narrow floats, two to an instruction.
+template <class T, class From, int N>
+INLINE void put_fragment(Shared<T> box, int offset, const Registers<From, N>& fragment, int lane) {
+  if constexpr (sizeof(T) == 2) {
+#pragma unroll
+    for (int at = 0; at < N; at += 8) {
+      u32 words[4];
+#pragma unroll
+      for (int w = 0; w < 4; ++w) {
+        if constexpr (is_same<T, From>) words[w] = fragment.words[at / 2 + w];
+        else words[w] = narrow_pair<T>(fragment.get(at + 2 * w), fragment.get(at + 2 * w + 1));
+      }
+      store_matrices(box, offset + swizzled<T, 2 * N>(lane % 16, 2 * at + lane / 16 * 8), words);
+    }
+  } else {
+#pragma unroll
+    for (int at = 0; at < N; at += 2)
+      store_vector<2>(box, offset + swizzled<T, 2 * N>(lane / 4 + at % 4 * 4, at / 4 * 8 + lane % 4 * 2), fragment, at);
+  }
+}
+
+template <class T, int N> INLINE void get_fragment(Registers<T, N>& fragment, Shared<T> box, int offset, int lane) {
+  if constexpr (sizeof(T) == 2) {
+#pragma unroll
+    for (int at = 0; at < N; at += 8)
+      load_matrices(fragment.words + at / 2, box, offset + swizzled<T, 2 * N>(lane % 16, 2 * at + lane / 16 * 8));
+  } else {
+#pragma unroll
+    for (int at = 0; at < N; at += 2)
+      load_vector<2>(fragment, at, box, offset + swizzled<T, 2 * N>(lane / 4 + at % 4 * 4, at / 4 * 8 + lane % 4 * 2));
+  }
+}
+
+template <int N> INLINE void send_sums(Shared<float> target, int offset, int block_rank, const Registers<float, N>& sums, int at) {
+  check_registers(at, 4, N);
+  store_words_in_block(target, offset, block_rank, sums.words + at);
+}

@@ -1,0 +1,157 @@
+// The inline PTX that matrix products need of sm_90a. Each name here has a twin in the emulator's file of the same name.
+//
+// Offsets into shared memory count elements. A box lies there row after row, and its rows of 32, 64 or 128 bytes are
+// swizzled: bits 7 and up of an address flip as many bits from 4 up as stay within the row.
+#pragma once
+#include <hardware.cuh>
+
+#include "memory.cuh"
+#include "wgmma.cuh"
+
+struct alignas(64) TensorMap { u64 opaque[16]; };
+#define TENSOR_MAP const __grid_constant__ TensorMap
+
+template <class T> INLINE u32 shared_address(Shared<T> array, int offset) {
+  return u32(__cvta_generic_to_shared(array)) + offset * int(sizeof(T));
+}
+
+// Threads
+
+// True in the first lane alone. The whole warp must ask.
+INLINE bool elected() {
+  u32 chosen;
+  asm volatile("{ .reg .pred chosen; elect.sync _|chosen, 0xffffffff; selp.b32 %0, 1, 0, chosen; }" : "=r"(chosen));
+  return chosen;
+}
+
+INLINE void sync_warp() { __syncwarp(); }
+INLINE void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
+
+// A whole warpgroup gives up registers, or takes those that another has given up.
+template <int COUNT> INLINE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> INLINE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+
+// The kernel may start while the one before it ends. It touches no global memory until this returns.
+INLINE void await_earlier_kernels() { asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory"); }
+
+// Barriers in shared memory. A phase ends once all its arrivals, and all the bytes that they announced, have come.
+
+INLINE void init_barrier(Shared<u64> barriers, int at, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barriers, at)), "r"(arrivals) : "memory");
+}
+
+// Comes between a thread's `init_barrier`s and the block or cluster barrier after which others may use them.
+INLINE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+INLINE void arrive(Shared<u64> barriers, int at) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barriers, at)) : "memory");
+}
+
+INLINE void arrive_in_block(Shared<u64> barriers, int at, int block_rank) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(remote_address(barriers + at, block_rank)) : "memory");
+}
+
+INLINE void arrive_expecting(Shared<u64> barriers, int at, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barriers, at)), "r"(bytes)
+               : "memory");
+}
+
+// Waits until the current phase has another parity. Phases count from 0, so at first parity 1 does not wait.
+INLINE void await_phase(Shared<u64> barriers, int at, int parity) {
+  asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }"
+               ::"r"(shared_address(barriers, at)), "r"(parity) : "memory");
+}
+
+// The tensor memory accelerator. A box has one coordinate for each dim of its map, innermost first. What lies outside the
+// tensor is loaded as zeros, counts towards the barrier's bytes, and is not stored.
+
+#define BOX_1D "{%0}"
+#define BOX_2D "{%0, %1}"
+#define BOX_3D "{%0, %1, %2}"
+#define BOX_4D "{%0, %1, %2, %3}"
+#define BOX_5D "{%0, %1, %2, %3, %4}"
+#define IF_RANK(rank, name, middle, end, ...)                                                           \
+  if constexpr (sizeof...(corner) == rank)                                                              \
+    asm volatile(name #rank "d" middle "[%5, " BOX_##rank##D "]" end ";"                                \
+                 ::"r"(c[0]), "r"(c[1]), "r"(c[2]), "r"(c[3]), "r"(c[4]), "l"(&map), __VA_ARGS__ : "memory");
+#define ON_BOX(...)                       \
+  const int c[5] = {int(corner)...};      \
+  IF_RANK(1, __VA_ARGS__) IF_RANK(2, __VA_ARGS__) IF_RANK(3, __VA_ARGS__) IF_RANK(4, __VA_ARGS__) IF_RANK(5, __VA_ARGS__)
+
+INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+
+template <class... Index> INLINE void prefetch_box(const TensorMap& map, Index... corner) {
+  ON_BOX("cp.async.bulk.prefetch.tensor.", ".L2.global ", "", "n"(0))
+}
+
+template <class T, class... Index>
+INLINE void load_box(Shared<T> target, int offset, Shared<u64> barriers, int at, const TensorMap& map, Index... corner) {
+  ON_BOX("cp.async.bulk.tensor.", ".shared::cluster.global.mbarrier::complete_tx::bytes [%6], ", ", [%7]",
+         "r"(shared_address(target, offset)), "r"(shared_address(barriers, at)))
+}
+
+// Loads to the same place, and tells the same barrier, in each block of the cluster whose bit is set.
+template <int BLOCKS, class T, class... Index>
+INLINE void multicast_box(Shared<T> target, int offset, Shared<u64> barriers, int at, const TensorMap& map, Index... corner) {
+  ON_BOX("cp.async.bulk.tensor.", ".shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%6], ",
+         ", [%7], %8", "r"(shared_address(target, offset)), "r"(shared_address(barriers, at)), "h"(u16(BLOCKS)))
+}
+
+// Each thread that wrote the source must have called `publish_writes` since.
+template <class T, class... Index> INLINE void store_box(Shared<T> source, int offset, const TensorMap& map, Index... corner) {
+  ON_BOX("cp.async.bulk.tensor.", ".global.shared::cta.bulk_group ", ", [%6]", "r"(shared_address(source, offset)))
+}
+
+INLINE void publish_writes() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+INLINE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Waits until all but this thread's latest PENDING groups of stores have read their sources.
+template <int PENDING> INLINE void await_stores() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory"); }
+
+// Four words, to an aligned place in the shared memory of any block of the cluster.
+template <class T> INLINE void store_words_in_block(Shared<T> target, int offset, int block_rank, const u32* words) {
+  asm volatile("st.shared::cluster.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(remote_address(target + offset, block_rank)),
+               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
+}
+
+// A warp moves four 8 x 8 matrices of 16-bit elements. Lane `8 * m + r` names row `r` of matrix `m`, and word `m` of lane
+// `4 * r + p` is pair `p` of that row.
+
+template <class T> INLINE void store_matrices(Shared<T> target, int offset, const u32* words) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(target, offset)),
+               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
+}
+
+template <class T> INLINE void load_matrices(u32* words, Shared<T> source, int offset) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(shared_address(source, offset)) : "memory");
+}
+
+// Tensor cores. A whole warpgroup calls each of these.
+
+// An operand has swizzled rows of 128 bytes, in groups of 8 that are 1024 bytes apart. Its rows run along K, or if it is
+// transposed, along M or N, whose next 64 elements are then 8192 bytes on.
+template <bool TRANSPOSED, class T> INLINE u64 describe_operand(Shared<T> tile, int offset) {
+  const u32 start = (shared_address(tile, 0) & 0x3ffff) / 16 + u32(offset) / (16 / sizeof(T));
+  return (start + ((TRANSPOSED ? 8192 / 16 : 1) << 16)) | u64(1024 / 16) << 32 | u64(1) << 62;
+}
+
+// Starts to multiply 64 x K by K x N, where K takes 32 bytes. Warp `w` gets rows from `16 * w`, and of those, register
+// `at + 4 * j + 2 * h + e` of a lane gets row `lane / 4 + 8 * h`, column `8 * j + 2 * (lane % 4) + e`.
+template <int N, bool A_TRANSPOSED, bool B_TRANSPOSED, class T, int SIZE>
+INLINE void multiply(Registers<float, SIZE>& sums, int at, Shared<T> a, int a_offset, Shared<T> b, int b_offset, bool adds) {
+  Wgmma<N>::template issue<Operands<T>, Transposes<sizeof(T), A_TRANSPOSED, B_TRANSPOSED>>(
+      sums.words + at, describe_operand<A_TRANSPOSED>(a, a_offset), describe_operand<B_TRANSPOSED>(b, b_offset), adds);
+}
+
+// Keeps the compiler from moving a use of the registers across this point.
+template <int SIZE> INLINE void pin(Registers<float, SIZE>& sums) {
+#pragma unroll
+  for (int i = 0; i < SIZE; ++i) asm volatile("" : "+r"(sums.words[i]) :: "memory");
+}
+
+INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INLINE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Waits until all but the latest PENDING groups have read their operands and written their sums.
+template <int PENDING> INLINE void await_products() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
