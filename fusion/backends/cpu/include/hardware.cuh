@@ -9,6 +9,7 @@
 
 #define INLINE inline __attribute__((always_inline))
 #define HARDWARE_FP8 0
+#define CHEAP_DIVISION
 
 template <class To, class From> INLINE To bit_cast(From x) { return __builtin_bit_cast(To, x); }
 INLINE u32 hidden_zero() { return 0; }

@@ -112,6 +112,9 @@ INLINE float fast_sigmoid(float x) { return rcp_approx(1.0f + exp2_approx(x * -L
 
 // The scale keeps both the divisor and its reciprocal normal. Dividing a row by one value costs two multiplies each.
 INLINE float fast_divide(float a, float b) {
+#ifdef CHEAP_DIVISION
+  return a / b;
+#endif
   const float scale = fabs(b) > 0x1p64f ? 0x1p-32f : fabs(b) < 0x1p-64f ? 0x1p32f : 1.0f;
   return (a * scale) * rcp_approx(b * scale);
 }
