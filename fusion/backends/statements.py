@@ -12,7 +12,7 @@ from typing import NamedTuple
 from fusion.backends.expressions import Expressions, is_plain_variable
 from fusion.ir.dtypes import DataType
 from fusion.ir.scalar import Scalar, walk
-from fusion.lowering.kernel import Assign, Block, Declare, For, If, Statement, scalars
+from fusion.lowering.kernel import Assign, Block, Declare, For, If, Let, Statement, scalars
 from fusion.lowering.signature import Signature
 from fusion.scheduler.nest import ParallelType
 from fusion.scheduler.schedule import LOCAL, buffers_in
@@ -87,6 +87,7 @@ class StatementPrinter:
         self.block(block)
 
     def block(self, block: Block) -> None:
+        outside = self.indices
         for statement in block:
             match statement:
                 case For():
@@ -97,10 +98,14 @@ class StatementPrinter:
                     self.line(f"{buffer.dtype.c_name} {buffer.name}{{}};")
                 case Declare(buffer):
                     self.line(f"Registers<{buffer.dtype.c_name}, {buffer.size.value}> {buffer.name};")
+                case Let(index, value):
+                    self.line(f"const index_t {index.name} = {self.expressions(value)[value]};")
+                    self.indices = self.indices | {index: index.name}
                 case Assign():
                     self.assign(statement)
                 case _:
                     self.other(statement)
+        self.indices = outside
 
     def other(self, statement: Statement) -> None:
         raise AssertionError(f"{statement} was not lowered")
@@ -108,8 +113,11 @@ class StatementPrinter:
     def loop(self, loop: For) -> None:
         raise NotImplementedError
 
+    def loop_name(self, loop: For) -> str:
+        return _LOOP_NAMES[loop.kind]
+
     def counted_loop(self, loop: For, bound: str, body: Block, pragma: str | None = None) -> None:
-        stem = _LOOP_NAMES[loop.kind]
+        stem = self.loop_name(loop)
         names = itertools.chain([stem], (f"{stem}{n}" for n in itertools.count(1)))
         name = next(name for name in names if name not in self.indices.values())
         outside, self.indices = self.indices, self.indices | {loop.index: name}

@@ -218,7 +218,9 @@ class FusionDefinition:
         if not graph.outputs:
             raise NotImplementedError("the definition has no outputs: call add_output in its `with` block")
         by_hand = recording.manual().finished(graph) if manual else None
-        executor = runtime.Executor(verify(graph), self._backend, by_hand, batch_invariant=self._batch_invariant)
+        executor = runtime.Executor(
+            verify(graph), self._backend, by_hand, batch_invariant=self._batch_invariant, matmul=self._matmul
+        )
         if self._token is not None:
             return executor  # Inside its block the program may still grow, so nothing is kept.
         if manual:

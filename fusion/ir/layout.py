@@ -55,6 +55,13 @@ class Layouts:
 
     def __init__(self, nodes: Iterable[Tensor]) -> None:
         self._known_dims: dict[Tensor, tuple[int, ...]] = {}
+        self.add(nodes)
+
+    def __contains__(self, x: object) -> bool:
+        return x in self._known_dims
+
+    def add(self, nodes: Iterable[Tensor]) -> None:
+        """Operands come first."""
         for each in nodes:
             self._known_dims[each] = tuple(dim for dim in self._infer(each) if each.shape[dim] is not ONE)
 

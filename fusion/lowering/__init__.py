@@ -7,11 +7,13 @@ from fusion.lowering.fission import split_ragged_vectors
 from fusion.lowering.indexing import index_accesses
 from fusion.lowering.kernel import Kernel
 from fusion.lowering.loops import build_loops
+from fusion.lowering.matmul import lower_matmul
 from fusion.lowering.peel import peel
 from fusion.lowering.predicates import add_predicates
 from fusion.lowering.sweep import lower_sweeps
 from fusion.lowering.unswitch import unswitch
 from fusion.lowering.vectorize import vectorize
+from fusion.scheduler.matmul.tiling import MatmulSchedule
 from fusion.scheduler.schedule import Schedule
 
 # Exchanges and sweeps bring their own barriers. Unswitching comes later, as it must not branch around one.
@@ -31,6 +33,8 @@ CPU_PASSES = (index_accesses, add_predicates, lower_sweeps, unswitch, narrow_com
 
 
 def lower(schedule: Schedule, *, on_cpu: bool = False) -> Kernel:
+    if isinstance(schedule, MatmulSchedule):
+        return lower_matmul(schedule)
     kernel = build_loops(schedule)
     for each in CPU_PASSES if on_cpu else PASSES:
         kernel = each(kernel)

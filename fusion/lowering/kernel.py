@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from fusion.ir.scalar import ONE, TRUE, ZERO, Scalar, find
+from fusion.scheduler.matmul.boxes import TensorMap
 from fusion.scheduler.nest import ParallelType
 from fusion.scheduler.schedule import LOCAL, Buffer, Combiner, Schedule, Stage, State, load
 
@@ -31,6 +32,14 @@ class Declare:
     """A buffer in registers."""
 
     buffer: Buffer
+
+
+@dataclass(frozen=True)
+class Let:
+    """Gives an index its value for the rest of the block. The value is within the index's extent."""
+
+    index: Scalar
+    value: Scalar
 
 
 @dataclass(frozen=True)
@@ -79,14 +88,38 @@ class Effect:
     """A call of a prelude function that returns nothing, such as a barrier."""
 
     function: str
-    arguments: tuple[Buffer | Scalar, ...] = ()
+    arguments: tuple[Buffer | Scalar | TensorMap, ...] = ()
     stage: Stage | None = field(default=None, compare=False)
 
 
-Statement: TypeAlias = For | If | Declare | Assign | Exchange | Sweep | Move | Effect
+@dataclass(frozen=True)
+class Fetch:
+    """Copies a box into shared memory. The target is a load of its first element."""
+
+    target: Scalar
+    tensor_map: TensorMap
+    corner: State
+    multicast: bool
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """A matmul's loop along K. Each step makes the fetches, and runs the body once they have come."""
+
+    fetches: tuple[Fetch, ...]
+    body: Block
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """Makes a matmul's stores, for the part of the tile whose sums a thread holds."""
+
+
+Statement: TypeAlias = For | If | Declare | Let | Assign | Exchange | Sweep | Move | Effect | Pipeline | Epilogue
 Block: TypeAlias = tuple[Statement, ...]
 
 BARRIER = Effect("barrier")
+CLUSTER_BARRIER = (Effect("cluster_arrive"), Effect("cluster_wait"))
 WARP_OPS = ("warp_reduce", "warp_scan", "shuffle")
 """The scalar ops that all the lanes of a warp must reach together."""
 
@@ -97,6 +130,8 @@ class Kernel:
     body: Block
     launch: Mapping[ParallelType, Scalar]
     """The index of each thread and block dimension that is wider than 1."""
+    setup: Block = ()
+    """What one thread must do before any other starts, until a pass puts that in the body."""
 
     def extent(self, dimension: ParallelType) -> Scalar:
         return self.launch[dimension].args[0] if dimension in self.launch else ONE
@@ -148,6 +183,8 @@ def scalars(block: Block) -> Iterator[Scalar]:
                 yield statement.index.args[0]
             case If():
                 yield statement.test
+            case Let():
+                yield statement.value
             case Assign():
                 yield from (*statement.places, *statement.values)
             case Move():
@@ -157,7 +194,8 @@ def scalars(block: Block) -> Iterator[Scalar]:
                     *([statement.source.attr.size] if statement.clipped else []),
                 )
             case Effect():
-                yield from (x if isinstance(x, Scalar) else load(x, ZERO) for x in statement.arguments)
+                named = (x.view.buffer if isinstance(x, TensorMap) else x for x in statement.arguments)
+                yield from (x if isinstance(x, Scalar) else load(x, ZERO) for x in named)
 
 
 def indexes_registers(loop: For) -> bool:
@@ -171,6 +209,10 @@ def loops(indices: Iterable[Scalar], body: Block, kind: ParallelType = ParallelT
     for index in reversed([index for index in indices if index.variables]):
         body = (For(index, kind, body),)
     return body
+
+
+def let(index: Scalar, value: Scalar) -> Block:
+    return (Let(index, value),) if index.variables else ()
 
 
 def guarded(test: Scalar, body: Block) -> Block:

@@ -8,18 +8,20 @@ from dataclasses import dataclass
 from fusion.ir.dtypes import DataType
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.scalar import Scalar, walk
-from fusion.lowering.kernel import Kernel, scalars
+from fusion.lowering.kernel import Effect, Kernel, scalars, statements
+from fusion.scheduler.matmul.boxes import TensorMap
 from fusion.scheduler.nest import ParallelType
 from fusion.scheduler.schedule import GLOBAL, SHARED, Buffer, buffers_in, expressions, targets
 
 
 @dataclass(frozen=True)
 class Signature:
-    """The parameters are `tensors`, then `values`, then `sizes`."""
+    """The parameters are `tensors`, then `values`, then `sizes`, then `maps`."""
 
     tensors: tuple[Buffer, ...]
     values: tuple[Scalar, ...]
     sizes: tuple[Scalar, ...]
+    maps: tuple[TensorMap, ...]
     read: frozenset[Buffer]
     written: frozenset[Buffer]
     shared: tuple[Buffer, ...]
@@ -42,11 +44,15 @@ def signature_of(kernel: Kernel) -> Signature:
     computes = [compute for stage in kernel.schedule.stages for compute in stage.computes]
     written = {buffer for compute in computes for buffer in targets(compute) if buffer.memory is GLOBAL}
     blocks = kernel.extent(ParallelType.grid_x) * kernel.extent(ParallelType.cluster)
+    arguments = (x for each in statements(kernel.body) if isinstance(each, Effect) for x in each.arguments)
+    maps = tuple(dict.fromkeys(x for x in arguments if isinstance(x, TensorMap)))
+    fetched = {each.view.buffer for each in maps} - written
     return Signature(
         tensors=tuple(sorted((buffer for buffer in buffers if buffer.memory is GLOBAL), key=written.__contains__)),
         values=tuple(symbol for symbol in symbols if symbol.dtype is not DataType.Index),
         sizes=tuple(symbol for symbol in symbols if symbol.dtype is DataType.Index),
-        read=frozenset(buffer for buffer in buffers_in(expressions(computes)) if buffer.memory is GLOBAL),
+        maps=maps,
+        read=frozenset(buffer for buffer in (*buffers_in(expressions(computes)), *fetched) if buffer.memory is GLOBAL),
         written=frozenset(written),
         shared=tuple(buffer for buffer in buffers if buffer.memory is SHARED),
         grid=(blocks, kernel.extent(ParallelType.grid_y), kernel.extent(ParallelType.grid_z)),
@@ -64,7 +70,7 @@ def _magnitude(x: Scalar, largest: dict[Scalar, int], sizes: Evaluator) -> int:
             return sum(largest[arg] * abs(int(factor)) for arg, factor in zip(x.args, x.attr, strict=True))
         case "product":
             return math.prod(largest[arg] for arg in x.args)
-        case "//":
+        case "//" if not x.args[1].variables:
             return largest[x.args[0]] // max(int(sizes(x.args[1])), 1) + 1
         case "%" | "checked":
             return largest[x.args[1]]

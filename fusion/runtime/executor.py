@@ -11,7 +11,7 @@ import functools
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch
@@ -25,29 +25,30 @@ from fusion.backends.host import find_compiler
 from fusion.backends.interface import KernelBackend
 from fusion.backends.nvfuser import NvFuserProgram
 from fusion.ir.binding import bind, common_device
+from fusion.ir.dtypes import DataType
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.generator import count_draws, without_generator
 from fusion.ir.graph import Graph
 from fusion.ir.specialize import Specialization, Specializer
-from fusion.ir.tensor import Input
+from fusion.ir.tensor import Call, Input
 from fusion.runtime.aliasing import guard_writes, needs_copy, resolved, through_copies
 from fusion.runtime.caches import Bounded
 from fusion.runtime.kernels import Builds, compile_all
 from fusion.runtime.launcher import Launcher, match_function, plan_function, signature_function
 from fusion.runtime.outputs import simplify_keeping_copies
 from fusion.runtime.plan import Launch, Plan, make_plan
+from fusion.runtime.products import Products, allows_tf32
 from fusion.runtime.program import Program, build_program, manual_program
 from fusion.runtime.report import Report, report_aten, report_nvfuser, report_plan
 from fusion.runtime.seeding import placeholders, seeded
 from fusion.runtime.stats import COUNTS
 from fusion.runtime.whole_graph import graph_launcher
 from fusion.scheduler.access import NOMINAL_BATCH
-from fusion.scheduler.device import H100, MAX_GRID, Device
+from fusion.scheduler.device import H100, MAX_GRID, Device, Processor
 from fusion.scheduler.manual import ManualSchedule
 from fusion.scheduler.nest import ScheduleError
 
 BACKENDS = ("cuda", "cpu", "emulator", "nvfuser", "aten")
-MATMUL_CHOICES = ("auto", "fusion", "aten")
 
 Built = TypeVar("Built")
 
@@ -71,6 +72,7 @@ class _Ready:
     launcher: Launcher
     device: torch.device | None
     """The device that was asked for."""
+    tf32: bool
     matches: Callable[[Sequence[Any]], bool] = _never
 
 
@@ -89,12 +91,6 @@ def checked_backend(name: str | None) -> str | None:
     if name is not None and name not in BACKENDS:
         raise RuntimeError(f"there is no back end {name!r}; the choices are {', '.join(BACKENDS)}")
     return name
-
-
-def checked_matmul(choice: str) -> str:
-    if choice not in MATMUL_CHOICES:
-        raise RuntimeError(f"matmul cannot be {choice!r}; the choices are {', '.join(MATMUL_CHOICES)}")
-    return choice
 
 
 class Executor:
@@ -119,6 +115,8 @@ class Executor:
     ) -> None:
         self._graph, self._backend, self._manual, self._on_failure = graph, backend, manual, on_failure
         self._matmul, self._sm_count = matmul, sm_count
+        multiplies_floats = any(isinstance(x, Call) and x.dtype is DataType.Float for x in graph.nodes)
+        self._tf32: Callable[[], bool] = allows_tf32 if multiplies_floats else bool
         self._as_called, self._draws = without_generator(graph), count_draws(graph)
         self._specializer = Specializer(graph, batch_invariant=batch_invariant, few_kernels=few_kernels)
         self._shaping = self._specializer.shaping_inputs()
@@ -132,7 +130,7 @@ class Executor:
     def run(self, arguments: Sequence[Any], device: torch.device | None = None) -> list[torch.Tensor]:
         try:
             ready = self._latest
-            if ready is None or ready.device != device or not ready.matches(arguments):
+            if ready is None or ready.device != device or ready.tf32 != self._tf32() or not ready.matches(arguments):
                 ready = self._find(arguments, device)
         except (AttributeError, RuntimeError, TypeError, ValueError):
             ready = None  # The call is bad, and `bind` will say how.
@@ -143,7 +141,7 @@ class Executor:
 
     def _find(self, arguments: Sequence[Any], device: torch.device | None) -> _Ready | None:
         """A signature that has come back is likely to come again, so it is tested first from now on."""
-        ready = self._launchers.get((self._signature(arguments), device))
+        ready = self._launchers.get((self._signature(arguments), device, self._tf32()))
         if ready is not None and ready.matches is _never:
             ready.matches = match_function(self._as_called, self._shaping, arguments)
         self._latest = ready
@@ -228,7 +226,8 @@ class Executor:
                 launcher = guard_writes(self._launcher(call), self._targets, arguments, on_copies)
             else:
                 launcher = self._launcher(call)
-            return self._launchers.put((self._signature(arguments), device), _Ready(launcher, device)).launcher
+            ready = _Ready(launcher, device, self._tf32())
+            return self._launchers.put((self._signature(arguments), device, ready.tf32), ready).launcher
 
     def _launcher(self, call: _Call) -> Launcher:
         launcher = self._backend_launcher(call)
@@ -261,8 +260,11 @@ class Executor:
 
     def _plan(self, call: _Call, backend: KernelBackend) -> tuple[Program, Plan]:
         if self._manual is None:
-            program = self._for_class(call, lambda graph: self._program(graph, call))
-            return program, make_plan(program, call.evaluate, backend.device, few_kernels=self._specializer.few_kernels)
+            device = backend.device
+            if self._sm_count and isinstance(device, Device):
+                device = replace(device, sm_count=self._sm_count)
+            program = self._for_class(call, lambda graph: self._program(graph, call, device), (device, self._tf32()))
+            return program, make_plan(program, call.evaluate, device, few_kernels=self._specializer.few_kernels)
         program = manual_program(self._manual, self._specialize(call), call.evaluate)
         plan = make_plan(program, call.evaluate, backend.device)
         for launch in plan.launches:
@@ -270,20 +272,21 @@ class Executor:
             _expect_launchable(launch, backend.device)
         return program, plan
 
-    def _program(self, graph: Graph, call: _Call) -> Program:
+    def _program(self, graph: Graph, call: _Call, device: Device | Processor) -> Program:
+        products = Products(device, self._matmul, self._tf32())
         if not self._specializer.batch_invariant:
-            return build_program(graph, call.evaluate, on_cpu=call.backend == "cpu")
+            return build_program(graph, call.evaluate, products)
         # Segments are weighed at a fixed batch size, so that the first call's does not decide where they are cut.
         sizes, names = call.evaluate.symbols(), {extent.name for extent in self._specializer.batch}
         batch = {x: NOMINAL_BATCH for x in sizes if x.name in names}
-        return build_program(graph, Evaluator(sizes | batch), batch_invariant=True)
+        return build_program(graph, Evaluator(sizes | batch), products, batch_invariant=True)
 
     def _specialize(self, call: _Call) -> Specialization:
         return Specialization(self._specializer, call.arguments, call.evaluate, on_host=call.device.type == "cpu")
 
-    def _for_class(self, call: _Call, build: Callable[[Graph], Built]) -> Built:
+    def _for_class(self, call: _Call, build: Callable[[Graph], Built], target: Hashable = None) -> Built:
         specialization = self._specialize(call)
-        key = (specialization.key, call.backend if call.backend in ("nvfuser", "cpu") else None)
+        key = (specialization.key, target)
         built: Built = self._programs.get(key) or self._programs.put(key, build(specialization.graph()))
         return built
 

@@ -71,12 +71,12 @@ def kernels_for(formulas: Formulas, sizes: Evaluator, device: Device | Processor
 def rounded_up(formulas: Formulas, sizes: Evaluator) -> Evaluator:
     """The top of the range that each size is in. A kernel that is chosen for some sizes runs all smaller ones.
 
-    Ranges grow by sixteen. That would leave most threads idle along a row, so there they grow by four.
+    Ranges grow by sixteen. That would leave most threads idle along a row or in a tile, so there they grow by four.
     """
     along_row = symbols(formulas.columns.extent) if _scheduler(formulas) in (inner, inner_outer) else ()
 
     def top(size: Scalar, value: Any) -> int:
-        step = 2 if size in along_row else 4
+        step = 2 if size in along_row or formulas.contraction else 4
         return 1 << ceil_div((max(int(value), 1) - 1).bit_length(), step) * step
 
     return Evaluator((size, top(size, value)) for size, value in sizes.symbols().items())

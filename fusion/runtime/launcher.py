@@ -112,7 +112,7 @@ def plan_function(
             case Library(slot, op, slots):
                 lines.append(f"x{slot} = {constant(functools.partial(_call, op))}({_listed(slots)})")
             case Launch():
-                launch = kernels[step.code].loaded.prepare(step.grid, step.sizes)
+                launch = kernels[step.code].loaded.prepare(step.grid, step.sizes, step.maps)
                 passed = "".join(f"{values.name(value)}, " for value in step.values)
                 lines.append(f"{constant(launch)}(({_listed(step.slots)}), ({passed}))")
             case Free(slot):

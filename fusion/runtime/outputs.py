@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from fusion.backends.outputs import is_view_of_input
@@ -23,12 +24,15 @@ class Result:
     base: Tensor
 
 
-def optimize(graph: Graph, *, contract: bool = True) -> tuple[Graph, list[Result]]:
+def optimize(
+    graph: Graph, *, contract: bool = True, assign: Callable[[Graph], Graph] = lambda graph: graph
+) -> tuple[Graph, list[Result]]:
     """The simplified graph, whose outputs are now the distinct values to store, and what to return.
 
-    Only an output that was written as a view of an input shares its memory, whatever the simplifier finds.
+    Only an output that was written as a view of an input shares its memory, whatever the simplifier finds. `assign` says
+    who runs the matrix products.
     """
-    simple = _scatter_into_copies(mark_precision(simplify(graph), contract=contract))
+    simple = _scatter_into_copies(mark_precision(assign(simplify(graph)), contract=contract))
     storage = _Storage(Layouts(simple.nodes))
     targets = {graph.inputs[output.target] for output in graph.outputs if output.target is not None}
     updates, returned = [], []

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
 
 import torch
 
-from fusion.backends.code import KernelCode
+from fusion.backends.code import KernelCode, MapLayout
 from fusion.backends.interface import Grid
 from fusion.backends.table import capacity_for
 from fusion.ir.dtypes import DataType
@@ -23,6 +24,7 @@ from fusion.runtime.kernels import Lowered, kernels_for, rounded_up
 from fusion.runtime.program import Fused, Program
 from fusion.scheduler.device import Device, Processor
 from fusion.scheduler.formulas import Formulas
+from fusion.scheduler.matmul.boxes import TensorMap
 from fusion.scheduler.schedule import Buffer, Schedule
 from fusion.scheduler.segmenter import library_operand
 
@@ -58,6 +60,7 @@ class Launch:
     bytes_moved: int
     jobs: int = 1
     """If its code has a table, `slots`, `values` and `sizes` list that table's columns, each this long."""
+    maps: tuple[MapLayout, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,7 @@ class Library:
     slot: int
     op: str
     slots: tuple[int, ...]
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -134,7 +138,7 @@ class _Planner:
     def call(self, x: Call) -> None:
         operands = tuple(self.view(operand, library_operand(operand, self.layouts)) for operand in x.tensors)
         self.slots[x] = next(self.free_slots)
-        self.steps.append(Library(self.slots[x], x.op, operands))
+        self.steps.append(Library(self.slots[x], x.op, operands, x.reason))
 
     def fused(self, step: Fused) -> None:
         sizes = self.sizes(step)
@@ -168,8 +172,7 @@ class _Planner:
         return kernels_for(formulas, rounded_up(formulas, sizes) if self.few_kernels else sizes, self.device)
 
     def sizes(self, step: Fused) -> Evaluator:
-        scalars = step.interface.scalars.items()
-        return Evaluator((name, self.evaluate(size)) for name, size in scalars if name.dtype is DataType.Index)
+        return step.interface.sizes(self.evaluate)
 
     def settle(self, step: Fused) -> None:
         """Notes where the values that it wrote in place now are."""
@@ -194,11 +197,20 @@ class _Planner:
 
         x, y, z = sizes.all(signature.grid)
         slots, values = tuple(map(slot, signature.tensors)), tuple(scalars[name] for name in signature.values)
-        points = max(sizes(stage.nest.volume) for stage in kernel.schedule.stages)
+        points = math.inf if signature.maps else max(sizes(stage.nest.volume) for stage in kernel.schedule.stages)
         moved = sum(
-            min(footprint(buffer), points) * buffer.dtype.itemsize for buffer in (*signature.read, *signature.written)
+            int(min(footprint(buffer), points)) * buffer.dtype.itemsize
+            for buffer in (*signature.read, *signature.written)
         )
-        return Launch(kernel, code, (x, y, z), slots, values, sizes.all(signature.sizes), moved)
+        maps = tuple(_map_layout(each, signature.tensors.index(each.view.buffer), sizes) for each in signature.maps)
+        return Launch(kernel, code, (x, y, z), slots, values, sizes.all(signature.sizes), moved, maps=maps)
+
+
+def _map_layout(tensor_map: TensorMap, tensor: int, sizes: Evaluator) -> MapLayout:
+    view, itemsize = tensor_map.view, tensor_map.view.buffer.dtype.itemsize
+    extents, strides = sizes.all(x.extent for x in view.dims), sizes.all(x.stride * itemsize for x in view.dims[1:])
+    start = sizes(view.start) * itemsize
+    return MapLayout(tensor, start, itemsize, extents, strides, tensor_map.box, tensor_map.rounds_to_tf32)
 
 
 def _side_by_side(jobs: Sequence[Launch]) -> Launch:

@@ -16,6 +16,8 @@ from fusion.ir.scalar import ZERO
 from fusion.ir.specialize import Specialization
 from fusion.ir.tensor import Broadcast, Call, Copy, Input, Pointwise, Tensor
 from fusion.runtime.outputs import Result, optimize, required_order
+from fusion.runtime.products import Products
+from fusion.scheduler.device import H100, Processor
 from fusion.scheduler.formulas import Formulas, Interface
 from fusion.scheduler.formulate import formulate
 from fusion.scheduler.manual import ManualSchedule
@@ -45,11 +47,19 @@ class Program:
 
 
 def build_program(
-    specialized: Graph, sizes: Evaluator, *, batch_invariant: bool = False, on_cpu: bool = False
+    specialized: Graph, sizes: Evaluator, products: Products | None = None, *, batch_invariant: bool = False
 ) -> Program:
-    """`sizes` are those of the first call. They weigh one merge against another, and decide nothing else."""
-    graph, results = optimize(specialized, contract=not batch_invariant)
-    layouts = Layouts(graph.nodes)
+    """`sizes` are those of the first call. They weigh one merge against another, and our matmuls against a library's."""
+    products = products or Products(H100)
+    program = _cut(specialized, sizes, products, contract=not batch_invariant)
+    while products.reconsider([(x.work, x.interface) for x in program.steps if isinstance(x, Fused)], sizes):
+        program = _cut(specialized, sizes, products, contract=not batch_invariant)
+    return replace(program, steps=list(map(_batch_invariant, program.steps))) if batch_invariant else program
+
+
+def _cut(specialized: Graph, sizes: Evaluator, products: Products, *, contract: bool) -> Program:
+    graph, results = optimize(specialized, contract=contract, assign=products.assign)
+    layouts, on_cpu = Layouts(graph.nodes), isinstance(products.device, Processor)
 
     @functools.cache
     def nbytes(x: Tensor) -> int:
@@ -65,8 +75,7 @@ def build_program(
         return step if isinstance(step, Rejection) else None
 
     segments, cuts = segment_graph(graph, layouts, nbytes, accept)
-    steps = list(_steps(graph, layouts, segments, on_cpu))
-    return Program(graph, layouts, list(map(_batch_invariant, steps)) if batch_invariant else steps, results, cuts)
+    return Program(graph, layouts, list(_steps(graph, layouts, segments, on_cpu)), results, cuts)
 
 
 def _batch_invariant(step: Fused | Call) -> Fused | Call:

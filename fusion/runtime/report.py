@@ -88,7 +88,7 @@ def report_plan(backend: str, device: str, program: Program, plan: Plan) -> Repo
         )
         for x in plan.launches
     )
-    fallbacks = tuple(Fallback(x.op, "matrix products run in ATen") for x in plan.steps if isinstance(x, Library))
+    fallbacks = tuple(Fallback(x.op, f"it runs in ATen, as {x.reason}") for x in plan.steps if isinstance(x, Library))
     lines = (*(line for step in plan.steps for line in _lines(step)), f"return {_slots(plan.results)}")
     names = {x: f"t{number}" for number, x in enumerate(program.graph.nodes)}
     cuts = tuple(f"{names[cut.value]}: {format_type(cut.value)} is stored, as {cut.reason}" for cut in program.cuts)

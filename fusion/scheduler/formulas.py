@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 
 from fusion.ir.arithmetic import Rewriter, cast
 from fusion.ir.dtypes import DataType
+from fusion.ir.evaluate import Evaluator
 from fusion.ir.index import dot
 from fusion.ir.layout import Layout
 from fusion.ir.scalar import Scalar, find, node, symbol, variable
@@ -46,6 +47,29 @@ class Blocks:
 
 
 @dataclass(frozen=True)
+class Contraction:
+    """Matrix products, whose `sums` the stores read. If there are two, they share their left or their right operand."""
+
+    batch: Axis
+    depth: Axis
+    sums: tuple[Buffer, ...]
+    left: tuple[Scalar, ...]
+    """Loads, at a point of the batch, the rows and the depth."""
+    right: tuple[Scalar, ...]
+
+    @property
+    def operands(self) -> tuple[Scalar, ...]:
+        return *self.left, *self.right
+
+    def map(self, rewrite: Rewrite) -> Contraction:
+        return replace(self, left=tuple(map(rewrite, self.left)), right=tuple(map(rewrite, self.right)))
+
+
+class Unfit(Exception):
+    """Why a segment cannot be written as formulas."""
+
+
+@dataclass(frozen=True)
 class Formulas:
     rows: Axis
     columns: Axis
@@ -66,6 +90,7 @@ class Formulas:
     """Running totals along `columns`, one result a point. Only stores read them."""
     parts_scanned: bool = False
     """Whether this is the last stage of a scan that blocks share, so that a workspace has what precedes each part."""
+    contraction: Contraction | None = None
 
     @property
     def computes(self) -> tuple[Compute, ...]:
@@ -97,6 +122,8 @@ class Interface:
     def __init__(self) -> None:
         self.tensors: dict[str, Tensor] = {}
         self.scalars: dict[Scalar, Scalar] = {}
+        self.origins: list[int] = []
+        """The numbers of the calls that its matrix products stand for."""
         self._buffers: dict[Tensor, Buffer] = {}
         self._symbols: dict[Scalar, Scalar] = {}
         self.size = Rewriter(rule=self._rename)
@@ -109,6 +136,10 @@ class Interface:
             self.tensors[name] = x
             self._buffers[x] = Buffer(name, x.dtype, GLOBAL, span, layout.misalignment, accumulates)
         return self._buffers[x]
+
+    def sizes(self, evaluate: Evaluator) -> Evaluator:
+        """The values of the formulas' sizes, given those of the graph's."""
+        return Evaluator((name, evaluate(size)) for name, size in self.scalars.items() if name.dtype is DataType.Index)
 
     def argument(self, value: Scalar) -> Scalar:
         """A scalar operand. Unless it is a constant, the host computes it and passes it in."""

@@ -14,11 +14,12 @@ from fusion.ir.layout import Layout, Layouts
 from fusion.ir.movement import Index
 from fusion.ir.printer import format_type, op_name
 from fusion.ir.scalar import TRUE, Scalar
-from fusion.ir.tensor import Reduce, Scan, Scatter, Tensor
+from fusion.ir.tensor import Matmul, Reduce, Scan, Scatter, Tensor
 from fusion.scheduler.access import major_accesses
 from fusion.scheduler.domain import BlockShape, Domain, find_domain, find_plane
-from fusion.scheduler.formulas import Blocks, Formulas, Interface
+from fusion.scheduler.formulas import Blocks, Formulas, Interface, Unfit
 from fusion.scheduler.inline import Inliner, TooLarge, replaced
+from fusion.scheduler.matmul.formulate import formulate_matmul
 from fusion.scheduler.nest import Axis
 from fusion.scheduler.passes import Passes
 from fusion.scheduler.schedule import (
@@ -40,21 +41,25 @@ RECOMPUTATION = 8
 """At how many different indices, on average, a segment may compute its values."""
 
 
-class _Unfit(Exception):
-    pass
-
-
 def formulate(segment: Segment, layouts: Layouts, *, thrifty: bool = False) -> tuple[Formulas, Interface] | Rejection:
     """If `thrifty`, it refuses to recompute much: the caller has smaller segments to fall back on."""
     budget = RECOMPUTATION * len(segment.nodes) + 256 if thrifty else math.inf
-    if len(segment.writes) > 1 and (plane := find_plane(segment, layouts)) is not None and plane.blocks:
-        with contextlib.suppress(_Unfit, TooLarge):
+    multiplies = any(isinstance(x, Matmul) for x in segment.computed)
+    if (
+        len(segment.writes) > 1
+        and not multiplies
+        and (plane := find_plane(segment, layouts)) is not None
+        and plane.blocks
+    ):
+        with contextlib.suppress(Unfit, TooLarge):
             found = _Writer(segment, plane, budget).write()
             if _needs_tiles(found[0]):
                 return found
     try:
+        if multiplies:
+            return formulate_matmul(segment, budget)
         found = _Writer(segment, find_domain(segment, layouts), budget).write()
-    except _Unfit as unfit:
+    except Unfit as unfit:
         return Rejection(str(unfit))
     except TooLarge:
         return Rejection("its values would be recomputed at too many different indices")
@@ -111,7 +116,7 @@ class _Writer:
     def _formulas(self) -> Formulas:
         scans = tuple(map(self._scan, self.scans))
         if set(self.scans.values()).intersection(buffers_in(expressions(scans))):
-            raise _Unfit("a scan needs the results of another")
+            raise Unfit("a scan needs the results of another")
         totals: defaultdict[object, list[Accumulate]] = defaultdict(list)
         for reduction in self.totals:
             total = self._total(reduction)
@@ -121,7 +126,7 @@ class _Writer:
         by_block = {total.buffers[0] for each in totals.values() for total in each}
         reduced = expressions([*row_totals, *column_totals, *(total for each in totals.values() for total in each)])
         if (crosswise | by_block).intersection(buffers_in(reduced)):
-            raise _Unfit("a reduction needs the result of one over other elements")
+            raise Unfit("a reduction needs the result of one over other elements")
 
         stores: defaultdict[object, list[Store]] = defaultdict(list)
         for x, layout in self.segment.writes.items():
@@ -130,12 +135,12 @@ class _Writer:
             if self._extent_of(x) not in (
                 [self.columns] if reads_crosswise else [self.rows | self.columns, self.rows, *totals]
             ):
-                raise _Unfit(f"the result {format_type(x)} is not computed once in the loops of the others")
+                raise Unfit(f"the result {format_type(x)} is not computed once in the loops of the others")
             stores[self.domain.blocks.get(x)].append(store)
         shapes = dict.fromkeys(self.domain.blocks[x] for x in self.totals if x in self.domain.blocks)
         blocks = tuple(Blocks(*shape, tuple(totals[shape]), tuple(stores[shape])) for shape in shapes)
         if any(side not in BLOCK_SIDES for shape in shapes for side in shape):
-            raise _Unfit(f"it reduces blocks whose sides are not among {BLOCK_SIDES}")
+            raise Unfit(f"it reduces blocks whose sides are not among {BLOCK_SIDES}")
         row_dims = () if self.totals or scans else self.domain.row_dims
         formulas = Formulas(
             self.domain.rows,
@@ -148,7 +153,7 @@ class _Writer:
             scans=scans,
         )
         if blocks and row_totals and transposed_stores(formulas):
-            raise _Unfit("threads that hold whole rows would store a transposed result one element at a time")
+            raise Unfit("threads that hold whole rows would store a transposed result one element at a time")
         return formulas
 
     def _total(self, x: Reduce) -> Accumulate:
@@ -158,27 +163,27 @@ class _Writer:
             or x.source not in domain.index
             or self._extent_of(x.source) != self.rows | self.columns
         ):
-            raise _Unfit(f"the {x.op} of {format_type(x.source)} over dims {list(x.dims)} needs loops of its own")
+            raise Unfit(f"the {x.op} of {format_type(x.source)} over dims {list(x.dims)} needs loops of its own")
         kept = [position for dim, position in enumerate(domain.index[x.source]) if dim not in x.dims]
         in_line = flatten(kept, x.shape) is flatten(domain.index[x], x.shape)
         if not in_line or not (x in domain.blocks or domain.axes_of(x) in (self.rows, self.columns)):
-            raise _Unfit(f"the {x.op} over dims {list(x.dims)} reduces neither the rows nor the columns")
+            raise Unfit(f"the {x.op} over dims {list(x.dims)} reduces neither the rows nor the columns")
         return Accumulate(
             (self.totals[x],), (self.inliner.element(x.source, domain.index[x.source]),), Combiner((x.op,))
         )
 
     def _scan(self, x: Scan) -> Accumulate:
         if self.totals:
-            raise _Unfit("a scan and a reduction do not share a kernel")
+            raise Unfit("a scan and a reduction do not share a kernel")
         index = self.domain.index.get(x, ())
         along = [(dim, position) for dim, position in enumerate(index) if position.variables & self.columns]
         if along != [(x.dim, self.domain.columns.index)] or self._extent_of(x) != self.rows | self.columns:
-            raise _Unfit(f"the cum{x.op} of {format_type(x.source)} along dim {x.dim} needs loops of its own")
+            raise Unfit(f"the cum{x.op} of {format_type(x.source)} along dim {x.dim} needs loops of its own")
         return Accumulate((self.scans[x],), (self.inliner.element(x.source, index),), Combiner((x.op,)))
 
     def _store(self, x: Tensor, layout: Layout) -> Store:
         if x not in self.domain.index:
-            raise _Unfit(f"the result {format_type(x)} does not map onto the loops of the others")
+            raise Unfit(f"the result {format_type(x)} does not map onto the loops of the others")
         value = self.inliner.element(x, self.domain.index[x])
         buffer = self.interface.buffer("out", self.segment.in_place.get(x, x), layout)
         return Store(buffer, dot(self.domain.index[x], layout.strides), value)
@@ -198,7 +203,7 @@ class _Writer:
             return None
         if x not in self.domain.index or flatten(index, x.shape) is not flatten(self.domain.index[x], x.shape):
             place = "row is needed in another" if isinstance(x, Reduce) else "element is needed at another"
-            raise _Unfit(f"the {op_name(x)} of one {place}")
+            raise Unfit(f"the {op_name(x)} of one {place}")
         return read(self.totals[x] if isinstance(x, Reduce) else self.scans[x])
 
     def _check_in_place(self, formulas: Formulas) -> None:
@@ -206,7 +211,7 @@ class _Writer:
         for store in (each for each in formulas.computes if isinstance(each, Store)):
             loads = [each for each in formulas.loads if each.attr == store.buffer]
             if any(each.args[0] is not store.offset for each in loads):
-                raise _Unfit("an input is overwritten while other threads read it")
+                raise Unfit("an input is overwritten while other threads read it")
             per_element = store in formulas.stores and self.columns <= store.offset.variables
             if loads and (formulas.column_totals or not per_element):
-                raise _Unfit("an input is overwritten by one of several threads that read it")
+                raise Unfit("an input is overwritten by one of several threads that read it")

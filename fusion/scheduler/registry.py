@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from fusion.scheduler import inner, inner_outer, outer, pointwise, scan, tile, transpose
+from fusion.scheduler import inner, inner_outer, matmul, outer, pointwise, scan, tile, transpose
 from fusion.scheduler.contract import Scheduler
 from fusion.scheduler.cpu import inner as cpu_inner
 from fusion.scheduler.cpu import outer as cpu_outer
@@ -21,6 +21,8 @@ CPU_SCHEDULERS: tuple[Scheduler[Any], ...] = (cpu_scan, cpu_transpose, cpu_point
 
 @functools.lru_cache(maxsize=1024)
 def scheduler_for(formulas: Formulas, on_cpu: bool = False) -> Scheduler[Any] | Rejection:
+    if formulas.contraction is not None:
+        return matmul.accept(formulas) or matmul
     reasons = []
     for scheduler in CPU_SCHEDULERS if on_cpu else SCHEDULERS:
         if (rejection := scheduler.accept(formulas)) is None:

@@ -32,6 +32,10 @@ class Buffer:
     """The elements between the last 16-byte boundary and its first element."""
     accumulates: bool = False
     """Whether a store adds to the element, atomically, instead of replacing it."""
+    alignment: int = 16
+    """In shared memory, the bytes that its address is a multiple of."""
+    overlays: Buffer | None = None
+    """In shared memory, the buffer whose room it takes once that is no longer needed."""
 
     def __repr__(self) -> str:
         return self.name
@@ -211,9 +215,8 @@ class Schedule:
     """Producers come before their readers."""
     summary: str
     min_blocks: int = 1
-    """The blocks that must fit one multiprocessor, which caps the registers of a thread.
-
-    On a CPU, the fewest blocks that are worth a thread.
-    """
+    """The blocks that must fit one multiprocessor, which caps the registers of a thread."""
     ragged: bool = False
     """Whether rows begin and end inside vectors, so that guarded code runs often."""
+    grain: int = 1
+    """On a CPU, the fewest blocks that are worth a thread."""

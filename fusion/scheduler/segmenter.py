@@ -1,8 +1,8 @@
 """Cuts a graph into segments, each of which a scheduler accepts.
 
 Most values are cheap, and are recomputed wherever they are used. The rest are the graph's *roots*: outputs, reductions,
-scans, library calls and their operands, and shared values that cost more to recompute than to store. Each root starts
-as a group of its own. Then pairs of groups merge, those that save the most bytes first.
+scans, matrix products and their operands, and shared values that cost more to recompute than to store. Each root
+starts as a group of its own. Then pairs of groups merge, those that save the most bytes first.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ import networkx as nx
 from fusion.ir.graph import Graph, topological
 from fusion.ir.layout import Layouts, as_view
 from fusion.ir.movement import VIEWS, view_base
-from fusion.ir.tensor import Call, Copy, Input, Pointwise, Reduce, Scan, Scatter, Tensor
+from fusion.ir.tensor import Call, Copy, Input, Matmul, Pointwise, Reduce, Scan, Scatter, Tensor
 from fusion.scheduler.segment import Rejection, Segment
 
 CHEAP_OPS = 24
@@ -67,6 +67,8 @@ def find_roots(graph: Graph, layouts: Layouts, nbytes: Callable[[Tensor], int]) 
     for x in graph.nodes:
         if isinstance(x, Call):
             stored.update(library_operand(operand, layouts) for operand in x.tensors)
+        elif isinstance(x, Matmul):
+            stored.update(map(view_base, x.tensors))
     uses: Counter[Tensor] = Counter()
     for x in reversed(graph.nodes):
         for operand in _used_by(x):
@@ -80,8 +82,10 @@ def find_roots(graph: Graph, layouts: Layouts, nbytes: Callable[[Tensor], int]) 
         shared = uses[x] > 1 and not isinstance(x, VIEWS)
         costly = shared and (ops[x] > CHEAP_OPS or sum(map(nbytes, leaves[x])) > 2 * nbytes(x))
         too_large = ops[x] > MAX_VALUES // 2 or len(leaves[x]) > MAX_TENSORS // 2
-        always = isinstance(x, Input | Reduce | Scan) or _stands_alone(x) or _is_boundary(x)
-        if always or x in stored or costly or too_large:
+        always = isinstance(x, Input | Reduce | Scan | Matmul) or _stands_alone(x) or _is_boundary(x)
+        # Stored as it is, a product would take twice the bytes.
+        rounds_product = x.dtype.is_narrow and any(isinstance(leaf, Matmul) for leaf in leaves[x])
+        if always or rounds_product or x in stored or costly or too_large:
             ops[x], leaves[x] = 0, frozenset([x])
             if not isinstance(x, Input):
                 roots[x] = None
@@ -121,6 +125,7 @@ class _Segmenter:
             cone = list(topological([root], in_memory))
             # A library reads the base of a view, even if the view is stored too.
             reads = [library_operand(x, layouts) for x in root.tensors] if isinstance(root, Call) else cone
+            reads = list(map(view_base, root.tensors)) if isinstance(root, Matmul) else reads
             self._add(_Group([root], dict.fromkeys(x for x in reads if x in in_memory), len(cone), rank))
             in_memory.add(root)
         self.siblings: dict[Tensor, list[tuple[Tensor, Tensor]]] = {root: [] for root in self.owner}

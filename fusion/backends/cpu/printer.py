@@ -49,7 +49,7 @@ def print_kernel(kernel: Kernel, signature: Signature, name: str, comment: str, 
         with printer.scope(f"{function}(call->team, [=](index_t bx, index_t by)", end="});"):
             printer.line(f"run_block({', '.join(['bx', 'by', *(f'call->{each.name}' for each in parameters)])});")
     return KernelCode(
-        name, printer.text, "".join(each.format for each in parameters), (1, 1, 1), grain=kernel.schedule.min_blocks
+        name, printer.text, "".join(each.format for each in parameters), (1, 1, 1), grain=kernel.schedule.grain
     )
 
 

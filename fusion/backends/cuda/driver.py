@@ -75,12 +75,13 @@ class CudaKernel:
 
 
 class _TensorMap:
-    """Encoded once. Giving it another address costs a tenth as much."""
+    """Encoded once, as giving it another address costs far less."""
 
     def __init__(self, layout: MapLayout, device: int) -> None:
         driver, self.layout, self.device, self.address = _driver(), layout, device, 0
         kind = "TFLOAT32" if layout.rounds_to_tf32 else f"UINT{8 * layout.itemsize}"
         row_bytes = layout.box[0] * layout.itemsize
+        swizzle = f"{row_bytes}B" if row_bytes > 16 else "NONE"
         with _context(device):
             self.map = _call(
                 "cuTensorMapEncodeTiled",
@@ -92,9 +93,7 @@ class _TensorMap:
                 list(map(driver.cuuint32_t, layout.box)),
                 [driver.cuuint32_t(1) for _ in layout.box],
                 driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-                getattr(
-                    driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{f'{row_bytes}B' if row_bytes > 16 else 'NONE'}"
-                ),
+                getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
                 driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
                 driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             )

@@ -22,6 +22,8 @@ class ResourceUsage:
     registers: int
     spill_bytes: int
     stack_bytes: int
+    serializes_wgmma: bool
+    """Whether each tensor-core instruction must end before the next starts."""
 
 
 def compile_cubin(source: str, arch: str) -> bytes:
@@ -51,6 +53,7 @@ def resource_usage(source: str, arch: str) -> ResourceUsage:
         registers=largest(r"Used (\d+) registers"),
         spill_bytes=largest(r"(\d+) bytes spill stores"),
         stack_bytes=largest(r"(\d+) bytes stack frame"),
+        serializes_wgmma="instructions are serialized" in log,
     )
 
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 from fusion.backends.code import KernelCode
 from fusion.backends.statements import Parameter, StatementPrinter, parameters_of
 from fusion.backends.table import Table
@@ -19,6 +17,8 @@ from fusion.lowering.kernel import (
     scalars,
 )
 from fusion.lowering.signature import Signature
+from fusion.scheduler.access import ceil_div
+from fusion.scheduler.matmul.boxes import TensorMap
 from fusion.scheduler.nest import THREADS, ParallelType
 from fusion.scheduler.schedule import LOCAL, Buffer
 
@@ -36,16 +36,18 @@ def print_kernel(
     kernel: Kernel, signature: Signature, name: str, comment: str, *, wide_indices: bool, capacity: int | None = None
 ) -> KernelCode:
     """With a `capacity`, the kernel runs up to that many jobs, and takes a table of their arguments."""
-    printer = _Printer()
+    printer = _Printer({each: f"{each.view.buffer.name}_map{number}" for number, each in enumerate(signature.maps)})
     x, y, z = (int(kernel.extent(dimension).value) for dimension in THREADS)
     cluster = int(kernel.extent(ParallelType.cluster).value)
     index_type = "i64" if wide_indices else "i32"
     parameters = list(parameters_of(signature, index_type))
     declared = [f"{each.type} {each.name}" for each in parameters]
+    declared += (f"TENSOR_MAP {name}" for name in printer.maps.values())
     attributes = f"KERNEL({x * y * z}, {kernel.schedule.min_blocks})" + f" CLUSTER({cluster})" * (cluster > 1)
 
     printer.comment(comment)
     printer.lines += ['#include "prelude.cuh"', *['#include "jobs.cuh"'] * (capacity is not None)]
+    printer.lines += ['#include "fragments.cuh"'] * bool(signature.maps)
     printer.lines += [f"using index_t = {index_type};", ""]
     if capacity is None:
         printer.line(attributes)
@@ -61,10 +63,16 @@ def print_kernel(
         printer.job_kernel(attributes, name, parameters, capacity)
         names = (*(each.name for each in parameters), "first_block")
         formats, table = "s", Table(capacity, names, f"{formats}I", fixed=len(signature.sizes) + 1)
-    return KernelCode(name, printer.text, formats, (x, y, z), cluster, shared_bytes, table=table)
+    return KernelCode(
+        name, printer.text, formats, (x, y, z), cluster, shared_bytes, table=table, maps=len(signature.maps)
+    )
 
 
 class _Printer(StatementPrinter):
+    def __init__(self, maps: dict[TensorMap, str]) -> None:
+        super().__init__()
+        self.maps = maps
+
     def job_kernel(self, attributes: str, name: str, parameters: list[Parameter], capacity: int) -> None:
         """The entry point, in which a block finds its job and calls `run_job` on that row of the table."""
         self.line("")
@@ -92,12 +100,18 @@ class _Printer(StatementPrinter):
                     self.line(f"ASSUME({index.name} >= 0 && {index.name} < {index.args[0].value});")
 
     def shared_memory(self, buffers: tuple[Buffer, ...]) -> int:
-        used = 0
-        for buffer in buffers:
-            element = buffer.dtype.c_name
-            self.line(f"Shared<{element}> {buffer.name} = shared<{element}>({used}, {buffer.size.value});")
-            used += math.ceil(buffer.size.value * buffer.dtype.itemsize / VECTOR_BYTES) * VECTOR_BYTES
+        used, starts = 0, dict[Buffer, int]()
+        for buffer in sorted(buffers, key=lambda buffer: -buffer.alignment):
+            if buffer.overlays is None:
+                starts[buffer] = ceil_div(used, buffer.alignment) * buffer.alignment
+                used = starts[buffer] + ceil_div(buffer.size.value * buffer.dtype.itemsize, VECTOR_BYTES) * VECTOR_BYTES
+            element, start = buffer.dtype.c_name, starts[buffer.overlays or buffer]
+            self.line(f"Shared<{element}> {buffer.name} = shared<{element}>({start}, {buffer.size.value});")
         return used
+
+    def loop_name(self, loop: For) -> str:
+        """A matmul's loops have telling names. Those of a nest spell out its transforms."""
+        return loop.index.name if self.maps else super().loop_name(loop)
 
     def loop(self, loop: For) -> None:
         extent = loop.index.args[0]
@@ -111,7 +125,10 @@ class _Printer(StatementPrinter):
                 self.move(statement)
             case Effect(function, arguments):
                 text = self.expressions(*(each for each in arguments if isinstance(each, Scalar)))
-                printed = (text[each] if isinstance(each, Scalar) else each.name for each in arguments)
+                printed = (
+                    text[x] if isinstance(x, Scalar) else x.name if isinstance(x, Buffer) else self.maps[x]
+                    for x in arguments
+                )
                 self.line(f"{function}({', '.join(printed)});")
             case _:
                 super().other(statement)

@@ -76,7 +76,7 @@ def schedule(formulas: Formulas, params: Params) -> Scheduled:
         if formulas.row_totals:
             formulas, rest = split_first_pass(formulas, nest.axes[1], rows_inner=False)
     stages = Walk(formulas, nest, nest.axes[-2]).stages(keep_work=params.capacity is not None)
-    return Scheduled(Schedule(by_runs(stages), summary, params.grain), rest)
+    return Scheduled(Schedule(by_runs(stages), summary, grain=params.grain), rest)
 
 
 def _along_row(formulas: Formulas, nest: Nest, params: Params) -> Nest:

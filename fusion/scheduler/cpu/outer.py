@@ -63,4 +63,4 @@ def schedule(formulas: Formulas, params: Params) -> Scheduled:
         summary += f", in {params.parts} parts"
         if formulas.row_totals:
             formulas, rest = split_first_pass(formulas, nest.axes[1], rows_inner=True)
-    return Scheduled(Schedule(by_runs(Walk(formulas, nest, nest.axes[-2]).stages()), summary, params.grain), rest)
+    return Scheduled(Schedule(by_runs(Walk(formulas, nest, nest.axes[-2]).stages()), summary, grain=params.grain), rest)

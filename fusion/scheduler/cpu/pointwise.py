@@ -40,4 +40,4 @@ def schedule(formulas: Formulas, params: Params) -> Scheduled:
         # Updates of one element then come in order, with no atomics.
         return Scheduled(Schedule(by_runs([Stage(nest, formulas.stores)]), "one thread scatters"))
     stage = Stage(nest.bind(0, ParallelType.grid_x), formulas.stores)
-    return Scheduled(Schedule(by_runs([stage]), f"blocks of {params.piece} elements", to_a_thread(params.piece)))
+    return Scheduled(Schedule(by_runs([stage]), f"blocks of {params.piece} elements", grain=to_a_thread(params.piece)))

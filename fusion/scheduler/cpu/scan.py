@@ -47,7 +47,7 @@ def schedule(formulas: Formulas, params: Params) -> Scheduled:
         nest, summary = nest.split(1, CHUNK).bind(2, ParallelType.vectorize), f"a row, {CHUNK} elements at a time"
     formulas = _in_fp64(formulas)
     starts = [each.combiner.identity(x.dtype for x in each.buffers)[0] for each in formulas.scans]
-    return Scheduled(Schedule(by_runs(Staging(formulas, nest).scanned(starts)), summary, params.grain))
+    return Scheduled(Schedule(by_runs(Staging(formulas, nest).scanned(starts)), summary, grain=params.grain))
 
 
 def _in_fp64(formulas: Formulas) -> Formulas:

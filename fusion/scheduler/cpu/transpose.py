@@ -36,5 +36,5 @@ def schedule(formulas: Formulas, params: tuple[int, int]) -> Scheduled:
         Stage(nest.bind(2, ParallelType.vectorize), tuple(store.map(turned) for store in planes.along_x)),
     ]
     return Scheduled(
-        Schedule(stages, f"tiles of {height} x {width} elements turn in the cache", to_a_thread(height * width))
+        Schedule(stages, f"tiles of {height} x {width} elements turn in the cache", grain=to_a_thread(height * width))
     )

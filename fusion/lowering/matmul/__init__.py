@@ -1,0 +1,19 @@
+"""Lowers a matmul's schedule. It starts as the plain program of one team of warps, and each pass fills in a part."""
+
+from fusion.lowering.kernel import Kernel
+from fusion.lowering.matmul.circular_buffer import circular_buffer
+from fusion.lowering.matmul.epilogue import lower_epilogue
+from fusion.lowering.matmul.split_k import join_splits
+from fusion.lowering.matmul.tiles import build_tiles
+from fusion.lowering.unswitch import unswitch
+from fusion.lowering.vectorize import vectorize
+from fusion.scheduler.matmul.tiling import MatmulSchedule
+
+PASSES = (join_splits, lower_epilogue, circular_buffer, unswitch, vectorize)
+
+
+def lower_matmul(schedule: MatmulSchedule) -> Kernel:
+    kernel = build_tiles(schedule)
+    for each in PASSES:
+        kernel = each(kernel)
+    return kernel

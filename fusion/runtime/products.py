@@ -1,0 +1,165 @@
+"""Decides who runs each matrix product: a kernel of ours, as a `Matmul`, or ATen, as a `Call` that says why."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from fusion.ir import primitives
+from fusion.ir.dtypes import DataType
+from fusion.ir.evaluate import Evaluator
+from fusion.ir.graph import Graph, topological
+from fusion.ir.index import product, unflatten
+from fusion.ir.layout import Layouts, as_view
+from fusion.ir.movement import view_base
+from fusion.ir.scalar import ONE, ZERO, Scalar
+from fusion.ir.simplify import simplify
+from fusion.ir.tensor import Call, Matmul, Tensor
+from fusion.scheduler import matmul
+from fusion.scheduler.device import Device, Processor
+from fusion.scheduler.formulas import Formulas, Interface
+from fusion.scheduler.matmul.formulate import element_offset
+from fusion.scheduler.matmul.tiling import operand_view
+from fusion.scheduler.nest import Axis
+from fusion.scheduler.schedule import GLOBAL, Buffer, load
+from fusion.scheduler.segment import Rejection
+
+CHOICES = ("auto", "fusion", "aten")
+LEAST_GAIN = 1.02
+"""The estimates are no better than this."""
+
+
+def checked_matmul(choice: str) -> str:
+    if choice not in CHOICES:
+        raise RuntimeError(f"matmul cannot be {choice!r}; the choices are {', '.join(CHOICES)}")
+    return choice
+
+
+def allows_tf32() -> bool:
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+
+@dataclass
+class Products:
+    """With "auto", each `Call` that could be ours first is, and `reconsider` sees what came of it."""
+
+    device: Device | Processor
+    choice: str = "auto"
+    allows_tf32: bool = False
+    _returned: dict[int, str] = field(default_factory=dict)
+
+    def assign(self, graph: Graph) -> Graph:
+        """Takes a simplified graph, and gives one."""
+        if not any(isinstance(x, Call | Matmul) for x in graph.nodes):
+            return graph
+        layouts, numbers = Layouts(()), itertools.count()
+
+        def rule(x: Tensor) -> Tensor:
+            if isinstance(x, Matmul) and isinstance(found := self._product(*x.tensors, layouts), Rejection):
+                wide = tuple(primitives.cast(operand, x.dtype) for operand in x.tensors)
+                return Call(wide, x.shape, x.dtype, "matmul", found.reason)
+            if isinstance(x, Matmul):
+                return found  # type: ignore[return-value]
+            if isinstance(x, Call):
+                ours = self._for_call(x, next(numbers), layouts)
+                return replace(x, reason=ours.reason) if isinstance(ours, Rejection) else ours
+            return x
+
+        return simplify(graph.rewritten(rule))
+
+    def reconsider(self, steps: Sequence[tuple[object, Interface]], sizes: Evaluator) -> bool:
+        """Gives back the products that gain nothing from what fused into them. Tells if there were any."""
+        before = len(self._returned)
+        reread = {x for work, names in steps if not _multiplies(work) for x in names.tensors.values()}
+        for work, names in steps:
+            if not (isinstance(work, Formulas) and names.origins and isinstance(self.device, Device)):
+                continue
+            # Apart from the product, the epilogue could be part of the kernel that reads its results.
+            spared = sum(x.buffer.dtype.itemsize for x in work.stores if names.tensors[x.buffer.name] in reread)
+            if matmul.is_bare(work):
+                self._returned.update(dict.fromkeys(names.origins, "nothing fuses into it that cuBLAS cannot do"))
+            elif matmul.gain(work, names.sizes(sizes), self.device, spared) < LEAST_GAIN:
+                self._returned.update(dict.fromkeys(names.origins, "cuBLAS and a separate kernel should be faster"))
+        return len(self._returned) > before
+
+    def _for_call(self, x: Call, number: int, layouts: Layouts) -> Tensor | Rejection:
+        if self.choice == "aten" or number in self._returned:
+            return Rejection(self._returned.get(number, 'matmul="aten" was asked for'))
+        if x.dtype is DataType.Float and not self.allows_tf32:
+            return self._unfit_device() or Rejection("tensor cores would round FP32, and torch does not allow TF32")
+        refusal = None
+        for a, b in _as_matrices(x):
+            found = self._product(a, b, layouts, may_turn=self.choice == "fusion")
+            if isinstance(found, Rejection):
+                refusal = found
+                continue
+            result = primitives.reshape(replace(found, origin=number if self.choice == "auto" else None), x.shape)
+            for bias in x.tensors[2:]:
+                result = primitives.pointwise("add", result, _stretched(primitives.cast(bias, found.dtype), x.shape))
+            return primitives.cast(result, x.dtype)
+        assert refusal is not None
+        return refusal
+
+    def _unfit_device(self) -> Rejection | None:
+        if isinstance(self.device, Device) and self.device.capability == (9, 0):
+            return None
+        return Rejection("only Hopper GPUs have generated matrix products")
+
+    def _product(self, a: Tensor, b: Tensor, layouts: Layouts, *, may_turn: bool = True) -> Matmul | Rejection:
+        if (unfit := self._unfit_device()) is not None:
+            return unfit
+        if a.dtype not in (DataType.BFloat16, DataType.Half, DataType.Float):
+            return Rejection(f"no matrix product is generated for {a.dtype.name}")
+        if ZERO in (*a.shape, *b.shape):
+            return Rejection("it is empty")
+        operands = []
+        for x, depth in ((a, a.rank - 1), (b, b.rank - 2)):
+            layouts.add(list(topological([x], layouts)))
+            refusal = _unfit_operand(x, depth, layouts)
+            # ATen would need a copy of what is no view, too. It would not to turn a TF32 operand.
+            is_view = as_view(x, view_base(x), layouts[view_base(x)]) is not None
+            if refusal is not None and (not is_view or (may_turn and x.dtype is DataType.Float)):
+                x = primitives.copy(x, [*(dim for dim in range(x.rank) if dim != depth), depth], boundary=True)
+                layouts.add([x])
+                refusal = _unfit_operand(x, depth, layouts)
+            if refusal is not None:
+                return refusal
+            operands.append(x)
+        return Matmul(tuple(operands), (*a.shape[:-1], b.shape[-1]), DataType.Float)
+
+
+def _unfit_operand(x: Tensor, depth: int, layouts: Layouts) -> Rejection | None:
+    batch, *plane = Axis("batch", product(x.shape[:-2])), Axis("row", x.shape[-2]), Axis("column", x.shape[-1])
+    layout = layouts[view_base(x)]
+    offset = element_offset(x, (*unflatten(batch.index, x.shape[:-2]), *(axis.index for axis in plane)), layout)
+    side, along = plane if depth == x.rank - 1 else plane[::-1]
+    view = operand_view(load(Buffer("", x.dtype, GLOBAL, ONE, layout.misalignment), offset), side, along, batch)
+    return view if isinstance(view, Rejection) else None
+
+
+def _as_matrices(x: Call) -> Iterator[tuple[Tensor, Tensor]]:
+    """Ways to give the operands of `torch.matmul` or `F.linear` one batch shape, best first."""
+    a, b = x.tensors[:2]
+    a = primitives.reshape(a, (ONE, *a.shape)) if a.rank == 1 else a
+    b = (
+        primitives.reshape(b, (*b.shape, ONE))
+        if b.rank == 1
+        else primitives.permute(b, (1, 0))
+        if x.op == "linear"
+        else b
+    )
+    if b.rank == 2 < a.rank:
+        yield primitives.reshape(a, (product(a.shape[:-1]), a.shape[-1])), b
+    batch = x.shape[: max(a.rank, b.rank) - 2]
+    yield _stretched(a, (*batch, *a.shape[-2:])), _stretched(b, (*batch, *b.shape[-2:]))
+
+
+def _stretched(x: Tensor, shape: tuple[Scalar, ...]) -> Tensor:
+    return x if x.shape == shape else primitives.broadcast(x, shape, range(len(shape) - x.rank, len(shape)))
+
+
+def _multiplies(work: object) -> bool:
+    return isinstance(work, Formulas) and work.contraction is not None

@@ -1,0 +1,112 @@
+"""Matrix products on Hopper's tensor cores, with any pointwise epilogue."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from dataclasses import replace
+
+from fusion.ir.arithmetic import cast
+from fusion.ir.evaluate import Evaluator
+from fusion.ir.index import flatten
+from fusion.ir.scalar import Scalar, walk
+from fusion.scheduler.access import ceil_div
+from fusion.scheduler.contract import Scheduled
+from fusion.scheduler.device import Device
+from fusion.scheduler.formulas import Formulas
+from fusion.scheduler.matmul import cost
+from fusion.scheduler.matmul.candidates import candidates
+from fusion.scheduler.matmul.cost import Sizes
+from fusion.scheduler.matmul.tiling import SLAB, MatmulSchedule, Oriented, Tiling, orient
+from fusion.scheduler.nest import Nest
+from fusion.scheduler.schedule import GLOBAL, Buffer, Stage, Store, read
+from fusion.scheduler.segment import Rejection
+
+NAME = "matmul"
+
+SPLITS = (1, 2, 3, 4, 6, 8)
+LEAST_STEPS = 4
+"""Along K, for each block that shares a tile."""
+
+
+def accept(formulas: Formulas) -> Rejection | None:
+    work = orient(formulas, False)
+    return work if isinstance(work, Rejection) else None
+
+
+def choose(formulas: Formulas, sizes: Evaluator, device: Device) -> Tiling:
+    return _choose(formulas, _sizes(formulas, sizes), device)[1]
+
+
+def schedule(formulas: Formulas, params: Tiling) -> Scheduled:
+    work = _oriented(formulas, params.swapped)
+    epilogue = Stage(Nest.over(work.contraction.batch, work.rows, work.columns), formulas.stores)
+    return Scheduled(MatmulSchedule([epilogue], str(params), work=work, tiling=params))
+
+
+def is_bare(formulas: Formulas) -> bool:
+    """Whether it does no more than cuBLAS would: it adds at most a bias, and rounds."""
+    store, *others = formulas.stores
+    ops = Counter(x.op for x in walk([store.value], formulas.loads) if x.op not in ("cast", "load"))
+    is_bias = all(not formulas.rows.index.variables & x.variables for x in formulas.loads)
+    return not others and store.offset is _row_major(formulas) and is_bias and ops <= Counter(read=1, add=1)
+
+
+def gain(formulas: Formulas, sizes: Evaluator, device: Device, spared_bytes: int) -> float:
+    """The time of cuBLAS and a separate epilogue, over ours. cuBLAS is taken to be as fast as our own bare product."""
+    given = _sizes(formulas, sizes)
+    library = _choose(_bare(formulas), given, device)[0]
+    separate = cost.separate_cycles(_oriented(formulas, False), given, spared_bytes)
+    return (library + separate) / _choose(formulas, given, device)[0]
+
+
+@functools.lru_cache(maxsize=4096)
+def _choose(formulas: Formulas, sizes: Sizes, device: Device) -> tuple[float, Tiling]:
+    """How K is split decides the order of the sums, so the epilogue has no say in that."""
+    bare = _bare(formulas)
+    steps = ceil_div(sizes.depth, _oriented(bare, False).step)
+    fewest_tiles = ceil_div(sizes.points, 2 * SLAB * 256)
+    useful = [n for n in SPLITS if n == 1 or (n * LEAST_STEPS <= steps and n * fewest_tiles <= 2 * device.sm_count)]
+    if formulas.batch_invariant or useful == [1]:
+        return _best(formulas, sizes, device, [1])
+    return _best(formulas, sizes, device, [_best(bare, sizes, device, useful)[1].splits])
+
+
+def _best(formulas: Formulas, sizes: Sizes, device: Device, splits: list[int]) -> tuple[float, Tiling]:
+    ways = [(swapped, _oriented(formulas, swapped), sizes.swapped if swapped else sizes) for swapped in (False, True)]
+    scored = (
+        (cost.cycles(work, tiling, seen, device), tiling)
+        for swapped, work, seen in ways
+        for count in splits
+        for tiling in candidates(work, swapped, count, device)
+    )
+    return min(scored, key=lambda each: each[0])
+
+
+@functools.lru_cache(maxsize=1024)
+def _bare(formulas: Formulas) -> Formulas:
+    """The products alone, each rounded to the type of the operands and stored."""
+    contraction = formulas.contraction
+    assert contraction is not None
+    offset, dtype = _row_major(formulas), contraction.left[0].dtype
+    stores = (Store(Buffer(x.name, dtype, GLOBAL), offset, cast(read(x), dtype)) for x in contraction.sums)
+    return replace(formulas, stores=tuple(stores))
+
+
+def _row_major(formulas: Formulas) -> Scalar:
+    assert formulas.contraction is not None
+    axes = formulas.contraction.batch, formulas.rows, formulas.columns
+    return flatten([axis.index for axis in axes], [axis.extent for axis in axes])
+
+
+def _oriented(formulas: Formulas, swapped: bool) -> Oriented:
+    work = orient(formulas, swapped)
+    assert isinstance(work, Oriented), work
+    return work
+
+
+def _sizes(formulas: Formulas, sizes: Evaluator) -> Sizes:
+    contraction = formulas.contraction
+    assert contraction is not None
+    axes = contraction.batch, formulas.rows, formulas.columns, contraction.depth
+    return Sizes(*(sizes(axis.extent) for axis in axes))

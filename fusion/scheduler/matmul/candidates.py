@@ -1,0 +1,81 @@
+"""Enumerates the tilings that fit a problem and a device."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from fusion.scheduler.access import ceil_div
+from fusion.scheduler.device import Device
+from fusion.scheduler.matmul.boxes import ROW_BYTES
+from fusion.scheduler.matmul.tiling import MAX_WIDTH, WARP_ROWS, Oriented, Tiling
+from fusion.scheduler.schedule import Store
+
+WIDTHS = (8, *range(16, MAX_WIDTH + 1, 16))
+TEAMS = ((1, 1, 1), (1, 2, 1), (2, 2, 1), (1, 1, 2), (2, 1, 2))
+"""Slabs, groups and teams."""
+MAX_SUMS = 192
+FRAGMENT_REGISTERS = 208
+"""What sums and the epilogue's fragments may take together. Addresses and temporaries need the rest."""
+MAX_STAGES = 12
+ENOUGH_STAGES = 4
+BARRIER_BYTES = 512
+
+
+@functools.lru_cache(maxsize=1024)
+def candidates(work: Oriented, swapped: bool, splits: int, device: Device) -> tuple[Tiling, ...]:
+    fitted = (fit(work, each, device) for each in _shapes(work, swapped, splits))
+    return tuple(each for each in fitted if each is not None)
+
+
+def _shapes(work: Oriented, swapped: bool, splits: int) -> Iterator[Tiling]:
+    for slabs, groups, teams in TEAMS:
+        for width in WIDTHS:
+            tiling = Tiling(width, slabs, groups, teams, swapped, splits=splits)
+            if width * len(work.right) > MAX_WIDTH or work.sums(tiling) > MAX_SUMS or (teams > 1 and splits > 1):
+                continue
+            yield tiling
+            if splits == 1:
+                yield from (replace(tiling, cluster=cluster) for cluster in ((2, 1), (1, 2)))
+
+
+def fit(work: Oriented, tiling: Tiling, device: Device) -> Tiling | None:
+    """Shares out the device's multiprocessors and their memory. None if the tiles do not fit."""
+    clusters = device.usable_sms(tiling.blocks) // tiling.blocks
+    if not clusters or not work.can_fetch(tiling):
+        return None
+    options = [replace(each, stages=_stages(work, each, device)) for each in _stagings(work, tiling)]
+    # Staging is worth a stage, but not the last few.
+    least = min(ENOUGH_STAGES, options[-1].stages)
+    staged = (each for wanted in (least, least - 1) for each in options[:-1] if each.stages >= max(wanted, 3))
+    tiling = next(staged, options[-1])
+    partial_bytes = ceil_div(tiling.warps, tiling.splits) * tiling.splits * 128 * work.sums(tiling)
+    if tiling.stages < 3 or (tiling.splits > 1 and partial_bytes > tiling.stages * work.stage_bytes(tiling)):
+        return None
+    rows, columns = tiling.height * len(work.left), tiling.width * len(work.right)
+    square = math.sqrt(clusters * columns * tiling.cluster[1] / (rows * tiling.cluster[0]))
+    return replace(tiling, band=2 ** round(math.log2(max(square, 1))), clusters=None if tiling.splits > 1 else clusters)
+
+
+def _stagings(work: Oriented, tiling: Tiling) -> Iterator[Tiling]:
+    """The ways for the epilogue to reach memory, best first. The last stages nothing."""
+    widest = max((view.buffer.dtype.itemsize for _, view in work.views), default=ROW_BYTES)
+    spare = FRAGMENT_REGISTERS - work.sums(tiling)
+    for chunk in (64, 32, 16):
+        for buffers in (2, 1):
+            option = replace(tiling, chunk=chunk, buffers=buffers)
+            if tiling.width % chunk == 0 and chunk * widest <= ROW_BYTES and option.pieces % buffers == 0:
+                staged = work.staged(option)
+                loaded = sum(x.dtype.itemsize for x in staged if not isinstance(x, Store))
+                # A result takes the place of the sums that it is made from, but a second one cannot.
+                if staged and chunk * (loaded + 2 * (len(work.stores) - 1)) // 8 <= spare:
+                    yield option
+    yield replace(tiling, chunk=math.gcd(tiling.width, 16))
+
+
+def _stages(work: Oriented, tiling: Tiling, device: Device) -> int:
+    itemsizes = sum(each.view.buffer.dtype.itemsize for each in work.staged(tiling).values())
+    staging = tiling.warps * tiling.buffers * WARP_ROWS * tiling.chunk * itemsizes
+    return min((device.shared_bytes - BARRIER_BYTES - staging) // work.stage_bytes(tiling), MAX_STAGES)

@@ -1,0 +1,162 @@
+"""Programs with matrix products, each written once for the builder and once in torch."""
+
+import dataclasses
+import functools
+
+import torch
+import torch.nn.functional as F
+
+import fusion
+from fusion import DataType, ops
+from fusion.scheduler import matmul
+from fusion.scheduler.matmul.candidates import fit
+from fusion.scheduler.matmul.tiling import orient
+
+BF16 = torch.bfloat16
+
+
+def matrix(rows, columns, *, batch=(), transposed=False, dtype=BF16):
+    """Its rows, or its columns if it is transposed, start at multiples of 16 bytes, with NaN between them."""
+    outer, inner = (columns, rows) if transposed else (rows, columns)
+    memory = torch.full((*batch, outer, -(-inner // 8) * 8), torch.nan, dtype=dtype)
+    view = memory[..., :inner].copy_(torch.randint(-4, 5, (*batch, outer, inner)) / 8)
+    return view.mT if transposed else view
+
+
+def define(program, inputs, backend="cuda", matmul="fusion", **options):
+    with fusion.FusionDefinition(backend=backend, matmul=matmul, **options) as fd:
+        for output in program(*map(fd.from_pytorch, inputs)):
+            fd.add_output(output)
+    return fd
+
+
+def force(monkeypatch, tiling, **changes):
+    """Makes the scheduler take these tiles, on so few blocks that each walks several."""
+
+    def choose(formulas, sizes, device):
+        fitted = fit(orient(formulas, tiling.swapped), tiling, device)
+        assert fitted is not None, f"{tiling} does not fit"
+        few = {"clusters": fitted.clusters and 2, "band": 2, "stages": min(fitted.stages, 3 + 9 * (tiling.splits > 1))}
+        return dataclasses.replace(fitted, **few | changes)
+
+    monkeypatch.setattr(matmul, "choose", choose)
+
+
+narrow = functools.partial(ops.cast, dtype=DataType.BFloat16)
+
+
+def _rounded(x):
+    """Entries are small multiples of 1/8, so FP32 sums them exactly, and rounding gives the kernel's very bits."""
+    return x.to(BF16).double()
+
+
+def _columns(x, start, end):
+    return ops.slice(x, [0, start], [x.size(0), end])
+
+
+def _gelu(x):
+    return ops.mul(ops.mul(x, 0.5), ops.add(ops.erf(ops.mul(x, 0.5**0.5)), 1.0))
+
+
+def _swiglu(gate, up):
+    return narrow(ops.mul(ops.silu(gate), up))
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    inputs: object
+    program: object
+    reference: object
+
+
+def _linear(m, n, k):
+    return [matrix(m, k), matrix(n, k)]
+
+
+def halves(half):
+    def program(x, w):
+        both = ops.linear(x, w)
+        return [_swiglu(_columns(both, 0, half), _columns(both, half, 2 * half)), both]
+
+    def reference(x, w):
+        gate, up = _rounded(x @ w.T).chunk(2, -1)
+        return [F.silu(gate) * up, x @ w.T]
+
+    return Case(lambda m, n, k: _linear(m, 2 * half, k), program, reference)
+
+
+def interleaved(half, run):
+    def program(x, w):
+        pairs = ops.reshape(ops.linear(x, w), [x.size(0), half // run, 2, run])
+        gate, up = (ops.slice(pairs, [0, 0, at, 0], [x.size(0), half // run, at + 1, run]) for at in (0, 1))
+        return [ops.reshape(_swiglu(gate, up), [x.size(0), half])]
+
+    def reference(x, w):
+        gate, up = _rounded(x @ w.T).unflatten(1, (-1, 2, run)).unbind(2)
+        return [(F.silu(gate) * up).flatten(1)]
+
+    return Case(lambda m, n, k: _linear(m, 2 * half, k), program, reference)
+
+
+def _gate_gradients(dy, w, gate, up):
+    d, s = ops.matmul(dy, w), ops.sigmoid(gate)
+    d_gate = ops.mul(ops.mul(d, up), ops.mul(s, ops.add(ops.mul(gate, ops.sub(1.0, s)), 1.0)))
+    return [ops.cat([narrow(d_gate), narrow(ops.mul(d, ops.mul(gate, s)))], 1)]
+
+
+def _gate_gradients_reference(dy, w, gate, up):
+    both = torch.cat([gate, up], 1).requires_grad_()
+    gate, up = both.chunk(2, 1)
+    return torch.autograd.grad(F.silu(gate) * up, both, _rounded(dy @ w))
+
+
+def _bias_gelu(x, w, bias):
+    before = ops.linear(x, w, bias)
+    return [narrow(_gelu(before)), before]
+
+
+def _many_types(x, w, row_scale, mask):
+    scaled = ops.mul(ops.linear(x, w), ops.broadcast(row_scale, [False, True]))
+    kept = ops.where(mask, scaled, 0.0)
+    return [kept, ops.gt(scaled, 0.25), ops.cast(kept, DataType.Float8_e4m3fn)]
+
+
+def _many_types_reference(x, w, row_scale, mask):
+    scaled = _rounded(x @ w.T) * row_scale[:, None]
+    return [scaled * mask, scaled > 0.25, scaled * mask]
+
+
+PLAIN = Case(_linear, lambda x, w: [ops.linear(x, w)], lambda x, w: [x @ w.T])
+RESIDUAL = Case(
+    lambda m, n, k: [*_linear(m, n, k), matrix(m, n)],
+    lambda x, w, r: [narrow(ops.add(ops.linear(x, w), r))],
+    lambda x, w, r: [_rounded(x @ w.T) + r],
+)
+BIAS_GELU = Case(
+    lambda m, n, k: [*_linear(m, n, k), matrix(1, n)[0]],
+    _bias_gelu,
+    lambda x, w, b: [F.gelu(_rounded(x @ w.T + b)), x @ w.T + b],
+)
+TWO_WEIGHTS = Case(
+    lambda m, n, k: [*_linear(m, n, k), matrix(n, k)],
+    lambda x, w, v: [_swiglu(ops.linear(x, w), ops.linear(x, v))],
+    lambda x, w, v: [F.silu(_rounded(x @ w.T)) * _rounded(x @ v.T)],
+)
+GATE_GRADIENTS = Case(
+    lambda m, n, k: [matrix(m, k), matrix(k, n), matrix(m, n), matrix(m, n)], _gate_gradients, _gate_gradients_reference
+)
+MANY_TYPES = Case(
+    lambda m, n, k: [*_linear(m, n, k), torch.randint(1, 4, (m,)) / 2, torch.rand(m, n) < 0.5],
+    _many_types,
+    _many_types_reference,
+)
+TRANSPOSED = Case(
+    _linear,
+    lambda x, w: [ops.stride_order(narrow(ops.relu(ops.linear(x, w))), [0, 1])],
+    lambda x, w: [(x @ w.T).relu()],
+)
+LOOKUP = Case(
+    lambda m, n, k: [*_linear(m, n, k), matrix(5, n), torch.randint(5, (m,))],
+    lambda x, w, table, at: [narrow(ops.add(ops.linear(x, w), ops.index_select(table, at, 0)))],
+    lambda x, w, table, at: [_rounded(x @ w.T) + table[at]],
+)
