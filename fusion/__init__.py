@@ -4,6 +4,7 @@ import sys as _sys
 
 from torch.torch_version import TorchVersion as _Version
 
+from fusion import gemm
 from fusion._version import VERSION as _VERSION
 from fusion.frontend import ops, pytorch_utils, schedule
 from fusion.frontend.definition import FusionDefinition
@@ -28,6 +29,7 @@ __all__ = [
     "Val",
     "compute_tensor_descriptor",
     "explain",
+    "gemm",
     "ops",
     "pytorch_utils",
     "schedule",

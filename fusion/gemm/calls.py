@@ -1,0 +1,107 @@
+"""Runs a call. Its arguments are checked once for each signature, and after that only looked up."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+import torch
+from torch import Tensor
+
+from fusion.gemm.checks import TMA_BYTES
+from fusion.gemm.settings import BACKEND, LIMITS
+from fusion.ir import Graph
+from fusion.runtime import Executor, Fallback, Report
+from fusion.runtime.caches import Bounded
+
+
+class Work(Protocol):
+    """What a call comes down to, once its checks have passed. An `Executor` is one."""
+
+    def run(self, tensors: Sequence[Tensor], /) -> object: ...
+
+    def explain(self, tensors: Sequence[Tensor], /) -> Report: ...
+
+
+Prepare: TypeAlias = Callable[..., Work]
+"""Takes a call's options, then its tensors. It raises if they are bad, and keeps none of the tensors."""
+
+_checked: Bounded[Hashable, Work] = Bounded(4096)
+_adding = threading.Lock()
+_REPORTS: ContextVar[list[Report] | None] = ContextVar("reports", default=None)
+
+
+def call(prepare: Prepare, options: tuple[Hashable, ...], tensors: tuple[Tensor, ...]) -> None:
+    try:
+        work = _checked[_signature(prepare, options, tensors)]
+    except (AttributeError, KeyError, RuntimeError, TypeError):
+        work = None  # The call is new or bad, and `prepare` will say which.
+    if work is None:
+        work = prepare(*options, *tensors)
+        with _adding:
+            _checked.put(_signature(prepare, options, tensors), work)
+    if (reports := _REPORTS.get()) is None:
+        work.run(tensors)
+    else:
+        reports.append(work.explain(tensors))
+
+
+def _signature(prepare: Prepare, options: tuple[Hashable, ...], tensors: tuple[Tensor, ...]) -> Hashable:
+    layouts = [(x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % TMA_BYTES) for x in tensors]
+    return prepare, options, BACKEND.get(), LIMITS.num_sms, *layouts
+
+
+def explain(function: Callable[..., None], /, *args: Any, **kwargs: Any) -> Report:
+    """Checks and compiles what this call of one of our functions would, and writes nothing."""
+    reports: list[Report] = []
+    token = _REPORTS.set(reports)
+    try:
+        function(*args, **kwargs)
+    finally:
+        _REPORTS.reset(token)
+    if len(reports) != 1:
+        raise RuntimeError(f"explain needs one call of a fusion.gemm function, but {function} made {len(reports)}")
+    return reports[0]
+
+
+def compiled(build: Callable[..., Graph], *parameters: Hashable) -> Executor:
+    """Runs `build(*parameters)` under the current settings."""
+    return _executor(build, parameters, BACKEND.get(), LIMITS.num_sms)
+
+
+@functools.lru_cache(maxsize=512)
+def _executor(build: Callable[..., Graph], parameters: tuple[Hashable, ...], backend: str | None, sms: int) -> Executor:
+    return Executor(build(*parameters), backend, matmul="fusion", sm_count=sms or None)
+
+
+@dataclass(frozen=True)
+class OnViews:
+    """Work on views of a call's tensors."""
+
+    work: Work
+    views: Callable[..., Sequence[Tensor]]
+
+    def run(self, tensors: Sequence[Tensor]) -> None:
+        self.work.run(self.views(*tensors))
+
+    def explain(self, tensors: Sequence[Tensor]) -> Report:
+        return self.work.explain(self.views(*tensors))
+
+
+@dataclass(frozen=True)
+class InTorch:
+    """Work that is left to torch, and why."""
+
+    function: Callable[..., object]
+    fallbacks: tuple[Fallback, ...] = ()
+
+    def run(self, tensors: Sequence[Tensor]) -> None:
+        with torch.no_grad():
+            self.function(*tensors)
+
+    def explain(self, tensors: Sequence[Tensor]) -> Report:
+        return Report("aten", str(tensors[0].device), "", fallbacks=self.fallbacks)

@@ -1,0 +1,92 @@
+"""Products through torch: cuBLAS on a GPU, and FP32 arithmetic on a CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from fusion.gemm.calls import InTorch, Work
+from fusion.gemm.products import Addend, of_no_terms
+from fusion.runtime import Fallback
+
+Arrange: TypeAlias = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]
+"""Views of `a`, `b` and `d` as `[..., M, K]`, `[..., K, N]` and `[..., M, N]`."""
+
+FP8_CAPABILITY = (8, 9)
+FP8_MULTIPLE = 16
+"""What divides N and K, and every base address, in an FP8 product of cuBLASLt's."""
+
+_ones: dict[torch.device, Tensor] = {}
+
+
+def in_cublas(arrange: Arrange, addend: Addend, a: Tensor, b: Tensor, d: Tensor) -> Work:
+    if not (a.numel() and b.numel()):
+        return of_no_terms(addend, d)
+    multiply = _choose(arrange(a, b, d)[1])
+
+    def run(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None) -> None:
+        a, b, d = arrange(a, b, d)
+        multiply(a, b, d, d if addend is Addend.D else c)
+
+    return InTorch(run, (Fallback("matmul", "the call asks for cuBLASLt"),))
+
+
+def _choose(b: Tensor) -> Callable[[Tensor, Tensor, Tensor, Tensor | None], None]:
+    if not b.is_cuda:
+        return _in_fp32
+    fits = all(size % FP8_MULTIPLE == 0 for size in b.shape)
+    if b.dtype is torch.float8_e4m3fn and fits and torch.cuda.get_device_capability(b.device) >= FP8_CAPABILITY:
+        return _in_fp8
+    return _in_bf16
+
+
+def _in_fp32(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None) -> None:
+    product = torch.matmul(a.float(), b.float(), out=d.new_empty(d.shape, dtype=torch.float32))
+    _store(product, d, c)
+
+
+def _in_bf16(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None) -> None:
+    """BF16 holds every E4M3 value, so this also serves where cuBLASLt has no FP8 kernel."""
+    a, b = a.bfloat16(), b.bfloat16()
+    out_dtype = () if d.dtype is torch.bfloat16 else (d.dtype,)
+    if c is not None:
+        torch.addmm(c, a, b, *out_dtype, out=d)
+    elif d.dim() == 2:
+        torch.mm(a, b, *out_dtype, out=d)
+    else:
+        torch.bmm(a, b, *out_dtype, out=d)
+
+
+def _in_fp8(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None) -> None:
+    """Torch's FP8 product takes only K-major operands, and adds to nothing."""
+    a, b, one = _packed(a), _packed(b.mT).mT, _one(a.device)
+    if c is None and _is_packed(d):
+        torch._scaled_mm(a, b, one, one, out_dtype=d.dtype, out=d)
+    else:
+        _store(torch._scaled_mm(a, b, one, one, out_dtype=torch.float32), d, c)
+
+
+def _store(product: Tensor, d: Tensor, c: Tensor | None) -> None:
+    if c is None:
+        d.copy_(product)
+    else:
+        torch.add(product, c, out=d)
+
+
+def _is_packed(x: Tensor) -> bool:
+    return x.stride() == (x.size(1), 1) and x.data_ptr() % FP8_MULTIPLE == 0
+
+
+def _packed(x: Tensor) -> Tensor:
+    return x if _is_packed(x) else x.new_empty(x.shape).copy_(x)
+
+
+def _one(device: torch.device) -> Tensor:
+    if device not in _ones:
+        if torch.cuda.is_current_stream_capturing():  # It would hold nothing until the graph is replayed.
+            return torch.ones((), dtype=torch.float32, device=device)
+        _ones[device] = torch.tensor(1, dtype=torch.float32, device=device)
+    return _ones[device]

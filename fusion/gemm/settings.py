@@ -1,0 +1,79 @@
+"""What decides how a call runs, beside its arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+import torch
+
+from fusion.scheduler.device import H100
+
+BACKENDS = ("cuda", "cpu", "emulator", "aten")
+
+
+@dataclass(slots=True)
+class _Limits:
+    """Zero stands for no limit."""
+
+    num_sms: int = 0
+    tc_util: int = 0
+
+
+LIMITS = _Limits()
+BACKEND: ContextVar[str | None] = ContextVar("backend", default=None)
+
+
+@contextmanager
+def backend(name: str | None) -> Iterator[None]:
+    """Runs this thread's calls on a back end. `None` picks by the tensors' device, as is done outside."""
+    if name is not None and name not in BACKENDS:
+        raise RuntimeError(f"fusion.gemm has no back end {name!r}; the choices are {', '.join(BACKENDS)}")
+    token = BACKEND.set(name)
+    try:
+        yield
+    finally:
+        BACKEND.reset(token)
+
+
+def uses_tma(device: torch.device) -> bool:
+    """Whether our Hopper kernels multiply tensors on this device, be it really, emulated or only described."""
+    if device.type == "cuda":
+        return BACKEND.get() in (None, "cuda") and torch.cuda.get_device_capability(device) == H100.capability
+    return BACKEND.get() in ("cuda", "emulator")
+
+
+def set_num_sms(num_sms: int) -> None:
+    """Limits the multiprocessors that a kernel occupies. 0 gives it all of them."""
+    LIMITS.num_sms = _within("the number of SMs", num_sms, _sm_count())
+
+
+def get_num_sms() -> int:
+    return LIMITS.num_sms or _sm_count()
+
+
+def set_tc_util(tc_util: int) -> None:
+    """Records a percentage, with 0 for 100. It throttles no kernel on Hopper."""
+    LIMITS.tc_util = _within("the tensor cores' utilisation", tc_util, 100)
+
+
+def get_tc_util() -> int:
+    return LIMITS.tc_util or 100
+
+
+def init(library_root_path: str, cuda_home_path: str, cutlass_include_path: str | None = None) -> None:
+    """Does nothing: NVRTC compiles our kernels, with no toolkit and no headers to find."""
+
+
+def _sm_count() -> int:
+    if not torch.cuda.is_available():
+        return H100.sm_count
+    return int(torch.cuda.get_device_properties(torch.cuda.current_device()).multi_processor_count)
+
+
+def _within(what: str, value: int, most: int) -> int:
+    if not isinstance(value, int) or not 0 <= value <= most:
+        raise RuntimeError(f"{what} must be an integer from 0 to {most}, but is {value!r}")
+    return value
