@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 SUITES ?= core measured added random
 
-.PHONY: test test-long lint demo bench bench-models bench-cpu
+.PHONY: test test-long lint demo bench bench-models bench-cpu bench-matmul
 
 test: lint
 	$(BIN)/pytest -n auto --maxprocesses 8
@@ -28,6 +28,9 @@ bench: $(INSTALLED)
 bench-models: $(INSTALLED)
 	$(BIN)/python -m benchmarks.models
 	$(BIN)/python -m benchmarks.planning
+
+bench-matmul: $(INSTALLED)
+	$(BIN)/python -m benchmarks.matmul --json build/matmul.json
 
 bench-cpu: $(INSTALLED)
 	$(BIN)/python -m benchmarks.memory_bound --device cpu --suite measured added --scale 8 --dtype bf16 fp32 --cold \

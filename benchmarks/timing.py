@@ -1,20 +1,24 @@
 """Device and host timers."""
 
+import functools
 import itertools
+import math
 import random
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 Run = Callable[[list[Tensor]], Sequence[Tensor]]
+Timer = Callable[[], float]
 
 # Rotating over this many bytes of inputs means that no call finds its own in L2.
 ROTATED_BYTES = 200 << 20
 MAX_INPUT_SETS = 64
 MIN_CALLS = 8
+GRAPH_US = 1000
 SETTLE_SECONDS = 0.06
 
 
@@ -33,36 +37,57 @@ def input_sets(first: list[Tensor]) -> list[list[Tensor]]:
     return [first, *([tensor.clone() for tensor in first] for _ in range(copies))]
 
 
+class Captured:
+    """A CUDA graph of calls that rotate over the input sets."""
+
+    def __init__(self, run: Run, sets: list[list[Tensor]], calls: int) -> None:
+        stream = torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            run(sets[0])
+        torch.cuda.synchronize()
+        self.graph, self.sets = torch.cuda.CUDAGraph(), sets
+        with torch.cuda.graph(self.graph, stream=stream):
+            # Outputs stay alive, so that each call writes to memory of its own.
+            self.outputs = [run(sets[call % len(sets)]) for call in range(calls)]
+
+    def call_us(self, replays: int) -> float:
+        """Replays are queued back to back, so the device never waits for the host between two events."""
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
+        for event in events:
+            self.graph.replay()
+            event.record()
+        torch.cuda.synchronize()
+        median_ms = statistics.median(start.elapsed_time(end) for start, end in itertools.pairwise(events))
+        return median_ms * 1e3 / len(self.outputs)
+
+
+def settle(timers: Collection[Timer]) -> None:
+    """The driver clears freed memory in the background, and capturing has just freed some. That takes bandwidth."""
+    settled = time.perf_counter() + SETTLE_SECONDS
+    while time.perf_counter() < settled:
+        for timer in timers:
+            timer()
+
+
 def device_us(run: Run, sets: list[list[Tensor]], replays: int = 9) -> float:
     """Median time of one call, from replays of a CUDA graph over all input sets. On a CPU, by the wall clock."""
     if not sets[0][0].is_cuda:
         return race({"": wall_timer(run, itertools.cycle(sets))}, rounds=3)[""]
-    stream = torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        run(sets[0])
-    torch.cuda.synchronize()
+    captured = Captured(run, sets, max(MIN_CALLS, len(sets)))
+    settle([lambda: captured.call_us(1)])
+    return captured.call_us(replays)
 
-    calls = max(MIN_CALLS, len(sets))
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=stream):
-        # Outputs stay alive, so that each call writes to memory of its own.
-        outputs = [run(sets[call % len(sets)]) for call in range(calls)]
-    # The driver clears freed memory in the background, and capturing has just freed some. That takes bandwidth.
-    settled = time.perf_counter() + SETTLE_SECONDS
-    while time.perf_counter() < settled:
-        graph.replay()
-        torch.cuda.synchronize()
-    # Replays are queued back to back, so the device never waits for the host between two events.
-    graph.replay()
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
-    events[0].record()
-    for event in events[1:]:
-        graph.replay()
-        event.record()
-    torch.cuda.synchronize()
-    del outputs
-    return statistics.median(start.elapsed_time(end) for start, end in itertools.pairwise(events)) * 1e3 / calls
+
+def repeatable_timer(run: Run, sets: list[list[Tensor]]) -> Timer:
+    """A timer for `race`. It captures once, and each round then takes a few milliseconds, or two passes over `sets`."""
+    if not sets[0][0].is_cuda:
+        return wall_timer(run, itertools.cycle(sets))
+    captured = Captured(run, sets, len(sets))
+    pass_us = captured.call_us(1) * len(sets)
+    if pass_us < GRAPH_US:  # The gap between two replays would count.
+        captured = Captured(run, sets, len(sets) * math.ceil(GRAPH_US / pass_us))
+    return functools.partial(captured.call_us, 3 if pass_us < 2 * GRAPH_US else 1)
 
 
 def host_us(call: Callable[[], object], device: str, calls: int) -> float:
@@ -78,7 +103,7 @@ def host_us(call: Callable[[], object], device: str, calls: int) -> float:
     return statistics.median(times[1:])
 
 
-def race(timers: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+def race(timers: Mapping[str, Timer], rounds: int) -> dict[str, float]:
     """The median of each timer, over rounds in shuffled order. So all share the drift in a machine's speed."""
     names, order = list(timers), random.Random(0)
     times: dict[str, list[float]] = {name: [] for name in names}
@@ -88,7 +113,7 @@ def race(timers: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, fl
     return {name: statistics.median(each) for name, each in times.items()}
 
 
-def wall_timer(run: Run, turns: Iterator[list[Tensor]]) -> Callable[[], float]:
+def wall_timer(run: Run, turns: Iterator[list[Tensor]]) -> Timer:
     """Times one call on a CPU. The call before it leaves the allocator as this contender would find it."""
 
     def timer() -> float:

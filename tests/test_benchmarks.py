@@ -41,3 +41,18 @@ def test_a_model_workload_accepts_eager_and_refuses_a_wrong_result(name):
 
     with pytest.raises(AssertionError, match="differs from eager"):
         workload.check(wrong)
+
+
+def test_each_matmul_suite_runs(tmp_path):
+    only = "x7168x2048$|x256x7168$|grad .* 7168x4096x2048|4096x2048x7168|random|swiglu gpt2"
+    options = ["--small", "--device", "cpu", "--count", "2", "--seed", "0", "--rounds", "1", "--only", only]
+    options += ["--rivals", "cublas", "eager", "--json", tmp_path / "run.json"]
+    command = [sys.executable, "-m", "benchmarks.matmul", *options]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+    cases = json.loads((tmp_path / "run.json").read_text())["cases"]
+    assert {case["suite"] for case in cases} == {"dense", "decode", "random", "fused"}
+    for case in cases:
+        assert list(case["speedups"]) == ["eager" if case["suite"] == "fused" else "cublas"]
+        assert f"{case['suite']}: " in done.stdout
