@@ -26,7 +26,7 @@ from fusion.ir.graph import Graph
 from fusion.ir.index import bounds, known_divisor, product, terms
 from fusion.ir.layout import VECTOR_BYTES, order_of_strides
 from fusion.ir.scalar import ONE, ZERO, Scalar, as_index, find, symbol
-from fusion.ir.tensor import Broadcast, Input, Operand, Tensor
+from fusion.ir.tensor import Broadcast, Call, Input, Matmul, Operand, Tensor
 
 CONSTANT_LENGTHS = 2
 """How many values of a row length are compiled in as constants. Any further one becomes a kernel argument."""
@@ -40,6 +40,7 @@ class Specializer:
         self.few_kernels = few_kernels
         """Whether no extent that is declared as a symbol becomes a constant, or is asked if it fills whole vectors."""
         self.inputs = {position: each for position, each in enumerate(graph.inputs) if isinstance(each, Input)}
+        self.products = [each for each in graph.nodes if isinstance(each, Call | Matmul)]
         starts = (scalar for each in graph.nodes for scalar in each.scalars if scalar.dtype is DataType.Index)
         self.sizes = tuple(dict.fromkeys([*(extent for each in graph.nodes for extent in each.shape), *starts]))
         self.representative = _unify(graph, self.sizes)
@@ -156,6 +157,8 @@ class Specialization:
             order = self._order(declared, arguments[position])
             inner = self._inner_extents(declared.shape[dim] for dim in order)
             self._row_lengths.update(inner[-1:], inner[1:])
+        for result in self._owner.products:
+            self._row_lengths.update(self._inner_extents(result.shape)[-1:])
         for output in self._owner.graph.outputs:
             self._inner_extents(output.value.shape)
         plainest, inner_extents = self._owner.representative.get, set(self._wanted_divisor)

@@ -12,15 +12,16 @@ from fusion.ir import primitives
 from fusion.ir.dtypes import DataType
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.graph import Graph, topological
-from fusion.ir.index import product, unflatten
-from fusion.ir.layout import Layouts, as_view
+from fusion.ir.index import ceil_divide, product, unflatten
+from fusion.ir.layout import VECTOR_BYTES, Layouts, as_view
 from fusion.ir.movement import view_base
-from fusion.ir.scalar import ONE, ZERO, Scalar
+from fusion.ir.scalar import ONE, ZERO, Scalar, constant
 from fusion.ir.simplify import simplify
 from fusion.ir.tensor import Call, Matmul, Tensor
 from fusion.scheduler import matmul
 from fusion.scheduler.device import Device, Processor
 from fusion.scheduler.formulas import Formulas, Interface
+from fusion.scheduler.inline import replaced
 from fusion.scheduler.matmul.formulate import element_offset
 from fusion.scheduler.matmul.tiling import operand_view
 from fusion.scheduler.nest import Axis
@@ -122,13 +123,22 @@ class Products:
             # ATen would need a copy of what is no view, too. It would not to turn a TF32 operand.
             is_view = as_view(x, view_base(x), layouts[view_base(x)]) is not None
             if refusal is not None and (not is_view or (may_turn and x.dtype is DataType.Float)):
-                x = primitives.copy(x, [*(dim for dim in range(x.rank) if dim != depth), depth], boundary=True)
-                layouts.add([x])
+                x = _copied_along(x, depth)
+                layouts.add(list(topological([x], layouts)))
                 refusal = _unfit_operand(x, depth, layouts)
             if refusal is not None:
                 return refusal
             operands.append(x)
         return Matmul(tuple(operands), (*a.shape[:-1], b.shape[-1]), DataType.Float)
+
+
+def _copied_along(x: Tensor, depth: int) -> Tensor:
+    """A view of a copy that is contiguous along K, with room for its rows to start at whole vectors."""
+    vector, zeros = VECTOR_BYTES // x.dtype.itemsize, [ZERO] * x.rank
+    room = ceil_divide(x.shape[depth], vector) * vector - x.shape[depth]
+    padded = primitives.pad(x, zeros, replaced(tuple(zeros), depth, room), constant(0, x.dtype))
+    order = [*(dim for dim in range(x.rank) if dim != depth), depth]
+    return primitives.narrow(primitives.copy(padded, order, boundary=True), zeros, x.shape)
 
 
 def _unfit_operand(x: Tensor, depth: int, layouts: Layouts) -> Rejection | None:

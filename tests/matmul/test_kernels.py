@@ -101,8 +101,10 @@ def test_heads_that_are_interleaved_in_memory(check):
 
 
 @pytest.fixture
-def tf32(monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+def tf32():
+    before, torch.backends.cuda.matmul.fp32_precision = torch.backends.cuda.matmul.fp32_precision, "tf32"
+    yield
+    torch.backends.cuda.matmul.fp32_precision = before
 
 
 @pytest.mark.parametrize(("left", "right", "copies"), [(False, True, 0), (True, False, 2)])
@@ -111,11 +113,11 @@ def test_tf32_turns_the_operands_that_it_must(check, tf32, left, right, copies):
     check(MATMUL, inputs, kernels=("transpose",) * copies + ("matmul",))
 
 
-def test_fp32_is_exact_again_once_tf32_is_forbidden(hopper, monkeypatch):
+def test_fp32_is_exact_again_once_tf32_is_forbidden(hopper, tf32):
     inputs = hopper.move_all([torch.full((8, 8), 1 + 3 * 2**-12), torch.eye(8).mT])
     fd = define(MATMUL.program, inputs, hopper.name)
     for precision, expected in [("tf32", 1 + 2**-10), ("ieee", 1 + 3 * 2**-12)] * 2:
-        monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", precision)
+        torch.backends.cuda.matmul.fp32_precision = precision
         for _ in range(3):
             assert fd.execute(inputs)[0].unique().tolist() == [expected]
 
@@ -142,6 +144,18 @@ def test_a_product_may_overwrite_its_own_operand(hopper):
         fd.add_output(ops.matmul(left, fd.from_pytorch(w)), left)
     fd.execute([x, w])
     assert x.equal(expected)
+
+
+def test_an_epilogue_of_library_functions_and_doubles(check):
+    def program(x, w):
+        y = ops.cast(ops.linear(x, w), fusion.DataType.Float)
+        return [ops.div(ops.sqrt(ops.abs(y)), ops.add(ops.sin(y), 2.0)), ops.exp(ops.cast(y, fusion.DataType.Double))]
+
+    def reference(x, w):
+        y = (x @ w.T).to(BF16).double()
+        return [y.abs().sqrt() / (y.sin() + 2), y.exp()]
+
+    check(Case(None, program, reference), products.PLAIN.inputs(70, 24, 40))
 
 
 def test_nan_and_infinity_stay_in_their_rows_and_columns(check):

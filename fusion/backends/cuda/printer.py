@@ -46,6 +46,7 @@ def print_kernel(
     attributes = f"KERNEL({x * y * z}, {kernel.schedule.min_blocks})" + f" CLUSTER({cluster})" * (cluster > 1)
 
     printer.comment(comment)
+    printer.lines += ["#define USES_WGMMA"] * bool(signature.maps)
     printer.lines += ['#include "prelude.cuh"', *['#include "jobs.cuh"'] * (capacity is not None)]
     printer.lines += ['#include "fragments.cuh"'] * bool(signature.maps)
     printer.lines += [f"using index_t = {index_type};", ""]

@@ -1,7 +1,7 @@
-"""Computes the stores from the sums, where the tensor cores leave them: 16 rows to a warp, and pairs of columns to a lane.
+"""Computes the stores from the sums, where the tensor cores leave them: 16 rows a warp, and column pairs a lane.
 
 Each warp works alone, a piece of 16 rows and a chunk of columns at a time. Tensors that TMA can address pass through a
-few buffers of the warp's own, so that their traffic is asynchronous and in whole lines. Threads access the rest directly.
+few buffers of the warp's own, so that their traffic is asynchronous and in whole lines. Threads access the rest.
 """
 
 from __future__ import annotations
@@ -9,10 +9,10 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from fusion.ir.arithmetic import Rewriter, all_of, cast
+from fusion.ir.arithmetic import Rewriter, all_of, cast, substitute
 from fusion.ir.dtypes import DataType
-from fusion.ir.index import less
-from fusion.ir.scalar import Scalar, as_index, node, variable
+from fusion.ir.index import is_multiple, less, minimum
+from fusion.ir.scalar import Scalar, as_index, variable
 from fusion.lowering.kernel import (
     Assign,
     Block,
@@ -30,7 +30,7 @@ from fusion.lowering.matmul.frame import SWIZZLE_BYTES, Frame, barriers, by_one_
 from fusion.scheduler.matmul.boxes import TensorMap
 from fusion.scheduler.matmul.tiling import GROUP_WARPS, SLAB, WARP_ROWS
 from fusion.scheduler.nest import Axis, ParallelType
-from fusion.scheduler.schedule import LOCAL, SHARED, Buffer, Rewrite, Store, load, read
+from fusion.scheduler.schedule import LOCAL, SHARED, Buffer, Rewrite, Store, intrinsic, load, read
 
 
 def lower_epilogue(kernel: Kernel) -> Kernel:
@@ -90,12 +90,9 @@ class _Epilogue:
         element = self._at_element()
         results = {load(x, at): element(_unrounded(store.value)) for store, x in self.results.items()}
         compute = self._for_elements((Assign(tuple(results), tuple(results.values())),))
-        body = [*self._receive(), *map(Declare, self.results.values()), *compute]
-        for store in self.direct:
-            value = cast(load(self.results[store], at), store.buffer.dtype)
-            write = Assign((load(store.buffer, element(store.offset)),), (value,))
-            body += self._for_elements(guarded(self._is_inside(*self._position()), (write,)))
-        return loops([self.piece], (*body, *self._send()))
+        writes = (statement for store in self.direct for statement in self._write(store))
+        body = *self._receive(), *map(Declare, self.results.values()), *compute, *writes, *self._send()
+        return loops([self.piece], body)
 
     def _receive(self) -> Block:
         """Takes this piece of each input into registers, and fetches a later piece into its place."""
@@ -130,25 +127,24 @@ class _Epilogue:
         )
 
     def _at_element(self) -> Rewrite:
-        """Restates the formulas at a thread's element. Beyond the result's edges, they touch no memory."""
-        frame, position = self.frame, self._position()
-        in_slab = self.piece % self._chunks * (self.tiling.chunk // 2) + self.pair * 2 + self.second
-        known = {axis.index: index for axis, index in position.items() if axis.index.variables}
+        """Restates values at a thread's element. Beyond an edge they repeat the last, so that no load needs a guard."""
+        frame, at = self.frame, self.pair * 2 + self.second
+        known = {x: load(staged.fragment, at) for x, staged in self.inputs.items()}
+        for axis, index in self._position().items():
+            in_pairs = axis is self.work.columns and is_multiple(axis.extent, 2)
+            last = minimum(index - self.second, axis.extent - 2) + self.second if in_pairs else None
+            known[axis.index] = last or minimum(index, axis.extent - 1)
+        in_slab = self.piece % self._chunks * (self.tiling.chunk // 2) + at
         for number, buffer in enumerate(self.work.contraction.sums):
             known[read(buffer)] = load(frame.sums, frame.first_sum(self.piece // self._chunks, number) + in_slab)
-        known |= {x: load(staged.fragment, self.pair * 2 + self.second) for x, staged in self.inputs.items()}
+        return Rewriter(known, _round_in_place)
 
-        def guard(x: Scalar) -> Scalar | None:
-            if x.op not in ("load", "checked"):
-                return None
-            inside = self._is_inside(*(axis for axis in position if axis.index.variables & x.variables))
-            return node(x.op, (*x.args[:-1], all_of((x.args[-1], inside))), x.dtype, x.attr)
-
-        guarding, placing = Rewriter({x: x for x in self.inputs}, guard), Rewriter(known)
-        return lambda x: placing(guarding(x))
-
-    def _is_inside(self, *axes: Axis) -> Scalar:
-        return all_of(less(self._position()[axis], axis.extent) for axis in axes)
+    def _write(self, store: Store) -> Block:
+        position = self._position()
+        offset = substitute(store.offset, {axis.index: at for axis, at in position.items() if axis.index.variables})
+        value = cast(load(self.results[store], self.pair * 2 + self.second), store.buffer.dtype)
+        is_inside = all_of(less(at, axis.extent) for axis, at in position.items())
+        return self._for_elements(guarded(is_inside, (Assign((load(store.buffer, offset),), (value,)),)))
 
     def _position(self) -> dict[Axis, Scalar]:
         rows, columns, lane, corner = self.work.rows, self.work.columns, self.frame.lane, self._corner(self.piece)
@@ -179,6 +175,13 @@ class _Epilogue:
 
     def _for_elements(self, body: Block) -> Block:
         return loops([self.pair], (For(self.second, ParallelType.vectorize, body),))
+
+
+def _round_in_place(x: Scalar) -> Scalar | None:
+    if x.op == "cast" and x.dtype is DataType.Float and x.args[0].dtype is DataType.BFloat16:
+        wide = _unrounded(x.args[0])
+        return None if wide is x.args[0] else intrinsic("round_to_bf16", wide)
+    return None
 
 
 def _unrounded(x: Scalar) -> Scalar:

@@ -10,6 +10,7 @@ from dataclasses import replace
 from fusion.scheduler.access import ceil_div
 from fusion.scheduler.device import Device
 from fusion.scheduler.matmul.boxes import ROW_BYTES
+from fusion.scheduler.matmul.cost import epilogue_of
 from fusion.scheduler.matmul.tiling import MAX_WIDTH, WARP_ROWS, Oriented, Tiling
 from fusion.scheduler.schedule import Store
 
@@ -17,8 +18,10 @@ WIDTHS = (8, *range(16, MAX_WIDTH + 1, 16))
 TEAMS = ((1, 1, 1), (1, 2, 1), (2, 2, 1), (1, 1, 2), (2, 1, 2))
 """Slabs, groups and teams."""
 MAX_SUMS = 192
-FRAGMENT_REGISTERS = 208
+FRAGMENT_REGISTERS = 220
 """What sums and the epilogue's fragments may take together. Addresses and temporaries need the rest."""
+SHORT_EPILOGUE = 10
+"""The compiler works on many elements of a longer one at a time, each with a value on its way."""
 MAX_STAGES = 12
 ENOUGH_STAGES = 4
 BARRIER_BYTES = 512
@@ -63,6 +66,7 @@ def _stagings(work: Oriented, tiling: Tiling) -> Iterator[Tiling]:
     """The ways for the epilogue to reach memory, best first. The last stages nothing."""
     widest = max((view.buffer.dtype.itemsize for _, view in work.views), default=ROW_BYTES)
     spare = FRAGMENT_REGISTERS - work.sums(tiling)
+    temporaries = 4 * (epilogue_of(work).instructions > SHORT_EPILOGUE)
     for chunk in (64, 32, 16):
         for buffers in (2, 1):
             option = replace(tiling, chunk=chunk, buffers=buffers)
@@ -70,7 +74,7 @@ def _stagings(work: Oriented, tiling: Tiling) -> Iterator[Tiling]:
                 staged = work.staged(option)
                 loaded = sum(x.dtype.itemsize for x in staged if not isinstance(x, Store))
                 # A result takes the place of the sums that it is made from, but a second one cannot.
-                if staged and chunk * (loaded + 2 * (len(work.stores) - 1)) // 8 <= spare:
+                if staged and chunk * max(loaded + 2 * (len(work.stores) - 1), temporaries) // 8 <= spare:
                     yield option
     yield replace(tiling, chunk=math.gcd(tiling.width, 16))
 

@@ -1,7 +1,7 @@
 """Writes a segment that has matrix products as formulas. Its domain is the products' result.
 
-A gated pair, such as SwiGLU's, may be two products or two sets of columns of one. The domain then has the columns of one
-set, and each set becomes a product of its own.
+A gated pair, such as SwiGLU's, may be two products or two sets of columns of one. The domain then has the columns of
+one set, and each set becomes a product of its own.
 """
 
 from __future__ import annotations
@@ -80,7 +80,7 @@ class _Writer:
         self.columns = Axis("column", columns if run is None else columns // 2)
         self.depth = Axis("depth", products[0].source.shape[-1])
         column = self.columns.index
-        sets = [column] if run is None else [column + (column // run + second) * run for second in (0, 1)]
+        sets = [column] if run is None else [(column // run * 2 + second) * run + column % run for second in (0, 1)]
         indices = [(*unflatten(self.batch.index, batch), self.rows.index, each) for each in sets]
         pairs = ((x, index) for x in products for index in indices)
         self.sums = {pair: Buffer(f"product{number}", pair[0].dtype) for number, pair in enumerate(pairs)}

@@ -4,6 +4,9 @@
 
 #include "memory.cuh"
 
+// The conversion of a pair runs four times as fast as that of one float, and its upper half is a float again.
+INLINE float round_to_bf16(float x) { return bit_cast<float>(cvt_bf16x2(0.0f, x)); }
+
 template <class T, int COLUMNS> INLINE int swizzled(int row, int column) {
   constexpr u32 SIZE = sizeof(T), ROW_BYTES = COLUMNS * SIZE;
   return row * COLUMNS + (column * SIZE ^ (row * ROW_BYTES >> 3 & (ROW_BYTES - 16))) / SIZE;

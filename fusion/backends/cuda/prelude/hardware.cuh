@@ -94,7 +94,15 @@ template <class T, class Index> INLINE void atomic_add(T* target, Index offset, 
   __builtin_unreachable();
 }
 
-[[noreturn]] INLINE void index_out_of_range(i64 /*index*/, i64 /*extent*/) { assert_index_in_range(); }
+// A call anywhere in a kernel makes ptxas serialise its wgmma, so such a kernel traps without a message.
+[[noreturn]] INLINE void index_out_of_range(i64 /*index*/, i64 /*extent*/) {
+#ifdef USES_WGMMA
+  __trap();
+  __builtin_unreachable();
+#else
+  assert_index_in_range();
+#endif
+}
 
 // Starts to bring aligned 16-byte vectors into L2. Before sm_90 there is no instruction for it.
 template <class T> INLINE void prefetch_vectors(const T* source, i64 offset, int bytes) {
