@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
+
 from torch import Tensor, dtype, strided
 
 from fusion.gemm.settings import uses_tma
@@ -67,13 +69,15 @@ def expect_output(name: str, x: Tensor) -> None:
         reach += stride * (size - 1)
 
 
-def expect_addressable(name: str, x: Tensor) -> None:
+def expect_addressable(name: str, x: Tensor, batch_dims: Container[int] = ()) -> None:
     """Where our kernels run, an operand that they cannot read is an error and not a slow call."""
     if not uses_tma(x.device):
         return
     if excess := x.data_ptr() % TMA_BYTES:
         raise RuntimeError(f"{name} starts {excess} bytes past a multiple of {TMA_BYTES}, but TMA needs it at one")
-    outer = sorted(stride for stride, size in zip(x.stride(), x.shape, strict=True) if size > 1)
+    if any(x.stride(dim) == 0 and x.size(dim) > 1 for dim in range(x.dim()) if dim not in batch_dims):
+        raise RuntimeError(f"{_with_strides(name, x)}, but TMA needs a matrix that is not expanded (stride 0)")
+    outer = [stride for stride, size in zip(x.stride(), x.shape, strict=True) if size > 1]
     if 1 in outer:
         outer.remove(1)
     if any(stride * x.element_size() % TMA_BYTES for stride in outer):

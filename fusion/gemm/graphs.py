@@ -23,6 +23,10 @@ class Form(NamedTuple):
     d: str
 
     @property
+    def batch(self) -> str:
+        return "".join(letter for letter in self.d if letter in self.a and letter in self.b)
+
+    @property
     def summed(self) -> str:
         return "".join(letter for letter in self.a if letter not in self.d)
 
@@ -39,11 +43,10 @@ def declare(dims: str, dtype: torch.dtype, constants: Constants) -> Input:
 
 def contract(form: Form, a: Tensor, b: Tensor) -> Tensor:
     """The FP32 product. Each operand has one dim that the other lacks."""
-    batch = "".join(letter for letter in form.d if letter in form.a and letter in form.b)
     (row,), (column,) = set(form.a) - set(form.b), set(form.b) - set(form.a)
-    left = _grouped(a, form.a, *batch, row, form.summed)
-    right = _grouped(b, form.b, *batch, form.summed, column)
-    return _grouped(primitives.matmul(left, right), batch + row + column, *form.d)
+    left = _grouped(a, form.a, *form.batch, row, form.summed)
+    right = _grouped(b, form.b, *form.batch, form.summed, column)
+    return _grouped(primitives.matmul(left, right), form.batch + row + column, *form.d)
 
 
 def _grouped(x: Tensor, dims: str, *groups: str) -> Tensor:

@@ -113,8 +113,8 @@ def round_to_tf32(x: Tensor) -> Tensor:
 def bf16_parts(x: Tensor) -> tuple[Tensor, Tensor]:
     """Two values whose sum is the TF32 value `x`.
 
-    The first is taken a little short. So it cannot overflow, and the second has the sign of `x` and is not zero, either
-    of which would turn the product with an infinite `a` into NaN.
+    The first is taken a little short. So it cannot overflow, and the second is never zero or of the other sign, which
+    would turn the product with an infinite `a` into NaN.
     """
     high = cast(pointwise("mul", x, as_float(1 - 2**-6)), DataType.BFloat16)
     rest = pointwise("where", pointwise("isfinite", x), pointwise("sub", x, cast(high, DataType.Float)), x)

@@ -56,8 +56,8 @@ def in_kernels(
 ) -> Work:
     if 0 in sizes.values():
         return of_no_terms(addend, d)
-    expect_addressable("a", a)
-    expect_addressable("b", b)
+    for name, x, dims in (("a", a, form.a), ("b", b, form.b)):
+        expect_addressable(name, x, [dims.index(letter) for letter in form.batch])
     return compiled(_graph, form, constants_of(sizes, compiled_dims), addend, a.dtype, d.dtype)
 
 

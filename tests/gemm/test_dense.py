@@ -176,8 +176,12 @@ def test_a_bad_call_is_refused_after_a_good_one(place, function):
 @everywhere
 def test_an_operand_that_tma_cannot_address_is_refused_only_where_tma_would_read_it(place):
     wide, b, d = place.operand(M, K + 8), place.operand(N, K), place.output(M, N, dtype=BF16)
-    shifted, odd_rows = wide[:, 1 : K + 1], wide[:, : K + 1].contiguous()[:, :K]
-    for message, a in (("a starts 2 bytes past a multiple of 16", shifted), ("multiples of 8 elements", odd_rows)):
+    unfit = {
+        "a starts 2 bytes past a multiple of 16": wide[:, 1 : K + 1],
+        "multiples of 8 elements": wide[:, : K + 1].contiguous()[:, :K],
+        "not expanded": wide[:1, :K].expand(M, K),
+    }
+    for message, a in unfit.items():
         if place.has_kernels:
             place.refuses(message, deep_gemm.bf16_gemm_nt, a, b, d)
         else:

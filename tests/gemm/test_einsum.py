@@ -31,6 +31,13 @@ def test_a_product_for_each_head(place, expr, use_cublaslt):
 
 
 @everywhere
+def test_heads_may_share_their_weights(place):
+    a, b, d = place.operand(5, 2, 64), place.operand(16, 64).expand(2, -1, -1), place.output(5, 2, 16, dtype=BF16)
+    place.call(deep_gemm.einsum, TO_D, a, b, d)
+    place.expect_sum(d, torch.einsum(TO_D, a.double(), b.double()), 64)
+
+
+@everywhere
 def test_an_empty_batch(place):
     d = place.output(8, 16, dtype=BF16, margin=0)
     place.call(deep_gemm.einsum, OVER_BATCH, place.operand(0, 8, 64), place.operand(0, 16, 64), d, matmuls=0)
