@@ -11,6 +11,8 @@ from dynamo.against_eager import compiled, explained, on_kernel_backends, traine
 import fusion
 from fusion.backends.emulator.kernel import EmulatedKernel
 
+NO_TF32 = "kernels do not multiply matrices of torch.float32 unless torch allows TF32"
+
 
 @torch.library.custom_op("explain_tests::halve", mutates_args=["x"])
 def halve(x: torch.Tensor) -> None:
@@ -40,7 +42,7 @@ def test_it_names_each_fallback_and_says_why(backend):
 
     report = explained(backend, mixture, torch.randn(4, 4), torch.ones(3, dtype=torch.uint8))
     assert [(each.op, each.reason) for each in report.fallbacks] == [
-        ("aten.mm.default", "matrix products run in ATen"),
+        ("aten.mm.default", NO_TF32),
         ("aten.sort.default", "sorting runs in ATen"),
         ("explain_tests.halve.default", "it is a custom op"),
         ("aten.linalg_matrix_exp.default", "no kernel is generated for this op"),
@@ -107,7 +109,7 @@ def test_it_reads_well(backend):
         line.strip() for line in lines if line.startswith("    ") and line.split()[0] in ("region", "aten.mm.default")
     ]
     assert steps[1::2] == ["region 0:", "region 0 again", "region 1:"] and steps[::2] == ["aten.mm.default"] * 3
-    assert lines[-2:] == ["Fallbacks", "  aten.mm.default: matrix products run in ATen (3 times)"]
+    assert lines[-2:] == ["Fallbacks", f"  aten.mm.default: {NO_TF32} (3 times)"]
 
 
 @on_kernel_backends

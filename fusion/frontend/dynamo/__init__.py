@@ -48,13 +48,16 @@ def register() -> None:
             dynamo.register_backend(backend, name=NAME)
 
 
-def explain(function: Callable[..., Any], /, *args: Any, backend: str | None = None, **kwargs: Any) -> Report:
+def explain(
+    function: Callable[..., Any], /, *args: Any, backend: str | None = None, matmul: str = "auto", **kwargs: Any
+) -> Report:
     """Compiles what `torch.compile` would for this call of a function or a module, and reports on it.
 
     The report covers the backward pass too, if there is one. None of the kernels runs. The function itself runs once,
     in ATen. Its tensor arguments, a module's buffers, any other tensor that a graph writes in place, and torch's
     generators are then put back as they were.
     """
+    from fusion.frontend.dynamo.options import Options
     from fusion.frontend.dynamo.survey import explain_call
 
-    return explain_call(function, args, kwargs, backend)
+    return explain_call(function, args, kwargs, Options.parse(None, {"backend": backend, "matmul": matmul}))

@@ -22,6 +22,7 @@ from fusion.frontend.dynamo.nodes import example
 from fusion.frontend.dynamo.options import Options
 from fusion.frontend.dynamo.padding import pad_matmuls
 from fusion.frontend.dynamo.partition import partition
+from fusion.frontend.dynamo.products import Target
 from fusion.frontend.dynamo.progress import progress
 from fusion.frontend.dynamo.wrapper import Boxed
 from fusion.runtime import Builds
@@ -32,7 +33,7 @@ INFERENCE, FORWARD, BACKWARD = "inference", "forward", "backward"
 class Capture:
     def __init__(self, options: Options) -> None:
         self.options = options
-        self._failures = Failures(strict=options.strict)
+        self._failures = Failures(options)
         self._recorder = Recorder(options.backend)
         self._stage = "tracing"
 
@@ -64,7 +65,7 @@ class Capture:
         on_gpu = any(isinstance(value := example(node), torch.Tensor) and value.is_cuda for node in graph.nodes)
         if self.options.backend in ("cuda", "emulator") or on_gpu:
             pad_matmuls(graph)
-        return CompiledGraph(graph, self._backend(on_gpu=on_gpu), self._failures)
+        return CompiledGraph(graph, Target(self._backend(on_gpu=on_gpu), self.options.matmul), self._failures)
 
     def _backend(self, *, on_gpu: bool) -> str | None:
         """Between graph breaks, a program on a GPU may have a graph of CPU tensors alone."""

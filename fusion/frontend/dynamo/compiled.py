@@ -12,6 +12,7 @@ from torch import fx
 from fusion.frontend.dynamo.failures import Failures
 from fusion.frontend.dynamo.importer import Imported
 from fusion.frontend.dynamo.nodes import example
+from fusion.frontend.dynamo.products import Target
 from fusion.frontend.dynamo.regions import Region, find_regions
 from fusion.frontend.dynamo.roundings import skip_roundings
 from fusion.frontend.dynamo.unrolling import unroll_short_sums
@@ -24,26 +25,28 @@ from fusion.runtime import Builds, Executor
 
 
 class CompiledGraph:
-    def __init__(self, graph: fx.Graph, backend: str | None, failures: Failures) -> None:
-        self.imported = Imported(graph, failures.importing)
-        self.regions: list[tuple[Region, Executor]] = []
+    def __init__(self, graph: fx.Graph, target: Target, failures: Failures) -> None:
+        self.imported = Imported(graph, target, failures.importing)
+        self.regions: dict[Region, Executor] = {}
         self._orders: dict[Tensor, tuple[int, ...] | None] = {}
         distinct: dict[Hashable, Executor] = {}
         for region in find_regions(self.imported):
             if (key := region.key) not in distinct:
                 simpler = verify(skip_roundings(unroll_short_sums(region.graph)))
-                distinct[key] = Executor(simpler, backend, few_kernels=True, on_failure=failures.building)
-            self.regions.append((region, distinct[key]))
+                distinct[key] = Executor(
+                    simpler, target.backend, few_kernels=True, matmul=target.matmul, on_failure=failures.building
+                )
+            self.regions[region] = distinct[key]
             self._orders.update(region.results)
 
     @functools.cached_property
     def wrapper(self) -> Wrapper:
-        return Wrapper(self.imported, {region.slot: (region, executor.run) for region, executor in self.regions})
+        return Wrapper(self.imported, {region: executor.run for region, executor in self.regions.items()})
 
     def prepare(self, builds: Builds) -> None:
         """Plans each distinct region for the sizes that were traced, while the kernels of earlier ones compile."""
         seen = set()
-        for region, executor in self.regions:
+        for region, executor in self.regions.items():
             layouts = tuple(map(self._layout, region.arguments))
             if (executor, layouts) not in seen:
                 seen.add((executor, layouts))

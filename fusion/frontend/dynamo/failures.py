@@ -12,6 +12,7 @@ import torch
 from torch.fx import Node
 
 from fusion.frontend.dynamo.nodes import op_name
+from fusion.frontend.dynamo.options import Options
 from fusion.ir import Graph, Scalar, Tensor
 from fusion.ir.binding import is_host_scalar
 from fusion.ir.generator import GENERATOR, without_generator
@@ -35,8 +36,8 @@ from fusion.runtime import Executor
 class Failures:
     """Those of one graph that Dynamo captured, forward and backward."""
 
-    def __init__(self, *, strict: bool) -> None:
-        self._strict = strict
+    def __init__(self, options: Options) -> None:
+        self._strict, self._matmul = options.strict, options.matmul
         self._has_warned = False
 
     def importing(self, node: Node, error: Exception) -> None:
@@ -55,7 +56,8 @@ class Failures:
         if self._strict:
             raise failure.error
         if not self._has_warned:
-            self._warn(f"fusion could not build a kernel, so ATen runs its ops. {_save(failure)}", failure.error)
+            reproduction = _save(failure, self._matmul)
+            self._warn(f"fusion could not build a kernel, so ATen runs its ops. {reproduction}", failure.error)
 
     def _warn(self, message: str, error: Exception) -> None:
         if not self._has_warned:
@@ -64,21 +66,21 @@ class Failures:
             warnings.warn(f"{message}\n{advice}\n{type(error).__name__}: {error}", RuntimeWarning, stacklevel=1)
 
 
-def _save(failure: Failure) -> str:
+def _save(failure: Failure, matmul: str) -> str:
     try:
         with tempfile.NamedTemporaryFile("w", prefix="fusion_failure_", suffix=".py", delete=False) as file:
-            file.write(_script(failure))
+            file.write(_script(failure, matmul))
     except OSError as error:
         return f"No script that reproduces this could be written ({error.strerror})."
     return f"To reproduce this, run: python {file.name}"
 
 
-def _script(failure: Failure) -> str:
+def _script(failure: Failure, matmul: str) -> str:
     kinds = sorted({f"from {type(x).__module__} import {type(x).__name__}" for x in failure.graph.nodes})
     arguments = failure.arguments[: len(without_generator(failure.graph).inputs)]
     lines = [_HEADER.rstrip(), *kinds, "", *_rebuild(failure.graph), "arguments = ["]
     lines += [f"    {_stand_in(each, failure.device)}," for each in arguments]
-    executor = f"Executor(graph, {failure.backend!r}, few_kernels=True)"
+    executor = f"Executor(graph, {failure.backend!r}, few_kernels=True, matmul={matmul!r})"
     return "\n".join([*lines, "]", f"{executor}.explain(arguments, torch.device({str(failure.device)!r}))", ""])
 
 

@@ -3,6 +3,8 @@
 Each node becomes one of three things. A *call* runs in ATen, in its turn, and what it returns is an `Input` of the IR.
 A *view*, or arithmetic on the host, is *replayed* in ATen only if a call or the caller needs it. Any other
 node is *computed*, and exists only in the IR unless one of those needs it in memory.
+
+A matrix product is a call too. If a kernel could run it, its form in the IR is kept, so that a region can take it over.
 """
 
 from __future__ import annotations
@@ -16,19 +18,40 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate
 
 from fusion.frontend.dynamo.internals import OpOverload
-from fusion.frontend.dynamo.nodes import SYMBOLIC, base, example, first, is_view, mutates, traced_op
+from fusion.frontend.dynamo.nodes import (
+    PRODUCTS,
+    SYMBOLIC,
+    base,
+    example,
+    first,
+    is_view,
+    mutates,
+    same_view,
+    traced_op,
+)
 from fusion.frontend.dynamo.ops import TABLE, Result, Unsupported
 from fusion.frontend.dynamo.ops.table import aten, filled
+from fusion.frontend.dynamo.products import Target, as_call
 from fusion.frontend.dynamo.sizes import Sizes
 from fusion.frontend.dynamo.windows import scatter_window, window_of_input
 from fusion.ir import DataType, Kind, Tensor, primitives
 from fusion.ir.binding import is_host_scalar
 from fusion.ir.graph import topological
 from fusion.ir.layout import order_of_strides
-from fusion.ir.tensor import Input
+from fusion.ir.movement import view_base
+from fusion.ir.tensor import Call, Input
 
 _LIBRARIES = {
-    "matrix products run in ATen": ("mm", "bmm", "addmm", "baddbmm", "mv", "dot", "_scaled_mm", "_grouped_mm"),
+    "this form of matrix product runs in ATen": (
+        "mm",
+        "bmm",
+        "addmm",
+        "baddbmm",
+        "mv",
+        "dot",
+        "_scaled_mm",
+        "_grouped_mm",
+    ),
     "attention runs in ATen": ("_scaled_dot_product", "_flash_attention", "_efficient_attention", "_cudnn_attention"),
     "convolutions run in ATen": ("convolution", "_convolution"),
     "sorting runs in ATen": ("sort", "topk", "kthvalue", "median", "searchsorted", "unique", "_unique"),
@@ -39,11 +62,13 @@ _LIBRARIES = {
 class Imported:
     """A *slot* is the time between two calls. Slot `n` comes just before call `n`."""
 
-    def __init__(self, graph: Graph, on_error: Callable[[Node, Exception], None]) -> None:
-        self.graph, self.sizes, self._on_error = graph, Sizes(), on_error
+    def __init__(self, graph: Graph, target: Target, on_error: Callable[[Node, Exception], None]) -> None:
+        self.graph, self.target, self.sizes, self._on_error = graph, target, Sizes(), on_error
         self.device = _main_device(graph)
         self.calls: dict[Node, str | None] = {}
         """Each with the reason why, or None if it does no work on tensors."""
+        self.products: dict[Input, Call] = {}
+        """The results of the calls that a region may take over, and how it would compute each."""
         self.barriers = [0]
         """The slots that nothing may move ahead of."""
         self.replayed: set[Node] = set()
@@ -59,6 +84,7 @@ class Imported:
         self._computed: set[Node] = set()
         self._ready: dict[Node, int] = {}
         self._unflushed: list[Node] = []
+        self._last_user = {base(each): node for node in graph.nodes for each in node.all_input_nodes}
         self._mutated = {base(each) for node in graph.nodes if mutates(node) for each in node.all_input_nodes[:1]}
         self._read()
 
@@ -67,7 +93,6 @@ class Imported:
         for only_symbols in (True, False):
             for node in given:
                 self.sizes.learn(node, only_symbols=only_symbols)
-        last_user = {base(each): node for node in self.graph.nodes for each in node.all_input_nodes}
         for node in self.graph.nodes:
             if node.op == "output":
                 self._need(node.all_input_nodes)
@@ -81,10 +106,10 @@ class Imported:
                 try:
                     self._import(node)
                 except Unsupported as refusal:
-                    self._call(node, str(refusal), last_user)
+                    self._call(node, str(refusal))
                 except Exception as error:
                     self._on_error(node, error)
-                    self._call(node, f"importing it failed: {error!r}", last_user)
+                    self._call(node, f"importing it failed: {error!r}")
 
     def _is_arithmetic(self, node: Node) -> bool:
         value = example(node)
@@ -108,6 +133,9 @@ class Imported:
     def _import(self, node: Node) -> None:
         if node.target is aten.copy_.default and first(node).op == "placeholder":
             self._write(node)
+            return
+        if node.target in PRODUCTS:
+            self._multiply(node)
             return
         if (window := window_of_input(node)) is not None:
             self._compute(node, scatter_window(node, window, self._argument))
@@ -145,6 +173,24 @@ class Imported:
         self.writes[value] = target
         self.replayed.add(node)
 
+    def _multiply(self, node: Node) -> None:
+        value = example(node)
+        self.target.expect_kernels(self.device, value.dtype)
+        call = as_call(node, self._result(value), self._factor)
+        self._call(node, "no elementwise work that follows it could be fused in")
+        result = self._tensor(node)
+        assert isinstance(result, Input)
+        self.products[result] = call
+
+    def _factor(self, node: Node) -> Input:
+        """An operand of a product, as ATen would be given it. One that the last product has too is the same input."""
+        last = self.factors(next(reversed(self.products))) if self.products else []
+        return next((x for x in last if same_view(self.inputs[x], node)), None) or self._input(node)
+
+    def factors(self, product: Input) -> list[Input]:
+        """The two matrices, and any bias."""
+        return [x for x in map(view_base, self.products[product].tensors) if isinstance(x, Input)]
+
     def _compute(self, node: Node, value: Tensor) -> None:
         """No two nodes share a value, as each may need memory of its own."""
         value = self._values[node] = primitives.copy(value) if value in self.slots else value
@@ -156,7 +202,7 @@ class Imported:
         for each in list(topological([value], self.slots)):
             self.slots.setdefault(each, 0 if isinstance(each, Input) else len(self.calls))
 
-    def _call(self, node: Node, reason: str, last_user: dict[Node, Node]) -> None:
+    def _call(self, node: Node, reason: str) -> None:
         self._need(node.all_input_nodes)
         touches_tensors = any(
             isinstance(example(each), torch.Tensor | list | tuple) for each in (node, *node.all_input_nodes)
@@ -164,7 +210,7 @@ class Imported:
         self.calls[node] = reason if touches_tensors and not is_view(node) else None
         if mutates(node) or self.writes:
             # What is still to be used must be computed now, while its operands hold their old values.
-            self._need([each for each in self._unflushed if last_user.get(each, node) > node])
+            self._need([each for each in self._unflushed if self._last_user.get(each, node) > node])
             self._unflushed.clear()
             self.barriers.append(len(self.calls))
         self._in_memory(node)
@@ -198,12 +244,16 @@ class Imported:
 
     def _tensor(self, node: Node) -> Tensor:
         if node not in self._values:
-            value = example(node)
-            result = self._result(value, True)
-            made = self._values[node] = Input((), result.shape, result.dtype, self.order(node))
-            self.inputs[made], self.slots[made] = node, self._ready[node]
+            made = self._values[node] = self._input(node)
+            self.slots[made] = self._ready[node]
         found: Tensor = self._values[node]
         return found
+
+    def _input(self, node: Node) -> Input:
+        result = self._result(example(node), True)
+        made = Input((), result.shape, result.dtype, self.order(node))
+        self.inputs[made] = node
+        return made
 
     def _result(self, value: Any, may_be_on_host: bool = False) -> Result:
         if not isinstance(value, torch.Tensor) or value.layout is not torch.strided:

@@ -47,6 +47,12 @@ def base(node: Node) -> Node:
     return node
 
 
+def same_view(a: Node, b: Node) -> bool:
+    """Whether they are one node, or were made from one by the same views."""
+    alike = is_view(a) and (a.target, a.args[1:], a.kwargs) == (b.target, b.args[1:], b.kwargs)
+    return a is b or (alike and same_view(first(a), first(b)))
+
+
 def mutates(node: Node) -> bool:
     return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
 

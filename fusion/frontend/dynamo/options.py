@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from fusion.runtime import checked_backend
+from fusion.runtime import checked_backend, checked_matmul
 
 _USES_CUDA_GRAPHS = {
     "default": False,
@@ -23,6 +23,8 @@ class Options:
     cuda_graphs: bool = False
     strict: bool = False
     """Whether a kernel that fails to build is an error. Otherwise ATen runs in its place, after a warning."""
+    matmul: str = "auto"
+    """Who runs the matrix products that a kernel of ours could."""
 
     @staticmethod
     def parse(mode: str | None, options: Mapping[str, object] | None) -> Options:
@@ -33,8 +35,9 @@ class Options:
         for name, value in given.items():
             if name not in known:
                 raise RuntimeError(f"there is no option {name!r}; the choices are {', '.join(known)}")
-            if name != "backend" and not isinstance(value, bool):
+            if name not in ("backend", "matmul") and not isinstance(value, bool):
                 raise TypeError(f"the option {name!r} must be True or False, but is {value!r}")
         parsed = Options(**given)  # type: ignore[arg-type]
         checked_backend(parsed.backend)
+        checked_matmul(parsed.matmul)
         return parsed

@@ -13,6 +13,7 @@ from torch.fx import Graph, Node
 
 from fusion.frontend.dynamo.nodes import PRODUCTS, example, first
 from fusion.frontend.dynamo.ops.table import aten
+from fusion.frontend.dynamo.products import suits_tensor_cores
 from fusion.ir.layout import VECTOR_BYTES
 
 PADDED_BYTES = 128
@@ -33,7 +34,6 @@ def pad_matmuls(graph: Graph) -> None:
 def _widths(node: Node) -> tuple[int, int, int]:
     """What to add to M, N and K."""
     a, b = map(example, _operands(node)[-2:])
-    on_tensor_cores = a.dtype in (torch.bfloat16, torch.float16) or (a.dtype is torch.float32 and _allows_tf32())
     sizes = a.shape[-2], b.shape[-1], a.shape[-1]
     m, n, k = typical = [_typical(size) for size in sizes]
     # Only a dim that is contiguous in an operand, or in the result, decides where rows start.
@@ -47,17 +47,13 @@ def _widths(node: Node) -> tuple[int, int, int]:
         2 * typical[i] * typical[j] * a.itemsize for i, j in ((0, 1), (0, 2), (1, 2)) if misaligned[i] or misaligned[j]
     )
     batch = _typical(a.shape[0]) if a.dim() == 3 else 1
-    pays = on_tensor_cores and batch * (2 * m * n * k / LOST_PER_OPERATION - copied) > LAUNCH_BYTES
+    pays = suits_tensor_cores(a.dtype) and batch * (2 * m * n * k / LOST_PER_OPERATION - copied) > LAUNCH_BYTES
     dm, dn, dk = (-size % (PADDED_BYTES // a.itemsize) * (pays and bad) for size, bad in zip(typical, misaligned))
     return dm, dn, dk
 
 
 def _operands(node: Node) -> list[Node]:
     return [each for each in node.args if isinstance(each, Node)]
-
-
-def _allows_tf32() -> bool:
-    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
 def _typical(size: torch.SymInt | int) -> int:

@@ -1,6 +1,7 @@
 """Decides which values go through memory, and between which two ATen calls each is computed.
 
-As in the segmenter, only *roots* are placed. Every other value is recomputed wherever it is used.
+As in the segmenter, only *roots* are placed. Every other value is recomputed wherever it is used. A matrix product
+leaves ATen for the slot after it if its epilogue is placed there.
 """
 
 from __future__ import annotations
@@ -13,8 +14,9 @@ from collections.abc import Iterator
 
 from networkx.utils import UnionFind
 
+from fusion.frontend.dynamo.epilogues import Epilogues
 from fusion.frontend.dynamo.importer import Imported
-from fusion.frontend.dynamo.nodes import returned_bases
+from fusion.frontend.dynamo.nodes import base, returned_bases
 from fusion.ir import Graph, Output, Tensor
 from fusion.ir.graph import topological
 from fusion.ir.layout import Layouts
@@ -39,15 +41,23 @@ class Placement:
         """The roots that overwrite an input."""
         self.tables = dict.fromkeys(_tables(whole))
         """Small and read many times, so their layout should suit their readers, whatever their operands' is."""
-        needed = [*imported.stored.values(), *self.writes, *_draws(whole), *self.tables]
+        self._epilogues = epilogues = Epilogues(imported, whole)
+        needed = [*imported.stored.values(), *self.writes, *_draws(whole), *self.tables, *epilogues.stand_ins()]
         found = find_roots(Graph((), tuple(map(Output, needed))), self.layouts, self._nbytes)
         roots = [x for x in imported.slots if x in found]
         in_memory = {*roots, *(x for x in whole.nodes if isinstance(x, Input))}
         self.reads = {root: [x for x in topological(root.tensors, in_memory) if x in in_memory] for root in roots}
-        self.slots = {x: imported.slots[x] for x in in_memory}
+        self.slots = {x: max(imported.slots[x], epilogues.earliest(x)) for x in in_memory}
+        passed_on = (x for root in roots for x in self.reads[root] if self.slots[x] != self.slots[root])
+        self._fusible = {x for x in (*imported.stored.values(), *self.writes, *passed_on) if x in epilogues}
+        """The epilogues that are stored in any case. Any other would only take the product's place in memory."""
         self.roots: dict[int, list[Tensor]] = defaultdict(list)
         """The roots of each slot, operands first."""
         self._place(roots)
+        self.products: dict[int, list[Input]] = defaultdict(list)
+        """The products that each slot starts with."""
+        for x in filter(self._takes_over, imported.products):
+            self.products[epilogues.earliest(x)].append(x)
 
     def _direct_writes(self, whole: Graph) -> Iterator[tuple[Tensor, Input]]:
         """A scatter into an input that nothing else reads, such as a KV cache, is done in place and in its turn."""
@@ -58,6 +68,18 @@ class Placement:
             direct = isinstance(update, Scatter) and update.source is target and whole.users[target] == [update]
             seen = imported.inputs[target] in imported.needed or update in returned
             yield update if direct and not seen else value, target
+
+    def _takes_over(self, product: Input) -> bool:
+        imported, slot = self._imported, self._epilogues.earliest(product)
+        roots = self.roots.get(slot, [])
+        written = {imported.inputs[self.writes[x]] for x in roots if x in self.writes}
+        if any(base(imported.inputs[x]) in written for x in imported.factors(product)):
+            imported.calls[imported.inputs[product]] = "the work that follows it overwrites an operand"
+            return False
+        return imported.target.matmul == "fusion" or self._has_epilogue(roots, slot)
+
+    def _has_epilogue(self, roots: list[Tensor], slot: int) -> bool:
+        return any(x in self._fusible and self._epilogues.earliest(x) == slot for x in roots)
 
     def _place(self, roots: list[Tensor]) -> None:
         """Work stays where the program has it, unless an earlier slot has much of what it reads on the chip anyway."""
@@ -95,6 +117,8 @@ class Placement:
             return slot
         barriers = self._imported.barriers
         earliest = max([barriers[bisect.bisect_right(barriers, slot) - 1], *(self.slots[x] for x in reads)])
+        if self._has_epilogue(group, earliest):
+            return earliest
         saved: Counter[int] = Counter()
         for x in reads:
             saved.update({each: self._nbytes(x) for each in touched_in[x][-REACH:] if earliest <= each <= slot})

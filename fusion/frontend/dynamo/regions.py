@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
+
+from torch.fx import Node
 
 from fusion.frontend.dynamo.importer import Imported
 from fusion.frontend.dynamo.placement import Placement
@@ -13,10 +15,10 @@ from fusion.ir import Graph, Output, Scalar, Tensor, primitives
 from fusion.ir.arithmetic import symbols
 from fusion.ir.generator import GENERATOR, with_generator
 from fusion.ir.graph import topological
-from fusion.ir.tensor import Input, Operand, Random
+from fusion.ir.tensor import Call, Input, Operand, Random
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Region:
     slot: int
     graph: Graph
@@ -24,6 +26,8 @@ class Region:
     """What each input of the graph stands for."""
     results: dict[Tensor, tuple[int, ...] | None]
     """What each output stands for, with its memory order. That is None for one written into an input."""
+    products: tuple[Input, ...]
+    """The results of the calls that it runs in ATen's place."""
 
     @property
     def key(self) -> Hashable:
@@ -43,20 +47,37 @@ def find_regions(imported: Imported) -> Iterator[Region]:
     orders = {value: imported.order(node) for node, value in imported.stored.items()}
     for root, reads in placement.reads.items():
         for x in reads:
-            if x not in orders and x in placement.reads and placement.slots[x] != placement.slots[root]:
+            if x not in orders and placement.slots[x] != placement.slots[root]:
                 orders[x] = tuple(range(x.rank)) if x in placement.tables else placement.layouts.order(x)
-    for slot, roots in sorted(placement.roots.items()):
-        results = {
-            x: None if x in placement.writes else orders[x] for x in roots if x in orders or x in placement.writes
-        }
-        touched = [x for root in roots for x in placement.reads[root] if x not in GENERATOR]
+    orders |= {x: x.order for x in imported.products if imported.inputs[x] in imported.needed}
+    for slot in sorted({*placement.roots, *placement.products}):
+        roots, products = placement.roots[slot], placement.products[slot]
+        own: dict[Tensor, None] = dict.fromkeys([*products, *roots])
+        results = {x: None if x in placement.writes else orders[x] for x in own if x in orders or x in placement.writes}
+        touched: list[Tensor] = [x for product in products for x in imported.factors(product)]
+        touched += [x for root in roots for x in placement.reads[root] if x not in GENERATOR]
         touched += [placement.writes[x] for x in results if x in placement.writes]
-        own = set(roots)
-        yield _cut_out(slot, [x for x in dict.fromkeys(touched) if x not in own], results, placement.writes)
+        reads = [x for x in dict.fromkeys(touched) if x not in own]
+        yield _cut_out(slot, reads, results, placement.writes, {x: imported.products[x] for x in products})
+
+
+def in_order(imported: Imported, regions: Iterable[Region]) -> Iterator[Region | Node]:
+    """The regions, and between them the calls that are left to ATen."""
+    in_slot = {region.slot: region for region in regions}
+    taken_over = {imported.inputs[x] for region in in_slot.values() for x in region.products}
+    for slot, node in enumerate([*imported.calls, None]):
+        if slot in in_slot:
+            yield in_slot[slot]
+        if node is not None and node not in taken_over:
+            yield node
 
 
 def _cut_out(
-    slot: int, reads: list[Tensor], results: dict[Tensor, tuple[int, ...] | None], writes: dict[Tensor, Input]
+    slot: int,
+    reads: list[Tensor],
+    results: dict[Tensor, tuple[int, ...] | None],
+    writes: dict[Tensor, Input],
+    products: dict[Input, Call],
 ) -> Region:
     new: dict[Tensor, Tensor] = {x: Input((), x.shape, x.dtype, tuple(range(x.rank))) for x in reads}
     numbers: dict[Scalar, None] = dict.fromkeys(found for x in reads for extent in x.shape for found in symbols(extent))
@@ -65,8 +86,10 @@ def _cut_out(
     def renamed(operands: tuple[Operand, ...]) -> tuple[Operand, ...]:
         return tuple(new.get(x, x) if isinstance(x, Tensor) else x for x in operands)
 
-    for x in list(topological(results, new)):
-        if x not in new and x not in GENERATOR:
+    for x in list(topological([*products.values(), *results], new)):
+        if isinstance(x, Input) and x in products:
+            new[x] = new[products[x]]
+        elif x not in new and x not in GENERATOR:
             moved = replace(x, operands=renamed(x.operands))
             new[x] = replace(moved, draw=next(draws)) if isinstance(moved, Random) else moved
             numbers.update(dict.fromkeys(found for each in (*x.shape, *x.scalars) for found in symbols(each)))
@@ -77,4 +100,4 @@ def _cut_out(
     )
     arguments: tuple[Operand, ...] = (*reads, *(x for x in numbers if x not in GENERATOR))
     graph = Graph(renamed(arguments), tuple(outputs))
-    return Region(slot, with_generator(graph), arguments, results)
+    return Region(slot, with_generator(graph), arguments, results, tuple(products))

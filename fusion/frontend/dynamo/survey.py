@@ -17,6 +17,7 @@ from fusion.frontend.dynamo.compiled import CompiledGraph
 from fusion.frontend.dynamo.internals import isolated, preserve_version, tree_leaves, without_recompile_limit
 from fusion.frontend.dynamo.nodes import op_name, written_inputs
 from fusion.frontend.dynamo.options import Options
+from fusion.frontend.dynamo.regions import Region, in_order
 from fusion.frontend.dynamo.wrapper import Boxed
 from fusion.runtime import Builds, Fallback, Report
 
@@ -46,9 +47,9 @@ _NOTES: ContextVar[_Notes] = ContextVar("notes")
 
 
 def explain_call(
-    function: Callable[..., Any], arguments: Sequence[Any], keywords: Mapping[str, Any], backend: str | None
+    function: Callable[..., Any], arguments: Sequence[Any], keywords: Mapping[str, Any], options: Options
 ) -> Report:
-    surveyor, notes = _surveyor(Options.parse(None, {"backend": backend})), _Notes()
+    surveyor, notes = _surveyor(options), _Notes()
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)  # type: ignore[no-untyped-call]
     with notes.undo, torch.random.fork_rng(gpus), without_recompile_limit():
         notes.undo.callback(_NOTES.reset, _NOTES.set(notes))
@@ -56,7 +57,7 @@ def explain_call(
         for each in tree_leaves((arguments, keywords, buffers)):
             notes.protect(each)
         torch.compile(function, backend=surveyor, dynamic=False, **isolated())(*arguments, **keywords)
-    return _report(notes.graphs, backend)
+    return _report(notes.graphs, options.backend)
 
 
 @functools.cache
@@ -120,17 +121,16 @@ def _report(graphs: Sequence[tuple[str, CompiledGraph]], backend: str | None) ->
 def _parts(title: str, compiled: CompiledGraph) -> Iterator[Report]:
     """A report for each step. Only the first of equal regions has its graph and plan written out."""
     imported = compiled.imported
-    regions = {region.slot: (region, executor) for region, executor in compiled.regions}
     numbers: dict[object, int] = {}
     yield Report("", "", "", plan=(f"{title}:",))
-    for slot, node in enumerate([*imported.calls, None]):
-        if slot in regions:
-            region, executor = regions[slot]
-            report = executor.explain_example(compiled.examples(region), imported.device)
+    for step in in_order(imported, compiled.regions):
+        if isinstance(step, Region):
+            executor = compiled.regions[step]
+            report = executor.explain_example(compiled.examples(step), imported.device)
             is_new, name = executor not in numbers, f"region {numbers.setdefault(executor, len(numbers))}"
             plan = (f"  {name}:", *(f"    {line}" for line in report.plan)) if is_new else (f"  {name} again",)
             graph = f"{title}, {name}: {report.graph}" * is_new
             cuts = tuple(f"{title}, {name}: {line}" for line in report.cuts if is_new)
             yield Report(report.backend, report.device, graph, report.kernels, report.fallbacks, plan=plan, cuts=cuts)
-        if node is not None and (reason := imported.calls[node]) is not None:
-            yield Report("", "", "", fallbacks=(Fallback(op_name(node), reason),), plan=(f"  {op_name(node)}",))
+        elif (reason := imported.calls[step]) is not None:
+            yield Report("", "", "", fallbacks=(Fallback(op_name(step), reason),), plan=(f"  {op_name(step)}",))

@@ -21,7 +21,7 @@ from fusion.frontend.dynamo.importer import Imported
 from fusion.frontend.dynamo.internals import OpOverload
 from fusion.frontend.dynamo.nodes import PRODUCTS, example, first
 from fusion.frontend.dynamo.ops.table import aten
-from fusion.frontend.dynamo.regions import Region
+from fusion.frontend.dynamo.regions import Region, in_order
 from fusion.ir import Scalar, Tensor, index
 from fusion.ir.tensor import Input, Operand
 
@@ -53,8 +53,8 @@ class _Line:
 
 
 class Wrapper:
-    def __init__(self, imported: Imported, regions: Mapping[int, tuple[Region, Callable[..., Any]]]) -> None:
-        """`regions` has, for each slot with work in it, the region and the function that runs it."""
+    def __init__(self, imported: Imported, regions: Mapping[Region, Callable[..., Any]]) -> None:
+        """`regions` has the function that runs each."""
         self._imported, self._sizes = imported, imported.sizes
         self._globals: dict[str, Any] = {"math": math, "torch": torch}
         self._constants: dict[int, str] = {}
@@ -69,11 +69,11 @@ class Wrapper:
         self._lines.append(_Line("arguments.clear()", (), ()))
         for node in given:
             self._define_sizes(node)
-        for slot, node in enumerate([*imported.calls, None]):
-            if slot in regions:
-                self._run_region(*regions[slot])
-            if node is not None:
-                self._run_call(node)
+        for step in in_order(imported, regions):
+            if isinstance(step, Region):
+                self._run_region(step, regions[step])
+            else:
+                self._run_call(step)
         self._bind([], f"return {self._render(imported.graph.output_node().args[0])}")
 
     @property
@@ -112,7 +112,8 @@ class Wrapper:
     def _run_region(self, region: Region, run: Callable[..., Any]) -> None:
         arguments = "".join(f"{self._operand(x)}, " for x in region.arguments)
         device = self._constant(self._imported.device, "device")
-        self._bind(list(region.results), f"{self._constant(run, 'fused')}(({arguments}), {device})", unpacks=True)
+        results = [self._imported.inputs[x] if isinstance(x, Input) else x for x in region.results]
+        self._bind(results, f"{self._constant(run, 'fused')}(({arguments}), {device})", unpacks=True)
         self._orders.update(region.results)
 
     def _run_call(self, node: Node) -> None:

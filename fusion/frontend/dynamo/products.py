@@ -1,0 +1,53 @@
+"""Which matrix products the runtime's kernels could run, and what they are in the IR."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Node
+
+from fusion.frontend.dynamo.nodes import example, operand
+from fusion.frontend.dynamo.ops import Result, Unsupported
+from fusion.frontend.dynamo.ops.table import aten
+from fusion.ir import Tensor, primitives
+from fusion.ir.tensor import Call
+from fusion.runtime.products import allows_tf32
+from fusion.scheduler.device import H100
+
+
+@dataclass(frozen=True)
+class Target:
+    """What runs a graph's regions."""
+
+    backend: str | None
+    matmul: str
+
+    def expect_kernels(self, device: torch.device, dtype: torch.dtype) -> None:
+        backend = self.backend or device.type
+        if self.matmul == "aten":
+            raise Unsupported('the option matmul is "aten"')
+        if backend not in ("cuda", "emulator"):
+            raise Unsupported(f"the {backend} back end is given no matrix products")
+        if not suits_tensor_cores(dtype):
+            unless = " unless torch allows TF32" * (dtype is torch.float32)
+            raise Unsupported(f"kernels do not multiply matrices of {dtype}{unless}")
+        if device.type == "cuda" and (capability := torch.cuda.get_device_capability(device)) != H100.capability:
+            raise Unsupported("kernels for matrix products need sm_90, and this GPU is sm_{}{}".format(*capability))
+
+
+def suits_tensor_cores(dtype: torch.dtype) -> bool:
+    return dtype in (torch.bfloat16, torch.float16) or (dtype is torch.float32 and allows_tf32())
+
+
+def as_call(node: Node, out: Result, read: Callable[[Node], Tensor]) -> Call:
+    """A `Call` rounds its result. So any addend but a bias is left to ATen, which adds it before rounding."""
+    if node.target is not aten.addmm.default:
+        return Call((read(operand(node, 0)), read(operand(node, 1))), out.shape, out.dtype, "matmul")
+    if any(isinstance(scale, Node) or scale != 1 for scale in node.kwargs.values()):
+        raise Unsupported("it scales the product or the addend")
+    if example(operand(node, 0)).dim() != 1 or (bias := read(operand(node, 0))).shape != out.shape[1:]:
+        raise Unsupported("its addend is not one bias for each column")
+    x, weight = read(operand(node, 1)), primitives.permute(read(operand(node, 2)), (1, 0))
+    return Call((x, weight, bias), out.shape, out.dtype, "linear")
