@@ -48,7 +48,7 @@ def print_kernel(
     printer.comment(comment)
     printer.lines += ["#define USES_WGMMA"] * bool(signature.maps)
     printer.lines += ['#include "prelude.cuh"', *['#include "jobs.cuh"'] * (capacity is not None)]
-    printer.lines += ['#include "fragments.cuh"'] * bool(signature.maps)
+    printer.lines += ['#include "matmul.cuh"'] * bool(signature.maps)
     printer.lines += [f"using index_t = {index_type};", ""]
     if capacity is None:
         printer.line(attributes)

@@ -1,7 +1,7 @@
 """Splits the program in two, which meet at a ring of stages in shared memory.
 
-One thread walks the tiles and only fetches, as far ahead as the ring allows and across the ends of tiles. The teams walk
-the same tiles and do all else. Each stage has a barrier that says it is full, and one that says it is empty.
+One thread walks the tiles and only fetches, as far ahead as the ring allows and across the ends of tiles. The teams
+walk the same tiles and do all else. Each stage has a barrier that says it is full, and one that says it is empty.
 """
 
 from __future__ import annotations
@@ -10,12 +10,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from fusion.ir.dtypes import DataType
-from fusion.ir.index import ceil_divide, less
+from fusion.ir.index import less
 from fusion.ir.scalar import ZERO, Scalar, node, variable
 from fusion.lowering.kernel import (
     BARRIER,
     CLUSTER_BARRIER,
+    Assign,
     Block,
+    Declare,
     Effect,
     Fetch,
     For,
@@ -34,8 +36,9 @@ from fusion.lowering.matmul.frame import Frame, barriers, by_one_lane, call, ext
 from fusion.scheduler.device import WARP
 from fusion.scheduler.matmul.boxes import TensorMap
 from fusion.scheduler.nest import ParallelType
+from fusion.scheduler.schedule import Buffer, load
 
-PRODUCER_REGISTERS, CONSUMER_REGISTERS = 40, 232
+PRODUCER_REGISTERS, CONSUMER_REGISTERS = 24, 240
 
 
 def circular_buffer(kernel: Kernel) -> Kernel:
@@ -66,8 +69,7 @@ class _Ring:
         self.full, self.empty = (barriers(name, self.tiling.stages) for name in ("full", "empty"))
         self.turns = barriers("turns", self.tiling.teams)
         self.sharers = self.tiling.cluster[0] * self.tiling.cluster[1]
-        self.steps = extent_of(frame.step)
-        self.position = frame.ordinal * self.steps + frame.step
+        self.slot, self.phase, self.held = (Buffer(name, DataType.Index) for name in ("slot", "phase", "held"))
 
     def setup(self) -> Block:
         team = self.tiling.warps // self.tiling.teams
@@ -76,72 +78,75 @@ class _Ring:
 
     def producer(self, program: Block) -> Block:
         frame = self.frame
+        await_empty = call("await_phase", self.empty, _value(self.slot), 1 - _value(self.phase))
 
         def keep(statement: Statement) -> Iterator[Statement]:
             if isinstance(statement, Pipeline):
                 filled = call("arrive_expecting", self.full, frame.stage, frame.work.stage_bytes(self.tiling))
-                yield from self._steps(self._await_empty(self.position), filled, *map(self._fetch, statement.fetches))
+                yield from self._steps(await_empty, filled, *map(self._fetch, statement.fetches))
             elif isinstance(statement, Let) or (isinstance(statement, For | If) and _fetches(statement)):
                 yield statement
 
-        if self.sharers == 1:
-            return rewrite(program, keep)
-        # The other block still signals this one's barriers, so this one must stay until it has done so for the last time.
+        # A block must outlast the other's signals to it, the last of which frees each stage.
         late = variable("late", self.tiling.stages)
-        end = ceil_divide(frame.tiles - frame.bx, frame.stride) * self.steps
-        return *rewrite(program, keep), *loops([late], (self._await_empty(end + late),), ParallelType.serial)
+        linger = loops([late], (await_empty, self._advance()), ParallelType.serial) if self.sharers > 1 else ()
+        return Declare(self.slot), Declare(self.phase), *rewrite(program, keep), *linger
 
     def consumer(self, program: Block) -> Block:
         frame = self.frame
+        team = let(frame.team, frame.warp // (self.tiling.warps // self.tiling.teams))
 
         def fill_in(statement: Statement) -> Block:
             if isinstance(statement, For) and statement.index is frame.team:
-                return Let(frame.team, frame.warp // (self.tiling.warps // self.tiling.teams)), *statement.body
+                return statement.body
             return self._multiply(statement) if isinstance(statement, Pipeline) else (statement,)
 
-        return rewrite(program, fill_in)
+        cursor = map(Declare, (self.slot, self.phase, self.held))
+        return *team, *cursor, *guarded(less(0, frame.team), (self._skip_tile(),)), *rewrite(program, fill_in)
 
     def _multiply(self, pipeline: Pipeline) -> Block:
         """Each step leaves its own products in flight, and frees the stage of the step before."""
         frame = self.frame
         steps = self._steps(
-            call("await_phase", self.full, frame.stage, self.position // self.tiling.stages % 2),
+            call("await_phase", self.full, frame.stage, _value(self.phase)),
             call("begin_products"),
             *pipeline.body,
             call("commit_products"),
             call("await_products<1>"),
-            *guarded(less(0, frame.step), (self._release(self.position - 1),)),
+            *guarded(less(0, frame.step), (self._release(),)),
+            Assign((_value(self.held),), (frame.stage,)),
         )
         if self.tiling.teams > 1:
-            # Parity alone cannot tell a team's phase of a stage from one that is two earlier, so teams keep their order.
-            handed_over = If(less(frame.lane, 1), (call("arrive", self.turns, 1 - frame.team),))
-            steps = (
-                call("await_phase", self.turns, frame.team, (frame.turn + frame.team + 1) % 2),
-                *steps,
-                handed_over,
-            )
-        last = (frame.ordinal + 1) * self.steps - 1
-        return call("pin", frame.sums), *steps, call("await_products<0>"), call("pin", frame.sums), self._release(last)
+            # Parity cannot tell a phase from the one that is two earlier, so the teams must keep their order.
+            await_turn = call("await_phase", self.turns, frame.team, (frame.turn + frame.team + 1) % 2)
+            hand_over = If(less(frame.lane, 1), (call("arrive", self.turns, 1 - frame.team),))
+            steps = await_turn, *steps, hand_over, self._skip_tile()
+        return call("pin", frame.sums), *steps, call("await_products<0>"), call("pin", frame.sums), self._release()
 
     def _steps(self, *body: Statement) -> Block:
-        stage = let(self.frame.stage, self.position % self.tiling.stages)
-        return loops([self.frame.step], (*stage, *body), ParallelType.serial)
+        stage = Let(self.frame.stage, _value(self.slot))
+        return loops([self.frame.step], (stage, *body, self._advance()), ParallelType.serial)
 
-    def _await_empty(self, position: Scalar) -> Effect:
-        return call("await_phase", self.empty, position % self.tiling.stages, (position // self.tiling.stages + 1) % 2)
+    def _advance(self, *count: Scalar) -> Effect:
+        return call(f"advance<{self.tiling.stages}>", self.slot, self.phase, *count)
+
+    def _skip_tile(self) -> Effect:
+        return self._advance(extent_of(self.frame.step))
 
     def _fetch(self, fetch: Fetch) -> Effect:
         function = f"multicast_box<{2**self.sharers - 1}>" if fetch.multicast else "load_box"
         target = fetch.target.attr, fetch.target.args[0]
         return call(function, *target, self.full, self.frame.stage, fetch.tensor_map, *fetch.corner)
 
-    def _release(self, position: Scalar) -> If:
+    def _release(self) -> If:
         """Each block that fetches into the stage must hear that it is free."""
-        lane, stage = self.frame.lane, position % self.tiling.stages
-        arrive = (
-            call("arrive_in_block", self.empty, stage, lane) if self.sharers > 1 else call("arrive", self.empty, stage)
-        )
+        lane, barrier = self.frame.lane, (self.empty, _value(self.held))
+        arrive = call("arrive_in_block", *barrier, lane) if self.sharers > 1 else call("arrive", *barrier)
         return If(less(lane, self.sharers), (arrive,))
+
+
+def _value(counter: Buffer) -> Scalar:
+    return load(counter, ZERO)
 
 
 def _fetches(statement: Statement) -> bool:

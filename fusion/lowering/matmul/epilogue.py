@@ -134,9 +134,9 @@ class _Epilogue:
             in_pairs = axis is self.work.columns and is_multiple(axis.extent, 2)
             last = minimum(index - self.second, axis.extent - 2) + self.second if in_pairs else None
             known[axis.index] = last or minimum(index, axis.extent - 1)
-        in_slab = self.piece % self._chunks * (self.tiling.chunk // 2) + at
+        in_slab = self.piece // self.tiling.slabs * (self.tiling.chunk // 2) + at
         for number, buffer in enumerate(self.work.contraction.sums):
-            known[read(buffer)] = load(frame.sums, frame.first_sum(self.piece // self._chunks, number) + in_slab)
+            known[read(buffer)] = load(frame.sums, frame.first_sum(self.piece % self.tiling.slabs, number) + in_slab)
         return Rewriter(known, _round_in_place)
 
     def _write(self, store: Store) -> Block:
@@ -152,14 +152,11 @@ class _Epilogue:
         return corner | {rows: corner[rows] + row, columns: corner[columns] + column}
 
     def _corner(self, piece: Scalar) -> dict[Axis, Scalar]:
+        """Pieces go down before they go across, so that what a column needs, such as its bias, is not kept long."""
         frame, rows, columns = self.frame, self.work.rows, self.work.columns
-        row = (frame.first_slab() + piece // self._chunks) * SLAB + frame.warp % GROUP_WARPS * WARP_ROWS
-        column = piece % self._chunks * self.tiling.chunk
+        row = (frame.first_slab() + piece % self.tiling.slabs) * SLAB + frame.warp % GROUP_WARPS * WARP_ROWS
+        column = piece // self.tiling.slabs * self.tiling.chunk
         return frame.origin | {rows: frame.origin[rows] + row, columns: frame.origin[columns] + column}
-
-    @property
-    def _chunks(self) -> int:
-        return self.tiling.width // self.tiling.chunk
 
     def _box(self, staged: _Staged, piece: Scalar) -> tuple[TensorMap | Scalar, ...]:
         return staged.tensor_map, *staged.tensor_map.corner(self._corner(piece))

@@ -9,6 +9,7 @@ from fusion.ir.dtypes import DataType
 from fusion.ir.index import is_multiple
 from fusion.ir.layout import VECTOR_BYTES
 from fusion.ir.scalar import TRUE, Scalar
+from fusion.scheduler.access import ceil_div
 from fusion.scheduler.formulas import Contraction, Formulas
 from fusion.scheduler.matmul.boxes import ROW_BYTES, TensorMap, View, view_of
 from fusion.scheduler.nest import Axis
@@ -109,7 +110,8 @@ class Oriented:
     def operand_map(self, operand: View, side: int, sharers: int) -> TensorMap | None:
         """Each of the blocks that share a tile of `side` rows or columns fetches its part of each box's rows."""
         if self.is_transposed(operand):
-            return None if side % SLAB else operand.mapped(SLAB, self.step // sharers)
+            is_plain = len(self.right) == 1 and operand.dims[0].is_last
+            return None if side % SLAB and not is_plain else operand.mapped(SLAB, self.step // sharers)
         is_float = self.dtype is DataType.Float
         return None if side % (8 * sharers) else operand.mapped(self.step, side // sharers, rounds_to_tf32=is_float)
 
@@ -124,7 +126,9 @@ class Oriented:
         return {access: found for access, view in wanted if (found := view.mapped(tiling.chunk, WARP_ROWS))}
 
     def stage_bytes(self, tiling: Tiling) -> int:
-        return (len(self.left) * tiling.height + len(self.right) * tiling.width) * ROW_BYTES
+        """A transposed operand comes in whole boxes, of which a tile may use only a part."""
+        width = ceil_div(tiling.width, SLAB) * SLAB if self.is_transposed(self.right[0]) else tiling.width
+        return (len(self.left) * tiling.height + len(self.right) * width) * ROW_BYTES
 
     def sums(self, tiling: Tiling) -> int:
         """The registers in which a thread accumulates."""

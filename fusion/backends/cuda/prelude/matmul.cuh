@@ -1,8 +1,20 @@
-// Moves between shared memory and a fragment: a thread's part of 16 rows, in the order that `multiply` leaves them.
+// What a matmul kernel needs beside single instructions. A fragment is a thread's part of 16 rows, in the order that
+// `multiply` leaves them.
 #pragma once
 #include <hopper.cuh>
 
+#include "indices.cuh"
 #include "memory.cuh"
+
+// Moves on through a ring of stages. The phase flips with each lap.
+template <int STAGES, class Index> INLINE void advance(Index& slot, Index& phase) {
+  if (++slot == STAGES) slot = 0, phase ^= 1;
+}
+
+template <int STAGES, class Index> INLINE void advance(Index& slot, Index& phase, Plain<Index> count) {
+  phase ^= udiv(slot + count, STAGES) & 1;
+  slot = umod(slot + count, STAGES);
+}
 
 // The conversion of a pair runs four times as fast as that of one float, and its upper half is a float again.
 INLINE float round_to_bf16(float x) { return bit_cast<float>(cvt_bf16x2(0.0f, x)); }
