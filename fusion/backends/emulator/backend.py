@@ -31,4 +31,4 @@ class _Loaded:
     kernel: EmulatedKernel
 
     def prepare(self, grid: Grid, sizes: Sequence[int], maps: Sequence[MapLayout] = ()) -> Launch:
-        return lambda tensors, values: self.kernel.launch(grid, [*tensors, *values, *sizes])
+        return lambda tensors, values: self.kernel.launch(grid, [*tensors, *values, *sizes], maps)

@@ -30,7 +30,8 @@ SCALAR_TYPES = {"?": "bool", "i": "i32", "q": "i64", "Q": "u64", "f": "float", "
 
 def compile_library(code: KernelCode) -> bytes:
     """A shared object that runs one thread of the kernel."""
-    arguments = ", ".join(_argument(position, kind) for position, kind in enumerate(code.parameters))
+    formats = code.parameters + "s" * code.maps
+    arguments = ", ".join(_argument(position, kind) for position, kind in enumerate(formats))
     source = (
         f'#include "entry.h"\n#line 1 "{code.name}.cu"\n{code.source}\nEMULATOR_ENTRY(::{code.name}({arguments}))\n'
     )

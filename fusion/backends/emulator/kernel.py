@@ -12,7 +12,8 @@ from dataclasses import replace
 
 import torch
 
-from fusion.backends.code import KernelCode
+from fusion.backends.code import KernelCode, MapLayout
+from fusion.backends.emulator import tensor_maps
 from fusion.backends.host import load_library
 from fusion.backends.table import Table
 from fusion.ir.values import Pointer, Value, span_bytes
@@ -43,6 +44,7 @@ class _Launch(ctypes.Structure):
         ("block", ctypes.c_uint32 * 3),
         ("cluster_blocks", ctypes.c_int),
         ("shared_bytes", ctypes.c_int),
+        ("starts_early", ctypes.c_bool),
     )
 
 
@@ -55,7 +57,7 @@ class EmulatedKernel:
         self._entry = ctypes.cast(load_library(binary).emulator_entry, ctypes.c_void_p)
         self._names = _parameter_names(code)
 
-    def launch(self, grid: tuple[int, int, int], arguments: Sequence[Value]) -> None:
+    def launch(self, grid: tuple[int, int, int], arguments: Sequence[Value], maps: Sequence[MapLayout] = ()) -> None:
         """Runs the grid to its end, or raises `Trap` at the first fault."""
         code = self.code
         records: list[_Argument] = []
@@ -63,14 +65,26 @@ class EmulatedKernel:
             arguments = [_encode(code.table, arguments, records)]
         if len(arguments) != len(code.parameters):
             raise TypeError(f"kernel {code.name} takes {len(code.parameters)} arguments, but got {len(arguments)}")
+        if len(maps) != code.maps:
+            raise TypeError(f"kernel {code.name} takes {code.maps} tensor maps, but got {len(maps)}")
         if (problem := _exceeded_limit(code, grid)) is not None:
             raise Trap(f"kernel {code.name} cannot be launched: {problem}")
-        packed = (_Argument * len(arguments))(*map(_pack, self._names, code.parameters, arguments))
-        request = _Launch(self._entry, packed, tuple(grid), tuple(code.block), code.cluster, code.shared_bytes)
+        packed = list(map(_pack, self._names, code.parameters, arguments))
+        tensors = [each for each, kind in zip(packed, code.parameters) if kind == "P"]
+        encoded = [self._encode_map(*each, tensors) for each in zip(self._names[len(packed) :], maps)]
+        packed += (_Argument(ctypes.addressof(each), ctypes.sizeof(each), each.name) for each in encoded)
+        shape = tuple(grid), tuple(code.block), code.cluster, code.shared_bytes
+        request = _Launch(self._entry, (_Argument * len(packed))(*packed), *shape, bool(maps))
         with _launch_lock:
             fault = self._runtime.emulator_launch(ctypes.byref(request))
         if fault is not None:
             raise Trap(f"kernel {code.name}, {fault.decode(errors='replace')}")
+
+    def _encode_map(self, name: str, layout: MapLayout, tensors: Sequence[_Argument]) -> tensor_maps.TensorMap:
+        tensor = tensors[layout.tensor]
+        if (problem := tensor_maps.find_problem(layout, tensor.bits, tensor.span_bytes)) is not None:
+            raise Trap(f"kernel {self.code.name} cannot be launched: {name} {problem}")
+        return tensor_maps.encode(name, layout, tensor.bits)
 
 
 def _exceeded_limit(code: KernelCode, grid: tuple[int, int, int]) -> str | None:
@@ -119,8 +133,9 @@ def _parameter_names(code: KernelCode) -> list[str]:
     """What to call each parameter in a message: its position, and its name if the signature is plain enough."""
     signature = re.search(rf"\bvoid\s+{re.escape(code.name)}\s*\(([^()]*\))", code.source)
     names = re.findall(r"(\w+)\s*[,)]", signature[1]) if signature else []
-    if len(names) != len(code.parameters):
-        return [f"parameter {position}" for position in range(len(code.parameters))]
+    count = len(code.parameters) + code.maps
+    if len(names) != count:
+        return [f"parameter {position}" for position in range(count)]
     return [f"parameter {position} ({name})" for position, name in enumerate(names)]
 
 

@@ -120,16 +120,18 @@ inline void cluster_arrive_relaxed(int line = __builtin_LINE()) { emulator::mach
 inline void cluster_arrive(int line = __builtin_LINE()) { emulator::machine->cluster_arrive(true, line); }
 inline void cluster_wait(int line = __builtin_LINE()) { emulator::machine->cluster_wait(line); }
 
-template <class T> inline void store_remote(Shared<T> target, i64 offset, int block_rank, Plain<T> value) {
-  *static_cast<T*>(emulator::machine->remote_address(target.array, offset, block_rank)) = value;
+template <class T>
+inline void store_remote(Shared<T> target, i64 offset, int block_rank, Plain<T> value, int line = __builtin_LINE()) {
+  *static_cast<T*>(emulator::machine->remote_address(target.array, offset, 1, block_rank, line)) = value;
 }
 
 // Every thread of the cluster receives, so a cluster barrier orders the same accesses as a mailbox.
 inline void open_mailbox(Shared<u64> boxes, int box) { boxes[box] = 0; }
 
-template <class T> inline void send(Shared<u64>, int, int block_rank, Shared<T> target, i64 offset, Plain<T> value) {
+template <class T>
+inline void send(Shared<u64>, int, int block_rank, Shared<T> target, i64 offset, Plain<T> value, int line = __builtin_LINE()) {
   static_assert(sizeof(T) >= 4, "a message has 4 or 8 bytes");
-  store_remote(target, offset, block_rank, value);
+  store_remote(target, offset, block_rank, value, line);
 }
 
 inline void receive(Shared<u64>, int, int, int, bool, int line = __builtin_LINE()) {

@@ -19,6 +19,8 @@ struct SharedArray {
 
 enum class Access { read, write };
 
+struct Hopper;
+
 // The running thread's view of the device. A call that finds a fault ends the launch, and does not return.
 struct Machine {
   Dim3 thread_index, block_index, block_size, grid_size;
@@ -26,7 +28,7 @@ struct Machine {
   // Offsets and counts are in elements.
   void* (*global_address)(const Argument& tensor, int element_bytes, i64 offset, int count);
   void* (*shared_address)(const SharedArray& array, i64 offset, int count, Access access);
-  void* (*remote_address)(const SharedArray& array, i64 offset, int block_rank);
+  void* (*remote_address)(const SharedArray& array, i64 offset, int count, int block_rank, int line);
 
   // Threads that meet must come from the same source line.
   u64 (*shuffle)(u64 bits, int lane, bool is_xor_mask, int line);
@@ -35,6 +37,8 @@ struct Machine {
   void (*cluster_wait)(int line);
 
   void (*trap)(const char* format, ...);
+
+  const Hopper* hopper;
 };
 
 // What a kernel's library exports. It runs one thread.

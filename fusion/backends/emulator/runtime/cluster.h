@@ -6,12 +6,14 @@
 #include <deque>
 #include <vector>
 
+#include "clocks.h"
 #include "fiber.h"
+#include "history.h"
 #include "machine.h"
 
 namespace emulator {
 
-constexpr int WARP_SIZE = 32;
+constexpr int WARP_SIZE = 32, WARPGROUP_SIZE = 128;
 
 // kernel.py fills this, and has checked it against the device's limits.
 struct Launch {
@@ -19,61 +21,73 @@ struct Launch {
   const Argument* arguments;
   Dim3 grid, block;
   int cluster_blocks, shared_bytes;
+  bool starts_early;
 };
 
-struct Thread;
-
-// When a thread touched a byte of shared memory, counted in the synchronisations it had been through.
-struct Touch {
-  const Thread* thread = nullptr;
-  u32 barriers = 0, arrivals = 0;
-};
-
-// Two distinct readers are enough: whoever writes next differs from at least one.
-struct History { Touch write, read, other_read; };
-
-// Threads that wait for each other: a warp at a shuffle, or a block at a barrier.
+// Threads that wait for each other: a warp, a warpgroup or a block.
 struct Group {
   Thread* first;
-  int size, arrived = 0, line = 0;
+  int size, arrived = 0;
+  const Thread* earliest = nullptr;  // Of those that have arrived.
+  Releases releases;
+  Clock released;
 };
 
 struct Block {
   Dim3 index;
   Group threads;
+  std::vector<Group> warps, warpgroups;
   int running;
-  u32 barriers = 0;
-  u32 cluster_waits = 0;         // The most that any of its threads has passed.
-  u32 cluster_waits_needed = 0;  // Until then, a store from another block may be on its way.
   std::vector<u8> memory;
-  std::vector<History> history;
+  std::vector<Line> lines;
+  std::vector<Operation> users;  // By actor, the latest operation that the block must outlive.
 };
 
-enum class State { running, at_shuffle, at_barrier, at_cluster_wait, exited };
+enum class State { running, in_group, at_cluster_wait, at_phase, exited };
+
+struct Wait {
+  const char* name = nullptr;
+  int line = 0;
+  const Group* group = nullptr;
+};
 
 struct Thread {
   Dim3 index;
   Block* block;
-  Group* warp;
+  Group *warp, *warpgroup;
+  Stamp now;
+  Clock past;
+  std::vector<u32> publications;  // The times of its `publish_writes`.
+
   State state = State::running;
-  int line = 0;  // Where it waits.
+  Wait wait;
+  const void* offer = nullptr;  // What it brings to the collective that it is in.
+  u32 arrivals = 0, cluster_waits = 0;
+
   char* stack = nullptr;
   Context context;
 
-  int source_lane = 0;
-  u64 sent = 0, received = 0;
+  bool knows(Stamp stamp) const { return stamp.actor == now.actor || past.knows(stamp); }
 
-  u32 arrivals = 0, cluster_waits = 0;
-  u32 last_release = 0, released = 0;  // Its latest arrival that was not relaxed, and the latest such that all joined.
+  void release(Releases& releases) {
+    releases.add(past);
+    releases.add(now);
+    ++now.time;
+  }
 };
 
 struct Cluster {
   std::vector<Block> blocks;
-  std::vector<Group> warps;
-  std::vector<Thread> threads;
+  std::vector<Thread> threads;  // They are the first actors.
+  u32 actors = 0;
+  Stamp earlier_kernels;  // Their end.
+  Clock after_earlier_kernels;
   std::deque<Thread*> ready;
+
   size_t arrived = 0;
   u32 phases = 0;  // Cluster barriers that every thread has arrived at.
+  Releases releases;
+  Clock released;
 };
 
 // kernel.py lets one launch run at a time.
@@ -83,7 +97,7 @@ static Cluster cluster;
 static Thread* current;
 static Context scheduler;
 static StackPool stacks;
-static char fault[1024];
+static char fault[4096];
 
 // Text that needs no destructor, because a trap abandons its stack.
 struct Name { char text[96]; };
@@ -110,9 +124,9 @@ inline void record_fault(const Thread& thread, const char* what) {
   abort();  // The scheduler never resumes a launch that has a fault.
 }
 
-inline void suspend(State state, int line) {
+inline void suspend(State state, Wait wait = {}) {
   current->state = state;
-  current->line = line;
+  current->wait = wait;
   current->context.switch_to(scheduler);
 }
 

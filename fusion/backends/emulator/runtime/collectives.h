@@ -1,22 +1,19 @@
-// Shuffles, barriers and cluster barriers, and the diagnosis when threads fail to meet at one.
+// Shuffles and the barriers of warps, blocks and clusters.
 #pragma once
-#include <algorithm>
+#include <cstring>
 
 #include "cluster.h"
 
 namespace emulator {
 
-inline const char* collective_name(State state) {
-  return state == State::at_shuffle ? "shuffle" : state == State::at_barrier ? "barrier" : "cluster barrier";
-}
-
 // Waits for the whole group. Returns true in the thread that came last, before any other runs again.
-inline bool meet(Group& group, State state, int line) {
-  if (group.arrived > 0 && group.line != line)
-    trap("divergent %s: this thread is at line %d, and others at line %d", collective_name(state), line, group.line);
-  group.line = line;
+inline bool meet(Group& group, const char* name, int line, const void* offer = nullptr) {
+  if (group.arrived == 0) group.earliest = current;
+  else if (const Wait& others = group.earliest->wait; others.line != line || strcmp(others.name, name))
+    trap("divergent %s: this thread is at line %d, and others at the %s at line %d", name, line, others.name, others.line);
+  current->offer = offer;
   if (++group.arrived < group.size) {
-    suspend(state, line);
+    suspend(State::in_group, {name, line, &group});
     return false;
   }
   group.arrived = 0;
@@ -25,63 +22,64 @@ inline bool meet(Group& group, State state, int line) {
   return true;
 }
 
-inline u64 shuffle(u64 bits, int lane, bool is_xor_mask, int line) {
-  Thread& self = *current;
-  Group& warp = *self.warp;
-  self.sent = bits;
-  self.source_lane = (is_xor_mask ? int(&self - warp.first) ^ lane : lane) & (WARP_SIZE - 1);
-  if (self.source_lane >= warp.size)
-    trap("the shuffle at line %d reads lane %d of a warp of %d threads", line, self.source_lane, warp.size);
-  if (meet(warp, State::at_shuffle, line))
-    for (int i = 0; i < warp.size; ++i) warp.first[i].received = warp.first[warp.first[i].source_lane].sent;
-  return self.received;
+inline bool meet_warpgroup(const char* name, int line, const void* offer = nullptr) {
+  Group& warpgroup = *current->warpgroup;
+  if (warpgroup.size < WARPGROUP_SIZE) trap("the %s at line %d is in a warpgroup of %d threads", name, line, warpgroup.size);
+  return meet(warpgroup, name, line, offer);
 }
 
-inline void barrier(int line) {
-  Block& block = *current->block;
-  if (meet(block.threads, State::at_barrier, line)) ++block.barriers;
+template <class Offer> Offer& offer_of(const Group& group, int member) {
+  return *static_cast<Offer*>(const_cast<void*>(group.first[member].offer));
+}
+
+// A meeting that also orders memory accesses.
+inline void synchronize(Group& group, const char* name, int line) {
+  current->release(group.releases);
+  if (meet(group, name, line)) group.released = group.releases.clock();
+  current->past.acquire(group.released);
+}
+
+inline void barrier(int line) { synchronize(current->block->threads, "barrier", line); }
+inline void sync_warp(int line) { synchronize(*current->warp, "sync_warp", line); }
+
+inline bool elected(int line) {
+  meet(*current->warp, "election", line);
+  return current == current->warp->first;
+}
+
+inline u64 shuffle(u64 bits, int lane, bool is_xor_mask, int line) {
+  struct Lane { u64 sent; int source; u64 received; };
+  Group& warp = *current->warp;
+  Lane self = {bits, (is_xor_mask ? int(current - warp.first) ^ lane : lane) & (WARP_SIZE - 1)};
+  if (self.source >= warp.size)
+    trap("the shuffle at line %d reads lane %d of a warp of %d threads", line, self.source, warp.size);
+  if (meet(warp, "shuffle", line, &self))
+    for (int i = 0; i < warp.size; ++i) {
+      Lane& each = offer_of<Lane>(warp, i);
+      each.received = offer_of<Lane>(warp, each.source).sent;
+    }
+  return self.received;
 }
 
 inline void cluster_arrive(bool releases, int line) {
   if (current->arrivals > current->cluster_waits)
     trap("a second cluster arrival, at line %d, with no wait between", line);
   ++current->arrivals;
-  if (releases) current->last_release = current->arrivals;
+  if (releases) current->release(cluster.releases);
   if (++cluster.arrived < cluster.threads.size()) return;
   cluster.arrived = 0;
   ++cluster.phases;
-  for (Thread& thread : cluster.threads) {
-    thread.released = thread.last_release;
+  cluster.released = cluster.releases.clock();
+  for (Thread& thread : cluster.threads)
     if (thread.state == State::at_cluster_wait) wake(thread);
-  }
 }
 
 inline void cluster_wait(int line) {
   Thread& self = *current;
   if (self.arrivals == self.cluster_waits) trap("deadlock: the cluster wait at line %d follows no arrival", line);
-  if (cluster.phases < self.arrivals) suspend(State::at_cluster_wait, line);
-  self.block->cluster_waits = std::max(self.block->cluster_waits, ++self.cluster_waits);
-}
-
-inline bool holds_up(const Thread& other, const Thread& waiting) {
-  if (waiting.state == State::at_cluster_wait) return other.arrivals < waiting.arrivals;
-  const bool in_group = waiting.state == State::at_shuffle ? other.warp == waiting.warp : other.block == waiting.block;
-  return in_group && other.state != waiting.state;
-}
-
-// For when no thread can run, and this one has not finished.
-inline void record_stall(const Thread& waiting) {
-  const Thread& other = *std::find_if(cluster.threads.begin(), cluster.threads.end(),
-                                      [&](const Thread& thread) { return holds_up(thread, waiting); });
-  char what[512];
-  if (other.state == State::exited)
-    snprintf(what, sizeof what, "divergent %s: this thread waits at line %d, but %s has exited",
-             collective_name(waiting.state), waiting.line, name_of(other).text);
-  else
-    snprintf(what, sizeof what, "deadlock: this thread waits at the %s at line %d, and %s at the %s at line %d",
-             collective_name(waiting.state), waiting.line, name_of(other).text, collective_name(other.state),
-             other.line);
-  record_fault(waiting, what);
+  if (cluster.phases < self.arrivals) suspend(State::at_cluster_wait, {"cluster barrier", line});
+  ++self.cluster_waits;
+  self.past.acquire(cluster.released);
 }
 
 }  // namespace emulator

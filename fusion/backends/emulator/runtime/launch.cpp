@@ -1,49 +1,80 @@
 // Runs a grid, one cluster at a time, with a fiber for each thread.
 #include "accesses.h"
+#include "boxes.h"
 #include "cluster.h"
 #include "collectives.h"
+#include "matrices.h"
+#include "phases.h"
+#include "products.h"
+#include "registers.h"
+#include "stalls.h"
 
 namespace emulator {
 namespace {
 
+constexpr Hopper HOPPER = {
+    elected, sync_warp, set_registers, await_earlier_kernels,
+    init_barrier, publish_barriers, arrive, await_phase,
+    check_box, load_box, store_box, publish_writes, commit_stores, await_stores,
+    move_matrices, begin_products, multiply, commit_products, await_products};
+
 void thread_main() {
   launch.entry(&machine, launch.arguments);
   Block& block = *current->block;
-  if (--block.running == 0 && block.cluster_waits < block.cluster_waits_needed)
-    trap("this block has exited with no cluster barrier since a remote store to it");
-  suspend(State::exited, 0);
+  if (--block.running == 0) {
+    check_exit(block);
+    check_register_pool(block);
+  }
+  suspend(State::exited);
 }
 
 int block_threads() { return launch.block.x * launch.block.y * launch.block.z; }
-int block_warps() { return (block_threads() + WARP_SIZE - 1) / WARP_SIZE; }
+
+void divide(const Group& whole, int size, std::vector<Group>& parts) {
+  parts.clear();
+  for (int at = 0; at < whole.size; at += size) parts.push_back({whole.first + at, std::min(size, whole.size - at)});
+}
 
 void start_block(int rank, Dim3 index) {
   const int count = block_threads();
   Thread* const threads = &cluster.threads[rank * count];
-  Group* const warps = &cluster.warps[rank * block_warps()];
   Block& block = cluster.blocks[rank];
   block.index = index;
   block.threads = {threads, count};
+  divide(block.threads, WARP_SIZE, block.warps);
+  divide(block.threads, WARPGROUP_SIZE, block.warpgroups);
   block.running = count;
-  block.barriers = block.cluster_waits = block.cluster_waits_needed = 0;
-  block.memory.resize(launch.shared_bytes);
-  block.history.assign(launch.shared_bytes, {});
-  for (int w = 0; w < block_warps(); ++w)
-    warps[w] = {threads + w * WARP_SIZE, std::min(WARP_SIZE, count - w * WARP_SIZE)};
+  // Boxes and operands may include bytes that were never written, as long as no result depends on them. These are NaN.
+  block.memory.assign((launch.shared_bytes + LINE_BYTES - 1) / LINE_BYTES * LINE_BYTES, 0xff);
+  block.lines.assign(block.memory.size() / LINE_BYTES, {});
+  block.users.clear();
   int t = 0;
   for (u32 z = 0; z < launch.block.z; ++z)
     for (u32 y = 0; y < launch.block.y; ++y)
       for (u32 x = 0; x < launch.block.x; ++x, ++t) {
-        threads[t] = {{x, y, z}, &block, &warps[t / WARP_SIZE]};
+        const Stamp start = {u32(rank * count + t), 1};
+        threads[t] = {{x, y, z}, &block, &block.warps[t / WARP_SIZE], &block.warpgroups[t / WARPGROUP_SIZE], start};
         wake(threads[t]);
       }
 }
 
-// False if it met a fault.
-bool run_cluster(Dim3 first_block) {
+void start_cluster(Dim3 first_block) {
   cluster.arrived = cluster.phases = 0;
+  cluster.releases = {};
+  cluster.actors = cluster.threads.size();
+  cluster.earlier_kernels = {cluster.actors++, 1};
+  if (launch.starts_early) cluster.after_earlier_kernels = clock_at(cluster.earlier_kernels);
+  phase_barriers.clear();
+  store_queues.clear();
+  tensor_cores.clear();
+  register_counts.clear();
   for (int rank = 0; rank < launch.cluster_blocks; ++rank)
     start_block(rank, {first_block.x + rank, first_block.y, first_block.z});
+}
+
+// False if it met a fault.
+bool run_cluster(Dim3 first_block) {
+  start_cluster(first_block);
   while (!cluster.ready.empty()) {
     Thread& thread = *cluster.ready.front();
     cluster.ready.pop_front();
@@ -71,10 +102,10 @@ void run_grid() {
 extern "C" __attribute__((visibility("default"))) const char* emulator_launch(const Launch* request) {
   launch = *request;
   machine = {{}, {}, launch.block, launch.grid,
-             global_address, shared_address, remote_address, shuffle, barrier, cluster_arrive, cluster_wait, trap};
+             global_address, shared_address, remote_address, shuffle, barrier, cluster_arrive, cluster_wait, trap,
+             &HOPPER};
   *fault = '\0';
   cluster.blocks.resize(launch.cluster_blocks);
-  cluster.warps.resize(launch.cluster_blocks * block_warps());
   cluster.threads.resize(launch.cluster_blocks * block_threads());
   run_grid();
   for (Thread& abandoned : cluster.threads)

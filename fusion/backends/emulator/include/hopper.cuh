@@ -1,0 +1,134 @@
+// The host twin of the prelude's hopper.cuh. The runtime does the work, as it is optimised and compiled only once.
+#pragma once
+#include <hardware.cuh>
+
+#include "hopper_machine.h"
+#include "memory.cuh"
+
+using emulator::TensorMap;
+#define TENSOR_MAP const TensorMap&
+
+namespace emulator {
+
+inline const Hopper& hopper() { return *machine->hopper; }
+
+// Notes the caller's line for functions that end in a pack, and so can have no default argument.
+struct Offset {
+  i64 value;
+  int line;
+
+  Offset(i64 value, int line = __builtin_LINE()) : value(value), line(line) {}
+};
+
+template <class... Index> inline Box box_at(const TensorMap& map, Index... corner) {
+  static_assert(sizeof...(corner) >= 1 && sizeof...(corner) <= MAX_RANK, "a box has 1 to 5 coordinates");
+  return {map, sizeof...(corner), {int(corner)...}};
+}
+
+template <int COUNT> inline void set_registers(bool grows, int line) {
+  static_assert(COUNT >= 24 && COUNT <= 256 && COUNT % 8 == 0, "a thread has 24 to 256 registers, in steps of 8");
+  hopper().set_registers(COUNT, grows, line);
+}
+
+}  // namespace emulator
+
+// Threads
+
+inline bool elected(int line = __builtin_LINE()) { return emulator::hopper().elected(line); }
+inline void sync_warp(int line = __builtin_LINE()) { emulator::hopper().sync_warp(line); }
+
+template <int COUNT> inline void shrink_registers(int line = __builtin_LINE()) { emulator::set_registers<COUNT>(false, line); }
+template <int COUNT> inline void grow_registers(int line = __builtin_LINE()) { emulator::set_registers<COUNT>(true, line); }
+
+inline void await_earlier_kernels() { emulator::hopper().await_earlier_kernels(); }
+
+// Barriers in shared memory
+
+inline void init_barrier(Shared<u64> barriers, int at, int arrivals) {
+  emulator::hopper().init_barrier({barriers.array, at}, arrivals);
+}
+
+inline void publish_barriers() { emulator::hopper().publish_barriers(); }
+
+inline void arrive(Shared<u64> barriers, int at, int line = __builtin_LINE()) {
+  emulator::hopper().arrive({barriers.array, at}, emulator::OWN_BLOCK, 0, line);
+}
+
+inline void arrive_in_block(Shared<u64> barriers, int at, int block_rank, int line = __builtin_LINE()) {
+  emulator::hopper().arrive({barriers.array, at}, block_rank, 0, line);
+}
+
+inline void arrive_expecting(Shared<u64> barriers, int at, int bytes, int line = __builtin_LINE()) {
+  emulator::hopper().arrive({barriers.array, at}, emulator::OWN_BLOCK, bytes, line);
+}
+
+inline void await_phase(Shared<u64> barriers, int at, int parity, int line = __builtin_LINE()) {
+  emulator::hopper().await_phase({barriers.array, at}, parity, line);
+}
+
+// The tensor memory accelerator
+
+inline void prefetch_map(const TensorMap&) {}
+
+template <class... Index> inline void prefetch_box(const TensorMap& map, Index... corner) {
+  emulator::hopper().check_box(emulator::box_at(map, corner...));
+}
+
+template <int BLOCKS, class T, class... Index>
+inline void multicast_box(Shared<T> target, emulator::Offset offset, Shared<u64> barriers, int at, const TensorMap& map,
+                          Index... corner) {
+  emulator::hopper().load_box({target.array, offset.value}, {barriers.array, at}, emulator::box_at(map, corner...), BLOCKS,
+                              offset.line);
+}
+
+template <class T, class... Index>
+inline void load_box(Shared<T> target, emulator::Offset offset, Shared<u64> barriers, int at, const TensorMap& map,
+                     Index... corner) {
+  multicast_box<emulator::OWN_BLOCK>(target, offset, barriers, at, map, corner...);
+}
+
+template <class T, class... Index>
+inline void store_box(Shared<T> source, emulator::Offset offset, const TensorMap& map, Index... corner) {
+  emulator::hopper().store_box({source.array, offset.value}, emulator::box_at(map, corner...), offset.line);
+}
+
+inline void publish_writes() { emulator::hopper().publish_writes(); }
+inline void commit_stores() { emulator::hopper().commit_stores(); }
+template <int PENDING> inline void await_stores() { emulator::hopper().await_stores(PENDING); }
+
+template <class T>
+inline void store_words_in_block(Shared<T> target, int offset, int block_rank, const u32* words, int line = __builtin_LINE()) {
+  __builtin_memcpy(emulator::machine->remote_address(target.array, offset, 16 / sizeof(T), block_rank, line), words, 16);
+}
+
+// Matrices of 8 x 8
+
+template <class T> inline void store_matrices(Shared<T> target, int offset, const u32* words, int line = __builtin_LINE()) {
+  emulator::hopper().move_matrices({target.array, offset}, const_cast<u32*>(words), emulator::Access::write, line);
+}
+
+template <class T> inline void load_matrices(u32* words, Shared<T> source, int offset, int line = __builtin_LINE()) {
+  emulator::hopper().move_matrices({source.array, offset}, words, emulator::Access::read, line);
+}
+
+// Tensor cores
+
+template <int N, bool A_TRANSPOSED, bool B_TRANSPOSED, class T, int SIZE>
+inline void multiply(Registers<float, SIZE>& sums, int at, Shared<T> a, int a_offset, Shared<T> b, int b_offset, bool adds,
+                     int line = __builtin_LINE()) {
+  using emulator::OperandType;
+  static_assert(N == 8 || (N >= 16 && N <= 256 && N % 16 == 0), "wgmma.cuh has no product of this width");
+  static_assert(is_one_of<T, bf16, f16, float>, "wgmma.cuh has no product of this type");
+  static_assert(sizeof(T) == 2 || !(A_TRANSPOSED || B_TRANSPOSED), "only 16-bit operands can be transposed");
+  constexpr OperandType TYPE = is_same<T, bf16> ? OperandType::bf16 : is_same<T, f16> ? OperandType::f16 : OperandType::tf32;
+  check_registers(at, 4, SIZE);
+  check_registers(at + N / 2 - 4, 4, SIZE);
+  emulator::hopper().multiply(
+      {N, TYPE, {{a.array, a_offset}, A_TRANSPOSED}, {{b.array, b_offset}, B_TRANSPOSED}, adds, sums.words + at}, line);
+}
+
+template <int SIZE> inline void pin(Registers<float, SIZE>&) {}
+
+inline void begin_products(int line = __builtin_LINE()) { emulator::hopper().begin_products(line); }
+inline void commit_products(int line = __builtin_LINE()) { emulator::hopper().commit_products(line); }
+template <int PENDING> inline void await_products(int line = __builtin_LINE()) { emulator::hopper().await_products(PENDING, line); }

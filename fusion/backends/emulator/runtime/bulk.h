@@ -1,0 +1,76 @@
+// Checks on the accesses of boxes and products to shared memory. Their data moves at once, but each counts as going on
+// until a wait has seen its end, and whatever conflicts with it before then traps.
+#pragma once
+#include "accesses.h"
+
+namespace emulator {
+
+inline int swizzle(int byte, int row_bytes) { return byte ^ (byte >> 3 & (row_bytes - CHUNK_BYTES)); }
+
+// Operations that are committed in groups, and end in order. Its time is the number of groups that have ended.
+struct Queue {
+  Stamp open = {cluster.actors++, 1};
+
+  void commit() { ++open.time; }
+  Stamp all_but(int pending) const { return {open.actor, u32(std::max(int(open.time) - 1 - pending, 0))}; }
+};
+
+inline void publish_writes() { current->publications.push_back(current->now.time++); }
+
+inline bool is_published(Stamp write, const Thread& reader) {
+  const std::vector<u32>& times = cluster.threads[write.actor].publications;
+  const auto next = std::lower_bound(times.begin(), times.end(), write.time);
+  return next != times.end() && reader.knows({write.actor, *next});
+}
+
+inline void check_after_threads(const Line& line, int start, const BulkAccess& access, const Thread& issuer) {
+  const Operation& operation = access.operation;
+  Stamp published;
+  for (int byte = 0; byte < LINE_BYTES; ++byte) {
+    if (!(access.chunks >> byte / CHUNK_BYTES & 1)) continue;
+    if (line.barriers >> byte / 8 & 1)
+      trap("the %s at line %d overlays the barrier at byte %d", operation.name, operation.line, start + byte);
+    const auto check = [&](bool holds, Stamp earlier, const char* verb, const char* remedy) {
+      if (!holds)
+        trap("race on shared byte %d: the %s at line %d %s what %s %s, with no %s between", start + byte, operation.name,
+             operation.line, access.writes ? "overwrites" : "reads", name_of(cluster.threads[earlier.actor]).text, verb,
+             remedy);
+    };
+    const auto& [write, read, other_read] = line.bytes[byte];
+    check(issuer.knows(write), write, "wrote", "barrier");
+    if (access.writes) {
+      check(issuer.knows(read), read, "read", "barrier");
+      check(issuer.knows(other_read), other_read, "read", "barrier");
+    } else if (write.time && (write.actor != published.actor || write.time != published.time)) {
+      check(is_published(write, issuer), write, "wrote", "publish_writes and barrier");
+      published = write;
+    }
+  }
+}
+
+// `start` is the first byte of a line.
+inline void check_bulk(const Block& block, int start, const BulkAccess& access, const Thread& issuer) {
+  const Line& line = block.lines[start / LINE_BYTES];
+  for (const BulkAccess& earlier : line.bulk)
+    if (earlier.chunks & access.chunks && (earlier.writes || access.writes) && !issuer.knows(earlier.operation.end)) {
+      Name name;
+      snprintf(name.text, sizeof name.text, "the %s at line %d", access.operation.name, access.operation.line);
+      report_overlap(earlier.operation, name.text, start);
+    }
+  if (!line.bytes.empty()) check_after_threads(line, start, access, issuer);
+}
+
+inline void record_bulk(Block& block, int start, const BulkAccess& access) {
+  Line& line = block.lines[start / LINE_BYTES];
+  // A write ends after all that it was checked against, and a read after the earlier ones of its queue.
+  for (BulkAccess& earlier : line.bulk)
+    if (access.writes || earlier.operation.end.actor == access.operation.end.actor) earlier.chunks &= ~access.chunks;
+  const auto is_spent = [](const BulkAccess& earlier) { return earlier.chunks == 0; };
+  line.bulk.erase(std::remove_if(line.bulk.begin(), line.bulk.end(), is_spent), line.bulk.end());
+  line.bulk.push_back(access);
+  if (access.writes)
+    for (size_t byte = 0; byte < line.bytes.size(); ++byte)
+      if (access.chunks >> byte / CHUNK_BYTES & 1) line.bytes[byte] = {};
+}
+
+}  // namespace emulator

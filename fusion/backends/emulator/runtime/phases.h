@@ -1,0 +1,102 @@
+// Barriers in shared memory. Each is an actor whose time is the number of phases that have ended.
+#pragma once
+#include <map>
+
+#include "accesses.h"
+#include "hopper_machine.h"
+
+namespace emulator {
+
+constexpr int MAX_BARRIER_COUNT = (1 << 20) - 1;
+constexpr u32 NEVER = ~0u;
+
+struct PhaseBarrier {
+  int byte, arrivals;
+  int missing_arrivals, missing_bytes;
+  Stamp phase_end;
+
+  Stamp initialised;
+  u32 published_by = NEVER;  // The cluster barrier that publishes it, even if arrivals there are relaxed.
+
+  Releases releases;
+  Clock released;
+  std::vector<Thread*> waiting;
+
+  int phase() const { return phase_end.time - 1; }
+};
+
+static std::map<std::pair<const Block*, int>, PhaseBarrier> phase_barriers;
+
+inline void init_barrier(const Place& place, int arrivals) {
+  if (arrivals < 1 || arrivals > MAX_BARRIER_COUNT) trap("a barrier cannot count %d arrivals", arrivals);
+  Block& block = *current->block;
+  const int byte = locate(place.array, place.offset, 1);
+  if (phase_barriers.count({&block, byte})) trap("the barrier at byte %d is initialised twice", byte);
+  touch_shared(block, place.array, place.offset, 1, Access::write);
+  block.lines[byte / LINE_BYTES].barriers |= 1 << byte % LINE_BYTES / 8;
+  phase_barriers[{&block, byte}] = {byte, arrivals, arrivals, 0, {cluster.actors++, 1}, current->now};
+}
+
+inline void publish_barriers() {
+  for (auto& [key, barrier] : phase_barriers)
+    if (barrier.initialised.actor == current->now.actor && barrier.published_by == NEVER) {
+      barrier.initialised = current->now;
+      barrier.published_by = current->arrivals + 1;
+    }
+}
+
+inline PhaseBarrier& find_barrier(const Block& block, const Place& place, int line) {
+  const int byte = locate(place.array, place.offset, 1);
+  const auto found = phase_barriers.find({&block, byte});
+  if (found == phase_barriers.end()) trap("line %d uses the barrier at byte %d, which is not initialised", line, byte);
+  PhaseBarrier& barrier = found->second;
+  if (barrier.initialised.actor == current->now.actor) return barrier;
+  if (barrier.published_by == NEVER) trap("line %d uses the barrier at byte %d before publish_barriers", line, byte);
+  if (!current->knows(barrier.initialised) && current->cluster_waits < barrier.published_by)
+    trap("line %d uses the barrier at byte %d with no block or cluster barrier since it was published", line, byte);
+  return barrier;
+}
+
+inline void end_phase_if_complete(PhaseBarrier& barrier) {
+  if (barrier.missing_arrivals || barrier.missing_bytes) return;
+  barrier.releases.add(barrier.phase_end);
+  barrier.released = barrier.releases.clock();
+  ++barrier.phase_end.time;
+  barrier.missing_arrivals = barrier.arrivals;
+  for (Thread* thread : barrier.waiting) wake(*thread);
+  barrier.waiting.clear();
+}
+
+inline void arrive(const Place& place, int block_rank, int bytes, int line) {
+  Block& owner = block_rank == OWN_BLOCK ? *current->block : reach_block(block_rank, "remote arrival");
+  PhaseBarrier& barrier = find_barrier(owner, place, line);
+  if (bytes < 0 || bytes > MAX_BARRIER_COUNT) trap("the arrival at line %d cannot announce %d bytes", line, bytes);
+  if (barrier.missing_arrivals == 0)
+    trap("the arrival at line %d is one too many for phase %d of the barrier at byte %d, which has had its %d and lacks "
+         "%d bytes", line, barrier.phase(), barrier.byte, barrier.arrivals, barrier.missing_bytes);
+  if (&owner != current->block)
+    must_outlive(owner, {"remote arrival", "await_phase or cluster barrier", current, line, current->now});
+  current->release(barrier.releases);
+  --barrier.missing_arrivals;
+  barrier.missing_bytes += bytes;
+  end_phase_if_complete(barrier);
+}
+
+inline void await_phase(const Place& place, int parity, int line) {
+  if (parity != 0 && parity != 1) trap("the await_phase at line %d has the parity %d", line, parity);
+  PhaseBarrier& barrier = find_barrier(*current->block, place, line);
+  // As on a GPU, a thread that sleeps through two phases goes on waiting.
+  while (barrier.phase() % 2 == parity) {
+    barrier.waiting.push_back(current);
+    suspend(State::at_phase, {"await_phase", line});
+  }
+  current->past.acquire(barrier.released);
+}
+
+inline const PhaseBarrier* barrier_awaited_by(const Thread& thread) {
+  for (const auto& [key, barrier] : phase_barriers)
+    if (std::count(barrier.waiting.begin(), barrier.waiting.end(), &thread)) return &barrier;
+  return nullptr;
+}
+
+}  // namespace emulator

@@ -1,0 +1,57 @@
+// The diagnosis when no thread can run, and some have not finished.
+#pragma once
+#include <cstring>
+
+#include "cluster.h"
+#include "phases.h"
+
+namespace emulator {
+
+inline bool holds_up(const Thread& other, const Thread& waiting) {
+  if (waiting.state == State::at_cluster_wait) return other.arrivals < waiting.arrivals;
+  const Group& group = *waiting.wait.group;
+  return &other >= group.first && &other < group.first + group.size && other.wait.group != &group;
+}
+
+__attribute__((format(printf, 1, 2))) inline void extend_fault(const char* format, ...) {
+  const size_t length = strlen(fault);
+  va_list values;
+  va_start(values, format);
+  vsnprintf(fault + length, sizeof fault - length, format, values);
+  va_end(values);
+}
+
+// Any thread might have arrived at a barrier in shared memory, so this names the first of each run that waits alike.
+inline void list_waits() {
+  const Thread* previous = nullptr;
+  for (const Thread& thread : cluster.threads) {
+    if (thread.state == State::exited) continue;
+    const PhaseBarrier* barrier = barrier_awaited_by(thread);
+    if (previous && previous->block == thread.block && previous->wait.line == thread.wait.line &&
+        barrier_awaited_by(*previous) == barrier)
+      continue;
+    previous = &thread;
+    extend_fault("\n  %s waits at the %s at line %d", name_of(thread).text, thread.wait.name, thread.wait.line);
+    if (barrier)
+      extend_fault(": phase %d of the barrier at byte %d lacks %d of %d arrivals, and %d bytes", barrier->phase(),
+                   barrier->byte, barrier->missing_arrivals, barrier->arrivals, barrier->missing_bytes);
+  }
+}
+
+inline void record_stall(const Thread& waiting) {
+  const auto first = cluster.threads.begin(), last = cluster.threads.end();
+  if (std::any_of(first, last, [](const Thread& thread) { return thread.state == State::at_phase; })) {
+    record_fault(waiting, "deadlock:");
+    return list_waits();
+  }
+  const Thread& other = *std::find_if(first, last, [&](const Thread& thread) { return holds_up(thread, waiting); });
+  record_fault(waiting, "");
+  if (other.state == State::exited)
+    extend_fault("divergent %s: this thread waits at line %d, but %s has exited", waiting.wait.name, waiting.wait.line,
+                 name_of(other).text);
+  else
+    extend_fault("deadlock: this thread waits at the %s at line %d, and %s at the %s at line %d", waiting.wait.name,
+                 waiting.wait.line, name_of(other).text, other.wait.name, other.wait.line);
+}
+
+}  // namespace emulator

@@ -1,0 +1,54 @@
+"""Checks and encodes tensor maps, as `cuTensorMapEncodeTiled` does for a GPU."""
+
+import ctypes
+
+from fusion.backends.code import MapLayout
+
+MAX_RANK = 5
+MAX_BOX_SIDE = 256
+MAX_EXTENT = 1 << 32
+STRIDE_LIMIT = 1 << 40
+ALIGNMENT = 16
+ROW_BYTES = (16, 32, 64, 128)
+
+
+class TensorMap(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("address", ctypes.c_void_p),
+        ("rank", ctypes.c_int),
+        ("rounds_to_tf32", ctypes.c_bool),
+        ("extents", ctypes.c_int64 * MAX_RANK),
+        ("stride_bytes", ctypes.c_int64 * MAX_RANK),
+        ("box", ctypes.c_int * MAX_RANK),
+    )
+
+
+def encode(name: str, layout: MapLayout, address: int) -> TensorMap:
+    dims = layout.extents, (layout.itemsize, *layout.stride_bytes), layout.box
+    return TensorMap(name.encode(), address + layout.start_bytes, len(layout.extents), layout.rounds_to_tf32, *dims)
+
+
+def find_problem(layout: MapLayout, address: int, span_bytes: int) -> str | None:
+    """What is wrong with the map, for a tensor at this address, as the rest of a sentence about it."""
+    extents, strides, box, itemsize = layout.extents, layout.stride_bytes, layout.box, layout.itemsize
+    if not 1 <= len(extents) <= MAX_RANK:
+        return f"has rank {len(extents)}, outside 1 to {MAX_RANK}"
+    if len(box) != len(extents) or len(strides) != len(extents) - 1:
+        return f"has {len(extents)} extents, but {len(strides)} strides and {len(box)} box sides"
+    if itemsize not in ((4,) if layout.rounds_to_tf32 else (1, 2, 4, 8)):
+        return f"has no data type for elements of {itemsize} bytes"
+    if not all(1 <= extent <= MAX_EXTENT for extent in extents):
+        return f"has the extents {extents}, outside 1 to 2**32"
+    if not all(0 <= stride < STRIDE_LIMIT and stride % ALIGNMENT == 0 for stride in strides):
+        return f"has the strides {strides}, which must be multiples of {ALIGNMENT} bytes below 2**40"
+    if not all(1 <= side <= MAX_BOX_SIDE for side in box):
+        return f"has the box sides {box}, outside 1 to {MAX_BOX_SIDE}"
+    if box[0] * itemsize not in ROW_BYTES:
+        return f"has box rows of {box[0] * itemsize} bytes, not one of {ROW_BYTES}"
+    if (address + layout.start_bytes) % ALIGNMENT:
+        return f"starts at an address that is not a multiple of {ALIGNMENT} bytes"
+    end = layout.start_bytes + itemsize + sum((n - 1) * stride for n, stride in zip(extents, (itemsize, *strides)))
+    if layout.start_bytes < 0 or end > span_bytes:
+        return f"covers bytes {layout.start_bytes} to {end} of a tensor that spans {span_bytes}"
+    return None
