@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import textwrap
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -49,7 +49,8 @@ class StatementPrinter:
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.depth = 0
-        self.indices: dict[Scalar, str] = {}
+        self.indices: Mapping[Scalar, str] = {}
+        """The names in scope. It is replaced and never changed, so that the end of a scope can put the old one back."""
         self.temporaries = itertools.count()
 
     def line(self, text: str) -> None:
@@ -62,6 +63,9 @@ class StatementPrinter:
         yield
         self.depth -= 1
         self.line(end)
+
+    def remember(self, x: Scalar, name: str) -> None:
+        self.indices = {**self.indices, x: name}
 
     def temporary(self, dtype: DataType, text: str) -> str:
         name = f"t{next(self.temporaries)}"
@@ -83,7 +87,7 @@ class StatementPrinter:
         uses = Counter(x for root in scalars(block) for x in walk([root], self.indices) if x.op in ("//", "%"))
         for x, count in uses.items():
             if count > 1 and x not in self.indices and x.variables <= self.indices.keys() and not _uses_data(x):
-                self.indices[x] = self.temporary(x.dtype, self.expressions(x)[x])
+                self.remember(x, self.temporary(x.dtype, self.expressions(x)[x]))
         self.block(block)
 
     def block(self, block: Block) -> None:
@@ -100,7 +104,7 @@ class StatementPrinter:
                     self.line(f"Registers<{buffer.dtype.c_name}, {buffer.size.value}> {buffer.name};")
                 case Let(index, value):
                     self.line(f"const index_t {index.name} = {self.expressions(value)[value]};")
-                    self.indices = self.indices | {index: index.name}
+                    self.remember(index, index.name)
                 case Assign():
                     self.assign(statement)
                 case _:
@@ -120,7 +124,8 @@ class StatementPrinter:
         stem = self.loop_name(loop)
         names = itertools.chain([stem], (f"{stem}{n}" for n in itertools.count(1)))
         name = next(name for name in names if name not in self.indices.values())
-        outside, self.indices = self.indices, self.indices | {loop.index: name}
+        outside = self.indices
+        self.remember(loop.index, name)
         if pragma:
             self.line(f"#pragma {pragma}")
         with self.scope(f"for (index_t {name} = 0; {name} < {bound}; ++{name})"):

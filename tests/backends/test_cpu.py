@@ -78,6 +78,14 @@ def test_a_product_less_its_maximum_is_zero_there(shape, dtype):
     close(weights, (x * 1.3).double().softmax(1))
 
 
+def test_both_copies_of_an_unswitched_loop_name_what_their_lanes_share():
+    def function(x, centre, target):
+        return torch.exp(x - centre[:, None]) - (torch.arange(x.size(1)) == target[:, None]).float()
+
+    given = torch.randn(9, 128256), torch.randn(9), torch.randint(128256, (9,))
+    close(compiled(function)(*given), function(*given))
+
+
 def test_statistics_over_several_dims():
     x = torch.randn(5, 6, 23, 47)
     function = compiled(lambda x: F.batch_norm(x, None, None, training=True))

@@ -83,11 +83,11 @@ class _Printer(StatementPrinter):
         if not shared:
             self.counted_loop(loop, bound, body, "omp simd" if is_simd else None)
             return
-        outside = dict(self.indices)
+        outside = self.indices
         with self.scope("" if bound.isdigit() else f"if ({bound} > 0)"):
             for x in shared:
                 text = self.expressions(x)[x]
-                self.indices[x] = text if text.isidentifier() else self.temporary(x.dtype, text)
+                self.remember(x, text if text.isidentifier() else self.temporary(x.dtype, text))
             self.counted_loop(loop, bound, body, "omp simd" if is_simd else None)
         self.indices = outside
 

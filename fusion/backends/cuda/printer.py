@@ -95,7 +95,7 @@ class _Printer(StatementPrinter):
         builtins = _BUILTINS | (clustered if cluster > 1 else {ParallelType.grid_x: block})
         for dimension, index in kernel.launch.items():
             if index in used:
-                self.indices[index] = index.name
+                self.remember(index, index.name)
                 self.line(f"const index_t {index.name} = {builtins[dimension]};")
                 if dimension in THREADS:
                     self.line(f"ASSUME({index.name} >= 0 && {index.name} < {index.args[0].value});")
