@@ -75,7 +75,7 @@ def compiled(build: Callable[..., Graph], *parameters: Hashable) -> Executor:
 
 @functools.lru_cache(maxsize=512)
 def _executor(build: Callable[..., Graph], parameters: tuple[Hashable, ...], backend: str | None, sms: int) -> Executor:
-    return Executor(build(*parameters), backend, matmul="fusion", sm_count=sms or None)
+    return Executor(build(*parameters), backend, fixes_lengths=False, matmul="fusion", sm_count=sms or None)
 
 
 @dataclass(frozen=True)

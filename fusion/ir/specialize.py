@@ -35,8 +35,12 @@ CONSTANT_LENGTHS = 2
 class Specializer:
     """Specialises one graph, call after call. It remembers the row lengths that it has made constant."""
 
-    def __init__(self, graph: Graph, *, batch_invariant: bool = False, few_kernels: bool = False) -> None:
+    def __init__(
+        self, graph: Graph, *, batch_invariant: bool = False, few_kernels: bool = False, fixes_lengths: bool = True
+    ) -> None:
         self.graph = graph
+        # A constant length is reduced in another order, so a row's bits would depend on which lengths came before.
+        self.fixes_lengths = fixes_lengths and not (batch_invariant or few_kernels)
         self.few_kernels = few_kernels
         """Whether no extent that is declared as a symbol becomes a constant, or is asked if it fills whole vectors."""
         self.inputs = {position: each for position, each in enumerate(graph.inputs) if isinstance(each, Input)}
@@ -252,8 +256,7 @@ class Specialization:
         return as_index(value) if self._is_constant(size, value) else self._symbol(size, value, self._alignment)
 
     def _is_constant(self, size: Scalar, value: int) -> bool:
-        # A constant length is reduced in another order, so a row's bits would depend on which lengths came before.
-        if self._owner.batch_invariant or self._owner.few_kernels:
+        if not self._owner.fixes_lengths:
             return False
         seen = self._owner.constant_lengths.setdefault(size, set())
         if len(seen) < CONSTANT_LENGTHS:

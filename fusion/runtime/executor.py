@@ -94,7 +94,8 @@ def checked_backend(name: str | None) -> str | None:
 
 
 class Executor:
-    """With `few_kernels`, sizes that vary share kernels far more widely, at some cost in speed.
+    """With `few_kernels`, sizes that vary share kernels far more widely, at some cost in speed. Without
+    `fixes_lengths`, only the extents that the graph declares as constants are compiled in.
 
     `matmul` says who runs each `Call` that a kernel of ours could. `sm_count` plans for fewer multiprocessors.
 
@@ -109,6 +110,7 @@ class Executor:
         *,
         batch_invariant: bool = False,
         few_kernels: bool = False,
+        fixes_lengths: bool = True,
         matmul: str = "auto",
         sm_count: int | None = None,
         on_failure: Callable[[Failure], None] | None = None,
@@ -118,7 +120,9 @@ class Executor:
         multiplies_floats = any(isinstance(x, Call) and x.dtype is DataType.Float for x in graph.nodes)
         self._tf32: Callable[[], bool] = allows_tf32 if multiplies_floats else bool
         self._as_called, self._draws = without_generator(graph), count_draws(graph)
-        self._specializer = Specializer(graph, batch_invariant=batch_invariant, few_kernels=few_kernels)
+        self._specializer = Specializer(
+            graph, batch_invariant=batch_invariant, few_kernels=few_kernels, fixes_lengths=fixes_lengths
+        )
         self._shaping = self._specializer.shaping_inputs()
         self._signature = signature_function(self._as_called, self._shaping)
         self._targets = [output.target for output in graph.outputs if output.target is not None]
