@@ -7,6 +7,8 @@ WARP = 32
 MAX_THREADS = 1024
 MAX_GRID = (2**31 - 1, 65535, 65535)
 REGISTERS_PER_SM = 65536
+SM_GROUPS = (18, 18, 16, 16, 16, 16, 16, 8)
+"""These sizes give the driver's counts of resident clusters on an H200. Its other 8 multiprocessors hold only pairs."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,8 @@ class Device:
 
     def usable_sms(self, cluster: int) -> int:
         """A cluster stays within one group of multiprocessors, and large ones leave a few in each group unused."""
-        return self.sm_count if cluster <= 2 else self.sm_count * 10 // 11
+        in_groups = sum(group // cluster * cluster for group in SM_GROUPS)
+        return self.sm_count if cluster <= 2 else self.sm_count * in_groups // H100.sm_count
 
 
 @dataclass(frozen=True)

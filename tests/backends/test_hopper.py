@@ -130,7 +130,7 @@ PIPELINE = """
       for (int i = 0; i < 32; ++i) fragment.set(i, sums.get(half * 32 + i));
       if (elected() && UNLESS(14, true, false)) await_stores<0>();
       if (UNLESS(15, true, false)) sync_warp();
-      put_fragment(staging, (warp - 4) * 1024, fragment, lane);
+      put_fragment<false>(staging, (warp - 4) * 1024, fragment, lane);
       if (UNLESS(16, true, lane == 0)) publish_writes();
       if (UNLESS(17, true, false)) sync_warp();
       if (elected()) {

@@ -126,8 +126,9 @@ def test_cublaslt(place, layout, dtype, n):
         for addend in (None, d, c):
             expected = product if addend is None else product + addend
             place.call(function, a, b, d, addend, matmuls=0)
-            # Tensor cores add FP8 products at reduced precision.
-            place.expect_sum(d, expected, 144 * (1e7 if dtype is E4M3 and d.is_cuda else 1))
+            # Tensor cores add FP8 products at reduced precision, and cuBLAS may round a product before it adds `c`.
+            is_rough = d.is_cuda and (dtype is E4M3 or (result is BF16 and addend is not None))
+            place.expect_sum(d, expected, 144 * (1e7 if is_rough else 1))
 
 
 @pytest.mark.parametrize("backend", ["cuda"], indirect=True)

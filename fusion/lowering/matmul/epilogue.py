@@ -102,7 +102,7 @@ class _Epilogue:
         uses = self.frame.turn * (pieces // ahead) + self.piece // ahead
         body: list[Statement] = [call("await_phase", self.arrived, self._buffer(self.piece), uses % 2)]
         for x in self.inputs.values():
-            body += Declare(x.fragment), call("get_fragment", x.fragment, *self._place(x, self.piece), lane)
+            body += Declare(x.fragment), call(self._mover("get", x), x.fragment, *self._place(x, self.piece), lane)
         refill = guarded(less(self.piece + ahead, pieces), (by_one_lane(*self._fetch(self.piece + ahead)),))
         return *body, call("publish_writes"), call("sync_warp"), *refill
 
@@ -120,7 +120,7 @@ class _Epilogue:
         return (
             by_one_lane(call(f"await_stores<{self.tiling.buffers - 1}>")),
             call("sync_warp"),
-            *(call("put_fragment", *place, x.fragment, self.frame.lane) for x, place in places),
+            *(call(self._mover("put", x), *place, x.fragment, self.frame.lane) for x, place in places),
             call("publish_writes"),
             call("sync_warp"),
             by_one_lane(*stores, call("commit_stores")),
@@ -157,6 +157,9 @@ class _Epilogue:
         row = (frame.first_slab() + piece % self.tiling.slabs) * SLAB + frame.warp % GROUP_WARPS * WARP_ROWS
         column = piece // self.tiling.slabs * self.tiling.chunk
         return frame.origin | {rows: frame.origin[rows] + row, columns: frame.origin[columns] + column}
+
+    def _mover(self, verb: str, staged: _Staged) -> str:
+        return f"{verb}_fragment<{str(staged.tensor_map.view.inner != self.work.columns).lower()}>"
 
     def _box(self, staged: _Staged, piece: Scalar) -> tuple[TensorMap | Scalar, ...]:
         return staged.tensor_map, *staged.tensor_map.corner(self._corner(piece))

@@ -1,4 +1,7 @@
-"""Estimates, in cycles, how long a tiling takes, and how long cuBLAS and a separate kernel would."""
+"""Estimates, in cycles, how long a tiling takes, and how long cuBLAS and a separate kernel would.
+
+The constants are fitted to timings of several hundred tilings on an H200.
+"""
 
 from __future__ import annotations
 
@@ -10,19 +13,23 @@ from fusion.ir.ops import OPS
 from fusion.ir.scalar import walk
 from fusion.scheduler.access import ceil_div
 from fusion.scheduler.device import Device
-from fusion.scheduler.matmul.boxes import ROW_BYTES
-from fusion.scheduler.matmul.tiling import Oriented, Tiling
+from fusion.scheduler.matmul.boxes import ROW_BYTES, View
+from fusion.scheduler.matmul.tiling import SLAB, Oriented, Tiling
 from fusion.scheduler.schedule import expressions
 
 # Bytes a cycle: for the whole device, and then for one multiprocessor.
-DRAM = 1800
-L2 = 4000
-INTAKE = 56
-SHARED = 128
+DRAM = 2300
+L2 = 6350
+INTAKE = 157
+SHARED = 122
 
-LAUNCH = 3500
+LAUNCH = 3100
+CLUSTER_LAUNCH = 275
 FETCH_LATENCY = 1300
-EXCHANGE = 1500
+SHORTEST_STEP = 90
+ZERO_FILL = 4.8
+"""For each row of a box that lies outside its tensor."""
+EXCHANGE = 2500
 
 
 @dataclass(frozen=True)
@@ -63,27 +70,64 @@ def epilogue_of(work: Oriented) -> Epilogue:
 def cycles(work: Oriented, tiling: Tiling, sizes: Sizes, device: Device) -> float:
     """`sizes` are as the tile sees them."""
     down, across = tiling.cluster
-    left, right, epilogue = tiling.height * len(work.left), tiling.width * len(work.right), epilogue_of(work)
     tiles = sizes.batch * ceil_div(sizes.rows, tiling.height * down) * ceil_div(sizes.columns, tiling.width * across)
     resident = device.usable_sms(tiling.blocks) // tiling.blocks
-    waves, busy = ceil_div(tiles, resident), min(tiles, resident) * tiling.blocks
-    step = max(
-        left * right / 32,
-        (left * (64 + right) * 2 + work.stage_bytes(tiling)) / SHARED * 0.9,
-        work.stage_bytes(tiling) / INTAKE,
-        (left / across + right / down) * ROW_BYTES * busy / L2,
-        FETCH_LATENCY / (tiling.stages - 1),
-    )
-    loop = step * ceil_div(ceil_div(sizes.depth, work.step), tiling.splits)
-    moved = epilogue.loaded_bytes + epilogue.stored_bytes
-    ending = tiling.height * tiling.width * (epilogue.instructions / 100 + moved / (48 if tiling.buffers else 16))
-    ending += (EXCHANGE + left * right / 8) * (tiling.splits > 1)
-    busy_time = (
-        waves * (loop + ending) if tiling.teams == 1 else waves * max(loop, (loop + 2 * ending) / 2) + 2 * ending
-    )
+    waves: float = ceil_div(tiles, resident)
+    step = _step_cycles(work, tiling, sizes, min(tiles, resident) * tiling.blocks, waves)
+    loop, ending = step * ceil_div(ceil_div(sizes.depth, work.step), tiling.splits), _ending_cycles(work, tiling)
+    if waves > 1:  # Idle multiprocessors leave their power and their share of L2 to the others.
+        waves -= 0.19 * (waves - tiles / resident)
+    if tiling.teams == 1:
+        busy_time = waves * (loop + ending)
+    else:  # An epilogue competes with the other team's products for shared memory and for issue slots.
+        busy_time = waves * max(loop + 0.45 * ending, (loop + ending) / 2) + 0.55 * ending
+    epilogue = epilogue_of(work)
     operands = sizes.batch * sizes.depth * (sizes.rows * len(work.left) + sizes.columns * len(work.right))
-    memory_time = (operands * work.dtype.itemsize + sizes.points * moved) / DRAM
-    return LAUNCH + (busy_time**4 + memory_time**4) ** 0.25
+    moved = operands * work.dtype.itemsize + sizes.points * (epilogue.loaded_bytes + epilogue.stored_bytes)
+    return LAUNCH + CLUSTER_LAUNCH * (tiling.blocks > 1) + _soft_maximum(4, busy_time, moved / DRAM)
+
+
+def _step_cycles(work: Oriented, tiling: Tiling, sizes: Sizes, busy: int, waves: float) -> float:
+    """One step along K, while `busy` blocks run."""
+    down, across = tiling.cluster
+    left, right = tiling.height * len(work.left), tiling.width * len(work.right)
+    left_lines = left * _lines_a_row(work, work.left[0], sizes.rows, tiling.height, sizes.depth)
+    right_lines = len(work.right) * work.fetched_width(tiling)
+    right_lines *= _lines_a_row(work, work.right[0], sizes.columns, tiling.width, sizes.depth)
+    outside = 0.0
+    for extent, side, blocks in (sizes.rows, tiling.height, down), (sizes.columns, tiling.width, across):
+        spare = -extent % (side * blocks)
+        outside += min(spare, side) if waves == 1 else spare / ceil_div(extent, side)
+    return _soft_maximum(
+        8,
+        left * right / 34 + 29 * (tiling.groups > 1),
+        left * (SLAB + right) / SHARED,
+        (left_lines + right_lines) * ROW_BYTES / INTAKE + ZERO_FILL * outside,
+        (left_lines / across + right_lines / down) * ROW_BYTES * busy / L2,
+        FETCH_LATENCY / (tiling.stages - 1),
+        SHORTEST_STEP,
+    )
+
+
+def _lines_a_row(work: Oriented, operand: View, extent: int, side: int, depth: int) -> int:
+    """A row of a box that does not start at a line of the cache asks for two."""
+    starts = (extent, side) if work.is_transposed(operand) else (depth,)
+    return 1 + any(each % work.step for each in starts)
+
+
+def _ending_cycles(work: Oriented, tiling: Tiling) -> float:
+    epilogue = epilogue_of(work)
+    moved = epilogue.loaded_bytes + epilogue.stored_bytes
+    point = (epilogue.instructions / 210 + moved / (38 if tiling.buffers else 9)) * (1.25 if tiling.teams > 1 else 1)
+    piece = 120 + 420 * bool(epilogue.loaded_bytes) / tiling.buffers if tiling.buffers else 0
+    sums = tiling.height * tiling.width * len(work.contraction.sums)
+    exchange = EXCHANGE + sums * ceil_div(tiling.warps, tiling.splits) * tiling.splits / tiling.warps / 6
+    return 80 + tiling.height * tiling.width * point + tiling.pieces * piece + exchange * (tiling.splits > 1)
+
+
+def _soft_maximum(power: int, *times: float) -> float:
+    """Limits that are near each other cost more than the tightest alone."""
+    return float(sum(time**power for time in times) ** (1 / power))
 
 
 def separate_cycles(work: Oriented, sizes: Sizes, spared_bytes: int) -> float:

@@ -123,12 +123,15 @@ class Oriented:
     def staged(self, tiling: Tiling) -> dict[Scalar | Store, TensorMap]:
         """The epilogue's accesses that go through shared memory. Blocks that split K would fetch inputs in vain."""
         wanted = (pair for pair in self.views if tiling.buffers and (tiling.splits == 1 or isinstance(pair[0], Store)))
-        return {access: found for access, view in wanted if (found := view.mapped(tiling.chunk, WARP_ROWS))}
+        sides = {self.rows: WARP_ROWS, self.columns: tiling.chunk}
+        return {x: found for x, view in wanted if (found := view.mapped(sides[view.inner], sides[view.outer]))}
 
     def stage_bytes(self, tiling: Tiling) -> int:
+        return (len(self.left) * tiling.height + len(self.right) * self.fetched_width(tiling)) * ROW_BYTES
+
+    def fetched_width(self, tiling: Tiling) -> int:
         """A transposed operand comes in whole boxes, of which a tile may use only a part."""
-        width = ceil_div(tiling.width, SLAB) * SLAB if self.is_transposed(self.right[0]) else tiling.width
-        return (len(self.left) * tiling.height + len(self.right) * width) * ROW_BYTES
+        return ceil_div(tiling.width, SLAB) * SLAB if self.is_transposed(self.right[0]) else tiling.width
 
     def sums(self, tiling: Tiling) -> int:
         """The registers in which a thread accumulates."""
@@ -156,7 +159,7 @@ def orient(formulas: Formulas, swapped: bool) -> Oriented | Rejection:
         *((x, view_of(x.attr, x.args[0], (columns, rows), contraction.batch)) for x in full if x.args[1] is TRUE),
         *((x, view_of(x.buffer, x.offset, (columns, rows), contraction.batch)) for x in formulas.stores),
     ]
-    stageable = tuple((x, view) for x, view in accesses if isinstance(view, View) and _has_whole_rows(view, columns))
+    stageable = tuple((x, view) for x, view in accesses if isinstance(view, View) and _has_whole_rows(view))
     return Oriented(contraction, rows, columns, operands[0], operands[1], formulas.stores, full, stageable)
 
 
@@ -172,9 +175,9 @@ def operand_view(x: Scalar, axis: Axis, depth: Axis, batch: Axis) -> View | Reje
     return view
 
 
-def _has_whole_rows(view: View, columns: Axis) -> bool:
+def _has_whole_rows(view: View) -> bool:
     """A box that ends inside 16 bytes is not sure to leave the rest of them alone."""
-    return view.inner == columns and is_multiple(view.dims[0].extent * view.buffer.dtype.itemsize, VECTOR_BYTES)
+    return is_multiple(view.dims[0].extent * view.buffer.dtype.itemsize, VECTOR_BYTES)
 
 
 @dataclass(frozen=True)

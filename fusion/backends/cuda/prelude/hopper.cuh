@@ -115,16 +115,20 @@ template <class T> INLINE void store_words_in_block(Shared<T> target, int offset
 }
 
 // A warp moves four 8 x 8 matrices of 16-bit elements. Lane `8 * m + r` names row `r` of matrix `m`, and word `m` of lane
-// `4 * r + p` is pair `p` of that row.
+// `4 * r + p` is pair `p` of that row, or if the matrices are turned, of column `r`.
 
-template <class T> INLINE void store_matrices(Shared<T> target, int offset, const u32* words) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(target, offset)),
-               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
+template <bool TURNED> struct Turn { static constexpr char FLAG[] = ""; };
+template <> struct Turn<true> { static constexpr char FLAG[] = ".trans"; };
+
+template <bool TURNED, class T> INLINE void store_matrices(Shared<T> target, int offset, const u32* words) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4%5.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(target, offset)),
+               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "C"(Turn<TURNED>::FLAG) : "memory");
 }
 
-template <class T> INLINE void load_matrices(u32* words, Shared<T> source, int offset) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(shared_address(source, offset)) : "memory");
+template <bool TURNED, class T> INLINE void load_matrices(u32* words, Shared<T> source, int offset) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4%5.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(shared_address(source, offset)), "C"(Turn<TURNED>::FLAG) : "memory");
 }
 
 // Tensor cores. A whole warpgroup calls each of these.

@@ -24,36 +24,45 @@ template <class T, int COLUMNS> INLINE int swizzled(int row, int column) {
   return row * COLUMNS + (column * SIZE ^ (row * ROW_BYTES >> 3 & (ROW_BYTES - 16))) / SIZE;
 }
 
-// Writes a box of 16 rows. It converts floats for a box of narrow floats, two to an instruction.
-template <class T, class From, int N>
+// Where an element of a fragment lies in its box. The rows of a turned box are the fragment's columns.
+template <bool TURNED, class T, int N> INLINE int element_place(int at, int lane) {
+  const int row = lane / 4 + at / 2 % 2 * 8, column = at / 4 * 8 + lane % 4 * 2 + at % 2;
+  return TURNED ? swizzled<T, 16>(column, row) : swizzled<T, 2 * N>(row, column);
+}
+
+// The 16 bytes that a lane names when a warp moves the 8 elements from `at` as matrices.
+template <bool TURNED, class T, int N> INLINE int matrix_place(int at, int lane) {
+  const int column = 2 * at + lane / 16 * 8;
+  return TURNED ? swizzled<T, 16>(column + lane % 8, lane & 8) : swizzled<T, 2 * N>(lane % 16, column);
+}
+
+// It converts floats for a box of narrow floats, two to an instruction.
+template <bool TURNED, class T, class From, int N>
 INLINE void put_fragment(Shared<T> box, int offset, const Registers<From, N>& fragment, int lane) {
-  if constexpr (sizeof(T) == 2) {
 #pragma unroll
-    for (int at = 0; at < N; at += 8) {
+  for (int at = 0; at < N; at += sizeof(T) == 2 ? 8 : TURNED ? 1 : 2) {
+    if constexpr (sizeof(T) == 2) {
       u32 words[4];
 #pragma unroll
       for (int w = 0; w < 4; ++w) {
         if constexpr (is_same<T, From>) words[w] = fragment.words[at / 2 + w];
         else words[w] = narrow_pair<T>(fragment.get(at + 2 * w), fragment.get(at + 2 * w + 1));
       }
-      store_matrices(box, offset + swizzled<T, 2 * N>(lane % 16, 2 * at + lane / 16 * 8), words);
+      store_matrices<TURNED>(box, offset + matrix_place<TURNED, T, N>(at, lane), words);
+    } else if constexpr (TURNED) {
+      box[offset + element_place<TURNED, T, N>(at, lane)] = convert<T>(fragment.get(at));
+    } else {
+      store_vector<2>(box, offset + element_place<TURNED, T, N>(at, lane), fragment, at);
     }
-  } else {
-#pragma unroll
-    for (int at = 0; at < N; at += 2)
-      store_vector<2>(box, offset + swizzled<T, 2 * N>(lane / 4 + at % 4 * 4, at / 4 * 8 + lane % 4 * 2), fragment, at);
   }
 }
 
-template <class T, int N> INLINE void get_fragment(Registers<T, N>& fragment, Shared<T> box, int offset, int lane) {
-  if constexpr (sizeof(T) == 2) {
+template <bool TURNED, class T, int N> INLINE void get_fragment(Registers<T, N>& fragment, Shared<T> box, int offset, int lane) {
 #pragma unroll
-    for (int at = 0; at < N; at += 8)
-      load_matrices(fragment.words + at / 2, box, offset + swizzled<T, 2 * N>(lane % 16, 2 * at + lane / 16 * 8));
-  } else {
-#pragma unroll
-    for (int at = 0; at < N; at += 2)
-      load_vector<2>(fragment, at, box, offset + swizzled<T, 2 * N>(lane / 4 + at % 4 * 4, at / 4 * 8 + lane % 4 * 2));
+  for (int at = 0; at < N; at += sizeof(T) == 2 ? 8 : TURNED ? 1 : 2) {
+    if constexpr (sizeof(T) == 2) load_matrices<TURNED>(fragment.words + at / 2, box, offset + matrix_place<TURNED, T, N>(at, lane));
+    else if constexpr (TURNED) fragment.set(at, T(box[offset + element_place<TURNED, T, N>(at, lane)]));
+    else load_vector<2>(fragment, at, box, offset + element_place<TURNED, T, N>(at, lane));
   }
 }
 

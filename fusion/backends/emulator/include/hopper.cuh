@@ -103,12 +103,13 @@ inline void store_words_in_block(Shared<T> target, int offset, int block_rank, c
 
 // Matrices of 8 x 8
 
-template <class T> inline void store_matrices(Shared<T> target, int offset, const u32* words, int line = __builtin_LINE()) {
-  emulator::hopper().move_matrices({target.array, offset}, const_cast<u32*>(words), emulator::Access::write, line);
+template <bool TURNED, class T>
+inline void store_matrices(Shared<T> target, int offset, const u32* words, int line = __builtin_LINE()) {
+  emulator::hopper().move_matrices({target.array, offset}, const_cast<u32*>(words), TURNED, emulator::Access::write, line);
 }
 
-template <class T> inline void load_matrices(u32* words, Shared<T> source, int offset, int line = __builtin_LINE()) {
-  emulator::hopper().move_matrices({source.array, offset}, words, emulator::Access::read, line);
+template <bool TURNED, class T> inline void load_matrices(u32* words, Shared<T> source, int offset, int line = __builtin_LINE()) {
+  emulator::hopper().move_matrices({source.array, offset}, words, TURNED, emulator::Access::read, line);
 }
 
 // Tensor cores

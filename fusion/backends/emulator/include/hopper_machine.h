@@ -62,7 +62,7 @@ struct Hopper {
   void (*commit_stores)();
   void (*await_stores)(int pending);
 
-  void (*move_matrices)(const Place& row, u32* words, Access access, int line);
+  void (*move_matrices)(const Place& row, u32* words, bool turned, Access access, int line);
 
   void (*begin_products)(int line);
   void (*multiply)(const Product& product, int line);

@@ -1,24 +1,30 @@
 // stmatrix and ldmatrix. A row counts as accessed by the lane that names it.
 #pragma once
+#include <cstring>
+#include <utility>
+
 #include "accesses.h"
 #include "collectives.h"
 #include "hopper_machine.h"
 
 namespace emulator {
 
-inline void move_matrices(const Place& row, u32* words, Access access, int line) {
-  struct Lane { u32 *row, *words; };
+inline void move_matrices(const Place& row, u32* words, bool turned, Access access, int line) {
+  struct Lane { u8 *row, *words; };
   const char* const name = access == Access::write ? "store_matrices" : "load_matrices";
   Group& warp = *current->warp;
   if (warp.size < WARP_SIZE) trap("%s in a warp of %d threads", name, warp.size);
-  Lane self = {static_cast<u32*>(shared_address(row.array, row.offset, CHUNK_BYTES / row.array.element_bytes, access)), words};
+  Lane self = {static_cast<u8*>(shared_address(row.array, row.offset, CHUNK_BYTES / row.array.element_bytes, access)),
+               reinterpret_cast<u8*>(words)};
   if (!meet(warp, name, line, &self)) return;
   for (int lane = 0; lane < WARP_SIZE; ++lane)
-    for (int matrix = 0; matrix < 4; ++matrix) {
-      u32& in_memory = offer_of<Lane>(warp, 8 * matrix + lane / 4).row[lane % 4];
-      u32& in_register = offer_of<Lane>(warp, lane).words[matrix];
-      if (access == Access::write) in_memory = in_register;
-      else in_register = in_memory;
+    for (int element = 0; element < 8; ++element) {
+      int line_of_matrix = lane / 4, in_line = lane % 4 * 2 + element % 2;
+      if (turned) std::swap(line_of_matrix, in_line);
+      u8* const in_memory = offer_of<Lane>(warp, element / 2 * 8 + line_of_matrix).row + 2 * in_line;
+      u8* const in_register = offer_of<Lane>(warp, lane).words + 2 * element;
+      if (access == Access::write) memcpy(in_memory, in_register, 2);
+      else memcpy(in_register, in_memory, 2);
     }
 }
 
