@@ -114,7 +114,7 @@ PIPELINE = """
       if (UNLESS(11, true, false)) begin_products();
 #pragma unroll
       for (int at = 0; at < 64; at += 16)
-        multiply<128, false, false>(sums, 0, as, s * 8192 + (warp / 4 - 1) * 4096 + at, bs, s * 8192 + at, step + at > 0);
+        multiply<128, 0, 0>(sums, 0, as, s * 8192 + (warp / 4 - 1) * 4096 + at, bs, s * 8192 + at, step + at > 0);
       commit_products();
       if (UNLESS(12, true, false)) await_products<1>();
       if (step > 0) release(use - 1);

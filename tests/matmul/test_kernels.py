@@ -31,6 +31,8 @@ SPLIT = Tiling(64, splits=3)
         (SPLIT, True, False),
         (Tiling(176, cluster=(1, 2)), False, True),
         (Tiling(144, cluster=(2, 1), swapped=True), True, False),
+        (Tiling(144, cluster=(2, 1), strip=16), True, False),
+        (Tiling(96, slabs=3, groups=1, teams=2, cluster=(1, 2), strip=32), True, False),
         (Tiling(96, groups=1, teams=2), False, True),
         (Tiling(32, groups=1, swapped=True, splits=8), False, False),
     ],

@@ -59,15 +59,16 @@ def _fetches(frame: Frame) -> Iterator[Fetch]:
 def _fetch(frame: Frame, view: View, axis: Axis, row: int, side: int, sharers: int, share: Scalar) -> Iterator[Fetch]:
     """The boxes of one operand's tile, or this block's `share` of each."""
     work = frame.work
-    tensor_map = work.operand_map(view, side, sharers)
+    strip = frame.tiling.strip if axis is work.columns else SLAB
+    tensor_map = work.operand_map(view, side, sharers, strip)
     assert tensor_map is not None
     first_step = frame.rank % frame.tiling.splits * extent_of(frame.step)
     origin = frame.origin | {work.contraction.depth: (first_step + frame.step) * work.step}
     box_rows = (work.step if work.is_transposed(view) else side) // sharers
-    for start in range(0, side, SLAB if work.is_transposed(view) else side):
+    for start in range(0, side, strip if work.is_transposed(view) else side):
         at = origin | {axis: origin[axis] + start}
         at[view.outer] += share * box_rows
-        target = load(frame.operands, _row(frame, share * box_rows + row + start))
+        target = load(frame.operands, _row(frame, row + start) + share * box_rows * tensor_map.box[0])
         yield Fetch(target, tensor_map, tensor_map.corner(at), multicast=sharers > 1)
 
 
@@ -75,10 +76,9 @@ def _products(frame: Frame) -> Block:
     """Right operands lie side by side, so one instruction serves them all."""
     work, tiling = frame.work, frame.tiling
     part, slab = variable("part", ROW_BYTES // PRODUCT_BYTES), variable("slab", tiling.slabs)
-    transposed = work.is_transposed(work.left[0]), work.is_transposed(work.right[0])
-    depth = part * (PRODUCT_BYTES // work.dtype.itemsize)
-    left, right = (depth * SLAB if each else depth for each in transposed)
-    function = f"multiply<{tiling.width * len(work.right)}, {', '.join(str(each).lower() for each in transposed)}>"
+    strips = SLAB * work.is_transposed(work.left[0]), tiling.strip * work.is_transposed(work.right[0])
+    left, right = (part * (PRODUCT_BYTES // work.dtype.itemsize) * (strip or 1) for strip in strips)
+    function = f"multiply<{tiling.width * len(work.right)}, {strips[0]}, {strips[1]}>"
     products = (
         call(
             function,

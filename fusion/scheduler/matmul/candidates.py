@@ -11,12 +11,13 @@ from fusion.scheduler.access import ceil_div
 from fusion.scheduler.device import Device
 from fusion.scheduler.matmul.boxes import ROW_BYTES
 from fusion.scheduler.matmul.cost import epilogue_of
-from fusion.scheduler.matmul.tiling import MAX_WIDTH, WARP_ROWS, Oriented, Tiling
+from fusion.scheduler.matmul.tiling import MAX_WIDTH, SLAB, WARP_ROWS, Oriented, Tiling
 from fusion.scheduler.schedule import Store
 
 WIDTHS = (8, *range(16, MAX_WIDTH + 1, 16))
-TEAMS = ((1, 1, 1), (1, 2, 1), (2, 2, 1), (1, 1, 2), (2, 1, 2))
+TEAMS = ((1, 1, 1), (1, 2, 1), (2, 2, 1), (1, 1, 2), (2, 1, 2), (3, 1, 2))
 """Slabs, groups and teams."""
+LEAST_STRIP = 16
 MAX_SUMS = 192
 FRAGMENT_REGISTERS = 220
 """What sums and the epilogue's fragments may take together. Addresses and temporaries need the rest."""
@@ -35,13 +36,21 @@ def candidates(work: Oriented, swapped: bool, splits: int, device: Device) -> tu
 
 def _shapes(work: Oriented, swapped: bool, splits: int) -> Iterator[Tiling]:
     for slabs, groups, teams in TEAMS:
-        for width in WIDTHS:
-            tiling = Tiling(width, slabs, groups, teams, swapped, splits=splits)
+        for width, strip in _widths(work):
+            tiling = Tiling(width, slabs, groups, teams, swapped, splits=splits, strip=strip)
             if width * len(work.right) > MAX_WIDTH or work.sums(tiling) > MAX_SUMS or (teams > 1 and splits > 1):
                 continue
             yield tiling
             if splits == 1:
                 yield from (replace(tiling, cluster=cluster) for cluster in ((2, 1), (1, 2)))
+
+
+def _widths(work: Oriented) -> Iterator[tuple[int, int]]:
+    """Each with a strip. Narrow strips fetch no more than a tile uses, but take more requests."""
+    for width in WIDTHS:
+        yield width, SLAB
+        if work.is_transposed(work.right[0]) and width % SLAB and width % LEAST_STRIP == 0:
+            yield width, math.gcd(width, SLAB)
 
 
 def fit(work: Oriented, tiling: Tiling, device: Device) -> Tiling | None:

@@ -1,11 +1,12 @@
 """Estimates, in cycles, how long a tiling takes, and how long cuBLAS and a separate kernel would.
 
-The constants are fitted to timings of several hundred tilings on an H200.
+The constants are fitted to timings of several hundred tilings, on an H200 and an H100.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 from dataclasses import dataclass
 
 from fusion.ir.dtypes import DataType
@@ -81,19 +82,29 @@ def cycles(work: Oriented, tiling: Tiling, sizes: Sizes, device: Device) -> floa
         busy_time = waves * (loop + ending)
     else:  # An epilogue competes with the other team's products for shared memory and for issue slots.
         busy_time = waves * max(loop + 0.45 * ending, (loop + ending) / 2) + 0.55 * ending
+    # While blocks join their sums, memory stands idle.
+    joining = 0.5 * ending * (tiling.splits > 1)
+    overlapped = _soft_maximum(4, busy_time - joining, _memory_cycles(work, tiling, sizes))
+    return LAUNCH + CLUSTER_LAUNCH * (tiling.blocks > 1) + overlapped + joining
+
+
+def _memory_cycles(work: Oriented, tiling: Tiling, sizes: Sizes) -> float:
+    """Multicast pays on the larger operand. On one that all blocks read anyway, it slows the other's stream."""
     epilogue = epilogue_of(work)
-    operands = sizes.batch * sizes.depth * (sizes.rows * len(work.left) + sizes.columns * len(work.right))
-    moved = operands * work.dtype.itemsize + sizes.points * (epilogue.loaded_bytes + epilogue.stored_bytes)
-    return LAUNCH + CLUSTER_LAUNCH * (tiling.blocks > 1) + _soft_maximum(4, busy_time, moved / DRAM)
+    left, right = sizes.rows * len(work.left), sizes.columns * len(work.right)
+    operands = sizes.batch * sizes.depth * (left + right) * work.dtype.itemsize
+    multicast = {(2, 1): right, (1, 2): left}.get(tiling.cluster, left + right)
+    hindrance = 1 + 0.15 * max(1 - 2 * multicast / (left + right), 0)
+    return (operands * hindrance + sizes.points * (epilogue.loaded_bytes + epilogue.stored_bytes)) / DRAM
 
 
 def _step_cycles(work: Oriented, tiling: Tiling, sizes: Sizes, busy: int, waves: float) -> float:
     """One step along K, while `busy` blocks run."""
     down, across = tiling.cluster
     left, right = tiling.height * len(work.left), tiling.width * len(work.right)
-    left_lines = left * _lines_a_row(work, work.left[0], sizes.rows, tiling.height, sizes.depth)
-    right_lines = len(work.right) * work.fetched_width(tiling)
-    right_lines *= _lines_a_row(work, work.right[0], sizes.columns, tiling.width, sizes.depth)
+    left_lines = left * _lines_a_row(work, work.left[0], sizes.rows, tiling.height, sizes.depth, SLAB)
+    right_lines = _lines_a_row(work, work.right[0], sizes.columns, tiling.width, sizes.depth, tiling.strip)
+    right_lines *= len(work.right) * work.fetched_width(tiling)
     outside = 0.0
     for extent, side, blocks in (sizes.rows, tiling.height, down), (sizes.columns, tiling.width, across):
         spare = -extent % (side * blocks)
@@ -109,10 +120,11 @@ def _step_cycles(work: Oriented, tiling: Tiling, sizes: Sizes, busy: int, waves:
     )
 
 
-def _lines_a_row(work: Oriented, operand: View, extent: int, side: int, depth: int) -> int:
-    """A row of a box that does not start at a line of the cache asks for two."""
-    starts = (extent, side) if work.is_transposed(operand) else (depth,)
-    return 1 + any(each % work.step for each in starts)
+def _lines_a_row(work: Oriented, operand: View, extent: int, side: int, depth: int, strip: int) -> float:
+    """For each 128 bytes. A row of a box that does not start at a line of the cache may ask for two."""
+    if not work.is_transposed(operand):
+        return 1 + bool(depth % work.step)
+    return (1 + bool(extent % strip or side % strip) * strip / SLAB) * math.sqrt(SLAB / strip)
 
 
 def _ending_cycles(work: Oriented, tiling: Tiling) -> float:

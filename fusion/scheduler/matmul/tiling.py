@@ -39,6 +39,8 @@ class Tiling:
     """The tiles, down and across, of blocks that fetch their common operand once for all."""
     splits: int = 1
     """The blocks of a cluster that share one tile, each summing a part of K."""
+    strip: int = SLAB
+    """The columns in one box of a transposed right operand."""
     stages: int = 2
     """The steps along K that the circular buffer holds."""
     chunk: int = 8
@@ -74,6 +76,7 @@ class Tiling:
             f"{'swapped ' * self.swapped}{self.height} x {self.width} tiles{' in two turns' * (self.teams > 1)}",
             f"{self.stages} stages",
             *[f"clusters of {self.cluster[0]} x {self.cluster[1]}"] * (self.cluster != (1, 1)),
+            *[f"strips of {self.strip}"] * (self.strip != SLAB),
             *[f"K in {self.splits} parts"] * (self.splits > 1),
             f"{self.buffers} x {self.chunk} columns staged" if self.buffers else "a direct epilogue",
         ]
@@ -107,18 +110,18 @@ class Oriented:
     def is_transposed(self, operand: View) -> bool:
         return operand.inner != self.contraction.depth
 
-    def operand_map(self, operand: View, side: int, sharers: int) -> TensorMap | None:
+    def operand_map(self, operand: View, side: int, sharers: int, strip: int) -> TensorMap | None:
         """Each of the blocks that share a tile of `side` rows or columns fetches its part of each box's rows."""
         if self.is_transposed(operand):
             is_plain = len(self.right) == 1 and operand.dims[0].is_last
-            return None if side % SLAB and not is_plain else operand.mapped(SLAB, self.step // sharers)
+            return None if side % strip and not is_plain else operand.mapped(strip, self.step // sharers)
         is_float = self.dtype is DataType.Float
         return None if side % (8 * sharers) else operand.mapped(self.step, side // sharers, rounds_to_tf32=is_float)
 
     def can_fetch(self, tiling: Tiling) -> bool:
         down, across = tiling.cluster
-        sides = (self.left, tiling.height, across), (self.right, tiling.width, down)
-        return all(self.operand_map(each, side, sharers) for views, side, sharers in sides for each in views)
+        sides = (self.left, tiling.height, across, SLAB), (self.right, tiling.width, down, tiling.strip)
+        return all(self.operand_map(each, *boxes) for views, *boxes in sides for each in views)
 
     def staged(self, tiling: Tiling) -> dict[Scalar | Store, TensorMap]:
         """The epilogue's accesses that go through shared memory. Blocks that split K would fetch inputs in vain."""
@@ -131,7 +134,8 @@ class Oriented:
 
     def fetched_width(self, tiling: Tiling) -> int:
         """A transposed operand comes in whole boxes, of which a tile may use only a part."""
-        return ceil_div(tiling.width, SLAB) * SLAB if self.is_transposed(self.right[0]) else tiling.width
+        unit = tiling.strip if self.is_transposed(self.right[0]) else 1
+        return ceil_div(tiling.width, unit) * unit
 
     def sums(self, tiling: Tiling) -> int:
         """The registers in which a thread accumulates."""
@@ -167,11 +171,11 @@ def operand_view(x: Scalar, axis: Axis, depth: Axis, batch: Axis) -> View | Reje
     """A view of the load that every side of a multiple of `SLAB` can be fetched from."""
     view = view_of(x.attr, x.args[0], (depth, axis), batch)
     if isinstance(view, Rejection):
-        return Rejection(f"TMA cannot address an operand, as {view.reason}")
+        return Rejection(f"TMA cannot address an operand: {view.reason}")
     if view.inner != depth and x.dtype is DataType.Float:
         return Rejection("tensor cores read TF32 operands only along K")
     if view.mapped(ROW_BYTES // x.dtype.itemsize, SLAB) is None:
-        return Rejection("TMA cannot address an operand, as a tile would straddle two of its dims")
+        return Rejection("TMA cannot address an operand: a tile would straddle two of its dims")
     return view
 
 

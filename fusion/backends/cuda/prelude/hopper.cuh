@@ -133,19 +133,20 @@ template <bool TURNED, class T> INLINE void load_matrices(u32* words, Shared<T> 
 
 // Tensor cores. A whole warpgroup calls each of these.
 
-// An operand has swizzled rows of 128 bytes, in groups of 8 that are 1024 bytes apart. Its rows run along K, or if it is
-// transposed, along M or N, whose next 64 elements are then 8192 bytes on.
-template <bool TRANSPOSED, class T> INLINE u64 describe_operand(Shared<T> tile, int offset) {
+// An operand has swizzled rows, in groups of 8. With a STRIP of 0 they have 128 bytes, along K. Otherwise it is transposed:
+// a row has STRIP elements along M or N, and the next strip follows after 64 rows.
+template <int STRIP, class T> INLINE u64 describe_operand(Shared<T> tile, int offset) {
+  constexpr u32 ROW = STRIP ? STRIP * sizeof(T) : 128, SWIZZLE = ROW == 128 ? 1 : ROW == 64 ? 2 : 3;
   const u32 start = (shared_address(tile, 0) & 0x3ffff) / 16 + u32(offset) / (16 / sizeof(T));
-  return (start + ((TRANSPOSED ? 8192 / 16 : 1) << 16)) | u64(1024 / 16) << 32 | u64(1) << 62;
+  return (start + ((STRIP ? 64 * ROW / 16 : 1) << 16)) | u64(8 * ROW / 16) << 32 | u64(SWIZZLE) << 62;
 }
 
 // Starts to multiply 64 x K by K x N, where K takes 32 bytes. Warp `w` gets rows from `16 * w`, and of those, register
 // `at + 4 * j + 2 * h + e` of a lane gets row `lane / 4 + 8 * h`, column `8 * j + 2 * (lane % 4) + e`.
-template <int N, bool A_TRANSPOSED, bool B_TRANSPOSED, class T, int SIZE>
+template <int N, int A_STRIP, int B_STRIP, class T, int SIZE>
 INLINE void multiply(Registers<float, SIZE>& sums, int at, Shared<T> a, int a_offset, Shared<T> b, int b_offset, bool adds) {
-  Wgmma<N>::template issue<Operands<T>, Transposes<sizeof(T), A_TRANSPOSED, B_TRANSPOSED>>(
-      sums.words + at, describe_operand<A_TRANSPOSED>(a, a_offset), describe_operand<B_TRANSPOSED>(b, b_offset), adds);
+  Wgmma<N>::template issue<Operands<T>, Transposes<sizeof(T), A_STRIP != 0, B_STRIP != 0>>(
+      sums.words + at, describe_operand<A_STRIP>(a, a_offset), describe_operand<B_STRIP>(b, b_offset), adds);
 }
 
 // Keeps the compiler from moving a use of the registers across this point.

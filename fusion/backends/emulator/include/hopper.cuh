@@ -114,18 +114,18 @@ template <bool TURNED, class T> inline void load_matrices(u32* words, Shared<T> 
 
 // Tensor cores
 
-template <int N, bool A_TRANSPOSED, bool B_TRANSPOSED, class T, int SIZE>
+template <int N, int A_STRIP, int B_STRIP, class T, int SIZE>
 inline void multiply(Registers<float, SIZE>& sums, int at, Shared<T> a, int a_offset, Shared<T> b, int b_offset, bool adds,
                      int line = __builtin_LINE()) {
   using emulator::OperandType;
   static_assert(N == 8 || (N >= 16 && N <= 256 && N % 16 == 0), "wgmma.cuh has no product of this width");
   static_assert(is_one_of<T, bf16, f16, float>, "wgmma.cuh has no product of this type");
-  static_assert(sizeof(T) == 2 || !(A_TRANSPOSED || B_TRANSPOSED), "only 16-bit operands can be transposed");
+  static_assert(sizeof(T) == 2 || !(A_STRIP || B_STRIP), "only 16-bit operands can be transposed");
   constexpr OperandType TYPE = is_same<T, bf16> ? OperandType::bf16 : is_same<T, f16> ? OperandType::f16 : OperandType::tf32;
   check_registers(at, 4, SIZE);
   check_registers(at + N / 2 - 4, 4, SIZE);
   emulator::hopper().multiply(
-      {N, TYPE, {{a.array, a_offset}, A_TRANSPOSED}, {{b.array, b_offset}, B_TRANSPOSED}, adds, sums.words + at}, line);
+      {N, TYPE, {{a.array, a_offset}, A_STRIP}, {{b.array, b_offset}, B_STRIP}, adds, sums.words + at}, line);
 }
 
 template <int SIZE> inline void pin(Registers<float, SIZE>&) {}

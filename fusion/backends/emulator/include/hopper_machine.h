@@ -30,7 +30,7 @@ enum class OperandType { bf16, f16, tf32 };
 
 struct Operand {
   Place start;
-  bool transposed;
+  int strip;
 };
 
 struct Product {

@@ -46,17 +46,18 @@ using Values = float[MAX_DEPTH][MAX_COLUMNS];
 // The layout is the one that `describe_operand` gives.
 inline void read_operand(Values& values, const Operand& operand, int extent, OperandType type, const Operation& operation) {
   const auto& [array, offset] = operand.start;
-  const int size = array.element_bytes, per_chunk = CHUNK_BYTES / size, per_line = LINE_BYTES / size;
+  const int size = array.element_bytes, per_chunk = CHUNK_BYTES / size, strip = operand.strip;
+  const int row_bytes = strip ? strip * size : LINE_BYTES;
   const int start = locate(array, offset, per_chunk);
   Block& block = *current->block;
 
-  // Reads `count` elements of one line, and puts them `step` apart.
+  // Reads `count` elements of one row, and puts them `step` apart.
   const auto read_run = [&](int first, int count, float* value, int step) {
-    if (first % LINE_BYTES + count * size > LINE_BYTES)
+    if (first % row_bytes + count * size > row_bytes)
       trap("misaligned operand of the product at line %d: from shared byte %d, it crosses a row", operation.line, start);
     BulkAccess access = {operation, 0, false};
     for (int at = first; at < first + count * size; at += CHUNK_BYTES) {
-      const int chunk = swizzle(at, LINE_BYTES);
+      const int chunk = swizzle(at, row_bytes);
       locate(array, (chunk - array.byte_offset) / size, per_chunk);
       access.chunks |= chunks_of(chunk, CHUNK_BYTES);
       for (int i = 0; i < per_chunk; ++i, value += step) *value = decode(&block.memory[chunk + i * size], type);
@@ -66,10 +67,10 @@ inline void read_operand(Values& values, const Operand& operand, int extent, Ope
     record_bulk(block, line, access);
   };
 
-  if (operand.transposed)
-    for (int k = 0; k < MAX_DEPTH; ++k)
-      for (int at = 0; at < extent; at += per_line)
-        read_run(start + at / per_line * 8192 + k * LINE_BYTES, std::min(extent - at, per_line), &values[k][at], 1);
+  if (strip)
+    for (int k = 0; k < DEPTH_BYTES / size; ++k)
+      for (int at = 0; at < extent; at += strip)
+        read_run(start + (at / strip * 64 + k) * row_bytes, std::min(extent - at, strip), &values[k][at], 1);
   else
     for (int at = 0; at < extent; ++at) read_run(start + at * LINE_BYTES, DEPTH_BYTES / size, &values[0][at], MAX_COLUMNS);
 }
