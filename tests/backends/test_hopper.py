@@ -60,7 +60,9 @@ def map_of(position, view, box, **options):
     """`box` is outermost first, as torch's shapes are."""
     size = view.itemsize
     strides = tuple(stride * size for stride in reversed(view.stride()[:-1]))
-    return MapLayout(position, view.storage_offset() * size, size, tuple(view.shape)[::-1], strides, box[::-1], **options)
+    return MapLayout(
+        position, view.storage_offset() * size, size, tuple(view.shape)[::-1], strides, box[::-1], **options
+    )
 
 
 def random(*shape, dtype=torch.float32):

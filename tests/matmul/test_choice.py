@@ -13,7 +13,8 @@ from fusion.scheduler.device import H100
 
 def explain(case, inputs, **options):
     report = define(case.program, inputs, **{"matmul": "auto"} | options).explain(inputs)
-    return [each.scheduler for each in report.kernels], [each.reason for each in report.fallbacks]
+    reasons = [each.reason.removeprefix("it runs in ATen, as ") for each in report.fallbacks]
+    return [each.scheduler for each in report.kernels], reasons
 
 
 def empty(*shapes, dtype=BF16):
@@ -25,7 +26,10 @@ def test_an_epilogue_that_saves_a_pass_fuses():
 
 
 def test_a_bare_product_stays_in_cublas():
-    assert explain(products.PLAIN, empty((4096, 768), (768, 768))) == ([], ["nothing fuses into it that cuBLAS cannot do"])
+    assert explain(products.PLAIN, empty((4096, 768), (768, 768))) == (
+        [],
+        ["nothing fuses into it that cuBLAS cannot do"],
+    )
 
 
 def test_an_epilogue_that_saves_next_to_nothing_does_not_fuse():
@@ -39,7 +43,7 @@ def test_aten_can_be_asked_for():
 
 
 def test_other_gpus_use_aten(monkeypatch):
-    monkeypatch.setattr("fusion.runtime.executor.H100", dataclasses.replace(H100, capability=(8, 0), max_cluster=1))
+    monkeypatch.setattr("fusion.runtime.executor.H100", dataclasses.replace(H100, capability=(8, 0)))
     assert explain(products.PLAIN, empty((64, 64), (64, 64)), matmul="fusion")[1] == [
         "only Hopper GPUs have generated matrix products"
     ]

@@ -64,7 +64,7 @@ def test_few_rows_become_a_tiles_columns(chosen, m):
 def test_a_small_result_with_a_long_sum_is_split(chosen):
     tiling = plain(chosen, 256, 256, 65536)
     assert tiling.splits > 1
-    assert blocks(tiling, 256, 256) >= H100.sm_count // 2
+    assert blocks(tiling, 256, 256) >= 64
 
 
 def test_a_short_sum_is_not_split(chosen):

@@ -94,7 +94,7 @@ def _memory_cycles(work: Oriented, tiling: Tiling, sizes: Sizes) -> float:
     left, right = sizes.rows * len(work.left), sizes.columns * len(work.right)
     operands = sizes.batch * sizes.depth * (left + right) * work.dtype.itemsize
     multicast = {(2, 1): right, (1, 2): left}.get(tiling.cluster, left + right)
-    hindrance = 1 + 0.15 * max(1 - 2 * multicast / (left + right), 0)
+    hindrance = 1 + 0.2 * max(1 - 4 * multicast / (left + right), 0)
     return (operands * hindrance + sizes.points * (epilogue.loaded_bytes + epilogue.stored_bytes)) / DRAM
 
 
