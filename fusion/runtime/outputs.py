@@ -29,8 +29,8 @@ def optimize(
 ) -> tuple[Graph, list[Result]]:
     """The simplified graph, whose outputs are now the distinct values to store, and what to return.
 
-    Only an output that was written as a view of an input shares its memory, whatever the simplifier finds. `assign` says
-    who runs the matrix products.
+    Only an output that was written as a view of an input shares its memory, whatever the simplifier finds. `assign`
+    says who runs the matrix products.
     """
     simple = _scatter_into_copies(mark_precision(assign(simplify(graph)), contract=contract))
     storage = _Storage(Layouts(simple.nodes))

@@ -59,7 +59,7 @@ class Products:
         layouts, numbers = Layouts(()), itertools.count()
 
         def rule(x: Tensor) -> Tensor:
-            if isinstance(x, Matmul) and isinstance(found := self._product(*x.tensors, layouts), Rejection):
+            if isinstance(x, Matmul) and isinstance(found := self._product(x.source, x.tensors[1], layouts), Rejection):
                 wide = tuple(primitives.cast(operand, x.dtype) for operand in x.tensors)
                 return Call(wide, x.shape, x.dtype, "matmul", found.reason)
             if isinstance(x, Matmul):

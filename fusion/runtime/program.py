@@ -49,7 +49,7 @@ class Program:
 def build_program(
     specialized: Graph, sizes: Evaluator, products: Products | None = None, *, batch_invariant: bool = False
 ) -> Program:
-    """`sizes` are those of the first call. They weigh one merge against another, and our matmuls against a library's."""
+    """`sizes` are those of the first call. They weigh one merge against another, and our matmuls against cuBLAS."""
     products = products or Products(H100)
     program = _cut(specialized, sizes, products, contract=not batch_invariant)
     while products.reconsider([(x.work, x.interface) for x in program.steps if isinstance(x, Fused)], sizes):

@@ -1,7 +1,6 @@
-"""hopper.cuh against torch, on the emulator and on a Hopper GPU, and the mistakes in its use that the emulator traps."""
+"""hopper.cuh against torch, on the emulator and on a Hopper GPU, and the misuses that the emulator traps."""
 
 import functools
-from dataclasses import replace
 
 import pytest
 import torch
@@ -83,7 +82,8 @@ PIPELINE = """
   const i32 rank = bx % 2, across = (n + 127) / 128, tiles = (m + 255) / 256 * across, steps = (k + 63) / 64;
   if (tx == 0) {
     prefetch_map(a_map);
-    for (int s = 0; s < STAGES; ++s) init_barrier(full, s, 1), init_barrier(empty, s, UNLESS(1, 16, 8) + UNLESS(2, 0, 1));
+    for (int s = 0; s < STAGES; ++s)
+      init_barrier(full, s, 1), init_barrier(empty, s, UNLESS(1, 16, 8) + UNLESS(2, 0, 1));
     if (UNLESS(3, true, false)) publish_barriers();
   }
   cluster_arrive_relaxed();

@@ -116,11 +116,17 @@ def test_parameters_are_plain_operands(place):
         assert not d.requires_grad
 
 
+@pytest.fixture
+def sums_in_fp32():
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+    yield
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = True
+
+
 @on_each_device
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(("dtype", "n"), [(BF16, 40), (E4M3, 48), (E4M3, 37)], ids=["bf16", "e4m3", "e4m3-odd"])
-def test_cublaslt(place, monkeypatch, layout, dtype, n):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_bf16_reduced_precision_reduction", False)
+def test_cublaslt(place, sums_in_fp32, layout, dtype, n):
     function, (a, b, product) = getattr(deep_gemm, f"cublaslt_gemm_{layout}"), operands(place, layout, M, n, 144, dtype)
     for result, margin in ((BF16, 0), (BF16, 8), (FP32, 0), (FP32, 3)):
         d, c = place.output(M, n, dtype=result, margin=margin), place.operand(M, n, dtype=result)

@@ -211,8 +211,8 @@ def test_the_emulator_checks_each_job_against_its_own_tensors(monkeypatch):
         define_doubling(fd, inputs)
     launch = EmulatedKernel.launch
 
-    def with_a_short_tensor(kernel, grid, arguments):
-        launch(kernel, grid, [x[:-1] if x is inputs[1] else x for x in arguments])
+    def with_a_short_tensor(kernel, grid, arguments, maps):
+        launch(kernel, grid, [x[:-1] if x is inputs[1] else x for x in arguments], maps)
 
     monkeypatch.setattr(EmulatedKernel, "launch", with_a_short_tensor)
     with pytest.raises(Trap, match="out-of-bounds access to in0 of job 1"):

@@ -58,7 +58,7 @@ def circular_buffer(kernel: Kernel) -> Kernel:
     arguments = (x for each in statements((roles,)) if isinstance(each, Effect) for x in each.arguments)
     maps = dict.fromkeys(x for x in arguments if isinstance(x, TensorMap))
     setup = (*(call("prefetch_map", each) for each in maps), *ring.setup(), *kernel.setup, call("publish_barriers"))
-    meet = (call("cluster_arrive_relaxed"), call("cluster_wait")) if ring.sharers > 1 else ()
+    meet: Block = (call("cluster_arrive_relaxed"), call("cluster_wait")) if ring.sharers > 1 else ()
     body = (uniform, If(less(frame.tx, 1), setup), BARRIER, *meet, call("await_earlier_kernels"), roles)
     return replace(kernel, body=body, setup=())
 

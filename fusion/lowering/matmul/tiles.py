@@ -1,4 +1,4 @@
-"""Builds the program of one team: for each of its tiles, a loop along K that fetches and multiplies, then an epilogue."""
+"""Builds the program of one team: for each tile, a loop along K that fetches and multiplies, then an epilogue."""
 
 from __future__ import annotations
 
@@ -69,7 +69,8 @@ def _fetch(frame: Frame, view: View, axis: Axis, row: int, side: int, sharers: i
         at = origin | {axis: origin[axis] + start}
         at[view.outer] += share * box_rows
         target = load(frame.operands, _row(frame, row + start) + share * box_rows * tensor_map.box[0])
-        yield Fetch(target, tensor_map, tensor_map.corner(at), multicast=sharers > 1)
+        # TMA is slow to fill in zeros, and no result needs those of a box that lies beyond the last row or column.
+        yield Fetch(target, tensor_map, tensor_map.corner(at, wraps=axis), multicast=sharers > 1)
 
 
 def _products(frame: Frame) -> Block:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from fusion.ir.arithmetic import substitute
-from fusion.ir.index import is_multiple, stride_of
+from fusion.ir.arithmetic import apply, substitute
+from fusion.ir.index import is_multiple, less, stride_of
 from fusion.ir.layout import VECTOR_BYTES
 from fusion.ir.scalar import ONE, ZERO, Scalar, as_index, find, variable, walk
 from fusion.scheduler.nest import Axis
@@ -36,7 +36,7 @@ class Dim:
 
 @dataclass(frozen=True)
 class View:
-    """Boxes lie in a plane of two axes. Its dims are those of `inner`, which is contiguous, of `outer`, and the rest."""
+    """Boxes lie in a plane of two axes. Its dims are those of the contiguous `inner`, of `outer`, and the rest."""
 
     buffer: Buffer
     start: Scalar
@@ -64,10 +64,16 @@ class TensorMap:
     box: tuple[int, ...]
     rounds_to_tf32: bool = False
 
-    def corner(self, origin: Mapping[Axis, Scalar]) -> tuple[Scalar, ...]:
-        """A last digit does not wrap, so what lies beyond an axis lies outside the map."""
-        digits = ((origin[dim.axis] // dim.unit, dim) for dim in self.view.dims)
-        return tuple(digit if dim.is_last else digit % dim.extent for digit, dim in digits)
+    def corner(self, origin: Mapping[Axis, Scalar], wraps: Axis | None = None) -> tuple[Scalar, ...]:
+        """What lies beyond an axis lies outside the map. A box that starts beyond `wraps` goes to its start instead."""
+
+        def coordinate(dim: Dim) -> Scalar:
+            digit = origin[dim.axis] // dim.unit
+            if not dim.is_last:
+                return digit % dim.extent
+            return apply("where", less(digit, dim.extent), digit, ZERO) if dim.axis is wraps else digit
+
+        return tuple(map(coordinate, self.view.dims))
 
 
 def view_of(buffer: Buffer, offset: Scalar, plane: tuple[Axis, Axis], batch: Axis) -> View | Rejection:

@@ -6,7 +6,7 @@ The constants are fitted to timings of several hundred tilings, on an H200 and a
 from __future__ import annotations
 
 import functools
-import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fusion.ir.dtypes import DataType
@@ -15,7 +15,7 @@ from fusion.ir.scalar import walk
 from fusion.scheduler.access import ceil_div
 from fusion.scheduler.device import Device
 from fusion.scheduler.matmul.boxes import ROW_BYTES, View
-from fusion.scheduler.matmul.tiling import SLAB, Oriented, Tiling
+from fusion.scheduler.matmul.tiling import SLAB, WARP_ROWS, Oriented, Tiling
 from fusion.scheduler.schedule import expressions
 
 # Bytes a cycle: for the whole device, and then for one multiprocessor.
@@ -30,6 +30,8 @@ FETCH_LATENCY = 1300
 SHORTEST_STEP = 90
 ZERO_FILL = 4.8
 """For each row of a box that lies outside its tensor."""
+NARROW_ROW = 1.5
+"""For each row of a box, however short."""
 EXCHANGE = 2500
 
 
@@ -74,7 +76,8 @@ def cycles(work: Oriented, tiling: Tiling, sizes: Sizes, device: Device) -> floa
     tiles = sizes.batch * ceil_div(sizes.rows, tiling.height * down) * ceil_div(sizes.columns, tiling.width * across)
     resident = device.usable_sms(tiling.blocks) // tiling.blocks
     waves: float = ceil_div(tiles, resident)
-    step = _step_cycles(work, tiling, sizes, min(tiles, resident) * tiling.blocks, waves)
+    busy = min(tiles, resident) * tiling.blocks
+    step = _step_cycles(work, tiling, sizes, busy, waves)
     loop, ending = step * ceil_div(ceil_div(sizes.depth, work.step), tiling.splits), _ending_cycles(work, tiling)
     if waves > 1:  # Idle multiprocessors leave their power and their share of L2 to the others.
         waves -= 0.19 * (waves - tiles / resident)
@@ -84,7 +87,8 @@ def cycles(work: Oriented, tiling: Tiling, sizes: Sizes, device: Device) -> floa
         busy_time = waves * max(loop + 0.45 * ending, (loop + ending) / 2) + 0.55 * ending
     # While blocks join their sums, memory stands idle.
     joining = 0.5 * ending * (tiling.splits > 1)
-    overlapped = _soft_maximum(4, busy_time - joining, _memory_cycles(work, tiling, sizes))
+    memory = _memory_cycles(work, tiling, sizes) * (device.sm_count / busy) ** 0.02
+    overlapped = _soft_maximum(4, busy_time - joining, memory)
     return LAUNCH + CLUSTER_LAUNCH * (tiling.blocks > 1) + overlapped + joining
 
 
@@ -94,43 +98,55 @@ def _memory_cycles(work: Oriented, tiling: Tiling, sizes: Sizes) -> float:
     left, right = sizes.rows * len(work.left), sizes.columns * len(work.right)
     operands = sizes.batch * sizes.depth * (left + right) * work.dtype.itemsize
     multicast = {(2, 1): right, (1, 2): left}.get(tiling.cluster, left + right)
-    hindrance = 1 + 0.2 * max(1 - 4 * multicast / (left + right), 0)
+    hindrance = 1 + 0.35 * max(1 - 4 * multicast / (left + right), 0)
     return (operands * hindrance + sizes.points * (epilogue.loaded_bytes + epilogue.stored_bytes)) / DRAM
+
+
+@dataclass(frozen=True)
+class _Fetch:
+    """What one step takes of the operands on one side of a tile."""
+
+    lines: float
+    rows: float
+    zero_rows: float
 
 
 def _step_cycles(work: Oriented, tiling: Tiling, sizes: Sizes, busy: int, waves: float) -> float:
     """One step along K, while `busy` blocks run."""
     down, across = tiling.cluster
-    left, right = tiling.height * len(work.left), tiling.width * len(work.right)
-    left_lines = left * _lines_a_row(work, work.left[0], sizes.rows, tiling.height, sizes.depth, SLAB)
-    right_lines = _lines_a_row(work, work.right[0], sizes.columns, tiling.width, sizes.depth, tiling.strip)
-    right_lines *= len(work.right) * work.fetched_width(tiling)
-    outside = 0.0
-    for extent, side, blocks in (sizes.rows, tiling.height, down), (sizes.columns, tiling.width, across):
-        spare = -extent % (side * blocks)
-        outside += min(spare, side) if waves == 1 else spare / ceil_div(extent, side)
+    height, width = tiling.height * len(work.left), tiling.width * len(work.right)
+    left = _fetch(work, work.left, sizes.rows, sizes.depth, tiling.height, across, SLAB, waves)
+    right = _fetch(work, work.right, sizes.columns, sizes.depth, tiling.width, down, tiling.strip, waves)
     return _soft_maximum(
         8,
-        left * right / 34 + 29 * (tiling.groups > 1),
-        left * (SLAB + right) / SHARED,
-        (left_lines + right_lines) * ROW_BYTES / INTAKE + ZERO_FILL * outside,
-        (left_lines / across + right_lines / down) * ROW_BYTES * busy / L2,
+        height * width / 34 + 29 * (tiling.groups > 1),
+        height * (SLAB + width) / SHARED,
+        (left.lines + right.lines) * ROW_BYTES / INTAKE + ZERO_FILL * (left.zero_rows + right.zero_rows),
+        (left.rows + right.rows) * NARROW_ROW * (tiling.strip < SLAB),
+        (left.lines / across + right.lines / down) * ROW_BYTES * busy / L2,
         FETCH_LATENCY / (tiling.stages - 1),
         SHORTEST_STEP,
     )
 
 
-def _lines_a_row(work: Oriented, operand: View, extent: int, side: int, depth: int, strip: int) -> float:
-    """For each 128 bytes. A row of a box that does not start at a line of the cache may ask for two."""
-    if not work.is_transposed(operand):
-        return 1 + bool(depth % work.step)
-    return (1 + bool(extent % strip or side % strip) * strip / SLAB) * math.sqrt(SLAB / strip)
+def _fetch(
+    work: Oriented, views: Sequence[View], extent: int, depth: int, side: int, sharers: int, strip: int, waves: float
+) -> _Fetch:
+    """A row of a box that does not start at a line of the cache may ask for two."""
+    if work.is_transposed(views[0]):
+        box, straddles = strip, bool(extent % strip or side % strip) * strip / SLAB
+        rows = ceil_div(side, strip) * work.step
+    else:
+        box, straddles, rows = side // sharers, bool(depth % work.step), side
+    zero_rows = -(extent % side) % box / (1 if waves == 1 else ceil_div(extent, side))
+    return _Fetch(len(views) * ceil_div(side, box) * box * (1 + straddles), len(views) * rows, zero_rows)
 
 
 def _ending_cycles(work: Oriented, tiling: Tiling) -> float:
     epilogue = epilogue_of(work)
     moved = epilogue.loaded_bytes + epilogue.stored_bytes
     point = (epilogue.instructions / 210 + moved / (38 if tiling.buffers else 9)) * (1.25 if tiling.teams > 1 else 1)
+    point += sum(x in work.loads and view.inner == work.rows for x, view in work.views) * NARROW_ROW / WARP_ROWS
     piece = 120 + 420 * bool(epilogue.loaded_bytes) / tiling.buffers if tiling.buffers else 0
     sums = tiling.height * tiling.width * len(work.contraction.sums)
     exchange = EXCHANGE + sums * ceil_div(tiling.warps, tiling.splits) * tiling.splits / tiling.warps / 6
@@ -143,7 +159,7 @@ def _soft_maximum(power: int, *times: float) -> float:
 
 
 def separate_cycles(work: Oriented, sizes: Sizes, spared_bytes: int) -> float:
-    """A pointwise kernel for the epilogue. Each point moves `spared_bytes` fewer if it joins a kernel that runs anyway."""
+    """A pointwise kernel for the epilogue. If it joins one that runs anyway, a point moves `spared_bytes` fewer."""
     epilogue = epilogue_of(work)
     moved = len(work.contraction.sums) * work.dtype.itemsize + epilogue.loaded_bytes + epilogue.stored_bytes
     return LAUNCH * (not spared_bytes) + sizes.points * (moved - spared_bytes) / DRAM
