@@ -11,7 +11,7 @@ import torch
 
 from fusion.ir.dtypes import DataType, Kind
 from fusion.ir.index import bounds, polynomial, terms
-from fusion.ir.ops import OPS, convert
+from fusion.ir.ops import OPS, Promotion, convert
 from fusion.ir.printer import format_sum
 from fusion.ir.scalar import TRUE, Scalar, walk
 from fusion.lowering.kernel import WARP_OPS
@@ -110,8 +110,8 @@ class Expressions:
         if code[0].isalpha():
             return code.format(*(self[arg] for arg in x.args))
         text = code.format(*map(self._operand, x.args))
-        widens = x.dtype is DataType.Bool and x.op in ("add", "mul", "bitwise_and", "bitwise_or", "bitwise_xor")
-        return f"bool({text})" if widens else self._infix(x, text)
+        widens = x.dtype.itemsize == 1 and op.promote is Promotion.COMMON  # C computes with nothing less than an int.
+        return f"{x.dtype.c_name}({text})" if widens else self._infix(x, text)
 
     def _comparison(self, difference: Scalar) -> str:
         """`difference < 0`, with the negative terms moved to the right."""

@@ -17,7 +17,7 @@ from fusion.lowering.signature import Signature
 from fusion.scheduler.nest import ParallelType
 from fusion.scheduler.schedule import LOCAL, buffers_in
 
-_FORMATS = {"bool": "?", "i32": "i", "i64": "q", "u64": "Q", "float": "f", "double": "d"}
+_FORMATS = {"bool": "?", "u8": "B", "i8": "b", "i32": "i", "i64": "q", "u64": "Q", "float": "f", "double": "d"}
 _LOOP_NAMES = {
     ParallelType.serial: "i",
     ParallelType.unroll: "u",

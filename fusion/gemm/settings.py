@@ -16,10 +16,10 @@ BACKENDS = ("cuda", "cpu", "emulator", "aten")
 
 @dataclass(slots=True)
 class _Limits:
-    """Zero stands for no limit."""
-
     num_sms: int = 0
+    """Here and in `tc_util`, zero stands for no limit."""
     tc_util: int = 0
+    mk_alignment: int = 128
 
 
 LIMITS = _Limits()
@@ -61,6 +61,17 @@ def set_tc_util(tc_util: int) -> None:
 
 def get_tc_util() -> int:
     return LIMITS.tc_util or 100
+
+
+def set_mk_alignment_for_contiguous_layout(alignment: int) -> None:
+    """Sets the number of rows that each group of a contiguous layout is padded to a multiple of."""
+    if type(alignment) is not int or alignment < 1:
+        raise RuntimeError(f"the alignment must be a positive integer, but is {alignment!r}")
+    LIMITS.mk_alignment = alignment
+
+
+def get_mk_alignment_for_contiguous_layout() -> int:
+    return LIMITS.mk_alignment
 
 
 def init(library_root_path: str, cuda_home_path: str, cutlass_include_path: str | None = None) -> None:

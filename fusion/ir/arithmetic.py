@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Iterable, Mapping
 
 from fusion.ir import index
-from fusion.ir.dtypes import DataType, Kind
+from fusion.ir.dtypes import BYTES, DataType, Kind
 from fusion.ir.evaluate import evaluate_op
 from fusion.ir.ops import OPS
 from fusion.ir.scalar import FALSE, ONE, TRUE, Scalar, constant, node, walk
@@ -74,6 +74,8 @@ def is_exact_cast(source: DataType, target: DataType) -> bool:
     """Whether `target` holds every value of `source`, so that a cast through it changes nothing."""
     if source.kind is target.kind is Kind.FLOAT:
         return not target.is_narrow and target.itemsize >= source.itemsize
+    if source in BYTES:
+        return target in (DataType.Int32, DataType.Int)
     return target is DataType.Int and source in (DataType.Int32, INDEX)
 
 

@@ -20,6 +20,8 @@ class DataType(enum.Enum):
     """The type of a scalar, or of a tensor's elements. The names are nvFuser's."""
 
     Bool = ("bool", torch.bool, Kind.BOOL)
+    Byte = ("u8", torch.uint8, Kind.INTEGER)
+    Char = ("i8", torch.int8, Kind.INTEGER)
     Int32 = ("i32", torch.int32, Kind.INTEGER)
     Int = ("i64", torch.int64, Kind.INTEGER)
     UInt64 = ("u64", torch.uint64, Kind.INTEGER)
@@ -59,4 +61,5 @@ class DataType(enum.Enum):
         return _FROM_TORCH[dtype]
 
 
+BYTES = (DataType.Byte, DataType.Char)
 _FROM_TORCH = {dtype.torch_dtype: dtype for dtype in DataType if dtype not in (DataType.Index, DataType.Null)}

@@ -32,7 +32,7 @@ def evaluate_op(name: str, values: Sequence[Any], operand_type: DataType) -> Num
         return represent(op.host(*values), op.result_type(operand_type))
     if name in ("div", "fmod", "remainder") and operand_type.kind is Kind.INTEGER and values[1] == 0:
         raise RuntimeError(f"integer division of {values[0]} by zero")
-    operands = (torch.tensor(value, dtype=operand_type.compute_type.torch_dtype, device="cpu") for value in values)
+    operands = (torch.tensor(value, dtype=op.compute_type(operand_type).torch_dtype, device="cpu") for value in values)
     return represent(op.reference(*operands).item(), op.result_type(operand_type))
 
 

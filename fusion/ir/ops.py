@@ -31,9 +31,10 @@ class Promotion(enum.Enum):
     COMPARE = "the common type, giving Bool"
     LOGICAL = "Bool"
     SELECT = "a Bool condition, and the common type of the rest"
+    REINTERPRET = "nothing: the operand's bits are taken as they are"
 
 
-KEEP, COMMON, TO_FLOAT, COMPARE, LOGICAL, SELECT = Promotion
+KEEP, COMMON, TO_FLOAT, COMPARE, LOGICAL, SELECT, REINTERPRET = Promotion
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Op:
     promote: Promotion
     reference: Callable[..., torch.Tensor]
     code: str
-    """A C expression over `{0}`, `{1}` and `{2}`. It never sees a narrow float, unless it only selects one."""
+    """A C expression over `{0}`, `{1}` and `{2}`. It never sees a narrow float, unless it only passes on its bits."""
     kinds: frozenset[Kind] = REALS
     approximate: str | None = field(default=None, kw_only=True)
     """Cheaper code for FP32 results that are about to be rounded to a narrow type."""
@@ -52,13 +53,19 @@ class Op:
     """Whether a rounding error in an operand stays a rounding error in the result."""
     host: Callable[..., Any] | None = field(default=None, kw_only=True)
     """The same function on Python numbers, where Python's is exact. It spares a call a trip through torch."""
+    result: DataType | None = field(default=None, kw_only=True)
+    """The type of the result, if the operands do not decide it."""
 
     @property
     def arity(self) -> int:
         return sum(f"{{{position}}}" in self.code for position in range(3))
 
     def result_type(self, operand_type: DataType) -> DataType:
-        return DataType.Bool if self.promote is COMPARE else operand_type
+        return self.result or (DataType.Bool if self.promote is COMPARE else operand_type)
+
+    def compute_type(self, operand_type: DataType) -> DataType:
+        """The type in which `code` and `reference` take the operands."""
+        return operand_type if self.promote in (SELECT, REINTERPRET) else operand_type.compute_type
 
 
 def _divide(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
@@ -76,6 +83,16 @@ def _shift_right_logical(a: torch.Tensor, count: torch.Tensor) -> torch.Tensor:
 def _libm(name: str, approximate: str | None = None) -> Op:
     return Op(name, TO_FLOAT, getattr(torch, name), f"{name}({{0}})", FLOATS, approximate=approximate)
 
+
+def _bitcast(dtype: DataType) -> Op:
+    name, code = f"bits_as_{dtype.c_name}", f"bit_cast<{dtype.c_name}>({{0}})"
+    return Op(name, REINTERPRET, lambda x: x.view(dtype.torch_dtype), code, continuous=False, result=dtype)
+
+
+BITCASTS: dict[DataType, Op] = {
+    dtype: _bitcast(dtype) for dtype in DataType if dtype.kind in FLOATS | INTEGERS and dtype is not DataType.Index
+}
+"""The row that reads an operand of the same width as each type."""
 
 _PLAIN_LIBM = "acos acosh asin asinh atan atanh cos cosh sin sinh tan exp2 expm1 log log10 log1p log2 erfc erfinv"
 
@@ -128,6 +145,7 @@ _ROWS = (
     Op("bitwise_right_shift", COMMON, torch.bitwise_right_shift, "shift_right({0}, {1})", INTEGERS),
     Op("logical_right_shift", COMMON, _shift_right_logical, "shift_right_logical({0}, {1})", INTEGERS),
     Op("where", SELECT, torch.where, "{0} ? {1} : {2}", host=lambda test, yes, no: yes if test else no),
+    *BITCASTS.values(),
 )
 OPS: dict[str, Op] = {op.name: op for op in _ROWS}
 """Beside these there is `cast`, whose result type is its own."""
@@ -196,7 +214,7 @@ def represent(value: Number, dtype: DataType) -> Number:
         if not math.isfinite(real):
             raise RuntimeError(f"{real} cannot be converted to {dtype.name}")
         bits = 8 * dtype.itemsize
-        low = 0 if dtype is DataType.UInt64 else -(1 << bits - 1)
+        low = -(1 << bits - 1) if dtype.torch_dtype.is_signed else 0
         return (int(real) - low) % (1 << bits) + low
     if dtype is DataType.Double:
         return float(real)

@@ -22,7 +22,7 @@ def mark_precision(graph: Graph, *, contract: bool = True) -> Graph:
 
     def mark(x: Tensor) -> Tensor:
         original = next(originals)
-        if not isinstance(x, Pointwise) or x.op == "cast" or x.dtype.kind is not Kind.FLOAT:
+        if not isinstance(x, Pointwise) or x.op == "cast" or x.dtype.kind is not Kind.FLOAT or x.exact:
             return x
         # Fused into a subtraction, a product would differ from itself: `a * b - max(a * b)` could overflow an `exp`.
         if x.op == "mul" and (original in shared or not contract) and not x.dtype.is_narrow:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from fusion.ir import index
 from fusion.ir.dtypes import DataType
-from fusion.ir.ops import OPS
+from fusion.ir.ops import BITCASTS, OPS
 from fusion.ir.scalar import Scalar
 from fusion.ir.tensor import (
     Broadcast,
@@ -40,6 +40,11 @@ def pointwise(op: str, *operands: Operand) -> Tensor:
 
 def cast(x: Tensor, dtype: DataType) -> Tensor:
     return x if x.dtype is dtype else Pointwise((x,), x.shape, dtype, "cast")
+
+
+def bitcast(x: Tensor, dtype: DataType) -> Tensor:
+    """The same bits, as another type of the same width."""
+    return x if x.dtype is dtype else pointwise(BITCASTS[dtype].name, x)
 
 
 def broadcast(x: Tensor, shape: Sequence[Scalar], dims: Sequence[int]) -> Tensor:

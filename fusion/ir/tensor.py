@@ -75,6 +75,8 @@ class Pointwise(Tensor):
     """Whether the op's approximate code will do."""
     rounded: bool = False
     """Whether this product must be rounded by itself, and never fused into an addition."""
+    exact: bool = False
+    """Whether the op's approximate code will never do, even if the result is then rounded to a narrow float."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

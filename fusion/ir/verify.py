@@ -84,6 +84,8 @@ def _broken_pointwise_rules(x: Pointwise) -> Iterator[str]:
         yield "the condition is not Bool"
     if len(set(types)) != 1 or op.result_type(types[0]) is not x.dtype:
         yield "the types differ without a cast"
+    if op.promote is Promotion.REINTERPRET and types[0].itemsize != x.dtype.itemsize:
+        yield "a bit cast changes the width"
     if types[0].kind not in op.kinds:
         yield f"{x.op} is not defined for {types[0].name}"
 

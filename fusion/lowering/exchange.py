@@ -96,7 +96,7 @@ def _exchange(exchange: Exchange, team: Team, number: int, enclosing: tuple[Scal
     extents = [*(index.args[0] for index in exchange.loops), as_index(team.parts), as_index(team.teams)]
 
     def slot(x: Scalar, part: Scalar) -> Scalar:
-        dtype = DataType.Int32 if x.dtype is DataType.Bool else x.dtype
+        dtype = DataType.Int32 if x.dtype.itemsize == 1 else x.dtype
         buffer = Buffer(f"parts{number}_{x.attr.name}", dtype, SHARED, sets * product(extents))
         return load(buffer, flatten((iteration % 2, *exchange.loops, part, team.team), [sets, *extents]))
 

@@ -10,6 +10,7 @@ from fusion.ir.arithmetic import all_of, apply, cast, in_range
 from fusion.ir.dtypes import DataType
 from fusion.ir.index import flatten, less, within
 from fusion.ir.movement import VIEWS, Index, source_index, stretches
+from fusion.ir.ops import OPS
 from fusion.ir.scalar import FALSE, TRUE, ZERO, Scalar, constant, node, walk
 from fusion.ir.tensor import Broadcast, Cat, Copy, Full, Gather, Iota, Pad, Pointwise, Random, Tensor
 from fusion.scheduler.schedule import checked, intrinsic
@@ -143,7 +144,7 @@ def _pointwise(x: Pointwise, args: list[Scalar]) -> Scalar:
         return intrinsic("rounded_product", *args)
     if (shorter := _random_mask(x.op, args) or _plus_one(x.op, args)) is not None:
         return shorter
-    wide = (cast(arg, arg.dtype.compute_type) for arg in args)
+    wide = (cast(arg, OPS[x.op].compute_type(arg.dtype)) for arg in args)
     return cast(apply(x.op, *wide, approximate=x.approximate), x.dtype)
 
 

@@ -64,7 +64,7 @@ def test_every_op(backend, dtype):
         primitives.pointwise("where", mask, *pair) for pair in ((a, b), (a, scalar), (scalar, constant(0, dtype)))
     ]
     for op in OPS.values():
-        if dtype.kind in op.kinds and op.arity == 1:
+        if dtype.kind in op.kinds and op.arity == 1 and op.result is None:
             values.append(primitives.pointwise(op.name, a if op.name == "acosh" else fraction))
         elif dtype.kind in op.kinds and op.arity == 2:
             values += [primitives.pointwise(op.name, *pair) for pair in ((a, b), (scalar, b))]

@@ -13,7 +13,7 @@ from fusion.ir import tensor as ir
 from fusion.ir.dtypes import DataType
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.graph import Graph
-from fusion.ir.ops import LIBRARY, OPS, REDUCTIONS, convert, represent
+from fusion.ir.ops import LIBRARY, OPS, REDUCTIONS, Promotion, convert, represent
 from fusion.ir.values import Number
 
 _MOVED_AS = {
@@ -109,6 +109,8 @@ def _move(x: ir.Tensor, tensors: list[torch.Tensor], shape: Sequence[int], start
 
 
 def _pointwise(x: ir.Pointwise, operands: list[torch.Tensor]) -> torch.Tensor:
+    if OPS[x.op].promote is Promotion.REINTERPRET:
+        return OPS[x.op].reference(*operands).clone()
     if x.operands[-1].dtype is DataType.UInt64:
         return _from_bits(unsigned.apply(x.op, *map(_bits, operands)), x.dtype)
     if x.op == "where":

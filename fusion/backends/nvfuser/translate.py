@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from fusion.ir import tensor as ir
-from fusion.ir.dtypes import DataType, Kind
+from fusion.ir.dtypes import BYTES, DataType, Kind
 from fusion.ir.graph import topological
 from fusion.ir.index import dense_strides
 from fusion.ir.ops import OPS, Promotion, represent
@@ -40,6 +40,9 @@ def record(module: Any, outputs: Sequence[ir.Tensor]) -> tuple[Any, list[ir.Oper
 
     A selection, or a value that aten computes, is an input, and must be passed contiguous.
     """
+    for x in topological(outputs):
+        if x.dtype in BYTES or (isinstance(x, ir.Pointwise) and x.op != "cast" and OPS[x.op].result):
+            raise RuntimeError(f"the nvfuser back end has neither byte types nor bit casts, but {x} needs one")
     given = {x for x in topological(outputs) if is_selection(x) or runs_in_aten(x)}
     nodes = topological(outputs, given)
     with module.FusionDefinition() as definition:

@@ -37,7 +37,7 @@ def _join(a: DataType, b: DataType) -> DataType:
         return a if a.kind > b.kind else b
     if DataType.Index in (a, b):
         return DataType.Index
-    if DataType.UInt64 in (a, b):
+    if DataType.UInt64 in (a, b) or {a, b} == {DataType.Byte, DataType.Char}:
         raise RuntimeError(f"{a.name} and {b.name} have no common type; cast one of them")
     if a.is_narrow and b.is_narrow:
         return DataType.Float

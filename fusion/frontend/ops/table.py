@@ -98,7 +98,9 @@ def _builder_op(op: Op) -> Callable[..., Val]:
     return recorded(function)
 
 
-TABLE_OPS: dict[str, Callable[..., Val]] = {name: _builder_op(op) for name, op in OPS.items()}
+TABLE_OPS: dict[str, Callable[..., Val]] = {
+    name: _builder_op(op) for name, op in OPS.items() if op.promote is not Promotion.REINTERPRET
+}
 
 
 def rows(*names: str) -> list[Callable[..., Val]]:

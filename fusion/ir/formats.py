@@ -1,0 +1,144 @@
+"""The number formats that no `DataType` covers, as arithmetic on their bits.
+
+E2M1 is a 4-bit float: a sign bit above a code for 0, 0.5, 1, 1.5, 2, 3, 4 or 6. A byte holds two, and the first is in
+its low half. UE8M0 is the exponent byte of a power of two. An Int32 holds four, and the first is in its low byte.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fusion.ir import primitives
+from fusion.ir.dtypes import DataType
+from fusion.ir.index import ceil_divide
+from fusion.ir.primitives import bitcast, broadcast, cast, iota, narrow, pad, reshape
+from fusion.ir.scalar import ONE, ZERO, Scalar, as_index, constant
+from fusion.ir.tensor import Operand, Pointwise, Shape, Tensor
+
+E2M1_MAX = 6.0
+
+_MANTISSA_BITS = 23
+_MANTISSA = (1 << _MANTISSA_BITS) - 1
+_MAGNITUDE = (1 << 31) - 1
+_NEGATIVE_INFINITY = -1 << _MANTISSA_BITS
+
+
+def op(name: str, *operands: Operand | float) -> Tensor:
+    """A row of the op table. A number takes the type of the last tensor, or Int32 if that is the condition."""
+    dtype = next(x.dtype for x in reversed(operands) if isinstance(x, Tensor))
+    dtype = DataType.Int32 if name == "where" and dtype is DataType.Bool else dtype
+    return primitives.pointwise(name, *(x if isinstance(x, Tensor | Scalar) else constant(x, dtype) for x in operands))
+
+
+def exact_quotient(a: Tensor | float, b: Tensor | float) -> Tensor:
+    """Correctly rounded, even on its way to a narrow float: there, an error in the last bit can decide a tie."""
+    quotient = op("div", a, b)
+    assert isinstance(quotient, Pointwise)
+    return replace(quotient, exact=True)
+
+
+def unpack_e2m1(x: Tensor, dim: int, dtype: DataType) -> Tensor:
+    """The values in bytes of E2M1 pairs, as E4M3 or any wider float. `dim` doubles."""
+    code = _fields(cast(x, DataType.Int32), dim, count=2, bits=4)
+    if dtype is DataType.Float8_e4m3fn:
+        return bitcast(cast(_widened_e2m1(code, exponent_bits=4, mantissa_bits=3), DataType.Byte), dtype)
+    return cast(bitcast(_widened_e2m1(code, exponent_bits=8, mantissa_bits=_MANTISSA_BITS), DataType.Float), dtype)
+
+
+def _widened_e2m1(code: Tensor, exponent_bits: int, mantissa_bits: int) -> Tensor:
+    """The bits of the same value in a format with these fields."""
+    half = (2 ** (exponent_bits - 1) - 2) << mantissa_bits
+    magnitude = op("bitwise_and", code, 7)
+    normal = op("add", op("bitwise_left_shift", magnitude, mantissa_bits - 1), half)
+    unsigned = op("where", op("lt", magnitude, 2), op("mul", magnitude, half), normal)
+    sign = op("bitwise_left_shift", op("bitwise_and", code, 8), exponent_bits + mantissa_bits - 3)
+    return op("bitwise_or", unsigned, sign)
+
+
+def pack_e2m1(x: Tensor, dim: int, *, ties_to_even: bool = True) -> Tensor:
+    """The nearest E2M1 values, in Bytes. `dim` is even, and halves."""
+    return e2m1_pairs(deal(x, dim, 2), ties_to_even=ties_to_even)
+
+
+def e2m1_pairs(halves: Sequence[Tensor], *, ties_to_even: bool) -> Tensor:
+    """Bytes, from the values for their low halves and those for their high halves."""
+    codes = [_e2m1_code(cast(x, DataType.Float), ties_to_even) for x in halves]
+    return cast(_joined(codes, bits=4), DataType.Byte)
+
+
+def _e2m1_code(x: Tensor, ties_to_even: bool) -> Tensor:
+    """It saturates, and NaN becomes 6. The other rule breaks ties toward zero, and never gives -0."""
+    size = op("abs", x)
+    size = op("where", op("lt", size, E2M1_MAX), size, E2M1_MAX)
+    if ties_to_even:
+        is_negative = op("le", bitcast(x, DataType.Int32), _NEGATIVE_INFINITY)
+    else:
+        # A tie has a last bit of 0. Taking each such value one step down leaves no ties.
+        bits = bitcast(op("maximum", size, 0.125), DataType.Int32)
+        size = bitcast(op("bitwise_or", op("sub", bits, 1), 1), DataType.Float)
+        is_negative = op("lt", x, -0.25)
+    # As a function of the value, the code is the lowest of three lines. Adding 2^23 rounds it into a float's last bits.
+    lines = (op("add", op("mul", size, slope), 2**_MANTISSA_BITS + base) for slope, base in ((2, 0), (1, 2), (0.5, 4)))
+    code = bitcast(functools.reduce(functools.partial(op, "minimum"), lines), DataType.Int32)
+    return op("bitwise_or", op("bitwise_and", code, 7), op("where", is_negative, 8, 0))
+
+
+def unpack_ue8m0(x: Tensor, dim: int) -> Tensor:
+    """The Float scales in Int32 words of exponent bytes. `dim` grows fourfold."""
+    exponents = cast(_fields(x, dim, count=4, bits=8), DataType.Byte)
+    return cast(bitcast(exponents, DataType.Float8_e8m0fnu), DataType.Float)
+
+
+def pack_ue8m0(x: Tensor, dim: int, fill: float = 0.0) -> Tensor:
+    """The exponent bytes of Float scales, in Int32 words. `fill` first pads `dim` to a multiple of four."""
+    scales = deal(pad_to_multiples(x, [4 if each == dim % x.rank else 1 for each in range(x.rank)], fill), dim, 4)
+    return _joined([exponent_byte(each) for each in scales], bits=8)
+
+
+def exponent_byte(x: Tensor) -> Tensor:
+    """The biased exponent of a Float, as Int32."""
+    return op("bitwise_and", op("bitwise_right_shift", bitcast(x, DataType.Int32), _MANTISSA_BITS), 0xFF)
+
+
+def ceil_to_power_of_two(x: Tensor) -> Tensor:
+    """The least power of two from 2^-126 to 2^127 that reaches `|x|`, as Float. Beyond those, and for NaN, 2^127."""
+    magnitude = op("bitwise_and", bitcast(cast(x, DataType.Float), DataType.Int32), _MAGNITUDE)
+    clamped = op("minimum", op("maximum", magnitude, 1 << _MANTISSA_BITS), 254 << _MANTISSA_BITS)
+    return bitcast(op("bitwise_and", op("add", clamped, _MANTISSA), ~_MANTISSA), DataType.Float)
+
+
+def pad_to_multiples(x: Tensor, sides: Sequence[int], fill: float = 0.0) -> Tensor:
+    after = [ceil_divide(extent, side) * side - extent for extent, side in zip(x.shape, sides, strict=True)]
+    return x if all(width is ZERO for width in after) else pad(x, [ZERO] * x.rank, after, constant(fill, x.dtype))
+
+
+def deal(x: Tensor, dim: int, count: int) -> list[Tensor]:
+    """`x[0::count]`, `x[1::count]` and so on along `dim`, which `count` divides."""
+    dim %= x.rank
+    length = x.shape[dim] // count
+    grouped = reshape(x, _with(x.shape, dim, length, as_index(count)))
+    starts = (_with((ZERO,) * x.rank, dim, ZERO, as_index(place)) for place in range(count))
+    columns = (narrow(grouped, start, _with(x.shape, dim, length, ONE)) for start in starts)
+    return [reshape(column, _with(x.shape, dim, length)) for column in columns]
+
+
+def _fields(words: Tensor, dim: int, count: int, bits: int) -> Tensor:
+    """The first `count` runs of so many bits in each Int32, one after another along `dim`."""
+    dim %= words.rank
+    shape = _with(words.shape, dim, words.shape[dim], as_index(count))
+    repeated = broadcast(words, shape, [each for each in range(len(shape)) if each != dim + 1])
+    shifts = broadcast(op("mul", cast(iota(as_index(count)), DataType.Int32), bits), shape, [dim + 1])
+    fields = op("bitwise_and", op("bitwise_right_shift", repeated, shifts), (1 << bits) - 1)
+    return reshape(fields, _with(words.shape, dim, words.shape[dim] * count))
+
+
+def _joined(fields: Sequence[Tensor], bits: int) -> Tensor:
+    first, *rest = fields
+    shifted = (op("bitwise_left_shift", field, place * bits) for place, field in enumerate(rest, 1))
+    return functools.reduce(functools.partial(op, "bitwise_or"), shifted, first)
+
+
+def _with(shape: Shape, dim: int, *extents: Scalar) -> Shape:
+    return (*shape[:dim], *extents, *shape[dim + 1 :])

@@ -1,0 +1,152 @@
+"""Block quantisation: narrow values `q`, and a scale `s` for each block of them, with `x ≈ q · s`.
+
+A block is given by its side in each dim. One that reaches past an edge acts as if zeros filled it.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+import torch
+
+from fusion.ir import formats
+from fusion.ir.dtypes import DataType
+from fusion.ir.formats import exact_quotient, op
+from fusion.ir.primitives import bitcast, broadcast, cast, narrow, reduce, reshape
+from fusion.ir.scalar import ZERO, Scalar, as_index
+from fusion.ir.tensor import Shape, Tensor
+
+LEAST_AMAX = 1e-4
+NVFP4_BLOCK = 16
+MX_BLOCK = 32
+
+
+@dataclass(frozen=True)
+class E2M1:
+    """Stands where a `DataType` would, for Bytes that hold pairs along the last dim."""
+
+    ties_to_even: bool = True
+
+
+Format: TypeAlias = DataType | E2M1
+
+
+class Quantized(NamedTuple):
+    values: Tensor
+    scales: Tensor
+
+
+def largest(target: Format) -> float:
+    return formats.E2M1_MAX if isinstance(target, E2M1) else torch.finfo(target.torch_dtype).max
+
+
+def quantize(
+    x: Tensor,
+    block: Sequence[int],
+    target: Format,
+    scale_of: Callable[[Tensor], Tensor],
+    divide: Callable[[Tensor, Tensor], Tensor],
+) -> Quantized:
+    """`scale_of` takes each block's largest magnitude. `divide` takes the elements, and their scales as Float."""
+    if isinstance(target, E2M1):
+        # With the two halves of a byte as separate tensors, the result has their shape, and one kernel makes it.
+        parts, block = formats.deal(x, -1, 2), (*block[:-1], block[-1] // 2)
+    else:
+        parts = [x]
+    shape, (counted, inside) = parts[0].shape, _dims(block)
+    padded = [formats.pad_to_multiples(cast(part, DataType.Float), block) for part in parts]
+    blocks = [reshape(part, _cut(part.shape, block)) for part in padded]
+    sizes = functools.reduce(functools.partial(op, "maximum"), (op("abs", each) for each in blocks))
+    scales = scale_of(reduce("max", sizes, inside) if inside else sizes)
+    divisors = broadcast(cast(scales, DataType.Float), sizes.shape, counted)
+    values = _encoded([divide(each, divisors) for each in blocks], target)
+    return Quantized(_cropped(reshape(values, padded[0].shape), shape), scales)
+
+
+def quantize_floored(x: Tensor, block: Sequence[int], target: Format, *, power_of_two: bool = False) -> Quantized:
+    """DeepGEMM's rule: a Float scale takes a block's largest magnitude, or `LEAST_AMAX`, to the format's largest."""
+
+    def scale_of(amax: Tensor) -> Tensor:
+        scale = exact_quotient(op("maximum", amax, LEAST_AMAX), largest(target))
+        return formats.ceil_to_power_of_two(scale) if power_of_two else scale
+
+    return quantize(x, block, target, scale_of, _times_reciprocal)
+
+
+def quantize_mx(x: Tensor, block: Sequence[int], target: Format) -> Quantized:
+    """Microscaling: the least E8M0 scale under which a block does not saturate, or NaN."""
+
+    def scale_of(amax: Tensor) -> Tensor:
+        scale = exact_quotient(amax, largest(target))
+        exponent = formats.exponent_byte(formats.ceil_to_power_of_two(scale))
+        exponent = op("where", op("le", scale, 2.0**-127), 0, op("where", op("isnan", scale), 0xFF, exponent))
+        return bitcast(cast(exponent, DataType.Byte), DataType.Float8_e8m0fnu)
+
+    return quantize(x, block, target, scale_of, _times_reciprocal)
+
+
+def quantize_nvfp4(x: Tensor, block: Sequence[int], factor: Tensor | None) -> Quantized:
+    """E2M1 values and E4M3 scales for `x` times a 0-d Float `factor`."""
+
+    def enlarged(value: Tensor) -> Tensor:
+        return value if factor is None else op("mul", value, broadcast(factor, value.shape, ()))
+
+    def scale_of(amax: Tensor) -> Tensor:
+        return cast(enlarged(exact_quotient(amax, formats.E2M1_MAX)), DataType.Float8_e4m3fn)
+
+    def divide(elements: Tensor, scales: Tensor) -> Tensor:
+        # A scale can be zero, and the zeros of its block must not become NaN.
+        return exact_quotient(enlarged(elements), op("maximum", scales, torch.finfo(torch.float32).tiny))
+
+    return quantize(x, block, E2M1(), scale_of, divide)
+
+
+def nvfp4_factor(x: Tensor) -> Tensor:
+    """The factor under which the largest magnitude in `x` takes both the largest scale and the largest value."""
+    amax = reduce("max", op("abs", cast(x, DataType.Float)), range(x.rank))
+    factor = exact_quotient(largest(DataType.Float8_e4m3fn) * formats.E2M1_MAX, amax)
+    is_usable = op("logical_and", op("gt", amax, 0), op("isfinite", amax))
+    return op("where", is_usable, op("minimum", factor, largest(DataType.Float)), 1)
+
+
+def dequantize(values: Tensor, scales: Tensor, block: Sequence[int]) -> Tensor:
+    """The Float products. Scales beyond the last block are ignored."""
+    return op("mul", cast(values, DataType.Float), spread(cast(scales, DataType.Float), block, values.shape))
+
+
+def spread(scales: Tensor, block: Sequence[int], shape: Shape) -> Tensor:
+    """The scale of each element of a tensor of this shape."""
+    whole = tuple(count * side for count, side in zip(scales.shape, block, strict=True))
+    return _cropped(reshape(broadcast(scales, _cut(whole, block), _dims(block)[0]), whole), shape)
+
+
+def _times_reciprocal(elements: Tensor, scales: Tensor) -> Tensor:
+    return op("mul", elements, exact_quotient(1, scales))
+
+
+def _encoded(parts: Sequence[Tensor], target: Format) -> Tensor:
+    if isinstance(target, E2M1):
+        return formats.e2m1_pairs(parts, ties_to_even=target.ties_to_even)
+    (x,) = parts
+    if target is not DataType.Float8_e4m3fn:  # Only that cast saturates by itself.
+        x = op("minimum", op("maximum", x, -largest(target)), largest(target))
+    return cast(x, target)
+
+
+def _cut(shape: Shape, block: Sequence[int]) -> list[Scalar]:
+    """Each dim as a count of blocks, and then their side unless it is 1."""
+    pairs = zip(shape, block, strict=True)
+    return [each for extent, side in pairs for each in ((extent // side, as_index(side)) if side > 1 else (extent,))]
+
+
+def _dims(block: Sequence[int]) -> tuple[list[int], list[int]]:
+    """The dims of a cut shape that count blocks, and those that lie inside one."""
+    counted = [dim + sum(side > 1 for side in block[:dim]) for dim in range(len(block))]
+    return counted, [dim + 1 for dim, side in zip(counted, block, strict=True) if side > 1]
+
+
+def _cropped(x: Tensor, shape: Shape) -> Tensor:
+    return x if x.shape == shape else narrow(x, [ZERO] * x.rank, shape)
