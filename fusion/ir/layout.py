@@ -16,6 +16,7 @@ from fusion.ir.tensor import (
     Gather,
     Input,
     Matmul,
+    Membership,
     Permute,
     Reduce,
     Reshape,
@@ -92,7 +93,7 @@ class Layouts:
             return [dim for dim in x.order if not x.scalars or x.scalars[dim] is not ZERO]
         if isinstance(x, Copy) and x.order is not None:
             return x.order
-        if isinstance(x, Call | Gather | Matmul):
+        if isinstance(x, Call | Gather | Matmul | Membership):
             return range(x.rank)
         if not x.tensors:
             return ()

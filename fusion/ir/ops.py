@@ -191,9 +191,6 @@ REDUCTIONS: dict[str, Reduction] = {
     )
 }
 
-LIBRARY: dict[str, Callable[..., torch.Tensor]] = {"matmul": torch.matmul, "linear": torch.nn.functional.linear}
-"""Ops that ATen runs."""
-
 
 def convert(tensor: torch.Tensor, dtype: DataType) -> torch.Tensor:
     """The reference for `cast`. E4M3 has no infinity, and saturates."""

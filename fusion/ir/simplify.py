@@ -26,6 +26,7 @@ from fusion.ir.tensor import (
     Full,
     Input,
     Matmul,
+    Membership,
     Pad,
     Permute,
     Pointwise,
@@ -66,6 +67,8 @@ def fold_empty(x: Tensor) -> Tensor | None:
             return primitives.full(x.shape, constant(REDUCTIONS[x.op].identity(x.dtype), x.dtype))
         case Matmul():
             return primitives.full(x.shape, constant(0, x.dtype))
+        case Membership():
+            return primitives.full(x.shape, constant(-1, x.dtype))
         case Pad():
             return primitives.full(x.shape, x.scalars[0])
         case Cat():

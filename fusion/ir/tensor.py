@@ -6,6 +6,7 @@ data. So a pass can rebuild any node with `dataclasses.replace`.
 
 from __future__ import annotations
 
+import enum
 import functools
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -182,12 +183,63 @@ class Copy(Tensor):
     """Whether it must be stored, and its users run in a later kernel."""
 
 
+class Cut(enum.Enum):
+    """How a product is cut into `G` groups. A span runs from a start to an end, and is clamped to its dim."""
+
+    IDS = enum.auto()
+    """`[M, K]` times `[G, K, N]`. Each row names its group, or is zero if its number is negative."""
+    ROWS = enum.auto()
+    """`[M, K]` or `[G, M, K]` times `[G, K, N]`. Each group has a span of rows, and rows that are in none are zero.
+
+    Spans that share one matrix come in order, and do not overlap.
+    """
+    DEPTH = enum.auto()
+    """`[M, K]` times `[K, N]` gives `[G, M, N]`. Each group sums over a span of K."""
+
+
+@dataclass(frozen=True)
+class Grouping:
+    cut: Cut
+    run: int = 1
+    """A promise that this divides each start, and each end but that of the dim. With scales along K, a block must.
+
+    With ids, it is that the rows of each such run have the group of the first, or none.
+    """
+    expected: int | None = None
+    """A guess at the length of a span, which only steers tiling. By default, the groups share all evenly."""
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Matmul(Tensor):
-    """`[..., M, K]` times `[..., K, N]`, summed in FP32 and not rounded. Float operands may be rounded to TF32."""
+    """`[..., M, K]` times `[..., K, N]`, summed in FP32 and not rounded. Float operands may be rounded to TF32.
+
+    The operands are the two matrices, then any scales, then the bounds of any groups.
+    """
 
     origin: int | None = None
     """The number of the `Call` that it stands for, if a library may still have that back."""
+    block: int | None = None
+    """If it has scales, the terms along K that share one. The sum of a block is multiplied by its row's and column's."""
+    grouping: Grouping | None = None
+    fast: bool = False
+    """Whether FP8 products may be summed at the tensor cores' reduced precision all along K."""
+
+    @property
+    def matrices(self) -> tuple[Tensor, Tensor]:
+        return self.tensors[0], self.tensors[1]
+
+    @property
+    def scales(self) -> tuple[Tensor, ...]:
+        return self.tensors[2:4] if self.block else ()
+
+    @property
+    def bounds(self) -> tuple[Tensor, ...]:
+        return self.tensors[2 + len(self.scales) :]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Membership(Tensor):
+    """Of `(starts, ends)`, as in `Cut.ROWS`: the group that each row of `[M]` or `[G, M]` is in, or -1."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

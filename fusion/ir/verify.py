@@ -6,17 +6,20 @@ from collections.abc import Iterator, Sequence
 
 from fusion.ir.dtypes import DataType, Kind
 from fusion.ir.graph import Graph
-from fusion.ir.ops import LIBRARY, OPS, REDUCTIONS, Promotion
+from fusion.ir.library import LIBRARY
+from fusion.ir.ops import OPS, REDUCTIONS, Promotion
 from fusion.ir.scalar import ONE, Scalar
 from fusion.ir.tensor import (
     Broadcast,
     Call,
     Cat,
     Copy,
+    Cut,
     Full,
     Gather,
     Input,
     Matmul,
+    Membership,
     Pad,
     Permute,
     Pointwise,
@@ -64,7 +67,7 @@ def _broken_rules(x: Tensor) -> Iterator[str]:
         yield "an extent is not an Index"
     if isinstance(x, Pointwise):
         yield from _broken_pointwise_rules(x)
-    elif x.tensors and x.source.dtype is not x.dtype and not isinstance(x, Matmul | Random):
+    elif x.tensors and x.source.dtype is not x.dtype and not isinstance(x, Matmul | Membership | Random):
         yield "the type changes without a cast"
     if isinstance(x, Scatter) and x.adds and x.dtype not in ATOMIC_TYPES:
         yield f"a scatter cannot add {x.dtype.name}"
@@ -126,9 +129,40 @@ def _has_valid_form(x: Tensor) -> bool:
         case Copy():
             return _agree(x.source.shape, x.shape) and (x.order is None or sorted(x.order) == list(range(x.rank)))
         case Matmul():
-            a, b = x.tensors
-            fits = a.rank == b.rank > 1 and _agree((*x.shape[:-2], a.shape[-1], x.shape[-1]), b.shape)
-            return fits and _agree(a.shape[:-1], x.shape[:-1]) and a.dtype is b.dtype and x.dtype is DataType.Float
+            return _has_valid_matrices(x) and _has_valid_scales(x) and x.dtype is DataType.Float
+        case Membership():
+            return _are_spans(x.tensors) and (x.rank == 1 or _agree(x.shape[:-1], x.source.shape))
         case Call():
             return x.op in LIBRARY
     return True
+
+
+def _has_valid_matrices(x: Matmul) -> bool:
+    (a, b), (*batch, rows, columns) = x.matrices, x.shape
+    left, right = batch, batch
+    if x.grouping is not None and x.grouping.cut is Cut.IDS:
+        left, right = [], list(b.shape[:1])
+        if batch or [each.dtype.kind for each in x.bounds] != [Kind.INTEGER] or not _agree(x.bounds[0].shape, [rows]):
+            return False
+    elif x.grouping is not None:
+        if not _are_spans(x.bounds) or (batch and not _agree(batch, x.bounds[0].shape)):
+            return False
+        left, right = ([], []) if x.grouping.cut is Cut.DEPTH else (batch, list(x.bounds[0].shape))
+    depth, are_fp8 = a.shape[-1], a.dtype.itemsize == b.dtype.itemsize == 1
+    fits = _agree(a.shape, (*left, rows, depth)) and _agree(b.shape, (*right, depth, columns))
+    return fits and (a.dtype is b.dtype or are_fp8)
+
+
+def _has_valid_scales(x: Matmul) -> bool:
+    if x.block is None:
+        return True
+    (a, b), (left, right) = x.matrices, x.scales
+    straddles = x.grouping is not None and x.grouping.cut is Cut.DEPTH and x.grouping.run % x.block
+    blocks = left.shape[-1]
+    fits = _agree(left.shape, (*a.shape[:-1], blocks)) and _agree(right.shape, (*b.shape[:-2], blocks, b.shape[-1]))
+    return fits and not straddles and left.dtype is right.dtype is DataType.Float
+
+
+def _are_spans(bounds: Sequence[Tensor]) -> bool:
+    kinds = [(each.rank, each.dtype.kind) for each in bounds]
+    return kinds == [(1, Kind.INTEGER)] * 2 and _agree(bounds[0].shape, bounds[1].shape)

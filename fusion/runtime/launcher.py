@@ -23,7 +23,8 @@ from fusion.ir.dtypes import DataType, Kind
 from fusion.ir.evaluate import Evaluator, compute
 from fusion.ir.graph import Graph
 from fusion.ir.layout import VECTOR_BYTES
-from fusion.ir.ops import LIBRARY, highest, lowest, represent
+from fusion.ir.library import LIBRARY
+from fusion.ir.ops import highest, lowest, represent
 from fusion.ir.scalar import Scalar, walk
 from fusion.runtime.kernels import Compiled
 from fusion.runtime.plan import Allocate, Free, Launch, Library, Plan, View

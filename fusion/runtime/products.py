@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from fusion.ir import primitives
+from fusion.ir import primitives, products
 from fusion.ir.dtypes import DataType
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.graph import Graph, topological
@@ -17,18 +17,20 @@ from fusion.ir.layout import VECTOR_BYTES, Layouts, as_view
 from fusion.ir.movement import view_base
 from fusion.ir.scalar import ONE, ZERO, Scalar, constant
 from fusion.ir.simplify import simplify
-from fusion.ir.tensor import Call, Matmul, Tensor
+from fusion.ir.tensor import Call, Cut, Matmul, Tensor
 from fusion.scheduler import matmul
 from fusion.scheduler.device import Device, Processor
 from fusion.scheduler.formulas import Formulas, Interface
 from fusion.scheduler.inline import replaced
+from fusion.scheduler.matmul.boxes import ROW_BYTES
 from fusion.scheduler.matmul.formulate import element_offset
-from fusion.scheduler.matmul.tiling import operand_view
+from fusion.scheduler.matmul.tiling import SLAB, operand_view
 from fusion.scheduler.nest import Axis
 from fusion.scheduler.schedule import GLOBAL, Buffer, load
 from fusion.scheduler.segment import Rejection
 
 CHOICES = ("auto", "fusion", "aten")
+OPERAND_TYPES = (DataType.BFloat16, DataType.Half, DataType.Float, DataType.Float8_e4m3fn, DataType.Float8_e5m2)
 LEAST_GAIN = 1.02
 """The estimates are no better than this."""
 
@@ -59,11 +61,9 @@ class Products:
         layouts, numbers = Layouts(()), itertools.count()
 
         def rule(x: Tensor) -> Tensor:
-            if isinstance(x, Matmul) and isinstance(found := self._product(x.source, x.tensors[1], layouts), Rejection):
-                wide = tuple(primitives.cast(operand, x.dtype) for operand in x.tensors)
-                return Call(wide, x.shape, x.dtype, "matmul", found.reason)
             if isinstance(x, Matmul):
-                return found  # type: ignore[return-value]
+                found = self._product(x, layouts)
+                return products.in_library(x, found.reason) if isinstance(found, Rejection) else found
             if isinstance(x, Call):
                 ours = self._for_call(x, next(numbers), layouts)
                 return replace(x, reason=ours.reason) if isinstance(ours, Rejection) else ours
@@ -93,7 +93,7 @@ class Products:
             return self._unfit_device() or Rejection("tensor cores would round FP32, and torch does not allow TF32")
         refusal = None
         for a, b in _as_matrices(x):
-            found = self._product(a, b, layouts, may_turn=self.choice == "fusion")
+            found = self._product(products.matmul(a, b), layouts, may_turn=self.choice == "fusion")
             if isinstance(found, Rejection):
                 refusal = found
                 continue
@@ -109,27 +109,43 @@ class Products:
             return None
         return Rejection("only Hopper GPUs have generated matrix products")
 
-    def _product(self, a: Tensor, b: Tensor, layouts: Layouts, *, may_turn: bool = True) -> Matmul | Rejection:
-        if (unfit := self._unfit_device()) is not None:
+    def _product(self, x: Matmul, layouts: Layouts, *, may_turn: bool = True) -> Matmul | Rejection:
+        if (unfit := self._unfit_device() or _unfit_form(x)) is not None:
             return unfit
-        if a.dtype not in (DataType.BFloat16, DataType.Half, DataType.Float):
-            return Rejection(f"no matrix product is generated for {a.dtype.name}")
-        if ZERO in (*a.shape, *b.shape):
-            return Rejection("it is empty")
-        operands = []
-        for x, depth in ((a, a.rank - 1), (b, b.rank - 2)):
-            layouts.add(list(topological([x], layouts)))
-            refusal = _unfit_operand(x, depth, layouts)
-            # ATen would need a copy of what is no view, too. It would not to turn a TF32 operand.
-            is_view = as_view(x, view_base(x), layouts[view_base(x)]) is not None
-            if refusal is not None and (not is_view or (may_turn and x.dtype is DataType.Float)):
-                x = _copied_along(x, depth)
-                layouts.add(list(topological([x], layouts)))
-                refusal = _unfit_operand(x, depth, layouts)
-            if refusal is not None:
-                return refusal
-            operands.append(x)
-        return Matmul(tuple(operands), (*a.shape[:-1], b.shape[-1]), DataType.Float)
+        step = ROW_BYTES // x.source.dtype.itemsize
+        if x.grouping is not None and x.grouping.cut is Cut.DEPTH and x.grouping.run % step:
+            x = products.with_aligned_depth(x, step)
+        matrices = []
+        for matrix, depth in zip(x.matrices, (-1, -2), strict=True):
+            found = _addressable(matrix, depth % matrix.rank, layouts, may_turn)
+            if isinstance(found, Rejection):
+                return found
+            matrices.append(found)
+        return replace(x, operands=(*matrices, *x.operands[2:]))
+
+
+def _unfit_form(x: Matmul) -> Rejection | None:
+    if unknown := [each.dtype.name for each in x.matrices if each.dtype not in OPERAND_TYPES]:
+        return Rejection(f"no matrix product is generated for {unknown[0]}")
+    if any(ZERO in each.shape for each in x.matrices):
+        return Rejection("it is empty")
+    if x.block is not None and (x.source.dtype.itemsize > 1 or (x.block not in (32, 64) and x.block % ROW_BYTES)):
+        return Rejection("kernels scale only FP8 operands, in blocks of 32, 64 or a multiple of 128")
+    if x.grouping is not None and x.grouping.cut is Cut.IDS and x.grouping.run % SLAB:
+        return Rejection(f"rows that name their groups must come in runs of a multiple of {SLAB}")
+    return None
+
+
+def _addressable(x: Tensor, depth: int, layouts: Layouts, may_turn: bool) -> Tensor | Rejection:
+    """ATen would need a copy of what is no view, too. Tensor cores turn only 16-bit operands themselves."""
+    layouts.add(list(topological([x], layouts)))
+    refusal = _unfit_operand(x, depth, layouts)
+    is_view = as_view(x, view_base(x), layouts[view_base(x)]) is not None
+    if refusal is not None and (not is_view or (may_turn and x.dtype.itemsize != 2)):
+        x = _copied_along(x, depth)
+        layouts.add(list(topological([x], layouts)))
+        refusal = _unfit_operand(x, depth, layouts)
+    return refusal or x
 
 
 def _copied_along(x: Tensor, depth: int) -> Tensor:

@@ -8,16 +8,18 @@ from typing import TypeAlias
 
 from fusion.ir.arithmetic import all_of, apply, cast, in_range
 from fusion.ir.dtypes import DataType
-from fusion.ir.index import flatten, less, within
+from fusion.ir.index import flatten, less, minimum, within
 from fusion.ir.movement import VIEWS, Index, source_index, stretches
 from fusion.ir.ops import OPS
 from fusion.ir.scalar import FALSE, TRUE, ZERO, Scalar, constant, node, walk
-from fusion.ir.tensor import Broadcast, Cat, Copy, Full, Gather, Iota, Pad, Pointwise, Random, Tensor
+from fusion.ir.tensor import Broadcast, Cat, Copy, Full, Gather, Iota, Membership, Pad, Pointwise, Random, Tensor
 from fusion.scheduler.schedule import checked, intrinsic
 
 Element: TypeAlias = tuple[Tensor, Index, Scalar]
 """A tensor, an index into it, and the test under which that index is in range."""
 Steps: TypeAlias = Generator[Element, Scalar, Scalar]
+
+MAX_GROUP_BITS = 31
 
 
 class TooLarge(Exception):
@@ -97,6 +99,8 @@ class Inliner:
                 return apply("where", inside, (yield x.source, inner, all_of((guard, inside))), self._scalar(fill))
             case Cat():
                 return (yield from self._expand_cat(x, index, guard))
+            case Membership():
+                return (yield from self._expand_membership(x, index, guard))
             case Gather():
                 position = cast((yield x.tensors[1], index, guard), DataType.Int)
                 position = checked(position, x.source.shape[x.dim], guard)
@@ -115,6 +119,19 @@ class Inliner:
         position = flatten(index, x.shape)
         function = f"{'normal' if x.normal else 'uniform'}<{x.dtype.c_name}>"
         return node("intrinsic", (seed, offset, position // x.lanes, position % x.lanes), x.dtype, function)
+
+    def _expand_membership(self, x: Membership, index: Index, guard: Scalar) -> Steps:
+        """Where groups share the rows, a binary search finds the last that starts no later than this one."""
+        (starts, ends), (groups,), row = x.tensors, x.source.shape, cast(index[-1], x.dtype)
+        group = index[0] if x.rank == 2 else ZERO
+        bits = 0 if x.rank == 2 else (groups.value - 1).bit_length() if groups.is_constant else MAX_GROUP_BITS
+        for bit in reversed(range(bits)):
+            probe = minimum(group + 2**bit, groups - 1)
+            has_started = apply("le", cast((yield starts, (probe,), guard), x.dtype), row)
+            group = checked(cast(apply("where", has_started, probe, group), x.dtype), groups, guard)
+        start, end = cast((yield starts, (group,), guard), x.dtype), cast((yield ends, (group,), guard), x.dtype)
+        is_inside = all_of((apply("le", start, row), apply("lt", row, end)))
+        return apply("where", is_inside, cast(group, x.dtype), constant(-1, x.dtype))
 
     def _expand_cat(self, x: Cat, index: Index, guard: Scalar) -> Steps:
         choices, start = [], ZERO

@@ -68,7 +68,7 @@ def find_roots(graph: Graph, layouts: Layouts, nbytes: Callable[[Tensor], int]) 
         if isinstance(x, Call):
             stored.update(library_operand(operand, layouts) for operand in x.tensors)
         elif isinstance(x, Matmul):
-            stored.update(map(view_base, x.tensors))
+            stored.update(map(view_base, (*x.matrices, *x.scales)))
     uses: Counter[Tensor] = Counter()
     for x in reversed(graph.nodes):
         for operand in _used_by(x):
@@ -125,7 +125,8 @@ class _Segmenter:
             cone = list(topological([root], in_memory))
             # A library reads the base of a view, even if the view is stored too.
             reads = [library_operand(x, layouts) for x in root.tensors] if isinstance(root, Call) else cone
-            reads = list(map(view_base, root.tensors)) if isinstance(root, Matmul) else reads
+            if isinstance(root, Matmul):
+                reads = [*map(view_base, (*root.matrices, *root.scales)), *topological(root.bounds, in_memory)]
             self._add(_Group([root], dict.fromkeys(x for x in reads if x in in_memory), len(cone), rank))
             in_memory.add(root)
         self.siblings: dict[Tensor, list[tuple[Tensor, Tensor]]] = {root: [] for root in self.owner}

@@ -13,7 +13,9 @@ from fusion.ir import tensor as ir
 from fusion.ir.dtypes import DataType
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.graph import Graph
-from fusion.ir.ops import LIBRARY, OPS, REDUCTIONS, Promotion, convert, represent
+from fusion.ir.library import LIBRARY, membership
+from fusion.ir.ops import OPS, REDUCTIONS, Promotion, convert, represent
+from fusion.ir.products import in_library
 from fusion.ir.values import Number
 
 _MOVED_AS = {
@@ -29,6 +31,8 @@ def evaluate_graph(
     graph: Graph, arguments: Sequence[Any], evaluate: Evaluator, device: torch.device
 ) -> list[torch.Tensor]:
     """One tensor for each of the graph's outputs. No argument is written: in-place outputs are left to the caller."""
+    if any(isinstance(x, ir.Matmul) for x in graph.nodes):
+        graph = graph.rewritten(lambda x: in_library(x) if isinstance(x, ir.Matmul) else x)
     values: dict[ir.Tensor, torch.Tensor] = {
         declared: argument.detach().to(device)
         for declared, argument in zip(graph.inputs, arguments, strict=True)
@@ -75,8 +79,8 @@ def _compute(x: ir.Tensor, tensors: list[torch.Tensor], evaluate: Evaluator, dev
             return random.draw(x, shape, scalars[0], sum(tensors, offset))
         case ir.Pad():
             return _pad(tensors[0], scalars[1:], _full(shape, scalars[0], x.dtype, device))
-        case ir.Matmul():
-            return tensors[0].float() @ tensors[1].float()
+        case ir.Membership():
+            return membership(tensors[0], tensors[1], shape)
         case ir.Call():
             return LIBRARY[x.op](*tensors)
     moved = _move(x, [_bits(tensor) for tensor in tensors], shape, scalars)

@@ -1,0 +1,46 @@
+"""The ops that ATen runs. On a GPU, none reads a tensor on the host, so grouped ones multiply every group by all."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+
+def matmul_by_row(a: Tensor, b: Tensor, ids: Tensor) -> Tensor:
+    result = a.new_zeros(a.size(0), b.size(2))
+    if a.is_cuda:
+        for group, weights in enumerate(b):
+            torch.where((ids == group)[:, None], a @ weights, result, out=result)
+        return result
+    for group in ids[ids >= 0].unique().tolist():
+        if group >= len(b):
+            raise RuntimeError(f"a row is in group {group}, but there are {len(b)} groups")
+        result[ids == group] = a[ids == group] @ b[group]
+    return result
+
+
+def matmul_by_depth(a: Tensor, b: Tensor, starts: Tensor, ends: Tensor) -> Tensor:
+    result, depth = a.new_empty(len(starts), a.size(0), b.size(1)), torch.arange(len(b), device=a.device)
+    for out, start, end in zip(result, starts, ends, strict=True):
+        inside = (start <= depth) & (depth < end)
+        factors = (a.where(inside, 0), b.where(inside[:, None], 0)) if a.is_cuda else (a[:, inside], b[inside])
+        torch.mm(*factors, out=out)
+    return result
+
+
+def membership(starts: Tensor, ends: Tensor, shape: tuple[int, ...]) -> Tensor:
+    rows, groups = torch.arange(shape[-1], device=starts.device), torch.arange(len(starts), device=starts.device)
+    if len(shape) == 2:
+        return torch.where((starts[:, None] <= rows) & (rows < ends[:, None]), groups[:, None], -1)
+    if not len(starts):
+        return torch.full_like(rows, -1)
+    latest = (torch.searchsorted(starts.long().contiguous(), rows, right=True) - 1).clamp(min=0)
+    return torch.where((starts[latest] <= rows) & (rows < ends[latest]), latest, -1)
+
+
+LIBRARY: dict[str, Callable[..., Tensor]] = {
+    "matmul": torch.matmul,
+    "linear": torch.nn.functional.linear,
+    "matmul_by_row": matmul_by_row,
+    "matmul_by_depth": matmul_by_depth,
+}

@@ -1,0 +1,138 @@
+"""Matrix products with scales or groups: how to build them, and what they mean in terms of plainer values."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from fusion.ir import arithmetic, primitives
+from fusion.ir.dtypes import DataType
+from fusion.ir.index import ceil_divide
+from fusion.ir.primitives import broadcast, cast, gather, iota, narrow, pointwise, reshape
+from fusion.ir.scalar import ONE, ZERO, Scalar, as_index, constant
+from fusion.ir.tensor import Call, Cut, Grouping, Matmul, Membership, Tensor
+
+
+@dataclass(frozen=True)
+class Scales:
+    """Float `[..., M, K / block]` and `[..., K / block, N]`, rounded up, with the batch or group dims of the operands.
+
+    The values that they are views of are stored. So convert scales first, and `spread` them afterwards.
+    """
+
+    left: Tensor
+    right: Tensor
+    block: int
+
+
+@dataclass(frozen=True)
+class Groups:
+    grouping: Grouping
+    bounds: tuple[Tensor, ...]
+    """Integers: `(ids,)` or `(starts, ends)`. They may be computed elementwise at no cost."""
+
+
+def matmul(
+    a: Tensor, b: Tensor, scales: Scales | None = None, groups: Groups | None = None, *, fast: bool = False
+) -> Matmul:
+    """See `Matmul` and `Cut` for the shapes."""
+    grouping, bounds = (groups.grouping, groups.bounds) if groups else (None, ())
+    leading = bounds[0].shape if grouping and grouping.cut is Cut.DEPTH else ()
+    operands = a, b, *((scales.left, scales.right) if scales else ()), *bounds
+    shape = *leading, *a.shape[:-1], b.shape[-1]
+    return Matmul(operands, shape, DataType.Float, None, scales.block if scales else None, grouping, fast)
+
+
+def membership(starts: Tensor, ends: Tensor, shape: tuple[Scalar, ...]) -> Tensor:
+    return Membership((starts, ends), shape, DataType.Int)
+
+
+def in_groups(member: Tensor, value: Tensor, elsewhere: Tensor | Scalar) -> Tensor:
+    """`value` in the rows that are in a group. If `elsewhere` is what this overwrites, a kernel skips the other rows."""
+    is_member = pointwise("ge", member, constant(0, member.dtype))
+    return pointwise("where", broadcast(is_member, value.shape, range(member.rank)), value, elsewhere)
+
+
+def spread(x: Tensor, dim: int, count: int, extent: Scalar) -> Tensor:
+    """A view in which each element along `dim` comes `count` times, up to `extent`."""
+    before, after = x.shape[:dim], x.shape[dim + 1 :]
+    kept = [each + (each > dim) for each in range(x.rank)]
+    repeated = broadcast(x, (*before, x.shape[dim], as_index(count), *after), kept)
+    flat = reshape(repeated, (*before, x.shape[dim] * count, *after))
+    return narrow(flat, [ZERO] * x.rank, (*before, extent, *after))
+
+
+def starts_of(ends: Tensor) -> Tensor:
+    """Where groups start that follow each other from 0."""
+    return primitives.pad(ends, [ONE], [-ONE], constant(0, ends.dtype))
+
+
+def rounded_up(x: Tensor, multiple: int) -> Tensor:
+    """For integers that are not negative."""
+    unit = constant(multiple, x.dtype)
+    return pointwise("mul", pointwise("div", pointwise("add", x, constant(multiple - 1, x.dtype)), unit), unit)
+
+
+def clamped(starts: Tensor, ends: Tensor, extent: Scalar) -> tuple[Tensor, Tensor]:
+    """The spans as a `Matmul` takes them, in Int."""
+    starts, ends, most = cast(starts, DataType.Int), cast(ends, DataType.Int), _as_int(extent)
+    starts = pointwise("minimum", pointwise("maximum", starts, _as_int(ZERO)), most)
+    return starts, pointwise("minimum", pointwise("maximum", ends, starts), most)
+
+
+class Realignment:
+    """Moves spans along a dim apart, so that each starts and ends at a multiple of `unit`. Zeros fill them up."""
+
+    def __init__(self, starts: Tensor, ends: Tensor, extent: Scalar, unit: int) -> None:
+        starts, ends = clamped(starts, ends, extent)
+        lengths = pointwise("sub", ends, starts)
+        self.extent = (ceil_divide(extent, unit) + starts.shape[0]) * unit
+        self.ends = primitives.scan("sum", rounded_up(lengths, unit), 0)
+        self.starts = starts_of(self.ends)
+        member = membership(self.starts, self.ends, (self.extent,))
+        group = pointwise("maximum", member, _as_int(ZERO))
+        inside = pointwise("sub", iota(self.extent), gather(self.starts, group, 0))
+        is_real = pointwise("lt", inside, gather(lengths, group, 0))
+        found = pointwise("where", is_real, pointwise("add", inside, gather(starts, group, 0)), _as_int(-ONE))
+        self.positions = primitives.copy(in_groups(member, found, _as_int(-ONE)), boundary=True)
+        """Where each element comes from, or -1."""
+
+
+def taken(x: Tensor, dim: int, positions: Tensor) -> Tensor:
+    """`x` at these positions along `dim`, and zero where one is negative."""
+    shape = (*x.shape[:dim], positions.shape[0], *x.shape[dim + 1 :])
+    index = broadcast(positions, shape, [dim])
+    found = gather(x, pointwise("maximum", index, _as_int(ZERO)), dim)
+    return pointwise("where", pointwise("ge", index, _as_int(ZERO)), found, constant(0, x.dtype))
+
+
+def with_aligned_depth(x: Matmul, unit: int) -> Matmul:
+    """The same product of groups along K, on operands in which each group is padded to a multiple of `unit`."""
+    assert x.grouping is not None
+    a, b = x.matrices
+    moved = Realignment(x.bounds[0], x.bounds[1], a.shape[1], unit)
+    operands = [taken(a, 1, moved.positions), taken(b, 0, moved.positions)]
+    if x.block is not None:
+        starts, ends = (pointwise("div", rounded_up(each, x.block), constant(x.block, each.dtype)) for each in x.bounds)
+        blocks = Realignment(starts, ends, x.scales[0].shape[1], unit // x.block).positions
+        operands += taken(x.scales[0], 1, blocks), taken(x.scales[1], 0, blocks)
+    return replace(x, operands=(*operands, moved.starts, moved.ends), grouping=replace(x.grouping, run=unit))
+
+
+def in_library(x: Matmul, reason: str = "") -> Tensor:
+    """The product as a `Call` on FP32 operands."""
+    a, b = (cast(each, x.dtype) for each in x.matrices)
+    if x.block is not None:
+        a = pointwise("mul", a, spread(x.scales[0], a.rank - 1, x.block, a.shape[-1]))
+        b = pointwise("mul", b, spread(x.scales[1], b.rank - 2, x.block, b.shape[-2]))
+    if x.grouping is None:
+        return Call((a, b), x.shape, x.dtype, "matmul", reason)
+    if x.grouping.cut is Cut.DEPTH:
+        return Call((a, b, *x.bounds), x.shape, x.dtype, "matmul_by_depth", reason)
+    ids = x.bounds[0] if x.grouping.cut is Cut.IDS else membership(x.bounds[0], x.bounds[1], a.shape[:-1])
+    if a.rank == 3:
+        return in_groups(ids, Call((a, b), x.shape, x.dtype, "matmul", reason), constant(0, x.dtype))
+    return Call((a, b, ids), x.shape, x.dtype, "matmul_by_row", reason)
+
+
+def _as_int(x: Scalar) -> Scalar:
+    return arithmetic.cast(x, DataType.Int)
