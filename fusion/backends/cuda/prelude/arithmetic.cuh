@@ -12,14 +12,14 @@ INLINE bool sign_bit(float x) { return bit_cast<i32>(x) < 0; }
 INLINE bool sign_bit(double x) { return bit_cast<i64>(x) < 0; }
 
 template <class T> INLINE bool is_negative(T x) {
-  if constexpr (is_one_of<T, bool, u32, u64>) return false;
+  if constexpr (is_one_of<T, bool, u8, u32, u64>) return false;
   else return x < 0;
 }
 
 // ptxas joins chains of integer minima and maxima into three-input instructions, and can drop a negation as it does
 // (pytorch/pytorch#190973). So whatever could become a link of such a chain passes through here.
 template <class T> INLINE T unchained(T x) {
-  if constexpr (is_one_of<T, i32, i64, u64>) return x ^ T(hidden_zero());
+  if constexpr (is_one_of<T, i8, u8, i32, i64, u64>) return x ^ T(hidden_zero());
   else return x;
 }
 

@@ -1,6 +1,7 @@
 // The element types, and the little type arithmetic that stands in for <type_traits>.
 #pragma once
 
+using i8 = signed char;
 using u8 = unsigned char;
 using u16 = unsigned short;
 using i32 = int;
@@ -23,8 +24,8 @@ template <class T> constexpr bool is_same<T, T> = true;
 template <class T, class... Choices> constexpr bool is_one_of = (is_same<T, Choices> || ...);
 
 template <class T> constexpr bool is_narrow = is_one_of<T, bf16, f16, e4m3, e5m2, e8m0>;
-template <class T> constexpr bool is_integer = is_one_of<T, i32, u32, i64, u64>;
-template <class T> constexpr bool is_signed = is_one_of<T, i32, i64>;
+template <class T> constexpr bool is_integer = is_one_of<T, i8, u8, i32, u32, i64, u64>;
+template <class T> constexpr bool is_signed = is_one_of<T, i8, i32, i64>;
 
 // T without const. A parameter of this type also takes no part in deducing T.
 template <class T> struct PlainType { using type = T; };
