@@ -47,7 +47,7 @@ def membership(starts: Tensor, ends: Tensor, shape: tuple[Scalar, ...]) -> Tenso
 
 
 def in_groups(member: Tensor, value: Tensor, elsewhere: Tensor | Scalar) -> Tensor:
-    """`value` in the rows that are in a group. If `elsewhere` is what this overwrites, a kernel skips the other rows."""
+    """`value` in the rows that are in a group. If `elsewhere` is what it overwrites, a kernel skips the others."""
     is_member = pointwise("ge", member, constant(0, member.dtype))
     return pointwise("where", broadcast(is_member, value.shape, range(member.rank)), value, elsewhere)
 

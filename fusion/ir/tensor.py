@@ -219,7 +219,7 @@ class Matmul(Tensor):
     origin: int | None = None
     """The number of the `Call` that it stands for, if a library may still have that back."""
     block: int | None = None
-    """If it has scales, the terms along K that share one. The sum of a block is multiplied by its row's and column's."""
+    """If it has scales, the terms along K that share one. A block's sum is multiplied by its row's and its column's."""
     grouping: Grouping | None = None
     fast: bool = False
     """Whether FP8 products may be summed at the tensor cores' reduced precision all along K."""

@@ -18,6 +18,8 @@ class For:
     index: Scalar
     kind: ParallelType
     body: Block
+    unroll: int = 1
+    """The iterations in one pass, if it is serial."""
 
 
 @dataclass(frozen=True)
@@ -108,6 +110,9 @@ class Pipeline:
 
     fetches: tuple[Fetch, ...]
     body: Block
+    """Unless it has a `RELEASE`, it only starts products, which go on into the next step."""
+    copies: Block = ()
+    """What a whole warp fetches for a step, a word at a time."""
 
 
 @dataclass(frozen=True)
@@ -119,6 +124,8 @@ Statement: TypeAlias = For | If | Declare | Let | Assign | Exchange | Sweep | Mo
 Block: TypeAlias = tuple[Statement, ...]
 
 BARRIER = Effect("barrier")
+RELEASE = Effect("release")
+"""Says that a warp has read all that it needs of a step."""
 CLUSTER_BARRIER = (Effect("cluster_arrive"), Effect("cluster_wait"))
 WARP_OPS = ("warp_reduce", "warp_scan", "shuffle")
 """The scalar ops that all the lanes of a warp must reach together."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from fusion.ir.dtypes import DataType
 from fusion.ir.evaluate import Evaluator
-from fusion.ir.scalar import Scalar, walk
+from fusion.ir.scalar import Scalar, find, walk
 from fusion.lowering.kernel import Effect, Kernel, scalars, statements
 from fusion.scheduler.matmul.boxes import TensorMap
 from fusion.scheduler.nest import ParallelType
@@ -46,7 +46,7 @@ def signature_of(kernel: Kernel) -> Signature:
     blocks = kernel.extent(ParallelType.grid_x) * kernel.extent(ParallelType.cluster)
     arguments = (x for each in statements(kernel.body) if isinstance(each, Effect) for x in each.arguments)
     maps = tuple(dict.fromkeys(x for x in arguments if isinstance(x, TensorMap)))
-    fetched = {each.view.buffer for each in maps} - written
+    fetched = set(buffers) - written if maps else ()
     return Signature(
         tensors=tuple(sorted((buffer for buffer in buffers if buffer.memory is GLOBAL), key=written.__contains__)),
         values=tuple(symbol for symbol in symbols if symbol.dtype is not DataType.Index),
@@ -64,13 +64,17 @@ def _magnitude(x: Scalar, largest: dict[Scalar, int], sizes: Evaluator) -> int:
     match x.op:
         case "const" | "symbol":
             return abs(int(sizes(x)))
+        case "variable" if x.args[0].variables:
+            for part in walk(x.args):
+                largest[part] = _magnitude(part, largest, sizes)
+            return largest[x.args[0]]
         case "variable":
             return int(sizes(x.args[0]))
         case "sum":
             return sum(largest[arg] * abs(int(factor)) for arg, factor in zip(x.args, x.attr, strict=True))
         case "product":
             return math.prod(largest[arg] for arg in x.args)
-        case "//" if not x.args[1].variables:
+        case "//" if not x.args[1].variables and not find("load", x.args[1:]):
             return largest[x.args[0]] // max(int(sizes(x.args[1])), 1) + 1
         case "%" | "checked":
             return largest[x.args[1]]

@@ -118,7 +118,8 @@ class _Printer(StatementPrinter):
         extent = loop.index.args[0]
         is_short = extent.is_constant and extent.value <= _SHORT_LOOP
         unrolled = loop.kind is not ParallelType.serial or (is_short and indexes_registers(loop))
-        self.counted_loop(loop, self.expressions(extent)[extent], loop.body, "unroll" if unrolled else "unroll 1")
+        pragma = "unroll" if unrolled else f"unroll {loop.unroll}"
+        self.counted_loop(loop, self.expressions(extent)[extent], loop.body, pragma)
 
     def other(self, statement: Statement) -> None:
         match statement:

@@ -3,13 +3,15 @@
 from fusion.lowering.kernel import Kernel
 from fusion.lowering.matmul.circular_buffer import circular_buffer
 from fusion.lowering.matmul.epilogue import lower_epilogue
+from fusion.lowering.matmul.promotion import promote
+from fusion.lowering.matmul.runs import reduce_runs
 from fusion.lowering.matmul.split_k import join_splits
 from fusion.lowering.matmul.tiles import build_tiles
 from fusion.lowering.unswitch import unswitch
 from fusion.lowering.vectorize import vectorize
 from fusion.scheduler.matmul.tiling import MatmulSchedule
 
-PASSES = (join_splits, lower_epilogue, circular_buffer, unswitch, vectorize)
+PASSES = (promote, join_splits, reduce_runs, lower_epilogue, circular_buffer, unswitch, vectorize)
 
 
 def lower_matmul(schedule: MatmulSchedule) -> Kernel:

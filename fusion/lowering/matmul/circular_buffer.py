@@ -1,12 +1,13 @@
 """Splits the program in two, which meet at a ring of stages in shared memory.
 
 One thread walks the tiles and only fetches, as far ahead as the ring allows and across the ends of tiles. The teams
-walk the same tiles and do all else. Each stage has a barrier that says it is full, and one that says it is empty.
+walk the same tiles and do all else, but for a warp that copies any scales. Each stage has a barrier that says it is
+full, and one that says it is empty.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import replace
 
 from fusion.ir.dtypes import DataType
@@ -15,6 +16,7 @@ from fusion.ir.scalar import ZERO, Scalar, node, variable
 from fusion.lowering.kernel import (
     BARRIER,
     CLUSTER_BARRIER,
+    RELEASE,
     Assign,
     Block,
     Declare,
@@ -32,13 +34,11 @@ from fusion.lowering.kernel import (
     rewrite,
     statements,
 )
-from fusion.lowering.matmul.frame import Frame, barriers, by_one_lane, call, extent_of, initialized
+from fusion.lowering.matmul.frame import Frame, barriers, by_one_lane, call, extent_of, initialized, value_of
 from fusion.scheduler.device import WARP
 from fusion.scheduler.matmul.boxes import TensorMap
 from fusion.scheduler.nest import ParallelType
-from fusion.scheduler.schedule import Buffer, load
-
-PRODUCER_REGISTERS, CONSUMER_REGISTERS = 24, 240
+from fusion.scheduler.schedule import Buffer
 
 
 def circular_buffer(kernel: Kernel) -> Kernel:
@@ -47,13 +47,15 @@ def circular_buffer(kernel: Kernel) -> Kernel:
     # Through a shuffle, the compiler knows it to be the same in all lanes, and keeps what follows from it uniform.
     role = variable("role", extent_of(frame.tx) // WARP)
     uniform = Let(role, node("shuffle", (frame.tx // WARP, ZERO), DataType.Index))
+    copier = guarded(less(role, frame.tiling.warps + 2), ring.copier(kernel.body)) if frame.work.factors else ()
+    fetches = less(role, frame.tiling.warps + 1)
     producer = (
-        *guarded(less(role, frame.tiling.warps + 1), (by_one_lane(*producer),)),
+        *((If(fetches, (by_one_lane(*producer),), copier),) if copier else guarded(fetches, (by_one_lane(*producer),))),
         *(each for each in statements(kernel.body) if each in CLUSTER_BARRIER),
     )
     if frame.has_producer_group:
-        consumer = (call(f"grow_registers<{CONSUMER_REGISTERS}>"), *consumer)
-        producer = (call(f"shrink_registers<{PRODUCER_REGISTERS}>"), *producer)
+        consumer = (call(f"grow_registers<{frame.work.consumer_registers}>"), *consumer)
+        producer = (call(f"shrink_registers<{frame.work.producer_registers}>"), *producer)
     roles = If(less(role, frame.tiling.warps), (Let(frame.warp, role), *consumer), producer)
     arguments = (x for each in statements((roles,)) if isinstance(each, Effect) for x in each.arguments)
     maps = dict.fromkeys(x for x in arguments if isinstance(x, TensorMap))
@@ -74,23 +76,40 @@ class _Ring:
     def setup(self) -> Block:
         team = self.tiling.warps // self.tiling.teams
         turns = initialized(self.turns, team) if self.tiling.teams > 1 else ()
-        return *initialized(self.full, 1), *initialized(self.empty, team * self.sharers), *turns
+        return (
+            *initialized(self.full, 1 + WARP * bool(self.frame.work.factors)),
+            *initialized(self.empty, team * self.sharers),
+            *turns,
+        )
 
     def producer(self, program: Block) -> Block:
-        frame = self.frame
-        await_empty = call("await_phase", self.empty, _value(self.slot), 1 - _value(self.phase))
-
-        def keep(statement: Statement) -> Iterator[Statement]:
-            if isinstance(statement, Pipeline):
-                filled = call("arrive_expecting", self.full, frame.stage, frame.work.stage_bytes(self.tiling))
-                yield from self._steps(await_empty, filled, *map(self._fetch, statement.fetches))
-            elif isinstance(statement, Let) or (isinstance(statement, For | If) and _fetches(statement)):
-                yield statement
-
+        filled = call("arrive_expecting", self.full, self.frame.stage, self.frame.work.stage_bytes(self.tiling))
         # A block must outlast the other's signals to it, the last of which frees each stage.
         late = variable("late", self.tiling.stages)
-        linger = loops([late], (await_empty, self._advance()), ParallelType.serial) if self.sharers > 1 else ()
-        return Declare(self.slot), Declare(self.phase), *rewrite(program, keep), *linger
+        linger = loops([late], (self._await_empty(), self._advance()), ParallelType.serial) if self.sharers > 1 else ()
+        return *self._filling(program, lambda pipeline: (filled, *map(self._fetch, pipeline.fetches))), *linger
+
+    def copier(self, program: Block) -> Block:
+        arrive = call("arrive_after_copies", self.full, self.frame.stage)
+        return self._filling(program, lambda pipeline: (*pipeline.copies, arrive))
+
+    def _filling(self, program: Block, fill: Callable[[Pipeline], Block]) -> Block:
+        """The program's walk over the tiles, in which each step only fills its stage."""
+
+        def keep(statement: Statement) -> Block:
+            match statement:
+                case Pipeline():
+                    return self._steps(self._await_empty(), *fill(statement))
+                case For() | If() if any(each == self._advance() for each in statements((statement,))):
+                    return (statement,)
+                case Declare(buffer) | Assign([Scalar(attr=buffer)]) if buffer == self.frame.lead:
+                    return (statement,)
+            return (statement,) if isinstance(statement, Let) else ()
+
+        return Declare(self.slot), Declare(self.phase), *rewrite(program, keep)
+
+    def _await_empty(self) -> Effect:
+        return call("await_phase", self.empty, value_of(self.slot), 1 - value_of(self.phase))
 
     def consumer(self, program: Block) -> Block:
         frame = self.frame
@@ -99,55 +118,57 @@ class _Ring:
         def fill_in(statement: Statement) -> Block:
             if isinstance(statement, For) and statement.index is frame.team:
                 return statement.body
-            return self._multiply(statement) if isinstance(statement, Pipeline) else (statement,)
+            if not isinstance(statement, Pipeline):
+                return (statement,)
+            return self._promote(statement) if RELEASE in statements(statement.body) else self._multiply(statement)
 
         cursor = map(Declare, (self.slot, self.phase, self.held))
         return *team, *cursor, *guarded(less(0, frame.team), (self._skip_tile(),)), *rewrite(program, fill_in)
 
+    def _promote(self, pipeline: Pipeline) -> Block:
+        body = rewrite(pipeline.body, lambda each: (self._release(self.frame.stage) if each == RELEASE else each,))
+        return self._steps(self._await_full(), *body, unroll=self.tiling.unroll)
+
+    def _await_full(self) -> Effect:
+        return call("await_phase", self.full, self.frame.stage, value_of(self.phase))
+
     def _multiply(self, pipeline: Pipeline) -> Block:
         """Each step leaves its own products in flight, and frees the stage of the step before."""
-        frame = self.frame
+        frame, release = self.frame, (self._release(value_of(self.held)),)
         steps = self._steps(
-            call("await_phase", self.full, frame.stage, _value(self.phase)),
+            self._await_full(),
             call("begin_products"),
             *pipeline.body,
             call("commit_products"),
             call("await_products<1>"),
-            *guarded(less(0, frame.step), (self._release(),)),
-            Assign((_value(self.held),), (frame.stage,)),
+            *guarded(less(0, frame.step), release),
+            Assign((value_of(self.held),), (frame.stage,)),
         )
         if self.tiling.teams > 1:
             # Parity cannot tell a phase from the one that is two earlier, so the teams must keep their order.
             await_turn = call("await_phase", self.turns, frame.team, (frame.turn + frame.team + 1) % 2)
             hand_over = If(less(frame.lane, 1), (call("arrive", self.turns, 1 - frame.team),))
             steps = await_turn, *steps, hand_over, self._skip_tile()
-        return call("pin", frame.sums), *steps, call("await_products<0>"), call("pin", frame.sums), self._release()
+        last = guarded(less(0, frame.steps), release) if frame.steps.variables else release
+        return call("pin", frame.sums), *steps, call("await_products<0>"), call("pin", frame.sums), *last
 
-    def _steps(self, *body: Statement) -> Block:
-        stage = Let(self.frame.stage, _value(self.slot))
-        return loops([self.frame.step], (stage, *body, self._advance()), ParallelType.serial)
+    def _steps(self, *body: Statement, unroll: int = 1) -> Block:
+        body = Let(self.frame.stage, value_of(self.slot)), *body, self._advance()
+        return (For(self.frame.step, ParallelType.serial, body, unroll),) if self.frame.step.variables else body
 
     def _advance(self, *count: Scalar) -> Effect:
         return call(f"advance<{self.tiling.stages}>", self.slot, self.phase, *count)
 
     def _skip_tile(self) -> Effect:
-        return self._advance(extent_of(self.frame.step))
+        return self._advance(self.frame.steps)
 
     def _fetch(self, fetch: Fetch) -> Effect:
         function = f"multicast_box<{2**self.sharers - 1}>" if fetch.multicast else "load_box"
         target = fetch.target.attr, fetch.target.args[0]
         return call(function, *target, self.full, self.frame.stage, fetch.tensor_map, *fetch.corner)
 
-    def _release(self) -> If:
+    def _release(self, stage: Scalar) -> If:
         """Each block that fetches into the stage must hear that it is free."""
-        lane, barrier = self.frame.lane, (self.empty, _value(self.held))
+        lane, barrier = self.frame.lane, (self.empty, stage)
         arrive = call("arrive_in_block", *barrier, lane) if self.sharers > 1 else call("arrive", *barrier)
         return If(less(lane, self.sharers), (arrive,))
-
-
-def _value(counter: Buffer) -> Scalar:
-    return load(counter, ZERO)
-
-
-def _fetches(statement: Statement) -> bool:
-    return any(isinstance(each, Effect) and each.function == "arrive_expecting" for each in statements((statement,)))

@@ -7,17 +7,17 @@ few buffers of the warp's own, so that their traffic is asynchronous and in whol
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from fusion.ir.arithmetic import Rewriter, all_of, cast, substitute
+from fusion.ir.arithmetic import all_of
 from fusion.ir.dtypes import DataType
-from fusion.ir.index import is_multiple, less, minimum
-from fusion.ir.scalar import Scalar, as_index, variable
+from fusion.ir.index import less
+from fusion.ir.scalar import FALSE, TRUE, Scalar, as_index, variable
 from fusion.lowering.kernel import (
     Assign,
     Block,
     Declare,
-    Effect,
     Epilogue,
     For,
     Kernel,
@@ -26,11 +26,12 @@ from fusion.lowering.kernel import (
     guarded,
     loops,
 )
-from fusion.lowering.matmul.frame import SWIZZLE_BYTES, Frame, barriers, by_one_lane, call, initialized
+from fusion.lowering.matmul.elements import OCTET, Element, unrounded
+from fusion.lowering.matmul.frame import SWIZZLE_BYTES, Frame, barriers, by_one_lane, call, initialized, value_of
 from fusion.scheduler.matmul.boxes import TensorMap
-from fusion.scheduler.matmul.tiling import GROUP_WARPS, SLAB, WARP_ROWS
-from fusion.scheduler.nest import Axis, ParallelType
-from fusion.scheduler.schedule import LOCAL, SHARED, Buffer, Rewrite, Store, intrinsic, load, read
+from fusion.scheduler.matmul.tiling import WARP_ROWS
+from fusion.scheduler.nest import ParallelType
+from fusion.scheduler.schedule import LOCAL, SHARED, Buffer, Store, load
 
 
 def lower_epilogue(kernel: Kernel) -> Kernel:
@@ -44,7 +45,8 @@ def lower_epilogue(kernel: Kernel) -> Kernel:
     # Shared memory must outlast the stores that read it.
     drain = (by_one_lane(call("await_stores<0>")),) if epilogue.outputs else ()
     setup = initialized(epilogue.arrived, 1) if epilogue.inputs else ()
-    return replace(kernel, body=(*kernel.rewritten(fill_in).body, *drain), setup=(*kernel.setup, *setup))
+    body = *[Declare(epilogue.had)] * bool(epilogue.inputs), *kernel.rewritten(fill_in).body, *drain
+    return replace(kernel, body=body, setup=(*kernel.setup, *setup))
 
 
 @dataclass(frozen=True)
@@ -60,19 +62,20 @@ class _Epilogue:
         self.piece = variable("piece", self.tiling.pieces)
         self.pair, self.second = variable("pair", self.tiling.chunk // 4), variable("second", 2)
         self.results = {
-            store: self._fragment(f"result{number}", _unrounded(store.value).dtype)
+            store: self._fragment(f"result{number}", unrounded(store.value).dtype)
             for number, store in enumerate(self.work.stores)
         }
         self.inputs: dict[Scalar, _Staged] = {}
-        self.outputs: list[_Staged] = []
-        for number, (access, tensor_map) in enumerate((staged := self.work.staged(self.tiling)).items()):
+        self.outputs: dict[Store, _Staged] = {}
+        for number, (access, tensor_map) in enumerate(self.work.staged(self.tiling).items()):
             size = as_index(self.tiling.warps * self.tiling.buffers * math.prod(tensor_map.box))
             boxes = Buffer(f"boxes{number}", tensor_map.view.buffer.dtype, SHARED, size, alignment=SWIZZLE_BYTES)
             if isinstance(access, Store):
-                self.outputs.append(_Staged(tensor_map, boxes, self.results[access]))
+                self.outputs[access] = _Staged(tensor_map, boxes, self.results[access])
             else:
                 self.inputs[access] = _Staged(tensor_map, boxes, self._fragment(f"given{number}", access.dtype))
-        self.direct = [store for store in self.work.stores if store not in staged]
+        self.had = Buffer("had", DataType.Index)
+        """How many tiles the warp has finished."""
         self.arrived = barriers("arrived", self.tiling.warps * self.tiling.buffers)
 
     def first_fetches(self) -> Block:
@@ -86,20 +89,23 @@ class _Epilogue:
         return (by_one_lane(*loops([early], self._fetch(early)), *prefetches),)
 
     def pieces(self) -> Block:
+        if not self.results:
+            return ()
         at = self.pair * 2 + self.second
-        element = self._at_element()
-        results = {load(x, at): element(_unrounded(store.value)) for store, x in self.results.items()}
+        element = self._element().restate({x: load(staged.fragment, at) for x, staged in self.inputs.items()})
+        results = {load(x, at): element(unrounded(store.value)) for store, x in self.results.items()}
         compute = self._for_elements((Assign(tuple(results), tuple(results.values())),))
-        writes = (statement for store in self.direct for statement in self._write(store))
+        writes = self._write(store for store in self.results if store not in self.outputs)
         body = *self._receive(), *map(Declare, self.results.values()), *compute, *writes, *self._send()
-        return loops([self.piece], body)
+        count = Assign((value_of(self.had),), (value_of(self.had) + 1,))
+        return *loops([self.piece], body), *[count] * bool(self.inputs)
 
     def _receive(self) -> Block:
         """Takes this piece of each input into registers, and fetches a later piece into its place."""
         if not self.inputs:
             return ()
         ahead, pieces, lane = self.tiling.buffers, self.tiling.pieces, self.frame.lane
-        uses = self.frame.turn * (pieces // ahead) + self.piece // ahead
+        uses = value_of(self.had) * (pieces // ahead) + self.piece // ahead
         body: list[Statement] = [call("await_phase", self.arrived, self._buffer(self.piece), uses % 2)]
         for x in self.inputs.values():
             body += Declare(x.fragment), call(self._mover("get", x), x.fragment, *self._place(x, self.piece), lane)
@@ -115,54 +121,47 @@ class _Epilogue:
     def _send(self) -> Block:
         if not self.outputs:
             return ()
-        places = [(x, self._place(x, self.piece)) for x in self.outputs]
-        stores: list[Effect] = [call("store_box", *place, *self._box(x, self.piece)) for x, place in places]
+        places = [(x, self._place(x, self.piece)) for x in self.outputs.values()]
+        stores = tuple(call("store_box", *place, *self._box(x, self.piece)) for x, place in places)
+        is_whole, is_cut = self._extent_in_span()
         return (
             by_one_lane(call(f"await_stores<{self.tiling.buffers - 1}>")),
             call("sync_warp"),
             *(call(self._mover("put", x), *place, x.fragment, self.frame.lane) for x, place in places),
             call("publish_writes"),
             call("sync_warp"),
-            by_one_lane(*stores, call("commit_stores")),
+            by_one_lane(*guarded(is_whole, stores), call("commit_stores")),
+            *guarded(is_cut, self._write(self.outputs)),
         )
 
-    def _at_element(self) -> Rewrite:
-        """Restates values at a thread's element. Beyond an edge they repeat the last, so that no load needs a guard."""
-        frame, at = self.frame, self.pair * 2 + self.second
-        known = {x: load(staged.fragment, at) for x, staged in self.inputs.items()}
-        for axis, index in self._position().items():
-            in_pairs = axis is self.work.columns and is_multiple(axis.extent, 2)
-            last = minimum(index - self.second, axis.extent - 2) + self.second if in_pairs else None
-            known[axis.index] = last or minimum(index, axis.extent - 1)
-        in_slab = self.piece // self.tiling.slabs * (self.tiling.chunk // 2) + at
-        for number, buffer in enumerate(self.work.contraction.sums):
-            known[read(buffer)] = load(frame.sums, frame.first_sum(self.piece % self.tiling.slabs, number) + in_slab)
-        return Rewriter(known, _round_in_place)
+    def _extent_in_span(self) -> tuple[Scalar, Scalar]:
+        """Whether the piece can be stored as a box, and whether a span ends in it, so that threads must store it."""
+        frame, rows = self.frame, self.work.rows
+        if frame.groups is None or frame.high is rows.extent:
+            return TRUE, FALSE
+        top = self._first(self.piece).corner[rows]
+        if frame.groups.grouping.run % WARP_ROWS == 0:
+            return less(top, frame.high), FALSE
+        return less(top + WARP_ROWS - 1, frame.high), all_of((less(top, frame.high), less(frame.high, top + WARP_ROWS)))
 
-    def _write(self, store: Store) -> Block:
-        position = self._position()
-        offset = substitute(store.offset, {axis.index: at for axis, at in position.items() if axis.index.variables})
-        value = cast(load(self.results[store], self.pair * 2 + self.second), store.buffer.dtype)
-        is_inside = all_of(less(at, axis.extent) for axis, at in position.items())
-        return self._for_elements(guarded(is_inside, (Assign((load(store.buffer, offset),), (value,)),)))
+    def _element(self) -> Element:
+        first = self._first(self.piece)
+        return replace(first, octet=first.octet + self.pair // 2, half=self.pair % 2, second=self.second)
 
-    def _position(self) -> dict[Axis, Scalar]:
-        rows, columns, lane, corner = self.work.rows, self.work.columns, self.frame.lane, self._corner(self.piece)
-        row, column = self.pair % 2 * 8 + lane // 4, self.pair // 2 * 8 + lane % 4 * 2 + self.second
-        return corner | {rows: corner[rows] + row, columns: corner[columns] + column}
-
-    def _corner(self, piece: Scalar) -> dict[Axis, Scalar]:
+    def _first(self, piece: Scalar) -> Element:
         """Pieces go down before they go across, so that what a column needs, such as its bias, is not kept long."""
-        frame, rows, columns = self.frame, self.work.rows, self.work.columns
-        row = (frame.first_slab() + piece % self.tiling.slabs) * SLAB + frame.warp % GROUP_WARPS * WARP_ROWS
-        column = piece // self.tiling.slabs * self.tiling.chunk
-        return frame.origin | {rows: frame.origin[rows] + row, columns: frame.origin[columns] + column}
+        return Element(self.frame, piece % self.tiling.slabs, piece // self.tiling.slabs * (self.tiling.chunk // OCTET))
+
+    def _write(self, stores: Iterable[Store]) -> Block:
+        element, at = self._element(), self.pair * 2 + self.second
+        writes = (self._for_elements(element.write(store, load(self.results[store], at))) for store in stores)
+        return tuple(statement for write in writes for statement in write)
 
     def _mover(self, verb: str, staged: _Staged) -> str:
         return f"{verb}_fragment<{str(staged.tensor_map.view.inner != self.work.columns).lower()}>"
 
     def _box(self, staged: _Staged, piece: Scalar) -> tuple[TensorMap | Scalar, ...]:
-        return staged.tensor_map, *staged.tensor_map.corner(self._corner(piece))
+        return staged.tensor_map, *staged.tensor_map.corner(self._first(piece).corner)
 
     def _buffer(self, piece: Scalar) -> Scalar:
         return self.frame.warp * self.tiling.buffers + piece % self.tiling.buffers
@@ -175,15 +174,3 @@ class _Epilogue:
 
     def _for_elements(self, body: Block) -> Block:
         return loops([self.pair], (For(self.second, ParallelType.vectorize, body),))
-
-
-def _round_in_place(x: Scalar) -> Scalar | None:
-    if x.op == "cast" and x.dtype is DataType.Float and x.args[0].dtype is DataType.BFloat16:
-        wide = _unrounded(x.args[0])
-        return None if wide is x.args[0] else intrinsic("round_to_bf16", wide)
-    return None
-
-
-def _unrounded(x: Scalar) -> Scalar:
-    """Floats are narrowed as they are moved, two to an instruction."""
-    return x.args[0] if x.op == "cast" and x.dtype.is_narrow and x.args[0].dtype is DataType.Float else x

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from dataclasses import replace
+
+from fusion.ir.arithmetic import substitute
 from fusion.ir.dtypes import DataType
 from fusion.ir.index import ceil_divide, minimum
-from fusion.ir.scalar import ONE, Scalar, as_index, node, variable
+from fusion.ir.scalar import ONE, ZERO, Scalar, as_index, node, variable
+from fusion.ir.tensor import Cut
 from fusion.lowering.kernel import Block, Effect, If, Kernel, Statement, loops
 from fusion.scheduler.device import WARP
+from fusion.scheduler.formulas import span_along
 from fusion.scheduler.matmul.tiling import GROUP_WARPS, MatmulSchedule
-from fusion.scheduler.nest import ParallelType
-from fusion.scheduler.schedule import LOCAL, SHARED, Buffer
+from fusion.scheduler.nest import Axis, ParallelType
+from fusion.scheduler.schedule import LOCAL, SHARED, Buffer, load
 
 SWIZZLE_BYTES = 1024
 """The period of the widest swizzle, at a multiple of which a box must start."""
@@ -19,16 +25,24 @@ class Frame:
     def __init__(self, schedule: MatmulSchedule) -> None:
         self.work, self.tiling = work, tiling = schedule.work, schedule.tiling
         down, across = tiling.cluster
-        batch = work.contraction.batch
+        batch, self.groups = work.contraction.batch, work.contraction.groups
+        rows = ceil_divide(work.rows.extent, tiling.height * down)
         self.tile_batch = variable("tile_batch", batch.extent)
-        self.tile_row = variable("tile_row", ceil_divide(work.rows.extent, tiling.height * down))
+        self.tile_row = variable("tile_row", rows)
         self.tile_column = variable("tile_column", ceil_divide(work.columns.extent, tiling.width * across))
-        self.tiles = batch.extent * extent_of(self.tile_row) * extent_of(self.tile_column)
-        """Those of a cluster count as one."""
+        self.tiles = (ONE if work.contraction.cut is Cut.IDS else batch.extent) * rows * extent_of(self.tile_column)
+        """Those of a cluster count as one. Where groups have spans of rows, this is only a bound."""
+
+        self.low, self.high = ZERO, work.rows.extent
+        """The rows that the tiles of this member of the batch store."""
+        if self.groups and self.groups.cover not in ((), (self.low, self.high)):
+            own = variable("low", self.high + 1), variable("high", self.high + 1)
+            self.low, self.high = span_along(work.rows) if self.groups.cover == self.groups.span else own
 
         self.has_producer_group = tiling.warps > GROUP_WARPS
-        """Whether a whole warpgroup stands by the one thread that fetches, to give its registers to the others."""
-        self.tx = variable("tx", WARP * (tiling.warps + (GROUP_WARPS if self.has_producer_group else 1)))
+        """Whether a whole warpgroup stands by the warps that fetch, to give its registers to the others."""
+        producers = GROUP_WARPS if self.has_producer_group else 1 + bool(work.factors)
+        self.tx = variable("tx", WARP * (tiling.warps + producers))
         resident = self.tiles if tiling.clusters is None else minimum(self.tiles, as_index(tiling.clusters))
         self.bx = variable("bx", resident)
         self.rank = variable("rank", tiling.blocks)
@@ -41,18 +55,32 @@ class Frame:
             "turn", ONE if resident is self.tiles else ceil_divide(self.tiles, self.stride * tiling.teams)
         )
         self.team = variable("team", tiling.teams)
-        self.step = variable("step", ceil_divide(ceil_divide(work.contraction.depth.extent, work.step), tiling.splits))
+        self.most_steps = ceil_divide(ceil_divide(work.contraction.depth.extent, work.step), tiling.splits)
+        varies = self.groups is not None and self.groups.span != self.groups.cover
+        self.steps = variable("steps", self.most_steps + 1) if varies else self.most_steps
+        self.step = variable("step", self.steps)
+        self.lead = Buffer("lead", DataType.Index)
+        """Which of the next group's tiles is this cluster's first."""
         self.stage = variable("stage", tiling.stages)
 
         self.rank_down, self.rank_across = self.rank % down, self.rank // down % across
         self.origin = {
             batch: self.tile_batch,
-            work.rows: (self.tile_row * down + self.rank_down) * tiling.height,
+            work.rows: self.low + (self.tile_row * down + self.rank_down) * tiling.height,
             work.columns: (self.tile_column * across + self.rank_across) * tiling.width,
+            work.contraction.depth: (self._first_step() + self.step) * work.step,
         }
         elements = tiling.stages * work.stage_bytes(tiling) // work.dtype.itemsize
         self.operands = Buffer("operands", work.dtype, SHARED, as_index(elements), alignment=SWIZZLE_BYTES)
+        other = work.right[0].buffer.dtype
+        renamed = replace(self.operands, name="right_operands", dtype=other, overlays=self.operands)
+        self.right_operands = self.operands if other is work.dtype else renamed
         self.sums = Buffer("sums", DataType.Float, LOCAL, as_index(work.sums(tiling)))
+
+    def _first_step(self) -> Scalar:
+        if self.work.contraction.cut is Cut.DEPTH:
+            return span_along(self.work.contraction.depth)[0] // self.work.step
+        return self.rank % self.tiling.splits * self.most_steps
 
     @staticmethod
     def of(kernel: Kernel) -> Frame:
@@ -72,6 +100,12 @@ class Frame:
     def first_sum(self, slab: Scalar, product: int) -> Scalar:
         return (slab * len(self.work.contraction.sums) + product) * (self.tiling.width // 2)
 
+    def at_origin(self, x: Scalar, moved: Mapping[Axis, Scalar] | None = None) -> Scalar:
+        """Restates a formula at the tile's first point, or at another."""
+        return substitute(
+            x, {axis.index: at for axis, at in {**self.origin, **(moved or {})}.items() if axis.index.variables}
+        )
+
     def first_slab(self) -> Scalar:
         """That of this warpgroup, among the tile's."""
         return self.warp // GROUP_WARPS % self.tiling.groups * self.tiling.slabs
@@ -79,6 +113,10 @@ class Frame:
 
 def extent_of(index: Scalar) -> Scalar:
     return index.args[0] if index.variables else ONE
+
+
+def value_of(counter: Buffer) -> Scalar:
+    return load(counter, ZERO)
 
 
 def call(function: str, *arguments: object) -> Effect:

@@ -7,9 +7,11 @@ from collections import Counter
 from dataclasses import replace
 
 from fusion.ir.arithmetic import cast
+from fusion.ir.dtypes import DataType
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.index import flatten
 from fusion.ir.scalar import Scalar, walk
+from fusion.ir.tensor import Cut
 from fusion.scheduler.access import ceil_div
 from fusion.scheduler.contract import Scheduled
 from fusion.scheduler.device import Device
@@ -40,12 +42,14 @@ def choose(formulas: Formulas, sizes: Evaluator, device: Device) -> Tiling:
 
 def schedule(formulas: Formulas, params: Tiling) -> Scheduled:
     work = _oriented(formulas, params.swapped)
-    epilogue = Stage(Nest.over(work.contraction.batch, work.rows, work.columns), formulas.stores)
+    epilogue = Stage(Nest.over(work.contraction.batch, work.rows, work.columns), formulas.computes)
     return Scheduled(MatmulSchedule([epilogue], str(params), work=work, tiling=params))
 
 
 def is_bare(formulas: Formulas) -> bool:
     """Whether it does no more than cuBLAS would: it adds at most a bias, and rounds."""
+    if formulas.blocks:
+        return False
     store, *others = formulas.stores
     ops = Counter(x.op for x in walk([store.value], formulas.loads) if x.op not in ("cast", "load"))
     is_bias = all(not formulas.rows.index.variables & x.variables for x in formulas.loads)
@@ -67,16 +71,17 @@ def _choose(formulas: Formulas, sizes: Sizes, device: Device) -> tuple[float, Ti
     steps = ceil_div(sizes.depth, _oriented(bare, False).step)
     fewest_tiles = ceil_div(sizes.points, 2 * SLAB * 256)
     useful = [n for n in SPLITS if n == 1 or (n * LEAST_STEPS <= steps and n * fewest_tiles <= 2 * device.sm_count)]
-    if formulas.batch_invariant or useful == [1]:
+    if formulas.batch_invariant or useful == [1] or _oriented(bare, False).contraction.groups:
         return _best(formulas, sizes, device, [1])
     return _best(formulas, sizes, device, [_best(bare, sizes, device, useful)[1].splits])
 
 
 def _best(formulas: Formulas, sizes: Sizes, device: Device, splits: list[int]) -> tuple[float, Tiling]:
-    ways = [(swapped, _oriented(formulas, swapped), sizes.swapped if swapped else sizes) for swapped in (False, True)]
+    ways = [(swapped, orient(formulas, swapped), sizes.swapped if swapped else sizes) for swapped in (False, True)]
     scored = (
         (cost.cycles(work, tiling, seen, device), tiling)
         for swapped, work, seen in ways
+        if isinstance(work, Oriented)
         for count in splits
         for tiling in candidates(work, swapped, count, device)
     )
@@ -85,12 +90,13 @@ def _best(formulas: Formulas, sizes: Sizes, device: Device, splits: list[int]) -
 
 @functools.lru_cache(maxsize=1024)
 def _bare(formulas: Formulas) -> Formulas:
-    """The products alone, each rounded to the type of the operands and stored."""
+    """The products alone, each rounded to the type of the operands, or to 16 bits, and stored."""
     contraction = formulas.contraction
     assert contraction is not None
     offset, dtype = _row_major(formulas), contraction.left[0].dtype
+    dtype = DataType.BFloat16 if dtype.itemsize == 1 else dtype
     stores = (Store(Buffer(x.name, dtype, GLOBAL), offset, cast(read(x), dtype)) for x in contraction.sums)
-    return replace(formulas, stores=tuple(stores))
+    return replace(formulas, stores=tuple(stores), blocks=())
 
 
 def _row_major(formulas: Formulas) -> Scalar:
@@ -106,7 +112,16 @@ def _oriented(formulas: Formulas, swapped: bool) -> Oriented:
 
 
 def _sizes(formulas: Formulas, sizes: Evaluator) -> Sizes:
+    """With groups, those of one."""
     contraction = formulas.contraction
     assert contraction is not None
     axes = contraction.batch, formulas.rows, formulas.columns, contraction.depth
-    return Sizes(*(sizes(axis.extent) for axis in axes))
+    whole = Sizes(*(sizes(axis.extent) for axis in axes))
+    if (groups := contraction.groups) is None:
+        return whole
+    expected = groups.grouping.expected
+    if groups.grouping.cut is Cut.DEPTH:
+        return replace(whole, depth=expected or ceil_div(whole.depth, whole.batch))
+    return replace(
+        whole, rows=min(expected or ceil_div(whole.rows, whole.batch if groups.share_rows else 1), whole.rows)
+    )

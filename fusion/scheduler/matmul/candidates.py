@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+from fusion.ir.dtypes import DataType
 from fusion.scheduler.access import ceil_div
 from fusion.scheduler.device import Device
 from fusion.scheduler.matmul.boxes import ROW_BYTES
@@ -19,8 +21,12 @@ TEAMS = ((1, 1, 1), (1, 2, 1), (2, 2, 1), (1, 1, 2), (2, 1, 2), (3, 1, 2))
 """Slabs, groups and teams."""
 LEAST_STRIP = 16
 MAX_SUMS = 192
-FRAGMENT_REGISTERS = 220
-"""What sums and the epilogue's fragments may take together. Addresses and temporaries need the rest."""
+OTHER_REGISTERS = 20
+"""What addresses and temporaries need, beside the sums and the epilogue's fragments."""
+PROMOTING_REGISTERS = 200
+"""What sums, partial sums and scales may take together."""
+LEAST_UNIT = 64
+PROMOTING_UNROLL = 2
 SHORT_EPILOGUE = 10
 """The compiler works on many elements of a longer one at a time, each with a value on its way."""
 MAX_STAGES = 12
@@ -35,14 +41,33 @@ def candidates(work: Oriented, swapped: bool, splits: int, device: Device) -> tu
 
 
 def _shapes(work: Oriented, swapped: bool, splits: int) -> Iterator[Tiling]:
-    for slabs, groups, teams in TEAMS:
-        for width, strip in _widths(work):
-            tiling = Tiling(width, slabs, groups, teams, swapped, splits=splits, strip=strip)
-            if width * len(work.right) > MAX_WIDTH or work.sums(tiling) > MAX_SUMS or (teams > 1 and splits > 1):
-                continue
+    """Promoting needs two warpgroups at work at once, and tiles that groups cut short cannot be taken in turns."""
+    contraction = work.contraction
+    takes_turns = splits == 1 and contraction.block is None and not (contraction.groups and contraction.groups.span)
+    clusters = ((1, 1), (2, 1), (1, 2)) if splits == 1 else ((1, 1),)
+    for (slabs, groups, teams), (width, strip), cluster in itertools.product(TEAMS, _widths(work), clusters):
+        tiling = Tiling(width, slabs, groups, teams, swapped, cluster, splits, strip)
+        fits = width * len(work.right) <= MAX_WIDTH and work.sums(tiling) <= MAX_SUMS and (teams == 1 or takes_turns)
+        if fits and width % (work.blocks.width if work.blocks else 1) == 0 and _stays_in_group(work, tiling):
             yield tiling
-            if splits == 1:
-                yield from (replace(tiling, cluster=cluster) for cluster in ((2, 1), (1, 2)))
+
+
+def _stays_in_group(work: Oriented, tiling: Tiling) -> bool:
+    groups = work.contraction.groups
+    return not (groups and groups.owner) or groups.grouping.run % (tiling.height * tiling.cluster[0]) == 0
+
+
+def _with_unit(work: Oriented, tiling: Tiling) -> Tiling | None:
+    """The widest unit for whose partial sums, and scales, the registers have room."""
+    if work.contraction.block is None:
+        return tiling
+    columns = tiling.width * len(work.right)
+    for unit in (each for each in reversed(WIDTHS) if columns % each == 0 and each >= min(columns, LEAST_UNIT)):
+        option = replace(tiling, unit=unit, unroll=PROMOTING_UNROLL)
+        factors = unit // work.granules(option)[1] if work.factors else 0
+        if work.sums(tiling) + unit // 2 + min(factors, unit // 4) <= PROMOTING_REGISTERS:
+            return option
+    return None
 
 
 def _widths(work: Oriented) -> Iterator[tuple[int, int]]:
@@ -56,8 +81,9 @@ def _widths(work: Oriented) -> Iterator[tuple[int, int]]:
 def fit(work: Oriented, tiling: Tiling, device: Device) -> Tiling | None:
     """Shares out the device's multiprocessors and their memory. None if the tiles do not fit."""
     clusters = device.usable_sms(tiling.blocks) // tiling.blocks
-    if not clusters or not work.can_fetch(tiling):
+    if not clusters or not work.can_fetch(tiling) or (promoted := _with_unit(work, tiling)) is None:
         return None
+    tiling = promoted
     options = [replace(each, stages=_stages(work, each, device)) for each in _stagings(work, tiling)]
     # Staging is worth a stage, but not the last few.
     least = min(ENOUGH_STAGES, options[-1].stages)
@@ -74,9 +100,9 @@ def fit(work: Oriented, tiling: Tiling, device: Device) -> Tiling | None:
 def _stagings(work: Oriented, tiling: Tiling) -> Iterator[Tiling]:
     """The ways for the epilogue to reach memory, best first. The last stages nothing."""
     widest = max((view.buffer.dtype.itemsize for _, view in work.views), default=ROW_BYTES)
-    spare = FRAGMENT_REGISTERS - work.sums(tiling)
+    spare = work.consumer_registers - OTHER_REGISTERS - work.sums(tiling)
     temporaries = 4 * (epilogue_of(work).instructions > SHORT_EPILOGUE)
-    for chunk in (64, 32, 16):
+    for chunk in (128, 64, 32, 16):
         for buffers in (2, 1):
             option = replace(tiling, chunk=chunk, buffers=buffers)
             if tiling.width % chunk == 0 and chunk * widest <= ROW_BYTES and option.pieces % buffers == 0:
@@ -91,4 +117,5 @@ def _stagings(work: Oriented, tiling: Tiling) -> Iterator[Tiling]:
 def _stages(work: Oriented, tiling: Tiling, device: Device) -> int:
     itemsizes = sum(each.view.buffer.dtype.itemsize for each in work.staged(tiling).values())
     staging = tiling.warps * tiling.buffers * WARP_ROWS * tiling.chunk * itemsizes
-    return min((device.shared_bytes - BARRIER_BYTES - staging) // work.stage_bytes(tiling), MAX_STAGES)
+    stage = work.stage_bytes(tiling) + work.stage_factors(tiling) * DataType.Float.itemsize
+    return min((device.shared_bytes - BARRIER_BYTES - staging) // stage, MAX_STAGES)

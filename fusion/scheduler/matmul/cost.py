@@ -6,12 +6,14 @@ The constants are fitted to timings of several hundred tilings, on an H200 and a
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fusion.ir.dtypes import DataType
 from fusion.ir.ops import OPS
 from fusion.ir.scalar import walk
+from fusion.ir.tensor import Cut
 from fusion.scheduler.access import ceil_div
 from fusion.scheduler.device import Device
 from fusion.scheduler.matmul.boxes import ROW_BYTES, View
@@ -33,6 +35,7 @@ ZERO_FILL = 4.8
 NARROW_ROW = 1.5
 """For each row of a box, however short."""
 EXCHANGE = 2500
+PROMOTION_LATENCY = 110
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,7 @@ class Epilogue:
 
 @functools.lru_cache(maxsize=1024)
 def epilogue_of(work: Oriented) -> Epilogue:
-    data = [x for x in walk(expressions(work.stores)) if x.dtype is not DataType.Index]
+    data = [x for x in walk(expressions(work.computes)) if x.dtype is not DataType.Index]
     calls = (x for x in data if x.op == "intrinsic" or (x.op in OPS and OPS[x.op].code[0].isalpha()))
     weights = (40 if str(x.attr).startswith(("uniform", "normal")) else 5 for x in calls)
     instructions = sum(x.op not in ("const", "symbol", "read") for x in data) + sum(weights)
@@ -72,10 +75,8 @@ def epilogue_of(work: Oriented) -> Epilogue:
 
 def cycles(work: Oriented, tiling: Tiling, sizes: Sizes, device: Device) -> float:
     """`sizes` are as the tile sees them."""
-    down, across = tiling.cluster
-    tiles = sizes.batch * ceil_div(sizes.rows, tiling.height * down) * ceil_div(sizes.columns, tiling.width * across)
     resident = device.usable_sms(tiling.blocks) // tiling.blocks
-    waves: float = ceil_div(tiles, resident)
+    tiles, waves = _tiles_and_waves(work, tiling, sizes, resident)
     busy = min(tiles, resident) * tiling.blocks
     step = _step_cycles(work, tiling, sizes, busy, waves)
     loop, ending = step * ceil_div(ceil_div(sizes.depth, work.step), tiling.splits), _ending_cycles(work, tiling)
@@ -90,6 +91,18 @@ def cycles(work: Oriented, tiling: Tiling, sizes: Sizes, device: Device) -> floa
     memory = _memory_cycles(work, tiling, sizes) * (device.sm_count / busy) ** 0.02
     overlapped = _soft_maximum(4, busy_time - joining, memory)
     return LAUNCH + CLUSTER_LAUNCH * (tiling.blocks > 1) + overlapped + joining
+
+
+def _tiles_and_waves(work: Oriented, tiling: Tiling, sizes: Sizes, resident: int) -> tuple[float, float]:
+    """Where groups cut the rows, the sizes are only means, so these are too."""
+    height, groups = tiling.height * tiling.cluster[0], work.contraction.groups
+    across = sizes.batch * ceil_div(sizes.columns, tiling.width * tiling.cluster[1])
+    if groups is None or groups.grouping.cut is Cut.DEPTH:
+        tiles = ceil_div(sizes.rows, height) * across
+        return tiles, ceil_div(tiles, resident)
+    padding = (height - math.gcd(groups.grouping.run, height)) / 2
+    mean = max((sizes.rows + padding) / height, 1) * across
+    return mean, max(mean / resident + 0.5, 1) if sizes.rows > height else math.ceil(mean / resident)
 
 
 def _memory_cycles(work: Oriented, tiling: Tiling, sizes: Sizes) -> float:
@@ -111,22 +124,34 @@ class _Fetch:
     zero_rows: float
 
 
-def _step_cycles(work: Oriented, tiling: Tiling, sizes: Sizes, busy: int, waves: float) -> float:
+def _step_cycles(work: Oriented, tiling: Tiling, sizes: Sizes, busy: float, waves: float) -> float:
     """One step along K, while `busy` blocks run."""
     down, across = tiling.cluster
     height, width = tiling.height * len(work.left), tiling.width * len(work.right)
-    left = _fetch(work, work.left, sizes.rows, sizes.depth, tiling.height, across, SLAB, waves)
+    # Beyond a group's rows come those of the next.
+    rows = tiling.height if work.contraction.cut in (Cut.IDS, Cut.ROWS) else sizes.rows
+    left = _fetch(work, work.left, rows, sizes.depth, tiling.height, across, SLAB, waves)
     right = _fetch(work, work.right, sizes.columns, sizes.depth, tiling.width, down, tiling.strip, waves)
     return _soft_maximum(
         8,
         height * width / 34 + 29 * (tiling.groups > 1),
-        height * (SLAB + width) / SHARED,
+        height * (SLAB * width // (tiling.unit or width) + width) / SHARED,
+        _promotion_cycles(work, tiling),
         (left.lines + right.lines) * ROW_BYTES / INTAKE + ZERO_FILL * (left.zero_rows + right.zero_rows),
         (left.rows + right.rows) * NARROW_ROW * (tiling.strip < SLAB),
         (left.lines / across + right.lines / down) * ROW_BYTES * busy / L2,
         FETCH_LATENCY / (tiling.stages - 1),
         SHORTEST_STEP,
     )
+
+
+def _promotion_cycles(work: Oriented, tiling: Tiling) -> float:
+    """What one warpgroup takes for a step, as it waits for each unit's products before it adds them up."""
+    if work.contraction.block is None:
+        return 0
+    blocks, units = work.step // work.contraction.block, 2 * work.sums(tiling) // tiling.unit
+    has_own_scales = bool(work.factors) and work.granules(tiling)[1] == 1
+    return units * (2 * tiling.unit + blocks * (PROMOTION_LATENCY + tiling.unit * (1.2 if has_own_scales else 0.5)))
 
 
 def _fetch(

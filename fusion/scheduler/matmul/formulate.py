@@ -6,7 +6,7 @@ one set, and each set becomes a product of its own.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
 from fusion.ir.index import dot, flatten, product, unflatten, within
@@ -27,22 +27,27 @@ from fusion.ir.tensor import (
     Slice,
     Tensor,
 )
-from fusion.scheduler.formulas import Contraction, Formulas, Interface, Unfit
+from fusion.scheduler.formulas import Blocks, Contraction, Formulas, Interface, Unfit
 from fusion.scheduler.inline import Inliner, replaced
+from fusion.scheduler.matmul.groups import MEMBER, count_groups, is_own_membership, with_groups
 from fusion.scheduler.nest import Axis
-from fusion.scheduler.schedule import Buffer, Store, buffers_in, load, read
+from fusion.scheduler.schedule import Accumulate, Buffer, Combiner, Store, buffers_in, load, read
 from fusion.scheduler.segment import Segment
 
 MAX_PRODUCTS = 2
+PROMOTED_TERMS = 128
+"""Tensor cores add FP8 products at reduced precision, so their sum moves to FP32 after no more than this many."""
+BLOCK_WIDTHS = (8, 16, 32, 64, 128)
+"""Of the runs of columns that an epilogue can reduce."""
 
 
 def formulate_matmul(segment: Segment, budget: float) -> tuple[Formulas, Interface]:
     products = [x for x in segment.computed if isinstance(x, Matmul)]
-    if any(isinstance(x, Reduce | Scan) for x in segment.computed):
-        raise Unfit("a reduction does not fuse with a matrix product")
-    if any(view_base(operand) not in segment.reads for x in products for operand in x.tensors):
+    if any(isinstance(x, Scan) for x in segment.computed):
+        raise Unfit("a scan does not fuse with a matrix product")
+    if any(view_base(operand) not in segment.reads for x in products for operand in (*x.matrices, *x.scales)):
         raise Unfit("the operands of a matrix product must be in memory")
-    if len(products) > MAX_PRODUCTS or len({(x.shape, x.source.shape, x.source.dtype) for x in products}) > 1:
+    if len(products) > MAX_PRODUCTS or len(set(map(_form, products))) > 1:
         raise Unfit("only two matrix products of the same sizes share a kernel")
     try:
         return _Writer(segment, products, None, budget).write()
@@ -53,6 +58,10 @@ def formulate_matmul(segment: Segment, budget: float) -> tuple[Formulas, Interfa
             except Unfit:
                 continue
         raise
+
+
+def _form(x: Matmul) -> Hashable:
+    return x.shape, x.source.shape, *(each.dtype for each in x.matrices), x.block, x.fast, x.grouping, x.bounds
 
 
 def element_offset(x: Tensor, index: Index, layout: Layout) -> Scalar:
@@ -72,59 +81,112 @@ def _runs(segment: Segment, products: Sequence[Matmul]) -> list[Scalar]:
 
 class _Writer:
     def __init__(self, segment: Segment, products: Sequence[Matmul], run: Scalar | None, budget: float) -> None:
-        self.segment, self.interface = segment, Interface()
+        self.segment, self.interface, self.first = segment, Interface(), products[0]
         self.inliner = Inliner(self._leaf, self.interface.argument, budget)
         self.interface.origins += (x.origin for x in products if x.origin is not None)
-        *batch, rows, columns = products[0].shape
-        self.batch, self.rows = Axis("batch", product(batch)), Axis("row", rows)
-        self.columns = Axis("column", columns if run is None else columns // 2)
-        self.depth = Axis("depth", products[0].source.shape[-1])
+        *batch, rows, columns = self.first.shape
+        self.batch = Axis("batch", count_groups(self.first) if self.first.grouping else product(batch))
+        self.rows, self.columns = Axis("row", rows), Axis("column", columns if run is None else columns // 2)
+        self.depth = Axis("depth", self.first.source.shape[-1])
+        self.points = product(batch) * rows * self.columns.extent
         column = self.columns.index
         sets = [column] if run is None else [(column // run * 2 + second) * run + column % run for second in (0, 1)]
-        indices = [(*unflatten(self.batch.index, batch), self.rows.index, each) for each in sets]
+        indices = [self._in_batch(self.first, self.rows.index, each) for each in sets]
         pairs = ((x, index) for x in products for index in indices)
         self.sums = {pair: Buffer(f"product{number}", pair[0].dtype) for number, pair in enumerate(pairs)}
         self.indices = self._propagate()
+        reductions = [x for x in segment.computed if isinstance(x, Reduce)]
+        self.width = self._block_width(reductions)
+        reduced = ((x, index[:-1]) for x in reductions for index in self.indices[x.source])
+        self.totals = {pair: Buffer(f"{pair[0].op}{number}", pair[0].dtype) for number, pair in enumerate(reduced)}
 
     def write(self) -> tuple[Formulas, Interface]:
-        contraction = self._contraction()
-        stores = tuple(store for x, layout in self.segment.writes.items() for store in self._stores(x, layout))
-        if not any(set(contraction.sums).issubset(buffers_in([store.value])) for store in stores):
+        formulas = self._formulas()
+        if self.first.grouping is not None:
+            formulas = with_groups(formulas, self.first, self.inliner)
+        contraction = formulas.contraction
+        assert contraction is not None
+        if not any(set(contraction.sums).issubset(buffers_in(each.expressions)) for each in formulas.computes):
             raise Unfit("two matrix products share a kernel only if one result needs both")
-        formulas = Formulas(self.rows, self.columns, stores, contraction=contraction)
+        stores = [each for each in formulas.computes if isinstance(each, Store)]
         for store in stores:
-            own = {each.offset for each in stores if each.buffer == store.buffer}
-            overwritten = (x for x in (*formulas.loads, *contraction.operands) if x.attr == store.buffer)
-            if any(x.args[0] not in own or x in contraction.operands for x in overwritten):
+            # Four threads compute each element of a block's store.
+            own = {each.offset for each in formulas.stores if each.buffer == store.buffer}
+            overwritten = (x for x in (*formulas.loads, *contraction.loads) if x.attr == store.buffer)
+            if any(x.args[0] not in own or x in contraction.loads for x in overwritten):
                 raise Unfit("an input is overwritten while other threads read it")
         size = self.interface.size
         batch, rows, columns, depth = (
             Axis(axis.name, size(axis.extent)) for axis in (self.batch, self.rows, self.columns, self.depth)
         )
         contraction = replace(contraction.map(size), batch=batch, depth=depth)
-        return Formulas(rows, columns, tuple(x.map(size) for x in stores), contraction=contraction), self.interface
+        return replace(formulas.map(size), rows=rows, columns=columns, contraction=contraction), self.interface
+
+    def _formulas(self) -> Formulas:
+        contraction = self._contraction()
+        by_block = [x for x in self.segment.writes if self.totals and self._fills(x, self.width)]
+        stores = tuple(store for x in self.segment.writes if x not in by_block for store in self._stores(x, 1))
+        totals = tuple(
+            Accumulate((buffer,), (self.inliner.element(x.source, (*index, self._in_block)),), Combiner((x.op,)))
+            for (x, index), buffer in self.totals.items()
+        )
+        blocks = Blocks(1, self.width, totals, tuple(store for x in by_block for store in self._stores(x, self.width)))
+        return Formulas(self.rows, self.columns, stores, blocks=(blocks,) if totals else (), contraction=contraction)
 
     def _contraction(self) -> Contraction:
-        k = self.depth.index
-        left = [self._operand(x.source, (*index[:-1], k)) for x, index in self.sums]
-        right = [self._operand(x.tensors[1], (*index[:-2], k, index[-1])) for x, index in self.sums]
+        k, first = self.depth.index, self.first
+        left, right = [], []
+        for x, (*_, row, column) in self.sums:
+            # A matrix, and then its scales.
+            positions = [k, *([k // x.block] if x.block else [])]
+            left.append(tuple(self._operand(a, row, at) for a, at in zip(x.tensors[::2], positions)))
+            right.append(tuple(self._operand(b, at, column) for b, at in zip(x.tensors[1::2], positions)))
         if len(set(left)) == 1:
             left = left[:1]
         elif len(set(right)) == 1:
             right = right[:1]
         else:
             raise Unfit("two matrix products share a kernel only if they share an operand")
-        return Contraction(self.batch, self.depth, tuple(self.sums.values()), tuple(left), tuple(right))
+        a, b = (tuple(each[0] for each in side) for side in (left, right))
+        a_scales, b_scales = (tuple(scale for each in side for scale in each[1:]) for side in (left, right))
+        is_promoted = first.block is not None or (first.source.dtype.itemsize == 1 and not first.fast)
+        block = min(first.block or PROMOTED_TERMS, PROMOTED_TERMS) if is_promoted else None
+        return Contraction(self.batch, self.depth, tuple(self.sums.values()), a, b, a_scales, b_scales, block)
 
-    def _operand(self, x: Tensor, index: Index) -> Scalar:
+    def _in_batch(self, x: Tensor, row: Scalar, column: Scalar) -> Index:
+        return *unflatten(self.batch.index, x.shape[:-2]), row, column
+
+    def _operand(self, x: Tensor, row: Scalar, column: Scalar) -> Scalar:
         layout = self.segment.reads[view_base(x)]
-        return load(self.interface.buffer("in", view_base(x), layout), element_offset(x, index, layout))
+        offset = element_offset(x, self._in_batch(x, row, column), layout)
+        return load(self.interface.buffer("in", view_base(x), layout), offset)
 
-    def _stores(self, x: Tensor, layout: Layout) -> Iterator[Store]:
-        indices = self.indices.get(x, ())
-        if x.numel is not self.batch.extent * self.rows.extent * self.columns.extent * len(indices):
+    @property
+    def _in_block(self) -> Scalar:
+        return self.columns.index % self.width
+
+    def _block_width(self, reductions: Sequence[Reduce]) -> int:
+        """The run of consecutive columns that each of these reduces."""
+        if not reductions:
+            return 1
+        extent = reductions[0].source.shape[-1]
+        width, column = extent.value if extent.is_constant else 0, self.columns.index
+        for x in reductions:
+            indices = self.indices.get(x.source, ())
+            is_last = x.dims == (x.source.rank - 1,) and x.source.shape[-1] is extent and width in BLOCK_WIDTHS
+            if not (is_last and self._fills(x.source, 1) and all(index[-1] is column % width for index in indices)):
+                raise Unfit(f"a matrix product's kernel reduces only runs of {BLOCK_WIDTHS} columns")
+        return width
+
+    def _fills(self, x: Tensor, width: int) -> bool:
+        """Whether it has one element for each run of this many points, at each of its indices."""
+        return x.numel * width is self.points * len(self.indices.get(x, ()))
+
+    def _stores(self, x: Tensor, width: int) -> Iterator[Store]:
+        if not self._fills(x, width):
             raise Unfit(f"the result {format_type(x)} does not map onto the tiles of the matrix product")
-        for index in indices:
+        layout = self.segment.writes[x]
+        for index in self.indices[x]:
             value = self.inliner.element(x, index)
             buffer = self.interface.buffer("out", self.segment.in_place.get(x, x), layout)
             yield Store(buffer, dot(index, layout.strides), value)
@@ -132,9 +194,11 @@ class _Writer:
     def _leaf(self, x: Tensor, index: Index, guard: Scalar) -> Scalar | None:
         if (layout := self.segment.reads.get(x)) is not None:
             return load(self.interface.buffer("in", x, layout), dot(index, layout.strides), guard)
-        if not isinstance(x, Matmul):
+        if is_own_membership(x, index, *next(iter(self.sums))):
+            return MEMBER
+        if not isinstance(x, Matmul | Reduce):
             return None
-        for (source, own), buffer in self.sums.items():
+        for (source, own), buffer in (*self.sums.items(), *self.totals.items()):
             if source is x and flatten(own, x.shape) is flatten(index, x.shape):
                 return read(buffer)
         raise Unfit("an element of the matrix product is needed in another place than its own")
@@ -167,6 +231,8 @@ def _carried(x: Tensor, indices: dict[Tensor, list[Index]]) -> Iterator[Index]:
                     yield tuple(index[dim] for dim in x.dims)
                 case Reshape() | Broadcast() if isinstance(x, Reshape) or not stretches(x):
                     yield reshape_index(index, operand.shape, x.shape)
+                case Reduce():
+                    yield tuple(position for dim, position in enumerate(index) if dim not in x.dims)
                 case Cat():
                     yield replaced(index, x.dim, index[x.dim] + start)
                 case Slice():

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import functools
+import math
 from dataclasses import dataclass, field
 
+from fusion.ir.arithmetic import Rewriter
 from fusion.ir.dtypes import DataType
-from fusion.ir.index import is_multiple
+from fusion.ir.index import ceil_divide, is_multiple
 from fusion.ir.layout import VECTOR_BYTES
-from fusion.ir.scalar import TRUE, Scalar
+from fusion.ir.scalar import TRUE, Scalar, find, variable
+from fusion.ir.tensor import Cut
 from fusion.scheduler.access import ceil_div
-from fusion.scheduler.formulas import Contraction, Formulas
+from fusion.scheduler.formulas import Blocks, Contraction, Formulas
 from fusion.scheduler.matmul.boxes import ROW_BYTES, TensorMap, View, view_of
 from fusion.scheduler.nest import Axis
-from fusion.scheduler.schedule import Schedule, Store
+from fusion.scheduler.schedule import Compute, Schedule, Store, expressions
 from fusion.scheduler.segment import Rejection
 
 SLAB = 64
@@ -21,6 +24,8 @@ SLAB = 64
 WARP_ROWS = 16
 GROUP_WARPS = 4
 MAX_WIDTH = 256
+LEAST_GRANULE = 8
+"""A thread holds a part of each eight columns, so it can tell as it is compiled which of them share a scale."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,10 @@ class Tiling:
     """The blocks of a cluster that share one tile, each summing a part of K."""
     strip: int = SLAB
     """The columns in one box of a transposed right operand."""
+    unit: int = 0
+    """Where sums are promoted to FP32, the columns that are multiplied and promoted at a time."""
+    unroll: int = 1
+    """The steps along K in one pass of the loop."""
     stages: int = 2
     """The steps along K that the circular buffer holds."""
     chunk: int = 8
@@ -77,10 +86,20 @@ class Tiling:
             f"{self.stages} stages",
             *[f"clusters of {self.cluster[0]} x {self.cluster[1]}"] * (self.cluster != (1, 1)),
             *[f"strips of {self.strip}"] * (self.strip != SLAB),
+            *[f"{self.unit} columns promoted at a time"] * bool(self.unit),
             *[f"K in {self.splits} parts"] * (self.splits > 1),
             f"{self.buffers} x {self.chunk} columns staged" if self.buffers else "a direct epilogue",
         ]
         return ", ".join(parts)
+
+
+@dataclass(frozen=True)
+class Factors:
+    """The scales of the operands on one side of a tile."""
+
+    loads: tuple[Scalar, ...]
+    granule: int
+    """The rows or columns, from a multiple of this, that share one."""
 
 
 @dataclass(frozen=True)
@@ -97,6 +116,9 @@ class Oriented:
     """The epilogue's loads that differ at each point."""
     views: tuple[tuple[Scalar | Store, View], ...]
     """Of the loads and stores that TMA could make."""
+    factors: tuple[Factors, ...] = ()
+    """Those of the left and of the right operands, or none."""
+    blocks: Blocks | None = None
 
     @property
     def dtype(self) -> DataType:
@@ -106,6 +128,19 @@ class Oriented:
     def step(self) -> int:
         """The part of K that one stage holds."""
         return ROW_BYTES // self.dtype.itemsize
+
+    @property
+    def computes(self) -> tuple[Compute, ...]:
+        return *(self.blocks.computes if self.blocks else ()), *self.stores
+
+    @property
+    def producer_registers(self) -> int:
+        """What each thread of the fetching warpgroup keeps. The others share the rest."""
+        return 40 if self.factors or self.contraction.groups else 24
+
+    @property
+    def consumer_registers(self) -> int:
+        return (504 - self.producer_registers) // 2
 
     def is_transposed(self, operand: View) -> bool:
         return operand.inner != self.contraction.depth
@@ -132,6 +167,24 @@ class Oriented:
     def stage_bytes(self, tiling: Tiling) -> int:
         return (len(self.left) * tiling.height + len(self.right) * self.fetched_width(tiling)) * ROW_BYTES
 
+    def granules(self, tiling: Tiling) -> tuple[int, int]:
+        """The rows, and the columns, of a tile that share a scale."""
+        left, right = self.factors
+        found = math.gcd(left.granule, tiling.height), math.gcd(right.granule, tiling.width, tiling.unit)
+        rows, columns = (each if each >= LEAST_GRANULE else 1 for each in found)
+        return rows, columns
+
+    def factor_counts(self, tiling: Tiling) -> tuple[int, int]:
+        """The left and the right scales that a tile has for each block along K, with room for pairs to be aligned."""
+        if not self.factors:
+            return 0, 0
+        sides = len(self.left) * tiling.height, len(self.right) * tiling.width
+        left, right = (ceil_div(side, 2 * granule) * 2 for side, granule in zip(sides, self.granules(tiling)))
+        return left, right
+
+    def stage_factors(self, tiling: Tiling) -> int:
+        return sum(self.factor_counts(tiling)) * self.step // (self.contraction.block or self.step)
+
     def fetched_width(self, tiling: Tiling) -> int:
         """A transposed operand comes in whole boxes, of which a tile may use only a part."""
         unit = tiling.strip if self.is_transposed(self.right[0]) else 1
@@ -146,9 +199,15 @@ class Oriented:
 def orient(formulas: Formulas, swapped: bool) -> Oriented | Rejection:
     contraction = formulas.contraction
     assert contraction is not None
-    sides = [(formulas.rows, contraction.left), (formulas.columns, contraction.right)]
+    blocks = next(iter(formulas.blocks), None)
+    if swapped and (blocks or contraction.cut in (Cut.IDS, Cut.ROWS)):
+        return Rejection("groups must lie along a tile's rows, and reduced runs along its columns")
+    sides = [
+        (formulas.rows, contraction.left, contraction.left_scales),
+        (formulas.columns, contraction.right, contraction.right_scales),
+    ][:: -1 if swapped else 1]
     operands = []
-    for axis, loads in sides[:: -1 if swapped else 1]:
+    for axis, loads, _ in sides:
         views = []
         for x in loads:
             if isinstance(view := operand_view(x, axis, contraction.depth, contraction.batch), Rejection):
@@ -157,14 +216,37 @@ def orient(formulas: Formulas, swapped: bool) -> Oriented | Rejection:
         if len({view.inner for view in views}) > 1:
             return Rejection("the operands of its two products lie differently in memory")
         operands.append(tuple(views))
-    rows, columns = (formulas.columns, formulas.rows) if swapped else (formulas.rows, formulas.columns)
+    (rows, *_), (columns, *_) = sides
     full = tuple(x for x in formulas.loads if rows.index.variables | columns.index.variables <= x.args[0].variables)
+    # Runs are reduced before any piece has come through shared memory.
+    early = find("load", expressions(blocks.computes if blocks else ()))
+    late = (x for x in full if x.args[1] is TRUE and x not in early)
     accesses: list[tuple[Scalar | Store, View | Rejection]] = [
-        *((x, view_of(x.attr, x.args[0], (columns, rows), contraction.batch)) for x in full if x.args[1] is TRUE),
+        *((x, view_of(x.attr, x.args[0], (columns, rows), contraction.batch)) for x in late),
         *((x, view_of(x.buffer, x.offset, (columns, rows), contraction.batch)) for x in formulas.stores),
     ]
     stageable = tuple((x, view) for x, view in accesses if isinstance(view, View) and _has_whole_rows(view))
-    return Oriented(contraction, rows, columns, operands[0], operands[1], formulas.stores, full, stageable)
+    factors = tuple(Factors(scales, _granule(scales, axis, contraction)) for axis, _, scales in sides if scales)
+    return Oriented(
+        contraction, rows, columns, operands[0], operands[1], formulas.stores, full, stageable, factors, blocks
+    )
+
+
+def _granule(scales: tuple[Scalar, ...], axis: Axis, contraction: Contraction) -> int:
+    if not axis.index.variables:
+        return MAX_WIDTH
+    # Tiles start where spans do.
+    groups = contraction.groups
+    granule = math.gcd(
+        groups.grouping.run if groups and groups.cover and scales is contraction.left_scales else 0, MAX_WIDTH
+    )
+    while granule > 1:
+        inside = variable("inside", granule)
+        cut = Rewriter({axis.index: variable("outside", ceil_divide(axis.extent, granule)) * granule + inside})
+        if not any(inside in cut(x).variables for x in scales):
+            break
+        granule //= 2
+    return granule
 
 
 def operand_view(x: Scalar, axis: Axis, depth: Axis, batch: Axis) -> View | Rejection:
@@ -172,8 +254,8 @@ def operand_view(x: Scalar, axis: Axis, depth: Axis, batch: Axis) -> View | Reje
     view = view_of(x.attr, x.args[0], (depth, axis), batch)
     if isinstance(view, Rejection):
         return Rejection(f"TMA cannot address an operand: {view.reason}")
-    if view.inner != depth and x.dtype is DataType.Float:
-        return Rejection("tensor cores read TF32 operands only along K")
+    if view.inner != depth and x.dtype.itemsize != 2:
+        return Rejection(f"tensor cores read {'TF32' if x.dtype is DataType.Float else 'FP8'} operands only along K")
     if view.mapped(ROW_BYTES // x.dtype.itemsize, SLAB) is None:
         return Rejection("TMA cannot address an operand: a tile would straddle two of its dims")
     return view

@@ -62,6 +62,15 @@ INLINE void await_phase(Shared<u64> barriers, int at, int parity) {
                ::"r"(shared_address(barriers, at)), "r"(parity) : "memory");
 }
 
+// Starts to copy one word. The thread's next `arrive_after_copies` arrives once it has come.
+template <class Index> INLINE void copy_word(Shared<float> target, int offset, const float* source, Index from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(target, offset)), "l"(source + from) : "memory");
+}
+
+INLINE void arrive_after_copies(Shared<u64> barriers, int at) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(barriers, at)) : "memory");
+}
+
 // The tensor memory accelerator. A box has one coordinate for each dim of its map, innermost first. What lies outside the
 // tensor is loaded as zeros, counts towards the barrier's bytes, and is not stored.
 
@@ -143,9 +152,9 @@ template <int STRIP, class T> INLINE u64 describe_operand(Shared<T> tile, int of
 
 // Starts to multiply 64 x K by K x N, where K takes 32 bytes. Warp `w` gets rows from `16 * w`, and of those, register
 // `at + 4 * j + 2 * h + e` of a lane gets row `lane / 4 + 8 * h`, column `8 * j + 2 * (lane % 4) + e`.
-template <int N, int A_STRIP, int B_STRIP, class T, int SIZE>
-INLINE void multiply(Registers<float, SIZE>& sums, int at, Shared<T> a, int a_offset, Shared<T> b, int b_offset, bool adds) {
-  Wgmma<N>::template issue<Operands<T>, Transposes<sizeof(T), A_STRIP != 0, B_STRIP != 0>>(
+template <int N, int A_STRIP, int B_STRIP, class A, class B, int SIZE>
+INLINE void multiply(Registers<float, SIZE>& sums, int at, Shared<A> a, int a_offset, Shared<B> b, int b_offset, bool adds) {
+  Wgmma<N>::template issue<Operands<A, B>, Transposes<sizeof(A), A_STRIP != 0, B_STRIP != 0>>(
       sums.words + at, describe_operand<A_STRIP>(a, a_offset), describe_operand<B_STRIP>(b, b_offset), adds);
 }
 

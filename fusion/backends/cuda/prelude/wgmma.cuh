@@ -2,10 +2,14 @@
 #pragma once
 #include <hardware.cuh>
 
-template <class T> struct Operands;
-template <> struct Operands<bf16> { static constexpr char TYPES[] = "k16.f32.bf16.bf16"; };
-template <> struct Operands<f16> { static constexpr char TYPES[] = "k16.f32.f16.f16"; };
-template <> struct Operands<float> { static constexpr char TYPES[] = "k8.f32.tf32.tf32"; };
+template <class A, class B> struct Operands;
+template <> struct Operands<bf16, bf16> { static constexpr char TYPES[] = "k16.f32.bf16.bf16"; };
+template <> struct Operands<f16, f16> { static constexpr char TYPES[] = "k16.f32.f16.f16"; };
+template <> struct Operands<float, float> { static constexpr char TYPES[] = "k8.f32.tf32.tf32"; };
+template <> struct Operands<e4m3, e4m3> { static constexpr char TYPES[] = "k32.f32.e4m3.e4m3"; };
+template <> struct Operands<e4m3, e5m2> { static constexpr char TYPES[] = "k32.f32.e4m3.e5m2"; };
+template <> struct Operands<e5m2, e4m3> { static constexpr char TYPES[] = "k32.f32.e5m2.e4m3"; };
+template <> struct Operands<e5m2, e5m2> { static constexpr char TYPES[] = "k32.f32.e5m2.e5m2"; };
 
 // Only the forms for 16-bit operands can transpose them.
 template <int SIZE, bool A, bool B> struct Transposes { static constexpr char FLAGS[] = ""; };

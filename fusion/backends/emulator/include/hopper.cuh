@@ -30,6 +30,13 @@ template <int COUNT> inline void set_registers(bool grows, int line) {
   hopper().set_registers(COUNT, grows, line);
 }
 
+template <class T>
+constexpr OperandType operand_type = is_same<T, bf16>   ? OperandType::bf16
+                                     : is_same<T, f16>  ? OperandType::f16
+                                     : is_same<T, e4m3> ? OperandType::e4m3
+                                     : is_same<T, e5m2> ? OperandType::e5m2
+                                                        : OperandType::tf32;
+
 }  // namespace emulator
 
 // Threads
@@ -65,6 +72,12 @@ inline void arrive_expecting(Shared<u64> barriers, int at, int bytes, int line =
 inline void await_phase(Shared<u64> barriers, int at, int parity, int line = __builtin_LINE()) {
   emulator::hopper().await_phase({barriers.array, at}, parity, line);
 }
+
+template <class Source> inline void copy_word(Shared<float> target, int offset, Source source, i64 from) {
+  target[offset] = source[from];
+}
+
+inline void arrive_after_copies(Shared<u64> barriers, int at, int line = __builtin_LINE()) { arrive(barriers, at, line); }
 
 // The tensor memory accelerator
 
@@ -114,18 +127,19 @@ template <bool TURNED, class T> inline void load_matrices(u32* words, Shared<T> 
 
 // Tensor cores
 
-template <int N, int A_STRIP, int B_STRIP, class T, int SIZE>
-inline void multiply(Registers<float, SIZE>& sums, int at, Shared<T> a, int a_offset, Shared<T> b, int b_offset, bool adds,
+template <int N, int A_STRIP, int B_STRIP, class A, class B, int SIZE>
+inline void multiply(Registers<float, SIZE>& sums, int at, Shared<A> a, int a_offset, Shared<B> b, int b_offset, bool adds,
                      int line = __builtin_LINE()) {
-  using emulator::OperandType;
+  using emulator::operand_type;
   static_assert(N == 8 || (N >= 16 && N <= 256 && N % 16 == 0), "wgmma.cuh has no product of this width");
-  static_assert(is_one_of<T, bf16, f16, float>, "wgmma.cuh has no product of this type");
-  static_assert(sizeof(T) == 2 || !(A_STRIP || B_STRIP), "only 16-bit operands can be transposed");
-  constexpr OperandType TYPE = is_same<T, bf16> ? OperandType::bf16 : is_same<T, f16> ? OperandType::f16 : OperandType::tf32;
+  static_assert((is_same<A, B> && is_one_of<A, bf16, f16, float>) || (is_one_of<A, e4m3, e5m2> && is_one_of<B, e4m3, e5m2>),
+                "wgmma.cuh has no product of these types");
+  static_assert(sizeof(A) == 2 || !(A_STRIP || B_STRIP), "only 16-bit operands can be transposed");
   check_registers(at, 4, SIZE);
   check_registers(at + N / 2 - 4, 4, SIZE);
   emulator::hopper().multiply(
-      {N, TYPE, {{a.array, a_offset}, A_STRIP}, {{b.array, b_offset}, B_STRIP}, adds, sums.words + at}, line);
+      {N, {{a.array, a_offset}, operand_type<A>, A_STRIP}, {{b.array, b_offset}, operand_type<B>, B_STRIP}, adds, sums.words + at},
+      line);
 }
 
 template <int SIZE> inline void pin(Registers<float, SIZE>&) {}

@@ -26,16 +26,16 @@ struct Place {
   i64 offset;
 };
 
-enum class OperandType { bf16, f16, tf32 };
+enum class OperandType { bf16, f16, tf32, e4m3, e5m2 };
 
 struct Operand {
   Place start;
+  OperandType type;
   int strip;
 };
 
 struct Product {
   int columns;
-  OperandType type;
   Operand a, b;
   bool adds;
   u32* sums;

@@ -1,4 +1,5 @@
-// wgmma. From a `multiply` until the wait for it, the sums are kept here, and their registers hold NaN.
+// wgmma. From a `multiply` until the wait for it, the sums are kept here, and their registers hold NaN. FP8 products are
+// added in FP32, where a GPU keeps fewer bits.
 #pragma once
 #include <cstring>
 #include <map>
@@ -10,7 +11,7 @@
 
 namespace emulator {
 
-constexpr int PRODUCT_ROWS = 64, MAX_COLUMNS = 256, DEPTH_BYTES = 32, MAX_DEPTH = 16, STRIP_COLUMNS = 8;
+constexpr int PRODUCT_ROWS = 64, MAX_COLUMNS = 256, DEPTH_BYTES = 32, MAX_DEPTH = 32, STRIP_COLUMNS = 8;
 constexpr u32 IN_FLIGHT = 0x7fedead0;
 
 // Eight columns of sums, which take four registers of each thread.
@@ -34,7 +35,11 @@ inline float as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 
 inline float decode(const u8* element, OperandType type) {
   if (type == OperandType::tf32) return as_float(*reinterpret_cast<const u32*>(element) & ~0x1fffu);
-  const u32 bits = *reinterpret_cast<const u16*>(element);
+  if (type == OperandType::e4m3) {
+    const u32 magnitude = *element & 0x7f;
+    return magnitude == 0x7f ? as_float(0x7fc00000) : as_float(u32(*element >> 7) << 31 | magnitude << 20) * 0x1p120f;
+  }
+  const u32 bits = type == OperandType::e5m2 ? *element << 8 : *reinterpret_cast<const u16*>(element);
   if (type == OperandType::bf16) return as_float(bits << 16);
   const u32 fields = (bits & 0x8000) << 16 | (bits & 0x7fff) << 13;
   return (bits & 0x7c00) == 0x7c00 ? as_float(fields | 0x7f800000) : as_float(fields) * 0x1p112f;
@@ -44,7 +49,7 @@ inline float decode(const u8* element, OperandType type) {
 using Values = float[MAX_DEPTH][MAX_COLUMNS];
 
 // The layout is the one that `describe_operand` gives.
-inline void read_operand(Values& values, const Operand& operand, int extent, OperandType type, const Operation& operation) {
+inline void read_operand(Values& values, const Operand& operand, int extent, const Operation& operation) {
   const auto& [array, offset] = operand.start;
   const int size = array.element_bytes, per_chunk = CHUNK_BYTES / size, strip = operand.strip;
   const int row_bytes = strip ? strip * size : LINE_BYTES;
@@ -60,7 +65,7 @@ inline void read_operand(Values& values, const Operand& operand, int extent, Ope
       const int chunk = swizzle(at, row_bytes);
       locate(array, (chunk - array.byte_offset) / size, per_chunk);
       access.chunks |= chunks_of(chunk, CHUNK_BYTES);
-      for (int i = 0; i < per_chunk; ++i, value += step) *value = decode(&block.memory[chunk + i * size], type);
+      for (int i = 0; i < per_chunk; ++i, value += step) *value = decode(&block.memory[chunk + i * size], operand.type);
     }
     const int line = first / LINE_BYTES * LINE_BYTES;
     for (int t = 0; t < WARPGROUP_SIZE; t += WARP_SIZE) check_bulk(block, line, access, current->warpgroup->first[t]);
@@ -108,8 +113,8 @@ inline void multiply(const Product& product, int line) {
   const Operation operation = {"product", "commit_products and await_products", current->warpgroup->first, line, core.queue.open};
   must_outlive(*current->block, operation);
   static Values a, b;
-  read_operand(a, product.a, PRODUCT_ROWS, product.type, operation);
-  read_operand(b, product.b, product.columns, product.type, operation);
+  read_operand(a, product.a, PRODUCT_ROWS, operation);
+  read_operand(b, product.b, product.columns, operation);
 
   const int depth = DEPTH_BYTES / product.a.start.array.element_bytes;
   for (int left = 0; left < product.columns; left += STRIP_COLUMNS) {

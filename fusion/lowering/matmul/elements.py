@@ -1,0 +1,85 @@
+"""Where the tensor cores leave a tile's sums, and formulas restated at one of a thread's own."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from fusion.ir.arithmetic import Rewriter, all_of, cast
+from fusion.ir.dtypes import DataType
+from fusion.ir.index import is_multiple, less, minimum
+from fusion.ir.scalar import TRUE, ZERO, Scalar, as_index
+from fusion.lowering.kernel import Assign, Block, guarded
+from fusion.lowering.matmul.frame import Frame
+from fusion.scheduler.matmul.tiling import GROUP_WARPS, SLAB, WARP_ROWS
+from fusion.scheduler.nest import Axis
+from fusion.scheduler.schedule import LOCAL, Buffer, Rewrite, Store, intrinsic, load, read
+
+OCTET = 8
+
+
+@dataclass(frozen=True)
+class Element:
+    """Of each eight columns of its warp's 16 rows in a slab, a thread holds a pair in each half of those rows."""
+
+    frame: Frame
+    slab: Scalar
+    octet: Scalar
+    half: Scalar = ZERO
+    second: Scalar = ZERO
+
+    @property
+    def corner(self) -> dict[Axis, Scalar]:
+        """The warp's first point in this slab and octet."""
+        frame, rows, columns = self.frame, self.frame.work.rows, self.frame.work.columns
+        row = (frame.first_slab() + self.slab) * SLAB + frame.warp % GROUP_WARPS * WARP_ROWS
+        column = frame.origin[columns] + self.octet * OCTET
+        return {frame.work.contraction.batch: frame.tile_batch, rows: frame.origin[rows] + row, columns: column}
+
+    @property
+    def position(self) -> dict[Axis, Scalar]:
+        rows, columns, lane, corner = self.frame.work.rows, self.frame.work.columns, self.frame.lane, self.corner
+        row, column = self.half * 8 + lane // 4, lane % 4 * 2 + self.second
+        return corner | {rows: corner[rows] + row, columns: corner[columns] + column}
+
+    def total(self, reduced: Buffer) -> Scalar:
+        """The register that has this reduction over the element's run of columns."""
+        tiling, blocks = self.frame.tiling, self.frame.work.blocks
+        assert blocks is not None
+        runs = tiling.width // blocks.width
+        kept = Buffer(f"{reduced.name}_totals", reduced.dtype, LOCAL, as_index(tiling.slabs * runs * 2))
+        return load(kept, (self.slab * runs + self.octet * OCTET // blocks.width) * 2 + self.half)
+
+    def restate(self, given: Mapping[Scalar, Scalar] | None = None) -> Rewrite:
+        """Beyond an edge, values repeat the last, so that no load needs a guard."""
+        frame, work, known = self.frame, self.frame.work, dict(given or {})
+        for axis, index in self.position.items():
+            in_pairs = axis is work.columns and is_multiple(axis.extent, 2)
+            last = minimum(index - self.second, axis.extent - 2) + self.second if in_pairs else None
+            known[axis.index] = last or minimum(index, axis.extent - 1)
+        in_slab = self.octet * 4 + self.half * 2 + self.second
+        for number, buffer in enumerate(work.contraction.sums):
+            known[read(buffer)] = load(frame.sums, frame.first_sum(self.slab, number) + in_slab)
+        for total in work.blocks.totals if work.blocks else ():
+            known[read(total.buffers[0])] = self.total(total.buffers[0])
+        known.pop(ZERO, None)
+        return Rewriter(known, _round_in_place)
+
+    def write(self, store: Store, value: Scalar, test: Scalar = TRUE) -> Block:
+        frame, position = self.frame, self.position
+        limits = {axis: axis.extent for axis in position} | {frame.work.rows: frame.high}
+        is_inside = all_of((test, *(less(at, limits[axis]) for axis, at in position.items())))
+        place = load(store.buffer, frame.at_origin(store.offset, position))
+        return guarded(is_inside, (Assign((place,), (cast(value, store.buffer.dtype),)),))
+
+
+def unrounded(x: Scalar) -> Scalar:
+    """Floats are narrowed as they are moved, two to an instruction."""
+    return x.args[0] if x.op == "cast" and x.dtype.is_narrow and x.args[0].dtype is DataType.Float else x
+
+
+def _round_in_place(x: Scalar) -> Scalar | None:
+    if x.op == "cast" and x.dtype is DataType.Float and x.args[0].dtype is DataType.BFloat16:
+        wide = unrounded(x.args[0])
+        return None if wide is x.args[0] else intrinsic("round_to_bf16", wide)
+    return None

@@ -1,0 +1,75 @@
+"""The order in which a cluster takes its tiles, with or without groups."""
+
+from __future__ import annotations
+
+from fusion.ir.arithmetic import all_of, apply
+from fusion.ir.index import ceil_divide, less, maximum, minimum
+from fusion.ir.scalar import ONE, ZERO, Scalar, as_index, variable
+from fusion.lowering.kernel import Assign, Block, Declare, guarded, let, loops
+from fusion.lowering.matmul.frame import Frame, extent_of, value_of
+from fusion.scheduler.formulas import Groups, span_along
+from fusion.scheduler.nest import ParallelType
+
+
+def walk_tiles(frame: Frame, body: Block) -> Block:
+    """Runs `body` for each tile, with the frame's indices set."""
+    groups, work = frame.groups, frame.work
+    if groups and groups.cover:
+        return _walk_spans(frame, groups, body)
+    tile, number = variable("tile", frame.tiles), frame.ordinal * frame.stride + frame.bx
+    rows = extent_of(frame.tile_row)
+    in_matrix = rows * extent_of(frame.tile_column)
+    place = *let(tile, number), *_place(frame, tile % in_matrix, rows)
+    if groups and groups.owner:
+        # The blocks of a cluster are in one group, even if one lies beyond the last row.
+        place += let(frame.tile_batch, frame.at_origin(groups.owner, {work.rows: _top(frame)}))
+    else:
+        place += let(frame.tile_batch, tile // in_matrix)
+    if groups and groups.span:
+        start, end = span_along(work.contraction.depth)
+        steps = apply("where", less(start, end), ceil_divide(end, work.step) - start // work.step, ZERO)
+        place += (*_bind(frame, (start, end), groups.span), *let(frame.steps, steps))
+    return loops([frame.turn, frame.team], guarded(less(number, frame.tiles), (*place, *body)), ParallelType.serial)
+
+
+def _walk_spans(frame: Frame, groups: Groups, body: Block) -> Block:
+    """The groups' tiles are dealt out as one sequence. A tile that a span does not reach takes no steps."""
+    (start, end), height = span_along(frame.work.rows), frame.tiling.height * frame.tiling.cluster[0]
+    rows, turns = variable("tile_rows", extent_of(frame.tile_row) + 1), variable("turns_in_group", frame.tiles + 1)
+    first, turn, tile = variable("first", frame.stride), variable("turn", turns), variable("tile", frame.tiles)
+    count = rows * extent_of(frame.tile_column)
+    place = *let(tile, first + turn * frame.stride), *_place(frame, tile, rows)
+    bounds = _bind(frame, (start, end), groups.span)
+    if groups.cover != groups.span:
+        bounds += _bind(frame, (frame.low, frame.high), groups.cover)
+        is_reached = all_of((less(_top(frame), end), less(start, _top(frame) + height)))
+        place += let(frame.steps, apply("where", is_reached, frame.most_steps, ZERO))
+    lead = value_of(frame.lead)
+    group = (
+        *bounds,
+        *let(rows, ceil_divide(maximum(frame.high - frame.low, ZERO), height)),
+        *let(first, lead),
+        *let(turns, (count + frame.stride - 1 - first) // frame.stride),
+        *loops([turn], (*place, *body), ParallelType.serial),
+        Assign((lead,), (first + turns * frame.stride - count,)),
+    )
+    return Declare(frame.lead), Assign((lead,), (frame.bx,)), *loops([frame.tile_batch], group, ParallelType.serial)
+
+
+def _bind(frame: Frame, indices: tuple[Scalar, ...], values: tuple[Scalar, ...]) -> Block:
+    pairs = zip(indices, values, strict=True)
+    return tuple(statement for index, value in pairs for statement in let(index, frame.at_origin(value)))
+
+
+def _top(frame: Frame) -> Scalar:
+    """The first row of the cluster's tiles."""
+    return frame.low + frame.tile_row * frame.tiling.height * frame.tiling.cluster[0]
+
+
+def _place(frame: Frame, tile: Scalar, rows: Scalar) -> Block:
+    """Tiles go down a band of rows, column after column. The last band may be lower."""
+    columns = extent_of(frame.tile_column)
+    band = minimum(as_index(frame.tiling.band), rows) if rows.is_constant else as_index(frame.tiling.band)
+    top, in_band = tile // (band * columns) * band, tile % (band * columns)
+    height = band if rows % band is ZERO else maximum(minimum(band, rows - top), ONE)
+    return *let(frame.tile_row, top + in_band % height), *let(frame.tile_column, in_band // height)

@@ -1,0 +1,92 @@
+"""FP8 products with scales, and epilogues that reduce runs of columns."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from matmul.graphs import E4M3, E5M2, check, dequantized, narrow, operand, scaled, scales, turned
+from matmul.products import force
+
+from fusion.ir import DataType, products
+from fusion.ir import primitives as ir
+from fusion.ir.scalar import ZERO, as_index, constant
+from fusion.scheduler.matmul.tiling import Tiling
+
+pytestmark = pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
+
+
+def quantized(m, n, k, recipe, dtypes=(E4M3, E4M3)):
+    a, b = operand(m, k, dtype=dtypes[0]), operand(n, k, dtype=dtypes[1])
+    a_scale, b_scale = scales(a, recipe[0], recipe[2]).mT.contiguous().mT, scales(b, *recipe[1:])
+    product = dequantized(a, a_scale, recipe[0], recipe[2]) @ dequantized(b, b_scale, *recipe[1:]).T
+    return [a, b, a_scale, b_scale], product
+
+
+@pytest.mark.parametrize(
+    ("recipe", "tiling"),
+    [
+        ((1, 128, 128), Tiling(256, cluster=(2, 1))),
+        ((1, 128, 128), Tiling(192, cluster=(1, 2))),
+        ((1, 128, 128), Tiling(128, slabs=2)),
+        ((1, 128, 128), Tiling(16, groups=1, swapped=True, splits=2)),
+        ((1, 1, 128), Tiling(160)),
+        ((1, 1, 32), Tiling(128)),
+        ((128, 1, 256), Tiling(48, groups=1)),
+    ],
+    ids=str,
+)
+def test_recipes_and_tilings(hopper, monkeypatch, recipe, tiling):
+    force(monkeypatch, tiling)
+    inputs, product = quantized(*((290, 392) if tiling.width > 64 else (37, 200)), 300, recipe)
+    check(hopper, lambda *x: [narrow(scaled(*x, recipe))], inputs, [product])
+
+
+@pytest.mark.parametrize("dtypes", [(E4M3, E5M2), (E5M2, E5M2)], ids=str)
+def test_either_format_on_either_side(hopper, dtypes):
+    inputs, product = quantized(70, 40, 144, (1, 128, 128), dtypes)
+    check(hopper, lambda *x: [scaled(*x)], inputs, [product])
+
+
+@pytest.mark.parametrize("fast", [False, True])
+def test_without_scales_only_a_fast_sum_is_not_promoted(hopper, fast):
+    (a, b, *_), _ = quantized(70, 40, 272, (1, 1, 128))
+    program = lambda a, b: [products.matmul(a, turned(b), fast=fast)]  # noqa: E731
+    kernel = check(hopper, program, [a, b], [a.double() @ b.double().T])
+    assert ("promoted" in kernel.schedule) is not fast
+
+
+def test_an_operand_that_is_not_contiguous_along_k_is_copied(hopper):
+    (a, b, *rest), product = quantized(70, 48, 144, (1, 128, 128))
+    check(hopper, lambda *x: [scaled(*x)], [a, b.T.contiguous().T, *rest], [product], alone=False)
+
+
+def runs(x, width):
+    return ir.reshape(x, (x.shape[0], x.shape[1] // width, as_index(width)))
+
+
+def test_a_gate_and_its_quantisation_are_one_kernel(hopper, monkeypatch):
+    force(monkeypatch, Tiling(128))
+    inputs, product = quantized(150, 512, 256, (1, 128, 128))
+
+    def program(*x):
+        both, shape = scaled(*x), (as_index(150), as_index(256))
+        gate, up = (ir.narrow(both, (ZERO, as_index(start)), shape) for start in (0, 256))
+        gated = runs(ir.pointwise("mul", ir.pointwise("mul", gate, ir.pointwise("sigmoid", gate)), up), 128)
+        scale = ir.pointwise("div", ir.reduce("max", ir.pointwise("abs", gated), [2]), constant(448, DataType.Float))
+        q = ir.pointwise("div", gated, ir.broadcast(scale, gated.shape, (0, 1)))
+        return [ir.cast(ir.reshape(q, shape), DataType.Float8_e4m3fn), scale]
+
+    gated = (F.silu(product[:, :256]) * product[:, 256:]).view(150, 2, 128)
+    scale = gated.abs().amax(2) / 448
+    check(hopper, program, inputs, [(gated / scale[..., None]).flatten(1), scale])
+
+
+def test_a_weighted_sum_over_runs_may_be_the_only_result(hopper):
+    a, b, weights = operand(70, 64), operand(7 * 32, 64), torch.randn(7, 32)
+
+    def program(a, b, weights):
+        heads = runs(products.matmul(a, turned(b), fast=True), 32)
+        weighted = ir.pointwise("mul", ir.pointwise("abs", heads), ir.broadcast(weights, heads.shape, (1, 2)))
+        return [ir.copy(turned(ir.reduce("sum", weighted, [2])), (0, 1))]
+
+    expected = ((a.double() @ b.double().T).abs().view(70, 7, 32) * weights).sum(2).T
+    check(hopper, program, [a, b, weights], [expected])
