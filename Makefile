@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 SUITES ?= core measured added random
 
-.PHONY: test test-long lint demo bench bench-models bench-cpu bench-matmul
+.PHONY: test test-long lint demo bench bench-models bench-cpu bench-matmul bench-low-precision
 
 test: lint
 	$(BIN)/pytest -n auto --maxprocesses 8
@@ -31,6 +31,9 @@ bench-models: $(INSTALLED)
 
 bench-matmul: $(INSTALLED)
 	$(BIN)/python -m benchmarks.matmul --json build/matmul.json
+
+bench-low-precision: $(INSTALLED)
+	$(BIN)/python -m benchmarks.low_precision --cold --json build/low_precision.json
 
 bench-cpu: $(INSTALLED)
 	$(BIN)/python -m benchmarks.memory_bound --device cpu --suite measured added --scale 8 --dtype bf16 fp32 --cold \

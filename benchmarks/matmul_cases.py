@@ -3,7 +3,7 @@
 import importlib
 import math
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fusion
-from benchmarks import timing
+from benchmarks import accuracy, races, timing
+from benchmarks.results import Record
 from fusion.runtime import Report
 
 SUITES = ("dense", "decode", "random", "fused")
@@ -25,8 +26,7 @@ MODELS = {"llama-8b": (8192, 4096, 14336), "llama-1b": (8192, 2048, 8192), "gpt2
 
 
 @dataclass(frozen=True)
-class Case:
-    suite: str
+class Case(races.Case):
     kind: str
     m: int
     n: int
@@ -44,22 +44,12 @@ class Case:
         m, n, k = (size if size <= 64 else 64 + size % 56 // 8 * 8 for size in (self.m, self.n, self.k))
         return replace(self, m=m, n=n, k=k)
 
-    def arguments(self, device: str) -> list[Tensor]:
-        raise NotImplementedError
-
-    def rotated(self, arguments: list[Tensor]) -> list[list[Tensor]]:
-        return timing.input_sets(arguments)
-
-    def reference(self, arguments: list[Tensor]) -> Tensor:
-        raise NotImplementedError
-
-    def contender(self, name: str, backend: str | None) -> timing.Run | None:
-        """None if it takes no part in this case."""
-        raise NotImplementedError
-
-    def explain(self, device: str, backend: str | None) -> Report:
-        """Builds our kernels, too."""
-        raise NotImplementedError
+    def check(self, sample: Sequence[Tensor], reference: Sequence[Tensor]) -> Record:
+        """Tensor cores truncate as they add, so a long sum misses FP32's tolerance. All are held to BF16's."""
+        try:
+            return {"rms_error": accuracy.rms_errors([x.bfloat16() for x in sample], reference)[0]}
+        except accuracy.WrongResult as wrong:
+            return {"error": str(wrong)}
 
 
 @dataclass(frozen=True)
@@ -75,7 +65,8 @@ class Plain(Case):
         result = "fp32" if self.dtype is torch.float32 else "bf16"
         return f"{self.kind} {self.layout} {result}{'+c' * self.accumulates} {self.m}x{self.n}x{self.k}"
 
-    def arguments(self, device: str, make: Callable[..., Tensor] = torch.randn) -> list[Tensor]:
+    def arguments(self, device: str, filled: bool = True) -> list[Tensor]:
+        make = torch.randn if filled else torch.empty
         a = (self.m, self.k) if self.layout[0] == "n" else (self.k, self.m)
         b = (self.k, self.n) if self.layout[1] == "n" else (self.n, self.k)
         operands = [make(shape, dtype=torch.bfloat16, device=device) for shape in (a, b)]
@@ -85,9 +76,9 @@ class Plain(Case):
         *operands, d = arguments
         return [[*each, d.clone()] for each in timing.input_sets(operands)]
 
-    def reference(self, arguments: list[Tensor]) -> Tensor:
+    def reference(self, arguments: list[Tensor]) -> list[Tensor]:
         a, b = (x.double() if letter == "n" else x.double().T for x, letter in zip(arguments, self.layout))
-        return a @ b + arguments[2] if self.accumulates else a @ b
+        return [a @ b + arguments[2] if self.accumulates else a @ b]
 
     def contender(self, name: str, backend: str | None) -> timing.Run | None:
         if name not in ("fusion", "cublas", "deep_gemm"):
@@ -105,7 +96,7 @@ class Plain(Case):
         return run
 
     def explain(self, device: str, backend: str | None) -> Report:
-        return fusion.gemm.explain(self.contender("fusion", backend), self.arguments(device, torch.empty))
+        return fusion.gemm.explain(self.contender("fusion", backend), self.arguments(device, filled=False))
 
 
 def swiglu(x: Tensor, gate: Tensor, up: Tensor) -> Tensor:
@@ -131,17 +122,17 @@ class Fused(Case):
 
     function: Callable[..., Tensor]
 
-    def arguments(self, device: str) -> list[Tensor]:
+    def arguments(self, device: str, filled: bool = True) -> list[Tensor]:
         def randn(*shape: int) -> Tensor:
-            return torch.randn(shape, dtype=torch.bfloat16, device=device)
+            return (torch.randn if filled else torch.empty)(shape, dtype=torch.bfloat16, device=device)
 
         count = 2 if self.function is swiglu else 1
         weights = [randn(self.n // count, self.k) / math.sqrt(self.k) for _ in range(count)]
         others = {bias_gelu: [(self.n,)], residual: [(self.m, self.n)]}.get(self.function, [])
         return [randn(self.m, self.k), *weights, *(randn(*shape) for shape in others)]
 
-    def reference(self, arguments: list[Tensor]) -> Tensor:
-        return self.function(*(x.double() for x in arguments))
+    def reference(self, arguments: list[Tensor]) -> list[Tensor]:
+        return [self.function(*(x.double() for x in arguments))]
 
     def contender(self, name: str, backend: str | None) -> timing.Run | None:
         if name not in ("fusion", "inductor", "eager"):

@@ -31,10 +31,26 @@ def synchronize(device: str) -> None:
         torch.cuda.synchronize()
 
 
+def device_answers(device: str) -> bool:
+    try:
+        synchronize(device)
+    except (RuntimeError, AssertionError):
+        return False
+    return True
+
+
+def twin(x: Tensor) -> Tensor:
+    """A copy with the same strides. `clone` would close any gaps."""
+    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device).copy_(x)
+
+
+def copy_count(moved_bytes: int) -> int:
+    return min(MAX_INPUT_SETS - 1, ROTATED_BYTES // moved_bytes)
+
+
 def input_sets(first: list[Tensor]) -> list[list[Tensor]]:
     """`first`, and as many copies of it as it takes to keep the inputs out of L2."""
-    copies = min(MAX_INPUT_SETS - 1, ROTATED_BYTES // nbytes(first))
-    return [first, *([tensor.clone() for tensor in first] for _ in range(copies))]
+    return [first, *([tensor.clone() for tensor in first] for _ in range(copy_count(nbytes(first))))]
 
 
 class Captured:

@@ -20,9 +20,9 @@ import torch
 from benchmarks import timing
 from benchmarks.cases import HOST_CASE, Case
 from benchmarks.contenders import Inductor
+from benchmarks.isolation import FORK
 from benchmarks.measure import LOADING, PREPARING, TIMING, Bench, Result, Settings
 
-FORK = multiprocessing.get_context("fork")
 # Imports, warm-up compiles and references are no contender's first call, and get at least this long.
 SET_UP_LIMIT_S = 180.0
 
@@ -113,16 +113,8 @@ def _serve(connection: Connection, parents_end: Connection, settings: Settings, 
             result["error"] = f"{type(error).__name__}: {error}"[:2000]
             result["traceback"] = traceback.format_exc()[-6000:]
             # A graph capture that fails leaves the stream and the random generator in capture mode.
-            healthy = stages[-1] != TIMING and _device_answers(settings.device)
+            healthy = stages[-1] != TIMING and timing.device_answers(settings.device)
         connection.send((result, healthy))
-
-
-def _device_answers(device: str) -> bool:
-    try:
-        timing.synchronize(device)
-    except (RuntimeError, AssertionError):
-        return False
-    return True
 
 
 def _describe_machine(device: str) -> dict[str, Any]:

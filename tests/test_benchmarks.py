@@ -1,11 +1,14 @@
 import json
+import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 
 from benchmarks.cases import select
+from benchmarks.isolation import Failure, isolated
 from benchmarks.workloads import WORKLOADS
 
 
@@ -56,3 +59,18 @@ def test_each_matmul_suite_runs(tmp_path):
     for case in cases:
         assert list(case["speedups"]) == ["eager" if case["suite"] == "fused" else "cublas"]
         assert f"{case['suite']}: " in done.stdout
+
+
+def test_a_job_that_raises_crashes_or_hangs_stops_no_other():
+    jobs = {
+        "raises": lambda: 1 / 0,
+        "crashes": lambda: os._exit(3),
+        "hangs": lambda: time.sleep(60),
+        "works": lambda: 7,
+    }
+    assert dict(isolated(lambda name: jobs[name](), list(jobs), time_limit_s=2)) == {
+        "raises": Failure("ZeroDivisionError: division by zero"),
+        "crashes": Failure("the process died with exit code 3"),
+        "hangs": Failure("stopped after 2 s"),
+        "works": 7,
+    }

@@ -1,0 +1,103 @@
+"""Maps a function over jobs in child processes, so that a crash, a hang or a ruined CUDA context costs one job.
+
+Children are forked, which saves importing torch again, so the parent must never touch CUDA.
+"""
+
+import multiprocessing
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
+from typing import Any, TypeVar
+
+FORK = multiprocessing.get_context("fork")
+
+Job = TypeVar("Job")
+
+
+@dataclass(frozen=True)
+class Failure:
+    reason: str
+
+
+@dataclass(frozen=True)
+class Last:
+    """A result, after which the process that found it is of no more use."""
+
+    result: Any
+
+
+def brief(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0][:200]
+
+
+def isolated(
+    function: Callable[[Job], Any],
+    jobs: Sequence[Job],
+    time_limit_s: float,
+    processes: int = 1,
+    share: Callable[[Job], float] = lambda job: 0.0,
+) -> Iterator[tuple[Job, Any]]:
+    """Each job with its result or a `Failure`, as they end. The `share`s of jobs that run together sum to 1 at most."""
+    waiting = {number: min(share(job), 1.0) for number, job in enumerate(jobs)}
+    idle: list[_Child] = []
+    busy: dict[_Child, float] = {}
+    try:
+        while waiting or busy:
+            for number in list(waiting):
+                if len(busy) < processes and sum(busy.values()) + waiting[number] <= 1:
+                    child = idle.pop() if idle else _Child(lambda number: function(jobs[number]))
+                    child.start(number, time_limit_s)
+                    busy[child] = waiting.pop(number)
+            ready = wait([child.pipe for child in busy], min(child.deadline for child in busy) - time.monotonic())
+            for child in [child for child in busy if child.pipe in ready or child.deadline <= time.monotonic()]:
+                del busy[child]
+                result = child.result() if child.pipe in ready else Last(Failure(f"stopped after {time_limit_s:g} s"))
+                if isinstance(result, Last):
+                    child.stop()
+                    result = result.result
+                else:
+                    idle.append(child)
+                yield jobs[child.number], result
+    finally:
+        for child in (*idle, *busy):
+            child.process.kill()  # All at once, as a CUDA context is slow to die.
+        for child in (*idle, *busy):
+            child.stop()
+
+
+class _Child:
+    def __init__(self, function: Callable[[int], Any]) -> None:
+        self.pipe, theirs = FORK.Pipe()
+        self.process = FORK.Process(target=_serve, args=(function, theirs, self.pipe))
+        self.process.start()
+        theirs.close()
+
+    def start(self, number: int, time_limit_s: float) -> None:
+        self.number, self.deadline = number, time.monotonic() + time_limit_s
+        self.pipe.send(number)
+
+    def result(self) -> Any:
+        try:
+            return self.pipe.recv()
+        except (EOFError, ConnectionError):
+            self.stop()
+            return Last(Failure(f"the process died with exit code {self.process.exitcode}"))
+
+    def stop(self) -> None:
+        self.process.kill()
+        self.process.join()
+        self.pipe.close()
+
+
+def _serve(function: Callable[[int], Any], pipe: Connection, parents_end: Connection) -> None:
+    # With the parent's end closed here, a parent that is killed ends this loop too.
+    parents_end.close()
+    while True:
+        number = pipe.recv()
+        try:
+            pipe.send(function(number))
+        except Exception as error:
+            traceback.print_exc(limit=-4)
+            pipe.send(Last(Failure(brief(error))))
