@@ -1,0 +1,92 @@
+"""Runs a graph that returns new tensors. Under `torch.compile`, that is one custom op."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import torch
+
+from fusion import ir
+from fusion.gemm.calls import call, compiled
+from fusion.ir.evaluate import Evaluator
+from fusion.ir.primitives import copy
+from fusion.ir.tensor import Input
+from fusion.runtime import Executor, Report
+
+
+@dataclass(frozen=True)
+class Job:
+    """The graph `build(*parameters)`, which takes a call's tensors."""
+
+    build: Callable[..., ir.Graph]
+    parameters: tuple[Hashable, ...]
+    error: str | None = None
+    """If there is one, the last output is a Bool that the host reads, to learn whether to raise it."""
+
+    def run(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        results = self._executor.run(tensors)
+        if self.error is not None and results.pop().item():
+            raise RuntimeError(self.error)
+        return results
+
+    def explain(self, tensors: Sequence[torch.Tensor]) -> Report:
+        return self._executor.explain(tensors)
+
+    def blank_results(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        graph, evaluate = self.build(*self.parameters), Evaluator()
+        for declared, given in zip(graph.inputs, tensors, strict=True):
+            assert isinstance(declared, Input)
+            for extent, size in zip(declared.shape, given.shape, strict=True):
+                evaluate.bind(extent, size)
+        values = [output.value for output in (graph.outputs if self.error is None else graph.outputs[:-1])]
+        return [tensors[0].new_empty(evaluate.all(x.shape), dtype=x.dtype.torch_dtype) for x in values]
+
+    @functools.cached_property
+    def _executor(self) -> Executor:
+        return compiled(self.build, *self.parameters)
+
+
+Prepare: TypeAlias = Callable[..., Job]
+"""Takes a call's options, which are integers, and then its tensors. It raises if they are bad."""
+Compute: TypeAlias = Callable[[tuple[int, ...], tuple[torch.Tensor, ...]], list[torch.Tensor]]
+
+_PREPARERS: dict[str, Prepare] = {}
+_SCHEMA = "(str name, int[] options, Tensor[] tensors) -> Tensor[]"
+
+
+def computing(prepare: Prepare) -> Compute:
+    """A function of the options and the tensors, which gives the results of their job."""
+    name = prepare.__name__
+    _PREPARERS[name] = prepare
+
+    def compute(options: tuple[int, ...], tensors: tuple[torch.Tensor, ...]) -> list[torch.Tensor]:
+        if torch.compiler.is_compiling():
+            traced: list[torch.Tensor] = _op(name, [*map(int, options)], [x.detach() for x in tensors])
+            return traced
+        return _results(prepare, options, tensors)
+
+    return compute
+
+
+def _results(prepare: Prepare, options: tuple[int, ...], tensors: tuple[torch.Tensor, ...]) -> list[torch.Tensor]:
+    results = call(prepare, options, tensors)
+    # Under `explain` nothing runs, and the caller still wants tensors.
+    return results if isinstance(results, list) else prepare(*options, *tensors).blank_results(tensors)
+
+
+@torch.library.custom_op("fusion::gemm_utils", mutates_args=(), schema=_SCHEMA)
+def _op(name: str, options: list[int], tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    return _results(_PREPARERS[name], tuple(options), tuple(tensors))
+
+
+@_op.register_fake
+def _(name: str, options: list[int], tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    return _PREPARERS[name](*options, *tensors).blank_results(tensors)
+
+
+def returning(inputs: Sequence[ir.Tensor], *values: ir.Tensor) -> ir.Graph:
+    """A graph whose results are contiguous, whatever the strides of its inputs."""
+    return ir.Graph(tuple(inputs), tuple(ir.Output(copy(x, range(x.rank))) for x in values))

@@ -1,0 +1,69 @@
+"""The arrangements in which other libraries' kernels want block scales, and the lookups that groups of rows need."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from fusion.ir import arithmetic
+from fusion.ir.dtypes import DataType
+from fusion.ir.formats import op, pad_to_multiples
+from fusion.ir.primitives import broadcast, gather, iota, narrow, pad, permute, reduce, reshape, scan
+from fusion.ir.scalar import ONE, ZERO, Scalar, as_index, constant
+from fusion.ir.tensor import Tensor
+
+TILE = (128, 4)
+"""The rows and columns of scales that a swizzle keeps together."""
+
+
+def swizzle(scales: Tensor) -> Tensor:
+    """A matrix as zero-padded tiles, `[down, across, 32, 4, 4]`. In each, rows that are 32 apart lie side by side."""
+    padded = pad_to_multiples(scales, TILE)
+    down, across = (extent // side for extent, side in zip(padded.shape, TILE, strict=True))
+    four = as_index(4)
+    return permute(reshape(padded, (down, four, as_index(32), across, four)), (0, 3, 2, 1, 4))
+
+
+class Groups(NamedTuple):
+    """Runs of rows: where each starts, and how many rows it has. Both are Int vectors."""
+
+    starts: Tensor
+    sizes: Tensor
+
+    @staticmethod
+    def of_sizes(sizes: Tensor) -> Groups:
+        """One after another."""
+        return Groups(op("sub", scan("sum", sizes, 0), sizes), sizes)
+
+    @staticmethod
+    def of_starts(starts: Tensor, rows: Scalar) -> Groups:
+        """Each ends where the next starts, and the last at `rows`."""
+        edges = pad(starts, [ZERO], [ONE], arithmetic.cast(rows, DataType.Int))
+        return Groups(starts, op("sub", narrow(edges, [ONE], starts.shape), starts))
+
+    @staticmethod
+    def of_ends(ends: Tensor, alignment: int) -> Groups:
+        """Each starts at the first multiple of `alignment` that the one before leaves free."""
+        edges = pad(ends, [ONE], [ZERO], constant(0, ends.dtype))
+        starts = op("mul", ceil_quotient(narrow(edges, [ZERO], ends.shape), alignment), alignment)
+        return Groups(starts, op("sub", ends, starts))
+
+    def places(self, rows: Scalar) -> tuple[Tensor, Tensor]:
+        """For each row and each group, how far the row is past the group's start, and whether it is inside."""
+        shape = (rows, *self.starts.shape)
+        offsets = op("sub", broadcast(iota(rows), shape, [0]), broadcast(self.starts, shape, [1]))
+        return offsets, op("logical_and", op("ge", offsets, 0), op("lt", offsets, broadcast(self.sizes, shape, [1])))
+
+
+def ceil_quotient(x: Tensor, divisor: int) -> Tensor:
+    return op("div", op("add", x, divisor - 1), divisor)
+
+
+def regroup(x: Tensor, groups: Groups, new_starts: Tensor, rows: Scalar) -> Tensor:
+    """A matrix of so many rows, in which each group of the rows of `x` is at its new start. All others are zero."""
+    offsets, inside = Groups(new_starts, groups.sizes).places(rows)
+    candidates = op("add", offsets, broadcast(groups.starts, offsets.shape, [1]))
+    sources = reduce("max", op("where", inside, candidates, -1), [1])
+    # Whatever the offsets hold, a row is one of `x`, or the row of zeros that is put before those.
+    with_zeros = pad(x, (ONE, ZERO), (ZERO, ZERO), constant(0, x.dtype))
+    exists = op("logical_and", op("ge", sources, 0), op("lt", sources, arithmetic.cast(x.shape[0], DataType.Int)))
+    return gather(with_zeros, broadcast(op("where", exists, op("add", sources, 1), 0), (rows, x.shape[1]), [0]), 0)
