@@ -12,7 +12,7 @@ from typing import Any, Protocol, TypeAlias
 import torch
 from torch import Tensor
 
-from fusion.gemm.checks import TMA_BYTES
+from fusion.gemm.checks import TMA_BYTES, Argument
 from fusion.gemm.settings import BACKEND, LIMITS
 from fusion.ir import Graph
 from fusion.runtime import Executor, Fallback, Report
@@ -28,34 +28,48 @@ class Work(Protocol):
 
 
 Prepare: TypeAlias = Callable[..., Work]
-"""Takes a call's options, then its tensors. It raises if they are bad, and keeps none of the tensors."""
+"""Takes a call's options, then its arguments. It raises if they are bad, and keeps none of the tensors."""
 
 _checked: Bounded[Hashable, Work] = Bounded(4096)
 _adding = threading.Lock()
 _REPORTS: ContextVar[list[Report] | None] = ContextVar("reports", default=None)
 
 
-def call(prepare: Prepare, options: tuple[Hashable, ...], tensors: tuple[Tensor, ...]) -> None:
+def call(prepare: Prepare, options: tuple[Hashable, ...], arguments: tuple[Argument, ...]) -> object:
+    """Returns what the work does, or None under `explain`. The work takes the tensors of a pair one by one."""
+    tensors: list[Tensor] = []
+    nesting: tuple[int, ...] = ()
+    for x in arguments:
+        if isinstance(x, (tuple, list)):
+            nesting += (len(tensors), len(x))
+            tensors += x
+        else:
+            tensors.append(x)
     try:
-        work = _checked[_signature(prepare, options, tensors)]
+        work = _checked[_signature(prepare, options, nesting, tensors)]
     except (AttributeError, KeyError, RuntimeError, TypeError):
         work = None  # The call is new or bad, and `prepare` will say which.
     if work is None:
-        work = prepare(*options, *tensors)
+        work = prepare(*options, *arguments)
         with _adding:
-            _checked.put(_signature(prepare, options, tensors), work)
+            _checked.put(_signature(prepare, options, nesting, tensors), work)
     if (reports := _REPORTS.get()) is None:
-        work.run(tensors)
-    else:
-        reports.append(work.explain(tensors))
+        return work.run(tensors)
+    reports.append(work.explain(tensors))
+    return None
 
 
-def _signature(prepare: Prepare, options: tuple[Hashable, ...], tensors: tuple[Tensor, ...]) -> Hashable:
+def _signature(prepare: Prepare, options: Hashable, nesting: Hashable, tensors: Sequence[Tensor]) -> Hashable:
     layouts = [(x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % TMA_BYTES) for x in tensors]
-    return prepare, options, BACKEND.get(), LIMITS.num_sms, *layouts
+    return prepare, options, nesting, BACKEND.get(), LIMITS.num_sms, *layouts
 
 
-def explain(function: Callable[..., None], /, *args: Any, **kwargs: Any) -> Report:
+def frozen(option: object) -> Hashable:
+    """An option that a caller may give as a list."""
+    return tuple(option) if isinstance(option, list) else option
+
+
+def explain(function: Callable[..., object], /, *args: Any, **kwargs: Any) -> Report:
     """Checks and compiles what this call of one of our functions would, and writes nothing."""
     reports: list[Report] = []
     token = _REPORTS.set(reports)

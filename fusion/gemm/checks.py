@@ -3,35 +3,59 @@
 from __future__ import annotations
 
 from collections.abc import Container
+from typing import TypeAlias
 
-from torch import Tensor, dtype, strided
+from torch import Tensor, dtype, int32, strided
 
 from fusion.gemm.settings import uses_tma
 
 TMA_BYTES = 16
 """What divides the base address and the outer strides of a tensor that TMA reads."""
 
+Pair: TypeAlias = tuple[Tensor, Tensor]
+"""Quantised data, and its scales."""
+Argument: TypeAlias = Tensor | Pair
+
 
 def matched_sizes(**arguments: tuple[Tensor, str]) -> dict[str, int]:
-    """The size that each letter stands for, given tensors on one device, each with a letter for each dim."""
+    """The size that each letter stands for, given tensors on one device, each with a letter for each dim.
+
+    A capital stands for half the size, as where a byte holds two values.
+    """
     sizes: dict[str, int] = {}
     fixed_by: dict[str, str] = {}
     first_name, (first, _) = next(iter(arguments.items()))
     for name, (x, dims) in arguments.items():
-        _expect_tensor(name, x)
-        if x.device != first.device:
-            raise RuntimeError(f"{name} is on {x.device}, but {first_name} is on {first.device}")
-        described = f"{name} has shape {list(x.shape)}, but it must be [{', '.join(dims.upper())}]"
+        expect_tensor(name, x)
+        expect_beside(name, x, first_name, first)
+        shape = ", ".join(f"{letter}/2" if letter.isupper() else letter.upper() for letter in dims)
+        described = f"{name} has shape {list(x.shape)}, but it must be [{shape}]"
         if x.dim() != len(dims):
             raise RuntimeError(described)
-        for letter, size in zip(dims, x.shape, strict=True):
+        for written, stored in zip(dims, x.shape, strict=True):
+            letter, size = written.lower(), stored * (2 if written.isupper() else 1)
             fixed_by.setdefault(letter, name)
             if sizes.setdefault(letter, size) != size:
                 raise RuntimeError(f"{described}, and {fixed_by[letter]} has {letter.upper()} = {sizes[letter]}")
     return sizes
 
 
-def _expect_tensor(name: str, x: object) -> None:
+def checked_pair(name: str, x: object) -> Pair:
+    if not isinstance(x, tuple | list) or len(x) != 2:
+        given = f"has {len(x)} items" if isinstance(x, tuple | list) else f"is of type {type(x).__name__}"
+        raise RuntimeError(f"{name} {given}, but it must be a pair (data, scales)")
+    expect_tensor(name, x[0])
+    expect_tensor(f"sf{name}", x[1])
+    expect_beside(f"sf{name}", x[1], name, x[0])
+    return x[0], x[1]
+
+
+def expect_beside(name: str, x: Tensor, other_name: str, other: Tensor) -> None:
+    if x.device != other.device:
+        raise RuntimeError(f"{name} is on {x.device}, but {other_name} is on {other.device}")
+
+
+def expect_tensor(name: str, x: object) -> None:
     if not isinstance(x, Tensor):
         raise RuntimeError(f"{name} is of type {type(x).__name__}, but it must be a tensor")
     if x.layout is not strided or x.is_nested:
@@ -50,6 +74,16 @@ def expect_contiguous(name: str, x: Tensor) -> None:
         raise RuntimeError(f"{_with_strides(name, x)}, but it must be contiguous")
 
 
+def expect_indices(name: str, x: Tensor) -> None:
+    expect_dtype(name, x, int32)
+    expect_contiguous(name, x)
+
+
+def expect_positive(name: str, value: object) -> None:
+    if not isinstance(value, int) or value < 1:
+        raise RuntimeError(f"{name} is {value!r}, but it must be a positive integer")
+
+
 def expect_rows(name: str, x: Tensor) -> None:
     if not _is_dense_along(x, -1):
         raise RuntimeError(f"{_with_strides(name, x)}, but its last stride must be 1")
@@ -62,6 +96,10 @@ def expect_rows_or_columns(name: str, x: Tensor) -> None:
 
 def expect_output(name: str, x: Tensor) -> None:
     expect_rows(name, x)
+    expect_no_overlap(name, x)
+
+
+def expect_no_overlap(name: str, x: Tensor) -> None:
     reach = 0
     for stride, size in sorted(zip(x.stride(), x.shape, strict=True)):
         if size > 1 and stride <= reach and x.numel():

@@ -9,7 +9,7 @@ from fusion.gemm.calls import Work
 from fusion.gemm.checks import expect_contiguous, expect_dtype, expect_rows
 from fusion.gemm.cublas import in_cublas
 from fusion.gemm.graphs import Form
-from fusion.gemm.products import Addend, call_product, checked_sizes, in_kernels
+from fusion.gemm.products import Addend, call_product, checked_sizes, prepare_dense
 from fusion.gemm.settings import uses_tma
 
 OVER_BATCH = Form("bmk", "bnk", "mn")
@@ -25,7 +25,7 @@ def einsum(expr: str, a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, 
     `"bmk,bnk->mn"` takes contiguous tensors. It adds to an FP32 `d`, given as `c` too, and overwrites a BF16 one.
     `"bhr,hdr->bhd"` and `"bhd,hdr->bhr"` overwrite a BF16 `d`, and take any strides but the last.
     """
-    call_product(_prepare, (expr, use_cublaslt), a, b, d, c)
+    call_product(_prepare, (expr, use_cublaslt), (a, b), d, c)
 
 
 def _prepare(
@@ -34,7 +34,7 @@ def _prepare(
     if not isinstance(expr, str) or expr not in FORMS:
         raise RuntimeError(f"einsum has no expression {expr!r}; the choices are {', '.join(map(repr, FORMS))}")
     form = FORMS[expr]
-    sizes = checked_sizes(form, a, b, d, c)
+    checked_sizes(form, a, b, d, c)
     expect_dtype("a", a, torch.bfloat16)
     expect_dtype("b", b, torch.bfloat16)
     if form is OVER_BATCH:
@@ -47,7 +47,11 @@ def _prepare(
 
     if use_cublaslt:
         return in_cublas(by_head, addend, a, b, d)
-    return in_kernels(form, sizes, "mnkhdr", addend, a, b, d)
+    return prepare_dense(form, None, _compiled_dims(form), addend, a, b, d, c)
+
+
+def _compiled_dims(form: Form) -> str:
+    return "".join(form).replace("b", "")
 
 
 def _check_over_batch(use_cublaslt: bool, addend: Addend, a: Tensor, b: Tensor, d: Tensor) -> None:

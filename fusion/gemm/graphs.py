@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import torch
 
-from fusion.ir import DataType, Scalar, Tensor, index, primitives
+from fusion.ir import DataType, Graph, Output, Scalar, Tensor, index, primitives
+from fusion.ir.products import Groups, Scales, matmul
 from fusion.ir.scalar import as_index, constant, symbol
 from fusion.ir.tensor import Input
 
@@ -16,7 +17,10 @@ Constants: TypeAlias = tuple[tuple[str, int], ...]
 
 
 class Form(NamedTuple):
-    """The dims of `d = a · b`. A letter of all three is a batch dim, and one that `d` lacks is summed over."""
+    """The dims of `d = a · b`. A letter of all three is a batch dim, and one that `d` lacks is summed over.
+
+    A letter that only `b` or only `d` has counts groups.
+    """
 
     a: str
     b: str
@@ -27,6 +31,14 @@ class Form(NamedTuple):
         return "".join(letter for letter in self.d if letter in self.a and letter in self.b)
 
     @property
+    def row(self) -> str:
+        return next(letter for letter in self.d if letter in self.a and letter not in self.b)
+
+    @property
+    def column(self) -> str:
+        return next(letter for letter in self.d if letter in self.b and letter not in self.a)
+
+    @property
     def summed(self) -> str:
         return "".join(letter for letter in self.a if letter not in self.d)
 
@@ -35,18 +47,39 @@ def constants_of(sizes: Mapping[str, int], letters: str) -> Constants:
     return tuple((letter, size) for letter, size in sizes.items() if letter in letters)
 
 
-def declare(dims: str, dtype: torch.dtype, constants: Constants) -> Input:
+def declare(dims: str, dtype: torch.dtype, constants: Constants, block: Sequence[int] = ()) -> Input:
+    """With `block`, each element stands for a box with these sides, which may reach past an edge."""
     known = dict(constants)
-    shape = tuple(as_index(known[letter]) if letter in known else symbol(letter, low=0) for letter in dims)
+
+    def extent(letter: str, side: int) -> Scalar:
+        if letter in known:
+            return as_index(-(-known[letter] // side))
+        return symbol(letter if side == 1 else f"{letter}_by_{side}", low=0)
+
+    shape = tuple(map(extent, dims, block or [1] * len(dims)))
     return Input((), shape, DataType.from_torch(dtype), tuple(range(len(dims))))
 
 
-def contract(form: Form, a: Tensor, b: Tensor) -> Tensor:
-    """The FP32 product. Each operand has one dim that the other lacks."""
-    (row,), (column,) = set(form.a) - set(form.b), set(form.b) - set(form.a)
-    left = _grouped(a, form.a, *form.batch, row, form.summed)
-    right = _grouped(b, form.b, *form.batch, form.summed, column)
-    return _grouped(primitives.matmul(left, right), form.batch + row + column, *form.d)
+def writing(inputs: Sequence[Tensor], values: Mapping[Tensor, Tensor]) -> Graph:
+    """A graph that returns nothing, and overwrites some of its inputs with these values."""
+    outputs = (Output(value, inputs.index(target), returned=False) for target, value in values.items())
+    return Graph(tuple(inputs), tuple(outputs))
+
+
+def contract(form: Form, a: Tensor, b: Tensor, scales: Scales | None = None, groups: Groups | None = None) -> Tensor:
+    """The FP32 product. Scales have the dims of their operands."""
+
+    def others(dims: str) -> str:
+        return "".join(letter for letter in dims if letter not in form.row + form.column + form.summed)
+
+    def left(x: Tensor) -> Tensor:
+        return _grouped(x, form.a, *others(form.a), form.row, form.summed)
+
+    def right(x: Tensor) -> Tensor:
+        return _grouped(x, form.b, *others(form.b), form.summed, form.column)
+
+    arranged = scales and Scales(left(scales.left), right(scales.right), scales.block)
+    return _grouped(matmul(left(a), right(b), arranged, groups), others(form.d) + form.row + form.column, *form.d)
 
 
 def _grouped(x: Tensor, dims: str, *groups: str) -> Tensor:
@@ -55,10 +88,10 @@ def _grouped(x: Tensor, dims: str, *groups: str) -> Tensor:
     return primitives.reshape(primitives.permute(x, [dims.index(letter) for letter in "".join(groups)]), shape)
 
 
-def accumulate(product: Tensor, c: Tensor | None, dtype: DataType) -> Tensor:
-    """`product + c`, rounded once. Without `c` it adds +0.0, so that a zero has the sign that accumulation gives."""
+def accumulate(product: Tensor, c: Tensor | None = None) -> Tensor:
+    """`product + c`, in FP32. Without `c` it adds +0.0, so that a zero has the sign that accumulation gives."""
     addend = as_float(0) if c is None else primitives.cast(c, DataType.Float)
-    return primitives.cast(primitives.pointwise("add", product, addend), dtype)
+    return primitives.pointwise("add", product, addend)
 
 
 def as_float(value: float) -> Scalar:

@@ -1,18 +1,34 @@
-"""`d = c + a · b` without scales, which is what the dense functions and `einsum` all compute."""
+"""What all products share: the checks of `a`, `b`, `c` and `d`, and the graph of `d = c + a · b`."""
 
 from __future__ import annotations
 
 import enum
 from collections.abc import Hashable, Mapping
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from fusion import ir
 from fusion.gemm.calls import InTorch, Prepare, Work, call, compiled
-from fusion.gemm.checks import expect_addressable, expect_dtype, expect_output, matched_sizes
-from fusion.gemm.graphs import Constants, Form, accumulate, constants_of, contract, declare
-from fusion.ir import Graph, Output
+from fusion.gemm.checks import (
+    Argument,
+    checked_pair,
+    expect_addressable,
+    expect_dtype,
+    expect_no_overlap,
+    expect_output,
+    expect_rows_or_columns,
+    expect_tensor,
+    matched_sizes,
+)
+from fusion.gemm.encodings import FP8, Encoding, Recipes, Stored, checked_blocks, multiply, scaled_operand
+from fusion.gemm.graphs import Constants, Form, accumulate, constants_of, writing
 from fusion.runtime import Fallback
+
+RESULT_BLOCK = 128
+"""The columns that share a scale in a quantised result."""
 
 
 class Addend(enum.IntEnum):
@@ -23,16 +39,29 @@ class Addend(enum.IntEnum):
     C = enum.auto()
 
 
+class Product(NamedTuple):
+    """All that a graph needs to know of `a`, `b` and `d`."""
+
+    form: Form
+    a: Encoding
+    b: Encoding
+    d: Encoding
+    constants: Constants
+
+    def declare(self) -> tuple[Stored, Stored, Stored]:
+        return self.a.declare(self.constants), self.b.declare(self.constants), self.d.declare(self.constants)
+
+
 def call_product(
-    prepare: Prepare, options: tuple[Hashable, ...], a: Tensor, b: Tensor, d: Tensor, c: Tensor | None
+    prepare: Prepare, options: tuple[Hashable, ...], read: tuple[Argument, ...], d: Argument, c: Tensor | None
 ) -> None:
     """`prepare` takes an `Addend` after the options, and `c` only if that has memory of its own."""
     if c is None:
-        call(prepare, (*options, Addend.NOTHING), (a, b, d))
+        call(prepare, (*options, Addend.NOTHING), (*read, d))
     elif c is d or _is_same_view(c, d):
-        call(prepare, (*options, Addend.D), (a, b, d))
+        call(prepare, (*options, Addend.D), (*read, d))
     else:
-        call(prepare, (*options, Addend.C), (a, b, d, c))
+        call(prepare, (*options, Addend.C), (*read, d, c))
 
 
 def _is_same_view(c: object, d: object) -> bool:
@@ -41,36 +70,135 @@ def _is_same_view(c: object, d: object) -> bool:
     return c.data_ptr() == d.data_ptr() and (c.shape, c.stride(), c.dtype) == (d.shape, d.stride(), d.dtype)
 
 
+def prepare_dense(
+    form: Form,
+    recipes: Recipes | None,
+    compiled_dims: str,
+    addend: Addend,
+    a: Argument,
+    b: Argument,
+    d: Argument,
+    c: Tensor | None = None,
+) -> Work:
+    if addend is not Addend.NOTHING and isinstance(d, tuple | list):
+        raise RuntimeError("nothing is added to a quantised d, so c must be None")
+    product, sizes = checked_product(form, recipes, compiled_dims, a, b, d, c)
+    if 0 in sizes.values() and product.d.scales is None:
+        return of_no_terms(addend, data_of(d))
+    expect_readable(form, a, b)
+    return compiled(_graph, product, addend)
+
+
+def checked_product(
+    form: Form,
+    recipes: Recipes | None,
+    compiled_dims: str,
+    a: Argument,
+    b: Argument,
+    d: Argument,
+    c: Tensor | None = None,
+    **others: tuple[Tensor, str],
+) -> tuple[Product, dict[str, int]]:
+    """The operands are pairs if there are recipes, and else BF16. `others` are tensors with their dims."""
+    left, right = checked_encodings(form, recipes, a, b)
+    result = _checked_result(form.d, d)
+    sizes = matched_sizes(
+        a=(data_of(a), left.dims), b=(data_of(b), right.dims), d=(data_of(d), form.d), **_named(c, form.d), **others
+    )
+    if result.scales is None:
+        expect_result(data_of(d), c)
+    for name, x, encoding in (("sfa", a, left), ("sfb", b, right), ("sfd", d, result)):
+        if encoding.scales is not None:
+            encoding.expect_scales(name, x[1], sizes)
+    return Product(form, left, right, result, checked_constants(form, sizes, compiled_dims)), sizes
+
+
+def checked_encodings(form: Form, recipes: Recipes | None, a: Argument, b: Argument) -> tuple[Encoding, Encoding]:
+    if recipes is None:
+        matched_sizes(a=(a, form.a), b=(b, form.b))  # type: ignore[arg-type]
+        expect_operands(data_of(a), data_of(b), torch.bfloat16)
+        return Encoding(form.a, torch.bfloat16), Encoding(form.b, torch.bfloat16)
+    a, b = checked_pair("a", a), checked_pair("b", b)
+    block_a, block_b = checked_blocks(recipes, packs_b=b[1].dtype is torch.int32)
+    return (
+        scaled_operand("a", a, form.a, form.row, form.summed, block_a),
+        scaled_operand("b", b, form.b, form.column, form.summed, block_b),
+    )
+
+
+def _checked_result(dims: str, d: Argument) -> Encoding:
+    if not isinstance(d, tuple | list):
+        expect_tensor("d", d)
+        return Encoding(dims, d.dtype)
+    data, scales = checked_pair("d", d)
+    expect_dtype("d", data, torch.float8_e4m3fn)
+    expect_dtype("sfd", scales, torch.float32)
+    if data.dim() == len(dims):
+        expect_output("d", data)
+    expect_no_overlap("sfd", scales)
+    return Encoding(dims, data.dtype, scales.dtype, (*[1] * (len(dims) - 1), RESULT_BLOCK))
+
+
+def checked_constants(form: Form, sizes: Mapping[str, int], compiled_dims: str) -> Constants:
+    """The number of groups is always compiled in."""
+    if not isinstance(compiled_dims, str) or not set(compiled_dims) <= set("".join(form)):
+        raise RuntimeError(f"compiled_dims is {compiled_dims!r}, but it must be a string of the letters m, n and k")
+    return constants_of(sizes, compiled_dims + "g")
+
+
 def checked_sizes(form: Form, a: Tensor, b: Tensor, d: Tensor, c: Tensor | None) -> dict[str, int]:
-    """The checks that every product needs."""
-    sizes = matched_sizes(a=(a, form.a), b=(b, form.b), d=(d, form.d), **({} if c is None else {"c": (c, form.d)}))
+    """For a product without scales."""
+    sizes = matched_sizes(a=(a, form.a), b=(b, form.b), d=(d, form.d), **_named(c, form.d))
+    expect_result(d, c)
+    return sizes
+
+
+def _named(c: Tensor | None, dims: str) -> dict[str, tuple[Tensor, str]]:
+    return {} if c is None else {"c": (c, dims)}
+
+
+def expect_result(d: Tensor, c: Tensor | None) -> None:
     expect_dtype("d", d, torch.bfloat16, torch.float32)
     expect_output("d", d)
     if c is not None and c.dtype != d.dtype:
         raise RuntimeError(f"c has dtype {c.dtype}, but it must have that of d, {d.dtype}")
-    return sizes
 
 
-def in_kernels(
-    form: Form, sizes: Mapping[str, int], compiled_dims: str, addend: Addend, a: Tensor, b: Tensor, d: Tensor
-) -> Work:
-    if 0 in sizes.values():
-        return of_no_terms(addend, d)
-    for name, x, dims in (("a", a, form.a), ("b", b, form.b)):
-        expect_addressable(name, x, [dims.index(letter) for letter in form.batch])
-    return compiled(_graph, form, constants_of(sizes, compiled_dims), addend, a.dtype, d.dtype)
+def expect_operands(a: Tensor, b: Tensor, *dtypes: torch.dtype) -> None:
+    expect_dtype("a", a, *dtypes)
+    expect_dtype("b", b, a.dtype)
+    expect_rows_or_columns("a", a)
+    expect_rows_or_columns("b", b)
+
+
+def expect_readable(form: Form, a: Argument, b: Argument) -> None:
+    """FP4, and FP8 that is not K-major, are copied anyway, so they may lie anywhere."""
+    for name, x, dims in (("a", data_of(a), form.a), ("b", data_of(b), form.b)):
+        is_k_major = x.stride(dims.index(form.summed[-1])) == 1
+        if x.numel() and (x.dtype is torch.bfloat16 or (x.dtype in FP8 and is_k_major)):
+            expect_addressable(name, x, [dims.index(letter) for letter in form.batch])
+
+
+def data_of(x: Argument) -> Tensor:
+    return x if isinstance(x, Tensor) else x[0]
 
 
 def of_no_terms(addend: Addend, d: Tensor) -> Work:
     if addend is Addend.D or not d.numel():
         return InTorch(lambda *_: None)
     if addend is Addend.C:
-        return InTorch(lambda a, b, d, c: d.copy_(c), (Fallback("copy", "the sum has no terms"),))
-    return InTorch(lambda a, b, d: d.zero_(), (Fallback("zero", "the sum has no terms"),))
+        return InTorch(lambda *tensors: tensors[-2].copy_(tensors[-1]), (Fallback("copy", "the sum has no terms"),))
+    return InTorch(lambda *tensors: tensors[-1].zero_(), (Fallback("zero", "the sum has no terms"),))
 
 
-def _graph(form: Form, constants: Constants, addend: Addend, operands: torch.dtype, result: torch.dtype) -> Graph:
-    a, b = declare(form.a, operands, constants), declare(form.b, operands, constants)
-    d, c = declare(form.d, result, constants), declare(form.d, result, constants)
-    value = accumulate(contract(form, a, b), {Addend.D: d, Addend.C: c}.get(addend), d.dtype)
-    return Graph((a, b, d, c) if addend is Addend.C else (a, b, d), (Output(value, target=2, returned=False),))
+def _graph(product: Product, addend: Addend) -> ir.Graph:
+    a, b, d = product.declare()
+    return adding(multiply(product.form, a, b), (*a.inputs, *b.inputs), d, addend)
+
+
+def adding(value: ir.Tensor, read: tuple[ir.Tensor, ...], d: Stored, addend: Addend) -> ir.Graph:
+    """Writes `value` and the addend into `d`. It takes what is `read`, then `d`, then any `c`."""
+    target = d.inputs[0]
+    c = (replace(target),) if addend is Addend.C else ()
+    total = accumulate(value, None if addend is Addend.NOTHING else (*d.inputs, *c)[-1])
+    return writing((*read, *d.inputs, *c), d.encode(total))

@@ -1,10 +1,16 @@
 import pytest
 import torch
+from quantized import E2M1_VALUES, exponent_words
 from support import close
 
+import fusion
 import fusion.gemm as deep_gemm
 
-GUARD = -77.0
+GUARD = -72.0
+
+
+def spread(scales, block, shape):
+    return scales.repeat_interleave(block[0], -2).repeat_interleave(block[1], -1)[..., : shape[-2], : shape[-1]]
 
 
 class Place:
@@ -23,6 +29,27 @@ class Place:
         padded[..., : shape[-1]].normal_()
         return padded.to(self.device, dtype)[..., : shape[-1]]
 
+    def scaled(self, *shape, block=(1, 128), dtype=torch.float8_e4m3fn, packed=False, turned=False):
+        """A pair `(data, scales)` with blocks in the last two dims, and the FP64 values that it stands for.
+
+        The data is from the FP4 grid, whose sums tensor cores get exactly. If `turned`, its columns are contiguous.
+        """
+        codes = torch.randint(16, shape)
+        scales = 4 ** torch.rand(*shape[:-2], *(-(-size // side) for size, side in zip(shape[-2:], block))) / 8
+        scales = 2 ** scales.log2().round() if packed else scales
+        values = E2M1_VALUES[codes].double() * spread(scales, block, shape)
+        if packed:
+            scales = exponent_words(spread(scales, (block[0], 1), (shape[-2], scales.size(-1))), fill=255)
+        codes = codes.mT if turned else codes
+        if dtype is torch.int8:
+            data = (codes[..., 0::2] + 16 * codes[..., 1::2]).to(self.device, dtype).contiguous()
+        else:
+            data = self.operand(*codes.shape, dtype=dtype).copy_(E2M1_VALUES[codes])
+        return (data.mT if turned else data, scales.to(self.device)), values.to(self.device)
+
+    def indices(self, values):
+        return torch.tensor(values, dtype=torch.int32, device=self.device)
+
     def output(self, *shape, dtype=torch.float32, margin=8):
         """NaNs, with guards before and after each row and all around. A margin of 0 makes it contiguous."""
         buffer = torch.full((shape[0] + 16, *shape[1:-1], *[shape[-1] + 2 * margin] * (len(shape) > 1)), GUARD)
@@ -38,17 +65,39 @@ class Place:
                 report = deep_gemm.explain(function, *args, **kwargs)
             assert not report.fallbacks, report
             assert [kernel.scheduler for kernel in report.kernels].count("matmul") == matmuls, report
+            has_bf16_copy = any("allocate bfloat16" in line for line in report.plan)
+            assert not (has_bf16_copy and isinstance(args[1], tuple)), report
         assert function(*args, **kwargs) is None
         for buffer, inside in self._buffers:
-            outside = buffer.clone()
+            outside = buffer.float().clone()
             outside.as_strided(inside.shape, inside.stride(), inside.storage_offset()).fill_(GUARD)
             assert (outside == GUARD).all(), "something was written outside an output"
 
     def expect_sum(self, actual, expected, terms):
         close(actual, expected, scale=max(terms, 1) ** 0.5)
 
+    def expect_quantized(self, pair, expected):
+        """The scales follow the formula, and each value is within half a step of E4M3."""
+        data, scales = (x.double() for x in pair)
+        padded = torch.nn.functional.pad(expected, (0, -expected.size(-1) % 128))
+        amax = padded.unflatten(-1, (-1, 128)).abs().amax(-1)
+        torch.testing.assert_close(scales, amax.clamp(min=1e-4) / 448, rtol=1e-4, atol=0)
+        torch.testing.assert_close(data, expected / spread(scales, (1, 128), data.shape), rtol=0.0626, atol=2e-3)
+
+    def builds(self):
+        return fusion.stats().compiled + fusion.stats().disk_hits
+
+    def replays(self, function, *args, **kwargs):
+        """A function that replays the call from a CUDA graph, and gives what it returned."""
+        function(*args, **kwargs)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            result = function(*args, **kwargs)
+        return lambda: (graph.replay(), result)[1]
+
     def refuses(self, message, function, *args, **kwargs):
-        tensors = [x for x in args if isinstance(x, torch.Tensor) and x.layout is torch.strided and not x.is_meta]
+        given = [x for each in args for x in (each if isinstance(each, tuple) else (each,))]
+        tensors = [x for x in given if isinstance(x, torch.Tensor) and x.layout is torch.strided and not x.is_meta]
         before = [x.clone() for x in tensors]
         with pytest.raises(RuntimeError, match=message):
             function(*args, **kwargs)
@@ -62,3 +111,4 @@ def place(backend):
         yield Place(backend)
     deep_gemm.set_num_sms(0)
     deep_gemm.set_tc_util(0)
+    deep_gemm.set_mk_alignment_for_contiguous_layout(128)

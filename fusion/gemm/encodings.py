@@ -1,0 +1,151 @@
+"""How the values of an operand or a result lie in its tensors, and the IR that reads and writes them."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+import torch
+
+from fusion.gemm.calls import frozen
+from fusion.gemm.checks import Pair, expect_dtype, expect_rows_or_columns
+from fusion.gemm.graphs import Constants, Form, contract, declare
+from fusion.ir import DataType, Scalar, Tensor
+from fusion.ir.formats import unpack_e2m1, unpack_ue8m0
+from fusion.ir.index import ceil_divide
+from fusion.ir.primitives import cast, narrow
+from fusion.ir.products import Groups, Scales, spread
+from fusion.ir.quantization import quantize_floored
+from fusion.ir.scalar import ZERO
+
+FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+FP4 = (torch.int8, torch.uint8)
+SIDES, DEPTHS = (1, 32, 128), (32, 128)
+"""What a block may measure along M or N, and along K."""
+SCALES_IN_WORD = 4
+
+Recipes: TypeAlias = tuple[Hashable, Hashable, Hashable]
+"""`recipe`, `recipe_a` and `recipe_b`, not yet checked."""
+
+
+def recipes(recipe: object, recipe_a: object = None, recipe_b: object = None) -> Recipes:
+    return frozen(recipe), frozen(recipe_a), frozen(recipe_b)
+
+
+def checked_blocks(given: Recipes, packs_b: bool) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The side and the depth of a block of `a`, and those of one of `b`."""
+    recipe, recipe_a, recipe_b = given
+    if recipe_a is None and recipe_b is None:
+        default = (1, 1, 128) if packs_b else (1, 128, 128)
+        rows, columns, depth = _checked_recipe("recipe", default if recipe is None else recipe, "gm", "gn")
+        return (rows, depth), (columns, depth)
+    if recipe is not None or recipe_a is None or recipe_b is None:
+        raise RuntimeError("either recipe must be given, or both recipe_a and recipe_b")
+    return _checked_recipe("recipe_a", recipe_a, "gm"), _checked_recipe("recipe_b", recipe_b, "gn")
+
+
+def _checked_recipe(name: str, recipe: object, *sides: str) -> tuple[int, ...]:
+    choices = [*[SIDES] * len(sides), DEPTHS]
+    sizes = recipe if isinstance(recipe, tuple) and all(isinstance(size, int) for size in recipe) else ()
+    if len(sizes) == len(choices) and all(size in allowed for size, allowed in zip(sizes, choices)):
+        return sizes
+    raise RuntimeError(
+        f"{name} is {recipe!r}, but it must be ({', '.join(sides)}, gk), "
+        f"with {' and '.join(sides)} in {SIDES} and gk in {DEPTHS}"
+    )
+
+
+class Encoding(NamedTuple):
+    dims: str
+    """A capital marks the dim along which a byte holds two FP4 values."""
+    dtype: torch.dtype
+    scales: torch.dtype | None = None
+    block: tuple[int, ...] = ()
+    """What an element of the scales covers in each dim. If it is a word of exponents, that is four blocks."""
+
+    def declare(self, constants: Constants) -> Stored:
+        dims = self.dims.lower()
+        data = declare(dims, self.dtype, constants, [2 if letter.isupper() else 1 for letter in self.dims])
+        return Stored(self, (data, declare(dims, self.scales, constants, self.block)) if self.scales else (data,))
+
+    def expect_scales(self, name: str, scales: torch.Tensor, sizes: Mapping[str, int]) -> None:
+        sides = list(zip(self.dims.lower(), self.block, strict=True))
+        if list(scales.shape) != (shape := [-(-sizes[letter] // side) for letter, side in sides]):
+            terms = (letter.upper() if side == 1 else f"ceil({letter.upper()}/{side})" for letter, side in sides)
+            raise RuntimeError(f"{name} has shape {list(scales.shape)}, but it must be [{', '.join(terms)}] = {shape}")
+
+
+def scaled_operand(name: str, x: Pair, dims: str, side: str, depth: str, block: Sequence[int]) -> Encoding:
+    """`block` measures along the letters `side` and `depth`. The shapes are left to check."""
+    data, scales = x
+    expect_dtype(name, data, *FP8, *FP4)
+    expect_dtype(f"sf{name}", scales, torch.float32, torch.int32)
+    sides = {side: block[0], depth: block[1]} if scales.is_floating_point() else {depth: block[1] * SCALES_IN_WORD}
+    covered = tuple(sides.get(letter, 1) for letter in dims)
+    if data.dim() == len(dims):
+        expect_rows_or_columns(name, data)
+        if data.dtype in FP4:
+            paired = side if data.stride(dims.index(depth)) != 1 == data.stride(dims.index(side)) else depth
+            dims = dims.replace(paired, paired.upper())
+    return Encoding(dims, data.dtype, scales.dtype, covered)
+
+
+@dataclass(frozen=True)
+class Stored:
+    """An argument in a graph."""
+
+    encoding: Encoding
+    inputs: tuple[Tensor, ...]
+    """Its data, then any scales."""
+
+    def values(self) -> Tensor:
+        """Without the scales. FP4 becomes E4M3, which holds it exactly."""
+        paired = next((dim for dim, letter in enumerate(self.encoding.dims) if letter.isupper()), None)
+        return self.inputs[0] if paired is None else unpack_e2m1(self.inputs[0], paired, DataType.Float8_e4m3fn)
+
+    def scales(self, depth: str) -> tuple[Tensor, dict[str, int]]:
+        """As Float, with what each covers along each letter."""
+        dims, scales = self.encoding.dims.lower(), self.inputs[1]
+        block = dict(zip(dims, self.encoding.block, strict=True))
+        if scales.dtype is DataType.Float:
+            return scales, block
+        return unpack_ue8m0(scales, dims.index(depth)), block | {depth: block[depth] // SCALES_IN_WORD}
+
+    def encode(self, x: Tensor) -> dict[Tensor, Tensor]:
+        """What each input must hold, for it to stand for the Float `x`."""
+        dtype = self.inputs[0].dtype
+        parts = quantize_floored(x, self.encoding.block, dtype) if self.encoding.scales else (cast(x, dtype),)
+        return dict(zip(self.inputs, parts, strict=True))
+
+
+def multiply(form: Form, a: Stored, b: Stored, groups: Groups | None = None) -> Tensor:
+    """The FP32 product of what two operands stand for."""
+    left, right = a.values(), b.values()
+    if a.encoding.scales is None:
+        return contract(form, left, right, groups=groups)
+    # One size has two spellings if only one operand holds FP4 pairs along it.
+    extents = dict(zip(form.b + form.a, right.shape + left.shape, strict=True))
+    left, right = (narrow(x, [ZERO] * x.rank, [extents[each] for each in dims]) for x, dims in zip((left, right), form))
+    return contract(form, left, right, _common_scales(form, a, b, extents), groups)
+
+
+def _common_scales(form: Form, a: Stored, b: Stored, extents: Mapping[str, Scalar]) -> Scales:
+    """Views with a scale for each row or column, and for each of the shorter blocks along K."""
+    depth = form.summed
+    both = a.scales(depth), b.scales(depth)
+    shortest = min(block[depth] for _, block in both)
+    exact = (x.inputs[1].shape[dims.index(depth)] for x, dims in zip((a, b), form) if _depth(x, depth) == shortest)
+    counts = {**extents, depth: next(exact, ceil_divide(extents[depth], shortest))}
+
+    def fitted(scales: Tensor, block: Mapping[str, int]) -> Tensor:
+        for dim, (letter, side) in enumerate(block.items()):
+            if scales.shape[dim] is not counts[letter] or side > (shortest if letter == depth else 1):
+                scales = spread(scales, dim, side // shortest if letter == depth else side, counts[letter])
+        return scales
+
+    return Scales(fitted(*both[0]), fitted(*both[1]), shortest)
+
+
+def _depth(x: Stored, letter: str) -> int:
+    return x.encoding.block[x.encoding.dims.lower().index(letter)] if x.inputs[1].dtype is DataType.Float else 0

@@ -1,0 +1,220 @@
+"""Products in which each group of rows has a `b` of its own, as the experts of a layer do.
+
+The sizes of the groups stay on the device. In a contiguous layout the groups share one `a` and one `d`, and each starts
+at a multiple of the alignment. In the masked layout each has a matrix of its own, and fills its first rows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from fusion import ir
+from fusion.gemm.calls import InTorch, Work, call, compiled
+from fusion.gemm.checks import Argument, Pair, expect_dtype, expect_indices, expect_positive, expect_rows
+from fusion.gemm.encodings import Recipes, multiply, recipes
+from fusion.gemm.graphs import Form, accumulate, declare, writing
+from fusion.gemm.products import Product, checked_product, data_of, expect_readable
+from fusion.gemm.settings import LIMITS, uses_tma
+from fusion.ir.formats import op
+from fusion.ir.primitives import broadcast, cast, full, gather, iota
+from fusion.ir.products import Groups, in_groups, membership, rounded_up, starts_of
+from fusion.ir.scalar import constant
+from fusion.ir.tensor import Cut, Grouping
+from fusion.scheduler.matmul.tiling import SLAB
+
+NT, NN, MASKED = Form("mk", "gnk", "mn"), Form("mk", "gkn", "mn"), Form("gmk", "gnk", "gmn")
+
+MASKED_RUN = 16
+"""A masked group is written up to a multiple of this many rows, which is what a warp stores at once."""
+
+
+def m_grouped_fp8_fp4_gemm_nt_contiguous(
+    a: Pair,
+    b: Pair,
+    d: Argument,
+    grouped_layout: Tensor,
+    recipe: Sequence[int] | None = None,
+    recipe_a: Sequence[int] | None = None,
+    recipe_b: Sequence[int] | None = None,
+    compiled_dims: str = "nk",
+    disable_ue8m0_cast: bool = False,
+    use_psum_layout: bool = False,
+    ensure_zero_padding: bool = True,
+    expected_m_for_psum_layout: int | None = None,
+) -> None:
+    """`d[i] = a[i] @ b[g].T` for each row of group `g`, for FP8 or FP4 operands with a scale for each block.
+
+    `grouped_layout` holds each row's group, or -1 for padding. With `use_psum_layout` it holds each group's end.
+    """
+    layout = LIMITS.mk_alignment, use_psum_layout, ensure_zero_padding, expected_m_for_psum_layout
+    call(_contiguous, (NT, recipes(recipe, recipe_a, recipe_b), compiled_dims, *layout), (a, b, grouped_layout, d))
+
+
+def m_grouped_fp8_fp4_gemm_nn_contiguous(
+    a: Pair,
+    b: Pair,
+    d: Argument,
+    grouped_layout: Tensor,
+    recipe: Sequence[int] | None = None,
+    recipe_a: Sequence[int] | None = None,
+    recipe_b: Sequence[int] | None = None,
+    compiled_dims: str = "nk",
+    disable_ue8m0_cast: bool = False,
+    use_psum_layout: bool = False,
+    ensure_zero_padding: bool = True,
+) -> None:
+    """`d[i] = a[i] @ b[g]`, and otherwise as the nt form."""
+    layout = LIMITS.mk_alignment, use_psum_layout, ensure_zero_padding, None
+    call(_contiguous, (NN, recipes(recipe, recipe_a, recipe_b), compiled_dims, *layout), (a, b, grouped_layout, d))
+
+
+def m_grouped_fp8_fp4_gemm_nt_masked(
+    a: Pair,
+    b: Pair,
+    d: Argument,
+    masked_m: Tensor,
+    expected_m: int,
+    recipe: Sequence[int] | None = None,
+    recipe_a: Sequence[int] | None = None,
+    recipe_b: Sequence[int] | None = None,
+    compiled_dims: str = "nk",
+    disable_ue8m0_cast: bool = False,
+) -> None:
+    """`d[g] = a[g] @ b[g].T` in the first `masked_m[g]` rows. `expected_m` is a guess at that, to steer tiling."""
+    call(_masked, (recipes(recipe, recipe_a, recipe_b), compiled_dims, expected_m), (a, b, masked_m, d))
+
+
+def m_grouped_bf16_gemm_nt_contiguous(
+    a: Tensor,
+    b: Tensor,
+    d: Argument,
+    grouped_layout: Tensor,
+    compiled_dims: str = "nk",
+    use_psum_layout: bool = False,
+    ensure_zero_padding: bool = True,
+    expected_m_for_psum_layout: int | None = None,
+) -> None:
+    """`m_grouped_fp8_fp4_gemm_nt_contiguous` for BF16 operands."""
+    layout = LIMITS.mk_alignment, use_psum_layout, ensure_zero_padding, expected_m_for_psum_layout
+    call(_contiguous, (NT, None, compiled_dims, *layout), (a, b, grouped_layout, d))
+
+
+def m_grouped_bf16_gemm_nn_contiguous(
+    a: Tensor,
+    b: Tensor,
+    d: Argument,
+    grouped_layout: Tensor,
+    compiled_dims: str = "nk",
+    use_psum_layout: bool = False,
+    ensure_zero_padding: bool = True,
+) -> None:
+    """`m_grouped_fp8_fp4_gemm_nn_contiguous` for BF16 operands."""
+    layout = LIMITS.mk_alignment, use_psum_layout, ensure_zero_padding, None
+    call(_contiguous, (NN, None, compiled_dims, *layout), (a, b, grouped_layout, d))
+
+
+def m_grouped_bf16_gemm_nt_masked(
+    a: Tensor, b: Tensor, d: Argument, masked_m: Tensor, expected_m: int, compiled_dims: str = "nk"
+) -> None:
+    """`m_grouped_fp8_fp4_gemm_nt_masked` for BF16 operands."""
+    call(_masked, (None, compiled_dims, expected_m), (a, b, masked_m, d))
+
+
+def _contiguous(
+    form: Form,
+    given: Recipes | None,
+    compiled_dims: str,
+    alignment: int,
+    holds_ends: bool,
+    zeroes_padding: bool | int | None,
+    expected: int | None,
+    a: Argument,
+    b: Argument,
+    layout: Tensor,
+    d: Argument,
+) -> Work:
+    if not isinstance(zeroes_padding, bool) and expected is None:  # Earlier releases had the hint in this place.
+        zeroes_padding, expected = True, zeroes_padding
+    product = _checked(form, given, compiled_dims, a, b, d, "grouped_layout", layout, "g" if holds_ends else "m")
+    if not holds_ends and expected is not None:
+        raise RuntimeError("expected_m_for_psum_layout must be None unless use_psum_layout is True")
+    if not holds_ends and alignment % SLAB and uses_tma(layout.device):
+        raise RuntimeError(
+            f"the alignment is {alignment}, but the index layout needs a multiple of {SLAB}; use_psum_layout takes any"
+        )
+    hint = None if expected is None else _bucket("expected_m_for_psum_layout", expected)
+    if not data_of(d).numel():
+        return InTorch(lambda *_: None)
+    if not holds_ends:
+        return compiled(_indexed_graph, product, alignment)
+    return compiled(_summed_graph, product, Grouping(Cut.ROWS, alignment, hint), bool(zeroes_padding) and alignment > 1)
+
+
+def _masked(
+    given: Recipes | None, compiled_dims: str, expected: int, a: Argument, b: Argument, counts: Tensor, d: Argument
+) -> Work:
+    product = _checked(MASKED, given, compiled_dims, a, b, d, "masked_m", counts, "g")
+    grouping = Grouping(Cut.ROWS, MASKED_RUN, _bucket("expected_m", expected))
+    return compiled(_masked_graph, product, grouping) if data_of(d).numel() else InTorch(lambda *_: None)
+
+
+def _checked(
+    form: Form,
+    given: Recipes | None,
+    compiled_dims: str,
+    a: Argument,
+    b: Argument,
+    d: Argument,
+    name: str,
+    layout: Tensor,
+    dims: str,
+) -> Product:
+    product, sizes = checked_product(form, given, compiled_dims, a, b, d, None, **{name: (layout, dims)})
+    if product.d.scales is None:
+        expect_dtype("d", data_of(d), torch.bfloat16)
+    expect_indices(name, layout)
+    expect_rows("a", data_of(a))
+    for letter in "gnk":
+        expect_positive(letter.upper(), sizes[letter])
+    expect_readable(form, a, b)
+    return product
+
+
+def _bucket(name: str, rows: int) -> int:
+    """The next of 1, 2, 3, 4, 6, 8, 12 and so on, so that guesses which differ little share their kernels."""
+    expect_positive(name, rows)
+    step = 1 << max(rows.bit_length() - 2, 0)
+    return -(-rows // step) * step
+
+
+def _indexed_graph(product: Product, alignment: int) -> ir.Graph:
+    (a, b, d), ids = product.declare(), declare("m", torch.int32, product.constants)
+    value = accumulate(multiply(product.form, a, b, Groups(Grouping(Cut.IDS, alignment), (ids,))))
+    return writing((*a.inputs, *b.inputs, ids, *d.inputs), d.encode(value))
+
+
+def _summed_graph(product: Product, grouping: Grouping, zeroes_padding: bool) -> ir.Graph:
+    (a, b, d), ends = product.declare(), declare("g", torch.int32, product.constants)
+    padded = rounded_up(ends, grouping.run)
+    spans = starts_of(padded), padded
+    value = accumulate(multiply(product.form, a, b, Groups(grouping, spans)))
+    member = membership(*spans, value.shape[:-1])
+    if zeroes_padding:
+        is_real = op("lt", iota(value.shape[0]), cast(gather(ends, op("maximum", member, 0), 0), member.dtype))
+        value = op("where", broadcast(is_real, value.shape, [0]), value, 0)
+    return writing((*a.inputs, *b.inputs, ends, *d.inputs), _only_in_groups(member, d.encode(value)))
+
+
+def _masked_graph(product: Product, grouping: Grouping) -> ir.Graph:
+    (a, b, d), counts = product.declare(), declare("g", torch.int32, product.constants)
+    spans = full(counts.shape, constant(0, counts.dtype)), rounded_up(counts, grouping.run)
+    value = accumulate(multiply(product.form, a, b, Groups(grouping, spans)))
+    member = membership(*spans, value.shape[:-1])
+    return writing((*a.inputs, *b.inputs, counts, *d.inputs), _only_in_groups(member, d.encode(value)))
+
+
+def _only_in_groups(member: ir.Tensor, values: Mapping[ir.Tensor, ir.Tensor]) -> dict[ir.Tensor, ir.Tensor]:
+    return {target: in_groups(member, value, target) for target, value in values.items()}
