@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextvars
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any, overload
 
 import torch
 
 from fusion import runtime
 from fusion.frontend import ops, schedule
+from fusion.frontend.fp4 import PackingExecutor
 from fusion.frontend.handles import TensorView, Val
 from fusion.frontend.inputs import scalar_input, tensor_from_shape, tensor_from_strides
 from fusion.frontend.literals import as_constant, as_dtype, as_int, is_int, wrong_type
@@ -218,7 +220,8 @@ class FusionDefinition:
         if not graph.outputs:
             raise NotImplementedError("the definition has no outputs: call add_output in its `with` block")
         by_hand = recording.manual().finished(graph) if manual else None
-        executor = runtime.Executor(
+        make = partial(PackingExecutor, recording) if PackingExecutor.is_needed(recording) else runtime.Executor
+        executor = make(
             verify(graph), self._backend, by_hand, batch_invariant=self._batch_invariant, matmul=self._matmul
         )
         if self._token is not None:

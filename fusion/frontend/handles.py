@@ -20,7 +20,7 @@ class Val(Statement):
     """A value of one definition. A plain `Val` is a scalar."""
 
     def __init__(self, value: Operand, recording: Recording | None = None) -> None:
-        self._value = value
+        self._value = self._stored = value
         self._dtype = value.dtype
         self._recording = recording or current()
 
@@ -39,9 +39,14 @@ class TensorView(Schedulable, Val):
     """A tensor of one definition."""
 
     _value: Tensor
+    _stored: Tensor
+    """What it is as an input or an output. That is its value, but for FP4."""
 
-    def __init__(self, value: Tensor, dtype: DataType | None = None, expanded: Iterable[int] = ()) -> None:
+    def __init__(
+        self, value: Tensor, dtype: DataType | None = None, expanded: Iterable[int] = (), stored: Tensor | None = None
+    ) -> None:
         super().__init__(value)
+        self._stored = stored or value
         # A tensor that reports Index is an Int in the IR.
         self._dtype = dtype or value.dtype
         self._expanded = frozenset(expanded)

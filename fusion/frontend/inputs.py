@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from fusion.frontend import fp4
 from fusion.frontend.handles import TensorView, Val
 from fusion.frontend.literals import (
     as_dtype,
@@ -16,13 +17,14 @@ from fusion.frontend.literals import (
 )
 from fusion.frontend.recording import current
 from fusion.ir import DataType
+from fusion.ir.dtypes import FLOAT4S
 from fusion.ir.scalar import as_index, symbol
 from fusion.ir.tensor import Input
 
 
 def stored_type(dtype: DataType) -> DataType:
-    """The type of a tensor's elements in the IR, where only scalars are Index."""
-    return DataType.Int if dtype is DataType.Index else dtype
+    """The type of a tensor's elements in the IR, where only scalars are Index, and nothing is FP4."""
+    return {DataType.Index: DataType.Int, fp4.FP4: DataType.Float8_e4m3fn}.get(dtype, dtype)
 
 
 def memory_order(stride_order: Sequence[int]) -> tuple[int, ...]:
@@ -58,7 +60,7 @@ def tensor_from_shape(
     is_cpu: bool = False,
     stride_order: Sequence[int] = (),
 ) -> TensorView:
-    shape, dtype = as_ints(shape, "shape"), as_dtype(dtype)
+    shape, dtype = as_ints(shape, "shape"), as_dtype(dtype, allows_fp4=True)
     if any(size < -1 for size in shape):
         raise RuntimeError(f"a size must be -1 or more, but the shape is {shape}")
     if as_flag(is_cpu, "is_cpu") and shape:
@@ -67,14 +69,19 @@ def tensor_from_shape(
     if as_list(stride_order, "stride_order"):
         order = memory_order(as_permutation(stride_order, len(shape), "stride_order"))
     promises = _contiguity_by_dim(contiguity, shape, order)
+    expanded = [dim for dim, size in enumerate(shape) if promises[dim] is None and size != 1]
+    if dtype in FLOAT4S:
+        shape = _shape_of_pairs(shape, dtype, order, expanded)
 
     recording = current()
     position = len(recording.inputs)
     extents = tuple(
         symbol(f"in{position}.size{dim}", low=0) if size == -1 else as_index(size) for dim, size in enumerate(shape)
     )
-    expanded = (dim for dim, size in enumerate(shape) if promises[dim] is None and size != 1)
-    handle = TensorView(Input((), extents, stored_type(dtype), order, promises, is_cpu), dtype, expanded)
+    if dtype in FLOAT4S:
+        handle = fp4.unpacked(Input((), extents, DataType.Byte, order, promises), order, expanded)
+    else:
+        handle = TensorView(Input((), extents, stored_type(dtype), order, promises, is_cpu), dtype, expanded)
     recording.input_sizes.update({extents[dim]: (position, dim) for dim, size in enumerate(shape) if size == -1})
     recording.inputs.append(handle)
     return handle
@@ -98,6 +105,18 @@ def scalar_input(dtype: DataType) -> Val:
     inputs = current().inputs
     inputs.append(Val(symbol(f"in{len(inputs)}", as_dtype(dtype))))
     return inputs[-1]
+
+
+def _shape_of_pairs(shape: Sequence[int], dtype: DataType, order: Sequence[int], expanded: Sequence[int]) -> list[int]:
+    """The shape in torch of an FP4 input."""
+    if not shape or order[-1] in expanded:
+        raise RuntimeError("an FP4 input holds its pairs in its innermost dim, so it needs one that is not expanded")
+    dim, size = order[-1], shape[order[-1]]
+    if dtype is DataType.Float4_e2m1fn_x2 or size == -1:
+        return list(shape)
+    if size % 2:
+        raise RuntimeError(f"dim {dim} has the odd size {size}, but it holds FP4 pairs")
+    return [*shape[:dim], size // 2, *shape[dim + 1 :]]
 
 
 def _contiguity_by_dim(contiguity: object, shape: Sequence[int], order: Sequence[int]) -> tuple[bool | None, ...]:

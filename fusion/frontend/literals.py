@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fusion.ir import DataType, Kind, Scalar
+from fusion.ir.dtypes import FLOAT4S
 from fusion.ir.scalar import constant
 
 
@@ -74,13 +75,15 @@ def expect_length(values: Sequence[object], rank: int, name: str) -> None:
         raise RuntimeError(f"{name} has length {len(values)}, but the tensor has rank {rank}")
 
 
-def as_dtype(dtype: object) -> DataType:
+def as_dtype(dtype: object, *, allows_fp4: bool = False) -> DataType:
     if not isinstance(dtype, DataType):
         raise wrong_type("dtype", "a DataType", dtype)
     if dtype is DataType.Null:
         raise RuntimeError("a dtype is needed, but got DataType.Null")
     if dtype.kind is Kind.COMPLEX:
         raise RuntimeError(f"complex dtypes are not supported, but got {dtype.name}")
+    if dtype in FLOAT4S and not allows_fp4:
+        raise RuntimeError(f"only an input, a cast or a quantisation makes {dtype.name}")
     return dtype
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from fusion.frontend import fp4
 from fusion.frontend.arguments import as_handle
 from fusion.frontend.handles import TensorView, Val
 from fusion.frontend.ops.broadcasting import require_equal
@@ -15,24 +16,25 @@ def add_output(output: Val, alias_input: Val | None) -> None:
     if not isinstance(output, TensorView):
         raise RuntimeError(f"an output must be a tensor, but got the scalar {output}")
     if alias_input is None:
-        current().returned.append(output)
+        current().returned.append(fp4.packed(output) if output._dtype is fp4.FP4 else output)
     else:
         _write_in_place(output, as_handle(alias_input, "alias_input"))
 
 
 def _write_in_place(output: TensorView, target: Val) -> None:
     recording = current()
-    if not (isinstance(target, TensorView) and isinstance(target._value, Input)):
+    if not (isinstance(target, TensorView) and isinstance(target._stored, Input)):
         raise RuntimeError(f"alias_input must be a tensor input, but {target} is not one")
     position = recording.inputs.index(target)
     if position in recording.written:
         raise RuntimeError(f"another output is already written into input {position}")
     if target._expanded:
         raise RuntimeError(f"input {position} cannot be written: its dim {min(target._expanded)} is expanded")
-    if target._value.on_host:
+    if target._stored.on_host:
         raise RuntimeError(f"input {position} cannot be written: an is_cpu tensor is passed by value")
     if output.ndim != target.ndim:
         raise RuntimeError(f"the output has rank {output.ndim}, but input {position} has rank {target.ndim}")
     for dim, extents in enumerate(zip(target._value.shape, output._value.shape)):
         require_equal(*extents, f"dim {dim} of input {position} and of the output")
-    recording.written[position] = convert(output, target._dtype)
+    written = convert(output, target._dtype)
+    recording.written[position] = fp4.packed(written, target._stored.order) if target._dtype is fp4.FP4 else written

@@ -46,17 +46,17 @@ class Recording:
 
     def outputs(self) -> list[tuple[TensorView, Output]]:
         """The returned values in order, then those that are only written in place."""
-        outputs = [(handle, Output(handle._value)) for handle in self.returned]
+        outputs = [(handle, Output(handle._stored)) for handle in self.returned]
         for target, handle in self.written.items():
-            plain = (handle, Output(handle._value))
+            plain = (handle, Output(handle._stored))
             if plain in outputs:
                 outputs[outputs.index(plain)] = (handle, replace(plain[1], target=target))
             else:
-                outputs.append((handle, Output(handle._value, target, returned=False)))
+                outputs.append((handle, Output(handle._stored, target, returned=False)))
         return outputs
 
     def graph(self) -> Graph:
-        inputs = tuple(handle._value for handle in self.inputs)
+        inputs = tuple(handle._stored for handle in self.inputs)
         outputs = tuple(output for _, output in self.outputs())
         return with_generator(Graph(inputs, outputs, tuple(self.checks.values())))
 

@@ -26,6 +26,9 @@ class DataType(enum.Enum):
     Int = ("i64", torch.int64, Kind.INTEGER)
     UInt64 = ("u64", torch.uint64, Kind.INTEGER)
     Index = ("index_t", torch.int64, Kind.INTEGER)
+    Float4_e2m1fn = ("e2m1", torch.float4_e2m1fn_x2, Kind.FLOAT)
+    Float4_e2m1fn_x2 = ("e2m1x2", torch.float4_e2m1fn_x2, Kind.FLOAT)
+    """Only the builder has these two. In the IR, FP4 is pairs in Bytes, or the same numbers in a wider type."""
     Float8_e4m3fn = ("e4m3", torch.float8_e4m3fn, Kind.FLOAT)
     Float8_e5m2 = ("e5m2", torch.float8_e5m2, Kind.FLOAT)
     Float8_e8m0fnu = ("e8m0", torch.float8_e8m0fnu, Kind.FLOAT)
@@ -62,4 +65,5 @@ class DataType(enum.Enum):
 
 
 BYTES = (DataType.Byte, DataType.Char)
+FLOAT4S = (DataType.Float4_e2m1fn, DataType.Float4_e2m1fn_x2)
 _FROM_TORCH = {dtype.torch_dtype: dtype for dtype in DataType if dtype not in (DataType.Index, DataType.Null)}

@@ -41,7 +41,15 @@ def exact_quotient(a: Tensor | float, b: Tensor | float) -> Tensor:
 
 def unpack_e2m1(x: Tensor, dim: int, dtype: DataType) -> Tensor:
     """The values in bytes of E2M1 pairs, as E4M3 or any wider float. `dim` doubles."""
-    code = _fields(cast(x, DataType.Int32), dim, count=2, bits=4)
+    return _e2m1_value(_fields(cast(x, DataType.Int32), dim, count=2, bits=4), dtype)
+
+
+def round_to_e2m1(x: Tensor, dtype: DataType) -> Tensor:
+    """The nearest E2M1 values, with ties to the even code, as E4M3 or any wider float."""
+    return _e2m1_value(_e2m1_code(cast(x, DataType.Float), ties_to_even=True), dtype)
+
+
+def _e2m1_value(code: Tensor, dtype: DataType) -> Tensor:
     if dtype is DataType.Float8_e4m3fn:
         return bitcast(cast(_widened_e2m1(code, exponent_bits=4, mantissa_bits=3), DataType.Byte), dtype)
     return cast(bitcast(_widened_e2m1(code, exponent_bits=8, mantissa_bits=_MANTISSA_BITS), DataType.Float), dtype)

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from fusion.ir.dtypes import DataType, Kind
+from fusion.ir.dtypes import FLOAT4S, DataType, Kind
 from fusion.ir.values import Number
 
 FLOATS = frozenset({Kind.FLOAT})
@@ -90,7 +90,9 @@ def _bitcast(dtype: DataType) -> Op:
 
 
 BITCASTS: dict[DataType, Op] = {
-    dtype: _bitcast(dtype) for dtype in DataType if dtype.kind in FLOATS | INTEGERS and dtype is not DataType.Index
+    dtype: _bitcast(dtype)
+    for dtype in DataType
+    if dtype.kind in FLOATS | INTEGERS and dtype not in (DataType.Index, *FLOAT4S)
 }
 """The row that reads an operand of the same width as each type."""
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from fusion.ir import arithmetic
 from fusion.ir.dtypes import DataType
 from fusion.ir.formats import op, pad_to_multiples
-from fusion.ir.primitives import broadcast, gather, iota, narrow, pad, permute, reduce, reshape, scan
+from fusion.ir.primitives import broadcast, copy, gather, iota, narrow, pad, permute, reduce, reshape, scan
 from fusion.ir.scalar import ONE, ZERO, Scalar, as_index, constant
-from fusion.ir.tensor import Tensor
+from fusion.ir.tensor import Copy, Shape, Slice, Tensor
 
 TILE = (128, 4)
 """The rows and columns of scales that a swizzle keeps together."""
@@ -21,6 +21,18 @@ def swizzle(scales: Tensor) -> Tensor:
     down, across = (extent // side for extent, side in zip(padded.shape, TILE, strict=True))
     four = as_index(4)
     return permute(reshape(padded, (down, four, as_index(32), across, four)), (0, 3, 2, 1, 4))
+
+
+def stored_swizzled(scales: Tensor, shape: Shape) -> Tensor:
+    """A window of this shape on a row-major matrix, whose memory holds the tiles of `scales`."""
+    tiles = swizzle(scales)
+    matrix = reshape(tiles, [count * side for count, side in zip(tiles.shape, TILE, strict=False)])
+    return narrow(copy(matrix, (0, 1), boundary=True), (ZERO, ZERO), shape)
+
+
+def is_window(x: Tensor) -> bool:
+    """Whether `x` is a slice of something that is stored in a set order. As an output, it keeps all of that memory."""
+    return isinstance(x, Slice) and isinstance(x.source, Copy) and x.source.boundary and x.source.order is not None
 
 
 class Groups(NamedTuple):

@@ -11,6 +11,7 @@ from fusion.ir.graph import Graph, Output
 from fusion.ir.layout import Layouts, as_view
 from fusion.ir.movement import view_base
 from fusion.ir.precision import mark_precision
+from fusion.ir.scale_layouts import is_window
 from fusion.ir.simplify import simplify
 from fusion.ir.tensor import Broadcast, Call, Copy, Input, Permute, Reshape, Scatter, Tensor
 from fusion.ir.verify import verify
@@ -109,9 +110,9 @@ class _Storage:
         rearranges = isinstance(base, Call) and base not in self.values and as_view(x, base, self.layouts[base])
         if order is None and rearranges:
             return Result(x, self._store(base))
-        if order is None and isinstance(x, Broadcast):
+        if order is None and (isinstance(x, Broadcast) or is_window(x)):
             base = self._store(x.source)
-            return Result(replace(x, operands=(base,)), base)
+            return Result(replace(x, operands=(base, *x.scalars)), base)
         base = self._store(x, order)
         return Result(base, base)
 

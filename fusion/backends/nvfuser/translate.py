@@ -16,6 +16,7 @@ from fusion.ir.graph import topological
 from fusion.ir.index import dense_strides
 from fusion.ir.ops import OPS, Promotion, represent
 from fusion.ir.scalar import ONE, ZERO, Scalar, constant
+from fusion.ir.scale_layouts import is_window
 from fusion.ir.values import Number
 
 Handle: TypeAlias = Any
@@ -43,6 +44,8 @@ def record(module: Any, outputs: Sequence[ir.Tensor]) -> tuple[Any, list[ir.Oper
     for x in topological(outputs):
         if x.dtype in BYTES or (isinstance(x, ir.Pointwise) and x.op != "cast" and OPS[x.op].result):
             raise RuntimeError(f"the nvfuser back end has neither byte types nor bit casts, but {x} needs one")
+        if is_window(x):
+            raise RuntimeError(f"the nvfuser back end cannot pad the storage of swizzled scales, but {x} needs that")
     given = {x for x in topological(outputs) if is_selection(x) or runs_in_aten(x)}
     nodes = topological(outputs, given)
     with module.FusionDefinition() as definition:

@@ -36,7 +36,7 @@ from fusion.frontend.dynamo.sizes import Sizes
 from fusion.frontend.dynamo.windows import scatter_window, window_of_input
 from fusion.ir import DataType, Kind, Tensor, primitives
 from fusion.ir.binding import is_host_scalar
-from fusion.ir.dtypes import BYTES
+from fusion.ir.dtypes import BYTES, FLOAT4S
 from fusion.ir.graph import topological
 from fusion.ir.layout import order_of_strides
 from fusion.ir.movement import view_base
@@ -265,7 +265,7 @@ class Imported:
             dtype = DataType.from_torch(value.dtype)
         except KeyError:
             dtype = None
-        if dtype is None or dtype.kind is Kind.COMPLEX or dtype in BYTES:
+        if dtype is None or dtype.kind is Kind.COMPLEX or dtype in (*BYTES, *FLOAT4S):
             raise Unsupported(f"kernels do not compute with {value.dtype}")
         return Result(tuple(map(self.sizes.extent, value.shape)), dtype)
 

@@ -27,6 +27,11 @@ from fusion.frontend.ops.elementwise import (
 from fusion.frontend.ops.factories import full, iota
 from fusion.frontend.ops.indexing import embedding_fwd, gather, index_select, scatter, select, take_along_axis
 from fusion.frontend.ops.products import linear, matmul
+from fusion.frontend.ops.quantization import (
+    nv_block_quantize,
+    nv_grouped_block_quantize,
+    preprocess_grouped_matmul_input_sf,
+)
 from fusion.frontend.ops.random import normal, rand_like, randn_like, uniform
 from fusion.frontend.ops.reductions import max, min, prod, sum, var, var_mean, welford
 from fusion.frontend.ops.shapes import (
@@ -69,8 +74,11 @@ __all__ = [
     "min",
     "mod",
     "normal",
+    "nv_block_quantize",
+    "nv_grouped_block_quantize",
     "pad",
     "permute",
+    "preprocess_grouped_matmul_input_sf",
     "prod",
     "rand_like",
     "randn_like",

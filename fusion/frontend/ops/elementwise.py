@@ -36,7 +36,7 @@ def _scalar(value: ValLike, name: str, like: Val) -> Val:
 
 @recorded
 def cast(arg: ValLike, dtype: DataType) -> Val:
-    x, dtype = as_val(arg, "arg"), as_dtype(dtype)
+    x, dtype = as_val(arg, "arg"), as_dtype(dtype, allows_fp4=True)
     if not can_cast(x._dtype, dtype):
         raise RuntimeError(f"there is no cast from {x._dtype.name} to {dtype.name}; go through Float")
     result = convert(x, dtype)

@@ -11,7 +11,8 @@ from typing import overload
 
 from fusion.frontend.handles import TensorView, Val
 from fusion.frontend.inputs import stored_type
-from fusion.ir import DataType, Kind, Scalar, arithmetic, primitives
+from fusion.ir import DataType, Kind, Scalar, arithmetic, formats, primitives
+from fusion.ir.dtypes import FLOAT4S
 
 _FLOAT8_PARTNERS = (DataType.Half, DataType.BFloat16, DataType.Float, DataType.Double)
 
@@ -60,6 +61,10 @@ def convert(x: Val, dtype: DataType) -> Val:
         return x
     if not can_cast(x._dtype, dtype):
         x = convert(x, DataType.Float)
+    if dtype in FLOAT4S:
+        if not isinstance(x, TensorView) or dtype is not DataType.Float4_e2m1fn:
+            raise RuntimeError(f"{x} cannot become {dtype.name}: only a tensor converts, and only to Float4_e2m1fn")
+        return TensorView(formats.round_to_e2m1(x._value, stored_type(dtype)), dtype, x._expanded)
     if isinstance(x, TensorView):
         return TensorView(primitives.cast(x._value, stored_type(dtype)), dtype, x._expanded)
     assert isinstance(x._value, Scalar)
@@ -68,6 +73,8 @@ def convert(x: Val, dtype: DataType) -> Val:
 
 def as_element(value: Scalar, dtype: DataType) -> Scalar:
     """`value` as an element of a tensor of this type."""
+    if dtype in FLOAT4S and not (value.is_constant and value.value == 0):
+        raise RuntimeError(f"the only scalar that fills a {dtype.name} tensor is 0, but got {value}")
     if not can_cast(value.dtype, dtype):
         value = arithmetic.cast(value, DataType.Float)
     return arithmetic.cast(value, stored_type(dtype))
