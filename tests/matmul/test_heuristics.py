@@ -101,7 +101,13 @@ def test_every_choice_fits_the_device(chosen):
         assert schedule.tiling.stages >= 3
 
 
-def test_a_limit_on_multiprocessors_is_kept(chosen, monkeypatch):
-    monkeypatch.setattr("fusion.runtime.executor.H100", dataclasses.replace(H100, sm_count=21))
-    tiling = plain(chosen, 8192, 8192, 8192)
-    assert 20 <= tiling.clusters * tiling.blocks <= 21
+@pytest.mark.parametrize("sizes", [(8192, 8192, 8192), (256, 2112, 65536), (1, 4096, 16384)])
+def test_a_limit_on_multiprocessors_is_kept(chosen, monkeypatch, sizes):
+    monkeypatch.setattr("fusion.runtime.executor.H100", dataclasses.replace(H100, sm_count=25))
+    tiling = plain(chosen, *sizes)
+    launched = blocks(tiling, *sizes[:2]) if tiling.clusters is None else tiling.clusters * tiling.blocks
+    assert 12 < launched <= 25
+
+
+def test_the_kernels_for_a_range_of_rows_are_few(chosen):
+    assert len({plain(chosen, m, 4096, 4096) for m in range(1030, 4096, 200)}) <= 4

@@ -97,6 +97,8 @@ class _Epilogue:
         compute = self._for_elements((Assign(tuple(results), tuple(results.values())),))
         writes = self._write(store for store in self.results if store not in self.outputs)
         body = *self._receive(), *map(Declare, self.results.values()), *compute, *writes, *self._send()
+        # Waiting for inputs keeps the pieces in order, too.
+        body += (call("keep_order"),) * (len(self.results) > 1 and not self.inputs)
         count = Assign((value_of(self.had),), (value_of(self.had) + 1,))
         return *loops([self.piece], body), *[count] * bool(self.inputs)
 

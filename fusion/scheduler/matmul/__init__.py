@@ -12,7 +12,7 @@ from fusion.ir.evaluate import Evaluator
 from fusion.ir.index import flatten
 from fusion.ir.scalar import Scalar, walk
 from fusion.ir.tensor import Cut
-from fusion.scheduler.access import ceil_div
+from fusion.scheduler.access import ceil_div, size_class
 from fusion.scheduler.contract import Scheduled
 from fusion.scheduler.device import Device
 from fusion.scheduler.formulas import Formulas
@@ -85,7 +85,14 @@ def _best(formulas: Formulas, sizes: Sizes, device: Device, splits: list[int]) -
         for count in splits
         for tiling in candidates(work, swapped, count, device)
     )
-    return min(scored, key=lambda each: each[0])
+    return min(scored, key=lambda each: (_overflows(each[1], sizes, device), each[0]))
+
+
+def _overflows(tiling: Tiling, sizes: Sizes, device: Device) -> bool:
+    """Blocks that split K do not stay resident, so only their number keeps them within a limit on multiprocessors."""
+    seen = sizes.swapped if tiling.swapped else sizes
+    tiles = seen.batch * ceil_div(seen.rows, tiling.height) * ceil_div(seen.columns, tiling.width)
+    return tiling.splits > 1 and tiles * tiling.splits > device.usable_sms(tiling.splits)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -112,11 +119,11 @@ def _oriented(formulas: Formulas, swapped: bool) -> Oriented:
 
 
 def _sizes(formulas: Formulas, sizes: Evaluator) -> Sizes:
-    """With groups, those of one."""
+    """With groups, those of one. Sizes that are arguments count by their class, so that few kernels serve them all."""
     contraction = formulas.contraction
     assert contraction is not None
     axes = contraction.batch, formulas.rows, formulas.columns, contraction.depth
-    whole = Sizes(*(sizes(axis.extent) for axis in axes))
+    whole = Sizes(*(size_class(axis, sizes) for axis in axes))
     if (groups := contraction.groups) is None:
         return whole
     expected = groups.grouping.expected

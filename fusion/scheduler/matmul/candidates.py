@@ -27,8 +27,10 @@ PROMOTING_REGISTERS = 200
 """What sums, partial sums and scales may take together."""
 LEAST_UNIT = 64
 PROMOTING_UNROLL = 2
+ADDRESS_REGISTERS = 8
+"""For each staged tensor beyond two."""
 SHORT_EPILOGUE = 10
-"""The compiler works on many elements of a longer one at a time, each with a value on its way."""
+INSTRUCTIONS_A_TEMPORARY = 16
 MAX_STAGES = 12
 ENOUGH_STAGES = 4
 BARRIER_BYTES = 512
@@ -100,18 +102,29 @@ def fit(work: Oriented, tiling: Tiling, device: Device) -> Tiling | None:
 def _stagings(work: Oriented, tiling: Tiling) -> Iterator[Tiling]:
     """The ways for the epilogue to reach memory, best first. The last stages nothing."""
     widest = max((view.buffer.dtype.itemsize for _, view in work.views), default=ROW_BYTES)
-    spare = work.consumer_registers - OTHER_REGISTERS - work.sums(tiling)
-    temporaries = 4 * (epilogue_of(work).instructions > SHORT_EPILOGUE)
     for chunk in (128, 64, 32, 16):
         for buffers in (2, 1):
             option = replace(tiling, chunk=chunk, buffers=buffers)
             if tiling.width % chunk == 0 and chunk * widest <= ROW_BYTES and option.pieces % buffers == 0:
-                staged = work.staged(option)
-                loaded = sum(x.dtype.itemsize for x in staged if not isinstance(x, Store))
-                # A result takes the place of the sums that it is made from, but a second one cannot.
-                if staged and chunk * max(loaded + 2 * (len(work.stores) - 1), temporaries) // 8 <= spare:
+                if work.staged(option) and _registers(work, option) <= work.consumer_registers:
                     yield option
     yield replace(tiling, chunk=math.gcd(tiling.width, 16))
+
+
+def _registers(work: Oriented, tiling: Tiling) -> float:
+    """What a staged epilogue needs. The compiler works on all of a chunk's elements at once."""
+    staged = work.staged(tiling)
+    loaded = sum(x.dtype.itemsize for x in staged if not isinstance(x, Store))
+    # A result takes the place of the sums that it is made from, but a second one cannot.
+    kept = (loaded + 2 * (len(work.stores) - 1)) / 4
+    instructions = epilogue_of(work).instructions
+    passing = max(instructions > SHORT_EPILOGUE, instructions // INSTRUCTIONS_A_TEMPORARY)
+    return (
+        work.sums(tiling)
+        + tiling.chunk / 2 * (kept + passing)
+        + OTHER_REGISTERS
+        + ADDRESS_REGISTERS * max(len(staged) - 2, 0)
+    )
 
 
 def _stages(work: Oriented, tiling: Tiling, device: Device) -> int:

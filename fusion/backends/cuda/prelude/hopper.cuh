@@ -25,6 +25,12 @@ INLINE bool elected() {
 }
 
 INLINE void sync_warp() { __syncwarp(); }
+
+// A loop that never repeats. Without one, ptxas starts later work so early that it runs out of registers.
+INLINE void keep_order() {
+  asm volatile("{ .reg .pred repeats; again: setp.ne.u32 repeats, %0, 0; @repeats nanosleep.u32 0; @repeats bra.uni again; }" ::"r"(hidden_zero()));
+}
+
 INLINE void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
 
 // A whole warpgroup gives up registers, or takes those that another has given up.

@@ -47,6 +47,7 @@ inline void sync_warp(int line = __builtin_LINE()) { emulator::hopper().sync_war
 template <int COUNT> inline void shrink_registers(int line = __builtin_LINE()) { emulator::set_registers<COUNT>(false, line); }
 template <int COUNT> inline void grow_registers(int line = __builtin_LINE()) { emulator::set_registers<COUNT>(true, line); }
 
+inline void keep_order() {}
 inline void await_earlier_kernels() { emulator::hopper().await_earlier_kernels(); }
 
 // Barriers in shared memory
