@@ -1,6 +1,6 @@
 """Takes the contiguous accesses out of each vectorised loop, as wide moves between memory and registers.
 
-Each access is judged by itself, so one strided operand does not slow down the others.
+Each operand is judged by itself, so a strided one does not slow down the others.
 """
 
 from __future__ import annotations
@@ -9,14 +9,16 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from fusion.ir.arithmetic import Rewriter, all_of, conjuncts, in_range
+from fusion.ir.arithmetic import Rewriter, all_of, conjuncts, in_range, substitute, symbols
 from fusion.ir.dtypes import DataType
-from fusion.ir.index import extreme, is_multiple, negative, stride_of
+from fusion.ir.index import bounds, extreme, is_multiple, negative, stride_of
 from fusion.ir.layout import VECTOR_BYTES
 from fusion.ir.scalar import ONE, TRUE, ZERO, Scalar, as_index, find
 from fusion.lowering.kernel import Assign, Block, Declare, For, Kernel, Move, Statement, guarded
 from fusion.scheduler.nest import ParallelType
 from fusion.scheduler.schedule import GLOBAL, LOCAL, Buffer, buffers_in, load
+
+WIDTHS = (2, 4, 8, 16, 32)
 
 
 def vectorize(kernel: Kernel) -> Kernel:
@@ -26,7 +28,7 @@ def vectorize(kernel: Kernel) -> Kernel:
         if not isinstance(statement, For) or statement.kind is not ParallelType.vectorize:
             return (statement,)
         width = statement.index.args[0].value
-        if width not in (2, 4, 8, 16, 32) or not all(isinstance(each, Assign | Declare) for each in statement.body):
+        if width not in WIDTHS or not all(isinstance(each, Assign | Declare) for each in statement.body):
             return (replace(statement, kind=ParallelType.unroll),)
         return _Vectorizer(statement, width, numbers).statements()
 
@@ -39,6 +41,7 @@ class _Vectorizer:
         self.before: list[Statement] = []
         self.after: list[Statement] = []
         self.written = {place.attr for each in loop.body if isinstance(each, Assign) for place in each.places}
+        self.runs: dict[tuple[Scalar, int, Scalar], Buffer] = {}
         self.preloaded = Rewriter(rule=self._preload)
 
     def statements(self) -> Block:
@@ -75,10 +78,36 @@ class _Vectorizer:
             return None
         whole, any_lane = self._whole_vector(x)
         if not self._load_into(whole, whole):
-            return None
+            return self._preload_run(x)
         staged = self._registers(x.attr, x.dtype)
         self.before += guarded(any_lane, self._load_into(load(staged, ZERO), whole))
         return load(staged, self.lane, TRUE if whole is x else x.args[1])
+
+    def _preload_run(self, x: Scalar) -> Scalar | None:
+        """A load whose lanes share elements, or take turns with other loads' lanes, as in a packed format."""
+        offset, guard = x.args
+        if x.attr.memory is not GLOBAL or self.lane in guard.variables or find("load", x.args):
+            return None
+        start, length = self._run_around(x)
+        first = load(x.attr, start)
+        if length not in WIDTHS or (piece := self._aligned_width(first, length)) == 1:
+            return None
+        if (staged := self.runs.get((first, length, guard))) is None:
+            staged = self.runs[first, length, guard] = self._registers(x.attr, x.dtype, length)
+            self.before += guarded(guard, tuple(self._moves(load(staged, ZERO), first, piece, length)))
+        return load(staged, offset - start)
+
+    def _run_around(self, x: Scalar) -> tuple[Scalar, int]:
+        """The start and the length of the gapless run that `x` and the loads next to it read. The length may be 0."""
+        offset, guard = x.args
+        base = substitute(offset, {self.lane: ZERO})
+        step = offset - base
+        if step.variables != {self.lane} or symbols(step) or bounds(step)[1] >= WIDTHS[-1]:
+            return base, 0
+        gaps = (y.args[0] - offset for y in (x, *self._loads()) if y.attr == x.attr and y.args[1] is guard)
+        steps = [substitute(step, {self.lane: as_index(lane)}).value for lane in range(self.width)]
+        places = {gap.value + each for gap in gaps if gap.is_constant for each in steps}
+        return base + min(places), len(places) if max(places) - min(places) < len(places) else 0
 
     def _whole_vector(self, x: Scalar) -> tuple[Scalar, Scalar]:
         """Where a pad or a cat ends inside a vector: a load of all its lanes, and the test that any is wanted."""
@@ -119,24 +148,27 @@ class _Vectorizer:
             return None
         return load(access.attr, offset - self.lane)
 
-    def _read(self) -> list[Buffer]:
-        return [x.attr for each in self.loop.body if isinstance(each, Assign) for x in find("load", each.values)]
+    def _loads(self) -> list[Scalar]:
+        return [x for each in self.loop.body if isinstance(each, Assign) for x in find("load", each.values)]
 
-    def _aligned_width(self, first: Scalar) -> int:
+    def _read(self) -> list[Buffer]:
+        return [x.attr for x in self._loads()]
+
+    def _aligned_width(self, first: Scalar, length: int | None = None) -> int:
         """The most elements that one aligned move can take."""
         address = first.args[0] + first.attr.misalignment
-        piece = self.width
+        piece = length or self.width
         while not is_multiple(address, min(piece, VECTOR_BYTES // first.dtype.itemsize)):
             piece //= 2
         return piece
 
-    def _moves(self, target: Scalar, source: Scalar, piece: int) -> list[Move]:
+    def _moves(self, target: Scalar, source: Scalar, piece: int, length: int | None = None) -> list[Move]:
         return [
             Move(load(target.attr, target.args[0] + start), load(source.attr, source.args[0] + start), piece)
-            for start in range(0, self.width, piece)
+            for start in range(0, length or self.width, piece)
         ]
 
-    def _registers(self, memory: Buffer, dtype: DataType) -> Buffer:
-        staged = Buffer(f"{memory.name}_vector{next(self.numbers)}", dtype, LOCAL, as_index(self.width))
+    def _registers(self, memory: Buffer, dtype: DataType, length: int | None = None) -> Buffer:
+        staged = Buffer(f"{memory.name}_vector{next(self.numbers)}", dtype, LOCAL, as_index(length or self.width))
         self.before.append(Declare(staged))
         return staged

@@ -44,6 +44,14 @@ def test_a_strided_or_broadcast_operand_does_not_slow_the_others():
         assert moves(storing(loops, value)) == [("in0", 16), ("out0", 16)]
 
 
+def test_lanes_that_share_or_interleave_elements_load_them_as_one_run():
+    loops = vectors(4)
+    even, odd, next_even = (load(IN, offset(loops) * 2 + place) for place in range(3))
+    assert moves(storing(loops, load(IN, offset(loops) // 2))) == [("in0", 8), ("out0", 16)]
+    assert moves(storing(loops, apply("add", even, odd))) == [("in0", 32), ("out0", 16)]
+    assert moves(storing(loops, apply("add", odd, next_even))) == [("out0", 16)]
+
+
 def test_an_operand_that_is_used_twice_is_loaded_once():
     x = load(IN, offset(vectors(4)))
     assert moves(storing(vectors(4), apply("mul", x, x))) == [("in0", 16), ("out0", 16)]
