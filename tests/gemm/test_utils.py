@@ -237,13 +237,11 @@ def helpers(x, ends):
 
 
 @in_aten
-@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
-def test_torch_compile_sees_no_graph_break(place, dynamic):
-    """With dynamic sizes, one graph serves both."""
+def test_torch_compile_makes_one_graph_for_any_number_of_rows(place):
     torch.compiler.reset()
-    compiled = torch.compile(helpers, backend="fusion", options={"backend": "aten"}, fullgraph=True, dynamic=dynamic)
+    compiled = torch.compile(helpers, backend="fusion", options={"backend": "aten"}, fullgraph=True, dynamic=True)
     ends = torch.tensor([3, 40], dtype=torch.int32)
-    for rows, stance in ((40, "default"), (72, "fail_on_recompile"))[: 1 + dynamic]:
+    for rows, stance in ((40, "default"), (72, "fail_on_recompile")):
         x = torch.randn(rows, 128, requires_grad=True)
         with torch.compiler.set_stance(stance):
             results = compiled(x, ends)

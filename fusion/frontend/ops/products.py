@@ -6,7 +6,7 @@ from fusion.frontend.arguments import as_tensor
 from fusion.frontend.handles import TensorView
 from fusion.frontend.ops.broadcasting import common_shape, require_equal, require_stretchable
 from fusion.frontend.recording import recorded
-from fusion.ir import Tensor
+from fusion.ir import DataType, Tensor
 from fusion.ir.tensor import Call
 
 
@@ -15,6 +15,8 @@ def _operands(**handles: TensorView) -> tuple[Tensor, ...]:
     for name, value in values.items():
         if not value.rank:
             raise RuntimeError(f"{name} must have a dim, but is 0-d")
+        if handles[name]._dtype is DataType.Float4_e2m1fn:
+            raise RuntimeError(f"{name} is Float4_e2m1fn, which only the scaled products take")
         if value.dtype is not values["arg1"].dtype:
             raise RuntimeError(f"arg1 is {values['arg1'].dtype.name}, but {name} is {value.dtype.name}")
     return tuple(values.values())
