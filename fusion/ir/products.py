@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from fusion.ir import arithmetic, primitives
 from fusion.ir.dtypes import DataType
 from fusion.ir.index import ceil_divide
-from fusion.ir.primitives import broadcast, cast, gather, iota, narrow, pointwise, reshape
+from fusion.ir.primitives import broadcast, cast, copy, gather, iota, narrow, permute, pointwise, reshape
 from fusion.ir.scalar import ONE, ZERO, Scalar, as_index, constant
 from fusion.ir.tensor import Call, Cut, Grouping, Matmul, Membership, Tensor
 
@@ -93,7 +93,7 @@ class Realignment:
         inside = pointwise("sub", iota(self.extent), gather(self.starts, group, 0))
         is_real = pointwise("lt", inside, gather(lengths, group, 0))
         found = pointwise("where", is_real, pointwise("add", inside, gather(starts, group, 0)), _as_int(-ONE))
-        self.positions = primitives.copy(in_groups(member, found, _as_int(-ONE)), boundary=True)
+        self.positions = copy(in_groups(member, found, _as_int(-ONE)), boundary=True)
         """Where each element comes from, or -1."""
 
 
@@ -118,9 +118,30 @@ def with_aligned_depth(x: Matmul, unit: int) -> Matmul:
     return replace(x, operands=(*operands, moved.starts, moved.ends), grouping=replace(x.grouping, run=unit))
 
 
+def unpacked(x: Matmul) -> Matmul:
+    """The same product, with each group's matrices side by side along K."""
+    if x.grouping is None or not x.grouping.packed:
+        return x
+    (a, b), depth = x.matrices, x.source.shape[1]
+    starts, ends = clamped(x.bounds[0], x.bounds[1], depth)
+    group = pointwise("maximum", membership(starts, ends, (depth,)), _as_int(ZERO))
+    start, width = (copy(gather(each, group, 0), boundary=True) for each in (starts, pointwise("sub", ends, starts)))
+
+    def side_by_side(packed: Tensor) -> Tensor:
+        rows, shape = packed.shape[0], packed.shape
+        top = pointwise("add", pointwise("mul", start, _as_int(rows - 1)), iota(depth))
+        down = pointwise("mul", broadcast(iota(rows), shape, [0]), broadcast(width, shape, [1]))
+        at = reshape(pointwise("add", broadcast(top, shape, [1]), down), (packed.numel,))
+        inside = pointwise("minimum", at, _as_int(packed.numel - 1))
+        return reshape(gather(reshape(packed, (packed.numel,)), inside, 0), shape)
+
+    matrices = side_by_side(a), permute(side_by_side(permute(b, (1, 0))), (1, 0))
+    return replace(x, operands=(*matrices, *x.operands[2:]), grouping=replace(x.grouping, packed=False))
+
+
 def in_library(x: Matmul, reason: str = "") -> Tensor:
     """The product as a `Call` on FP32 operands."""
-    a, b = (cast(each, x.dtype) for each in x.matrices)
+    a, b = (cast(each, x.dtype) for each in unpacked(x).matrices)
     if x.block is not None:
         a = pointwise("mul", a, spread(x.scales[0], a.rank - 1, x.block, a.shape[-1]))
         b = pointwise("mul", b, spread(x.scales[1], b.rank - 2, x.block, b.shape[-2]))

@@ -65,6 +65,8 @@ class Input(Tensor):
     """Declared as a 0-d CPU tensor that may stand beside device tensors."""
     misalignment: int = 0
     """The elements between the last 16-byte boundary and the first element."""
+    scattered: bool = False
+    """Declared as accessed an element at a time, so that what divides its extents and strides decides no code."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -207,6 +209,8 @@ class Grouping:
     """
     expected: int | None = None
     """A guess at the length of a span, which only steers tiling. By default, the groups share all evenly."""
+    packed: bool = False
+    """For spans of K: read row by row, `a` and the transposed `b` hold the groups' own matrices, one after another."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

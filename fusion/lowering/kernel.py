@@ -102,6 +102,8 @@ class Fetch:
     tensor_map: TensorMap
     corner: State
     multicast: bool
+    stored_map: Scalar | None = None
+    """A load of the first word of a map in global memory, which stands in for `tensor_map`."""
 
 
 @dataclass(frozen=True)
@@ -111,8 +113,12 @@ class Pipeline:
     fetches: tuple[Fetch, ...]
     body: Block
     """Unless it has a `RELEASE`, it only starts products, which go on into the next step."""
+    reading: Block = ()
+    """What else reads the step, while those products run."""
     copies: Block = ()
     """What a whole warp fetches for a step, a word at a time."""
+    opening: Block = ()
+    """What the thread that fetches does before the first step."""
 
 
 @dataclass(frozen=True)
@@ -139,6 +145,8 @@ class Kernel:
     """The index of each thread and block dimension that is wider than 1."""
     setup: Block = ()
     """What one thread must do before any other starts, until a pass puts that in the body."""
+    workspaces: tuple[Buffer, ...] = ()
+    """Global memory that it writes for its own use."""
 
     def extent(self, dimension: ParallelType) -> Scalar:
         return self.launch[dimension].args[0] if dimension in self.launch else ONE

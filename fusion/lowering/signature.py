@@ -43,6 +43,7 @@ def signature_of(kernel: Kernel) -> Signature:
     symbols = sorted((x for x in nodes if x.op == "symbol"), key=lambda symbol: symbol.name)
     computes = [compute for stage in kernel.schedule.stages for compute in stage.computes]
     written = {buffer for compute in computes for buffer in targets(compute) if buffer.memory is GLOBAL}
+    written.update(kernel.workspaces)
     blocks = kernel.extent(ParallelType.grid_x) * kernel.extent(ParallelType.cluster)
     arguments = (x for each in statements(kernel.body) if isinstance(each, Effect) for x in each.arguments)
     maps = tuple(dict.fromkeys(x for x in arguments if isinstance(x, TensorMap)))

@@ -12,18 +12,18 @@ from fusion.ir import primitives, products
 from fusion.ir.dtypes import DataType
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.graph import Graph, topological
-from fusion.ir.index import ceil_divide, product, unflatten
+from fusion.ir.index import ceil_divide, dot, is_multiple, product, unflatten
 from fusion.ir.layout import VECTOR_BYTES, Layouts, as_view
-from fusion.ir.movement import view_base
+from fusion.ir.movement import Index, view_base
 from fusion.ir.scalar import ONE, ZERO, Scalar, constant
 from fusion.ir.simplify import simplify
-from fusion.ir.tensor import Call, Cut, Matmul, Tensor
+from fusion.ir.tensor import Call, Cut, Gather, Matmul, Tensor
 from fusion.scheduler import matmul
 from fusion.scheduler.device import Device, Processor
 from fusion.scheduler.formulas import Formulas, Interface
 from fusion.scheduler.inline import replaced
 from fusion.scheduler.matmul.boxes import ROW_BYTES
-from fusion.scheduler.matmul.formulate import element_offset
+from fusion.scheduler.matmul.operands import matrix_element
 from fusion.scheduler.matmul.tiling import SLAB, operand_view
 from fusion.scheduler.nest import Axis
 from fusion.scheduler.schedule import GLOBAL, Buffer, load
@@ -45,6 +45,10 @@ def allows_tf32() -> bool:
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
+def multiplies_floats(x: Tensor) -> bool:
+    return isinstance(x, Call | Matmul) and x.source.dtype is DataType.Float
+
+
 @dataclass
 class Products:
     """With "auto", each `Call` that could be ours first is, and `reconsider` sees what came of it."""
@@ -62,7 +66,7 @@ class Products:
 
         def rule(x: Tensor) -> Tensor:
             if isinstance(x, Matmul):
-                found = self._product(x, layouts)
+                found = self._unwanted(x) or self._product(x, layouts)
                 return products.in_library(x, found.reason) if isinstance(found, Rejection) else found
             if isinstance(x, Call):
                 ours = self._for_call(x, next(numbers), layouts)
@@ -87,10 +91,10 @@ class Products:
         return len(self._returned) > before
 
     def _for_call(self, x: Call, number: int, layouts: Layouts) -> Tensor | Rejection:
-        if self.choice == "aten" or number in self._returned:
-            return Rejection(self._returned.get(number, 'matmul="aten" was asked for'))
-        if x.dtype is DataType.Float and not self.allows_tf32:
-            return self._unfit_device() or Rejection("tensor cores would round FP32, and torch does not allow TF32")
+        if number in self._returned:
+            return Rejection(self._returned[number])
+        if (unwanted := self._unwanted(x)) is not None:
+            return unwanted
         refusal = None
         for a, b in _as_matrices(x):
             found = self._product(products.matmul(a, b), layouts, may_turn=self.choice == "fusion")
@@ -104,6 +108,13 @@ class Products:
         assert refusal is not None
         return refusal
 
+    def _unwanted(self, x: Call | Matmul) -> Rejection | None:
+        if self.choice == "aten":
+            return Rejection('matmul="aten" was asked for')
+        if multiplies_floats(x) and not self.allows_tf32:
+            return self._unfit_device() or Rejection("tensor cores would round FP32, and torch does not allow TF32")
+        return None
+
     def _unfit_device(self) -> Rejection | None:
         if isinstance(self.device, Device) and self.device.capability == (9, 0):
             return None
@@ -113,11 +124,14 @@ class Products:
         if (unfit := self._unfit_device() or _unfit_form(x)) is not None:
             return unfit
         step = ROW_BYTES // x.source.dtype.itemsize
+        if x.grouping is not None and x.grouping.packed and not _can_stay_packed(x, step, layouts):
+            x = products.unpacked(x)
         if x.grouping is not None and x.grouping.cut is Cut.DEPTH and x.grouping.run % step:
             x = products.with_aligned_depth(x, step)
         matrices = []
-        for matrix, depth in zip(x.matrices, (-1, -2), strict=True):
-            found = _addressable(matrix, depth % matrix.rank, layouts, may_turn)
+        starts = x.grouping.run if x.grouping and x.grouping.cut is Cut.ROWS else 0, 0
+        for matrix, depth, start in zip(x.matrices, (-1, -2), starts, strict=True):
+            found = _addressable(matrix, depth % matrix.rank, layouts, start, may_turn)
             if isinstance(found, Rejection):
                 return found
             matrices.append(found)
@@ -136,15 +150,26 @@ def _unfit_form(x: Matmul) -> Rejection | None:
     return None
 
 
-def _addressable(x: Tensor, depth: int, layouts: Layouts, may_turn: bool) -> Tensor | Rejection:
+def _can_stay_packed(x: Matmul, step: int, layouts: Layouts) -> bool:
+    """Whether each group's matrices take whole steps, and lie in memory as they are read."""
+    (a, b), depth = x.matrices, x.source.shape[1]
+    assert x.grouping is not None
+    layouts.add(list(topological(x.matrices, layouts)))
+    views = (as_view(each, view_base(each), layouts[view_base(each)]) for each in (a, b))
+    are_dense = [view and view[0] for view in views] == [(depth, ONE), (ONE, depth)]
+    return are_dense and x.grouping.run % step == 0 and is_multiple(depth, step)
+
+
+def _addressable(x: Tensor, depth: int, layouts: Layouts, start: int, may_turn: bool) -> Tensor | Rejection:
     """ATen would need a copy of what is no view, too. Tensor cores turn only 16-bit operands themselves."""
     layouts.add(list(topological([x], layouts)))
-    refusal = _unfit_operand(x, depth, layouts)
-    is_view = as_view(x, view_base(x), layouts[view_base(x)]) is not None
-    if refusal is not None and (not is_view or (may_turn and x.dtype.itemsize != 2)):
+    refusal = _unfit_operand(x, depth, layouts, start)
+    base = view_base(x)
+    is_view = not isinstance(base, Gather) and as_view(x, base, layouts[base]) is not None
+    if refusal is not None and (not is_view or (may_turn and (x.dtype.itemsize != 2 or start))):
         x = _copied_along(x, depth)
         layouts.add(list(topological([x], layouts)))
-        refusal = _unfit_operand(x, depth, layouts)
+        refusal = _unfit_operand(x, depth, layouts, start)
     return refusal or x
 
 
@@ -157,12 +182,16 @@ def _copied_along(x: Tensor, depth: int) -> Tensor:
     return primitives.narrow(primitives.copy(padded, order, boundary=True), zeros, x.shape)
 
 
-def _unfit_operand(x: Tensor, depth: int, layouts: Layouts) -> Rejection | None:
+def _unfit_operand(x: Tensor, depth: int, layouts: Layouts, start: int) -> Rejection | None:
     batch, *plane = Axis("batch", product(x.shape[:-2])), Axis("row", x.shape[-2]), Axis("column", x.shape[-1])
-    layout = layouts[view_base(x)]
-    offset = element_offset(x, (*unflatten(batch.index, x.shape[:-2]), *(axis.index for axis in plane)), layout)
+
+    def stored(base: Tensor, index: Index) -> Scalar:
+        layout = layouts[base]
+        return load(Buffer("", base.dtype, GLOBAL, ONE, layout.misalignment), dot(index, layout.strides))
+
+    element = matrix_element(x, (*unflatten(batch.index, x.shape[:-2]), *(axis.index for axis in plane)), stored)
     side, along = plane if depth == x.rank - 1 else plane[::-1]
-    view = operand_view(load(Buffer("", x.dtype, GLOBAL, ONE, layout.misalignment), offset), side, along, batch)
+    view = operand_view(element, side, along, batch, start)
     return view if isinstance(view, Rejection) else None
 
 

@@ -19,6 +19,7 @@ from fusion.ir.graph import Graph, topological
 from fusion.ir.layout import Layouts, as_view
 from fusion.ir.movement import VIEWS, view_base
 from fusion.ir.tensor import Call, Copy, Input, Matmul, Pointwise, Reduce, Scan, Scatter, Tensor
+from fusion.scheduler.matmul.operands import operands_in_memory
 from fusion.scheduler.segment import Rejection, Segment
 
 CHEAP_OPS = 24
@@ -68,7 +69,7 @@ def find_roots(graph: Graph, layouts: Layouts, nbytes: Callable[[Tensor], int]) 
         if isinstance(x, Call):
             stored.update(library_operand(operand, layouts) for operand in x.tensors)
         elif isinstance(x, Matmul):
-            stored.update(map(view_base, (*x.matrices, *x.scales)))
+            stored.update(operands_in_memory(x))
     uses: Counter[Tensor] = Counter()
     for x in reversed(graph.nodes):
         for operand in _used_by(x):
@@ -126,7 +127,7 @@ class _Segmenter:
             # A library reads the base of a view, even if the view is stored too.
             reads = [library_operand(x, layouts) for x in root.tensors] if isinstance(root, Call) else cone
             if isinstance(root, Matmul):
-                reads = [*map(view_base, (*root.matrices, *root.scales)), *topological(root.bounds, in_memory)]
+                reads = [*operands_in_memory(root), *topological(root.bounds, in_memory)]
             self._add(_Group([root], dict.fromkeys(x for x in reads if x in in_memory), len(cone), rank))
             in_memory.add(root)
         self.siblings: dict[Tensor, list[tuple[Tensor, Tensor]]] = {root: [] for root in self.owner}

@@ -9,7 +9,7 @@ from support import close
 from fusion.ir import DataType, products
 from fusion.ir import primitives as ir
 from fusion.ir.scalar import constant
-from fusion.ir.tensor import Cut
+from fusion.ir.tensor import Cut, Grouping
 from fusion.scheduler.matmul.tiling import Tiling
 
 on_hopper = pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
@@ -149,3 +149,39 @@ def test_membership_by_itself(backend):
     inputs = backend.move_all([integers(1, 3, 3, 3, 8), integers(3, 3, 3, 6, 9)])
     work = executor(lambda *x: [products.membership(*x, (constant(10, DataType.Index),))], inputs, backend.name)
     assert work.run(inputs)[0].tolist() == [-1, 0, 0, 3, 3, 3, -1, -1, 4, -1]
+
+
+@pytest.mark.parametrize("backend", ["emulator", "cuda", "aten"], indirect=True)
+@pytest.mark.parametrize("run", [128, 16])
+def test_packed_groups(hopper, monkeypatch, run):
+    force(monkeypatch, Tiling(32, groups=1, cluster=(1, 2)))
+    ends, a, b = integers(2, 2, 3, 6) * run, operand(150, 6 * run), operand(72, 6 * run)
+    spans = list(zip([0, *ends.tolist()], ends.tolist()))
+    packed = [
+        torch.cat([x[:, start:end].float().flatten() for start, end in spans]).view(x.shape).to(E4M3) for x in (a, b)
+    ]
+
+    def program(a, b, ends):
+        bounds = products.starts_of(ends), ends
+        return [products.matmul(a, turned(b), groups=products.Groups(Grouping(Cut.DEPTH, run, packed=True), bounds))]
+
+    if hopper.name == "aten":
+        close(executor(program, [*packed, ends], "aten").run([*packed, ends])[0], by_depth(a, b, ends))
+    else:
+        check(hopper, program, [*packed, ends], [by_depth(a, b, ends)], alone=run == 128)
+
+
+@on_hopper
+@pytest.mark.parametrize(("size", "run"), [(64, 64), (32, 64), (64, 1), (4, 4)])
+def test_pages_are_fetched_where_they_lie_if_boxes_allow(hopper, size, run):
+    pages, table, b = operand(9, size, 64), torch.randint(9, (3, 5), dtype=torch.int32), operand(3, 24, 64)
+    starts, ends = integers(0, 0, run), integers(size * 5, 0, size * 3) // run * run
+
+    def program(pages, table, b, starts, ends):
+        shape = table.numel, *pages.shape[1:]
+        found = ir.gather(pages, ir.broadcast(ir.reshape(table, shape[:1]), shape, [0]), 0)
+        a = ir.reshape(found, (table.shape[0], table.shape[1] * size, pages.shape[2]))
+        return [products.matmul(a, turned(b), groups=groups(Cut.ROWS, starts, ends, run=run), fast=True)]
+
+    expected = by_spans(pages.float()[table].flatten(1, 2), b, starts, ends, torch.zeros(3, 5 * size, 24))
+    check(hopper, program, [pages, table, b, starts, ends], [expected], alone=run == 64)

@@ -1,10 +1,10 @@
-"""FP8 products with scales, and epilogues that reduce runs of columns."""
+"""FP8 products with scales, and the reductions that fuse with a product."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 from matmul.graphs import E4M3, E5M2, check, dequantized, narrow, operand, scaled, scales, turned
-from matmul.products import force
+from matmul.products import force, matrix
 
 from fusion.ir import DataType, products
 from fusion.ir import primitives as ir
@@ -90,3 +90,26 @@ def test_a_weighted_sum_over_runs_may_be_the_only_result(hopper):
 
     expected = ((a.double() @ b.double().T).abs().view(70, 7, 32) * weights).sum(2).T
     check(hopper, program, [a, b, weights], [expected])
+
+
+@pytest.mark.parametrize("tiling", [Tiling(32, slabs=2, cluster=(1, 2)), Tiling(48, groups=1, splits=3)], ids=str)
+def test_a_norms_statistics_come_from_the_operand_as_it_is_multiplied(hopper, monkeypatch, tiling):
+    force(monkeypatch, tiling)
+    a, b = matrix(300, 200), matrix(72, 200)
+
+    def program(a, b):
+        wide, product = ir.cast(a, DataType.Float), products.matmul(a, turned(b))
+        squares = ir.reduce("sum", ir.pointwise("mul", wide, wide), [1])
+        return [ir.pointwise("mul", product, ir.broadcast(ir.pointwise("rsqrt", squares), product.shape, [0])), squares]
+
+    squares = a.double().square().sum(1)
+    check(hopper, program, [a, b], [a.double() @ b.double().T * squares.rsqrt()[:, None], squares])
+
+
+def test_a_sum_whose_padding_would_count_takes_its_own_kernel(hopper):
+    a, b = matrix(70, 40), matrix(24, 40)
+
+    def program(a, b):
+        return [products.matmul(a, turned(b)), ir.reduce("sum", ir.pointwise("exp", ir.cast(a, DataType.Float)), [1])]
+
+    check(hopper, program, [a, b], [a.double() @ b.double().T, a.double().exp().sum(1)], alone=False)

@@ -3,7 +3,9 @@
 from fusion.lowering.kernel import Kernel
 from fusion.lowering.matmul.circular_buffer import circular_buffer
 from fusion.lowering.matmul.epilogue import lower_epilogue
+from fusion.lowering.matmul.packed import map_each_group
 from fusion.lowering.matmul.promotion import promote
+from fusion.lowering.matmul.row_sums import sum_rows
 from fusion.lowering.matmul.runs import reduce_runs
 from fusion.lowering.matmul.split_k import join_splits
 from fusion.lowering.matmul.tiles import build_tiles
@@ -11,7 +13,17 @@ from fusion.lowering.unswitch import unswitch
 from fusion.lowering.vectorize import vectorize
 from fusion.scheduler.matmul.tiling import MatmulSchedule
 
-PASSES = (promote, join_splits, reduce_runs, lower_epilogue, circular_buffer, unswitch, vectorize)
+PASSES = (
+    map_each_group,
+    promote,
+    join_splits,
+    sum_rows,
+    reduce_runs,
+    lower_epilogue,
+    circular_buffer,
+    unswitch,
+    vectorize,
+)
 
 
 def lower_matmul(schedule: MatmulSchedule) -> Kernel:

@@ -38,7 +38,7 @@ from fusion.lowering.matmul.frame import Frame, barriers, by_one_lane, call, ext
 from fusion.scheduler.device import WARP
 from fusion.scheduler.matmul.boxes import TensorMap
 from fusion.scheduler.nest import ParallelType
-from fusion.scheduler.schedule import Buffer
+from fusion.scheduler.schedule import Buffer, intrinsic
 
 
 def circular_buffer(kernel: Kernel) -> Kernel:
@@ -87,19 +87,23 @@ class _Ring:
         # A block must outlast the other's signals to it, the last of which frees each stage.
         late = variable("late", self.tiling.stages)
         linger = loops([late], (self._await_empty(), self._advance()), ParallelType.serial) if self.sharers > 1 else ()
-        return *self._filling(program, lambda pipeline: (filled, *map(self._fetch, pipeline.fetches))), *linger
+
+        def fill(pipeline: Pipeline) -> Block:
+            return *pipeline.opening, *self._steps(self._await_empty(), filled, *map(self._fetch, pipeline.fetches))
+
+        return *self._filling(program, fill), *linger
 
     def copier(self, program: Block) -> Block:
         arrive = call("arrive_after_copies", self.full, self.frame.stage)
-        return self._filling(program, lambda pipeline: (*pipeline.copies, arrive))
+        return self._filling(program, lambda pipeline: self._steps(self._await_empty(), *pipeline.copies, arrive))
 
     def _filling(self, program: Block, fill: Callable[[Pipeline], Block]) -> Block:
-        """The program's walk over the tiles, in which each step only fills its stage."""
+        """The program's walk over the tiles, which does nothing for each but `fill`."""
 
         def keep(statement: Statement) -> Block:
             match statement:
                 case Pipeline():
-                    return self._steps(self._await_empty(), *fill(statement))
+                    return fill(statement)
                 case For() | If() if any(each == self._advance() for each in statements((statement,))):
                     return (statement,)
                 case Declare(buffer) | Assign([Scalar(attr=buffer)]) if buffer == self.frame.lead:
@@ -140,6 +144,7 @@ class _Ring:
             call("begin_products"),
             *pipeline.body,
             call("commit_products"),
+            *pipeline.reading,
             call("await_products<1>"),
             *guarded(less(0, frame.step), release),
             Assign((value_of(self.held),), (frame.stage,)),
@@ -165,7 +170,8 @@ class _Ring:
     def _fetch(self, fetch: Fetch) -> Effect:
         function = f"multicast_box<{2**self.sharers - 1}>" if fetch.multicast else "load_box"
         target = fetch.target.attr, fetch.target.args[0]
-        return call(function, *target, self.full, self.frame.stage, fetch.tensor_map, *fetch.corner)
+        tensor_map = intrinsic("map_at", fetch.stored_map) if fetch.stored_map else fetch.tensor_map
+        return call(function, *target, self.full, self.frame.stage, tensor_map, *fetch.corner)
 
     def _release(self, stage: Scalar) -> If:
         """Each block that fetches into the stage must hear that it is free."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from fusion.ir.arithmetic import Rewriter, all_of, cast
 from fusion.ir.dtypes import DataType
 from fusion.ir.index import is_multiple, less, minimum
-from fusion.ir.scalar import TRUE, ZERO, Scalar, as_index
+from fusion.ir.scalar import TRUE, ZERO, Scalar, as_index, node
 from fusion.lowering.kernel import Assign, Block, guarded
 from fusion.lowering.matmul.frame import Frame
 from fusion.scheduler.matmul.tiling import GROUP_WARPS, SLAB, WARP_ROWS
@@ -29,12 +29,16 @@ class Element:
     second: Scalar = ZERO
 
     @property
+    def top(self) -> Scalar:
+        """The warp's first row in this slab, among the tile's."""
+        return (self.frame.first_slab() + self.slab) * SLAB + self.frame.warp % GROUP_WARPS * WARP_ROWS
+
+    @property
     def corner(self) -> dict[Axis, Scalar]:
         """The warp's first point in this slab and octet."""
         frame, rows, columns = self.frame, self.frame.work.rows, self.frame.work.columns
-        row = (frame.first_slab() + self.slab) * SLAB + frame.warp % GROUP_WARPS * WARP_ROWS
         column = frame.origin[columns] + self.octet * OCTET
-        return {frame.work.contraction.batch: frame.tile_batch, rows: frame.origin[rows] + row, columns: column}
+        return {frame.work.contraction.batch: frame.tile_batch, rows: frame.origin[rows] + self.top, columns: column}
 
     @property
     def position(self) -> dict[Axis, Scalar]:
@@ -50,6 +54,11 @@ class Element:
         kept = Buffer(f"{reduced.name}_totals", reduced.dtype, LOCAL, as_index(tiling.slabs * runs * 2))
         return load(kept, (self.slab * runs + self.octet * OCTET // blocks.width) * 2 + self.half)
 
+    def row_sum(self, number: int) -> Scalar:
+        """The register that has this sum along K over the element's row. It follows the products', to be split too."""
+        frame, slabs = self.frame, self.frame.tiling.slabs
+        return load(frame.sums, frame.first_sum(as_index(slabs), 0) + (self.slab + number * slabs) * 2 + self.half)
+
     def restate(self, given: Mapping[Scalar, Scalar] | None = None) -> Rewrite:
         """Beyond an edge, values repeat the last, so that no load needs a guard."""
         frame, work, known = self.frame, self.frame.work, dict(given or {})
@@ -62,6 +71,8 @@ class Element:
             known[read(buffer)] = load(frame.sums, frame.first_sum(self.slab, number) + in_slab)
         for total in work.blocks.totals if work.blocks else ():
             known[read(total.buffers[0])] = self.total(total.buffers[0])
+        for number, total in enumerate(work.row_sums.totals if work.row_sums else ()):
+            known[read(total.buffers[0])] = self.row_sum(number)
         known.pop(ZERO, None)
         return Rewriter(known, _round_in_place)
 
@@ -71,6 +82,11 @@ class Element:
         is_inside = all_of((test, *(less(at, limits[axis]) for axis, at in position.items())))
         place = load(store.buffer, frame.at_origin(store.offset, position))
         return guarded(is_inside, (Assign((place,), (cast(value, store.buffer.dtype),)),))
+
+
+def across_row(reduction: str, x: Scalar) -> Scalar:
+    """Joins the values of the four lanes that share a row."""
+    return node("warp_reduce", (x,), x.dtype, (reduction, 4, 1))
 
 
 def unrounded(x: Scalar) -> Scalar:

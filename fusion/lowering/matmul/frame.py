@@ -33,6 +33,8 @@ class Frame:
         self.tiles = (ONE if work.contraction.cut is Cut.IDS else batch.extent) * rows * extent_of(self.tile_column)
         """Those of a cluster count as one. Where groups have spans of rows, this is only a bound."""
 
+        self.tile = variable("tile", self.tiles)
+
         self.low, self.high = ZERO, work.rows.extent
         """The rows that the tiles of this member of the batch store."""
         if self.groups and self.groups.cover not in ((), (self.low, self.high)):
@@ -59,6 +61,9 @@ class Frame:
         varies = self.groups is not None and self.groups.span != self.groups.cover
         self.steps = variable("steps", self.most_steps + 1) if varies else self.most_steps
         self.step = variable("step", self.steps)
+        depth = work.contraction.depth.extent
+        self.terms = min(depth.value, work.step) if depth.is_constant else work.step
+        """Those of a step that can lie within K."""
         self.lead = Buffer("lead", DataType.Index)
         """Which of the next group's tiles is this cluster's first."""
         self.stage = variable("stage", tiling.stages)

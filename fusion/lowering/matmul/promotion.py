@@ -14,11 +14,11 @@ from fusion.ir.dtypes import DataType
 from fusion.ir.index import less, minimum
 from fusion.ir.scalar import ZERO, Scalar, as_index, variable
 from fusion.lowering.kernel import RELEASE, Assign, Block, Declare, For, Kernel, Pipeline, Statement, guarded, loops
+from fusion.lowering.matmul.elements import Element
 from fusion.lowering.matmul.frame import Frame, call, extent_of
 from fusion.lowering.matmul.tiles import PRODUCT_BYTES, multiply
 from fusion.scheduler.access import ceil_div
 from fusion.scheduler.device import WARP
-from fusion.scheduler.matmul.tiling import GROUP_WARPS, SLAB, WARP_ROWS
 from fusion.scheduler.nest import ParallelType
 from fusion.scheduler.schedule import LOCAL, SHARED, Buffer, load
 
@@ -93,9 +93,7 @@ class _Promotion:
         frame, tiling = self.frame, self.tiling
         row_granule, column_granule = self.work.granules(tiling)
         half, second = variable("half", 2), variable("second", 2)
-        row = (
-            (frame.first_slab() + self.slab) * SLAB + frame.warp % GROUP_WARPS * WARP_ROWS + half * 8 + frame.lane // 4
-        )
+        row = Element(frame, self.slab, ZERO).top + half * 8 + frame.lane // 4
         rows = Buffer(f"row_scales{number}", FLOAT, LOCAL, as_index(2))
         row_scale = load(self.scales, self._first_scale(0) + (row + number * tiling.height) // row_granule)
 

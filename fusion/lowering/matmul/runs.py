@@ -8,13 +8,11 @@ from __future__ import annotations
 from dataclasses import replace
 
 from fusion.ir.index import less
-from fusion.ir.scalar import node, variable
+from fusion.ir.scalar import variable
 from fusion.lowering.kernel import Assign, Block, Declare, Epilogue, For, Kernel, loops
-from fusion.lowering.matmul.elements import OCTET, Element
+from fusion.lowering.matmul.elements import OCTET, Element, across_row
 from fusion.lowering.matmul.frame import Frame
 from fusion.scheduler.nest import ParallelType
-
-RUN_LANES = 4
 
 
 def reduce_runs(kernel: Kernel) -> Kernel:
@@ -29,13 +27,13 @@ def reduce_runs(kernel: Kernel) -> Kernel:
     for each in blocks.totals:
         total = first.total(each.buffers[0])
         add = Assign((total,), each.combiner.join((total,), tuple(map(element.restate(), each.values))))
-        joined = node("warp_reduce", (total,), total.dtype, (*each.combiner.reductions, RUN_LANES, 1))
+        joined = across_row(each.combiner.reductions[0], total)
         body += (
             *loops([half], (Assign((total,), each.combiner.identity([total.dtype])),)),
             *loops([octet, half], (For(second, ParallelType.vectorize, (add,)),)),
             *loops([half], (Assign((total,), (joined,)),)),
         )
-    leads = less(frame.lane % RUN_LANES, 1)
+    leads = less(frame.lane % 4, 1)
     for store in blocks.stores:
         body += loops([half], first.write(store, first.restate()(store.value), leads))
     declared = (Declare(first.total(each.buffers[0]).attr) for each in blocks.totals)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from fusion.ir.index import less
+from fusion.ir.index import less, minimum
 from fusion.ir.scalar import ZERO, Scalar, variable
 from fusion.lowering.kernel import Declare, Effect, Epilogue, Fetch, Kernel, Pipeline, loops
 from fusion.lowering.matmul.frame import Frame, call
 from fusion.lowering.matmul.walks import walk_tiles
+from fusion.scheduler.access import ceil_div
 from fusion.scheduler.matmul.boxes import ROW_BYTES, View
 from fusion.scheduler.matmul.tiling import SLAB, MatmulSchedule
 from fusion.scheduler.nest import Axis
@@ -20,7 +21,10 @@ PRODUCT_BYTES = 32
 
 def build_tiles(schedule: MatmulSchedule) -> Kernel:
     frame = Frame(schedule)
-    part, slab = variable("part", ROW_BYTES // PRODUCT_BYTES), variable("slab", frame.tiling.slabs)
+    part, slab = (
+        variable("part", ceil_div(frame.terms * frame.work.dtype.itemsize, PRODUCT_BYTES)),
+        variable("slab", frame.tiling.slabs),
+    )
     # Right operands lie side by side, so one instruction serves them all.
     columns = ZERO, frame.tiling.width * len(frame.work.right)
     sums = ((load(frame.sums, frame.first_sum(slab, number)), number) for number in range(len(frame.work.left)))
@@ -39,13 +43,13 @@ def multiply(
     return call(
         f"multiply<{columns[1]}, {strips[0]}, {strips[1]}>",
         *(target.attr, target.args[0]),
-        *(frame.operands, _row(frame, (frame.first_slab() + slab) * SLAB + number * tiling.height) + left),
-        *(frame.right_operands, _row(frame, columns[0] + len(work.left) * tiling.height) + right),
+        *(frame.operands, operand_row(frame, (frame.first_slab() + slab) * SLAB + number * tiling.height) + left),
+        *(frame.right_operands, operand_row(frame, columns[0] + len(work.left) * tiling.height) + right),
         adds,
     )
 
 
-def _row(frame: Frame, row: Scalar | int) -> Scalar:
+def operand_row(frame: Frame, row: Scalar | int) -> Scalar:
     """Where the current stage keeps an operand's row. The right operands' columns follow the left ones' rows."""
     return (frame.stage * (frame.work.stage_bytes(frame.tiling) // ROW_BYTES) + row) * frame.work.step
 
@@ -66,10 +70,17 @@ def _fetch(frame: Frame, view: View, axis: Axis, row: int, side: int, sharers: i
     strip = frame.tiling.strip if axis is work.columns else SLAB
     tensor_map = work.operand_map(view, side, sharers, strip)
     assert tensor_map is not None
+    if view.pages:
+        for start in range(0, side, tensor_map.box[1]):
+            first = frame.origin[axis] + start
+            page = frame.at_origin(view.pages.number, {axis: minimum(first, axis.extent - 1)})
+            at = frame.origin | {view.outer: first % view.pages.size, view.pages.axis: page}
+            yield Fetch(load(frame.operands, operand_row(frame, row + start)), tensor_map, tensor_map.corner(at), False)
+        return
     box_rows = (work.step if work.is_transposed(view) else side) // sharers
     for start in range(0, side, strip if work.is_transposed(view) else side):
         at = frame.origin | {axis: frame.origin[axis] + start}
         at[view.outer] += share * box_rows
-        target = load(frame.operands, _row(frame, row + start) + share * box_rows * tensor_map.box[0])
+        target = load(frame.operands, operand_row(frame, row + start) + share * box_rows * tensor_map.box[0])
         # TMA is slow to fill in zeros, and no result needs those of a box that lies beyond the last row or column.
         yield Fetch(target, tensor_map, tensor_map.corner(at, wraps=axis), multicast=sharers > 1)

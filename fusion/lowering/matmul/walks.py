@@ -16,7 +16,7 @@ def walk_tiles(frame: Frame, body: Block) -> Block:
     groups, work = frame.groups, frame.work
     if groups and groups.cover:
         return _walk_spans(frame, groups, body)
-    tile, number = variable("tile", frame.tiles), frame.ordinal * frame.stride + frame.bx
+    tile, number = frame.tile, frame.ordinal * frame.stride + frame.bx
     rows = extent_of(frame.tile_row)
     in_matrix = rows * extent_of(frame.tile_column)
     place = *let(tile, number), *_place(frame, tile % in_matrix, rows)
@@ -36,7 +36,7 @@ def _walk_spans(frame: Frame, groups: Groups, body: Block) -> Block:
     """The groups' tiles are dealt out as one sequence. A tile that a span does not reach takes no steps."""
     (start, end), height = span_along(frame.work.rows), frame.tiling.height * frame.tiling.cluster[0]
     rows, turns = variable("tile_rows", extent_of(frame.tile_row) + 1), variable("turns_in_group", frame.tiles + 1)
-    first, turn, tile = variable("first", frame.stride), variable("turn", turns), variable("tile", frame.tiles)
+    first, turn, tile = variable("first", frame.stride), variable("turn", turns), frame.tile
     count = rows * extent_of(frame.tile_column)
     place = *let(tile, first + turn * frame.stride), *_place(frame, tile, rows)
     bounds = _bind(frame, (start, end), groups.span)

@@ -48,7 +48,7 @@ def schedule(formulas: Formulas, params: Tiling) -> Scheduled:
 
 def is_bare(formulas: Formulas) -> bool:
     """Whether it does no more than cuBLAS would: it adds at most a bias, and rounds."""
-    if formulas.blocks:
+    if formulas.blocks or formulas.row_totals:
         return False
     store, *others = formulas.stores
     ops = Counter(x.op for x in walk([store.value], formulas.loads) if x.op not in ("cast", "load"))
@@ -103,7 +103,7 @@ def _bare(formulas: Formulas) -> Formulas:
     offset, dtype = _row_major(formulas), contraction.left[0].dtype
     dtype = DataType.BFloat16 if dtype.itemsize == 1 else dtype
     stores = (Store(Buffer(x.name, dtype, GLOBAL), offset, cast(read(x), dtype)) for x in contraction.sums)
-    return replace(formulas, stores=tuple(stores), blocks=())
+    return replace(formulas, stores=tuple(stores), row_totals=(), blocks=())
 
 
 def _row_major(formulas: Formulas) -> Scalar:

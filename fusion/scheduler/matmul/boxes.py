@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from fusion.ir.arithmetic import apply, substitute
-from fusion.ir.index import is_multiple, less, stride_of
+from fusion.ir.arithmetic import Rewriter, apply, substitute
+from fusion.ir.index import ceil_divide, is_multiple, less, stride_of
 from fusion.ir.layout import VECTOR_BYTES
 from fusion.ir.scalar import ONE, ZERO, Scalar, as_index, find, variable, walk
 from fusion.scheduler.nest import Axis
@@ -17,6 +17,7 @@ MAX_DIMS = 5
 MAX_BOX_SIDE = 256
 ROW_BYTES = 128
 """The longest row of a box."""
+LEAST_PAGE = 16
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,16 @@ class Dim:
 
 
 @dataclass(frozen=True)
+class Pages:
+    """Runs of an axis that lie wherever a table says. The view's outer axis is then the place in a page."""
+
+    axis: Axis
+    """That of all the pages in memory."""
+    size: int
+    number: Scalar
+
+
+@dataclass(frozen=True)
 class View:
     """Boxes lie in a plane of two axes. Its dims are those of the contiguous `inner`, of `outer`, and the rest."""
 
@@ -43,6 +54,7 @@ class View:
     inner: Axis
     outer: Axis
     dims: tuple[Dim, ...]
+    pages: Pages | None = None
 
     def mapped(self, inner: int, outer: int, *, rounds_to_tf32: bool = False) -> TensorMap | None:
         """With boxes of these sides, which start at multiples of them. None if they would straddle a digit's end."""
@@ -101,6 +113,34 @@ def view_of(buffer: Buffer, offset: Scalar, plane: tuple[Axis, Axis], batch: Axi
     return Rejection(f"its strides are not known to be multiples of {VECTOR_BYTES} bytes")
 
 
+def paged_view_of(buffer: Buffer, offset: Scalar, inner: Axis, outer: Axis) -> View | Rejection:
+    """For an offset with one position from a table, which holds for runs of `outer`."""
+    (number,) = find("checked", [offset])
+    size, refusal = granule_of([number], outer, MAX_BOX_SIDE), Rejection("it gathers, and not whole pages")
+    slots, pages = Axis("slot", as_index(size)), Axis("page", number.args[1])
+    in_page = substitute(offset, {number: pages.index})
+    in_page = substitute(in_page, {outer.index: variable("run", outer.extent) * size + slots.index})
+    if size < LEAST_PAGE or inner.index.variables & number.variables or not outer.index.variables:
+        return refusal
+    if in_page.variables - {inner.index, slots.index, pages.index}:
+        return refusal
+    view = view_of(buffer, in_page, (inner, slots), pages)
+    if isinstance(view, Rejection):
+        return view
+    return replace(view, pages=Pages(pages, size, number)) if view.inner is inner else refusal
+
+
+def granule_of(values: Sequence[Scalar], axis: Axis, most: int) -> int:
+    """The longest run along the axis, of `most` or a half of that and so on, in which none of these changes."""
+    while most > 1 and axis.index.variables:
+        inside = variable("inside", most)
+        cut = Rewriter({axis.index: variable("outside", ceil_divide(axis.extent, most)) * most + inside})
+        if not any(inside in cut(x).variables for x in values):
+            break
+        most //= 2
+    return most
+
+
 def _with_strides(dims: Sequence[Dim], vector: int) -> tuple[Dim, ...]:
     """A dim of one element has no stride of its own, and takes one that is allowed."""
     return tuple(
@@ -112,7 +152,7 @@ def _with_strides(dims: Sequence[Dim], vector: int) -> tuple[Dim, ...]:
 def _digits(offset: Scalar, axis: Axis, index: Scalar, unit: Scalar) -> list[Dim] | None:
     """The dims that `index` runs through, innermost first."""
     if index is ZERO:
-        return [] if axis.name == "batch" else [Dim(axis, unit, ONE, ONE)]
+        return [] if axis.name in ("batch", "page") else [Dim(axis, unit, ONE, ONE)]
     extent, stride = index.args[0], stride_of(offset, index)
     if stride is not None:
         return None if stride.variables else [Dim(axis, unit, extent, stride)]

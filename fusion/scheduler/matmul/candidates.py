@@ -21,6 +21,7 @@ TEAMS = ((1, 1, 1), (1, 2, 1), (2, 2, 1), (1, 1, 2), (2, 1, 2), (3, 1, 2))
 """Slabs, groups and teams."""
 LEAST_STRIP = 16
 MAX_SUMS = 192
+ROW_SUM_REGISTERS = 48
 OTHER_REGISTERS = 20
 """What addresses and temporaries need, beside the sums and the epilogue's fragments."""
 PROMOTING_REGISTERS = 200
@@ -46,10 +47,11 @@ def _shapes(work: Oriented, swapped: bool, splits: int) -> Iterator[Tiling]:
     """Promoting needs two warpgroups at work at once, and tiles that groups cut short cannot be taken in turns."""
     contraction = work.contraction
     takes_turns = splits == 1 and contraction.block is None and not (contraction.groups and contraction.groups.span)
+    most_sums = MAX_SUMS - ROW_SUM_REGISTERS * bool(work.row_sums)
     clusters = ((1, 1), (2, 1), (1, 2)) if splits == 1 else ((1, 1),)
     for (slabs, groups, teams), (width, strip), cluster in itertools.product(TEAMS, _widths(work), clusters):
         tiling = Tiling(width, slabs, groups, teams, swapped, cluster, splits, strip)
-        fits = width * len(work.right) <= MAX_WIDTH and work.sums(tiling) <= MAX_SUMS and (teams == 1 or takes_turns)
+        fits = width * len(work.right) <= MAX_WIDTH and work.sums(tiling) <= most_sums and (teams == 1 or takes_turns)
         if fits and width % (work.blocks.width if work.blocks else 1) == 0 and _stays_in_group(work, tiling):
             yield tiling
 
@@ -105,9 +107,9 @@ def _stagings(work: Oriented, tiling: Tiling) -> Iterator[Tiling]:
     for chunk in (128, 64, 32, 16):
         for buffers in (2, 1):
             option = replace(tiling, chunk=chunk, buffers=buffers)
-            if tiling.width % chunk == 0 and chunk * widest <= ROW_BYTES and option.pieces % buffers == 0:
-                if work.staged(option) and _registers(work, option) <= work.consumer_registers:
-                    yield option
+            divides = tiling.width % chunk == 0 and chunk * widest <= ROW_BYTES and option.pieces % buffers == 0
+            if divides and work.staged(option) and _registers(work, option) <= work.consumer_registers:
+                yield option
     yield replace(tiling, chunk=math.gcd(tiling.width, 16))
 
 

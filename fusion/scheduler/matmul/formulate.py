@@ -9,11 +9,13 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
+from fusion.ir.arithmetic import substitute
+from fusion.ir.dtypes import DataType
+from fusion.ir.graph import topological
 from fusion.ir.index import dot, flatten, product, unflatten, within
-from fusion.ir.layout import Layout
-from fusion.ir.movement import Index, reshape_index, source_index, stretches, view_base
-from fusion.ir.printer import format_type
-from fusion.ir.scalar import ONE, ZERO, Scalar
+from fusion.ir.movement import Index, reshape_index, source_index, stretches
+from fusion.ir.printer import format_type, op_name
+from fusion.ir.scalar import ONE, TRUE, ZERO, Scalar, constant
 from fusion.ir.tensor import (
     Broadcast,
     Cat,
@@ -30,6 +32,8 @@ from fusion.ir.tensor import (
 from fusion.scheduler.formulas import Blocks, Contraction, Formulas, Interface, Unfit
 from fusion.scheduler.inline import Inliner, replaced
 from fusion.scheduler.matmul.groups import MEMBER, count_groups, is_own_membership, with_groups
+from fusion.scheduler.matmul.operands import matrix_element, operands_in_memory, view_element
+from fusion.scheduler.matmul.tiling import MAX_WIDTH
 from fusion.scheduler.nest import Axis
 from fusion.scheduler.schedule import Accumulate, Buffer, Combiner, Store, buffers_in, load, read
 from fusion.scheduler.segment import Segment
@@ -39,13 +43,14 @@ PROMOTED_TERMS = 128
 """Tensor cores add FP8 products at reduced precision, so their sum moves to FP32 after no more than this many."""
 BLOCK_WIDTHS = (8, 16, 32, 64, 128)
 """Of the runs of columns that an epilogue can reduce."""
+_OTHER_REDUCTION = "a matrix product's kernel reduces only short runs of its columns, and its left operand's rows"
 
 
 def formulate_matmul(segment: Segment, budget: float) -> tuple[Formulas, Interface]:
     products = [x for x in segment.computed if isinstance(x, Matmul)]
     if any(isinstance(x, Scan) for x in segment.computed):
         raise Unfit("a scan does not fuse with a matrix product")
-    if any(view_base(operand) not in segment.reads for x in products for operand in (*x.matrices, *x.scales)):
+    if any(base not in segment.reads for x in products for base in operands_in_memory(x)):
         raise Unfit("the operands of a matrix product must be in memory")
     if len(products) > MAX_PRODUCTS or len(set(map(_form, products))) > 1:
         raise Unfit("only two matrix products of the same sizes share a kernel")
@@ -62,13 +67,6 @@ def formulate_matmul(segment: Segment, budget: float) -> tuple[Formulas, Interfa
 
 def _form(x: Matmul) -> Hashable:
     return x.shape, x.source.shape, *(each.dtype for each in x.matrices), x.block, x.fast, x.grouping, x.bounds
-
-
-def element_offset(x: Tensor, index: Index, layout: Layout) -> Scalar:
-    """Where an element of a view lies in its base, which has this layout."""
-    while x is not view_base(x):
-        x, index = x.source, source_index(x, index)
-    return dot(index, layout.strides)
 
 
 def _runs(segment: Segment, products: Sequence[Matmul]) -> list[Scalar]:
@@ -94,11 +92,14 @@ class _Writer:
         indices = [self._in_batch(self.first, self.rows.index, each) for each in sets]
         pairs = ((x, index) for x in products for index in indices)
         self.sums = {pair: Buffer(f"product{number}", pair[0].dtype) for number, pair in enumerate(pairs)}
+        self.row_sums = {x: indices[0][:-1] for x in segment.computed if self._sums_rows(x)}
         self.indices = self._propagate()
-        reductions = [x for x in segment.computed if isinstance(x, Reduce)]
+        reductions = [x for x in segment.computed if isinstance(x, Reduce) and x not in self.row_sums]
         self.width = self._block_width(reductions)
-        reduced = ((x, index[:-1]) for x in reductions for index in self.indices[x.source])
-        self.totals = {pair: Buffer(f"{pair[0].op}{number}", pair[0].dtype) for number, pair in enumerate(reduced)}
+        reduced = *self.row_sums.items(), *((x, index[:-1]) for x in reductions for index in self.indices[x.source])
+        self.totals = {
+            pair: Buffer(f"{op_name(pair[0])}{number}", pair[0].dtype) for number, pair in enumerate(reduced)
+        }
 
     def write(self) -> tuple[Formulas, Interface]:
         formulas = self._formulas()
@@ -110,8 +111,9 @@ class _Writer:
             raise Unfit("two matrix products share a kernel only if one result needs both")
         stores = [each for each in formulas.computes if isinstance(each, Store)]
         for store in stores:
-            # Four threads compute each element of a block's store.
-            own = {each.offset for each in formulas.stores if each.buffer == store.buffer}
+            # Several threads compute each element of a run's or a row's store.
+            pointwise = (x for x in formulas.stores if self.columns.index.variables <= x.offset.variables)
+            own = {each.offset for each in pointwise if each.buffer == store.buffer}
             overwritten = (x for x in (*formulas.loads, *contraction.loads) if x.attr == store.buffer)
             if any(x.args[0] not in own or x in contraction.loads for x in overwritten):
                 raise Unfit("an input is overwritten while other threads read it")
@@ -124,23 +126,29 @@ class _Writer:
 
     def _formulas(self) -> Formulas:
         contraction = self._contraction()
-        by_block = [x for x in self.segment.writes if self.totals and self._fills(x, self.width)]
-        stores = tuple(store for x in self.segment.writes if x not in by_block for store in self._stores(x, 1))
+        row_totals = tuple(self._row_total(x, contraction) for x in self.row_sums if isinstance(x, Reduce))
         totals = tuple(
-            Accumulate((buffer,), (self.inliner.element(x.source, (*index, self._in_block)),), Combiner((x.op,)))
+            Accumulate((buffer,), (self.inliner.element(x.source, (*index, self._in_block)),), Combiner((op_name(x),)))
             for (x, index), buffer in self.totals.items()
+            if x not in self.row_sums
         )
-        blocks = Blocks(1, self.width, totals, tuple(store for x in by_block for store in self._stores(x, self.width)))
-        return Formulas(self.rows, self.columns, stores, blocks=(blocks,) if totals else (), contraction=contraction)
+        stores: list[Store] = []
+        by_block: list[Store] = []
+        for x in self.segment.writes:
+            if totals and self._fills(x, self.width):
+                by_block += self._stores(x)
+            elif self._fills(x, 1) or (row_totals and self._fills(x, self.columns.extent)):
+                stores += self._stores(x)
+            else:
+                raise Unfit(f"the result {format_type(x)} does not map onto the tiles of the matrix product")
+        blocks = (Blocks(1, self.width, totals, tuple(by_block)),) if totals else ()
+        return Formulas(self.rows, self.columns, tuple(stores), row_totals, blocks=blocks, contraction=contraction)
 
     def _contraction(self) -> Contraction:
-        k, first = self.depth.index, self.first
-        left, right = [], []
+        first, left, right = self.first, [], []
         for x, (*_, row, column) in self.sums:
-            # A matrix, and then its scales.
-            positions = [k, *([k // x.block] if x.block else [])]
-            left.append(tuple(self._operand(a, row, at) for a, at in zip(x.tensors[::2], positions)))
-            right.append(tuple(self._operand(b, at, column) for b, at in zip(x.tensors[1::2], positions)))
+            left.append(self._operand(x, 0, row))
+            right.append(self._operand(x, 1, column))
         if len(set(left)) == 1:
             left = left[:1]
         elif len(set(right)) == 1:
@@ -156,10 +164,36 @@ class _Writer:
     def _in_batch(self, x: Tensor, row: Scalar, column: Scalar) -> Index:
         return *unflatten(self.batch.index, x.shape[:-2]), row, column
 
-    def _operand(self, x: Tensor, row: Scalar, column: Scalar) -> Scalar:
-        layout = self.segment.reads[view_base(x)]
-        offset = element_offset(x, self._in_batch(x, row, column), layout)
-        return load(self.interface.buffer("in", view_base(x), layout), offset)
+    def _operand(self, x: Matmul, side: int, position: Scalar) -> tuple[Scalar, ...]:
+        """The load of the left or the right matrix at a row or a column, and then that of any scale."""
+
+        def at(operand: Tensor, k: Scalar) -> Index:
+            return self._in_batch(operand, k, position) if side else self._in_batch(operand, position, k)
+
+        matrix, k = x.matrices[side], self.depth.index
+        element = matrix_element(matrix, at(matrix, k), self._stored)
+        if x.block is None:
+            return (element,)
+        return element, view_element(x.scales[side], at(x.scales[side], k // x.block), self._stored)
+
+    def _stored(self, x: Tensor, index: Index, guard: Scalar = TRUE) -> Scalar:
+        layout = self.segment.reads[x]
+        return load(self.interface.buffer("in", x, layout), dot(index, layout.strides), guard)
+
+    def _row_total(self, x: Reduce, contraction: Contraction) -> Accumulate:
+        """A sum along K over the left operand's rows. It takes each step as it is in shared memory, zeros and all."""
+        value, left = self.inliner.element(x.source, (*self.indices[x][0], self.depth.index)), contraction.left[0]
+        if len(contraction.left) > 1 or substitute(value, {left: constant(0, left.dtype)}) is not constant(0, x.dtype):
+            raise Unfit(_OTHER_REDUCTION)
+        return Accumulate((self.totals[x, self.indices[x][0]],), (value,), Combiner((x.op,)))
+
+    def _sums_rows(self, x: Tensor) -> bool:
+        """Each tile of a row repeats the sum, so there must be few."""
+        if not isinstance(x, Reduce) or (x.op, x.dtype, x.dims) != ("sum", DataType.Float, (x.rank,)):
+            return False
+        columns, is_own = self.columns.extent, x.source.shape == self.first.source.shape and not self.first.grouping
+        is_independent = not any(isinstance(each, Matmul) for each in topological([x], self.segment.reads))
+        return is_own and is_independent and columns.is_constant and columns.value <= MAX_WIDTH
 
     @property
     def _in_block(self) -> Scalar:
@@ -175,16 +209,14 @@ class _Writer:
             indices = self.indices.get(x.source, ())
             is_last = x.dims == (x.source.rank - 1,) and x.source.shape[-1] is extent and width in BLOCK_WIDTHS
             if not (is_last and self._fills(x.source, 1) and all(index[-1] is column % width for index in indices)):
-                raise Unfit(f"a matrix product's kernel reduces only runs of {BLOCK_WIDTHS} columns")
+                raise Unfit(_OTHER_REDUCTION)
         return width
 
-    def _fills(self, x: Tensor, width: int) -> bool:
+    def _fills(self, x: Tensor, width: Scalar | int) -> bool:
         """Whether it has one element for each run of this many points, at each of its indices."""
         return x.numel * width is self.points * len(self.indices.get(x, ()))
 
-    def _stores(self, x: Tensor, width: int) -> Iterator[Store]:
-        if not self._fills(x, width):
-            raise Unfit(f"the result {format_type(x)} does not map onto the tiles of the matrix product")
+    def _stores(self, x: Tensor) -> Iterator[Store]:
         layout = self.segment.writes[x]
         for index in self.indices[x]:
             value = self.inliner.element(x, index)
@@ -192,8 +224,8 @@ class _Writer:
             yield Store(buffer, dot(index, layout.strides), value)
 
     def _leaf(self, x: Tensor, index: Index, guard: Scalar) -> Scalar | None:
-        if (layout := self.segment.reads.get(x)) is not None:
-            return load(self.interface.buffer("in", x, layout), dot(index, layout.strides), guard)
+        if x in self.segment.reads:
+            return self._stored(x, index, guard)
         if is_own_membership(x, index, *next(iter(self.sums))):
             return MEMBER
         if not isinstance(x, Matmul | Reduce):
@@ -207,7 +239,7 @@ class _Writer:
         """The indices at which a point of the domain touches each value that maps onto it one to one."""
         indices: dict[Tensor, list[Index]] = {}
         for x in self.segment.computed:
-            own = [index for source, index in self.sums if source is x]
+            own = [index for source, index in (*self.sums, *self.row_sums.items()) if source is x]
             if found := own or [*dict.fromkeys(_carried(x, indices))]:
                 indices[x] = found
         # What only meets the products, such as a dropout mask, is computed where it is needed.

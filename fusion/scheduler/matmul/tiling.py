@@ -6,17 +6,16 @@ import functools
 import math
 from dataclasses import dataclass, field
 
-from fusion.ir.arithmetic import Rewriter
 from fusion.ir.dtypes import DataType
-from fusion.ir.index import ceil_divide, is_multiple
+from fusion.ir.index import is_multiple
 from fusion.ir.layout import VECTOR_BYTES
-from fusion.ir.scalar import TRUE, Scalar, find, variable
+from fusion.ir.scalar import TRUE, Scalar, find
 from fusion.ir.tensor import Cut
 from fusion.scheduler.access import ceil_div
 from fusion.scheduler.formulas import Blocks, Contraction, Formulas
-from fusion.scheduler.matmul.boxes import ROW_BYTES, TensorMap, View, view_of
+from fusion.scheduler.matmul.boxes import ROW_BYTES, TensorMap, View, granule_of, paged_view_of, view_of
 from fusion.scheduler.nest import Axis
-from fusion.scheduler.schedule import Compute, Schedule, Store, expressions
+from fusion.scheduler.schedule import Accumulate, Compute, Schedule, Store, expressions
 from fusion.scheduler.segment import Rejection
 
 SLAB = 64
@@ -103,6 +102,14 @@ class Factors:
 
 
 @dataclass(frozen=True)
+class RowSums:
+    """Sums along K over the left operand, and the stores that have one element a row."""
+
+    totals: tuple[Accumulate, ...]
+    stores: tuple[Store, ...]
+
+
+@dataclass(frozen=True)
 class Oriented:
     """Formulas as a tile sees them: its rows are those of the left operands, and its columns those of the right."""
 
@@ -119,6 +126,7 @@ class Oriented:
     factors: tuple[Factors, ...] = ()
     """Those of the left and of the right operands, or none."""
     blocks: Blocks | None = None
+    row_sums: RowSums | None = None
 
     @property
     def dtype(self) -> DataType:
@@ -136,7 +144,7 @@ class Oriented:
     @property
     def producer_registers(self) -> int:
         """What each thread of the fetching warpgroup keeps. The others share the rest."""
-        return 40 if self.factors or self.contraction.groups else 24
+        return 40 if self.factors or self.contraction.groups or self.left[0].pages or self.right[0].pages else 24
 
     @property
     def consumer_registers(self) -> int:
@@ -151,6 +159,9 @@ class Oriented:
             is_plain = len(self.right) == 1 and operand.dims[0].is_last
             return None if side % strip and not is_plain else operand.mapped(strip, self.step // sharers)
         is_float = self.dtype is DataType.Float
+        if operand.pages:
+            rows = math.gcd(side, operand.pages.size)
+            return None if sharers > 1 else operand.mapped(self.step, rows, rounds_to_tf32=is_float)
         return None if side % (8 * sharers) else operand.mapped(self.step, side // sharers, rounds_to_tf32=is_float)
 
     def can_fetch(self, tiling: Tiling) -> bool:
@@ -191,8 +202,9 @@ class Oriented:
         return ceil_div(tiling.width, unit) * unit
 
     def sums(self, tiling: Tiling) -> int:
-        """The registers in which a thread accumulates."""
-        return tiling.slabs * len(self.contraction.sums) * tiling.width // 2
+        """The registers in which a thread accumulates: the products' and then, for each half of a slab, the rows'."""
+        rows = 2 * tiling.slabs * len(self.row_sums.totals) if self.row_sums else 0
+        return tiling.slabs * len(self.contraction.sums) * tiling.width // 2 + ceil_div(rows, 4) * 4
 
 
 @functools.lru_cache(maxsize=1024)
@@ -200,65 +212,76 @@ def orient(formulas: Formulas, swapped: bool) -> Oriented | Rejection:
     contraction = formulas.contraction
     assert contraction is not None
     blocks = next(iter(formulas.blocks), None)
-    if swapped and (blocks or contraction.cut in (Cut.IDS, Cut.ROWS)):
-        return Rejection("groups must lie along a tile's rows, and reduced runs along its columns")
+    if swapped and (blocks or formulas.row_totals or contraction.cut in (Cut.IDS, Cut.ROWS)):
+        return Rejection("groups must lie along a tile's rows, and so must the results of reductions")
     sides = [
         (formulas.rows, contraction.left, contraction.left_scales),
         (formulas.columns, contraction.right, contraction.right_scales),
     ][:: -1 if swapped else 1]
     operands = []
-    for axis, loads, _ in sides:
+    groups = contraction.groups
+    starts = groups.grouping.run if groups and groups.cover else 0, 0
+    for (axis, loads, _), start in zip(sides, starts):
         views = []
         for x in loads:
-            if isinstance(view := operand_view(x, axis, contraction.depth, contraction.batch), Rejection):
+            if isinstance(view := operand_view(x, axis, contraction.depth, contraction.batch, start), Rejection):
                 return view
             views.append(view)
         if len({view.inner for view in views}) > 1:
             return Rejection("the operands of its two products lie differently in memory")
         operands.append(tuple(views))
     (rows, *_), (columns, *_) = sides
-    full = tuple(x for x in formulas.loads if rows.index.variables | columns.index.variables <= x.args[0].variables)
+    loaded = (x for x in formulas.loads if not contraction.depth.index.variables & x.variables)
+    full = tuple(x for x in loaded if rows.index.variables | columns.index.variables <= x.args[0].variables)
     # Runs are reduced before any piece has come through shared memory.
     early = find("load", expressions(blocks.computes if blocks else ()))
+    by_row = tuple(x for x in formulas.stores if not columns.index.variables <= x.offset.variables)
+    stores = tuple(x for x in formulas.stores if x not in by_row)
     late = (x for x in full if x.args[1] is TRUE and x not in early)
     accesses: list[tuple[Scalar | Store, View | Rejection]] = [
         *((x, view_of(x.attr, x.args[0], (columns, rows), contraction.batch)) for x in late),
-        *((x, view_of(x.buffer, x.offset, (columns, rows), contraction.batch)) for x in formulas.stores),
+        *((x, view_of(x.buffer, x.offset, (columns, rows), contraction.batch)) for x in stores),
     ]
-    stageable = tuple((x, view) for x, view in accesses if isinstance(view, View) and _has_whole_rows(view))
-    factors = tuple(Factors(scales, _granule(scales, axis, contraction)) for axis, _, scales in sides if scales)
-    return Oriented(
-        contraction, rows, columns, operands[0], operands[1], formulas.stores, full, stageable, factors, blocks
+    whole = ((x, view) for x, view in accesses if isinstance(view, View) and _has_whole_rows(view))
+    stageable = tuple((x, view) for x, view in whole if _can_start(view, rows, starts[0]))
+    factors = tuple(
+        Factors(scales, granule_of(scales, axis, math.gcd(start, MAX_WIDTH)))
+        for (axis, _, scales), start in zip(sides, starts)
+        if scales
     )
+    left, right = operands
+    if formulas.row_totals and (left[0].inner != contraction.depth or left[0].buffer.dtype.itemsize != 2):
+        return Rejection("only the rows of a 16-bit operand that is contiguous along K are summed as it is multiplied")
+    row_sums = RowSums(formulas.row_totals, by_row) if formulas.row_totals else None
+    return Oriented(contraction, rows, columns, left, right, stores, full, stageable, factors, blocks, row_sums)
 
 
-def _granule(scales: tuple[Scalar, ...], axis: Axis, contraction: Contraction) -> int:
-    if not axis.index.variables:
-        return MAX_WIDTH
-    # Tiles start where spans do.
-    groups = contraction.groups
-    granule = math.gcd(
-        groups.grouping.run if groups and groups.cover and scales is contraction.left_scales else 0, MAX_WIDTH
+def operand_view(x: Scalar, axis: Axis, depth: Axis, batch: Axis, start: int) -> View | Rejection:
+    """A view of the load that every side of a multiple of `SLAB` can be fetched from.
+
+    `start` divides where the first tile starts.
+    """
+    is_paged = bool(find("checked", [x]))
+    view = (
+        paged_view_of(x.attr, x.args[0], depth, axis) if is_paged else view_of(x.attr, x.args[0], (depth, axis), batch)
     )
-    while granule > 1:
-        inside = variable("inside", granule)
-        cut = Rewriter({axis.index: variable("outside", ceil_divide(axis.extent, granule)) * granule + inside})
-        if not any(inside in cut(x).variables for x in scales):
-            break
-        granule //= 2
-    return granule
-
-
-def operand_view(x: Scalar, axis: Axis, depth: Axis, batch: Axis) -> View | Rejection:
-    """A view of the load that every side of a multiple of `SLAB` can be fetched from."""
-    view = view_of(x.attr, x.args[0], (depth, axis), batch)
     if isinstance(view, Rejection):
         return Rejection(f"TMA cannot address an operand: {view.reason}")
     if view.inner != depth and x.dtype.itemsize != 2:
         return Rejection(f"tensor cores read {'TF32' if x.dtype is DataType.Float else 'FP8'} operands only along K")
     if view.mapped(ROW_BYTES // x.dtype.itemsize, SLAB) is None:
         return Rejection("TMA cannot address an operand: a tile would straddle two of its dims")
+    if not _can_start(view, axis, start):
+        return Rejection("TMA cannot address an operand from where its groups may start")
     return view
+
+
+def _can_start(view: View, axis: Axis, start: int) -> bool:
+    """Whether boxes can start at any multiple of this along the axis, as tiles do where spans do."""
+    if view.pages:
+        return start % view.pages.size == 0
+    is_aligned = view.inner is not axis or start * view.buffer.dtype.itemsize % VECTOR_BYTES == 0
+    return not start or (is_aligned and sum(dim.axis is axis for dim in view.dims) == 1)
 
 
 def _has_whole_rows(view: View) -> bool:

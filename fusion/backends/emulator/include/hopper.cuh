@@ -84,6 +84,20 @@ inline void arrive_after_copies(Shared<u64> barriers, int at, int line = __built
 
 inline void prefetch_map(const TensorMap&) {}
 
+template <class T> inline void store_map(u64& first, Shared<u64>, const TensorMap& map, Global<T> source, i64 offset, i64 length) {
+  static_assert(sizeof(TensorMap) <= 128, "a map has 128 bytes");
+  TensorMap made = map;
+  source[offset + length * map.extents[1] - 1];  // This traps if the matrix leaves the tensor.
+  made.address = (u8*)&source[offset], made.extents[0] = length, made.stride_bytes[1] = length * sizeof(T);
+  __builtin_memcpy(&first, &made, sizeof made);
+}
+
+inline TensorMap map_at(const u64& first) {
+  TensorMap map;
+  __builtin_memcpy(&map, &first, sizeof map);
+  return map;
+}
+
 template <class... Index> inline void prefetch_box(const TensorMap& map, Index... corner) {
   emulator::hopper().check_box(emulator::box_at(map, corner...));
 }
