@@ -15,6 +15,7 @@ from torch import Tensor
 from fusion.gemm.calls import Work
 from fusion.gemm.checks import Argument, Pair
 from fusion.gemm.cublas import in_cublas
+from fusion.gemm.custom_ops import writes
 from fusion.gemm.encodings import recipes
 from fusion.gemm.graphs import Form
 from fusion.gemm.products import Addend, call_product, checked_sizes, expect_operands, prepare_dense
@@ -22,6 +23,7 @@ from fusion.gemm.products import Addend, call_product, checked_sizes, expect_ope
 NT, NN, TN, TT = Form("mk", "nk", "mn"), Form("mk", "kn", "mn"), Form("km", "kn", "mn"), Form("km", "nk", "mn")
 
 
+@writes
 def fp8_fp4_gemm_nt(
     a: Pair,
     b: Pair,
@@ -37,6 +39,7 @@ def fp8_fp4_gemm_nt(
     call_product(prepare_dense, (NT, recipes(recipe, recipe_a, recipe_b), compiled_dims), (a, b), d, c)
 
 
+@writes
 def fp8_fp4_gemm_nn(
     a: Pair,
     b: Pair,
@@ -52,6 +55,7 @@ def fp8_fp4_gemm_nn(
     call_product(prepare_dense, (NN, recipes(recipe, recipe_a, recipe_b), compiled_dims), (a, b), d, c)
 
 
+@writes
 def fp8_fp4_gemm_tn(
     a: Pair,
     b: Pair,
@@ -67,6 +71,7 @@ def fp8_fp4_gemm_tn(
     call_product(prepare_dense, (TN, recipes(recipe, recipe_a, recipe_b), compiled_dims), (a, b), d, c)
 
 
+@writes
 def fp8_fp4_gemm_tt(
     a: Pair,
     b: Pair,
@@ -82,41 +87,49 @@ def fp8_fp4_gemm_tt(
     call_product(prepare_dense, (TT, recipes(recipe, recipe_a, recipe_b), compiled_dims), (a, b), d, c)
 
 
+@writes
 def bf16_gemm_nt(a: Tensor, b: Tensor, d: Argument, c: Tensor | None = None, compiled_dims: str = "nk") -> None:
     """`d = c + a @ b.T`. The sizes that `compiled_dims` names are compiled in."""
     call_product(prepare_dense, (NT, None, compiled_dims), (a, b), d, c)
 
 
+@writes
 def bf16_gemm_nn(a: Tensor, b: Tensor, d: Argument, c: Tensor | None = None, compiled_dims: str = "nk") -> None:
     """`d = c + a @ b`. The sizes that `compiled_dims` names are compiled in."""
     call_product(prepare_dense, (NN, None, compiled_dims), (a, b), d, c)
 
 
+@writes
 def bf16_gemm_tn(a: Tensor, b: Tensor, d: Argument, c: Tensor | None = None, compiled_dims: str = "mn") -> None:
     """`d = c + a.T @ b`. The sizes that `compiled_dims` names are compiled in."""
     call_product(prepare_dense, (TN, None, compiled_dims), (a, b), d, c)
 
 
+@writes
 def bf16_gemm_tt(a: Tensor, b: Tensor, d: Argument, c: Tensor | None = None, compiled_dims: str = "mn") -> None:
     """`d = c + a.T @ b.T`. The sizes that `compiled_dims` names are compiled in."""
     call_product(prepare_dense, (TT, None, compiled_dims), (a, b), d, c)
 
 
+@writes
 def cublaslt_gemm_nt(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None) -> None:
     """`d = c + a @ b.T` through torch, in BF16 or E4M3."""
     call_product(_cublaslt, (NT,), (a, b), d, c)
 
 
+@writes
 def cublaslt_gemm_nn(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None) -> None:
     """`d = c + a @ b` through torch, in BF16 or E4M3."""
     call_product(_cublaslt, (NN,), (a, b), d, c)
 
 
+@writes
 def cublaslt_gemm_tn(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None) -> None:
     """`d = c + a.T @ b` through torch, in BF16 or E4M3."""
     call_product(_cublaslt, (TN,), (a, b), d, c)
 
 
+@writes
 def cublaslt_gemm_tt(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None) -> None:
     """`d = c + a.T @ b.T` through torch, in BF16 or E4M3."""
     call_product(_cublaslt, (TT,), (a, b), d, c)

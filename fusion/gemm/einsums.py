@@ -1,24 +1,47 @@
-"""The three contractions that `einsum` knows."""
+"""The contractions that `einsum` and `fp8_einsum` know."""
 
 from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from fusion.gemm.calls import Work
-from fusion.gemm.checks import expect_contiguous, expect_dtype, expect_rows
+from fusion import ir
+from fusion.gemm.calls import Work, compiled
+from fusion.gemm.checks import Pair, checked_pair, expect_contiguous, expect_dtype, expect_rows, expect_tensor
 from fusion.gemm.cublas import in_cublas
+from fusion.gemm.custom_ops import writes
+from fusion.gemm.encodings import FP8, Recipes, multiply, recipes
 from fusion.gemm.graphs import Form
-from fusion.gemm.products import Addend, call_product, checked_sizes, prepare_dense
-from fusion.gemm.settings import uses_tma
+from fusion.gemm.products import (
+    Addend,
+    Product,
+    adding,
+    call_product,
+    checked_product,
+    checked_sizes,
+    expect_readable,
+    prepare_dense,
+)
+from fusion.gemm.settings import get_num_sms, uses_tma
+from fusion.ir import arithmetic
+from fusion.ir.formats import op
+from fusion.ir.primitives import iota, reduce
+from fusion.ir.products import Groups
+from fusion.ir.scalar import as_index
+from fusion.ir.tensor import Cut, Grouping
 
-OVER_BATCH = Form("bmk", "bnk", "mn")
-FORMS = {"{},{}->{}".format(*form): form for form in (OVER_BATCH, Form("bhr", "hdr", "bhd"), Form("bhd", "hdr", "bhr"))}
+OVER_BATCH, OVER_TOKENS = Form("bmk", "bnk", "mn"), Form("bhd", "bhr", "hdr")
+PER_HEAD = Form("bhr", "hdr", "bhd"), Form("bhd", "hdr", "bhr")
 
 K_STEP = 64
 """The terms that a kernel loads at a time. They must all lie in one matrix of the batch."""
+TILE, LEAST_STEPS, LEAST_PARTS = 128, 8, 16
+"""A sum over a batch is cut into parts that take this many steps or more, if it then has this many parts."""
 
 
+@writes
 def einsum(expr: str, a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, use_cublaslt: bool = False) -> None:
     """Writes a contraction of BF16 operands into `d`.
 
@@ -28,13 +51,32 @@ def einsum(expr: str, a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, 
     call_product(_prepare, (expr, use_cublaslt), (a, b), d, c)
 
 
+@writes
+def fp8_einsum(
+    expr: str, a: Pair, b: Pair, d: Tensor, c: Tensor | None = None, recipe: Sequence[int] = (1, 128, 128)
+) -> None:
+    """Writes `c` plus a product for each head into `d`. The scales of an FP8 operand have its dims, in its order.
+
+    `expr` is `"bhr,hdr->bhd"`, `"bhd,hdr->bhr"` or `"bhd,bhr->hdr"`.
+    """
+    call_product(_prepare_fp8, (expr, recipes(recipe)), (a, b), d, c)
+
+
+def _prepare_fp8(
+    expr: str, given: Recipes, addend: Addend, a: Pair, b: Pair, d: Tensor, c: Tensor | None = None
+) -> Work:
+    form = _checked_form("fp8_einsum", expr, *PER_HEAD, OVER_TOKENS)
+    for name, x in (("a", a), ("b", b)):
+        expect_dtype(name, checked_pair(name, x)[0], *FP8)
+    expect_tensor("d", d)
+    return prepare_dense(form, given, _compiled_dims(form), addend, a, b, d, c)
+
+
 def _prepare(
     expr: str, use_cublaslt: bool, addend: Addend, a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None
 ) -> Work:
-    if not isinstance(expr, str) or expr not in FORMS:
-        raise RuntimeError(f"einsum has no expression {expr!r}; the choices are {', '.join(map(repr, FORMS))}")
-    form = FORMS[expr]
-    checked_sizes(form, a, b, d, c)
+    form = _checked_form("einsum", expr, OVER_BATCH, *PER_HEAD)
+    sizes = checked_sizes(form, a, b, d, c)
     expect_dtype("a", a, torch.bfloat16)
     expect_dtype("b", b, torch.bfloat16)
     if form is OVER_BATCH:
@@ -47,7 +89,17 @@ def _prepare(
 
     if use_cublaslt:
         return in_cublas(by_head, addend, a, b, d)
+    if form is OVER_BATCH and uses_tma(a.device) and (parts := _count_parts(sizes)) >= LEAST_PARTS:
+        expect_readable(form, a, b)
+        return compiled(_parts_graph, checked_product(form, None, _compiled_dims(form), a, b, d)[0], parts, addend)
     return prepare_dense(form, None, _compiled_dims(form), addend, a, b, d, c)
+
+
+def _checked_form(function: str, expr: Hashable, *forms: Form) -> Form:
+    named = {"{},{}->{}".format(*form): form for form in forms}
+    if not isinstance(expr, str) or expr not in named:
+        raise RuntimeError(f"{function} has no expression {expr!r}; the choices are {', '.join(map(repr, named))}")
+    return named[expr]
 
 
 def _compiled_dims(form: Form) -> str:
@@ -73,3 +125,19 @@ def _check_per_head(addend: Addend, a: Tensor, b: Tensor, d: Tensor) -> None:
     expect_dtype("d", d, torch.bfloat16)
     expect_rows("a", a)
     expect_rows("b", b)
+
+
+def _count_parts(sizes: Mapping[str, int]) -> int:
+    """Enough for two tiles a multiprocessor. A shorter sum takes a power of two, so that few batch sizes compile."""
+    tiles, most = -(-sizes["m"] // TILE) * -(-sizes["n"] // TILE), sizes["b"] * sizes["k"] // (K_STEP * LEAST_STEPS)
+    return min(2 * get_num_sms() // tiles, 1 << most.bit_length() >> 1) if tiles else 0
+
+
+def _parts_graph(product: Product, parts: int, addend: Addend) -> ir.Graph:
+    """There are few tiles and a long sum. Its parts are groups along K, and a second kernel adds them in order."""
+    a, b, d = product.declare()
+    batch, _, depth = a.inputs[0].shape
+    steps, part = arithmetic.cast(batch * depth // K_STEP, ir.DataType.Int), iota(as_index(parts))
+    spans = tuple(op("mul", op("div", op("mul", each, steps), parts), K_STEP) for each in (part, op("add", part, 1)))
+    partial = multiply(OVER_BATCH._replace(d="gmn"), a, b, Groups(Grouping(Cut.DEPTH, K_STEP), spans))
+    return adding(reduce("sum", partial, [0]), (*a.inputs, *b.inputs), d, addend)

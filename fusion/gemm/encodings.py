@@ -67,7 +67,8 @@ class Encoding(NamedTuple):
     def declare(self, constants: Constants) -> Stored:
         dims = self.dims.lower()
         data = declare(dims, self.dtype, constants, [2 if letter.isupper() else 1 for letter in self.dims])
-        return Stored(self, (data, declare(dims, self.scales, constants, self.block)) if self.scales else (data,))
+        scales = (declare(dims, self.scales, constants, self.block, scattered=True),) if self.scales else ()
+        return Stored(self, (data, *scales))
 
     def expect_scales(self, name: str, scales: torch.Tensor, sizes: Mapping[str, int]) -> None:
         sides = list(zip(self.dims.lower(), self.block, strict=True))

@@ -47,7 +47,9 @@ def constants_of(sizes: Mapping[str, int], letters: str) -> Constants:
     return tuple((letter, size) for letter, size in sizes.items() if letter in letters)
 
 
-def declare(dims: str, dtype: torch.dtype, constants: Constants, block: Sequence[int] = ()) -> Input:
+def declare(
+    dims: str, dtype: torch.dtype, constants: Constants, block: Sequence[int] = (), *, scattered: bool = False
+) -> Input:
     """With `block`, each element stands for a box with these sides, which may reach past an edge."""
     known = dict(constants)
 
@@ -57,7 +59,7 @@ def declare(dims: str, dtype: torch.dtype, constants: Constants, block: Sequence
         return symbol(letter if side == 1 else f"{letter}_by_{side}", low=0)
 
     shape = tuple(map(extent, dims, block or [1] * len(dims)))
-    return Input((), shape, DataType.from_torch(dtype), tuple(range(len(dims))))
+    return Input((), shape, DataType.from_torch(dtype), tuple(range(len(dims))), scattered=scattered)
 
 
 def writing(inputs: Sequence[Tensor], values: Mapping[Tensor, Tensor]) -> Graph:

@@ -22,6 +22,7 @@ from fusion.gemm.checks import (
     expect_indices,
     matched_sizes,
 )
+from fusion.gemm.custom_ops import writes
 from fusion.gemm.encodings import FP8, Encoding, Stored, multiply, recipes
 from fusion.gemm.graphs import Constants, Form, contract, declare
 from fusion.gemm.products import (
@@ -37,9 +38,9 @@ from fusion.gemm.products import (
 )
 from fusion.gemm.settings import LIMITS
 from fusion.ir import arithmetic
-from fusion.ir.formats import op
-from fusion.ir.primitives import broadcast, copy, gather, iota, narrow, pad, reshape, scan
-from fusion.ir.products import Groups, Realignment, Scales, clamped, membership, rounded_up, starts_of, taken
+from fusion.ir.formats import deal, op
+from fusion.ir.primitives import broadcast, cat, copy, gather, iota, narrow, pad, reshape, scan
+from fusion.ir.products import Groups, Realignment, Scales, clamped, in_groups, membership, rounded_up, starts_of, taken
 from fusion.ir.scalar import ONE, ZERO, Scalar, as_index, constant
 from fusion.ir.tensor import Cut, Grouping
 
@@ -70,6 +71,7 @@ class Spans(NamedTuple):
         return Groups(Grouping(Cut.DEPTH, self.alignment), (starts, padded))
 
 
+@writes
 def k_grouped_fp8_gemm_nt_contiguous(
     a: Pair,
     b: Pair,
@@ -93,6 +95,7 @@ def k_grouped_fp8_gemm_nt_contiguous(
     call_product(_flat, options, (a, b, layout), d, c)
 
 
+@writes
 def k_grouped_fp8_gemm_tn_contiguous(
     a: Pair,
     b: Pair,
@@ -116,6 +119,7 @@ def k_grouped_fp8_gemm_tn_contiguous(
     call_product(_stacked_fp8, options, (a, b, layout), d, c)
 
 
+@writes
 def k_grouped_bf16_gemm_tn_contiguous(
     a: Tensor,
     b: Tensor,
@@ -284,33 +288,30 @@ def _realigned_graph(product: Product, spans: Spans, addend: Addend) -> ir.Graph
         missing = moved.extent // depth - blocks.extent
         return taken(scales, 0, pad(blocks.positions, [ZERO], [missing], constant(-1, ir.DataType.Int)))
 
-    value = contract(
-        TN,
-        *(taken(x.inputs[0], 0, moved.positions) for x in (a, b)),
-        Scales(moved_scales(a), moved_scales(b), depth),
-        Groups(Grouping(Cut.DEPTH, STEP), (moved.starts, moved.ends)),
-    )
+    left, right = (taken(x.inputs[0], 0, moved.positions) for x in (a, b))
+    groups = Groups(Grouping(Cut.DEPTH, STEP), (moved.starts, moved.ends))
+    value = contract(TN, left, right, Scales(moved_scales(a), moved_scales(b), depth), groups)
     return adding(value, (*a.inputs, *b.inputs, layout), d, addend)
 
 
 def _flat_graph(a_type: torch.dtype, b_type: torch.dtype, constants: Constants, addend: Addend) -> ir.Graph:
-    a, sfa = declare("a", a_type, constants), declare("ms", torch.float32, constants)
-    b, sfb = declare("b", b_type, constants), declare("ns", torch.float32, constants)
+    a, sfa = declare("a", a_type, constants), declare("ms", torch.float32, constants, scattered=True)
+    b, sfb = declare("b", b_type, constants), declare("ns", torch.float32, constants, scattered=True)
     layout, d = declare("g", torch.int32, constants), Encoding(NT.d, torch.float32).declare(constants)
     groups, blocks = Spans(STEP, holds_ends=False).groups(layout), sfa.shape[1]
-    starts, ends = clamped(*(op("div", each, STEP) for each in groups.bounds), blocks)
-    member = membership(starts, ends, (blocks,))
-
-    def of_each_block(x: ir.Tensor) -> ir.Tensor:
-        return copy(op("where", op("ge", member, 0), gather(x, op("maximum", member, 0), 0), 0), boundary=True)
-
-    table = of_each_block(starts), of_each_block(op("sub", ends, starts))
-    left, right = _side_by_side(a, sfa.shape[0], *table), _side_by_side(b, sfb.shape[0], *table)
+    starts, ends = clamped(op("div", groups.bounds[0], STEP), op("div", groups.bounds[1], STEP), blocks)
+    member = broadcast(membership(starts, ends, (blocks,)), (as_index(2), blocks), [1])
+    of_groups = cat([reshape(x, (ONE, *x.shape)) for x in (starts, op("sub", ends, starts))], 0)
+    table = copy(
+        in_groups(member, gather(of_groups, op("maximum", member, 0), 1), constant(0, starts.dtype)), boundary=True
+    )
+    start, width = (reshape(x, (blocks,)) for x in deal(table, 0, 2))
+    left, right = _side_by_side(a, sfa.shape[0], start, width), _side_by_side(b, sfb.shape[0], start, width)
     return adding(contract(NT, left, right, Scales(sfa, sfb, STEP), groups), (a, sfa, b, sfb, layout), d, addend)
 
 
 def _side_by_side(flat: ir.Tensor, rows: Scalar, start: ir.Tensor, width: ir.Tensor) -> ir.Tensor:
-    """The matrices as one. For each block of its columns, the table has its group's start and width, in blocks."""
+    """The matrices as one. Each block of its columns comes with its group's start and width, in blocks."""
     (blocks,), step = start.shape, as_index(STEP)
     shape = rows, blocks, step
     first = op("add", op("mul", start, arithmetic.cast(rows - 1, start.dtype)), iota(blocks))

@@ -14,6 +14,7 @@ from torch import Tensor
 from fusion import ir
 from fusion.gemm.calls import InTorch, Work, call, compiled
 from fusion.gemm.checks import Argument, Pair, expect_dtype, expect_indices, expect_positive, expect_rows
+from fusion.gemm.custom_ops import writes
 from fusion.gemm.encodings import Recipes, multiply, recipes
 from fusion.gemm.graphs import Form, accumulate, declare, writing
 from fusion.gemm.products import Product, checked_product, data_of, expect_readable
@@ -31,6 +32,7 @@ MASKED_RUN = 16
 """A masked group is written up to a multiple of this many rows, which is what a warp stores at once."""
 
 
+@writes
 def m_grouped_fp8_fp4_gemm_nt_contiguous(
     a: Pair,
     b: Pair,
@@ -53,6 +55,7 @@ def m_grouped_fp8_fp4_gemm_nt_contiguous(
     call(_contiguous, (NT, recipes(recipe, recipe_a, recipe_b), compiled_dims, *layout), (a, b, grouped_layout, d))
 
 
+@writes
 def m_grouped_fp8_fp4_gemm_nn_contiguous(
     a: Pair,
     b: Pair,
@@ -71,6 +74,7 @@ def m_grouped_fp8_fp4_gemm_nn_contiguous(
     call(_contiguous, (NN, recipes(recipe, recipe_a, recipe_b), compiled_dims, *layout), (a, b, grouped_layout, d))
 
 
+@writes
 def m_grouped_fp8_fp4_gemm_nt_masked(
     a: Pair,
     b: Pair,
@@ -87,6 +91,7 @@ def m_grouped_fp8_fp4_gemm_nt_masked(
     call(_masked, (recipes(recipe, recipe_a, recipe_b), compiled_dims, expected_m), (a, b, masked_m, d))
 
 
+@writes
 def m_grouped_bf16_gemm_nt_contiguous(
     a: Tensor,
     b: Tensor,
@@ -102,6 +107,7 @@ def m_grouped_bf16_gemm_nt_contiguous(
     call(_contiguous, (NT, None, compiled_dims, *layout), (a, b, grouped_layout, d))
 
 
+@writes
 def m_grouped_bf16_gemm_nn_contiguous(
     a: Tensor,
     b: Tensor,
@@ -116,6 +122,7 @@ def m_grouped_bf16_gemm_nn_contiguous(
     call(_contiguous, (NN, None, compiled_dims, *layout), (a, b, grouped_layout, d))
 
 
+@writes
 def m_grouped_bf16_gemm_nt_masked(
     a: Tensor, b: Tensor, d: Argument, masked_m: Tensor, expected_m: int, compiled_dims: str = "nk"
 ) -> None:

@@ -11,6 +11,7 @@ import torch
 
 from fusion.gemm.calls import InTorch, OnViews, Work, call, compiled
 from fusion.gemm.checks import expect_addressable, expect_dtype, expect_output, expect_rows, matched_sizes
+from fusion.gemm.custom_ops import writes
 from fusion.gemm.graphs import Form, as_float, contract, declare
 from fusion.ir import DataType, Graph, Output, Tensor
 from fusion.ir.primitives import cast, narrow, permute, pointwise, reduce, reshape
@@ -23,6 +24,7 @@ BLOCK = 64
 BY_SPLIT = Form("msk", "nsk", "smn")
 
 
+@writes
 def tf32_hc_prenorm_gemm(
     a: torch.Tensor, b: torch.Tensor, d: torch.Tensor, sqr_sum: torch.Tensor, num_splits: int | None = None
 ) -> None:

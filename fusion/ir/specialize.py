@@ -157,14 +157,15 @@ class Specialization:
 
     def _study_layouts(self, arguments: Sequence[Any]) -> None:
         """Finds the row lengths, and the extents whose divisibility decides if vectors are aligned."""
+        scattered = {position for position, declared in self._owner.inputs.items() if declared.scattered}
         for position, declared in self._owner.inputs.items():
-            order = self._order(declared, arguments[position])
+            order = () if position in scattered else self._order(declared, arguments[position])
             inner = self._inner_extents(declared.shape[dim] for dim in order)
             self._row_lengths.update(inner[-1:], inner[1:])
         for result in self._owner.products:
             self._row_lengths.update(self._inner_extents(result.shape)[-1:])
         for output in self._owner.graph.outputs:
-            self._inner_extents(output.value.shape)
+            self._inner_extents(() if output.target in scattered else output.value.shape)
         plainest, inner_extents = self._owner.representative.get, set(self._wanted_divisor)
         for quotient in find("//", self._owner.sizes):
             x, divisor = (plainest(arg, arg) for arg in quotient.args)
@@ -280,10 +281,11 @@ class Specialization:
             if given.size(dim) == 1 and shape[dim] is not ONE and dense is not ONE:
                 strides[dim], dense = dense, dense * shape[dim]
             elif shape[dim] is not ONE and stride and given.numel():
-                if stride == 1 or stride == self._evaluate(dense):
+                if stride == 1 or (stride == self._evaluate(dense) and (dense.is_constant or not declared.scattered)):
                     strides[dim] = ONE if stride == 1 else dense
                 else:
-                    strides[dim] = self._symbol((position, dim), stride, VECTOR_BYTES, f"in{position}.stride{dim}")
+                    divisor = 1 if declared.scattered else VECTOR_BYTES
+                    strides[dim] = self._symbol((position, dim), stride, divisor, f"in{position}.stride{dim}")
                 dense = strides[dim] * shape[dim]
         misalignment = given.data_ptr() % VECTOR_BYTES // given.element_size() if given.numel() > 1 else 0
         return Input(tuple(strides), shape, declared.dtype, order, misalignment=misalignment)

@@ -66,12 +66,14 @@ class Place:
             assert not report.fallbacks, report
             assert [kernel.scheduler for kernel in report.kernels].count("matmul") == matmuls, report
             has_bf16_copy = any("allocate bfloat16" in line for line in report.plan)
-            assert not (has_bf16_copy and isinstance(args[1], tuple)), report
-        assert function(*args, **kwargs) is None
+            assert not (has_bf16_copy and "fp8" in function.__name__), report
+        result = function(*args, **kwargs)
+        assert (result is None) == ("logits" not in function.__name__)
         for buffer, inside in self._buffers:
             outside = buffer.float().clone()
             outside.as_strided(inside.shape, inside.stride(), inside.storage_offset()).fill_(GUARD)
             assert (outside == GUARD).all(), "something was written outside an output"
+        return result
 
     def expect_sum(self, actual, expected, terms):
         close(actual, expected, scale=max(terms, 1) ** 0.5)

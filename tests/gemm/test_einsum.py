@@ -6,7 +6,7 @@ import fusion.gemm as deep_gemm
 everywhere = pytest.mark.parametrize("backend", ["cpu", "emulator", "cuda"], indirect=True)
 
 BF16 = torch.bfloat16
-OVER_BATCH, TO_D, TO_R = "bmk,bnk->mn", "bhr,hdr->bhd", "bhd,hdr->bhr"
+OVER_BATCH, OVER_TOKENS, TO_D, TO_R = "bmk,bnk->mn", "bhd,bhr->hdr", "bhr,hdr->bhd", "bhd,hdr->bhr"
 
 
 @everywhere
@@ -17,6 +17,55 @@ def test_a_sum_over_a_batch(place, dtype):
     expected = torch.einsum(OVER_BATCH, a.double(), b.double()) + (0 if c is None else c)
     place.call(deep_gemm.einsum, OVER_BATCH, a, b, d, c)
     place.expect_sum(d, expected, 3 * 64)
+
+
+@pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
+def test_a_long_sum_over_a_batch_is_cut_into_parts(place):
+    counts = []
+    for batch in (67, 70):
+        a, b, d = place.operand(batch, 24, 128), place.operand(batch, 16, 128), place.output(24, 16, margin=0).normal_()
+        expected = d + torch.einsum(OVER_BATCH, a.double(), b.double())
+        place.call(deep_gemm.einsum, OVER_BATCH, a, b, d, d)
+        place.expect_sum(d, expected, batch * 128)
+        counts.append(place.builds())
+    assert counts[0] == counts[1]
+    assert not place.has_kernels or "float32[16, 24, 16]" in str(
+        deep_gemm.explain(deep_gemm.einsum, OVER_BATCH, a, b, d, d)
+    )
+
+
+@pytest.mark.parametrize(
+    ("backend", "expr"),
+    [
+        ("emulator", TO_D),
+        ("emulator", OVER_TOKENS),
+        *((x, y) for x in ("aten", "cuda") for y in (TO_D, TO_R, OVER_TOKENS)),
+    ],
+    indirect=["backend"],
+)
+def test_fp8(place, expr):
+    def by_token(width, **options):
+        (data, scales), values = place.scaled(2, 130, width, **options)
+        return tuple(x.transpose(0, 1).contiguous() for x in (data, scales)), values.transpose(0, 1)
+
+    if expr == OVER_TOKENS:
+        (a, x), (b, y), d = (
+            by_token(48, block=(128, 1)),
+            by_token(32, block=(128, 1)),
+            place.output(2, 48, 32).normal_(),
+        )
+        options = {"c": d, "recipe": (1, 1, 128)}
+    else:
+        (a, x), (b, y) = by_token(272 if expr == TO_D else 144), place.scaled(2, 144, 272, block=(128, 128))
+        d, options = place.output(130, 2, 144 if expr == TO_D else 272, dtype=BF16), {}
+    expected = torch.einsum(expr, x, y) + options.get("c", 0)
+    place.call(deep_gemm.fp8_einsum, expr, a, b, d, **options)
+    place.expect_sum(d, expected, 272)
+    place.refuses("fp8_einsum has no expression 'bmk,bnk->mn'", deep_gemm.fp8_einsum, OVER_BATCH, a, b, d)
+    place.refuses(
+        r"sfa has shape .* but it must be \[.*ceil", deep_gemm.fp8_einsum, expr, (a[0], a[1][1:]), b, d, **options
+    )
+    place.refuses("b has dtype torch.int8", deep_gemm.fp8_einsum, expr, a, (b[0].view(torch.int8), b[1]), d)
 
 
 @everywhere

@@ -102,7 +102,7 @@ def test_flat_operands_are_copied_in_whole_vectors(place):
     with deep_gemm.backend("cuda"):
         report = deep_gemm.explain(NT, a, b, output(place), KS, place.indices(KS), c=None)
     copies = [x.source for x in report.kernels if x.scheduler != "matmul" and "e4m3" in x.source]
-    assert copies and all("load<16>" in source for source in copies), copies
+    assert copies and all("load_vector<16>" in source and "store_vector<16>" in source for source in copies)
 
 
 @pytest.mark.parametrize("backend", ["cuda"], indirect=True)

@@ -136,9 +136,10 @@ def test_empty_sizes(place):
 @in_kernels
 def test_a_new_m_compiles_nothing(place):
     counts = []
-    for m in range(M, M + 3):
-        (a, b, product), d = operands(place, m), place.output(m, N, dtype=BF16)
-        place.call(deep_gemm.fp8_gemm_nt, a, b, d)
+    for m in (73, 74, 76, 80):
+        ((a, sfa), b, product), d = operands(place, m), place.output(m, N, dtype=BF16)
+        by_column = place.operand(3, m, dtype=FP32).T.copy_(sfa)
+        place.call(deep_gemm.fp8_gemm_nt, (a, by_column), b, d)
         place.expect_sum(d, product, K)
         counts.append(place.builds())
     assert len(set(counts)) == 1

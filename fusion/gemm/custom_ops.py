@@ -1,0 +1,135 @@
+"""Makes a call one node of the graph under `torch.compile`. Outside it, a call does not meet the dispatcher.
+
+An op takes a call's tensors and integers in flat lists, and a literal that says how to rebuild the call from them.
+So any signature will do, sizes may be dynamic, and the function itself checks its arguments, when the graph runs.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from fusion.gemm.settings import LIMITS
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
+OUTPUTS = ("d", "sqr_sum")
+"""The names of the parameters that functions write into."""
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {}
+_BLANKS: dict[str, Callable[..., Any]] = {}
+
+
+def writes(function: Callable[Parameters, None]) -> Callable[Parameters, None]:
+    """For a function that writes into its `OUTPUTS`."""
+    return _traceable(function, torch.ops.fusion.gemm_into.default)
+
+
+def returns(
+    blank: Callable[..., Result], *, as_list: bool = False
+) -> Callable[[Callable[Parameters, Result]], Callable[Parameters, Result]]:
+    """For a function that returns a new tensor, or a list. `blank` allocates that, given all arguments by name."""
+
+    def decorate(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+        _BLANKS[function.__name__] = blank
+        return _traceable(function, (torch.ops.fusion.gemm_list if as_list else torch.ops.fusion.gemm).default)
+
+    return decorate
+
+
+def _traceable(function: Callable[Parameters, Result], op: Callable[..., Result]) -> Callable[Parameters, Result]:
+    name, parameters = function.__name__, function.__code__.co_varnames[: function.__code__.co_argcount]
+    _FUNCTIONS[name] = function
+
+    def dispatch(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        if not is_compiling():
+            return function(*args, **kwargs)
+        if len(args) > len(parameters) or any(key in kwargs for key in parameters[: len(args)]):
+            raise TypeError(f"{name}() got too many arguments, or one of them twice")
+        given, flat = [*zip(parameters, args), *kwargs.items()], _Flat()
+        # Outputs go first, so that a `c` which is `d` is found among them.
+        literals = {key: flat.add(x, is_written=True) for key, x in given if key in OUTPUTS}
+        literals |= {key: flat.add(x, is_written=False) for key, x in given if key not in OUTPUTS}
+        literal = "{" + "".join([f"'{key}': {x}," for key, x in literals.items()]) + "}"
+        return op(name, literal, flat.numbers, _detached(flat.read), _detached(flat.written))
+
+    # Dynamo keeps, and limits, its compiled frames for each code object.
+    dispatch.__code__ = dispatch.__code__.replace(co_name=name)
+    return functools.wraps(function)(dispatch)
+
+
+class _Flat:
+    def __init__(self) -> None:
+        self.read: list[Tensor] = []
+        self.written: list[Tensor] = []
+        self.numbers = [LIMITS.num_sms, LIMITS.mk_alignment]
+
+    def add(self, x: object, is_written: bool) -> str:
+        """A literal for `x`. In it, a tuple is a place in one of the lists."""
+        if isinstance(x, (tuple, list)):
+            return "[" + "".join([self.add(each, is_written) + "," for each in x]) + "]"
+        if isinstance(x, Tensor):
+            for place, each in enumerate(self.written):
+                if each is x and not is_written:
+                    return f"('written', {place})"
+            tensors = self.written if is_written else self.read
+            tensors.append(x)
+            return f"('{'written' if is_written else 'read'}', {len(tensors) - 1})"
+        if isinstance(x, (int, torch.SymInt)) and not isinstance(x, bool):
+            self.numbers.append(x)  # type: ignore[arg-type]
+            return f"('numbers', {len(self.numbers) - 1})"
+        return repr(x)
+
+
+def _detached(tensors: list[Tensor]) -> list[Tensor]:
+    return [x.detach() if x.requires_grad else x for x in tensors]
+
+
+_parsed = functools.lru_cache(maxsize=1024)(ast.literal_eval)
+
+
+def _arguments(literal: str, **lists: Sequence[object]) -> dict[str, object]:
+    def rebuilt(x: object) -> object:
+        if isinstance(x, list):
+            return tuple(map(rebuilt, x))
+        return lists[x[0]][x[1]] if isinstance(x, tuple) else x
+
+    return {key: rebuilt(x) for key, x in _parsed(literal).items()}
+
+
+def _run(name: str, literal: str, numbers: list[int], read: list[Tensor], written: list[Tensor]) -> Any:
+    """Dynamo puts off a traced change of the settings until the graph has run, so the op brings those that it saw."""
+    arguments = _arguments(literal, numbers=numbers, read=read, written=written)
+    current = [LIMITS.num_sms, LIMITS.mk_alignment]
+    if numbers[:2] == current:
+        return _FUNCTIONS[name](**arguments)
+    LIMITS.num_sms, LIMITS.mk_alignment = numbers[:2]
+    try:
+        return _FUNCTIONS[name](**arguments)
+    finally:
+        LIMITS.num_sms, LIMITS.mk_alignment = current
+
+
+def _blank(name: str, literal: str, numbers: list[int], read: list[Tensor], written: list[Tensor]) -> Any:
+    bound = inspect.signature(_FUNCTIONS[name]).bind(**_arguments(literal, numbers=numbers, read=read))
+    bound.apply_defaults()
+    return _BLANKS[name](**bound.arguments)
+
+
+def _define(name: str, result: str, fake: Callable[..., object], *, mutates: bool) -> None:
+    written = "Tensor(a!)[] written" if mutates else "Tensor[] written"
+    schema = f"(str function, str arguments, SymInt[] numbers, Tensor[] read, {written}) -> {result}"
+    torch.library.custom_op(name, _run, mutates_args=["written"] * mutates, schema=schema).register_fake(fake)
+
+
+_define("fusion::gemm", "Tensor", _blank, mutates=False)
+_define("fusion::gemm_list", "Tensor[]", _blank, mutates=False)
+_define("fusion::gemm_into", "()", lambda *_: None, mutates=True)

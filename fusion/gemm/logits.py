@@ -1,0 +1,98 @@
+"""The scores by which sparse attention picks its keys: `s[j] · Σ_h weights[i, h] · max(0, q[i, h] · kv[j])`.
+
+Keys are the rows of a product, and queries with their heads its columns, so that the epilogue sums the heads. Queries
+come in groups, and each group multiplies only a span of the keys.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fusion import ir
+from fusion.gemm.calls import Work
+from fusion.gemm.checks import expect_addressable, expect_contiguous, expect_dtype, expect_rows
+from fusion.gemm.graphs import Constants, declare
+from fusion.ir.formats import op
+from fusion.ir.primitives import broadcast, cast, iota, permute, reduce, reshape
+from fusion.ir.products import Groups, in_groups, matmul, membership, rounded_up
+from fusion.ir.tensor import Cut, Grouping
+from fusion.runtime import Report
+from fusion.scheduler.matmul.formulate import BLOCK_WIDTHS
+
+HEAD_SIZES = (32, 64, 128)
+ROW_FLOATS = 256
+"""What divides the row stride of the result."""
+RUN = 16
+"""Spans of keys are widened to multiples of this."""
+
+
+def blank_logits(q: Tensor, rows: int, columns: int) -> Tensor:
+    stride = (columns + ROW_FLOATS - 1) // ROW_FLOATS * ROW_FLOATS
+    return q.new_empty_strided((rows, columns), (stride, 1), dtype=torch.float32)
+
+
+@dataclass(frozen=True)
+class IntoLogits:
+    """Work that fills new logits, and returns them. `launches` gives its arguments, from those and the call's."""
+
+    work: Work
+    shape: tuple[int, int]
+    launches: Callable[..., Iterator[Sequence[Tensor]]]
+
+    def run(self, tensors: Sequence[Tensor]) -> Tensor:
+        logits = blank_logits(tensors[0], *self.shape)
+        for arguments in self.launches(logits, *tensors):
+            self.work.run(arguments)
+        return logits
+
+    def explain(self, tensors: Sequence[Tensor]) -> Report:
+        return self.work.explain(next(self.launches(blank_logits(tensors[0], *self.shape), *tensors)))
+
+
+def expect_queries(q: Tensor, weights: Tensor) -> None:
+    heads, size = q.shape[-2:]
+    if heads not in BLOCK_WIDTHS or size not in HEAD_SIZES:
+        raise RuntimeError(f"q has H = {heads} and D = {size}, but H must be in {BLOCK_WIDTHS} and D in {HEAD_SIZES}")
+    expect_dtype("q", q, torch.float8_e4m3fn)
+    expect_contiguous("q", q)
+    expect_addressable("q", q)
+    expect_dtype("weights", weights, torch.float32)
+    expect_rows("weights", weights)
+
+
+def declare_queries(constants: Constants) -> tuple[ir.Tensor, ir.Tensor]:
+    """`q` and its weights, in G groups of Q queries."""
+    return declare("gqhd", torch.float8_e4m3fn, constants), declare("gqh", torch.float32, constants, scattered=True)
+
+
+def logits_of(
+    q: ir.Tensor,
+    weights: ir.Tensor,
+    keys: ir.Tensor,
+    scales: ir.Tensor,
+    ranges: tuple[ir.Tensor, ir.Tensor],
+    elsewhere: ir.Tensor | float,
+) -> ir.Tensor:
+    """`[G, Q, T]`, for keys `[G, T, D]` with scales `[G, T]`, and the start and end `[G, Q]` of each query's range.
+
+    Outside the ranges it is `elsewhere`. If that is a tensor, then only outside the span of a whole group.
+    """
+    (groups, queries, heads, size), length = q.shape, keys.shape[1]
+    first, last = op("maximum", reduce("min", ranges[0], [1]), 0), reduce("max", ranges[1], [1])
+    spans = op("bitwise_and", first, -RUN), rounded_up(cast(last, ir.DataType.Int), RUN)
+    columns = permute(reshape(q, (groups, queries * heads, size)), (0, 2, 1))
+    product = matmul(keys, columns, groups=Groups(Grouping(Cut.ROWS, RUN), spans), fast=True)
+    by_head = op("maximum", reshape(product, (groups, length, queries, heads)), 0)
+    total = reduce("sum", op("mul", by_head, broadcast(weights, by_head.shape, (0, 2, 3))), [3])
+    value = op("mul", total, broadcast(scales, total.shape, (0, 1)))
+    if isinstance(elsewhere, ir.Tensor):
+        value = in_groups(membership(*spans, (groups, length)), value, permute(elsewhere, (0, 2, 1)))
+    else:
+        key = broadcast(cast(iota(length), ranges[0].dtype), value.shape, [1])
+        start, end = (broadcast(each, value.shape, (0, 2)) for each in ranges)
+        value = op("where", op("logical_and", op("le", start, key), op("lt", key, end)), value, elsewhere)
+    return permute(value, (0, 2, 1))

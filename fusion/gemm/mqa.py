@@ -1,0 +1,91 @@
+"""Logits for queries that share one sequence of keys, as in a prefill."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from fusion import ir
+from fusion.gemm.calls import Work, call, compiled
+from fusion.gemm.checks import (
+    Pair,
+    checked_pair,
+    expect_addressable,
+    expect_contiguous,
+    expect_dtype,
+    expect_indices,
+    matched_sizes,
+)
+from fusion.gemm.custom_ops import returns
+from fusion.gemm.graphs import Constants, constants_of, declare, writing
+from fusion.gemm.logits import IntoLogits, blank_logits, declare_queries, expect_queries, logits_of
+from fusion.ir import arithmetic, primitives
+from fusion.ir.formats import op
+from fusion.ir.primitives import broadcast, gather, iota
+
+BANDS, LEAST_BAND = 16, 16
+"""Queries are cut into this many groups, if that leaves each this many. Each skips the keys that it does not see."""
+
+
+def _blank(q: Tensor, kv: Pair, max_seqlen_k: int, **_: object) -> Tensor:
+    return blank_logits(q, q.size(0), max_seqlen_k or kv[0].size(0))
+
+
+@returns(_blank)
+def fp8_mqa_logits(
+    q: Tensor,
+    kv: Pair,
+    weights: Tensor,
+    cu_seq_len_k_start: Tensor,
+    cu_seq_len_k_end: Tensor,
+    clean_logits: bool = True,
+    max_seqlen_k: int = 0,
+) -> Tensor:
+    """FP32 `[S, T]`, for `q` `[S, H, D]` and keys `[T, D]` with a scale each. A query sees a range of the keys.
+
+    The other entries are -inf with `clean_logits`. With `max_seqlen_k`, that is the width, and a range starts a row.
+    """
+    arguments = q, kv, weights, cu_seq_len_k_start, cu_seq_len_k_end
+    return cast(Tensor, call(_prepare, (clean_logits, max_seqlen_k), arguments))
+
+
+def _prepare(cleans: bool, width: int, q: Tensor, kv: Pair, weights: Tensor, starts: Tensor, ends: Tensor) -> Work:
+    keys, scales = checked_pair("kv", kv)
+    bounds = {"cu_seq_len_k_start": (starts, "s"), "cu_seq_len_k_end": (ends, "s")}
+    sizes = matched_sizes(q=(q, "shd"), kv=(keys, "td"), sfkv=(scales, "t"), weights=(weights, "sh"), **bounds)
+    expect_queries(q, weights)
+    expect_dtype("kv", keys, torch.float8_e4m3fn)
+    expect_dtype("sfkv", scales, torch.float32)
+    expect_contiguous("kv", keys)
+    expect_addressable("kv", keys)
+    for name, (x, _) in bounds.items():
+        expect_indices(name, x)
+    if not isinstance(width, int) or width < 0:
+        raise RuntimeError(f"max_seqlen_k is {width!r}, but it must be an integer that is not negative")
+    if width and cleans:
+        raise RuntimeError("with max_seqlen_k, clean_logits must be False")
+    bands = BANDS if sizes["s"] % BANDS == 0 and sizes["s"] >= BANDS * LEAST_BAND else 1
+
+    def launches(logits: Tensor, q: Tensor, keys: Tensor, scales: Tensor, *rest: Tensor) -> Iterator[Sequence[Tensor]]:
+        yield keys, scales, *(x.view(bands, len(x) // bands, *x.shape[1:]) for x in (q, *rest, logits))
+
+    work = compiled(_graph, (*constants_of(sizes, "hd"), ("g", bands)), bool(cleans), bool(width))
+    return IntoLogits(work, (sizes["s"], width or sizes["t"]), launches)
+
+
+def _graph(constants: Constants, cleans: bool, shifts: bool) -> ir.Graph:
+    keys, scales = declare("td", torch.float8_e4m3fn, constants), declare("t", torch.float32, constants)
+    (q, weights), (groups,) = declare_queries(constants), declare("g", torch.int32, constants).shape
+    starts, ends = (declare("gq", torch.int32, constants, scattered=True) for _ in range(2))
+    logits = declare("gqw" if shifts else "gqt", torch.float32, constants, scattered=True)
+    shared = broadcast(keys, (groups, *keys.shape), (1, 2)), broadcast(scales, (groups, *scales.shape), [1])
+    value = logits_of(q, weights, *shared, (starts, ends), -math.inf if cleans or shifts else logits)
+    if shifts:
+        first = broadcast(primitives.cast(starts, ir.DataType.Int), logits.shape, (0, 1))
+        key = op("add", first, broadcast(iota(logits.shape[2]), logits.shape, [2]))
+        value = gather(value, op("maximum", op("minimum", key, arithmetic.cast(keys.shape[0] - 1, key.dtype)), 0), 2)
+    return writing((keys, scales, q, weights, starts, ends, logits), {logits: value})

@@ -1,0 +1,198 @@
+"""Logits for requests whose keys lie in the pages of a cache, as in decoding."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from fusion import ir
+from fusion.gemm.calls import Work, call, compiled
+from fusion.gemm.checks import expect_dtype, expect_indices, expect_positive, expect_rows, matched_sizes
+from fusion.gemm.custom_ops import returns
+from fusion.gemm.graphs import Constants, constants_of, declare, writing
+from fusion.gemm.logits import IntoLogits, blank_logits, declare_queries, expect_queries, logits_of
+from fusion.gemm.settings import get_num_sms
+from fusion.ir import DataType, Scalar, arithmetic, primitives
+from fusion.ir.formats import op
+from fusion.ir.index import ceil_divide
+from fusion.ir.primitives import broadcast, copy, full, gather, iota, narrow, pad, reduce, reshape, scan
+from fusion.ir.products import rounded_up
+from fusion.ir.scalar import ONE, ZERO, as_index, constant
+
+SCALE_BYTES = 4
+SEGMENT = 256
+"""The metadata deals out requests in segments of this many tokens."""
+MOST_COPIED_BYTES = 1 << 30
+"""Requests are taken a few at a time, if the copy of their keys would be larger."""
+
+
+def _blank(q: Tensor, max_context_len: int, **_: object) -> Tensor:
+    return blank_logits(q, q.size(0) * q.size(1), max_context_len)
+
+
+@returns(_blank)
+def fp8_paged_mqa_logits(
+    q: Tensor,
+    kv_cache: Tensor,
+    weights: Tensor,
+    context_lens: Tensor,
+    block_table: Tensor,
+    schedule_meta: Tensor,
+    max_context_len: int,
+    clean_logits: bool = False,
+    indices: Tensor | None = None,
+) -> Tensor:
+    """FP32 `[B·n, max_context_len]`, for `q` `[B, n, H, D]`. Beyond a query's length it is -inf with `clean_logits`.
+
+    A page of `kv_cache` `[pages, p, 1, D + 4]` holds the bytes of `p` keys, and after them their FP32 scales.
+    `context_lens` has a length for each query, or one for each request's last. `schedule_meta` and `indices` are hints.
+    """
+    arguments = q, kv_cache, weights, context_lens, block_table, schedule_meta, *(() if indices is None else [indices])
+    return cast(Tensor, call(_prepare, (max_context_len, clean_logits), arguments))
+
+
+def _blank_metadata(context_lens: Tensor, num_sms: int, **_: object) -> Tensor:
+    return context_lens.new_empty((num_sms + 1, 2))
+
+
+@returns(_blank_metadata)
+def get_paged_mqa_logits_metadata(
+    context_lens: Tensor, block_kv: int, num_sms: int, indices: Tensor | None = None
+) -> Tensor:
+    """Int32 `[num_sms + 1, 2]`: the request, and the segment in it, at which each of as many even shares starts."""
+    results = call(_prepare_metadata, (block_kv, num_sms), (context_lens, *(() if indices is None else [indices])))
+    return cast(Tensor, results and cast(list[Tensor], results)[0])
+
+
+def _prepare(
+    length: int,
+    cleans: bool,
+    q: Tensor,
+    cache: Tensor,
+    weights: Tensor,
+    lengths: Tensor,
+    table: Tensor,
+    metadata: Tensor,
+    indices: Tensor | None = None,
+) -> Work:
+    dims = _checked_lengths(lengths, indices)
+    sizes = matched_sizes(
+        q=(q, "bnhd"),
+        kv_cache=(cache, "cpox"),
+        weights=(weights, "rh"),
+        context_lens=(lengths, dims),
+        block_table=(table, "bw"),
+        schedule_meta=(metadata, "st"),
+    )
+    requests, queries, size, page = (sizes[letter] for letter in "bndp")
+    expect_queries(q, weights)
+    _expect_cache(cache, size)
+    expect_dtype("block_table", table, torch.int32)
+    expect_rows("block_table", table)
+    expect_indices("schedule_meta", metadata)
+    expect_positive("max_context_len", length)
+    if sizes["r"] != requests * queries:
+        raise RuntimeError(
+            f"weights has {sizes['r']} rows, but it must have one for each of {requests * queries} queries"
+        )
+    if list(metadata.shape) != (shape := [get_num_sms() + 1, 2]):
+        raise RuntimeError(f"schedule_meta has shape {list(metadata.shape)}, but for get_num_sms() it must be {shape}")
+    if indices is not None and queries != 1:
+        raise RuntimeError(f"q has {queries} queries a request, but with indices it must have 1")
+    at_once = max(MOST_COPIED_BYTES // (length * size), 1)
+
+    def launches(
+        logits: Tensor, q: Tensor, cache: Tensor, weights: Tensor, lengths: Tensor, table: Tensor, *_: Tensor
+    ) -> Iterator[Sequence[Tensor]]:
+        keys, scales = cache.flatten(1).split_with_sizes((page * size, page * SCALE_BYTES), 1)
+        pages = keys.view(torch.float8_e4m3fn), scales.view(torch.float32)
+        own = q, weights.view(q.shape[:3]), lengths, table, logits.view(requests, queries, length)
+        for part in [own] if requests <= at_once else zip(*(torch.split(x, at_once) for x in own), strict=True):
+            yield *pages, *part
+
+    constants = *constants_of(sizes, "hdp"), ("q", queries), ("x", page * size)
+    return IntoLogits(compiled(_graph, constants, len(dims), bool(cleans)), (requests * queries, length), launches)
+
+
+def _checked_lengths(lengths: Tensor, indices: Tensor | None) -> str:
+    """The dims that they have."""
+    dims = "b" if isinstance(lengths, Tensor) and lengths.dim() == 1 else "bn"
+    given = {"context_lens": (lengths, dims)} | ({} if indices is None else {"indices": (indices, "b")})
+    matched_sizes(**given)
+    for name, (x, _) in given.items():
+        expect_indices(name, x)
+    return dims
+
+
+def _expect_cache(cache: Tensor, size: int) -> None:
+    expect_dtype("kv_cache", cache, torch.uint8)
+    page = cache.size(1)
+    if cache.shape[2:] != (1, size + SCALE_BYTES) or not page:
+        raise RuntimeError(
+            f"kv_cache has shape {list(cache.shape)}, but it must be [pages, p, 1, {size + SCALE_BYTES}]"
+        )
+    if not cache[:1].is_contiguous() or cache.stride(0) % SCALE_BYTES or cache.data_ptr() % SCALE_BYTES:
+        raise RuntimeError(
+            f"kv_cache has strides {list(cache.stride())}, "
+            f"but each page must be contiguous, and start at a multiple of {SCALE_BYTES} bytes"
+        )
+
+
+def _graph(constants: Constants, lengths_rank: int, cleans: bool) -> ir.Graph:
+    keys, scales = declare("cx", torch.float8_e4m3fn, constants), declare("cp", torch.float32, constants)
+    (q, weights), lengths = declare_queries(constants), declare("gq"[:lengths_rank], torch.int32, constants)
+    table = declare("gw", torch.int32, constants, scattered=True)
+    logits = declare("gqt", torch.float32, constants, scattered=True)
+    (requests, queries, length), page, size = logits.shape, scales.shape[1], q.shape[3]
+    ends: ir.Tensor = lengths
+    if lengths_rank == 1:
+        later = primitives.cast(op("sub", arithmetic.cast(queries - 1, DataType.Int), iota(queries)), lengths.dtype)
+        ends = op("sub", broadcast(lengths, q.shape[:2], [0]), broadcast(later, q.shape[:2], [1]))
+    pages = _pages_in_use(table, reduce("max", ends, [1]), ceil_divide(length, page), page)
+
+    def of_tokens(x: ir.Tensor, *inner: Scalar) -> ir.Tensor:
+        shape = *pages.shape, x.shape[1]
+        found = gather(broadcast(x, (x.shape[0], *shape[1:]), (0, 2)), broadcast(pages, shape, (0, 1)), 0)
+        tokens = reshape(found, (requests, pages.shape[1] * page, *inner))
+        return narrow(tokens, [ZERO] * tokens.rank, (requests, length, *inner))
+
+    ranges = full(ends.shape, constant(0, ends.dtype)), ends
+    value = logits_of(q, weights, of_tokens(keys, size), of_tokens(scales), ranges, -math.inf if cleans else logits)
+    return writing((keys, scales, q, weights, lengths, table, logits), {logits: value})
+
+
+def _pages_in_use(table: ir.Tensor, lengths: ir.Tensor, count: Scalar, page: Scalar) -> ir.Tensor:
+    """So many pages for each request. Beyond its length, where the table may hold anything, they are page 0."""
+    entries = pad(table, [ZERO, ZERO], [ZERO, count - table.shape[1]], constant(0, table.dtype))
+    first_token = primitives.cast(op("mul", iota(count), arithmetic.cast(page, DataType.Int)), lengths.dtype)
+    is_used = op("lt", broadcast(first_token, entries.shape, [1]), broadcast(lengths, entries.shape, [0]))
+    return copy(op("where", is_used, entries, 0), boundary=True)
+
+
+def _prepare_metadata(page: int, shares: int, lengths: Tensor, indices: Tensor | None = None) -> Work:
+    dims = _checked_lengths(lengths, indices)
+    expect_positive("block_kv", page)
+    if shares != get_num_sms():
+        raise RuntimeError(f"num_sms is {shares!r}, but it must be get_num_sms(), {get_num_sms()}")
+    return compiled(_metadata_graph, dims, shares, indices is not None)
+
+
+def _metadata_graph(dims: str, shares: int, has_indices: bool) -> ir.Graph:
+    lengths = declare(dims, torch.int32, ())
+    longest = reduce("max", lengths, [1]) if lengths.rank == 2 else lengths
+    segments = op("div", rounded_up(op("maximum", longest, 0), SEGMENT), SEGMENT)
+    share = primitives.cast(iota(as_index(shares + 1)), DataType.Int32)
+    total = broadcast(reduce("sum", segments, [0]), share.shape, ())
+    longer_before = op("maximum", op("add", op("sub", share, shares), op("fmod", total, shares)), 0)
+    start = op("add", op("mul", share, op("div", total, shares)), longer_before)
+    grid = *share.shape, *segments.shape
+    is_done = op("le", broadcast(scan("sum", segments, 0), grid, [1]), broadcast(start, grid, [0]))
+    request = reduce("sum", op("where", is_done, 1, 0), [1])
+    segment = op("sub", start, reduce("sum", op("where", is_done, broadcast(segments, grid, [1]), 0), [1]))
+    both = primitives.cat([reshape(x, (*share.shape, ONE)) for x in (request, segment)], 1)
+    inputs = lengths, *[declare("b", torch.int32, ())] * has_indices
+    return ir.Graph(inputs, (ir.Output(copy(both, (0, 1))),))
