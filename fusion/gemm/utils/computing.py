@@ -11,6 +11,7 @@ import torch
 
 from fusion import ir
 from fusion.gemm.calls import call, compiled
+from fusion.gemm.custom_ops import returns
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.primitives import copy
 from fusion.ir.tensor import Input
@@ -54,37 +55,25 @@ Prepare: TypeAlias = Callable[..., Job]
 Compute: TypeAlias = Callable[[tuple[int, ...], tuple[torch.Tensor, ...]], list[torch.Tensor]]
 
 _PREPARERS: dict[str, Prepare] = {}
-_SCHEMA = "(str name, int[] options, Tensor[] tensors) -> Tensor[]"
 
 
 def computing(prepare: Prepare) -> Compute:
     """A function of the options and the tensors, which gives the results of their job."""
     name = prepare.__name__
     _PREPARERS[name] = prepare
-
-    def compute(options: tuple[int, ...], tensors: tuple[torch.Tensor, ...]) -> list[torch.Tensor]:
-        if torch.compiler.is_compiling():
-            traced: list[torch.Tensor] = _op(name, [*map(int, options)], [x.detach() for x in tensors])
-            return traced
-        return _results(prepare, options, tensors)
-
-    return compute
+    return lambda options, tensors: _compute(name, options, tensors)
 
 
-def _results(prepare: Prepare, options: tuple[int, ...], tensors: tuple[torch.Tensor, ...]) -> list[torch.Tensor]:
-    results = call(prepare, options, tensors)
+def _blank_results(name: str, options: tuple[int, ...], tensors: tuple[torch.Tensor, ...]) -> list[torch.Tensor]:
+    fixed = (int(option) if isinstance(option, torch.SymInt) else option for option in options)
+    return _PREPARERS[name](*fixed, *tensors).blank_results(tensors)
+
+
+@returns(_blank_results, as_list=True)
+def _compute(name: str, options: tuple[int, ...], tensors: tuple[torch.Tensor, ...]) -> list[torch.Tensor]:
+    results = call(_PREPARERS[name], options, tensors)
     # Under `explain` nothing runs, and the caller still wants tensors.
-    return results if isinstance(results, list) else prepare(*options, *tensors).blank_results(tensors)
-
-
-@torch.library.custom_op("fusion::gemm_utils", mutates_args=(), schema=_SCHEMA)
-def _op(name: str, options: list[int], tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    return _results(_PREPARERS[name], tuple(options), tuple(tensors))
-
-
-@_op.register_fake
-def _(name: str, options: list[int], tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    return _PREPARERS[name](*options, *tensors).blank_results(tensors)
+    return results if isinstance(results, list) else _blank_results(name, options, tensors)
 
 
 def returning(inputs: Sequence[ir.Tensor], *values: ir.Tensor) -> ir.Graph:
