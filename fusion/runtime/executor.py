@@ -25,19 +25,18 @@ from fusion.backends.host import find_compiler
 from fusion.backends.interface import KernelBackend
 from fusion.backends.nvfuser import NvFuserProgram
 from fusion.ir.binding import bind, common_device
-from fusion.ir.dtypes import DataType
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.generator import count_draws, without_generator
 from fusion.ir.graph import Graph
 from fusion.ir.specialize import Specialization, Specializer
-from fusion.ir.tensor import Call, Input
+from fusion.ir.tensor import Input
 from fusion.runtime.aliasing import guard_writes, needs_copy, resolved, through_copies
 from fusion.runtime.caches import Bounded
 from fusion.runtime.kernels import Builds, compile_all
 from fusion.runtime.launcher import Launcher, match_function, plan_function, signature_function
 from fusion.runtime.outputs import simplify_keeping_copies
 from fusion.runtime.plan import Launch, Plan, make_plan
-from fusion.runtime.products import Products, allows_tf32
+from fusion.runtime.products import Products, allows_tf32, multiplies_floats
 from fusion.runtime.program import Program, build_program, manual_program
 from fusion.runtime.report import Report, report_aten, report_nvfuser, report_plan
 from fusion.runtime.seeding import placeholders, seeded
@@ -117,8 +116,7 @@ class Executor:
     ) -> None:
         self._graph, self._backend, self._manual, self._on_failure = graph, backend, manual, on_failure
         self._matmul, self._sm_count = matmul, sm_count
-        multiplies_floats = any(isinstance(x, Call) and x.dtype is DataType.Float for x in graph.nodes)
-        self._tf32: Callable[[], bool] = allows_tf32 if multiplies_floats else bool
+        self._tf32: Callable[[], bool] = allows_tf32 if any(map(multiplies_floats, graph.nodes)) else bool
         self._as_called, self._draws = without_generator(graph), count_draws(graph)
         self._specializer = Specializer(
             graph, batch_invariant=batch_invariant, few_kernels=few_kernels, fixes_lengths=fixes_lengths

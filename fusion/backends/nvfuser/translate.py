@@ -59,7 +59,7 @@ def record(module: Any, outputs: Sequence[ir.Tensor]) -> tuple[Any, list[ir.Oper
 
 def runs_in_aten(x: ir.Tensor) -> bool:
     """Whether aten computes `x`, between two of nvFuser's definitions."""
-    return isinstance(x, ir.Scan) or (isinstance(x, ir.Scatter) and x.adds)
+    return isinstance(x, ir.Scan | ir.Matmul | ir.Membership) or (isinstance(x, ir.Scatter) and x.adds)
 
 
 def is_selection(x: ir.Tensor) -> bool:

@@ -34,6 +34,7 @@ from fusion.frontend.ops.quantization import (
 )
 from fusion.frontend.ops.random import normal, rand_like, randn_like, uniform
 from fusion.frontend.ops.reductions import max, min, prod, sum, var, var_mean, welford
+from fusion.frontend.ops.scaled_products import cutlass_nvfp4_grouped_mm, grouped_mm, scaled_mm
 from fusion.frontend.ops.shapes import (
     broadcast,
     broadcast_in_dim,
@@ -55,11 +56,13 @@ __all__ = [
     "cast",
     "cat",
     "clamp",
+    "cutlass_nvfp4_grouped_mm",
     "embedding_fwd",
     "expand",
     "frac",
     "full",
     "gather",
+    "grouped_mm",
     "imag",
     "index_select",
     "iota",
@@ -86,6 +89,7 @@ __all__ = [
     "reciprocal",
     "relu",
     "reshape",
+    "scaled_mm",
     "scatter",
     "segment_set",
     "select",

@@ -1,0 +1,66 @@
+"""Scaled and grouped products in the forms that torch and nvFuser offer. All give FP32."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fusion.ir.dtypes import DataType
+from fusion.ir.formats import op
+from fusion.ir.primitives import broadcast, cast, gather, permute, reshape
+from fusion.ir.products import Groups, in_groups, matmul, membership, starts_of
+from fusion.ir.scalar import Scalar, constant
+from fusion.ir.tensor import Cut, Grouping, Tensor
+
+BLOCK = 128
+"""The terms along K that share an FP32 scale, and the rows that may."""
+
+
+def transposed(x: Tensor) -> Tensor:
+    return permute(x, (*range(x.rank - 2), x.rank - 1, x.rank - 2))
+
+
+def scaled(x: Tensor, *factors: Tensor) -> Tensor:
+    """Each factor broadcasts to `x`."""
+    for factor in factors:
+        x = op("mul", x, _stretched(factor, x))
+    return x
+
+
+def with_bias(x: Tensor, bias: Tensor | None) -> Tensor:
+    return x if bias is None else op("add", x, _stretched(bias, x))
+
+
+def grouped(a: Tensor, b: Tensor, ends: Tensor, scales: Sequence[Tensor] = (), *, fast: bool = False) -> Tensor:
+    """Groups follow each other along M if `b` has a matrix for each, along N if `a` has, and otherwise along K.
+
+    `scales` are for rows and for columns, with a size of 1 for K. Each has a dim of groups, unless it is cut.
+    """
+    if a.rank == 3:
+        return transposed(grouped(transposed(b), transposed(a), ends, [*map(transposed, scales[::-1])], fast=fast))
+    if b.rank == 3:
+        return RowSpans(starts_of(ends), ends, a.shape[0]).product(a, b, scales, fast=fast)
+    return scaled(matmul(a, b, groups=Groups(Grouping(Cut.DEPTH), (starts_of(ends), ends)), fast=fast), *scales)
+
+
+class RowSpans:
+    """Groups of the rows of one matrix."""
+
+    def __init__(self, starts: Tensor, ends: Tensor, rows: Scalar) -> None:
+        self._groups = Groups(Grouping(Cut.ROWS), (starts, ends))
+        self.member = membership(starts, ends, (rows,))
+
+    def of_each_row(self, x: Tensor) -> Tensor:
+        """`[G, ...]` to `[M, ...]`. A row that is in no group gets the first's."""
+        return gather(x, broadcast(op("maximum", self.member, 0), (*self.member.shape, *x.shape[1:]), [0]), 0)
+
+    def product(self, a: Tensor, b: Tensor, scales: Sequence[Tensor] = (), *, fast: bool = False) -> Tensor:
+        """A scale of rank 3 is `[G, 1, N]`, or `[G, 1, 1]`. Rows in no group are zero, whatever their scales hold."""
+        product = matmul(a, b, groups=self._groups, fast=fast)
+        if not scales:
+            return product
+        factors = (self.of_each_row(reshape(x, x.shape[::2])) if x.rank == 3 else x for x in scales)
+        return in_groups(self.member, scaled(product, *factors), constant(0, product.dtype))
+
+
+def _stretched(x: Tensor, like: Tensor) -> Tensor:
+    return broadcast(cast(x, DataType.Float), like.shape, range(like.rank - x.rank, like.rank))
