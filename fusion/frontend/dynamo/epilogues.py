@@ -83,7 +83,7 @@ class Epilogues:
         """Whether its product and the next share an operand, and nothing between the two needs the first."""
         imported = self._imported
         first, second = self._products[slot], self._products[slot + 1]
-        ours, theirs = imported.factors(first), imported.factors(second)
+        ours, theirs = imported.factors[first], imported.factors[second]
         if first.shape != second.shape or set(ours[:2]).isdisjoint(theirs[:2]) or slot + 1 in imported.barriers:
             return False
         nodes = [base(imported.inputs[x]) for x in theirs]

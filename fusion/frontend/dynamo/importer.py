@@ -32,6 +32,7 @@ from fusion.frontend.dynamo.nodes import (
 from fusion.frontend.dynamo.ops import TABLE, Result, Unsupported
 from fusion.frontend.dynamo.ops.table import aten, filled
 from fusion.frontend.dynamo.products import Target, as_call
+from fusion.frontend.dynamo.scaled_products import as_product, is_scaled_or_grouped
 from fusion.frontend.dynamo.sizes import Sizes
 from fusion.frontend.dynamo.windows import scatter_window, window_of_input
 from fusion.ir import DataType, Kind, Tensor, primitives
@@ -39,20 +40,10 @@ from fusion.ir.binding import is_host_scalar
 from fusion.ir.dtypes import BYTES, FLOAT4S
 from fusion.ir.graph import topological
 from fusion.ir.layout import order_of_strides
-from fusion.ir.movement import view_base
-from fusion.ir.tensor import Call, Input
+from fusion.ir.tensor import Input
 
 _LIBRARIES = {
-    "this form of matrix product runs in ATen": (
-        "mm",
-        "bmm",
-        "addmm",
-        "baddbmm",
-        "mv",
-        "dot",
-        "_scaled_mm",
-        "_grouped_mm",
-    ),
+    "this form of matrix product runs in ATen": ("mm", "bmm", "addmm", "baddbmm", "mv", "dot", "_scaled_grouped"),
     "attention runs in ATen": ("_scaled_dot_product", "_flash_attention", "_efficient_attention", "_cudnn_attention"),
     "convolutions run in ATen": ("convolution", "_convolution"),
     "sorting runs in ATen": ("sort", "topk", "kthvalue", "median", "searchsorted", "unique", "_unique"),
@@ -68,8 +59,10 @@ class Imported:
         self.device = _main_device(graph)
         self.calls: dict[Node, str | None] = {}
         """Each with the reason why, or None if it does no work on tensors."""
-        self.products: dict[Input, Call] = {}
+        self.products: dict[Input, Tensor] = {}
         """The results of the calls that a region may take over, and how it would compute each."""
+        self.factors: dict[Input, list[Input]] = {}
+        """What each of those reads: the two matrices, then any scales, offsets and bias."""
         self.barriers = [0]
         """The slots that nothing may move ahead of."""
         self.replayed: set[Node] = set()
@@ -135,7 +128,7 @@ class Imported:
         if node.target is aten.copy_.default and first(node).op == "placeholder":
             self._write(node)
             return
-        if node.target in PRODUCTS:
+        if node.target in PRODUCTS or is_scaled_or_grouped(node):
             self._multiply(node)
             return
         if (window := window_of_input(node)) is not None:
@@ -175,22 +168,22 @@ class Imported:
         self.replayed.add(node)
 
     def _multiply(self, node: Node) -> None:
-        value = example(node)
-        self.target.expect_kernels(self.device, value.dtype)
-        call = as_call(node, self._result(value), self._factor)
+        self.target.expect_kernels(self.device)
+        out = self._result(example(node))
+        if node.target in PRODUCTS:
+            product: Tensor = as_call(node, out, self._factor)
+        else:
+            product = as_product(node, self._factor, self.sizes.typical)
         self._call(node, "no elementwise work that follows it could be fused in")
         result = self._tensor(node)
         assert isinstance(result, Input)
-        self.products[result] = call
+        self.products[result] = product
+        self.factors[result] = [x for x in topological([product]) if isinstance(x, Input)]
 
     def _factor(self, node: Node) -> Input:
         """An operand of a product, as ATen would be given it. One that the last product has too is the same input."""
-        last = self.factors(next(reversed(self.products))) if self.products else []
+        last = next(reversed(self.factors.values()), [])
         return next((x for x in last if same_view(self.inputs[x], node)), None) or self._input(node)
-
-    def factors(self, product: Input) -> list[Input]:
-        """The two matrices, and any bias."""
-        return [x for x in map(view_base, self.products[product].tensors) if isinstance(x, Input)]
 
     def _compute(self, node: Node, value: Tensor) -> None:
         """No two nodes share a value, as each may need memory of its own."""

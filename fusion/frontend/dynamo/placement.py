@@ -21,7 +21,7 @@ from fusion.ir import Graph, Output, Tensor
 from fusion.ir.graph import topological
 from fusion.ir.layout import Layouts
 from fusion.ir.movement import VIEWS, stretches
-from fusion.ir.tensor import Broadcast, Input, Pointwise, Random, Scatter
+from fusion.ir.tensor import Broadcast, Call, Input, Pointwise, Random, Scatter
 from fusion.scheduler.segmenter import find_roots
 
 SLOW_OPS = frozenset({"sin", "cos", "tan", "asin", "acos", "atan", "atan2", "lgamma", "erfinv"})
@@ -73,10 +73,12 @@ class Placement:
         imported, slot = self._imported, self._epilogues.earliest(product)
         roots = self.roots.get(slot, [])
         written = {imported.inputs[self.writes[x]] for x in roots if x in self.writes}
-        if any(base(imported.inputs[x]) in written for x in imported.factors(product)):
+        if any(base(imported.inputs[x]) in written for x in imported.factors[product]):
             imported.calls[imported.inputs[product]] = "the work that follows it overwrites an operand"
             return False
-        return imported.target.matmul == "fusion" or self._has_epilogue(roots, slot)
+        # cuBLAS is hard to beat only at plain products.
+        is_plain = isinstance(imported.products[product], Call)
+        return not is_plain or imported.target.matmul == "fusion" or self._has_epilogue(roots, slot)
 
     def _has_epilogue(self, roots: list[Tensor], slot: int) -> bool:
         return any(x in self._fusible and self._epilogues.earliest(x) == slot for x in roots)

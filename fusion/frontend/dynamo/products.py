@@ -24,15 +24,12 @@ class Target:
     backend: str | None
     matmul: str
 
-    def expect_kernels(self, device: torch.device, dtype: torch.dtype) -> None:
+    def expect_kernels(self, device: torch.device) -> None:
         backend = self.backend or device.type
         if self.matmul == "aten":
             raise Unsupported('the option matmul is "aten"')
         if backend not in ("cuda", "emulator"):
             raise Unsupported(f"the {backend} back end is given no matrix products")
-        if not suits_tensor_cores(dtype):
-            unless = " unless torch allows TF32" * (dtype is torch.float32)
-            raise Unsupported(f"kernels do not multiply matrices of {dtype}{unless}")
         if device.type == "cuda" and (capability := torch.cuda.get_device_capability(device)) != H100.capability:
             raise Unsupported("kernels for matrix products need sm_90, and this GPU is sm_{}{}".format(*capability))
 
@@ -43,6 +40,9 @@ def suits_tensor_cores(dtype: torch.dtype) -> bool:
 
 def as_call(node: Node, out: Result, read: Callable[[Node], Tensor]) -> Call:
     """A `Call` rounds its result. So any addend but a bias is left to ATen, which adds it before rounding."""
+    if not suits_tensor_cores(dtype := out.dtype.torch_dtype):
+        unless = " unless torch allows TF32" * (dtype is torch.float32)
+        raise Unsupported(f"kernels do not multiply matrices of {dtype}{unless}")
     if node.target is not aten.addmm.default:
         return Call((read(operand(node, 0)), read(operand(node, 1))), out.shape, out.dtype, "matmul")
     if any(isinstance(scale, Node) or scale != 1 for scale in node.kwargs.values()):

@@ -15,7 +15,7 @@ from fusion.ir import Graph, Output, Scalar, Tensor, primitives
 from fusion.ir.arithmetic import symbols
 from fusion.ir.generator import GENERATOR, with_generator
 from fusion.ir.graph import topological
-from fusion.ir.tensor import Call, Input, Operand, Random
+from fusion.ir.tensor import Input, Operand, Random
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +54,7 @@ def find_regions(imported: Imported) -> Iterator[Region]:
         roots, products = placement.roots[slot], placement.products[slot]
         own: dict[Tensor, None] = dict.fromkeys([*products, *roots])
         results = {x: None if x in placement.writes else orders[x] for x in own if x in orders or x in placement.writes}
-        touched: list[Tensor] = [x for product in products for x in imported.factors(product)]
+        touched: list[Tensor] = [x for product in products for x in imported.factors[product]]
         touched += [x for root in roots for x in placement.reads[root] if x not in GENERATOR]
         touched += [placement.writes[x] for x in results if x in placement.writes]
         reads = [x for x in dict.fromkeys(touched) if x not in own]
@@ -77,7 +77,7 @@ def _cut_out(
     reads: list[Tensor],
     results: dict[Tensor, tuple[int, ...] | None],
     writes: dict[Tensor, Input],
-    products: dict[Input, Call],
+    products: dict[Input, Tensor],
 ) -> Region:
     new: dict[Tensor, Tensor] = {x: Input((), x.shape, x.dtype, tuple(range(x.rank))) for x in reads}
     numbers: dict[Scalar, None] = dict.fromkeys(found for x in reads for extent in x.shape for found in symbols(extent))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,9 +15,11 @@ from torch import fx
 from fusion.frontend.dynamo.capture import BACKWARD, FORWARD, Capture, boxed
 from fusion.frontend.dynamo.compiled import CompiledGraph
 from fusion.frontend.dynamo.internals import isolated, preserve_version, tree_leaves, without_recompile_limit
-from fusion.frontend.dynamo.nodes import op_name, written_inputs
+from fusion.frontend.dynamo.nodes import example, op_name, written_inputs
+from fusion.frontend.dynamo.ops import Unsupported
 from fusion.frontend.dynamo.options import Options
 from fusion.frontend.dynamo.regions import Region, in_order
+from fusion.frontend.dynamo.scaled_products import evaluate_on_cpu, is_scaled_or_grouped
 from fusion.frontend.dynamo.wrapper import Boxed
 from fusion.runtime import Builds, Fallback, Report
 
@@ -66,6 +68,16 @@ def _surveyor(options: Options) -> Callable[..., Any]:
     return lambda module, inputs: _Survey(options)(module, inputs)
 
 
+class _InAten(fx.Interpreter):
+    """Torch has some scaled products only for GPUs, and CPU tensors may stand in for a GPU's here."""
+
+    def run_node(self, node: fx.Node) -> Any:
+        if is_scaled_or_grouped(node) and example(node).is_cpu:
+            with suppress(Unsupported):
+                return evaluate_on_cpu(node, self.env)
+        return super().run_node(node)
+
+
 class _Survey(Capture):
     """Notes each graph that is reached, and has ATen run it, as the code after a graph break may need its results."""
 
@@ -92,7 +104,7 @@ class _Survey(Capture):
                 notes.graphs += graphs
                 for position in written:
                     notes.protect(arguments[position])
-            return fx.Interpreter(module).boxed_run(arguments)
+            return _InAten(module).boxed_run(arguments)
 
         return boxed(run)
 
