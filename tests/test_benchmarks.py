@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks import low_precision_cases
 from benchmarks.cases import select
 from benchmarks.isolation import Failure, isolated
 from benchmarks.workloads import WORKLOADS
@@ -74,3 +75,35 @@ def test_a_job_that_raises_crashes_or_hangs_stops_no_other():
         "hangs": Failure("stopped after 2 s"),
         "works": 7,
     }
+
+
+OLDER_DEEP_GEMM = """
+from fusion.gemm import *
+
+del k_grouped_fp8_gemm_nt_contiguous
+
+def tf32_hc_prenorm_gemm(a, b, d, sqr_sum, num_splits):
+    d.fill_(1), sqr_sum.fill_(1)
+"""
+
+
+def test_each_low_precision_suite_runs(tmp_path):
+    """We stand in for DeepGEMM, but for one function that is missing and one that is wrong."""
+    (tmp_path / "deep_gemm.py").write_text(OLDER_DEEP_GEMM)
+    only = r"grad .* 4096x(4096x7168|7168x576)|(contig|masked|psum|k-gr).*x2048$|bmk|b=(4|4096 h=8) .*1024|skip.* 128x"
+    only += "|H=32 D=32|n=2|prenorm 13x.*16"
+    options = ["--small", "--device", "cpu", "--backend", "aten", "--rounds", "1", "--only", only, "--cold"]
+    command = [sys.executable, "-m", "benchmarks.low_precision", *options, "--json", tmp_path / "run.json"]
+    environment = os.environ | {"PYTHONPATH": str(tmp_path), "OMP_NUM_THREADS": "1"}
+    root = Path(__file__).parents[1]
+    done = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+    run = json.loads((tmp_path / "run.json").read_text())
+    assert {case["suite"] for case in run["cases"]} == set(low_precision_cases.SUITES)
+    for case in run["cases"]:
+        remark = {"k-grouped": {"note"}, "prenorm": {"error", "note"}, "unmatched": {"refused"}}.get(case["suite"])
+        assert (remark or set()) <= set(case["results"]["deep_gemm"])
+        is_compared = case["suite"] not in ("prenorm", "unmatched")
+        assert bool(case["speedups"]) == (f"\n{case['suite']}: " in done.stdout) == is_compared, case
+    assert [type(seconds) for each in run["cold_s"].values() for seconds in each.values()] == [float] * 8
