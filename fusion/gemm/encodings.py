@@ -136,17 +136,22 @@ def _common_scales(form: Form, a: Stored, b: Stored, extents: Mapping[str, Scala
     depth = form.summed
     both = a.scales(depth), b.scales(depth)
     shortest = min(block[depth] for _, block in both)
-    exact = (x.inputs[1].shape[dims.index(depth)] for x, dims in zip((a, b), form) if _depth(x, depth) == shortest)
-    counts = {**extents, depth: next(exact, ceil_divide(extents[depth], shortest))}
+    counts = {**extents, depth: _count_blocks((a, b), depth, shortest, extents[depth])}
 
     def fitted(scales: Tensor, block: Mapping[str, int]) -> Tensor:
         for dim, (letter, side) in enumerate(block.items()):
-            if scales.shape[dim] is not counts[letter] or side > (shortest if letter == depth else 1):
-                scales = spread(scales, dim, side // shortest if letter == depth else side, counts[letter])
+            repeats = side // shortest if letter == depth else side
+            if repeats > 1 or scales.shape[dim] is not counts[letter]:
+                scales = spread(scales, dim, repeats, counts[letter])
         return scales
 
     return Scales(fitted(*both[0]), fitted(*both[1]), shortest)
 
 
-def _depth(x: Stored, letter: str) -> int:
-    return x.encoding.block[x.encoding.dims.lower().index(letter)] if x.inputs[1].dtype is DataType.Float else 0
+def _count_blocks(operands: Sequence[Stored], depth: str, side: int, extent: Scalar) -> Scalar:
+    """An extent of the scales, if one is that count. A quotient would make a class of calls of each divisor of K."""
+    for x in operands:
+        dim = x.encoding.dims.lower().index(depth)
+        if x.encoding.scales is torch.float32 and x.encoding.block[dim] == side:
+            return x.inputs[1].shape[dim]
+    return ceil_divide(extent, side)

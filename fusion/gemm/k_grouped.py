@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Sequence
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import torch
@@ -247,7 +248,7 @@ def _checked_ks(ks: object, spans: Spans, sizes: dict[str, int]) -> tuple[int, .
         return None
     if not isinstance(ks, tuple) or len(ks) != sizes["g"]:
         raise RuntimeError(f"ks_cpu is {ks!r}, but it must be a list of the sizes of the {sizes['g']} groups")
-    if bad := [k for k in ks if not isinstance(k, int) or k < 0 or k % spans.alignment]:
+    if bad := [k for k in ks if not isinstance(k, Integral) or k < 0 or k % spans.alignment]:
         raise RuntimeError(f"ks_cpu holds {bad[0]!r}, but each size must be 0 or a multiple of {spans.alignment}")
     if sum(ks) != sizes["k"]:
         raise RuntimeError(f"ks_cpu adds up to {sum(ks)}, but it must add up to the K of the operands, {sizes['k']}")

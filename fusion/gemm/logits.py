@@ -6,6 +6,7 @@ come in groups, and each group multiplies only a span of the keys.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -74,25 +75,27 @@ def logits_of(
     weights: ir.Tensor,
     keys: ir.Tensor,
     scales: ir.Tensor,
-    ranges: tuple[ir.Tensor, ir.Tensor],
-    elsewhere: ir.Tensor | float,
+    spans: tuple[ir.Tensor, ir.Tensor],
+    elsewhere: ir.Tensor | None,
 ) -> ir.Tensor:
-    """`[G, Q, T]`, for keys `[G, T, D]` with scales `[G, T]`, and the start and end `[G, Q]` of each query's range.
-
-    Outside the ranges it is `elsewhere`. If that is a tensor, then only outside the span of a whole group.
-    """
+    """`[G, Q, T]`, for keys `[G, T, D]` with scales `[G, T]`. Beyond a group's span, it is `elsewhere` or anything."""
     (groups, queries, heads, size), length = q.shape, keys.shape[1]
-    first, last = op("maximum", reduce("min", ranges[0], [1]), 0), reduce("max", ranges[1], [1])
-    spans = op("bitwise_and", first, -RUN), rounded_up(cast(last, ir.DataType.Int), RUN)
+    start, end = (op("maximum", cast(each, ir.DataType.Int), 0) for each in spans)
+    widened = op("bitwise_and", start, -RUN), rounded_up(end, RUN)
     columns = permute(reshape(q, (groups, queries * heads, size)), (0, 2, 1))
-    product = matmul(keys, columns, groups=Groups(Grouping(Cut.ROWS, RUN), spans), fast=True)
+    product = matmul(keys, columns, groups=Groups(Grouping(Cut.ROWS, RUN), widened), fast=True)
     by_head = op("maximum", reshape(product, (groups, length, queries, heads)), 0)
     total = reduce("sum", op("mul", by_head, broadcast(weights, by_head.shape, (0, 2, 3))), [3])
     value = op("mul", total, broadcast(scales, total.shape, (0, 1)))
-    if isinstance(elsewhere, ir.Tensor):
-        value = in_groups(membership(*spans, (groups, length)), value, permute(elsewhere, (0, 2, 1)))
-    else:
-        key = broadcast(cast(iota(length), ranges[0].dtype), value.shape, [1])
-        start, end = (broadcast(each, value.shape, (0, 2)) for each in ranges)
-        value = op("where", op("logical_and", op("le", start, key), op("lt", key, end)), value, elsewhere)
+    if elsewhere is not None:
+        value = in_groups(membership(*widened, (groups, length)), value, permute(elsewhere, (0, 2, 1)))
     return permute(value, (0, 2, 1))
+
+
+def cleaned(logits: ir.Tensor, starts: ir.Tensor | None, ends: ir.Tensor) -> ir.Tensor:
+    """With -inf outside each query's range of keys."""
+    key = broadcast(cast(iota(logits.shape[2]), ends.dtype), logits.shape, [2])
+    is_seen = op("lt", key, broadcast(ends, logits.shape, (0, 1)))
+    if starts is not None:
+        is_seen = op("logical_and", is_seen, op("ge", key, broadcast(starts, logits.shape, (0, 1))))
+    return op("where", is_seen, logits, -math.inf)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import cast
 
@@ -22,10 +21,11 @@ from fusion.gemm.checks import (
 )
 from fusion.gemm.custom_ops import returns
 from fusion.gemm.graphs import Constants, constants_of, declare, writing
-from fusion.gemm.logits import IntoLogits, blank_logits, declare_queries, expect_queries, logits_of
+from fusion.gemm.logits import IntoLogits, blank_logits, cleaned, declare_queries, expect_queries, logits_of
 from fusion.ir import arithmetic, primitives
-from fusion.ir.formats import op
-from fusion.ir.primitives import broadcast, gather, iota
+from fusion.ir.formats import deal, op
+from fusion.ir.primitives import broadcast, cat, gather, iota, reduce, reshape
+from fusion.ir.scalar import ONE
 
 BANDS, LEAST_BAND = 16, 16
 """Queries are cut into this many groups, if that leaves each this many. Each skips the keys that it does not see."""
@@ -79,13 +79,22 @@ def _prepare(cleans: bool, width: int, q: Tensor, kv: Pair, weights: Tensor, sta
 
 def _graph(constants: Constants, cleans: bool, shifts: bool) -> ir.Graph:
     keys, scales = declare("td", torch.float8_e4m3fn, constants), declare("t", torch.float32, constants)
-    (q, weights), (groups,) = declare_queries(constants), declare("g", torch.int32, constants).shape
+    q, weights = declare_queries(constants)
     starts, ends = (declare("gq", torch.int32, constants, scattered=True) for _ in range(2))
     logits = declare("gqw" if shifts else "gqt", torch.float32, constants, scattered=True)
-    shared = broadcast(keys, (groups, *keys.shape), (1, 2)), broadcast(scales, (groups, *scales.shape), [1])
-    value = logits_of(q, weights, *shared, (starts, ends), -math.inf if cleans or shifts else logits)
+    shared = broadcast(keys, (q.shape[0], *keys.shape), (1, 2)), broadcast(scales, (q.shape[0], *scales.shape), [1])
+    value = logits_of(q, weights, *shared, _hull(starts, ends), None if cleans or shifts else logits)
+    if cleans:
+        value = cleaned(value, starts, ends)
     if shifts:
         first = broadcast(primitives.cast(starts, ir.DataType.Int), logits.shape, (0, 1))
         key = op("add", first, broadcast(iota(logits.shape[2]), logits.shape, [2]))
         value = gather(value, op("maximum", op("minimum", key, arithmetic.cast(keys.shape[0] - 1, key.dtype)), 0), 2)
     return writing((keys, scales, q, weights, starts, ends, logits), {logits: value})
+
+
+def _hull(starts: ir.Tensor, ends: ir.Tensor) -> tuple[ir.Tensor, ir.Tensor]:
+    """Each group's first start and last end. Inverting bits reverses the order, so one kernel finds both."""
+    both = cat([reshape(x, (ONE, *x.shape)) for x in (op("bitwise_not", starts), ends)], 0)
+    inverted, last = (reshape(x, starts.shape[:1]) for x in deal(reduce("max", both, [2]), 0, 2))
+    return op("bitwise_not", inverted), last

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import cast
 
@@ -14,7 +13,7 @@ from fusion.gemm.calls import Work, call, compiled
 from fusion.gemm.checks import expect_dtype, expect_indices, expect_positive, expect_rows, matched_sizes
 from fusion.gemm.custom_ops import returns
 from fusion.gemm.graphs import Constants, constants_of, declare, writing
-from fusion.gemm.logits import IntoLogits, blank_logits, declare_queries, expect_queries, logits_of
+from fusion.gemm.logits import IntoLogits, blank_logits, cleaned, declare_queries, expect_queries, logits_of
 from fusion.gemm.settings import get_num_sms
 from fusion.ir import DataType, Scalar, arithmetic, primitives
 from fusion.ir.formats import op
@@ -125,6 +124,8 @@ def _checked_lengths(lengths: Tensor, indices: Tensor | None) -> str:
     matched_sizes(**given)
     for name, (x, _) in given.items():
         expect_indices(name, x)
+    if dims == "bn":
+        expect_positive("the number of queries a request", lengths.size(1))
     return dims
 
 
@@ -147,12 +148,9 @@ def _graph(constants: Constants, lengths_rank: int, cleans: bool) -> ir.Graph:
     (q, weights), lengths = declare_queries(constants), declare("gq"[:lengths_rank], torch.int32, constants)
     table = declare("gw", torch.int32, constants, scattered=True)
     logits = declare("gqt", torch.float32, constants, scattered=True)
-    (requests, queries, length), page, size = logits.shape, scales.shape[1], q.shape[3]
-    ends: ir.Tensor = lengths
-    if lengths_rank == 1:
-        later = primitives.cast(op("sub", arithmetic.cast(queries - 1, DataType.Int), iota(queries)), lengths.dtype)
-        ends = op("sub", broadcast(lengths, q.shape[:2], [0]), broadcast(later, q.shape[:2], [1]))
-    pages = _pages_in_use(table, reduce("max", ends, [1]), ceil_divide(length, page), page)
+    (requests, _, length), page, size = logits.shape, scales.shape[1], q.shape[3]
+    longest = _longest(lengths)
+    pages = _pages_in_use(table, longest, ceil_divide(length, page), page)
 
     def of_tokens(x: ir.Tensor, *inner: Scalar) -> ir.Tensor:
         shape = *pages.shape, x.shape[1]
@@ -160,9 +158,27 @@ def _graph(constants: Constants, lengths_rank: int, cleans: bool) -> ir.Graph:
         tokens = reshape(found, (requests, pages.shape[1] * page, *inner))
         return narrow(tokens, [ZERO] * tokens.rank, (requests, length, *inner))
 
-    ranges = full(ends.shape, constant(0, ends.dtype)), ends
-    value = logits_of(q, weights, of_tokens(keys, size), of_tokens(scales), ranges, -math.inf if cleans else logits)
+    spans = full(longest.shape, constant(0, longest.dtype)), longest
+    value = logits_of(q, weights, of_tokens(keys, size), of_tokens(scales), spans, None if cleans else logits)
+    if cleans:
+        value = cleaned(value, None, _of_each_query(lengths, q.shape[:2]))
     return writing((keys, scales, q, weights, lengths, table, logits), {logits: value})
+
+
+def _longest(lengths: ir.Tensor) -> ir.Tensor:
+    """The length of each request, which is that of its last query."""
+    if lengths.rank == 1:
+        return lengths
+    requests, queries = lengths.shape
+    return reshape(narrow(lengths, (ZERO, queries - 1), (requests, ONE)), (requests,))
+
+
+def _of_each_query(lengths: ir.Tensor, shape: tuple[Scalar, ...]) -> ir.Tensor:
+    """Given one length for a request, each of its queries sees one token fewer than the next."""
+    if lengths.rank == 2:
+        return lengths
+    later = op("sub", arithmetic.cast(shape[1] - 1, DataType.Int), iota(shape[1]))
+    return op("sub", broadcast(lengths, shape, [0]), broadcast(primitives.cast(later, lengths.dtype), shape, [1]))
 
 
 def _pages_in_use(table: ir.Tensor, lengths: ir.Tensor, count: Scalar, page: Scalar) -> ir.Tensor:
@@ -183,8 +199,7 @@ def _prepare_metadata(page: int, shares: int, lengths: Tensor, indices: Tensor |
 
 def _metadata_graph(dims: str, shares: int, has_indices: bool) -> ir.Graph:
     lengths = declare(dims, torch.int32, ())
-    longest = reduce("max", lengths, [1]) if lengths.rank == 2 else lengths
-    segments = op("div", rounded_up(op("maximum", longest, 0), SEGMENT), SEGMENT)
+    segments = op("div", rounded_up(op("maximum", _longest(lengths), 0), SEGMENT), SEGMENT)
     share = primitives.cast(iota(as_index(shares + 1)), DataType.Int32)
     total = broadcast(reduce("sum", segments, [0]), share.shape, ())
     longer_before = op("maximum", op("add", op("sub", share, shares), op("fmod", total, shares)), 0)
