@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from fusion.ir import arithmetic, primitives
@@ -105,12 +106,18 @@ def taken(x: Tensor, dim: int, positions: Tensor) -> Tensor:
     return pointwise("where", pointwise("ge", index, _as_int(ZERO)), found, constant(0, x.dtype))
 
 
-def with_aligned_depth(x: Matmul, unit: int) -> Matmul:
-    """The same product of groups along K, on operands in which each group is padded to a multiple of `unit`."""
+def with_aligned_depth(x: Matmul, unit: int, order: Callable[[Tensor], Sequence[int]]) -> Matmul:
+    """The same product of groups along K, on operands in which each group is padded to a multiple of `unit`.
+
+    `order` tells how a matrix lies in memory. Its copy lies the same way, so that both are walked along their rows.
+    """
     assert x.grouping is not None
     a, b = x.matrices
     moved = Realignment(x.bounds[0], x.bounds[1], a.shape[1], unit)
-    operands = [taken(a, 1, moved.positions), taken(b, 0, moved.positions)]
+    operands = [
+        permute(taken(permute(matrix, dims), dims.index(depth), moved.positions), dims)
+        for matrix, depth, dims in ((a, 1, order(a)), (b, 0, order(b)))
+    ]
     if x.block is not None:
         starts, ends = (pointwise("div", rounded_up(each, x.block), constant(x.block, each.dtype)) for each in x.bounds)
         blocks = Realignment(starts, ends, x.scales[0].shape[1], unit // x.block).positions

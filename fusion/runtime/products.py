@@ -127,7 +127,8 @@ class Products:
         if x.grouping is not None and x.grouping.packed and not _can_stay_packed(x, step, layouts):
             x = products.unpacked(x)
         if x.grouping is not None and x.grouping.cut is Cut.DEPTH and x.grouping.run % step:
-            x = products.with_aligned_depth(x, step)
+            layouts.add(list(topological(x.matrices, layouts)))
+            x = products.with_aligned_depth(x, step, layouts.order)
         matrices = []
         starts = x.grouping.run if x.grouping and x.grouping.cut is Cut.ROWS else 0, 0
         for matrix, depth, start in zip(x.matrices, (-1, -2), starts, strict=True):
