@@ -55,6 +55,15 @@ def test_scales_for_all_of_k(backend, shapes, fast):
     check(backend, product, [a, b, left, right, bias], a.double() @ b.double() * left * right + bias)
 
 
+def test_fast_accumulation_skips_the_promotion_to_fp32():
+    def schedule(fast):
+        arguments = fp8(M, K), fp8(N, K).T, scales(1), scales(1)
+        report = fusion.explain(lambda *x: torch._scaled_mm(*x, use_fast_accum=fast), *arguments, backend="cuda")
+        return report.kernels[0].schedule
+
+    assert "promoted" in schedule(False) and "promoted" not in schedule(True)
+
+
 @on_kernel_backends
 def test_block_scales(backend):
     a, b, left, right = fp8(M, 272), fp8(144, 272).T, mn_major(scales(M, 3)), mn_major(scales(3, 2))

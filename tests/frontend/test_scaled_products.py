@@ -59,12 +59,12 @@ def swizzled(factors):
     return stored.view(factors.dtype)
 
 
-def nvfp4(*shape):
+def nvfp4(*shape, block=16, dtype=E4M3):
     """Pairs, their scales, and what they stand for."""
     pairs = torch.randint(256, (*shape[:-1], shape[-1] // 2), dtype=torch.uint8)
-    factors = (torch.rand(*shape[:-1], shape[-1] // 16) + 0.1).to(E4M3)
+    factors = (torch.rand(*shape[:-1], shape[-1] // block) + 0.1).to(dtype)
     values = from_e2m1(pairs.flatten(0, -2)).view(shape)
-    return pairs.view(PAIRS), factors, dequantized(values, factors, 1, 16)
+    return pairs.view(PAIRS), factors, dequantized(values, factors, 1, block)
 
 
 @everywhere
@@ -105,6 +105,12 @@ def test_nvfp4(backend):
     (a, left, a_values), (b, right, b_values) = nvfp4(M, 96), nvfp4(N, 96)
     inputs = [a, b.T, swizzled(left), swizzled(right), torch.tensor(0.3)]
     check(backend, scaled_mm, inputs, a_values @ b_values.T * inputs[-1], others=2)
+
+
+def test_mxfp4():
+    (a, left, a_values), (b, right, b_values) = (nvfp4(rows, 96, block=32, dtype=E8M0) for rows in (M, N))
+    inputs = [a, b.T, swizzled(left), swizzled(right)]
+    close(record(FusionDefinition(backend="aten"), scaled_mm, inputs).execute(inputs)[0], a_values @ b_values.T)
 
 
 @everywhere
