@@ -1,12 +1,11 @@
 """Times matrix products beside cuBLAS, and those with an epilogue beside Inductor."""
 
 import argparse
-import importlib
 import random
 import sys
 
 from benchmarks import races
-from benchmarks.matmul_cases import SUITES, Fused, all_cases
+from benchmarks.matmul_cases import SUITES, all_cases
 
 RIVALS = ("cublas", "inductor", "eager", "deep_gemm")
 
@@ -23,9 +22,6 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> int:
     options = parse_arguments()
     cases = races.selected(all_cases(options.seed, options.count), options)
-    if any(isinstance(case, Fused) for case in cases):
-        # Cases of one kind share a code object, and so would add up to the limit.
-        importlib.import_module("torch._dynamo").config.recompile_limit = 4 * len(cases)
     run = races.machine(options) | {"seed": options.seed}
     print(f"{run['device']}, torch {run['torch']}, sizes as MxNxK, random ones from seed {options.seed}", flush=True)
     return int(not races.race_all(cases, run, options))

@@ -140,11 +140,18 @@ class Fused(Case):
         options = {"backend": backend} if backend and name == "fusion" else None
         function = self.function
         if name != "eager":
+            _allow_recompiles()
             function = torch.compile(function, backend=name, options=options, fullgraph=True, dynamic=False)
         return lambda arguments: [function(*arguments)]
 
     def explain(self, device: str, backend: str | None) -> Report:
+        _allow_recompiles()
         return fusion.explain(self.function, *self.arguments(device), backend=backend)
+
+
+def _allow_recompiles() -> None:
+    """Cases of one kind share a code object, and so would add up to Dynamo's limit."""
+    importlib.import_module("torch._dynamo").config.recompile_limit = 20 * len(MODELS)
 
 
 def _forward(suite: str, tokens: tuple[int, ...]) -> Iterator[Case]:

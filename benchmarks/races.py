@@ -142,7 +142,10 @@ def prebuild(cases: Sequence[Case], names: Sequence[str], options: argparse.Name
     jobs = [(case, name) for name in ("deep_gemm", "fusion") if name in names for case in cases]
     # Neighbours often share a kernel, which only the first to come should compile.
     random.Random(0).shuffle(jobs)
-    built = isolated(build, jobs, BUILD_LIMIT_S, BUILDERS, lambda job: job[0].footprint() / BUILDING_BYTES)
+    # Even meta tensors import parts of torch that may ask for a GPU, and this process must not.
+    shares = dict(isolated(lambda case: case.footprint() / BUILDING_BYTES, cases, BUILD_LIMIT_S))
+    shares = {case: 1.0 if isinstance(share, Failure) else share for case, share in shares.items()}
+    built = isolated(build, jobs, BUILD_LIMIT_S, BUILDERS, lambda job: shares[job[0]])
     return {
         case: _no_plan(plan.reason) if isinstance(plan, Failure) else plan
         for (case, name), plan in built
