@@ -38,11 +38,10 @@ from fusion.gemm.products import (
     of_no_terms,
 )
 from fusion.gemm.settings import LIMITS
-from fusion.ir import arithmetic
-from fusion.ir.formats import deal, op
-from fusion.ir.primitives import broadcast, cat, copy, gather, iota, narrow, pad, reshape, scan
-from fusion.ir.products import Groups, Realignment, Scales, clamped, in_groups, membership, rounded_up, starts_of, taken
-from fusion.ir.scalar import ONE, ZERO, Scalar, as_index, constant
+from fusion.ir.formats import op
+from fusion.ir.primitives import narrow, pad, reshape, scan
+from fusion.ir.products import Groups, Realignment, Scales, clamped, rounded_up, starts_of, taken
+from fusion.ir.scalar import ZERO, Scalar, constant
 from fusion.ir.tensor import Cut, Grouping
 
 NT, TN = Form("mk", "nk", "gmn"), Form("km", "kn", "gmn")
@@ -299,26 +298,10 @@ def _flat_graph(a_type: torch.dtype, b_type: torch.dtype, constants: Constants, 
     a, sfa = declare("a", a_type, constants), declare("ms", torch.float32, constants, scattered=True)
     b, sfb = declare("b", b_type, constants), declare("ns", torch.float32, constants, scattered=True)
     layout, d = declare("g", torch.int32, constants), Encoding(NT.d, torch.float32).declare(constants)
-    groups, blocks = Spans(STEP, holds_ends=False).groups(layout), sfa.shape[1]
-    starts, ends = clamped(op("div", groups.bounds[0], STEP), op("div", groups.bounds[1], STEP), blocks)
-    member = broadcast(membership(starts, ends, (blocks,)), (as_index(2), blocks), [1])
-    of_groups = cat([reshape(x, (ONE, *x.shape)) for x in (starts, op("sub", ends, starts))], 0)
-    table = copy(
-        in_groups(member, gather(of_groups, op("maximum", member, 0), 1), constant(0, starts.dtype)), boundary=True
-    )
-    start, width = (reshape(x, (blocks,)) for x in deal(table, 0, 2))
-    left, right = _side_by_side(a, sfa.shape[0], start, width), _side_by_side(b, sfb.shape[0], start, width)
+    groups = Groups(Grouping(Cut.DEPTH, STEP, packed=True), Spans(STEP, holds_ends=False).bounds(layout))
+    left, right = (_as_matrix(data, scales.shape[0], sfa.shape[1] * STEP) for data, scales in ((a, sfa), (b, sfb)))
     return adding(contract(NT, left, right, Scales(sfa, sfb, STEP), groups), (a, sfa, b, sfb, layout), d, addend)
 
 
-def _side_by_side(flat: ir.Tensor, rows: Scalar, start: ir.Tensor, width: ir.Tensor) -> ir.Tensor:
-    """The matrices as one. Each block of its columns comes with its group's start and width, in blocks."""
-    (blocks,), step = start.shape, as_index(STEP)
-    shape = rows, blocks, step
-    first = op("add", op("mul", start, arithmetic.cast(rows - 1, start.dtype)), iota(blocks))
-    below = op("mul", broadcast(iota(rows), shape, [0]), broadcast(width, shape, [1]))
-    source = reshape(narrow(flat, [ZERO], [rows * blocks * step]), (rows * blocks, ONE, step))
-    found = gather(
-        broadcast(source, (rows * blocks, blocks, step), range(3)), op("add", broadcast(first, shape, [1]), below), 0
-    )
-    return reshape(found, (rows, blocks * step))
+def _as_matrix(flat: ir.Tensor, rows: Scalar, columns: Scalar) -> ir.Tensor:
+    return reshape(narrow(flat, [ZERO], [rows * columns]), (rows, columns))

@@ -67,7 +67,7 @@ def expect_queries(q: Tensor, weights: Tensor) -> None:
 
 def declare_queries(constants: Constants) -> tuple[ir.Tensor, ir.Tensor]:
     """`q` and its weights, in G groups of Q queries."""
-    return declare("gqhd", torch.float8_e4m3fn, constants), declare("gqh", torch.float32, constants, scattered=True)
+    return declare("gqhd", torch.float8_e4m3fn, constants), declare("gqh", torch.float32, constants)
 
 
 def logits_of(
@@ -77,13 +77,14 @@ def logits_of(
     scales: ir.Tensor,
     spans: tuple[ir.Tensor, ir.Tensor],
     elsewhere: ir.Tensor | None,
+    run: int = RUN,
 ) -> ir.Tensor:
     """`[G, Q, T]`, for keys `[G, T, D]` with scales `[G, T]`. Beyond a group's span, it is `elsewhere` or anything."""
     (groups, queries, heads, size), length = q.shape, keys.shape[1]
     start, end = (op("maximum", cast(each, ir.DataType.Int), 0) for each in spans)
-    widened = op("bitwise_and", start, -RUN), rounded_up(end, RUN)
+    widened = op("bitwise_and", start, -run), rounded_up(end, run)
     columns = permute(reshape(q, (groups, queries * heads, size)), (0, 2, 1))
-    product = matmul(keys, columns, groups=Groups(Grouping(Cut.ROWS, RUN), widened), fast=True)
+    product = matmul(keys, columns, groups=Groups(Grouping(Cut.ROWS, run), widened), fast=True)
     by_head = op("maximum", reshape(product, (groups, length, queries, heads)), 0)
     total = reduce("sum", op("mul", by_head, broadcast(weights, by_head.shape, (0, 2, 3))), [3])
     value = op("mul", total, broadcast(scales, total.shape, (0, 1)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import cast
 
@@ -10,23 +11,24 @@ from torch import Tensor
 
 from fusion import ir
 from fusion.gemm.calls import Work, call, compiled
-from fusion.gemm.checks import expect_dtype, expect_indices, expect_positive, expect_rows, matched_sizes
+from fusion.gemm.checks import TMA_BYTES, expect_dtype, expect_indices, expect_positive, expect_rows, matched_sizes
 from fusion.gemm.custom_ops import returns
 from fusion.gemm.graphs import Constants, constants_of, declare, writing
-from fusion.gemm.logits import IntoLogits, blank_logits, cleaned, declare_queries, expect_queries, logits_of
-from fusion.gemm.settings import get_num_sms
+from fusion.gemm.logits import RUN, IntoLogits, blank_logits, cleaned, declare_queries, expect_queries, logits_of
+from fusion.gemm.settings import get_num_sms, uses_tma
 from fusion.ir import DataType, Scalar, arithmetic, primitives
 from fusion.ir.formats import op
 from fusion.ir.index import ceil_divide
 from fusion.ir.primitives import broadcast, copy, full, gather, iota, narrow, pad, reduce, reshape, scan
 from fusion.ir.products import rounded_up
 from fusion.ir.scalar import ONE, ZERO, as_index, constant
+from fusion.scheduler.matmul.boxes import LEAST_PAGE, MAX_BOX_SIDE
 
 SCALE_BYTES = 4
 SEGMENT = 256
 """The metadata deals out requests in segments of this many tokens."""
 MOST_COPIED_BYTES = 1 << 30
-"""Requests are taken a few at a time, if the copy of their keys would be larger."""
+"""Where pages cannot be read in place, requests are taken a few at a time, if their keys would take more."""
 
 
 def _blank(q: Tensor, max_context_len: int, **_: object) -> Tensor:
@@ -102,7 +104,8 @@ def _prepare(
         raise RuntimeError(f"schedule_meta has shape {list(metadata.shape)}, but for get_num_sms() it must be {shape}")
     if indices is not None and queries != 1:
         raise RuntimeError(f"q has {queries} queries a request, but with indices it must have 1")
-    at_once = max(MOST_COPIED_BYTES // (length * size), 1)
+    stays = uses_tma(q.device) and _run(page) >= LEAST_PAGE and (cache.stride(0) | cache.data_ptr()) % TMA_BYTES == 0
+    at_once = requests if stays else max(MOST_COPIED_BYTES // (length * size), 1)
 
     def launches(
         logits: Tensor, q: Tensor, cache: Tensor, weights: Tensor, lengths: Tensor, table: Tensor, *_: Tensor
@@ -159,10 +162,16 @@ def _graph(constants: Constants, lengths_rank: int, cleans: bool) -> ir.Graph:
         return narrow(tokens, [ZERO] * tokens.rank, (requests, length, *inner))
 
     spans = full(longest.shape, constant(0, longest.dtype)), longest
-    value = logits_of(q, weights, of_tokens(keys, size), of_tokens(scales), spans, None if cleans else logits)
+    elsewhere, run = None if cleans else logits, max(_run(page.value), RUN)
+    value = logits_of(q, weights, of_tokens(keys, size), of_tokens(scales), spans, elsewhere, run)
     if cleans:
         value = cleaned(value, None, _of_each_query(lengths, q.shape[:2]))
     return writing((keys, scales, q, weights, lengths, table, logits), {logits: value})
+
+
+def _run(page: int) -> int:
+    """The keys that one box can take from a page."""
+    return math.gcd(page, MAX_BOX_SIDE)
 
 
 def _longest(lengths: ir.Tensor) -> ir.Tensor:

@@ -26,6 +26,7 @@ from fusion.scheduler.schedule import (
     State,
     Store,
     expressions,
+    is_random,
 )
 
 
@@ -59,7 +60,7 @@ class Groups:
     span: State = ()
     """The start and the end of what a group multiplies. Stores know them as the variables `span_along` gives."""
     cover: State = ()
-    """Those of the rows that it stores. The sums of those outside its span hold anything."""
+    """Those of the rows that it stores. Outside its span, the sums are zero."""
 
     @property
     def expressions(self) -> State:
@@ -145,7 +146,7 @@ class Formulas:
 
     @functools.cached_property
     def is_random(self) -> bool:
-        return any(x.attr.startswith(("uniform", "normal")) for x in find("intrinsic", expressions(self.computes)))
+        return is_random(expressions(self.computes))
 
     def map(self, rewrite: Rewrite) -> Formulas:
         return replace(

@@ -184,6 +184,10 @@ def expressions(computes: Iterable[Compute]) -> list[Scalar]:
     return [expression for compute in computes for expression in compute.expressions]
 
 
+def is_random(roots: Iterable[Scalar]) -> bool:
+    return any(x.op == "intrinsic" and x.attr.startswith(("uniform", "normal")) for x in walk(roots))
+
+
 def buffers_in(roots: Iterable[Scalar]) -> list[Buffer]:
     """The buffers that these expressions read or load."""
     return list(dict.fromkeys(each.attr for each in walk(roots) if each.op in ("read", "load")))

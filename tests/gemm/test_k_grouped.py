@@ -97,12 +97,11 @@ def test_groups_that_start_inside_a_block(place):
 
 
 @in_kernels
-def test_flat_operands_are_copied_in_whole_vectors(place):
+def test_flat_operands_are_not_copied(place):
     a, b, _ = operands(place, NT, KS)
     with deep_gemm.backend("cuda"):
         report = deep_gemm.explain(NT, a, b, output(place), KS, place.indices(KS), c=None)
-    copies = [x.source for x in report.kernels if x.scheduler != "matmul" and "e4m3" in x.source]
-    assert copies and all("load_vector<16>" in source and "store_vector<16>" in source for source in copies)
+    assert [x.scheduler for x in report.kernels if "e4m3" in x.source] == ["matmul"]
 
 
 @pytest.mark.parametrize("backend", ["cuda"], indirect=True)

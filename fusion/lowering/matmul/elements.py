@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from fusion.ir.arithmetic import Rewriter, all_of, cast
 from fusion.ir.dtypes import DataType
-from fusion.ir.index import is_multiple, less, minimum
+from fusion.ir.index import known_divisor, less, minimum
 from fusion.ir.scalar import TRUE, ZERO, Scalar, as_index, node
 from fusion.lowering.kernel import Assign, Block, guarded
 from fusion.lowering.matmul.frame import Frame
@@ -16,6 +17,7 @@ from fusion.scheduler.nest import Axis
 from fusion.scheduler.schedule import LOCAL, Buffer, Rewrite, Store, intrinsic, load, read
 
 OCTET = 8
+LONGEST_RUN = 256
 
 
 @dataclass(frozen=True)
@@ -61,11 +63,9 @@ class Element:
 
     def restate(self, given: Mapping[Scalar, Scalar] | None = None) -> Rewrite:
         """Beyond an edge, values repeat the last, so that no load needs a guard."""
-        frame, work, known = self.frame, self.frame.work, dict(given or {})
-        for axis, index in self.position.items():
-            in_pairs = axis is work.columns and is_multiple(axis.extent, 2)
-            last = minimum(index - self.second, axis.extent - 2) + self.second if in_pairs else None
-            known[axis.index] = last or minimum(index, axis.extent - 1)
+        frame, work = self.frame, self.frame.work
+        known = {axis.index: minimum(index, axis.extent - 1) for axis, index in self.position.items()}
+        known[work.columns.index] = self._column_inside()
         in_slab = self.octet * 4 + self.half * 2 + self.second
         for number, buffer in enumerate(work.contraction.sums):
             known[read(buffer)] = load(frame.sums, frame.first_sum(self.slab, number) + in_slab)
@@ -74,7 +74,17 @@ class Element:
         for number, total in enumerate(work.row_sums.totals if work.row_sums else ()):
             known[read(total.buffers[0])] = self.row_sum(number)
         known.pop(ZERO, None)
-        return Rewriter(known, _round_in_place)
+        return Rewriter({**known, **(given or {})}, _round_in_place)
+
+    def _column_inside(self) -> Scalar:
+        """It repeats the last whole run that divides the columns, so that a run's loads differ by constants."""
+        columns, position = self.frame.work.columns, self.position[self.frame.work.columns]
+        run = math.gcd(known_divisor(columns.extent), self.frame.tiling.width, LONGEST_RUN)
+        if run < OCTET:
+            inside = self.second if run > 1 else ZERO
+            return minimum(position - inside, columns.extent - min(run, 2)) + inside
+        start = self.frame.origin[columns] + self.octet // (run // OCTET) * run
+        return minimum(start, columns.extent - run) + position - start
 
     def write(self, store: Store, value: Scalar, test: Scalar = TRUE) -> Block:
         frame, position = self.frame, self.position

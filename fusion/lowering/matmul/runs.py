@@ -7,12 +7,15 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from fusion.ir.arithmetic import apply
 from fusion.ir.index import less
-from fusion.ir.scalar import variable
-from fusion.lowering.kernel import Assign, Block, Declare, Epilogue, For, Kernel, loops
+from fusion.ir.scalar import ZERO, Scalar, as_index, variable
+from fusion.lowering.kernel import Assign, Block, Declare, Epilogue, For, Kernel, Statement, loops
 from fusion.lowering.matmul.elements import OCTET, Element, across_row
-from fusion.lowering.matmul.frame import Frame
+from fusion.lowering.matmul.frame import Frame, value_of
+from fusion.scheduler.formulas import Blocks
 from fusion.scheduler.nest import ParallelType
+from fusion.scheduler.schedule import Buffer, read
 
 
 def reduce_runs(kernel: Kernel) -> Kernel:
@@ -33,9 +36,30 @@ def reduce_runs(kernel: Kernel) -> Kernel:
             *loops([octet, half], (For(second, ParallelType.vectorize, (add,)),)),
             *loops([half], (Assign((total,), (joined,)),)),
         )
-    leads = less(frame.lane % 4, 1)
-    for store in blocks.stores:
-        body += loops([half], first.write(store, first.restate()(store.value), leads))
     declared = (Declare(first.total(each.buffers[0]).attr) for each in blocks.totals)
-    reduction = *declared, *loops([run, slab], body)
+    reduction = *declared, *loops([run, slab], body), *_stores(frame, blocks)
     return kernel.rewritten(lambda each: (*reduction, each) if isinstance(each, Epilogue) else (each,))
+
+
+def _stores(frame: Frame, blocks: Blocks) -> Block:
+    """The lanes of a row all have its totals, so each stores another: for either half, and for either of two runs."""
+    runs, octets, lane = frame.tiling.width // blocks.width, blocks.width // OCTET, frame.lane % 4
+    together = 2 - runs % 2
+    slab, lap = variable("slab", frame.tiling.slabs), variable("lap", runs // together)
+
+    def of_lane(lane: Scalar) -> Element:
+        return Element(frame, slab, (lap * together + lane // 2 % together) * octets, lane % 2)
+
+    def own(buffer: Buffer) -> Scalar:
+        total = of_lane(ZERO).total(buffer)
+        for other in map(as_index, range(1, 2 * together)):
+            total = apply("where", less(lane, other), total, of_lane(other).total(buffer))
+        return total
+
+    element, body = of_lane(lane), list[Statement]()
+    restate = element.restate({read(each.buffers[0]): own(each.buffers[0]) for each in blocks.totals})
+    for number, store in enumerate(blocks.stores):
+        result = Buffer(f"run_result{number}", store.value.dtype)
+        body += Declare(result), Assign((value_of(result),), (restate(store.value),))
+        body += element.write(store, value_of(result), less(lane, 2 * together))
+    return loops([lap, slab], tuple(body))

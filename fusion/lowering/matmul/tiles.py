@@ -8,7 +8,7 @@ from fusion.ir.index import less, minimum
 from fusion.ir.scalar import ZERO, Scalar, variable
 from fusion.lowering.kernel import Declare, Effect, Epilogue, Fetch, Kernel, Pipeline, loops
 from fusion.lowering.matmul.frame import Frame, call
-from fusion.lowering.matmul.walks import walk_tiles
+from fusion.lowering.matmul.walks import clear_other_rows, walk_tiles
 from fusion.scheduler.access import ceil_div
 from fusion.scheduler.matmul.boxes import ROW_BYTES, View
 from fusion.scheduler.matmul.tiling import SLAB, MatmulSchedule
@@ -30,7 +30,8 @@ def build_tiles(schedule: MatmulSchedule) -> Kernel:
     sums = ((load(frame.sums, frame.first_sum(slab, number)), number) for number in range(len(frame.work.left)))
     products = (multiply(frame, to, slab, number, columns, part, less(0, frame.step + part)) for to, number in sums)
     pipeline = Pipeline(tuple(_fetches(frame)), loops([part, slab], tuple(products)))
-    return Kernel(schedule, walk_tiles(frame, (Declare(frame.sums), pipeline, Epilogue())), frame.launch)
+    body = Declare(frame.sums), pipeline, *clear_other_rows(frame), Epilogue()
+    return Kernel(schedule, walk_tiles(frame, body), frame.launch)
 
 
 def multiply(

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from fusion.ir.arithmetic import all_of, apply
 from fusion.ir.index import ceil_divide, less, maximum, minimum
-from fusion.ir.scalar import ONE, ZERO, Scalar, as_index, variable
-from fusion.lowering.kernel import Assign, Block, Declare, guarded, let, loops
-from fusion.lowering.matmul.frame import Frame, extent_of, value_of
+from fusion.ir.scalar import ONE, ZERO, Scalar, as_index, constant, variable
+from fusion.lowering.kernel import Assign, Block, Declare, If, guarded, let, loops
+from fusion.lowering.matmul.elements import Element
+from fusion.lowering.matmul.frame import Frame, call, extent_of, value_of
 from fusion.scheduler.formulas import Groups, span_along
+from fusion.scheduler.matmul.groups import is_in_span
 from fusion.scheduler.nest import ParallelType
+from fusion.scheduler.schedule import load
 
 
 def walk_tiles(frame: Frame, body: Block) -> Block:
@@ -54,6 +57,18 @@ def _walk_spans(frame: Frame, groups: Groups, body: Block) -> Block:
         Assign((lead,), (first + turns * frame.stride - count,)),
     )
     return Declare(frame.lead), Assign((lead,), (frame.bx,)), *loops([frame.tile_batch], group, ParallelType.serial)
+
+
+def clear_other_rows(frame: Frame) -> Block:
+    """Zeroes the sums of the rows that a tile stores, but its group does not multiply. Few tiles have any."""
+    groups, rows, tiling = frame.groups, frame.work.rows, frame.tiling
+    if groups is None or groups.cover in ((), groups.span):
+        return ()
+    slab, at = variable("slab", tiling.slabs), variable("at", len(frame.work.contraction.sums) * tiling.width // 2)
+    own, row = load(frame.sums, frame.first_sum(slab, 0) + at), Element(frame, slab, ZERO, at // 2 % 2).position[rows]
+    clear = Assign((own,), (apply("where", is_in_span(rows, row), own, constant(0, own.dtype)),))
+    is_inside = all_of(is_in_span(rows, frame.origin[rows] + each) for each in (0, tiling.height - 1))
+    return (If(apply("logical_not", is_inside), (call("keep_order"), *loops([slab, at], (clear,)))),)
 
 
 def _bind(frame: Frame, indices: tuple[Scalar, ...], values: tuple[Scalar, ...]) -> Block:

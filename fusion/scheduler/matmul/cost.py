@@ -101,7 +101,7 @@ def _tiles_and_waves(work: Oriented, tiling: Tiling, sizes: Sizes, resident: int
         tiles = ceil_div(sizes.rows, height) * across
         return tiles, ceil_div(tiles, resident)
     padding = (height - math.gcd(groups.grouping.run, height)) / 2
-    mean = max((sizes.rows + padding) / height, 1) * across
+    mean = max(sizes.rows + padding, height, groups.grouping.run) / height * across
     return mean, max(mean / resident + 0.5, 1) if sizes.rows > height else math.ceil(mean / resident)
 
 

@@ -32,7 +32,7 @@ def is_own_membership(x: Tensor, index: Index, product: Matmul, own: Index) -> b
 
 
 def with_groups(formulas: Formulas, x: Matmul, inliner: Inliner) -> Formulas:
-    """Adds the groups of `x`, and zeroes the sums that they leave out."""
+    """Adds the groups of `x`."""
     contraction, rows = formulas.contraction, formulas.rows
     assert contraction is not None and x.grouping is not None
     batch, groups = contraction.batch, Groups(x.grouping, share_rows=x.rank == 2)
@@ -42,18 +42,17 @@ def with_groups(formulas: Formulas, x: Matmul, inliner: Inliner) -> Formulas:
         start = minimum(maximum(start, ZERO), axis.extent)
         return start, minimum(maximum(end, start), axis.extent)
 
+    group = cast(batch.index, INT)
     if x.grouping.cut is Cut.IDS:
         named, zero = cast(inliner.element(x.bounds[0], (rows.index,)), INT), constant(0, INT)
         groups = replace(groups, owner=checked(apply("maximum", named, zero), batch.extent, TRUE))
-        is_summed = apply("ge", named, zero)
+        sums, has_group = map(read, contraction.sums), apply("ge", named, zero)
+        formulas = formulas.map(Rewriter({x: apply("where", has_group, x, constant(0, x.dtype)) for x in sums}))
     elif x.grouping.cut is Cut.DEPTH:
-        groups, is_summed = (
-            replace(groups, span=span(batch.index, contraction.depth)),
-            less(*span_along(contraction.depth)),
-        )
+        groups = replace(groups, span=span(batch.index, contraction.depth))
     elif (skipping := _skipping_other_rows(formulas)) is not None:
-        formulas, is_summed = skipping, TRUE
         groups = replace(groups, span=(own := span(batch.index, rows)), cover=own)
+        formulas = skipping.map(Rewriter({MEMBER: group}))
     else:
         low, high = ZERO, rows.extent
         if groups.share_rows:
@@ -61,11 +60,14 @@ def with_groups(formulas: Formulas, x: Matmul, inliner: Inliner) -> Formulas:
             low = apply("where", less(0, batch.index), span(batch.index, rows)[0], low)
             high = apply("where", less(batch.index + 1, batch.extent), following, high)
         groups = replace(groups, span=span(batch.index, rows), cover=(low, high))
-        start, end = span_along(rows)
-        is_summed = all_of((less(start - 1, rows.index), less(rows.index, end)))
-    masked = {read(each): apply("where", is_summed, read(each), constant(0, each.dtype)) for each in contraction.sums}
-    masked[MEMBER] = apply("where", is_summed, cast(batch.index, INT), constant(-1, INT))
-    return replace(formulas.map(Rewriter(masked)), contraction=replace(contraction, groups=groups))
+        member = apply("where", is_in_span(rows, rows.index), group, constant(-1, INT))
+        formulas = formulas.map(Rewriter({MEMBER: member}))
+    return replace(formulas, contraction=replace(contraction, groups=groups))
+
+
+def is_in_span(rows: Axis, row: Scalar) -> Scalar:
+    start, end = span_along(rows)
+    return all_of((less(start - 1, row), less(row, end)))
 
 
 def _skipping_other_rows(formulas: Formulas) -> Formulas | None:

@@ -26,9 +26,16 @@ INLINE bool elected() {
 
 INLINE void sync_warp() { __syncwarp(); }
 
-// A loop that never repeats. Without one, ptxas starts later work so early that it runs out of registers.
+// A loop that never repeats. It keeps ptxas from starting later work early, or that of a rare branch at all.
 INLINE void keep_order() {
   asm volatile("{ .reg .pred repeats; again: setp.ne.u32 repeats, %0, 0; @repeats nanosleep.u32 0; @repeats bra.uni again; }" ::"r"(hidden_zero()));
+}
+
+// The word, in a form that ptxas cannot know before this point.
+INLINE u32 hidden(u32 word) {
+  u32 time;
+  asm volatile("mov.u32 %0, %%clock;" : "=r"(time)::"memory");
+  return word | (time & hidden_zero());
 }
 
 INLINE void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }

@@ -48,6 +48,7 @@ template <int COUNT> inline void shrink_registers(int line = __builtin_LINE()) {
 template <int COUNT> inline void grow_registers(int line = __builtin_LINE()) { emulator::set_registers<COUNT>(true, line); }
 
 inline void keep_order() {}
+inline u32 hidden(u32 word) { return word; }
 inline void await_earlier_kernels() { emulator::hopper().await_earlier_kernels(); }
 
 // Barriers in shared memory
