@@ -12,7 +12,7 @@ def matmul_by_row(a: Tensor, b: Tensor, ids: Tensor) -> Tensor:
         for group, weights in enumerate(b):
             torch.where((ids == group)[:, None], a @ weights, result, out=result)
         return result
-    for group in ids[ids >= 0].unique().tolist():
+    for group in set(ids[ids >= 0].tolist()):
         if group >= len(b):
             raise RuntimeError(f"a row is in group {group}, but there are {len(b)} groups")
         result[ids == group] = a[ids == group] @ b[group]

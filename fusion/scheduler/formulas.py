@@ -94,7 +94,7 @@ class Contraction:
 
     @property
     def cut(self) -> Cut | None:
-        return self.groups and self.groups.grouping.cut
+        return self.groups.grouping.cut if self.groups else None
 
     @property
     def loads(self) -> list[Scalar]:
