@@ -112,7 +112,9 @@ class Pipeline:
 
     fetches: tuple[Fetch, ...]
     body: Block
-    """Unless it has a `RELEASE`, it only starts products, which go on into the next step."""
+    """Without a `start`, it only starts products, which go on into the next step."""
+    start: Block = ()
+    """Starts the first products of the next step. The body then waits for them, and has `AWAIT_NEXT` and `RELEASE`."""
     reading: Block = ()
     """What else reads the step, while those products run."""
     copies: Block = ()
@@ -130,6 +132,8 @@ Statement: TypeAlias = For | If | Declare | Let | Assign | Exchange | Sweep | Mo
 Block: TypeAlias = tuple[Statement, ...]
 
 BARRIER = Effect("barrier")
+AWAIT_NEXT = Effect("await_next")
+"""Waits for the fetches of the next step, if there is one."""
 RELEASE = Effect("release")
 """Says that a warp has read all that it needs of a step."""
 CLUSTER_BARRIER = (Effect("cluster_arrive"), Effect("cluster_wait"))

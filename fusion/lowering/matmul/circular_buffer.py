@@ -1,7 +1,7 @@
 """Splits the program in two, which meet at a ring of stages in shared memory.
 
 One thread walks the tiles and only fetches, as far ahead as the ring allows and across the ends of tiles. The teams
-walk the same tiles and do all else, but for a warp that copies any scales. Each stage has a barrier that says it is
+walk the same tiles and do all else, but for a warp that copies single words. Each stage has a barrier that says it is
 full, and one that says it is empty.
 """
 
@@ -12,8 +12,9 @@ from dataclasses import replace
 
 from fusion.ir.dtypes import DataType
 from fusion.ir.index import less
-from fusion.ir.scalar import ZERO, Scalar, node, variable
+from fusion.ir.scalar import ZERO, Facts, Scalar, node, variable
 from fusion.lowering.kernel import (
+    AWAIT_NEXT,
     BARRIER,
     CLUSTER_BARRIER,
     RELEASE,
@@ -47,7 +48,7 @@ def circular_buffer(kernel: Kernel) -> Kernel:
     # Through a shuffle, the compiler knows it to be the same in all lanes, and keeps what follows from it uniform.
     role = variable("role", extent_of(frame.tx) // WARP)
     uniform = Let(role, node("shuffle", (frame.tx // WARP, ZERO), DataType.Index))
-    copier = guarded(less(role, frame.tiling.warps + 2), ring.copier(kernel.body)) if frame.work.factors else ()
+    copier = guarded(less(role, frame.tiling.warps + 2), ring.copier(kernel.body)) if frame.has_copier else ()
     fetches = less(role, frame.tiling.warps + 1)
     producer = (
         *((If(fetches, (by_one_lane(*producer),), copier),) if copier else guarded(fetches, (by_one_lane(*producer),))),
@@ -71,13 +72,13 @@ class _Ring:
         self.full, self.empty = (barriers(name, self.tiling.stages) for name in ("full", "empty"))
         self.turns = barriers("turns", self.tiling.teams)
         self.sharers = self.tiling.cluster[0] * self.tiling.cluster[1]
-        self.slot, self.phase, self.held = (Buffer(name, DataType.Index) for name in ("slot", "phase", "held"))
+        self.slot, self.phase, self.held = frame.slot, Buffer("phase", DataType.Index), Buffer("held", DataType.Index)
 
     def setup(self) -> Block:
         team = self.tiling.warps // self.tiling.teams
         turns = initialized(self.turns, team) if self.tiling.teams > 1 else ()
         return (
-            *initialized(self.full, 1 + WARP * bool(self.frame.work.factors)),
+            *initialized(self.full, 1 + WARP * self.frame.has_copier),
             *initialized(self.empty, team * self.sharers),
             *turns,
         )
@@ -99,6 +100,7 @@ class _Ring:
 
     def _filling(self, program: Block, fill: Callable[[Pipeline], Block]) -> Block:
         """The program's walk over the tiles, which does nothing for each but `fill`."""
+        counters = self.frame.lead, self.frame.edge_slot
 
         def keep(statement: Statement) -> Block:
             match statement:
@@ -106,7 +108,7 @@ class _Ring:
                     return fill(statement)
                 case For() | If() if any(each == self._advance() for each in statements((statement,))):
                     return (statement,)
-                case Declare(buffer) | Assign([Scalar(attr=buffer)]) if buffer == self.frame.lead:
+                case Declare(x) | Assign([Scalar(attr=x)]) | Effect(_, [x]) if x in counters:
                     return (statement,)
             return (statement,) if isinstance(statement, Let) else ()
 
@@ -124,23 +126,34 @@ class _Ring:
                 return statement.body
             if not isinstance(statement, Pipeline):
                 return (statement,)
-            return self._promote(statement) if RELEASE in statements(statement.body) else self._multiply(statement)
+            return self._promote(statement) if statement.start else self._multiply(statement)
 
         cursor = map(Declare, (self.slot, self.phase, self.held))
         return *team, *cursor, *guarded(less(0, frame.team), (self._skip_tile(),)), *rewrite(program, fill_in)
 
     def _promote(self, pipeline: Pipeline) -> Block:
-        body = rewrite(pipeline.body, lambda each: (self._release(self.frame.stage) if each == RELEASE else each,))
-        return self._steps(self._await_full(), *body, unroll=self.tiling.unroll)
+        """Each step ends by starting the next, so the last needs a copy of its own."""
+        frame = self.frame
 
-    def _await_full(self) -> Effect:
-        return call("await_phase", self.full, self.frame.stage, value_of(self.phase))
+        def step(*on_to_next: Statement) -> Block:
+            meanings = {AWAIT_NEXT: (self._advance(), *on_to_next), RELEASE: (self._release(frame.stage),)}
+            body = rewrite(pipeline.body, lambda x: meanings.get(x, (x,)) if isinstance(x, Effect) else (x,))
+            return Let(frame.stage, value_of(self.slot)), *body
+
+        await_full = self._await_full(value_of(self.slot))
+        # Unlike `variable`, this keeps a loop of one pass, whose names need their own scope.
+        earlier = node("variable", (frame.steps - 1,), DataType.Index, Facts("step", 0))
+        loop = For(earlier, ParallelType.serial, (*step(await_full), *pipeline.start), self.tiling.unroll)
+        return guarded(less(0, frame.steps), (await_full, *pipeline.start, loop, *step()))
+
+    def _await_full(self, stage: Scalar) -> Effect:
+        return call("await_phase", self.full, stage, value_of(self.phase))
 
     def _multiply(self, pipeline: Pipeline) -> Block:
         """Each step leaves its own products in flight, and frees the stage of the step before."""
         frame, release = self.frame, (self._release(value_of(self.held)),)
         steps = self._steps(
-            self._await_full(),
+            self._await_full(frame.stage),
             call("begin_products"),
             *pipeline.body,
             call("commit_products"),
@@ -157,9 +170,9 @@ class _Ring:
         last = guarded(less(0, frame.steps), release) if frame.steps.variables else release
         return call("pin", frame.sums), *steps, call("await_products<0>"), call("pin", frame.sums), *last
 
-    def _steps(self, *body: Statement, unroll: int = 1) -> Block:
+    def _steps(self, *body: Statement) -> Block:
         body = Let(self.frame.stage, value_of(self.slot)), *body, self._advance()
-        return (For(self.frame.step, ParallelType.serial, body, unroll),) if self.frame.step.variables else body
+        return loops([self.frame.step], body, ParallelType.serial)
 
     def _advance(self, *count: Scalar) -> Effect:
         return call(f"advance<{self.tiling.stages}>", self.slot, self.phase, *count)

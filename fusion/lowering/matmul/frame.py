@@ -43,7 +43,9 @@ class Frame:
 
         self.has_producer_group = tiling.warps > GROUP_WARPS
         """Whether a whole warpgroup stands by the warps that fetch, to give its registers to the others."""
-        producers = GROUP_WARPS if self.has_producer_group else 1 + bool(work.factors)
+        self.edges = work.copied_edges(tiling)
+        self.has_copier = bool(work.scales or self.edges)
+        producers = GROUP_WARPS if self.has_producer_group else 1 + self.has_copier
         self.tx = variable("tx", WARP * (tiling.warps + producers))
         resident = self.tiles if tiling.clusters is None else minimum(self.tiles, as_index(tiling.clusters))
         self.bx = variable("bx", resident)
@@ -59,6 +61,7 @@ class Frame:
         self.team = variable("team", tiling.teams)
         self.most_steps = ceil_divide(ceil_divide(work.contraction.depth.extent, work.step), tiling.splits)
         varies = self.groups is not None and self.groups.span != self.groups.cover
+        varies &= not (self.edges and self.most_steps is ONE)
         self.steps = variable("steps", self.most_steps + 1) if varies else self.most_steps
         self.step = variable("step", self.steps)
         depth = work.contraction.depth.extent
@@ -66,6 +69,8 @@ class Frame:
         """Those of a step that can lie within K."""
         self.lead = Buffer("lead", DataType.Index)
         """Which of the next group's tiles is this cluster's first."""
+        self.slot, self.edge_slot = Buffer("slot", DataType.Index), Buffer("edge_slot", DataType.Index)
+        """The stage that the next step takes, and the room that this tile's edges have."""
         self.stage = variable("stage", tiling.stages)
 
         self.rank_down, self.rank_across = self.rank % down, self.rank // down % across
@@ -102,7 +107,7 @@ class Frame:
         """How many tiles the block has had before this one."""
         return self.turn * self.tiling.teams + self.team
 
-    def first_sum(self, slab: Scalar, product: int) -> Scalar:
+    def first_sum(self, slab: Scalar, product: Scalar | int) -> Scalar:
         return (slab * len(self.work.contraction.sums) + product) * (self.tiling.width // 2)
 
     def at_origin(self, x: Scalar, moved: Mapping[Axis, Scalar] | None = None) -> Scalar:

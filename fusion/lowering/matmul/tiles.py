@@ -27,32 +27,34 @@ def build_tiles(schedule: MatmulSchedule) -> Kernel:
     )
     # Right operands lie side by side, so one instruction serves them all.
     columns = ZERO, frame.tiling.width * len(frame.work.right)
-    sums = ((load(frame.sums, frame.first_sum(slab, number)), number) for number in range(len(frame.work.left)))
-    products = (multiply(frame, to, slab, number, columns, part, less(0, frame.step + part)) for to, number in sums)
+    products = []
+    for number in range(len(frame.work.left)):
+        target, rows = load(frame.sums, frame.first_sum(slab, number)), slab * SLAB + number * frame.tiling.height
+        products.append(multiply(frame, target, rows, columns, part, less(0, frame.step + part), frame.stage))
     pipeline = Pipeline(tuple(_fetches(frame)), loops([part, slab], tuple(products)))
     body = Declare(frame.sums), pipeline, *clear_other_rows(frame), Epilogue()
     return Kernel(schedule, walk_tiles(frame, body), frame.launch)
 
 
 def multiply(
-    frame: Frame, target: Scalar, slab: Scalar, number: int, columns: tuple[Scalar, int], part: Scalar, adds: Scalar
+    frame: Frame, target: Scalar, rows: Scalar, columns: tuple[Scalar, int], part: Scalar, adds: Scalar, stage: Scalar
 ) -> Effect:
-    """One instruction: a slab of this left operand times some columns, given by the first and their count."""
+    """One instruction: 64 rows, from the warpgroup's first, times some columns, given by the first and their count."""
     work, tiling = frame.work, frame.tiling
     strips = SLAB * work.is_transposed(work.left[0]), tiling.strip * work.is_transposed(work.right[0])
     left, right = (part * (PRODUCT_BYTES // work.dtype.itemsize) * (strip or 1) for strip in strips)
     return call(
         f"multiply<{columns[1]}, {strips[0]}, {strips[1]}>",
         *(target.attr, target.args[0]),
-        *(frame.operands, operand_row(frame, (frame.first_slab() + slab) * SLAB + number * tiling.height) + left),
-        *(frame.right_operands, operand_row(frame, columns[0] + len(work.left) * tiling.height) + right),
+        *(frame.operands, operand_row(frame, frame.first_slab() * SLAB + rows, stage) + left),
+        *(frame.right_operands, operand_row(frame, columns[0] + len(work.left) * tiling.height, stage) + right),
         adds,
     )
 
 
-def operand_row(frame: Frame, row: Scalar | int) -> Scalar:
-    """Where the current stage keeps an operand's row. The right operands' columns follow the left ones' rows."""
-    return (frame.stage * (frame.work.stage_bytes(frame.tiling) // ROW_BYTES) + row) * frame.work.step
+def operand_row(frame: Frame, row: Scalar | int, stage: Scalar | None = None) -> Scalar:
+    """Where a stage, or this one, keeps an operand's row. The right operands' columns follow the left ones' rows."""
+    return ((stage or frame.stage) * (frame.work.stage_bytes(frame.tiling) // ROW_BYTES) + row) * frame.work.step
 
 
 def _fetches(frame: Frame) -> Iterator[Fetch]:

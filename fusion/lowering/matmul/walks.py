@@ -36,7 +36,7 @@ def walk_tiles(frame: Frame, body: Block) -> Block:
 
 
 def _walk_spans(frame: Frame, groups: Groups, body: Block) -> Block:
-    """The groups' tiles are dealt out as one sequence. A tile that a span does not reach takes no steps."""
+    """The groups' tiles are dealt out as one sequence. A tile that no span reaches takes a step only for its edges."""
     (start, end), height = span_along(frame.work.rows), frame.tiling.height * frame.tiling.cluster[0]
     rows, turns = variable("tile_rows", extent_of(frame.tile_row) + 1), variable("turns_in_group", frame.tiles + 1)
     first, turn, tile = variable("first", frame.stride), variable("turn", turns), frame.tile
@@ -46,7 +46,7 @@ def _walk_spans(frame: Frame, groups: Groups, body: Block) -> Block:
     if groups.cover != groups.span:
         bounds += _bind(frame, (frame.low, frame.high), groups.cover)
         is_reached = all_of((less(_top(frame), end), less(start, _top(frame) + height)))
-        place += let(frame.steps, apply("where", is_reached, frame.most_steps, ZERO))
+        place += let(frame.steps, apply("where", is_reached, frame.most_steps, as_index(bool(frame.edges))))
     lead = value_of(frame.lead)
     group = (
         *bounds,

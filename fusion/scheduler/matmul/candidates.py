@@ -8,7 +8,6 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from fusion.ir.dtypes import DataType
 from fusion.scheduler.access import ceil_div
 from fusion.scheduler.device import Device
 from fusion.scheduler.matmul.boxes import ROW_BYTES
@@ -27,7 +26,6 @@ OTHER_REGISTERS = 20
 PROMOTING_REGISTERS = 200
 """What sums, partial sums and scales may take together."""
 LEAST_UNIT = 64
-PROMOTING_UNROLL = 2
 ADDRESS_REGISTERS = 8
 """For each staged tensor beyond two."""
 SHORT_EPILOGUE = 10
@@ -35,6 +33,7 @@ INSTRUCTIONS_A_TEMPORARY = 16
 MAX_STAGES = 12
 ENOUGH_STAGES = 4
 BARRIER_BYTES = 512
+WORD_BYTES = 4
 
 
 @functools.lru_cache(maxsize=1024)
@@ -51,9 +50,15 @@ def _shapes(work: Oriented, swapped: bool, splits: int) -> Iterator[Tiling]:
     clusters = ((1, 1), (2, 1), (1, 2)) if splits == 1 else ((1, 1),)
     for (slabs, groups, teams), (width, strip), cluster in itertools.product(TEAMS, _widths(work), clusters):
         tiling = Tiling(width, slabs, groups, teams, swapped, cluster, splits, strip)
-        fits = width * len(work.right) <= MAX_WIDTH and work.sums(tiling) <= most_sums and (teams == 1 or takes_turns)
+        fits = width * len(work.right) <= MAX_WIDTH and _held(work, tiling) <= most_sums and (teams == 1 or takes_turns)
         if fits and width % (work.blocks.width if work.blocks else 1) == 0 and _stays_in_group(work, tiling):
             yield tiling
+
+
+def _held(work: Oriented, tiling: Tiling) -> int:
+    """The registers that are in use as an epilogue starts."""
+    columns = (x for x in work.copied_edges(tiling) if x.axis is work.columns and work.granule(x, tiling) == 1)
+    return work.sums(tiling) + sum(work.column_registers(x, tiling) for x in columns)
 
 
 def _stays_in_group(work: Oriented, tiling: Tiling) -> bool:
@@ -66,12 +71,9 @@ def _with_unit(work: Oriented, tiling: Tiling) -> Tiling | None:
     if work.contraction.block is None:
         return tiling
     columns = tiling.width * len(work.right)
-    for unit in (each for each in reversed(WIDTHS) if columns % each == 0 and each >= min(columns, LEAST_UNIT)):
-        option = replace(tiling, unit=unit, unroll=PROMOTING_UNROLL)
-        factors = unit // work.granules(option)[1] if work.factors else 0
-        if work.sums(tiling) + unit // 2 + min(factors, unit // 4) <= PROMOTING_REGISTERS:
-            return option
-    return None
+    held = work.sums(tiling) + sum(work.column_registers(x, tiling) for x in work.scales[1:])
+    units = (each for each in reversed(WIDTHS) if columns % each == 0 and each >= min(columns, LEAST_UNIT))
+    return next((replace(tiling, unit=unit) for unit in units if held + unit // 2 <= PROMOTING_REGISTERS), None)
 
 
 def _widths(work: Oriented) -> Iterator[tuple[int, int]]:
@@ -122,7 +124,7 @@ def _registers(work: Oriented, tiling: Tiling) -> float:
     instructions = epilogue_of(work).instructions
     passing = max(instructions > SHORT_EPILOGUE, instructions // INSTRUCTIONS_A_TEMPORARY)
     return (
-        work.sums(tiling)
+        _held(work, tiling)
         + tiling.chunk / 2 * (kept + passing)
         + OTHER_REGISTERS
         + ADDRESS_REGISTERS * max(len(staged) - 2, 0)
@@ -132,5 +134,7 @@ def _registers(work: Oriented, tiling: Tiling) -> float:
 def _stages(work: Oriented, tiling: Tiling, device: Device) -> int:
     itemsizes = sum(each.view.buffer.dtype.itemsize for each in work.staged(tiling).values())
     staging = tiling.warps * tiling.buffers * WARP_ROWS * tiling.chunk * itemsizes
-    stage = work.stage_bytes(tiling) + work.stage_factors(tiling) * DataType.Float.itemsize
-    return min((device.shared_bytes - BARRIER_BYTES - staging) // stage, MAX_STAGES)
+    # Edges have room for one tile more than there are stages.
+    edges = sum(work.words(x, tiling) for x in work.copied_edges(tiling)) * WORD_BYTES
+    stage = work.stage_bytes(tiling) + work.stage_scales(tiling) * WORD_BYTES + edges
+    return min((device.shared_bytes - BARRIER_BYTES - staging - edges) // stage, MAX_STAGES)

@@ -36,6 +36,7 @@ NARROW_ROW = 1.5
 """For each row of a box, however short."""
 EXCHANGE = 2500
 PROMOTION_LATENCY = 110
+PROMOTING_STEP = 60
 
 
 @dataclass(frozen=True)
@@ -134,7 +135,7 @@ def _step_cycles(work: Oriented, tiling: Tiling, sizes: Sizes, busy: float, wave
     right = _fetch(work, work.right, sizes.columns, sizes.depth, tiling.width, down, tiling.strip, waves)
     return _soft_maximum(
         8,
-        height * width / 34 + 29 * (tiling.groups > 1),
+        height * width / 34 + 29 * (tiling.groups > 1) + PROMOTING_STEP * bool(tiling.unit),
         height * (SLAB * width // (tiling.unit or width) + width) / SHARED,
         _promotion_cycles(work, tiling),
         (left.lines + right.lines) * ROW_BYTES / INTAKE + ZERO_FILL * (left.zero_rows + right.zero_rows),
@@ -150,8 +151,9 @@ def _promotion_cycles(work: Oriented, tiling: Tiling) -> float:
     if work.contraction.block is None:
         return 0
     blocks, units = work.step // work.contraction.block, 2 * work.sums(tiling) // tiling.unit
-    has_own_scales = bool(work.factors) and work.granules(tiling)[1] == 1
-    return units * (2 * tiling.unit + blocks * (PROMOTION_LATENCY + tiling.unit * (1.2 if has_own_scales else 0.5)))
+    has_own_scales = any(work.granule(each, tiling) == 1 for each in work.scales[1:])
+    products = max(2 * tiling.unit, SLAB * tiling.groups + tiling.unit)
+    return units * (products + blocks * (PROMOTION_LATENCY + tiling.unit * (1.2 if has_own_scales else 0.5)))
 
 
 def _fetch(
@@ -171,7 +173,8 @@ def _ending_cycles(work: Oriented, tiling: Tiling) -> float:
     epilogue = epilogue_of(work)
     moved = epilogue.loaded_bytes + epilogue.stored_bytes
     point = (epilogue.instructions / 210 + moved / (38 if tiling.buffers else 9)) * (1.25 if tiling.teams > 1 else 1)
-    point += sum(x in work.loads and view.inner == work.rows for x, view in work.views) * NARROW_ROW / WARP_ROWS
+    turned = sum(view.inner == work.rows and view.buffer.dtype.itemsize < 4 for x, view in work.views if x in work.loads)
+    point += turned * NARROW_ROW / WARP_ROWS
     piece = 120 + 420 * bool(epilogue.loaded_bytes) / tiling.buffers if tiling.buffers else 0
     sums = tiling.height * tiling.width * len(work.contraction.sums)
     exchange = EXCHANGE + sums * ceil_div(tiling.warps, tiling.splits) * tiling.splits / tiling.warps / 6

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from fusion.ir.dtypes import DataType
 from fusion.ir.index import is_multiple
 from fusion.ir.layout import VECTOR_BYTES
-from fusion.ir.scalar import TRUE, Scalar, find
+from fusion.ir.scalar import TRUE, Scalar, find, walk
 from fusion.ir.tensor import Cut
 from fusion.scheduler.access import ceil_div
 from fusion.scheduler.formulas import Blocks, Contraction, Formulas
@@ -23,6 +24,7 @@ SLAB = 64
 WARP_ROWS = 16
 GROUP_WARPS = 4
 MAX_WIDTH = 256
+SHORT_DEPTH_BYTES = 4 * ROW_BYTES
 LEAST_GRANULE = 8
 """A thread holds a part of each eight columns, so it can tell as it is compiled which of them share a scale."""
 
@@ -93,10 +95,11 @@ class Tiling:
 
 
 @dataclass(frozen=True)
-class Factors:
-    """The scales of the operands on one side of a tile."""
+class Vectors:
+    """Loads of words that have one value for each row, or each column, of a tile. A warp copies them ahead."""
 
     loads: tuple[Scalar, ...]
+    axis: Axis
     granule: int
     """The rows or columns, from a multiple of this, that share one."""
 
@@ -123,8 +126,10 @@ class Oriented:
     """The epilogue's loads that differ at each point."""
     views: tuple[tuple[Scalar | Store, View], ...]
     """Of the loads and stores that TMA could make."""
-    factors: tuple[Factors, ...] = ()
+    scales: tuple[Vectors, ...] = ()
     """Those of the left and of the right operands, or none."""
+    edges: tuple[Vectors, ...] = ()
+    """Single loads of the epilogue, where K is so short that a tile would spend its time waiting for them."""
     blocks: Blocks | None = None
     row_sums: RowSums | None = None
 
@@ -144,7 +149,8 @@ class Oriented:
     @property
     def producer_registers(self) -> int:
         """What each thread of the fetching warpgroup keeps. The others share the rest."""
-        return 40 if self.factors or self.contraction.groups or self.left[0].pages or self.right[0].pages else 24
+        is_busy = self.scales or self.edges or self.contraction.groups or self.left[0].pages or self.right[0].pages
+        return 40 if is_busy else 24
 
     @property
     def consumer_registers(self) -> int:
@@ -178,23 +184,28 @@ class Oriented:
     def stage_bytes(self, tiling: Tiling) -> int:
         return (len(self.left) * tiling.height + len(self.right) * self.fetched_width(tiling)) * ROW_BYTES
 
-    def granules(self, tiling: Tiling) -> tuple[int, int]:
-        """The rows, and the columns, of a tile that share a scale."""
-        left, right = self.factors
-        found = math.gcd(left.granule, tiling.height), math.gcd(right.granule, tiling.width, tiling.unit)
-        rows, columns = (each if each >= LEAST_GRANULE else 1 for each in found)
-        return rows, columns
+    def copied_edges(self, tiling: Tiling) -> tuple[Vectors, ...]:
+        """A second team hides the wait instead."""
+        return self.edges if tiling.teams == tiling.splits == 1 else ()
 
-    def factor_counts(self, tiling: Tiling) -> tuple[int, int]:
-        """The left and the right scales that a tile has for each block along K, with room for pairs to be aligned."""
-        if not self.factors:
-            return 0, 0
-        sides = len(self.left) * tiling.height, len(self.right) * tiling.width
-        left, right = (ceil_div(side, 2 * granule) * 2 for side, granule in zip(sides, self.granules(tiling)))
-        return left, right
+    def side(self, vectors: Vectors, tiling: Tiling) -> int:
+        return tiling.height if vectors.axis is self.rows else tiling.width
 
-    def stage_factors(self, tiling: Tiling) -> int:
-        return sum(self.factor_counts(tiling)) * self.step // (self.contraction.block or self.step)
+    def granule(self, vectors: Vectors, tiling: Tiling) -> int:
+        """The rows or columns of any tile that share a value."""
+        found = math.gcd(vectors.granule, self.side(vectors, tiling))
+        return found if found >= LEAST_GRANULE else 1
+
+    def words(self, vectors: Vectors, tiling: Tiling) -> int:
+        """The room that a tile's values take, which threads read four at a time."""
+        return ceil_div(len(vectors.loads) * self.side(vectors, tiling), 4 * self.granule(vectors, tiling)) * 4
+
+    def column_registers(self, vectors: Vectors, tiling: Tiling) -> int:
+        """For the values of all of a thread's columns."""
+        return self.words(vectors, tiling) // (4 if self.granule(vectors, tiling) == 1 else 1)
+
+    def stage_scales(self, tiling: Tiling) -> int:
+        return sum(self.words(x, tiling) for x in self.scales) * self.step // (self.contraction.block or self.step)
 
     def fetched_width(self, tiling: Tiling) -> int:
         """A transposed operand comes in whole boxes, of which a tile may use only a part."""
@@ -244,16 +255,31 @@ def orient(formulas: Formulas, swapped: bool) -> Oriented | Rejection:
     ]
     whole = ((x, view) for x, view in accesses if isinstance(view, View) and _has_whole_rows(view))
     stageable = tuple((x, view) for x, view in whole if _can_start(view, rows, starts[0]))
-    factors = tuple(
-        Factors(scales, granule_of(scales, axis, math.gcd(start, MAX_WIDTH)))
-        for (axis, _, scales), start in zip(sides, starts)
-        if scales
-    )
+
+    def vectors(loads: tuple[Scalar, ...], axis: Axis) -> Vectors:
+        return Vectors(loads, axis, granule_of(loads, axis, math.gcd(starts[axis is columns], MAX_WIDTH)))
+
+    scales = tuple(vectors(loads, axis) for axis, _, loads in sides if loads)
+    edges = tuple(vectors((x,), axis) for x, axis in _edge_loads(formulas))
     left, right = operands
     if formulas.row_totals and (left[0].inner != contraction.depth or left[0].buffer.dtype.itemsize != 2):
         return Rejection("only the rows of a 16-bit operand that is contiguous along K are summed as it is multiplied")
     row_sums = RowSums(formulas.row_totals, by_row) if formulas.row_totals else None
-    return Oriented(contraction, rows, columns, left, right, stores, full, stageable, factors, blocks, row_sums)
+    return Oriented(contraction, rows, columns, left, right, stores, full, stageable, scales, edges, blocks, row_sums)
+
+
+def _edge_loads(formulas: Formulas) -> Iterator[tuple[Scalar, Axis]]:
+    contraction = formulas.contraction
+    assert contraction is not None
+    depth, axes = contraction.depth, (formulas.rows, formulas.columns)
+    short = depth.extent.is_constant and depth.extent.value * contraction.left[0].dtype.itemsize <= SHORT_DEPTH_BYTES
+    if short and contraction.cut is not Cut.DEPTH and not formulas.row_totals:
+        loads = set(formulas.loads)
+        for x in walk(expressions(formulas.computes), loads):
+            along = [axis for axis in axes if axis.index in x.variables]
+            is_free = x in loads and not find("read", [x]) and x.args[1] is TRUE
+            if is_free and x.dtype.itemsize == 4 and len(along) == 1:
+                yield x, along[0]
 
 
 def operand_view(x: Scalar, axis: Axis, depth: Axis, batch: Axis, start: int) -> View | Rejection:

@@ -76,7 +76,7 @@ INLINE void await_phase(Shared<u64> barriers, int at, int parity) {
 }
 
 // Starts to copy one word. The thread's next `arrive_after_copies` arrives once it has come.
-template <class Index> INLINE void copy_word(Shared<float> target, int offset, const float* source, Index from) {
+template <class T, class Index> INLINE void copy_word(Shared<T> target, int offset, const T* source, Index from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(target, offset)), "l"(source + from) : "memory");
 }
 

@@ -11,6 +11,10 @@ template <int STAGES, class Index> INLINE void advance(Index& slot, Index& phase
   if (++slot == STAGES) slot = 0, phase ^= 1;
 }
 
+template <int STAGES, class Index> INLINE void advance(Index& slot) {
+  if (++slot == STAGES) slot = 0;
+}
+
 template <int STAGES, class Index> INLINE void advance(Index& slot, Index& phase, Plain<Index> count) {
   phase ^= udiv(slot + count, STAGES) & 1;
   slot = umod(slot + count, STAGES);

@@ -75,7 +75,7 @@ inline void await_phase(Shared<u64> barriers, int at, int parity, int line = __b
   emulator::hopper().await_phase({barriers.array, at}, parity, line);
 }
 
-template <class Source> inline void copy_word(Shared<float> target, int offset, Source source, i64 from) {
+template <class T, class Source> inline void copy_word(Shared<T> target, int offset, Source source, i64 from) {
   target[offset] = source[from];
 }
 
