@@ -17,7 +17,8 @@ from fusion.scheduler.matmul.tiling import MatmulSchedule
 PASSES = (
     map_each_group,
     promote,
-    join_splits, copy_edges,
+    join_splits,
+    copy_edges,
     sum_rows,
     reduce_runs,
     lower_epilogue,

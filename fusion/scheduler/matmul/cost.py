@@ -173,7 +173,9 @@ def _ending_cycles(work: Oriented, tiling: Tiling) -> float:
     epilogue = epilogue_of(work)
     moved = epilogue.loaded_bytes + epilogue.stored_bytes
     point = (epilogue.instructions / 210 + moved / (38 if tiling.buffers else 9)) * (1.25 if tiling.teams > 1 else 1)
-    turned = sum(view.inner == work.rows and view.buffer.dtype.itemsize < 4 for x, view in work.views if x in work.loads)
+    turned = sum(
+        view.inner == work.rows and view.buffer.dtype.itemsize < 4 for x, view in work.views if x in work.loads
+    )
     point += turned * NARROW_ROW / WARP_ROWS
     piece = 120 + 420 * bool(epilogue.loaded_bytes) / tiling.buffers if tiling.buffers else 0
     sums = tiling.height * tiling.width * len(work.contraction.sums)
