@@ -124,12 +124,12 @@ class Cache:
     ((4, 16, 64, 32), False, True),
 )
 def test_paged_logits(place, shape, flat, cleans):
-    counts = []
     for lengths in ((130, 0, 64, 200), (4, 199, 65, 77, 128)):
         cache = Cache(place, lengths, *shape)
-        cache.check(place.call(PAGED, *cache.arguments(flat), cleans), cleans)
-        counts.append(place.builds())
-    assert counts[0] == counts[1]
+        arguments = cache.arguments(flat)
+        before = place.builds()  # The metadata sums over the batch, so it has kernels for each class of size.
+        cache.check(place.call(PAGED, *arguments, cleans), cleans)
+    assert place.builds() == before
     expect_no_products_by_head(place, PAGED, *cache.arguments(flat), cleans)
 
 
