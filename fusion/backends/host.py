@@ -7,9 +7,12 @@ import hashlib
 import os
 import shlex
 import shutil
+import signal
 import subprocess
 import tempfile
-from collections.abc import Sequence
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from fusion.backends.code import CompileError
@@ -19,6 +22,7 @@ __all__ = ["INCLUDE", "PRELUDE", "build_library", "digest_of", "find_compiler", 
 
 INCLUDE = Path(__file__).parent / "include"
 FLAGS = ("-std=c++17", "-shared", "-fPIC", "-pipe", "-fvisibility=hidden")
+_C_LIBRARY = ctypes.CDLL(None)
 
 
 def find_compiler() -> tuple[str, ...]:
@@ -34,25 +38,40 @@ def find_compiler() -> tuple[str, ...]:
 
 def build_library(subject: str, source: str, flags: Sequence[str], hardware: Path) -> bytes:
     """`hardware` is the folder whose hardware.cuh takes the place of the prelude's."""
-    with tempfile.TemporaryDirectory(prefix="fusion-") as folder:
-        library = Path(folder) / "library.so"
+    with _temporary_library(f"compile {subject}") as library:
         paths = (f"-I{hardware}", f"-I{INCLUDE}", f"-I{PRELUDE}", "-o", str(library))
         run((*find_compiler(), *FLAGS, *flags, *paths, "-x", "c++", "-"), source, f"compile {subject}")
         return library.read_bytes()
 
 
 def load_library(binary: bytes) -> ctypes.CDLL:
-    with tempfile.NamedTemporaryFile(prefix="fusion-", suffix=".so") as file:
-        file.write(binary)
-        file.flush()
-        return ctypes.CDLL(file.name)
+    """It is unloaded once neither it nor a function of it is referred to: a process can map only so many."""
+    with _temporary_library("load a kernel") as path:
+        path.write_bytes(binary)
+        library = ctypes.CDLL(str(path))
+    weakref.finalize(library, _C_LIBRARY.dlclose, ctypes.c_void_p(library._handle)).atexit = False
+    return library
+
+
+@contextmanager
+def _temporary_library(purpose: str) -> Iterator[Path]:
+    try:
+        with tempfile.TemporaryDirectory(prefix="fusion-") as folder:
+            yield Path(folder) / "library.so"
+    except OSError as error:
+        advice = "That takes a temporary folder with room, in which programs may run. TMPDIR names another."
+        raise CompileError(f"fusion could not {purpose} ({error}). {advice}") from error
 
 
 def run(command: Sequence[str], source: str, purpose: str) -> str:
-    result = subprocess.run(command, input=source, capture_output=True, encoding="utf-8", errors="replace", check=False)
-    if result.returncode != 0:
-        raise CompileError(f"{command[0]} could not {purpose}:\n{result.stderr}")
-    return result.stdout
+    try:
+        done = subprocess.run(command, input=source, capture_output=True, encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise CompileError(f"{command[0]} could not be started to {purpose}: {error.strerror}") from error
+    if done.returncode != 0:
+        ending = f" ({signal.strsignal(-done.returncode)})" if done.returncode < 0 else ""
+        raise CompileError(f"{command[0]} could not {purpose}{ending}:\n{done.stderr}")
+    return done.stdout
 
 
 def digest_of(*folders: Path) -> str:

@@ -6,12 +6,12 @@ Equal expressions are one object, so `is` compares them and common subexpression
 from __future__ import annotations
 
 import functools
-import threading
 import weakref
 import zlib
 from collections.abc import Container, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+from fusion._forks import fork_safe_lock
 from fusion.ir.dtypes import DataType
 from fusion.ir.ops import represent
 from fusion.ir.values import Number, value_key
@@ -90,7 +90,7 @@ class Scalar:
 
 
 _interned: weakref.WeakValueDictionary[Hashable, Scalar] = weakref.WeakValueDictionary()
-_interning = threading.Lock()
+_interning = fork_safe_lock()
 
 
 def node(op: str, args: tuple[Scalar, ...], dtype: DataType, attr: Any = None) -> Scalar:

@@ -1,6 +1,7 @@
 """Turns a graph and a call into a plan, compiles the plan's kernels, and runs it."""
 
-from fusion.runtime.executor import BACKENDS, Executor, Failure, checked_backend
+from fusion.runtime.calls import BACKENDS, checked_backend
+from fusion.runtime.executor import Executor, Failure
 from fusion.runtime.kernels import Builds
 from fusion.runtime.products import checked_matmul
 from fusion.runtime.report import Fallback, Report

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 import os
-import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
+from fusion._forks import delaying_forks, fork_safe_lock
 from fusion.backends.code import KernelCode
 from fusion.backends.cpu import printer as cpu_printer
 from fusion.backends.cuda.printer import print_kernel
@@ -19,7 +19,8 @@ from fusion.ir.evaluate import Evaluator
 from fusion.ir.scalar import Scalar
 from fusion.lowering import lower
 from fusion.lowering.signature import signature_of
-from fusion.runtime.caches import Bounded, read_binary, write_binary
+from fusion.runtime.caches import Bounded
+from fusion.runtime.disk import read_binary, write_binary
 from fusion.runtime.stats import COUNTS
 from fusion.scheduler import inner, inner_outer
 from fusion.scheduler.access import ceil_div
@@ -108,7 +109,7 @@ class Compiled:
 
 
 _compiled: Bounded[tuple[KernelBackend, KernelCode], Compiled] = Bounded(4096)
-_counting = threading.Lock()
+_counting = fork_safe_lock()
 
 
 def compile_all(backend: KernelBackend, codes: Iterable[KernelCode]) -> dict[KernelCode, Compiled]:
@@ -135,7 +136,7 @@ class Builds:
     def start(self, backend: KernelBackend, codes: Iterable[KernelCode]) -> None:
         for key in ((backend, code) for code in codes):
             if key not in self._started and key not in _compiled:
-                self._started[key] = self._pool.submit(_compile, *key)
+                self._started[key] = self._pool.submit(delaying_forks()(_compile), *key)
 
     def wait(self) -> None:
         self._pool.shutdown()

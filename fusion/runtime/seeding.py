@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-import threading
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from fusion._forks import fork_safe_lock
 from fusion.runtime.launcher import Launcher
 
 _WORDS = 4
@@ -16,7 +16,7 @@ _WORDS = 4
 _LIMIT = 2**62
 """Of a drawn seed or offset. It leaves room to add the number of a draw."""
 
-_reserving = threading.Lock()
+_reserving = fork_safe_lock()
 
 
 def placeholders(device: torch.device) -> tuple[int, int, torch.Tensor]:

@@ -11,7 +11,7 @@ from support import close
 
 import fusion
 from fusion.backends.cpu import CpuBackend, backend, pages
-from fusion.runtime import executor, kernels
+from fusion.runtime import calls, kernels
 from fusion.runtime.caches import Bounded
 
 ON_X86_LINUX = platform.machine() == "x86_64" and platform.libc_ver()[0] == "glibc"
@@ -197,13 +197,13 @@ def test_without_a_compiler_it_warns_once_and_aten_runs(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CXX", raising=False)
     x = torch.randn(3, 40)
-    executor._has_compiler.cache_clear()
+    calls._has_compiler.cache_clear()
     try:
         with pytest.warns(RuntimeWarning, match=r"Install g\+\+") as caught:
             results = row_sum(x).execute([x])[0], compiled(lambda x: x.exp().sum(1))(x)
             assert row_sum(x).explain([x]).backend == "aten"
     finally:
-        executor._has_compiler.cache_clear()
+        calls._has_compiler.cache_clear()
     assert sum("Install" in str(each.message) for each in caught) == 1
     for result in results:
         close(result, x.double().exp().sum(1))

@@ -77,22 +77,22 @@ def test_autocast_is_as_close_to_fp32_as_eager_is(backend, name):
 @on_gpu_kernels
 def test_fifty_lengths_compile_at_most_four_times_the_kernels_of_one(backend, monkeypatch):
     """Only planning decides what is compiled, so the kernels are counted and not run."""
-    from fusion.runtime import executor
+    from fusion.runtime import executor, planner
 
     planned = set()
-    make_plan = executor.make_plan
+    make_plan = planner.make_plan
 
     def note(*arguments, **options):
         plan = make_plan(*arguments, **options)
         planned.update(launch.code for launch in plan.launches)
         return plan
 
-    monkeypatch.setattr(executor, "make_plan", note)
+    monkeypatch.setattr(planner, "make_plan", note)
     monkeypatch.setattr(executor.Builds, "start", lambda *_: None)
     monkeypatch.setattr(
         executor.Executor,
         "_backend_launcher",
-        lambda self, call: (self._plan(call, executor._kernel_backend(call)), self._aten_launcher(call))[1],
+        lambda self, call: (self._planner.plan(call, call.kernel_backend().device), self._aten_launcher(call))[1],
     )
     model, _ = on(backend, *llama(layers=1))
     model.set_attn_implementation("eager")  # So that rows of every length are reduced.
@@ -105,14 +105,14 @@ def test_fifty_lengths_compile_at_most_four_times_the_kernels_of_one(backend, mo
 
 @on_gpu_kernels
 def test_repeated_layers_are_planned_once(backend, monkeypatch):
-    from fusion.runtime import executor
+    from fusion.runtime import planner
 
     def programs(layers):
         built = []
         with monkeypatch.context() as patch:
-            build = executor.build_program
+            build = planner.build_program
             patch.setattr(
-                executor, "build_program", lambda *given, **named: built.append(None) or build(*given, **named)
+                planner, "build_program", lambda *given, **named: built.append(None) or build(*given, **named)
             )
             model, batch = on(backend, *llama(layers))
             fusion.explain(model, backend=backend.name, **batch)

@@ -7,7 +7,8 @@ from support import close
 
 import fusion
 from fusion.runtime import kernels
-from fusion.runtime.caches import Bounded, cache_folder, read_binary, write_binary
+from fusion.runtime.caches import Bounded
+from fusion.runtime.disk import cache_folder, read_binary, write_binary
 
 DAMAGE = {
     "empty": lambda entry: b"",
@@ -17,14 +18,6 @@ DAMAGE = {
     "extended": lambda entry: entry + b"\0",
     "another format": lambda entry: entry.replace(b"kernel 1", b"kernel 2", 1),
 }
-
-
-@pytest.fixture
-def folder(tmp_path, monkeypatch):
-    """An empty disk cache, behind an empty memory cache."""
-    monkeypatch.setenv("FUSION_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(kernels, "_compiled", Bounded(8))
-    return tmp_path / "cache"
 
 
 def test_an_entry_is_one_private_file(folder):

@@ -68,3 +68,27 @@ print(fd.execute([x, index + 1])[0].sum().item())
 """)
     assert done.returncode != 0 and done.stdout.split()[:1] == ["8.0"], done.stderr
     assert "device-side assert" in done.stderr and "index out of bounds" in done.stdout + done.stderr
+
+
+def test_several_streams_share_one_definition(backend):
+    fd, streams = define_centre(backend.name), [torch.cuda.Stream() for _ in range(4)]
+    inputs = [torch.randn(2048, 1024, device=backend.device) for _ in streams]
+    torch.cuda.synchronize()
+    results = []
+    for _ in range(10):
+        for stream, x in zip(streams, inputs):
+            with torch.cuda.stream(stream):
+                results.append((x, *fd.execute([x])))
+    torch.cuda.synchronize()
+    assert all(y.equal(x - x.max()) for x, y in results)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="it needs two GPUs")
+@pytest.mark.parametrize(("home", "current"), [(0, 1), (1, 0), (1, 1)])
+def test_the_inputs_device_need_not_be_the_current_one(backend, home, current):
+    fd, x = define_centre(backend.name), torch.randn(2048, 1024, device=f"cuda:{home}")
+    with torch.cuda.device(current):
+        for _ in range(3):
+            (y,) = fd.execute([x])
+            assert (y.device, torch.cuda.current_device()) == (x.device, current)
+            close(y, x - x.max())

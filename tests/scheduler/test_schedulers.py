@@ -11,7 +11,7 @@ from support import close
 import fusion
 from fusion import DataType
 from fusion.lowering.signature import Signature
-from fusion.runtime import executor
+from fusion.runtime import calls
 from fusion.scheduler import inner, inner_outer, outer, pointwise, transpose
 from fusion.scheduler.device import H100
 
@@ -343,7 +343,7 @@ def test_block_quantization(backend, block_rows):
 
 
 def compiled_for(capability, monkeypatch, program, *inputs):
-    monkeypatch.setattr(executor, "H100", replace(H100, name="another GPU", capability=capability))
+    monkeypatch.setattr(calls, "H100", replace(H100, name="another GPU", capability=capability))
     return define(fusion.FusionDefinition(), program, inputs).explain(inputs, backend="cuda").kernels
 
 

@@ -23,6 +23,7 @@ from fusion.scheduler.device import Processor
 
 _TEAM = "6q"
 """`Team` of threads.h: the blocks along x, all blocks, the shares, the shares taken, and a bad index and its extent."""
+_PAUSE_SOFT = 1
 
 
 def _this_processor() -> Processor:
@@ -83,3 +84,12 @@ def _parallel() -> Callable[..., None] | None:
         return None
     start.argtypes, start.restype = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint), None
     return start  # type: ignore[no-any-return]
+
+
+def _end_idle_threads() -> None:
+    """In a forked child, GNU OpenMP would wait for ever for threads that were not copied. It starts new ones itself."""
+    if pause := getattr(openmp_runtime(), "omp_pause_resource_all", None):
+        pause(_PAUSE_SOFT)
+
+
+os.register_at_fork(before=_end_idle_threads)

@@ -28,7 +28,7 @@ class CudaKernel:
     def __init__(self, binary: bytes, code: KernelCode, device: int) -> None:
         self.code, self.device = code, device
         with _context(device):
-            module = _call("cuModuleLoadData", binary)
+            module = _load_module(binary)
             self._function = _call("cuModuleGetFunction", module, code.name.encode())
             if code.shared_bytes > _DEFAULT_SHARED_LIMIT:
                 limit = _driver().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -72,6 +72,14 @@ class CudaKernel:
                         _check(f"launching {name}", start()[0])
 
         return launch
+
+
+def _load_module(binary: bytes) -> Any:
+    try:
+        return _call("cuModuleLoadData", binary)
+    except torch.OutOfMemoryError:
+        torch.cuda.empty_cache()  # Torch may be holding memory that no tensor uses.
+        return _call("cuModuleLoadData", binary)
 
 
 class _TensorMap:
@@ -146,7 +154,8 @@ def _call(function: str, *arguments: Any) -> Any:
 
 def _check(action: str, status: Any) -> None:
     if status:
-        raise RuntimeError(f"{action} failed with {status.name}: {_driver().cuGetErrorString(status)[1].decode()}")
+        kind = torch.OutOfMemoryError if status.name == "CUDA_ERROR_OUT_OF_MEMORY" else RuntimeError
+        raise kind(f"{action} failed with {status.name}: {_driver().cuGetErrorString(status)[1].decode()}")
 
 
 @functools.cache

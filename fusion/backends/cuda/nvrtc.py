@@ -39,7 +39,7 @@ def compile_ptx(source: str, arch: str) -> str:
 
 def resource_usage(source: str, arch: str) -> ResourceUsage:
     # Where there is a driver, NVRTC may answer from its cache, and then ptxas reports nothing.
-    uncached = ("--no-cache",) if _version() >= (12, 9) else ()
+    uncached = ("--no-cache",) if version() >= (12, 9) else ()
     with _compiled(source, arch, "--ptxas-options=-v", *uncached) as program:
         log = _read_text(program, "ProgramLog")
 
@@ -60,7 +60,7 @@ def resource_usage(source: str, arch: str) -> ResourceUsage:
 @functools.cache
 def toolchain() -> str:
     """Everything but the source and the target that decides a binary."""
-    major, minor = _version()
+    major, minor = version()
     digest = hashlib.sha256(repr(_headers()).encode()).hexdigest()[:16]
     return f"nvrtc {major}.{minor} {' '.join(OPTIONS)} prelude {digest}"
 
@@ -99,7 +99,7 @@ def _call(function: str, *arguments: Any) -> list[Any]:
     return list(results)
 
 
-def _version() -> tuple[int, int]:
+def version() -> tuple[int, int]:
     major, minor = _call("Version")
     return major, minor
 

@@ -6,12 +6,12 @@ import math
 import re
 import struct
 import sys
-import threading
 from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 
+from fusion._forks import fork_safe_lock
 from fusion.backends.code import KernelCode, MapLayout
 from fusion.backends.emulator import tensor_maps
 from fusion.backends.host import load_library
@@ -25,7 +25,7 @@ MAX_CLUSTER = 16
 MAX_SHARED_BYTES = 227 * 1024
 
 # The runtime keeps the state of a launch in globals.
-_launch_lock = threading.Lock()
+_launch_lock = fork_safe_lock()
 
 
 class Trap(RuntimeError):
@@ -54,7 +54,8 @@ class EmulatedKernel:
     def __init__(self, binary: bytes, code: KernelCode, runtime: bytes) -> None:
         self.code = code
         self._runtime = _load_runtime(runtime)
-        self._entry = ctypes.cast(load_library(binary).emulator_entry, ctypes.c_void_p)
+        self._library = load_library(binary)
+        self._entry = ctypes.cast(self._library.emulator_entry, ctypes.c_void_p)
         self._names = _parameter_names(code)
 
     def launch(self, grid: tuple[int, int, int], arguments: Sequence[Value], maps: Sequence[MapLayout] = ()) -> None:

@@ -1,0 +1,81 @@
+"""Plans the calls of one graph. Calls of one class share a program, so a new size only needs a plan."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+from fusion.ir.evaluate import Evaluator
+from fusion.ir.graph import Graph
+from fusion.ir.specialize import Specialization, Specializer
+from fusion.runtime.caches import Bounded
+from fusion.runtime.calls import CheckedCall
+from fusion.runtime.plan import Launch, Plan, make_plan
+from fusion.runtime.products import Products
+from fusion.runtime.program import Program, build_program, manual_program
+from fusion.scheduler.access import NOMINAL_BATCH
+from fusion.scheduler.device import MAX_GRID, Device, Processor
+from fusion.scheduler.manual import ManualSchedule
+from fusion.scheduler.nest import ScheduleError
+
+Built = TypeVar("Built")
+
+
+@dataclass(frozen=True, eq=False)
+class Planner:
+    """For one thread at a time."""
+
+    specializer: Specializer
+    manual: ManualSchedule | None
+    matmul: str
+    sm_count: int | None
+    allows_tf32: Callable[[], bool]
+    _programs: Bounded[Hashable, Any] = field(default_factory=lambda: Bounded(64))
+
+    def plan(self, call: CheckedCall, device: Device | Processor) -> tuple[Program, Plan]:
+        if self.manual is not None:
+            assert isinstance(device, Device)
+            return self._plan_by_hand(self.manual, call, device)
+        if self.sm_count and isinstance(device, Device):
+            device = replace(device, sm_count=self.sm_count)
+        program = self.for_class(call, lambda graph: self._program(graph, call, device), (device, self.allows_tf32()))
+        return program, make_plan(program, call.evaluate, device, few_kernels=self.specializer.few_kernels)
+
+    def specialize(self, call: CheckedCall) -> Specialization:
+        return Specialization(self.specializer, call.arguments, call.evaluate, on_host=call.device.type == "cpu")
+
+    def for_class(self, call: CheckedCall, build: Callable[[Graph], Built], target: Hashable = None) -> Built:
+        """What `build` makes of the specialised graph, once for each class of call and each target."""
+        specialization = self.specialize(call)
+        key = (specialization.key, target)
+        built: Built = self._programs.get(key) or self._programs.put(key, build(specialization.graph()))
+        return built
+
+    def _program(self, graph: Graph, call: CheckedCall, device: Device | Processor) -> Program:
+        products = Products(device, self.matmul, self.allows_tf32())
+        if not self.specializer.batch_invariant:
+            return build_program(graph, call.evaluate, products)
+        # Segments are weighed at a fixed batch size, so that the first call's does not decide where they are cut.
+        sizes, names = call.evaluate.symbols(), {extent.name for extent in self.specializer.batch}
+        batch = {x: NOMINAL_BATCH for x in sizes if x.name in names}
+        return build_program(graph, Evaluator(sizes | batch), products, batch_invariant=True)
+
+    def _plan_by_hand(self, manual: ManualSchedule, call: CheckedCall, device: Device) -> tuple[Program, Plan]:
+        program = manual_program(manual, self.specialize(call), call.evaluate)
+        plan = make_plan(program, call.evaluate, device)
+        for launch in plan.launches:
+            _expect_launchable(launch, device)
+        return program, plan
+
+
+def _expect_launchable(launch: Launch, device: Device) -> None:
+    """The automatic schedulers keep within these limits. A schedule made by hand may not."""
+    for axis, blocks, limit in zip("xyz", launch.grid, MAX_GRID, strict=True):
+        if blocks > limit:
+            raise ScheduleError(f"an axis of {blocks} is bound to grid_{axis}, but at most {limit} blocks fit along it")
+    needed, cluster = launch.code.shared_bytes, launch.code.cluster
+    if needed > device.shared_bytes:
+        raise ScheduleError(f"a block needs {needed} bytes of shared memory, but can have {device.shared_bytes}")
+    if cluster > device.max_cluster:
+        raise ScheduleError(f"a cluster has {cluster} blocks, but {device.name} launches at most {device.max_cluster}")
