@@ -1,0 +1,102 @@
+"""An op as one rank runs it, on the operands that a rule has given it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fusion.distributed.packing import extents, own_chunk, reshaped, sizes_of, window
+from fusion.distributed.rules import is_product
+from fusion.distributed.sharding import Share
+from fusion.ir import primitives
+from fusion.ir import tensor as ir
+from fusion.ir.arithmetic import apply
+from fusion.ir.dtypes import DataType
+from fusion.ir.evaluate import Evaluator
+from fusion.ir.primitives import pointwise
+from fusion.ir.scalar import ZERO, Scalar, as_index, constant
+from fusion.ir.tensor import Tensor
+
+
+def local_op(x: Tensor, values: Sequence[Tensor], shares: Sequence[Share], result: Share, sizes: Evaluator) -> Tensor:
+    """`values` stand for the tensor operands of `x`, and `shares` say which parts of those they are."""
+    given = iter(values)
+    operands = tuple(next(given) if isinstance(each, Tensor) else each for each in x.operands)
+    local = replace(x, operands=operands, shape=extents(result.sizes))
+    adds_constants = result.is_first(result.sharding.partial_axes)
+    match local:
+        case ir.Iota():
+            return _own_part(replace(local, shape=extents(result.shape)), result)
+        case ir.Random():
+            return _own_part(replace(_with_own_offset(local), shape=extents(result.shape)), result)
+        case ir.Slice():
+            starts = map(_local_start, x.scalars, sizes.all(x.scalars), shares[0].shape, shares[0].sizes)
+            return replace(local, operands=(local.source, *starts))
+        case ir.Gather() if shares[0].sizes[local.dim] != shares[0].shape[local.dim]:
+            return _gather_from_shard(local, shares[0])
+        case ir.Scatter() if shares[0].sizes[local.dim] != shares[0].shape[local.dim]:
+            return _scatter_into_shard(local, shares[0])
+        case ir.Pointwise(op="add" | "sub") if not adds_constants:
+            terms = (each if isinstance(each, Tensor) else constant(0, each.dtype) for each in operands)
+            return replace(local, operands=tuple(terms))
+        case ir.Call() if is_product(local) and not adds_constants:
+            return replace(local, operands=operands[:2])
+    return local
+
+
+def _own_part(whole: Tensor, share: Share) -> Tensor:
+    """Of a value that depends on position alone. A kernel computes only the elements that are read."""
+    for axis, shard in share.sharding.shards.items():
+        whole = own_chunk(whole, shard, share.sharding.mesh.shape[axis], share.part(axis))
+    return whole
+
+
+def _with_own_offset(x: ir.Random) -> ir.Random:
+    """A program takes from the generator once, and not again in each stage."""
+    if x.draw is None:
+        return x
+    seed, offset = x.scalars
+    return replace(x, operands=(seed, apply("add", offset, constant(x.draw, offset.dtype))), draw=None)
+
+
+def _local_start(start: Scalar, value: int, whole: int, own: int) -> Scalar:
+    """A dim that is cut is sliced in whole blocks, so the start shrinks as the dim does."""
+    return start if own == whole else as_index(value * own // whole)
+
+
+def _positions(x: ir.Gather | ir.Scatter, source: Share, otherwise: int) -> tuple[Tensor, Tensor]:
+    """The index, counted from this rank's first element, and whether it is this rank's.
+
+    Another rank's becomes `otherwise`. One that is nobody's becomes -1, which is an error on every rank.
+    """
+    own, whole = source.box[x.dim], source.shape[x.dim]
+    index = primitives.cast(x.tensors[1], DataType.Int)
+
+    def number(value: int) -> Tensor:
+        # As an element of an iota, it is a size and can be a kernel argument.
+        element = window(primitives.iota(as_index(whole + 1)), 0, value, 1)
+        return primitives.broadcast(reshaped(element, ()), index.shape, ())
+
+    def within(start: int, stop: int) -> Tensor:
+        return pointwise("logical_and", pointwise("ge", index, number(start)), pointwise("lt", index, number(stop)))
+
+    start = own.start if own else 0
+    is_own = within(start, start + len(own))
+    others = pointwise("where", within(0, whole), number(otherwise), constant(-1, DataType.Int))
+    return pointwise("where", is_own, pointwise("sub", index, number(start)), others), is_own
+
+
+def _gather_from_shard(x: ir.Gather, source: Share) -> Tensor:
+    """A partial sum, to which the rank that has an element gives it. Adding -0.0 changes no number."""
+    positions, is_own = _positions(x, source, otherwise=0)
+    not_empty = window(x.source, x.dim, 0, max(sizes_of(x.source)[x.dim], 1))
+    return pointwise("where", is_own, primitives.gather(not_empty, positions, x.dim), constant(-0.0, x.dtype))
+
+
+def _scatter_into_shard(x: ir.Scatter, source: Share) -> Tensor:
+    """The updates for other ranks go to one more position, which is then dropped."""
+    length = sizes_of(x)[x.dim]
+    positions, _ = _positions(x, source, otherwise=length)
+    roomy = window(x.source, x.dim, 0, length + 1)
+    updated = primitives.scatter(roomy, positions, x.tensors[2], x.dim, adds=x.adds)
+    return primitives.narrow(updated, [ZERO] * x.rank, x.shape)

@@ -1,0 +1,92 @@
+"""The movements between a shard and the buffer of a collective, whose chunks are equal and lie one after another.
+
+They are ordinary IR on constant extents, so they fuse into the kernels on either side.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fusion.distributed.sharding import Shard, Sizes
+from fusion.ir import primitives
+from fusion.ir.scalar import ZERO, as_index, constant
+from fusion.ir.tensor import Input, Reshape, Shape, Tensor
+
+
+def extents(sizes: Sequence[int]) -> Shape:
+    return tuple(map(as_index, sizes))
+
+
+def sizes_of(x: Tensor) -> Sizes:
+    return tuple(extent.value for extent in x.shape)
+
+
+def in_memory(like: Tensor, sizes: Sequence[int]) -> Input:
+    return Input((), extents(sizes), like.dtype, tuple(range(len(sizes))))
+
+
+def reshaped(x: Tensor, sizes: Sequence[int]) -> Tensor:
+    x = x.source if isinstance(x, Reshape) else x
+    return x if sizes_of(x) == tuple(sizes) else primitives.reshape(x, extents(sizes))
+
+
+def regrouped(x: Tensor, dim: int, count: int, *sizes: int) -> Tensor:
+    """With `sizes` in the place of `count` dims."""
+    return reshaped(x, (*sizes_of(x)[:dim], *sizes, *sizes_of(x)[dim + count :]))
+
+
+def window(x: Tensor, dim: int, start: int, length: int) -> Tensor:
+    """`length` positions along `dim`. Those past its end are zero."""
+    size = sizes_of(x)[dim]
+    if (start, length) == (0, size):
+        return x
+    zeros, shape = [ZERO] * x.rank, (*x.shape[:dim], as_index(length), *x.shape[dim + 1 :])
+    if start + length <= size:
+        return primitives.narrow(x, [*zeros[:dim], as_index(start), *zeros[dim + 1 :]], shape)
+    assert start == 0
+    return primitives.pad(x, zeros, [new - old for new, old in zip(shape, x.shape)], constant(0, x.dtype))
+
+
+def in_each_block(x: Tensor, dim: int, blocks: int, start: int, length: int) -> Tensor:
+    """The same window of each of the equal blocks along `dim`."""
+    if blocks == 1:
+        return window(x, dim, start, length)
+    apart = regrouped(x, dim, 1, blocks, sizes_of(x)[dim] // blocks)
+    return regrouped(window(apart, dim + 1, start, length), dim, 2, blocks * length)
+
+
+def own_chunk(x: Tensor, shard: Shard, parts: int, part: int) -> Tensor:
+    span = shard.span(sizes_of(x)[shard.dim], parts, part)
+    return in_each_block(x, shard.dim, shard.blocks, span.start if span else 0, len(span))
+
+
+def resized(x: Tensor, shard: Shard, extent: int) -> Tensor:
+    """Pads or trims each block, so that the dim has this extent."""
+    return in_each_block(x, shard.dim, shard.blocks, 0, extent // shard.blocks)
+
+
+def padded(x: Tensor, shard: Shard, parts: int, whole: int) -> Tensor:
+    """A rank's chunks of a dim of the extent `whole`, as long as the first rank's."""
+    return resized(x, shard, shard.blocks * shard.chunk_size(whole, parts))
+
+
+def dealt(x: Tensor, shard: Shard, parts: int) -> Tensor:
+    """Along a new first dim, the padded chunks of each rank."""
+    dim, blocks, chunk = shard.dim, shard.blocks, shard.chunk_size(sizes_of(x)[shard.dim], parts)
+    apart = regrouped(resized(x, shard, blocks * parts * chunk), dim, 1, blocks, parts, chunk)
+    return regrouped(_moved(apart, dim + 1, 0), dim + 1, 2, blocks * chunk)
+
+
+def joined(x: Tensor, shard: Shard, whole: int) -> Tensor:
+    """Undoes `dealt`."""
+    dim, parts, length = shard.dim, sizes_of(x)[0], sizes_of(x)[shard.dim + 1]
+    apart = _moved(regrouped(x, dim + 1, 1, shard.blocks, length // shard.blocks), 0, dim + 1)
+    return resized(regrouped(apart, dim, 3, parts * length), shard, whole)
+
+
+def _moved(x: Tensor, old: int, new: int) -> Tensor:
+    """With one dim in another place. If the elements keep their order, that is a reshape and needs no copy."""
+    dims, sizes = [dim for dim in range(x.rank) if dim != old], sizes_of(x)
+    dims.insert(new, old)
+    real = [dim for dim in dims if sizes[dim] != 1]
+    return reshaped(x, [sizes[dim] for dim in dims]) if real == sorted(real) else primitives.permute(x, dims)

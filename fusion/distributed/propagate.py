@@ -1,0 +1,191 @@
+"""Sharding propagation: decides on which mesh, and by which rule along each axis, every op runs.
+
+A forward pass moves no data until an op needs it. A backward pass then knows what each value's users want. It shards
+what they would slice, and moves each collective up to where it is smallest.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from fusion.distributed.mesh import EVERYWHERE, Mesh
+from fusion.distributed.routes import cost
+from fusion.distributed.rules import Rule, Site, is_product
+from fusion.distributed.sharding import PLAIN, REPLICATED, Partial, Placement, Remainder, Shard, Sharding, Sizes
+from fusion.ir.evaluate import Evaluator
+from fusion.ir.graph import Graph
+from fusion.ir.movement import VIEWS
+from fusion.ir.tensor import Broadcast, Copy, Input, Pointwise, Reduce, Tensor
+
+
+@dataclass(frozen=True)
+class Strategy:
+    """A rule for each axis: the shardings in which an op takes its tensor operands, and gives its result."""
+
+    operands: tuple[Sharding, ...]
+    result: Sharding
+
+
+class Propagation:
+    """`declared` values have that sharding whatever it costs. Inputs that are not among them are plain."""
+
+    def __init__(self, graph: Graph, declared: Mapping[Tensor, Sharding], sizes: Evaluator) -> None:
+        self.graph, self.sizes = graph, sizes
+        self.strategies: dict[Tensor, Strategy] = {}
+        self.wanted: dict[Tensor, Counter[Sharding]] = defaultdict(Counter)
+        """The shardings that ops and outputs take each value in."""
+        self._declared = declared
+        self._uses = Counter(x for each in graph.nodes for x in set(each.tensors))
+        self._uses.update({output.value for output in graph.outputs})
+        self._data: dict[Tensor, float] = {}
+
+        computed = [x for x in graph.nodes if not isinstance(x, Input)]
+        for x in computed:
+            self._choose(x, self._mesh_of_operands(x), is_final=False)
+        self.outputs = tuple(self._of_output(output.value, output.target) for output in graph.outputs)
+        for output, sharding in zip(graph.outputs, self.outputs):
+            self.wanted[output.value][sharding] += 1
+        for x in reversed(computed):
+            self._choose(x, self._mesh_of_users(x), is_final=True)
+
+    def sharding(self, x: Tensor) -> Sharding:
+        """The one in which its users find it."""
+        return self._declared.get(x) or (PLAIN if isinstance(x, Input) else self.strategies[x].result)
+
+    def shape(self, x: Tensor) -> Sizes:
+        return self.sizes.all(x.shape)
+
+    def cost(self, x: Tensor, source: Sharding, target: Sharding) -> float:
+        return 0 if source == target else cost(source, target, self.shape(x), x.dtype.itemsize)
+
+    def _mesh_of_operands(self, x: Tensor) -> Mesh:
+        meshes = [mesh for each in _by_precedence(x) if (mesh := self.sharding(each).mesh) != EVERYWHERE]
+        # A reduction runs where its operand is, so that only the result travels.
+        if x in self._declared and not (meshes and isinstance(x, Reduce)):
+            return self._declared[x].mesh
+        return meshes[0] if meshes else EVERYWHERE
+
+    def _mesh_of_users(self, x: Tensor) -> Mesh:
+        """What comes of plain tensors alone can be computed anywhere."""
+        mesh, meshes = self.strategies[x].result.mesh, list(dict.fromkeys(each.mesh for each in +self.wanted[x]))
+        return meshes[0] if mesh == EVERYWHERE and len(meshes) == 1 else mesh
+
+    def _of_output(self, x: Tensor, target: int | None) -> Sharding:
+        """Unless it is declared, it is reduced, and cut only in ways that the caller knows of."""
+        if target is not None:
+            home = self.graph.inputs[target]
+            assert isinstance(home, Tensor)
+            return self._declared.get(home) or Sharding.whole(self.sharding(x).mesh)
+        found = self.sharding(x)
+        if x in self._declared and not found.partial_axes:
+            return found
+        left, placements = Remainder(self.shape(x)), []
+        for each, parts in zip(found.placements, found.mesh.shape):
+            plain = replace(each, chunk=None) if isinstance(each, Shard) and self._is_known(x, each) else REPLICATED
+            placements.append(plain if left.fits(plain, parts) else REPLICATED)
+            left = left.cut(placements[-1], parts)
+        return Sharding(found.mesh, tuple(placements))
+
+    def _is_known(self, x: Tensor, shard: Shard) -> bool:
+        declared = (
+            (y.shape[cut.dim], cut.blocks) for y, each in self._declared.items() for cut in each.shards.values()
+        )
+        return shard.blocks == 1 or (x.shape[shard.dim], shard.blocks) in declared
+
+    def _choose(self, x: Tensor, mesh: Mesh, *, is_final: bool) -> None:
+        if x in self.strategies:
+            for operand, sharding in zip(x.tensors, self.strategies[x].operands):
+                self.wanted[operand][sharding] -= 1
+        wanted = [self._declared[x]] if x in self._declared else list(+self.wanted[x])
+        options = list(self._strategies(x, mesh, wanted))
+        best = (
+            options[0] if len(options) == 1 else min(options, key=lambda each: self._score(x, each, wanted, is_final))
+        )
+        self.strategies[x] = best
+        for operand, sharding in zip(x.tensors, best.operands):
+            self.wanted[operand][sharding] += 1
+
+    def _strategies(self, x: Tensor, mesh: Mesh, wanted: Collection[Sharding]) -> Iterator[Strategy]:
+        given = [self._seen_from(operand, mesh) for operand in x.tensors]
+        ends = [each.placements for each in wanted if each.mesh.shape == mesh.shape]
+
+        def extend(site: Site, chosen: tuple[Rule, ...]) -> Iterator[tuple[Rule, ...]]:
+            if (axis := len(chosen)) == mesh.ndim:
+                yield chosen
+                return
+            here = [each[axis] for each in given]
+            for rule in _without_waste(x, here, site.rules(here, [each[axis] for each in ends])):
+                yield from extend(site.after(rule, parts[axis + 1]), (*chosen, rule))
+
+        parts = (*mesh.shape, 1)
+        whole = tuple(Remainder(self.shape(each)) for each in x.tensors)
+        for rules in extend(Site(x, self.sizes, parts[0], whole, Remainder(self.shape(x))), ()):
+            operands = (Sharding(mesh, tuple(rule.operands[at] for rule in rules)) for at in range(len(given)))
+            yield Strategy(tuple(operands), Sharding(mesh, tuple(rule.result for rule in rules)))
+
+    def _seen_from(self, x: Tensor, mesh: Mesh) -> tuple[Placement, ...]:
+        """The placements that a user may take over. A partial value with several users is reduced once for them all."""
+        sharding = self.sharding(x)
+        if sharding.mesh.shape != mesh.shape:
+            return (REPLICATED,) * mesh.ndim
+        is_shared = self._uses[x] > 1 or sharding.mesh != mesh
+        return (sharding.placed(sharding.partial_axes, REPLICATED) if is_shared else sharding).placements
+
+    def _score(self, x: Tensor, strategy: Strategy, wanted: Sequence[Sharding], is_final: bool) -> tuple[float, ...]:
+        """The least is the best."""
+        result = strategy.result
+        fetching = {each: self._fetching(*each) for each in zip(x.tensors, strategy.operands)}
+        before, after = sum(fetching.values()), self._delivering(x, result, wanted)
+        # A product's second operand is the weight. It moves only to give the very result that was declared.
+        moves_weight = is_product(x) and fetching[x.tensors[1], strategy.operands[1]] > 0
+        # A sum is reduced as early as is no dearer, which leaves the rest of its chain to fuse with what follows.
+        partials = len(result.partial_axes) if is_final else -len(result.partial_axes)
+        return (
+            moves_weight and result != self._declared.get(x),
+            before + after,
+            any(self.sharding(each).partial_axes for each in x.tensors) and is_final and partials,
+            before,
+            -len(result.shards) if result in wanted or not is_final else 1,
+            partials,
+        )
+
+    def _fetching(self, x: Tensor, target: Sharding) -> float:
+        """What it costs to have `x` in one more sharding."""
+        sources = (self.sharding(x), *+self.wanted[x])
+        return min(self.cost(x, source, target) for source in sources) * self._share_of_data(x)
+
+    def _delivering(self, x: Tensor, source: Sharding, targets: Sequence[Sharding]) -> float:
+        total, sources = 0.0, [source]
+        for target in sorted(targets, key=lambda each: len(each.shards)):
+            total += min(self.cost(x, each, target) for each in sources)
+            sources.append(target)
+        return total
+
+    def _share_of_data(self, x: Tensor) -> float:
+        """Less than 1 for a broadcast, whose source can move in its place."""
+        if x not in self._data:
+            source = x
+            while source not in self._declared and (isinstance(source, Broadcast) or _is_cast(source)):
+                source = source.source
+            is_smaller = math.prod(self.shape(source)) < math.prod(self.shape(x))
+            self._data[x] = 0.5 if is_smaller else 1
+        return self._data[x]
+
+
+def _without_waste(x: Tensor, given: Sequence[Placement], rules: list[Rule]) -> list[Rule]:
+    """An op that does real work, and can share it out as its operands lie, does so."""
+    if isinstance(x, (*VIEWS, Copy)) or _is_cast(x) or not any(isinstance(each, Shard) for each in given):
+        return rules
+    free = [rule for rule in rules if all(old in (new, REPLICATED) for old, new in zip(given, rule.operands))]
+    return [rule for rule in free if not any(isinstance(each, Partial) for each in rule.operands)] or rules
+
+
+def _by_precedence(x: Tensor) -> Sequence[Tensor]:
+    return (x.tensors[1], *x.tensors) if is_product(x) else x.tensors
+
+
+def _is_cast(x: Tensor) -> bool:
+    return isinstance(x, Pointwise) and x.op == "cast"

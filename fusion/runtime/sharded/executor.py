@@ -1,0 +1,180 @@
+"""Runs one sharded graph, call after call.
+
+A call's local signature finds its launcher. Behind that, programs are kept by global shapes, so that every rank makes a
+new one in the same call. That is when they compare what they are about to run.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from fusion.distributed.mesh import Mesh
+from fusion.distributed.partition import Partition
+from fusion.distributed.sharding import Share
+from fusion.ir import Graph, Scalar
+from fusion.ir.binding import common_device
+from fusion.ir.generator import count_draws
+from fusion.runtime.caches import Bounded
+from fusion.runtime.executor import Executor
+from fusion.runtime.launcher import Launcher
+from fusion.runtime.report import Report
+from fusion.runtime.sharded.agreement import Ballot, Meeting
+from fusion.runtime.sharded.calls import Annotations, CallReader, Given, GlobalCall
+from fusion.runtime.sharded.collectives import Channel
+from fusion.runtime.sharded.program import RankProgram
+from fusion.runtime.sharded.reports import report_rank
+from fusion.runtime.sharded.seeds import has_replicated_draws, with_seed
+from fusion.runtime.sharded.world import World, backend_for, default_group, digest, position, world
+
+
+class _Ready(NamedTuple):
+    launcher: Launcher
+    shares: tuple[Share, ...]
+
+
+class _Planned(NamedTuple):
+    program: RankProgram
+    shares_seed: bool
+    communicates: bool
+    """Whether any rank does."""
+
+
+@dataclass
+class _Party:
+    """The ranks that have run the graph together. Their later meetings are counted apart from other graphs'."""
+
+    name: str
+    meetings: int = 0
+    communicates: bool = False
+
+    def next_meeting(self) -> str:
+        self.meetings += 1
+        return f"{self.name}/{self.meetings}"
+
+
+class ShardedExecutor:
+    """`make` gives the executor of one stage, for a back end."""
+
+    def __init__(
+        self, graph: Graph, annotations: Annotations, backend: str | None, make: Callable[[Graph, str | None], Executor]
+    ) -> None:
+        self._graph, self._backend, self._make = graph, backend, make
+        self._calls, self._draws = CallReader(graph, annotations), count_draws(graph)
+        self._first_sizes: dict[Scalar, Any] = {}
+        self._varying: set[Scalar] = set()
+        self._stages: Bounded[Hashable, Executor] = Bounded(512)
+        self._programs: Bounded[Hashable, _Planned] = Bounded(128)
+        self._launchers: Bounded[Hashable, _Ready] = Bounded(128)
+        self._parties: dict[tuple[World, tuple[int, ...]], _Party] = {}
+        self._lock = threading.RLock()
+
+    def run(
+        self, arguments: Sequence[Any], given: Sequence[Given | None], device: torch.device | None
+    ) -> tuple[list[torch.Tensor], tuple[Share, ...]]:
+        """This rank's part of each output, and which part that is."""
+        key = (world(), device, *given, *map(self._signature, range(len(arguments)), arguments))
+        if (ready := self._launchers.get(key)) is None:
+            with self._lock:
+                ready = self._launchers.put(key, self._new_launcher(arguments, given, device))
+        return ready.launcher(arguments), ready.shares
+
+    def explain(
+        self, arguments: Sequence[Any], given: Sequence[Given | None], device: torch.device | None, backend: str | None
+    ) -> Report:
+        """It asks nothing of other ranks, so it needs no process group, and the mesh can be larger than the world."""
+        rank, backend = position().rank, backend or self._backend
+        with self._lock:
+            call = self._calls.read(arguments, given, rank)
+            planned, device = self._plan(call, rank, backend), _device(arguments, device)
+        plan = (f"on rank {rank}", *["take the random seed from the first rank"] * planned.shares_seed)
+        heading = Report(backend or device.type, str(device), "", plan=plan)
+        return report_rank(planned.program, arguments, device, rank, heading)
+
+    def _signature(self, position: int, x: Any) -> tuple[object, ...]:
+        if isinstance(x, torch.Tensor) and x.layout is torch.strided and not x.is_nested:
+            return type(x), x.shape, x.stride(), x.dtype, x.device
+        return type(x), repr(x) if position in self._calls.shaping else None
+
+    def _new_launcher(
+        self, arguments: Sequence[Any], given: Sequence[Given | None], requested: torch.device | None
+    ) -> _Ready:
+        here, meshes = world(), self._calls.meshes(given)
+        ranks = tuple(sorted({rank for mesh in meshes for rank in mesh.ranks if rank < here.size}))
+        try:
+            _expect_ranks(meshes, here.size)
+            call, device = self._calls.read(arguments, given, here.rank), _device(arguments, requested)
+            key = here, call.layout, call.shapes
+            planned = self._programs.get(key) or self._plan(call, here.rank, self._backend)
+        except (RuntimeError, TypeError) as error:
+            self._agree(here, ranks, Ballot(error=str(error)), communicates=False)
+            raise
+        if key not in self._programs:
+            ballot = Ballot(digest((str(self._graph), call.layout)), _format_shapes(call.shapes))
+            if objection := self._agree(here, ranks, ballot, communicates=planned.communicates):
+                raise RuntimeError(objection)
+            self._programs.put(key, planned)
+
+        program = planned.program
+        # Making a group waits for its members, so all ranks make theirs in the order of the transfers.
+        channels = {each: Channel(each, here.group(each.ranks), device) for each in program.transfers}
+        launcher: Launcher = functools.partial(program.run, channels, device)
+        if self._draws:
+            shares_seed = planned.shares_seed and here.rank in ranks and len(ranks) > 1
+            on_host = None if backend_for("cpu", default_group()) else "gloo"
+            launcher = with_seed(launcher, self._draws, device, here.group(ranks, on_host) if shares_seed else None)
+        return _Ready(launcher, program.shares)
+
+    def _plan(self, call: GlobalCall, rank: int, backend: str | None) -> _Planned:
+        sizes = call.sizes.symbols()
+        self._varying |= {x for x, value in sizes.items() if self._first_sizes.setdefault(x, value) != value}
+        partition = Partition(self._graph, call.declared, call.overlaps, call.sizes, rank)
+        program = RankProgram(partition, self._varying, functools.partial(self._stage, backend))
+        shares_seed = has_replicated_draws(partition)
+        return _Planned(program, shares_seed, shares_seed or partition.communicates)
+
+    def _stage(self, backend: str | None, graph: Graph) -> Executor:
+        """Equal stages, as of a model's layers, share an executor."""
+        key = backend, str(graph)
+        return self._stages.get(key) or self._stages.put(key, self._make(graph, backend))
+
+    def _agree(self, here: World, ranks: tuple[int, ...], ballot: Ballot, *, communicates: bool) -> str:
+        """What stands in the way of running, or nothing. After the first run, ranks that never communicate are free."""
+        if here.is_fake or here.rank not in ranks or len(ranks) == 1:
+            return ""
+        party = self._parties.get((here, ranks))
+        if party is None:
+            here.rounds[ranks] += 1
+            name = f"{digest(ranks)}/{here.rounds[ranks]}"
+            if not (objection := Meeting(name, ranks).vote(ballot)):
+                self._parties[here, ranks] = _Party(name, communicates=communicates)
+            return objection
+        party.communicates |= communicates
+        if ballot.error and party.communicates:
+            # The others may have found this call in their caches, and then they never come.
+            Meeting(party.next_meeting(), ranks).excuse(ballot)
+        return Meeting(party.next_meeting(), ranks).vote(ballot) if communicates else ""
+
+
+def _expect_ranks(meshes: Collection[Mesh], size: int) -> None:
+    for mesh in meshes:
+        if mesh.ranks and max(mesh.ranks) >= size:
+            raise RuntimeError(
+                f"{mesh} names rank {max(mesh.ranks)}, but the world has only {size} rank{'s' * (size > 1)}"
+            )
+
+
+def _device(arguments: Sequence[Any], requested: torch.device | None) -> torch.device:
+    if (device := common_device(arguments, requested)) is not None:
+        return device
+    on_gpu = torch.cuda.is_available() and not any(isinstance(x, torch.Tensor) for x in arguments)
+    return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+
+
+def _format_shapes(shapes: Sequence[object]) -> str:
+    return ", ".join(str(list(each) if isinstance(each, tuple) else each) for each in shapes)

@@ -1,0 +1,64 @@
+"""Cuts the graph of one phase out of a rank's program.
+
+That program has constant extents. Those that vary from call to call become symbols here, one for each distinct size, so
+that a new batch size finds the kernels of the last.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+from fusion.ir import Check, DataType, Graph, Output, Scalar, Tensor
+from fusion.ir.arithmetic import apply, symbols
+from fusion.ir.graph import topological
+from fusion.ir.layout import VECTOR_BYTES
+from fusion.ir.scalar import TRUE, ZERO, as_index, symbol
+from fusion.ir.tensor import Input, Operand, Pad, Reshape, Slice
+from fusion.ir.verify import verify
+from fusion.runtime.sharded.timeline import Compute
+
+
+def stage_graph(compute: Compute, varies: Callable[[int], bool]) -> tuple[Graph, tuple[Operand, ...]]:
+    """The graph, and what each of its inputs stands for: a stored value, a symbol of the whole graph, or a constant."""
+    numbers: dict[Scalar, Scalar] = {}
+    named: dict[tuple[str, int], Scalar] = {}
+
+    def number(role: str, value: int) -> Scalar:
+        made = named.setdefault((role, value), symbol(f"{role}{len(named)}", DataType.Index, low=0))
+        numbers[made] = as_index(value)
+        return made
+
+    def extent(size: Scalar) -> Scalar:
+        return number("local", size.value) if varies(size.value) else size
+
+    def start(offset: Scalar, along: Scalar) -> Scalar:
+        if not offset.is_constant or offset.value <= 0 or along.is_constant:
+            return offset
+        unit = math.gcd(offset.value, VECTOR_BYTES)  # What divides it decides if vectors are aligned.
+        return number("start", offset.value // unit) * unit
+
+    new: dict[Tensor, Tensor] = {
+        x: Input((), tuple(map(extent, x.shape)), x.dtype, tuple(range(x.rank))) for x in compute.reads
+    }
+    bound = {size for x in new.values() for size in x.shape}
+    checks: dict[Scalar, Check] = {}
+    for x in list(topological([*compute.results, *compute.writes.values()], new)):
+        if x in new:
+            continue
+        operands = [new[each] if isinstance(each, Tensor) else each for each in x.operands]
+        if isinstance(x, Slice | Pad) and x.rank:
+            operands[-x.rank :] = map(start, x.scalars[-x.rank :], new[x.source].shape)
+        made = new[x] = replace(x, operands=tuple(operands), shape=tuple(map(extent, x.shape)))
+        numbers |= {found: found for each in x.scalars for found in symbols(each)}
+        # This tells the specialiser which sizes are products of others.
+        if isinstance(made, Reshape) and made.numel is not ZERO:
+            same = apply("eq", made.source.numel, made.numel)
+            checks |= {} if same is TRUE else {same: Check(same, "a reshape changes the size of a shard")}
+
+    passed = {made: origin for made, origin in numbers.items() if made not in bound}
+    written = (Output(new[x], compute.reads.index(target), returned=False) for target, x in compute.writes.items())
+    outputs = (*(Output(new[x]) for x in compute.results), *written)
+    graph = Graph((*(new[x] for x in compute.reads), *passed), outputs, tuple(checks.values()))
+    return verify(graph), (*compute.reads, *passed.values())
