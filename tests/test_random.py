@@ -285,7 +285,7 @@ def test_each_replay_differs_and_follows_manual_seed(backend, name):
 
     first = two_replays(1)
     assert first.equal(two_replays(1)) and not first.equal(two_replays(2)) and not first[0].equal(first[1])
-    assert abs(first.mean() - 1) < 0.04 and len(fd._executor._launchers) == 1
+    assert abs(first.mean() - 1) < 0.04 and len(fd.fec._executor._launchers) == 1
 
 
 @on("nvfuser")

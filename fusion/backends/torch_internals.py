@@ -1,12 +1,18 @@
-"""The private torch calls that the hot path gains from. Each has a public stand-in, for a torch that lacks it."""
+"""Private torch calls. Those that only gain speed have a public stand-in, for a torch that lacks them."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
 
 import torch
+from torch._compile import _disable_dynamo
+from torch.compiler import is_dynamo_compiling
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Subclass = TypeVar("Subclass", bound=torch.Tensor)
 
 
 def _public_stream(device: int) -> int:
@@ -34,6 +40,34 @@ def allocator(
     return lambda: fast() if torch.cuda.current_device() == device.index else public()
 
 
+_frame_hook: Callable[[], object] = torch._C._dynamo.eval_frame.get_eval_frame_callback
+
+
+def dynamo_is_watching() -> bool:
+    """Whether Dynamo is tracing the caller, or would trace what that calls."""
+    return is_dynamo_compiling() or bool(_frame_hook())
+
+
+def hidden_from_dynamo(function: Function) -> Function:
+    """As `torch.compiler.disable`, but Dynamo is not imported until the first call."""
+    return cast(Function, _disable_dynamo(function))
+
+
+def outside_dynamo(function: Function) -> Function:
+    """The same, for a function that most callers reach without Dynamo."""
+    hidden = hidden_from_dynamo(function)
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return (hidden if dynamo_is_watching() else function)(*args, **kwargs)
+
+    return cast(Function, call)
+
+
+def profiler_is_on() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
+
+
 def openmp_runtime() -> ctypes.CDLL:
     """A library whose dependencies include torch's OpenMP, if it has one."""
     return ctypes.CDLL(torch._C.__file__)
@@ -49,3 +83,18 @@ def layout_guard(*tensors: torch.Tensor) -> Callable[..., bool]:
         return lambda *_: False
     check: Callable[..., bool] = guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
     return check
+
+
+def assert_on_device(condition: torch.Tensor, message: str) -> None:
+    """The host does not wait for a GPU's verdict."""
+    torch._assert_async(condition, message)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Calls it when the backward pass that is under way has ended."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def wrapper_subclass(kind: type[Subclass], shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Subclass:
+    """A tensor without memory of its own."""
+    return torch.Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)

@@ -11,7 +11,7 @@ from fusion.frontend.recording import current
 from fusion.ir import DataType, Kind, Scalar, arithmetic
 from fusion.ir.scalar import as_index
 
-ValLike: TypeAlias = Val | bool | int | float
+ValLike: TypeAlias = Val | bool | int | float | complex
 Sizes: TypeAlias = Sequence[Val | int]
 
 
@@ -19,6 +19,12 @@ def as_val(value: object, name: str = "an operand") -> Val:
     """A tensor, a scalar handle or a Python number."""
     if not isinstance(value, Val):
         return Val(as_constant(value, name))
+    if of_this_definition(value, name)._parts is not None:
+        raise RuntimeError(f"{name} cannot be complex, but is {value}")
+    return value
+
+
+def of_this_definition(value: Val, name: str) -> Val:
     if value._recording is not current():
         raise RuntimeError(f"{name}, {value}, belongs to another definition")
     return value
@@ -39,11 +45,11 @@ def as_scalar(value: object, name: str) -> Scalar:
     return scalar
 
 
-def as_handle(value: object, name: str) -> Val:
+def as_handle(value: object, name: str, *, allows_complex: bool = False) -> Val:
     """A handle, where a Python number will not do."""
     if not isinstance(value, Val):
         raise wrong_type(name, "a handle, such as one from define_scalar", value)
-    return as_val(value, name)
+    return of_this_definition(value, name) if allows_complex else as_val(value, name)
 
 
 def as_size(value: object, name: str) -> Scalar:

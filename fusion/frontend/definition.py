@@ -4,43 +4,25 @@ from __future__ import annotations
 
 import contextvars
 from collections.abc import Iterable, Sequence
-from functools import partial
-from typing import Any, overload
+from typing import Any, TypeVar, overload
 
 import torch
 
 from fusion import runtime
-from fusion.frontend import ops, schedule
-from fusion.frontend.fp4 import PackingExecutor
+from fusion.frontend import inputs as declared
+from fusion.frontend import ops, schedule, source
+from fusion.frontend.executors import Device, FusionExecutorCache, KernelExecutor
+from fusion.frontend.fusions import Fusion
 from fusion.frontend.handles import TensorView, Val
-from fusion.frontend.inputs import scalar_input, tensor_from_shape, tensor_from_strides
-from fusion.frontend.literals import as_constant, as_dtype, as_int, is_int, wrong_type
-from fusion.frontend.options import as_device, check_options, flatten
+from fusion.frontend.literals import as_int
+from fusion.frontend.options import flatten
 from fusion.frontend.outputs import add_output
 from fusion.frontend.pytorch_utils import torch_dtype_to_nvfuser_dtype
-from fusion.frontend.recording import CURRENT, Recording, current, recorded
-from fusion.ir import DataType, arithmetic
-from fusion.ir.verify import verify
+from fusion.frontend.recording import CURRENT, Recording, Settings, current, recorded
+from fusion.frontend.validation import validate
+from fusion.ir import DataType
 
-_SEQUENCES = (list, tuple)
-
-
-class Fusion:
-    """A view of what a definition has recorded."""
-
-    def __init__(self, recording: Recording) -> None:
-        self._recording = recording
-
-    def inputs(self) -> list[Val]:
-        return list(self._recording.inputs)
-
-    def outputs(self) -> list[TensorView]:
-        """The returned tensors, then those that are only written in place."""
-        return [handle for handle, _ in self._recording.outputs()]
-
-    def print_math(self) -> str:
-        """The values that the outputs need, one a line."""
-        return str(self._recording.graph())
+Handle = TypeVar("Handle", bound=Val)
 
 
 class FusionDefinition:
@@ -55,22 +37,29 @@ class FusionDefinition:
     ops = ops
     sched = schedule
 
+    fec: FusionExecutorCache
+    """What `execute` runs. Its first call makes one, unless one has been assigned."""
+    ke: KernelExecutor
+    """The same for `manual_execute`."""
+    _fusion: Fusion
+
     def __init__(self, backend: str | None = None, *, batch_invariant: bool = False, matmul: str = "auto") -> None:
-        self._batch_invariant, self._matmul = batch_invariant, runtime.checked_matmul(matmul)
-        self._backend = runtime.checked_backend(backend)
-        self._recording: Recording | None = None
+        self._settings = Settings(runtime.checked_backend(backend), batch_invariant, runtime.checked_matmul(matmul))
         self._token: contextvars.Token[Recording] | None = None
-        self._executor: runtime.Executor | None = None
-        self._manual_executor: runtime.Executor | None = None
+        self._forget()
+
+    def _forget(self) -> None:
+        for name in ("_fusion", "fec", "ke"):
+            vars(self).pop(name, None)
         self._ran_by: str | None = None
-        self._takes_vectors = False
+        self._saved_inputs: list[str] | None = None
 
     def __enter__(self) -> FusionDefinition:
         if self._token is not None:
             raise RuntimeError("this definition is already being recorded")
-        self._recording, self._takes_vectors = Recording(), False
-        self._executor = self._manual_executor = self._ran_by = None
-        self._token = CURRENT.set(self._recording)
+        self._forget()
+        self._fusion = Fusion(Recording(self._settings))
+        self._token = CURRENT.set(self._fusion._recording)
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
@@ -78,12 +67,15 @@ class FusionDefinition:
         CURRENT.reset(self._token)
         self._token = None
         if error_type is not None:
-            # Half a program must not run as if it were whole.
-            self._recording = None
+            self._forget()  # Half a program must not run as if it were whole.
 
     @property
     def fusion(self) -> Fusion:
-        return Fusion(self._recorded())
+        if hasattr(self, "_fusion"):
+            return self._fusion
+        if hasattr(self, "fec"):
+            return self.fec.fusion()
+        raise NotImplementedError("nothing has been recorded: define the program in a `with` block first")
 
     @overload
     def define_tensor(
@@ -113,30 +105,23 @@ class FusionDefinition:
         0 being innermost. A `contiguity` list is in memory order, outermost first, with None for a broadcast dim.
         """
         self._expect_current()
-        second = args[1] if len(args) > 1 and isinstance(args[1], _SEQUENCES) else ()
-        by_strides = any(map(is_int, second)) or kwargs.keys() & {"sizes", "strides", "static_sizes"}
-        return tensor_from_strides(*args, **kwargs) if by_strides else tensor_from_shape(*args, **kwargs)
+        return _registered(declared.define_tensor(*args, **kwargs))
 
-    @recorded
     def from_pytorch(self, tensor: torch.Tensor, static_sizes: bool = False) -> TensorView:
         """Declares the next input, with the rank, dtype and layout of `tensor`."""
-        self._expect_current()
         if not isinstance(tensor, torch.Tensor):
-            raise wrong_type("tensor", "a torch.Tensor", tensor)
+            raise TypeError(f"from_pytorch: tensor must be a torch.Tensor, but got a {type(tensor).__name__}")
         dtype, is_cpu = torch_dtype_to_nvfuser_dtype(tensor.dtype), tensor.is_cpu and tensor.ndim == 0
-        return tensor_from_strides(tensor.shape, tensor.stride(), dtype, static_sizes, is_cpu)
+        return self.define_tensor(
+            sizes=tensor.shape, strides=tensor.stride(), dtype=dtype, static_sizes=static_sizes, is_cpu=is_cpu
+        )
 
     @recorded
-    def define_scalar(self, value: bool | int | float | DataType | None = None, dtype: DataType | None = None) -> Val:
+    def define_scalar(self, value: complex | DataType | None = None, dtype: DataType | None = None) -> Val:
         """A constant if there is a value. Otherwise the next input, which is a Double by default."""
         self._expect_current()
-        if isinstance(value, DataType) and dtype is None:
-            value, dtype = None, value
-        given = None if dtype is None or dtype is DataType.Null else as_dtype(dtype)
-        if value is None:
-            return scalar_input(given or DataType.Double)
-        literal = as_constant(value, "value")
-        return Val(arithmetic.cast(literal, given or literal.dtype))
+        scalar = declared.define_scalar(value, dtype)
+        return _registered(scalar) if scalar.is_symbolic() else scalar
 
     @recorded
     def define_vector(self, size: int) -> list[Val]:
@@ -144,8 +129,8 @@ class FusionDefinition:
         self._expect_current()
         if as_int(size, "size") < 0:
             raise RuntimeError(f"size cannot be negative, but is {size}")
-        self._takes_vectors = True
-        return [scalar_input(DataType.Int) for _ in range(size)]
+        current().takes_vectors = True
+        return [_registered(declared.define_scalar(DataType.Int)) for _ in range(size)]
 
     @recorded
     def add_output(self, output: Val, alias_input: Val | None = None) -> None:
@@ -157,77 +142,83 @@ class FusionDefinition:
         self,
         inputs: Iterable[Any],
         *,
-        device: int | str | torch.device | None = None,
+        device: Device = None,
+        save_repro_inputs: bool = False,
         _enable_options: Sequence[str] = (),
         _disable_options: Sequence[str] = (),
     ) -> list[torch.Tensor]:
         """Runs the program, compiling what these inputs need, and returns its outputs."""
-        executor = self._executor
-        if executor is None or self._ran_by != "execute":
-            executor = self._executor_for("execute")
-        if _enable_options or _disable_options:
-            check_options(_enable_options, _disable_options)
-        if device is not None:
-            device = as_device(device)
-        if self._takes_vectors or not isinstance(inputs, _SEQUENCES):
-            return executor.run(flatten(inputs), device)
-        try:
-            return executor.run(inputs, device)
-        except RuntimeError:
-            # Nested lists are rare without vectors, and looking for them beforehand would tax every call.
-            if not any(isinstance(entry, _SEQUENCES) for entry in inputs):
-                raise
-        return executor.run(flatten(inputs), device)
+        cache = self.fec if self._ran_by == "execute" else self._cache_to_run("execute")
+        if save_repro_inputs:
+            inputs = flatten(inputs)
+            self._saved_inputs = source.example_sources(inputs)
+        return cache._execute(inputs, device, _enable_options, _disable_options)
 
-    def manual_execute(self, inputs: Iterable[Any]) -> list[torch.Tensor]:
+    def manual_execute(self, inputs: Iterable[Any], heuristic_params: object = None) -> list[torch.Tensor]:
         """Runs the program as one kernel, exactly as it was scheduled. CPU tensors run on the emulator."""
-        return self._executor_for("manual_execute").run(flatten(inputs))
+        return self._cache_to_run("manual_execute")._execute(inputs, None)
 
-    def explain(
+    def validate(
         self,
         inputs: Iterable[Any],
-        *,
-        device: int | str | torch.device | None = None,
-        backend: str | None = None,
-        manual: bool = False,
+        reference_outputs: Sequence[torch.Tensor] | None = None,
+        device: Device = None,
+        **kwargs: Any,
+    ) -> list[torch.Tensor]:
+        """`execute`, with the results compared against the references, or else against ATen's."""
+        given, cache = flatten(inputs), self._cache_to_run("execute")
+        return validate(cache, lambda: self.execute(given, device=device, **kwargs), given, reference_outputs, device)
+
+    def manual_validate(
+        self, inputs: Iterable[Any], reference_outputs: Sequence[torch.Tensor] | None = None
+    ) -> list[torch.Tensor]:
+        given, cache = flatten(inputs), self._cache_to_run("manual_execute")
+        return validate(cache, lambda: self.manual_execute(given), given, reference_outputs, None)
+
+    def explain(
+        self, inputs: Iterable[Any], *, device: Device = None, backend: str | None = None, manual: bool = False
     ) -> runtime.Report:
         """Compiles what `execute` would, or `manual_execute` if `manual`, and reports on it. Nothing runs."""
-        return self._get_executor(manual=manual).explain(
-            flatten(inputs), as_device(device), runtime.checked_backend(backend)
-        )
+        return self._cache(manual=manual)._explain(inputs, device, backend)
+
+    def repro_script_for(self, inputs: Iterable[Any] | None = None) -> str:
+        """A script that records this program. With `inputs`, it also runs on random ones of their sizes and layouts."""
+        return source.script(self._recorded(), None if inputs is None else source.example_sources(flatten(inputs)))
+
+    def last_repro_script(self) -> str:
+        if self._saved_inputs is None:
+            raise AssertionError("no inputs have been saved: call execute with save_repro_inputs=True first")
+        return source.script(self._recorded(), self._saved_inputs)
+
+    def __repr__(self) -> str:
+        """The source of a function `nvfuser_fusion(fd)` that makes the same calls."""
+        is_recorded = hasattr(self, "_fusion") or hasattr(self, "fec")
+        return source.function_source(self._recorded() if is_recorded else Recording())
 
     def _expect_current(self) -> None:
-        if current() is not self._recording:
+        if not hasattr(self, "_fusion") or current() is not self._fusion._recording:
             raise RuntimeError("the innermost `with` block is that of another definition")
 
     def _recorded(self) -> Recording:
-        if self._recording is None:
-            raise NotImplementedError("nothing has been recorded: define the program in a `with` block first")
-        return self._recording
+        return self.fusion._recording
 
-    def _executor_for(self, method: str) -> runtime.Executor:
+    def _cache_to_run(self, method: str) -> FusionExecutorCache:
         if self._ran_by not in (None, method):
             raise AssertionError(f"{method} cannot be used on a definition that has been run by {self._ran_by}")
-        executor = self._get_executor(manual=method == "manual_execute")
-        self._ran_by = method
-        return executor
+        cache = self._cache(manual=method == "manual_execute")
+        self._ran_by = method if self._token is None else None
+        return cache
 
-    def _get_executor(self, *, manual: bool) -> runtime.Executor:
-        if executor := self._manual_executor if manual else self._executor:
-            return executor
-        recording = self._recorded()
-        graph = recording.graph()
-        if not graph.outputs:
-            raise NotImplementedError("the definition has no outputs: call add_output in its `with` block")
-        by_hand = recording.manual().finished(graph) if manual else None
-        make = partial(PackingExecutor, recording) if PackingExecutor.is_needed(recording) else runtime.Executor
-        executor = make(
-            verify(graph), self._backend, by_hand, batch_invariant=self._batch_invariant, matmul=self._matmul
-        )
-        if self._token is not None:
-            return executor  # Inside its block the program may still grow, so nothing is kept.
-        if manual:
-            self._manual_executor = executor
-        else:
-            self._executor = executor
-        return executor
+    def _cache(self, *, manual: bool) -> FusionExecutorCache:
+        if self._token is not None:  # Inside its block the program may still grow, so nothing is kept.
+            return FusionExecutorCache(self.fusion, auto_schedule=not manual)
+        if not manual:
+            self.fec = vars(self).get("fec") or FusionExecutorCache(self.fusion)
+            return self.fec
+        self.ke = vars(self).get("ke") or KernelExecutor()
+        return self.ke._cache_for(self.fusion)
+
+
+def _registered(handle: Handle) -> Handle:
+    declared.register(handle)
+    return handle

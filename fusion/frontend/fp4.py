@@ -6,13 +6,9 @@ The pairs lie along the dim that is innermost in memory, which is half as long i
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
-import torch
-
-from fusion import runtime
 from fusion.frontend.handles import TensorView
-from fusion.frontend.recording import Recording, require
+from fusion.frontend.recording import require
 from fusion.ir import DataType, Tensor, formats
 from fusion.ir.arithmetic import apply
 from fusion.ir.graph import topological
@@ -45,35 +41,3 @@ def packed(x: TensorView, order: Sequence[int] | None = None) -> TensorView:
 def _in_order(function: Callable[[Tensor], Tensor], x: Tensor, order: Sequence[int]) -> Tensor:
     """Applies a function of row-major tensors."""
     return permute(function(permute(x, order)), [order.index(dim) for dim in range(x.rank)])
-
-
-class PackingExecutor(runtime.Executor):
-    """Runs a definition that takes or returns FP4, on views of those tensors as bytes."""
-
-    def __init__(self, recording: Recording, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._takes = {position for position, x in enumerate(recording.inputs) if x._dtype is FP4}
-        self._returns = [x._dtype is FP4 for x in recording.returned]
-
-    @staticmethod
-    def is_needed(recording: Recording) -> bool:
-        return any(x._dtype is FP4 for x in (*recording.inputs, *recording.returned))
-
-    def run(self, arguments: Sequence[Any], device: torch.device | None = None) -> list[torch.Tensor]:
-        results = super().run(self._as_bytes(arguments), device)
-        return [x.view(FP4.torch_dtype) if is_fp4 else x for x, is_fp4 in zip(results, self._returns, strict=True)]
-
-    def explain(
-        self, arguments: Sequence[Any], device: torch.device | None = None, backend: str | None = None
-    ) -> runtime.Report:
-        return super().explain(self._as_bytes(arguments), device, backend)
-
-    def _as_bytes(self, arguments: Sequence[Any]) -> list[Any]:
-        def view(position: int, x: Any) -> Any:
-            if position not in self._takes or not isinstance(x, torch.Tensor):
-                return x
-            if x.dtype != FP4.torch_dtype:
-                raise RuntimeError(f"input {position} has dtype {x.dtype}, but {FP4.torch_dtype} was declared")
-            return x.view(torch.uint8)
-
-        return [view(*each) for each in enumerate(arguments)]

@@ -2,23 +2,30 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Sequence
+from typing import Any
 
-from fusion.frontend import fp4
+from fusion.frontend import complex_pairs, fp4
+from fusion.frontend.arguments import as_handle
+from fusion.frontend.complex_pairs import PART_TYPES
 from fusion.frontend.handles import TensorView, Val
 from fusion.frontend.literals import (
+    as_constant,
     as_dtype,
     as_flag,
     as_ints,
     as_list,
     as_permutation,
     expect_length,
+    is_int,
     wrong_type,
 )
-from fusion.frontend.recording import current
-from fusion.ir import DataType
+from fusion.frontend.recording import current, recorded
+from fusion.ir import DataType, arithmetic
 from fusion.ir.dtypes import FLOAT4S
-from fusion.ir.scalar import as_index, symbol
+from fusion.ir.limits import MAX_INPUTS, expect_at_most
+from fusion.ir.scalar import Scalar, as_index, symbol
 from fusion.ir.tensor import Input
 
 
@@ -60,7 +67,7 @@ def tensor_from_shape(
     is_cpu: bool = False,
     stride_order: Sequence[int] = (),
 ) -> TensorView:
-    shape, dtype = as_ints(shape, "shape"), as_dtype(dtype, allows_fp4=True)
+    shape, dtype = as_ints(shape, "shape"), dtype if _is_complex(dtype) else as_dtype(dtype, allows_fp4=True)
     if any(size < -1 for size in shape):
         raise RuntimeError(f"a size must be -1 or more, but the shape is {shape}")
     if as_flag(is_cpu, "is_cpu") and shape:
@@ -73,17 +80,92 @@ def tensor_from_shape(
     if dtype in FLOAT4S:
         shape = _shape_of_pairs(shape, dtype, order, expanded)
 
-    recording = current()
-    position = len(recording.inputs)
+    name = _next_name()
     extents = tuple(
-        symbol(f"in{position}.size{dim}", low=0) if size == -1 else as_index(size) for dim, size in enumerate(shape)
+        symbol(f"{name}.size{dim}", low=0) if size == -1 else as_index(size) for dim, size in enumerate(shape)
     )
     if dtype in FLOAT4S:
-        handle = fp4.unpacked(Input((), extents, DataType.Byte, order, promises), order, expanded)
-    else:
+        handle: Val = fp4.unpacked(Input((), extents, DataType.Byte, order, promises), order, expanded)
+    elif dtype not in PART_TYPES:
         handle = TensorView(Input((), extents, stored_type(dtype), order, promises, is_cpu), dtype, expanded)
-    recording.input_sizes.update({extents[dim]: (position, dim) for dim, size in enumerate(shape) if size == -1})
+    elif is_cpu:
+        handle = _split(*(TensorView(Input((), (), PART_TYPES[dtype], (), (), True)) for _ in range(2)))
+    else:
+        pairs = Input((), (*extents, as_index(2)), PART_TYPES[dtype], (*order, len(order)), (*promises, True))
+        handle = complex_pairs.unpacked(pairs, expanded)
+    assert isinstance(handle, TensorView)
+    current().unregistered[handle] = None
+    return handle
+
+
+def _is_complex(dtype: object) -> bool:
+    return isinstance(dtype, DataType) and dtype in PART_TYPES
+
+
+def _split(real: Val, imaginary: Val) -> Val:
+    whole = complex_pairs.joined(real, imaginary)
+    whole._is_split = True
+    return whole
+
+
+def _next_name() -> str:
+    """After its position, if inputs are registered in the order that they were declared."""
+    recording = current()
+    count = len(recording.inputs) + len(recording.unregistered)
+    expect_at_most(count + 1, MAX_INPUTS, "the definition", "inputs")
+    return f"in{count}"
+
+
+def register(handle: Val) -> None:
+    """Makes a declared value the next input."""
+    recording = current()
+    if as_handle(handle, "input", allows_complex=True) not in recording.unregistered:
+        raise RuntimeError(
+            f"an input must come from define_tensor or define_scalar and be added once, but got {handle}"
+        )
+    del recording.unregistered[handle]
+    extents = () if isinstance(handle._stored, Scalar) else handle._stored.shape
+    position = len(recording.inputs)
+    recording.input_sizes.update({x: (position, dim) for dim, x in enumerate(extents) if not x.is_constant})
     recording.inputs.append(handle)
+
+
+@recorded
+def define_tensor(*args: Any, **kwargs: Any) -> TensorView:
+    """As the method of `FusionDefinition`, but only `Fusion.add_input` makes it an input."""
+    second = args[1] if len(args) > 1 and isinstance(args[1], list | tuple) else ()
+    by_strides = any(map(is_int, second)) or kwargs.keys() & {"sizes", "strides", "static_sizes"}
+    return tensor_from_strides(*args, **kwargs) if by_strides else tensor_from_shape(*args, **kwargs)
+
+
+@recorded
+def define_scalar(value: bool | int | float | complex | DataType | None = None, dtype: DataType | None = None) -> Val:
+    """As the method of `FusionDefinition`, but only `Fusion.add_input` makes it an input."""
+    if isinstance(value, DataType) and dtype is None:
+        value, dtype = None, value
+    if dtype is DataType.Null:
+        dtype = None
+    if dtype is None and isinstance(value, numbers.Complex) and not isinstance(value, numbers.Real):
+        dtype = DataType.ComplexDouble
+    if value is None:
+        return _scalar_input(dtype or DataType.Double)
+    if dtype is not None and _is_complex(dtype) and isinstance(value, numbers.Complex):
+        return complex_pairs.joined(*(_constant(part, PART_TYPES[dtype]) for part in (value.real, value.imag)))
+    return _constant(value, dtype)
+
+
+def _constant(value: object, dtype: DataType | None) -> Val:
+    literal = as_constant(value, "value")
+    return Val(arithmetic.cast(literal, literal.dtype if dtype is None else as_dtype(dtype)))
+
+
+def _scalar_input(dtype: DataType) -> Val:
+    name = _next_name()
+    if _is_complex(dtype):
+        handle = _split(*(Val(symbol(f"{name}.{part}", PART_TYPES[dtype])) for part in ("real", "imag")))
+    else:
+        handle = Val(symbol(name, as_dtype(dtype)))
+    current().unregistered[handle] = None
     return handle
 
 
@@ -99,12 +181,6 @@ def tensor_from_strides(
         raise RuntimeError(f"a size must be -1 or more, but the sizes are {list(sizes)}")
     shape = sizes if as_flag(static_sizes, "static_sizes") else [1 if size == 1 else -1 for size in sizes]
     return tensor_from_shape(shape, contiguity, dtype, is_cpu, stride_order)
-
-
-def scalar_input(dtype: DataType) -> Val:
-    inputs = current().inputs
-    inputs.append(Val(symbol(f"in{len(inputs)}", as_dtype(dtype))))
-    return inputs[-1]
 
 
 def _shape_of_pairs(shape: Sequence[int], dtype: DataType, order: Sequence[int], expanded: Sequence[int]) -> list[int]:

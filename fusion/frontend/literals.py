@@ -81,7 +81,7 @@ def as_dtype(dtype: object, *, allows_fp4: bool = False) -> DataType:
     if dtype is DataType.Null:
         raise RuntimeError("a dtype is needed, but got DataType.Null")
     if dtype.kind is Kind.COMPLEX:
-        raise RuntimeError(f"complex dtypes are not supported, but got {dtype.name}")
+        raise RuntimeError(f"dtype cannot be complex, but is {dtype.name}")
     if dtype in FLOAT4S and not allows_fp4:
         raise RuntimeError(f"only an input, a cast or a quantisation makes {dtype.name}")
     return dtype
@@ -96,5 +96,5 @@ def as_constant(value: object, name: str) -> Scalar:
     if isinstance(value, numbers.Real):
         return constant(float(value), DataType.Double)
     if isinstance(value, numbers.Complex):
-        raise RuntimeError(f"complex numbers are not supported, but {name} is {value}")
+        raise RuntimeError(f"{name} cannot be complex, but is {value}")
     raise wrong_type(name, "a handle or a number", value)

@@ -9,7 +9,7 @@ import torch
 
 from fusion.frontend.literals import as_list, is_int, wrong_type
 
-# These switch parts of nvFuser on and off. They are accepted so that its programs run, and change nothing here.
+# These switch parts of nvFuser on and off. They are accepted so that its programs run.
 _ENABLE_OPTIONS = (
     "cutlass_scheduler",
     "fast_math",
@@ -44,7 +44,8 @@ _DISABLE_OPTIONS = (
 )
 
 
-def check_options(enabled: Sequence[str], disabled: Sequence[str]) -> None:
+def chosen_matmul(enabled: Sequence[str], disabled: Sequence[str], default: str) -> str:
+    """Checks the names. Only those that ask for matrix products in generated kernels mean anything here."""
     for argument, names, known in (
         ("_enable_options", enabled, _ENABLE_OPTIONS),
         ("_disable_options", disabled, _DISABLE_OPTIONS),
@@ -52,6 +53,8 @@ def check_options(enabled: Sequence[str], disabled: Sequence[str]) -> None:
         for name in as_list(names, argument):
             if name not in known:
                 raise RuntimeError(f"{argument} has the unknown name {name!r}; it takes {', '.join(known)}")
+    wants_kernels = "fuse_matmul" in enabled or "fuse_multiple_matmuls" in enabled or "matmul_expr_eval" in disabled
+    return "fusion" if wants_kernels and default == "auto" else default
 
 
 def as_device(device: int | str | torch.device | None) -> torch.device | None:

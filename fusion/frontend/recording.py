@@ -7,10 +7,13 @@ import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, ParamSpec, TypeVar
 
+from fusion.backends.torch_internals import dynamo_is_watching, hidden_from_dynamo
+from fusion.frontend.statements import KINDS, Expr
 from fusion.ir import Check, Graph, Output, Scalar
 from fusion.ir.generator import with_generator
+from fusion.ir.limits import MAX_VALUES, expect_at_most
 from fusion.ir.scalar import FALSE, TRUE
 from fusion.scheduler.manual import ManualSchedule
 
@@ -21,11 +24,24 @@ Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 
-class Recording:
-    """Values hang off their handles, so only a graph's ends and its checks are kept here."""
+class Settings(NamedTuple):
+    """The arguments of `FusionDefinition`."""
 
-    def __init__(self) -> None:
+    backend: str | None = None
+    batch_invariant: bool = False
+    matmul: str = "auto"
+
+
+class Recording:
+    """Values hang off their handles, so only a graph's ends, its checks and the calls that made it are kept here."""
+
+    def __init__(self, settings: Settings | None = None) -> None:
+        self.settings = settings or Settings()
+        self.calls: list[Expr] = []
         self.inputs: list[Val] = []
+        self.unregistered: dict[Val, None] = {}
+        """What has been declared, and may yet become an input."""
+        self.takes_vectors = False
         self.returned: list[TensorView] = []
         self.written: dict[int, TensorView] = {}
         """What is written in place into the input at each position."""
@@ -56,7 +72,8 @@ class Recording:
         return outputs
 
     def graph(self) -> Graph:
-        inputs = tuple(handle._stored for handle in self.inputs)
+        split = (handle._parts[1] for handle in self.inputs if handle._parts and handle._is_split)
+        inputs = tuple(handle._stored for handle in (*self.inputs, *split))
         outputs = tuple(output for _, output in self.outputs())
         return with_generator(Graph(inputs, outputs, tuple(self.checks.values())))
 
@@ -71,9 +88,12 @@ def recorded(function: Callable[Parameters, Result]) -> Callable[Parameters, Res
     When one such call makes another, the name stays that of the outer one, which is the one the user wrote.
     """
     name = function.__name__
+    kind, is_method = KINDS.get(name, Expr), "." in function.__qualname__
 
     @functools.wraps(function)
     def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        if dynamo_is_watching():
+            return unwatched(*args, **kwargs)
         recording = current(None)
         if recording is None:
             raise RuntimeError(f"{name} was called outside a `with FusionDefinition()` block")
@@ -81,7 +101,10 @@ def recorded(function: Callable[Parameters, Result]) -> Callable[Parameters, Res
             return function(*args, **kwargs)
         recording.call, known_checks = name, len(recording.checks)
         try:
-            return function(*args, **kwargs)
+            expect_at_most(len(recording.calls) + 1, MAX_VALUES, "the definition", "calls")
+            result = function(*args, **kwargs)
+            recording.calls.append(kind(name, args[is_method:], kwargs, result))
+            return result
         except (RuntimeError, TypeError) as error:
             while len(recording.checks) > known_checks:
                 recording.checks.popitem()
@@ -90,6 +113,7 @@ def recorded(function: Callable[Parameters, Result]) -> Callable[Parameters, Res
         finally:
             recording.call = None
 
+    unwatched = hidden_from_dynamo(call)
     return call
 
 

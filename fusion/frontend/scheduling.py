@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from fusion.frontend.literals import as_dim, as_int, wrong_type
 from fusion.frontend.recording import Recording, current, recorded
@@ -46,6 +46,7 @@ class Schedulable:
     _value: Tensor
     _recording: Recording
     _made_by: str | None
+    _parts: Any
     _stands_for: Placement | None = None
 
     def axis(self, index: int) -> IterDomain:
@@ -107,6 +108,8 @@ class Schedulable:
         placement.memory = memory_type
 
     def _placement(self) -> Placement:
+        if self._parts is not None:
+            raise ScheduleError("a complex tensor cannot be scheduled by hand")
         if self._stands_for is None:
             # One call of `sum` may record casts and a broadcast too. Its handle schedules the reduction.
             x = self._value

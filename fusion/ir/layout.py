@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from fusion.ir import index
 from fusion.ir.movement import reshape_groups, source_index
+from fusion.ir.routines import Routine
 from fusion.ir.scalar import ONE, ZERO, Scalar, variable
 from fusion.ir.tensor import (
     Broadcast,
@@ -93,7 +94,7 @@ class Layouts:
             return [dim for dim in x.order if not x.scalars or x.scalars[dim] is not ZERO]
         if isinstance(x, Copy) and x.order is not None:
             return x.order
-        if isinstance(x, Call | Gather | Matmul | Membership):
+        if isinstance(x, Call | Gather | Matmul | Membership | Routine):
             return range(x.rank)
         if not x.tensors:
             return ()

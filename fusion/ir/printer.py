@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from fusion.ir.dtypes import DataType
 from fusion.ir.generator import GENERATOR
@@ -28,23 +28,30 @@ def format_sum(x: Scalar, text: Callable[[Scalar], str]) -> str:
     return result
 
 
-def format_scalar(x: Scalar) -> str:
-    def operand(arg: Scalar) -> str:
-        return f"({format_scalar(arg)})" if arg.op in _COMPOUND else format_scalar(arg)
+def format_scalar(x: Scalar, names: Mapping[Scalar, str] | None = None) -> str:
+    """`names` stand for the subexpressions that have been written elsewhere."""
 
+    def text(arg: Scalar) -> str:
+        return format_scalar(arg, names)
+
+    def operand(arg: Scalar) -> str:
+        return f"({text(arg)})" if arg.op in _COMPOUND and arg not in (names or ()) else text(arg)
+
+    if names and x in names:
+        return names[x]
     match x.op:
         case "const":
             return repr(x.value)
         case "symbol" | "variable":
             return x.name
         case "sum":
-            return format_sum(x, lambda arg: format_scalar(arg) if arg.op == "product" else operand(arg))
+            return format_sum(x, lambda arg: text(arg) if arg.op == "product" else operand(arg))
         case "product" | "//" | "%" | "all":
             return f" { {'product': '*', 'all': 'and'}.get(x.op, x.op) } ".join(map(operand, x.args))
         case "negative":
-            return f"{format_scalar(x.args[0])} < 0"
+            return f"{text(x.args[0])} < 0"
     name = x.dtype.name if x.op == "cast" else x.op if x.attr is None else f"{x.op}[{x.attr}]"
-    return f"{name}({', '.join(map(format_scalar, x.args))})"
+    return f"{name}({', '.join(map(text, x.args))})"
 
 
 def format_type(value: Operand) -> str:

@@ -8,6 +8,7 @@ from fusion.ir.dtypes import DataType, Kind
 from fusion.ir.graph import Graph
 from fusion.ir.library import LIBRARY
 from fusion.ir.ops import OPS, REDUCTIONS, Promotion
+from fusion.ir.routines import ROUTINES, Routine
 from fusion.ir.scalar import ONE, Scalar
 from fusion.ir.tensor import (
     Broadcast,
@@ -67,7 +68,7 @@ def _broken_rules(x: Tensor) -> Iterator[str]:
         yield "an extent is not an Index"
     if isinstance(x, Pointwise):
         yield from _broken_pointwise_rules(x)
-    elif x.tensors and x.source.dtype is not x.dtype and not isinstance(x, Matmul | Membership | Random):
+    elif x.tensors and x.source.dtype is not x.dtype and not isinstance(x, Matmul | Membership | Random | Routine):
         yield "the type changes without a cast"
     if isinstance(x, Scatter) and x.adds and x.dtype not in ATOMIC_TYPES:
         yield f"a scatter cannot add {x.dtype.name}"
@@ -134,6 +135,8 @@ def _has_valid_form(x: Tensor) -> bool:
             return _are_spans(x.tensors) and (x.rank == 1 or _agree(x.shape[:-1], x.source.shape))
         case Call():
             return x.op in LIBRARY
+        case Routine():
+            return x.op in ROUTINES
     return True
 
 

@@ -1,5 +1,7 @@
 """Lowers a schedule to kernel IR, one pure pass after another."""
 
+from collections.abc import Callable, Iterator, Sequence
+
 from fusion.lowering.barriers import insert_barriers
 from fusion.lowering.comparisons import narrow_comparisons
 from fusion.lowering.exchange import lower_exchanges
@@ -7,7 +9,9 @@ from fusion.lowering.fission import split_ragged_vectors
 from fusion.lowering.indexing import index_accesses
 from fusion.lowering.kernel import Kernel
 from fusion.lowering.loops import build_loops
+from fusion.lowering.matmul import PASSES as MATMUL_PASSES
 from fusion.lowering.matmul import lower_matmul
+from fusion.lowering.matmul.tiles import build_tiles
 from fusion.lowering.peel import peel
 from fusion.lowering.predicates import add_predicates
 from fusion.lowering.sweep import lower_sweeps
@@ -35,7 +39,18 @@ CPU_PASSES = (index_accesses, add_predicates, lower_sweeps, unswitch, narrow_com
 def lower(schedule: Schedule, *, on_cpu: bool = False) -> Kernel:
     if isinstance(schedule, MatmulSchedule):
         return lower_matmul(schedule)
-    kernel = build_loops(schedule)
-    for each in CPU_PASSES if on_cpu else PASSES:
-        kernel = each(kernel)
+    *_, (_, kernel) = lower_in_steps(schedule, on_cpu=on_cpu)
     return kernel
+
+
+def lower_in_steps(schedule: Schedule, *, on_cpu: bool = False) -> Iterator[tuple[str, Kernel]]:
+    """The name of each pass, and the kernel after it."""
+    passes: Sequence[Callable[[Kernel], Kernel]]
+    if isinstance(schedule, MatmulSchedule):
+        name, kernel, passes = "build_tiles", build_tiles(schedule), MATMUL_PASSES
+    else:
+        name, kernel, passes = "build_loops", build_loops(schedule), CPU_PASSES if on_cpu else PASSES
+    yield name, kernel
+    for each in passes:
+        kernel = each(kernel)
+        yield each.__name__, kernel

@@ -49,7 +49,7 @@ def through_copies(run: Launcher, targets: Sequence[int]) -> Launcher:
     def on_copies(given: Sequence[Any]) -> list[torch.Tensor]:
         copies = resolved(given)
         for slot in targets:
-            copies[slot] = _private_copy(given[slot])
+            copies[slot] = private_copy(given[slot])
         originals = {id(copies[slot]): given[slot] for slot in targets}
         # A returned view of an input must not change with a target that shares that input's memory.
         results = [originals.get(id(x)) if id(x) in originals else x.clone() if targets else x for x in run(copies)]
@@ -62,7 +62,7 @@ def through_copies(run: Launcher, targets: Sequence[int]) -> Launcher:
 
 def resolved(arguments: Sequence[Any]) -> list[Any]:
     """The arguments, with a copy in the place of each that a kernel cannot read."""
-    return [_private_copy(x) if needs_copy(x) else x for x in arguments]
+    return [private_copy(x) if needs_copy(x) else x for x in arguments]
 
 
 def needs_copy(x: object) -> bool:
@@ -70,7 +70,7 @@ def needs_copy(x: object) -> bool:
     return isinstance(x, torch.Tensor) and (x.is_neg() or x.data_ptr() % x.element_size() != 0)
 
 
-def _private_copy(x: torch.Tensor) -> torch.Tensor:
+def private_copy(x: torch.Tensor) -> torch.Tensor:
     """With the same strides, so that it keeps the promises of the input's declaration."""
     span = x.detach().as_strided((span_bytes(x) // x.element_size(),), (1,))
     return torch.empty_like(span).copy_(span).as_strided(x.shape, x.stride())

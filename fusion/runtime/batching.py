@@ -8,8 +8,9 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from fusion.ir.arithmetic import Rewriter
+from fusion.ir.routines import InLibrary
 from fusion.ir.scalar import ONE, Scalar, node, symbol
-from fusion.ir.tensor import Call, Input, Tensor
+from fusion.ir.tensor import Input, Tensor
 from fusion.runtime.program import Fused, Program
 from fusion.scheduler import pointwise
 from fusion.scheduler.formulas import Formulas
@@ -33,7 +34,7 @@ class Batch:
     jobs: Sequence[Fused]
 
 
-def batched(program: Program, nbytes: Callable[[Tensor], int]) -> Iterator[Fused | Call | Batch]:
+def batched(program: Program, nbytes: Callable[[Tensor], int]) -> Iterator[Fused | InLibrary | Batch]:
     """The steps of the program, in an order that can run."""
     outlines = [_outline(step) for step in program.steps]
     repeated = {outline for outline, count in Counter(outlines).items() if outline is not None and count > 1}
@@ -48,9 +49,9 @@ def batched(program: Program, nbytes: Callable[[Tensor], int]) -> Iterator[Fused
         yield Batch(group.formulas, jobs) if group.formulas and len(jobs) > 1 else group.steps[0]
 
 
-def _outline(step: Fused | Call) -> Hashable | None:
+def _outline(step: Fused | InLibrary) -> Hashable | None:
     """What steps must share to be worth comparing in full. None for one that is not pointwise."""
-    if isinstance(step, Call) or not isinstance(step.work, Formulas) or scheduler_for(step.work) is not pointwise:
+    if isinstance(step, InLibrary) or not isinstance(step.work, Formulas) or scheduler_for(step.work) is not pointwise:
         return None
     return len(step.interface.tensors), *((store.buffer.dtype, store.value.op) for store in step.work.stores)
 
@@ -79,7 +80,7 @@ class _Group:
 
     position: int
     formulas: Formulas | None
-    steps: list[Fused | Call] = field(default_factory=list)
+    steps: list[Fused | InLibrary] = field(default_factory=list)
     is_awaited: bool = False
     """Whether another group must run after it."""
     early_bytes: int = 0
@@ -100,7 +101,7 @@ class _Order:
         self.writer: dict[Tensor, _Group] = {}
         self.readers: dict[Tensor, set[_Group]] = defaultdict(set)
 
-    def add(self, step: Fused | Call, position: int, formulas: Formulas | None) -> None:
+    def add(self, step: Fused | InLibrary, position: int, formulas: Formulas | None) -> None:
         touched, written = self._memory(step)
         awaited = {self.writer[x] for x in touched if x in self.writer}.union(*(self.readers[x] for x in written))
         for each in awaited:
@@ -131,9 +132,9 @@ class _Order:
                 return group
         return None
 
-    def _memory(self, step: Fused | Call) -> tuple[set[Tensor], set[Tensor]]:
+    def _memory(self, step: Fused | InLibrary) -> tuple[set[Tensor], set[Tensor]]:
         """The tensors whose memory it reads or writes, and those whose memory it writes."""
-        if isinstance(step, Call):
+        if isinstance(step, InLibrary):
             written: list[Tensor] = [step]
             touched = [step, *(library_operand(x, self.layouts) for x in step.tensors)]
         else:

@@ -7,6 +7,7 @@ the program of its class, and only needs a plan. A new plan finds its kernels in
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -19,6 +20,7 @@ from fusion._forks import delaying_forks
 from fusion.backends.aten import evaluate_graph
 from fusion.backends.nvfuser import NvFuserProgram
 from fusion.ir.graph import Graph
+from fusion.ir.limits import check_limits
 from fusion.ir.specialize import Specializer
 from fusion.runtime.aliasing import guard_writes, needs_copy, resolved, through_copies
 from fusion.runtime.caches import Bounded
@@ -31,6 +33,7 @@ from fusion.runtime.products import allows_tf32, multiplies_floats
 from fusion.runtime.report import Report, report_aten, report_nvfuser, report_plan
 from fusion.runtime.seeding import seeded
 from fusion.runtime.stats import COUNTS
+from fusion.runtime.timing import Timer
 from fusion.runtime.whole_graph import graph_launcher
 from fusion.scheduler.manual import ManualSchedule
 
@@ -81,6 +84,7 @@ class Executor:
         sm_count: int | None = None,
         on_failure: Callable[[Failure], None] | None = None,
     ) -> None:
+        check_limits(graph)
         self._graph, self._backend, self._on_failure = graph, backend, on_failure
         self._tf32: Callable[[], bool] = allows_tf32 if any(map(multiplies_floats, graph.nodes)) else bool
         self._calls = CallChecker(graph, is_manual=manual is not None, batch_invariant=batch_invariant)
@@ -94,6 +98,12 @@ class Executor:
         self._launchers: Bounded[Hashable, _Ready] = Bounded(512)
         self._latest: _Ready | None = None
         self._lock = threading.RLock()
+        self._timer: Timer | None = None
+        self._planned: Callable[[], Report] | None = None
+
+    @property
+    def graph(self) -> Graph:
+        return self._graph
 
     def run(self, arguments: Sequence[Any], device: torch.device | None = None) -> list[torch.Tensor]:
         try:
@@ -114,6 +124,25 @@ class Executor:
             ready.matches = match_function(self._calls.as_called, self._shaping, arguments)
         self._latest = ready
         return ready
+
+    def is_ready(self, arguments: Sequence[Any], device: torch.device | None = None) -> bool:
+        """Whether such a call has its launcher."""
+        self.device_for(arguments, device)
+        return (self._signature(arguments), device, self._tf32()) in self._launchers
+
+    def device_for(self, arguments: Sequence[Any], device: torch.device | None = None) -> torch.device:
+        """Where the call would run."""
+        return self._calls.check(arguments, device, self._backend).device
+
+    def timed_launcher(self, arguments: Sequence[Any], device: torch.device | None, timer: Timer) -> Launcher:
+        """A launcher for this call, which reports each step to `timer`."""
+        twin = copy.copy(self)
+        twin._launchers, twin._latest, twin._timer = Bounded(2), None, timer
+        return twin._new_launcher(arguments, device)
+
+    def latest_report(self) -> Report | None:
+        """Of the plan that was last made for a run."""
+        return self._planned() if self._planned else None
 
     def explain(
         self, arguments: Sequence[Any], device: torch.device | None = None, backend: str | None = None
@@ -172,6 +201,8 @@ class Executor:
 
     def _launcher(self, call: CheckedCall) -> Launcher:
         launcher = self._backend_launcher(call)
+        if self._timer and call.backend not in KERNEL_BACKENDS:
+            launcher = self._timer.library(launcher, call.backend)
         return seeded(launcher, self._calls.draws, call.device) if self._calls.draws else launcher
 
     def _backend_launcher(self, call: CheckedCall) -> Launcher:
@@ -186,7 +217,8 @@ class Executor:
         try:
             program, plan = self._planner.plan(call, backend.device)
             kernels = compile_all(backend, (launch.code for launch in plan.launches))
-            return plan_function(plan, program.graph, kernels, call.evaluate, call.arguments, call.device)
+            self._planned = functools.partial(report_plan, call.backend, backend.device.name, program, plan)
+            return plan_function(plan, program.graph, kernels, call.evaluate, call.arguments, call.device, self._timer)
         except Exception as error:
             self._fail(call, error)
             return self._aten_launcher(call)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import time
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -102,6 +103,7 @@ class Compiled:
     backend: KernelBackend
     code: KernelCode
     binary: bytes
+    build_ms: float
 
     @functools.cached_property
     def loaded(self) -> LoadedKernel:
@@ -147,11 +149,12 @@ class Builds:
 
 
 def _compile(backend: KernelBackend, code: KernelCode) -> Compiled:
+    start = time.perf_counter()
     binary, was_there = _from_disk(f"{backend.toolchain()}\n{code.source}", lambda: backend.compile(code))
     with _counting:
         COUNTS.disk_hits += was_there
         COUNTS.compiled += not was_there
-        return _compiled.put((backend, code), Compiled(backend, code, binary))
+        return _compiled.put((backend, code), Compiled(backend, code, binary, (time.perf_counter() - start) * 1e3))
 
 
 def _from_disk(identity: str, build: Callable[[], bytes]) -> tuple[bytes, bool]:

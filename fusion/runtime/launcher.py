@@ -25,9 +25,11 @@ from fusion.ir.graph import Graph
 from fusion.ir.layout import VECTOR_BYTES
 from fusion.ir.library import LIBRARY
 from fusion.ir.ops import highest, lowest, represent
+from fusion.ir.routines import ROUTINES
 from fusion.ir.scalar import Scalar, walk
 from fusion.runtime.kernels import Compiled
 from fusion.runtime.plan import Allocate, Free, Launch, Library, Plan, View
+from fusion.runtime.timing import Timer
 
 Launcher: TypeAlias = Callable[[Sequence[Any]], list[torch.Tensor]]
 
@@ -97,6 +99,7 @@ def plan_function(
     evaluate: Evaluator,
     arguments: Sequence[Any],
     device: torch.device,
+    timer: Timer | None = None,
 ) -> Launcher:
     function = _Function("run", len(arguments))
     constant, lines = function.constant, function.lines
@@ -111,9 +114,13 @@ def plan_function(
             case View(slot, base, shape, strides, offset):
                 lines.append(f"x{slot} = {constant(functools.partial(_view, shape, strides, offset))}(x{base})")
             case Library(slot, op, slots):
-                lines.append(f"x{slot} = {constant(functools.partial(_call, op))}({_listed(slots)})")
+                call = functools.partial(_call, LIBRARY.get(op) or ROUTINES[op], device)
+                passed = "".join(f"{values.name(value)}, " for value in step.values)
+                timed = timer.library(call, op) if timer and op != "result" else call
+                lines.append(f"x{slot} = {constant(timed)}({_listed(slots)}{passed})")
             case Launch():
                 launch = kernels[step.code].loaded.prepare(step.grid, step.sizes, step.maps)
+                launch = timer.kernel(launch, step, kernels[step.code]) if timer else launch
                 passed = "".join(f"{values.name(value)}, " for value in step.values)
                 lines.append(f"{constant(launch)}(({_listed(step.slots)}), ({passed}))")
             case Free(slot):
@@ -166,9 +173,10 @@ def _view(shape: tuple[int, ...], strides: tuple[int, ...], offset: int, base: t
     return base.detach().as_strided(shape, strides, int(base.storage_offset()) + offset)
 
 
-def _call(op: str, *operands: torch.Tensor) -> torch.Tensor:
-    with plain_aten(operands[0].device):
-        return LIBRARY[op](*operands).contiguous()
+def _call(function: Callable[..., Any], device: torch.device, *operands: Any) -> Any:
+    with plain_aten(device):
+        found = function(*operands)
+        return found.contiguous() if isinstance(found, torch.Tensor) else found
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -26,14 +27,27 @@ class Result:
 
 
 def optimize(
-    graph: Graph, *, contract: bool = True, assign: Callable[[Graph], Graph] = lambda graph: graph
+    graph: Graph,
+    *,
+    contract: bool = True,
+    assign: Callable[[Graph], Graph] = lambda graph: graph,
+    history: list[tuple[str, Graph]] | None = None,
 ) -> tuple[Graph, list[Result]]:
     """The simplified graph, whose outputs are now the distinct values to store, and what to return.
 
     Only an output that was written as a view of an input shares its memory, whatever the simplifier finds. `assign`
-    says who runs the matrix products.
+    says who runs the matrix products. `history` gets the graph after each pass.
     """
-    simple = _scatter_into_copies(mark_precision(assign(simplify(graph)), contract=contract))
+    passes: dict[str, Callable[[Graph], Graph]] = {
+        "simplify": simplify,
+        "assign_products": assign,
+        "mark_precision": functools.partial(mark_precision, contract=contract),
+        "scatter_into_copies": _scatter_into_copies,
+    }
+    simple, history = graph, [] if history is None else history
+    for name, rewrite in passes.items():
+        simple = rewrite(simple)
+        history.append((name, simple))
     storage = _Storage(Layouts(simple.nodes))
     targets = {graph.inputs[output.target] for output in graph.outputs if output.target is not None}
     updates, returned = [], []
@@ -53,7 +67,9 @@ def optimize(
             results[x] = storage.result(output.value, required_order(x))
         returned.append(results[x])
     # In-place writes go last, so that other readers of their targets tend to run before them.
-    return verify(Graph(simple.inputs, (*map(Output, storage.values), *updates))), returned
+    placed = verify(Graph(simple.inputs, (*map(Output, storage.values), *updates)))
+    history.append(("place_outputs", placed))
+    return placed, returned
 
 
 def simplify_keeping_copies(graph: Graph) -> Graph:

@@ -17,8 +17,9 @@ from fusion.backends.table import capacity_for
 from fusion.ir.dtypes import DataType
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.layout import as_view
+from fusion.ir.routines import InLibrary
 from fusion.ir.scalar import Scalar
-from fusion.ir.tensor import Call, Tensor
+from fusion.ir.tensor import Tensor
 from fusion.runtime.batching import LENGTH, Batch, batched
 from fusion.runtime.kernels import Lowered, kernels_for, rounded_up
 from fusion.runtime.program import Fused, Program
@@ -58,6 +59,7 @@ class Launch:
     """The run-time scalars, in terms of the graph's symbols."""
     sizes: tuple[int, ...]
     bytes_moved: int
+    bytes_written: int
     jobs: int = 1
     """If its code has a table, `slots`, `values` and `sizes` list that table's columns, each this long."""
     maps: tuple[MapLayout, ...] = ()
@@ -69,6 +71,7 @@ class Library:
     op: str
     slots: tuple[int, ...]
     reason: str
+    values: tuple[Scalar, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -94,7 +97,7 @@ def make_plan(program: Program, evaluate: Evaluator, device: Device | Processor,
     planner = _Planner(program, evaluate, device, few_kernels)
     on_cpu = isinstance(device, Processor)  # There, a launch is only a call.
     for step in program.steps if on_cpu else batched(program, lambda x: evaluate(x.numel) * x.dtype.itemsize):
-        if isinstance(step, Call):
+        if isinstance(step, InLibrary):
             planner.call(step)
         elif isinstance(step, Batch):
             planner.batch(step)
@@ -135,10 +138,10 @@ class _Planner:
         self.steps.append(View(view := next(self.free_slots), slot, shape, strides, offset if all(shape) else 0))
         return view
 
-    def call(self, x: Call) -> None:
+    def call(self, x: InLibrary) -> None:
         operands = tuple(self.view(operand, library_operand(operand, self.layouts)) for operand in x.tensors)
         self.slots[x] = next(self.free_slots)
-        self.steps.append(Library(self.slots[x], x.op, operands, x.reason))
+        self.steps.append(Library(self.slots[x], x.op, operands, x.reason, x.scalars))
 
     def fused(self, step: Fused) -> None:
         sizes = self.sizes(step)
@@ -198,12 +201,13 @@ class _Planner:
         x, y, z = sizes.all(signature.grid)
         slots, values = tuple(map(slot, signature.tensors)), tuple(scalars[name] for name in signature.values)
         points = math.inf if signature.maps else max(sizes(stage.nest.volume) for stage in kernel.schedule.stages)
-        moved = sum(
-            int(min(footprint(buffer), points)) * buffer.dtype.itemsize
-            for buffer in (*signature.read, *signature.written)
+        read, written = (
+            sum(int(min(footprint(buffer), points)) * buffer.dtype.itemsize for buffer in buffers)
+            for buffers in (signature.read, signature.written)
         )
         maps = tuple(_map_layout(each, signature.tensors.index(each.view.buffer), sizes) for each in signature.maps)
-        return Launch(kernel, code, (x, y, z), slots, values, sizes.all(signature.sizes), moved, maps=maps)
+        extents = sizes.all(signature.sizes)
+        return Launch(kernel, code, (x, y, z), slots, values, extents, read + written, written, maps=maps)
 
 
 def _map_layout(tensor_map: TensorMap, tensor: int, sizes: Evaluator) -> MapLayout:
@@ -220,8 +224,8 @@ def _side_by_side(jobs: Sequence[Launch]) -> Launch:
     slots = _by_column([job.slots for job in jobs])
     values = _by_column([job.values for job in jobs])
     sizes = (*_by_column([job.sizes for job in jobs]), *first_blocks)
-    moved = sum(job.bytes_moved for job in jobs)
-    return Launch(jobs[0].kernel, jobs[0].code, (blocks, 1, 1), slots, values, sizes, moved, len(jobs))
+    moved, written = sum(job.bytes_moved for job in jobs), sum(job.bytes_written for job in jobs)
+    return Launch(jobs[0].kernel, jobs[0].code, (blocks, 1, 1), slots, values, sizes, moved, written, len(jobs))
 
 
 def _by_column(rows: Sequence[tuple[Cell, ...]]) -> tuple[Cell, ...]:

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from fusion.ir import primitives
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.graph import Graph
-from fusion.ir.layout import Layouts
+from fusion.ir.layout import Layout, Layouts
 from fusion.ir.precision import mark_precision
+from fusion.ir.routines import InLibrary
 from fusion.ir.scalar import ZERO
 from fusion.ir.specialize import Specialization
-from fusion.ir.tensor import Broadcast, Call, Copy, Input, Pointwise, Tensor
+from fusion.ir.tensor import Broadcast, Copy, Input, Pointwise, Tensor
 from fusion.runtime.outputs import Result, optimize, required_order
 from fusion.runtime.products import Products
 from fusion.scheduler.device import H100, Processor
@@ -34,16 +35,22 @@ class Fused:
 
     work: Formulas | Schedule
     interface: Interface
-    in_place: dict[Tensor, Tensor]
+    segment: Segment
+
+    @property
+    def in_place(self) -> Mapping[Tensor, Tensor]:
+        return self.segment.in_place
 
 
 @dataclass(frozen=True)
 class Program:
     graph: Graph
     layouts: Layouts
-    steps: Sequence[Fused | Call]
+    steps: Sequence[Fused | InLibrary]
     results: Sequence[Result]
     cuts: Sequence[Cut] = ()
+    history: Sequence[tuple[str, Graph]] = ()
+    """The name of each pass that led to the graph, and what it gave."""
 
 
 def build_program(
@@ -58,7 +65,8 @@ def build_program(
 
 
 def _cut(specialized: Graph, sizes: Evaluator, products: Products, *, contract: bool) -> Program:
-    graph, results = optimize(specialized, contract=contract, assign=products.assign)
+    history = [("specialize", specialized)]
+    graph, results = optimize(specialized, contract=contract, assign=products.assign, history=history)
     layouts, on_cpu = Layouts(graph.nodes), isinstance(products.device, Processor)
 
     @functools.cache
@@ -75,10 +83,10 @@ def _cut(specialized: Graph, sizes: Evaluator, products: Products, *, contract: 
         return step if isinstance(step, Rejection) else None
 
     segments, cuts = segment_graph(graph, layouts, nbytes, accept)
-    return Program(graph, layouts, list(_steps(graph, layouts, segments, on_cpu)), results, cuts)
+    return Program(graph, layouts, list(_steps(graph, layouts, segments, on_cpu)), results, cuts, history)
 
 
-def _batch_invariant(step: Fused | Call) -> Fused | Call:
+def _batch_invariant(step: Fused | InLibrary) -> Fused | InLibrary:
     if isinstance(step, Fused) and isinstance(step.work, Formulas):
         return replace(step, work=replace(step.work, batch_invariant=True))
     return step
@@ -94,7 +102,9 @@ def manual_program(manual: ManualSchedule, specialization: Specialization, sizes
     graph = Graph(marked.inputs, tuple(outputs))
     layouts = Layouts(graph.nodes)
     extents = {stand_in: specialization.extent(extent) for stand_in, extent in manual.extents.items()}
-    steps = [Fused(*write_stages(manual, graph, layouts, values, extents, sizes), in_place={})]
+    reads: dict[Tensor, Layout] = {x: layouts[x] for x in graph.nodes if isinstance(x, Input)}
+    whole = Segment(reads, {output.value: layouts[output.value] for output in graph.outputs})
+    steps = [Fused(*write_stages(manual, graph, layouts, values, extents, sizes), whole)]
     results = []
     for output in graph.outputs:
         home = output.value if output.target is None else graph.inputs[output.target]
@@ -102,7 +112,7 @@ def manual_program(manual: ManualSchedule, specialization: Specialization, sizes
         if output.target is not None and ZERO not in home.shape:
             steps.append(_write_back(output.value, home, layouts))
         results += [Result(home, home)] * output.returned
-    return Program(graph, layouts, steps, results)
+    return Program(graph, layouts, steps, results, history=[("specialize", specialized), ("mark_precision", marked)])
 
 
 def _is_elementwise(segment: Segment) -> bool:
@@ -117,10 +127,10 @@ def _fuse(segment: Segment, layouts: Layouts, *, thrifty: bool = False, on_cpu: 
     if isinstance(found, Rejection):
         return found
     scheduler = scheduler_for(found[0], on_cpu)
-    return scheduler if isinstance(scheduler, Rejection) else Fused(*found, dict(segment.in_place))
+    return scheduler if isinstance(scheduler, Rejection) else Fused(*found, segment)
 
 
-def _steps(graph: Graph, layouts: Layouts, segments: Sequence[Segment], on_cpu: bool) -> Iterator[Fused | Call]:
+def _steps(graph: Graph, layouts: Layouts, segments: Sequence[Segment], on_cpu: bool) -> Iterator[Fused | InLibrary]:
     """An output goes straight into its target if nothing reads the old contents later or elsewhere.
 
     Otherwise it goes into memory of its own, and is copied over at the very end.
@@ -131,7 +141,7 @@ def _steps(graph: Graph, layouts: Layouts, segments: Sequence[Segment], on_cpu: 
     postponed = []
     for number, segment in enumerate(segments):
         first = next(iter(segment.writes))
-        if isinstance(first, Call):
+        if isinstance(first, InLibrary):
             yield first
         elif ZERO not in first.shape:
             direct = {x: targets[x] for x in segment.writes if x in targets}

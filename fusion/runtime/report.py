@@ -5,12 +5,16 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from fusion.backends.nvfuser import runs_in_aten
 from fusion.ir.graph import Graph
 from fusion.ir.printer import format_type, op_name
 from fusion.ir.tensor import Input
+from fusion.lowering import lower_in_steps
+from fusion.lowering.dump import format_kernel
+from fusion.runtime.drawing import draw
+from fusion.runtime.kernels import Lowered
 from fusion.runtime.plan import Allocate, Free, Launch, Library, Plan, Step, View
 from fusion.runtime.program import Program
 
@@ -27,6 +31,13 @@ class KernelReport:
     """Each tensor that it reads and each that it writes, once."""
     jobs: int = 1
     """How many independent segments share the launch."""
+    _lowered: Lowered | None = field(default=None, compare=False, repr=False)
+
+    def passes(self) -> dict[str, str]:
+        """The kernel's IR after each pass of lowering, in order."""
+        lowered = self._lowered
+        steps = lower_in_steps(lowered.schedule, on_cpu=lowered.on_cpu) if lowered else ()
+        return {name: format_kernel(kernel) for name, kernel in steps}
 
 
 @dataclass(frozen=True)
@@ -48,6 +59,24 @@ class Report:
     plan: tuple[str, ...] = ()
     cuts: tuple[str, ...] = ()
     """Each value that goes through memory between two kernels, and why."""
+    _programs: tuple[Program, ...] = field(default=(), compare=False, repr=False)
+
+    def passes(self) -> dict[str, str]:
+        """The graph after each pass over it, in order. Each kernel has the passes that follow."""
+        texts: dict[str, list[str]] = {}
+        for name, graph in (each for program in self._programs for each in program.history):
+            texts.setdefault(name, []).append(str(graph))
+        return {name: "\n".join(graphs) for name, graphs in texts.items()}
+
+    def svg(self) -> str:
+        """A drawing of the graph, coloured by segment. Thick edges go through memory."""
+        if not self._programs:
+            raise RuntimeError(f"there is nothing to draw, as the {self.backend} back end made no segments")
+        return draw(self._programs, on_cpu=self.backend == "cpu")
+
+    def _repr_svg_(self) -> str | None:
+        """What a notebook shows."""
+        return self.svg() if self._programs else None
 
     def __str__(self) -> str:
         counts = f"{_counted(len(self.kernels), 'kernel')}, {_counted(len(self.fallbacks), 'fallback')}"
@@ -85,14 +114,16 @@ def report_plan(backend: str, device: str, program: Program, plan: Plan) -> Repo
             x.code.block,
             x.bytes_moved,
             x.jobs,
+            x.kernel,
         )
         for x in plan.launches
     )
-    fallbacks = tuple(Fallback(x.op, f"it runs in ATen, as {x.reason}") for x in plan.steps if isinstance(x, Library))
+    calls = (x for x in plan.steps if isinstance(x, Library) and x.op != "result")
+    fallbacks = tuple(Fallback(x.op, f"it runs in ATen, as {x.reason}") for x in calls)
     lines = (*(line for step in plan.steps for line in _lines(step)), f"return {_slots(plan.results)}")
     names = {x: f"t{number}" for number, x in enumerate(program.graph.nodes)}
     cuts = tuple(f"{names[cut.value]}: {format_type(cut.value)} is stored, as {cut.reason}" for cut in program.cuts)
-    return Report(backend, device, str(program.graph), kernels, fallbacks, plan=lines, cuts=cuts)
+    return Report(backend, device, str(program.graph), kernels, fallbacks, plan=lines, cuts=cuts, _programs=(program,))
 
 
 def _lines(step: Step) -> Iterator[str]:

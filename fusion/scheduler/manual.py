@@ -9,8 +9,9 @@ from networkx.utils import UnionFind
 
 from fusion.ir.graph import Graph
 from fusion.ir.printer import op_name
+from fusion.ir.routines import InLibrary
 from fusion.ir.scalar import Scalar, symbol
-from fusion.ir.tensor import Broadcast, Call, Copy, Input, Permute, Pointwise, Reduce, Scan, Scatter, Tensor
+from fusion.ir.tensor import Broadcast, Copy, Input, Permute, Pointwise, Reduce, Scan, Scatter, Tensor
 from fusion.scheduler.nest import Axis, Loop, Nest, ParallelType, ScheduleError, sources
 from fusion.scheduler.schedule import GLOBAL, LOCAL, MemoryType
 
@@ -135,7 +136,7 @@ class ManualSchedule:
         """Checks the schedule against the whole graph, and gives a placement to each tensor that still needs one."""
         if graph.outputs != self._graph.outputs:
             raise ScheduleError("an output was added after scheduling began: add all the outputs first")
-        if unfit := next((x for x in graph.nodes if isinstance(x, Call | Scan | Scatter)), None):
+        if unfit := next((x for x in graph.nodes if isinstance(x, InLibrary | Scan | Scatter)), None):
             raise ScheduleError(f"{op_name(unfit)} cannot be part of a manually scheduled kernel")
         touched = list(self.placements)
         for placement in self.everything()[len(touched) :]:

@@ -18,7 +18,8 @@ import networkx as nx
 from fusion.ir.graph import Graph, topological
 from fusion.ir.layout import Layouts, as_view
 from fusion.ir.movement import VIEWS, view_base
-from fusion.ir.tensor import Call, Copy, Input, Matmul, Pointwise, Reduce, Scan, Scatter, Tensor
+from fusion.ir.routines import InLibrary
+from fusion.ir.tensor import Copy, Input, Matmul, Pointwise, Reduce, Scan, Scatter, Tensor
 from fusion.scheduler.matmul.operands import operands_in_memory
 from fusion.scheduler.segment import Rejection, Segment
 
@@ -66,7 +67,7 @@ def library_operand(x: Tensor, layouts: Layouts) -> Tensor:
 def find_roots(graph: Graph, layouts: Layouts, nbytes: Callable[[Tensor], int]) -> dict[Tensor, None]:
     stored = {output.value for output in graph.outputs}
     for x in graph.nodes:
-        if isinstance(x, Call):
+        if isinstance(x, InLibrary):
             stored.update(library_operand(operand, layouts) for operand in x.tensors)
         elif isinstance(x, Matmul):
             stored.update(operands_in_memory(x))
@@ -99,7 +100,7 @@ def _used_by(x: Tensor) -> Collection[Tensor]:
 
 
 def _stands_alone(x: Tensor) -> bool:
-    return isinstance(x, Call | Scatter)
+    return isinstance(x, InLibrary | Scatter)
 
 
 def _is_boundary(x: Tensor) -> bool:
@@ -125,7 +126,7 @@ class _Segmenter:
         for rank, root in enumerate(find_roots(graph, layouts, nbytes)):
             cone = list(topological([root], in_memory))
             # A library reads the base of a view, even if the view is stored too.
-            reads = [library_operand(x, layouts) for x in root.tensors] if isinstance(root, Call) else cone
+            reads = [library_operand(x, layouts) for x in root.tensors] if isinstance(root, InLibrary) else cone
             if isinstance(root, Matmul):
                 reads = [*operands_in_memory(root), *topological(root.bounds, in_memory)]
             self._add(_Group([root], dict.fromkeys(x for x in reads if x in in_memory), len(cone), rank))

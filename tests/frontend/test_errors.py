@@ -7,6 +7,7 @@ import torch
 from fusion import DataType, FusionDefinition, ops
 
 Half, Int = DataType.Half, DataType.Int
+HEADS = (2, 2, 8, 8)
 
 
 class Inputs:
@@ -44,6 +45,7 @@ WRONG_TYPES = {
     "select: index must be a handle": lambda t: ops.select(t(4), 1, 0),
     "scatter: src must be a handle": lambda t: ops.scatter(t(4), t.index(2), 1.0, 0),
     "embedding_fwd: max_norm must be a handle": lambda t: ops.embedding_fwd(t.index(2), t(4, 4), max_norm=1.0),
+    "topk: k must be a handle": lambda t: ops.topk(t(4), 1),
     "triu: diagonal must be an int": lambda t: ops.triu(t(2, 2), t.size()),
     "cast: dtype must be a DataType": lambda t: ops.cast(t(2), torch.float16),
     "define_tensor: each entry of shape must be an int": lambda t: t(2.0),
@@ -60,8 +62,6 @@ WRONG_VALUES = {
     "stride_order [0, 2] is out of range": lambda t: t.fd.define_tensor([2, 3], stride_order=[0, 2]),
     "strides cannot be negative": lambda t: t.fd.define_tensor([2], [-1]),
     "is_cpu is for 0-d tensors": lambda t: t.fd.define_tensor([2], is_cpu=True),
-    "define_tensor: complex dtypes are not supported": lambda t: t(2, dtype=DataType.ComplexFloat),
-    "mul: complex numbers are not supported": lambda t: ops.mul(t(2), 1j),
     "add_output: an output must be a tensor": lambda t: t.fd.add_output(t.size()),
     "alias_input must be a tensor input": lambda t: t.fd.add_output(t(2), ops.neg(t(2))),
     "the output has rank 1, but input 1 has rank 2": lambda t: t.fd.add_output(t(2), t(2, 2)),
@@ -139,6 +139,16 @@ WRONG_VALUES = {
     "iota: start must be of the same kind as Int, but is Double": lambda t: ops.iota(2, 0.5),
     "iota: step must be finite, but is inf": lambda t: ops.iota(2, 0.0, math.inf, DataType.Float),
     "iota: step cannot be 0": lambda t: ops.iota(2, 0, 0),
+    "cumsum: the tensor must have a dim": lambda t: ops.cumsum(t(), 0),
+    "argsort: dim 1 is out of range": lambda t: ops.argsort(t(2), 1),
+    "topk: k must be from 0 to 2, the size of dim 0, but is 3": lambda t: ops.topk(t(2), t.fd.define_scalar(3)),
+    "topk: k must be from 0 to 2, the size of dim 0, but is -1": lambda t: ops.topk(t(2), t.fd.define_scalar(-1)),
+    "topk: k must be an Int, but is Double": lambda t: ops.topk(t(2), t.fd.define_scalar(1.0)),
+    "sdpfa_fwd: query must be a float of 16 bits or more, and of rank 4": lambda t: ops.sdpfa_fwd(*[t(2, 2, 8)] * 3),
+    "sdpfa_fwd: dtypes and ranks must agree": lambda t: ops.sdpfa_fwd(*[t(*HEADS)] * 2, t(*HEADS, dtype=Half)),
+    "a bias or a mask allows no dropout": lambda t: ops.sdpfa_fwd(*[t(*HEADS)] * 4, dropout_p=0.5),
+    "dropout_p must be at least 0 and below 1, but is 2.0": lambda t: ops.sdpfa_fwd(*[t(*HEADS)] * 3, dropout_p=2),
+    "sdpfa_fwd: mask must be Bool": lambda t: ops.sdpfa_fwd(*[t(*HEADS)] * 5),
     "matmul: arg2 must have a dim, but is 0-d": lambda t: ops.matmul(t(2), t()),
     "matmul: arg1 is Float, but arg2 is Half": lambda t: ops.matmul(t(2), t(2, dtype=Half)),
     "the contracted dim must agree, but are 3 and 1": lambda t: ops.matmul(t(2, 3), t(1, 2)),

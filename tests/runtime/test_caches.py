@@ -92,7 +92,7 @@ def test_a_full_table_drops_its_oldest_entry():
 def test_launchers_are_bounded_and_a_dropped_one_comes_back(backend):
     fd, x = define_scale(backend.name), backend.move(torch.randn(16, 40))
     fd.execute([x, 2.0])
-    launchers = fd._executor._launchers
+    launchers = fd.fec._executor._launchers
     launchers.capacity = 3
     with no_new_kernels():
         for rows in (15, 14, 13, 12, 16):

@@ -1,4 +1,5 @@
 import re
+from xml.etree import ElementTree
 
 import pytest
 import torch
@@ -12,8 +13,10 @@ from runtime.programs import (
 )
 from support import close
 
+import fusion
 from examples.rms_norm import define_rms_norm
-from fusion import FusionDefinition
+from fusion import DataType, FusionDefinition
+from fusion.lowering import PASSES
 
 
 @on_kernel_backends
@@ -71,3 +74,45 @@ def test_a_gpu_is_described_for_cpu_tensors_and_runs_nothing():
 def test_on_aten_every_op_is_a_fallback():
     report = define_layers("aten", 1).explain([torch.ones(2, 2)] * 2)
     assert (report.kernels, [each.op for each in report.fallbacks]) == ((), ["matmul", "tanh"])
+
+
+def test_the_ir_after_each_pass():
+    report = define_rms_norm("cuda").explain([torch.empty(64, 500).bfloat16(), torch.empty(500).bfloat16()])
+    graphs, (kernel,) = report.passes(), report.kernels
+    assert list(graphs)[:2] == ["specialize", "simplify"] and graphs["place_outputs"] == report.graph
+    passes = kernel.passes()
+    assert list(passes) == ["build_loops", *(each.__name__ for each in PASSES)]
+    assert "if " not in passes["index_accesses"] and "if " in passes["add_predicates"]
+    assert "exchange(" in passes["insert_barriers"] and "exchange(" not in passes["lower_exchanges"]
+    assert "move(" not in passes["unswitch"] and "move(" in passes["vectorize"]
+
+
+def test_the_passes_of_a_matmul():
+    with FusionDefinition(backend="emulator", matmul="fusion") as fd:
+        x = fd.define_tensor([64, 64], contiguity=True, dtype=DataType.BFloat16)
+        fd.add_output(fd.ops.matmul(x, x))
+    passes = fd.explain([torch.empty(64, 64).bfloat16()]).kernels[0].passes()
+    assert "pipeline(" in passes["build_tiles"] and "pipeline(" not in passes["circular_buffer"]
+
+
+def boxes(report, kind):
+    """The first line of each box of the drawing, and its colour."""
+    groups = ElementTree.fromstring(report.svg()).iterfind(f".//{{*}}g[@class='{kind}']")
+    return [(each.find("{*}text").text, each.find("{*}rect").get("fill")) for each in groups]
+
+
+def test_the_drawing_gives_each_segment_a_colour():
+    report = define_layers("cpu", 2).explain([torch.ones(8, 8)] * 2)
+    legend, values = dict(boxes(report, "legend")), dict(boxes(report, "value"))
+    assert list(values)[2:] == ["t2 matmul", "t3 tanh", "t4 matmul", "t5 tanh"]
+    assert list(values.values()) == ["white", "white", *legend.values()] and len(set(legend.values())) == 3
+    assert report._repr_svg_() == report.svg()
+
+
+def test_a_compiled_function_is_drawn_and_aten_is_not():
+    report = fusion.explain(lambda x: x.tanh(), torch.ones(8, 8))
+    assert [name for name, _ in boxes(report, "value")] == ["t0 input", "t1 tanh"] and "simplify" in report.passes()
+    report = define_layers("aten", 1).explain([torch.ones(2, 2)] * 2)
+    with pytest.raises(RuntimeError, match="the aten back end made no segments"):
+        report.svg()
+    assert report._repr_svg_() is None

@@ -16,6 +16,7 @@ from fusion.ir.graph import Graph
 from fusion.ir.library import LIBRARY, membership
 from fusion.ir.ops import OPS, REDUCTIONS, Promotion, convert, represent
 from fusion.ir.products import in_library
+from fusion.ir.routines import ROUTINES, Routine
 from fusion.ir.values import Number
 
 _MOVED_AS = {
@@ -83,6 +84,8 @@ def _compute(x: ir.Tensor, tensors: list[torch.Tensor], evaluate: Evaluator, dev
             return membership(tensors[0], tensors[1], shape)
         case ir.Call():
             return LIBRARY[x.op](*tensors)
+        case Routine():
+            return ROUTINES[x.op](*tensors, *scalars)  # type: ignore[no-any-return]
     moved = _move(x, [_bits(tensor) for tensor in tensors], shape, scalars)
     return _from_bits(moved, x.dtype)
 

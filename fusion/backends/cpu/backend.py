@@ -18,7 +18,7 @@ from fusion.backends.code import KernelCode, MapLayout
 from fusion.backends.cpu import compiler
 from fusion.backends.host import load_library
 from fusion.backends.interface import Cached, Grid, Launch
-from fusion.backends.torch_internals import openmp_runtime
+from fusion.backends.torch_internals import openmp_runtime, profiler_is_on
 from fusion.scheduler.device import Processor
 
 _TEAM = "6q"
@@ -68,7 +68,13 @@ class CpuKernel:
             if call[5] >= 0:
                 raise IndexOutOfRange(f"index {call[4]} is out of range for a dim of size {call[5]}")
 
-        return launch
+        def named(tensors: Sequence[torch.Tensor], values: Sequence[Any]) -> None:
+            if not profiler_is_on():
+                return launch(tensors, values)
+            with torch.profiler.record_function(self.code.name):
+                return launch(tensors, values)
+
+        return named
 
 
 class IndexOutOfRange(RuntimeError, IndexError):

@@ -65,6 +65,10 @@ def toolchain() -> str:
     return f"nvrtc {major}.{minor} {' '.join(OPTIONS)} prelude {digest}"
 
 
+def prelude_text() -> str:
+    return "\n".join(f"// {name.decode()}\n{text.decode()}" for name, text in _headers().items())
+
+
 @contextmanager
 def _compiled(source: str, arch: str, *extra_options: str) -> Iterator[Any]:
     nvrtc, headers = _nvrtc(), _headers()

@@ -12,6 +12,7 @@ from fusion.ir.arithmetic import apply, cast
 from fusion.ir.dtypes import DataType
 from fusion.ir.graph import Graph
 from fusion.ir.movement import reshape_groups
+from fusion.ir.routines import Routine
 from fusion.ir.scalar import ONE, ZERO, constant
 from fusion.ir.simplify import fold_empty
 from fusion.ir.tensor import (
@@ -43,7 +44,7 @@ def without_empty_operands(graph: Graph) -> Graph:
 def _skip_empty_operands(x: Tensor) -> Tensor:
     if (folded := fold_empty(x)) is not None:
         return folded
-    if not any(map(is_empty, x.tensors)):
+    if not any(map(is_empty, x.tensors)) or isinstance(x, Routine):
         return x
     match x:
         case Call(operands=(_, _, Tensor() as bias)):

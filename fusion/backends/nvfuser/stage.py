@@ -14,6 +14,7 @@ from fusion.backends.nvfuser.translate import dense_input, is_selection, record,
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.graph import Graph, Output
 from fusion.ir.movement import VIEWS
+from fusion.ir.routines import is_bundle
 from fusion.ir.scalar import Scalar
 from fusion.ir.tensor import Full, Input, Operand, Tensor
 
@@ -54,7 +55,7 @@ def _aten_graph(root: Tensor) -> tuple[Graph, list[Tensor]]:
     bases: dict[Tensor, Input] = {}
 
     def rebased(x: Tensor) -> Tensor:
-        if x is root or isinstance(x, (*VIEWS, Full)):
+        if x is root or isinstance(x, (*VIEWS, Full)) or is_bundle(x):
             return replace(x, operands=(*map(rebased, x.tensors), *x.scalars))
         return bases.setdefault(x, dense_input(x))
 

@@ -15,6 +15,7 @@ from fusion.ir.dtypes import BYTES, DataType, Kind
 from fusion.ir.graph import topological
 from fusion.ir.index import dense_strides
 from fusion.ir.ops import OPS, Promotion, represent
+from fusion.ir.routines import Routine
 from fusion.ir.scalar import ONE, ZERO, Scalar, constant
 from fusion.ir.scale_layouts import is_window
 from fusion.ir.values import Number
@@ -59,7 +60,7 @@ def record(module: Any, outputs: Sequence[ir.Tensor]) -> tuple[Any, list[ir.Oper
 
 def runs_in_aten(x: ir.Tensor) -> bool:
     """Whether aten computes `x`, between two of nvFuser's definitions."""
-    return isinstance(x, ir.Scan | ir.Matmul | ir.Membership) or (isinstance(x, ir.Scatter) and x.adds)
+    return isinstance(x, ir.Scan | ir.Matmul | ir.Membership | Routine) or (isinstance(x, ir.Scatter) and x.adds)
 
 
 def is_selection(x: ir.Tensor) -> bool:

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -127,6 +127,7 @@ def _report(graphs: Sequence[tuple[str, CompiledGraph]], backend: str | None) ->
         fallbacks=tuple(each for part in parts for each in part.fallbacks),
         plan=tuple(line for part in parts for line in part.plan),
         cuts=tuple(line for part in parts for line in part.cuts),
+        _programs=tuple(each for part in parts for each in part._programs),
     )
 
 
@@ -143,6 +144,6 @@ def _parts(title: str, compiled: CompiledGraph) -> Iterator[Report]:
             plan = (f"  {name}:", *(f"    {line}" for line in report.plan)) if is_new else (f"  {name} again",)
             graph = f"{title}, {name}: {report.graph}" * is_new
             cuts = tuple(f"{title}, {name}: {line}" for line in report.cuts if is_new)
-            yield Report(report.backend, report.device, graph, report.kernels, report.fallbacks, plan=plan, cuts=cuts)
+            yield replace(report, graph=graph, plan=plan, cuts=cuts, _programs=report._programs * is_new)
         elif (reason := imported.calls[step]) is not None:
             yield Report("", "", "", fallbacks=(Fallback(op_name(step), reason),), plan=(f"  {op_name(step)}",))

@@ -3,6 +3,9 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from fusion.frontend.ops import complex_ops as _complex_ops
+from fusion.frontend.ops.attention import sdpfa_bwd, sdpfa_fwd
+from fusion.frontend.ops.complex_ops import complex
 from fusion.frontend.ops.elementwise import (
     addcmul,
     cast,
@@ -35,6 +38,7 @@ from fusion.frontend.ops.quantization import (
 from fusion.frontend.ops.random import normal, rand_like, randn_like, uniform
 from fusion.frontend.ops.reductions import max, min, prod, sum, var, var_mean, welford
 from fusion.frontend.ops.scaled_products import cutlass_nvfp4_grouped_mm, grouped_mm, scaled_mm
+from fusion.frontend.ops.scans import cummax, cummin, cumprod, cumsum
 from fusion.frontend.ops.shapes import (
     broadcast,
     broadcast_in_dim,
@@ -47,15 +51,22 @@ from fusion.frontend.ops.shapes import (
     stride_order,
 )
 from fusion.frontend.ops.slicing import cat, pad, slice, triu
+from fusion.frontend.ops.sorting import argsort, topk
 from fusion.frontend.ops.table import TABLE_OPS as _TABLE_OPS
 
 __all__ = [
     "addcmul",
+    "argsort",
     "broadcast",
     "broadcast_in_dim",
     "cast",
     "cat",
     "clamp",
+    "complex",
+    "cummax",
+    "cummin",
+    "cumprod",
+    "cumsum",
     "cutlass_nvfp4_grouped_mm",
     "embedding_fwd",
     "expand",
@@ -91,6 +102,8 @@ __all__ = [
     "reshape",
     "scaled_mm",
     "scatter",
+    "sdpfa_bwd",
+    "sdpfa_fwd",
     "segment_set",
     "select",
     "set",
@@ -103,6 +116,7 @@ __all__ = [
     "sum",
     "take_along_axis",
     "threshold",
+    "topk",
     "triu",
     "truediv",
     "uniform",
@@ -114,6 +128,7 @@ __all__ = [
 # A new row of the op table is an op here without more ado.
 globals().update(_TABLE_OPS)
 __all__ += list(_TABLE_OPS)
+globals().update({name: _complex_ops.with_complex_operands(globals()[name]) for name in _complex_ops.RULES})
 
 if TYPE_CHECKING:
 

@@ -1,0 +1,84 @@
+"""The record of each builder call. It serves `repr`, comparing programs, and walking them by hand."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+
+class Statement:
+    """The root of the handle classes."""
+
+    _made_in: Expr | None = None
+    """The call that first returned it."""
+    _number = 0
+    """Its place among that call's results."""
+
+
+class Expr(Statement):
+    """One call that the user made."""
+
+    def __init__(self, name: str, arguments: Iterable[Any], keywords: Mapping[str, Any], result: Any) -> None:
+        self.name, self.result = name, result
+        self.arguments = [_frozen(each) for each in arguments]
+        self.keywords = {key: _frozen(each) for key, each in keywords.items()}
+        self.results = list(result) if isinstance(result, list | tuple) else [result]
+        for position, each in enumerate(self.results):
+            if isinstance(each, Statement) and each._made_in is None:
+                each._made_in, each._number = self, position
+
+    def inputs(self) -> list[Any]:
+        """The handles among its arguments."""
+        lists = (each if isinstance(each, list) else [each] for each in (*self.arguments, *self.keywords.values()))
+        return [each for entries in lists for each in entries if isinstance(each, Statement)]
+
+    def input(self, index: int) -> Any:
+        return _entry(self.inputs(), index, "inputs")
+
+    def output(self, index: int) -> Any:
+        return _entry(self.results, index, "outputs")
+
+    def __repr__(self) -> str:
+        return f"{', '.join(map(repr, self.results))} = {self.name}({', '.join(map(repr, self.inputs()))})"
+
+
+class BroadcastOp(Expr):
+    pass
+
+
+class ReshapeOp(Expr):
+    pass
+
+
+class SqueezeOp(Expr):
+    pass
+
+
+class Split(Expr):
+    def outer(self) -> Any:
+        return self.output(0)
+
+    def inner(self) -> Any:
+        return self.output(1)
+
+
+class Merge(Expr):
+    def outer(self) -> Any:
+        return self.input(0)
+
+    def inner(self) -> Any:
+        return self.input(1)
+
+
+KINDS = {"broadcast": BroadcastOp, "broadcast_in_dim": BroadcastOp, "reshape": ReshapeOp, "squeeze": SqueezeOp}
+
+
+def _frozen(value: Any) -> Any:
+    """The caller may go on to change a list."""
+    return list(value) if isinstance(value, Sequence) and not isinstance(value, str) else value
+
+
+def _entry(entries: Sequence[Any], index: int, kind: str) -> Any:
+    if not -len(entries) <= index < len(entries):
+        raise RuntimeError(f"index {index} is out of range for an op with {len(entries)} {kind}")
+    return entries[index]

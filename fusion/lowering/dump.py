@@ -1,0 +1,74 @@
+"""Readable text for kernel IR, at any point between the passes."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from fusion.ir.printer import format_scalar
+from fusion.ir.scalar import Scalar, walk
+from fusion.lowering.kernel import Assign, Block, Declare, For, If, Kernel, Let, Statement
+
+_LONGEST_INLINE = 60
+_BLOCKS = ("body", "otherwise", "start", "reading", "copies", "opening", "fetches")
+
+
+def format_kernel(kernel: Kernel) -> str:
+    launch = (f"{index.name} < {index.args[0]} on {binding.name}" for binding, index in kernel.launch.items())
+    lines = _block((*kernel.setup, *kernel.body), itertools.count())
+    return "\n".join([f"kernel({', '.join(launch)}):", *lines])
+
+
+def _block(block: Block, numbers: Iterator[int]) -> Iterator[str]:
+    return (f"  {line}" for statement in block for line in _statement(statement, numbers))
+
+
+def _statement(statement: Statement, numbers: Iterator[int]) -> Iterator[str]:
+    """Shared and long subexpressions come first, under numbers."""
+    fields = {x.name: getattr(statement, x.name) for x in dataclasses.fields(statement) if x.name != "stage"}
+    blocks = {name: fields.pop(name) for name in _BLOCKS if name in fields}
+    roots = list(_scalars(tuple(fields.values())))
+    uses = Counter([*roots, *(arg for x in walk(roots) for arg in x.args)])
+    names: dict[Scalar, str] = {}
+    for x in walk(roots):
+        if x.args and x.op not in ("variable", "load", "read", "product"):
+            written = format_scalar(x, names)
+            if len(written) > (_LONGEST_INLINE // 3 if uses[x] > 1 else _LONGEST_INLINE) and x not in roots:
+                names[x] = f"%{next(numbers)}"
+                yield f"{names[x]} = {written}"
+
+    def text(value: Any) -> str:
+        if isinstance(value, tuple):
+            return ", ".join(map(text, value))
+        if isinstance(value, Scalar):
+            return format_scalar(value, names)
+        return value.name if isinstance(value, enum.Enum) else str(getattr(value, "reductions", value))
+
+    match statement:
+        case For(index, kind):
+            yield f"for {text(index)} < {text(index.args[0])}, {kind.name}:"
+        case If(test):
+            yield f"if {text(test)}:"
+        case Declare(buffer):
+            yield f"{buffer.name}: {buffer.dtype.name}[{text(buffer.size)}]"
+        case Let(index, value):
+            yield f"let {text(index)} = {text(value)}"
+        case Assign(places, values):
+            yield f"{text(places)} = {text(values)}"
+        case _:
+            yield f"{type(statement).__name__.lower()}({'; '.join(f'{key}={text(x)}' for key, x in fields.items())})"
+    for name, block in blocks.items():
+        if block and name != "body":
+            yield f"{name}:"
+        yield from _block(block, numbers)
+
+
+def _scalars(value: object) -> Iterator[Scalar]:
+    if isinstance(value, Scalar):
+        yield value
+    elif isinstance(value, tuple):
+        yield from (x for each in value for x in _scalars(each))

@@ -1,0 +1,225 @@
+"""What surrounds a program: its source, its validation, its caches and its profile."""
+
+import math
+
+import numpy
+import pytest
+import torch
+from support import close
+
+import fusion
+from fusion import DataType, Fusion, FusionDefinition, FusionExecutorCache, FusionGuard, ParallelType, ops
+from fusion.backends.cpu.backend import CpuKernel
+
+
+def define_scale(factor=2.0, **settings):
+    with FusionDefinition(**{"backend": "cpu"} | settings) as fd:
+        fd.add_output(ops.mul(fd.define_tensor([-1, -1], contiguity=True), factor))
+    return fd
+
+
+def define_everything():
+    """One of each kind of argument and of result."""
+    with FusionDefinition(backend="aten") as fd:
+        x = fd.from_pytorch(torch.empty(6, 4).T)
+        sizes = [x.size(1), *x.shape()[:1]]
+        moved = ops.reshape(ops.clamp(x, -math.inf, numpy.float32(0.5)), sizes)
+        sizes.clear()
+        target, extents = fd.define_tensor([], dtype=DataType.Int), fd.define_vector(2)
+        variance, _ = ops.var_mean(moved, dims=range(1), keepdim=True)
+        fd.add_output(ops.stride_order(ops.broadcast_in_dim(variance, [extents[0], 1, -1], (1, 2)), [0, 1, 2]))
+        fd.add_output(ops.mul(ops.mul(x, complex(-0.0, 1)), fd.define_scalar(3, DataType.Float)))
+        fd.add_output(ops.add(target, extents[1]), alias_input=target)
+    return fd
+
+
+def everything_inputs():
+    return [torch.randn(6, 4, generator=torch.Generator().manual_seed(0)).T, torch.tensor(5), [3, 7]]
+
+
+def test_repr_records_the_same_program():
+    fd, scope = define_everything(), {"FusionDefinition": FusionDefinition, "DataType": DataType}
+    exec(repr(fd), scope)
+    with FusionDefinition(backend="aten") as again:
+        scope["nvfuser_fusion"](again)
+    ours, theirs = everything_inputs(), everything_inputs()
+    for a, b in zip(fd.execute(ours), again.execute(theirs), strict=True):
+        assert a.equal(b) and a.stride() == b.stride()
+    assert ours[1] == theirs[1] == 12 and again.fusion == fd.fusion and repr(again) == repr(fd)
+
+
+def test_a_repro_script_runs_on_inputs_of_the_same_layouts():
+    fd, inputs = define_everything(), everything_inputs()
+    with pytest.raises(AssertionError, match="save_repro_inputs=True"):
+        fd.last_repro_script()
+    results = fd.execute(inputs, save_repro_inputs=True)
+    assert fd.last_repro_script() == fd.repro_script_for(everything_inputs()) and "execute" not in fd.repro_script_for()
+    exec(fd.last_repro_script(), scope := {})
+    assert (scope["inputs"][0].stride(), scope["inputs"][2:]) == ((1, 4), [3, 7])
+    assert [(x.shape, x.dtype) for x in scope["outputs"]] == [(x.shape, x.dtype) for x in results]
+
+
+def test_validate_against_references():
+    fd, x = define_scale(), torch.randn(6, 40)
+    assert fd.validate([x], [x * 2])[0].equal(x * 2)
+    for references, message in (
+        ([x * 2.0001], "output 0 differs"),
+        ([x.double() * 2], r"output 0 is torch.float32\[6, 40\], but the reference is torch.float64"),
+        ([], "has 1 outputs, but 0 references"),
+    ):
+        with pytest.raises(AssertionError, match=message):
+            fd.validate([x], references)
+
+
+def test_validate_against_aten_sees_a_wrong_kernel(monkeypatch):
+    monkeypatch.setattr(CpuKernel, "prepare", lambda *_: lambda tensors, _: tensors[-1].zero_())
+    with pytest.raises(RuntimeError, match="output 0 differs"):
+        define_scale().validate([torch.randn(6, 40)])
+
+
+@pytest.mark.parametrize("backend", ["cpu", "cuda"], indirect=True)
+def test_validate_allows_for_long_sums_random_numbers_and_writes(backend):
+    with backend.define() as fd:
+        x = fd.define_tensor([-1, -1], contiguity=True)
+        fd.add_output(ops.sum(x, [1]))
+        fd.add_output(ops.add(x, ops.rand_like(x)), alias_input=x)
+    x = backend.move(torch.randn(8, 20_000))
+    before = x.clone()
+    close(*fd.validate([x]), before.double().sum(1), scale=1000)
+    assert 0.49 < (x - before).mean() < 0.51
+
+
+def test_a_fusion_can_be_built_without_a_definition():
+    graph = Fusion()
+    guard = FusionGuard(graph)
+    scale, x = fusion.define_scalar(DataType.Double), fusion.define_tensor([-1, -1], contiguity=True)
+    graph.add_input(x)
+    graph.add_input(scale)
+    graph.add_output(y := ops.mul(x, scale))
+    with pytest.raises(RuntimeError, match="add_input: an input must come from define_tensor or define_scalar"):
+        graph.add_input(y)
+    del guard
+    with pytest.raises(RuntimeError, match="outside"):
+        ops.neg(x)
+    assert (graph.inputs(), graph.outputs(), graph.vals()) == ([x, scale], [y], [scale, x, y])
+    cache, inputs = FusionExecutorCache(graph), [torch.randn(6, 40), 3.0]
+    assert not cache.is_compiled(inputs)
+    close(*cache.execute(inputs), inputs[0] * 3)
+    assert cache.is_compiled(inputs) and cache.fusion() is graph
+    assert cache.get_most_recent_scheduled_ir() == cache.get_scheduled_ir(inputs)
+    assert "for " in cache.get_scheduled_ir(inputs, tensor_transforms=True)
+    assert cache.get_cuda_kernel(inputs, intrinsic_code=True).endswith(source := cache.get_cuda_kernel(inputs))
+    assert "void fusion_pointwise_mul(" in source
+
+
+def test_values_know_their_ops(fd):
+    x = fd.define_tensor([-1])
+    y = ops.broadcast(x, [True, False])
+    z = ops.add(y, x)
+    assert x.definition() is None and x.uses() == [y.definition(), z.definition()]
+    assert type(y.definition()) is fusion.BroadcastOp
+    assert (z.definition().input(0), z.definition().input(1), z.definition().output(0)) == (y, x, z)
+    with pytest.raises(RuntimeError, match="index 2 is out of range for an op with 2 inputs"):
+        z.definition().input(2)
+
+
+def test_equal_programs_share_a_cache_and_the_least_recent_goes():
+    cache = fusion.LRUCache(max_fusions=2)
+    first, second = (cache.cache_compile(define_scale(factor).fusion) for factor in (0.0, -0.0))
+    assert first is not second and cache.cache_compile(define_scale(0.0).fusion) is first
+    assert cache.cache_compile(define_scale(0.0, backend="aten").fusion) not in (first, second)
+    assert cache.cache_compile(define_scale(0.0).fusion) is first
+    assert cache.cache_compile(define_scale(-0.0).fusion) is not second
+    assert (cache.num_fusions(), cache.stats()) == (2, "2 of at most 2 fusions; 2 hits in 6 lookups")
+
+
+def test_a_scheduled_program_equals_only_itself():
+    def define(binding):
+        with FusionDefinition() as fd:
+            fd.add_output(y := ops.neg(fd.define_tensor([64], contiguity=True)))
+            y.axis(0).parallelize(binding)
+        return fd.fusion
+
+    on_threads = define(ParallelType.block_x)
+    assert on_threads == on_threads != define(ParallelType.grid_x)
+    assert "void fusion_manual_neg(" in on_threads.print_kernel()
+
+
+def test_a_definition_runs_on_an_assigned_cache_alone():
+    cached, x = fusion.LruFusionCache(max_fusions=4)(define_scale), torch.randn(6, 40)
+    fd, again = cached(), cached()
+    text = repr(fd)
+    del fd._fusion
+    close(*fd.execute([x]), x * 2)
+    assert (fd.fec, repr(fd), cached.num_fusions()) == (again.fec, text, 1) and again.fec.is_compiled([x])
+
+
+@pytest.mark.parametrize("backend", ["cpu", "emulator", "cuda"], indirect=True)
+def test_the_profile_has_each_kernel_and_call(backend):
+    with backend.define() as fd:
+        x = fd.define_tensor([-1, -1], contiguity=True)
+        fd.add_output(ops.argsort(ops.mul(x, 2.0), 1))
+    x = backend.move(torch.randn(6, 40))
+    fusion.reset_profiler()
+    with fusion.PythonProfiler() as profiler:
+        for read in (fusion.get_fusion_profile, lambda: profiler.profile):
+            with pytest.raises(RuntimeError, match="there is no profile"):
+                read()
+        close(*fd.execute([x]), x.argsort(1))
+    fd.execute([x])
+    profile = profiler.profile
+    assert profile is fusion.get_fusion_profile() and (profile.input_bytes, profile.output_bytes) == (960, 1920)
+    steps = [(x.name, x.scheduler, x.input_bytes, x.output_bytes) for x in profile.kernel_profiles]
+    assert steps == [("fusion_pointwise_mul", "pointwise", 960, 960), ("argsort", "expr_eval", 960, 1920)]
+    kernel = profile.kernel_profiles[0]
+    assert 0 < kernel.time_ms < profile.kernel_time_ms and (kernel.registers > 0) == (backend.name != "cpu")
+    assert kernel.percentage_peak_bandwidth == pytest.approx(0.192 / kernel.time_ms / profile.peak_bandwidth_gbs)
+    assert [line.split()[0] for line in str(profile).splitlines()] == ["Kernel", kernel.name, "argsort", "All"]
+
+
+@pytest.mark.parametrize("backend", ["cpu", "cuda"], indirect=True)
+def test_torchs_profiler_sees_kernels_by_name(backend):
+    fd, x = define_scale(backend=backend.name), backend.move(torch.randn(6, 40))
+    with torch.profiler.profile() as profile:
+        fd.execute([x])[0].cpu()
+    assert "fusion_pointwise_mul" in {event.name for event in profile.events()}
+
+
+def test_the_options_that_ask_for_generated_products(monkeypatch):
+    with FusionDefinition(backend="emulator") as fd:
+        x = fd.define_tensor([64, 64], contiguity=True, dtype=DataType.BFloat16)
+        fd.add_output(ops.matmul(x, x))
+    x = torch.randint(-2, 3, (64, 64)).bfloat16()
+    for options, scheduler in (({}, "expr_eval"), ({"_enable_options": ["fuse_matmul"]}, "matmul")):
+        monkeypatch.setattr("fusion.runtime.timing._registers", lambda *_: 0)
+        with fusion.PythonProfiler() as profiler:
+            close(*fd.execute([x], **options), x.double() @ x.double())
+        assert [each.scheduler for each in profiler.profile.kernel_profiles] == [scheduler]
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_dynamo_does_not_trace_into_a_definition():
+    torch.compiler.reset()
+    fd, graphs = define_scale(), []
+
+    def function(x):
+        return fd.execute([x + 1])[0] - 1
+
+    compiled = torch.compile(function, backend=lambda graph, _: graphs.append(graph) or graph)
+    for rows in (6, 6, 6, 7):
+        x = torch.randn(rows, 40)
+        close(compiled(x), (x + 1) * 2 - 1)
+    called = {node.target.__name__ for graph in graphs for node in graph.graph.nodes if node.op == "call_function"}
+    assert called == {"add", "sub"}
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_definition_can_be_recorded_inside_a_compiled_function():
+    def function(x):
+        with FusionDefinition() as fd:
+            fd.add_output(fd.ops.neg(fd.from_pytorch(x)))
+        return fd.execute([x])[0] + 1
+
+    torch.compiler.reset()
+    x = torch.randn(5)
+    close(torch.compile(function, backend="eager")(x), 1 - x)
