@@ -6,7 +6,7 @@ from types import ModuleType as _Module
 
 from torch.torch_version import TorchVersion as _Version
 
-from fusion import gemm
+from fusion import gemm, multidevice
 from fusion._version import VERSION as _VERSION
 from fusion.frontend import ops, pytorch_utils, schedule
 from fusion.frontend.definition import FusionDefinition
@@ -20,6 +20,7 @@ from fusion.frontend.profiler import FusionProfile, KernelProfile, PythonProfile
 from fusion.frontend.scheduling import IterDomain
 from fusion.frontend.statements import BroadcastOp, Expr, Merge, ReshapeOp, Split, SqueezeOp, Statement
 from fusion.ir import DataType
+from fusion.multidevice import DistributedTensor, execute_with_dtensors
 from fusion.runtime import stats
 from fusion.scheduler.nest import ParallelType
 from fusion.scheduler.schedule import MemoryType
@@ -27,6 +28,7 @@ from fusion.scheduler.schedule import MemoryType
 __all__ = [
     "BroadcastOp",
     "DataType",
+    "DistributedTensor",
     "Expr",
     "Fusion",
     "FusionDefinition",
@@ -51,9 +53,11 @@ __all__ = [
     "compute_tensor_descriptor",
     "define_scalar",
     "define_tensor",
+    "execute_with_dtensors",
     "explain",
     "gemm",
     "get_fusion_profile",
+    "multidevice",
     "ops",
     "pytorch_utils",
     "reset_profiler",

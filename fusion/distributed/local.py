@@ -22,7 +22,7 @@ def local_op(x: Tensor, values: Sequence[Tensor], shares: Sequence[Share], resul
     """`values` stand for the tensor operands of `x`, and `shares` say which parts of those they are."""
     given = iter(values)
     operands = tuple(next(given) if isinstance(each, Tensor) else each for each in x.operands)
-    local = replace(x, operands=operands, shape=extents(result.sizes))
+    local = replace(x, operands=operands, shape=extents(result.sizes)[: x.rank])
     adds_constants = result.is_first(result.sharding.partial_axes)
     match local:
         case ir.Iota():

@@ -58,7 +58,7 @@ class Partition:
         self.transfers, self.communicates = self._resharder.transfers, self._resharder.communicates
 
     def _share(self, x: Tensor, sharding: Sharding) -> Share:
-        return Share(sharding, self.sizes.all(x.shape), self.rank)
+        return Share(sharding, self.propagation.shape(x), self.rank)
 
     def _argument(self, x: Input) -> Part:
         share = self._share(x, self.propagation.sharding(x))

@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 
 from fusion.distributed.mesh import EVERYWHERE, Mesh
 from fusion.distributed.routes import cost
+from fusion.distributed.routines import is_bundle, is_from_bundle, shape_of
 from fusion.distributed.rules import Rule, Site, is_product
 from fusion.distributed.sharding import PLAIN, REPLICATED, Partial, Placement, Remainder, Shard, Sharding, Sizes
 from fusion.ir.evaluate import Evaluator
@@ -56,7 +57,7 @@ class Propagation:
         return self._declared.get(x) or (PLAIN if isinstance(x, Input) else self.strategies[x].result)
 
     def shape(self, x: Tensor) -> Sizes:
-        return self.sizes.all(x.shape)
+        return self.sizes.all(shape_of(x))
 
     def cost(self, x: Tensor, source: Sharding, target: Sharding) -> float:
         return 0 if source == target else cost(source, target, self.shape(x), x.dtype.itemsize)
@@ -100,7 +101,13 @@ class Propagation:
             for operand, sharding in zip(x.tensors, self.strategies[x].operands):
                 self.wanted[operand][sharding] -= 1
         wanted = [self._declared[x]] if x in self._declared else list(+self.wanted[x])
-        options = list(self._strategies(x, mesh, wanted))
+        if is_from_bundle(x):
+            bundle = self.sharding(x.source)
+            options = [Strategy((bundle,), bundle if x.rank > 2 else Sharding.whole(bundle.mesh))]
+        elif is_bundle(x) and is_final:
+            options = [self.strategies[x]]
+        else:
+            options = list(self._strategies(x, mesh, wanted))
         best = (
             options[0] if len(options) == 1 else min(options, key=lambda each: self._score(x, each, wanted, is_final))
         )

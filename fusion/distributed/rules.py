@@ -7,11 +7,13 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from fusion.distributed.routines import independent_dims
 from fusion.distributed.sharding import REPLICATED, SUM, Partial, Placement, Remainder, Shard, Sizes
 from fusion.ir import tensor as ir
 from fusion.ir.arithmetic import is_exact_cast
 from fusion.ir.dtypes import DataType, Kind
 from fusion.ir.evaluate import Evaluator
+from fusion.ir.routines import Routine
 from fusion.ir.tensor import Tensor
 
 
@@ -51,7 +53,7 @@ class Site:
         """Those worth weighing, if the operands are placed as `given` and users want the result as in `wanted`."""
         ends = [each for each in wanted if isinstance(each, Shard)]
         if any(isinstance(each, Shard) for each in given):  # A shard that cannot stay may move to any other dim.
-            ends += map(Shard, range(self.x.rank))
+            ends += map(Shard, range(len(self.result.sizes)))
         rules = [*self._sharded(given, ends), *_linear(self, given), Rule((REPLICATED,) * len(given), REPLICATED)]
         return [rule for rule in dict.fromkeys(rules) if self._fits(rule)]
 
@@ -129,6 +131,8 @@ def _links(x: Tensor, sizes: Evaluator) -> Iterator[Link]:
         case ir.Reduce():
             left = iter(dims)
             yield from (Link((dim,), Partial(x.op) if dim in x.dims else next(left)) for dim in range(x.source.rank))
+        case Routine():
+            yield from (Link(*each) for each in independent_dims(x, sizes))
         case _ if is_product(x):
             yield from product_links(x, sizes)
 

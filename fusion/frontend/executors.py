@@ -17,6 +17,8 @@ from fusion.backends.torch_internals import dynamo_is_watching, hidden_from_dyna
 from fusion.frontend import profiler
 from fusion.frontend.fusions import Fusion, as_fusion
 from fusion.frontend.literals import as_int
+from fusion.frontend.multidevice.running import ShardedRunner, is_distributed, plain_tensors
+from fusion.frontend.multidevice.tensors import Sharding
 from fusion.frontend.options import as_device, chosen_matmul, flatten
 from fusion.frontend.packing import Packing
 from fusion.ir.verify import verify
@@ -40,6 +42,7 @@ class FusionExecutorCache:
                 raise NotImplementedError("the definition has no outputs: call add_output in its `with` block")
             self._by_hand = None if auto_schedule else recording.manual().finished(self._graph)
             self._executor = self._make_executor(self._settings.matmul)
+        self._sharded = ShardedRunner(recording, self._graph, self._packing, by_hand=not auto_schedule)
         self._executors = {self._settings.matmul: self._executor}
 
     def _make_executor(self, matmul: str) -> runtime.Executor:
@@ -70,18 +73,22 @@ class FusionExecutorCache:
             executor = self._executors.get(matmul) or self._executors.setdefault(matmul, self._make_executor(matmul))
         if device is not None:
             device = as_device(device)
-        if self._takes_vectors or self._packing or not isinstance(inputs, _SEQUENCES) or profiler.active():
+        if self._sharded.is_likely or self._takes_vectors or self._packing or profiler.active():
+            return self._execute_slowly(executor, inputs, device)
+        if not isinstance(inputs, _SEQUENCES):
             return self._execute_slowly(executor, inputs, device)
         try:
             return executor.run(inputs, device)
         except RuntimeError:
             # Nested lists are rare without vectors, and looking for them beforehand would tax every call.
-            if not any(isinstance(entry, _SEQUENCES) for entry in inputs):
+            if not any(isinstance(entry, _SEQUENCES) or is_distributed(entry) for entry in inputs):
                 raise
         return self._execute_slowly(executor, inputs, device)
 
     def _execute_slowly(self, executor: runtime.Executor, inputs: Iterable[Any], device: Any) -> list[torch.Tensor]:
-        arguments = self._arguments(inputs)
+        if self._sharded.takes(inputs := flatten(inputs)):
+            return self._sharded.run(inputs, device, next(key for key, x in self._executors.items() if x is executor))
+        arguments, self._sharded.shares = self._arguments(inputs), ()
         if profiler.active():
             results = profiler.run(executor, arguments, device, self._id)
         else:
@@ -89,11 +96,18 @@ class FusionExecutorCache:
         return self._packing.results(results) if self._packing else results
 
     def _arguments(self, inputs: Iterable[Any]) -> list[Any]:
-        return self._packing.arguments(flatten(inputs)) if self._packing else flatten(inputs)
+        arguments = plain_tensors(flatten(inputs))
+        return self._packing.arguments(arguments) if self._packing else arguments
 
     @outside_dynamo
     def _explain(self, inputs: Iterable[Any], device: Device = None, backend: str | None = None) -> runtime.Report:
+        if self._sharded.takes(inputs := flatten(inputs)):
+            return self._sharded.explain(inputs, as_device(device), runtime.checked_backend(backend))
         return self._executor.explain(self._arguments(inputs), as_device(device), runtime.checked_backend(backend))
+
+    def get_output_shardings(self) -> list[Sharding]:
+        """How each result of the latest call is sharded. The list is empty if that call had no mesh."""
+        return [*map(Sharding, self._sharded.shares)]
 
     def is_compiled(self, inputs: Iterable[Any], device: Device = None) -> bool:
         """Whether a call with these sizes and layouts has been planned."""

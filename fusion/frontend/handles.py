@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from fusion.frontend.literals import as_dim
+from fusion.frontend.multidevice.handles import Shardable
 from fusion.frontend.recording import Recording, current
-from fusion.frontend.scheduling import Schedulable
 from fusion.frontend.statements import Expr, Statement
 from fusion.ir import DataType, Scalar, Tensor
 from fusion.ir.limits import MAX_RANK, expect_at_most
@@ -47,7 +47,7 @@ class Val(Statement):
         return f"{self._dtype.name}({', '.join(str(x._value) for x in self._parts or [self])})"
 
 
-class TensorView(Schedulable, Val):
+class TensorView(Shardable, Val):
     """A tensor of one definition."""
 
     _value: Tensor

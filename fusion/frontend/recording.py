@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple, ParamSpec, TypeVar
 
 from fusion.backends.torch_internals import dynamo_is_watching, hidden_from_dynamo
+from fusion.distributed.mesh import Mesh
 from fusion.frontend.statements import KINDS, Expr
 from fusion.ir import Check, Graph, Output, Scalar
 from fusion.ir.generator import with_generator
@@ -53,6 +54,8 @@ class Recording:
         self.draws = itertools.count()
         """Numbers the random ops that draw from torch's generator."""
         self.schedule: ManualSchedule | None = None
+        self.meshes: dict[TensorView, Mesh | None] = {}
+        """Each tensor that has been given a mesh, or whose loops have been asked for."""
 
     def manual(self) -> ManualSchedule:
         """The schedule made by hand. It is of the graph as it stands when scheduling starts."""

@@ -13,6 +13,7 @@ from fusion.ir.printer import format_type, op_name
 from fusion.ir.tensor import Input
 from fusion.lowering import lower_in_steps
 from fusion.lowering.dump import format_kernel
+from fusion.runtime.communication import Collective
 from fusion.runtime.drawing import draw
 from fusion.runtime.kernels import Lowered
 from fusion.runtime.plan import Allocate, Free, Launch, Library, Plan, Step, View
@@ -55,7 +56,7 @@ class Report:
     kernels: tuple[KernelReport, ...] = ()
     fallbacks: tuple[Fallback, ...] = ()
     """What runs in ATen, and why."""
-    collectives: tuple[object, ...] = ()
+    collectives: tuple[Collective, ...] = ()
     plan: tuple[str, ...] = ()
     cuts: tuple[str, ...] = ()
     """Each value that goes through memory between two kernels, and why."""
@@ -80,6 +81,7 @@ class Report:
 
     def __str__(self) -> str:
         counts = f"{_counted(len(self.kernels), 'kernel')}, {_counted(len(self.fallbacks), 'fallback')}"
+        counts += f", {_counted(len(self.collectives), 'collective')}" * bool(self.collectives)
         sections = {
             "Graph": self.graph.splitlines(),
             "Plan": self.plan,

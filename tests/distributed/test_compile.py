@@ -78,3 +78,17 @@ def train_step(parallelize, device="cpu"):
 @pytest.mark.parametrize("parallelize", [under_ddp, under_fsdp, tensor_parallel, sequence_parallel])
 def test_a_training_step_matches_one_device(two, parallelize):
     two.run(train_step, parallelize)
+
+
+def explain_forward(parallelize):
+    model = parallelize(Block(), init_device_mesh("cpu", (2,)))
+    with torch.no_grad():
+        report = fusion.explain(model, torch.randn(ROWS, WIDTH), backend="aten")
+    assert not [each for each in report.fallbacks if "c10d" in each.op]
+    return [(each.kind, each.bytes_moved, each.ranks) for each in report.collectives]
+
+
+def test_explain_lists_the_collectives_of_a_compiled_module(two):
+    whole = 2 * ROWS * WIDTH * 4
+    expected = [("all_gather", whole, (0, 1)), ("reduce_scatter", whole, (0, 1))]
+    assert two.run(explain_forward, sequence_parallel) == [expected] * 2

@@ -13,6 +13,7 @@ import torch
 from torch import fx
 
 from fusion.frontend.dynamo.capture import BACKWARD, FORWARD, Capture, boxed
+from fusion.frontend.dynamo.collectives import as_collective, is_wait
 from fusion.frontend.dynamo.compiled import CompiledGraph
 from fusion.frontend.dynamo.internals import isolated, preserve_version, tree_leaves, without_recompile_limit
 from fusion.frontend.dynamo.nodes import example, op_name, written_inputs
@@ -125,6 +126,7 @@ def _report(graphs: Sequence[tuple[str, CompiledGraph]], backend: str | None) ->
         "\n".join(part.graph for part in parts if part.graph),
         kernels=tuple(each for part in parts for each in part.kernels),
         fallbacks=tuple(each for part in parts for each in part.fallbacks),
+        collectives=tuple(each for part in parts for each in part.collectives),
         plan=tuple(line for part in parts for line in part.plan),
         cuts=tuple(line for part in parts for line in part.cuts),
         _programs=tuple(each for part in parts for each in part._programs),
@@ -145,5 +147,7 @@ def _parts(title: str, compiled: CompiledGraph) -> Iterator[Report]:
             graph = f"{title}, {name}: {report.graph}" * is_new
             cuts = tuple(f"{title}, {name}: {line}" for line in report.cuts if is_new)
             yield replace(report, graph=graph, plan=plan, cuts=cuts, _programs=report._programs * is_new)
-        elif (reason := imported.calls[step]) is not None:
+        elif (collective := as_collective(step)) is not None:
+            yield Report("", "", "", collectives=(collective,), plan=(f"  {collective}",))
+        elif (reason := imported.calls[step]) is not None and not is_wait(step):
             yield Report("", "", "", fallbacks=(Fallback(op_name(step), reason),), plan=(f"  {op_name(step)}",))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -46,3 +47,8 @@ def ranks_of_group(group: Any) -> tuple[int, ...]:
     name = group if isinstance(group, str) else getattr(group, "real_obj", group).group_name
     c10d: Any = dist.distributed_c10d
     return tuple(dist.get_process_group_ranks(c10d._resolve_process_group(name)))
+
+
+def strided_shard() -> Any:
+    """DTensor's placement for a dim that is cut in blocks, as FSDP2 cuts a tensor-parallel weight."""
+    return importlib.import_module("torch.distributed.tensor.placement_types")._StridedShard

@@ -54,6 +54,7 @@ def report_rank(
         collectives=tuple(collectives[each.transfer] for each in program.steps if isinstance(each, Start)),
         plan=(*plan, *program.notes),
         cuts=_joined(each.cuts for each in stages),
+        _programs=_joined(each._programs for each in stages),
     )
 
 

@@ -14,13 +14,14 @@ from typing import TypeAlias
 
 from fusion.distributed.packing import sizes_of
 from fusion.distributed.partition import Partition
-from fusion.distributed.rules import is_product
+from fusion.distributed.routines import is_from_bundle
 from fusion.distributed.transfers import Transfer
 from fusion.ir import Graph, Output, Tensor, primitives
 from fusion.ir.graph import topological
 from fusion.ir.layout import Layouts
 from fusion.ir.movement import VIEWS, view_base
-from fusion.ir.tensor import Input
+from fusion.ir.routines import InLibrary
+from fusion.ir.tensor import Input, Matmul
 from fusion.runtime.outputs import required_order
 from fusion.scheduler.segmenter import find_roots
 
@@ -64,6 +65,8 @@ class Timeline:
         self._reads = {root: [x for x in topological(root.tensors, stored) if x in stored] for root in roots}
         self._phases = self._latest_phases(roots)
         self._fill_early_phases(roots)
+        # Only a tensor can pass from one phase to the next.
+        self._phases |= {x: self._phases[x.source] for x in roots if is_from_bundle(x)}
         self.events = list(self._events(roots))
 
     def _outputs(self) -> Iterator[Tensor | None]:
@@ -98,7 +101,7 @@ class Timeline:
         return phases
 
     def _fill_early_phases(self, roots: Sequence[Tensor]) -> None:
-        """Going early can split a kernel in two. That pays for a product, and for an output, which ends its chain."""
+        """Going early can split a kernel in two. That pays for a library call, and for the end of a chain."""
         phases, written = self._phases, set(self._writes.values())
         independent: dict[int, set[Tensor]] = defaultdict(set)
 
@@ -115,7 +118,7 @@ class Timeline:
             ):
                 independent[phase].add(root)
         for phase, group in independent.items():
-            if phase > 1 and any(is_product(x) or x in self._leaving for x in group):
+            if phase > 1 and any(isinstance(x, InLibrary | Matmul) or x in self._leaving for x in group):
                 phases.update(dict.fromkeys(group, phase - 1))
 
     def _events(self, roots: Sequence[Tensor]) -> Iterator[Event]:

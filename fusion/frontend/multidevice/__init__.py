@@ -1,0 +1,1 @@
+"""Meshes, annotations and sharded arguments, in nvFuser's terms. `fusion.multidevice` has the public names."""

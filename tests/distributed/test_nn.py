@@ -1,0 +1,20 @@
+"""`fusion.nn` on two ranks."""
+
+import pytest
+from distributed import nn_cases
+
+
+@pytest.mark.parametrize("by_sequence", [False, True])
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_column_then_row_mlp_matches_one_device(two, by_sequence, compiles):
+    assert two.run(nn_cases.parallel_mlp, by_sequence, compiles) == [None, None]
+
+
+def test_ranks_agree_on_scales_unless_told_not_to(two):
+    assert two.run(nn_cases.scales, True) == [(224, 28672)] * 2
+    assert two.run(nn_cases.scales, False) == [(448, 57344), (224, 28672)]
+
+
+def test_dropout_differs_across_shards_and_agrees_across_replicas(two):
+    (first_shard, first_replica), (second_shard, second_replica) = two.run(nn_cases.masks)
+    assert first_shard != second_shard and first_replica == second_replica
