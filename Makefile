@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 SUITES ?= core measured added random
 
-.PHONY: test test-long lint demo bench bench-models bench-cpu bench-matmul bench-low-precision
+.PHONY: test test-long lint demo bench bench-models bench-cpu bench-matmul bench-low-precision bench-experts
 
 test: lint
 	$(BIN)/pytest -n auto --maxprocesses 8
@@ -34,6 +34,9 @@ bench-matmul: $(INSTALLED)
 
 bench-low-precision: $(INSTALLED)
 	$(BIN)/python -m benchmarks.low_precision --cold --json build/low_precision.json
+
+bench-experts: $(INSTALLED)
+	$(BIN)/python -m benchmarks.experts --json build/experts.json
 
 bench-cpu: $(INSTALLED)
 	$(BIN)/python -m benchmarks.memory_bound --device cpu --suite measured added --scale 8 --dtype bf16 fp32 --cold \

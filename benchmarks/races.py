@@ -82,6 +82,10 @@ class Case:
         """What this contender runs, if that is not the plain call."""
         return None
 
+    def figures(self, run: timing.Run, arguments: list[Tensor]) -> Record:
+        """What is measured of a contender beside its time."""
+        return {}
+
     def explain(self, device: str, backend: str | None) -> Report:
         """Builds our kernels, too."""
         raise NotImplementedError
@@ -186,6 +190,7 @@ def measure(case: Case, names: Sequence[str], options: argparse.Namespace) -> di
             if (run := case.contender(name, options.backend)) is not None:
                 samples[name] = case.sample(run([timing.twin(x) for x in arguments]))
                 results[name], runs[name] = case.check(samples[name], reference), run
+                results[name] |= case.figures(run, arguments)
                 if name != "fusion" and "fusion" in runs:
                     results[name] |= case.agreement(samples[name], samples["fusion"])
                 if (note := case.note(name)) is not None:

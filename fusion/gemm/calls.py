@@ -33,6 +33,7 @@ Prepare: TypeAlias = Callable[..., Work]
 _checked: Bounded[Hashable, Work] = Bounded(4096)
 _adding = threading.Lock()
 _REPORTS: ContextVar[list[Report] | None] = ContextVar("reports", default=None)
+_PREPARED: ContextVar[list[tuple[Work, list[Tensor]]] | None] = ContextVar("prepared", default=None)
 
 
 def call(prepare: Prepare, options: tuple[Hashable, ...], arguments: tuple[Argument, ...]) -> object:
@@ -45,6 +46,9 @@ def call(prepare: Prepare, options: tuple[Hashable, ...], arguments: tuple[Argum
             tensors += x
         else:
             tensors.append(x)
+    if (prepared := _PREPARED.get()) is not None:
+        prepared.append((prepare(*options, *arguments), tensors))
+        return None
     try:
         work = _checked[_signature(prepare, options, nesting, tensors)]
     except (AttributeError, KeyError, RuntimeError, TypeError):
@@ -80,6 +84,17 @@ def explain(function: Callable[..., object], /, *args: Any, **kwargs: Any) -> Re
     if len(reports) != 1:
         raise RuntimeError(f"explain needs one call of a fusion.gemm function, but {function} made {len(reports)}")
     return reports[0]
+
+
+def prepared_by(function: Callable[[], object]) -> list[tuple[Work, list[Tensor]]]:
+    """The work that a function would do, and on which tensors. Those may be fake."""
+    prepared: list[tuple[Work, list[Tensor]]] = []
+    token = _PREPARED.set(prepared)
+    try:
+        function()
+    finally:
+        _PREPARED.reset(token)
+    return prepared
 
 
 def compiled(build: Callable[..., Graph], *parameters: Hashable) -> Executor:

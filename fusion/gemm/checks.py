@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 from torch import Tensor, dtype, int32, strided
 
+from fusion.frontend.inlining import is_traced
 from fusion.gemm.settings import uses_tma
 
 TMA_BYTES = 16
@@ -107,11 +108,16 @@ def expect_no_overlap(name: str, x: Tensor) -> None:
         reach += stride * (size - 1)
 
 
+def misalignment(x: Tensor) -> int:
+    """The bytes past a multiple of `TMA_BYTES`. A fake tensor has no address, and its storage is taken as aligned."""
+    return (int(x.storage_offset()) * x.itemsize if is_traced(x) else x.data_ptr()) % TMA_BYTES
+
+
 def expect_addressable(name: str, x: Tensor, batch_dims: Container[int] = ()) -> None:
     """Where our kernels run, an operand that they cannot read is an error and not a slow call."""
     if not uses_tma(x.device):
         return
-    if excess := x.data_ptr() % TMA_BYTES:
+    if excess := misalignment(x):
         raise RuntimeError(f"{name} starts {excess} bytes past a multiple of {TMA_BYTES}, but TMA needs it at one")
     if any(x.stride(dim) == 0 and x.size(dim) > 1 for dim in range(x.dim()) if dim not in batch_dims):
         raise RuntimeError(f"{_with_strides(name, x)}, but TMA needs a matrix that is not expanded (stride 0)")

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fusion.gemm.calls import InTorch, Work
+from fusion.gemm.checks import misalignment
 from fusion.gemm.products import Addend, of_no_terms
 from fusion.runtime import Fallback
 
@@ -77,7 +78,7 @@ def _store(product: Tensor, d: Tensor, c: Tensor | None) -> None:
 
 
 def _is_packed(x: Tensor) -> bool:
-    return x.stride() == (x.size(1), 1) and x.data_ptr() % FP8_MULTIPLE == 0
+    return x.stride() == (x.size(1), 1) and not misalignment(x)
 
 
 def _packed(x: Tensor) -> Tensor:

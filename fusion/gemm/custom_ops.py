@@ -16,7 +16,11 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from fusion.frontend.inlining import BODIES, Body, Examples
+from fusion.gemm.calls import prepared_by
 from fusion.gemm.settings import LIMITS
+from fusion.ir import Graph
+from fusion.ir.tensor import Matmul
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -124,6 +128,36 @@ def _blank(name: str, literal: str, numbers: list[int], read: list[Tensor], writ
     return _BLANKS[name](**bound.arguments)
 
 
+def _body(
+    examples: Examples, name: str, literal: str, numbers: list[Any], read: list[Any], written: list[Any]
+) -> Body | str:
+    """Only a call that can be checked now is inlined. Any other checks its arguments when the graph runs."""
+    fakes = [examples(each).detach() for each in (*read, *written)]
+    if not all(
+        isinstance(size, int) for size in (*numbers, *(size for x in fakes for size in (*x.shape, *x.stride())))
+    ):
+        return "its sizes vary, so it runs its own kernels"
+    if numbers[0]:
+        return "it is limited to some of the SMs, so it runs its own kernels"
+    try:
+        ((work, tensors),) = prepared_by(lambda: _run(name, literal, numbers, fakes[: len(read)], fakes[len(read) :]))
+    except (RuntimeError, TypeError, ValueError) as error:
+        return f"it will be refused: {error}"
+    graph: Graph | None = getattr(work, "graph", None)
+    given = dict(zip(map(id, fakes), (*read, *written), strict=True))
+    if graph is None or not all(id(x) in given for x in tensors):
+        return "it is more than one graph on its own arguments"
+    if _keeps_some_rows(graph):
+        return "it leaves a part of its output as it was, which its own kernel need not touch"
+    return Body(graph, [given[id(x)] for x in tensors])
+
+
+def _keeps_some_rows(graph: Graph) -> bool:
+    targets = {graph.inputs[output.target] for output in graph.outputs if output.target is not None}
+    reads_target = any(users for x, users in graph.users.items() if x in targets)
+    return reads_target and any(isinstance(x, Matmul) and x.grouping for x in graph.nodes)
+
+
 def _define(name: str, result: str, fake: Callable[..., object], *, mutates: bool) -> None:
     written = "Tensor(a!)[] written" if mutates else "Tensor[] written"
     schema = f"(str function, str arguments, SymInt[] numbers, Tensor[] read, {written}) -> {result}"
@@ -133,3 +167,4 @@ def _define(name: str, result: str, fake: Callable[..., object], *, mutates: boo
 _define("fusion::gemm", "Tensor", _blank, mutates=False)
 _define("fusion::gemm_list", "Tensor[]", _blank, mutates=False)
 _define("fusion::gemm_into", "()", lambda *_: None, mutates=True)
+BODIES.update({"fusion::gemm_list": _body, "fusion::gemm_into": _body})

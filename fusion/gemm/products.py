@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fusion import ir
+from fusion.frontend.inlining import is_traced
 from fusion.gemm.calls import InTorch, Prepare, Work, call, compiled
 from fusion.gemm.checks import (
     Argument,
@@ -67,7 +68,8 @@ def call_product(
 def _is_same_view(c: object, d: object) -> bool:
     if not (isinstance(c, Tensor) and isinstance(d, Tensor) and c.layout is d.layout is torch.strided):
         return False
-    return c.data_ptr() == d.data_ptr() and (c.shape, c.stride(), c.dtype) == (d.shape, d.stride(), d.dtype)
+    is_alike = (c.shape, c.stride(), c.dtype) == (d.shape, d.stride(), d.dtype)
+    return is_alike and not is_traced(c) and c.data_ptr() == d.data_ptr()
 
 
 def prepare_dense(

@@ -132,6 +132,20 @@ def deal(x: Tensor, dim: int, count: int) -> list[Tensor]:
     return [reshape(column, _with(x.shape, dim, length)) for column in columns]
 
 
+def alternate(x: Tensor, run: int) -> list[Tensor]:
+    """Two tensors, which take runs of the last dim's elements in turn."""
+    *outer, length = x.shape
+    runs = reshape(x, (*outer, length // run, as_index(run)))
+    return [reshape(each, (*outer, length // 2)) for each in deal(runs, -2, 2)]
+
+
+def interleave(parts: Sequence[Tensor], run: int) -> Tensor:
+    """Undoes `alternate`."""
+    *outer, length = parts[0].shape
+    runs = [reshape(each, (*outer, length // run, ONE, as_index(run))) for each in parts]
+    return reshape(primitives.cat(runs, len(outer) + 1), (*outer, 2 * length))
+
+
 def _fields(words: Tensor, dim: int, count: int, bits: int) -> Tensor:
     """The first `count` runs of so many bits in each Int32, one after another along `dim`."""
     dim %= words.rank

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from fusion.ir import arithmetic, primitives
 from fusion.ir.dtypes import DataType
-from fusion.ir.index import ceil_divide
+from fusion.ir.index import ceil_divide, maximum
 from fusion.ir.primitives import broadcast, cast, copy, gather, iota, narrow, permute, pointwise, reshape
 from fusion.ir.scalar import ONE, ZERO, Scalar, as_index, constant
 from fusion.ir.tensor import Call, Cut, Grouping, Matmul, Membership, Tensor
@@ -102,6 +102,9 @@ def taken(x: Tensor, dim: int, positions: Tensor) -> Tensor:
     """`x` at these positions along `dim`, and zero where one is negative."""
     shape = (*x.shape[:dim], positions.shape[0], *x.shape[dim + 1 :])
     index = broadcast(positions, shape, [dim])
+    if (missing := maximum(x.shape[dim], ONE) - x.shape[dim]) is not ZERO:  # Even an empty one is read at 0.
+        after = [missing if each == dim else ZERO for each in range(x.rank)]
+        x = primitives.pad(x, [ZERO] * x.rank, after, constant(0, x.dtype))
     found = gather(x, pointwise("maximum", index, _as_int(ZERO)), dim)
     return pointwise("where", pointwise("ge", index, _as_int(ZERO)), found, constant(0, x.dtype))
 

@@ -21,6 +21,7 @@ from fusion.ir.tensor import Shape, Tensor
 
 LEAST_AMAX = 1e-4
 NVFP4_BLOCK = 16
+NVFP4_MAX = 448 * formats.E2M1_MAX
 MX_BLOCK = 32
 
 
@@ -49,11 +50,18 @@ def quantize(
     target: Format,
     scale_of: Callable[[Tensor], Tensor],
     divide: Callable[[Tensor, Tensor], Tensor],
+    run: int = 0,
 ) -> Quantized:
-    """`scale_of` takes each block's largest magnitude. `divide` takes the elements, and their scales as Float."""
+    """`scale_of` takes each block's largest magnitude. `divide` takes the elements, and their scales as Float.
+
+    If `x` interleaves two tensors in runs of `run`, saying so lets the kernel that computes both quantise them.
+    """
+    is_woven = run > 0 and block[-1] % (2 * run) == 0 and not isinstance(target, E2M1)
     if isinstance(target, E2M1):
         # With the two halves of a byte as separate tensors, the result has their shape, and one kernel makes it.
         parts, block = formats.deal(x, -1, 2), (*block[:-1], block[-1] // 2)
+    elif is_woven:
+        parts, block = formats.alternate(x, run), (*block[:-1], block[-1] // 2)
     else:
         parts = [x]
     shape, (counted, inside) = parts[0].shape, _dims(block)
@@ -62,8 +70,10 @@ def quantize(
     sizes = functools.reduce(functools.partial(op, "maximum"), (op("abs", each) for each in blocks))
     scales = scale_of(reduce("max", sizes, inside) if inside else sizes)
     divisors = broadcast(cast(scales, DataType.Float), sizes.shape, counted)
-    values = _encoded([divide(each, divisors) for each in blocks], target)
-    return Quantized(_cropped(reshape(values, padded[0].shape), shape), scales)
+    quotients = [divide(each, divisors) for each in blocks]
+    encoded = [_encoded([each], target) for each in quotients] if is_woven else [_encoded(quotients, target)]
+    values = [_cropped(reshape(each, padded[0].shape), shape) for each in encoded]
+    return Quantized(formats.interleave(values, run) if is_woven else values[0], scales)
 
 
 def quantize_floored(x: Tensor, block: Sequence[int], target: Format, *, power_of_two: bool = False) -> Quantized:
@@ -76,7 +86,7 @@ def quantize_floored(x: Tensor, block: Sequence[int], target: Format, *, power_o
     return quantize(x, block, target, scale_of, _times_reciprocal)
 
 
-def quantize_mx(x: Tensor, block: Sequence[int], target: Format) -> Quantized:
+def quantize_mx(x: Tensor, block: Sequence[int], target: Format, run: int = 0) -> Quantized:
     """Microscaling: the least E8M0 scale under which a block does not saturate, or NaN."""
 
     def scale_of(amax: Tensor) -> Tensor:
@@ -85,11 +95,13 @@ def quantize_mx(x: Tensor, block: Sequence[int], target: Format) -> Quantized:
         exponent = op("where", op("le", scale, 2.0**-127), 0, op("where", op("isnan", scale), 0xFF, exponent))
         return bitcast(cast(exponent, DataType.Byte), DataType.Float8_e8m0fnu)
 
-    return quantize(x, block, target, scale_of, _times_reciprocal)
+    return quantize(x, block, target, scale_of, _times_reciprocal, run)
 
 
-def quantize_nvfp4(x: Tensor, block: Sequence[int], factor: Tensor | None) -> Quantized:
-    """E2M1 values and E4M3 scales for `x` times a 0-d Float `factor`."""
+def quantize_nvfp4(
+    x: Tensor, block: Sequence[int], factor: Tensor | None, rounded: Callable[[Tensor], Tensor] = lambda x: x
+) -> Quantized:
+    """E2M1 values and E4M3 scales for `x` times a 0-d Float `factor`. `rounded` may choose among E2M1's values."""
 
     def enlarged(value: Tensor) -> Tensor:
         return value if factor is None else op("mul", value, broadcast(factor, value.shape, ()))
@@ -99,7 +111,7 @@ def quantize_nvfp4(x: Tensor, block: Sequence[int], factor: Tensor | None) -> Qu
 
     def divide(elements: Tensor, scales: Tensor) -> Tensor:
         # A scale can be zero, and the zeros of its block must not become NaN.
-        return exact_quotient(enlarged(elements), op("maximum", scales, torch.finfo(torch.float32).tiny))
+        return rounded(exact_quotient(enlarged(elements), op("maximum", scales, torch.finfo(torch.float32).tiny)))
 
     return quantize(x, block, E2M1(), scale_of, divide)
 
@@ -107,9 +119,20 @@ def quantize_nvfp4(x: Tensor, block: Sequence[int], factor: Tensor | None) -> Qu
 def nvfp4_factor(x: Tensor) -> Tensor:
     """The factor under which the largest magnitude in `x` takes both the largest scale and the largest value."""
     amax = reduce("max", op("abs", cast(x, DataType.Float)), range(x.rank))
-    factor = exact_quotient(largest(DataType.Float8_e4m3fn) * formats.E2M1_MAX, amax)
+    return factor_to(NVFP4_MAX, amax)
+
+
+def factor_to(most: float, amax: Tensor) -> Tensor:
+    """The finite factor that takes `amax` to `most`, or 1 if `amax` is 0 or not finite."""
     is_usable = op("logical_and", op("gt", amax, 0), op("isfinite", amax))
-    return op("where", is_usable, op("minimum", factor, largest(DataType.Float)), 1)
+    return op("where", is_usable, op("minimum", exact_quotient(most, amax), largest(DataType.Float)), 1)
+
+
+def saturate(x: Tensor, dtype: DataType) -> Tensor:
+    """A cast to FP8 that gives no inf."""
+    if dtype is not DataType.Float8_e4m3fn:  # Only that cast saturates by itself.
+        x = op("minimum", op("maximum", x, -largest(dtype)), largest(dtype))
+    return cast(x, dtype)
 
 
 def dequantize(values: Tensor, scales: Tensor, block: Sequence[int]) -> Tensor:
@@ -131,9 +154,7 @@ def _encoded(parts: Sequence[Tensor], target: Format) -> Tensor:
     if isinstance(target, E2M1):
         return formats.e2m1_pairs(parts, ties_to_even=target.ties_to_even)
     (x,) = parts
-    if target is not DataType.Float8_e4m3fn:  # Only that cast saturates by itself.
-        x = op("minimum", op("maximum", x, -largest(target)), largest(target))
-    return cast(x, target)
+    return saturate(x, target)
 
 
 def _cut(shape: Shape, block: Sequence[int]) -> list[Scalar]:

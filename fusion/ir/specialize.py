@@ -231,6 +231,9 @@ class Specialization:
         single_term = resolved.op != "%" and (resolved.op != "sum" or len(resolved.args) == 1)
         if resolved.is_constant or (single_term and not inexact and bounds(resolved)[0] >= 0):
             return resolved
+        # A padded extent must stay a multiple of its count of blocks, or a reshape into those could not fuse.
+        if (unit := math.gcd(*terms(resolved).values())) > 1 and (count := size // unit) in self._owner.sizes:
+            return self._size(count) * unit
         return self._symbol(resolved, value, math.lcm(self._alignment, known_divisor(resolved)))
 
     def _batch_size(self, size: Scalar, value: int) -> Scalar:

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+import fusion
 import fusion.gemm as deep_gemm
 from fusion.gemm import custom_ops
 
@@ -83,3 +84,17 @@ def test_each_function_of_tensors_is_an_op(place):
     functions = [x for name in deep_gemm.__all__ if inspect.isfunction(x := getattr(deep_gemm, name))]
     multiplying = {x.__name__ for x in functions if any(word in x.__name__ for word in ("gemm", "einsum", "logits"))}
     assert len(multiplying) > 25 and multiplying - {"make_cublas_gemm"} <= set(custom_ops._FUNCTIONS)
+
+
+def test_fusions_back_end_inlines_calls_so_that_their_neighbours_fuse(place):
+    def gated(x, weight, d):
+        pair = deep_gemm.utils.per_token_cast_to_fp8(x * x.sigmoid(), use_ue8m0=False)
+        deep_gemm.fp8_gemm_nt(pair, weight, y := torch.empty_like(d))
+        d.copy_(y.relu() + d)
+
+    x, weight, d = place.operand(40, 128), place.scaled(128, 128, block=(128, 128))[0], place.operand(40, 128)
+    report = fusion.explain(gated, x, weight, d, backend="cuda")
+    assert [kernel.scheduler for kernel in report.kernels] == ["inner", "matmul"] and not report.fallbacks
+    gated(x, weight, expected := d.clone())
+    torch.compile(gated, backend="fusion", options={"backend": place.backend.name})(x, weight, d)
+    assert (d - expected).float().norm() < 0.02 * expected.float().norm()

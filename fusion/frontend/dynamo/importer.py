@@ -17,6 +17,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate
 
+from fusion.frontend.dynamo.bodies import as_returned, body_of, instantiate, stack_before
 from fusion.frontend.dynamo.internals import OpOverload
 from fusion.frontend.dynamo.nodes import (
     PRODUCTS,
@@ -35,6 +36,7 @@ from fusion.frontend.dynamo.products import Target, as_call
 from fusion.frontend.dynamo.scaled_products import as_product, is_scaled_or_grouped
 from fusion.frontend.dynamo.sizes import Sizes
 from fusion.frontend.dynamo.windows import scatter_window, window_of_input
+from fusion.frontend.inlining import Body
 from fusion.ir import DataType, Kind, Tensor, primitives
 from fusion.ir.binding import is_host_scalar
 from fusion.ir.dtypes import BYTES, FLOAT4S
@@ -128,6 +130,9 @@ class Imported:
         if node.target is aten.copy_.default and first(node).op == "placeholder":
             self._write(node)
             return
+        if (body := body_of(node, self.target)) is not None:
+            self._inline(node, body)
+            return
         if node.target in PRODUCTS or is_scaled_or_grouped(node):
             self._multiply(node)
             return
@@ -151,6 +156,25 @@ class Imported:
             self._values[node] = made
         else:
             self._compute(node, made)
+
+    def _inline(self, node: Node, body: Body) -> None:
+        given = [self._inlined_argument(node, each) for each in body.arguments]
+        results, written = instantiate(body.graph, given)
+        made = as_returned(node, results, {body.arguments[target]: x for target, x in written.items()}, self._tensor)
+        if isinstance(made, list):
+            self._values[node] = made
+        else:
+            self._compute(node, made)
+
+    def _inlined_argument(self, user: Node, argument: Any) -> Any:
+        """Its types are the body's affair. A list is stacked by a call, which copies only what it must."""
+        if isinstance(argument, list):
+            argument = stack_before(user, argument)
+            self._call(argument, None)
+        if isinstance(argument, Node) and isinstance(value := example(argument), torch.Tensor):
+            shape, dtype = tuple(map(self.sizes.extent, value.shape)), DataType.from_torch(value.dtype)
+            return self._tensor(argument, Result(shape, dtype))
+        return self._argument(argument)
 
     def _is_host_arithmetic(self, node: Node) -> bool:
         """Whether it makes a 0-d CPU tensor beside a GPU's, and would make the same one at any later time."""
@@ -196,7 +220,7 @@ class Imported:
         for each in list(topological([value], self.slots)):
             self.slots.setdefault(each, 0 if isinstance(each, Input) else len(self.calls))
 
-    def _call(self, node: Node, reason: str) -> None:
+    def _call(self, node: Node, reason: str | None) -> None:
         self._need(node.all_input_nodes)
         touches_tensors = any(
             isinstance(example(each), torch.Tensor | list | tuple) for each in (node, *node.all_input_nodes)
@@ -236,15 +260,15 @@ class Imported:
             raise Unsupported(f"it takes a {type(value).__name__}")
         return self._tensor(argument)
 
-    def _tensor(self, node: Node) -> Tensor:
+    def _tensor(self, node: Node, result: Result | None = None) -> Tensor:
         if node not in self._values:
-            made = self._values[node] = self._input(node)
+            made = self._values[node] = self._input(node, result)
             self.slots[made] = self._ready[node]
         found: Tensor = self._values[node]
         return found
 
-    def _input(self, node: Node) -> Input:
-        result = self._result(example(node), True)
+    def _input(self, node: Node, result: Result | None = None) -> Input:
+        result = result or self._result(example(node), True)
         made = Input((), result.shape, result.dtype, self.order(node))
         self.inputs[made] = node
         return made

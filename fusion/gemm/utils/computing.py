@@ -36,6 +36,11 @@ class Job:
     def explain(self, tensors: Sequence[torch.Tensor]) -> Report:
         return self._executor.explain(tensors)
 
+    @property
+    def graph(self) -> ir.Graph | None:
+        """None if the host has a part in the work."""
+        return self._executor.graph if self.error is None else None
+
     def blank_results(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         graph, evaluate = self.build(*self.parameters), Evaluator()
         for declared, given in zip(graph.inputs, tensors, strict=True):

@@ -50,7 +50,7 @@ def with_groups(formulas: Formulas, x: Matmul, inliner: Inliner) -> Formulas:
         formulas = formulas.map(Rewriter({x: apply("where", has_group, x, constant(0, x.dtype)) for x in sums}))
     elif x.grouping.cut is Cut.DEPTH:
         groups = replace(groups, span=span(batch.index, contraction.depth))
-    elif (skipping := _skipping_other_rows(formulas)) is not None:
+    elif (skipping := formulas if x.grouping.exhaustive else _skipping_other_rows(formulas)) is not None:
         groups = replace(groups, span=(own := span(batch.index, rows)), cover=own)
         formulas = skipping.map(Rewriter({MEMBER: group}))
     else:

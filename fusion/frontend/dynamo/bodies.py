@@ -1,0 +1,92 @@
+"""Puts the IR of one of our own custom ops in the place of its call, so that it fuses with its neighbours."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from fusion.frontend.dynamo.internals import OpOverload
+from fusion.frontend.dynamo.nodes import example, traced_op
+from fusion.frontend.dynamo.ops import Unsupported
+from fusion.frontend.dynamo.products import Target
+from fusion.frontend.inlining import BODIES, Body
+from fusion.ir import Graph, Scalar, Tensor, primitives
+from fusion.ir.arithmetic import Rewriter
+from fusion.ir.generator import GENERATOR, without_generator
+from fusion.ir.scalar import ZERO, as_index
+from fusion.ir.tensor import Matmul
+from fusion.runtime.stacking import stacked
+
+
+def body_of(node: Node, target: Target) -> Body | None:
+    """None unless the node calls such an op."""
+    op = traced_op(node)
+    if not isinstance(op, OpOverload) or op._schema.name not in BODIES:
+        return None
+    if target.backend == "nvfuser":
+        raise Unsupported("it runs fusion's own kernels")
+    names = [argument.name for argument in op._schema.arguments]
+    arguments = node.args if node.target is op else [_functional_argument(node, name) for name in names]
+    body = BODIES[op._schema.name](example, *arguments)
+    if isinstance(body, str):
+        raise Unsupported(body)
+    if target.matmul == "aten" and any(isinstance(x, Matmul) for x in body.graph.nodes):
+        raise Unsupported('the option matmul is "aten", so it runs its own kernels')
+    return body
+
+
+def _functional_argument(node: Node, name: str) -> Any:
+    """Tracing wraps an op that writes. That takes the bases of what is written, and returns their new values too."""
+    options: Mapping[str, Any] = node.kwargs
+    if name in options:
+        return options[name]
+    stems = [f"_{name}_{place}_" for place in range(options[f"_{name}_length"])]
+    views = {key.removeprefix(stem) for stem in stems for key in options if key.startswith(stem)}
+    places = [options[stem + "base_index"] for stem in stems]
+    if views - {"base_index", "alias"} or len(set(places)) < len(places):
+        raise Unsupported("it writes into a view, so it runs its own kernels")
+    return [options["_all_bases"][place] for place in places]
+
+
+def as_returned(
+    node: Node, results: list[Tensor], written: Mapping[Node, Tensor], unchanged: Callable[[Node], Tensor]
+) -> Tensor | list[Any]:
+    if node.target is traced_op(node):
+        return results[0] if isinstance(example(node), torch.Tensor) else results
+    bases: Any = node.kwargs["_all_bases"]
+    return [*results, *[None] * (not results), *(written.get(base) or unchanged(base) for base in bases)]
+
+
+def stack_before(user: Node, parts: list[Node]) -> Node:
+    fakes = [example(part) for part in parts]
+    with user.graph.inserting_before(user), fakes[0].fake_mode:
+        node = user.graph.call_function(stacked, (parts,))
+        node.meta["val"] = torch.stack(fakes)
+    return node
+
+
+def instantiate(graph: Graph, given: Sequence[Tensor | Scalar | int]) -> tuple[list[Tensor], dict[int, Tensor]]:
+    """The graph's results for these inputs, and the new values of those that it writes."""
+    pairs = list(zip(without_generator(graph).inputs, given, strict=True))
+    tensors = {declared: x for declared, x in pairs if isinstance(declared, Tensor) and isinstance(x, Tensor)}
+    extents = itertools.chain.from_iterable(zip(declared.shape, x.shape) for declared, x in tensors.items())
+    numbers = [
+        (declared, as_index(x)) for declared, x in pairs if isinstance(declared, Scalar) and not isinstance(x, Tensor)
+    ]
+    sized = Rewriter({declared: size for declared, size in (*extents, *numbers) if declared.op == "symbol"})
+
+    def fit(x: Tensor) -> Tensor:
+        shape = tuple(map(sized, x.shape))
+        if x in tensors:  # Torch may spell an extent otherwise.
+            return tensors[x] if tensors[x].shape == shape else primitives.narrow(tensors[x], [ZERO] * x.rank, shape)
+        operands = tuple(sized(each) if isinstance(each, Scalar) else each for each in x.operands)
+        return x if x in GENERATOR else replace(x, operands=operands, shape=shape)
+
+    values = graph.mapping(fit)
+    written = {output.target: values[output.value] for output in graph.outputs if output.target is not None}
+    return [values[output.value] for output in graph.outputs if output.returned], written

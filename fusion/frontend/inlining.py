@@ -1,0 +1,30 @@
+"""The custom ops that have a form in the IR. The `torch.compile` back end uses that, and other back ends call them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import torch
+
+from fusion.ir import Graph
+
+Examples: TypeAlias = Callable[[Any], Any]
+"""Gives the fake tensor or the symbolic number that an argument was traced with."""
+
+
+@dataclass(frozen=True)
+class Body:
+    graph: Graph
+    arguments: Sequence[Any]
+    """For each input of the graph, one of the op's arguments, or a list of them that is to be stacked."""
+
+
+BODIES: dict[str, Callable[..., Body | str]] = {}
+"""By an op's name, a function of `Examples` and then the op's own arguments. It may give a reason to call the op."""
+
+
+def is_traced(x: torch.Tensor) -> bool:
+    """Whether it is one of the tensors without memory that stand in for real ones."""
+    return x.is_meta or type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__

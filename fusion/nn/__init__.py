@@ -1,0 +1,70 @@
+"""Transformer Engine's fusible operations, recipes and quantised tensors. The compiler does the fusing."""
+
+from fusion.nn import utils
+from fusion.nn.context import autocast, fp8_autocast
+from fusion.nn.explaining import explain
+from fusion.nn.modules.activations import GELU, ClampedSwiGLU, ScaledClampedQGeGLU, ScaledSwiGLU, SwiGLU
+from fusion.nn.modules.base import FusibleOperation
+from fusion.nn.modules.grouped import GroupedLinear
+from fusion.nn.modules.grouped_mlp import GroupedMLP, fuse_grouped_mlp_ops, validate_grouped_mlp_dims
+from fusion.nn.modules.linear import BasicLinear, Bias, Linear
+from fusion.nn.modules.norms import LayerNorm, RMSNorm
+from fusion.nn.modules.plumbing import AddExtraInput, ConstantScale, MakeExtraOutput, Quantize
+from fusion.nn.modules.sequential import Sequential
+from fusion.nn.quantized import QuantizedTensor, is_quantized_tensor, maybe_dequantize
+from fusion.nn.quantizers import Quantizer, get_fp8_meta_from_fp8_tensor, quantize_weights
+from fusion.nn.recipes import (
+    DelayedScaling,
+    Float8BlockScaling,
+    Float8CurrentScaling,
+    Format,
+    MXFP8BlockScaling,
+    NVFP4BlockScaling,
+    Recipe,
+)
+from fusion.nn.rng import CudaRNGStatesTracker, validate_ctx_manager, validate_rng_states_func
+from fusion.nn.utils import maybe_autocast_dtype
+
+__all__ = [
+    "GELU",
+    "AddExtraInput",
+    "BasicLinear",
+    "Bias",
+    "ClampedSwiGLU",
+    "ConstantScale",
+    "CudaRNGStatesTracker",
+    "DelayedScaling",
+    "Float8BlockScaling",
+    "Float8CurrentScaling",
+    "Format",
+    "FusibleOperation",
+    "GroupedLinear",
+    "GroupedMLP",
+    "LayerNorm",
+    "Linear",
+    "MXFP8BlockScaling",
+    "MakeExtraOutput",
+    "NVFP4BlockScaling",
+    "Quantize",
+    "QuantizedTensor",
+    "Quantizer",
+    "RMSNorm",
+    "Recipe",
+    "ScaledClampedQGeGLU",
+    "ScaledSwiGLU",
+    "Sequential",
+    "SwiGLU",
+    "autocast",
+    "explain",
+    "fp8_autocast",
+    "fuse_grouped_mlp_ops",
+    "get_fp8_meta_from_fp8_tensor",
+    "is_quantized_tensor",
+    "maybe_autocast_dtype",
+    "maybe_dequantize",
+    "quantize_weights",
+    "utils",
+    "validate_ctx_manager",
+    "validate_grouped_mlp_dims",
+    "validate_rng_states_func",
+]

@@ -1,0 +1,102 @@
+"""Runs a stage of a window. While a graph is traced, that is a call of a custom op, which fusion's back end inlines."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from fusion.frontend import inlining
+from fusion.frontend.inlining import Body, is_traced
+from fusion.gemm.settings import BACKEND, LIMITS
+from fusion.ir.evaluate import Evaluator
+from fusion.nn.forms import Form, parsed
+from fusion.nn.windows import ROWS, Stage, Window, trace
+from fusion.runtime import Executor
+from fusion.runtime.stacking import packed_view, stacked
+
+Given: TypeAlias = Tensor | Sequence[Tensor]
+"""A tensor, or one for each group."""
+
+
+def launch(form: Form, name: str, rows: int, tensors: Mapping[str, Given]) -> dict[str, Tensor]:
+    """Runs the stage of this name on those of the tensors that it needs."""
+    stage = trace(form).stages[name]
+    read, written = [tensors[each] for each in stage.reads], [tensors[each] for each in stage.writes]
+    flat = _flat(read), _flat(written)
+    if any(map(is_traced, flat[0])):
+        results = _op(len(stage.results), bool(written))(repr(form), name, rows, *flat)
+        return dict(zip(stage.results, [results] if isinstance(results, Tensor) else results or (), strict=True))
+    return dict(zip(stage.results, _run(form, stage, rows, read, written), strict=True))
+
+
+def executor(form: Form, stage: Stage) -> Executor:
+    return _executor(stage, form.settings.backend or BACKEND.get(), LIMITS.num_sms)
+
+
+@functools.lru_cache(maxsize=1024)
+def _executor(stage: Stage, backend: str | None, sms: int) -> Executor:
+    return Executor(stage.graph, backend, fixes_lengths=False, sm_count=sms or None)
+
+
+def _run(form: Form, stage: Stage, rows: int, read: Sequence[Given], written: Sequence[Given]) -> list[Tensor]:
+    arguments = [x if isinstance(x, Tensor) else stacked(x) for x in (*read, *written)]
+    device = arguments[0].device.type
+    if torch.is_autocast_enabled(device):  # The graph has its own casts, and ATen may run its products.
+        with torch.autocast(device, enabled=False):
+            return _run(form, stage, rows, read, written)
+    results = executor(form, stage).run([*arguments, rows])
+    for parts, stack in zip(written, arguments[len(read) :], strict=True):
+        if not isinstance(parts, Tensor) and packed_view(parts) is None:
+            for part, value in zip(parts, stack, strict=True):
+                part.copy_(value)
+    return results
+
+
+def _flat(tensors: Sequence[Given]) -> list[Tensor]:
+    return [each for x in tensors for each in ([x] if isinstance(x, Tensor) else x)]
+
+
+def _nested(window: Window, names: Sequence[str], flat: Sequence[Any]) -> list[Any]:
+    rest = iter(flat)
+    return [[next(rest) for _ in range(window.listed[name])] if name in window.listed else next(rest) for name in names]
+
+
+def _call(text: str, name: str, rows: int, read: list[Tensor], written: list[Tensor]) -> Any:
+    window = trace(form := parsed(text))
+    stage = window.stages[name]
+    tensors = _nested(window, stage.reads, read), _nested(window, stage.writes, written)
+    return _returned(_run(form, stage, rows, *tensors))
+
+
+def _blanks(text: str, name: str, rows: int, read: list[Tensor], written: list[Tensor]) -> Any:
+    sizes, outputs = Evaluator({ROWS: rows}), trace(parsed(text)).stages[name].graph.outputs
+    values = (output.value for output in outputs if output.returned)
+    return _returned([read[0].new_empty(sizes.all(x.shape), dtype=x.dtype.torch_dtype) for x in values])
+
+
+def _returned(results: Sequence[Tensor]) -> Any:
+    return results[0] if len(results) == 1 else tuple(results) or None
+
+
+def _body(_: inlining.Examples, text: str, name: str, rows: Any, read: list[Any], written: list[Any]) -> Body | str:
+    window = trace(parsed(text))
+    stage = window.stages[name]
+    if window.listed.keys() & stage.writes:
+        return "it writes into a tensor for each group, so it runs its own kernels"
+    return Body(stage.graph, [*_nested(window, (*stage.reads, *stage.writes), [*read, *written]), rows])
+
+
+@functools.cache
+def _op(results: int, writes: bool) -> Callable[..., Any]:
+    """Torch cannot functionalise an op that both writes and returns a list, so there is one for each length."""
+    name = f"fusion::window{'_writing' * writes}_{results}"
+    written = f"Tensor{'(a!)' * writes}[] written"
+    schema = f"(str form, str stage, SymInt rows, Tensor[] read, {written}) -> ({', '.join(['Tensor'] * results)})"
+    op = torch.library.custom_op(name, _call, mutates_args=["written"] * writes, schema=schema)
+    op.register_fake(_blanks)
+    inlining.BODIES[name] = _body
+    return op

@@ -1,0 +1,87 @@
+"""GELU and the gated activations. A gate is the first half of the features, or the first of each two runs."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from fusion.nn import steps
+from fusion.nn.launching import Given
+from fusion.nn.modules.base import BasicOperation, expect_positive
+
+
+class GELU(BasicOperation):
+    """The approximation by `tanh`."""
+
+    def __init__(self, *, cache_quantized_input: bool = False) -> None:
+        super().__init__()
+        self.cache_quantized_input = cache_quantized_input
+
+    def step(self) -> steps.Step:
+        return steps.Gelu("GELU", self.cache_quantized_input)
+
+
+class Gated(BasicOperation):
+    def __init__(
+        self,
+        glu_interleave_size: int | None,
+        cache_quantized_input: bool = False,
+        limit: float | None = None,
+        alpha: float = 1.0,
+        glu_linear_offset: float = 0.0,
+    ) -> None:
+        super().__init__()
+        if glu_interleave_size is not None:
+            expect_positive(type(self).__name__, glu_interleave_size=glu_interleave_size)
+        self.glu_interleave_size, self.cache_quantized_input = glu_interleave_size, cache_quantized_input
+        self.limit, self.alpha = None if limit is None else float(limit), float(alpha)
+        self.glu_linear_offset = float(glu_linear_offset)
+
+    def step(self) -> steps.Step:
+        shaping = self.limit, self.alpha, self.glu_linear_offset
+        return steps.Glu(type(self).__name__, self.glu_interleave_size, self.cache_quantized_input, *shaping)
+
+    def tensors(self, *extra_inputs: Tensor) -> dict[str, Given]:
+        return {"probs": extra_inputs[0]} if extra_inputs else {}
+
+
+class SwiGLU(Gated):
+    def __init__(self, *, cache_quantized_input: bool = False, glu_interleave_size: int | None = None) -> None:
+        super().__init__(glu_interleave_size, cache_quantized_input)
+
+
+class ClampedSwiGLU(Gated):
+    def __init__(
+        self,
+        *,
+        limit: float = 7.0,
+        alpha: float = 1.702,
+        glu_linear_offset: float = 1.0,
+        cache_quantized_input: bool = False,
+        glu_interleave_size: int | None = None,
+    ) -> None:
+        super().__init__(glu_interleave_size, cache_quantized_input, limit, alpha, glu_linear_offset)
+
+
+class ScaledSwiGLU(Gated):
+    """Takes a factor for each row as an extra input."""
+
+    num_extra_inputs = 1
+
+    def __init__(self, glu_interleave_size: int | None = None) -> None:
+        super().__init__(glu_interleave_size)
+
+
+class ScaledClampedQGeGLU(Gated):
+    """`ClampedSwiGLU`, with a factor for each row as an extra input."""
+
+    num_extra_inputs = 1
+
+    def __init__(
+        self,
+        glu_interleave_size: int | None = None,
+        *,
+        limit: float = 7.0,
+        alpha: float = 1.702,
+        glu_linear_offset: float = 1.0,
+    ) -> None:
+        super().__init__(glu_interleave_size, False, limit, alpha, glu_linear_offset)

@@ -1,0 +1,112 @@
+"""What all fusible operations share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from fusion.nn import saving
+from fusion.nn.launching import Given
+from fusion.nn.planning import FLOATS
+from fusion.nn.scaling import Slots
+from fusion.nn.steps import Step
+from fusion.nn.utils import canonicalize_dtype
+
+Part: TypeAlias = "BasicOperation | Callable[..., Any]"
+"""What is no basic operation ends a run of them."""
+
+
+class FusibleOperation(torch.nn.Module):
+    num_extra_inputs = 0
+    num_extra_outputs = 0
+
+    def parts(self) -> Sequence[Part]:
+        raise NotImplementedError
+
+    def forward(self, input: Tensor, *extra_inputs: Tensor) -> Any:
+        from fusion.nn.modules.fuser import run_parts
+
+        return run_parts(type(self).__name__, self.parts(), input, extra_inputs)
+
+
+class BasicOperation(FusibleOperation):
+    """It owns its parameters and scaling state, so no fusion changes a state dict."""
+
+    def __init__(self, roles: Iterable[str] = (), groups: int = 1, device: torch.device | None = None) -> None:
+        super().__init__()
+        self.scaling = {role: Slots(role, groups, device or torch.device("cpu")) for role in roles}
+        """The state of delayed scaling, for each kind of tensor that it quantises."""
+
+    def parts(self) -> Sequence[Part]:
+        return [self]
+
+    def step(self) -> Step:
+        raise NotImplementedError
+
+    def tensors(self, *extra_inputs: Tensor) -> dict[str, Given]:
+        """By the names that its step has for them."""
+        return {}
+
+    def get_extra_state(self) -> Tensor:
+        return saving.saved(self.scaling.values())
+
+    def set_extra_state(self, state: object) -> None:
+        saving.restore(type(self).__name__, self.scaling.values(), state)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        for each in self.scaling.values():
+            each.move(fn(each.scale).device)
+        return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+
+
+class FusedOperation(FusibleOperation):
+    """Operations that act as one."""
+
+    def __init__(self, basic_ops: Iterable[FusibleOperation]) -> None:
+        super().__init__()
+        ops = list(basic_ops)
+        self.basic_ops = torch.nn.ModuleList(ops)
+        self.num_extra_inputs = sum(op.num_extra_inputs for op in ops)
+        self.num_extra_outputs = sum(op.num_extra_outputs for op in ops)
+
+    def parts(self) -> Sequence[Part]:
+        return flattened(self.basic_ops)
+
+
+def flattened(modules: Iterable[torch.nn.Module]) -> list[Part]:
+    """An operation with hooks is called as the module that it is, so that they run."""
+    parts: list[Part] = []
+    for module in modules:
+        if isinstance(module, FusibleOperation):
+            parts += [Whole(module)] if _has_hooks(module) else module.parts()
+        else:
+            parts.append(module)
+    return parts
+
+
+class Whole:
+    def __init__(self, op: FusibleOperation) -> None:
+        self.op = op
+
+    def __call__(self, *inputs: Tensor) -> Any:
+        return self.op(*inputs)
+
+
+def _has_hooks(module: torch.nn.Module) -> bool:
+    hooks = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+    return any(len(each) for each in hooks)
+
+
+def checked_dtype(name: str, dtype: torch.dtype | None) -> torch.dtype:
+    if (dtype := canonicalize_dtype(dtype)) not in FLOATS:
+        raise ValueError(f"the parameters of {name} must be FP32, FP16 or BF16, not {dtype}")
+    return dtype
+
+
+def expect_positive(name: str, **sizes: object) -> None:
+    for key, size in sizes.items():
+        if not isinstance(size, int) or isinstance(size, bool) or size < 1:
+            raise ValueError(f"{key} of {name} must be a positive integer, but is {size!r}")

@@ -1,0 +1,177 @@
+"""Gathers basic operations into runs, and hands each to the compiler with the current recipe.
+
+Dynamo traces this file. It steps over `run`, which only AOTAutograd looks into.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from fusion.backends.torch_internals import after_backward
+from fusion.gemm.settings import BACKEND
+from fusion.nn.context import STATE, Mode
+from fusion.nn.launching import Given
+from fusion.nn.modules.base import BasicOperation, Part, Whole
+from fusion.nn.modules.weights import Weighted
+from fusion.nn.recipes import DelayedScaling
+from fusion.nn.running import Hooks, run
+from fusion.nn.scaling import Pending, Slots, Update
+from fusion.nn.steps import Step
+from fusion.nn.tape import GRADIENT, Settings
+
+RUNNER: ContextVar[Callable[..., Tensor] | None] = ContextVar("runner", default=None)
+"""What takes the place of `run`, and leaves all state as it is."""
+
+_AUTOCAST = {torch.float32: "Float", torch.float16: "Half", torch.bfloat16: "BFloat16"}
+_GRADIENTS = Pending()
+
+torch.compiler.allow_in_graph(run)  # type: ignore[no-untyped-call]
+_untraced: Callable[[Callable[..., Tensor]], Callable[..., Tensor]] = torch.compiler.disable(  # type: ignore[no-untyped-call]
+    reason="delay_wgrad_compute queues work in the backward pass"
+)
+
+
+class _Applied(NamedTuple):
+    op: BasicOperation
+    step: Step
+    tensors: dict[str, Given]
+
+
+def run_parts(name: str, parts: Sequence[Part], x: Tensor, extra_inputs: Sequence[Tensor]) -> Any:
+    counts = [_extra_inputs_of(part) for part in parts]
+    if len(extra_inputs) != sum(counts):
+        raise ValueError(f"{name} takes {sum(counts)} extra inputs, but got {len(extra_inputs)}")
+    mode = STATE.mode
+    if not isinstance(mode.recipe, DelayedScaling) or (not is_compiling() and RUNNER.get()):
+        return _run_in_turn(parts, counts, x, extra_inputs, None)
+    update = Update(mode.recipe, mode.group)
+    states = [each for part in parts if isinstance(part, BasicOperation) for each in part.scaling.values()]
+    with contextlib.nullcontext() if is_compiling() else _undone_on_error(states):
+        result = _run_in_turn(parts, counts, x, extra_inputs, update)
+    _schedule(update, states)
+    return result
+
+
+def _extra_inputs_of(part: Part) -> int:
+    if isinstance(part, Whole):
+        return part.op.num_extra_inputs
+    return part.num_extra_inputs if isinstance(part, BasicOperation) else 0
+
+
+def _run_in_turn(
+    parts: Sequence[Part], counts: Sequence[int], x: Tensor, extra_inputs: Sequence[Tensor], update: Update | None
+) -> Any:
+    waiting: list[_Applied] = []
+    extra_outputs: list[Tensor] = []
+    for part, count in zip(parts, counts):
+        own, extra_inputs = extra_inputs[:count], extra_inputs[count:]
+        if isinstance(part, BasicOperation) and not part.num_extra_outputs:
+            waiting.append(_Applied(part, part.step(), part.tensors(*own)))
+            continue
+        x, waiting = _run(waiting, x, update), []
+        if isinstance(part, BasicOperation):
+            extra_outputs.append(x)
+        elif isinstance(part, Whole) and part.op.num_extra_outputs:
+            x, *more = part(x, *own)
+            extra_outputs += more
+        else:
+            x = part(x, *own)
+    x = _run(waiting, x, update)
+    return (x, *extra_outputs) if extra_outputs else x
+
+
+def _run(applied: Sequence[_Applied], x: Tensor, update: Update | None) -> Tensor:
+    if not applied:
+        return x
+    steps, tensors = [each.step for each in applied], [each.tensors for each in applied]
+    if not isinstance(x, Tensor):
+        raise ValueError(f"{steps[0].name} takes a tensor, but its input is of type {type(x).__name__}")
+    if isinstance(STATE.mode.recipe, DelayedScaling):
+        for each in applied:
+            each.tensors.update(state_tensors(each.op.scaling, x.device))
+    weighted = {place: each.op for place, each in enumerate(applied) if isinstance(each.op, Weighted)}
+    dummies = [place for place, op in weighted.items() if op.wants_dummy()]
+    if is_compiling() and not any(op.delay_wgrad_compute for op in weighted.values()):
+        for place in dummies:
+            weighted[place].mark_added()
+        return run(steps, tensors, _settings(STATE.mode, x), x, dummies)
+    gradients = [each.op.scaling[GRADIENT] for each in applied if GRADIENT in each.op.scaling]
+    return _run_eagerly(steps, tensors, _settings(STATE.mode, x), x, dummies, weighted, gradients, update)
+
+
+@_untraced
+def _run_eagerly(
+    steps: list[Step],
+    tensors: list[dict[str, Given]],
+    settings: Settings,
+    x: Tensor,
+    dummies: list[int],
+    weighted: dict[int, Weighted],
+    gradients: list[Slots],
+    update: Update | None,
+) -> Tensor:
+    marked = [weighted[place] for place in dummies]
+    put_off = {place: op.put_off for place, op in weighted.items()}
+    hooks = Hooks(functools.partial(_finish_backward, marked, gradients, update), put_off)
+    return (RUNNER.get() or run)(steps, tensors, settings._replace(backend=BACKEND.get()), x, dummies, hooks)
+
+
+def _finish_backward(marked: Sequence[Weighted], states: Sequence[Slots], update: Update | None) -> None:
+    for op in marked:
+        op.mark_added()
+    if update is not None and states:
+        _GRADIENTS.add(states, update)
+        after_backward(_GRADIENTS.flush)
+
+
+def _settings(mode: Mode, x: Tensor) -> Settings:
+    device = x.device.type
+    is_cast = device != "meta" and torch.is_autocast_enabled(device)
+    dtype = _AUTOCAST[torch.get_autocast_dtype(device)] if is_cast else None
+    return Settings(() if mode.recipe is None else mode.recipe.schemes(), mode.calibrating, dtype)
+
+
+def state_tensors(scaling: dict[str, Slots], device: torch.device) -> dict[str, Given]:
+    """An operation without parameters learns its device from its input."""
+    tensors: dict[str, Given] = {}
+    for role, state in scaling.items():
+        if state.scale.device != device:
+            state.move(device)
+        tensors.update({f"{role}.scale": state.scale, f"{role}.amax": state.amax})
+    return tensors
+
+
+def _schedule(update: Update, states: Sequence[Slots]) -> None:
+    """A graph cannot wait for the end of anything, so it updates at once: gradients from the last backward pass."""
+    for each in states:
+        each.is_used = True
+    if not torch.is_grad_enabled():
+        return
+    values, gradients = ([each for each in states if (each.role == GRADIENT) == kind] for kind in (False, True))
+    if not is_compiling():
+        STATE.pending.add(values, update)
+        return
+    for batch in (values, gradients):
+        if batch:
+            update(batch)
+
+
+@contextlib.contextmanager
+def _undone_on_error(states: Sequence[Slots]) -> Iterator[None]:
+    seen = [each.amax for each in states if each.role != GRADIENT and not each.amax.is_meta]
+    is_together = len({x.device for x in seen}) == 1
+    before = torch.split(torch.cat(seen), [len(x) for x in seen]) if is_together else [x.clone() for x in seen]
+    try:
+        yield
+    except Exception:
+        for x, old in zip(seen, before, strict=True):
+            x.copy_(old)
+        raise

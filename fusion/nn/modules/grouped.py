@@ -1,0 +1,127 @@
+"""A linear layer for each group of rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from fusion.nn import steps
+from fusion.nn.forms import Encoding
+from fusion.nn.launching import Given
+from fusion.nn.modules.base import checked_dtype, expect_positive
+from fusion.nn.modules.weights import Weighted
+from fusion.nn.quantized import QuantizedTensor, encoded, unstacked
+from fusion.nn.recipes import Recipe
+from fusion.nn.utils import canonicalize_device
+from fusion.runtime.stacking import packed_view
+
+
+class GroupedLinear(Weighted):
+    """Takes the split sizes as an extra input, and with `scale_bias`, a factor for each row's bias.
+
+    The groups' parameters are views of one buffer. If they are given other memory, each call must stack them.
+    """
+
+    def __init__(
+        self,
+        num_groups: int,
+        in_features: int,
+        out_features: int,
+        *,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        rng_state_tracker_function: Callable[[], Any] | None = None,
+        accumulate_into_main_grad: bool = False,
+        single_grouped_weight: bool = False,
+        single_grouped_bias: bool = False,
+        delay_wgrad_compute: bool = False,
+        scale_bias: bool = False,
+    ) -> None:
+        expect_positive("GroupedLinear", num_groups=num_groups, in_features=in_features, out_features=out_features)
+        device, dtype = canonicalize_device(device), checked_dtype("GroupedLinear", dtype)
+        super().__init__(num_groups, device, rng_state_tracker_function, accumulate_into_main_grad, delay_wgrad_compute)
+        self.num_groups, self.in_features, self.out_features = num_groups, in_features, out_features
+        self.single_grouped_weight, self.single_grouped_bias = single_grouped_weight, single_grouped_bias
+        self.has_bias, self.scale_bias = bias, scale_bias and bias
+        self.num_extra_inputs = 1 + self.scale_bias
+        self._register("weight", torch.empty(num_groups, out_features, in_features, device=device, dtype=dtype))
+        self._register("bias", torch.empty(num_groups, out_features, device=device, dtype=dtype) if bias else None)
+        self.reset_parameters()
+
+    def _is_single(self, kind: str) -> bool:
+        return self.single_grouped_weight if kind == "weight" else self.single_grouped_bias
+
+    def _names(self, kind: str) -> list[str]:
+        return [kind] if self._is_single(kind) else [f"{kind}{group}" for group in range(self.num_groups)]
+
+    def _register(self, kind: str, stack: Tensor | None, *, requires_grad: bool = True) -> None:
+        names = self._names(kind)
+        parts: Iterable[Tensor | None] = [stack] * len(names)
+        if stack is not None and not self._is_single(kind):
+            parts = unstacked(stack) if isinstance(stack, QuantizedTensor) else _views(stack)
+        for name, part in zip(names, parts, strict=True):
+            self.register_parameter(name, None if part is None else Parameter(part, requires_grad))
+
+    def _of_groups(self, kind: str) -> Any:
+        parts = [getattr(self, name) for name in self._names(kind)]
+        return parts[0] if self._is_single(kind) else parts
+
+    def reset_parameters(self) -> None:
+        self._draw_weights(self.in_features)
+        for name in self._names("bias") * self.has_bias:
+            torch.nn.init.zeros_(getattr(self, name))
+
+    def step(self) -> steps.Step:
+        sizes = self.in_features, self.out_features, self.num_groups
+        return steps.Product("GroupedLinear", *sizes, delays=self.delay_wgrad_compute)
+
+    def weights(self) -> Given:
+        weights: Given = self._of_groups("weight")
+        return weights
+
+    def tensors(self, *extra_inputs: Tensor) -> dict[str, Given]:
+        tensors = {**dict(zip(("splits", "probs"), extra_inputs)), **self._weight_tensors()}
+        return {**tensors, "bias": self._of_groups("bias")} if self.has_bias else tensors
+
+    def quantize_weights(self, recipe: Recipe) -> None:
+        weights = self.weights()
+        stack = weights if isinstance(weights, Tensor) else torch.stack([each.detach() for each in weights])
+        self._register("weight", encoded(stack, Encoding(recipe.schemes()[1], is_stack=True)), requires_grad=False)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        packed = [kind for kind in ("weight", "bias") if self._is_packed(kind)]
+        super()._apply(fn, recurse)
+        self._pack(packed)
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._pack(("weight", "bias"))
+
+    def _plain_parts(self, kind: str) -> list[Tensor]:
+        parts = [] if self._is_single(kind) else self._of_groups(kind)
+        return parts if all(type(each) is Parameter for each in parts) else []
+
+    def _is_packed(self, kind: str) -> bool:
+        parts = self._plain_parts(kind)
+        return bool(parts) and (parts[0].is_meta or packed_view(parts) is not None)
+
+    def _pack(self, kinds: Iterable[str]) -> None:
+        """Torch moves and copies parameters one by one."""
+        for kind in kinds:
+            if (parts := self._plain_parts(kind)) and not self._is_packed(kind):
+                for part, view in zip(parts, _views(torch.stack([each.detach() for each in parts])), strict=True):
+                    part.data = view
+
+    def extra_repr(self) -> str:
+        return f"{self.num_groups}, {self.in_features}, {self.out_features}, bias={self.has_bias}"
+
+
+def _views(stack: Tensor) -> list[Tensor]:
+    """Each with a version counter of its own, so that autograd does not take a write to one for a write to all."""
+    return [each.data for each in stack]

@@ -1,0 +1,161 @@
+"""Dense linear layers, whole or tensor-parallel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn import Parameter
+
+from fusion.nn import steps
+from fusion.nn.forms import Encoding
+from fusion.nn.launching import Given
+from fusion.nn.modules.base import BasicOperation, FusedOperation, Part, checked_dtype, expect_positive
+from fusion.nn.modules.weights import Weighted
+from fusion.nn.parallel import Exchange, shard_size
+from fusion.nn.quantized import encoded
+from fusion.nn.recipes import Recipe
+from fusion.nn.utils import canonicalize_device
+
+
+class BasicLinear(Weighted):
+    """`x @ weight.T`."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        *,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        tensor_parallel_mode: str | None = None,
+        tensor_parallel_group: dist.ProcessGroup | None = None,
+        sequence_parallel: bool = False,
+        rng_state_tracker_function: Callable[[], Any] | None = None,
+        accumulate_into_main_grad: bool = False,
+    ) -> None:
+        expect_positive("Linear", in_features=in_features, out_features=out_features)
+        if (mode := tensor_parallel_mode) not in (None, "column", "row"):
+            raise ValueError(f'tensor_parallel_mode of Linear must be None, "column" or "row", but is {mode!r}')
+        device, dtype, group = canonicalize_device(device), checked_dtype("Linear", dtype), tensor_parallel_group
+        super().__init__(1, device, rng_state_tracker_function, accumulate_into_main_grad)
+        self.in_features, self.out_features = in_features, out_features
+        self.local_in_features = shard_size("in_features", in_features, group) if mode == "row" else in_features
+        self.local_out_features = shard_size("out_features", out_features, group) if mode == "column" else out_features
+        self.tensor_parallel_mode, self.tensor_parallel_group = mode, group
+        self.sequence_parallel = sequence_parallel and mode is not None
+        self.weight = Parameter(
+            torch.empty(self.local_out_features, self.local_in_features, device=device, dtype=dtype)
+        )
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        self._draw_weights(self.in_features)
+
+    def parts(self) -> Sequence[Part]:
+        if self.tensor_parallel_mode is None:
+            return [self]
+        exchange = Exchange(self.tensor_parallel_group, self.sequence_parallel)
+        return [exchange.replicate, self] if self.tensor_parallel_mode == "column" else [self, exchange.add_up]
+
+    def step(self) -> steps.Step:
+        outputs, inputs = self.weight.shape
+        return steps.Product("Linear", inputs, outputs)
+
+    def weights(self) -> Given:
+        return self.weight
+
+    def tensors(self, *extra_inputs: Tensor) -> dict[str, Given]:
+        return self._weight_tensors()
+
+    def quantize_weights(self, recipe: Recipe) -> None:
+        self.weight = Parameter(encoded(self.weight, Encoding(recipe.schemes()[1])), requires_grad=False)
+
+    def extra_repr(self) -> str:
+        return f"{self.in_features}, {self.out_features}"
+
+
+class Bias(BasicOperation):
+    def __init__(
+        self,
+        size: int,
+        *,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        tensor_parallel: bool = False,
+        tensor_parallel_group: dist.ProcessGroup | None = None,
+    ) -> None:
+        expect_positive("Bias", size=size)
+        super().__init__()
+        self.size = size
+        self.local_size = shard_size("size", size, tensor_parallel_group) if tensor_parallel else size
+        device, dtype = canonicalize_device(device), checked_dtype("Bias", dtype)
+        self.bias = Parameter(torch.zeros(self.local_size, device=device, dtype=dtype))
+
+    def reset_parameters(self) -> None:
+        torch.nn.init.zeros_(self.bias)
+
+    def step(self) -> steps.Step:
+        return steps.Bias("Bias")
+
+    def tensors(self, *extra_inputs: Tensor) -> dict[str, Given]:
+        return {"bias": self.bias}
+
+    def extra_repr(self) -> str:
+        return str(self.size)
+
+
+class Linear(FusedOperation):
+    """`BasicLinear`, and then `Bias`."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        *,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        tensor_parallel_mode: str | None = None,
+        tensor_parallel_group: dist.ProcessGroup | None = None,
+        sequence_parallel: bool = False,
+        rng_state_tracker_function: Callable[[], Any] | None = None,
+        accumulate_into_main_grad: bool = False,
+    ) -> None:
+        product = BasicLinear(
+            in_features,
+            out_features,
+            device=device,
+            dtype=dtype,
+            tensor_parallel_mode=tensor_parallel_mode,
+            tensor_parallel_group=tensor_parallel_group,
+            sequence_parallel=sequence_parallel,
+            rng_state_tracker_function=rng_state_tracker_function,
+            accumulate_into_main_grad=accumulate_into_main_grad,
+        )
+        super().__init__([product])
+        self.in_features, self.out_features = in_features, out_features
+        if bias:
+            is_split, group = tensor_parallel_mode == "column", tensor_parallel_group
+            self.basic_ops.append(
+                Bias(out_features, device=device, dtype=dtype, tensor_parallel=is_split, tensor_parallel_group=group)
+            )
+
+    @property
+    def weight(self) -> Any:
+        return self.basic_ops[0].weight
+
+    @property
+    def bias(self) -> Any:
+        return self.basic_ops[1].bias if len(self.basic_ops) > 1 else None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "bias" and len(self.basic_ops) == 1:
+            raise ValueError("this Linear was made with bias=False, so it cannot be given one")
+        if name in ("weight", "bias"):
+            setattr(self.basic_ops[name == "bias"], name, value)
+        else:
+            super().__setattr__(name, value)

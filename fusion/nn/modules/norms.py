@@ -1,0 +1,63 @@
+"""LayerNorm and RMSNorm."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from fusion.nn import steps
+from fusion.nn.launching import Given
+from fusion.nn.modules.base import BasicOperation, checked_dtype, expect_positive
+from fusion.nn.utils import canonicalize_device
+
+
+class _Norm(BasicOperation):
+    """With `zero_centered_gamma`, it scales by one more than its weight. `sm_margin` changes nothing."""
+
+    _centres: bool
+
+    def __init__(
+        self,
+        normalized_shape: int | Iterable[int],
+        *,
+        eps: float = 1e-5,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        zero_centered_gamma: bool = False,
+        sm_margin: int | dict[str, int] = 0,
+    ) -> None:
+        super().__init__()
+        shape = tuple(normalized_shape) if isinstance(normalized_shape, Iterable) else (normalized_shape,)
+        for size in shape or [shape]:
+            expect_positive(type(self).__name__, normalized_shape=size)
+        self.normalized_shape, self.eps, self.zero_centered_gamma = shape, float(eps), zero_centered_gamma
+        device, dtype = canonicalize_device(device), checked_dtype(type(self).__name__, dtype)
+        self.weight = Parameter(torch.empty(shape, device=device, dtype=dtype))
+        if self._centres:
+            self.bias = Parameter(torch.empty_like(self.weight))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        torch.nn.init.constant_(self.weight, 0 if self.zero_centered_gamma else 1)
+        if self._centres:
+            torch.nn.init.zeros_(self.bias)
+
+    def step(self) -> steps.Step:
+        return steps.Norm(type(self).__name__, self.normalized_shape, self.eps, self.zero_centered_gamma)
+
+    def tensors(self, *extra_inputs: Tensor) -> dict[str, Given]:
+        return {"weight": self.weight, "bias": self.bias} if self._centres else {"weight": self.weight}
+
+    def extra_repr(self) -> str:
+        return f"{self.normalized_shape}, eps={self.eps}"
+
+
+class LayerNorm(_Norm):
+    _centres = True
+
+
+class RMSNorm(_Norm):
+    _centres = False

@@ -1,0 +1,54 @@
+"""Operations without parameters, for between the layers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from fusion.nn import steps
+from fusion.nn.context import STATE
+from fusion.nn.launching import Given
+from fusion.nn.modules.base import BasicOperation, Part
+from fusion.nn.tape import GRADIENT, INPUT
+
+
+class Quantize(BasicOperation):
+    """Quantises its input, its gradient, or both, with the active recipe. Outside `autocast` it does nothing."""
+
+    def __init__(self, forward: bool = True, backward: bool = False) -> None:
+        super().__init__([INPUT] * forward + [GRADIENT] * backward)
+        self._values, self._gradients = bool(forward), bool(backward)
+
+    def parts(self) -> Sequence[Part]:
+        return [] if STATE.mode.recipe is None else [self]
+
+    def step(self) -> steps.Step:
+        return steps.Quantize("Quantize", self._values, self._gradients)
+
+
+class ConstantScale(BasicOperation):
+    def __init__(self, scale: float) -> None:
+        super().__init__()
+        self.scale = float(scale)
+
+    def step(self) -> steps.Step:
+        return steps.Scale("ConstantScale", self.scale)
+
+
+class AddExtraInput(BasicOperation):
+    """Adds an extra input of the same shape, such as a residual."""
+
+    num_extra_inputs = 1
+
+    def step(self) -> steps.Step:
+        return steps.Add("AddExtraInput")
+
+    def tensors(self, *extra_inputs: Tensor) -> dict[str, Given]:
+        return {"addend": extra_inputs[0]}
+
+
+class MakeExtraOutput(BasicOperation):
+    """Passes its input on, and also returns it. That is then in memory, so a run ends here."""
+
+    num_extra_outputs = 1

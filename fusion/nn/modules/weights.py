@@ -1,0 +1,101 @@
+"""What dense and grouped linear layers share: how weights start, and where their gradients go."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusion.nn.launching import Given
+from fusion.nn.modules.base import BasicOperation
+from fusion.nn.quantized import QuantizedTensor
+from fusion.nn.recipes import Recipe
+from fusion.nn.tape import ROLES, SLOT, TOTAL
+
+
+class Weighted(BasicOperation):
+    def __init__(
+        self,
+        groups: int,
+        device: torch.device,
+        rng_state_tracker_function: Callable[[], Any] | None,
+        accumulate_into_main_grad: bool,
+        delay_wgrad_compute: bool = False,
+    ) -> None:
+        super().__init__(ROLES, groups, device)
+        self.rng_state_tracker_function = rng_state_tracker_function
+        self.accumulate_into_main_grad, self.delay_wgrad_compute = accumulate_into_main_grad, delay_wgrad_compute
+        self._waiting: collections.deque[Callable[[], Tensor | None]] = collections.deque()
+
+    def weights(self) -> Given:
+        raise NotImplementedError
+
+    def quantize_weights(self, recipe: Recipe) -> None:
+        """Replaces the weights with frozen, quantised ones."""
+        raise NotImplementedError
+
+    def _each_weight(self) -> Sequence[Tensor]:
+        weights = self.weights()
+        return [weights] if isinstance(weights, Tensor) else weights
+
+    def _draw_weights(self, in_features: int) -> None:
+        tracker, bound = self.rng_state_tracker_function, 1 / math.sqrt(in_features)
+        with contextlib.nullcontext() if tracker is None else tracker().fork():
+            for weight in self._each_weight():
+                torch.nn.init.uniform_(weight, -bound, bound)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        """A quantised weight is saved as its values, so that the format is the same as for any other."""
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name, x in self.named_parameters():
+            if isinstance(x, QuantizedTensor) and not keep_vars:
+                destination[prefix + name] = x.dequantize()
+
+    def _accumulates(self) -> bool:
+        return self.accumulate_into_main_grad and torch.is_grad_enabled() and self._each_weight()[0].requires_grad
+
+    def _weight_tensors(self) -> dict[str, Given]:
+        weights, each = self.weights(), self._each_weight()
+        if not self._accumulates():
+            return {"weight": weights}
+        totals = [self._main_grad(weight) for weight in each]
+        overwrites = [bool(getattr(weight, "overwrite_main_grad", False)) for weight in each]
+        if any(overwrites) != all(overwrites):
+            raise RuntimeError(f"the weights of {type(self).__name__} must agree in overwrite_main_grad")
+        target = f"weight.{SLOT if overwrites[0] else TOTAL}"
+        return {"weight": weights, target: totals[0] if isinstance(weights, Tensor) else totals}
+
+    def _main_grad(self, weight: Tensor) -> Tensor:
+        total = getattr(weight, "main_grad", None)
+        if not isinstance(total, Tensor) or total.shape != weight.shape:
+            raise RuntimeError(
+                f"{type(self).__name__} has accumulate_into_main_grad, "
+                f"so each weight needs a main_grad tensor of its own shape, {list(weight.shape)}"
+            )
+        return total.detach() if total.requires_grad else total
+
+    def wants_dummy(self) -> bool:
+        """Whether a hook on the weight must see some gradient, though `main_grad` gets the real one."""
+        return self._accumulates() and hasattr(self._each_weight()[0], "grad_added_to_main_grad")
+
+    def mark_added(self) -> None:
+        for weight in self._each_weight():
+            weight.grad_added_to_main_grad = True  # type: ignore[attr-defined]
+
+    def put_off(self, compute: Callable[[], Tensor | None]) -> None:
+        self._waiting.append(compute)
+
+    def backward_dw(self) -> None:
+        """Computes the oldest weight gradient that was delayed, if there is one. It replaces `.grad`."""
+        if not self._waiting:
+            return
+        gradient, is_single = self._waiting[0](), isinstance(self.weights(), Tensor)
+        self._waiting.popleft()
+        if gradient is not None:
+            for weight, own in zip(self._each_weight(), [gradient] if is_single else gradient, strict=True):
+                weight.grad = own

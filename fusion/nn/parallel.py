@@ -1,0 +1,81 @@
+"""The collectives around a tensor-parallel linear layer. Each is the other's gradient."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fusion.nn.quantized import maybe_dequantize
+
+# Torch 2.13 renames both.
+_all_gather = getattr(dist, "all_gather_single", None) or getattr(dist, "all_gather_into_tensor", None)
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or getattr(dist, "reduce_scatter_tensor", None)
+
+
+def shard_size(what: str, size: int, group: dist.ProcessGroup | None) -> int:
+    if not (dist.is_available() and dist.is_initialized()):
+        raise RuntimeError("tensor parallelism needs a process group; call torch.distributed.init_process_group first")
+    if size % (ranks := dist.get_world_size(group)):
+        raise ValueError(f"{what} is {size}, but {ranks} tensor-parallel ranks must share it evenly")
+    return size // ranks
+
+
+class Exchange:
+    """With `by_sequence`, a tensor outside the layer is sharded along dim 0. Otherwise each rank has it all."""
+
+    def __init__(self, group: dist.ProcessGroup | None, by_sequence: bool) -> None:
+        self.group, self.by_sequence = group, by_sequence
+
+    def replicate(self, x: Tensor) -> Tensor:
+        y: Tensor = _Replicate.apply(x, self.group, self.by_sequence)  # type: ignore[no-untyped-call]
+        return y
+
+    def add_up(self, x: Tensor) -> Tensor:
+        y: Tensor = _AddUp.apply(x, self.group, self.by_sequence)  # type: ignore[no-untyped-call]
+        return y
+
+
+def _replicated(x: Tensor, group: dist.ProcessGroup | None, by_sequence: bool) -> Tensor:
+    if not by_sequence:
+        return x.view_as(x)
+    assert _all_gather is not None
+    x = maybe_dequantize(x)
+    whole = x.new_empty(x.shape[0] * dist.get_world_size(group), *x.shape[1:])
+    _all_gather(whole, x, group=group)
+    return whole
+
+
+def _added_up(x: Tensor, group: dist.ProcessGroup | None, by_sequence: bool) -> Tensor:
+    if not by_sequence:
+        total = x.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=group)
+        return total
+    assert _reduce_scatter is not None
+    shard = x.new_empty(shard_size("dim 0 of a sequence-parallel Linear's input", x.shape[0], group), *x.shape[1:])
+    _reduce_scatter(shard, x.contiguous(), group=group)
+    return shard
+
+
+class _Replicate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: dist.ProcessGroup | None, by_sequence: bool) -> Tensor:
+        ctx.group, ctx.by_sequence = group, by_sequence
+        return _replicated(x, group, by_sequence)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _added_up(gradient, ctx.group, ctx.by_sequence), None, None
+
+
+class _AddUp(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: dist.ProcessGroup | None, by_sequence: bool) -> Tensor:
+        ctx.group, ctx.by_sequence = group, by_sequence
+        return _added_up(x, group, by_sequence)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _replicated(gradient, ctx.group, ctx.by_sequence), None, None

@@ -1,0 +1,162 @@
+"""A tensor that is stored quantised, and acts like the values that it stands for."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.node import map_aggregate
+
+from fusion.backends.torch_internals import wrapper_subclass
+from fusion.gemm.settings import BACKEND
+from fusion.ir import DataType
+from fusion.nn.forms import ANY, Argument, Encoding, Form
+from fusion.nn.launching import Given, launch
+from fusion.nn.steps import Dequantize, Quantize, Step
+from fusion.nn.tape import Settings
+from fusion.nn.windows import FORWARD
+
+aten: Any = torch.ops.aten
+
+
+class QuantizedTensor(Tensor):
+    """It reports a high-precision dtype. Torch's ops see its values, and only `copy_` can change them."""
+
+    encoding: Encoding
+    fp8_meta: tuple[dict[str, Any], int] | None = None
+    """The delayed scaling state that made it, and its slot."""
+
+    def __new__(
+        cls, arrays: Sequence[Tensor], encoding: Encoding, shape: Sequence[int], dtype: torch.dtype
+    ) -> QuantizedTensor:
+        return wrapper_subclass(cls, shape, dtype, arrays[0].device)
+
+    def __init__(self, arrays: Sequence[Tensor], encoding: Encoding, shape: Sequence[int], dtype: torch.dtype) -> None:
+        self.encoding, self._names = encoding, [f"_array{number}" for number in range(len(arrays))]
+        for name, array in zip(self._names, arrays, strict=True):
+            setattr(self, name, array)
+
+    @property
+    def arrays(self) -> list[Tensor]:
+        """Values, then any block scales, then any factor for all. If it holds its columns, the same for those."""
+        return [getattr(self, name) for name in self._names]
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        dense: Tensor = _Dequantized.apply(self, dtype or self.dtype)  # type: ignore[no-untyped-call]
+        return dense
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"QuantizedTensor({self.encoding.scheme.kind}, shape={list(self.shape)}, dtype={self.dtype})"
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Encoding, torch.dtype]]:
+        return self._names, (self.encoding, self.dtype)
+
+    @staticmethod
+    def __tensor_unflatten__(
+        arrays: Mapping[str, Tensor], rest: tuple[Encoding, torch.dtype], shape: Sequence[int], _: object
+    ) -> QuantizedTensor:
+        return QuantizedTensor(list(arrays.values()), rest[0], shape, rest[1])
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: Any, _: object, arguments: Sequence[Any] = (), options: Mapping[str, Any] | None = None
+    ) -> Any:
+        x, options = arguments[0], options or {}
+        if isinstance(x, cls) and (kept := x._still_quantized(op, arguments[1:], options)) is not None:
+            return kept
+        if op._schema.is_mutable and isinstance(options.get("out", x), cls):
+            raise RuntimeError(f"{op} would write into a quantised tensor, which only copy_ can do")
+        dense = map_aggregate((arguments, options), lambda x: _decoded(x, x.dtype) if isinstance(x, cls) else x)
+        return op(*dense[0], **dense[1])
+
+    def _still_quantized(self, op: Any, arguments: Sequence[Any], options: Mapping[str, Any]) -> Tensor | None:
+        if op in (aten.detach.default, aten.alias.default):
+            return self._with(lambda array: array, self.shape)
+        if op is aten.clone.default:
+            return self._with(torch.clone, self.shape)
+        if op is aten._to_copy.default and options.get("dtype", self.dtype) == self.dtype and "device" in options:
+            return self._with(lambda array: array.to(options["device"], copy=True), self.shape)
+        if op in (aten.view.default, aten._unsafe_view.default) and not self.encoding.is_stack:
+            shape = self.arrays[0].new_empty(()).expand(self.shape).reshape(arguments[0]).shape
+            return self._with(lambda array: array, shape) if shape[-1:] == self.shape[-1:] else None
+        if op is aten.copy_.default:
+            source = arguments[0].to(self.device).expand(self.shape)
+            for array, new in zip(self.arrays, encoded(source, self.encoding).arrays, strict=True):
+                array.copy_(new)
+            return self
+        return None
+
+    def _with(self, change: Callable[[Tensor], Tensor], shape: Sequence[int]) -> QuantizedTensor:
+        result = QuantizedTensor([*map(change, self.arrays)], self.encoding, shape, self.dtype)
+        result.fp8_meta = self.fp8_meta
+        return result
+
+
+def with_arrays(tensors: Mapping[str, Given]) -> dict[str, Given]:
+    """Under the names that stages know them by."""
+    found: dict[str, Given] = {}
+    for name, x in tensors.items():
+        if isinstance(x, QuantizedTensor):
+            found |= {f"{name}#{number}": array for number, array in enumerate(x.arrays)}
+        elif isinstance(x, Tensor) or not isinstance(x[0], QuantizedTensor):
+            found[name] = x
+        else:
+            by_group = (each.arrays for each in x if isinstance(each, QuantizedTensor))
+            found |= {f"{name}#{number}": arrays for number, arrays in enumerate(zip(*by_group, strict=True))}
+    return found
+
+
+def encoded(x: Tensor, encoding: Encoding) -> QuantizedTensor:
+    """Outside autograd. A delayed scheme has no state here, and takes the scale that suits `x`."""
+    step = Quantize("Quantize", True, False, encoding.scheme, encoding.has_columns)
+    dense = _decoded(x, x.dtype) if isinstance(x, QuantizedTensor) else x.detach()
+    return QuantizedTensor(_converted(step, dense, encoding), encoding, x.shape, x.dtype)
+
+
+def unstacked(x: QuantizedTensor) -> list[QuantizedTensor]:
+    """A stack's matrices, as views of its arrays."""
+    by_group = zip(*(array.unbind() if array.dim() > 1 else array[:, None].unbind() for array in x.arrays), strict=True)
+    return [QuantizedTensor(each, x.encoding._replace(is_stack=False), x.shape[1:], x.dtype) for each in by_group]
+
+
+def is_quantized_tensor(tensor: object) -> bool:
+    return isinstance(tensor, QuantizedTensor)
+
+
+def maybe_dequantize(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """A plain, contiguous tensor. It is `tensor` itself if that is one already."""
+    if isinstance(tensor, QuantizedTensor):
+        return tensor.dequantize(dtype)
+    return tensor.to(dtype or tensor.dtype).contiguous()
+
+
+def _decoded(x: QuantizedTensor, dtype: torch.dtype) -> Tensor:
+    return _converted(Dequantize("dequantize", DataType.from_torch(dtype).name), x, None)[0].view(x.shape)
+
+
+def _converted(step: Step, x: Tensor, gives: Encoding | None) -> list[Tensor]:
+    encoding = x.encoding if isinstance(x, QuantizedTensor) else None
+    rows = math.prod(x.shape[:-1])
+    shape: tuple[int, ...] = ANY, int(x.shape[-1])
+    if any(each and each.is_stack for each in (encoding, gives)):
+        shape = tuple(map(int, x.shape))
+    elif encoding is None:
+        x = x.reshape(rows, shape[1])
+    given = Argument("input", shape, DataType.from_torch(x.dtype).name, encoding=encoding)
+    form = Form((step,), Settings(backend=BACKEND.get()), (given,), gives is not None)
+    return list(launch(form, FORWARD, rows, with_arrays({"input": x})).values())
+
+
+class _Dequantized(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: QuantizedTensor, dtype: torch.dtype) -> Tensor:
+        return _decoded(x, dtype).detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None

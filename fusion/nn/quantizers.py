@@ -1,0 +1,65 @@
+"""Makes quantised tensors outside any operation."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusion.gemm.settings import BACKEND
+from fusion.nn.modules.fuser import state_tensors
+from fusion.nn.modules.weights import Weighted
+from fusion.nn.quantized import QuantizedTensor
+from fusion.nn.recipes import DelayedScaling, Recipe
+from fusion.nn.running import run
+from fusion.nn.scaling import Slots, Update
+from fusion.nn.steps import Quantize
+from fusion.nn.tape import INPUT, ROLES, Settings
+
+
+class Quantizer:
+    """Quantises as `recipe` does an input, a weight or a gradient. Gradients pass straight through.
+
+    With `columnwise`, a result also holds the encoding that a backward pass reads, made from the original values.
+    """
+
+    def __init__(self, recipe: Recipe, role: str = INPUT, *, columnwise: bool = False) -> None:
+        if role not in ROLES:
+            raise ValueError(f"role must be one of {', '.join(ROLES)}, but is {role!r}")
+        self.recipe = recipe
+        self._step = Quantize("Quantizer", True, False, recipe.schemes()[ROLES.index(role)], columnwise)
+        self._scaling = {INPUT: Slots(role, 1, torch.device("cpu"))} if recipe.delayed() else {}
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __call__(self, tensor: Tensor) -> QuantizedTensor:
+        result = run(
+            [self._step], [state_tensors(self._scaling, tensor.device)], Settings(backend=BACKEND.get()), tensor
+        )
+        assert isinstance(result, QuantizedTensor)
+        result.fp8_meta = ({"scaling_fwd": self._scaling[INPUT]}, 0) if self._scaling else None
+        return result
+
+    def update(self) -> None:
+        """Under delayed scaling, ends a step: the next calls use a scale from the magnitudes seen so far."""
+        if isinstance(self.recipe, DelayedScaling):
+            Update(self.recipe, None)(list(self._scaling.values()))
+
+
+def get_fp8_meta_from_fp8_tensor(tensor: QuantizedTensor) -> tuple[dict[str, Any], int]:
+    """State whose `["scaling_fwd"]` has `scale` and `amax_history`, and the tensor's slot in those."""
+    if not isinstance(tensor, QuantizedTensor) or tensor.encoding.scheme.depth:
+        raise ValueError("only a tensor that is quantised with one scale for all its elements has FP8 metadata")
+    if tensor.fp8_meta is not None:
+        return tensor.fp8_meta
+    inverse = tensor.arrays[1]
+    state = Slots(INPUT, len(inverse), tensor.device)
+    state.scale = inverse.reciprocal()
+    return {"scaling_fwd": state}, 0
+
+
+def quantize_weights(module: torch.nn.Module, recipe: Recipe) -> None:
+    """For inference: freezes the weights of all linear layers in `module`, and keeps them only in quantised form."""
+    for each in module.modules():
+        if isinstance(each, Weighted):
+            each.quantize_weights(recipe)

@@ -1,0 +1,66 @@
+"""An operation's scaling state as bytes, for its `_extra_state`. The format is in docs/nn.md."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Collection
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fusion.nn.scaling import Slots
+
+VERSION = 1
+_MAGIC = b"FUSN"
+_HEADER, _RECORD = struct.Struct("<4sI"), struct.Struct("<II")
+
+
+def saved(states: Collection[Slots]) -> Tensor:
+    if not any(each.is_used for each in states):
+        return torch.empty(0, dtype=torch.uint8, device="cpu")
+    data = bytearray(_HEADER.pack(_MAGIC, VERSION))
+    for each in states:
+        table = torch.cat([each.scale[None], each.amax_history]).cpu()
+        data += _RECORD.pack(table.shape[1], len(table) - 1) + table.numpy().astype("<f4").tobytes()
+    return torch.frombuffer(data, dtype=torch.uint8).clone()
+
+
+def restore(name: str, states: Collection[Slots], state: object) -> None:
+    """Changes nothing unless all of it fits. It writes in place where it can, as a CUDA graph may hold the tensors."""
+    if not isinstance(state, Tensor) or state.dtype is not torch.uint8:
+        raise ValueError(f"the _extra_state of {name} must be a uint8 tensor")
+    data = state.cpu().numpy().tobytes()
+    tables = _tables(name, states, data) if data else [_fresh(each) for each in states]
+    for each, table in zip(states, tables, strict=True):
+        if each.scale.is_meta:
+            each.move(table.device)
+        if len(each.past) != len(table) - 2:
+            each.past = each.scale.new_empty(table[2:].shape)
+        for target, values in ((each.scale, table[0]), (each.amax, table[1]), (each.past, table[2:])):
+            target.copy_(values)
+        each.is_used = bool(data)
+
+
+def _fresh(state: Slots) -> Tensor:
+    table = torch.zeros(2 + len(state.past), len(state.scale), dtype=torch.float32, device="cpu")
+    table[0] = 1
+    return table
+
+
+def _tables(name: str, states: Collection[Slots], data: bytes) -> list[Tensor]:
+    if len(data) < _HEADER.size or not data.startswith(_MAGIC):
+        raise ValueError(f"the _extra_state of {name} was not saved by fusion.nn; empty it to start scaling afresh")
+    if (version := _HEADER.unpack_from(data)[1]) > VERSION:
+        raise ValueError(f"the _extra_state of {name} has format {version}, but this release reads up to {VERSION}")
+    tables, start = [], _HEADER.size
+    for each in states:
+        count, length = _RECORD.unpack_from(data.ljust(start + _RECORD.size, b"\0"), start)
+        size, start = (length + 1) * count, start + _RECORD.size
+        if count != len(each.scale) or length < 1 or start + 4 * size > len(data):
+            break
+        tables.append(torch.from_numpy(np.frombuffer(data, "<f4", size, start).astype("=f4")).view(-1, count))
+        start += 4 * size
+    if len(tables) != len(states) or start != len(data):
+        raise ValueError(f"the _extra_state of {name} is damaged, or is that of another operation")
+    return tables

@@ -1,0 +1,193 @@
+"""The ways to quantise a matrix, as IR.
+
+A product wants its operands in blocks along the dim that it sums over, and contiguous along it. So a matrix has two
+encodings: that of its rows, and that of its columns, which is stored transposed.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from fusion.ir import DataType, Tensor
+from fusion.ir.formats import E2M1_MAX, exact_quotient, op, pad_to_multiples, unpack_e2m1
+from fusion.ir.generator import GENERATOR
+from fusion.ir.movement import view_base
+from fusion.ir.primitives import bitcast, broadcast, cast, copy, iota, narrow, reduce, reshape
+from fusion.ir.quantization import (
+    NVFP4_BLOCK,
+    NVFP4_MAX,
+    dequantize,
+    factor_to,
+    largest,
+    quantize,
+    quantize_mx,
+    quantize_nvfp4,
+    saturate,
+)
+from fusion.ir.scalar import ONE, ZERO, as_index
+from fusion.ir.scaled_products import transposed
+from fusion.ir.tensor import Random, Shape
+from fusion.nn.spans import Spans
+
+FLOAT = DataType.Float
+_EXPONENT = 0xFF << 23
+_HADAMARD_SIGNS = 0b1101_0111_1110_1000
+"""Any fixed pattern spreads an outlier over its block, and the product undoes it."""
+
+
+class Scheme(NamedTuple):
+    kind: str
+    """delayed, current, block, mxfp8 or nvfp4."""
+    format: str = "Float8_e4m3fn"
+    height: int = 1
+    depth: int = 0
+    """A block has `height` rows of `depth` elements. With no depth, a whole matrix has one scale."""
+    power_of_two: bool = False
+    least_amax: float = 0.0
+    stochastic: bool = False
+    hadamard: bool = False
+    """Whether the encoding of columns is of their Hadamard transforms. Only a product of two such means anything."""
+
+    @property
+    def is_local(self) -> bool:
+        """Whether a block's encoding depends on nothing but that block."""
+        return self.kind in ("block", "mxfp8")
+
+    def multiplies(self, other: Scheme) -> bool:
+        return self.depth == other.depth
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """A matrix, or a stack of them, as `values` times the `scales` of their blocks times a `factor` for each group."""
+
+    scheme: Scheme
+    values: Tensor
+    scales: Tensor | None = None
+    factor: Tensor | None = None
+    spans: Spans | None = None
+    """The groups of a single matrix: of its rows, or, if this encodes columns, along them."""
+
+    @property
+    def arrays(self) -> list[Tensor]:
+        return [x for x in (self.values, self.scales, self.factor) if x is not None]
+
+    @property
+    def in_memory(self) -> list[Tensor]:
+        return [view_base(x) for x in self.arrays]
+
+    @property
+    def block(self) -> tuple[int, ...]:
+        return *[1] * (self.values.rank - 2), self.scheme.height, self.scheme.depth
+
+    def operand(self) -> tuple[Tensor, Tensor | None]:
+        """What tensor cores read, and any Float scales left to apply. BF16 holds FP4 times its scale exactly."""
+        if self.scales is None or self.scheme.kind != "nvfp4":
+            return self.values, self.scales
+        return cast(dequantize(unpack_e2m1(self.values, -1, FLOAT), self.scales, self.block), DataType.BFloat16), None
+
+    def decoded(self, shape: Shape) -> Tensor:
+        """As Float, without the padding that FP4 has."""
+        values, scales = self.operand()
+        x = cast(values, FLOAT) if scales is None else dequantize(values, scales, self.block)
+        x = x if self.factor is None else op("mul", x, for_elements(self.factor, x.shape, self.spans))
+        return narrow(x, [ZERO] * x.rank, shape)
+
+
+class Encoder:
+    """Encodes `x`. A delayed scheme needs the `multiplier` of each group, and `run` is as for `quantize`."""
+
+    def __init__(
+        self, scheme: Scheme, x: Tensor, spans: Spans | None = None, multiplier: Tensor | None = None, run: int = 0
+    ) -> None:
+        self._scheme, self._x, self._spans, self._run = scheme, x, spans, run
+        self._multiplier = multiplier
+
+    def rows(self) -> Encoded:
+        return self._encode(self._x, self._spans, turned=False)
+
+    def columns(self) -> Encoded:
+        """Blocks restart in each group."""
+        x, spans = self._x, self._spans
+        return self._encode(*((spans.moved_apart(x), spans.aligned) if spans else (x, None)), turned=True)
+
+    def _encode(self, x: Tensor, spans: Spans | None, *, turned: bool) -> Encoded:
+        scheme, target = self._scheme, DataType[self._scheme.format]
+        block = *[1] * (x.rank - 2), *(scheme.height, scheme.depth)[:: -1 if turned else 1]
+        run, multiplier = 0 if turned else self._run, None
+        if scheme.kind == "nvfp4":
+            return self._in_fp4(x, spans, turned=turned)
+        if scheme.kind == "mxfp8":
+            values, exponents = quantize_mx(x, block, target, run)
+            scales = cast(exponents, FLOAT)  # Hopper's kernels would need another to widen them.
+        elif scheme.kind == "block":
+            values, multipliers = quantize(x, block, target, self._to_largest, lambda a, t: op("mul", a, t), run)
+            scales = exact_quotient(1, multipliers)
+        else:
+            multiplier = self._multiplier or self._to_largest(amax(self._x, self._spans))
+            values = saturate(op("mul", cast(x, FLOAT), for_elements(multiplier, x.shape, spans)), target)
+            return Encoded(scheme, _stored(values, turned), None, _stored(exact_quotient(1, multiplier)), spans)
+        # As they lie, the scales of columns have those of one step of a product side by side.
+        scales = copy(scales, range(scales.rank))
+        return Encoded(scheme, _stored(values, turned), transposed(scales) if turned else scales, None, spans)
+
+    def _to_largest(self, amax: Tensor) -> Tensor:
+        scheme = self._scheme
+        floored = op("maximum", amax, scheme.least_amax) if scheme.least_amax else amax
+        multiplier = factor_to(largest(DataType[scheme.format]), floored)
+        if scheme.power_of_two:
+            return bitcast(op("bitwise_and", bitcast(multiplier, DataType.Int32), _EXPONENT), FLOAT)
+        return multiplier
+
+    def _in_fp4(self, x: Tensor, spans: Spans | None, *, turned: bool) -> Encoded:
+        scheme, sides = self._scheme, [1] * (x.rank - 2)
+        x = pad_to_multiples(cast(x, FLOAT), [*sides, *(1, NVFP4_BLOCK)[:: -1 if turned else 1]])
+        x = _hadamard(x) if turned and scheme.hadamard else x
+        multiplier = factor_to(NVFP4_MAX, amax(x, spans))
+        x = op("mul", x, for_elements(multiplier, x.shape, spans))
+        rounded: Callable[[Tensor], Tensor] = _rounded_at_random if scheme.stochastic else lambda x: x
+        block = *sides, scheme.height, scheme.depth
+        values, scales = quantize_nvfp4(transposed(x) if turned else x, block, None, rounded)
+        return Encoded(scheme, _stored(values), _stored(scales), _stored(exact_quotient(1, multiplier)), spans)
+
+
+def amax(x: Tensor, spans: Spans | None) -> Tensor:
+    """The largest magnitude in each group. Rows go first, so that a kernel which computes rows finds theirs."""
+    by_row = reduce("max", op("abs", cast(x, FLOAT)), [x.rank - 1])
+    if spans is not None:
+        return op("maximum", spans.totals("max", by_row), 0)
+    return op("maximum", reduce("max", by_row if x.rank == 3 else reshape(by_row, (ONE, *by_row.shape)), [1]), 0)
+
+
+def for_elements(x: Tensor, shape: Shape, spans: Spans | None) -> Tensor:
+    """A value for each group, or one for all, at each element of a matrix or of a stack."""
+    return broadcast(x if spans is None or x.shape[0] is ONE else spans.of_each_row(x), shape, [0])
+
+
+def _stored(x: Tensor, turned: bool = False) -> Tensor:
+    """One value in memory serves both a product and the backward pass."""
+    return copy(transposed(x) if turned else x, range(x.rank), boundary=True)
+
+
+def _rounded_at_random(x: Tensor) -> Tensor:
+    """One of the two nearest E2M1 values, such that the mean is `x`."""
+    size = op("minimum", op("abs", x), E2M1_MAX)
+    step = op("exp2", op("sub", op("add", *(cast(op("ge", size, edge), FLOAT) for edge in (2, 4))), 1))
+    noise = Random(GENERATOR, x.shape, FLOAT, normal=False, draw=0)
+    return op("mul", op("mul", op("floor", op("add", exact_quotient(size, step), noise)), step), op("sign", x))
+
+
+def _hadamard(x: Tensor) -> Tensor:
+    """Rotates each 16 rows by one orthogonal matrix."""
+    side = as_index(NVFP4_BLOCK)
+    shape = x.shape[0] // side, side, side, x.shape[1]
+    new, old = (broadcast(iota(side), shape, [dim]) for dim in (1, 2))
+    flips = op("bitwise_right_shift", _HADAMARD_SIGNS, old)
+    for bit in range(NVFP4_BLOCK.bit_length() - 1):
+        flips = op("bitwise_xor", flips, op("bitwise_right_shift", op("bitwise_and", new, old), bit))
+    terms = broadcast(reshape(x, (*shape[:2], shape[3])), shape, (0, 2, 3))
+    signed = op("where", op("eq", op("bitwise_and", flips, 1), 0), terms, op("neg", terms))
+    return reshape(op("mul", reduce("sum", signed, [2]), 1 / math.sqrt(NVFP4_BLOCK)), x.shape)

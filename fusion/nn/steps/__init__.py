@@ -1,0 +1,17 @@
+"""What each basic operation computes, as IR.
+
+A step is a tuple of plain settings that starts with its operation's name. Its `forward` gives the result, and a
+function that takes the result's gradient to the input's. It raises `ValueError` if its input does not fit.
+"""
+
+from typing import TypeAlias
+
+from fusion.nn.steps.activations import Gelu, Glu
+from fusion.nn.steps.arithmetic import Add, Scale
+from fusion.nn.steps.casts import Dequantize, Quantize
+from fusion.nn.steps.linear import Bias, Product
+from fusion.nn.steps.norms import Norm
+
+Step: TypeAlias = Add | Bias | Dequantize | Gelu | Glu | Norm | Product | Quantize | Scale
+
+__all__ = ["Add", "Bias", "Dequantize", "Gelu", "Glu", "Norm", "Product", "Quantize", "Scale", "Step"]

@@ -1,0 +1,55 @@
+"""LayerNorm and RMSNorm."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from fusion.ir import Tensor
+from fusion.ir.formats import op
+from fusion.ir.primitives import cast, reduce, reshape
+from fusion.nn.steps.common import by_column, by_row, expect_features, times, wide
+from fusion.nn.tape import Backward, Context, Value
+
+
+class Norm(NamedTuple):
+    """With a `bias`, it also centres."""
+
+    name: str
+    shape: tuple[int, ...]
+    eps: float
+    adds_one: bool
+
+    def forward(self, x: Value, own: Context) -> tuple[Value, Backward]:
+        weight, centres = own["weight"].dense, "bias" in own
+        expect_features(self.name, x.dense, weight.numel.value)
+        dtype = own.dtype(weight.dtype)
+
+        def parameter(name: str) -> Tensor:
+            own.save(own[name].dense)
+            return by_column(wide(reshape(own[name].dense, [weight.numel]), dtype), x.dense)
+
+        own.save(x.dense)
+        z = wide(x.dense, dtype)
+        if centres:
+            own.save(mean := _mean(z))
+            z = op("sub", z, by_row(mean, z))
+        own.save(inverse := op("rsqrt", op("add", _mean(times(z, z)), self.eps)))
+        normal = times(z, by_row(inverse, z))
+        gamma = op("add", parameter("weight"), 1) if self.adds_one else parameter("weight")
+        y = op("add", times(normal, gamma), parameter("bias")) if centres else times(normal, gamma)
+
+        def backward(gradient: Value) -> Value:
+            g = wide(gradient.dense)
+            own.give("weight", reduce("sum", times(g, normal), [0]))
+            t = times(g, gamma)
+            along = times(normal, by_row(_mean(times(t, normal)), t))
+            if centres:
+                own.give("bias", reduce("sum", g, [0]))
+                along = op("add", along, by_row(_mean(t), t))
+            return Value(cast(times(op("sub", t, along), by_row(inverse, t)), dtype))
+
+        return Value(cast(y, dtype)), backward
+
+
+def _mean(x: Tensor) -> Tensor:
+    return op("div", reduce("sum", x, [1]), x.shape[1].value)

@@ -1,0 +1,73 @@
+"""Transformer Engine's small helpers."""
+
+from fusion.nn.utils.devices import (
+    canonicalize_device,
+    canonicalize_dtype,
+    devices_match,
+    get_cudnn_version,
+    get_device_compute_capability,
+    get_sm_count,
+    is_bf16_compatible,
+    maybe_autocast_dtype,
+    non_tn_fp8_gemm_supported,
+    nvtx_range_pop,
+    nvtx_range_push,
+    print_rank_0,
+)
+from fusion.nn.utils.initializers import (
+    get_default_init_method,
+    init_method_constant,
+    init_method_normal,
+    scaled_init_method_normal,
+)
+from fusion.nn.utils.sizes import (
+    assert_dim_for_fp8_exec,
+    check_dim_for_fp8_exec,
+    divide,
+    ensure_divisibility,
+    round_up_to_nearest_multiple,
+)
+from fusion.nn.utils.tensors import (
+    all_close,
+    assert_viewless_tensor,
+    attention_mask_func,
+    cast_if_needed,
+    clear_tensor_data,
+    compare_tensors,
+    requires_grad,
+    safely_set_viewless_tensor_data,
+    split_tensor_along_dim,
+)
+
+__all__ = [
+    "all_close",
+    "assert_dim_for_fp8_exec",
+    "assert_viewless_tensor",
+    "attention_mask_func",
+    "canonicalize_device",
+    "canonicalize_dtype",
+    "cast_if_needed",
+    "check_dim_for_fp8_exec",
+    "clear_tensor_data",
+    "compare_tensors",
+    "devices_match",
+    "divide",
+    "ensure_divisibility",
+    "get_cudnn_version",
+    "get_default_init_method",
+    "get_device_compute_capability",
+    "get_sm_count",
+    "init_method_constant",
+    "init_method_normal",
+    "is_bf16_compatible",
+    "maybe_autocast_dtype",
+    "non_tn_fp8_gemm_supported",
+    "nvtx_range_pop",
+    "nvtx_range_push",
+    "print_rank_0",
+    "requires_grad",
+    "round_up_to_nearest_multiple",
+    "safely_set_viewless_tensor_data",
+    "scaled_init_method_normal",
+    "split_tensor_along_dim",
+]

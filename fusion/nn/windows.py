@@ -1,0 +1,181 @@
+"""Composes a window's steps into one graph of both passes, and cuts that into stages at what the steps saved.
+
+Stages exchange tensors by name. To those of the arguments come `output`, `saved.3`, `0.weight.grad` and the like. The
+arrays of a quantised `x` are `x#0`, `x#1` and so on.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+
+from fusion.ir import DataType, Graph, Output, Tensor
+from fusion.ir.formats import op
+from fusion.ir.generator import GENERATOR, with_generator
+from fusion.ir.graph import topological
+from fusion.ir.primitives import cast, copy, reshape
+from fusion.ir.scalar import ONE, as_index, symbol
+from fusion.ir.tensor import Copy, Input, Random, Shape
+from fusion.ir.verify import verify
+from fusion.nn.forms import ANY, Argument, Encoding, Form
+from fusion.nn.schemes import Encoded, Encoder
+from fusion.nn.steps import Quantize
+from fusion.nn.steps.common import wide
+from fusion.nn.tape import SLOT, TOTAL, Backward, Context, Tape, Value
+
+ROWS = symbol("rows", low=0)
+FORWARD, BACKWARD = "forward", "backward"
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    graph: Graph
+    """It takes what is read, what is written, and then the number of rows."""
+    reads: tuple[str, ...]
+    writes: tuple[str, ...]
+    results: tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Window:
+    stages: dict[str, Stage]
+    """The forward pass, any backward pass, and each gradient that is put off, under the name of its parameter."""
+    output: Tensor
+    encoding: Encoding | None
+    checks: dict[str, str]
+    """The results that must be true, each with its rule."""
+    listed: dict[str, int]
+    """The names that stand for a tensor for each group, and how many groups there are."""
+
+
+@functools.lru_cache(maxsize=512)
+def trace(form: Form) -> Window:
+    """Raises `ValueError` if a step does not fit its input."""
+    cutter = _Cutter()
+    tape = Tape(form.settings, {})
+    for argument in form.arguments:
+        tape.tensors[argument.name] = tape.tensors.get(argument.same_as or "") or cutter.declare(argument)
+    y, backwards = tape.tensors["input"], []
+    for number, step in enumerate(form.steps):
+        y, backward = step.forward(y, Context(tape, f"{number}."))
+        backwards.append(backward)
+    results, encoding = _results(y, form)
+    checks = {f"check.{number}": check for number, check in enumerate(tape.checks.values())}
+    results |= {name: verdict for name, (verdict, _) in checks.items()}
+    writes, tape.writes = tape.writes, {}
+    wanted = [argument for argument in form.arguments if argument.wants_gradient]
+    stages = _backward_stages(cutter, tape, wanted, y.dense, backwards) if wanted else {}
+    stages = {FORWARD: cutter.cut(results | cutter.needed(tape.saved), writes, ()), **stages}
+    return Window(stages, y.dense, encoding, {name: rule for name, (_, rule) in checks.items()}, cutter.listed)
+
+
+def _backward_stages(
+    cutter: _Cutter, tape: Tape, wanted: list[Argument], output: Tensor, backwards: list[Backward]
+) -> dict[str, Stage]:
+    gradient = Value(cutter.input("output.grad", output.shape, output.dtype))
+    earliest = min(0 if x.name == "input" else int(x.name.partition(".")[0]) for x in wanted)
+    for backward in reversed(backwards[earliest:]):
+        gradient = backward(gradient)
+    tape.gradients["input"] = gradient.dense
+    stages: dict[str, Stage] = {}
+    results: dict[str, Tensor] = {}
+    kept = [x for operands in tape.operands.values() for x in operands if x not in tape.saved]
+    for argument in wanted:
+        returned, written = _delivered(tape, argument)
+        if argument.name in tape.operands:
+            stages[argument.name] = cutter.cut(returned, written, [*tape.saved, *kept])
+        else:
+            results |= returned
+            tape.writes |= written
+    return {BACKWARD: cutter.cut(results | cutter.needed(kept), tape.writes, tape.saved), **stages}
+
+
+def _delivered(tape: Tape, argument: Argument) -> tuple[dict[str, Tensor], dict[Tensor, Tensor]]:
+    """A gradient as a result, or as a write."""
+    gradient = tape.gradients[argument.name]
+    if total := tape.tensors.get(f"{argument.name}.{TOTAL}"):
+        return {}, {total.dense: cast(op("add", wide(total.dense), wide(gradient)), total.dense.dtype)}
+    if slot := tape.tensors.get(f"{argument.name}.{SLOT}"):
+        return {}, {slot.dense: cast(gradient, slot.dense.dtype)}
+    return {f"{argument.name}.grad": cast(gradient, DataType[argument.dtype])}, {}
+
+
+def _results(y: Value, form: Form) -> tuple[dict[str, Tensor], Encoding | None]:
+    last = form.steps[-1]
+    if not (form.returns_encoded and isinstance(last, Quantize) and y.rows):
+        return {"output": y.dense}, None
+    arrays = y.rows.arrays + (y.columns.arrays if y.columns and last.with_columns else [])
+    return {f"output#{number}": x for number, x in enumerate(arrays)}, Encoding(y.rows.scheme, last.with_columns)
+
+
+class _Cutter:
+    """Later stages are cut first, as they decide what the earlier ones must keep."""
+
+    def __init__(self) -> None:
+        self.listed: dict[str, int] = {}
+        self._names: dict[Tensor, str] = {}
+
+    def input(self, name: str, shape: Shape, dtype: DataType) -> Tensor:
+        x = _dense_input(shape, dtype)
+        self._names[x] = name
+        return x
+
+    def declare(self, argument: Argument) -> Value:
+        shape, dtype = tuple(ROWS if size == ANY else as_index(size) for size in argument.shape), argument.dtype
+        if argument.encoding is None:
+            return Value(self._array(argument, argument.name, shape, DataType[dtype]))
+        names = (f"{argument.name}#{number}" for number in itertools.count())
+
+        def like(x: Tensor | None) -> Tensor | None:
+            if x is None or not (argument.is_listed and x.rank == 1):
+                return x and self._array(argument, next(names), x.shape, x.dtype)
+            return reshape(self._array(argument, next(names), (*x.shape, ONE), x.dtype), x.shape)
+
+        def given(x: Encoded) -> Encoded:
+            return Encoded(x.scheme, like(x.values) or x.values, like(x.scales), like(x.factor))
+
+        encoder = Encoder(argument.encoding.scheme, _dense_input(shape, DataType[dtype]))
+        rows = given(encoder.rows())
+        columns = given(encoder.columns()) if argument.encoding.has_columns else None
+        return Value(cast(decoded := rows.decoded(shape), DataType[dtype]), rows, columns, decoded)
+
+    def _array(self, argument: Argument, name: str, shape: Shape, dtype: DataType) -> Tensor:
+        if argument.is_listed:
+            self.listed[name] = argument.shape[0]
+        return self.input(name, shape, dtype)
+
+    def needed(self, values: Iterable[Tensor]) -> dict[str, Tensor]:
+        """Those that a later stage reads, and that the caller does not have already."""
+        return {self._names[x]: x for x in values if x in self._names and not isinstance(x, Input)}
+
+    def cut(self, results: Mapping[str, Tensor], writes: Mapping[Tensor, Tensor], saved: Iterable[Tensor]) -> Stage:
+        leaves, draws = set(saved), itertools.count()
+        new: dict[Tensor, Tensor] = {}
+        reads = []
+        for x in topological([*writes, *results.values(), *writes.values()], leaves):
+            if x in GENERATOR:
+                new[x] = x
+            elif x in leaves or isinstance(x, Input):
+                self._names.setdefault(x, f"saved.{len(self._names)}")
+                new[x] = _dense_input(x.shape, x.dtype)
+                reads += [x] * (x not in writes)
+            else:
+                moved = replace(
+                    x, operands=tuple(new[each] if isinstance(each, Tensor) else each for each in x.operands)
+                )
+                new[x] = replace(moved, draw=next(draws)) if isinstance(moved, Random) else moved
+        outputs = [Output(_contiguous(new[x])) for x in results.values()]
+        outputs += (Output(new[x], target, returned=False) for target, x in enumerate(writes.values(), len(reads)))
+        graph = Graph((*(new[x] for x in (*reads, *writes)), ROWS), tuple(outputs))
+        names = (tuple(self._names[x] for x in each) for each in (reads, writes))
+        return Stage(verify(with_generator(graph)), next(names), next(names), tuple(results))
+
+
+def _dense_input(shape: Shape, dtype: DataType) -> Tensor:
+    return Input((), shape, dtype, tuple(range(len(shape))))
+
+
+def _contiguous(x: Tensor) -> Tensor:
+    return x if isinstance(x, Copy) and x.order == tuple(range(x.rank)) else copy(x, range(x.rank))

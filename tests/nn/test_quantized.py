@@ -1,0 +1,86 @@
+"""Quantised tensors, and frozen weights."""
+
+import copy
+import io
+
+import pytest
+import torch
+from layers import RECIPES, expect_near, expect_same, expert_mlp, rounded, trained, under
+
+from fusion import nn
+
+QUANTISING = [name for name in RECIPES if name != "plain"]
+
+
+@pytest.mark.parametrize("name", QUANTISING)
+@pytest.mark.parametrize("role", ["input", "weight"])
+def test_a_quantised_tensor_acts_as_its_values(anywhere, name, role):
+    x = (torch.randn(3, 50, 170) * 3).to(anywhere).requires_grad_()
+    q = nn.Quantizer(RECIPES[name], role)(x)
+    expected = rounded(x.detach().cpu().flatten(0, 1), RECIPES[name], role).view(x.shape)
+    assert nn.is_quantized_tensor(q) and (q.shape, q.dtype, q.device) == (x.shape, x.dtype, x.device)
+    assert sum(array.nbytes for array in q.arrays) < 0.3 * x.nbytes
+    expect_near(
+        [q.dequantize(), q * 2, q.view(-1), q[1]], [expected, expected * 2, expected.view(-1), expected[1]], 1e-6
+    )
+    assert nn.is_quantized_tensor(q.view(150, 170)) and nn.maybe_dequantize(q, torch.half).dtype is torch.half
+    (q.dequantize() * 3).sum().backward()
+    assert (x.grad == 3).all()
+    with pytest.raises(RuntimeError, match="would write into a quantised tensor"):
+        q.detach().add_(1)
+
+
+@pytest.mark.parametrize("name", ["current", "block", "mxfp8"])
+def test_a_layer_reads_a_quantised_input_as_it_is(anywhere, name):
+    op, x = nn.Linear(160, 160, bias=False, device=anywhere), torch.randn(2, 70, 160, device=anywhere)
+    quantize = nn.Quantizer(RECIPES[name], columnwise=True)
+    expected = trained(op, [x], x, RECIPES[name])
+    expect_same(trained(op, [x], x, RECIPES[name], lambda x: op(quantize(x))), expected)
+    expect_same(trained(op, [x], x, RECIPES[name], nn.Sequential(nn.Quantize(), op)), expected)
+
+
+def test_quantize_rounds_what_it_is_asked_to_and_only_under_autocast(anywhere):
+    x, recipe = torch.randn(6, 40, device=anywhere), RECIPES["current"]
+    assert nn.Quantize()(x) is x
+    values, gradients = (rounded(x.cpu(), recipe, role) for role in ("input", "gradient"))
+    expect_near(trained(nn.Quantize(), [x], x, recipe), [values, x], 1e-6)
+    expect_near(trained(nn.Quantize(False, True), [x], x, recipe), [x, gradients], 1e-6)
+    with under(recipe):
+        q = nn.Quantize()(x)
+        expect_same(nn.Quantize()(q).arrays, q.arrays)
+
+
+def test_metadata(anywhere):
+    x, delayed = torch.full((2, 16), 4.0, device=anywhere), nn.Quantizer(RECIPES["delayed"])
+    meta, slot = nn.get_fp8_meta_from_fp8_tensor(nn.Quantizer(RECIPES["current"])(x))
+    assert meta["scaling_fwd"].scale[slot].item() == pytest.approx(112)
+    assert meta["scaling_fwd"].amax_history.shape == (1, 1)
+    meta, slot = nn.get_fp8_meta_from_fp8_tensor(delayed(x))
+    assert meta["scaling_fwd"].amax_history[0, slot] == 4
+    delayed.update()
+    assert meta["scaling_fwd"].scale[slot] == 112
+    assert nn.maybe_dequantize(x) is x and nn.maybe_dequantize(x.T).is_contiguous()
+
+
+@pytest.mark.parametrize(("name", "single"), [("block", False), ("block", True), ("current", False), ("nvfp4", False)])
+def test_frozen_weights_give_the_same_results_and_can_be_saved(anywhere, name, single):
+    def made():
+        mlp = expert_mlp(2, 48, 32, device=anywhere, dtype=torch.bfloat16, single_grouped_weight=single)
+        return mlp.append(nn.Linear(48, 16, device=anywhere, dtype=torch.bfloat16))
+
+    def result(model):
+        with under(RECIPES[name]), torch.inference_mode():
+            assert not any(window.stacked for window in nn.explain(model, x, splits, x[:, 0], splits).windows)
+            return model(x, splits, x[:, 0], splits)
+
+    x, splits = torch.randn(9, 48, device=anywhere, dtype=torch.bfloat16), torch.tensor([4, 5], device=anywhere)
+    model, others = made(), [made(), made()]
+    expected, plain, file = result(model), copy.deepcopy(model.state_dict()), io.BytesIO()
+    for each in (model, *others):
+        nn.quantize_weights(each, RECIPES[name])
+    assert all(nn.is_quantized_tensor(x) != ("bias" in key) for key, x in model.named_parameters())
+    torch.save(model.state_dict(), file)
+    others[0].load_state_dict(plain)
+    others[1].load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    expect_same([result(each) for each in (model, others[0])], [expected] * 2)
+    expect_near([result(others[1])], [expected], 0.02)
