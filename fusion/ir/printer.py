@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from fusion.ir.dtypes import DataType
 from fusion.ir.generator import GENERATOR
 from fusion.ir.graph import Graph
-from fusion.ir.scalar import ONE, Scalar
+from fusion.ir.scalar import ONE, Scalar, walk
 from fusion.ir.tensor import Input, Operand, Scan, Tensor
 
 _COMPOUND = ("sum", "product", "//", "%", "negative", "all")
+_LONGEST_PART = 200
 
 
 def format_sum(x: Scalar, text: Callable[[Scalar], str]) -> str:
@@ -28,17 +30,31 @@ def format_sum(x: Scalar, text: Callable[[Scalar], str]) -> str:
     return result
 
 
-def format_scalar(x: Scalar, names: Mapping[Scalar, str] | None = None) -> str:
-    """`names` stand for the subexpressions that have been written elsewhere."""
+def format_scalar(x: Scalar) -> str:
+    """Long parts get names, so the text grows with the number of nodes however they are shared."""
+    texts = ScalarTexts([x], itertools.count(), longest=_LONGEST_PART)
+    return texts[x] + (f" where {', '.join(texts.definitions)}" if texts.definitions else "")
 
-    def text(arg: Scalar) -> str:
-        return format_scalar(arg, names)
+
+class ScalarTexts(dict[Scalar, str]):
+    """The text of each node under `roots`. One that is longer than `longest` is a number, with a definition."""
+
+    def __init__(self, roots: Sequence[Scalar], numbers: Iterator[int], longest: int) -> None:
+        self.definitions: list[str] = []
+        for x in walk(roots):
+            self[x] = _format_node(x, self)
+            if len(self[x]) > longest and x not in roots:
+                name = f"%{next(numbers)}"
+                self.definitions.append(f"{name} = {self[x]}")
+                self[x] = name
+
+
+def _format_node(x: Scalar, texts: Mapping[Scalar, str]) -> str:
+    text = texts.__getitem__
 
     def operand(arg: Scalar) -> str:
-        return f"({text(arg)})" if arg.op in _COMPOUND and arg not in (names or ()) else text(arg)
+        return f"({text(arg)})" if arg.op in _COMPOUND else text(arg)
 
-    if names and x in names:
-        return names[x]
     match x.op:
         case "const":
             return repr(x.value)

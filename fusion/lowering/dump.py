@@ -5,12 +5,11 @@ from __future__ import annotations
 import dataclasses
 import enum
 import itertools
-from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from fusion.ir.printer import format_scalar
-from fusion.ir.scalar import Scalar, walk
+from fusion.ir.printer import ScalarTexts
+from fusion.ir.scalar import Scalar
 from fusion.lowering.kernel import Assign, Block, Declare, For, If, Kernel, Let, Statement
 
 _LONGEST_INLINE = 60
@@ -28,24 +27,17 @@ def _block(block: Block, numbers: Iterator[int]) -> Iterator[str]:
 
 
 def _statement(statement: Statement, numbers: Iterator[int]) -> Iterator[str]:
-    """Shared and long subexpressions come first, under numbers."""
+    """Long subexpressions come first, under numbers."""
     fields = {x.name: getattr(statement, x.name) for x in dataclasses.fields(statement) if x.name != "stage"}
     blocks = {name: fields.pop(name) for name in _BLOCKS if name in fields}
-    roots = list(_scalars(tuple(fields.values())))
-    uses = Counter([*roots, *(arg for x in walk(roots) for arg in x.args)])
-    names: dict[Scalar, str] = {}
-    for x in walk(roots):
-        if x.args and x.op not in ("variable", "load", "read", "product"):
-            written = format_scalar(x, names)
-            if len(written) > (_LONGEST_INLINE // 3 if uses[x] > 1 else _LONGEST_INLINE) and x not in roots:
-                names[x] = f"%{next(numbers)}"
-                yield f"{names[x]} = {written}"
+    texts = ScalarTexts(list(_scalars(tuple(fields.values()))), numbers, _LONGEST_INLINE)
+    yield from texts.definitions
 
     def text(value: Any) -> str:
         if isinstance(value, tuple):
             return ", ".join(map(text, value))
         if isinstance(value, Scalar):
-            return format_scalar(value, names)
+            return texts.get(value) or str(value)
         return value.name if isinstance(value, enum.Enum) else str(getattr(value, "reductions", value))
 
     match statement:

@@ -18,7 +18,6 @@ import torch
 from fusion.backends.code import KernelCode
 from fusion.backends.cpu.pages import with_huge_pages
 from fusion.backends.torch_internals import allocator, layout_guard
-from fusion.ir.arithmetic import symbols
 from fusion.ir.dtypes import DataType, Kind
 from fusion.ir.evaluate import Evaluator, compute
 from fusion.ir.graph import Graph
@@ -148,14 +147,12 @@ class _RunTimeValues:
     def name(self, value: Scalar) -> str:
         if value in self.names:
             return self.names[value]
-        if not self.inputs.keys() & symbols(value):
-            return self.function.constant(self.evaluate(value))
-        for x in walk([value]):
-            if x not in self.names and self.inputs.keys() & symbols(x):
+        for x in walk([value], self.names):
+            if x not in self.names and (x in self.inputs or any(arg in self.names for arg in x.args)):
                 call = self._text(x)
                 self.names[x] = f"v{len(self.names)}"
                 self.function.lines.append(f"{self.names[x]} = {call}")
-        return self.names[value]
+        return self.names.get(value) or self.function.constant(self.evaluate(value))
 
     def _text(self, x: Scalar) -> str:
         constant = self.function.constant

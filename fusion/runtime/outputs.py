@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from fusion.backends.outputs import is_view_of_input
 from fusion.ir import primitives
+from fusion.ir.complexity import bound_complexity
 from fusion.ir.graph import Graph, Output
 from fusion.ir.layout import Layouts, as_view
 from fusion.ir.movement import view_base
@@ -40,6 +41,7 @@ def optimize(
     """
     passes: dict[str, Callable[[Graph], Graph]] = {
         "simplify": simplify,
+        "bound_complexity": bound_complexity,
         "assign_products": assign,
         "mark_precision": functools.partial(mark_precision, contract=contract),
         "scatter_into_copies": _scatter_into_copies,

@@ -1,0 +1,37 @@
+"""Cuts the two things that would make one kernel's expressions too large: chains of reshapes, and wide joins."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from fusion.ir import primitives
+from fusion.ir.graph import Graph
+from fusion.ir.routines import InLibrary
+from fusion.ir.tensor import Cat, Copy, Matmul, Reduce, Reshape, Scan, Scatter, Tensor
+
+MAX_RESHAPES = 32
+"""Each nests an index in another quotient and remainder."""
+MAX_PARTS = 64
+"""Each is another branch for every element."""
+PARTS_IN_GROUP = 16
+
+
+def bound_complexity(graph: Graph) -> Graph:
+    reshapes: dict[Tensor, int] = {}
+
+    def rule(x: Tensor) -> Tensor:
+        if isinstance(x, Cat) and len(x.tensors) > MAX_PARTS:
+            return replace(_joined_in_groups(x.tensors, x.dim), shape=x.shape)
+        if isinstance(x, Reduce | Scan | Scatter | Matmul | InLibrary) or (isinstance(x, Copy) and x.boundary):
+            return x
+        reshapes[x] = max((reshapes.get(operand, 0) for operand in x.tensors), default=0) + isinstance(x, Reshape)
+        return primitives.copy(x, boundary=True) if reshapes[x] >= MAX_RESHAPES else x
+
+    return graph.rewritten(rule)
+
+
+def _joined_in_groups(parts: tuple[Tensor, ...], dim: int) -> Tensor:
+    while len(parts) > MAX_PARTS:
+        groups = (parts[start : start + PARTS_IN_GROUP] for start in range(0, len(parts), PARTS_IN_GROUP))
+        parts = tuple(primitives.copy(primitives.cat(group, dim), boundary=True) for group in groups)
+    return primitives.cat(parts, dim)
