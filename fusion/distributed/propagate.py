@@ -43,7 +43,7 @@ class Propagation:
         self._uses.update({output.value for output in graph.outputs})
         self._data: dict[Tensor, float] = {}
 
-        computed = [x for x in graph.nodes if not isinstance(x, Input)]
+        computed = [x for x in graph.nodes if not (isinstance(x, Input) or is_from_bundle(x))]
         for x in computed:
             self._choose(x, self._mesh_of_operands(x), is_final=False)
         self.outputs = tuple(self._of_output(output.value, output.target) for output in graph.outputs)
@@ -100,31 +100,31 @@ class Propagation:
         if x in self.strategies:
             for operand, sharding in zip(x.tensors, self.strategies[x].operands):
                 self.wanted[operand][sharding] -= 1
-        wanted = [self._declared[x]] if x in self._declared else list(+self.wanted[x])
-        if is_from_bundle(x):
-            bundle = self.sharding(x.source)
-            options = [Strategy((bundle,), bundle if x.rank > 2 else Sharding.whole(bundle.mesh))]
-        elif is_bundle(x) and is_final:
-            options = [self.strategies[x]]
-        else:
-            options = list(self._strategies(x, mesh, wanted))
-        best = (
-            options[0] if len(options) == 1 else min(options, key=lambda each: self._score(x, each, wanted, is_final))
-        )
+        results = self.graph.users[x] if is_bundle(x) else [x]
+        wanted = [each for result in results if result.rank == len(shape_of(x)) for each in self._targets(result)]
+        options = list(self._strategies(x, mesh, wanted))
+        best = min(options, key=lambda each: self._score(x, each, wanted, is_final)) if options[1:] else options[0]
         self.strategies[x] = best
         for operand, sharding in zip(x.tensors, best.operands):
             self.wanted[operand][sharding] += 1
+        for result in results if is_bundle(x) else ():
+            self.strategies[result] = Strategy((best.result,), best.result if result.rank > 2 else Sharding.whole(mesh))
+
+    def _targets(self, x: Tensor) -> list[Sharding]:
+        return [self._declared[x]] if x in self._declared else list(+self.wanted[x])
 
     def _strategies(self, x: Tensor, mesh: Mesh, wanted: Collection[Sharding]) -> Iterator[Strategy]:
         given = [self._seen_from(operand, mesh) for operand in x.tensors]
         ends = [each.placements for each in wanted if each.mesh.shape == mesh.shape]
+        changes_mesh = any(self.sharding(operand).mesh not in (mesh, EVERYWHERE) for operand in x.tensors)
 
         def extend(site: Site, chosen: tuple[Rule, ...]) -> Iterator[tuple[Rule, ...]]:
             if (axis := len(chosen)) == mesh.ndim:
                 yield chosen
                 return
             here = [each[axis] for each in given]
-            for rule in _without_waste(x, here, site.rules(here, [each[axis] for each in ends])):
+            rules = site.rules(here, [each[axis] for each in ends])
+            for rule in rules if changes_mesh else _without_waste(x, here, rules):
                 yield from extend(site.after(rule, parts[axis + 1]), (*chosen, rule))
 
         parts = (*mesh.shape, 1)

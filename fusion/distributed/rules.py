@@ -173,6 +173,8 @@ def product_links(x: Tensor, sizes: Evaluator) -> Iterator[Link]:
 def _linear(site: Site, given: Sequence[Placement]) -> Iterator[Rule]:
     """The rules that keep an operand partial, where the op is linear in it and has no more elements."""
     x = site.x
+    if any(isinstance(each, Shard) for each in given):
+        return  # That operand would have to be gathered, and the result would still have to be reduced.
     for position, partial in enumerate(given):
         if not isinstance(partial, Partial) or math.prod(site.result.sizes) > math.prod(site.operands[position].sizes):
             continue

@@ -40,9 +40,9 @@ class FusionExecutorCache:
             self._graph = verify(recording.graph())
             if not self._graph.outputs:
                 raise NotImplementedError("the definition has no outputs: call add_output in its `with` block")
+            self._sharded = ShardedRunner(recording, self._graph, self._packing, by_hand=not auto_schedule)
             self._by_hand = None if auto_schedule else recording.manual().finished(self._graph)
             self._executor = self._make_executor(self._settings.matmul)
-        self._sharded = ShardedRunner(recording, self._graph, self._packing, by_hand=not auto_schedule)
         self._executors = {self._settings.matmul: self._executor}
 
     def _make_executor(self, matmul: str) -> runtime.Executor:

@@ -12,6 +12,7 @@ from fusion.frontend.executors import Device, FusionExecutorCache
 from fusion.frontend.options import as_device
 from fusion.ir import Graph, Tensor
 from fusion.ir.binding import bind
+from fusion.ir.evaluate import Evaluator
 from fusion.ir.generator import without_generator
 from fusion.ir.routines import Routine
 from fusion.ir.tensor import Call, Matmul, Reduce, Scan
@@ -30,8 +31,12 @@ def validate(
     device: Device,
 ) -> list[torch.Tensor]:
     """A mismatch is an `AssertionError` if `references` were given, and otherwise a `RuntimeError`."""
-    graph, arguments = cache._graph, cache._arguments(inputs)
-    terms = _terms_added(graph, arguments)
+    graph, is_sharded = cache._graph, cache._sharded.takes(inputs)
+    if is_sharded and references is None:
+        raise RuntimeError("no rank has the whole inputs, so validating a sharded call needs reference_outputs")
+    arguments = () if is_sharded else cache._arguments(inputs)
+    sizes = cache._sharded.sizes(inputs) if is_sharded else bind(without_generator(graph), arguments)
+    terms = _terms_added(graph, sizes)
     if references is not None:
         results = run()
         if len(results) != len(references):
@@ -59,9 +64,8 @@ def _device(cache: FusionExecutorCache, inputs: Sequence[Any]) -> torch.device:
     return cache._executor.device_for(cache._arguments(inputs))
 
 
-def _terms_added(graph: Graph, arguments: Sequence[Any]) -> int:
+def _terms_added(graph: Graph, sizes: Evaluator) -> int:
     """The most terms that go into one element, along any path of sums and products."""
-    sizes = bind(without_generator(graph), arguments)
     terms: dict[Tensor, int] = {}
     for x in graph.nodes:
         own = 0

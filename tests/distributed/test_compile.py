@@ -49,6 +49,9 @@ def sequence_parallel(model, mesh):
     return tensor_parallel(model, mesh, Shard(0))
 
 
+PARALLELISMS = [under_ddp, under_fsdp, tensor_parallel, sequence_parallel]
+
+
 def train_step(parallelize, device="cpu"):
     """Compares the result and each gradient with those of the plain model on the whole batch."""
     torch.compiler.reset()
@@ -75,7 +78,7 @@ def train_step(parallelize, device="cpu"):
     assert fusion.stats() != before, "none of our kernels ran"
 
 
-@pytest.mark.parametrize("parallelize", [under_ddp, under_fsdp, tensor_parallel, sequence_parallel])
+@pytest.mark.parametrize("parallelize", PARALLELISMS)
 def test_a_training_step_matches_one_device(two, parallelize):
     two.run(train_step, parallelize)
 

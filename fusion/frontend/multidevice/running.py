@@ -17,6 +17,7 @@ from fusion.frontend.multidevice.tensors import DistributedTensor
 from fusion.frontend.packing import Packing
 from fusion.frontend.recording import Recording
 from fusion.ir import Graph, Kind
+from fusion.ir.evaluate import Evaluator
 from fusion.runtime.sharded.calls import Given
 from fusion.runtime.sharded.executor import ShardedExecutor
 from fusion.scheduler.nest import ScheduleError
@@ -40,6 +41,8 @@ class ShardedRunner:
         self.shares: Sequence[Share] = ()
         """Those of the latest call's results."""
         self._executors: dict[str, ShardedExecutor] = {}
+        if self._is_annotated:
+            self._expect_automatic()
 
     def takes(self, arguments: Sequence[Any]) -> bool:
         on_mesh = (x.mesh.size if isinstance(x, DistributedTensor) else is_dtensor(x) for x in arguments)
@@ -72,11 +75,20 @@ class ShardedRunner:
     def explain(self, arguments: Sequence[Any], device: torch.device | None, backend: str | None) -> runtime.Report:
         return self._executor(self._recording.settings.matmul).explain(*self._taken_apart(arguments), device, backend)
 
+    def sizes(self, arguments: Sequence[Any]) -> Evaluator:
+        """The global ones."""
+        return self._executor(self._recording.settings.matmul).sizes(*self._taken_apart(arguments))
+
+    def _expect_automatic(self) -> None:
+        if self._by_hand:
+            raise ScheduleError(
+                "a kernel that is scheduled by hand runs on one device: a mesh, mesh_x, mesh_y and mesh_z need execute"
+            )
+
     def _executor(self, matmul: str) -> ShardedExecutor:
         if matmul not in self._executors:
             settings, annotations = self._recording.settings, read_annotations(self._recording, self._graph)
-            if self._by_hand:
-                raise ScheduleError("a kernel that is scheduled by hand runs on one device; call execute instead")
+            self._expect_automatic()
             if settings.batch_invariant:
                 raise RuntimeError("batch_invariant cannot be promised for sharded tensors")
             make = functools.partial(runtime.Executor, matmul=matmul)

@@ -19,6 +19,7 @@ from fusion.distributed.partition import Partition
 from fusion.distributed.sharding import Share
 from fusion.ir import Graph, Scalar
 from fusion.ir.binding import common_device
+from fusion.ir.evaluate import Evaluator
 from fusion.ir.generator import count_draws
 from fusion.runtime.caches import Bounded
 from fusion.runtime.executor import Executor
@@ -96,10 +97,13 @@ class ShardedExecutor:
         heading = Report(backend or device.type, str(device), "", plan=plan)
         return report_rank(planned.program, arguments, device, rank, heading)
 
-    def _signature(self, position: int, x: Any) -> tuple[object, ...]:
+    def sizes(self, arguments: Sequence[Any], given: Sequence[Given | None]) -> Evaluator:
+        return self._calls.read(arguments, given, position().rank).sizes
+
+    def _signature(self, slot: int, x: Any) -> tuple[object, ...]:
         if isinstance(x, torch.Tensor) and x.layout is torch.strided and not x.is_nested:
             return type(x), x.shape, x.stride(), x.dtype, x.device
-        return type(x), repr(x) if position in self._calls.shaping else None
+        return type(x), repr(x) if slot in self._calls.shaping else None
 
     def _new_launcher(
         self, arguments: Sequence[Any], given: Sequence[Given | None], requested: torch.device | None

@@ -1,0 +1,49 @@
+"""The same programs on one GPU: two ranks share it over gloo, and one rank has it over NCCL."""
+
+import pytest
+import torch
+from distributed import test_compile, test_semantics
+from distributed.programs import CASES, check_case
+from support import is_present
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.fixture(params=[(2, "gloo"), (1, "nccl")], ids=["two over gloo", "one over NCCL"])
+def ranks(request, group):
+    return group(*request.param)
+
+
+@pytest.mark.parametrize("shards", ["even", "uneven"])
+@pytest.mark.parametrize("name", CASES)
+def test_block(ranks, name, shards):
+    ranks.run(check_case, name, shards == "even", "cuda", "cuda")
+
+
+@pytest.mark.skipif(not is_present("nvfuser"), reason="needs nvfuser_direct")
+@pytest.mark.parametrize("name", ["tensor-parallel MLP", "sequence-parallel MLP"])
+def test_block_in_nvfuser(ranks, name):
+    ranks.run(check_case, name, True, "nvfuser", "cuda")
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        test_semantics.every_type_travels,
+        test_semantics.reductions_keep_special_values,
+        test_semantics.pieces_of_a_product_join_up,
+        test_semantics.sizes_may_change_between_calls,
+        test_semantics.dropout_is_that_of_the_first_rank_on_one_device,
+    ],
+)
+def test_semantics(ranks, case):
+    ranks.run(case, "cuda", "cuda")
+
+
+def test_a_tensor_moves_between_meshes(group):
+    assert group(2).run(test_semantics.between_meshes, [0], [1], "cuda") == [["send_recv"]] * 2
+
+
+@pytest.mark.parametrize("parallelize", test_compile.PARALLELISMS)
+def test_a_compiled_training_step(group, parallelize):
+    group(1, "nccl").run(test_compile.train_step, parallelize, "cuda")
