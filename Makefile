@@ -11,7 +11,7 @@ test: lint
 
 # Downloads two small pretrained models.
 test-long: $(INSTALLED)
-	$(BIN)/pytest -m long tests/long
+	$(BIN)/pytest -m long
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

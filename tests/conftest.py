@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import sys
@@ -22,6 +23,9 @@ def pytest_configure(config):
     if "FUSION_CACHE_DIR" not in os.environ:
         directory = os.environ["FUSION_CACHE_DIR"] = tempfile.mkdtemp(prefix="fusion-tests-")
         config.add_cleanup(lambda: shutil.rmtree(directory, ignore_errors=True))
+    # Workers share few cores, so idle threads must not spin. And tracing makes many objects, but little garbage.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    gc.set_threshold(100_000)
     # With deterministic algorithms on, torch wants cuBLAS to have a fixed workspace.
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 

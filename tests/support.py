@@ -6,6 +6,7 @@ import importlib.util
 import types
 from dataclasses import dataclass
 
+import pytest
 import torch
 
 import fusion
@@ -17,6 +18,11 @@ def is_present(name):
     if name == "nvfuser" and importlib.util.find_spec("nvfuser_direct") is None:
         return False
     return name not in ("cuda", "nvfuser") or torch.cuda.is_available()
+
+
+def long(*values):
+    """A case that only `make test-long` runs."""
+    return pytest.param(*values, marks=pytest.mark.long)
 
 
 def nvfuser_stand_in():

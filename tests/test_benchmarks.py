@@ -47,6 +47,7 @@ def test_a_model_workload_accepts_eager_and_refuses_a_wrong_result(name):
         workload.check(wrong)
 
 
+@pytest.mark.long
 def test_each_matmul_suite_runs(tmp_path):
     only = "x7168x2048$|x256x7168$|grad .* 7168x4096x2048|4096x2048x7168|random|swiglu gpt2"
     options = ["--small", "--device", "cpu", "--count", "2", "--seed", "0", "--rounds", "1", "--only", only]

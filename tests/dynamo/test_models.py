@@ -3,7 +3,7 @@ import copy
 import pytest
 import torch
 from models import MODELS, llama, text
-from support import is_present
+from support import is_present, long
 
 import fusion
 
@@ -43,8 +43,14 @@ def expect_same(actual, expected):
         torch.testing.assert_close(actual[name], each, rtol=0, atol=1e-4 * scale, check_stride=True, msg=name)
 
 
-@pytest.mark.parametrize("backend", ["cpu", "emulator", "cuda"], indirect=True)
-@pytest.mark.parametrize("name", MODELS)
+QUICK = {"cpu": ("gpt2",), "emulator": ("llama", "bert", "resnet"), "cuda": MODELS}
+
+
+@pytest.mark.parametrize(
+    ("backend", "name"),
+    [(each, name) if name in quick else long(each, name) for each, quick in QUICK.items() for name in MODELS],
+    indirect=["backend"],
+)
 def test_a_model_trains_as_in_eager_and_only_library_ops_fall_back(backend, name):
     model, batch = on(backend, *MODELS[name]())
     eager = copy.deepcopy(model)
@@ -57,7 +63,7 @@ def test_a_model_trains_as_in_eager_and_only_library_ops_fall_back(backend, name
 
 
 @on_gpu_kernels
-@pytest.mark.parametrize("name", ["gpt2", "vit"])
+@pytest.mark.parametrize("name", [long("gpt2"), "vit"])
 def test_autocast_is_as_close_to_fp32_as_eager_is(backend, name):
     model, batch = on(backend, *MODELS[name]())
 
@@ -74,6 +80,7 @@ def test_autocast_is_as_close_to_fp32_as_eager_is(backend, name):
         assert (ours - exact).norm() < 1.25 * (eager - exact).norm()
 
 
+@pytest.mark.long
 @on_gpu_kernels
 def test_fifty_lengths_compile_at_most_four_times_the_kernels_of_one(backend, monkeypatch):
     """Only planning decides what is compiled, so the kernels are counted and not run."""
@@ -118,7 +125,7 @@ def test_repeated_layers_are_planned_once(backend, monkeypatch):
             fusion.explain(model, backend=backend.name, **batch)
         return len(built)
 
-    assert 0 < programs(4) == programs(6)
+    assert 0 < programs(3) == programs(4)
 
 
 @on_gpu_kernels

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from layers import RECIPES, expect_near, expect_same, expert_mlp, trained, under
+from support import long
 
 import fusion
 from fusion import nn
@@ -32,10 +33,11 @@ def batch(device, sizes, hidden=32):
 @pytest.mark.parametrize(
     ("name", "compiler"),
     [
-        *((name, "fusion") for name in ("plain", "delayed", "block")),
-        ("delayed", "aot_eager"),
+        *((name, "fusion") for name in ("delayed", "block")),
+        long("plain", "fusion"),
+        long("delayed", "aot_eager"),
         ("current", "eager"),
-        *(pytest.param(name, "inductor", marks=pytest.mark.long) for name in ("delayed", "mxfp8")),
+        *(long(name, "inductor") for name in ("delayed", "mxfp8")),
     ],
 )
 def test_training_steps_break_no_graph_and_match_eager(anywhere, name, compiler):
@@ -52,7 +54,7 @@ def test_training_steps_break_no_graph_and_match_eager(anywhere, name, compiler)
         expect_near(trained(mlp, inputs, dy, call=step), trained(twin, inputs, dy, RECIPES[name]), 5e-3)
 
 
-@pytest.mark.parametrize("name", ["block", "nvfp4"])
+@pytest.mark.parametrize("name", ["block", long("nvfp4")])
 def test_rows_may_vary(anywhere, name):
     recipe = nn.NVFP4BlockScaling(disable_stochastic_rounding=True) if name == "nvfp4" else RECIPES[name]
     mlp = expert_mlp(3, 32, 16, device=anywhere, dtype=BF16, single_grouped_weight=True, bias=False)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from layers import RECIPES, expect_near, expert_mlp, fill, grid, one_by_one, reference, trained
+from support import long
 
 from fusion import gemm, nn
 
@@ -115,7 +116,7 @@ def test_expert_mlp(device, name, fused, options):
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("plain", {"clamped": True, "bias": False}),
+        long("plain", {"clamped": True, "bias": False}),
         ("block", {"scale_bias": True}),
         ("mxfp8", {"run": 32, "bias": False}),
     ],

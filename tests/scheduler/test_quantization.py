@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from support import close
+from support import close, long
 
 import fusion
 from fusion import DataType
@@ -164,8 +164,15 @@ AFTER_POINTWISE = [
 
 
 @on_kernel_backends
-@pytest.mark.parametrize("sizes", ["static", "symbolic", "3-d"])
-@pytest.mark.parametrize(("recipes", "shape"), AFTER_POINTWISE, ids=name)
+@pytest.mark.parametrize(
+    ("recipes", "shape", "sizes"),
+    [
+        (*case, sizes) if number % 3 == turn else long(*case, sizes)
+        for number, case in enumerate(AFTER_POINTWISE)
+        for turn, sizes in enumerate(("static", "symbolic", "3-d"))
+    ],
+    ids=name,
+)
 def test_after_a_pointwise_producer(backend, request, recipes, shape, sizes):
     if sizes == "symbolic":
         request.getfixturevalue("symbolic_rows")
