@@ -17,7 +17,7 @@ from fusion.lowering.predicates import add_predicates
 from fusion.lowering.sweep import lower_sweeps
 from fusion.lowering.unswitch import unswitch
 from fusion.lowering.vectorize import vectorize
-from fusion.scheduler.matmul.tiling import MatmulSchedule
+from fusion.scheduler.matmul.oriented import MatmulSchedule
 from fusion.scheduler.schedule import Schedule
 
 # Exchanges and sweeps bring their own barriers. Unswitching comes later, as it must not branch around one.

@@ -24,7 +24,8 @@ from fusion.scheduler.formulas import Formulas, Interface
 from fusion.scheduler.inline import replaced
 from fusion.scheduler.matmul.boxes import ROW_BYTES
 from fusion.scheduler.matmul.operands import matrix_element
-from fusion.scheduler.matmul.tiling import SLAB, operand_view
+from fusion.scheduler.matmul.orienting import operand_view
+from fusion.scheduler.matmul.tiling import SLAB
 from fusion.scheduler.nest import Axis
 from fusion.scheduler.schedule import GLOBAL, Buffer, load
 from fusion.scheduler.segment import Rejection

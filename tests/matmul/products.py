@@ -10,7 +10,7 @@ import fusion
 from fusion import DataType, ops
 from fusion.scheduler import matmul
 from fusion.scheduler.matmul.candidates import fit
-from fusion.scheduler.matmul.tiling import orient
+from fusion.scheduler.matmul.orienting import orient
 
 BF16 = torch.bfloat16
 

@@ -13,7 +13,8 @@ from fusion.ir.tensor import Cut
 from fusion.lowering.kernel import Block, Effect, If, Kernel, Statement, loops
 from fusion.scheduler.device import WARP
 from fusion.scheduler.formulas import span_along
-from fusion.scheduler.matmul.tiling import GROUP_WARPS, MatmulSchedule
+from fusion.scheduler.matmul.oriented import MatmulSchedule
+from fusion.scheduler.matmul.tiling import GROUP_WARPS
 from fusion.scheduler.nest import Axis, ParallelType
 from fusion.scheduler.schedule import LOCAL, SHARED, Buffer, load
 

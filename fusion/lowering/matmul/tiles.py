@@ -11,7 +11,8 @@ from fusion.lowering.matmul.frame import Frame, call
 from fusion.lowering.matmul.walks import clear_other_rows, walk_tiles
 from fusion.scheduler.access import ceil_div
 from fusion.scheduler.matmul.boxes import ROW_BYTES, View
-from fusion.scheduler.matmul.tiling import SLAB, MatmulSchedule
+from fusion.scheduler.matmul.oriented import MatmulSchedule
+from fusion.scheduler.matmul.tiling import SLAB
 from fusion.scheduler.nest import Axis
 from fusion.scheduler.schedule import load
 

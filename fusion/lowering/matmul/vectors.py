@@ -15,7 +15,7 @@ from fusion.lowering.kernel import Assign, Block, Declare, For, Statement, guard
 from fusion.lowering.matmul.frame import Frame, call, value_of
 from fusion.scheduler.access import ceil_div
 from fusion.scheduler.device import WARP
-from fusion.scheduler.matmul.tiling import Vectors
+from fusion.scheduler.matmul.oriented import Vectors
 from fusion.scheduler.nest import Axis, ParallelType
 from fusion.scheduler.schedule import LOCAL, SHARED, Buffer, load
 

@@ -19,7 +19,9 @@ from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.matmul import cost
 from fusion.scheduler.matmul.candidates import candidates
 from fusion.scheduler.matmul.cost import Sizes
-from fusion.scheduler.matmul.tiling import SLAB, MatmulSchedule, Oriented, Tiling, orient
+from fusion.scheduler.matmul.oriented import MatmulSchedule, Oriented
+from fusion.scheduler.matmul.orienting import orient
+from fusion.scheduler.matmul.tiling import SLAB, Tiling
 from fusion.scheduler.nest import Nest
 from fusion.scheduler.schedule import GLOBAL, Buffer, Stage, Store, read
 from fusion.scheduler.segment import Rejection

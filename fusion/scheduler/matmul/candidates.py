@@ -12,7 +12,8 @@ from fusion.scheduler.access import ceil_div
 from fusion.scheduler.device import Device
 from fusion.scheduler.matmul.boxes import ROW_BYTES
 from fusion.scheduler.matmul.cost import epilogue_of
-from fusion.scheduler.matmul.tiling import MAX_WIDTH, SLAB, WARP_ROWS, Oriented, Tiling
+from fusion.scheduler.matmul.oriented import Oriented
+from fusion.scheduler.matmul.tiling import MAX_WIDTH, SLAB, WARP_ROWS, Tiling
 from fusion.scheduler.schedule import Store
 
 WIDTHS = (8, *range(16, MAX_WIDTH + 1, 16))

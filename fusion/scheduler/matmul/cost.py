@@ -17,7 +17,8 @@ from fusion.ir.tensor import Cut
 from fusion.scheduler.access import ceil_div
 from fusion.scheduler.device import Device
 from fusion.scheduler.matmul.boxes import ROW_BYTES, View
-from fusion.scheduler.matmul.tiling import SLAB, WARP_ROWS, Oriented, Tiling
+from fusion.scheduler.matmul.oriented import Oriented
+from fusion.scheduler.matmul.tiling import SLAB, WARP_ROWS, Tiling
 from fusion.scheduler.schedule import expressions
 
 # Bytes a cycle: for the whole device, and then for one multiprocessor.
