@@ -8,25 +8,42 @@ from torch.torch_version import TorchVersion as _Version
 
 from fusion import gemm, multidevice
 from fusion._version import VERSION as _VERSION
-from fusion.frontend import ops, pytorch_utils, schedule
+from fusion.frontend import idm, ops, pytorch_utils, schedule
+from fusion.frontend.axes import IterDomain, TensorDomain
 from fusion.frontend.definition import FusionDefinition
 from fusion.frontend.dynamo import explain
 from fusion.frontend.dynamo import register as _register
-from fusion.frontend.executors import FusionExecutorCache, KernelExecutor, LRUCache, LruFusionCache
+from fusion.frontend.executors import FusionExecutorCache, LRUCache, LruFusionCache
 from fusion.frontend.fusions import Fusion, FusionGuard
 from fusion.frontend.handles import TensorView, Val
+from fusion.frontend.idm import IdMappingMode
 from fusion.frontend.inputs import compute_tensor_descriptor, define_scalar, define_tensor
+from fusion.frontend.kernel_executor import KernelExecutor
+from fusion.frontend.multidevice.communicator import CommunicatorBackend
+from fusion.frontend.params import (
+    CompileParams,
+    GemmTile,
+    HeuristicParams,
+    LaunchParams,
+    MatmulParams,
+    PointwiseParams,
+    ReductionParams,
+)
 from fusion.frontend.profiler import FusionProfile, KernelProfile, PythonProfiler, get_fusion_profile, reset_profiler
-from fusion.frontend.scheduling import IterDomain
+from fusion.frontend.scheduling import CacheOp, LoadStoreOpType
 from fusion.frontend.statements import BroadcastOp, Expr, Merge, ReshapeOp, Split, SqueezeOp, Statement
 from fusion.ir import DataType
 from fusion.multidevice import DistributedTensor, execute_with_dtensors
 from fusion.runtime import stats
 from fusion.scheduler.nest import ParallelType
 from fusion.scheduler.schedule import MemoryType
+from fusion.scheduler.tuning import SchedulerType
 
 __all__ = [
     "BroadcastOp",
+    "CacheOp",
+    "CommunicatorBackend",
+    "CompileParams",
     "DataType",
     "DistributedTensor",
     "Expr",
@@ -35,19 +52,29 @@ __all__ = [
     "FusionExecutorCache",
     "FusionGuard",
     "FusionProfile",
+    "GemmTile",
+    "HeuristicParams",
+    "IdMappingMode",
     "IterDomain",
     "KernelExecutor",
     "KernelProfile",
     "LRUCache",
+    "LaunchParams",
+    "LoadStoreOpType",
     "LruFusionCache",
+    "MatmulParams",
     "MemoryType",
     "Merge",
     "ParallelType",
+    "PointwiseParams",
     "PythonProfiler",
+    "ReductionParams",
     "ReshapeOp",
+    "SchedulerType",
     "Split",
     "SqueezeOp",
     "Statement",
+    "TensorDomain",
     "TensorView",
     "Val",
     "compute_tensor_descriptor",
@@ -57,6 +84,7 @@ __all__ = [
     "explain",
     "gemm",
     "get_fusion_profile",
+    "idm",
     "multidevice",
     "ops",
     "pytorch_utils",
@@ -69,7 +97,7 @@ __all__ = [
 __version__: str = _Version(_VERSION)
 
 # Programs import these as submodules, as in `from fusion.ops import add`.
-_sys.modules.update({"fusion.ops": ops, "fusion.pytorch_utils": pytorch_utils, "fusion.schedule": schedule})
+_sys.modules.update({f"fusion.{name}": globals()[name] for name in ("idm", "ops", "pytorch_utils", "schedule")})
 
 _register()
 

@@ -11,16 +11,19 @@ import torch
 from fusion import runtime
 from fusion.frontend import inputs as declared
 from fusion.frontend import ops, schedule, source
-from fusion.frontend.executors import Device, FusionExecutorCache, KernelExecutor
+from fusion.frontend.executors import Device, FusionExecutorCache
 from fusion.frontend.fusions import Fusion
 from fusion.frontend.handles import TensorView, Val
+from fusion.frontend.kernel_executor import KernelExecutor
 from fusion.frontend.literals import as_int
 from fusion.frontend.options import flatten
 from fusion.frontend.outputs import add_output
+from fusion.frontend.params import HeuristicParams, as_params
 from fusion.frontend.pytorch_utils import torch_dtype_to_nvfuser_dtype
 from fusion.frontend.recording import CURRENT, Recording, Settings, current, recorded
 from fusion.frontend.validation import validate
 from fusion.ir import DataType
+from fusion.scheduler.tuning import Tuning
 
 Handle = TypeVar("Handle", bound=Val)
 
@@ -154,9 +157,12 @@ class FusionDefinition:
             self._saved_inputs = source.example_sources(inputs)
         return cache._execute(inputs, device, _enable_options, _disable_options)
 
-    def manual_execute(self, inputs: Iterable[Any], heuristic_params: object = None) -> list[torch.Tensor]:
+    def manual_execute(
+        self, inputs: Iterable[Any], heuristic_params: HeuristicParams | None = None
+    ) -> list[torch.Tensor]:
         """Runs the program as one kernel, exactly as it was scheduled. CPU tensors run on the emulator."""
-        return self._cache_to_run("manual_execute")._execute(inputs, None)
+        tuning = None if heuristic_params is None else as_params(heuristic_params)._tuning()
+        return self._cache_to_run("manual_execute", tuning)._execute(inputs, None)
 
     def validate(
         self,
@@ -202,21 +208,21 @@ class FusionDefinition:
     def _recorded(self) -> Recording:
         return self.fusion._recording
 
-    def _cache_to_run(self, method: str) -> FusionExecutorCache:
+    def _cache_to_run(self, method: str, tuning: Tuning | None = None) -> FusionExecutorCache:
         if self._ran_by not in (None, method):
             raise AssertionError(f"{method} cannot be used on a definition that has been run by {self._ran_by}")
-        cache = self._cache(manual=method == "manual_execute")
+        cache = self._cache(manual=method == "manual_execute", tuning=tuning)
         self._ran_by = method if self._token is None else None
         return cache
 
-    def _cache(self, *, manual: bool) -> FusionExecutorCache:
+    def _cache(self, *, manual: bool, tuning: Tuning | None = None) -> FusionExecutorCache:
         if self._token is not None:  # Inside its block the program may still grow, so nothing is kept.
-            return FusionExecutorCache(self.fusion, auto_schedule=not manual)
+            return FusionExecutorCache(self.fusion, auto_schedule=not manual, _tuning=tuning)
         if not manual:
             self.fec = vars(self).get("fec") or FusionExecutorCache(self.fusion)
             return self.fec
         self.ke = vars(self).get("ke") or KernelExecutor()
-        return self.ke._cache_for(self.fusion)
+        return self.ke._cache_for(self.fusion, tuning)
 
 
 def _registered(handle: Handle) -> Handle:

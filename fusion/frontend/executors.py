@@ -22,6 +22,8 @@ from fusion.frontend.multidevice.tensors import Sharding
 from fusion.frontend.options import as_device, chosen_matmul, flatten
 from fusion.frontend.packing import Packing
 from fusion.ir.verify import verify
+from fusion.runtime.plan import Plan
+from fusion.scheduler.tuning import Tuning
 
 Device: TypeAlias = int | str | torch.device | None
 _SEQUENCES = (list, tuple)
@@ -31,7 +33,9 @@ class FusionExecutorCache:
     """Runs a program as it stands now, and keeps what it compiles for later calls."""
 
     @outside_dynamo
-    def __init__(self, fusion: Fusion, fusion_id: int = 0, auto_schedule: bool = True) -> None:
+    def __init__(
+        self, fusion: Fusion, fusion_id: int = 0, auto_schedule: bool = True, *, _tuning: Tuning | None = None
+    ) -> None:
         self._fusion, self._id = as_fusion(fusion), fusion_id
         recording = fusion._recording
         self._settings, self._takes_vectors = recording.settings, recording.takes_vectors
@@ -41,7 +45,9 @@ class FusionExecutorCache:
             if not self._graph.outputs:
                 raise NotImplementedError("the definition has no outputs: call add_output in its `with` block")
             self._sharded = ShardedRunner(recording, self._graph, self._packing, by_hand=not auto_schedule)
-            self._by_hand = None if auto_schedule else recording.manual().finished(self._graph)
+            self._by_hand = _tuning if auto_schedule else recording.by_hand(self._graph, _tuning)
+            if isinstance(self._by_hand, Tuning):
+                self._settings = self._settings._replace(matmul=self._by_hand.matmul)
             self._executor = self._make_executor(self._settings.matmul)
         self._executors = {self._settings.matmul: self._executor}
 
@@ -105,6 +111,10 @@ class FusionExecutorCache:
             return self._sharded.explain(inputs, as_device(device), runtime.checked_backend(backend))
         return self._executor.explain(self._arguments(inputs), as_device(device), runtime.checked_backend(backend))
 
+    @outside_dynamo
+    def _plan(self, inputs: Iterable[Any]) -> Plan:
+        return self._executor.plan(self._arguments(inputs))
+
     def get_output_shardings(self) -> list[Sharding]:
         """How each result of the latest call is sharded. The list is empty if that call had no mesh."""
         return [*map(Sharding, self._sharded.shares)]
@@ -136,33 +146,6 @@ _execute_unwatched = hidden_from_dynamo(FusionExecutorCache._execute)
 def _scheduled_ir(report: runtime.Report, with_loops: bool) -> str:
     loops = (f"{kernel.name}:\n{next(iter(kernel.passes().values()))}" for kernel in report.kernels)
     return "\n\n".join([str(report), *(loops if with_loops else ())])
-
-
-class KernelExecutor:
-    """Runs a program as it was scheduled by hand. The numbers that it takes name nothing here."""
-
-    def __init__(self, fusion_id: int = 0, concrete_id: int = 0, runtime_id: int = 0, group_id: int = 0) -> None:
-        self._id = fusion_id
-        self._cache: FusionExecutorCache | None = None
-
-    def _cache_for(self, fusion: Fusion) -> FusionExecutorCache:
-        self._cache = self._cache or FusionExecutorCache(fusion, self._id, auto_schedule=False)
-        return self._cache
-
-    def compile(self, fusion: Fusion, args: Sequence[Any] = ()) -> None:
-        """Without `args`, the kernel is built by the first run."""
-        self._cache = None
-        cache = self._cache_for(fusion)
-        if args:
-            cache._explain(args)
-
-    def is_compiled(self) -> bool:
-        return self._cache is not None
-
-    def run(self, args: Iterable[Any]) -> list[torch.Tensor]:
-        if self._cache is None:
-            raise RuntimeError("there is no kernel to run: call compile first")
-        return self._cache._execute(args, None)
 
 
 class LRUCache:

@@ -13,6 +13,7 @@ from fusion.frontend import outputs
 from fusion.frontend.handles import TensorView, Val
 from fusion.frontend.inputs import register
 from fusion.frontend.literals import wrong_type
+from fusion.frontend.params import CompileParams, expect_default_compilation
 from fusion.frontend.recording import CURRENT, Recording, recorded
 from fusion.frontend.source import function_source, is_only_math
 from fusion.ir import Scalar
@@ -51,10 +52,11 @@ class Fusion:
         """The values that the outputs need, one a line. Otherwise every call, as it was made."""
         return str(self._recording.graph()) if from_outputs_only else function_source(self._recording)
 
-    def print_kernel(self, compile_params: object = None) -> str:
+    def print_kernel(self, compile_params: CompileParams | None = None) -> str:
         """The CUDA source of the program as it is scheduled by hand, for dense inputs whose open sizes are large."""
         graph = verify(self._recording.graph())
-        executor = runtime.Executor(graph, "cuda", self._recording.manual().finished(graph), fixes_lengths=False)
+        expect_default_compilation(compile_params)
+        executor = runtime.Executor(graph, "cuda", self._recording.by_hand(graph), fixes_lengths=False)
         report = executor.explain_example([*map(_example, without_generator(graph).inputs)], torch.device("cpu"))
         return "\n".join(kernel.source for kernel in report.kernels)
 

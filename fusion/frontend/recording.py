@@ -17,6 +17,8 @@ from fusion.ir.generator import with_generator
 from fusion.ir.limits import MAX_VALUES, expect_at_most
 from fusion.ir.scalar import FALSE, TRUE
 from fusion.scheduler.manual import ManualSchedule
+from fusion.scheduler.nest import ScheduleError
+from fusion.scheduler.tuning import Tuning
 
 if TYPE_CHECKING:
     from fusion.frontend.handles import TensorView, Val
@@ -54,6 +56,10 @@ class Recording:
         self.draws = itertools.count()
         """Numbers the random ops that draw from torch's generator."""
         self.schedule: ManualSchedule | None = None
+        self.is_scheduled = False
+        """Whether that has been edited, and not only looked at."""
+        self.tuning: Tuning | None = None
+        """The automatic scheduler that has been named in its place."""
         self.meshes: dict[TensorView, Mesh | None] = {}
         """Each tensor that has been given a mesh, or whose loops have been asked for."""
 
@@ -62,6 +68,14 @@ class Recording:
         if self.schedule is None:
             self.schedule = ManualSchedule(self.graph())
         return self.schedule
+
+    def by_hand(self, graph: Graph, tuning: Tuning | None = None) -> ManualSchedule | Tuning:
+        """What `manual_execute` follows."""
+        if (tuning := tuning or self.tuning) is None:
+            return self.manual().finished(graph)
+        if self.is_scheduled:
+            raise ScheduleError("a program cannot have both a schedule made by hand and an automatic scheduler")
+        return tuning
 
     def outputs(self) -> list[tuple[TensorView, Output]]:
         """The returned values in order, then those that are only written in place."""

@@ -5,12 +5,24 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from fusion.frontend.handles import TensorView
-from fusion.frontend.literals import as_dim, wrong_type
+from fusion.frontend.heuristics import can_schedule, compute_heuristics, find_compatible_schedulers, schedule
+from fusion.frontend.literals import as_dim, as_list, wrong_type
 from fusion.frontend.recording import current, recorded
 from fusion.scheduler.manual import Placement
-from fusion.scheduler.nest import Loop, ParallelType
+from fusion.scheduler.nest import Loop, ParallelType, ScheduleError
 
-__all__ = ["inline_at", "inline_most", "parallelize_like", "transform_like"]
+__all__ = [
+    "bounded_transform_backward",
+    "can_schedule",
+    "compute_heuristics",
+    "find_compatible_schedulers",
+    "inline_at",
+    "inline_most",
+    "parallelize_like",
+    "schedule",
+    "transform_like",
+    "warp_specialize",
+]
 
 
 @recorded
@@ -36,6 +48,29 @@ def parallelize_like(
     ]
     for placement in _selected(selected_tensors):
         placement.parallelize_like(loops)
+
+
+@recorded
+def bounded_transform_backward(
+    reference_tv: TensorView, pos: int, to: Sequence[TensorView], propagate_parallel_type: bool = False
+) -> None:
+    """Replays the reference's first `pos` loops on what lies between it and its producers `to`."""
+    reference = _placement(reference_tv)
+    leading = reference.nest.leading(len(_first_loops(reference_tv, pos)))
+    for placement in current().manual().between([*map(_placement, as_list(to, "to"))], reference):
+        placement.transform_like(leading)
+        placement.parallelize_like(leading.loops if propagate_parallel_type else ())
+
+
+@recorded
+def warp_specialize(
+    tv: TensorView,
+    number_of_stages: int,
+    prefetch_distance: int,
+    parallel_type: ParallelType,
+    num_registers: tuple[int, int] | None = None,
+) -> None:
+    raise ScheduleError("only the matmul scheduler has warps that load; its number of stages is among its parameters")
 
 
 @recorded
@@ -65,6 +100,7 @@ def _placement(tensor: TensorView) -> Placement:
 
 
 def _selected(tensors: Sequence[TensorView]) -> list[Placement]:
+    current().is_scheduled = True
     return [*map(_placement, tensors)] or current().manual().everything()
 
 

@@ -3,41 +3,33 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, Sequence
+import enum
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from fusion.frontend.literals import as_dim, as_int, wrong_type
+from fusion.frontend.axes import IterDomain, TensorDomain
+from fusion.frontend.literals import as_dim, as_int, as_list, wrong_type
 from fusion.frontend.recording import Recording, current, recorded
+from fusion.ir.layout import Layouts
 from fusion.ir.ops import REDUCTIONS
-from fusion.ir.tensor import Copy, Reduce, Tensor
+from fusion.ir.tensor import Cat, Copy, Input, Pad, Permute, Reduce, Reshape, Slice, Tensor
 from fusion.scheduler.manual import Placement
 from fusion.scheduler.nest import Axis, ParallelType, ScheduleError
 from fusion.scheduler.schedule import GLOBAL, LOCAL, SHARED, MemoryType
 
 Handle = TypeVar("Handle", bound="Schedulable")
 
+_OFF_DEVICE = (ParallelType.mesh_x, ParallelType.mesh_y, ParallelType.mesh_z, ParallelType.stream)
 
-class IterDomain:
-    """One axis of a tensor's loop domain."""
 
-    def __init__(self, placement: Placement, axis: Axis) -> None:
-        self._placement, self._axis = placement, axis
+class LoadStoreOpType(enum.Enum):
+    set = enum.auto()
+    load_matrix = enum.auto()
+    cp_async = enum.auto()
+    tma = enum.auto()
 
-    def is_reduction(self) -> bool:
-        return self._axis in self._placement.reduced
 
-    @recorded
-    def parallelize(self, parallel_type: ParallelType) -> None:
-        """Binds the axis to threads or blocks, or has it unrolled or vectorised."""
-        if not isinstance(parallel_type, ParallelType):
-            raise wrong_type("parallel_type", "a ParallelType", parallel_type)
-        nest = self._placement.nest
-        if self._axis not in nest.axes:
-            raise ScheduleError("the axis has been split or merged since, and is no longer a loop")
-        self._placement.nest = nest.bind(nest.axes.index(self._axis), parallel_type)
-
-    def __repr__(self) -> str:
-        return f"{'reduced ' * self.is_reduction()}{self._axis.name}[{self._axis.extent}]"
+CacheOp = enum.Enum("CacheOp", ["unspecified", "all_levels", "streaming", "global"])
 
 
 class Schedulable:
@@ -53,8 +45,27 @@ class Schedulable:
         return self.get_loop_domain()[self._position(index)]
 
     def get_loop_domain(self) -> list[IterDomain]:
+        return self._axes(self._placement(), self._placement().nest.axes)
+
+    def get_logical_domain(self) -> list[IterDomain]:
+        """The loop domain as it started."""
         placement = self._placement()
-        return [IterDomain(placement, axis) for axis in placement.nest.axes]
+        return self._axes(placement, (axis for axis in placement.nest.roots if placement.nest.descendants(axis)))
+
+    def has_root(self) -> bool:
+        """Whether the op that made it gave it other axes than its operand's."""
+        placement = self._placement()
+        return placement.source is None and isinstance(placement.value, Cat | Pad | Permute | Reshape | Slice)
+
+    def get_root_domain(self) -> list[IterDomain]:
+        """The axes before that op."""
+        if not self.has_root():
+            return self.get_logical_domain()
+        operand = self._recording.manual().unscheduled(self._placement().value.source)
+        return self._axes(self._placement(), operand.dims)
+
+    def domain(self) -> TensorDomain:
+        return TensorDomain(self.get_logical_domain(), self.get_loop_domain())
 
     @recorded
     def split(self: Handle, axis: int, factor: int, inner_split: bool = True) -> Handle:
@@ -85,13 +96,23 @@ class Schedulable:
         return self._sibling(self._recording.manual().rfactor(self._editable(), [*map(self._position, axes)]))
 
     @recorded
-    def cache_after(self: Handle) -> Handle:
+    def cache_after(
+        self: Handle,
+        op_type: LoadStoreOpType = LoadStoreOpType.set,
+        cache_op: CacheOp = CacheOp.unspecified,
+        propagate_allocation_domain: bool = True,
+        cached_uses: Sequence[object] = (),
+    ) -> Handle:
         """A new copy, which this tensor's users read instead."""
+        _expect_plain_copy(op_type, cache_op)
+        if cached_uses and set(cached_uses) != {x for x in self._recording.calls if x.result and self in x.inputs()}:
+            raise ScheduleError("all of a tensor's users read its copy, so cached_uses cannot leave any out")
         return self._sibling(self._recording.manual().cache_after(self._editable()))
 
     @recorded
-    def cache_before(self: Handle) -> Handle:
+    def cache_before(self: Handle, op_type: LoadStoreOpType = LoadStoreOpType.set) -> Handle:
         """A new tensor that takes over the computation. This one becomes its copy."""
+        _expect_plain_copy(op_type, CacheOp.unspecified)
         return self._sibling(self._recording.manual().cache_before(self._editable()))
 
     @recorded
@@ -107,6 +128,39 @@ class Schedulable:
             )
         placement.memory = memory_type
 
+    @recorded
+    def set_allocation_domain(self, new_allocation_domain: Sequence[IterDomain], new_contiguity: bool) -> None:
+        """Checks an order in memory, outermost first. It cannot change one: `ops.stride_order` and `reorder` do."""
+        placement, given = self._placement(), as_list(new_allocation_domain, "new_allocation_domain")
+        if not all(isinstance(each, IterDomain) and each._placement is placement for each in given):
+            raise wrong_type("new_allocation_domain", "a list of this tensor's axes", given)
+        nest, x = placement.nest, placement.value
+        loops = [loop for each in given for loop in nest.in_order_within(each._axis) if loop in nest.axes]
+        wanted = [loop for loop in loops if loop not in placement.reduced and loop not in nest.bound_to(*_OFF_DEVICE)]
+        if placement.memory is GLOBAL:
+            order = x.order if isinstance(x, Input) else Layouts(self._recording.graph().nodes).order(x)
+            actual = [loop for dim in order for loop in nest.in_order_within(placement.dims[dim])]
+        else:  # Registers have no order.
+            actual = list(nest.axes) if placement.memory is SHARED else wanted
+        if not set(loops) >= set(nest.axes) - placement.reduced:
+            raise ScheduleError("the allocation domain must cover all of the tensor's axes")
+        if list(dict.fromkeys(wanted)) != [each for each in dict.fromkeys(actual) if each in wanted]:
+            raise ScheduleError(
+                "that is not how the tensor lies in memory: an input lies as it is declared, an output as "
+                "ops.stride_order asks, and shared memory in the order of its loops"
+            )
+
+    @recorded
+    def swizzle(self, x: int, y: int) -> None:
+        raise ScheduleError("a schedule made by hand cannot swizzle; the transpose and matmul schedulers do")
+
+    @recorded
+    def swizzle1d(self, x: int, parallel_type: ParallelType) -> None:
+        raise ScheduleError("every rank takes the pieces of a product in one order, so they cannot be swizzled")
+
+    def _axes(self, placement: Placement, axes: Iterable[Axis]) -> list[IterDomain]:
+        return [IterDomain(placement, axis, self._recording) for axis in axes]
+
     def _placement(self) -> Placement:
         if self._parts is not None:
             raise ScheduleError("a complex tensor cannot be scheduled by hand")
@@ -121,6 +175,7 @@ class Schedulable:
     def _editable(self) -> Placement:
         if current() is not self._recording:
             raise RuntimeError("the tensor belongs to another definition")
+        self._recording.is_scheduled = True
         return self._placement()
 
     def _position(self, axis: int) -> int:
@@ -130,3 +185,12 @@ class Schedulable:
         handle = copy.copy(self)
         handle._stands_for = placement
         return handle
+
+
+def _expect_plain_copy(op_type: LoadStoreOpType, cache_op: CacheOp) -> None:
+    for name, value, kind in (("op_type", op_type, LoadStoreOpType), ("cache_op", cache_op, CacheOp)):
+        if not isinstance(value, kind):
+            raise wrong_type(name, f"a {kind.__name__}", value)
+    if op_type is not LoadStoreOpType.set or cache_op not in (CacheOp.unspecified, CacheOp.all_levels):
+        asked = cache_op if op_type is LoadStoreOpType.set else op_type
+        raise ScheduleError(f"a schedule made by hand copies with plain loads and stores, and not with {asked}")

@@ -32,7 +32,8 @@ def function_source(recording: Recording) -> str:
 
 def is_only_math(recording: Recording) -> bool:
     """Whether `function_source` tells all. It leaves out schedules and meshes."""
-    return recording.schedule is None and all(_is_math(call) or call.name == "add_input" for call in recording.calls)
+    is_scheduled = recording.schedule is not None or recording.tuning is not None
+    return not is_scheduled and all(_is_math(call) or call.name == "add_input" for call in recording.calls)
 
 
 def _is_math(call: Expr) -> bool:

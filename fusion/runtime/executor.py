@@ -28,6 +28,7 @@ from fusion.runtime.calls import KERNEL_BACKENDS, CallChecker, CheckedCall
 from fusion.runtime.kernels import Builds, compile_all
 from fusion.runtime.launcher import Launcher, match_function, plan_function, signature_function
 from fusion.runtime.outputs import simplify_keeping_copies
+from fusion.runtime.plan import Plan
 from fusion.runtime.planner import Planner
 from fusion.runtime.products import allows_tf32, multiplies_floats
 from fusion.runtime.report import Report, report_aten, report_nvfuser, report_plan
@@ -36,6 +37,7 @@ from fusion.runtime.stats import COUNTS
 from fusion.runtime.timing import Timer
 from fusion.runtime.whole_graph import graph_launcher
 from fusion.scheduler.manual import ManualSchedule
+from fusion.scheduler.tuning import Tuning
 
 
 def _never(_: Sequence[Any]) -> bool:
@@ -75,7 +77,7 @@ class Executor:
         self,
         graph: Graph,
         backend: str | None,
-        manual: ManualSchedule | None = None,
+        manual: ManualSchedule | Tuning | None = None,
         *,
         batch_invariant: bool = False,
         few_kernels: bool = False,
@@ -152,6 +154,12 @@ class Executor:
         if call.backend != "aten":
             call = self._calls.check(resolved(arguments), device, call.backend)
         return self._report(call)
+
+    def plan(self, arguments: Sequence[Any]) -> Plan:
+        """That of a back end with kernels. Nothing is compiled."""
+        call = self._calls.check(resolved(arguments), None, self._backend)
+        with self._planning():
+            return self._planner.plan(call, call.kernel_backend(may_describe=True).device)[1]
 
     def explain_example(self, examples: Sequence[Any], device: torch.device) -> Report:
         """The same for meta tensors, which stand for tensors on `device`."""

@@ -25,20 +25,21 @@ from fusion.runtime.disk import read_binary, write_binary
 from fusion.runtime.stats import COUNTS
 from fusion.scheduler import inner, inner_outer
 from fusion.scheduler.access import ceil_div
-from fusion.scheduler.contract import Scheduler
+from fusion.scheduler.contract import Scheduled, Scheduler
 from fusion.scheduler.describe import describe, short_name
 from fusion.scheduler.device import Device, Processor
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.registry import scheduler_for
 from fusion.scheduler.schedule import Schedule
 from fusion.scheduler.segment import Rejection
+from fusion.scheduler.tuning import Tuning
 
 
 class Lowered:
     """A kernel that lacks only the width of its indices."""
 
-    def __init__(self, scheduler: str, schedule: Schedule, *, on_cpu: bool = False) -> None:
-        self.scheduler, self.schedule, self.on_cpu = scheduler, schedule, on_cpu
+    def __init__(self, scheduler: str, schedule: Schedule, params: Hashable = None, *, on_cpu: bool = False) -> None:
+        self.scheduler, self.schedule, self.params, self.on_cpu = scheduler, schedule, params, on_cpu
         self.kernel = lower(schedule, on_cpu=on_cpu)
         self.signature = signature_of(self.kernel)
         self._code: dict[tuple[bool, int | None], KernelCode] = {}
@@ -60,10 +61,14 @@ class Lowered:
         return self._code[wide, capacity]
 
 
-def kernels_for(formulas: Formulas, sizes: Evaluator, device: Device | Processor) -> Iterator[Lowered]:
-    """The kernels that compute `formulas`, in order."""
+def kernels_for(
+    formulas: Formulas, sizes: Evaluator, device: Device | Processor, tuning: Tuning | None = None
+) -> Iterator[Lowered]:
+    """The kernels that compute `formulas`, in order. `tuning` decides the first."""
     on_cpu = isinstance(device, Processor)
-    kernel, rest = _schedule(formulas, _scheduler(formulas, on_cpu).choose(formulas, sizes, device), on_cpu)
+    scheduler = tuning.scheduler(formulas) if tuning else _scheduler(formulas, on_cpu)
+    choose = tuning.params if tuning else scheduler.choose
+    kernel, rest = _schedule(scheduler.NAME, scheduler.schedule, formulas, choose(formulas, sizes, device), on_cpu)
     if kernel is not None:
         yield kernel
     for later in rest:
@@ -91,10 +96,11 @@ def _scheduler(formulas: Formulas, on_cpu: bool = False) -> Scheduler[Any]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _schedule(formulas: Formulas, params: Hashable, on_cpu: bool) -> tuple[Lowered | None, tuple[Formulas, ...]]:
-    scheduler = _scheduler(formulas, on_cpu)
-    scheduled = scheduler.schedule(formulas, params)
-    kernel = None if scheduled.kernel is None else Lowered(scheduler.NAME, scheduled.kernel, on_cpu=on_cpu)
+def _schedule(
+    name: str, schedule: Callable[[Formulas, Any], Scheduled], formulas: Formulas, params: Hashable, on_cpu: bool
+) -> tuple[Lowered | None, tuple[Formulas, ...]]:
+    scheduled = schedule(formulas, params)
+    kernel = None if scheduled.kernel is None else Lowered(name, scheduled.kernel, params, on_cpu=on_cpu)
     return kernel, scheduled.rest
 
 

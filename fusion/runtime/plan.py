@@ -28,6 +28,7 @@ from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.matmul.boxes import TensorMap
 from fusion.scheduler.schedule import Buffer, Schedule
 from fusion.scheduler.segmenter import library_operand
+from fusion.scheduler.tuning import Tuning
 
 Cell = TypeVar("Cell")
 
@@ -92,9 +93,16 @@ class Plan:
         return [step for step in self.steps if isinstance(step, Launch)]
 
 
-def make_plan(program: Program, evaluate: Evaluator, device: Device | Processor, *, few_kernels: bool = False) -> Plan:
+def make_plan(
+    program: Program,
+    evaluate: Evaluator,
+    device: Device | Processor,
+    *,
+    few_kernels: bool = False,
+    tuning: Tuning | None = None,
+) -> Plan:
     """With `few_kernels`, each kernel is chosen for a wide range of sizes, and not for these."""
-    planner = _Planner(program, evaluate, device, few_kernels)
+    planner = _Planner(program, evaluate, device, few_kernels, tuning)
     on_cpu = isinstance(device, Processor)  # There, a launch is only a call.
     for step in program.steps if on_cpu else batched(program, lambda x: evaluate(x.numel) * x.dtype.itemsize):
         if isinstance(step, InLibrary):
@@ -111,8 +119,16 @@ _lower_manual = functools.lru_cache(maxsize=256)(functools.partial(Lowered, "man
 
 
 class _Planner:
-    def __init__(self, program: Program, evaluate: Evaluator, device: Device | Processor, few_kernels: bool) -> None:
+    def __init__(
+        self,
+        program: Program,
+        evaluate: Evaluator,
+        device: Device | Processor,
+        few_kernels: bool,
+        tuning: Tuning | None,
+    ) -> None:
         self.layouts, self.evaluate, self.device, self.few_kernels = program.layouts, evaluate, device, few_kernels
+        self.tuning = tuning
         self.steps: list[Step] = []
         self.slots = {x: position for position, x in enumerate(program.graph.inputs) if isinstance(x, Tensor)}
         self.free_slots = itertools.count(len(program.graph.inputs))
@@ -172,7 +188,8 @@ class _Planner:
             self.settle(job)
 
     def kernels(self, formulas: Formulas, sizes: Evaluator) -> Iterable[Lowered]:
-        return kernels_for(formulas, rounded_up(formulas, sizes) if self.few_kernels else sizes, self.device)
+        sizes = rounded_up(formulas, sizes) if self.few_kernels else sizes
+        return kernels_for(formulas, sizes, self.device, self.tuning)
 
     def sizes(self, step: Fused) -> Evaluator:
         return step.interface.sizes(self.evaluate)

@@ -13,11 +13,12 @@ from fusion.runtime.caches import Bounded
 from fusion.runtime.calls import CheckedCall
 from fusion.runtime.plan import Launch, Plan, make_plan
 from fusion.runtime.products import Products
-from fusion.runtime.program import Program, build_program, manual_program
+from fusion.runtime.program import Fused, Program, build_program, manual_program
 from fusion.scheduler.access import NOMINAL_BATCH
 from fusion.scheduler.device import MAX_GRID, Device, Processor
 from fusion.scheduler.manual import ManualSchedule
 from fusion.scheduler.nest import ScheduleError
+from fusion.scheduler.tuning import Tuning
 
 Built = TypeVar("Built")
 
@@ -27,7 +28,7 @@ class Planner:
     """For one thread at a time."""
 
     specializer: Specializer
-    manual: ManualSchedule | None
+    manual: ManualSchedule | Tuning | None
     matmul: str
     sm_count: int | None
     allows_tf32: Callable[[], bool]
@@ -39,7 +40,7 @@ class Planner:
             return self._plan_by_hand(self.manual, call, device)
         if self.sm_count and isinstance(device, Device):
             device = replace(device, sm_count=self.sm_count)
-        program = self.for_class(call, lambda graph: self._program(graph, call, device), (device, self.allows_tf32()))
+        program = self._program_for_class(call, device)
         return program, make_plan(program, call.evaluate, device, few_kernels=self.specializer.few_kernels)
 
     def specialize(self, call: CheckedCall) -> Specialization:
@@ -52,6 +53,9 @@ class Planner:
         built: Built = self._programs.get(key) or self._programs.put(key, build(specialization.graph()))
         return built
 
+    def _program_for_class(self, call: CheckedCall, device: Device | Processor) -> Program:
+        return self.for_class(call, lambda graph: self._program(graph, call, device), (device, self.allows_tf32()))
+
     def _program(self, graph: Graph, call: CheckedCall, device: Device | Processor) -> Program:
         products = Products(device, self.matmul, self.allows_tf32())
         if not self.specializer.batch_invariant:
@@ -61,9 +65,15 @@ class Planner:
         batch = {x: NOMINAL_BATCH for x in sizes if x.name in names}
         return build_program(graph, Evaluator(sizes | batch), products, batch_invariant=True)
 
-    def _plan_by_hand(self, manual: ManualSchedule, call: CheckedCall, device: Device) -> tuple[Program, Plan]:
-        program = manual_program(manual, self.specialize(call), call.evaluate)
-        plan = make_plan(program, call.evaluate, device)
+    def _plan_by_hand(self, manual: ManualSchedule | Tuning, call: CheckedCall, device: Device) -> tuple[Program, Plan]:
+        if isinstance(manual, Tuning):
+            program = self._program_for_class(call, device)
+            segments = sum(isinstance(step, Fused) for step in program.steps)
+            manual.expect_whole(program.graph, segments, len(program.steps) - segments)
+            plan = make_plan(program, call.evaluate, device, tuning=manual)
+        else:
+            program = manual_program(manual, self.specialize(call), call.evaluate)
+            plan = make_plan(program, call.evaluate, device)
         for launch in plan.launches:
             _expect_launchable(launch, device)
         return program, plan

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 
+import networkx as nx
 from networkx.utils import UnionFind
 
 from fusion.ir.graph import Graph
@@ -131,6 +132,16 @@ class ManualSchedule:
             if isinstance(x, Reduce) or any(x is output.value for output in self._graph.outputs):
                 self.place(x)
         return list(self.placements)
+
+    def between(self, producers: Collection[Placement], consumer: Placement) -> list[Placement]:
+        """Those on a path from any of `producers` to `consumer`, but for its two ends."""
+        placements = self.everything()
+        flow: nx.DiGraph[Placement | Tensor] = nx.DiGraph()
+        flow.add_nodes_from(placements)
+        flow.add_edges_from((self.provider.get(y, y), x) for x in self._graph.nodes for y in x.tensors)
+        flow.add_edges_from((each.source or each.value, each) for each in placements)
+        after, before = {x for each in producers for x in nx.descendants(flow, each)}, nx.ancestors(flow, consumer)
+        return [each for each in placements if each in after and each in before and each not in producers]
 
     def finished(self, graph: Graph) -> ManualSchedule:
         """Checks the schedule against the whole graph, and gives a placement to each tensor that still needs one."""

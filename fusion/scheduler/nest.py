@@ -165,6 +165,20 @@ class Nest:
         """The loop axes that were made from any of `ancestors`."""
         return self._leaves(ancestors).intersection(self.axes)
 
+    def in_order_within(self, axis: Axis) -> list[Axis]:
+        """What has been made from `axis`, from the slowest to the fastest."""
+        transform = next((each for each in self.transforms if axis in sources(each)), None)
+        return [axis] if transform is None else [x for each in results(transform) for x in self.in_order_within(each)]
+
+    def leading(self, count: int) -> Nest:
+        """The first loops, with only the transforms that made them."""
+        needed, transforms = set(self.axes[:count]), []
+        for transform in reversed(self.transforms):
+            if needed.intersection(results(transform)):
+                needed.update(sources(transform))
+                transforms.append(transform)
+        return Nest(self.roots, self.loops[:count], tuple(reversed(transforms)))
+
     def covers(self, axis: Axis) -> bool:
         """Whether all the loops that were made from `axis` are still there."""
         return self._leaves([axis]).issubset(self.axes)

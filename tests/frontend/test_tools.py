@@ -1,6 +1,10 @@
 """What surrounds a program: its source, its validation, its caches and its profile."""
 
+import contextlib
 import math
+import unittest
+from pathlib import Path
+from unittest import mock
 
 import numpy
 import pytest
@@ -223,3 +227,25 @@ def test_a_definition_can_be_recorded_inside_a_compiled_function():
     torch.compiler.reset()
     x = torch.randn(5)
     close(torch.compile(function, backend="eager")(x), 1 - x)
+
+
+@pytest.mark.parametrize(
+    ("failures", "outcome"), [(1, contextlib.nullcontext()), (2, pytest.raises(unittest.SkipTest))]
+)
+def test_a_test_that_runs_out_of_memory_has_a_second_try(failures, outcome):
+    test = mock.Mock(side_effect=[*[torch.OutOfMemoryError()] * failures, "passed"])
+    with outcome:
+        assert fusion.pytorch_utils.retry_on_oom_or_skip_test(test)() == "passed"
+
+
+def test_the_devices_properties():
+    properties = fusion.pytorch_utils.DEVICE_PROPERTIES
+    assert properties["gpu_peak_bandwidth_gbps"] > 50 if torch.cuda.is_available() else properties is None
+
+
+def test_the_manual_names_every_op_and_gives_the_status_of_every_other_name():
+    manual = (Path(__file__).parents[2] / "docs" / "builder.md").read_text()
+    table = manual.partition("## Differences from nvFuser")[2]
+    assert [name for name in fusion.__all__ if f"`{name}`" not in table] == ["explain", "gemm", "ops", "stats"]
+    assert [name for name in fusion.ops.__all__ if f"`{name}`" not in manual] == []
+    assert len(fusion.ops.__all__) == 134

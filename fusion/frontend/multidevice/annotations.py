@@ -91,7 +91,7 @@ class Domain:
         return next((each for each in self.nest.transforms if isinstance(each, Split) and each.whole == axis), None)
 
     def _leaves(self, axis: Axis) -> list[Axis]:
-        """Outermost first."""
+        """Outermost first. It stops at a merge."""
         split = self._split_of(axis)
         return [axis] if split is None else [*self._leaves(split.outer), *self._leaves(split.inner)]
 

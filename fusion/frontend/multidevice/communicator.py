@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 
 import torch.distributed as dist
 
 from fusion.runtime.sharded.world import position, world
+
+
+class CommunicatorBackend(enum.Enum):
+    """For `MultiDeviceExecutorParams`."""
+
+    nccl = enum.auto()
+    ucc = enum.auto()
+    cuda = enum.auto()
 
 
 class Communicator:

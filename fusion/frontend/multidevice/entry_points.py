@@ -13,6 +13,7 @@ from fusion.frontend.definition import FusionDefinition
 from fusion.frontend.executors import FusionExecutorCache
 from fusion.frontend.fusions import Fusion
 from fusion.frontend.literals import wrong_type
+from fusion.frontend.multidevice.communicator import CommunicatorBackend
 from fusion.frontend.multidevice.dtensors import as_dtensor, is_dtensor, mesh_of
 from fusion.frontend.multidevice.meshes import public_mesh
 from fusion.frontend.options import flatten
@@ -48,7 +49,7 @@ def _device_mesh(mesh: Mesh, known: dict[Mesh, Any]) -> Any:
 class MultiDeviceExecutorParams:
     """Accepted so that nvFuser's programs run. `torch.distributed` decides all of these."""
 
-    backend_type: object = None
+    backend_type: CommunicatorBackend = CommunicatorBackend.nccl
     use_allocation_cache: bool = False
     number_of_streams: int = 4
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 
 from fusion.ir.arithmetic import cast
@@ -78,16 +79,28 @@ def _choose(formulas: Formulas, sizes: Sizes, device: Device) -> tuple[float, Ti
     return _best(formulas, sizes, device, [_best(bare, sizes, device, useful)[1].splits])
 
 
+def alternatives(formulas: Formulas, sizes: Evaluator, device: Device) -> list[Tiling]:
+    """Every tiling that can run, best first."""
+    given, work = _sizes(formulas, sizes), _oriented(formulas, False)
+    most = 1 if work.contraction.groups else ceil_div(given.depth, work.step) // LEAST_STEPS
+    scored = _scored(formulas, given, device, [n for n in SPLITS if n <= max(most, 1)])
+    return [tiling for _, tiling in sorted(scored, key=lambda each: each[0])]
+
+
 def _best(formulas: Formulas, sizes: Sizes, device: Device, splits: list[int]) -> tuple[float, Tiling]:
+    scored = _scored(formulas, sizes, device, splits)
+    return min(scored, key=lambda each: (_overflows(each[1], sizes, device), each[0]))
+
+
+def _scored(formulas: Formulas, sizes: Sizes, device: Device, splits: list[int]) -> Iterator[tuple[float, Tiling]]:
     ways = [(swapped, orient(formulas, swapped), sizes.swapped if swapped else sizes) for swapped in (False, True)]
-    scored = (
+    return (
         (cost.cycles(work, tiling, seen, device), tiling)
         for swapped, work, seen in ways
         if isinstance(work, Oriented)
         for count in splits
         for tiling in candidates(work, swapped, count, device)
     )
-    return min(scored, key=lambda each: (_overflows(each[1], sizes, device), each[0]))
 
 
 def _overflows(tiling: Tiling, sizes: Sizes, device: Device) -> bool:

@@ -32,6 +32,7 @@ ADDRESS_REGISTERS = 8
 SHORT_EPILOGUE = 10
 INSTRUCTIONS_A_TEMPORARY = 16
 MAX_STAGES = 12
+LEAST_STAGES = 3
 ENOUGH_STAGES = 4
 BARRIER_BYTES = 512
 WORD_BYTES = 4
@@ -94,10 +95,13 @@ def fit(work: Oriented, tiling: Tiling, device: Device) -> Tiling | None:
     options = [replace(each, stages=_stages(work, each, device)) for each in _stagings(work, tiling)]
     # Staging is worth a stage, but not the last few.
     least = min(ENOUGH_STAGES, options[-1].stages)
-    staged = (each for wanted in (least, least - 1) for each in options[:-1] if each.stages >= max(wanted, 3))
+    staged = (
+        each for wanted in (least, least - 1) for each in options[:-1] if each.stages >= max(wanted, LEAST_STAGES)
+    )
     tiling = next(staged, options[-1])
     partial_bytes = ceil_div(tiling.warps, tiling.splits) * tiling.splits * 128 * work.sums(tiling)
-    if tiling.stages < 3 or (tiling.splits > 1 and partial_bytes > tiling.stages * work.stage_bytes(tiling)):
+    lacks_room = tiling.splits > 1 and partial_bytes > tiling.stages * work.stage_bytes(tiling)
+    if tiling.stages < LEAST_STAGES or lacks_room:
         return None
     rows, columns = tiling.height * len(work.left), tiling.width * len(work.right)
     square = math.sqrt(clusters * columns * tiling.cluster[1] / (rows * tiling.cluster[0]))
