@@ -47,10 +47,10 @@ class Value:
 
 
 class RandomProgram:
-    """Records the program of a seed into `fd`."""
+    """Records the program of a seed, or of a `random.Random`, into `fd`."""
 
     def __init__(self, seed, fd):
-        self.random, self.fd, self.ops = random.Random(seed), fd, fd.ops
+        self.random, self.fd, self.ops = seed if isinstance(seed, random.Random) else random.Random(seed), fd, fd.ops
         self.exact = self.random.random() < 0.65
         self.makers, self.shapes, self.inputs, self.targets = [], [], [], set()
         with fd:
@@ -66,12 +66,19 @@ class RandomProgram:
             moves = (self.permute, self.reshape, self.broadcast, self.slice, self.pad, self.cat, self.gather)
             for _ in range(self.random.randint(2, 9)):
                 x = self.values[-1] if self.random.random() < 0.7 else self.random.choice(self.values)
-                step = self.random.choice((*steps, *steps, *moves, *others) if x.shape else steps[:3])
+                step = self.random.choice(self.choices([*steps, *steps, *moves, *others]) if x.shape else steps[:3])
                 self.values.append(step(self.use(x)))
                 self.shapes.append(self.values[-1].shape)
             for x in self.values[1:]:
                 if x not in self.used or self.random.random() < 0.15:
                     self.output(x)
+            self.finish()
+
+    def choices(self, steps):
+        return steps
+
+    def finish(self):
+        """Runs in the definition's block, once the outputs are added."""
 
     def use(self, x):
         self.used.add(x)
@@ -284,9 +291,12 @@ class RandomProgram:
             sizes = {name: max(rng.choice(LENGTHS[:longest]), shortest) for name in "abc"}
             if shortest == 0:
                 sizes[rng.choice("abc")] = rng.choice((0, 1))
-            if all(math.prod(max(length(dim, sizes), 1) for dim in shape) <= MOST_ELEMENTS for shape in self.shapes):
+            if self.largest(sizes) <= MOST_ELEMENTS:
                 return sizes
         return None
+
+    def largest(self, sizes):
+        return max(math.prod(max(length(dim, sizes), 1) for dim in shape) for shape in self.shapes)
 
     def draw_inputs(self, rng, sizes, *, dense):
         inputs = []

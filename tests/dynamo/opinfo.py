@@ -1,0 +1,133 @@
+"""PyTorch's own samples of each op, through `torch.compile` and in eager."""
+
+import contextlib
+import random
+import warnings
+from dataclasses import dataclass
+from unittest import mock
+
+import pytest
+import torch
+from dynamo.against_eager import compiled, copies, strides
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+import fusion
+from fusion.frontend.dynamo.decompositions import decompositions
+from fusion.frontend.dynamo.ops import TABLE, indexing
+
+pytest.importorskip("expecttest", reason="torch's samples need it")
+# The import would freeze the flags of `torch.backends` for all other tests.
+with mock.patch.object(torch.backends, "disable_global_flags"):
+    from torch.testing._internal.common_methods_invocations import op_db
+
+OPS = {op.full_name: op for op in op_db}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "int64": torch.int64}
+TOLERANCES = {torch.float64: 1e-7, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+
+
+class Dispatched(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.ops = set()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.ops.add(op)
+        return op(*args, **(kwargs or {}))
+
+
+@dataclass
+class Sample:
+    op: object
+    number: int
+    arguments: list
+    structure: object
+    trains: bool
+    is_random: bool = False
+
+    def __str__(self):
+        shown = [f"<{x.dtype} {list(x.shape)} {x.stride()}>" if torch.is_tensor(x) else x for x in self.arguments]
+        return f"sample {self.number} of {self.op.full_name}: {tree_unflatten(shown, self.structure)}"
+
+    def run(self, function, *, widen=False):
+        """The results, the arguments afterwards, and the gradients."""
+        given = [copies([x], x.device)[0] if torch.is_tensor(x) else x for x in self.arguments]
+        given = list(map(widened, given)) if widen else given
+        args, kwargs = tree_unflatten(given, self.structure)
+        torch.manual_seed(0)
+        results = tree_leaves(function(*args, **kwargs))
+        return results, given, gradients(results, given) if self.trains else []
+
+
+def widened(x):
+    if torch.is_tensor(x):
+        return x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x
+    return torch.float64 if x in (torch.float32, torch.bfloat16) else x
+
+
+def gradients(results, arguments):
+    leaves = [x for x in arguments if torch.is_tensor(x) and x.requires_grad]
+    results = [x for x in results if torch.is_tensor(x) and x.requires_grad]
+    if not (leaves and results):
+        return []
+    generator = torch.Generator().manual_seed(1)
+    weights = [torch.randn(x.shape, generator=generator).to(x) for x in results]
+    return list(torch.autograd.grad(results, leaves, weights, materialize_grads=True))
+
+
+def samples(name, dtype, device, seed=0):
+    """In a seeded order, those for which eager runs an op that has a row or a decomposition here. FP32 ones train."""
+    op = OPS[name]
+    if not op.supports_dtype(dtype, device.type) or name.startswith("jiterator"):
+        return
+    trains = dtype is torch.float32 and op.supports_autograd and dtype in op.supported_backward_dtypes(device.type)
+    with quietly():
+        numbered = list(enumerate(op.sample_inputs(device.type, dtype, requires_grad=trains)))
+    random.Random(f"{seed} {name} {dtype}").shuffle(numbered)
+    for number, given in numbered:
+        sample = Sample(op, number, *tree_flatten(((given.input, *given.args), given.kwargs)), trains)
+        if all(x.layout is torch.strided for x in sample.arguments if torch.is_tensor(x)):
+            with quietly(), torch.no_grad(), Dispatched() as seen:
+                op.op(given.input, *given.args, **given.kwargs) if not op.name.endswith("_") else seen.ops.add(None)
+            sample.is_random = any(each and torch.Tag.nondeterministic_seeded in each.tags for each in seen.ops)
+            if any(each is None or each.overloadpacket in TABLE or each in decompositions() for each in seen.ops):
+                yield sample
+
+
+def check(backend, sample, compile_function=compiled):
+    """Raises unless the compiled op agrees with eager. Returns whether a generated kernel had a part in it."""
+    function = sample.op.op
+    torch.compiler.reset()
+    ours, before = compile_function(backend, lambda *a, **k: function(*a, **k), fullgraph=False), fusion.stats()
+    with quietly(), mock.patch.object(indexing, "is_deterministic", return_value=False):
+        actual, expected = sample.run(ours), sample.run(function)
+        compares_values = not (sample.is_random or sample.op.has_nondeterministic_output)
+        for kind, (values, references) in enumerate(zip(actual, expected, strict=True)):
+            for position, (value, reference) in enumerate(zip(values, references, strict=True)):
+                if not torch.is_tensor(reference):
+                    assert value is reference or value == pytest.approx(reference, nan_ok=True)
+                    continue
+                assert (value.shape, value.dtype) == (reference.shape, reference.dtype)
+                assert kind or strides(value) == strides(reference), f"strides {value.stride()} {reference.stride()}"
+                if compares_values and not is_close(value, reference).all():
+                    # Eager rounds between its steps, so FP64 has the last word on each element.
+                    exact = sample.run(function, widen=True)[kind][position].to(reference.dtype)
+                    is_wrong = ~(is_close(value, reference) | is_close(value, exact))
+                    assert not is_wrong.any(), (
+                        f"{('result', 'argument', 'gradient')[kind]} {position} has {value[is_wrong][:4].tolist()}, "
+                        f"where eager has {reference[is_wrong][:4].tolist()} and FP64 {exact[is_wrong][:4].tolist()}"
+                    )
+    return fusion.stats() != before
+
+
+def is_close(actual, expected):
+    tolerance = TOLERANCES.get(expected.real.dtype)
+    return actual == expected if tolerance is None else actual.isclose(expected, tolerance, tolerance, equal_nan=True)
+
+
+@contextlib.contextmanager
+def quietly():
+    """The samples use many deprecated forms on purpose."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield

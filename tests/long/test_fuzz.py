@@ -1,0 +1,38 @@
+"""10,000 random programs on the CPU and the emulator, and 1,000 on a GPU. Each batch has a seed of its own."""
+
+import importlib
+
+import pytest
+from fuzzing import Program, ScheduledProgram, fuzz, replayed
+from random_programs import RandomProgram
+from support import Backend
+
+pytestmark = pytest.mark.long
+
+BATCH = 100
+BATCHES = {
+    ("cpu", Program): range(100, 140),
+    ("emulator", Program): range(200, 240),
+    ("emulator", ScheduledProgram): range(300, 320),
+    ("cuda", Program): range(400, 408),
+    ("cuda", ScheduledProgram): range(500, 502),
+}
+
+
+@pytest.mark.parametrize(
+    ("backend", "kind", "seed"),
+    [(*key, seed) for key, seeds in BATCHES.items() for seed in seeds],
+    indirect=["backend"],
+)
+def test_against_aten(backend, kind, seed):
+    assert fuzz(backend, seed, BATCH, kind=kind) == BATCH
+
+
+@pytest.mark.parametrize("seed", range(600, 608))
+@pytest.mark.parametrize("backend", ["nvfuser"], indirect=True)
+def test_against_nvfuser(backend, seed):
+    def on_nvfuser(fd, inputs):
+        inputs[:] = backend.move_all(inputs)
+        return replayed(fd, importlib.import_module("nvfuser_direct")).execute(inputs)
+
+    assert fuzz(Backend("cuda"), seed, 20, kind=RandomProgram, reference=on_nvfuser) == 20
