@@ -164,6 +164,15 @@ class TestResults:
         assert fd.manual_execute([x]) == []
         close(x, before + before.T)
 
+    def test_a_kept_value_whose_dim_of_one_is_merged_is_read_at_the_right_place(self, backend):
+        with backend.define() as fd:
+            x = matrix(fd)
+            negated = fd.ops.neg(fd.ops.sum(x, [0], keepdim=True))
+            fd.add_output(fd.ops.add(x, negated))
+            negated.merge(0, 1).split(0, 4)
+        x = torch.randn(5, 9)
+        close(*run(backend, fd, x), x.double() - x.double().sum(0), scale=3)
+
     def test_empty_tensors(self, backend):
         fd = define_row_sum(backend.name)
         for shape in [(0, 8), (3, 0), (0, 0)]:

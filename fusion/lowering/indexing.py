@@ -81,5 +81,6 @@ def _address(access: Scalar, producer: Stage, coordinates: Mapping[Axis, Scalar]
                 f"{access.attr.name} is in {access.attr.memory.name} memory, but is needed at another {elsewhere} than "
                 "the one that computes it: schedule it like its users, or keep it in memory that they share"
             )
-    offset = flatten([coordinates.get(axis, ZERO) for axis in allocated], [axis.extent for axis in allocated])
+    spanned = [axis for axis in allocated if axis.extent is not ONE]
+    offset = flatten([coordinates[axis] for axis in spanned], [axis.extent for axis in spanned])
     return load(sized(producer, access.attr), offset)

@@ -192,7 +192,7 @@ class Nest:
 
     def coordinates(self, known: Mapping[Axis, Scalar]) -> dict[Axis, Scalar]:
         """Where on each derived axis the point lies that is at `known` on the axes before it."""
-        at = dict(known)
+        at = {**{root: ZERO for root in self.roots if root.extent is ONE}, **known}
         for transform in self.transforms:
             if all(axis in at for axis in sources(transform)):
                 match transform:

@@ -39,7 +39,7 @@ class Passes:
         by_block = (total for blocks in formulas.blocks for total in blocks.totals)
         varying = {buffer for total in (*formulas.scans, *by_block) for buffer in total.buffers}
         for compute in formulas.computes:
-            for x in walk(compute.expressions):
+            for x in walk(compute.expressions, self.first):
                 args = () if x.op == "variable" else x.args
                 self.first[x] = ready[x.attr] if x.op == "read" else max((self.first[arg] for arg in args), default=0)
                 if x.op in ("load", "read") or self.from_memory.intersection(args):

@@ -27,6 +27,7 @@ CHEAP_OPS = 24
 """A shared value with more ops than this behind it is a root."""
 MAX_VALUES = 2048
 MAX_TENSORS = 64
+MAX_REDUCTIONS = 16
 """Limits on what merging may put in one kernel. They keep segmenting near linear and the kernels quick to compile."""
 SIBLING_REACH = 4
 """Of the roots that read one value, each is offered this many of those before it, and of those after it."""
@@ -219,7 +220,7 @@ class _Segmenter:
             rejection = Rejection("it must be stored before it is used")
         elif any(self.order.has_edge(early, group) for group in self._between(late, early, self.order.predecessors)):
             rejection = Rejection("another kernel must run between its producer and its user")
-        elif merged.size > MAX_VALUES or len(reads) + len(self.outputs.intersection(roots)) > MAX_TENSORS:
+        elif self._is_too_large(merged):
             rejection = Rejection("one kernel would be too large")
         else:
             rejection = self.accept(self._segment(roots, reads, {early, late}))
@@ -238,6 +239,11 @@ class _Segmenter:
         self._remove(late)
         self._add(merged)
         return merged
+
+    def _is_too_large(self, group: _Group) -> bool:
+        tensors = len(group.reads) + len(self.outputs.intersection(group.roots))
+        reductions = sum(isinstance(x, Reduce) for x in group.roots)
+        return group.size > MAX_VALUES or tensors > MAX_TENSORS or reductions > MAX_REDUCTIONS
 
     @staticmethod
     def _between(start: _Group, end: _Group, step: Callable[[_Group], Iterable[_Group]]) -> Iterator[_Group]:
