@@ -4,14 +4,15 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 SUITES ?= core measured added random
 
-.PHONY: test test-long lint demo bench bench-models bench-cpu bench-matmul bench-low-precision bench-experts
+.PHONY: test test-long lint demo bench bench-models bench-cpu bench-matmul bench-low-precision bench-experts \
+	bench-distributed bench-limits
 
 test: lint
 	$(BIN)/pytest -n auto --maxprocesses 8
 
-# Downloads two small pretrained models.
+# Takes hours, and downloads two small pretrained models.
 test-long: $(INSTALLED)
-	$(BIN)/pytest -m long
+	$(BIN)/pytest -m long -n auto --maxprocesses 8
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -37,6 +38,12 @@ bench-low-precision: $(INSTALLED)
 
 bench-experts: $(INSTALLED)
 	$(BIN)/python -m benchmarks.experts --json build/experts.json
+
+bench-distributed: $(INSTALLED)
+	$(BIN)/python -m benchmarks.distributed
+
+bench-limits: $(INSTALLED)
+	$(BIN)/python -m benchmarks.limits
 
 bench-cpu: $(INSTALLED)
 	$(BIN)/python -m benchmarks.memory_bound --device cpu --suite measured added --scale 8 --dtype bf16 fp32 --cold \

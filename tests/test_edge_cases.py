@@ -220,3 +220,14 @@ def test_explicit_rounding_is_kept(backend):
 def test_narrow_sums_accumulate_in_fp32(backend):
     (total,) = run(backend, lambda ops, x: [ops.sum(x)], torch.ones(3000, dtype=torch.float16))
     assert (total.dtype, total.item()) == (torch.float16, 3000)
+
+
+def test_blocks_of_run_time_extents_with_the_batch_innermost(backend):
+    with backend.define() as fd:
+        x = fd.define_tensor([2, -1, -1])
+        halves = (fd.ops.div(x.size(dim), 2) for dim in (1, 2))
+        fd.add_output(fd.ops.max(fd.ops.reshape(x, [2, next(halves), 2, next(halves), 2]), [2, 4]))
+    for order in ((2, 0, 1), (2, 1, 0)):
+        for side in (16, 32, 48):  # The third is a kernel argument.
+            x = torch.randn(side, side + 16, 2).permute(order)
+            assert backend.run(fd, [x])[0].equal(torch.max_pool2d(x, 2))

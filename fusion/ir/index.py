@@ -121,6 +121,15 @@ def product(factors: Iterable[Scalar]) -> Scalar:
     return functools.reduce(multiply, factors, ONE)
 
 
+def same_count(a: Scalar, b: Scalar) -> bool:
+    """Whether two products of extents are equal. `m // 2 * n` and `m * (n // 2)` can be, and are not one node."""
+    if a is b or a.is_constant or b.is_constant:
+        return a is b
+    quotients = (atom for x in (a, b) for atoms in terms(x) for atom in atoms if atom.op == "//")
+    scale = math.prod(atom.args[1].value for atom in quotients if atom.args[1].is_constant)
+    return scale > 1 and a * scale is b * scale
+
+
 def ceil_divide(x: Scalar, divisor: Scalar | int) -> Scalar:
     return (x + divisor - 1) // divisor
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from fusion.ir.arithmetic import Rewriter
-from fusion.ir.index import product, unflatten
+from fusion.ir.index import product, same_count, unflatten
 from fusion.ir.layout import Layouts
 from fusion.ir.movement import Index, reshape_index, source_index, stretches
 from fusion.ir.scalar import ONE, ZERO, Scalar, variable
@@ -132,7 +132,8 @@ class _Propagation:
 
     def _is_one_to_one(self, x: Tensor, index: Index) -> bool:
         used = frozenset().union(*(position.variables for position in index))
-        return x.numel is product(axis.extent for axis in (self.domain.rows, self.domain.columns) if axis.index in used)
+        axes = (axis for axis in (self.domain.rows, self.domain.columns) if axis.index in used)
+        return same_count(x.numel, product(axis.extent for axis in axes))
 
     def _claim_blocks(self, x: Tensor, index: Index) -> bool:
         """Whether `x` has one element for each block of a shape that a reduction has made."""
@@ -147,7 +148,7 @@ class _Propagation:
                 moduli |= {each: each.args[0].value for each in reduced if each.op == "variable"}
             shapes = [(moduli.get(rows.index, 1), moduli.get(columns.index, 1))]
         for height, width in dict.fromkeys(shapes):
-            one_each = x.numel * (height * width) is rows.extent * columns.extent
+            one_each = same_count(x.numel * (height * width), rows.extent * columns.extent)
             if one_each and self._is_even_within(index, height, width):
                 self.domain.blocks[x] = height, width
                 return True
@@ -192,22 +193,23 @@ class _Propagation:
     def _grown(self, small: Tensor, large: Tensor, given: dict[int, Scalar]) -> Iterator[tuple[Tensor, Index]]:
         """`large`, with the axis that `small` does not use spread over the dims that are not `given`."""
         new = [dim for dim in self.layouts.order(large) if dim not in given]
+        added = product(large.shape[dim] for dim in new)
         for axis in (self.domain.columns, self.domain.rows):
-            if axis.index not in self.domain.axes_of(small) and axis.extent is product(large.shape[dim] for dim in new):
+            if axis.index not in self.domain.axes_of(small) and same_count(axis.extent, added):
                 yield large, _spread(axis, large, new, tuple(given.get(dim, ZERO) for dim in range(large.rank)))
 
     def _unreached(self) -> Iterator[tuple[Tensor, Index]]:
         """Places the outputs and reductions that no edge leads to, in their own memory order."""
         rows, columns = self.domain.rows, self.domain.columns
         for x in self.segment.computed:
-            if isinstance(x, Reduce) and x.numel is rows.extent:
+            if isinstance(x, Reduce) and same_count(x.numel, rows.extent):
                 yield x, _spread(rows, x, self.layouts.order(x), (ZERO,) * x.rank)
         for x in self.segment.writes:
             for position, extent in (
                 (rows.index, rows.extent),
                 (rows.index * columns.extent + columns.index, rows.extent * columns.extent),
             ):
-                if x.numel is extent:
+                if same_count(x.numel, extent):
                     order = self.layouts.order(x)
                     parts = unflatten(position, [x.shape[dim] for dim in order])
                     yield x, tuple(parts[order.index(dim)] for dim in range(x.rank))

@@ -56,6 +56,11 @@ def constants_are_added_once():
     expect(run(lambda x: ops.sum(ops.sub(2.0, ops.sum(x, [1]))), [x], ".x", "")[0], (2 - x.sum(1)).sum(), "")
 
 
+def a_mean_weighs_uneven_shards_by_their_sizes():
+    assert run(lambda x: ops.div(ops.sum(x, [0]), x.size(0)), [torch.arange(5.0)], "x", "")[0].item() == 2
+    assert run(lambda x: ops.var_mean(x, [0], 0)[1], [torch.arange(5.0)], "x", "")[0].item() == 2
+
+
 def an_embedding_table_stays_sharded():
     table, tokens = torch.randn(7, 4), torch.tensor([[6, 0, 3], [4, 4, 1]])
     result, kinds = run(ops.embedding_fwd, [tokens, table], ".. x.", "...")
@@ -174,6 +179,7 @@ def sizes_may_change_between_calls(backend="aten", device="cpu"):
         every_type_travels,
         reductions_keep_special_values,
         constants_are_added_once,
+        a_mean_weighs_uneven_shards_by_their_sizes,
         an_embedding_table_stays_sharded,
         a_scatter_stays_sharded,
         library_routines_run_on_shards,
