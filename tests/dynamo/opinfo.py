@@ -113,6 +113,9 @@ def check(backend, sample, compile_function=compiled):
                     # Eager rounds between its steps, so FP64 has the last word on each element.
                     exact = sample.run(function, widen=True)[kind][position].to(reference.dtype)
                     is_wrong = ~(is_close(value, reference) | is_close(value, exact))
+                    if value.is_floating_point():
+                        error_of_eager = (reference - exact).abs()
+                        is_wrong &= ~(error_of_eager.isfinite() & ((value - exact).abs() <= error_of_eager))
                     assert not is_wrong.any(), (
                         f"{('result', 'argument', 'gradient')[kind]} {position} has {value[is_wrong][:4].tolist()}, "
                         f"where eager has {reference[is_wrong][:4].tolist()} and FP64 {exact[is_wrong][:4].tolist()}"
