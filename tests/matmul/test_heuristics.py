@@ -28,7 +28,7 @@ def chosen(monkeypatch):
     def stop(formulas, params):
         raise Chosen(schedule(formulas, params).kernel)
 
-    monkeypatch.setattr("fusion.runtime.kernels._schedule", lambda formulas, params, on_cpu: stop(formulas, params))
+    monkeypatch.setattr(matmul, "schedule", stop)
 
     def find(program, *shapes, **options):
         inputs = [torch.empty(shape, dtype=BF16) for shape in shapes]
