@@ -37,7 +37,7 @@ class MapLayout:
     stride_bytes: tuple[int, ...]
     """Those of all dims but the first."""
     box: tuple[int, ...]
-    """A row of it has 16 bytes, or else 32, 64 or 128 and the swizzle of that width."""
+    """A row of 32, 64 or 128 bytes has the swizzle of that width. Any other has 16 bytes, or over 128."""
     rounds_to_tf32: bool = False
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ from torch import Tensor
 from fusion import ir
 from fusion.gemm.calls import Work
 from fusion.gemm.checks import expect_addressable, expect_contiguous, expect_dtype, expect_rows
-from fusion.gemm.graphs import Constants, declare
+from fusion.gemm.graphs import Constants, as_float, declare
 from fusion.ir.formats import op
 from fusion.ir.primitives import broadcast, cast, iota, permute, reduce, reshape
 from fusion.ir.products import Groups, in_groups, matmul, membership, rounded_up
@@ -54,6 +55,13 @@ class IntoLogits:
         return self.work.explain(next(self.launches(blank_logits(tensors[0], *self.shape), *tensors)))
 
 
+class Ranges(NamedTuple):
+    """The keys that each query sees."""
+
+    starts: ir.Tensor | None
+    ends: ir.Tensor
+
+
 def expect_queries(q: Tensor, weights: Tensor) -> None:
     heads, size = q.shape[-2:]
     if heads not in BLOCK_WIDTHS or size not in HEAD_SIZES:
@@ -76,27 +84,32 @@ def logits_of(
     keys: ir.Tensor,
     scales: ir.Tensor,
     spans: tuple[ir.Tensor, ir.Tensor],
-    elsewhere: ir.Tensor | None,
+    elsewhere: ir.Tensor | Ranges,
     run: int = RUN,
 ) -> ir.Tensor:
-    """`[G, Q, T]`, for keys `[G, T, D]` with scales `[G, T]`. Beyond a group's span, it is `elsewhere` or anything."""
+    """`[G, Q, T]`, for keys `[G, T, D]` with scales `[G, T]`.
+
+    Beyond a group's span it is `elsewhere`. If that gives each query a range in the span, it is -inf outside those.
+    """
     (groups, queries, heads, size), length = q.shape, keys.shape[1]
     start, end = (op("maximum", cast(each, ir.DataType.Int), 0) for each in spans)
     widened = op("bitwise_and", start, -run), rounded_up(end, run)
     columns = permute(reshape(q, (groups, queries * heads, size)), (0, 2, 1))
     product = matmul(keys, columns, groups=Groups(Grouping(Cut.ROWS, run), widened), fast=True)
-    by_head = op("maximum", reshape(product, (groups, length, queries, heads)), 0)
-    total = reduce("sum", op("mul", by_head, broadcast(weights, by_head.shape, (0, 2, 3))), [3])
-    value = op("mul", total, broadcast(scales, total.shape, (0, 1)))
-    if elsewhere is not None:
-        value = in_groups(membership(*widened, (groups, length)), value, permute(elsewhere, (0, 2, 1)))
-    return permute(value, (0, 2, 1))
+    by_head = reshape(product, (groups, length, queries, heads))
+    # An addition issues twice as fast as a maximum, and this one is exact.
+    twice = op("add", by_head, op("abs", by_head))
+    total = reduce("sum", op("mul", twice, broadcast(weights, by_head.shape, (0, 2, 3))), [3])
+    value = op("mul", op("mul", total, 0.5), broadcast(scales, total.shape, (0, 1)))
+    member = membership(*widened, (groups, length))
+    if isinstance(elsewhere, Ranges):
+        return permute(in_groups(member, _cleaned(value, elsewhere), as_float(-math.inf)), (0, 2, 1))
+    return permute(in_groups(member, value, permute(elsewhere, (0, 2, 1))), (0, 2, 1))
 
 
-def cleaned(logits: ir.Tensor, starts: ir.Tensor | None, ends: ir.Tensor) -> ir.Tensor:
-    """With -inf outside each query's range of keys."""
-    key = broadcast(cast(iota(logits.shape[2]), ends.dtype), logits.shape, [2])
-    is_seen = op("lt", key, broadcast(ends, logits.shape, (0, 1)))
-    if starts is not None:
-        is_seen = op("logical_and", is_seen, op("ge", key, broadcast(starts, logits.shape, (0, 1))))
-    return op("where", is_seen, logits, -math.inf)
+def _cleaned(by_key: ir.Tensor, ranges: Ranges) -> ir.Tensor:
+    key = broadcast(cast(iota(by_key.shape[1]), ranges.ends.dtype), by_key.shape, [1])
+    is_seen = op("lt", key, broadcast(ranges.ends, by_key.shape, (0, 2)))
+    if ranges.starts is not None:
+        is_seen = op("logical_and", is_seen, op("ge", key, broadcast(ranges.starts, by_key.shape, (0, 2))))
+    return op("where", is_seen, by_key, -math.inf)

@@ -21,14 +21,14 @@ from fusion.gemm.checks import (
 )
 from fusion.gemm.custom_ops import returns
 from fusion.gemm.graphs import Constants, constants_of, declare, writing
-from fusion.gemm.logits import IntoLogits, blank_logits, cleaned, declare_queries, expect_queries, logits_of
+from fusion.gemm.logits import IntoLogits, Ranges, blank_logits, declare_queries, expect_queries, logits_of
 from fusion.ir import arithmetic, primitives
 from fusion.ir.formats import deal, op
 from fusion.ir.primitives import broadcast, cat, gather, iota, reduce, reshape
 from fusion.ir.scalar import ONE
 
-BANDS, LEAST_BAND = 16, 16
-"""Queries are cut into this many groups, if that leaves each this many. Each skips the keys that it does not see."""
+BANDS = ((64, 128), (16, 16), (1, 0))
+"""Queries are cut into so many groups, if that leaves each so many. Each skips the keys that it does not see."""
 
 
 def _blank(q: Tensor, kv: Pair, max_seqlen_k: int, **_: object) -> Tensor:
@@ -68,7 +68,7 @@ def _prepare(cleans: bool, width: int, q: Tensor, kv: Pair, weights: Tensor, sta
         raise RuntimeError(f"max_seqlen_k is {width!r}, but it must be an integer that is not negative")
     if width and cleans:
         raise RuntimeError("with max_seqlen_k, clean_logits must be False")
-    bands = BANDS if sizes["s"] % BANDS == 0 and sizes["s"] >= BANDS * LEAST_BAND else 1
+    bands = next(count for count, least in BANDS if sizes["s"] % count == 0 and sizes["s"] >= count * least)
 
     def launches(logits: Tensor, q: Tensor, keys: Tensor, scales: Tensor, *rest: Tensor) -> Iterator[Sequence[Tensor]]:
         yield keys, scales, *(x.view(bands, len(x) // bands, *x.shape[1:]) for x in (q, *rest, logits))
@@ -83,9 +83,7 @@ def _graph(constants: Constants, cleans: bool, shifts: bool) -> ir.Graph:
     starts, ends = (declare("gq", torch.int32, constants, scattered=True) for _ in range(2))
     logits = declare("gqw" if shifts else "gqt", torch.float32, constants, scattered=True)
     shared = broadcast(keys, (q.shape[0], *keys.shape), (1, 2)), broadcast(scales, (q.shape[0], *scales.shape), [1])
-    value = logits_of(q, weights, *shared, _hull(starts, ends), None if cleans or shifts else logits)
-    if cleans:
-        value = cleaned(value, starts, ends)
+    value = logits_of(q, weights, *shared, _hull(starts, ends), Ranges(starts, ends) if cleans or shifts else logits)
     if shifts:
         first = broadcast(primitives.cast(starts, ir.DataType.Int), logits.shape, (0, 1))
         key = op("add", first, broadcast(iota(logits.shape[2]), logits.shape, [2]))

@@ -14,7 +14,7 @@ from fusion.gemm.calls import Work, call, compiled
 from fusion.gemm.checks import TMA_BYTES, expect_dtype, expect_indices, expect_positive, expect_rows, matched_sizes
 from fusion.gemm.custom_ops import returns
 from fusion.gemm.graphs import Constants, constants_of, declare, writing
-from fusion.gemm.logits import RUN, IntoLogits, blank_logits, cleaned, declare_queries, expect_queries, logits_of
+from fusion.gemm.logits import RUN, IntoLogits, Ranges, blank_logits, declare_queries, expect_queries, logits_of
 from fusion.gemm.settings import get_num_sms, uses_tma
 from fusion.ir import DataType, Scalar, arithmetic, primitives
 from fusion.ir.formats import op
@@ -162,10 +162,11 @@ def _graph(constants: Constants, lengths_rank: int, cleans: bool) -> ir.Graph:
         return narrow(tokens, [ZERO] * tokens.rank, (requests, length, *inner))
 
     spans = full(longest.shape, constant(0, longest.dtype)), longest
-    elsewhere, run = None if cleans else logits, max(_run(page.value), RUN)
+    elsewhere, run = (
+        Ranges(None, _of_each_query(lengths, q.shape[:2])) if cleans else logits,
+        max(_run(page.value), RUN),
+    )
     value = logits_of(q, weights, of_tokens(keys, size), of_tokens(scales), spans, elsewhere, run)
-    if cleans:
-        value = cleaned(value, None, _of_each_query(lengths, q.shape[:2]))
     return writing((keys, scales, q, weights, lengths, table, logits), {logits: value})
 
 

@@ -112,9 +112,11 @@ class Pipeline:
 
     fetches: tuple[Fetch, ...]
     body: Block
-    """Without a `start`, it only starts products, which go on into the next step."""
+    """Without a `RELEASE`, it only starts products, which go on into the next step."""
     start: Block = ()
-    """Starts the first products of the next step. The body then waits for them, and has `AWAIT_NEXT` and `RELEASE`."""
+    """Starts the first products of the next step. The body then waits for them, and has an `AWAIT_NEXT`."""
+    loading: Block = ()
+    """What a step takes from global memory, before it waits for its fetches."""
     reading: Block = ()
     """What else reads the step, while those products run."""
     copies: Block = ()

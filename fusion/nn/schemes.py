@@ -130,8 +130,9 @@ class Encoder:
             multiplier = self._multiplier or self._to_largest(amax(self._x, self._spans))
             values = saturate(op("mul", cast(x, FLOAT), for_elements(multiplier, x.shape, spans)), target)
             return Encoded(scheme, _stored(values, turned), None, _stored(exact_quotient(1, multiplier)), spans)
-        # As they lie, the scales of columns have those of one step of a product side by side.
-        scales = copy(scales, range(scales.rank))
+        # A product fetches the scales of one step as a box, if they lie side by side. Those of columns already do.
+        *outer, down, across = range(scales.rank)
+        scales = copy(scales, (*outer, down, across) if turned or scheme.height > 1 else (*outer, across, down))
         return Encoded(scheme, _stored(values, turned), transposed(scales) if turned else scales, None, spans)
 
     def _to_largest(self, amax: Tensor) -> Tensor:

@@ -231,6 +231,10 @@ def _map_layout(tensor_map: TensorMap, tensor: int, sizes: Evaluator) -> MapLayo
     view, itemsize = tensor_map.view, tensor_map.view.buffer.dtype.itemsize
     extents, strides = sizes.all(x.extent for x in view.dims), sizes.all(x.stride * itemsize for x in view.dims[1:])
     start = sizes(view.start) * itemsize
+    if max(extents) >= 1 << 31:
+        raise RuntimeError(
+            f"the tensors are too large: a matrix product cannot address {max(extents)} elements in one dim"
+        )
     return MapLayout(tensor, start, itemsize, extents, strides, tensor_map.box, tensor_map.rounds_to_tf32)
 
 

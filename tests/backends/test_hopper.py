@@ -115,8 +115,8 @@ PIPELINE = """
       pin(sums);
       if (UNLESS(11, true, false)) begin_products();
 #pragma unroll
-      for (int at = 0; at < 64; at += 16)
-        multiply<128, 0, 0>(sums, 0, as, s * 8192 + (warp / 4 - 1) * 4096 + at, bs, s * 8192 + at, step + at > 0);
+      for (int at = 0; at < 8; at += 2)
+        multiply<128, 0, 0, 128>(sums, 0, as, s * 1024 + (warp / 4 - 1) * 512 + at, bs, s * 1024 + at, step + at > 0);
       commit_products();
       if (UNLESS(12, true, false)) await_products<1>();
       if (step > 0) release(use - 1);

@@ -89,7 +89,7 @@ class _TensorMap:
         driver, self.layout, self.device, self.address = _driver(), layout, device, 0
         kind = "TFLOAT32" if layout.rounds_to_tf32 else f"UINT{8 * layout.itemsize}"
         row_bytes = layout.box[0] * layout.itemsize
-        swizzle = f"{row_bytes}B" if row_bytes > 16 else "NONE"
+        swizzle = f"{row_bytes}B" if 16 < row_bytes <= 128 else "NONE"
         with _context(device):
             self.map = _call(
                 "cuTensorMapEncodeTiled",

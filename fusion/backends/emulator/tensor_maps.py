@@ -44,8 +44,8 @@ def find_problem(layout: MapLayout, address: int, span_bytes: int) -> str | None
         return f"has the strides {strides}, which must be multiples of {ALIGNMENT} bytes below 2**40"
     if not all(1 <= side <= MAX_BOX_SIDE for side in box):
         return f"has the box sides {box}, outside 1 to {MAX_BOX_SIDE}"
-    if box[0] * itemsize not in ROW_BYTES:
-        return f"has box rows of {box[0] * itemsize} bytes, not one of {ROW_BYTES}"
+    if (row := box[0] * itemsize) not in ROW_BYTES and (row < max(ROW_BYTES) or row % ALIGNMENT):
+        return f"has box rows of {row} bytes, not one of {ROW_BYTES} or a longer multiple of {ALIGNMENT}"
     if (address + layout.start_bytes) % ALIGNMENT:
         return f"starts at an address that is not a multiple of {ALIGNMENT} bytes"
     end = layout.start_bytes + itemsize + sum((n - 1) * stride for n, stride in zip(extents, (itemsize, *strides)))

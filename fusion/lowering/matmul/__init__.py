@@ -2,7 +2,7 @@
 
 from fusion.lowering.kernel import Kernel
 from fusion.lowering.matmul.circular_buffer import circular_buffer
-from fusion.lowering.matmul.edges import copy_edges
+from fusion.lowering.matmul.edges import fetch_edges
 from fusion.lowering.matmul.epilogue import lower_epilogue
 from fusion.lowering.matmul.packed import map_each_group
 from fusion.lowering.matmul.promotion import promote
@@ -18,7 +18,7 @@ PASSES = (
     map_each_group,
     promote,
     join_splits,
-    copy_edges,
+    fetch_edges,
     sum_rows,
     reduce_runs,
     lower_epilogue,

@@ -55,8 +55,8 @@ def circular_buffer(kernel: Kernel) -> Kernel:
         *(each for each in statements(kernel.body) if each in CLUSTER_BARRIER),
     )
     if frame.has_producer_group:
-        consumer = (call(f"grow_registers<{frame.work.consumer_registers}>"), *consumer)
-        producer = (call(f"shrink_registers<{frame.work.producer_registers}>"), *producer)
+        consumer = (call(f"grow_registers<{frame.work.consumer_registers(frame.tiling)}>"), *consumer)
+        producer = (call(f"shrink_registers<{frame.work.producer_registers(frame.tiling)}>"), *producer)
     roles = If(less(role, frame.tiling.warps), (Let(frame.warp, role), *consumer), producer)
     arguments = (x for each in statements((roles,)) if isinstance(each, Effect) for x in each.arguments)
     maps = dict.fromkeys(x for x in arguments if isinstance(x, TensorMap))
@@ -84,12 +84,13 @@ class _Ring:
         )
 
     def producer(self, program: Block) -> Block:
-        filled = call("arrive_expecting", self.full, self.frame.stage, self.frame.work.stage_bytes(self.tiling))
         # A block must outlast the other's signals to it, the last of which frees each stage.
         late = variable("late", self.tiling.stages)
         linger = loops([late], (self._await_empty(), self._advance()), ParallelType.serial) if self.sharers > 1 else ()
 
         def fill(pipeline: Pipeline) -> Block:
+            count = sum(each.tensor_map.bytes * (self.sharers if each.multicast else 1) for each in pipeline.fetches)
+            filled = call("arrive_expecting", self.full, self.frame.stage, count)
             return *pipeline.opening, *self._steps(self._await_empty(), filled, *map(self._fetch, pipeline.fetches))
 
         return *self._filling(program, fill), *linger
@@ -126,25 +127,34 @@ class _Ring:
                 return statement.body
             if not isinstance(statement, Pipeline):
                 return (statement,)
-            return self._promote(statement) if statement.start else self._multiply(statement)
+            if RELEASE not in statements(statement.body):
+                return self._multiply(statement)
+            return self._turned(statement) if statement.start else self._step_by_step(statement)
 
         cursor = map(Declare, (self.slot, self.phase, self.held))
         return *team, *cursor, *guarded(less(0, frame.team), (self._skip_tile(),)), *rewrite(program, fill_in)
 
-    def _promote(self, pipeline: Pipeline) -> Block:
+    def _step_by_step(self, pipeline: Pipeline) -> Block:
+        body = self._await_full(self.frame.stage), *self._spelled_out(pipeline.body, ())
+        return self._steps(*pipeline.loading, *body, unroll=self.tiling.unroll)
+
+    def _spelled_out(self, body: Block, await_next: Block) -> Block:
+        meanings = {AWAIT_NEXT: await_next, RELEASE: (self._release(self.frame.stage),)}
+        return rewrite(body, lambda x: meanings.get(x, (x,)) if isinstance(x, Effect) else (x,))
+
+    def _turned(self, pipeline: Pipeline) -> Block:
         """Each step ends by starting the next, so the last needs a copy of its own."""
         frame = self.frame
 
-        def step(*on_to_next: Statement) -> Block:
-            meanings = {AWAIT_NEXT: (self._advance(), *on_to_next), RELEASE: (self._release(frame.stage),)}
-            body = rewrite(pipeline.body, lambda x: meanings.get(x, (x,)) if isinstance(x, Effect) else (x,))
-            return Let(frame.stage, value_of(self.slot)), *body
+        def step(number: Scalar, *on_to_next: Statement) -> Block:
+            body = self._spelled_out(pipeline.body, (self._advance(), *on_to_next))
+            return *let(frame.step, number), Let(frame.stage, value_of(self.slot)), *body
 
         await_full = self._await_full(value_of(self.slot))
         # Unlike `variable`, this keeps a loop of one pass, whose names need their own scope.
-        earlier = node("variable", (frame.steps - 1,), DataType.Index, Facts("step", 0))
-        loop = For(earlier, ParallelType.serial, (*step(await_full), *pipeline.start), self.tiling.unroll)
-        return guarded(less(0, frame.steps), (await_full, *pipeline.start, loop, *step()))
+        earlier = node("variable", (frame.steps - 1,), DataType.Index, Facts("earlier", 0))
+        loop = For(earlier, ParallelType.serial, (*step(earlier, await_full), *pipeline.start))
+        return guarded(less(0, frame.steps), (await_full, *pipeline.start, loop, *step(frame.steps - 1)))
 
     def _await_full(self, stage: Scalar) -> Effect:
         return call("await_phase", self.full, stage, value_of(self.phase))
@@ -170,9 +180,9 @@ class _Ring:
         last = guarded(less(0, frame.steps), release) if frame.steps.variables else release
         return call("pin", frame.sums), *steps, call("await_products<0>"), call("pin", frame.sums), *last
 
-    def _steps(self, *body: Statement) -> Block:
+    def _steps(self, *body: Statement, unroll: int = 1) -> Block:
         body = Let(self.frame.stage, value_of(self.slot)), *body, self._advance()
-        return loops([self.frame.step], body, ParallelType.serial)
+        return (For(self.frame.step, ParallelType.serial, body, unroll),) if self.frame.step.variables else body
 
     def _advance(self, *count: Scalar) -> Effect:
         return call(f"advance<{self.tiling.stages}>", self.slot, self.phase, *count)

@@ -12,7 +12,7 @@ from fusion.ir.index import known_divisor, less, minimum
 from fusion.ir.scalar import TRUE, ZERO, Scalar, as_index, node
 from fusion.lowering.kernel import Assign, Block, guarded
 from fusion.lowering.matmul.frame import Frame
-from fusion.lowering.matmul.vectors import copied_edges
+from fusion.lowering.matmul.vectors import fetched_edges
 from fusion.scheduler.matmul.tiling import GROUP_WARPS, SLAB, WARP_ROWS
 from fusion.scheduler.nest import Axis
 from fusion.scheduler.schedule import LOCAL, Buffer, Rewrite, Store, intrinsic, load, read
@@ -74,7 +74,7 @@ class Element:
             known[read(total.buffers[0])] = self.total(total.buffers[0])
         for number, total in enumerate(work.row_sums.totals if work.row_sums else ()):
             known[read(total.buffers[0])] = self.row_sum(number)
-        for edge in copied_edges(frame):
+        for edge in fetched_edges(frame):
             (x,), axis = edge.vectors.loads, edge.vectors.axis
             in_tile = self.position[axis] - frame.origin[axis]
             known[x] = edge.of_column(self.octet, self.second) if edge.is_by_column else edge.at(in_tile)

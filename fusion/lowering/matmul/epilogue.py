@@ -134,7 +134,7 @@ class _Epilogue:
 
     def _fetch(self, piece: Scalar) -> Block:
         barrier, inputs = (self.arrived, self._buffer(piece)), self.inputs.values()
-        count = sum(math.prod(x.tensor_map.box) * x.boxes.dtype.itemsize for x in inputs)
+        count = sum(x.tensor_map.bytes for x in inputs)
         boxes = (call("load_box", *self._place(x, piece), *barrier, *self._box(x, piece)) for x in inputs)
         return call("arrive_expecting", *barrier, count), *boxes
 

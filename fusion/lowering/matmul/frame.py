@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from fusion.ir.arithmetic import substitute
+from fusion.ir.arithmetic import apply, substitute
 from fusion.ir.dtypes import DataType
-from fusion.ir.index import ceil_divide, minimum
+from fusion.ir.index import ceil_divide, less, minimum
 from fusion.ir.scalar import ONE, ZERO, Scalar, as_index, node, variable
 from fusion.ir.tensor import Cut
 from fusion.lowering.kernel import Block, Effect, If, Kernel, Statement, loops
@@ -31,8 +31,11 @@ class Frame:
         self.tile_batch = variable("tile_batch", batch.extent)
         self.tile_row = variable("tile_row", rows)
         self.tile_column = variable("tile_column", ceil_divide(work.columns.extent, tiling.width * across))
-        self.tiles = (ONE if work.contraction.cut is Cut.IDS else batch.extent) * rows * extent_of(self.tile_column)
-        """Those of a cluster count as one. Where groups have spans of rows, this is only a bound."""
+        self.level = variable("level", variable("levels", tiling.stack + 1) if tiling.stack > 1 else ONE)
+        """The tile's place in its stack."""
+        in_matrix = ceil_divide(rows, tiling.stack) * extent_of(self.tile_column)
+        self.tiles = (ONE if work.contraction.cut is Cut.IDS else batch.extent) * in_matrix
+        """Those of a cluster, or a stack, count as one. Where groups have spans of rows, this is only a bound."""
 
         self.tile = variable("tile", self.tiles)
 
@@ -44,8 +47,8 @@ class Frame:
 
         self.has_producer_group = tiling.warps > GROUP_WARPS
         """Whether a whole warpgroup stands by the warps that fetch, to give its registers to the others."""
-        self.edges = work.copied_edges(tiling)
-        self.has_copier = bool(work.scales or self.edges)
+        self.edges = work.fetched_edges(tiling)
+        self.has_copier = work.has_copier(tiling)
         producers = GROUP_WARPS if self.has_producer_group else 1 + self.has_copier
         self.tx = variable("tx", WARP * (tiling.warps + producers))
         resident = self.tiles if tiling.clusters is None else minimum(self.tiles, as_index(tiling.clusters))
@@ -61,7 +64,7 @@ class Frame:
         )
         self.team = variable("team", tiling.teams)
         self.most_steps = ceil_divide(ceil_divide(work.contraction.depth.extent, work.step), tiling.splits)
-        varies = self.groups is not None and self.groups.span != self.groups.cover
+        varies = self.groups is not None and self.groups.span != self.groups.cover and not work.blanks
         varies &= not (self.edges and self.most_steps is ONE)
         self.steps = variable("steps", self.most_steps + 1) if varies else self.most_steps
         self.step = variable("step", self.steps)
@@ -107,6 +110,18 @@ class Frame:
     def ordinal(self) -> Scalar:
         """How many tiles the block has had before this one."""
         return self.turn * self.tiling.teams + self.team
+
+    @property
+    def top(self) -> Scalar:
+        """The first row of the cluster's tiles."""
+        return self.low + self.tile_row * self.tiling.height * self.tiling.cluster[0]
+
+    @property
+    def has_new_columns(self) -> Scalar:
+        """Whether no earlier tile of the stack has been multiplied."""
+        if self.tiling.stack == 1 or not self.work.blanks:
+            return less(self.level, 1)
+        return apply("logical_or", less(self.level, 1), less(self.top - 1, span_along(self.work.rows)[0]))
 
     def first_sum(self, slab: Scalar, product: Scalar | int) -> Scalar:
         return (slab * len(self.work.contraction.sums) + product) * (self.tiling.width // 2)

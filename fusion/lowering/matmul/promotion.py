@@ -1,14 +1,13 @@
 """Sums FP8 products a block at a time, and adds each block to FP32 sums, times its scales if it has any.
 
-Tensor cores add FP8 products at reduced precision. They work for one warpgroup while the other promotes, and stay busy
-only if that is quick. So the loop is turned: nothing but the additions comes between the end of one unit's products and
-the start of the next's, and a warp reads scales and waits for the next step while products run.
+Tensor cores add FP8 products at reduced precision. They work for one warpgroup while the other promotes. A lone
+warpgroup has no such cover, so its loop is turned: nothing but the additions comes between the end of one unit's
+products and the start of the next's, and it reads scales and waits for the next step while products run.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from fusion.ir.arithmetic import apply
 from fusion.ir.dtypes import DataType
@@ -20,6 +19,7 @@ from fusion.lowering.kernel import (
     Assign,
     Block,
     Declare,
+    Fetch,
     For,
     Kernel,
     Pipeline,
@@ -29,11 +29,12 @@ from fusion.lowering.kernel import (
 )
 from fusion.lowering.matmul.elements import Element
 from fusion.lowering.matmul.frame import Frame, call, extent_of, value_of
-from fusion.lowering.matmul.tiles import PRODUCT_BYTES, multiply
-from fusion.lowering.matmul.vectors import Copied
+from fusion.lowering.matmul.tiles import multiply
+from fusion.lowering.matmul.vectors import Fetched, room
+from fusion.scheduler.matmul.oriented import PRODUCT_BYTES
 from fusion.scheduler.matmul.tiling import SLAB
 from fusion.scheduler.nest import ParallelType
-from fusion.scheduler.schedule import LOCAL, SHARED, Buffer, load
+from fusion.scheduler.schedule import LOCAL, Buffer, load
 
 FLOAT = DataType.Float
 
@@ -47,8 +48,7 @@ def promote(kernel: Kernel) -> Kernel:
     def fill_in(statement: Statement) -> Block:
         if not isinstance(statement, Pipeline):
             return (statement,)
-        start, copies = promotion.start(ZERO, value_of(frame.slot)), tuple(promotion.copies())
-        return Declare(promotion.partial), replace(statement, start=start, body=promotion.step(), copies=copies)
+        return Declare(promotion.partial), promotion.pipeline(statement.fetches, statement.opening)
 
     return kernel.rewritten(fill_in)
 
@@ -66,14 +66,28 @@ class _Promotion:
     def __init__(self, frame: Frame, terms: int) -> None:
         self.frame, self.work, self.tiling, self.terms = frame, frame.work, frame.tiling, terms
         work, tiling = self.work, self.tiling
-        counts = work.step // terms, len(work.left), tiling.slabs, tiling.width * len(work.right) // tiling.unit
+        self.blocks = work.step // terms
+        counts = self.blocks, len(work.left), tiling.slabs, tiling.width * len(work.right) // tiling.unit
         self.counts = tuple(map(as_index, counts))
         self.block, self.unit = variable("block", counts[0]), variable("unit", counts[1] * counts[2] * counts[3])
         self.partial = Buffer("partial", FLOAT, LOCAL, as_index(tiling.unit // 2))
-        self.scales = [self._scales(side) for side in range(len(work.scales))]
+        self.scales = self._scales(self.block)
         self.row_scales = Buffer("own_row_scales", FLOAT, LOCAL, as_index(2 * counts[1] * counts[2]))
+        self.is_turned, self.loads_columns = tiling.groups == 1, work.loads_column_scales(tiling)
 
-    def start(self, number: Scalar, stage: Scalar) -> Block:
+    def pipeline(self, operands: tuple[Fetch, ...], opening: Block) -> Pipeline:
+        in_step = (scales for block in range(self.blocks) for scales in self._scales(as_index(block)))
+        copied = self.scales[: len(self.work.fetched_scales(self.tiling))]
+        return Pipeline(
+            fetches=(*operands, *(fetch for scales in in_step for fetch in scales.fetches())),
+            body=self._step(),
+            start=self._start(ZERO, value_of(self.frame.slot)) if self.is_turned else (),
+            loading=(Declare(self.scales[1].registers), *self.scales[1].load_columns()) if self.loads_columns else (),
+            copies=tuple(each for scales in copied for each in loops([self.block], tuple(scales.copies()))),
+            opening=opening,
+        )
+
+    def _start(self, number: Scalar, stage: Scalar) -> Block:
         """Starts the products of a stage's unit."""
         unit, part = _Unit(*unflatten(number, self.counts)), variable("part", self.terms // PRODUCT_BYTES)
         rows, columns = unit.slab * SLAB + unit.operand * self.tiling.height, unit.across * self.tiling.unit
@@ -81,31 +95,28 @@ class _Promotion:
         product = multiply(self.frame, target, rows, (columns, self.tiling.unit), depth, less(0, part), stage)
         return call("pin", self.partial), call("begin_products"), *loops([part], (product,)), call("commit_products")
 
-    def step(self) -> Block:
-        """All that follows the start of its first unit."""
+    def _step(self) -> Block:
         number, last = self.block * extent_of(self.unit) + self.unit, extent_of(self.block) * extent_of(self.unit) - 1
         unit, at = _Unit(*unflatten(number, self.counts)), variable("at", self.partial.size)
         total = load(self.frame.sums, self.frame.first_sum(unit.slab, unit.operand) + unit.across * extent_of(at) + at)
+        is_last, stage = less(last - 1, number), self.frame.stage
         body = (
-            *guarded(less(last - 1, number), (AWAIT_NEXT,)),
+            *(guarded(is_last, (AWAIT_NEXT,)) if self.is_turned else self._start(number, stage)),
             *(call("await_products<0>"), call("pin", self.partial)),
-            *guarded(less(last - 1, number), (call("sync_warp"), RELEASE)),
+            *guarded(is_last, (call("sync_warp"), RELEASE)),
             *loops([at], (Assign((total,), (apply("add", total, self._scaled(unit, at)),)),)),
-            *guarded(less(number, last), self.start(number + 1, self.frame.stage)),
+            *(guarded(less(number, last), self._start(number + 1, stage)) if self.is_turned else ()),
         )
         return loops([self.block], (*self._read_scales(), *loops([self.unit], body)))
 
-    def copies(self) -> Iterator[Statement]:
-        moved = {self.work.contraction.depth: self.block * self.terms}
-        for scales in self.scales:
-            yield from loops([self.block], tuple(scales.copy(moved)))
-
-    def _scales(self, side: int) -> Copied:
-        """The left or the right ones of the current block."""
-        vectors, blocks = self.work.scales[side], extent_of(self.block)
-        words = self.work.words(vectors, self.tiling)
-        memory = Buffer(f"{('row', 'column')[side]}_scales", FLOAT, SHARED, blocks * self.tiling.stages * words)
-        return Copied(self.frame, vectors, memory, (self.frame.stage * blocks + self.block) * words)
+    def _scales(self, block: Scalar) -> list[Fetched]:
+        """The left and the right ones of a block of the step."""
+        found = []
+        for name, vectors in zip(("row_scales", "column_scales"), self.work.scales):
+            memory = room(self.frame, vectors, name, self.blocks * self.tiling.stages)
+            start = (self.frame.stage * self.blocks + block) * self.work.words(vectors, self.tiling)
+            found.append(Fetched(self.frame, vectors, memory, start, block * self.terms))
+        return found
 
     def _read_scales(self) -> Block:
         if not self.scales:
@@ -114,7 +125,8 @@ class _Promotion:
         row = operand * self.tiling.height + Element(self.frame, slab, ZERO).top + half * 8 + self.frame.lane // 4
         read = Assign((self._row_scale(operand, slab, half),), (self.scales[0].at(row),))
         rows = loops([operand, slab], (For(half, ParallelType.vectorize, (read,)),))
-        return Declare(self.row_scales), *rows, *self.scales[1].read_columns()
+        columns = () if self.loads_columns else (Declare(self.scales[1].registers), *self.scales[1].read_columns())
+        return Declare(self.row_scales), *rows, *columns
 
     def _row_scale(self, operand: Scalar, slab: Scalar, half: Scalar) -> Scalar:
         return load(self.row_scales, (operand * self.tiling.slabs + slab) * 2 + half)

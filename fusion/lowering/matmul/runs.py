@@ -9,13 +9,13 @@ from dataclasses import replace
 
 from fusion.ir.arithmetic import apply
 from fusion.ir.index import less
-from fusion.ir.scalar import ZERO, Scalar, as_index, variable
-from fusion.lowering.kernel import Assign, Block, Declare, Epilogue, For, Kernel, Statement, loops
+from fusion.ir.scalar import Scalar, as_index, node, variable
+from fusion.lowering.kernel import Assign, Block, Declare, Epilogue, For, Kernel, loops
 from fusion.lowering.matmul.elements import OCTET, Element, across_row
 from fusion.lowering.matmul.frame import Frame, value_of
 from fusion.scheduler.formulas import Blocks
 from fusion.scheduler.nest import ParallelType
-from fusion.scheduler.schedule import Buffer, read
+from fusion.scheduler.schedule import Accumulate, Buffer, buffers_in, read
 
 
 def reduce_runs(kernel: Kernel) -> Kernel:
@@ -34,15 +34,22 @@ def reduce_runs(kernel: Kernel) -> Kernel:
         body += (
             *loops([half], (Assign((total,), each.combiner.identity([total.dtype])),)),
             *loops([octet, half], (For(second, ParallelType.vectorize, (add,)),)),
-            *loops([half], (Assign((total,), (joined,)),)),
+            *(loops([half], (Assign((total,), (joined,)),)) if _are_shared(frame, blocks) else ()),
         )
     declared = (Declare(first.total(each.buffers[0]).attr) for each in blocks.totals)
     reduction = *declared, *loops([run, slab], body), *_stores(frame, blocks)
     return kernel.rewritten(lambda each: (*reduction, each) if isinstance(each, Epilogue) else (each,))
 
 
+def _are_shared(frame: Frame, blocks: Blocks) -> bool:
+    """Whether all the lanes of a row need its totals."""
+    totals = {each.buffers[0] for each in blocks.totals}
+    terms = [value for each in blocks.totals for value in each.values]
+    return bool(frame.work.stores) or not totals.isdisjoint(buffers_in(terms))
+
+
 def _stores(frame: Frame, blocks: Blocks) -> Block:
-    """The lanes of a row all have its totals, so each stores another: for either half, and for either of two runs."""
+    """Each lane of a row stores other totals: for either half, and for either of two runs."""
     runs, octets, lane = frame.tiling.width // blocks.width, blocks.width // OCTET, frame.lane % 4
     together = 2 - runs % 2
     slab, lap = variable("slab", frame.tiling.slabs), variable("lap", runs // together)
@@ -50,16 +57,22 @@ def _stores(frame: Frame, blocks: Blocks) -> Block:
     def of_lane(lane: Scalar) -> Element:
         return Element(frame, slab, (lap * together + lane // 2 % together) * octets, lane % 2)
 
-    def own(buffer: Buffer) -> Scalar:
-        total = of_lane(ZERO).total(buffer)
-        for other in map(as_index, range(1, 2 * together)):
-            total = apply("where", less(lane, other), total, of_lane(other).total(buffer))
-        return total
+    def halve(total: Accumulate, even: Scalar, odd: Scalar, distance: int) -> Scalar:
+        """Of two lanes this far apart, each keeps one of the values, and gets the other's part of it."""
+        bit = frame.lane // distance % 2
+        kept, given = (apply("where", less(bit, 1), *pair) for pair in ((even, odd), (odd, even)))
+        received = node("shuffle", (given, frame.lane + distance - 2 * distance * bit), given.dtype)
+        return kept if _are_shared(frame, blocks) else total.combiner.join((kept,), (received,))[0]
 
-    element, body = of_lane(lane), list[Statement]()
-    restate = element.restate({read(each.buffers[0]): own(each.buffers[0]) for each in blocks.totals})
-    for number, store in enumerate(blocks.stores):
-        result = Buffer(f"run_result{number}", store.value.dtype)
-        body += Declare(result), Assign((value_of(result),), (restate(store.value),))
+    def own(total: Accumulate) -> Scalar:
+        parts = [of_lane(as_index(each)).total(total.buffers[0]) for each in range(4)]
+        return halve(total, halve(total, parts[0], parts[1], 1), halve(total, parts[2], parts[3], 1), 2)
+
+    element = of_lane(lane)
+    restate = element.restate({read(each.buffers[0]): own(each) for each in blocks.totals})
+    results = [Buffer(f"run_result{number}", store.value.dtype) for number, store in enumerate(blocks.stores)]
+    values = tuple(restate(store.value) for store in blocks.stores)
+    body: Block = *map(Declare, results), Assign(tuple(map(value_of, results)), values)
+    for store, result in zip(blocks.stores, results):
         body += element.write(store, value_of(result), less(lane, 2 * together))
-    return loops([lap, slab], tuple(body))
+    return loops([lap, slab], body) if results else ()

@@ -5,19 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from fusion.ir.index import less, minimum
+from fusion.ir.layout import VECTOR_BYTES
 from fusion.ir.scalar import ZERO, Scalar, variable
 from fusion.lowering.kernel import Declare, Effect, Epilogue, Fetch, Kernel, Pipeline, loops
 from fusion.lowering.matmul.frame import Frame, call
 from fusion.lowering.matmul.walks import clear_other_rows, walk_tiles
 from fusion.scheduler.access import ceil_div
-from fusion.scheduler.matmul.boxes import ROW_BYTES, View
-from fusion.scheduler.matmul.oriented import MatmulSchedule
+from fusion.scheduler.matmul.boxes import View
+from fusion.scheduler.matmul.oriented import PRODUCT_BYTES, MatmulSchedule
 from fusion.scheduler.matmul.tiling import SLAB
 from fusion.scheduler.nest import Axis
 from fusion.scheduler.schedule import load
-
-PRODUCT_BYTES = 32
-"""The part of K that one instruction takes."""
 
 
 def build_tiles(schedule: MatmulSchedule) -> Kernel:
@@ -44,18 +42,24 @@ def multiply(
     work, tiling = frame.work, frame.tiling
     strips = SLAB * work.is_transposed(work.left[0]), tiling.strip * work.is_transposed(work.right[0])
     left, right = (part * (PRODUCT_BYTES // work.dtype.itemsize) * (strip or 1) for strip in strips)
+    vector = VECTOR_BYTES // work.dtype.itemsize
     return call(
-        f"multiply<{columns[1]}, {strips[0]}, {strips[1]}>",
+        f"multiply<{columns[1]}, {strips[0]}, {strips[1]}, {work.row_bytes}>",
         *(target.attr, target.args[0]),
-        *(frame.operands, operand_row(frame, frame.first_slab() * SLAB + rows, stage) + left),
-        *(frame.right_operands, operand_row(frame, columns[0] + len(work.left) * tiling.height, stage) + right),
+        *(frame.operands, (operand_row(frame, frame.first_slab() * SLAB + rows, stage) + left) // vector),
+        *(
+            frame.right_operands,
+            (operand_row(frame, columns[0] + len(work.left) * tiling.height, stage) + right) // vector,
+        ),
         adds,
     )
 
 
 def operand_row(frame: Frame, row: Scalar | int, stage: Scalar | None = None) -> Scalar:
     """Where a stage, or this one, keeps an operand's row. The right operands' columns follow the left ones' rows."""
-    return ((stage or frame.stage) * (frame.work.stage_bytes(frame.tiling) // ROW_BYTES) + row) * frame.work.step
+    return (
+        (stage or frame.stage) * (frame.work.stage_bytes(frame.tiling) // frame.work.row_bytes) + row
+    ) * frame.work.step
 
 
 def _fetches(frame: Frame) -> Iterator[Fetch]:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from fusion.ir.arithmetic import all_of, apply
+from fusion.ir.arithmetic import all_of, apply, cast
 from fusion.ir.index import ceil_divide, less, maximum, minimum
 from fusion.ir.scalar import ONE, ZERO, Scalar, as_index, constant, variable
 from fusion.lowering.kernel import Assign, Block, Declare, If, guarded, let, loops
 from fusion.lowering.matmul.elements import Element
 from fusion.lowering.matmul.frame import Frame, call, extent_of, value_of
+from fusion.scheduler.access import ceil_div
+from fusion.scheduler.device import WARP
 from fusion.scheduler.formulas import Groups, span_along
 from fusion.scheduler.matmul.groups import is_in_span
 from fusion.scheduler.nest import ParallelType
@@ -21,39 +23,40 @@ def walk_tiles(frame: Frame, body: Block) -> Block:
         return _walk_spans(frame, groups, body)
     tile, number = frame.tile, frame.ordinal * frame.stride + frame.bx
     rows = extent_of(frame.tile_row)
-    in_matrix = rows * extent_of(frame.tile_column)
-    place = *let(tile, number), *_place(frame, tile % in_matrix, rows)
+    in_matrix = _count(frame, rows)
+    place: Block = ()
     if groups and groups.owner:
         # The blocks of a cluster are in one group, even if one lies beyond the last row.
-        place += let(frame.tile_batch, frame.at_origin(groups.owner, {work.rows: _top(frame)}))
+        place += let(frame.tile_batch, frame.at_origin(groups.owner, {work.rows: frame.top}))
     else:
         place += let(frame.tile_batch, tile // in_matrix)
     if groups and groups.span:
         start, end = span_along(work.contraction.depth)
         steps = apply("where", less(start, end), ceil_divide(end, work.step) - start // work.step, ZERO)
         place += (*_bind(frame, (start, end), groups.span), *let(frame.steps, steps))
-    return loops([frame.turn, frame.team], guarded(less(number, frame.tiles), (*place, *body)), ParallelType.serial)
+    turn = *let(tile, number), *_placed(frame, tile % in_matrix, rows, (*place, *body))
+    return loops([frame.turn, frame.team], guarded(less(number, frame.tiles), turn), ParallelType.serial)
 
 
 def _walk_spans(frame: Frame, groups: Groups, body: Block) -> Block:
     """The groups' tiles are dealt out as one sequence. A tile that no span reaches takes a step only for its edges."""
     (start, end), height = span_along(frame.work.rows), frame.tiling.height * frame.tiling.cluster[0]
     rows, turns = variable("tile_rows", extent_of(frame.tile_row) + 1), variable("turns_in_group", frame.tiles + 1)
-    first, turn, tile = variable("first", frame.stride), variable("turn", turns), frame.tile
-    count = rows * extent_of(frame.tile_column)
-    place = *let(tile, first + turn * frame.stride), *_place(frame, tile, rows)
-    bounds = _bind(frame, (start, end), groups.span)
+    first, turn, tile = variable("first_tile", frame.stride), variable("turn", turns), frame.tile
+    count, bounds = _count(frame, rows), _bind(frame, (start, end), groups.span)
     if groups.cover != groups.span:
         bounds += _bind(frame, (frame.low, frame.high), groups.cover)
-        is_reached = all_of((less(_top(frame), end), less(start, _top(frame) + height)))
-        place += let(frame.steps, apply("where", is_reached, frame.most_steps, as_index(bool(frame.edges))))
+        is_reached = all_of((less(frame.top, end), less(start, frame.top + height)))
+        steps = apply("where", is_reached, frame.most_steps, as_index(bool(frame.edges)))
+        body = (If(is_reached, body, _blanks(frame)),) if frame.work.blanks else (*let(frame.steps, steps), *body)
+    place = *let(tile, first + turn * frame.stride), *_placed(frame, tile, rows, body)
     lead = value_of(frame.lead)
     group = (
         *bounds,
         *let(rows, ceil_divide(maximum(frame.high - frame.low, ZERO), height)),
         *let(first, lead),
         *let(turns, (count + frame.stride - 1 - first) // frame.stride),
-        *loops([turn], (*place, *body), ParallelType.serial),
+        *loops([turn], place, ParallelType.serial),
         Assign((lead,), (first + turns * frame.stride - count,)),
     )
     return Declare(frame.lead), Assign((lead,), (frame.bx,)), *loops([frame.tile_batch], group, ParallelType.serial)
@@ -62,7 +65,7 @@ def _walk_spans(frame: Frame, groups: Groups, body: Block) -> Block:
 def clear_other_rows(frame: Frame) -> Block:
     """Zeroes the sums of the rows that a tile stores, but its group does not multiply. Few tiles have any."""
     groups, rows, tiling = frame.groups, frame.work.rows, frame.tiling
-    if groups is None or groups.cover in ((), groups.span):
+    if groups is None or groups.cover in ((), groups.span) or frame.work.blanks:
         return ()
     slab, at = variable("slab", tiling.slabs), variable("at", len(frame.work.contraction.sums) * tiling.width // 2)
     own, row = load(frame.sums, frame.first_sum(slab, 0) + at), Element(frame, slab, ZERO, at // 2 % 2).position[rows]
@@ -76,15 +79,35 @@ def _bind(frame: Frame, indices: tuple[Scalar, ...], values: tuple[Scalar, ...])
     return tuple(statement for index, value in pairs for statement in let(index, frame.at_origin(value)))
 
 
-def _top(frame: Frame) -> Scalar:
-    """The first row of the cluster's tiles."""
-    return frame.low + frame.tile_row * frame.tiling.height * frame.tiling.cluster[0]
+def _blanks(frame: Frame) -> Block:
+    """A lane stores for one row at a time, so that the warp's writes lie side by side if rows do."""
+    assert frame.work.blocks is not None
+    work, tiling, width = frame.work, frame.tiling, frame.work.blocks.width
+    points, threads = tiling.height * tiling.width // width, tiling.warps * WARP
+    lap = variable("lap", ceil_div(points, threads))
+    point = lap * threads + frame.warp * WARP + frame.lane
+    ahead = {work.rows: point % tiling.height, work.columns: point // tiling.height * width}
+    at = {axis: frame.origin[axis] + each for axis, each in ahead.items()}
+    tests = less(point, points), less(at[work.rows], frame.high), less(at[work.columns], work.columns.extent)
+    places = tuple(load(each.buffer, frame.at_origin(each.offset, at)) for each in work.blanks)
+    values = tuple(cast(frame.at_origin(each.value, at), each.buffer.dtype) for each in work.blanks)
+    return loops([lap], guarded(all_of(tests), (Assign(places, values),)))
 
 
-def _place(frame: Frame, tile: Scalar, rows: Scalar) -> Block:
-    """Tiles go down a band of rows, column after column. The last band may be lower."""
-    columns = extent_of(frame.tile_column)
+def _count(frame: Frame, rows: Scalar) -> Scalar:
+    """The stacks in so many rows of tiles."""
+    return ceil_divide(rows, frame.tiling.stack) * extent_of(frame.tile_column)
+
+
+def _placed(frame: Frame, tile: Scalar, rows: Scalar, body: Block) -> Block:
+    """Tiles go down a band of rows, column after column. The last band may be lower. A stack is a band of its own."""
+    columns, stack = extent_of(frame.tile_column), frame.tiling.stack
+    if stack > 1:
+        top = variable("top_row", extent_of(frame.tile_row))
+        place = *let(top, tile // columns * stack), *let(frame.tile_column, tile % columns)
+        levels = loops([frame.level], (*let(frame.tile_row, top + frame.level), *body), ParallelType.serial)
+        return *place, *let(extent_of(frame.level), minimum(as_index(stack), rows - top)), *levels
     band = minimum(as_index(frame.tiling.band), rows) if rows.is_constant else as_index(frame.tiling.band)
     top, in_band = tile // (band * columns) * band, tile % (band * columns)
     height = band if rows % band is ZERO else maximum(minimum(band, rows - top), ONE)
-    return *let(frame.tile_row, top + in_band % height), *let(frame.tile_column, in_band // height)
+    return *let(frame.tile_row, top + in_band % height), *let(frame.tile_column, in_band // height), *body

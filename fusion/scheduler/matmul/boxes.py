@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -16,7 +17,7 @@ from fusion.scheduler.segment import Rejection
 MAX_DIMS = 5
 MAX_BOX_SIDE = 256
 ROW_BYTES = 128
-"""The longest row of a box."""
+"""The longest row of a box that is swizzled."""
 LEAST_PAGE = 16
 
 
@@ -76,6 +77,10 @@ class TensorMap:
     box: tuple[int, ...]
     rounds_to_tf32: bool = False
 
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.box) * self.view.buffer.dtype.itemsize
+
     def corner(self, origin: Mapping[Axis, Scalar], wraps: Axis | None = None) -> tuple[Scalar, ...]:
         """What lies beyond an axis lies outside the map. A box that starts beyond `wraps` goes to its start instead."""
 
@@ -111,6 +116,12 @@ def view_of(buffer: Buffer, offset: Scalar, plane: tuple[Axis, Axis], batch: Axi
             fits = len(ordered) <= MAX_DIMS
             return View(buffer, start, inner, outer, ordered) if fits else Rejection(f"it has over {MAX_DIMS} dims")
     return Rejection(f"its strides are not known to be multiples of {VECTOR_BYTES} bytes")
+
+
+def flat_map(buffer: Buffer, length: int) -> TensorMap:
+    """Boxes of consecutive elements, whatever the tensor's strides."""
+    axis = Axis("element", buffer.size)
+    return TensorMap(View(buffer, ZERO, axis, axis, (Dim(axis, ONE, buffer.size, ONE),)), (length,))
 
 
 def paged_view_of(buffer: Buffer, offset: Scalar, inner: Axis, outer: Axis) -> View | Rejection:

@@ -19,6 +19,11 @@ from fusion.scheduler.schedule import Store
 WIDTHS = (8, *range(16, MAX_WIDTH + 1, 16))
 TEAMS = ((1, 1, 1), (1, 2, 1), (2, 2, 1), (1, 1, 2), (2, 1, 2), (3, 1, 2))
 """Slabs, groups and teams."""
+FOUR_GROUPS = (1, 4, 1)
+"""For an epilogue that is most of the work, and leaves each warpgroup waiting on its own instructions."""
+SPARE_REGISTERS = 16
+UNROLLED_INSTRUCTIONS = 576
+"""A longer loop misses the instruction cache."""
 LEAST_STRIP = 16
 MAX_SUMS = 192
 ROW_SUM_REGISTERS = 48
@@ -50,16 +55,18 @@ def _shapes(work: Oriented, swapped: bool, splits: int) -> Iterator[Tiling]:
     takes_turns = splits == 1 and contraction.block is None and not (contraction.groups and contraction.groups.span)
     most_sums = MAX_SUMS - ROW_SUM_REGISTERS * bool(work.row_sums)
     clusters = ((1, 1), (2, 1), (1, 2)) if splits == 1 else ((1, 1),)
-    for (slabs, groups, teams), (width, strip), cluster in itertools.product(TEAMS, _widths(work), clusters):
+    crews = (*TEAMS, FOUR_GROUPS) if work.only_reduces and splits == 1 else TEAMS
+    for (slabs, groups, teams), (width, strip), cluster in itertools.product(crews, _widths(work), clusters):
         tiling = Tiling(width, slabs, groups, teams, swapped, cluster, splits, strip)
-        fits = width * len(work.right) <= MAX_WIDTH and _held(work, tiling) <= most_sums and (teams == 1 or takes_turns)
+        has_room = _held(work, tiling) <= min(most_sums, work.consumer_registers(tiling) - SPARE_REGISTERS)
+        fits = width * len(work.right) <= MAX_WIDTH and has_room and (teams == 1 or takes_turns)
         if fits and width % (work.blocks.width if work.blocks else 1) == 0 and _stays_in_group(work, tiling):
             yield tiling
 
 
 def _held(work: Oriented, tiling: Tiling) -> int:
     """The registers that are in use as an epilogue starts."""
-    columns = (x for x in work.copied_edges(tiling) if x.axis is work.columns and work.granule(x, tiling) == 1)
+    columns = (x for x in work.fetched_edges(tiling) if x.axis is work.columns and work.granule(x, tiling) == 1)
     return work.sums(tiling) + sum(work.column_registers(x, tiling) for x in columns)
 
 
@@ -75,7 +82,10 @@ def _with_unit(work: Oriented, tiling: Tiling) -> Tiling | None:
     columns = tiling.width * len(work.right)
     held = work.sums(tiling) + sum(work.column_registers(x, tiling) for x in work.scales[1:])
     units = (each for each in reversed(WIDTHS) if columns % each == 0 and each >= min(columns, LEAST_UNIT))
-    return next((replace(tiling, unit=unit) for unit in units if held + unit // 2 <= PROMOTING_REGISTERS), None)
+    unit = next((each for each in units if held + each // 2 <= PROMOTING_REGISTERS), None)
+    instructions = work.sums(tiling) * (1 + work.has_own_scales(tiling)) * work.step // work.contraction.block
+    unroll = next((each for each in (4, 2) if tiling.groups > 1 and each * instructions <= UNROLLED_INSTRUCTIONS), 1)
+    return None if unit is None else replace(tiling, unit=unit, unroll=unroll)
 
 
 def _widths(work: Oriented) -> Iterator[tuple[int, int]]:
@@ -115,7 +125,7 @@ def _stagings(work: Oriented, tiling: Tiling) -> Iterator[Tiling]:
         for buffers in (2, 1):
             option = replace(tiling, chunk=chunk, buffers=buffers)
             divides = tiling.width % chunk == 0 and chunk * widest <= ROW_BYTES and option.pieces % buffers == 0
-            if divides and work.staged(option) and _registers(work, option) <= work.consumer_registers:
+            if divides and work.staged(option) and _registers(work, option) <= work.consumer_registers(tiling):
                 yield option
     yield replace(tiling, chunk=math.gcd(tiling.width, 16))
 
@@ -140,6 +150,6 @@ def _stages(work: Oriented, tiling: Tiling, device: Device) -> int:
     itemsizes = sum(each.view.buffer.dtype.itemsize for each in work.staged(tiling).values())
     staging = tiling.warps * tiling.buffers * WARP_ROWS * tiling.chunk * itemsizes
     # Edges have room for one tile more than there are stages.
-    edges = sum(work.words(x, tiling) for x in work.copied_edges(tiling)) * WORD_BYTES
+    edges = sum(work.words(x, tiling) for x in work.fetched_edges(tiling)) * WORD_BYTES
     stage = work.stage_bytes(tiling) + work.stage_scales(tiling) * WORD_BYTES + edges
     return min((device.shared_bytes - BARRIER_BYTES - staging - edges) // stage, MAX_STAGES)

@@ -14,9 +14,9 @@ from fusion.ir.dtypes import DataType
 from fusion.ir.ops import OPS
 from fusion.ir.scalar import walk
 from fusion.ir.tensor import Cut
-from fusion.scheduler.access import ceil_div
-from fusion.scheduler.device import Device
-from fusion.scheduler.matmul.boxes import ROW_BYTES, View
+from fusion.scheduler.access import ceil_div, next_power_of_two
+from fusion.scheduler.device import WARP, Device
+from fusion.scheduler.matmul.boxes import View
 from fusion.scheduler.matmul.oriented import Oriented
 from fusion.scheduler.matmul.tiling import SLAB, WARP_ROWS, Tiling
 from fusion.scheduler.schedule import expressions
@@ -38,6 +38,12 @@ NARROW_ROW = 1.5
 EXCHANGE = 2500
 PROMOTION_LATENCY = 110
 PROMOTING_STEP = 60
+COPY_STALL = 15
+"""What the tensor cores lose each time that a warp copies words."""
+FOUR_GROUPS_SHARE = 0.8
+"""Of an epilogue's time, when four warps of each scheduler hide each other's waits."""
+STACK_START = 1 / 8
+"""What a stack costs beside its tiles, in tiles."""
 
 
 @dataclass(frozen=True)
@@ -95,6 +101,16 @@ def cycles(work: Oriented, tiling: Tiling, sizes: Sizes, device: Device) -> floa
     return LAUNCH + CLUSTER_LAUNCH * (tiling.blocks > 1) + overlapped + joining
 
 
+def best_stack(work: Oriented, tiling: Tiling, sizes: Sizes) -> int:
+    """A longer one starts less often, and leaves blocks idle for longer at the end."""
+    if not (work.only_reduces and work.fetched_edges(tiling) and tiling.clusters):
+        return 1
+    waves = _tiles_and_waves(work, tiling, sizes, tiling.clusters)[1]
+    return min(
+        1 << round(math.log2(max(waves * STACK_START, 1)) / 2), next_power_of_two(ceil_div(sizes.rows, tiling.height))
+    )
+
+
 def _tiles_and_waves(work: Oriented, tiling: Tiling, sizes: Sizes, resident: int) -> tuple[float, float]:
     """Where groups cut the rows, the sizes are only means, so these are too."""
     height, groups = tiling.height * tiling.cluster[0], work.contraction.groups
@@ -136,15 +152,23 @@ def _step_cycles(work: Oriented, tiling: Tiling, sizes: Sizes, busy: float, wave
     right = _fetch(work, work.right, sizes.columns, sizes.depth, tiling.width, down, tiling.strip, waves)
     return _soft_maximum(
         8,
-        height * width / 34 + 29 * (tiling.groups > 1) + PROMOTING_STEP * bool(tiling.unit),
+        height * width / 34
+        + 29 * (tiling.groups > 1)
+        + PROMOTING_STEP * bool(tiling.unit)
+        + _copy_cycles(work, tiling),
         height * (SLAB * width // (tiling.unit or width) + width) / SHARED,
         _promotion_cycles(work, tiling),
-        (left.lines + right.lines) * ROW_BYTES / INTAKE + ZERO_FILL * (left.zero_rows + right.zero_rows),
+        (left.lines + right.lines) * work.row_bytes / INTAKE + ZERO_FILL * (left.zero_rows + right.zero_rows),
         (left.rows + right.rows) * NARROW_ROW * (tiling.strip < SLAB),
-        (left.lines / across + right.lines / down) * ROW_BYTES * busy / L2,
+        (left.lines / across + right.lines / down) * work.row_bytes * busy / L2,
         FETCH_LATENCY / (tiling.stages - 1),
         SHORTEST_STEP,
     )
+
+
+def _copy_cycles(work: Oriented, tiling: Tiling) -> float:
+    copied = (each for each in work.fetched_scales(tiling) if not work.boxes(each, tiling))
+    return COPY_STALL * sum(ceil_div(work.count(each, tiling), WARP) for each in copied)
 
 
 def _promotion_cycles(work: Oriented, tiling: Tiling) -> float:
@@ -152,9 +176,10 @@ def _promotion_cycles(work: Oriented, tiling: Tiling) -> float:
     if work.contraction.block is None:
         return 0
     blocks, units = work.step // work.contraction.block, 2 * work.sums(tiling) // tiling.unit
-    has_own_scales = any(work.granule(each, tiling) == 1 for each in work.scales[1:])
     products = max(2 * tiling.unit, SLAB * tiling.groups + tiling.unit)
-    return units * (products + blocks * (PROMOTION_LATENCY + tiling.unit * (1.2 if has_own_scales else 0.5)))
+    return units * (
+        products + blocks * (PROMOTION_LATENCY + tiling.unit * (1.2 if work.has_own_scales(tiling) else 0.5))
+    )
 
 
 def _fetch(
@@ -174,6 +199,7 @@ def _ending_cycles(work: Oriented, tiling: Tiling) -> float:
     epilogue = epilogue_of(work)
     moved = epilogue.loaded_bytes + epilogue.stored_bytes
     point = (epilogue.instructions / 210 + moved / (38 if tiling.buffers else 9)) * (1.25 if tiling.teams > 1 else 1)
+    point *= FOUR_GROUPS_SHARE if tiling.groups == 4 else 1
     turned = sum(
         view.inner == work.rows and view.buffer.dtype.itemsize < 4 for x, view in work.views if x in work.loads
     )

@@ -8,7 +8,7 @@ from fusion.ir.arithmetic import Rewriter, all_of, apply, cast
 from fusion.ir.dtypes import DataType
 from fusion.ir.index import less, maximum, minimum
 from fusion.ir.movement import Index
-from fusion.ir.scalar import TRUE, ZERO, Scalar, constant
+from fusion.ir.scalar import FALSE, TRUE, ZERO, Scalar, constant, find
 from fusion.ir.tensor import Cut, Matmul, Membership, Tensor
 from fusion.scheduler.formulas import Formulas, Groups, span_along
 from fusion.scheduler.inline import Inliner
@@ -68,6 +68,16 @@ def with_groups(formulas: Formulas, x: Matmul, inliner: Inliner) -> Formulas:
 def is_in_span(rows: Axis, row: Scalar) -> Scalar:
     start, end = span_along(rows)
     return all_of((less(start - 1, row), less(row, end)))
+
+
+def blanks(formulas: Formulas) -> tuple[Store, ...]:
+    """What is stored for the rows outside a span, if only runs have results, and those rows' need no product."""
+    groups = formulas.contraction and formulas.contraction.groups
+    if not groups or groups.cover in ((), groups.span) or formulas.stores:
+        return ()
+    outside = Rewriter({is_in_span(formulas.rows, formulas.rows.index): FALSE})
+    stores = tuple(store.map(outside) for each in formulas.blocks for store in each.stores)
+    return () if find("read", [store.value for store in stores]) else stores
 
 
 def _skipping_other_rows(formulas: Formulas) -> Formulas | None:

@@ -2,30 +2,39 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass, field
 
 from fusion.ir.dtypes import DataType
 from fusion.ir.scalar import Scalar
-from fusion.scheduler.access import ceil_div
+from fusion.ir.tensor import Cut
+from fusion.scheduler.access import ceil_div, next_power_of_two
+from fusion.scheduler.device import REGISTERS_PER_SM, WARP
 from fusion.scheduler.formulas import Blocks, Contraction
-from fusion.scheduler.matmul.boxes import ROW_BYTES, TensorMap, View
-from fusion.scheduler.matmul.tiling import SLAB, WARP_ROWS, Tiling
+from fusion.scheduler.matmul.boxes import MAX_BOX_SIDE, ROW_BYTES, TensorMap, View
+from fusion.scheduler.matmul.tiling import GROUP_WARPS, SLAB, WARP_ROWS, Tiling
 from fusion.scheduler.nest import Axis
 from fusion.scheduler.schedule import Accumulate, Compute, Schedule, Store
 
 LEAST_GRANULE = 8
 """A thread holds a part of each eight columns, so it can tell as it is compiled which of them share a scale."""
+LINE_WORDS = 32
+FEW_WORDS = 2
+PRODUCT_BYTES = 32
+"""The part of K that one instruction takes."""
 
 
 @dataclass(frozen=True)
 class Vectors:
-    """Loads of words that have one value for each row, or each column, of a tile. A warp copies them ahead."""
+    """Loads of words that have one value for each row, or each column, of a tile. They are fetched ahead."""
 
     loads: tuple[Scalar, ...]
     axis: Axis
     granule: int
     """The rows or columns, from a multiple of this, that share one."""
+    slack: int | None = None
+    """If they are contiguous, what a box needs beyond a tile's side, to start at a multiple of 16 bytes."""
 
 
 @dataclass(frozen=True)
@@ -56,29 +65,46 @@ class Oriented:
     """Single loads of the epilogue, where K is so short that a tile would spend its time waiting for them."""
     blocks: Blocks | None = None
     row_sums: RowSums | None = None
+    blanks: tuple[Store, ...] = ()
+    """The stores as they are for rows outside a group's span, if none of them then needs a product."""
 
     @property
     def dtype(self) -> DataType:
         return self.left[0].buffer.dtype
 
+    @functools.cached_property
+    def row_bytes(self) -> int:
+        """Those of an operand's row in a stage. TMA is slow to fill in zeros, so a short K gets short rows."""
+        depth, operands = self.contraction.depth.extent, (*self.left, *self.right)
+        is_plain = not (self.contraction.block or self.row_sums or self.contraction.cut is Cut.DEPTH)
+        if not (depth.is_constant and is_plain) or any(map(self.is_transposed, operands)):
+            return ROW_BYTES
+        return min(max(next_power_of_two(depth.value * self.dtype.itemsize), PRODUCT_BYTES), ROW_BYTES)
+
     @property
     def step(self) -> int:
         """The part of K that one stage holds."""
-        return ROW_BYTES // self.dtype.itemsize
+        return self.row_bytes // self.dtype.itemsize
 
     @property
     def computes(self) -> tuple[Compute, ...]:
         return *(self.blocks.computes if self.blocks else ()), *self.stores
 
     @property
-    def producer_registers(self) -> int:
+    def only_reduces(self) -> bool:
+        """Whether a tile's time goes into reducing its runs: K is short, and no point has a store of its own."""
+        is_paged = self.left[0].pages or self.right[0].pages
+        return bool(self.edges) and not (self.stores or self.contraction.block or is_paged)
+
+    def producer_registers(self, tiling: Tiling) -> int:
         """What each thread of the fetching warpgroup keeps. The others share the rest."""
         is_busy = self.scales or self.edges or self.contraction.groups or self.left[0].pages or self.right[0].pages
-        return 40 if is_busy else 24
+        return 32 if tiling.warpgroups > 2 else 40 if is_busy else 24
 
-    @property
-    def consumer_registers(self) -> int:
-        return (504 - self.producer_registers) // 2
+    def consumer_registers(self, tiling: Tiling) -> int:
+        consumers = max(tiling.warpgroups, 2)
+        at_launch = REGISTERS_PER_SM // ((consumers + 1) * GROUP_WARPS * WARP) // 8 * 8
+        return (at_launch * (consumers + 1) - self.producer_registers(tiling)) // consumers // 8 * 8
 
     def is_transposed(self, operand: View) -> bool:
         return operand.inner != self.contraction.depth
@@ -106,9 +132,9 @@ class Oriented:
         return {x: found for x, view in wanted if (found := view.mapped(sides[view.inner], sides[view.outer]))}
 
     def stage_bytes(self, tiling: Tiling) -> int:
-        return (len(self.left) * tiling.height + len(self.right) * self.fetched_width(tiling)) * ROW_BYTES
+        return (len(self.left) * tiling.height + len(self.right) * self.fetched_width(tiling)) * self.row_bytes
 
-    def copied_edges(self, tiling: Tiling) -> tuple[Vectors, ...]:
+    def fetched_edges(self, tiling: Tiling) -> tuple[Vectors, ...]:
         """A second team hides the wait instead."""
         return self.edges if tiling.teams == tiling.splits == 1 else ()
 
@@ -120,16 +146,46 @@ class Oriented:
         found = math.gcd(vectors.granule, self.side(vectors, tiling))
         return found if found >= LEAST_GRANULE else 1
 
+    def count(self, vectors: Vectors, tiling: Tiling) -> int:
+        """The values that a tile has."""
+        return len(vectors.loads) * self.side(vectors, tiling) // self.granule(vectors, tiling)
+
+    def boxes(self, vectors: Vectors, tiling: Tiling) -> tuple[int, ...]:
+        """The lengths of those that bring each load, if any do. One that fits a line would be swizzled."""
+        if vectors.slack is None or self.side(vectors, tiling) <= LINE_WORDS:
+            return ()
+        length = self.side(vectors, tiling) + vectors.slack
+        return (length,) if length <= MAX_BOX_SIDE else (_rounded_up(length // 2, LINE_WORDS),) * 2
+
     def words(self, vectors: Vectors, tiling: Tiling) -> int:
-        """The room that a tile's values take, which threads read four at a time."""
-        return ceil_div(len(vectors.loads) * self.side(vectors, tiling), 4 * self.granule(vectors, tiling)) * 4
+        """The room that a tile's values take. Boxes start at lines, and threads read four words at a time."""
+        boxes = len(vectors.loads) * _rounded_up(sum(self.boxes(vectors, tiling)), LINE_WORDS)
+        return boxes or _rounded_up(self.count(vectors, tiling), 4)
 
     def column_registers(self, vectors: Vectors, tiling: Tiling) -> int:
         """For the values of all of a thread's columns."""
-        return self.words(vectors, tiling) // (4 if self.granule(vectors, tiling) == 1 else 1)
+        is_own = self.granule(vectors, tiling) == 1
+        return self.count(vectors, tiling) // 4 if is_own else self.words(vectors, tiling)
+
+    def has_own_scales(self, tiling: Tiling) -> bool:
+        """Whether each column has, so that each sum takes a multiplication more."""
+        return any(self.granule(each, tiling) == 1 for each in self.scales[1:])
+
+    def loads_column_scales(self, tiling: Tiling) -> bool:
+        """Whether each thread loads them from global memory, as they are few, and a step is long."""
+        if not self.scales or tiling.groups == 1 or self.contraction.block != self.step:
+            return False
+        return bool(self.boxes(self.scales[0], tiling)) and self.count(self.scales[1], tiling) <= FEW_WORDS
+
+    def fetched_scales(self, tiling: Tiling) -> tuple[Vectors, ...]:
+        return self.scales[:1] if self.loads_column_scales(tiling) else self.scales
+
+    def has_copier(self, tiling: Tiling) -> bool:
+        return not all(self.boxes(each, tiling) for each in (*self.fetched_edges(tiling), *self.fetched_scales(tiling)))
 
     def stage_scales(self, tiling: Tiling) -> int:
-        return sum(self.words(x, tiling) for x in self.scales) * self.step // (self.contraction.block or self.step)
+        words = sum(self.words(each, tiling) for each in self.fetched_scales(tiling))
+        return words * self.step // (self.contraction.block or self.step)
 
     def fetched_width(self, tiling: Tiling) -> int:
         """A transposed operand comes in whole boxes, of which a tile may use only a part."""
@@ -148,3 +204,7 @@ class MatmulSchedule(Schedule):
 
     work: Oriented = field(kw_only=True)
     tiling: Tiling = field(kw_only=True)
+
+
+def _rounded_up(count: int, multiple: int) -> int:
+    return ceil_div(count, multiple) * multiple

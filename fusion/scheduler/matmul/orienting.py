@@ -7,12 +7,13 @@ import math
 from collections.abc import Iterator
 
 from fusion.ir.dtypes import DataType
-from fusion.ir.index import is_multiple
+from fusion.ir.index import is_multiple, stride_of
 from fusion.ir.layout import VECTOR_BYTES
-from fusion.ir.scalar import TRUE, Scalar, find, walk
+from fusion.ir.scalar import ONE, TRUE, Scalar, find, walk
 from fusion.ir.tensor import Cut
-from fusion.scheduler.formulas import Formulas
+from fusion.scheduler.formulas import Contraction, Formulas
 from fusion.scheduler.matmul.boxes import ROW_BYTES, View, granule_of, paged_view_of, view_of
+from fusion.scheduler.matmul.groups import blanks
 from fusion.scheduler.matmul.oriented import Oriented, RowSums, Vectors
 from fusion.scheduler.matmul.tiling import MAX_WIDTH, SLAB
 from fusion.scheduler.nest import Axis
@@ -20,6 +21,7 @@ from fusion.scheduler.schedule import Store, expressions
 from fusion.scheduler.segment import Rejection
 
 SHORT_DEPTH_BYTES = 4 * ROW_BYTES
+VECTOR_WORDS = 4
 
 
 @functools.lru_cache(maxsize=1024)
@@ -60,24 +62,47 @@ def orient(formulas: Formulas, swapped: bool) -> Oriented | Rejection:
     whole = ((x, view) for x, view in accesses if isinstance(view, View) and _has_whole_rows(view))
     stageable = tuple((x, view) for x, view in whole if _can_start(view, rows, starts[0]))
 
-    def vectors(loads: tuple[Scalar, ...], axis: Axis) -> Vectors:
-        return Vectors(loads, axis, granule_of(loads, axis, math.gcd(starts[axis is columns], MAX_WIDTH)))
+    def vectors(loads: tuple[Scalar, ...], axis: Axis, *, each_step: bool) -> Vectors:
+        start = starts[axis is columns]
+        slack = _slack(loads, axis, start) if each_step else None
+        # Threads read a column's in pairs, which must be aligned.
+        slack = None if slack and axis is columns else slack
+        return Vectors(loads, axis, granule_of(loads, axis, math.gcd(start, MAX_WIDTH)), slack)
 
-    scales = tuple(vectors(loads, axis) for axis, _, loads in sides if loads)
-    edges = tuple(vectors((x,), axis) for x, axis in _edge_loads(formulas))
+    scales = tuple(vectors(loads, axis, each_step=True) for axis, _, loads in sides if loads)
+    is_one_step = _has_depth_within(contraction, ROW_BYTES)
+    edges = tuple(vectors((x,), axis, each_step=is_one_step and axis is rows) for x, axis in _edge_loads(formulas))
     left, right = operands
     if formulas.row_totals and (left[0].inner != contraction.depth or left[0].buffer.dtype.itemsize != 2):
         return Rejection("only the rows of a 16-bit operand that is contiguous along K are summed as it is multiplied")
     row_sums = RowSums(formulas.row_totals, by_row) if formulas.row_totals else None
-    return Oriented(contraction, rows, columns, left, right, stores, full, stageable, scales, edges, blocks, row_sums)
+    epilogue = stores, full, stageable, scales, edges, blocks, row_sums
+    return Oriented(contraction, rows, columns, left, right, *epilogue, blanks(formulas))
+
+
+def _slack(loads: tuple[Scalar, ...], axis: Axis, start: int) -> int | None:
+    """As in `Vectors`. `start` divides where the first tile starts."""
+    if axis.extent is ONE or any(x.attr.misalignment or find("load", x.args) for x in loads):
+        return None
+    if any(stride_of(x.args[0], axis.index) is not ONE for x in loads):
+        return None
+    is_aligned = all(is_multiple(x.args[0] - axis.index + start, VECTOR_WORDS) for x in loads)
+    return 0 if is_aligned else VECTOR_WORDS
+
+
+def _has_depth_within(contraction: Contraction, most_bytes: int) -> bool:
+    depth = contraction.depth.extent
+    return bool(depth.is_constant and depth.value * contraction.left[0].dtype.itemsize <= most_bytes)
 
 
 def _edge_loads(formulas: Formulas) -> Iterator[tuple[Scalar, Axis]]:
-    contraction = formulas.contraction
+    contraction, axes = formulas.contraction, (formulas.rows, formulas.columns)
     assert contraction is not None
-    depth, axes = contraction.depth, (formulas.rows, formulas.columns)
-    short = depth.extent.is_constant and depth.extent.value * contraction.left[0].dtype.itemsize <= SHORT_DEPTH_BYTES
-    if short and contraction.cut is not Cut.DEPTH and not formulas.row_totals:
+    if (
+        _has_depth_within(contraction, SHORT_DEPTH_BYTES)
+        and contraction.cut is not Cut.DEPTH
+        and not formulas.row_totals
+    ):
         loads = set(formulas.loads)
         for x in walk(expressions(formulas.computes), loads):
             along = [axis for axis in axes if axis.index in x.variables]

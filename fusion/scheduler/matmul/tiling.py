@@ -41,6 +41,8 @@ class Tiling:
     """The chunks of each tensor that a warp has room for in shared memory. With none, threads access global memory."""
     band: int = 8
     """How far tiles go down before they go across, so that those which run together share operands in L2."""
+    stack: int = 1
+    """The tiles, one below the other, that a block takes in a row. It keeps their columns' vectors in registers."""
     clusters: int | None = None
     """How many stay resident and walk the tiles. With None, each tile has its own."""
 
@@ -59,6 +61,11 @@ class Tiling:
         return GROUP_WARPS * self.groups * self.teams
 
     @property
+    def warpgroups(self) -> int:
+        """Those that multiply."""
+        return self.groups * self.teams
+
+    @property
     def pieces(self) -> int:
         """The chunks of a tile that fall to each warp."""
         return self.slabs * self.width // self.chunk
@@ -68,6 +75,7 @@ class Tiling:
             f"{'swapped ' * self.swapped}{self.height} x {self.width} tiles{' in two turns' * (self.teams > 1)}",
             f"{self.stages} stages",
             *[f"clusters of {self.cluster[0]} x {self.cluster[1]}"] * (self.cluster != (1, 1)),
+            *[f"stacks of {self.stack}"] * (self.stack > 1),
             *[f"strips of {self.strip}"] * (self.strip != SLAB),
             *[f"{self.unit} columns promoted at a time"] * bool(self.unit),
             *[f"K in {self.splits} parts"] * (self.splits > 1),

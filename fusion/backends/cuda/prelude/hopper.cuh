@@ -1,7 +1,7 @@
 // The inline PTX that matrix products need of sm_90a. Each name here has a twin in the emulator's file of the same name.
 //
 // Offsets into shared memory count elements. A box lies there row after row, and its rows of 32, 64 or 128 bytes are
-// swizzled: bits 7 and up of an address flip as many bits from 4 up as stay within the row.
+// swizzled: bits 7 and up of an address flip as many bits from 4 up as stay within the row. Longer rows are not.
 #pragma once
 #include <hardware.cuh>
 
@@ -173,20 +173,21 @@ template <bool TURNED, class T> INLINE void load_matrices(u32* words, Shared<T> 
 
 // Tensor cores. A whole warpgroup calls each of these.
 
-// An operand has swizzled rows, in groups of 8. With a STRIP of 0 they have 128 bytes, along K. Otherwise it is transposed:
-// a row has STRIP elements along M or N, and the next strip follows after 64 rows.
-template <int STRIP, class T> INLINE u64 describe_operand(Shared<T> tile, int offset) {
-  constexpr u32 ROW = STRIP ? STRIP * sizeof(T) : 128, SWIZZLE = ROW == 128 ? 1 : ROW == 64 ? 2 : 3;
-  const u32 start = (shared_address(tile, 0) & 0x3ffff) / 16 + u32(offset) / (16 / sizeof(T));
+// An operand has swizzled rows, in groups of 8. With a STRIP of 0 they have ROW_BYTES, along K. Otherwise it is transposed:
+// a row has STRIP elements along M or N, and the next strip follows after 64 rows. Its start counts vectors of 16 bytes, as
+// the instruction does, so that one addition leads from one product's to the next's.
+template <int STRIP, int ROW_BYTES, class T> INLINE u64 describe_operand(Shared<T> tile, int vector) {
+  constexpr u32 ROW = STRIP ? STRIP * sizeof(T) : ROW_BYTES, SWIZZLE = ROW == 128 ? 1 : ROW == 64 ? 2 : 3;
+  const u32 start = (shared_address(tile, 0) & 0x3ffff) / 16 + vector;
   return (start + ((STRIP ? 64 * ROW / 16 : 1) << 16)) | u64(8 * ROW / 16) << 32 | u64(SWIZZLE) << 62;
 }
 
 // Starts to multiply 64 x K by K x N, where K takes 32 bytes. Warp `w` gets rows from `16 * w`, and of those, register
 // `at + 4 * j + 2 * h + e` of a lane gets row `lane / 4 + 8 * h`, column `8 * j + 2 * (lane % 4) + e`.
-template <int N, int A_STRIP, int B_STRIP, class A, class B, int SIZE>
-INLINE void multiply(Registers<float, SIZE>& sums, int at, Shared<A> a, int a_offset, Shared<B> b, int b_offset, bool adds) {
+template <int N, int A_STRIP, int B_STRIP, int ROW_BYTES, class A, class B, int SIZE>
+INLINE void multiply(Registers<float, SIZE>& sums, int at, Shared<A> a, int a_vector, Shared<B> b, int b_vector, bool adds) {
   Wgmma<N>::template issue<Operands<A, B>, Transposes<sizeof(A), A_STRIP != 0, B_STRIP != 0>>(
-      sums.words + at, describe_operand<A_STRIP>(a, a_offset), describe_operand<B_STRIP>(b, b_offset), adds);
+      sums.words + at, describe_operand<A_STRIP, ROW_BYTES>(a, a_vector), describe_operand<B_STRIP, ROW_BYTES>(b, b_vector), adds);
 }
 
 // Keeps the compiler from moving a use of the registers across this point.

@@ -143,8 +143,8 @@ template <bool TURNED, class T> inline void load_matrices(u32* words, Shared<T> 
 
 // Tensor cores
 
-template <int N, int A_STRIP, int B_STRIP, class A, class B, int SIZE>
-inline void multiply(Registers<float, SIZE>& sums, int at, Shared<A> a, int a_offset, Shared<B> b, int b_offset, bool adds,
+template <int N, int A_STRIP, int B_STRIP, int ROW_BYTES, class A, class B, int SIZE>
+inline void multiply(Registers<float, SIZE>& sums, int at, Shared<A> a, int a_vector, Shared<B> b, int b_vector, bool adds,
                      int line = __builtin_LINE()) {
   using emulator::operand_type;
   static_assert(N == 8 || (N >= 16 && N <= 256 && N % 16 == 0), "wgmma.cuh has no product of this width");
@@ -153,9 +153,10 @@ inline void multiply(Registers<float, SIZE>& sums, int at, Shared<A> a, int a_of
   static_assert(sizeof(A) == 2 || !(A_STRIP || B_STRIP), "only 16-bit operands can be transposed");
   check_registers(at, 4, SIZE);
   check_registers(at + N / 2 - 4, 4, SIZE);
-  emulator::hopper().multiply(
-      {N, {{a.array, a_offset}, operand_type<A>, A_STRIP}, {{b.array, b_offset}, operand_type<B>, B_STRIP}, adds, sums.words + at},
-      line);
+  const int a_offset = a_vector * int(16 / sizeof(A)), b_offset = b_vector * int(16 / sizeof(B));
+  const emulator::Operand left = {{a.array, a_offset}, operand_type<A>, A_STRIP, ROW_BYTES};
+  const emulator::Operand right = {{b.array, b_offset}, operand_type<B>, B_STRIP, ROW_BYTES};
+  emulator::hopper().multiply({N, left, right, adds, sums.words + at}, line);
 }
 
 template <int SIZE> inline void pin(Registers<float, SIZE>&) {}

@@ -31,7 +31,7 @@ enum class OperandType { bf16, f16, tf32, e4m3, e5m2 };
 struct Operand {
   Place start;
   OperandType type;
-  int strip;
+  int strip, row_bytes;
 };
 
 struct Product {

@@ -5,7 +5,9 @@
 
 namespace emulator {
 
-inline int swizzle(int byte, int row_bytes) { return byte ^ (byte >> 3 & (row_bytes - CHUNK_BYTES)); }
+inline int swizzle(int byte, int row_bytes) {
+  return row_bytes > LINE_BYTES ? byte : byte ^ (byte >> 3 & (row_bytes - CHUNK_BYTES));
+}
 
 // Operations that are committed in groups, and end in order. Its time is the number of groups that have ended.
 struct Queue {

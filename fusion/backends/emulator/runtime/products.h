@@ -52,7 +52,7 @@ using Values = float[MAX_DEPTH][MAX_COLUMNS];
 inline void read_operand(Values& values, const Operand& operand, int extent, const Operation& operation) {
   const auto& [array, offset] = operand.start;
   const int size = array.element_bytes, per_chunk = CHUNK_BYTES / size, strip = operand.strip;
-  const int row_bytes = strip ? strip * size : LINE_BYTES;
+  const int row_bytes = strip ? strip * size : operand.row_bytes;
   const int start = locate(array, offset, per_chunk);
   Block& block = *current->block;
 
@@ -77,7 +77,7 @@ inline void read_operand(Values& values, const Operand& operand, int extent, con
       for (int at = 0; at < extent; at += strip)
         read_run(start + (at / strip * 64 + k) * row_bytes, std::min(extent - at, strip), &values[k][at], 1);
   else
-    for (int at = 0; at < extent; ++at) read_run(start + at * LINE_BYTES, DEPTH_BYTES / size, &values[0][at], MAX_COLUMNS);
+    for (int at = 0; at < extent; ++at) read_run(start + at * row_bytes, DEPTH_BYTES / size, &values[0][at], MAX_COLUMNS);
 }
 
 inline Strip& take_strip(TensorCore& core, int first_register, int line) {
