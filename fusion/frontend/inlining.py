@@ -27,4 +27,9 @@ BODIES: dict[str, Callable[..., Body | str]] = {}
 
 def is_traced(x: torch.Tensor) -> bool:
     """Whether it is one of the tensors without memory that stand in for real ones."""
-    return x.is_meta or type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return x.is_meta or intercepts_ops(x)
+
+
+def intercepts_ops(x: torch.Tensor) -> bool:
+    """As the fake and functional tensors of a trace do."""
+    return type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__

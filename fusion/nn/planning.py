@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import torch
 from torch import Tensor
 
-from fusion.frontend.inlining import is_traced
+from fusion.frontend.inlining import intercepts_ops, is_traced
 from fusion.ir import DataType
 from fusion.nn.forms import ANY, Argument, Form
 from fusion.nn.launching import Given
@@ -42,7 +42,8 @@ def plan(steps: Sequence[Step], tensors: Sequence[Own], settings: Settings, x: T
     if not isinstance(x, Tensor) or x.dtype not in FLOATS or x.dim() == 0:
         found = f"a {x.dim()}-d tensor of {x.dtype}" if isinstance(x, Tensor) else f"of type {type(x).__name__}"
         raise ValueError(f"{steps[0].name} takes an FP32, FP16 or BF16 tensor with features, but its input is {found}")
-    if is_symbolic := torch.compiler.is_compiling():
+    # In torch 2.11, `is_compiling` is false in a function that Dynamo steps over.
+    if is_symbolic := intercepts_ops(x.arrays[0] if isinstance(x, QuantizedTensor) else x):
         steps, settings = _specialized(tuple(steps)), _specialized(settings)
     planned, shape = [], tuple(x.shape)
     current = _described("input", x)

@@ -43,7 +43,7 @@ class Quantizer:
     def update(self) -> None:
         """Under delayed scaling, ends a step: the next calls use a scale from the magnitudes seen so far."""
         if isinstance(self.recipe, DelayedScaling):
-            Update(self.recipe, None)(list(self._scaling.values()))
+            Update(self.recipe, None).apply(list(self._scaling.values()))
 
 
 def get_fp8_meta_from_fp8_tensor(tensor: QuantizedTensor) -> tuple[dict[str, Any], int]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -49,10 +49,12 @@ class Slots:
 
 @dataclass(frozen=True)
 class Update:
+    """Not a callable: the Dynamo of torch 2.11 would hash one before its fields are set."""
+
     recipe: DelayedScaling
     group: dist.ProcessGroup | None
 
-    def __call__(self, states: Sequence[Slots]) -> None:
+    def apply(self, states: Sequence[Slots]) -> None:
         """Takes a few kernels and at most one collective, however many states there are. They have one format."""
         recipe, counts = self.recipe, [each.scale.shape[0] for each in states]
         for each in states:
@@ -94,8 +96,8 @@ class Pending:
     def flush(self) -> None:
         with self._lock:
             states, self._states = self._states, {}
-        batches: dict[tuple[Callable[[Sequence[Slots]], None], torch.device], list[Slots]] = {}
+        batches: dict[tuple[Update, torch.device], list[Slots]] = {}
         for each, update in states.items():
             batches.setdefault((update, each.scale.device), []).append(each)
-        for (run, _), batch in batches.items():
-            run(batch)
+        for (update, _), batch in batches.items():
+            update.apply(batch)

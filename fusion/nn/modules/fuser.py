@@ -161,7 +161,7 @@ def _schedule(update: Update, states: Sequence[Slots]) -> None:
         return
     for batch in (values, gradients):
         if batch:
-            update(batch)
+            update.apply(batch)
 
 
 @contextlib.contextmanager
