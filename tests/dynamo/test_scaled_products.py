@@ -77,6 +77,8 @@ def test_the_public_spelling(backend, kinds):
     def product(a, b, left, right):
         return F.scaled_mm(a, b, left, kinds[0], right, kinds[1], output_dtype=FP32)
 
+    if torch.__version__ < "2.13":
+        torch.compiler.allow_in_graph(torch._scaled_mm_v2)
     a, b = fp8(256, K), fp8(N, K).T
     if kinds[0] is Kind.RowWise:
         left, right = scales(256, 1), scales(1, N)
@@ -124,6 +126,15 @@ def test_groups_train(backend, cut):
     actual = result, *torch.autograd.grad(result, given[:2], weights.to(backend.device))
     for pair in zip(actual, (expected, *torch.autograd.grad(expected, exact, weights.double())), strict=True):
         close(*pair)
+
+
+@pytest.mark.parametrize("backend", ["cuda"], indirect=True)
+def test_explain_never_gives_torch_an_offset_that_it_would_assert_on(backend):
+    """Not even if the report is that torch would run the product."""
+    given = copies([*grouped_operands("n", lambda *shape: fp8(*shape).bfloat16())[:2], offsets()], backend.device)
+    report = fusion.explain(lambda *x: torch._grouped_mm(*x), *given, matmul="aten")
+    torch.cuda.synchronize()
+    assert [each.op for each in report.fallbacks] == ["aten._grouped_mm.default"]
 
 
 @on_kernel_backends

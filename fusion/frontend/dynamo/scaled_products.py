@@ -12,7 +12,7 @@ from torch.fx.node import map_aggregate
 from torch.nn.functional import ScalingType
 
 from fusion.backends.aten import evaluate_graph
-from fusion.frontend.dynamo.nodes import example
+from fusion.frontend.dynamo.nodes import example, operand
 from fusion.frontend.dynamo.ops import Unsupported
 from fusion.frontend.dynamo.ops.table import reshaped
 from fusion.ir import DataType, Graph, Output, Tensor
@@ -166,6 +166,12 @@ def is_scaled_or_grouped(node: Node) -> bool:
     return str(node.target) in _FORMS
 
 
+def suits_torch(node: Node) -> bool:
+    """On a CPU torch lacks some. On a GPU, an unaligned offset along contiguous memory would end the CUDA context."""
+    a, b = (example(operand(node, position)) for position in (0, 1))
+    return bool(a.is_cuda and a.dim() == 2 and ("grouped" not in str(node.target) or (b.dim(), a.stride(1)) == (3, 1)))
+
+
 def as_product(node: Node, read: Callable[[Node], Tensor], typical: Evaluator) -> Tensor:
     def imported(x: Any) -> Any:
         return read(x) if isinstance(x, Node) else x
@@ -175,7 +181,7 @@ def as_product(node: Node, read: Callable[[Node], Tensor], typical: Evaluator) -
     return cast(_FORMS[str(node.target)](_Traced(dtype, typical), *arguments, **options), dtype)
 
 
-def evaluate_on_cpu(node: Node, values: Mapping[Node, Any]) -> torch.Tensor:
+def evaluate_product(node: Node, values: Mapping[Node, Any]) -> torch.Tensor:
     """Its form in the IR, op by op."""
 
     def declared(x: torch.Tensor) -> Input:
@@ -183,5 +189,5 @@ def evaluate_on_cpu(node: Node, values: Mapping[Node, Any]) -> torch.Tensor:
 
     inputs = {each: declared(values[each]) for each in node.all_input_nodes}
     graph = Graph(tuple(inputs.values()), (Output(as_product(node, inputs.__getitem__, Evaluator())),))
-    (result,) = evaluate_graph(graph, [values[each] for each in inputs], Evaluator(), torch.device("cpu"))
+    (result,) = evaluate_graph(graph, [values[each] for each in inputs], Evaluator(), example(node).device)
     return result.contiguous()

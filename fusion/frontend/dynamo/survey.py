@@ -16,11 +16,11 @@ from fusion.frontend.dynamo.capture import BACKWARD, FORWARD, Capture, boxed
 from fusion.frontend.dynamo.collectives import as_collective, is_wait
 from fusion.frontend.dynamo.compiled import CompiledGraph
 from fusion.frontend.dynamo.internals import isolated, preserve_version, tree_leaves, without_recompile_limit
-from fusion.frontend.dynamo.nodes import example, op_name, written_inputs
+from fusion.frontend.dynamo.nodes import op_name, written_inputs
 from fusion.frontend.dynamo.ops import Unsupported
 from fusion.frontend.dynamo.options import Options
 from fusion.frontend.dynamo.regions import Region, in_order
-from fusion.frontend.dynamo.scaled_products import evaluate_on_cpu, is_scaled_or_grouped
+from fusion.frontend.dynamo.scaled_products import evaluate_product, is_scaled_or_grouped, suits_torch
 from fusion.frontend.dynamo.wrapper import Boxed
 from fusion.runtime import Builds, Fallback, Report
 
@@ -70,12 +70,12 @@ def _surveyor(options: Options) -> Callable[..., Any]:
 
 
 class _InAten(fx.Interpreter):
-    """Torch has some scaled products only for GPUs, and CPU tensors may stand in for a GPU's here."""
+    """A product runs as its form in the IR where torch may not take all that our kernels do."""
 
     def run_node(self, node: fx.Node) -> Any:
-        if is_scaled_or_grouped(node) and example(node).is_cpu:
+        if is_scaled_or_grouped(node) and not suits_torch(node):
             with suppress(Unsupported):
-                return evaluate_on_cpu(node, self.env)
+                return evaluate_product(node, self.env)
         return super().run_node(node)
 
 
