@@ -41,7 +41,10 @@ class Planner:
         if self.sm_count and isinstance(device, Device):
             device = replace(device, sm_count=self.sm_count)
         program = self._program_for_class(call, device)
-        return program, make_plan(program, call.evaluate, device, few_kernels=self.specializer.few_kernels)
+        plan = make_plan(program, call.evaluate, device, few_kernels=self.specializer.few_kernels)
+        if isinstance(device, Device):
+            _expect_grids(plan, device)
+        return program, plan
 
     def specialize(self, call: CheckedCall) -> Specialization:
         return Specialization(self.specializer, call.arguments, call.evaluate, on_host=call.device.type == "cpu")
@@ -79,8 +82,18 @@ class Planner:
         return program, plan
 
 
+def _expect_grids(plan: Plan, device: Device) -> None:
+    for launch in plan.launches:
+        for axis, blocks, limit in zip("xyz", launch.grid, MAX_GRID, strict=True):
+            if blocks > limit:
+                raise RuntimeError(
+                    f"the tensors are too large: {launch.code.name} would need {blocks:,} blocks along grid_{axis}, "
+                    f"but {device.name} launches at most {limit:,}"
+                )
+
+
 def _expect_launchable(launch: Launch, device: Device) -> None:
-    """The automatic schedulers keep within these limits. A schedule made by hand may not."""
+    """A schedule made by hand may break these limits at any size."""
     for axis, blocks, limit in zip("xyz", launch.grid, MAX_GRID, strict=True):
         if blocks > limit:
             raise ScheduleError(f"an axis of {blocks} is bound to grid_{axis}, but at most {limit} blocks fit along it")

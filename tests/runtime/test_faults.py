@@ -176,12 +176,17 @@ def test_a_missing_temporary_folder_is_named(folder):
     scales_rightly()
 
 
-@pytest.mark.parametrize("backend", ["cpu", "cuda"], indirect=True)
+@pytest.mark.parametrize("backend", ["cpu", "emulator", "cuda"], indirect=True)
 def test_a_result_that_no_memory_holds(backend):
     with backend.define() as fd:
         fd.add_output(fd.ops.iota(fd.define_scalar(DataType.Int)))
-    with pytest.raises(RuntimeError, match=r"allocate|out of memory"):
+    with pytest.raises(
+        RuntimeError, match="allocate" if backend.name == "cpu" else "too large: .* blocks along grid_x"
+    ):
         fd.execute([1 << 56], device=backend.device)
+    if backend.name == "cuda":
+        with pytest.raises(RuntimeError, match="out of memory"):
+            fd.execute([1 << 37], device=backend.device)
     assert fd.execute([3], device=backend.device)[0].tolist() == [0, 1, 2]
 
 
