@@ -40,6 +40,9 @@ class Resharder:
             if move.way in (Way.SLICE, Way.MASK):
                 part = Part(after, value and _without_transfer(value, move, before), part.ready)
                 continue
+            if move.is_idle:
+                part = Part(after, value, part.ready)
+                continue
             self.communicates = True
             stage = max(part.ready, now if move.way is Way.ALL_GATHER else 0)
             transfer = Transfer(move.way, (), None, None, stage, part.ready < stage)

@@ -48,6 +48,12 @@ class Move:
     def parts(self) -> int:
         return math.prod(self.before.mesh.shape[axis] for axis in self.axes)
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether it changes only axes of one rank, along which every placement means the whole."""
+        mesh, pairs = self.before.mesh, zip(self.before.placements, self.after.placements)
+        return mesh == self.after.mesh and all(old == new or size == 1 for size, (old, new) in zip(mesh.shape, pairs))
+
 
 @functools.lru_cache(maxsize=1 << 12)
 def route(source: Sharding, target: Sharding) -> tuple[Move, ...]:
@@ -67,7 +73,10 @@ def route(source: Sharding, target: Sharding) -> tuple[Move, ...]:
 
 @functools.lru_cache(maxsize=1 << 14)
 def cost(source: Sharding, target: Sharding, shape: Sizes, itemsize: int) -> float:
-    """The bytes that the busiest rank sends, and a charge for each collective."""
+    """The bytes that the busiest rank sends, and a charge for each collective.
+
+    An idle move is charged too, so that tensors lie on one rank as they would on several.
+    """
     total = 0.0
     for move in route(source, target):
         if move.way not in (Way.SLICE, Way.MASK):

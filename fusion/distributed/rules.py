@@ -210,7 +210,8 @@ def _reshaped(shard: Shard, old: Remainder, new: Remainder, parts: int) -> Shard
     inner = math.prod(before[shard.dim + 1 :])
     blocks = math.prod(before[: shard.dim]) * shard.blocks
     block, chunk = before[shard.dim] // shard.blocks * inner, shard.chunk_size(before[shard.dim], parts) * inner
-    for dim in sorted(range(len(after)), key=lambda dim: after[dim] == 1):
+    # Several dims fit if one rank has it all. The innermost of those is in the fewest blocks.
+    for dim in sorted(range(len(after)), key=lambda dim: (True, dim) if after[dim] == 1 else (False, -dim)):
         outer, inner = math.prod(after[:dim]), math.prod(after[dim + 1 :])
         if blocks % outer or block % inner or chunk % inner:
             continue

@@ -1,6 +1,7 @@
 """Blocks of a transformer as definitions, each with a plain PyTorch twin, and a way to compare the two across ranks."""
 
 import math
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 
 import fusion
 from fusion import DataType, DistributedTensor, ParallelType
+from fusion.distributed.routes import Move
 from fusion.multidevice import DeviceMesh
 
 MESH_TYPES = {"x": ParallelType.mesh_x, "y": ParallelType.mesh_y}
@@ -170,7 +172,13 @@ def define(program, wholes, mesh, layouts, result_layout, backend):
     return fd
 
 
-def check_case(name, even, backend, device="cpu"):
+def sending_to_itself(case, *arguments):
+    """Keeps the collectives of a lone rank, which is the only way to reach NCCL with one GPU."""
+    with mock.patch.object(Move, "is_idle", False):
+        return case(*arguments)
+
+
+def check_case(name, even, backend, device="cpu", communicates=True):
     """Even shards are passed as plain tensors."""
     (program, layouts, result_layout, collectives), mesh = CASES[name], world_mesh()
     wholes, layouts = program.inputs(even), layouts.split()
@@ -184,5 +192,5 @@ def check_case(name, even, backend, device="cpu"):
     torch.testing.assert_close(result.cpu().double(), chunk(expected, mesh, result_layout), rtol=1e-4, atol=1e-4)
     report = fd.explain(inputs)
     if result.numel() or dist.get_world_size() < 4:  # Ranks that share nothing but empty tensors skip a collective.
-        assert [each.kind for each in report.collectives] == collectives, report
+        assert [each.kind for each in report.collectives] == collectives * communicates, report
     assert backend in ("aten", "nvfuser") or report.kernels or not result.numel(), report

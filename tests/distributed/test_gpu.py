@@ -1,29 +1,36 @@
 """The same programs on one GPU: two ranks share it over gloo, and one rank has it over NCCL."""
 
+import functools
+
 import pytest
 import torch
 from distributed import test_compile, test_semantics
-from distributed.programs import CASES, check_case
+from distributed.programs import CASES, check_case, sending_to_itself
 from support import is_present
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 @pytest.fixture(params=[(2, "gloo"), (1, "nccl")], ids=["two over gloo", "one over NCCL"])
-def ranks(request, group):
-    return group(*request.param)
+def run(request, group):
+    return functools.partial(group(*request.param).run, sending_to_itself)
 
 
 @pytest.mark.parametrize("shards", ["even", "uneven"])
 @pytest.mark.parametrize("name", CASES)
-def test_block(ranks, name, shards):
-    ranks.run(check_case, name, shards == "even", "cuda", "cuda")
+def test_block(run, name, shards):
+    run(check_case, name, shards == "even", "cuda", "cuda")
+
+
+@pytest.mark.parametrize("name", ["sequence-parallel attention", "cross-entropy"])
+def test_a_lone_rank_sends_nothing(group, name):
+    group(1, "nccl").run(check_case, name, True, "cuda", "cuda", False)
 
 
 @pytest.mark.skipif(not is_present("nvfuser"), reason="needs nvfuser_direct")
 @pytest.mark.parametrize("name", ["tensor-parallel MLP", "sequence-parallel MLP"])
-def test_block_in_nvfuser(ranks, name):
-    ranks.run(check_case, name, True, "nvfuser", "cuda")
+def test_block_in_nvfuser(run, name):
+    run(check_case, name, True, "nvfuser", "cuda")
 
 
 @pytest.mark.parametrize(
@@ -36,8 +43,8 @@ def test_block_in_nvfuser(ranks, name):
         test_semantics.dropout_is_that_of_the_first_rank_on_one_device,
     ],
 )
-def test_semantics(ranks, case):
-    ranks.run(case, "cuda", "cuda")
+def test_meaning(run, case):
+    run(case, "cuda", "cuda")
 
 
 def test_a_tensor_moves_between_meshes(group):
