@@ -62,7 +62,7 @@ class Backend:
             storage = value.untyped_storage()
             if storage.data_ptr() not in storages:
                 storages[storage.data_ptr()] = storage.to(device=self.device)
-            with torch.inference_mode(value.is_inference()):
+            with torch.inference_mode(value.is_inference()), unpoisoned():  # Torch cannot poison FP4.
                 moved = torch.empty(0, dtype=value.dtype, device=self.device)
                 moved.set_(storages[storage.data_ptr()], value.storage_offset(), value.shape, value.stride())
                 moved = moved.conj() if value.is_conj() else moved
@@ -87,11 +87,12 @@ class Backend:
 @contextlib.contextmanager
 def unpoisoned():
     """Lets `torch.empty` leave its pages untouched, so that a huge tensor costs nothing."""
+    before = torch.utils.deterministic.fill_uninitialized_memory
     torch.utils.deterministic.fill_uninitialized_memory = False
     try:
         yield
     finally:
-        torch.utils.deterministic.fill_uninitialized_memory = True
+        torch.utils.deterministic.fill_uninitialized_memory = before
 
 
 def close(actual, expected, *, scale=None):

@@ -107,7 +107,8 @@ def test_skipping_the_middles_of_heads():
 def test_logits():
     q, kv = normal(256, 64, 128, dtype=E4M3), (normal(K, 128, dtype=E4M3), normal(K, dtype=FP32).abs())
     arguments = q, kv, normal(256, 64, dtype=FP32), indices(range(256)), indices(range(K - 256, K))
-    expected, actual = (function_of(library, "fp8_mqa_logits")(*arguments) for library in (theirs, ours))
+    # Builds of DeepGEMM differ in the default.
+    expected, actual = (function_of(each, "fp8_mqa_logits")(*arguments, clean_logits=True) for each in (theirs, ours))
     assert actual.isinf().equal(expected.isinf())
     assert calc_diff(actual[actual.isfinite()], expected[actual.isfinite()]) < LIMIT
 

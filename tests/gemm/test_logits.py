@@ -124,7 +124,8 @@ class Cache:
     ((4, 16, 64, 32), False, True),
 )
 def test_paged_logits(place, shape, flat, cleans):
-    for lengths in ((130, 0, 64, 200), (4, 199, 65, 77, 128)):
+    """Five and six requests are in one class of size, and so get the same tiles."""
+    for lengths in ((130, 0, 64, 200, 1), (4, 199, 65, 77, 128, 0)):
         cache = Cache(place, lengths, *shape)
         arguments = cache.arguments(flat)
         before = place.builds()  # The metadata sums over the batch, so it has kernels for each class of size.
