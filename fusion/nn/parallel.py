@@ -45,18 +45,23 @@ def _replicated(x: Tensor, group: dist.ProcessGroup | None, by_sequence: bool) -
     x = maybe_dequantize(x)
     whole = x.new_empty(x.shape[0] * dist.get_world_size(group), *x.shape[1:])
     _all_gather(whole, x, group=group)
-    return whole
+    return _filled(whole)
 
 
 def _added_up(x: Tensor, group: dist.ProcessGroup | None, by_sequence: bool) -> Tensor:
     if not by_sequence:
         total = x.clone(memory_format=torch.contiguous_format)
         dist.all_reduce(total, group=group)
-        return total
+        return _filled(total)
     assert _reduce_scatter is not None
     shard = x.new_empty(shard_size("dim 0 of a sequence-parallel Linear's input", x.shape[0], group), *x.shape[1:])
     _reduce_scatter(shard, x.contiguous(), group=group)
-    return shard
+    return _filled(shard)
+
+
+def _filled(x: Tensor) -> Tensor:
+    """Under the Dynamo of torch 2.11, an autograd function that returns what it wrote in place gets a zero gradient."""
+    return x.clone() if torch.compiler.is_compiling() else x
 
 
 class _Replicate(torch.autograd.Function):
