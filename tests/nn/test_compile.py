@@ -144,3 +144,24 @@ def test_a_step_never_waits_and_replays_with_other_splits(device, name, compiles
         inputs[1].copy_(torch.tensor(sizes))
         graph.replay()
         expect_same(results, trained(twin, inputs, dy, RECIPES[name], twin_call))
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_tied_weights_both_add_to_main_grad(anywhere, compiles):
+    first, second = (nn.BasicLinear(32, 32, device=anywhere, accumulate_into_main_grad=True) for _ in range(2))
+    weight = second.weight = first.weight
+    weight.main_grad = torch.zeros_like(weight)
+    model, x = nn.Sequential(first, nn.GELU(), second), torch.randn(4, 32, device=anywhere)
+    (compiled(model, anywhere) if compiles else model)(x).sum().backward()
+    exact = weight.detach().double().requires_grad_()
+    (torch.nn.functional.gelu(x.double() @ exact.T, approximate="tanh") @ exact.T).sum().backward()
+    expect_near([weight.main_grad], [exact.grad], 1e-5)
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_layer_that_runs_twice_notes_the_largest_of_both_inputs(anywhere, compiles):
+    layer, x = nn.BasicLinear(32, 32, device=anywhere), torch.eye(32, device=anywhere) * 7
+    model = nn.Sequential(layer, nn.GELU(), layer)
+    with under(RECIPES["delayed"]):
+        (compiled(model, anywhere) if compiles else model)(x)
+    assert layer.scaling["input"].scale.item() == 448 / 7

@@ -74,6 +74,8 @@ def _run_in_turn(
     for part, count in zip(parts, counts):
         own, extra_inputs = extra_inputs[:count], extra_inputs[count:]
         if isinstance(part, BasicOperation) and not part.num_extra_outputs:
+            if any(_write_alike(part, each.op) for each in waiting):
+                x, waiting = _run(waiting, x, update), []
             waiting.append(_Applied(part, part.step(), part.tensors(*own)))
             continue
         x, waiting = _run(waiting, x, update), []
@@ -86,6 +88,13 @@ def _run_in_turn(
             x = part(x, *own)
     x = _run(waiting, x, update)
     return (x, *extra_outputs) if extra_outputs else x
+
+
+def _write_alike(first: BasicOperation, second: BasicOperation) -> bool:
+    """Whether both would update one scaling state or one `main_grad`. A window would keep only the last update."""
+    if first is second and len(first.scaling) > 0 and isinstance(STATE.mode.recipe, DelayedScaling):
+        return True
+    return isinstance(first, Weighted) and isinstance(second, Weighted) and first.shares_main_grad(second)
 
 
 def _run(applied: Sequence[_Applied], x: Tensor, update: Update | None) -> Tensor:

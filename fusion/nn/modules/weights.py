@@ -59,6 +59,9 @@ class Weighted(BasicOperation):
     def _accumulates(self) -> bool:
         return self.accumulate_into_main_grad and torch.is_grad_enabled() and self._each_weight()[0].requires_grad
 
+    def shares_main_grad(self, other: Weighted) -> bool:
+        return self._accumulates() and other._accumulates() and self._each_weight()[0] is other._each_weight()[0]
+
     def _weight_tensors(self) -> dict[str, Given]:
         weights, each = self.weights(), self._each_weight()
         if not self._accumulates():
