@@ -162,7 +162,7 @@ def _plan(case: Case, options: argparse.Namespace) -> Record:
         report = case.explain(options.device, options.backend)
     except Exception as error:
         return _no_plan(brief(error))
-    fallbacks = [f"{each.op} in ATen: {each.reason}" for each in report.fallbacks]
+    fallbacks = [*dict.fromkeys(f"{each.op} in ATen: {each.reason}" for each in report.fallbacks)]
     return {"schedules": [kernel.schedule for kernel in report.kernels], "fallbacks": fallbacks}
 
 

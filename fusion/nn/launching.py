@@ -9,12 +9,13 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from fusion import ir
 from fusion.frontend import inlining
 from fusion.frontend.inlining import Body, is_traced
 from fusion.gemm.settings import BACKEND, LIMITS
 from fusion.ir.evaluate import Evaluator
 from fusion.nn.forms import Form, parsed
-from fusion.nn.windows import ROWS, Stage, Window, trace
+from fusion.nn.windows import ROWS, Stage, Window, is_turned, trace
 from fusion.runtime import Executor
 from fusion.runtime.stacking import packed_view, stacked
 
@@ -74,8 +75,11 @@ def _call(text: str, name: str, rows: int, read: list[Tensor], written: list[Ten
 
 def _blanks(text: str, name: str, rows: int, read: list[Tensor], written: list[Tensor]) -> Any:
     sizes, outputs = Evaluator({ROWS: rows}), trace(parsed(text)).stages[name].graph.outputs
-    values = (output.value for output in outputs if output.returned)
-    return _returned([read[0].new_empty(sizes.all(x.shape), dtype=x.dtype.torch_dtype) for x in values])
+
+    def blank(x: ir.Tensor) -> Tensor:
+        return blank(x.source).T if is_turned(x) else read[0].new_empty(sizes.all(x.shape), dtype=x.dtype.torch_dtype)
+
+    return _returned([blank(output.value) for output in outputs if output.returned])
 
 
 def _returned(results: Sequence[Tensor]) -> Any:

@@ -131,9 +131,13 @@ class Encoder:
             values = saturate(op("mul", cast(x, FLOAT), for_elements(multiplier, x.shape, spans)), target)
             return Encoded(scheme, _stored(values, turned), None, _stored(exact_quotient(1, multiplier)), spans)
         # A product fetches the scales of one step as a box, if they lie side by side. Those of columns already do.
-        *outer, down, across = range(scales.rank)
-        scales = copy(scales, (*outer, down, across) if turned or scheme.height > 1 else (*outer, across, down))
-        return Encoded(scheme, _stored(values, turned), transposed(scales) if turned else scales, None, spans)
+        if turned:
+            scales = transposed(copy(scales, range(scales.rank)))
+        elif x.rank == 2 and scheme.height == 1:
+            scales = transposed(_stored(scales, turned=True))
+        else:
+            scales = copy(scales, range(scales.rank))
+        return Encoded(scheme, _stored(values, turned), scales, None, spans)
 
     def _to_largest(self, amax: Tensor) -> Tensor:
         scheme = self._scheme

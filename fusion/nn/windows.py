@@ -17,7 +17,7 @@ from fusion.ir.generator import GENERATOR, with_generator
 from fusion.ir.graph import topological
 from fusion.ir.primitives import cast, copy, reshape
 from fusion.ir.scalar import ONE, as_index, symbol
-from fusion.ir.tensor import Copy, Input, Random, Shape
+from fusion.ir.tensor import Copy, Input, Permute, Random, Shape
 from fusion.ir.verify import verify
 from fusion.nn.forms import ANY, Argument, Encoding, Form
 from fusion.nn.schemes import Encoded, Encoder
@@ -166,7 +166,7 @@ class _Cutter:
                     x, operands=tuple(new[each] if isinstance(each, Tensor) else each for each in x.operands)
                 )
                 new[x] = replace(moved, draw=next(draws)) if isinstance(moved, Random) else moved
-        outputs = [Output(_contiguous(new[x])) for x in results.values()]
+        outputs = [Output(_laid_out(new[x])) for x in results.values()]
         outputs += (Output(new[x], target, returned=False) for target, x in enumerate(writes.values(), len(reads)))
         graph = Graph((*(new[x] for x in (*reads, *writes)), ROWS), tuple(outputs))
         names = (tuple(self._names[x] for x in each) for each in (reads, writes))
@@ -177,5 +177,11 @@ def _dense_input(shape: Shape, dtype: DataType) -> Tensor:
     return Input((), shape, dtype, tuple(range(len(shape))))
 
 
-def _contiguous(x: Tensor) -> Tensor:
-    return x if isinstance(x, Copy) and x.order == tuple(range(x.rank)) else copy(x, range(x.rank))
+def is_turned(x: Tensor) -> bool:
+    """Whether a result is the transpose of a stored matrix. All others are contiguous."""
+    return isinstance(x, Permute) and x.dims == (1, 0) and isinstance(x.source, Copy) and x.source.boundary
+
+
+def _laid_out(x: Tensor) -> Tensor:
+    is_contiguous = isinstance(x, Copy) and x.order == tuple(range(x.rank))
+    return x if is_contiguous or is_turned(x) else copy(x, range(x.rank))

@@ -4,10 +4,12 @@ import functools
 import math
 import re
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
+import fusion
 from fusion.backends import emulator
 from fusion.backends.code import CompileError, KernelCode
 from fusion.backends.cuda import nvrtc
@@ -408,6 +410,14 @@ def test_vectors_move_16_bytes_and_stay_in_registers(arch, name):
     assert ptx.count(f"{name}x2.f32") == (0 if in_software else 16)
     usage = nvrtc.resource_usage(source, arch)
     assert (usage.spill_bytes, usage.stack_bytes) == (0, 0)
+
+
+def test_no_name_in_a_kernel_hides_a_function_that_it_may_call():
+    sources = "".join(path.read_text() for path in Path(fusion.__file__).parent.rglob("*.py"))
+    names = set(re.findall(r'\b(?:variable|Buffer|barriers)\("(\w+)"', sources))
+    functions = set(re.findall(r"INLINE [\w<>:&* ]+? (\w+)\(", nvrtc.prelude_text()))
+    assert {"first_tile", "sums"} <= names and {"first", "shuffle"} <= functions
+    assert not names & functions
 
 
 def test_resource_usage_sees_local_memory():

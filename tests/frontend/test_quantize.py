@@ -26,10 +26,10 @@ on_a_gpu_and_in_aten = pytest.mark.parametrize("backend", ["aten", "emulator", "
 
 def run(backend, build, *inputs, kernels=None):
     """The outputs are left where they are, as a copy would lose the padding of their storage."""
+    inputs = backend.move_all(inputs)
     with backend.define() as fd:
         for output in build(*map(fd.from_pytorch, inputs)):
             fd.add_output(output)
-    inputs = backend.move_all(inputs)
     if kernels and backend.name in ("emulator", "cuda"):
         assert len(fd.explain(inputs, backend="cuda").kernels) == kernels
     return backend.execute(fd, inputs)

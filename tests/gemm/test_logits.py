@@ -60,6 +60,19 @@ def test_logits_in_ranges(place, queries, heads, size, cleans):
     expect_no_products_by_head(place, MQA, *arguments, cleans)
 
 
+@pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
+@pytest.mark.parametrize("cleans", [True, False])
+def test_a_stack_of_tiles_may_start_before_its_range_and_end_after_it(place, cleans):
+    deep_gemm.set_num_sms(2)
+    q, kv, weights, starts, ends = prefill(place, 20, 32, 32, 4200)
+    starts, ends = starts // 4 + 1400, starts // 4 + 1700
+    logits, keys = place.call(MQA, q, kv, weights, starts, ends, cleans), torch.arange(4200, device=place.device)
+    is_seen = (starts[:, None] <= keys) & (keys < ends[:, None])
+    expect_logits(place, logits, reference(q, weights, *kv), is_seen, cleans)
+    if place.has_kernels:
+        assert "stacks of" in deep_gemm.explain(MQA, q, kv, weights, starts, ends, cleans).kernels[-1].schedule
+
+
 @pytest.mark.parametrize("backend", ["cpu", "cuda"], indirect=True)
 def test_a_range_may_start_its_row(place):
     q, kv, weights, starts, ends = prefill(place, 7, 16, 32, 150)

@@ -28,7 +28,9 @@ def quantized(m, n, k, recipe, dtypes=(E4M3, E4M3)):
         ((1, 128, 128), Tiling(192, cluster=(1, 2))),
         ((1, 128, 128), Tiling(128, slabs=2)),
         ((1, 128, 128), Tiling(16, groups=1, swapped=True, splits=2)),
-        ((1, 1, 128), Tiling(160)),
+        ((1, 128, 128), Tiling(192, groups=1)),
+        ((1, 1, 128), Tiling(144)),
+        ((1, 1, 128), Tiling(112, slabs=2, swapped=True)),
         ((1, 1, 32), Tiling(128)),
         ((128, 1, 256), Tiling(48, groups=1)),
     ],
@@ -38,6 +40,36 @@ def test_recipes_and_tilings(hopper, monkeypatch, recipe, tiling):
     force(monkeypatch, tiling)
     inputs, product = quantized(*((290, 392) if tiling.width > 64 else (37, 200)), 300, recipe)
     check(hopper, lambda *x: [narrow(scaled(*x, recipe))], inputs, [product])
+
+
+@pytest.mark.parametrize("layout", ["side by side", "in rows", "misaligned"])
+def test_only_scales_that_no_box_can_bring_are_copied(hopper, monkeypatch, layout):
+    force(monkeypatch, Tiling(256))
+    (a, b, a_scale, b_scale), product = quantized(131, 256, 640, (1, 128, 128))
+    shifted = torch.empty(a_scale.numel() + 1)[1:].view(a_scale.mT.shape).mT.copy_(a_scale)
+    a_scale = {"side by side": a_scale, "in rows": a_scale.contiguous(), "misaligned": shifted}[layout]
+    kernel = check(hopper, lambda *x: [narrow(scaled(*x))], [a, b, a_scale, b_scale], [product])
+    assert ("copy_word" in kernel.source) == (layout != "side by side")
+
+
+@pytest.mark.parametrize("tiling", [Tiling(64), Tiling(64, groups=1, swapped=True)], ids=str)
+def test_a_gated_pair_has_scales_for_each_column(hopper, monkeypatch, tiling):
+    force(monkeypatch, tiling)
+    (a, b, a_scale, b_scale), product = quantized(150, 2 * 100, 384, (1, 1, 128))
+
+    def program(*x):
+        both, shape = scaled(*x, (1, 1, 128)), (as_index(150), as_index(100))
+        return [ir.pointwise("sub", *(ir.narrow(both, (ZERO, as_index(start)), shape) for start in (0, 100)))]
+
+    check(hopper, program, [a, b, a_scale, b_scale.T.contiguous().T], [product[:, :100] - product[:, 100:]])
+
+
+@pytest.mark.parametrize(("depth", "row_bytes"), [(16, 32), (32, 32), (48, 64), (80, 128)])
+def test_a_short_k_gets_short_rows(hopper, monkeypatch, depth, row_bytes):
+    force(monkeypatch, Tiling(48, cluster=(2, 1)))
+    a, b = operand(300, depth), operand(100, depth)
+    program = lambda a, b: [products.matmul(a, turned(b), fast=True)]  # noqa: E731
+    assert f"0, 0, {row_bytes}>" in check(hopper, program, [a, b], [a.double() @ b.double().T]).source
 
 
 @pytest.mark.parametrize("dtypes", [(E4M3, E5M2), (E5M2, E5M2)], ids=str)
@@ -80,15 +112,17 @@ def test_a_gate_and_its_quantisation_are_one_kernel(hopper, monkeypatch):
     check(hopper, program, inputs, [(gated / scale[..., None]).flatten(1), scale])
 
 
-def test_a_weighted_sum_over_runs_may_be_the_only_result(hopper):
-    a, b, weights = operand(70, 64), operand(7 * 32, 64), torch.randn(7, 32)
+@pytest.mark.parametrize("tiling", [Tiling(128, groups=4, stack=2), Tiling(96, cluster=(2, 1), stack=2)], ids=str)
+def test_a_weighted_sum_over_runs_may_be_the_only_result(hopper, monkeypatch, tiling):
+    force(monkeypatch, tiling)
+    a, b, weights = operand(600, 64), operand(7 * 32, 64), torch.randn(7, 32)
 
     def program(a, b, weights):
         heads = runs(products.matmul(a, turned(b), fast=True), 32)
         weighted = ir.pointwise("mul", ir.pointwise("abs", heads), ir.broadcast(weights, heads.shape, (1, 2)))
         return [ir.copy(turned(ir.reduce("sum", weighted, [2])), (0, 1))]
 
-    expected = ((a.double() @ b.double().T).abs().view(70, 7, 32) * weights).sum(2).T
+    expected = ((a.double() @ b.double().T).abs().view(600, 7, 32) * weights).sum(2).T
     check(hopper, program, [a, b, weights], [expected])
 
 

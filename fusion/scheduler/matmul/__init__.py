@@ -32,7 +32,7 @@ NAME = "matmul"
 SPLITS = (1, 2, 3, 4, 6, 8)
 LEAST_STEPS = 4
 """Along K, for each block that shares a tile."""
-WORTH_A_KERNEL = 1.1
+WORTH_A_KERNEL = 1.25
 
 
 def accept(formulas: Formulas) -> Rejection | None:

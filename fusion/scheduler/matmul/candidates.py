@@ -29,7 +29,7 @@ MAX_SUMS = 192
 ROW_SUM_REGISTERS = 48
 OTHER_REGISTERS = 20
 """What addresses and temporaries need, beside the sums and the epilogue's fragments."""
-PROMOTING_REGISTERS = 200
+PROMOTING_REGISTERS = 196
 """What sums, partial sums and scales may take together."""
 LEAST_UNIT = 64
 ADDRESS_REGISTERS = 8
