@@ -111,7 +111,3 @@ def test_a_limit_on_multiprocessors_is_kept(chosen, monkeypatch, sizes):
 
 def test_the_kernels_for_a_range_of_rows_are_few(chosen):
     assert len({plain(chosen, m, 4096, 4096) for m in range(1030, 4096, 200)}) <= 4
-
-
-def test_a_size_gets_its_own_tiles_if_those_of_its_class_leave_much_of_the_device_idle(chosen):
-    assert 120 <= blocks(plain(chosen, 1030, 4096, 4096), 1030, 4096) <= H100.sm_count

@@ -32,7 +32,6 @@ NAME = "matmul"
 SPLITS = (1, 2, 3, 4, 6, 8)
 LEAST_STEPS = 4
 """Along K, for each block that shares a tile."""
-WORTH_A_KERNEL = 1.25
 
 
 def accept(formulas: Formulas) -> Rejection | None:
@@ -41,7 +40,7 @@ def accept(formulas: Formulas) -> Rejection | None:
 
 
 def choose(formulas: Formulas, sizes: Evaluator, device: Device) -> Tiling:
-    return _choose(formulas, _sizes(formulas, sizes, device), device)[1]
+    return _choose(formulas, _sizes(formulas, sizes), device)[1]
 
 
 def schedule(formulas: Formulas, params: Tiling) -> Scheduled:
@@ -62,7 +61,7 @@ def is_bare(formulas: Formulas) -> bool:
 
 def gain(formulas: Formulas, sizes: Evaluator, device: Device, spared_bytes: int) -> float:
     """The time of cuBLAS and a separate epilogue, over ours. cuBLAS is taken to be as fast as our own bare product."""
-    given = _sizes(formulas, sizes, device)
+    given = _sizes(formulas, sizes)
     library = _choose(_bare(formulas), given, device)[0]
     separate = cost.separate_cycles(_oriented(formulas, False), given, spared_bytes)
     return (library + separate) / _choose(formulas, given, device)[0]
@@ -82,7 +81,7 @@ def _choose(formulas: Formulas, sizes: Sizes, device: Device) -> tuple[float, Ti
 
 def alternatives(formulas: Formulas, sizes: Evaluator, device: Device) -> list[Tiling]:
     """Every tiling that can run, best first."""
-    given, work = _sizes(formulas, sizes, device), _oriented(formulas, False)
+    given, work = _sizes(formulas, sizes), _oriented(formulas, False)
     most = 1 if work.contraction.groups else ceil_div(given.depth, work.step) // LEAST_STEPS
     scored = _scored(formulas, given, device, [n for n in SPLITS if n <= max(most, 1)])
     return [tiling for _, tiling in sorted(scored, key=lambda each: each[0])]
@@ -139,33 +138,17 @@ def _oriented(formulas: Formulas, swapped: bool) -> Oriented:
     return work
 
 
-def _sizes(formulas: Formulas, sizes: Evaluator, device: Device) -> Sizes:
+def _sizes(formulas: Formulas, sizes: Evaluator) -> Sizes:
     """With groups, those of one. Sizes that are arguments count by their class, so that few kernels serve them all."""
     contraction = formulas.contraction
     assert contraction is not None
     axes = contraction.batch, formulas.rows, formulas.columns, contraction.depth
     whole = Sizes(*(size_class(axis, sizes) for axis in axes))
     if (groups := contraction.groups) is None:
-        close = Sizes(*(_close_class(axis, sizes) for axis in axes))
-        return close if close != whole and _is_worth_a_kernel(_bare(formulas), close, whole, device) else whole
+        return whole
     expected = groups.grouping.expected
     if groups.grouping.cut is Cut.DEPTH:
         return replace(whole, depth=expected or ceil_div(whole.depth, whole.batch))
     return replace(
         whole, rows=min(expected or ceil_div(whole.rows, whole.batch if groups.share_rows else 1), whole.rows)
     )
-
-
-def _close_class(axis: Axis, sizes: Evaluator) -> int:
-    """Like `size_class`, with eight classes from one power of two to the next."""
-    size: int = sizes(axis.extent)
-    unit = 1 if axis.extent.is_constant else ceil_div(next_power_of_two(size), 16)
-    return ceil_div(size, unit) * unit
-
-
-@functools.lru_cache(maxsize=4096)
-def _is_worth_a_kernel(bare: Formulas, close: Sizes, whole: Sizes, device: Device) -> bool:
-    """With few waves of tiles, those that suit the largest sizes of a class may leave much of the device idle."""
-    shared = _choose(bare, whole, device)[1]
-    cycles = cost.cycles(_oriented(bare, shared.swapped), shared, close.swapped if shared.swapped else close, device)
-    return cycles > WORTH_A_KERNEL * _choose(bare, close, device)[0]
