@@ -13,7 +13,7 @@ from fusion.ir.evaluate import Evaluator
 from fusion.ir.index import flatten
 from fusion.ir.scalar import Scalar, walk
 from fusion.ir.tensor import Cut
-from fusion.scheduler.access import ceil_div, next_power_of_two, size_class
+from fusion.scheduler.access import ceil_div, size_class
 from fusion.scheduler.contract import Scheduled
 from fusion.scheduler.device import Device
 from fusion.scheduler.formulas import Formulas
@@ -23,7 +23,7 @@ from fusion.scheduler.matmul.cost import Sizes
 from fusion.scheduler.matmul.oriented import MatmulSchedule, Oriented
 from fusion.scheduler.matmul.orienting import orient
 from fusion.scheduler.matmul.tiling import SLAB, Tiling
-from fusion.scheduler.nest import Axis, Nest
+from fusion.scheduler.nest import Nest
 from fusion.scheduler.schedule import GLOBAL, Buffer, Stage, Store, read
 from fusion.scheduler.segment import Rejection
 
