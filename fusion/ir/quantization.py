@@ -125,7 +125,8 @@ def nvfp4_factor(x: Tensor) -> Tensor:
 def factor_to(most: float, amax: Tensor) -> Tensor:
     """The finite factor that takes `amax` to `most`, or 1 if `amax` is 0 or not finite."""
     is_usable = op("logical_and", op("gt", amax, 0), op("isfinite", amax))
-    return op("where", is_usable, op("minimum", exact_quotient(most, amax), largest(DataType.Float)), 1)
+    # A division in a branch would be repeated for each element of the block.
+    return op("minimum", exact_quotient(most, op("where", is_usable, amax, most)), largest(DataType.Float))
 
 
 def saturate(x: Tensor, dtype: DataType) -> Tensor:

@@ -104,6 +104,9 @@ class Fetch:
     multicast: bool
     stored_map: Scalar | None = None
     """A load of the first word of a map in global memory, which stands in for `tensor_map`."""
+    is_shared: Scalar = TRUE
+    """Unless the blocks that multicast do want the same operand, each makes the fetches `alone` instead."""
+    alone: tuple[Fetch, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,9 @@ def by_spans(a, b, starts, ends, elsewhere):
 
 
 @on_hopper
-@pytest.mark.parametrize("tiling", [Tiling(128, cluster=(1, 2)), Tiling(64, groups=1, cluster=(2, 1))], ids=str)
+@pytest.mark.parametrize(
+    "tiling", [Tiling(128, cluster=(1, 2)), Tiling(64, groups=1, cluster=(2, 1)), Tiling(256, cluster=(2, 1))], ids=str
+)
 def test_rows_that_name_their_groups(hopper, monkeypatch, tiling):
     force(monkeypatch, tiling)
     ids = integers(*[2] * 130, *[-1] * 126, *[0] * 128, *[-1] * 128, *[2] * 50)
@@ -51,8 +53,9 @@ def test_rows_that_name_their_groups(hopper, monkeypatch, tiling):
         ((), 1, Tiling(64, slabs=2)),
         ((), 16, Tiling(32, groups=1, cluster=(2, 1))),
         ((4,), 1, Tiling(64, cluster=(1, 2))),
+        ((4,), 1, Tiling(64, crews=2)),
     ],
-    ids=["shared", "aligned", "windows"],
+    ids=["shared", "aligned", "windows", "crews"],
 )
 def test_spans_of_rows(hopper, monkeypatch, rows, run, tiling, in_place):
     force(monkeypatch, tiling)

@@ -110,4 +110,10 @@ def test_a_limit_on_multiprocessors_is_kept(chosen, monkeypatch, sizes):
 
 
 def test_the_kernels_for_a_range_of_rows_are_few(chosen):
-    assert len({plain(chosen, m, 4096, 4096) for m in range(1030, 4096, 200)}) <= 4
+    """These are four classes of sizes."""
+    assert len({plain(chosen, m, 4096, 4096) for m in range(1030, 4096, 200)}) <= 6
+
+
+def test_a_size_gets_its_own_tiles_if_those_of_its_class_would_leave_much_of_the_device_idle(chosen):
+    own, shared = (plain(chosen, m, 4096, 4096) for m in (1030, 1536))
+    assert own.height * own.width < shared.height * shared.width

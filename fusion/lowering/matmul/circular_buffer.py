@@ -190,7 +190,9 @@ class _Ring:
     def _skip_tile(self) -> Effect:
         return self._advance(self.frame.steps)
 
-    def _fetch(self, fetch: Fetch) -> Effect:
+    def _fetch(self, fetch: Fetch) -> Statement:
+        if fetch.alone:
+            return If(fetch.is_shared, (self._fetch(replace(fetch, alone=())),), tuple(map(self._fetch, fetch.alone)))
         function = f"multicast_box<{2**self.sharers - 1}>" if fetch.multicast else "load_box"
         target = fetch.target.attr, fetch.target.args[0]
         tensor_map = intrinsic("map_at", fetch.stored_map) if fetch.stored_map else fetch.tensor_map

@@ -8,7 +8,7 @@ from dataclasses import replace
 from fusion.ir.arithmetic import apply, substitute
 from fusion.ir.dtypes import DataType
 from fusion.ir.index import ceil_divide, less, minimum
-from fusion.ir.scalar import ONE, ZERO, Scalar, as_index, node, variable
+from fusion.ir.scalar import ONE, TRUE, ZERO, Scalar, as_index, node, variable
 from fusion.ir.tensor import Cut
 from fusion.lowering.kernel import Block, Effect, If, Kernel, Statement, loops
 from fusion.scheduler.device import WARP
@@ -39,6 +39,11 @@ class Frame:
 
         self.tile = variable("tile", self.tiles)
 
+        is_split = self.groups and self.groups.owner and self.groups.grouping.run % (tiling.height * down)
+        self.other_batch = variable("other_batch", batch.extent if is_split else ONE)
+        """The group of the other tile down the cluster, if that can be another."""
+        self.in_one_group = apply("eq", self.tile_batch, self.other_batch) if self.other_batch.variables else TRUE
+
         self.low, self.high = ZERO, work.rows.extent
         """The rows that the tiles of this member of the batch store."""
         if self.groups and self.groups.cover not in ((), (self.low, self.high)):
@@ -52,6 +57,7 @@ class Frame:
         producers = GROUP_WARPS if self.has_producer_group else 1 + self.has_copier
         self.tx = variable("tx", WARP * (tiling.warps + producers))
         resident = self.tiles if tiling.clusters is None else minimum(self.tiles, as_index(tiling.clusters))
+        resident = as_index(tiling.clusters or 0) if tiling.crews > 1 else resident
         self.bx = variable("bx", resident)
         self.rank = variable("rank", tiling.blocks)
         self.warp = variable("warp", tiling.warps)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
+from dataclasses import replace
 
 from fusion.ir.index import less, minimum
 from fusion.ir.layout import VECTOR_BYTES
-from fusion.ir.scalar import ZERO, Scalar, variable
+from fusion.ir.scalar import TRUE, ZERO, Scalar, as_index, variable
 from fusion.lowering.kernel import Declare, Effect, Epilogue, Fetch, Kernel, Pipeline, loops
 from fusion.lowering.matmul.frame import Frame, call
 from fusion.lowering.matmul.walks import clear_other_rows, walk_tiles
@@ -69,7 +71,10 @@ def _fetches(frame: Frame) -> Iterator[Fetch]:
         yield from _fetch(frame, view, work.rows, number * tiling.height, tiling.height, across, frame.rank_across)
     for number, view in enumerate(work.right):
         row = len(work.left) * tiling.height + number * tiling.width
-        yield from _fetch(frame, view, work.columns, row, tiling.width, down, frame.rank_down)
+        fetch = functools.partial(_fetch, frame, view, work.columns, row, tiling.width, down)
+        for shared, *shares in zip(*map(fetch, (frame.rank_down, *map(as_index, range(down))))):
+            alone = tuple(replace(each, multicast=False) for each in shares if frame.in_one_group is not TRUE)
+            yield replace(shared, is_shared=frame.in_one_group, alone=alone)
 
 
 def _fetch(frame: Frame, view: View, axis: Axis, row: int, side: int, sharers: int, share: Scalar) -> Iterator[Fetch]:

@@ -26,8 +26,10 @@ def walk_tiles(frame: Frame, body: Block) -> Block:
     in_matrix = _count(frame, rows)
     place: Block = ()
     if groups and groups.owner:
-        # The blocks of a cluster are in one group, even if one lies beyond the last row.
-        place += let(frame.tile_batch, frame.at_origin(groups.owner, {work.rows: frame.top}))
+        for index, rank in ((frame.tile_batch, frame.rank_down), (frame.other_batch, 1 - frame.rank_down)):
+            row = frame.top + rank * frame.tiling.height * bool(frame.other_batch.variables)
+            row = apply("where", less(row, work.rows.extent), row, frame.top)
+            place += let(index, frame.at_origin(groups.owner, {work.rows: row}))
     else:
         place += let(frame.tile_batch, tile // in_matrix)
     if groups and groups.span:
@@ -42,24 +44,30 @@ def _walk_spans(frame: Frame, groups: Groups, body: Block) -> Block:
     """The groups' tiles are dealt out as one sequence. A tile that no span reaches takes a step only for its edges."""
     (start, end), height = span_along(frame.work.rows), frame.tiling.height * frame.tiling.cluster[0]
     rows, turns = variable("tile_rows", extent_of(frame.tile_row) + 1), variable("turns_in_group", frame.tiles + 1)
-    first, turn, tile = variable("first_tile", frame.stride), variable("turn", turns), frame.tile
+    crews, batch = frame.tiling.crews, extent_of(frame.tile_batch)
+    stride, crew = frame.stride // crews, frame.bx % crews
+    first, turn, tile = variable("first_tile", stride), variable("turn", turns), frame.tile
     count, bounds = _count(frame, rows), _bind(frame, (start, end), groups.span)
     if groups.cover != groups.span:
         bounds += _bind(frame, (frame.low, frame.high), groups.cover)
         is_reached = all_of((less(frame.top, end), less(start, frame.top + height)))
         steps = apply("where", is_reached, frame.most_steps, as_index(bool(frame.edges)))
         body = (If(is_reached, body, _blanks(frame)),) if frame.work.blanks else (*let(frame.steps, steps), *body)
-    place = *let(tile, first + turn * frame.stride), *_placed(frame, tile, rows, body)
+    place = *let(tile, first + turn * stride), *_placed(frame, tile, rows, body)
     lead = value_of(frame.lead)
     group = (
         *bounds,
         *let(rows, ceil_divide(maximum(frame.high - frame.low, ZERO), height)),
         *let(first, lead),
-        *let(turns, (count + frame.stride - 1 - first) // frame.stride),
+        *let(turns, (count + stride - 1 - first) // stride),
         *loops([turn], place, ParallelType.serial),
-        Assign((lead,), (first + turns * frame.stride - count,)),
+        Assign((lead,), (first + turns * stride - count,)),
     )
-    return Declare(frame.lead), Assign((lead,), (frame.bx,)), *loops([frame.tile_batch], group, ParallelType.serial)
+    visit = frame.tile_batch
+    if crews > 1:
+        visit = variable("visit", ceil_divide(batch, crews))
+        group = guarded(less(visit * crews + crew, batch), (*let(frame.tile_batch, visit * crews + crew), *group))
+    return Declare(frame.lead), Assign((lead,), (frame.bx // crews,)), *loops([visit], group, ParallelType.serial)
 
 
 def clear_other_rows(frame: Frame) -> Block:

@@ -69,7 +69,7 @@ class Glu(NamedTuple):
             a, b = alternate(kept, run)
             (u, s, v), g = self._terms(a, b), wide(gradient.dense)
             if "probs" in own:
-                own.give("probs", _row_sums(times(g, u, s, v), _quantised_together(own, run)))
+                own.give("probs", cast(_row_sums(times(g, u, s, v), _quantised_together(own, run)), dtype))
             slope = op("add", times(u, op("sub", 1, s), self.alpha), 1)
             da, db = times(weighted(g), s, v, slope), times(weighted(g), s, u)
             if self.limit is not None:

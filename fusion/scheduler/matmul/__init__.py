@@ -13,7 +13,7 @@ from fusion.ir.evaluate import Evaluator
 from fusion.ir.index import flatten
 from fusion.ir.scalar import Scalar, walk
 from fusion.ir.tensor import Cut
-from fusion.scheduler.access import ceil_div, size_class
+from fusion.scheduler.access import ceil_div, next_power_of_two, size_class
 from fusion.scheduler.contract import Scheduled
 from fusion.scheduler.device import Device
 from fusion.scheduler.formulas import Formulas
@@ -23,7 +23,7 @@ from fusion.scheduler.matmul.cost import Sizes
 from fusion.scheduler.matmul.oriented import MatmulSchedule, Oriented
 from fusion.scheduler.matmul.orienting import orient
 from fusion.scheduler.matmul.tiling import SLAB, Tiling
-from fusion.scheduler.nest import Nest
+from fusion.scheduler.nest import Axis, Nest
 from fusion.scheduler.schedule import GLOBAL, Buffer, Stage, Store, read
 from fusion.scheduler.segment import Rejection
 
@@ -32,6 +32,7 @@ NAME = "matmul"
 SPLITS = (1, 2, 3, 4, 6, 8)
 LEAST_STEPS = 4
 """Along K, for each block that shares a tile."""
+WORTH_A_KERNEL = 1.1
 
 
 def accept(formulas: Formulas) -> Rejection | None:
@@ -40,7 +41,8 @@ def accept(formulas: Formulas) -> Rejection | None:
 
 
 def choose(formulas: Formulas, sizes: Evaluator, device: Device) -> Tiling:
-    return _choose(formulas, _sizes(formulas, sizes), device)[1]
+    given = _sizes(formulas, sizes, device)
+    return _walked(formulas, _choose(formulas, given, device)[1], given)
 
 
 def schedule(formulas: Formulas, params: Tiling) -> Scheduled:
@@ -61,7 +63,7 @@ def is_bare(formulas: Formulas) -> bool:
 
 def gain(formulas: Formulas, sizes: Evaluator, device: Device, spared_bytes: int) -> float:
     """The time of cuBLAS and a separate epilogue, over ours. cuBLAS is taken to be as fast as our own bare product."""
-    given = _sizes(formulas, sizes)
+    given = _sizes(formulas, sizes, device)
     library = _choose(_bare(formulas), given, device)[0]
     separate = cost.separate_cycles(_oriented(formulas, False), given, spared_bytes)
     return (library + separate) / _choose(formulas, given, device)[0]
@@ -81,10 +83,10 @@ def _choose(formulas: Formulas, sizes: Sizes, device: Device) -> tuple[float, Ti
 
 def alternatives(formulas: Formulas, sizes: Evaluator, device: Device) -> list[Tiling]:
     """Every tiling that can run, best first."""
-    given, work = _sizes(formulas, sizes), _oriented(formulas, False)
+    given, work = _sizes(formulas, sizes, device), _oriented(formulas, False)
     most = 1 if work.contraction.groups else ceil_div(given.depth, work.step) // LEAST_STEPS
     scored = _scored(formulas, given, device, [n for n in SPLITS if n <= max(most, 1)])
-    return [tiling for _, tiling in sorted(scored, key=lambda each: each[0])]
+    return [_walked(formulas, tiling, given) for _, tiling in sorted(scored, key=lambda each: each[0])]
 
 
 def _best(formulas: Formulas, sizes: Sizes, device: Device, splits: list[int]) -> tuple[float, Tiling]:
@@ -95,7 +97,7 @@ def _best(formulas: Formulas, sizes: Sizes, device: Device, splits: list[int]) -
 def _scored(formulas: Formulas, sizes: Sizes, device: Device, splits: list[int]) -> Iterator[tuple[float, Tiling]]:
     ways = [(swapped, orient(formulas, swapped), sizes.swapped if swapped else sizes) for swapped in (False, True)]
     return (
-        (cost.cycles(work, tiling, seen, device), _stacked(work, tiling, seen))
+        (cost.cycles(work, tiling, seen, device), tiling)
         for swapped, work, seen in ways
         if isinstance(work, Oriented)
         for count in splits
@@ -103,9 +105,10 @@ def _scored(formulas: Formulas, sizes: Sizes, device: Device, splits: list[int])
     )
 
 
-def _stacked(work: Oriented, tiling: Tiling, sizes: Sizes) -> Tiling:
-    stack = cost.best_stack(work, tiling, sizes)
-    return tiling if stack == 1 else replace(tiling, stack=stack)
+@functools.lru_cache(maxsize=4096)
+def _walked(formulas: Formulas, tiling: Tiling, sizes: Sizes) -> Tiling:
+    work, sizes = _oriented(formulas, tiling.swapped), sizes.swapped if tiling.swapped else sizes
+    return replace(tiling, stack=cost.best_stack(work, tiling, sizes), crews=cost.best_crews(work, tiling, sizes))
 
 
 def _overflows(tiling: Tiling, sizes: Sizes, device: Device) -> bool:
@@ -138,17 +141,33 @@ def _oriented(formulas: Formulas, swapped: bool) -> Oriented:
     return work
 
 
-def _sizes(formulas: Formulas, sizes: Evaluator) -> Sizes:
+def _sizes(formulas: Formulas, sizes: Evaluator, device: Device) -> Sizes:
     """With groups, those of one. Sizes that are arguments count by their class, so that few kernels serve them all."""
     contraction = formulas.contraction
     assert contraction is not None
     axes = contraction.batch, formulas.rows, formulas.columns, contraction.depth
     whole = Sizes(*(size_class(axis, sizes) for axis in axes))
     if (groups := contraction.groups) is None:
-        return whole
+        close = Sizes(*(_close_class(axis, sizes) for axis in axes))
+        return close if close != whole and _is_worth_a_kernel(_bare(formulas), close, whole, device) else whole
     expected = groups.grouping.expected
     if groups.grouping.cut is Cut.DEPTH:
         return replace(whole, depth=expected or ceil_div(whole.depth, whole.batch))
     return replace(
         whole, rows=min(expected or ceil_div(whole.rows, whole.batch if groups.share_rows else 1), whole.rows)
     )
+
+
+def _close_class(axis: Axis, sizes: Evaluator) -> int:
+    """Like `size_class`, with sixteen classes from one power of two to the next."""
+    size: int = sizes(axis.extent)
+    unit = 1 if axis.extent.is_constant else ceil_div(next_power_of_two(size), 32)
+    return ceil_div(size, unit) * unit
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_worth_a_kernel(bare: Formulas, close: Sizes, whole: Sizes, device: Device) -> bool:
+    """With few waves of tiles, those that suit the largest sizes of a class may leave much of the device idle."""
+    shared = _choose(bare, whole, device)[1]
+    cycles = cost.cycles(_oriented(bare, shared.swapped), shared, close.swapped if shared.swapped else close, device)
+    return cycles > WORTH_A_KERNEL * _choose(bare, close, device)[0]

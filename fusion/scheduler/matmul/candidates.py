@@ -72,7 +72,7 @@ def _held(work: Oriented, tiling: Tiling) -> int:
 
 def _stays_in_group(work: Oriented, tiling: Tiling) -> bool:
     groups = work.contraction.groups
-    return not (groups and groups.owner) or groups.grouping.run % (tiling.height * tiling.cluster[0]) == 0
+    return not (groups and groups.owner) or groups.grouping.run % tiling.height == 0
 
 
 def _with_unit(work: Oriented, tiling: Tiling) -> Tiling | None:

@@ -42,6 +42,8 @@ COPY_STALL = 15
 """What the tensor cores lose each time that a warp copies words."""
 FOUR_GROUPS_SHARE = 0.8
 """Of an epilogue's time, when four warps of each scheduler hide each other's waits."""
+CREW_GROUPS = 128
+"""With so many groups each, crews get about equal work."""
 STACK_START = 1 / 8
 """What a stack costs beside its tiles, in tiles."""
 
@@ -109,6 +111,12 @@ def best_stack(work: Oriented, tiling: Tiling, sizes: Sizes) -> int:
     return min(
         1 << round(math.log2(max(waves * STACK_START, 1)) / 2), next_power_of_two(ceil_div(sizes.rows, tiling.height))
     )
+
+
+def best_crews(work: Oriented, tiling: Tiling, sizes: Sizes) -> int:
+    groups, clusters = work.contraction.groups, tiling.clusters or 1
+    most = sizes.batch // CREW_GROUPS if groups and groups.cover else 1
+    return max(crews for crews in range(1, max(most, 1) + 1) if clusters % crews == 0)
 
 
 def _tiles_and_waves(work: Oriented, tiling: Tiling, sizes: Sizes, resident: int) -> tuple[float, float]:

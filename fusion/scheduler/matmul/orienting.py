@@ -71,7 +71,7 @@ def orient(formulas: Formulas, swapped: bool) -> Oriented | Rejection:
 
     scales = tuple(vectors(loads, axis, each_step=True) for axis, _, loads in sides if loads)
     is_one_step = _has_depth_within(contraction, ROW_BYTES)
-    edges = tuple(vectors((x,), axis, each_step=is_one_step and axis is rows) for x, axis in _edge_loads(formulas))
+    edges = tuple(vectors((x,), axis, each_step=is_one_step) for x, axis in _edge_loads(formulas))
     left, right = operands
     if formulas.row_totals and (left[0].inner != contraction.depth or left[0].buffer.dtype.itemsize != 2):
         return Rejection("only the rows of a 16-bit operand that is contiguous along K are summed as it is multiplied")

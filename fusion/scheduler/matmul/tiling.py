@@ -43,6 +43,8 @@ class Tiling:
     """How far tiles go down before they go across, so that those which run together share operands in L2."""
     stack: int = 1
     """The tiles, one below the other, that a block takes in a row. It keeps their columns' vectors in registers."""
+    crews: int = 1
+    """The clusters form so many, which take groups of rows in turn. Each cluster then looks at fewer groups."""
     clusters: int | None = None
     """How many stay resident and walk the tiles. With None, each tile has its own."""
 
@@ -76,6 +78,7 @@ class Tiling:
             f"{self.stages} stages",
             *[f"clusters of {self.cluster[0]} x {self.cluster[1]}"] * (self.cluster != (1, 1)),
             *[f"stacks of {self.stack}"] * (self.stack > 1),
+            *[f"{self.crews} crews"] * (self.crews > 1),
             *[f"strips of {self.strip}"] * (self.strip != SLAB),
             *[f"{self.unit} columns promoted at a time"] * bool(self.unit),
             *[f"K in {self.splits} parts"] * (self.splits > 1),
