@@ -10,7 +10,7 @@ from fusion.ir.dtypes import DataType
 from fusion.ir.index import ceil_divide, maximum
 from fusion.ir.primitives import broadcast, cast, copy, gather, iota, narrow, permute, pointwise, reshape
 from fusion.ir.scalar import ONE, ZERO, Scalar, as_index, constant
-from fusion.ir.tensor import Call, Cut, Grouping, Matmul, Membership, Tensor
+from fusion.ir.tensor import Call, Cut, Gather, Grouping, Matmul, Membership, Tensor
 
 
 @dataclass(frozen=True)
@@ -99,13 +99,15 @@ class Realignment:
 
 
 def taken(x: Tensor, dim: int, positions: Tensor) -> Tensor:
-    """`x` at these positions along `dim`, and zero where one is negative."""
+    """`x` at these positions along `dim`, and zero where one is negative. None lies beyond the end."""
     shape = (*x.shape[:dim], positions.shape[0], *x.shape[dim + 1 :])
     index = broadcast(positions, shape, [dim])
     if (missing := maximum(x.shape[dim], ONE) - x.shape[dim]) is not ZERO:  # Even an empty one is read at 0.
         after = [missing if each == dim else ZERO for each in range(x.rank)]
         x = primitives.pad(x, [ZERO] * x.rank, after, constant(0, x.dtype))
     found = gather(x, pointwise("maximum", index, _as_int(ZERO)), dim)
+    assert isinstance(found, Gather)
+    found = replace(found, in_range=True)
     return pointwise("where", pointwise("ge", index, _as_int(ZERO)), found, constant(0, x.dtype))
 
 

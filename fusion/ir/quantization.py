@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
+import numpy
 import torch
 
 from fusion.ir import formats
@@ -124,9 +125,20 @@ def nvfp4_factor(x: Tensor) -> Tensor:
 
 def factor_to(most: float, amax: Tensor) -> Tensor:
     """The finite factor that takes `amax` to `most`, or 1 if `amax` is 0 or not finite."""
-    is_usable = op("logical_and", op("gt", amax, 0), op("isfinite", amax))
-    # A division in a branch would be repeated for each element of the block.
-    return op("minimum", exact_quotient(most, op("where", is_usable, amax, most)), largest(DataType.Float))
+    return op("minimum", exact_quotient(most, _usable(amax, most)), largest(DataType.Float))
+
+
+def power_of_two_to(most: float, amax: Tensor) -> Tensor:
+    """`factor_to` with its mantissa cleared. Subtracting bits subtracts exponents, less one if the mantissas borrow."""
+    bits = bitcast(op("maximum", _usable(amax, most), most * 2.0**-127), DataType.Int32)
+    difference = op("add", op("sub", int(numpy.float32(most).view(numpy.int32)), bits), 127 << 23)
+    return bitcast(op("bitwise_and", difference, 0xFF << 23), DataType.Float)
+
+
+def _usable(amax: Tensor, otherwise: float) -> Tensor:
+    """With a branch, as `&&` or a choice between quotients makes, a kernel would repeat this for each element."""
+    positive = op("where", op("gt", amax, 0), amax, otherwise)
+    return op("where", op("isfinite", positive), positive, otherwise)
 
 
 def saturate(x: Tensor, dtype: DataType) -> Tensor:

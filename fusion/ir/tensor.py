@@ -121,6 +121,8 @@ class Gather(Tensor):
     """`torch.gather` of `(source, index)`."""
 
     dim: int
+    in_range: bool = False
+    """Whether its positions are known to be. A check is a branch, which makes each load wait for the one before."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -15,13 +15,14 @@ from fusion.ir import DataType, Tensor
 from fusion.ir.formats import E2M1_MAX, exact_quotient, op, pad_to_multiples, unpack_e2m1
 from fusion.ir.generator import GENERATOR
 from fusion.ir.movement import view_base
-from fusion.ir.primitives import bitcast, broadcast, cast, copy, iota, narrow, reduce, reshape
+from fusion.ir.primitives import broadcast, cast, copy, iota, narrow, reduce, reshape
 from fusion.ir.quantization import (
     NVFP4_BLOCK,
     NVFP4_MAX,
     dequantize,
     factor_to,
     largest,
+    power_of_two_to,
     quantize,
     quantize_mx,
     quantize_nvfp4,
@@ -33,7 +34,6 @@ from fusion.ir.tensor import Random, Shape
 from fusion.nn.spans import Spans
 
 FLOAT = DataType.Float
-_EXPONENT = 0xFF << 23
 _HADAMARD_SIGNS = 0b1101_0111_1110_1000
 """Any fixed pattern spreads an outlier over its block, and the product undoes it."""
 
@@ -142,10 +142,7 @@ class Encoder:
     def _to_largest(self, amax: Tensor) -> Tensor:
         scheme = self._scheme
         floored = op("maximum", amax, scheme.least_amax) if scheme.least_amax else amax
-        multiplier = factor_to(largest(DataType[scheme.format]), floored)
-        if scheme.power_of_two:
-            return bitcast(op("bitwise_and", bitcast(multiplier, DataType.Int32), _EXPONENT), FLOAT)
-        return multiplier
+        return (power_of_two_to if scheme.power_of_two else factor_to)(largest(DataType[scheme.format]), floored)
 
     def _in_fp4(self, x: Tensor, spans: Spans | None, *, turned: bool) -> Encoded:
         scheme, sides = self._scheme, [1] * (x.rank - 2)

@@ -19,22 +19,34 @@ def block_stages(
     nest: Nest,
     inside: Callable[[Blocks], frozenset[Axis]],
     position: int,
+    *,
+    keep_packed: bool = False,
 ) -> list[Stage]:
     """Computes the elements once, reduces each block of them, and makes the blocks' stores and the elements' `stores`.
 
     `inside` gives the loops that stay inside one block.
     """
-    reduced = set(walk(expressions(total for blocks in shapes for total in blocks.totals)))
-
-    def is_shared(x: Scalar) -> bool:
-        return x in reduced and bool(x.args) and x.dtype is not DataType.Index
-
-    shared = frontier((store.value for store in stores), is_shared)
+    shared = shared_elements(shapes, stores)
+    shared = list(dict.fromkeys(x.args[0] if keep_packed and is_widened(x) else x for x in shared))
     defines = tuple(Define(Buffer(f"element{number}", x.dtype), x) for number, x in enumerate(shared))
     kept = Rewriter({define.value: read(define.buffer) for define in defines})
-    stages = [Stage(nest, defines, position=position)]
+    stages = [Stage(nest, defines, position=position, keep_packed=keep_packed)]
     for blocks in shapes:
         stages.append(Stage(nest, tuple(total.map(kept) for total in blocks.totals), inside(blocks), position))
     stages += [Stage(nest.without(inside(blocks)), blocks.stores) for blocks in shapes]
     stages.append(Stage(nest, tuple(store.map(kept) for store in stores)))
     return [stage for stage in stages if stage.computes]
+
+
+def shared_elements(shapes: Sequence[Blocks], stores: Sequence[Store]) -> list[Scalar]:
+    """The largest values that both a reduction and a store need."""
+    reduced = set(walk(expressions(total for blocks in shapes for total in blocks.totals)))
+
+    def is_shared(x: Scalar) -> bool:
+        return x in reduced and bool(x.args) and x.dtype is not DataType.Index
+
+    return frontier((store.value for store in stores), is_shared)
+
+
+def is_widened(x: Scalar) -> bool:
+    return x.op == "cast" and x.args[0].dtype.is_narrow

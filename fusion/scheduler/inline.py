@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from fusion.ir.arithmetic import all_of, apply, cast, in_range
 from fusion.ir.dtypes import DataType
-from fusion.ir.index import flatten, less, minimum, within
+from fusion.ir.index import flatten, less, maximum, minimum, within
 from fusion.ir.movement import VIEWS, Index, source_index, stretches
 from fusion.ir.ops import OPS
 from fusion.ir.scalar import FALSE, TRUE, ZERO, Scalar, constant, node, walk
@@ -103,6 +103,9 @@ class Inliner:
                 return (yield from self._expand_membership(x, index, guard))
             case Gather():
                 position = cast((yield x.tensors[1], index, guard), DataType.Int)
+                if x.in_range:  # The bounds tell how wide indices must be.
+                    position = maximum(minimum(cast(position, DataType.Index), x.source.shape[x.dim] - 1), ZERO)
+                    return (yield x.source, replaced(index, x.dim, position), guard)
                 position = checked(position, x.source.shape[x.dim], guard)
                 value = yield x.source, replaced(index, x.dim, position), guard
                 # The source may be the same all along that dim, and a bad index is an error even so.

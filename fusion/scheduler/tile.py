@@ -13,7 +13,7 @@ from fusion.ir.evaluate import Evaluator
 from fusion.ir.index import flatten
 from fusion.ir.layout import VECTOR_BYTES
 from fusion.scheduler.access import Access
-from fusion.scheduler.blocks import block_stages
+from fusion.scheduler.blocks import block_stages, is_widened, shared_elements
 from fusion.scheduler.contract import Scheduled
 from fusion.scheduler.device import Device
 from fusion.scheduler.formulas import Blocks, Formulas
@@ -35,6 +35,7 @@ class Params:
     rows: int = 16
     """Threads down the tile. Each has every so many of its rows."""
     min_blocks: int = 2
+    keep_packed: bool = False
 
 
 def accept(formulas: Formulas) -> Rejection | None:
@@ -56,7 +57,10 @@ def transposed_stores(formulas: Formulas) -> list[Store]:
 
 
 def choose(formulas: Formulas, sizes: Evaluator, device: Device) -> Params:
-    return Params()
+    """A block does not load while it reduces, so more should be resident, if packed elements leave them room."""
+    shared = shared_elements(formulas.blocks, formulas.stores)
+    packs = len(formulas.blocks) == len(shared) == 1 and is_widened(shared[0])
+    return Params(min_blocks=3, keep_packed=True) if packs else Params()
 
 
 def schedule(formulas: Formulas, params: Params) -> Scheduled:
@@ -79,7 +83,14 @@ def schedule(formulas: Formulas, params: Params) -> Scheduled:
     straight = [store for store in formulas.stores if store not in transposed]
     # A thread's registers hold the elements and the columns' totals of one row of blocks, but not of several.
     by_block_row = any(each.height > 1 and each.width == 1 for each in formulas.blocks)
-    stages = block_stages(formulas.blocks, [*straight, *fills], nest, inside, position=2 if by_block_row else 0)
+    stages = block_stages(
+        formulas.blocks,
+        [*straight, *fills],
+        nest,
+        inside,
+        position=2 if by_block_row else 0,
+        keep_packed=params.keep_packed,
+    )
     if transposed:
         threads = ((binding, axis.extent.value) for binding in reversed(THREADS) for axis in nest.bound_to(binding))
         across = tiles.reorder([0, 3, 4, 1, 2]).merge(3, 4).merge(1, 2).merge(1, 2)

@@ -6,7 +6,7 @@ from graphs import Compiled
 from quantized import from_e2m1, identical, to_e2m1
 
 from fusion.ir import DataType, formats
-from fusion.ir.quantization import quantize
+from fusion.ir.quantization import power_of_two_to, quantize
 
 on_a_gpu_and_in_aten = pytest.mark.parametrize("backend", ["aten", "emulator", "cuda"], indirect=True)
 
@@ -49,3 +49,14 @@ def test_blocks_of_any_shape_saturate_in_e5m2(backend):
     values, amax = Compiled(backend, build, x)(x)
     identical(values, x.clamp(-57344, 57344).to(torch.float8_e5m2))
     identical(amax, torch.nn.functional.max_pool3d(x.abs()[None], (2, 1, 3), ceil_mode=True)[0])
+
+
+@on_a_gpu_and_in_aten
+@pytest.mark.parametrize("most", [448.0, 57344.0])
+def test_a_power_of_two_is_the_quotient_without_its_mantissa(backend, most):
+    edges = (torch.tensor([[1.0], [1.75]]) * 2.0 ** torch.arange(-149.0, 128)).flatten()
+    beside = [edges.nextafter(torch.tensor(toward)) for toward in (0.0, torch.inf)]
+    amax = torch.cat([edges, *beside, torch.tensor([0, torch.inf, torch.nan])])
+    quotient = (torch.tensor(most) / amax).clamp(max=torch.finfo().max).where((amax > 0) & amax.isfinite(), 1)
+    (found,) = Compiled(backend, lambda amax: [power_of_two_to(most, amax)], amax)(amax)
+    identical(found, 2.0 ** (quotient.frexp().exponent - 1))

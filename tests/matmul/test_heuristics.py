@@ -116,4 +116,4 @@ def test_the_kernels_for_a_range_of_rows_are_few(chosen):
 
 def test_a_size_gets_its_own_tiles_if_those_of_its_class_would_leave_much_of_the_device_idle(chosen):
     own, shared = (plain(chosen, m, 4096, 4096) for m in (1030, 1536))
-    assert own.height * own.width < shared.height * shared.width
+    assert blocks(own, 1030, 4096) <= H100.sm_count < blocks(shared, 1030, 4096)

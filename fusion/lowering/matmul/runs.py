@@ -5,15 +5,20 @@ A run lies in four lanes. What the later stores compute again from the same regi
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 from fusion.ir.arithmetic import apply
 from fusion.ir.index import less
+from fusion.ir.layout import VECTOR_BYTES
 from fusion.ir.scalar import Scalar, as_index, node, variable
-from fusion.lowering.kernel import Assign, Block, Declare, Epilogue, For, Kernel, loops
+from fusion.lowering.kernel import Assign, Block, Declare, Epilogue, For, Kernel, Pipeline, Statement, loops
 from fusion.lowering.matmul.elements import OCTET, Element, across_row
-from fusion.lowering.matmul.frame import Frame, value_of
+from fusion.lowering.matmul.frame import Frame, by_one_lane, call, value_of
 from fusion.scheduler.formulas import Blocks
+from fusion.scheduler.matmul.boxes import ROW_BYTES
+from fusion.scheduler.matmul.tiling import WARP_ROWS
 from fusion.scheduler.nest import ParallelType
 from fusion.scheduler.schedule import Accumulate, Buffer, buffers_in, read
 
@@ -38,7 +43,22 @@ def reduce_runs(kernel: Kernel) -> Kernel:
         )
     declared = (Declare(first.total(each.buffers[0]).attr) for each in blocks.totals)
     reduction = *declared, *loops([run, slab], body), *_stores(frame, blocks)
-    return kernel.rewritten(lambda each: (*reduction, each) if isinstance(each, Epilogue) else (each,))
+    before = {Pipeline: tuple(_prefetches(frame)), Epilogue: reduction}
+    return kernel.rewritten(lambda each: (*before.get(type(each), ()), each))
+
+
+def _prefetches(frame: Frame) -> Iterator[Statement]:
+    work, tiling = frame.work, frame.tiling
+    for view in work.prefetched:
+        width = math.gcd(tiling.width, ROW_BYTES // view.buffer.dtype.itemsize)
+        if (
+            view.inner is work.columns
+            and width * view.buffer.dtype.itemsize >= VECTOR_BYTES
+            and (boxes := view.mapped(width, WARP_ROWS))
+        ):
+            slab, box = variable("slab", tiling.slabs), variable("box", tiling.width // width)
+            corner = boxes.corner(Element(frame, slab, box * (width // OCTET)).corner)
+            yield by_one_lane(*loops([slab, box], (call("prefetch_box", boxes, *corner),)))
 
 
 def _are_shared(frame: Frame, blocks: Blocks) -> bool:

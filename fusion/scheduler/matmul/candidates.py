@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+from fusion.ir.tensor import Cut
 from fusion.scheduler.access import ceil_div
 from fusion.scheduler.device import Device
 from fusion.scheduler.matmul.boxes import ROW_BYTES
@@ -55,8 +56,10 @@ def _shapes(work: Oriented, swapped: bool, splits: int) -> Iterator[Tiling]:
     takes_turns = splits == 1 and contraction.block is None and not (contraction.groups and contraction.groups.span)
     most_sums = MAX_SUMS - ROW_SUM_REGISTERS * bool(work.row_sums)
     clusters = ((1, 1), (2, 1), (1, 2)) if splits == 1 else ((1, 1),)
-    crews = (*TEAMS, FOUR_GROUPS) if work.only_reduces and splits == 1 else TEAMS
-    for (slabs, groups, teams), (width, strip), cluster in itertools.product(crews, _widths(work), clusters):
+    shapes = itertools.product(TEAMS, _widths(work), clusters)
+    has_four = work.only_reduces and splits == 1 and not work.is_paged
+    with_four = itertools.product([FOUR_GROUPS] * has_four, _widths(work), clusters[:1])
+    for (slabs, groups, teams), (width, strip), cluster in itertools.chain(shapes, with_four):
         tiling = Tiling(width, slabs, groups, teams, swapped, cluster, splits, strip)
         has_room = _held(work, tiling) <= min(most_sums, work.consumer_registers(tiling) - SPARE_REGISTERS)
         fits = width * len(work.right) <= MAX_WIDTH and has_room and (teams == 1 or takes_turns)
@@ -115,6 +118,8 @@ def fit(work: Oriented, tiling: Tiling, device: Device) -> Tiling | None:
         return None
     rows, columns = tiling.height * len(work.left), tiling.width * len(work.right)
     square = math.sqrt(clusters * columns * tiling.cluster[1] / (rows * tiling.cluster[0]))
+    # A band that reaches into a second group streams its matrix too.
+    square /= 2 if work.contraction.cut is Cut.IDS else 1
     return replace(tiling, band=2 ** round(math.log2(max(square, 1))), clusters=None if tiling.splits > 1 else clusters)
 
 

@@ -38,10 +38,15 @@ NARROW_ROW = 1.5
 EXCHANGE = 2500
 PROMOTION_LATENCY = 110
 PROMOTING_STEP = 60
+SLAB_STALL = 20
+L2_POWER = 0.15
+"""Long FP8 products run at the power limit, so fetches slow them even where L2 keeps up."""
 COPY_STALL = 15
 """What the tensor cores lose each time that a warp copies words."""
 FOUR_GROUPS_SHARE = 0.8
 """Of an epilogue's time, when four warps of each scheduler hide each other's waits."""
+RAGGED_STACK = 4
+"""Where sizes only bound the rows, as they do for pages."""
 CREW_GROUPS = 128
 """With so many groups each, crews get about equal work."""
 STACK_START = 1 / 8
@@ -108,9 +113,8 @@ def best_stack(work: Oriented, tiling: Tiling, sizes: Sizes) -> int:
     if not (work.only_reduces and work.fetched_edges(tiling) and tiling.clusters):
         return 1
     waves = _tiles_and_waves(work, tiling, sizes, tiling.clusters)[1]
-    return min(
-        1 << round(math.log2(max(waves * STACK_START, 1)) / 2), next_power_of_two(ceil_div(sizes.rows, tiling.height))
-    )
+    longest = RAGGED_STACK if work.is_paged else next_power_of_two(ceil_div(sizes.rows, tiling.height))
+    return min(1 << round(math.log2(max(waves * STACK_START, 1)) / 2), longest)
 
 
 def best_crews(work: Oriented, tiling: Tiling, sizes: Sizes) -> int:
@@ -158,25 +162,25 @@ def _step_cycles(work: Oriented, tiling: Tiling, sizes: Sizes, busy: float, wave
     rows = tiling.height if work.contraction.cut in (Cut.IDS, Cut.ROWS) else sizes.rows
     left = _fetch(work, work.left, rows, sizes.depth, tiling.height, across, SLAB, waves)
     right = _fetch(work, work.right, sizes.columns, sizes.depth, tiling.width, down, tiling.strip, waves)
+    from_l2 = (left.lines / across + right.lines / down) * work.row_bytes * busy / L2
+    products = height * width / 34 + 29 * (tiling.groups > 1)
     return _soft_maximum(
         8,
-        height * width / 34
-        + 29 * (tiling.groups > 1)
-        + PROMOTING_STEP * bool(tiling.unit)
-        + _copy_cycles(work, tiling),
+        products + (_promoting_stalls(work, tiling) + L2_POWER * from_l2 * (waves > 1) if tiling.unit else 0),
         height * (SLAB * width // (tiling.unit or width) + width) / SHARED,
         _promotion_cycles(work, tiling),
         (left.lines + right.lines) * work.row_bytes / INTAKE + ZERO_FILL * (left.zero_rows + right.zero_rows),
         (left.rows + right.rows) * NARROW_ROW * (tiling.strip < SLAB),
-        (left.lines / across + right.lines / down) * work.row_bytes * busy / L2,
+        from_l2,
         FETCH_LATENCY / (tiling.stages - 1),
         SHORTEST_STEP,
     )
 
 
-def _copy_cycles(work: Oriented, tiling: Tiling) -> float:
+def _promoting_stalls(work: Oriented, tiling: Tiling) -> float:
     copied = (each for each in work.fetched_scales(tiling) if not work.boxes(each, tiling))
-    return COPY_STALL * sum(ceil_div(work.count(each, tiling), WARP) for each in copied)
+    copies = sum(ceil_div(work.count(each, tiling), WARP) for each in copied)
+    return PROMOTING_STEP + SLAB_STALL * (tiling.slabs > 1 and not work.has_own_scales(tiling)) + COPY_STALL * copies
 
 
 def _promotion_cycles(work: Oriented, tiling: Tiling) -> float:
@@ -185,9 +189,8 @@ def _promotion_cycles(work: Oriented, tiling: Tiling) -> float:
         return 0
     blocks, units = work.step // work.contraction.block, 2 * work.sums(tiling) // tiling.unit
     products = max(2 * tiling.unit, SLAB * tiling.groups + tiling.unit)
-    return units * (
-        products + blocks * (PROMOTION_LATENCY + tiling.unit * (1.2 if work.has_own_scales(tiling) else 0.5))
-    )
+    promoting = 0.2 + 1 / tiling.slabs if work.has_own_scales(tiling) else 0.5  # One read of them serves all slabs.
+    return units * (products + blocks * (PROMOTION_LATENCY + tiling.unit * promoting))
 
 
 def _fetch(

@@ -67,6 +67,8 @@ class Oriented:
     row_sums: RowSums | None = None
     blanks: tuple[Store, ...] = ()
     """The stores as they are for rows outside a group's span, if none of them then needs a product."""
+    prefetched: tuple[View, ...] = ()
+    """Of the loads that threads make themselves, before any piece. They only come as far as L2 ahead of time."""
 
     @property
     def dtype(self) -> DataType:
@@ -93,12 +95,15 @@ class Oriented:
     @property
     def only_reduces(self) -> bool:
         """Whether a tile's time goes into reducing its runs: K is short, and no point has a store of its own."""
-        is_paged = self.left[0].pages or self.right[0].pages
-        return bool(self.edges) and not (self.stores or self.contraction.block or is_paged)
+        return bool(self.edges) and not (self.stores or self.contraction.block)
+
+    @property
+    def is_paged(self) -> bool:
+        return bool(self.left[0].pages or self.right[0].pages)
 
     def producer_registers(self, tiling: Tiling) -> int:
         """What each thread of the fetching warpgroup keeps. The others share the rest."""
-        is_busy = self.scales or self.edges or self.contraction.groups or self.left[0].pages or self.right[0].pages
+        is_busy = self.scales or self.edges or self.contraction.groups or self.is_paged
         return 32 if tiling.warpgroups > 2 else 40 if is_busy else 24
 
     def consumer_registers(self, tiling: Tiling) -> int:

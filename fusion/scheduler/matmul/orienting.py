@@ -54,13 +54,15 @@ def orient(formulas: Formulas, swapped: bool) -> Oriented | Rejection:
     early = find("load", expressions(blocks.computes if blocks else ()))
     by_row = tuple(x for x in formulas.stores if not columns.index.variables <= x.offset.variables)
     stores = tuple(x for x in formulas.stores if x not in by_row)
-    late = (x for x in full if x.args[1] is TRUE and x not in early)
+    plain = (x for x in full if x.args[1] is TRUE)
     accesses: list[tuple[Scalar | Store, View | Rejection]] = [
-        *((x, view_of(x.attr, x.args[0], (columns, rows), contraction.batch)) for x in late),
+        *((x, view_of(x.attr, x.args[0], (columns, rows), contraction.batch)) for x in plain),
         *((x, view_of(x.buffer, x.offset, (columns, rows), contraction.batch)) for x in stores),
     ]
     whole = ((x, view) for x, view in accesses if isinstance(view, View) and _has_whole_rows(view))
-    stageable = tuple((x, view) for x, view in whole if _can_start(view, rows, starts[0]))
+    boxed = [(x, view) for x, view in whole if _can_start(view, rows, starts[0])]
+    stageable = tuple((x, view) for x, view in boxed if x not in early)
+    prefetched = tuple(view for x, view in boxed if x in early)
 
     def vectors(loads: tuple[Scalar, ...], axis: Axis, *, each_step: bool) -> Vectors:
         start = starts[axis is columns]
@@ -77,7 +79,7 @@ def orient(formulas: Formulas, swapped: bool) -> Oriented | Rejection:
         return Rejection("only the rows of a 16-bit operand that is contiguous along K are summed as it is multiplied")
     row_sums = RowSums(formulas.row_totals, by_row) if formulas.row_totals else None
     epilogue = stores, full, stageable, scales, edges, blocks, row_sums
-    return Oriented(contraction, rows, columns, left, right, *epilogue, blanks(formulas))
+    return Oriented(contraction, rows, columns, left, right, *epilogue, blanks(formulas), prefetched)
 
 
 def _slack(loads: tuple[Scalar, ...], axis: Axis, start: int) -> int | None:
