@@ -72,6 +72,21 @@ def test_a_short_k_gets_short_rows(hopper, monkeypatch, depth, row_bytes):
     assert f"0, 0, {row_bytes}>" in check(hopper, program, [a, b], [a.double() @ b.double().T]).source
 
 
+@pytest.mark.parametrize("dtype", [torch.int32, torch.float32], ids=str)
+def test_nothing_is_looked_up_for_rows_beyond_the_last(hopper, monkeypatch, dtype):
+    force(monkeypatch, Tiling(64))
+    a, b, table, counts = matrix(70, 32), matrix(64, 32), torch.randn(5, 64), torch.randint(1, 6, (70,)).to(dtype)
+
+    def program(a, b, table, counts):
+        product = products.matmul(a, turned(b))
+        count = ir.broadcast(counts, product.shape, [0])
+        found = ir.gather(table, ir.pointwise("sub", ir.cast(count, DataType.Int), constant(1, DataType.Int)), 0)
+        return [ir.pointwise("add", ir.pointwise("mul", product, ir.cast(count, DataType.Float)), found)]
+
+    expected = a.double() @ b.double().T * counts[:, None] + table[counts.long() - 1]
+    check(hopper, program, [a, b, table, counts], [expected])
+
+
 @pytest.mark.parametrize("dtypes", [(E4M3, E5M2), (E5M2, E5M2)], ids=str)
 def test_either_format_on_either_side(hopper, dtypes):
     inputs, product = quantized(70, 40, 144, (1, 128, 128), dtypes)

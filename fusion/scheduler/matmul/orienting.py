@@ -62,16 +62,17 @@ def orient(formulas: Formulas, swapped: bool) -> Oriented | Rejection:
     whole = ((x, view) for x, view in accesses if isinstance(view, View) and _has_whole_rows(view))
     stageable = tuple((x, view) for x, view in whole if _can_start(view, rows, starts[0]))
 
-    def vectors(loads: tuple[Scalar, ...], axis: Axis, *, each_step: bool) -> Vectors:
+    def vectors(loads: tuple[Scalar, ...], axis: Axis, *, in_boxes: bool) -> Vectors:
         start = starts[axis is columns]
-        slack = _slack(loads, axis, start) if each_step else None
+        slack = _slack(loads, axis, start) if in_boxes else None
         # Threads read a column's in pairs, which must be aligned.
         slack = None if slack and axis is columns else slack
         return Vectors(loads, axis, granule_of(loads, axis, math.gcd(start, MAX_WIDTH)), slack)
 
-    scales = tuple(vectors(loads, axis, each_step=True) for axis, _, loads in sides if loads)
-    is_one_step = _has_depth_within(contraction, ROW_BYTES)
-    edges = tuple(vectors((x,), axis, each_step=is_one_step and axis is rows) for x, axis in _edge_loads(formulas))
+    scales = tuple(vectors(loads, axis, in_boxes=True) for axis, _, loads in sides if loads)
+    edges = tuple(
+        vectors((x,), axis, in_boxes=axis is rows and _may_box(x, formulas)) for x, axis in _edge_loads(formulas)
+    )
     left, right = operands
     if formulas.row_totals and (left[0].inner != contraction.depth or left[0].buffer.dtype.itemsize != 2):
         return Rejection("only the rows of a 16-bit operand that is contiguous along K are summed as it is multiplied")
@@ -90,6 +91,13 @@ def _slack(loads: tuple[Scalar, ...], axis: Axis, start: int) -> int | None:
     return 0 if is_aligned else VECTOR_WORDS
 
 
+def _may_box(edge: Scalar, formulas: Formulas) -> bool:
+    """Boxes come with each step, so there must be just one. What they bring from beyond the last row is no valid index."""
+    assert formulas.contraction is not None
+    is_index = edge in find("load", find("checked", expressions(formulas.computes)))
+    return _has_depth_within(formulas.contraction, ROW_BYTES) and not is_index
+
+
 def _has_depth_within(contraction: Contraction, most_bytes: int) -> bool:
     depth = contraction.depth.extent
     return bool(depth.is_constant and depth.value * contraction.left[0].dtype.itemsize <= most_bytes)
@@ -98,11 +106,8 @@ def _has_depth_within(contraction: Contraction, most_bytes: int) -> bool:
 def _edge_loads(formulas: Formulas) -> Iterator[tuple[Scalar, Axis]]:
     contraction, axes = formulas.contraction, (formulas.rows, formulas.columns)
     assert contraction is not None
-    if (
-        _has_depth_within(contraction, SHORT_DEPTH_BYTES)
-        and contraction.cut is not Cut.DEPTH
-        and not formulas.row_totals
-    ):
+    is_short = _has_depth_within(contraction, SHORT_DEPTH_BYTES)
+    if is_short and contraction.cut is not Cut.DEPTH and not formulas.row_totals:
         loads = set(formulas.loads)
         for x in walk(expressions(formulas.computes), loads):
             along = [axis for axis in axes if axis.index in x.variables]
