@@ -127,6 +127,22 @@ def test_a_gate_and_its_quantisation_are_one_kernel(hopper, monkeypatch):
     check(hopper, program, inputs, [(gated / scale[..., None]).flatten(1), scale])
 
 
+@pytest.mark.parametrize(("columns_a_scale", "addends"), [(1, 0), (128, 3)], ids=["scales", "addends"])
+def test_runs_that_no_tile_has_registers_for_take_their_own_kernel(hopper, columns_a_scale, addends):
+    recipe, shape = (1, columns_a_scale, 128), (as_index(40), as_index(128))
+    (inputs, product), biases = quantized(40, 256, 128, recipe), [torch.randn(256) for _ in range(addends)]
+
+    def program(a, b, a_scale, b_scale, *biases):
+        both = scaled(a, b, a_scale, b_scale, recipe)
+        for bias in biases:
+            both = ir.pointwise("add", both, ir.broadcast(bias, both.shape, [1]))
+        gate, up = (ir.narrow(both, (ZERO, as_index(start)), shape) for start in (0, 128))
+        return [ir.reduce("max", runs(ir.pointwise("sub", gate, up), 128), [2])]
+
+    gate, up = (product + sum(biases)).chunk(2, 1)
+    check(hopper, program, [*inputs, *biases], [(gate - up).amax(1, keepdim=True)], alone=False)
+
+
 @pytest.mark.parametrize("tiling", [Tiling(128, groups=4, stack=2), Tiling(96, cluster=(2, 1), stack=2)], ids=str)
 def test_a_weighted_sum_over_runs_may_be_the_only_result(hopper, monkeypatch, tiling):
     force(monkeypatch, tiling)

@@ -18,7 +18,7 @@ from fusion.scheduler.contract import Scheduled
 from fusion.scheduler.device import Device
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.matmul import cost
-from fusion.scheduler.matmul.candidates import candidates
+from fusion.scheduler.matmul.candidates import candidates, has_candidate
 from fusion.scheduler.matmul.cost import Sizes
 from fusion.scheduler.matmul.oriented import MatmulSchedule, Oriented
 from fusion.scheduler.matmul.orienting import orient
@@ -35,8 +35,12 @@ LEAST_STEPS = 4
 
 
 def accept(formulas: Formulas) -> Rejection | None:
-    work = orient(formulas, False)
-    return work if isinstance(work, Rejection) else None
+    if isinstance(plain := orient(formulas, False), Rejection):
+        return plain
+    ways = ((orient(formulas, swapped), swapped) for swapped in (False, True))
+    if any(isinstance(work, Oriented) and has_candidate(work, swapped) for work, swapped in ways):
+        return None
+    return Rejection("no tile has room for its sums beside the values that its columns need")
 
 
 def choose(formulas: Formulas, sizes: Evaluator, device: Device) -> Tiling:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from fusion.scheduler.access import ceil_div
-from fusion.scheduler.device import Device
+from fusion.scheduler.device import H100, Device
 from fusion.scheduler.matmul.boxes import ROW_BYTES
 from fusion.scheduler.matmul.cost import epilogue_of
 from fusion.scheduler.matmul.oriented import Oriented
@@ -47,6 +47,12 @@ WORD_BYTES = 4
 def candidates(work: Oriented, swapped: bool, splits: int, device: Device) -> tuple[Tiling, ...]:
     fitted = (fit(work, each, device) for each in _shapes(work, swapped, splits))
     return tuple(each for each in fitted if each is not None)
+
+
+@functools.lru_cache(maxsize=1024)
+def has_candidate(work: Oriented, swapped: bool) -> bool:
+    """All Hopper GPUs give a block the same registers and shared memory."""
+    return any(fit(work, each, H100) for each in _shapes(work, swapped, 1))
 
 
 def _shapes(work: Oriented, swapped: bool, splits: int) -> Iterator[Tiling]:
