@@ -162,10 +162,8 @@ def _graph(constants: Constants, lengths_rank: int, cleans: bool) -> ir.Graph:
         return narrow(tokens, [ZERO] * tokens.rank, (requests, length, *inner))
 
     spans = full(longest.shape, constant(0, longest.dtype)), longest
-    elsewhere, run = (
-        Ranges(None, _of_each_query(lengths, q.shape[:2])) if cleans else logits,
-        max(_run(page.value), RUN),
-    )
+    elsewhere = Ranges(None, _of_each_query(lengths, q.shape[:2])) if cleans else logits
+    run = max(_run(page.value), RUN)
     value = logits_of(q, weights, of_tokens(keys, size), of_tokens(scales), spans, elsewhere, run)
     return writing((keys, scales, q, weights, lengths, table, logits), {logits: value})
 

@@ -42,24 +42,22 @@ def multiply(
     work, tiling = frame.work, frame.tiling
     strips = SLAB * work.is_transposed(work.left[0]), tiling.strip * work.is_transposed(work.right[0])
     left, right = (part * (PRODUCT_BYTES // work.dtype.itemsize) * (strip or 1) for strip in strips)
+    left += operand_row(frame, frame.first_slab() * SLAB + rows, stage)
+    right += operand_row(frame, columns[0] + len(work.left) * tiling.height, stage)
     vector = VECTOR_BYTES // work.dtype.itemsize
     return call(
         f"multiply<{columns[1]}, {strips[0]}, {strips[1]}, {work.row_bytes}>",
         *(target.attr, target.args[0]),
-        *(frame.operands, (operand_row(frame, frame.first_slab() * SLAB + rows, stage) + left) // vector),
-        *(
-            frame.right_operands,
-            (operand_row(frame, columns[0] + len(work.left) * tiling.height, stage) + right) // vector,
-        ),
+        *(frame.operands, left // vector),
+        *(frame.right_operands, right // vector),
         adds,
     )
 
 
 def operand_row(frame: Frame, row: Scalar | int, stage: Scalar | None = None) -> Scalar:
     """Where a stage, or this one, keeps an operand's row. The right operands' columns follow the left ones' rows."""
-    return (
-        (stage or frame.stage) * (frame.work.stage_bytes(frame.tiling) // frame.work.row_bytes) + row
-    ) * frame.work.step
+    rows_in_stage = frame.work.stage_bytes(frame.tiling) // frame.work.row_bytes
+    return ((stage or frame.stage) * rows_in_stage + row) * frame.work.step
 
 
 def _fetches(frame: Frame) -> Iterator[Fetch]:

@@ -138,7 +138,6 @@ def fetched_edges(frame: Frame) -> Iterator[Fetched]:
 
 def room(frame: Frame, vectors: Vectors, name: str, count: int) -> Buffer:
     """For the values of so many tiles."""
-    size, is_boxed = frame.work.words(vectors, frame.tiling) * count, frame.work.boxes(vectors, frame.tiling)
-    return Buffer(
-        name, vectors.loads[0].dtype, SHARED, as_index(size), alignment=ROW_BYTES if is_boxed else VECTOR_BYTES
-    )
+    size = as_index(frame.work.words(vectors, frame.tiling) * count)
+    alignment = ROW_BYTES if frame.work.boxes(vectors, frame.tiling) else VECTOR_BYTES
+    return Buffer(name, vectors.loads[0].dtype, SHARED, size, alignment=alignment)

@@ -106,9 +106,8 @@ def best_stack(work: Oriented, tiling: Tiling, sizes: Sizes) -> int:
     if not (work.only_reduces and work.fetched_edges(tiling) and tiling.clusters):
         return 1
     waves = _tiles_and_waves(work, tiling, sizes, tiling.clusters)[1]
-    return min(
-        1 << round(math.log2(max(waves * STACK_START, 1)) / 2), next_power_of_two(ceil_div(sizes.rows, tiling.height))
-    )
+    balanced = 1 << round(math.log2(max(waves * STACK_START, 1)) / 2)
+    return min(balanced, next_power_of_two(ceil_div(sizes.rows, tiling.height)))
 
 
 def _tiles_and_waves(work: Oriented, tiling: Tiling, sizes: Sizes, resident: int) -> tuple[float, float]:
@@ -150,12 +149,10 @@ def _step_cycles(work: Oriented, tiling: Tiling, sizes: Sizes, busy: float, wave
     rows = tiling.height if work.contraction.cut in (Cut.IDS, Cut.ROWS) else sizes.rows
     left = _fetch(work, work.left, rows, sizes.depth, tiling.height, across, SLAB, waves)
     right = _fetch(work, work.right, sizes.columns, sizes.depth, tiling.width, down, tiling.strip, waves)
+    products = height * width / 34 + 29 * (tiling.groups > 1) + PROMOTING_STEP * bool(tiling.unit)
     return _soft_maximum(
         8,
-        height * width / 34
-        + 29 * (tiling.groups > 1)
-        + PROMOTING_STEP * bool(tiling.unit)
-        + _copy_cycles(work, tiling),
+        products + _copy_cycles(work, tiling),
         height * (SLAB * width // (tiling.unit or width) + width) / SHARED,
         _promotion_cycles(work, tiling),
         (left.lines + right.lines) * work.row_bytes / INTAKE + ZERO_FILL * (left.zero_rows + right.zero_rows),
@@ -177,9 +174,8 @@ def _promotion_cycles(work: Oriented, tiling: Tiling) -> float:
         return 0
     blocks, units = work.step // work.contraction.block, 2 * work.sums(tiling) // tiling.unit
     products = max(2 * tiling.unit, SLAB * tiling.groups + tiling.unit)
-    return units * (
-        products + blocks * (PROMOTION_LATENCY + tiling.unit * (1.2 if work.has_own_scales(tiling) else 0.5))
-    )
+    additions = tiling.unit * (1.2 if work.has_own_scales(tiling) else 0.5)
+    return units * (products + blocks * (PROMOTION_LATENCY + additions))
 
 
 def _fetch(

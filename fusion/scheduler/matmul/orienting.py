@@ -92,7 +92,7 @@ def _slack(loads: tuple[Scalar, ...], axis: Axis, start: int) -> int | None:
 
 
 def _may_box(edge: Scalar, formulas: Formulas) -> bool:
-    """Boxes come with each step, so there must be just one. What they bring from beyond the last row is no valid index."""
+    """Boxes come with each step, so there must be one. What they bring from beyond the last row is no valid index."""
     assert formulas.contraction is not None
     is_index = edge in find("load", find("checked", expressions(formulas.computes)))
     return _has_depth_within(formulas.contraction, ROW_BYTES) and not is_index

@@ -58,7 +58,7 @@ class Tiling:
     @property
     def warps(self) -> int:
         """Those that multiply."""
-        return GROUP_WARPS * self.groups * self.teams
+        return GROUP_WARPS * self.warpgroups
 
     @property
     def warpgroups(self) -> int:
