@@ -72,6 +72,21 @@ def test_a_short_k_gets_short_rows(hopper, monkeypatch, depth, row_bytes):
     assert f"0, 0, {row_bytes}>" in check(hopper, program, [a, b], [a.double() @ b.double().T]).source
 
 
+@pytest.mark.parametrize("dtype", [torch.int32, torch.float32], ids=str)
+def test_nothing_is_looked_up_for_rows_beyond_the_last(hopper, monkeypatch, dtype):
+    force(monkeypatch, Tiling(64))
+    a, b, table, counts = matrix(70, 32), matrix(64, 32), torch.randn(5, 64), torch.randint(1, 6, (70,)).to(dtype)
+
+    def program(a, b, table, counts):
+        product = products.matmul(a, turned(b))
+        count = ir.broadcast(counts, product.shape, [0])
+        found = ir.gather(table, ir.pointwise("sub", ir.cast(count, DataType.Int), constant(1, DataType.Int)), 0)
+        return [ir.pointwise("add", ir.pointwise("mul", product, ir.cast(count, DataType.Float)), found)]
+
+    expected = a.double() @ b.double().T * counts[:, None] + table[counts.long() - 1]
+    check(hopper, program, [a, b, table, counts], [expected])
+
+
 @pytest.mark.parametrize("dtypes", [(E4M3, E5M2), (E5M2, E5M2)], ids=str)
 def test_either_format_on_either_side(hopper, dtypes):
     inputs, product = quantized(70, 40, 144, (1, 128, 128), dtypes)
@@ -110,6 +125,22 @@ def test_a_gate_and_its_quantisation_are_one_kernel(hopper, monkeypatch):
     gated = (F.silu(product[:, :256]) * product[:, 256:]).view(150, 2, 128)
     scale = gated.abs().amax(2) / 448
     check(hopper, program, inputs, [(gated / scale[..., None]).flatten(1), scale])
+
+
+@pytest.mark.parametrize(("columns_a_scale", "addends"), [(1, 0), (128, 3)], ids=["scales", "addends"])
+def test_runs_that_no_tile_has_registers_for_take_their_own_kernel(hopper, columns_a_scale, addends):
+    recipe, shape = (1, columns_a_scale, 128), (as_index(40), as_index(128))
+    (inputs, product), biases = quantized(40, 256, 128, recipe), [torch.randn(256) for _ in range(addends)]
+
+    def program(a, b, a_scale, b_scale, *biases):
+        both = scaled(a, b, a_scale, b_scale, recipe)
+        for bias in biases:
+            both = ir.pointwise("add", both, ir.broadcast(bias, both.shape, [1]))
+        gate, up = (ir.narrow(both, (ZERO, as_index(start)), shape) for start in (0, 128))
+        return [ir.reduce("max", runs(ir.pointwise("sub", gate, up), 128), [2])]
+
+    gate, up = (product + sum(biases)).chunk(2, 1)
+    check(hopper, program, [*inputs, *biases], [(gate - up).amax(1, keepdim=True)], alone=False)
 
 
 @pytest.mark.parametrize("tiling", [Tiling(128, groups=4, stack=2), Tiling(96, cluster=(2, 1), stack=2)], ids=str)

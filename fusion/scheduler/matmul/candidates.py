@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from fusion.ir.tensor import Cut
 from fusion.scheduler.access import ceil_div
-from fusion.scheduler.device import Device
+from fusion.scheduler.device import H100, Device
 from fusion.scheduler.matmul.boxes import ROW_BYTES
 from fusion.scheduler.matmul.cost import epilogue_of
 from fusion.scheduler.matmul.oriented import Oriented
@@ -48,6 +48,12 @@ WORD_BYTES = 4
 def candidates(work: Oriented, swapped: bool, splits: int, device: Device) -> tuple[Tiling, ...]:
     fitted = (fit(work, each, device) for each in _shapes(work, swapped, splits))
     return tuple(each for each in fitted if each is not None)
+
+
+@functools.lru_cache(maxsize=1024)
+def has_candidate(work: Oriented, swapped: bool) -> bool:
+    """All Hopper GPUs give a block the same registers and shared memory."""
+    return any(fit(work, each, H100) for each in _shapes(work, swapped, 1))
 
 
 def _shapes(work: Oriented, swapped: bool, splits: int) -> Iterator[Tiling]:
@@ -157,4 +163,5 @@ def _stages(work: Oriented, tiling: Tiling, device: Device) -> int:
     # Edges have room for one tile more than there are stages.
     edges = sum(work.words(x, tiling) for x in work.fetched_edges(tiling)) * WORD_BYTES
     stage = work.stage_bytes(tiling) + work.stage_scales(tiling) * WORD_BYTES + edges
-    return min((device.shared_bytes - BARRIER_BYTES - staging - edges) // stage, MAX_STAGES)
+    padding = 8 * (ROW_BYTES - work.row_bytes)  # Short rows may end before the boundary at which staging starts.
+    return min((device.shared_bytes - BARRIER_BYTES - padding - staging - edges) // stage, MAX_STAGES)
