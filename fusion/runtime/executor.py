@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from fusion._forks import delaying_forks
+from fusion._garbage import without_collection
 from fusion.backends.aten import evaluate_graph
 from fusion.backends.nvfuser import NvFuserProgram
 from fusion.ir.graph import Graph
@@ -175,7 +176,7 @@ class Executor:
 
     @contextlib.contextmanager
     def _planning(self) -> Iterator[None]:
-        with delaying_forks(), self._lock:
+        with delaying_forks(), self._lock, without_collection():
             yield
 
     def _report(self, call: CheckedCall) -> Report:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
-import gc
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
+from fusion._garbage import without_collection
 from fusion.frontend.dynamo.attention import densify_masks
 from fusion.frontend.dynamo.cleanup import clean_up, save_old_values
 from fusion.frontend.dynamo.compiled import CompiledGraph
@@ -39,7 +38,7 @@ class Capture:
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         densify_masks(module)
-        with progress(lambda: self._stage), _without_collection(), tracing_as_eager():
+        with progress(lambda: self._stage), without_collection(), tracing_as_eager():
             compile_graphs = aot_autograd(
                 inference_compiler=functools.partial(self.compile, INFERENCE),
                 fw_compiler=functools.partial(self.compile, FORWARD),
@@ -114,15 +113,3 @@ def _once_built(run: Boxed, builds: Builds) -> Boxed:
         return run(arguments)
 
     return run_once_built
-
-
-@contextmanager
-def _without_collection() -> Iterator[None]:
-    """Tracing makes millions of objects and frees few, so looking for garbage would take a sixth of its time."""
-    collects = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if collects:
-            gc.enable()
