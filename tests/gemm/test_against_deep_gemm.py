@@ -75,7 +75,7 @@ def test_contiguous(family, holds_ends):
     expect_agreement(f"m_grouped_{family}_gemm_nt_contiguous", a, b, d, layout, output=d, where=ids >= 0, **options)
 
 
-@pytest.mark.parametrize("family", ["fp8", "bf16"])
+@pytest.mark.parametrize("family", ["fp8_fp4", "bf16"])
 def test_masked(family):
     x, d, counts = normal(len(COUNTS), 256, K), normal(len(COUNTS), 256, N), indices(COUNTS)
     a, b = (x, normal(len(COUNTS), N, K)) if family == "bf16" else (quantized(x), weights(len(COUNTS), N, K))
