@@ -2,9 +2,10 @@
 
 import pytest
 from fuzzing import ScheduledProgram, fuzz
+from support import long
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [0, long(1)])
 @pytest.mark.parametrize("backend", ["cpu", "emulator", "cuda"], indirect=True)
 def test_random_programs(backend, seed):
     assert fuzz(backend, seed, 20) == 20
