@@ -12,7 +12,7 @@ from fusion.ir.evaluate import Evaluator
 from fusion.ir.index import bounds, flatten, is_multiple, product
 from fusion.ir.layout import VECTOR_BYTES
 from fusion.ir.scalar import Scalar, find, walk
-from fusion.scheduler.access import Access, ceil_div, major_accesses, size_class
+from fusion.scheduler.access import Access, major_accesses, round_up, size_class
 from fusion.scheduler.contract import Scheduled
 from fusion.scheduler.device import Device
 from fusion.scheduler.formulas import Formulas
@@ -126,7 +126,7 @@ def choose(formulas: Formulas, sizes: Evaluator, device: Device) -> Params:
         min(planes.widths) * tile_bytes >= 16,
     )
     # Large tiles make long runs on both sides, if they are no emptier than small ones and there are enough of them.
-    padded = {side: math.prod(ceil_div(each, side) * side for each in sides) for side in (64, 128)}
+    padded = {side: math.prod(round_up(each, side) for each in sides) for side in (64, 128)}
     plenty = size_class(formulas.rows, sizes) >= 4 * device.sm_count * 128 * 128
     if tile_bytes <= 2 and is_aligned and plenty and padded[128] <= 1.1 * padded[64]:
         return Params(128, 512)

@@ -17,7 +17,7 @@ from fusion.lowering.kernel import (
     scalars,
 )
 from fusion.lowering.signature import Signature
-from fusion.scheduler.access import ceil_div
+from fusion.scheduler.access import round_up
 from fusion.scheduler.matmul.boxes import TensorMap
 from fusion.scheduler.nest import THREADS, ParallelType
 from fusion.scheduler.schedule import LOCAL, Buffer
@@ -104,8 +104,8 @@ class _Printer(StatementPrinter):
         used, starts = 0, dict[Buffer, int]()
         for buffer in sorted(buffers, key=lambda buffer: -buffer.alignment):
             if buffer.overlays is None:
-                starts[buffer] = ceil_div(used, buffer.alignment) * buffer.alignment
-                used = starts[buffer] + ceil_div(buffer.size.value * buffer.dtype.itemsize, VECTOR_BYTES) * VECTOR_BYTES
+                starts[buffer] = round_up(used, buffer.alignment)
+                used = starts[buffer] + round_up(buffer.size.value * buffer.dtype.itemsize, VECTOR_BYTES)
             element, start = buffer.dtype.c_name, starts[buffer.overlays or buffer]
             self.line(f"Shared<{element}> {buffer.name} = shared<{element}>({start}, {buffer.size.value});")
         return used

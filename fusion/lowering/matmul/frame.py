@@ -33,8 +33,7 @@ class Frame:
         self.tile_column = variable("tile_column", ceil_divide(work.columns.extent, tiling.width * across))
         self.level = variable("level", variable("levels", tiling.stack + 1) if tiling.stack > 1 else ONE)
         """The tile's place in its stack."""
-        in_matrix = ceil_divide(rows, tiling.stack) * extent_of(self.tile_column)
-        self.tiles = (ONE if work.contraction.cut is Cut.IDS else batch.extent) * in_matrix
+        self.tiles = (ONE if work.contraction.cut is Cut.IDS else batch.extent) * self.stacks_in(rows)
         """Those of a cluster, or a stack, count as one. Where groups have spans of rows, this is only a bound."""
 
         self.tile = variable("tile", self.tiles)
@@ -96,6 +95,10 @@ class Frame:
         renamed = replace(self.operands, name="right_operands", dtype=other, overlays=self.operands)
         self.right_operands = self.operands if other is work.dtype else renamed
         self.sums = Buffer("sums", DataType.Float, LOCAL, as_index(work.sums(tiling)))
+
+    def stacks_in(self, rows: Scalar) -> Scalar:
+        """The stacks in so many rows of tiles."""
+        return ceil_divide(rows, self.tiling.stack) * extent_of(self.tile_column)
 
     def _first_step(self) -> Scalar:
         if self.work.contraction.cut is Cut.DEPTH:

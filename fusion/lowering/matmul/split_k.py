@@ -7,7 +7,7 @@ from fusion.ir.dtypes import DataType
 from fusion.ir.scalar import Scalar, as_index, variable
 from fusion.lowering.kernel import CLUSTER_BARRIER, Assign, Block, Epilogue, For, If, Kernel, Statement, loops
 from fusion.lowering.matmul.frame import Frame, call
-from fusion.scheduler.access import ceil_div
+from fusion.scheduler.access import round_up
 from fusion.scheduler.device import WARP
 from fusion.scheduler.nest import ParallelType
 from fusion.scheduler.schedule import SHARED, Buffer, load
@@ -21,7 +21,7 @@ def join_splits(kernel: Kernel) -> Kernel:
     splits, count = frame.tiling.splits, frame.work.sums(frame.tiling)
     if splits == 1:
         return kernel
-    size = as_index(ceil_div(frame.tiling.warps, splits) * splits * WARP * count)
+    size = as_index(round_up(frame.tiling.warps, splits) * WARP * count)
     partials = Buffer("partials", DataType.Float, SHARED, size, overlays=frame.operands)
     vector, element = variable("vector", count // VECTOR), variable("element", VECTOR)
     owner, own = frame.warp % splits, load(frame.sums, vector * VECTOR + element)

@@ -23,7 +23,7 @@ def walk_tiles(frame: Frame, body: Block) -> Block:
         return _walk_spans(frame, groups, body)
     tile, number = frame.tile, frame.ordinal * frame.stride + frame.bx
     rows = extent_of(frame.tile_row)
-    in_matrix = _count(frame, rows)
+    in_matrix = frame.stacks_in(rows)
     place: Block = ()
     if groups and groups.owner:
         for index, rank in ((frame.tile_batch, frame.rank_down), (frame.other_batch, 1 - frame.rank_down)):
@@ -47,7 +47,7 @@ def _walk_spans(frame: Frame, groups: Groups, body: Block) -> Block:
     crews, batch = frame.tiling.crews, extent_of(frame.tile_batch)
     stride, crew = frame.stride // crews, frame.bx % crews
     first, turn, tile = variable("first_tile", stride), variable("turn", turns), frame.tile
-    count, bounds = _count(frame, rows), _bind(frame, (start, end), groups.span)
+    count, bounds = frame.stacks_in(rows), _bind(frame, (start, end), groups.span)
     if groups.cover != groups.span:
         bounds += _bind(frame, (frame.low, frame.high), groups.cover)
         is_reached = all_of((less(frame.top, end), less(start, frame.top + height)))
@@ -100,11 +100,6 @@ def _blanks(frame: Frame) -> Block:
     places = tuple(load(each.buffer, frame.at_origin(each.offset, at)) for each in work.blanks)
     values = tuple(cast(frame.at_origin(each.value, at), each.buffer.dtype) for each in work.blanks)
     return loops([lap], guarded(all_of(tests), (Assign(places, values),)))
-
-
-def _count(frame: Frame, rows: Scalar) -> Scalar:
-    """The stacks in so many rows of tiles."""
-    return ceil_divide(rows, frame.tiling.stack) * extent_of(frame.tile_column)
 
 
 def _placed(frame: Frame, tile: Scalar, rows: Scalar, body: Block) -> Block:

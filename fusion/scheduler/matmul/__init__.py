@@ -13,7 +13,7 @@ from fusion.ir.evaluate import Evaluator
 from fusion.ir.index import flatten
 from fusion.ir.scalar import Scalar, walk
 from fusion.ir.tensor import Cut
-from fusion.scheduler.access import ceil_div, next_power_of_two, size_class
+from fusion.scheduler.access import ceil_div, next_power_of_two, round_up, size_class
 from fusion.scheduler.contract import Scheduled
 from fusion.scheduler.device import Device
 from fusion.scheduler.formulas import Formulas
@@ -166,7 +166,7 @@ def _close_class(axis: Axis, sizes: Evaluator) -> int:
     """Like `size_class`, with sixteen classes from one power of two to the next."""
     size: int = sizes(axis.extent)
     unit = 1 if axis.extent.is_constant else ceil_div(next_power_of_two(size), 32)
-    return ceil_div(size, unit) * unit
+    return round_up(size, unit)
 
 
 @functools.lru_cache(maxsize=4096)

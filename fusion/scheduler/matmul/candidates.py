@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from fusion.ir.tensor import Cut
-from fusion.scheduler.access import ceil_div
+from fusion.scheduler.access import round_up
 from fusion.scheduler.device import H100, Device
 from fusion.scheduler.matmul.boxes import ROW_BYTES
 from fusion.scheduler.matmul.cost import epilogue_of
@@ -118,7 +118,7 @@ def fit(work: Oriented, tiling: Tiling, device: Device) -> Tiling | None:
         each for wanted in (least, least - 1) for each in options[:-1] if each.stages >= max(wanted, LEAST_STAGES)
     )
     tiling = next(staged, options[-1])
-    partial_bytes = ceil_div(tiling.warps, tiling.splits) * tiling.splits * 128 * work.sums(tiling)
+    partial_bytes = round_up(tiling.warps, tiling.splits) * 128 * work.sums(tiling)
     lacks_room = tiling.splits > 1 and partial_bytes > tiling.stages * work.stage_bytes(tiling)
     if tiling.stages < LEAST_STAGES or lacks_room:
         return None

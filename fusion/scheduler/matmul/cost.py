@@ -14,7 +14,7 @@ from fusion.ir.dtypes import DataType
 from fusion.ir.ops import OPS
 from fusion.ir.scalar import walk
 from fusion.ir.tensor import Cut
-from fusion.scheduler.access import ceil_div, next_power_of_two
+from fusion.scheduler.access import ceil_div, next_power_of_two, round_up
 from fusion.scheduler.device import WARP, Device
 from fusion.scheduler.matmul.boxes import View
 from fusion.scheduler.matmul.oriented import Oriented
@@ -203,7 +203,7 @@ def _fetch(
     else:
         box, straddles, rows = side // sharers, bool(depth % work.step), side
     zero_rows = -(extent % side) % box / (1 if waves == 1 else ceil_div(extent, side))
-    return _Fetch(len(views) * ceil_div(side, box) * box * (1 + straddles), len(views) * rows, zero_rows)
+    return _Fetch(len(views) * round_up(side, box) * (1 + straddles), len(views) * rows, zero_rows)
 
 
 def _ending_cycles(work: Oriented, tiling: Tiling) -> float:
@@ -217,7 +217,7 @@ def _ending_cycles(work: Oriented, tiling: Tiling) -> float:
     point += turned * NARROW_ROW / WARP_ROWS
     piece = 120 + 420 * bool(epilogue.loaded_bytes) / tiling.buffers if tiling.buffers else 0
     sums = tiling.height * tiling.width * len(work.contraction.sums)
-    exchange = EXCHANGE + sums * ceil_div(tiling.warps, tiling.splits) * tiling.splits / tiling.warps / 6
+    exchange = EXCHANGE + sums * round_up(tiling.warps, tiling.splits) / tiling.warps / 6
     return 80 + tiling.height * tiling.width * point + tiling.pieces * piece + exchange * (tiling.splits > 1)
 
 

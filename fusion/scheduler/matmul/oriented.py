@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from fusion.ir.dtypes import DataType
 from fusion.ir.scalar import Scalar
 from fusion.ir.tensor import Cut
-from fusion.scheduler.access import ceil_div, next_power_of_two
+from fusion.scheduler.access import next_power_of_two, round_up
 from fusion.scheduler.device import REGISTERS_PER_SM, WARP
 from fusion.scheduler.formulas import Blocks, Contraction
 from fusion.scheduler.matmul.boxes import MAX_BOX_SIDE, ROW_BYTES, TensorMap, View
@@ -160,12 +160,12 @@ class Oriented:
         if vectors.slack is None or self.side(vectors, tiling) <= LINE_WORDS:
             return ()
         length = self.side(vectors, tiling) + vectors.slack
-        return (length,) if length <= MAX_BOX_SIDE else (_rounded_up(length // 2, LINE_WORDS),) * 2
+        return (length,) if length <= MAX_BOX_SIDE else (round_up(length // 2, LINE_WORDS),) * 2
 
     def words(self, vectors: Vectors, tiling: Tiling) -> int:
         """The room that a tile's values take. Boxes start at lines, and threads read four words at a time."""
-        boxes = len(vectors.loads) * _rounded_up(sum(self.boxes(vectors, tiling)), LINE_WORDS)
-        return boxes or _rounded_up(self.count(vectors, tiling), 4)
+        boxes = len(vectors.loads) * round_up(sum(self.boxes(vectors, tiling)), LINE_WORDS)
+        return boxes or round_up(self.count(vectors, tiling), 4)
 
     def column_registers(self, vectors: Vectors, tiling: Tiling) -> int:
         """For the values of all of a thread's columns."""
@@ -195,12 +195,12 @@ class Oriented:
     def fetched_width(self, tiling: Tiling) -> int:
         """A transposed operand comes in whole boxes, of which a tile may use only a part."""
         unit = tiling.strip if self.is_transposed(self.right[0]) else 1
-        return ceil_div(tiling.width, unit) * unit
+        return round_up(tiling.width, unit)
 
     def sums(self, tiling: Tiling) -> int:
         """The registers in which a thread accumulates: the products' and then, for each half of a slab, the rows'."""
         rows = 2 * tiling.slabs * len(self.row_sums.totals) if self.row_sums else 0
-        return tiling.slabs * len(self.contraction.sums) * tiling.width // 2 + ceil_div(rows, 4) * 4
+        return tiling.slabs * len(self.contraction.sums) * tiling.width // 2 + round_up(rows, 4)
 
 
 @dataclass(frozen=True)
@@ -209,7 +209,3 @@ class MatmulSchedule(Schedule):
 
     work: Oriented = field(kw_only=True)
     tiling: Tiling = field(kw_only=True)
-
-
-def _rounded_up(count: int, multiple: int) -> int:
-    return ceil_div(count, multiple) * multiple
