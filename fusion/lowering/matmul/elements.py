@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fusion.ir.arithmetic import Rewriter, all_of, cast
 from fusion.ir.dtypes import DataType
@@ -62,14 +62,23 @@ class Element:
         frame, slabs = self.frame, self.frame.tiling.slabs
         return load(frame.sums, frame.first_sum(as_index(slabs), 0) + (self.slab + number * slabs) * 2 + self.half)
 
+    def own(self, value: Buffer) -> Scalar:
+        """The register that has this element of a value which the tile keeps whole."""
+        slabs, in_slab = self.frame.tiling.slabs, self.frame.tiling.width // 2
+        return load(replace(value, size=as_index(slabs * in_slab)), self.slab * in_slab + self._in_slab)
+
+    @property
+    def _in_slab(self) -> Scalar:
+        return self.octet * 4 + self.half * 2 + self.second
+
     def restate(self, given: Mapping[Scalar, Scalar] | None = None) -> Rewrite:
         """Beyond an edge, values repeat the last, so that no load needs a guard."""
         frame, work = self.frame, self.frame.work
         known = {axis.index: minimum(index, axis.extent - 1) for axis, index in self.position.items()}
         known[work.columns.index] = self._column_inside()
-        in_slab = self.octet * 4 + self.half * 2 + self.second
         for number, buffer in enumerate(work.contraction.sums):
-            known[read(buffer)] = load(frame.sums, frame.first_sum(self.slab, number) + in_slab)
+            known[read(buffer)] = load(frame.sums, frame.first_sum(self.slab, number) + self._in_slab)
+        known |= {read(each.buffer): self.own(each.buffer) for each in work.kept}
         for total in work.blocks.totals if work.blocks else ():
             known[read(total.buffers[0])] = self.total(total.buffers[0])
         for number, total in enumerate(work.row_sums.totals if work.row_sums else ()):

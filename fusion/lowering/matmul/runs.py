@@ -1,12 +1,12 @@
 """Reduces runs of a tile's columns, as for the scales of a quantised result, before the rest of the epilogue.
 
-A run lies in four lanes. What the later stores compute again from the same registers, the compiler keeps.
+A run lies in four lanes. What the later stores need too is kept for them, packed if it is narrow.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from fusion.ir.arithmetic import apply
@@ -14,13 +14,13 @@ from fusion.ir.index import less
 from fusion.ir.layout import VECTOR_BYTES
 from fusion.ir.scalar import Scalar, as_index, node, variable
 from fusion.lowering.kernel import Assign, Block, Declare, Epilogue, For, Kernel, Pipeline, Statement, loops
-from fusion.lowering.matmul.elements import OCTET, Element, across_row
+from fusion.lowering.matmul.elements import OCTET, Element, across_row, unrounded
 from fusion.lowering.matmul.frame import Frame, by_one_lane, call, value_of
 from fusion.scheduler.formulas import Blocks
 from fusion.scheduler.matmul.boxes import ROW_BYTES
 from fusion.scheduler.matmul.tiling import WARP_ROWS
 from fusion.scheduler.nest import ParallelType
-from fusion.scheduler.schedule import Accumulate, Buffer, buffers_in, read
+from fusion.scheduler.schedule import LOCAL, Accumulate, Buffer, buffers_in, load, read
 
 
 def reduce_runs(kernel: Kernel) -> Kernel:
@@ -32,19 +32,53 @@ def reduce_runs(kernel: Kernel) -> Kernel:
     first = Element(frame, slab, run * (blocks.width // OCTET), half)
     element = replace(first, octet=first.octet + octet, second=second)
     body: Block = ()
-    for each in blocks.totals:
-        total = first.total(each.buffers[0])
-        add = Assign((total,), each.combiner.join((total,), tuple(map(element.restate(), each.values))))
-        joined = across_row(each.combiner.reductions[0], total)
+    for number, totals in enumerate(_rounds(blocks)):
+        places = [first.total(each.buffers[0]) for each in totals]
+        starts, adds, joins = [], [], []
+        for each, total in zip(totals, places):
+            starts.append(Assign((total,), each.combiner.identity([total.dtype])))
+            adds.append(Assign((total,), each.combiner.join((total,), tuple(map(element.restate(), each.values)))))
+            joins.append(Assign((total,), (across_row(each.combiner.reductions[0], total),)))
+        add = (For(second, ParallelType.vectorize, tuple(adds)),) if number else _keeping(element, adds)
         body += (
-            *loops([half], (Assign((total,), each.combiner.identity([total.dtype])),)),
-            *loops([octet, half], (For(second, ParallelType.vectorize, (add,)),)),
-            *(loops([half], (Assign((total,), (joined,)),)) if _are_shared(frame, blocks) else ()),
+            *loops([half], tuple(starts)),
+            *loops([octet, half], add),
+            *(loops([half], tuple(joins)) if _are_shared(frame, blocks) else ()),
         )
-    declared = (Declare(first.total(each.buffers[0]).attr) for each in blocks.totals)
-    reduction = *declared, *loops([run, slab], body), *_stores(frame, blocks)
+    kept = [element.own(each.buffer).attr for each in frame.work.kept]
+    declared = map(Declare, (*kept, *(first.total(each.buffers[0]).attr for each in blocks.totals)))
+    packed = (call("keep_packed", each) for each in kept if each.dtype.itemsize < 4)
+    reduction = *declared, *loops([run, slab], body), *packed, *_stores(frame, blocks)
     before = {Pipeline: tuple(_prefetches(frame)), Epilogue: reduction}
     return kernel.rewritten(lambda each: (*before.get(type(each), ()), each))
+
+
+def _rounds(blocks: Blocks) -> list[list[Accumulate]]:
+    """Totals share a pass over the run, until one needs another of that pass."""
+    rounds: list[list[Accumulate]] = [[]]
+    for total in blocks.totals:
+        needed = buffers_in(total.values)
+        if any(each.buffers[0] in needed for each in rounds[-1]):
+            rounds.append([])
+        rounds[-1].append(total)
+    return rounds
+
+
+def _keeping(element: Element, adds: Sequence[Assign]) -> Block:
+    """For one pair of columns: computes the values that are kept, and then adds to the totals."""
+    restate, second, kept = element.restate(), element.second, element.frame.work.kept
+    values: dict[Scalar, Scalar] = {}
+    pairs, packs = [], []
+    for each in kept:
+        place = element.own(each.buffer)
+        if each.buffer.dtype.itemsize == 2 and (wide := unrounded(each.value)) is not each.value:
+            pairs.append(pair := Buffer(f"{each.buffer.name}_pair", wide.dtype, LOCAL, as_index(2)))
+            packs.append(call("set_pair", place.attr, place.args[0] - second, pair))
+            values[load(pair, second)] = restate(wide)
+        else:
+            values[place] = restate(each.value)
+    compute = [For(second, ParallelType.vectorize, (Assign(tuple(values), tuple(values.values())),))] if kept else []
+    return *map(Declare, pairs), *compute, *packs, For(second, ParallelType.vectorize, tuple(adds))
 
 
 def _prefetches(frame: Frame) -> Iterator[Statement]:

@@ -7,19 +7,19 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from fusion.ir.dtypes import DataType
 from fusion.ir.ops import OPS
-from fusion.ir.scalar import walk
+from fusion.ir.scalar import Scalar, walk
 from fusion.ir.tensor import Cut
 from fusion.scheduler.access import ceil_div, next_power_of_two, round_up
 from fusion.scheduler.device import WARP, Device
-from fusion.scheduler.matmul.boxes import View
+from fusion.scheduler.matmul.boxes import ROW_BYTES, View
 from fusion.scheduler.matmul.oriented import Oriented
 from fusion.scheduler.matmul.tiling import SLAB, WARP_ROWS, Tiling
-from fusion.scheduler.schedule import expressions
+from fusion.scheduler.schedule import expressions, read
 
 # Bytes a cycle: for the whole device, and then for one multiprocessor.
 DRAM = 2300
@@ -35,6 +35,8 @@ ZERO_FILL = 4.8
 """For each row of a box that lies outside its tensor."""
 NARROW_ROW = 1.5
 """For each row of a box, however short."""
+PART_OF_LINE = 4
+"""For each row of a fetched piece that is shorter than a line of the cache."""
 EXCHANGE = 2500
 PROMOTION_LATENCY = 110
 PROMOTING_STEP = 60
@@ -80,12 +82,28 @@ class Epilogue:
 
 @functools.lru_cache(maxsize=1024)
 def epilogue_of(work: Oriented) -> Epilogue:
-    data = [x for x in walk(expressions(work.computes)) if x.dtype is not DataType.Index]
+    stored = sum(each.buffer.dtype.itemsize for each in work.stores)
+    return Epilogue(_instructions(walk(expressions(work.computes))), sum(x.dtype.itemsize for x in work.loads), stored)
+
+
+@functools.lru_cache(maxsize=1024)
+def storing_instructions(work: Oriented) -> float:
+    """Those of a point that are left when its piece is stored. What only depends on a run's totals counts for none."""
+    if not (work.blocks and work.kept):
+        return epilogue_of(work).instructions
+    totals = {read(each.buffers[0]) for each in work.blocks.totals}
+    varying: set[Scalar] = set()
+    for x in walk(expressions(work.stores)):
+        if (x.op in ("read", "variable") and x not in totals) or not varying.isdisjoint(x.args):
+            varying.add(x)
+    return _instructions(varying)
+
+
+def _instructions(values: Iterable[Scalar]) -> int:
+    data = [x for x in values if x.dtype is not DataType.Index]
     calls = (x for x in data if x.op == "intrinsic" or (x.op in OPS and OPS[x.op].code[0].isalpha()))
     weights = (40 if str(x.attr).startswith(("uniform", "normal")) else 5 for x in calls)
-    instructions = sum(x.op not in ("const", "symbol", "read") for x in data) + sum(weights)
-    stored = sum(each.buffer.dtype.itemsize for each in work.stores)
-    return Epilogue(instructions, sum(x.dtype.itemsize for x in work.loads), stored)
+    return sum(x.op not in ("const", "symbol", "read") for x in data) + sum(weights)
 
 
 def cycles(work: Oriented, tiling: Tiling, sizes: Sizes, device: Device) -> float:
@@ -215,6 +233,10 @@ def _ending_cycles(work: Oriented, tiling: Tiling) -> float:
         view.inner == work.rows and view.buffer.dtype.itemsize < 4 for x, view in work.views if x in work.loads
     )
     point += turned * NARROW_ROW / WARP_ROWS
+    # Warps side by side finish the lines of a turned box together. One warp takes those of another in several visits.
+    across = (view.buffer.dtype for x, view in work.views if x in work.loads and view.inner is work.columns)
+    short = sum(dtype.itemsize * tiling.chunk < ROW_BYTES for dtype in across) if tiling.buffers else 0
+    point += short * PART_OF_LINE / tiling.chunk
     piece = 120 + 420 * bool(epilogue.loaded_bytes) / tiling.buffers if tiling.buffers else 0
     sums = tiling.height * tiling.width * len(work.contraction.sums)
     exchange = EXCHANGE + sums * round_up(tiling.warps, tiling.splits) / tiling.warps / 6

@@ -15,7 +15,7 @@ from fusion.scheduler.formulas import Blocks, Contraction
 from fusion.scheduler.matmul.boxes import MAX_BOX_SIDE, ROW_BYTES, TensorMap, View
 from fusion.scheduler.matmul.tiling import GROUP_WARPS, SLAB, WARP_ROWS, Tiling
 from fusion.scheduler.nest import Axis
-from fusion.scheduler.schedule import Accumulate, Compute, Schedule, Store
+from fusion.scheduler.schedule import Accumulate, Compute, Define, Schedule, Store
 
 LEAST_GRANULE = 8
 """A thread holds a part of each eight columns, so it can tell as it is compiled which of them share a scale."""
@@ -69,6 +69,8 @@ class Oriented:
     """The stores as they are for rows outside a group's span, if none of them then needs a product."""
     prefetched: tuple[View, ...] = ()
     """Of the loads that threads make themselves, before any piece. They only come as far as L2 ahead of time."""
+    kept: tuple[Define, ...] = ()
+    """What both the runs and the stores need. It is computed once, and takes the registers of the sums."""
 
     @property
     def dtype(self) -> DataType:
@@ -90,7 +92,7 @@ class Oriented:
 
     @property
     def computes(self) -> tuple[Compute, ...]:
-        return *(self.blocks.computes if self.blocks else ()), *self.stores
+        return *self.kept, *(self.blocks.computes if self.blocks else ()), *self.stores
 
     @property
     def only_reduces(self) -> bool:

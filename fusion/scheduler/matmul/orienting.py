@@ -5,19 +5,23 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
+from fusion.ir.arithmetic import Rewriter
 from fusion.ir.dtypes import DataType
 from fusion.ir.index import is_multiple, stride_of
 from fusion.ir.layout import VECTOR_BYTES
 from fusion.ir.scalar import ONE, TRUE, Scalar, find, walk
 from fusion.ir.tensor import Cut
-from fusion.scheduler.formulas import Contraction, Formulas
+from fusion.scheduler.blocks import is_widened
+from fusion.scheduler.formulas import Blocks, Contraction, Formulas
 from fusion.scheduler.matmul.boxes import ROW_BYTES, View, granule_of, paged_view_of, view_of
 from fusion.scheduler.matmul.groups import blanks
 from fusion.scheduler.matmul.oriented import Oriented, RowSums, Vectors
 from fusion.scheduler.matmul.tiling import MAX_WIDTH, SLAB
 from fusion.scheduler.nest import Axis
-from fusion.scheduler.schedule import Store, expressions
+from fusion.scheduler.passes import frontier
+from fusion.scheduler.schedule import Buffer, Define, Store, buffers_in, expressions, read
 from fusion.scheduler.segment import Rejection
 
 SHORT_DEPTH_BYTES = 4 * ROW_BYTES
@@ -28,7 +32,7 @@ VECTOR_WORDS = 4
 def orient(formulas: Formulas, swapped: bool) -> Oriented | Rejection:
     contraction = formulas.contraction
     assert contraction is not None
-    blocks = next(iter(formulas.blocks), None)
+    kept, blocks, all_stores = _with_kept(formulas)
     if swapped and (blocks or formulas.row_totals or contraction.cut in (Cut.IDS, Cut.ROWS)):
         return Rejection("groups must lie along a tile's rows, and so must the results of reductions")
     sides = [
@@ -51,9 +55,9 @@ def orient(formulas: Formulas, swapped: bool) -> Oriented | Rejection:
     loaded = (x for x in formulas.loads if not contraction.depth.index.variables & x.variables)
     full = tuple(x for x in loaded if rows.index.variables | columns.index.variables <= x.args[0].variables)
     # Runs are reduced before any piece has come through shared memory.
-    early = find("load", expressions(blocks.computes if blocks else ()))
-    by_row = tuple(x for x in formulas.stores if not columns.index.variables <= x.offset.variables)
-    stores = tuple(x for x in formulas.stores if x not in by_row)
+    early = find("load", expressions([*kept, *blocks.computes] if blocks else ()))
+    by_row = tuple(x for x in all_stores if not columns.index.variables <= x.offset.variables)
+    stores = tuple(x for x in all_stores if x not in by_row)
     plain = (x for x in full if x.args[1] is TRUE)
     accesses: list[tuple[Scalar | Store, View | Rejection]] = [
         *((x, view_of(x.attr, x.args[0], (columns, rows), contraction.batch)) for x in plain),
@@ -78,7 +82,29 @@ def orient(formulas: Formulas, swapped: bool) -> Oriented | Rejection:
         return Rejection("only the rows of a 16-bit operand that is contiguous along K are summed as it is multiplied")
     row_sums = RowSums(formulas.row_totals, by_row) if formulas.row_totals else None
     epilogue = stores, full, stageable, scales, edges, blocks, row_sums
-    return Oriented(contraction, rows, columns, left, right, *epilogue, blanks(formulas), prefetched)
+    return Oriented(contraction, rows, columns, left, right, *epilogue, blanks(formulas), prefetched, kept)
+
+
+def _with_kept(formulas: Formulas) -> tuple[tuple[Define, ...], Blocks | None, tuple[Store, ...]]:
+    """The values that runs and stores share, and those two as readers of them. None are kept that need more room."""
+    assert formulas.contraction is not None
+    sums, blocks = set(formulas.contraction.sums), next(iter(formulas.blocks), None)
+    if blocks is None:
+        return (), None, formulas.stores
+    reduced, totals = set(walk(expressions(blocks.totals))), {each.buffers[0] for each in blocks.totals}
+
+    def is_shared(x: Scalar) -> bool:
+        return x in reduced and not sums.isdisjoint(needed := buffers_in([x])) and totals.isdisjoint(needed)
+
+    shared = frontier((store.value for store in formulas.stores), is_shared)
+    packed = dict.fromkeys(x.args[0] if is_widened(x) else x for x in shared)
+    kept = tuple(Define(Buffer(f"kept{number}", x.dtype), x) for number, x in enumerate(packed))
+    rewrite = Rewriter({each.value: read(each.buffer) for each in kept})
+    stores = tuple(store.map(rewrite) for store in formulas.stores)
+    is_larger = sum(x.dtype.itemsize for x in packed) > sum(x.dtype.itemsize for x in sums)
+    if is_larger or not sums.isdisjoint(buffers_in(expressions(stores))):
+        return (), blocks, formulas.stores
+    return kept, replace(blocks, totals=tuple(each.map(rewrite) for each in blocks.totals)), stores
 
 
 def _slack(loads: tuple[Scalar, ...], axis: Axis, start: int) -> int | None:

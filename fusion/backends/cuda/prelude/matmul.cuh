@@ -23,6 +23,12 @@ template <int STAGES, class Index> INLINE void advance(Index& slot, Index& phase
 // The conversion of a pair runs four times as fast as that of one float, and its upper half is a float again.
 INLINE float round_to_bf16(float x) { return bit_cast<float>(cvt_bf16x2(0.0f, x)); }
 
+template <class T, int N> INLINE void set_pair(Registers<T, N>& registers, int at, const Registers<float, 2>& pair) {
+  static_assert(sizeof(T) == 2, "a pair fills one word");
+  check_registers(at, 2, N);
+  registers.words[at / 2] = narrow_pair<T>(pair.get(0), pair.get(1));
+}
+
 template <class T, int COLUMNS> INLINE int swizzled(int row, int column) {
   constexpr u32 SIZE = sizeof(T), ROW_BYTES = COLUMNS * SIZE;
   return row * COLUMNS + (column * SIZE ^ (row * ROW_BYTES >> 3 & (ROW_BYTES - 16))) / SIZE;
