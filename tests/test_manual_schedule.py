@@ -75,6 +75,33 @@ class TestResults:
         loading = "load_vector<4>" if unrolled == "unswitch" else "load_clipped<4>"
         assert loading in kernel.source and "store_vector<4>" in kernel.source
 
+    @pytest.mark.parametrize("bounded", [False, True])
+    def test_a_tensor_that_is_first_named_after_propagation_has_been_reached(self, backend, bounded):
+        with backend.define() as fd:
+            x = matrix(fd)
+            doubled = fd.ops.mul(x, 2.0)
+            y = output(fd, fd.ops.neg(doubled)).merge(0, 1).split(0, 4).split(0, 32)
+            if bounded:
+                bound(bound(y, 0, P.grid_x), 1, P.block_x)
+                fd.sched.bounded_transform_backward(**{"from": y}, pos=-1, to=[x], propagate_parallel_type=True)
+            else:
+                spread(fd, y, grid_x=0, block_x=1)
+            fd.sched.inline_at(y, 2)
+            doubled.axis(2).parallelize(P.unroll)
+            assert len(x.get_loop_domain()) == (2 if bounded else 3)
+        x = torch.randn(13, 47)
+        close(*run(backend, fd, x), -2 * x)
+        assert "Registers<float, 4>" in kernel_of(fd, x).source
+
+    def test_a_variance_follows_the_schedule_of_its_operand(self, backend):
+        with backend.define() as fd:
+            x = matrix(fd)
+            fd.add_output(fd.ops.var(x, [1]))
+            spread(fd, x.split(1, 32), grid_x=0, block_x=2)
+        x = torch.randn(3, 150)
+        close(*run(backend, fd, x), x.double().var(1))
+        assert (kernel_of(fd, x).grid, kernel_of(fd, x).block) == ((3, 1, 1), (32, 1, 1))
+
     def test_an_outer_split_and_a_reorder(self, backend):
         with backend.define() as fd:
             total = output(fd, fd.ops.sum(matrix(fd), [0]))

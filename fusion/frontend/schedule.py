@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+import functools
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 from fusion.frontend.handles import TensorView
 from fusion.frontend.heuristics import can_schedule, compute_heuristics, find_compatible_schedulers, schedule
@@ -29,9 +31,8 @@ __all__ = [
 def transform_like(reference_tv: TensorView, selected_tensors: Sequence[TensorView] = ()) -> None:
     """Replays the reference's splits, merges and order on the axes that the others share with it."""
     reference = _placement(reference_tv)
-    for placement in _selected(selected_tensors):
-        if placement is not reference:
-            placement.transform_like(reference.nest)
+    nest = reference.nest
+    _apply(lambda each: None if each is reference else each.transform_like(nest), selected_tensors)
 
 
 @recorded
@@ -46,10 +47,20 @@ def parallelize_like(
     loops = [
         loop for loop in _first_loops(reference_tv, pos) if loop.binding in (selected_parallel_types or ParallelType)
     ]
-    for placement in _selected(selected_tensors):
-        placement.parallelize_like(loops)
+    _apply(lambda each: each.parallelize_like(loops), selected_tensors)
 
 
+def _from_is_the_reference(function: Callable[..., None]) -> Callable[..., None]:
+    """nvFuser names that argument `from`, which no Python signature can."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> None:
+        function(*([kwargs.pop("from")] if "from" in kwargs else []), *args, **kwargs)
+
+    return call
+
+
+@_from_is_the_reference
 @recorded
 def bounded_transform_backward(
     reference_tv: TensorView, pos: int, to: Sequence[TensorView], propagate_parallel_type: bool = False
@@ -57,9 +68,12 @@ def bounded_transform_backward(
     """Replays the reference's first `pos` loops on what lies between it and its producers `to`."""
     reference = _placement(reference_tv)
     leading = reference.nest.leading(len(_first_loops(reference_tv, pos)))
-    for placement in current().manual().between([*map(_placement, as_list(to, "to"))], reference):
+
+    def replay(placement: Placement) -> None:
         placement.transform_like(leading)
         placement.parallelize_like(leading.loops if propagate_parallel_type else ())
+
+    current().manual().propagate_between(replay, [*map(_placement, as_list(to, "to"))], reference)
 
 
 @recorded
@@ -82,15 +96,13 @@ def inline_at(
     It always makes a best effort: a loop that cannot be shared stays the tensor's own.
     """
     axes = {loop.axis for loop in _first_loops(reference_tv, pos)}
-    for placement in _selected(selected_tensors):
-        placement.inlined |= axes.intersection(placement.nest.axes)
+    _apply(lambda each: each.inline(axes), selected_tensors)
 
 
 @recorded
 def inline_most(selected_tensors: Sequence[TensorView] = ()) -> None:
     """Has tensors share as many loops with their users as is legal."""
-    for placement in _selected(selected_tensors):
-        placement.inlined = frozenset(placement.nest.axes)
+    _apply(lambda each: each.inline(each.nest.axes), selected_tensors)
 
 
 def _placement(tensor: TensorView) -> Placement:
@@ -99,9 +111,13 @@ def _placement(tensor: TensorView) -> Placement:
     return tensor._editable()
 
 
-def _selected(tensors: Sequence[TensorView]) -> list[Placement]:
+def _apply(step: Callable[[Placement], None], tensors: Sequence[TensorView]) -> None:
     current().is_scheduled = True
-    return [*map(_placement, tensors)] or current().manual().everything()
+    selected = [*map(_placement, tensors)]
+    for placement in selected:
+        step(placement)
+    if not selected:
+        current().manual().propagate(step)
 
 
 def _first_loops(reference: TensorView, count: int) -> tuple[Loop, ...]:

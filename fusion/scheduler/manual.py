@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 import networkx as nx
@@ -87,6 +87,11 @@ class Placement:
             if loop.axis in self.nest.axes and loop.binding is not ParallelType.serial:
                 self.nest = self.nest.bind(self.nest.axes.index(loop.axis), loop.binding)
 
+    def inline(self, axes: Iterable[Axis]) -> None:
+        """An input is not computed, so it has no loops to share."""
+        if self.source is not None or not isinstance(self.value, Input):
+            self.inlined |= frozenset(axes).intersection(self.nest.axes)
+
     def _expect_free(self, position: int, verb: str) -> None:
         loop = self.nest.loops[position]
         if loop.binding is not ParallelType.serial or loop.axis in self.inlined:
@@ -106,6 +111,8 @@ class ManualSchedule:
         self._graph = graph
         self._same_axis = _match_dims(graph)
         self._roots: dict[object, Axis] = {}
+        self._propagated: list[tuple[Callable[[Placement], None], Collection[Tensor]]] = []
+        """Each step that has been propagated, with the tensors that it reached."""
 
     def place(self, x: Tensor) -> Placement:
         if x not in self._graph.users:
@@ -113,7 +120,16 @@ class ManualSchedule:
         if x not in self.own:
             self.own[x] = self.provider[x] = self.unscheduled(x)
             self.placements.append(self.own[x])
+            for step, reached in self._propagated:
+                if x in reached:
+                    step(self.own[x])
         return self.own[x]
+
+    def propagate(self, step: Callable[[Placement], None]) -> None:
+        """Takes the step on every placement. A tensor that has none yet takes it when it gets one."""
+        for placement in self.everything():
+            step(placement)
+        self._propagated.append((step, self._graph.users))
 
     def unscheduled(self, x: Tensor) -> Placement:
         """A new placement with a serial loop for each dim, and for each dim that it reduces."""
@@ -133,15 +149,20 @@ class ManualSchedule:
                 self.place(x)
         return list(self.placements)
 
-    def between(self, producers: Collection[Placement], consumer: Placement) -> list[Placement]:
-        """Those on a path from any of `producers` to `consumer`, but for its two ends."""
+    def propagate_between(
+        self, step: Callable[[Placement], None], producers: Collection[Placement], consumer: Placement
+    ) -> None:
+        """As `propagate`, on the paths from any of `producers` to `consumer`, but for their ends."""
         placements = self.everything()
         flow: nx.DiGraph[Placement | Tensor] = nx.DiGraph()
         flow.add_nodes_from(placements)
         flow.add_edges_from((self.provider.get(y, y), x) for x in self._graph.nodes for y in x.tensors)
         flow.add_edges_from((each.source or each.value, each) for each in placements)
         after, before = {x for each in producers for x in nx.descendants(flow, each)}, nx.ancestors(flow, consumer)
-        return [each for each in placements if each in after and each in before and each not in producers]
+        reached = (after & before).difference(producers)
+        for placement in filter(reached.__contains__, placements):
+            step(placement)
+        self._propagated.append((step, {x for x in reached if isinstance(x, Tensor)}))
 
     def finished(self, graph: Graph) -> ManualSchedule:
         """Checks the schedule against the whole graph, and gives a placement to each tensor that still needs one."""
