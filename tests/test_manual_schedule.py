@@ -280,6 +280,16 @@ def test_an_argument_of_the_wrong_type_is_a_type_error(schedule):
         define_sum_of_negated(schedule)
 
 
+def test_a_refused_propagation_changes_no_tensor():
+    def schedule(fd, x, a, total):
+        before = x.get_loop_domain()
+        with pytest.raises(ScheduleError, match="mix its axes"):
+            fd.sched.transform_like(a.merge(0, 1))
+        assert x.get_loop_domain() == before
+
+    define_sum_of_negated(schedule)
+
+
 def three_shared_copies(fd, x, a, total):
     for each in (x.cache_after(), a, a.cache_after()):
         each.set_memory_type(MemoryType.shared)

@@ -73,7 +73,9 @@ def bounded_transform_backward(
         placement.transform_like(leading)
         placement.parallelize_like(leading.loops if propagate_parallel_type else ())
 
-    current().manual().propagate_between(replay, [*map(_placement, as_list(to, "to"))], reference)
+    producers, manual = [*map(_placement, as_list(to, "to"))], current().manual()
+    with manual.all_or_nothing():
+        manual.propagate_between(replay, producers, reference)
 
 
 @recorded
@@ -113,11 +115,12 @@ def _placement(tensor: TensorView) -> Placement:
 
 def _apply(step: Callable[[Placement], None], tensors: Sequence[TensorView]) -> None:
     current().is_scheduled = True
-    selected = [*map(_placement, tensors)]
-    for placement in selected:
-        step(placement)
-    if not selected:
-        current().manual().propagate(step)
+    selected, manual = [*map(_placement, tensors)], current().manual()
+    with manual.all_or_nothing():
+        for placement in selected:
+            step(placement)
+        if not selected:
+            manual.propagate(step)
 
 
 def _first_loops(reference: TensorView, count: int) -> tuple[Loop, ...]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import networkx as nx
@@ -130,6 +131,20 @@ class ManualSchedule:
         for placement in self.everything():
             step(placement)
         self._propagated.append((step, self._graph.users))
+
+    @contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        """If one tensor refuses a transform, the others get their loops back."""
+        nests = [each.nest for each in self.placements]
+        try:
+            yield
+        except ScheduleError:
+            for new in self.placements[len(nests) :]:
+                del self.own[new.value], self.provider[new.value]
+            del self.placements[len(nests) :]
+            for placement, nest in zip(self.placements, nests):
+                placement.nest = nest
+            raise
 
     def unscheduled(self, x: Tensor) -> Placement:
         """A new placement with a serial loop for each dim, and for each dim that it reduces."""
