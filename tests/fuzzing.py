@@ -143,11 +143,6 @@ def replayed(fd, builder=fusion, **settings):
     return other
 
 
-def schedule_of(fd):
-    calls = (call for call in fd.fusion._recording.calls if call.name not in fd.ops.__all__)
-    return [f"# {call.name}{tuple(call.arguments)}" for call in calls if not call.name.startswith(("define", "add"))]
-
-
 def on_aten(fd, inputs):
     return replayed(fd, backend="aten").execute(inputs)
 
@@ -174,7 +169,7 @@ def check_program(backend, program, rng, reference):
         except Exception as error:
             if by_hand and isinstance(error, ScheduleError):
                 continue
-            hypothesis.note("\n".join([program.fd.repro_script_for(inputs), *schedule_of(program.fd)]))
+            hypothesis.note(program.fd.repro_script_for(inputs))
             raise
         compared = True
     return compared
@@ -186,7 +181,7 @@ def fuzz(backend, seed, programs, *, kind=Program, reference=on_aten, shrinks=Tr
 
     def agrees(choices):
         program = kind(choices, backend.define())
-        text = repr(program.fd), *schedule_of(program.fd)
+        text = program.fd.repro_script_for()
         # Hypothesis often repeats a program, which is worth a compilation only while it shrinks a failure.
         if failed or (text not in passed and len(passed) < programs):
             try:

@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from fusion.frontend import statements
-from fusion.frontend.literals import wrong_type
-from fusion.frontend.recording import Recording, recorded
 from fusion.frontend.values import Val
 from fusion.ir.arithmetic import substitute
-from fusion.scheduler.manual import Placement
 from fusion.scheduler.nest import Axis, ParallelType, ScheduleError, Split, results, sources
+
+if TYPE_CHECKING:
+    from fusion.frontend.scheduling import Schedulable
 
 
 class IterDomain(Val):
     """One axis of a tensor. Two handles of the same axis are equal."""
 
-    def __init__(self, placement: Placement, axis: Axis, recording: Recording) -> None:
-        super().__init__(substitute(axis.extent, recording.manual().extents), recording)
-        self._placement, self._axis = placement, axis
+    def __init__(self, tensor: Schedulable, axis: Axis) -> None:
+        super().__init__(substitute(axis.extent, tensor._recording.manual().extents), tensor._recording)
+        self._tensor, self._placement, self._axis = tensor, tensor._placement(), axis
 
     def extent(self) -> Val:
         return Val(self._value, self._recording)
@@ -35,19 +36,15 @@ class IterDomain(Val):
                 return kind(kind.__name__.lower(), before, {}, after)
         return None
 
-    @recorded
     def parallelize(self, parallel_type: ParallelType) -> None:
         """Binds the axis to threads or blocks, or has it unrolled or vectorised."""
-        if not isinstance(parallel_type, ParallelType):
-            raise wrong_type("parallel_type", "a ParallelType", parallel_type)
-        nest = self._placement.nest
-        if self._axis not in nest.axes:
-            raise ScheduleError("the axis has been split or merged since, and is no longer a loop")
-        self._placement.nest = nest.bind(nest.axes.index(self._axis), parallel_type)
-        self._recording.is_scheduled = True
+        axes = self._placement.nest.axes
+        if self._axis not in axes:
+            raise ScheduleError("parallelize: the axis has been split or merged since, and is no longer a loop")
+        self._tensor._parallelize(axes.index(self._axis), parallel_type)
 
     def _beside(self, axis: Axis) -> IterDomain:
-        return IterDomain(self._placement, axis, self._recording)
+        return IterDomain(self._tensor, axis)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, IterDomain) and (self._placement, self._axis) == (other._placement, other._axis)

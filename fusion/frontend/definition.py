@@ -10,13 +10,14 @@ import torch
 
 from fusion import runtime
 from fusion.frontend import inputs as declared
-from fusion.frontend import ops, schedule, source
+from fusion.frontend import ops, schedule, scripts, source
 from fusion.frontend.executors import Device, FusionExecutorCache
 from fusion.frontend.fusions import Fusion
 from fusion.frontend.handles import TensorView, Val
 from fusion.frontend.kernel_executor import KernelExecutor
 from fusion.frontend.literals import as_int
-from fusion.frontend.options import flatten
+from fusion.frontend.multidevice.annotations import is_sharded
+from fusion.frontend.options import as_device, flatten
 from fusion.frontend.outputs import add_output
 from fusion.frontend.params import HeuristicParams, as_params
 from fusion.frontend.pytorch_utils import torch_dtype_to_nvfuser_dtype
@@ -55,7 +56,7 @@ class FusionDefinition:
         for name in ("_fusion", "fec", "ke"):
             vars(self).pop(name, None)
         self._ran_by: str | None = None
-        self._saved_inputs: list[str] | None = None
+        self._saved_call: list[str] | None = None
 
     def __enter__(self) -> FusionDefinition:
         if self._token is not None:
@@ -154,7 +155,8 @@ class FusionDefinition:
         cache = self.fec if self._ran_by == "execute" else self._cache_to_run("execute")
         if save_repro_inputs:
             inputs = flatten(inputs)
-            self._saved_inputs = source.example_sources(inputs)
+            options = {"_enable_options": _enable_options, "_disable_options": _disable_options}
+            self._saved_call = scripts.automatic_call(inputs, as_device(device), **options)
         return cache._execute(inputs, device, _enable_options, _disable_options)
 
     def manual_execute(
@@ -189,15 +191,23 @@ class FusionDefinition:
 
     def repro_script_for(self, inputs: Iterable[Any] | None = None) -> str:
         """A script that records this program. With `inputs`, it also runs on random ones of their sizes and layouts."""
-        return source.script(self._recorded(), None if inputs is None else source.example_sources(flatten(inputs)))
+        recording = self._recorded()
+        if inputs is None:
+            return scripts.script(recording)
+        latest = self.ke._latest if hasattr(self, "ke") else None
+        tuning = latest._by_hand if latest is not None and isinstance(latest._by_hand, Tuning) else recording.tuning
+        is_scheduled = (recording.is_scheduled or tuning is not None) and not is_sharded(recording)
+        if self._ran_by == "manual_execute" or (self._ran_by is None and is_scheduled):
+            return scripts.script(recording, scripts.manual_call(flatten(inputs), tuning))
+        return scripts.script(recording, scripts.automatic_call(flatten(inputs)))
 
     def last_repro_script(self) -> str:
-        if self._saved_inputs is None:
+        if self._saved_call is None:
             raise AssertionError("no inputs have been saved: call execute with save_repro_inputs=True first")
-        return source.script(self._recorded(), self._saved_inputs)
+        return scripts.script(self._recorded(), self._saved_call)
 
     def __repr__(self) -> str:
-        """The source of a function `nvfuser_fusion(fd)` that makes the same calls."""
+        """The source of a function `nvfuser_fusion(fd)` that makes the same calls, but for a schedule made by hand."""
         is_recorded = hasattr(self, "_fusion") or hasattr(self, "fec")
         return source.function_source(self._recorded() if is_recorded else Recording())
 

@@ -104,7 +104,7 @@ def recorded(function: Callable[Parameters, Result]) -> Callable[Parameters, Res
 
     When one such call makes another, the name stays that of the outer one, which is the one the user wrote.
     """
-    name = function.__name__
+    name = function.__name__.removeprefix("_")
     kind, is_method = KINDS.get(name, Expr), "." in function.__qualname__
 
     @functools.wraps(function)
@@ -120,7 +120,7 @@ def recorded(function: Callable[Parameters, Result]) -> Callable[Parameters, Res
         try:
             expect_at_most(len(recording.calls) + 1, MAX_VALUES, "the definition", "calls")
             result = function(*args, **kwargs)
-            recording.calls.append(kind(name, args[is_method:], kwargs, result))
+            recording.calls.append(kind(name, args[is_method:], kwargs, result, *args[:is_method]))
             return result
         except (RuntimeError, TypeError) as error:
             while len(recording.checks) > known_checks:

@@ -45,12 +45,12 @@ class Schedulable:
         return self.get_loop_domain()[self._position(index)]
 
     def get_loop_domain(self) -> list[IterDomain]:
-        return self._axes(self._placement(), self._placement().nest.axes)
+        return self._axes(self._placement().nest.axes)
 
     def get_logical_domain(self) -> list[IterDomain]:
         """The loop domain as it started."""
         placement = self._placement()
-        return self._axes(placement, (axis for axis in placement.nest.roots if placement.nest.descendants(axis)))
+        return self._axes(axis for axis in placement.nest.roots if placement.nest.descendants(axis))
 
     def has_root(self) -> bool:
         """Whether the op that made it gave it other axes than its operand's."""
@@ -62,7 +62,7 @@ class Schedulable:
         if not self.has_root():
             return self.get_logical_domain()
         operand = self._recording.manual().unscheduled(self._placement().value.source)
-        return self._axes(self._placement(), operand.dims)
+        return self._axes(operand.dims)
 
     def domain(self) -> TensorDomain:
         return TensorDomain(self.get_logical_domain(), self.get_loop_domain())
@@ -158,8 +158,15 @@ class Schedulable:
     def swizzle1d(self, x: int, parallel_type: ParallelType) -> None:
         raise ScheduleError("every rank takes the pieces of a product in one order, so they cannot be swizzled")
 
-    def _axes(self, placement: Placement, axes: Iterable[Axis]) -> list[IterDomain]:
-        return [IterDomain(placement, axis, self._recording) for axis in axes]
+    @recorded
+    def _parallelize(self, position: int, parallel_type: ParallelType) -> None:
+        if not isinstance(parallel_type, ParallelType):
+            raise wrong_type("parallel_type", "a ParallelType", parallel_type)
+        placement = self._editable()
+        placement.nest = placement.nest.bind(position, parallel_type)
+
+    def _axes(self, axes: Iterable[Axis]) -> list[IterDomain]:
+        return [IterDomain(self, axis) for axis in axes]
 
     def _placement(self) -> Placement:
         if self._parts is not None:

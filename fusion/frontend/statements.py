@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 
@@ -11,21 +11,23 @@ class Statement:
 
     _made_in: Expr | None = None
     """The call that first returned it."""
-    _number = 0
-    """Its place among that call's results."""
 
 
 class Expr(Statement):
     """One call that the user made."""
 
-    def __init__(self, name: str, arguments: Iterable[Any], keywords: Mapping[str, Any], result: Any) -> None:
+    def __init__(
+        self, name: str, arguments: Iterable[Any], keywords: Mapping[str, Any], result: Any, subject: Any = None
+    ) -> None:
         self.name, self.result = name, result
+        self.subject: Any = subject if isinstance(subject, Statement) else None
+        """The handle whose method it is."""
         self.arguments = [_frozen(each) for each in arguments]
         self.keywords = {key: _frozen(each) for key, each in keywords.items()}
         self.results = list(result) if isinstance(result, list | tuple) else [result]
-        for position, each in enumerate(self.results):
+        for each in self.results:
             if isinstance(each, Statement) and each._made_in is None:
-                each._made_in, each._number = self, position
+                each._made_in = self
 
     def inputs(self) -> list[Any]:
         """The handles among its arguments."""
@@ -75,7 +77,9 @@ KINDS = {"broadcast": BroadcastOp, "broadcast_in_dim": BroadcastOp, "reshape": R
 
 def _frozen(value: Any) -> Any:
     """The caller may go on to change a list."""
-    return list(value) if isinstance(value, Sequence) and not isinstance(value, str) else value
+    if isinstance(value, Mapping):
+        return dict(value)
+    return list(value) if isinstance(value, Collection) and not isinstance(value, str) else value
 
 
 def _entry(entries: Sequence[Any], index: int, kind: str) -> Any:

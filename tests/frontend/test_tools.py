@@ -12,6 +12,7 @@ import torch
 from support import close
 
 import fusion
+from examples.manual_schedule import define_row_sum
 from fusion import DataType, Fusion, FusionDefinition, FusionExecutorCache, FusionGuard, ParallelType, ops
 from fusion.backends.cpu.backend import CpuKernel
 
@@ -42,10 +43,7 @@ def everything_inputs():
 
 
 def test_repr_records_the_same_program():
-    fd, scope = define_everything(), {"FusionDefinition": FusionDefinition, "DataType": DataType}
-    exec(repr(fd), scope)
-    with FusionDefinition(backend="aten") as again:
-        scope["nvfuser_fusion"](again)
+    again = replayed(fd := define_everything())
     ours, theirs = everything_inputs(), everything_inputs()
     for a, b in zip(fd.execute(ours), again.execute(theirs), strict=True):
         assert a.equal(b) and a.stride() == b.stride()
@@ -61,6 +59,65 @@ def test_a_repro_script_runs_on_inputs_of_the_same_layouts():
     exec(fd.last_repro_script(), scope := {})
     assert (scope["inputs"][0].stride(), scope["inputs"][2:]) == ((1, 4), [3, 7])
     assert [(x.shape, x.dtype) for x in scope["outputs"]] == [(x.shape, x.dtype) for x in results]
+
+
+def replayed(fd):
+    scope = {"FusionDefinition": FusionDefinition, "DataType": DataType}
+    exec(repr(fd), scope)
+    with FusionDefinition(backend="aten") as again:
+        scope["nvfuser_fusion"](again)
+    return again
+
+
+def test_repr_has_extents_and_caches_as_operands_and_leaves_a_spare_declaration_spare():
+    with FusionDefinition(backend="aten") as fd:
+        x, _ = fd.define_tensor([-1, -1]), fusion.define_tensor([3])
+        fd.add_output(ops.neg(x))
+        columns, four = x.axis(1).extent(), x.split(0, 4).axis(1).extent()
+        fd.add_output(ops.reshape(x.cache_after(), [columns, four, -1]))
+    x = torch.randn(8, 3)
+    assert "split" not in repr(fd) and replayed(fd).execute([x])[1].equal(x.view(3, 4, 2))
+
+
+def test_repr_shards_as_the_definition_does():
+    mesh = fusion.multidevice.DeviceMesh([[0, 1], [3, 2]])
+    with FusionDefinition(backend="aten") as fd:
+        x = fd.define_tensor([8, 12], contiguity=True)
+        fd.add_output(total := ops.sum(x, [1]))
+        for each in (x, total):
+            each.set_device_mesh(mesh)
+        inner, outer = x.outer_split(1, 2).axis(1), x.outer_split(0, 2).axis(0)
+        inner.parallelize(ParallelType.mesh_x)
+        outer.parallelize(ParallelType.mesh_y)
+    again, shard = replayed(fd), torch.zeros(4, 6)
+    assert [each.kind for each in again.explain([shard]).collectives] == ["all_reduce", "all_gather"]
+    assert str(again.explain([shard])) == str(fd.explain([shard])) and repr(again) == repr(fd)
+
+
+def test_a_repro_script_says_how_its_inputs_lie_and_keeps_the_options():
+    fd, mesh = define_scale(), fusion.multidevice.DeviceMesh([[0, 1], [2, 3]])
+    x = fusion.DistributedTensor(torch.zeros(3, 4), mesh, [5, 4])
+    x.set_axis_is_sharded_on(0, ParallelType.mesh_y)
+    exec(fd.repro_script_for([x]).replace("fd.execute(inputs)", "None"), scope := {})
+    assert (repr(scope["inputs"][0]), scope["inputs"][0].global_shape) == (repr(x), (5, 4))
+    fd.execute([x.local], device="cpu", save_repro_inputs=True, _enable_options=["fuse_matmul"])
+    assert "fd.execute(inputs, device='cpu', _enable_options=['fuse_matmul'])" in fd.last_repro_script()
+
+
+def test_a_repro_script_runs_the_kernel_that_was_scheduled():
+    def kernel_of_script(fd, x):
+        exec(fd.repro_script_for([x]), scope := {})
+        close(*scope["outputs"], scope["inputs"][0].double().sum(1), scale=30)
+        return scope["fd"].ke._latest.get_cuda_kernel([x])
+
+    x, by_hand = torch.randn(3, 1024), define_row_sum("emulator")
+    assert kernel_of_script(by_hand, x) == by_hand.explain([x], backend="cuda", manual=True).kernels[0].source
+    with FusionDefinition() as fd:
+        fd.add_output(ops.sum(fd.from_pytorch(x), [1]))
+    params = fd.sched.compute_heuristics(fd.fusion, fusion.SchedulerType.reduction, [x])
+    params.lparams.bdimx = 96
+    fd.manual_execute([x], params)
+    assert kernel_of_script(fd, x) == fd.ke._latest.get_cuda_kernel([x])
 
 
 def test_validate_against_references():
