@@ -140,6 +140,17 @@ def test_bounds_keep_infinities_and_nan(backend):
         close(result, reference)
 
 
+def test_bounds_beyond_an_integer_type_do_not_wrap(backend):
+    with backend.define() as fd:
+        x, given = fd.define_tensor([4], dtype=DataType.Int32), fd.define_scalar(DataType.Int)
+        for low, high in ((-(2**40), 2**40), (-INF, INF), (0, given), (-2.0, 2**31)):
+            fd.add_output(fd.ops.clamp(x, low, high))
+        fd.add_output(fd.ops.threshold(x, given, 7))
+    low, high = -(2**31), 2**31 - 1
+    results = [each.tolist() for each in backend.run(fd, [torch.tensor([low, -3, 5, high]).int(), 2**32 + 1])]
+    assert results == [*[[low, -3, 5, high]] * 2, [0, 0, 5, high], [-2, -2, 5, high], [7] * 4]
+
+
 @pytest.mark.parametrize("length", [300, 70_000])
 def test_softmax_keeps_its_range(backend, length):
     def build(ops, x):

@@ -12,10 +12,12 @@ from fusion.frontend.ops.promotion import can_cast, common_type, convert, float_
 from fusion.frontend.ops.table import answer, copy, rows
 from fusion.frontend.recording import recorded
 from fusion.ir import DataType, Kind, primitives
+from fusion.ir.ops import highest, lowest
+from fusion.ir.scalar import constant
 
 add, sub, mul, div, fmod = rows("add", "sub", "mul", "div", "fmod")
 absolute, trunc, sigmoid, minimum, maximum = rows("abs", "trunc", "sigmoid", "minimum", "maximum")
-eq, lt, le, where = rows("eq", "lt", "le", "where")
+eq, lt, le, ge, logical_or, where = rows("eq", "lt", "le", "ge", "logical_or", "where")
 
 
 def _keeping_type(x: ValLike, formula: Callable[[Val], Val]) -> Val:
@@ -32,6 +34,22 @@ def _promoted(*operands: ValLike) -> list[Val]:
 
 def _scalar(value: ValLike, name: str, like: Val) -> Val:
     return convert(Val(as_scalar(value, name)), like._dtype)
+
+
+def _holds(integer: DataType, other: DataType) -> bool:
+    return other.kind is not Kind.FLOAT and lowest(integer) <= lowest(other) and highest(other) <= highest(integer)
+
+
+def _bound(value: ValLike, name: str, like: Val) -> Val:
+    """One that an integer type cannot hold becomes the end of that type's range, where a cast would wrap it."""
+    bound, dtype = Val(as_scalar(value, name)), like._dtype
+    if dtype.kind is not Kind.INTEGER or _holds(dtype, bound._dtype):
+        return convert(bound, dtype)
+    wide = convert(bound, DataType.Double)
+    least, greatest = (Val(constant(end(dtype), dtype)) for end in (lowest, highest))
+    is_below, is_above = lt(wide, convert(least, DataType.Double)), ge(wide, float(highest(dtype) + 1))
+    inside = convert(where(logical_or(is_below, is_above), False, bound), dtype)
+    return where(is_below, least, where(is_above, greatest, inside))
 
 
 @recorded
@@ -144,8 +162,8 @@ def clamp(x: ValLike, lo: ValLike | None, hi: ValLike | None, /) -> Val:
     """Either bound may be None. The upper one is applied last."""
 
     def formula(x: Val) -> Val:
-        x = x if lo is None else maximum(x, _scalar(lo, "the lower bound", x))
-        return x if hi is None else minimum(x, _scalar(hi, "the upper bound", x))
+        x = x if lo is None else maximum(x, _bound(lo, "the lower bound", x))
+        return x if hi is None else minimum(x, _bound(hi, "the upper bound", x))
 
     return copy(as_val(x)) if lo is None and hi is None else _keeping_type(x, formula)
 
@@ -153,5 +171,6 @@ def clamp(x: ValLike, lo: ValLike | None, hi: ValLike | None, /) -> Val:
 @recorded
 def threshold(x: ValLike, t: ValLike, v: ValLike, /) -> Val:
     """`v` where `x <= t`, and `x` elsewhere."""
-    x = as_val(x)
-    return where(le(x, Val(as_scalar(t, "the threshold"))), _scalar(v, "the value", x), x)
+    x, t = as_val(x), Val(as_scalar(t, "the threshold"))
+    is_small = x._dtype.kind is Kind.INTEGER and x._dtype.itemsize < 8  # Promotion would wrap `t` to its width.
+    return where(le(convert(x, DataType.Int) if is_small else x, t), _scalar(v, "the value", x), x)
