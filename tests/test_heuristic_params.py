@@ -149,7 +149,7 @@ def test_an_edit_of_a_matmul_picks_among_the_tilings_that_fit(backend):
     params = schedule.compute_heuristics(fd.fusion, S.matmul, [x])
     params.tile_sizes.cta_tile, params.splitk_factor = GemmTile(128, 48), 1
     params.circular_buffer_options.smem_circular_buffer_stage = 3
-    schedule.schedule(fd.fusion, S.matmul, params)
+    schedule.schedule(fd.fusion, S.matmul, heuristic_params=params)
     (kernel,) = fd.explain([x], manual=True).kernels
     assert "128 x 48 tiles" in kernel.schedule and "3 stages" in kernel.schedule
     close(*fd.manual_execute([x]), x.double() @ x.double().T, scale=30)

@@ -8,7 +8,14 @@ from typing import Any
 from fusion.frontend.executors import FusionExecutorCache
 from fusion.frontend.fusions import Fusion, as_fusion
 from fusion.frontend.literals import wrong_type
-from fusion.frontend.params import HeuristicParams, LaunchParams, MatmulParams, PointwiseParams, ReductionParams
+from fusion.frontend.params import (
+    HeuristicParams,
+    LaunchParams,
+    MatmulParams,
+    PointwiseParams,
+    ReductionParams,
+    as_params,
+)
 from fusion.scheduler import outer, pointwise, rows
 from fusion.scheduler.matmul.tiling import Tiling
 from fusion.scheduler.nest import ScheduleError
@@ -51,8 +58,17 @@ def find_compatible_schedulers(fusion: Fusion, inputs: Iterable[Any]) -> list[Sc
     return [kind for kind in SchedulerType if can_schedule(fusion, kind, inputs)[0]]
 
 
-def schedule(fusion: Fusion, scheduler_type: SchedulerType, inputs: Iterable[Any] | HeuristicParams) -> Any:
+def schedule(
+    fusion: Fusion,
+    scheduler_type: SchedulerType,
+    inputs: Iterable[Any] | HeuristicParams | None = None,
+    *,
+    heuristic_params: HeuristicParams | None = None,
+) -> Any:
     """Has `manual_execute` use this scheduler. Given inputs, it returns the parameters. It also takes parameters."""
+    if (inputs is None) == (heuristic_params is None):
+        raise TypeError("schedule takes either inputs or heuristic_params")
+    inputs = as_params(heuristic_params) if inputs is None else inputs
     params = inputs if isinstance(inputs, HeuristicParams) else compute_heuristics(fusion, scheduler_type, inputs)
     if params.scheduler_type is not scheduler_type:
         raise ScheduleError(f"the parameters are those of {params.scheduler_type}, not of {scheduler_type}")

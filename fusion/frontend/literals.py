@@ -9,6 +9,8 @@ import numbers
 from collections.abc import Sequence
 from typing import Any
 
+import numpy
+
 from fusion.ir import DataType, Kind, Scalar
 from fusion.ir.dtypes import FLOAT4S
 from fusion.ir.scalar import constant
@@ -31,12 +33,15 @@ def as_int(value: Any, name: str) -> int:
 
 
 def as_flag(value: object, name: str) -> bool:
-    if not isinstance(value, bool):
+    """Also 0 or 1, as the scripts that nvFuser prints have."""
+    if not (isinstance(value, bool | numpy.bool_) or (is_int(value) and value in (0, 1))):
         raise wrong_type(name, "a bool", value)
-    return value
+    return bool(value)
 
 
 def as_list(values: object, name: str) -> list[Any]:
+    if isinstance(values, numpy.ndarray):
+        values = values.tolist()
     if not isinstance(values, Sequence) or isinstance(values, str):
         raise wrong_type(name, "a list or a tuple", values)
     return list(values)
@@ -89,8 +94,8 @@ def as_dtype(dtype: object, *, allows_fp4: bool = False) -> DataType:
 
 def as_constant(value: object, name: str) -> Scalar:
     """A Python number as a Bool, an Int or a Double."""
-    if isinstance(value, bool):
-        return constant(value, DataType.Bool)
+    if isinstance(value, bool | numpy.bool_):
+        return constant(bool(value), DataType.Bool)
     if is_int(value):
         return constant(as_int(value, name), DataType.Int)
     if isinstance(value, numbers.Real):

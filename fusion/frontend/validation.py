@@ -21,6 +21,8 @@ from fusion.runtime.aliasing import private_copy
 
 _NARROW_ROUNDINGS = 2
 _WIDE_TOLERANCE = 2e-6
+_NARROW_TOLERANCE = 2**-7
+"""nvFuser allows a Half this much too, as a reference may round after each op."""
 
 
 def validate(
@@ -90,6 +92,7 @@ def _compare(name: str, actual: torch.Tensor, expected: torch.Tensor, terms: int
         rtol, atol = max(summed, _NARROW_ROUNDINGS * eps), max(summed, eps / 2)
         if actual.itemsize < 4:
             actual, expected = actual.float(), expected.float()
+            rtol, atol = max(rtol, _NARROW_TOLERANCE), max(atol, _NARROW_TOLERANCE / 2)
     try:
         torch.testing.assert_close(actual, expected, rtol=rtol, atol=atol, equal_nan=True)
     except AssertionError as mismatch:

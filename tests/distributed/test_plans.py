@@ -63,6 +63,10 @@ def test_a_partial_sum_is_reduced_before_it_is_broadcast():
     assert collectives(explain(fd)) == [("all_reduce", 8 * 4)]
 
 
+def test_a_stack_of_weights_with_one_on_each_rank_needs_no_collective():
+    assert collectives(explain(define(ops.linear, [[3, 8], [2, 5, 8], [2, 5]], ".. x.. x.", "x.."))) == []
+
+
 def test_a_flattened_sequence_stays_sharded():
     def function(x, weight):
         return ops.reshape(ops.linear(ops.reshape(x, [12, 8]), weight), [3, 4, 5])

@@ -101,6 +101,7 @@ def test_the_other_ops():
         "pad": (lambda a, b, _: ops.pad(a, [1, 0], 2j), lambda a, b, _: torch.cat([a[:, :1] * 0 + 2j, a], 1)),
         "triu": (lambda a, b, _: ops.triu(a), lambda a, b, _: a.triu()),
         "gather": (lambda a, b, i: ops.gather(a, i, 1), lambda a, b, i: a.gather(1, i)),
+        "embedding": (lambda a, b, i: ops.embedding_fwd(i, a), lambda a, b, i: a[i]),
         "scatter": (lambda a, b, i: ops.scatter(a, i, b, 1), lambda a, b, i: a.scatter(1, i, b)),
         "full": (lambda a, b, _: ops.full(a.shape(), 1j, DataType.ComplexFloat), lambda a, b, _: a * 0 + 1j),
         "cast": (lambda a, b, i: ops.cast(i, DataType.ComplexDouble), lambda a, b, i: i.to(a.dtype)),

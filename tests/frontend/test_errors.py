@@ -47,6 +47,7 @@ WRONG_TYPES = {
     "embedding_fwd: max_norm must be a handle": lambda t: ops.embedding_fwd(t.index(2), t(4, 4), max_norm=1.0),
     "topk: k must be a handle": lambda t: ops.topk(t(4), 1),
     "triu: diagonal must be an int": lambda t: ops.triu(t(2, 2), t.size()),
+    "sum: keepdim must be a bool, but got the int 2": lambda t: ops.sum(t(2, 3), 0, 2),
     "cast: dtype must be a DataType": lambda t: ops.cast(t(2), torch.float16),
     "define_tensor: each entry of shape must be an int": lambda t: t(2.0),
     "from_pytorch: tensor must be a torch.Tensor": lambda t: t.fd.from_pytorch([1.0]),
@@ -152,7 +153,7 @@ WRONG_VALUES = {
     "matmul: arg2 must have a dim, but is 0-d": lambda t: ops.matmul(t(2), t()),
     "matmul: arg1 is Float, but arg2 is Half": lambda t: ops.matmul(t(2), t(2, dtype=Half)),
     "the contracted dim must agree, but are 3 and 1": lambda t: ops.matmul(t(2, 3), t(1, 2)),
-    "linear: the weight must have rank 2, but has rank 1": lambda t: ops.linear(t(2, 3), t(3)),
+    "linear: the weight must have rank 2 or more, but has rank 1": lambda t: ops.linear(t(2, 3), t(3)),
     "linear: arg1 is Float, but bias is Half": lambda t: ops.linear(t(2, 3), t(4, 3), t(4, dtype=Half)),
     "of the bias must agree, but are 4 and 5": lambda t: ops.linear(t(2, 3), t(4, 3), t(5)),
 }

@@ -86,3 +86,11 @@ def test_linear(check):
         "then more": (lambda x, w, b: ops.relu(ops.linear(x, w)), lambda x, w, b: F.linear(x, w).relu()),
     }
     check(cases, torch.randn(2, 4, 5), torch.randn(3, 5), torch.randn(3), scale=1)
+
+
+def test_linear_with_a_stack_of_weights(check):
+    cases = {
+        "with a bias": (ops.linear, lambda x, w, b: x @ w.mT[:, None] + b[:, None, None]),
+        "without": (lambda x, w, b: ops.linear(x, w), lambda x, w, b: x @ w.mT[:, None]),
+    }
+    check(cases, torch.randn(2, 4, 5), torch.randn(6, 3, 5), torch.randn(6, 3), scale=1)

@@ -132,6 +132,26 @@ def test_validate_against_references():
             fd.validate([x], references)
 
 
+def test_validate_allows_a_half_reference_that_rounds_after_each_op():
+    with FusionDefinition(backend="aten") as fd:
+        x = fd.define_tensor([-1], dtype=DataType.Half)
+        fd.add_output(ops.cast(ops.sub(ops.add(x, 6.0), 6.0), DataType.Half))
+    x = torch.rand(100).half()
+    fd.validate([x], [x + 6 - 6])
+    with pytest.raises(AssertionError, match="output 0 differs"):
+        fd.validate([x], [x + 0.02])
+
+
+def test_flags_may_be_ints_and_lists_may_be_arrays():
+    with FusionDefinition(backend="aten") as fd:
+        x = ops.slice(fd.define_tensor([4, 6]), [0, 0], [2, 3], manual_normalization=0)
+        x = ops.permute(ops.cat([x, x], dim=-1, manual_padding=0), numpy.array([1, 0]))
+        fd.add_output(ops.mul(ops.sum(x, [1], keepdim=1), numpy.True_))
+    x = torch.randn(4, 6)
+    for each in (fd, replayed(fd)):
+        close(*each.execute([x]), x[:2, :3].double().sum(0).repeat(2)[:, None])
+
+
 def test_validate_against_aten_sees_a_wrong_kernel(monkeypatch):
     monkeypatch.setattr(CpuKernel, "prepare", lambda *_: lambda tensors, _: tensors[-1].zero_())
     with pytest.raises(RuntimeError, match="output 0 differs"):

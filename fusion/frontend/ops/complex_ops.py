@@ -211,6 +211,12 @@ def _product(op: Op, arg1: TensorView, arg2: TensorView, bias: TensorView | None
     return joined(TABLE_OPS["sub"](op(a, c, *real), op(b, d)), TABLE_OPS["add"](op(a, d, *imaginary), op(b, c)))
 
 
+def _embedding(op: Op, *args: Any, **kwargs: Any) -> Any:
+    if inspect.signature(op).bind(*args, **kwargs).arguments.get("max_norm") is not None:
+        raise RuntimeError("max_norm needs real operands")
+    return _part_by_part("weight")(op, *args, **kwargs)
+
+
 _MOVES = "broadcast broadcast_in_dim expand squeeze reshape permute stride_order slice triu"
 _READS = "gather take_along_axis index_select select"
 
@@ -233,6 +239,7 @@ RULES: dict[str, Rule] = {
     "pad": _part_by_part("arg", "value"),
     "cat": _part_by_part("tensors"),
     "scatter": _part_by_part("arg", "src"),
+    "embedding_fwd": _embedding,
     "sum": _sum,
     "prod": _prod,
     "cumsum": _part_by_part("arg", "init"),
