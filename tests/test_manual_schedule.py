@@ -280,6 +280,20 @@ def test_an_argument_of_the_wrong_type_is_a_type_error(schedule):
         define_sum_of_negated(schedule)
 
 
+def test_printing_the_kernel_leaves_the_schedule_as_it_was():
+    def define(prints):
+        with FusionDefinition() as fd:
+            total = fd.ops.sum(matrix(fd), [1])
+            y = output(fd, fd.ops.neg(total))
+            if prints:
+                assert "void fusion_manual" in fd.fusion.print_kernel()
+            bound(output(fd, total).split(0, 4), 0, P.grid_x)
+        return fd, y
+
+    x, ((plain, _), (printed, y)) = torch.ones(8, 3), map(define, (False, True))
+    assert kernel_of(printed, x).grid == kernel_of(plain, x).grid == (2, 1, 1) and len(y.get_loop_domain()) == 1
+
+
 def test_a_refused_propagation_changes_no_tensor():
     def schedule(fd, x, a, total):
         before = x.get_loop_domain()

@@ -72,7 +72,7 @@ class Recording:
     def by_hand(self, graph: Graph, tuning: Tuning | None = None) -> ManualSchedule | Tuning:
         """What `manual_execute` follows."""
         if (tuning := tuning or self.tuning) is None:
-            return self.manual().finished(graph)
+            return (self.schedule or ManualSchedule(graph)).finished(graph)
         if self.is_scheduled:
             raise ScheduleError("a program cannot have both a schedule made by hand and an automatic scheduler")
         return tuning

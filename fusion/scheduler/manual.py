@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -180,11 +181,23 @@ class ManualSchedule:
         self._propagated.append((step, {x for x in reached if isinstance(x, Tensor)}))
 
     def finished(self, graph: Graph) -> ManualSchedule:
-        """Checks the schedule against the whole graph, and gives a placement to each tensor that still needs one."""
+        """Checks it against the whole graph, and returns a copy with a placement for each tensor that needs one."""
         if graph.outputs != self._graph.outputs:
             raise ScheduleError("an output was added after scheduling began: add all the outputs first")
         if unfit := next((x for x in graph.nodes if isinstance(x, InLibrary | Scan | Scatter)), None):
             raise ScheduleError(f"{op_name(unfit)} cannot be part of a manually scheduled kernel")
+        return self._copy()._completed()
+
+    def _copy(self) -> ManualSchedule:
+        twins = {each: replace(each) for each in self.placements}
+        for twin in twins.values():
+            twin.source = twin.source and twins[twin.source]
+        other = copy.copy(self)
+        other.placements, other.extents, other._roots = [*twins.values()], dict(self.extents), dict(self._roots)
+        other.own, other.provider = ({x: twins[y] for x, y in each.items()} for each in (self.own, self.provider))
+        return other
+
+    def _completed(self) -> ManualSchedule:
         touched = list(self.placements)
         for placement in self.everything()[len(touched) :]:
             # A result that is only cast or broadcast on its way out follows the reduction that it comes from.
