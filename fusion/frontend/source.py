@@ -111,7 +111,8 @@ class _Writer:
 
     def _output(self, value: Val) -> str:
         """A tensor that no call returned: what `add_output` made of its argument, in the type that is stored."""
-        return f"fd.fusion.outputs()[{[x for x, _ in self.recording.outputs()].index(value)}]"
+        outputs: list[Val] = [x for x, _ in self.recording.outputs()]
+        return f"fd.fusion.outputs()[{outputs.index(value)}]"
 
     def _extent(self, value: Val) -> str:
         """A scalar that no call made: the size of a dim, or the extent of an axis."""

@@ -37,7 +37,8 @@ def _scalar(value: ValLike, name: str, like: Val) -> Val:
 
 
 def _holds(integer: DataType, other: DataType) -> bool:
-    return other.kind is not Kind.FLOAT and lowest(integer) <= lowest(other) and highest(other) <= highest(integer)
+    least, greatest = lowest(integer).real, highest(integer).real
+    return least <= lowest(other).real and highest(other).real <= greatest
 
 
 def _bound(value: ValLike, name: str, like: Val) -> Val:
@@ -47,7 +48,7 @@ def _bound(value: ValLike, name: str, like: Val) -> Val:
         return convert(bound, dtype)
     wide = convert(bound, DataType.Double)
     least, greatest = (Val(constant(end(dtype), dtype)) for end in (lowest, highest))
-    is_below, is_above = lt(wide, convert(least, DataType.Double)), ge(wide, float(highest(dtype) + 1))
+    is_below, is_above = lt(wide, convert(least, DataType.Double)), ge(wide, float(highest(dtype).real + 1))
     inside = convert(where(logical_or(is_below, is_above), False, bound), dtype)
     return where(is_below, least, where(is_above, greatest, inside))
 
