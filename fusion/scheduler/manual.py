@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
+import copy
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import networkx as nx
@@ -87,6 +89,11 @@ class Placement:
             if loop.axis in self.nest.axes and loop.binding is not ParallelType.serial:
                 self.nest = self.nest.bind(self.nest.axes.index(loop.axis), loop.binding)
 
+    def inline(self, axes: Iterable[Axis]) -> None:
+        """An input is not computed, so it has no loops to share."""
+        if self.source is not None or not isinstance(self.value, Input):
+            self.inlined |= frozenset(axes).intersection(self.nest.axes)
+
     def _expect_free(self, position: int, verb: str) -> None:
         loop = self.nest.loops[position]
         if loop.binding is not ParallelType.serial or loop.axis in self.inlined:
@@ -106,6 +113,8 @@ class ManualSchedule:
         self._graph = graph
         self._same_axis = _match_dims(graph)
         self._roots: dict[object, Axis] = {}
+        self._propagated: list[tuple[Callable[[Placement], None], Collection[Tensor]]] = []
+        """Each step that has been propagated, with the tensors that it reached."""
 
     def place(self, x: Tensor) -> Placement:
         if x not in self._graph.users:
@@ -113,7 +122,30 @@ class ManualSchedule:
         if x not in self.own:
             self.own[x] = self.provider[x] = self.unscheduled(x)
             self.placements.append(self.own[x])
+            for step, reached in self._propagated:
+                if x in reached:
+                    step(self.own[x])
         return self.own[x]
+
+    def propagate(self, step: Callable[[Placement], None]) -> None:
+        """Takes the step on every placement. A tensor that has none yet takes it when it gets one."""
+        for placement in self.everything():
+            step(placement)
+        self._propagated.append((step, self._graph.users))
+
+    @contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        """If one tensor refuses a transform, the others get their loops back."""
+        nests = [each.nest for each in self.placements]
+        try:
+            yield
+        except ScheduleError:
+            for new in self.placements[len(nests) :]:
+                del self.own[new.value], self.provider[new.value]
+            del self.placements[len(nests) :]
+            for placement, nest in zip(self.placements, nests):
+                placement.nest = nest
+            raise
 
     def unscheduled(self, x: Tensor) -> Placement:
         """A new placement with a serial loop for each dim, and for each dim that it reduces."""
@@ -133,22 +165,39 @@ class ManualSchedule:
                 self.place(x)
         return list(self.placements)
 
-    def between(self, producers: Collection[Placement], consumer: Placement) -> list[Placement]:
-        """Those on a path from any of `producers` to `consumer`, but for its two ends."""
+    def propagate_between(
+        self, step: Callable[[Placement], None], producers: Collection[Placement], consumer: Placement
+    ) -> None:
+        """As `propagate`, on the paths from any of `producers` to `consumer`, but for their ends."""
         placements = self.everything()
         flow: nx.DiGraph[Placement | Tensor] = nx.DiGraph()
         flow.add_nodes_from(placements)
         flow.add_edges_from((self.provider.get(y, y), x) for x in self._graph.nodes for y in x.tensors)
         flow.add_edges_from((each.source or each.value, each) for each in placements)
         after, before = {x for each in producers for x in nx.descendants(flow, each)}, nx.ancestors(flow, consumer)
-        return [each for each in placements if each in after and each in before and each not in producers]
+        reached = (after & before).difference(producers)
+        for placement in filter(reached.__contains__, placements):
+            step(placement)
+        self._propagated.append((step, {x for x in reached if isinstance(x, Tensor)}))
 
     def finished(self, graph: Graph) -> ManualSchedule:
-        """Checks the schedule against the whole graph, and gives a placement to each tensor that still needs one."""
+        """Checks it against the whole graph, and returns a copy with a placement for each tensor that needs one."""
         if graph.outputs != self._graph.outputs:
             raise ScheduleError("an output was added after scheduling began: add all the outputs first")
         if unfit := next((x for x in graph.nodes if isinstance(x, InLibrary | Scan | Scatter)), None):
             raise ScheduleError(f"{op_name(unfit)} cannot be part of a manually scheduled kernel")
+        return self._copy()._completed()
+
+    def _copy(self) -> ManualSchedule:
+        twins = {each: replace(each) for each in self.placements}
+        for twin in twins.values():
+            twin.source = twin.source and twins[twin.source]
+        other = copy.copy(self)
+        other.placements, other.extents, other._roots = [*twins.values()], dict(self.extents), dict(self._roots)
+        other.own, other.provider = ({x: twins[y] for x, y in each.items()} for each in (self.own, self.provider))
+        return other
+
+    def _completed(self) -> ManualSchedule:
         touched = list(self.placements)
         for placement in self.everything()[len(touched) :]:
             # A result that is only cast or broadcast on its way out follows the reduction that it comes from.
