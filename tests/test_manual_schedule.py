@@ -1,5 +1,7 @@
 """A schedule changes loops and storage, never the result. One that cannot run is refused with a reason."""
 
+import re
+
 import pytest
 import torch
 from support import close
@@ -347,3 +349,12 @@ def test_execute_and_manual_execute_do_not_mix(first, second):
     with pytest.raises(AssertionError, match=f"run by {first}"):
         getattr(fd, second)([x])
     close(*getattr(fd, first)([x]), torch.full((3,), 1024.0))
+
+
+def test_short_serial_loops_do_not_unroll_into_thousands_of_copies():
+    with FusionDefinition() as fd:
+        x = fd.define_tensor([32, 32, 4], contiguity=True)
+        output(fd, fd.ops.neg(x))
+        x.cache_after()
+    loops = re.findall(r"#pragma unroll\n\s*for \(.* < (\d+);", kernel_of(fd, torch.empty(32, 32, 4)).source)
+    assert loops == ["32", "4"] * 2

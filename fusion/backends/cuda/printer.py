@@ -8,8 +8,10 @@ from fusion.backends.table import Table
 from fusion.ir.layout import VECTOR_BYTES
 from fusion.ir.scalar import Scalar, as_index, walk
 from fusion.lowering.kernel import (
+    Block,
     Effect,
     For,
+    If,
     Kernel,
     Move,
     Statement,
@@ -30,6 +32,8 @@ _BUILTINS = {
     ParallelType.grid_z: "blockIdx.z",
 }
 _SHORT_LOOP = 32
+_MOST_COPIES = 256
+"""Of one statement. A thread has no more registers than that, and NVRTC takes minutes over thousands."""
 
 
 def print_kernel(
@@ -116,9 +120,7 @@ class _Printer(StatementPrinter):
 
     def loop(self, loop: For) -> None:
         extent = loop.index.args[0]
-        is_short = extent.is_constant and extent.value <= _SHORT_LOOP
-        unrolled = loop.kind is not ParallelType.serial or (is_short and indexes_registers(loop))
-        pragma = "unroll" if unrolled else f"unroll {loop.unroll}"
+        pragma = "unroll" if _is_unrolled(loop, _copies(loop.body)) else f"unroll {loop.unroll}"
         self.counted_loop(loop, self.expressions(extent)[extent], loop.body, pragma)
 
     def other(self, statement: Statement) -> None:
@@ -143,3 +145,24 @@ class _Printer(StatementPrinter):
         loading = "load_unaligned" if not move.aligned else "load_clipped" if move.clipped else "load_vector"
         function = "store_vector" if memory.memory is LOCAL else loading
         self.line(f"{function}<{move.width}>({', '.join(arguments + [text[limit] for limit in limits])});")
+
+
+def _is_unrolled(loop: For, copies: int) -> bool:
+    """A serial loop is too, if that can keep a buffer in registers. `copies` are those that its body makes."""
+    if loop.kind is not ParallelType.serial:
+        return True
+    extent = loop.index.args[0]
+    is_short = extent.is_constant and extent.value <= min(_SHORT_LOOP, _MOST_COPIES // copies)
+    return is_short and indexes_registers(loop)
+
+
+def _copies(body: Block) -> int:
+    """The most that the compiler makes of any statement."""
+    most = 1
+    for each in body:
+        if isinstance(each, If):
+            most = max(most, _copies((*each.body, *each.otherwise)))
+        elif isinstance(each, For):
+            inner, extent = _copies(each.body), each.index.args[0]
+            most = max(most, inner * extent.value if extent.is_constant and _is_unrolled(each, inner) else inner)
+    return most
