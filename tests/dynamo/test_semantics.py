@@ -266,3 +266,36 @@ def test_a_result_may_be_changed_though_the_backward_pass_needs_an_equal_value(b
         return lambda *arguments: [each.mul_(2) for each in function(*arguments)]
 
     agree(backend, then_changed(compiled(backend, twice)), then_changed(twice), trained(5, 4), trained(4, 3))
+
+
+def test_whole_numbers_are_spaced_as_in_eager(backend):
+    def spaced(x):
+        return x + torch.linspace(4, -3, 50, dtype=torch.int64, device=x.device)
+
+    check(backend, spaced, torch.zeros(50, dtype=torch.int64))
+
+
+def test_the_terms_of_a_logistic_loss_are_not_rounded_before_they_cancel(backend):
+    def loss(x, target, weight):
+        return F.binary_cross_entropy_with_logits(x, target, pos_weight=weight, reduction="none")
+
+    x, target, weight = torch.linspace(-4, -2, 32), torch.full((32,), 0.015625), torch.full((32,), 3.0)
+    inputs = [each.bfloat16() for each in (x, target, weight)]
+    actual = compiled(backend, loss)(*backend.move_all(inputs)).cpu()
+    torch.testing.assert_close(actual.double(), loss(*(each.double() for each in inputs)), rtol=2**-8, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:.*deterministic implementation")
+def test_unpooling_has_the_layout_of_eager(backend):
+    x = torch.randn(2, 3, 4, 6).to(memory_format=torch.channels_last)
+    check(backend, lambda *pooled: F.max_unpool2d(*pooled, 2), *F.max_pool2d(x, 2, return_indices=True))
+
+
+@pytest.mark.filterwarnings("ignore:.*deterministic implementation")
+@pytest.mark.parametrize("index", [-1, 4])
+def test_unpooling_does_not_reach_into_another_plane(backend, index):
+    if backend.device.type == "cuda":
+        pytest.skip("the error would end the CUDA context")
+    indices = torch.tensor([0, index, 0]).view(1, 3, 1, 1)
+    with pytest.raises((IndexError, RuntimeError), match=r"out of (range|bounds)"):
+        compiled(backend, lambda *pooled: F.max_unpool2d(*pooled, 2))(torch.ones(1, 3, 1, 1), indices)

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from fusion.frontend.dynamo.internals import core_aten_decompositions, get_decompositions
+from fusion.frontend.dynamo.internals import core_aten_decompositions, get_decompositions, suggest_memory_format
 from fusion.frontend.dynamo.ops import TABLE
 from fusion.frontend.dynamo.ops.table import aten
+
+Decomposition: TypeAlias = Callable[..., Any]
 
 _BEYOND_CORE = """
     _batch_norm_no_update _batch_norm_with_update _batch_norm_with_update_functional _fused_dropout _log_softmax
@@ -35,11 +38,45 @@ def _as_strided_scatter(
     return aten.copy(x, part.reshape(-1)) if statically_known_true(sym_eq(given, whole)) else NotImplemented
 
 
+def _spaced(theirs: Decomposition, *arguments: Any, **options: Any) -> Any:
+    """A step that is rounded differently could change a whole number by one, so those are left to ATen."""
+    dtype = options.get("dtype") or torch.get_default_dtype()
+    return theirs(*arguments, **options) if dtype.is_floating_point or dtype.is_complex else NotImplemented
+
+
+def _logistic_loss(theirs: Decomposition, *arguments: Any, **options: Any) -> Any:
+    """Its two terms can cancel, so neither is rounded to a narrow type."""
+
+    def wide(x: Any) -> Any:
+        return x.to(torch.promote_types(x.dtype, torch.float32)) if isinstance(x, torch.Tensor) else x
+
+    return theirs(*map(wide, arguments), **{name: wide(x) for name, x in options.items()}).to(arguments[1].dtype)
+
+
+def _unpooled(theirs: Decomposition, x: torch.Tensor, indices: torch.Tensor, sizes: Sequence[int], *rest: Any) -> Any:
+    """As in eager, an index outside its plane is an error, and a CPU keeps channels last."""
+    plane = math.prod(sizes)
+    beyond = math.prod(x.shape[: -len(sizes)]) * plane
+    y = theirs(x, indices.where((indices >= 0) & (indices < plane), beyond), sizes, *rest)
+    return y.contiguous(memory_format=suggest_memory_format(x)) if x.is_cpu and len(sizes) == 2 else y
+
+
+_AMENDED = {
+    aten.binary_cross_entropy_with_logits: _logistic_loss,
+    aten.linspace: _spaced,
+    aten.logspace: _spaced,
+    aten.max_unpool2d: _unpooled,
+    aten.max_unpool3d: _unpooled,
+}
+
+
 @functools.cache
-def decompositions() -> dict[Any, Callable[..., Any]]:
+def decompositions() -> dict[Any, Decomposition]:
     """Those of all ops that are neither imported as they are, nor left to a library."""
     beyond, whole = ([getattr(aten, name) for name in names.split()] for names in (_BEYOND_CORE, _KEPT_WHOLE))
     table = {**core_aten_decompositions(), **get_decompositions(beyond)}
     table[aten.as_strided_scatter.default] = _as_strided_scatter
+    for op in [op for op in table if op.overloadpacket in _AMENDED]:
+        table[op] = functools.partial(_AMENDED[op.overloadpacket], table[op])
     kept = {*TABLE, *whole}
     return {op: function for op, function in table.items() if op.overloadpacket not in kept}

@@ -15,6 +15,7 @@ from torch._functorch import config as aot_config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch._ops import OpOverload
+from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.autograd.grad_mode import _unsafe_preserve_version_counter as preserve_version
 from torch.utils._pytree import tree_leaves
@@ -34,6 +35,7 @@ __all__ = [
     "min_cut_rematerialization_partition",
     "placeholder_info",
     "preserve_version",
+    "suggest_memory_format",
     "tracing_as_eager",
     "tree_leaves",
     "unset_fake_temporarily",
