@@ -25,6 +25,11 @@ def with_reductions(x, first, step):
     return ops.sub(x, ops.sum(x, [1], True)) if step % 19 == 0 else elementwise(x, first, step)
 
 
+def shifting(x, first, step):
+    """Slices and pads in turn, so that each size is an expression of all the earlier ones."""
+    return ops.pad(x, [0, 1]) if step % 2 else ops.slice(x, [0, 1], first.shape())
+
+
 def planning_seconds(link, count: int) -> float:
     """From a recorded definition to CUDA source. Random constants keep each kernel from repeating an earlier one."""
     with FusionDefinition(backend="cuda") as fd:
@@ -64,7 +69,7 @@ def main(argv: list[str] | None = None) -> None:
     options = parser.parse_args(argv)
     random.seed(0)
     report_memory(options.device, options.calls)
-    for link in (elementwise, with_reductions):
+    for link in (elementwise, with_reductions, shifting):
         few, many = (min(planning_seconds(link, count) for _ in range(REPEATS)) for count in OPS)
         print(f"{link.__name__}: {OPS[0]:,} ops {few:.2f} s; {OPS[1]:,} ops {many:.2f} s; ratio {many / few:.1f}")
 

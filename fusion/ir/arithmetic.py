@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 
 from fusion.ir import index
@@ -144,6 +144,14 @@ def substitute(root: Scalar, replacements: Mapping[Scalar, Scalar]) -> Scalar:
     return Rewriter(replacements)(root)
 
 
-@functools.lru_cache(maxsize=1 << 12)
+_SYMBOLS: weakref.WeakKeyDictionary[Scalar, tuple[Scalar, ...]] = weakref.WeakKeyDictionary()
+
+
 def symbols(root: Scalar) -> tuple[Scalar, ...]:
-    return tuple(each for each in walk([root]) if each.op == "symbol")
+    """Earlier answers end the search, as each size in a chain of slices holds all those before it."""
+    if root.op == "symbol":
+        return (root,)
+    if (found := _SYMBOLS.get(root)) is None:
+        parts = ((x,) if x.op == "symbol" else _SYMBOLS.get(x, ()) for x in walk([root], _SYMBOLS))
+        found = _SYMBOLS[root] = tuple(dict.fromkeys(each for part in parts for each in part))
+    return found

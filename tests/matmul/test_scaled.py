@@ -127,6 +127,26 @@ def test_a_gate_and_its_quantisation_are_one_kernel(hopper, monkeypatch):
     check(hopper, program, inputs, [(gated / scale[..., None]).flatten(1), scale])
 
 
+@pytest.mark.parametrize("stores_product", [False, True])
+def test_what_runs_and_stores_share_is_kept_if_it_can_replace_the_sums(hopper, monkeypatch, stores_product):
+    force(monkeypatch, Tiling(64, slabs=2))
+    inputs, product = quantized(150, 128, 128, (1, 128, 128))
+
+    def program(*x):
+        y = scaled(*x)
+        rounded = ir.cast(ir.pointwise("abs", y), DataType.BFloat16)
+        cut = runs(ir.cast(rounded, DataType.Float), 32)
+        below = ir.pointwise("sub", cut, ir.broadcast(ir.reduce("max", cut, [2]), cut.shape, (0, 1)))
+        totals = ir.reduce("sum", below, [2]), ir.reduce("min", cut, [2])
+        return [rounded, ir.reshape(below, y.shape), *totals, *[y] * stores_product]
+
+    rounded = product.abs().bfloat16().double()
+    cut = rounded.view(150, 4, 32)
+    below = cut - cut.amax(2, keepdim=True)
+    expected = [rounded, below.flatten(1), below.sum(2), cut.amin(2), *[product] * stores_product]
+    assert ("Registers<bf16, 64> kept0" in check(hopper, program, inputs, expected).source) != stores_product
+
+
 @pytest.mark.parametrize(("columns_a_scale", "addends"), [(1, 0), (128, 3)], ids=["scales", "addends"])
 def test_runs_that_no_tile_has_registers_for_take_their_own_kernel(hopper, columns_a_scale, addends):
     recipe, shape = (1, columns_a_scale, 128), (as_index(40), as_index(128))
