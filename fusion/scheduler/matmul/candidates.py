@@ -37,6 +37,8 @@ ADDRESS_REGISTERS = 8
 """For each staged tensor beyond two."""
 SHORT_EPILOGUE = 10
 INSTRUCTIONS_A_TEMPORARY = 16
+UNPACKING = 2
+"""The registers for each element of a kept value: one for it as a float, and one for its result."""
 MAX_STAGES = 12
 LEAST_STAGES = 3
 ENOUGH_STAGES = 4
@@ -149,7 +151,7 @@ def _registers(work: Oriented, tiling: Tiling) -> float:
     results = sum(not work.kept or each.value.op != "read" for each in work.stores)
     alive = (loaded + 2 * (results - 1)) / 4
     instructions = storing_instructions(work)
-    passing = max(instructions > SHORT_EPILOGUE, instructions // INSTRUCTIONS_A_TEMPORARY)
+    passing = max(UNPACKING if work.kept else instructions > SHORT_EPILOGUE, instructions // INSTRUCTIONS_A_TEMPORARY)
     return (
         _held(work, tiling)
         + tiling.chunk / 2 * (alive + passing)
