@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from fusion.backends.nvfuser.translate import runs_in_aten
 from fusion.ir import primitives
 from fusion.ir.arithmetic import apply, cast
 from fusion.ir.dtypes import DataType
@@ -26,7 +25,6 @@ from fusion.ir.tensor import (
     Random,
     Reduce,
     Reshape,
-    Scatter,
     Slice,
     Tensor,
 )
@@ -101,7 +99,7 @@ def _uniform_dims(x: Tensor, expanded: Mapping[Tensor, set[int]]) -> set[int]:
 
 @dataclass(frozen=True)
 class IndexCheck:
-    access: Gather | Scatter
+    access: Gather
     violations: Tensor
     """Which of its indices are out of range. Torch counts them: nvFuser fails on a sum that reads no tensor."""
 
@@ -111,13 +109,13 @@ def with_checked_indices(graph: Graph) -> tuple[Graph, list[IndexCheck]]:
     checks = []
 
     def check(x: Tensor) -> Tensor:
-        if not isinstance(x, Gather | Scatter) or runs_in_aten(x):
+        if not isinstance(x, Gather):
             return x
         zero, size = constant(0, DataType.Int), cast(x.source.shape[x.dim], DataType.Int)
         positions = primitives.cast(x.tensors[1], DataType.Int)
         below, above = primitives.pointwise("lt", positions, zero), primitives.pointwise("ge", positions, size)
         outside = primitives.pointwise("logical_or", below, above)
         checks.append(IndexCheck(x, outside))
-        return replace(x, operands=(x.source, primitives.pointwise("where", outside, zero, positions), *x.tensors[2:]))
+        return replace(x, operands=(x.source, primitives.pointwise("where", outside, zero, positions)))
 
     return graph.rewritten(check), checks

@@ -76,7 +76,7 @@ class NvFuserProgram:
             if count := values[check.violations].sum().item():
                 access = check.access
                 raise RuntimeError(
-                    f"a {type(access).__name__.lower()} index is out of range for dim {access.dim}, "
+                    f"a gather index is out of range for dim {access.dim}, "
                     f"whose size is {evaluate(access.source.shape[access.dim])} ({count} in all)"
                 )
         results = [

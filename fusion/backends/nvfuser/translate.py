@@ -59,8 +59,8 @@ def record(module: Any, outputs: Sequence[ir.Tensor]) -> tuple[Any, list[ir.Oper
 
 
 def runs_in_aten(x: ir.Tensor) -> bool:
-    """Whether aten computes `x`, between two of nvFuser's definitions."""
-    return isinstance(x, ir.Scan | ir.Matmul | ir.Membership | Routine) or (isinstance(x, ir.Scatter) and x.adds)
+    """Whether aten computes `x`, between two of nvFuser's definitions. Its own scatter fails on many shapes."""
+    return isinstance(x, ir.Scan | ir.Matmul | ir.Membership | ir.Scatter | Routine)
 
 
 def is_selection(x: ir.Tensor) -> bool:
@@ -145,8 +145,6 @@ class _Recorder:
                 exact = all(ours is theirs for dim, (ours, theirs) in pairs if dim != x.dim)
                 # Only the exact form fuses with its neighbours.
                 return (self.ops.take_along_axis if exact else self.ops.gather)(*map(self.movable, x.tensors), x.dim)
-            case ir.Scatter():
-                return self.ops.scatter(*map(self.movable, x.tensors), x.dim)
             case ir.Iota():
                 return self.ops.iota(*map(self.scalar, (x.shape[0], ZERO, ONE)), self.types.Int)
             case ir.Full():
