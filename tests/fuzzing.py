@@ -4,6 +4,7 @@ import contextlib
 import copy
 import math
 import random
+import re
 from unittest import mock
 
 import hypothesis
@@ -134,10 +135,13 @@ class ScheduledProgram(Program):
         return sizes if self.largest(sizes) <= 4096 else None
 
 
-def replayed(fd, builder=fusion, **settings):
-    """The same program in another definition, by way of its source."""
+def replayed(fd, builder=fusion, *, apart=False, **settings):
+    """The same program in another definition, by way of its source. With `apart`, no two of its ops fuse."""
     scope = {"FusionDefinition": builder.FusionDefinition, "DataType": builder.DataType}
-    exec(repr(fd), scope)
+    source = repr(fd)
+    if apart:
+        source = re.sub(r"(?m)^    (T\d+) = fd\.ops\..*$", r"\g<0>\n    \1 = fd.ops.segment_set(\1)", source)
+    exec(source, scope)
     with builder.FusionDefinition(**settings) as other:
         scope["nvfuser_fusion"](other)
     return other

@@ -101,7 +101,7 @@ def check(backend, sample, compile_function=compiled):
     ours, before = compile_function(backend, lambda *a, **k: function(*a, **k), fullgraph=False), fusion.stats()
     with quietly(), mock.patch.object(indexing, "is_deterministic", return_value=False):
         actual, expected = sample.run(ours), sample.run(function)
-        compares_values = not (sample.is_random or sample.op.has_nondeterministic_output)
+        compares_values = not (sample.is_random or is_arbitrary(sample.op))
         for kind, (values, references) in enumerate(zip(actual, expected, strict=True)):
             for position, (value, reference) in enumerate(zip(values, references, strict=True)):
                 if not torch.is_tensor(reference):
@@ -121,6 +121,11 @@ def check(backend, sample, compile_function=compiled):
                         f"where eager has {reference[is_wrong][:4].tolist()} and FP64 {exact[is_wrong][:4].tolist()}"
                     )
     return fusion.stats() != before
+
+
+def is_arbitrary(op):
+    """Older versions of torch do not mark the ops whose results are uninitialised."""
+    return getattr(op, "has_nondeterministic_output", "empty" in op.name or op.name.startswith("resize"))
 
 
 def is_close(actual, expected):
