@@ -4,7 +4,6 @@ import contextlib
 import copy
 import math
 import random
-import re
 from unittest import mock
 
 import hypothesis
@@ -135,12 +134,9 @@ class ScheduledProgram(Program):
         return sizes if self.largest(sizes) <= 4096 else None
 
 
-def replayed(fd, builder=fusion, *, apart=False, **settings):
-    """The same program in another definition, by way of its source. With `apart`, no two of its ops fuse."""
+def replayed(source, builder=fusion, **settings):
+    """The program of a definition's `repr`, in another definition."""
     scope = {"FusionDefinition": builder.FusionDefinition, "DataType": builder.DataType}
-    source = repr(fd)
-    if apart:
-        source = re.sub(r"(?m)^    (T\d+) = fd\.ops\..*$", r"\g<0>\n    \1 = fd.ops.segment_set(\1)", source)
     exec(source, scope)
     with builder.FusionDefinition(**settings) as other:
         scope["nvfuser_fusion"](other)
@@ -148,7 +144,7 @@ def replayed(fd, builder=fusion, *, apart=False, **settings):
 
 
 def on_aten(fd, inputs):
-    return replayed(fd, backend="aten").execute(inputs)
+    return replayed(repr(fd), backend="aten").execute(inputs)
 
 
 def check_program(backend, program, rng, reference):

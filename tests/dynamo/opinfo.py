@@ -87,8 +87,11 @@ def samples(name, dtype, device, seed=0):
     for number, given in numbered:
         sample = Sample(op, number, *tree_flatten(((given.input, *given.args), given.kwargs)), trains)
         if all(x.layout is torch.strided for x in sample.arguments if torch.is_tensor(x)):
-            with quietly(), torch.no_grad(), Dispatched() as seen:
-                op.op(given.input, *given.args, **given.kwargs) if not op.name.endswith("_") else seen.ops.add(None)
+            try:
+                with quietly(), torch.no_grad(), Dispatched() as seen:
+                    op.op(given.input, *given.args, **given.kwargs) if not op.name.endswith("_") else seen.ops.add(None)
+            except IndexError:  # Eager itself refuses a few samples.
+                continue
             sample.is_random = any(each and torch.Tag.nondeterministic_seeded in each.tags for each in seen.ops)
             if any(each is None or each.overloadpacket in TABLE or each in decompositions() for each in seen.ops):
                 yield sample

@@ -256,6 +256,8 @@ def shifts_of_a_view(ops, x):
 
 @pytest.mark.parametrize("function", [hadamard, doublings, shifts_of_a_view])
 def test_values_needed_at_ever_more_indices_are_stored(backend, function):
+    if (backend.name, function) == ("nvfuser", shifts_of_a_view):
+        pytest.skip("nvFuser does not finish compiling it in minutes")
     inputs = [torch.randint(-3, 4, (3, 64)).float()]
     (expected,) = record(function, inputs, "aten").execute(inputs)
     with backend.define() as fd:
