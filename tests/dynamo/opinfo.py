@@ -49,6 +49,15 @@ class Sample:
         shown = [f"<{x.dtype} {list(x.shape)} {x.stride()}>" if torch.is_tensor(x) else x for x in self.arguments]
         return f"sample {self.number} of {self.op.full_name}: {tree_unflatten(shown, self.structure)}"
 
+    def in_eager(self, *, widen=False):
+        """With torch's usual kernels, as its deterministic scatters refuse 0-d tensors on a GPU."""
+        before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+        torch.use_deterministic_algorithms(False)
+        try:
+            return self.run(self.op.op, widen=widen)
+        finally:
+            torch.use_deterministic_algorithms(before[0], warn_only=before[1])
+
     def run(self, function, *, widen=False):
         """The results, the arguments afterwards, and the gradients."""
         given = [copies([x], x.device)[0] if torch.is_tensor(x) else x for x in self.arguments]
@@ -90,7 +99,7 @@ def samples(name, dtype, device, seed=0):
             try:
                 with quietly(), torch.no_grad(), Dispatched() as seen:
                     op.op(given.input, *given.args, **given.kwargs) if not op.name.endswith("_") else seen.ops.add(None)
-            except IndexError:  # Eager itself refuses a few samples.
+            except (IndexError, RuntimeError):  # On a GPU, eager itself refuses a few samples.
                 continue
             sample.is_random = any(each and torch.Tag.nondeterministic_seeded in each.tags for each in seen.ops)
             if any(each is None or each.overloadpacket in TABLE or each in decompositions() for each in seen.ops):
@@ -103,7 +112,7 @@ def check(backend, sample, compile_function=compiled):
     torch.compiler.reset()
     ours, before = compile_function(backend, lambda *a, **k: function(*a, **k), fullgraph=False), fusion.stats()
     with quietly(), mock.patch.object(indexing, "is_deterministic", return_value=False):
-        actual, expected = sample.run(ours), sample.run(function)
+        actual, expected = sample.run(ours), sample.in_eager()
         compares_values = not (sample.is_random or is_arbitrary(sample.op))
         for kind, (values, references) in enumerate(zip(actual, expected, strict=True)):
             for position, (value, reference) in enumerate(zip(values, references, strict=True)):
@@ -114,7 +123,7 @@ def check(backend, sample, compile_function=compiled):
                 assert kind or strides(value) == strides(reference), f"strides {value.stride()} {reference.stride()}"
                 if compares_values and not is_close(value, reference).all():
                     # Eager rounds between its steps, so FP64 has the last word on each element.
-                    exact = sample.run(function, widen=True)[kind][position].to(reference.dtype)
+                    exact = sample.in_eager(widen=True)[kind][position].to(reference.dtype)
                     is_wrong = ~(is_close(value, reference) | is_close(value, exact))
                     if value.is_floating_point():
                         error_of_eager = (reference - exact).abs()

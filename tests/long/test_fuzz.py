@@ -28,7 +28,12 @@ def test_against_aten(backend, kind, seed):
     assert fuzz(backend, seed, BATCH, kind=kind) == BATCH
 
 
-@pytest.mark.parametrize("seed", range(600, 612))
+WRONG_IN_NVFUSER = pytest.mark.xfail(
+    reason="its max over dims 1 and 3 of a 128 x 2 x 24 x 2 tensor differs from torch's", raises=AssertionError
+)
+
+
+@pytest.mark.parametrize("seed", [*range(600, 604), pytest.param(604, marks=WRONG_IN_NVFUSER), *range(605, 612)])
 @pytest.mark.parametrize("backend", ["nvfuser"], indirect=True)
 def test_against_nvfuser(backend, seed):
     with contextlib.closing(RealNvfuser()) as reference:
