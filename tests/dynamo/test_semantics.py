@@ -299,3 +299,9 @@ def test_unpooling_does_not_reach_into_another_plane(backend, index):
     indices = torch.tensor([0, index, 0]).view(1, 3, 1, 1)
     with pytest.raises((IndexError, RuntimeError), match=r"out of (range|bounds)"):
         compiled(backend, lambda *pooled: F.max_unpool2d(*pooled, 2))(torch.ones(1, 3, 1, 1), indices)
+
+
+def test_a_logistic_loss_refuses_integer_logits(backend):
+    inputs = backend.move_all([torch.ones(3, dtype=torch.int64), torch.ones(3)])
+    with pytest.raises(RuntimeError, match="Long"):
+        compiled(backend, F.binary_cross_entropy_with_logits)(*inputs)

@@ -50,6 +50,8 @@ def _logistic_loss(theirs: Decomposition, *arguments: Any, **options: Any) -> An
     def wide(x: Any) -> Any:
         return x.to(torch.promote_types(x.dtype, torch.float32)) if isinstance(x, torch.Tensor) else x
 
+    if not all(x.is_floating_point() for x in arguments[:2]):
+        return NotImplemented  # Eager names the type that it refuses.
     return theirs(*map(wide, arguments), **{name: wide(x) for name, x in options.items()}).to(arguments[1].dtype)
 
 
