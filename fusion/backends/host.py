@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import gc
 import hashlib
+import itertools
 import os
 import shlex
 import shutil
@@ -22,7 +24,9 @@ __all__ = ["INCLUDE", "PRELUDE", "build_library", "digest_of", "find_compiler", 
 
 INCLUDE = Path(__file__).parent / "include"
 FLAGS = ("-std=c++17", "-shared", "-fPIC", "-pipe", "-fvisibility=hidden")
+LOADS_BETWEEN_SEARCHES = 1024
 _C_LIBRARY = ctypes.CDLL(None)
+_loads = itertools.count(1)
 
 
 def find_compiler() -> tuple[str, ...]:
@@ -45,7 +49,12 @@ def build_library(subject: str, source: str, flags: Sequence[str], hardware: Pat
 
 
 def load_library(binary: bytes) -> ctypes.CDLL:
-    """It is unloaded once neither it nor a function of it is referred to: a process can map only so many."""
+    """It is unloaded once neither it nor a function of it is referred to: a process can map only so many.
+
+    Only a full search for cycles finds that out, and a process with many objects may go hours without one.
+    """
+    if next(_loads) % LOADS_BETWEEN_SEARCHES == 0:
+        gc.collect()
     with _temporary_library("load a kernel") as path:
         path.write_bytes(binary)
         library = ctypes.CDLL(str(path))

@@ -3,6 +3,7 @@ import mmap
 import os
 import platform
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ import torch.nn.functional as F
 from support import close
 
 import fusion
+from fusion._garbage import without_collection
+from fusion.backends import host
 from fusion.backends.cpu import CpuBackend, backend, pages
 from fusion.runtime import calls, kernels
 from fusion.runtime.caches import Bounded
@@ -218,3 +221,17 @@ def test_large_products_get_huge_pages_and_eagers_values(monkeypatch):
     inputs = torch.randn(1100, 3), torch.randn(3, 1200), torch.randn(1200)
     torch.testing.assert_close(compiled(products)(*inputs), products(*inputs), check_stride=True)
     assert len(advised) == 3 * hasattr(mmap, "MADV_HUGEPAGE") and all(advised)
+
+
+@pytest.mark.skipif(platform.system() != "Linux", reason="it counts the lines of /proc/self/maps")
+def test_libraries_in_cycles_are_unloaded_though_python_never_looks_for_those(monkeypatch):
+    def mapped():
+        return len({line.split()[5] for line in Path("/proc/self/maps").read_text().splitlines() if "fusion-" in line})
+
+    monkeypatch.setattr(host, "LOADS_BETWEEN_SEARCHES", 8)
+    binary, before = host.build_library("an empty library", "", (), host.INCLUDE), mapped()
+    with without_collection():
+        for _ in range(16):
+            library = host.load_library(binary)
+            library.cycle = library
+        assert mapped() <= before + 9
