@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -82,16 +82,16 @@ class Planner:
         return program, plan
 
 
-def _overlong_axes(launch: Launch) -> Iterator[tuple[str, int, int]]:
-    """The name, blocks and limit of each axis of the grid that has too many blocks."""
-    for axis, blocks, limit in zip("xyz", launch.grid, MAX_GRID, strict=True):
-        if blocks > limit:
-            yield axis, blocks, limit
+def _overlong_axis(launch: Launch) -> tuple[str, int, int] | None:
+    """The name, blocks and limit of the first axis of the grid that has too many blocks."""
+    axes = zip("xyz", launch.grid, MAX_GRID, strict=True)
+    return next(((axis, blocks, limit) for axis, blocks, limit in axes if blocks > limit), None)
 
 
 def _expect_grids(plan: Plan, device: Device) -> None:
     for launch in plan.launches:
-        for axis, blocks, limit in _overlong_axes(launch):
+        if overlong := _overlong_axis(launch):
+            axis, blocks, limit = overlong
             raise RuntimeError(
                 f"the tensors are too large: {launch.code.name} would need {blocks:,} blocks along grid_{axis}, "
                 f"but {device.name} launches at most {limit:,}"
@@ -100,7 +100,8 @@ def _expect_grids(plan: Plan, device: Device) -> None:
 
 def _expect_launchable(launch: Launch, device: Device) -> None:
     """A schedule made by hand may break these limits at any size."""
-    for axis, blocks, limit in _overlong_axes(launch):
+    if overlong := _overlong_axis(launch):
+        axis, blocks, limit = overlong
         raise ScheduleError(f"an axis of {blocks} is bound to grid_{axis}, but at most {limit} blocks fit along it")
     needed, cluster = launch.code.shared_bytes, launch.code.cluster
     if needed > device.shared_bytes:

@@ -26,10 +26,7 @@ def block_stages(
 
     `inside` gives the loops that stay inside one block.
     """
-    shared = shared_elements(shapes, stores)
-    shared = list(dict.fromkeys(x.args[0] if keep_packed and is_widened(x) else x for x in shared))
-    defines = tuple(Define(Buffer(f"element{number}", x.dtype), x) for number, x in enumerate(shared))
-    kept = Rewriter({define.value: read(define.buffer) for define in defines})
+    defines, kept = keep("element", shared_elements(shapes, stores), packed=keep_packed)
     stages = [Stage(nest, defines, position=position, keep_packed=keep_packed)]
     for blocks in shapes:
         stages.append(Stage(nest, tuple(total.map(kept) for total in blocks.totals), inside(blocks), position))
@@ -38,14 +35,23 @@ def block_stages(
     return [stage for stage in stages if stage.computes]
 
 
-def shared_elements(shapes: Sequence[Blocks], stores: Sequence[Store]) -> list[Scalar]:
-    """The largest values that both a reduction and a store need."""
+def _is_computed(x: Scalar) -> bool:
+    return bool(x.args) and x.dtype is not DataType.Index
+
+
+def shared_elements(
+    shapes: Sequence[Blocks], stores: Sequence[Store], is_wanted: Callable[[Scalar], bool] = _is_computed
+) -> list[Scalar]:
+    """The largest of the wanted values that both a reduction and a store need."""
     reduced = set(walk(expressions(total for blocks in shapes for total in blocks.totals)))
+    return frontier((store.value for store in stores), lambda x: x in reduced and is_wanted(x))
 
-    def is_shared(x: Scalar) -> bool:
-        return x in reduced and bool(x.args) and x.dtype is not DataType.Index
 
-    return frontier((store.value for store in stores), is_shared)
+def keep(name: str, values: Sequence[Scalar], *, packed: bool) -> tuple[tuple[Define, ...], Rewriter]:
+    """Definitions of the values, and a rewrite that reads them. A `packed` value is kept as it was before widening."""
+    distinct = dict.fromkeys(x.args[0] if packed and is_widened(x) else x for x in values)
+    defines = tuple(Define(Buffer(f"{name}{number}", x.dtype), x) for number, x in enumerate(distinct))
+    return defines, Rewriter({each.value: read(each.buffer) for each in defines})
 
 
 def is_widened(x: Scalar) -> bool:

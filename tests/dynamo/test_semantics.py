@@ -297,7 +297,7 @@ def test_unpooling_does_not_reach_into_another_plane(backend, index):
     if backend.device.type == "cuda":
         pytest.skip("the error would end the CUDA context")
     indices = torch.tensor([0, index, 0]).view(1, 3, 1, 1)
-    with pytest.raises((IndexError, RuntimeError), match=r"out of (range|bounds)"):
+    with pytest.raises((IndexError, RuntimeError), match=rf"{index} is out of (range|bounds)"):
         compiled(backend, lambda *pooled: F.max_unpool2d(*pooled, 2))(torch.ones(1, 3, 1, 1), indices)
 
 

@@ -55,11 +55,11 @@ def _logistic_loss(theirs: Decomposition, *arguments: Any, **options: Any) -> An
     return theirs(*map(wide, arguments), **{name: wide(x) for name, x in options.items()}).to(arguments[1].dtype)
 
 
-def _unpooled(theirs: Decomposition, x: torch.Tensor, indices: torch.Tensor, sizes: Sequence[int], *rest: Any) -> Any:
+def _unpooled(x: torch.Tensor, indices: torch.Tensor, sizes: Sequence[int], *_window: Any) -> torch.Tensor:
     """As in eager, an index outside its plane is an error, and a CPU keeps channels last."""
-    plane = math.prod(sizes)
-    beyond = math.prod(x.shape[: -len(sizes)]) * plane
-    y = theirs(x, indices.where((indices >= 0) & (indices < plane), beyond), sizes, *rest)
+    first = x.dim() - len(sizes)
+    planes = x.new_zeros(*x.shape[:first], math.prod(sizes))
+    y = planes.scatter(first, indices.flatten(first), x.flatten(first)).unflatten(first, sizes)
     return y.contiguous(memory_format=suggest_memory_format(x)) if x.is_cpu and len(sizes) == 2 else y
 
 
@@ -67,8 +67,6 @@ _AMENDED = {
     aten.binary_cross_entropy_with_logits: _logistic_loss,
     aten.linspace: _spaced,
     aten.logspace: _spaced,
-    aten.max_unpool2d: _unpooled,
-    aten.max_unpool3d: _unpooled,
 }
 
 
@@ -78,6 +76,7 @@ def decompositions() -> dict[Any, Decomposition]:
     beyond, whole = ([getattr(aten, name) for name in names.split()] for names in (_BEYOND_CORE, _KEPT_WHOLE))
     table = {**core_aten_decompositions(), **get_decompositions(beyond)}
     table[aten.as_strided_scatter.default] = _as_strided_scatter
+    table[aten.max_unpool2d.default] = table[aten.max_unpool3d.default] = _unpooled
     for op in [op for op in table if op.overloadpacket in _AMENDED]:
         table[op] = functools.partial(_AMENDED[op.overloadpacket], table[op])
     kept = {*TABLE, *whole}

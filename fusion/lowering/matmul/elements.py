@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from fusion.ir.arithmetic import Rewriter, all_of, cast
 from fusion.ir.dtypes import DataType
 from fusion.ir.index import known_divisor, less, minimum
-from fusion.ir.scalar import TRUE, ZERO, Scalar, as_index, node
-from fusion.lowering.kernel import Assign, Block, guarded
-from fusion.lowering.matmul.frame import Frame
+from fusion.ir.scalar import TRUE, ZERO, Scalar, as_index, node, variable
+from fusion.lowering.kernel import Assign, Block, guarded, let
+from fusion.lowering.matmul.frame import Frame, extent_of
 from fusion.lowering.matmul.vectors import fetched_edges
 from fusion.scheduler.matmul.tiling import GROUP_WARPS, SLAB, WARP_ROWS
 from fusion.scheduler.nest import Axis
-from fusion.scheduler.schedule import LOCAL, Buffer, Rewrite, Store, intrinsic, load, read
+from fusion.scheduler.schedule import LOCAL, Buffer, Rewrite, Store, intrinsic, is_random, load, read
 
 OCTET = 8
 LONGEST_RUN = 256
@@ -106,6 +106,17 @@ class Element:
         is_inside = all_of((test, *(less(at, limits[axis]) for axis, at in position.items())))
         place = load(store.buffer, frame.at_origin(store.offset, position))
         return guarded(is_inside, (Assign((place,), (cast(value, store.buffer.dtype),)),))
+
+
+def drawn_here(frame: Frame, values: Iterable[Scalar]) -> tuple[Block, Rewrite]:
+    """Statements, and a rewrite of the values, that keep their random numbers from being drawn any earlier.
+
+    They need no sums, so the compiler would draw all of a tile's at once, and run out of registers.
+    """
+    if not is_random(values):
+        return (), Rewriter({})
+    tx = variable("hidden_tx", extent_of(frame.tx))
+    return let(tx, intrinsic("hidden", frame.tx)), Rewriter({frame.tx: tx})
 
 
 def across_row(reduction: str, x: Scalar) -> Scalar:

@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from fusion.ir.arithmetic import Rewriter, all_of
+from fusion.ir.arithmetic import all_of
 from fusion.ir.dtypes import DataType
 from fusion.ir.index import less
 from fusion.ir.scalar import FALSE, TRUE, Scalar, as_index, variable
@@ -24,24 +24,22 @@ from fusion.lowering.kernel import (
     Pipeline,
     Statement,
     guarded,
-    let,
     loops,
 )
-from fusion.lowering.matmul.elements import OCTET, Element, unrounded
+from fusion.lowering.matmul.elements import OCTET, Element, drawn_here, unrounded
 from fusion.lowering.matmul.frame import (
     SWIZZLE_BYTES,
     Frame,
     barriers,
     by_one_lane,
     call,
-    extent_of,
     initialized,
     value_of,
 )
 from fusion.scheduler.matmul.boxes import TensorMap
 from fusion.scheduler.matmul.tiling import WARP_ROWS
 from fusion.scheduler.nest import ParallelType
-from fusion.scheduler.schedule import LOCAL, SHARED, Buffer, Store, intrinsic, is_random, load
+from fusion.scheduler.schedule import LOCAL, SHARED, Buffer, Store, load
 
 
 def lower_epilogue(kernel: Kernel) -> Kernel:
@@ -104,15 +102,8 @@ class _Epilogue:
         at = self.pair * 2 + self.second
         element = self._element().restate({x: load(staged.fragment, at) for x, staged in self.inputs.items()})
         results = {load(x, at): element(unrounded(store.value)) for store, x in self.results.items()}
-        values = tuple(results.values())
-        compute: Block = ()
-        if is_random(values):  # They need no sums, so the compiler would draw all of a tile's numbers at once.
-            tx = variable("hidden_tx", extent_of(self.frame.tx))
-            values, compute = (
-                tuple(map(Rewriter({self.frame.tx: tx}), values)),
-                let(tx, intrinsic("hidden", self.frame.tx)),
-            )
-        compute += self._for_elements((Assign(tuple(results), values),))
+        hiding, hidden = drawn_here(self.frame, results.values())
+        compute = *hiding, *self._for_elements((Assign(tuple(results), tuple(map(hidden, results.values()))),))
         writes = self._write(store for store in self.results if store not in self.outputs)
         body = *self._receive(), *map(Declare, self.results.values()), *compute, *writes, *self._send()
         # Waiting for inputs keeps the pieces in order, too.

@@ -14,13 +14,13 @@ from fusion.ir.index import less
 from fusion.ir.layout import VECTOR_BYTES
 from fusion.ir.scalar import Scalar, as_index, node, variable
 from fusion.lowering.kernel import Assign, Block, Declare, Epilogue, For, Kernel, Pipeline, Statement, loops
-from fusion.lowering.matmul.elements import OCTET, Element, across_row, unrounded
+from fusion.lowering.matmul.elements import OCTET, Element, across_row, drawn_here, unrounded
 from fusion.lowering.matmul.frame import Frame, by_one_lane, call, value_of
 from fusion.scheduler.formulas import Blocks
 from fusion.scheduler.matmul.boxes import ROW_BYTES
 from fusion.scheduler.matmul.tiling import WARP_ROWS
 from fusion.scheduler.nest import ParallelType
-from fusion.scheduler.schedule import LOCAL, Accumulate, Buffer, buffers_in, load, read
+from fusion.scheduler.schedule import LOCAL, Accumulate, Buffer, Rewrite, buffers_in, expressions, load, read
 
 
 def reduce_runs(kernel: Kernel) -> Kernel:
@@ -31,15 +31,19 @@ def reduce_runs(kernel: Kernel) -> Kernel:
     octet, half, second = variable("octet", blocks.width // OCTET), variable("half", 2), variable("second", 2)
     first = Element(frame, slab, run * (blocks.width // OCTET), half)
     element = replace(first, octet=first.octet + octet, second=second)
-    body: Block = ()
+    body, hidden = drawn_here(frame, expressions([*frame.work.kept, *blocks.totals]))
+
+    def restate(x: Scalar) -> Scalar:
+        return hidden(element.restate()(x))
+
     for number, totals in enumerate(_rounds(blocks)):
         places = [first.total(each.buffers[0]) for each in totals]
         starts, adds, joins = [], [], []
         for each, total in zip(totals, places):
             starts.append(Assign((total,), each.combiner.identity([total.dtype])))
-            adds.append(Assign((total,), each.combiner.join((total,), tuple(map(element.restate(), each.values)))))
+            adds.append(Assign((total,), each.combiner.join((total,), tuple(map(restate, each.values)))))
             joins.append(Assign((total,), (across_row(each.combiner.reductions[0], total),)))
-        add = (For(second, ParallelType.vectorize, tuple(adds)),) if number else _keeping(element, adds)
+        add = (For(second, ParallelType.vectorize, tuple(adds)),) if number else _keeping(element, restate, adds)
         body += (
             *loops([half], tuple(starts)),
             *loops([octet, half], add),
@@ -64,9 +68,9 @@ def _rounds(blocks: Blocks) -> list[list[Accumulate]]:
     return rounds
 
 
-def _keeping(element: Element, adds: Sequence[Assign]) -> Block:
+def _keeping(element: Element, restate: Rewrite, adds: Sequence[Assign]) -> Block:
     """For one pair of columns: computes the values that are kept, and then adds to the totals."""
-    restate, second, kept = element.restate(), element.second, element.frame.work.kept
+    second, kept = element.second, element.frame.work.kept
     values: dict[Scalar, Scalar] = {}
     pairs, packs = [], []
     for each in kept:

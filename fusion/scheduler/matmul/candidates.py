@@ -12,7 +12,7 @@ from fusion.ir.tensor import Cut
 from fusion.scheduler.access import round_up
 from fusion.scheduler.device import H100, Device
 from fusion.scheduler.matmul.boxes import ROW_BYTES
-from fusion.scheduler.matmul.cost import storing_instructions
+from fusion.scheduler.matmul.cost import epilogue_of, instructions_after_runs
 from fusion.scheduler.matmul.oriented import Oriented
 from fusion.scheduler.matmul.tiling import MAX_WIDTH, SLAB, WARP_ROWS, Tiling
 from fusion.scheduler.schedule import Store
@@ -147,17 +147,23 @@ def _registers(work: Oriented, tiling: Tiling) -> float:
     """What a staged epilogue needs. The compiler works on all of a chunk's elements at once."""
     staged = work.staged(tiling)
     loaded = sum(x.dtype.itemsize for x in staged if not isinstance(x, Store))
-    # A result takes the place of the sums that it is made from, but a second one cannot. A kept one has its own.
-    results = sum(not work.kept or each.value.op != "read" for each in work.stores)
-    alive = (loaded + 2 * (results - 1)) / 4
-    instructions = storing_instructions(work)
-    passing = max(UNPACKING if work.kept else instructions > SHORT_EPILOGUE, instructions // INSTRUCTIONS_A_TEMPORARY)
     return (
         _held(work, tiling)
-        + tiling.chunk / 2 * (alive + passing)
+        + tiling.chunk / 2 * (loaded / 4 + _element_registers(work))
         + OTHER_REGISTERS
         + ADDRESS_REGISTERS * max(len(staged) - 2, 0)
     )
+
+
+def _element_registers(work: Oriented) -> float:
+    """For an element's results and temporaries. The first result takes the place of the sums that it is made from."""
+    if work.kept:  # A store of a kept value has registers already.
+        results = sum(each.value.op != "read" for each in work.stores)
+        instructions, least = instructions_after_runs(work), UNPACKING
+    else:
+        results, instructions = len(work.stores), epilogue_of(work).instructions
+        least = int(instructions > SHORT_EPILOGUE)
+    return (results - 1) / 2 + max(least, instructions // INSTRUCTIONS_A_TEMPORARY)
 
 
 def _stages(work: Oriented, tiling: Tiling, device: Device) -> int:

@@ -87,10 +87,9 @@ def epilogue_of(work: Oriented) -> Epilogue:
 
 
 @functools.lru_cache(maxsize=1024)
-def storing_instructions(work: Oriented) -> float:
+def instructions_after_runs(work: Oriented) -> float:
     """Those of a point that are left when its piece is stored. What only depends on a run's totals counts for none."""
-    if not (work.blocks and work.kept):
-        return epilogue_of(work).instructions
+    assert work.blocks is not None
     totals = {read(each.buffers[0]) for each in work.blocks.totals}
     varying: set[Scalar] = set()
     for x in walk(expressions(work.stores)):
@@ -229,18 +228,22 @@ def _ending_cycles(work: Oriented, tiling: Tiling) -> float:
     moved = epilogue.loaded_bytes + epilogue.stored_bytes
     point = (epilogue.instructions / 210 + moved / (38 if tiling.buffers else 9)) * (1.25 if tiling.teams > 1 else 1)
     point *= FOUR_GROUPS_SHARE if tiling.groups == 4 else 1
-    turned = sum(
-        view.inner == work.rows and view.buffer.dtype.itemsize < 4 for x, view in work.views if x in work.loads
-    )
-    point += turned * NARROW_ROW / WARP_ROWS
-    # Warps side by side finish the lines of a turned box together. One warp takes those of another in several visits.
-    across = (view.buffer.dtype for x, view in work.views if x in work.loads and view.inner is work.columns)
-    short = sum(dtype.itemsize * tiling.chunk < ROW_BYTES for dtype in across) if tiling.buffers else 0
-    point += short * PART_OF_LINE / tiling.chunk
+    point += _row_penalty(work, tiling)
     piece = 120 + 420 * bool(epilogue.loaded_bytes) / tiling.buffers if tiling.buffers else 0
     sums = tiling.height * tiling.width * len(work.contraction.sums)
     exchange = EXCHANGE + sums * round_up(tiling.warps, tiling.splits) / tiling.warps / 6
     return 80 + tiling.height * tiling.width * point + tiling.pieces * piece + exchange * (tiling.splits > 1)
+
+
+def _row_penalty(work: Oriented, tiling: Tiling) -> float:
+    """A point's share of what the epilogue pays to fetch its inputs in rows shorter than a line of the cache.
+
+    Warps side by side finish the lines of a turned box together. One warp takes those of another in several visits.
+    """
+    inputs = [(view.inner, view.buffer.dtype.itemsize) for x, view in work.views if x in work.loads]
+    turned = sum(inner == work.rows and itemsize < 4 for inner, itemsize in inputs)
+    short = sum(inner is work.columns and itemsize * tiling.chunk < ROW_BYTES for inner, itemsize in inputs)
+    return turned * NARROW_ROW / WARP_ROWS + short * bool(tiling.buffers) * PART_OF_LINE / tiling.chunk
 
 
 def _soft_maximum(power: int, *times: float) -> float:

@@ -7,21 +7,19 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from fusion.ir.arithmetic import Rewriter
 from fusion.ir.dtypes import DataType
 from fusion.ir.index import is_multiple, stride_of
 from fusion.ir.layout import VECTOR_BYTES
 from fusion.ir.scalar import ONE, TRUE, Scalar, find, walk
 from fusion.ir.tensor import Cut
-from fusion.scheduler.blocks import is_widened
+from fusion.scheduler.blocks import keep, shared_elements
 from fusion.scheduler.formulas import Blocks, Contraction, Formulas
 from fusion.scheduler.matmul.boxes import ROW_BYTES, View, granule_of, paged_view_of, view_of
 from fusion.scheduler.matmul.groups import blanks
 from fusion.scheduler.matmul.oriented import Oriented, RowSums, Vectors
 from fusion.scheduler.matmul.tiling import MAX_WIDTH, SLAB
 from fusion.scheduler.nest import Axis
-from fusion.scheduler.passes import frontier
-from fusion.scheduler.schedule import Buffer, Define, Store, buffers_in, expressions, read
+from fusion.scheduler.schedule import Define, Store, buffers_in, expressions
 from fusion.scheduler.segment import Rejection
 
 SHORT_DEPTH_BYTES = 4 * ROW_BYTES
@@ -91,17 +89,14 @@ def _with_kept(formulas: Formulas) -> tuple[tuple[Define, ...], Blocks | None, t
     sums, blocks = set(formulas.contraction.sums), next(iter(formulas.blocks), None)
     if blocks is None:
         return (), None, formulas.stores
-    reduced, totals = set(walk(expressions(blocks.totals))), {each.buffers[0] for each in blocks.totals}
+    totals = {each.buffers[0] for each in blocks.totals}
 
-    def is_shared(x: Scalar) -> bool:
-        return x in reduced and not sums.isdisjoint(needed := buffers_in([x])) and totals.isdisjoint(needed)
+    def needs_only_sums(x: Scalar) -> bool:
+        return not sums.isdisjoint(needed := buffers_in([x])) and totals.isdisjoint(needed)
 
-    shared = frontier((store.value for store in formulas.stores), is_shared)
-    packed = dict.fromkeys(x.args[0] if is_widened(x) else x for x in shared)
-    kept = tuple(Define(Buffer(f"kept{number}", x.dtype), x) for number, x in enumerate(packed))
-    rewrite = Rewriter({each.value: read(each.buffer) for each in kept})
+    kept, rewrite = keep("kept", shared_elements([blocks], formulas.stores, needs_only_sums), packed=True)
     stores = tuple(store.map(rewrite) for store in formulas.stores)
-    is_larger = sum(x.dtype.itemsize for x in packed) > sum(x.dtype.itemsize for x in sums)
+    is_larger = sum(each.buffer.dtype.itemsize for each in kept) > sum(x.dtype.itemsize for x in sums)
     if is_larger or not sums.isdisjoint(buffers_in(expressions(stores))):
         return (), blocks, formulas.stores
     return kept, replace(blocks, totals=tuple(each.map(rewrite) for each in blocks.totals)), stores
