@@ -6,7 +6,8 @@ from matmul import products
 from matmul.products import BF16, Case, define, force, matrix, narrow
 
 import fusion
-from fusion import ops
+from fusion import DataType, ops
+from fusion.backends.cuda import nvrtc
 from fusion.scheduler.matmul.tiling import Tiling
 
 pytestmark = pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
@@ -167,3 +168,25 @@ def test_nan_and_infinity_stay_in_their_rows_and_columns(check):
     x, w = products.PLAIN.inputs(70, 72, 40)
     x[3, 39], w[5, 0] = torch.nan, torch.inf
     check(products.PLAIN, [x, w])
+
+
+@pytest.mark.parametrize("outputs", ["elements", "runs", "both"])
+def test_an_epilogue_draws_the_numbers_that_a_separate_kernel_would(hopper, monkeypatch, outputs):
+    force(monkeypatch, Tiling(128, slabs=2))
+    inputs = hopper.move_all([matrix(300, 64), matrix(256, 64)])
+
+    def program(x, w):
+        y = ops.linear(x, w)
+        dropped = narrow(ops.where(ops.lt(ops.rand_like(ops.cast(y, DataType.Float)), 0.5), y, 0.0))
+        runs = ops.reshape(dropped, [x.size(0), 8, 32])
+        peaks = ops.max(runs, [2])
+        below = ops.reshape(narrow(ops.sub(runs, ops.broadcast(peaks, [False, False, True]))), y.shape())
+        return {"elements": [dropped], "runs": [peaks], "both": [peaks, below]}[outputs]
+
+    def run(matmul):
+        torch.manual_seed(0)
+        return define(program, inputs, hopper.name, matmul).execute(inputs)
+
+    (kernel,) = define(program, inputs, hopper.name).explain(inputs).kernels
+    assert (kernel.scheduler, nvrtc.resource_usage(kernel.source, "sm_90a").spill_bytes) == ("matmul", 0)
+    torch.testing.assert_close(run("fusion"), run("aten"), rtol=0, atol=0)
