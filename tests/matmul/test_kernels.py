@@ -170,18 +170,21 @@ def test_nan_and_infinity_stay_in_their_rows_and_columns(check):
     check(products.PLAIN, [x, w])
 
 
-@pytest.mark.parametrize("outputs", ["elements", "runs", "both"])
-def test_an_epilogue_draws_the_numbers_that_a_separate_kernel_would(hopper, monkeypatch, outputs):
-    force(monkeypatch, Tiling(128, slabs=2))
+@pytest.mark.parametrize("tiling", [Tiling(128, slabs=2), Tiling(32)], ids=str)
+@pytest.mark.parametrize("outputs", ["elements", "runs", "both", "drawn again"])
+def test_an_epilogue_draws_the_numbers_that_a_separate_kernel_would(hopper, monkeypatch, outputs, tiling):
+    force(monkeypatch, tiling)
     inputs = hopper.move_all([matrix(300, 64), matrix(256, 64)])
 
+    def drop(y):
+        return narrow(ops.where(ops.lt(ops.rand_like(ops.cast(y, DataType.Float)), 0.5), y, 0.0))
+
     def program(x, w):
-        y = ops.linear(x, w)
-        dropped = narrow(ops.where(ops.lt(ops.rand_like(ops.cast(y, DataType.Float)), 0.5), y, 0.0))
-        runs = ops.reshape(dropped, [x.size(0), 8, 32])
+        y = drop(ops.linear(x, w))
+        runs = ops.reshape(y, [x.size(0), 8, 32])
         peaks = ops.max(runs, [2])
         below = ops.reshape(narrow(ops.sub(runs, ops.broadcast(peaks, [False, False, True]))), y.shape())
-        return {"elements": [dropped], "runs": [peaks], "both": [peaks, below]}[outputs]
+        return {"elements": [y], "runs": [peaks], "both": [peaks, below], "drawn again": [drop(below)]}[outputs]
 
     def run(matmul):
         torch.manual_seed(0)

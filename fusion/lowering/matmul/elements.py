@@ -108,14 +108,15 @@ class Element:
         return guarded(is_inside, (Assign((place,), (cast(value, store.buffer.dtype),)),))
 
 
-def drawn_here(frame: Frame, values: Iterable[Scalar]) -> tuple[Block, Rewrite]:
+def drawn_here(frame: Frame, name: str, values: Iterable[Scalar]) -> tuple[Block, Rewrite]:
     """Statements, and a rewrite of the values, that keep their random numbers from being drawn any earlier.
 
     They need no sums, so the compiler would draw all of a tile's at once, and run out of registers.
+    Each place needs its own `name`, as a loop of one turn makes no scope.
     """
     if not is_random(values):
         return (), Rewriter({})
-    tx = variable("hidden_tx", extent_of(frame.tx))
+    tx = variable(f"{name}_tx", extent_of(frame.tx))
     return let(tx, intrinsic("hidden", frame.tx)), Rewriter({frame.tx: tx})
 
 

@@ -102,7 +102,7 @@ class _Epilogue:
         at = self.pair * 2 + self.second
         element = self._element().restate({x: load(staged.fragment, at) for x, staged in self.inputs.items()})
         results = {load(x, at): element(unrounded(store.value)) for store, x in self.results.items()}
-        hiding, hidden = drawn_here(self.frame, results.values())
+        hiding, hidden = drawn_here(self.frame, "piece", results.values())
         compute = *hiding, *self._for_elements((Assign(tuple(results), tuple(map(hidden, results.values()))),))
         writes = self._write(store for store in self.results if store not in self.outputs)
         body = *self._receive(), *map(Declare, self.results.values()), *compute, *writes, *self._send()

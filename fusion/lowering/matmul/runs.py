@@ -31,7 +31,7 @@ def reduce_runs(kernel: Kernel) -> Kernel:
     octet, half, second = variable("octet", blocks.width // OCTET), variable("half", 2), variable("second", 2)
     first = Element(frame, slab, run * (blocks.width // OCTET), half)
     element = replace(first, octet=first.octet + octet, second=second)
-    body, hidden = drawn_here(frame, expressions([*frame.work.kept, *blocks.totals]))
+    body, hidden = drawn_here(frame, "run", expressions([*frame.work.kept, *blocks.totals]))
 
     def restate(x: Scalar) -> Scalar:
         return hidden(element.restate()(x))
