@@ -104,6 +104,10 @@ class ScheduledProgram(Program):
             elif sometimes():
                 sched.inline_at(reference, self.random.randint(0, len(reference.get_loop_domain())))
 
+    def execute(self, inputs):
+        with contextlib.suppress(ScheduleError):
+            return self.fd.manual_execute(inputs)
+
     def transformed(self, x):
         for _ in range(self.random.randint(1, 4) * bool(x.get_loop_domain())):
             axes = range(len(x.get_loop_domain()))
@@ -149,7 +153,7 @@ def on_aten(fd, inputs):
 
 def check_program(backend, program, rng, reference):
     """Returns whether any call was compared. One that `reference` refuses, as a gather from an empty dim, is not."""
-    by_hand, compared = isinstance(program, ScheduledProgram), False
+    compared = False
     torch.manual_seed(rng.randrange(1 << 16))
     for shortest, dense in rng.choice(CALLS):
         if (sizes := program.draw_sizes(rng, shortest=shortest)) is None:
@@ -161,14 +165,13 @@ def check_program(backend, program, rng, reference):
             continue
         try:
             ours = backend.move_all(inputs)
-            actual = program.fd.manual_execute(ours) if by_hand else program.fd.execute(ours)
+            if (actual := program.execute(ours)) is None:
+                continue
             tolerance = 0 if program.exact else 1e-8
             for got, wanted in zip([*actual, *ours], [*expected, *theirs], strict=True):
                 if torch.is_tensor(got):
                     torch.testing.assert_close(got.cpu(), wanted.cpu(), rtol=tolerance, atol=tolerance, equal_nan=True)
-        except Exception as error:
-            if by_hand and isinstance(error, ScheduleError):
-                continue
+        except Exception:
             hypothesis.note(program.fd.repro_script_for(inputs))
             raise
         compared = True
@@ -180,7 +183,7 @@ def fuzz(backend, seed, programs, *, kind=Program, reference=on_aten, shrinks=Tr
     passed, failed = set(), []
 
     def agrees(choices):
-        program = kind(choices, backend.define())
+        program = kind(choices, backend.define(matmul=kind.MATMUL))
         text = program.fd.repro_script_for()
         # Hypothesis often repeats a program, which is worth a compilation only while it shrinks a failure.
         if failed or (text not in passed and len(passed) < programs):

@@ -49,16 +49,16 @@ class Value:
 class RandomProgram:
     """Records the program of a seed, or of a `random.Random`, into `fd`."""
 
+    SHARE_EXACT = 0.65
+    MATMUL = "auto"
+
     def __init__(self, seed, fd):
         self.random, self.fd, self.ops = seed if isinstance(seed, random.Random) else random.Random(seed), fd, fd.ops
-        self.exact = self.random.random() < 0.65
+        self.exact = self.random.random() < self.SHARE_EXACT
         self.makers, self.shapes, self.inputs, self.targets = [], [], [], set()
         with fd:
-            rank = self.random.choice((1, 2, 2, 2, 3, 3, 4))
-            shape = tuple(self.random.choices(("a", "b", "c", "a", "b", "c", 4, 6, 32), k=rank))
-            if in_blocks := self.random.random() < 0.2:
-                shape = (*shape[2:3], *(self.random.choice(BLOCKED_DIMS) for _ in range(2)))
-            self.values = [self.tensor(shape)]
+            first, in_blocks = self.start()
+            self.values = [first]
             self.used = set()
             steps = (self.unary, self.binary, self.binary, self.reduce, self.normalize, self.normalize, self.cast)
             steps += (self.reduce_blocks,) * (6 if in_blocks else 1)
@@ -74,11 +74,23 @@ class RandomProgram:
                     self.output(x)
             self.finish()
 
+    def start(self):
+        """The first value, and whether its dims are made of blocks."""
+        rank = self.random.choice((1, 2, 2, 2, 3, 3, 4))
+        shape = tuple(self.random.choices(("a", "b", "c", "a", "b", "c", 4, 6, 32), k=rank))
+        if in_blocks := self.random.random() < 0.2:
+            shape = (*shape[2:3], *(self.random.choice(BLOCKED_DIMS) for _ in range(2)))
+        return self.tensor(shape), in_blocks
+
     def choices(self, steps):
         return steps
 
     def finish(self):
         """Runs in the definition's block, once the outputs are added."""
+
+    def execute(self, inputs):
+        """The results, or None if this call would not test what the program is meant to."""
+        return self.fd.execute(inputs)
 
     def use(self, x):
         self.used.add(x)

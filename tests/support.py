@@ -45,8 +45,12 @@ class Backend:
     def generates_kernels(self):
         return self.name in ("cpu", "emulator", "cuda")
 
-    def define(self):
-        return fusion.FusionDefinition(backend="nvfuser" if self.name == "replay" else self.name)
+    def define(self, **options):
+        return fusion.FusionDefinition(backend="nvfuser" if self.name == "replay" else self.name, **options)
+
+    def need_hopper(self):
+        if self.name == "cuda" and torch.cuda.get_device_capability() != (9, 0):
+            pytest.skip("matrix products are generated for Hopper")
 
     def move(self, tensor):
         """The tensor on this device, with its sizes, strides, storage offset, and conjugate and negative bits."""

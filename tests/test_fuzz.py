@@ -2,6 +2,7 @@
 
 import pytest
 from fuzzing import ScheduledProgram, fuzz
+from matmul.fuzzing import ProductProgram
 from support import long
 
 
@@ -14,3 +15,9 @@ def test_random_programs(backend, seed):
 @pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
 def test_random_schedules(backend):
     assert fuzz(backend, 0, 20, kind=ScheduledProgram) == 20
+
+
+@pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
+def test_random_products(backend):
+    backend.need_hopper()
+    assert fuzz(backend, 0, 8, kind=ProductProgram) == 8

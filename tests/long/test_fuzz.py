@@ -1,9 +1,10 @@
-"""10,000 random programs on the CPU and the emulator, and 1,000 on a GPU. Each batch has a seed of its own."""
+"""Thousands of random programs on each back end. Each batch has a seed of its own."""
 
 import contextlib
 
 import pytest
 from fuzzing import Program, ScheduledProgram, fuzz
+from matmul.fuzzing import ProductProgram
 from real_nvfuser import RealNvfuser, WithoutWrites
 from support import Backend
 
@@ -14,8 +15,10 @@ BATCHES = {
     ("cpu", Program): range(100, 140),
     ("emulator", Program): range(200, 240),
     ("emulator", ScheduledProgram): range(300, 320),
+    ("emulator", ProductProgram): range(700, 705),
     ("cuda", Program): range(400, 408),
     ("cuda", ScheduledProgram): range(500, 502),
+    ("cuda", ProductProgram): range(800, 812),
 }
 
 
@@ -25,6 +28,8 @@ BATCHES = {
     indirect=["backend"],
 )
 def test_against_aten(backend, kind, seed):
+    if kind is ProductProgram:
+        backend.need_hopper()
     assert fuzz(backend, seed, BATCH, kind=kind) == BATCH
 
 

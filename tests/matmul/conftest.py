@@ -1,13 +1,11 @@
 import pytest
-import torch
 from matmul.products import define
 from support import close
 
 
 @pytest.fixture
 def hopper(backend):
-    if backend.name == "cuda" and torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("matrix products are generated for Hopper")
+    backend.need_hopper()
     return backend
 
 
