@@ -24,7 +24,7 @@ demo: $(INSTALLED)
 	$(BIN)/python examples/rms_norm.py
 
 bench: $(INSTALLED)
-	$(BIN)/python -m benchmarks.memory_bound --suite $(SUITES) --host --json build/results.json
+	$(BIN)/python -m benchmarks.memory_bound --suite $(SUITES) --cold --host --json build/results.json
 
 bench-models: $(INSTALLED)
 	$(BIN)/python -m benchmarks.models

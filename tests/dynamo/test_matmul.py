@@ -21,9 +21,8 @@ M, K, N = 24, 32, 48
 
 @pytest.fixture(autouse=True)
 def on_hopper(request):
-    backend = request.getfixturevalue("backend").name if "backend" in request.fixturenames else None
-    if backend == "cuda" and torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("kernels for matrix products need sm_90")
+    if "backend" in request.fixturenames:
+        request.getfixturevalue("backend").need_hopper()
 
 
 def operands(*shapes, dtype=torch.bfloat16, trained=False):

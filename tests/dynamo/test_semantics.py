@@ -292,6 +292,12 @@ def test_unpooling_has_the_layout_of_eager(backend):
 
 
 @pytest.mark.filterwarnings("ignore:.*deterministic implementation")
+def test_unpooling_into_empty_planes(backend):
+    x, indices = backend.move_all([torch.ones(1, 2, 1, 1), torch.zeros(1, 2, 1, 1, dtype=torch.int64)])
+    assert compiled(backend, lambda *pooled: F.max_unpool2d(*pooled, 2, padding=1))(x, indices).shape == (1, 2, 0, 0)
+
+
+@pytest.mark.filterwarnings("ignore:.*deterministic implementation")
 @pytest.mark.parametrize("index", [-1, 4])
 def test_unpooling_does_not_reach_into_another_plane(backend, index):
     if backend.device.type == "cuda":

@@ -16,17 +16,19 @@ ROWS = ("a", "a", ("*", "a", 8), ("*", "a", 16), 64, 200)
 COLUMNS = ("b", ("*", "b", 8), ("*", "b", 32), ("*", "b", 128), 32, 64, 128, 160, 512)
 DEPTHS = (("*", "c", 8), ("*", "c", 64), 16, 64, 200, 1024)
 LONGEST_DEPTH = 2048
+TYPICAL_SUM = 30
+"""Twice the deviation at that depth. It is no strict bound, but far enough below what the types hold exactly."""
 
 
 class ProductProgram(Program):
     """Operands are sparse, so that their products stay small."""
 
-    SHARE_EXACT = math.inf
+    SHARE_EXACT = math.inf  # Always, as the others are in FP64. A draw can be 1.
     MATMUL = "fusion"
 
     def start(self):
         choose = self.random.choice
-        self.dtype, self.operands = choose((DataType.BFloat16, DataType.Half)), {}
+        self.dtype, self.is_turned = choose((DataType.BFloat16, DataType.Half)), {}
         self.rank, self.clusters = self.random.randrange(1 << 16), choose((1, 2, None))
         self.left = self.operand((*choose(((), (), (), (3,))), choose(ROWS), choose(DEPTHS)))
         return self.product(self.left, choose(COLUMNS)), self.random.random() < 0.5
@@ -36,7 +38,7 @@ class ProductProgram(Program):
         return [*super().choices(steps), *epilogue * 4]
 
     def use(self, x):
-        """NVRTC takes many seconds over a tile's worth of the remainders of floats."""
+        """Makes a large value small as an integer: NVRTC is slow over a tile's worth of the remainders of floats."""
         whole = super().use(x if x.bound <= SMALL else Value(self.ops.cast(x.handle, DataType.Int32), x.shape, x.bound))
         self.used.add(x)
         return whole
@@ -45,7 +47,7 @@ class ProductProgram(Program):
         def values(size, _):
             return torch.randint(-1, 2, size) * (torch.rand(size) < 0.5)
 
-        self.operands[len(self.makers)] = self.random.random() < 0.35
+        self.is_turned[len(self.makers)] = self.random.random() < 0.35
         return Value(self.declare(shape, self.dtype, values), shape, 1)
 
     def product(self, x, columns):
@@ -56,13 +58,14 @@ class ProductProgram(Program):
         else:
             batch = x.shape[:-2] if kind < 0.8 else ()
             result = self.ops.matmul(x.handle, self.operand((*batch, depth, columns)).handle)
-        return Value(result, (*x.shape[:-1], columns), 30)
+        return Value(result, (*x.shape[:-1], columns), TYPICAL_SUM)
 
     def gate(self, x):
         """Joins the halves of the last dim, or `x` and a second product of the same operand."""
         last, columns = len(x.shape) - 1, x.shape[-1]
         if x.shape == self.values[0].shape and self.random.random() < 0.5:
-            return Value(self.ops.sub(x.handle, self.product(self.left, columns).handle), x.shape, x.bound + 30)
+            other = self.product(self.left, columns)
+            return Value(self.ops.sub(x.handle, other.handle), x.shape, x.bound + other.bound)
         if not isinstance(columns, int) or columns % 2:
             return self.binary(x)
         starts, ends = [0] * len(x.shape), x.handle.shape()
@@ -80,8 +83,8 @@ class ProductProgram(Program):
         """Operands always lie so that TMA can address them, as the product would otherwise go to ATen."""
         inputs = super().draw_inputs(rng, sizes, dense=True)
         for position, x in enumerate(inputs):
-            if position in self.operands and x.ndim > 1:
-                inputs[position] = _aligned(x.mT).mT if self.operands[position] else _aligned(x)
+            if position in self.is_turned and x.ndim > 1:
+                inputs[position] = _aligned(x.mT).mT if self.is_turned[position] else _aligned(x)
             elif torch.is_tensor(x) and not dense:
                 inputs[position] = laid_out(rng, x, may_repeat=False)
         return inputs

@@ -57,9 +57,11 @@ def _logistic_loss(theirs: Decomposition, *arguments: Any, **options: Any) -> An
 
 def _unpooled(x: torch.Tensor, indices: torch.Tensor, sizes: Sequence[int], *_window: Any) -> torch.Tensor:
     """As in eager, an index outside its plane is an error, and a CPU keeps channels last."""
-    first = x.dim() - len(sizes)
-    planes = x.new_zeros(*x.shape[:first], math.prod(sizes))
-    y = planes.scatter(first, indices.flatten(first), x.flatten(first)).unflatten(first, sizes)
+    first, plane = x.dim() - len(sizes), math.prod(sizes)
+    planes = x.new_zeros(*x.shape[:first], plane)
+    if plane > 0:  # Eager does not look at the indices for an empty one.
+        planes = planes.scatter(first, indices.flatten(first), x.flatten(first))
+    y = planes.unflatten(first, sizes)
     return y.contiguous(memory_format=suggest_memory_format(x)) if x.is_cpu and len(sizes) == 2 else y
 
 

@@ -198,7 +198,7 @@ class Imported:
             product: Tensor = as_call(node, out, self._factor)
         else:
             product = as_product(node, self._factor, self.sizes.typical)
-        self._call(node, "no elementwise work that follows it could be fused in")
+        self._call(node, "no elementwise work leads from it to a stored result")
         result = self._tensor(node)
         assert isinstance(result, Input)
         self.products[result] = product
