@@ -16,6 +16,7 @@ ROWS = ("a", "a", ("*", "a", 8), ("*", "a", 16), 64, 200)
 COLUMNS = ("b", ("*", "b", 8), ("*", "b", 32), ("*", "b", 128), 32, 64, 128, 160, 512)
 DEPTHS = (("*", "c", 8), ("*", "c", 64), 16, 64, 200, 1024)
 LONGEST_DEPTH = 2048
+LARGE = 1 << 15
 TYPICAL_SUM = 30
 """Twice the deviation at that depth. It is no strict bound, but far enough below what the types hold exactly."""
 
@@ -39,9 +40,11 @@ class ProductProgram(Program):
 
     def use(self, x):
         """Makes a large value small as an integer: NVRTC is slow over a tile's worth of the remainders of floats."""
-        whole = super().use(x if x.bound <= SMALL else Value(self.ops.cast(x.handle, DataType.Int32), x.shape, x.bound))
         self.used.add(x)
-        return whole
+        if x.bound <= SMALL:
+            return x
+        finite = self.ops.clamp(x.handle, -LARGE, LARGE)  # A sum can overflow a Half, and no integer stands for that.
+        return super().use(Value(self.ops.cast(finite, DataType.Int32), x.shape, LARGE))
 
     def operand(self, shape):
         def values(size, _):
