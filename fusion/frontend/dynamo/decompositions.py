@@ -61,7 +61,7 @@ def _unpooled(x: torch.Tensor, indices: torch.Tensor, sizes: Sequence[int], *_wi
     planes = x.new_zeros(*x.shape[:first], plane)
     if plane > 0:  # Eager does not look at the indices for an empty one.
         planes = planes.scatter(first, indices.flatten(first), x.flatten(first))
-    y = planes.unflatten(first, sizes)
+    y = torch.unflatten(planes, first, sizes)
     return y.contiguous(memory_format=suggest_memory_format(x)) if x.is_cpu and len(sizes) == 2 else y
 
 
