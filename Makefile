@@ -4,6 +4,9 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 SUITES ?= core measured added random
 
+# Most files of torch and transformers are never imported, so bytecode is written on first use, not by pip.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: test test-long lint demo bench bench-models bench-cpu bench-matmul bench-low-precision bench-experts \
 	bench-distributed bench-limits
 
@@ -52,5 +55,5 @@ bench-cpu: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --disable-pip-version-check torch==2.13.0 -e ".[dev]"
+	$(BIN)/python -m pip install --disable-pip-version-check --no-compile torch==2.13.0 -e ".[dev]"
 	touch $@
