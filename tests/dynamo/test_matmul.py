@@ -18,11 +18,7 @@ from fusion.frontend.dynamo.regions import Region, in_order
 
 M, K, N = 24, 32, 48
 
-
-@pytest.fixture(autouse=True)
-def on_hopper(request):
-    if "backend" in request.fixturenames:
-        request.getfixturevalue("backend").need_hopper()
+pytestmark = pytest.mark.usefixtures("on_hopper")
 
 
 def operands(*shapes, dtype=torch.bfloat16, trained=False):

@@ -12,11 +12,7 @@ import fusion
 M, N, K = 48, 128, 256
 FP32, Kind = torch.float32, F.ScalingType
 
-
-@pytest.fixture(autouse=True)
-def on_hopper(request):
-    if "backend" in request.fixturenames:
-        request.getfixturevalue("backend").need_hopper()
+pytestmark = pytest.mark.usefixtures("on_hopper")
 
 
 def schedulers(backend, function, arguments):

@@ -7,6 +7,7 @@ from unittest import mock
 import hypothesis
 import torch
 from fuzzing import Program
+from matmul.products import aligned
 from random_programs import SMALL, Value, laid_out, length, replaced
 
 from fusion import DataType
@@ -87,7 +88,7 @@ class ProductProgram(Program):
         inputs = super().draw_inputs(rng, sizes, dense=True)
         for position, x in enumerate(inputs):
             if position in self.is_turned and x.ndim > 1:
-                inputs[position] = _aligned(x.mT).mT if self.is_turned[position] else _aligned(x)
+                inputs[position] = aligned(x.mT).mT if self.is_turned[position] else aligned(x)
             elif torch.is_tensor(x) and not dense:
                 inputs[position] = laid_out(rng, x, may_repeat=False)
         return inputs
@@ -104,8 +105,3 @@ class ProductProgram(Program):
         with mock.patch.object(matmul, "choose", choose):
             has_product = any(each.scheduler == "matmul" for each in self.fd.explain(inputs).kernels)
             return self.fd.execute(inputs) if has_product else None
-
-
-def _aligned(x):
-    room = x.new_full((*x.shape[:-1], -(-x.size(-1) // 8) * 8), torch.nan)
-    return room[..., : x.size(-1)].copy_(x)

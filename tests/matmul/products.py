@@ -15,11 +15,16 @@ from fusion.scheduler.matmul.orienting import orient
 BF16 = torch.bfloat16
 
 
+def aligned(x):
+    """A copy whose rows start at multiples of 8 elements, with NaN between them."""
+    memory = x.new_full((*x.shape[:-1], -(-x.size(-1) // 8) * 8), torch.nan)
+    return memory[..., : x.size(-1)].copy_(x)
+
+
 def matrix(rows, columns, *, batch=(), transposed=False, dtype=BF16):
     """Its rows, or its columns if it is transposed, start at multiples of 16 bytes, with NaN between them."""
     outer, inner = (columns, rows) if transposed else (rows, columns)
-    memory = torch.full((*batch, outer, -(-inner // 8) * 8), torch.nan, dtype=dtype)
-    view = memory[..., :inner].copy_(torch.randint(-4, 5, (*batch, outer, inner)) / 8)
+    view = aligned((torch.randint(-4, 5, (*batch, outer, inner)) / 8).to(dtype))
     return view.mT if transposed else view
 
 
