@@ -75,6 +75,14 @@ def test_an_operand_that_tma_cannot_address_is_still_right(x, reason):
     close(fd.execute(inputs)[0], x.double() @ inputs[1].double().T, scale=8)
 
 
+def test_a_dim_that_tma_cannot_count_is_refused():
+    # Unlike a new tensor, a storage is not filled with NaN, so it takes no memory.
+    row = torch.empty(0, dtype=BF16).set_(torch.UntypedStorage(2**32)).view(1, 2**31)
+    assert explain(products.PLAIN, [row[:, :-64]] * 2, matmul="fusion") == (["matmul"], [])
+    with pytest.raises(RuntimeError, match=f"cannot address {2**31} elements in one dim"):
+        explain(products.PLAIN, [row, row], matmul="fusion")
+
+
 def test_an_unknown_choice_is_refused():
     with pytest.raises(RuntimeError, match="matmul cannot be 'cublas'; the choices are auto, fusion, aten"):
         define(products.PLAIN.program, empty((8, 8), (8, 8)), matmul="cublas")
