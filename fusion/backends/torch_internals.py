@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
@@ -98,3 +98,11 @@ def after_backward(callback: Callable[[], None]) -> None:
 def wrapper_subclass(kind: type[Subclass], shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Subclass:
     """A tensor without memory of its own."""
     return torch.Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
+
+
+def written_arguments(op: Any, arguments: Sequence[Any], options: Mapping[str, Any]) -> Iterator[Any]:
+    """What a call of an ATen overload writes into, with lists taken apart."""
+    for place, formal in enumerate(op._schema.arguments):
+        if formal.alias_info is not None and formal.alias_info.is_write:
+            given = arguments[place] if place < len(arguments) else options.get(formal.name)
+            yield from given if isinstance(given, list | tuple) else [given]

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.fx.node import map_aggregate
 
-from fusion.backends.torch_internals import wrapper_subclass
+from fusion.backends.torch_internals import wrapper_subclass, written_arguments
 from fusion.gemm.settings import BACKEND
 from fusion.ir import DataType
 from fusion.nn.forms import ANY, Argument, Encoding, Form
@@ -51,6 +51,10 @@ class QuantizedTensor(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"QuantizedTensor({self.encoding.scheme.kind}, shape={list(self.shape)}, dtype={self.dtype})"
 
+    def __setitem__(self, index: Any, value: Any) -> NoReturn:
+        """Torch would write into the items, which are a decoded copy."""
+        _refuse_write("an assignment to items")
+
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Encoding, torch.dtype]]:
         return self._names, (self.encoding, self.dtype)
 
@@ -69,8 +73,8 @@ class QuantizedTensor(Tensor):
         x, options = arguments[0], options or {}
         if isinstance(x, cls) and (kept := x._still_quantized(op, arguments[1:], options)) is not None:
             return kept
-        if op._schema.is_mutable and isinstance(options.get("out", x), cls):
-            raise RuntimeError(f"{op} would write into a quantised tensor, which only copy_ can do")
+        if any(isinstance(each, cls) for each in written_arguments(op, arguments, options)):
+            _refuse_write(str(op))
         dense = map_aggregate((arguments, options), lambda x: _decoded(x, x.dtype) if isinstance(x, cls) else x)
         return op(*dense[0], **dense[1])
 
@@ -133,6 +137,10 @@ def maybe_dequantize(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor
     if isinstance(tensor, QuantizedTensor):
         return tensor.dequantize(dtype)
     return tensor.to(dtype or tensor.dtype).contiguous()
+
+
+def _refuse_write(writer: str) -> NoReturn:
+    raise RuntimeError(f"{writer} would write into a quantised tensor, which only copy_ can do")
 
 
 def _decoded(x: QuantizedTensor, dtype: torch.dtype) -> Tensor:

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import operator
 
 import pytest
 import torch
@@ -26,8 +27,33 @@ def test_a_quantised_tensor_acts_as_its_values(anywhere, name, role):
     assert nn.is_quantized_tensor(q.view(150, 170)) and nn.maybe_dequantize(q, torch.half).dtype is torch.half
     (q.dequantize() * 3).sum().backward()
     assert (x.grad == 3).all()
+
+
+WRITES = {
+    "in place": lambda q, x: q.detach().add_(1),
+    "an item": lambda q, x: operator.setitem(q, 0, 5.0),
+    "a slice": lambda q, x: operator.setitem(q, slice(1, 3), x[1:3]),
+    "one of a list": lambda q, x: torch._foreach_add_([x, q], 1),
+    "out": lambda q, x: torch.add(x, 1, out=q),
+    "one of several outs": lambda q, x: torch.sort(x, out=(q, x.long())),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_a_write_into_a_quantised_tensor_raises(anywhere, write):
+    x = torch.randn(8, 32, device=anywhere)
+    q = nn.Quantizer(RECIPES["current"])(x)
+    before = x.clone(), q.dequantize()
     with pytest.raises(RuntimeError, match="would write into a quantised tensor"):
-        q.detach().add_(1)
+        WRITES[write](q, x)
+    expect_same((x, q.dequantize()), before)
+
+
+def test_a_quantised_tensor_can_be_copied_into_and_added_to_another(anywhere):
+    x, quantize = torch.randn(8, 32, device=anywhere), nn.Quantizer(RECIPES["current"])
+    q, expected = quantize(-x), quantize(x).dequantize()
+    q.copy_(x)
+    expect_same([q.dequantize(), torch.zeros_like(x).add_(q)], [expected, expected])
 
 
 @pytest.mark.parametrize("name", ["current", "block", "mxfp8"])
