@@ -22,6 +22,8 @@ from fusion.nn.windows import BACKWARD, FORWARD, ROWS, trace
 from fusion.runtime import Report
 from fusion.runtime.stacking import packed_view
 
+_NOTHING_JOINS = "the next module, if any, is not fusible, has hooks or an extra output, or updates the same state"
+
 
 @dataclass(frozen=True)
 class WindowReport:
@@ -67,7 +69,7 @@ def explain(module: torch.nn.Module, /, *inputs: object) -> Explanation:
         planned, fusion = plan(steps, tensors, settings, x), fuse(steps)
         for each, places in zip(planned, fusion.windows, strict=True):
             rules = tuple(dict.fromkeys(fusion.rules[seam] for seam in places[:-1]))
-            ends = fusion.refusals.get(places[-1], "no fusible operation follows it directly")
+            ends = fusion.refusals.get(places[-1], _NOTHING_JOINS)
             windows.append(_report(each, rules, ends, x.device))
         last = planned[-1]
         wants_gradient = any(argument.wants_gradient for argument in last.form.arguments)

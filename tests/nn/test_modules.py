@@ -196,6 +196,9 @@ def test_an_expert_mlp_is_two_products_with_nothing_between(name, run):
     assert sum("allocate bfloat16" in line for line in window.forward.plan) == 1 + (name == "plain")
 
 
+NOTHING_JOINS = "the next module, if any, is not fusible, has hooks or an extra output, or updates the same state"
+
+
 def test_explain_says_what_stays_apart_and_changes_nothing(anywhere):
     norm = torch.nn.BatchNorm1d(8, device=anywhere)
     ops = nn.GroupedLinear(2, 8, 16, device=anywhere), nn.SwiGLU(), nn.GroupedLinear(1, 8, 8, device=anywhere)
@@ -206,8 +209,8 @@ def test_explain_says_what_stays_apart_and_changes_nothing(anywhere):
     assert [(window.ops, window.ends) for window in report.windows] == [
         (("GELU",), "no rule joins them"),
         (("RMSNorm", "GroupedLinear", "SwiGLU"), "the first layer has 2 groups, and the second 1"),
-        (("GroupedLinear",), "no fusible operation follows it directly"),
-        (("Linear", "Bias"), "no fusible operation follows it directly"),
+        (("GroupedLinear",), NOTHING_JOINS),
+        (("Linear", "Bias"), NOTHING_JOINS),
     ]
     assert "fused by the rules: norm into linear, activation" in str(report)
     expect_same(model.state_dict(), before)
