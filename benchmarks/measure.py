@@ -71,13 +71,17 @@ class Bench:
         self.versions: dict[str, str] = {}
         self.workload: Workload | None = None
         self.runs: dict[str, timing.Run] = {}
+        self.host_timers: dict[str, timing.Timer] = {}
 
     def measure(self, case: Case, name: str, result: Result) -> None:
         """Fills `result` step by step, so that it keeps what was learnt before an exception."""
         contender = self._load(name)
         result["version"] = self.versions[name]
         if case is HOST_CASE:
-            result["us"] = self._host_us(name)
+            timer = self._host_timer(name)
+            self.announce(TIMING)
+            result["us"] = timer()
+            self.host_timers[name] = timer
             return
         self.announce(PREPARING)
         work = self._workload(case)
@@ -113,6 +117,9 @@ class Bench:
 
     def race(self, case: Case) -> dict[str, float]:
         """Times again, in turns, the contenders that have run the case. Other users of a CPU come and go."""
+        if case is HOST_CASE:
+            self.announce(TIMING)
+            return timing.race(self.host_timers, rounds=41)
         turns = itertools.cycle(timing.input_sets(_copies(self._workload(case).inputs)))
         self.announce(TIMING)
         return timing.race({name: timing.wall_timer(run, turns) for name, run in self.runs.items()}, rounds=11)
@@ -164,7 +171,7 @@ class Bench:
         repeatable = accuracy.bitwise_equal(first, work.case.family.results(inputs, outputs))
         return {"extra_bytes": peak - timing.nbytes(outputs), "repeatable": repeatable}
 
-    def _host_us(self, name: str) -> float:
+    def _host_timer(self, name: str) -> timing.Timer:
         self.announce(FIRST_CALL)
         inputs = x, weight = HOST_CASE.inputs(self.device)
         if name == "eager":
@@ -173,8 +180,7 @@ class Bench:
             call = functools.partial(self.contenders[name].program(HOST_CASE.family, inputs).run, inputs)
         first = call()
         accuracy.rms_errors([first] if name == "eager" else first, HOST_CASE.family.reference(inputs))
-        self.announce(TIMING)
-        return timing.host_us(call, self.device, calls=1000 if self.device == "cuda" else 10)
+        return timing.host_timer(call, self.device)
 
 
 def _copies(inputs: Sequence[Tensor]) -> list[Tensor]:

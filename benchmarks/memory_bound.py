@@ -90,6 +90,12 @@ def measure(worker: Worker, run: Record, case: Case, names: Sequence[str]) -> di
         for problem in results.problems_of(result):
             print(f"{name}, {case.name}: {problem}", flush=True)
         found[name] = result
+    if case is HOST_CASE or worker.settings.device == "cpu":
+        raced = worker.race(case)
+        if "error" in raced:
+            print(f"{case.name} was not timed in turns: {raced['error']}", flush=True)
+        for name in raced.keys() & found.keys():
+            found[name]["us"] = raced[name]
     return found
 
 
@@ -119,10 +125,6 @@ def benchmark(worker: Worker, cases: Sequence[Case], arguments: argparse.Namespa
         save(run, arguments.json)
     for case in cases:
         found = measure(worker, run, case, [name for name in names if contenders()[name].has(case)])
-        if arguments.device == "cpu":
-            raced = worker.race(case)
-            for name in raced.keys() & found.keys():
-                found[name]["us"] = raced[name]
         record = {"name": case.name, "suites": case.suites, "in_means": case.in_means, "results": found}
         results.add_ratios(record, machine["ceiling_bytes_per_us"])
         run["cases"].append(record)

@@ -106,17 +106,19 @@ def repeatable_timer(run: Run, sets: list[list[Tensor]]) -> Timer:
     return functools.partial(captured.call_us, 3 if pass_us < 2 * GRAPH_US else 1)
 
 
-def host_us(call: Callable[[], object], device: str, calls: int) -> float:
-    """Wall time of one call: the median of five batches, after one that warms up."""
-    times = []
-    for _ in range(6):
+def host_timer(call: Callable[[], object], device: str) -> Timer:
+    """Times a batch of calls by the wall clock, and gives the microseconds of one."""
+    calls = 1000 if device == "cuda" else 10
+
+    def timer() -> float:
         synchronize(device)
         start = time.perf_counter()
         for _ in range(calls):
             call()
         synchronize(device)
-        times.append((time.perf_counter() - start) * 1e6 / calls)
-    return statistics.median(times[1:])
+        return (time.perf_counter() - start) * 1e6 / calls
+
+    return timer
 
 
 def race(timers: Mapping[str, Timer], rounds: int) -> dict[str, float]:
