@@ -102,7 +102,12 @@ def wrapper_subclass(kind: type[Subclass], shape: Sequence[int], dtype: torch.dt
 
 def written_arguments(op: Any, arguments: Sequence[Any], options: Mapping[str, Any]) -> Iterator[Any]:
     """What a call of an ATen overload writes into, with lists taken apart."""
-    for place, formal in enumerate(op._schema.arguments):
-        if formal.alias_info is not None and formal.alias_info.is_write:
-            given = arguments[place] if place < len(arguments) else options.get(formal.name)
-            yield from given if isinstance(given, list | tuple) else [given]
+    given = {formal.name: value for formal, value in zip(op._schema.arguments, arguments, strict=False)} | {**options}
+    if op.name().startswith("aten::_fused_") and given.get("grad_scale") is None:
+        given.pop("grads", None)  # An optimiser writes them only to unscale them.
+    # Unlike the schema, this knows that a norm's flags decide whether it updates its running statistics.
+    effects = torch._C._SchemaInfo(op._schema)
+    effects.add_argument_values({name: value for name, value in given.items() if isinstance(value, bool)})
+    for name, value in given.items():
+        if effects.is_mutable(name):
+            yield from value if isinstance(value, list | tuple) else [value]

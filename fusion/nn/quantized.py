@@ -23,7 +23,7 @@ aten: Any = torch.ops.aten
 
 
 class QuantizedTensor(Tensor):
-    """It reports a high-precision dtype. Torch's ops see its values, and only `copy_` can change them."""
+    """It reports a high-precision dtype. Torch's ops see its values, and can only replace them whole."""
 
     encoding: Encoding
     fp8_meta: tuple[dict[str, Any], int] | None = None
@@ -48,12 +48,33 @@ class QuantizedTensor(Tensor):
         dense: Tensor = _Dequantized.apply(self, dtype or self.dtype)  # type: ignore[no-untyped-call]
         return dense
 
+    def share_memory_(self) -> QuantizedTensor:
+        """Torch's own would copy from a storage that has no memory, and crash."""
+        for array in self.arrays:
+            array.share_memory_()  # type: ignore[no-untyped-call]
+        return self
+
+    def is_shared(self) -> bool:
+        return all(array.is_shared() for array in self.arrays)  # type: ignore[no-untyped-call]
+
     def __repr__(self) -> str:  # type: ignore[override]
         return f"QuantizedTensor({self.encoding.scheme.kind}, shape={list(self.shape)}, dtype={self.dtype})"
 
-    def __setitem__(self, index: Any, value: Any) -> NoReturn:
-        """Torch would write into the items, which are a decoded copy."""
-        _refuse_write("an assignment to items")
+    def __setitem__(self, index: Any, value: Any) -> None:
+        """To all items it is a `copy_`. Torch would write any other into a decoded copy."""
+        slices = all(part is ... or isinstance(part, slice) for part in (index if type(index) is tuple else [index]))
+        if not slices or torch.empty(self.shape, device="meta")[index].shape != self.shape:
+            _refuse_write("an assignment to some items")
+        super().__setitem__(..., value)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Torch's own setter of `data` would keep the old arrays."""
+        if name == "data" and isinstance(value, Tensor):
+            new = value if isinstance(value, QuantizedTensor) else self._holding(value)
+            super().__setattr__(name, new)
+            QuantizedTensor.__init__(self, new.arrays, new.encoding, new.shape, new.dtype)
+        else:
+            super().__setattr__(name, value)
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Encoding, torch.dtype]]:
         return self._names, (self.encoding, self.dtype)
@@ -94,6 +115,12 @@ class QuantizedTensor(Tensor):
                 array.copy_(new)
             return self
         return None
+
+    def _holding(self, x: Tensor) -> QuantizedTensor:
+        """A module changes a dtype by setting `data` to the same values, which must not be quantised twice."""
+        if torch.equal(_decoded(self, self.dtype).to(x), x):
+            return QuantizedTensor([array.to(x.device) for array in self.arrays], self.encoding, x.shape, x.dtype)
+        return encoded(x, self.encoding)
 
     def _with(self, change: Callable[[Tensor], Tensor], shape: Sequence[int]) -> QuantizedTensor:
         result = QuantizedTensor([*map(change, self.arrays)], self.encoding, shape, self.dtype)

@@ -36,6 +36,9 @@ WRITES = {
     "one of a list": lambda q, x: torch._foreach_add_([x, q], 1),
     "out": lambda q, x: torch.add(x, 1, out=q),
     "one of several outs": lambda q, x: torch.sort(x, out=(q, x.long())),
+    "every other row": lambda q, x: operator.setitem(q, slice(None, None, 2), x[::2]),
+    "rows in another order": lambda q, x: operator.setitem(q, list(range(7, -1, -1)), x),
+    "running statistics": lambda q, x: torch.native_batch_norm(x.new_ones(2, 256), None, None, q, q, True, 0.1, 1e-5),
 }
 
 
@@ -49,11 +52,50 @@ def test_a_write_into_a_quantised_tensor_raises(anywhere, write):
     expect_same((x, q.dequantize()), before)
 
 
-def test_a_quantised_tensor_can_be_copied_into_and_added_to_another(anywhere):
+REPLACEMENTS = {
+    "copy_": lambda q, x: q.copy_(x),
+    "[:]": lambda q, x: operator.setitem(q, slice(None), x),
+    "[...]": lambda q, x: operator.setitem(q, ..., x),
+    "[()]": lambda q, x: operator.setitem(q, (), x),
+    "[:8, :]": lambda q, x: operator.setitem(q, (slice(8), slice(None)), x),
+    "data": lambda q, x: setattr(q, "data", x),
+    "quantised data": lambda q, x: setattr(q, "data", nn.Quantizer(RECIPES["current"])(x)),
+}
+
+
+@pytest.mark.parametrize("replace", REPLACEMENTS)
+def test_a_quantised_tensor_can_be_replaced_whole_and_added_to_another(anywhere, replace):
     x, quantize = torch.randn(8, 32, device=anywhere), nn.Quantizer(RECIPES["current"])
     q, expected = quantize(-x), quantize(x).dequantize()
-    q.copy_(x)
+    REPLACEMENTS[replace](q, x)
     expect_same([q.dequantize(), torch.zeros_like(x).add_(q)], [expected, expected])
+
+
+def test_a_new_dtype_keeps_a_quantised_weights_bits(anywhere):
+    layer = nn.BasicLinear(32, 32, device=anywhere)
+    nn.quantize_weights(layer, RECIPES["current"])
+    before = layer.weight.dequantize()
+    layer.bfloat16()
+    assert layer.weight.dtype is torch.bfloat16
+    expect_same([layer.weight.dequantize(torch.float32)], [before])
+
+
+def test_a_quantised_tensor_moves_to_shared_memory(anywhere):
+    q = nn.Quantizer(RECIPES["current"])(torch.randn(8, 32, device=anywhere))
+    before = q.dequantize()
+    assert q.is_shared() == q.is_cuda and q.share_memory_().is_shared()
+    expect_same([q.dequantize()], [before])
+
+
+def test_ops_that_only_sometimes_write_can_read_a_quantised_tensor(anywhere):
+    def results(gradient):
+        weight = torch.nn.Parameter(torch.ones(32, device=anywhere))
+        weight.grad = gradient
+        torch.optim.AdamW([weight], fused=True).step()
+        return weight.detach(), torch.nn.functional.batch_norm(weight.detach()[None], gradient, gradient)
+
+    q = nn.Quantizer(RECIPES["current"])(torch.rand(32, device=anywhere))
+    expect_same(results(q), results(q.dequantize()))
 
 
 @pytest.mark.parametrize("name", ["current", "block", "mxfp8"])
