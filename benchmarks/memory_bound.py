@@ -92,10 +92,12 @@ def measure(worker: Worker, run: Record, case: Case, names: Sequence[str]) -> di
         found[name] = result
     if case is HOST_CASE or worker.settings.device == "cpu":
         raced = worker.race(case)
-        if "error" in raced:
-            print(f"{case.name} was not timed in turns: {raced['error']}", flush=True)
-        for name in raced.keys() & found.keys():
-            found[name]["us"] = raced[name]
+        for name, result in found.items():
+            if name in raced:
+                result["us"] = raced[name]
+            elif "us" in result:
+                result["note"] = f"not timed in turns: {raced.get('error', 'a later contender ended the process')}"
+                print(f"{name}, {case.name}: {result['note']}", flush=True)
     return found
 
 
