@@ -44,6 +44,17 @@ class QuantizedTensor(Tensor):
         """Values, then any block scales, then any factor for all. If it holds its columns, the same for those."""
         return [getattr(self, name) for name in self._names]
 
+    @property
+    def data(self) -> Tensor:
+        return super().data
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        """Torch's own setter would keep the old arrays. It still refuses what is no tensor."""
+        new: Any = value if isinstance(value, QuantizedTensor) or not torch.is_tensor(value) else self._holding(value)
+        Tensor.data.__set__(self, new)  # type: ignore[attr-defined]
+        QuantizedTensor.__init__(self, new.arrays, new.encoding, new.shape, new.dtype)
+
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         dense: Tensor = _Dequantized.apply(self, dtype or self.dtype)  # type: ignore[no-untyped-call]
         return dense
@@ -66,15 +77,6 @@ class QuantizedTensor(Tensor):
         if not slices or torch.empty(self.shape, device="meta")[index].shape != self.shape:
             _refuse_write("an assignment to some items")
         super().__setitem__(..., value)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        """Torch's own setter of `data` would keep the old arrays."""
-        if name == "data" and isinstance(value, Tensor):
-            new = value if isinstance(value, QuantizedTensor) else self._holding(value)
-            super().__setattr__(name, new)
-            QuantizedTensor.__init__(self, new.arrays, new.encoding, new.shape, new.dtype)
-        else:
-            super().__setattr__(name, value)
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Encoding, torch.dtype]]:
         return self._names, (self.encoding, self.dtype)
