@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
@@ -15,7 +16,7 @@ from fusion.ir.ops import OPS, Promotion, convert
 from fusion.ir.printer import format_sum
 from fusion.ir.scalar import TRUE, Scalar, walk
 from fusion.lowering.kernel import WARP_OPS
-from fusion.scheduler.schedule import LOCAL, SHARED, Buffer
+from fusion.scheduler.schedule import LOCAL, SHARED, TRAPPING_OPS, Buffer
 
 LONGEST_INLINE = 56
 """A subexpression with more characters than this gets a line and a name of its own."""
@@ -42,7 +43,7 @@ class Expressions:
             # All lanes must reach a shuffle, and a check must trap, whatever `?:` or `&&` would skip.
             elif (
                 uses[x] > 1
-                or x.op in (*WARP_OPS, "checked")
+                or x.op in (*WARP_OPS, *TRAPPING_OPS)
                 or (len(text) > LONGEST_INLINE and x not in roots and x not in compared)
             ):
                 self._text[x] = name(x.dtype, text)
@@ -87,6 +88,8 @@ class Expressions:
                 return f"convert<{x.dtype.c_name}>({args[0]})"
             case "checked":
                 return f"checked_index({', '.join(args)})"
+            case "asserted":
+                return f"asserted({', '.join(args)}, {string_literal(x.attr)})"
             case "intrinsic":
                 return f"{x.attr}({', '.join(args)})"
             case "warp_reduce" | "warp_scan":
@@ -132,6 +135,12 @@ def element(buffer: Buffer, offset: str) -> str:
     if buffer.memory is LOCAL:
         return buffer.name if is_plain_variable(buffer) else f"{buffer.name}.get({offset})"
     return f"{buffer.dtype.c_name}({buffer.name}[{offset}])" if buffer.memory is SHARED else f"{buffer.name}[{offset}]"
+
+
+def string_literal(text: str) -> str:
+    """Any byte that could mean something to a C++ compiler is written in octal."""
+    escaped = re.sub(rb"[^\w ,.:;()\[\]<>=+-]", lambda found: b"\\%03o" % ord(found[0]), text.encode())
+    return f'"{escaped.decode()}"'
 
 
 def literal(x: Scalar) -> str:

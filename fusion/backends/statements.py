@@ -15,7 +15,7 @@ from fusion.ir.scalar import Scalar, walk
 from fusion.lowering.kernel import Assign, Block, Declare, For, If, Let, Statement, scalars
 from fusion.lowering.signature import Signature
 from fusion.scheduler.nest import ParallelType
-from fusion.scheduler.schedule import LOCAL, buffers_in
+from fusion.scheduler.schedule import LOCAL, TRAPPING_OPS, buffers_in
 
 _FORMATS = {"bool": "?", "u8": "B", "i8": "b", "i32": "i", "i64": "q", "u64": "Q", "float": "f", "double": "d"}
 _LOOP_NAMES = {
@@ -42,7 +42,7 @@ def parameters_of(signature: Signature, index_type: str) -> Iterator[Parameter]:
 
 
 def _uses_data(x: Scalar) -> bool:
-    return any(each.op in ("load", "checked") for each in walk([x]))
+    return any(each.op in ("load", *TRAPPING_OPS) for each in walk([x]))
 
 
 class StatementPrinter:

@@ -12,6 +12,7 @@ from fusion.ir.dtypes import DataType
 from fusion.ir.ops import BITCASTS, OPS
 from fusion.ir.scalar import Scalar
 from fusion.ir.tensor import (
+    Assert,
     Broadcast,
     Cat,
     Copy,
@@ -36,6 +37,11 @@ def pointwise(op: str, *operands: Operand) -> Tensor:
     """At least one operand is a tensor."""
     shape = next(operand.shape for operand in operands if isinstance(operand, Tensor))
     return Pointwise(operands, shape, OPS[op].result_type(operands[-1].dtype), op)
+
+
+def require(x: Tensor, condition: Tensor, message: str) -> Tensor:
+    """`x`, if the Bool `condition` of the same shape holds. If not, a CPU raises `message` and a GPU asserts."""
+    return Assert((condition, x, x), x.shape, x.dtype, "where", message=message)
 
 
 def cast(x: Tensor, dtype: DataType) -> Tensor:

@@ -10,7 +10,7 @@ from fusion.ir.dtypes import DataType
 from fusion.ir.generator import GENERATOR
 from fusion.ir.graph import Graph
 from fusion.ir.scalar import ONE, Scalar, walk
-from fusion.ir.tensor import Input, Operand, Scan, Tensor
+from fusion.ir.tensor import Assert, Input, Operand, Scan, Tensor
 
 _COMPOUND = ("sum", "product", "//", "%", "negative", "all")
 _LONGEST_PART = 200
@@ -77,6 +77,8 @@ def format_type(value: Operand) -> str:
 
 
 def op_name(x: Tensor) -> str:
+    if isinstance(x, Assert):
+        return "assert"
     return f"cum{x.op}" if isinstance(x, Scan) else getattr(x, "op", type(x).__name__.lower())
 
 

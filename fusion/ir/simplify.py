@@ -18,8 +18,9 @@ from fusion.ir.graph import Graph
 from fusion.ir.movement import VIEWS
 from fusion.ir.ops import REDUCTIONS
 from fusion.ir.primitives import pointwise
-from fusion.ir.scalar import ONE, ZERO, Scalar, constant
+from fusion.ir.scalar import ONE, TRUE, ZERO, Scalar, constant
 from fusion.ir.tensor import (
+    Assert,
     Broadcast,
     Cat,
     Copy,
@@ -88,6 +89,8 @@ def fold_uniform(x: Tensor) -> Tensor | None:
     scalars = [operand for operand in operands if isinstance(operand, Scalar)]
     if len(scalars) < len(operands):
         return replace(x, operands=operands)
+    if isinstance(x, Assert) and scalars[0] is not TRUE:
+        return None
     if x.dtype.kind is Kind.INTEGER and (x.op in ("div", "fmod", "remainder") or scalars[0].dtype.kind is Kind.FLOAT):
         return None  # The host would raise where a kernel carries on: on a zero divisor, or a cast of NaN.
     value = arithmetic.cast(scalars[0], x.dtype) if x.op == "cast" else arithmetic.apply(x.op, *scalars)
@@ -145,7 +148,7 @@ def apply_algebra(x: Tensor) -> Tensor | None:
             return pointwise("mul", a, constant(1 / b.value, b.dtype))
         case "pow", Tensor() as a, Scalar(op="const") as b if b.value in _POWERS and not x.dtype.is_narrow:
             return _POWERS[b.value](a) if b.value in (2, 3) or x.dtype.kind is Kind.FLOAT else None
-        case "where", Scalar(op="const") as test, _, _:
+        case "where", Scalar(op="const") as test, _, _ if test.value or not isinstance(x, Assert):
             chosen = x.operands[1 if test.value else 2]
             return chosen if isinstance(chosen, Tensor) else primitives.full(x.shape, chosen)
     return None

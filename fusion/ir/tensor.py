@@ -83,6 +83,17 @@ class Pointwise(Tensor):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Assert(Pointwise):
+    """A check on data. It passes a value on where a condition holds, and any other element is an error.
+
+    The operands are `(condition, value, value)` and the op is `where`, so a pass that only moves or types values needs
+    no case for it. An element is checked wherever it is computed, and so only if a result depends on it.
+    """
+
+    message: str = ""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Broadcast(Tensor):
     """Inserts dims, and stretches those whose extent is 1."""
 

@@ -11,6 +11,7 @@ from fusion.ir.ops import OPS, REDUCTIONS, Promotion
 from fusion.ir.routines import ROUTINES, Routine
 from fusion.ir.scalar import ONE, Scalar
 from fusion.ir.tensor import (
+    Assert,
     Broadcast,
     Call,
     Cat,
@@ -98,6 +99,8 @@ def _has_valid_form(x: Tensor) -> bool:
     match x:
         case Input():
             return sorted(x.order) == list(range(x.rank)) and len(x.operands) in (0, x.rank)
+        case Assert():
+            return x.op == "where" and x.operands[1] is x.operands[2]
         case Broadcast():
             kept = [
                 x.shape[dim] if extent is not ONE else ONE for extent, dim in zip(x.source.shape, x.dims, strict=False)

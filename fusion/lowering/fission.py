@@ -15,7 +15,7 @@ from fusion.ir.scalar import Scalar, find, walk
 from fusion.lowering.kernel import Assign, Block, Declare, For, If, Kernel, Statement
 from fusion.scheduler.nest import ParallelType
 from fusion.scheduler.passes import frontier
-from fusion.scheduler.schedule import GLOBAL, LOCAL, Buffer, load
+from fusion.scheduler.schedule import GLOBAL, LOCAL, Buffer, can_trap, load
 
 
 def split_ragged_vectors(kernel: Kernel) -> Kernel:
@@ -33,14 +33,13 @@ def split_ragged_vectors(kernel: Kernel) -> Kernel:
 
 def _pays(lane: Scalar, test: Scalar, assign: Assign) -> bool:
     loads = [x for x in find("load", assign.values) if x.attr.memory is not LOCAL]
-    indirect = any(x.op == "checked" for x in walk([*assign.places, *assign.values]))
     computes = any(value.op != "load" for value in assign.values)
     stores = any(place.attr.memory is GLOBAL for place in assign.places)
     return (
         lane in test.variables
         and stores
         and computes
-        and not indirect
+        and not can_trap([*assign.places, *assign.values])
         and not find("load", (a for x in loads for a in x.args))
     )
 

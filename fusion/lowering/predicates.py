@@ -14,7 +14,7 @@ from dataclasses import replace
 
 from fusion.ir.arithmetic import all_of, conjuncts, in_range
 from fusion.ir.index import less, within
-from fusion.ir.scalar import Scalar, walk
+from fusion.ir.scalar import Scalar, find, walk
 from fusion.lowering.indexing import loop_index, positions
 from fusion.lowering.kernel import Assign, Block, Effect, Kernel, Statement, guarded
 from fusion.scheduler.nest import BLOCKS, THREADS, Axis, Nest, ParallelType, Split, Widen, results, sources
@@ -35,13 +35,14 @@ def add_predicates(kernel: Kernel) -> Kernel:
 
 
 def _needed_tests(statement: Assign, stage: Stage, kernel: Kernel) -> Iterator[Scalar]:
-    """A write to memory needs every test. Registers may hold rubbish, unless it is summed or used as an address."""
+    """A write to memory needs every test. Registers may hold rubbish, unless it is summed, checked or an address."""
     memories = {place.attr.memory for place in statement.places} - {LOCAL}
     risky = [x for x in walk(statement.values) if x.op == "checked" or (x.op == "load" and _may_stray(x))]
     # The indices in an address do not tell all if part of it comes out of registers, or if it is one in shared memory,
     # which holds only what this block has written.
     indirect = any(inner.op == "load" for x in risky for inner in walk(x.args))
-    needs_all = memories or indirect or any(x.op == "load" and x.attr.memory is SHARED for x in risky)
+    reads_shared = any(x.op == "load" and x.attr.memory is SHARED for x in risky)
+    needs_all = memories or indirect or reads_shared or find("asserted", statement.values)
     addressing = frozenset().union(*(x.variables for x in risky))
     joined = stage.reduced | stage.scanned
     for axis, test in _range_tests(stage.nest, kernel):

@@ -12,8 +12,21 @@ from fusion.ir.index import flatten, less, maximum, minimum, within
 from fusion.ir.movement import VIEWS, Index, source_index, stretches
 from fusion.ir.ops import OPS
 from fusion.ir.scalar import FALSE, TRUE, ZERO, Scalar, constant, node, walk
-from fusion.ir.tensor import Broadcast, Cat, Copy, Full, Gather, Iota, Membership, Pad, Pointwise, Random, Tensor
-from fusion.scheduler.schedule import checked, intrinsic
+from fusion.ir.tensor import (
+    Assert,
+    Broadcast,
+    Cat,
+    Copy,
+    Full,
+    Gather,
+    Iota,
+    Membership,
+    Pad,
+    Pointwise,
+    Random,
+    Tensor,
+)
+from fusion.scheduler.schedule import asserted, checked, intrinsic
 
 Element: TypeAlias = tuple[Tensor, Index, Scalar]
 """A tensor, an index into it, and the test under which that index is in range."""
@@ -88,7 +101,7 @@ class Inliner:
                 args = []
                 for operand in x.operands:
                     args.append((yield operand, index, guard) if isinstance(operand, Tensor) else self._scalar(operand))
-                return _pointwise(x, args)
+                return asserted(args[1], args[0], guard, x.message) if isinstance(x, Assert) else _pointwise(x, args)
             case Pad():
                 fill, *before = x.scalars
                 inner = tuple(position - width for position, width in zip(index, before, strict=True))

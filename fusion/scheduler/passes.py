@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from fusion.ir.dtypes import DataType
 from fusion.ir.scalar import Scalar, walk
 from fusion.scheduler.formulas import Formulas
-from fusion.scheduler.schedule import Accumulate, Buffer, Compute, Store, expressions
+from fusion.scheduler.schedule import TRAPPING_OPS, Accumulate, Buffer, Compute, Store, expressions
 
 
 def frontier(roots: Iterable[Scalar], wanted: Callable[[Scalar], bool]) -> list[Scalar]:
@@ -117,7 +117,8 @@ class Passes:
 
 
 _CHEAP = {"const", "symbol", "variable", "sum", "product", "//", "%", "negative", "all", "load", "read", "cast", "add"}
-_CHEAP |= {"sub", "mul", "neg", "abs", "minimum", "maximum", "where", "eq", "ne", "lt", "le", "gt", "ge", "checked"}
+_CHEAP |= {"sub", "mul", "neg", "abs", "minimum", "maximum", "where", "eq", "ne", "lt", "le", "gt", "ge"}
+_CHEAP |= set(TRAPPING_OPS)
 
 
 def _is_costly(x: Scalar) -> bool:

@@ -56,6 +56,19 @@ def checked(position: Scalar, extent: Scalar, guard: Scalar) -> Scalar:
     return node("checked", (position, extent, guard), DataType.Index)
 
 
+def asserted(value: Scalar, holds: Scalar, guard: Scalar, message: str) -> Scalar:
+    """`value`. Where `guard` is true and `holds` is not, it traps with `message`."""
+    return value if holds is TRUE else node("asserted", (value, holds, guard), value.dtype, message)
+
+
+TRAPPING_OPS = ("checked", "asserted")
+"""The scalar ops that have an effect, and so may be evaluated only where the program evaluates them."""
+
+
+def can_trap(roots: Iterable[Scalar]) -> bool:
+    return any(x.op in TRAPPING_OPS for x in walk(roots))
+
+
 def intrinsic(function: str, *args: Scalar) -> Scalar:
     """A call of a pure function of the prelude, whose result has the type of its first argument."""
     return node("intrinsic", args, args[0].dtype, function)

@@ -62,7 +62,10 @@ def _compute(x: ir.Tensor, tensors: list[torch.Tensor], evaluate: Evaluator, dev
                 next(remaining) if isinstance(each, ir.Tensor) else _full((), evaluate(each), each.dtype, device)
                 for each in x.operands
             ]
-            return _pointwise(x, [operand.expand(shape) for operand in operands])
+            operands = [operand.expand(shape) for operand in operands]
+            if isinstance(x, ir.Assert) and not operands[0].all():
+                raise RuntimeError(x.message)
+            return _pointwise(x, operands)
         case ir.Reduce() if any(tensors[0].shape[dim] == 0 for dim in x.dims):
             return _full(shape, REDUCTIONS[x.op].identity(x.dtype), x.dtype, device)
         case ir.Reduce():

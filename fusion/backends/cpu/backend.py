@@ -21,8 +21,9 @@ from fusion.backends.interface import Cached, Grid, Launch
 from fusion.backends.torch_internals import openmp_runtime, profiler_is_on
 from fusion.scheduler.device import Processor
 
-_TEAM = "6q"
-"""`Team` of threads.h: the blocks along x, all blocks, the shares, the shares taken, and a bad index and its extent."""
+_TEAM = "6qP"
+"""`Team` of threads.h: the blocks along x, all blocks, the shares, the shares taken, a bad index and its extent, and
+the message of a failed assertion."""
 _PAUSE_SOFT = 1
 
 
@@ -60,13 +61,15 @@ class CpuKernel:
         def launch(tensors: Sequence[torch.Tensor], values: Sequence[Any]) -> None:
             # A smaller team would have OpenMP end the threads that it leaves out, and start them again for torch.
             threads, call = torch.get_num_threads() if parallel else 1, new_call()
-            fill(call, 0, grid[0], blocks, min(threads, shares), 0, 0, -1, *map(data_ptr, tensors), *values, *sizes)
+            fill(call, 0, grid[0], blocks, min(threads, shares), 0, 0, -1, 0, *map(data_ptr, tensors), *values, *sizes)
             if parallel and threads > 1:
                 parallel(entry, call, threads, 0)
             else:
                 entry(call)
             if call[5] >= 0:
                 raise IndexOutOfRange(f"index {call[4]} is out of range for a dim of size {call[5]}")
+            if call[6]:
+                raise RuntimeError(ctypes.string_at(call[6]).decode())
 
         def named(tensors: Sequence[torch.Tensor], values: Sequence[Any]) -> None:
             if not profiler_is_on():

@@ -26,6 +26,7 @@ from fusion.lowering.kernel import (
 from fusion.lowering.signature import Signature
 from fusion.scheduler.nest import ParallelType
 from fusion.scheduler.passes import frontier
+from fusion.scheduler.schedule import TRAPPING_OPS, can_trap
 
 
 def print_kernel(kernel: Kernel, signature: Signature, name: str, comment: str, *, wide_indices: bool) -> KernelCode:
@@ -45,7 +46,7 @@ def print_kernel(kernel: Kernel, signature: Signature, name: str, comment: str, 
             printer.line(f"{member};")
     printer.line("")
     with printer.scope(f"KERNEL void {name}(Call* call)"):
-        function = "for_each_block_checked" if find("checked", scalars(kernel.body)) else "for_each_block"
+        function = "for_each_block_checked" if can_trap(scalars(kernel.body)) else "for_each_block"
         with printer.scope(f"{function}(call->team, [=](index_t bx, index_t by)", end="});"):
             printer.line(f"run_block({', '.join(['bx', 'by', *(f'call->{each.name}' for each in parameters)])});")
     return KernelCode(
@@ -78,7 +79,7 @@ class _Printer(StatementPrinter):
         """What all lanes share is computed first. A check must be, as it can leave the loop and a lane cannot."""
         shared = _shared_by_lanes(loop.index, body, self.indices)
         is_simd = not any(
-            x.op == "checked" and x not in self.indices for x in walk(scalars(body), shared) if x not in shared
+            x.op in TRAPPING_OPS and x not in self.indices for x in walk(scalars(body), shared) if x not in shared
         )
         if not shared:
             self.counted_loop(loop, bound, body, "omp simd" if is_simd else None)

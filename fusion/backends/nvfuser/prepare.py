@@ -9,12 +9,14 @@ from dataclasses import dataclass, replace
 from fusion.ir import primitives
 from fusion.ir.arithmetic import apply, cast
 from fusion.ir.dtypes import DataType
+from fusion.ir.evaluate import Evaluator
 from fusion.ir.graph import Graph
 from fusion.ir.movement import reshape_groups
 from fusion.ir.routines import Routine
 from fusion.ir.scalar import ONE, ZERO, constant
 from fusion.ir.simplify import fold_empty
 from fusion.ir.tensor import (
+    Assert,
     Broadcast,
     Call,
     Copy,
@@ -98,24 +100,34 @@ def _uniform_dims(x: Tensor, expanded: Mapping[Tensor, set[int]]) -> set[int]:
 
 
 @dataclass(frozen=True)
-class IndexCheck:
-    access: Gather
+class DataCheck:
+    subject: Gather | Assert
     violations: Tensor
-    """Which of its indices are out of range. Torch counts them: nvFuser fails on a sum that reads no tensor."""
+    """Which of its elements fail. Torch counts them: nvFuser fails on a sum that reads no tensor."""
+
+    def message(self, evaluate: Evaluator) -> str:
+        x = self.subject
+        if isinstance(x, Assert):
+            return x.message
+        return f"a gather index is out of range for dim {x.dim}, whose size is {evaluate(x.source.shape[x.dim])}"
 
 
-def with_checked_indices(graph: Graph) -> tuple[Graph, list[IndexCheck]]:
-    """nvFuser trusts indices. So bad ones are replaced by 0, and marked for the caller to report."""
+def with_data_checks(graph: Graph) -> tuple[Graph, list[DataCheck]]:
+    """nvFuser checks no data. So failures are marked for the caller to report, and bad indices are replaced by 0."""
     checks = []
 
     def check(x: Tensor) -> Tensor:
+        if isinstance(x, Assert):
+            holds, value, _ = (a if isinstance(a, Tensor) else primitives.full(x.shape, a) for a in x.operands)
+            checks.append(DataCheck(x, primitives.pointwise("logical_not", holds)))
+            return primitives.copy(value)
         if not isinstance(x, Gather):
             return x
         zero, size = constant(0, DataType.Int), cast(x.source.shape[x.dim], DataType.Int)
         positions = primitives.cast(x.tensors[1], DataType.Int)
         below, above = primitives.pointwise("lt", positions, zero), primitives.pointwise("ge", positions, size)
         outside = primitives.pointwise("logical_or", below, above)
-        checks.append(IndexCheck(x, outside))
+        checks.append(DataCheck(x, outside))
         return replace(x, operands=(x.source, primitives.pointwise("where", outside, zero, positions)))
 
     return graph.rewritten(check), checks

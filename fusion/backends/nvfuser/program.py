@@ -13,7 +13,7 @@ import torch
 from fusion.backends.aten import evaluate_graph
 from fusion.backends.nvfuser.prepare import (
     is_empty,
-    with_checked_indices,
+    with_data_checks,
     with_host_offsets,
     without_empty_operands,
     without_expanded_reductions,
@@ -51,7 +51,7 @@ class NvFuserProgram:
         self._declared = graph
         self._draws = count_draws(graph)
         prepared = without_expanded_reductions(without_empty_operands(with_host_offsets(graph)))
-        self._graph, self._checks = with_checked_indices(prepared)
+        self._graph, self._checks = with_data_checks(prepared)
         values = dict.fromkeys(output.value for output in self._graph.outputs)
         # Views of inputs and empty tensors take no computing.
         free = [x for x in values if is_view_of_input(x) or is_empty(x)]
@@ -74,11 +74,7 @@ class NvFuserProgram:
             values.update(zip(free, evaluate_graph(self._free, arguments, evaluate, device), strict=True))
         for check in self._checks:
             if count := values[check.violations].sum().item():
-                access = check.access
-                raise RuntimeError(
-                    f"a gather index is out of range for dim {access.dim}, "
-                    f"whose size is {evaluate(access.source.shape[access.dim])} ({count} in all)"
-                )
+                raise RuntimeError(f"{check.message(evaluate)} ({count} in all)")
         results = [
             _as_declared(declared.value, values[output.value])
             for declared, output in zip(self._declared.outputs, self._graph.outputs, strict=True)

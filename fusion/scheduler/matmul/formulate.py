@@ -17,6 +17,7 @@ from fusion.ir.movement import Index, reshape_index, source_index, stretches
 from fusion.ir.printer import format_type, op_name
 from fusion.ir.scalar import ONE, TRUE, ZERO, Scalar, constant
 from fusion.ir.tensor import (
+    Assert,
     Broadcast,
     Cat,
     Copy,
@@ -50,6 +51,8 @@ def formulate_matmul(segment: Segment, budget: float) -> tuple[Formulas, Interfa
     products = [x for x in segment.computed if isinstance(x, Matmul)]
     if any(isinstance(x, Scan) for x in segment.computed):
         raise Unfit("a scan does not fuse with a matrix product")
+    if any(isinstance(x, Assert) for x in segment.computed):
+        raise Unfit("a check on data would see the padding of a matrix product's tiles")
     if any(base not in segment.reads for x in products for base in operands_in_memory(x)):
         raise Unfit("the operands of a matrix product must be in memory")
     if len(products) > MAX_PRODUCTS or len(set(map(_form, products))) > 1:

@@ -1,10 +1,11 @@
-// How the threads of a team share a kernel's blocks, and how one of them reports a bad index.
+// How the threads of a team share a kernel's blocks, and how one of them reports a failed check.
 #pragma once
 #include <hardware.cuh>
 
 // backend.py fills this.
 struct Team {
   i64 blocks_along_x, blocks, shares, taken, bad_index, bad_extent;
+  const char* failure;
 };
 
 // Each share is a stretch of blocks. Which thread takes which decides no result.
@@ -28,7 +29,7 @@ struct Escape {
 };
 static thread_local Escape* escape;
 
-// For a kernel that takes indices from a tensor. A thread that meets a bad one stops before it is used.
+// For a kernel that checks data. A thread that meets a bad value stops before it is used.
 template <class Block> void for_each_block_checked(Team& team, Block run) {
   Escape here = {{}, &team};
   escape = &here;
@@ -38,5 +39,10 @@ template <class Block> void for_each_block_checked(Team& team, Block run) {
 [[noreturn]] static __attribute__((cold, unused)) void index_out_of_range(i64 index, i64 extent) {
   Team& team = *escape->team;
   if (__sync_bool_compare_and_swap(&team.bad_extent, -1, extent)) team.bad_index = index;
+  _longjmp(escape->registers, 1);
+}
+
+[[noreturn]] static __attribute__((cold, unused)) void assertion_failed(const char* message) {
+  __atomic_store_n(&escape->team->failure, message, __ATOMIC_RELAXED);
   _longjmp(escape->registers, 1);
 }

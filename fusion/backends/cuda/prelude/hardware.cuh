@@ -89,20 +89,22 @@ template <class T, class Index> INLINE void atomic_add(T* target, Index offset, 
   else asm volatile("red.global.add.u64 [%0], %1;" ::"l"(address), "l"(value));
 }
 
-[[noreturn]] static __device__ __noinline__ void assert_index_in_range() {
-  __assertfail("index out of bounds", "fusion", 0, "checked_index", sizeof(char));
+[[noreturn]] static __device__ __noinline__ void report_assertion(const char* message) {
+  __assertfail(message, "fusion", 0, "kernel", sizeof(char));
   __builtin_unreachable();
 }
 
 // A call anywhere in a kernel makes ptxas serialise its wgmma, so such a kernel traps without a message.
-[[noreturn]] INLINE void index_out_of_range(i64 /*index*/, i64 /*extent*/) {
+[[noreturn]] INLINE void assertion_failed([[maybe_unused]] const char* message) {
 #ifdef USES_WGMMA
   __trap();
   __builtin_unreachable();
 #else
-  assert_index_in_range();
+  report_assertion(message);
 #endif
 }
+
+[[noreturn]] INLINE void index_out_of_range(i64 /*index*/, i64 /*extent*/) { assertion_failed("index out of bounds"); }
 
 // Starts to bring aligned 16-byte vectors into L2. Before sm_90 there is no instruction for it.
 template <class T> INLINE void prefetch_vectors(const T* source, i64 offset, int bytes) {

@@ -1,4 +1,4 @@
-// Checks and arithmetic on indices.
+// Checks on data, and arithmetic on indices.
 #pragma once
 #include <hardware.cuh>
 
@@ -6,6 +6,12 @@
 INLINE i64 checked_index(i64 index, i64 extent, bool active) {
   if (active && u64(index) >= u64(extent)) index_out_of_range(index, extent);
   return active ? index : 0;
+}
+
+// A value that must meet a condition. Where it is masked off, it need not.
+template <class T> INLINE T asserted(T value, bool holds, bool active, const char* message) {
+  if (active && !holds) assertion_failed(message);
+  return value;
 }
 
 // The value alone. The other argument is there to be evaluated, for its check.

@@ -96,6 +96,8 @@ template <class T> inline void atomic_add(Global<T> target, i64 offset, Plain<T>
   else total = T(Bits<T>(total) + Bits<T>(value));
 }
 
+inline void assertion_failed(const char* message) { emulator::machine->trap("%s", message); }
+
 inline void index_out_of_range(i64 index, i64 extent) {
   emulator::machine->trap("index %lld is out of bounds for extent %lld", index, extent);
 }
