@@ -6,6 +6,7 @@ A block is given by its side in each dim. One that reaches past an edge acts as 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
@@ -87,13 +88,19 @@ def quantize_floored(x: Tensor, block: Sequence[int], target: Format, *, power_o
     return quantize(x, block, target, scale_of, _times_reciprocal)
 
 
-def quantize_mx(x: Tensor, block: Sequence[int], target: Format, run: int = 0) -> Quantized:
-    """Microscaling: the least E8M0 scale under which a block does not saturate, or NaN."""
+def quantize_mx(
+    x: Tensor, block: Sequence[int], target: Format, run: int = 0, *, saturates_inf: bool = True
+) -> Quantized:
+    """Microscaling: the least E8M0 scale under which a block does not saturate.
+
+    A block that holds a NaN has a NaN scale. So has one that holds an inf, unless `saturates_inf` is set.
+    """
 
     def scale_of(amax: Tensor) -> Tensor:
         scale = exact_quotient(amax, largest(target))
         exponent = formats.exponent_byte(formats.ceil_to_power_of_two(scale))
-        exponent = op("where", op("le", scale, 2.0**-127), 0, op("where", op("isnan", scale), 0xFF, exponent))
+        is_number = op("le" if saturates_inf else "lt", scale, math.inf)
+        exponent = op("where", op("le", scale, 2.0**-127), 0, op("where", is_number, exponent, 0xFF))
         return bitcast(cast(exponent, DataType.Byte), DataType.Float8_e8m0fnu)
 
     return quantize(x, block, target, scale_of, _times_reciprocal, run)
@@ -139,6 +146,15 @@ def _usable(amax: Tensor, otherwise: float) -> Tensor:
     """With a branch, as `&&` or a choice between quotients makes, a kernel would repeat this for each element."""
     positive = op("where", op("gt", amax, 0), amax, otherwise)
     return op("where", op("isfinite", positive), positive, otherwise)
+
+
+def finite_or_zero(x: Tensor) -> Tensor:
+    return op("where", op("isfinite", x), x, 0)
+
+
+def nan_unless_finite(x: Tensor, witness: Tensor) -> Tensor:
+    """`x` where `witness` is finite, and NaN elsewhere. It is one FMA, as only inf and NaN times zero are not zero."""
+    return op("add", x, op("mul", witness, 0))
 
 
 def saturate(x: Tensor, dtype: DataType) -> Tensor:

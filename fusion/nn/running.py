@@ -58,7 +58,7 @@ def run(
 
 
 def _reshaped(x: Tensor, shape: tuple[int, ...]) -> Tensor:
-    return x if x.dim() == len(shape) == 2 else x.reshape(shape)
+    return x if x.dim() == len(shape) == 2 and x.shape[1] == shape[1] else x.reshape(shape)
 
 
 def _parts(x: Given) -> Sequence[Tensor]:

@@ -63,7 +63,8 @@ class Update:
         past = torch.cat([each.past for each in states], 1)
         if recipe.reduce_amax and dist.is_available() and dist.is_initialized():
             dist.all_reduce(amax, dist.ReduceOp.MAX, self.group)
-        is_seen, history = amax != 0, torch.cat([amax[None], past])
+        history = torch.cat([amax[None], past]).nan_to_num(0, 0)  # A loaded history may hold inf or NaN.
+        is_seen = history[0] != 0
         most = _LARGEST[recipe.schemes()[ROLES.index(states[0].role)].format]
         new_scale = (recipe.scaling_factor_compute_algo or _scale_for)(self._largest(history), scale, most, recipe)
         scales = torch.split(torch.where(is_seen, new_scale, scale), counts)

@@ -2,6 +2,9 @@
 
 A product wants its operands in blocks along the dim that it sums over, and contiguous along it. So a matrix has two
 encodings: that of its rows, and that of its columns, which is stored transposed.
+
+Casts saturate, so an inf would become an ordinary number, and a gradient scaler would miss the overflow. Every scheme
+therefore encodes an inf or a NaN as NaN: in the scale of its block, or without blocks, in the element itself.
 """
 
 from __future__ import annotations
@@ -21,7 +24,9 @@ from fusion.ir.quantization import (
     NVFP4_MAX,
     dequantize,
     factor_to,
+    finite_or_zero,
     largest,
+    nan_unless_finite,
     power_of_two_to,
     quantize,
     quantize_mx,
@@ -121,14 +126,14 @@ class Encoder:
         if scheme.kind == "nvfp4":
             return self._in_fp4(x, spans, turned=turned)
         if scheme.kind == "mxfp8":
-            values, exponents = quantize_mx(x, block, target, run)
+            values, exponents = quantize_mx(x, block, target, run, saturates_inf=False)
             scales = cast(exponents, FLOAT)  # Hopper's kernels would need another to widen them.
         elif scheme.kind == "block":
-            values, multipliers = quantize(x, block, target, self._to_largest, lambda a, t: op("mul", a, t), run)
+            values, multipliers = quantize(x, block, target, self._of_block, lambda a, t: op("mul", a, t), run)
             scales = exact_quotient(1, multipliers)
         else:
-            multiplier = self._multiplier or self._to_largest(amax(self._x, self._spans))
-            values = saturate(op("mul", cast(x, FLOAT), for_elements(multiplier, x.shape, spans)), target)
+            multiplier = self._multiplier or self._to_largest(_finite_amax(self._x, self._spans))
+            values = saturate(_scaled(cast(x, FLOAT), multiplier, spans), target)
             return Encoded(scheme, _stored(values, turned), None, _stored(exact_quotient(1, multiplier)), spans)
         # A product fetches the scales of one step as a box, if they lie side by side. Those of columns already do.
         if turned:
@@ -139,6 +144,9 @@ class Encoder:
             scales = copy(scales, range(scales.rank))
         return Encoded(scheme, _stored(values, turned), scales, None, spans)
 
+    def _of_block(self, amax: Tensor) -> Tensor:
+        return nan_unless_finite(self._to_largest(amax), amax)
+
     def _to_largest(self, amax: Tensor) -> Tensor:
         scheme = self._scheme
         floored = op("maximum", amax, scheme.least_amax) if scheme.least_amax else amax
@@ -148,8 +156,8 @@ class Encoder:
         scheme, sides = self._scheme, [1] * (x.rank - 2)
         x = pad_to_multiples(cast(x, FLOAT), [*sides, *(1, NVFP4_BLOCK)[:: -1 if turned else 1]])
         x = _hadamard(x) if turned and scheme.hadamard else x
-        multiplier = factor_to(NVFP4_MAX, amax(x, spans))
-        x = op("mul", x, for_elements(multiplier, x.shape, spans))
+        multiplier = factor_to(NVFP4_MAX, _finite_amax(x, spans))
+        x = _scaled(x, multiplier, spans)
         rounded: Callable[[Tensor], Tensor] = _rounded_at_random if scheme.stochastic else lambda x: x
         block = *sides, scheme.height, scheme.depth
         values, scales = quantize_nvfp4(transposed(x) if turned else x, block, None, rounded)
@@ -162,6 +170,16 @@ def amax(x: Tensor, spans: Spans | None) -> Tensor:
     if spans is not None:
         return op("maximum", spans.totals("max", by_row), 0)
     return op("maximum", reduce("max", by_row if x.rank == 3 else reshape(by_row, (ONE, *by_row.shape)), [1]), 0)
+
+
+def _finite_amax(x: Tensor, spans: Spans | None) -> Tensor:
+    """The largest finite magnitude in each group, so that one inf or NaN costs the other elements no accuracy."""
+    return amax(finite_or_zero(cast(x, FLOAT)), spans)
+
+
+def _scaled(x: Tensor, multiplier: Tensor, spans: Spans | None) -> Tensor:
+    """`x` times the multiplier of each element's group, and NaN where `x` is not finite."""
+    return nan_unless_finite(op("mul", x, for_elements(multiplier, x.shape, spans)), x)
 
 
 def for_elements(x: Tensor, shape: Shape, spans: Spans | None) -> Tensor:

@@ -10,6 +10,7 @@ from fusion.ir import DataType, Tensor
 from fusion.ir.formats import op
 from fusion.ir.graph import topological
 from fusion.ir.primitives import cast, reshape
+from fusion.ir.quantization import finite_or_zero
 from fusion.ir.tensor import Call, Input, Matmul, Reduce
 from fusion.nn.schemes import Encoded, Encoder, Scheme, amax
 from fusion.nn.spans import Spans
@@ -95,11 +96,11 @@ class Context:
         return not any(isinstance(each, Input | Matmul | Call | Reduce) for each in others)
 
     def encoder(self, role: str, x: Value, spans: Spans | None = None, scheme: Scheme | None = None) -> Encoder | None:
-        """None if nothing is quantised. Delayed scaling notes the largest magnitudes that it meets."""
+        """None if nothing is quantised. Delayed scaling notes each tensor's largest magnitude, if it is finite."""
         source, multiplier = x.original or x.dense, None
         if f"{role}.scale" in self:
             multiplier, seen = self[f"{role}.scale"].dense, self[f"{role}.amax"].dense
-            self.tape.writes[seen] = op("maximum", seen, amax(source, spans))
+            self.tape.writes[seen] = op("maximum", seen, finite_or_zero(amax(source, spans)))
         scheme = scheme or self.scheme(role)
         return scheme and Encoder(scheme, source, spans, multiplier, x.run)
 

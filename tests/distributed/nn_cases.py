@@ -30,8 +30,6 @@ def parallel_mlp(by_sequence, compiles):
     call = torch.compile(sharded, backend="fusion", options={"backend": "aten"}, fullgraph=True) if compiles else None
     with gemm.backend("aten"):
         actual = trained(sharded, [shard(x, rows)], shard(dy, rows), call=call)
-    if by_sequence:
-        dist.all_reduce(actual[-1])
     expect_near(actual, [*map(shard, reference(whole, [x], dy), (rows, rows, *dims))], 1e-5)
     with pytest.raises(ValueError, match="out_features is 7, but 2 tensor-parallel ranks must share it evenly"):
         nn.Linear(8, 7, tensor_parallel_mode="column")

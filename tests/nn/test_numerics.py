@@ -51,6 +51,14 @@ def test_norms_and_activations(device, name, dtype):
         torch.testing.assert_close(actual.cpu().double(), expected, rtol=rtol, atol=1e-5)
 
 
+@pytest.mark.parametrize("kind", [nn.LayerNorm, nn.RMSNorm])
+@pytest.mark.parametrize("shape", [(5, 3), (6, 1), (1, 6), (2, 3, 4), (6,)])
+def test_a_norm_takes_an_input_without_batch_dims(anywhere, kind, shape):
+    model = fill(nn.Sequential(nn.GELU(), kind(shape, device=anywhere), nn.Bias(shape[-1], device=anywhere)))
+    x, dy = torch.randn(2, *shape, device=anywhere)
+    expect_near(trained(model, [x], dy), reference(model, [x], dy), 1e-5)
+
+
 @on("aten", "cuda")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, BF16])
 @pytest.mark.parametrize("name", RECIPES)

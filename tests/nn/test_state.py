@@ -37,7 +37,7 @@ def test_scales_follow_the_history(anywhere, algorithm):
 
 def test_a_cast_uses_the_old_scale_and_saturates(anywhere):
     op, x = nn.Quantize(), torch.full((2, 16), 2.0, device=anywhere)
-    for given, expected in ((x, 2), (x * 4, 2), (x * 4, 8), (x * torch.inf, 8), (x * 0, 0), (x * 8, 8)):
+    for given, expected in ((x, 2), (x * 4, 2), (x * 4, 8), (x * 0, 0), (x * 8, 8)):
         with under(nn.DelayedScaling(amax_history_len=1)):
             assert op(given).dequantize().flatten().tolist() == pytest.approx([expected] * 32)
 

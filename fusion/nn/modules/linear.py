@@ -79,6 +79,9 @@ class BasicLinear(Weighted):
 
 
 class Bias(BasicOperation):
+    sequence_group: Exchange | None = None
+    """If each rank adds the bias to its own shard of the sequence, the ranks that add up their gradients of it."""
+
     def __init__(
         self,
         size: int,
@@ -102,7 +105,7 @@ class Bias(BasicOperation):
         return steps.Bias("Bias")
 
     def tensors(self, *extra_inputs: Tensor) -> dict[str, Given]:
-        return {"bias": self.bias}
+        return {"bias": self.bias if self.sequence_group is None else self.sequence_group.replicate(self.bias)}
 
     def extra_repr(self) -> str:
         return str(self.size)
@@ -140,9 +143,10 @@ class Linear(FusedOperation):
         self.in_features, self.out_features = in_features, out_features
         if bias:
             is_split, group = tensor_parallel_mode == "column", tensor_parallel_group
-            self.basic_ops.append(
-                Bias(out_features, device=device, dtype=dtype, tensor_parallel=is_split, tensor_parallel_group=group)
-            )
+            add = Bias(out_features, device=device, dtype=dtype, tensor_parallel=is_split, tensor_parallel_group=group)
+            if sequence_parallel and tensor_parallel_mode == "row":
+                add.sequence_group = Exchange(group, by_sequence=False)
+            self.basic_ops.append(add)
 
     @property
     def weight(self) -> Any:
