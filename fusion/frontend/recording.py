@@ -78,14 +78,16 @@ class Recording:
         return tuning
 
     def outputs(self) -> list[tuple[TensorView, Output]]:
-        """The returned values in order, then those that are only written in place."""
-        outputs = [(handle, Output(handle._stored)) for handle in self.returned]
-        for target, handle in self.written.items():
-            plain = (handle, Output(handle._stored))
-            if plain in outputs:
-                outputs[outputs.index(plain)] = (handle, replace(plain[1], target=target))
-            else:
-                outputs.append((handle, Output(handle._stored, target, returned=False)))
+        """The returned values in order, then those that are only written in place.
+
+        To return a value that is written into an input, or that input itself, is to return the input once written.
+        """
+        writes = {self.inputs[target]: Output(value._stored, target) for target, value in self.written.items()}
+        by_value = {value: writes[self.inputs[target]] for target, value in reversed(self.written.items())}
+        outputs = [(x, writes.get(x) or by_value.get(x) or Output(x._stored)) for x in self.returned]
+        for target, value in self.written.items():
+            if (value, write := writes[self.inputs[target]]) not in outputs:
+                outputs.append((value, replace(write, returned=False)))
         return outputs
 
     def graph(self) -> Graph:

@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from fusion.frontend.executors import Device, FusionExecutorCache
 from fusion.frontend.options import as_device
-from fusion.ir import Graph, Tensor
+from fusion.frontend.tolerances import allowance, coarsest_epsilon, perturbed, terms_added, widened
+from fusion.ir import Graph, Output
 from fusion.ir.binding import bind
-from fusion.ir.evaluate import Evaluator
 from fusion.ir.generator import without_generator
-from fusion.ir.routines import Routine
-from fusion.ir.tensor import Call, Matmul, Reduce, Scan
 from fusion.runtime import Executor
 from fusion.runtime.aliasing import private_copy
 
-_NARROW_ROUNDINGS = 2
-_WIDE_TOLERANCE = 2e-6
-_NARROW_TOLERANCE = 2**-7
-"""nvFuser allows a Half this much too, as a reference may round after each op."""
+_SAMPLES = 32
+"""The most perturbed runs. Only a wrong result takes them all."""
+_MARGIN = 2
+"""How many times the largest deviation of a perturbed run is allowed."""
 
 
 def validate(
@@ -33,67 +32,122 @@ def validate(
     device: Device,
 ) -> list[torch.Tensor]:
     """A mismatch is an `AssertionError` if `references` were given, and otherwise a `RuntimeError`."""
-    graph, is_sharded = cache._graph, cache._sharded.takes(inputs)
-    if is_sharded and references is None:
-        raise RuntimeError("no rank has the whole inputs, so validating a sharded call needs reference_outputs")
-    arguments = () if is_sharded else cache._arguments(inputs)
-    sizes = cache._sharded.sizes(inputs) if is_sharded else bind(without_generator(graph), arguments)
-    terms = _terms_added(graph, sizes)
-    if references is not None:
-        results = run()
-        if len(results) != len(references):
-            raise AssertionError(
-                f"the definition has {len(results)} outputs, but {len(references)} references were given"
-            )
-        for position, pair in enumerate(zip(results, references)):
-            _compare(f"output {position}", *pair, terms, AssertionError)
-        return results
-
-    targets = [output.target for output in graph.outputs if output.target is not None]
-    copies = [private_copy(x) if position in targets else x for position, x in enumerate(arguments)]
-    gpus = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
-    with torch.random.fork_rng(gpus):  # So that both runs draw the same numbers.
-        expected = [x.clone() for x in Executor(graph, "aten").run(copies, as_device(device) or _device(cache, inputs))]
+    if cache._sharded.takes(inputs):
+        return _validate_shards(cache, run, inputs, references)
+    oracle = _Oracle(cache, inputs, device)
     results = run()
-    for position, pair in enumerate(zip(results, cache._packing.results(expected) if cache._packing else expected)):
-        _compare(f"output {position}", *pair, terms, RuntimeError)
-    for position in targets:
-        _compare(f"input {position}, once written,", arguments[position], copies[position], terms, RuntimeError)
+    if references is None:
+        written = [output.target for output in oracle.outputs[len(results) :] if output.target is not None]
+        names = [*_names(results), *(f"input {position}, once written," for position in written)]
+        actual, expected = [*results, *(oracle.arguments[position] for position in written)], oracle.results
+    else:
+        _expect_one_each(results, references)
+        names, actual, expected = _names(results), results, list(references)
+    error = RuntimeError if references is None else AssertionError
+    for number, (name, result, reference) in enumerate(zip(names, actual, expected, strict=True)):
+        comparison = _Comparison(name, error, terms_added(oracle.outputs[number].value, oracle.sizes))
+        comparison.check(result, reference, oracle.deviations(number, as_in_eager=references is not None))
     return results
 
 
-def _device(cache: FusionExecutorCache, inputs: Sequence[Any]) -> torch.device:
-    return cache._executor.device_for(cache._arguments(inputs))
+def _validate_shards(
+    cache: FusionExecutorCache,
+    run: Callable[[], list[torch.Tensor]],
+    inputs: Sequence[Any],
+    references: Sequence[torch.Tensor] | None,
+) -> list[torch.Tensor]:
+    """No rank can evaluate the whole graph, so each result is judged as if it had the narrowest type on its way."""
+    if references is None:
+        raise RuntimeError("no rank has the whole inputs, so validating a sharded call needs reference_outputs")
+    results = run()
+    _expect_one_each(results, references)
+    sizes, values = cache._sharded.sizes(inputs), (output.value for output in cache._graph.outputs if output.returned)
+    for name, x, result, reference in zip(_names(results), values, results, references, strict=True):
+        _Comparison(name, AssertionError, terms_added(x, sizes), coarsest_epsilon(x)).check(result, reference)
+    return results
 
 
-def _terms_added(graph: Graph, sizes: Evaluator) -> int:
-    """The most terms that go into one element, along any path of sums and products."""
-    terms: dict[Tensor, int] = {}
-    for x in graph.nodes:
-        own = 0
-        if isinstance(x, Reduce):
-            own = math.prod(sizes(x.source.shape[dim]) for dim in x.dims)
-        elif isinstance(x, Scan | Call | Matmul | Routine) and x.source.rank:
-            own = sizes(x.source.shape[x.dim if isinstance(x, Scan) else -1])
-        terms[x] = own + max((terms[operand] for operand in x.tensors), default=0)
-    return max(terms.values())
+def _names(results: Sequence[torch.Tensor]) -> list[str]:
+    return [f"output {position}" for position in range(len(results))]
 
 
-def _compare(name: str, actual: torch.Tensor, expected: torch.Tensor, terms: int, error: type[Exception]) -> None:
-    """Integers must be equal. The error allowed in floats grows with the root of the number of terms."""
-    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
-        got, wanted = (f"{x.dtype}{list(x.shape)}" for x in (actual, expected))
-        raise error(f"{name} is {got}, but the reference is {wanted}")
-    expected, rtol, atol = expected.to(actual.device), 0.0, 0.0
-    if actual.dtype is torch.float4_e2m1fn_x2:
-        actual, expected = actual.view(torch.uint8), expected.view(torch.uint8)
-    elif actual.is_floating_point() or actual.is_complex():
-        eps, summed = torch.finfo(actual.dtype).eps, _WIDE_TOLERANCE * math.sqrt(terms + 1)
-        rtol, atol = max(summed, _NARROW_ROUNDINGS * eps), max(summed, eps / 2)
-        if actual.itemsize < 4:
-            actual, expected = actual.float(), expected.float()
-            rtol, atol = max(rtol, _NARROW_TOLERANCE), max(atol, _NARROW_TOLERANCE / 2)
-    try:
-        torch.testing.assert_close(actual, expected, rtol=rtol, atol=atol, equal_nan=True)
-    except AssertionError as mismatch:
-        raise error(f"{name} differs from the reference. {mismatch}") from None
+def _expect_one_each(results: Sequence[torch.Tensor], references: Sequence[torch.Tensor]) -> None:
+    if len(results) != len(references):
+        raise AssertionError(f"the definition has {len(results)} outputs, but {len(references)} references were given")
+
+
+class _Oracle:
+    """Evaluates a call in ATen, on request, with the inputs and the random state that there were before the call."""
+
+    def __init__(self, cache: FusionExecutorCache, inputs: Sequence[Any], device: Device) -> None:
+        graph, self._packing, self.arguments = cache._graph, cache._packing, cache._arguments(inputs)
+        self.sizes = bind(without_generator(graph), self.arguments)
+        written = list({output.target: output for output in graph.outputs if output.target is not None}.values())
+        self.outputs = [*(output for output in graph.outputs if output.returned), *written]
+        """What is returned, and then what is written in place."""
+        self._returned = len(self.outputs) - len(written)
+        self._graph = replace(graph, outputs=tuple(Output(output.value) for output in self.outputs))
+        # Any input may share memory with one that is written.
+        self._before = [private_copy(x) if written and isinstance(x, torch.Tensor) else x for x in self.arguments]
+        self._device = as_device(device) or cache._executor.device_for(self.arguments)
+        self._generator = _default_generator(self._device)
+        self._state = self._generator.get_state()
+
+    @functools.cached_property
+    def results(self) -> list[torch.Tensor]:
+        return self._evaluate(self._graph)
+
+    def deviations(self, number: int, *, as_in_eager: bool) -> Iterator[torch.Tensor]:
+        """How far each element of one output moves, in run after run with random rounding errors."""
+        for sample in range(_SAMPLES):
+            moved = self._evaluate(perturbed(self._graph, self.sizes, sample, as_in_eager=as_in_eager))[number]
+            yield (widened(moved) - widened(self.results[number])).abs().nan_to_num(0, 0)
+
+    def _evaluate(self, graph: Graph) -> list[torch.Tensor]:
+        state = self._generator.get_state()
+        self._generator.set_state(self._state)
+        try:
+            results = Executor(graph, "aten").run(self._before, self._device)
+        finally:
+            self._generator.set_state(state)
+        returned, written = results[: self._returned], results[self._returned :]
+        return [*(self._packing.results(returned) if self._packing else returned), *written]
+
+
+def _default_generator(device: torch.device) -> torch.Generator:
+    if device.type != "cuda":
+        return torch.default_generator
+    torch.cuda.init()  # type: ignore[no-untyped-call]
+    return torch.cuda.default_generators[torch.cuda.current_device() if device.index is None else device.index]
+
+
+@dataclass(frozen=True)
+class _Comparison:
+    name: str
+    error: type[Exception]
+    terms: int
+    epsilon: float = 0.0
+    """The epsilon to judge by, if it is larger than that of the result's type."""
+
+    def check(self, actual: torch.Tensor, expected: torch.Tensor, deviations: Iterable[torch.Tensor] = ()) -> None:
+        """Integers must be equal. Floats must be within their allowance, plus a multiple of some deviation."""
+        if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+            types = [f"{x.dtype}{list(x.shape)}" for x in (actual, expected)]
+            raise self.error(f"{self.name} is {types[0]}, but the reference is {types[1]}")
+        actual, expected = actual.detach(), expected.detach().to(actual.device)
+        if actual.dtype is torch.float4_e2m1fn_x2:
+            actual, expected = actual.view(torch.uint8), expected.view(torch.uint8)
+        got, wanted = widened(actual), widened(expected)
+        is_wrong = got != wanted
+        if actual.is_floating_point() or actual.is_complex():
+            allowed = allowance(expected, self.terms, max(self.epsilon, torch.finfo(actual.dtype).eps))
+            excess, remaining = (got - wanted).abs() - allowed, iter(deviations)
+            is_wrong &= ~((got.isnan() & wanted.isnan()) | (excess <= 0))
+            while is_wrong.any() and (deviation := next(remaining, None)) is not None:
+                is_wrong &= ~(excess <= _MARGIN * deviation)
+        if is_wrong.any():
+            first = tuple(is_wrong.nonzero()[0].tolist())
+            raise self.error(
+                f"{self.name} differs from the reference in {is_wrong.sum()} of {is_wrong.numel()} elements: "
+                f"at {list(first)} it is {got[first].item()}, but the reference is {wanted[first].item()}"
+            )

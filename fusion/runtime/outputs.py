@@ -52,7 +52,8 @@ def optimize(
         history.append((name, simple))
     storage = _Storage(Layouts(simple.nodes))
     targets = {graph.inputs[output.target] for output in graph.outputs if output.target is not None}
-    updates, returned = [], []
+    updates: dict[Tensor, Output] = {}
+    returned = []
     results: dict[Tensor, Result] = {}
     for written, output in zip(graph.outputs, simple.outputs, strict=True):
         x, base = written.value, view_base(written.value)
@@ -60,7 +61,7 @@ def optimize(
             target = graph.inputs[output.target]
             assert isinstance(target, Input)
             is_there = isinstance(output.value, Scatter) and output.value.source is target
-            updates.append(output if is_there else replace(output, value=primitives.copy(output.value, target.order)))
+            updates[target] = output if is_there else replace(output, value=primitives.copy(output.value, target.order))
             returned += [Result(target, target)] * output.returned
             continue
         if isinstance(base, Input) and base not in targets and as_view(x, base, storage.layouts[base]) is not None:
@@ -69,7 +70,7 @@ def optimize(
             results[x] = storage.result(output.value, required_order(x))
         returned.append(results[x])
     # In-place writes go last, so that other readers of their targets tend to run before them.
-    placed = verify(Graph(simple.inputs, (*map(Output, storage.values), *updates)))
+    placed = verify(Graph(simple.inputs, (*map(Output, storage.values), *updates.values())))
     history.append(("place_outputs", placed))
     return placed, returned
 

@@ -184,3 +184,30 @@ def test_dtype_conversions():
     assert python_scalar_to_nvfuser_dtype(True) is DataType.Bool
     with pytest.raises(KeyError, match="int16"):
         torch_dtype_to_nvfuser_dtype(torch.int16)
+
+
+@pytest.mark.parametrize("dtype", [torch.float, torch.cfloat], ids=str)
+def test_to_return_an_overwritten_input_is_to_return_that_input(backend, dtype):
+    before = torch.randn(2, 3, dtype=dtype)
+    with backend.define() as fd:
+        x = fd.from_pytorch(before)
+        fd.add_output(x)
+        fd.add_output(doubled := ops.add(x, x), alias_input=x)
+        for output in (ops.set(x), x, doubled):
+            fd.add_output(output)
+    given = backend.move(before.clone())
+
+    first, old, again, new = backend.execute(fd, [given])
+
+    assert first.data_ptr() == again.data_ptr() == given.data_ptr() != old.data_ptr()
+    torch.testing.assert_close([x.cpu() for x in (given, new, old)], [before * 2, before * 2, before])
+
+
+def test_an_overwritten_input_is_returned_by_a_manual_schedule_too():
+    with FusionDefinition() as fd:
+        x = fd.define_tensor([-1])
+        fd.add_output(ops.add(x, 1.0), alias_input=x)
+        fd.add_output(x)
+    given = torch.zeros(3)
+    assert fd.manual_validate([given])[0] is given
+    assert given.tolist() == [1, 1, 1]

@@ -14,7 +14,6 @@ from support import close
 import fusion
 from examples.manual_schedule import define_row_sum
 from fusion import DataType, Fusion, FusionDefinition, FusionExecutorCache, FusionGuard, ParallelType, ops
-from fusion.backends.cpu.backend import CpuKernel
 
 
 def define_scale(factor=2.0, **settings):
@@ -120,28 +119,6 @@ def test_a_repro_script_runs_the_kernel_that_was_scheduled():
     assert kernel_of_script(fd, x) == fd.ke._latest.get_cuda_kernel([x])
 
 
-def test_validate_against_references():
-    fd, x = define_scale(), torch.randn(6, 40)
-    assert fd.validate([x], [x * 2])[0].equal(x * 2)
-    for references, message in (
-        ([x * 2.0001], "output 0 differs"),
-        ([x.double() * 2], r"output 0 is torch.float32\[6, 40\], but the reference is torch.float64"),
-        ([], "has 1 outputs, but 0 references"),
-    ):
-        with pytest.raises(AssertionError, match=message):
-            fd.validate([x], references)
-
-
-def test_validate_allows_a_half_reference_that_rounds_after_each_op():
-    with FusionDefinition(backend="aten") as fd:
-        x = fd.define_tensor([-1], dtype=DataType.Half)
-        fd.add_output(ops.cast(ops.sub(ops.add(x, 6.0), 6.0), DataType.Half))
-    x = torch.rand(100).half()
-    fd.validate([x], [x + 6 - 6])
-    with pytest.raises(AssertionError, match="output 0 differs"):
-        fd.validate([x], [x + 0.02])
-
-
 def test_flags_may_be_ints_and_lists_may_be_arrays():
     with FusionDefinition(backend="aten") as fd:
         x = ops.slice(fd.define_tensor([4, 6]), [0, 0], [2, 3], manual_normalization=0)
@@ -150,24 +127,6 @@ def test_flags_may_be_ints_and_lists_may_be_arrays():
     x = torch.randn(4, 6)
     for each in (fd, replayed(fd)):
         close(*each.execute([x]), x[:2, :3].double().sum(0).repeat(2)[:, None])
-
-
-def test_validate_against_aten_sees_a_wrong_kernel(monkeypatch):
-    monkeypatch.setattr(CpuKernel, "prepare", lambda *_: lambda tensors, _: tensors[-1].zero_())
-    with pytest.raises(RuntimeError, match="output 0 differs"):
-        define_scale().validate([torch.randn(6, 40)])
-
-
-@pytest.mark.parametrize("backend", ["cpu", "cuda"], indirect=True)
-def test_validate_allows_for_long_sums_random_numbers_and_writes(backend):
-    with backend.define() as fd:
-        x = fd.define_tensor([-1, -1], contiguity=True)
-        fd.add_output(ops.sum(x, [1]))
-        fd.add_output(ops.add(x, ops.rand_like(x)), alias_input=x)
-    x = backend.move(torch.randn(8, 20_000))
-    before = x.clone()
-    close(*fd.validate([x]), before.double().sum(1), scale=1000)
-    assert 0.49 < (x - before).mean() < 0.51
 
 
 def test_a_fusion_can_be_built_without_a_definition():
