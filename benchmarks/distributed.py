@@ -1,4 +1,4 @@
-"""A parallel transformer block on CPU ranks against eager DTensor, and how planning grows with the number of ranks."""
+"""On CPU ranks: a parallel transformer block against eager DTensor, the cost of a cached call, and that of planning."""
 
 import argparse
 import statistics
@@ -14,11 +14,12 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, parallel
 
 from examples.parallel_block import EPS, HEAD, SHARDED_DIMS, define_block, random_weights, weight_shapes
-from fusion import DataType, multidevice
+from fusion import DataType, FusionDefinition, ParallelType, multidevice
 
 SIZES = ((1, 16, 256, 768), (2, 128, 512, 1536), (2, 512, 1024, 2816))
 """Batch, sequence, width and hidden features."""
 WORLDS = (8, 1024)
+CALLS_A_TURN = 50
 
 
 class Attention(nn.Module):
@@ -100,17 +101,49 @@ def compare(size: tuple[int, ...], sequence_parallel: bool, seconds: float) -> s
     return f"| {name} | {batch} x {length} x {width} | {' | '.join(medians)} | {middle:.2f} | {low:.2f} to {high:.2f} |"
 
 
-def run_rank(rank: int, ranks: int, folder: str, seconds: float) -> None:
+def block_table(seconds: float) -> list[str]:
+    rows = [compare(size, sequence_parallel, seconds) for sequence_parallel in (False, True) for size in SIZES]
+    return [
+        "| Parallelism | Input | fusion, ms | DTensor, ms | Ratio | Quartiles |",
+        "|---|---|---:|---:|---:|---|",
+        *rows,
+    ]
+
+
+def cached_calls(*, is_sharded: bool, reduces: bool) -> Callable[[], object]:
+    """Repeats a call on 16 floats, so that nearly all of its time is overhead."""
+    with FusionDefinition() as fd:
+        x = fd.define_tensor([-1], contiguity=True)
+        fd.add_output(fd.ops.sum(x, [0]) if reduces else fd.ops.neg(x))
+        if is_sharded:
+            x.set_device_mesh(multidevice.DeviceMesh(range(dist.get_world_size())))
+            x.outer_split(0, dist.get_world_size()).axis(0).parallelize(ParallelType.mesh_x)
+    inputs = [torch.ones(16)]
+    fd.execute(inputs)
+    return lambda: [fd.execute(inputs) for _ in range(CALLS_A_TURN)]
+
+
+def call_table(seconds: float) -> list[str]:
+    runs = {
+        "Not sharded": cached_calls(is_sharded=False, reduces=False),
+        "Sharded, no collective": cached_calls(is_sharded=True, reduces=False),
+        "Sharded, one all-reduce": cached_calls(is_sharded=True, reduces=True),
+    }
+    times = take_turns(list(runs.values()), seconds)
+    rows = (f"| {name} | {statistics.median(own) / CALLS_A_TURN * 1e6:.1f} |" for name, own in zip(runs, times))
+    return ["| Cached call | µs |", "|---|---:|", *rows]
+
+
+TABLES = {"block": block_table, "call": call_table}
+
+
+def run_rank(rank: int, ranks: int, folder: str, tables: list[str], seconds: float) -> None:
     torch.set_num_threads(max(torch.get_num_threads() // ranks, 1))
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=ranks)
-    rows = [compare(size, sequence_parallel, seconds) for sequence_parallel in (False, True) for size in SIZES]
-    if rank == 0:
-        print(
-            "| Parallelism | Input | fusion, ms | DTensor, ms | Ratio | Quartiles |",
-            "|---|---|---:|---:|---:|---|",
-            *rows,
-            sep="\n",
-        )
+    for name in tables:
+        lines = TABLES[name](seconds)
+        if rank == 0:
+            print(*lines, sep="\n", end="\n\n")
     dist.destroy_process_group()
 
 
@@ -138,14 +171,14 @@ def compare_planning() -> None:
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=("block", "planning"))
+    parser.add_argument("--only", choices=(*TABLES, "planning"))
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--seconds", type=float, default=5.0, help="for each size")
     options = parser.parse_args(argv)
-    if options.only != "planning":
+    if tables := [name for name in TABLES if options.only in (None, name)]:
         with tempfile.TemporaryDirectory() as folder:
-            torch.multiprocessing.spawn(run_rank, (options.ranks, folder, options.seconds), options.ranks)
-    if options.only != "block":
+            torch.multiprocessing.spawn(run_rank, (options.ranks, folder, tables, options.seconds), options.ranks)
+    if options.only in (None, "planning"):
         compare_planning()
 
 

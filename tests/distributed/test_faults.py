@@ -2,15 +2,17 @@
 
 import datetime
 import os
+import time
 
 import pytest
 import torch
 import torch.distributed as dist
-from distributed.programs import annotate
+from distributed.programs import annotate, world_mesh
 from distributed.ranks import Ranks
 
-from fusion import FusionDefinition, ops
+from fusion import DataType, FusionDefinition, ops
 from fusion.multidevice import Communicator, DeviceMesh
+from fusion.runtime.sharded import handshakes
 
 
 def total(ranks=(0, 1), size=-1, reduce=ops.sum):
@@ -55,6 +57,85 @@ def test_a_mistake_at_a_new_size_raises_on_every_rank(two, culprit):
     assert two.run(fail_at_a_later_size, culprit) == [6, 6]
 
 
+PROGRAMS = {
+    "mean": (lambda x: ops.div(ops.sum(x, [0]), x.size(0)), lambda size, rank: torch.ones(())),
+    "gathered": (lambda x: annotate(ops.set(x), world_mesh(), "."), lambda size, rank: torch.ones(2 * size)),
+    "share": (lambda x: ops.div(x, x.size(0)), lambda size, rank: torch.full([size], 0.5 / size)),
+    "positions": (
+        lambda x: ops.mul(x, ops.iota(x.size(0))),
+        lambda size, rank: torch.arange(rank * size, (rank + 1) * size).float(),
+    ),
+}
+"""Programs of a sharded vector of ones, each with its result for a shard's size. The last two need no collective."""
+
+
+def disagree_after_any_shapes(name):
+    (program, result), rank = PROGRAMS[name], dist.get_rank()
+    with FusionDefinition("aten") as fd:
+        fd.add_output(program(annotate(fd.define_tensor([-1]), world_mesh(), "x")))
+    for sizes in ((4, 4), (3, 3), (4, 3), (3, 4), (4, 4), (4, 5), (6, 3), (5, 5), (3, 3)):
+        if sizes[0] == sizes[1]:
+            torch.testing.assert_close(fd.execute([torch.ones(sizes[rank])])[0], result(sizes[rank], rank))
+            continue
+        with pytest.raises(RuntimeError, match=rf"are \[{2 * sizes[0]}\] on rank 0, but \[{2 * sizes[1]}\] on rank 1"):
+            fd.execute([torch.ones(sizes[rank])])
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_shards_that_disagree_raise_whichever_shapes_ran_before(two, name):
+    two.run(disagree_after_any_shapes, name)
+
+
+def fail_while_the_other_rank_repeats_a_call(culprit):
+    is_culprit, good = dist.get_rank() == culprit, torch.ones(2)
+    fixed, other = total(size=4), total(reduce=ops.max)
+    with FusionDefinition("aten") as pairs:
+        pairs.add_output(ops.sum(annotate(pairs.define_tensor([4], dtype=DataType.ComplexFloat), world_mesh(), "x")))
+    mistakes = [
+        ("local shape", lambda: fixed.execute([torch.ones(3)]), lambda: fixed.execute([good])),
+        ("has dtype", lambda: fixed.validate([good.long()], [good]), lambda: fixed.execute([good])),
+        ("different definitions", lambda: other.execute([good]), lambda: fixed.execute([good])),
+        ("has dtype", lambda: pairs.execute([good]), lambda: pairs.execute([good.cfloat()])),
+    ]
+    other.execute([good])
+    for message, bad_call, good_call in mistakes:
+        good_call()
+        with pytest.raises(RuntimeError, match=message):
+            (bad_call if is_culprit else good_call)()
+        assert good_call()[0] == 4
+
+
+@pytest.mark.parametrize("culprit", [0, 1])
+def test_a_mistake_raises_on_a_rank_whose_call_is_cached(two, culprit):
+    two.run(fail_while_the_other_rank_repeats_a_call, culprit)
+
+
+def disagree_on_two_machines(folder):
+    handshakes.SHARED_FOLDER = folder
+    disagree_after_any_shapes("mean")
+    fail_while_the_other_rank_repeats_a_call(1)
+
+
+def test_ranks_that_share_no_memory_agree_over_gloo(tmp_path):
+    ranks = Ranks(2)
+    ranks.run(disagree_on_two_machines, str(tmp_path / "missing"))
+    ranks.close()
+
+
+def one_of_four_disagrees():
+    fd, rank = total(range(4)), dist.get_rank()
+    for size in (2, 3):
+        fd.execute([torch.ones(size)])
+    time.sleep(0.01 * rank)  # Long enough for the earlier ranks to stop polling.
+    with pytest.raises(RuntimeError, match=r"but \[12\] on rank 2"):
+        fd.execute([torch.ones(2 + (rank == 2))])
+    return [fd.execute([torch.ones(2 + turn % 2)])[0].item() for turn in range(6)]
+
+
+def test_one_rank_of_four_disagrees(four):
+    assert four.run(one_of_four_disagrees) == [[8, 12] * 3] * 4
+
+
 def lose_a_rank():
     has_run = total()
     has_run.execute([torch.ones(2)])
@@ -62,7 +143,7 @@ def lose_a_rank():
     if dist.get_rank() == 1:
         os._exit(0)
     dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=1))
-    with pytest.raises(RuntimeError):
+    with pytest.raises(RuntimeError, match=r"ranks \[1\] have ended"):
         has_run.execute([torch.ones(2)])
     with pytest.raises(RuntimeError, match=r"ranks \[1\] did not answer within 1 seconds"):
         total().execute([torch.ones(2)])

@@ -55,7 +55,13 @@ class ShardedRunner:
         self, arguments: Sequence[Any], device: torch.device | None, matmul: str
     ) -> tuple[list[torch.Tensor], Sequence[Share]]:
         self.is_likely = True
-        results, shares = self._executor(matmul).run(*self._taken_apart(arguments), device)
+        executor = self._executor(matmul)
+        try:
+            local, given = self._taken_apart(arguments)
+        except Exception as error:
+            executor.withdraw(error)
+            raise
+        results, shares = executor.run(local, given, device)
         if self._packing is not None:
             results, shares = self._unpacked(self._packing, results, shares)
         self.shares = shares

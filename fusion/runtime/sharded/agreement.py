@@ -1,95 +1,94 @@
-"""Has ranks compare what they are about to run, as a difference would otherwise leave them waiting for each other.
+"""Has ranks compare what they are about to run, as a difference would give wrong results or leave them waiting.
 
-They meet in the process group's store, which needs no device and cannot be confused with a collective. The first rank
-collects a ballot from each, and hands back one verdict.
+They do so before every call, because a rank cannot tell from its own arguments that the others' have changed. A
+handshake compares fingerprints. Only if those differ do the ranks meet in the store, to find out why.
 """
 
 from __future__ import annotations
 
-import json
-from typing import Any, NamedTuple
+import contextlib
+import functools
+import operator
+import threading
+import weakref
+from collections.abc import Callable
+from dataclasses import astuple, dataclass
+from typing import Any
 
-import torch.distributed as dist
-
-from fusion.distributed.mesh import format_ranks
-from fusion.runtime.sharded import internals
-from fusion.runtime.sharded.world import default_group
+from fusion.runtime.sharded.handshakes import FINGERPRINT_BITS, Handshake, InSharedMemory, OverGloo, shared_file
+from fusion.runtime.sharded.meetings import Decision, meet
+from fusion.runtime.sharded.world import World, digest, world
 
 
-class Ballot(NamedTuple):
+@dataclass(frozen=True)
+class Ballot:
+    """What one rank is about to run, or why it cannot."""
+
     program: str = ""
     """A digest of the definition and its shardings."""
-    call: str = ""
+    shapes: str = ""
     """The global shapes, in words."""
+    backend: str = ""
+    """The back end of `torch.distributed` that would carry the call's collectives, if it has any."""
     error: str = ""
 
-
-class Meeting:
-    """`name` is the same on all of `ranks`, and is used once."""
-
-    def __init__(self, name: str, ranks: tuple[int, ...]) -> None:
-        store = default_group().get_group_store()
-        self._store = dist.PrefixStore(f"fusion/{name}", store)  # type: ignore[attr-defined]
-        self._timeout = internals.timeout(default_group())
-        self._rank, (self._first, *self._others) = dist.get_rank(), ranks
-
-    def vote(self, ballot: Ballot) -> str:
-        """What stands in the way of running, or nothing."""
-        if self._rank != self._first:
-            self._post(ballot)
-            return self._late([f"verdict/{self._rank}"], [self._first]) or self._take([f"verdict/{self._rank}"])[0]
-        keys = [f"ballot/{rank}" for rank in self._others]
-        verdict = self._late(keys, self._others)
-        if not verdict:
-            ballots = [ballot, *(Ballot(*each) for each in self._take(keys))]
-            verdict = _judge(dict(zip([self._first, *self._others], ballots)))
-        self._announce(verdict)
-        return verdict
-
-    def excuse(self, ballot: Ballot) -> None:
-        """Leaves word of an error, for ranks that may or may not come."""
-        if self._rank == self._first:
-            self._announce(_judge({self._rank: ballot}))
-        else:
-            self._post(ballot)
-
-    def _post(self, ballot: Ballot) -> None:
-        self._store.set(f"ballot/{self._rank}", json.dumps(ballot))
-
-    def _announce(self, verdict: str) -> None:
-        for rank in self._others:
-            self._store.set(f"verdict/{rank}", json.dumps(verdict))
-
-    def _late(self, keys: list[str], ranks: list[int]) -> str:
-        try:
-            self._store.wait(keys, self._timeout)
-        except RuntimeError:
-            if absent := [rank for key, rank in zip(keys, ranks) if not self._store.check([key])]:
-                return (
-                    f"ranks {format_ranks(absent)} did not answer within {self._timeout.total_seconds():g} seconds: "
-                    "every rank of a mesh must run the same definitions, with the same global shapes, in one order"
-                )
-        return ""
-
-    def _take(self, keys: list[str]) -> list[Any]:
-        values = [json.loads(each) for each in self._store.multi_get(keys)]
-        for key in keys:
-            self._store.delete_key(key)
-        return values
+    @functools.cached_property
+    def fingerprint(self) -> int:
+        return int(digest(self), 16) % (1 << FINGERPRINT_BITS)
 
 
-def _judge(ballots: dict[int, Ballot]) -> str:
-    (first, expected), *_ = ballots.items()
-    for rank, ballot in ballots.items():
-        if ballot.error:
-            return f"on rank {rank}, {ballot.error}"
-    for rank, ballot in ballots.items():
+class Party:
+    """A set of ranks that make sharded calls together, whatever the definition."""
+
+    def __init__(self, ranks: tuple[int, ...]) -> None:
+        self._ranks, self._meetings, self._lock = ranks, 0, threading.Lock()
+        self._handshake: Handshake | None = None
+
+    def objection(self, ballot: Ballot) -> str:
+        """Waits for the other ranks. Says why the call cannot run, or gives "" if their ballots equal this one."""
+        with self._lock:
+            # If the handshake raises, the ranks are out of step, so the next call must connect anew.
+            handshake, self._handshake = self._handshake or self._connect(), None
+            agree, self._handshake = handshake.all_have(ballot.fingerprint), handshake
+            return "" if agree else self._meet(astuple(ballot), self._judge)
+
+    def _connect(self) -> Handshake:
+        """Ranks are on one machine if they can all open a file that the first one made."""
+        local = None
+        with shared_file(len(self._ranks)) as own:
+            path = self._meet(own, operator.itemgetter(0))
+            with contextlib.suppress(OSError):
+                local = InSharedMemory(path, self._ranks)
+            if self._meet(local is not None, all) and local is not None:
+                return local
+        return OverGloo(world().group(self._ranks, "gloo"))
+
+    def _meet(self, message: object, decide: Callable[[list[Any]], Decision]) -> Decision:
+        self._meetings += 1
+        return meet(f"{digest(self._ranks)}/{self._meetings}", self._ranks, message, decide)
+
+    def _judge(self, messages: list[Any]) -> str:
+        ballots = {rank: Ballot(*each) for rank, each in zip(self._ranks, messages, strict=True)}
+        if errors := [f"on rank {rank}, {ballot.error}" for rank, ballot in ballots.items() if ballot.error]:
+            return errors[0]
+        first, expected = self._ranks[0], ballots[self._ranks[0]]
+        rank, ballot = next(each for each in ballots.items() if each[1] != expected)
         if ballot.program != expected.program:
             return f"ranks {first} and {rank} hold different definitions, or shard them differently"
-        if ballot.call != expected.call:
+        if ballot.shapes != expected.shapes:
             return (
-                f"the global shapes of the inputs are {expected.call} on rank {first}, but {ballot.call} on rank "
+                f"the global shapes of the inputs are {expected.shapes} on rank {first}, but {ballot.shapes} on rank "
                 f"{rank}; a plain tensor is taken for an even shard, so pass an uneven one as a DistributedTensor with "
                 "its global_shape"
             )
-    return ""
+        return f"the devices of the inputs need {expected.backend} on rank {first}, but {ballot.backend} on rank {rank}"
+
+
+_parties: weakref.WeakKeyDictionary[World, dict[tuple[int, ...], Party]] = weakref.WeakKeyDictionary()
+
+
+def party_of(here: World, ranks: tuple[int, ...]) -> Party | None:
+    """The party of these ranks, or None if this rank has nobody among them to agree with."""
+    if here.is_fake or here.rank not in ranks or len(ranks) == 1:
+        return None
+    return _parties.setdefault(here, {}).setdefault(ranks, Party(ranks))

@@ -1,7 +1,7 @@
 """Runs one sharded graph, call after call.
 
-A call's local signature finds its launcher. Behind that, programs are kept by global shapes, so that every rank makes a
-new one in the same call. That is when they compare what they are about to run.
+A call's local signature finds its launcher, and behind that, programs are kept by global shapes. Cached or not, a call
+starts only once all its ranks have agreed on what they are about to run.
 """
 
 from __future__ import annotations
@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable, Collection, Hashable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -25,7 +24,7 @@ from fusion.runtime.caches import Bounded
 from fusion.runtime.executor import Executor
 from fusion.runtime.launcher import Launcher
 from fusion.runtime.report import Report
-from fusion.runtime.sharded.agreement import Ballot, Meeting
+from fusion.runtime.sharded.agreement import Ballot, Party, party_of
 from fusion.runtime.sharded.calls import Annotations, CallReader, Given, GlobalCall
 from fusion.runtime.sharded.collectives import Channel
 from fusion.runtime.sharded.program import RankProgram
@@ -37,6 +36,8 @@ from fusion.runtime.sharded.world import World, backend_for, default_group, dige
 class _Ready(NamedTuple):
     launcher: Launcher
     shares: tuple[Share, ...]
+    ballot: Ballot
+    party: Party | None
 
 
 class _Planned(NamedTuple):
@@ -44,19 +45,6 @@ class _Planned(NamedTuple):
     shares_seed: bool
     communicates: bool
     """Whether any rank does."""
-
-
-@dataclass
-class _Party:
-    """The ranks that have run the graph together. Their later meetings are counted apart from other graphs'."""
-
-    name: str
-    meetings: int = 0
-    communicates: bool = False
-
-    def next_meeting(self) -> str:
-        self.meetings += 1
-        return f"{self.name}/{self.meetings}"
 
 
 class ShardedExecutor:
@@ -72,7 +60,7 @@ class ShardedExecutor:
         self._stages: Bounded[Hashable, Executor] = Bounded(512)
         self._programs: Bounded[Hashable, _Planned] = Bounded(128)
         self._launchers: Bounded[Hashable, _Ready] = Bounded(128)
-        self._parties: dict[tuple[World, tuple[int, ...]], _Party] = {}
+        self._latest_given: Sequence[Given | None] = ()
         self._lock = threading.RLock()
 
     def run(
@@ -80,10 +68,21 @@ class ShardedExecutor:
     ) -> tuple[list[torch.Tensor], tuple[Share, ...]]:
         """This rank's part of each output, and which part that is."""
         key = (world(), device, *given, *map(self._signature, range(len(arguments)), arguments))
+        self._latest_given = given
         if (ready := self._launchers.get(key)) is None:
             with self._lock:
                 ready = self._launchers.put(key, self._new_launcher(arguments, given, device))
+        else:
+            _expect_agreement(ready.party, ready.ballot)
         return ready.launcher(arguments), ready.shares
+
+    def withdraw(self, error: Exception) -> None:
+        """Makes the other ranks' call raise, as this rank's has failed before it could `run`.
+
+        Where the arguments cannot say which ranks take part, they are taken to be those of the latest call.
+        """
+        if party := party_of(here := world(), self._ranks(here, self._latest_given)):
+            party.objection(Ballot(error=str(error) or repr(error)))
 
     def explain(
         self, arguments: Sequence[Any], given: Sequence[Given | None], device: torch.device | None, backend: str | None
@@ -105,24 +104,25 @@ class ShardedExecutor:
             return type(x), x.shape, x.stride(), x.dtype, x.device
         return type(x), repr(x) if slot in self._calls.shaping else None
 
+    def _ranks(self, here: World, given: Sequence[Given | None]) -> tuple[int, ...]:
+        return tuple(sorted({rank for mesh in self._calls.meshes(given) for rank in mesh.ranks if rank < here.size}))
+
     def _new_launcher(
         self, arguments: Sequence[Any], given: Sequence[Given | None], requested: torch.device | None
     ) -> _Ready:
-        here, meshes = world(), self._calls.meshes(given)
-        ranks = tuple(sorted({rank for mesh in meshes for rank in mesh.ranks if rank < here.size}))
+        here = world()
         try:
-            _expect_ranks(meshes, here.size)
+            _expect_ranks(self._calls.meshes(given), here.size)
             call, device = self._calls.read(arguments, given, here.rank), _device(arguments, requested)
             key = here, call.layout, call.shapes
-            planned = self._programs.get(key) or self._plan(call, here.rank, self._backend)
-        except (RuntimeError, TypeError) as error:
-            self._agree(here, ranks, Ballot(error=str(error)), communicates=False)
+            planned = self._programs.get(key) or self._programs.put(key, self._plan(call, here.rank, self._backend))
+        except Exception as error:
+            self.withdraw(error)
             raise
-        if key not in self._programs:
-            ballot = Ballot(digest((str(self._graph), call.layout)), _format_shapes(call.shapes))
-            if objection := self._agree(here, ranks, ballot, communicates=planned.communicates):
-                raise RuntimeError(objection)
-            self._programs.put(key, planned)
+        ranks = self._ranks(here, given)
+        backend = (backend_for(device.type, default_group()) or "no back end") if planned.communicates else ""
+        ballot = Ballot(digest((str(self._graph), call.layout)), _format_shapes(call.shapes), backend)
+        _expect_agreement(party := party_of(here, ranks), ballot)
 
         program = planned.program
         # Making a group waits for its members, so all ranks make theirs in the order of the transfers.
@@ -132,7 +132,7 @@ class ShardedExecutor:
             shares_seed = planned.shares_seed and here.rank in ranks and len(ranks) > 1
             on_host = None if backend_for("cpu", default_group()) else "gloo"
             launcher = with_seed(launcher, self._draws, device, here.group(ranks, on_host) if shares_seed else None)
-        return _Ready(launcher, program.shares)
+        return _Ready(launcher, program.shares, ballot, party)
 
     def _plan(self, call: GlobalCall, rank: int, backend: str | None) -> _Planned:
         sizes = call.sizes.symbols()
@@ -140,29 +140,17 @@ class ShardedExecutor:
         partition = Partition(self._graph, call.declared, call.overlaps, call.sizes, rank)
         program = RankProgram(partition, self._varying, functools.partial(self._stage, backend))
         shares_seed = has_replicated_draws(partition)
-        return _Planned(program, shares_seed, shares_seed or partition.communicates)
+        return _Planned(program, shares_seed, partition.communicates)
 
     def _stage(self, backend: str | None, graph: Graph) -> Executor:
         """Equal stages, as of a model's layers, share an executor."""
         key = backend, str(graph)
         return self._stages.get(key) or self._stages.put(key, self._make(graph, backend))
 
-    def _agree(self, here: World, ranks: tuple[int, ...], ballot: Ballot, *, communicates: bool) -> str:
-        """What stands in the way of running, or nothing. After the first run, ranks that never communicate are free."""
-        if here.is_fake or here.rank not in ranks or len(ranks) == 1:
-            return ""
-        party = self._parties.get((here, ranks))
-        if party is None:
-            here.rounds[ranks] += 1
-            name = f"{digest(ranks)}/{here.rounds[ranks]}"
-            if not (objection := Meeting(name, ranks).vote(ballot)):
-                self._parties[here, ranks] = _Party(name, communicates=communicates)
-            return objection
-        party.communicates |= communicates
-        if ballot.error and party.communicates:
-            # The others may have found this call in their caches, and then they never come.
-            Meeting(party.next_meeting(), ranks).excuse(ballot)
-        return Meeting(party.next_meeting(), ranks).vote(ballot) if communicates else ""
+
+def _expect_agreement(party: Party | None, ballot: Ballot) -> None:
+    if party and (objection := party.objection(ballot)):
+        raise RuntimeError(objection)
 
 
 def _expect_ranks(meshes: Collection[Mesh], size: int) -> None:

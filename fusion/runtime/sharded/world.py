@@ -6,7 +6,6 @@ import atexit
 import hashlib
 import os
 import weakref
-from collections import Counter
 from typing import NamedTuple
 
 import torch
@@ -54,8 +53,6 @@ class World:
     def __init__(self) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.is_fake = dist.get_backend() == "fake"
-        self.rounds: Counter[tuple[int, ...]] = Counter()
-        """How often each set of ranks has met to compare a new definition."""
         self._groups: dict[tuple[tuple[int, ...], str], dist.ProcessGroup] = {}
 
     def group(self, ranks: tuple[int, ...], backend: str | None = None) -> dist.ProcessGroup:
