@@ -36,7 +36,7 @@ def exact_quotient(a: Tensor | float, b: Tensor | float) -> Tensor:
     """Correctly rounded, even on its way to a narrow float: there, an error in the last bit can decide a tie."""
     quotient = op("div", a, b)
     assert isinstance(quotient, Pointwise)
-    return replace(quotient, exact=True)
+    return replace(quotient, pinned=True)
 
 
 def unpack_e2m1(x: Tensor, dim: int, dtype: DataType) -> Tensor:

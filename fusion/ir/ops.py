@@ -118,7 +118,7 @@ _ROWS = (
     Op("neg", COMMON, torch.neg, "-{0}", FLOATS | INTEGERS, host=operator.neg),
     Op("add", COMMON, torch.add, "{0} + {1}", host=operator.add),
     Op("sub", COMMON, torch.sub, "{0} - {1}", FLOATS | INTEGERS, host=operator.sub),
-    Op("mul", COMMON, torch.mul, "{0} * {1}", host=operator.mul),
+    Op("mul", COMMON, torch.mul, "{0} * {1}", approximate="{0} * {1}", host=operator.mul),
     Op("div", COMMON, _divide, "quotient({0}, {1})", FLOATS | INTEGERS, approximate="fast_divide({0}, {1})"),
     Op("pow", COMMON, torch.pow, "power({0}, {1})", FLOATS | INTEGERS),
     Op("fmod", COMMON, torch.fmod, "truncated_mod({0}, {1})", FLOATS | INTEGERS, continuous=False),

@@ -1,64 +1,116 @@
-"""Decides where floating-point arithmetic may be loose, and where it must be exact to the bit."""
+"""Decides where floating-point arithmetic may be loose, and where it must be exact to the bit.
+
+Each choice is made here, once for each node, and C++ compilers are told to make none. So a value has the same bits in
+every loop and kernel that computes it, and the emulator's are the GPU's.
+"""
 
 from __future__ import annotations
 
-from collections import Counter
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 
 from fusion.ir.dtypes import DataType, Kind
-from fusion.ir.graph import Graph
+from fusion.ir.graph import Graph, topological
 from fusion.ir.movement import VIEWS
 from fusion.ir.ops import OPS
-from fusion.ir.tensor import Cat, Copy, Gather, Pad, Pointwise, Tensor
+from fusion.ir.tensor import Matmul, Pointwise, Reduce, Scan, Tensor
 
 
-def mark_precision(graph: Graph, *, contract: bool = True) -> Graph:
-    """Sets `approximate` and `rounded` on the graph's elementwise ops.
+def mark_precision(graph: Graph) -> Graph:
+    """Sets `approximate` on the elementwise ops that may take cheaper code, or be contracted into an FMA."""
+    outputs = {output.value for output in graph.outputs}
+    exact, compared = _needed_exactly(graph.nodes, outputs), compared_values(graph)
 
-    Without `contract`, every product is rounded, as a compiler may fuse one copy of an expression and not another.
-    """
-    exact, shared = _needed_exactly(graph), _shared(graph)
+    def sole_user(x: Tensor) -> Tensor | None:
+        return graph.users[x][0] if len(graph.users[x]) == 1 and x not in outputs else None
+
+    def is_private_product(x: Tensor) -> bool:
+        return _is(x, "mul") and not x.dtype.is_narrow and sole_user(x) is not None
+
+    def may_contract(product: Tensor) -> bool:
+        """With a second use, a product would differ from itself: `a * b - max(a * b)` would never be 0."""
+        user = sole_user(product)
+        if user is not None and _is(user, "add", "sub", "tanh"):  # Two products that are equal must cancel.
+            return not (len(user.tensors) == 2 and all(_is(each, "mul") for each in user.tensors))
+        while isinstance(user, VIEWS):
+            user = sole_user(user)
+        return isinstance(user, Reduce) and user.op == "sum"
+
+    def is_loose(x: Pointwise) -> bool:
+        if x.op == "mul":
+            return is_private_product(x) and may_contract(x)
+        if x.op == "add":  # A kernel that loads the `erf` or `tanh` cannot merge the addition into it.
+            return _is(x.source, "erf", "tanh") and (x not in compared or sole_user(x.source) is x)
+        return _may_approximate(x, exact)
+
     originals = iter(graph.nodes)
 
     def mark(x: Tensor) -> Tensor:
         original = next(originals)
-        if not isinstance(x, Pointwise) or x.op == "cast" or x.dtype.kind is not Kind.FLOAT or x.exact:
-            return x
-        # Fused into a subtraction, a product would differ from itself: `a * b - max(a * b)` could overflow an `exp`.
-        if x.op == "mul" and (original in shared or not contract) and not x.dtype.is_narrow:
-            return replace(x, rounded=True)
-        if OPS[x.op].approximate and (x.dtype.is_narrow or (x.dtype is DataType.Float and original not in exact)):
+        if isinstance(x, Pointwise) and isinstance(original, Pointwise) and _is_open(x) and is_loose(original):
             return replace(x, approximate=True)
         return x
 
     return graph.rewritten(mark)
 
 
-def _needed_exactly(graph: Graph) -> set[Tensor]:
-    """The values that reach an output, or a decision, without being rounded to a narrow float on the way."""
-    exact = {output.value for output in graph.outputs}
+def pin(results: Sequence[Tensor], operands: Container[Tensor], *, exact: bool) -> list[Tensor]:
+    """The results, with the precision of the ops since `operands` settled, whatever graph they are later part of.
+
+    Without `exact`, the results are known to be rounded to a narrow float before anything depends on their last bits.
+    """
+    nodes = [x for x in topological(results, operands) if x not in operands]
+    needed, reached = _needed_exactly(nodes, results if exact else ()), set(results)
+    for x in reversed(nodes):
+        if x in reached and not _accumulates(x):
+            reached.update(x.tensors)
+    pinned: dict[Tensor, Tensor] = {}
+    for x in nodes:
+        renamed = tuple(pinned.get(each, each) if isinstance(each, Tensor) else each for each in x.operands)
+        if isinstance(x, Pointwise) and x in reached and x.dtype.kind is Kind.FLOAT and not x.pinned:
+            pinned[x] = replace(x, operands=renamed, pinned=True, approximate=_may_approximate(x, needed))
+        elif renamed != x.operands:
+            pinned[x] = replace(x, operands=renamed)
+    return [pinned.get(x, x) for x in results]
+
+
+def compared_values(graph: Graph) -> set[Tensor]:
+    """The values that lead to a decision, or to a maximum or a minimum."""
+    compared: set[Tensor] = set()
     for x in reversed(graph.nodes):
-        rounds = isinstance(x, Pointwise) and x.op == "cast" and x.dtype.is_narrow
-        if not rounds and (x in exact or decides(x)):
+        if x in compared or _decides(x) or (isinstance(x, Reduce | Scan) and not _accumulates(x)):
+            compared.update(x.tensors)
+    return compared
+
+
+def _needed_exactly(nodes: Sequence[Tensor], results: Iterable[Tensor]) -> set[Tensor]:
+    """The values that reach a result, or a decision, without being rounded to a narrow float on the way."""
+    exact = set(results)
+    for x in reversed(nodes):
+        rounds = _is(x, "cast") and x.dtype.is_narrow
+        if not rounds and (x in exact or _decides(x)):
             exact.update(x.tensors)
     return exact
 
 
-def decides(x: Tensor) -> bool:
+def _may_approximate(x: Pointwise, exact: Container[Tensor]) -> bool:
+    has_cheaper_code = x.op not in ("cast", "mul") and OPS[x.op].approximate is not None
+    return has_cheaper_code and (x.dtype.is_narrow or (x.dtype is DataType.Float and x not in exact))
+
+
+def _decides(x: Tensor) -> bool:
     """Whether a rounding error in an operand can change the result by more than a rounding error."""
     return isinstance(x, Pointwise) and (x.dtype.kind is not Kind.FLOAT if x.op == "cast" else not OPS[x.op].continuous)
 
 
-def _shared(graph: Graph) -> set[Tensor]:
-    uses = Counter(output.value for output in graph.outputs)
-    for x in reversed(graph.nodes):
-        for operand in x.tensors:
-            uses[operand] += uses[x] if _passes_on(x) else 1
-    return {x for x, count in uses.items() if count > 1}
+def _accumulates(x: Tensor) -> bool:
+    """Whether the result depends on the order of its terms. Such a value is computed once, and then stored."""
+    return isinstance(x, Matmul) or (isinstance(x, Reduce | Scan) and x.op in ("sum", "prod"))
 
 
-def _passes_on(x: Tensor) -> bool:
-    """Whether its elements are its operands' own, but for sign, so that a compiler can fuse a product through it."""
-    if isinstance(x, Pointwise):
-        return x.op in ("neg", "where")
-    return isinstance(x, (*VIEWS, Pad, Cat, Gather, Copy))
+def _is_open(x: Pointwise) -> bool:
+    return x.op != "cast" and x.dtype.kind is Kind.FLOAT and not x.pinned
+
+
+def _is(x: Tensor, *ops: str) -> bool:
+    return isinstance(x, Pointwise) and x.op in ops

@@ -75,11 +75,9 @@ class Pointwise(Tensor):
 
     op: str
     approximate: bool = False
-    """Whether the op's approximate code will do."""
-    rounded: bool = False
-    """Whether this product must be rounded by itself, and never fused into an addition."""
-    exact: bool = False
-    """Whether the op's approximate code will never do, even if the result is then rounded to a narrow float."""
+    """Whether the op's approximate code will do. For `mul`, whether its user may skip its rounding, as an FMA does."""
+    pinned: bool = False
+    """Whether `approximate` is settled, so that the result has the same bits in any graph that it is part of."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

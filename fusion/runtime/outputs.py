@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -30,7 +29,6 @@ class Result:
 def optimize(
     graph: Graph,
     *,
-    contract: bool = True,
     assign: Callable[[Graph], Graph] = lambda graph: graph,
     history: list[tuple[str, Graph]] | None = None,
 ) -> tuple[Graph, list[Result]]:
@@ -43,7 +41,7 @@ def optimize(
         "simplify": simplify,
         "bound_complexity": bound_complexity,
         "assign_products": assign,
-        "mark_precision": functools.partial(mark_precision, contract=contract),
+        "mark_precision": mark_precision,
         "scatter_into_copies": _scatter_into_copies,
     }
     simple, history = graph, [] if history is None else history

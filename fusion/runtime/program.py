@@ -58,15 +58,15 @@ def build_program(
 ) -> Program:
     """`sizes` are those of the first call. They weigh one merge against another, and our matmuls against cuBLAS."""
     products = products or Products(H100)
-    program = _cut(specialized, sizes, products, contract=not batch_invariant)
+    program = _cut(specialized, sizes, products)
     while products.reconsider([(x.work, x.interface) for x in program.steps if isinstance(x, Fused)], sizes):
-        program = _cut(specialized, sizes, products, contract=not batch_invariant)
+        program = _cut(specialized, sizes, products)
     return replace(program, steps=list(map(_batch_invariant, program.steps))) if batch_invariant else program
 
 
-def _cut(specialized: Graph, sizes: Evaluator, products: Products, *, contract: bool) -> Program:
+def _cut(specialized: Graph, sizes: Evaluator, products: Products) -> Program:
     history = [("specialize", specialized)]
-    graph, results = optimize(specialized, contract=contract, assign=products.assign, history=history)
+    graph, results = optimize(specialized, assign=products.assign, history=history)
     layouts, on_cpu = Layouts(graph.nodes), isinstance(products.device, Processor)
 
     @functools.cache

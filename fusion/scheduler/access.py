@@ -10,10 +10,10 @@ from fusion.ir.arithmetic import substitute
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.index import bounds, ceil_divide, is_multiple, stride_of
 from fusion.ir.layout import VECTOR_BYTES
-from fusion.ir.scalar import ONE, ZERO, Scalar, symbol, variable, walk
+from fusion.ir.scalar import ONE, ZERO, Scalar, symbol, variable
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.nest import Axis
-from fusion.scheduler.schedule import Buffer
+from fusion.scheduler.schedule import Buffer, can_trap
 
 NOMINAL_BATCH = 4096
 """The number of rows that batch-invariant kernels are tuned for."""
@@ -100,7 +100,7 @@ def alignment_shift(formulas: Formulas, axis: Axis, width: int) -> Scalar:
     for access in major_accesses(formulas):
         if width > 1 and axis.extent is not ONE and stride_of(access.offset, axis.index) is ONE:
             start = access.offset - axis.index + access.buffer.misalignment
-            if not any(each.op == "checked" for each in walk([start])):
+            if not can_trap([start]):
                 return ZERO if is_multiple(start, width) else start % width
     return ZERO
 

@@ -7,7 +7,7 @@ from fusion.ir.ops import OPS
 from fusion.ir.scalar import walk
 from fusion.scheduler.schedule import GLOBAL, Accumulate, Prefix, Schedule, Store, buffers_in, expressions
 
-_INTRINSICS = {"rounded_product": "mul", "exp2_approx": "exp", "fast_erf_plus_one": "erf"}
+_INTRINSICS = {"multiply_add": "mul", "exp2_approx": "exp", "fast_erf_plus_one": "erf"}
 _COMMONPLACE = {"add", "sub", "mul", "neg", "where"}
 
 

@@ -26,7 +26,7 @@ from fusion.ir.tensor import (
     Random,
     Tensor,
 )
-from fusion.scheduler.schedule import asserted, checked, intrinsic
+from fusion.scheduler.schedule import asserted, checked, contracted, intrinsic, is_product_term, product_term
 
 Element: TypeAlias = tuple[Tensor, Index, Scalar]
 """A tensor, an index into it, and the test under which that index is in range."""
@@ -173,10 +173,10 @@ def _pointwise(x: Pointwise, args: list[Scalar]) -> Scalar:
         return cast(args[0], x.dtype)
     if x.op == "where":
         return apply("where", *args)
-    if x.rounded:
-        return intrinsic("rounded_product", *args)
-    if (shorter := _random_mask(x.op, args) or _plus_one(x.op, args)) is not None:
+    if (shorter := _random_mask(x.op, args) or _plus_one(x, args)) is not None:
         return shorter
+    if x.op in ("add", "sub") and any(map(is_product_term, args)):
+        return contracted(x.op, *args)
     wide = (cast(arg, OPS[x.op].compute_type(arg.dtype)) for arg in args)
     return cast(apply(x.op, *wide, approximate=x.approximate), x.dtype)
 
@@ -189,10 +189,10 @@ def _random_mask(op: str, args: list[Scalar]) -> Scalar | None:
     return node("intrinsic", (*args[0].args, args[1]), DataType.Bool, function)
 
 
-def _plus_one(op: str, args: list[Scalar]) -> Scalar | None:
+def _plus_one(x: Pointwise, args: list[Scalar]) -> Scalar | None:
     """GELU's `erf(y) + 1` and `tanh(y) + 1`, in forms that take far fewer instructions and do not cancel."""
     step = next((arg for arg in args if arg.op in ("erf", "tanh") and arg.attr == "approximate"), None)
-    if op != "add" or step is None or constant(1, DataType.Float) not in args:
+    if x.op != "add" or not x.approximate or step is None or constant(1, DataType.Float) not in args:
         return None
     return intrinsic("fast_erf_plus_one", *step.args) if step.op == "erf" else _tanh_plus_one(*step.args)
 
@@ -200,7 +200,7 @@ def _plus_one(op: str, args: list[Scalar]) -> Scalar | None:
 def _tanh_plus_one(y: Scalar) -> Scalar:
     """It is `2 / (1 + exp(-2 * y))`."""
     one, half, rate = constant(1, DataType.Float), constant(0.5, DataType.Float), -2 * math.log2(math.e)
-    if y.op == "mul" and y.args[1].is_constant and 2**-64 < abs(y.args[1].value) < 2**64:
+    if is_product_term(y) and y.args[1].is_constant and 2**-64 < abs(y.args[1].value) < 2**64:
         y, rate = y.args[0], rate * y.args[1].value
-    exponent = apply("sub", apply("mul", y, constant(rate, y.dtype)), one)
+    exponent = contracted("sub", product_term(y, constant(rate, y.dtype)), one)
     return intrinsic("rcp_approx", apply("add", intrinsic("exp2_approx", exponent), half))

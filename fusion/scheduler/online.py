@@ -16,7 +16,17 @@ from fusion.ir.arithmetic import Rewriter, apply, cast
 from fusion.ir.dtypes import DataType, Kind
 from fusion.ir.scalar import Scalar, constant, find
 from fusion.scheduler.formulas import Formulas
-from fusion.scheduler.schedule import Accumulate, Buffer, Combiner, State, expressions, intrinsic, read
+from fusion.scheduler.schedule import (
+    Accumulate,
+    Buffer,
+    Combiner,
+    State,
+    contracted,
+    expressions,
+    intrinsic,
+    product_term,
+    read,
+)
 
 
 def _finite(x: Scalar) -> Scalar:
@@ -29,7 +39,7 @@ def _rebase_exponentials(part: State, joined: State) -> Scalar:
     maximum, total = part
     # Subtract, then scale. One fused multiply-add would be cheaper, and wrong for rows that are masked with -1e9.
     power = _exp_below_maximum(apply("sub", maximum, _finite(joined[0])))
-    return power if total is constant(1, total.dtype) else apply("mul", total, power)
+    return power if total is constant(1, total.dtype) else product_term(total, power)
 
 
 def _exp_below_maximum(distance: Scalar) -> Scalar:
@@ -48,9 +58,9 @@ def _squares_around(centre: Scalar, part: State) -> Scalar:
     count, total, squares = part
     distance = apply("sub", _mean(count, total), centre)
     if count.is_constant and squares.is_constant:
-        return apply("mul", distance, distance)
+        return product_term(distance, distance)
     # Weighting first makes an empty part's share zero, however far away the centre is.
-    return apply("add", squares, apply("mul", apply("mul", count, distance), distance))
+    return contracted("add", squares, product_term(apply("mul", count, distance), distance))
 
 
 def _rebase_squares(part: State, joined: State) -> Scalar:
@@ -91,7 +101,7 @@ def _centred_sum(total: Accumulate, formulas: Formulas) -> tuple[Combiner, Scala
     term = total.values[0]
     if total.combiner != Combiner(("sum",)) or term.dtype.kind is not Kind.FLOAT:
         return None
-    squared = (term.op == "mul" or term.attr == "rounded_product") and term.args[0] is term.args[1]
+    squared = term.op == "mul" and term.args[0] is term.args[1]
     if not (squared or term.op == "exp") or term.args[0].op != "sub":
         return None
     x, centre = term.args[0].args

@@ -123,4 +123,4 @@ _CHEAP |= set(TRAPPING_OPS)
 
 def _is_costly(x: Scalar) -> bool:
     varying = (each for each in walk([x]) if each.variables == x.variables)
-    return any(each.op not in _CHEAP and each.attr != "rounded_product" for each in varying)
+    return any(each.op not in _CHEAP and each.attr != "multiply_add" for each in varying)

@@ -24,7 +24,7 @@ from fusion.scheduler.access import (
 from fusion.scheduler.device import MAX_THREADS, WARP, Device
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.nest import THREADS, Nest, ParallelType
-from fusion.scheduler.schedule import Prefetch, Stage, expressions
+from fusion.scheduler.schedule import Prefetch, Stage, can_trap, expressions
 
 ROW_THREADS = (1, 2, 4, 8, 16, *range(WARP, 256, WARP), 256, 320, 384, 448, 512, 640, 768, 896, MAX_THREADS)
 MAX_REGISTERS = 128
@@ -152,7 +152,8 @@ def prefetches(formulas: Formulas, nest: Nest, params: Params, first_row: Scalar
         if not access.writes
         and stride_of(access.offset, columns.index) is ONE
         and (params.rows == 1 or stride_of(access.offset, rows.index) is columns.extent)
-        and not find("load", [access.offset])
+        # A prefetch is speculative: its row may not exist, so it must neither load nor check an index.
+        and not (find("load", [access.offset]) or can_trap([access.offset]))
     ]
     by_thread = nest.bound_to(*THREADS, ParallelType.unroll, ParallelType.vectorize)
     in_serial_loop = len(nest.bound_to(ParallelType.serial))

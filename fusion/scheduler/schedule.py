@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from fusion.ir.arithmetic import apply
-from fusion.ir.dtypes import DataType
+from fusion.ir.dtypes import DataType, Kind
 from fusion.ir.ops import REDUCTIONS
 from fusion.ir.scalar import ONE, TRUE, Scalar, constant, node, walk
 from fusion.scheduler.nest import Axis, Nest
@@ -74,6 +74,24 @@ def intrinsic(function: str, *args: Scalar) -> Scalar:
     return node("intrinsic", args, args[0].dtype, function)
 
 
+def product_term(a: Scalar, b: Scalar) -> Scalar:
+    """A product that `contracted` may fuse into an addition."""
+    return apply("mul", a, b, approximate=True)
+
+
+def is_product_term(x: Scalar) -> bool:
+    return x.op == "mul" and x.attr is not None and x.dtype.kind is Kind.FLOAT
+
+
+def contracted(op: str, a: Scalar, b: Scalar) -> Scalar:
+    """A row of the op table. An addition or a subtraction of a product term becomes an FMA, and nothing else does."""
+    if op in ("add", "sub") and is_product_term(a):
+        return intrinsic("multiply_add", *a.args, b if op == "add" else apply("neg", b))
+    if op in ("add", "sub") and is_product_term(b):
+        return intrinsic("multiply_add", b.args[0] if op == "add" else apply("neg", b.args[0]), b.args[1], a)
+    return apply(op, a, b)
+
+
 State: TypeAlias = tuple[Scalar, ...]
 
 
@@ -90,10 +108,10 @@ class Combiner:
 
     def join(self, first: State, second: State) -> State:
         ops = [REDUCTIONS[name].combine for name in self.reductions]
-        joined = tuple(map(apply, ops, first, second))
+        joined = tuple(map(contracted, ops, first, second))
         if self.rebase is None:
             return joined
-        return *joined[:-1], apply(ops[-1], self.rebase(first, joined[:-1]), self.rebase(second, joined[:-1]))
+        return *joined[:-1], contracted(ops[-1], self.rebase(first, joined[:-1]), self.rebase(second, joined[:-1]))
 
     def identity(self, dtypes: Iterable[DataType]) -> State:
         pairs = zip(self.reductions, dtypes, strict=True)

@@ -84,7 +84,8 @@ def find_roots(graph: Graph, layouts: Layouts, nbytes: Callable[[Tensor], int]) 
         leaves[x] = frozenset().union(*(leaves[operand] for operand in x.tensors))
         shared = uses[x] > 1 and not isinstance(x, VIEWS)
         costly = shared and (ops[x] > CHEAP_OPS or sum(map(nbytes, leaves[x])) > 2 * nbytes(x))
-        too_large = ops[x] > MAX_VALUES // 2 or len(leaves[x]) > MAX_TENSORS // 2
+        is_contracted = isinstance(x, Pointwise) and x.op == "mul" and x.approximate  # Storing it would round it.
+        too_large = (ops[x] > MAX_VALUES // 2 or len(leaves[x]) > MAX_TENSORS // 2) and not is_contracted
         always = isinstance(x, Input | Reduce | Scan | Matmul) or _stands_alone(x) or _is_boundary(x)
         # Stored as it is, a product would take twice the bytes.
         rounds_product = x.dtype.is_narrow and any(isinstance(leaf, Matmul) for leaf in leaves[x])

@@ -18,6 +18,7 @@ INCLUDE = Path(__file__).parent / "include"
 FLAGS = (
     "-O3",
     "-fopenmp-simd",
+    "-ffp-contract=off",  # Kernels spell out each FMA, so that all copies of an expression have the same bits.
     # Neither changes a result. They let both sides of a `?:` be computed.
     "-fno-math-errno",
     "-fno-trapping-math",
@@ -62,10 +63,10 @@ def _target(compiler: tuple[str, ...]) -> tuple[str, ...]:
 def _flags(compiler: tuple[str, ...]) -> tuple[str, ...]:
     macros, flags = _macros(compiler), [*FLAGS, *_target(compiler)]
     is_clang = "__clang__" in macros
-    flags += ["-Wno-pass-failed", "-ffp-contract=on"] if is_clang else ["--param=max-completely-peeled-insns=400"]
+    flags += ["-Wno-pass-failed"] if is_clang else ["--param=max-completely-peeled-insns=400"]
     flags += ["-mprefer-vector-width=512"] * ("__AVX512F__" in macros)
-    if level := _vector_math():
-        flags += ["-fveclib=libmvec" if is_clang else f"-DVECTOR_MATH={level}"]
+    if not is_clang:  # Clang can call only the library's own forms, which round differently.
+        flags.append(f"-DVECTOR_MATH={_vector_math()}")
     return (*flags, *["-nostdlib"] * (sys.platform == "linux"))
 
 

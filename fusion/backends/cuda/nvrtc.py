@@ -12,7 +12,8 @@ from typing import Any
 from fusion.backends.code import CompileError
 
 PRELUDE = Path(__file__).parent / "prelude"
-OPTIONS = ("--std=c++17", "--minimal")
+OPTIONS = ("--std=c++17", "--minimal", "--fmad=false")
+"""Kernels spell out each FMA. Left to itself, the compiler contracts one copy of an expression and not another."""
 
 
 @dataclass(frozen=True)

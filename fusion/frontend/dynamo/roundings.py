@@ -3,20 +3,13 @@
 from __future__ import annotations
 
 from fusion.ir import Graph, Tensor
-from fusion.ir.precision import decides
-from fusion.ir.tensor import Pointwise, Reduce, Scan
+from fusion.ir.precision import compared_values
+from fusion.ir.tensor import Pointwise
 
 
 def skip_roundings(graph: Graph) -> Graph:
-    """A value stays wide if one op uses it, and it leads to no decision.
-
-    So a value that is computed twice, as in both passes of training, still equals itself and its own maximum.
-    """
-    outputs = {output.value for output in graph.outputs}
-    compared: set[Tensor] = set()
-    for x in reversed(graph.nodes):
-        if x in compared or decides(x) or (isinstance(x, Reduce | Scan) and x.op in ("max", "min")):
-            compared.update(x.tensors)
+    """A value stays wide if one op uses it, and it leads to no decision. A pinned cast is never implicit."""
+    outputs, compared = {output.value for output in graph.outputs}, compared_values(graph)
 
     def may_skip(x: Tensor) -> bool:
         users = graph.users[x]

@@ -104,7 +104,7 @@ def _as_integer(value: Val, name: str) -> Scalar:
 def _scaled(x: Tensor, scale: Scalar, shift: Scalar) -> Tensor:
     """The product is rounded by itself, so that every back end gives the same bits."""
     if scale is not constant(1, x.dtype):
-        x = Pointwise((x, scale), x.shape, x.dtype, "mul", rounded=True)
+        x = Pointwise((x, scale), x.shape, x.dtype, "mul", pinned=True)
     return x if shift is constant(0, x.dtype) else primitives.pointwise("add", x, shift)
 
 

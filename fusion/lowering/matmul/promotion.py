@@ -34,7 +34,7 @@ from fusion.lowering.matmul.vectors import Fetched, room
 from fusion.scheduler.matmul.oriented import PRODUCT_BYTES
 from fusion.scheduler.matmul.tiling import SLAB
 from fusion.scheduler.nest import ParallelType
-from fusion.scheduler.schedule import LOCAL, Buffer, load
+from fusion.scheduler.schedule import LOCAL, Buffer, contracted, load, product_term
 
 FLOAT = DataType.Float
 
@@ -104,7 +104,7 @@ class _Promotion:
             *(guarded(is_last, (AWAIT_NEXT,)) if self.is_turned else self._start(number, stage)),
             *(call("await_products<0>"), call("pin", self.partial)),
             *guarded(is_last, (call("sync_warp"), RELEASE)),
-            *loops([at], (Assign((total,), (apply("add", total, self._scaled(unit, at)),)),)),
+            *loops([at], (Assign((total,), (contracted("add", total, self._scaled(unit, at)),)),)),
             *(guarded(less(number, last), self._start(number + 1, stage)) if self.is_turned else ()),
         )
         return loops([self.block], (*self._read_scales(), *loops([self.unit], body)))
@@ -136,4 +136,4 @@ class _Promotion:
             return load(self.partial, at)
         column = self.scales[1].of_column(unit.across * (self.tiling.unit // 8) + at // 4, at % 2)
         factor = apply("mul", self._row_scale(unit.operand, unit.slab, at // 2 % 2), column)
-        return apply("mul", load(self.partial, at), factor)
+        return product_term(load(self.partial, at), factor)

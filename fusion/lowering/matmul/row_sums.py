@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from fusion.ir.arithmetic import all_of, apply, substitute
+from fusion.ir.arithmetic import all_of, substitute
 from fusion.ir.index import less
 from fusion.ir.scalar import ZERO, as_index, variable
 from fusion.lowering.kernel import Assign, Block, Declare, Epilogue, Kernel, Pipeline, Statement, loops
 from fusion.lowering.matmul.elements import Element, across_row
 from fusion.lowering.matmul.frame import Frame, call
 from fusion.lowering.matmul.tiles import operand_row
-from fusion.scheduler.schedule import LOCAL, Buffer, load
+from fusion.scheduler.schedule import LOCAL, Buffer, contracted, load
 
 
 def sum_rows(kernel: Kernel) -> Kernel:
@@ -25,7 +25,7 @@ def sum_rows(kernel: Kernel) -> Kernel:
     running = tuple(replace(own, half=at // 2 % 2).row_sum(number) for number in range(len(sums.totals)))
     terms = (substitute(each.values[0], {work.contraction.left[0]: load(fragment, at)}) for each in sums.totals)
     get = call("get_fragment<false>", fragment, frame.operands, operand_row(frame, own.top), frame.lane)
-    add = Assign(running, tuple(apply("add", total, term) for total, term in zip(running, terms)))
+    add = Assign(running, tuple(contracted("add", total, term) for total, term in zip(running, terms)))
     step = *loops([slab], (Declare(fragment), get, *loops([at], (add,)))), call("sync_warp")
 
     totals = tuple(map(own.row_sum, range(len(sums.totals))))

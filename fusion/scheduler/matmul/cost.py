@@ -101,7 +101,7 @@ def instructions_after_runs(work: Oriented) -> float:
 def _instructions(values: Iterable[Scalar]) -> int:
     data = [x for x in values if x.dtype is not DataType.Index]
     calls = (x for x in data if x.op == "intrinsic" or (x.op in OPS and OPS[x.op].code[0].isalpha()))
-    weights = (40 if str(x.attr).startswith(("uniform", "normal")) else 5 for x in calls)
+    weights = (40 if str(x.attr).startswith(("uniform", "normal")) else 5 for x in calls if x.attr != "multiply_add")
     return sum(x.op not in ("const", "symbol", "read") for x in data) + sum(weights)
 
 

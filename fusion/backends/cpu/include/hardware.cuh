@@ -47,6 +47,16 @@ template <class To, class From> INLINE To cvt_integer(From x) {
 
 // Arithmetic
 
+// Without the instruction, the library's FMA would be a slow call.
+#if defined(__FMA__) || defined(__ARM_FEATURE_FMA)
+INLINE float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+INLINE double multiply_add(double a, double b, double c) { return __builtin_fma(a, b, c); }
+#else
+template <class T> INLINE T multiply_add(T a, T b, T c) { return a * b + c; }
+#endif
+
+#include "polynomial.cuh"
+
 // The first choice is one instruction, which passes on a NaN in `a`. Setting all bits passes on one in `b`.
 INLINE float minimum(float a, float b) { return bit_cast<float>(bit_cast<i32>(b < a ? b : a) | -i32(b != b)); }
 INLINE float maximum(float a, float b) { return bit_cast<float>(bit_cast<i32>(b > a ? b : a) | -i32(b != b)); }
@@ -57,22 +67,27 @@ INLINE float exp2_approx(float x) {
   constexpr float ROUNDER = 0x1.8p23f + 127;
   const float low = x < -127.0f ? -127.0f : x, clipped = low > 128.0f ? 128.0f : low;
   const float shifted = clipped + ROUNDER, f = clipped - (shifted - ROUNDER);
-  const float high_terms = 0.05550733f + f * (0.00967160f + f * 0.00132647f);
-  return (1.0f + f * (0.69314698f + f * (0.24022242f + f * high_terms))) * bit_cast<float>(bit_cast<u32>(shifted) << 23);
+  const float power = polynomial(f, 1.0f, 0.69314698f, 0.24022242f, 0.05550733f, 0.00967160f, 0.00132647f);
+  return power * bit_cast<float>(bit_cast<u32>(shifted) << 23);
+}
+
+// Within an ulp, and in plain arithmetic, so that every compiler vectorises it and all lanes round alike.
+INLINE float exp(float x) {
+  constexpr float ROUNDER = 0x1.8p23f, LEAST = -104.0f, MOST = 89.0f;
+  const float low = x < LEAST ? 0.0f : x, clipped = low > MOST ? MOST : low;
+  const float shifted = multiply_add(clipped, 1.442695041f, ROUNDER), n = shifted - ROUNDER;
+  // The first part of log(2) is so short that its product with `n` is exact.
+  const float rest = multiply_add(n, -0x1.7f7d1cp-20f, multiply_add(n, -0x1.62e4p-1f, clipped));
+  const float taylor = polynomial(rest, 1.0f, 1.0f, 1.0f / 2, 1.0f / 6, 1.0f / 24, 1.0f / 120, 1.0f / 720, 1.0f / 5040);
+  // Two factors reach the subnormal results. What underflows is masked, as that is slow and masked scores do it often.
+  const i32 exponent = i32(bit_cast<u32>(shifted) - bit_cast<u32>(ROUNDER)), half = exponent >> 1;
+  const u32 kept = -u32(!(x < LEAST));
+  return taylor * bit_cast<float>(u32(half + 127) << 23) * bit_cast<float>(u32(exponent - half + 127) << 23 & kept);
 }
 
 INLINE float rsqrt(float x) { return 1.0f / sqrt(x); }
 INLINE float rcp_approx(float x) { return 1.0f / x; }
 
-// A product that is never fused into an addition. GCC fuses across statements, but not what is an FMA already, and
-// adding -0 changes nothing.
-template <class T> INLINE T rounded_product(T a, T b) { return a * b; }
-#if defined(__FP_FAST_FMA) && !defined(__clang__)
-template <> INLINE float rounded_product(float a, float b) { return __builtin_fmaf(a, b, -0.0f); }
-template <> INLINE double rounded_product(double a, double b) { return __builtin_fma(a, b, -0.0); }
-#endif
-
-INLINE float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 INLINE u32 multiply_high(u32 a, u32 b) { return u32(u64(a) * b >> 32); }
 
 // The division instruction faults on a zero divisor, and on the least integer over -1.

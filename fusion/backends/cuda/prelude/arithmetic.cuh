@@ -3,6 +3,7 @@
 #include <hardware.cuh>
 
 #include "numbers.cuh"
+#include "polynomial.cuh"
 
 INLINE bool is_nan(float x) { return x != x; }
 INLINE bool is_nan(double x) { return x != x; }
@@ -121,22 +122,22 @@ INLINE float fast_divide(float a, float b) {
 
 // The exponential form cancels near zero, so a polynomial, fitted for relative error, takes over there.
 INLINE float fast_tanh(float x) {
-  const float square = x * x;
-  const float near_zero = x * (1.0f + square * (-0.33331882f + square * (0.13277621f + square * -0.04779380f)));
-  const float elsewhere = 1.0f - 2.0f * rcp_approx(1.0f + exp2_approx(x * (2 * LOG2_E)));
+  const float near_zero = x * polynomial(x * x, 1.0f, -0.33331882f, 0.13277621f, -0.04779380f);
+  const float elsewhere = multiply_add(-2.0f, rcp_approx(1.0f + exp2_approx(x * (2 * LOG2_E))), 1.0f);
   return fabs(x) < 0.4f ? near_zero : elsewhere;
 }
 
 // erfc(|x|), from a polynomial that is fitted to its logarithm. From 4 on, it is nothing beside 1.
 INLINE float normal_tail(float x) {
-  const float t = fabs(x), high_terms = 0.03200224f + t * (-0.004257447f + t * 0.00025549933f);
-  const float tail = exp2_approx(t * (-1.6279558f + t * (-0.91786635f + t * (-0.15059292f + t * high_terms))));
+  const float t = fabs(x);
+  const float slope = polynomial(t, -1.6279558f, -0.91786635f, -0.15059292f, 0.03200224f, -0.004257447f, 0.00025549933f);
+  const float tail = exp2_approx(t * slope);
   return t >= 4.0f ? 0.0f : tail;
 }
 
 INLINE float fast_erf_plus_one(float x) { return x < 0.0f ? normal_tail(x) : 2.0f - normal_tail(x); }
 
 INLINE float fast_erf(float x) {
-  const float square = x * x, near_zero = x * (1.1283792f + square * (-0.37612639f + square * 0.11283792f));
+  const float near_zero = x * polynomial(x * x, 1.1283792f, -0.37612639f, 0.11283792f);
   return fabs(x) < 0.125f ? near_zero : x < 0.0f ? normal_tail(x) - 1.0f : 1.0f - normal_tail(x);
 }

@@ -213,9 +213,8 @@ INLINE float minimum(float a, float b) { float y; asm("min.NaN.f32 %0, %1, %2;" 
 INLINE float maximum(float a, float b) { float y; asm("max.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b)); return y; }
 INLINE float exp2_approx(float x) { float y; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x)); return y; }
 INLINE float rcp_approx(float x) { float y; asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x)); return y; }
-INLINE float rounded_product(float a, float b) { return __fmul_rn(a, b); }  // Never contracted into an FMA.
-INLINE double rounded_product(double a, double b) { return __dmul_rn(a, b); }
 INLINE float multiply_add(float a, float b, float c) { return __fmaf_rn(a, b, c); }
+INLINE double multiply_add(double a, double b, double c) { return __fma_rn(a, b, c); }
 INLINE u32 funnel_shift(u32 low, u32 high, int bits) { return __funnelshift_r(low, high, bits); }
 INLINE u32 multiply_high(u32 a, u32 b) { return __umulhi(a, b); }
 

@@ -4,6 +4,8 @@
 #pragma once
 #include <hardware.cuh>
 
+#include "polynomial.cuh"
+
 struct RandomWords { u32 x, y, z, w; };
 
 // Philox4x32-10.
@@ -50,10 +52,9 @@ template <class Index> INLINE bool uniform_above(u64 seed, u64 offset, Index cou
 
 // The sine of `phase / 2^32` of a turn. The library's `sin` would bring a long path for huge angles to every element.
 template <class Word> INLINE float sine_of_phase(Word phase) {
-  const float x = fabs(float(i32(phase + (1u << 30)))) * 0x1p-31f - 0.5f, square = x * x;
+  const float x = multiply_add(fabs(float(i32(phase + (1u << 30)))), 0x1p-31f, -0.5f);
   // Taylor's series of sin(pi x), for x within 1/2 of zero.
-  const float tail = -0.59926453f + square * (0.08214589f + square * (-0.00737043f + square * 0.00046630f));
-  return x * (3.14159265f + square * (-5.16771278f + square * (2.55016404f + square * tail)));
+  return x * polynomial(x * x, 3.14159265f, -5.16771278f, 2.55016404f, -0.59926453f, 0.08214589f, -0.00737043f, 0.00046630f);
 }
 
 // Box-Muller: two neighbouring lanes share a radius and an angle, and take its sine and its cosine.

@@ -178,8 +178,8 @@ inline float maximum(float a, float b) { return a > b || a != a || (a == b && __
 
 inline float exp2_approx(float x) { return flush_subnormal(exp2(x)); }
 inline float rcp_approx(float x) { return flush_subnormal(1.0f / flush_subnormal(x)); }
-template <class T> inline T rounded_product(T a, T b) { return a * b; }
 inline float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+inline double multiply_add(double a, double b, double c) { return __builtin_fma(a, b, c); }
 inline u32 funnel_shift(u32 low, u32 high, int bits) { return u32((u64(high) << 32 | low) >> bits); }
 inline u32 multiply_high(u32 a, u32 b) { return u32(u64(a) * b >> 32); }
 
