@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,9 +17,12 @@ from fusion.frontend.dynamo.compiled import CompiledGraph
 from fusion.frontend.dynamo.cuda_graphs import Recorder
 from fusion.frontend.dynamo.decompositions import decompositions
 from fusion.frontend.dynamo.failures import Failures
+from fusion.frontend.dynamo.identities import keep_identities
 from fusion.frontend.dynamo.internals import aot_autograd, donate_no_buffers, tracing_as_eager, unset_fake_temporarily
-from fusion.frontend.dynamo.nodes import example
+from fusion.frontend.dynamo.nodes import example, returned
+from fusion.frontend.dynamo.offsets import addressed_arguments, return_views_of_arguments, with_views_of_originals
 from fusion.frontend.dynamo.options import Options
+from fusion.frontend.dynamo.overlap import Overlap, refusing_overlap
 from fusion.frontend.dynamo.padding import pad_matmuls
 from fusion.frontend.dynamo.partition import partition
 from fusion.frontend.dynamo.products import Target
@@ -35,9 +39,15 @@ class Capture:
         self._failures = Failures(options)
         self._recorder = Recorder(options.backend)
         self._stage = "tracing"
+        self._addressed: set[int] = set()
+        """The positions of the arguments that the program gives to `as_strided`."""
+        self._results = 0
+        """How many outputs of the forward graph are for the caller. The others are saved for the backward pass."""
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         densify_masks(module)
+        keep_identities(module)
+        self._addressed = addressed_arguments(module)
         with progress(lambda: self._stage), without_collection(), tracing_as_eager():
             compile_graphs = aot_autograd(
                 inference_compiler=functools.partial(self.compile, INFERENCE),
@@ -47,14 +57,29 @@ class Capture:
                 decompositions=decompositions(),
                 keep_inference_input_mutations=True,
             )
-            return compile_graphs(module, inputs)
+            compiled = compile_graphs(module, inputs)
+
+        def run(*arguments: Any) -> Any:
+            try:
+                return compiled(*arguments)
+            except Overlap as overlap:
+                reason = str(overlap)
+            return self.run_in_aten(module, arguments, reason)
+
+        return run
+
+    def run_in_aten(self, module: fx.GraphModule, arguments: Sequence[Any], reason: str) -> Any:
+        """Dynamo's graph still has the program's own writes and views, so it is right for any arguments."""
+        _warn(f"fusion leaves a graph to ATen, as {reason}")
+        return module(*arguments)
 
     def partition(
         self, joint: fx.GraphModule, *arguments: Any, **options: Any
     ) -> tuple[fx.GraphModule, fx.GraphModule]:
         clean_up(joint.graph)
         forward, backward = partition(joint, *arguments, **options)
-        save_old_values(joint.graph, forward.graph, backward.graph, options["num_fwd_outputs"])
+        self._results = options["num_fwd_outputs"]
+        save_old_values(joint.graph, forward.graph, backward.graph, self._results)
         return forward, backward
 
     def read(self, kind: str, module: fx.GraphModule) -> CompiledGraph:
@@ -72,14 +97,21 @@ class Capture:
         return None if is_aside else self.options.backend
 
     def compile(self, kind: str, module: fx.GraphModule, _: Sequence[Any]) -> Boxed:
+        if kind == BACKWARD:
+            return boxed(self.runner(kind, module))
         if kind == FORWARD:
             donate_no_buffers()
+        else:
+            self._results = len(returned(module.graph))
+        return_views_of_arguments(module.graph, self._results)
+        return boxed(refusing_overlap(functools.partial(self.runner, kind, module), module.graph, self._addressed))
+
+    def runner(self, kind: str, module: fx.GraphModule) -> Boxed:
         try:
-            run = self._compile(kind, module)
+            return self._compile(kind, module)
         except Exception as error:
             self._failures.planning(error)
-            run = fx.Interpreter(module).boxed_run
-        return boxed(run)
+            return fx.Interpreter(module).boxed_run
 
     def _compile(self, kind: str, module: fx.GraphModule) -> Boxed:
         self._stage = f"planning the {kind} graph"
@@ -91,7 +123,15 @@ class Capture:
             return run
         if kind == BACKWARD:
             return self._recorder.backward(compiled, run)
-        return self._recorder.forward(compiled, run, is_inference=kind == INFERENCE)
+        if self._addressed and compiled.imported.device.type == "cuda":
+            _warn("fusion runs a graph without CUDA graphs, as a copy of an argument would change what as_strided sees")
+            return run
+        recorded = self._recorder.forward(compiled, run, is_inference=kind == INFERENCE)
+        return with_views_of_originals(recorded, module.graph, self._results)
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
 def boxed(run: Boxed) -> Boxed:

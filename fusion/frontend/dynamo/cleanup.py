@@ -9,7 +9,16 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from fusion.frontend.dynamo.internals import OpOverload
-from fusion.frontend.dynamo.nodes import base, example, first, mutates, returned, returned_bases, written_inputs
+from fusion.frontend.dynamo.nodes import (
+    base,
+    example,
+    first,
+    mutates,
+    returned,
+    returned_bases,
+    written_by_caller,
+    written_inputs,
+)
 from fusion.frontend.dynamo.ops.table import aten
 
 
@@ -62,7 +71,8 @@ def save_old_values(joint: fx.Graph, forward: fx.Graph, backward: fx.Graph, resu
 
     The outputs after the first `results` are what is saved for it. An input has one name in all three graphs.
     """
-    overwritten = (_written_by_caller(joint) | _written(forward)) - _written(backward)
+    by_caller = {node.name for node in written_by_caller(joint).values()}
+    overwritten = (by_caller | _written(forward)) - _written(backward)
     output, outputs = forward.output_node(), returned(forward)
     first_write = next(filter(mutates, forward.nodes), output)
     for position, node in enumerate(outputs):
@@ -76,10 +86,3 @@ def save_old_values(joint: fx.Graph, forward: fx.Graph, backward: fx.Graph, resu
 def _written(graph: fx.Graph) -> set[str]:
     given = graph.find_nodes(op="placeholder")
     return {given[position].name for position in written_inputs(graph)}
-
-
-def _written_by_caller(joint: fx.Graph) -> set[str]:
-    """Where autograd must see a write, the graph only returns the new value."""
-    roles = joint.output_node().meta.get("desc", ())
-    targets = [role.mutated_input for role in roles if hasattr(role, "mutated_input")]
-    return {node.name for node in joint.find_nodes(op="placeholder") if node.meta.get("desc") in targets}

@@ -4,26 +4,36 @@ import importlib
 import inspect
 import sys
 import types
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import fx
 from torch._decomp import core_aten_decompositions, get_decompositions
 from torch._dynamo import config as dynamo_config
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import TensorProperty, TensorPropertySource
 from torch._functorch import config as aot_config
+from torch._functorch._aot_autograd import runtime_wrappers
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
+from torch._higher_order_ops import auto_functionalize
+from torch._library.utils import get_layout_constraint_tag as layout_tag
 from torch._ops import OpOverload
 from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.autograd.grad_mode import _unsafe_preserve_version_counter as preserve_version
-from torch.utils._pytree import tree_leaves
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils._sympy.printers import PythonPrinter
 
 __all__ = [
     "OpOverload",
     "PythonPrinter",
+    "TorchDispatchMode",
     "TracingContext",
     "aot_autograd",
     "core_aten_decompositions",
@@ -31,26 +41,48 @@ __all__ = [
     "donate_no_buffers",
     "first_uncapturable",
     "get_decompositions",
+    "guard_storage_offset",
     "isolated",
+    "layout_tag",
     "min_cut_rematerialization_partition",
     "placeholder_info",
     "preserve_version",
+    "run_functionalized",
     "suggest_memory_format",
     "tracing_as_eager",
     "tree_leaves",
+    "tree_map_only",
     "unset_fake_temporarily",
     "without_recompile_limit",
 ]
 
 
-def tracing_as_eager() -> Any:
+@contextmanager
+def tracing_as_eager() -> Iterator[None]:
     """Turns off the partitioner's merging of repeats, and expects `backward` to be called outside of autocast.
 
-    The backward graph is compiled at once, so that its kernels are ready by the time they are needed.
+    The backward graph is compiled at once, so that its kernels are ready by the time they are needed. Arguments that
+    overlap are not merged into one: `overlap.py` says why.
     """
     autocast = aot_config.backward_pass_autocast
     autocast = "off" if autocast == "same_as_forward" else autocast
-    return aot_config.patch(cse=False, backward_pass_autocast=autocast, force_non_lazy_backward_lowering=True)
+    with (
+        aot_config.patch(cse=False, backward_pass_autocast=autocast, force_non_lazy_backward_lowering=True),
+        mock.patch.object(runtime_wrappers, "compute_overlapping_inputs", return_value=set()),
+    ):
+        yield
+
+
+def guard_storage_offset(argument: fx.Node) -> None:
+    """Has Dynamo compile again when the offset of one of its graph's arguments changes, unless that is symbolic."""
+    source = getattr(argument, "_dynamo_source", None)
+    if source is not None and isinstance(argument.meta["example_value"].storage_offset(), int):
+        install_guard(TensorPropertySource(source, TensorProperty.STORAGE_OFFSET).make_guard(GuardBuilder.EQUALS_MATCH))
+
+
+def run_functionalized(wrapper: Any, *arguments: Any, **options: Any) -> Any:
+    """Runs torch's wrapper of an op that writes in place, past the dispatcher, which refuses it under a mode."""
+    return getattr(auto_functionalize, f"{wrapper.__name__}_dense")(*arguments, **options)
 
 
 def donate_no_buffers() -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fusion.frontend.dynamo.internals import OpOverload
 from fusion.frontend.dynamo.ops.table import aten
@@ -20,6 +21,13 @@ def example(node: Node) -> Any:
     if node.op == "get_attr":
         return operator.attrgetter(str(node.target))(node.graph.owning_module)
     return node.meta.get("val")
+
+
+def has_memory(node: Node) -> bool:
+    """True for a strided tensor, unless it is empty. The tokens that order effects are empty, and None at run time."""
+    value = example(node)
+    is_strided = isinstance(value, torch.Tensor) and value.layout is torch.strided
+    return is_strided and not statically_known_true(value.numel() == 0)
 
 
 def operand(node: Node, position: int) -> Node:
@@ -60,6 +68,14 @@ def mutates(node: Node) -> bool:
 def written_inputs(graph: Graph) -> tuple[int, ...]:
     written = {base(first(node)) for node in graph.nodes if mutates(node) and isinstance(node.args[0], Node)}
     return tuple(position for position, node in enumerate(graph.find_nodes(op="placeholder")) if node in written)
+
+
+def written_by_caller(graph: Graph) -> dict[int, Node]:
+    """Where autograd must see a write, the graph only returns the new value. Maps each such output to its input."""
+    given = graph.find_nodes(op="placeholder")
+    roles = enumerate(graph.output_node().meta.get("desc", ()))
+    targets = {position: role.mutated_input for position, role in roles if hasattr(role, "mutated_input")}
+    return {position: node for position, target in targets.items() for node in given if node.meta.get("desc") == target}
 
 
 def returned(graph: Graph) -> list[Any]:

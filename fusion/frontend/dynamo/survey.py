@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusion.frontend.dynamo.capture import BACKWARD, FORWARD, Capture, boxed
+from fusion.frontend.dynamo.capture import BACKWARD, FORWARD, Capture
 from fusion.frontend.dynamo.collectives import as_collective, is_wait
 from fusion.frontend.dynamo.compiled import CompiledGraph
 from fusion.frontend.dynamo.internals import isolated, preserve_version, tree_leaves, without_recompile_limit
@@ -28,6 +28,8 @@ from fusion.runtime import Builds, Fallback, Report
 @dataclass
 class _Notes:
     graphs: list[tuple[str, CompiledGraph]] = field(default_factory=list)
+    unfused: list[Fallback] = field(default_factory=list)
+    """The graphs that are left to ATen as a whole."""
     undo: ExitStack = field(default_factory=ExitStack)
 
     def protect(self, x: Any) -> None:
@@ -60,7 +62,8 @@ def explain_call(
         for each in tree_leaves((arguments, keywords, buffers)):
             notes.protect(each)
         torch.compile(function, backend=surveyor, dynamic=False, **isolated())(*arguments, **keywords)
-    return _report(notes.graphs, options.backend)
+    report = _report(notes.graphs, options.backend)
+    return replace(report, fallbacks=(*report.fallbacks, *notes.unfused))
 
 
 @functools.cache
@@ -93,7 +96,14 @@ class _Survey(Capture):
     def _backend(self, *, on_gpu: bool) -> str | None:
         return self.options.backend
 
-    def compile(self, kind: str, module: fx.GraphModule, _: Sequence[Any]) -> Boxed:
+    def run_in_aten(self, module: fx.GraphModule, arguments: Sequence[Any], reason: str) -> Any:
+        notes = _NOTES.get()
+        notes.unfused.append(Fallback("a whole graph", reason))
+        for each in arguments:
+            notes.protect(each)
+        return module(*arguments)
+
+    def runner(self, kind: str, module: fx.GraphModule) -> Boxed:
         graphs = [] if kind == BACKWARD else [(kind, self.read(kind, module))]
         if kind == FORWARD:
             graphs.append((BACKWARD, self.read(BACKWARD, self._backward)))
@@ -107,7 +117,7 @@ class _Survey(Capture):
                     notes.protect(arguments[position])
             return _InAten(module).boxed_run(arguments)
 
-        return boxed(run)
+        return run
 
 
 def _report(graphs: Sequence[tuple[str, CompiledGraph]], backend: str | None) -> Report:

@@ -19,9 +19,10 @@ from torch.fx import Node
 from fusion.backends.cpu.pages import with_huge_pages
 from fusion.frontend.dynamo.importer import Imported
 from fusion.frontend.dynamo.internals import OpOverload
-from fusion.frontend.dynamo.nodes import PRODUCTS, example, first
+from fusion.frontend.dynamo.nodes import PRODUCTS, base, example, first
 from fusion.frontend.dynamo.ops.table import aten
 from fusion.frontend.dynamo.regions import Region, in_order
+from fusion.frontend.dynamo.strides import Need, adapted, laid_out, needs
 from fusion.ir import Scalar, Tensor, index
 from fusion.ir.tensor import Input, Operand
 
@@ -133,22 +134,39 @@ class Wrapper:
         self._reads.append(self._names[key])
         return self._names[key]
 
-    def _render(self, value: Any) -> str:
+    def _render(self, value: Any, needed: Mapping[Node, Need] | None = None) -> str:
+        """`needed` has the tensors among the value that must be laid out as in tracing."""
         if isinstance(value, Node):
-            if value.op == "get_attr":
-                return self._constant(example(value))
-            if value not in self._names:
-                outer, self._reads = self._reads, []
-                self._bind([value], self._provide(value))
-                self._reads = outer
-            return self._use(value)
+            return self._as_traced(value, needed[value]) if needed and value in needed else self._variable(value)
         if isinstance(value, list | tuple):
-            items = "".join(f"{self._render(each)}, " for each in value)
+            items = "".join(f"{self._render(each, needed)}, " for each in value)
             return f"[{items[:-2]}]" if isinstance(value, list) else f"({items})"
         if isinstance(value, dict):
-            return f"{{{', '.join(f'{self._render(key)}: {self._render(each)}' for key, each in value.items())}}}"
+            items = ", ".join(f"{self._render(key)}: {self._render(each, needed)}" for key, each in value.items())
+            return f"{{{items}}}"
         is_literal = value is None or type(value) in (bool, int) or (type(value) is float and math.isfinite(value))
         return repr(value) if is_literal else self._constant(value)
+
+    def _variable(self, node: Node) -> str:
+        if node.op == "get_attr":
+            return self._constant(example(node))
+        if node not in self._names:
+            outer, self._reads = self._reads, []
+            self._bind([node], self._provide(node))
+            self._reads = outer
+        return self._use(node)
+
+    def _as_traced(self, node: Node, need: Need) -> str:
+        name, fake = self._variable(node), example(node)
+        is_known = need is Need.TRACED_STRIDES and (node.op == "get_attr" or base(node) in self._imported.stored)
+        if is_known or (strides := self._traced_strides(node)) is None:
+            return name
+        offset = self._sizes.text(fake.storage_offset()) if need is Need.TRACED_STRIDES_AND_OFFSET else None
+        return f"{self._constant(laid_out, 'laid_out')}({name}, {strides}, {offset})"
+
+    def _traced_strides(self, node: Node) -> str | None:
+        strides = [self._sizes.text(stride) for stride in example(node).stride()]
+        return None if None in strides else f"({''.join(f'{stride}, ' for stride in strides)})"
 
     def _provide(self, node: Node) -> str:
         """Python for a node that only exists in ATen once it is asked for."""
@@ -161,32 +179,32 @@ class Wrapper:
         return self._expression(node)
 
     def _expression(self, node: Node) -> str:
-        arguments = [self._render(each) for each in node.args]
+        needed = needs(node)
+        arguments = [self._render(each, needed) for each in node.args]
         if node.target is operator.getitem:
             return f"{arguments[0]}[{arguments[1]}]"
         if node.kwargs:
-            options = self._render(node.kwargs) if _has_nodes(node) else self._constant(dict(node.kwargs))
+            options = self._render(node.kwargs, needed) if _has_nodes(node) else self._constant(dict(node.kwargs))
             arguments.append(f"**{options}")
-        op = node.target
+        op: Any = node.target
         if op in PRODUCTS and (allocate := _huge_result(example(node))) is not None:
             arguments.append(f"out={self._constant(allocate, 'allocate')}()")
         stem = op._opname if isinstance(op, OpOverload) and op.namespace == "aten" else "op"
-        return f"{self._constant(_BINDINGS.get(op, op), stem)}({', '.join(arguments)})"
+        return f"{self._constant(adapted(node) or _BINDINGS.get(op, op), stem)}({', '.join(arguments)})"
 
     def _with_eager_strides(self, node: Node, value: Tensor) -> str:
         """A region's results are dense. Eager's may have gaps, or other strides in dims of size 1."""
         name, order, fake = self._use(value), self._orders[value], example(node)
-        if order is None or any(self._sizes.text(stride) is None for stride in fake.stride()):
+        if order is None or (traced := self._traced_strides(node)) is None:
             return name
         strides = zip(index.dense_strides(value.shape, order), map(self._sizes.extent, fake.stride()), value.shape)
         typical = self._sizes.typical
         differing = [typical(extent) for ours, eager, extent in strides if typical(ours) != typical(eager)]
         if not differing:
             return name
-        wanted = f"{name}.shape, [{', '.join(str(self._sizes.text(stride)) for stride in fake.stride())}]"
         if max(differing) == 1 or not typical(value.numel):
-            return f"{name}.as_strided({wanted}).detach()"
-        return f"{self._constant(_with_gaps, 'with_gaps')}({name}, {wanted})"
+            return f"{name}.as_strided({name}.shape, {traced}).detach()"
+        return f"{self._constant(_with_gaps, 'with_gaps')}({name}, {traced})"
 
 
 def _huge_result(fake: torch.Tensor) -> Callable[[], torch.Tensor] | None:
@@ -204,5 +222,5 @@ def _has_nodes(node: Node) -> bool:
     return bool(found)
 
 
-def _with_gaps(x: torch.Tensor, shape: torch.Size, strides: list[int]) -> torch.Tensor:
-    return x.new_empty_strided(shape, strides).copy_(x) if all(strides) else x
+def _with_gaps(x: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
+    return laid_out(x, strides) if all(strides) else x

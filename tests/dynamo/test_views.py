@@ -1,0 +1,145 @@
+"""Views keep their storage offsets, and writes reach every argument that shares the memory."""
+
+import itertools
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from dynamo.against_eager import agree, check, compiled, explained, trained
+from torch.utils.checkpoint import checkpoint
+
+from fusion.frontend.dynamo.overlap import _writes_overlap
+
+on_one_backend = pytest.mark.parametrize("backend", ["cpu", "cuda"], indirect=True)
+pytestmark = [on_one_backend, pytest.mark.filterwarnings("ignore:fusion leaves a graph to ATen")]
+
+
+@torch.library.custom_op("view_tests::count", mutates_args=["x"])
+def count(x: torch.Tensor) -> None:
+    x += torch.arange(x.numel(), device=x.device).view(x.shape)
+
+
+def on_views(backend, function, *cuts, memory=None, **settings):
+    """Calls one compiled function with each cut in turn. A cut makes the arguments from one tensor."""
+    ours, memory = compiled(backend, function, **settings), torch.randn(8, 12) if memory is None else memory
+    for cut in cuts:
+        agree(backend, lambda x: ours(*cut(x)), lambda x: function(*cut(x)), memory)  # noqa: B023
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_view_of_a_written_argument_under_dynamic_shapes(backend, trains):
+    def update(x):
+        x[:, 1] *= 3
+        return x[x.shape[0] // 2 :].t(), x.sum(0)
+
+    cuts = [lambda x, n=n: [(x * 1)[n:, 1::2]] for n in (2, 3)]
+    on_views(backend, update, *cuts, memory=torch.randn(8, 12, requires_grad=trains), dynamic=True)
+
+
+def test_views_of_arguments_that_overlap(backend):
+    def update(whole, part):
+        whole[1:].add_(1)
+        return part[1], part * 2, whole.t()
+
+    on_views(backend, update, lambda x: (x, x[3:]), lambda x: (x, x[5:]), lambda x: (x[1:], x[:3].detach()))
+
+
+def test_arguments_that_overlap_only_in_a_later_call(backend):
+    def update(a, b):
+        return a.mul_(2) + b
+
+    on_views(backend, update, lambda x: (x[:3], x[3:6].clone()), lambda x: (x[:3], x[1:4]), lambda x: (x[4:7], x[:3]))
+
+
+def test_arguments_that_overlap_in_another_type(backend):
+    on_views(backend, lambda a, b: (a.neg_().sum(), b >> 31), lambda x: (x, x.view(torch.int32)[2]))
+
+
+def test_gradients_pass_through_arguments_that_overlap(backend):
+    def cut(x):
+        y = x.sin()
+        return y[1:], y[:-1]
+
+    on_views(backend, lambda a, b: a.mul_(2).sum(0) * b.sum(0), cut, memory=trained(4, 3))
+
+
+def test_interleaved_arguments_are_written_by_kernels(backend):
+    def update(keys, values):
+        keys.mul_(2)
+        values.add_(keys)
+
+    on_views(backend, update, *(lambda x, n=n: (x[:, n : n + 3], x[:, n + 3 : n + 6]) for n in (0, 5)))
+    memory = torch.randn(8, 12)
+    report = explained(backend, update, memory[:, :3], memory[:, 3:6])
+    assert report.kernels and not report.fallbacks
+
+
+def test_a_graph_that_is_left_to_aten_says_so(backend):
+    update, x = lambda a, b: a.add_(1) * b, torch.randn(9, device=backend.device)
+    assert ["overlaps another" in each.reason for each in explained(backend, update, x[1:], x[:-1]).fallbacks] == [True]
+    with pytest.warns(RuntimeWarning, match="overlaps another"):
+        compiled(backend, update)(x[1:], x[:-1])
+
+
+def test_overlap_is_found_exactly(backend):
+    draw, memory = random.Random(0), torch.arange(6 * 7 * 8, device=backend.device).view(6, 7, 8)
+
+    def view():
+        cuts = tuple(slice(start := draw.randrange(n), draw.randint(start, n), draw.randint(1, 3)) for n in (6, 7, 8))
+        return memory[cuts].permute(draw.sample(range(3), 3))
+
+    pairs = list(itertools.combinations([view() for _ in range(60)], 2))
+    expected = [bool({*a.flatten().tolist()} & {*b.flatten().tolist()}) for a, b in pairs]
+    assert any(expected) and [_writes_overlap(pair, (True, False)) for pair in pairs] == expected
+    assert not _writes_overlap((memory, memory[1]), (False, False))
+
+
+def test_a_write_to_an_argument_that_overlaps_itself(backend):
+    on_views(backend, lambda x: x[0].add_(1) + x.sum(0), lambda x: [x[2].unfold(0, 4, 2)])
+
+
+AS_STRIDED = {
+    "from the view": lambda x: x.as_strided((2, 3), (5, 2)) * 2,
+    "from the storage": lambda x: x.as_strided((2, 3), (5, 2), 30) * 2,
+    "of a result": lambda x: (x * 2)[1:].as_strided((2, 3), (5, 2), 1) + 1,
+    "after a write": lambda x: x.mul_(2).as_strided((2, 3), (5, 2), 30) + 1,
+    "of a write": lambda x: x.as_strided((2, 3), (20, 2), 3).mul_(2) + 1,
+}
+
+
+@pytest.mark.parametrize("name", AS_STRIDED)
+def test_as_strided_at_several_offsets(backend, name):
+    on_views(backend, AS_STRIDED[name], lambda x: [x[2:5]], lambda x: [x[1:4]])
+
+
+def test_the_gradient_of_as_strided_at_several_offsets(backend):
+    on_views(backend, AS_STRIDED["from the storage"], lambda x: [x[2:5]], lambda x: [x[1:4]], memory=trained(8, 12))
+
+
+def test_a_custom_op_writes_a_view_at_several_offsets(backend):
+    def update(x, y):
+        count(x[1, ::2])
+        y[0] = 5
+        count(y.t()[2])
+
+    on_views(backend, update, lambda x: (x[2:4], x[5:7]), lambda x: (x[:2], x[3:5]))
+
+
+IDLE_DROPOUTS = {
+    "off": lambda x: F.dropout(x, 0.2, False),
+    "no chance": lambda x: torch.dropout(input=x, p=0.0, train=True),
+    "module": torch.nn.Dropout().eval(),
+    "of channels": lambda x: F.dropout1d(x, training=False),
+    "in a checkpoint": lambda x: checkpoint(lambda x: F.dropout(x * 1, 0.0).sin(), x, use_reentrant=False),
+}
+
+
+@pytest.mark.parametrize("name", IDLE_DROPOUTS)
+def test_an_idle_dropout_returns_its_argument(backend, name):
+    def update(x):
+        y = IDLE_DROPOUTS[name](x)
+        x.add_(1)
+        return y, y * 2
+
+    check(backend, update, torch.randn(3, 4))
