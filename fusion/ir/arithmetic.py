@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Mapping
 
 from fusion.ir import index
 from fusion.ir.dtypes import BYTES, DataType, Kind
-from fusion.ir.evaluate import evaluate_op
-from fusion.ir.ops import OPS
+from fusion.ir.evaluate import divides_by_zero, evaluate_op
+from fusion.ir.ops import OPS, highest, lowest
 from fusion.ir.scalar import FALSE, ONE, TRUE, Scalar, constant, node, walk
 
 INDEX = DataType.Index
@@ -45,7 +45,7 @@ def apply(name: str, *args: Scalar, approximate: bool = False) -> Scalar:
     if name == "logical_and":
         return all_of(args)
     dtype = OPS[name].result_type(operand_type)
-    if all(arg.is_constant for arg in args):
+    if all(arg.is_constant for arg in args) and not divides_by_zero(name, args[-1].value, operand_type):
         return constant(evaluate_op(name, [arg.value for arg in args], operand_type), dtype)
     return node(name, args, dtype, "approximate" if approximate and OPS[name].approximate else None)
 
@@ -67,7 +67,14 @@ def cast(x: Scalar, dtype: DataType) -> Scalar:
         x = x.args[0]
     if x.dtype is dtype:
         return x
-    return constant(x.value, dtype) if x.is_constant else node("cast", (x,), dtype)
+    return constant(x.value, dtype) if x.is_constant and not _overflows(x, dtype) else node("cast", (x,), dtype)
+
+
+def _overflows(x: Scalar, dtype: DataType) -> bool:
+    """Whether a float constant is NaN or beyond an integer type. What it becomes is then the device's affair."""
+    if x.dtype.kind is not Kind.FLOAT or dtype.kind is not Kind.INTEGER:
+        return False
+    return not lowest(dtype).real - 1 < x.value < highest(dtype).real + 1
 
 
 def is_exact_cast(source: DataType, target: DataType) -> bool:

@@ -25,12 +25,17 @@ _FORMS: dict[str, Callable[..., Any]] = {
 }
 
 
+def divides_by_zero(name: str, last_operand: Number, operand_type: DataType) -> bool:
+    """Whether the op is an integer division that has no result. The host raises then, and a kernel carries on."""
+    return name in ("div", "fmod", "remainder") and operand_type.kind is Kind.INTEGER and last_operand == 0
+
+
 def evaluate_op(name: str, values: Sequence[Any], operand_type: DataType) -> Number:
     """A row of the op table on numbers, with the rounding and wrapping of `operand_type`."""
     op = OPS[name]
     if op.host is not None:
         return represent(op.host(*values), op.result_type(operand_type))
-    if name in ("div", "fmod", "remainder") and operand_type.kind is Kind.INTEGER and values[1] == 0:
+    if divides_by_zero(name, values[-1], operand_type):
         raise RuntimeError(f"integer division of {values[0]} by zero")
     operands = (torch.tensor(value, dtype=op.compute_type(operand_type).torch_dtype, device="cpu") for value in values)
     return represent(op.reference(*operands).item(), op.result_type(operand_type))

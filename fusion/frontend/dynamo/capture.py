@@ -12,11 +12,12 @@ from torch import fx
 
 from fusion._garbage import without_collection
 from fusion.frontend.dynamo.attention import densify_masks
+from fusion.frontend.dynamo.checks import runs_on_cpu
 from fusion.frontend.dynamo.cleanup import clean_up, save_old_values
 from fusion.frontend.dynamo.compiled import CompiledGraph
 from fusion.frontend.dynamo.cuda_graphs import Recorder
-from fusion.frontend.dynamo.decompositions import decompositions
 from fusion.frontend.dynamo.failures import Failures
+from fusion.frontend.dynamo.functions import replace_functions
 from fusion.frontend.dynamo.identities import keep_identities
 from fusion.frontend.dynamo.internals import aot_autograd, donate_no_buffers, tracing_as_eager, unset_fake_temporarily
 from fusion.frontend.dynamo.nodes import example, returned
@@ -27,6 +28,9 @@ from fusion.frontend.dynamo.padding import pad_matmuls
 from fusion.frontend.dynamo.partition import partition
 from fusion.frontend.dynamo.products import Target
 from fusion.frontend.dynamo.progress import progress
+from fusion.frontend.dynamo.refusals import Refusals, Refused
+from fusion.frontend.dynamo.replay import failing_in_eager, is_worth_replaying, replaying_failures
+from fusion.frontend.dynamo.unused import keep_nothing, keep_only_unused
 from fusion.frontend.dynamo.wrapper import Boxed
 from fusion.runtime import Builds
 
@@ -38,6 +42,8 @@ class Capture:
         self.options = options
         self._failures = Failures(options)
         self._recorder = Recorder(options.backend)
+        self._refusals = Refusals()
+        self._replays_failures = False
         self._stage = "tracing"
         self._addressed: set[int] = set()
         """The positions of the arguments that the program gives to `as_strided`."""
@@ -47,17 +53,14 @@ class Capture:
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         densify_masks(module)
         keep_identities(module)
+        replace_functions(module)
         self._addressed = addressed_arguments(module)
-        with progress(lambda: self._stage), without_collection(), tracing_as_eager():
-            compile_graphs = aot_autograd(
-                inference_compiler=functools.partial(self.compile, INFERENCE),
-                fw_compiler=functools.partial(self.compile, FORWARD),
-                bw_compiler=functools.partial(self.compile, BACKWARD),
-                partition_fn=self.partition,
-                decompositions=decompositions(),
-                keep_inference_input_mutations=True,
-            )
-            compiled = compile_graphs(module, inputs)
+        try:
+            compiled = self._trace(module, inputs)
+        except Refused as refusal:
+            return failing_in_eager(module, RuntimeError(str(refusal)), self._failures)
+        if self._replays_failures:
+            compiled = replaying_failures(compiled, module, self._failures)
 
         def run(*arguments: Any) -> Any:
             try:
@@ -68,6 +71,20 @@ class Capture:
 
         return run
 
+    def _trace(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        self._refusals.try_writes(module)
+        self._refusals.raise_first()
+        with progress(lambda: self._stage), without_collection(), tracing_as_eager():
+            compile_graphs = aot_autograd(
+                inference_compiler=functools.partial(self.compile, INFERENCE),
+                fw_compiler=functools.partial(self.compile, FORWARD),
+                bw_compiler=functools.partial(self.compile, BACKWARD),
+                partition_fn=self.partition,
+                decompositions=self._refusals.decompositions(),
+                keep_inference_input_mutations=True,
+            )
+            return compile_graphs(module, inputs)
+
     def run_in_aten(self, module: fx.GraphModule, arguments: Sequence[Any], reason: str) -> Any:
         """Dynamo's graph still has the program's own writes and views, so it is right for any arguments."""
         _warn(f"fusion leaves a graph to ATen, as {reason}")
@@ -76,8 +93,10 @@ class Capture:
     def partition(
         self, joint: fx.GraphModule, *arguments: Any, **options: Any
     ) -> tuple[fx.GraphModule, fx.GraphModule]:
+        keep_only_unused(joint)
         clean_up(joint.graph)
         forward, backward = partition(joint, *arguments, **options)
+        keep_nothing(backward.graph)
         self._results = options["num_fwd_outputs"]
         save_old_values(joint.graph, forward.graph, backward.graph, self._results)
         return forward, backward
@@ -89,7 +108,8 @@ class Capture:
         on_gpu = any(isinstance(value := example(node), torch.Tensor) and value.is_cuda for node in graph.nodes)
         if self.options.backend in ("cuda", "emulator") or on_gpu:
             pad_matmuls(graph)
-        return CompiledGraph(graph, Target(self._backend(on_gpu=on_gpu), self.options.matmul), self._failures)
+        target = Target(self._backend(on_gpu=on_gpu), self.options.matmul)
+        return CompiledGraph(graph, target, self._failures, is_backward=kind == BACKWARD)
 
     def _backend(self, *, on_gpu: bool) -> str | None:
         """Between graph breaks, a program on a GPU may have a graph of CPU tensors alone."""
@@ -99,9 +119,11 @@ class Capture:
     def compile(self, kind: str, module: fx.GraphModule, _: Sequence[Any]) -> Boxed:
         if kind == BACKWARD:
             return boxed(self.runner(kind, module))
+        self._refusals.raise_first()
         if kind == FORWARD:
             donate_no_buffers()
         else:
+            keep_only_unused(module)
             self._results = len(returned(module.graph))
         return_views_of_arguments(module.graph, self._results)
         return boxed(refusing_overlap(functools.partial(self.runner, kind, module), module.graph, self._addressed))
@@ -116,6 +138,8 @@ class Capture:
     def _compile(self, kind: str, module: fx.GraphModule) -> Boxed:
         self._stage = f"planning the {kind} graph"
         compiled, builds = self.read(kind, module), Builds()
+        if kind != BACKWARD and runs_on_cpu(compiled.imported.device, compiled.imported.target.backend):
+            self._replays_failures = is_worth_replaying(module.graph)
         with unset_fake_temporarily():
             compiled.prepare(builds)
             run = _once_built(compiled.wrapper.function(), builds)

@@ -25,8 +25,8 @@ from fusion.runtime import Builds, Executor
 
 
 class CompiledGraph:
-    def __init__(self, graph: fx.Graph, target: Target, failures: Failures) -> None:
-        self.imported = Imported(graph, target, failures.importing)
+    def __init__(self, graph: fx.Graph, target: Target, failures: Failures, *, is_backward: bool = False) -> None:
+        self.imported = Imported(graph, target, failures.importing, is_backward=is_backward)
         self.regions: dict[Region, Executor] = {}
         self._orders: dict[Tensor, tuple[int, ...] | None] = {}
         distinct: dict[Hashable, Executor] = {}

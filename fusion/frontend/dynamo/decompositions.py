@@ -12,6 +12,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from fusion.frontend.dynamo.internals import core_aten_decompositions, get_decompositions, suggest_memory_format
 from fusion.frontend.dynamo.ops import TABLE
+from fusion.frontend.dynamo.ops.checks import require
 from fusion.frontend.dynamo.ops.table import aten
 
 Decomposition: TypeAlias = Callable[..., Any]
@@ -44,15 +45,28 @@ def _spaced(theirs: Decomposition, *arguments: Any, **options: Any) -> Any:
     return theirs(*arguments, **options) if dtype.is_floating_point or dtype.is_complex else NotImplemented
 
 
+def _wide(x: Any) -> Any:
+    """A narrow float tensor in FP32. Any other argument stays as it is."""
+    return x.float() if isinstance(x, torch.Tensor) and x.is_floating_point() and x.itemsize < 4 else x
+
+
 def _logistic_loss(theirs: Decomposition, *arguments: Any, **options: Any) -> Any:
     """Its two terms can cancel, so neither is rounded to a narrow type."""
-
-    def wide(x: Any) -> Any:
-        return x.to(torch.promote_types(x.dtype, torch.float32)) if isinstance(x, torch.Tensor) else x
-
     if not all(x.is_floating_point() for x in arguments[:2]):
         return NotImplemented  # Eager names the type that it refuses.
-    return theirs(*map(wide, arguments), **{name: wide(x) for name, x in options.items()}).to(arguments[1].dtype)
+    return theirs(*map(_wide, arguments), **{name: _wide(x) for name, x in options.items()}).to(arguments[1].dtype)
+
+
+def _likelihood_loss(theirs: Decomposition, x: torch.Tensor, *arguments: Any) -> Any:
+    """A mean can fit a narrow type when neither the sum of the losses nor their number does."""
+    return tuple(each.to(x.dtype) for each in theirs(_wide(x), *map(_wide, arguments)))
+
+
+def _probability_loss(theirs: Decomposition, x: torch.Tensor, target: torch.Tensor, *rest: Any, **options: Any) -> Any:
+    def checked(name: str, chances: torch.Tensor) -> torch.Tensor:
+        return require(chances, (chances >= 0) & (chances <= 1), f"all elements of {name} should be between 0 and 1")
+
+    return theirs(checked("input", x), checked("target", target), *rest, **options)
 
 
 def _unpooled(x: torch.Tensor, indices: torch.Tensor, sizes: Sequence[int], *_window: Any) -> torch.Tensor:
@@ -67,6 +81,9 @@ def _unpooled(x: torch.Tensor, indices: torch.Tensor, sizes: Sequence[int], *_wi
 
 _AMENDED = {
     aten.binary_cross_entropy_with_logits: _logistic_loss,
+    aten.binary_cross_entropy: _probability_loss,
+    aten.nll_loss_forward: _likelihood_loss,
+    aten.nll_loss2d_forward: _likelihood_loss,
     aten.linspace: _spaced,
     aten.logspace: _spaced,
 }

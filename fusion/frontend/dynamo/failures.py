@@ -52,6 +52,12 @@ class Failures:
             raise error
         self._warn("fusion could not plan a graph, so ATen runs all of it.", error)
 
+    def contradicted(self, error: Exception) -> None:
+        """A call was run in eager because it was bound to fail, and it did not."""
+        if self._strict:
+            raise error
+        self._warn("fusion expected a call to fail, and so ran it in eager, where it did not.", error)
+
     def building(self, failure: Failure) -> None:
         if self._strict:
             raise failure.error

@@ -18,6 +18,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate
 
 from fusion.frontend.dynamo.bodies import as_returned, body_of, instantiate, stack_before
+from fusion.frontend.dynamo.checks import Checks, after_checks
 from fusion.frontend.dynamo.internals import OpOverload
 from fusion.frontend.dynamo.nodes import (
     PRODUCTS,
@@ -27,6 +28,7 @@ from fusion.frontend.dynamo.nodes import (
     first,
     is_view,
     mutates,
+    operand,
     same_view,
     traced_op,
 )
@@ -35,6 +37,7 @@ from fusion.frontend.dynamo.ops.table import aten, filled
 from fusion.frontend.dynamo.products import Target, as_call
 from fusion.frontend.dynamo.scaled_products import as_product, is_scaled_or_grouped
 from fusion.frontend.dynamo.sizes import Sizes
+from fusion.frontend.dynamo.unused import KEEP
 from fusion.frontend.dynamo.windows import scatter_window, window_of_input
 from fusion.frontend.inlining import Body
 from fusion.ir import DataType, Kind, Tensor, primitives
@@ -42,7 +45,7 @@ from fusion.ir.binding import is_host_scalar
 from fusion.ir.dtypes import BYTES, FLOAT4S
 from fusion.ir.graph import topological
 from fusion.ir.layout import order_of_strides
-from fusion.ir.tensor import Input
+from fusion.ir.tensor import Input, Scatter
 
 _LIBRARIES = {
     "this form of matrix product runs in ATen": ("mm", "bmm", "addmm", "baddbmm", "mv", "dot", "_scaled_grouped"),
@@ -56,7 +59,9 @@ _LIBRARIES = {
 class Imported:
     """A *slot* is the time between two calls. Slot `n` comes just before call `n`."""
 
-    def __init__(self, graph: Graph, target: Target, on_error: Callable[[Node, Exception], None]) -> None:
+    def __init__(
+        self, graph: Graph, target: Target, on_error: Callable[[Node, Exception], None], *, is_backward: bool
+    ) -> None:
         self.graph, self.target, self.sizes, self._on_error = graph, target, Sizes(), on_error
         self.device = _main_device(graph)
         self.calls: dict[Node, str | None] = {}
@@ -73,6 +78,8 @@ class Imported:
         self.needed: set[Node] = set()
         """All the nodes whose memory a call or the caller sees."""
         self.writes: dict[Tensor, Input] = {}
+        self.checks: list[Tensor] = []
+        """The values that only check data. They must be computed, though nothing reads them."""
         self.inputs: dict[Input, Node] = {}
         self.slots: dict[Tensor, int] = {}
         """Each value, operands first, with the slot that the program made it in."""
@@ -82,7 +89,11 @@ class Imported:
         self._unflushed: list[Node] = []
         self._last_user = {base(each): node for node in graph.nodes for each in node.all_input_nodes}
         self._mutated = {base(each) for node in graph.nodes if mutates(node) for each in node.all_input_nodes[:1]}
+        writes_inputs = any(node.op == "placeholder" for node in self._mutated)
+        self._checker = Checks(self.device, target.backend, writes_inputs=writes_inputs, is_backward=is_backward)
         self._read()
+        for inline, check in self._checker.missed([*self.stored.values(), *self.writes]):
+            self._add_check(check, self.slots.get(inline, len(self.calls)))
 
     def _read(self) -> None:
         given = self.graph.find_nodes(op="placeholder")
@@ -98,7 +109,7 @@ class Imported:
                 self._pick(node)
             elif self._is_arithmetic(node):
                 self.replayed.add(node)
-            else:
+            elif node.target is not KEEP:
                 try:
                     self._import(node)
                 except Unsupported as refusal:
@@ -150,6 +161,10 @@ class Imported:
         on_host = self._is_host_arithmetic(node)
         results = list(map(self._result, value)) if isinstance(value, list | tuple) else self._result(value, on_host)
         made = row(results, *arguments, **options)
+        if not isinstance(made, list) and not is_view(node):
+            made, checks = self._checker.separate(node.target.overloadpacket, made, self.slots)
+            for check in checks:
+                self._add_check(check, len(self.calls))
         if is_view(node) or on_host:
             self.replayed.add(node)
         if isinstance(made, list) or node in self.replayed:
@@ -186,7 +201,15 @@ class Imported:
     def _write(self, node: Node) -> None:
         target, result = self._tensor(first(node)), self._result(example(first(node)))
         assert isinstance(target, Input)
-        value = self._values[node] = primitives.copy(filled(result.shape, self._argument(node.args[1]), result.dtype))
+        update = filled(result.shape, self._argument(node.args[1]), result.dtype)
+        self._await_checks(node)
+        if self._checker.precede_writes and isinstance(update, Scatter) and update.adds:
+            # A call that fails is replayed, and must not have added in place before it failed.
+            if len(operand(node, 1).users) == 1:
+                self.slots[update] = len(self.calls)
+            else:
+                update = primitives.copy(update)
+        value = self._values[node] = primitives.copy(update)
         self._place(value)
         self.writes[value] = target
         self.replayed.add(node)
@@ -212,13 +235,30 @@ class Imported:
     def _compute(self, node: Node, value: Tensor) -> None:
         """No two nodes share a value, as each may need memory of its own."""
         value = self._values[node] = primitives.copy(value) if value in self.slots else value
+        if (
+            isinstance(value, Scatter)
+            and isinstance(value.source, Input)
+            and self.inputs[value.source] in self._mutated
+        ):
+            self._await_checks(node)  # It may be done in place.
         self._place(value)
         self._computed.add(node)
         self._unflushed.append(node)
 
-    def _place(self, value: Tensor) -> None:
+    def _place(self, value: Tensor, slot: int | None = None) -> None:
+        slot = len(self.calls) if slot is None else slot
         for each in list(topological([value], self.slots)):
-            self.slots.setdefault(each, 0 if isinstance(each, Input) else len(self.calls))
+            self.slots.setdefault(each, 0 if isinstance(each, Input) else slot)
+
+    def _add_check(self, check: Tensor, slot: int) -> None:
+        self._place(check, slot)
+        self.checks.append(check)
+
+    def _await_checks(self, write: Node) -> None:
+        """Starts a new slot, if this one has a check that must pass before an input is written."""
+        if self._checker.precede_writes and self.checks and self.slots[self.checks[-1]] == len(self.calls):
+            with self.graph.inserting_before(write):
+                self._call(self.graph.call_function(after_checks), None)
 
     def _call(self, node: Node, reason: str | None) -> None:
         self._need(node.all_input_nodes)

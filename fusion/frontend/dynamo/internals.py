@@ -12,6 +12,7 @@ from unittest import mock
 import torch
 from torch import fx
 from torch._decomp import core_aten_decompositions, get_decompositions
+from torch._dispatch.python import no_python_dispatcher
 from torch._dynamo import config as dynamo_config
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.guards import GuardBuilder, install_guard
@@ -24,9 +25,9 @@ from torch._higher_order_ops import auto_functionalize
 from torch._library.utils import get_layout_constraint_tag as layout_tag
 from torch._ops import OpOverload
 from torch._prims_common import suggest_memory_format
-from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.autograd.grad_mode import _unsafe_preserve_version_counter as preserve_version
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils._sympy.printers import PythonPrinter
 
@@ -42,9 +43,11 @@ __all__ = [
     "first_uncapturable",
     "get_decompositions",
     "guard_storage_offset",
+    "is_plain_example",
     "isolated",
     "layout_tag",
     "min_cut_rematerialization_partition",
+    "outside_tracing",
     "placeholder_info",
     "preserve_version",
     "run_functionalized",
@@ -83,6 +86,19 @@ def guard_storage_offset(argument: fx.Node) -> None:
 def run_functionalized(wrapper: Any, *arguments: Any, **options: Any) -> Any:
     """Runs torch's wrapper of an op that writes in place, past the dispatcher, which refuses it under a mode."""
     return getattr(auto_functionalize, f"{wrapper.__name__}_dense")(*arguments, **options)
+
+
+@contextmanager
+def outside_tracing() -> Iterator[None]:
+    """In the middle of a trace, ops on real tensors run as in eager."""
+    with _disable_current_modes(), no_python_dispatcher():
+        yield
+
+
+def is_plain_example(x: object) -> bool:
+    """Whether Dynamo's example is of a strided tensor that is no subclass, and no wrapper of `vmap` or its like."""
+    is_strided = type(x) is FakeTensor and x.layout is torch.strided
+    return is_strided and not torch._C._functorch.is_functorch_wrapped_tensor(x)  # type: ignore[arg-type]
 
 
 def donate_no_buffers() -> None:

@@ -34,7 +34,7 @@ class Placement:
     def __init__(self, imported: Imported) -> None:
         self._imported = imported
         self._nbytes = functools.cache(lambda x: math.prod(imported.sizes.typical.all(x.shape)) * x.dtype.itemsize)
-        needed = [*imported.stored.values(), *imported.writes]
+        needed = [*imported.stored.values(), *imported.writes, *imported.checks]
         whole = Graph((), tuple(map(Output, needed)))
         self.layouts = Layouts(whole.nodes)
         self.writes = dict(self._direct_writes(whole))
@@ -43,6 +43,7 @@ class Placement:
         """Small and read many times, so their layout should suit their readers, whatever their operands' is."""
         self._epilogues = epilogues = Epilogues(imported, whole)
         needed = [*imported.stored.values(), *self.writes, *_draws(whole), *self.tables, *epilogues.stand_ins()]
+        needed += imported.checks
         found = find_roots(Graph((), tuple(map(Output, needed))), self.layouts, self._nbytes)
         roots = [x for x in imported.slots if x in found]
         in_memory = {*roots, *(x for x in whole.nodes if isinstance(x, Input))}

@@ -45,6 +45,7 @@ class Region:
 def find_regions(imported: Imported) -> Iterator[Region]:
     placement = Placement(imported)
     orders = {value: imported.order(node) for node, value in imported.stored.items()}
+    orders |= dict.fromkeys(imported.checks, ())
     for root, reads in placement.reads.items():
         for x in reads:
             if x not in orders and placement.slots[x] != placement.slots[root]:

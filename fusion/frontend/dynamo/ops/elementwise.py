@@ -5,10 +5,12 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 
+from fusion.frontend.dynamo.ops.checks import as_divisor, held_by
 from fusion.frontend.dynamo.ops.table import (
     Result,
     Unsupported,
@@ -24,6 +26,7 @@ from fusion.frontend.dynamo.ops.table import (
 )
 from fusion.ir import DataType, Kind, Scalar, Tensor, primitives
 from fusion.ir.ops import OPS
+from fusion.ir.scalar import ONE
 
 _NUMBER_TYPES = {bool: DataType.Bool, int: DataType.Int, float: DataType.Double}
 
@@ -71,8 +74,8 @@ for _name in (
 ):
     formula(getattr(aten, _name))(functools.partial(primitive, _name))
 
-formula(aten.fmod, read=_rounded_operand)(functools.partial(primitive, "fmod"))
-formula(aten.remainder, read=_rounded_operand)(functools.partial(primitive, "remainder"))
+formula(aten.fmod, read=_rounded_operand)(lambda a, b: primitive("fmod", a, as_divisor(b)))
+formula(aten.remainder, read=_rounded_operand)(lambda a, b: primitive("remainder", a, as_divisor(b)))
 formula(aten.__lshift__)(functools.partial(primitive, "bitwise_left_shift"))
 formula(aten.__rshift__)(functools.partial(primitive, "bitwise_right_shift"))
 formula(aten.clamp_min)(functools.partial(primitive, "maximum"))
@@ -98,7 +101,8 @@ def round_(x: Tensor, decimals: int = 0) -> Tensor:
     if decimals == 0:
         return _to_whole("round", x)
     there, back = ("mul", "div") if decimals > 0 else ("div", "mul")
-    return op(back, primitive("round", op(there, x, 10.0 ** abs(decimals))), 10.0 ** abs(decimals))
+    scale = float(f"1e{abs(decimals)}")  # Unlike a power, this overflows to infinity.
+    return op(back, primitive("round", op(there, x, scale)), scale)
 
 
 def _ignoring_nan(name: str, a: Tensor, b: Tensor) -> Tensor:
@@ -123,23 +127,38 @@ formula(aten.sub)(functools.partial(_scaled_sum, "sub"))
 formula(aten.rsub)(lambda a, b, alpha=1: _scaled_sum("sub", b, a, alpha))
 
 
-@formula(aten.div, aten.true_divide)
-def divide(a: Tensor, b: Tensor, rounding_mode: str | None = None) -> Tensor:
+@imports(aten.div, aten.true_divide)
+def divide(out: Result, dividend: Value, divisor: Value, rounding_mode: str | None = None) -> Tensor:
+    """Before it rounds to a whole number, eager rounds each step to a narrow type, unless the divisor is one number."""
+    a, b = _operand(out, dividend, out.dtype), as_divisor(_operand(out, divisor, out.dtype))
+    step_type = out.dtype if isinstance(divisor, Tensor) and divisor.numel is not ONE else a.dtype
+
+    def step(name: str, *operands: Value) -> Tensor:
+        exact = op(name, *operands)
+        return primitives.cast(primitives.cast(replace(exact, pinned=step_type.is_narrow), step_type), a.dtype)
+
     quotient = primitive("div", a, b)
-    if rounding_mode != "floor":
-        return quotient if rounding_mode is None else _to_whole("trunc", quotient)
+    if rounding_mode == "floor":
+        quotient = _floored_quotient(a, b, quotient, step)
+    elif rounding_mode == "trunc":
+        quotient = _to_whole("trunc", step("div", a, b))
+    return rounded(quotient, out.dtype)
+
+
+def _floored_quotient(a: Tensor, b: Tensor, quotient: Tensor, step: Callable[..., Tensor]) -> Tensor:
     rest = op("fmod", a, b)
     too_high = op("logical_and", op("ne", rest, 0), op("ne", op("lt", rest, 0), op("lt", b, 0)))
     if a.dtype.kind is Kind.INTEGER:
         return op("where", too_high, op("sub", quotient, 1), quotient)
     # Flooring the rounded quotient would make 1 // 0.1 ten, and Python says nine.
-    whole = op("round", op("div", op("sub", a, rest), b))
-    floored = op("where", too_high, op("sub", whole, 1), whole)
-    signed = op("where", op("eq", floored, 0), op("mul", quotient, 0), floored)
-    return op("where", op("eq", b, 0), quotient, signed)
+    near = step("div", step("sub", a, rest), b)
+    near = op("where", too_high, step("sub", near, 1), near)
+    below = op("floor", near)
+    whole = op("where", op("gt", op("sub", near, below), 0.5), op("add", below, 1), below)
+    return op("where", op("eq", b, 0), quotient, op("where", op("eq", near, 0), op("mul", quotient, 0), whole))
 
 
-formula(aten.floor_divide)(functools.partial(divide, rounding_mode="floor"))
+imports(aten.floor_divide)(functools.partial(divide, rounding_mode="floor"))
 
 
 @formula(aten.clamp)
@@ -200,7 +219,7 @@ def where(out: Result, condition: Tensor, yes: Value, no: Value) -> Tensor:
 
 @imports(aten.masked_fill)
 def masked_fill(out: Result, x: Tensor, mask: Tensor, value: Value) -> Tensor:
-    return where(out, mask, value, x)
+    return where(out, mask, held_by(x.dtype, value), x)
 
 
 @imports(aten._to_copy, aten.clone, aten.lift_fresh_copy, prims.convert_element_type, prims.copy_strided)

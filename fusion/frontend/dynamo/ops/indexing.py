@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from torch import are_deterministic_algorithms_enabled as is_deterministic
 
+from fusion.frontend.dynamo.ops.checks import held_by, is_position, require_on_cpu
 from fusion.frontend.dynamo.ops.one_hot import one_hot
 from fusion.frontend.dynamo.ops.table import (
     Result,
@@ -61,7 +62,25 @@ def _scatter(x: Tensor, positions: Tensor, updates: Tensor, dim: int, *, adds: b
 @imports(aten.index_select)
 def index_select(out: Result, x: Tensor, dim: int, positions: Tensor) -> Tensor:
     x, dim = _with_dims(x), axis(dim, x.rank)
+    if ZERO in x.shape:  # No element is gathered, so no gather would look at the indices.
+        positions = require_on_cpu(positions, is_position(positions, x.shape[dim]), "an index is out of range")
     return reshaped(_gather(x, _along(positions, x, dim), dim), out.shape)
+
+
+def _scatter_slices(out: Result, x: Tensor, dim: int, positions: Tensor, slices: Tensor, *, adds: bool) -> Tensor:
+    """Unlike `index_put`, the ops that come here refuse a negative index."""
+    x, dim = _with_dims(x), axis(dim, x.rank)
+    positions = _along(positions, x, dim)
+    return reshaped(_scatter(x, positions, reshaped(slices, positions.shape), dim, adds=adds), out.shape)
+
+
+imports(aten.index_copy)(functools.partial(_scatter_slices, adds=False))
+
+
+@imports(aten.index_add)
+def index_add(out: Result, x: Tensor, dim: int, positions: Tensor, slices: Tensor, alpha: Value = 1) -> Tensor:
+    scaled = slices if alpha == 1 else rounded(op("mul", widened(slices), alpha), x.dtype)
+    return _scatter_slices(out, x, dim, positions, scaled, adds=True)
 
 
 @imports(aten.embedding)
@@ -135,7 +154,7 @@ def _flat_positions(shape: Shape, given: dict[int, Tensor]) -> Tensor:
     for dim, each in given.items():
         at = primitives.cast(each, DataType.Int)
         at = op("where", op("lt", at, 0), op("add", at, shape[dim]), at)
-        if len(given) > 1:  # A sum can be in range when its parts are not.
+        if len(given) > 1 and ZERO not in common:  # A sum can be in range when its parts are not.
             at = reshaped(_gather(primitives.iota(shape[dim]), reshaped(at, [at.numel]), 0), at.shape)
         at = stretch(at, common)
         flat = at if flat is None else op("add", op("mul", flat, shape[dim]), at)
@@ -146,7 +165,7 @@ def _flat_positions(shape: Shape, given: dict[int, Tensor]) -> Tensor:
 @imports(aten.index, aten._unsafe_index)
 def index_(out: Result, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     chosen = _Selection.of(x, indices)
-    return index_select(out, chosen.merged, chosen.dim, chosen.positions)
+    return reshaped(_gather(chosen.merged, _along(chosen.positions, chosen.merged, chosen.dim), chosen.dim), out.shape)
 
 
 @imports(aten.index_put, aten._unsafe_index_put)
@@ -170,7 +189,7 @@ def index_put(out: Result, x: Tensor, indices: Sequence[Tensor | None], values: 
 @imports(aten.index_fill)
 def index_fill(out: Result, x: Tensor, dim: int, positions: Tensor, value: Value) -> Tensor:
     indices = [*[None] * axis(dim, x.rank), positions]
-    return reshaped(index_put(out, _with_dims(x), indices, filled((), value, x.dtype)), out.shape)
+    return reshaped(index_put(out, _with_dims(x), indices, filled((), held_by(x.dtype, value), x.dtype)), out.shape)
 
 
 def _places_in_source(mask: Tensor, shape: Shape, unmasked: Value) -> tuple[Tensor, Tensor]:

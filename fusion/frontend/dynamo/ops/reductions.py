@@ -24,6 +24,7 @@ from fusion.frontend.dynamo.ops.table import (
 )
 from fusion.ir import DataType, Kind, Scalar, Tensor, arithmetic, index, primitives
 from fusion.ir.ops import highest
+from fusion.ir.scalar import ONE
 
 Dims: TypeAlias = Sequence[int] | int | None
 
@@ -113,6 +114,8 @@ def vector_norm(
         return _finish(out, _reduce("max" if order > 0 else "min", op("abs", x), dims))
     if order == 0:
         return _finish(out, _reduce("sum", primitives.cast(op("ne", x, 0), x.dtype), dims))
+    if _count(x, dims) is ONE:  # As in eager, no power is taken, so none can overflow.
+        return _finish(out, op("abs", x))
     powers = op("pow", x if order == 2 else op("abs", x), order)
     return _finish(out, op("pow", _reduce("sum", powers, dims), 1 / order))
 

@@ -1,0 +1,129 @@
+"""Makes every check on data that eager makes, even where the checked result is used in part or not at all.
+
+A kernel checks an index or an `Assert` as it computes an element, at no cost in memory traffic. Where that is not
+enough, the check also becomes a value of its own: a reduction of its condition, which the graph must compute.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Container, Hashable, Iterable, Iterator
+from typing import Any
+
+import torch
+
+from fusion.frontend.dynamo.ops.checks import CpuAssert, is_position
+from fusion.frontend.dynamo.unused import INDEXING
+from fusion.ir import Tensor, index, primitives
+from fusion.ir.graph import topological
+from fusion.ir.scalar import TRUE, ZERO
+from fusion.ir.tensor import Assert, Broadcast, Gather, Input, Pad, Pointwise, Scatter, Slice
+
+
+class Checks:
+    """Those of one graph. A backward graph repeats the forward graph's, so there none stands alone."""
+
+    def __init__(self, device: torch.device, backend: str | None, *, writes_inputs: bool, is_backward: bool) -> None:
+        self._on_gpu, self._is_backward = device.type == "cuda" or backend == "cuda", is_backward
+        self._on_cpu = runs_on_cpu(device, backend) and not is_backward
+        self.precede_writes = self._on_cpu and writes_inputs
+        """Whether all checks must have passed before an input is written."""
+        self._inline: list[Tensor] = []
+        self._made: set[Hashable] = set()
+
+    def separate(self, op: Any, value: Tensor, known: Container[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        """What is left of a row's result, and the checks that stand alone. `known` values came before the row.
+
+        On a CPU an `Assert` always does, as a loop that can end early runs on no SIMD lanes.
+        """
+        alone: list[Tensor] = []
+        if self._on_gpu:
+            value, _ = _take_asserts(value, known, CpuAssert)
+        elif self._on_cpu:
+            value, alone = _take_asserts(value, known, Assert)
+        kinds = Assert | Gather | Scatter if op in INDEXING else Assert
+        checks = [x for x in topological([value], known) if x not in known and isinstance(x, kinds)]
+        (alone if self.precede_writes else self._inline).extend(checks)
+        return value, [made for each in alone for made in self._standalone(each)]
+
+    def missed(self, stored: Iterable[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each check that computing the `stored` values might not make in full, and its form that stands alone."""
+        if self._inline and not self._is_backward:
+            whole = _wholly_computed(stored)
+            yield from ((x, made) for x in self._inline if x not in whole for made in self._standalone(x))
+
+    def _standalone(self, check: Tensor) -> Iterator[Tensor]:
+        """A 0-d value that makes all of a check and nothing else of its op, unless there is no need for another."""
+        if isinstance(check, Gather | Scatter):
+            subject, extent = _without_repeats(check.tensors[1]), check.source.shape[check.dim]
+            key: Hashable = subject, extent
+            condition = is_position(subject, extent)
+            message = "an index is out of range" + (f" for a dim of size {extent.value}" if extent.is_constant else "")
+        else:
+            assert isinstance(check, Assert)
+            key, condition, message = check, check.source, check.message
+        if ZERO not in condition.shape and key not in self._made:
+            self._made.add(key)
+            holds = primitives.reduce("min", condition, range(condition.rank)) if condition.rank else condition
+            yield primitives.require(holds, holds, message)
+
+
+def runs_on_cpu(device: torch.device, backend: str | None) -> bool:
+    """The other back ends plan CPU tensors as they would a GPU's."""
+    return device.type == "cpu" and backend in (None, "cpu", "aten")
+
+
+def after_checks() -> None:
+    """A call that does nothing, so that what follows it is in another region than the checks before it."""
+
+
+def _take_asserts(value: Tensor, known: Container[Tensor], kind: type[Assert]) -> tuple[Tensor, list[Tensor]]:
+    """`value` without the checks of one kind that were added since the `known` values, and those checks."""
+    new: dict[Tensor, Tensor] = {}
+    taken: list[Tensor] = []
+    for x in topological([value], known):
+        if x not in known and any(each in new for each in x.tensors):
+            operands = tuple(new.get(each, each) if isinstance(each, Tensor) else each for each in x.operands)
+            new[x] = dataclasses.replace(x, operands=operands)
+        if x not in known and isinstance(x, kind):
+            taken.append(new.get(x, x))
+            new[x] = taken[-1].tensors[1]
+    return new.get(value, value), taken
+
+
+def _without_repeats(x: Tensor) -> Tensor:
+    return x.source if isinstance(x, Broadcast) and ZERO not in x.shape else x
+
+
+def _wholly_computed(stored: Iterable[Tensor]) -> set[Tensor]:
+    """The values of which kernels are sure to compute every element, as they compute the `stored` ones."""
+    whole = set(stored)
+    nodes, from_data = list(topological(whole)), set[Tensor]()
+    for x in nodes:
+        if isinstance(x, Input) or not from_data.isdisjoint(x.tensors):
+            from_data.add(x)
+    for x in reversed(nodes):
+        if x in whole and ZERO not in x.shape:
+            whole.update(_wholly_read(x, from_data))
+    return whole
+
+
+def _wholly_read(x: Tensor, from_data: Container[Tensor]) -> Iterator[Tensor]:
+    match x:
+        case Gather():
+            yield x.tensors[1]
+        case Slice() if x.shape != x.source.shape:
+            return
+        case Pad() if _may_crop(x):
+            return
+        case Pointwise(op="where") if not isinstance(x, Assert) and x.operands[0] not in from_data:
+            return  # The choice may be made as the kernel is built.
+        case _:
+            yield from x.tensors
+
+
+def _may_crop(x: Pad) -> bool:
+    dims = zip(x.scalars[1:], x.source.shape, x.shape, strict=True)
+    return any(
+        index.less(-1, width) is not TRUE for before, inner, outer in dims for width in (before, outer - inner - before)
+    )

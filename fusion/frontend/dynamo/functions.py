@@ -1,0 +1,117 @@
+"""Stand-ins for the functions that torch decomposes wrongly before a back end can see them.
+
+Their decompositions run ahead of autograd, whatever table tracing is given. So they are replaced in Dynamo's graph.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import fx
+
+from fusion.frontend.dynamo.internals import is_plain_example
+from fusion.frontend.dynamo.ops.checks import require
+from fusion.frontend.dynamo.ops.table import aten
+
+
+def _one_hot(tensor: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
+    """Torch's decomposition has no check in some versions, and in others one that takes kernels of its own."""
+    if tensor.dtype is not torch.int64 or num_classes <= 0 or tensor.numel() == 0:
+        return F.one_hot(tensor, num_classes)
+    classes = require(tensor, (tensor >= 0) & (tensor < num_classes), "one_hot: a class is out of range")
+    return (classes.unsqueeze(-1) == torch.arange(num_classes, device=tensor.device)).long().contiguous()
+
+
+def _multilabel_margin_loss(
+    input: torch.Tensor, target: torch.Tensor, size_average: Any = None, reduce: Any = None, reduction: str = "mean"
+) -> torch.Tensor:
+    """Torch's decomposition takes each place after the -1 that ends a row's labels for one more label, of class 0."""
+    if input.numel() == 0 or input.dim() == 0:
+        return F.multilabel_margin_loss(input, target, size_average, reduce, reduction)
+    classes = input.size(-1)
+    if target.is_cpu:  # A CPU checks those places too.
+        target = require(target, (target >= -1) & (target < classes), "argument 'target' is out of range")
+    x, is_label = input.to(torch.promote_types(input.dtype, torch.float32)), (target < 0).cumsum(-1) == 0
+    labels, counts = target.where(is_label, 0).unsqueeze(-1), is_label.unsqueeze(-1)
+    is_other = ~((labels == torch.arange(classes, device=x.device)) & counts).any(-2, keepdim=True)
+    margins = (1 - x.unsqueeze(-1).gather(-2, labels) + x.unsqueeze(-2)).relu()
+    losses = margins.where(counts & is_other, 0).sum((-2, -1)) / classes
+    if size_average is not None or reduce is not None:
+        reduction = "none" if reduce is False else "sum" if size_average is False else "mean"
+    return (losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.mean()).to(input.dtype)
+
+
+def _interpolate(
+    input: torch.Tensor,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> torch.Tensor:
+    """Some of eager's kernels ignore a scale that rounds to the same size or to twice that, so ATen runs such calls."""
+    resized = F.interpolate(input, size, scale_factor, mode, align_corners, recompute_scale_factor, antialias)
+    if scale_factor is None or recompute_scale_factor or antialias or mode not in _UPSAMPLING:
+        return resized
+    scales = list(scale_factor) if isinstance(scale_factor, Sequence) else [scale_factor] * (input.dim() - 2)
+    dims = zip(scales, input.shape[2:], resized.shape[2:], strict=True)
+    if not any(whole < scale < whole + 1 and new == whole * old for scale, old, new in dims for whole in (1, 2)):
+        return resized
+    return upsample(input, mode, resized.shape[2:], align_corners, list(map(float, scales)))
+
+
+_UPSAMPLING = {
+    "nearest": "upsample_nearest",
+    "nearest-exact": "_upsample_nearest_exact",
+    **{mode: f"upsample_{mode}" for mode in ("linear", "bilinear", "trilinear", "bicubic")},
+}
+
+
+def _in_aten(mode: str, suffix: str, align_corners: bool | None, scales: Sequence[float], *leading: Any) -> Any:
+    corners = () if mode.startswith("nearest") else (bool(align_corners),)
+    return getattr(aten, f"{_UPSAMPLING[mode]}{len(scales)}d{suffix}").default(*leading, *corners, *scales)
+
+
+@torch.library.custom_op("fusion::upsample", mutates_args=())
+def upsample(
+    x: torch.Tensor, mode: str, size: Sequence[int], align_corners: bool | None, scales: Sequence[float]
+) -> torch.Tensor:
+    """ATen's own op, under a name that tracing cannot decompose."""
+    resized: torch.Tensor = _in_aten(mode, "", align_corners, scales, x, size)
+    return resized
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    ctx.shape, ctx.options = inputs[0].shape, inputs[1:]
+
+
+def _upsample_backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
+    mode, size, align_corners, scales = ctx.options
+    return _in_aten(mode, "_backward", align_corners, scales, gradient, size, ctx.shape), None, None, None, None
+
+
+upsample.register_fake(lambda x, mode, size, align_corners, scales: _in_aten(mode, "", align_corners, scales, x, size))
+upsample.register_autograd(_upsample_backward, setup_context=_remember)
+
+_STAND_INS: dict[Any, Callable[..., torch.Tensor]] = {
+    F.one_hot: _one_hot,
+    F.multilabel_margin_loss: _multilabel_margin_loss,
+    F.interpolate: _interpolate,
+    F.upsample: _interpolate,
+}
+
+
+def replace_functions(module: fx.GraphModule) -> None:
+    """Rewrites Dynamo's graph and the bodies in it. Tensor subclasses and `vmap` would not know our custom ops."""
+    for each in module.modules():
+        if isinstance(each, fx.GraphModule):
+            calls = [node for node in each.graph.nodes if node.op == "call_function" and node.target in _STAND_INS]
+            for node in calls:
+                if is_plain_example(node.meta.get("example_value")):
+                    node.target = _STAND_INS[node.target]
+            if calls:
+                each.recompile()
