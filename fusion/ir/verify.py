@@ -128,7 +128,7 @@ def _has_valid_form(x: Tensor) -> bool:
             return x.scalars[0].dtype is x.dtype
         case Random():
             integers = all(operand.dtype is DataType.Int for operand in x.operands) and len(x.scalars) == 2
-            offsets = [operand.rank for operand in x.tensors] == ([] if x.draw is None else [0])
+            offsets = len(x.tensors) <= 2 and not any(operand.rank for operand in x.tensors)
             return integers and offsets and x.dtype in (DataType.Float, DataType.Double)
         case Copy():
             return _agree(x.source.shape, x.shape) and (x.order is None or sorted(x.order) == list(range(x.rank)))

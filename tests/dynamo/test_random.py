@@ -1,10 +1,14 @@
 """Random values are not eager's bits, so these test what must hold for any bits."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
 from dynamo.against_eager import compiled, on_all_backends, on_kernel_backends
 from torch.utils.checkpoint import checkpoint
+
+import fusion
 
 
 def ones(backend, *shape):
@@ -94,3 +98,107 @@ def test_a_checkpoint_recomputes_the_same_mask(backend):
     for y in (first, second):
         assert (y != 0).float().mean().item() == pytest.approx(0.25, abs=0.04)
         assert torch.equal(torch.autograd.grad(y.sum(), x)[0], y)
+
+
+def noisy_block(x, identity):
+    early, late = F.dropout(x.sin(), 0.3), torch.randn_like(x) * torch.empty_like(x).uniform_(1, 2)
+    in_aten = torch.randint_like(x, 1, 9) * torch.bernoulli(torch.full_like(x, 0.8))
+    return (late * F.dropout(x @ identity, 0.5) + early * in_aten).tanh()
+
+
+PLANS = {
+    "without_gradients": lambda run: torch.no_grad()(run(noisy_block)),
+    "checkpoint_inside": lambda run: run(lambda *given: checkpoint(noisy_block, *given, use_reentrant=False)),
+    "checkpoint_outside": lambda run: functools.partial(checkpoint, run(noisy_block), use_reentrant=True),
+    "some_budget": lambda run: torch._functorch.config.patch(activation_memory_budget=0.3)(run(noisy_block)),
+    "no_budget": lambda run: torch._functorch.config.patch(activation_memory_budget=0)(run(noisy_block)),
+    "dynamic_shapes": lambda run: run(noisy_block, dynamic=True),
+}
+
+
+def two_steps(backend, function):
+    """The results and any gradients. The second step shows whether the first left the generator as it should."""
+    torch.manual_seed(3)
+    found = []
+    for _ in range(2):
+        x = ones(backend, 24, 32)
+        y = function(x, torch.eye(32, device=backend.device))
+        if y.requires_grad:
+            y.sum().backward()
+        found.append((y.detach().clone(), None if x.grad is None else x.grad.clone()))
+    return found
+
+
+@pytest.mark.parametrize("backend", ["cpu", "cuda"], indirect=True)
+@pytest.mark.parametrize("plan", PLANS)
+def test_no_plan_changes_a_draw(backend, plan):
+    expected = two_steps(backend, compiled(backend, noisy_block))
+    torch.compiler.reset()
+    found = two_steps(backend, PLANS[plan](functools.partial(compiled, backend)))
+    for (y, gradient), (expected_y, expected_gradient) in zip(found, expected):
+        torch.testing.assert_close(y, expected_y)
+        if plan != "without_gradients":
+            torch.testing.assert_close(gradient, expected_gradient)
+
+
+@pytest.mark.parametrize("backend", ["cuda"], indirect=True)
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_cuda_graphs_change_no_draw(backend, checkpointed):
+    def block(x, identity):
+        heads = noisy_block(x, identity).view(1, 1, 24, 32)
+        return F.scaled_dot_product_attention(heads, heads, heads, dropout_p=0.5)
+
+    def wrapped(*given):
+        return checkpoint(block, *given, use_reentrant=False) if checkpointed else block(*given)
+
+    expected = two_steps(backend, compiled(backend, block))
+    torch.testing.assert_close(two_steps(backend, compiled(backend, wrapped)), expected)
+    recorded = torch.compile(wrapped, backend="fusion", options={"strict": True, "cuda_graphs": True})
+    for _ in range(3):
+        torch.testing.assert_close(two_steps(backend, recorded), expected)
+
+
+def test_a_backward_pass_that_draws_takes_its_own_numbers():
+    class Noisy(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x + torch.rand_like(x)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient + torch.rand(64)
+
+    run, x = torch.compile(Noisy.apply, backend="fusion", fullgraph=True), torch.zeros(64, requires_grad=True)
+    y = run(x)
+    after_training = torch.rand(4)
+    first, second = (torch.autograd.grad(y.sum(), x, retain_graph=True)[0] - 1 for _ in range(2))
+    assert not torch.allclose(first, second) and not torch.allclose(first, y)
+    torch.manual_seed(0)
+    with torch.no_grad():
+        assert run(x).equal(y) and torch.rand(4).equal(after_training)
+
+
+def test_equal_layers_with_dropout_share_one_plan():
+    def layers(x, identity):
+        for _ in range(3):
+            x = F.dropout(x @ identity, 0.5)
+        return x
+
+    report = fusion.explain(layers, torch.ones(8, 8), torch.eye(8), backend="cpu")
+    assert str(report).count("region 0 again") == 2 and {each.op for each in report.fallbacks} == {"aten.mm.default"}
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda x: torch.bernoulli(x - 2),
+        lambda x: x.clone().bernoulli_(x * torch.nan),
+        lambda x: x.clone().bernoulli_(1.5),
+        lambda x: x.clone().uniform_(2, 1),
+        lambda x: x.half().uniform_(0, 1e6),
+    ],
+)
+def test_parameters_that_eager_refuses(draw):
+    for run in (draw, torch.compile(draw, backend="fusion", options={"strict": True})):
+        with pytest.raises(RuntimeError):
+            run(torch.ones(3))

@@ -60,7 +60,8 @@ def record(module: Any, outputs: Sequence[ir.Tensor]) -> tuple[Any, list[ir.Oper
 
 def runs_in_aten(x: ir.Tensor) -> bool:
     """Whether aten computes `x`, between two of nvFuser's definitions. Its own scatter fails on many shapes."""
-    return isinstance(x, ir.Scan | ir.Matmul | ir.Membership | ir.Scatter | Routine)
+    has_offset_on_device = isinstance(x, ir.Random) and bool(x.tensors)
+    return has_offset_on_device or isinstance(x, ir.Scan | ir.Matmul | ir.Membership | ir.Scatter | Routine)
 
 
 def is_selection(x: ir.Tensor) -> bool:

@@ -95,7 +95,7 @@ class Capture:
     ) -> tuple[fx.GraphModule, fx.GraphModule]:
         keep_only_unused(joint)
         clean_up(joint.graph)
-        forward, backward = partition(joint, *arguments, **options)
+        forward, backward = partition(joint, *arguments, cuda_graphs=self.options.cuda_graphs, **options)
         keep_nothing(backward.graph)
         self._results = options["num_fwd_outputs"]
         save_old_values(joint.graph, forward.graph, backward.graph, self._results)

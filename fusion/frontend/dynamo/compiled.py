@@ -9,9 +9,11 @@ from typing import Any
 import torch
 from torch import fx
 
+from fusion.frontend.dynamo.draws import name_draws
 from fusion.frontend.dynamo.failures import Failures
 from fusion.frontend.dynamo.importer import Imported
 from fusion.frontend.dynamo.nodes import example
+from fusion.frontend.dynamo.pinning import mark_pinned
 from fusion.frontend.dynamo.products import Target
 from fusion.frontend.dynamo.regions import Region, find_regions
 from fusion.frontend.dynamo.roundings import skip_roundings
@@ -26,6 +28,8 @@ from fusion.runtime import Builds, Executor
 
 class CompiledGraph:
     def __init__(self, graph: fx.Graph, target: Target, failures: Failures, *, is_backward: bool = False) -> None:
+        name_draws(graph)
+        mark_pinned(graph)
         self.imported = Imported(graph, target, failures.importing, is_backward=is_backward)
         self.regions: dict[Region, Executor] = {}
         self._orders: dict[Tensor, tuple[int, ...] | None] = {}

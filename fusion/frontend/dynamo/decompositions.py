@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
+from fusion.frontend.dynamo import draws
 from fusion.frontend.dynamo.internals import core_aten_decompositions, get_decompositions, suggest_memory_format
 from fusion.frontend.dynamo.ops import TABLE
 from fusion.frontend.dynamo.ops.checks import require
@@ -98,5 +99,6 @@ def decompositions() -> dict[Any, Decomposition]:
     table[aten.max_unpool2d.default] = table[aten.max_unpool3d.default] = _unpooled
     for op in [op for op in table if op.overloadpacket in _AMENDED]:
         table[op] = functools.partial(_AMENDED[op.overloadpacket], table[op])
-    kept = {*TABLE, *whole}
+    table |= draws.DECOMPOSITIONS
+    kept = {*TABLE, *whole, *draws.PURE_FORMS}
     return {op: function for op, function in table.items() if op.overloadpacket not in kept}

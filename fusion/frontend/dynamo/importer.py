@@ -19,6 +19,7 @@ from torch.fx.node import map_aggregate
 
 from fusion.frontend.dynamo.bodies import as_returned, body_of, instantiate, stack_before
 from fusion.frontend.dynamo.checks import Checks, after_checks
+from fusion.frontend.dynamo.draws import is_key
 from fusion.frontend.dynamo.internals import OpOverload
 from fusion.frontend.dynamo.nodes import (
     PRODUCTS,
@@ -27,6 +28,7 @@ from fusion.frontend.dynamo.nodes import (
     example,
     first,
     is_view,
+    main_device,
     mutates,
     operand,
     same_view,
@@ -34,6 +36,7 @@ from fusion.frontend.dynamo.nodes import (
 )
 from fusion.frontend.dynamo.ops import TABLE, Result, Unsupported
 from fusion.frontend.dynamo.ops.table import aten, filled
+from fusion.frontend.dynamo.pinning import with_pins
 from fusion.frontend.dynamo.products import Target, as_call
 from fusion.frontend.dynamo.scaled_products import as_product, is_scaled_or_grouped
 from fusion.frontend.dynamo.sizes import Sizes
@@ -63,7 +66,7 @@ class Imported:
         self, graph: Graph, target: Target, on_error: Callable[[Node, Exception], None], *, is_backward: bool
     ) -> None:
         self.graph, self.target, self.sizes, self._on_error = graph, target, Sizes(), on_error
-        self.device = _main_device(graph)
+        self.device = main_device(graph)
         self.calls: dict[Node, str | None] = {}
         """Each with the reason why, or None if it does no work on tensors."""
         self.products: dict[Input, Tensor] = {}
@@ -160,7 +163,7 @@ class Imported:
         value = example(node)
         on_host = self._is_host_arithmetic(node)
         results = list(map(self._result, value)) if isinstance(value, list | tuple) else self._result(value, on_host)
-        made = row(results, *arguments, **options)
+        made = with_pins(node, row(results, *arguments, **options), self.slots)
         if not isinstance(made, list) and not is_view(node):
             made, checks = self._checker.separate(node.target.overloadpacket, made, self.slots)
             for check in checks:
@@ -176,6 +179,7 @@ class Imported:
         given = [self._inlined_argument(node, each) for each in body.arguments]
         results, written = instantiate(body.graph, given)
         made = as_returned(node, results, {body.arguments[target]: x for target, x in written.items()}, self._tensor)
+        made = with_pins(node, made, self.slots)
         if isinstance(made, list):
             self._values[node] = made
         else:
@@ -265,7 +269,7 @@ class Imported:
         touches_tensors = any(
             isinstance(example(each), torch.Tensor | list | tuple) for each in (node, *node.all_input_nodes)
         )
-        self.calls[node] = reason if touches_tensors and not is_view(node) else None
+        self.calls[node] = reason if touches_tensors and not (is_view(node) or is_key(node)) else None
         if mutates(node) or self.writes:
             # What is still to be used must be computed now, while its operands hold their old values.
             self._need([each for each in self._unflushed if self._last_user.get(each, node) > node])
@@ -330,12 +334,6 @@ class Imported:
         """The dims of a node's tensor as eager would lay them out, outermost first."""
         value = example(node)
         return order_of_strides(*([*map(self.sizes.hint, each)] for each in (value.shape, value.stride())))
-
-
-def _main_device(graph: Graph) -> torch.device:
-    values = (example(node) for node in graph.nodes)
-    on_gpu = (value.device for value in values if isinstance(value, torch.Tensor) and value.is_cuda)
-    return next(on_gpu, torch.device("cpu"))
 
 
 def _why_not(node: Node) -> str:

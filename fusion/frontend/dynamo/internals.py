@@ -37,6 +37,7 @@ __all__ = [
     "TorchDispatchMode",
     "TracingContext",
     "aot_autograd",
+    "aot_config",
     "core_aten_decompositions",
     "cuda_graph_trees",
     "donate_no_buffers",

@@ -94,6 +94,13 @@ def traced_op(node: Node) -> object:
     return next(wrapped, node.target)
 
 
+def main_device(graph: Graph) -> torch.device:
+    """Where the graph's kernels run."""
+    values = (example(node) for node in graph.nodes)
+    on_gpu = (value.device for value in values if isinstance(value, torch.Tensor) and value.is_cuda)
+    return next(on_gpu, torch.device("cpu"))
+
+
 def op_name(node: Node) -> str:
     if isinstance(op := traced_op(node), OpOverload):
         return str(op)

@@ -1,19 +1,51 @@
-"""Splits a training graph in two with PyTorch's min-cut partitioner, which recomputes what is cheaper than saving."""
+"""Splits a training graph in two with PyTorch's min-cut partitioner, which recomputes what is cheaper than saving.
+
+The partitioner assumes that recomputing a value gives the same value. That fails for ATen's random ops, and for sums,
+whose order differs from kernel to kernel. Where it would matter, the node is tagged and the graph is cut again.
+"""
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Iterable
 from typing import Any
 
 from torch import fx
+from torch.utils.checkpoint import CheckpointPolicy
 
-from fusion.frontend.dynamo.internals import min_cut_rematerialization_partition
+from fusion.frontend.dynamo.draws import is_backward, name_draws, reads_generator
+from fusion.frontend.dynamo.internals import OpOverload, aot_config, min_cut_rematerialization_partition
 from fusion.frontend.dynamo.nodes import example
+from fusion.frontend.dynamo.ops import TABLE
 from fusion.frontend.dynamo.ops.table import aten
+from fusion.frontend.dynamo.pinning import accumulates, is_pinned, mark_pinned
+
+_MAY_ACCUMULATE = ("avg_pool", "norm", "scatter", "index_add", "index_put", "embedding")
+"""Parts of the names of ops that add up terms in some of their forms."""
 
 
-def partition(joint: fx.GraphModule, *arguments: Any, **options: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
+def partition(
+    joint: fx.GraphModule, *arguments: Any, cuda_graphs: bool, **options: Any
+) -> tuple[fx.GraphModule, fx.GraphModule]:
     _respell_views(joint.graph)
-    return min_cut_rematerialization_partition(joint, *arguments, **options)
+    name_draws(joint.graph, only_forward=True)
+    mark_pinned(joint.graph)
+    for node in filter(is_backward, filter(reads_generator, joint.graph.nodes)):
+        node.meta["partitioner_tag"] = "must_be_in_backward"
+    if cuda_graphs:  # A CUDA graph cannot rewind the generator.
+        _tag(filter(reads_generator, joint.graph.nodes), CheckpointPolicy.MUST_SAVE)
+    # Torch's graph-safe rewinding draws from generators of its own, and so serves only ops that draw nothing.
+    with aot_config.patch(graphsafe_rng_functionalization=cuda_graphs):
+        for _ in range(len(joint.graph.nodes)):
+            forward, backward = min_cut_rematerialization_partition(joint, *arguments, **options)
+            _drop_stray_draws(backward)
+            recomputed = _computed(forward.graph) & _computed(backward.graph)
+            redrawn = (node for node in joint.graph.nodes if node.name in recomputed and reads_generator(node))
+            mismatched = _mismatched_sums(joint.graph, backward.graph, recomputed)
+            # For a draw that must be recomputed, the partitioner saves and restores the generator's state.
+            if not _tag(redrawn, CheckpointPolicy.MUST_RECOMPUTE) | _tag(mismatched, CheckpointPolicy.MUST_SAVE):
+                return forward, backward
+    raise RuntimeError("torch's partitioner keeps recomputing a value that the backward pass needs bit for bit")
 
 
 def _respell_views(graph: fx.Graph) -> None:
@@ -25,3 +57,62 @@ def _respell_views(graph: fx.Graph) -> None:
         if dims := list(range(example(node).dim())):
             dims[first], dims[second] = dims[second], dims[first]
         node.target, node.args = aten.permute.default, (source, dims)
+
+
+def _tag(nodes: Iterable[fx.Node], policy: CheckpointPolicy) -> bool:
+    """Tags the nodes and their several results. Returns whether there were any."""
+    tagged = [each for node in nodes for each in (node, *node.users) if each is node or each.target is operator.getitem]
+    for node in tagged:
+        node.meta["recompute"] = policy
+    return bool(tagged)
+
+
+def _computed(graph: fx.Graph) -> set[str]:
+    """A node has one name in the joint graph and in both passes."""
+    return {node.name for node in graph.nodes if node.op == "call_function"}
+
+
+def _drop_stray_draws(backward: fx.GraphModule) -> None:
+    """The partitioner leaves unused copies of the forward pass's draws, and those would advance the generator."""
+    for node in reversed(backward.graph.nodes):
+        if not node.users and reads_generator(node) and not is_backward(node):
+            backward.graph.erase_node(node)
+            backward.graph.eliminate_dead_code()
+    backward.recompile()
+
+
+def _mismatched_sums(joint: fx.Graph, backward: fx.Graph, recomputed: set[str]) -> set[fx.Node]:
+    """The recomputed sums that the backward pass would set against a saved value that holds their first bits.
+
+    An example is `d == d.amin()`, with the distances `d` added up again and their minimum saved.
+    """
+    sums = {node for node in joint.nodes if node.name in recomputed and is_pinned(node) and _is_ordered(node)}
+    if not sums:
+        return set()
+    carried: dict[str, set[fx.Node]] = {}
+    for node in joint.nodes:
+        operands = () if accumulates(node) else node.all_input_nodes
+        carried[node.name] = sums.intersection([node]).union(*(carried[each.name] for each in operands))
+
+    own = {node.name: {node} for node in sums}
+    old: dict[fx.Node, set[fx.Node]] = {}
+    new: dict[fx.Node, set[fx.Node]] = {}
+    mismatched: set[fx.Node] = set()
+    for node in backward.nodes:
+        if node.op == "placeholder":
+            if not node.name.startswith("tangents"):
+                old[node], new[node] = carried.get(node.name, set()), set()
+        elif node.op != "output" and all(each in old for each in node.all_input_nodes):  # Gradients decide nothing.
+            operands = () if accumulates(node) else node.all_input_nodes
+            old[node] = set().union(*(old[each] for each in operands))
+            new[node] = own.get(node.name, set()).union(*(new[each] for each in operands))
+            mismatched |= old[node] & new[node]
+    return mismatched
+
+
+def _is_ordered(node: fx.Node) -> bool:
+    """Whether the node's bits may depend on the order of a sum."""
+    if not isinstance(op := node.target, OpOverload):
+        return False
+    is_custom = op.namespace not in ("aten", "prims") and op.overloadpacket not in TABLE
+    return accumulates(node) or is_custom or any(part in op._opname for part in _MAY_ACCUMULATE)

@@ -131,7 +131,7 @@ class Placement:
 
 
 def _draws(graph: Graph) -> Iterator[Tensor]:
-    """Random values, which another slot would draw anew. Of a chain of ops on one, the last is kept if no larger."""
+    """Random values, which cost too much to draw again. Of a chain of ops on one, the last is kept if no larger."""
     for x in graph.nodes:
         if isinstance(x, Random):
             while (

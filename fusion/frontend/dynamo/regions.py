@@ -15,6 +15,7 @@ from fusion.ir import Graph, Output, Scalar, Tensor, primitives
 from fusion.ir.arithmetic import symbols
 from fusion.ir.generator import GENERATOR, with_generator
 from fusion.ir.graph import topological
+from fusion.ir.scalar import symbol
 from fusion.ir.tensor import Input, Operand, Random
 
 
@@ -83,6 +84,7 @@ def _cut_out(
     new: dict[Tensor, Tensor] = {x: Input((), x.shape, x.dtype, tuple(range(x.rank))) for x in reads}
     numbers: dict[Scalar, None] = dict.fromkeys(found for x in reads for extent in x.shape for found in symbols(extent))
     draws = itertools.count()
+    offsets: dict[Scalar, Scalar] = {}
 
     def renamed(operands: tuple[Operand, ...]) -> tuple[Operand, ...]:
         return tuple(new.get(x, x) if isinstance(x, Tensor) else x for x in operands)
@@ -92,7 +94,13 @@ def _cut_out(
             new[x] = new[products[x]]
         elif x not in new and x not in GENERATOR:
             moved = replace(x, operands=renamed(x.operands))
-            new[x] = replace(moved, draw=next(draws)) if isinstance(moved, Random) else moved
+            if isinstance(moved, Random) and moved.draw is not None:
+                moved = replace(moved, draw=next(draws))
+            elif isinstance(moved, Random) and moved.tensors:  # Equal layers differ in the numbers of their draws.
+                seed, number, key = moved.operands
+                offset = offsets.setdefault(x.scalars[1], symbol(f"draw{len(offsets)}", number.dtype))
+                moved = replace(moved, operands=(seed, offset, key))
+            new[x] = moved
             numbers.update(dict.fromkeys(found for each in (*x.shape, *x.scalars) for found in symbols(each)))
     position = {x: number for number, x in enumerate(reads)}
     outputs = (
@@ -100,5 +108,5 @@ def _cut_out(
         for x, order in results.items()
     )
     arguments: tuple[Operand, ...] = (*reads, *(x for x in numbers if x not in GENERATOR))
-    graph = Graph(renamed(arguments), tuple(outputs))
-    return Region(slot, with_generator(graph), arguments, results, tuple(products))
+    graph = Graph((*renamed(arguments), *offsets.values()), tuple(outputs))
+    return Region(slot, with_generator(graph), (*arguments, *offsets), results, tuple(products))

@@ -126,6 +126,8 @@ class Wrapper:
                 self._run_call(user)
 
     def _operand(self, x: Operand) -> str:
+        if isinstance(x, Scalar) and x.is_constant:
+            return self._render(x.value)
         if isinstance(x, Scalar):
             return self._render(source) if isinstance(source := self._sizes.arguments[x], Node) else source
         return self._render(self._imported.inputs[x]) if isinstance(x, Input) else self._use(x)

@@ -1,0 +1,114 @@
+"""Names each random draw by its place in the program, so that no plan can change its numbers.
+
+A graph takes one *key* from torch's generator, at its start. A draw is then a pure function of that key and of the
+draw's number, and it may be moved, dropped or recomputed like any other value. Only ATen's `randint` reads the
+generator, and it reads it alike inside and outside a CUDA graph.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils.checkpoint import CheckpointPolicy
+
+from fusion.frontend.dynamo.internals import OpOverload
+from fusion.frontend.dynamo.nodes import example, first, main_device
+from fusion.frontend.dynamo.ops.random import NORMAL, PROBABILITIES, UNIFORM
+from fusion.frontend.dynamo.ops.table import aten
+
+_KEY_LIMIT = 2**62
+"""Keys are below this, which leaves room to add the number of a draw."""
+PURE_FORMS = {aten.rand: UNIFORM, aten.rand_like: UNIFORM, aten.randn: NORMAL, aten.randn_like: NORMAL}
+_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+
+
+def name_draws(graph: fx.Graph, *, only_forward: bool = False) -> None:
+    """Replaces each draw that a kernel can make by its pure form. A backward pass is left to take a key of its own."""
+    device, numbers, key = main_device(graph), itertools.count(), None
+    for node in graph.nodes:
+        pure = PURE_FORMS.get(node.target.overloadpacket) if isinstance(node.target, OpOverload) else None
+        if pure is None or node.kwargs.get("generator") is not None or (only_forward and is_backward(node)):
+            continue
+        if (drawn := example(node)).device == device and drawn.dtype in _DTYPES and drawn.layout is torch.strided:
+            key = key or _take_key(graph, node)
+            size = _size_of(first(node), node) if isinstance(node.args[0], fx.Node) else node.args[0]
+            node.target, node.args, node.kwargs = pure, (key, next(numbers), size, drawn.dtype), {}
+
+
+def _take_key(graph: fx.Graph, draw: fx.Node) -> fx.Node:
+    drawn, start = example(draw), next(node for node in graph.nodes if node.op != "placeholder")
+    with graph.inserting_before(start), drawn.fake_mode:
+        key = graph.call_function(aten.randint.default, (_KEY_LIMIT, []), {"device": drawn.device})
+        key.meta.update(val=drawn.new_empty((), dtype=torch.int64), is_key=True, recompute=CheckpointPolicy.MUST_SAVE)
+    key.meta.update((name, draw.meta[name]) for name in ("partitioner_tag", "custom") if name in draw.meta)
+    return key
+
+
+def _size_of(x: fx.Node, user: fx.Node) -> list[Any]:
+    """A draw that is shaped like `x` must not depend on its values, or recomputing the draw would need them."""
+    sizes = list(example(x).shape)
+    for dim, size in enumerate(sizes):
+        if isinstance(size, torch.SymInt):
+            with user.graph.inserting_before(user):
+                sizes[dim] = user.graph.call_function(aten.sym_size.int, (x, dim))
+            sizes[dim].meta = {**user.meta, "val": size}
+    return sizes
+
+
+def is_key(node: fx.Node) -> bool:
+    return "is_key" in node.meta
+
+
+def is_backward(node: fx.Node) -> bool:
+    """Whether tracing met this node of a joint graph in the backward pass."""
+    return "backward" in node.meta.get("partitioner_tag", "")
+
+
+def reads_generator(node: fx.Node) -> bool:
+    """Whether running the node twice would give other numbers. Attention is tagged so even without dropout."""
+    if not isinstance(node.target, OpOverload) or torch.Tag.nondeterministic_seeded not in node.target.tags:
+        return False
+    parameters = node.target._schema.arguments
+    given = {each.name: each.default_value for each in parameters}
+    given |= dict(zip((each.name for each in parameters), node.args, strict=False)) | dict(node.kwargs)
+    return bool(given.get("dropout_p") != 0)
+
+
+def _noise(x: torch.Tensor) -> torch.Tensor:
+    return torch.rand_like(x, dtype=torch.float64 if x.dtype == torch.float64 else torch.float32)
+
+
+def _dropout(x: torch.Tensor, rate: float, train: bool | None) -> Any:
+    if train is False or x.dtype not in _DTYPES or not 0 <= rate <= 1:
+        return NotImplemented
+    kept = torch.rand_like(x, dtype=torch.float32) < 1 - rate
+    return x * kept * (0.0 if rate == 1 else 1 / (1 - rate)), kept
+
+
+def _bernoulli(x: torch.Tensor, chance: Any = None, *, generator: object = None) -> Any:
+    chance = x if chance is None else chance
+    is_tensor = isinstance(chance, torch.Tensor)
+    if generator is not None or not (chance.dtype in _DTYPES if is_tensor else 0 <= chance <= 1) or x.is_complex():
+        return NotImplemented
+    return (_noise(x) < (PROBABILITIES(chance).to(x.device).expand_as(x) if is_tensor else chance)).to(x.dtype)
+
+
+def _uniform(x: torch.Tensor, low: float = 0.0, high: float = 1.0, *, generator: object = None) -> Any:
+    """As in eager, a value that rounds to the upper bound becomes the lower."""
+    limit = torch.finfo(x.dtype).max if x.dtype in _DTYPES else None
+    if generator is not None or limit is None or not (-limit <= low <= high <= limit and high - low <= limit):
+        return NotImplemented
+    drawn = (_noise(x) * (high - low) + low).to(x.dtype)
+    return drawn.masked_fill(drawn == high, low)
+
+
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
+    aten.native_dropout.default: _dropout,
+    aten.uniform.default: _uniform,
+    **dict.fromkeys((aten.bernoulli.default, aten.bernoulli.p, aten.bernoulli.Tensor), _bernoulli),
+}
+"""The other random ops, in terms of `rand_like`. Each leaves bad arguments for ATen to refuse."""

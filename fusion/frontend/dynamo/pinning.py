@@ -1,0 +1,94 @@
+"""Gives a value that leads to a decision one set of bits, in every region and in both passes of training.
+
+Regions are compiled apart, and a cheap value is computed again in each that needs it. If each chose its own FMAs,
+approximations and skipped roundings, the backward pass could find that no element equals the maximum that the forward
+pass saved. So those choices are *pinned* on the whole graph, before it is cut.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from typing import Any
+
+import torch
+from torch import fx
+
+from fusion.frontend.dynamo.internals import OpOverload, tree_leaves
+from fusion.frontend.dynamo.nodes import example, first
+from fusion.frontend.dynamo.ops import TABLE
+from fusion.ir import Tensor
+from fusion.ir.precision import pin
+
+_JUMPS = frozenset(
+    "amax amin aminmax max min median nanmedian scatter_reduce index_reduce segment_reduce max_pool2d max_pool3d "  # noqa: SIM905
+    "ceil floor trunc round frac sign sgn fmod remainder floor_divide heaviside atan2 copysign nextafter "
+    "threshold threshold_backward hardtanh_backward leaky_relu_backward".split()
+)
+"""The ops that choose or jump, and whose results are all floats."""
+_SUMS = frozenset(
+    "sum mean var var_mean prod cumsum cumprod mm addmm bmm baddbmm mv dot convolution "  # noqa: SIM905
+    "_scaled_mm _scaled_mm_v2 _grouped_mm _scaled_grouped_mm".split()
+)
+
+
+def mark_pinned(graph: fx.Graph) -> None:
+    """Notes on each node that leads to a decision whether its last bits count. The marks of a joint graph stand."""
+    compared: set[fx.Node] = set()
+    exact: set[fx.Node] = set()
+    for node in reversed(graph.nodes):
+        decides = _decides(node)
+        if decides or (node in compared and not accumulates(node)):
+            compared.update(node.all_input_nodes)
+        if decides or not _is_in_kernels(node) or (node in exact and not _is_narrow(node)):
+            exact.update(node.all_input_nodes)
+        if decides or node in compared:
+            node.meta.setdefault("pinned", "exact" if node in exact else "approximate")
+
+
+def is_pinned(node: fx.Node) -> bool:
+    return "pinned" in node.meta
+
+
+def with_pins(node: fx.Node, made: Any, operands: Container[Tensor]) -> Any:
+    """The node's value in the IR, or the list of them, pinned if the node is."""
+    if not is_pinned(node):
+        return made
+    results = [x for x in tree_leaves(made) if isinstance(x, Tensor)]
+    pinned = dict(zip(results, pin(results, operands, exact=node.meta["pinned"] == "exact"), strict=True))
+    return [pinned.get(x, x) for x in made] if isinstance(made, list) else pinned[made]
+
+
+def accumulates(node: fx.Node) -> bool:
+    """Whether the node adds up terms in an order that its kernel chooses. One graph computes such a value once."""
+    name = _name(node)
+    if name in ("sum", "mean", "var", "var_mean", "prod"):  # Over one term, these are simplified away.
+        return len({str(x.numel()) for x in _floats([example(node), example(first(node))])}) > 1
+    return name in _SUMS or "attention" in name
+
+
+def _decides(node: fx.Node) -> bool:
+    """Whether an error in the last bit of an operand can change a result by more than a rounding error."""
+    if not _name(node) or not _floats(map(example, node.all_input_nodes[:2])) or accumulates(node):
+        return False
+    if _name(node).startswith("new_") or _name(node).endswith("_like"):
+        return False
+    results = [x for x in tree_leaves(example(node)) if isinstance(x, torch.Tensor)]
+    return len(_floats(results)) < len(results) or _name(node) in _JUMPS or bool(node.kwargs.get("rounding_mode"))
+
+
+def _is_in_kernels(node: fx.Node) -> bool:
+    return node.op == "call_function" and (
+        not isinstance(node.target, OpOverload) or node.target.overloadpacket in TABLE
+    )
+
+
+def _is_narrow(node: fx.Node) -> bool:
+    return isinstance(x := example(node), torch.Tensor) and x.is_floating_point() and x.itemsize < 4
+
+
+def _name(node: fx.Node) -> str:
+    return node.target._opname if isinstance(node.target, OpOverload) and node.target.namespace != "fusion" else ""
+
+
+def _floats(values: Any) -> list[torch.Tensor]:
+    return [x for x in tree_leaves(list(values)) if isinstance(x, torch.Tensor) and x.is_floating_point()]
