@@ -63,7 +63,7 @@ def generator_state(backend):
     ],
 )
 def test_philox_gives_the_known_answers_of_random123(key, offset, counter, words):
-    assert philox(key, torch.tensor(offset), torch.tensor([counter])).tolist() == [words]
+    assert philox(torch.tensor(key), torch.tensor(offset), torch.tensor([counter])).tolist() == [words]
 
 
 @on_our_generator
@@ -91,7 +91,7 @@ def test_a_counter_beyond_32_bits(backend):
     start = 2**35 + 4
     with backend.define() as fd:
         fd.add_output(fd.ops.slice(fd.ops.uniform(0.0, 1.0, [2**36], **fixed_state(fd)), [start], [start + 8]))
-    words = philox(SEED, torch.tensor(OFFSET), start // 4 + torch.arange(2))
+    words = philox(torch.tensor(SEED), torch.tensor(OFFSET), start // 4 + torch.arange(2))
     assert backend.run(fd, [])[0].equal((words.flatten() >> 8) / 2**24)
 
 
@@ -272,7 +272,7 @@ def test_run_n_equals_the_seeded_graph_at_offset_n(backend):
 
 @on("cuda")
 @pytest.mark.parametrize("name", ["cuda", "aten"])
-def test_each_replay_differs_and_follows_manual_seed(backend, name):
+def test_each_replay_draws_what_a_plain_run_would(backend, name):
     fd, x = define_dropout(FusionDefinition(backend=name)), torch.ones(64, 64, device=backend.device)
     fd.execute([x])
     graph = torch.cuda.CUDAGraph()
@@ -285,7 +285,11 @@ def test_each_replay_differs_and_follows_manual_seed(backend, name):
 
     first = two_replays(1)
     assert first.equal(two_replays(1)) and not first.equal(two_replays(2)) and not first[0].equal(first[1])
-    assert abs(first.mean() - 1) < 0.04 and len(fd.fec._executor._launchers) == 1
+    assert abs(first.mean() - 1) < 0.04
+    for seed in (1, 2**63 + 5):
+        replayed = two_replays(seed)
+        torch.manual_seed(seed)
+        assert replayed.equal(torch.stack([fd.execute([x])[0] for _ in range(2)]))
 
 
 @on("nvfuser")

@@ -28,10 +28,11 @@ def mark_precision(graph: Graph) -> Graph:
         return _is(x, "mul") and not x.dtype.is_narrow and sole_user(x) is not None
 
     def may_contract(product: Tensor) -> bool:
-        """With a second use, a product would differ from itself: `a * b - max(a * b)` would never be 0."""
+        """A product must equal itself: `a * b - max(a * b)` is 0 at the maximum, and so is `a * a - b * b` at a tie."""
         user = sole_user(product)
-        if user is not None and _is(user, "add", "sub", "tanh"):  # Two products that are equal must cancel.
-            return not (len(user.tensors) == 2 and all(_is(each, "mul") for each in user.tensors))
+        if isinstance(user, Pointwise):
+            could_cancel = len(user.tensors) == 2 and all(_is(each, "mul") for each in user.tensors)
+            return user.op in ("add", "sub", "tanh") and not (user.pinned or could_cancel)
         while isinstance(user, VIEWS):
             user = sole_user(user)
         return isinstance(user, Reduce) and user.op == "sum"

@@ -17,6 +17,7 @@ from fusion.ir.dtypes import DataType, Kind
 from fusion.ir.graph import Graph
 from fusion.ir.movement import VIEWS
 from fusion.ir.ops import REDUCTIONS
+from fusion.ir.precision import pin
 from fusion.ir.primitives import pointwise
 from fusion.ir.scalar import ONE, TRUE, ZERO, Scalar, constant
 from fusion.ir.tensor import (
@@ -48,7 +49,8 @@ def simplify(graph: Graph) -> Graph:
         if isinstance(x, Input):
             return x
         while (simpler := next((found for rule in RULES if (found := rule(x))), None)) is not None:
-            x = simpler
+            is_pinned = isinstance(x, Pointwise) and x.pinned and x.op in ("div", "pow")  # These turn into other ops.
+            x = pin([simpler], x.tensors, exact=True)[0] if is_pinned else simpler
         if isinstance(x, Input):
             return x
         return seen.setdefault((type(x), *(getattr(x, field.name) for field in dataclasses.fields(x))), x)

@@ -173,12 +173,13 @@ class Full(Tensor):
 class Random(Tensor):
     """Float or Double, uniform in [0, 1) or standard normal. The scalars are a seed and an offset.
 
+    A first tensor operand, which is 0-d, adds to the offset, and a second adds to the seed.
     An element depends only on those and on its row-major position, so it is the same wherever it is recomputed.
     """
 
     normal: bool
     draw: int | None = None
-    """Its number among the ops that share torch's generator. This and their one 0-d operand add to the offset."""
+    """Its number among the ops that share torch's generator, which adds to the offset."""
 
     @property
     def lanes(self) -> int:

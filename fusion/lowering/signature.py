@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from fusion.ir.dtypes import DataType
 from fusion.ir.evaluate import Evaluator
+from fusion.ir.layout import VECTOR_BYTES
 from fusion.ir.scalar import Scalar, find, walk
 from fusion.lowering.kernel import Effect, Kernel, scalars, statements
+from fusion.scheduler.access import round_up
 from fusion.scheduler.matmul.boxes import TensorMap
 from fusion.scheduler.nest import ParallelType
 from fusion.scheduler.schedule import GLOBAL, SHARED, Buffer, buffers_in, expressions, targets
@@ -24,7 +27,9 @@ class Signature:
     maps: tuple[TensorMap, ...]
     read: frozenset[Buffer]
     written: frozenset[Buffer]
-    shared: tuple[Buffer, ...]
+    shared: Mapping[Buffer, int]
+    """The byte at which each buffer in shared memory starts."""
+    shared_bytes: int
     grid: tuple[Scalar, Scalar, Scalar]
     indices: tuple[Scalar, ...]
     """Every index expression in the kernel, arguments first."""
@@ -48,6 +53,7 @@ def signature_of(kernel: Kernel) -> Signature:
     arguments = (x for each in statements(kernel.body) if isinstance(each, Effect) for x in each.arguments)
     maps = tuple(dict.fromkeys(x for x in arguments if isinstance(x, TensorMap)))
     fetched = set(buffers) - written if maps else ()
+    starts, shared_bytes = _lay_out([buffer for buffer in buffers if buffer.memory is SHARED])
     return Signature(
         tensors=tuple(sorted((buffer for buffer in buffers if buffer.memory is GLOBAL), key=written.__contains__)),
         values=tuple(symbol for symbol in symbols if symbol.dtype is not DataType.Index),
@@ -55,10 +61,21 @@ def signature_of(kernel: Kernel) -> Signature:
         maps=maps,
         read=frozenset(buffer for buffer in (*buffers_in(expressions(computes)), *fetched) if buffer.memory is GLOBAL),
         written=frozenset(written),
-        shared=tuple(buffer for buffer in buffers if buffer.memory is SHARED),
+        shared=starts,
+        shared_bytes=shared_bytes,
         grid=(blocks, kernel.extent(ParallelType.grid_y), kernel.extent(ParallelType.grid_z)),
         indices=tuple(x for x in nodes if x.dtype is DataType.Index),
     )
+
+
+def _lay_out(buffers: list[Buffer]) -> tuple[dict[Buffer, int], int]:
+    """Where each buffer starts in shared memory, and the bytes that all of them take."""
+    used, starts = 0, dict[Buffer, int]()
+    for buffer in sorted(buffers, key=lambda buffer: -buffer.alignment):
+        starts[buffer] = starts[buffer.overlays] if buffer.overlays else round_up(used, buffer.alignment)
+        if buffer.overlays is None:
+            used = starts[buffer] + round_up(buffer.size.value * buffer.dtype.itemsize, VECTOR_BYTES)
+    return starts, used
 
 
 def _magnitude(x: Scalar, largest: dict[Scalar, int], sizes: Evaluator) -> int:

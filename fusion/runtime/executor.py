@@ -33,7 +33,7 @@ from fusion.runtime.plan import Plan
 from fusion.runtime.planner import Planner
 from fusion.runtime.products import allows_tf32, multiplies_floats
 from fusion.runtime.report import Report, report_aten, report_nvfuser, report_plan
-from fusion.runtime.seeding import seeded
+from fusion.runtime.seeding import is_capturing, seeded
 from fusion.runtime.stats import COUNTS
 from fusion.runtime.timing import Timer
 from fusion.runtime.whole_graph import graph_launcher
@@ -50,7 +50,7 @@ class _Ready:
     launcher: Launcher
     device: torch.device | None
     """The device that was asked for."""
-    tf32: bool
+    mode: Hashable
     matches: Callable[[Sequence[Any]], bool] = _never
 
 
@@ -91,6 +91,9 @@ class Executor:
         self._graph, self._backend, self._on_failure = graph, backend, on_failure
         self._tf32: Callable[[], bool] = allows_tf32 if any(map(multiplies_floats, graph.nodes)) else bool
         self._calls = CallChecker(graph, is_manual=manual is not None, batch_invariant=batch_invariant)
+        tf32 = self._tf32
+        self._mode: Callable[[], Hashable] = (lambda: (tf32(), is_capturing())) if self._calls.draws else tf32
+        """The state of torch that decides a launcher."""
         specializer = Specializer(
             graph, batch_invariant=batch_invariant, few_kernels=few_kernels, fixes_lengths=fixes_lengths
         )
@@ -111,7 +114,7 @@ class Executor:
     def run(self, arguments: Sequence[Any], device: torch.device | None = None) -> list[torch.Tensor]:
         try:
             ready = self._latest
-            if ready is None or ready.device != device or ready.tf32 != self._tf32() or not ready.matches(arguments):
+            if ready is None or ready.device != device or ready.mode != self._mode() or not ready.matches(arguments):
                 ready = self._find(arguments, device)
         except (AttributeError, RuntimeError, TypeError, ValueError):
             ready = None  # The call is bad, and `bind` will say how.
@@ -122,7 +125,7 @@ class Executor:
 
     def _find(self, arguments: Sequence[Any], device: torch.device | None) -> _Ready | None:
         """A signature that has come back is likely to come again, so it is tested first from now on."""
-        ready = self._launchers.get((self._signature(arguments), device, self._tf32()))
+        ready = self._launchers.get((self._signature(arguments), device, self._mode()))
         if ready is not None and ready.matches is _never:
             ready.matches = match_function(self._calls.as_called, self._shaping, arguments)
         self._latest = ready
@@ -131,7 +134,7 @@ class Executor:
     def is_ready(self, arguments: Sequence[Any], device: torch.device | None = None) -> bool:
         """Whether such a call has its launcher."""
         self.device_for(arguments, device)
-        return (self._signature(arguments), device, self._tf32()) in self._launchers
+        return (self._signature(arguments), device, self._mode()) in self._launchers
 
     def device_for(self, arguments: Sequence[Any], device: torch.device | None = None) -> torch.device:
         """Where the call would run."""
@@ -205,8 +208,8 @@ class Executor:
                 launcher = guard_writes(self._launcher(call), self._targets, arguments, on_copies)
             else:
                 launcher = self._launcher(call)
-            ready = _Ready(launcher, device, self._tf32())
-            return self._launchers.put((self._signature(arguments), device, ready.tf32), ready).launcher
+            ready = _Ready(launcher, device, self._mode())
+            return self._launchers.put((self._signature(arguments), device, ready.mode), ready).launcher
 
     def _launcher(self, call: CheckedCall) -> Launcher:
         launcher = self._backend_launcher(call)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -68,7 +69,13 @@ def kernels_for(
     on_cpu = isinstance(device, Processor)
     scheduler = tuning.scheduler(formulas) if tuning else _scheduler(formulas, on_cpu)
     choose = tuning.params if tuning else scheduler.choose
-    kernel, rest = _schedule(scheduler.NAME, scheduler.schedule, formulas, choose(formulas, sizes, device), on_cpu)
+    params = choose(formulas, sizes, device)
+    kernel, rest = _schedule(scheduler.NAME, scheduler.schedule, formulas, params, on_cpu)
+    limit = math.inf if tuning or not isinstance(device, Device) else device.shared_bytes
+    while kernel is not None and kernel.signature.shared_bytes > limit:
+        if not hasattr(scheduler, "shrink") or params == (params := scheduler.shrink(params)):
+            raise RuntimeError(f"the {kernel.scheduler} kernel does not fit the shared memory of {device.name}")
+        kernel, rest = _schedule(scheduler.NAME, scheduler.schedule, formulas, params, on_cpu)
     if kernel is not None:
         yield kernel
     for later in rest:

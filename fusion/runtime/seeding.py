@@ -9,40 +9,41 @@ from typing import Any
 import torch
 
 from fusion._forks import fork_safe_lock
-from fusion.runtime.launcher import Launcher
+from fusion.runtime.launcher import Launcher, plain_aten
 
 _WORDS = 4
 """Torch's CUDA generator counts words, and each of our offsets stands for this many."""
 _LIMIT = 2**62
-"""Of a drawn seed or offset. It leaves room to add the number of a draw."""
+"""A drawn seed is below this."""
 
 _reserving = fork_safe_lock()
 
 
-def placeholders(device: torch.device) -> tuple[int, int, torch.Tensor]:
+def placeholders(device: torch.device) -> tuple[Any, ...]:
     """Arguments to plan with. They leave the generator alone."""
-    return 0, 0, _zero(device) if not _is_capturing(device) else torch.empty((), dtype=torch.int64, device=device)
+    part = torch.empty((), dtype=torch.int64, device=device) if device.type == "cuda" and is_capturing() else _zero()
+    return 0, 0, part, part
 
 
-def _is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()  # type: ignore[no-untyped-call]
 
 
 def seeded(launcher: Launcher, draws: int, device: torch.device) -> Launcher:
     """A launcher that appends the hidden arguments. If it fails, the generator is as it was."""
     if device.type == "cpu":
-        return functools.partial(_run_on_cpu, launcher, _zero(device))
+        return functools.partial(_run_on_cpu, launcher)
     torch.cuda.init()  # type: ignore[no-untyped-call]
     return functools.partial(
         _run_on_cuda, launcher, draws * _WORDS, torch.cuda.default_generators[device.index], device
     )
 
 
-def _run_on_cpu(launcher: Launcher, zero: torch.Tensor, arguments: Sequence[Any]) -> list[torch.Tensor]:
+def _run_on_cpu(launcher: Launcher, arguments: Sequence[Any]) -> list[torch.Tensor]:
     """The CPU generator has no offset, so each run takes a new seed from it."""
     state = torch.get_rng_state()
     try:
-        return launcher((*arguments, int(torch.randint(_LIMIT, (), device="cpu")), 0, zero))
+        return launcher((*arguments, int(torch.randint(_LIMIT, (), device="cpu")), 0, _zero(), _zero()))
     except Exception:
         torch.set_rng_state(state)
         raise
@@ -51,14 +52,13 @@ def _run_on_cpu(launcher: Launcher, zero: torch.Tensor, arguments: Sequence[Any]
 def _run_on_cuda(
     launcher: Launcher, words: int, generator: torch.Generator, device: torch.device, arguments: Sequence[Any]
 ) -> list[torch.Tensor]:
-    if torch.cuda.is_current_stream_capturing():
-        # Python cannot reserve offsets for each replay, but torch's own ops do. So one of them draws ours.
-        return launcher((*arguments, 0, 0, torch.randint(_LIMIT, (), device=device)))
+    if is_capturing():
+        return launcher((*arguments, 0, 0, *_state_at_replay(words, device)))
     with _reserving:
         seed, offset = generator.initial_seed(), generator.get_offset()
         generator.set_offset(offset + words)
     try:
-        return launcher((*arguments, seed, offset // _WORDS, _zero(device)))
+        return launcher((*arguments, seed, offset // _WORDS, _zero(), _zero()))
     except Exception:
         with _reserving:
             if generator.get_offset() == offset + words:  # Otherwise another thread has drawn since.
@@ -66,7 +66,19 @@ def _run_on_cuda(
         raise
 
 
+def _state_at_replay(words: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    """The offset and the seed that the generator will have at each replay of the CUDA graph that is being captured.
+
+    Only torch's own ops can reserve words for a replay. Attention with dropout reserves one for each query and key,
+    and returns the state that it found for the sake of its backward pass.
+    """
+    query, keys = (torch.empty(1, 1, length, 8, dtype=torch.float32, device=device) for length in (1, words))
+    attend = torch.ops.aten._scaled_dot_product_efficient_attention
+    with plain_aten(device):
+        *_, seed, offset = attend(query, keys, keys, None, False, 0.5)
+    return offset // _WORDS, seed
+
+
 @functools.cache
-def _zero(device: torch.device) -> torch.Tensor:
-    """Copied from the host, which waits for the copy: from then on any stream may read it."""
-    return torch.zeros((), dtype=torch.int64, device="cpu").to(device)
+def _zero() -> torch.Tensor:
+    return torch.zeros((), dtype=torch.int64, device="cpu")

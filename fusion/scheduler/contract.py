@@ -23,7 +23,10 @@ class Scheduled:
 
 
 class Scheduler(Protocol[Params]):
-    """A module with these members. Schedulers keep no state."""
+    """A module with these members. Schedulers keep no state.
+
+    One whose kernels can outgrow a device's shared memory also has `shrink(params)`, which gives more frugal ones.
+    """
 
     NAME: str
 

@@ -131,6 +131,8 @@ class Inliner:
             offset = apply("add", offset, constant(x.draw, offset.dtype))
         if x.tensors:
             offset = apply("add", offset, (yield x.source, (), TRUE))
+        if len(x.tensors) == 2:
+            seed = apply("add", seed, (yield x.tensors[1], (), TRUE))
         # Dividing here lets index arithmetic show the compiler which elements of a vector share a counter.
         position = flatten(index, x.shape)
         function = f"{'normal' if x.normal else 'uniform'}<{x.dtype.c_name}>"

@@ -83,6 +83,11 @@ def choose(formulas: Formulas, sizes: Evaluator, device: Device) -> Params:
     return Params(row, walkers)
 
 
+def shrink(params: Params) -> Params:
+    """Parameters that leave the columns' totals, and their shared memory, to a kernel of their own."""
+    return Params(None)
+
+
 def schedule(formulas: Formulas, params: Params) -> Scheduled:
     walking, column_stores = take_column_stores(formulas)
     if params.row is None:

@@ -5,7 +5,7 @@ The formulas' rows lie side by side in memory here, so a thread's vector holds o
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.scalar import TRUE, ZERO, as_index
@@ -95,6 +95,13 @@ def choose(formulas: Formulas, sizes: Evaluator, device: Device) -> Params:
     return Params(
         width, across, along, unroll, splits=max(splits // width, 1) * width if ragged and width <= most else splits
     )
+
+
+def shrink(params: Params) -> Params:
+    """Parameters that exchange half as many partial results through shared memory."""
+    if params.width > 1:
+        return replace(params, width=params.width // 2)
+    return replace(params, along=max(params.along // 2, 1), held=False)
 
 
 def schedule(formulas: Formulas, params: Params) -> Scheduled:

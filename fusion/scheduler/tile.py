@@ -6,7 +6,7 @@ memory.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fusion.ir.arithmetic import Rewriter
 from fusion.ir.evaluate import Evaluator
@@ -61,6 +61,11 @@ def choose(formulas: Formulas, sizes: Evaluator, device: Device) -> Params:
     shared = shared_elements(formulas.blocks, formulas.stores)
     packs = len(formulas.blocks) == len(shared) == 1 and is_widened(shared[0])
     return Params(min_blocks=3, keep_packed=True) if packs else Params()
+
+
+def shrink(params: Params) -> Params:
+    """Parameters that exchange half as many of the columns' partial results through shared memory."""
+    return replace(params, rows=max(params.rows // 2, 2), min_blocks=1)
 
 
 def schedule(formulas: Formulas, params: Params) -> Scheduled:

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from dynamo.against_eager import check, compiled
+from dynamo.against_eager import check, compiled, explained
 from torch.utils.checkpoint import checkpoint
 
 on_generating_backends = pytest.mark.parametrize("backend", ["cpu", "emulator", "cuda"], indirect=True)
@@ -82,3 +82,22 @@ def test_every_loop_of_a_kernel_gives_a_function_the_same_bits(backend, dtype):
 def test_equal_products_cancel(backend):
     x = torch.randn(1000, device=backend.device)
     assert not compiled(backend, lambda a, b: a * a - b * b)(x, x.clone()).any()
+
+
+@on_generating_backends
+def test_a_power_is_pinned_as_the_product_that_it_becomes(backend):
+    """Only the backward pass has a second use for the square, and would not fuse it into the addition."""
+    x = torch.randn(64, 67, requires_grad=True)
+    check(backend, lambda x: ((square := x**2) + 0.3).amax(1) + x.sum(1) * square.detach().exp()[:, 0], x)
+
+
+@pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
+def test_a_prefetch_checks_no_index(backend):
+    """Positions are computed, so the address of a later row needs no load. Past the last row it is out of range."""
+
+    def normalised(table, x):
+        return F.layer_norm(hidden := x + table[torch.arange(len(x), device=x.device)], x.shape[1:]), hidden
+
+    table, x = torch.randn(2, 700, 2048)
+    assert "prefetch(" in explained(backend, normalised, table, x).kernels[0].source
+    check(backend, normalised, table, x)

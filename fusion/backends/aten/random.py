@@ -15,9 +15,9 @@ _MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
 _KEY_STEPS = 0x9E3779B9, 0xBB67AE85
 
 
-def philox(seed: int, offset: torch.Tensor, counters: torch.Tensor) -> torch.Tensor:
+def philox(seed: torch.Tensor, offset: torch.Tensor, counters: torch.Tensor) -> torch.Tensor:
     """Four 32-bit words for each counter, along a new last dim. All tensors are int64."""
-    (y, x), (w, z), (high_key, low_key) = _halves(offset), _halves(counters), divmod(seed % 2**64, 2**32)
+    (y, x), (w, z), (high_key, low_key) = map(_halves, (offset, counters, seed))
     for _ in range(10):
         first, second = _halves(x * _MULTIPLIERS[0]), _halves(z * _MULTIPLIERS[1])
         x, y, z, w = second[0] ^ y ^ low_key, second[1], first[0] ^ w ^ high_key, first[1]
@@ -25,7 +25,7 @@ def philox(seed: int, offset: torch.Tensor, counters: torch.Tensor) -> torch.Ten
     return torch.stack((x, y, z, w), -1)
 
 
-def draw(x: Random, shape: Sequence[int], seed: int, offset: torch.Tensor) -> torch.Tensor:
+def draw(x: Random, shape: Sequence[int], seed: torch.Tensor, offset: torch.Tensor) -> torch.Tensor:
     count = math.prod(shape)
     words = philox(seed, offset, torch.arange(-(-count // x.lanes), device=offset.device))
     values = _normal(words, x.dtype) if x.normal else _uniform(words, x.dtype)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from fusion.backends.code import KernelCode
 from fusion.backends.statements import Parameter, StatementPrinter, parameters_of
 from fusion.backends.table import Table
-from fusion.ir.layout import VECTOR_BYTES
 from fusion.ir.scalar import Scalar, as_index, walk
 from fusion.lowering.kernel import (
     Block,
@@ -19,7 +20,6 @@ from fusion.lowering.kernel import (
     scalars,
 )
 from fusion.lowering.signature import Signature
-from fusion.scheduler.access import round_up
 from fusion.scheduler.matmul.boxes import TensorMap
 from fusion.scheduler.nest import THREADS, ParallelType
 from fusion.scheduler.schedule import LOCAL, Buffer
@@ -61,7 +61,7 @@ def print_kernel(
         header, block_index = f"INLINE void run_job({', '.join(['u32 block', *declared])})", "block"
     with printer.scope(header):
         printer.launch_indices(kernel, cluster, block_index)
-        shared_bytes = printer.shared_memory(signature.shared)
+        printer.shared_memory(signature.shared)
         printer.body(kernel.body)
     formats, table = "".join(each.format for each in parameters), None
     if capacity is not None:
@@ -69,7 +69,7 @@ def print_kernel(
         names = (*(each.name for each in parameters), "first_block")
         formats, table = "s", Table(capacity, names, f"{formats}I", fixed=len(signature.sizes) + 1)
     return KernelCode(
-        name, printer.text, formats, (x, y, z), cluster, shared_bytes, table=table, maps=len(signature.maps)
+        name, printer.text, formats, (x, y, z), cluster, signature.shared_bytes, table=table, maps=len(signature.maps)
     )
 
 
@@ -104,15 +104,10 @@ class _Printer(StatementPrinter):
                 if dimension in THREADS:
                     self.line(f"ASSUME({index.name} >= 0 && {index.name} < {index.args[0].value});")
 
-    def shared_memory(self, buffers: tuple[Buffer, ...]) -> int:
-        used, starts = 0, dict[Buffer, int]()
-        for buffer in sorted(buffers, key=lambda buffer: -buffer.alignment):
-            if buffer.overlays is None:
-                starts[buffer] = round_up(used, buffer.alignment)
-                used = starts[buffer] + round_up(buffer.size.value * buffer.dtype.itemsize, VECTOR_BYTES)
-            element, start = buffer.dtype.c_name, starts[buffer.overlays or buffer]
+    def shared_memory(self, starts: Mapping[Buffer, int]) -> None:
+        for buffer, start in starts.items():
+            element = buffer.dtype.c_name
             self.line(f"Shared<{element}> {buffer.name} = shared<{element}>({start}, {buffer.size.value});")
-        return used
 
     def loop_name(self, loop: For) -> str:
         """A matmul's loops have telling names. Those of a nest spell out its transforms."""

@@ -17,7 +17,8 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from fusion.frontend.dynamo.internals import OpOverload
 from fusion.frontend.dynamo.nodes import example, first, main_device
-from fusion.frontend.dynamo.ops.random import NORMAL, PROBABILITIES, UNIFORM
+from fusion.frontend.dynamo.ops.checks import require
+from fusion.frontend.dynamo.ops.random import NORMAL, UNIFORM
 from fusion.frontend.dynamo.ops.table import aten
 
 _KEY_LIMIT = 2**62
@@ -65,7 +66,7 @@ def is_key(node: fx.Node) -> bool:
 
 def is_backward(node: fx.Node) -> bool:
     """Whether tracing met this node of a joint graph in the backward pass."""
-    return "backward" in node.meta.get("partitioner_tag", "")
+    return "forward" not in node.meta.get("partitioner_tag", "")
 
 
 def reads_generator(node: fx.Node) -> bool:
@@ -94,7 +95,10 @@ def _bernoulli(x: torch.Tensor, chance: Any = None, *, generator: object = None)
     is_tensor = isinstance(chance, torch.Tensor)
     if generator is not None or not (chance.dtype in _DTYPES if is_tensor else 0 <= chance <= 1) or x.is_complex():
         return NotImplemented
-    return (_noise(x) < (PROBABILITIES(chance).to(x.device).expand_as(x) if is_tensor else chance)).to(x.dtype)
+    if is_tensor:
+        chance = require(chance, (chance >= 0) & (chance <= 1), "bernoulli needs probabilities between 0 and 1")
+        chance = chance.to(x.device).expand_as(x)
+    return (_noise(x) < chance).to(x.dtype)
 
 
 def _uniform(x: torch.Tensor, low: float = 0.0, high: float = 1.0, *, generator: object = None) -> Any:

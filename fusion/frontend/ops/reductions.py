@@ -14,9 +14,10 @@ from fusion.frontend.ops.shapes import broadcast, expanded_among
 from fusion.frontend.ops.table import rows
 from fusion.frontend.recording import recorded
 from fusion.ir import DataType, Kind, Scalar, index, primitives
-from fusion.ir.scalar import ZERO
+from fusion.ir.scalar import ONE, ZERO
+from fusion.ir.statistics import moments
 
-sub, mul, div = rows("sub", "mul", "div")
+(div,) = rows("div")
 
 
 def _reduced_dims(x: TensorView, dims: Sequence[int]) -> list[int]:
@@ -81,12 +82,12 @@ sum, prod, max, min = map(_reduction, ("sum", "prod", "max", "min"))
 
 
 def _moments(x: TensorView, dims: Sequence[int]) -> tuple[TensorView, TensorView, Scalar]:
-    """The mean, the sum of squared deviations and the count. Two passes avoid the cancellation in E[x²] - E[x]²."""
+    """The mean, the sum of squared deviations and the count."""
     x = convert(x, x._dtype.compute_type if x._dtype.kind is Kind.FLOAT else DataType.Double)
-    count = index.product(x._value.shape[dim] for dim in dims)
-    mean = as_tensor(div(_reduce("sum", x, dims), Val(count)))
-    deviation = sub(x, _restore(mean, dims))
-    return mean, _reduce("sum", mul(deviation, deviation), dims), count
+    found = moments(x._value, dims) if dims else moments(primitives.reshape(x._value, [ONE]), [0])
+    expanded = expanded_among(x, [dim for dim in range(x.ndim) if dim not in dims])
+    mean, squares = (TensorView(each, x._dtype, expanded) for each in found)
+    return mean, squares, index.product(x._value.shape[dim] for dim in dims)
 
 
 def _variance_and_mean(

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from fusion.ir import Tensor
 from fusion.ir.formats import op
 from fusion.ir.primitives import cast, reduce, reshape
+from fusion.ir.statistics import moments
 from fusion.nn.steps.common import by_column, by_row, expect_features, times, wide
 from fusion.nn.tape import Backward, Context, Value
 
@@ -31,9 +32,12 @@ class Norm(NamedTuple):
         own.save(x.dense)
         z = wide(x.dense, dtype)
         if centres:
-            own.save(mean := _mean(z))
+            mean, squares = moments(z, [1])
+            own.save(mean)
             z = op("sub", z, by_row(mean, z))
-        own.save(inverse := op("rsqrt", op("add", _mean(times(z, z)), self.eps)))
+        else:
+            squares = reduce("sum", times(z, z), [1])
+        own.save(inverse := op("rsqrt", op("add", op("div", squares, z.shape[1].value), self.eps)))
         normal = times(z, by_row(inverse, z))
         gamma = op("add", parameter("weight"), 1) if self.adds_one else parameter("weight")
         y = op("add", times(normal, gamma), parameter("bias")) if centres else times(normal, gamma)

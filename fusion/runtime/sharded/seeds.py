@@ -25,7 +25,7 @@ def with_seed(run: Launcher, draws: int, device: torch.device, group: dist.Proce
     """`group` carries CPU tensors, so that no GPU has to be waited for."""
 
     def run_with_one_seed(arguments: Sequence[Any]) -> list[torch.Tensor]:
-        *given, seed, offset, on_device = arguments
+        *given, seed, offset, device_offset, device_seed = arguments
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             raise RuntimeError("a sharded definition that draws from torch's generator cannot be in a CUDA graph")
         state = [seed - (seed >> 63 << 64), offset]
@@ -33,6 +33,6 @@ def with_seed(run: Launcher, draws: int, device: torch.device, group: dist.Proce
             shared = torch.tensor(state, device="cpu")
             dist.broadcast(shared, group=group, group_src=0)
             state = shared.tolist()
-        return run((*given, *state, on_device))
+        return run((*given, *state, device_offset, device_seed))
 
     return seeded(run_with_one_seed, draws, device)

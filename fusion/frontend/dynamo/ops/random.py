@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fusion.backends.aten import evaluate_graph
-from fusion.frontend.dynamo.ops.table import Result, imports, op, widened
+from fusion.frontend.dynamo.ops.table import Result, imports, op
 from fusion.ir import DataType, Graph, Output, Tensor, primitives
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.scalar import as_index, constant
@@ -50,20 +50,3 @@ def _define(name: str, row: Callable[..., Tensor]) -> Any:
 
 
 UNIFORM, NORMAL = _define("uniform", _uniform), _define("normal", _normal)
-
-_LIBRARY.define("probabilities(Tensor p) -> Tensor")  # type: ignore[no-untyped-call]
-PROBABILITIES = torch.ops.fusion.probabilities.default
-"""Its operand, once that has been checked to lie in [0, 1]."""
-_NO_PROBABILITY = "bernoulli needs probabilities between 0 and 1"
-
-
-@torch.library.impl("fusion::probabilities", "CompositeExplicitAutograd", lib=_LIBRARY)
-def _check_in_aten(p: torch.Tensor) -> torch.Tensor:
-    torch.ops.aten._assert_async.msg(((p >= 0) & (p <= 1)).all(), _NO_PROBABILITY)
-    return p.clone()
-
-
-@imports(PROBABILITIES.overloadpacket)
-def probabilities(out: Result, p: Tensor) -> Tensor:
-    wide = widened(p)
-    return primitives.require(p, op("logical_and", op("ge", wide, 0), op("le", wide, 1)), _NO_PROBABILITY)

@@ -25,6 +25,7 @@ from fusion.frontend.dynamo.ops.table import (
 from fusion.ir import DataType, Kind, Scalar, Tensor, arithmetic, index, primitives
 from fusion.ir.ops import highest
 from fusion.ir.scalar import ONE
+from fusion.ir.statistics import moments
 
 Dims: TypeAlias = Sequence[int] | int | None
 
@@ -88,13 +89,12 @@ def variance_and_mean(
     outs: Sequence[Result], x: Tensor, dims: Dims = None, *, correction: Value | None = None, keepdim: bool = False
 ) -> list[Tensor]:
     x, dims = widened(x), _dims(x, dims)
-    centre = _mean(x, dims)
-    distance = op("sub", x, _spread(centre, x, dims))
+    centre, squares = moments(x, dims) if dims else moments(reshaped(x, [1]), [0])
     count, lost = (
         as_scalar(each, DataType.Double) for each in (_count(x, dims), 1 if correction is None else correction)
     )
     freedom = arithmetic.apply("maximum", arithmetic.apply("sub", count, lost), as_scalar(0, DataType.Double))
-    variance = op("div", _reduce("sum", op("mul", distance, distance), dims), freedom)
+    variance = op("div", squares, freedom)
     return [_finish(out, each) for out, each in zip(outs, (variance, centre), strict=False)]
 
 
