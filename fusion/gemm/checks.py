@@ -131,6 +131,14 @@ def expect_addressable(name: str, x: Tensor, batch_dims: Container[int] = ()) ->
         )
 
 
+def bad_ends(name: str, dim: str) -> str:
+    """The message of the check, on the device, of a prefix-sum layout."""
+    return (
+        f"each end in {name} must lie from its group's start to {dim}, "
+        "and a group starts at the end before it, rounded up to the alignment"
+    )
+
+
 def _is_dense_along(x: Tensor, dim: int) -> bool:
     return x.stride(dim) == 1 or x.size(dim) == 1 or not x.numel()
 

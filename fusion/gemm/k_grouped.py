@@ -1,6 +1,6 @@
 """Products in which each group sums over a span of K, and has a result of its own, as weight gradients do.
 
-The host's list of sizes is only checked. Kernels take the sizes from the device.
+The host's list of sizes is only checked. Kernels take the sizes from the device, and check them there.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from fusion import ir
 from fusion.gemm.calls import Work, compiled, frozen
 from fusion.gemm.checks import (
     Pair,
+    bad_ends,
     checked_pair,
     expect_contiguous,
     expect_dtype,
@@ -39,8 +40,18 @@ from fusion.gemm.products import (
 )
 from fusion.gemm.settings import LIMITS
 from fusion.ir.formats import op
-from fusion.ir.primitives import narrow, pad, reshape, scan
-from fusion.ir.products import Groups, Realignment, Scales, clamped, rounded_up, starts_of, taken
+from fusion.ir.primitives import copy, narrow, pad, require, reshape, scan
+from fusion.ir.products import (
+    Groups,
+    Realignment,
+    Scales,
+    at_most,
+    clamped,
+    rounded_up,
+    starts_of,
+    taken,
+    with_checked_ends,
+)
 from fusion.ir.scalar import ZERO, Scalar, constant
 from fusion.ir.tensor import Cut, Grouping
 
@@ -57,18 +68,20 @@ class Spans(NamedTuple):
     holds_ends: bool
     """Whether it holds each group's end, before its padding. Otherwise it holds each one's size."""
 
-    def bounds(self, layout: ir.Tensor) -> tuple[ir.Tensor, ir.Tensor]:
-        """The starts and the ends, without padding."""
+    def bounds(self, layout: ir.Tensor, depth: Scalar) -> tuple[ir.Tensor, ir.Tensor]:
+        """The starts and the ends, without padding. The ends carry the checks of `layout`, for a K of `depth`."""
         if self.holds_ends:
-            return starts_of(rounded_up(layout, self.alignment)), layout
-        ends = scan("sum", layout, 0)
+            ends = with_checked_ends(layout, depth, bad_ends("grouped_layout", "K"), self.alignment)
+            return starts_of(rounded_up(layout, self.alignment)), ends
+        message = f"grouped_layout must hold sizes that are multiples of {self.alignment}, and add up to at most K"
+        is_size = op("logical_and", op("ge", layout, 0), op("eq", op("fmod", layout, self.alignment), 0))
+        ends = scan("sum", require(layout, is_size, message), 0)
+        # Stored, the ends are checked in the scan's kernel, and cost the matmul's kernel no registers.
+        ends = copy(require(ends, at_most(ends, depth), message), boundary=True)
         return starts_of(ends), ends
 
-    def groups(self, layout: ir.Tensor) -> Groups:
-        """With their padding, which holds zeros."""
-        starts, ends = self.bounds(layout)
-        padded = rounded_up(ends, self.alignment) if self.holds_ends else ends
-        return Groups(Grouping(Cut.DEPTH, self.alignment), (starts, padded))
+    def groups(self, layout: ir.Tensor, depth: Scalar) -> Groups:
+        return Groups(Grouping(Cut.DEPTH, self.alignment, ragged=self.holds_ends), self.bounds(layout, depth))
 
 
 @writes
@@ -270,20 +283,23 @@ def _expect_group_scales(
 
 def _direct_graph(product: Product, spans: Spans, addend: Addend) -> ir.Graph:
     (a, b, d), layout = product.declare(), declare("g", torch.int32, product.constants)
-    return adding(multiply(TN, a, b, spans.groups(layout)), (*a.inputs, *b.inputs, layout), d, addend)
+    groups = spans.groups(layout, a.inputs[0].shape[0])
+    return adding(multiply(TN, a, b, groups), (*a.inputs, *b.inputs, layout), d, addend)
 
 
 def _realigned_graph(product: Product, spans: Spans, addend: Addend) -> ir.Graph:
     """Moves the groups apart until each starts a block, and their scales to match."""
     (a, b, d), layout = product.declare(), declare("g", torch.int32, product.constants)
-    starts, ends = clamped(*spans.bounds(layout), a.inputs[0].shape[0])
-    moved, lengths = Realignment(starts, ends, a.inputs[0].shape[0], STEP), op("sub", ends, starts)
+    rows = a.inputs[0].shape[0]
+    starts, ends = clamped(*spans.bounds(layout, rows), rows)
+    moved, lengths = Realignment(starts, ends, rows, STEP), op("sub", ends, starts)
     depth = a.scales("k")[1]["k"]
 
     def moved_scales(x: Stored) -> ir.Tensor:
         scales, stored = x.scales("k")[0], x.encoding.block[0]
         firsts = starts_of(scan("sum", op("div", rounded_up(lengths, stored), depth), 0))
         lasts = op("add", firsts, op("div", rounded_up(lengths, depth), depth))
+        lasts = require(lasts, at_most(lasts, scales.shape[0]), "sfa and sfb need a row for each block of each group")
         blocks = Realignment(firsts, lasts, scales.shape[0], STEP // depth)
         missing = moved.extent // depth - blocks.extent
         return taken(scales, 0, pad(blocks.positions, [ZERO], [missing], constant(-1, ir.DataType.Int)))
@@ -298,8 +314,9 @@ def _flat_graph(a_type: torch.dtype, b_type: torch.dtype, constants: Constants, 
     a, sfa = declare("a", a_type, constants), declare("ms", torch.float32, constants, scattered=True)
     b, sfb = declare("b", b_type, constants), declare("ns", torch.float32, constants, scattered=True)
     layout, d = declare("g", torch.int32, constants), Encoding(NT.d, torch.float32).declare(constants)
-    groups = Groups(Grouping(Cut.DEPTH, STEP, packed=True), Spans(STEP, holds_ends=False).bounds(layout))
-    left, right = (_as_matrix(data, scales.shape[0], sfa.shape[1] * STEP) for data, scales in ((a, sfa), (b, sfb)))
+    depth = sfa.shape[1] * STEP
+    groups = Groups(Grouping(Cut.DEPTH, STEP, packed=True), Spans(STEP, holds_ends=False).bounds(layout, depth))
+    left, right = (_as_matrix(data, scales.shape[0], depth) for data, scales in ((a, sfa), (b, sfb)))
     return adding(contract(NT, left, right, Scales(sfa, sfb, STEP), groups), (a, sfa, b, sfb, layout), d, addend)
 
 

@@ -13,15 +13,15 @@ from torch import Tensor
 
 from fusion import ir
 from fusion.gemm.calls import InTorch, Work, call, compiled
-from fusion.gemm.checks import Argument, Pair, expect_dtype, expect_indices, expect_positive, expect_rows
+from fusion.gemm.checks import Argument, Pair, bad_ends, expect_dtype, expect_indices, expect_positive, expect_rows
 from fusion.gemm.custom_ops import writes
 from fusion.gemm.encodings import Recipes, multiply, recipes
 from fusion.gemm.graphs import Form, accumulate, declare, writing
 from fusion.gemm.products import Product, checked_product, data_of, expect_readable
 from fusion.gemm.settings import LIMITS, uses_tma
 from fusion.ir.formats import op
-from fusion.ir.primitives import broadcast, cast, full, gather, iota
-from fusion.ir.products import Groups, in_groups, membership, rounded_up, starts_of
+from fusion.ir.primitives import broadcast, cast, full, gather, iota, require
+from fusion.ir.products import Groups, at_most, in_groups, membership, rounded_up, starts_of, with_checked_ends
 from fusion.ir.scalar import constant
 from fusion.ir.tensor import Cut, Grouping
 from fusion.scheduler.matmul.tiling import SLAB
@@ -205,8 +205,8 @@ def _indexed_graph(product: Product, alignment: int) -> ir.Graph:
 
 def _summed_graph(product: Product, grouping: Grouping, zeroes_padding: bool) -> ir.Graph:
     (a, b, d), ends = product.declare(), declare("g", torch.int32, product.constants)
-    padded = rounded_up(ends, grouping.run)
-    spans = starts_of(padded), padded
+    checked = with_checked_ends(ends, a.inputs[0].shape[0], bad_ends("grouped_layout", "M"), grouping.run)
+    spans = starts_of(rounded_up(ends, grouping.run)), rounded_up(checked, grouping.run)
     value = accumulate(multiply(product.form, a, b, Groups(grouping, spans)))
     member = membership(*spans, value.shape[:-1])
     if zeroes_padding:
@@ -217,7 +217,8 @@ def _summed_graph(product: Product, grouping: Grouping, zeroes_padding: bool) ->
 
 def _masked_graph(product: Product, grouping: Grouping) -> ir.Graph:
     (a, b, d), counts = product.declare(), declare("g", torch.int32, product.constants)
-    spans = full(counts.shape, constant(0, counts.dtype)), rounded_up(counts, grouping.run)
+    checked = require(counts, at_most(counts, a.inputs[0].shape[1]), "each count in masked_m must lie from 0 to M")
+    spans = full(counts.shape, constant(0, counts.dtype)), rounded_up(checked, grouping.run)
     value = accumulate(multiply(product.form, a, b, Groups(grouping, spans)))
     member = membership(*spans, value.shape[:-1])
     return writing((*a.inputs, *b.inputs, counts, *d.inputs), _only_in_groups(member, d.encode(value)))

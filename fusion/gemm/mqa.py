@@ -24,7 +24,7 @@ from fusion.gemm.graphs import Constants, constants_of, declare, writing
 from fusion.gemm.logits import IntoLogits, Ranges, blank_logits, declare_queries, expect_queries, logits_of
 from fusion.ir import arithmetic, primitives
 from fusion.ir.formats import deal, op
-from fusion.ir.primitives import broadcast, cat, gather, iota, reduce, reshape
+from fusion.ir.primitives import broadcast, cat, gather, iota, reduce, require, reshape
 from fusion.ir.scalar import ONE
 
 BANDS = ((64, 128), (16, 16), (1, 0))
@@ -83,12 +83,21 @@ def _graph(constants: Constants, cleans: bool, shifts: bool) -> ir.Graph:
     starts, ends = (declare("gq", torch.int32, constants, scattered=True) for _ in range(2))
     logits = declare("gqw" if shifts else "gqt", torch.float32, constants, scattered=True)
     shared = broadcast(keys, (q.shape[0], *keys.shape), (1, 2)), broadcast(scales, (q.shape[0], *scales.shape), [1])
-    value = logits_of(q, weights, *shared, _hull(starts, ends), Ranges(starts, ends) if cleans or shifts else logits)
+    spans = _hull(starts, _fitting(starts, ends, keys.shape[0], logits.shape[2]) if shifts else ends)
+    value = logits_of(q, weights, *shared, spans, Ranges(starts, ends) if cleans or shifts else logits)
     if shifts:
         first = broadcast(primitives.cast(starts, ir.DataType.Int), logits.shape, (0, 1))
         key = op("add", first, broadcast(iota(logits.shape[2]), logits.shape, [2]))
         value = gather(value, op("maximum", op("minimum", key, arithmetic.cast(keys.shape[0] - 1, key.dtype)), 0), 2)
     return writing((keys, scales, q, weights, starts, ends, logits), {logits: value})
+
+
+def _fitting(starts: ir.Tensor, ends: ir.Tensor, keys: ir.Scalar, width: ir.Scalar) -> ir.Tensor:
+    """The ends, with a check that each range has room in a row of this width."""
+    first, last = (primitives.cast(x, ir.DataType.Int) for x in (starts, ends))
+    count = op("sub", op("minimum", last, arithmetic.cast(keys, last.dtype)), first)
+    fits = op("le", count, arithmetic.cast(width, count.dtype))
+    return require(ends, fits, "max_seqlen_k must be at least the length of each query's range of keys")
 
 
 def _hull(starts: ir.Tensor, ends: ir.Tensor) -> tuple[ir.Tensor, ir.Tensor]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import cast
@@ -18,9 +19,9 @@ from fusion.gemm.logits import RUN, IntoLogits, Ranges, blank_logits, declare_qu
 from fusion.gemm.settings import get_num_sms, uses_tma
 from fusion.ir import DataType, Scalar, arithmetic, primitives
 from fusion.ir.formats import op
-from fusion.ir.index import ceil_divide
-from fusion.ir.primitives import broadcast, copy, full, gather, iota, narrow, pad, reduce, reshape, scan
-from fusion.ir.products import rounded_up
+from fusion.ir.index import ceil_divide, minimum
+from fusion.ir.primitives import broadcast, copy, full, gather, iota, narrow, pad, reduce, require, reshape, scan
+from fusion.ir.products import at_most, rounded_up
 from fusion.ir.scalar import ONE, ZERO, as_index, constant
 from fusion.scheduler.matmul.boxes import LEAST_PAGE, MAX_BOX_SIDE
 
@@ -153,7 +154,9 @@ def _graph(constants: Constants, lengths_rank: int, cleans: bool) -> ir.Graph:
     logits = declare("gqt", torch.float32, constants, scattered=True)
     (requests, _, length), page, size = logits.shape, scales.shape[1], q.shape[3]
     longest = _longest(lengths)
-    pages = _pages_in_use(table, longest, ceil_divide(length, page), page)
+    fits = at_most(op("maximum", longest, 0), minimum(length, table.shape[1] * page))
+    checked = require(longest, fits, "context_lens must not exceed max_context_len, or the pages of block_table")
+    pages = _pages_in_use(table, checked, ceil_divide(length, page), page)
 
     def of_tokens(x: ir.Tensor, *inner: Scalar) -> ir.Tensor:
         shape = *pages.shape, x.shape[1]
@@ -174,11 +177,17 @@ def _run(page: int) -> int:
 
 
 def _longest(lengths: ir.Tensor) -> ir.Tensor:
-    """The length of each request, which is that of its last query."""
+    """The length of each request. Unlike a reduction, a chain of maxima takes no kernel of its own."""
+    queries = 1 if lengths.rank == 1 else lengths.shape[1].value
+    each = (_of_query(lengths, as_index(query)) for query in range(queries))
+    return functools.reduce(functools.partial(op, "maximum"), each)
+
+
+def _of_query(lengths: ir.Tensor, query: Scalar) -> ir.Tensor:
+    """The length that one query of each request sees, or the only length that a request has."""
     if lengths.rank == 1:
         return lengths
-    requests, queries = lengths.shape
-    return reshape(narrow(lengths, (ZERO, queries - 1), (requests, ONE)), (requests,))
+    return reshape(narrow(lengths, (ZERO, query), (lengths.shape[0], ONE)), lengths.shape[:1])
 
 
 def _of_each_query(lengths: ir.Tensor, shape: tuple[Scalar, ...]) -> ir.Tensor:
@@ -207,7 +216,7 @@ def _prepare_metadata(page: int, shares: int, lengths: Tensor, indices: Tensor |
 
 def _metadata_graph(dims: str, shares: int, has_indices: bool) -> ir.Graph:
     lengths = declare(dims, torch.int32, ())
-    segments = op("div", rounded_up(op("maximum", _longest(lengths), 0), SEGMENT), SEGMENT)
+    segments = op("div", rounded_up(op("maximum", _of_query(lengths, lengths.shape[-1] - 1), 0), SEGMENT), SEGMENT)
     share = primitives.cast(iota(as_index(shares + 1)), DataType.Int32)
     total = broadcast(reduce("sum", segments, [0]), share.shape, ())
     longer_before = op("maximum", op("add", op("sub", share, shares), op("fmod", total, shares)), 0)

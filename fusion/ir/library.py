@@ -9,6 +9,7 @@ from torch import Tensor
 def matmul_by_row(a: Tensor, b: Tensor, ids: Tensor) -> Tensor:
     result = a.new_zeros(a.size(0), b.size(2))
     if a.is_cuda:
+        torch._assert_async((ids < len(b)).all(), "a row names a group that has no matrix")
         for group, weights in enumerate(b):
             torch.where((ids == group)[:, None], a @ weights, result, out=result)
         return result

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from fusion.ir import arithmetic, primitives
 from fusion.ir.dtypes import DataType
 from fusion.ir.index import ceil_divide, maximum
-from fusion.ir.primitives import broadcast, cast, copy, gather, iota, narrow, permute, pointwise, reshape
+from fusion.ir.primitives import broadcast, cast, copy, gather, iota, narrow, permute, pointwise, require, reshape
 from fusion.ir.scalar import ONE, ZERO, Scalar, as_index, constant
 from fusion.ir.tensor import Call, Cut, Gather, Grouping, Matmul, Membership, Tensor
 
@@ -73,6 +73,26 @@ def rounded_up(x: Tensor, multiple: int) -> Tensor:
     return pointwise("mul", pointwise("div", pointwise("add", x, constant(multiple - 1, x.dtype)), unit), unit)
 
 
+def with_checked_ends(ends: Tensor, extent: Scalar, message: str, alignment: int = 1) -> Tensor:
+    """The ends of groups that follow each other along a dim, each from a multiple of `alignment`.
+
+    It is an error for a group to end before it starts, or beyond `extent`. An empty one may repeat the end before it.
+    """
+    before = starts_of(ends)
+    is_ordered = pointwise("le", before, ends)
+    if alignment > 1:
+        has_started = pointwise("le", rounded_up(before, alignment), ends)
+        is_ordered = pointwise("logical_or", pointwise("eq", before, ends), has_started)
+    return require(ends, pointwise("logical_and", is_ordered, at_most(ends, extent)), message)
+
+
+def at_most(x: Tensor, extent: Scalar) -> Tensor:
+    """Whether each integer lies from 0 to `extent`."""
+    return pointwise(
+        "logical_and", pointwise("ge", x, constant(0, x.dtype)), pointwise("le", cast(x, DataType.Int), _as_int(extent))
+    )
+
+
 def clamped(starts: Tensor, ends: Tensor, extent: Scalar) -> tuple[Tensor, Tensor]:
     """The spans as a `Matmul` takes them, in Int."""
     starts, ends, most = cast(starts, DataType.Int), cast(ends, DataType.Int), _as_int(extent)
@@ -127,7 +147,8 @@ def with_aligned_depth(x: Matmul, unit: int, order: Callable[[Tensor], Sequence[
         starts, ends = (pointwise("div", rounded_up(each, x.block), constant(x.block, each.dtype)) for each in x.bounds)
         blocks = Realignment(starts, ends, x.scales[0].shape[1], unit // x.block).positions
         operands += taken(x.scales[0], 1, blocks), taken(x.scales[1], 0, blocks)
-    return replace(x, operands=(*operands, moved.starts, moved.ends), grouping=replace(x.grouping, run=unit))
+    grouping = replace(x.grouping, run=unit, ragged=False)
+    return replace(x, operands=(*operands, moved.starts, moved.ends), grouping=grouping)
 
 
 def unpacked(x: Matmul) -> Matmul:
@@ -161,7 +182,10 @@ def in_library(x: Matmul, reason: str = "") -> Tensor:
         return Call((a, b), x.shape, x.dtype, "matmul", reason)
     if x.grouping.cut is Cut.DEPTH:
         return Call((a, b, *x.bounds), x.shape, x.dtype, "matmul_by_depth", reason)
-    ids = x.bounds[0] if x.grouping.cut is Cut.IDS else membership(x.bounds[0], x.bounds[1], a.shape[:-1])
+    if x.grouping.cut is Cut.IDS:
+        return Call((a, b, *x.bounds), x.shape, x.dtype, "matmul_by_row", reason)
+    # A search for a row's group skips most groups. Storing the ends first runs any check on them for every group.
+    ids = membership(x.bounds[0], copy(x.bounds[1], boundary=True), a.shape[:-1])
     if a.rank == 3:
         return in_groups(ids, Call((a, b), x.shape, x.dtype, "matmul", reason), constant(0, x.dtype))
     return Call((a, b, ids), x.shape, x.dtype, "matmul_by_row", reason)

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from fusion.ir import arithmetic
 from fusion.ir.dtypes import DataType
 from fusion.ir.formats import op, pad_to_multiples
-from fusion.ir.primitives import broadcast, copy, gather, iota, narrow, pad, permute, reduce, reshape, scan
+from fusion.ir.primitives import broadcast, copy, gather, iota, narrow, pad, permute, reduce, require, reshape, scan
+from fusion.ir.products import at_most, with_checked_ends
 from fusion.ir.scalar import ONE, ZERO, Scalar, as_index, constant
 from fusion.ir.tensor import Copy, Shape, Slice, Tensor
 
@@ -53,11 +54,16 @@ class Groups(NamedTuple):
         return Groups(starts, op("sub", narrow(edges, [ONE], starts.shape), starts))
 
     @staticmethod
-    def of_ends(ends: Tensor, alignment: int) -> Groups:
-        """Each starts at the first multiple of `alignment` that the one before leaves free."""
+    def of_ends(ends: Tensor, alignment: int, rows: Scalar, message: str) -> Groups:
+        """Each starts at the first multiple of `alignment` that the one before leaves free, and ends within `rows`."""
         edges = pad(ends, [ONE], [ZERO], constant(0, ends.dtype))
         starts = op("mul", ceil_quotient(narrow(edges, [ZERO], ends.shape), alignment), alignment)
-        return Groups(starts, op("sub", ends, starts))
+        return Groups(starts, op("maximum", op("sub", with_checked_ends(ends, rows, message, alignment), starts), 0))
+
+    def lie_within(self, rows: Scalar) -> Tensor:
+        """For each group, whether its size is not negative, and all of its rows are among the first `rows`."""
+        is_inside = op("logical_and", at_most(self.starts, rows), at_most(op("add", self.starts, self.sizes), rows))
+        return op("logical_or", op("eq", self.sizes, 0), op("logical_and", op("gt", self.sizes, 0), is_inside))
 
     def places(self, rows: Scalar) -> tuple[Tensor, Tensor]:
         """For each row and each group, how far the row is past the group's start, and whether it is inside."""
@@ -70,12 +76,18 @@ def ceil_quotient(x: Tensor, divisor: int) -> Tensor:
     return op("div", op("add", x, divisor - 1), divisor)
 
 
-def regroup(x: Tensor, groups: Groups, new_starts: Tensor, rows: Scalar) -> Tensor:
-    """A matrix of so many rows, in which each group of the rows of `x` is at its new start. All others are zero."""
-    offsets, inside = Groups(new_starts, groups.sizes).places(rows)
-    candidates = op("add", offsets, broadcast(groups.starts, offsets.shape, [1]))
-    sources = reduce("max", op("where", inside, candidates, -1), [1])
-    # Whatever the offsets hold, a row is one of `x`, or the row of zeros that is put before those.
+def regroup(x: Tensor, groups: Groups, new_starts: Tensor, rows: Scalar, message: str) -> Tensor:
+    """A matrix of so many rows, in which each group of the rows of `x` is at its new start. All others are zero.
+
+    It is an error for a group to leave either matrix, or to overlap another in the new one.
+    """
+    moved = Groups(new_starts, groups.sizes)
+    fits = op("logical_and", groups.lie_within(x.shape[0]), moved.lie_within(rows))
+    offsets, inside = moved._replace(sizes=require(moved.sizes, fits, message)).places(rows)
+    # Rows are counted from 1 here, and row 0 is one of zeros that is put before those of `x`.
+    candidates = op("add", offsets, broadcast(op("add", groups.starts, 1), offsets.shape, [1]))
+    chosen = op("where", inside, candidates, 0)
+    sources = reduce("max", chosen, [1])
+    sources = require(sources, op("eq", sources, reduce("sum", chosen, [1])), message)
     with_zeros = pad(x, (ONE, ZERO), (ZERO, ZERO), constant(0, x.dtype))
-    exists = op("logical_and", op("ge", sources, 0), op("lt", sources, arithmetic.cast(x.shape[0], DataType.Int)))
-    return gather(with_zeros, broadcast(op("where", exists, op("add", sources, 1), 0), (rows, x.shape[1]), [0]), 0)
+    return gather(with_zeros, broadcast(sources, (rows, x.shape[1]), [0]), 0)

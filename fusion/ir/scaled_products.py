@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from fusion.ir.dtypes import DataType
 from fusion.ir.formats import op
 from fusion.ir.primitives import broadcast, cast, gather, permute, reshape
-from fusion.ir.products import Groups, in_groups, matmul, membership, starts_of
+from fusion.ir.products import Groups, in_groups, matmul, membership, starts_of, with_checked_ends
 from fusion.ir.scalar import Scalar, constant
 from fusion.ir.tensor import Cut, Grouping, Tensor
 
@@ -37,9 +37,11 @@ def grouped(a: Tensor, b: Tensor, ends: Tensor, scales: Sequence[Tensor] = (), *
     """
     if a.rank == 3:
         return transposed(grouped(transposed(b), transposed(a), ends, [*map(transposed, scales[::-1])], fast=fast))
+    message = "the offsets of groups must not be negative, decrease, or exceed the size of the dim that they cut"
+    spans = starts_of(ends), with_checked_ends(ends, a.shape[0 if b.rank == 3 else 1], message)
     if b.rank == 3:
-        return RowSpans(starts_of(ends), ends, a.shape[0]).product(a, b, scales, fast=fast)
-    return scaled(matmul(a, b, groups=Groups(Grouping(Cut.DEPTH), (starts_of(ends), ends)), fast=fast), *scales)
+        return RowSpans(*spans, a.shape[0]).product(a, b, scales, fast=fast)
+    return scaled(matmul(a, b, groups=Groups(Grouping(Cut.DEPTH), spans), fast=fast), *scales)
 
 
 class RowSpans:

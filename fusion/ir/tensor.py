@@ -223,6 +223,8 @@ class Grouping:
     """A guess at the length of a span, which only steers tiling. By default, the groups share all evenly."""
     packed: bool = False
     """For spans of K: read row by row, `a` and the transposed `b` hold the groups' own matrices, one after another."""
+    ragged: bool = False
+    """For spans of K: `run` divides only the starts. What lies between an end and the next start is never read."""
     exhaustive: bool = False
     """For spans of rows: a promise that every row is in one."""
 

@@ -230,3 +230,30 @@ def test_grouped_mm_refuses_alpha_when_run():
     fd = record(FusionDefinition(), ops.grouped_mm, [*EXPERTS, ONE])
     with pytest.raises(RuntimeError, match="grouped_mm: alpha is not supported"):
         fd.execute([*EXPERTS, ONE])
+
+
+@pytest.mark.parametrize(
+    ("backend", "cut"), [*(("aten", cut) for cut in "mnk"), ("cpu", "m"), ("emulator", "m")], indirect=["backend"]
+)
+def test_offsets_that_describe_no_groups_are_refused(backend, cut):
+    a, b, *_ = grouped_operands(cut, lambda *shape: fp8(*shape, dtype=torch.bfloat16))
+    fd = record(backend.define(), ops.grouped_mm, [a, b, offsets()])
+    for ends in ((50, 20, 90, 96), (-1, 5, 75, 90), (5, 5, 75, CUT + 1), (5, 5, 96, 0)):
+        with pytest.raises(RuntimeError, match="offsets of groups must not be negative, decrease, or exceed"):
+            fd.execute([a, b, offsets(ends)])
+
+
+@pytest.mark.parametrize("starts", [(0, 5, 4, 75), (85, 5, 5, 75), (0, 5, 5, 82)], ids=["overlap", "order", "beyond"])
+def test_nvfp4_groups_must_follow_each_other(starts):
+    inputs = [*NVFP4[:6], offsets(starts), NVFP4[7]]
+    with pytest.raises(RuntimeError, match="must give groups that come in order"):
+        record(FusionDefinition(backend="aten"), ops.cutlass_nvfp4_grouped_mm, inputs).execute(inputs)
+
+
+@pytest.mark.parametrize("backend", ["aten", "cpu"], indirect=True)
+def test_regrouped_scales_are_never_dropped(backend):
+    inputs = [scales(40, 4).to(E4M3), offsets((0, 30)), offsets((0, 128))]
+    fd = record(backend.define(), ops.preprocess_grouped_matmul_input_sf, inputs)
+    for starts, new_starts in (((30, 0), (0, 128)), ((0, 41), (0, 128)), ((0, 30), (0, 29)), ((0, 30), (0, 290))):
+        with pytest.raises(RuntimeError, match="must leave each group its own room"):
+            fd.execute([inputs[0], offsets(starts), offsets(new_starts)])

@@ -17,11 +17,13 @@ BF16_TN = deep_gemm.k_grouped_bf16_gemm_tn_contiguous
 
 
 def operands(place, function, ks, gk=128, packed=False):
-    """`a`, `b`, and each group's product in FP64. Zeros pad each group to the alignment."""
+    """`a`, `b`, and each group's product in FP64. NaNs pad each group to the alignment."""
     alignment = deep_gemm.get_mk_alignment_for_contiguous_layout()
 
     def stacked(parts):
-        padded = (torch.nn.functional.pad(x.float(), (0, align(k, alignment) - k)) for x, k in zip(parts, ks))
+        padded = (
+            torch.nn.functional.pad(x.float(), (0, align(k, alignment) - k), value=torch.nan) for x, k in zip(parts, ks)
+        )
         return torch.cat([x.T for x in padded]).to(parts[0].dtype)
 
     def operand(width):
@@ -94,6 +96,12 @@ def test_blocks_restart_in_each_group(place, alignment, holds_ends):
 @in_kernels
 def test_groups_that_start_inside_a_block(place):
     check_alignment(place, TN, 32, 128, holds_ends=True)
+
+
+@in_kernels
+@pytest.mark.parametrize(("function", "gk"), [(BF16_TN, None), (TN, 128)], ids=["bf16", "fp8"])
+def test_groups_that_end_inside_a_block(place, function, gk):
+    check_alignment(place, function, 128, gk, holds_ends=True)
 
 
 @in_kernels

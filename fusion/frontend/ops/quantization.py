@@ -62,7 +62,8 @@ def preprocess_grouped_matmul_input_sf(
     starts, new_starts = _offsets(input_offsets, "input_offsets"), _offsets(output_offsets, "output_offsets")
     require_equal(starts.shape[0], new_starts.shape[0], "input_offsets and output_offsets")
     rows = scales.shape[0] + starts.shape[0] * (TILE[0] - 1)
-    spaced = regroup(scales, Groups.of_starts(starts, scales.shape[0]), new_starts, rows)
+    message = "input_offsets must rise within the input's rows, and output_offsets must leave each group its own room"
+    spaced = regroup(scales, Groups.of_starts(starts, scales.shape[0]), new_starts, rows, message)
     return TensorView(stored_swizzled(spaced, scales.shape), input._dtype)
 
 

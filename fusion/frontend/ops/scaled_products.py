@@ -12,11 +12,11 @@ from fusion.frontend.literals import as_dtype, as_flag, as_int
 from fusion.frontend.ops.block_scales import dequantized, for_each_row, has_a_scale_a_row, unswizzled
 from fusion.frontend.ops.broadcasting import require_equal
 from fusion.frontend.recording import current, recorded, require
-from fusion.ir import Check, DataType, Scalar, Tensor
+from fusion.ir import Check, DataType, Scalar, Tensor, primitives
 from fusion.ir.arithmetic import apply
 from fusion.ir.formats import op
 from fusion.ir.primitives import broadcast, cast, gather, iota, narrow, reshape
-from fusion.ir.products import Scales, matmul
+from fusion.ir.products import Scales, at_most, matmul, starts_of
 from fusion.ir.quantization import MX_BLOCK, NVFP4_BLOCK
 from fusion.ir.scalar import FALSE, ONE, TRUE, ZERO, as_index
 from fusion.ir.scaled_products import BLOCK, RowSpans, grouped, scaled, transposed, with_bias
@@ -161,7 +161,11 @@ def cutlass_nvfp4_grouped_mm(
     sizes = for_each_group(problem_sizes, "problem_sizes", DataType.Int32, as_index(3))
     starts = for_each_group(expert_offsets, "expert_offsets", DataType.Int32)
     shifts = op("sub", for_each_group(sf_offsets, "sf_offsets", DataType.Int32), starts)
-    spans = RowSpans(starts, op("add", starts, reshape(narrow(sizes, (ZERO, ZERO), (count, ONE)), (count,))), rows)
+    ends = op("add", starts, reshape(narrow(sizes, (ZERO, ZERO), (count, ONE)), (count,)))
+    is_ordered = op("logical_and", op("le", starts_of(ends), starts), op("le", starts, ends))
+    message = "expert_offsets and problem_sizes must give groups that come in order, do not overlap, and lie in mat1"
+    checked = primitives.require(ends, op("logical_and", is_ordered, at_most(ends, rows)), message)
+    spans = RowSpans(starts, checked, rows)
 
     left = unswizzled("scale1", _checked(scale1, "scale1", [DataType.Float8_e4m3fn], [2]), depth, NVFP4_BLOCK)
     places = op("add", iota(rows), cast(spans.of_each_row(shifts), DataType.Int))

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fusion.gemm.checks import TMA_BYTES, expect_contiguous, expect_dtype, matched_sizes
+from fusion.gemm.checks import TMA_BYTES, bad_ends, expect_contiguous, expect_dtype, matched_sizes
 from fusion.gemm.graphs import declare
 from fusion.gemm.settings import LIMITS
 from fusion.gemm.utils.arguments import expect_positive, expect_shape, matrix_dims
@@ -15,7 +15,7 @@ from fusion.gemm.utils.computing import Job, computing, returning
 from fusion.gemm.utils.sizes import align, ceil_div
 from fusion.ir import DataType, Graph, Tensor, formats
 from fusion.ir.formats import op
-from fusion.ir.primitives import broadcast, cast, permute, reduce
+from fusion.ir.primitives import broadcast, cast, permute, reduce, require
 from fusion.ir.scale_layouts import Groups, ceil_quotient, regroup
 
 MAX_K_GROUPS = 128
@@ -158,7 +158,8 @@ def _turn_groups(alignment: int, sf: torch.Tensor, psum_layout: torch.Tensor) ->
 
 def _group_turning_graph(alignment: int) -> Graph:
     sf, ends = declare("mk", torch.float32, ()), declare("g", torch.int32, ())
-    _, inside = Groups.of_ends(cast(ends, DataType.Int), alignment).places(sf.shape[0])
+    groups = Groups.of_ends(cast(ends, DataType.Int), alignment, sf.shape[0], bad_ends("psum_layout", "M"))
+    _, inside = groups.places(sf.shape[0])
     words = formats.pack_ue8m0(sf, -1)
     is_used = broadcast(reduce("max", inside, [1]), words.shape, [0])
     return returning([sf, ends], _turned(op("where", is_used, words, 0)))
@@ -197,7 +198,12 @@ def _k_group_graph(gran_k: int, alignment: int | None) -> Graph:
     """The result has the most rows that groups of any sizes could fill, so new sizes compile nothing."""
     sf, layout = declare("km", torch.float32, ()), declare("g", torch.int32, ())
     given = cast(layout, DataType.Int)
-    blocks = ceil_quotient(given if alignment is None else Groups.of_ends(given, alignment).sizes, gran_k)
+    if alignment is not None:
+        longest = sf.shape[0] * gran_k + layout.shape[0] * alignment
+        given = Groups.of_ends(given, alignment, longest, bad_ends("grouped_layout", "K")).sizes
+    message = "grouped_layout must hold sizes that are not negative, and sf must have a row for each of their blocks"
+    blocks = ceil_quotient(require(given, op("ge", given, 0), message), gran_k)
     padded = Groups.of_sizes(op("mul", ceil_quotient(blocks, 4), 4))
     rows = (sf.shape[0] + layout.shape[0] * 3) // 4 * 4
-    return returning([sf, layout], formats.pack_ue8m0(regroup(sf, Groups.of_sizes(blocks), padded.starts, rows), 0))
+    spaced = regroup(sf, Groups.of_sizes(blocks), padded.starts, rows, message)
+    return returning([sf, layout], formats.pack_ue8m0(spaced, 0))

@@ -4,7 +4,7 @@ from fusion.lowering.kernel import Kernel
 from fusion.lowering.matmul.circular_buffer import circular_buffer
 from fusion.lowering.matmul.edges import fetch_edges
 from fusion.lowering.matmul.epilogue import lower_epilogue
-from fusion.lowering.matmul.packed import map_each_group
+from fusion.lowering.matmul.group_maps import map_each_group
 from fusion.lowering.matmul.promotion import promote
 from fusion.lowering.matmul.row_sums import sum_rows
 from fusion.lowering.matmul.runs import reduce_runs

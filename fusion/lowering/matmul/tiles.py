@@ -11,7 +11,7 @@ from fusion.ir.layout import VECTOR_BYTES
 from fusion.ir.scalar import TRUE, ZERO, Scalar, as_index, variable
 from fusion.lowering.kernel import Declare, Effect, Epilogue, Fetch, Kernel, Pipeline, loops
 from fusion.lowering.matmul.frame import Frame, call
-from fusion.lowering.matmul.walks import clear_other_rows, walk_tiles
+from fusion.lowering.matmul.walks import check_owners, clear_other_rows, walk_tiles
 from fusion.scheduler.access import ceil_div
 from fusion.scheduler.matmul.boxes import View
 from fusion.scheduler.matmul.oriented import PRODUCT_BYTES, MatmulSchedule
@@ -33,7 +33,7 @@ def build_tiles(schedule: MatmulSchedule) -> Kernel:
         target, rows = load(frame.sums, frame.first_sum(slab, number)), slab * SLAB + number * frame.tiling.height
         products.append(multiply(frame, target, rows, columns, part, less(0, frame.step + part), frame.stage))
     pipeline = Pipeline(tuple(_fetches(frame)), loops([part, slab], tuple(products)))
-    body = Declare(frame.sums), pipeline, *clear_other_rows(frame), Epilogue()
+    body = Declare(frame.sums), pipeline, *check_owners(frame), *clear_other_rows(frame), Epilogue()
     return Kernel(schedule, walk_tiles(frame, body), frame.launch)
 
 

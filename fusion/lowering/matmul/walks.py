@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from fusion.ir.arithmetic import all_of, apply, cast
 from fusion.ir.index import ceil_divide, less, maximum, minimum
-from fusion.ir.scalar import ONE, ZERO, Scalar, as_index, constant, variable
+from fusion.ir.scalar import ONE, TRUE, ZERO, Scalar, as_index, constant, variable
 from fusion.lowering.kernel import Assign, Block, Declare, If, guarded, let, loops
 from fusion.lowering.matmul.elements import Element
 from fusion.lowering.matmul.frame import Frame, call, extent_of, value_of
@@ -13,7 +13,7 @@ from fusion.scheduler.device import WARP
 from fusion.scheduler.formulas import Groups, span_along
 from fusion.scheduler.matmul.groups import is_in_span
 from fusion.scheduler.nest import ParallelType
-from fusion.scheduler.schedule import load
+from fusion.scheduler.schedule import asserted, checked, load
 
 
 def walk_tiles(frame: Frame, body: Block) -> Block:
@@ -29,7 +29,7 @@ def walk_tiles(frame: Frame, body: Block) -> Block:
         for index, rank in ((frame.tile_batch, frame.rank_down), (frame.other_batch, 1 - frame.rank_down)):
             row = frame.top + rank * frame.tiling.height * bool(frame.other_batch.variables)
             row = apply("where", less(row, work.rows.extent), row, frame.top)
-            place += let(index, frame.at_origin(groups.owner, {work.rows: row}))
+            place += let(index, _group_of_tile(frame, groups.owner, row))
     else:
         place += let(frame.tile_batch, tile // in_matrix)
     if groups and groups.span:
@@ -38,6 +38,24 @@ def walk_tiles(frame: Frame, body: Block) -> Block:
         place += (*_bind(frame, (start, end), groups.span), *let(frame.steps, steps))
     turn = *let(tile, number), *_placed(frame, tile % in_matrix, rows, (*place, *body))
     return loops([frame.turn, frame.team], guarded(less(number, frame.tiles), turn), ParallelType.serial)
+
+
+def _group_of_tile(frame: Frame, owner: Scalar, first_row: Scalar) -> Scalar:
+    """A tile takes the group of its first row, or group 0 if that row is padding."""
+    batch = frame.work.contraction.batch
+    return checked(frame.at_origin(owner, {frame.work.rows: first_row, batch: ZERO}), batch.extent, TRUE)
+
+
+def check_owners(frame: Frame) -> Block:
+    """Asserts that no row of a tile names another group than the tile's. The epilogue loads the same ids next."""
+    if frame.groups is None or frame.groups.owner is None:
+        return ()
+    rows, slab, half = frame.work.rows, variable("slab", frame.tiling.slabs), variable("half", 2)
+    row = minimum(Element(frame, slab, ZERO, half).position[rows], rows.extent - 1)
+    owner = frame.at_origin(frame.groups.owner, {rows: row})
+    message = f"each group of rows must start at a multiple of the alignment, {frame.groups.grouping.run}"
+    check = asserted(owner, apply("eq", owner, cast(frame.tile_batch, owner.dtype)), TRUE, message)
+    return loops([slab, half], (call("static_cast<void>", check),))
 
 
 def _walk_spans(frame: Frame, groups: Groups, body: Block) -> Block:

@@ -22,6 +22,7 @@ from fusion.ir.tensor import (
     Cat,
     Copy,
     Matmul,
+    Membership,
     Permute,
     Pointwise,
     Reduce,
@@ -51,7 +52,10 @@ def formulate_matmul(segment: Segment, budget: float) -> tuple[Formulas, Interfa
     products = [x for x in segment.computed if isinstance(x, Matmul)]
     if any(isinstance(x, Scan) for x in segment.computed):
         raise Unfit("a scan does not fuse with a matrix product")
-    if any(isinstance(x, Assert) for x in segment.computed):
+    # The bounds of groups are evaluated for real groups only, so they may carry checks.
+    grouped = (x for x in segment.computed if isinstance(x, Matmul | Membership))
+    epilogue = topological(segment.writes, leaves={*segment.reads, *grouped})
+    if any(isinstance(x, Assert) and x not in segment.reads for x in epilogue):
         raise Unfit("a check on data would see the padding of a matrix product's tiles")
     if any(base not in segment.reads for x in products for base in operands_in_memory(x)):
         raise Unfit("the operands of a matrix product must be in memory")

@@ -13,7 +13,7 @@ from fusion.ir.tensor import Cut, Matmul, Membership, Tensor
 from fusion.scheduler.formulas import Formulas, Groups, span_along
 from fusion.scheduler.inline import Inliner
 from fusion.scheduler.nest import Axis
-from fusion.scheduler.schedule import Buffer, Store, checked, load, read
+from fusion.scheduler.schedule import Buffer, Store, load, read
 
 INT = DataType.Int
 MEMBER = read(Buffer("member", INT))
@@ -45,8 +45,9 @@ def with_groups(formulas: Formulas, x: Matmul, inliner: Inliner) -> Formulas:
     group = cast(batch.index, INT)
     if x.grouping.cut is Cut.IDS:
         named, zero = cast(inliner.element(x.bounds[0], (rows.index,)), INT), constant(0, INT)
-        groups = replace(groups, owner=checked(apply("maximum", named, zero), batch.extent, TRUE))
         sums, has_group = map(read, contraction.sums), apply("ge", named, zero)
+        # A row of padding belongs to whichever group its tile has.
+        groups = replace(groups, owner=apply("where", has_group, named, group))
         formulas = formulas.map(Rewriter({x: apply("where", has_group, x, constant(0, x.dtype)) for x in sums}))
     elif x.grouping.cut is Cut.DEPTH:
         groups = replace(groups, span=span(batch.index, contraction.depth))

@@ -102,20 +102,36 @@ INLINE void arrive_after_copies(Shared<u64> barriers, int at) {
 
 INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
-// Writes a map of two dims that is like `map`, but for a dense matrix with rows of `length`. Once it returns, this thread
-// may use that map.
-template <class T, class Index>
-INLINE void store_map(u64& first, Shared<u64> draft, const TensorMap& map, const T* source, Index offset, Index length) {
+INLINE void draft_map(Shared<u64> draft, const TensorMap& map) {
 #pragma unroll
   for (int i = 0; i < 16; ++i) draft[i] = map.opaque[i];
-  asm volatile("tensormap.replace.tile.global_address.shared::cta.b1024.b64 [%0], %1;"
-               "tensormap.replace.tile.global_dim.shared::cta.b1024.b32 [%0], 0, %2;"
-               "tensormap.replace.tile.global_stride.shared::cta.b1024.b64 [%0], 0, %3;"
-               ::"r"(shared_address(draft, 0)), "l"(source + offset), "r"(int(length)), "l"(length * sizeof(T)) : "memory");
+}
+
+// Copies a draft to global memory. Once it returns, this thread may use that map.
+INLINE void publish_map(u64& first, Shared<u64> draft) {
 #pragma unroll
   for (int i = 0; i < 16; ++i) (&first)[i] = draft[i];
   asm volatile("fence.proxy.tensormap::generic.release.gpu; fence.proxy.tensormap::generic.acquire.gpu [%0], 128;" ::"l"(&first)
                : "memory");
+}
+
+// Writes a map of two dims that is like `map`, but for a dense matrix with rows of `length`.
+template <class T, class Index>
+INLINE void store_map(u64& first, Shared<u64> draft, const TensorMap& map, const T* source, Index offset, Index length) {
+  draft_map(draft, map);
+  asm volatile("tensormap.replace.tile.global_address.shared::cta.b1024.b64 [%0], %1;"
+               "tensormap.replace.tile.global_dim.shared::cta.b1024.b32 [%0], 0, %2;"
+               "tensormap.replace.tile.global_stride.shared::cta.b1024.b64 [%0], 0, %3;"
+               ::"r"(shared_address(draft, 0)), "l"(source + offset), "r"(int(length)), "l"(length * sizeof(T)) : "memory");
+  publish_map(first, draft);
+}
+
+// Writes a map that is like `map`, but whose dim DIM ends at `extent`. Loads give zeros beyond that.
+template <int DIM, class Index> INLINE void store_cropped_map(u64& first, Shared<u64> draft, const TensorMap& map, Index extent) {
+  draft_map(draft, map);
+  asm volatile("tensormap.replace.tile.global_dim.shared::cta.b1024.b32 [%0], %1, %2;"
+               ::"r"(shared_address(draft, 0)), "n"(DIM), "r"(int(extent)) : "memory");
+  publish_map(first, draft);
 }
 
 INLINE const TensorMap& map_at(const u64& first) { return reinterpret_cast<const TensorMap&>(first); }

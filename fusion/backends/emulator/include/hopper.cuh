@@ -93,6 +93,13 @@ template <class T> inline void store_map(u64& first, Shared<u64>, const TensorMa
   __builtin_memcpy(&first, &made, sizeof made);
 }
 
+template <int DIM> inline void store_cropped_map(u64& first, Shared<u64>, const TensorMap& map, i64 extent) {
+  if (extent < 1 || extent > i64(map.extents[DIM])) emulator::machine->trap("a map cannot be cropped to %lld", extent);
+  TensorMap made = map;
+  made.extents[DIM] = extent;
+  __builtin_memcpy(&first, &made, sizeof made);
+}
+
 inline TensorMap map_at(const u64& first) {
   TensorMap map;
   __builtin_memcpy(&map, &first, sizeof map);
