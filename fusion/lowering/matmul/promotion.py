@@ -105,6 +105,8 @@ class _Promotion:
             *(call("await_products<0>"), call("pin", self.partial)),
             *guarded(is_last, (call("sync_warp"), RELEASE)),
             *loops([at], (Assign((total,), (contracted("add", total, self._scaled(unit, at)),)),)),
+            # The compiler may sink these additions below the next unit's MMAs, and then spills both partial sums.
+            *guarded(less(number, last), (call("pin", self.frame.sums),)),
             *(guarded(less(number, last), self._start(number + 1, stage)) if self.is_turned else ()),
         )
         return loops([self.block], (*self._read_scales(), *loops([self.unit], body)))
