@@ -70,6 +70,18 @@ def _probability_loss(theirs: Decomposition, x: torch.Tensor, target: torch.Tens
     return theirs(checked("input", x), checked("target", target), *rest, **options)
 
 
+def _smooth_l1_gradient(theirs: Decomposition, gradient: Any, x: Any, target: Any, *arguments: Any) -> Any:
+    """Torch's takes the sign of a NaN difference, which is 0, and so would hide it from a loss scaler."""
+    found = theirs(gradient, x, target, *arguments)
+    return found.masked_fill((x - target).isnan(), math.nan)
+
+
+def _weight_norm(theirs: Decomposition, v: torch.Tensor, g: torch.Tensor, *dim: int) -> Any:
+    """The norms of narrow weights are FP32, which the backward pass insists on."""
+    weight, norms = theirs(_wide(v), _wide(g), *dim)
+    return weight.to(v.dtype), norms
+
+
 def _unpooled(x: torch.Tensor, indices: torch.Tensor, sizes: Sequence[int], *_window: Any) -> torch.Tensor:
     """As in eager, an index outside its plane is an error, and a CPU keeps channels last."""
     first, plane = x.dim() - len(sizes), math.prod(sizes)
@@ -82,6 +94,8 @@ def _unpooled(x: torch.Tensor, indices: torch.Tensor, sizes: Sequence[int], *_wi
 
 _AMENDED = {
     aten.binary_cross_entropy_with_logits: _logistic_loss,
+    aten.smooth_l1_loss_backward: _smooth_l1_gradient,
+    aten._weight_norm_interface: _weight_norm,
     aten.binary_cross_entropy: _probability_loss,
     aten.nll_loss_forward: _likelihood_loss,
     aten.nll_loss2d_forward: _likelihood_loss,
@@ -97,7 +111,7 @@ def decompositions() -> dict[Any, Decomposition]:
     table = {**core_aten_decompositions(), **get_decompositions(beyond)}
     table[aten.as_strided_scatter.default] = _as_strided_scatter
     table[aten.max_unpool2d.default] = table[aten.max_unpool3d.default] = _unpooled
-    for op in [op for op in table if op.overloadpacket in _AMENDED]:
+    for op in [op for op in table if op.overloadpacket in _AMENDED and not op._schema.is_mutable]:
         table[op] = functools.partial(_AMENDED[op.overloadpacket], table[op])
     table |= draws.DECOMPOSITIONS
     kept = {*TABLE, *whole, *draws.PURE_FORMS}

@@ -5,7 +5,7 @@ Their decompositions run ahead of autograd, whatever table tracing is given. So 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from torch import fx
 
 from fusion.frontend.dynamo.internals import is_plain_example
 from fusion.frontend.dynamo.ops.checks import require
-from fusion.frontend.dynamo.ops.table import aten
+from fusion.frontend.dynamo.resampling import interpolate
 
 
 def _one_hot(tensor: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
@@ -44,64 +44,11 @@ def _multilabel_margin_loss(
     return (losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.mean()).to(input.dtype)
 
 
-def _interpolate(
-    input: torch.Tensor,
-    size: Any = None,
-    scale_factor: Any = None,
-    mode: str = "nearest",
-    align_corners: bool | None = None,
-    recompute_scale_factor: bool | None = None,
-    antialias: bool = False,
-) -> torch.Tensor:
-    """Some of eager's kernels ignore a scale that rounds to the same size or to twice that, so ATen runs such calls."""
-    resized = F.interpolate(input, size, scale_factor, mode, align_corners, recompute_scale_factor, antialias)
-    if scale_factor is None or recompute_scale_factor or antialias or mode not in _UPSAMPLING:
-        return resized
-    scales = list(scale_factor) if isinstance(scale_factor, Sequence) else [scale_factor] * (input.dim() - 2)
-    dims = zip(scales, input.shape[2:], resized.shape[2:], strict=True)
-    if not any(whole < scale < whole + 1 and new == whole * old for scale, old, new in dims for whole in (1, 2)):
-        return resized
-    return upsample(input, mode, resized.shape[2:], align_corners, list(map(float, scales)))
-
-
-_UPSAMPLING = {
-    "nearest": "upsample_nearest",
-    "nearest-exact": "_upsample_nearest_exact",
-    **{mode: f"upsample_{mode}" for mode in ("linear", "bilinear", "trilinear", "bicubic")},
-}
-
-
-def _in_aten(mode: str, suffix: str, align_corners: bool | None, scales: Sequence[float], *leading: Any) -> Any:
-    corners = () if mode.startswith("nearest") else (bool(align_corners),)
-    return getattr(aten, f"{_UPSAMPLING[mode]}{len(scales)}d{suffix}").default(*leading, *corners, *scales)
-
-
-@torch.library.custom_op("fusion::upsample", mutates_args=())
-def upsample(
-    x: torch.Tensor, mode: str, size: Sequence[int], align_corners: bool | None, scales: Sequence[float]
-) -> torch.Tensor:
-    """ATen's own op, under a name that tracing cannot decompose."""
-    resized: torch.Tensor = _in_aten(mode, "", align_corners, scales, x, size)
-    return resized
-
-
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-    ctx.shape, ctx.options = inputs[0].shape, inputs[1:]
-
-
-def _upsample_backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
-    mode, size, align_corners, scales = ctx.options
-    return _in_aten(mode, "_backward", align_corners, scales, gradient, size, ctx.shape), None, None, None, None
-
-
-upsample.register_fake(lambda x, mode, size, align_corners, scales: _in_aten(mode, "", align_corners, scales, x, size))
-upsample.register_autograd(_upsample_backward, setup_context=_remember)
-
 _STAND_INS: dict[Any, Callable[..., torch.Tensor]] = {
     F.one_hot: _one_hot,
     F.multilabel_margin_loss: _multilabel_margin_loss,
-    F.interpolate: _interpolate,
-    F.upsample: _interpolate,
+    F.interpolate: interpolate,
+    F.upsample: interpolate,
 }
 
 

@@ -18,7 +18,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate
 
 from fusion.frontend.dynamo.bodies import as_returned, body_of, instantiate, stack_before
-from fusion.frontend.dynamo.checks import Checks, after_checks
+from fusion.frontend.dynamo.checks import Checks, after_checks, runs_on_cpu
 from fusion.frontend.dynamo.draws import is_key
 from fusion.frontend.dynamo.internals import OpOverload
 from fusion.frontend.dynamo.nodes import (
@@ -328,7 +328,7 @@ class Imported:
             dtype = None
         if dtype is None or dtype.kind is Kind.COMPLEX or dtype in (*BYTES, *FLOAT4S):
             raise Unsupported(f"kernels do not compute with {value.dtype}")
-        return Result(tuple(map(self.sizes.extent, value.shape)), dtype)
+        return Result(tuple(map(self.sizes.extent, value.shape)), dtype, runs_on_cpu(self.device, self.target.backend))
 
     def order(self, node: Node) -> tuple[int, ...]:
         """The dims of a node's tensor as eager would lay them out, outermost first."""

@@ -85,7 +85,14 @@ formula(aten.relu)(lambda x: op("maximum", x, 0))
 formula(aten.bitwise_not)(lambda x: op("logical_not" if x.dtype is DataType.Bool else "bitwise_not", x))
 formula(aten.addcmul)(lambda x, a, b, value=1: op("add", x, op("mul", op("mul", value, a), b)))
 formula(prims.fma)(lambda a, b, x: op("add", x, op("mul", a, b)))
-formula(aten.addcdiv)(lambda x, a, b, value=1: op("add", x, op("mul", value, op("div", a, b))))
+
+
+@imports(aten.addcdiv)
+def addcdiv(out: Result, x: Tensor, a: Tensor, b: Tensor, value: Value = 1) -> Tensor:
+    """Eager scales the dividend on a CPU, and the quotient on a GPU. One can overflow where the other does not."""
+    x, a, b, scale = (_operand(out, each, out.dtype) for each in (x, a, b, value))
+    step = op("div", op("mul", scale, a), b) if out.on_cpu else op("mul", scale, op("div", a, b))
+    return rounded(op("add", x, step), out.dtype)
 
 
 def _to_whole(name: str, x: Tensor) -> Tensor:

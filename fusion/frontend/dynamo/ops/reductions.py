@@ -84,23 +84,45 @@ def mean(out: Result, x: Tensor, dims: Dims = None, keepdim: bool = False, dtype
     return _finish(out, _mean(_in_type(x, out.dtype), _dims(x, dims)))
 
 
-@imports(aten.var_mean)
-def variance_and_mean(
-    outs: Sequence[Result], x: Tensor, dims: Dims = None, *, correction: Value | None = None, keepdim: bool = False
-) -> list[Tensor]:
-    x, dims = widened(x), _dims(x, dims)
+def _variance_and_mean(x: Tensor, dims: Dims, correction: Value | None) -> tuple[Tensor, Tensor]:
+    dims = _dims(x, dims)
     centre, squares = moments(x, dims) if dims else moments(reshaped(x, [1]), [0])
     count, lost = (
         as_scalar(each, DataType.Double) for each in (_count(x, dims), 1 if correction is None else correction)
     )
     freedom = arithmetic.apply("maximum", arithmetic.apply("sub", count, lost), as_scalar(0, DataType.Double))
-    variance = op("div", squares, freedom)
-    return [_finish(out, each) for out, each in zip(outs, (variance, centre), strict=False)]
+    return op("div", squares, freedom), centre
+
+
+def _for_squares(out: Result, x: Tensor) -> Tensor:
+    """On a CPU eager sums the squares in FP64, so they neither overflow nor vanish where their mean's root does not."""
+    return primitives.cast(x, DataType.Double) if out.on_cpu else widened(x)
+
+
+@imports(aten.var_mean)
+def variance_and_mean(
+    outs: Sequence[Result], x: Tensor, dims: Dims = None, *, correction: Value | None = None, **_: bool
+) -> list[Tensor]:
+    """The norm layers come here, and sum in FP32 on every device."""
+    return list(map(_finish, outs, _variance_and_mean(widened(x), dims, correction)))
 
 
 @imports(aten.var)
 def variance(out: Result, x: Tensor, dims: Dims = None, *, correction: Value | None = None, **_: bool) -> Tensor:
-    return variance_and_mean([out], x, dims, correction=correction)[0]
+    return _finish(out, _variance_and_mean(_for_squares(out, x), dims, correction)[0])
+
+
+@imports(aten.std_mean)
+def deviation_and_mean(
+    outs: Sequence[Result], x: Tensor, dims: Dims = None, *, correction: Value | None = None, **_: bool
+) -> list[Tensor]:
+    squared, centre = _variance_and_mean(_for_squares(outs[0], x), dims, correction)
+    return list(map(_finish, outs, (op("sqrt", squared), centre)))
+
+
+@imports(aten.std)
+def deviation(out: Result, x: Tensor, dims: Dims = None, *, correction: Value | None = None, **_: bool) -> Tensor:
+    return deviation_and_mean([out], x, dims, correction=correction)[0]
 
 
 @imports(aten.linalg_vector_norm)

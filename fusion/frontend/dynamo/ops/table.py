@@ -31,6 +31,8 @@ class Result:
 
     shape: Shape
     dtype: DataType
+    on_cpu: bool = False
+    """Whether to compute it as eager does on a CPU, for the few ops whose range differs from a GPU's."""
 
     @property
     def rank(self) -> int:

@@ -1,0 +1,94 @@
+"""`F.interpolate` as eager computes it, where torch's decompositions compute something else."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from fusion.frontend.dynamo.internals import suggest_memory_format
+from fusion.frontend.dynamo.ops.table import aten
+
+_LINEAR = ("linear", "bilinear", "trilinear")
+_UPSAMPLING = {
+    "nearest": "upsample_nearest",
+    "nearest-exact": "_upsample_nearest_exact",
+    **{mode: f"upsample_{mode}" for mode in (*_LINEAR, "bicubic")},
+}
+
+
+def interpolate(
+    input: torch.Tensor,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> torch.Tensor:
+    """Torch's own result is traced first. It checks the arguments, and gives the size and the layout."""
+    theirs = F.interpolate(input, size, scale_factor, mode, align_corners, recompute_scale_factor, antialias)
+    if antialias or mode not in _UPSAMPLING:
+        return theirs
+    sizes, given = theirs.shape[2:], None if recompute_scale_factor else scale_factor
+    scales = list(given) if isinstance(given, Sequence) else [given] * len(sizes)
+    if given is not None and any(map(_may_be_ignored, scales, input.shape[2:], sizes)):
+        return upsample(input, mode, sizes, align_corners, list(map(float, scales)))
+    if mode not in _LINEAR or not input.is_floating_point():
+        return theirs
+    return _blend(input, sizes, scales, bool(align_corners)).contiguous(memory_format=suggest_memory_format(theirs))
+
+
+def _may_be_ignored(scale: float, old: int, new: int) -> bool:
+    """Some of eager's kernels take a scale for 1 or 2 if it gives that size. Which do depends on device and layout."""
+    return any(whole < scale < whole + 1 and new == whole * old for whole in (1, 2))
+
+
+def _blend(x: torch.Tensor, sizes: Sequence[int], scales: Sequence[float | None], align_corners: bool) -> torch.Tensor:
+    """Weighs both neighbours. Torch's `a + (b - a) * weight` is NaN beside an infinity, and can overflow."""
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    neighbours, weights = [], []
+    for dim, (old, new, scale) in enumerate(zip(x.shape[2:], sizes, scales, strict=True), 1):
+        numbers = torch.arange(new, device=x.device).to(wide.dtype).view(new, *[1] * (len(sizes) - dim))
+        if align_corners:
+            source = numbers * ((old - 1) / (new - 1) if new > 1 else 0)
+        else:
+            source = ((numbers + 0.5) * (1 / scale if scale else old / new) - 0.5).clamp(min=0)
+        low = source.long()
+        neighbours.append((low, (low + 1).clamp(max=old - 1)))
+        weights.append((source - low).clamp(0, 1))
+    corners = [aten._unsafe_index(wide, [None, None, *corner]) for corner in itertools.product(*neighbours)]
+    for weight in reversed(weights):
+        corners = [a * (1 - weight) + b * weight for a, b in zip(corners[::2], corners[1::2], strict=True)]
+    blended: torch.Tensor = corners[0]
+    return blended.to(x.dtype)
+
+
+def _in_aten(mode: str, suffix: str, align_corners: bool | None, scales: Sequence[float], *leading: Any) -> Any:
+    corners = () if mode.startswith("nearest") else (bool(align_corners),)
+    return getattr(aten, f"{_UPSAMPLING[mode]}{len(scales)}d{suffix}").default(*leading, *corners, *scales)
+
+
+@torch.library.custom_op("fusion::upsample", mutates_args=())
+def upsample(
+    x: torch.Tensor, mode: str, size: Sequence[int], align_corners: bool | None, scales: Sequence[float]
+) -> torch.Tensor:
+    """ATen's own op, under a name that tracing cannot decompose."""
+    resized: torch.Tensor = _in_aten(mode, "", align_corners, scales, x, size)
+    return resized
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    ctx.shape, ctx.options = inputs[0].shape, inputs[1:]
+
+
+def _upsample_backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
+    mode, size, align_corners, scales = ctx.options
+    return _in_aten(mode, "_backward", align_corners, scales, gradient, size, ctx.shape), None, None, None, None
+
+
+upsample.register_fake(lambda x, mode, size, align_corners, scales: _in_aten(mode, "", align_corners, scales, x, size))
+upsample.register_autograd(_upsample_backward, setup_context=_remember)
