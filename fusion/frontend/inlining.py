@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -23,6 +23,15 @@ class Body:
 
 BODIES: dict[str, Callable[..., Body | str]] = {}
 """By an op's name, a function of `Examples` and then the op's own arguments. It may give a reason to call the op."""
+
+Effect: TypeAlias = tuple[Callable[..., None], tuple[Any, ...]]
+"""A function for the host to call, and its arguments. Calling it twice does no more than calling it once."""
+
+EFFECTS: dict[str, Callable[..., Iterable[Effect]]] = {}
+"""By an op's name, a function of the op's arguments that gives the host's work, which its body does not do.
+
+The back end does that work before each run of a graph, so any tensor that it takes must be an input of the graph.
+"""
 
 
 def is_traced(x: torch.Tensor) -> bool:

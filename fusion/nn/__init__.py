@@ -1,6 +1,7 @@
 """Transformer Engine's fusible operations, recipes and quantised tensors. The compiler does the fusing."""
 
 from fusion.nn import utils
+from fusion.nn.checkpointing import checkpoint
 from fusion.nn.context import autocast, fp8_autocast
 from fusion.nn.explaining import explain
 from fusion.nn.modules.activations import GELU, ClampedSwiGLU, ScaledClampedQGeGLU, ScaledSwiGLU, SwiGLU
@@ -55,6 +56,7 @@ __all__ = [
     "Sequential",
     "SwiGLU",
     "autocast",
+    "checkpoint",
     "explain",
     "fp8_autocast",
     "fuse_grouped_mlp_ops",

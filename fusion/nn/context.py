@@ -2,31 +2,15 @@
 
 from __future__ import annotations
 
-import threading
-from typing import NamedTuple
-
-import torch
 import torch.distributed as dist
+from torch.compiler import is_compiling
 
+from fusion.nn.internals import with_side_effects
 from fusion.nn.recipes import DelayedScaling, Recipe
-from fusion.nn.scaling import Pending
+from fusion.nn.recording import open_recordings
+from fusion.nn.scaling import Slots, Update, update_all
+from fusion.nn.state import Log, Mode, changing_state, this_thread
 
-
-class Mode(NamedTuple):
-    recipe: Recipe | None = None
-    """None where nothing is quantised or calibrated."""
-    calibrating: bool = False
-    group: dist.ProcessGroup | None = None
-
-
-class _State(threading.local):
-    def __init__(self) -> None:
-        self.mode = Mode()
-        self.depth = 0
-        self.pending = Pending()
-
-
-STATE = _State()
 _DEFAULT = DelayedScaling()
 
 
@@ -46,19 +30,42 @@ class autocast:
         if recipe is not None and not isinstance(recipe, Recipe):
             raise TypeError(f"recipe must be a recipe of fusion.nn, but is of type {type(recipe).__name__}")
         recipe = _DEFAULT if recipe is None else recipe
-        self._mode = Mode(recipe, not enabled, amax_reduction_group) if enabled or calibrating else Mode()
+        update = Update(recipe, amax_reduction_group) if isinstance(recipe, DelayedScaling) else None
+        self._mode = Mode(recipe, not enabled, update) if enabled or calibrating else Mode()
         self._outer: list[Mode] = []
 
     def __enter__(self) -> None:
-        self._outer.append(STATE.mode)
-        STATE.mode = self._mode
-        STATE.depth += 1
+        if not is_compiling():
+            open_recordings()  # A checkpoint around this context recomputes in the mode that is outside it.
+        with_side_effects(self._enter)
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        STATE.mode = self._outer.pop()
-        STATE.depth -= 1
-        if not torch.compiler.is_compiling() and STATE.depth == 0:
-            STATE.pending.flush()
+        with_side_effects(self._exit)
+        if this_thread().depth == 0:
+            changing_state(update_all, with_side_effects(_take_pending))
+
+    def _enter(self) -> None:
+        thread = this_thread()
+        self._outer.append(thread.mode)
+        thread.mode = self._mode
+        thread.depth += 1
+
+    def _exit(self) -> None:
+        thread = this_thread()
+        thread.mode = self._outer.pop()
+        thread.depth -= 1
+
+
+def _take_pending() -> list[tuple[Slots, Update]]:
+    """Empties the log of states that await their update, and gives each of them once."""
+    thread = this_thread()
+    pending, thread.pending = thread.pending.items(), Log()
+    taken = []
+    for each in pending:
+        if each.update is not None:
+            taken.append((each, each.update))
+            each.update = None
+    return taken
 
 
 def fp8_autocast(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -11,11 +11,12 @@ from torch import Tensor
 
 from fusion import ir
 from fusion.frontend import inlining
-from fusion.frontend.inlining import Body, is_traced
+from fusion.frontend.inlining import Body, Effect, is_traced
 from fusion.gemm.settings import BACKEND, LIMITS
 from fusion.ir.evaluate import Evaluator
+from fusion.nn.effects import effects_of
 from fusion.nn.forms import Form, parsed
-from fusion.nn.windows import ROWS, Stage, Window, is_turned, trace
+from fusion.nn.windows import FORWARD, ROWS, Stage, Window, is_turned, trace
 from fusion.runtime import Executor
 from fusion.runtime.stacking import packed_view, stacked
 
@@ -29,7 +30,8 @@ def launch(form: Form, name: str, rows: int, tensors: Mapping[str, Given]) -> di
     read, written = [tensors[each] for each in stage.reads], [tensors[each] for each in stage.writes]
     flat = _flat(read), _flat(written)
     if any(map(is_traced, flat[0])):
-        results = _op(len(stage.results), bool(written))(repr(form), name, rows, *flat)
+        op = _op(len(stage.results), bool(written), name != FORWARD and any(effects_of(form, name, read)))
+        results = op(repr(form), name, rows, *flat)
         return dict(zip(stage.results, [results] if isinstance(results, Tensor) else results or (), strict=True))
     return dict(zip(stage.results, _run(form, stage, rows, read, written), strict=True))
 
@@ -70,7 +72,14 @@ def _call(text: str, name: str, rows: int, read: list[Tensor], written: list[Ten
     window = trace(form := parsed(text))
     stage = window.stages[name]
     tensors = _nested(window, stage.reads, read), _nested(window, stage.writes, written)
+    for function, arguments in effects_of(form, name, tensors[0]):
+        function(*arguments)
     return _returned(_run(form, stage, rows, *tensors))
+
+
+def _effects(text: str, name: str, rows: Any, read: list[Any], written: Any) -> Iterable[Effect]:
+    window = trace(form := parsed(text))
+    return effects_of(form, name, _nested(window, window.stages[name].reads, read))
 
 
 def _blanks(text: str, name: str, rows: int, read: list[Tensor], written: list[Tensor]) -> Any:
@@ -95,12 +104,16 @@ def _body(_: inlining.Examples, text: str, name: str, rows: Any, read: list[Any]
 
 
 @functools.cache
-def _op(results: int, writes: bool) -> Callable[..., Any]:
-    """Torch cannot functionalise an op that both writes and returns a list, so there is one for each length."""
-    name = f"fusion::window{'_writing' * writes}_{results}"
+def _op(results: int, writes: bool, needs_host: bool) -> Callable[..., Any]:
+    """Torch cannot functionalise an op that both writes and returns a list, so there is one for each length.
+
+    If it `needs_host`, a back end that calls it must do so in every step, and cannot replay a CUDA graph of it.
+    """
+    name = f"fusion::window{'_writing' * writes}{'_updating' * needs_host}_{results}"
     written = f"Tensor{'(a!)' * writes}[] written"
     schema = f"(str form, str stage, SymInt rows, Tensor[] read, {written}) -> ({', '.join(['Tensor'] * results)})"
-    op = torch.library.custom_op(name, _call, mutates_args=["written"] * writes, schema=schema)
+    tags = [torch.Tag.cudagraph_unsafe] * needs_host
+    op = torch.library.custom_op(name, _call, mutates_args=["written"] * writes, schema=schema, tags=tags)
     op.register_fake(_blanks)
-    inlining.BODIES[name] = _body
+    inlining.BODIES[name], inlining.EFFECTS[name] = _body, _effects
     return op

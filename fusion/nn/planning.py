@@ -10,11 +10,11 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import torch
 from torch import Tensor
 
-from fusion.frontend.inlining import intercepts_ops, is_traced
+from fusion.frontend.inlining import is_traced
 from fusion.ir import DataType
 from fusion.nn.forms import ANY, Argument, Form
 from fusion.nn.launching import Given
-from fusion.nn.quantized import QuantizedTensor
+from fusion.nn.quantized import QuantizedTensor, as_plain, is_symbolic
 from fusion.nn.rules import fuse, spans_dims
 from fusion.nn.steps import Add, Glu, Norm, Product, Step
 from fusion.nn.tape import Settings
@@ -42,8 +42,7 @@ def plan(steps: Sequence[Step], tensors: Sequence[Own], settings: Settings, x: T
     if not isinstance(x, Tensor) or x.dtype not in FLOATS or x.dim() == 0:
         found = f"a {x.dim()}-d tensor of {x.dtype}" if isinstance(x, Tensor) else f"of type {type(x).__name__}"
         raise ValueError(f"{steps[0].name} takes an FP32, FP16 or BF16 tensor with features, but its input is {found}")
-    # In torch 2.11, `is_compiling` is false in a function that Dynamo steps over.
-    if is_symbolic := intercepts_ops(x.arrays[0] if isinstance(x, QuantizedTensor) else x):
+    if is_in_graph := is_symbolic(x):
         steps, settings = _specialized(tuple(steps)), _specialized(settings)
     planned, shape = [], tuple(x.shape)
     current = _described("input", x)
@@ -60,7 +59,7 @@ def plan(steps: Sequence[Step], tensors: Sequence[Own], settings: Settings, x: T
                 arguments.append(argument._replace(same_as=next(twins, None)))
                 flat[argument.name] = given
         # A traced graph passes plain tensors on, as their gradients are plain too.
-        is_plain = is_symbolic or inner > 1 or any(map(spans_dims, steps[window.stop :][:1]))
+        is_plain = is_in_graph or inner > 1 or any(map(spans_dims, steps[window.stop :][:1]))
         form = Form(tuple(steps[window.start : window.stop]), settings, tuple(arguments), not is_plain)
         output, encoding = trace(form).output, trace(form).encoding
         shape = shape if inner > 1 else (*outer, output.shape[1].value)
@@ -114,8 +113,8 @@ def _checked(step: Step, own: Own, outer: tuple[int, ...], device: torch.device)
             given = _checked_splits(step, given, math.prod(outer), device)
         elif name in ("probs", "addend"):
             given = _for_each_row(step, given, outer)
-        if isinstance(given, QuantizedTensor) and not (name == "weight" and _can_read(step, given)):
-            given = given.dequantize()
+        if isinstance(given, Tensor) and not (name == "weight" and _can_read(step, given)):
+            given = as_plain(given)
         first = given if isinstance(given, Tensor) else given[0]
         if first.device != device:
             raise ValueError(f"the {name} of {step.name} is on {first.device}, but the input is on {device}")
@@ -126,8 +125,11 @@ def _checked(step: Step, own: Own, outer: tuple[int, ...], device: torch.device)
         yield name, given
 
 
-def _can_read(step: Step, weight: QuantizedTensor) -> bool:
-    return isinstance(step, Product) and weight.encoding.is_stack == bool(step.groups)
+def _can_read(step: Step, weight: Tensor) -> bool:
+    """Whether the weight is quantised, in a form that the step's product reads as it is."""
+    if not isinstance(step, Product) or not isinstance(weight, QuantizedTensor):
+        return False
+    return weight.encoding.is_stack == bool(step.groups)
 
 
 def _kind(x: Tensor) -> tuple[object, ...]:

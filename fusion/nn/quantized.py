@@ -4,25 +4,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.node import map_aggregate
 
-from fusion.backends.torch_internals import wrapper_subclass, written_arguments
+from fusion.backends.torch_internals import wrapper_subclass
+from fusion.frontend.inlining import intercepts_ops
 from fusion.gemm.settings import BACKEND
 from fusion.ir import DataType
 from fusion.nn.forms import ANY, Argument, Encoding, Form
 from fusion.nn.launching import Given, launch
 from fusion.nn.steps import Dequantize, Quantize, Step
 from fusion.nn.tape import Settings
+from fusion.nn.views import EncodedTensor, QuantizedView, refuse_write
 from fusion.nn.windows import FORWARD
 
 aten: Any = torch.ops.aten
 
 
-class QuantizedTensor(Tensor):
+class QuantizedTensor(EncodedTensor):
     """It reports a high-precision dtype. Torch's ops see its values, and can only replace them whole."""
 
     encoding: Encoding
@@ -72,10 +73,10 @@ class QuantizedTensor(Tensor):
         return f"QuantizedTensor({self.encoding.scheme.kind}, shape={list(self.shape)}, dtype={self.dtype})"
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        """To all items it is a `copy_`. Torch would write any other into a decoded copy."""
+        """To all items it is a `copy_`. Torch would make that one through a view, which takes no writes."""
         slices = all(part is ... or isinstance(part, slice) for part in (index if type(index) is tuple else [index]))
         if not slices or torch.empty(self.shape, device="meta")[index].shape != self.shape:
-            _refuse_write("an assignment to some items")
+            refuse_write("an assignment to some items")
         super().__setitem__(..., value)
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Encoding, torch.dtype]]:
@@ -87,7 +88,11 @@ class QuantizedTensor(Tensor):
     ) -> QuantizedTensor:
         return QuantizedTensor(list(arrays.values()), rest[0], shape, rest[1])
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    def decoded(self) -> Tensor:
+        return _decoded(self, self.dtype)
+
+    def whole(self) -> QuantizedTensor:
+        return self._alias(self.shape)
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -96,21 +101,18 @@ class QuantizedTensor(Tensor):
         x, options = arguments[0], options or {}
         if isinstance(x, cls) and (kept := x._still_quantized(op, arguments[1:], options)) is not None:
             return kept
-        if any(isinstance(each, cls) for each in written_arguments(op, arguments, options)):
-            _refuse_write(str(op))
-        dense = map_aggregate((arguments, options), lambda x: _decoded(x, x.dtype) if isinstance(x, cls) else x)
-        return op(*dense[0], **dense[1])
+        return super().__torch_dispatch__(op, _, arguments, options)
 
     def _still_quantized(self, op: Any, arguments: Sequence[Any], options: Mapping[str, Any]) -> Tensor | None:
         if op in (aten.detach.default, aten.alias.default):
-            return self._with(lambda array: array, self.shape)
+            return self._alias(self.shape)
         if op is aten.clone.default:
             return self._with(torch.clone, self.shape)
         if op is aten._to_copy.default and options.get("dtype", self.dtype) == self.dtype and "device" in options:
             return self._with(lambda array: array.to(options["device"], copy=True), self.shape)
         if op in (aten.view.default, aten._unsafe_view.default) and not self.encoding.is_stack:
             shape = self.arrays[0].new_empty(()).expand(self.shape).reshape(arguments[0]).shape
-            return self._with(lambda array: array, shape) if shape[-1:] == self.shape[-1:] else None
+            return self._alias(shape) if shape[-1:] == self.shape[-1:] else None
         if op is aten.copy_.default:
             source = arguments[0].to(self.device).expand(self.shape)
             for array, new in zip(self.arrays, encoded(source, self.encoding).arrays, strict=True):
@@ -120,14 +122,32 @@ class QuantizedTensor(Tensor):
 
     def _holding(self, x: Tensor) -> QuantizedTensor:
         """A module changes a dtype by setting `data` to the same values, which must not be quantised twice."""
-        if torch.equal(_decoded(self, self.dtype).to(x), x):
+        x, old = as_plain(x), self.decoded().to(x.device, x.dtype)
+        if old.shape == x.shape and torch.allclose(old, x, rtol=0, atol=0, equal_nan=True):
             return QuantizedTensor([array.to(x.device) for array in self.arrays], self.encoding, x.shape, x.dtype)
         return encoded(x, self.encoding)
+
+    def _alias(self, shape: Sequence[int]) -> QuantizedTensor:
+        with torch.inference_mode(self.is_inference()):  # An alias shares the version counter, if there is one.
+            return self._with(lambda array: array, shape)
 
     def _with(self, change: Callable[[Tensor], Tensor], shape: Sequence[int]) -> QuantizedTensor:
         result = QuantizedTensor([*map(change, self.arrays)], self.encoding, shape, self.dtype)
         result.fp8_meta = self.fp8_meta
         return result
+
+
+def as_plain(x: Tensor) -> Tensor:
+    """The values of a quantised tensor or of a view of one, under autograd. Any other tensor is returned as it is."""
+    if isinstance(x, QuantizedTensor):
+        return x.dequantize()
+    return x.clone() if isinstance(x, QuantizedView) else x
+
+
+def is_symbolic(x: Tensor) -> bool:
+    """Whether a graph is being traced through `x`. In torch 2.11, `is_compiling` is false where Dynamo steps over."""
+    x = x.source if isinstance(x, QuantizedView) else x
+    return intercepts_ops(x.arrays[0] if isinstance(x, QuantizedTensor) else x)
 
 
 def with_arrays(tensors: Mapping[str, Given]) -> dict[str, Given]:
@@ -147,7 +167,7 @@ def with_arrays(tensors: Mapping[str, Given]) -> dict[str, Given]:
 def encoded(x: Tensor, encoding: Encoding) -> QuantizedTensor:
     """Outside autograd. A delayed scheme has no state here, and takes the scale that suits `x`."""
     step = Quantize("Quantize", True, False, encoding.scheme, encoding.has_columns)
-    dense = _decoded(x, x.dtype) if isinstance(x, QuantizedTensor) else x.detach()
+    dense = x.decoded() if isinstance(x, EncodedTensor) else x.detach()
     return QuantizedTensor(_converted(step, dense, encoding), encoding, x.shape, x.dtype)
 
 
@@ -165,11 +185,7 @@ def maybe_dequantize(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor
     """A plain, contiguous tensor. It is `tensor` itself if that is one already."""
     if isinstance(tensor, QuantizedTensor):
         return tensor.dequantize(dtype)
-    return tensor.to(dtype or tensor.dtype).contiguous()
-
-
-def _refuse_write(writer: str) -> NoReturn:
-    raise RuntimeError(f"{writer} would write into a quantised tensor, which only copy_ can do")
+    return as_plain(tensor).to(dtype or tensor.dtype).contiguous()
 
 
 def _decoded(x: QuantizedTensor, dtype: torch.dtype) -> Tensor:

@@ -12,6 +12,7 @@ from fusion.nn.modules.fuser import state_tensors
 from fusion.nn.modules.weights import Weighted
 from fusion.nn.quantized import QuantizedTensor
 from fusion.nn.recipes import DelayedScaling, Recipe
+from fusion.nn.recording import record_scaling
 from fusion.nn.running import run
 from fusion.nn.scaling import Slots, Update
 from fusion.nn.steps import Quantize
@@ -33,9 +34,9 @@ class Quantizer:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, tensor: Tensor) -> QuantizedTensor:
-        result = run(
-            [self._step], [state_tensors(self._scaling, tensor.device)], Settings(backend=BACKEND.get()), tensor
-        )
+        tensors = state_tensors(self._scaling, tensor.device)
+        record_scaling(list(self._scaling.values()))
+        result = run([self._step], [tensors], Settings(backend=BACKEND.get()), tensor)
         assert isinstance(result, QuantizedTensor)
         result.fp8_meta = ({"scaling_fwd": self._scaling[INPUT]}, 0) if self._scaling else None
         return result

@@ -9,6 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusion.backends.torch_internals import hidden_from_dynamo
+from fusion.nn.recording import record_tracker
+
+_record = hidden_from_dynamo(record_tracker)
+
 
 def _generator() -> torch.Generator:
     if not torch.cuda.is_available():
@@ -46,6 +51,7 @@ class CudaRNGStatesTracker:
         """Draws inside advance the named state, and leave the outer one as it was."""
         if name not in self._states:
             raise KeyError(f"no RNG state is named {name!r}")
+        _record(self)
         generator = _generator()
         outer = generator.get_state()
         generator.set_state(self._states[name])

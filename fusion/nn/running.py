@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,14 +15,33 @@ from fusion.ir import DataType
 from fusion.nn.forms import Form
 from fusion.nn.launching import Given, launch
 from fusion.nn.planning import Own, Planned, plan
-from fusion.nn.quantized import QuantizedTensor, with_arrays
+from fusion.nn.quantized import QuantizedTensor, as_plain, with_arrays
 from fusion.nn.rules import spans_dims
 from fusion.nn.steps import Step
 from fusion.nn.tape import GRADIENT, TARGETS, Settings
 from fusion.nn.windows import BACKWARD, FORWARD, Window, trace
 
-_CHANGING = (f".{GRADIENT}.scale", f".{GRADIENT}.amax", *(f".{target}" for target in TARGETS))
+CHANGING = (f".{GRADIENT}.scale", f".{GRADIENT}.amax", *(f".{target}" for target in TARGETS))
 """The arguments that are meant to change between the passes."""
+
+
+class DelayedGradient:
+    """A weight's gradient that has not been computed yet. It holds its operands, which autograd no longer watches."""
+
+    def __init__(self, form: Form, stage: str, rows: int, tensors: Mapping[str, Given]) -> None:
+        self._form, self._stage, self._rows, self._tensors = form, stage, rows, tensors
+        operands = (x for name, given in tensors.items() if not name.endswith(CHANGING) for x in parts_of(given))
+        self._versions = [(x, x._version) for x in operands if not x.is_inference()]
+
+    @property
+    def is_stale(self) -> bool:
+        """True if an operand has been changed in place since the backward pass."""
+        return any(x._version != version for x, version in self._versions)
+
+    @torch.no_grad()
+    def compute(self) -> Tensor | None:
+        """Returns the gradient, or None if it went into `main_grad`."""
+        return launch(self._form, self._stage, self._rows, self._tensors).get(f"{self._stage}.grad")
 
 
 @dataclass
@@ -31,8 +49,8 @@ class Hooks:
     """What the backward pass owes to the operations, beyond gradients. None of it can be traced."""
 
     after_backward: Callable[[], None] = lambda: None
-    put_off: Mapping[int, Callable[[Callable[[], Tensor | None]], None]] = field(default_factory=dict)
-    """By a step's place in the run, what takes the function that computes its weight's gradient."""
+    put_off: Mapping[int, Callable[[DelayedGradient], None]] = field(default_factory=dict)
+    """By a step's place in the run, what queues its weight's gradient."""
 
 
 def run(
@@ -45,12 +63,12 @@ def run(
 ) -> Tensor:
     """`dummies` are the steps whose weight must show autograd some gradient, though the real one goes elsewhere."""
     start = 0
-    if isinstance(x, QuantizedTensor) and (x.encoding.is_stack or spans_dims(steps[0])):
-        x = x.dequantize()
+    if not isinstance(x, QuantizedTensor) or x.encoding.is_stack or spans_dims(steps[0]):
+        x = as_plain(x)
     for window in plan(steps, tensors, settings, x):
         given = {"input": _reshaped(x, window.given), **window.tensors}
         call = _Call(window, given, [f"{place - start}.weight" for place in dummies], hooks or Hooks(), start)
-        inputs = [each for name in call.differentiated for each in _parts(given[name])]
+        inputs = [each for name in call.differentiated for each in parts_of(given[name])]
         y = _Function.apply(call, *inputs) if inputs else call.forward()  # type: ignore[no-untyped-call]
         x = _reshaped(y, window.shape)
         start += len(window.form.steps)
@@ -61,7 +79,7 @@ def _reshaped(x: Tensor, shape: tuple[int, ...]) -> Tensor:
     return x if x.dim() == len(shape) == 2 and x.shape[1] == shape[1] else x.reshape(shape)
 
 
-def _parts(x: Given) -> Sequence[Tensor]:
+def parts_of(x: Given) -> Sequence[Tensor]:
     return [x] if isinstance(x, Tensor) else x
 
 
@@ -92,7 +110,7 @@ class _Call:
         later = (stage for name, stage in self.window.stages.items() if name != FORWARD)
         names = (name for stage in later for name in (*stage.reads, *stage.writes) if name in self.tensors)
         needed = {name: self.tensors[name] for name in names}
-        self.tensors = {name: needed.pop(name) for name in list(needed) if name.endswith(_CHANGING)}
+        self.tensors = {name: needed.pop(name) for name in list(needed) if name.endswith(CHANGING)}
         return needed
 
     def backward(self, saved: Mapping[str, Given], gradient: Tensor) -> list[Tensor | None]:
@@ -103,7 +121,9 @@ class _Call:
         for name, argument in self.differentiated.items():
             if stage := self.window.stages.get(name):
                 kept = {each: tensors[each] for each in (*stage.reads, *stage.writes)}
-                self.hooks.put_off[self.start + int(name.partition(".")[0])](functools.partial(self._late, name, kept))
+                self.hooks.put_off[self.start + int(name.partition(".")[0])](
+                    DelayedGradient(self.form, name, self.rows, kept)
+                )
             found = tensors.get(f"{name}.grad")
             if found is None and name in self.dummies:
                 found = gradient.new_zeros((), dtype=DataType[argument.dtype].torch_dtype).expand(argument.shape)
@@ -113,17 +133,13 @@ class _Call:
         self.hooks.after_backward()
         return gradients
 
-    def _late(self, name: str, tensors: Mapping[str, Given]) -> Tensor | None:
-        with torch.no_grad():
-            return launch(self.form, name, self.rows, tensors).get(f"{name}.grad")
-
 
 class _Function(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, *_: Tensor) -> Tensor:
         output, saved = call.forward(), call.for_backward()
         ctx.call, ctx.counts = call, {name: None if isinstance(x, Tensor) else len(x) for name, x in saved.items()}
-        ctx.save_for_backward(*(each for x in saved.values() for each in _parts(x)))
+        ctx.save_for_backward(*(each for x in saved.values() for each in parts_of(x)))
         return output
 
     @staticmethod
@@ -134,5 +150,4 @@ class _Function(torch.autograd.Function):
             name: next(rest) if count is None else [next(rest) for _ in range(count)]
             for name, count in ctx.counts.items()
         }
-        dense = gradient.dequantize() if isinstance(gradient, QuantizedTensor) else gradient
-        return None, *ctx.call.backward(saved, dense)
+        return None, *ctx.call.backward(saved, as_plain(gradient))

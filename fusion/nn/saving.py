@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Collection
+from typing import Any, SupportsIndex
 
 import numpy as np
 import torch
@@ -16,14 +17,34 @@ _MAGIC = b"FUSN"
 _HEADER, _RECORD = struct.Struct("<4sI"), struct.Struct("<II")
 
 
-def saved(states: Collection[Slots]) -> Tensor:
+class Bytes(Tensor):
+    """A uint8 tensor whose length depends on what it holds. It is pickled as a plain tensor.
+
+    `torch.distributed.checkpoint` loads a tensor in place, and so needs its length beforehand, which a new model cannot
+    know. This asks it to save an opaque object, which a load puts in the place of the state dict's entry.
+    """
+
+    def __create_write_items__(self, name: str, _: object) -> list[Any]:
+        from torch.distributed.checkpoint.metadata import MetadataIndex
+        from torch.distributed.checkpoint.planner import WriteItem, WriteItemType
+
+        return [WriteItem(MetadataIndex(name), WriteItemType.BYTE_IO)]
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
+        return self.clone()
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        return self.as_subclass(Tensor).__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+
+
+def saved(states: Collection[Slots]) -> Bytes:
     if not any(each.is_used for each in states):
-        return torch.empty(0, dtype=torch.uint8, device="cpu")
+        return torch.empty(0, dtype=torch.uint8, device="cpu").as_subclass(Bytes)
     data = bytearray(_HEADER.pack(_MAGIC, VERSION))
     for each in states:
-        table = torch.cat([each.scale[None], each.amax_history]).cpu()
+        table = each.table().cpu()
         data += _RECORD.pack(table.shape[1], len(table) - 1) + table.numpy().astype("<f4").tobytes()
-    return torch.frombuffer(data, dtype=torch.uint8).clone()
+    return torch.frombuffer(data, dtype=torch.uint8).clone().as_subclass(Bytes)
 
 
 def restore(name: str, states: Collection[Slots], state: object) -> None:

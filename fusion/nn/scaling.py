@@ -2,23 +2,33 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
-from collections.abc import Iterable, Sequence
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.compiler import is_compiling
 
+from fusion.backends.torch_internals import after_backward
 from fusion.ir import DataType
 from fusion.nn.recipes import DelayedScaling
 from fusion.nn.tape import ROLES
 
 _LARGEST = {dtype.name: torch.finfo(dtype.torch_dtype).max for dtype in (DataType.Float8_e4m3fn, DataType.Float8_e5m2)}
+_ALL: weakref.WeakSet[Slots] = weakref.WeakSet()
+_BY_ADDRESS: weakref.WeakValueDictionary[int, Slots] = weakref.WeakValueDictionary()
 
 
 class Slots:
     """The scales of one role of one operation, with a slot for each group. They are FP32 whatever the module is."""
+
+    update: Update | None = None
+    """The update of the recipe that last used it. For inputs and weights it is None again once it has been applied."""
 
     def __init__(self, role: str, count: int, device: torch.device) -> None:
         self.role = role
@@ -28,6 +38,28 @@ class Slots:
         self.past = self.scale.new_zeros(0, count)
         """Those of earlier steps, oldest first."""
         self.is_used = False
+        _ALL.add(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "update": None}  # A process group cannot be copied.
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        _ALL.add(self)
+
+    def table(self) -> Tensor:
+        """A copy of all its numbers: a row of scales, and then the rows of `amax_history`."""
+        return torch.cat([self.scale[None], self.amax[None], self.past])
+
+    @contextlib.contextmanager
+    def replaced_by(self, table: Tensor) -> Iterator[None]:
+        """Inside the context it holds the numbers of an earlier `table`, and whatever happens to them is forgotten."""
+        current = dict(vars(self))
+        self.scale, self.amax, self.past, self.update = table[0].clone(), table[1].clone(), table[2:].clone(), None
+        try:
+            yield
+        finally:
+            vars(self).update({"update": None, **current})
 
     @property
     def amax_history(self) -> Tensor:
@@ -39,6 +71,7 @@ class Slots:
             with torch.inference_mode(False):
                 self.past = torch.nn.functional.pad(self.past, (0, 0, missing, 0)).contiguous()
 
+    @torch.inference_mode(False)
     def move(self, device: torch.device) -> None:
         if self.scale.is_meta:
             fresh = Slots(self.role, len(self.scale), device)
@@ -83,8 +116,23 @@ def _scale_for(amax: Tensor, old: Tensor, most: float, recipe: DelayedScaling) -
     return torch.where((amax > 0) & amax.isfinite(), scale, old)
 
 
-class Pending:
-    """States that wait for their update, in the order in which every rank meets them."""
+def update_all(states: Iterable[tuple[Slots, Update]]) -> None:
+    """Updates the states in batches, which all ranks form alike if they met the states in the same order."""
+    batches: list[tuple[Update, list[Slots]]] = []
+    for each, update in states:
+        for other, batch in batches:
+            is_alike = update is other or (not is_compiling() and update == other)
+            if is_alike and batch[0].scale.device == each.scale.device:
+                batch.append(each)
+                break
+        else:
+            batches.append((update, [each]))
+    for update, batch in batches:
+        update.apply(batch)
+
+
+class _Gradients:
+    """The states of gradients that await the end of the backward pass. Autograd's threads share them."""
 
     def __init__(self) -> None:
         self._states: dict[Slots, Update] = {}
@@ -97,8 +145,23 @@ class Pending:
     def flush(self) -> None:
         with self._lock:
             states, self._states = self._states, {}
-        batches: dict[tuple[Update, torch.device], list[Slots]] = {}
-        for each, update in states.items():
-            batches.setdefault((update, each.scale.device), []).append(each)
-        for (update, _), batch in batches.items():
-            update.apply(batch)
+        update_all(states.items())
+
+
+GRADIENTS = _Gradients()
+
+
+def update_after_backward(scale: Tensor) -> None:
+    """Updates the state that has this scale when the backward pass ends. A graph knows only a state's tensors."""
+    if (owner := _owner_of(scale)) is not None and owner.update is not None:
+        GRADIENTS.add([owner], owner.update)
+        after_backward(GRADIENTS.flush)
+
+
+def _owner_of(scale: Tensor) -> Slots | None:
+    """None if its operation has been deleted since the forward pass."""
+    address = scale.data_ptr()
+    if (owner := _BY_ADDRESS.get(address)) is None or owner.scale.data_ptr() != address:
+        _BY_ADDRESS.update({each.scale.data_ptr(): each for each in _ALL})
+        owner = _BY_ADDRESS.get(address)
+    return owner if owner is not None and owner.scale.data_ptr() == address else None

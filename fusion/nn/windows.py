@@ -23,7 +23,7 @@ from fusion.nn.forms import ANY, Argument, Encoding, Form
 from fusion.nn.schemes import Encoded, Encoder
 from fusion.nn.steps import Quantize
 from fusion.nn.steps.common import wide
-from fusion.nn.tape import SLOT, TOTAL, Backward, Context, Tape, Value
+from fusion.nn.tape import GRADIENT, SLOT, TOTAL, Backward, Context, Tape, Value
 
 ROWS = symbol("rows", low=0)
 FORWARD, BACKWARD = "forward", "backward"
@@ -89,7 +89,9 @@ def _backward_stages(
         else:
             results |= returned
             tape.writes |= written
-    return {BACKWARD: cutter.cut(results | cutter.needed(kept), tape.writes, tape.saved), **stages}
+    # The host finds the scaling state that it must update by its scale, which calibration would not read.
+    scales = [x.dense for name, x in tape.tensors.items() if name.endswith(f".{GRADIENT}.scale")]
+    return {BACKWARD: cutter.cut(results | cutter.needed(kept), tape.writes, tape.saved, scales), **stages}
 
 
 def _delivered(tape: Tape, argument: Argument) -> tuple[dict[str, Tensor], dict[Tensor, Tensor]]:
@@ -150,11 +152,17 @@ class _Cutter:
         """Those that a later stage reads, and that the caller does not have already."""
         return {self._names[x]: x for x in values if x in self._names and not isinstance(x, Input)}
 
-    def cut(self, results: Mapping[str, Tensor], writes: Mapping[Tensor, Tensor], saved: Iterable[Tensor]) -> Stage:
+    def cut(
+        self,
+        results: Mapping[str, Tensor],
+        writes: Mapping[Tensor, Tensor],
+        saved: Iterable[Tensor],
+        also_read: Iterable[Tensor] = (),
+    ) -> Stage:
         leaves, draws = set(saved), itertools.count()
         new: dict[Tensor, Tensor] = {}
         reads = []
-        for x in topological([*writes, *results.values(), *writes.values()], leaves):
+        for x in topological([*writes, *results.values(), *writes.values(), *also_read], leaves):
             if x in GENERATOR:
                 new[x] = x
             elif x in leaves or isinstance(x, Input):

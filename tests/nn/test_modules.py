@@ -94,6 +94,41 @@ def test_where_and_when_weight_gradients_arrive(anywhere, delays, target, single
         )
 
 
+@pytest.mark.parametrize("single", [False, True])
+def test_delayed_weight_gradients_add_up_as_others_do(anywhere, single):
+    def gradients(delays):
+        torch.manual_seed(0)
+        op = nn.GroupedLinear(2, 16, 16, device=anywhere, delay_wgrad_compute=delays, single_grouped_weight=single)
+        for sizes in ([3, 5], [8, 0], [1, 7]):
+            op(torch.randn(8, 16, device=anywhere), torch.tensor(sizes, device=anywhere)).square().sum().backward()
+        for _ in range(3):
+            op.backward_dw()
+        return [each.grad for each in op.parameters()]
+
+    expect_near(gradients(True), gradients(False), 1e-6)
+
+
+@pytest.mark.parametrize("name", ["plain", "delayed", "block"])
+@pytest.mark.parametrize("changed", range(3), ids=["input", "splits", "gradient"])
+def test_a_delayed_weight_gradient_is_right_or_refused_after_an_operand_changed(anywhere, name, changed):
+    op = nn.GroupedLinear(2, 16, 16, device=anywhere, delay_wgrad_compute=True)
+    x, dy = torch.randn(2, 8, 16, device=anywhere).unbind()
+    operands = x.clone(), torch.tensor([3, 5], device=anywhere), dy.clone()
+    expected = reference(op, operands[:2], dy, RECIPES[name])[2]
+    with under(RECIPES[name]):
+        y = op(*operands[:2])
+    y.backward(operands[2])
+    operands[changed].copy_(operands[changed].flip(0))
+    if name == "plain" or changed == 1:  # A recipe keeps quantised copies of the matrices.
+        with pytest.raises(RuntimeError, match="modified by an inplace operation; call backward_dw before that"):
+            op.backward_dw()
+    op.backward_dw()
+    if name == "plain" or changed == 1:
+        assert op.weight0.grad is None
+    else:
+        expect_near([op.weight0.grad], [expected], 2e-3)
+
+
 def test_a_dense_layer_adds_into_main_grad_in_fp32(anywhere):
     op = nn.Linear(16, 16, device=anywhere, dtype=BF16, accumulate_into_main_grad=True)
     x = torch.randn(64, 16, device=anywhere, dtype=BF16)

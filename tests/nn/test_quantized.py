@@ -38,18 +38,56 @@ WRITES = {
     "one of several outs": lambda q, x: torch.sort(x, out=(q, x.long())),
     "every other row": lambda q, x: operator.setitem(q, slice(None, None, 2), x[::2]),
     "rows in another order": lambda q, x: operator.setitem(q, list(range(7, -1, -1)), x),
+    "a row": lambda q, x: q[1].copy_(x[1]),
+    "a row of its data": lambda q, x: q.data[1].zero_(),
+    "an item of a row": lambda q, x: operator.setitem(q.detach()[1], 2, 5.0),
+    "a transpose": lambda q, x: q.T.mul_(2),
+    "flattened": lambda q, x: q.flatten().fill_(1),
+    "a chunk of a transpose": lambda q, x: q.t().chunk(2)[1].add_(1),
+    "unbound rows": lambda q, x: torch._foreach_zero_(list(q)),
+    "a diagonal": lambda q, x: q.diagonal().zero_(),
+    "its bits": lambda q, x: q.view(torch.int32).zero_(),
+    "a view as out": lambda q, x: torch.neg(x[0], out=q[0]),
+    "a view's data": lambda q, x: setattr(q[0], "data", x[0]),
     "running statistics": lambda q, x: torch.native_batch_norm(x.new_ones(2, 256), None, None, q, q, True, 0.1, 1e-5),
 }
 
 
 @pytest.mark.parametrize("write", WRITES)
-def test_a_write_into_a_quantised_tensor_raises(anywhere, write):
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_a_write_into_a_quantised_tensor_raises(anywhere, write, mode):
     x = torch.randn(8, 32, device=anywhere)
     q = nn.Quantizer(RECIPES["current"])(x)
     before = x.clone(), q.dequantize()
-    with pytest.raises(RuntimeError, match="would write into a quantised tensor"):
+    with pytest.raises(RuntimeError, match="would write into a quantised tensor"), mode():
         WRITES[write](q, x)
     expect_same((x, q.dequantize()), before)
+
+
+VIEWS = [lambda x: x[1:, ::2].T[3], lambda x: x.view(-1)[5:9], lambda x: x.T, lambda x: x.expand(2, 8, 32)]
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_a_view_follows_its_quantised_tensor_and_a_copy_is_free_to_change(anywhere, view):
+    x = torch.randn(8, 32, device=anywhere, requires_grad=True)
+    q = nn.Quantizer(RECIPES["current"])(x)
+    expect_same(*(torch.autograd.grad(view(each).sum(), x) for each in (q, x)))
+    part, file = view(q.detach()), io.BytesIO()
+    q.data.copy_(-x.detach())
+    expected = view(q.detach().dequantize())
+    torch.save(part, file)
+    found = [part.clone().add_(0), nn.maybe_dequantize(part), torch.load(io.BytesIO(file.getvalue()))]
+    expect_same([*found, copy.deepcopy(part).clone(), nn.GELU()(part)], [*[expected] * 4, nn.GELU()(expected)])
+    assert part.tolist() == expected.tolist() and not nn.is_quantized_tensor(part)
+
+
+def test_compiled_code_reads_views_of_a_quantised_tensor(anywhere):
+    def function(q, rows):
+        return torch.nn.functional.linear(rows, q)[:, 1:] + q.T[0, 1:], q[2]
+
+    q = nn.Quantizer(RECIPES["current"])(torch.randn(8, 32, device=anywhere))
+    found = torch.compile(function, backend="aot_eager", fullgraph=True)(q, q[3:5])
+    expect_near(found, function(q.dequantize(), q.dequantize()[3:5]), 1e-6)
 
 
 REPLACEMENTS = {

@@ -6,7 +6,9 @@ import pathlib
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from layers import expect_near, expect_same, expert_mlp, trained, under
+from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 
 from fusion import nn
 
@@ -54,12 +56,14 @@ def test_only_the_outermost_autocast_updates_and_only_with_gradients_on(anywhere
     assert (op.scaling["input"].scale.item(), op.scaling["input"].amax.item()) == (224, 0)
 
 
-def test_calibrating_learns_scales_and_quantises_nothing(anywhere):
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_calibrating_learns_scales_and_quantises_nothing(anywhere, mode):
     op, x = nn.BasicLinear(16, 16, device=anywhere), torch.randn(5, 16, device=anywhere)
-    with nn.autocast(enabled=False, calibrating=True):
+    with mode(), nn.autocast(enabled=False, calibrating=True):
         y = op(x)
     expect_same(y, op(x))
     assert op.scaling["input"].scale.item() == pytest.approx(448 / x.abs().max().item())
+    assert step(op, x * 2, x, nn.DelayedScaling())["input"].scale.item() == pytest.approx(224 / x.abs().max().item())
 
 
 def test_each_group_has_scales_of_its_own_and_an_empty_one_keeps_them(anywhere):
@@ -119,6 +123,18 @@ def test_a_reloaded_state_dict_resumes_bit_for_bit(anywhere):
     expected = _train(model, range(3, 6), anywhere)
     expect_same(_train(resumed, range(3, 6), anywhere), expected)
     assert not _train(forgetful, range(3, 6), anywhere)["3.weight0"].equal(expected["3.weight0"])
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("save", [dcp.save, lambda *args, **options: dcp.async_save(*args, **options).result()])
+@pytest.mark.parametrize(("saved_steps", "own_steps"), [(3, 0), (0, 2)])
+def test_a_distributed_checkpoint_resumes_in_another_model(anywhere, tmp_path, save, saved_steps, own_steps):
+    model, resumed = _model(anywhere), _model(anywhere)
+    save({"model": _train(model, range(saved_steps), anywhere)}, checkpoint_id=tmp_path)
+    _train(resumed, range(own_steps), anywhere)
+    dcp.load(state := {"model": get_model_state_dict(resumed)}, checkpoint_id=tmp_path)
+    set_model_state_dict(resumed, state["model"])
+    expect_same(_train(resumed, range(3, 5), anywhere), _train(model, range(3, 5), anywhere))
 
 
 def test_the_sample_of_format_1_opens_whole():

@@ -8,13 +8,14 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch.fx import Graph as FxGraph
 from torch.fx import Node
 
 from fusion.frontend.dynamo.internals import OpOverload
 from fusion.frontend.dynamo.nodes import example, traced_op
 from fusion.frontend.dynamo.ops import Unsupported
 from fusion.frontend.dynamo.products import Target
-from fusion.frontend.inlining import BODIES, Body
+from fusion.frontend.inlining import BODIES, EFFECTS, Body, Effect
 from fusion.ir import Graph, Scalar, Tensor, primitives
 from fusion.ir.arithmetic import Rewriter
 from fusion.ir.generator import GENERATOR, without_generator
@@ -38,6 +39,23 @@ def body_of(node: Node, target: Target) -> Body | None:
     if target.matmul == "aten" and any(isinstance(x, Matmul) for x in body.graph.nodes):
         raise Unsupported('the option matmul is "aten", so it runs its own kernels')
     return body
+
+
+def with_effects(graph: FxGraph, run: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+    """Does the host's work for the graph's custom ops before each run, so also when a CUDA graph is replayed."""
+    places = {node: place for place, node in enumerate(graph.find_nodes(op="placeholder"))}
+    effects: dict[Effect, None] = {}
+    for node in graph.nodes:
+        if isinstance(op := traced_op(node), OpOverload) and op._schema.name in EFFECTS:
+            given = node.args if node.target is op else [node.kwargs.get(each.name) for each in op._schema.arguments]
+            effects |= dict.fromkeys(EFFECTS[op._schema.name](*given))
+
+    def run_with_effects(inputs: list[Any]) -> Any:
+        for function, arguments in effects:
+            function(*(inputs[places[x]] if isinstance(x, Node) else x for x in arguments))
+        return run(inputs)
+
+    return run_with_effects if effects else run
 
 
 def _functional_argument(node: Node, name: str) -> Any:

@@ -12,6 +12,7 @@ from torch import fx
 
 from fusion._garbage import without_collection
 from fusion.frontend.dynamo.attention import densify_masks
+from fusion.frontend.dynamo.bodies import with_effects
 from fusion.frontend.dynamo.checks import runs_on_cpu
 from fusion.frontend.dynamo.cleanup import clean_up, save_old_values
 from fusion.frontend.dynamo.compiled import CompiledGraph
@@ -130,7 +131,7 @@ class Capture:
 
     def runner(self, kind: str, module: fx.GraphModule) -> Boxed:
         try:
-            return self._compile(kind, module)
+            return with_effects(module.graph, self._compile(kind, module))
         except Exception as error:
             self._failures.planning(error)
             return fx.Interpreter(module).boxed_run

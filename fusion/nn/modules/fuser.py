@@ -1,6 +1,6 @@
 """Gathers basic operations into runs, and hands each to the compiler with the current recipe.
 
-Dynamo traces this file. It steps over `run`, which only AOTAutograd looks into.
+Dynamo traces this file. It steps over `run_in_graph`, which only AOTAutograd looks into.
 """
 
 from __future__ import annotations
@@ -17,13 +17,15 @@ from torch.compiler import is_compiling
 
 from fusion.backends.torch_internals import after_backward
 from fusion.gemm.settings import BACKEND
-from fusion.nn.context import STATE, Mode
+from fusion.nn.compiled import run_in_graph
+from fusion.nn.internals import with_side_effects
 from fusion.nn.launching import Given
 from fusion.nn.modules.base import BasicOperation, Part, Whole
 from fusion.nn.modules.weights import Weighted
-from fusion.nn.recipes import DelayedScaling
+from fusion.nn.recording import open_recordings, record_scaling
 from fusion.nn.running import Hooks, run
-from fusion.nn.scaling import Pending, Slots, Update
+from fusion.nn.scaling import GRADIENTS, Slots, Update
+from fusion.nn.state import Log, Mode, changing_state, this_thread
 from fusion.nn.steps import Step
 from fusion.nn.tape import GRADIENT, Settings
 
@@ -31,9 +33,8 @@ RUNNER: ContextVar[Callable[..., Tensor] | None] = ContextVar("runner", default=
 """What takes the place of `run`, and leaves all state as it is."""
 
 _AUTOCAST = {torch.float32: "Float", torch.float16: "Half", torch.bfloat16: "BFloat16"}
-_GRADIENTS = Pending()
 
-torch.compiler.allow_in_graph(run)  # type: ignore[no-untyped-call]
+torch.compiler.allow_in_graph(run_in_graph)  # type: ignore[no-untyped-call]
 _untraced: Callable[[Callable[..., Tensor]], Callable[..., Tensor]] = torch.compiler.disable(  # type: ignore[no-untyped-call]
     reason="delay_wgrad_compute queues work in the backward pass"
 )
@@ -49,14 +50,13 @@ def run_parts(name: str, parts: Sequence[Part], x: Tensor, extra_inputs: Sequenc
     counts = [_extra_inputs_of(part) for part in parts]
     if len(extra_inputs) != sum(counts):
         raise ValueError(f"{name} takes {sum(counts)} extra inputs, but got {len(extra_inputs)}")
-    mode = STATE.mode
-    if not isinstance(mode.recipe, DelayedScaling) or (not is_compiling() and RUNNER.get()):
+    update = this_thread().mode.update
+    if update is None or (not is_compiling() and RUNNER.get()):
         return _run_in_turn(parts, counts, x, extra_inputs, None)
-    update = Update(mode.recipe, mode.group)
     states = [each for part in parts if isinstance(part, BasicOperation) for each in part.scaling.values()]
     with contextlib.nullcontext() if is_compiling() else _undone_on_error(states):
         result = _run_in_turn(parts, counts, x, extra_inputs, update)
-    _schedule(update, states)
+    with_side_effects(_schedule, update, states)
     return result
 
 
@@ -92,7 +92,7 @@ def _run_in_turn(
 
 def _write_alike(first: BasicOperation, second: BasicOperation) -> bool:
     """Whether both would update one scaling state or one `main_grad`. A window would keep only the last update."""
-    if first is second and len(first.scaling) > 0 and isinstance(STATE.mode.recipe, DelayedScaling):
+    if first is second and len(first.scaling) > 0 and this_thread().mode.update is not None:
         return True
     return isinstance(first, Weighted) and isinstance(second, Weighted) and first.shares_main_grad(second)
 
@@ -103,17 +103,26 @@ def _run(applied: Sequence[_Applied], x: Tensor, update: Update | None) -> Tenso
     steps, tensors = [each.step for each in applied], [each.tensors for each in applied]
     if not isinstance(x, Tensor):
         raise ValueError(f"{steps[0].name} takes a tensor, but its input is of type {type(x).__name__}")
-    if isinstance(STATE.mode.recipe, DelayedScaling):
+    thread = this_thread()
+    if thread.mode.update is not None:
         for each in applied:
             each.tensors.update(state_tensors(each.op.scaling, x.device))
+    states = [] if update is None else [state for each in applied for state in each.op.scaling.values()]
+    values = [each for each in states if each.role != GRADIENT]
+    if values and thread.snapshots is not None:
+        changing_state(_take_snapshots, values)
     weighted = {place: each.op for place, each in enumerate(applied) if isinstance(each.op, Weighted)}
     dummies = [place for place, op in weighted.items() if op.wants_dummy()]
     if is_compiling() and not any(op.delay_wgrad_compute for op in weighted.values()):
         for place in dummies:
-            weighted[place].mark_added()
-        return run(steps, tensors, _settings(STATE.mode, x), x, dummies)
-    gradients = [each.op.scaling[GRADIENT] for each in applied if GRADIENT in each.op.scaling]
-    return _run_eagerly(steps, tensors, _settings(STATE.mode, x), x, dummies, weighted, gradients, update)
+            with_side_effects(weighted[place].mark_added)
+        return run_in_graph(steps, tensors, _settings(thread.mode, x), x, dummies)
+    return _run_eagerly(steps, tensors, _settings(thread.mode, x), x, dummies, weighted, states, update)
+
+
+def _take_snapshots(states: Sequence[Slots]) -> None:
+    thread = this_thread()
+    thread.snapshots = Log([(each, each.table()) for each in states], thread.snapshots)
 
 
 @_untraced
@@ -124,21 +133,28 @@ def _run_eagerly(
     x: Tensor,
     dummies: list[int],
     weighted: dict[int, Weighted],
-    gradients: list[Slots],
+    states: list[Slots],
     update: Update | None,
 ) -> Tensor:
+    record_scaling([each for each in states if each.role != GRADIENT])
+    gradients = [each for each in states if each.role == GRADIENT]
     marked = [weighted[place] for place in dummies]
     put_off = {place: op.put_off for place, op in weighted.items()}
-    hooks = Hooks(functools.partial(_finish_backward, marked, gradients, update), put_off)
+    hooks = Hooks(
+        functools.partial(_finish_backward, marked, gradients, update, this_thread().has_nested_backward), put_off
+    )
     return (RUNNER.get() or run)(steps, tensors, settings._replace(backend=BACKEND.get()), x, dummies, hooks)
 
 
-def _finish_backward(marked: Sequence[Weighted], states: Sequence[Slots], update: Update | None) -> None:
+def _finish_backward(
+    marked: Sequence[Weighted], states: Sequence[Slots], update: Update | None, is_nested: bool
+) -> None:
     for op in marked:
         op.mark_added()
     if update is not None and states:
-        _GRADIENTS.add(states, update)
-        after_backward(_GRADIENTS.flush)
+        GRADIENTS.add(states, update)
+        if not is_nested:
+            after_backward(GRADIENTS.flush)
 
 
 def _settings(mode: Mode, x: Tensor) -> Settings:
@@ -159,18 +175,21 @@ def state_tensors(scaling: dict[str, Slots], device: torch.device) -> dict[str, 
 
 
 def _schedule(update: Update, states: Sequence[Slots]) -> None:
-    """A graph cannot wait for the end of anything, so it updates at once: gradients from the last backward pass."""
+    """Marks the states for an update: those of values when `autocast` ends, and of gradients when backward does."""
     for each in states:
         each.is_used = True
-    if not torch.is_grad_enabled():
-        return
-    values, gradients = ([each for each in states if (each.role == GRADIENT) == kind] for kind in (False, True))
-    if not is_compiling():
-        STATE.pending.add(values, update)
-        return
-    for batch in (values, gradients):
-        if batch:
-            update.apply(batch)
+    thread = this_thread()
+    if _is_a_step():
+        for each in states:
+            each.update = update
+        thread.pending = Log([each for each in states if each.role != GRADIENT], thread.pending)
+
+
+def _is_a_step() -> bool:
+    """Whether the program is training or calibrating. Plain inference leaves the scales as they are."""
+    if torch.is_grad_enabled() or this_thread().mode.calibrating:
+        return True
+    return not is_compiling() and any(each.hides_gradients for each in open_recordings())
 
 
 @contextlib.contextmanager

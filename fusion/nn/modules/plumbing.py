@@ -7,21 +7,22 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from fusion.nn import steps
-from fusion.nn.context import STATE
 from fusion.nn.launching import Given
 from fusion.nn.modules.base import BasicOperation, Part
+from fusion.nn.state import this_thread
 from fusion.nn.tape import GRADIENT, INPUT
+from fusion.nn.utils import canonicalize_device
 
 
 class Quantize(BasicOperation):
     """Quantises its input, its gradient, or both, with the active recipe. Outside `autocast` it does nothing."""
 
     def __init__(self, forward: bool = True, backward: bool = False) -> None:
-        super().__init__([INPUT] * forward + [GRADIENT] * backward)
+        super().__init__([INPUT] * forward + [GRADIENT] * backward, device=canonicalize_device(None))
         self._values, self._gradients = bool(forward), bool(backward)
 
     def parts(self) -> Sequence[Part]:
-        return [] if STATE.mode.recipe is None else [self]
+        return [] if this_thread().mode.recipe is None else [self]
 
     def step(self) -> steps.Step:
         return steps.Quantize("Quantize", self._values, self._gradients)

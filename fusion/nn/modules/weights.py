@@ -15,6 +15,7 @@ from fusion.nn.launching import Given
 from fusion.nn.modules.base import BasicOperation
 from fusion.nn.quantized import QuantizedTensor
 from fusion.nn.recipes import Recipe
+from fusion.nn.running import DelayedGradient
 from fusion.nn.tape import ROLES, SLOT, TOTAL
 
 
@@ -30,7 +31,7 @@ class Weighted(BasicOperation):
         super().__init__(ROLES, groups, device)
         self.rng_state_tracker_function = rng_state_tracker_function
         self.accumulate_into_main_grad, self.delay_wgrad_compute = accumulate_into_main_grad, delay_wgrad_compute
-        self._waiting: collections.deque[Callable[[], Tensor | None]] = collections.deque()
+        self._waiting: collections.deque[DelayedGradient] = collections.deque()
 
     def weights(self) -> Given:
         raise NotImplementedError
@@ -90,15 +91,22 @@ class Weighted(BasicOperation):
         for weight in self._each_weight():
             weight.grad_added_to_main_grad = True  # type: ignore[attr-defined]
 
-    def put_off(self, compute: Callable[[], Tensor | None]) -> None:
-        self._waiting.append(compute)
+    def put_off(self, gradient: DelayedGradient) -> None:
+        self._waiting.append(gradient)
 
+    @torch.no_grad()
     def backward_dw(self) -> None:
-        """Computes the oldest weight gradient that was delayed, if there is one. It replaces `.grad`."""
+        """Computes the oldest weight gradient that was delayed, if there is one, and adds it to `.grad`."""
         if not self._waiting:
             return
-        gradient, is_single = self._waiting[0](), isinstance(self.weights(), Tensor)
+        if self._waiting[0].is_stale:
+            self._waiting.popleft()
+            raise RuntimeError(
+                f"{type(self).__name__} cannot compute a delayed weight gradient, as its input, its split sizes or "
+                "its output's gradient has been modified by an inplace operation; call backward_dw before that"
+            )
+        gradient, is_single = self._waiting[0].compute(), isinstance(self.weights(), Tensor)
         self._waiting.popleft()
         if gradient is not None:
             for weight, own in zip(self._each_weight(), [gradient] if is_single else gradient, strict=True):
-                weight.grad = own
+                weight.grad = own if weight.grad is None else weight.grad.add_(own)

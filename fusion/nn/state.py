@@ -1,0 +1,74 @@
+"""What a thread knows between calls of operations: its recipe, and the scaling state that awaits an update."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from torch import Tensor
+
+from fusion.nn.internals import with_side_effects
+from fusion.nn.recipes import Recipe
+from fusion.nn.scaling import Slots, Update
+
+Item = TypeVar("Item")
+
+
+class Mode(NamedTuple):
+    recipe: Recipe | None = None
+    """None where nothing is quantised or calibrated."""
+    calibrating: bool = False
+    update: Update | None = None
+    """How scales follow the magnitudes that were seen. Only delayed scaling has one."""
+
+
+class Log(Generic[Item]):
+    """An immutable sequence, as a linked list. Dynamo would guard on a list's length, and recompile for each layer."""
+
+    def __init__(self, latest: Sequence[Item] = (), earlier: Log[Item] | None = None) -> None:
+        self._latest, self._earlier = latest, earlier
+
+    def items(self) -> list[Item]:
+        """All its items, the oldest first."""
+        links = [self]
+        while (earlier := links[-1]._earlier) is not None:
+            links.append(earlier)
+        return [item for link in reversed(links) for item in link._latest]
+
+
+class ThreadState:
+    def __init__(self) -> None:
+        self.mode = Mode()
+        self.depth = 0
+        """The number of `autocast` contexts that are open."""
+        self.pending: Log[Slots] = Log()
+        """The scaling states that are updated when the outermost `autocast` ends."""
+        self.snapshots: Log[tuple[Slots, Tensor]] | None = None
+        """Inside `checkpoint`, the scaling states that its function has used, each with its `table` before that use."""
+        self.exports_state = False
+        """True while Dynamo traces the function of a `checkpoint`, which returns any tensor that it gives a `Slots`."""
+        self.has_nested_backward = False
+        """True while a reentrant checkpoint recomputes, as it then runs a backward pass inside the program's own."""
+
+
+class _Local(threading.local):
+    """Dynamo loses writes to a thread-local's own attributes, so this only holds the object that is written."""
+
+    def __init__(self) -> None:
+        self.state = ThreadState()
+
+
+_LOCAL = _Local()
+
+
+def this_thread() -> ThreadState:
+    return _LOCAL.state
+
+
+def changing_state(function: Callable[..., Item], *args: Any) -> Item:
+    """Calls a function that may store new tensors in scaling state.
+
+    Inside the subgraph of a checkpoint, Dynamo allows that only to ours, which returns them. Torch's runs eagerly.
+    """
+    return with_side_effects(function, *args) if this_thread().exports_state else function(*args)

@@ -1,0 +1,112 @@
+"""How torch's ops see a quantised tensor: they read its values, and a view of it refuses writes, so none is lost."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn, SupportsIndex
+
+import torch
+from torch import Tensor
+from torch.fx.node import map_aggregate
+
+from fusion.backends.torch_internals import written_arguments
+from fusion.nn.internals import wrapper_like
+
+
+class EncodedTensor(Tensor):
+    """A tensor without memory of its own, whose values are decoded each time that an op reads them."""
+
+    def decoded(self) -> Tensor:
+        """A plain copy of its values, outside autograd."""
+        raise NotImplementedError
+
+    def whole(self) -> EncodedTensor:
+        """The contiguous tensor that its strides and its offset refer to."""
+        raise NotImplementedError
+
+    def tolist(self) -> Any:
+        return self.decoded().tolist()
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: Any, _: object, arguments: Sequence[Any] = (), options: Mapping[str, Any] | None = None
+    ) -> Any:
+        options = options or {}
+        if any(isinstance(each, EncodedTensor) for each in written_arguments(op, arguments, options)):
+            refuse_write(str(op))
+        # In inference mode, ops such as `reshape` arrive whole, and only their parts say whether they make a view.
+        if (result := op.decompose(*arguments, **options)) is not NotImplemented:
+            return result
+        if op.is_view and isinstance(x := arguments[0], EncodedTensor):
+            whole = x.whole()
+            layouts = op(_laid_out_as(x, _blank(whole)), *arguments[1:], **options)
+            with torch.inference_mode(x.is_inference()):  # A view shares the version counter, if there is one.
+                if isinstance(layouts, Tensor):
+                    return QuantizedView(whole, layouts)
+                return [QuantizedView(whole, each) for each in layouts]
+        dense = map_aggregate((arguments, options), lambda x: x.decoded() if isinstance(x, EncodedTensor) else x)
+        return op(*dense[0], **dense[1])
+
+
+class QuantizedView(EncodedTensor):
+    """A part or a transpose of a quantised tensor, which shows that tensor's current values."""
+
+    def __new__(cls, source: EncodedTensor, layout: Tensor) -> QuantizedView:
+        """`layout` is the same view of a tensor on the meta device."""
+        return wrapper_like(cls, layout, source.device)
+
+    def __init__(self, source: EncodedTensor, layout: Tensor) -> None:
+        self.source = source
+
+    def decoded(self) -> Tensor:
+        return _laid_out_as(self, self.source.decoded())
+
+    def whole(self) -> EncodedTensor:
+        return self.source
+
+    @property
+    def data(self) -> Tensor:
+        return super().data
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        refuse_write("an assignment to a view's data")
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = self.clone().numpy(force=force)
+        array.flags.writeable = False
+        return array
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"QuantizedView(shape={list(self.shape)}, of {self.source!r})"
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
+        return self.decoded()
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """It is saved as its values, which any program can load."""
+        return self.decoded().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[torch.dtype, int]]:
+        return ["source"], (self.dtype, int(self.storage_offset()))
+
+    @staticmethod
+    def __tensor_unflatten__(
+        inner: Mapping[str, Any], rest: tuple[torch.dtype, int], shape: Sequence[int], strides: Sequence[int]
+    ) -> QuantizedView:
+        source, (dtype, offset) = inner["source"], rest
+        return QuantizedView(source, _blank(source).view(-1).view(dtype).as_strided(shape, strides, offset))
+
+
+def refuse_write(writer: str) -> NoReturn:
+    raise RuntimeError(f"{writer} would write into a quantised tensor, which can only be replaced whole, as by copy_")
+
+
+def _blank(x: Tensor) -> Tensor:
+    return torch.empty(x.shape, dtype=x.dtype, device="meta")
+
+
+def _laid_out_as(view: Tensor, whole: Tensor) -> Tensor:
+    return whole.view(-1).view(view.dtype).as_strided(view.shape, view.stride(), view.storage_offset())
