@@ -1,6 +1,7 @@
 """PyTorch's own samples of each op, through `torch.compile` and in eager."""
 
 import contextlib
+import itertools
 import random
 import warnings
 from dataclasses import dataclass
@@ -133,6 +134,37 @@ def check(backend, sample, compile_function=compiled):
                         f"where eager has {reference[is_wrong][:4].tolist()} and FP64 {exact[is_wrong][:4].tolist()}"
                     )
     return fusion.stats() != before
+
+
+def refused_samples(name, device):
+    """Torch's error inputs, and a sample in each type that the op does not list, as far as eager does refuse them."""
+    op, found = OPS[name], []
+    with quietly():
+        if op.error_inputs_func is not None:
+            found += [each.sample_input for each in op.error_inputs(device.type)]
+        for dtype in () if name.startswith("jiterator") else (torch.bool, torch.int32, torch.float16):
+            if not op.supports_dtype(dtype, device.type):
+                with contextlib.suppress(Exception):  # Not every op's samples can be made in every type.
+                    found += itertools.islice(op.sample_inputs(device.type, dtype), 1, 2)
+    return [given for given in found if refuses(op.op, given)]
+
+
+def refuses(function, given):
+    try:
+        with quietly():
+            function(given.input, *given.args, **given.kwargs)
+    except (AssertionError, AttributeError, IndexError, RuntimeError, TypeError, ValueError):
+        return True
+    return False
+
+
+def wrongly_accepted(backend, name, limit=None):
+    """For each sample that eager refuses, None if the compiled op does too, or else the sample."""
+    function = OPS[name].op
+    for given in refused_samples(name, backend.device)[:limit]:
+        torch.compiler.reset()
+        ours = compiled(backend, lambda *a, **k: function(*a, **k), fullgraph=False)
+        yield None if refuses(ours, given) else given
 
 
 def is_arbitrary(op):

@@ -4,7 +4,7 @@ import itertools
 import random
 
 import pytest
-from dynamo.opinfo import DTYPES, OPS, check, samples
+from dynamo.opinfo import DTYPES, OPS, check, samples, wrongly_accepted
 
 SAMPLES = 15
 
@@ -16,3 +16,10 @@ def test_a_sample_agrees_with_eager(backend, dtype):
     firsts = (sample for name in names for sample in itertools.islice(samples(name, DTYPES[dtype], backend.device), 1))
     generated = [check(backend, sample) for sample in itertools.islice(firsts, SAMPLES)]
     assert sum(generated) >= SAMPLES // 3
+
+
+@pytest.mark.parametrize("backend", ["cpu"], indirect=True)
+def test_a_sample_of_what_eager_refuses_is_refused(backend):
+    names = random.Random(0).sample(sorted(OPS), len(OPS))
+    verdicts = (each for name in names for each in wrongly_accepted(backend, name, limit=2))
+    assert list(itertools.islice(verdicts, 2 * SAMPLES)) == [None] * 2 * SAMPLES

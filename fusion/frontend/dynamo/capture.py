@@ -54,7 +54,6 @@ class Capture:
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         densify_masks(module)
         keep_identities(module)
-        replace_functions(module)
         self._addressed = addressed_arguments(module)
         try:
             compiled = self._trace(module, inputs)
@@ -73,8 +72,9 @@ class Capture:
         return run
 
     def _trace(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        self._refusals.try_writes(module)
+        self._refusals.try_calls(module)
         self._refusals.raise_first()
+        replace_functions(module)
         with progress(lambda: self._stage), without_collection(), tracing_as_eager():
             compile_graphs = aot_autograd(
                 inference_compiler=functools.partial(self.compile, INFERENCE),

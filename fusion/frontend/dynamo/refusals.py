@@ -1,44 +1,44 @@
 """Finds the calls that eager refuses whatever their tensors hold, by asking eager.
 
 Tracing checks shapes, but lets through many types, arguments and numbers that eager's kernels do not take, and those
-differ between devices and versions. So each op that a kernel of ours would replace is tried once on small stand-ins.
+differ between devices and versions. So each op that a kernel of ours would replace gets one `Trial`.
 """
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
 import re
 import sys
-import warnings
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import guard_scalar, statically_known_true
-from torch.fx.node import map_aggregate
 
 from fusion.frontend.dynamo.decompositions import Decomposition, decompositions
-from fusion.frontend.dynamo.internals import OpOverload, outside_tracing, tree_leaves
-from fusion.frontend.dynamo.nodes import SYMBOLIC, op_name
+from fusion.frontend.dynamo.internals import OpOverload, is_plain_example, outside_tracing, tree_leaves
+from fusion.frontend.dynamo.nodes import SYMBOLIC
 from fusion.frontend.dynamo.ops import TABLE
 from fusion.frontend.dynamo.ops.table import aten
 from fusion.frontend.dynamo.refused_writes import refused_write
+from fusion.frontend.dynamo.trials import Trial
 from fusion.frontend.dynamo.unused import CHECKING, DIVISIONS, KEEP, checks_data
 
-SMALL = 8
-"""Sizes up to this are kept in a stand-in. Larger ones shrink, but keep their order and their parity."""
 MAX_RANGE = 1 << 20
-"""The longest result of `arange` and the like to make just to see if eager would."""
+"""The longest result of `arange` and its like to make just to see if eager would."""
 
-_CPU = torch.device("cpu")
-_PLAIN = (bool, int, float, complex, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_RANGES = (aten.arange, aten.linspace, aten.logspace, aten.eye, aten.hann_window)
 _NEVER_TRIED = re.compile(r"backward|empty|^_unsafe|^clone$|^copy$|(?<!index)_copy$|(slice|select|strided)_scatter")
 """The names of the ops that trust their arguments, or that tracing checks as well as eager does."""
+_DECOMPOSED_EARLY = (
+    *(F.interpolate, F.upsample, F.upsample_nearest, F.upsample_bilinear, F.max_pool1d, F.one_hot),
+    *(F.multi_margin_loss, F.multilabel_margin_loss, F.hardshrink, F.softshrink, torch.max_pool1d, "hardshrink"),
+)
+"""The targets in Dynamo's graph whose own ops are gone before a table of decompositions is consulted."""
 
 
 class Refused(Exception):
@@ -53,25 +53,39 @@ class Refusals:
         self._verdicts: dict[str, Exception | None] = {}
         self._is_nested = False
 
+    def try_calls(self, module: fx.GraphModule) -> None:
+        """Tries those calls of Dynamo's graph that tracing would hide. It makes in-place ops functional, for one."""
+        graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
+        for node in (node for graph in graphs for node in graph.nodes):
+            if self._first is None and (error := refused_write(node) or self._refused_function(node)) is not None:
+                examples = [each.meta.get("example_value") for each in node.all_input_nodes]
+                self._refuse(node.name, error, examples)
+
     def decompositions(self) -> dict[Any, Decomposition]:
         return {op: functools.partial(self._trace, op) for op in (*_watched_ops(), *decompositions())}
-
-    def try_writes(self, module: fx.GraphModule) -> None:
-        """Tracing makes in-place ops and those with `out` functional, so they are tried as Dynamo's graph has them."""
-        for node in module.graph.nodes:
-            if self._first is None and (error := refused_write(node)) is not None:
-                self._first = Refused(f"eager refuses {op_name(node)}: {error}")
 
     def raise_first(self) -> None:
         if self._first is not None:
             raise self._first
+
+    def _refused_function(self, node: fx.Node) -> Exception | None:
+        if node.target not in _DECOMPOSED_EARLY or not is_plain_example(result := node.meta.get("example_value")):
+            return None
+        given = fx.map_arg({**dict(enumerate(node.args)), **node.kwargs}, lambda each: each.meta.get("example_value"))
+        function = getattr(torch.Tensor, node.target) if isinstance(node.target, str) else node.target
+        if (trial := Trial.of(function, given, set(given))) is None:
+            return None
+        is_autocast = result.is_floating_point() and any(
+            x.dtype.is_floating_point and x.dtype != result.dtype for x in trial.operands
+        )
+        return None if is_autocast else self._verdict(trial)
 
     def _trace(self, op: OpOverload, /, *arguments: Any, **options: Any) -> Any:
         decomposition = decompositions().get(op)
         if self._is_nested:
             return decomposition(*arguments, **options) if decomposition else NotImplemented
         if self._first is None and _is_tried(op):
-            self._ask_eager(op, {**dict(zip((each.name for each in op._schema.arguments), arguments)), **options})
+            self._try_op(op, {**dict(zip((each.name for each in op._schema.arguments), arguments)), **options})
         self._is_nested = True
         try:
             result = decomposition(*arguments, **options) if decomposition else NotImplemented
@@ -82,137 +96,43 @@ class Refusals:
         finally:
             self._is_nested = False
 
-    def _ask_eager(self, op: OpOverload, arguments: dict[str, Any]) -> None:
-        if (call := _Call.of(op, arguments)) is None:
+    def _try_op(self, op: OpOverload, arguments: dict[str, Any]) -> None:
+        if (trial := _trial_of(op, arguments)) is None:
             return
-        if (error := self._verdict(call)) is not None:
-            self._first = Refused(f"eager refuses {op}: {error}")
-            for each in tree_leaves(arguments):  # The graph must not serve other sizes, which eager may take.
-                for number in each.shape if isinstance(each, torch.Tensor) else [each]:
-                    if isinstance(number, SYMBOLIC) and number.node.hint is not None:
-                        guard_scalar(number)
+        if (error := self._verdict(trial)) is not None:
+            self._refuse(str(op), error, arguments)
             return
         for name, number in arguments.items():
-            if isinstance(number, torch.SymInt | torch.SymFloat) and name not in _size_arguments(op):
-                self._bound(call, name, number)
+            is_value = "int" not in _types(op)[name] and op.overloadpacket not in _RANGES
+            if is_value and isinstance(number, torch.SymInt | torch.SymFloat):
+                self._bound(trial, name, number)
 
-    def _bound(self, call: _Call, name: str, number: torch.SymInt | torch.SymFloat) -> None:
+    def _refuse(self, name: str, error: Exception, arguments: Any) -> None:
+        """The guards keep the graph from serving other sizes and numbers, which eager may take."""
+        self._first = Refused(f"eager refuses {name}: {error}")
+        for each in tree_leaves(arguments):
+            for number in each.shape if isinstance(each, torch.Tensor) else [each]:
+                if isinstance(number, SYMBOLIC) and number.node.hint is not None:
+                    guard_scalar(number)
+
+    def _bound(self, trial: Trial, name: str, number: torch.SymInt | torch.SymFloat) -> None:
         """Keeps a number that varies out of the ranges that eager refuses: by a guard, or if it is data, a check."""
-        for low, high in _doubtful_ranges(call.dtypes, is_integer=isinstance(number, torch.SymInt)):
+        dtypes = {*(x.dtype for x in trial.operands), trial.arguments.get("dtype") or torch.float32}
+        for low, high in _doubtful_ranges(dtypes, is_integer=isinstance(number, torch.SymInt)):
             is_inside = (number >= low) & (number <= high)
             if statically_known_true(torch.sym_not(is_inside)):
                 continue
-            if (error := self._verdict(call.given(name, low if low >= 0 else high))) is None:
+            if (error := self._verdict(trial.given(name, low if low >= 0 else high))) is None:
                 continue
             if number.node.hint is None:
-                aten._assert_scalar(torch.sym_not(is_inside), f"{call.op} refuses this `{name}`: {error}")
+                aten._assert_scalar(torch.sym_not(is_inside), f"{trial.function} refuses this `{name}`: {error}")
             else:
                 guard_scalar(is_inside)
 
-    def _verdict(self, call: _Call) -> Exception | None:
-        """Eager's error. A CPU is asked first, as a GPU would load a kernel, and the last word has the true sizes."""
-        if (key := repr(call)) not in self._verdicts:
-            small, error = call.shrunk(), None
-            for attempt in (small.on(_CPU), small, call) if call.cpu_speaks_for_gpu else (small, call):
-                if (error := attempt.error()) is None:
-                    break
-            self._verdicts[key] = error
+    def _verdict(self, trial: Trial) -> Exception | None:
+        if (key := repr(trial)) not in self._verdicts:  # Unlike `==`, the text keeps 1, 1.0 and True apart.
+            self._verdicts[key] = trial.refusal()
         return self._verdicts[key]
-
-
-@dataclass(frozen=True)
-class _Operand:
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    device: torch.device
-
-
-@dataclass(frozen=True)
-class _Call:
-    """An op and its arguments by name, with plain numbers, and an `_Operand` for each tensor."""
-
-    op: OpOverload
-    arguments: dict[str, Any]
-
-    @staticmethod
-    def of(op: OpOverload, arguments: dict[str, Any]) -> _Call | None:
-        """None if stand-ins cannot tell what eager would do."""
-        masks = (x for x in arguments.get("indices") or () if x is not None) if _takes_masks(op) else ()
-        if any(x.dtype in (torch.bool, torch.uint8) for x in masks) or not all(map(_is_plain, tree_leaves(arguments))):
-            return None
-        call = _Call(op, dict(map_aggregate(arguments, _described)))
-        return call if call.device.type == "cpu" or (call.device.type == "cuda" and torch.cuda.is_available()) else None
-
-    @property
-    def operands(self) -> list[_Operand]:
-        return [x for x in tree_leaves(self.arguments) if isinstance(x, _Operand)]
-
-    @property
-    def device(self) -> torch.device:
-        devices = (*(x.device for x in self.operands), self.arguments.get("device") or _CPU)
-        return next((device for device in devices if device.type != "cpu"), _CPU)
-
-    @property
-    def dtypes(self) -> set[torch.dtype]:
-        return {*(x.dtype for x in self.operands), self.arguments.get("dtype") or torch.float32}
-
-    @property
-    def cpu_speaks_for_gpu(self) -> bool:
-        """Whether the call is on a GPU, which takes it if a CPU does. Some of its kernels take only floats."""
-        is_usual = torch.Tag.pointwise in self.op.tags or all(x.dtype in _FLOATS for x in self.operands[:1])
-        return self.device.type == "cuda" and is_usual
-
-    def given(self, name: str, value: Any) -> _Call:
-        return _Call(self.op, {**self.arguments, name: value})
-
-    def map(self, function: Callable[[Any], Any]) -> _Call:
-        return _Call(self.op, dict(map_aggregate(self.arguments, function)))
-
-    def on(self, device: torch.device) -> _Call:
-        moved = self.map(lambda x: dataclasses.replace(x, device=device) if isinstance(x, _Operand) else x)
-        return moved.given("device", device) if "device" in self.arguments else moved
-
-    def shrunk(self) -> _Call:
-        if self.op.overloadpacket is aten.native_group_norm:  # It trusts the sizes that it is told.
-            return self
-        lists = {name: x for name, x in self.arguments.items() if name in _size_arguments(self.op) and _is_list(x)}
-        sizes = {size for each in (*lists.values(), *(x.shape for x in self.operands)) for size in each}
-        large = enumerate(sorted(size for size in sizes if size > SMALL), 1)
-        small = {size: min(size, SMALL + 2 * rank + size % 2) for rank, size in large}
-
-        def shrink(each: Any) -> tuple[int, ...]:
-            return tuple(small.get(size, size) for size in each)
-
-        call = self.map(lambda x: dataclasses.replace(x, shape=shrink(x.shape)) if isinstance(x, _Operand) else x)
-        return _Call(self.op, {**call.arguments, **{name: shrink(each) for name, each in lists.items()}})
-
-    def error(self) -> Exception | None:
-        """Zeros are valid as indices, probabilities and masks, and ones as divisors."""
-        fill = int(self.op.overloadpacket in DIVISIONS)
-
-        def stand_in(x: Any) -> Any:
-            return torch.full(x.shape, fill, dtype=x.dtype, device=x.device) if isinstance(x, _Operand) else x
-
-        gpus = [self.device] * (self.device.type == "cuda")
-        draws = torch.Tag.nondeterministic_seeded in self.op.tags
-        with outside_tracing(), torch.random.fork_rng(gpus, enabled=draws), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            try:
-                if not self._is_long_range():
-                    self.op(**self.map(stand_in).arguments)
-            except (RuntimeError, IndexError, TypeError, ValueError, OverflowError) as error:
-                # Our kernels may be deterministic where eager's are not, and need less memory.
-                is_excused = "deterministic" in str(error) or is_out_of_memory(error)
-                return None if is_excused else error.with_traceback(None)
-        return None
-
-    def _is_long_range(self) -> bool:
-        is_range = self.op.overloadpacket in (aten.arange, aten.linspace, aten.logspace, aten.eye, aten.hann_window)
-        return is_range and not self.operands and self.op(**{**self.arguments, "device": "meta"}).numel() > MAX_RANGE
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)
 
 
 @functools.cache
@@ -228,31 +148,25 @@ def _is_tried(op: OpOverload) -> bool:
 
 
 @functools.cache
-def _size_arguments(op: OpOverload) -> set[str]:
-    """The arguments that are sizes or dims, and no element's value."""
-    return {each.name for each in op._schema.arguments if "int" in str(each.type)}
+def _types(op: OpOverload) -> dict[str, str]:
+    return {each.name: str(each.type) for each in op._schema.arguments}
 
 
-def _takes_masks(op: OpOverload) -> bool:
-    return op.overloadpacket in (aten.index, aten.index_put)
-
-
-def _is_list(x: object) -> bool:
-    return isinstance(x, list | tuple)
-
-
-def _is_plain(x: object) -> bool:
-    """Whether it can be made anew, unlike a generator, a sparse tensor, or one whose size depends on data."""
-    if isinstance(x, torch.Tensor):
-        return x.layout is torch.strided and all(isinstance(n, int) or n.node.hint is not None for n in x.shape)
-    return isinstance(x, (*_PLAIN, *SYMBOLIC))
-
-
-def _described(x: Any) -> Any:
-    """A number that depends on data is taken to be 1, which any op accepts."""
-    if isinstance(x, torch.Tensor):
-        return _Operand(tuple(map(_described, x.shape)), x.dtype, x.device)
-    return x.node.pytype(1 if x.node.hint is None else x.node.hint) if isinstance(x, SYMBOLIC) else x
+def _trial_of(op: OpOverload, arguments: dict[str, Any]) -> Trial | None:
+    """None if stand-ins cannot tell what eager would do, or would be too large."""
+    packet = op.overloadpacket
+    indices = arguments["indices"] if packet in (aten.index, aten.index_put) else ()
+    if any(x is not None and x.dtype in (torch.bool, torch.uint8) for x in indices):
+        return None
+    sizes = [name for name, kind in _types(op).items() if "List[int]" in kind]
+    trusts_its_sizes = packet is aten.native_group_norm
+    if (trial := Trial.of(op, arguments, None if trusts_its_sizes else sizes)) is None:
+        return None
+    if packet in _RANGES and not trial.operands:
+        with outside_tracing():
+            if op(**trial.given("device", "meta").arguments).numel() > MAX_RANGE:
+                return None
+    return replace(trial, fill=1) if packet in DIVISIONS else trial
 
 
 def _doubtful_ranges(dtypes: set[torch.dtype], *, is_integer: bool) -> Iterator[tuple[Any, Any]]:
