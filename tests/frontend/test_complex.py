@@ -56,6 +56,40 @@ def test_functions_of_one_number(backend, dtype):
     check(backend, cases | {"sign": (ops.sign, torch.sgn), "silu": (ops.silu, lambda z: z * z.sigmoid())}, z)
 
 
+@on_kernels
+def test_a_function_gives_its_limit_at_infinity(backend):
+    parts = 0.0, -0.0, 1.0, -2.0, 1000.0, torch.inf, -torch.inf
+    z = torch.tensor([complex(x, y) for x in parts for y in parts], dtype=torch.complex128)
+    names = [
+        "reciprocal",
+        "sqrt",
+        "rsqrt",
+        "exp",
+        "exp2",
+        "sin",
+        "cos",
+        "tan",
+        "sinh",
+        "cosh",
+        "tanh",
+        "asin",
+        "acos",
+        "atan",
+        "asinh",
+        "acosh",
+        "atanh",
+        "sigmoid",
+    ]
+    with backend.define() as fd:
+        x = fd.from_pytorch(z)
+        for name in names:
+            fd.add_output(getattr(ops, name)(x))
+    for name, result in zip(names, backend.run(fd, [z]), strict=True):
+        expected = torch.stack([getattr(torch, name)(each) for each in z])  # Torch's vector code gives more NaNs.
+        pair = (torch.view_as_real(each[~expected.isnan()]) for each in (result, expected))
+        torch.testing.assert_close(*pair, msg=f"{name}: {{}}".format)
+
+
 def test_no_intermediate_leaves_the_range_that_the_result_is_in():
     z = torch.tensor([3e30 + 4e30j, 3e-30 - 4e-30j, -200 + 1j, 200 + 1j])
     with FusionDefinition(backend="aten") as fd:

@@ -1,11 +1,12 @@
 """Complex functions as formulas over real parts.
 
 The forms avoid overflow and cancellation where the result is in range, and follow the sign of zero at branch cuts.
-Where a part is infinite or NaN, they do not follow C's table of special values.
+At an infinite argument, a function that has a limit gives it, as in C.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -50,6 +51,29 @@ class Complex(NamedTuple):
     y: Real
 
 
+def _is_infinite(*parts: Real) -> Real:
+    return functools.reduce(Real.__or__, (equal(abs(part), math.inf) for part in parts))
+
+
+def _with_sign(size: Real, of: Real) -> Real:
+    return where(signbit(of), -size, size)
+
+
+def _number(value: float, like: Real) -> Real:
+    return Real(Val(constant(value, like.handle._dtype)))
+
+
+def _with_limit(z: Complex, plain: Complex, limit: Complex) -> Complex:
+    """`plain`, or `limit` where `z` is infinite."""
+    is_infinite = _is_infinite(*z)
+    return Complex(where(is_infinite, limit.x, plain.x), where(is_infinite, limit.y, plain.y))
+
+
+def _times_sine(factor: Real, angle: Real) -> Real:
+    """The sine of 0 is exactly 0, so the product is too, even if `factor` is infinite."""
+    return where(equal(angle, 0), _with_sign(angle, factor), factor * _sin(angle))
+
+
 def add(a: Complex, b: Complex) -> Complex:
     return Complex(a.x + b.x, a.y + b.y)
 
@@ -70,26 +94,26 @@ def div(a: Complex, b: Complex) -> Complex:
     """The divisor is scaled to about 1 first, as its square may be out of range."""
     scale = larger(abs(b.x), abs(b.y))
     is_zero = equal(scale, 0)
-    c, d = where(is_zero, 1, b.x / scale), where(is_zero, 0, b.y / scale)
+    c, d = (where(_is_infinite(part), _with_sign(_number(1, part), part), part / scale) for part in b)
+    c, d = where(is_zero, 1, c), where(is_zero, 0, d)
     norm = c * c + d * d
     c, d = c / norm, d / norm
     return Complex((a.x * c + a.y * d) / scale, (a.y * c - a.x * d) / scale)
 
 
 def reciprocal(z: Complex) -> Complex:
-    return div(Complex(*(Real(Val(constant(part, z.x.handle._dtype))) for part in (1, 0))), z)
+    return div(Complex(_number(1, z.x), _number(0, z.x)), z)
 
 
 def modulus(z: Complex) -> Real:
     big, small = larger(abs(z.x), abs(z.y)), smaller(abs(z.x), abs(z.y))
     ratio = small / big
     plain = where(equal(big, 0), big, big * _sqrt(1 + ratio * ratio))
-    return where(equal(abs(z.x), math.inf) | equal(abs(z.y), math.inf), math.inf, plain)
+    return where(_is_infinite(*z), math.inf, plain)
 
 
 def polar(radius: Real, angle: Real) -> Complex:
-    """An angle of 0 gives no imaginary part, even at an infinite radius."""
-    return Complex(radius * _cos(angle), where(equal(angle, 0), angle, radius * _sin(angle)))
+    return Complex(radius * _cos(angle), _times_sine(radius, angle))
 
 
 def sign(z: Complex) -> Complex:
@@ -118,20 +142,25 @@ def _turned(function: Callable[[Complex], Complex]) -> Callable[[Complex], Compl
 def sqrt(z: Complex) -> Complex:
     major = _sqrt(abs(z.x) * 0.5 + modulus(z) * 0.5)
     minor, is_left = where(equal(major, 0), major, abs(z.y) / major * 0.5), z.x < 0
-    height = where(is_left, major, minor)
-    return Complex(where(is_left, minor, major), where(signbit(z.y), -height, height))
+    major, minor = (where(_is_infinite(z.y), math.inf, each) for each in (major, minor))
+    return Complex(where(is_left, minor, major), _with_sign(where(is_left, major, minor), z.y))
 
 
 def rsqrt(z: Complex) -> Complex:
     return reciprocal(sqrt(z))
 
 
+def _angle_unless(is_irrelevant: Real, angle: Real) -> Real:
+    """An angle that is inf or NaN becomes 0 where the result is the same for any angle."""
+    return where(is_irrelevant, where(abs(angle) < math.inf, angle, 0), angle)
+
+
 def exp(z: Complex) -> Complex:
-    return polar(_exp(z.x), z.y)
+    return polar(_exp(z.x), _angle_unless(equal(z.x, -math.inf), z.y))
 
 
 def exp2(z: Complex) -> Complex:
-    return polar(_exp2(z.x), z.y * math.log(2))
+    return polar(_exp2(z.x), _angle_unless(equal(z.x, -math.inf), z.y) * math.log(2))
 
 
 def expm1(z: Complex) -> Complex:
@@ -163,11 +192,11 @@ def pow(base: Complex, exponent: Complex) -> Complex:
 
 
 def sinh(z: Complex) -> Complex:
-    return Complex(_sinh(z.x) * _cos(z.y), _cosh(z.x) * _sin(z.y))
+    return Complex(_sinh(z.x) * _cos(z.y), _times_sine(_cosh(z.x), z.y))
 
 
 def cosh(z: Complex) -> Complex:
-    return Complex(_cosh(z.x) * _cos(z.y), _sinh(z.x) * _sin(z.y))
+    return Complex(_cosh(z.x) * _cos(z.y), _times_sine(_sinh(z.x), z.y))
 
 
 def cos(z: Complex) -> Complex:
@@ -176,9 +205,10 @@ def cos(z: Complex) -> Complex:
 
 def tanh(z: Complex) -> Complex:
     x = larger(smaller(z.x, _TANH_IS_ONE), -_TANH_IS_ONE)
-    s, c = _sinh(x), _cos(z.y)
+    y = _angle_unless(_is_infinite(z.x), z.y)
+    s, c = _sinh(x), _cos(y)
     norm = s * s + c * c
-    return Complex(s * _cosh(x) / norm, _sin(z.y) * c / norm)
+    return Complex(s * _cosh(x) / norm, _sin(y) * c / norm)
 
 
 def sigmoid(z: Complex) -> Complex:
@@ -194,21 +224,25 @@ def silu(z: Complex) -> Complex:
 
 def asin(z: Complex) -> Complex:
     a, b = sqrt(_plus(1, neg(z))), sqrt(_plus(1, z))
-    return Complex(atan2(z.x, a.x * b.x - a.y * b.y), _asinh(a.x * b.y - a.y * b.x))
+    plain = Complex(atan2(z.x, a.x * b.x - a.y * b.y), _asinh(a.x * b.y - a.y * b.x))
+    return _with_limit(z, plain, Complex(atan2(z.x, abs(z.y)), _with_sign(_number(math.inf, z.y), z.y)))
 
 
 def acos(z: Complex) -> Complex:
     a, b = sqrt(_plus(1, neg(z))), sqrt(_plus(1, z))
-    return Complex(2 * atan2(a.x, b.x), _asinh(b.x * a.y - b.y * a.x))
+    plain = Complex(2 * atan2(a.x, b.x), _asinh(b.x * a.y - b.y * a.x))
+    return _with_limit(z, plain, Complex(atan2(abs(z.y), z.x), _with_sign(_number(-math.inf, z.y), z.y)))
 
 
 def acosh(z: Complex) -> Complex:
     a, b = sqrt(_plus(-1, z)), sqrt(_plus(1, z))
-    return Complex(_asinh(a.x * b.x + a.y * b.y), 2 * atan2(a.y, b.x))
+    plain = Complex(_asinh(a.x * b.x + a.y * b.y), 2 * atan2(a.y, b.x))
+    return _with_limit(z, plain, Complex(_number(math.inf, z.x), atan2(z.y, z.x)))
 
 
 def atanh(z: Complex) -> Complex:
-    return _scaled(sub(log1p(z), log1p(neg(z))), 0.5)
+    plain = _scaled(sub(log1p(z), log1p(neg(z))), 0.5)
+    return _with_limit(z, plain, Complex(_with_sign(_number(0, z.x), z.x), plain.y))
 
 
 def lerp(start: Complex, end: Complex, weight: Complex) -> Complex:
