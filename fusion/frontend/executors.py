@@ -53,6 +53,8 @@ class FusionExecutorCache:
 
     def _make_executor(self, matmul: str) -> runtime.Executor:
         backend, batch_invariant = self._settings.backend, self._settings.batch_invariant
+        if batch_invariant and matmul == "auto":  # cuBLAS chooses its order of summation by the number of rows.
+            matmul = "fusion"
         return runtime.Executor(self._graph, backend, self._by_hand, batch_invariant=batch_invariant, matmul=matmul)
 
     def fusion(self) -> Fusion:

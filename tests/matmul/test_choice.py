@@ -86,3 +86,10 @@ def test_a_dim_that_tma_cannot_count_is_refused():
 def test_an_unknown_choice_is_refused():
     with pytest.raises(RuntimeError, match="matmul cannot be 'cublas'; the choices are auto, fusion, aten"):
         define(products.PLAIN.program, empty((8, 8), (8, 8)), matmul="cublas")
+
+
+def test_a_batch_invariant_definition_keeps_its_products_from_cublas():
+    program, inputs = products.PLAIN.program, products.PLAIN.inputs(256, 256, 256)
+    plain, invariant = (define(program, inputs, matmul="auto", batch_invariant=each) for each in (False, True))
+    assert plain.explain(inputs).fallbacks
+    assert [each.scheduler for each in invariant.explain(inputs).kernels] == ["matmul"]
