@@ -3,6 +3,7 @@
 import itertools
 
 import torch
+from quantized import E4M3, from_e2m1, swizzled_place
 
 ENDS = (5, 5, 75, 90)
 """One group is empty, none ends at a tile's edge, and the last leaves some of `CUT` over."""
@@ -26,6 +27,23 @@ def dequantized(x, factors, height, width):
     """Each factor is for a block with these sides."""
     rows, columns = torch.arange(x.size(-2)) // height, torch.arange(x.size(-1)) // width
     return x.double() * factors.double()[..., rows, :][..., columns]
+
+
+def swizzled(factors):
+    """Its padding is NaN."""
+    rows, columns = factors.shape
+    stored = torch.full((-(-rows // 128) * 128, -(-columns // 4) * 4), 0xFF, dtype=torch.uint8)
+    places = swizzled_place(torch.arange(rows)[:, None], torch.arange(columns), columns)
+    stored.view(-1)[places] = factors.view(torch.uint8)
+    return stored.view(factors.dtype)
+
+
+def nvfp4(*shape, block=16, dtype=E4M3):
+    """Pairs, their scales, and what they stand for."""
+    pairs = torch.randint(256, (*shape[:-1], shape[-1] // 2), dtype=torch.uint8)
+    factors = (torch.rand(*shape[:-1], shape[-1] // block) + 0.1).to(dtype)
+    values = from_e2m1(pairs.flatten(0, -2)).view(shape)
+    return pairs.view(torch.float4_e2m1fn_x2), factors, dequantized(values, factors, 1, block)
 
 
 def grouped(a, b, ends, left=None, right=None):

@@ -127,13 +127,15 @@ class Products:
         step = ROW_BYTES // x.source.dtype.itemsize
         if x.grouping is not None and x.grouping.packed and not _can_stay_packed(x, step, layouts):
             x = products.unpacked(x)
-        if x.grouping is not None and x.grouping.cut is Cut.DEPTH and x.grouping.run % step:
+        if is_copied := bool(x.grouping and x.grouping.cut is Cut.DEPTH and x.grouping.run % step):
             layouts.add(list(topological(x.matrices, layouts)))
             x = products.with_aligned_depth(x, step, layouts.order)
         matrices = []
         starts = x.grouping.run if x.grouping and x.grouping.cut is Cut.ROWS else 0, 0
         for matrix, depth, start in zip(x.matrices, (-1, -2), starts, strict=True):
-            found = _addressable(matrix, depth % matrix.rank, layouts, start, may_turn)
+            # Tensor cores turn only 16-bit operands themselves, and only from aligned starts.
+            may_copy = is_copied or (may_turn and bool(matrix.dtype.itemsize != 2 or start))
+            found = _addressable(matrix, depth % matrix.rank, layouts, start, may_copy)
             if isinstance(found, Rejection):
                 return found
             matrices.append(found)
@@ -162,13 +164,13 @@ def _can_stay_packed(x: Matmul, step: int, layouts: Layouts) -> bool:
     return are_dense and x.grouping.run % step == 0 and is_multiple(depth, step)
 
 
-def _addressable(x: Tensor, depth: int, layouts: Layouts, start: int, may_turn: bool) -> Tensor | Rejection:
-    """ATen would need a copy of what is no view, too. Tensor cores turn only 16-bit operands themselves."""
+def _addressable(x: Tensor, depth: int, layouts: Layouts, start: int, may_copy: bool) -> Tensor | Rejection:
+    """The operand in a form that TMA can fetch. What is no view may always be copied, as ATen would copy it too."""
     layouts.add(list(topological([x], layouts)))
     refusal = _unfit_operand(x, depth, layouts, start)
     base = view_base(x)
     is_view = not isinstance(base, Gather) and as_view(x, base, layouts[base]) is not None
-    if refusal is not None and (not is_view or (may_turn and (x.dtype.itemsize != 2 or start))):
+    if refusal is not None and (may_copy or not is_view):
         x = _copied_along(x, depth)
         layouts.add(list(topological([x], layouts)))
         refusal = _unfit_operand(x, depth, layouts, start)

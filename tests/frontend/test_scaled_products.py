@@ -4,8 +4,7 @@ import functools
 
 import pytest
 import torch
-from quantized import from_e2m1, swizzled_place
-from scaled import CUT, ENDS, dequantized, fp8, grouped, grouped_operands, offsets, scales
+from scaled import CUT, ENDS, dequantized, fp8, grouped, grouped_operands, nvfp4, offsets, scales, swizzled
 from support import close
 
 from fusion import DataType, FusionDefinition
@@ -15,7 +14,7 @@ everywhere = pytest.mark.parametrize("backend", ["aten", "replay", "emulator", "
 without_nvfuser = pytest.mark.parametrize("backend", ["aten", "emulator", "cuda"], indirect=True)
 
 M, N, K = 40, 144, 272
-E4M3, E5M2, E8M0, PAIRS = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu, torch.float4_e2m1fn_x2
+E4M3, E5M2, E8M0 = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu
 
 
 def record(fd, program, inputs, static_sizes=False):
@@ -47,23 +46,6 @@ def scaled_mm(*handles):
 
 def grouped_mm(a, b, left, right, ends):
     return ops.grouped_mm(a, b, ends, left, right, dtype=DataType.Float)[0]
-
-
-def swizzled(factors):
-    """Its padding is NaN."""
-    rows, columns = factors.shape
-    stored = torch.full((-(-rows // 128) * 128, -(-columns // 4) * 4), 0xFF, dtype=torch.uint8)
-    places = swizzled_place(torch.arange(rows)[:, None], torch.arange(columns), columns)
-    stored.view(-1)[places] = factors.view(torch.uint8)
-    return stored.view(factors.dtype)
-
-
-def nvfp4(*shape, block=16, dtype=E4M3):
-    """Pairs, their scales, and what they stand for."""
-    pairs = torch.randint(256, (*shape[:-1], shape[-1] // 2), dtype=torch.uint8)
-    factors = (torch.rand(*shape[:-1], shape[-1] // block) + 0.1).to(dtype)
-    values = from_e2m1(pairs.flatten(0, -2)).view(shape)
-    return pairs.view(PAIRS), factors, dequantized(values, factors, 1, block)
 
 
 @everywhere

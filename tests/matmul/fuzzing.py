@@ -1,17 +1,14 @@
 """Random epilogues of a 16-bit product, each under a random one of the tilings that fit it."""
 
-import dataclasses
 import math
-from unittest import mock
 
 import hypothesis
 import torch
 from fuzzing import Program
-from matmul.products import aligned
+from matmul.products import aligned, any_tiling
 from random_programs import SMALL, Value, laid_out, length, replaced
 
 from fusion import DataType
-from fusion.scheduler import matmul
 
 ROWS = ("a", "a", ("*", "a", 8), ("*", "a", 16), 64, 200)
 COLUMNS = ("b", ("*", "b", 8), ("*", "b", 32), ("*", "b", 128), 32, 64, 128, 160, 512)
@@ -31,7 +28,7 @@ class ProductProgram(Program):
     def start(self):
         choose = self.random.choice
         self.dtype, self.is_turned = choose((DataType.BFloat16, DataType.Half)), {}
-        self.rank, self.clusters = self.random.randrange(1 << 16), choose((1, 2, None))
+        self.rank, self.clusters = self.random.randrange(1 << 16), choose((1, 2, 0))
         self.left = self.operand((*choose(((), (), (), (3,))), choose(ROWS), choose(DEPTHS)))
         return self.product(self.left, choose(COLUMNS)), self.random.random() < 0.5
 
@@ -94,14 +91,7 @@ class ProductProgram(Program):
         return inputs
 
     def execute(self, inputs):
-        def choose(formulas, sizes, device):
-            tilings = matmul.alternatives(formulas, sizes, device)
-            tiling = tilings[self.rank % len(tilings)]
-            # With few blocks, each walks several tiles.
-            tiling = dataclasses.replace(tiling, clusters=tiling.clusters and (self.clusters or tiling.clusters))
-            hypothesis.note(repr(tiling))
-            return tiling
-
-        with mock.patch.object(matmul, "choose", choose):
+        with any_tiling(self.rank, self.clusters) as tilings:
             has_product = any(each.scheduler == "matmul" for each in self.fd.explain(inputs).kernels)
+            hypothesis.note(repr(tilings))
             return self.fd.execute(inputs) if has_product else None

@@ -1,7 +1,9 @@
 """Programs with matrix products, each written once for the builder and once in torch."""
 
+import contextlib
 import dataclasses
 import functools
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -45,6 +47,25 @@ def force(monkeypatch, tiling, **changes):
         return dataclasses.replace(fitted, **few | changes)
 
     monkeypatch.setattr(matmul, "choose", choose)
+
+
+@contextlib.contextmanager
+def any_tiling(rank, clusters):
+    """Makes the scheduler take the tiling of this rank among all that fit, and gives a list of those it has taken.
+
+    With few `clusters`, each block walks several tiles.
+    """
+    taken = []
+
+    def choose(formulas, sizes, device):
+        tilings = matmul.alternatives(formulas, sizes, device)
+        tiling = tilings[rank % len(tilings)]
+        few = tiling.clusters and clusters * tiling.crews
+        taken.append(dataclasses.replace(tiling, clusters=few or tiling.clusters))
+        return taken[-1]
+
+    with mock.patch.object(matmul, "choose", choose):
+        yield taken
 
 
 narrow = functools.partial(ops.cast, dtype=DataType.BFloat16)

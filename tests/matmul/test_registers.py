@@ -3,8 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from support import unpoisoned
 
 import fusion
+from fusion import gemm
 from fusion.backends.cuda import nvrtc
 
 TOKENS, HIDDEN, FFN = 2048, 768, 3072
@@ -31,3 +33,13 @@ def test_forward_and_backward(layer):
     for kernel in kernels:
         usage = nvrtc.resource_usage(kernel.source, "sm_90a")
         assert (usage.spill_bytes, usage.serializes_wgmma) == (0, False), kernel.schedule
+
+
+def test_a_weight_gradient_with_a_scale_for_each_column():
+    """Its promotion takes two units in each step, and leaves no register to spare."""
+    side, ks = 4096, [1024, 1024]
+    flat = torch.zeros(side * sum(ks), dtype=torch.float8_e4m3fn), torch.zeros(sum(ks) // 128, side).T
+    with unpoisoned(), gemm.backend("cuda"):
+        d, sizes = torch.empty(len(ks), side, side), torch.tensor(ks, dtype=torch.int32)
+        kernel = gemm.explain(gemm.k_grouped_fp8_gemm_nt_contiguous, flat, flat, d, ks, sizes, d).kernels[-1]
+    assert nvrtc.resource_usage(kernel.source, "sm_90a").spill_bytes == 0, kernel.schedule

@@ -1,0 +1,28 @@
+"""Random scaled and grouped products, each under a random one of the tilings that fit it, against FP64 references.
+
+A seed decides a whole case: its interface, sizes, recipe, layouts, groups, epilogue and tiling.
+"""
+
+import random
+
+import torch
+from matmul.products import any_tiling
+
+from scaled_fuzzing import gemm_cases, graph_cases
+from scaled_fuzzing.draws import Draws
+
+CASES = (*gemm_cases.CASES, *graph_cases.CASES)
+"""Consecutive seeds take these in turn."""
+
+
+def check_product(backend, seed):
+    """A case passes only if a generated kernel did its multiplying."""
+    case, draws = CASES[seed % len(CASES)], Draws(random.Random(seed))
+    torch.manual_seed(seed)
+    rank = draws.choose(0, *[draws.random.randrange(1 << 16)] * 3)
+    with any_tiling(rank, clusters=draws.choose(0, 1, 2, 3)) as tilings:
+        try:
+            case(backend, draws)
+            assert tilings, "no kernel was generated for the product"
+        except Exception as error:
+            raise AssertionError(f"seed {seed}, {case.__name__}{draws.notes}, {tilings}: {error}") from error
