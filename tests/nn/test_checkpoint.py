@@ -109,9 +109,7 @@ def test_compiling_changes_no_scaling_step(anywhere, backend_name, inside):
 )
 def test_checkpointing_changes_nothing_inside_a_compiled_function(anywhere, name, shape, inside, backend_name):
     whole = compiler(anywhere, backend_name)
-    run = functools.partial(
-        train, anywhere, RECIPES[name], shape=shape, inside=inside, whole=whole, steps=(1, 8), dropout=0
-    )
+    run = functools.partial(train, anywhere, RECIPES[name], shape=shape, inside=inside, whole=whole, steps=(1, 8))
     expect_same(run(nn.checkpoint), run(plain))
 
 
