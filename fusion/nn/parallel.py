@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from fusion.nn.quantized import maybe_dequantize
+from fusion.nn.utils import canonicalize_device
 
 # Torch 2.13 renames both.
 _all_gather = getattr(dist, "all_gather_single", None) or getattr(dist, "all_gather_into_tensor", None)
@@ -21,6 +22,28 @@ def shard_size(what: str, size: int, group: dist.ProcessGroup | None) -> int:
     if size % (ranks := dist.get_world_size(group)):
         raise ValueError(f"{what} is {size}, but {ranks} tensor-parallel ranks must share it evenly")
     return size // ranks
+
+
+class Sharding(NamedTuple):
+    """Says that each rank of a group holds an equal part of a parameter, cut along one dim."""
+
+    group: dist.ProcessGroup | None
+    dim: int
+
+    def described(self, shard: Tensor) -> Tensor:
+        """The shard as a `DTensor`, as a distributed checkpoint would take a plain tensor for a replica."""
+        from torch.distributed.tensor import DeviceMesh, DTensor, Shard
+
+        device = canonicalize_device(None if shard.is_meta else shard.device)
+        mesh = DeviceMesh.from_group(self.group or dist.group.WORLD, device.type)
+        return DTensor.from_local(shard, mesh, [Shard(self.dim)], run_check=False)
+
+
+def local_part(x: Tensor) -> Tensor:
+    """This rank's part of a `DTensor`. Any other tensor is returned as it is."""
+    from torch.distributed.tensor import DTensor
+
+    return x.to_local() if isinstance(x, DTensor) else x
 
 
 class Exchange:

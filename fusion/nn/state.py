@@ -71,4 +71,6 @@ def changing_state(function: Callable[..., Item], *args: Any) -> Item:
 
     Inside the subgraph of a checkpoint, Dynamo allows that only to ours, which returns them. Torch's runs eagerly.
     """
-    return with_side_effects(function, *args) if this_thread().exports_state else function(*args)
+    if this_thread().exports_state:
+        return with_side_effects(function, *args)
+    return function(*args)  # If Dynamo refuses this inside torch's checkpoint, use fusion.nn.checkpoint.

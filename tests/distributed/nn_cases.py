@@ -1,9 +1,13 @@
 """What each rank does in the tests of `fusion.nn`."""
 
+import io
+
 import pytest
 import torch
 import torch.distributed as dist
-from layers import expect_near, reference, trained
+import torch.distributed.checkpoint as dcp
+from layers import expect_near, expect_same, reference, trained
+from torch.distributed.tensor import DTensor
 
 from fusion import gemm, nn
 
@@ -33,6 +37,48 @@ def parallel_mlp(by_sequence, compiles):
     expect_near(actual, [*map(shard, reference(whole, [x], dy), (rows, rows, *dims))], 1e-5)
     with pytest.raises(ValueError, match="out_features is 7, but 2 tensor-parallel ranks must share it evenly"):
         nn.Linear(8, 7, tensor_parallel_mode="column")
+
+
+def resume(folder):
+    """From a distributed checkpoint, from this rank's own file, and from plain shards."""
+    torch.manual_seed(dist.get_rank())
+    saved, x, file = _mlp(sequence_parallel=True), torch.randn(2, 8), io.BytesIO()
+    with gemm.backend("aten"):
+        trained(saved, [x], x, nn.DelayedScaling())
+        dcp.save(saved.state_dict(), checkpoint_id=folder)
+        dcp.load(distributed := _mlp(sequence_parallel=True).state_dict(), checkpoint_id=folder)
+        torch.save(saved.state_dict(), file)
+        own = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+        plain = {key: each.to_local() if isinstance(each, DTensor) else each for key, each in own.items()}
+        expected = trained(saved, [x], x, nn.DelayedScaling())
+        for state in (distributed, own, plain):
+            resumed = _mlp(sequence_parallel=True)
+            resumed.load_state_dict(state)
+            expect_same(trained(resumed, [x], x, nn.DelayedScaling()), expected)
+
+
+def checkpointed(compiles):
+    """The recomputation repeats the layers' collectives and the update's."""
+
+    def steps(wrap):
+        torch.manual_seed(dist.get_rank())
+        model, x = _mlp(sequence_parallel=True), torch.randn(2, 8)
+
+        def block(x):
+            with nn.autocast():
+                return model(x).sin()
+
+        def forward(x):
+            return wrap(block, wrap(block, x))
+
+        call = torch.compile(forward, backend="fusion", options={"backend": "aten"}, fullgraph=True)
+        for size in (1, 4):
+            (call if compiles else forward)(x * size).sum().backward()
+        return [each.grad for each in model.parameters()]
+
+    torch.compiler.reset()
+    with gemm.backend("aten"):
+        expect_same(steps(nn.checkpoint), steps(lambda function, x: function(x)))
 
 
 def scales(reduces):

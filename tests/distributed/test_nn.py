@@ -2,12 +2,22 @@
 
 import pytest
 from distributed import nn_cases
+from support import long
 
 
 @pytest.mark.parametrize("by_sequence", [False, True])
 @pytest.mark.parametrize("compiles", [False, True])
 def test_a_column_then_row_mlp_matches_one_device(two, by_sequence, compiles):
     assert two.run(nn_cases.parallel_mlp, by_sequence, compiles) == [None, None]
+
+
+def test_each_rank_resumes_with_its_own_shards(two, tmp_path):
+    assert two.run(nn_cases.resume, tmp_path) == [None, None]
+
+
+@pytest.mark.parametrize("compiles", [False, long(True)])
+def test_checkpointing_a_parallel_mlp_changes_nothing(two, compiles):
+    assert two.run(nn_cases.checkpointed, compiles) == [None, None]
 
 
 def test_ranks_agree_on_scales_unless_told_not_to(two):

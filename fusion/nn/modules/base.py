@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, TypeAlias
 
 import torch
@@ -10,7 +11,9 @@ from torch import Tensor
 
 from fusion.nn import saving
 from fusion.nn.launching import Given
+from fusion.nn.parallel import Sharding, local_part
 from fusion.nn.planning import FLOATS
+from fusion.nn.quantized import as_plain
 from fusion.nn.scaling import Slots
 from fusion.nn.steps import Step
 from fusion.nn.utils import canonicalize_dtype
@@ -35,6 +38,9 @@ class FusibleOperation(torch.nn.Module):
 class BasicOperation(FusibleOperation):
     """It owns its parameters and scaling state, so no fusion changes a state dict."""
 
+    shardings: Mapping[str, Sharding] = MappingProxyType({})
+    """The tensor-parallel parameters, by name."""
+
     def __init__(self, roles: Iterable[str] = (), groups: int = 1, device: torch.device | None = None) -> None:
         super().__init__()
         self.scaling = {role: Slots(role, groups, device or torch.device("cpu")) for role in roles}
@@ -55,6 +61,18 @@ class BasicOperation(FusibleOperation):
 
     def set_extra_state(self, state: object) -> None:
         saving.restore(type(self).__name__, self.scaling.values(), state)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        """A quantised weight is saved as its values, so that the format is the same as for any other."""
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name, _ in () if keep_vars else self.named_parameters(recurse=False, remove_duplicate=False):
+            values = as_plain(destination[prefix + name])
+            destination[prefix + name] = self.shardings[name].described(values) if name in self.shardings else values
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """A tensor-parallel parameter may come as a `DTensor` or as this rank's plain shard."""
+        keys = [prefix + name for name in self.shardings if prefix + name in state]
+        super()._load_from_state_dict(state | {key: local_part(state[key]) for key in keys}, prefix, *rest)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         for each in self.scaling.values():

@@ -15,7 +15,7 @@ from fusion.nn.forms import Encoding
 from fusion.nn.launching import Given
 from fusion.nn.modules.base import BasicOperation, FusedOperation, Part, checked_dtype, expect_positive
 from fusion.nn.modules.weights import Weighted
-from fusion.nn.parallel import Exchange, shard_size
+from fusion.nn.parallel import Exchange, Sharding, shard_size
 from fusion.nn.quantized import encoded
 from fusion.nn.recipes import Recipe
 from fusion.nn.utils import canonicalize_device
@@ -47,6 +47,8 @@ class BasicLinear(Weighted):
         self.local_out_features = shard_size("out_features", out_features, group) if mode == "column" else out_features
         self.tensor_parallel_mode, self.tensor_parallel_group = mode, group
         self.sequence_parallel = sequence_parallel and mode is not None
+        if mode is not None:
+            self.shardings = {"weight": Sharding(group, 0 if mode == "column" else 1)}
         self.weight = Parameter(
             torch.empty(self.local_out_features, self.local_in_features, device=device, dtype=dtype)
         )
@@ -95,6 +97,8 @@ class Bias(BasicOperation):
         super().__init__()
         self.size = size
         self.local_size = shard_size("size", size, tensor_parallel_group) if tensor_parallel else size
+        if tensor_parallel:
+            self.shardings = {"bias": Sharding(tensor_parallel_group, 0)}
         device, dtype = canonicalize_device(device), checked_dtype("Bias", dtype)
         self.bias = Parameter(torch.zeros(self.local_size, device=device, dtype=dtype))
 

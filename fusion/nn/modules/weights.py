@@ -13,7 +13,6 @@ from torch import Tensor
 
 from fusion.nn.launching import Given
 from fusion.nn.modules.base import BasicOperation
-from fusion.nn.quantized import QuantizedTensor
 from fusion.nn.recipes import Recipe
 from fusion.nn.running import DelayedGradient
 from fusion.nn.tape import ROLES, SLOT, TOTAL
@@ -49,13 +48,6 @@ class Weighted(BasicOperation):
         with contextlib.nullcontext() if tracker is None else tracker().fork():
             for weight in self._each_weight():
                 torch.nn.init.uniform_(weight, -bound, bound)
-
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        """A quantised weight is saved as its values, so that the format is the same as for any other."""
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        for name, x in self.named_parameters():
-            if isinstance(x, QuantizedTensor) and not keep_vars:
-                destination[prefix + name] = x.dequantize()
 
     def _accumulates(self) -> bool:
         return self.accumulate_into_main_grad and torch.is_grad_enabled() and self._each_weight()[0].requires_grad
