@@ -173,7 +173,8 @@ class Full(Tensor):
 class Random(Tensor):
     """Float or Double, uniform in [0, 1) or standard normal. The scalars are a seed and an offset.
 
-    A first tensor operand, which is 0-d, adds to the offset, and a second adds to the seed.
+    Up to two 0-d tensors add to them: first an offset that counts words, as torch's does, four to one of ours, and
+    then a seed.
     An element depends only on those and on its row-major position, so it is the same wherever it is recomputed.
     """
 

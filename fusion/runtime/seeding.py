@@ -72,11 +72,11 @@ def _state_at_replay(words: int, device: torch.device) -> tuple[torch.Tensor, to
     Only torch's own ops can reserve words for a replay. Attention with dropout reserves one for each query and key,
     and returns the state that it found for the sake of its backward pass.
     """
-    query, keys = (torch.empty(1, 1, length, 8, dtype=torch.float32, device=device) for length in (1, words))
+    query, keys = (torch.empty(1, 1, length, 8, dtype=torch.bfloat16, device=device) for length in (1, words))
     attend = torch.ops.aten._scaled_dot_product_efficient_attention
     with plain_aten(device):
         *_, seed, offset = attend(query, keys, keys, None, False, 0.5)
-    return offset // _WORDS, seed
+    return offset, seed
 
 
 @functools.cache

@@ -130,7 +130,8 @@ class Inliner:
         if x.draw:
             offset = apply("add", offset, constant(x.draw, offset.dtype))
         if x.tensors:
-            offset = apply("add", offset, (yield x.source, (), TRUE))
+            words = yield x.source, (), TRUE
+            offset = apply("add", offset, apply("bitwise_right_shift", words, constant(2, words.dtype)))
         if len(x.tensors) == 2:
             seed = apply("add", seed, (yield x.tensors[1], (), TRUE))
         # Dividing here lets index arithmetic show the compiler which elements of a vector share a counter.

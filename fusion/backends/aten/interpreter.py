@@ -81,7 +81,7 @@ def _compute(x: ir.Tensor, tensors: list[torch.Tensor], evaluate: Evaluator, dev
         case ir.Random():
             offset = _full((), scalars[1] + (x.draw or 0), DataType.Int, device)
             seed = _full((), scalars[0], DataType.Int, device)
-            return random.draw(x, shape, sum(tensors[1:], seed), sum(tensors[:1], offset))
+            return random.draw(x, shape, sum(tensors[1:], seed), sum((words >> 2 for words in tensors[:1]), offset))
         case ir.Pad():
             return _pad(tensors[0], scalars[1:], _full(shape, scalars[0], x.dtype, device))
         case ir.Membership():

@@ -22,7 +22,7 @@ from fusion.frontend.dynamo.ops.random import NORMAL, UNIFORM
 from fusion.frontend.dynamo.ops.table import aten
 
 _KEY_LIMIT = 2**62
-"""Keys are below this, which leaves room to add the number of a draw."""
+"""Keys are below this. Two graphs share a draw only if their keys are within a few draws of each other."""
 PURE_FORMS = {aten.rand: UNIFORM, aten.rand_like: UNIFORM, aten.randn: NORMAL, aten.randn_like: NORMAL}
 _DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 

@@ -18,7 +18,7 @@ _LIBRARY = torch.library.Library("fusion", "FRAGMENT")  # type: ignore[no-untype
 
 
 def _draw(out: Result, key: Tensor, draw: int, *, normal: bool = False) -> Tensor:
-    """The key and the number add up to Philox's offset. With a constant seed, its round keys take no registers."""
+    """The key and the number make Philox's offset. With a constant seed, its round keys take no registers."""
     dtype = DataType.Double if out.dtype is DataType.Double else DataType.Float
     return Random((constant(0, DataType.Int), constant(draw, DataType.Int), key), out.shape, dtype, normal)
 
