@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from support import close
+from support import close, long
 
 import fusion
 from fusion._garbage import without_collection
@@ -235,3 +235,33 @@ def test_libraries_in_cycles_are_unloaded_though_python_never_looks_for_those(mo
             library = host.load_library(binary)
             library.cycle = library
         assert mapped() <= before + 9
+
+
+@pytest.mark.skipif(not (ON_X86_LINUX and shutil.which("g++")), reason="libmvec is for g++ on x86")
+@pytest.mark.parametrize("target", ["native", "haswell", long("sandybridge"), "x86-64"])
+def test_a_function_has_the_same_bits_in_vector_and_scalar_loops(target, monkeypatch):
+    """The first result is computed in whole vectors and a remainder, and the gather makes the second a scalar loop."""
+    if target in ("haswell", "sandybridge") and torch.backends.cpu.get_cpu_capability() == "DEFAULT":
+        pytest.skip("this CPU has no AVX2")
+    monkeypatch.setenv("CXX", f"g++ -march={target}")
+    for dtype in (torch.float32, torch.float64):
+        x, order = torch.rand(1013, dtype=dtype) * 3, torch.randperm(1013)
+        results = []
+        for gathers in (False, True):
+            with fusion.FusionDefinition(backend="cpu") as fd:
+                y, positions = fd.from_pytorch(x), fd.from_pytorch(order)
+                y = fd.ops.index_select(y, positions, 0) if gathers else y
+                for function in (fd.ops.exp, fd.ops.log, fd.ops.sin, fd.ops.tanh, fd.ops.erf):
+                    fd.add_output(function(y))
+                fd.add_output(fd.ops.pow(y, y))
+            results.append(torch.stack(fd.execute([x, order])))
+        assert results[0][:, order].equal(results[1])
+        torch.testing.assert_close(results[0], torch.stack([x.exp(), x.log(), x.sin(), x.tanh(), x.erf(), x**x]))
+
+
+def test_exp_is_within_an_ulp_over_its_whole_range():
+    x = torch.cat([torch.linspace(-110, 90, 1_000_001), torch.tensor([-torch.inf, torch.inf, torch.nan, -3e38, 3e38])])
+    with fusion.FusionDefinition(backend="cpu") as fd:
+        fd.add_output(fd.ops.exp(fd.from_pytorch(x)))
+    expected = x.double().exp().float()
+    torch.testing.assert_close(fd.execute([x])[0], expected, rtol=2**-23, atol=2**-149, equal_nan=True)
