@@ -19,7 +19,8 @@ from fusion import DataType, FusionDefinition, ParallelType, multidevice
 SIZES = ((1, 16, 256, 768), (2, 128, 512, 1536), (2, 512, 1024, 2816))
 """Batch, sequence, width and hidden features."""
 WORLDS = (8, 1024)
-CALLS_A_TURN = 50
+CALLS_A_TURN = 500
+"""Enough to hide how far apart the ranks leave the barrier before a turn."""
 
 
 class Attention(nn.Module):
@@ -130,8 +131,9 @@ def call_table(seconds: float) -> list[str]:
         "Sharded, one all-reduce": cached_calls(is_sharded=True, reduces=True),
     }
     times = take_turns(list(runs.values()), seconds)
-    rows = (f"| {name} | {statistics.median(own) / CALLS_A_TURN * 1e6:.1f} |" for name, own in zip(runs, times))
-    return ["| Cached call | µs |", "|---|---:|", *rows]
+    each_call = [[seconds / CALLS_A_TURN * 1e6 for seconds in own] for own in times]
+    rows = (f"| {name} | {statistics.median(own):.1f} | {min(own):.1f} |" for name, own in zip(runs, each_call))
+    return ["| Cached call | Median, µs | Least, µs |", "|---|---:|---:|", *rows]
 
 
 TABLES = {"block": block_table, "call": call_table}

@@ -60,26 +60,7 @@ def test_functions_of_one_number(backend, dtype):
 def test_a_function_gives_its_limit_at_infinity(backend):
     parts = 0.0, -0.0, 1.0, -2.0, 1000.0, torch.inf, -torch.inf
     z = torch.tensor([complex(x, y) for x in parts for y in parts], dtype=torch.complex128)
-    names = [
-        "reciprocal",
-        "sqrt",
-        "rsqrt",
-        "exp",
-        "exp2",
-        "sin",
-        "cos",
-        "tan",
-        "sinh",
-        "cosh",
-        "tanh",
-        "asin",
-        "acos",
-        "atan",
-        "asinh",
-        "acosh",
-        "atanh",
-        "sigmoid",
-    ]
+    names = UNARY[UNARY.index("reciprocal") : UNARY.index("isnan")].split()
     with backend.define() as fd:
         x = fd.from_pytorch(z)
         for name in names:

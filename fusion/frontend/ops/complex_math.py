@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
@@ -52,7 +53,7 @@ class Complex(NamedTuple):
 
 
 def _is_infinite(*parts: Real) -> Real:
-    return functools.reduce(Real.__or__, (equal(abs(part), math.inf) for part in parts))
+    return functools.reduce(operator.or_, (equal(abs(part), math.inf) for part in parts))
 
 
 def _with_sign(size: Real, of: Real) -> Real:
