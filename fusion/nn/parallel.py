@@ -10,6 +10,8 @@ from torch import Tensor
 
 from fusion.nn.quantized import maybe_dequantize
 from fusion.nn.utils import canonicalize_device
+from fusion.runtime.sharded.agreement import Ballot, party_of
+from fusion.runtime.sharded.world import world
 
 # Torch 2.13 renames both.
 _all_gather = getattr(dist, "all_gather_single", None) or getattr(dist, "all_gather_into_tensor", None)
@@ -53,12 +55,22 @@ class Exchange:
         self.group, self.by_sequence = group, by_sequence
 
     def replicate(self, x: Tensor) -> Tensor:
+        if self.by_sequence and not torch.compiler.is_compiling():
+            _expect_even_shards(x, self.group)
         y: Tensor = _Replicate.apply(x, self.group, self.by_sequence)  # type: ignore[no-untyped-call]
         return y
 
     def add_up(self, x: Tensor) -> Tensor:
         y: Tensor = _AddUp.apply(x, self.group, self.by_sequence)  # type: ignore[no-untyped-call]
         return y
+
+
+def _expect_even_shards(x: Tensor, group: dist.ProcessGroup | None) -> None:
+    """Raises on every rank if their shapes differ. An all-gather of those would hang, or end the process."""
+    party = party_of(world(), tuple(sorted(dist.get_process_group_ranks(group or dist.group.WORLD))))
+    shard = f"{x.dtype} {list(x.shape)}"
+    if party is not None and party.objection(Ballot("the input of a sequence-parallel Linear", shard)):
+        raise ValueError(f"a sequence-parallel Linear needs equal shards on all ranks, but only some have {shard}")
 
 
 def _replicated(x: Tensor, group: dist.ProcessGroup | None, by_sequence: bool) -> Tensor:

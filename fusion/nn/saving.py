@@ -30,6 +30,13 @@ class Bytes(Tensor):
 
         return [WriteItem(MetadataIndex(name), WriteItemType.BYTE_IO)]
 
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """An asynchronous save first copies it into a blank tensor, which must then be saved in the same way."""
+        if func is Tensor.copy_ and type(args[0]) is Tensor and args[0].dtype is torch.uint8:
+            args[0].__class__ = cls
+        return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
+
     def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
         return self.clone()
 

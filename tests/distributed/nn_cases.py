@@ -39,6 +39,15 @@ def parallel_mlp(by_sequence, compiles):
         nn.Linear(8, 7, tensor_parallel_mode="column")
 
 
+def uneven_sequence():
+    layer = nn.Linear(8, 8, device="cpu", tensor_parallel_mode="column", sequence_parallel=True)
+    with gemm.backend("aten"):
+        layer(torch.ones(3, 8))
+        with pytest.raises(ValueError, match="needs equal shards on all ranks"):
+            layer(torch.ones(3 + dist.get_rank(), 8))
+        return len(layer(torch.ones(4, 8)))
+
+
 def resume(folder):
     """From a distributed checkpoint, from this rank's own file, and from plain shards."""
     torch.manual_seed(dist.get_rank())

@@ -11,6 +11,10 @@ def test_a_column_then_row_mlp_matches_one_device(two, by_sequence, compiles):
     assert two.run(nn_cases.parallel_mlp, by_sequence, compiles) == [None, None]
 
 
+def test_uneven_shards_of_a_sequence_raise_on_every_rank(two):
+    assert two.run(nn_cases.uneven_sequence) == [8, 8]
+
+
 def test_each_rank_resumes_with_its_own_shards(two, tmp_path):
     assert two.run(nn_cases.resume, tmp_path) == [None, None]
 

@@ -40,8 +40,15 @@ def test_inf_and_nan_reach_the_results(anywhere, name, grouped):
     check_each_place(anywhere, QUANTISING[name], grouped, 128 if anywhere.type == "cuda" else 32)
 
 
-@pytest.mark.parametrize("backend", ["emulator", "cpu"], indirect=True)
-@pytest.mark.parametrize("name", [long(name) for name in RECIPES if name != "plain"])
+@pytest.mark.parametrize(
+    ("backend", "name"),
+    [
+        ("emulator", "block"),
+        *(long("emulator", name) for name in ("delayed", "current", "mxfp8", "nvfp4")),
+        *(long("cpu", name) for name in RECIPES if name != "plain"),
+    ],
+    indirect=["backend"],
+)
 def test_inf_and_nan_pass_through_the_kernels(device, name):
     check_each_place(device, RECIPES[name], True, 128)
 

@@ -125,8 +125,16 @@ def test_a_reloaded_state_dict_resumes_bit_for_bit(anywhere):
     assert not _train(forgetful, range(3, 6), anywhere)["3.weight0"].equal(expected["3.weight0"])
 
 
+def _save_async(state, checkpoint_id):
+    dcp.async_save(state, checkpoint_id=checkpoint_id).result()
+
+
+def _save_async_with_writer(state, checkpoint_id):
+    dcp.async_save(state, storage_writer=dcp.FileSystemWriter(checkpoint_id)).result()
+
+
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
-@pytest.mark.parametrize("save", [dcp.save, lambda *args, **options: dcp.async_save(*args, **options).result()])
+@pytest.mark.parametrize("save", [dcp.save, _save_async, _save_async_with_writer])
 @pytest.mark.parametrize(("saved_steps", "own_steps"), [(3, 0), (0, 2)])
 def test_a_distributed_checkpoint_resumes_in_another_model(anywhere, tmp_path, save, saved_steps, own_steps):
     model, resumed = _model(anywhere), _model(anywhere)
