@@ -6,16 +6,17 @@ whose order differs from kernel to kernel. Where it would matter, the node is ta
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Iterable
 from typing import Any
 
-from torch import fx
+from torch import Tensor, fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from fusion.frontend.dynamo.draws import is_backward, name_draws, reads_generator
 from fusion.frontend.dynamo.internals import OpOverload, aot_config, min_cut_rematerialization_partition
-from fusion.frontend.dynamo.nodes import example
+from fusion.frontend.dynamo.nodes import example, returned
 from fusion.frontend.dynamo.ops import TABLE
 from fusion.frontend.dynamo.ops.table import aten
 from fusion.frontend.dynamo.pinning import accumulates, is_pinned, mark_pinned
@@ -44,8 +45,20 @@ def partition(
             mismatched = _mismatched_sums(joint.graph, backward.graph, recomputed)
             # For a draw that must be recomputed, the partitioner saves and restores the generator's state.
             if not _tag(redrawn, CheckpointPolicy.MUST_RECOMPUTE) | _tag(mismatched, CheckpointPolicy.MUST_SAVE):
+                _keep_unchecked_last(forward.graph, options["num_fwd_outputs"])
                 return forward, backward
     raise RuntimeError("torch's partitioner keeps recomputing a value that the backward pass needs bit for bit")
+
+
+def _keep_unchecked_last(forward: fx.Graph, results: int) -> None:
+    """Marks the generator states that the partitioner saves after the tensors whose versions must not be checked.
+
+    AOTAutograd counts the marked tensors, and skips the check for that many of the last ones.
+    """
+    mark, saved = "saved_tensor_with_no_vc_check", returned(forward)[results:]
+    tensors = [node for node in saved if isinstance(example(node), Tensor)]
+    for node in itertools.dropwhile(lambda node: not node.meta.get(mark), tensors):
+        node.meta[mark] = True
 
 
 def _respell_views(graph: fx.Graph) -> None:
