@@ -96,7 +96,59 @@ def test_overlap_is_found_exactly(backend):
 
 
 def test_a_write_to_an_argument_that_overlaps_itself(backend):
-    on_views(backend, lambda x: x[0].add_(1) + x.sum(0), lambda x: [x[2].unfold(0, 4, 2)])
+    cuts = (lambda x: [x[2].unfold(0, 4, 2)], lambda x: [x[2].expand(3, 12)])
+    on_views(backend, lambda x: x[0].add_(1) + x.sum(0), *cuts, dynamic=False)
+
+
+WRITTEN_VIEWS = {
+    "windows with gaps": lambda x: x.unfold(1, 2, 5),
+    "windows that overlap": lambda x: x.unfold(1, 3, 2)[:, 1],
+    "windows that tile": lambda x: x.unfold(1, 3, 3)[:, 1],
+    "one of many repeats": lambda x: x.expand(2, -1, -1)[1],
+    "as_strided": lambda x: x.as_strided((2, 2), (5, 1), 3),
+    "as_strided of a view": lambda x: x[1:, ::2].as_strided((2, 2), (5, 1)),
+}
+
+
+@pytest.mark.parametrize("name", WRITTEN_VIEWS)
+def test_a_write_changes_only_the_elements_of_its_view(backend, name):
+    def update(x):
+        y = x + 1
+        WRITTEN_VIEWS[name](y).mul_(3)
+        return y
+
+    check(backend, update, torch.randn(4, 12))
+
+
+WRITES = {
+    "elementwise": lambda x: x.add_(1),
+    "fill": lambda x: x.masked_fill_(x > 0, 2),
+    "flag": lambda x: F.leaky_relu(x, inplace=True),
+    "indices": lambda x: x.__setitem__(torch.arange(2, device=x.device), 5),
+    "foreach": lambda x: torch._foreach_mul_([x], 2),
+    "through a transpose": lambda x: x.t().cumsum_(0),
+    "out": lambda x: torch.neg(x.t().contiguous().t(), out=x) if x.is_contiguous() else None,
+}
+
+
+@pytest.mark.parametrize(("name", "trains"), [*((name, False) for name in WRITES), ("fill", True)])
+def test_a_written_tensor_keeps_its_strides(backend, name, trains):
+    def update(*xs):
+        for x in xs:
+            WRITES[name](x)
+        return [each for x in xs for each in (x.contiguous(), x.t().reshape(-1), x * 2)]
+
+    cut = lambda x: [(x * 1)[:3, :8:2], (x * 1).t(), x * 1]  # noqa: E731
+    on_views(backend, update, cut, memory=torch.randn(4, 9, requires_grad=trains))
+
+
+def test_a_cache_with_gaps_is_updated_without_a_copy(backend):
+    def update(cache, new, at):
+        return F.scaled_dot_product_attention(new, cache.index_copy_(2, at, new * 2), cache)
+
+    arguments = torch.randn(2, 2, 512, 8)[:, :, :256], torch.randn(2, 2, 2, 8), torch.tensor([5, 6])
+    check(backend, update, *arguments)
+    assert 0 < sum(each.bytes_moved for each in explained(backend, update, *arguments).kernels) < 2048
 
 
 AS_STRIDED = {

@@ -33,6 +33,7 @@ from fusion.frontend.dynamo.refusals import Refusals, Refused
 from fusion.frontend.dynamo.replay import failing_in_eager, is_worth_replaying, replaying_failures
 from fusion.frontend.dynamo.unused import keep_nothing, keep_only_unused
 from fusion.frontend.dynamo.wrapper import Boxed
+from fusion.frontend.dynamo.writes import keep_strides, untraceable_write
 from fusion.runtime import Builds
 
 INFERENCE, FORWARD, BACKWARD = "inference", "forward", "backward"
@@ -46,8 +47,8 @@ class Capture:
         self._refusals = Refusals()
         self._replays_failures = False
         self._stage = "tracing"
-        self._addressed: set[int] = set()
-        """The positions of the arguments that the program gives to `as_strided`."""
+        self._addressed: set[fx.Node] = set()
+        """The arguments that the program gives to `as_strided`."""
         self._results = 0
         """How many outputs of the forward graph are for the caller. The others are saved for the backward pass."""
 
@@ -55,6 +56,8 @@ class Capture:
         densify_masks(module)
         keep_identities(module)
         self._addressed = addressed_arguments(module)
+        if (reason := untraceable_write(module, self._addressed)) is not None:
+            return lambda *arguments: self.run_in_aten(module, arguments, reason)
         try:
             compiled = self._trace(module, inputs)
         except Refused as refusal:
@@ -75,6 +78,7 @@ class Capture:
         self._refusals.try_calls(module)
         self._refusals.raise_first()
         replace_functions(module)
+        keep_strides(module)
         with progress(lambda: self._stage), without_collection(), tracing_as_eager():
             compile_graphs = aot_autograd(
                 inference_compiler=functools.partial(self.compile, INFERENCE),
@@ -127,7 +131,7 @@ class Capture:
             keep_only_unused(module)
             self._results = len(returned(module.graph))
         return_views_of_arguments(module.graph, self._results)
-        return boxed(refusing_overlap(functools.partial(self.runner, kind, module), module.graph, self._addressed))
+        return boxed(refusing_overlap(self.runner(kind, module), module.graph))
 
     def runner(self, kind: str, module: fx.GraphModule) -> Boxed:
         try:

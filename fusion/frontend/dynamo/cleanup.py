@@ -13,7 +13,9 @@ from fusion.frontend.dynamo.nodes import (
     base,
     example,
     first,
+    is_view,
     mutates,
+    operand,
     returned,
     returned_bases,
     written_by_caller,
@@ -25,6 +27,7 @@ from fusion.frontend.dynamo.ops.table import aten
 def clean_up(graph: fx.Graph) -> None:
     held = returned_bases(graph)
     _drop_idle_copies(graph, held)
+    _drop_relayouts(graph)
     _drop_repeats(graph, held | {first(node) for node in held if node.target is operator.getitem})
 
 
@@ -40,6 +43,19 @@ def _drop_idle_copies(graph: fx.Graph, held: set[fx.Node]) -> None:
         if is_private and not (original.is_conj() or original.is_neg()) and statically_known_true(sym_eq(*layouts)):
             node.replace_all_uses_with(source)
             graph.erase_node(node)
+
+
+def _drop_relayouts(graph: fx.Graph) -> None:
+    """The new value of a written input takes the input's strides with no copy, so that a scatter stays in place."""
+    for write in graph.find_nodes(op="call_function", target=aten.copy_.default):
+        if (relayout := operand(write, 1)).target is aten.copy.default:
+            layout, value = first(relayout), operand(relayout, 1)
+            is_update = value.args[:1] == (first(write),) and len(value.users) == 1 and not is_view(value)
+            if layout.target is aten.empty_strided.default and is_update:
+                value.meta["val"] = example(relayout)
+                relayout.replace_all_uses_with(value)
+                graph.erase_node(relayout)
+                graph.erase_node(layout)
 
 
 def _drop_repeats(graph: fx.Graph, held: set[fx.Node]) -> None:

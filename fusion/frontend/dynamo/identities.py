@@ -16,22 +16,28 @@ from fusion.frontend.dynamo.nodes import first
 from fusion.frontend.dynamo.ops.table import aten
 
 
-def _dropout(
-    op: Callable[..., torch.Tensor], input: torch.Tensor, p: Any = 0.5, *flags: Any, **options: Any
-) -> torch.Tensor:
+def _is_idle(input: Any, p: Any = 0.5, *flags: Any, **options: Any) -> bool:
+    """Takes the arguments of any spelling of dropout. A chance that is out of range is left for that to refuse."""
     trains = flags[0] if flags else options.get("training", options.get("train", True))
-    is_idle = 0 <= p <= 1 and (not trains or p == 0)
-    return input if is_idle else op(input, p, *flags, **options)
+    return bool(0 <= p <= 1 and (not trains or p == 0))
 
 
 def _standing_in_for(op: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    def dropout(*arguments: Any, **options: Any) -> torch.Tensor:
-        return _dropout(op, *arguments, **options)
+    def dropout(input: torch.Tensor, *arguments: Any, **options: Any) -> torch.Tensor:
+        return input if _is_idle(input, *arguments, **options) else op(input, *arguments, **options)
 
     return dropout
 
 
 _AS_IN_EAGER = {op: _standing_in_for(op) for op in (F.dropout, torch.dropout, aten.dropout, aten.dropout.default)}
+
+
+def is_idle_dropout(node: fx.Node) -> bool:
+    """Dynamo's own example of its result is still a copy."""
+    if node.target not in _AS_IN_EAGER.values():
+        return False
+    arguments, options = fx.map_arg((node.args, node.kwargs), lambda each: each.meta.get("example_value"))
+    return _is_idle(*arguments, **options)
 
 
 def keep_identities(module: fx.GraphModule) -> None:

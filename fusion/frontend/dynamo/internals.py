@@ -23,16 +23,19 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch._higher_order_ops import auto_functionalize
 from torch._library.utils import get_layout_constraint_tag as layout_tag
-from torch._ops import OpOverload
+from torch._ops import OpOverload, OpOverloadPacket
 from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd.grad_mode import _unsafe_preserve_version_counter as preserve_version
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils._sympy.printers import PythonPrinter
 
 __all__ = [
+    "FunctionalTensor",
     "OpOverload",
+    "OpOverloadPacket",
     "PythonPrinter",
     "TorchDispatchMode",
     "TracingContext",

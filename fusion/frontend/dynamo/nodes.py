@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fusion.frontend.dynamo.internals import OpOverload
+from fusion.frontend.dynamo.internals import OpOverload, tree_leaves
 from fusion.frontend.dynamo.ops.table import aten
 
 PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
@@ -63,6 +64,13 @@ def same_view(a: Node, b: Node) -> bool:
 
 def mutates(node: Node) -> bool:
     return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+
+
+def written_operands(op: OpOverload, arguments: Sequence[Any], options: Mapping[str, Any]) -> list[Any]:
+    """The tensors, or nodes, among a call's arguments that the op writes in place."""
+    given = dict(zip((each.name for each in op._schema.arguments), arguments)) | dict(options)
+    written = (given.get(each.name) for each in op._schema.arguments if each.is_write)
+    return [x for x in tree_leaves(list(written)) if x is not None]
 
 
 def written_inputs(graph: Graph) -> tuple[int, ...]:

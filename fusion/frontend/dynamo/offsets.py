@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import fx
 
-from fusion.frontend.dynamo.internals import guard_storage_offset
+from fusion.frontend.dynamo.identities import is_idle_dropout
+from fusion.frontend.dynamo.internals import guard_storage_offset, is_plain_example
 from fusion.frontend.dynamo.nodes import base, example, first, is_view, returned, written_by_caller
 from fusion.frontend.dynamo.ops.table import aten
 from fusion.frontend.dynamo.wrapper import Boxed
@@ -16,42 +18,46 @@ from fusion.frontend.dynamo.wrapper import Boxed
 _AS_STRIDED = ("as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter")
 
 
-def addressed_arguments(module: fx.GraphModule) -> set[int]:
-    """The positions of the arguments of Dynamo's graph whose storage the program addresses with `as_strided`.
+def addressed_arguments(module: fx.GraphModule) -> set[fx.Node]:
+    """The arguments of Dynamo's graph whose storage the program addresses with `as_strided`.
 
     An offset that the program gives counts from the start of the storage. The gradient is traced for one distance
     between that and the argument, so Dynamo is told to compile again when the argument's own offset changes.
     """
     given, addressed = module.graph.find_nodes(op="placeholder"), set()
-    for node in _calls_of_as_strided(module):
-        memory = _storage(node.all_input_nodes[0])
-        for position, argument in enumerate(given):
-            if memory is not None and _storage(argument) is memory:
-                addressed.add(position)
-                if _has_offset(node):
+    graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
+    for node in (node for graph in graphs for node in graph.nodes if is_as_strided(node)):
+        *_, root = node.all_input_nodes[0], *viewed_by(node.all_input_nodes[0])
+        for argument in given:
+            if _shares_storage(argument, root):
+                addressed.add(argument)
+                if len(node.args) > 3 + (method_name(node) == "as_strided_scatter") or "storage_offset" in node.kwargs:
                     guard_storage_offset(argument)
     return addressed
 
 
-def _calls_of_as_strided(module: fx.GraphModule) -> Iterator[fx.Node]:
-    graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
-    for node in (node for graph in graphs for node in graph.nodes if node.op in ("call_function", "call_method")):
-        if _name(node) in _AS_STRIDED:
-            yield node
+def is_as_strided(node: fx.Node) -> bool:
+    return method_name(node) in _AS_STRIDED
 
 
-def _name(node: fx.Node) -> str:
-    """The same for a method, a function of `torch` and an overload of `torch.ops.aten`."""
-    return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
+def method_name(node: fx.Node) -> str:
+    """The same for a method, a function of `torch` and an overload of `torch.ops.aten`. Empty if nothing is called."""
+    return str(getattr(node.target, "__name__", node.target)).partition(".")[0] * node.op.startswith("call_")
 
 
-def _has_offset(node: fx.Node) -> bool:
-    return len(node.args) > 3 + (_name(node) == "as_strided_scatter") or "storage_offset" in node.kwargs
+def viewed_by(node: fx.Node) -> Iterator[fx.Node]:
+    """In Dynamo's graph, the tensor that a node views or returns, then the one that this views, and so on."""
+    while True:
+        is_part = node.target is operator.getitem and isinstance(first(node).meta.get("example_value"), list | tuple)
+        operands = (first(node) if is_part else node).all_input_nodes
+        if not (sources := [each for each in operands if is_idle_dropout(node) or _shares_storage(node, each)]):
+            return
+        yield (node := sources[0])
 
 
-def _storage(node: fx.Node) -> torch.UntypedStorage | None:
-    value = node.meta.get("example_value")
-    return value.untyped_storage() if isinstance(value, torch.Tensor) and value.layout is torch.strided else None
+def _shares_storage(a: fx.Node, b: fx.Node) -> bool:
+    examples: list[Any] = [node.meta.get("example_value") for node in (a, b)]
+    return all(map(is_plain_example, examples)) and examples[0].untyped_storage() is examples[1].untyped_storage()
 
 
 def return_views_of_arguments(graph: fx.Graph, results: int) -> None:

@@ -10,13 +10,13 @@ from __future__ import annotations
 import functools
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
-from fusion.frontend.dynamo.nodes import example, has_memory, written_by_caller, written_inputs
+from fusion.frontend.dynamo.nodes import has_memory, written_by_caller, written_inputs
 from fusion.frontend.dynamo.wrapper import Boxed
 
 _MAX_CANDIDATES = 16
@@ -47,19 +47,11 @@ class _Footprint(NamedTuple):
         return self.start + 1 + sum(stride * last for stride, last in self.dims)
 
 
-def refusing_overlap(make_run: Callable[[], Boxed], graph: fx.Graph, addressed: Collection[int]) -> Boxed:
-    """The function that runs a forward graph, but raises `Overlap` if written memory has a second name.
-
-    `addressed` has the positions, in Dynamo's graph, of the arguments that the program gives to `as_strided`.
-    """
+def refusing_overlap(run: Boxed, graph: fx.Graph) -> Boxed:
+    """Wraps the function of a forward graph, so that it raises `Overlap` if a written argument overlaps another."""
     given = graph.find_nodes(op="placeholder")
     written = {*written_by_caller(graph).values(), *(given[position] for position in written_inputs(graph))}
-    for node in filter(has_memory, written):
-        if getattr(node.meta.get("desc"), "idx", None) in addressed:
-            return functools.partial(_refuse, "it writes to an argument that it also views with as_strided")
-        if _overlaps_itself(example(node)):
-            return functools.partial(_refuse, "it writes to an argument whose elements share memory")
-    run, positions = make_run(), [position for position, node in enumerate(given) if has_memory(node)]
+    positions = [position for position, node in enumerate(given) if has_memory(node)]
     if not written or len(positions) < 2:
         return run
     tensors_among, is_written = operator.itemgetter(*positions), [given[each] in written for each in positions]
@@ -72,12 +64,8 @@ def refusing_overlap(make_run: Callable[[], Boxed], graph: fx.Graph, addressed: 
     return run_if_apart
 
 
-def _refuse(reason: str, _: list[Any]) -> NoReturn:
-    raise Overlap(reason)
-
-
-def _overlaps_itself(x: torch.Tensor) -> bool:
-    """Whether two elements may have one address, as after `unfold`. Symbolic sizes count as traced."""
+def overlaps_itself(x: torch.Tensor) -> bool:
+    """Whether two elements may have one address, as after `expand`. Symbolic sizes count as traced."""
     dims = [(_traced(stride), _traced(size)) for stride, size in zip(x.stride(), x.shape)]
     reach = 0
     for stride, size in sorted(dim for dim in dims if None not in dim):

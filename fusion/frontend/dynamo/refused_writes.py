@@ -23,7 +23,7 @@ _ABOUT_THE_TARGET = re.compile("single memory location|dtype|scalar type")
 
 def refused_write(node: fx.Node) -> Exception | None:
     """Eager's error for a node that writes in place. These rules are those of every device, so a CPU is asked."""
-    if not (written := _written(node)):
+    if not (written := written_by_torch(node)):
         return None
     if not all(map(_is_plain, (each.meta.get("example_value") for each in node.all_input_nodes))):
         return None
@@ -43,7 +43,7 @@ def refused_write(node: fx.Node) -> Exception | None:
     return None
 
 
-def _written(node: fx.Node) -> list[fx.Node]:
+def written_by_torch(node: fx.Node) -> list[fx.Node]:
     """Only torch's own functions count, as any other could have effects beyond its arguments."""
     if node.op == "call_method":
         name = str(node.target)

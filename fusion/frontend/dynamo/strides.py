@@ -19,10 +19,9 @@ from fusion.frontend.dynamo.internals import (
     TorchDispatchMode,
     layout_tag,
     run_functionalized,
-    tree_leaves,
     tree_map_only,
 )
-from fusion.frontend.dynamo.nodes import first, has_memory, mutates, traced_op
+from fusion.frontend.dynamo.nodes import first, has_memory, mutates, traced_op, written_operands
 from fusion.frontend.dynamo.ops.table import aten
 
 _ADDRESSING = {aten.as_strided.default: 3, aten.as_strided_copy.default: 3, aten.as_strided_scatter.default: 4}
@@ -106,11 +105,10 @@ class _ContiguousOperands(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, _: Any, arguments: Any = (), options: Any = None) -> Any:
         if op is not self._op:
             return op(*arguments, **(options or {}))
-        given = dict(zip((each.name for each in op._schema.arguments), arguments)) | (options or {})
+        given = arguments, options or {}
         dense = tree_map_only(torch.Tensor, _contiguous, given)
-        result = op(**dense)
-        for name in (each.name for each in op._schema.arguments if each.is_write and each.name in given):
-            for original, copy in zip(tree_leaves(given[name]), tree_leaves(dense[name])):
-                if copy is not original:
-                    original.copy_(copy)
+        result = op(*dense[0], **dense[1])
+        for original, copy in zip(written_operands(op, *given), written_operands(op, *dense)):
+            if copy is not original:
+                original.copy_(copy)
         return result

@@ -177,11 +177,14 @@ def run(program, function, call, device="cpu", dtype=None, *, before_backward=la
         outcome = Outcome(list(checkpoint(function, *arguments, use_reentrant=program.reentrant)), memory)
     before_backward()
     if program.trains:
-        generator = torch.Generator().manual_seed(1)
-        ends = [x for x in (*outcome.results, *memory) if x.requires_grad]
-        torch.autograd.backward(ends, [torch.randint(1, 5, x.shape, generator=generator).to(x) for x in ends])
+        ends = {place: x for place, x in enumerate((*outcome.results, *memory)) if x.requires_grad}
+        torch.autograd.backward([*ends.values()], [_weights(x, place) for place, x in ends.items()])
         outcome.gradients = [x.grad for x in leaves]
     return outcome
+
+
+def _weights(x, seed):
+    return torch.randint(1, 5, x.shape, generator=torch.Generator().manual_seed(seed)).to(x)
 
 
 def is_valid(program, calls):

@@ -1,0 +1,122 @@
+"""Prepares the in-place ops of Dynamo's graph for tracing, which turns each into a new value of the written tensor."""
+
+from __future__ import annotations
+
+import inspect
+import math
+import types
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
+from fusion.frontend.dynamo.internals import (
+    FunctionalTensor,
+    OpOverload,
+    OpOverloadPacket,
+    TorchDispatchMode,
+    is_plain_example,
+    tree_leaves,
+)
+from fusion.frontend.dynamo.nodes import written_operands
+from fusion.frontend.dynamo.offsets import is_as_strided, method_name, viewed_by
+from fusion.frontend.dynamo.ops.table import aten
+from fusion.frontend.dynamo.overlap import overlaps_itself
+from fusion.frontend.dynamo.refused_writes import written_by_torch
+
+_IN_PLACE_VIEWS = ("detach_", "requires_grad_", "squeeze_", "t_", "transpose_", "unsqueeze_")
+"""Their names look like those of writes, but they change no element."""
+
+
+def untraceable_write(module: fx.GraphModule, addressed: Collection[fx.Node]) -> str | None:
+    """Why tracing would get one of the graph's writes wrong. `addressed` has the arguments that `as_strided` views."""
+    for target in (target for node in module.graph.nodes for target in _written(node)):
+        *views, root = chain = [target, *viewed_by(target)]
+        if root in addressed:
+            return "it writes to an argument that it also views with as_strided"
+        if any(overlaps_itself(_example(each)) for each in chain):
+            return "it writes to a tensor whose elements share memory"
+        if any(map(is_as_strided, views[:-1])):
+            return "it writes through as_strided of another view"
+        for view, source in zip(views, chain[1:]):
+            skips = not statically_known_true(_example(view).numel() == _example(source).numel())
+            if method_name(view) == "unfold" and skips:  # Tracing would put zeros there.
+                return "it writes through an unfold that may skip elements"
+    return None
+
+
+def keep_strides(module: fx.GraphModule) -> None:
+    """Has each written tensor keep its strides. Tracing would give it those of the op's out-of-place result.
+
+    They decide whether a later `reshape` or `contiguous` is a copy, and the layout of what is computed from it.
+    """
+    doubtful = [node for node in module.graph.nodes if any(_may_change(each, node) for each in _written(node))]
+    for node in doubtful:
+        node.op, node.target = "call_function", _keeping_strides(node.target)
+    if doubtful:
+        module.recompile()
+
+
+def _written(node: fx.Node) -> list[fx.Node]:
+    op: Any = node.target
+    name = method_name(node)
+    if isinstance(op, OpOverloadPacket):
+        op = getattr(op, op.overloads()[0])  # type: ignore[no-untyped-call]
+    if name in _IN_PLACE_VIEWS:
+        return []
+    if isinstance(op, OpOverload):
+        found = written_operands(op, node.args, node.kwargs)
+    elif _has_inplace_flag(node) or (name.startswith("_foreach") and name.endswith("_")):
+        found = tree_leaves(node.args[:1])
+    else:
+        found = written_by_torch(node)
+    return [each for each in found if isinstance(each, fx.Node) and is_plain_example(_example(each))]
+
+
+def _has_inplace_flag(node: fx.Node) -> bool:
+    """Modules pass the flag of a function of `torch.nn.functional` by name or by position."""
+    if not isinstance(node.target, types.FunctionType):
+        return False
+    names = inspect.signature(node.target).parameters
+    return bool((dict(zip(names, node.args)) | dict(node.kwargs)).get("inplace"))
+
+
+def _example(node: fx.Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def _may_change(target: fx.Node, write: fx.Node) -> bool:
+    """An op's result is contiguous if its first operand is. A copy has the strides of its target."""
+    x = _example(target)
+    is_contiguous = _has_strides(x, [math.prod(x.shape[dim + 1 :]) for dim in range(x.dim())])
+    return method_name(write) != "copy_" and (not is_contiguous or "out" in write.kwargs)
+
+
+def _keeping_strides(op: Callable[..., Any] | str) -> Callable[..., Any]:
+    def write_in_place(*arguments: Any, **options: Any) -> Any:
+        function = getattr(torch.Tensor, op) if isinstance(op, str) else op
+        if not any(isinstance(x, FunctionalTensor) for x in tree_leaves(arguments)):
+            return function(*arguments, **options)
+        with _KeepingStrides():  # type: ignore[no-untyped-call]
+            return function(*arguments, **options)
+
+    return write_in_place
+
+
+class _KeepingStrides(TorchDispatchMode):  # type: ignore[no-untyped-call]
+    """Works below autograd, which must not see the second write that it makes."""
+
+    def __torch_dispatch__(self, op: Any, _: Any, arguments: Any = (), options: Any = None) -> Any:
+        result = op(*arguments, **(options or {}))
+        for x in written_operands(op, arguments, options or {}):
+            value = x.from_functional()  # The wrapper has eager's strides, but views are made from this.
+            if statically_known_true(sym_eq(value.shape, x.shape)) and not _has_strides(value, x.stride()):
+                aten.copy.out(aten.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device), x, out=x)
+        return result
+
+
+def _has_strides(x: torch.Tensor, strides: Sequence[Any]) -> bool:
+    dims = zip(x.shape, x.stride(), strides)
+    return all(statically_known_true(size == 1) or statically_known_true(a == b) for size, a, b in dims)
