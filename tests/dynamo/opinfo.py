@@ -25,6 +25,11 @@ with mock.patch.object(torch.backends, "disable_global_flags"):
 OPS = {op.full_name: op for op in op_db}
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "int64": torch.int64}
 TOLERANCES = {torch.float64: 1e-7, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+ACCEPTED = {
+    "addcdiv": "Dynamo itself turns a call with `value` into a true division, which takes integers",
+    "max_pool2d_with_indices_backward": "autograd never gives it the integers that it refuses",
+}
+"""The ops that take a sample which eager refuses, each with the reason."""
 
 
 class Dispatched(TorchDispatchMode):

@@ -64,12 +64,13 @@ def test_a_narrow_weight_norm_trains(backend):
 
 
 @on("aten", "cuda")
-def test_a_scale_that_keeps_or_doubles_the_size(backend):
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_scale_that_keeps_or_doubles_the_size(backend, dynamic):
     def resize(line, image):
         modes = ((line, "linear", 1.05), (image, "nearest", 2.05), (image, "bilinear", (1.05, 1.5)))
         return [F.interpolate(x, scale_factor=scale, mode=mode) for x, mode, scale in modes]
 
-    check(backend, resize, trained(1, 2, 12), trained(1, 2, 10, 12))
+    check(backend, resize, trained(1, 2, 12), trained(1, 2, 10, 12), dynamic=dynamic)
 
 
 @on("cpu", "cuda")

@@ -50,7 +50,7 @@ REFUSED_ARGUMENTS = """
 
 @on("cpu", "cuda")
 @pytest.mark.parametrize("expression", table(REFUSED_ARGUMENTS))
-def test_a_refused_argument_raises_eagers_error(backend, expression):
+def test_a_refused_argument_raises(backend, expression):
     function, arguments = as_function(expression, operands())
     try:
         function(*copies(arguments, backend.device))
@@ -143,7 +143,7 @@ def test_an_unused_result_is_checked_in_training_too(backend):
         return x.sin()
 
     check(backend, step, trained(3), torch.tensor([2]))
-    with pytest.raises(RuntimeError, match="out of range"):
+    with pytest.raises(IndexError, match="out of range"):
         compiled(backend, step)(trained(3), torch.tensor([3]))
 
 
@@ -187,7 +187,9 @@ def test_a_gpu_makes_only_its_own_checks_and_takes_no_kernel_for_them(backend):
     ints, chances = torch.ones(64, dtype=torch.int64), torch.rand(64)
     (division,) = kernels(lambda a, b: a // b, ints, ints + 1)
     (loss,) = kernels(F.binary_cross_entropy, chances, chances.flip(0))
-    (lookup,) = kernels(lambda x, i: x.add_(F.one_hot(i, 64).float()[:, :] * x), torch.ones(64, 64), ints)
+    (lookup,) = kernels(lambda x, i: x.add_(F.one_hot(i, 64).float() * x), torch.ones(64, 64), ints)
+    (masked,) = kernels(lambda x, i: x[i].tril(), torch.ones(64, 64), ints)
+    assert "checked_index" in masked and "asserted" not in masked
     assert "asserted" not in division and "asserted" in loss and "asserted" in lookup
     assert "asserted" in explained(backend, lambda a, b: a // b, ints, ints + 1).kernels[0].source
 

@@ -2,14 +2,10 @@
 
 import pytest
 import torch
-from dynamo.opinfo import DTYPES, OPS, check, samples, wrongly_accepted
+from dynamo.opinfo import ACCEPTED, DTYPES, OPS, check, samples, wrongly_accepted
 
 pytestmark = pytest.mark.long
 
-ACCEPTED = {
-    "addcdiv": "Dynamo itself turns a call with `value` into a true division, which takes integers",
-    "max_pool2d_with_indices_backward": "autograd never gives it the integers that it refuses",
-}
 FAILING = {}
 if torch.__version__ < "2.12":
     FAILING["index_fill", "fp32"] = "torch traces the value's gradient with one distinct index, and Inductor fails too"

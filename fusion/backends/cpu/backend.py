@@ -69,7 +69,8 @@ class CpuKernel:
             if call[5] >= 0:
                 raise IndexOutOfRange(f"index {call[4]} is out of range for a dim of size {call[5]}")
             if call[6]:
-                raise RuntimeError(ctypes.string_at(call[6]).decode())
+                message = ctypes.string_at(call[6]).decode()
+                raise IndexOutOfRange(message) if "index" in message else RuntimeError(message)
 
         def named(tensors: Sequence[torch.Tensor], values: Sequence[Any]) -> None:
             if not profiler_is_on():

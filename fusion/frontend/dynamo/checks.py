@@ -16,8 +16,8 @@ from fusion.frontend.dynamo.ops.checks import CpuAssert, is_position
 from fusion.frontend.dynamo.unused import INDEXING
 from fusion.ir import Tensor, index, primitives
 from fusion.ir.graph import topological
-from fusion.ir.scalar import TRUE, ZERO
-from fusion.ir.tensor import Assert, Broadcast, Gather, Input, Pad, Pointwise, Scatter, Slice
+from fusion.ir.scalar import ONE, TRUE, ZERO
+from fusion.ir.tensor import Assert, Broadcast, Gather, Input, Iota, Pad, Pointwise, Scatter, Slice
 
 
 class Checks:
@@ -41,7 +41,7 @@ class Checks:
             value, _ = _take_asserts(value, known, CpuAssert)
         elif self._on_cpu:
             value, alone = _take_asserts(value, known, Assert)
-        kinds = Assert | Gather | Scatter if op in INDEXING else Assert
+        kinds = Assert | Gather | Scatter if op.overloadpacket in INDEXING else Assert
         checks = [x for x in topological([value], known) if x not in known and isinstance(x, kinds)]
         (alone if self.precede_writes else self._inline).extend(checks)
         return value, [made for each in alone for made in self._standalone(each)]
@@ -98,17 +98,18 @@ def _without_repeats(x: Tensor) -> Tensor:
 def _wholly_computed(stored: Iterable[Tensor]) -> set[Tensor]:
     """The values of which kernels are sure to compute every element, as they compute the `stored` ones."""
     whole = set(stored)
-    nodes, from_data = list(topological(whole)), set[Tensor]()
+    nodes, varying = list(topological(whole)), set[Tensor]()
     for x in nodes:
-        if isinstance(x, Input) or not from_data.isdisjoint(x.tensors):
-            from_data.add(x)
+        is_positional = isinstance(x, Iota | Pad) and x.numel is not ONE
+        if isinstance(x, Input) or is_positional or not varying.isdisjoint(x.tensors):
+            varying.add(x)
     for x in reversed(nodes):
         if x in whole and ZERO not in x.shape:
-            whole.update(_wholly_read(x, from_data))
+            whole.update(_wholly_read(x, varying))
     return whole
 
 
-def _wholly_read(x: Tensor, from_data: Container[Tensor]) -> Iterator[Tensor]:
+def _wholly_read(x: Tensor, varying: Container[Tensor]) -> Iterator[Tensor]:
     match x:
         case Gather():
             yield x.tensors[1]
@@ -116,8 +117,8 @@ def _wholly_read(x: Tensor, from_data: Container[Tensor]) -> Iterator[Tensor]:
             return
         case Pad() if _may_crop(x):
             return
-        case Pointwise(op="where") if not isinstance(x, Assert) and x.operands[0] not in from_data:
-            return  # The choice may be made as the kernel is built.
+        case Pointwise(op="where") if not isinstance(x, Assert) and x.operands[0] not in varying:
+            return  # A condition that is the same everywhere is decided as the kernel is built.
         case _:
             yield from x.tensors
 

@@ -64,7 +64,7 @@ def _likelihood_loss(theirs: Decomposition, x: torch.Tensor, *arguments: Any) ->
 
 
 def _probability_loss(theirs: Decomposition, x: torch.Tensor, target: torch.Tensor, *rest: Any, **options: Any) -> Any:
-    def checked(name: str, chances: torch.Tensor) -> torch.Tensor:
+    def checked(name: str, chances: torch.Tensor) -> Any:
         return require(chances, (chances >= 0) & (chances <= 1), f"all elements of {name} should be between 0 and 1")
 
     return theirs(checked("input", x), checked("target", target), *rest, **options)

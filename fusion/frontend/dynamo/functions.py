@@ -21,7 +21,7 @@ def _one_hot(tensor: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
     """Torch's decomposition has no check in some versions, and in others one that takes kernels of its own."""
     if tensor.dtype is not torch.int64 or num_classes <= 0 or tensor.numel() == 0:
         return F.one_hot(tensor, num_classes)
-    classes = require(tensor, (tensor >= 0) & (tensor < num_classes), "one_hot: a class is out of range")
+    classes: torch.Tensor = require(tensor, (tensor >= 0) & (tensor < num_classes), "one_hot: a class is out of range")
     return (classes.unsqueeze(-1) == torch.arange(num_classes, device=tensor.device)).long().contiguous()
 
 

@@ -165,7 +165,7 @@ class Imported:
         results = list(map(self._result, value)) if isinstance(value, list | tuple) else self._result(value, on_host)
         made = with_pins(node, row(results, *arguments, **options), self.slots)
         if not isinstance(made, list) and not is_view(node):
-            made, checks = self._checker.separate(node.target.overloadpacket, made, self.slots)
+            made, checks = self._checker.separate(node.target, made, self.slots)
             for check in checks:
                 self._add_check(check, len(self.calls))
         if is_view(node) or on_host:

@@ -69,7 +69,8 @@ class Refusals:
             raise self._first
 
     def _refused_function(self, node: fx.Node) -> Exception | None:
-        if node.target not in _DECOMPOSED_EARLY or not is_plain_example(result := node.meta.get("example_value")):
+        result: Any = node.meta.get("example_value")
+        if node.target not in _DECOMPOSED_EARLY or not is_plain_example(result):
             return None
         given = fx.map_arg({**dict(enumerate(node.args)), **node.kwargs}, lambda each: each.meta.get("example_value"))
         function = getattr(torch.Tensor, node.target) if isinstance(node.target, str) else node.target
@@ -119,15 +120,15 @@ class Refusals:
         """Keeps a number that varies out of the ranges that eager refuses: by a guard, or if it is data, a check."""
         dtypes = {*(x.dtype for x in trial.operands), trial.arguments.get("dtype") or torch.float32}
         for low, high in _doubtful_ranges(dtypes, is_integer=isinstance(number, torch.SymInt)):
-            is_inside = (number >= low) & (number <= high)
-            if statically_known_true(torch.sym_not(is_inside)):
+            is_outside = torch.sym_not((number >= low) & (number <= high))  # type: ignore[no-untyped-call]
+            if statically_known_true(is_outside):
                 continue
             if (error := self._verdict(trial.given(name, low if low >= 0 else high))) is None:
                 continue
             if number.node.hint is None:
-                aten._assert_scalar(torch.sym_not(is_inside), f"{trial.function} refuses this `{name}`: {error}")
+                aten._assert_scalar(is_outside, f"{trial.function} refuses this `{name}`: {error}")
             else:
-                guard_scalar(is_inside)
+                guard_scalar(is_outside)
 
     def _verdict(self, trial: Trial) -> Exception | None:
         if (key := repr(trial)) not in self._verdicts:  # Unlike `==`, the text keeps 1, 1.0 and True apart.
@@ -158,10 +159,11 @@ def _trial_of(op: OpOverload, arguments: dict[str, Any]) -> Trial | None:
     indices = arguments["indices"] if packet in (aten.index, aten.index_put) else ()
     if any(x is not None and x.dtype in (torch.bool, torch.uint8) for x in indices):
         return None
-    sizes = [name for name, kind in _types(op).items() if "List[int]" in kind]
-    trusts_its_sizes = packet is aten.native_group_norm
-    if (trial := Trial.of(op, arguments, None if trusts_its_sizes else sizes)) is None:
+    if (trial := Trial.of(op, arguments, [name for name, kind in _types(op).items() if "List[int]" in kind])) is None:
         return None
+    if packet is aten.native_group_norm:  # It trusts the sizes that it is told, so they must shrink in step.
+        x = replace(trial.arguments["input"], shape=(1, trial.arguments["C"], 2))
+        return replace(trial, arguments={**trial.arguments, "input": x, "N": 1, "HxW": 2}, sizes=None)
     if packet in _RANGES and not trial.operands:
         with outside_tracing():
             if op(**trial.given("device", "meta").arguments).numel() > MAX_RANGE:

@@ -79,7 +79,7 @@ def _stand_in(x: Any, memory: dict[torch.UntypedStorage, torch.UntypedStorage]) 
     if not isinstance(x, torch.Tensor):
         return _hint(x)
     if (storage := x.untyped_storage()) not in memory:
-        memory[storage] = torch.UntypedStorage(_hint(storage.nbytes()), device="cpu")
+        memory[storage] = torch.UntypedStorage(_hint(storage.nbytes()), device="cpu")  # type: ignore[no-untyped-call]
     layout = _hint(x.storage_offset()), [*map(_hint, x.shape)], [*map(_hint, x.stride())]
     made = torch.empty(0, dtype=x.dtype, device="cpu").set_(memory[storage], *layout)
     return made if made.is_floating_point() else made.zero_()

@@ -34,9 +34,10 @@ def interpolate(
     if antialias or mode not in _UPSAMPLING:
         return theirs
     sizes, given = theirs.shape[2:], None if recompute_scale_factor else scale_factor
-    scales = list(given) if isinstance(given, Sequence) else [given] * len(sizes)
+    scales: list[Any] = list(given) if isinstance(given, Sequence) else [given] * len(sizes)
     if given is not None and any(map(_may_be_ignored, scales, input.shape[2:], sizes)):
-        return upsample(input, mode, sizes, align_corners, list(map(float, scales)))
+        resized: torch.Tensor = upsample(input, mode, sizes, align_corners, list(map(float, scales)))
+        return resized
     if mode not in _LINEAR or not input.is_floating_point():
         return theirs
     return _blend(input, sizes, scales, bool(align_corners)).contiguous(memory_format=suggest_memory_format(theirs))
@@ -81,14 +82,24 @@ def upsample(
     return resized
 
 
+@torch.library.custom_op("fusion::upsample_backward", mutates_args=())
+def upsample_backward(
+    gradient: torch.Tensor, mode: str, shape: Sequence[int], align_corners: bool | None, scales: Sequence[float]
+) -> torch.Tensor:
+    """Torch cannot trace some of ATen's own at dynamic sizes. `shape` is that of the tensor that was resized."""
+    total: torch.Tensor = _in_aten(mode, "_backward", align_corners, scales, gradient, gradient.shape[2:], shape)
+    return total.contiguous()
+
+
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
     ctx.shape, ctx.options = inputs[0].shape, inputs[1:]
 
 
-def _upsample_backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
-    mode, size, align_corners, scales = ctx.options
-    return _in_aten(mode, "_backward", align_corners, scales, gradient, size, ctx.shape), None, None, None, None
+def _gradients(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
+    mode, _, align_corners, scales = ctx.options
+    return upsample_backward(gradient, mode, ctx.shape, align_corners, scales), None, None, None, None
 
 
 upsample.register_fake(lambda x, mode, size, align_corners, scales: _in_aten(mode, "", align_corners, scales, x, size))
-upsample.register_autograd(_upsample_backward, setup_context=_remember)
+upsample.register_autograd(_gradients, setup_context=_remember)
+upsample_backward.register_fake(lambda gradient, mode, shape, *_: gradient.new_empty(shape))

@@ -8,9 +8,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch.fx.node import map_aggregate
 
-from fusion.frontend.dynamo.internals import outside_tracing, tree_leaves
+from fusion.frontend.dynamo.internals import outside_tracing, tree_leaves, tree_map_only
 from fusion.frontend.dynamo.nodes import SYMBOLIC
 
 SMALL = 8
@@ -31,7 +30,7 @@ class Operand:
 @dataclass(frozen=True)
 class Trial:
     function: Callable[..., Any]
-    arguments: Mapping[int | str, Any]
+    arguments: dict[Any, Any]
     """By position or by name, with plain numbers, and an `Operand` for each tensor."""
     sizes: Collection[int | str] | None
     """The arguments that hold sizes, and shrink with the tensors. None if nothing may shrink."""
@@ -43,13 +42,13 @@ class Trial:
         """None if an argument cannot be made anew, as a generator or a tensor whose size depends on data cannot."""
         if not all(map(_is_plain, tree_leaves(arguments))):
             return None
-        trial = Trial(function, map_aggregate(dict(arguments), _described), sizes)
+        trial = Trial(function, tree_map_only((torch.Tensor, *SYMBOLIC), _described, dict(arguments)), sizes)
         is_present = trial.device.type == "cpu" or (trial.device.type == "cuda" and torch.cuda.is_available())
         return trial if is_present else None
 
     @property
     def operands(self) -> list[Operand]:
-        return [x for x in tree_leaves(dict(self.arguments)) if isinstance(x, Operand)]
+        return [x for x in tree_leaves(self.arguments) if isinstance(x, Operand)]
 
     @property
     def device(self) -> torch.device:
@@ -79,8 +78,7 @@ class Trial:
             yield self
 
     def _with_operands(self, change: Callable[[Operand], Any]) -> Trial:
-        arguments = map_aggregate(dict(self.arguments), lambda x: change(x) if isinstance(x, Operand) else x)
-        return replace(self, arguments=arguments)
+        return replace(self, arguments=tree_map_only(Operand, change, self.arguments))
 
     def _shrunk(self) -> Trial:
         if self.sizes is None:
@@ -91,7 +89,7 @@ class Trial:
         small = {size: min(size, SMALL + 2 * rank + size % 2) for rank, size in large}
 
         def shrink(value: Any) -> Any:
-            return map_aggregate(value, lambda size: small.get(size, size) if isinstance(size, int) else size)
+            return tree_map_only(int, lambda size: size if size <= SMALL else small[size], value)
 
         trial = self._with_operands(lambda x: replace(x, shape=shrink(x.shape)))
         return replace(trial, arguments={**trial.arguments, **shrink(named)})

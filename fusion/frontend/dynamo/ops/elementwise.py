@@ -27,6 +27,7 @@ from fusion.frontend.dynamo.ops.table import (
 from fusion.ir import DataType, Kind, Scalar, Tensor, primitives
 from fusion.ir.ops import OPS
 from fusion.ir.scalar import ONE
+from fusion.ir.tensor import Pointwise
 
 _NUMBER_TYPES = {bool: DataType.Bool, int: DataType.Int, float: DataType.Double}
 
@@ -142,6 +143,7 @@ def divide(out: Result, dividend: Value, divisor: Value, rounding_mode: str | No
 
     def step(name: str, *operands: Value) -> Tensor:
         exact = op(name, *operands)
+        assert isinstance(exact, Pointwise)
         return primitives.cast(primitives.cast(replace(exact, pinned=step_type.is_narrow), step_type), a.dtype)
 
     quotient = primitive("div", a, b)
