@@ -12,6 +12,9 @@ from torch.fx.node import map_aggregate
 from fusion.backends.torch_internals import written_arguments
 from fusion.nn.internals import wrapper_like
 
+_UNDECLARED_VIEWS = "aten::unsafe_split", "aten::_unsafe_view"
+"""The ops whose results share their input's memory, though their schemas do not say so."""
+
 
 class EncodedTensor(Tensor):
     """A tensor without memory of its own, whose values are decoded each time that an op reads them."""
@@ -34,12 +37,14 @@ class EncodedTensor(Tensor):
         cls, op: Any, _: object, arguments: Sequence[Any] = (), options: Mapping[str, Any] | None = None
     ) -> Any:
         options = options or {}
-        if any(isinstance(each, EncodedTensor) for each in written_arguments(op, arguments, options)):
+        # `set_` would promise that its target shares the memory of a quantised tensor.
+        written = arguments if op.name().startswith("aten::set_.") else written_arguments(op, arguments, options)
+        if any(isinstance(each, EncodedTensor) for each in written):
             refuse_write(str(op))
         # In inference mode, ops such as `reshape` arrive whole, and only their parts say whether they make a view.
         if (result := op.decompose(*arguments, **options)) is not NotImplemented:
             return result
-        if op.is_view and isinstance(x := arguments[0], EncodedTensor):
+        if (op.is_view or op.name().startswith(_UNDECLARED_VIEWS)) and isinstance(x := arguments[0], EncodedTensor):
             whole = x.whole()
             layouts = op(_laid_out_as(x, _blank(whole)), *arguments[1:], **options)
             with torch.inference_mode(x.is_inference()):  # A view shares the version counter, if there is one.

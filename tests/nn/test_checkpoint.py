@@ -198,3 +198,18 @@ def test_it_frees_activations_and_passes_keywords_on(anywhere):
     assert len(activations) == 2 and mlp[0].weight0.grad.any()
     with pytest.raises(TypeError, match="checkpoint takes a function first, but was given a Tensor"):
         nn.checkpoint(x, x)
+
+
+@pytest.mark.parametrize("backend", ["cuda"], indirect=True)
+@pytest.mark.filterwarnings("error:fusion runs a graph without CUDA graphs")
+def test_replayed_cuda_graphs_still_update_every_scale(device):
+    layer = nn.BasicLinear(32, 32, device=device)
+    call = torch.compile(layer, backend="fusion", fullgraph=True, options={"cuda_graphs": True})
+    for size in (1, 2, 4, 8, 16):
+        x = torch.full((16, 32), float(size), device=device, requires_grad=True)
+        torch.compiler.cudagraph_mark_step_begin()
+        layer.zero_grad()
+        with under(DELAYED):
+            y = call(x)
+        y.backward(x.detach())
+        assert [layer.scaling[role].scale.item() for role in ("input", "gradient")] == [448 / size, 57344 / size]

@@ -45,6 +45,8 @@ WRITES = {
     "flattened": lambda q, x: q.flatten().fill_(1),
     "a chunk of a transpose": lambda q, x: q.t().chunk(2)[1].add_(1),
     "unbound rows": lambda q, x: torch._foreach_zero_(list(q)),
+    "an unsafe chunk": lambda q, x: q.unsafe_chunk(2)[0].zero_(),
+    "a tensor set to it": lambda q, x: x.new_empty(0).set_(q).zero_(),
     "a diagonal": lambda q, x: q.diagonal().zero_(),
     "its bits": lambda q, x: q.view(torch.int32).zero_(),
     "a view as out": lambda q, x: torch.neg(x[0], out=q[0]),
