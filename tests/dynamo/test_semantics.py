@@ -311,3 +311,18 @@ def test_a_logistic_loss_refuses_integer_logits(backend):
     inputs = backend.move_all([torch.ones(3, dtype=torch.int64), torch.ones(3)])
     with pytest.raises(RuntimeError, match="Long"):
         compiled(backend, F.binary_cross_entropy_with_logits)(*inputs)
+
+
+@pytest.mark.parametrize("weight", [1.0, torch.inf])
+def test_activations_have_eagers_gradients_at_nan_and_infinity(backend, weight):
+    """The tensors are too short for eager's vector loops on a CPU, which differ from its scalar loops and its GPU's."""
+    functions = [F.relu6, F.elu, F.hardswish, F.hardshrink, F.softshrink, F.softplus, F.leaky_relu, F.hardsigmoid]
+
+    def gradients(run):
+        xs = [torch.tensor([torch.nan, torch.inf, 0.25], device=backend.device, requires_grad=True) for _ in functions]
+        return torch.autograd.grad(run(xs), xs, [torch.full_like(x, weight) for x in xs])
+
+    def activate(xs):
+        return [function(x) for function, x in zip(functions, xs)]
+
+    torch.testing.assert_close(gradients(compiled(backend, activate)), gradients(activate), equal_nan=True)

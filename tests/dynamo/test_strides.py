@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from dynamo.against_eager import compiled
+from dynamo.against_eager import check, compiled
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fusion.frontend.dynamo.strides import laid_out
@@ -106,3 +106,27 @@ def test_a_view_of_an_argument_keeps_its_offset_in_a_cuda_graph(backend):
     ours, memory = torch.compile(halves, backend="fusion", mode="reduce-overhead", dynamic=True), torch.randn(40).cuda()
     for start in (3, 4, 5, 6):
         torch.testing.assert_close(ours(memory[start : start + 8]), halves(memory[start : start + 8]))
+
+
+REORDERED = {
+    "channel_shuffle": lambda x: F.channel_shuffle(x, 2),
+    "roll": lambda x: x.roll(1, 1),
+    "floor division": lambda x: x // x.amax(),
+    "copysign": lambda x: x.copysign(x.amin()),
+    "logsigmoid": F.logsigmoid,
+    "rrelu": F.rrelu,
+    "power of a number": lambda x: 2**x,
+    "batch norm": lambda x: F.batch_norm(x[..., 0], None, None, training=True),
+    "max_pool1d": lambda x: F.max_pool1d(x[..., 0], 2),
+    "isin": lambda x: torch.isin(x, x[0, 0, 0]),
+    "bernoulli": lambda x: torch.bernoulli((x > 0).float()),
+    "normal": lambda x: torch.normal(x, x * 0),
+}
+
+
+@on_one_backend
+@pytest.mark.parametrize("trains", [False, True])
+def test_results_have_the_memory_order_of_eager(backend, trains):
+    names = ["channel_shuffle", "roll", "logsigmoid", "batch norm", "max_pool1d"] if trains else REORDERED
+    functions, x = [REORDERED[name] for name in names], torch.randn(2, 4, 6, 4).to(memory_format=torch.channels_last)
+    check(backend, lambda x: [each(x) for each in functions], x.requires_grad_(trains))

@@ -195,3 +195,7 @@ def test_an_idle_dropout_returns_its_argument(backend, name):
         return y, y * 2
 
     check(backend, update, torch.randn(3, 4))
+
+
+def test_native_dropout_copies_even_when_idle(backend):
+    check(backend, lambda x: torch.native_dropout(x, 0.5, False)[0].add_(1), torch.randn(3, 4))

@@ -21,6 +21,7 @@ from fusion.frontend.dynamo.failures import Failures
 from fusion.frontend.dynamo.functions import replace_functions
 from fusion.frontend.dynamo.identities import keep_identities
 from fusion.frontend.dynamo.internals import aot_autograd, donate_no_buffers, tracing_as_eager, unset_fake_temporarily
+from fusion.frontend.dynamo.layouts import keep_orders
 from fusion.frontend.dynamo.nodes import example, returned
 from fusion.frontend.dynamo.offsets import addressed_arguments, return_views_of_arguments, with_views_of_originals
 from fusion.frontend.dynamo.options import Options
@@ -79,6 +80,7 @@ class Capture:
         self._refusals.raise_first()
         replace_functions(module)
         keep_strides(module)
+        keep_orders(module)
         with progress(lambda: self._stage), without_collection(), tracing_as_eager():
             compile_graphs = aot_autograd(
                 inference_compiler=functools.partial(self.compile, INFERENCE),

@@ -44,8 +44,19 @@ def _multilabel_margin_loss(
     return (losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.mean()).to(input.dtype)
 
 
+def _softshrink(input: torch.Tensor, lambd: float = 0.5) -> torch.Tensor:
+    """Torch's decomposition multiplies by a mask, so an infinite gradient becomes NaN where eager gives zero."""
+    shrunk = F.softshrink(input.detach(), lambd)
+    return (
+        torch.where(input.abs() <= lambd, shrunk, input - input.detach().sign() * lambd)
+        if input.requires_grad
+        else shrunk
+    )
+
+
 _STAND_INS: dict[Any, Callable[..., torch.Tensor]] = {
     F.one_hot: _one_hot,
+    F.softshrink: _softshrink,
     F.multilabel_margin_loss: _multilabel_margin_loss,
     F.interpolate: interpolate,
     F.upsample: interpolate,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -107,6 +107,22 @@ def main_device(graph: Graph) -> torch.device:
     values = (example(node) for node in graph.nodes)
     on_gpu = (value.device for value in values if isinstance(value, torch.Tensor) and value.is_cuda)
     return next(on_gpu, torch.device("cpu"))
+
+
+def method_name(node: Node) -> str:
+    """In Dynamo's graph, the same for a method, a function of `torch` and an overload of `torch.ops.aten`."""
+    return str(getattr(node.target, "__name__", node.target)).partition(".")[0] * node.op.startswith("call_")
+
+
+def called(node: Node) -> Callable[..., Any]:
+    """The function that a node of Dynamo's graph calls, which takes a method's tensor as its first argument."""
+    function: Callable[..., Any] = getattr(torch.Tensor, node.target) if isinstance(node.target, str) else node.target
+    return function
+
+
+def traced_value(number: Any) -> Any:
+    """What a symbolic number was in the call that was traced, or None if it depends on data."""
+    return number.node.hint if isinstance(number, SYMBOLIC) else number
 
 
 def op_name(node: Node) -> str:

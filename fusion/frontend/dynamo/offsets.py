@@ -11,7 +11,7 @@ from torch import fx
 
 from fusion.frontend.dynamo.identities import is_idle_dropout
 from fusion.frontend.dynamo.internals import guard_storage_offset, is_plain_example
-from fusion.frontend.dynamo.nodes import base, example, first, is_view, returned, written_by_caller
+from fusion.frontend.dynamo.nodes import base, example, first, is_view, method_name, returned, written_by_caller
 from fusion.frontend.dynamo.ops.table import aten
 from fusion.frontend.dynamo.wrapper import Boxed
 
@@ -38,11 +38,6 @@ def addressed_arguments(module: fx.GraphModule) -> set[fx.Node]:
 
 def is_as_strided(node: fx.Node) -> bool:
     return method_name(node) in _AS_STRIDED
-
-
-def method_name(node: fx.Node) -> str:
-    """The same for a method, a function of `torch` and an overload of `torch.ops.aten`. Empty if nothing is called."""
-    return str(getattr(node.target, "__name__", node.target)).partition(".")[0] * node.op.startswith("call_")
 
 
 def viewed_by(node: fx.Node) -> Iterator[fx.Node]:

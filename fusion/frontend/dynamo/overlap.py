@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from fusion.frontend.dynamo.nodes import has_memory, written_by_caller, written_inputs
+from fusion.frontend.dynamo.nodes import has_memory, traced_value, written_by_caller, written_inputs
 from fusion.frontend.dynamo.wrapper import Boxed
 
 _MAX_CANDIDATES = 16
@@ -66,18 +66,13 @@ def refusing_overlap(run: Boxed, graph: fx.Graph) -> Boxed:
 
 def overlaps_itself(x: torch.Tensor) -> bool:
     """Whether two elements may have one address, as after `expand`. Symbolic sizes count as traced."""
-    dims = [(_traced(stride), _traced(size)) for stride, size in zip(x.stride(), x.shape)]
+    dims = [(traced_value(stride), traced_value(size)) for stride, size in zip(x.stride(), x.shape)]
     reach = 0
     for stride, size in sorted(dim for dim in dims if None not in dim):
         if size > 1 and stride <= reach:
             return True
         reach += stride * (size - 1)
     return False
-
-
-def _traced(size: torch.SymInt | int) -> Any:
-    """None for a size that depends on data."""
-    return size if isinstance(size, int) else size.node.hint
 
 
 def _writes_overlap(tensors: Sequence[torch.Tensor], is_written: Sequence[bool]) -> bool:

@@ -20,8 +20,8 @@ from fusion.frontend.dynamo.internals import (
     is_plain_example,
     tree_leaves,
 )
-from fusion.frontend.dynamo.nodes import written_operands
-from fusion.frontend.dynamo.offsets import is_as_strided, method_name, viewed_by
+from fusion.frontend.dynamo.nodes import called, method_name, written_operands
+from fusion.frontend.dynamo.offsets import is_as_strided, viewed_by
 from fusion.frontend.dynamo.ops.table import aten
 from fusion.frontend.dynamo.overlap import overlaps_itself
 from fusion.frontend.dynamo.refused_writes import written_by_torch
@@ -54,7 +54,7 @@ def keep_strides(module: fx.GraphModule) -> None:
     """
     doubtful = [node for node in module.graph.nodes if any(_may_change(each, node) for each in _written(node))]
     for node in doubtful:
-        node.op, node.target = "call_function", _keeping_strides(node.target)
+        node.op, node.target = "call_function", _keeping_strides(called(node))
     if doubtful:
         module.recompile()
 
@@ -94,9 +94,8 @@ def _may_change(target: fx.Node, write: fx.Node) -> bool:
     return method_name(write) != "copy_" and (not is_contiguous or "out" in write.kwargs)
 
 
-def _keeping_strides(op: Callable[..., Any] | str) -> Callable[..., Any]:
+def _keeping_strides(function: Callable[..., Any]) -> Callable[..., Any]:
     def write_in_place(*arguments: Any, **options: Any) -> Any:
-        function = getattr(torch.Tensor, op) if isinstance(op, str) else op
         if not any(isinstance(x, FunctionalTensor) for x in tree_leaves(arguments)):
             return function(*arguments, **options)
         with _KeepingStrides():  # type: ignore[no-untyped-call]
