@@ -10,6 +10,7 @@ from dynamo.against_eager import check, compiled, copies, explained, trained
 from runtime.programs import in_new_process
 
 import fusion
+from fusion import gemm
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -177,6 +178,19 @@ def test_a_failed_call_leaves_the_writes_that_eager_does(backend, update):
     p, q = torch.randn(2, 3).unbind()
     check(backend, update, p.clone(), q.clone(), torch.tensor([1, 2]))
     fails_as_eager(backend, update, p.clone(), q.clone(), torch.tensor([1, 9]))
+
+
+@on("cpu")
+def test_fusions_own_ops_check_before_any_write_too(backend):
+    def update(step, a, b, d, counts):
+        step.add_(1)
+        gemm.m_grouped_bf16_gemm_nt_masked(a, b, d, counts, 4)
+
+    a, b, d = (torch.ones(2, 8, 8, dtype=torch.bfloat16) for _ in range(3))
+    step, counts = torch.zeros(100), torch.tensor([4, 9], dtype=torch.int32)
+    with pytest.raises(RuntimeError, match="masked_m"):
+        compiled(backend, update)(step, a, b, d, counts)
+    assert step.eq(1).all()
 
 
 @on("emulator")

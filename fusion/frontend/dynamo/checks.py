@@ -46,6 +46,12 @@ class Checks:
         (alone if self.precede_writes else self._inline).extend(checks)
         return value, [made for each in alone for made in self._standalone(each)]
 
+    def of_body(self, results: Iterable[Tensor], known: Container[Tensor]) -> list[Tensor]:
+        """The checks that stand alone for one of fusion's own custom ops, whose kernels make all of theirs."""
+        added = (x for x in topological(results, known) if x not in known) if self.precede_writes else ()
+        checks = (x for x in added if isinstance(x, Assert | Scatter) or (isinstance(x, Gather) and not x.in_range))
+        return [made for each in checks for made in self._standalone(each)]
+
     def missed(self, stored: Iterable[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
         """Each check that computing the `stored` values might not make in full, and its form that stands alone."""
         if self._inline and not self._is_backward:
