@@ -11,7 +11,7 @@ from torch import Tensor
 from fusion.nn.quantized import maybe_dequantize
 from fusion.nn.utils import canonicalize_device
 from fusion.runtime.sharded.agreement import Ballot, party_of
-from fusion.runtime.sharded.world import world
+from fusion.runtime.sharded.world import default_group, world
 
 # Torch 2.13 renames both.
 _all_gather = getattr(dist, "all_gather_single", None) or getattr(dist, "all_gather_into_tensor", None)
@@ -34,10 +34,11 @@ class Sharding(NamedTuple):
 
     def described(self, shard: Tensor) -> Tensor:
         """The shard as a `DTensor`, as a distributed checkpoint would take a plain tensor for a replica."""
-        from torch.distributed.tensor import DeviceMesh, DTensor, Shard
+        from torch.distributed.device_mesh import DeviceMesh
+        from torch.distributed.tensor import DTensor, Shard
 
         device = canonicalize_device(None if shard.is_meta else shard.device)
-        mesh = DeviceMesh.from_group(self.group or dist.group.WORLD, device.type)
+        mesh = DeviceMesh.from_group(self.group or default_group(), device.type)
         return DTensor.from_local(shard, mesh, [Shard(self.dim)], run_check=False)
 
 
@@ -67,7 +68,7 @@ class Exchange:
 
 def _expect_even_shards(x: Tensor, group: dist.ProcessGroup | None) -> None:
     """Raises on every rank if their shapes differ. An all-gather of those would hang, or end the process."""
-    party = party_of(world(), tuple(sorted(dist.get_process_group_ranks(group or dist.group.WORLD))))
+    party = party_of(world(), tuple(sorted(dist.get_process_group_ranks(group or default_group()))))
     shard = f"{x.dtype} {list(x.shape)}"
     if party is not None and party.objection(Ballot("the input of a sequence-parallel Linear", shard)):
         raise ValueError(f"a sequence-parallel Linear needs equal shards on all ranks, but only some have {shard}")

@@ -76,6 +76,7 @@ def train(device, recipe, wrap, shape, *, inside, whole=None, part=None, dropout
     ("name", "shape"),
     [*((name, "nested") for name in RECIPES), ("delayed", "in turn"), ("delayed", "together")],
 )
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
 def test_checkpointing_changes_nothing(anywhere, name, shape, inside):
     run = functools.partial(train, anywhere, RECIPES[name], shape=shape, inside=inside)
     run = run if name == "delayed" else functools.partial(run, steps=[1])
@@ -99,7 +100,8 @@ def test_compiling_changes_no_scaling_step(anywhere, backend_name, inside):
 @pytest.mark.parametrize(
     ("name", "shape", "inside", "backend_name"),
     [
-        ("delayed", "nested", True, "fusion"),
+        ("delayed", "in turn", True, "fusion"),
+        long("delayed", "nested", True, "fusion"),
         long("delayed", "in turn", False, "fusion"),
         long("delayed", "together", True, "fusion"),
         long("delayed", "nested", True, "aot_eager"),

@@ -42,11 +42,7 @@ def test_inf_and_nan_reach_the_results(anywhere, name, grouped):
 
 @pytest.mark.parametrize(
     ("backend", "name"),
-    [
-        ("emulator", "block"),
-        *(long("emulator", name) for name in ("delayed", "current", "mxfp8", "nvfp4")),
-        *(long("cpu", name) for name in RECIPES if name != "plain"),
-    ],
+    [long(backend, name) for backend in ("emulator", "cpu") for name in RECIPES if name != "plain"],
     indirect=["backend"],
 )
 def test_inf_and_nan_pass_through_the_kernels(device, name):
