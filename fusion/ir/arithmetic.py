@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from fusion.ir import index
 from fusion.ir.dtypes import BYTES, DataType, Kind
 from fusion.ir.evaluate import divides_by_zero, evaluate_op
-from fusion.ir.ops import OPS, highest, lowest
+from fusion.ir.ops import DIVISIONS, OPS, highest, lowest
 from fusion.ir.scalar import FALSE, ONE, TRUE, Scalar, constant, node, walk
 
 INDEX = DataType.Index
@@ -53,7 +53,7 @@ def apply(name: str, *args: Scalar, approximate: bool = False) -> Scalar:
 def _on_indices(name: str, args: tuple[Scalar, ...]) -> Scalar | None:
     if name in _ON_INDICES:
         return _ON_INDICES[name](*args)
-    if name in ("div", "fmod", "remainder") and min(index.bounds(args[0])[0], index.bounds(args[1] - 1)[0]) >= 0:
+    if name in DIVISIONS and min(index.bounds(args[0])[0], index.bounds(args[1] - 1)[0]) >= 0:
         return args[0] // args[1] if name == "div" else args[0] % args[1]
     if name in ("eq", "ne") and args[0] is args[1]:
         return constant(name == "eq", DataType.Bool)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from fusion.ir.dtypes import DataType, Kind
-from fusion.ir.ops import OPS, represent
+from fusion.ir.ops import DIVISIONS, OPS, represent
 from fusion.ir.scalar import Scalar
 from fusion.ir.values import Number, Value
 
@@ -27,7 +27,7 @@ _FORMS: dict[str, Callable[..., Any]] = {
 
 def divides_by_zero(name: str, last_operand: Number, operand_type: DataType) -> bool:
     """Whether the op is an integer division that has no result. The host raises then, and a kernel carries on."""
-    return name in ("div", "fmod", "remainder") and operand_type.kind is Kind.INTEGER and last_operand == 0
+    return name in DIVISIONS and operand_type.kind is Kind.INTEGER and last_operand == 0
 
 
 def evaluate_op(name: str, values: Sequence[Any], operand_type: DataType) -> Number:

@@ -151,6 +151,7 @@ _ROWS = (
 )
 OPS: dict[str, Op] = {op.name: op for op in _ROWS}
 """Beside these there is `cast`, whose result type is its own."""
+DIVISIONS = ("div", "fmod", "remainder")
 
 
 def lowest(dtype: DataType) -> Number:

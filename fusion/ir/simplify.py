@@ -16,7 +16,7 @@ from fusion.ir import arithmetic, primitives
 from fusion.ir.dtypes import DataType, Kind
 from fusion.ir.graph import Graph
 from fusion.ir.movement import VIEWS
-from fusion.ir.ops import REDUCTIONS
+from fusion.ir.ops import DIVISIONS, REDUCTIONS
 from fusion.ir.precision import pin
 from fusion.ir.primitives import pointwise
 from fusion.ir.scalar import ONE, TRUE, ZERO, Scalar, constant
@@ -93,7 +93,7 @@ def fold_uniform(x: Tensor) -> Tensor | None:
         return replace(x, operands=operands)
     if isinstance(x, Assert) and scalars[0] is not TRUE:
         return None
-    if x.dtype.kind is Kind.INTEGER and (x.op in ("div", "fmod", "remainder") or scalars[0].dtype.kind is Kind.FLOAT):
+    if x.dtype.kind is Kind.INTEGER and (x.op in DIVISIONS or scalars[0].dtype.kind is Kind.FLOAT):
         return None  # The host would raise where a kernel carries on: on a zero divisor, or a cast of NaN.
     value = arithmetic.cast(scalars[0], x.dtype) if x.op == "cast" else arithmetic.apply(x.op, *scalars)
     return primitives.full(x.shape, value)

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from fusion.ir import primitives
+from fusion.ir.checks import is_check, with_checked_divisors
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.graph import Graph
 from fusion.ir.layout import Layout, Layouts
@@ -65,9 +66,10 @@ def build_program(
 
 
 def _cut(specialized: Graph, sizes: Evaluator, products: Products) -> Program:
-    history = [("specialize", specialized)]
-    graph, results = optimize(specialized, assign=products.assign, history=history)
-    layouts, on_cpu = Layouts(graph.nodes), isinstance(products.device, Processor)
+    history, on_cpu = [("specialize", specialized)], isinstance(products.device, Processor)
+    checked = with_checked_divisors(specialized) if on_cpu else specialized
+    graph, results = optimize(checked, assign=products.assign, history=history)
+    layouts = Layouts(graph.nodes)
 
     @functools.cache
     def nbytes(x: Tensor) -> int:
@@ -133,19 +135,21 @@ def _fuse(segment: Segment, layouts: Layouts, *, thrifty: bool = False, on_cpu: 
 def _steps(graph: Graph, layouts: Layouts, segments: Sequence[Segment], on_cpu: bool) -> Iterator[Fused | InLibrary]:
     """An output goes straight into its target if nothing reads the old contents later or elsewhere.
 
-    Otherwise it goes into memory of its own, and is copied over at the very end.
+    Otherwise it goes into memory of its own, and is copied over at the very end. On a CPU so is one that comes before
+    the last check on data has passed, so that a call which fails has not written it.
     """
     inputs = {position: each for position, each in enumerate(graph.inputs) if isinstance(each, Input)}
     targets = {output.value: inputs[output.target] for output in graph.outputs if output.target is not None}
     last_reader = {x: number for number, segment in enumerate(segments) for x in segment.reads}
-    postponed = []
+    checking = (number for number, segment in enumerate(segments) if on_cpu and any(map(is_check, segment.computed)))
+    last_check, postponed = max(checking, default=-1), []
     for number, segment in enumerate(segments):
         first = next(iter(segment.writes))
         if isinstance(first, InLibrary):
             yield first
         elif ZERO not in first.shape:
             direct = {x: targets[x] for x in segment.writes if x in targets}
-            if any(last_reader.get(target, 0) > number for target in direct.values()):
+            if number <= last_check or any(last_reader.get(target, 0) > number for target in direct.values()):
                 direct = {}
             step = _fuse(_writing_into(segment, direct, layouts), layouts, on_cpu=on_cpu)
             if isinstance(step, Rejection):

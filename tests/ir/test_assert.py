@@ -6,7 +6,7 @@ from graphs import Compiled
 from runtime.programs import in_new_process
 from support import close
 
-from fusion.ir import DataType, primitives
+from fusion.ir import DataType, Output, primitives
 from fusion.ir.primitives import pointwise, reduce, require
 from fusion.ir.scalar import as_index, constant
 
@@ -62,6 +62,31 @@ def test_a_constant_condition_is_dropped_only_if_it_holds(backend, uniform):
     assert "asserted" in checking(False).kernels(torch.ones(5))[0].source
     with pytest.raises(RuntimeError, match="never"):
         checking(False)(torch.ones(5))
+
+
+@pytest.mark.parametrize("backend", ["cpu"], indirect=True)
+@pytest.mark.parametrize("op", ["div", "fmod", "remainder"])
+def test_only_a_cpu_refuses_a_zero_divisor(backend, op):
+    def build(a, b):
+        return [primitives.pad(pointwise(op, a, b), [as_index(2)], [as_index(2)], constant(0, a.dtype))]
+
+    a, b = torch.tensor([6, 7]), torch.tensor([3, 1])
+    compiled = Compiled(backend, build, a, b)
+    assert compiled(a, b)[0].tolist() == [0, 0, *([2, 7] if op == "div" else [0, 0]), 0, 0]
+    assert "asserted" not in compiled.kernels(a, b)[0].source
+    with pytest.raises(RuntimeError, match="divided by zero"):
+        compiled(a, b - 1)
+
+
+@pytest.mark.parametrize("backend", ["cpu"], indirect=True)
+def test_a_call_that_fails_on_a_cpu_writes_nothing_in_place(backend):
+    def build(x, y):
+        return [Output(pointwise("neg", y), 1), Output(pointwise("neg", positive(x)), 0)]
+
+    x, y = torch.tensor([1.0] * 99 + [0.0]), torch.ones(7)
+    with pytest.raises(RuntimeError, match="positive"):
+        Compiled(backend, build, x, y).run(x, y)
+    assert (x.sum(), y.sum()) == (99, 7)
 
 
 @pytest.mark.parametrize("backend", ["cuda"], indirect=True)

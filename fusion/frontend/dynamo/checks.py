@@ -15,6 +15,7 @@ import torch
 from fusion.frontend.dynamo.ops.checks import CpuAssert, is_position
 from fusion.frontend.dynamo.unused import INDEXING
 from fusion.ir import Tensor, index, primitives
+from fusion.ir.checks import is_check
 from fusion.ir.graph import topological
 from fusion.ir.scalar import ONE, TRUE, ZERO
 from fusion.ir.tensor import Assert, Broadcast, Gather, Input, Iota, Pad, Pointwise, Scatter, Slice
@@ -49,8 +50,7 @@ class Checks:
     def of_body(self, results: Iterable[Tensor], known: Container[Tensor]) -> list[Tensor]:
         """The checks that stand alone for one of fusion's own custom ops, whose kernels make all of theirs."""
         added = (x for x in topological(results, known) if x not in known) if self.precede_writes else ()
-        checks = (x for x in added if isinstance(x, Assert | Scatter) or (isinstance(x, Gather) and not x.in_range))
-        return [made for each in checks for made in self._standalone(each)]
+        return [made for each in filter(is_check, added) for made in self._standalone(each)]
 
     def missed(self, stored: Iterable[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
         """Each check that computing the `stored` values might not make in full, and its form that stands alone."""

@@ -66,8 +66,7 @@ def _is_doubtful(target: object, tensors: list[torch.Tensor], *, is_out: bool) -
     if not isinstance(target, torch.Tensor):
         return False
     sharing = [x for x in tensors if x.untyped_storage() is target.untyped_storage()]
-    is_expanded = any(_hint(stride) == 0 and _hint(size) > 1 for size, stride in zip(target.shape, target.stride()))
-    return len(sharing) > 1 or is_expanded or (is_out and any(x.dtype != target.dtype for x in tensors))
+    return len(sharing) > 1 or (is_out and any(x.dtype != target.dtype for x in tensors))
 
 
 def _hint(x: Any) -> Any:

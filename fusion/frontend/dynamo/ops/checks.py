@@ -8,6 +8,7 @@ import torch
 
 from fusion.frontend.dynamo.ops.table import Result, Value, imports, op, stretch
 from fusion.ir import DataType, Kind, Scalar, Tensor, primitives
+from fusion.ir.checks import ZERO_DIVISION
 from fusion.ir.scalar import constant
 from fusion.ir.tensor import Assert, Full
 
@@ -51,7 +52,7 @@ def as_divisor(x: Tensor) -> Tensor:
     is_safe_number = isinstance(x, Full) and x.scalars[0] is not constant(0, x.dtype)  # `Refusals` guards a symbol.
     if x.dtype.kind is not Kind.INTEGER or is_safe_number:
         return x
-    return require_on_cpu(x, op("ne", x, 0), "ZeroDivisionError: an integer was divided by zero")
+    return require_on_cpu(x, op("ne", x, 0), ZERO_DIVISION)
 
 
 def held_by(dtype: DataType, value: Value) -> Value:
