@@ -20,6 +20,7 @@ from fusion.distributed.sharding import Sharding, Share
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.graph import Graph
 from fusion.ir.movement import view_base
+from fusion.ir.precision import pinned_forms
 from fusion.ir.scalar import Scalar
 from fusion.ir.tensor import Input, Tensor
 
@@ -43,6 +44,7 @@ class Partition:
         self.local_extents: dict[Scalar, set[int]] = defaultdict(set)
         """What this rank has of each extent of the whole graph."""
         self.notes: list[str] = []
+        self._pinned = pinned_forms(graph)
         self._resharder = Resharder()
         self._parts: dict[Tensor, dict[Sharding, Part]] = defaultdict(dict)
         self._arguments: set[Tensor] = set()
@@ -80,7 +82,8 @@ class Partition:
         values = [each.value for each in operands if each.value is not None]
         if is_plain_copy(x) and isinstance(base := view_base(values[0]), Input) and base not in self._arguments:
             return Part(share, values[0], ready)  # What a transfer gives has memory of its own already.
-        return Part(share, local_op(x, values, [each.share for each in operands], share, self.sizes), ready)
+        form = self._pinned.get(x, x)  # A later stage may compute it again, and compare it with this one's maximum.
+        return Part(share, local_op(form, values, [each.share for each in operands], share, self.sizes), ready)
 
     def _in_pieces(self, x: Tensor, overlap: Overlap) -> Part | None:
         """The operands' pieces all set out at once. Each piece of the product then has a stage of its own."""

@@ -13,7 +13,7 @@ from fusion.ir.dtypes import DataType, Kind
 from fusion.ir.graph import Graph, topological
 from fusion.ir.movement import VIEWS
 from fusion.ir.ops import OPS
-from fusion.ir.tensor import Matmul, Pointwise, Reduce, Scan, Tensor
+from fusion.ir.tensor import Call, Matmul, Pointwise, Reduce, Scan, Tensor
 
 
 def mark_precision(graph: Graph) -> Graph:
@@ -61,25 +61,37 @@ def pin(results: Sequence[Tensor], operands: Container[Tensor], *, exact: bool) 
     Without `exact`, the results are known to be rounded to a narrow float before anything depends on their last bits.
     """
     nodes = [x for x in topological(results, operands) if x not in operands]
-    needed, reached = _needed_exactly(nodes, results if exact else ()), set(results)
+    forms = _pinned_forms(nodes, set(results), _needed_exactly(nodes, results if exact else ()))
+    new: dict[Tensor, Tensor] = {}
+    for x in nodes:
+        renamed = tuple(new.get(each, each) if isinstance(each, Tensor) else each for each in x.operands)
+        if x in forms or renamed != x.operands:
+            new[x] = replace(forms.get(x, x), operands=renamed)
+    return [new.get(x, x) for x in results]
+
+
+def pinned_forms(graph: Graph) -> dict[Tensor, Tensor]:
+    """For a graph that will be cut apart: each op that leads to a decision, with its precision settled."""
+    compared = {operand for x in filter(_chooses, graph.nodes) for operand in x.tensors}
+    return _pinned_forms(graph.nodes, compared, _needed_exactly(graph.nodes, (each.value for each in graph.outputs)))
+
+
+def _pinned_forms(nodes: Sequence[Tensor], reached: set[Tensor], exact: Container[Tensor]) -> dict[Tensor, Tensor]:
+    """Pins the `reached` values, and all that could be computed again on the way to them."""
+    forms: dict[Tensor, Tensor] = {}
     for x in reversed(nodes):
         if x in reached and not _accumulates(x):
             reached.update(x.tensors)
-    pinned: dict[Tensor, Tensor] = {}
-    for x in nodes:
-        renamed = tuple(pinned.get(each, each) if isinstance(each, Tensor) else each for each in x.operands)
-        if isinstance(x, Pointwise) and x in reached and x.dtype.kind is Kind.FLOAT and not x.pinned:
-            pinned[x] = replace(x, operands=renamed, pinned=True, approximate=_may_approximate(x, needed))
-        elif renamed != x.operands:
-            pinned[x] = replace(x, operands=renamed)
-    return [pinned.get(x, x) for x in results]
+            if isinstance(x, Pointwise) and x.dtype.kind is Kind.FLOAT and not x.pinned:
+                forms[x] = replace(x, pinned=True, approximate=_may_approximate(x, exact))
+    return forms
 
 
 def compared_values(graph: Graph) -> set[Tensor]:
     """The values that lead to a decision, or to a maximum or a minimum."""
     compared: set[Tensor] = set()
     for x in reversed(graph.nodes):
-        if x in compared or _decides(x) or (isinstance(x, Reduce | Scan) and not _accumulates(x)):
+        if x in compared or _chooses(x):
             compared.update(x.tensors)
     return compared
 
@@ -104,9 +116,13 @@ def _decides(x: Tensor) -> bool:
     return isinstance(x, Pointwise) and (x.dtype.kind is not Kind.FLOAT if x.op == "cast" else not OPS[x.op].continuous)
 
 
+def _chooses(x: Tensor) -> bool:
+    return _decides(x) or (isinstance(x, Reduce | Scan) and not _accumulates(x))
+
+
 def _accumulates(x: Tensor) -> bool:
     """Whether the result depends on the order of its terms. Such a value is computed once, and then stored."""
-    return isinstance(x, Matmul) or (isinstance(x, Reduce | Scan) and x.op in ("sum", "prod"))
+    return isinstance(x, Matmul | Call) or (isinstance(x, Reduce | Scan) and x.op in ("sum", "prod"))
 
 
 def _is_open(x: Pointwise) -> bool:

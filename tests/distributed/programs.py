@@ -155,7 +155,8 @@ CASES = {
     "tensor-parallel attention": (Attention, "y.. x.. x.. x.. .x.", "y..", ["all_reduce"]),
     "sequence-parallel attention": (Attention, "yx. x.. x.. x.. .x.", "yx.", ["all_gather", "reduce_scatter"]),
     "cross-entropy": (CrossEntropy, "yx y", "y", ["all_reduce"] * 3),
-    "norm": (Norm, "yx x", "yx", ["all_reduce"] * 2),
+    # The sum, and at once the two extremes that tell a constant row. Then the squares.
+    "norm": (Norm, "yx x", "yx", ["all_reduce"] * 4),
     "all-to-all": (Scale, "yx.", "y.x", ["all_to_all"]),
     "pointwise": (Scale, "y.x", "y.x", []),
 }

@@ -39,6 +39,22 @@ def every_type_travels(backend="aten", device="cpu"):
             assert result.view(torch.uint8).equal(chunk(whole, world_mesh(), layout).view(torch.uint8))
 
 
+def a_value_equals_the_maximum_of_an_earlier_stage(backend="cpu", device="cpu"):
+    """Only the first stage has a second use for the product, so only the second could contract it."""
+
+    def hits(x):
+        scores = ops.add(square := ops.mul(x, x), 0.3)
+        is_greatest = ops.eq(scores, ops.max(scores, [1], keepdim=True))
+        return ops.logical_and(is_greatest, ops.gt(ops.sum(square, [1], keepdim=True), 0))
+
+    x = torch.randn(64, 10)
+    expect(run(hits, [x], ".x", ".x", backend, device)[0], x.abs() == x.abs().amax(1, keepdim=True), ".x")
+
+
+def test_a_value_has_one_set_of_bits_across_stages(two):
+    two.run(a_value_equals_the_maximum_of_an_earlier_stage)
+
+
 def reductions_keep_special_values(backend="aten", device="cpu"):
     x = torch.tensor([[math.nan, 1, 2], [1, 2, math.nan], [-math.inf] * 3, [3, 1, math.inf]])
     for layout in (".", "x"):
