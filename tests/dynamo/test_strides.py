@@ -59,6 +59,15 @@ def test_a_custom_op_writes_a_contiguous_tensor(backend):
     assert x.tolist() == [[0, 0, 3], [0, 1, 4], [0, 2, 5]]
 
 
+@on_one_backend
+def test_a_body_gets_the_strides_that_it_was_traced_for(backend):
+    def program(x):
+        return torch.cond(x.sum() > 0, lambda y: y.view(-1) + 1, lambda y: y.view(-1) - 1, (turned(x),))
+
+    x = torch.ones(3, 5, device=backend.device).cumsum(1)
+    assert compiled(backend, program)(x).equal(x.view(-1) + 1)
+
+
 def test_only_strides_that_place_an_element_cause_a_copy():
     x = torch.randn(4, 1, 3)
     assert laid_out(x, (3, 99, 1)) is x

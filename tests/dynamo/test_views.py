@@ -56,6 +56,13 @@ def test_arguments_that_overlap_in_another_type(backend):
     on_views(backend, lambda a, b: (a.neg_().sum(), b >> 31), lambda x: (x, x.view(torch.int32)[2]))
 
 
+def test_arguments_that_overlap_in_storages_of_their_own(backend):
+    def cut(x):
+        return x[0], torch.from_dlpack(x[0, 1:])
+
+    on_views(backend, lambda a, b: a.add_(1).sum() + b, cut)
+
+
 def test_gradients_pass_through_arguments_that_overlap(backend):
     def cut(x):
         y = x.sin()
@@ -199,3 +206,32 @@ def test_an_idle_dropout_returns_its_argument(backend, name):
 
 def test_native_dropout_copies_even_when_idle(backend):
     check(backend, lambda x: torch.native_dropout(x, 0.5, False)[0].add_(1), torch.randn(3, 4))
+
+
+def test_an_argument_with_gaps_and_a_gradient_is_copied_and_split_as_in_eager(backend):
+    def update(x):
+        before = x.flatten(), x.contiguous()
+        x.mul_(2)
+        return *before, x.chunk(2, 1)[1], x.split(2)[0], x.unbind(dim=1)[2]
+
+    on_views(backend, update, lambda x: [(x * 1)[1:4, 2:7]], memory=trained(8, 12))
+
+
+def test_detached_views_of_a_result(backend):
+    def program(x):
+        y, z = x.tanh().t(), x.sin()
+        return y, y.detach(), z, z.detach()[1:]
+
+    check(backend, program, trained(4, 4))
+
+
+REINTERPRETED = {
+    "fill_diagonal_": lambda x: x.fill_diagonal_(3) + x[1:].fill_diagonal_(4).sum(),
+    "smaller elements": lambda x: x.view(torch.int16)[x.shape[0] - 2 :],
+    "set_": lambda x: (x * 2).set_(x).add_(1),
+}
+
+
+@pytest.mark.parametrize("name", REINTERPRETED)
+def test_other_ways_to_address_an_argument(backend, name):
+    on_views(backend, REINTERPRETED[name], lambda x: [x[2:5]], lambda x: [x[1:5]])

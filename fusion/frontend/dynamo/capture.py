@@ -20,10 +20,21 @@ from fusion.frontend.dynamo.cuda_graphs import Recorder
 from fusion.frontend.dynamo.failures import Failures
 from fusion.frontend.dynamo.functions import replace_functions
 from fusion.frontend.dynamo.identities import keep_identities
-from fusion.frontend.dynamo.internals import aot_autograd, donate_no_buffers, tracing_as_eager, unset_fake_temporarily
+from fusion.frontend.dynamo.internals import (
+    aot_autograd,
+    donate_no_buffers,
+    replay_no_detached_views,
+    tracing_as_eager,
+    unset_fake_temporarily,
+)
 from fusion.frontend.dynamo.layouts import keep_orders
 from fusion.frontend.dynamo.nodes import example, returned
-from fusion.frontend.dynamo.offsets import addressed_arguments, return_views_of_arguments, with_views_of_originals
+from fusion.frontend.dynamo.offsets import (
+    addressed_arguments,
+    return_views_of_arguments,
+    untraceable_result,
+    with_views_of_originals,
+)
 from fusion.frontend.dynamo.options import Options
 from fusion.frontend.dynamo.overlap import Overlap, refusing_overlap
 from fusion.frontend.dynamo.padding import pad_matmuls
@@ -34,7 +45,7 @@ from fusion.frontend.dynamo.refusals import Refusals, Refused
 from fusion.frontend.dynamo.replay import failing_in_eager, is_worth_replaying, replaying_failures
 from fusion.frontend.dynamo.unused import keep_nothing, keep_only_unused
 from fusion.frontend.dynamo.wrapper import Boxed
-from fusion.frontend.dynamo.writes import keep_strides, untraceable_write
+from fusion.frontend.dynamo.writes import rewrite_writes, untraceable_write
 from fusion.runtime import Builds
 
 INFERENCE, FORWARD, BACKWARD = "inference", "forward", "backward"
@@ -57,7 +68,7 @@ class Capture:
         densify_masks(module)
         keep_identities(module)
         self._addressed = addressed_arguments(module)
-        if (reason := untraceable_write(module, self._addressed)) is not None:
+        if reason := untraceable_write(module, self._addressed) or untraceable_result(module):
             return lambda *arguments: self.run_in_aten(module, arguments, reason)
         try:
             compiled = self._trace(module, inputs)
@@ -79,7 +90,7 @@ class Capture:
         self._refusals.try_calls(module)
         self._refusals.raise_first()
         replace_functions(module)
-        keep_strides(module)
+        rewrite_writes(module)
         keep_orders(module)
         with progress(lambda: self._stage), without_collection(), tracing_as_eager():
             compile_graphs = aot_autograd(
@@ -129,6 +140,7 @@ class Capture:
         self._refusals.raise_first()
         if kind == FORWARD:
             donate_no_buffers()
+            replay_no_detached_views()
         else:
             keep_only_unused(module)
             self._results = len(returned(module.graph))

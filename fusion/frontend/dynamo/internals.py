@@ -1,5 +1,6 @@
 """All that this front end takes from torch's private modules. A back end has no public way to any of it."""
 
+import dataclasses
 import importlib
 import inspect
 import sys
@@ -54,6 +55,7 @@ __all__ = [
     "outside_tracing",
     "placeholder_info",
     "preserve_version",
+    "replay_no_detached_views",
     "run_functionalized",
     "suggest_memory_format",
     "tracing_as_eager",
@@ -109,6 +111,17 @@ def donate_no_buffers() -> None:
     """AOTAutograd assumes that a backward pass overwrites what was saved, and would refuse to run one twice."""
     if (metadata := TracingContext.get().fw_metadata) is not None:
         metadata.bw_donated_idxs = []
+
+
+def replay_no_detached_views() -> None:
+    """AOTAutograd makes `y.detach()` anew from the result `y`, but by applying again the views that led to `y`.
+
+    Without the list of those views, it takes the layout of the graph's own output.
+    """
+    if (metadata := TracingContext.get().fw_metadata) is not None:
+        for position, output in enumerate(metadata.output_info):
+            if output.output_type.name == "alias_of_intermediate_base_is_user_output" and not output.requires_grad:
+                metadata.output_info[position] = dataclasses.replace(output, view_meta_sequence=None)
 
 
 def without_recompile_limit() -> Any:

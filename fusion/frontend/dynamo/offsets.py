@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from fusion.frontend.dynamo.identities import is_idle_dropout
 from fusion.frontend.dynamo.internals import guard_storage_offset, is_plain_example
@@ -34,6 +35,24 @@ def addressed_arguments(module: fx.GraphModule) -> set[fx.Node]:
                 if len(node.args) > 3 + (method_name(node) == "as_strided_scatter") or "storage_offset" in node.kwargs:
                     guard_storage_offset(argument)
     return addressed
+
+
+def untraceable_result(module: fx.GraphModule) -> str | None:
+    """AOTAutograd makes a symbolic view of an argument anew with `as_strided`, in the argument's own elements."""
+    for node in module.graph.output_node().all_input_nodes:
+        *views, root = node, *viewed_by(node)
+        if views and root.op == "placeholder":
+            result, argument = (each.meta["example_value"] for each in (node, root))
+            is_resized = result.itemsize != argument.itemsize and result.is_complex() == argument.is_complex()
+            if is_resized and any(map(_may_be_symbolic, views)):
+                return "it returns a view of an argument with dynamic sizes and elements of another size"
+    return None
+
+
+def _may_be_symbolic(view: fx.Node) -> bool:
+    """A view of one type as another takes no sizes."""
+    takes_sizes = not any(isinstance(each, torch.dtype) for each in (*view.args, *view.kwargs.values()))
+    return takes_sizes and has_free_symbols([each.meta.get("example_value") for each in (view, *view.all_input_nodes)])
 
 
 def is_as_strided(node: fx.Node) -> bool:
@@ -73,7 +92,7 @@ def return_views_of_arguments(graph: fx.Graph, results: int) -> None:
             node = first(node)
         if position in by_caller or not chain or node not in holders:
             continue
-        # Where autograd sees the write, it takes the parts of a split for tensors of their own, and uses their values.
+        # Where autograd sees the write, it would take the parts of a split for new tensors, and use their values.
         if holders[node].op == "placeholder" and any(isinstance(example(each), list | tuple) for each in chain):
             continue
         with graph.inserting_before(output), example(node).fake_mode:

@@ -8,9 +8,10 @@ traced as if all arguments were apart, and each call checks that they are.
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -76,16 +77,26 @@ def overlaps_itself(x: torch.Tensor) -> bool:
 
 
 def _writes_overlap(tensors: Sequence[torch.Tensor], is_written: Sequence[bool]) -> bool:
-    if len(set(map(torch.Tensor.untyped_storage, tensors))) == len(tensors):
+    storages = set(map(torch.Tensor.untyped_storage, tensors))
+    is_one_memory = _any_nested(storages)
+    if len(storages) == len(tensors) and not is_one_memory:
         return False
     sharing = defaultdict(list)
     for x, writes in zip(tensors, is_written):
-        sharing[x.untyped_storage()].append((x, writes))
+        sharing[None if is_one_memory else x.untyped_storage()].append((x, writes))
     return any(
         _any_meet(tuple((x.data_ptr(), x.shape, x.stride(), x.itemsize, writes) for x, writes in views))
         for views in sharing.values()
         if len(views) > 1
     )
+
+
+def _any_nested(storages: Collection[torch.UntypedStorage]) -> bool:
+    """Whether two storages have a byte in common, as those that `from_numpy` makes of one array have."""
+    if all(map(torch.UntypedStorage.resizable, storages)):  # Torch owns them all.
+        return False
+    spans = sorted((each.data_ptr(), each.nbytes()) for each in storages)
+    return any(start + size > following for (start, size), (following, _) in itertools.pairwise(spans))
 
 
 @functools.lru_cache(maxsize=256)

@@ -41,7 +41,9 @@ def needs(node: Node) -> dict[Node, Need]:
         has_offset = any(each is not None for each in node.args[_ADDRESSING[node.target] :])
         return {first(node): Need.TRACED_STRIDES_AND_OFFSET if has_offset else Need.TRACED_STRIDES}
     found = {}
-    if _tag(node) in (torch.Tag.needs_exact_strides, torch.Tag.needs_fixed_stride_order):
+    # The body of a `torch.cond`, or a Triton kernel's launch, was traced for these strides.
+    has_body = getattr(traced_op(node), "namespace", None) == "higher_order"
+    if has_body or _tag(node) in (torch.Tag.needs_exact_strides, torch.Tag.needs_fixed_stride_order):
         found = {each: Need.TRACED_STRIDES for each in node.all_input_nodes if has_memory(each)}
     # An op that writes to a view is given the whole tensor, and the strides and the offset of the view.
     options: Mapping[str, Any] = node.kwargs

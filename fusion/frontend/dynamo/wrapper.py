@@ -39,6 +39,8 @@ _BINDINGS: dict[Any, Callable[..., Any]] = {
     aten.unsqueeze.default: torch.unsqueeze,
     aten.expand.default: torch.Tensor.expand,
     aten.detach.default: torch.detach,
+    # The partitioner is given each `detach` as an `alias`, which would come to require a gradient with its source.
+    aten.alias.default: torch.detach,
     # A library may lay out its result otherwise than tracing foresaw.
     aten.view.default: torch.reshape,
     aten._unsafe_view.default: torch.reshape,

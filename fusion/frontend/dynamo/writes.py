@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 import math
 import types
 from collections.abc import Callable, Collection, Sequence
@@ -20,7 +21,7 @@ from fusion.frontend.dynamo.internals import (
     is_plain_example,
     tree_leaves,
 )
-from fusion.frontend.dynamo.nodes import called, method_name, written_operands
+from fusion.frontend.dynamo.nodes import called, first, method_name, written_operands
 from fusion.frontend.dynamo.offsets import is_as_strided, viewed_by
 from fusion.frontend.dynamo.ops.table import aten
 from fusion.frontend.dynamo.overlap import overlaps_itself
@@ -28,10 +29,15 @@ from fusion.frontend.dynamo.refused_writes import written_by_torch
 
 _IN_PLACE_VIEWS = ("detach_", "requires_grad_", "squeeze_", "t_", "transpose_", "unsqueeze_")
 """Their names look like those of writes, but they change no element."""
+_VIEWS_OR_COPIES = ("contiguous", "flatten", "ravel", "reshape", "reshape_as")
+_SPLITS = ("chunk", "split", "split_with_sizes", "unbind")
 
 
 def untraceable_write(module: fx.GraphModule, addressed: Collection[fx.Node]) -> str | None:
     """Why tracing would get one of the graph's writes wrong. `addressed` has the arguments that `as_strided` views."""
+    for node in module.graph.nodes:
+        if method_name(node) == "set_" and first(node).op != "placeholder":
+            return "it gives a tensor the memory of another with set_"
     for target in (target for node in module.graph.nodes for target in _written(node)):
         *views, root = chain = [target, *viewed_by(target)]
         if root in addressed:
@@ -47,16 +53,63 @@ def untraceable_write(module: fx.GraphModule, addressed: Collection[fx.Node]) ->
     return None
 
 
-def keep_strides(module: fx.GraphModule) -> None:
-    """Has each written tensor keep its strides. Tracing would give it those of the op's out-of-place result.
-
-    They decide whether a later `reshape` or `contiguous` is a copy, and the layout of what is computed from it.
-    """
-    doubtful = [node for node in module.graph.nodes if any(_may_change(each, node) for each in _written(node))]
-    for node in doubtful:
-        node.op, node.target = "call_function", _keeping_strides(called(node))
-    if doubtful:
+def rewrite_writes(module: fx.GraphModule) -> None:
+    """Replaces the calls around a write that tracing would change, with equal ones that it does not."""
+    writes = {node: targets for node in module.graph.nodes if (targets := _written(node))}
+    roots = {[target, *viewed_by(target)][-1] for targets in writes.values() for target in targets}
+    # AOTAutograd traces with a dense copy in the place of each of these.
+    copied = {root for root in roots if root.op == "placeholder" and _example(root).requires_grad}
+    stand_ins = {node: _stand_in(node, writes.get(node, []), copied) for node in module.graph.nodes}
+    for node, function in stand_ins.items():
+        if function is not None:
+            node.op, node.target = "call_function", function
+    if any(stand_ins.values()):
         module.recompile()
+
+
+def _stand_in(node: fx.Node, targets: list[fx.Node], copied: set[fx.Node]) -> Callable[..., Any] | None:
+    name = method_name(node)
+    if name == "fill_diagonal_" and targets:
+        return _fill_diagonal
+    if any(_may_change(each, node) for each in targets):
+        return _keeping_strides(called(node))
+    sources = node.all_input_nodes[:1] if node.args and name in (*_VIEWS_OR_COPIES, *_SPLITS) else []
+    if not any([each, *viewed_by(each)][-1] in copied for each in sources):
+        return None
+    if name in _SPLITS:
+        return _as_single_views(called(node), drops_dim=name == "unbind")
+    return None if any(viewed_by(node)) else _copying(called(node))
+
+
+def _fill_diagonal(x: torch.Tensor, fill_value: Any, wrap: bool = False) -> torch.Tensor:
+    """Torch's own goes through `as_strided`, which it cannot trace for a view, or for an argument with an offset."""
+    if x.dim() != 2 or (wrap and x.size(0) > x.size(1)):
+        return x.fill_diagonal_(fill_value, wrap)
+    x.diagonal().fill_(fill_value)
+    return x
+
+
+def _copying(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """For a `reshape` that copies an argument with gaps, and would be a view of a dense one."""
+
+    def copy(*arguments: Any, **options: Any) -> torch.Tensor:
+        return function(*arguments, **options).clone()
+
+    return copy
+
+
+def _as_single_views(function: Callable[..., Any], *, drops_dim: bool) -> Callable[..., Any]:
+    """AOTAutograd would return the parts of a split as tensors of their own, which a later write would not reach."""
+
+    def split(x: torch.Tensor, *arguments: Any, **options: Any) -> tuple[torch.Tensor, ...]:
+        dim = [*arguments[not drops_dim :], options.get("dim", 0)][0]
+        parts = function(x.detach(), *arguments, **options)
+        if drops_dim:
+            return tuple(x.select(dim, position) for position in range(len(parts)))
+        lengths = [part.size(dim) for part in parts]
+        return tuple(x.narrow(dim, *each) for each in zip(itertools.accumulate(lengths, initial=0), lengths))
+
+    return split
 
 
 def _written(node: fx.Node) -> list[fx.Node]:
@@ -95,6 +148,11 @@ def _may_change(target: fx.Node, write: fx.Node) -> bool:
 
 
 def _keeping_strides(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Tracing would give a written tensor the strides of the op's out-of-place result.
+
+    They decide whether a later `reshape` is a copy, and the layout of what is computed from the tensor.
+    """
+
     def write_in_place(*arguments: Any, **options: Any) -> Any:
         if not any(isinstance(x, FunctionalTensor) for x in tree_leaves(arguments)):
             return function(*arguments, **options)
