@@ -45,7 +45,8 @@ REFUSED_ARGUMENTS = """
     ints.clamp(max=2**31); half.masked_fill(flags, 7e4); torch.full_like(ints, inf); F.pad(ints, (1, 1), value=nan)
     half.clamp(-1e9, 0); ints.add(ints, alpha=2**40); F.hardtanh(ints, -1, 2**33); ints ** -1
     F.adaptive_avg_pool2d(big, 4); big.softmax(1); flags.abs(); x.clone().uniform_(2, 1); (x + 1, ints.softmax(0))[0]
-    x.aminmax(out=(half, half)); x.view(-1)[1:].copy_(x.view(-1)[:-1]); (x.add_(1), half.fill_(1e6), x.add_(1))
+    torch.aminmax(x, out=(half[0, 0], half[0, 1])); x.view(-1)[1:].copy_(x.view(-1)[:-1])
+    (x.add_(1), half.fill_(1e6), x.add_(1))
 """
 
 
