@@ -82,6 +82,11 @@ def _weight_norm(theirs: Decomposition, v: torch.Tensor, g: torch.Tensor, *dim: 
     return weight.to(v.dtype), norms
 
 
+def _check_factorisation(info: torch.Tensor, name: str, *, is_matrix: bool) -> None:
+    """A torch that does not know this check for an effect would drop it, and return a failed factorisation."""
+    aten._assert_async.msg((info == 0).all(), f"{name} failed: a matrix is singular or not positive-definite")
+
+
 def _unpooled(x: torch.Tensor, indices: torch.Tensor, sizes: Sequence[int], *_window: Any) -> torch.Tensor:
     """As in eager, an index outside its plane is an error, and a CPU keeps channels last."""
     first, plane = x.dim() - len(sizes), math.prod(sizes)
@@ -109,6 +114,7 @@ def decompositions() -> dict[Any, Decomposition]:
     """Those of all ops that are neither imported as they are, nor left to a library."""
     beyond, whole = ([getattr(aten, name) for name in names.split()] for names in (_BEYOND_CORE, _KEPT_WHOLE))
     table = {**core_aten_decompositions(), **get_decompositions(beyond)}
+    table[aten._linalg_check_errors.default] = _check_factorisation
     table[aten.as_strided_scatter.default] = _as_strided_scatter
     table[aten.max_unpool2d.default] = table[aten.max_unpool3d.default] = _unpooled
     for op in [op for op in table if op.overloadpacket in _AMENDED and not op._schema.is_mutable]:
