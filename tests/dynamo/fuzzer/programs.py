@@ -283,6 +283,8 @@ class _Drawing:
         return accepted
 
     def try_to_add(self, form):
+        if self.is_large and ("None]" in form or "@" in form):  # These relate each row to every other.
+            return False
         draw, values = self.draw, self.values(self.program)
         floats = [name for name, tensors in values.items() if tensors[0].is_floating_point()]
         a = floats[-1] if self.is_large or draw.random() < 0.5 else draw.choice(floats)
