@@ -235,3 +235,7 @@ REINTERPRETED = {
 @pytest.mark.parametrize("name", REINTERPRETED)
 def test_other_ways_to_address_an_argument(backend, name):
     on_views(backend, REINTERPRETED[name], lambda x: [x[2:5]], lambda x: [x[1:5]])
+
+
+def test_the_gradient_of_a_result_that_repeats_elements(backend):
+    check(backend, lambda x: (x.sin().unfold(1, 3, 1), x.cos().expand(2, 4, 6)), trained(4, 6))

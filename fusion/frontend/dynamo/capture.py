@@ -31,6 +31,7 @@ from fusion.frontend.dynamo.layouts import keep_orders
 from fusion.frontend.dynamo.nodes import example, returned
 from fusion.frontend.dynamo.offsets import (
     addressed_arguments,
+    has_overlapping_result,
     return_views_of_arguments,
     untraceable_result,
     with_views_of_originals,
@@ -92,7 +93,8 @@ class Capture:
         replace_functions(module)
         rewrite_writes(module)
         keep_orders(module)
-        with progress(lambda: self._stage), without_collection(), tracing_as_eager():
+        as_eager = tracing_as_eager(dense_gradients=has_overlapping_result(module))
+        with progress(lambda: self._stage), without_collection(), as_eager:
             compile_graphs = aot_autograd(
                 inference_compiler=functools.partial(self.compile, INFERENCE),
                 fw_compiler=functools.partial(self.compile, FORWARD),

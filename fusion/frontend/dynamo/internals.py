@@ -67,16 +67,18 @@ __all__ = [
 
 
 @contextmanager
-def tracing_as_eager() -> Iterator[None]:
+def tracing_as_eager(*, dense_gradients: bool) -> Iterator[None]:
     """Turns off the partitioner's merging of repeats, and expects `backward` to be called outside of autocast.
 
     The backward graph is compiled at once, so that its kernels are ready by the time they are needed. Arguments that
-    overlap are not merged into one: `overlap.py` says why.
+    overlap are not merged into one: `overlap.py` says why. A result's gradient is given that result's strides, unless
+    `dense_gradients`.
     """
     autocast = aot_config.backward_pass_autocast
     autocast = "off" if autocast == "same_as_forward" else autocast
     with (
         aot_config.patch(cse=False, backward_pass_autocast=autocast, force_non_lazy_backward_lowering=True),
+        aot_config.patch({"guess_tangent_strides_as_outputs": False} if dense_gradients else {}),
         mock.patch.object(runtime_wrappers, "compute_overlapping_inputs", return_value=set()),
     ):
         yield

@@ -14,6 +14,7 @@ from fusion.frontend.dynamo.identities import is_idle_dropout
 from fusion.frontend.dynamo.internals import guard_storage_offset, is_plain_example
 from fusion.frontend.dynamo.nodes import base, example, first, is_view, method_name, returned, written_by_caller
 from fusion.frontend.dynamo.ops.table import aten
+from fusion.frontend.dynamo.overlap import overlaps_itself
 from fusion.frontend.dynamo.wrapper import Boxed
 
 _AS_STRIDED = ("as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter")
@@ -47,6 +48,13 @@ def untraceable_result(module: fx.GraphModule) -> str | None:
             if is_resized and any(map(_may_be_symbolic, views)):
                 return "it returns a view of an argument with dynamic sizes and elements of another size"
     return None
+
+
+def has_overlapping_result(module: fx.GraphModule) -> bool:
+    """Whether a result that has a gradient may repeat elements, as `unfold` does. Its strides could not hold that."""
+    views = (each for node in module.graph.output_node().all_input_nodes for each in (node, *viewed_by(node)))
+    examples: Iterator[Any] = (each.meta.get("example_value") for each in views)
+    return any(is_plain_example(x) and x.requires_grad and overlaps_itself(x) for x in examples)
 
 
 def _may_be_symbolic(view: fx.Node) -> bool:
