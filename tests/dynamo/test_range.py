@@ -28,10 +28,10 @@ def test_the_norm_of_one_element_takes_no_power(backend):
 @on("cpu", "cuda")
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_a_narrow_quotient_is_rounded_before_it_is_made_whole(backend, dtype):
-    def divide(a, b):
-        return a // b, a.div(b, rounding_mode="trunc")
-
-    exactly(backend, divide, (torch.randn(4096) * 30).to(dtype), (torch.rand(4096) + 0.05).to(dtype))
+    a, b = (torch.randn(4096) * 30).to(dtype), (torch.rand(4096) + 0.05).to(dtype)
+    exactly(backend, lambda a, b: a.div(b, rounding_mode="trunc"), a, b)
+    # Eager's own kernels floor alike only while the type holds the quotient with bits to spare.
+    exactly(backend, lambda a, b: a // b, a / 64, b)
 
 
 @on("cpu")

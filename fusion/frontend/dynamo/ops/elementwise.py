@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -25,9 +24,9 @@ from fusion.frontend.dynamo.ops.table import (
     widened,
 )
 from fusion.ir import DataType, Kind, Scalar, Tensor, primitives
+from fusion.ir.formats import exact_quotient
 from fusion.ir.ops import OPS
 from fusion.ir.scalar import ONE
-from fusion.ir.tensor import Pointwise
 
 _NUMBER_TYPES = {bool: DataType.Bool, int: DataType.Int, float: DataType.Double}
 
@@ -137,31 +136,26 @@ formula(aten.rsub)(lambda a, b, alpha=1: _scaled_sum("sub", b, a, alpha))
 
 @imports(aten.div, aten.true_divide)
 def divide(out: Result, dividend: Value, divisor: Value, rounding_mode: str | None = None) -> Tensor:
-    """Before it rounds to a whole number, eager rounds each step to a narrow type, unless the divisor is one number."""
     a, b = _operand(out, dividend, out.dtype), as_divisor(_operand(out, divisor, out.dtype))
-    step_type = out.dtype if isinstance(divisor, Tensor) and divisor.numel is not ONE else a.dtype
-
-    def step(name: str, *operands: Value) -> Tensor:
-        exact = op(name, *operands)
-        assert isinstance(exact, Pointwise)
-        return primitives.cast(primitives.cast(replace(exact, pinned=step_type.is_narrow), step_type), a.dtype)
-
     quotient = primitive("div", a, b)
     if rounding_mode == "floor":
-        quotient = _floored_quotient(a, b, quotient, step)
+        quotient = _floored_quotient(a, b, quotient)
     elif rounding_mode == "trunc":
-        quotient = _to_whole("trunc", step("div", a, b))
+        # Eager rounds a narrow quotient before it truncates it, unless the divisor is one number.
+        if out.dtype.is_narrow and isinstance(divisor, Tensor) and divisor.numel is not ONE:
+            quotient = primitives.cast(primitives.cast(exact_quotient(a, b), out.dtype), a.dtype)
+        quotient = _to_whole("trunc", quotient)
     return rounded(quotient, out.dtype)
 
 
-def _floored_quotient(a: Tensor, b: Tensor, quotient: Tensor, step: Callable[..., Tensor]) -> Tensor:
+def _floored_quotient(a: Tensor, b: Tensor, quotient: Tensor) -> Tensor:
     rest = op("fmod", a, b)
     too_high = op("logical_and", op("ne", rest, 0), op("ne", op("lt", rest, 0), op("lt", b, 0)))
     if a.dtype.kind is Kind.INTEGER:
         return op("where", too_high, op("sub", quotient, 1), quotient)
     # Flooring the rounded quotient would make 1 // 0.1 ten, and Python says nine.
-    near = step("div", step("sub", a, rest), b)
-    near = op("where", too_high, step("sub", near, 1), near)
+    near = op("div", op("sub", a, rest), b)
+    near = op("where", too_high, op("sub", near, 1), near)
     below = op("floor", near)
     whole = op("where", op("gt", op("sub", near, below), 0.5), op("add", below, 1), below)
     return op("where", op("eq", b, 0), quotient, op("where", op("eq", near, 0), op("mul", quotient, 0), whole))
