@@ -1,5 +1,7 @@
 """Runs a function through `torch.compile` and in eager, and compares all that a caller could see."""
 
+import contextlib
+
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves
@@ -88,6 +90,17 @@ def copies(arguments, device):
         return torch.nn.Parameter(y) if is_parameter else y.requires_grad_() if x.requires_grad else y
 
     return [made.setdefault(id(x), copy(x)) if isinstance(x, torch.Tensor) else x for x in arguments]
+
+
+@contextlib.contextmanager
+def usual_kernels():
+    """Turns deterministic algorithms off, as torch's deterministic scatters refuse 0-d tensors on a GPU."""
+    before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.use_deterministic_algorithms(False)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(before[0], warn_only=before[1])
 
 
 def trained(*shape, dtype=torch.float32):

@@ -9,7 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
-from dynamo.against_eager import compiled, copies, strides
+from dynamo.against_eager import compiled, copies, strides, usual_kernels
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
@@ -56,13 +56,8 @@ class Sample:
         return f"sample {self.number} of {self.op.full_name}: {tree_unflatten(shown, self.structure)}"
 
     def in_eager(self, *, widen=False):
-        """With torch's usual kernels, as its deterministic scatters refuse 0-d tensors on a GPU."""
-        before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
-        torch.use_deterministic_algorithms(False)
-        try:
+        with usual_kernels():
             return self.run(self.op.op, widen=widen)
-        finally:
-            torch.use_deterministic_algorithms(before[0], warn_only=before[1])
 
     def run(self, function, *, widen=False):
         """The results, the arguments afterwards, and the gradients."""

@@ -217,6 +217,10 @@ def test_an_argument_with_gaps_and_a_gradient_is_copied_and_split_as_in_eager(ba
     on_views(backend, update, lambda x: [(x * 1)[1:4, 2:7]], memory=trained(8, 12))
 
 
+def test_a_detached_argument_takes_the_gradient_of_what_is_written_to_it(backend):
+    check(backend, lambda buffer, x: buffer.detach().copy_(x)[1:], torch.randn(4), trained(4))
+
+
 def test_detached_views_of_a_result(backend):
     def program(x):
         y, z = x.tanh().t(), x.sin()

@@ -44,6 +44,9 @@ def untraceable_write(module: fx.GraphModule, addressed: Collection[fx.Node]) ->
             return "it writes to an argument that it also views with as_strided"
         if any(overlaps_itself(_example(each)) for each in chain):
             return "it writes to a tensor whose elements share memory"
+        is_detached = any(method_name(each) in ("detach", "_get_data_attr") for each in views)
+        if is_detached and root.op == "placeholder" and _example(target).requires_grad:
+            return "it writes a value that has a gradient to a detached argument"
         if any(map(is_as_strided, views[:-1])):
             return "it writes through as_strided of another view"
         for view, source in zip(views, chain[1:]):

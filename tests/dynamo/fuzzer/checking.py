@@ -5,7 +5,7 @@ from dataclasses import replace
 from unittest import mock
 
 import torch
-from dynamo.against_eager import sharing, strides
+from dynamo.against_eager import sharing, strides, usual_kernels
 from dynamo.fuzzer.oracle import expectations
 from dynamo.fuzzer.programs import draw_program, is_valid, run
 
@@ -51,7 +51,8 @@ def check(backend, program):
     ):
         warnings.simplefilter("ignore")
         for call in program.calls:
-            eager = run(program, program.function(), call, backend.device)
+            with usual_kernels():
+                eager = run(program, program.function(), call, backend.device)
             expected = expectations(program, call, draws_of(call))
             for _ in range(3 if program.cuda_graphs else 1):  # A warm-up, a recording and a replay.
                 torch.compiler.cudagraph_mark_step_begin()
