@@ -204,6 +204,24 @@ def test_an_idle_dropout_returns_its_argument(backend, name):
     check(backend, update, torch.randn(3, 4))
 
 
+def test_an_idle_dropout_of_an_argument_with_gaps(backend):
+    def update(x):
+        y = F.dropout(x, training=False)
+        return y.flatten(), y.mul_(2).contiguous()
+
+    on_views(backend, update, lambda x: [(x * 1)[1:4, 2:7]], memory=trained(8, 12))
+
+
+def test_an_idle_dropout_in_a_branch(backend):
+    def doubled(x):
+        y = F.dropout(x, training=False) + 1
+        F.dropout(y, training=False).mul_(2)
+        return y
+
+    program = compiled(backend, lambda x: torch.cond(x.sum() > 0, doubled, lambda x: -x, (x,)))
+    assert program(torch.ones(2, device=backend.device)).tolist() == [4, 4]
+
+
 def test_native_dropout_copies_even_when_idle(backend):
     check(backend, lambda x: torch.native_dropout(x, 0.5, False)[0].add_(1), torch.randn(3, 4))
 

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
-from fusion.frontend.dynamo.nodes import first
+from fusion.frontend.dynamo.internals import is_plain_example
 from fusion.frontend.dynamo.ops.table import aten
 
 
@@ -40,13 +40,22 @@ def is_idle_dropout(node: fx.Node) -> bool:
     return _is_idle(*arguments, **options)
 
 
-def keep_identities(module: fx.GraphModule) -> None:
-    """Rewrites Dynamo's graph, and the bodies of its checkpoints."""
+def keep_identities(module: fx.GraphModule, *, may_alias_arguments: bool = True) -> None:
+    """Rewrites Dynamo's graph and the bodies in it. No body but a checkpoint's may return or write its arguments."""
+    arguments = {storage_of(node) for node in module.graph.find_nodes(op="placeholder")}
     changed = False
     for node in module.graph.nodes:
         if node.op == "call_function" and node.target in _AS_IN_EAGER:
-            node.target, changed = _AS_IN_EAGER[node.target], True
-        elif node.target is torch.ops.higher_order.tag_activation_checkpoint:
-            keep_identities(getattr(module, str(first(node).target)))
+            if may_alias_arguments or arguments.isdisjoint(map(storage_of, node.all_input_nodes[:1])):
+                node.target, changed = _AS_IN_EAGER[node.target], True
+        elif node.op == "get_attr" and isinstance(body := getattr(module, str(node.target), None), fx.GraphModule):
+            is_inlined = all(user.target is torch.ops.higher_order.tag_activation_checkpoint for user in node.users)
+            keep_identities(body, may_alias_arguments=may_alias_arguments and is_inlined)
     if changed:
         module.recompile()
+
+
+def storage_of(node: fx.Node) -> torch.UntypedStorage | None:
+    """The memory of Dynamo's example of a node, if that is a plain tensor."""
+    value: Any = node.meta.get("example_value")
+    return value.untyped_storage() if is_plain_example(value) else None

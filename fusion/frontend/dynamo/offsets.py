@@ -10,7 +10,7 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
-from fusion.frontend.dynamo.identities import is_idle_dropout
+from fusion.frontend.dynamo.identities import is_idle_dropout, storage_of
 from fusion.frontend.dynamo.internals import guard_storage_offset, is_plain_example
 from fusion.frontend.dynamo.nodes import base, example, first, is_view, method_name, returned, written_by_caller
 from fusion.frontend.dynamo.ops.table import aten
@@ -78,8 +78,7 @@ def viewed_by(node: fx.Node) -> Iterator[fx.Node]:
 
 
 def _shares_storage(a: fx.Node, b: fx.Node) -> bool:
-    examples: list[Any] = [node.meta.get("example_value") for node in (a, b)]
-    return all(map(is_plain_example, examples)) and examples[0].untyped_storage() is examples[1].untyped_storage()
+    return (memory := storage_of(a)) is not None and memory is storage_of(b)
 
 
 def return_views_of_arguments(graph: fx.Graph, results: int) -> None:

@@ -13,6 +13,7 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
+from fusion.frontend.dynamo.identities import is_idle_dropout
 from fusion.frontend.dynamo.internals import (
     FunctionalTensor,
     OpOverload,
@@ -35,10 +36,16 @@ _SPLITS = ("chunk", "split", "split_with_sizes", "unbind")
 
 def untraceable_write(module: fx.GraphModule, addressed: Collection[fx.Node]) -> str | None:
     """Why tracing would get one of the graph's writes wrong. `addressed` has the arguments that `as_strided` views."""
+    targets = [target for node in module.graph.nodes for target in _written(node)]
+    roots = set(map(_root, targets))
     for node in module.graph.nodes:
         if method_name(node) == "set_" and first(node).op != "placeholder":
             return "it gives a tensor the memory of another with set_"
-    for target in (target for node in module.graph.nodes for target in _written(node)):
+        # Dynamo's examples of all that follows are those of a dense copy, so they cannot say what is a view.
+        is_doubtful = roots and is_idle_dropout(node) and _root(node) in roots
+        if is_doubtful and not _has_strides(_example(node), _example(node.all_input_nodes[0]).stride()):
+            return "it writes to a tensor with gaps that it also passes through an idle dropout"
+    for target in targets:
         *views, root = chain = [target, *viewed_by(target)]
         if root in addressed:
             return "it writes to an argument that it also views with as_strided"
@@ -59,7 +66,7 @@ def untraceable_write(module: fx.GraphModule, addressed: Collection[fx.Node]) ->
 def rewrite_writes(module: fx.GraphModule) -> None:
     """Replaces the calls around a write that tracing would change, with equal ones that it does not."""
     writes = {node: targets for node in module.graph.nodes if (targets := _written(node))}
-    roots = {[target, *viewed_by(target)][-1] for targets in writes.values() for target in targets}
+    roots = {_root(target) for targets in writes.values() for target in targets}
     # AOTAutograd traces with a dense copy in the place of each of these.
     copied = {root for root in roots if root.op == "placeholder" and _example(root).requires_grad}
     stand_ins = {node: _stand_in(node, writes.get(node, []), copied) for node in module.graph.nodes}
@@ -77,7 +84,7 @@ def _stand_in(node: fx.Node, targets: list[fx.Node], copied: set[fx.Node]) -> Ca
     if any(_may_change(each, node) for each in targets):
         return _keeping_strides(called(node))
     sources = node.all_input_nodes[:1] if node.args and name in (*_VIEWS_OR_COPIES, *_SPLITS) else []
-    if not any([each, *viewed_by(each)][-1] in copied for each in sources):
+    if not any(_root(each) in copied for each in sources):
         return None
     if name in _SPLITS:
         return _as_single_views(called(node), drops_dim=name == "unbind")
@@ -137,6 +144,11 @@ def _has_inplace_flag(node: fx.Node) -> bool:
         return False
     names = inspect.signature(node.target).parameters
     return bool((dict(zip(names, node.args)) | dict(node.kwargs)).get("inplace"))
+
+
+def _root(node: fx.Node) -> fx.Node:
+    """The argument, or the result of an op, whose memory a node shares."""
+    return [node, *viewed_by(node)][-1]
 
 
 def _example(node: fx.Node) -> Any:
