@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from fusion.ir.arithmetic import apply
 from fusion.ir.dtypes import DataType
 from fusion.ir.index import less, unflatten
-from fusion.ir.scalar import ZERO, Scalar, as_index, variable
+from fusion.ir.scalar import ZERO, Scalar, as_index, node, variable
 from fusion.lowering.kernel import (
     AWAIT_NEXT,
     RELEASE,
@@ -48,7 +48,7 @@ def promote(kernel: Kernel) -> Kernel:
     def fill_in(statement: Statement) -> Block:
         if not isinstance(statement, Pipeline):
             return (statement,)
-        return Declare(promotion.partial), promotion.pipeline(statement.fetches, statement.opening)
+        return Declare(promotion.partial), *promotion.clear(), promotion.pipeline(statement.fetches, statement.opening)
 
     return kernel.rewritten(fill_in)
 
@@ -87,6 +87,19 @@ class _Promotion:
             opening=opening,
         )
 
+    def clear(self) -> Block:
+        """Starts each unit's accumulators from a zero that ptxas cannot prove equal to another unit's.
+
+        Within a basic block, ptxas 13.0 overlooks that a `wgmma` changes its registers. If two units also share their
+        scales, it takes their promotions for one common subexpression, and gives both units the same result.
+        """
+        unit, at = _Unit(*unflatten(self.unit, self.counts)), variable("at", self.partial.size)
+        zero = node("intrinsic", (self.unit,), FLOAT, "distinct_zero")
+        return loops([self.unit, at], (Assign((self._total(unit, at),), (zero,)),)) if self.unit is not ZERO else ()
+
+    def _total(self, unit: _Unit, at: Scalar) -> Scalar:
+        return load(self.frame.sums, self.frame.first_sum(unit.slab, unit.operand) + unit.across * extent_of(at) + at)
+
     def _start(self, number: Scalar, stage: Scalar) -> Block:
         """Starts the products of a stage's unit."""
         unit, part = _Unit(*unflatten(number, self.counts)), variable("part", self.terms // PRODUCT_BYTES)
@@ -98,8 +111,7 @@ class _Promotion:
     def _step(self) -> Block:
         number, last = self.block * extent_of(self.unit) + self.unit, extent_of(self.block) * extent_of(self.unit) - 1
         unit, at = _Unit(*unflatten(number, self.counts)), variable("at", self.partial.size)
-        total = load(self.frame.sums, self.frame.first_sum(unit.slab, unit.operand) + unit.across * extent_of(at) + at)
-        is_last, stage = less(last - 1, number), self.frame.stage
+        total, is_last, stage = self._total(unit, at), less(last - 1, number), self.frame.stage
         body = (
             *(guarded(is_last, (AWAIT_NEXT,)) if self.is_turned else self._start(number, stage)),
             *(call("await_products<0>"), call("pin", self.partial)),

@@ -80,3 +80,6 @@ template <int N> INLINE void send_sums(Shared<float> target, int offset, int blo
   check_registers(at, 4, N);
   store_words_in_block(target, offset, block_rank, sums.words + at);
 }
+
+// Zero, which the compiler cannot prove equal to the zero of another `number`.
+INLINE float distinct_zero(int number) { return bit_cast<float>(hidden_zero() * number); }
