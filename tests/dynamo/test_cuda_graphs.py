@@ -3,6 +3,7 @@ import copy
 import pytest
 import torch
 from models import llama
+from torch.utils.checkpoint import checkpoint
 from transformers import StaticCache
 
 import fusion  # noqa: F401 - it registers the back end
@@ -79,3 +80,15 @@ def test_a_graph_that_cannot_be_recorded_says_so_and_runs(replays):
     for scale in (2.0, 3.0, 4.0):
         assert function(x, torch.tensor(scale)).equal(x * scale)
     assert not replays
+
+
+def test_a_checkpoint_around_a_recorded_function_leaves_it_unrecorded():
+    def function(x):
+        return x.sigmoid().log_softmax(-1)
+
+    ours = recorded(function)
+    with pytest.warns(RuntimeWarning, match="takes its saved tensors"):
+        for step in range(6):
+            x = torch.randn(5, 7, device="cuda", requires_grad=True)
+            y = checkpoint(ours, x, use_reentrant=False) if 2 <= step < 5 else ours(x)
+            torch.testing.assert_close(*(torch.autograd.grad(each.sum(), x) for each in (y, function(x))))

@@ -14,6 +14,7 @@ from fusion.frontend.dynamo.internals import (
     TracingContext,
     cuda_graph_trees,
     first_uncapturable,
+    has_saved_tensor_hooks,
     placeholder_info,
     tree_leaves,
 )
@@ -27,34 +28,46 @@ class Recorder:
     def __init__(self, backend: str | None) -> None:
         self._backend = backend
         self._device: int | None = None
+        self._has_met_hooks = False
+        """Whether a forward pass has run under saved-tensor hooks. Neither pass is replayed from then on."""
 
     def forward(self, compiled: CompiledGraph, run: Boxed, *, is_inference: bool) -> Boxed:
         if not self._can_record(compiled):
             return run
         self._device = compiled.imported.device.index
         static = TracingContext.get().fw_metadata.static_input_indices  # type: ignore[union-attr]
-        return self._recorded(compiled, run, list(static), is_backward=False, is_inference=is_inference)
+        replay = self._recorded(compiled, run, list(static), is_backward=False, is_inference=is_inference)
+
+        def unless_hooked(arguments: list[Any]) -> Any:
+            # A recording needs saved tensors to stay where they are. A checkpoint frees them; offloading moves them.
+            if not self._has_met_hooks and has_saved_tensor_hooks():
+                self._has_met_hooks = True
+                _warn_unrecorded("a checkpoint or another hook takes its saved tensors")
+            return run(arguments) if self._has_met_hooks else replay(arguments)
+
+        return replay if is_inference else unless_hooked
 
     def backward(self, compiled: CompiledGraph, run: Boxed) -> Boxed:
         if self._device is None:
             return run
-        if self._can_record(compiled):
-            given = compiled.imported.graph.find_nodes(op="placeholder")
-            saved = [position for position, node in enumerate(given) if not node.name.startswith(("tangents", "bwd_"))]
-            return self._recorded(compiled, run, saved, is_backward=True, is_inference=False)
 
         def unrecorded(arguments: list[Any]) -> Any:
             # The forward pass's memory is held until the tree hears of a backward pass.
             cuda_graph_trees().get_manager(self._device, create_if_none_exists=True).set_to_running_backward()
             return run(arguments)
 
-        return unrecorded
+        if not self._can_record(compiled):
+            return unrecorded
+        given = compiled.imported.graph.find_nodes(op="placeholder")
+        saved = [position for position, node in enumerate(given) if not node.name.startswith(("tangents", "bwd_"))]
+        replay = self._recorded(compiled, run, saved, is_backward=True, is_inference=False)
+        return lambda arguments: (unrecorded if self._has_met_hooks else replay)(arguments)
 
     def _can_record(self, compiled: CompiledGraph) -> bool:
         if compiled.imported.device.type != "cuda":
             return False
         if (obstacle := self._obstacle(compiled)) is not None:
-            warnings.warn(f"fusion runs a graph without CUDA graphs, as {obstacle}", RuntimeWarning, stacklevel=1)
+            _warn_unrecorded(obstacle)
         return obstacle is None
 
     def _obstacle(self, compiled: CompiledGraph) -> str | None:
@@ -93,6 +106,10 @@ class Recorder:
             return recorded(arguments)
 
         return replay
+
+
+def _warn_unrecorded(reason: str) -> None:
+    warnings.warn(f"fusion runs a graph without CUDA graphs, as {reason}", RuntimeWarning, stacklevel=1)
 
 
 def _is_harmless_on_host(node: fx.Node, imported: Imported) -> bool:

@@ -48,6 +48,7 @@ __all__ = [
     "first_uncapturable",
     "get_decompositions",
     "guard_storage_offset",
+    "has_saved_tensor_hooks",
     "is_plain_example",
     "isolated",
     "layout_tag",
@@ -139,6 +140,10 @@ def isolated() -> dict[str, Any]:
 def cuda_graph_trees() -> Any:
     """Imported on demand, as it brings much of Inductor with it."""
     return importlib.import_module("torch._inductor.cudagraph_trees")
+
+
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def first_uncapturable(graph: fx.Graph) -> fx.Node | None:
