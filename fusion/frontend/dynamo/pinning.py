@@ -26,7 +26,7 @@ _JUMPS = frozenset(
 )
 """The ops that choose or jump, and whose results are all floats."""
 _SUMS = frozenset(
-    "sum mean var var_mean prod cumsum cumprod mm addmm bmm baddbmm mv dot convolution "  # noqa: SIM905
+    "sum mean var var_mean std std_mean prod cumsum cumprod mm addmm bmm baddbmm mv dot convolution "  # noqa: SIM905
     "_scaled_mm _scaled_mm_v2 _grouped_mm _scaled_grouped_mm".split()
 )
 
@@ -61,7 +61,7 @@ def with_pins(node: fx.Node, made: Any, operands: Container[Tensor]) -> Any:
 def accumulates(node: fx.Node) -> bool:
     """Whether the node adds up terms in an order that its kernel chooses. One graph computes such a value once."""
     name = _name(node)
-    if name in ("sum", "mean", "var", "var_mean", "prod"):  # Over one term, these are simplified away.
+    if name in ("sum", "mean", "prod", "var_mean", "std_mean"):  # Over one term, these give that term.
         return len({str(x.numel()) for x in _floats([example(node), example(first(node))])}) > 1
     return name in _SUMS or "attention" in name
 
