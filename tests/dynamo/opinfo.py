@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import fusion
 from fusion.frontend.dynamo.decompositions import decompositions
+from fusion.frontend.dynamo.draws import PURE_FORMS
 from fusion.frontend.dynamo.ops import TABLE, indexing
 
 pytest.importorskip("expecttest", reason="torch's samples need it")
@@ -22,6 +23,7 @@ pytest.importorskip("expecttest", reason="torch's samples need it")
 with mock.patch.object(torch.backends, "disable_global_flags"):
     from torch.testing._internal.common_methods_invocations import op_db
 
+OURS = {*TABLE, *PURE_FORMS}
 OPS = {op.full_name: op for op in op_db}
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "int64": torch.int64}
 TOLERANCES = {torch.float64: 1e-7, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
@@ -103,7 +105,7 @@ def samples(name, dtype, device, seed=0):
             except (IndexError, RuntimeError):  # On a GPU, eager itself refuses a few samples.
                 continue
             sample.is_random = any(each and torch.Tag.nondeterministic_seeded in each.tags for each in seen.ops)
-            if any(each is None or each.overloadpacket in TABLE or each in decompositions() for each in seen.ops):
+            if any(each is None or each.overloadpacket in OURS or each in decompositions() for each in seen.ops):
                 yield sample
 
 
