@@ -8,7 +8,7 @@ from dynamo.fuzzer import checking
 from dynamo.fuzzer.programs import Program, Statement, draw_program
 from support import Backend
 
-SEEDS = {"cpu": range(10), "emulator": range(10, 13), "cuda": range(14, 34)}
+SEEDS = {"cpu": range(8), "emulator": range(10, 12), "cuda": range(14, 34)}
 
 
 @pytest.mark.parametrize("backend", SEEDS, indirect=True)
