@@ -33,10 +33,15 @@ class Sharding(NamedTuple):
     dim: int
 
     def described(self, shard: Tensor) -> Tensor:
-        """The shard as a `DTensor`, as a distributed checkpoint would take a plain tensor for a replica."""
+        """The shard as a `DTensor`, as a distributed checkpoint would take a plain tensor for a replica.
+
+        Once the process group has been destroyed, there are no ranks to describe, and the shard stays plain.
+        """
         from torch.distributed.device_mesh import DeviceMesh
         from torch.distributed.tensor import DTensor, Shard
 
+        if not dist.is_initialized():
+            return shard
         device = canonicalize_device(None if shard.is_meta else shard.device)
         mesh = DeviceMesh.from_group(self.group or default_group(), device.type)
         return DTensor.from_local(shard, mesh, [Shard(self.dim)], run_check=False)
@@ -56,22 +61,25 @@ class Exchange:
         self.group, self.by_sequence = group, by_sequence
 
     def replicate(self, x: Tensor) -> Tensor:
-        if self.by_sequence and not torch.compiler.is_compiling():
+        is_sent = self.by_sequence or (x.requires_grad and torch.is_grad_enabled())  # Its gradient is all-reduced.
+        if is_sent and not torch.compiler.is_compiling():
             _expect_even_shards(x, self.group)
         y: Tensor = _Replicate.apply(x, self.group, self.by_sequence)  # type: ignore[no-untyped-call]
         return y
 
     def add_up(self, x: Tensor) -> Tensor:
+        if not torch.compiler.is_compiling():
+            _expect_even_shards(x, self.group)
         y: Tensor = _AddUp.apply(x, self.group, self.by_sequence)  # type: ignore[no-untyped-call]
         return y
 
 
 def _expect_even_shards(x: Tensor, group: dist.ProcessGroup | None) -> None:
-    """Raises on every rank if their shapes differ. An all-gather of those would hang, or end the process."""
+    """Raises on every rank if their shapes differ. A collective would mix up their rows, or end the process."""
     party = party_of(world(), tuple(sorted(dist.get_process_group_ranks(group or default_group()))))
     shard = f"{x.dtype} {list(x.shape)}"
-    if party is not None and party.objection(Ballot("the input of a sequence-parallel Linear", shard)):
-        raise ValueError(f"a sequence-parallel Linear needs equal shards on all ranks, but only some have {shard}")
+    if party is not None and party.objection(Ballot("a collective of a tensor-parallel Linear", shard)):
+        raise ValueError(f"a tensor-parallel Linear needs equal shards on all ranks, but only some have {shard}")
 
 
 def _replicated(x: Tensor, group: dist.ProcessGroup | None, by_sequence: bool) -> Tensor:

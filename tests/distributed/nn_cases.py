@@ -45,6 +45,10 @@ def uneven_sequence():
         layer(torch.ones(3, 8))
         with pytest.raises(ValueError, match="needs equal shards on all ranks"):
             layer(torch.ones(3 + dist.get_rank(), 8))
+        for mode, by_sequence, width in (("row", True, 4), ("row", False, 4), ("column", False, 8)):
+            other = nn.Linear(8, 8, device="cpu", tensor_parallel_mode=mode, sequence_parallel=by_sequence)
+            with pytest.raises(ValueError, match="needs equal shards on all ranks"):
+                other(torch.ones(*((2, 4), (4, 2))[dist.get_rank()], width, requires_grad=True))
         return len(layer(torch.ones(4, 8)))
 
 
@@ -104,3 +108,9 @@ def masks():
     with tracker.fork():
         of_shard = torch.nn.functional.dropout(ones)
     return of_shard.tolist(), torch.nn.functional.dropout(ones).tolist()
+
+
+def state_without_a_process_group():
+    layer = nn.Linear(8, 8, device="cpu", tensor_parallel_mode="column")
+    dist.destroy_process_group()
+    expect_same([layer.state_dict()["basic_ops.0.weight"]], [layer.weight.detach()])

@@ -2,6 +2,7 @@
 
 import pytest
 from distributed import nn_cases
+from distributed.ranks import Ranks
 from support import long
 
 
@@ -32,3 +33,9 @@ def test_ranks_agree_on_scales_unless_told_not_to(two):
 def test_dropout_differs_across_shards_and_agrees_across_replicas(two):
     (first_shard, first_replica), (second_shard, second_replica) = two.run(nn_cases.masks)
     assert first_shard != second_shard and first_replica == second_replica
+
+
+def test_a_state_dict_outlives_the_process_group():
+    ranks = Ranks(2)
+    assert ranks.run(nn_cases.state_without_a_process_group) == [None, None]
+    ranks.close()

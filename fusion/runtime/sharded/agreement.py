@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import operator
 import threading
 import weakref
 from collections.abc import Callable
@@ -53,10 +52,13 @@ class Party:
             return "" if agree else self._meet(astuple(ballot), self._judge)
 
     def _connect(self) -> Handshake:
-        """Ranks are on one machine if they can all open a file that the first one made."""
+        """Ranks are on one machine if they can all open a file that the first one made.
+
+        It makes the file only once all have arrived, so a job that is killed while it waits leaves none behind.
+        """
         local = None
-        with shared_file(len(self._ranks)) as own:
-            path = self._meet(own, operator.itemgetter(0))
+        with contextlib.ExitStack() as cleanup:
+            path = self._meet(None, lambda _: cleanup.enter_context(shared_file(len(self._ranks))))
             with contextlib.suppress(OSError):
                 local = InSharedMemory(path, self._ranks)
             if self._meet(local is not None, all) and local is not None:
