@@ -44,8 +44,11 @@ def allowance(reference: torch.Tensor, terms: int, epsilon: float) -> torch.Tens
     if epsilon > torch.finfo(torch.float32).eps:
         relative = max(relative, _NARROW_TOLERANCE, min(2 * epsilon, _MOST_TOLERANCE))
     sizes, stored = widened(reference).abs().nan_to_num(0, 0), torch.finfo(reference.dtype)
-    # An outlier cannot inflate a median, and large rows must not hide an error in a small one.
-    scale = sizes[sizes > 0].median().nan_to_num(0)
+    # An outlier cannot inflate a median, but a mask's fill value can be the median, so the other values count too.
+    nonzero = sizes[sizes > 0]
+    median = nonzero.median()
+    scale = median.minimum(nonzero[nonzero != median].median()).nan_to_num(0)
+    # Large rows must not hide an error in a small one.
     if sizes.dim() and sizes.size(-1) >= _LONG_ROW:
         scale = scale.minimum(sizes.amax(-1, keepdim=True))
     # Fast math flushes FP32's subnormals, which are BF16's too.

@@ -164,3 +164,10 @@ def test_fast_math_and_tensor_cores_pass_against_aten(backend):
 
     inputs = backend.move_all([torch.randn(64, 256).bfloat16(), (torch.randn(128, 256) / 8).bfloat16()])
     define(program, *inputs, backend=backend.name).validate(inputs, _enable_options=["fuse_matmul"])
+
+
+def test_a_masks_fill_value_does_not_set_the_scale():
+    x, keep = torch.randn(16, 64).bfloat16(), torch.ones(16, 64, dtype=torch.bool).tril()
+    fd = define(lambda x, keep: ops.cast(ops.where(keep, ops.mul(x, 0.125), -1e4), BF16), x, keep)
+    fd.validate([x, keep], [torch.where(keep, x / 8, -1e4)])
+    refuses(fd, [x, keep], torch.where(keep, x * 0, -1e4))
