@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -12,6 +13,7 @@ from torch import Tensor, fx
 from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer as with_side_effects
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.checkpoint import CheckpointFunction, CheckpointPolicy
 
 __all__ = [
@@ -19,6 +21,8 @@ __all__ = [
     "may_change_before_backward",
     "never_recompute",
     "open_checkpoints",
+    "refuse_as_data",
+    "unseen_by_modes",
     "with_side_effects",
     "wrapper_like",
 ]
@@ -26,6 +30,7 @@ __all__ = [
 Subclass = TypeVar("Subclass", bound=Tensor)
 
 _autograd: Any = torch._C._autograd
+_ATEN = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
 
 
 class Checkpoint(NamedTuple):
@@ -79,6 +84,26 @@ def _reentrant() -> Iterator[Checkpoint]:
         if frame.f_code is CheckpointFunction.forward.__code__:
             yield Checkpoint(frame.f_locals["ctx"], True)
         frame = frame.f_back
+
+
+@contextlib.contextmanager
+def unseen_by_modes() -> Iterator[None]:
+    """Hides ops that run in only one pass from a selective checkpoint, which pairs the passes' ops by their order."""
+    with _disable_current_modes():
+        yield
+
+
+def refuse_as_data(kind: type[Tensor]) -> None:
+    """Makes `x.data = y` raise if only `y` is of this subclass, which has no memory. Reading `x` would crash.
+
+    Torch asks no method of `y`, but it asks this op. The kernel runs only if a subclass or a mode is involved.
+    """
+    op: Any = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def is_compatible(x: Tensor, y: Tensor) -> bool:
+        return (isinstance(x, kind) or not isinstance(y, kind)) and op.decompose(x, y)
+
+    _ATEN.impl(op, is_compatible, "PythonTLSSnapshot")  # type: ignore[no-untyped-call]
 
 
 def wrapper_like(kind: type[Subclass], layout: Tensor, device: torch.device) -> Subclass:

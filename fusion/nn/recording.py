@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fusion.backends.torch_internals import after_backward
 from fusion.gemm.settings import BACKEND, backend
-from fusion.nn.internals import Checkpoint, open_checkpoints
+from fusion.nn.internals import Checkpoint, open_checkpoints, unseen_by_modes
 from fusion.nn.scaling import GRADIENTS, Slots
 from fusion.nn.state import Log, this_thread
 
@@ -52,12 +52,7 @@ class Recording:
     def _thread_as_recorded(self) -> Iterator[None]:
         thread = this_thread()
         current = dict(vars(thread))
-        thread.mode, thread.depth, thread.pending, thread.snapshots = (
-            self._mode,
-            self._depth,
-            Log(),
-            None,
-        )
+        thread.mode, thread.depth, thread.pending, thread.snapshots = self._mode, self._depth, Log(), None
         thread.has_nested_backward = self._is_reentrant or self._is_nested
         try:
             yield
@@ -78,7 +73,9 @@ def open_recordings() -> list[Recording]:
 def record_scaling(states: Sequence[Slots]) -> None:
     """Tells the checkpoints around the caller that it is about to use these scaling states."""
     for recording in open_recordings():
-        recording.scaling.update({each: each.table() for each in states if each not in recording.scaling})
+        if new := [each for each in states if each not in recording.scaling]:
+            with unseen_by_modes():
+                recording.scaling.update({each: each.table() for each in new})
 
 
 def record_tracker(tracker: Any) -> None:

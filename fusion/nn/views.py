@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx.node import map_aggregate
 
 from fusion.backends.torch_internals import written_arguments
-from fusion.nn.internals import wrapper_like
+from fusion.nn.internals import refuse_as_data, wrapper_like
 
 _UNDECLARED_VIEWS = "aten::unsafe_split", "aten::_unsafe_view"
 """The ops whose results share their input's memory, though their schemas do not say so."""
@@ -29,6 +29,15 @@ class EncodedTensor(Tensor):
 
     def tolist(self) -> Any:
         return self.decoded().tolist()
+
+    def apply_(self, function: object) -> NoReturn:
+        refuse_write("apply_")
+
+    def __format__(self, spec: str) -> str:
+        return format(repr(self) if self.dim() else self.item(), spec)
+
+    def __dlpack__(self, *_: object, **options: object) -> NoReturn:
+        raise BufferError("a quantised tensor has no memory of its own to export; call fusion.nn.maybe_dequantize")
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -55,6 +64,9 @@ class EncodedTensor(Tensor):
         return op(*dense[0], **dense[1])
 
 
+refuse_as_data(EncodedTensor)
+
+
 class QuantizedView(EncodedTensor):
     """A part or a transpose of a quantised tensor, which shows that tensor's current values."""
 
@@ -78,6 +90,13 @@ class QuantizedView(EncodedTensor):
     @data.setter
     def data(self, value: Tensor) -> None:
         refuse_write("an assignment to a view's data")
+
+    def share_memory_(self) -> QuantizedView:
+        self.source.share_memory_()  # type: ignore[no-untyped-call]
+        return self
+
+    def is_shared(self) -> bool:
+        return bool(self.source.is_shared())  # type: ignore[no-untyped-call]
 
     def numpy(self, *, force: bool = False) -> Any:
         array = self.clone().numpy(force=force)

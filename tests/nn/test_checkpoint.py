@@ -215,3 +215,25 @@ def test_replayed_cuda_graphs_still_update_every_scale(device):
             y = call(x)
         y.backward(x.detach())
         assert [layer.scaling[role].scale.item() for role in ("input", "gradient")] == [448 / size, 57344 / size]
+
+
+@pytest.mark.parametrize("inside", [False, True], ids=["autocast outside", "autocast inside"])
+def test_a_selective_checkpoint_changes_nothing(anywhere, inside):
+    saved = [torch.ops.aten.sin.default, torch.ops.aten.cat.default]
+    contexts = functools.partial(torch.utils.checkpoint.create_selective_checkpoint_contexts, saved)
+
+    def steps(wrap):
+        torch.manual_seed(0)
+        layer = nn.Linear(32, 32, device=anywhere)
+
+        def block(x):
+            with under(DELAYED) if inside else contextlib.nullcontext():
+                return layer(torch.cat([layer(x).sin(), x]))
+
+        for size in (1, 8):
+            with contextlib.nullcontext() if inside else under(DELAYED):
+                y = wrap(block, (torch.randn(8, 32, device=anywhere) * size).requires_grad_())
+            y.square().sum().backward()
+        return [y.detach(), layer.weight.grad, *layer.state_dict().values()]
+
+    expect_same(steps(functools.partial(nn.checkpoint, context_fn=contexts)), steps(plain))

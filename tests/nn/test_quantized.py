@@ -192,3 +192,19 @@ def test_frozen_weights_give_the_same_results_and_can_be_saved(anywhere, name, s
     others[1].load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
     expect_same([result(each) for each in (model, others[0])], [expected] * 2)
     expect_near([result(others[1])], [expected], 0.02)
+
+
+def test_what_needs_memory_of_a_quantised_tensor_raises(anywhere):
+    q = nn.Quantizer(RECIPES["block"])(torch.randn(4, 32, device=anywhere))
+    plain = torch.ones(3, device=anywhere)
+    for x in (q, q[1]):
+        with pytest.raises(RuntimeError, match="incompatible tensor type"):
+            plain.data = x
+        with pytest.raises(BufferError, match="no memory of its own"):
+            torch.from_dlpack(x)
+        with pytest.raises(RuntimeError, match="would write into a quantised tensor"):
+            x.apply_(abs)
+    assert plain.tolist() == [1, 1, 1]
+    plain.data = q[1].clone()
+    assert plain.equal(q.dequantize()[1]) and f"{q[1, 2]:.3f}" == f"{plain[2]:.3f}"
+    assert q[1].share_memory_().is_shared() and q.is_shared()

@@ -18,7 +18,7 @@ from torch.compiler import is_compiling
 from fusion.backends.torch_internals import after_backward
 from fusion.gemm.settings import BACKEND
 from fusion.nn.compiled import run_in_graph
-from fusion.nn.internals import with_side_effects
+from fusion.nn.internals import unseen_by_modes, with_side_effects
 from fusion.nn.launching import Given
 from fusion.nn.modules.base import BasicOperation, Part, Whole
 from fusion.nn.modules.weights import Weighted
@@ -199,7 +199,8 @@ def _undone_on_error(states: Sequence[Slots]) -> Iterator[None]:
     before = torch.split(torch.cat(seen), [len(x) for x in seen]) if is_together else [x.clone() for x in seen]
     try:
         yield
-    except Exception:
-        for x, old in zip(seen, before, strict=True):
-            x.copy_(old)
+    except Exception:  # A checkpoint also raises one, to stop its recomputation early.
+        with unseen_by_modes():
+            for x, old in zip(seen, before, strict=True):
+                x.copy_(old)
         raise
