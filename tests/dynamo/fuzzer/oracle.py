@@ -102,5 +102,6 @@ def expectations(program, call, draws):
 def _tolerance(dtype, value, moved):
     if not (value.is_floating_point() and value.numel()):
         return 0
-    spread = max((each - value).abs().max().item() for each in moved)
+    # Noise can push the operand of a logarithm or a root below zero, which bounds nothing.
+    spread = max((each - value).abs().max().nan_to_num(math.inf, math.inf).item() for each in moved)
     return 2 * spread + NOISE[dtype] * (value.abs().max().item() + 0.25)
