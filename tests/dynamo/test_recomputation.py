@@ -58,6 +58,23 @@ def test_a_memory_budget_does_not_part_a_sum_from_its_extreme(backend):
         check(backend, lambda a, b: distances(a, b).amin(1).sin(), a, b)
 
 
+@pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
+@pytest.mark.parametrize("budget", [0, 1])
+def test_both_passes_put_a_tie_on_the_same_side_of_a_cutoff(backend, budget):
+    """The distances in a row have the same terms in different orders, so only their last bits differ."""
+
+    def neighbours(a, b, cutoff, weights):
+        return (weights * (distances(a, b) <= cutoff)).sum(1)
+
+    a, b = torch.randn(40, 1).repeat(1, 3), torch.randn(3)[torch.rand(50, 3).argsort()]
+    given = [x.to(backend.device) for x in (a, b, distances(a, b)[:, :1].clone(), torch.ones(40, 50))]
+    weights = given[-1].requires_grad_()
+    run = compiled(backend, (lambda *given: recomputed(neighbours)(*given)) if budget else neighbours)
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        counts = run(*given)
+    assert torch.autograd.grad(counts.sum(), weights)[0].sum(1).equal(counts)
+
+
 @pytest.mark.parametrize("backend", ["cpu", "cuda"], indirect=True)
 def test_an_approximation_is_the_same_in_both_passes(backend):
     """Only the backward pass has an FP32 result that needs the sigmoid, and would compute it exactly."""

@@ -19,26 +19,30 @@ from fusion.frontend.dynamo.internals import OpOverload, aot_config, min_cut_rem
 from fusion.frontend.dynamo.nodes import example, returned
 from fusion.frontend.dynamo.ops import TABLE
 from fusion.frontend.dynamo.ops.table import aten
-from fusion.frontend.dynamo.pinning import accumulates, is_pinned, mark_pinned
+from fusion.frontend.dynamo.pinning import accumulates, is_pinned, is_product, jumps, mark_pinned
 
 _MAY_ACCUMULATE = ("avg_pool", "norm", "scatter", "index_add", "index_put", "embedding")
 """Parts of the names of ops that add up terms in some of their forms."""
+_LEAST_BUDGET = 1e-9
+"""With a memory budget of exactly zero, the partitioner ignores the tags that tell it to save a value."""
 
 
 def partition(
-    joint: fx.GraphModule, *arguments: Any, cuda_graphs: bool, **options: Any
+    joint: fx.GraphModule, inputs: Any, *, cuda_graphs: bool, **options: Any
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
     _respell_views(joint.graph)
-    name_draws(joint.graph, only_forward=True)
+    if inputs:  # A nested compile region comes with none. ATen runs it, and makes its draws as it does in inference.
+        name_draws(joint.graph, only_forward=True)
     mark_pinned(joint.graph)
     for node in filter(is_backward, filter(reads_generator, joint.graph.nodes)):
         node.meta["partitioner_tag"] = "must_be_in_backward"
     if cuda_graphs:  # A CUDA graph cannot rewind the generator.
         _tag(filter(reads_generator, joint.graph.nodes), CheckpointPolicy.MUST_SAVE)
+    budget = max(aot_config.activation_memory_budget, _LEAST_BUDGET)
     # Torch's graph-safe rewinding draws from generators of its own, and so serves only ops that draw nothing.
-    with aot_config.patch(graphsafe_rng_functionalization=cuda_graphs):
+    with aot_config.patch(graphsafe_rng_functionalization=cuda_graphs, activation_memory_budget=budget):
         for _ in range(len(joint.graph.nodes)):
-            forward, backward = min_cut_rematerialization_partition(joint, *arguments, **options)
+            forward, backward = min_cut_rematerialization_partition(joint, inputs, **options)
             _drop_stray_draws(backward)
             recomputed = _computed(forward.graph) & _computed(backward.graph)
             redrawn = (node for node in joint.graph.nodes if node.name in recomputed and reads_generator(node))
@@ -97,7 +101,8 @@ def _drop_stray_draws(backward: fx.GraphModule) -> None:
 def _mismatched_sums(joint: fx.Graph, backward: fx.Graph, recomputed: set[str]) -> set[fx.Node]:
     """The recomputed sums that the backward pass would set against a saved value that holds their first bits.
 
-    An example is `d == d.amin()`, with the distances `d` added up again and their minimum saved.
+    An example is `d == d.amin()`, with the distances `d` added up again and their minimum saved. A decision that both
+    passes make, such as `d < cutoff`, counts too, unless the sum is a matrix product, which keeps its order.
     """
     sums = {node for node in joint.nodes if node.name in recomputed and is_pinned(node) and _is_ordered(node)}
     if not sums:
@@ -120,7 +125,14 @@ def _mismatched_sums(joint: fx.Graph, backward: fx.Graph, recomputed: set[str]) 
             old[node] = set().union(*(old[each] for each in operands))
             new[node] = own.get(node.name, set()).union(*(new[each] for each in operands))
             mismatched |= old[node] & new[node]
+            if node.name in recomputed and jumps(node):
+                mismatched.update(filter(_can_save_reduction, new[node]))
     return mismatched
+
+
+def _can_save_reduction(node: fx.Node) -> bool:
+    """One that is tagged already, and still recomputed, is in a region whose own memory budget is zero."""
+    return accumulates(node) and not is_product(node) and node.meta.get("recompute") is not CheckpointPolicy.MUST_SAVE
 
 
 def _is_ordered(node: fx.Node) -> bool:

@@ -25,9 +25,9 @@ _JUMPS = frozenset(
     "threshold threshold_backward hardtanh_backward leaky_relu_backward".split()
 )
 """The ops that choose or jump, and whose results are all floats."""
-_SUMS = frozenset(
-    "sum mean var var_mean std std_mean prod cumsum cumprod mm addmm bmm baddbmm mv dot convolution "  # noqa: SIM905
-    "_scaled_mm _scaled_mm_v2 _grouped_mm _scaled_grouped_mm".split()
+_SUMS = ("sum", "mean", "var", "var_mean", "std", "std_mean", "prod", "cumsum", "cumprod")
+_PRODUCTS = frozenset(
+    "mm addmm bmm baddbmm mv dot convolution _scaled_mm _scaled_mm_v2 _grouped_mm _scaled_grouped_mm".split()  # noqa: SIM905
 )
 
 
@@ -63,7 +63,16 @@ def accumulates(node: fx.Node) -> bool:
     name = _name(node)
     if name in ("sum", "mean", "prod", "var_mean", "std_mean"):  # Over one term, these give that term.
         return len({str(x.numel()) for x in _floats([example(node), example(first(node))])}) > 1
-    return name in _SUMS or "attention" in name
+    return name in _SUMS or is_product(node)
+
+
+def is_product(node: fx.Node) -> bool:
+    return _name(node) in _PRODUCTS or "attention" in _name(node)
+
+
+def jumps(node: fx.Node) -> bool:
+    """Whether the node decides, and is not just an extreme, which moves no further than its operands do."""
+    return _decides(node) and _name(node) not in ("amax", "amin", "aminmax")
 
 
 def _decides(node: fx.Node) -> bool:
