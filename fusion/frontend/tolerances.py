@@ -29,6 +29,8 @@ _NARROW_TOLERANCE = 2**-7
 """nvFuser allows a Half this much too, as a reference may round after each op."""
 _MOST_TOLERANCE = 0.25
 """One step of E5M2."""
+_LARGEST_PART = 4
+"""The size allowed for in one rank's part of a sum, as a multiple of the median size of the totals."""
 _LONG_ROW = 16
 """A row with this many elements has a scale of its own."""
 _WIDE_ROUNDINGS = 16
@@ -38,8 +40,11 @@ _TENSOR_CORE_ERROR = 2**-11
 _EXACT_OPS = ("neg", "abs", "minimum", "maximum", "where")
 
 
-def allowance(reference: torch.Tensor, terms: int, epsilon: float) -> torch.Tensor:
-    """The error allowed in each element of a sum of this many terms, rounded to a type with this `epsilon`."""
+def allowance(reference: torch.Tensor, terms: int, epsilon: float, *, is_sharded: bool) -> torch.Tensor:
+    """The error allowed in each element of a sum of this many terms, rounded to a type with this `epsilon`.
+
+    Each rank of a sharded sum rounds its own part, and the parts may be large where their total is small.
+    """
     relative = _WIDE_TOLERANCE * math.sqrt(terms + 1)
     if epsilon > torch.finfo(torch.float32).eps:
         relative = max(relative, _NARROW_TOLERANCE, min(2 * epsilon, _MOST_TOLERANCE))
@@ -53,7 +58,8 @@ def allowance(reference: torch.Tensor, terms: int, epsilon: float) -> torch.Tens
         scale = scale.minimum(sizes.amax(-1, keepdim=True))
     # Fast math flushes FP32's subnormals, which are BF16's too.
     underflow = max(stored.tiny * stored.eps, min(stored.tiny, torch.finfo(torch.float32).tiny))
-    return relative * sizes + relative / 2 * scale + underflow
+    of_parts = _LARGEST_PART * min(relative, _NARROW_TOLERANCE) if is_sharded and terms else 0
+    return relative * sizes + (relative / 2 + of_parts) * scale + underflow
 
 
 def widened(x: torch.Tensor) -> torch.Tensor:

@@ -63,7 +63,8 @@ def _validate_shards(
     _expect_one_each(results, references)
     sizes, values = cache._sharded.sizes(inputs), (output.value for output in cache._graph.outputs if output.returned)
     for name, x, result, reference in zip(_names(results), values, results, references, strict=True):
-        _Comparison(name, AssertionError, terms_added(x, sizes), coarsest_epsilon(x)).check(result, reference)
+        comparison = _Comparison(name, AssertionError, terms_added(x, sizes), coarsest_epsilon(x), is_sharded=True)
+        comparison.check(result, reference)
     return results
 
 
@@ -128,6 +129,7 @@ class _Comparison:
     terms: int
     epsilon: float = 0.0
     """The epsilon to judge by, if it is larger than that of the result's type."""
+    is_sharded: bool = False
 
     def check(self, actual: torch.Tensor, expected: torch.Tensor, deviations: Iterable[torch.Tensor] = ()) -> None:
         """Integers must be equal. Floats must be within their allowance, plus a multiple of some deviation."""
@@ -140,7 +142,8 @@ class _Comparison:
         got, wanted = widened(actual), widened(expected)
         is_wrong = got != wanted
         if actual.is_floating_point() or actual.is_complex():
-            allowed = allowance(expected, self.terms, max(self.epsilon, torch.finfo(actual.dtype).eps))
+            epsilon = max(self.epsilon, torch.finfo(actual.dtype).eps)
+            allowed = allowance(expected, self.terms, epsilon, is_sharded=self.is_sharded)
             excess, remaining = (got - wanted).abs() - allowed, iter(deviations)
             is_wrong &= ~((got.isnan() & wanted.isnan()) | (excess <= 0))
             while is_wrong.any() and (deviation := next(remaining, None)) is not None:

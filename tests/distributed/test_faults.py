@@ -157,3 +157,19 @@ def test_a_rank_outlives_another_and_can_start_a_group_of_its_own():
     ranks = Ranks(2)
     assert ranks.run(lose_a_rank) == [(0, 1, 3), None]
     ranks.close()
+
+
+def validate_a_sum_of_rounded_parts():
+    x, weight = torch.randn(2, 128, 256).bfloat16()
+    with FusionDefinition("aten") as fd:
+        operands = [annotate(fd.define_tensor([128, 256], dtype=DataType.BFloat16), world_mesh(), ".x") for _ in "xw"]
+        fd.add_output(y := ops.linear(*operands))
+        y.set_device_mesh(world_mesh())
+    shards, right = [each.chunk(2, 1)[dist.get_rank()] for each in (x, weight)], x @ weight.T
+    fd.validate(shards, [right])
+    with pytest.raises(AssertionError, match="output 0 differs"):
+        fd.validate(shards, [right * 1.05])
+
+
+def test_validate_allows_for_the_rounding_of_each_ranks_part(two):
+    two.run(validate_a_sum_of_rounded_parts)
