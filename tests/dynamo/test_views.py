@@ -261,3 +261,9 @@ def test_other_ways_to_address_an_argument(backend, name):
 
 def test_the_gradient_of_a_result_that_repeats_elements(backend):
     check(backend, lambda x: (x.sin().unfold(1, 3, 1), x.cos().expand(2, 4, 6)), trained(4, 6))
+
+
+def test_a_foreach_op_sees_its_own_earlier_writes(backend):
+    a, b = torch.tensor([1.0, 2.0]), torch.tensor([10.0, 20.0])
+    check(backend, lambda a, b: torch._foreach_add_([a, b], [b, a]) and None, a, b)
+    check(backend, lambda a, b: torch._foreach_mul_([a, b, a], 3) and None, a, b)

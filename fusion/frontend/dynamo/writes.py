@@ -41,6 +41,8 @@ def untraceable_write(module: fx.GraphModule, addressed: Collection[fx.Node]) ->
     for node in module.graph.nodes:
         if method_name(node) == "set_" and first(node).op != "placeholder":
             return "it gives a tensor the memory of another with set_"
+        if method_name(node).startswith("_foreach") and _reads_own_write(node):
+            return "a _foreach op reads a tensor that it has just written"
         # Dynamo's examples of all that follows are those of a dense copy, so they cannot say what is a view.
         is_doubtful = roots and is_idle_dropout(node) and _root(node) in roots
         if is_doubtful and not _has_strides(_example(node), _example(node.all_input_nodes[0]).stride()):
@@ -61,6 +63,17 @@ def untraceable_write(module: fx.GraphModule, addressed: Collection[fx.Node]) ->
             if method_name(view) == "unfold" and skips:  # Tracing would put zeros there.
                 return "it writes through an unfold that may skip elements"
     return None
+
+
+def _reads_own_write(node: fx.Node) -> bool:
+    """Eager updates the tensors of a list in turn, and tracing computes all of them from the old values."""
+    written: set[fx.Node] = set()
+    for position, target in enumerate(_written(node)):
+        operands = (each[position] if isinstance(each, list | tuple) else each for each in node.args)
+        if any(isinstance(each, fx.Node) and _root(each) in written for each in operands):
+            return True
+        written.add(_root(target))
+    return False
 
 
 def rewrite_writes(module: fx.GraphModule) -> None:
