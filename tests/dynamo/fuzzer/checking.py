@@ -16,6 +16,8 @@ from fusion.frontend.dynamo.ops import indexing
 def fuzz(backend, seeds):
     """Returns the share of tensors whose values were compared, as no tie was near. Failures show their programs."""
     compared, failures = [], []
+    if torch.cuda.is_available():  # Dynamo would start CUDA as it first compiles, which a checkpoint forbids.
+        torch.cuda.init()
     for program in map(draw_program, seeds):
         try:
             compared += check(backend, program)
