@@ -267,3 +267,13 @@ def test_a_foreach_op_sees_its_own_earlier_writes(backend):
     a, b = torch.tensor([1.0, 2.0]), torch.tensor([10.0, 20.0])
     check(backend, lambda a, b: torch._foreach_add_([a, b], [b, a]) and None, a, b)
     check(backend, lambda a, b: torch._foreach_mul_([a, b, a], 3) and None, a, b)
+
+
+def test_as_strided_past_the_end_of_a_view_of_a_written_tensor(backend):
+    def beyond(x):
+        y = x * 2
+        window = y[1].as_strided((2, 2), (2, 1))
+        y[:, 0] += 1
+        return window
+
+    check(backend, beyond, torch.randn(5, 2, requires_grad=True))

@@ -43,6 +43,9 @@ def untraceable_write(module: fx.GraphModule, addressed: Collection[fx.Node]) ->
             return "it gives a tensor the memory of another with set_"
         if method_name(node).startswith("_foreach") and _reads_own_write(node):
             return "a _foreach op reads a tensor that it has just written"
+        # After a write, eager gives such a view's gradient to all of the base, and tracing only to the view between.
+        if is_as_strided(node) and len([*viewed_by(node)]) > 1 and _root(node) in roots:
+            return "it writes to a tensor that it also sees through as_strided of a view"
         # Dynamo's examples of all that follows are those of a dense copy, so they cannot say what is a view.
         is_doubtful = roots and is_idle_dropout(node) and _root(node) in roots
         if is_doubtful and not _has_strides(_example(node), _example(node.all_input_nodes[0]).stride()):
@@ -56,8 +59,6 @@ def untraceable_write(module: fx.GraphModule, addressed: Collection[fx.Node]) ->
         is_detached = any(method_name(each) in ("detach", "_get_data_attr") for each in views)
         if is_detached and root.op == "placeholder" and _example(target).requires_grad:
             return "it writes a value that has a gradient to a detached argument"
-        if any(map(is_as_strided, views[:-1])):
-            return "it writes through as_strided of another view"
         for view, source in zip(views, chain[1:]):
             skips = not statically_known_true(_example(view).numel() == _example(source).numel())
             if method_name(view) == "unfold" and skips:  # Tracing would put zeros there.
