@@ -240,8 +240,8 @@ def helpers(x, ends):
 def test_torch_compile_makes_one_graph_for_any_number_of_rows(place):
     torch.compiler.reset()
     compiled = torch.compile(helpers, backend="fusion", options={"backend": "aten"}, fullgraph=True, dynamic=True)
-    ends = torch.tensor([3, 40], dtype=torch.int32)
-    for rows, stance in ((40, "default"), (72, "fail_on_recompile")):
+    ends = torch.tensor([3, 168], dtype=torch.int32)  # The second group starts at the alignment, 128.
+    for rows, stance in ((168, "default"), (200, "fail_on_recompile")):
         x = torch.randn(rows, 128, requires_grad=True)
         with torch.compiler.set_stance(stance):
             results = compiled(x, ends)
