@@ -2,9 +2,9 @@
 
 from fusion.ir import DataType
 from fusion.ir.graph import Graph, Output
+from fusion.ir.passes.verify import verify
 from fusion.ir.scalar import as_index, symbol
 from fusion.ir.tensor import Input
-from fusion.ir.verify import verify
 from fusion.runtime import Executor
 
 

@@ -7,12 +7,13 @@ import torch
 from graphs import Compiled
 from support import Backend, close
 
-from fusion.ir import DataType, primitives, specialize
+from fusion.ir import DataType, primitives
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.graph import Output
+from fusion.ir.passes import specialize
+from fusion.ir.passes.verify import MalformedGraph
 from fusion.ir.primitives import pointwise, scan
 from fusion.ir.scalar import ONE, ZERO, constant
-from fusion.ir.verify import MalformedGraph
 from fusion.scheduler import scan as scheduler
 
 REFERENCES = {

@@ -7,8 +7,8 @@ from support import Backend, close
 
 from fusion.ir import DataType, primitives
 from fusion.ir.graph import Output
+from fusion.ir.passes.verify import MalformedGraph
 from fusion.ir.scalar import as_index, constant
-from fusion.ir.verify import MalformedGraph
 
 EMULATOR = Backend("emulator")
 

@@ -20,7 +20,7 @@ from fusion.distributed.sharding import Sharding, Share
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.graph import Graph
 from fusion.ir.movement import view_base
-from fusion.ir.precision import pinned_forms
+from fusion.ir.passes.precision import pinned_forms
 from fusion.ir.scalar import Scalar
 from fusion.ir.tensor import Input, Tensor
 

@@ -21,7 +21,7 @@ from fusion.frontend.multidevice.running import ShardedRunner, is_distributed, p
 from fusion.frontend.multidevice.tensors import Sharding
 from fusion.frontend.options import as_device, chosen_matmul, flatten
 from fusion.frontend.packing import Packing
-from fusion.ir.verify import verify
+from fusion.ir.passes.verify import verify
 from fusion.runtime.plan import Plan
 from fusion.scheduler.tuning import Tuning
 

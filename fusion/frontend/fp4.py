@@ -9,8 +9,9 @@ from collections.abc import Callable, Sequence
 
 from fusion.frontend.handles import TensorView
 from fusion.frontend.recording import require
-from fusion.ir import DataType, Tensor, formats
+from fusion.ir import DataType, Tensor
 from fusion.ir.arithmetic import apply
+from fusion.ir.formats import bitwise
 from fusion.ir.graph import topological
 from fusion.ir.layout import Layouts
 from fusion.ir.primitives import copy, permute
@@ -21,7 +22,7 @@ FP4 = DataType.Float4_e2m1fn
 
 def unpacked(pairs: Tensor, order: Sequence[int], expanded: Sequence[int] = ()) -> TensorView:
     """The handle for Bytes that lie in memory in this order."""
-    values = _in_order(lambda x: formats.unpack_e2m1(x, -1, DataType.Float8_e4m3fn), pairs, order)
+    values = _in_order(lambda x: bitwise.unpack_e2m1(x, -1, DataType.Float8_e4m3fn), pairs, order)
     return TensorView(values, FP4, expanded, stored=pairs)
 
 
@@ -34,7 +35,7 @@ def packed(x: TensorView, order: Sequence[int] | None = None) -> TensorView:
     order = order or Layouts(topological([x._value])).order(x._value)
     length = x._value.shape[order[-1]]
     require(apply("eq", length % 2, ZERO), f"dim {order[-1]} has the odd size {{0}}, but it holds FP4 pairs", length)
-    pairs = _in_order(lambda values: formats.pack_e2m1(values, -1), x._value, order)
+    pairs = _in_order(lambda values: bitwise.pack_e2m1(values, -1), x._value, order)
     return TensorView(x._value, FP4, stored=copy(pairs, order))
 
 

@@ -18,7 +18,7 @@ from fusion.frontend.recording import CURRENT, Recording, recorded
 from fusion.frontend.source import function_source, is_only_math
 from fusion.ir import Scalar
 from fusion.ir.generator import without_generator
-from fusion.ir.verify import verify
+from fusion.ir.passes.verify import verify
 
 
 class Fusion:

@@ -26,9 +26,9 @@ from fusion.gemm.products import (
 )
 from fusion.gemm.settings import get_num_sms, uses_tma
 from fusion.ir import arithmetic
-from fusion.ir.formats import op
+from fusion.ir.formats.bitwise import op
+from fusion.ir.matmuls import Groups
 from fusion.ir.primitives import iota, reduce
-from fusion.ir.products import Groups
 from fusion.ir.scalar import as_index
 from fusion.ir.tensor import Cut, Grouping
 

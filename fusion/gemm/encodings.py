@@ -12,11 +12,11 @@ from fusion.gemm.calls import frozen
 from fusion.gemm.checks import Pair, expect_dtype, expect_rows_or_columns
 from fusion.gemm.graphs import Constants, Form, contract, declare
 from fusion.ir import DataType, Scalar, Tensor
-from fusion.ir.formats import unpack_e2m1, unpack_ue8m0
+from fusion.ir.formats.bitwise import unpack_e2m1, unpack_ue8m0
+from fusion.ir.formats.quantization import quantize_floored
 from fusion.ir.index import ceil_divide
+from fusion.ir.matmuls import Groups, Scales, spread
 from fusion.ir.primitives import cast, narrow
-from fusion.ir.products import Groups, Scales, spread
-from fusion.ir.quantization import quantize_floored
 from fusion.ir.scalar import ZERO
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 
 from fusion.ir import DataType, Graph, Output, Scalar, Tensor, index, primitives
-from fusion.ir.products import Groups, Scales, matmul
+from fusion.ir.matmuls import Groups, Scales, matmul
 from fusion.ir.scalar import as_index, constant, symbol
 from fusion.ir.tensor import Input
 

@@ -39,9 +39,8 @@ from fusion.gemm.products import (
     of_no_terms,
 )
 from fusion.gemm.settings import LIMITS
-from fusion.ir.formats import op
-from fusion.ir.primitives import copy, narrow, pad, require, reshape, scan
-from fusion.ir.products import (
+from fusion.ir.formats.bitwise import op
+from fusion.ir.matmuls import (
     Groups,
     Realignment,
     Scales,
@@ -52,6 +51,7 @@ from fusion.ir.products import (
     taken,
     with_checked_ends,
 )
+from fusion.ir.primitives import copy, narrow, pad, require, reshape, scan
 from fusion.ir.scalar import ZERO, Scalar, constant
 from fusion.ir.tensor import Cut, Grouping
 

@@ -18,9 +18,9 @@ from fusion import ir
 from fusion.gemm.calls import Work
 from fusion.gemm.checks import expect_addressable, expect_contiguous, expect_dtype, expect_rows
 from fusion.gemm.graphs import Constants, as_float, declare
-from fusion.ir.formats import op
+from fusion.ir.formats.bitwise import op
+from fusion.ir.matmuls import Groups, in_groups, matmul, membership, rounded_up
 from fusion.ir.primitives import broadcast, cast, iota, permute, reduce, reshape
-from fusion.ir.products import Groups, in_groups, matmul, membership, rounded_up
 from fusion.ir.tensor import Cut, Grouping
 from fusion.runtime import Report
 from fusion.scheduler.matmul.formulate import BLOCK_WIDTHS

@@ -19,9 +19,9 @@ from fusion.gemm.encodings import Recipes, multiply, recipes
 from fusion.gemm.graphs import Form, accumulate, declare, writing
 from fusion.gemm.products import Product, checked_product, data_of, expect_readable
 from fusion.gemm.settings import LIMITS, uses_tma
-from fusion.ir.formats import op
+from fusion.ir.formats.bitwise import op
+from fusion.ir.matmuls import Groups, at_most, in_groups, membership, rounded_up, starts_of, with_checked_ends
 from fusion.ir.primitives import broadcast, cast, full, gather, iota, require
-from fusion.ir.products import Groups, at_most, in_groups, membership, rounded_up, starts_of, with_checked_ends
 from fusion.ir.scalar import constant
 from fusion.ir.tensor import Cut, Grouping
 from fusion.scheduler.matmul.tiling import SLAB

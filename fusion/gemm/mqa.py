@@ -23,7 +23,7 @@ from fusion.gemm.custom_ops import returns
 from fusion.gemm.graphs import Constants, constants_of, declare, writing
 from fusion.gemm.logits import IntoLogits, Ranges, blank_logits, declare_queries, expect_queries, logits_of
 from fusion.ir import arithmetic, primitives
-from fusion.ir.formats import deal, op
+from fusion.ir.formats.bitwise import deal, op
 from fusion.ir.primitives import broadcast, cat, gather, iota, reduce, require, reshape
 from fusion.ir.scalar import ONE
 

@@ -18,10 +18,10 @@ from fusion.gemm.graphs import Constants, constants_of, contract, declare
 from fusion.gemm.products import Addend, adding, call_product, data_of, expect_result, of_no_terms
 from fusion.gemm.utils import ceil_div, convert_to_fp8, to_cublaslt_vec16_sf_layout
 from fusion.ir import DataType
-from fusion.ir.formats import unpack_e2m1
+from fusion.ir.formats.bitwise import unpack_e2m1
+from fusion.ir.formats.quantization import NVFP4_BLOCK, dequantize
+from fusion.ir.formats.scale_layouts import TILE
 from fusion.ir.primitives import bitcast, cast, permute, reshape
-from fusion.ir.quantization import NVFP4_BLOCK, dequantize
-from fusion.ir.scale_layouts import TILE
 
 _IN_TILE = {"x": 32, "y": 4, "z": 4}
 

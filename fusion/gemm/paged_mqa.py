@@ -18,10 +18,10 @@ from fusion.gemm.graphs import Constants, constants_of, declare, writing
 from fusion.gemm.logits import RUN, IntoLogits, Ranges, blank_logits, declare_queries, expect_queries, logits_of
 from fusion.gemm.settings import get_num_sms, uses_tma
 from fusion.ir import DataType, Scalar, arithmetic, primitives
-from fusion.ir.formats import op
+from fusion.ir.formats.bitwise import op
 from fusion.ir.index import ceil_divide, minimum
+from fusion.ir.matmuls import at_most, rounded_up
 from fusion.ir.primitives import broadcast, copy, full, gather, iota, narrow, pad, reduce, require, reshape, scan
-from fusion.ir.products import at_most, rounded_up
 from fusion.ir.scalar import ONE, ZERO, as_index, constant
 from fusion.scheduler.matmul.boxes import LEAST_PAGE, MAX_BOX_SIDE
 

@@ -12,7 +12,7 @@ import torch
 
 from fusion.ir import arithmetic, index
 from fusion.ir.dtypes import DataType
-from fusion.ir.formats import exact_quotient, op
+from fusion.ir.formats.bitwise import exact_quotient, op
 from fusion.ir.movement import VIEWS
 from fusion.ir.primitives import broadcast, cast, full, reduce
 from fusion.ir.scalar import FALSE, Scalar, as_index

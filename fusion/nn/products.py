@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from fusion.ir import Tensor
-from fusion.ir.formats import op
-from fusion.ir.products import Groups, Scales, matmul, spread
-from fusion.ir.scaled_products import transposed
+from fusion.ir.formats.bitwise import op
+from fusion.ir.matmuls import Groups, Scales, matmul, spread
+from fusion.ir.scaled_mm import transposed
 from fusion.nn.schemes import Encoded, for_elements
 from fusion.nn.spans import Spans
 

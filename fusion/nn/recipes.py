@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from fusion.ir.quantization import MX_BLOCK, NVFP4_BLOCK
-from fusion.ir.scaled_products import BLOCK
+from fusion.ir.formats.quantization import MX_BLOCK, NVFP4_BLOCK
+from fusion.ir.scaled_mm import BLOCK
 from fusion.nn.schemes import Scheme
 
 _E4M3, _E5M2 = "Float8_e4m3fn", "Float8_e5m2"

@@ -15,11 +15,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from fusion.ir import DataType, Tensor
-from fusion.ir.formats import E2M1_MAX, exact_quotient, op, pad_to_multiples, unpack_e2m1
-from fusion.ir.generator import GENERATOR
-from fusion.ir.movement import view_base
-from fusion.ir.primitives import broadcast, cast, copy, iota, narrow, reduce, reshape
-from fusion.ir.quantization import (
+from fusion.ir.formats.bitwise import E2M1_MAX, exact_quotient, op, pad_to_multiples, unpack_e2m1
+from fusion.ir.formats.quantization import (
     NVFP4_BLOCK,
     NVFP4_MAX,
     dequantize,
@@ -33,8 +30,11 @@ from fusion.ir.quantization import (
     quantize_nvfp4,
     saturate,
 )
+from fusion.ir.generator import GENERATOR
+from fusion.ir.movement import view_base
+from fusion.ir.primitives import broadcast, cast, copy, iota, narrow, reduce, reshape
 from fusion.ir.scalar import ONE, ZERO, as_index
-from fusion.ir.scaled_products import transposed
+from fusion.ir.scaled_mm import transposed
 from fusion.ir.tensor import Random, Shape
 from fusion.nn.spans import Spans
 

@@ -6,9 +6,9 @@ import functools
 from dataclasses import dataclass
 
 from fusion.ir import DataType, Scalar, Tensor, arithmetic
-from fusion.ir.formats import op
+from fusion.ir.formats.bitwise import op
+from fusion.ir.matmuls import Groups, Realignment, membership, starts_of, taken
 from fusion.ir.primitives import broadcast, cast, gather, iota, reduce, reshape, scan
-from fusion.ir.products import Groups, Realignment, membership, starts_of, taken
 from fusion.ir.scalar import as_index
 from fusion.ir.tensor import Cut, Grouping
 

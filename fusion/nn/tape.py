@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from fusion.ir import DataType, Tensor
-from fusion.ir.formats import op
+from fusion.ir.formats.bitwise import op
+from fusion.ir.formats.quantization import finite_or_zero
 from fusion.ir.graph import topological
 from fusion.ir.primitives import cast, reshape
-from fusion.ir.quantization import finite_or_zero
 from fusion.ir.tensor import Call, Input, Matmul, Reduce
 from fusion.nn.schemes import Encoded, Encoder, Scheme, amax
 from fusion.nn.spans import Spans

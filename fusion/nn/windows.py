@@ -12,13 +12,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from fusion.ir import DataType, Graph, Output, Tensor
-from fusion.ir.formats import op
+from fusion.ir.formats.bitwise import op
 from fusion.ir.generator import GENERATOR, with_generator
 from fusion.ir.graph import topological
+from fusion.ir.passes.verify import verify
 from fusion.ir.primitives import cast, copy, reshape
 from fusion.ir.scalar import ONE, as_index, symbol
 from fusion.ir.tensor import Copy, Input, Permute, Random, Shape
-from fusion.ir.verify import verify
 from fusion.nn.forms import ANY, Argument, Encoding, Form
 from fusion.nn.schemes import Encoded, Encoder
 from fusion.nn.steps import Quantize

@@ -22,7 +22,7 @@ from fusion.backends.aten import evaluate_graph
 from fusion.backends.nvfuser import NvFuserProgram
 from fusion.ir.graph import Graph
 from fusion.ir.limits import check_limits
-from fusion.ir.specialize import Specializer
+from fusion.ir.passes.specialize import Specializer
 from fusion.runtime.aliasing import guard_writes, needs_copy, resolved, through_copies
 from fusion.runtime.caches import Bounded
 from fusion.runtime.calls import KERNEL_BACKENDS, CallChecker, CheckedCall

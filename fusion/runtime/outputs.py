@@ -7,15 +7,15 @@ from dataclasses import dataclass, replace
 
 from fusion.backends.outputs import is_view_of_input
 from fusion.ir import primitives
-from fusion.ir.complexity import bound_complexity
+from fusion.ir.formats.scale_layouts import is_window
 from fusion.ir.graph import Graph, Output
 from fusion.ir.layout import Layouts, as_view
 from fusion.ir.movement import view_base
-from fusion.ir.precision import mark_precision
-from fusion.ir.scale_layouts import is_window
-from fusion.ir.simplify import simplify
+from fusion.ir.passes.complexity import bound_complexity
+from fusion.ir.passes.precision import mark_precision
+from fusion.ir.passes.simplify import simplify
+from fusion.ir.passes.verify import verify
 from fusion.ir.tensor import Broadcast, Call, Copy, Input, Permute, Reshape, Scatter, Tensor
-from fusion.ir.verify import verify
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.graph import Graph
-from fusion.ir.specialize import Specialization, Specializer
+from fusion.ir.passes.specialize import Specialization, Specializer
 from fusion.runtime.caches import Bounded
 from fusion.runtime.calls import CheckedCall
 from fusion.runtime.plan import Launch, Plan, make_plan

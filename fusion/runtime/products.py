@@ -8,15 +8,15 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from fusion.ir import primitives, products
+from fusion.ir import matmuls, primitives
 from fusion.ir.dtypes import DataType
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.graph import Graph, topological
 from fusion.ir.index import ceil_divide, dot, is_multiple, product, unflatten
 from fusion.ir.layout import VECTOR_BYTES, Layouts, as_view
 from fusion.ir.movement import Index, view_base
+from fusion.ir.passes.simplify import simplify
 from fusion.ir.scalar import ONE, ZERO, Scalar, constant
-from fusion.ir.simplify import simplify
 from fusion.ir.tensor import Call, Cut, Gather, Matmul, Tensor
 from fusion.scheduler import matmul
 from fusion.scheduler.device import Device, Processor
@@ -68,7 +68,7 @@ class Products:
         def rule(x: Tensor) -> Tensor:
             if isinstance(x, Matmul):
                 found = self._unwanted(x) or self._product(x, layouts)
-                return products.in_library(x, found.reason) if isinstance(found, Rejection) else found
+                return matmuls.in_library(x, found.reason) if isinstance(found, Rejection) else found
             if isinstance(x, Call):
                 ours = self._for_call(x, next(numbers), layouts)
                 return replace(x, reason=ours.reason) if isinstance(ours, Rejection) else ours
@@ -98,7 +98,7 @@ class Products:
             return unwanted
         refusal = None
         for a, b in _as_matrices(x):
-            found = self._product(products.matmul(a, b), layouts, may_turn=self.choice == "fusion")
+            found = self._product(matmuls.matmul(a, b), layouts, may_turn=self.choice == "fusion")
             if isinstance(found, Rejection):
                 refusal = found
                 continue
@@ -126,10 +126,10 @@ class Products:
             return unfit
         step = ROW_BYTES // x.source.dtype.itemsize
         if x.grouping is not None and x.grouping.packed and not _can_stay_packed(x, step, layouts):
-            x = products.unpacked(x)
+            x = matmuls.unpacked(x)
         if is_copied := bool(x.grouping and x.grouping.cut is Cut.DEPTH and x.grouping.run % step):
             layouts.add(list(topological(x.matrices, layouts)))
-            x = products.with_aligned_depth(x, step, layouts.order)
+            x = matmuls.with_aligned_depth(x, step, layouts.order)
         matrices = []
         starts = x.grouping.run if x.grouping and x.grouping.cut is Cut.ROWS else 0, 0
         for matrix, depth, start in zip(x.matrices, (-1, -2), starts, strict=True):

@@ -8,14 +8,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from fusion.ir import primitives
-from fusion.ir.checks import is_check, with_checked_divisors
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.graph import Graph
 from fusion.ir.layout import Layout, Layouts
-from fusion.ir.precision import mark_precision
+from fusion.ir.passes.checks import is_check, with_checked_divisors
+from fusion.ir.passes.precision import mark_precision
+from fusion.ir.passes.specialize import Specialization
 from fusion.ir.routines import InLibrary
 from fusion.ir.scalar import ZERO
-from fusion.ir.specialize import Specialization
 from fusion.ir.tensor import Broadcast, Copy, Input, Pointwise, Tensor
 from fusion.runtime.outputs import Result, optimize, required_order
 from fusion.runtime.products import Products

@@ -16,9 +16,9 @@ from fusion.ir.arithmetic import cast
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.index import dense_strides
 from fusion.ir.ops import OPS, REDUCTIONS
+from fusion.ir.passes.verify import verify
 from fusion.ir.scalar import ONE, ZERO, as_index, constant, symbol
 from fusion.ir.tensor import Call, Input
-from fusion.ir.verify import verify
 
 translating = pytest.mark.parametrize("backend", ["replay", "nvfuser"], indirect=True)
 

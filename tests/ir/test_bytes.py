@@ -7,9 +7,9 @@ from graphs import Compiled
 from fusion.ir import DataType, Kind, primitives
 from fusion.ir.dtypes import BYTES
 from fusion.ir.ops import BITCASTS, OPS, REDUCTIONS
+from fusion.ir.passes.verify import MalformedGraph
 from fusion.ir.primitives import bitcast, cast, pointwise
 from fusion.ir.scalar import constant
-from fusion.ir.verify import MalformedGraph
 
 everywhere = pytest.mark.parametrize("backend", ["aten", "cpu", "emulator", "cuda"], indirect=True)
 

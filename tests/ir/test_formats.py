@@ -5,8 +5,9 @@ import torch
 from graphs import Compiled
 from quantized import from_e2m1, identical, to_e2m1
 
-from fusion.ir import DataType, formats
-from fusion.ir.quantization import power_of_two_to, quantize
+from fusion.ir import DataType
+from fusion.ir.formats import bitwise
+from fusion.ir.formats.quantization import power_of_two_to, quantize
 
 on_a_gpu_and_in_aten = pytest.mark.parametrize("backend", ["aten", "emulator", "cuda"], indirect=True)
 
@@ -17,8 +18,8 @@ def test_e2m1_at_and_beside_each_tie_along_an_outer_dim(backend):
     x = torch.stack([ties.nextafter(ties + step) for step in (0, 1, -1)], 1)
 
     def build(x):
-        even, toward_zero = (formats.pack_e2m1(x, 0, ties_to_even=rule) for rule in (True, False))
-        return even, toward_zero, formats.unpack_e2m1(even, 0, DataType.BFloat16)
+        even, toward_zero = (bitwise.pack_e2m1(x, 0, ties_to_even=rule) for rule in (True, False))
+        return even, toward_zero, bitwise.unpack_e2m1(even, 0, DataType.BFloat16)
 
     even, toward_zero, values = Compiled(backend, build, x)(x)
     identical(even.T, to_e2m1(x.T))
@@ -31,8 +32,8 @@ def test_every_ue8m0_byte(backend):
     words = torch.arange(256, dtype=torch.uint8).view(torch.int32)
 
     def build(words):
-        scales = formats.unpack_ue8m0(words, 0)
-        return scales, formats.pack_ue8m0(scales, 0)
+        scales = bitwise.unpack_ue8m0(words, 0)
+        return scales, bitwise.pack_ue8m0(scales, 0)
 
     scales, packed = Compiled(backend, build, words)(words)
     identical(scales, torch.tensor([*(2.0**e for e in range(-127, 128)), torch.nan]))

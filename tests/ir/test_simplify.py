@@ -9,10 +9,10 @@ import fusion
 from fusion import DataType
 from fusion.backends.aten import evaluate_graph
 from fusion.ir.binding import bind
+from fusion.ir.passes.simplify import simplify
+from fusion.ir.passes.specialize import Specialization, Specializer
+from fusion.ir.passes.verify import verify
 from fusion.ir.printer import op_name
-from fusion.ir.simplify import simplify
-from fusion.ir.specialize import Specialization, Specializer
-from fusion.ir.verify import verify
 from fusion.runtime.whole_graph import graph_launcher
 
 SPECIAL = torch.tensor([[0.0, -0.0, 1.0, -2.5], [math.inf, -math.inf, math.nan, 1e-40], [3e38, 0.1, 257.0, -7.0]])

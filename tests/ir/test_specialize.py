@@ -6,8 +6,8 @@ import torch
 import fusion
 from fusion.ir.binding import bind
 from fusion.ir.index import known_divisor
+from fusion.ir.passes.specialize import CONSTANT_LENGTHS, Specialization, Specializer
 from fusion.ir.scalar import ONE, ZERO
-from fusion.ir.specialize import CONSTANT_LENGTHS, Specialization, Specializer
 
 
 def specializer(function=lambda ops, x: ops.neg(x), count=1):

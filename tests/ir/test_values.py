@@ -10,10 +10,10 @@ from fusion.ir import DataType, Graph, Output, primitives
 from fusion.ir.arithmetic import apply, cast
 from fusion.ir.evaluate import Evaluator, evaluate_op
 from fusion.ir.ops import OPS, represent
+from fusion.ir.passes.verify import MalformedGraph, verify
 from fusion.ir.scalar import ONE, ZERO, as_index, constant, node, symbol, variable
 from fusion.ir.tensor import Broadcast, Call, Cat, Copy, Full, Input, Permute, Pointwise, Reduce, Slice
 from fusion.ir.values import Pointer, Struct, same, value_key
-from fusion.ir.verify import MalformedGraph, verify
 
 Float, Half, Int, Int32 = DataType.Float, DataType.Half, DataType.Int, DataType.Int32
 

@@ -4,7 +4,7 @@ import torch
 from support import close
 
 from fusion.backends.cuda import nvrtc
-from fusion.ir import DataType, Graph, Output, products
+from fusion.ir import DataType, Graph, Output, matmuls
 from fusion.ir.primitives import cast
 from fusion.ir.scalar import as_index
 from fusion.ir.tensor import Grouping, Input
@@ -52,18 +52,18 @@ def dequantized(x, scale, rows, block):
 
 
 def turned(x):
-    return products.primitives.permute(x, (*range(x.rank - 2), x.rank - 1, x.rank - 2))
+    return matmuls.primitives.permute(x, (*range(x.rank - 2), x.rank - 1, x.rank - 2))
 
 
 def scaled(a, b, a_scale, b_scale, recipe=(1, 128, 128), groups=None):
     """`a @ b.mT`."""
-    left = products.spread(a_scale, a.rank - 2, recipe[0], a.shape[-2])
-    right = products.spread(b_scale, b.rank - 2, recipe[1], b.shape[-2])
-    return products.matmul(a, turned(b), products.Scales(left, turned(right), recipe[2]), groups)
+    left = matmuls.spread(a_scale, a.rank - 2, recipe[0], a.shape[-2])
+    right = matmuls.spread(b_scale, b.rank - 2, recipe[1], b.shape[-2])
+    return matmuls.matmul(a, turned(b), matmuls.Scales(left, turned(right), recipe[2]), groups)
 
 
 def groups(cut, *bounds, run=1):
-    return products.Groups(Grouping(cut, run), bounds)
+    return matmuls.Groups(Grouping(cut, run), bounds)
 
 
 def narrow(x):

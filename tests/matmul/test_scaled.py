@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from matmul.graphs import E4M3, E5M2, check, dequantized, narrow, operand, scaled, scales, turned
 from matmul.products import force, matrix
 
-from fusion.ir import DataType, products
+from fusion.ir import DataType, matmuls
 from fusion.ir import primitives as ir
 from fusion.ir.scalar import ZERO, as_index, constant
 from fusion.scheduler.matmul.tiling import Tiling
@@ -68,7 +68,7 @@ def test_a_gated_pair_has_scales_for_each_column(hopper, monkeypatch, tiling):
 def test_a_short_k_gets_short_rows(hopper, monkeypatch, depth, row_bytes):
     force(monkeypatch, Tiling(48, cluster=(2, 1)))
     a, b = operand(300, depth), operand(100, depth)
-    program = lambda a, b: [products.matmul(a, turned(b), fast=True)]  # noqa: E731
+    program = lambda a, b: [matmuls.matmul(a, turned(b), fast=True)]  # noqa: E731
     assert f"0, 0, {row_bytes}>" in check(hopper, program, [a, b], [a.double() @ b.double().T]).source
 
 
@@ -78,7 +78,7 @@ def test_nothing_is_looked_up_for_rows_beyond_the_last(hopper, monkeypatch, dtyp
     a, b, table, counts = matrix(70, 32), matrix(64, 32), torch.randn(5, 64), torch.randint(1, 6, (70,)).to(dtype)
 
     def program(a, b, table, counts):
-        product = products.matmul(a, turned(b))
+        product = matmuls.matmul(a, turned(b))
         count = ir.broadcast(counts, product.shape, [0])
         found = ir.gather(table, ir.pointwise("sub", ir.cast(count, DataType.Int), constant(1, DataType.Int)), 0)
         return [ir.pointwise("add", ir.pointwise("mul", product, ir.cast(count, DataType.Float)), found)]
@@ -96,7 +96,7 @@ def test_either_format_on_either_side(hopper, dtypes):
 @pytest.mark.parametrize("fast", [False, True])
 def test_without_scales_only_a_fast_sum_is_not_promoted(hopper, fast):
     (a, b, *_), _ = quantized(70, 40, 272, (1, 1, 128))
-    program = lambda a, b: [products.matmul(a, turned(b), fast=fast)]  # noqa: E731
+    program = lambda a, b: [matmuls.matmul(a, turned(b), fast=fast)]  # noqa: E731
     kernel = check(hopper, program, [a, b], [a.double() @ b.double().T])
     assert ("promoted" in kernel.schedule) is not fast
 
@@ -169,7 +169,7 @@ def test_a_weighted_sum_over_runs_may_be_the_only_result(hopper, monkeypatch, ti
     a, b, weights = operand(600, 64), operand(7 * 32, 64), torch.randn(7, 32)
 
     def program(a, b, weights):
-        heads = runs(products.matmul(a, turned(b), fast=True), 32)
+        heads = runs(matmuls.matmul(a, turned(b), fast=True), 32)
         weighted = ir.pointwise("mul", ir.pointwise("abs", heads), ir.broadcast(weights, heads.shape, (1, 2)))
         return [ir.copy(turned(ir.reduce("sum", weighted, [2])), (0, 1))]
 
@@ -183,7 +183,7 @@ def test_a_norms_statistics_come_from_the_operand_as_it_is_multiplied(hopper, mo
     a, b = matrix(300, 200), matrix(72, 200)
 
     def program(a, b):
-        wide, product = ir.cast(a, DataType.Float), products.matmul(a, turned(b))
+        wide, product = ir.cast(a, DataType.Float), matmuls.matmul(a, turned(b))
         squares = ir.reduce("sum", ir.pointwise("mul", wide, wide), [1])
         return [ir.pointwise("mul", product, ir.broadcast(ir.pointwise("rsqrt", squares), product.shape, [0])), squares]
 
@@ -195,6 +195,6 @@ def test_a_sum_whose_padding_would_count_takes_its_own_kernel(hopper):
     a, b = matrix(70, 40), matrix(24, 40)
 
     def program(a, b):
-        return [products.matmul(a, turned(b)), ir.reduce("sum", ir.pointwise("exp", ir.cast(a, DataType.Float)), [1])]
+        return [matmuls.matmul(a, turned(b)), ir.reduce("sum", ir.pointwise("exp", ir.cast(a, DataType.Float)), [1])]
 
     check(hopper, program, [a, b], [a.double() @ b.double().T, a.double().exp().sum(1)], alone=False)

@@ -1,6 +1,6 @@
 import pytest
 
-from fusion.ir import specialize
+from fusion.ir.passes import specialize
 
 
 @pytest.fixture

@@ -10,9 +10,9 @@ from random_programs import RandomProgram
 
 import fusion
 from fusion import DataType
-from fusion.ir import specialize
 from fusion.ir.binding import bind
-from fusion.ir.specialize import Specialization, Specializer
+from fusion.ir.passes import specialize
+from fusion.ir.passes.specialize import Specialization, Specializer
 from fusion.ir.tensor import Call, Input
 from fusion.runtime import program as programs
 from fusion.runtime.plan import make_plan

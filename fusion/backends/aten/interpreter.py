@@ -14,8 +14,8 @@ from fusion.ir.dtypes import DataType
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.graph import Graph
 from fusion.ir.library import LIBRARY, membership
+from fusion.ir.matmuls import in_library
 from fusion.ir.ops import OPS, REDUCTIONS, Promotion, convert, represent
-from fusion.ir.products import in_library
 from fusion.ir.routines import ROUTINES, Routine
 from fusion.ir.values import Number
 

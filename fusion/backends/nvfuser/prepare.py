@@ -12,9 +12,9 @@ from fusion.ir.dtypes import DataType
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.graph import Graph
 from fusion.ir.movement import reshape_groups
+from fusion.ir.passes.simplify import fold_empty
 from fusion.ir.routines import Routine
 from fusion.ir.scalar import ONE, ZERO, constant
-from fusion.ir.simplify import fold_empty
 from fusion.ir.tensor import (
     Assert,
     Broadcast,

@@ -12,12 +12,12 @@ from typing import Any, TypeAlias
 
 from fusion.ir import tensor as ir
 from fusion.ir.dtypes import BYTES, DataType, Kind
+from fusion.ir.formats.scale_layouts import is_window
 from fusion.ir.graph import topological
 from fusion.ir.index import dense_strides
 from fusion.ir.ops import OPS, Promotion, represent
 from fusion.ir.routines import Routine
 from fusion.ir.scalar import ONE, ZERO, Scalar, constant
-from fusion.ir.scale_layouts import is_window
 from fusion.ir.values import Number
 
 Handle: TypeAlias = Any

@@ -15,8 +15,8 @@ import torch
 from fusion.frontend.dynamo.ops.checks import CpuAssert, is_position
 from fusion.frontend.dynamo.unused import INDEXING
 from fusion.ir import Tensor, index, primitives
-from fusion.ir.checks import is_check
 from fusion.ir.graph import topological
+from fusion.ir.passes.checks import is_check
 from fusion.ir.scalar import ONE, TRUE, ZERO
 from fusion.ir.tensor import Assert, Broadcast, Gather, Input, Iota, Pad, Pointwise, Scatter, Slice
 

@@ -21,8 +21,8 @@ from fusion.frontend.dynamo.unrolling import unroll_short_sums
 from fusion.frontend.dynamo.wrapper import Wrapper
 from fusion.ir import Scalar, Tensor
 from fusion.ir.binding import is_host_scalar
+from fusion.ir.passes.verify import verify
 from fusion.ir.tensor import Input, Operand
-from fusion.ir.verify import verify
 from fusion.runtime import Builds, Executor
 
 

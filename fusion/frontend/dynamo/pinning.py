@@ -17,7 +17,7 @@ from fusion.frontend.dynamo.internals import OpOverload, tree_leaves
 from fusion.frontend.dynamo.nodes import example, first
 from fusion.frontend.dynamo.ops import TABLE
 from fusion.ir import Tensor
-from fusion.ir.precision import pin
+from fusion.ir.passes.precision import pin
 
 _JUMPS = frozenset(
     "amax amin aminmax max min median nanmedian scatter_reduce index_reduce segment_reduce max_pool2d max_pool3d "  # noqa: SIM905

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from fusion.ir import Graph, Tensor
-from fusion.ir.precision import compared_values
+from fusion.ir.passes.precision import compared_values
 from fusion.ir.tensor import Pointwise
 
 

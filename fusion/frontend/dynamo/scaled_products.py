@@ -18,10 +18,10 @@ from fusion.frontend.dynamo.ops.table import reshaped
 from fusion.ir import DataType, Graph, Output, Tensor
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.index import ceil_divide
+from fusion.ir.matmuls import Scales, matmul, spread
 from fusion.ir.primitives import cast, narrow
-from fusion.ir.products import Scales, matmul, spread
 from fusion.ir.scalar import ONE, ZERO, as_index
-from fusion.ir.scaled_products import BLOCK, grouped, scaled, transposed, with_bias
+from fusion.ir.scaled_mm import BLOCK, grouped, scaled, transposed, with_bias
 from fusion.ir.tensor import Input
 
 _OTHER_SCALES = "only FP32 scales are imported, as Hopper has no instructions for MX or NVFP4 blocks"

@@ -8,13 +8,13 @@ from __future__ import annotations
 from fusion.frontend.recording import require
 from fusion.ir import DataType, Scalar, Tensor, arithmetic
 from fusion.ir.arithmetic import apply
-from fusion.ir.formats import op
+from fusion.ir.formats.bitwise import op
+from fusion.ir.formats.scale_layouts import TILE, is_window
 from fusion.ir.index import ceil_divide
+from fusion.ir.matmuls import spread
 from fusion.ir.primitives import broadcast, cast, gather, iota, narrow, permute, reshape
-from fusion.ir.products import spread
 from fusion.ir.scalar import FALSE, ONE, TRUE, ZERO, as_index
-from fusion.ir.scale_layouts import TILE, is_window
-from fusion.ir.scaled_products import BLOCK
+from fusion.ir.scaled_mm import BLOCK
 
 
 def has_a_scale_a_row(scales: Tensor, x: Tensor) -> Scalar:

@@ -11,8 +11,9 @@ from typing import overload
 
 from fusion.frontend.handles import TensorView, Val
 from fusion.frontend.inputs import stored_type
-from fusion.ir import DataType, Kind, Scalar, arithmetic, formats, primitives
+from fusion.ir import DataType, Kind, Scalar, arithmetic, primitives
 from fusion.ir.dtypes import FLOAT4S
+from fusion.ir.formats import bitwise
 
 _FLOAT8_PARTNERS = (DataType.Half, DataType.BFloat16, DataType.Float, DataType.Double)
 
@@ -64,7 +65,7 @@ def convert(x: Val, dtype: DataType) -> Val:
     if dtype in FLOAT4S:
         if not isinstance(x, TensorView) or dtype is not DataType.Float4_e2m1fn:
             raise RuntimeError(f"{x} cannot become {dtype.name}: only a tensor converts, and only to Float4_e2m1fn")
-        return TensorView(formats.round_to_e2m1(x._value, stored_type(dtype)), dtype, x._expanded)
+        return TensorView(bitwise.round_to_e2m1(x._value, stored_type(dtype)), dtype, x._expanded)
     if isinstance(x, TensorView):
         return TensorView(primitives.cast(x._value, stored_type(dtype)), dtype, x._expanded)
     assert isinstance(x._value, Scalar)

@@ -10,10 +10,10 @@ from fusion.frontend.ops.broadcasting import require_equal
 from fusion.frontend.recording import recorded, require
 from fusion.ir import DataType, Kind, Tensor
 from fusion.ir.arithmetic import apply
+from fusion.ir.formats.quantization import MX_BLOCK, NVFP4_BLOCK, quantize_mx, quantize_nvfp4
+from fusion.ir.formats.scale_layouts import TILE, Groups, regroup, stored_swizzled
 from fusion.ir.primitives import cast, copy, reshape
-from fusion.ir.quantization import MX_BLOCK, NVFP4_BLOCK, quantize_mx, quantize_nvfp4
 from fusion.ir.scalar import ZERO
-from fusion.ir.scale_layouts import TILE, Groups, regroup, stored_swizzled
 
 _BLOCK_SIZES = {DataType.Float4_e2m1fn: NVFP4_BLOCK, DataType.Float8_e4m3fn: MX_BLOCK}
 

@@ -14,12 +14,12 @@ from fusion.frontend.ops.broadcasting import require_equal
 from fusion.frontend.recording import current, recorded, require
 from fusion.ir import Check, DataType, Scalar, Tensor, primitives
 from fusion.ir.arithmetic import apply
-from fusion.ir.formats import op
+from fusion.ir.formats.bitwise import op
+from fusion.ir.formats.quantization import MX_BLOCK, NVFP4_BLOCK
+from fusion.ir.matmuls import Scales, at_most, matmul, starts_of
 from fusion.ir.primitives import broadcast, cast, gather, iota, narrow, reshape
-from fusion.ir.products import Scales, at_most, matmul, starts_of
-from fusion.ir.quantization import MX_BLOCK, NVFP4_BLOCK
 from fusion.ir.scalar import FALSE, ONE, TRUE, ZERO, as_index
-from fusion.ir.scaled_products import BLOCK, RowSpans, grouped, scaled, transposed, with_bias
+from fusion.ir.scaled_mm import BLOCK, RowSpans, grouped, scaled, transposed, with_bias
 
 ScaledResult: TypeAlias = tuple[TensorView, None, None]
 """nvFuser keeps the other two places for the result's block scales and its gamma."""

@@ -9,9 +9,10 @@ from fusion.gemm.graphs import declare
 from fusion.gemm.utils.arguments import FLOATS, expect_positive, letters_of
 from fusion.gemm.utils.computing import Job, computing, returning
 from fusion.gemm.utils.sizes import ceil_div
-from fusion.ir import DataType, Graph, Tensor, formats
+from fusion.ir import DataType, Graph, Tensor
+from fusion.ir.formats import bitwise
+from fusion.ir.formats.quantization import E2M1, NVFP4_BLOCK, nvfp4_factor, quantize_floored, quantize_nvfp4
 from fusion.ir.primitives import bitcast, cast, reshape
-from fusion.ir.quantization import E2M1, NVFP4_BLOCK, nvfp4_factor, quantize_floored, quantize_nvfp4
 
 _EXPONENT_OF_ONE = 127
 
@@ -73,7 +74,7 @@ def _token_graph(dtype: torch.dtype, n: int, bits: int, power_of_two: bool, side
     target = E2M1(ties_to_even=False) if bits == 4 else DataType.Float8_e4m3fn
     q, s = quantize_floored(x, (1, side), target, power_of_two=power_of_two)
     if packs:  # Stored as bytes, the scales need no kernel that gathers four.
-        s = formats.pad_to_multiples(cast(formats.exponent_byte(s), DataType.Byte), (1, 4), _EXPONENT_OF_ONE)
+        s = bitwise.pad_to_multiples(cast(bitwise.exponent_byte(s), DataType.Byte), (1, 4), _EXPONENT_OF_ONE)
     return returning([x], bitcast(q, DataType.Char) if bits == 4 else q, s)
 
 
@@ -134,7 +135,7 @@ def _ceil_to_ue8m0(x: torch.Tensor) -> Job:
 
 def _ceiling_graph(dtype: torch.dtype, dims: str) -> Graph:
     x = declare(dims, dtype, ())
-    return returning([x], formats.ceil_to_power_of_two(x))
+    return returning([x], bitwise.ceil_to_power_of_two(x))
 
 
 def _columns(x: torch.Tensor, *, in_pairs: bool = False) -> int:
@@ -151,4 +152,4 @@ def _matrix(dtype: torch.dtype, n: int) -> Tensor:
 
 def _with_whole_blocks(x: Tensor, height: int) -> Tensor:
     """Rows of zeros fill the last blocks. Left in `q` for the caller to slice off, they cost no second kernel."""
-    return formats.pad_to_multiples(x, (height, 1))
+    return bitwise.pad_to_multiples(x, (height, 1))

@@ -9,11 +9,12 @@ from fusion.gemm.graphs import declare
 from fusion.gemm.utils.arguments import FP4_PAIRS, expect_positive, expect_shape, matrix_dims
 from fusion.gemm.utils.computing import Job, computing, returning
 from fusion.gemm.utils.sizes import ceil_div
-from fusion.ir import DataType, Graph, formats
-from fusion.ir.formats import op
+from fusion.ir import DataType, Graph
+from fusion.ir.formats import bitwise
+from fusion.ir.formats.bitwise import op
+from fusion.ir.formats.quantization import NVFP4_BLOCK, dequantize, spread
+from fusion.ir.formats.scale_layouts import swizzle
 from fusion.ir.primitives import bitcast, cast, permute, reduce
-from fusion.ir.quantization import NVFP4_BLOCK, dequantize, spread
-from fusion.ir.scale_layouts import swizzle
 
 
 def convert_to_fp8(x: tuple[torch.Tensor, torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
@@ -59,7 +60,7 @@ def _fp4_to_fp8(q: torch.Tensor) -> Job:
 def _fp8_graph(dtype: torch.dtype, dims: str, packs_rows: bool) -> Graph:
     q = declare(dims, dtype, ())
     rows = q if packs_rows else permute(q, (*range(q.rank - 2), q.rank - 1, q.rank - 2))
-    return returning([q], formats.unpack_e2m1(rows, -1, DataType.Float8_e4m3fn))
+    return returning([q], bitwise.unpack_e2m1(rows, -1, DataType.Float8_e4m3fn))
 
 
 @computing
@@ -89,8 +90,8 @@ def _dequantizing_graph(
     dtype: torch.dtype, n: int, scale_type: torch.dtype, count: int, block: tuple[int, int], result: DataType
 ) -> Graph:
     q, sf = declare("mn", dtype, (("n", n),)), declare("ms" if block[0] == 1 else "rs", scale_type, (("s", count),))
-    scales = formats.unpack_ue8m0(sf, 1) if scale_type == torch.int32 else sf
-    return returning([q, sf], cast(dequantize(formats.unpack_e2m1(q, 1, DataType.Float), scales, block), result))
+    scales = bitwise.unpack_ue8m0(sf, 1) if scale_type == torch.int32 else sf
+    return returning([q, sf], cast(dequantize(bitwise.unpack_e2m1(q, 1, DataType.Float), scales, block), result))
 
 
 @computing
@@ -104,6 +105,6 @@ def _vec16_graph() -> Graph:
     sf = declare("mk", torch.float32, ())
     narrow = cast(sf, DataType.Float8_e4m3fn)
     doubled = spread(bitcast(narrow, DataType.Byte), (1, 2), (sf.shape[0], sf.shape[1] * 2))
-    rounded, power = cast(narrow, DataType.Float), formats.ceil_to_power_of_two(sf)
+    rounded, power = cast(narrow, DataType.Float), bitwise.ceil_to_power_of_two(sf)
     misfits = op("logical_or", op("ne", sf, rounded), op("ne", sf, power))
     return returning([sf], swizzle(doubled), reduce("max", misfits, (0, 1)))

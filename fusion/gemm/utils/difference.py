@@ -9,7 +9,7 @@ from fusion.gemm.graphs import declare
 from fusion.gemm.utils.arguments import FLOATS, letters_of
 from fusion.gemm.utils.computing import Job, computing, returning
 from fusion.ir import DataType, Graph
-from fusion.ir.formats import op
+from fusion.ir.formats.bitwise import op
 from fusion.ir.primitives import cast, reduce
 
 

@@ -13,10 +13,11 @@ from fusion.gemm.settings import LIMITS
 from fusion.gemm.utils.arguments import expect_positive, expect_shape, matrix_dims
 from fusion.gemm.utils.computing import Job, computing, returning
 from fusion.gemm.utils.sizes import align, ceil_div
-from fusion.ir import DataType, Graph, Tensor, formats
-from fusion.ir.formats import op
+from fusion.ir import DataType, Graph, Tensor
+from fusion.ir.formats import bitwise
+from fusion.ir.formats.bitwise import op
+from fusion.ir.formats.scale_layouts import Groups, ceil_quotient, regroup
 from fusion.ir.primitives import broadcast, cast, permute, reduce, require
-from fusion.ir.scale_layouts import Groups, ceil_quotient, regroup
 
 MAX_K_GROUPS = 128
 _ROWS = TMA_BYTES // 4
@@ -145,7 +146,7 @@ def _turn(packs: bool, sf: torch.Tensor) -> Job:
 
 def _turning_graph(dims: str, packs: bool) -> Graph:
     sf = declare(dims, torch.float32, ())
-    return returning([sf], _turned(formats.pack_ue8m0(sf, -1) if packs else sf))
+    return returning([sf], _turned(bitwise.pack_ue8m0(sf, -1) if packs else sf))
 
 
 @computing
@@ -160,13 +161,13 @@ def _group_turning_graph(alignment: int) -> Graph:
     sf, ends = declare("mk", torch.float32, ()), declare("g", torch.int32, ())
     groups = Groups.of_ends(cast(ends, DataType.Int), alignment, sf.shape[0], bad_ends("psum_layout", "M"))
     _, inside = groups.places(sf.shape[0])
-    words = formats.pack_ue8m0(sf, -1)
+    words = bitwise.pack_ue8m0(sf, -1)
     is_used = broadcast(reduce("max", inside, [1]), words.shape, [0])
     return returning([sf, ends], _turned(op("where", is_used, words, 0)))
 
 
 def _turned(x: Tensor) -> Tensor:
-    padded = formats.pad_to_multiples(x, (*[1] * (x.rank - 2), _ROWS, 1))
+    padded = bitwise.pad_to_multiples(x, (*[1] * (x.rank - 2), _ROWS, 1))
     return permute(padded, (*range(x.rank - 2), x.rank - 1, x.rank - 2))
 
 
@@ -206,4 +207,4 @@ def _k_group_graph(gran_k: int, alignment: int | None) -> Graph:
     padded = Groups.of_sizes(op("mul", ceil_quotient(blocks, 4), 4))
     rows = (sf.shape[0] + layout.shape[0] * 3) // 4 * 4
     spaced = regroup(sf, Groups.of_sizes(blocks), padded.starts, rows, message)
-    return returning([sf, layout], formats.pack_ue8m0(spaced, 0))
+    return returning([sf, layout], bitwise.pack_ue8m0(spaced, 0))

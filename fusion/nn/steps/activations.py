@@ -6,10 +6,10 @@ import math
 from typing import NamedTuple
 
 from fusion.ir import Tensor
-from fusion.ir.formats import alternate, interleave, op
+from fusion.ir.formats.bitwise import alternate, interleave, op
 from fusion.ir.primitives import cast, reduce, reshape
 from fusion.ir.scalar import as_index
-from fusion.ir.scaled_products import BLOCK
+from fusion.ir.scaled_mm import BLOCK
 from fusion.nn.schemes import Encoder, Scheme
 from fusion.nn.steps.common import by_row, times, wide
 from fusion.nn.tape import GRADIENT, Backward, Context, Value

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from fusion.ir.formats import op
+from fusion.ir.formats.bitwise import op
 from fusion.ir.primitives import cast
 from fusion.nn.steps.common import times, wide
 from fusion.nn.tape import Backward, Context, Value

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 
 from fusion.ir import DataType, Tensor
-from fusion.ir.formats import op
+from fusion.ir.formats.bitwise import op
 from fusion.ir.primitives import broadcast, cast
 
 FLOAT = DataType.Float

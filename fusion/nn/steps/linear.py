@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fusion.ir import DataType, Scalar, Tensor
-from fusion.ir.formats import op
+from fusion.ir.formats.bitwise import op
 from fusion.ir.primitives import cast, reduce
-from fusion.ir.scaled_products import transposed
+from fusion.ir.scaled_mm import transposed
 from fusion.ir.tensor import Call, Pointwise
 from fusion.nn.products import Operand, by_depth, by_rows
 from fusion.nn.schemes import Encoded

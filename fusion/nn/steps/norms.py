@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from fusion.ir import Tensor
-from fusion.ir.formats import op
+from fusion.ir.formats.bitwise import op
 from fusion.ir.primitives import cast, reduce, reshape
 from fusion.ir.statistics import moments
 from fusion.nn.steps.common import by_column, by_row, expect_features, times, wide

@@ -14,9 +14,9 @@ from fusion.ir import Check, DataType, Graph, Output, Scalar, Tensor
 from fusion.ir.arithmetic import apply, symbols
 from fusion.ir.graph import topological
 from fusion.ir.layout import VECTOR_BYTES
+from fusion.ir.passes.verify import verify
 from fusion.ir.scalar import TRUE, ZERO, as_index, symbol
 from fusion.ir.tensor import Input, Operand, Pad, Reshape, Slice
-from fusion.ir.verify import verify
 from fusion.runtime.sharded.timeline import Compute
 
 

@@ -8,7 +8,7 @@ import torch
 
 from fusion.frontend.dynamo.ops.table import Result, Value, imports, op, stretch
 from fusion.ir import DataType, Kind, Scalar, Tensor, primitives
-from fusion.ir.checks import ZERO_DIVISION
+from fusion.ir.passes.checks import ZERO_DIVISION
 from fusion.ir.scalar import constant
 from fusion.ir.tensor import Assert, Full
 

@@ -24,7 +24,7 @@ from fusion.frontend.dynamo.ops.table import (
     widened,
 )
 from fusion.ir import DataType, Kind, Scalar, Tensor, primitives
-from fusion.ir.formats import exact_quotient
+from fusion.ir.formats.bitwise import exact_quotient
 from fusion.ir.ops import OPS
 from fusion.ir.scalar import ONE
 

@@ -14,16 +14,16 @@ from typing import NamedTuple, TypeAlias
 import numpy
 import torch
 
-from fusion.ir import formats
 from fusion.ir.dtypes import DataType
-from fusion.ir.formats import exact_quotient, op
+from fusion.ir.formats import bitwise
+from fusion.ir.formats.bitwise import exact_quotient, op
 from fusion.ir.primitives import bitcast, broadcast, cast, narrow, reduce, reshape
 from fusion.ir.scalar import ZERO, Scalar, as_index
 from fusion.ir.tensor import Shape, Tensor
 
 LEAST_AMAX = 1e-4
 NVFP4_BLOCK = 16
-NVFP4_MAX = 448 * formats.E2M1_MAX
+NVFP4_MAX = 448 * bitwise.E2M1_MAX
 MX_BLOCK = 32
 
 
@@ -43,7 +43,7 @@ class Quantized(NamedTuple):
 
 
 def largest(target: Format) -> float:
-    return formats.E2M1_MAX if isinstance(target, E2M1) else torch.finfo(target.torch_dtype).max
+    return bitwise.E2M1_MAX if isinstance(target, E2M1) else torch.finfo(target.torch_dtype).max
 
 
 def quantize(
@@ -61,13 +61,13 @@ def quantize(
     is_woven = run > 0 and block[-1] % (2 * run) == 0 and not isinstance(target, E2M1)
     if isinstance(target, E2M1):
         # With the two halves of a byte as separate tensors, the result has their shape, and one kernel makes it.
-        parts, block = formats.deal(x, -1, 2), (*block[:-1], block[-1] // 2)
+        parts, block = bitwise.deal(x, -1, 2), (*block[:-1], block[-1] // 2)
     elif is_woven:
-        parts, block = formats.alternate(x, run), (*block[:-1], block[-1] // 2)
+        parts, block = bitwise.alternate(x, run), (*block[:-1], block[-1] // 2)
     else:
         parts = [x]
     shape, (counted, inside) = parts[0].shape, _dims(block)
-    padded = [formats.pad_to_multiples(cast(part, DataType.Float), block) for part in parts]
+    padded = [bitwise.pad_to_multiples(cast(part, DataType.Float), block) for part in parts]
     blocks = [reshape(part, _cut(part.shape, block)) for part in padded]
     sizes = functools.reduce(functools.partial(op, "maximum"), (op("abs", each) for each in blocks))
     scales = scale_of(reduce("max", sizes, inside) if inside else sizes)
@@ -75,7 +75,7 @@ def quantize(
     quotients = [divide(each, divisors) for each in blocks]
     encoded = [_encoded([each], target) for each in quotients] if is_woven else [_encoded(quotients, target)]
     values = [_cropped(reshape(each, padded[0].shape), shape) for each in encoded]
-    return Quantized(formats.interleave(values, run) if is_woven else values[0], scales)
+    return Quantized(bitwise.interleave(values, run) if is_woven else values[0], scales)
 
 
 def quantize_floored(x: Tensor, block: Sequence[int], target: Format, *, power_of_two: bool = False) -> Quantized:
@@ -83,7 +83,7 @@ def quantize_floored(x: Tensor, block: Sequence[int], target: Format, *, power_o
 
     def scale_of(amax: Tensor) -> Tensor:
         scale = exact_quotient(op("maximum", amax, LEAST_AMAX), largest(target))
-        return formats.ceil_to_power_of_two(scale) if power_of_two else scale
+        return bitwise.ceil_to_power_of_two(scale) if power_of_two else scale
 
     return quantize(x, block, target, scale_of, _times_reciprocal)
 
@@ -98,7 +98,7 @@ def quantize_mx(
 
     def scale_of(amax: Tensor) -> Tensor:
         scale = exact_quotient(amax, largest(target))
-        exponent = formats.exponent_byte(formats.ceil_to_power_of_two(scale))
+        exponent = bitwise.exponent_byte(bitwise.ceil_to_power_of_two(scale))
         is_number = op("le" if saturates_inf else "lt", scale, math.inf)
         exponent = op("where", op("le", scale, 2.0**-127), 0, op("where", is_number, exponent, 0xFF))
         return bitcast(cast(exponent, DataType.Byte), DataType.Float8_e8m0fnu)
@@ -115,7 +115,7 @@ def quantize_nvfp4(
         return value if factor is None else op("mul", value, broadcast(factor, value.shape, ()))
 
     def scale_of(amax: Tensor) -> Tensor:
-        return cast(enlarged(exact_quotient(amax, formats.E2M1_MAX)), DataType.Float8_e4m3fn)
+        return cast(enlarged(exact_quotient(amax, bitwise.E2M1_MAX)), DataType.Float8_e4m3fn)
 
     def divide(elements: Tensor, scales: Tensor) -> Tensor:
         # A scale can be zero, and the zeros of its block must not become NaN.
@@ -181,7 +181,7 @@ def _times_reciprocal(elements: Tensor, scales: Tensor) -> Tensor:
 
 def _encoded(parts: Sequence[Tensor], target: Format) -> Tensor:
     if isinstance(target, E2M1):
-        return formats.e2m1_pairs(parts, ties_to_even=target.ties_to_even)
+        return bitwise.e2m1_pairs(parts, ties_to_even=target.ties_to_even)
     (x,) = parts
     return saturate(x, target)
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fusion.ir.dtypes import DataType
-from fusion.ir.formats import op
+from fusion.ir.formats.bitwise import op
+from fusion.ir.matmuls import Groups, in_groups, matmul, membership, starts_of, with_checked_ends
 from fusion.ir.primitives import broadcast, cast, gather, permute, reshape
-from fusion.ir.products import Groups, in_groups, matmul, membership, starts_of, with_checked_ends
 from fusion.ir.scalar import Scalar, constant
 from fusion.ir.tensor import Cut, Grouping, Tensor
 

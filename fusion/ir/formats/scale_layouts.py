@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from fusion.ir import arithmetic
 from fusion.ir.dtypes import DataType
-from fusion.ir.formats import op, pad_to_multiples
+from fusion.ir.formats.bitwise import op, pad_to_multiples
+from fusion.ir.matmuls import at_most, with_checked_ends
 from fusion.ir.primitives import broadcast, copy, gather, iota, narrow, pad, permute, reduce, require, reshape, scan
-from fusion.ir.products import at_most, with_checked_ends
 from fusion.ir.scalar import ONE, ZERO, Scalar, as_index, constant
 from fusion.ir.tensor import Copy, Shape, Slice, Tensor
 

@@ -17,7 +17,7 @@ from fusion.ir.dtypes import DataType, Kind
 from fusion.ir.graph import Graph
 from fusion.ir.movement import VIEWS
 from fusion.ir.ops import DIVISIONS, REDUCTIONS
-from fusion.ir.precision import pin
+from fusion.ir.passes.precision import pin
 from fusion.ir.primitives import pointwise
 from fusion.ir.scalar import ONE, TRUE, ZERO, Scalar, constant
 from fusion.ir.tensor import (

@@ -1,0 +1,1 @@
+"""Number formats and block quantisation that no `DataType` covers, written with ordinary primitives."""
