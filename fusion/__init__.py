@@ -35,9 +35,9 @@ from fusion.frontend.statements import BroadcastOp, Expr, Merge, ReshapeOp, Spli
 from fusion.ir import DataType
 from fusion.multidevice import DistributedTensor, execute_with_dtensors
 from fusion.runtime import stats
-from fusion.scheduler.nest import ParallelType
-from fusion.scheduler.schedule import MemoryType
-from fusion.scheduler.tuning import SchedulerType
+from fusion.scheduler.schedule.manual.tuning import SchedulerType
+from fusion.scheduler.schedule.nest import ParallelType
+from fusion.scheduler.schedule.stages import MemoryType
 
 __all__ = [
     "BroadcastOp",

@@ -14,7 +14,7 @@ from random_programs import RandomProgram, Value, replaced
 
 import fusion
 from fusion import DataType, MemoryType, ParallelType
-from fusion.scheduler.nest import ScheduleError
+from fusion.scheduler.schedule.nest import ScheduleError
 
 ATTEMPTS = 10
 CALLS = (

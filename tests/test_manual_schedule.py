@@ -11,7 +11,7 @@ from examples.rms_norm import define_rms_norm
 from fusion import DataType, FusionDefinition, MemoryType
 from fusion import ParallelType as P
 from fusion.runtime import kernels
-from fusion.scheduler.nest import ScheduleError
+from fusion.scheduler.schedule.nest import ScheduleError
 
 on_kernel_backends = pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
 

@@ -14,7 +14,7 @@ from fusion.ir.passes import specialize
 from fusion.ir.passes.verify import MalformedGraph
 from fusion.ir.primitives import pointwise, scan
 from fusion.ir.scalar import ONE, ZERO, constant
-from fusion.scheduler import scan as scheduler
+from fusion.scheduler.gpu import scan as scheduler
 
 REFERENCES = {
     "sum": torch.cumsum,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from fusion.frontend import statements
 from fusion.frontend.values import Val
 from fusion.ir.arithmetic import substitute
-from fusion.scheduler.nest import Axis, ParallelType, ScheduleError, Split, results, sources
+from fusion.scheduler.schedule.nest import Axis, ParallelType, ScheduleError, Split, results, sources
 
 if TYPE_CHECKING:
     from fusion.frontend.scheduling import Schedulable

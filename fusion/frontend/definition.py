@@ -24,7 +24,7 @@ from fusion.frontend.pytorch_utils import torch_dtype_to_nvfuser_dtype
 from fusion.frontend.recording import CURRENT, Recording, Settings, current, recorded
 from fusion.frontend.validation import validate
 from fusion.ir import DataType
-from fusion.scheduler.tuning import Tuning
+from fusion.scheduler.schedule.manual.tuning import Tuning
 
 Handle = TypeVar("Handle", bound=Val)
 

@@ -23,7 +23,7 @@ from fusion.frontend.options import as_device, chosen_matmul, flatten
 from fusion.frontend.packing import Packing
 from fusion.ir.passes.verify import verify
 from fusion.runtime.plan import Plan
-from fusion.scheduler.tuning import Tuning
+from fusion.scheduler.schedule.manual.tuning import Tuning
 
 Device: TypeAlias = int | str | torch.device | None
 _SEQUENCES = (list, tuple)

@@ -16,10 +16,10 @@ from fusion.frontend.params import (
     ReductionParams,
     as_params,
 )
-from fusion.scheduler import outer, pointwise, rows
-from fusion.scheduler.matmul.tiling import Tiling
-from fusion.scheduler.nest import ScheduleError
-from fusion.scheduler.tuning import SchedulerType, Tuning, knobs
+from fusion.scheduler.gemm.tiling import Tiling
+from fusion.scheduler.gpu import outer, pointwise, rows
+from fusion.scheduler.schedule.manual.tuning import SchedulerType, Tuning, knobs
+from fusion.scheduler.schedule.nest import ScheduleError
 
 
 def compute_heuristics(fusion: Fusion, scheduler_type: SchedulerType, inputs: Iterable[Any]) -> HeuristicParams:

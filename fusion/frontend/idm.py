@@ -10,7 +10,7 @@ from networkx.utils import UnionFind
 from fusion.frontend.axes import IterDomain
 from fusion.frontend.fusions import Fusion, as_fusion
 from fusion.frontend.literals import wrong_type
-from fusion.scheduler.nest import Axis, Split, Transform, results, sources
+from fusion.scheduler.schedule.nest import Axis, Split, Transform, results, sources
 
 __all__ = ["IdMappingMode", "IdModel", "ValGraph"]
 

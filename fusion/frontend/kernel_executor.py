@@ -13,8 +13,8 @@ from fusion.frontend.fusions import Fusion
 from fusion.frontend.options import flatten
 from fusion.frontend.params import CompileParams, LaunchParams, expect_default_compilation
 from fusion.runtime.caches import Bounded
-from fusion.scheduler.nest import ScheduleError
-from fusion.scheduler.tuning import SchedulerType, Tuning
+from fusion.scheduler.schedule.manual.tuning import SchedulerType, Tuning
+from fusion.scheduler.schedule.nest import ScheduleError
 
 
 class KernelExecutor:

@@ -8,8 +8,8 @@ from typing import Any
 
 from fusion.frontend.literals import as_flag, as_int, wrong_type
 from fusion.ir import DataType
-from fusion.scheduler.nest import ScheduleError
-from fusion.scheduler.tuning import Knobs, SchedulerType, Tuning
+from fusion.scheduler.schedule.manual.tuning import Knobs, SchedulerType, Tuning
+from fusion.scheduler.schedule.nest import ScheduleError
 
 
 @dataclass(slots=True)

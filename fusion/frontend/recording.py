@@ -16,9 +16,9 @@ from fusion.ir import Check, Graph, Output, Scalar
 from fusion.ir.generator import with_generator
 from fusion.ir.limits import MAX_VALUES, expect_at_most
 from fusion.ir.scalar import FALSE, TRUE
-from fusion.scheduler.manual import ManualSchedule
-from fusion.scheduler.nest import ScheduleError
-from fusion.scheduler.tuning import Tuning
+from fusion.scheduler.schedule.manual.tensors import ManualSchedule
+from fusion.scheduler.schedule.manual.tuning import Tuning
+from fusion.scheduler.schedule.nest import ScheduleError
 
 if TYPE_CHECKING:
     from fusion.frontend.handles import TensorView, Val

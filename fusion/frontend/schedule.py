@@ -10,8 +10,8 @@ from fusion.frontend.handles import TensorView
 from fusion.frontend.heuristics import can_schedule, compute_heuristics, find_compatible_schedulers, schedule
 from fusion.frontend.literals import as_dim, as_list, wrong_type
 from fusion.frontend.recording import current, recorded
-from fusion.scheduler.manual import Placement
-from fusion.scheduler.nest import Loop, ParallelType, ScheduleError
+from fusion.scheduler.schedule.manual.tensors import Placement
+from fusion.scheduler.schedule.nest import Loop, ParallelType, ScheduleError
 
 __all__ = [
     "bounded_transform_backward",

@@ -18,7 +18,7 @@ from fusion.frontend.recording import Recording
 from fusion.frontend.source import function_source, literal
 from fusion.ir.layout import VECTOR_BYTES
 from fusion.ir.values import span_bytes
-from fusion.scheduler.tuning import Tuning
+from fusion.scheduler.schedule.manual.tuning import Tuning
 
 
 def script(recording: Recording, call: Sequence[str] = ()) -> str:

@@ -22,7 +22,7 @@ from fusion.ir.primitives import cast
 from fusion.ir.routines import ROUTINES, Routine
 from fusion.ir.scalar import as_index, constant
 from fusion.ir.tensor import Call, Matmul, Pointwise, Reduce, Scan, Scatter
-from fusion.runtime.products import allows_tf32
+from fusion.scheduler.partition.dispatch import allows_tf32
 
 _WIDE_TOLERANCE = 2e-6
 _NARROW_TOLERANCE = 2**-7

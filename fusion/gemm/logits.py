@@ -23,7 +23,7 @@ from fusion.ir.matmuls import Groups, in_groups, matmul, membership, rounded_up
 from fusion.ir.primitives import broadcast, cast, iota, permute, reduce, reshape
 from fusion.ir.tensor import Cut, Grouping
 from fusion.runtime import Report
-from fusion.scheduler.matmul.formulate import BLOCK_WIDTHS
+from fusion.scheduler.gemm.formulate import BLOCK_WIDTHS
 
 HEAD_SIZES = (32, 64, 128)
 ROW_FLOATS = 256

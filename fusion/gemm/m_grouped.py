@@ -24,7 +24,7 @@ from fusion.ir.matmuls import Groups, at_most, in_groups, membership, rounded_up
 from fusion.ir.primitives import broadcast, cast, full, gather, iota, require
 from fusion.ir.scalar import constant
 from fusion.ir.tensor import Cut, Grouping
-from fusion.scheduler.matmul.tiling import SLAB
+from fusion.scheduler.gemm.tiling import SLAB
 
 NT, NN, MASKED = Form("mk", "gnk", "mn"), Form("mk", "gkn", "mn"), Form("gmk", "gnk", "gmn")
 

@@ -23,7 +23,7 @@ from fusion.ir.index import ceil_divide, minimum
 from fusion.ir.matmuls import at_most, rounded_up
 from fusion.ir.primitives import broadcast, copy, full, gather, iota, narrow, pad, reduce, require, reshape, scan
 from fusion.ir.scalar import ONE, ZERO, as_index, constant
-from fusion.scheduler.matmul.boxes import LEAST_PAGE, MAX_BOX_SIDE
+from fusion.scheduler.gemm.boxes import LEAST_PAGE, MAX_BOX_SIDE
 
 SCALE_BYTES = 4
 SEGMENT = 256

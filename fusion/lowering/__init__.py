@@ -17,8 +17,8 @@ from fusion.lowering.predicates import add_predicates
 from fusion.lowering.sweep import lower_sweeps
 from fusion.lowering.unswitch import unswitch
 from fusion.lowering.vectorize import vectorize
-from fusion.scheduler.matmul.oriented import MatmulSchedule
-from fusion.scheduler.schedule import Schedule
+from fusion.scheduler.gemm.oriented import MatmulSchedule
+from fusion.scheduler.schedule.stages import Schedule
 
 # Exchanges and sweeps bring their own barriers. Unswitching comes later, as it must not branch around one.
 PASSES = (

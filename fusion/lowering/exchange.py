@@ -28,7 +28,7 @@ from fusion.lowering.kernel import (
 )
 from fusion.lowering.teams import Team, find_team, is_first_thread
 from fusion.scheduler.access import next_power_of_two
-from fusion.scheduler.schedule import SHARED, Buffer, Combiner, State, load
+from fusion.scheduler.schedule.stages import SHARED, Buffer, Combiner, State, load
 
 FEW_PARTS = 8
 """Up to this many partial results, each thread adds them all. If more, or online ones, lanes share them.

@@ -10,8 +10,19 @@ from fusion.ir.index import flatten
 from fusion.ir.scalar import ONE, ZERO, Scalar, find
 from fusion.lowering.kernel import Assign, Effect, Exchange, Kernel, Statement, Sweep
 from fusion.lowering.loops import allocated_axes, kept_buffers, sized
-from fusion.scheduler.nest import IN_THREAD, Axis, Loop, Merge, Nest, ParallelType, ScheduleError, Split, Widen, results
-from fusion.scheduler.schedule import Combiner, Stage, State, load
+from fusion.scheduler.schedule.nest import (
+    IN_THREAD,
+    Axis,
+    Loop,
+    Merge,
+    Nest,
+    ParallelType,
+    ScheduleError,
+    Split,
+    Widen,
+    results,
+)
+from fusion.scheduler.schedule.stages import Combiner, Stage, State, load
 
 
 def loop_index(loop: Loop, launch: Mapping[ParallelType, Scalar]) -> Scalar:

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from fusion.ir.scalar import ONE, TRUE, ZERO, Scalar, find
-from fusion.scheduler.matmul.boxes import TensorMap
-from fusion.scheduler.nest import ParallelType
-from fusion.scheduler.schedule import LOCAL, Buffer, Combiner, Schedule, Stage, State, load
+from fusion.scheduler.gemm.boxes import TensorMap
+from fusion.scheduler.schedule.nest import ParallelType
+from fusion.scheduler.schedule.stages import LOCAL, Buffer, Combiner, Schedule, Stage, State, load
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from fusion.lowering.kernel import (
     rewrite,
     statements,
 )
-from fusion.scheduler.nest import ParallelType
+from fusion.scheduler.schedule.nest import ParallelType
 
 MAX_RUNS = 4
 

@@ -17,8 +17,8 @@ from fusion.ir.index import less, within
 from fusion.ir.scalar import Scalar, find, walk
 from fusion.lowering.indexing import loop_index, positions
 from fusion.lowering.kernel import Assign, Block, Effect, Kernel, Statement, guarded
-from fusion.scheduler.nest import BLOCKS, THREADS, Axis, Nest, ParallelType, Split, Widen, results, sources
-from fusion.scheduler.schedule import GLOBAL, LOCAL, SHARED, Stage
+from fusion.scheduler.schedule.nest import BLOCKS, THREADS, Axis, Nest, ParallelType, Split, Widen, results, sources
+from fusion.scheduler.schedule.stages import GLOBAL, LOCAL, SHARED, Stage
 
 
 def add_predicates(kernel: Kernel) -> Kernel:

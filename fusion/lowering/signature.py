@@ -12,9 +12,9 @@ from fusion.ir.layout import VECTOR_BYTES
 from fusion.ir.scalar import Scalar, find, walk
 from fusion.lowering.kernel import Effect, Kernel, scalars, statements
 from fusion.scheduler.access import round_up
-from fusion.scheduler.matmul.boxes import TensorMap
-from fusion.scheduler.nest import ParallelType
-from fusion.scheduler.schedule import GLOBAL, SHARED, Buffer, buffers_in, expressions, targets
+from fusion.scheduler.gemm.boxes import TensorMap
+from fusion.scheduler.schedule.nest import ParallelType
+from fusion.scheduler.schedule.stages import GLOBAL, SHARED, Buffer, buffers_in, expressions, targets
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ from fusion.lowering.kernel import (
 )
 from fusion.lowering.loops import shared_depth
 from fusion.lowering.teams import Team, find_team
-from fusion.scheduler.schedule import LOCAL, SHARED, Buffer, Combiner, MemoryType, load
+from fusion.scheduler.schedule.stages import LOCAL, SHARED, Buffer, Combiner, MemoryType, load
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from fusion.ir.index import flatten, less, product
 from fusion.ir.scalar import ZERO, Scalar
 from fusion.lowering.kernel import Kernel
 from fusion.scheduler.device import WARP
-from fusion.scheduler.nest import THREADS, Axis, ParallelType
-from fusion.scheduler.schedule import Stage
+from fusion.scheduler.schedule.nest import THREADS, Axis, ParallelType
+from fusion.scheduler.schedule.stages import Stage
 
 
 @dataclass(frozen=True)

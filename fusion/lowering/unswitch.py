@@ -25,8 +25,8 @@ from fusion.lowering.kernel import (
     statements,
     with_blocks,
 )
-from fusion.scheduler.nest import ParallelType
-from fusion.scheduler.schedule import GLOBAL, LOCAL, load
+from fusion.scheduler.schedule.nest import ParallelType
+from fusion.scheduler.schedule.stages import GLOBAL, LOCAL, load
 
 
 def unswitch(kernel: Kernel) -> Kernel:

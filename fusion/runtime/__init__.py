@@ -3,9 +3,9 @@
 from fusion.runtime.calls import BACKENDS, checked_backend
 from fusion.runtime.executor import Executor, Failure
 from fusion.runtime.kernels import Builds
-from fusion.runtime.products import checked_matmul
 from fusion.runtime.report import Fallback, Report
 from fusion.runtime.stats import Stats, stats
+from fusion.scheduler.partition.dispatch import checked_matmul
 
 __all__ = [
     "BACKENDS",

@@ -12,12 +12,12 @@ from fusion.ir.routines import InLibrary
 from fusion.ir.scalar import ONE, Scalar, node, symbol
 from fusion.ir.tensor import Input, Tensor
 from fusion.runtime.program import Fused, Program
-from fusion.scheduler import pointwise
 from fusion.scheduler.formulas import Formulas
-from fusion.scheduler.nest import Axis
+from fusion.scheduler.gpu import pointwise
+from fusion.scheduler.partition.segmenter import library_operand
 from fusion.scheduler.registry import scheduler_for
-from fusion.scheduler.schedule import Buffer, Store
-from fusion.scheduler.segmenter import library_operand
+from fusion.scheduler.schedule.nest import Axis
+from fusion.scheduler.schedule.stages import Buffer, Store
 
 LENGTH = symbol("length", low=1)
 """The number of points in one job."""

@@ -23,7 +23,7 @@ from fusion.ir.graph import Graph
 from fusion.ir.tensor import Input
 from fusion.runtime.seeding import placeholders
 from fusion.scheduler.device import H100
-from fusion.scheduler.nest import ScheduleError
+from fusion.scheduler.schedule.nest import ScheduleError
 
 KERNEL_BACKENDS = ("cuda", "cpu", "emulator")
 BACKENDS = (*KERNEL_BACKENDS, "nvfuser", "aten")

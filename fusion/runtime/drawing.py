@@ -15,7 +15,7 @@ from fusion.ir.printer import format_type, op_name
 from fusion.ir.tensor import Input, Tensor
 from fusion.runtime.program import Fused, Program
 from fusion.scheduler.registry import scheduler_for
-from fusion.scheduler.schedule import Schedule
+from fusion.scheduler.schedule.stages import Schedule
 from fusion.scheduler.segment import Rejection
 
 _WIDTH, _HEIGHT, _GAP, _ROW = 150, 34, 18, 62

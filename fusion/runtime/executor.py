@@ -31,14 +31,14 @@ from fusion.runtime.launcher import Launcher, match_function, plan_function, sig
 from fusion.runtime.outputs import simplify_keeping_copies
 from fusion.runtime.plan import Plan
 from fusion.runtime.planner import Planner
-from fusion.runtime.products import allows_tf32, multiplies_floats
 from fusion.runtime.report import Report, report_aten, report_nvfuser, report_plan
 from fusion.runtime.seeding import is_capturing, seeded
 from fusion.runtime.stats import COUNTS
 from fusion.runtime.timing import Timer
 from fusion.runtime.whole_graph import graph_launcher
-from fusion.scheduler.manual import ManualSchedule
-from fusion.scheduler.tuning import Tuning
+from fusion.scheduler.partition.dispatch import allows_tf32, multiplies_floats
+from fusion.scheduler.schedule.manual.tensors import ManualSchedule
+from fusion.scheduler.schedule.manual.tuning import Tuning
 
 
 def _never(_: Sequence[Any]) -> bool:

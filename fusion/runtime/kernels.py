@@ -24,16 +24,16 @@ from fusion.lowering.signature import signature_of
 from fusion.runtime.caches import Bounded
 from fusion.runtime.disk import read_binary, write_binary
 from fusion.runtime.stats import COUNTS
-from fusion.scheduler import inner, inner_outer
 from fusion.scheduler.access import ceil_div
 from fusion.scheduler.contract import Scheduled, Scheduler
-from fusion.scheduler.describe import describe, short_name
 from fusion.scheduler.device import Device, Processor
 from fusion.scheduler.formulas import Formulas
+from fusion.scheduler.gpu import inner, inner_outer
 from fusion.scheduler.registry import scheduler_for
-from fusion.scheduler.schedule import Schedule
+from fusion.scheduler.schedule.describe import describe, short_name
+from fusion.scheduler.schedule.manual.tuning import Tuning
+from fusion.scheduler.schedule.stages import Schedule
 from fusion.scheduler.segment import Rejection
-from fusion.scheduler.tuning import Tuning
 
 
 class Lowered:

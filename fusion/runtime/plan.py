@@ -25,10 +25,10 @@ from fusion.runtime.kernels import Lowered, kernels_for, rounded_up
 from fusion.runtime.program import Fused, Program
 from fusion.scheduler.device import Device, Processor
 from fusion.scheduler.formulas import Formulas
-from fusion.scheduler.matmul.boxes import TensorMap
-from fusion.scheduler.schedule import Buffer, Schedule
-from fusion.scheduler.segmenter import library_operand
-from fusion.scheduler.tuning import Tuning
+from fusion.scheduler.gemm.boxes import TensorMap
+from fusion.scheduler.partition.segmenter import library_operand
+from fusion.scheduler.schedule.manual.tuning import Tuning
+from fusion.scheduler.schedule.stages import Buffer, Schedule
 
 Cell = TypeVar("Cell")
 

@@ -12,13 +12,13 @@ from fusion.ir.passes.specialize import Specialization, Specializer
 from fusion.runtime.caches import Bounded
 from fusion.runtime.calls import CheckedCall
 from fusion.runtime.plan import Launch, Plan, make_plan
-from fusion.runtime.products import Products
 from fusion.runtime.program import Fused, Program, build_program, manual_program
 from fusion.scheduler.access import NOMINAL_BATCH
 from fusion.scheduler.device import MAX_GRID, Device, Processor
-from fusion.scheduler.manual import ManualSchedule
-from fusion.scheduler.nest import ScheduleError
-from fusion.scheduler.tuning import Tuning
+from fusion.scheduler.partition.dispatch import Products
+from fusion.scheduler.schedule.manual.tensors import ManualSchedule
+from fusion.scheduler.schedule.manual.tuning import Tuning
+from fusion.scheduler.schedule.nest import ScheduleError
 
 Built = TypeVar("Built")
 

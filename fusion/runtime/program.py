@@ -18,16 +18,16 @@ from fusion.ir.routines import InLibrary
 from fusion.ir.scalar import ZERO
 from fusion.ir.tensor import Broadcast, Copy, Input, Pointwise, Tensor
 from fusion.runtime.outputs import Result, optimize, required_order
-from fusion.runtime.products import Products
 from fusion.scheduler.device import H100, Processor
 from fusion.scheduler.formulas import Formulas, Interface
 from fusion.scheduler.formulate import formulate
-from fusion.scheduler.manual import ManualSchedule
-from fusion.scheduler.manual_stages import write_stages
+from fusion.scheduler.partition.dispatch import Products
+from fusion.scheduler.partition.segmenter import Cut, segment_graph
 from fusion.scheduler.registry import scheduler_for
-from fusion.scheduler.schedule import Schedule
+from fusion.scheduler.schedule.manual.stages import write_stages
+from fusion.scheduler.schedule.manual.tensors import ManualSchedule
+from fusion.scheduler.schedule.stages import Schedule
 from fusion.scheduler.segment import Rejection, Segment
-from fusion.scheduler.segmenter import Cut, segment_graph
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from fusion.ir.index import bounds, ceil_divide, is_multiple, stride_of
 from fusion.ir.layout import VECTOR_BYTES
 from fusion.ir.scalar import ONE, ZERO, Scalar, symbol, variable
 from fusion.scheduler.formulas import Formulas
-from fusion.scheduler.nest import Axis
-from fusion.scheduler.schedule import Buffer, can_trap
+from fusion.scheduler.schedule.nest import Axis
+from fusion.scheduler.schedule.stages import Buffer, can_trap
 
 NOMINAL_BATCH = 4096
 """The number of rows that batch-invariant kernels are tuned for."""

@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeVar
 
 from fusion.ir.evaluate import Evaluator
 from fusion.scheduler.formulas import Formulas
-from fusion.scheduler.schedule import Schedule
+from fusion.scheduler.schedule.stages import Schedule
 from fusion.scheduler.segment import Rejection
 
 Params = TypeVar("Params", bound=Hashable)

@@ -17,7 +17,7 @@ from fusion.ir.layout import Layouts
 from fusion.ir.movement import Index, reshape_index, source_index, stretches
 from fusion.ir.scalar import ONE, ZERO, Scalar, variable
 from fusion.ir.tensor import Broadcast, Copy, Permute, Pointwise, Reduce, Reshape, Scan, Scatter, Tensor
-from fusion.scheduler.nest import Axis
+from fusion.scheduler.schedule.nest import Axis
 from fusion.scheduler.segment import Segment
 
 BlockShape: TypeAlias = tuple[int, int]

@@ -16,8 +16,8 @@ from fusion.ir.index import dot
 from fusion.ir.layout import Layout
 from fusion.ir.scalar import Scalar, find, node, symbol, variable
 from fusion.ir.tensor import Cut, Grouping, Tensor
-from fusion.scheduler.nest import Axis
-from fusion.scheduler.schedule import (
+from fusion.scheduler.schedule.nest import Axis
+from fusion.scheduler.schedule.stages import (
     GLOBAL,
     Accumulate,
     Buffer,

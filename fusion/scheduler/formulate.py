@@ -18,11 +18,12 @@ from fusion.ir.tensor import Matmul, Reduce, Scan, Scatter, Tensor
 from fusion.scheduler.access import major_accesses
 from fusion.scheduler.domain import BlockShape, Domain, find_domain, find_plane
 from fusion.scheduler.formulas import Blocks, Formulas, Interface, Unfit
+from fusion.scheduler.gemm.formulate import formulate_matmul
+from fusion.scheduler.gpu.tile import transposed_stores
 from fusion.scheduler.inline import Inliner, TooLarge, replaced
-from fusion.scheduler.matmul.formulate import formulate_matmul
-from fusion.scheduler.nest import Axis
-from fusion.scheduler.passes import Passes
-from fusion.scheduler.schedule import (
+from fusion.scheduler.schedule.nest import Axis
+from fusion.scheduler.schedule.passes import Passes
+from fusion.scheduler.schedule.stages import (
     Accumulate,
     Buffer,
     Combiner,
@@ -34,7 +35,6 @@ from fusion.scheduler.schedule import (
     read,
 )
 from fusion.scheduler.segment import Rejection, Segment
-from fusion.scheduler.tile import transposed_stores
 
 BLOCK_SIDES = (1, 16, 32, 64, 128)
 RECOMPUTATION = 8

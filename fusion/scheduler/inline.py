@@ -26,7 +26,7 @@ from fusion.ir.tensor import (
     Random,
     Tensor,
 )
-from fusion.scheduler.schedule import asserted, checked, contracted, intrinsic, is_product_term, product_term
+from fusion.scheduler.schedule.stages import asserted, checked, contracted, intrinsic, is_product_term, product_term
 
 Element: TypeAlias = tuple[Tensor, Index, Scalar]
 """A tensor, an index into it, and the test under which that index is in range."""

@@ -11,8 +11,8 @@ from fusion.ir.scalar import ZERO, as_index, symbol
 from fusion.lowering import PASSES
 from fusion.lowering.kernel import Assign, For, If, Move, statements
 from fusion.lowering.loops import build_loops
-from fusion.scheduler.nest import Axis, Nest
-from fusion.scheduler.schedule import GLOBAL, Accumulate, Buffer, Combiner, Schedule, Stage, Store, load, read
+from fusion.scheduler.schedule.nest import Axis, Nest
+from fusion.scheduler.schedule.stages import GLOBAL, Accumulate, Buffer, Combiner, Schedule, Stage, Store, load, read
 
 N = symbol("n", low=1)
 IN, OUT = (Buffer(name, DataType.Float, GLOBAL, N) for name in ("in0", "out0"))

@@ -7,8 +7,8 @@ from fusion import ParallelType as P
 from fusion.ir.scalar import ZERO, find
 from fusion.lowering.indexing import index_accesses
 from fusion.lowering.kernel import Assign, For, scalars
-from fusion.scheduler.nest import ScheduleError
-from fusion.scheduler.schedule import SHARED, Define, Stage, Store, load, read
+from fusion.scheduler.schedule.nest import ScheduleError
+from fusion.scheduler.schedule.stages import SHARED, Define, Stage, Store, load, read
 
 
 def indexed(*stages):

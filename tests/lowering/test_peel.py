@@ -6,7 +6,7 @@ from fusion.ir.index import less
 from fusion.ir.scalar import as_index, variable
 from fusion.lowering.kernel import BARRIER, Assign, For, If, Kernel
 from fusion.lowering.peel import MAX_RUNS, peel
-from fusion.scheduler.schedule import Schedule, load
+from fusion.scheduler.schedule.stages import Schedule, load
 
 TX, STEP = variable("tx", 32), variable("step", 6)
 AT = STEP * 32 + TX

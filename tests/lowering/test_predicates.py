@@ -24,7 +24,7 @@ from fusion.ir.index import less
 from fusion.ir.scalar import as_index, constant, symbol
 from fusion.lowering.kernel import Assign, If
 from fusion.lowering.predicates import add_predicates
-from fusion.scheduler.schedule import SHARED, Define, Stage, Store, load, read
+from fusion.scheduler.schedule.stages import SHARED, Define, Stage, Store, load, read
 
 OTHER = replace(OUT, name="out1")
 

@@ -12,7 +12,7 @@ from fusion.lowering.fission import split_ragged_vectors
 from fusion.lowering.kernel import Assign, For, If, Kernel, Move, scalars
 from fusion.lowering.unswitch import unswitch
 from fusion.lowering.vectorize import vectorize
-from fusion.scheduler.schedule import LOCAL, Buffer, Schedule, checked, load
+from fusion.scheduler.schedule.stages import LOCAL, Buffer, Schedule, checked, load
 
 TX, LANE = variable("tx", 8), variable("lane", 4)
 COLUMN = TX * 4 + LANE - 3

@@ -7,7 +7,7 @@ from fusion.ir.index import less
 from fusion.ir.scalar import node, symbol, variable
 from fusion.lowering.kernel import BARRIER, Assign, For, If, Kernel
 from fusion.lowering.unswitch import merge_tests, unswitch
-from fusion.scheduler.schedule import Schedule, load
+from fusion.scheduler.schedule.stages import Schedule, load
 
 TX, STEP = variable("tx", 32), variable("step", 4)
 AT = STEP * 32 + TX

@@ -13,7 +13,7 @@ from fusion.backends.cuda import nvrtc
 from fusion.ir.arithmetic import apply, cast
 from fusion.lowering.kernel import For, Move
 from fusion.lowering.vectorize import vectorize
-from fusion.scheduler.schedule import GLOBAL, Stage, Store, load
+from fusion.scheduler.schedule.stages import GLOBAL, Stage, Store, load
 
 
 def vectors(width, extent=None):

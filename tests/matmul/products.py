@@ -10,9 +10,9 @@ import torch.nn.functional as F
 
 import fusion
 from fusion import DataType, ops
-from fusion.scheduler import matmul
-from fusion.scheduler.matmul.candidates import fit
-from fusion.scheduler.matmul.orienting import orient
+from fusion.scheduler import gemm
+from fusion.scheduler.gemm.candidates import fit
+from fusion.scheduler.gemm.orienting import orient
 
 BF16 = torch.bfloat16
 
@@ -46,7 +46,7 @@ def force(monkeypatch, tiling, **changes):
         few = {"clusters": fitted.clusters and 2, "band": 2, "stages": min(fitted.stages, 3 + 9 * (tiling.splits > 1))}
         return dataclasses.replace(fitted, **few | changes)
 
-    monkeypatch.setattr(matmul, "choose", choose)
+    monkeypatch.setattr(gemm, "choose", choose)
 
 
 @contextlib.contextmanager
@@ -58,13 +58,13 @@ def any_tiling(rank, clusters):
     taken = []
 
     def choose(formulas, sizes, device):
-        tilings = matmul.alternatives(formulas, sizes, device)
+        tilings = gemm.alternatives(formulas, sizes, device)
         tiling = tilings[rank % len(tilings)]
         few = tiling.clusters and clusters * tiling.crews
         taken.append(dataclasses.replace(tiling, clusters=few or tiling.clusters))
         return taken[-1]
 
-    with mock.patch.object(matmul, "choose", choose):
+    with mock.patch.object(gemm, "choose", choose):
         yield taken
 
 

@@ -11,7 +11,7 @@ from matmul.products import BF16, define
 from fusion import ops
 from fusion.lowering import lower
 from fusion.lowering.signature import signature_of
-from fusion.scheduler import matmul
+from fusion.scheduler import gemm
 from fusion.scheduler.access import ceil_div
 from fusion.scheduler.device import H100
 
@@ -23,12 +23,12 @@ class Chosen(Exception):
 @pytest.fixture
 def chosen(monkeypatch):
     """The schedule of a case's product, for a described H100."""
-    schedule = matmul.schedule
+    schedule = gemm.schedule
 
     def stop(formulas, params):
         raise Chosen(schedule(formulas, params).kernel)
 
-    monkeypatch.setattr(matmul, "schedule", stop)
+    monkeypatch.setattr(gemm, "schedule", stop)
 
     def find(program, *shapes, **options):
         inputs = [torch.empty(shape, dtype=BF16) for shape in shapes]

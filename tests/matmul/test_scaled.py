@@ -9,7 +9,7 @@ from matmul.products import force, matrix
 from fusion.ir import DataType, matmuls
 from fusion.ir import primitives as ir
 from fusion.ir.scalar import ZERO, as_index, constant
-from fusion.scheduler.matmul.tiling import Tiling
+from fusion.scheduler.gemm.tiling import Tiling
 
 pytestmark = pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
 

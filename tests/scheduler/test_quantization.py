@@ -11,7 +11,7 @@ from support import close, long
 import fusion
 from fusion import DataType
 from fusion.backends.cuda import nvrtc
-from fusion.scheduler import inner
+from fusion.scheduler.gpu import inner
 
 on_kernel_backends = pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
 

@@ -12,8 +12,8 @@ import fusion
 from fusion import DataType
 from fusion.lowering.signature import Signature
 from fusion.runtime import calls
-from fusion.scheduler import inner, inner_outer, outer, pointwise, transpose
 from fusion.scheduler.device import H100
+from fusion.scheduler.gpu import inner, inner_outer, outer, pointwise, transpose
 
 on_kernel_backends = pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
 

@@ -17,7 +17,7 @@ from fusion.ir.tensor import Call, Input
 from fusion.runtime import program as programs
 from fusion.runtime.plan import make_plan
 from fusion.scheduler.device import H100
-from fusion.scheduler.segmenter import MAX_TENSORS, segment_graph
+from fusion.scheduler.partition.segmenter import MAX_TENSORS, segment_graph
 
 
 def record(function, inputs, backend="emulator"):

@@ -24,9 +24,9 @@ from fusion.lowering.kernel import (
     statements,
 )
 from fusion.lowering.signature import Signature
-from fusion.scheduler.nest import ParallelType
-from fusion.scheduler.passes import frontier
-from fusion.scheduler.schedule import TRAPPING_OPS, can_trap
+from fusion.scheduler.schedule.nest import ParallelType
+from fusion.scheduler.schedule.passes import frontier
+from fusion.scheduler.schedule.stages import TRAPPING_OPS, can_trap
 
 
 def print_kernel(kernel: Kernel, signature: Signature, name: str, comment: str, *, wide_indices: bool) -> KernelCode:

@@ -20,9 +20,9 @@ from fusion.lowering.kernel import (
     scalars,
 )
 from fusion.lowering.signature import Signature
-from fusion.scheduler.matmul.boxes import TensorMap
-from fusion.scheduler.nest import THREADS, ParallelType
-from fusion.scheduler.schedule import LOCAL, Buffer
+from fusion.scheduler.gemm.boxes import TensorMap
+from fusion.scheduler.schedule.nest import THREADS, ParallelType
+from fusion.scheduler.schedule.stages import LOCAL, Buffer
 
 _BUILTINS = {
     ParallelType.block_x: "threadIdx.x",

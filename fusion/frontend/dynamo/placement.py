@@ -22,7 +22,7 @@ from fusion.ir.graph import topological
 from fusion.ir.layout import Layouts
 from fusion.ir.movement import VIEWS, stretches
 from fusion.ir.tensor import Broadcast, Call, Input, Pointwise, Random, Scatter
-from fusion.scheduler.segmenter import find_roots
+from fusion.scheduler.partition.segmenter import find_roots
 
 SLOW_OPS = frozenset({"sin", "cos", "tan", "asin", "acos", "atan", "atan2", "lgamma", "erfinv"})
 """Ops of so many instructions that a table of their results, such as RoPE's, should be read and not recomputed."""

@@ -13,8 +13,8 @@ from fusion.frontend.dynamo.ops import Result, Unsupported
 from fusion.frontend.dynamo.ops.table import aten
 from fusion.ir import Tensor, primitives
 from fusion.ir.tensor import Call
-from fusion.runtime.products import allows_tf32
 from fusion.scheduler.device import H100
+from fusion.scheduler.partition.dispatch import allows_tf32
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from fusion.ir import Graph, Tensor
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.tensor import Copy, Input, Pointwise
 from fusion.runtime.sharded.calls import Annotation, Annotations
-from fusion.scheduler.nest import Axis, Nest, ParallelType, Split
+from fusion.scheduler.schedule.nest import Axis, Nest, ParallelType, Split
 
 if TYPE_CHECKING:
     from fusion.frontend.handles import TensorView

@@ -13,8 +13,8 @@ from fusion.ir import Scalar, Tensor
 from fusion.ir.ops import REDUCTIONS
 from fusion.ir.scalar import symbol
 from fusion.ir.tensor import Copy, Reduce
-from fusion.scheduler.manual import Placement
-from fusion.scheduler.nest import Axis, Loop, Nest, ScheduleError
+from fusion.scheduler.schedule.manual.tensors import Placement
+from fusion.scheduler.schedule.nest import Axis, Loop, Nest, ScheduleError
 
 if TYPE_CHECKING:
     from fusion.frontend.handles import TensorView

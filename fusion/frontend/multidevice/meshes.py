@@ -12,7 +12,7 @@ from fusion.distributed.mesh import EVERYWHERE, Mesh
 from fusion.distributed.sharding import Shard, Sharding, Share
 from fusion.frontend.literals import as_dim, wrong_type
 from fusion.runtime.sharded.world import position
-from fusion.scheduler.nest import ParallelType
+from fusion.scheduler.schedule.nest import ParallelType
 
 MESH_TYPES = (ParallelType.mesh_x, ParallelType.mesh_y, ParallelType.mesh_z)
 """From a mesh's last dim backward."""

@@ -20,7 +20,7 @@ from fusion.ir import Graph, Kind
 from fusion.ir.evaluate import Evaluator
 from fusion.runtime.sharded.calls import Given
 from fusion.runtime.sharded.executor import ShardedExecutor
-from fusion.scheduler.nest import ScheduleError
+from fusion.scheduler.schedule.nest import ScheduleError
 
 
 def is_distributed(x: object) -> bool:

@@ -11,7 +11,7 @@ from fusion.distributed.sharding import Shard, Share
 from fusion.frontend.literals import as_dim, as_ints
 from fusion.frontend.multidevice.meshes import DeviceMesh, as_mesh, as_torch_tensor, mesh_axis, public_mesh
 from fusion.runtime.sharded.calls import Given
-from fusion.scheduler.nest import ParallelType
+from fusion.scheduler.schedule.nest import ParallelType
 
 
 class _OnMesh:

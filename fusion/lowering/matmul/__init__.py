@@ -12,7 +12,7 @@ from fusion.lowering.matmul.split_k import join_splits
 from fusion.lowering.matmul.tiles import build_tiles
 from fusion.lowering.unswitch import unswitch
 from fusion.lowering.vectorize import vectorize
-from fusion.scheduler.matmul.oriented import MatmulSchedule
+from fusion.scheduler.gemm.oriented import MatmulSchedule
 
 PASSES = (
     map_each_group,

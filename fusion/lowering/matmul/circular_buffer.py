@@ -37,9 +37,9 @@ from fusion.lowering.kernel import (
 )
 from fusion.lowering.matmul.frame import Frame, barriers, by_one_lane, call, extent_of, initialized, value_of
 from fusion.scheduler.device import WARP
-from fusion.scheduler.matmul.boxes import TensorMap
-from fusion.scheduler.nest import ParallelType
-from fusion.scheduler.schedule import Buffer, intrinsic
+from fusion.scheduler.gemm.boxes import TensorMap
+from fusion.scheduler.schedule.nest import ParallelType
+from fusion.scheduler.schedule.stages import Buffer, intrinsic
 
 
 def circular_buffer(kernel: Kernel) -> Kernel:

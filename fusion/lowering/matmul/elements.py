@@ -13,9 +13,9 @@ from fusion.ir.scalar import TRUE, ZERO, Scalar, as_index, node, variable
 from fusion.lowering.kernel import Assign, Block, guarded, let
 from fusion.lowering.matmul.frame import Frame, extent_of
 from fusion.lowering.matmul.vectors import fetched_edges
-from fusion.scheduler.matmul.tiling import GROUP_WARPS, SLAB, WARP_ROWS
-from fusion.scheduler.nest import Axis
-from fusion.scheduler.schedule import LOCAL, Buffer, Rewrite, Store, intrinsic, is_random, load, read
+from fusion.scheduler.gemm.tiling import GROUP_WARPS, SLAB, WARP_ROWS
+from fusion.scheduler.schedule.nest import Axis
+from fusion.scheduler.schedule.stages import LOCAL, Buffer, Rewrite, Store, intrinsic, is_random, load, read
 
 OCTET = 8
 LONGEST_RUN = 256

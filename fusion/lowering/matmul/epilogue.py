@@ -36,10 +36,10 @@ from fusion.lowering.matmul.frame import (
     initialized,
     value_of,
 )
-from fusion.scheduler.matmul.boxes import TensorMap
-from fusion.scheduler.matmul.tiling import WARP_ROWS
-from fusion.scheduler.nest import ParallelType
-from fusion.scheduler.schedule import LOCAL, SHARED, Buffer, Store, load
+from fusion.scheduler.gemm.boxes import TensorMap
+from fusion.scheduler.gemm.tiling import WARP_ROWS
+from fusion.scheduler.schedule.nest import ParallelType
+from fusion.scheduler.schedule.stages import LOCAL, SHARED, Buffer, Store, load
 
 
 def lower_epilogue(kernel: Kernel) -> Kernel:

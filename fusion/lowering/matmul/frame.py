@@ -13,10 +13,10 @@ from fusion.ir.tensor import Cut
 from fusion.lowering.kernel import Block, Effect, If, Kernel, Statement, loops
 from fusion.scheduler.device import WARP
 from fusion.scheduler.formulas import span_along
-from fusion.scheduler.matmul.oriented import MatmulSchedule
-from fusion.scheduler.matmul.tiling import GROUP_WARPS
-from fusion.scheduler.nest import Axis, ParallelType
-from fusion.scheduler.schedule import LOCAL, SHARED, Buffer, load
+from fusion.scheduler.gemm.oriented import MatmulSchedule
+from fusion.scheduler.gemm.tiling import GROUP_WARPS
+from fusion.scheduler.schedule.nest import Axis, ParallelType
+from fusion.scheduler.schedule.stages import LOCAL, SHARED, Buffer, load
 
 SWIZZLE_BYTES = 1024
 """The period of the widest swizzle, at a multiple of which a box must start."""

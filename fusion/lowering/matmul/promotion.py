@@ -31,10 +31,10 @@ from fusion.lowering.matmul.elements import Element
 from fusion.lowering.matmul.frame import Frame, call, extent_of, value_of
 from fusion.lowering.matmul.tiles import multiply
 from fusion.lowering.matmul.vectors import Fetched, room
-from fusion.scheduler.matmul.oriented import PRODUCT_BYTES
-from fusion.scheduler.matmul.tiling import SLAB
-from fusion.scheduler.nest import ParallelType
-from fusion.scheduler.schedule import LOCAL, Buffer, contracted, load, product_term
+from fusion.scheduler.gemm.oriented import PRODUCT_BYTES
+from fusion.scheduler.gemm.tiling import SLAB
+from fusion.scheduler.schedule.nest import ParallelType
+from fusion.scheduler.schedule.stages import LOCAL, Buffer, contracted, load, product_term
 
 FLOAT = DataType.Float
 

@@ -11,7 +11,7 @@ from fusion.lowering.kernel import Assign, Block, Declare, Epilogue, Kernel, Pip
 from fusion.lowering.matmul.elements import Element, across_row
 from fusion.lowering.matmul.frame import Frame, call
 from fusion.lowering.matmul.tiles import operand_row
-from fusion.scheduler.schedule import LOCAL, Buffer, contracted, load
+from fusion.scheduler.schedule.stages import LOCAL, Buffer, contracted, load
 
 
 def sum_rows(kernel: Kernel) -> Kernel:

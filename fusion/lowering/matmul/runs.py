@@ -17,10 +17,10 @@ from fusion.lowering.kernel import Assign, Block, Declare, Epilogue, For, Kernel
 from fusion.lowering.matmul.elements import OCTET, Element, across_row, drawn_here, unrounded
 from fusion.lowering.matmul.frame import Frame, by_one_lane, call, value_of
 from fusion.scheduler.formulas import Blocks
-from fusion.scheduler.matmul.boxes import ROW_BYTES
-from fusion.scheduler.matmul.tiling import WARP_ROWS
-from fusion.scheduler.nest import ParallelType
-from fusion.scheduler.schedule import LOCAL, Accumulate, Buffer, Rewrite, buffers_in, expressions, load, read
+from fusion.scheduler.gemm.boxes import ROW_BYTES
+from fusion.scheduler.gemm.tiling import WARP_ROWS
+from fusion.scheduler.schedule.nest import ParallelType
+from fusion.scheduler.schedule.stages import LOCAL, Accumulate, Buffer, Rewrite, buffers_in, expressions, load, read
 
 
 def reduce_runs(kernel: Kernel) -> Kernel:

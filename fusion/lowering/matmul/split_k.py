@@ -9,8 +9,8 @@ from fusion.lowering.kernel import CLUSTER_BARRIER, Assign, Block, Epilogue, For
 from fusion.lowering.matmul.frame import Frame, call
 from fusion.scheduler.access import round_up
 from fusion.scheduler.device import WARP
-from fusion.scheduler.nest import ParallelType
-from fusion.scheduler.schedule import SHARED, Buffer, load
+from fusion.scheduler.schedule.nest import ParallelType
+from fusion.scheduler.schedule.stages import SHARED, Buffer, load
 
 VECTOR = 4
 

@@ -13,11 +13,11 @@ from fusion.lowering.kernel import Declare, Effect, Epilogue, Fetch, Kernel, Pip
 from fusion.lowering.matmul.frame import Frame, call
 from fusion.lowering.matmul.walks import check_owners, clear_other_rows, walk_tiles
 from fusion.scheduler.access import ceil_div
-from fusion.scheduler.matmul.boxes import View
-from fusion.scheduler.matmul.oriented import PRODUCT_BYTES, MatmulSchedule
-from fusion.scheduler.matmul.tiling import SLAB
-from fusion.scheduler.nest import Axis
-from fusion.scheduler.schedule import load
+from fusion.scheduler.gemm.boxes import View
+from fusion.scheduler.gemm.oriented import PRODUCT_BYTES, MatmulSchedule
+from fusion.scheduler.gemm.tiling import SLAB
+from fusion.scheduler.schedule.nest import Axis
+from fusion.scheduler.schedule.stages import load
 
 
 def build_tiles(schedule: MatmulSchedule) -> Kernel:

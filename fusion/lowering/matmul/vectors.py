@@ -19,10 +19,10 @@ from fusion.lowering.kernel import Assign, Block, Fetch, Statement, guarded, loo
 from fusion.lowering.matmul.frame import Frame, call, value_of
 from fusion.scheduler.access import ceil_div
 from fusion.scheduler.device import WARP
-from fusion.scheduler.matmul.boxes import ROW_BYTES, flat_map
-from fusion.scheduler.matmul.oriented import Vectors
-from fusion.scheduler.nest import ParallelType
-from fusion.scheduler.schedule import LOCAL, SHARED, Buffer, load
+from fusion.scheduler.gemm.boxes import ROW_BYTES, flat_map
+from fusion.scheduler.gemm.oriented import Vectors
+from fusion.scheduler.schedule.nest import ParallelType
+from fusion.scheduler.schedule.stages import LOCAL, SHARED, Buffer, load
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ from fusion.lowering.matmul.frame import Frame, call, extent_of, value_of
 from fusion.scheduler.access import ceil_div
 from fusion.scheduler.device import WARP
 from fusion.scheduler.formulas import Groups, span_along
-from fusion.scheduler.matmul.groups import is_in_span
-from fusion.scheduler.nest import ParallelType
-from fusion.scheduler.schedule import asserted, checked, load
+from fusion.scheduler.gemm.groups import is_in_span
+from fusion.scheduler.schedule.nest import ParallelType
+from fusion.scheduler.schedule.stages import asserted, checked, load
 
 
 def walk_tiles(frame: Frame, body: Block) -> Block:

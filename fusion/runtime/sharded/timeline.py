@@ -23,7 +23,7 @@ from fusion.ir.movement import VIEWS, view_base
 from fusion.ir.routines import InLibrary
 from fusion.ir.tensor import Input, Matmul
 from fusion.runtime.outputs import required_order
-from fusion.scheduler.segmenter import find_roots
+from fusion.scheduler.partition.segmenter import find_roots
 
 
 @dataclass(frozen=True)

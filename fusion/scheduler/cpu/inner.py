@@ -12,13 +12,13 @@ from fusion.scheduler.cpu.levels import TERMS, Walk, in_levels
 from fusion.scheduler.cpu.runs import GRAIN, SCRATCH_BYTES, by_runs, in_runs, run_length, to_a_thread
 from fusion.scheduler.device import Processor
 from fusion.scheduler.formulas import Formulas
-from fusion.scheduler.inner_outer import apart, take_column_stores
-from fusion.scheduler.nest import Axis, Nest, ParallelType
-from fusion.scheduler.online import cheapen_exponentials
-from fusion.scheduler.passes import Passes
-from fusion.scheduler.schedule import Schedule, Stage
+from fusion.scheduler.gpu.inner_outer import apart, take_column_stores
+from fusion.scheduler.schedule.nest import Axis, Nest, ParallelType
+from fusion.scheduler.schedule.online import cheapen_exponentials
+from fusion.scheduler.schedule.passes import Passes
+from fusion.scheduler.schedule.splitting import split_first_pass, through_workspace
+from fusion.scheduler.schedule.stages import Schedule, Stage
 from fusion.scheduler.segment import Rejection
-from fusion.scheduler.splitting import split_first_pass, through_workspace
 
 NAME = "inner"
 

@@ -14,9 +14,9 @@ from fusion.ir.dtypes import DataType
 from fusion.ir.scalar import ONE, Scalar
 from fusion.scheduler.cpu.runs import SCRATCH_BYTES
 from fusion.scheduler.formulas import Formulas
-from fusion.scheduler.nest import BLOCKS, Axis, Nest, ParallelType
-from fusion.scheduler.passes import Passes
-from fusion.scheduler.schedule import Accumulate, Buffer, Define, Stage, Store, read
+from fusion.scheduler.schedule.nest import BLOCKS, Axis, Nest, ParallelType
+from fusion.scheduler.schedule.passes import Passes
+from fusion.scheduler.schedule.stages import Accumulate, Buffer, Define, Stage, Store, read
 
 TERMS = 32
 """How many a lane adds up in the terms' own type."""

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.scalar import find
-from fusion.scheduler import pointwise
 from fusion.scheduler.access import next_power_of_two
 from fusion.scheduler.contract import Scheduled
 from fusion.scheduler.cpu.runs import by_runs, in_runs, run_length, to_a_thread
 from fusion.scheduler.device import Processor
 from fusion.scheduler.formulas import Formulas
-from fusion.scheduler.nest import Nest, ParallelType
-from fusion.scheduler.schedule import Schedule, Stage
+from fusion.scheduler.gpu import pointwise
+from fusion.scheduler.schedule.nest import Nest, ParallelType
+from fusion.scheduler.schedule.stages import Schedule, Stage
 
 NAME = "pointwise"
 

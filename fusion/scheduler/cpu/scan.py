@@ -7,16 +7,16 @@ from dataclasses import dataclass, replace
 from fusion.ir.arithmetic import Rewriter, cast
 from fusion.ir.dtypes import DataType
 from fusion.ir.evaluate import Evaluator
-from fusion.scheduler import scan
 from fusion.scheduler.access import bytes_along
 from fusion.scheduler.contract import Scheduled
 from fusion.scheduler.cpu.outer import in_strips, strip_width
 from fusion.scheduler.cpu.runs import by_runs, to_a_thread
 from fusion.scheduler.device import Processor
 from fusion.scheduler.formulas import Formulas
-from fusion.scheduler.nest import Nest, ParallelType
-from fusion.scheduler.schedule import Schedule, read
-from fusion.scheduler.staging import Staging
+from fusion.scheduler.gpu import scan
+from fusion.scheduler.schedule.nest import Nest, ParallelType
+from fusion.scheduler.schedule.stages import Schedule, read
+from fusion.scheduler.schedule.staging import Staging
 
 NAME = "scan"
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from fusion.ir.arithmetic import Rewriter
 from fusion.ir.evaluate import Evaluator
-from fusion.scheduler import transpose
 from fusion.scheduler.contract import Scheduled
 from fusion.scheduler.cpu.runs import to_a_thread
 from fusion.scheduler.device import Processor
 from fusion.scheduler.formulas import Formulas
-from fusion.scheduler.nest import Nest, ParallelType
-from fusion.scheduler.schedule import Buffer, Define, Schedule, Stage, read
+from fusion.scheduler.gpu import transpose
+from fusion.scheduler.schedule.nest import Nest, ParallelType
+from fusion.scheduler.schedule.stages import Buffer, Define, Schedule, Stage, read
 
 NAME = "transpose"
 

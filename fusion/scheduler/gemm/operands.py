@@ -1,0 +1,40 @@
+"""Where a product's operands lie: in views of stored values, or in pages of one that a stored table picks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+from fusion.ir.arithmetic import cast
+from fusion.ir.dtypes import DataType
+from fusion.ir.movement import Index, source_index, view_base
+from fusion.ir.scalar import TRUE, Scalar
+from fusion.ir.tensor import Gather, Matmul, Tensor
+from fusion.scheduler.inline import replaced
+from fusion.scheduler.schedule.stages import checked
+
+Stored = Callable[[Tensor, Index], Scalar]
+"""The load of an element of a value that is in memory."""
+
+
+def operands_in_memory(x: Matmul) -> Iterator[Tensor]:
+    for base in map(view_base, x.matrices):
+        yield from map(view_base, base.tensors) if isinstance(base, Gather) else (base,)
+    yield from map(view_base, x.scales)
+
+
+def view_element(x: Tensor, index: Index, stored: Stored) -> Scalar:
+    return stored(*_in_base(x, index))
+
+
+def matrix_element(x: Tensor, index: Index, stored: Stored) -> Scalar:
+    x, index = _in_base(x, index)
+    if not isinstance(x, Gather):
+        return stored(x, index)
+    position = checked(cast(view_element(x.tensors[1], index, stored), DataType.Int), x.source.shape[x.dim], TRUE)
+    return view_element(x.source, replaced(index, x.dim, position), stored)
+
+
+def _in_base(x: Tensor, index: Index) -> tuple[Tensor, Index]:
+    while x is not view_base(x):
+        x, index = x.source, source_index(x, index)
+    return x, index

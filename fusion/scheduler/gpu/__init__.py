@@ -1,0 +1,1 @@
+"""The schedulers of memory-bound GPU kernels, one in each file."""

@@ -1,0 +1,74 @@
+"""Segments without reductions: one flat loop, cut into blocks, threads and vectors."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, replace
+
+from fusion.ir.arithmetic import Rewriter
+from fusion.ir.evaluate import Evaluator
+from fusion.ir.index import is_multiple, product
+from fusion.ir.scalar import ONE, ZERO, walk
+from fusion.scheduler.access import alignment_shift, loaded_bytes, size_class, vector_width
+from fusion.scheduler.contract import Scheduled
+from fusion.scheduler.device import Device
+from fusion.scheduler.formulas import Formulas
+from fusion.scheduler.schedule.nest import Axis, Nest, ParallelType
+from fusion.scheduler.schedule.stages import Schedule, Stage, expressions
+from fusion.scheduler.segment import Rejection
+
+NAME = "pointwise"
+
+THREADS = 128
+LONG_ROW = 32
+"""The vectors in a row whose two ragged ends cost less than a division for each element."""
+BYTES_IN_FLIGHT = 32
+"""What one thread should load before it needs a result, to keep the memory system busy."""
+
+
+@dataclass(frozen=True)
+class Params:
+    width: int
+    unroll: int
+    threads: int = THREADS
+    by_rows: bool = False
+    """Whether to leave the work, as rows, to the scheduler that can start each row's vectors anew."""
+
+
+def accept(formulas: Formulas) -> Rejection | None:
+    return None if formulas.columns.extent is ONE and not formulas.row_totals else Rejection("it has a reduction")
+
+
+def choose(formulas: Formulas, sizes: Evaluator, device: Device) -> Params:
+    width = vector_width(formulas, formulas.rows)
+    unroll = min(max(BYTES_IN_FLIGHT // (width * loaded_bytes(formulas)), 1), 4)
+    fills_the_device = size_class(formulas.rows, sizes) >= width * unroll * device.sm_count * device.threads_per_sm
+    by_rows = _vectors_straddle_rows(formulas, width) and sizes(formulas.row_dims[-1]) >= LONG_ROW * width
+    return Params(width, unroll if fills_the_device else 1, by_rows=by_rows)
+
+
+@functools.lru_cache(maxsize=1024)
+def _vectors_straddle_rows(formulas: Formulas, width: int) -> bool:
+    """Whether each lane of a flat vector would have to work out its own row and column."""
+    if len(formulas.row_dims) < 2 or is_multiple(length := formulas.row_dims[-1], width):
+        return False
+    return any(x.op in ("//", "%") and x.args[1] is length for x in walk(expressions(formulas.stores)))
+
+
+def schedule(formulas: Formulas, params: Params) -> Scheduled:
+    flat = formulas.rows
+    if params.by_rows:
+        rows, columns = Axis("row", product(formulas.row_dims[:-1])), Axis("column", formulas.row_dims[-1])
+        in_rows = formulas.map(Rewriter({flat.index: rows.index * columns.extent + columns.index}))
+        return Scheduled(None, (replace(in_rows, rows=rows, columns=columns, row_dims=()),))
+    shift = alignment_shift(formulas, flat, params.width)
+    nest = Nest.over(flat).widen(0, flat.extent + (0 if shift is ZERO else params.width - 1), shift)
+    nest = nest.tile(
+        0,
+        ParallelType.grid_x,
+        (ParallelType.unswitch, params.unroll),
+        (ParallelType.block_x, params.threads),
+        (ParallelType.vectorize, params.width),
+    )
+    summary = f"{params.threads} threads, each with {params.unroll} x {params.width} elements"
+    return Scheduled(Schedule([Stage(nest, formulas.stores)], summary))

@@ -1,0 +1,160 @@
+"""How threads share a row that is contiguous in memory. The inner and inner_outer schedulers both lay rows out so."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from fusion.ir.arithmetic import substitute
+from fusion.ir.dtypes import DataType
+from fusion.ir.evaluate import Evaluator
+from fusion.ir.index import stride_of
+from fusion.ir.layout import VECTOR_BYTES
+from fusion.ir.scalar import ONE, ZERO, Scalar, as_index, find, walk
+from fusion.scheduler.access import (
+    aligned_width,
+    alignment_shift,
+    ceil_div,
+    major_accesses,
+    next_power_of_two,
+    size_class,
+    vector_width,
+)
+from fusion.scheduler.device import MAX_THREADS, WARP, Device
+from fusion.scheduler.formulas import Formulas
+from fusion.scheduler.schedule.nest import THREADS, Nest, ParallelType
+from fusion.scheduler.schedule.stages import Prefetch, Stage, can_trap, expressions
+
+ROW_THREADS = (1, 2, 4, 8, 16, *range(WARP, 256, WARP), 256, 320, 384, 448, 512, 640, 768, 896, MAX_THREADS)
+MAX_REGISTERS = 128
+MAX_VECTORS = 16
+PREFETCH_BYTES = 5 << 20
+"""How far prefetches run ahead of the loads: a memory latency or two at full bandwidth, and a small part of L2."""
+
+
+@dataclass(frozen=True)
+class Params:
+    width: int
+    threads: int
+    """The threads of one block that share a row."""
+    vectors: int
+    """A thread's vectors: of the whole row if it is held, else of one chunk."""
+    rows: int = 1
+    """Rows to a block."""
+    cluster: int = 1
+    held: bool = True
+    keep_work: bool = False
+    splits: int = 1
+    """Blocks that share a row through a workspace."""
+    min_blocks: int = 1
+    ahead: int = 0
+    """How many rows ahead of its own a block prefetches."""
+
+    def __str__(self) -> str:
+        blocks = self.cluster * self.splits
+        sharers = f"{blocks} blocks of " * (blocks > 1) + f"{self.threads} threads"
+        how = "hold a row in registers" if self.held else "stream a row"
+        shared = f", {self.rows} rows to a block" * (self.rows > 1)
+        return f"{sharers} {how}, each with {self.vectors} x {self.width} elements{shared}"
+
+
+@dataclass(frozen=True)
+class Holding:
+    """One way for a row to fit in registers."""
+
+    threads: int
+    cluster: int
+    vectors: int
+    registers: int
+    """What a thread needs, for the row and for everything else."""
+
+
+def row_vectors(formulas: Formulas, sizes: Evaluator) -> tuple[int, int]:
+    """The vector width, and how many vectors cover a row."""
+    length = size_class(formulas.columns, sizes)
+    width = min(vector_width(formulas, formulas.columns), next_power_of_two(length))
+    aligned = aligned_width(formulas, formulas.columns, width)
+    # Each ragged end costs a fixed number of instructions. A short row is better off with narrow, aligned vectors.
+    aligned_bytes = VECTOR_BYTES * aligned // vector_width(formulas, formulas.columns)
+    wastes_draws = formulas.is_random and aligned < 4 <= length // width  # Philox gives four numbers at a time.
+    short = (32 if formulas.column_totals else 64) * aligned_bytes**2  # Threads that walk rows share part of that cost.
+    if aligned == width or (length <= short and not wastes_draws):
+        return aligned, ceil_div(length, aligned)
+    return width, ceil_div(length + width - 1, width)
+
+
+def is_ragged(formulas: Formulas, width: int) -> bool:
+    return alignment_shift(formulas, formulas.columns, width) is not ZERO
+
+
+def least_threads(formulas: Formulas, width: int, vectors: int) -> float:
+    """With fewer threads to a row, one instruction touches too many cache lines. That hurts ragged stores most."""
+    narrowing = vector_width(formulas, formulas.columns) // width
+    return min(vectors / 2, 8 if is_ragged(formulas, width) else max(4, 2 * narrowing))
+
+
+def block_lanes(formulas: Formulas, width: int) -> int:
+    """The threads that share each of the small blocks that the formulas reduce."""
+    return max(formulas.blocks[0].width // width, 1) if formulas.blocks else 1
+
+
+def spare_registers(formulas: Formulas, width: int) -> int:
+    """What a thread needs beside the row: addresses, totals, and the temporaries of ragged ends and long formulas."""
+    values = [x for x in walk(expressions(formulas.computes)) if x.args and x.dtype is not DataType.Index]
+    is_long = len(values) > 40 or formulas.is_random
+    return 28 + 8 * (is_ragged(formulas, width) or bool(formulas.blocks)) + 16 * is_long
+
+
+def holdings(vectors: int, vector_registers: float, spare: int, device: Device) -> Iterator[Holding]:
+    for cluster in (size for size in (1, 2, 4, 8) if size <= device.max_cluster):
+        for threads in (count for count in ROW_THREADS if cluster == 1 or count >= 4 * WARP):
+            each = ceil_div(vectors, threads * cluster)
+            registers = math.ceil(each * vector_registers) + spare
+            if each <= MAX_VECTORS and registers <= MAX_REGISTERS and device.resident_blocks(threads, registers):
+                yield Holding(threads, cluster, each, registers)
+
+
+def tile_row(formulas: Formulas, nest: Nest, params: Params) -> Nest:
+    """Shapes the last loop of `nest`, which runs along a row."""
+    position, unit = len(nest.loops) - 1, params.width
+    lanes = [(ParallelType.block_x, params.threads), (ParallelType.vectorize, params.width)]
+    if formulas.blocks:
+        # The row is a row of blocks, each of which some adjacent threads share.
+        unit = formulas.blocks[0].width
+        nest = nest.split(position, unit).tile(position + 1, ParallelType.block_x, lanes[1])
+        lanes, unit = [(ParallelType.block_y, params.threads * params.width // unit)], 1
+    shift, extent = alignment_shift(formulas, formulas.columns, unit), nest.axes[position].extent
+    if params.held:
+        capacity = params.cluster * params.vectors * math.prod(count for _, count in lanes)
+        nest = nest.widen(position, as_index(capacity), shift)
+        return nest.tile(position, ParallelType.cluster, (ParallelType.unroll, params.vectors), *lanes)
+    nest = nest.widen(position, extent + (0 if shift is ZERO else unit - 1), shift)
+    blocks = (ParallelType.grid_y, params.splits), (ParallelType.cluster, params.cluster)
+    return nest.tile(position, ParallelType.serial, *blocks, (ParallelType.unswitch, params.vectors), *lanes)
+
+
+def prefetches(formulas: Formulas, nest: Nest, params: Params, first_row: Scalar) -> list[Stage]:
+    """Has each block start the loads of a later one, which keeps memory busy while it reduces and stores."""
+    rows, columns = formulas.rows, formulas.columns
+    if not params.ahead or rows.extent is ONE:
+        return []
+    capacity = params.vectors * params.threads * params.width
+    length = columns.extent.value if columns.extent.is_constant else capacity * params.cluster
+    share = min(capacity, length) if params.rows == 1 else length * params.rows
+    start = {
+        rows.index: first_row + params.ahead,
+        columns.index: nest.bound_to(ParallelType.cluster)[0].index * capacity,
+    }
+    computes = [
+        Prefetch(access.buffer, substitute(access.offset, start), share)
+        for access in major_accesses(formulas)
+        if not access.writes
+        and stride_of(access.offset, columns.index) is ONE
+        and (params.rows == 1 or stride_of(access.offset, rows.index) is columns.extent)
+        # A prefetch is speculative: its row may not exist, so it must neither load nor check an index.
+        and not (find("load", [access.offset]) or can_trap([access.offset]))
+    ]
+    by_thread = nest.bound_to(*THREADS, ParallelType.unroll, ParallelType.vectorize)
+    in_serial_loop = len(nest.bound_to(ParallelType.serial))
+    return [Stage(nest.without(by_thread), tuple(computes), position=in_serial_loop)] if computes else []

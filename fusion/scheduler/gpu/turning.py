@@ -1,0 +1,32 @@
+"""Turns a tile in shared memory: what is computed along one axis is read back along the other."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from fusion.ir.layout import VECTOR_BYTES
+from fusion.ir.scalar import Scalar, as_index
+from fusion.scheduler.schedule.stages import SHARED, Buffer, Store, load
+
+BANK_BYTES = 4
+
+
+def through_shared(
+    values: Iterable[Scalar], side: int, written: tuple[Scalar, int], read: tuple[Scalar, int]
+) -> tuple[tuple[Store, ...], dict[Scalar, Scalar]]:
+    """Stores that put these values in square tiles, and the loads that find them there.
+
+    `written` and `read` each give the index in the tile that threads run along, and how many elements each one takes.
+    Threads that read down a column must hit different banks. So each row is padded by a bank, or if the writers'
+    vectors must stay aligned, rotated by whole vectors.
+    """
+    (column, write_width), (row, read_width) = written, read
+    stores = []
+    for number, value in enumerate(values):
+        if write_width > 1:
+            pitch, place = side, (column + row // read_width * (VECTOR_BYTES // value.dtype.itemsize)) % side
+        else:
+            pitch, place = side + max(BANK_BYTES // value.dtype.itemsize, 1), column
+        tile = Buffer(f"turned{number}", value.dtype, SHARED, as_index(side * pitch))
+        stores.append(Store(tile, row * pitch + place, value))
+    return tuple(stores), {store.value: load(store.buffer, store.offset) for store in stores}

@@ -1,0 +1,1 @@
+"""Decides what fuses into each kernel, and what a library runs instead."""

@@ -1,0 +1,35 @@
+"""Says what a schedule computes: in a kernel's name, and in the comment that opens its source."""
+
+from __future__ import annotations
+
+from fusion.ir.dtypes import DataType
+from fusion.ir.ops import OPS
+from fusion.ir.scalar import walk
+from fusion.scheduler.schedule.stages import GLOBAL, Accumulate, Prefix, Schedule, Store, buffers_in, expressions
+
+_INTRINSICS = {"multiply_add": "mul", "exp2_approx": "exp", "fast_erf_plus_one": "erf"}
+_COMMONPLACE = {"add", "sub", "mul", "neg", "where"}
+
+
+def operations(schedule: Schedule) -> list[str]:
+    """The reductions and the elementwise ops, each once, in order of first use."""
+    names: list[str] = []
+    for stage in schedule.stages:
+        for compute in stage.computes:
+            data = (x for x in walk(compute.expressions) if x.dtype is not DataType.Index)
+            names += (name for x in data if (name := _INTRINSICS.get(x.attr) if x.op == "intrinsic" else x.op) in OPS)
+            names += compute.combiner.reductions if isinstance(compute, Accumulate | Prefix) else ()
+    return list(dict.fromkeys(names))
+
+
+def short_name(schedule: Schedule) -> str:
+    names = operations(schedule)
+    return "_".join(([name for name in names if name not in _COMMONPLACE] or names or ["copy"])[:4])
+
+
+def describe(schedule: Schedule) -> str:
+    computes = [compute for stage in schedule.stages for compute in stage.computes]
+    read = [buffer.name for buffer in buffers_in(expressions(computes)) if buffer.memory is GLOBAL]
+    written = [each.buffer.name for each in computes if isinstance(each, Store) and each.buffer.memory is GLOBAL]
+    using = f", using {', '.join(names)}" if (names := operations(schedule)) else ""
+    return f"Computes {', '.join(written)}" + (f" from {', '.join(read)}" if read else "") + f"{using}."

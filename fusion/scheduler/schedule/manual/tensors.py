@@ -1,0 +1,287 @@
+"""Schedules made by hand, tensor by tensor. The graph stays as it is: caches and partial reductions exist only here."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import networkx as nx
+from networkx.utils import UnionFind
+
+from fusion.ir.graph import Graph
+from fusion.ir.printer import op_name
+from fusion.ir.routines import InLibrary
+from fusion.ir.scalar import Scalar, symbol
+from fusion.ir.tensor import Broadcast, Copy, Input, Permute, Pointwise, Reduce, Scan, Scatter, Tensor
+from fusion.scheduler.schedule.nest import Axis, Loop, Nest, ParallelType, ScheduleError, sources
+from fusion.scheduler.schedule.stages import GLOBAL, LOCAL, MemoryType
+
+
+@dataclass(eq=False)
+class Placement:
+    """How one tensor is computed and kept. A tensor that has none is computed wherever it is used."""
+
+    value: Tensor
+    dims: tuple[Axis, ...]
+    """The root axis of each of the value's dims."""
+    nest: Nest
+    reduces: frozenset[Axis] = frozenset()
+    """The axes whose loops it reduces. They need not be loops any more: they may have been split since."""
+    source: Placement | None = None
+    """What it copies, or finishes reducing. Without one, it computes the value from its operands."""
+    memory: MemoryType = LOCAL
+    inlined: frozenset[Axis] = frozenset()
+    """The loops that it should share with its users."""
+
+    @property
+    def reduced(self) -> frozenset[Axis]:
+        return self.nest.descendants(*self.reduces)
+
+    def split(self, position: int, factor: int, *, inner: bool) -> None:
+        if factor <= 0:
+            raise ScheduleError(f"the factor must be positive, but is {factor}")
+        self._expect_free(position, "split")
+        self.nest = self.nest.split(position, factor, inner=inner)
+
+    def merge(self, outer: int, inner: int) -> None:
+        if outer == inner:
+            raise ScheduleError(f"axis {outer} cannot be merged with itself")
+        for position in (outer, inner):
+            self._expect_free(position, "merged")
+        if (self.nest.axes[outer] in self.reduced) != (self.nest.axes[inner] in self.reduced):
+            raise ScheduleError(f"axes {outer} and {inner} cannot be merged, as only one of them is reduced")
+        self.nest = self.nest.merge(outer, inner)
+
+    def reorder(self, moves: Mapping[int, int]) -> None:
+        if len(set(moves.values())) < len(moves):
+            raise ScheduleError(f"two axes cannot move to one position: {dict(moves)}")
+        staying = (old for old in range(len(self.nest.loops)) if old not in moves)
+        arriving = {new: old for old, new in moves.items()}
+        self.nest = self.nest.reorder(
+            arriving[new] if new in arriving else next(staying) for new in range(len(self.nest.loops))
+        )
+
+    def transform_like(self, reference: Nest) -> None:
+        """Replays the reference's transforms of the axes that both have. Loops that stay keep their bindings."""
+        nest = Nest.over(*self.nest.roots)
+        for transform in reference.transforms:
+            if set(sources(transform)) <= set(nest.axes):
+                nest = nest.transformed(transform)
+        # A reduction must still find the axes that it reduces, and those that it has handed over, unmixed with others.
+        groups = [nest.descendants(*axes) for axes in (self.reduces, self.nest.removed)]
+        others = nest.descendants(*self.dims)
+        if (
+            not all(map(nest.covers, self.reduces | self.nest.removed))
+            or others & (groups[0] | groups[1])
+            or groups[0] & groups[1]
+        ):
+            raise ScheduleError("a reduction cannot be transformed like the reference: that would mix its axes up")
+        nest = nest.without(groups[1])
+        places = {axis: place for place, axis in enumerate(reference.axes)}
+        bindings = {loop.axis: loop.binding for loop in self.nest.loops}
+        ordered = sorted(nest.axes, key=lambda axis: places.get(axis, len(places)))
+        self.nest = replace(nest, loops=tuple(Loop(axis, bindings.get(axis, ParallelType.serial)) for axis in ordered))
+
+    def parallelize_like(self, loops: Iterable[Loop]) -> None:
+        for loop in loops:
+            if loop.axis in self.nest.axes and loop.binding is not ParallelType.serial:
+                self.nest = self.nest.bind(self.nest.axes.index(loop.axis), loop.binding)
+
+    def inline(self, axes: Iterable[Axis]) -> None:
+        """An input is not computed, so it has no loops to share."""
+        if self.source is not None or not isinstance(self.value, Input):
+            self.inlined |= frozenset(axes).intersection(self.nest.axes)
+
+    def _expect_free(self, position: int, verb: str) -> None:
+        loop = self.nest.loops[position]
+        if loop.binding is not ParallelType.serial or loop.axis in self.inlined:
+            state = "inlined" if loop.axis in self.inlined else f"bound to {loop.binding.name}"
+            raise ScheduleError(f"axis {position} is {state}, so it cannot be {verb}")
+
+
+class ManualSchedule:
+    def __init__(self, graph: Graph) -> None:
+        self.placements: list[Placement] = []
+        self.own: dict[Tensor, Placement] = {}
+        """The placement that a tensor's handle names. For an output, it is the one that stores it."""
+        self.provider: dict[Tensor, Placement] = {}
+        """The placement that a tensor's users read."""
+        self.extents: dict[Scalar, Scalar] = {}
+        """The graph's extent that each root axis's symbol stands for."""
+        self._graph = graph
+        self._same_axis = _match_dims(graph)
+        self._roots: dict[object, Axis] = {}
+        self._propagated: list[tuple[Callable[[Placement], None], Collection[Tensor]]] = []
+        """Each step that has been propagated, with the tensors that it reached."""
+
+    def place(self, x: Tensor) -> Placement:
+        if x not in self._graph.users:
+            raise ScheduleError("no output needs this tensor: add the outputs first, and then schedule")
+        if x not in self.own:
+            self.own[x] = self.provider[x] = self.unscheduled(x)
+            self.placements.append(self.own[x])
+            for step, reached in self._propagated:
+                if x in reached:
+                    step(self.own[x])
+        return self.own[x]
+
+    def propagate(self, step: Callable[[Placement], None]) -> None:
+        """Takes the step on every placement. A tensor that has none yet takes it when it gets one."""
+        for placement in self.everything():
+            step(placement)
+        self._propagated.append((step, self._graph.users))
+
+    @contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        """If one tensor refuses a transform, the others get their loops back."""
+        nests = [each.nest for each in self.placements]
+        try:
+            yield
+        except ScheduleError:
+            for new in self.placements[len(nests) :]:
+                del self.own[new.value], self.provider[new.value]
+            del self.placements[len(nests) :]
+            for placement, nest in zip(self.placements, nests):
+                placement.nest = nest
+            raise
+
+    def unscheduled(self, x: Tensor) -> Placement:
+        """A new placement with a serial loop for each dim, and for each dim that it reduces."""
+        whole, reduced = (x.source, x.dims) if isinstance(x, Reduce) else (x, ())
+        roots: list[Axis] = []
+        for dim in range(whole.rank):
+            root = self._root(self._same_axis[whole, dim], whole.shape[dim])
+            roots.append(self._root((whole, dim, "again"), whole.shape[dim]) if root in roots else root)
+        dims = tuple(root for dim, root in enumerate(roots) if dim not in reduced)
+        memory = GLOBAL if isinstance(x, Input) or any(x is output.value for output in self._graph.outputs) else LOCAL
+        return Placement(x, dims, Nest.over(*roots), frozenset(roots) - set(dims), memory=memory)
+
+    def everything(self) -> list[Placement]:
+        """The placements so far, and those of all the reductions and outputs, which must each have one."""
+        for x in self._graph.nodes:
+            if isinstance(x, Reduce) or any(x is output.value for output in self._graph.outputs):
+                self.place(x)
+        return list(self.placements)
+
+    def propagate_between(
+        self, step: Callable[[Placement], None], producers: Collection[Placement], consumer: Placement
+    ) -> None:
+        """As `propagate`, on the paths from any of `producers` to `consumer`, but for their ends."""
+        placements = self.everything()
+        flow: nx.DiGraph[Placement | Tensor] = nx.DiGraph()
+        flow.add_nodes_from(placements)
+        flow.add_edges_from((self.provider.get(y, y), x) for x in self._graph.nodes for y in x.tensors)
+        flow.add_edges_from((each.source or each.value, each) for each in placements)
+        after, before = {x for each in producers for x in nx.descendants(flow, each)}, nx.ancestors(flow, consumer)
+        reached = (after & before).difference(producers)
+        for placement in filter(reached.__contains__, placements):
+            step(placement)
+        self._propagated.append((step, {x for x in reached if isinstance(x, Tensor)}))
+
+    def finished(self, graph: Graph) -> ManualSchedule:
+        """Checks it against the whole graph, and returns a copy with a placement for each tensor that needs one."""
+        if graph.outputs != self._graph.outputs:
+            raise ScheduleError("an output was added after scheduling began: add all the outputs first")
+        if unfit := next((x for x in graph.nodes if isinstance(x, InLibrary | Scan | Scatter)), None):
+            raise ScheduleError(f"{op_name(unfit)} cannot be part of a manually scheduled kernel")
+        return self._copy()._completed()
+
+    def _copy(self) -> ManualSchedule:
+        twins = {each: replace(each) for each in self.placements}
+        for twin in twins.values():
+            twin.source = twin.source and twins[twin.source]
+        other = copy.copy(self)
+        other.placements, other.extents, other._roots = [*twins.values()], dict(self.extents), dict(self._roots)
+        other.own, other.provider = ({x: twins[y] for x, y in each.items()} for each in (self.own, self.provider))
+        return other
+
+    def _completed(self) -> ManualSchedule:
+        touched = list(self.placements)
+        for placement in self.everything()[len(touched) :]:
+            # A result that is only cast or broadcast on its way out follows the reduction that it comes from.
+            x = placement.value
+            while (
+                isinstance(x, Pointwise | Broadcast | Copy) and len(x.tensors) == 1 and self.own.get(x) not in touched
+            ):
+                x = x.source
+            if isinstance(x, Reduce) and self.own[x] in touched:
+                placement.transform_like(self.own[x].nest)
+                placement.parallelize_like(self.own[x].nest.loops)
+                self.own[x].inlined |= set(self.own[x].nest.axes)
+            placement.inlined = frozenset(placement.nest.axes)
+        return self
+
+    def cache_after(self, placement: Placement) -> Placement:
+        x = placement.value
+        readers = [each for each in self.placements if each.source is placement]
+        if not readers and not self._graph.users.get(x):
+            raise ScheduleError("the tensor has no user to read a copy of it")
+        if placement.inlined:
+            raise ScheduleError("the tensor has been inlined: make its caches first")
+        if any(reader.reduces for reader in readers):
+            raise ScheduleError("a partial reduction is kept in registers already, and cannot be copied")
+        cache = Placement(x, placement.dims, Nest.over(*placement.dims), source=placement)
+        for reader in readers:
+            reader.source = cache
+        if self.provider[x] is placement:
+            self.provider[x] = cache
+        self.placements.append(cache)
+        return cache
+
+    def cache_before(self, placement: Placement) -> Placement:
+        if isinstance(placement.value, Input) and placement.source is None:
+            raise ScheduleError("an input is not computed, so nothing can come before it")
+        if placement.inlined:
+            raise ScheduleError("the tensor has been inlined: make its caches first")
+        return self._hand_over(placement, placement.reduced)
+
+    def rfactor(self, placement: Placement, positions: Collection[int]) -> Placement:
+        axes = frozenset(placement.nest.axes[position] for position in positions)
+        if not axes or not axes < placement.reduced:
+            reduced = [position for position, axis in enumerate(placement.nest.axes) if axis in placement.reduced]
+            raise ScheduleError(
+                f"the axes must be some, and not all, of the reduced ones {reduced}, but are {list(positions)}"
+            )
+        if placement.inlined:
+            raise ScheduleError("the tensor has been inlined: factor it first")
+        return self._hand_over(placement, axes)
+
+    def _hand_over(self, placement: Placement, axes: frozenset[Axis]) -> Placement:
+        """A new producer takes over the placement's work, and reduces `axes` for it."""
+        producer = replace(placement, reduces=axes, memory=LOCAL)
+        placement.source, placement.reduces = producer, placement.reduced - axes
+        placement.nest = placement.nest.without(axes)
+        self.placements.append(producer)
+        return producer
+
+    def _root(self, identity: object, extent: Scalar) -> Axis:
+        if identity not in self._roots:
+            name = f"axis{len(self._roots)}"
+            stand_in = extent if extent.is_constant else symbol(f"{name}.extent", low=0)
+            self._roots[identity], self.extents[stand_in] = Axis(name, stand_in), extent
+        return self._roots[identity]
+
+
+def _match_dims(graph: Graph) -> UnionFind[tuple[Tensor, int]]:
+    """Joins the `(tensor, dim)` pairs that an op runs through together, so that they can share loops."""
+    same: UnionFind[tuple[Tensor, int]] = UnionFind()
+    for x in graph.nodes:
+        match x:
+            case Pointwise() | Copy():
+                pairs = [((operand, dim), dim) for operand in x.tensors for dim in range(x.rank)]
+            case Permute():
+                pairs = [((x.source, old), new) for new, old in enumerate(x.dims)]
+            case Broadcast():
+                pairs = [
+                    ((x.source, old), new) for old, new in enumerate(x.dims) if x.source.shape[old] is x.shape[new]
+                ]
+            case Reduce():
+                kept = (dim for dim in range(x.source.rank) if dim not in x.dims)
+                pairs = [((x.source, old), new) for new, old in enumerate(kept)]
+            case _:
+                pairs = []
+        for operand_dim, dim in pairs:
+            same.union(operand_dim, (x, dim))
+    return same

@@ -1,0 +1,204 @@
+"""An automatic scheduler that the user names, with some of its parameters changed.
+
+Edits are applied anew to what the scheduler chooses at each size, and whatever depends on them is derived again. So an
+edit that was made for one size is right for any other, or is refused.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+from fusion.ir.evaluate import Evaluator
+from fusion.ir.graph import Graph
+from fusion.ir.scalar import ZERO
+from fusion.ir.tensor import Cat, Pad, Slice
+from fusion.scheduler import gemm
+from fusion.scheduler.access import ceil_div, size_class, vector_width
+from fusion.scheduler.contract import Scheduler
+from fusion.scheduler.formulas import Formulas
+from fusion.scheduler.gemm.candidates import LEAST_STAGES
+from fusion.scheduler.gemm.tiling import Tiling
+from fusion.scheduler.gpu import inner, inner_outer, outer, pointwise, rows, transpose
+from fusion.scheduler.registry import scheduler_for
+from fusion.scheduler.schedule.nest import Axis, ScheduleError
+from fusion.scheduler.schedule.passes import Passes
+from fusion.scheduler.segment import Rejection
+
+Knobs: TypeAlias = Mapping[str, int]
+"""Parameters under nvFuser's names."""
+
+MAX_UNROLL = 64
+STAGES = "circular_buffer_options.smem_circular_buffer_stage"
+
+
+class SchedulerType(enum.Enum):
+    """In order of priority, after `none`."""
+
+    none = enum.auto()
+    expr_eval = enum.auto()
+    no_op = enum.auto()
+    matmul = enum.auto()
+    reduction = enum.auto()
+    resize = enum.auto()
+    transpose = enum.auto()
+    pointwise = enum.auto()
+    inner_persistent = enum.auto()
+    outer_persistent = enum.auto()
+    inner_outer_persistent = enum.auto()
+
+
+_SCHEDULERS: dict[SchedulerType, tuple[Scheduler[Any], ...]] = {
+    SchedulerType.matmul: (gemm,),
+    SchedulerType.reduction: (outer, inner),
+    SchedulerType.resize: (pointwise,),
+    SchedulerType.transpose: (transpose,),
+    SchedulerType.pointwise: (pointwise,),
+    SchedulerType.inner_persistent: (inner,),
+    SchedulerType.outer_persistent: (outer,),
+    SchedulerType.inner_outer_persistent: (inner_outer,),
+}
+
+
+@dataclass(frozen=True)
+class Tuning:
+    kind: SchedulerType
+    edits: tuple[tuple[str, int], ...] = ()
+
+    @property
+    def matmul(self) -> str:
+        """Who runs matrix products."""
+        return "aten" if self.kind is SchedulerType.expr_eval else "fusion"
+
+    def expect_whole(self, graph: Graph, segments: int, library_calls: int) -> None:
+        """Raises `ScheduleError` unless the program is all of the named scheduler's kind of work."""
+        wanted = {SchedulerType.no_op: (0, 0), SchedulerType.expr_eval: (0, max(library_calls, 1))}
+        is_idle = not segments + library_calls and any(ZERO in x.shape for x in graph.nodes)
+        if (segments, library_calls) != wanted.get(self.kind, (1, 0)) and not is_idle:
+            raise self.declines(f"it is {segments} fused segments and {library_calls} calls of ATen")
+        if self.kind is SchedulerType.resize and not any(isinstance(x, Slice | Pad | Cat) for x in graph.nodes):
+            raise self.declines("it has no slice, pad or cat")
+
+    def scheduler(self, formulas: Formulas) -> Scheduler[Any]:
+        """Raises `ScheduleError` if the named one does not take these formulas."""
+        usual, wanted = scheduler_for(formulas), _SCHEDULERS.get(self.kind, ())
+        assert not isinstance(usual, Rejection)
+        if usual is transpose and pointwise in wanted:
+            return pointwise
+        if usual not in wanted:
+            raise self.declines(f"it is work for the {usual.NAME} scheduler")
+        if usual in (inner, outer) and bool(Passes(formulas).last_pass) == (self.kind is SchedulerType.reduction):
+            is_reused = self.kind is SchedulerType.reduction
+            raise self.declines(f"{'a' if is_reused else 'no'} reduction's result is applied to its own operand")
+        return usual
+
+    def declines(self, reason: str) -> ScheduleError:
+        return ScheduleError(f"SchedulerType.{self.kind.name} cannot schedule the program, as {reason}")
+
+    def params(self, formulas: Formulas, sizes: Evaluator, device: Any) -> Hashable:
+        chosen: Hashable = self.scheduler(formulas).choose(formulas, sizes, device)
+        if not self.edits:
+            return chosen
+        edits, usual = dict(self.edits), knobs(chosen)
+        if fixed := edits.keys() - usual.keys():
+            choices = ", ".join(usual) or "nothing"
+            raise ScheduleError(f"{min(fixed)} cannot be changed: for this program, {self.kind.name} takes {choices}")
+        if isinstance(chosen, Tiling):
+            return _tiling(gemm.alternatives(formulas, sizes, device), edits)
+        if formulas.blocks:
+            raise ScheduleError("the parameters of a program that reduces small blocks cannot be changed")
+        for name, value in edits.items():
+            most = MAX_UNROLL if name.startswith(("unroll", "batches")) else 1024
+            if not isinstance(usual[name], bool) and not 1 <= value <= most:
+                raise ScheduleError(f"{name} must be from 1 to {most}, but is {value}")
+        match chosen:
+            case pointwise.Params():
+                return _pointwise(formulas, {**usual, **edits})
+            case outer.Params():
+                return _outer(formulas, sizes, chosen, {**usual, **edits})
+        assert isinstance(chosen, rows.Params)
+        return _inner(formulas, sizes, chosen, edits)
+
+
+def knobs(params: Hashable) -> Knobs:
+    """Those that can be changed."""
+    match params:
+        case pointwise.Params(width, unroll, threads):
+            factors = {"vectorization_factor": width, "unroll_factor_inner": unroll, "unroll_factor_outer": 1}
+            return {**factors, "bdimx": threads}
+        case rows.Params():
+            return {
+                "persistent_kernel": params.held,
+                "vectorize_inner_reduction": params.width > 1,
+                "unroll_factor_inner_reduction": params.width,
+                "batches_per_block_inner_reduction": params.vectors,
+                "bdimx": params.threads,
+                "bdimy": params.rows,
+            }
+        case outer.Params():
+            return {
+                "vectorize_iter_dom": params.width > 1,
+                "unroll_factor_iter_dom": params.width,
+                "unroll_factor_inner_reduction": params.unroll,
+                "bdimx": params.across,
+                "bdimy": params.along,
+            }
+        case Tiling():
+            way = -1 if params.swapped else 1
+            (m, n), (x, y) = (params.height, params.width)[::way], params.cluster[::way]
+            tile = {"tile_sizes.cta_tile.m": m, "tile_sizes.cta_tile.n": n}
+            blocks = {"cluster_dims.x": x, "cluster_dims.y": y, "splitk_factor": params.splits}
+            return {**tile, **blocks, STAGES: params.stages}
+    return {}
+
+
+def _tiling(tilings: list[Tiling], edits: Knobs) -> Tiling:
+    """The best that has these values. A ring can be shortened, unless the parts of a split K meet in it."""
+
+    def takes(tiling: Tiling, name: str, value: int) -> bool:
+        is_shorter = name == STAGES and tiling.splits == 1 and LEAST_STAGES <= value < tiling.stages
+        return is_shorter or knobs(tiling)[name] == value
+
+    for name, value in edits.items():
+        if not (left := [each for each in tilings if takes(each, name, value)]):
+            possible = sorted({knobs(each)[name] for each in tilings})
+            raise ScheduleError(f"no tiling that fits has {value} for {name}; those that do fit have {possible}")
+        tilings = left
+    return replace(tilings[0], stages=edits.get(STAGES, tilings[0].stages))
+
+
+def _width(formulas: Formulas, axis: Axis, name: str, width: int) -> int:
+    widest = vector_width(formulas, axis)
+    if width & (width - 1) or width > widest:
+        raise ScheduleError(f"{name} must be a power of two of at most {widest}, but is {width}")
+    return width
+
+
+def _pointwise(formulas: Formulas, given: Knobs) -> pointwise.Params:
+    width = _width(formulas, formulas.rows, "vectorization_factor", given["vectorization_factor"])
+    return pointwise.Params(width, given["unroll_factor_inner"] * given["unroll_factor_outer"], given["bdimx"])
+
+
+def _inner(formulas: Formulas, sizes: Evaluator, chosen: rows.Params, edits: Knobs) -> rows.Params:
+    given, name = {**knobs(chosen), **edits}, "unroll_factor_inner_reduction"
+    width = _width(formulas, formulas.columns, name, given[name] if edits.get("vectorize_inner_reduction", True) else 1)
+    threads, each = given["bdimx"], given["batches_per_block_inner_reduction"]
+    if not given["persistent_kernel"]:
+        return rows.Params(width, threads, each, given["bdimy"], held=False, splits=chosen.splits)
+    length = size_class(formulas.columns, sizes) + (width - 1) * rows.is_ragged(formulas, width)
+    needed = ceil_div(length, width * threads * chosen.cluster)
+    each = edits.get("batches_per_block_inner_reduction", min(needed, MAX_UNROLL))
+    if each < needed:
+        holders = f"{threads * chosen.cluster} threads with {each} x {width} elements each"
+        raise ScheduleError(f"{holders} cannot hold a row of up to {length}")
+    return rows.Params(width, threads, each, given["bdimy"], chosen.cluster)
+
+
+def _outer(formulas: Formulas, sizes: Evaluator, chosen: outer.Params, given: Knobs) -> outer.Params:
+    width = given["unroll_factor_iter_dom"] if given["vectorize_iter_dom"] or chosen.width == 1 else 1
+    width = _width(formulas, formulas.rows, "unroll_factor_iter_dom", width)
+    unroll, along = given["unroll_factor_inner_reduction"], given["bdimy"]
+    held = chosen.held and sizes(formulas.columns.extent) <= along * unroll
+    return replace(chosen, width=width, across=given["bdimx"], along=along, unroll=unroll, held=held)
