@@ -15,7 +15,7 @@ from fusion.ir.index import bounds, polynomial, terms
 from fusion.ir.ops import OPS, Promotion, convert
 from fusion.ir.printer import format_sum
 from fusion.ir.scalar import TRUE, Scalar, walk
-from fusion.lowering.kernel import WARP_OPS
+from fusion.lowering.simt.kernel import WARP_OPS
 from fusion.scheduler.schedule.stages import LOCAL, SHARED, TRAPPING_OPS, Buffer
 
 LONGEST_INLINE = 56

@@ -12,8 +12,8 @@ from typing import NamedTuple
 from fusion.backends.expressions import Expressions, is_plain_variable
 from fusion.ir.dtypes import DataType
 from fusion.ir.scalar import Scalar, walk
-from fusion.lowering.kernel import Assign, Block, Declare, For, If, Let, Statement, scalars
-from fusion.lowering.signature import Signature
+from fusion.lowering.simt.kernel import Assign, Block, Declare, For, If, Let, Statement, scalars
+from fusion.lowering.simt.signature import Signature
 from fusion.scheduler.schedule.nest import ParallelType
 from fusion.scheduler.schedule.stages import LOCAL, TRAPPING_OPS, buffers_in
 

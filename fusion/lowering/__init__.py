@@ -2,21 +2,21 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from fusion.lowering.barriers import insert_barriers
-from fusion.lowering.comparisons import narrow_comparisons
-from fusion.lowering.exchange import lower_exchanges
-from fusion.lowering.fission import split_ragged_vectors
-from fusion.lowering.indexing import index_accesses
-from fusion.lowering.kernel import Kernel
-from fusion.lowering.loops import build_loops
 from fusion.lowering.matmul import PASSES as MATMUL_PASSES
 from fusion.lowering.matmul import lower_matmul
 from fusion.lowering.matmul.tiles import build_tiles
-from fusion.lowering.peel import peel
-from fusion.lowering.predicates import add_predicates
-from fusion.lowering.sweep import lower_sweeps
-from fusion.lowering.unswitch import unswitch
-from fusion.lowering.vectorize import vectorize
+from fusion.lowering.simt.barriers import insert_barriers
+from fusion.lowering.simt.block_reduce import lower_exchanges
+from fusion.lowering.simt.block_scan import lower_sweeps
+from fusion.lowering.simt.comparisons import narrow_comparisons
+from fusion.lowering.simt.fission import split_ragged_vectors
+from fusion.lowering.simt.indexing import index_accesses
+from fusion.lowering.simt.kernel import Kernel
+from fusion.lowering.simt.loops import build_loops
+from fusion.lowering.simt.peel import peel
+from fusion.lowering.simt.predicates import add_predicates
+from fusion.lowering.simt.unswitch import unswitch
+from fusion.lowering.simt.vectorize import vectorize
 from fusion.scheduler.gemm.oriented import MatmulSchedule
 from fusion.scheduler.schedule.stages import Schedule
 

@@ -20,7 +20,7 @@ from fusion.ir.arithmetic import symbols
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.scalar import Scalar
 from fusion.lowering import lower
-from fusion.lowering.signature import signature_of
+from fusion.lowering.simt.signature import signature_of
 from fusion.runtime.caches import Bounded
 from fusion.runtime.disk import read_binary, write_binary
 from fusion.runtime.stats import COUNTS

@@ -12,7 +12,7 @@ from fusion.ir.graph import Graph
 from fusion.ir.printer import format_type, op_name
 from fusion.ir.tensor import Input
 from fusion.lowering import lower_in_steps
-from fusion.lowering.dump import format_kernel
+from fusion.lowering.simt.dump import format_kernel
 from fusion.runtime.communication import Collective
 from fusion.runtime.drawing import draw
 from fusion.runtime.kernels import Lowered

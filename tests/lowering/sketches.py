@@ -9,8 +9,8 @@ from fusion.ir.evaluate import Evaluator
 from fusion.ir.index import flatten
 from fusion.ir.scalar import ZERO, as_index, symbol
 from fusion.lowering import PASSES
-from fusion.lowering.kernel import Assign, For, If, Move, statements
-from fusion.lowering.loops import build_loops
+from fusion.lowering.simt.kernel import Assign, For, If, Move, statements
+from fusion.lowering.simt.loops import build_loops
 from fusion.scheduler.schedule.nest import Axis, Nest
 from fusion.scheduler.schedule.stages import GLOBAL, Accumulate, Buffer, Combiner, Schedule, Stage, Store, load, read
 

@@ -5,8 +5,8 @@ from lowering.sketches import IN, KEPT, OUT
 from fusion import ParallelType as P
 from fusion.ir.index import less
 from fusion.ir.scalar import variable
-from fusion.lowering.barriers import insert_barriers
-from fusion.lowering.kernel import BARRIER, Assign, For, If, Kernel
+from fusion.lowering.simt.barriers import insert_barriers
+from fusion.lowering.simt.kernel import BARRIER, Assign, For, If, Kernel
 from fusion.scheduler.schedule.stages import SHARED, Schedule, load
 
 TX, STEP = variable("tx", 32), variable("step", 4)

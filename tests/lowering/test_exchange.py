@@ -5,9 +5,9 @@ from fusion import ParallelType as P
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.index import less
 from fusion.ir.scalar import find
-from fusion.lowering.exchange import lower_exchanges
-from fusion.lowering.kernel import BARRIER, Effect, Exchange, For, If, scalars
-from fusion.lowering.signature import signature_of
+from fusion.lowering.simt.block_reduce import lower_exchanges
+from fusion.lowering.simt.kernel import BARRIER, Effect, Exchange, For, If, scalars
+from fusion.lowering.simt.signature import signature_of
 
 
 def exchanged(loops, **options):

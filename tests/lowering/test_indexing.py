@@ -5,8 +5,8 @@ from lowering.sketches import IN, KEPT, OUT, N, copy, every, lowered, nest, offs
 
 from fusion import ParallelType as P
 from fusion.ir.scalar import ZERO, find
-from fusion.lowering.indexing import index_accesses
-from fusion.lowering.kernel import Assign, For, scalars
+from fusion.lowering.simt.indexing import index_accesses
+from fusion.lowering.simt.kernel import Assign, For, scalars
 from fusion.scheduler.schedule.nest import ScheduleError
 from fusion.scheduler.schedule.stages import SHARED, Define, Stage, Store, load, read
 

@@ -3,7 +3,7 @@ from lowering.sketches import IN, KEPT, OUT, N, copy, every, lowered, nest, offs
 
 from fusion import ParallelType as P
 from fusion.ir.evaluate import Evaluator
-from fusion.lowering.kernel import Assign, Declare, Exchange, For
+from fusion.lowering.simt.kernel import Assign, Declare, Exchange, For
 from fusion.scheduler.schedule.nest import ScheduleError
 from fusion.scheduler.schedule.stages import Define, Stage, Store, load, read
 

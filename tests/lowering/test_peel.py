@@ -4,8 +4,8 @@ from fusion import ParallelType as P
 from fusion.ir.arithmetic import all_of, in_range
 from fusion.ir.index import less
 from fusion.ir.scalar import as_index, variable
-from fusion.lowering.kernel import BARRIER, Assign, For, If, Kernel
-from fusion.lowering.peel import MAX_RUNS, peel
+from fusion.lowering.simt.kernel import BARRIER, Assign, For, If, Kernel
+from fusion.lowering.simt.peel import MAX_RUNS, peel
 from fusion.scheduler.schedule.stages import Schedule, load
 
 TX, STEP = variable("tx", 32), variable("step", 6)

@@ -22,8 +22,8 @@ from fusion import ParallelType as P
 from fusion.ir import DataType
 from fusion.ir.index import less
 from fusion.ir.scalar import as_index, constant, symbol
-from fusion.lowering.kernel import Assign, If
-from fusion.lowering.predicates import add_predicates
+from fusion.lowering.simt.kernel import Assign, If
+from fusion.lowering.simt.predicates import add_predicates
 from fusion.scheduler.schedule.stages import SHARED, Define, Stage, Store, load, read
 
 OTHER = replace(OUT, name="out1")

@@ -8,10 +8,10 @@ from fusion import ParallelType as P
 from fusion.ir.arithmetic import in_range
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.scalar import TRUE, as_index, find, node, variable
-from fusion.lowering.fission import split_ragged_vectors
-from fusion.lowering.kernel import Assign, For, If, Kernel, Move, scalars
-from fusion.lowering.unswitch import unswitch
-from fusion.lowering.vectorize import vectorize
+from fusion.lowering.simt.fission import split_ragged_vectors
+from fusion.lowering.simt.kernel import Assign, For, If, Kernel, Move, scalars
+from fusion.lowering.simt.unswitch import unswitch
+from fusion.lowering.simt.vectorize import vectorize
 from fusion.scheduler.schedule.stages import LOCAL, Buffer, Schedule, checked, load
 
 TX, LANE = variable("tx", 8), variable("lane", 4)

@@ -9,7 +9,7 @@ from fusion.ir.arithmetic import apply
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.scalar import symbol
 from fusion.lowering import lower
-from fusion.lowering.signature import signature_of
+from fusion.lowering.simt.signature import signature_of
 from fusion.scheduler.schedule.stages import Schedule, Stage, Store, load
 
 TILED = nest(N).tile(0, P.grid_x, (P.block_x, 96))

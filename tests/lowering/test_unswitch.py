@@ -5,8 +5,8 @@ from fusion import ParallelType as P
 from fusion.ir.arithmetic import all_of
 from fusion.ir.index import less
 from fusion.ir.scalar import node, symbol, variable
-from fusion.lowering.kernel import BARRIER, Assign, For, If, Kernel
-from fusion.lowering.unswitch import merge_tests, unswitch
+from fusion.lowering.simt.kernel import BARRIER, Assign, For, If, Kernel
+from fusion.lowering.simt.unswitch import merge_tests, unswitch
 from fusion.scheduler.schedule.stages import Schedule, load
 
 TX, STEP = variable("tx", 32), variable("step", 4)

@@ -11,8 +11,8 @@ from fusion import DataType
 from fusion import ParallelType as P
 from fusion.backends.cuda import nvrtc
 from fusion.ir.arithmetic import apply, cast
-from fusion.lowering.kernel import For, Move
-from fusion.lowering.vectorize import vectorize
+from fusion.lowering.simt.kernel import For, Move
+from fusion.lowering.simt.vectorize import vectorize
 from fusion.scheduler.schedule.stages import GLOBAL, Stage, Store, load
 
 

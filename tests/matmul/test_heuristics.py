@@ -10,7 +10,7 @@ from matmul.products import BF16, define
 
 from fusion import ops
 from fusion.lowering import lower
-from fusion.lowering.signature import signature_of
+from fusion.lowering.simt.signature import signature_of
 from fusion.scheduler import gemm
 from fusion.scheduler.access import ceil_div
 from fusion.scheduler.device import H100

@@ -10,7 +10,7 @@ from support import close
 
 import fusion
 from fusion import DataType
-from fusion.lowering.signature import Signature
+from fusion.lowering.simt.signature import Signature
 from fusion.runtime import calls
 from fusion.scheduler.device import H100
 from fusion.scheduler.gpu import inner, inner_outer, outer, pointwise, transpose

@@ -10,7 +10,7 @@ from fusion.backends.statements import StatementPrinter, parameters_of
 from fusion.ir.arithmetic import all_of, conjuncts
 from fusion.ir.index import ceil_divide, minimum, stride_of
 from fusion.ir.scalar import ZERO, Scalar, find, walk
-from fusion.lowering.kernel import (
+from fusion.lowering.simt.kernel import (
     Assign,
     Block,
     Declare,
@@ -23,7 +23,7 @@ from fusion.lowering.kernel import (
     scalars,
     statements,
 )
-from fusion.lowering.signature import Signature
+from fusion.lowering.simt.signature import Signature
 from fusion.scheduler.schedule.nest import ParallelType
 from fusion.scheduler.schedule.passes import frontier
 from fusion.scheduler.schedule.stages import TRAPPING_OPS, can_trap

@@ -8,18 +8,8 @@ from fusion.backends.code import KernelCode
 from fusion.backends.statements import Parameter, StatementPrinter, parameters_of
 from fusion.backends.table import Table
 from fusion.ir.scalar import Scalar, as_index, walk
-from fusion.lowering.kernel import (
-    Block,
-    Effect,
-    For,
-    If,
-    Kernel,
-    Move,
-    Statement,
-    indexes_registers,
-    scalars,
-)
-from fusion.lowering.signature import Signature
+from fusion.lowering.simt.kernel import Block, Effect, For, If, Kernel, Move, Statement, indexes_registers, scalars
+from fusion.lowering.simt.signature import Signature
 from fusion.scheduler.gemm.boxes import TensorMap
 from fusion.scheduler.schedule.nest import THREADS, ParallelType
 from fusion.scheduler.schedule.stages import LOCAL, Buffer

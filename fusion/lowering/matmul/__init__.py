@@ -1,6 +1,5 @@
 """Lowers a matmul's schedule. It starts as the plain program of one team of warps, and each pass fills in a part."""
 
-from fusion.lowering.kernel import Kernel
 from fusion.lowering.matmul.circular_buffer import circular_buffer
 from fusion.lowering.matmul.edges import fetch_edges
 from fusion.lowering.matmul.epilogue import lower_epilogue
@@ -10,8 +9,9 @@ from fusion.lowering.matmul.row_sums import sum_rows
 from fusion.lowering.matmul.runs import reduce_runs
 from fusion.lowering.matmul.split_k import join_splits
 from fusion.lowering.matmul.tiles import build_tiles
-from fusion.lowering.unswitch import unswitch
-from fusion.lowering.vectorize import vectorize
+from fusion.lowering.simt.kernel import Kernel
+from fusion.lowering.simt.unswitch import unswitch
+from fusion.lowering.simt.vectorize import vectorize
 from fusion.scheduler.gemm.oriented import MatmulSchedule
 
 PASSES = (

@@ -13,7 +13,8 @@ from dataclasses import replace
 from fusion.ir.dtypes import DataType
 from fusion.ir.index import less
 from fusion.ir.scalar import ZERO, Facts, Scalar, node, variable
-from fusion.lowering.kernel import (
+from fusion.lowering.matmul.frame import Frame, barriers, by_one_lane, call, extent_of, initialized, value_of
+from fusion.lowering.simt.kernel import (
     AWAIT_NEXT,
     BARRIER,
     CLUSTER_BARRIER,
@@ -35,7 +36,6 @@ from fusion.lowering.kernel import (
     rewrite,
     statements,
 )
-from fusion.lowering.matmul.frame import Frame, barriers, by_one_lane, call, extent_of, initialized, value_of
 from fusion.scheduler.device import WARP
 from fusion.scheduler.gemm.boxes import TensorMap
 from fusion.scheduler.schedule.nest import ParallelType

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 
 from fusion.ir.index import less
-from fusion.lowering.kernel import Block, Declare, Epilogue, Kernel, Pipeline, Statement, guarded
 from fusion.lowering.matmul.frame import Frame, call
 from fusion.lowering.matmul.vectors import fetched_edges
+from fusion.lowering.simt.kernel import Block, Declare, Epilogue, Kernel, Pipeline, Statement, guarded
 
 
 def fetch_edges(kernel: Kernel) -> Kernel:

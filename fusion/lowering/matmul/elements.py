@@ -10,9 +10,9 @@ from fusion.ir.arithmetic import Rewriter, all_of, cast
 from fusion.ir.dtypes import DataType
 from fusion.ir.index import known_divisor, less, minimum
 from fusion.ir.scalar import TRUE, ZERO, Scalar, as_index, node, variable
-from fusion.lowering.kernel import Assign, Block, guarded, let
 from fusion.lowering.matmul.frame import Frame, extent_of
 from fusion.lowering.matmul.vectors import fetched_edges
+from fusion.lowering.simt.kernel import Assign, Block, guarded, let
 from fusion.scheduler.gemm.tiling import GROUP_WARPS, SLAB, WARP_ROWS
 from fusion.scheduler.schedule.nest import Axis
 from fusion.scheduler.schedule.stages import LOCAL, Buffer, Rewrite, Store, intrinsic, is_random, load, read

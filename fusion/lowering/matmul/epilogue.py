@@ -14,7 +14,17 @@ from fusion.ir.arithmetic import all_of
 from fusion.ir.dtypes import DataType
 from fusion.ir.index import less
 from fusion.ir.scalar import FALSE, TRUE, Scalar, as_index, variable
-from fusion.lowering.kernel import (
+from fusion.lowering.matmul.elements import OCTET, Element, drawn_here, unrounded
+from fusion.lowering.matmul.frame import (
+    SWIZZLE_BYTES,
+    Frame,
+    barriers,
+    by_one_lane,
+    call,
+    initialized,
+    value_of,
+)
+from fusion.lowering.simt.kernel import (
     Assign,
     Block,
     Declare,
@@ -25,16 +35,6 @@ from fusion.lowering.kernel import (
     Statement,
     guarded,
     loops,
-)
-from fusion.lowering.matmul.elements import OCTET, Element, drawn_here, unrounded
-from fusion.lowering.matmul.frame import (
-    SWIZZLE_BYTES,
-    Frame,
-    barriers,
-    by_one_lane,
-    call,
-    initialized,
-    value_of,
 )
 from fusion.scheduler.gemm.boxes import TensorMap
 from fusion.scheduler.gemm.tiling import WARP_ROWS

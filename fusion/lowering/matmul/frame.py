@@ -10,7 +10,7 @@ from fusion.ir.dtypes import DataType
 from fusion.ir.index import ceil_divide, less, minimum
 from fusion.ir.scalar import ONE, TRUE, ZERO, Scalar, as_index, node, variable
 from fusion.ir.tensor import Cut
-from fusion.lowering.kernel import Block, Effect, If, Kernel, Statement, loops
+from fusion.lowering.simt.kernel import Block, Effect, If, Kernel, Statement, loops
 from fusion.scheduler.device import WARP
 from fusion.scheduler.formulas import span_along
 from fusion.scheduler.gemm.oriented import MatmulSchedule

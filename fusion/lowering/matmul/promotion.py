@@ -13,7 +13,11 @@ from fusion.ir.arithmetic import apply
 from fusion.ir.dtypes import DataType
 from fusion.ir.index import less, unflatten
 from fusion.ir.scalar import ZERO, Scalar, as_index, node, variable
-from fusion.lowering.kernel import (
+from fusion.lowering.matmul.elements import Element
+from fusion.lowering.matmul.frame import Frame, call, extent_of, value_of
+from fusion.lowering.matmul.tiles import multiply
+from fusion.lowering.matmul.vectors import Fetched, room
+from fusion.lowering.simt.kernel import (
     AWAIT_NEXT,
     RELEASE,
     Assign,
@@ -27,10 +31,6 @@ from fusion.lowering.kernel import (
     guarded,
     loops,
 )
-from fusion.lowering.matmul.elements import Element
-from fusion.lowering.matmul.frame import Frame, call, extent_of, value_of
-from fusion.lowering.matmul.tiles import multiply
-from fusion.lowering.matmul.vectors import Fetched, room
 from fusion.scheduler.gemm.oriented import PRODUCT_BYTES
 from fusion.scheduler.gemm.tiling import SLAB
 from fusion.scheduler.schedule.nest import ParallelType

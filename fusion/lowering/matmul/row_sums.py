@@ -7,10 +7,10 @@ from dataclasses import replace
 from fusion.ir.arithmetic import all_of, substitute
 from fusion.ir.index import less
 from fusion.ir.scalar import ZERO, as_index, variable
-from fusion.lowering.kernel import Assign, Block, Declare, Epilogue, Kernel, Pipeline, Statement, loops
 from fusion.lowering.matmul.elements import Element, across_row
 from fusion.lowering.matmul.frame import Frame, call
 from fusion.lowering.matmul.tiles import operand_row
+from fusion.lowering.simt.kernel import Assign, Block, Declare, Epilogue, Kernel, Pipeline, Statement, loops
 from fusion.scheduler.schedule.stages import LOCAL, Buffer, contracted, load
 
 

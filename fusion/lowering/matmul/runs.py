@@ -13,9 +13,9 @@ from fusion.ir.arithmetic import apply
 from fusion.ir.index import less
 from fusion.ir.layout import VECTOR_BYTES
 from fusion.ir.scalar import Scalar, as_index, node, variable
-from fusion.lowering.kernel import Assign, Block, Declare, Epilogue, For, Kernel, Pipeline, Statement, loops
 from fusion.lowering.matmul.elements import OCTET, Element, across_row, drawn_here, unrounded
 from fusion.lowering.matmul.frame import Frame, by_one_lane, call, value_of
+from fusion.lowering.simt.kernel import Assign, Block, Declare, Epilogue, For, Kernel, Pipeline, Statement, loops
 from fusion.scheduler.formulas import Blocks
 from fusion.scheduler.gemm.boxes import ROW_BYTES
 from fusion.scheduler.gemm.tiling import WARP_ROWS

@@ -5,8 +5,8 @@ from __future__ import annotations
 from fusion.ir.arithmetic import apply
 from fusion.ir.dtypes import DataType
 from fusion.ir.scalar import Scalar, as_index, variable
-from fusion.lowering.kernel import CLUSTER_BARRIER, Assign, Block, Epilogue, For, If, Kernel, Statement, loops
 from fusion.lowering.matmul.frame import Frame, call
+from fusion.lowering.simt.kernel import CLUSTER_BARRIER, Assign, Block, Epilogue, For, If, Kernel, Statement, loops
 from fusion.scheduler.access import round_up
 from fusion.scheduler.device import WARP
 from fusion.scheduler.schedule.nest import ParallelType

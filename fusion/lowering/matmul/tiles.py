@@ -9,9 +9,9 @@ from dataclasses import replace
 from fusion.ir.index import less, minimum
 from fusion.ir.layout import VECTOR_BYTES
 from fusion.ir.scalar import TRUE, ZERO, Scalar, as_index, variable
-from fusion.lowering.kernel import Declare, Effect, Epilogue, Fetch, Kernel, Pipeline, loops
 from fusion.lowering.matmul.frame import Frame, call
 from fusion.lowering.matmul.walks import check_owners, clear_other_rows, walk_tiles
+from fusion.lowering.simt.kernel import Declare, Effect, Epilogue, Fetch, Kernel, Pipeline, loops
 from fusion.scheduler.access import ceil_div
 from fusion.scheduler.gemm.boxes import View
 from fusion.scheduler.gemm.oriented import PRODUCT_BYTES, MatmulSchedule

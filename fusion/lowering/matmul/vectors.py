@@ -15,8 +15,8 @@ from fusion.ir.arithmetic import apply
 from fusion.ir.index import less, minimum
 from fusion.ir.layout import VECTOR_BYTES
 from fusion.ir.scalar import ZERO, Scalar, as_index, variable
-from fusion.lowering.kernel import Assign, Block, Fetch, Statement, guarded, loops
 from fusion.lowering.matmul.frame import Frame, call, value_of
+from fusion.lowering.simt.kernel import Assign, Block, Fetch, Statement, guarded, loops
 from fusion.scheduler.access import ceil_div
 from fusion.scheduler.device import WARP
 from fusion.scheduler.gemm.boxes import ROW_BYTES, flat_map

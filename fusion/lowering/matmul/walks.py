@@ -5,9 +5,9 @@ from __future__ import annotations
 from fusion.ir.arithmetic import all_of, apply, cast
 from fusion.ir.index import ceil_divide, less, maximum, minimum
 from fusion.ir.scalar import ONE, TRUE, ZERO, Scalar, as_index, constant, variable
-from fusion.lowering.kernel import Assign, Block, Declare, If, guarded, let, loops
 from fusion.lowering.matmul.elements import Element
 from fusion.lowering.matmul.frame import Frame, call, extent_of, value_of
+from fusion.lowering.simt.kernel import Assign, Block, Declare, If, guarded, let, loops
 from fusion.scheduler.access import ceil_div
 from fusion.scheduler.device import WARP
 from fusion.scheduler.formulas import Groups, span_along

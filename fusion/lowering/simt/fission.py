@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from fusion.ir.arithmetic import Rewriter, cast
 from fusion.ir.dtypes import DataType
 from fusion.ir.scalar import Scalar, find, walk
-from fusion.lowering.kernel import Assign, Block, Declare, For, If, Kernel, Statement
+from fusion.lowering.simt.kernel import Assign, Block, Declare, For, If, Kernel, Statement
 from fusion.scheduler.schedule.nest import ParallelType
 from fusion.scheduler.schedule.passes import frontier
 from fusion.scheduler.schedule.stages import GLOBAL, LOCAL, Buffer, can_trap, load

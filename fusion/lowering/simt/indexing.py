@@ -8,8 +8,8 @@ from dataclasses import replace
 from fusion.ir.arithmetic import Rewriter
 from fusion.ir.index import flatten
 from fusion.ir.scalar import ONE, ZERO, Scalar, find
-from fusion.lowering.kernel import Assign, Effect, Exchange, Kernel, Statement, Sweep
-from fusion.lowering.loops import allocated_axes, kept_buffers, sized
+from fusion.lowering.simt.kernel import Assign, Effect, Exchange, Kernel, Statement, Sweep
+from fusion.lowering.simt.loops import allocated_axes, kept_buffers, sized
 from fusion.scheduler.schedule.nest import (
     IN_THREAD,
     Axis,

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from fusion.ir.arithmetic import all_of
 from fusion.ir.index import flatten, less, product
 from fusion.ir.scalar import ZERO, Scalar
-from fusion.lowering.kernel import Kernel
+from fusion.lowering.simt.kernel import Kernel
 from fusion.scheduler.device import WARP
 from fusion.scheduler.schedule.nest import THREADS, Axis, ParallelType
 from fusion.scheduler.schedule.stages import Stage

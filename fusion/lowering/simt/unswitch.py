@@ -8,7 +8,7 @@ from dataclasses import replace
 from fusion.ir.arithmetic import all_of, conjuncts, in_range
 from fusion.ir.index import extreme, negative, stride_of, terms
 from fusion.ir.scalar import FALSE, ONE, TRUE, Scalar, find, walk
-from fusion.lowering.kernel import (
+from fusion.lowering.simt.kernel import (
     WARP_OPS,
     Assign,
     Block,

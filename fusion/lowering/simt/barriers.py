@@ -6,7 +6,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from fusion.ir.scalar import find
-from fusion.lowering.kernel import BARRIER, Assign, Block, For, Kernel, Statement, statements
+from fusion.lowering.simt.kernel import BARRIER, Assign, Block, For, Kernel, Statement, statements
 from fusion.scheduler.schedule.stages import SHARED, Buffer
 
 _Touched = tuple[frozenset[Buffer], frozenset[Buffer]]

@@ -14,7 +14,7 @@ from fusion.ir.dtypes import DataType
 from fusion.ir.index import bounds, extreme, is_multiple, negative, stride_of
 from fusion.ir.layout import VECTOR_BYTES
 from fusion.ir.scalar import ONE, TRUE, ZERO, Scalar, as_index, find
-from fusion.lowering.kernel import Assign, Block, Declare, For, Kernel, Move, Statement, guarded
+from fusion.lowering.simt.kernel import Assign, Block, Declare, For, Kernel, Move, Statement, guarded
 from fusion.scheduler.schedule.nest import ParallelType
 from fusion.scheduler.schedule.stages import GLOBAL, LOCAL, Buffer, buffers_in, load
 

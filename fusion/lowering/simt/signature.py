@@ -10,7 +10,7 @@ from fusion.ir.dtypes import DataType
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.layout import VECTOR_BYTES
 from fusion.ir.scalar import Scalar, find, walk
-from fusion.lowering.kernel import Effect, Kernel, scalars, statements
+from fusion.lowering.simt.kernel import Effect, Kernel, scalars, statements
 from fusion.scheduler.access import round_up
 from fusion.scheduler.gemm.boxes import TensorMap
 from fusion.scheduler.schedule.nest import ParallelType

@@ -15,8 +15,8 @@ from dataclasses import replace
 from fusion.ir.arithmetic import all_of, conjuncts, in_range
 from fusion.ir.index import less, within
 from fusion.ir.scalar import Scalar, find, walk
-from fusion.lowering.indexing import loop_index, positions
-from fusion.lowering.kernel import Assign, Block, Effect, Kernel, Statement, guarded
+from fusion.lowering.simt.indexing import loop_index, positions
+from fusion.lowering.simt.kernel import Assign, Block, Effect, Kernel, Statement, guarded
 from fusion.scheduler.schedule.nest import BLOCKS, THREADS, Axis, Nest, ParallelType, Split, Widen, results, sources
 from fusion.scheduler.schedule.stages import GLOBAL, LOCAL, SHARED, Stage
 

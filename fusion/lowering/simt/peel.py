@@ -10,18 +10,7 @@ from collections.abc import Iterator
 
 from fusion.ir.arithmetic import Rewriter, conjuncts, substitute
 from fusion.ir.scalar import Scalar, as_index, variable
-from fusion.lowering.kernel import (
-    Assign,
-    Block,
-    For,
-    If,
-    Kernel,
-    Statement,
-    guarded,
-    loops,
-    rewrite,
-    statements,
-)
+from fusion.lowering.simt.kernel import Assign, Block, For, If, Kernel, Statement, guarded, loops, rewrite, statements
 from fusion.scheduler.schedule.nest import ParallelType
 
 MAX_RUNS = 4

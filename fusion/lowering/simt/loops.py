@@ -10,7 +10,7 @@ import networkx as nx
 
 from fusion.ir import index
 from fusion.ir.scalar import ONE, Scalar, as_index, variable
-from fusion.lowering.kernel import Assign, Block, Declare, Effect, Exchange, For, Kernel, Statement, Sweep, loops
+from fusion.lowering.simt.kernel import Assign, Block, Declare, Effect, Exchange, For, Kernel, Statement, Sweep, loops
 from fusion.scheduler.device import MAX_THREADS
 from fusion.scheduler.schedule.nest import BLOCKS, IN_THREAD, THREADS, Axis, Loop, ParallelType, ScheduleError
 from fusion.scheduler.schedule.stages import (

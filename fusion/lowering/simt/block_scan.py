@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from fusion.ir.arithmetic import apply, substitute
 from fusion.ir.index import flatten, less, product
 from fusion.ir.scalar import ONE, ZERO, Scalar, as_index, node, variable
-from fusion.lowering.kernel import (
+from fusion.lowering.simt.kernel import (
     BARRIER,
     Assign,
     Block,
@@ -26,8 +26,8 @@ from fusion.lowering.kernel import (
     loops,
     rewrite_in_loops,
 )
-from fusion.lowering.loops import shared_depth
-from fusion.lowering.teams import Team, find_team
+from fusion.lowering.simt.loops import shared_depth
+from fusion.lowering.simt.teams import Team, find_team
 from fusion.scheduler.schedule.stages import LOCAL, SHARED, Buffer, Combiner, MemoryType, load
 
 

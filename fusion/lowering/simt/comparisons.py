@@ -8,7 +8,7 @@ from dataclasses import replace
 from fusion.ir.arithmetic import Rewriter
 from fusion.ir.dtypes import DataType
 from fusion.ir.scalar import Scalar, node
-from fusion.lowering.kernel import Assign, Kernel, Statement
+from fusion.lowering.simt.kernel import Assign, Kernel, Statement
 
 
 def narrow_comparisons(kernel: Kernel) -> Kernel:

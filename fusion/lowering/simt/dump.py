@@ -10,7 +10,7 @@ from typing import Any
 
 from fusion.ir.printer import ScalarTexts
 from fusion.ir.scalar import Scalar
-from fusion.lowering.kernel import Assign, Block, Declare, For, If, Kernel, Let, Statement
+from fusion.lowering.simt.kernel import Assign, Block, Declare, For, If, Kernel, Let, Statement
 
 _LONGEST_INLINE = 60
 _BLOCKS = ("body", "otherwise", "start", "reading", "copies", "opening", "fetches")

@@ -13,7 +13,7 @@ from fusion.ir.arithmetic import cast
 from fusion.ir.dtypes import DataType
 from fusion.ir.index import ceil_divide, flatten, less, product
 from fusion.ir.scalar import TRUE, Scalar, as_index, node, variable
-from fusion.lowering.kernel import (
+from fusion.lowering.simt.kernel import (
     BARRIER,
     Assign,
     Block,
@@ -26,7 +26,7 @@ from fusion.lowering.kernel import (
     rewrite_in_loops,
     statements,
 )
-from fusion.lowering.teams import Team, find_team, is_first_thread
+from fusion.lowering.simt.teams import Team, find_team, is_first_thread
 from fusion.scheduler.access import next_power_of_two
 from fusion.scheduler.schedule.stages import SHARED, Buffer, Combiner, State, load
 
