@@ -8,19 +8,17 @@ from torch.torch_version import TorchVersion as _Version
 
 from fusion import gemm, multidevice
 from fusion._version import VERSION as _VERSION
-from fusion.frontend import idm, ops, pytorch_utils, schedule
-from fusion.frontend.axes import IterDomain, TensorDomain
-from fusion.frontend.definition import FusionDefinition
-from fusion.frontend.dynamo import explain
-from fusion.frontend.dynamo import register as _register
-from fusion.frontend.executors import FusionExecutorCache, LRUCache, LruFusionCache
-from fusion.frontend.fusions import Fusion, FusionGuard
-from fusion.frontend.handles import TensorView, Val
-from fusion.frontend.idm import IdMappingMode
-from fusion.frontend.inputs import compute_tensor_descriptor, define_scalar, define_tensor
-from fusion.frontend.kernel_executor import KernelExecutor
-from fusion.frontend.multidevice.communicator import CommunicatorBackend
-from fusion.frontend.params import (
+from fusion.frontend.builder import idm, ops, pytorch_utils, schedule
+from fusion.frontend.builder.axes import IterDomain, TensorDomain
+from fusion.frontend.builder.definition import FusionDefinition
+from fusion.frontend.builder.executors import FusionExecutorCache, LRUCache, LruFusionCache
+from fusion.frontend.builder.fusions import Fusion, FusionGuard
+from fusion.frontend.builder.handles import TensorView, Val
+from fusion.frontend.builder.idm import IdMappingMode
+from fusion.frontend.builder.inputs import compute_tensor_descriptor, define_scalar, define_tensor
+from fusion.frontend.builder.kernel_executor import KernelExecutor
+from fusion.frontend.builder.multidevice.communicator import CommunicatorBackend
+from fusion.frontend.builder.params import (
     CompileParams,
     GemmTile,
     HeuristicParams,
@@ -29,9 +27,17 @@ from fusion.frontend.params import (
     PointwiseParams,
     ReductionParams,
 )
-from fusion.frontend.profiler import FusionProfile, KernelProfile, PythonProfiler, get_fusion_profile, reset_profiler
-from fusion.frontend.scheduling import CacheOp, LoadStoreOpType
-from fusion.frontend.statements import BroadcastOp, Expr, Merge, ReshapeOp, Split, SqueezeOp, Statement
+from fusion.frontend.builder.profiler import (
+    FusionProfile,
+    KernelProfile,
+    PythonProfiler,
+    get_fusion_profile,
+    reset_profiler,
+)
+from fusion.frontend.builder.scheduling import CacheOp, LoadStoreOpType
+from fusion.frontend.builder.statements import BroadcastOp, Expr, Merge, ReshapeOp, Split, SqueezeOp, Statement
+from fusion.frontend.dynamo import explain
+from fusion.frontend.dynamo import register as _register
 from fusion.ir import DataType
 from fusion.multidevice import DistributedTensor, execute_with_dtensors
 from fusion.runtime import stats

@@ -1,14 +1,14 @@
 """Meshes, and tensors that are sharded over them. The names are nvFuser's."""
 
-from fusion.frontend.multidevice.communicator import Communicator
-from fusion.frontend.multidevice.entry_points import (
+from fusion.frontend.builder.multidevice.communicator import Communicator
+from fusion.frontend.builder.multidevice.entry_points import (
     MultiDeviceExecutor,
     MultiDeviceExecutorParams,
     execute_with_dtensors,
 )
-from fusion.frontend.multidevice.meshes import DeviceMesh
-from fusion.frontend.multidevice.shards import shard_tensor
-from fusion.frontend.multidevice.tensors import DistributedTensor, Sharding
+from fusion.frontend.builder.multidevice.meshes import DeviceMesh
+from fusion.frontend.builder.multidevice.shards import shard_tensor
+from fusion.frontend.builder.multidevice.tensors import DistributedTensor, Sharding
 
 __all__ = [
     "Communicator",

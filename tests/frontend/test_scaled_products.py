@@ -8,7 +8,7 @@ from scaled import CUT, ENDS, dequantized, fp8, grouped, grouped_operands, nvfp4
 from support import close
 
 from fusion import DataType, FusionDefinition
-from fusion.frontend import ops
+from fusion.frontend.builder import ops
 
 everywhere = pytest.mark.parametrize("backend", ["aten", "replay", "emulator", "cuda", "nvfuser"], indirect=True)
 without_nvfuser = pytest.mark.parametrize("backend", ["aten", "emulator", "cuda"], indirect=True)

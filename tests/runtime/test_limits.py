@@ -64,7 +64,7 @@ def test_the_highest_rank_and_one_more():
 def test_too_many_inputs_and_calls_are_refused_as_they_are_recorded(monkeypatch):
     with FusionDefinition() as fd, pytest.raises(RuntimeError, match="10,001 inputs, but fusion's limit is 10,000"):
         fd.define_vector(10**9)
-    monkeypatch.setattr("fusion.frontend.recording.MAX_VALUES", 100)
+    monkeypatch.setattr("fusion.frontend.builder.recording.MAX_VALUES", 100)
     with FusionDefinition() as fd, pytest.raises(RuntimeError, match="neg: the definition has 101 calls"):
         x = fd.define_tensor([2])
         while True:

@@ -1,0 +1,48 @@
+"""Complex values. A handle holds two real ones, and only inputs and outputs are pairs along a last dim."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fusion.frontend.builder.handles import TensorView, Val
+from fusion.ir import DataType, Tensor, primitives
+from fusion.ir.graph import topological
+from fusion.ir.layout import Layouts
+from fusion.ir.scalar import ONE, ZERO
+from fusion.runtime.outputs import required_order
+
+PART_TYPES = {DataType.ComplexFloat: DataType.Float, DataType.ComplexDouble: DataType.Double}
+_WHOLE_TYPES = {part: whole for whole, part in PART_TYPES.items()}
+
+
+def joined(real: Val, imaginary: Val) -> Val:
+    """The parts are both Float or both Double, and have one shape."""
+    if isinstance(real, TensorView):
+        assert isinstance(imaginary, TensorView)
+        whole: Val = TensorView(real._value, expanded=real._expanded & imaginary._expanded)
+    else:
+        whole = Val(real._value)
+    whole._dtype, whole._parts = _WHOLE_TYPES[real._dtype], (real, imaginary)
+    return whole
+
+
+def unpacked(pairs: Tensor, expanded: Sequence[int]) -> Val:
+    shape = pairs.shape[:-1]
+    parts = (primitives.narrow(pairs, [*(ZERO for _ in shape), start], (*shape, ONE)) for start in (ZERO, ONE))
+    whole = joined(*(TensorView(primitives.reshape(part, shape), expanded=expanded) for part in parts))
+    whole._stored = pairs
+    return whole
+
+
+def packed(x: TensorView, order: Sequence[int] | None = None) -> TensorView:
+    """`x`, ready to be stored. By default it has the memory order of its real part."""
+    if order is None and x._stored is not x._value:
+        return x
+    assert x._parts is not None
+    real = x._value
+    order = order or required_order(real) or Layouts(topological([real])).order(real)
+    parts = [part._value for part in x._parts if isinstance(part, TensorView)]
+    pairs = primitives.cat([primitives.reshape(part, (*part.shape, ONE)) for part in parts], x.ndim)
+    stored = TensorView(real, x._dtype, stored=primitives.copy(pairs, (*order[: x.ndim], x.ndim)))
+    stored._parts = x._parts
+    return stored

@@ -1,0 +1,72 @@
+"""`KernelExecutor`: runs a program as it was scheduled by hand, or by a scheduler that the user named."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import astuple
+from typing import Any
+
+import torch
+
+from fusion.frontend.builder.executors import FusionExecutorCache
+from fusion.frontend.builder.fusions import Fusion
+from fusion.frontend.builder.options import flatten
+from fusion.frontend.builder.params import CompileParams, LaunchParams, expect_default_compilation
+from fusion.runtime.caches import Bounded
+from fusion.scheduler.schedule.manual.tuning import SchedulerType, Tuning
+from fusion.scheduler.schedule.nest import ScheduleError
+
+
+class KernelExecutor:
+    """The numbers that it takes name nothing here, and nor does a scheduler's type. Launch constraints are checked."""
+
+    def __init__(self, fusion_id: int = 0, concrete_id: int = 0, runtime_id: int = 0, group_id: int = 0) -> None:
+        self._id = fusion_id
+        self._caches: Bounded[tuple[int, Tuning | None], FusionExecutorCache] = Bounded(16)
+        self._latest: FusionExecutorCache | None = None
+
+    def _cache_for(self, fusion: Fusion, tuning: Tuning | None = None) -> FusionExecutorCache:
+        key = id(fusion), tuning or fusion._recording.tuning
+        cache = self._caches.get(key) or self._caches.put(
+            key, FusionExecutorCache(fusion, self._id, auto_schedule=False, _tuning=tuning)
+        )
+        self._latest = cache
+        return cache
+
+    def compile(
+        self,
+        fusion: Fusion,
+        args: Sequence[Any] = (),
+        launch_constraints: LaunchParams | None = None,
+        compile_params: CompileParams | None = None,
+        scheduler_type: SchedulerType = SchedulerType.none,
+    ) -> None:
+        """Without `args`, the kernel is built by the first run."""
+        expect_default_compilation(compile_params)
+        cache = FusionExecutorCache(fusion, self._id, auto_schedule=False)
+        if args:
+            _expect_launch(cache, args, launch_constraints)
+            cache._explain(args)
+        self._latest = self._caches.put((id(fusion), fusion._recording.tuning), cache)
+
+    def is_compiled(self) -> bool:
+        return self._latest is not None
+
+    def run(
+        self,
+        args: Iterable[Any],
+        launch_constraints: LaunchParams | None = None,
+        compile_params: CompileParams | None = None,
+    ) -> list[torch.Tensor]:
+        if self._latest is None:
+            raise RuntimeError("there is no kernel to run: call compile first")
+        expect_default_compilation(compile_params)
+        _expect_launch(self._latest, args := flatten(args), launch_constraints)
+        return self._latest._execute(args, None)
+
+
+def _expect_launch(cache: FusionExecutorCache, args: Sequence[Any], constraints: LaunchParams | None) -> None:
+    if constraints is not None and (launches := cache._plan(args).launches):
+        needed = LaunchParams(*launches[0].grid, *launches[0].code.block)
+        if any(given not in (-1, size) for given, size in zip(astuple(constraints), astuple(needed))):
+            raise ScheduleError(f"the launch is constrained to {constraints}, but the schedule needs {needed}")

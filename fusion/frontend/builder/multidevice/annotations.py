@@ -1,0 +1,165 @@
+"""Reads how tensors are sharded, and which products overlap with their collectives, from their loop domains."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from fusion.distributed.mesh import Mesh
+from fusion.distributed.overlap import Overlap
+from fusion.distributed.rules import is_product
+from fusion.distributed.sharding import Remainder, Shard, Sharding, Sizes
+from fusion.frontend.builder.multidevice.meshes import MESH_TYPES, mesh_axis
+from fusion.ir import Graph, Tensor
+from fusion.ir.evaluate import Evaluator
+from fusion.ir.tensor import Copy, Input, Pointwise
+from fusion.runtime.sharded.calls import Annotation, Annotations
+from fusion.scheduler.schedule.nest import Axis, Nest, ParallelType, Split
+
+if TYPE_CHECKING:
+    from fusion.frontend.builder.handles import TensorView
+    from fusion.frontend.builder.recording import Recording
+
+
+@dataclass(frozen=True)
+class Domain:
+    """A tensor's loops, with the root axis of each of its dims. A loop that is reduced is part of no dim."""
+
+    name: str
+    nest: Nest
+    dims: Mapping[int, Axis]
+
+    @staticmethod
+    def of(handle: TensorView) -> Domain:
+        placement = handle._stands_for
+        if placement is None:
+            return Domain(repr(handle), Nest.over(), {})
+        # With `keepdim`, the result has a dim for each root.
+        kept = placement.nest.roots if handle.ndim > len(placement.dims) else placement.dims
+        return Domain(repr(handle), placement.nest, {dim: x for dim, x in enumerate(kept) if x in placement.dims})
+
+    def bound_to(self, binding: ParallelType) -> tuple[int, Axis] | None:
+        """The loop, and the dim that it is part of."""
+        loops = self.nest.bound_to(binding)
+        found = [(dim, x) for x in loops for dim, root in self.dims.items() if x in self.nest.descendants(root)]
+        if len(loops) > 1:
+            raise RuntimeError(f"{self.name} has {len(loops)} axes bound to {binding.name}, but can have only one")
+        if found and found[0][1] not in self._leaves(self.dims[found[0][0]]):
+            raise RuntimeError(f"{self.name} has a merged axis bound to {binding.name}; reshape the tensor instead")
+        return found[0] if found else None
+
+    def outline(self, mesh: Mesh) -> Sharding:
+        sharding = Sharding.whole(mesh)
+        for binding in MESH_TYPES:
+            axis, found = mesh_axis(mesh, binding), self.bound_to(binding)
+            if axis is None and self.nest.bound_to(binding):
+                raise RuntimeError(f"{self.name} has an axis bound to {binding.name}, but {mesh} has no such dim")
+            if axis is not None and found is not None:
+                sharding = sharding.placed([axis], Shard(found[0]))
+        return sharding
+
+    def sharding(self, mesh: Mesh, shape: Sizes) -> Sharding:
+        """The loops outside a bound one are its blocks, but for those that an earlier dim of the mesh has cut away."""
+        sharding, left, gone = self.outline(mesh), Remainder(shape), set()
+        for axis, shard in sharding.shards.items():
+            binding, parts = MESH_TYPES[mesh.ndim - 1 - axis], mesh.shape[axis]
+            (loop,), root = self.nest.bound_to(binding), self.dims[shard.dim]
+            extent, leaves = self.extents(shard.dim, shape), self._leaves(root)
+            outside = (extent(x.extent) for x in leaves[: leaves.index(loop)] if x not in gone)
+            shard = Shard(shard.dim, math.prod(outside) or 1)
+            if loop != root and extent(loop.extent) != parts:
+                raise RuntimeError(
+                    f"{self.name} has an axis of extent {extent(loop.extent)} bound to {binding.name}, "
+                    f"along which {mesh} has {parts} ranks"
+                )
+            if not left.fits(shard, parts) or not all(_is_chunked(each, extent) for each in self._splits(root)):
+                raise RuntimeError(
+                    f"the splits of {self.name} do not divide dim {shard.dim}, of size {shape[shard.dim]}"
+                )
+            sharding, left = sharding.placed([axis], shard), left.cut(shard, parts)
+            gone.add(loop)
+        return sharding
+
+    def extents(self, dim: int, shape: Sizes) -> Evaluator:
+        """For the loops of one dim."""
+        return Evaluator({self.dims[dim].extent: shape[dim]})
+
+    def _split_of(self, axis: Axis) -> Split | None:
+        return next((each for each in self.nest.transforms if isinstance(each, Split) and each.whole == axis), None)
+
+    def _leaves(self, axis: Axis) -> list[Axis]:
+        """Outermost first. It stops at a merge."""
+        split = self._split_of(axis)
+        return [axis] if split is None else [*self._leaves(split.outer), *self._leaves(split.inner)]
+
+    def _splits(self, axis: Axis) -> Iterator[Split]:
+        """Those that lead to a loop which is bound to the mesh."""
+        if (split := self._split_of(axis)) and set(self.nest.bound_to(*MESH_TYPES)).intersection(self._leaves(axis)):
+            yield from (split, *self._splits(split.outer), *self._splits(split.inner))
+
+
+def _is_chunked(split: Split, extent: Evaluator) -> bool:
+    """Whether it cuts as `torch.chunk` does. An inner split that does not divide may not."""
+    whole, outer, inner = extent.all(x.extent for x in (split.whole, split.outer, split.inner))
+    return not whole or inner == -(-whole // outer)
+
+
+def is_sharded(recording: Recording) -> bool:
+    bound = (x._stands_for.nest.bound_to(*MESH_TYPES) for x in recording.meshes if x._stands_for is not None)
+    return any(mesh is not None for mesh in recording.meshes.values()) or any(bound)
+
+
+def read_annotations(recording: Recording, graph: Graph) -> Annotations:
+    """A tensor with a bound axis and no mesh is on that of its operands."""
+    # Where two handles have one value, the one with a mesh comes last and wins.
+    handles = sorted(recording.meshes.items(), key=lambda each: each[1] is not None)
+    domains = {x: (Domain.of(handle), mesh) for handle, mesh in handles for x in _values(handle, graph)}
+    meshes: dict[Tensor, Mesh | None] = {}
+    tensors, streamed = {}, {}
+    for x in graph.nodes:
+        domain, mesh = domains.get(x, (None, None))
+        meshes[x] = mesh or next(filter(None, map(meshes.get, x.tensors)), None)
+        if domain is None:
+            continue
+        if mesh is not None or domain.nest.bound_to(*MESH_TYPES):
+            if (home := meshes[x]) is None:
+                raise RuntimeError(f"{domain.name} has an axis bound to a mesh, but no mesh: call set_device_mesh")
+            tensors[x] = Annotation(domain.outline(home), functools.partial(_sharding, x, domain, home))
+        if domain.bound_to(ParallelType.stream) and (product := _product_behind(x)) is not None:
+            streamed[product] = domain
+    return Annotations(tensors, functools.partial(_overlaps, streamed))
+
+
+def _values(handle: TensorView, graph: Graph) -> list[Tensor]:
+    """The values that stand for it. For a type that the IR lacks, those are its parts, or the input that holds them."""
+    if isinstance(handle._stored, Input):
+        return [handle._stored]
+    parts = [each._value for each in handle._parts or [handle]]
+    return [x for x in parts if isinstance(x, Tensor) and x in graph.users]
+
+
+def _sharding(x: Tensor, domain: Domain, mesh: Mesh, sizes: Evaluator) -> Sharding:
+    return domain.sharding(mesh, sizes.all(x.shape))
+
+
+def _overlaps(streamed: Mapping[Tensor, Domain], sizes: Evaluator) -> dict[Tensor, Overlap]:
+    found = ((x, domain, domain.bound_to(ParallelType.stream)) for x, domain in streamed.items())
+    return {
+        x: Overlap(loop[0], domain.extents(loop[0], sizes.all(x.shape))(loop[1].extent))
+        for x, domain, loop in found
+        if loop is not None
+    }
+
+
+def _product_behind(x: Tensor) -> Tensor | None:
+    """The nearest one that `x` is an elementwise function of."""
+    queue = [x]
+    for each in queue:
+        if is_product(each):
+            return each
+        if isinstance(each, Pointwise | Copy):
+            queue += [operand for operand in each.tensors if operand not in queue]
+    return None

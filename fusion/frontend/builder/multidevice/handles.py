@@ -1,0 +1,69 @@
+"""The mesh of a tensor handle."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, cast
+
+from fusion.distributed.rules import is_product
+from fusion.frontend.builder.multidevice.meshes import DeviceMesh, as_mesh
+from fusion.frontend.builder.recording import current, recorded
+from fusion.frontend.builder.scheduling import Schedulable
+from fusion.ir import Scalar, Tensor
+from fusion.ir.ops import REDUCTIONS
+from fusion.ir.scalar import symbol
+from fusion.ir.tensor import Copy, Reduce
+from fusion.scheduler.schedule.manual.tensors import Placement
+from fusion.scheduler.schedule.nest import Axis, Loop, Nest, ScheduleError
+
+if TYPE_CHECKING:
+    from fusion.frontend.builder.handles import TensorView
+
+
+class Shardable(Schedulable):
+    @recorded
+    def set_device_mesh(self, mesh: DeviceMesh) -> None:
+        """Puts the tensor on these ranks. It is replicated, but along each axis that is bound to a dim of the mesh."""
+        if current() is not self._recording:
+            raise RuntimeError("the tensor belongs to another definition")
+        handle, meshes, is_empty = cast("TensorView", self), self._recording.meshes, not as_mesh(mesh).size
+        is_sibling = self._stands_for is not None and handle not in meshes
+        if not is_sibling:
+            meshes[handle] = None if is_empty else mesh
+        elif not self._placement().reduces:  # The partial result of an `rfactor` lies where its operands do.
+            raise RuntimeError("a cache cannot have a mesh of its own; reshard with ops.set")
+
+    def _placement(self) -> Placement:
+        """Once there is a mesh, a tensor has loops even if no output needs it yet."""
+        if self._stands_for is None:
+            meshes = self._recording.meshes
+            meshes.setdefault(cast("TensorView", self))
+            try:
+                placement = super()._placement()
+            except ScheduleError:
+                if not any(meshes.values()):
+                    raise
+                placement = _own_loops(self._value, self._made_by in REDUCTIONS, f"tensor{len(self._recording.calls)}")
+            if is_product(placement.value) and not placement.reduces:
+                _add_contracted_loop(placement)
+            self._stands_for = placement
+        return self._stands_for
+
+
+def _own_loops(x: Tensor, is_reduction: bool, name: str) -> Placement:
+    while is_reduction and x.tensors and not isinstance(x, Reduce | Copy):
+        x = x.source
+    whole, reduced = (x.source, x.dims) if is_reduction and isinstance(x, Reduce) else (x, ())
+    roots = [_root(f"{name}.dim{dim}", extent) for dim, extent in enumerate(whole.shape)]
+    dims = tuple(root for dim, root in enumerate(roots) if dim not in reduced)
+    return Placement(x, dims, Nest.over(*roots), frozenset(roots) - set(dims))
+
+
+def _add_contracted_loop(placement: Placement) -> None:
+    depth, nest = _root("contracted", placement.value.source.shape[-1]), placement.nest
+    placement.nest = replace(nest, roots=(*nest.roots, depth), loops=(*nest.loops, Loop(depth)))
+    placement.reduces = frozenset([depth])
+
+
+def _root(name: str, extent: Scalar) -> Axis:
+    return Axis(name, extent if extent.is_constant else symbol(f"{name}.extent", low=0))

@@ -1,0 +1,58 @@
+"""The scales that builder programs give for blocks of a product's operands, as one scale for each row and block.
+
+Operands here are `[..., rows, K]`, so the right one of a product comes transposed.
+"""
+
+from __future__ import annotations
+
+from fusion.frontend.builder.recording import require
+from fusion.ir import DataType, Scalar, Tensor, arithmetic
+from fusion.ir.arithmetic import apply
+from fusion.ir.formats.bitwise import op
+from fusion.ir.formats.scale_layouts import TILE, is_window
+from fusion.ir.index import ceil_divide
+from fusion.ir.matmuls import spread
+from fusion.ir.primitives import broadcast, cast, gather, iota, narrow, permute, reshape
+from fusion.ir.scalar import FALSE, ONE, TRUE, ZERO, as_index
+from fusion.ir.scaled_mm import BLOCK
+
+
+def has_a_scale_a_row(scales: Tensor, x: Tensor) -> Scalar:
+    return FALSE if scales.shape[0] is ONE and x.shape[0] is not ONE else apply("eq", scales.shape[0], x.shape[0])
+
+
+def for_each_row(name: str, scales: Tensor, x: Tensor, is_by_row: Scalar) -> Tensor:
+    """Of Float scales, each for one row or for `BLOCK` of them. Which it is may only show at run time."""
+    (rows, depth), (count, blocks) = x.shape, scales.shape
+    wanted = ceil_divide(depth, BLOCK)
+    message = f"{name} has size {{0}} along K, but K = {{1}} has {{2}} blocks of {BLOCK}"
+    require(
+        apply("eq", blocks, wanted), f"{message}; scales for all of K are declared with size 1", blocks, depth, wanted
+    )
+    fits = apply("eq", count, apply("where", is_by_row, rows, ceil_divide(rows, BLOCK)))
+    choices = "one for each" if is_by_row is TRUE else f"one for each, or for each {BLOCK}"
+    require(fits, f"{name} has {{0}} scales for {{1}} rows or columns, but needs {choices}", count, rows)
+    if is_by_row.is_constant:
+        return reshape(scales, (rows, wanted)) if is_by_row is TRUE else spread(scales, 0, BLOCK, rows)
+    side = arithmetic.cast(apply("where", is_by_row, ONE, as_index(BLOCK)), DataType.Int)
+    return gather(scales, broadcast(op("div", iota(rows), side), (rows, blocks), [0]), 0)
+
+
+def unswizzled(name: str, scales: Tensor, depth: Scalar, block: int, rows: Scalar | None = None) -> Tensor:
+    """Float `[..., rows, K / block]`, from a padded matrix whose memory holds tiles. By default, all its rows."""
+    stored = scales.source if is_window(scales) else scales
+    *groups, height, width = stored.shape
+    columns, rows = ceil_divide(depth, block), height if rows is None else rows
+    down, across = ceil_divide(rows, TILE[0]), ceil_divide(columns, TILE[1])
+    padded = (down * TILE[0], across * TILE[1])
+    fits = apply("logical_and", apply("eq", height, padded[0]), apply("eq", width, padded[1]))
+    require(fits, f"{name} is {{0}} x {{1}}, but swizzled scales are padded to {{2}} x {{3}}", height, width, *padded)
+    first, four = len(groups), as_index(4)
+    tiles = reshape(stored, (*groups, down, across, as_index(32), four, four))
+    matrix = reshape(permute(tiles, (*range(first), *(first + dim for dim in (0, 3, 2, 1, 4)))), (*groups, *padded))
+    return cast(narrow(matrix, [ZERO] * matrix.rank, (*groups, rows, columns)), DataType.Float)
+
+
+def dequantized(x: Tensor, scales: Tensor, block: int) -> Tensor:
+    """FP4 as BF16. That is exact, as a value and its scale have six significant bits between them."""
+    return cast(op("mul", cast(x, DataType.Float), spread(scales, x.rank - 1, block, x.shape[-1])), DataType.BFloat16)

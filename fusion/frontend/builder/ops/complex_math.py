@@ -1,0 +1,263 @@
+"""Complex functions as formulas over real parts.
+
+The forms avoid overflow and cancellation where the result is in range, and follow the sign of zero at branch cuts.
+At an infinite argument, a function that has a limit gives it, as in C.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from fusion.frontend.builder.handles import Val
+from fusion.frontend.builder.ops.table import TABLE_OPS
+from fusion.ir.scalar import constant
+
+Term: TypeAlias = "Real | float"
+
+
+def _row(name: str, *, reflected: bool = False) -> Callable[..., Real]:
+    def call(*operands: Term) -> Real:
+        handles = [each.handle if isinstance(each, Real) else each for each in operands]
+        return Real(TABLE_OPS[name](*(handles[::-1] if reflected else handles)))
+
+    return call
+
+
+@dataclass(frozen=True, eq=False)
+class Real:
+    """A handle with Python's operators."""
+
+    handle: Val
+
+    __add__, __sub__, __mul__, __truediv__, __neg__, __abs__ = map(_row, ("add", "sub", "mul", "div", "neg", "abs"))
+    __radd__, __rsub__, __rmul__, __rtruediv__ = (_row(x, reflected=True) for x in ("add", "sub", "mul", "div"))
+    __lt__, __gt__, __and__, __or__ = map(_row, ("lt", "gt", "logical_and", "logical_or"))
+
+
+where, equal, signbit, smaller, larger, atan2 = map(_row, ("where", "eq", "signbit", "minimum", "maximum", "atan2"))
+_sqrt, _exp, _exp2, _expm1, _log, _log1p = map(_row, ("sqrt", "exp", "exp2", "expm1", "log", "log1p"))
+_sin, _cos, _sinh, _cosh, _asinh = map(_row, ("sin", "cos", "sinh", "cosh", "asinh"))
+
+_TANH_IS_ONE = 20
+"""From here on, even in FP64."""
+
+
+class Complex(NamedTuple):
+    x: Real
+    y: Real
+
+
+def _is_infinite(*parts: Real) -> Real:
+    return functools.reduce(operator.or_, (equal(abs(part), math.inf) for part in parts))
+
+
+def _with_sign(size: Real, of: Real) -> Real:
+    return where(signbit(of), -size, size)
+
+
+def _number(value: float, like: Real) -> Real:
+    return Real(Val(constant(value, like.handle._dtype)))
+
+
+def _with_limit(z: Complex, plain: Complex, limit: Complex) -> Complex:
+    """`plain`, or `limit` where `z` is infinite."""
+    is_infinite = _is_infinite(*z)
+    return Complex(where(is_infinite, limit.x, plain.x), where(is_infinite, limit.y, plain.y))
+
+
+def _times_sine(factor: Real, angle: Real) -> Real:
+    """The sine of 0 is exactly 0, so the product is too, even if `factor` is infinite."""
+    return where(equal(angle, 0), _with_sign(angle, factor), factor * _sin(angle))
+
+
+def add(a: Complex, b: Complex) -> Complex:
+    return Complex(a.x + b.x, a.y + b.y)
+
+
+def sub(a: Complex, b: Complex) -> Complex:
+    return Complex(a.x - b.x, a.y - b.y)
+
+
+def neg(z: Complex) -> Complex:
+    return Complex(-z.x, -z.y)
+
+
+def mul(a: Complex, b: Complex) -> Complex:
+    return Complex(a.x * b.x - a.y * b.y, a.x * b.y + a.y * b.x)
+
+
+def div(a: Complex, b: Complex) -> Complex:
+    """The divisor is scaled to about 1 first, as its square may be out of range."""
+    scale = larger(abs(b.x), abs(b.y))
+    is_zero = equal(scale, 0)
+    c, d = (where(_is_infinite(part), _with_sign(_number(1, part), part), part / scale) for part in b)
+    c, d = where(is_zero, 1, c), where(is_zero, 0, d)
+    norm = c * c + d * d
+    c, d = c / norm, d / norm
+    return Complex((a.x * c + a.y * d) / scale, (a.y * c - a.x * d) / scale)
+
+
+def reciprocal(z: Complex) -> Complex:
+    return div(Complex(_number(1, z.x), _number(0, z.x)), z)
+
+
+def modulus(z: Complex) -> Real:
+    big, small = larger(abs(z.x), abs(z.y)), smaller(abs(z.x), abs(z.y))
+    ratio = small / big
+    plain = where(equal(big, 0), big, big * _sqrt(1 + ratio * ratio))
+    return where(_is_infinite(*z), math.inf, plain)
+
+
+def polar(radius: Real, angle: Real) -> Complex:
+    return Complex(radius * _cos(angle), _times_sine(radius, angle))
+
+
+def sign(z: Complex) -> Complex:
+    size = modulus(z)
+    return Complex(*(where(equal(size, 0), 0, part / size) for part in z))
+
+
+def _scaled(z: Complex, factor: float) -> Complex:
+    return Complex(z.x * factor, z.y * factor)
+
+
+def _plus(number: float, z: Complex) -> Complex:
+    return Complex(number + z.x, z.y)
+
+
+def _turned(function: Callable[[Complex], Complex]) -> Callable[[Complex], Complex]:
+    """`-i f(i z)`, which leads from each circular function to its hyperbolic twin, and back."""
+
+    def twin(z: Complex) -> Complex:
+        x, y = function(Complex(-z.y, z.x))
+        return Complex(y, -x)
+
+    return twin
+
+
+def sqrt(z: Complex) -> Complex:
+    major = _sqrt(abs(z.x) * 0.5 + modulus(z) * 0.5)
+    minor, is_left = where(equal(major, 0), major, abs(z.y) / major * 0.5), z.x < 0
+    major, minor = (where(_is_infinite(z.y), math.inf, each) for each in (major, minor))
+    return Complex(where(is_left, minor, major), _with_sign(where(is_left, major, minor), z.y))
+
+
+def rsqrt(z: Complex) -> Complex:
+    return reciprocal(sqrt(z))
+
+
+def _angle_unless(is_irrelevant: Real, angle: Real) -> Real:
+    """An angle that is inf or NaN becomes 0 where the result is the same for any angle."""
+    return where(is_irrelevant, where(abs(angle) < math.inf, angle, 0), angle)
+
+
+def exp(z: Complex) -> Complex:
+    return polar(_exp(z.x), _angle_unless(equal(z.x, -math.inf), z.y))
+
+
+def exp2(z: Complex) -> Complex:
+    return polar(_exp2(z.x), _angle_unless(equal(z.x, -math.inf), z.y) * math.log(2))
+
+
+def expm1(z: Complex) -> Complex:
+    half = _sin(z.y * 0.5)
+    return Complex(_expm1(z.x) * _cos(z.y) - 2 * half * half, exp(z).y)
+
+
+def log(z: Complex) -> Complex:
+    return Complex(_log(modulus(z)), atan2(z.y, z.x))
+
+
+def log2(z: Complex) -> Complex:
+    return _scaled(log(z), 1 / math.log(2))
+
+
+def log10(z: Complex) -> Complex:
+    return _scaled(log(z), 1 / math.log(10))
+
+
+def log1p(z: Complex) -> Complex:
+    plain, near_zero = log(_plus(1, z)), _log1p(z.x * (2 + z.x) + z.y * z.y) * 0.5
+    return Complex(where(larger(abs(z.x), abs(z.y)) < 0.5, near_zero, plain.x), plain.y)
+
+
+def pow(base: Complex, exponent: Complex) -> Complex:
+    plain, is_one = exp(mul(exponent, log(base))), equal(exponent.x, 0) & equal(exponent.y, 0)
+    is_zero = equal(base.x, 0) & equal(base.y, 0) & (exponent.x > 0)
+    return Complex(where(is_one, 1, where(is_zero, 0, plain.x)), where(is_one | is_zero, 0, plain.y))
+
+
+def sinh(z: Complex) -> Complex:
+    return Complex(_sinh(z.x) * _cos(z.y), _times_sine(_cosh(z.x), z.y))
+
+
+def cosh(z: Complex) -> Complex:
+    return Complex(_cosh(z.x) * _cos(z.y), _times_sine(_sinh(z.x), z.y))
+
+
+def cos(z: Complex) -> Complex:
+    return cosh(Complex(-z.y, z.x))
+
+
+def tanh(z: Complex) -> Complex:
+    x = larger(smaller(z.x, _TANH_IS_ONE), -_TANH_IS_ONE)
+    y = _angle_unless(_is_infinite(z.x), z.y)
+    s, c = _sinh(x), _cos(y)
+    norm = s * s + c * c
+    return Complex(s * _cosh(x) / norm, _sin(y) * c / norm)
+
+
+def sigmoid(z: Complex) -> Complex:
+    """On the left, `exp(-z)` could overflow, so there it is `exp(z) / (1 + exp(z))`."""
+    is_left = z.x < 0
+    small = exp(Complex(-abs(z.x), where(is_left, z.y, -z.y)))
+    return div(Complex(where(is_left, small.x, 1), where(is_left, small.y, 0)), _plus(1, small))
+
+
+def silu(z: Complex) -> Complex:
+    return mul(z, sigmoid(z))
+
+
+def asin(z: Complex) -> Complex:
+    a, b = sqrt(_plus(1, neg(z))), sqrt(_plus(1, z))
+    plain = Complex(atan2(z.x, a.x * b.x - a.y * b.y), _asinh(a.x * b.y - a.y * b.x))
+    return _with_limit(z, plain, Complex(atan2(z.x, abs(z.y)), _with_sign(_number(math.inf, z.y), z.y)))
+
+
+def acos(z: Complex) -> Complex:
+    a, b = sqrt(_plus(1, neg(z))), sqrt(_plus(1, z))
+    plain = Complex(2 * atan2(a.x, b.x), _asinh(b.x * a.y - b.y * a.x))
+    return _with_limit(z, plain, Complex(atan2(abs(z.y), z.x), _with_sign(_number(-math.inf, z.y), z.y)))
+
+
+def acosh(z: Complex) -> Complex:
+    a, b = sqrt(_plus(-1, z)), sqrt(_plus(1, z))
+    plain = Complex(_asinh(a.x * b.x + a.y * b.y), 2 * atan2(a.y, b.x))
+    return _with_limit(z, plain, Complex(_number(math.inf, z.x), atan2(z.y, z.x)))
+
+
+def atanh(z: Complex) -> Complex:
+    plain = _scaled(sub(log1p(z), log1p(neg(z))), 0.5)
+    return _with_limit(z, plain, Complex(_with_sign(_number(0, z.x), z.x), plain.y))
+
+
+def lerp(start: Complex, end: Complex, weight: Complex) -> Complex:
+    return add(start, mul(weight, sub(end, start)))
+
+
+def addcmul(a: Complex, b: Complex, c: Complex, value: Complex) -> Complex:
+    return add(a, mul(mul(b, c), value))
+
+
+sin, tan, asinh, atan = map(_turned, (sinh, tanh, asin, atanh))
+
+_NAMES = (
+    "add sub neg mul div reciprocal sign sqrt rsqrt exp exp2 expm1 log log2 log10 log1p pow sin cos tan sinh cosh tanh "
+    "asin acos atan asinh acosh atanh sigmoid silu lerp addcmul"
+)
+FUNCTIONS: dict[str, Callable[..., Complex]] = {"truediv": div} | {name: globals()[name] for name in _NAMES.split()}

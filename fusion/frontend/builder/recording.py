@@ -1,0 +1,145 @@
+"""The mutable state of one `with FusionDefinition()` block, and the means by which ops reach it."""
+
+from __future__ import annotations
+
+import contextvars
+import functools
+import itertools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple, ParamSpec, TypeVar
+
+from fusion.backends.torch_internals import dynamo_is_watching, hidden_from_dynamo
+from fusion.distributed.mesh import Mesh
+from fusion.frontend.builder.statements import KINDS, Expr
+from fusion.ir import Check, Graph, Output, Scalar
+from fusion.ir.generator import with_generator
+from fusion.ir.limits import MAX_VALUES, expect_at_most
+from fusion.ir.scalar import FALSE, TRUE
+from fusion.scheduler.schedule.manual.tensors import ManualSchedule
+from fusion.scheduler.schedule.manual.tuning import Tuning
+from fusion.scheduler.schedule.nest import ScheduleError
+
+if TYPE_CHECKING:
+    from fusion.frontend.builder.handles import TensorView, Val
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
+
+class Settings(NamedTuple):
+    """The arguments of `FusionDefinition`."""
+
+    backend: str | None = None
+    batch_invariant: bool = False
+    matmul: str = "auto"
+
+
+class Recording:
+    """Values hang off their handles, so only a graph's ends, its checks and the calls that made it are kept here."""
+
+    def __init__(self, settings: Settings | None = None) -> None:
+        self.settings = settings or Settings()
+        self.calls: list[Expr] = []
+        self.inputs: list[Val] = []
+        self.unregistered: dict[Val, None] = {}
+        """What has been declared, and may yet become an input."""
+        self.takes_vectors = False
+        self.returned: list[TensorView] = []
+        self.written: dict[int, TensorView] = {}
+        """What is written in place into the input at each position."""
+        self.input_sizes: dict[Scalar, tuple[int, int]] = {}
+        """The input and the dim that each size symbol stands for."""
+        self.checks: dict[Scalar, Check] = {}
+        self.call: str | None = None
+        """The name of the call that the user made, while it runs."""
+        self.draws = itertools.count()
+        """Numbers the random ops that draw from torch's generator."""
+        self.schedule: ManualSchedule | None = None
+        self.is_scheduled = False
+        """Whether that has been edited, and not only looked at."""
+        self.tuning: Tuning | None = None
+        """The automatic scheduler that has been named in its place."""
+        self.meshes: dict[TensorView, Mesh | None] = {}
+        """Each tensor that has been given a mesh, or whose loops have been asked for."""
+
+    def manual(self) -> ManualSchedule:
+        """The schedule made by hand. It is of the graph as it stands when scheduling starts."""
+        if self.schedule is None:
+            self.schedule = ManualSchedule(self.graph())
+        return self.schedule
+
+    def by_hand(self, graph: Graph, tuning: Tuning | None = None) -> ManualSchedule | Tuning:
+        """What `manual_execute` follows."""
+        if (tuning := tuning or self.tuning) is None:
+            return (self.schedule or ManualSchedule(graph)).finished(graph)
+        if self.is_scheduled:
+            raise ScheduleError("a program cannot have both a schedule made by hand and an automatic scheduler")
+        return tuning
+
+    def outputs(self) -> list[tuple[TensorView, Output]]:
+        """The returned values in order, then those that are only written in place.
+
+        To return a value that is written into an input, or that input itself, is to return the input once written.
+        """
+        writes = {self.inputs[target]: Output(value._stored, target) for target, value in self.written.items()}
+        by_value = {value: writes[self.inputs[target]] for target, value in reversed(self.written.items())}
+        outputs = [(x, writes.get(x) or by_value.get(x) or Output(x._stored)) for x in self.returned]
+        for target, value in self.written.items():
+            if (value, write := writes[self.inputs[target]]) not in outputs:
+                outputs.append((value, replace(write, returned=False)))
+        return outputs
+
+    def graph(self) -> Graph:
+        split = (handle._parts[1] for handle in self.inputs if handle._parts and handle._is_split)
+        inputs = tuple(handle._stored for handle in (*self.inputs, *split))
+        outputs = tuple(output for _, output in self.outputs())
+        return with_generator(Graph(inputs, outputs, tuple(self.checks.values())))
+
+
+CURRENT: contextvars.ContextVar[Recording] = contextvars.ContextVar("recording")
+current = CURRENT.get
+
+
+def recorded(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """Makes `function` a builder call: its errors and checks carry its name, and if it fails it leaves no trace.
+
+    When one such call makes another, the name stays that of the outer one, which is the one the user wrote.
+    """
+    name = function.__name__.removeprefix("_")
+    kind, is_method = KINDS.get(name, Expr), "." in function.__qualname__
+
+    @functools.wraps(function)
+    def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        if dynamo_is_watching():
+            return unwatched(*args, **kwargs)
+        recording = current(None)
+        if recording is None:
+            raise RuntimeError(f"{name} was called outside a `with FusionDefinition()` block")
+        if recording.call is not None:
+            return function(*args, **kwargs)
+        recording.call, known_checks = name, len(recording.checks)
+        try:
+            expect_at_most(len(recording.calls) + 1, MAX_VALUES, "the definition", "calls")
+            result = function(*args, **kwargs)
+            recording.calls.append(kind(name, args[is_method:], kwargs, result, *args[:is_method]))
+            return result
+        except (RuntimeError, TypeError) as error:
+            while len(recording.checks) > known_checks:
+                recording.checks.popitem()
+            error.args = (f"{name}: {error}",)
+            raise
+        finally:
+            recording.call = None
+
+    unwatched = hidden_from_dynamo(call)
+    return call
+
+
+def require(condition: Scalar, message: str, *values: Scalar) -> None:
+    """Raises now if `condition` cannot hold, and has each run test it if it may not. `values` fill `message`."""
+    if condition is FALSE:
+        raise RuntimeError(message.format(*values))
+    if condition is not TRUE:
+        recording = current()
+        recording.checks.setdefault(condition, Check(condition, f"{recording.call}: {message}", values))

@@ -1,0 +1,203 @@
+"""The scheduling methods of a tensor handle."""
+
+from __future__ import annotations
+
+import copy
+import enum
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from fusion.frontend.builder.axes import IterDomain, TensorDomain
+from fusion.frontend.builder.literals import as_dim, as_int, as_list, wrong_type
+from fusion.frontend.builder.recording import Recording, current, recorded
+from fusion.ir.layout import Layouts
+from fusion.ir.ops import REDUCTIONS
+from fusion.ir.tensor import Cat, Copy, Input, Pad, Permute, Reduce, Reshape, Slice, Tensor
+from fusion.scheduler.schedule.manual.tensors import Placement
+from fusion.scheduler.schedule.nest import Axis, ParallelType, ScheduleError
+from fusion.scheduler.schedule.stages import GLOBAL, LOCAL, SHARED, MemoryType
+
+Handle = TypeVar("Handle", bound="Schedulable")
+
+_OFF_DEVICE = (ParallelType.mesh_x, ParallelType.mesh_y, ParallelType.mesh_z, ParallelType.stream)
+
+
+class LoadStoreOpType(enum.Enum):
+    set = enum.auto()
+    load_matrix = enum.auto()
+    cp_async = enum.auto()
+    tma = enum.auto()
+
+
+CacheOp = enum.Enum("CacheOp", ["unspecified", "all_levels", "streaming", "global"])
+
+
+class Schedulable:
+    """Axis numbers count the current loop domain, which starts as the dims and still holds those just reduced."""
+
+    _value: Tensor
+    _recording: Recording
+    _made_by: str | None
+    _parts: Any
+    _stands_for: Placement | None = None
+
+    def axis(self, index: int) -> IterDomain:
+        return self.get_loop_domain()[self._position(index)]
+
+    def get_loop_domain(self) -> list[IterDomain]:
+        return self._axes(self._placement().nest.axes)
+
+    def get_logical_domain(self) -> list[IterDomain]:
+        """The loop domain as it started."""
+        placement = self._placement()
+        return self._axes(axis for axis in placement.nest.roots if placement.nest.descendants(axis))
+
+    def has_root(self) -> bool:
+        """Whether the op that made it gave it other axes than its operand's."""
+        placement = self._placement()
+        return placement.source is None and isinstance(placement.value, Cat | Pad | Permute | Reshape | Slice)
+
+    def get_root_domain(self) -> list[IterDomain]:
+        """The axes before that op."""
+        if not self.has_root():
+            return self.get_logical_domain()
+        operand = self._recording.manual().unscheduled(self._placement().value.source)
+        return self._axes(operand.dims)
+
+    def domain(self) -> TensorDomain:
+        return TensorDomain(self.get_logical_domain(), self.get_loop_domain())
+
+    @recorded
+    def split(self: Handle, axis: int, factor: int, inner_split: bool = True) -> Handle:
+        """An extent n becomes `[ceil(n / factor), factor]`, or the reverse if not `inner_split`."""
+        self._editable().split(self._position(axis), as_int(factor, "factor"), inner=inner_split)
+        return self
+
+    def inner_split(self: Handle, axis: int, factor: int) -> Handle:
+        return self.split(axis, factor)
+
+    def outer_split(self: Handle, axis: int, factor: int) -> Handle:
+        return self.split(axis, factor, inner_split=False)
+
+    @recorded
+    def merge(self: Handle, axis_o: int, axis_i: int) -> Handle:
+        self._editable().merge(self._position(axis_o), self._position(axis_i))
+        return self
+
+    @recorded
+    def reorder(self: Handle, old2new: Mapping[int, int] | None = None) -> Handle:
+        """Moves the listed axes. The rest keep their order."""
+        self._editable().reorder({self._position(old): self._position(new) for old, new in (old2new or {}).items()})
+        return self
+
+    @recorded
+    def rfactor(self: Handle, axes: Sequence[int]) -> Handle:
+        """A new producer that reduces only `axes`. This tensor reduces the rest."""
+        return self._sibling(self._recording.manual().rfactor(self._editable(), [*map(self._position, axes)]))
+
+    @recorded
+    def cache_after(
+        self: Handle,
+        op_type: LoadStoreOpType = LoadStoreOpType.set,
+        cache_op: CacheOp = CacheOp.unspecified,
+        propagate_allocation_domain: bool = True,
+        cached_uses: Sequence[object] = (),
+    ) -> Handle:
+        """A new copy, which this tensor's users read instead."""
+        _expect_plain_copy(op_type, cache_op)
+        if cached_uses and set(cached_uses) != {x for x in self._recording.calls if x.result and self in x.inputs()}:
+            raise ScheduleError("all of a tensor's users read its copy, so cached_uses cannot leave any out")
+        return self._sibling(self._recording.manual().cache_after(self._editable()))
+
+    @recorded
+    def cache_before(self: Handle, op_type: LoadStoreOpType = LoadStoreOpType.set) -> Handle:
+        """A new tensor that takes over the computation. This one becomes its copy."""
+        _expect_plain_copy(op_type, CacheOp.unspecified)
+        return self._sibling(self._recording.manual().cache_before(self._editable()))
+
+    @recorded
+    def set_memory_type(self, memory_type: MemoryType) -> None:
+        if not isinstance(memory_type, MemoryType):
+            raise wrong_type("memory_type", "a MemoryType", memory_type)
+        placement = self._editable()
+        allowed = (GLOBAL,) if placement.memory is GLOBAL else (LOCAL, SHARED)
+        if memory_type not in allowed:
+            kind = "an input or an output" if placement.memory is GLOBAL else "an intermediate"
+            raise ScheduleError(
+                f"{kind} must be in {' or '.join(x.name for x in allowed)} memory, not {memory_type.name}"
+            )
+        placement.memory = memory_type
+
+    @recorded
+    def set_allocation_domain(self, new_allocation_domain: Sequence[IterDomain], new_contiguity: bool) -> None:
+        """Checks an order in memory, outermost first. It cannot change one: `ops.stride_order` and `reorder` do."""
+        placement, given = self._placement(), as_list(new_allocation_domain, "new_allocation_domain")
+        if not all(isinstance(each, IterDomain) and each._placement is placement for each in given):
+            raise wrong_type("new_allocation_domain", "a list of this tensor's axes", given)
+        nest, x = placement.nest, placement.value
+        loops = [loop for each in given for loop in nest.in_order_within(each._axis) if loop in nest.axes]
+        wanted = [loop for loop in loops if loop not in placement.reduced and loop not in nest.bound_to(*_OFF_DEVICE)]
+        if placement.memory is GLOBAL:
+            order = x.order if isinstance(x, Input) else Layouts(self._recording.graph().nodes).order(x)
+            actual = [loop for dim in order for loop in nest.in_order_within(placement.dims[dim])]
+        else:  # Registers have no order.
+            actual = list(nest.axes) if placement.memory is SHARED else wanted
+        if not set(loops) >= set(nest.axes) - placement.reduced:
+            raise ScheduleError("the allocation domain must cover all of the tensor's axes")
+        if list(dict.fromkeys(wanted)) != [each for each in dict.fromkeys(actual) if each in wanted]:
+            raise ScheduleError(
+                "that is not how the tensor lies in memory: an input lies as it is declared, an output as "
+                "ops.stride_order asks, and shared memory in the order of its loops"
+            )
+
+    @recorded
+    def swizzle(self, x: int, y: int) -> None:
+        raise ScheduleError("a schedule made by hand cannot swizzle; the transpose and matmul schedulers do")
+
+    @recorded
+    def swizzle1d(self, x: int, parallel_type: ParallelType) -> None:
+        raise ScheduleError("every rank takes the pieces of a product in one order, so they cannot be swizzled")
+
+    @recorded
+    def _parallelize(self, position: int, parallel_type: ParallelType) -> None:
+        if not isinstance(parallel_type, ParallelType):
+            raise wrong_type("parallel_type", "a ParallelType", parallel_type)
+        placement = self._editable()
+        placement.nest = placement.nest.bind(position, parallel_type)
+
+    def _axes(self, axes: Iterable[Axis]) -> list[IterDomain]:
+        return [IterDomain(self, axis) for axis in axes]
+
+    def _placement(self) -> Placement:
+        if self._parts is not None:
+            raise ScheduleError("a complex tensor cannot be scheduled by hand")
+        if self._stands_for is None:
+            # One call of `sum` may record casts and a broadcast too. Its handle schedules the reduction.
+            x = self._value
+            while self._made_by in REDUCTIONS and x.tensors and not isinstance(x, Reduce | Copy):
+                x = x.source
+            self._stands_for = self._recording.manual().place(x)
+        return self._stands_for
+
+    def _editable(self) -> Placement:
+        if current() is not self._recording:
+            raise RuntimeError("the tensor belongs to another definition")
+        self._recording.is_scheduled = True
+        return self._placement()
+
+    def _position(self, axis: int) -> int:
+        return as_dim(axis, len(self._placement().nest.loops))
+
+    def _sibling(self: Handle, placement: Placement) -> Handle:
+        handle = copy.copy(self)
+        handle._stands_for = placement
+        return handle
+
+
+def _expect_plain_copy(op_type: LoadStoreOpType, cache_op: CacheOp) -> None:
+    for name, value, kind in (("op_type", op_type, LoadStoreOpType), ("cache_op", cache_op, CacheOp)):
+        if not isinstance(value, kind):
+            raise wrong_type(name, f"a {kind.__name__}", value)
+    if op_type is not LoadStoreOpType.set or cache_op not in (CacheOp.unspecified, CacheOp.all_levels):
+        asked = cache_op if op_type is LoadStoreOpType.set else op_type
+        raise ScheduleError(f"a schedule made by hand copies with plain loads and stores, and not with {asked}")
