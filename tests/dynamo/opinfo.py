@@ -14,9 +14,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import fusion
-from fusion.frontend.dynamo.decompositions import decompositions
-from fusion.frontend.dynamo.draws import PURE_FORMS
 from fusion.frontend.dynamo.ops import TABLE, indexing
+from fusion.frontend.dynamo.passes.draws import PURE_FORMS
+from fusion.frontend.dynamo.tracing.decompositions import decompositions
 
 pytest.importorskip("expecttest", reason="torch's samples need it")
 # The import would freeze the flags of `torch.backends` for all other tests.

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from support import close
 
 import fusion
-from fusion.frontend.dynamo import attention
+from fusion.frontend.dynamo.passes import attention
 
 pytestmark = pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
 

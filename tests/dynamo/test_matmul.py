@@ -10,11 +10,11 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import fusion
 from fusion.frontend.dynamo.compiled import CompiledGraph
-from fusion.frontend.dynamo.decompositions import decompositions
 from fusion.frontend.dynamo.failures import Failures
+from fusion.frontend.dynamo.importing.matmuls import Target
 from fusion.frontend.dynamo.options import Options
-from fusion.frontend.dynamo.products import Target
-from fusion.frontend.dynamo.regions import Region, in_order
+from fusion.frontend.dynamo.regions.cutting import Region, in_order
+from fusion.frontend.dynamo.tracing.decompositions import decompositions
 
 M, K, N = 24, 32, 48
 

@@ -3,7 +3,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fusion  # noqa: F401 - it registers the back end
-from fusion.frontend.dynamo import padding
+from fusion.frontend.dynamo.passes import padding
 
 pytestmark = pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from dynamo.against_eager import check, compiled
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from fusion.frontend.dynamo.strides import laid_out
+from fusion.frontend.dynamo.running.strides import laid_out
 
 on_one_backend = pytest.mark.parametrize("backend", ["cpu", "cuda"], indirect=True)
 on_a_gpu = pytest.mark.parametrize("backend", ["cuda"], indirect=True)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from dynamo.against_eager import agree, check, compiled, explained, trained
 from torch.utils.checkpoint import checkpoint
 
-from fusion.frontend.dynamo.overlap import _writes_overlap
+from fusion.frontend.dynamo.running.overlap import _writes_overlap
 
 on_one_backend = pytest.mark.parametrize("backend", ["cpu", "cuda"], indirect=True)
 pytestmark = [on_one_backend, pytest.mark.filterwarnings("ignore:fusion leaves a graph to ATen")]

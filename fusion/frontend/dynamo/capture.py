@@ -11,15 +11,13 @@ import torch
 from torch import fx
 
 from fusion._garbage import without_collection
-from fusion.frontend.dynamo.attention import densify_masks
-from fusion.frontend.dynamo.bodies import with_effects
-from fusion.frontend.dynamo.checks import runs_on_cpu
-from fusion.frontend.dynamo.cleanup import clean_up, save_old_values
 from fusion.frontend.dynamo.compiled import CompiledGraph
-from fusion.frontend.dynamo.cuda_graphs import Recorder
+from fusion.frontend.dynamo.eager.refusals import Refusals, Refused
+from fusion.frontend.dynamo.eager.replay import failing_in_eager, is_worth_replaying, replaying_failures
 from fusion.frontend.dynamo.failures import Failures
-from fusion.frontend.dynamo.functions import replace_functions
-from fusion.frontend.dynamo.identities import keep_identities
+from fusion.frontend.dynamo.importing.bodies import with_effects
+from fusion.frontend.dynamo.importing.checks import runs_on_cpu
+from fusion.frontend.dynamo.importing.matmuls import Target
 from fusion.frontend.dynamo.internals import (
     aot_autograd,
     donate_no_buffers,
@@ -27,26 +25,28 @@ from fusion.frontend.dynamo.internals import (
     tracing_as_eager,
     unset_fake_temporarily,
 )
-from fusion.frontend.dynamo.layouts import keep_orders
 from fusion.frontend.dynamo.nodes import example, returned
-from fusion.frontend.dynamo.offsets import (
+from fusion.frontend.dynamo.options import Options
+from fusion.frontend.dynamo.passes.attention import densify_masks
+from fusion.frontend.dynamo.passes.cleanup import clean_up, save_old_values
+from fusion.frontend.dynamo.passes.padding import pad_matmuls
+from fusion.frontend.dynamo.passes.partition import partition
+from fusion.frontend.dynamo.progress import progress
+from fusion.frontend.dynamo.running.cuda_graphs import Recorder
+from fusion.frontend.dynamo.running.overlap import Overlap, refusing_overlap
+from fusion.frontend.dynamo.running.wrapper import Boxed
+from fusion.frontend.dynamo.tracing.functions import replace_functions
+from fusion.frontend.dynamo.tracing.identities import keep_identities
+from fusion.frontend.dynamo.tracing.layouts import keep_orders
+from fusion.frontend.dynamo.tracing.offsets import (
     addressed_arguments,
     has_overlapping_result,
     return_views_of_arguments,
     untraceable_result,
     with_views_of_originals,
 )
-from fusion.frontend.dynamo.options import Options
-from fusion.frontend.dynamo.overlap import Overlap, refusing_overlap
-from fusion.frontend.dynamo.padding import pad_matmuls
-from fusion.frontend.dynamo.partition import partition
-from fusion.frontend.dynamo.products import Target
-from fusion.frontend.dynamo.progress import progress
-from fusion.frontend.dynamo.refusals import Refusals, Refused
-from fusion.frontend.dynamo.replay import failing_in_eager, is_worth_replaying, replaying_failures
-from fusion.frontend.dynamo.unused import keep_nothing, keep_only_unused
-from fusion.frontend.dynamo.wrapper import Boxed
-from fusion.frontend.dynamo.writes import rewrite_writes, untraceable_write
+from fusion.frontend.dynamo.tracing.unused import keep_nothing, keep_only_unused
+from fusion.frontend.dynamo.tracing.writes import rewrite_writes, untraceable_write
 from fusion.runtime import Builds
 
 INFERENCE, FORWARD, BACKWARD = "inference", "forward", "backward"

@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusion.frontend.dynamo.draws import name_draws
 from fusion.frontend.dynamo.failures import Failures
-from fusion.frontend.dynamo.importer import Imported
+from fusion.frontend.dynamo.importing.importer import Imported
+from fusion.frontend.dynamo.importing.matmuls import Target
+from fusion.frontend.dynamo.importing.roundings import skip_roundings
+from fusion.frontend.dynamo.importing.unrolling import unroll_short_sums
 from fusion.frontend.dynamo.nodes import example
-from fusion.frontend.dynamo.pinning import mark_pinned
-from fusion.frontend.dynamo.products import Target
-from fusion.frontend.dynamo.regions import Region, find_regions
-from fusion.frontend.dynamo.roundings import skip_roundings
-from fusion.frontend.dynamo.unrolling import unroll_short_sums
-from fusion.frontend.dynamo.wrapper import Wrapper
+from fusion.frontend.dynamo.passes.draws import name_draws
+from fusion.frontend.dynamo.passes.pinning import mark_pinned
+from fusion.frontend.dynamo.regions.cutting import Region, find_regions
+from fusion.frontend.dynamo.running.wrapper import Wrapper
 from fusion.ir import Scalar, Tensor
 from fusion.ir.binding import is_host_scalar
 from fusion.ir.passes.verify import verify

@@ -15,13 +15,13 @@ from torch import fx
 from fusion.frontend.dynamo.capture import BACKWARD, FORWARD, Capture
 from fusion.frontend.dynamo.collectives import as_collective, is_wait
 from fusion.frontend.dynamo.compiled import CompiledGraph
+from fusion.frontend.dynamo.importing.scaled_mm import evaluate_product, is_scaled_or_grouped, suits_torch
 from fusion.frontend.dynamo.internals import isolated, preserve_version, tree_leaves, without_recompile_limit
 from fusion.frontend.dynamo.nodes import op_name, written_inputs
 from fusion.frontend.dynamo.ops import Unsupported
 from fusion.frontend.dynamo.options import Options
-from fusion.frontend.dynamo.regions import Region, in_order
-from fusion.frontend.dynamo.scaled_products import evaluate_product, is_scaled_or_grouped, suits_torch
-from fusion.frontend.dynamo.wrapper import Boxed
+from fusion.frontend.dynamo.regions.cutting import Region, in_order
+from fusion.frontend.dynamo.running.wrapper import Boxed
 from fusion.runtime import Builds, Fallback, Report
 
 

@@ -12,10 +12,10 @@ import torch
 from torch import fx
 
 from fusion.backends.code import CompileError
+from fusion.frontend.dynamo.eager.trials import is_out_of_memory
 from fusion.frontend.dynamo.failures import Failures
 from fusion.frontend.dynamo.nodes import traced_op, written_by_caller, written_inputs
 from fusion.frontend.dynamo.ops.table import aten
-from fusion.frontend.dynamo.trials import is_out_of_memory
 
 
 def failing_in_eager(module: fx.GraphModule, expected: Exception, failures: Failures) -> Callable[..., Any]:

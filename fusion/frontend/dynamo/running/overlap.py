@@ -18,7 +18,7 @@ import torch
 from torch import fx
 
 from fusion.frontend.dynamo.nodes import has_memory, traced_value, written_by_caller, written_inputs
-from fusion.frontend.dynamo.wrapper import Boxed
+from fusion.frontend.dynamo.running.wrapper import Boxed
 
 _MAX_CANDIDATES = 16
 """Views of one tensor leave two or three indices to try in each dim. Layouts that leave more count as overlapping."""

@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 
 from torch.fx import Node
 
-from fusion.frontend.dynamo.importer import Imported
-from fusion.frontend.dynamo.placement import Placement
+from fusion.frontend.dynamo.importing.importer import Imported
+from fusion.frontend.dynamo.regions.placement import Placement
 from fusion.ir import Graph, Output, Scalar, Tensor, primitives
 from fusion.ir.arithmetic import symbols
 from fusion.ir.generator import GENERATOR, with_generator

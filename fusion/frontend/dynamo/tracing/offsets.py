@@ -10,12 +10,12 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
-from fusion.frontend.dynamo.identities import is_idle_dropout, storage_of
 from fusion.frontend.dynamo.internals import guard_storage_offset, is_plain_example
 from fusion.frontend.dynamo.nodes import base, example, first, is_view, method_name, returned, written_by_caller
 from fusion.frontend.dynamo.ops.table import aten
-from fusion.frontend.dynamo.overlap import overlaps_itself
-from fusion.frontend.dynamo.wrapper import Boxed
+from fusion.frontend.dynamo.running.overlap import overlaps_itself
+from fusion.frontend.dynamo.running.wrapper import Boxed
+from fusion.frontend.dynamo.tracing.identities import is_idle_dropout, storage_of
 
 _AS_STRIDED = ("as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter")
 

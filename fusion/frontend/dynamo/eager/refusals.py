@@ -19,14 +19,14 @@ import torch.nn.functional as F
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import guard_scalar, statically_known_true
 
-from fusion.frontend.dynamo.decompositions import Decomposition, decompositions
+from fusion.frontend.dynamo.eager.refused_writes import refused_write
+from fusion.frontend.dynamo.eager.trials import Trial
 from fusion.frontend.dynamo.internals import OpOverload, is_plain_example, outside_tracing, tree_leaves
 from fusion.frontend.dynamo.nodes import SYMBOLIC
 from fusion.frontend.dynamo.ops import TABLE
 from fusion.frontend.dynamo.ops.table import aten
-from fusion.frontend.dynamo.refused_writes import refused_write
-from fusion.frontend.dynamo.trials import Trial
-from fusion.frontend.dynamo.unused import CHECKING, DIVISIONS, KEEP, checks_data
+from fusion.frontend.dynamo.tracing.decompositions import Decomposition, decompositions
+from fusion.frontend.dynamo.tracing.unused import CHECKING, DIVISIONS, KEEP, checks_data
 
 MAX_RANGE = 1 << 20
 """The longest result of `arange` and its like to make just to see if eager would."""

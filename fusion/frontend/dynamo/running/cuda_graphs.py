@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from fusion.frontend.dynamo.compiled import CompiledGraph
-from fusion.frontend.dynamo.importer import Imported
+from fusion.frontend.dynamo.importing.importer import Imported
 from fusion.frontend.dynamo.internals import (
     TracingContext,
     cuda_graph_trees,
@@ -19,7 +19,7 @@ from fusion.frontend.dynamo.internals import (
     tree_leaves,
 )
 from fusion.frontend.dynamo.nodes import example, op_name, written_inputs
-from fusion.frontend.dynamo.wrapper import Boxed
+from fusion.frontend.dynamo.running.wrapper import Boxed
 
 
 class Recorder:

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from fusion.frontend.dynamo.importing.matmuls import suits_tensor_cores
 from fusion.frontend.dynamo.nodes import PRODUCTS, example, first
 from fusion.frontend.dynamo.ops.table import aten
-from fusion.frontend.dynamo.products import suits_tensor_cores
 from fusion.ir.layout import VECTOR_BYTES
 
 PADDED_BYTES = 128

@@ -17,12 +17,12 @@ import torch
 from torch.fx import Node
 
 from fusion.backends.cpu.pages import with_huge_pages
-from fusion.frontend.dynamo.importer import Imported
+from fusion.frontend.dynamo.importing.importer import Imported
 from fusion.frontend.dynamo.internals import OpOverload
 from fusion.frontend.dynamo.nodes import PRODUCTS, base, example, first
 from fusion.frontend.dynamo.ops.table import aten
-from fusion.frontend.dynamo.regions import Region, in_order
-from fusion.frontend.dynamo.strides import Need, adapted, laid_out, needs
+from fusion.frontend.dynamo.regions.cutting import Region, in_order
+from fusion.frontend.dynamo.running.strides import Need, adapted, laid_out, needs
 from fusion.ir import Scalar, Tensor, index
 from fusion.ir.tensor import Input, Operand
 

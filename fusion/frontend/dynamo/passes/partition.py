@@ -14,12 +14,12 @@ from typing import Any
 from torch import Tensor, fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from fusion.frontend.dynamo.draws import is_backward, name_draws, reads_generator
 from fusion.frontend.dynamo.internals import OpOverload, aot_config, min_cut_rematerialization_partition
 from fusion.frontend.dynamo.nodes import example, returned
 from fusion.frontend.dynamo.ops import TABLE
 from fusion.frontend.dynamo.ops.table import aten
-from fusion.frontend.dynamo.pinning import accumulates, is_pinned, is_product, jumps, mark_pinned
+from fusion.frontend.dynamo.passes.draws import is_backward, name_draws, reads_generator
+from fusion.frontend.dynamo.passes.pinning import accumulates, is_pinned, is_product, jumps, mark_pinned
 
 _MAY_ACCUMULATE = ("avg_pool", "norm", "scatter", "index_add", "index_put", "embedding")
 """Parts of the names of ops that add up terms in some of their forms."""

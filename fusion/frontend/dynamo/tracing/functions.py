@@ -14,7 +14,7 @@ from torch import fx
 
 from fusion.frontend.dynamo.internals import is_plain_example
 from fusion.frontend.dynamo.ops.checks import require
-from fusion.frontend.dynamo.resampling import interpolate
+from fusion.frontend.dynamo.tracing.resampling import interpolate
 
 
 def _one_hot(tensor: torch.Tensor, num_classes: int = -1) -> torch.Tensor:

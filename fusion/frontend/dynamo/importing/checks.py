@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from fusion.frontend.dynamo.ops.checks import CpuAssert, is_position
-from fusion.frontend.dynamo.unused import INDEXING
+from fusion.frontend.dynamo.tracing.unused import INDEXING
 from fusion.ir import Tensor, index, primitives
 from fusion.ir.graph import topological
 from fusion.ir.passes.checks import is_check

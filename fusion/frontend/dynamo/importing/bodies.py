@@ -11,10 +11,10 @@ import torch
 from torch.fx import Graph as FxGraph
 from torch.fx import Node
 
+from fusion.frontend.dynamo.importing.matmuls import Target
 from fusion.frontend.dynamo.internals import OpOverload
 from fusion.frontend.dynamo.nodes import example, traced_op
 from fusion.frontend.dynamo.ops import Unsupported
-from fusion.frontend.dynamo.products import Target
 from fusion.frontend.inlining import BODIES, EFFECTS, Body, Effect
 from fusion.ir import Graph, Scalar, Tensor, primitives
 from fusion.ir.arithmetic import Rewriter

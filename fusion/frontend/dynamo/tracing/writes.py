@@ -13,7 +13,7 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from fusion.frontend.dynamo.identities import is_idle_dropout
+from fusion.frontend.dynamo.eager.refused_writes import written_by_torch
 from fusion.frontend.dynamo.internals import (
     FunctionalTensor,
     OpOverload,
@@ -23,10 +23,10 @@ from fusion.frontend.dynamo.internals import (
     tree_leaves,
 )
 from fusion.frontend.dynamo.nodes import called, first, method_name, written_operands
-from fusion.frontend.dynamo.offsets import is_as_strided, viewed_by
 from fusion.frontend.dynamo.ops.table import aten
-from fusion.frontend.dynamo.overlap import overlaps_itself
-from fusion.frontend.dynamo.refused_writes import written_by_torch
+from fusion.frontend.dynamo.running.overlap import overlaps_itself
+from fusion.frontend.dynamo.tracing.identities import is_idle_dropout
+from fusion.frontend.dynamo.tracing.offsets import is_as_strided, viewed_by
 
 _IN_PLACE_VIEWS = ("detach_", "requires_grad_", "squeeze_", "t_", "transpose_", "unsqueeze_")
 """Their names look like those of writes, but they change no element."""

@@ -17,9 +17,12 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate
 
-from fusion.frontend.dynamo.bodies import as_returned, body_of, instantiate, stack_before
-from fusion.frontend.dynamo.checks import Checks, after_checks, runs_on_cpu
-from fusion.frontend.dynamo.draws import is_key
+from fusion.frontend.dynamo.importing.bodies import as_returned, body_of, instantiate, stack_before
+from fusion.frontend.dynamo.importing.checks import Checks, after_checks, runs_on_cpu
+from fusion.frontend.dynamo.importing.matmuls import Target, as_call
+from fusion.frontend.dynamo.importing.scaled_mm import as_product, is_scaled_or_grouped
+from fusion.frontend.dynamo.importing.sizes import Sizes
+from fusion.frontend.dynamo.importing.slice_writes import scatter_window, window_of_input
 from fusion.frontend.dynamo.internals import OpOverload
 from fusion.frontend.dynamo.nodes import (
     PRODUCTS,
@@ -36,12 +39,9 @@ from fusion.frontend.dynamo.nodes import (
 )
 from fusion.frontend.dynamo.ops import TABLE, Result, Unsupported
 from fusion.frontend.dynamo.ops.table import aten, filled
-from fusion.frontend.dynamo.pinning import with_pins
-from fusion.frontend.dynamo.products import Target, as_call
-from fusion.frontend.dynamo.scaled_products import as_product, is_scaled_or_grouped
-from fusion.frontend.dynamo.sizes import Sizes
-from fusion.frontend.dynamo.unused import KEEP
-from fusion.frontend.dynamo.windows import scatter_window, window_of_input
+from fusion.frontend.dynamo.passes.draws import is_key
+from fusion.frontend.dynamo.passes.pinning import with_pins
+from fusion.frontend.dynamo.tracing.unused import KEEP
 from fusion.frontend.inlining import Body
 from fusion.ir import DataType, Kind, Tensor, primitives
 from fusion.ir.binding import is_host_scalar

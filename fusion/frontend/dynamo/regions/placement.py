@@ -14,9 +14,9 @@ from collections.abc import Iterator
 
 from networkx.utils import UnionFind
 
-from fusion.frontend.dynamo.epilogues import Epilogues
-from fusion.frontend.dynamo.importer import Imported
+from fusion.frontend.dynamo.importing.importer import Imported
 from fusion.frontend.dynamo.nodes import base, returned_bases
+from fusion.frontend.dynamo.regions.epilogues import Epilogues
 from fusion.ir import Graph, Output, Tensor
 from fusion.ir.graph import topological
 from fusion.ir.layout import Layouts

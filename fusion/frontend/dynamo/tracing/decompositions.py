@@ -10,11 +10,11 @@ from typing import Any, TypeAlias
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from fusion.frontend.dynamo import draws
 from fusion.frontend.dynamo.internals import core_aten_decompositions, get_decompositions, suggest_memory_format
 from fusion.frontend.dynamo.ops import TABLE
 from fusion.frontend.dynamo.ops.checks import require
 from fusion.frontend.dynamo.ops.table import aten
+from fusion.frontend.dynamo.passes import draws
 
 Decomposition: TypeAlias = Callable[..., Any]
 

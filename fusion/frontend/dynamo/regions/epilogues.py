@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from fusion.frontend.dynamo.importer import Imported
+from fusion.frontend.dynamo.importing.importer import Imported
 from fusion.frontend.dynamo.nodes import base
 from fusion.ir import Graph, Tensor
 from fusion.ir.movement import stretches

@@ -1,0 +1,1 @@
+"""Makes compiled code raise the errors that eager raises, by asking eager."""

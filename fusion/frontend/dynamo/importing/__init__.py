@@ -1,0 +1,1 @@
+"""Imports an ATen graph into the IR."""

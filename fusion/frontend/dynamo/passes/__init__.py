@@ -1,0 +1,1 @@
+"""Passes over the traced ATen graphs, before they are imported into the IR."""

@@ -1,0 +1,1 @@
+"""Runs a compiled graph: its ATen calls and its regions, in order."""

@@ -1,0 +1,1 @@
+"""Prepares Dynamo's graph so that AOTAutograd traces it with eager's strides, aliasing and values."""
