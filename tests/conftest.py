@@ -52,6 +52,12 @@ def backend(request, monkeypatch):
     return Backend(request.param)
 
 
+@pytest.fixture
+def hopper(backend):
+    backend.need_hopper()
+    return backend
+
+
 @pytest.fixture(scope="session", autouse=True)
 def poisoned_memory():
     """Fills each new tensor with NaN, or its type's largest integer, so that an element never written shows."""

@@ -2,7 +2,7 @@
 
 import pytest
 from fuzzing import ScheduledProgram, fuzz
-from matmul.fuzzing import ProductProgram
+from lowering.programs.fuzzing import ProductProgram
 from support import long
 
 

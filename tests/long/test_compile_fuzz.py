@@ -1,7 +1,7 @@
 """Thousands of random PyTorch programs through `torch.compile`. Each batch has seeds of its own."""
 
 import pytest
-from dynamo.fuzzer.checking import fuzz
+from frontend.dynamo.fuzzer.checking import fuzz
 
 pytestmark = pytest.mark.long
 

@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 from fuzzing import Program, ScheduledProgram, fuzz
-from matmul.fuzzing import ProductProgram
+from lowering.programs.fuzzing import ProductProgram
 from real_nvfuser import RealNvfuser, WithoutWrites
 from support import Backend
 

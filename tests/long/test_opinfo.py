@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from dynamo.opinfo import ACCEPTED, DTYPES, OPS, check, samples, wrongly_accepted
+from frontend.dynamo.opinfo import ACCEPTED, DTYPES, OPS, check, samples, wrongly_accepted
 
 pytestmark = pytest.mark.long
 

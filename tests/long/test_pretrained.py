@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from dynamo.against_eager import compiled, on_kernel_backends
+from frontend.dynamo.against_eager import compiled, on_kernel_backends
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import fusion

@@ -6,7 +6,7 @@ A seed decides a whole case: its interface, sizes, recipe, layouts, groups, epil
 import random
 
 import torch
-from matmul.products import any_tiling
+from lowering.programs.matmuls import any_tiling
 
 from scaled_fuzzing import gemm_cases, graph_cases
 from scaled_fuzzing.draws import Draws

@@ -7,7 +7,7 @@ import itertools
 from typing import NamedTuple
 
 import torch
-from dynamo.against_eager import compiled
+from frontend.dynamo.against_eager import compiled
 from gemm.place import Place
 from quantized import from_e2m1
 from scaled import dequantized, fp8, grouped, offsets, swizzled

@@ -1,0 +1,222 @@
+"""Matrix products under `torch.compile`: which leave ATen, with what epilogues, and that the results are right."""
+
+import functools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from frontend.dynamo.against_eager import agree, copies, gradients, on_kernel_backends, strides
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import fusion
+from fusion.frontend.dynamo.compiled import CompiledGraph
+from fusion.frontend.dynamo.failures import Failures
+from fusion.frontend.dynamo.importing.matmuls import Target
+from fusion.frontend.dynamo.options import Options
+from fusion.frontend.dynamo.regions.cutting import Region, in_order
+from fusion.frontend.dynamo.tracing.decompositions import decompositions
+
+M, K, N = 24, 32, 48
+
+pytestmark = pytest.mark.usefixtures("on_hopper")
+
+
+def operands(*shapes, dtype=torch.bfloat16, trained=False):
+    """Scaled so that products stay near 1."""
+    return [(torch.randn(shape) / shape[-1] ** 0.25).to(dtype).requires_grad_(trained) for shape in shapes]
+
+
+def compiled(backend, function, matmul="fusion", **settings):
+    options = {"backend": backend.name, "strict": True, "matmul": matmul}
+    return torch.compile(function, backend="fusion", options=options, fullgraph=True, **settings)
+
+
+def swiglu(x, gate, up, down):
+    return x + F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down)
+
+
+def gelu_mlp(x, first, bias, second):
+    return F.gelu(F.linear(x, first, bias)) @ second
+
+
+LAYERS = {swiglu: [(2, M, K), (N, K), (N, K), (K, N)], gelu_mlp: [(2, M, K), (N, K), (N,), (N, K)]}
+
+
+@on_kernel_backends
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_layer_trains_as_accurately_as_in_eager(backend, layer):
+    def results(function, arguments):
+        output = function(*arguments)
+        return output, *gradients([output], arguments)
+
+    given = copies(operands(*LAYERS[layer], trained=True), backend.device)
+    exact = results(layer, [x.detach().double().requires_grad_() for x in given])
+    for ours, eager, wanted in zip(results(compiled(backend, layer), given), results(layer, given), exact, strict=True):
+        assert (ours.dtype, strides(ours)) == (eager.dtype, strides(eager))
+        assert (ours - wanted).norm() <= 1.5 * (eager - wanted).norm()
+    assert not fusion.explain(layer, *given, backend=backend.name, matmul="fusion").fallbacks
+
+
+def seen_by_all(x, w):
+    y = x @ w
+    return y.t(), y.sort().values, y.relu()
+
+
+def overwritten_afterwards(x, w):
+    y = (x @ w).relu()
+    x.mul_(2)
+    return y
+
+
+def overwritten_in_between(x, w):
+    gate = x @ w
+    torch.ops.matmul_tests.double(w)
+    return gate * (x @ w)
+
+
+@torch.library.custom_op("matmul_tests::double", mutates_args=["x"])
+def double(x: torch.Tensor) -> None:
+    x *= 2
+
+
+@on_kernel_backends
+@pytest.mark.parametrize("function", [seen_by_all, overwritten_afterwards, overwritten_in_between])
+def test_results_and_writes_are_eagers(backend, function):
+    agree(backend, compiled(backend, function), function, *operands((M, K), (K, N)))
+
+
+@on_kernel_backends
+def test_batches_and_rows_may_vary(backend):
+    def function(a, b):
+        return torch.bmm(a, b).relu()
+
+    ours = compiled(backend, function, dynamic=True)
+    agree(backend, ours, function, *operands((3, M, K), (3, K, N)))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        agree(backend, ours, function, *operands((2, M - 7, K), (2, K, N)))
+
+
+@on_kernel_backends
+def test_autocast_casts_both_weights_of_a_gate_first(backend):
+    def function(x, gate, up):
+        with torch.autocast(backend.device.type, torch.bfloat16):
+            return F.silu(x @ gate) * (x @ up)
+
+    given = operands((M, K), (K, N), (K, N), dtype=torch.float32)
+    agree(backend, compiled(backend, function), function, *given)
+    report = fusion.explain(function, *copies(given, backend.device), backend=backend.name, matmul="fusion")
+    assert [kernel.scheduler for kernel in report.kernels].count("matmul") == 1 and not report.fallbacks
+
+
+def test_activations_and_their_gradients_fuse_at_real_sizes():
+    shapes = (4096, 2048), (8192, 2048), (8192, 2048), (2048, 8192)
+    with torch._subclasses.FakeTensorMode():
+        given = [torch.empty(shape, dtype=torch.bfloat16) for shape in shapes]
+        activation = torch.empty(4096, 8192, dtype=torch.bfloat16)
+
+    def backward(gradient, down, gate, up):
+        hidden, of_weight = gradient @ down, gradient.t() @ up
+        return of_weight, hidden * up * gate.sigmoid(), hidden * F.silu(gate)
+
+    def schedulers(graph):
+        reports = (run.explain_example(graph.examples(x), graph.imported.device) for x, run in graph.regions.items())
+        return [[kernel.scheduler for kernel in report.kernels] for report in reports]
+
+    assert schedulers(planned(swiglu, *given)) == [["matmul"], ["matmul"]]
+    assert schedulers(planned(backward, given[0], given[3], activation, activation.clone())) == [["matmul"]]
+
+
+def planned(function, *arguments, matmul="auto"):
+    graph = make_fx(function, decompositions(), tracing_mode="fake")(*arguments).graph
+    return CompiledGraph(graph, Target("cuda", matmul), Failures(Options(strict=True)))
+
+
+def outline(function, matmul="auto"):
+    """Each call by its name, and each region by the number of products that it starts with."""
+    graph = planned(function, *operands(*[(K, K)] * 3), matmul=matmul)
+    steps = in_order(graph.imported, graph.regions)
+    return [len(step.products) if isinstance(step, Region) else step.target._opname for step in steps]
+
+
+def residual_after_a_call(x, w, v):
+    y, other = x @ w, v.sort().values
+    return other, x + y
+
+
+def gate_of_its_own_result(x, w, v):
+    gate = x @ w
+    return gate * (x @ gate.tanh())
+
+
+def two_residuals(x, w, v):
+    x = x + x @ w
+    return x + x.softmax(-1) @ v
+
+
+@pytest.mark.parametrize(
+    ("function", "steps"),
+    [
+        (lambda x, w, v: x @ w, ["mm"]),
+        (lambda x, w, v: F.linear(x, w, v[0]), ["addmm"]),
+        (lambda x, w, v: (x @ w * 2).softmax(-1), ["mm", 0]),
+        (lambda x, w, v: (x @ w).t().contiguous(), ["mm", 0]),
+        (lambda x, w, v: (x @ w).relu() @ v, [1, "mm"]),
+        (lambda x, w, v: torch.mul(*(x @ w).chunk(2, -1)), [1]),
+        (lambda x, w, v: (x.t() @ w).tanh() * (x.t() @ v), [2]),
+        (lambda x, w, v: ((gate := (x @ w).tanh()), gate * (x @ v)), [2]),
+        (lambda x, w, v: ((x @ w).tanh(), (x @ v).exp()), [1, 1]),
+        (lambda x, w, v: x @ w + v @ v, ["mm", 1]),
+        (gate_of_its_own_result, [1, 1]),
+        (residual_after_a_call, [1, "sort"]),
+        (two_residuals, [1, 1]),
+    ],
+)
+def test_a_product_joins_a_region_only_for_its_epilogue(function, steps):
+    assert outline(function) == steps
+
+
+def test_the_option_overrules_that():
+    def function(x, w, v):
+        return (x @ w).relu() @ v
+
+    assert outline(function, "fusion") == [1, 1]
+    assert outline(function, "aten") == ["mm", 0, "mm"]
+    with pytest.raises(RuntimeError, match="matmul cannot be 'cublas'"):
+        fusion.explain(function, matmul="cublas")
+
+
+def test_equal_layers_share_their_regions():
+    def function(x, w):
+        for _ in range(4):
+            x = (x @ w).relu()
+        return x
+
+    graph = planned(function, *operands((M, K), (K, K)))
+    assert len(graph.regions) == 4 and len(set(graph.regions.values())) == 1
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype", "settings", "reason"),
+    [
+        (lambda x: x @ x, torch.bfloat16, {}, "no elementwise work"),
+        (lambda x: x @ x, torch.float64, {}, "matrices of torch.float64"),
+        (lambda x: x @ x, torch.float32, {}, "unless torch allows TF32"),
+        (lambda x: x @ x, torch.float16, {"matmul": "aten"}, 'the option matmul is "aten"'),
+        (lambda x: x @ x, torch.bfloat16, {"backend": "cpu", "matmul": "fusion"}, "the cpu back end"),
+        (lambda x: x @ x, torch.bfloat16, {"backend": "nvfuser"}, "the nvfuser back end"),
+        (lambda x: torch.addmm(x, x, x), torch.bfloat16, {}, "not one bias for each column"),
+        (lambda x: torch.addmm(x[0], x, x, alpha=2), torch.bfloat16, {}, "it scales"),
+    ],
+)
+def test_explain_says_why_aten_runs_a_product(function, dtype, settings, reason):
+    (fallback,) = fusion.explain(function, *operands((K, K), dtype=dtype), **{"backend": "cuda", **settings}).fallbacks
+    assert reason in fallback.reason
+
+
+def test_fp32_products_are_taken_while_torch_allows_tf32(request):
+    matmul = torch.backends.cuda.matmul
+    request.addfinalizer(functools.partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
+    matmul.fp32_precision = "tf32"
+    given = operands((M, K), (N, K), dtype=torch.float32)
+    (kernel,) = fusion.explain(F.linear, *given, backend="cuda", matmul="fusion").kernels
+    assert kernel.scheduler == "matmul"

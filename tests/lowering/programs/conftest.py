@@ -1,0 +1,23 @@
+import pytest
+from lowering.programs.matmuls import define
+from support import close
+
+
+@pytest.fixture
+def check(hopper):
+    """Runs a case against FP64, as one matmul kernel that neither spills nor serialises, and gives that kernel."""
+    from fusion.backends.cuda import nvrtc
+
+    def run(case, inputs, kernels=("matmul",), **options):
+        fd, moved = define(case.program, inputs, hopper.name, **options), hopper.move_all(inputs)
+        report = fd.explain(moved)
+        assert (tuple(each.scheduler for each in report.kernels), report.fallbacks) == (kernels, ()), str(report)
+        kernel = report.kernels[kernels.index("matmul")]
+        usage = nvrtc.resource_usage(kernel.source, "sm_90a")
+        assert (usage.spill_bytes, usage.serializes_wgmma) == (0, False), kernel.schedule
+        expected = case.reference(*(x.double() if x.is_floating_point() else x for x in inputs))
+        for actual, wanted in zip(fd.execute(moved), expected, strict=True):
+            close(actual, wanted, scale=8)
+        return kernel
+
+    return run

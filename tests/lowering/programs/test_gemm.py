@@ -1,0 +1,195 @@
+"""Each variant of the matmul kernel, on ragged sizes."""
+
+import pytest
+import torch
+from lowering.programs import matmuls
+from lowering.programs.matmuls import BF16, Case, define, force, matrix, narrow
+
+import fusion
+from fusion import DataType, ops
+from fusion.backends.cuda import nvrtc
+from fusion.scheduler.gemm.tiling import Tiling
+
+pytestmark = pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
+
+MATMUL = Case(None, lambda a, b: [ops.matmul(a, b)], lambda a, b: [a @ b])
+TOGETHER = Tiling(256, cluster=(2, 1))
+IN_TURNS = Tiling(192, slabs=2, groups=1, teams=2, cluster=(2, 1))
+TALL = Tiling(128, slabs=2, cluster=(1, 2))
+SMALL = Tiling(64, groups=1)
+NARROW = Tiling(8, groups=1, swapped=True)
+SPLIT = Tiling(64, splits=3)
+
+
+@pytest.mark.parametrize(
+    ("tiling", "left", "right"),
+    [
+        (TOGETHER, False, True),
+        (TOGETHER, True, False),
+        (IN_TURNS, False, False),
+        (TALL, True, True),
+        (TALL, False, True),
+        (SPLIT, True, False),
+        (Tiling(176, cluster=(1, 2)), False, True),
+        (Tiling(144, cluster=(2, 1), swapped=True), True, False),
+        (Tiling(144, cluster=(2, 1), strip=16), True, False),
+        (Tiling(96, slabs=3, groups=1, teams=2, cluster=(1, 2), strip=32), True, False),
+        (Tiling(96, groups=1, teams=2), False, True),
+        (Tiling(32, groups=1, swapped=True, splits=8), False, False),
+    ],
+    ids=str,
+)
+def test_tilings_and_layouts(check, monkeypatch, tiling, left, right):
+    force(monkeypatch, tiling)
+    m, n = (601, 520) if tiling.splits == 1 else (130, 72)
+    check(MATMUL, [matrix(m, 275, transposed=left), matrix(275, n, transposed=right)])
+
+
+@pytest.mark.parametrize(
+    ("name", "tiling"),
+    [
+        ("RESIDUAL", TOGETHER),
+        ("RESIDUAL", IN_TURNS),
+        ("RESIDUAL", SPLIT),
+        ("RESIDUAL", Tiling(144, swapped=True)),
+        ("BIAS_GELU", IN_TURNS),
+        ("BIAS_GELU", NARROW),
+        ("TWO_WEIGHTS", Tiling(128, cluster=(2, 1))),
+        ("TWO_WEIGHTS", Tiling(16, groups=1, swapped=True, splits=2)),
+        ("GATE_GRADIENTS", IN_TURNS),
+        ("MANY_TYPES", SMALL),
+        ("MANY_TYPES", Tiling(64, groups=1, swapped=True)),
+        ("TRANSPOSED", Tiling(64, swapped=True)),
+        ("LOOKUP", SMALL),
+    ],
+    ids=str,
+)
+def test_epilogues(check, monkeypatch, name, tiling):
+    force(monkeypatch, tiling)
+    case = getattr(matmuls, name)
+    check(case, case.inputs(*((530, 400, 72) if tiling.width > 64 else (150, 80, 200))))
+
+
+@pytest.mark.parametrize("name", ["RESIDUAL", "MANY_TYPES"])
+def test_odd_widths_take_a_direct_epilogue(check, name):
+    case = getattr(matmuls, name)
+    assert "store_box" not in check(case, case.inputs(70, 75, 40)).source
+
+
+@pytest.mark.parametrize(
+    "case", [matmuls.halves(72), matmuls.interleaved(96, 32), matmuls.interleaved(72, 1)], ids=["halves", "32", "1"]
+)
+def test_gated_columns(check, case):
+    check(case, case.inputs(140, None, 100))
+
+
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [
+        ((3, 70, 40), (3, 40, 24)),
+        ((2, 1, 70, 40), (3, 40, 24)),
+        ((3, 70, 40), (40, 24)),
+        ((40,), (40, 24)),
+        ((70, 8), (8,)),
+    ],
+)
+def test_batches_and_vectors(check, left, right):
+    check(MATMUL, [(torch.randint(-4, 5, shape) / 8).to(BF16) for shape in (left, right)])
+
+
+def test_fp16_with_a_depth_of_one(check):
+    check(MATMUL, [matrix(70, 1, dtype=torch.half), matrix(1, 24, dtype=torch.half)])
+
+
+def test_heads_that_are_interleaved_in_memory(check):
+    q, k = (matrix(2 * 70, 3 * 40).view(2, 70, 3, 40).transpose(1, 2) for _ in range(2))
+    check(MATMUL, [q, k.mT])
+
+
+@pytest.fixture
+def tf32():
+    before, torch.backends.cuda.matmul.fp32_precision = torch.backends.cuda.matmul.fp32_precision, "tf32"
+    yield
+    torch.backends.cuda.matmul.fp32_precision = before
+
+
+@pytest.mark.parametrize(("left", "right", "copies"), [(False, True, 0), (True, False, 2)])
+def test_tf32_turns_the_operands_that_it_must(check, tf32, left, right, copies):
+    inputs = [matrix(72, 76, transposed=left, dtype=torch.float), matrix(76, 40, transposed=right, dtype=torch.float)]
+    check(MATMUL, inputs, kernels=("transpose",) * copies + ("matmul",))
+
+
+def test_fp32_is_exact_again_once_tf32_is_forbidden(hopper, tf32):
+    inputs = hopper.move_all([torch.full((8, 8), 1 + 3 * 2**-12), torch.eye(8).mT])
+    fd = define(MATMUL.program, inputs, hopper.name)
+    for precision, expected in [("tf32", 1 + 2**-10), ("ieee", 1 + 3 * 2**-12)] * 2:
+        torch.backends.cuda.matmul.fp32_precision = precision
+        for _ in range(3):
+            assert fd.execute(inputs)[0].unique().tolist() == [expected]
+
+
+@pytest.mark.parametrize("columns", [72, 75])
+def test_nothing_is_written_outside_the_output(hopper, columns):
+    memory = torch.full((90, 96), 7.0, dtype=BF16)
+    x, w, memory = hopper.move_all([matrix(70, 40), matrix(columns, 40), memory])
+    target, expected = memory[8:78, 8 : 8 + columns], memory.clone()
+    with fusion.FusionDefinition(backend=hopper.name, matmul="fusion") as fd:
+        handles = [fd.from_pytorch(each) for each in (x, w, target)]
+        fd.add_output(narrow(ops.add(ops.linear(*handles[:2]), handles[2])), handles[2])
+    assert [each.scheduler for each in fd.explain([x, w, target]).kernels] == ["matmul"]
+    fd.execute([x, w, target])
+    expected[8:78, 8 : 8 + columns] += (x.float() @ w.float().T).to(BF16)
+    assert memory.equal(expected)
+
+
+def test_a_product_may_overwrite_its_own_operand(hopper):
+    x, w = hopper.move_all([matrix(70, 136), matrix(136, 136)])
+    expected = (x.float() @ w.float()).to(BF16)
+    with fusion.FusionDefinition(backend=hopper.name, matmul="fusion") as fd:
+        left = fd.from_pytorch(x)
+        fd.add_output(ops.matmul(left, fd.from_pytorch(w)), left)
+    fd.execute([x, w])
+    assert x.equal(expected)
+
+
+def test_an_epilogue_of_library_functions_and_doubles(check):
+    def program(x, w):
+        y = ops.cast(ops.linear(x, w), fusion.DataType.Float)
+        return [ops.div(ops.sqrt(ops.abs(y)), ops.add(ops.sin(y), 2.0)), ops.exp(ops.cast(y, fusion.DataType.Double))]
+
+    def reference(x, w):
+        y = (x @ w.T).to(BF16).double()
+        return [y.abs().sqrt() / (y.sin() + 2), y.exp()]
+
+    check(Case(None, program, reference), matmuls.PLAIN.inputs(70, 24, 40))
+
+
+def test_nan_and_infinity_stay_in_their_rows_and_columns(check):
+    x, w = matmuls.PLAIN.inputs(70, 72, 40)
+    x[3, 39], w[5, 0] = torch.nan, torch.inf
+    check(matmuls.PLAIN, [x, w])
+
+
+@pytest.mark.parametrize("tiling", [Tiling(128, slabs=2), Tiling(32)], ids=str)
+@pytest.mark.parametrize("outputs", ["elements", "runs", "both", "drawn again"])
+def test_an_epilogue_draws_the_numbers_that_a_separate_kernel_would(hopper, monkeypatch, outputs, tiling):
+    force(monkeypatch, tiling)
+    inputs = hopper.move_all([matrix(300, 64), matrix(256, 64)])
+
+    def drop(y):
+        return narrow(ops.where(ops.lt(ops.rand_like(ops.cast(y, DataType.Float)), 0.5), y, 0.0))
+
+    def program(x, w):
+        y = drop(ops.linear(x, w))
+        runs = ops.reshape(y, [x.size(0), 8, 32])
+        peaks = ops.max(runs, [2])
+        below = ops.reshape(narrow(ops.sub(runs, ops.broadcast(peaks, [False, False, True]))), y.shape())
+        return {"elements": [y], "runs": [peaks], "both": [peaks, below], "drawn again": [drop(below)]}[outputs]
+
+    def run(matmul):
+        torch.manual_seed(0)
+        return define(program, inputs, hopper.name, matmul).execute(inputs)
+
+    (kernel,) = define(program, inputs, hopper.name).explain(inputs).kernels
+    assert (kernel.scheduler, nvrtc.resource_usage(kernel.source, "sm_90a").spill_bytes) == ("matmul", 0)
+    torch.testing.assert_close(run("fusion"), run("aten"), rtol=0, atol=0)

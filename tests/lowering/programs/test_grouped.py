@@ -1,0 +1,190 @@
+"""Each way to cut a product into groups."""
+
+import pytest
+import torch
+from lowering.programs.graphs import E4M3, check, dequantized, executor, groups, narrow, operand, scaled, scales, turned
+from lowering.programs.matmuls import BF16, force, matrix
+from support import close
+
+from fusion.ir import DataType, matmuls
+from fusion.ir import primitives as ir
+from fusion.ir.scalar import constant
+from fusion.ir.tensor import Cut, Grouping
+from fusion.scheduler.gemm.tiling import Tiling
+
+on_hopper = pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
+
+
+def integers(*values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def by_spans(a, b, starts, ends, elsewhere):
+    result = elsewhere.double().clone()
+    for group, (start, end) in enumerate(zip(starts.tolist(), ends.tolist())):
+        rows = (group, slice(start, end)) if a.dim() == 3 else slice(start, end)
+        result[rows] = a[rows].double() @ b[group].double().T
+    return result
+
+
+@on_hopper
+@pytest.mark.parametrize(
+    "tiling", [Tiling(128, cluster=(1, 2)), Tiling(64, groups=1, cluster=(2, 1)), Tiling(256, cluster=(2, 1))], ids=str
+)
+def test_rows_that_name_their_groups(hopper, monkeypatch, tiling):
+    force(monkeypatch, tiling)
+    ids = integers(*[2] * 130, *[-1] * 126, *[0] * 128, *[-1] * 128, *[2] * 50)
+    a, b = operand(len(ids), 256), operand(3, 200, 256)
+    a_scale, b_scale = scales(a, 1, 128), scales(b, 128, 128)
+    expected = torch.einsum("mk,mnk->mn", dequantized(a, a_scale, 1, 128), dequantized(b, b_scale, 128, 128)[ids])
+    a_scale[ids < 0], expected[ids < 0] = torch.nan, 0
+
+    def program(*x):
+        return [narrow(scaled(*x[:4], groups=groups(Cut.IDS, x[4], run=128)))]
+
+    check(hopper, program, [a, b, a_scale, b_scale, ids], [expected])
+
+
+@on_hopper
+@pytest.mark.parametrize("in_place", [False, True], ids=["zeros", "untouched"])
+@pytest.mark.parametrize(
+    ("rows", "run", "tiling"),
+    [
+        ((), 1, Tiling(64, slabs=2)),
+        ((), 16, Tiling(32, groups=1, cluster=(2, 1))),
+        ((4,), 1, Tiling(64, cluster=(1, 2))),
+        ((4,), 1, Tiling(64, crews=2)),
+    ],
+    ids=["shared", "aligned", "windows", "crews"],
+)
+def test_spans_of_rows(hopper, monkeypatch, rows, run, tiling, in_place):
+    force(monkeypatch, tiling)
+    starts, ends = integers(3, 300, 300, 605) // run * run, integers(290, 300, 337, 640) // run * run
+    a, b = matrix(700, 136, batch=rows), matrix(72, 136, batch=(4,))
+    d = torch.full((*rows, 700, 72), 7.0 * in_place, dtype=BF16)
+    expected = by_spans(a, b, starts, ends, d)
+    a[(expected == 7.0 * in_place).all(-1)] = torch.nan
+
+    def program(a, b, starts, ends, d):
+        value = narrow(matmuls.matmul(a, turned(b), groups=groups(Cut.ROWS, starts, ends, run=run)))
+        return [matmuls.in_groups(matmuls.membership(starts, ends, a.shape[:-1]), value, d) if in_place else value]
+
+    kernel = check(hopper, program, [a, b, starts, ends, d], [expected], targets=[4] * in_place)
+    assert ("index_t steps" in kernel.source) is not in_place
+
+
+@on_hopper
+def test_an_epilogue_knows_the_group_of_a_row(hopper, monkeypatch):
+    force(monkeypatch, Tiling(64))
+    ends, a, b, bias, residual = (
+        integers(70, 70, 333),
+        operand(333, 144),
+        operand(3, 136, 144),
+        matrix(3, 136),
+        matrix(333, 136),
+    )
+    a_scale, b_scale = scales(a, 1, 128), scales(b, 128, 128)
+
+    def program(a, b, a_scale, b_scale, ends, bias, residual):
+        starts = matmuls.starts_of(ends)
+        y = scaled(a, b, a_scale, b_scale, groups=groups(Cut.ROWS, starts, ends))
+        group = ir.pointwise("maximum", matmuls.membership(starts, ends, a.shape[:1]), constant(0, DataType.Int))
+        for addend in (ir.gather(bias, ir.broadcast(group, y.shape, [0]), 0), residual):
+            y = ir.pointwise("add", y, ir.cast(addend, y.dtype))
+        return [narrow(y)]
+
+    exact = dequantized(a, a_scale, 1, 128), dequantized(b, b_scale, 128, 128)
+    expected = by_spans(*exact, integers(0, 70, 70), ends, residual) + bias[[0] * 70 + [2] * 263] + residual
+    check(hopper, program, [a, b, a_scale, b_scale, ends, bias, residual], [expected])
+
+
+def by_depth(a, b, ends):
+    spans = zip([0, *ends.tolist()], ends.tolist())
+    return torch.stack([a[:, start:end].double() @ b[:, start:end].double().T for start, end in spans])
+
+
+@on_hopper
+@pytest.mark.parametrize(("run", "ends"), [(64, integers(128, 128, 300)), (1, integers(5, 5, 290))], ids=["64", "1"])
+def test_spans_of_depth(hopper, monkeypatch, run, ends):
+    force(monkeypatch, Tiling(64, cluster=(2, 1)))
+    a, b, c = matrix(136, 300, transposed=True), matrix(72, 300, transposed=True), torch.randn(3, 136, 72)
+    a[:, ends[-1] :] = torch.nan
+
+    def program(a, b, ends, c):
+        product = matmuls.matmul(a, turned(b), groups=groups(Cut.DEPTH, matmuls.starts_of(ends), ends, run=run))
+        return [ir.pointwise("add", product, c)]
+
+    check(hopper, program, [a, b, ends, c], [by_depth(a, b, ends) + c], targets=[3], alone=run == 64)
+
+
+@on_hopper
+@pytest.mark.parametrize("block", [128, 32])
+def test_scaled_spans_of_depth(hopper, block):
+    ends, a, b = integers(2, 2, 5) * block, operand(70, 5 * block), operand(40, 5 * block)
+    a_scale, b_scale = scales(a, 1, block), scales(b, 1, block)
+
+    def program(*x):
+        return [scaled(*x[:4], (1, 1, block), groups(Cut.DEPTH, matmuls.starts_of(x[4]), x[4], run=block))]
+
+    expected = by_depth(dequantized(a, a_scale, 1, block), dequantized(b, b_scale, 1, block), ends)
+    check(hopper, program, [a, b, a_scale, b_scale, ends], [expected], alone=block == 128)
+
+
+@pytest.mark.parametrize("backend", ["emulator", "cuda", "cpu", "aten"], indirect=True)
+def test_spans_beyond_the_rows_are_clamped(hopper):
+    a, b, starts, ends = (
+        operand(70, 32, dtype=E4M3),
+        operand(3, 16, 32),
+        integers(-9, 20, 40),
+        integers(20, 10, 2**31 - 1),
+    )
+    inputs = hopper.move_all([a, b, starts, ends])
+
+    def program(a, b, starts, ends):
+        return [matmuls.matmul(a, turned(b), groups=groups(Cut.ROWS, starts, ends))]
+
+    expected = by_spans(a, b, starts.clamp(min=0), ends, torch.zeros(70, 16))
+    close(executor(program, inputs, hopper.name).run(inputs)[0], expected, scale=8)
+
+
+@pytest.mark.parametrize("backend", ["emulator", "cuda", "cpu", "aten"], indirect=True)
+def test_membership_by_itself(backend):
+    inputs = backend.move_all([integers(1, 3, 3, 3, 8), integers(3, 3, 3, 6, 9)])
+    work = executor(lambda *x: [matmuls.membership(*x, (constant(10, DataType.Index),))], inputs, backend.name)
+    assert work.run(inputs)[0].tolist() == [-1, 0, 0, 3, 3, 3, -1, -1, 4, -1]
+
+
+@pytest.mark.parametrize("backend", ["emulator", "cuda", "aten"], indirect=True)
+@pytest.mark.parametrize("run", [128, 16])
+def test_packed_groups(hopper, monkeypatch, run):
+    force(monkeypatch, Tiling(32, groups=1, cluster=(1, 2)))
+    ends, a, b = integers(2, 2, 3, 6) * run, operand(150, 6 * run), operand(72, 6 * run)
+    spans = list(zip([0, *ends.tolist()], ends.tolist()))
+    packed = [
+        torch.cat([x[:, start:end].float().flatten() for start, end in spans]).view(x.shape).to(E4M3) for x in (a, b)
+    ]
+
+    def program(a, b, ends):
+        bounds = matmuls.starts_of(ends), ends
+        return [matmuls.matmul(a, turned(b), groups=matmuls.Groups(Grouping(Cut.DEPTH, run, packed=True), bounds))]
+
+    if hopper.name == "aten":
+        close(executor(program, [*packed, ends], "aten").run([*packed, ends])[0], by_depth(a, b, ends))
+    else:
+        check(hopper, program, [*packed, ends], [by_depth(a, b, ends)], alone=run == 128)
+
+
+@on_hopper
+@pytest.mark.parametrize(("size", "run"), [(64, 64), (32, 64), (64, 1), (4, 4)])
+def test_pages_are_fetched_where_they_lie_if_boxes_allow(hopper, size, run):
+    pages, table, b = operand(9, size, 64), torch.randint(9, (3, 5), dtype=torch.int32), operand(3, 24, 64)
+    starts, ends = integers(0, 0, run), integers(size * 5, 0, size * 3) // run * run
+
+    def program(pages, table, b, starts, ends):
+        shape = table.numel, *pages.shape[1:]
+        found = ir.gather(pages, ir.broadcast(ir.reshape(table, shape[:1]), shape, [0]), 0)
+        a = ir.reshape(found, (table.shape[0], table.shape[1] * size, pages.shape[2]))
+        return [matmuls.matmul(a, turned(b), groups=groups(Cut.ROWS, starts, ends, run=run), fast=True)]
+
+    expected = by_spans(pages.float()[table].flatten(1, 2), b, starts, ends, torch.zeros(3, 5 * size, 24))
+    check(hopper, program, [pages, table, b, starts, ends], [expected], alone=run == 64)

@@ -1,0 +1,119 @@
+"""What the cost model picks. Nothing is compiled, and no tensor is touched."""
+
+import dataclasses
+import random
+
+import pytest
+import torch
+from lowering.programs import matmuls
+from lowering.programs.matmuls import BF16, define
+
+from fusion import ops
+from fusion.lowering import lower
+from fusion.lowering.simt.signature import signature_of
+from fusion.scheduler import gemm
+from fusion.scheduler.access import ceil_div
+from fusion.scheduler.device import H100
+
+
+class Chosen(Exception):
+    pass
+
+
+@pytest.fixture
+def chosen(monkeypatch):
+    """The schedule of a case's product, for a described H100."""
+    schedule = gemm.schedule
+
+    def stop(formulas, params):
+        raise Chosen(schedule(formulas, params).kernel)
+
+    monkeypatch.setattr(gemm, "schedule", stop)
+
+    def find(program, *shapes, **options):
+        inputs = [torch.empty(shape, dtype=BF16) for shape in shapes]
+        with pytest.raises(Chosen) as caught:
+            define(program, inputs, **options).explain(inputs)
+        return caught.value.args[0]
+
+    return find
+
+
+def plain(chosen, m, n, k, **options):
+    return chosen(matmuls.PLAIN.program, (m, k), (n, k), **options).tiling
+
+
+def blocks(tiling, m, n):
+    rows, columns = (n, m) if tiling.swapped else (m, n)
+    return ceil_div(rows, tiling.height) * ceil_div(columns, tiling.width) * tiling.splits
+
+
+def test_a_large_product_takes_large_tiles_in_clusters(chosen):
+    tiling = plain(chosen, 8192, 8192, 8192)
+    assert tiling.height * tiling.width >= 128 * 192
+    assert (tiling.blocks, tiling.splits, tiling.clusters) == (2, 1, H100.sm_count // 2)
+
+
+@pytest.mark.parametrize("m", [1, 5, 16])
+def test_few_rows_become_a_tiles_columns(chosen, m):
+    tiling = plain(chosen, m, 8192, 4096)
+    assert tiling.swapped
+    assert m <= tiling.width <= 16
+
+
+def test_a_small_result_with_a_long_sum_is_split(chosen):
+    tiling = plain(chosen, 256, 256, 65536)
+    assert tiling.splits > 1
+    assert blocks(tiling, 256, 256) >= 64
+
+
+def test_a_short_sum_is_not_split(chosen):
+    assert plain(chosen, 256, 256, 128).splits == 1
+
+
+def test_batch_invariance_forbids_splits(chosen):
+    assert plain(chosen, 256, 256, 65536, batch_invariant=True).splits == 1
+
+
+@pytest.mark.parametrize("sizes", [(256, 256, 65536), (64, 3000, 8192), (500, 500, 4096)])
+def test_the_epilogue_does_not_change_the_order_of_the_sums(chosen, sizes):
+    m, n, k = sizes
+    fused = chosen(matmuls.BIAS_GELU.program, (m, k), (n, k), (n,)).tiling
+    assert fused.splits == plain(chosen, m, n, k).splits
+
+
+def test_a_long_epilogue_hides_behind_the_other_teams_products(chosen):
+    assert chosen(matmuls.BIAS_GELU.program, (16384, 1024), (4096, 1024), (4096,)).tiling.teams == 2
+
+
+def test_a_cluster_shares_the_operand_that_streams_from_memory(chosen):
+    tiling = plain(chosen, 8448, 256, 16384)
+    assert tiling.cluster == ((2, 1) if tiling.swapped else (1, 2))
+
+
+def test_every_choice_fits_the_device(chosen):
+    draw = random.Random(0)
+    for _ in range(12):
+        m, n, k = (round(2 ** draw.uniform(0, 11)) * 8 for _ in range(3))
+        schedule = chosen(lambda a, b, r: [matmuls.narrow(ops.add(ops.matmul(a, b), r))], (m, k), (k, n), (m, n))
+        shared = (x for x in signature_of(lower(schedule)).shared if x.overlays is None)
+        assert sum(x.size.value * x.dtype.itemsize for x in shared) <= H100.shared_bytes, schedule.tiling
+        assert schedule.tiling.stages >= 3
+
+
+@pytest.mark.parametrize("sizes", [(8192, 8192, 8192), (256, 2112, 65536), (1, 4096, 16384)])
+def test_a_limit_on_multiprocessors_is_kept(chosen, monkeypatch, sizes):
+    monkeypatch.setattr("fusion.runtime.calls.H100", dataclasses.replace(H100, sm_count=25))
+    tiling = plain(chosen, *sizes)
+    launched = blocks(tiling, *sizes[:2]) if tiling.clusters is None else tiling.clusters * tiling.blocks
+    assert 12 < launched <= 25
+
+
+def test_the_kernels_for_a_range_of_rows_are_few(chosen):
+    """These are four classes of sizes."""
+    assert len({plain(chosen, m, 4096, 4096) for m in range(1030, 4096, 200)}) <= 6
+
+
+def test_a_size_gets_its_own_tiles_if_those_of_its_class_would_leave_much_of_the_device_idle(chosen):
+    own, shared = (plain(chosen, m, 4096, 4096) for m in (1030, 1536))
+    assert blocks(own, 1030, 4096) <= H100.sm_count < blocks(shared, 1030, 4096)
