@@ -81,90 +81,90 @@ PIPELINE = """
   const auto full = shared<u64>(81920, STAGES), empty = shared<u64>(81920 + 8 * STAGES, STAGES);
   const i32 rank = bx % 2, across = (n + 127) / 128, tiles = (m + 255) / 256 * across, steps = (k + 63) / 64;
   if (tx == 0) {
-    prefetch_map(a_map);
+    prefetch_tensor_map(a_map);
     for (int s = 0; s < STAGES; ++s)
-      init_barrier(full, s, 1), init_barrier(empty, s, UNLESS(1, 16, 8) + UNLESS(2, 0, 1));
-    if (UNLESS(3, true, false)) publish_barriers();
+      mbarrier_init(full, s, 1), mbarrier_init(empty, s, UNLESS(1, 16, 8) + UNLESS(2, 0, 1));
+    if (UNLESS(3, true, false)) fence_mbarrier_init();
   }
   cluster_arrive_relaxed();
   cluster_wait();
-  if (UNLESS(4, true, false)) await_earlier_kernels();
+  if (UNLESS(4, true, false)) griddepcontrol_wait();
   i32 use = 0;
   if (warp < 4) {
-    if (UNLESS(5, true, false)) shrink_registers<40>();
-    if (warp > 0 || !elected()) return;
+    if (UNLESS(5, true, false)) setmaxnreg_dec<40>();
+    if (warp > 0 || !elect_one()) return;
     for (i32 tile = bx / 2; tile < tiles; tile += gridDim.x / 2)
       for (i32 step = 0; step < steps; ++step, ++use) {
         const i32 s = use % STAGES, top = tile / across * 256 + rank * 128, left = tile % across * 128;
-        if (UNLESS(6, true, false)) await_phase(empty, s, use / STAGES % 2 ^ 1);
-        arrive_expecting(full, s, UNLESS(7, 32768, 16384) + UNLESS(8, 0, 16));
-        load_box(as, s * 8192, full, s, a_map, step * 64, top);
-        multicast_box<3>(bs, s * 8192 + rank * 4096, full, s, b_map, step * 64, left + rank * 64);
-        prefetch_box(a_map, step * 64 + 64, top);
+        if (UNLESS(6, true, false)) mbarrier_wait(empty, s, use / STAGES % 2 ^ 1);
+        mbarrier_arrive_expect_tx(full, s, UNLESS(7, 32768, 16384) + UNLESS(8, 0, 16));
+        tma_load(as, s * 8192, full, s, a_map, step * 64, top);
+        tma_load_multicast<3>(bs, s * 8192 + rank * 4096, full, s, b_map, step * 64, left + rank * 64);
+        tma_prefetch(a_map, step * 64 + 64, top);
       }
-    for (int s = 0; s < UNLESS(9, STAGES, 0); ++s, ++use) await_phase(empty, use % STAGES, use / STAGES % 2 ^ 1);
+    for (int s = 0; s < UNLESS(9, STAGES, 0); ++s, ++use) mbarrier_wait(empty, use % STAGES, use / STAGES % 2 ^ 1);
     return;
   }
-  grow_registers<232>();
-  const auto release = [&](i32 use) { if (lane < 2) arrive_in_block(empty, use % STAGES, lane); };
+  setmaxnreg_inc<232>();
+  const auto release = [&](i32 use) { if (lane < 2) mbarrier_arrive_remote(empty, use % STAGES, lane); };
   for (i32 tile = bx / 2; tile < tiles; tile += gridDim.x / 2) {
     Registers<float, 64> sums;
     for (i32 step = 0; step < steps; ++step, ++use) {
       const i32 s = use % STAGES;
-      if (UNLESS(10, true, warp != 6)) await_phase(full, s, use / STAGES % 2);
-      pin(sums);
-      if (UNLESS(11, true, false)) begin_products();
+      if (UNLESS(10, true, warp != 6)) mbarrier_wait(full, s, use / STAGES % 2);
+      fence_operand(sums);
+      if (UNLESS(11, true, false)) wgmma_fence();
 #pragma unroll
       for (int at = 0; at < 8; at += 2)
-        multiply<128, 0, 0, 128>(sums, 0, as, s * 1024 + (warp / 4 - 1) * 512 + at, bs, s * 1024 + at, step + at > 0);
-      commit_products();
-      if (UNLESS(12, true, false)) await_products<1>();
+        wgmma_ss<128, 0, 0, 128>(sums, 0, as, s * 1024 + (warp / 4 - 1) * 512 + at, bs, s * 1024 + at, step + at > 0);
+      wgmma_commit();
+      if (UNLESS(12, true, false)) wgmma_wait<1>();
       if (step > 0) release(use - 1);
     }
     if (UNLESS(13, false, true)) sums.set(0, 1.0f);
-    await_products<0>();
-    pin(sums);
+    wgmma_wait<0>();
+    fence_operand(sums);
     release(use - 1);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       Registers<float, 32> fragment;
 #pragma unroll
       for (int i = 0; i < 32; ++i) fragment.set(i, sums.get(half * 32 + i));
-      if (elected() && UNLESS(14, true, false)) await_stores<0>();
+      if (elect_one() && UNLESS(14, true, false)) tma_store_wait<0>();
       if (UNLESS(15, true, false)) sync_warp();
-      put_fragment<false>(staging, (warp - 4) * 1024, fragment, lane);
-      if (UNLESS(16, true, lane == 0)) publish_writes();
+      store_fragment<false>(staging, (warp - 4) * 1024, fragment, lane);
+      if (UNLESS(16, true, lane == 0)) fence_proxy_async();
       if (UNLESS(17, true, false)) sync_warp();
-      if (elected()) {
+      if (elect_one()) {
         const i32 top = tile / across * 256 + rank * 128 + (warp - 4) * 16;
-        store_box(staging, (warp - 4) * 1024, c_map, tile % across * 128 + half * 64, top);
-        if (UNLESS(18, true, false)) commit_stores();
+        tma_store(staging, (warp - 4) * 1024, c_map, tile % across * 128 + half * 64, top);
+        if (UNLESS(18, true, false)) tma_store_commit();
       }
     }
   }
-  if (elected() && UNLESS(19, true, false)) await_stores<0>();
+  if (elect_one() && UNLESS(19, true, false)) tma_store_wait<0>();
 """
 
 PIPELINE_MISTAKES = {
     1: "race|one too many|deadlock",
-    2: r"deadlock:\n.*await_phase at line \d+: phase 0 of the barrier at byte 81936 lacks 1 of 17 arrivals",
-    3: "before publish_barriers",
-    4: r"\(a_map\) before await_earlier_kernels",
+    2: r"deadlock:\n.*mbarrier_wait at line \d+: phase 0 of the barrier at byte 81936 lacks 1 of 17 arrivals",
+    3: "before fence_mbarrier_init",
+    4: r"\(a_map\) before griddepcontrol_wait",
     5: "start with 168 registers take 128 more than they give up",
     6: "one too many|race",
     7: "race .* the product .* the load|deadlock|one too many",
     8: "(?s)deadlock:.* lacks 0 of 1 arrivals, and 16 bytes",
     9: "remote arrival.* has exited|has exited .* remote arrival",
-    10: "race .* the product .* the load .* no await_phase",
-    11: "no begin_products",
-    12: "race .* the load .* the product .* no commit_products and await_products",
-    13: "overwritten before the await_products",
-    14: "race .* this write may overlap the store .* await_stores",
+    10: "race .* the product .* the load .* no mbarrier_wait",
+    11: "no wgmma_fence",
+    12: "race .* the load .* the product .* no wgmma_commit and wgmma_wait",
+    13: "overwritten before the wgmma_wait",
+    14: "race .* this write may overlap the store .* tma_store_wait",
     15: "race .* this write may overlap the store",
-    16: "race .* the store .* no publish_writes",
+    16: "race .* the store .* no fence_proxy_async",
     17: "race .* the store .* wrote, with no barrier",
     18: "race .* this write may overlap the store",
-    19: "has exited with no commit_stores and await_stores since the store",
+    19: "has exited with no tma_store_commit and tma_store_wait since the store",
 }
 
 

@@ -55,14 +55,19 @@ def circular_buffer(kernel: Kernel) -> Kernel:
         *(each for each in statements(kernel.body) if each in CLUSTER_BARRIER),
     )
     if frame.has_producer_group:
-        consumer = (call(f"grow_registers<{frame.work.consumer_registers(frame.tiling)}>"), *consumer)
-        producer = (call(f"shrink_registers<{frame.work.producer_registers(frame.tiling)}>"), *producer)
+        consumer = (call(f"setmaxnreg_inc<{frame.work.consumer_registers(frame.tiling)}>"), *consumer)
+        producer = (call(f"setmaxnreg_dec<{frame.work.producer_registers(frame.tiling)}>"), *producer)
     roles = If(less(role, frame.tiling.warps), (Let(frame.warp, role), *consumer), producer)
     arguments = (x for each in statements((roles,)) if isinstance(each, Effect) for x in each.arguments)
     maps = dict.fromkeys(x for x in arguments if isinstance(x, TensorMap))
-    setup = (*(call("prefetch_map", each) for each in maps), *ring.setup(), *kernel.setup, call("publish_barriers"))
+    setup = (
+        *(call("prefetch_tensor_map", each) for each in maps),
+        *ring.setup(),
+        *kernel.setup,
+        call("fence_mbarrier_init"),
+    )
     meet: Block = (call("cluster_arrive_relaxed"), call("cluster_wait")) if ring.sharers > 1 else ()
-    body = (uniform, If(less(frame.tx, 1), setup), BARRIER, *meet, call("await_earlier_kernels"), roles)
+    body = (uniform, If(less(frame.tx, 1), setup), BARRIER, *meet, call("griddepcontrol_wait"), roles)
     return replace(kernel, body=body, setup=())
 
 
@@ -90,13 +95,13 @@ class _Ring:
 
         def fill(pipeline: Pipeline) -> Block:
             count = sum(each.tensor_map.bytes * (self.sharers if each.multicast else 1) for each in pipeline.fetches)
-            filled = call("arrive_expecting", self.full, self.frame.stage, count)
+            filled = call("mbarrier_arrive_expect_tx", self.full, self.frame.stage, count)
             return *pipeline.opening, *self._steps(self._await_empty(), filled, *map(self._fetch, pipeline.fetches))
 
         return *self._filling(program, fill), *linger
 
     def copier(self, program: Block) -> Block:
-        arrive = call("arrive_after_copies", self.full, self.frame.stage)
+        arrive = call("cp_async_mbarrier_arrive", self.full, self.frame.stage)
         return self._filling(program, lambda pipeline: self._steps(self._await_empty(), *pipeline.copies, arrive))
 
     def _filling(self, program: Block, fill: Callable[[Pipeline], Block]) -> Block:
@@ -116,7 +121,7 @@ class _Ring:
         return Declare(self.slot), Declare(self.phase), *rewrite(program, keep)
 
     def _await_empty(self) -> Effect:
-        return call("await_phase", self.empty, value_of(self.slot), 1 - value_of(self.phase))
+        return call("mbarrier_wait", self.empty, value_of(self.slot), 1 - value_of(self.phase))
 
     def consumer(self, program: Block) -> Block:
         frame = self.frame
@@ -157,35 +162,41 @@ class _Ring:
         return guarded(less(0, frame.steps), (await_full, *pipeline.start, loop, *step(frame.steps - 1)))
 
     def _await_full(self, stage: Scalar) -> Effect:
-        return call("await_phase", self.full, stage, value_of(self.phase))
+        return call("mbarrier_wait", self.full, stage, value_of(self.phase))
 
     def _multiply(self, pipeline: Pipeline) -> Block:
         """Each step leaves its own products in flight, and frees the stage of the step before."""
         frame, release = self.frame, (self._release(value_of(self.held)),)
         steps = self._steps(
             self._await_full(frame.stage),
-            call("begin_products"),
+            call("wgmma_fence"),
             *pipeline.body,
-            call("commit_products"),
+            call("wgmma_commit"),
             *pipeline.reading,
-            call("await_products<1>"),
+            call("wgmma_wait<1>"),
             *guarded(less(0, frame.step), release),
             Assign((value_of(self.held),), (frame.stage,)),
         )
         if self.tiling.teams > 1:
             # Parity cannot tell a phase from the one that is two earlier, so the teams must keep their order.
-            await_turn = call("await_phase", self.turns, frame.team, (frame.turn + frame.team + 1) % 2)
-            hand_over = If(less(frame.lane, 1), (call("arrive", self.turns, 1 - frame.team),))
+            await_turn = call("mbarrier_wait", self.turns, frame.team, (frame.turn + frame.team + 1) % 2)
+            hand_over = If(less(frame.lane, 1), (call("mbarrier_arrive", self.turns, 1 - frame.team),))
             steps = await_turn, *steps, hand_over, self._skip_tile()
         last = guarded(less(0, frame.steps), release) if frame.steps.variables else release
-        return call("pin", frame.sums), *steps, call("await_products<0>"), call("pin", frame.sums), *last
+        return (
+            call("fence_operand", frame.sums),
+            *steps,
+            call("wgmma_wait<0>"),
+            call("fence_operand", frame.sums),
+            *last,
+        )
 
     def _steps(self, *body: Statement, unroll: int = 1) -> Block:
         body = Let(self.frame.stage, value_of(self.slot)), *body, self._advance()
         return (For(self.frame.step, ParallelType.serial, body, unroll),) if self.frame.step.variables else body
 
     def _advance(self, *count: Scalar) -> Effect:
-        return call(f"advance<{self.tiling.stages}>", self.slot, self.phase, *count)
+        return call(f"advance_stage<{self.tiling.stages}>", self.slot, self.phase, *count)
 
     def _skip_tile(self) -> Effect:
         return self._advance(self.frame.steps)
@@ -193,13 +204,15 @@ class _Ring:
     def _fetch(self, fetch: Fetch) -> Statement:
         if fetch.alone:
             return If(fetch.is_shared, (self._fetch(replace(fetch, alone=())),), tuple(map(self._fetch, fetch.alone)))
-        function = f"multicast_box<{2**self.sharers - 1}>" if fetch.multicast else "load_box"
+        function = f"tma_load_multicast<{2**self.sharers - 1}>" if fetch.multicast else "tma_load"
         target = fetch.target.attr, fetch.target.args[0]
-        tensor_map = intrinsic("map_at", fetch.stored_map) if fetch.stored_map else fetch.tensor_map
+        tensor_map = intrinsic("tensor_map_at", fetch.stored_map) if fetch.stored_map else fetch.tensor_map
         return call(function, *target, self.full, self.frame.stage, tensor_map, *fetch.corner)
 
     def _release(self, stage: Scalar) -> If:
         """Each block that fetches into the stage must hear that it is free."""
         lane, barrier = self.frame.lane, (self.empty, stage)
-        arrive = call("arrive_in_block", *barrier, lane) if self.sharers > 1 else call("arrive", *barrier)
+        arrive = (
+            call("mbarrier_arrive_remote", *barrier, lane) if self.sharers > 1 else call("mbarrier_arrive", *barrier)
+        )
         return If(less(lane, self.sharers), (arrive,))

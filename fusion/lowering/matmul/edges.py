@@ -20,7 +20,7 @@ def fetch_edges(kernel: Kernel) -> Kernel:
     copies = guarded(less(frame.step, 1), (*once, *others))
     fetches = tuple(fetch for edge in edges for fetch in edge.fetches())
     reads = guarded(frame.has_new_columns, tuple(statement for edge in held for statement in edge.read_columns()))
-    finish = call("sync_warp"), call(f"advance<{frame.tiling.stages + 1}>", frame.edge_slot)
+    finish = call("sync_warp"), call(f"advance_stage<{frame.tiling.stages + 1}>", frame.edge_slot)
 
     def fill_in(statement: Statement) -> Block:
         if isinstance(statement, Pipeline):

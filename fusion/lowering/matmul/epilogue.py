@@ -51,7 +51,7 @@ def lower_epilogue(kernel: Kernel) -> Kernel:
         return epilogue.pieces() if isinstance(statement, Epilogue) else (statement,)
 
     # Shared memory must outlast the stores that read it.
-    drain = (by_one_lane(call("await_stores<0>")),) if epilogue.outputs else ()
+    drain = (by_one_lane(call("tma_store_wait<0>")),) if epilogue.outputs else ()
     setup = initialized(epilogue.arrived, 1) if epilogue.inputs else ()
     body = *[Declare(epilogue.had)] * bool(epilogue.inputs), *kernel.rewritten(fill_in).body, *drain
     return replace(kernel, body=body, setup=(*kernel.setup, *setup))
@@ -92,7 +92,7 @@ class _Epilogue:
             return ()
         ahead = self.tiling.buffers
         early, late = variable("early", ahead), variable("late", self.tiling.pieces - ahead)
-        prefetch = tuple(call("prefetch_box", *self._box(each, late + ahead)) for each in self.inputs.values())
+        prefetch = tuple(call("tma_prefetch", *self._box(each, late + ahead)) for each in self.inputs.values())
         prefetches = loops([late], prefetch) if self.tiling.pieces > ahead else ()
         return (by_one_lane(*loops([early], self._fetch(early)), *prefetches),)
 
@@ -107,7 +107,7 @@ class _Epilogue:
         writes = self._write(store for store in self.results if store not in self.outputs)
         body = *self._receive(), *map(Declare, self.results.values()), *compute, *writes, *self._send()
         # Waiting for inputs keeps the pieces in order, too.
-        body += (call("keep_order"),) * (len(self.results) > 1 and not self.inputs)
+        body += (call("scheduling_fence"),) * (len(self.results) > 1 and not self.inputs)
         count = Assign((value_of(self.had),), (value_of(self.had) + 1,))
         return *loops([self.piece], body), *[count] * bool(self.inputs)
 
@@ -117,31 +117,31 @@ class _Epilogue:
             return ()
         ahead, pieces, lane = self.tiling.buffers, self.tiling.pieces, self.frame.lane
         uses = value_of(self.had) * (pieces // ahead) + self.piece // ahead
-        body: list[Statement] = [call("await_phase", self.arrived, self._buffer(self.piece), uses % 2)]
+        body: list[Statement] = [call("mbarrier_wait", self.arrived, self._buffer(self.piece), uses % 2)]
         for x in self.inputs.values():
-            body += Declare(x.fragment), call(self._mover("get", x), x.fragment, *self._place(x, self.piece), lane)
+            body += Declare(x.fragment), call(self._mover("load", x), x.fragment, *self._place(x, self.piece), lane)
         refill = guarded(less(self.piece + ahead, pieces), (by_one_lane(*self._fetch(self.piece + ahead)),))
-        return *body, call("publish_writes"), call("sync_warp"), *refill
+        return *body, call("fence_proxy_async"), call("sync_warp"), *refill
 
     def _fetch(self, piece: Scalar) -> Block:
         barrier, inputs = (self.arrived, self._buffer(piece)), self.inputs.values()
         count = sum(x.tensor_map.bytes for x in inputs)
-        boxes = (call("load_box", *self._place(x, piece), *barrier, *self._box(x, piece)) for x in inputs)
-        return call("arrive_expecting", *barrier, count), *boxes
+        boxes = (call("tma_load", *self._place(x, piece), *barrier, *self._box(x, piece)) for x in inputs)
+        return call("mbarrier_arrive_expect_tx", *barrier, count), *boxes
 
     def _send(self) -> Block:
         if not self.outputs:
             return ()
         places = [(x, self._place(x, self.piece)) for x in self.outputs.values()]
-        stores = tuple(call("store_box", *place, *self._box(x, self.piece)) for x, place in places)
+        stores = tuple(call("tma_store", *place, *self._box(x, self.piece)) for x, place in places)
         is_whole, is_cut = self._extent_in_span()
         return (
-            by_one_lane(call(f"await_stores<{self.tiling.buffers - 1}>")),
+            by_one_lane(call(f"tma_store_wait<{self.tiling.buffers - 1}>")),
             call("sync_warp"),
-            *(call(self._mover("put", x), *place, x.fragment, self.frame.lane) for x, place in places),
-            call("publish_writes"),
+            *(call(self._mover("store", x), *place, x.fragment, self.frame.lane) for x, place in places),
+            call("fence_proxy_async"),
             call("sync_warp"),
-            by_one_lane(*guarded(is_whole, stores), call("commit_stores")),
+            by_one_lane(*guarded(is_whole, stores), call("tma_store_commit")),
             *guarded(is_cut, self._write(self.outputs)),
         )
 

@@ -159,7 +159,7 @@ def call(function: str, *arguments: object) -> Effect:
 
 
 def by_one_lane(*body: Statement) -> If:
-    return If(node("intrinsic", (), DataType.Bool, "elected"), body)
+    return If(node("intrinsic", (), DataType.Bool, "elect_one"), body)
 
 
 def barriers(name: str, count: int) -> Buffer:
@@ -168,4 +168,4 @@ def barriers(name: str, count: int) -> Buffer:
 
 def initialized(buffer: Buffer, arrivals: int) -> Block:
     at = variable("at", buffer.size)
-    return loops([at], (call("init_barrier", buffer, at, arrivals),))
+    return loops([at], (call("mbarrier_init", buffer, at, arrivals),))

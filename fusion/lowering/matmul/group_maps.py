@@ -42,9 +42,11 @@ def map_each_group(kernel: Kernel) -> Kernel:
         view = fetch.tensor_map.view
         if not is_packed:
             (dim,) = (number for number, each in enumerate(view.dims) if each.axis == depth)
-            return call(f"store_cropped_map<{dim}>", fetch.stored_map, draft, fetch.tensor_map, span_along(depth)[1])
+            return call(
+                f"store_cropped_tensor_map<{dim}>", fetch.stored_map, draft, fetch.tensor_map, span_along(depth)[1]
+            )
         offset = view.start + start * view.outer.extent
-        return call("store_map", fetch.stored_map, draft, fetch.tensor_map, view.buffer, offset, length)
+        return call("store_packed_tensor_map", fetch.stored_map, draft, fetch.tensor_map, view.buffer, offset, length)
 
     def fill_in(statement: Statement) -> Block:
         if not isinstance(statement, Pipeline):

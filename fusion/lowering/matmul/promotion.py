@@ -106,7 +106,12 @@ class _Promotion:
         rows, columns = unit.slab * SLAB + unit.operand * self.tiling.height, unit.across * self.tiling.unit
         target, depth = load(self.partial, ZERO), unit.block * extent_of(part) + part
         product = multiply(self.frame, target, rows, (columns, self.tiling.unit), depth, less(0, part), stage)
-        return call("pin", self.partial), call("begin_products"), *loops([part], (product,)), call("commit_products")
+        return (
+            call("fence_operand", self.partial),
+            call("wgmma_fence"),
+            *loops([part], (product,)),
+            call("wgmma_commit"),
+        )
 
     def _step(self) -> Block:
         number, last = self.block * extent_of(self.unit) + self.unit, extent_of(self.block) * extent_of(self.unit) - 1
@@ -114,11 +119,11 @@ class _Promotion:
         total, is_last, stage = self._total(unit, at), less(last - 1, number), self.frame.stage
         body = (
             *(guarded(is_last, (AWAIT_NEXT,)) if self.is_turned else self._start(number, stage)),
-            *(call("await_products<0>"), call("pin", self.partial)),
+            *(call("wgmma_wait<0>"), call("fence_operand", self.partial)),
             *guarded(is_last, (call("sync_warp"), RELEASE)),
             *loops([at], (Assign((total,), (contracted("add", total, self._scaled(unit, at)),)),)),
             # The compiler may sink these additions below the next unit's MMAs, and then spills both partial sums.
-            *guarded(less(number, last), (call("pin", self.frame.sums),)),
+            *guarded(less(number, last), (call("fence_operand", self.frame.sums),)),
             *(guarded(less(number, last), self._start(number + 1, stage)) if self.is_turned else ()),
         )
         return loops([self.block], (*self._read_scales(), *loops([self.unit], body)))

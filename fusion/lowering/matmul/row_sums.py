@@ -24,7 +24,7 @@ def sum_rows(kernel: Kernel) -> Kernel:
 
     running = tuple(replace(own, half=at // 2 % 2).row_sum(number) for number in range(len(sums.totals)))
     terms = (substitute(each.values[0], {work.contraction.left[0]: load(fragment, at)}) for each in sums.totals)
-    get = call("get_fragment<false>", fragment, frame.operands, operand_row(frame, own.top), frame.lane)
+    get = call("load_fragment<false>", fragment, frame.operands, operand_row(frame, own.top), frame.lane)
     add = Assign(running, tuple(contracted("add", total, term) for total, term in zip(running, terms)))
     step = *loops([slab], (Declare(fragment), get, *loops([at], (add,)))), call("sync_warp")
 

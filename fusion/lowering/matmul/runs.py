@@ -96,7 +96,7 @@ def _prefetches(frame: Frame) -> Iterator[Statement]:
         ):
             slab, box = variable("slab", tiling.slabs), variable("box", tiling.width // width)
             corner = boxes.corner(Element(frame, slab, box * (width // OCTET)).corner)
-            yield by_one_lane(*loops([slab, box], (call("prefetch_box", boxes, *corner),)))
+            yield by_one_lane(*loops([slab, box], (call("tma_prefetch", boxes, *corner),)))
 
 
 def _are_shared(frame: Frame, blocks: Blocks) -> bool:

@@ -35,7 +35,9 @@ def join_splits(kernel: Kernel) -> Kernel:
     def join(statement: Statement) -> Block:
         if not isinstance(statement, Epilogue):
             return (statement,)
-        send = loops([vector], (call("send_sums", partials, place(frame.rank), owner, frame.sums, vector * VECTOR),))
+        send = loops(
+            [vector], (call("send_accumulators", partials, place(frame.rank), owner, frame.sums, vector * VECTOR),)
+        )
         later = variable("later", splits - 1)
         add = for_each_sum(apply("add", own, load(partials, place(later + 1) + element)))
         total = *for_each_sum(load(partials, place(as_index(0)) + element)), *loops([later], add, ParallelType.serial)

@@ -48,7 +48,7 @@ def multiply(
     right += operand_row(frame, columns[0] + len(work.left) * tiling.height, stage)
     vector = VECTOR_BYTES // work.dtype.itemsize
     return call(
-        f"multiply<{columns[1]}, {strips[0]}, {strips[1]}, {work.row_bytes}>",
+        f"wgmma_ss<{columns[1]}, {strips[0]}, {strips[1]}, {work.row_bytes}>",
         *(target.attr, target.args[0]),
         *(frame.operands, left // vector),
         *(frame.right_operands, right // vector),

@@ -88,7 +88,7 @@ class Fetched:
         position = (lap * WARP + self.frame.lane) * self.granule
         for number, x in enumerate(() if self._boxes else self.vectors.loads):
             target = self.at(position + number * self._side).args[0]
-            copy = call("copy_word", self.memory, target, x.attr, self.source(number, position))
+            copy = call("cp_async_word", self.memory, target, x.attr, self.source(number, position))
             yield from loops([lap], guarded(less(position, self._side), (copy,)))
 
     def at(self, position: Scalar) -> Scalar:

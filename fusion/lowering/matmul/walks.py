@@ -97,7 +97,7 @@ def clear_other_rows(frame: Frame) -> Block:
     own, row = load(frame.sums, frame.first_sum(slab, 0) + at), Element(frame, slab, ZERO, at // 2 % 2).position[rows]
     clear = Assign((own,), (apply("where", is_in_span(rows, row), own, constant(0, own.dtype)),))
     is_inside = all_of(is_in_span(rows, frame.origin[rows] + each) for each in (0, tiling.height - 1))
-    return (If(apply("logical_not", is_inside), (call("keep_order"), *loops([slab, at], (clear,)))),)
+    return (If(apply("logical_not", is_inside), (call("scheduling_fence"), *loops([slab, at], (clear,)))),)
 
 
 def _bind(frame: Frame, indices: tuple[Scalar, ...], values: tuple[Scalar, ...]) -> Block:

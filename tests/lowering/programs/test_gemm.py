@@ -73,7 +73,7 @@ def test_epilogues(check, monkeypatch, name, tiling):
 @pytest.mark.parametrize("name", ["RESIDUAL", "MANY_TYPES"])
 def test_odd_widths_take_a_direct_epilogue(check, name):
     case = getattr(matmuls, name)
-    assert "store_box" not in check(case, case.inputs(70, 75, 40)).source
+    assert "tma_store" not in check(case, case.inputs(70, 75, 40)).source
 
 
 @pytest.mark.parametrize(

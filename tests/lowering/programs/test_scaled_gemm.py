@@ -49,7 +49,7 @@ def test_only_scales_that_no_box_can_bring_are_copied(hopper, monkeypatch, layou
     shifted = torch.empty(a_scale.numel() + 1)[1:].view(a_scale.mT.shape).mT.copy_(a_scale)
     a_scale = {"side by side": a_scale, "in rows": a_scale.contiguous(), "misaligned": shifted}[layout]
     kernel = check(hopper, lambda *x: [narrow(scaled(*x))], [a, b, a_scale, b_scale], [product])
-    assert ("copy_word" in kernel.source) == (layout != "side by side")
+    assert ("cp_async_word" in kernel.source) == (layout != "side by side")
 
 
 @pytest.mark.parametrize("tiling", [Tiling(64), Tiling(64, groups=1, swapped=True)], ids=str)

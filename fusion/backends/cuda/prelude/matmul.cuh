@@ -7,15 +7,15 @@
 #include "memory.cuh"
 
 // Moves on through a ring of stages. The phase flips with each lap.
-template <int STAGES, class Index> INLINE void advance(Index& slot, Index& phase) {
+template <int STAGES, class Index> INLINE void advance_stage(Index& slot, Index& phase) {
   if (++slot == STAGES) slot = 0, phase ^= 1;
 }
 
-template <int STAGES, class Index> INLINE void advance(Index& slot) {
+template <int STAGES, class Index> INLINE void advance_stage(Index& slot) {
   if (++slot == STAGES) slot = 0;
 }
 
-template <int STAGES, class Index> INLINE void advance(Index& slot, Index& phase, Plain<Index> count) {
+template <int STAGES, class Index> INLINE void advance_stage(Index& slot, Index& phase, Plain<Index> count) {
   phase ^= udiv(slot + count, STAGES) & 1;
   slot = umod(slot + count, STAGES);
 }
@@ -35,22 +35,22 @@ template <class T, int COLUMNS> INLINE int swizzled(int row, int column) {
 }
 
 // Where an element of a fragment lies in its box. The rows of a turned box are the fragment's columns.
-template <bool TURNED, class T, int N> INLINE int element_place(int at, int lane) {
+template <bool TRANSPOSED, class T, int N> INLINE int element_place(int at, int lane) {
   const int row = lane / 4 + at / 2 % 2 * 8, column = at / 4 * 8 + lane % 4 * 2 + at % 2;
-  return TURNED ? swizzled<T, 16>(column, row) : swizzled<T, 2 * N>(row, column);
+  return TRANSPOSED ? swizzled<T, 16>(column, row) : swizzled<T, 2 * N>(row, column);
 }
 
 // The 16 bytes that a lane names when a warp moves the 8 elements from `at` as matrices.
-template <bool TURNED, class T, int N> INLINE int matrix_place(int at, int lane) {
+template <bool TRANSPOSED, class T, int N> INLINE int matrix_place(int at, int lane) {
   const int column = 2 * at + lane / 16 * 8;
-  return TURNED ? swizzled<T, 16>(column + lane % 8, lane & 8) : swizzled<T, 2 * N>(lane % 16, column);
+  return TRANSPOSED ? swizzled<T, 16>(column + lane % 8, lane & 8) : swizzled<T, 2 * N>(lane % 16, column);
 }
 
 // It converts floats for a box of narrow floats, two to an instruction.
-template <bool TURNED, class T, class From, int N>
-INLINE void put_fragment(Shared<T> box, int offset, const Registers<From, N>& fragment, int lane) {
+template <bool TRANSPOSED, class T, class From, int N>
+INLINE void store_fragment(Shared<T> box, int offset, const Registers<From, N>& fragment, int lane) {
 #pragma unroll
-  for (int at = 0; at < N; at += sizeof(T) == 2 ? 8 : TURNED ? 1 : 2) {
+  for (int at = 0; at < N; at += sizeof(T) == 2 ? 8 : TRANSPOSED ? 1 : 2) {
     if constexpr (sizeof(T) == 2) {
       u32 words[4];
 #pragma unroll
@@ -58,25 +58,25 @@ INLINE void put_fragment(Shared<T> box, int offset, const Registers<From, N>& fr
         if constexpr (is_same<T, From>) words[w] = fragment.words[at / 2 + w];
         else words[w] = narrow_pair<T>(fragment.get(at + 2 * w), fragment.get(at + 2 * w + 1));
       }
-      store_matrices<TURNED>(box, offset + matrix_place<TURNED, T, N>(at, lane), words);
-    } else if constexpr (TURNED) {
-      box[offset + element_place<TURNED, T, N>(at, lane)] = convert<T>(fragment.get(at));
+      stmatrix<TRANSPOSED>(box, offset + matrix_place<TRANSPOSED, T, N>(at, lane), words);
+    } else if constexpr (TRANSPOSED) {
+      box[offset + element_place<TRANSPOSED, T, N>(at, lane)] = convert<T>(fragment.get(at));
     } else {
-      store_vector<2>(box, offset + element_place<TURNED, T, N>(at, lane), fragment, at);
+      store_vector<2>(box, offset + element_place<TRANSPOSED, T, N>(at, lane), fragment, at);
     }
   }
 }
 
-template <bool TURNED, class T, int N> INLINE void get_fragment(Registers<T, N>& fragment, Shared<T> box, int offset, int lane) {
+template <bool TRANSPOSED, class T, int N> INLINE void load_fragment(Registers<T, N>& fragment, Shared<T> box, int offset, int lane) {
 #pragma unroll
-  for (int at = 0; at < N; at += sizeof(T) == 2 ? 8 : TURNED ? 1 : 2) {
-    if constexpr (sizeof(T) == 2) load_matrices<TURNED>(fragment.words + at / 2, box, offset + matrix_place<TURNED, T, N>(at, lane));
-    else if constexpr (TURNED) fragment.set(at, T(box[offset + element_place<TURNED, T, N>(at, lane)]));
-    else load_vector<2>(fragment, at, box, offset + element_place<TURNED, T, N>(at, lane));
+  for (int at = 0; at < N; at += sizeof(T) == 2 ? 8 : TRANSPOSED ? 1 : 2) {
+    if constexpr (sizeof(T) == 2) ldmatrix<TRANSPOSED>(fragment.words + at / 2, box, offset + matrix_place<TRANSPOSED, T, N>(at, lane));
+    else if constexpr (TRANSPOSED) fragment.set(at, T(box[offset + element_place<TRANSPOSED, T, N>(at, lane)]));
+    else load_vector<2>(fragment, at, box, offset + element_place<TRANSPOSED, T, N>(at, lane));
   }
 }
 
-template <int N> INLINE void send_sums(Shared<float> target, int offset, int block_rank, const Registers<float, N>& sums, int at) {
+template <int N> INLINE void send_accumulators(Shared<float> target, int offset, int block_rank, const Registers<float, N>& sums, int at) {
   check_registers(at, 4, N);
   store_words_in_block(target, offset, block_rank, sums.words + at);
 }

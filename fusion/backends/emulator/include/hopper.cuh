@@ -41,51 +41,51 @@ constexpr OperandType operand_type = is_same<T, bf16>   ? OperandType::bf16
 
 // Threads
 
-inline bool elected(int line = __builtin_LINE()) { return emulator::hopper().elected(line); }
+inline bool elect_one(int line = __builtin_LINE()) { return emulator::hopper().elect_one(line); }
 inline void sync_warp(int line = __builtin_LINE()) { emulator::hopper().sync_warp(line); }
 
-template <int COUNT> inline void shrink_registers(int line = __builtin_LINE()) { emulator::set_registers<COUNT>(false, line); }
-template <int COUNT> inline void grow_registers(int line = __builtin_LINE()) { emulator::set_registers<COUNT>(true, line); }
+template <int COUNT> inline void setmaxnreg_dec(int line = __builtin_LINE()) { emulator::set_registers<COUNT>(false, line); }
+template <int COUNT> inline void setmaxnreg_inc(int line = __builtin_LINE()) { emulator::set_registers<COUNT>(true, line); }
 
-inline void keep_order() {}
+inline void scheduling_fence() {}
 inline u32 hidden(u32 word) { return word; }
-inline void await_earlier_kernels() { emulator::hopper().await_earlier_kernels(); }
+inline void griddepcontrol_wait() { emulator::hopper().griddepcontrol_wait(); }
 
 // Barriers in shared memory
 
-inline void init_barrier(Shared<u64> barriers, int at, int arrivals) {
-  emulator::hopper().init_barrier({barriers.array, at}, arrivals);
+inline void mbarrier_init(Shared<u64> barriers, int at, int arrivals) {
+  emulator::hopper().mbarrier_init({barriers.array, at}, arrivals);
 }
 
-inline void publish_barriers() { emulator::hopper().publish_barriers(); }
+inline void fence_mbarrier_init() { emulator::hopper().fence_mbarrier_init(); }
 
-inline void arrive(Shared<u64> barriers, int at, int line = __builtin_LINE()) {
-  emulator::hopper().arrive({barriers.array, at}, emulator::OWN_BLOCK, 0, line);
+inline void mbarrier_arrive(Shared<u64> barriers, int at, int line = __builtin_LINE()) {
+  emulator::hopper().mbarrier_arrive({barriers.array, at}, emulator::OWN_BLOCK, 0, line);
 }
 
-inline void arrive_in_block(Shared<u64> barriers, int at, int block_rank, int line = __builtin_LINE()) {
-  emulator::hopper().arrive({barriers.array, at}, block_rank, 0, line);
+inline void mbarrier_arrive_remote(Shared<u64> barriers, int at, int block_rank, int line = __builtin_LINE()) {
+  emulator::hopper().mbarrier_arrive({barriers.array, at}, block_rank, 0, line);
 }
 
-inline void arrive_expecting(Shared<u64> barriers, int at, int bytes, int line = __builtin_LINE()) {
-  emulator::hopper().arrive({barriers.array, at}, emulator::OWN_BLOCK, bytes, line);
+inline void mbarrier_arrive_expect_tx(Shared<u64> barriers, int at, int bytes, int line = __builtin_LINE()) {
+  emulator::hopper().mbarrier_arrive({barriers.array, at}, emulator::OWN_BLOCK, bytes, line);
 }
 
-inline void await_phase(Shared<u64> barriers, int at, int parity, int line = __builtin_LINE()) {
-  emulator::hopper().await_phase({barriers.array, at}, parity, line);
+inline void mbarrier_wait(Shared<u64> barriers, int at, int parity, int line = __builtin_LINE()) {
+  emulator::hopper().mbarrier_wait({barriers.array, at}, parity, line);
 }
 
-template <class T, class Source> inline void copy_word(Shared<T> target, int offset, Source source, i64 from) {
+template <class T, class Source> inline void cp_async_word(Shared<T> target, int offset, Source source, i64 from) {
   target[offset] = source[from];
 }
 
-inline void arrive_after_copies(Shared<u64> barriers, int at, int line = __builtin_LINE()) { arrive(barriers, at, line); }
+inline void cp_async_mbarrier_arrive(Shared<u64> barriers, int at, int line = __builtin_LINE()) { mbarrier_arrive(barriers, at, line); }
 
 // The tensor memory accelerator
 
-inline void prefetch_map(const TensorMap&) {}
+inline void prefetch_tensor_map(const TensorMap&) {}
 
-template <class T> inline void store_map(u64& first, Shared<u64>, const TensorMap& map, Global<T> source, i64 offset, i64 length) {
+template <class T> inline void store_packed_tensor_map(u64& first, Shared<u64>, const TensorMap& map, Global<T> source, i64 offset, i64 length) {
   static_assert(sizeof(TensorMap) <= 128, "a map has 128 bytes");
   TensorMap made = map;
   source[offset + length * map.extents[1] - 1];  // This traps if the matrix leaves the tensor.
@@ -93,44 +93,44 @@ template <class T> inline void store_map(u64& first, Shared<u64>, const TensorMa
   __builtin_memcpy(&first, &made, sizeof made);
 }
 
-template <int DIM> inline void store_cropped_map(u64& first, Shared<u64>, const TensorMap& map, i64 extent) {
+template <int DIM> inline void store_cropped_tensor_map(u64& first, Shared<u64>, const TensorMap& map, i64 extent) {
   if (extent < 1 || extent > i64(map.extents[DIM])) emulator::machine->trap("a map cannot be cropped to %lld", extent);
   TensorMap made = map;
   made.extents[DIM] = extent;
   __builtin_memcpy(&first, &made, sizeof made);
 }
 
-inline TensorMap map_at(const u64& first) {
+inline TensorMap tensor_map_at(const u64& first) {
   TensorMap map;
   __builtin_memcpy(&map, &first, sizeof map);
   return map;
 }
 
-template <class... Index> inline void prefetch_box(const TensorMap& map, Index... corner) {
+template <class... Index> inline void tma_prefetch(const TensorMap& map, Index... corner) {
   emulator::hopper().check_box(emulator::box_at(map, corner...));
 }
 
 template <int BLOCKS, class T, class... Index>
-inline void multicast_box(Shared<T> target, emulator::Offset offset, Shared<u64> barriers, int at, const TensorMap& map,
+inline void tma_load_multicast(Shared<T> target, emulator::Offset offset, Shared<u64> barriers, int at, const TensorMap& map,
                           Index... corner) {
-  emulator::hopper().load_box({target.array, offset.value}, {barriers.array, at}, emulator::box_at(map, corner...), BLOCKS,
+  emulator::hopper().tma_load({target.array, offset.value}, {barriers.array, at}, emulator::box_at(map, corner...), BLOCKS,
                               offset.line);
 }
 
 template <class T, class... Index>
-inline void load_box(Shared<T> target, emulator::Offset offset, Shared<u64> barriers, int at, const TensorMap& map,
+inline void tma_load(Shared<T> target, emulator::Offset offset, Shared<u64> barriers, int at, const TensorMap& map,
                      Index... corner) {
-  multicast_box<emulator::OWN_BLOCK>(target, offset, barriers, at, map, corner...);
+  tma_load_multicast<emulator::OWN_BLOCK>(target, offset, barriers, at, map, corner...);
 }
 
 template <class T, class... Index>
-inline void store_box(Shared<T> source, emulator::Offset offset, const TensorMap& map, Index... corner) {
-  emulator::hopper().store_box({source.array, offset.value}, emulator::box_at(map, corner...), offset.line);
+inline void tma_store(Shared<T> source, emulator::Offset offset, const TensorMap& map, Index... corner) {
+  emulator::hopper().tma_store({source.array, offset.value}, emulator::box_at(map, corner...), offset.line);
 }
 
-inline void publish_writes() { emulator::hopper().publish_writes(); }
-inline void commit_stores() { emulator::hopper().commit_stores(); }
-template <int PENDING> inline void await_stores() { emulator::hopper().await_stores(PENDING); }
+inline void fence_proxy_async() { emulator::hopper().fence_proxy_async(); }
+inline void tma_store_commit() { emulator::hopper().tma_store_commit(); }
+template <int PENDING> inline void tma_store_wait() { emulator::hopper().tma_store_wait(PENDING); }
 
 template <class T>
 inline void store_words_in_block(Shared<T> target, int offset, int block_rank, const u32* words, int line = __builtin_LINE()) {
@@ -139,19 +139,19 @@ inline void store_words_in_block(Shared<T> target, int offset, int block_rank, c
 
 // Matrices of 8 x 8
 
-template <bool TURNED, class T>
-inline void store_matrices(Shared<T> target, int offset, const u32* words, int line = __builtin_LINE()) {
-  emulator::hopper().move_matrices({target.array, offset}, const_cast<u32*>(words), TURNED, emulator::Access::write, line);
+template <bool TRANSPOSED, class T>
+inline void stmatrix(Shared<T> target, int offset, const u32* words, int line = __builtin_LINE()) {
+  emulator::hopper().move_matrices({target.array, offset}, const_cast<u32*>(words), TRANSPOSED, emulator::Access::write, line);
 }
 
-template <bool TURNED, class T> inline void load_matrices(u32* words, Shared<T> source, int offset, int line = __builtin_LINE()) {
-  emulator::hopper().move_matrices({source.array, offset}, words, TURNED, emulator::Access::read, line);
+template <bool TRANSPOSED, class T> inline void ldmatrix(u32* words, Shared<T> source, int offset, int line = __builtin_LINE()) {
+  emulator::hopper().move_matrices({source.array, offset}, words, TRANSPOSED, emulator::Access::read, line);
 }
 
 // Tensor cores
 
 template <int N, int A_STRIP, int B_STRIP, int ROW_BYTES, class A, class B, int SIZE>
-inline void multiply(Registers<float, SIZE>& sums, int at, Shared<A> a, int a_vector, Shared<B> b, int b_vector, bool adds,
+inline void wgmma_ss(Registers<float, SIZE>& sums, int at, Shared<A> a, int a_vector, Shared<B> b, int b_vector, bool adds,
                      int line = __builtin_LINE()) {
   using emulator::operand_type;
   static_assert(N == 8 || (N >= 16 && N <= 256 && N % 16 == 0), "wgmma.cuh has no product of this width");
@@ -166,8 +166,8 @@ inline void multiply(Registers<float, SIZE>& sums, int at, Shared<A> a, int a_ve
   emulator::hopper().multiply({N, left, right, adds, sums.words + at}, line);
 }
 
-template <int SIZE> inline void pin(Registers<float, SIZE>&) {}
+template <int SIZE> inline void fence_operand(Registers<float, SIZE>&) {}
 
-inline void begin_products(int line = __builtin_LINE()) { emulator::hopper().begin_products(line); }
-inline void commit_products(int line = __builtin_LINE()) { emulator::hopper().commit_products(line); }
-template <int PENDING> inline void await_products(int line = __builtin_LINE()) { emulator::hopper().await_products(PENDING, line); }
+inline void wgmma_fence(int line = __builtin_LINE()) { emulator::hopper().wgmma_fence(line); }
+inline void wgmma_commit(int line = __builtin_LINE()) { emulator::hopper().wgmma_commit(line); }
+template <int PENDING> inline void wgmma_wait(int line = __builtin_LINE()) { emulator::hopper().wgmma_wait(PENDING, line); }

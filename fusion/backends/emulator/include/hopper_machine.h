@@ -45,29 +45,29 @@ struct Product {
 constexpr int OWN_BLOCK = -0x7fffffff;
 
 struct Hopper {
-  bool (*elected)(int line);
+  bool (*elect_one)(int line);
   void (*sync_warp)(int line);
   void (*set_registers)(int count, bool grows, int line);
-  void (*await_earlier_kernels)();
+  void (*griddepcontrol_wait)();
 
-  void (*init_barrier)(const Place& barrier, int arrivals);
-  void (*publish_barriers)();
-  void (*arrive)(const Place& barrier, int block_rank, int bytes, int line);
-  void (*await_phase)(const Place& barrier, int parity, int line);
+  void (*mbarrier_init)(const Place& barrier, int arrivals);
+  void (*fence_mbarrier_init)();
+  void (*mbarrier_arrive)(const Place& barrier, int block_rank, int bytes, int line);
+  void (*mbarrier_wait)(const Place& barrier, int parity, int line);
 
   void (*check_box)(const Box& box);
-  void (*load_box)(const Place& target, const Place& barrier, const Box& box, int blocks, int line);
-  void (*store_box)(const Place& source, const Box& box, int line);
-  void (*publish_writes)();
-  void (*commit_stores)();
-  void (*await_stores)(int pending);
+  void (*tma_load)(const Place& target, const Place& barrier, const Box& box, int blocks, int line);
+  void (*tma_store)(const Place& source, const Box& box, int line);
+  void (*fence_proxy_async)();
+  void (*tma_store_commit)();
+  void (*tma_store_wait)(int pending);
 
   void (*move_matrices)(const Place& row, u32* words, bool turned, Access access, int line);
 
-  void (*begin_products)(int line);
+  void (*wgmma_fence)(int line);
   void (*multiply)(const Product& product, int line);
-  void (*commit_products)(int line);
-  void (*await_products)(int pending, int line);
+  void (*wgmma_commit)(int line);
+  void (*wgmma_wait)(int pending, int line);
 };
 
 }  // namespace emulator

@@ -10,10 +10,10 @@ inline bool is_aligned(u64 address, int bytes) { return (address & (std::min(byt
 
 inline void check_earlier_kernels(const char* tensor) {
   if (launch.starts_early && !current->knows(cluster.earlier_kernels))
-    trap("access to %s before await_earlier_kernels, in a kernel that may start early", tensor);
+    trap("access to %s before griddepcontrol_wait, in a kernel that may start early", tensor);
 }
 
-inline void await_earlier_kernels() { current->past.acquire(cluster.after_earlier_kernels); }
+inline void griddepcontrol_wait() { current->past.acquire(cluster.after_earlier_kernels); }
 
 inline void* global_address(const Argument& tensor, int element_bytes, i64 offset, int count) {
   check_earlier_kernels(tensor.name);

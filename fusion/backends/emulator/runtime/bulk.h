@@ -17,7 +17,7 @@ struct Queue {
   Stamp all_but(int pending) const { return {open.actor, u32(std::max(int(open.time) - 1 - pending, 0))}; }
 };
 
-inline void publish_writes() { current->publications.push_back(current->now.time++); }
+inline void fence_proxy_async() { current->publications.push_back(current->now.time++); }
 
 inline bool is_published(Stamp write, const Thread& reader) {
   const std::vector<u32>& times = cluster.threads[write.actor].publications;
@@ -44,7 +44,7 @@ inline void check_after_threads(const Line& line, int start, const BulkAccess& a
       check(issuer.knows(read), read, "read", "barrier");
       check(issuer.knows(other_read), other_read, "read", "barrier");
     } else if (write.time && (write.actor != published.actor || write.time != published.time)) {
-      check(is_published(write, issuer), write, "wrote", "publish_writes and barrier");
+      check(is_published(write, issuer), write, "wrote", "fence_proxy_async and barrier");
       published = write;
     }
   }

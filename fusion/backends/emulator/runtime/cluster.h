@@ -57,7 +57,7 @@ struct Thread {
   Group *warp, *warpgroup;
   Stamp now;
   Clock past;
-  std::vector<u32> publications;  // The times of its `publish_writes`.
+  std::vector<u32> publications;  // The times of its `fence_proxy_async`.
 
   State state = State::running;
   Wait wait;

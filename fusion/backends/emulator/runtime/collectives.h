@@ -42,7 +42,7 @@ inline void synchronize(Group& group, const char* name, int line) {
 inline void barrier(int line) { synchronize(current->block->threads, "barrier", line); }
 inline void sync_warp(int line) { synchronize(*current->warp, "sync_warp", line); }
 
-inline bool elected(int line) {
+inline bool elect_one(int line) {
   meet(*current->warp, "election", line);
   return current == current->warp->first;
 }

@@ -13,10 +13,10 @@ namespace emulator {
 namespace {
 
 constexpr Hopper HOPPER = {
-    elected, sync_warp, set_registers, await_earlier_kernels,
-    init_barrier, publish_barriers, arrive, await_phase,
-    check_box, load_box, store_box, publish_writes, commit_stores, await_stores,
-    move_matrices, begin_products, multiply, commit_products, await_products};
+    elect_one, sync_warp, set_registers, griddepcontrol_wait,
+    mbarrier_init, fence_mbarrier_init, mbarrier_arrive, mbarrier_wait,
+    check_box, tma_load, tma_store, fence_proxy_async, tma_store_commit, tma_store_wait,
+    move_matrices, wgmma_fence, multiply, wgmma_commit, wgmma_wait};
 
 void thread_main() {
   launch.entry(&machine, launch.arguments);

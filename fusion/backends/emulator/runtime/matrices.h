@@ -11,7 +11,7 @@ namespace emulator {
 
 inline void move_matrices(const Place& row, u32* words, bool turned, Access access, int line) {
   struct Lane { u8 *row, *words; };
-  const char* const name = access == Access::write ? "store_matrices" : "load_matrices";
+  const char* const name = access == Access::write ? "stmatrix" : "ldmatrix";
   Group& warp = *current->warp;
   if (warp.size < WARP_SIZE) trap("%s in a warp of %d threads", name, warp.size);
   Lane self = {static_cast<u8*>(shared_address(row.array, row.offset, CHUNK_BYTES / row.array.element_bytes, access)),

@@ -27,7 +27,7 @@ struct PhaseBarrier {
 
 static std::map<std::pair<const Block*, int>, PhaseBarrier> phase_barriers;
 
-inline void init_barrier(const Place& place, int arrivals) {
+inline void mbarrier_init(const Place& place, int arrivals) {
   if (arrivals < 1 || arrivals > MAX_BARRIER_COUNT) trap("a barrier cannot count %d arrivals", arrivals);
   Block& block = *current->block;
   const int byte = locate(place.array, place.offset, 1);
@@ -37,7 +37,7 @@ inline void init_barrier(const Place& place, int arrivals) {
   phase_barriers[{&block, byte}] = {byte, arrivals, arrivals, 0, {cluster.actors++, 1}, current->now};
 }
 
-inline void publish_barriers() {
+inline void fence_mbarrier_init() {
   for (auto& [key, barrier] : phase_barriers)
     if (barrier.initialised.actor == current->now.actor && barrier.published_by == NEVER) {
       barrier.initialised = current->now;
@@ -51,7 +51,7 @@ inline PhaseBarrier& find_barrier(const Block& block, const Place& place, int li
   if (found == phase_barriers.end()) trap("line %d uses the barrier at byte %d, which is not initialised", line, byte);
   PhaseBarrier& barrier = found->second;
   if (barrier.initialised.actor == current->now.actor) return barrier;
-  if (barrier.published_by == NEVER) trap("line %d uses the barrier at byte %d before publish_barriers", line, byte);
+  if (barrier.published_by == NEVER) trap("line %d uses the barrier at byte %d before fence_mbarrier_init", line, byte);
   if (!current->knows(barrier.initialised) && current->cluster_waits < barrier.published_by)
     trap("line %d uses the barrier at byte %d with no block or cluster barrier since it was published", line, byte);
   return barrier;
@@ -67,7 +67,7 @@ inline void end_phase_if_complete(PhaseBarrier& barrier) {
   barrier.waiting.clear();
 }
 
-inline void arrive(const Place& place, int block_rank, int bytes, int line) {
+inline void mbarrier_arrive(const Place& place, int block_rank, int bytes, int line) {
   Block& owner = block_rank == OWN_BLOCK ? *current->block : reach_block(block_rank, "remote arrival");
   PhaseBarrier& barrier = find_barrier(owner, place, line);
   if (bytes < 0 || bytes > MAX_BARRIER_COUNT) trap("the arrival at line %d cannot announce %d bytes", line, bytes);
@@ -75,20 +75,20 @@ inline void arrive(const Place& place, int block_rank, int bytes, int line) {
     trap("the arrival at line %d is one too many for phase %d of the barrier at byte %d, which has had its %d and lacks "
          "%d bytes", line, barrier.phase(), barrier.byte, barrier.arrivals, barrier.missing_bytes);
   if (&owner != current->block)
-    must_outlive(owner, {"remote arrival", "await_phase or cluster barrier", current, line, current->now});
+    must_outlive(owner, {"remote arrival", "mbarrier_wait or cluster barrier", current, line, current->now});
   current->release(barrier.releases);
   --barrier.missing_arrivals;
   barrier.missing_bytes += bytes;
   end_phase_if_complete(barrier);
 }
 
-inline void await_phase(const Place& place, int parity, int line) {
-  if (parity != 0 && parity != 1) trap("the await_phase at line %d has the parity %d", line, parity);
+inline void mbarrier_wait(const Place& place, int parity, int line) {
+  if (parity != 0 && parity != 1) trap("the mbarrier_wait at line %d has the parity %d", line, parity);
   PhaseBarrier& barrier = find_barrier(*current->block, place, line);
   // As on a GPU, a thread that sleeps through two phases goes on waiting.
   while (barrier.phase() % 2 == parity) {
     barrier.waiting.push_back(current);
-    suspend(State::at_phase, {"await_phase", line});
+    suspend(State::at_phase, {"mbarrier_wait", line});
   }
   current->past.acquire(barrier.released);
 }

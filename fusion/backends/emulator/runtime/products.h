@@ -48,7 +48,7 @@ inline float decode(const u8* element, OperandType type) {
 // By the index along K, and then that along M or N.
 using Values = float[MAX_DEPTH][MAX_COLUMNS];
 
-// The layout is the one that `describe_operand` gives.
+// The layout is the one that `matrix_descriptor` gives.
 inline void read_operand(Values& values, const Operand& operand, int extent, const Operation& operation) {
   const auto& [array, offset] = operand.start;
   const int size = array.element_bytes, per_chunk = CHUNK_BYTES / size, strip = operand.strip;
@@ -86,7 +86,7 @@ inline Strip& take_strip(TensorCore& core, int first_register, int line) {
   Strip& strip = entry->second;
   strip.end = core.queue.open;
   if (!is_new) return strip;
-  if (!core.has_begun) trap("the product at line %d takes its registers with no begin_products before it", line);
+  if (!core.has_begun) trap("the product at line %d takes its registers with no wgmma_fence before it", line);
   for (int thread = 0; thread < WARPGROUP_SIZE; ++thread) {
     u32* const words = strip.registers[thread] = offer_of<Product>(warpgroup, thread).sums + first_register;
     for (int word = 0; word < 4; ++word) strip.sum(thread, word) = as_float(std::exchange(words[word], IN_FLIGHT));
@@ -98,7 +98,7 @@ inline void give_back(Strip& strip, int line) {
   for (int thread = 0; thread < WARPGROUP_SIZE; ++thread)
     for (int word = 0; word < 4; ++word)
       if (std::exchange(strip.registers[thread][word], __builtin_bit_cast(u32, strip.sum(thread, word))) != IN_FLIGHT)
-        trap("the sums of a product were overwritten before the await_products at line %d", line);
+        trap("the sums of a product were overwritten before the wgmma_wait at line %d", line);
 }
 
 inline void multiply(const Product& product, int line) {
@@ -110,7 +110,7 @@ inline void multiply(const Product& product, int line) {
       trap("the threads of a warpgroup differ in the operands of the product at line %d", line);
   }
   TensorCore& core = tensor_cores[current->warpgroup];
-  const Operation operation = {"product", "commit_products and await_products", current->warpgroup->first, line, core.queue.open};
+  const Operation operation = {"product", "wgmma_commit and wgmma_wait", current->warpgroup->first, line, core.queue.open};
   must_outlive(*current->block, operation);
   static Values a, b;
   read_operand(a, product.a, PRODUCT_ROWS, operation);
@@ -129,16 +129,16 @@ inline void multiply(const Product& product, int line) {
   }
 }
 
-inline void begin_products(int line) {
-  if (meet_warpgroup("begin_products", line)) tensor_cores[current->warpgroup].has_begun = true;
+inline void wgmma_fence(int line) {
+  if (meet_warpgroup("wgmma_fence", line)) tensor_cores[current->warpgroup].has_begun = true;
 }
 
-inline void commit_products(int line) {
-  if (meet_warpgroup("commit_products", line)) tensor_cores[current->warpgroup].queue.commit();
+inline void wgmma_commit(int line) {
+  if (meet_warpgroup("wgmma_commit", line)) tensor_cores[current->warpgroup].queue.commit();
 }
 
-inline void await_products(int pending, int line) {
-  if (!meet_warpgroup("await_products", line)) return;
+inline void wgmma_wait(int pending, int line) {
+  if (!meet_warpgroup("wgmma_wait", line)) return;
   TensorCore& core = tensor_cores[current->warpgroup];
   const Clock ended = clock_at(core.queue.all_but(pending));
   for (int thread = 0; thread < WARPGROUP_SIZE; ++thread) current->warpgroup->first[thread].past.acquire(ended);

@@ -11,7 +11,7 @@ static std::map<const Group*, int> register_counts;
 inline int initial_registers(const Block& block) { return std::min(65536 / block.threads.size / 8 * 8, 256); }
 
 inline void set_registers(int count, bool grows, int line) {
-  const char* const name = grows ? "grow_registers" : "shrink_registers";
+  const char* const name = grows ? "setmaxnreg_inc" : "setmaxnreg_dec";
   if (!meet_warpgroup(name, line)) return;
   const auto [entry, is_first] = register_counts.try_emplace(current->warpgroup, count);
   if (!is_first && (grows ? count < entry->second : count > entry->second))
