@@ -30,7 +30,7 @@ from fusion.ir.formats.bitwise import op
 from fusion.ir.matmuls import Groups
 from fusion.ir.primitives import iota, reduce
 from fusion.ir.scalar import as_index
-from fusion.ir.tensor import Cut, Grouping
+from fusion.ir.tensor import GroupedBy, Grouping
 
 OVER_BATCH, OVER_TOKENS = Form("bmk", "bnk", "mn"), Form("bhd", "bhr", "hdr")
 PER_HEAD = Form("bhr", "hdr", "bhd"), Form("bhd", "hdr", "bhr")
@@ -139,5 +139,5 @@ def _parts_graph(product: Product, parts: int, addend: Addend) -> ir.Graph:
     batch, _, depth = a.inputs[0].shape
     steps, part = arithmetic.cast(batch * depth // K_STEP, ir.DataType.Int), iota(as_index(parts))
     spans = tuple(op("mul", op("div", op("mul", each, steps), parts), K_STEP) for each in (part, op("add", part, 1)))
-    partial = multiply(OVER_BATCH._replace(d="gmn"), a, b, Groups(Grouping(Cut.DEPTH, K_STEP), spans))
+    partial = multiply(OVER_BATCH._replace(d="gmn"), a, b, Groups(Grouping(GroupedBy.K, K_STEP), spans))
     return adding(reduce("sum", partial, [0]), (*a.inputs, *b.inputs), d, addend)

@@ -53,7 +53,7 @@ from fusion.ir.matmuls import (
 )
 from fusion.ir.primitives import copy, narrow, pad, require, reshape, scan
 from fusion.ir.scalar import ZERO, Scalar, constant
-from fusion.ir.tensor import Cut, Grouping
+from fusion.ir.tensor import GroupedBy, Grouping
 
 NT, TN = Form("mk", "nk", "gmn"), Form("km", "kn", "gmn")
 
@@ -81,7 +81,7 @@ class Spans(NamedTuple):
         return starts_of(ends), ends
 
     def groups(self, layout: ir.Tensor, depth: Scalar) -> Groups:
-        return Groups(Grouping(Cut.DEPTH, self.alignment, ragged=self.holds_ends), self.bounds(layout, depth))
+        return Groups(Grouping(GroupedBy.K, self.alignment, ragged=self.holds_ends), self.bounds(layout, depth))
 
 
 @writes
@@ -305,7 +305,7 @@ def _realigned_graph(product: Product, spans: Spans, addend: Addend) -> ir.Graph
         return taken(scales, 0, pad(blocks.positions, [ZERO], [missing], constant(-1, ir.DataType.Int)))
 
     left, right = (taken(x.inputs[0], 0, moved.positions) for x in (a, b))
-    groups = Groups(Grouping(Cut.DEPTH, STEP), (moved.starts, moved.ends))
+    groups = Groups(Grouping(GroupedBy.K, STEP), (moved.starts, moved.ends))
     value = contract(TN, left, right, Scales(moved_scales(a), moved_scales(b), depth), groups)
     return adding(value, (*a.inputs, *b.inputs, layout), d, addend)
 
@@ -315,7 +315,7 @@ def _flat_graph(a_type: torch.dtype, b_type: torch.dtype, constants: Constants, 
     b, sfb = declare("b", b_type, constants), declare("ns", torch.float32, constants, scattered=True)
     layout, d = declare("g", torch.int32, constants), Encoding(NT.d, torch.float32).declare(constants)
     depth = sfa.shape[1] * STEP
-    groups = Groups(Grouping(Cut.DEPTH, STEP, packed=True), Spans(STEP, holds_ends=False).bounds(layout, depth))
+    groups = Groups(Grouping(GroupedBy.K, STEP, packed=True), Spans(STEP, holds_ends=False).bounds(layout, depth))
     left, right = (_as_matrix(data, scales.shape[0], depth) for data, scales in ((a, sfa), (b, sfb)))
     return adding(contract(NT, left, right, Scales(sfa, sfb, STEP), groups), (a, sfa, b, sfb, layout), d, addend)
 

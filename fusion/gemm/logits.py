@@ -21,7 +21,7 @@ from fusion.gemm.graphs import Constants, as_float, declare
 from fusion.ir.formats.bitwise import op
 from fusion.ir.matmuls import Groups, in_groups, matmul, membership, rounded_up
 from fusion.ir.primitives import broadcast, cast, iota, permute, reduce, reshape
-from fusion.ir.tensor import Cut, Grouping
+from fusion.ir.tensor import GroupedBy, Grouping
 from fusion.runtime import Report
 from fusion.scheduler.gemm.formulate import BLOCK_WIDTHS
 
@@ -95,7 +95,7 @@ def logits_of(
     start, end = (op("maximum", cast(each, ir.DataType.Int), 0) for each in spans)
     widened = op("bitwise_and", start, -run), rounded_up(end, run)
     columns = permute(reshape(q, (groups, queries * heads, size)), (0, 2, 1))
-    product = matmul(keys, columns, groups=Groups(Grouping(Cut.ROWS, run), widened), fast=True)
+    product = matmul(keys, columns, groups=Groups(Grouping(GroupedBy.M, run), widened), fast=True)
     by_head = reshape(product, (groups, length, queries, heads))
     # An addition issues twice as fast as a maximum, and this one is exact.
     twice = op("add", by_head, op("abs", by_head))

@@ -23,7 +23,7 @@ from fusion.ir.formats.bitwise import op
 from fusion.ir.matmuls import Groups, at_most, in_groups, membership, rounded_up, starts_of, with_checked_ends
 from fusion.ir.primitives import broadcast, cast, full, gather, iota, require
 from fusion.ir.scalar import constant
-from fusion.ir.tensor import Cut, Grouping
+from fusion.ir.tensor import GroupedBy, Grouping
 from fusion.scheduler.gemm.tiling import SLAB
 
 NT, NN, MASKED = Form("mk", "gnk", "mn"), Form("mk", "gkn", "mn"), Form("gmk", "gnk", "gmn")
@@ -157,14 +157,16 @@ def _contiguous(
         return InTorch(lambda *_: None)
     if not holds_ends:
         return compiled(_indexed_graph, product, alignment)
-    return compiled(_summed_graph, product, Grouping(Cut.ROWS, alignment, hint), bool(zeroes_padding) and alignment > 1)
+    return compiled(
+        _summed_graph, product, Grouping(GroupedBy.M, alignment, hint), bool(zeroes_padding) and alignment > 1
+    )
 
 
 def _masked(
     given: Recipes | None, compiled_dims: str, expected: int, a: Argument, b: Argument, counts: Tensor, d: Argument
 ) -> Work:
     product = _checked(MASKED, given, compiled_dims, a, b, d, "masked_m", counts, "g")
-    grouping = Grouping(Cut.ROWS, MASKED_RUN, _bucket("expected_m", expected))
+    grouping = Grouping(GroupedBy.M, MASKED_RUN, _bucket("expected_m", expected))
     return compiled(_masked_graph, product, grouping) if data_of(d).numel() else InTorch(lambda *_: None)
 
 
@@ -199,7 +201,7 @@ def _bucket(name: str, rows: int) -> int:
 
 def _indexed_graph(product: Product, alignment: int) -> ir.Graph:
     (a, b, d), ids = product.declare(), declare("m", torch.int32, product.constants)
-    value = accumulate(multiply(product.form, a, b, Groups(Grouping(Cut.IDS, alignment), (ids,))))
+    value = accumulate(multiply(product.form, a, b, Groups(Grouping(GroupedBy.ROW_IDS, alignment), (ids,))))
     return writing((*a.inputs, *b.inputs, ids, *d.inputs), d.encode(value))
 
 

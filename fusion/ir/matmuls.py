@@ -10,7 +10,7 @@ from fusion.ir.dtypes import DataType
 from fusion.ir.index import ceil_divide, maximum
 from fusion.ir.primitives import broadcast, cast, copy, gather, iota, narrow, permute, pointwise, require, reshape
 from fusion.ir.scalar import ONE, ZERO, Scalar, as_index, constant
-from fusion.ir.tensor import Call, Cut, Gather, Grouping, Matmul, Membership, Tensor
+from fusion.ir.tensor import Call, Gather, GroupedBy, Grouping, Matmul, Membership, Tensor
 
 
 @dataclass(frozen=True)
@@ -35,9 +35,9 @@ class Groups:
 def matmul(
     a: Tensor, b: Tensor, scales: Scales | None = None, groups: Groups | None = None, *, fast: bool = False
 ) -> Matmul:
-    """See `Matmul` and `Cut` for the shapes."""
+    """See `Matmul` and `GroupedBy` for the shapes."""
     grouping, bounds = (groups.grouping, groups.bounds) if groups else (None, ())
-    leading = bounds[0].shape if grouping and grouping.cut is Cut.DEPTH else ()
+    leading = bounds[0].shape if grouping and grouping.by is GroupedBy.K else ()
     operands = a, b, *((scales.left, scales.right) if scales else ()), *bounds
     shape = *leading, *a.shape[:-1], b.shape[-1]
     return Matmul(operands, shape, DataType.Float, None, scales.block if scales else None, grouping, fast)
@@ -180,9 +180,9 @@ def in_library(x: Matmul, reason: str = "") -> Tensor:
         b = pointwise("mul", b, spread(x.scales[1], b.rank - 2, x.block, b.shape[-2]))
     if x.grouping is None:
         return Call((a, b), x.shape, x.dtype, "matmul", reason)
-    if x.grouping.cut is Cut.DEPTH:
+    if x.grouping.by is GroupedBy.K:
         return Call((a, b, *x.bounds), x.shape, x.dtype, "matmul_by_depth", reason)
-    if x.grouping.cut is Cut.IDS:
+    if x.grouping.by is GroupedBy.ROW_IDS:
         return Call((a, b, *x.bounds), x.shape, x.dtype, "matmul_by_row", reason)
     # A search for a row's group skips most groups. Storing the ends first runs any check on them for every group.
     ids = membership(x.bounds[0], copy(x.bounds[1], boundary=True), a.shape[:-1])

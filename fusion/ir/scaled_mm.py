@@ -9,7 +9,7 @@ from fusion.ir.formats.bitwise import op
 from fusion.ir.matmuls import Groups, in_groups, matmul, membership, starts_of, with_checked_ends
 from fusion.ir.primitives import broadcast, cast, gather, permute, reshape
 from fusion.ir.scalar import Scalar, constant
-from fusion.ir.tensor import Cut, Grouping, Tensor
+from fusion.ir.tensor import GroupedBy, Grouping, Tensor
 
 BLOCK = 128
 """The terms along K that share an FP32 scale, and the rows that may."""
@@ -41,14 +41,14 @@ def grouped(a: Tensor, b: Tensor, ends: Tensor, scales: Sequence[Tensor] = (), *
     spans = starts_of(ends), with_checked_ends(ends, a.shape[0 if b.rank == 3 else 1], message)
     if b.rank == 3:
         return RowSpans(*spans, a.shape[0]).product(a, b, scales, fast=fast)
-    return scaled(matmul(a, b, groups=Groups(Grouping(Cut.DEPTH), spans), fast=fast), *scales)
+    return scaled(matmul(a, b, groups=Groups(Grouping(GroupedBy.K), spans), fast=fast), *scales)
 
 
 class RowSpans:
     """Groups of the rows of one matrix."""
 
     def __init__(self, starts: Tensor, ends: Tensor, rows: Scalar) -> None:
-        self._groups = Groups(Grouping(Cut.ROWS), (starts, ends))
+        self._groups = Groups(Grouping(GroupedBy.M), (starts, ends))
         self.member = membership(starts, ends, (rows,))
 
     def of_each_row(self, x: Tensor) -> Tensor:

@@ -198,23 +198,23 @@ class Copy(Tensor):
     """Whether it must be stored, and its users run in a later kernel."""
 
 
-class Cut(enum.Enum):
+class GroupedBy(enum.Enum):
     """How a product is cut into `G` groups. A span runs from a start to an end, and is clamped to its dim."""
 
-    IDS = enum.auto()
+    ROW_IDS = enum.auto()
     """`[M, K]` times `[G, K, N]`. Each row names its group, or is zero if its number is negative."""
-    ROWS = enum.auto()
+    M = enum.auto()
     """`[M, K]` or `[G, M, K]` times `[G, K, N]`. Each group has a span of rows, and rows that are in none are zero.
 
     Spans that share one matrix come in order, and do not overlap.
     """
-    DEPTH = enum.auto()
+    K = enum.auto()
     """`[M, K]` times `[K, N]` gives `[G, M, N]`. Each group sums over a span of K."""
 
 
 @dataclass(frozen=True)
 class Grouping:
-    cut: Cut
+    by: GroupedBy
     run: int = 1
     """A promise that this divides each start, and each end but that of the dim. With scales along K, a block must.
 
@@ -260,7 +260,7 @@ class Matmul(Tensor):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Membership(Tensor):
-    """Of `(starts, ends)`, as in `Cut.ROWS`: the group that each row of `[M]` or `[G, M]` is in, or -1."""
+    """Of `(starts, ends)`, as in `GroupedBy.M`: the group that each row of `[M]` or `[G, M]` is in, or -1."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

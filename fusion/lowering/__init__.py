@@ -6,8 +6,8 @@ from fusion.lowering.matmul import PASSES as MATMUL_PASSES
 from fusion.lowering.matmul import lower_matmul
 from fusion.lowering.matmul.tiles import build_tiles
 from fusion.lowering.simt.barriers import insert_barriers
-from fusion.lowering.simt.block_reduce import lower_exchanges
-from fusion.lowering.simt.block_scan import lower_sweeps
+from fusion.lowering.simt.block_reduce import lower_block_reductions
+from fusion.lowering.simt.block_scan import lower_block_scans
 from fusion.lowering.simt.comparisons import narrow_comparisons
 from fusion.lowering.simt.fission import split_ragged_vectors
 from fusion.lowering.simt.indexing import index_accesses
@@ -25,15 +25,15 @@ PASSES = (
     index_accesses,
     add_predicates,
     insert_barriers,
-    lower_exchanges,
-    lower_sweeps,
+    lower_block_reductions,
+    lower_block_scans,
     peel,
     split_ragged_vectors,
     unswitch,
     vectorize,
 )
 # A CPU's block is one thread, and its compiler makes the vectors.
-CPU_PASSES = (index_accesses, add_predicates, lower_sweeps, unswitch, narrow_comparisons)
+CPU_PASSES = (index_accesses, add_predicates, lower_block_scans, unswitch, narrow_comparisons)
 
 
 def lower(schedule: Schedule, *, on_cpu: bool = False) -> Kernel:

@@ -10,7 +10,7 @@ from fusion.ir.formats.bitwise import op
 from fusion.ir.matmuls import Groups, Realignment, membership, starts_of, taken
 from fusion.ir.primitives import broadcast, cast, gather, iota, reduce, reshape, scan
 from fusion.ir.scalar import as_index
-from fusion.ir.tensor import Cut, Grouping
+from fusion.ir.tensor import GroupedBy, Grouping
 
 ALIGNMENT = 128
 """The rows at whose multiples groups start once they are moved apart: a whole block of every recipe."""
@@ -44,11 +44,11 @@ class Spans:
 
     @property
     def along_rows(self) -> Groups:
-        return Groups(Grouping(Cut.ROWS, self.run, exhaustive=self.run == 1), (self.starts, self.ends))
+        return Groups(Grouping(GroupedBy.M, self.run, exhaustive=self.run == 1), (self.starts, self.ends))
 
     @property
     def along_depth(self) -> Groups:
-        return Groups(Grouping(Cut.DEPTH, self.run), (self.starts, self.ends))
+        return Groups(Grouping(GroupedBy.K, self.run), (self.starts, self.ends))
 
     @functools.cached_property
     def _moved(self) -> Realignment:

@@ -83,7 +83,7 @@ def test_the_ir_after_each_pass():
     passes = kernel.passes()
     assert list(passes) == ["build_loops", *(each.__name__ for each in PASSES)]
     assert "if " not in passes["index_accesses"] and "if " in passes["add_predicates"]
-    assert "exchange(" in passes["insert_barriers"] and "exchange(" not in passes["lower_exchanges"]
+    assert "blockreduce(" in passes["insert_barriers"] and "blockreduce(" not in passes["lower_block_reductions"]
     assert "move(" not in passes["unswitch"] and "move(" in passes["vectorize"]
 
 

@@ -16,9 +16,9 @@ from fusion.ir.tensor import (
     Call,
     Cat,
     Copy,
-    Cut,
     Full,
     Gather,
+    GroupedBy,
     Input,
     Matmul,
     Membership,
@@ -146,14 +146,14 @@ def _has_valid_form(x: Tensor) -> bool:
 def _has_valid_matrices(x: Matmul) -> bool:
     (a, b), (*batch, rows, columns) = x.matrices, x.shape
     left, right = batch, batch
-    if x.grouping is not None and x.grouping.cut is Cut.IDS:
+    if x.grouping is not None and x.grouping.by is GroupedBy.ROW_IDS:
         left, right = [], list(b.shape[:1])
         if batch or [each.dtype.kind for each in x.bounds] != [Kind.INTEGER] or not _agree(x.bounds[0].shape, [rows]):
             return False
     elif x.grouping is not None:
         if not _are_spans(x.bounds) or (batch and not _agree(batch, x.bounds[0].shape)):
             return False
-        left, right = ([], []) if x.grouping.cut is Cut.DEPTH else (batch, list(x.bounds[0].shape))
+        left, right = ([], []) if x.grouping.by is GroupedBy.K else (batch, list(x.bounds[0].shape))
     depth, are_fp8 = a.shape[-1], a.dtype.itemsize == b.dtype.itemsize == 1
     fits = _agree(a.shape, (*left, rows, depth)) and _agree(b.shape, (*right, depth, columns))
     return fits and (a.dtype is b.dtype or are_fp8)
@@ -163,7 +163,7 @@ def _has_valid_scales(x: Matmul) -> bool:
     if x.block is None:
         return True
     (a, b), (left, right) = x.matrices, x.scales
-    straddles = x.grouping is not None and x.grouping.cut is Cut.DEPTH and x.grouping.run % x.block
+    straddles = x.grouping is not None and x.grouping.by is GroupedBy.K and x.grouping.run % x.block
     blocks = left.shape[-1]
     fits = _agree(left.shape, (*a.shape[:-1], blocks)) and _agree(right.shape, (*b.shape[:-2], blocks, b.shape[-1]))
     return fits and not straddles and left.dtype is right.dtype is DataType.Float

@@ -9,10 +9,10 @@ from fusion.ir.arithmetic import apply, substitute
 from fusion.ir.dtypes import DataType
 from fusion.ir.index import ceil_divide, less, minimum
 from fusion.ir.scalar import ONE, TRUE, ZERO, Scalar, as_index, node, variable
-from fusion.ir.tensor import Cut
+from fusion.ir.tensor import GroupedBy
 from fusion.lowering.simt.kernel import Block, Effect, If, Kernel, Statement, loops
+from fusion.scheduler.contraction import span_along
 from fusion.scheduler.device import WARP
-from fusion.scheduler.formulas import span_along
 from fusion.scheduler.gemm.oriented import MatmulSchedule
 from fusion.scheduler.gemm.tiling import GROUP_WARPS
 from fusion.scheduler.schedule.nest import Axis, ParallelType
@@ -33,7 +33,7 @@ class Frame:
         self.tile_column = variable("tile_column", ceil_divide(work.columns.extent, tiling.width * across))
         self.level = variable("level", variable("levels", tiling.stack + 1) if tiling.stack > 1 else ONE)
         """The tile's place in its stack."""
-        self.tiles = (ONE if work.contraction.cut is Cut.IDS else batch.extent) * self.stacks_in(rows)
+        self.tiles = (ONE if work.contraction.grouped_by is GroupedBy.ROW_IDS else batch.extent) * self.stacks_in(rows)
         """Those of a cluster, or a stack, count as one. Where groups have spans of rows, this is only a bound."""
 
         self.tile = variable("tile", self.tiles)
@@ -101,7 +101,7 @@ class Frame:
         return ceil_divide(rows, self.tiling.stack) * extent_of(self.tile_column)
 
     def _first_step(self) -> Scalar:
-        if self.work.contraction.cut is Cut.DEPTH:
+        if self.work.contraction.grouped_by is GroupedBy.K:
             return span_along(self.work.contraction.depth)[0] // self.work.step
         return self.rank % self.tiling.splits * self.most_steps
 

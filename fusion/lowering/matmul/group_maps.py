@@ -15,7 +15,7 @@ from fusion.ir.index import less
 from fusion.ir.scalar import as_index
 from fusion.lowering.matmul.frame import Frame, call, extent_of
 from fusion.lowering.simt.kernel import Block, Fetch, Kernel, Pipeline, Statement, guarded
-from fusion.scheduler.formulas import span_along
+from fusion.scheduler.contraction import span_along
 from fusion.scheduler.schedule.stages import GLOBAL, SHARED, Buffer, load
 
 MAP_WORDS = 16

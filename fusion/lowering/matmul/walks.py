@@ -9,8 +9,8 @@ from fusion.lowering.matmul.elements import Element
 from fusion.lowering.matmul.frame import Frame, call, extent_of, value_of
 from fusion.lowering.simt.kernel import Assign, Block, Declare, If, guarded, let, loops
 from fusion.scheduler.access import ceil_div
+from fusion.scheduler.contraction import Groups, span_along
 from fusion.scheduler.device import WARP
-from fusion.scheduler.formulas import Groups, span_along
 from fusion.scheduler.gemm.groups import is_in_span
 from fusion.scheduler.schedule.nest import ParallelType
 from fusion.scheduler.schedule.stages import asserted, checked, load

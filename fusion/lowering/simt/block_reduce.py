@@ -17,8 +17,8 @@ from fusion.lowering.simt.kernel import (
     BARRIER,
     Assign,
     Block,
+    BlockReduce,
     Effect,
-    Exchange,
     Kernel,
     Statement,
     guarded,
@@ -37,11 +37,11 @@ A thread with several results has registers for half as many.
 """
 
 
-def lower_exchanges(kernel: Kernel) -> Kernel:
+def lower_block_reductions(kernel: Kernel) -> Kernel:
     numbers = itertools.count()
 
     def visit(statement: Statement, enclosing: tuple[Scalar, ...]) -> Iterable[Statement]:
-        if not isinstance(statement, Exchange):
+        if not isinstance(statement, BlockReduce):
             return (statement,)
         team = find_team(statement.stage, statement.stage.reduced, kernel)
         return _exchange(statement, team, next(numbers), enclosing)
@@ -83,7 +83,7 @@ def _shuffled(combiner: Combiner, state: State, team: Team) -> State:
     return *joined[:-1], across_lanes(combiner.reductions[-1], combiner.rebase(state, joined[:-1]))
 
 
-def _exchange(exchange: Exchange, team: Team, number: int, enclosing: tuple[Scalar, ...]) -> Iterator[Statement]:
+def _exchange(exchange: BlockReduce, team: Team, number: int, enclosing: tuple[Scalar, ...]) -> Iterator[Statement]:
     totals = exchange.accumulators
     shuffle = _assign((state, _shuffled(combiner, state, team)) for combiner, state in totals)
     if team.lanes > 1:

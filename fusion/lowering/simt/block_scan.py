@@ -18,10 +18,10 @@ from fusion.lowering.simt.kernel import (
     BARRIER,
     Assign,
     Block,
+    BlockScan,
     Declare,
     Kernel,
     Statement,
-    Sweep,
     guarded,
     loops,
     rewrite_in_loops,
@@ -43,9 +43,9 @@ class _Chunk:
     team: Team
 
 
-def lower_sweeps(kernel: Kernel) -> Kernel:
+def lower_block_scans(kernel: Kernel) -> Kernel:
     def visit(statement: Statement, enclosing: tuple[Scalar, ...]) -> Iterable[Statement]:
-        if not isinstance(statement, Sweep):
+        if not isinstance(statement, BlockScan):
             return (statement,)
         chunk = _chunk(statement, kernel, enclosing)
         scans = [_Scan(chunk, combiner, *state) for combiner, state in statement.scans]
@@ -58,7 +58,7 @@ def lower_sweeps(kernel: Kernel) -> Kernel:
     return replace(kernel, body=rewrite_in_loops(kernel.body, visit))
 
 
-def _chunk(sweep: Sweep, kernel: Kernel, enclosing: tuple[Scalar, ...]) -> _Chunk:
+def _chunk(sweep: BlockScan, kernel: Kernel, enclosing: tuple[Scalar, ...]) -> _Chunk:
     stage = sweep.stage
     own = [loop.axis for loop in stage.nest.own_loops[shared_depth(stage) :]]
     finest = [axis for axis in stage.nest.axes if axis in stage.scanned][-1]

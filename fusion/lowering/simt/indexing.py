@@ -8,7 +8,7 @@ from dataclasses import replace
 from fusion.ir.arithmetic import Rewriter
 from fusion.ir.index import flatten
 from fusion.ir.scalar import ONE, ZERO, Scalar, find
-from fusion.lowering.simt.kernel import Assign, Effect, Exchange, Kernel, Statement, Sweep
+from fusion.lowering.simt.kernel import Assign, BlockReduce, BlockScan, Effect, Kernel, Statement
 from fusion.lowering.simt.loops import allocated_axes, kept_buffers, sized
 from fusion.scheduler.schedule.nest import (
     IN_THREAD,
@@ -73,9 +73,9 @@ def index_accesses(kernel: Kernel) -> Kernel:
             resolve = resolver(statement.stage, [])
             arguments = tuple(resolve(x) if isinstance(x, Scalar) else x for x in statement.arguments)
             statement = replace(statement, arguments=arguments)
-        elif isinstance(statement, Exchange):
+        elif isinstance(statement, BlockReduce):
             statement = replace(statement, accumulators=resolved(statement.stage, statement.accumulators))
-        elif isinstance(statement, Sweep):
+        elif isinstance(statement, BlockScan):
             statement = replace(statement, scans=resolved(statement.stage, statement.scans))
         yield statement
 

@@ -56,7 +56,7 @@ class Assign:
 
 
 @dataclass(frozen=True)
-class Exchange:
+class BlockReduce:
     """Joins accumulators across the threads and blocks that a stage reduces over, at each point of `loops`."""
 
     accumulators: tuple[tuple[Combiner, State], ...]
@@ -65,7 +65,7 @@ class Exchange:
 
 
 @dataclass(frozen=True)
-class Sweep:
+class BlockScan:
     """Turns the elements that a stage's threads have put in registers into running totals, and advances the carries."""
 
     scans: tuple[tuple[Combiner, State], ...]
@@ -133,7 +133,7 @@ class Epilogue:
     """Makes a matmul's stores, for the part of the tile whose sums a thread holds."""
 
 
-Statement: TypeAlias = For | If | Declare | Let | Assign | Exchange | Sweep | Move | Effect | Pipeline | Epilogue
+Statement: TypeAlias = For | If | Declare | Let | Assign | BlockReduce | BlockScan | Move | Effect | Pipeline | Epilogue
 Block: TypeAlias = tuple[Statement, ...]
 
 BARRIER = Effect("barrier")

@@ -10,7 +10,18 @@ import networkx as nx
 
 from fusion.ir import index
 from fusion.ir.scalar import ONE, Scalar, as_index, variable
-from fusion.lowering.simt.kernel import Assign, Block, Declare, Effect, Exchange, For, Kernel, Statement, Sweep, loops
+from fusion.lowering.simt.kernel import (
+    Assign,
+    Block,
+    BlockReduce,
+    BlockScan,
+    Declare,
+    Effect,
+    For,
+    Kernel,
+    Statement,
+    loops,
+)
 from fusion.scheduler.device import MAX_THREADS
 from fusion.scheduler.schedule.nest import BLOCKS, IN_THREAD, THREADS, Axis, Loop, ParallelType, ScheduleError
 from fusion.scheduler.schedule.stages import (
@@ -201,8 +212,8 @@ def _clear(stage: Stage, depth: int) -> Block:
     return loops(_result_indices(stage, depth), (Assign(places, values, stage, initializes=True),))
 
 
-def _sweep(stage: Stage) -> Sweep:
-    return Sweep(tuple((each.combiner, (read(each.buffer), read(each.carry))) for each in _prefixes(stage)), stage)
+def _sweep(stage: Stage) -> BlockScan:
+    return BlockScan(tuple((each.combiner, (read(each.buffer), read(each.carry))) for each in _prefixes(stage)), stage)
 
 
 def _work(stage: Stage) -> Iterator[Statement]:
@@ -234,4 +245,4 @@ def _finish(stage: Stage, depth: int) -> Iterator[Statement]:
         )
     if across:
         accumulators = tuple((total.combiner, tuple(map(read, total.buffers))) for total in _accumulates(stage))
-        yield Exchange(accumulators, _result_indices(stage, depth), stage)
+        yield BlockReduce(accumulators, _result_indices(stage, depth), stage)

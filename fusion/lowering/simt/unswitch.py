@@ -12,8 +12,8 @@ from fusion.lowering.simt.kernel import (
     WARP_OPS,
     Assign,
     Block,
+    BlockReduce,
     Effect,
-    Exchange,
     For,
     If,
     Kernel,
@@ -45,8 +45,8 @@ def _visit(block: Block, *, fallback: bool) -> Block:
 
 def _synchronizes(loop: For) -> bool:
     """Whether all threads must run the loop together, so that no test may part them."""
-    effects = (each for each in statements(loop.body) if isinstance(each, Effect | Exchange))
-    waits = any(isinstance(each, Exchange) or each.function not in ("keep_packed", "prefetch") for each in effects)
+    effects = (each for each in statements(loop.body) if isinstance(each, Effect | BlockReduce))
+    waits = any(isinstance(each, BlockReduce) or each.function not in ("keep_packed", "prefetch") for each in effects)
     return waits or any(x.op in WARP_OPS for x in walk(scalars(loop.body)))
 
 

@@ -12,7 +12,7 @@ from fusion.ir.dtypes import DataType
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.index import flatten
 from fusion.ir.scalar import Scalar, walk
-from fusion.ir.tensor import Cut
+from fusion.ir.tensor import GroupedBy
 from fusion.scheduler.access import ceil_div, next_power_of_two, round_up, size_class
 from fusion.scheduler.contract import Scheduled
 from fusion.scheduler.device import Device
@@ -155,7 +155,7 @@ def _sizes(formulas: Formulas, sizes: Evaluator, device: Device) -> Sizes:
         close = Sizes(*(_close_class(axis, sizes) for axis in axes))
         return close if close != whole and _is_worth_a_kernel(_bare(formulas), close, whole, device) else whole
     expected = groups.grouping.expected
-    if groups.grouping.cut is Cut.DEPTH:
+    if groups.grouping.by is GroupedBy.K:
         return replace(whole, depth=expected or ceil_div(whole.depth, whole.batch))
     return replace(
         whole, rows=min(expected or ceil_div(whole.rows, whole.batch if groups.share_rows else 1), whole.rows)

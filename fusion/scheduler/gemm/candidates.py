@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from fusion.ir.tensor import Cut
+from fusion.ir.tensor import GroupedBy
 from fusion.scheduler.access import round_up
 from fusion.scheduler.device import H100, Device
 from fusion.scheduler.gemm.boxes import ROW_BYTES
@@ -127,7 +127,7 @@ def fit(work: Oriented, tiling: Tiling, device: Device) -> Tiling | None:
     rows, columns = tiling.height * len(work.left), tiling.width * len(work.right)
     square = math.sqrt(clusters * columns * tiling.cluster[1] / (rows * tiling.cluster[0]))
     # A band that reaches into a second group streams its matrix too.
-    square /= 2 if work.contraction.cut is Cut.IDS else 1
+    square /= 2 if work.contraction.grouped_by is GroupedBy.ROW_IDS else 1
     return replace(tiling, band=2 ** round(math.log2(max(square, 1))), clusters=None if tiling.splits > 1 else clusters)
 
 

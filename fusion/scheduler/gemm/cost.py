@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from fusion.ir.dtypes import DataType
 from fusion.ir.ops import OPS
 from fusion.ir.scalar import Scalar, walk
-from fusion.ir.tensor import Cut
+from fusion.ir.tensor import GroupedBy
 from fusion.scheduler.access import ceil_div, next_power_of_two, round_up
 from fusion.scheduler.device import WARP, Device
 from fusion.scheduler.gemm.boxes import ROW_BYTES, View
@@ -144,7 +144,7 @@ def _tiles_and_waves(work: Oriented, tiling: Tiling, sizes: Sizes, resident: int
     """Where groups cut the rows, the sizes are only means, so these are too."""
     height, groups = tiling.height * tiling.cluster[0], work.contraction.groups
     across = sizes.batch * ceil_div(sizes.columns, tiling.width * tiling.cluster[1])
-    if groups is None or groups.grouping.cut is Cut.DEPTH:
+    if groups is None or groups.grouping.by is GroupedBy.K:
         tiles = ceil_div(sizes.rows, height) * across
         return tiles, ceil_div(tiles, resident)
     padding = (height - math.gcd(groups.grouping.run, height)) / 2
@@ -176,7 +176,7 @@ def _step_cycles(work: Oriented, tiling: Tiling, sizes: Sizes, busy: float, wave
     down, across = tiling.cluster
     height, width = tiling.height * len(work.left), tiling.width * len(work.right)
     # Beyond a group's rows come those of the next.
-    rows = tiling.height if work.contraction.cut in (Cut.IDS, Cut.ROWS) else sizes.rows
+    rows = tiling.height if work.contraction.grouped_by in (GroupedBy.ROW_IDS, GroupedBy.M) else sizes.rows
     left = _fetch(work, work.left, rows, sizes.depth, tiling.height, across, SLAB, waves)
     right = _fetch(work, work.right, sizes.columns, sizes.depth, tiling.width, down, tiling.strip, waves)
     from_l2 = (left.lines / across + right.lines / down) * work.row_bytes * busy / L2

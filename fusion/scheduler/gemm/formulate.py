@@ -31,7 +31,8 @@ from fusion.ir.tensor import (
     Slice,
     Tensor,
 )
-from fusion.scheduler.formulas import Blocks, Contraction, Formulas, Interface, Unfit
+from fusion.scheduler.contraction import Contraction
+from fusion.scheduler.formulas import Blocks, Formulas, Interface, Unfit
 from fusion.scheduler.gemm.groups import MEMBER, count_groups, is_own_membership, with_groups
 from fusion.scheduler.gemm.operands import matrix_element, operands_in_memory, view_element
 from fusion.scheduler.gemm.tiling import MAX_WIDTH

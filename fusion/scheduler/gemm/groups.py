@@ -9,8 +9,9 @@ from fusion.ir.dtypes import DataType
 from fusion.ir.index import less, maximum, minimum
 from fusion.ir.movement import Index
 from fusion.ir.scalar import FALSE, TRUE, ZERO, Scalar, constant, find
-from fusion.ir.tensor import Cut, Matmul, Membership, Tensor
-from fusion.scheduler.formulas import Formulas, Groups, span_along
+from fusion.ir.tensor import GroupedBy, Matmul, Membership, Tensor
+from fusion.scheduler.contraction import Groups, span_along
+from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.inline import Inliner
 from fusion.scheduler.schedule.nest import Axis
 from fusion.scheduler.schedule.stages import Buffer, Store, load, read
@@ -23,11 +24,11 @@ _IS_MEMBER = apply("ge", MEMBER, constant(0, INT))
 
 def count_groups(x: Matmul) -> Scalar:
     assert x.grouping is not None
-    return x.matrices[1].shape[0] if x.grouping.cut is Cut.IDS else x.bounds[0].shape[0]
+    return x.matrices[1].shape[0] if x.grouping.by is GroupedBy.ROW_IDS else x.bounds[0].shape[0]
 
 
 def is_own_membership(x: Tensor, index: Index, product: Matmul, own: Index) -> bool:
-    by_rows = product.grouping is not None and product.grouping.cut is Cut.ROWS
+    by_rows = product.grouping is not None and product.grouping.by is GroupedBy.M
     return by_rows and isinstance(x, Membership) and x.tensors == product.bounds and index == own[:-1]
 
 
@@ -43,13 +44,13 @@ def with_groups(formulas: Formulas, x: Matmul, inliner: Inliner) -> Formulas:
         return start, minimum(maximum(end, start), axis.extent)
 
     group = cast(batch.index, INT)
-    if x.grouping.cut is Cut.IDS:
+    if x.grouping.by is GroupedBy.ROW_IDS:
         named, zero = cast(inliner.element(x.bounds[0], (rows.index,)), INT), constant(0, INT)
         sums, has_group = map(read, contraction.sums), apply("ge", named, zero)
         # A row of padding belongs to whichever group its tile has.
         groups = replace(groups, owner=apply("where", has_group, named, group))
         formulas = formulas.map(Rewriter({x: apply("where", has_group, x, constant(0, x.dtype)) for x in sums}))
-    elif x.grouping.cut is Cut.DEPTH:
+    elif x.grouping.by is GroupedBy.K:
         groups = replace(groups, span=span(batch.index, contraction.depth))
     elif (skipping := formulas if x.grouping.exhaustive else _skipping_other_rows(formulas)) is not None:
         groups = replace(groups, span=(own := span(batch.index, rows)), cover=own)

@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 
 from fusion.ir.dtypes import DataType
 from fusion.ir.scalar import Scalar
-from fusion.ir.tensor import Cut
+from fusion.ir.tensor import GroupedBy
 from fusion.scheduler.access import next_power_of_two, round_up
+from fusion.scheduler.contraction import Contraction
 from fusion.scheduler.device import REGISTERS_PER_SM, WARP
-from fusion.scheduler.formulas import Blocks, Contraction
+from fusion.scheduler.formulas import Blocks
 from fusion.scheduler.gemm.boxes import MAX_BOX_SIDE, ROW_BYTES, TensorMap, View
 from fusion.scheduler.gemm.tiling import GROUP_WARPS, SLAB, WARP_ROWS, Tiling
 from fusion.scheduler.schedule.nest import Axis
@@ -80,7 +81,7 @@ class Oriented:
     def row_bytes(self) -> int:
         """Those of an operand's row in a stage. TMA is slow to fill in zeros, so a short K gets short rows."""
         depth, operands = self.contraction.depth.extent, (*self.left, *self.right)
-        is_plain = not (self.contraction.block or self.row_sums or self.contraction.cut is Cut.DEPTH)
+        is_plain = not (self.contraction.block or self.row_sums or self.contraction.grouped_by is GroupedBy.K)
         if not (depth.is_constant and is_plain) or any(map(self.is_transposed, operands)):
             return ROW_BYTES
         return min(max(next_power_of_two(depth.value * self.dtype.itemsize), PRODUCT_BYTES), ROW_BYTES)

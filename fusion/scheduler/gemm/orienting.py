@@ -11,8 +11,9 @@ from fusion.ir.dtypes import DataType
 from fusion.ir.index import is_multiple, stride_of
 from fusion.ir.layout import VECTOR_BYTES
 from fusion.ir.scalar import ONE, TRUE, Scalar, find, walk
-from fusion.ir.tensor import Cut
-from fusion.scheduler.formulas import Blocks, Contraction, Formulas
+from fusion.ir.tensor import GroupedBy
+from fusion.scheduler.contraction import Contraction
+from fusion.scheduler.formulas import Blocks, Formulas
 from fusion.scheduler.gemm.boxes import ROW_BYTES, View, granule_of, paged_view_of, view_of
 from fusion.scheduler.gemm.groups import blanks
 from fusion.scheduler.gemm.oriented import Oriented, RowSums, Vectors
@@ -31,7 +32,7 @@ def orient(formulas: Formulas, swapped: bool) -> Oriented | Rejection:
     contraction = formulas.contraction
     assert contraction is not None
     kept, blocks, all_stores = _with_kept(formulas)
-    if swapped and (blocks or formulas.row_totals or contraction.cut in (Cut.IDS, Cut.ROWS)):
+    if swapped and (blocks or formulas.row_totals or contraction.grouped_by in (GroupedBy.ROW_IDS, GroupedBy.M)):
         return Rejection("groups must lie along a tile's rows, and so must the results of reductions")
     sides = [
         (formulas.rows, contraction.left, contraction.left_scales),
@@ -128,7 +129,7 @@ def _edge_loads(formulas: Formulas) -> Iterator[tuple[Scalar, Axis]]:
     contraction, axes = formulas.contraction, (formulas.rows, formulas.columns)
     assert contraction is not None
     is_short = _has_depth_within(contraction, SHORT_DEPTH_BYTES)
-    if is_short and contraction.cut is not Cut.DEPTH and not formulas.row_totals:
+    if is_short and contraction.grouped_by is not GroupedBy.K and not formulas.row_totals:
         loads = set(formulas.loads)
         for x in walk(expressions(formulas.computes), loads):
             along = [axis for axis in axes if axis.index in x.variables]

@@ -17,7 +17,7 @@ from fusion.ir.layout import VECTOR_BYTES, Layouts, as_view
 from fusion.ir.movement import Index, view_base
 from fusion.ir.passes.simplify import simplify
 from fusion.ir.scalar import ONE, ZERO, Scalar, constant
-from fusion.ir.tensor import Call, Cut, Gather, Matmul, Tensor
+from fusion.ir.tensor import Call, Gather, GroupedBy, Matmul, Tensor
 from fusion.scheduler import gemm
 from fusion.scheduler.device import Device, Processor
 from fusion.scheduler.formulas import Formulas, Interface
@@ -127,11 +127,11 @@ class Products:
         step = ROW_BYTES // x.source.dtype.itemsize
         if x.grouping is not None and x.grouping.packed and not _can_stay_packed(x, step, layouts):
             x = matmuls.unpacked(x)
-        if is_copied := bool(x.grouping and x.grouping.cut is Cut.DEPTH and x.grouping.run % step):
+        if is_copied := bool(x.grouping and x.grouping.by is GroupedBy.K and x.grouping.run % step):
             layouts.add(list(topological(x.matrices, layouts)))
             x = matmuls.with_aligned_depth(x, step, layouts.order)
         matrices = []
-        starts = x.grouping.run if x.grouping and x.grouping.cut is Cut.ROWS else 0, 0
+        starts = x.grouping.run if x.grouping and x.grouping.by is GroupedBy.M else 0, 0
         for matrix, depth, start in zip(x.matrices, (-1, -2), starts, strict=True):
             # Tensor cores turn only 16-bit operands themselves, and only from aligned starts.
             may_copy = is_copied or (may_turn and bool(matrix.dtype.itemsize != 2 or start))
@@ -149,7 +149,7 @@ def _unfit_form(x: Matmul) -> Rejection | None:
         return Rejection("it is empty")
     if x.block is not None and (x.source.dtype.itemsize > 1 or (x.block not in (32, 64) and x.block % ROW_BYTES)):
         return Rejection("kernels scale only FP8 operands, in blocks of 32, 64 or a multiple of 128")
-    if x.grouping is not None and x.grouping.cut is Cut.IDS and x.grouping.run % SLAB:
+    if x.grouping is not None and x.grouping.by is GroupedBy.ROW_IDS and x.grouping.run % SLAB:
         return Rejection(f"rows that name their groups must come in runs of a multiple of {SLAB}")
     return None
 

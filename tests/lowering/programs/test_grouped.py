@@ -9,7 +9,7 @@ from support import close
 from fusion.ir import DataType, matmuls
 from fusion.ir import primitives as ir
 from fusion.ir.scalar import constant
-from fusion.ir.tensor import Cut, Grouping
+from fusion.ir.tensor import GroupedBy, Grouping
 from fusion.scheduler.gemm.tiling import Tiling
 
 on_hopper = pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
@@ -40,7 +40,7 @@ def test_rows_that_name_their_groups(hopper, monkeypatch, tiling):
     a_scale[ids < 0], expected[ids < 0] = torch.nan, 0
 
     def program(*x):
-        return [narrow(scaled(*x[:4], groups=groups(Cut.IDS, x[4], run=128)))]
+        return [narrow(scaled(*x[:4], groups=groups(GroupedBy.ROW_IDS, x[4], run=128)))]
 
     check(hopper, program, [a, b, a_scale, b_scale, ids], [expected])
 
@@ -66,7 +66,7 @@ def test_spans_of_rows(hopper, monkeypatch, rows, run, tiling, in_place):
     a[(expected == 7.0 * in_place).all(-1)] = torch.nan
 
     def program(a, b, starts, ends, d):
-        value = narrow(matmuls.matmul(a, turned(b), groups=groups(Cut.ROWS, starts, ends, run=run)))
+        value = narrow(matmuls.matmul(a, turned(b), groups=groups(GroupedBy.M, starts, ends, run=run)))
         return [matmuls.in_groups(matmuls.membership(starts, ends, a.shape[:-1]), value, d) if in_place else value]
 
     kernel = check(hopper, program, [a, b, starts, ends, d], [expected], targets=[4] * in_place)
@@ -87,7 +87,7 @@ def test_an_epilogue_knows_the_group_of_a_row(hopper, monkeypatch):
 
     def program(a, b, a_scale, b_scale, ends, bias, residual):
         starts = matmuls.starts_of(ends)
-        y = scaled(a, b, a_scale, b_scale, groups=groups(Cut.ROWS, starts, ends))
+        y = scaled(a, b, a_scale, b_scale, groups=groups(GroupedBy.M, starts, ends))
         group = ir.pointwise("maximum", matmuls.membership(starts, ends, a.shape[:1]), constant(0, DataType.Int))
         for addend in (ir.gather(bias, ir.broadcast(group, y.shape, [0]), 0), residual):
             y = ir.pointwise("add", y, ir.cast(addend, y.dtype))
@@ -111,7 +111,7 @@ def test_spans_of_depth(hopper, monkeypatch, run, ends):
     a[:, ends[-1] :] = torch.nan
 
     def program(a, b, ends, c):
-        product = matmuls.matmul(a, turned(b), groups=groups(Cut.DEPTH, matmuls.starts_of(ends), ends, run=run))
+        product = matmuls.matmul(a, turned(b), groups=groups(GroupedBy.K, matmuls.starts_of(ends), ends, run=run))
         return [ir.pointwise("add", product, c)]
 
     check(hopper, program, [a, b, ends, c], [by_depth(a, b, ends) + c], targets=[3], alone=run == 64)
@@ -124,7 +124,7 @@ def test_scaled_spans_of_depth(hopper, block):
     a_scale, b_scale = scales(a, 1, block), scales(b, 1, block)
 
     def program(*x):
-        return [scaled(*x[:4], (1, 1, block), groups(Cut.DEPTH, matmuls.starts_of(x[4]), x[4], run=block))]
+        return [scaled(*x[:4], (1, 1, block), groups(GroupedBy.K, matmuls.starts_of(x[4]), x[4], run=block))]
 
     expected = by_depth(dequantized(a, a_scale, 1, block), dequantized(b, b_scale, 1, block), ends)
     check(hopper, program, [a, b, a_scale, b_scale, ends], [expected], alone=block == 128)
@@ -141,7 +141,7 @@ def test_spans_beyond_the_rows_are_clamped(hopper):
     inputs = hopper.move_all([a, b, starts, ends])
 
     def program(a, b, starts, ends):
-        return [matmuls.matmul(a, turned(b), groups=groups(Cut.ROWS, starts, ends))]
+        return [matmuls.matmul(a, turned(b), groups=groups(GroupedBy.M, starts, ends))]
 
     expected = by_spans(a, b, starts.clamp(min=0), ends, torch.zeros(70, 16))
     close(executor(program, inputs, hopper.name).run(inputs)[0], expected, scale=8)
@@ -166,7 +166,7 @@ def test_packed_groups(hopper, monkeypatch, run):
 
     def program(a, b, ends):
         bounds = matmuls.starts_of(ends), ends
-        return [matmuls.matmul(a, turned(b), groups=matmuls.Groups(Grouping(Cut.DEPTH, run, packed=True), bounds))]
+        return [matmuls.matmul(a, turned(b), groups=matmuls.Groups(Grouping(GroupedBy.K, run, packed=True), bounds))]
 
     if hopper.name == "aten":
         close(executor(program, [*packed, ends], "aten").run([*packed, ends])[0], by_depth(a, b, ends))
@@ -184,7 +184,7 @@ def test_pages_are_fetched_where_they_lie_if_boxes_allow(hopper, size, run):
         shape = table.numel, *pages.shape[1:]
         found = ir.gather(pages, ir.broadcast(ir.reshape(table, shape[:1]), shape, [0]), 0)
         a = ir.reshape(found, (table.shape[0], table.shape[1] * size, pages.shape[2]))
-        return [matmuls.matmul(a, turned(b), groups=groups(Cut.ROWS, starts, ends, run=run), fast=True)]
+        return [matmuls.matmul(a, turned(b), groups=groups(GroupedBy.M, starts, ends, run=run), fast=True)]
 
     expected = by_spans(pages.float()[table].flatten(1, 2), b, starts, ends, torch.zeros(3, 5 * size, 24))
     check(hopper, program, [pages, table, b, starts, ends], [expected], alone=run == 64)

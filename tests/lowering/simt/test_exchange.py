@@ -5,14 +5,14 @@ from fusion import ParallelType as P
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.index import less
 from fusion.ir.scalar import find
-from fusion.lowering.simt.block_reduce import lower_exchanges
-from fusion.lowering.simt.kernel import BARRIER, Effect, Exchange, For, If, scalars
+from fusion.lowering.simt.block_reduce import lower_block_reductions
+from fusion.lowering.simt.kernel import BARRIER, BlockReduce, Effect, For, If, scalars
 from fusion.lowering.simt.signature import signature_of
 
 
 def exchanged(loops, **options):
-    kernel = lowered(*row_sum(loops, **options), through=lower_exchanges)
-    assert not every(Exchange, kernel.body)
+    kernel = lowered(*row_sum(loops, **options), through=lower_block_reductions)
+    assert not every(BlockReduce, kernel.body)
     return kernel
 
 

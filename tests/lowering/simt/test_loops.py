@@ -3,7 +3,7 @@ from lowering.simt.sketches import IN, KEPT, OUT, N, copy, every, lowered, nest,
 
 from fusion import ParallelType as P
 from fusion.ir.evaluate import Evaluator
-from fusion.lowering.simt.kernel import Assign, Declare, Exchange, For
+from fusion.lowering.simt.kernel import Assign, BlockReduce, Declare, For
 from fusion.scheduler.schedule.nest import ScheduleError
 from fusion.scheduler.schedule.stages import Define, Stage, Store, load, read
 
@@ -42,7 +42,7 @@ def test_a_sum_starts_just_outside_its_first_reduced_loop():
 
 def test_a_sum_across_threads_ends_in_one_exchange_after_its_loop():
     kernel = lowered(*row_sum(nest(N).tile(0, P.serial, (P.block_x, 32))))
-    assert [type(each) for each in kernel.body] == [Declare, Assign, For, Exchange, Assign]
+    assert [type(each) for each in kernel.body] == [Declare, Assign, For, BlockReduce, Assign]
 
 
 @pytest.mark.parametrize(
