@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,7 +18,6 @@ from fusion.frontend.dynamo.eager.replay import failing_in_eager, is_worth_repla
 from fusion.frontend.dynamo.failures import Failures
 from fusion.frontend.dynamo.importing.bodies import with_effects
 from fusion.frontend.dynamo.importing.checks import runs_on_cpu
-from fusion.frontend.dynamo.importing.matmuls import Target
 from fusion.frontend.dynamo.internals import (
     aot_autograd,
     donate_no_buffers,
@@ -128,8 +128,8 @@ class Capture:
         on_gpu = any(isinstance(value := example(node), torch.Tensor) and value.is_cuda for node in graph.nodes)
         if self.options.backend in ("cuda", "emulator") or on_gpu:
             pad_matmuls(graph)
-        target = Target(self._backend(on_gpu=on_gpu), self.options.matmul)
-        return CompiledGraph(graph, target, self._failures, is_backward=kind == BACKWARD)
+        options = replace(self.options, backend=self._backend(on_gpu=on_gpu))
+        return CompiledGraph(graph, options, self._failures, is_backward=kind == BACKWARD)
 
     def _backend(self, *, on_gpu: bool) -> str | None:
         """Between graph breaks, a program on a GPU may have a graph of CPU tensors alone."""
@@ -159,7 +159,7 @@ class Capture:
     def _compile(self, kind: str, module: fx.GraphModule) -> Boxed:
         self._stage = f"planning the {kind} graph"
         compiled, builds = self.read(kind, module), Builds()
-        if kind != BACKWARD and runs_on_cpu(compiled.imported.device, compiled.imported.target.backend):
+        if kind != BACKWARD and runs_on_cpu(compiled.imported.device, compiled.imported.options.backend):
             self._replays_failures = is_worth_replaying(module.graph)
         with unset_fake_temporarily():
             compiled.prepare(builds)

@@ -11,10 +11,10 @@ from torch import fx
 
 from fusion.frontend.dynamo.failures import Failures
 from fusion.frontend.dynamo.importing.importer import Imported
-from fusion.frontend.dynamo.importing.matmuls import Target
 from fusion.frontend.dynamo.importing.roundings import skip_roundings
 from fusion.frontend.dynamo.importing.unrolling import unroll_short_sums
 from fusion.frontend.dynamo.nodes import example
+from fusion.frontend.dynamo.options import Options
 from fusion.frontend.dynamo.passes.draws import name_draws
 from fusion.frontend.dynamo.passes.pinning import mark_pinned
 from fusion.frontend.dynamo.regions.cutting import Region, find_regions
@@ -27,10 +27,10 @@ from fusion.runtime import Builds, Executor
 
 
 class CompiledGraph:
-    def __init__(self, graph: fx.Graph, target: Target, failures: Failures, *, is_backward: bool = False) -> None:
+    def __init__(self, graph: fx.Graph, options: Options, failures: Failures, *, is_backward: bool = False) -> None:
         name_draws(graph)
         mark_pinned(graph)
-        self.imported = Imported(graph, target, failures.importing, is_backward=is_backward)
+        self.imported = Imported(graph, options, failures.importing, is_backward=is_backward)
         self.regions: dict[Region, Executor] = {}
         self._orders: dict[Tensor, tuple[int, ...] | None] = {}
         distinct: dict[Hashable, Executor] = {}
@@ -38,7 +38,7 @@ class CompiledGraph:
             if (key := region.key) not in distinct:
                 simpler = verify(skip_roundings(unroll_short_sums(region.graph)))
                 distinct[key] = Executor(
-                    simpler, target.backend, few_kernels=True, matmul=target.matmul, on_failure=failures.building
+                    simpler, options.backend, few_kernels=True, matmul=options.matmul, on_failure=failures.building
                 )
             self.regions[region] = distinct[key]
             self._orders.update(region.results)

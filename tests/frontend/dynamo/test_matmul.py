@@ -11,7 +11,6 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import fusion
 from fusion.frontend.dynamo.compiled import CompiledGraph
 from fusion.frontend.dynamo.failures import Failures
-from fusion.frontend.dynamo.importing.matmuls import Target
 from fusion.frontend.dynamo.options import Options
 from fusion.frontend.dynamo.regions.cutting import Region, in_order
 from fusion.frontend.dynamo.tracing.decompositions import decompositions
@@ -128,7 +127,7 @@ def test_activations_and_their_gradients_fuse_at_real_sizes():
 
 def planned(function, *arguments, matmul="auto"):
     graph = make_fx(function, decompositions(), tracing_mode="fake")(*arguments).graph
-    return CompiledGraph(graph, Target("cuda", matmul), Failures(Options(strict=True)))
+    return CompiledGraph(graph, Options("cuda", matmul=matmul), Failures(Options(strict=True)))
 
 
 def outline(function, matmul="auto"):

@@ -11,10 +11,10 @@ import torch
 from torch.fx import Graph as FxGraph
 from torch.fx import Node
 
-from fusion.frontend.dynamo.importing.matmuls import Target
 from fusion.frontend.dynamo.internals import OpOverload
 from fusion.frontend.dynamo.nodes import example, traced_op
 from fusion.frontend.dynamo.ops import Unsupported
+from fusion.frontend.dynamo.options import Options
 from fusion.frontend.inlining import BODIES, EFFECTS, Body, Effect
 from fusion.ir import Graph, Scalar, Tensor, primitives
 from fusion.ir.arithmetic import Rewriter
@@ -24,19 +24,19 @@ from fusion.ir.tensor import Matmul
 from fusion.runtime.stacking import stacked
 
 
-def body_of(node: Node, target: Target) -> Body | None:
+def body_of(node: Node, options: Options) -> Body | None:
     """None unless the node calls such an op."""
     op = traced_op(node)
     if not isinstance(op, OpOverload) or op._schema.name not in BODIES:
         return None
-    if target.backend == "nvfuser":
+    if options.backend == "nvfuser":
         raise Unsupported("it runs fusion's own kernels")
     names = [argument.name for argument in op._schema.arguments]
     arguments = node.args if node.target is op else [_functional_argument(node, name) for name in names]
     body = BODIES[op._schema.name](example, *arguments)
     if isinstance(body, str):
         raise Unsupported(body)
-    if target.matmul == "aten" and any(isinstance(x, Matmul) for x in body.graph.nodes):
+    if options.matmul == "aten" and any(isinstance(x, Matmul) for x in body.graph.nodes):
         raise Unsupported('the option matmul is "aten", so it runs its own kernels')
     return body
 

@@ -19,7 +19,7 @@ from torch.fx.node import map_aggregate
 
 from fusion.frontend.dynamo.importing.bodies import as_returned, body_of, instantiate, stack_before
 from fusion.frontend.dynamo.importing.checks import Checks, after_checks, runs_on_cpu
-from fusion.frontend.dynamo.importing.matmuls import Target, as_call
+from fusion.frontend.dynamo.importing.matmuls import as_call, expect_kernels
 from fusion.frontend.dynamo.importing.scaled_mm import as_product, is_scaled_or_grouped
 from fusion.frontend.dynamo.importing.sizes import Sizes
 from fusion.frontend.dynamo.importing.slice_writes import scatter_window, window_of_input
@@ -39,6 +39,7 @@ from fusion.frontend.dynamo.nodes import (
 )
 from fusion.frontend.dynamo.ops import TABLE, Result, Unsupported
 from fusion.frontend.dynamo.ops.table import aten, filled
+from fusion.frontend.dynamo.options import Options
 from fusion.frontend.dynamo.passes.draws import is_key
 from fusion.frontend.dynamo.passes.pinning import with_pins
 from fusion.frontend.dynamo.tracing.unused import KEEP
@@ -63,9 +64,9 @@ class Imported:
     """A *slot* is the time between two calls. Slot `n` comes just before call `n`."""
 
     def __init__(
-        self, graph: Graph, target: Target, on_error: Callable[[Node, Exception], None], *, is_backward: bool
+        self, graph: Graph, options: Options, on_error: Callable[[Node, Exception], None], *, is_backward: bool
     ) -> None:
-        self.graph, self.target, self.sizes, self._on_error = graph, target, Sizes(), on_error
+        self.graph, self.options, self.sizes, self._on_error = graph, options, Sizes(), on_error
         self.device = main_device(graph)
         self.calls: dict[Node, str | None] = {}
         """Each with the reason why, or None if it does no work on tensors."""
@@ -93,7 +94,7 @@ class Imported:
         self._last_user = {base(each): node for node in graph.nodes for each in node.all_input_nodes}
         self._mutated = {base(each) for node in graph.nodes if mutates(node) for each in node.all_input_nodes[:1]}
         writes_inputs = any(node.op == "placeholder" for node in self._mutated)
-        self._checker = Checks(self.device, target.backend, writes_inputs=writes_inputs, is_backward=is_backward)
+        self._checker = Checks(self.device, options.backend, writes_inputs=writes_inputs, is_backward=is_backward)
         self._read()
         for inline, check in self._checker.missed([*self.stored.values(), *self.writes]):
             self._add_check(check, self.slots.get(inline, len(self.calls)))
@@ -144,7 +145,7 @@ class Imported:
         if node.target is aten.copy_.default and first(node).op == "placeholder":
             self._write(node)
             return
-        if (body := body_of(node, self.target)) is not None:
+        if (body := body_of(node, self.options)) is not None:
             self._inline(node, body)
             return
         if node.target in PRODUCTS or is_scaled_or_grouped(node):
@@ -221,7 +222,7 @@ class Imported:
         self.replayed.add(node)
 
     def _multiply(self, node: Node) -> None:
-        self.target.expect_kernels(self.device)
+        expect_kernels(self.options, self.device)
         out = self._result(example(node))
         if node.target in PRODUCTS:
             product: Tensor = as_call(node, out, self._factor)
@@ -330,7 +331,7 @@ class Imported:
             dtype = None
         if dtype is None or dtype.kind is Kind.COMPLEX or dtype in (*BYTES, *FLOAT4S):
             raise Unsupported(f"kernels do not compute with {value.dtype}")
-        return Result(tuple(map(self.sizes.extent, value.shape)), dtype, runs_on_cpu(self.device, self.target.backend))
+        return Result(tuple(map(self.sizes.extent, value.shape)), dtype, runs_on_cpu(self.device, self.options.backend))
 
     def order(self, node: Node) -> tuple[int, ...]:
         """The dims of a node's tensor as eager would lay them out, outermost first."""

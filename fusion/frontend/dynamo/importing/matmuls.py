@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import torch
 from torch.fx import Node
@@ -11,27 +10,21 @@ from torch.fx import Node
 from fusion.frontend.dynamo.nodes import example, operand
 from fusion.frontend.dynamo.ops import Result, Unsupported
 from fusion.frontend.dynamo.ops.table import aten
+from fusion.frontend.dynamo.options import Options
 from fusion.ir import Tensor, primitives
 from fusion.ir.tensor import Call
 from fusion.scheduler.device import H100
 from fusion.scheduler.partition.dispatch import allows_tf32
 
 
-@dataclass(frozen=True)
-class Target:
-    """What runs a graph's regions."""
-
-    backend: str | None
-    matmul: str
-
-    def expect_kernels(self, device: torch.device) -> None:
-        backend = self.backend or device.type
-        if self.matmul == "aten":
-            raise Unsupported('the option matmul is "aten"')
-        if backend not in ("cuda", "emulator"):
-            raise Unsupported(f"the {backend} back end is given no matrix products")
-        if device.type == "cuda" and (capability := torch.cuda.get_device_capability(device)) != H100.capability:
-            raise Unsupported("kernels for matrix products need sm_90, and this GPU is sm_{}{}".format(*capability))
+def expect_kernels(options: Options, device: torch.device) -> None:
+    backend = options.backend or device.type
+    if options.matmul == "aten":
+        raise Unsupported('the option matmul is "aten"')
+    if backend not in ("cuda", "emulator"):
+        raise Unsupported(f"the {backend} back end is given no matrix products")
+    if device.type == "cuda" and (capability := torch.cuda.get_device_capability(device)) != H100.capability:
+        raise Unsupported("kernels for matrix products need sm_90, and this GPU is sm_{}{}".format(*capability))
 
 
 def suits_tensor_cores(dtype: torch.dtype) -> bool:

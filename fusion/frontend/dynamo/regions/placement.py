@@ -79,7 +79,7 @@ class Placement:
             return False
         # cuBLAS is hard to beat only at plain products.
         is_plain = isinstance(imported.products[product], Call)
-        return not is_plain or imported.target.matmul == "fusion" or self._has_epilogue(roots, slot)
+        return not is_plain or imported.options.matmul == "fusion" or self._has_epilogue(roots, slot)
 
     def _has_epilogue(self, roots: list[Tensor], slot: int) -> bool:
         return any(x in self._fusible and self._epilogues.earliest(x) == slot for x in roots)
