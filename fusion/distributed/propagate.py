@@ -11,11 +11,11 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from fusion.distributed.extern_calls import is_bundle, is_from_bundle, shape_of
 from fusion.distributed.mesh import EVERYWHERE, Mesh
-from fusion.distributed.routes import cost
-from fusion.distributed.routines import is_bundle, is_from_bundle, shape_of
 from fusion.distributed.rules import Rule, Site, is_product
 from fusion.distributed.sharding import PLAIN, REPLICATED, Partial, Placement, Remainder, Shard, Sharding, Sizes
+from fusion.distributed.transforms import cost
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.graph import Graph
 from fusion.ir.movement import VIEWS

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from fusion.distributed import packing, transfers
 from fusion.distributed.packing import in_memory, sizes_of
 from fusion.distributed.reducible import decoded, encoded
-from fusion.distributed.routes import Move, Way, route
 from fusion.distributed.sharding import Partial, Shard, Sharding, Share
 from fusion.distributed.transfers import Transfer
+from fusion.distributed.transforms import Move, Way, route
 from fusion.ir import primitives
 from fusion.ir.ops import REDUCTIONS
 from fusion.ir.scalar import constant

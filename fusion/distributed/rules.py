@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from fusion.distributed.routines import independent_dims
+from fusion.distributed.extern_calls import independent_dims
 from fusion.distributed.sharding import REPLICATED, SUM, Partial, Placement, Remainder, Shard, Sizes
 from fusion.ir import tensor as ir
 from fusion.ir.arithmetic import is_exact_cast

@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from fusion.distributed.packing import sizes_of
-from fusion.distributed.routes import Way
 from fusion.distributed.sharding import Share
+from fusion.distributed.transforms import Way
 from fusion.ir.tensor import Input, Tensor
 
 Box: TypeAlias = tuple[range, ...]

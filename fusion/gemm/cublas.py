@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fusion.gemm.calls import InTorch, Work
 from fusion.gemm.checks import misalignment
-from fusion.gemm.products import Addend, of_no_terms
+from fusion.gemm.problems import Addend, of_no_terms
 from fusion.runtime import Fallback
 
 Arrange: TypeAlias = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]

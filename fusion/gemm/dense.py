@@ -18,7 +18,7 @@ from fusion.gemm.cublas import in_cublas
 from fusion.gemm.custom_ops import writes
 from fusion.gemm.encodings import recipes
 from fusion.gemm.graphs import Form
-from fusion.gemm.products import Addend, call_product, checked_sizes, expect_operands, prepare_dense
+from fusion.gemm.problems import Addend, call_product, checked_sizes, expect_operands, prepare_dense
 
 NT, NN, TN, TT = Form("mk", "nk", "mn"), Form("mk", "kn", "mn"), Form("km", "kn", "mn"), Form("km", "nk", "mn")
 

@@ -14,7 +14,7 @@ from fusion.gemm.cublas import in_cublas
 from fusion.gemm.custom_ops import writes
 from fusion.gemm.encodings import FP8, Recipes, multiply, recipes
 from fusion.gemm.graphs import Form
-from fusion.gemm.products import (
+from fusion.gemm.problems import (
     Addend,
     Product,
     adding,

@@ -27,7 +27,7 @@ from fusion.gemm.checks import (
 from fusion.gemm.custom_ops import writes
 from fusion.gemm.encodings import FP8, Encoding, Stored, multiply, recipes
 from fusion.gemm.graphs import Constants, Form, contract, declare
-from fusion.gemm.products import (
+from fusion.gemm.problems import (
     Addend,
     Product,
     adding,

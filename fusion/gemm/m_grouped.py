@@ -17,7 +17,7 @@ from fusion.gemm.checks import Argument, Pair, bad_ends, expect_dtype, expect_in
 from fusion.gemm.custom_ops import writes
 from fusion.gemm.encodings import Recipes, multiply, recipes
 from fusion.gemm.graphs import Form, accumulate, declare, writing
-from fusion.gemm.products import Product, checked_product, data_of, expect_readable
+from fusion.gemm.problems import Product, checked_product, data_of, expect_readable
 from fusion.gemm.settings import LIMITS, uses_tma
 from fusion.ir.formats.bitwise import op
 from fusion.ir.matmuls import Groups, at_most, in_groups, membership, rounded_up, starts_of, with_checked_ends

@@ -15,7 +15,7 @@ from fusion.gemm.custom_ops import writes
 from fusion.gemm.dense import NT, cublaslt_gemm_nt
 from fusion.gemm.encodings import FP4, Encoding
 from fusion.gemm.graphs import Constants, constants_of, contract, declare
-from fusion.gemm.products import Addend, adding, call_product, data_of, expect_result, of_no_terms
+from fusion.gemm.problems import Addend, adding, call_product, data_of, expect_result, of_no_terms
 from fusion.gemm.utils import ceil_div, convert_to_fp8, to_cublaslt_vec16_sf_layout
 from fusion.ir import DataType
 from fusion.ir.formats.bitwise import unpack_e2m1

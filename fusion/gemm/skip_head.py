@@ -13,7 +13,7 @@ from fusion.gemm.custom_ops import writes
 from fusion.gemm.dense import NT
 from fusion.gemm.encodings import FP8, Recipes, multiply, recipes
 from fusion.gemm.graphs import accumulate, declare, writing
-from fusion.gemm.products import Product, checked_product, expect_readable, expect_result
+from fusion.gemm.problems import Product, checked_product, expect_readable, expect_result
 from fusion.ir.primitives import cast, cat, narrow, reshape
 from fusion.ir.scalar import ZERO, as_index
 

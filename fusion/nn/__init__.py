@@ -10,7 +10,7 @@ from fusion.nn.modules.grouped import GroupedLinear
 from fusion.nn.modules.grouped_mlp import GroupedMLP, fuse_grouped_mlp_ops, validate_grouped_mlp_dims
 from fusion.nn.modules.linear import BasicLinear, Bias, Linear
 from fusion.nn.modules.norms import LayerNorm, RMSNorm
-from fusion.nn.modules.plumbing import AddExtraInput, ConstantScale, MakeExtraOutput, Quantize
+from fusion.nn.modules.parameterless import AddExtraInput, ConstantScale, MakeExtraOutput, Quantize
 from fusion.nn.modules.sequential import Sequential
 from fusion.nn.quantized import QuantizedTensor, is_quantized_tensor, maybe_dequantize
 from fusion.nn.quantizers import Quantizer, get_fp8_meta_from_fp8_tensor, quantize_weights

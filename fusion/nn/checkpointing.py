@@ -13,7 +13,7 @@ from torch.compiler import is_compiling
 from fusion.nn.internals import open_checkpoints, with_side_effects
 from fusion.nn.recording import open_recordings, record_tracker
 from fusion.nn.scaling import Slots
-from fusion.nn.state import Log, this_thread
+from fusion.nn.thread_state import Log, this_thread
 
 Result = TypeVar("Result")
 _Exported: TypeAlias = list[list[Tensor]]

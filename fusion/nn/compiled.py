@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from fusion.nn.internals import may_change_before_backward, never_recompute
+from fusion.nn.op_defs import Step
 from fusion.nn.planning import Own
 from fusion.nn.quantized import is_symbolic
 from fusion.nn.recording import record_compiled_call
 from fusion.nn.running import CHANGING, Hooks, parts_of, run
 from fusion.nn.scaling import update_after_backward
-from fusion.nn.steps import Step
 from fusion.nn.tape import GRADIENT, Settings
 
 

@@ -9,7 +9,7 @@ from fusion.nn.internals import with_side_effects
 from fusion.nn.recipes import DelayedScaling, Recipe
 from fusion.nn.recording import open_recordings
 from fusion.nn.scaling import Slots, Update, update_all
-from fusion.nn.state import Log, Mode, changing_state, this_thread
+from fusion.nn.thread_state import Log, Mode, changing_state, this_thread
 
 _DEFAULT = DelayedScaling()
 

@@ -11,10 +11,10 @@ from typing import Any
 
 from fusion.frontend.inlining import Effect
 from fusion.nn.forms import Form
+from fusion.nn.fusion_groups import FORWARD, trace
 from fusion.nn.recording import record_compiled_call
 from fusion.nn.scaling import update_after_backward
 from fusion.nn.tape import GRADIENT
-from fusion.nn.windows import FORWARD, trace
 
 
 def effects_of(form: Form, stage: str, reads: Sequence[Any]) -> Iterator[Effect]:

@@ -11,14 +11,14 @@ from torch import Tensor
 
 from fusion.ir import Tensor as Value
 from fusion.ir.evaluate import Evaluator
+from fusion.nn.fusion_groups import BACKWARD, FORWARD, ROWS, trace
 from fusion.nn.launching import executor
 from fusion.nn.modules.fuser import RUNNER
+from fusion.nn.op_defs import Step
 from fusion.nn.planning import Own, Planned, plan
 from fusion.nn.quantized import with_arrays
 from fusion.nn.rules import fuse
-from fusion.nn.steps import Step
 from fusion.nn.tape import Settings
-from fusion.nn.windows import BACKWARD, FORWARD, ROWS, trace
 from fusion.runtime import Report
 from fusion.runtime.stacking import packed_view
 

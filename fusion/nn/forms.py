@@ -8,8 +8,8 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, get_args
 
+from fusion.nn.op_defs import Step
 from fusion.nn.schemes import Scheme
-from fusion.nn.steps import Step
 from fusion.nn.tape import Settings
 
 ANY = -1

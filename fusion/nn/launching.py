@@ -16,7 +16,7 @@ from fusion.gemm.settings import BACKEND, LIMITS
 from fusion.ir.evaluate import Evaluator
 from fusion.nn.effects import effects_of
 from fusion.nn.forms import Form, parsed
-from fusion.nn.windows import FORWARD, ROWS, Stage, Window, is_turned, trace
+from fusion.nn.fusion_groups import FORWARD, ROWS, Stage, Window, is_turned, trace
 from fusion.runtime import Executor
 from fusion.runtime.stacking import packed_view, stacked
 

@@ -13,12 +13,12 @@ from torch import Tensor
 from fusion.frontend.inlining import is_traced
 from fusion.ir import DataType
 from fusion.nn.forms import ANY, Argument, Form
+from fusion.nn.fusion_groups import trace
 from fusion.nn.launching import Given
+from fusion.nn.op_defs import Add, Glu, Norm, Product, Step
 from fusion.nn.quantized import QuantizedTensor, as_plain, is_symbolic
 from fusion.nn.rules import fuse, spans_dims
-from fusion.nn.steps import Add, Glu, Norm, Product, Step
 from fusion.nn.tape import Settings
-from fusion.nn.windows import trace
 
 Own: TypeAlias = Mapping[str, Given]
 """A step's tensors, by its names for them."""

@@ -14,11 +14,11 @@ from fusion.frontend.inlining import intercepts_ops
 from fusion.gemm.settings import BACKEND
 from fusion.ir import DataType
 from fusion.nn.forms import ANY, Argument, Encoding, Form
+from fusion.nn.fusion_groups import FORWARD
 from fusion.nn.launching import Given, launch
-from fusion.nn.steps import Dequantize, Quantize, Step
+from fusion.nn.op_defs import Dequantize, Quantize, Step
 from fusion.nn.tape import Settings
 from fusion.nn.views import EncodedTensor, QuantizedView, refuse_write
-from fusion.nn.windows import FORWARD
 
 aten: Any = torch.ops.aten
 

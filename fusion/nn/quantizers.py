@@ -10,12 +10,12 @@ from torch import Tensor
 from fusion.gemm.settings import BACKEND
 from fusion.nn.modules.fuser import state_tensors
 from fusion.nn.modules.weights import Weighted
+from fusion.nn.op_defs import Quantize
 from fusion.nn.quantized import QuantizedTensor
 from fusion.nn.recipes import DelayedScaling, Recipe
 from fusion.nn.recording import record_scaling
 from fusion.nn.running import run
 from fusion.nn.scaling import Slots, Update
-from fusion.nn.steps import Quantize
 from fusion.nn.tape import INPUT, ROLES, Settings
 
 

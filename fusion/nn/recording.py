@@ -16,7 +16,7 @@ from fusion.backends.torch_internals import after_backward
 from fusion.gemm.settings import BACKEND, backend
 from fusion.nn.internals import Checkpoint, open_checkpoints, unseen_by_modes
 from fusion.nn.scaling import GRADIENTS, Slots
-from fusion.nn.state import Log, this_thread
+from fusion.nn.thread_state import Log, this_thread
 
 
 class Recording:

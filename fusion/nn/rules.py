@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import UnionType
 
-from fusion.nn.steps import Add, Bias, Gelu, Glu, Norm, Product, Quantize, Scale, Step
+from fusion.nn.op_defs import Add, Bias, Gelu, Glu, Norm, Product, Quantize, Scale, Step
 
 
 @dataclass(frozen=True)

@@ -13,13 +13,13 @@ from torch.autograd.function import once_differentiable
 from fusion.backends.torch_internals import assert_on_device
 from fusion.ir import DataType
 from fusion.nn.forms import Form
+from fusion.nn.fusion_groups import BACKWARD, FORWARD, Window, trace
 from fusion.nn.launching import Given, launch
+from fusion.nn.op_defs import Step
 from fusion.nn.planning import Own, Planned, plan
 from fusion.nn.quantized import QuantizedTensor, as_plain, with_arrays
 from fusion.nn.rules import spans_dims
-from fusion.nn.steps import Step
 from fusion.nn.tape import GRADIENT, TARGETS, Settings
-from fusion.nn.windows import BACKWARD, FORWARD, Window, trace
 
 CHANGING = (f".{GRADIENT}.scale", f".{GRADIENT}.amax", *(f".{target}" for target in TARGETS))
 """The arguments that are meant to change between the passes."""

@@ -36,7 +36,7 @@ from fusion.ir.primitives import broadcast, cast, copy, iota, narrow, reduce, re
 from fusion.ir.scalar import ONE, ZERO, as_index
 from fusion.ir.scaled_mm import transposed
 from fusion.ir.tensor import Random, Shape
-from fusion.nn.spans import Spans
+from fusion.nn.splits import Spans
 
 FLOAT = DataType.Float
 _HADAMARD_SIGNS = 0b1101_0111_1110_1000

@@ -13,7 +13,7 @@ from fusion.ir.graph import topological
 from fusion.ir.primitives import cast, reshape
 from fusion.ir.tensor import Call, Input, Matmul, Reduce
 from fusion.nn.schemes import Encoded, Encoder, Scheme, amax
-from fusion.nn.spans import Spans
+from fusion.nn.splits import Spans
 
 ROLES = INPUT, WEIGHT, GRADIENT = "input", "weight", "gradient"
 TARGETS = TOTAL, SLOT = "total", "slot"

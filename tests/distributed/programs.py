@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import fusion
 from fusion import DataType, DistributedTensor, ParallelType
-from fusion.distributed.routes import Move
+from fusion.distributed.transforms import Move
 from fusion.multidevice import DeviceMesh
 
 MESH_TYPES = {"x": ParallelType.mesh_x, "y": ParallelType.mesh_y}

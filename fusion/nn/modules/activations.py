@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from fusion.nn import steps
+from fusion.nn import op_defs
 from fusion.nn.launching import Given
 from fusion.nn.modules.base import BasicOperation, expect_positive
 
@@ -16,8 +16,8 @@ class GELU(BasicOperation):
         super().__init__()
         self.cache_quantized_input = cache_quantized_input
 
-    def step(self) -> steps.Step:
-        return steps.Gelu("GELU", self.cache_quantized_input)
+    def step(self) -> op_defs.Step:
+        return op_defs.Gelu("GELU", self.cache_quantized_input)
 
 
 class Gated(BasicOperation):
@@ -36,9 +36,9 @@ class Gated(BasicOperation):
         self.limit, self.alpha = None if limit is None else float(limit), float(alpha)
         self.glu_linear_offset = float(glu_linear_offset)
 
-    def step(self) -> steps.Step:
+    def step(self) -> op_defs.Step:
         shaping = self.limit, self.alpha, self.glu_linear_offset
-        return steps.Glu(type(self).__name__, self.glu_interleave_size, self.cache_quantized_input, *shaping)
+        return op_defs.Glu(type(self).__name__, self.glu_interleave_size, self.cache_quantized_input, *shaping)
 
     def tensors(self, *extra_inputs: Tensor) -> dict[str, Given]:
         return {"probs": extra_inputs[0]} if extra_inputs else {}

@@ -9,13 +9,13 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from fusion.nn import saving
+from fusion.nn import extra_state
 from fusion.nn.launching import Given
+from fusion.nn.op_defs import Step
 from fusion.nn.parallel import Sharding, local_part
 from fusion.nn.planning import FLOATS
 from fusion.nn.quantized import as_plain
 from fusion.nn.scaling import Slots
-from fusion.nn.steps import Step
 from fusion.nn.utils import canonicalize_dtype
 
 Part: TypeAlias = "BasicOperation | Callable[..., Any]"
@@ -57,10 +57,10 @@ class BasicOperation(FusibleOperation):
         return {}
 
     def get_extra_state(self) -> Tensor:
-        return saving.saved(self.scaling.values())
+        return extra_state.saved(self.scaling.values())
 
     def set_extra_state(self, state: object) -> None:
-        saving.restore(type(self).__name__, self.scaling.values(), state)
+        extra_state.restore(type(self).__name__, self.scaling.values(), state)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         """A quantised weight is saved as its values, so that the format is the same as for any other."""

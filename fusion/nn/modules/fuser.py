@@ -22,12 +22,12 @@ from fusion.nn.internals import unseen_by_modes, with_side_effects
 from fusion.nn.launching import Given
 from fusion.nn.modules.base import BasicOperation, Part, Whole
 from fusion.nn.modules.weights import Weighted
+from fusion.nn.op_defs import Step
 from fusion.nn.recording import open_recordings, record_scaling
 from fusion.nn.running import Hooks, run
 from fusion.nn.scaling import GRADIENTS, Slots, Update
-from fusion.nn.state import Log, Mode, changing_state, this_thread
-from fusion.nn.steps import Step
 from fusion.nn.tape import GRADIENT, Settings
+from fusion.nn.thread_state import Log, Mode, changing_state, this_thread
 
 RUNNER: ContextVar[Callable[..., Tensor] | None] = ContextVar("runner", default=None)
 """What takes the place of `run`, and leaves all state as it is."""

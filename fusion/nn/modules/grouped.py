@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from fusion.nn import steps
+from fusion.nn import op_defs
 from fusion.nn.forms import Encoding
 from fusion.nn.launching import Given
 from fusion.nn.modules.base import checked_dtype, expect_positive
@@ -76,9 +76,9 @@ class GroupedLinear(Weighted):
         for name in self._names("bias") * self.has_bias:
             torch.nn.init.zeros_(getattr(self, name))
 
-    def step(self) -> steps.Step:
+    def step(self) -> op_defs.Step:
         sizes = self.in_features, self.out_features, self.num_groups
-        return steps.Product("GroupedLinear", *sizes, delays=self.delay_wgrad_compute)
+        return op_defs.Product("GroupedLinear", *sizes, delays=self.delay_wgrad_compute)
 
     def weights(self) -> Given:
         weights: Given = self._of_groups("weight")

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn import Parameter
 
-from fusion.nn import steps
+from fusion.nn import op_defs
 from fusion.nn.forms import Encoding
 from fusion.nn.launching import Given
 from fusion.nn.modules.base import BasicOperation, FusedOperation, Part, checked_dtype, expect_positive
@@ -63,9 +63,9 @@ class BasicLinear(Weighted):
         exchange = Exchange(self.tensor_parallel_group, self.sequence_parallel)
         return [exchange.replicate, self] if self.tensor_parallel_mode == "column" else [self, exchange.add_up]
 
-    def step(self) -> steps.Step:
+    def step(self) -> op_defs.Step:
         outputs, inputs = self.weight.shape
-        return steps.Product("Linear", inputs, outputs)
+        return op_defs.Product("Linear", inputs, outputs)
 
     def weights(self) -> Given:
         return self.weight
@@ -105,8 +105,8 @@ class Bias(BasicOperation):
     def reset_parameters(self) -> None:
         torch.nn.init.zeros_(self.bias)
 
-    def step(self) -> steps.Step:
-        return steps.Bias("Bias")
+    def step(self) -> op_defs.Step:
+        return op_defs.Bias("Bias")
 
     def tensors(self, *extra_inputs: Tensor) -> dict[str, Given]:
         return {"bias": self.bias if self.sequence_group is None else self.sequence_group.replicate(self.bias)}

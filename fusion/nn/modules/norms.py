@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from fusion.nn import steps
+from fusion.nn import op_defs
 from fusion.nn.launching import Given
 from fusion.nn.modules.base import BasicOperation, checked_dtype, expect_positive
 from fusion.nn.utils import canonicalize_device
@@ -45,8 +45,8 @@ class _Norm(BasicOperation):
         if self._centres:
             torch.nn.init.zeros_(self.bias)
 
-    def step(self) -> steps.Step:
-        return steps.Norm(type(self).__name__, self.normalized_shape, self.eps, self.zero_centered_gamma)
+    def step(self) -> op_defs.Step:
+        return op_defs.Norm(type(self).__name__, self.normalized_shape, self.eps, self.zero_centered_gamma)
 
     def tensors(self, *extra_inputs: Tensor) -> dict[str, Given]:
         return {"weight": self.weight, "bias": self.bias} if self._centres else {"weight": self.weight}

@@ -15,7 +15,7 @@ from dataclasses import astuple, dataclass
 from typing import Any
 
 from fusion.runtime.sharded.handshakes import FINGERPRINT_BITS, Handshake, InSharedMemory, OverGloo, shared_file
-from fusion.runtime.sharded.meetings import Decision, meet
+from fusion.runtime.sharded.store import Decision, meet
 from fusion.runtime.sharded.world import World, digest, world
 
 

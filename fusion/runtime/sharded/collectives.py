@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 
 from fusion.distributed.packing import sizes_of
-from fusion.distributed.routes import Way
 from fusion.distributed.transfers import Parcel, Transfer
+from fusion.distributed.transforms import Way
 from fusion.runtime.sharded import internals
 from fusion.runtime.sharded.world import backend_for
 

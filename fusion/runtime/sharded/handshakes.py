@@ -19,7 +19,7 @@ import torch.distributed as dist
 
 from fusion.distributed.mesh import format_ranks
 from fusion.runtime.sharded import internals
-from fusion.runtime.sharded.meetings import no_answer
+from fusion.runtime.sharded.store import no_answer
 from fusion.runtime.sharded.world import default_group
 
 FINGERPRINT_BITS = 62

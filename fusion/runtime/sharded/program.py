@@ -15,7 +15,7 @@ from fusion.ir.arithmetic import symbols
 from fusion.ir.tensor import Operand
 from fusion.runtime.executor import Executor
 from fusion.runtime.sharded.collectives import Channel
-from fusion.runtime.sharded.stage_graphs import stage_graph
+from fusion.runtime.sharded.regions import stage_graph
 from fusion.runtime.sharded.timeline import Compute, Start, Timeline, Wait
 
 

@@ -12,9 +12,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from fusion.distributed.extern_calls import is_from_bundle
 from fusion.distributed.packing import sizes_of
 from fusion.distributed.partition import Partition
-from fusion.distributed.routines import is_from_bundle
 from fusion.distributed.transfers import Transfer
 from fusion.ir import Graph, Output, Tensor, primitives
 from fusion.ir.graph import topological

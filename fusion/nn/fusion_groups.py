@@ -20,9 +20,9 @@ from fusion.ir.primitives import cast, copy, reshape
 from fusion.ir.scalar import ONE, as_index, symbol
 from fusion.ir.tensor import Copy, Input, Permute, Random, Shape
 from fusion.nn.forms import ANY, Argument, Encoding, Form
+from fusion.nn.op_defs import Quantize
+from fusion.nn.op_defs.common import wide
 from fusion.nn.schemes import Encoded, Encoder
-from fusion.nn.steps import Quantize
-from fusion.nn.steps.common import wide
 from fusion.nn.tape import GRADIENT, SLOT, TOTAL, Backward, Context, Tape, Value
 
 ROWS = symbol("rows", low=0)

@@ -8,7 +8,7 @@ from fusion.ir import Tensor
 from fusion.ir.formats.bitwise import op
 from fusion.ir.primitives import cast, reduce, reshape
 from fusion.ir.statistics import moments
-from fusion.nn.steps.common import by_column, by_row, expect_features, times, wide
+from fusion.nn.op_defs.common import by_column, by_row, expect_features, times, wide
 from fusion.nn.tape import Backward, Context, Value
 
 

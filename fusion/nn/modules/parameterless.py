@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from fusion.nn import steps
+from fusion.nn import op_defs
 from fusion.nn.launching import Given
 from fusion.nn.modules.base import BasicOperation, Part
-from fusion.nn.state import this_thread
 from fusion.nn.tape import GRADIENT, INPUT
+from fusion.nn.thread_state import this_thread
 from fusion.nn.utils import canonicalize_device
 
 
@@ -24,8 +24,8 @@ class Quantize(BasicOperation):
     def parts(self) -> Sequence[Part]:
         return [] if this_thread().mode.recipe is None else [self]
 
-    def step(self) -> steps.Step:
-        return steps.Quantize("Quantize", self._values, self._gradients)
+    def step(self) -> op_defs.Step:
+        return op_defs.Quantize("Quantize", self._values, self._gradients)
 
 
 class ConstantScale(BasicOperation):
@@ -33,8 +33,8 @@ class ConstantScale(BasicOperation):
         super().__init__()
         self.scale = float(scale)
 
-    def step(self) -> steps.Step:
-        return steps.Scale("ConstantScale", self.scale)
+    def step(self) -> op_defs.Step:
+        return op_defs.Scale("ConstantScale", self.scale)
 
 
 class AddExtraInput(BasicOperation):
@@ -42,8 +42,8 @@ class AddExtraInput(BasicOperation):
 
     num_extra_inputs = 1
 
-    def step(self) -> steps.Step:
-        return steps.Add("AddExtraInput")
+    def step(self) -> op_defs.Step:
+        return op_defs.Add("AddExtraInput")
 
     def tensors(self, *extra_inputs: Tensor) -> dict[str, Given]:
         return {"addend": extra_inputs[0]}

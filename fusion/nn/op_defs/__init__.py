@@ -6,11 +6,11 @@ function that takes the result's gradient to the input's. It raises `ValueError`
 
 from typing import TypeAlias
 
-from fusion.nn.steps.activations import Gelu, Glu
-from fusion.nn.steps.arithmetic import Add, Scale
-from fusion.nn.steps.casts import Dequantize, Quantize
-from fusion.nn.steps.linear import Bias, Product
-from fusion.nn.steps.norms import Norm
+from fusion.nn.op_defs.activations import Gelu, Glu
+from fusion.nn.op_defs.arithmetic import Add, Scale
+from fusion.nn.op_defs.casts import Dequantize, Quantize
+from fusion.nn.op_defs.linear import Bias, Product
+from fusion.nn.op_defs.norms import Norm
 
 Step: TypeAlias = Add | Bias | Dequantize | Gelu | Glu | Norm | Product | Quantize | Scale
 

@@ -7,7 +7,7 @@ from fusion.ir.formats.bitwise import op
 from fusion.ir.matmuls import Groups, Scales, matmul, spread
 from fusion.ir.scaled_mm import transposed
 from fusion.nn.schemes import Encoded, for_elements
-from fusion.nn.spans import Spans
+from fusion.nn.splits import Spans
 
 Operand = Tensor | Encoded
 

@@ -10,10 +10,10 @@ from fusion.ir.formats.bitwise import op
 from fusion.ir.primitives import cast, reduce
 from fusion.ir.scaled_mm import transposed
 from fusion.ir.tensor import Call, Pointwise
-from fusion.nn.products import Operand, by_depth, by_rows
+from fusion.nn.matmuls import Operand, by_depth, by_rows
+from fusion.nn.op_defs.common import FLOAT, by_column, by_row, expect_features, times, wide
 from fusion.nn.schemes import Encoded
-from fusion.nn.spans import Spans, add_up_to
-from fusion.nn.steps.common import FLOAT, by_column, by_row, expect_features, times, wide
+from fusion.nn.splits import Spans, add_up_to
 from fusion.nn.tape import GRADIENT, INPUT, TARGETS, WEIGHT, Backward, Context, Value
 
 

@@ -10,8 +10,8 @@ from fusion.ir.formats.bitwise import alternate, interleave, op
 from fusion.ir.primitives import cast, reduce, reshape
 from fusion.ir.scalar import as_index
 from fusion.ir.scaled_mm import BLOCK
+from fusion.nn.op_defs.common import by_row, times, wide
 from fusion.nn.schemes import Encoder, Scheme
-from fusion.nn.steps.common import by_row, times, wide
 from fusion.nn.tape import GRADIENT, Backward, Context, Value
 
 _SLOPE, _CUBIC = math.sqrt(2 / math.pi), 0.044715

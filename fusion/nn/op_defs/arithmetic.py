@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fusion.ir.formats.bitwise import op
 from fusion.ir.primitives import cast
-from fusion.nn.steps.common import times, wide
+from fusion.nn.op_defs.common import times, wide
 from fusion.nn.tape import Backward, Context, Value
 
 
