@@ -41,9 +41,9 @@ from fusion.frontend.dynamo import register as _register
 from fusion.ir import DataType
 from fusion.multidevice import DistributedTensor, execute_with_dtensors
 from fusion.runtime import stats
+from fusion.scheduler.schedule.buffers import MemoryType
 from fusion.scheduler.schedule.manual.tuning import SchedulerType
 from fusion.scheduler.schedule.nest import ParallelType
-from fusion.scheduler.schedule.stages import MemoryType
 
 __all__ = [
     "BroadcastOp",

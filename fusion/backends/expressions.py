@@ -16,7 +16,8 @@ from fusion.ir.ops import OPS, Promotion, convert
 from fusion.ir.printer import format_sum
 from fusion.ir.scalar import TRUE, Scalar, walk
 from fusion.lowering.simt.kernel import WARP_OPS
-from fusion.scheduler.schedule.stages import LOCAL, SHARED, TRAPPING_OPS, Buffer
+from fusion.scheduler.schedule.buffers import LOCAL, SHARED, Buffer
+from fusion.scheduler.schedule.intrinsics import TRAPPING_OPS
 
 LONGEST_INLINE = 56
 """A subexpression with more characters than this gets a line and a name of its own."""

@@ -14,8 +14,9 @@ from fusion.ir.dtypes import DataType
 from fusion.ir.scalar import Scalar, walk
 from fusion.lowering.simt.kernel import Assign, Block, Declare, For, If, Let, Statement, scalars
 from fusion.lowering.simt.signature import Signature
+from fusion.scheduler.schedule.buffers import LOCAL, buffers_in
+from fusion.scheduler.schedule.intrinsics import TRAPPING_OPS
 from fusion.scheduler.schedule.nest import ParallelType
-from fusion.scheduler.schedule.stages import LOCAL, TRAPPING_OPS, buffers_in
 
 _FORMATS = {"bool": "?", "u8": "B", "i8": "b", "i32": "i", "i64": "q", "u64": "Q", "float": "f", "double": "d"}
 _LOOP_NAMES = {

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import weakref
 import zlib
-from collections.abc import Container, Hashable, Iterable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from fusion._forks import fork_safe_lock
@@ -149,6 +149,21 @@ def walk(roots: Iterable[Scalar], leaves: Container[Scalar] = ()) -> Iterator[Sc
 def find(op: str, roots: Iterable[Scalar]) -> list[Scalar]:
     """The nodes under `roots` that have this op."""
     return [each for each in walk(roots) if each.op == op]
+
+
+def find_outermost(roots: Iterable[Scalar], wanted: Callable[[Scalar], bool]) -> list[Scalar]:
+    """The `wanted` nodes under `roots`, without looking inside any of them: the largest wanted subexpressions."""
+    found: dict[Scalar, None] = {}
+    seen: set[Scalar] = set()
+    stack = list(roots)[::-1]
+    while stack:
+        if (x := stack.pop()) not in seen and x.op != "variable":
+            seen.add(x)
+            if wanted(x):
+                found[x] = None
+            else:
+                stack.extend(reversed(x.args))
+    return list(found)
 
 
 ZERO, ONE = as_index(0), as_index(1)

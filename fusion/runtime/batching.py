@@ -16,8 +16,9 @@ from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.gpu import pointwise
 from fusion.scheduler.partition.segmenter import library_operand
 from fusion.scheduler.registry import scheduler_for
+from fusion.scheduler.schedule.buffers import Buffer
+from fusion.scheduler.schedule.computes import Store
 from fusion.scheduler.schedule.nest import Axis
-from fusion.scheduler.schedule.stages import Buffer, Store
 
 LENGTH = symbol("length", low=1)
 """The number of points in one job."""

@@ -27,8 +27,9 @@ from fusion.scheduler.device import Device, Processor
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.gemm.boxes import TensorMap
 from fusion.scheduler.partition.segmenter import library_operand
+from fusion.scheduler.schedule.buffers import Buffer
 from fusion.scheduler.schedule.manual.tuning import Tuning
-from fusion.scheduler.schedule.stages import Buffer, Schedule
+from fusion.scheduler.schedule.stages import Schedule
 
 Cell = TypeVar("Cell")
 

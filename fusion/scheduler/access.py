@@ -12,8 +12,9 @@ from fusion.ir.index import bounds, ceil_divide, is_multiple, stride_of
 from fusion.ir.layout import VECTOR_BYTES
 from fusion.ir.scalar import ONE, ZERO, Scalar, symbol, variable
 from fusion.scheduler.formulas import Formulas
+from fusion.scheduler.schedule.buffers import Buffer
+from fusion.scheduler.schedule.intrinsics import can_trap
 from fusion.scheduler.schedule.nest import Axis
-from fusion.scheduler.schedule.stages import Buffer, can_trap
 
 NOMINAL_BATCH = 4096
 """The number of rows that batch-invariant kernels are tuned for."""
@@ -33,7 +34,7 @@ class Access:
         """How far the address moves from the axis's first index to its second."""
         return substitute(self.offset, {axis.index: ONE}) - substitute(self.offset, {axis.index: ZERO})
 
-    def runs_along(self, axis: Axis) -> bool:
+    def is_contiguous_along(self, axis: Axis) -> bool:
         return axis.extent is not ONE and self.step(axis) is ONE
 
     def vector_start(self, axis: Axis, width: int) -> Scalar | None:
@@ -67,7 +68,7 @@ def _repeats(access: Access, formulas: Formulas) -> bool:
 
 def bytes_along(formulas: Formulas, axis: Axis) -> int:
     """The bytes that each point moves in accesses that are contiguous along `axis`."""
-    return sum(access.itemsize for access in major_accesses(formulas) if access.runs_along(axis))
+    return sum(access.itemsize for access in major_accesses(formulas) if access.is_contiguous_along(axis))
 
 
 def loaded_bytes(formulas: Formulas) -> int:
@@ -80,7 +81,7 @@ def vector_width(formulas: Formulas, axis: Axis) -> int:
     """The most elements along `axis` that a thread should move at once."""
     if any(store.buffer.accumulates for store in formulas.stores):
         return 1  # Atomic adds go one element at a time, and coalesce only if adjacent threads make adjacent ones.
-    along = [access for access in major_accesses(formulas) if access.runs_along(axis)]
+    along = [access for access in major_accesses(formulas) if access.is_contiguous_along(axis)]
     width = VECTOR_BYTES // max((access.itemsize for access in along), default=VECTOR_BYTES)
     while width > 1 and (
         width > bounds(axis.extent)[1] or all(access.vector_start(axis, width) is None for access in along)
@@ -95,7 +96,7 @@ def alignment_shift(formulas: Formulas, axis: Axis, width: int) -> Scalar:
 
     Stores come first, as a load has a way round misalignment and a store has none.
     """
-    if formulas.blocks or (formulas.batch_invariant and (formulas.row_totals or formulas.scans)):
+    if formulas.blockwise or (formulas.batch_invariant and (formulas.row_reductions or formulas.scans)):
         return ZERO
     for access in major_accesses(formulas):
         if width > 1 and axis.extent is not ONE and stride_of(access.offset, axis.index) is ONE:

@@ -6,12 +6,9 @@ from dataclasses import dataclass, replace
 
 from fusion.ir.scalar import Scalar, find, variable
 from fusion.ir.tensor import GroupedBy, Grouping
+from fusion.scheduler.schedule.buffers import Buffer
+from fusion.scheduler.schedule.computes import Rewrite, Scalars
 from fusion.scheduler.schedule.nest import Axis
-from fusion.scheduler.schedule.stages import (
-    Buffer,
-    Rewrite,
-    State,
-)
 
 
 @dataclass(frozen=True)
@@ -23,13 +20,13 @@ class Groups:
     """Whether the result has no batch dim."""
     owner: Scalar | None = None
     """The group of a row, if rows name theirs."""
-    span: State = ()
+    span: Scalars = ()
     """The start and the end of what a group multiplies. Stores know them as the variables `span_along` gives."""
-    cover: State = ()
+    cover: Scalars = ()
     """Those of the rows that it stores. Outside its span, the sums are zero."""
 
     @property
-    def expressions(self) -> State:
+    def expressions(self) -> Scalars:
         return (self.owner,) if self.owner else (*self.span, *self.cover)
 
     def map(self, rewrite: Rewrite) -> Groups:
@@ -48,12 +45,12 @@ class Contraction:
     batch: Axis
     depth: Axis
     sums: tuple[Buffer, ...]
-    left: State
+    left: Scalars
     """Loads, at a point of the batch, the rows and the depth."""
-    right: State
-    left_scales: State = ()
+    right: Scalars
+    left_scales: Scalars = ()
     """One load for each operand, or none."""
-    right_scales: State = ()
+    right_scales: Scalars = ()
     block: int | None = None
     """The terms whose sum is scaled, if need be, and then added up in FP32. None leaves all to the tensor cores."""
     groups: Groups | None = None

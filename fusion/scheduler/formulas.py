@@ -1,7 +1,7 @@
-"""A segment as formulas over its domain: what is reduced, and what is stored where.
+"""A segment as formulas over a domain of rows and columns: what is reduced, and what is stored where.
 
 Formulas name their buffers and symbols in order of use, and so know nothing of the graph that they came from. Equal
-segments have equal formulas, which makes them the key under which kernels are scheduled and compiled once.
+segments have equal formulas, which makes formulas the key under which kernels are scheduled and compiled once.
 """
 
 from __future__ import annotations
@@ -17,68 +17,65 @@ from fusion.ir.layout import Layout
 from fusion.ir.scalar import Scalar, find, node, symbol, variable
 from fusion.ir.tensor import Tensor
 from fusion.scheduler.contraction import Contraction
+from fusion.scheduler.schedule.buffers import GLOBAL, Buffer
+from fusion.scheduler.schedule.computes import Accumulate, Compute, Rewrite, Store, expressions
+from fusion.scheduler.schedule.intrinsics import is_random
 from fusion.scheduler.schedule.nest import Axis
-from fusion.scheduler.schedule.stages import (
-    GLOBAL,
-    Accumulate,
-    Buffer,
-    Compute,
-    Rewrite,
-    Store,
-    expressions,
-    is_random,
-)
 
 
 @dataclass(frozen=True)
-class Blocks:
-    """Reductions over each block of some rows and columns, and the stores that have one element a block."""
+class Blockwise:
+    """Reductions over each `rows` x `columns` block of the domain, such as the amax of block quantisation."""
 
-    height: int
-    width: int
-    totals: tuple[Accumulate, ...]
+    rows: int
+    columns: int
+    reductions: tuple[Accumulate, ...]
     stores: tuple[Store, ...]
+    """The stores that write one element for each block, such as a scale."""
 
     @property
     def computes(self) -> tuple[Compute, ...]:
-        return *self.totals, *self.stores
+        return *self.reductions, *self.stores
 
-    def map(self, rewrite: Rewrite) -> Blocks:
-        totals = tuple(total.map(rewrite) for total in self.totals)
-        return replace(self, totals=totals, stores=tuple(store.map(rewrite) for store in self.stores))
+    def map(self, rewrite: Rewrite) -> Blockwise:
+        reductions = tuple(reduction.map(rewrite) for reduction in self.reductions)
+        return replace(self, reductions=reductions, stores=tuple(store.map(rewrite) for store in self.stores))
 
 
 class Unfit(Exception):
-    """Why a segment cannot be written as formulas."""
+    """Raised with the reason why a segment cannot be written as formulas."""
 
 
 @dataclass(frozen=True)
 class Formulas:
+    """All that a segment computes, as scalar expressions of the indices of `rows` and `columns`."""
+
     rows: Axis
     columns: Axis
     stores: tuple[Store, ...]
-    row_totals: tuple[Accumulate, ...] = ()
-    """Reductions along `columns`, one result a row. One may read those before it."""
-    column_totals: tuple[Accumulate, ...] = ()
-    """Reductions along `rows`, one result a column."""
+    row_reductions: tuple[Accumulate, ...] = ()
+    """Reductions along `columns`, with one result for each row. Each may read the results of those before it."""
+    column_reductions: tuple[Accumulate, ...] = ()
+    """Reductions along `rows`, with one result for each column."""
     row_dims: tuple[Scalar, ...] = ()
-    """The extents that `rows` flattens, where their order matters to a scheduler."""
-    joins_parts: bool = False
-    """Whether this is the second stage of a reduction or a scan, which is never split again."""
-    blocks: tuple[Blocks, ...] = ()
-    """They may read the rows' totals, and only stores read theirs."""
+    """The extents that `rows` flattens, outermost first. Only segments without reductions or scans have them."""
+    combines_partials: bool = False
+    """True for the second kernel of a split reduction or scan, which must not be split again."""
+    blockwise: tuple[Blockwise, ...] = ()
+    """The blockwise reductions of each block shape. They may read row reductions, and only stores may read them."""
     batch_invariant: bool = False
-    """Whether a row must be reduced in the same order wherever it is, and however many rows there are."""
+    """True if a row must be reduced in the same order wherever it is, and however many rows there are."""
     scans: tuple[Accumulate, ...] = ()
-    """Running totals along `columns`, one result a point. Only stores read them."""
-    parts_scanned: bool = False
-    """Whether this is the last stage of a scan that blocks share, so that a workspace has what precedes each part."""
+    """Inclusive scans along `columns`. Only stores may read them."""
+    partials_scanned: bool = False
+    """True for the last kernel of a split scan: a workspace then holds the prefix of each part of a row."""
     contraction: Contraction | None = None
 
     @property
     def computes(self) -> tuple[Compute, ...]:
-        by_block = (compute for blocks in self.blocks for compute in blocks.computes)
-        return *self.scans, *self.row_totals, *self.column_totals, *by_block, *self.stores
+        """Everything that the formulas compute, with producers before their readers."""
+        blockwise = (compute for each in self.blockwise for compute in each.computes)
+        return *self.scans, *self.row_reductions, *self.column_reductions, *blockwise, *self.stores
 
     @functools.cached_property
     def loads(self) -> list[Scalar]:
@@ -92,27 +89,28 @@ class Formulas:
         return replace(
             self,
             stores=tuple(store.map(rewrite) for store in self.stores),
-            row_totals=tuple(total.map(rewrite) for total in self.row_totals),
-            column_totals=tuple(total.map(rewrite) for total in self.column_totals),
+            row_reductions=tuple(reduction.map(rewrite) for reduction in self.row_reductions),
+            column_reductions=tuple(reduction.map(rewrite) for reduction in self.column_reductions),
             scans=tuple(scan.map(rewrite) for scan in self.scans),
-            blocks=tuple(each.map(rewrite) for each in self.blocks),
+            blockwise=tuple(each.map(rewrite) for each in self.blockwise),
         )
 
 
 class Interface:
-    """What the names in formulas stand for: a tensor for each buffer, and a graph's scalar for each symbol."""
+    """Maps the names in formulas back to the graph: each buffer to a tensor, and each symbol to a scalar."""
 
     def __init__(self) -> None:
         self.tensors: dict[str, Tensor] = {}
         self.scalars: dict[Scalar, Scalar] = {}
         self.origins: list[int] = []
-        """The numbers of the calls that its matrix products stand for."""
+        """The numbers of the library calls that the segment's matmuls stand for."""
         self._buffers: dict[Tensor, Buffer] = {}
         self._symbols: dict[Scalar, Scalar] = {}
         self.size = Rewriter(rule=self._rename)
-        """Renames the symbols in an expression of sizes."""
+        """Rewrites an expression of the graph's sizes in terms of the formulas' symbols."""
 
     def buffer(self, prefix: str, x: Tensor, layout: Layout, *, accumulates: bool = False) -> Buffer:
+        """The global buffer of `x`. A new one is named `prefix` and a number, as in `in0` or `out1`."""
         if x not in self._buffers:
             name = f"{prefix}{sum(name.startswith(prefix) for name in self.tensors)}"
             span = self.size(dot((extent - 1 for extent in x.shape), layout.strides) + 1)
@@ -125,7 +123,7 @@ class Interface:
         return Evaluator((name, evaluate(size)) for name, size in self.scalars.items() if name.dtype is DataType.Index)
 
     def argument(self, value: Scalar) -> Scalar:
-        """A scalar operand. Unless it is a constant, the host computes it and passes it in."""
+        """A scalar operand as the kernel sees it. Unless it is a constant, the host computes it and passes it in."""
         if value.is_constant:
             return value
         passed = cast(value, value.dtype.compute_type)

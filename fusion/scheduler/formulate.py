@@ -17,23 +17,15 @@ from fusion.ir.scalar import TRUE, Scalar
 from fusion.ir.tensor import Matmul, Reduce, Scan, Scatter, Tensor
 from fusion.scheduler.access import major_accesses
 from fusion.scheduler.domain import BlockShape, Domain, find_domain, find_plane
-from fusion.scheduler.formulas import Blocks, Formulas, Interface, Unfit
+from fusion.scheduler.formulas import Blockwise, Formulas, Interface, Unfit
 from fusion.scheduler.gemm.formulate import formulate_matmul
 from fusion.scheduler.gpu.tile import transposed_stores
 from fusion.scheduler.inline import Inliner, TooLarge, replaced
+from fusion.scheduler.schedule.buffers import Buffer, buffers_in, load, read
+from fusion.scheduler.schedule.computes import Accumulate, Combiner, Store, expressions
+from fusion.scheduler.schedule.intrinsics import checked
 from fusion.scheduler.schedule.nest import Axis
-from fusion.scheduler.schedule.passes import Passes
-from fusion.scheduler.schedule.stages import (
-    Accumulate,
-    Buffer,
-    Combiner,
-    Store,
-    buffers_in,
-    checked,
-    expressions,
-    load,
-    read,
-)
+from fusion.scheduler.schedule.passes import RowPasses
 from fusion.scheduler.segment import Rejection, Segment
 
 BLOCK_SIDES = (1, 16, 32, 64, 128)
@@ -70,20 +62,24 @@ def formulate(segment: Segment, layouts: Layouts, *, thrifty: bool = False) -> t
 
 def _stores_crosswise(formulas: Formulas) -> bool:
     """Whether a result that needs no reduction is contiguous along another axis than the reduced data is."""
-    if not formulas.row_totals or formulas.blocks:
+    if not formulas.row_reductions or formulas.blockwise:
         return False
     accesses = major_accesses(formulas)
     axes = [
-        axis for axis in (formulas.rows, formulas.columns) if any(not x.writes and x.runs_along(axis) for x in accesses)
+        axis
+        for axis in (formulas.rows, formulas.columns)
+        if any(not x.writes and x.is_contiguous_along(axis) for x in accesses)
     ]
-    early = {store.buffer for store in Passes(formulas).early_stores}
-    return bool(axes) and any(x.writes and x.buffer in early and not any(map(x.runs_along, axes)) for x in accesses)
+    early = {store.buffer for store in RowPasses(formulas).early_stores}
+    return bool(axes) and any(
+        x.writes and x.buffer in early and not any(map(x.is_contiguous_along, axes)) for x in accesses
+    )
 
 
 def _needs_tiles(plane: Formulas) -> bool:
     """Whether it is not enough to take each block for a row: blocks differ in shape, or a result is transposed."""
     transposes = bool(transposed_stores(plane))
-    return not (plane.row_totals or plane.column_totals) and (len(plane.blocks) > 1 or transposes)
+    return not (plane.row_reductions or plane.column_reductions) and (len(plane.blockwise) > 1 or transposes)
 
 
 class _Writer:
@@ -121,10 +117,12 @@ class _Writer:
         for reduction in self.totals:
             total = self._total(reduction)
             totals[self._extent_of(reduction)].append(total)
-        row_totals, column_totals = (tuple(totals.pop(axis, ())) for axis in (self.rows, self.columns))
-        crosswise = {total.buffers[0] for total in column_totals}
+        row_reductions, column_reductions = (tuple(totals.pop(axis, ())) for axis in (self.rows, self.columns))
+        crosswise = {total.buffers[0] for total in column_reductions}
         by_block = {total.buffers[0] for each in totals.values() for total in each}
-        reduced = expressions([*row_totals, *column_totals, *(total for each in totals.values() for total in each)])
+        reduced = expressions(
+            [*row_reductions, *column_reductions, *(total for each in totals.values() for total in each)]
+        )
         if (crosswise | by_block).intersection(buffers_in(reduced)):
             raise Unfit("a reduction needs the result of one over other elements")
 
@@ -138,7 +136,7 @@ class _Writer:
                 raise Unfit(f"the result {format_type(x)} is not computed once in the loops of the others")
             stores[self.domain.blocks.get(x)].append(store)
         shapes = dict.fromkeys(self.domain.blocks[x] for x in self.totals if x in self.domain.blocks)
-        blocks = tuple(Blocks(*shape, tuple(totals[shape]), tuple(stores[shape])) for shape in shapes)
+        blocks = tuple(Blockwise(*shape, tuple(totals[shape]), tuple(stores[shape])) for shape in shapes)
         if any(side not in BLOCK_SIDES for shape in shapes for side in shape):
             raise Unfit(f"it reduces blocks whose sides are not among {BLOCK_SIDES}")
         row_dims = () if self.totals or scans else self.domain.row_dims
@@ -146,13 +144,13 @@ class _Writer:
             self.domain.rows,
             self.domain.columns,
             tuple(stores[None]),
-            row_totals,
-            column_totals,
+            row_reductions,
+            column_reductions,
             row_dims,
-            blocks=blocks,
+            blockwise=blocks,
             scans=scans,
         )
-        if blocks and row_totals and transposed_stores(formulas):
+        if blocks and row_reductions and transposed_stores(formulas):
             raise Unfit("threads that hold whole rows would store a transposed result one element at a time")
         return formulas
 
@@ -213,5 +211,5 @@ class _Writer:
             if any(each.args[0] is not store.offset for each in loads):
                 raise Unfit("an input is overwritten while other threads read it")
             per_element = store in formulas.stores and self.columns <= store.offset.variables
-            if loads and (formulas.column_totals or not per_element):
+            if loads and (formulas.column_reductions or not per_element):
                 raise Unfit("an input is overwritten by one of several threads that read it")

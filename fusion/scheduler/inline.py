@@ -26,7 +26,14 @@ from fusion.ir.tensor import (
     Random,
     Tensor,
 )
-from fusion.scheduler.schedule.stages import asserted, checked, contracted, intrinsic, is_product_term, product_term
+from fusion.scheduler.schedule.intrinsics import (
+    apply_with_fma,
+    asserted,
+    checked,
+    fusible_product,
+    intrinsic,
+    is_fusible_product,
+)
 
 Element: TypeAlias = tuple[Tensor, Index, Scalar]
 """A tensor, an index into it, and the test under which that index is in range."""
@@ -178,8 +185,8 @@ def _pointwise(x: Pointwise, args: list[Scalar]) -> Scalar:
         return apply("where", *args)
     if (shorter := _random_mask(x.op, args) or _plus_one(x, args)) is not None:
         return shorter
-    if x.op in ("add", "sub") and any(map(is_product_term, args)):
-        return contracted(x.op, *args)
+    if x.op in ("add", "sub") and any(map(is_fusible_product, args)):
+        return apply_with_fma(x.op, *args)
     wide = (cast(arg, OPS[x.op].compute_type(arg.dtype)) for arg in args)
     return cast(apply(x.op, *wide, approximate=x.approximate), x.dtype)
 
@@ -203,7 +210,7 @@ def _plus_one(x: Pointwise, args: list[Scalar]) -> Scalar | None:
 def _tanh_plus_one(y: Scalar) -> Scalar:
     """It is `2 / (1 + exp(-2 * y))`."""
     one, half, rate = constant(1, DataType.Float), constant(0.5, DataType.Float), -2 * math.log2(math.e)
-    if is_product_term(y) and y.args[1].is_constant and 2**-64 < abs(y.args[1].value) < 2**64:
+    if is_fusible_product(y) and y.args[1].is_constant and 2**-64 < abs(y.args[1].value) < 2**64:
         y, rate = y.args[0], rate * y.args[1].value
-    exponent = contracted("sub", product_term(y, constant(rate, y.dtype)), one)
+    exponent = apply_with_fma("sub", fusible_product(y, constant(rate, y.dtype)), one)
     return intrinsic("rcp_approx", apply("add", intrinsic("exp2_approx", exponent), half))

@@ -13,7 +13,7 @@ def force(monkeypatch):
 
         def choose(formulas, sizes, device):
             is_first = all(load.attr.name.startswith("in") for load in formulas.loads)
-            if formulas.joins_parts or not (is_first or all_passes):
+            if formulas.combines_partials or not (is_first or all_passes):
                 return heuristic(formulas, sizes, device)
             asked.append(scheduler)
             return params

@@ -9,7 +9,7 @@ from fusion.backends.code import KernelCode
 from fusion.backends.statements import StatementPrinter, parameters_of
 from fusion.ir.arithmetic import all_of, conjuncts
 from fusion.ir.index import ceil_divide, minimum, stride_of
-from fusion.ir.scalar import ZERO, Scalar, find, walk
+from fusion.ir.scalar import ZERO, Scalar, find, find_outermost, walk
 from fusion.lowering.simt.kernel import (
     Assign,
     Block,
@@ -24,9 +24,8 @@ from fusion.lowering.simt.kernel import (
     statements,
 )
 from fusion.lowering.simt.signature import Signature
+from fusion.scheduler.schedule.intrinsics import TRAPPING_OPS, can_trap
 from fusion.scheduler.schedule.nest import ParallelType
-from fusion.scheduler.schedule.passes import frontier
-from fusion.scheduler.schedule.stages import TRAPPING_OPS, can_trap
 
 
 def print_kernel(kernel: Kernel, signature: Signature, name: str, comment: str, *, wide_indices: bool) -> KernelCode:
@@ -107,7 +106,7 @@ def _shared_by_lanes(lane: Scalar, body: Block, named: Container[Scalar]) -> lis
         loads = [] if lane in x.variables else find("load", [x])
         return bool(loads) and written.isdisjoint(each.attr for each in loads)
 
-    return [x for x in frontier(scalars(body), is_shared) if x not in named]
+    return [x for x in find_outermost(scalars(body), is_shared) if x not in named]
 
 
 def _needs_masks(index: Scalar, body: Block) -> bool:

@@ -11,8 +11,8 @@ from fusion.ir.scalar import Scalar, as_index, walk
 from fusion.lowering.simt.kernel import Block, Effect, For, If, Kernel, Move, Statement, indexes_registers, scalars
 from fusion.lowering.simt.signature import Signature
 from fusion.scheduler.gemm.boxes import TensorMap
+from fusion.scheduler.schedule.buffers import LOCAL, Buffer
 from fusion.scheduler.schedule.nest import THREADS, ParallelType
-from fusion.scheduler.schedule.stages import LOCAL, Buffer
 
 _BUILTINS = {
     ParallelType.block_x: "threadIdx.x",

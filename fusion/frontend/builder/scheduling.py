@@ -13,9 +13,9 @@ from fusion.frontend.builder.recording import Recording, current, recorded
 from fusion.ir.layout import Layouts
 from fusion.ir.ops import REDUCTIONS
 from fusion.ir.tensor import Cat, Copy, Input, Pad, Permute, Reduce, Reshape, Slice, Tensor
+from fusion.scheduler.schedule.buffers import GLOBAL, LOCAL, SHARED, MemoryType
 from fusion.scheduler.schedule.manual.tensors import Placement
 from fusion.scheduler.schedule.nest import Axis, ParallelType, ScheduleError
-from fusion.scheduler.schedule.stages import GLOBAL, LOCAL, SHARED, MemoryType
 
 Handle = TypeVar("Handle", bound="Schedulable")
 

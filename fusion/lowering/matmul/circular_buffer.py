@@ -38,8 +38,9 @@ from fusion.lowering.simt.kernel import (
 )
 from fusion.scheduler.device import WARP
 from fusion.scheduler.gemm.boxes import TensorMap
+from fusion.scheduler.schedule.buffers import Buffer
+from fusion.scheduler.schedule.intrinsics import intrinsic
 from fusion.scheduler.schedule.nest import ParallelType
-from fusion.scheduler.schedule.stages import Buffer, intrinsic
 
 
 def circular_buffer(kernel: Kernel) -> Kernel:

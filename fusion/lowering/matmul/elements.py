@@ -14,8 +14,10 @@ from fusion.lowering.matmul.frame import Frame, extent_of
 from fusion.lowering.matmul.vectors import fetched_edges
 from fusion.lowering.simt.kernel import Assign, Block, guarded, let
 from fusion.scheduler.gemm.tiling import GROUP_WARPS, SLAB, WARP_ROWS
+from fusion.scheduler.schedule.buffers import LOCAL, Buffer, load, read
+from fusion.scheduler.schedule.computes import Rewrite, Store
+from fusion.scheduler.schedule.intrinsics import intrinsic, is_random
 from fusion.scheduler.schedule.nest import Axis
-from fusion.scheduler.schedule.stages import LOCAL, Buffer, Rewrite, Store, intrinsic, is_random, load, read
 
 OCTET = 8
 LONGEST_RUN = 256
@@ -53,9 +55,9 @@ class Element:
         """The register that has this reduction over the element's run of columns."""
         tiling, blocks = self.frame.tiling, self.frame.work.blocks
         assert blocks is not None
-        runs = tiling.width // blocks.width
+        runs = tiling.width // blocks.columns
         kept = Buffer(f"{reduced.name}_totals", reduced.dtype, LOCAL, as_index(tiling.slabs * runs * 2))
-        return load(kept, (self.slab * runs + self.octet * OCTET // blocks.width) * 2 + self.half)
+        return load(kept, (self.slab * runs + self.octet * OCTET // blocks.columns) * 2 + self.half)
 
     def row_sum(self, number: int) -> Scalar:
         """The register that has this sum along K over the element's row. It follows the products', to be split too."""
@@ -79,7 +81,7 @@ class Element:
         for number, buffer in enumerate(work.contraction.sums):
             known[read(buffer)] = load(frame.sums, frame.first_sum(self.slab, number) + self._in_slab)
         known |= {read(each.buffer): self.own(each.buffer) for each in work.kept}
-        for total in work.blocks.totals if work.blocks else ():
+        for total in work.blocks.reductions if work.blocks else ():
             known[read(total.buffers[0])] = self.total(total.buffers[0])
         for number, total in enumerate(work.row_sums.totals if work.row_sums else ()):
             known[read(total.buffers[0])] = self.row_sum(number)

@@ -38,8 +38,9 @@ from fusion.lowering.simt.kernel import (
 )
 from fusion.scheduler.gemm.boxes import TensorMap
 from fusion.scheduler.gemm.tiling import WARP_ROWS
+from fusion.scheduler.schedule.buffers import LOCAL, SHARED, Buffer, load
+from fusion.scheduler.schedule.computes import Store
 from fusion.scheduler.schedule.nest import ParallelType
-from fusion.scheduler.schedule.stages import LOCAL, SHARED, Buffer, Store, load
 
 
 def lower_epilogue(kernel: Kernel) -> Kernel:

@@ -15,8 +15,8 @@ from fusion.scheduler.contraction import span_along
 from fusion.scheduler.device import WARP
 from fusion.scheduler.gemm.oriented import MatmulSchedule
 from fusion.scheduler.gemm.tiling import GROUP_WARPS
+from fusion.scheduler.schedule.buffers import LOCAL, SHARED, Buffer, load
 from fusion.scheduler.schedule.nest import Axis, ParallelType
-from fusion.scheduler.schedule.stages import LOCAL, SHARED, Buffer, load
 
 SWIZZLE_BYTES = 1024
 """The period of the widest swizzle, at a multiple of which a box must start."""

@@ -16,7 +16,7 @@ from fusion.ir.scalar import as_index
 from fusion.lowering.matmul.frame import Frame, call, extent_of
 from fusion.lowering.simt.kernel import Block, Fetch, Kernel, Pipeline, Statement, guarded
 from fusion.scheduler.contraction import span_along
-from fusion.scheduler.schedule.stages import GLOBAL, SHARED, Buffer, load
+from fusion.scheduler.schedule.buffers import GLOBAL, SHARED, Buffer, load
 
 MAP_WORDS = 16
 

@@ -33,8 +33,9 @@ from fusion.lowering.simt.kernel import (
 )
 from fusion.scheduler.gemm.oriented import PRODUCT_BYTES
 from fusion.scheduler.gemm.tiling import SLAB
+from fusion.scheduler.schedule.buffers import LOCAL, Buffer, load
+from fusion.scheduler.schedule.intrinsics import apply_with_fma, fusible_product
 from fusion.scheduler.schedule.nest import ParallelType
-from fusion.scheduler.schedule.stages import LOCAL, Buffer, contracted, load, product_term
 
 FLOAT = DataType.Float
 
@@ -121,7 +122,7 @@ class _Promotion:
             *(guarded(is_last, (AWAIT_NEXT,)) if self.is_turned else self._start(number, stage)),
             *(call("wgmma_wait<0>"), call("fence_operand", self.partial)),
             *guarded(is_last, (call("sync_warp"), RELEASE)),
-            *loops([at], (Assign((total,), (contracted("add", total, self._scaled(unit, at)),)),)),
+            *loops([at], (Assign((total,), (apply_with_fma("add", total, self._scaled(unit, at)),)),)),
             # The compiler may sink these additions below the next unit's MMAs, and then spills both partial sums.
             *guarded(less(number, last), (call("fence_operand", self.frame.sums),)),
             *(guarded(less(number, last), self._start(number + 1, stage)) if self.is_turned else ()),
@@ -155,4 +156,4 @@ class _Promotion:
             return load(self.partial, at)
         column = self.scales[1].of_column(unit.across * (self.tiling.unit // 8) + at // 4, at % 2)
         factor = apply("mul", self._row_scale(unit.operand, unit.slab, at // 2 % 2), column)
-        return product_term(load(self.partial, at), factor)
+        return fusible_product(load(self.partial, at), factor)

@@ -11,7 +11,8 @@ from fusion.lowering.matmul.elements import Element, across_row
 from fusion.lowering.matmul.frame import Frame, call
 from fusion.lowering.matmul.tiles import operand_row
 from fusion.lowering.simt.kernel import Assign, Block, Declare, Epilogue, Kernel, Pipeline, Statement, loops
-from fusion.scheduler.schedule.stages import LOCAL, Buffer, contracted, load
+from fusion.scheduler.schedule.buffers import LOCAL, Buffer, load
+from fusion.scheduler.schedule.intrinsics import apply_with_fma
 
 
 def sum_rows(kernel: Kernel) -> Kernel:
@@ -25,7 +26,7 @@ def sum_rows(kernel: Kernel) -> Kernel:
     running = tuple(replace(own, half=at // 2 % 2).row_sum(number) for number in range(len(sums.totals)))
     terms = (substitute(each.values[0], {work.contraction.left[0]: load(fragment, at)}) for each in sums.totals)
     get = call("load_fragment<false>", fragment, frame.operands, operand_row(frame, own.top), frame.lane)
-    add = Assign(running, tuple(contracted("add", total, term) for total, term in zip(running, terms)))
+    add = Assign(running, tuple(apply_with_fma("add", total, term) for total, term in zip(running, terms)))
     step = *loops([slab], (Declare(fragment), get, *loops([at], (add,)))), call("sync_warp")
 
     totals = tuple(map(own.row_sum, range(len(sums.totals))))

@@ -16,22 +16,23 @@ from fusion.ir.scalar import Scalar, as_index, node, variable
 from fusion.lowering.matmul.elements import OCTET, Element, across_row, drawn_here, unrounded
 from fusion.lowering.matmul.frame import Frame, by_one_lane, call, value_of
 from fusion.lowering.simt.kernel import Assign, Block, Declare, Epilogue, For, Kernel, Pipeline, Statement, loops
-from fusion.scheduler.formulas import Blocks
+from fusion.scheduler.formulas import Blockwise
 from fusion.scheduler.gemm.boxes import ROW_BYTES
 from fusion.scheduler.gemm.tiling import WARP_ROWS
+from fusion.scheduler.schedule.buffers import LOCAL, Buffer, buffers_in, load, read
+from fusion.scheduler.schedule.computes import Accumulate, Rewrite, expressions
 from fusion.scheduler.schedule.nest import ParallelType
-from fusion.scheduler.schedule.stages import LOCAL, Accumulate, Buffer, Rewrite, buffers_in, expressions, load, read
 
 
 def reduce_runs(kernel: Kernel) -> Kernel:
     frame = Frame.of(kernel)
     if (blocks := frame.work.blocks) is None:
         return kernel
-    slab, run = variable("slab", frame.tiling.slabs), variable("run", frame.tiling.width // blocks.width)
-    octet, half, second = variable("octet", blocks.width // OCTET), variable("half", 2), variable("second", 2)
-    first = Element(frame, slab, run * (blocks.width // OCTET), half)
+    slab, run = variable("slab", frame.tiling.slabs), variable("run", frame.tiling.width // blocks.columns)
+    octet, half, second = variable("octet", blocks.columns // OCTET), variable("half", 2), variable("second", 2)
+    first = Element(frame, slab, run * (blocks.columns // OCTET), half)
     element = replace(first, octet=first.octet + octet, second=second)
-    body, hidden = drawn_here(frame, "run", expressions([*frame.work.kept, *blocks.totals]))
+    body, hidden = drawn_here(frame, "run", expressions([*frame.work.kept, *blocks.reductions]))
 
     def restate(x: Scalar) -> Scalar:
         return hidden(element.restate()(x))
@@ -41,8 +42,8 @@ def reduce_runs(kernel: Kernel) -> Kernel:
         starts, adds, joins = [], [], []
         for each, total in zip(totals, places):
             starts.append(Assign((total,), each.combiner.identity([total.dtype])))
-            adds.append(Assign((total,), each.combiner.join((total,), tuple(map(restate, each.values)))))
-            joins.append(Assign((total,), (across_row(each.combiner.reductions[0], total),)))
+            adds.append(Assign((total,), each.combiner.combine((total,), tuple(map(restate, each.values)))))
+            joins.append(Assign((total,), (across_row(each.combiner.ops[0], total),)))
         add = (For(second, ParallelType.vectorize, tuple(adds)),) if number else _keeping(element, restate, adds)
         body += (
             *loops([half], tuple(starts)),
@@ -50,17 +51,17 @@ def reduce_runs(kernel: Kernel) -> Kernel:
             *(loops([half], tuple(joins)) if _are_shared(frame, blocks) else ()),
         )
     kept = [element.own(each.buffer).attr for each in frame.work.kept]
-    declared = map(Declare, (*kept, *(first.total(each.buffers[0]).attr for each in blocks.totals)))
+    declared = map(Declare, (*kept, *(first.total(each.buffers[0]).attr for each in blocks.reductions)))
     packed = (call("keep_packed", each) for each in kept if each.dtype.itemsize < 4)
     reduction = *declared, *loops([run, slab], body), *packed, *_stores(frame, blocks)
     before = {Pipeline: tuple(_prefetches(frame)), Epilogue: reduction}
     return kernel.rewritten(lambda each: (*before.get(type(each), ()), each))
 
 
-def _rounds(blocks: Blocks) -> list[list[Accumulate]]:
+def _rounds(blocks: Blockwise) -> list[list[Accumulate]]:
     """Totals share a pass over the run, until one needs another of that pass."""
     rounds: list[list[Accumulate]] = [[]]
-    for total in blocks.totals:
+    for total in blocks.reductions:
         needed = buffers_in(total.values)
         if any(each.buffers[0] in needed for each in rounds[-1]):
             rounds.append([])
@@ -99,16 +100,16 @@ def _prefetches(frame: Frame) -> Iterator[Statement]:
             yield by_one_lane(*loops([slab, box], (call("tma_prefetch", boxes, *corner),)))
 
 
-def _are_shared(frame: Frame, blocks: Blocks) -> bool:
+def _are_shared(frame: Frame, blocks: Blockwise) -> bool:
     """Whether all the lanes of a row need its totals."""
-    totals = {each.buffers[0] for each in blocks.totals}
-    terms = [value for each in blocks.totals for value in each.values]
+    totals = {each.buffers[0] for each in blocks.reductions}
+    terms = [value for each in blocks.reductions for value in each.values]
     return bool(frame.work.stores) or not totals.isdisjoint(buffers_in(terms))
 
 
-def _stores(frame: Frame, blocks: Blocks) -> Block:
+def _stores(frame: Frame, blocks: Blockwise) -> Block:
     """Each lane of a row stores other totals: for either half, and for either of two runs."""
-    runs, octets, lane = frame.tiling.width // blocks.width, blocks.width // OCTET, frame.lane % 4
+    runs, octets, lane = frame.tiling.width // blocks.columns, blocks.columns // OCTET, frame.lane % 4
     together = 2 - runs % 2
     slab, lap = variable("slab", frame.tiling.slabs), variable("lap", runs // together)
 
@@ -120,14 +121,14 @@ def _stores(frame: Frame, blocks: Blocks) -> Block:
         bit = frame.lane // distance % 2
         kept, given = (apply("where", less(bit, 1), *pair) for pair in ((even, odd), (odd, even)))
         received = node("shuffle", (given, frame.lane + distance - 2 * distance * bit), given.dtype)
-        return kept if _are_shared(frame, blocks) else total.combiner.join((kept,), (received,))[0]
+        return kept if _are_shared(frame, blocks) else total.combiner.combine((kept,), (received,))[0]
 
     def own(total: Accumulate) -> Scalar:
         parts = [of_lane(as_index(each)).total(total.buffers[0]) for each in range(4)]
         return halve(total, halve(total, parts[0], parts[1], 1), halve(total, parts[2], parts[3], 1), 2)
 
     element = of_lane(lane)
-    restate = element.restate({read(each.buffers[0]): own(each) for each in blocks.totals})
+    restate = element.restate({read(each.buffers[0]): own(each) for each in blocks.reductions})
     results = [Buffer(f"run_result{number}", store.value.dtype) for number, store in enumerate(blocks.stores)]
     values = tuple(restate(store.value) for store in blocks.stores)
     body: Block = *map(Declare, results), Assign(tuple(map(value_of, results)), values)

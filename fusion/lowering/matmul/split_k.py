@@ -9,8 +9,8 @@ from fusion.lowering.matmul.frame import Frame, call
 from fusion.lowering.simt.kernel import CLUSTER_BARRIER, Assign, Block, Epilogue, For, If, Kernel, Statement, loops
 from fusion.scheduler.access import round_up
 from fusion.scheduler.device import WARP
+from fusion.scheduler.schedule.buffers import SHARED, Buffer, load
 from fusion.scheduler.schedule.nest import ParallelType
-from fusion.scheduler.schedule.stages import SHARED, Buffer, load
 
 VECTOR = 4
 

@@ -16,8 +16,8 @@ from fusion.scheduler.access import ceil_div
 from fusion.scheduler.gemm.boxes import View
 from fusion.scheduler.gemm.oriented import PRODUCT_BYTES, MatmulSchedule
 from fusion.scheduler.gemm.tiling import SLAB
+from fusion.scheduler.schedule.buffers import load
 from fusion.scheduler.schedule.nest import Axis
-from fusion.scheduler.schedule.stages import load
 
 
 def build_tiles(schedule: MatmulSchedule) -> Kernel:

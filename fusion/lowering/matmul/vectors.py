@@ -21,8 +21,8 @@ from fusion.scheduler.access import ceil_div
 from fusion.scheduler.device import WARP
 from fusion.scheduler.gemm.boxes import ROW_BYTES, flat_map
 from fusion.scheduler.gemm.oriented import Vectors
+from fusion.scheduler.schedule.buffers import LOCAL, SHARED, Buffer, load
 from fusion.scheduler.schedule.nest import ParallelType
-from fusion.scheduler.schedule.stages import LOCAL, SHARED, Buffer, load
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,9 @@ from fusion.scheduler.access import ceil_div
 from fusion.scheduler.contraction import Groups, span_along
 from fusion.scheduler.device import WARP
 from fusion.scheduler.gemm.groups import is_in_span
+from fusion.scheduler.schedule.buffers import load
+from fusion.scheduler.schedule.intrinsics import asserted, checked
 from fusion.scheduler.schedule.nest import ParallelType
-from fusion.scheduler.schedule.stages import asserted, checked, load
 
 
 def walk_tiles(frame: Frame, body: Block) -> Block:
@@ -108,7 +109,7 @@ def _bind(frame: Frame, indices: tuple[Scalar, ...], values: tuple[Scalar, ...])
 def _blanks(frame: Frame) -> Block:
     """A lane stores for one row at a time, so that the warp's writes lie side by side if rows do."""
     assert frame.work.blocks is not None
-    work, tiling, width = frame.work, frame.tiling, frame.work.blocks.width
+    work, tiling, width = frame.work, frame.tiling, frame.work.blocks.columns
     points, threads = tiling.height * tiling.width // width, tiling.warps * WARP
     lap = variable("lap", ceil_div(points, threads))
     point = lap * threads + frame.warp * WARP + frame.lane

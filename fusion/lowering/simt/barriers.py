@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from fusion.ir.scalar import find
 from fusion.lowering.simt.kernel import BARRIER, Assign, Block, For, Kernel, Statement, statements
-from fusion.scheduler.schedule.stages import SHARED, Buffer
+from fusion.scheduler.schedule.buffers import SHARED, Buffer
 
 _Touched = tuple[frozenset[Buffer], frozenset[Buffer]]
 """The shared buffers that have been read, and those that have been written."""

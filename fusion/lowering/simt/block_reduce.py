@@ -28,7 +28,8 @@ from fusion.lowering.simt.kernel import (
 )
 from fusion.lowering.simt.teams import Team, find_team, is_first_thread
 from fusion.scheduler.access import next_power_of_two
-from fusion.scheduler.schedule.stages import SHARED, Buffer, Combiner, State, load
+from fusion.scheduler.schedule.buffers import SHARED, Buffer, load
+from fusion.scheduler.schedule.computes import Combiner, Scalars
 
 FEW_PARTS = 8
 """Up to this many partial results, each thread adds them all. If more, or online ones, lanes share them.
@@ -68,19 +69,19 @@ def _sends(statement: Statement) -> bool:
     return any(isinstance(each, Effect) and each.function == "send" for each in statements((statement,)))
 
 
-def _assign(pairs: Iterator[tuple[State, State]]) -> Assign:
+def _assign(pairs: Iterator[tuple[Scalars, Scalars]]) -> Assign:
     places, values = zip(*pairs, strict=True)
     return Assign(sum(places, ()), sum(values, ()))
 
 
-def _shuffled(combiner: Combiner, state: State, team: Team) -> State:
+def _shuffled(combiner: Combiner, state: Scalars, team: Team) -> Scalars:
     def across_lanes(name: str, x: Scalar) -> Scalar:
         return node("warp_reduce", (x,), x.dtype, (name, team.lanes, team.stride))
 
-    joined = tuple(map(across_lanes, combiner.reductions, state))
+    joined = tuple(map(across_lanes, combiner.ops, state))
     if combiner.rebase is None:
         return joined
-    return *joined[:-1], across_lanes(combiner.reductions[-1], combiner.rebase(state, joined[:-1]))
+    return *joined[:-1], across_lanes(combiner.ops[-1], combiner.rebase(state, joined[:-1]))
 
 
 def _exchange(exchange: BlockReduce, team: Team, number: int, enclosing: tuple[Scalar, ...]) -> Iterator[Statement]:
@@ -122,7 +123,8 @@ def _exchange(exchange: BlockReduce, team: Team, number: int, enclosing: tuple[S
     part = turn * sharers + team.lane % sharers
     start = _assign((state, combiner.identity(x.dtype for x in state)) for combiner, state in totals)
     gather = _assign(
-        (state, combiner.join(state, tuple(cast(slot(x, part), x.dtype) for x in state))) for combiner, state in totals
+        (state, combiner.combine(state, tuple(cast(slot(x, part), x.dtype) for x in state)))
+        for combiner, state in totals
     )
     collect = (start, *loops([turn], guarded(less(part, team.parts), (gather,))), *[shuffle] * (sharers > 1))
     yield from guarded(less(team.part, 1) if exchange.stage.leader_only else TRUE, loops(exchange.loops, collect))

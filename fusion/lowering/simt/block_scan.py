@@ -28,7 +28,8 @@ from fusion.lowering.simt.kernel import (
 )
 from fusion.lowering.simt.loops import shared_depth
 from fusion.lowering.simt.teams import Team, find_team
-from fusion.scheduler.schedule.stages import LOCAL, SHARED, Buffer, Combiner, MemoryType, load
+from fusion.scheduler.schedule.buffers import LOCAL, SHARED, Buffer, MemoryType, load
+from fusion.scheduler.schedule.computes import Combiner
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ class _Scan:
             body += loops([step], _set(self._at(step + 1), self._join(self._at(step), self._at(step + 1))))
         total = self._at(_extent(run) - 1)
         if team.lanes > 1:
-            how = (*self.combiner.reductions, team.lanes, team.stride)
+            how = (*self.combiner.ops, team.lanes, team.stride)
             total = node("warp_scan", (total, team.thread), total.dtype, how)
         yield from loops(self.each_run, body + _set(self.in_warp, total))
         if team.parts > 1:
@@ -122,7 +123,7 @@ class _Scan:
         yield from loops(chunk.rows, start + loops([chunk.round], body) + finish)
 
     def _join(self, earlier: Scalar, later: Scalar) -> Scalar:
-        return self.combiner.join((earlier,), (later,))[0]
+        return self.combiner.combine((earlier,), (later,))[0]
 
     def _at(self, position: Scalar) -> Scalar:
         """The element at this position in its run."""

@@ -38,7 +38,7 @@ def _statement(statement: Statement, numbers: Iterator[int]) -> Iterator[str]:
             return ", ".join(map(text, value))
         if isinstance(value, Scalar):
             return texts.get(value) or str(value)
-        return value.name if isinstance(value, enum.Enum) else str(getattr(value, "reductions", value))
+        return value.name if isinstance(value, enum.Enum) else str(getattr(value, "ops", value))
 
     match statement:
         case For(index, kind):

@@ -11,11 +11,11 @@ from collections.abc import Iterator
 
 from fusion.ir.arithmetic import Rewriter, cast
 from fusion.ir.dtypes import DataType
-from fusion.ir.scalar import Scalar, find, walk
+from fusion.ir.scalar import Scalar, find, find_outermost, walk
 from fusion.lowering.simt.kernel import Assign, Block, Declare, For, If, Kernel, Statement
+from fusion.scheduler.schedule.buffers import GLOBAL, LOCAL, Buffer, load
+from fusion.scheduler.schedule.intrinsics import can_trap
 from fusion.scheduler.schedule.nest import ParallelType
-from fusion.scheduler.schedule.passes import frontier
-from fusion.scheduler.schedule.stages import GLOBAL, LOCAL, Buffer, can_trap, load
 
 
 def split_ragged_vectors(kernel: Kernel) -> Kernel:
@@ -63,7 +63,7 @@ def _split(lane: Scalar, test: Scalar, assign: Assign, numbers: Iterator[int]) -
     for place, value in zip(assign.places, assign.values):
         # The last cast stays with the store, where a whole vector is narrowed in pairs.
         wide = value.args[0] if value.op == "cast" and value.dtype.is_narrow else value
-        ahead = frontier([wide], is_term) if place in totals else [wide]
+        ahead = find_outermost([wide], is_term) if place in totals else [wide]
         slots = {x: staged(place.attr, x.dtype) for x in ahead}
         results.update({slot: x for x, slot in slots.items()})
         finished.append(cast(Rewriter(slots)(wide), place.dtype))

@@ -10,6 +10,8 @@ from fusion.ir.index import flatten
 from fusion.ir.scalar import ONE, ZERO, Scalar, find
 from fusion.lowering.simt.kernel import Assign, BlockReduce, BlockScan, Effect, Kernel, Statement
 from fusion.lowering.simt.loops import allocated_axes, kept_buffers, sized
+from fusion.scheduler.schedule.buffers import load
+from fusion.scheduler.schedule.computes import Combiner, Scalars
 from fusion.scheduler.schedule.nest import (
     IN_THREAD,
     Axis,
@@ -22,7 +24,7 @@ from fusion.scheduler.schedule.nest import (
     Widen,
     results,
 )
-from fusion.scheduler.schedule.stages import Combiner, Stage, State, load
+from fusion.scheduler.schedule.stages import Stage
 
 
 def loop_index(loop: Loop, launch: Mapping[ParallelType, Scalar]) -> Scalar:
@@ -60,7 +62,7 @@ def index_accesses(kernel: Kernel) -> Kernel:
             known[each] = _address(each, producer, producer.nest.coordinates(given), kernel)
         return Rewriter(known)
 
-    def resolved(stage: Stage, states: Sequence[tuple[Combiner, State]]) -> tuple[tuple[Combiner, State], ...]:
+    def resolved(stage: Stage, states: Sequence[tuple[Combiner, Scalars]]) -> tuple[tuple[Combiner, Scalars], ...]:
         resolve = resolver(stage, [place for _, state in states for place in state])
         return tuple((combiner, tuple(map(resolve, state))) for combiner, state in states)
 

@@ -9,8 +9,10 @@ from typing import TypeAlias
 
 from fusion.ir.scalar import ONE, TRUE, ZERO, Scalar, find
 from fusion.scheduler.gemm.boxes import TensorMap
+from fusion.scheduler.schedule.buffers import LOCAL, Buffer, load
+from fusion.scheduler.schedule.computes import Combiner, Scalars
 from fusion.scheduler.schedule.nest import ParallelType
-from fusion.scheduler.schedule.stages import LOCAL, Buffer, Combiner, Schedule, Stage, State, load
+from fusion.scheduler.schedule.stages import Schedule, Stage
 
 
 @dataclass(frozen=True)
@@ -48,8 +50,8 @@ class Let:
 class Assign:
     """Computes all the values, then writes each to its place, which is a `load` or, until indexing, a `read`."""
 
-    places: State
-    values: State
+    places: Scalars
+    values: Scalars
     stage: Stage | None = field(default=None, compare=False)
     """The stage that it belongs to, until predicates have been added."""
     initializes: bool = False
@@ -59,7 +61,7 @@ class Assign:
 class BlockReduce:
     """Joins accumulators across the threads and blocks that a stage reduces over, at each point of `loops`."""
 
-    accumulators: tuple[tuple[Combiner, State], ...]
+    accumulators: tuple[tuple[Combiner, Scalars], ...]
     loops: tuple[Scalar, ...]
     stage: Stage
 
@@ -68,7 +70,7 @@ class BlockReduce:
 class BlockScan:
     """Turns the elements that a stage's threads have put in registers into running totals, and advances the carries."""
 
-    scans: tuple[tuple[Combiner, State], ...]
+    scans: tuple[tuple[Combiner, Scalars], ...]
     """Each state is an element and its carry."""
     stage: Stage
 
@@ -100,7 +102,7 @@ class Fetch:
 
     target: Scalar
     tensor_map: TensorMap
-    corner: State
+    corner: Scalars
     multicast: bool
     stored_map: Scalar | None = None
     """A load of the first word of a map in global memory, which stands in for `tensor_map`."""

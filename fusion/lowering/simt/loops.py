@@ -23,22 +23,10 @@ from fusion.lowering.simt.kernel import (
     loops,
 )
 from fusion.scheduler.device import MAX_THREADS
+from fusion.scheduler.schedule.buffers import LOCAL, Buffer, buffers_in, load, read
+from fusion.scheduler.schedule.computes import Accumulate, Prefetch, PrefixScan, Store, expressions, targets
 from fusion.scheduler.schedule.nest import BLOCKS, IN_THREAD, THREADS, Axis, Loop, ParallelType, ScheduleError
-from fusion.scheduler.schedule.stages import (
-    LOCAL,
-    Accumulate,
-    Buffer,
-    Prefetch,
-    Prefix,
-    Schedule,
-    Stage,
-    Store,
-    buffers_in,
-    expressions,
-    load,
-    read,
-    targets,
-)
+from fusion.scheduler.schedule.stages import Schedule, Stage
 
 _INDEX_NAMES = dict(zip((*THREADS, *BLOCKS), ("tx", "ty", "tz", "rank", "bx", "by", "bz"), strict=True))
 
@@ -83,7 +71,7 @@ def allocated_axes(stage: Stage, buffer: Buffer) -> list[Axis]:
 
 def sized(stage: Stage, buffer: Buffer) -> Buffer:
     size = index.maximum(index.product(axis.extent for axis in allocated_axes(stage, buffer)), ONE)
-    if size.value * buffer.dtype.itemsize > stage.kept_bytes:
+    if size.value * buffer.dtype.itemsize > stage.max_buffer_bytes:
         raise ScheduleError(
             f"{size} elements of {buffer.name} do not fit {buffer.memory.name} memory: inline it deeper"
         )
@@ -201,8 +189,8 @@ def _initialize(stage: Stage, depth: int) -> Block:
     return loops(_result_indices(stage, depth), (Assign(places, values, stage, initializes=True),))
 
 
-def _prefixes(stage: Stage) -> list[Prefix]:
-    return [compute for compute in stage.computes if isinstance(compute, Prefix)]
+def _prefixes(stage: Stage) -> list[PrefixScan]:
+    return [compute for compute in stage.computes if isinstance(compute, PrefixScan)]
 
 
 def _clear(stage: Stage, depth: int) -> Block:
@@ -227,7 +215,7 @@ def _work(stage: Stage) -> Iterator[Statement]:
                 )
             case Accumulate(buffers, terms, combiner):
                 places += map(read, buffers)
-                values += combiner.join(tuple(map(read, buffers)), terms)
+                values += combiner.combine(tuple(map(read, buffers)), terms)
             case _:
                 places.append(
                     load(compute.buffer, compute.offset) if isinstance(compute, Store) else read(compute.buffer)

@@ -17,8 +17,9 @@ from fusion.ir.index import less, within
 from fusion.ir.scalar import Scalar, find, walk
 from fusion.lowering.simt.indexing import loop_index, positions
 from fusion.lowering.simt.kernel import Assign, Block, Effect, Kernel, Statement, guarded
+from fusion.scheduler.schedule.buffers import GLOBAL, LOCAL, SHARED
 from fusion.scheduler.schedule.nest import BLOCKS, THREADS, Axis, Nest, ParallelType, Split, Widen, results, sources
-from fusion.scheduler.schedule.stages import GLOBAL, LOCAL, SHARED, Stage
+from fusion.scheduler.schedule.stages import Stage
 
 
 def add_predicates(kernel: Kernel) -> Kernel:

@@ -25,8 +25,8 @@ from fusion.lowering.simt.kernel import (
     statements,
     with_blocks,
 )
+from fusion.scheduler.schedule.buffers import GLOBAL, LOCAL, load
 from fusion.scheduler.schedule.nest import ParallelType
-from fusion.scheduler.schedule.stages import GLOBAL, LOCAL, load
 
 
 def unswitch(kernel: Kernel) -> Kernel:

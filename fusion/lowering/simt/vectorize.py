@@ -15,8 +15,8 @@ from fusion.ir.index import bounds, extreme, is_multiple, negative, stride_of
 from fusion.ir.layout import VECTOR_BYTES
 from fusion.ir.scalar import ONE, TRUE, ZERO, Scalar, as_index, find
 from fusion.lowering.simt.kernel import Assign, Block, Declare, For, Kernel, Move, Statement, guarded
+from fusion.scheduler.schedule.buffers import GLOBAL, LOCAL, Buffer, buffers_in, load
 from fusion.scheduler.schedule.nest import ParallelType
-from fusion.scheduler.schedule.stages import GLOBAL, LOCAL, Buffer, buffers_in, load
 
 WIDTHS = (2, 4, 8, 16, 32)
 

@@ -15,7 +15,7 @@ from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.gpu.inner_outer import apart, take_column_stores
 from fusion.scheduler.schedule.nest import Axis, Nest, ParallelType
 from fusion.scheduler.schedule.online import cheapen_exponentials
-from fusion.scheduler.schedule.passes import Passes
+from fusion.scheduler.schedule.passes import RowPasses
 from fusion.scheduler.schedule.splitting import split_first_pass, through_workspace
 from fusion.scheduler.schedule.stages import Schedule, Stage
 from fusion.scheduler.segment import Rejection
@@ -39,7 +39,7 @@ class Params:
 
 
 def accept(formulas: Formulas) -> Rejection | None:
-    if formulas.blocks:
+    if formulas.blockwise:
         return Rejection("it reduces small blocks beside other work")
     return None
 
@@ -51,19 +51,19 @@ def choose(formulas: Formulas, sizes: Evaluator, device: Processor) -> Params:
     params = Params(lanes, min(TERMS, ceil_div(run, lanes)), to_a_thread(length))
     blocks = max(min(device.cores, rows * length // GRAIN), 1)
     # A column total has a sum of a few terms, one in FP64, and the result.
-    kept = sum(x.dtype.itemsize for x in Passes(formulas).repeated_work()) + 16 * len(formulas.column_totals)
+    kept = sum(x.dtype.itemsize for x in RowPasses(formulas).repeated_work()) + 16 * len(formulas.column_reductions)
     is_whole = run_length(formulas, formulas.columns) is formulas.columns.extent or formulas.columns.extent.is_constant
     if 0 < kept * length <= SCRATCH_BYTES and is_whole:
         params = replace(params, capacity=length)
-    if formulas.column_totals:
+    if formulas.column_reductions:
         return replace(params, grain=1, parts=min(blocks, rows))
-    if rows < blocks and not formulas.joins_parts:
+    if rows < blocks and not formulas.combines_partials:
         return replace(params, capacity=None, parts=ceil_div(blocks, rows))
     return params
 
 
 def schedule(formulas: Formulas, params: Params) -> Scheduled:
-    if formulas.column_totals:
+    if formulas.column_reductions:
         return _with_column_totals(formulas, params)
     formulas = cheapen_exponentials(formulas)
     nest = Nest.over(formulas.rows, formulas.columns).bind(0, ParallelType.grid_x)
@@ -73,7 +73,7 @@ def schedule(formulas: Formulas, params: Params) -> Scheduled:
     if params.parts > 1:
         nest = nest.merge(1, 2).split(1, params.parts, inner=False).bind(1, ParallelType.grid_y)
         summary += f", in {params.parts} parts"
-        if formulas.row_totals:
+        if formulas.row_reductions:
             formulas, rest = split_first_pass(formulas, nest.axes[1], rows_inner=False)
     stages = Walk(formulas, nest, nest.axes[-2]).stages(keep_work=params.capacity is not None)
     return Scheduled(Schedule(by_runs(stages), summary, grain=params.grain), rest)
@@ -95,10 +95,10 @@ def _with_column_totals(formulas: Formulas, params: Params) -> Scheduled:
     nest = Nest.over(formulas.rows, formulas.columns).split(0, params.parts, inner=False).split(1, TERMS)
     nest = _along_row(formulas, nest.bind(0, ParallelType.grid_x), params)
     part, groups, group = nest.axes[:3]
-    partials, join = through_workspace(formulas.column_totals, formulas.columns, part.index, part.extent)
+    partials, join = through_workspace(formulas.column_reductions, formulas.columns, part.index, part.extent)
     walk = Walk(walking, nest, nest.axes[-2])
     stages = walk.reducing(keep_work=True)
-    totals, stores = walk.rewritten(formulas.column_totals), walk.rewritten(walk.passes.element_stores)
+    totals, stores = walk.rewritten(formulas.column_reductions), walk.rewritten(walk.passes.element_stores)
     stages += in_levels(totals, nest, formulas.rows, group, stores)
     stages.append(Stage(nest.without([groups, group]), partials))
     summary = f"{params.parts} blocks keep column totals, and {params.lanes} lanes walk a row"

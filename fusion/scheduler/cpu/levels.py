@@ -14,9 +14,11 @@ from fusion.ir.dtypes import DataType
 from fusion.ir.scalar import ONE, Scalar
 from fusion.scheduler.cpu.runs import SCRATCH_BYTES
 from fusion.scheduler.formulas import Formulas
+from fusion.scheduler.schedule.buffers import Buffer, read
+from fusion.scheduler.schedule.computes import Accumulate, Define, Store
 from fusion.scheduler.schedule.nest import BLOCKS, Axis, Nest, ParallelType
-from fusion.scheduler.schedule.passes import Passes
-from fusion.scheduler.schedule.stages import Accumulate, Buffer, Define, Stage, Store, read
+from fusion.scheduler.schedule.passes import RowPasses
+from fusion.scheduler.schedule.stages import Stage
 
 TERMS = 32
 """How many a lane adds up in the terms' own type."""
@@ -41,10 +43,10 @@ def in_levels(
         stem, gone = f"level{next(numbers)}", frozenset(axes)
         parts = []
         for total, value in zip(totals, values, strict=True):
-            is_float_sum = total.combiner.reductions == ("sum",) and value.dtype is DataType.Float
+            is_float_sum = total.combiner.ops == ("sum",) and value.dtype is DataType.Float
             term = cast(value, DataType.Double) if widens and is_float_sum else value
             parts.append(Accumulate((Buffer(f"{stem}_{total.buffers[0].name}", term.dtype),), (term,), total.combiner))
-        stage = Stage(nest, (*stores, *parts), gone, shared, kept_bytes=SCRATCH_BYTES)
+        stage = Stage(nest, (*stores, *parts), gone, shared, max_buffer_bytes=SCRATCH_BYTES)
         nest, values, stores = nest.without(gone), [read(part.buffers[0]) for part in parts], ()
         return stage
 
@@ -59,7 +61,9 @@ def in_levels(
     if lanes:
         yield level(lanes, position)
     results = (Define(total.buffers[0], cast(x, total.buffers[0].dtype)) for total, x in zip(totals, values))
-    yield Stage(nest.without(loop.axis for loop in loops), tuple(results), position=position, kept_bytes=SCRATCH_BYTES)
+    yield Stage(
+        nest.without(loop.axis for loop in loops), tuple(results), position=position, max_buffer_bytes=SCRATCH_BYTES
+    )
 
 
 class Walk:
@@ -67,7 +71,7 @@ class Walk:
 
     def __init__(self, formulas: Formulas, nest: Nest, terms: Axis) -> None:
         self.formulas, self.nest, self.terms = formulas, nest, terms
-        self.passes = Passes(formulas)
+        self.passes = RowPasses(formulas)
         along_row = nest.descendants(formulas.columns) - set(nest.bound_to(*BLOCKS))
         self.row_nest = nest.without(along_row)
         self.position = min(map(nest.axes.index, along_row))
@@ -102,6 +106,6 @@ class Walk:
     def _keep(self, values: Sequence[Scalar], nest: Nest) -> Iterator[Stage]:
         if values:
             defines = [Define(Buffer(f"kept{len(self._kept) + n}", x.dtype), x) for n, x in enumerate(values)]
-            stage = Stage(nest, self.rewritten(defines), position=self.position, kept_bytes=SCRATCH_BYTES)
+            stage = Stage(nest, self.rewritten(defines), position=self.position, max_buffer_bytes=SCRATCH_BYTES)
             self._kept.update({define.value: read(define.buffer) for define in defines})
             yield stage

@@ -38,7 +38,7 @@ def choose(formulas: Formulas, sizes: Evaluator, device: Processor) -> Params:
     width = strip_width(formulas, sizes)
     blocks, strips = min(device.cores, results * length // GRAIN), ceil_div(results, width)
     # A few strips would not divide evenly among the threads.
-    parts = min(blocks, length // TERMS) if strips < 4 * blocks and not formulas.joins_parts else 1
+    parts = min(blocks, length // TERMS) if strips < 4 * blocks and not formulas.combines_partials else 1
     return Params(width, to_a_thread(width * length), min(TERMS, length), max(parts, 1))
 
 
@@ -61,6 +61,6 @@ def schedule(formulas: Formulas, params: Params) -> Scheduled:
     if params.parts > 1:
         nest = nest.split(1, params.parts, inner=False).bind(1, ParallelType.grid_y)
         summary += f", in {params.parts} parts"
-        if formulas.row_totals:
+        if formulas.row_reductions:
             formulas, rest = split_first_pass(formulas, nest.axes[1], rows_inner=True)
     return Scheduled(Schedule(by_runs(Walk(formulas, nest, nest.axes[-2]).stages()), summary, grain=params.grain), rest)

@@ -12,8 +12,9 @@ from fusion.ir.index import bounds
 from fusion.ir.scalar import ONE, ZERO, Scalar, as_index, variable, walk
 from fusion.scheduler.access import next_power_of_two
 from fusion.scheduler.formulas import Formulas
+from fusion.scheduler.schedule.computes import expressions
 from fusion.scheduler.schedule.nest import Axis, Nest, Split
-from fusion.scheduler.schedule.stages import Stage, expressions
+from fusion.scheduler.schedule.stages import Stage
 
 _INSIDE = ".inside"
 

@@ -14,8 +14,9 @@ from fusion.scheduler.cpu.runs import by_runs, to_a_thread
 from fusion.scheduler.device import Processor
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.gpu import scan
+from fusion.scheduler.schedule.buffers import read
 from fusion.scheduler.schedule.nest import Nest, ParallelType
-from fusion.scheduler.schedule.stages import Schedule, read
+from fusion.scheduler.schedule.stages import Schedule
 from fusion.scheduler.schedule.staging import Staging
 
 NAME = "scan"

@@ -9,8 +9,10 @@ from fusion.scheduler.cpu.runs import to_a_thread
 from fusion.scheduler.device import Processor
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.gpu import transpose
+from fusion.scheduler.schedule.buffers import Buffer, read
+from fusion.scheduler.schedule.computes import Define
 from fusion.scheduler.schedule.nest import Nest, ParallelType
-from fusion.scheduler.schedule.stages import Buffer, Define, Schedule, Stage, read
+from fusion.scheduler.schedule.stages import Schedule, Stage
 
 NAME = "transpose"
 

@@ -23,8 +23,10 @@ from fusion.scheduler.gemm.cost import Sizes
 from fusion.scheduler.gemm.oriented import MatmulSchedule, Oriented
 from fusion.scheduler.gemm.orienting import orient
 from fusion.scheduler.gemm.tiling import SLAB, Tiling
+from fusion.scheduler.schedule.buffers import GLOBAL, Buffer, read
+from fusion.scheduler.schedule.computes import Store
 from fusion.scheduler.schedule.nest import Axis, Nest
-from fusion.scheduler.schedule.stages import GLOBAL, Buffer, Stage, Store, read
+from fusion.scheduler.schedule.stages import Stage
 from fusion.scheduler.segment import Rejection
 
 NAME = "matmul"
@@ -57,7 +59,7 @@ def schedule(formulas: Formulas, params: Tiling) -> Scheduled:
 
 def is_bare(formulas: Formulas) -> bool:
     """Whether it does no more than cuBLAS would: it adds at most a bias, and rounds."""
-    if formulas.blocks or formulas.row_totals:
+    if formulas.blockwise or formulas.row_reductions:
         return False
     store, *others = formulas.stores
     ops = Counter(x.op for x in walk([store.value], formulas.loads) if x.op not in ("cast", "load"))
@@ -130,7 +132,7 @@ def _bare(formulas: Formulas) -> Formulas:
     offset, dtype = _row_major(formulas), contraction.left[0].dtype
     dtype = DataType.BFloat16 if dtype.itemsize == 1 else dtype
     stores = (Store(Buffer(x.name, dtype, GLOBAL), offset, cast(read(x), dtype)) for x in contraction.sums)
-    return replace(formulas, stores=tuple(stores), row_totals=(), blocks=())
+    return replace(formulas, stores=tuple(stores), row_reductions=(), blockwise=())
 
 
 def _row_major(formulas: Formulas) -> Scalar:

@@ -10,8 +10,8 @@ from fusion.ir.arithmetic import Rewriter, apply, substitute
 from fusion.ir.index import ceil_divide, is_multiple, less, stride_of
 from fusion.ir.layout import VECTOR_BYTES
 from fusion.ir.scalar import ONE, ZERO, Scalar, as_index, find, variable, walk
+from fusion.scheduler.schedule.buffers import Buffer
 from fusion.scheduler.schedule.nest import Axis
-from fusion.scheduler.schedule.stages import Buffer
 from fusion.scheduler.segment import Rejection
 
 MAX_DIMS = 5

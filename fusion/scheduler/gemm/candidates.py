@@ -15,7 +15,7 @@ from fusion.scheduler.gemm.boxes import ROW_BYTES
 from fusion.scheduler.gemm.cost import epilogue_of, instructions_after_runs
 from fusion.scheduler.gemm.oriented import Oriented
 from fusion.scheduler.gemm.tiling import MAX_WIDTH, SLAB, WARP_ROWS, Tiling
-from fusion.scheduler.schedule.stages import Store
+from fusion.scheduler.schedule.computes import Store
 
 WIDTHS = (8, *range(16, MAX_WIDTH + 1, 16))
 TEAMS = ((1, 1, 1), (1, 2, 1), (2, 2, 1), (1, 1, 2), (2, 1, 2), (3, 1, 2))
@@ -71,7 +71,7 @@ def _shapes(work: Oriented, swapped: bool, splits: int) -> Iterator[Tiling]:
         tiling = Tiling(width, slabs, groups, teams, swapped, cluster, splits, strip)
         has_room = _held(work, tiling) <= min(most_sums, work.consumer_registers(tiling) - SPARE_REGISTERS)
         fits = width * len(work.right) <= MAX_WIDTH and has_room and (teams == 1 or takes_turns)
-        if fits and width % (work.blocks.width if work.blocks else 1) == 0 and _stays_in_group(work, tiling):
+        if fits and width % (work.blocks.columns if work.blocks else 1) == 0 and _stays_in_group(work, tiling):
             yield tiling
 
 

@@ -19,7 +19,8 @@ from fusion.scheduler.device import WARP, Device
 from fusion.scheduler.gemm.boxes import ROW_BYTES, View
 from fusion.scheduler.gemm.oriented import Oriented
 from fusion.scheduler.gemm.tiling import SLAB, WARP_ROWS, Tiling
-from fusion.scheduler.schedule.stages import expressions, read
+from fusion.scheduler.schedule.buffers import read
+from fusion.scheduler.schedule.computes import expressions
 
 # Bytes a cycle: for the whole device, and then for one multiprocessor.
 DRAM = 2300
@@ -90,7 +91,7 @@ def epilogue_of(work: Oriented) -> Epilogue:
 def instructions_after_runs(work: Oriented) -> float:
     """Those of a point that are left when its piece is stored. What only depends on a run's totals counts for none."""
     assert work.blocks is not None
-    totals = {read(each.buffers[0]) for each in work.blocks.totals}
+    totals = {read(each.buffers[0]) for each in work.blocks.reductions}
     varying: set[Scalar] = set()
     for x in walk(expressions(work.stores)):
         if (x.op in ("read", "variable") and x not in totals) or not varying.isdisjoint(x.args):

@@ -32,13 +32,14 @@ from fusion.ir.tensor import (
     Tensor,
 )
 from fusion.scheduler.contraction import Contraction
-from fusion.scheduler.formulas import Blocks, Formulas, Interface, Unfit
+from fusion.scheduler.formulas import Blockwise, Formulas, Interface, Unfit
 from fusion.scheduler.gemm.groups import MEMBER, count_groups, is_own_membership, with_groups
 from fusion.scheduler.gemm.operands import matrix_element, operands_in_memory, view_element
 from fusion.scheduler.gemm.tiling import MAX_WIDTH
 from fusion.scheduler.inline import Inliner, replaced
+from fusion.scheduler.schedule.buffers import Buffer, buffers_in, load, read
+from fusion.scheduler.schedule.computes import Accumulate, Combiner, Store
 from fusion.scheduler.schedule.nest import Axis
-from fusion.scheduler.schedule.stages import Accumulate, Buffer, Combiner, Store, buffers_in, load, read
 from fusion.scheduler.segment import Segment
 
 MAX_PRODUCTS = 2
@@ -134,7 +135,7 @@ class _Writer:
 
     def _formulas(self) -> Formulas:
         contraction = self._contraction()
-        row_totals = tuple(self._row_total(x, contraction) for x in self.row_sums if isinstance(x, Reduce))
+        row_reductions = tuple(self._row_total(x, contraction) for x in self.row_sums if isinstance(x, Reduce))
         totals = tuple(
             Accumulate((buffer,), (self.inliner.element(x.source, (*index, self._in_block)),), Combiner((op_name(x),)))
             for (x, index), buffer in self.totals.items()
@@ -145,12 +146,14 @@ class _Writer:
         for x in self.segment.writes:
             if totals and self._fills(x, self.width):
                 by_block += self._stores(x)
-            elif self._fills(x, 1) or (row_totals and self._fills(x, self.columns.extent)):
+            elif self._fills(x, 1) or (row_reductions and self._fills(x, self.columns.extent)):
                 stores += self._stores(x)
             else:
                 raise Unfit(f"the result {format_type(x)} does not map onto the tiles of the matrix product")
-        blocks = (Blocks(1, self.width, totals, tuple(by_block)),) if totals else ()
-        return Formulas(self.rows, self.columns, tuple(stores), row_totals, blocks=blocks, contraction=contraction)
+        blocks = (Blockwise(1, self.width, totals, tuple(by_block)),) if totals else ()
+        return Formulas(
+            self.rows, self.columns, tuple(stores), row_reductions, blockwise=blocks, contraction=contraction
+        )
 
     def _contraction(self) -> Contraction:
         first, left, right = self.first, [], []

@@ -13,8 +13,9 @@ from fusion.ir.tensor import GroupedBy, Matmul, Membership, Tensor
 from fusion.scheduler.contraction import Groups, span_along
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.inline import Inliner
+from fusion.scheduler.schedule.buffers import Buffer, load, read
+from fusion.scheduler.schedule.computes import Store
 from fusion.scheduler.schedule.nest import Axis
-from fusion.scheduler.schedule.stages import Buffer, Store, load, read
 
 INT = DataType.Int
 MEMBER = read(Buffer("member", INT))
@@ -78,7 +79,7 @@ def blanks(formulas: Formulas) -> tuple[Store, ...]:
     if not groups or groups.cover in ((), groups.span) or formulas.stores:
         return ()
     outside = Rewriter({is_in_span(formulas.rows, formulas.rows.index): FALSE})
-    stores = tuple(store.map(outside) for each in formulas.blocks for store in each.stores)
+    stores = tuple(store.map(outside) for each in formulas.blockwise for store in each.stores)
     return () if find("read", [store.value for store in stores]) else stores
 
 

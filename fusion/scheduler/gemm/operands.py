@@ -10,7 +10,7 @@ from fusion.ir.movement import Index, source_index, view_base
 from fusion.ir.scalar import TRUE, Scalar
 from fusion.ir.tensor import Gather, Matmul, Tensor
 from fusion.scheduler.inline import replaced
-from fusion.scheduler.schedule.stages import checked
+from fusion.scheduler.schedule.intrinsics import checked
 
 Stored = Callable[[Tensor, Index], Scalar]
 """The load of an element of a value that is in memory."""

@@ -12,11 +12,12 @@ from fusion.ir.tensor import GroupedBy
 from fusion.scheduler.access import next_power_of_two, round_up
 from fusion.scheduler.contraction import Contraction
 from fusion.scheduler.device import REGISTERS_PER_SM, WARP
-from fusion.scheduler.formulas import Blocks
+from fusion.scheduler.formulas import Blockwise
 from fusion.scheduler.gemm.boxes import MAX_BOX_SIDE, ROW_BYTES, TensorMap, View
 from fusion.scheduler.gemm.tiling import GROUP_WARPS, SLAB, WARP_ROWS, Tiling
+from fusion.scheduler.schedule.computes import Accumulate, Compute, Define, Store
 from fusion.scheduler.schedule.nest import Axis
-from fusion.scheduler.schedule.stages import Accumulate, Compute, Define, Schedule, Store
+from fusion.scheduler.schedule.stages import Schedule
 
 LEAST_GRANULE = 8
 """A thread holds a part of each eight columns, so it can tell as it is compiled which of them share a scale."""
@@ -64,7 +65,7 @@ class Oriented:
     """Those of the left and of the right operands, or none."""
     edges: tuple[Vectors, ...] = ()
     """Single loads of the epilogue, where K is so short that a tile would spend its time waiting for them."""
-    blocks: Blocks | None = None
+    blocks: Blockwise | None = None
     row_sums: RowSums | None = None
     blanks: tuple[Store, ...] = ()
     """The stores as they are for rows outside a group's span, if none of them then needs a product."""

@@ -13,14 +13,15 @@ from fusion.ir.layout import VECTOR_BYTES
 from fusion.ir.scalar import ONE, TRUE, Scalar, find, walk
 from fusion.ir.tensor import GroupedBy
 from fusion.scheduler.contraction import Contraction
-from fusion.scheduler.formulas import Blocks, Formulas
+from fusion.scheduler.formulas import Blockwise, Formulas
 from fusion.scheduler.gemm.boxes import ROW_BYTES, View, granule_of, paged_view_of, view_of
 from fusion.scheduler.gemm.groups import blanks
 from fusion.scheduler.gemm.oriented import Oriented, RowSums, Vectors
 from fusion.scheduler.gemm.tiling import MAX_WIDTH, SLAB
-from fusion.scheduler.schedule.blocks import keep, shared_elements
+from fusion.scheduler.schedule.blocks import cache_in_registers, shared_elements
+from fusion.scheduler.schedule.buffers import buffers_in
+from fusion.scheduler.schedule.computes import Define, Store, expressions
 from fusion.scheduler.schedule.nest import Axis
-from fusion.scheduler.schedule.stages import Define, Store, buffers_in, expressions
 from fusion.scheduler.segment import Rejection
 
 SHORT_DEPTH_BYTES = 4 * ROW_BYTES
@@ -32,7 +33,7 @@ def orient(formulas: Formulas, swapped: bool) -> Oriented | Rejection:
     contraction = formulas.contraction
     assert contraction is not None
     kept, blocks, all_stores = _with_kept(formulas)
-    if swapped and (blocks or formulas.row_totals or contraction.grouped_by in (GroupedBy.ROW_IDS, GroupedBy.M)):
+    if swapped and (blocks or formulas.row_reductions or contraction.grouped_by in (GroupedBy.ROW_IDS, GroupedBy.M)):
         return Rejection("groups must lie along a tile's rows, and so must the results of reductions")
     sides = [
         (formulas.rows, contraction.left, contraction.left_scales),
@@ -77,30 +78,30 @@ def orient(formulas: Formulas, swapped: bool) -> Oriented | Rejection:
     scales = tuple(vectors(loads, axis, in_boxes=True) for axis, _, loads in sides if loads)
     edges = tuple(vectors((x,), axis, in_boxes=_may_box(x, formulas)) for x, axis in _edge_loads(formulas))
     left, right = operands
-    if formulas.row_totals and (left[0].inner != contraction.depth or left[0].buffer.dtype.itemsize != 2):
+    if formulas.row_reductions and (left[0].inner != contraction.depth or left[0].buffer.dtype.itemsize != 2):
         return Rejection("only the rows of a 16-bit operand that is contiguous along K are summed as it is multiplied")
-    row_sums = RowSums(formulas.row_totals, by_row) if formulas.row_totals else None
+    row_sums = RowSums(formulas.row_reductions, by_row) if formulas.row_reductions else None
     epilogue = stores, full, stageable, scales, edges, blocks, row_sums
     return Oriented(contraction, rows, columns, left, right, *epilogue, blanks(formulas), prefetched, kept)
 
 
-def _with_kept(formulas: Formulas) -> tuple[tuple[Define, ...], Blocks | None, tuple[Store, ...]]:
+def _with_kept(formulas: Formulas) -> tuple[tuple[Define, ...], Blockwise | None, tuple[Store, ...]]:
     """The values that runs and stores share, and those two as readers of them. None are kept that need more room."""
     assert formulas.contraction is not None
-    sums, blocks = set(formulas.contraction.sums), next(iter(formulas.blocks), None)
+    sums, blocks = set(formulas.contraction.sums), next(iter(formulas.blockwise), None)
     if blocks is None:
         return (), None, formulas.stores
-    totals = {each.buffers[0] for each in blocks.totals}
+    totals = {each.buffers[0] for each in blocks.reductions}
 
     def needs_only_sums(x: Scalar) -> bool:
         return not sums.isdisjoint(needed := buffers_in([x])) and totals.isdisjoint(needed)
 
-    kept, rewrite = keep("kept", shared_elements([blocks], formulas.stores, needs_only_sums), packed=True)
+    kept, rewrite = cache_in_registers("kept", shared_elements([blocks], formulas.stores, needs_only_sums), packed=True)
     stores = tuple(store.map(rewrite) for store in formulas.stores)
     is_larger = sum(each.buffer.dtype.itemsize for each in kept) > sum(x.dtype.itemsize for x in sums)
     if is_larger or not sums.isdisjoint(buffers_in(expressions(stores))):
         return (), blocks, formulas.stores
-    return kept, replace(blocks, totals=tuple(each.map(rewrite) for each in blocks.totals)), stores
+    return kept, replace(blocks, reductions=tuple(each.map(rewrite) for each in blocks.reductions)), stores
 
 
 def _slack(loads: tuple[Scalar, ...], axis: Axis, start: int) -> int | None:
@@ -129,7 +130,7 @@ def _edge_loads(formulas: Formulas) -> Iterator[tuple[Scalar, Axis]]:
     contraction, axes = formulas.contraction, (formulas.rows, formulas.columns)
     assert contraction is not None
     is_short = _has_depth_within(contraction, SHORT_DEPTH_BYTES)
-    if is_short and contraction.grouped_by is not GroupedBy.K and not formulas.row_totals:
+    if is_short and contraction.grouped_by is not GroupedBy.K and not formulas.row_reductions:
         loads = set(formulas.loads)
         for x in walk(expressions(formulas.computes), loads):
             along = [axis for axis in axes if axis.index in x.variables]

@@ -35,7 +35,7 @@ from fusion.scheduler.gpu.rows import (
 )
 from fusion.scheduler.schedule.nest import Nest, ParallelType
 from fusion.scheduler.schedule.online import EXPONENTIALS, fuse_dependent_totals
-from fusion.scheduler.schedule.passes import Passes
+from fusion.scheduler.schedule.passes import RowPasses
 from fusion.scheduler.schedule.splitting import split_first_pass
 from fusion.scheduler.schedule.stages import Schedule
 from fusion.scheduler.schedule.staging import Staging
@@ -53,11 +53,11 @@ LONGEST_HELD = 512 << 10
 
 
 def accept(formulas: Formulas) -> Rejection | None:
-    if formulas.column_totals:
+    if formulas.column_reductions:
         return Rejection("it also reduces across rows")
-    if len(formulas.blocks) > 1 or any(blocks.height > 1 for blocks in formulas.blocks):
+    if len(formulas.blockwise) > 1 or any(blocks.rows > 1 for blocks in formulas.blockwise):
         return Rejection("it reduces blocks of several rows, or of several shapes")
-    return None if formulas.row_totals or formulas.columns.extent is not ONE else Rejection("it has no rows")
+    return None if formulas.row_reductions or formulas.columns.extent is not ONE else Rejection("it has no rows")
 
 
 def choose(formulas: Formulas, sizes: Evaluator, device: Device) -> Params:
@@ -66,23 +66,23 @@ def choose(formulas: Formulas, sizes: Evaluator, device: Device) -> Params:
 
 @functools.lru_cache(maxsize=1024)
 def _choose(formulas: Formulas, width: int, vectors: int, rows: int, device: Device) -> Params:
-    passes = Passes(fuse_dependent_totals(formulas))
+    passes = RowPasses(fuse_dependent_totals(formulas))
     work = _Work.of(formulas, width, vectors, rows, device)
     lanes = block_lanes(formulas, width)
     spare = spare_registers(formulas, width)
     fitting = [each for each in holdings(vectors, work.vector_bytes / 4, spare, device) if each.threads % lanes == 0]
     reads_once = passes.reducing + bool(passes.last_pass) == 1
     if not fitting or work.row_bytes > (4 << 10 if reads_once else LONGEST_HELD):
-        return _streamed(work, reduces=passes.reducing > 0, may_split=not formulas.joins_parts, lanes=lanes)
+        return _streamed(work, reduces=passes.reducing > 0, may_split=not formulas.combines_partials, lanes=lanes)
     best = min(fitting, key=work.cost)
-    kept_bytes = best.vectors * width * sum(x.dtype.itemsize for x in Passes(formulas).repeated_work())
+    cached_bytes = best.vectors * width * sum(x.dtype.itemsize for x in RowPasses(formulas).repeated_work())
     return Params(
         width,
         best.threads,
         best.vectors,
         _rows_to_a_block(best.threads),
         best.cluster,
-        keep_work=0 < kept_bytes <= 128 and best.cluster == 1,
+        keep_work=0 < cached_bytes <= 128 and best.cluster == 1,
         min_blocks=min(work.resident(best), max(HELD_BYTES // work.block_bytes(best), 3), 8),
         ahead=work.rows_ahead(),
     )
@@ -160,18 +160,18 @@ def _streamed(work: _Work, *, reduces: bool, may_split: bool, lanes: int) -> Par
 
 
 def schedule(formulas: Formulas, params: Params) -> Scheduled:
-    together = ParallelType.block_z if formulas.blocks else ParallelType.block_y
+    together = ParallelType.block_z if formulas.blockwise else ParallelType.block_y
     nest = Nest.over(formulas.rows, formulas.columns).tile(0, ParallelType.grid_x, (together, params.rows))
     nest = tile_row(formulas, nest, params)
     stages = prefetches(formulas, nest, params, nest.axes[0].index * params.rows)
     ragged = is_ragged(formulas, params.width)
     if params.cluster > 1 or not params.held:
         formulas = fuse_dependent_totals(formulas)
-    elif not Passes(formulas).last_pass:
+    elif not RowPasses(formulas).last_pass:
         # With no later pass to keep them for, online exponentials are cheaper. A held variance is more exact in two.
         formulas = fuse_dependent_totals(formulas, [EXPONENTIALS])
     rest: tuple[Formulas, ...] = ()
-    if params.splits > 1 and formulas.row_totals:
+    if params.splits > 1 and formulas.row_reductions:
         formulas, rest = split_first_pass(formulas, *nest.bound_to(ParallelType.grid_y), rows_inner=False)
     staging = Staging(formulas, nest)
     stages += staging.held(keep_work=params.keep_work) if params.held else staging.streamed()

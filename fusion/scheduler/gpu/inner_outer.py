@@ -13,16 +13,18 @@ from dataclasses import dataclass, replace
 from fusion.ir.dtypes import DataType
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.index import flatten, product
-from fusion.ir.scalar import ZERO, Scalar
+from fusion.ir.scalar import ZERO, Scalar, find_outermost
 from fusion.scheduler.access import alignment_shift, ceil_div, loaded_bytes, repeats_every, row_count, shortfall
 from fusion.scheduler.contract import Scheduled
 from fusion.scheduler.device import Device
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.gpu import rows
+from fusion.scheduler.schedule.buffers import buffers_in
+from fusion.scheduler.schedule.computes import Store, expressions
 from fusion.scheduler.schedule.nest import Axis, Nest, ParallelType
-from fusion.scheduler.schedule.passes import Passes, frontier
+from fusion.scheduler.schedule.passes import RowPasses
 from fusion.scheduler.schedule.splitting import spill_row_values, through_workspace
-from fusion.scheduler.schedule.stages import Schedule, Stage, Store, buffers_in, expressions
+from fusion.scheduler.schedule.stages import Schedule, Stage
 from fusion.scheduler.schedule.staging import Staging
 from fusion.scheduler.segment import Rejection
 
@@ -40,7 +42,7 @@ class Params:
 
 
 def accept(formulas: Formulas) -> Rejection | None:
-    if formulas.blocks or not (formulas.row_totals and formulas.column_totals):
+    if formulas.blockwise or not (formulas.row_reductions and formulas.column_reductions):
         return Rejection("it does not reduce just rows and columns")
     return None
 
@@ -48,8 +50,8 @@ def accept(formulas: Formulas) -> Rejection | None:
 def choose(formulas: Formulas, sizes: Evaluator, device: Device) -> Params:
     width, vectors = rows.row_vectors(formulas, sizes)
     shift = alignment_shift(formulas, formulas.columns, width)
-    total_bytes = sum(buffer.dtype.itemsize for total in formulas.column_totals for buffer in total.buffers)
-    held_bytes = sum(x.dtype.itemsize for x in Passes(formulas).element_loads(formulas.computes, major=False))
+    total_bytes = sum(buffer.dtype.itemsize for total in formulas.column_reductions for buffer in total.buffers)
+    held_bytes = sum(x.dtype.itemsize for x in RowPasses(formulas).element_loads(formulas.computes, major=False))
     vector_registers = width * (held_bytes + total_bytes) / 4
     fitting = list(rows.holdings(vectors, vector_registers, SPARE_REGISTERS + 8 * (shift is not ZERO), device))
     # A thread keeps its columns only if all the rows that it walks are misaligned alike.
@@ -99,7 +101,7 @@ def schedule(formulas: Formulas, params: Params) -> Scheduled:
     reduced = frozenset(nest.bound_to(ParallelType.serial, *([] if ragged else [ParallelType.block_y])))
     unjoined = [axis for axis in nest.axes if axis in nest.descendants(formulas.rows) - reduced]
     partials, join = through_workspace(
-        formulas.column_totals, formulas.columns, _flat(unjoined), product(x.extent for x in unjoined)
+        formulas.column_reductions, formulas.columns, _flat(unjoined), product(x.extent for x in unjoined)
     )
 
     staging = Staging(walking, nest)
@@ -107,7 +109,7 @@ def schedule(formulas: Formulas, params: Params) -> Scheduled:
     stages = rows.prefetches(formulas, nest, params.row, first_row) + staging.held(keep_work=False)
     # The last pass over a row both stores it and adds it to the columns' totals.
     stores = stages.pop().computes if staging.passes.element_stores else ()
-    stages.append(Stage(nest, stores + staging.rewritten(formulas.column_totals), reduced, leader_only=True))
+    stages.append(Stage(nest, stores + staging.rewritten(formulas.column_reductions), reduced, leader_only=True))
     stages.append(Stage(nest.without(reduced), partials))
     summary = f"{params.walkers} walkers keep column totals in registers; {params.row}"
     return Scheduled(Schedule(stages, summary, params.row.min_blocks, ragged), (replace(join, stores=column_stores),))
@@ -119,20 +121,20 @@ def _flat(axes: Sequence[Axis]) -> Scalar:
 
 def take_column_stores(formulas: Formulas) -> tuple[Formulas, tuple[Store, ...]]:
     """The formulas without the stores that need a column's total, and those stores."""
-    crosswise = {buffer for total in formulas.column_totals for buffer in total.buffers}
+    crosswise = {buffer for total in formulas.column_reductions for buffer in total.buffers}
     taken = tuple(store for store in formulas.stores if crosswise.intersection(buffers_in([store.value])))
     return replace(formulas, stores=tuple(store for store in formulas.stores if store not in taken)), taken
 
 
 def apart(formulas: Formulas, column_stores: tuple[Store, ...]) -> tuple[Formulas, Formulas]:
     """The work along the rows and that across them, as a kernel each."""
-    passes = Passes(formulas)
+    passes = RowPasses(formulas)
 
     def needs_row_total(x: Scalar) -> bool:
         return passes.first[x] > 0 and not passes.per_element(x) and x.dtype is not DataType.Index
 
     spills, reload = spill_row_values(
-        frontier(expressions(formulas.column_totals), needs_row_total), formulas.rows, "across"
+        find_outermost(expressions(formulas.column_reductions), needs_row_total), formulas.rows, "across"
     )
-    along = replace(formulas, stores=formulas.stores + spills, column_totals=())
-    return along, Formulas(formulas.columns, formulas.rows, column_stores, formulas.column_totals).map(reload)
+    along = replace(formulas, stores=formulas.stores + spills, column_reductions=())
+    return along, Formulas(formulas.columns, formulas.rows, column_stores, formulas.column_reductions).map(reload)

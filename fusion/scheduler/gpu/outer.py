@@ -54,7 +54,7 @@ class Params:
 
 
 def accept(formulas: Formulas) -> Rejection | None:
-    if formulas.column_totals or formulas.blocks:
+    if formulas.column_reductions or formulas.blockwise:
         return Rejection("it reduces along more than one axis")
     if bytes_along(formulas, formulas.rows) <= bytes_along(formulas, formulas.columns):
         return Rejection("it reduces along memory, not across it")
@@ -66,7 +66,7 @@ def choose(formulas: Formulas, sizes: Evaluator, device: Device) -> Params:
     length = next_power_of_two(sizes(formulas.columns.extent))
     width = min(vector_width(formulas, formulas.rows), next_power_of_two(results))
     aligned = aligned_width(formulas, formulas.rows, width)
-    if 4 * aligned >= width or length < SHIFTED_LENGTH or formulas.joins_parts:
+    if 4 * aligned >= width or length < SHIFTED_LENGTH or formulas.combines_partials:
         width = aligned
     # An online reduction has more to do once a chunk, and more registers to do it in.
     online = fuse_dependent_totals(formulas) != formulas
@@ -87,9 +87,9 @@ def choose(formulas: Formulas, sizes: Evaluator, device: Device) -> Params:
         return Params(width, across, along, unroll, held=True)
     if vectors < across * 3 // 4 and along > 1:  # Whole warps are not worth that many idle lanes.
         across, along = vectors, THREADS // vectors
-    if formulas.joins_parts or length * results <= 1 << 18:
+    if formulas.combines_partials or length * results <= 1 << 18:
         return Params(width, across, along, unroll)
-    blocks = device.sm_count * (2 if online else 4 if formulas.row_totals else 32)
+    blocks = device.sm_count * (2 if online else 4 if formulas.row_reductions else 32)
     most = length // ((1 if ragged else 4) * along * unroll)
     splits = max(min(blocks // ceil_div(vectors, across), most), 1)
     return Params(
@@ -127,7 +127,7 @@ def schedule(formulas: Formulas, params: Params) -> Scheduled:
         last, ParallelType.grid_x, (ParallelType.block_x, params.across), (ParallelType.vectorize, params.width)
     )
     rest: tuple[Formulas, ...] = ()
-    if params.splits > 1 and formulas.row_totals:
+    if params.splits > 1 and formulas.row_reductions:
         formulas, rest = split_first_pass(formulas, *nest.bound_to(ParallelType.grid_y), rows_inner=True)
     staging = Staging(formulas, nest)
     stages = staging.held(keep_work=False) if params.held else staging.streamed()

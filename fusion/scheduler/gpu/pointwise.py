@@ -13,8 +13,9 @@ from fusion.scheduler.access import alignment_shift, loaded_bytes, size_class, v
 from fusion.scheduler.contract import Scheduled
 from fusion.scheduler.device import Device
 from fusion.scheduler.formulas import Formulas
+from fusion.scheduler.schedule.computes import expressions
 from fusion.scheduler.schedule.nest import Axis, Nest, ParallelType
-from fusion.scheduler.schedule.stages import Schedule, Stage, expressions
+from fusion.scheduler.schedule.stages import Schedule, Stage
 from fusion.scheduler.segment import Rejection
 
 NAME = "pointwise"
@@ -36,7 +37,7 @@ class Params:
 
 
 def accept(formulas: Formulas) -> Rejection | None:
-    return None if formulas.columns.extent is ONE and not formulas.row_totals else Rejection("it has a reduction")
+    return None if formulas.columns.extent is ONE and not formulas.row_reductions else Rejection("it has a reduction")
 
 
 def choose(formulas: Formulas, sizes: Evaluator, device: Device) -> Params:

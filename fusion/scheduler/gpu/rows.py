@@ -23,8 +23,10 @@ from fusion.scheduler.access import (
 )
 from fusion.scheduler.device import MAX_THREADS, WARP, Device
 from fusion.scheduler.formulas import Formulas
+from fusion.scheduler.schedule.computes import Prefetch, expressions
+from fusion.scheduler.schedule.intrinsics import can_trap
 from fusion.scheduler.schedule.nest import THREADS, Nest, ParallelType
-from fusion.scheduler.schedule.stages import Prefetch, Stage, can_trap, expressions
+from fusion.scheduler.schedule.stages import Stage
 
 ROW_THREADS = (1, 2, 4, 8, 16, *range(WARP, 256, WARP), 256, 320, 384, 448, 512, 640, 768, 896, MAX_THREADS)
 MAX_REGISTERS = 128
@@ -78,7 +80,9 @@ def row_vectors(formulas: Formulas, sizes: Evaluator) -> tuple[int, int]:
     # Each ragged end costs a fixed number of instructions. A short row is better off with narrow, aligned vectors.
     aligned_bytes = VECTOR_BYTES * aligned // vector_width(formulas, formulas.columns)
     wastes_draws = formulas.is_random and aligned < 4 <= length // width  # Philox gives four numbers at a time.
-    short = (32 if formulas.column_totals else 64) * aligned_bytes**2  # Threads that walk rows share part of that cost.
+    short = (
+        32 if formulas.column_reductions else 64
+    ) * aligned_bytes**2  # Threads that walk rows share part of that cost.
     if aligned == width or (length <= short and not wastes_draws):
         return aligned, ceil_div(length, aligned)
     return width, ceil_div(length + width - 1, width)
@@ -96,14 +100,14 @@ def least_threads(formulas: Formulas, width: int, vectors: int) -> float:
 
 def block_lanes(formulas: Formulas, width: int) -> int:
     """The threads that share each of the small blocks that the formulas reduce."""
-    return max(formulas.blocks[0].width // width, 1) if formulas.blocks else 1
+    return max(formulas.blockwise[0].columns // width, 1) if formulas.blockwise else 1
 
 
 def spare_registers(formulas: Formulas, width: int) -> int:
     """What a thread needs beside the row: addresses, totals, and the temporaries of ragged ends and long formulas."""
     values = [x for x in walk(expressions(formulas.computes)) if x.args and x.dtype is not DataType.Index]
     is_long = len(values) > 40 or formulas.is_random
-    return 28 + 8 * (is_ragged(formulas, width) or bool(formulas.blocks)) + 16 * is_long
+    return 28 + 8 * (is_ragged(formulas, width) or bool(formulas.blockwise)) + 16 * is_long
 
 
 def holdings(vectors: int, vector_registers: float, spare: int, device: Device) -> Iterator[Holding]:
@@ -119,9 +123,9 @@ def tile_row(formulas: Formulas, nest: Nest, params: Params) -> Nest:
     """Shapes the last loop of `nest`, which runs along a row."""
     position, unit = len(nest.loops) - 1, params.width
     lanes = [(ParallelType.block_x, params.threads), (ParallelType.vectorize, params.width)]
-    if formulas.blocks:
+    if formulas.blockwise:
         # The row is a row of blocks, each of which some adjacent threads share.
-        unit = formulas.blocks[0].width
+        unit = formulas.blockwise[0].columns
         nest = nest.split(position, unit).tile(position + 1, ParallelType.block_x, lanes[1])
         lanes, unit = [(ParallelType.block_y, params.threads * params.width // unit)], 1
     shift, extent = alignment_shift(formulas, formulas.columns, unit), nest.axes[position].extent

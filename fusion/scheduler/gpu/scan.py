@@ -28,9 +28,11 @@ from fusion.scheduler.contract import Scheduled
 from fusion.scheduler.device import WARP, Device
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.gpu.rows import is_ragged, row_vectors
+from fusion.scheduler.schedule.buffers import load
+from fusion.scheduler.schedule.computes import Store
 from fusion.scheduler.schedule.nest import Nest, ParallelType
 from fusion.scheduler.schedule.splitting import through_workspace
-from fusion.scheduler.schedule.stages import Schedule, Store, load
+from fusion.scheduler.schedule.stages import Schedule
 from fusion.scheduler.schedule.staging import Staging
 from fusion.scheduler.segment import Rejection
 
@@ -77,7 +79,7 @@ def choose(formulas: Formulas, sizes: Evaluator, device: Device) -> Params:
     """It is blind to `parts_scanned`, so that the first and the last kernel of a shared row cut it alike."""
     crosswise = bytes_along(formulas, formulas.rows) > bytes_along(formulas, formulas.columns)
     params, blocks, chunks = (_across_memory if crosswise else _along_memory)(formulas, sizes, device)
-    if formulas.joins_parts or chunks <= FEW_CHUNKS or 2 * blocks > device.sm_count:
+    if formulas.combines_partials or chunks <= FEW_CHUNKS or 2 * blocks > device.sm_count:
         return params
     return replace(params, part_chunks=next_power_of_two(ceil_div(blocks * chunks, 32 * device.sm_count)))
 
@@ -128,9 +130,9 @@ def schedule(formulas: Formulas, params: Params) -> Scheduled:
         (part,) = nest.bound_to(ParallelType.grid_y)
         inner = not params.crosswise
         totals, join = through_workspace(formulas.scans, formulas.rows, part.index, part.extent, parts_inner=inner)
-        if not formulas.parts_scanned:
+        if not formulas.partials_scanned:
             stages = Staging(Formulas(formulas.rows, formulas.columns, totals, formulas.scans), nest).streamed()
-            rest = _scan_in_place(join, totals, formulas.batch_invariant), replace(formulas, parts_scanned=True)
+            rest = _scan_in_place(join, totals, formulas.batch_invariant), replace(formulas, partials_scanned=True)
             return Scheduled(Schedule(stages, f"totals only: {params}", ragged=ragged), rest)
         starts = [_before(part.index, total, first) for total, first in zip(totals, starts, strict=True)]
     return Scheduled(Schedule(Staging(formulas, nest).scanned(starts), str(params), min_blocks=2, ragged=ragged))
@@ -157,9 +159,9 @@ def _nest(formulas: Formulas, params: Params) -> Nest:
 
 def _scan_in_place(join: Formulas, totals: tuple[Store, ...], batch_invariant: bool) -> Formulas:
     """Formulas that replace the parts' totals by their running totals, where `join` would add them all up."""
-    pairs = zip(totals, join.row_totals, strict=True)
+    pairs = zip(totals, join.row_reductions, strict=True)
     stores = tuple(replace(store, offset=scan.values[0].args[0]) for store, scan in pairs)
-    return replace(join, stores=stores, row_totals=(), scans=join.row_totals, batch_invariant=batch_invariant)
+    return replace(join, stores=stores, row_reductions=(), scans=join.row_reductions, batch_invariant=batch_invariant)
 
 
 def _before(part: Scalar, total: Store, identity: Scalar) -> Scalar:

@@ -15,11 +15,12 @@ from fusion.ir.layout import VECTOR_BYTES
 from fusion.scheduler.access import Access
 from fusion.scheduler.contract import Scheduled
 from fusion.scheduler.device import Device
-from fusion.scheduler.formulas import Blocks, Formulas
+from fusion.scheduler.formulas import Blockwise, Formulas
 from fusion.scheduler.gpu.turning import through_shared
 from fusion.scheduler.schedule.blocks import block_stages, is_widened, shared_elements
+from fusion.scheduler.schedule.computes import Store
 from fusion.scheduler.schedule.nest import THREADS, Axis, Nest, ParallelType
-from fusion.scheduler.schedule.stages import Schedule, Stage, Store
+from fusion.scheduler.schedule.stages import Schedule, Stage
 from fusion.scheduler.segment import Rejection
 
 NAME = "tile"
@@ -39,11 +40,11 @@ class Params:
 
 
 def accept(formulas: Formulas) -> Rejection | None:
-    if formulas.row_totals or formulas.column_totals or not formulas.blocks:
+    if formulas.row_reductions or formulas.column_reductions or not formulas.blockwise:
         return Rejection("it does not reduce blocks alone")
     if (
-        len({each.height for each in formulas.blocks} - {1}) > 1
-        or len({each.width for each in formulas.blocks} - {1}) > 1
+        len({each.rows for each in formulas.blockwise} - {1}) > 1
+        or len({each.columns for each in formulas.blockwise} - {1}) > 1
     ):
         return Rejection("its blocks have several heights or several widths")
     if sum(store.buffer.dtype.itemsize for store in transposed_stores(formulas)) > TURNED_BYTES:
@@ -53,13 +54,17 @@ def accept(formulas: Formulas) -> Rejection | None:
 
 def transposed_stores(formulas: Formulas) -> list[Store]:
     per_element = (store for store in formulas.stores if formulas.columns.index in store.offset.variables)
-    return [store for store in per_element if Access(store.buffer, store.offset, writes=True).runs_along(formulas.rows)]
+    return [
+        store
+        for store in per_element
+        if Access(store.buffer, store.offset, writes=True).is_contiguous_along(formulas.rows)
+    ]
 
 
 def choose(formulas: Formulas, sizes: Evaluator, device: Device) -> Params:
     """A block does not load while it reduces, so more should be resident, if packed elements leave them room."""
-    shared = shared_elements(formulas.blocks, formulas.stores)
-    packs = len(formulas.blocks) == len(shared) == 1 and is_widened(shared[0])
+    shared = shared_elements(formulas.blockwise, formulas.stores)
+    packs = len(formulas.blockwise) == len(shared) == 1 and is_widened(shared[0])
     return Params(min_blocks=3, keep_packed=True) if packs else Params()
 
 
@@ -69,8 +74,8 @@ def shrink(params: Params) -> Params:
 
 
 def schedule(formulas: Formulas, params: Params) -> Scheduled:
-    height = max(max(each.height for each in formulas.blocks), params.rows)
-    width = max(max(each.width for each in formulas.blocks), WIDTH)
+    height = max(max(each.rows for each in formulas.blockwise), params.rows)
+    width = max(max(each.columns for each in formulas.blockwise), WIDTH)
     tiles = Nest.over(formulas.rows, formulas.columns).split(1, width).split(1, SIDE // width)
     tiles = tiles.split(0, height).split(0, SIDE // height).reorder([0, 3, 1, 2, 4, 5])
     tiles = tiles.merge(0, 1).bind(0, ParallelType.grid_x)
@@ -78,8 +83,8 @@ def schedule(formulas: Formulas, params: Params) -> Scheduled:
     nest = tiles.tile(4, ParallelType.block_x, (ParallelType.vectorize, WIDTH)).bind(3, ParallelType.block_y)
     nest = nest.tile(2, ParallelType.unroll, (ParallelType.block_z, params.rows)).bind(1, ParallelType.unroll)
 
-    def inside(blocks: Blocks) -> frozenset[Axis]:
-        return nest.descendants(*[row] * (blocks.height > 1), *[column] * (blocks.width > 1))
+    def inside(blocks: Blockwise) -> frozenset[Axis]:
+        return nest.descendants(*[row] * (blocks.rows > 1), *[column] * (blocks.columns > 1))
 
     y, x = (flatten([a.index, b.index], [a.extent, b.extent]) for a, b in ((block_row, row), (block_column, column)))
     transposed = transposed_stores(formulas)
@@ -87,9 +92,9 @@ def schedule(formulas: Formulas, params: Params) -> Scheduled:
     fills, turned = through_shared((store.value for store in transposed), SIDE, (x, WIDTH), (y, lanes))
     straight = [store for store in formulas.stores if store not in transposed]
     # A thread's registers hold the elements and the columns' totals of one row of blocks, but not of several.
-    by_block_row = any(each.height > 1 and each.width == 1 for each in formulas.blocks)
+    by_block_row = any(each.rows > 1 and each.columns == 1 for each in formulas.blockwise)
     stages = block_stages(
-        formulas.blocks,
+        formulas.blockwise,
         [*straight, *fills],
         nest,
         inside,
@@ -101,7 +106,7 @@ def schedule(formulas: Formulas, params: Params) -> Scheduled:
         across = tiles.reorder([0, 3, 4, 1, 2]).merge(3, 4).merge(1, 2).merge(1, 2)
         across = across.tile(1, ParallelType.unroll, *threads, (ParallelType.vectorize, lanes))
         stages.append(Stage(across, tuple(store.map(Rewriter(turned)) for store in transposed)))
-    shapes = " and ".join(f"{each.height} x {each.width}" for each in formulas.blocks)
+    shapes = " and ".join(f"{each.rows} x {each.columns}" for each in formulas.blockwise)
     return Scheduled(
         Schedule(stages, f"a block holds a {SIDE} x {SIDE} tile, and reduces its {shapes} blocks", params.min_blocks)
     )

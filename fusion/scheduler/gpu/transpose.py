@@ -11,15 +11,15 @@ from fusion.ir.dtypes import DataType
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.index import bounds, flatten, is_multiple, product
 from fusion.ir.layout import VECTOR_BYTES
-from fusion.ir.scalar import Scalar, find, walk
+from fusion.ir.scalar import Scalar, find, find_outermost, walk
 from fusion.scheduler.access import Access, major_accesses, round_up, size_class
 from fusion.scheduler.contract import Scheduled
 from fusion.scheduler.device import Device
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.gpu.turning import through_shared
+from fusion.scheduler.schedule.computes import Store
 from fusion.scheduler.schedule.nest import Axis, Nest, ParallelType
-from fusion.scheduler.schedule.passes import frontier
-from fusion.scheduler.schedule.stages import Schedule, Stage, Store
+from fusion.scheduler.schedule.stages import Schedule, Stage
 from fusion.scheduler.segment import Rejection
 
 NAME = "transpose"
@@ -85,7 +85,7 @@ def find_planes(formulas: Formulas) -> Planes | None:
 
 
 def _crosses(access: Access, y: Axis, x: Axis) -> bool:
-    return x.index in access.offset.variables and access.runs_along(y) and not access.runs_along(x)
+    return x.index in access.offset.variables and access.is_contiguous_along(y) and not access.is_contiguous_along(x)
 
 
 def _turned(values: list[Scalar], y: Axis, x: Axis) -> tuple[Scalar, ...]:
@@ -96,11 +96,13 @@ def _turned(values: list[Scalar], y: Axis, x: Axis) -> tuple[Scalar, ...]:
         access = Access(each.attr, each.args[0], writes=False) if each.op == "load" else None
         if (access and _crosses(access, y, x)) or wants_y.intersection(each.args):
             wants_y.add(each)
-        elif access and y.index in each.variables and access.runs_along(x):
+        elif access and y.index in each.variables and access.is_contiguous_along(x):
             wants_x.add(each)
         if wants_x.intersection(each.args):
             wants_x.add(each)
-    found = frontier(values, lambda each: each in wants_y and each not in wants_x and each.dtype is not DataType.Index)
+    found = find_outermost(
+        values, lambda each: each in wants_y and each not in wants_x and each.dtype is not DataType.Index
+    )
     widened = (each.op == "cast" and each.args[0].dtype.itemsize < each.dtype.itemsize for each in found)
     return tuple(dict.fromkeys(each.args[0] if wide else each for each, wide in zip(found, widened, strict=True)))
 

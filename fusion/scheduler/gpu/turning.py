@@ -6,7 +6,8 @@ from collections.abc import Iterable
 
 from fusion.ir.layout import VECTOR_BYTES
 from fusion.ir.scalar import Scalar, as_index
-from fusion.scheduler.schedule.stages import SHARED, Buffer, Store, load
+from fusion.scheduler.schedule.buffers import SHARED, Buffer, load
+from fusion.scheduler.schedule.computes import Store
 
 BANK_BYTES = 4
 

@@ -26,8 +26,8 @@ from fusion.scheduler.gemm.operands import matrix_element
 from fusion.scheduler.gemm.orienting import operand_view
 from fusion.scheduler.gemm.tiling import SLAB
 from fusion.scheduler.inline import replaced
+from fusion.scheduler.schedule.buffers import GLOBAL, Buffer, load
 from fusion.scheduler.schedule.nest import Axis
-from fusion.scheduler.schedule.stages import GLOBAL, Buffer, load
 from fusion.scheduler.segment import Rejection
 
 CHOICES = ("auto", "fusion", "aten")

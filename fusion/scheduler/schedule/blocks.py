@@ -6,18 +6,19 @@ from collections.abc import Callable, Sequence
 
 from fusion.ir.arithmetic import Rewriter
 from fusion.ir.dtypes import DataType
-from fusion.ir.scalar import Scalar, walk
-from fusion.scheduler.formulas import Blocks
+from fusion.ir.scalar import Scalar, find_outermost, walk
+from fusion.scheduler.formulas import Blockwise
+from fusion.scheduler.schedule.buffers import Buffer, read
+from fusion.scheduler.schedule.computes import Define, Store, expressions
 from fusion.scheduler.schedule.nest import Axis, Nest
-from fusion.scheduler.schedule.passes import frontier
-from fusion.scheduler.schedule.stages import Buffer, Define, Stage, Store, expressions, read
+from fusion.scheduler.schedule.stages import Stage
 
 
 def block_stages(
-    shapes: Sequence[Blocks],
+    shapes: Sequence[Blockwise],
     stores: Sequence[Store],
     nest: Nest,
-    inside: Callable[[Blocks], frozenset[Axis]],
+    inside: Callable[[Blockwise], frozenset[Axis]],
     position: int,
     *,
     keep_packed: bool = False,
@@ -26,10 +27,10 @@ def block_stages(
 
     `inside` gives the loops that stay inside one block.
     """
-    defines, kept = keep("element", shared_elements(shapes, stores), packed=keep_packed)
+    defines, kept = cache_in_registers("element", shared_elements(shapes, stores), packed=keep_packed)
     stages = [Stage(nest, defines, position=position, keep_packed=keep_packed)]
     for blocks in shapes:
-        stages.append(Stage(nest, tuple(total.map(kept) for total in blocks.totals), inside(blocks), position))
+        stages.append(Stage(nest, tuple(total.map(kept) for total in blocks.reductions), inside(blocks), position))
     stages += [Stage(nest.without(inside(blocks)), blocks.stores) for blocks in shapes]
     stages.append(Stage(nest, tuple(store.map(kept) for store in stores)))
     return [stage for stage in stages if stage.computes]
@@ -40,14 +41,14 @@ def _is_computed(x: Scalar) -> bool:
 
 
 def shared_elements(
-    shapes: Sequence[Blocks], stores: Sequence[Store], is_wanted: Callable[[Scalar], bool] = _is_computed
+    shapes: Sequence[Blockwise], stores: Sequence[Store], is_wanted: Callable[[Scalar], bool] = _is_computed
 ) -> list[Scalar]:
     """The largest of the wanted values that both a reduction and a store need."""
-    reduced = set(walk(expressions(total for blocks in shapes for total in blocks.totals)))
-    return frontier((store.value for store in stores), lambda x: x in reduced and is_wanted(x))
+    reduced = set(walk(expressions(total for blocks in shapes for total in blocks.reductions)))
+    return find_outermost((store.value for store in stores), lambda x: x in reduced and is_wanted(x))
 
 
-def keep(name: str, values: Sequence[Scalar], *, packed: bool) -> tuple[tuple[Define, ...], Rewriter]:
+def cache_in_registers(name: str, values: Sequence[Scalar], *, packed: bool) -> tuple[tuple[Define, ...], Rewriter]:
     """Definitions of the values, and a rewrite that reads them. A `packed` value is kept as it was before widening."""
     distinct = dict.fromkeys(x.args[0] if packed and is_widened(x) else x for x in values)
     defines = tuple(Define(Buffer(f"{name}{number}", x.dtype), x) for number, x in enumerate(distinct))

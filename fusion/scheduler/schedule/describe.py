@@ -5,7 +5,9 @@ from __future__ import annotations
 from fusion.ir.dtypes import DataType
 from fusion.ir.ops import OPS
 from fusion.ir.scalar import walk
-from fusion.scheduler.schedule.stages import GLOBAL, Accumulate, Prefix, Schedule, Store, buffers_in, expressions
+from fusion.scheduler.schedule.buffers import GLOBAL, buffers_in
+from fusion.scheduler.schedule.computes import Accumulate, PrefixScan, Store, expressions
+from fusion.scheduler.schedule.stages import Schedule
 
 _INTRINSICS = {"multiply_add": "mul", "exp2_approx": "exp", "fast_erf_plus_one": "erf"}
 _COMMONPLACE = {"add", "sub", "mul", "neg", "where"}
@@ -18,7 +20,7 @@ def operations(schedule: Schedule) -> list[str]:
         for compute in stage.computes:
             data = (x for x in walk(compute.expressions) if x.dtype is not DataType.Index)
             names += (name for x in data if (name := _INTRINSICS.get(x.attr) if x.op == "intrinsic" else x.op) in OPS)
-            names += compute.combiner.reductions if isinstance(compute, Accumulate | Prefix) else ()
+            names += compute.combiner.ops if isinstance(compute, Accumulate | PrefixScan) else ()
     return list(dict.fromkeys(names))
 
 

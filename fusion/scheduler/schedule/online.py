@@ -16,17 +16,9 @@ from fusion.ir.arithmetic import Rewriter, apply, cast
 from fusion.ir.dtypes import DataType, Kind
 from fusion.ir.scalar import Scalar, constant, find
 from fusion.scheduler.formulas import Formulas
-from fusion.scheduler.schedule.stages import (
-    Accumulate,
-    Buffer,
-    Combiner,
-    State,
-    contracted,
-    expressions,
-    intrinsic,
-    product_term,
-    read,
-)
+from fusion.scheduler.schedule.buffers import Buffer, read
+from fusion.scheduler.schedule.computes import Accumulate, Combiner, Scalars, expressions
+from fusion.scheduler.schedule.intrinsics import apply_with_fma, fusible_product, intrinsic
 
 
 def _finite(x: Scalar) -> Scalar:
@@ -35,11 +27,11 @@ def _finite(x: Scalar) -> Scalar:
     return apply("minimum", apply("maximum", x, constant(-limit, x.dtype)), constant(limit, x.dtype))
 
 
-def _rebase_exponentials(part: State, joined: State) -> Scalar:
+def _rebase_exponentials(part: Scalars, joined: Scalars) -> Scalar:
     maximum, total = part
     # Subtract, then scale. One fused multiply-add would be cheaper, and wrong for rows that are masked with -1e9.
     power = _exp_below_maximum(apply("sub", maximum, _finite(joined[0])))
-    return power if total is constant(1, total.dtype) else product_term(total, power)
+    return power if total is constant(1, total.dtype) else fusible_product(total, power)
 
 
 def _exp_below_maximum(distance: Scalar) -> Scalar:
@@ -54,16 +46,16 @@ def _mean(count: Scalar, total: Scalar) -> Scalar:
     return total if count is one else intrinsic("mean_of", total, apply("maximum", count, one))
 
 
-def _squares_around(centre: Scalar, part: State) -> Scalar:
+def _squares_around(centre: Scalar, part: Scalars) -> Scalar:
     count, total, squares = part
     distance = apply("sub", _mean(count, total), centre)
     if count.is_constant and squares.is_constant:
-        return product_term(distance, distance)
+        return fusible_product(distance, distance)
     # Weighting first makes an empty part's share zero, however far away the centre is.
-    return contracted("add", squares, product_term(apply("mul", count, distance), distance))
+    return apply_with_fma("add", squares, fusible_product(apply("mul", count, distance), distance))
 
 
-def _rebase_squares(part: State, joined: State) -> Scalar:
+def _rebase_squares(part: Scalars, joined: Scalars) -> Scalar:
     return _squares_around(_mean(*joined), part)
 
 
@@ -74,7 +66,7 @@ MOMENTS = Combiner(("sum", "sum", "sum"), _rebase_squares)
 
 
 def fuse_dependent_totals(formulas: Formulas, kinds: Collection[Combiner] = (EXPONENTIALS, MOMENTS)) -> Formulas:
-    for total in formulas.row_totals:
+    for total in formulas.row_reductions:
         if (found := _centred_sum(total, formulas)) and found[0] in kinds:
             return fuse_dependent_totals(_fuse(formulas, total, *found), kinds)
     return formulas
@@ -93,7 +85,7 @@ def cheapen_exponentials(formulas: Formulas) -> Formulas:
             return total
         return replace(total, values=(_exp_below_maximum(term.args[0]),))
 
-    return replace(formulas, row_totals=tuple(map(cheapened, formulas.row_totals)))
+    return replace(formulas, row_reductions=tuple(map(cheapened, formulas.row_reductions)))
 
 
 def _centred_sum(total: Accumulate, formulas: Formulas) -> tuple[Combiner, Scalar, Scalar] | None:
@@ -115,7 +107,7 @@ def _centred_sum(total: Accumulate, formulas: Formulas) -> tuple[Combiner, Scala
 
 
 def _totals_of(formulas: Formulas, reduction: str, x: Scalar) -> list[Accumulate]:
-    return [each for each in formulas.row_totals if each.combiner == Combiner((reduction,)) and each.values == (x,)]
+    return [each for each in formulas.row_reductions if each.combiner == Combiner((reduction,)) and each.values == (x,)]
 
 
 def _fuse(formulas: Formulas, total: Accumulate, combiner: Combiner, x: Scalar, centre: Scalar) -> Formulas:
@@ -132,6 +124,6 @@ def _fuse(formulas: Formulas, total: Accumulate, combiner: Combiner, x: Scalar, 
     subsumed = _totals_of(formulas, lead, x)
     renames = {read(each.buffers[0]): read(buffers[lead]) for each in subsumed}
     fused = Accumulate(tuple(buffers.values()), tuple(parts.values()), combiner)
-    totals = dict.fromkeys(fused if each is total or each in subsumed else each for each in formulas.row_totals)
+    totals = dict.fromkeys(fused if each is total or each in subsumed else each for each in formulas.row_reductions)
     rewrite = Rewriter(renames | {read(total.buffers[0]): Rewriter(renames)(result)})
-    return replace(formulas, row_totals=tuple(totals)).map(rewrite)
+    return replace(formulas, row_reductions=tuple(totals)).map(rewrite)

@@ -3,30 +3,17 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from fusion.ir.dtypes import DataType
-from fusion.ir.scalar import Scalar, walk
+from fusion.ir.scalar import Scalar, find_outermost, walk
 from fusion.scheduler.formulas import Formulas
-from fusion.scheduler.schedule.stages import TRAPPING_OPS, Accumulate, Buffer, Compute, Store, expressions
+from fusion.scheduler.schedule.buffers import Buffer
+from fusion.scheduler.schedule.computes import Accumulate, Compute, Store, expressions
+from fusion.scheduler.schedule.intrinsics import TRAPPING_OPS
 
 
-def frontier(roots: Iterable[Scalar], wanted: Callable[[Scalar], bool]) -> list[Scalar]:
-    """The largest subexpressions that are `wanted`."""
-    found: dict[Scalar, None] = {}
-    seen: set[Scalar] = set()
-    stack = list(roots)[::-1]
-    while stack:
-        if (x := stack.pop()) not in seen and x.op != "variable":
-            seen.add(x)
-            if wanted(x):
-                found[x] = None
-            else:
-                stack.extend(reversed(x.args))
-    return list(found)
-
-
-class Passes:
+class RowPasses:
     """For each subexpression of some formulas, the first pass that could compute it."""
 
     def __init__(self, formulas: Formulas) -> None:
@@ -36,7 +23,7 @@ class Passes:
         """The subexpressions that depend on a tensor or a reduction."""
         self._along_row: set[Scalar] = set()
         ready: dict[Buffer, int] = {}
-        by_block = (total for blocks in formulas.blocks for total in blocks.totals)
+        by_block = (total for blocks in formulas.blockwise for total in blocks.reductions)
         varying = {buffer for total in (*formulas.scans, *by_block) for buffer in total.buffers}
         for compute in formulas.computes:
             for x in walk(compute.expressions, self.first):
@@ -52,14 +39,14 @@ class Passes:
                     self._along_row.add(x)
             if isinstance(compute, Accumulate):
                 ready.update(dict.fromkeys(compute.buffers, self.of(compute) + 1))
-        self.reducing = 1 + max(map(self.of, formulas.row_totals), default=-1)
+        self.reducing = 1 + max(map(self.of, formulas.row_reductions), default=-1)
         """How many passes reduce."""
 
     def of(self, compute: Compute) -> int:
         return max(self.first[x] for x in compute.expressions)
 
     def totals(self, number: int) -> tuple[Accumulate, ...]:
-        return tuple(total for total in self.formulas.row_totals if self.of(total) == number)
+        return tuple(total for total in self.formulas.row_reductions if self.of(total) == number)
 
     def per_element(self, x: Scalar) -> bool:
         return x in self._along_row
@@ -80,8 +67,8 @@ class Passes:
 
     @property
     def last_pass(self) -> tuple[Compute, ...]:
-        by_block = (compute for blocks in self.formulas.blocks for compute in blocks.computes)
-        return *self.formulas.column_totals, *by_block, *self.element_stores
+        by_block = (compute for blocks in self.formulas.blockwise for compute in blocks.computes)
+        return *self.formulas.column_reductions, *by_block, *self.element_stores
 
     @functools.cached_property
     def row_values(self) -> list[Scalar]:
@@ -93,9 +80,9 @@ class Passes:
         def is_direct_load(x: Scalar) -> bool:  # One whose address is itself loaded would hold up the row.
             return x.op == "load" and not self.from_memory.intersection(x.args)
 
-        along = expressions([*self.formulas.row_totals, *self.last_pass])
-        early_loads = frontier(expressions(self.row_stores), is_direct_load)
-        return [x for x in dict.fromkeys(frontier(along, is_row_value) + early_loads) if x.op != "read"]
+        along = expressions([*self.formulas.row_reductions, *self.last_pass])
+        early_loads = find_outermost(expressions(self.row_stores), is_direct_load)
+        return [x for x in dict.fromkeys(find_outermost(along, is_row_value) + early_loads) if x.op != "read"]
 
     def element_loads(self, computes: Iterable[Compute], *, major: bool) -> list[Scalar]:
         """The loads that vary along a row and need no reduction. If `major`, not those that all rows share."""
@@ -104,14 +91,14 @@ class Passes:
         def is_element_load(x: Scalar) -> bool:
             return x.op == "load" and self.first[x] == 0 and self.per_element(x) and row <= x.variables
 
-        return frontier(expressions(computes), is_element_load)
+        return find_outermost(expressions(computes), is_element_load)
 
     def repeated_work(self) -> list[Scalar]:
         """The largest values along a row that more than one pass computes, if they are costly."""
         seen: set[Scalar] = set()
         repeated: dict[Scalar, None] = {}
         for computes in (*map(self.totals, range(self.reducing)), self.last_pass):
-            repeated.update(dict.fromkeys(frontier(expressions(computes), seen.__contains__)))
+            repeated.update(dict.fromkeys(find_outermost(expressions(computes), seen.__contains__)))
             seen.update(walk(expressions(computes)))
         return [x for x in repeated if self.per_element(x) and x.dtype is not DataType.Index and _is_costly(x)]
 

@@ -10,11 +10,12 @@ from dataclasses import replace
 
 from fusion.ir.arithmetic import Rewriter
 from fusion.ir.dtypes import DataType
-from fusion.ir.scalar import Scalar
+from fusion.ir.scalar import Scalar, find_outermost
 from fusion.scheduler.formulas import Formulas
+from fusion.scheduler.schedule.buffers import GLOBAL, Buffer, load, read
+from fusion.scheduler.schedule.computes import Accumulate, Store, expressions
 from fusion.scheduler.schedule.nest import Axis
-from fusion.scheduler.schedule.passes import Passes, frontier
-from fusion.scheduler.schedule.stages import GLOBAL, Accumulate, Buffer, Store, expressions, load, read
+from fusion.scheduler.schedule.passes import RowPasses
 
 
 def through_workspace(
@@ -31,7 +32,7 @@ def through_workspace(
         spaces = [Buffer(f"partial_{each.name}", each.dtype, GLOBAL, kept.extent * parts) for each in total.buffers]
         stores += [Store(space, offset(part), read(each)) for space, each in zip(spaces, total.buffers, strict=True)]
         joins.append(replace(total, values=tuple(load(space, offset(summed.index)) for space in spaces)))
-    return tuple(stores), Formulas(kept, summed, (), tuple(joins), joins_parts=True)
+    return tuple(stores), Formulas(kept, summed, (), tuple(joins), combines_partials=True)
 
 
 def spill_row_values(values: Iterable[Scalar], rows: Axis, stem: str) -> tuple[tuple[Store, ...], Rewriter]:
@@ -45,13 +46,13 @@ def spill_row_values(values: Iterable[Scalar], rows: Axis, stem: str) -> tuple[t
 
 def split_first_pass(formulas: Formulas, blocks: Axis, *, rows_inner: bool) -> tuple[Formulas, tuple[Formulas, ...]]:
     """The formulas of a kernel whose `blocks` share the first pass over each row, and those of the kernels after it."""
-    passes = Passes(formulas)
+    passes = RowPasses(formulas)
     first = passes.totals(0)
     partials, join = through_workspace(first, formulas.rows, blocks.index, blocks.extent, parts_inner=not rows_inner)
     finished = tuple(store for store in passes.row_stores if passes.of(store) <= 1)
     later = replace(
         formulas,
-        row_totals=tuple(total for total in formulas.row_totals if total not in first),
+        row_reductions=tuple(total for total in formulas.row_reductions if total not in first),
         stores=tuple(store for store in formulas.stores if store not in (*finished, *passes.early_stores)),
     )
 
@@ -59,7 +60,7 @@ def split_first_pass(formulas: Formulas, blocks: Axis, *, rows_inner: bool) -> t
         return passes.first[x] == 1 and not passes.per_element(x) and x.dtype is not DataType.Index
 
     spills, reload = spill_row_values(
-        frontier(expressions(later.computes), is_known), formulas.rows, first[0].buffers[0].name
+        find_outermost(expressions(later.computes), is_known), formulas.rows, first[0].buffers[0].name
     )
     rest = [replace(join, stores=finished + spills, batch_invariant=formulas.batch_invariant)]
     if later.computes:

@@ -13,15 +13,17 @@ from fusion.ir.arithmetic import Rewriter
 from fusion.ir.scalar import Scalar
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.schedule.blocks import block_stages
+from fusion.scheduler.schedule.buffers import Buffer, read
+from fusion.scheduler.schedule.computes import Accumulate, Combiner, Compute, Define, PrefixScan, Store
 from fusion.scheduler.schedule.nest import BLOCKS, IN_THREAD, Nest, ParallelType
-from fusion.scheduler.schedule.passes import Passes
-from fusion.scheduler.schedule.stages import Accumulate, Buffer, Combiner, Compute, Define, Prefix, Stage, Store, read
+from fusion.scheduler.schedule.passes import RowPasses
+from fusion.scheduler.schedule.stages import Stage
 
 
 class Staging:
     def __init__(self, formulas: Formulas, nest: Nest) -> None:
         self.formulas, self.nest = formulas, nest
-        self.passes = Passes(formulas)
+        self.passes = RowPasses(formulas)
         along_row = nest.descendants(formulas.columns)
         self.reduced = along_row - (set(nest.bound_to(*BLOCKS)) - set(nest.bound_to(ParallelType.cluster)))
         self.chunk = along_row.intersection(nest.bound_to(*IN_THREAD)) - set(nest.bound_to(ParallelType.serial))
@@ -33,7 +35,7 @@ class Staging:
     def held(self, *, keep_work: bool) -> list[Stage]:
         """If `keep_work`, costly values stay in registers between passes. Otherwise only what was loaded does."""
         passes, position = self.passes, self.in_serial_loop
-        computes = [*self.formulas.row_totals, *passes.last_pass]
+        computes = [*self.formulas.row_reductions, *passes.last_pass]
         loads = passes.element_loads(computes, major=True)
         work = passes.repeated_work() if keep_work else []
         stages = list(self._keep("tile", loads, self.nest, position, keep_packed=not keep_work))
@@ -68,7 +70,7 @@ class Staging:
         for scan, start in zip(scans, starts, strict=True):
             (buffer,), (value,) = scan.buffers, scan.values
             carries.append(Define(replace(buffer, name=f"carry_{buffer.name}"), start))
-            prefixes.append(Prefix(buffer, value, scan.combiner, carries[-1].buffer))
+            prefixes.append(PrefixScan(buffer, value, scan.combiner, carries[-1].buffer))
         loads = self.passes.element_loads([*scans, *self.passes.element_stores], major=True)
         return [
             Stage(self.row_nest, tuple(carries)),
@@ -108,7 +110,7 @@ class Staging:
         leading, trailing, joins = [], [], []
         for total in self.rewritten(totals):
             assert isinstance(total, Accumulate)
-            names, rebase = total.combiner.reductions, total.combiner.rebase
+            names, rebase = total.combiner.ops, total.combiner.rebase
             parts = tuple(replace(buffer, name=f"part_{buffer.name}") for buffer in total.buffers)
             plain = len(parts) - (rebase is not None)
             leading.append(Accumulate(parts[:plain], total.values[:plain], Combiner(names[:plain])))
@@ -129,13 +131,15 @@ class Staging:
     def _finish(self, skipping: Sequence[Store] = ()) -> Iterator[Stage]:
         if self.passes.row_stores:
             row_nest = self.nest.without(self.nest.descendants(self.formulas.columns))
-            yield Stage(self.row_nest if self.formulas.row_totals else row_nest, self.rewritten(self.passes.row_stores))
+            yield Stage(
+                self.row_nest if self.formulas.row_reductions else row_nest, self.rewritten(self.passes.row_stores)
+            )
         rewrite = Rewriter(self._kept)
         stores = [store.map(rewrite) for store in self.passes.element_stores if store not in skipping]
-        if self.formulas.blocks:
+        if self.formulas.blockwise:
             inside = frozenset(self.nest.bound_to(ParallelType.block_x, ParallelType.vectorize))
             per_vector = min(map(self.nest.axes.index, inside))
-            shapes = [blocks.map(rewrite) for blocks in self.formulas.blocks]
+            shapes = [blocks.map(rewrite) for blocks in self.formulas.blockwise]
             yield from block_stages(shapes, stores, self.nest, lambda _: inside, per_vector)
         elif stores:
             yield Stage(self.nest, tuple(stores))

@@ -11,8 +11,10 @@ from fusion.ir.scalar import ZERO, as_index, symbol
 from fusion.lowering import PASSES
 from fusion.lowering.simt.kernel import Assign, For, If, Move, statements
 from fusion.lowering.simt.loops import build_loops
+from fusion.scheduler.schedule.buffers import GLOBAL, Buffer, load, read
+from fusion.scheduler.schedule.computes import Accumulate, Combiner, Store
 from fusion.scheduler.schedule.nest import Axis, Nest
-from fusion.scheduler.schedule.stages import GLOBAL, Accumulate, Buffer, Combiner, Schedule, Stage, Store, load, read
+from fusion.scheduler.schedule.stages import Schedule, Stage
 
 N = symbol("n", low=1)
 IN, OUT = (Buffer(name, DataType.Float, GLOBAL, N) for name in ("in0", "out0"))

@@ -7,7 +7,8 @@ from fusion.ir.index import less
 from fusion.ir.scalar import variable
 from fusion.lowering.simt.barriers import insert_barriers
 from fusion.lowering.simt.kernel import BARRIER, Assign, For, If, Kernel
-from fusion.scheduler.schedule.stages import SHARED, Schedule, load
+from fusion.scheduler.schedule.buffers import SHARED, load
+from fusion.scheduler.schedule.stages import Schedule
 
 TX, STEP = variable("tx", 32), variable("step", 4)
 FIRST, SECOND = (replace(KEPT, name=name, memory=SHARED) for name in ("first", "second"))

@@ -7,8 +7,10 @@ from fusion import ParallelType as P
 from fusion.ir.scalar import ZERO, find
 from fusion.lowering.simt.indexing import index_accesses
 from fusion.lowering.simt.kernel import Assign, For, scalars
+from fusion.scheduler.schedule.buffers import SHARED, load, read
+from fusion.scheduler.schedule.computes import Define, Store
 from fusion.scheduler.schedule.nest import ScheduleError
-from fusion.scheduler.schedule.stages import SHARED, Define, Stage, Store, load, read
+from fusion.scheduler.schedule.stages import Stage
 
 
 def indexed(*stages):

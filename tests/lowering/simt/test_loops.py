@@ -4,8 +4,10 @@ from lowering.simt.sketches import IN, KEPT, OUT, N, copy, every, lowered, nest,
 from fusion import ParallelType as P
 from fusion.ir.evaluate import Evaluator
 from fusion.lowering.simt.kernel import Assign, BlockReduce, Declare, For
+from fusion.scheduler.schedule.buffers import load, read
+from fusion.scheduler.schedule.computes import Define, Store
 from fusion.scheduler.schedule.nest import ScheduleError
-from fusion.scheduler.schedule.stages import Define, Stage, Store, load, read
+from fusion.scheduler.schedule.stages import Stage
 
 
 def through_registers(loops, position, reader=None):

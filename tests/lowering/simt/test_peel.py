@@ -6,7 +6,8 @@ from fusion.ir.index import less
 from fusion.ir.scalar import as_index, variable
 from fusion.lowering.simt.kernel import BARRIER, Assign, For, If, Kernel
 from fusion.lowering.simt.peel import MAX_RUNS, peel
-from fusion.scheduler.schedule.stages import Schedule, load
+from fusion.scheduler.schedule.buffers import load
+from fusion.scheduler.schedule.stages import Schedule
 
 TX, STEP = variable("tx", 32), variable("step", 6)
 AT = STEP * 32 + TX

@@ -24,7 +24,9 @@ from fusion.ir.index import less
 from fusion.ir.scalar import as_index, constant, symbol
 from fusion.lowering.simt.kernel import Assign, If
 from fusion.lowering.simt.predicates import add_predicates
-from fusion.scheduler.schedule.stages import SHARED, Define, Stage, Store, load, read
+from fusion.scheduler.schedule.buffers import SHARED, load, read
+from fusion.scheduler.schedule.computes import Define, Store
+from fusion.scheduler.schedule.stages import Stage
 
 OTHER = replace(OUT, name="out1")
 

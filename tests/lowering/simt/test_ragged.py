@@ -12,7 +12,9 @@ from fusion.lowering.simt.fission import split_ragged_vectors
 from fusion.lowering.simt.kernel import Assign, For, If, Kernel, Move, scalars
 from fusion.lowering.simt.unswitch import unswitch
 from fusion.lowering.simt.vectorize import vectorize
-from fusion.scheduler.schedule.stages import LOCAL, Buffer, Schedule, checked, load
+from fusion.scheduler.schedule.buffers import LOCAL, Buffer, load
+from fusion.scheduler.schedule.intrinsics import checked
+from fusion.scheduler.schedule.stages import Schedule
 
 TX, LANE = variable("tx", 8), variable("lane", 4)
 COLUMN = TX * 4 + LANE - 3

@@ -10,7 +10,9 @@ from fusion.ir.evaluate import Evaluator
 from fusion.ir.scalar import symbol
 from fusion.lowering import lower
 from fusion.lowering.simt.signature import signature_of
-from fusion.scheduler.schedule.stages import Schedule, Stage, Store, load
+from fusion.scheduler.schedule.buffers import load
+from fusion.scheduler.schedule.computes import Store
+from fusion.scheduler.schedule.stages import Schedule, Stage
 
 TILED = nest(N).tile(0, P.grid_x, (P.block_x, 96))
 

@@ -7,7 +7,8 @@ from fusion.ir.index import less
 from fusion.ir.scalar import node, symbol, variable
 from fusion.lowering.simt.kernel import BARRIER, Assign, For, If, Kernel
 from fusion.lowering.simt.unswitch import merge_tests, unswitch
-from fusion.scheduler.schedule.stages import Schedule, load
+from fusion.scheduler.schedule.buffers import load
+from fusion.scheduler.schedule.stages import Schedule
 
 TX, STEP = variable("tx", 32), variable("step", 4)
 AT = STEP * 32 + TX

@@ -13,7 +13,9 @@ from fusion.backends.cuda import nvrtc
 from fusion.ir.arithmetic import apply, cast
 from fusion.lowering.simt.kernel import For, Move
 from fusion.lowering.simt.vectorize import vectorize
-from fusion.scheduler.schedule.stages import GLOBAL, Stage, Store, load
+from fusion.scheduler.schedule.buffers import GLOBAL, load
+from fusion.scheduler.schedule.computes import Store
+from fusion.scheduler.schedule.stages import Stage
 
 
 def vectors(width, extent=None):

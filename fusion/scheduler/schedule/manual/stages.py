@@ -18,24 +18,11 @@ from fusion.ir.scalar import TRUE, ZERO, Scalar, as_index
 from fusion.ir.tensor import Input, Reduce, Tensor
 from fusion.scheduler.formulas import Interface
 from fusion.scheduler.inline import Inliner
+from fusion.scheduler.schedule.buffers import GLOBAL, LOCAL, Buffer, buffers_in, load, read
+from fusion.scheduler.schedule.computes import Accumulate, Combiner, Define, Store, expressions, targets
 from fusion.scheduler.schedule.manual.tensors import ManualSchedule, Placement
 from fusion.scheduler.schedule.nest import IN_THREAD, THREADS, Axis, Loop, Nest, ParallelType
-from fusion.scheduler.schedule.stages import (
-    GLOBAL,
-    LOCAL,
-    Accumulate,
-    Buffer,
-    Combiner,
-    Define,
-    Schedule,
-    Stage,
-    Store,
-    buffers_in,
-    expressions,
-    load,
-    read,
-    targets,
-)
+from fusion.scheduler.schedule.stages import Schedule, Stage
 
 
 def write_stages(

@@ -15,8 +15,8 @@ from fusion.ir.printer import op_name
 from fusion.ir.routines import InLibrary
 from fusion.ir.scalar import Scalar, symbol
 from fusion.ir.tensor import Broadcast, Copy, Input, Permute, Pointwise, Reduce, Scan, Scatter, Tensor
+from fusion.scheduler.schedule.buffers import GLOBAL, LOCAL, MemoryType
 from fusion.scheduler.schedule.nest import Axis, Loop, Nest, ParallelType, ScheduleError, sources
-from fusion.scheduler.schedule.stages import GLOBAL, LOCAL, MemoryType
 
 
 @dataclass(eq=False)

@@ -24,7 +24,7 @@ from fusion.scheduler.gemm.tiling import Tiling
 from fusion.scheduler.gpu import inner, inner_outer, outer, pointwise, rows, transpose
 from fusion.scheduler.registry import scheduler_for
 from fusion.scheduler.schedule.nest import Axis, ScheduleError
-from fusion.scheduler.schedule.passes import Passes
+from fusion.scheduler.schedule.passes import RowPasses
 from fusion.scheduler.segment import Rejection
 
 Knobs: TypeAlias = Mapping[str, int]
@@ -89,7 +89,7 @@ class Tuning:
             return pointwise
         if usual not in wanted:
             raise self.declines(f"it is work for the {usual.NAME} scheduler")
-        if usual in (inner, outer) and bool(Passes(formulas).last_pass) == (self.kind is SchedulerType.reduction):
+        if usual in (inner, outer) and bool(RowPasses(formulas).last_pass) == (self.kind is SchedulerType.reduction):
             is_reused = self.kind is SchedulerType.reduction
             raise self.declines(f"{'a' if is_reused else 'no'} reduction's result is applied to its own operand")
         return usual
@@ -107,7 +107,7 @@ class Tuning:
             raise ScheduleError(f"{min(fixed)} cannot be changed: for this program, {self.kind.name} takes {choices}")
         if isinstance(chosen, Tiling):
             return _tiling(gemm.alternatives(formulas, sizes, device), edits)
-        if formulas.blocks:
+        if formulas.blockwise:
             raise ScheduleError("the parameters of a program that reduces small blocks cannot be changed")
         for name, value in edits.items():
             most = MAX_UNROLL if name.startswith(("unroll", "batches")) else 1024
