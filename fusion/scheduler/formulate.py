@@ -19,13 +19,13 @@ from fusion.scheduler.access import major_accesses
 from fusion.scheduler.domain import BlockShape, Domain, find_domain, find_plane
 from fusion.scheduler.formulas import Blockwise, Formulas, Interface, Unfit
 from fusion.scheduler.gemm.formulate import formulate_matmul
-from fusion.scheduler.gpu.tile import transposed_stores
+from fusion.scheduler.gpu.block_quantize import transposed_stores
 from fusion.scheduler.inline import Inliner, TooLarge, replaced
 from fusion.scheduler.schedule.buffers import Buffer, buffers_in, load, read
 from fusion.scheduler.schedule.computes import Accumulate, Combiner, Store, expressions
 from fusion.scheduler.schedule.intrinsics import checked
 from fusion.scheduler.schedule.nest import Axis
-from fusion.scheduler.schedule.passes import RowPasses
+from fusion.scheduler.schedule.row_passes import RowPasses
 from fusion.scheduler.segment import Rejection, Segment
 
 BLOCK_SIDES = (1, 16, 32, 64, 128)

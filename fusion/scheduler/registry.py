@@ -13,10 +13,10 @@ from fusion.scheduler.cpu import pointwise as cpu_pointwise
 from fusion.scheduler.cpu import scan as cpu_scan
 from fusion.scheduler.cpu import transpose as cpu_transpose
 from fusion.scheduler.formulas import Formulas
-from fusion.scheduler.gpu import inner, inner_outer, outer, pointwise, scan, tile, transpose
+from fusion.scheduler.gpu import block_quantize, inner, inner_outer, outer, pointwise, scan, transpose
 from fusion.scheduler.segment import Rejection
 
-SCHEDULERS: tuple[Scheduler[Any], ...] = (scan, transpose, pointwise, tile, outer, inner, inner_outer)
+SCHEDULERS: tuple[Scheduler[Any], ...] = (scan, transpose, pointwise, block_quantize, outer, inner, inner_outer)
 CPU_SCHEDULERS: tuple[Scheduler[Any], ...] = (cpu_scan, cpu_transpose, cpu_pointwise, cpu_outer, cpu_inner)
 
 

@@ -26,7 +26,7 @@ from fusion.lowering.simt.kernel import (
     rewrite_in_loops,
     statements,
 )
-from fusion.lowering.simt.teams import Team, find_team, is_first_thread
+from fusion.lowering.simt.thread_groups import Team, find_team, is_first_thread
 from fusion.scheduler.access import next_power_of_two
 from fusion.scheduler.schedule.buffers import SHARED, Buffer, load
 from fusion.scheduler.schedule.computes import Combiner, Scalars

@@ -27,7 +27,7 @@ from fusion.lowering.simt.kernel import (
     rewrite_in_loops,
 )
 from fusion.lowering.simt.loops import shared_depth
-from fusion.lowering.simt.teams import Team, find_team
+from fusion.lowering.simt.thread_groups import Team, find_team
 from fusion.scheduler.schedule.buffers import LOCAL, SHARED, Buffer, MemoryType, load
 from fusion.scheduler.schedule.computes import Combiner
 

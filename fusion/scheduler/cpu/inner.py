@@ -8,15 +8,15 @@ from fusion.ir.evaluate import Evaluator
 from fusion.ir.scalar import ZERO, as_index
 from fusion.scheduler.access import ceil_div, next_power_of_two, row_count, size_class
 from fusion.scheduler.contract import Scheduled
-from fusion.scheduler.cpu.levels import TERMS, Walk, in_levels
-from fusion.scheduler.cpu.runs import GRAIN, SCRATCH_BYTES, by_runs, in_runs, run_length, to_a_thread
+from fusion.scheduler.cpu.cascade import TERMS, Walk, in_levels
+from fusion.scheduler.cpu.simd import GRAIN, SCRATCH_BYTES, by_runs, in_runs, run_length, to_a_thread
 from fusion.scheduler.device import Processor
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.gpu.inner_outer import apart, take_column_stores
 from fusion.scheduler.schedule.nest import Axis, Nest, ParallelType
 from fusion.scheduler.schedule.online import cheapen_exponentials
-from fusion.scheduler.schedule.passes import RowPasses
-from fusion.scheduler.schedule.splitting import split_first_pass, through_workspace
+from fusion.scheduler.schedule.row_passes import RowPasses
+from fusion.scheduler.schedule.split_reduction import split_first_pass, through_workspace
 from fusion.scheduler.schedule.stages import Schedule, Stage
 from fusion.scheduler.segment import Rejection
 

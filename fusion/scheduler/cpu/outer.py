@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from fusion.ir.evaluate import Evaluator
 from fusion.scheduler.access import ceil_div, next_power_of_two, size_class
 from fusion.scheduler.contract import Scheduled
-from fusion.scheduler.cpu.levels import TERMS, Walk
-from fusion.scheduler.cpu.runs import GRAIN, by_runs, in_runs, run_length, to_a_thread
+from fusion.scheduler.cpu.cascade import TERMS, Walk
+from fusion.scheduler.cpu.simd import GRAIN, by_runs, in_runs, run_length, to_a_thread
 from fusion.scheduler.device import Processor
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.gpu import outer
 from fusion.scheduler.schedule.nest import Axis, Nest, ParallelType
-from fusion.scheduler.schedule.splitting import split_first_pass
+from fusion.scheduler.schedule.split_reduction import split_first_pass
 from fusion.scheduler.schedule.stages import Schedule
 
 NAME = "outer"

@@ -8,7 +8,7 @@ from fusion.ir.evaluate import Evaluator
 from fusion.ir.scalar import find
 from fusion.scheduler.access import next_power_of_two
 from fusion.scheduler.contract import Scheduled
-from fusion.scheduler.cpu.runs import by_runs, in_runs, run_length, to_a_thread
+from fusion.scheduler.cpu.simd import by_runs, in_runs, run_length, to_a_thread
 from fusion.scheduler.device import Processor
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.gpu import pointwise

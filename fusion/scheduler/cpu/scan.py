@@ -10,14 +10,14 @@ from fusion.ir.evaluate import Evaluator
 from fusion.scheduler.access import bytes_along
 from fusion.scheduler.contract import Scheduled
 from fusion.scheduler.cpu.outer import in_strips, strip_width
-from fusion.scheduler.cpu.runs import by_runs, to_a_thread
+from fusion.scheduler.cpu.simd import by_runs, to_a_thread
 from fusion.scheduler.device import Processor
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.gpu import scan
 from fusion.scheduler.schedule.buffers import read
 from fusion.scheduler.schedule.nest import Nest, ParallelType
+from fusion.scheduler.schedule.row_stages import Staging
 from fusion.scheduler.schedule.stages import Schedule
-from fusion.scheduler.schedule.staging import Staging
 
 NAME = "scan"
 

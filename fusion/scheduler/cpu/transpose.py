@@ -5,7 +5,7 @@ from __future__ import annotations
 from fusion.ir.arithmetic import Rewriter
 from fusion.ir.evaluate import Evaluator
 from fusion.scheduler.contract import Scheduled
-from fusion.scheduler.cpu.runs import to_a_thread
+from fusion.scheduler.cpu.simd import to_a_thread
 from fusion.scheduler.device import Processor
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.gpu import transpose

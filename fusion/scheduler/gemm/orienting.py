@@ -18,7 +18,7 @@ from fusion.scheduler.gemm.boxes import ROW_BYTES, View, granule_of, paged_view_
 from fusion.scheduler.gemm.groups import blanks
 from fusion.scheduler.gemm.oriented import Oriented, RowSums, Vectors
 from fusion.scheduler.gemm.tiling import MAX_WIDTH, SLAB
-from fusion.scheduler.schedule.blocks import cache_in_registers, shared_elements
+from fusion.scheduler.schedule.blockwise import cache_in_registers, shared_elements
 from fusion.scheduler.schedule.buffers import buffers_in
 from fusion.scheduler.schedule.computes import Define, Store, expressions
 from fusion.scheduler.schedule.nest import Axis

@@ -35,10 +35,10 @@ from fusion.scheduler.gpu.rows import (
 )
 from fusion.scheduler.schedule.nest import Nest, ParallelType
 from fusion.scheduler.schedule.online import EXPONENTIALS, fuse_dependent_totals
-from fusion.scheduler.schedule.passes import RowPasses
-from fusion.scheduler.schedule.splitting import split_first_pass
+from fusion.scheduler.schedule.row_passes import RowPasses
+from fusion.scheduler.schedule.row_stages import Staging
+from fusion.scheduler.schedule.split_reduction import split_first_pass
 from fusion.scheduler.schedule.stages import Schedule
-from fusion.scheduler.schedule.staging import Staging
 from fusion.scheduler.segment import Rejection
 
 NAME = "inner"

@@ -22,10 +22,10 @@ from fusion.scheduler.gpu import rows
 from fusion.scheduler.schedule.buffers import buffers_in
 from fusion.scheduler.schedule.computes import Store, expressions
 from fusion.scheduler.schedule.nest import Axis, Nest, ParallelType
-from fusion.scheduler.schedule.passes import RowPasses
-from fusion.scheduler.schedule.splitting import spill_row_values, through_workspace
+from fusion.scheduler.schedule.row_passes import RowPasses
+from fusion.scheduler.schedule.row_stages import Staging
+from fusion.scheduler.schedule.split_reduction import spill_row_values, through_workspace
 from fusion.scheduler.schedule.stages import Schedule, Stage
-from fusion.scheduler.schedule.staging import Staging
 from fusion.scheduler.segment import Rejection
 
 NAME = "inner_outer"

@@ -26,9 +26,9 @@ from fusion.scheduler.device import WARP, Device
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.schedule.nest import Nest, ParallelType
 from fusion.scheduler.schedule.online import fuse_dependent_totals
-from fusion.scheduler.schedule.splitting import split_first_pass
+from fusion.scheduler.schedule.row_stages import Staging
+from fusion.scheduler.schedule.split_reduction import split_first_pass
 from fusion.scheduler.schedule.stages import Schedule
-from fusion.scheduler.schedule.staging import Staging
 from fusion.scheduler.segment import Rejection
 
 NAME = "outer"

@@ -31,9 +31,9 @@ from fusion.scheduler.gpu.rows import is_ragged, row_vectors
 from fusion.scheduler.schedule.buffers import load
 from fusion.scheduler.schedule.computes import Store
 from fusion.scheduler.schedule.nest import Nest, ParallelType
-from fusion.scheduler.schedule.splitting import through_workspace
+from fusion.scheduler.schedule.row_stages import Staging
+from fusion.scheduler.schedule.split_reduction import through_workspace
 from fusion.scheduler.schedule.stages import Schedule
-from fusion.scheduler.schedule.staging import Staging
 from fusion.scheduler.segment import Rejection
 
 NAME = "scan"

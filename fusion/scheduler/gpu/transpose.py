@@ -16,7 +16,7 @@ from fusion.scheduler.access import Access, major_accesses, round_up, size_class
 from fusion.scheduler.contract import Scheduled
 from fusion.scheduler.device import Device
 from fusion.scheduler.formulas import Formulas
-from fusion.scheduler.gpu.turning import through_shared
+from fusion.scheduler.gpu.shared_transpose import through_shared
 from fusion.scheduler.schedule.computes import Store
 from fusion.scheduler.schedule.nest import Axis, Nest, ParallelType
 from fusion.scheduler.schedule.stages import Schedule, Stage

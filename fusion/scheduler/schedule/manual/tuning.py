@@ -24,7 +24,7 @@ from fusion.scheduler.gemm.tiling import Tiling
 from fusion.scheduler.gpu import inner, inner_outer, outer, pointwise, rows, transpose
 from fusion.scheduler.registry import scheduler_for
 from fusion.scheduler.schedule.nest import Axis, ScheduleError
-from fusion.scheduler.schedule.passes import RowPasses
+from fusion.scheduler.schedule.row_passes import RowPasses
 from fusion.scheduler.segment import Rejection
 
 Knobs: TypeAlias = Mapping[str, int]

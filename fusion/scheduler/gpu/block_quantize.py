@@ -16,8 +16,8 @@ from fusion.scheduler.access import Access
 from fusion.scheduler.contract import Scheduled
 from fusion.scheduler.device import Device
 from fusion.scheduler.formulas import Blockwise, Formulas
-from fusion.scheduler.gpu.turning import through_shared
-from fusion.scheduler.schedule.blocks import block_stages, is_widened, shared_elements
+from fusion.scheduler.gpu.shared_transpose import through_shared
+from fusion.scheduler.schedule.blockwise import block_stages, is_widened, shared_elements
 from fusion.scheduler.schedule.computes import Store
 from fusion.scheduler.schedule.nest import THREADS, Axis, Nest, ParallelType
 from fusion.scheduler.schedule.stages import Schedule, Stage

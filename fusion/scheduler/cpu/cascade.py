@@ -12,12 +12,12 @@ from typing import TypeVar
 from fusion.ir.arithmetic import Rewriter, cast
 from fusion.ir.dtypes import DataType
 from fusion.ir.scalar import ONE, Scalar
-from fusion.scheduler.cpu.runs import SCRATCH_BYTES
+from fusion.scheduler.cpu.simd import SCRATCH_BYTES
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.schedule.buffers import Buffer, read
 from fusion.scheduler.schedule.computes import Accumulate, Define, Store
 from fusion.scheduler.schedule.nest import BLOCKS, Axis, Nest, ParallelType
-from fusion.scheduler.schedule.passes import RowPasses
+from fusion.scheduler.schedule.row_passes import RowPasses
 from fusion.scheduler.schedule.stages import Stage
 
 TERMS = 32

@@ -12,11 +12,11 @@ from dataclasses import replace
 from fusion.ir.arithmetic import Rewriter
 from fusion.ir.scalar import Scalar
 from fusion.scheduler.formulas import Formulas
-from fusion.scheduler.schedule.blocks import block_stages
+from fusion.scheduler.schedule.blockwise import block_stages
 from fusion.scheduler.schedule.buffers import Buffer, read
 from fusion.scheduler.schedule.computes import Accumulate, Combiner, Compute, Define, PrefixScan, Store
 from fusion.scheduler.schedule.nest import BLOCKS, IN_THREAD, Nest, ParallelType
-from fusion.scheduler.schedule.passes import RowPasses
+from fusion.scheduler.schedule.row_passes import RowPasses
 from fusion.scheduler.schedule.stages import Stage
 
 

@@ -15,7 +15,7 @@ from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.schedule.buffers import GLOBAL, Buffer, load, read
 from fusion.scheduler.schedule.computes import Accumulate, Store, expressions
 from fusion.scheduler.schedule.nest import Axis
-from fusion.scheduler.schedule.passes import RowPasses
+from fusion.scheduler.schedule.row_passes import RowPasses
 
 
 def through_workspace(
