@@ -12,8 +12,9 @@ import torch
 from fusion._version import VERSION
 from fusion.backends import host
 from fusion.backends.cuda import nvrtc
-from fusion.backends.cuda.backend import CudaBackend
+from fusion.backends.cuda.backend import CudaJit
 from fusion.backends.nvfuser.program import load_nvfuser
+from fusion.backends.registry import BACKENDS
 from fusion.runtime import disk
 
 
@@ -24,7 +25,7 @@ def _compiler() -> str:
 def _gpus() -> str:
     if not torch.cuda.is_available():
         raise RuntimeError("torch finds no GPU" if torch.version.cuda else "this build of torch has no CUDA")
-    devices = (CudaBackend.on(index).device for index in range(torch.cuda.device_count()))
+    devices = (CudaJit.on(torch.device("cuda", index)).device for index in range(torch.cuda.device_count()))
     return ", ".join(f"{device.name} ({device.arch})" for device in devices)
 
 
@@ -33,13 +34,6 @@ _PARTS: dict[str, Callable[[], str]] = {
     "NVRTC": lambda: "{}.{}".format(*nvrtc.version()),
     "GPU": _gpus,
     "nvFuser": lambda: str(load_nvfuser().version()),
-}
-_NEEDS = {
-    "cuda": ("GPU", "NVRTC"),
-    "cpu": ("C++ compiler",),
-    "emulator": ("C++ compiler",),
-    "nvfuser": ("GPU", "nvFuser"),
-    "aten": (),
 }
 
 
@@ -51,9 +45,9 @@ def _environment() -> dict[str, str]:
         except RuntimeError as error:
             rows[part] = f"missing: {error}"
             missing.add(part)
-    for backend, needs in _NEEDS.items():
-        lacking = [part for part in needs if part in missing]
-        rows[f"Back end {backend}"] = f"needs: {', '.join(lacking)}" if lacking else "ready"
+    for name, backend in BACKENDS.items():
+        lacking = [part for part in backend.requires if part in missing]
+        rows[f"Back end {name}"] = f"needs: {', '.join(lacking)}" if lacking else "ready"
     return rows
 
 

@@ -1,37 +1,109 @@
-"""What the runtime needs of a back end that runs kernels."""
+"""What a back end is: the properties that the compiler asks of it, and how it gets a graph to run."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
 import torch
 
 from fusion.backends.code import KernelCode, MapLayout
+from fusion.ir.evaluate import Evaluator
+from fusion.ir.graph import Graph
+from fusion.ir.tensor import Tensor
+from fusion.lowering import Pass
+from fusion.lowering.simt.kernel import Kernel
+from fusion.lowering.simt.signature import Signature
 from fusion.scheduler.device import Device, Processor
+from fusion.scheduler.target import Target
 
 Grid: TypeAlias = tuple[int, int, int]
 Launch: TypeAlias = Callable[[Sequence[torch.Tensor], Sequence[Any]], None]
 """Runs a kernel on its tensors and its run-time values."""
 Cached: TypeAlias = Callable[[str, Callable[[], bytes]], bytes]
-"""Gives the binary that a text identifies, and builds it only if it is not on disk."""
+"""Takes a key and a function that builds a binary. Gives the binary, and builds it only if it is not on disk."""
+GraphRunner: TypeAlias = Callable[[Sequence[Any], Evaluator, torch.device], list[torch.Tensor]]
+"""Gives one tensor for each of a graph's outputs, and writes no input."""
+
+
+class Printer(Protocol):
+    def __call__(
+        self, kernel: Kernel, signature: Signature, name: str, comment: str, *, wide_indices: bool, capacity: int | None
+    ) -> KernelCode:
+        """Prints kernel IR as source. With a `capacity`, the kernel runs up to that many jobs from a table."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CodegenTarget(Target[Device | Processor]):
+    """A whole target: all that decides the source of a back end's kernels on one device."""
+
+    simt_passes: tuple[Pass, ...]
+    """The lowering passes for a schedule of loop nests, in order."""
+    printer: Printer
 
 
 class LoadedKernel(Protocol):
     def prepare(self, grid: Grid, sizes: Sequence[int], maps: Sequence[MapLayout] = ()) -> Launch:
         """Fixes all that does not change from call to call: the grid, and the parameters after the values.
 
-        A kernel with a table takes the arguments of all its jobs, here and at launch, in the order of its columns.
+        A kernel with a job table takes the arguments of all its jobs, here and at launch, column by column.
         """
 
 
-class KernelBackend(Protocol):
-    @property
-    def device(self) -> Device | Processor: ...
+class Jit(Protocol):
+    """Compiles and loads kernels for one device. It is hashable, as part of the key of the kernel cache."""
 
     def toolchain(self) -> str:
-        """Everything but the source that decides a binary."""
+        """Describes everything but the source that decides a binary."""
 
     def compile(self, code: KernelCode) -> bytes: ...
 
     def load(self, binary: bytes, code: KernelCode, cached: Cached) -> LoadedKernel: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backend:
+    """A way to run graphs. Unless it is one of the two subclasses, it evaluates a graph as written, op by op."""
+
+    name: str
+    requires: tuple[str, ...] = ()
+    """What must be installed for it to run, under the names that `python -m fusion` prints."""
+    needs_gpu: bool = False
+    """True if it runs only CUDA tensors."""
+    generates_cuda: bool = False
+    """True if its kernels are our CUDA kernels, be they run on a GPU or emulated."""
+    follows_cpu_eager: bool = False
+    """True if CPU tensors get the errors and roundings of eager on a CPU. Otherwise they stand for a GPU's."""
+    runs_all_ops: bool = True
+    """False if it lacks the IR ops that `fusion.gemm` and `fusion.nn` are built from."""
+
+    @property
+    def launches_on_gpu(self) -> bool:
+        """True if it launches our kernels on the current CUDA stream, where a CUDA graph can capture them."""
+        return self.needs_gpu and self.generates_cuda
+
+    def has_tensor_core_kernels(self, device: torch.device) -> bool:
+        """True if our own kernels can run the matmuls of tensors on `device`."""
+        return False
+
+
+@dataclass(frozen=True, kw_only=True)
+class CodegenBackend(Backend):
+    """A back end that schedules, lowers and compiles kernels of our own."""
+
+    target: Callable[[torch.device], CodegenTarget]
+    """Gives the target for tensors on a device."""
+    jit: Callable[[torch.device], Jit]
+
+    def has_tensor_core_kernels(self, device: torch.device) -> bool:
+        return bool(self.target(device).tensor_core_schedulers)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplayBackend(Backend):
+    """A back end that replays the simplified graph into another compiler."""
+
+    compile: Callable[[Graph], GraphRunner]
+    runs_in_aten: Callable[[Tensor], bool]
+    """Tells which values it keeps from that compiler."""

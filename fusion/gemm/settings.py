@@ -9,9 +9,10 @@ from dataclasses import dataclass
 
 import torch
 
+from fusion.backends import registry
 from fusion.scheduler.device import H100
 
-BACKENDS = ("cuda", "cpu", "emulator", "aten")
+BACKENDS = tuple(name for name, each in registry.BACKENDS.items() if each.runs_all_ops)
 
 
 @dataclass(slots=True)
@@ -40,9 +41,7 @@ def backend(name: str | None) -> Iterator[None]:
 
 def uses_tma(device: torch.device) -> bool:
     """Whether our Hopper kernels multiply tensors on this device, be it really, emulated or only described."""
-    if device.type == "cuda":
-        return BACKEND.get() in (None, "cuda") and torch.cuda.get_device_capability(device) == H100.capability
-    return BACKEND.get() in ("cuda", "emulator")
+    return registry.backend_for(BACKEND.get(), device).has_tensor_core_kernels(device)
 
 
 def set_num_sms(num_sms: int) -> None:

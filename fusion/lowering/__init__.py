@@ -1,9 +1,9 @@
 """Lowers a schedule to kernel IR, one pure pass after another."""
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import TypeAlias
 
 from fusion.lowering.matmul import PASSES as MATMUL_PASSES
-from fusion.lowering.matmul import lower_matmul
 from fusion.lowering.matmul.tiles import build_tiles
 from fusion.lowering.simt.barriers import insert_barriers
 from fusion.lowering.simt.block_reduce import lower_block_reductions
@@ -20,8 +20,10 @@ from fusion.lowering.simt.vectorize import vectorize
 from fusion.scheduler.gemm.oriented import MatmulSchedule
 from fusion.scheduler.schedule.stages import Schedule
 
-# Exchanges and sweeps bring their own barriers. Unswitching comes later, as it must not branch around one.
-PASSES = (
+Pass: TypeAlias = Callable[[Kernel], Kernel]
+
+# Block reductions and scans bring their own barriers. Unswitching comes later, as it must not branch around one.
+GPU_PASSES = (
     index_accesses,
     add_predicates,
     insert_barriers,
@@ -36,20 +38,21 @@ PASSES = (
 CPU_PASSES = (index_accesses, add_predicates, lower_block_scans, unswitch, narrow_comparisons)
 
 
-def lower(schedule: Schedule, *, on_cpu: bool = False) -> Kernel:
-    if isinstance(schedule, MatmulSchedule):
-        return lower_matmul(schedule)
-    *_, (_, kernel) = lower_in_steps(schedule, on_cpu=on_cpu)
+def lower(schedule: Schedule, simt_passes: Sequence[Pass]) -> Kernel:
+    *_, (_, kernel) = lower_pass_by_pass(schedule, simt_passes)
     return kernel
 
 
-def lower_in_steps(schedule: Schedule, *, on_cpu: bool = False) -> Iterator[tuple[str, Kernel]]:
-    """The name of each pass, and the kernel after it."""
-    passes: Sequence[Callable[[Kernel], Kernel]]
+def lower_pass_by_pass(schedule: Schedule, simt_passes: Sequence[Pass]) -> Iterator[tuple[str, Kernel]]:
+    """Yields the name of each pass, and the kernel after it.
+
+    A schedule of loop nests takes the target's `simt_passes`. A GEMM is a tile program, which has passes of its own.
+    """
+    passes: Sequence[Pass]
     if isinstance(schedule, MatmulSchedule):
         name, kernel, passes = "build_tiles", build_tiles(schedule), MATMUL_PASSES
     else:
-        name, kernel, passes = "build_loops", build_loops(schedule), CPU_PASSES if on_cpu else PASSES
+        name, kernel, passes = "build_loops", build_loops(schedule), simt_passes
     yield name, kernel
     for each in passes:
         kernel = each(kernel)

@@ -1,6 +1,6 @@
 """Turns a graph and a call into a plan, compiles the plan's kernels, and runs it."""
 
-from fusion.runtime.calls import BACKENDS, checked_backend
+from fusion.backends.registry import checked_backend
 from fusion.runtime.executor import Executor, Failure
 from fusion.runtime.kernels import Builds
 from fusion.runtime.report import Fallback, Report
@@ -8,7 +8,6 @@ from fusion.runtime.stats import Stats, stats
 from fusion.scheduler.partition.dispatch import checked_matmul
 
 __all__ = [
-    "BACKENDS",
     "Builds",
     "Executor",
     "Failure",

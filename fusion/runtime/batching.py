@@ -15,7 +15,6 @@ from fusion.runtime.program import Fused, Program
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.gpu import pointwise
 from fusion.scheduler.partition.segmenter import library_operand
-from fusion.scheduler.registry import scheduler_for
 from fusion.scheduler.schedule.buffers import Buffer
 from fusion.scheduler.schedule.computes import Store
 from fusion.scheduler.schedule.nest import Axis
@@ -37,7 +36,7 @@ class Batch:
 
 def batched(program: Program, nbytes: Callable[[Tensor], int]) -> Iterator[Fused | InLibrary | Batch]:
     """The steps of the program, in an order that can run."""
-    outlines = [_outline(step) for step in program.steps]
+    outlines = [_outline(step, program) for step in program.steps]
     repeated = {outline for outline, count in Counter(outlines).items() if outline is not None and count > 1}
     if not repeated:
         yield from program.steps
@@ -50,9 +49,11 @@ def batched(program: Program, nbytes: Callable[[Tensor], int]) -> Iterator[Fused
         yield Batch(group.formulas, jobs) if group.formulas and len(jobs) > 1 else group.steps[0]
 
 
-def _outline(step: Fused | InLibrary) -> Hashable | None:
-    """What steps must share to be worth comparing in full. None for one that is not pointwise."""
-    if isinstance(step, InLibrary) or not isinstance(step.work, Formulas) or scheduler_for(step.work) is not pointwise:
+def _outline(step: Fused | InLibrary, program: Program) -> Hashable | None:
+    """What steps must share to be worth comparing in full. None unless a GPU's pointwise scheduler runs it."""
+    if isinstance(step, InLibrary) or not isinstance(step.work, Formulas):
+        return None
+    if program.target.scheduler_for(step.work) is not pointwise:
         return None
     return len(step.interface.tensors), *((store.buffer.dtype, store.value.op) for store in step.work.stores)
 

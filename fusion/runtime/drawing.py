@@ -14,7 +14,6 @@ from fusion.ir.graph import topological
 from fusion.ir.printer import format_type, op_name
 from fusion.ir.tensor import Input, Tensor
 from fusion.runtime.program import Fused, Program
-from fusion.scheduler.registry import scheduler_for
 from fusion.scheduler.schedule.stages import Schedule
 from fusion.scheduler.segment import Rejection
 
@@ -31,7 +30,7 @@ class _Box(NamedTuple):
     """The step that computes it."""
 
 
-def draw(programs: Sequence[Program], *, on_cpu: bool) -> str:
+def draw(programs: Sequence[Program]) -> str:
     """The programs one below another, each beside its legend."""
     svg = Element("svg", {"xmlns": "http://www.w3.org/2000/svg", "font-family": "sans-serif", "font-size": "12"})
     SubElement(svg, "rect", width="100%", height="100%", fill="white")
@@ -39,16 +38,16 @@ def draw(programs: Sequence[Program], *, on_cpu: bool) -> str:
     right, top = 0.0, float(_GAP)
     for program in programs:
         group = SubElement(svg, "g", transform=f"translate({_GAP} {top})")
-        width, height = _draw_program(group, program, hues, on_cpu)
+        width, height = _draw_program(group, program, hues)
         right, top = max(right, width), top + height + _GAP
     svg.attrib.update(width=f"{right + 2 * _GAP:.0f}", height=f"{top:.0f}")
     return tostring(svg, encoding="unicode")
 
 
-def _draw_program(group: Element, program: Program, hues: Iterator[str], on_cpu: bool) -> tuple[float, float]:
+def _draw_program(group: Element, program: Program, hues: Iterator[str]) -> tuple[float, float]:
     colours = [next(hues) if isinstance(step, Fused) else _LIBRARY_COLOUR for step in program.steps]
     for number, (step, colour) in enumerate(zip(program.steps, colours)):
-        _box(group, 0, number * (_HEIGHT + 4), colour, f"segment {number}", _runner(step, on_cpu)).set(
+        _box(group, 0, number * (_HEIGHT + 4), colour, f"segment {number}", _runner(step, program)).set(
             "class", "legend"
         )
     flow = _flow(program)
@@ -68,10 +67,10 @@ def _draw_program(group: Element, program: Program, hues: Iterator[str], on_cpu:
     return right, max([len(program.steps) * (_HEIGHT + 4), *(y + _HEIGHT for _, y in places.values())])
 
 
-def _runner(step: Fused | Tensor, on_cpu: bool) -> str:
+def _runner(step: Fused | Tensor, program: Program) -> str:
     if not isinstance(step, Fused):
         return "ATen"
-    scheduler = None if isinstance(step.work, Schedule) else scheduler_for(step.work, on_cpu)
+    scheduler = None if isinstance(step.work, Schedule) else program.target.scheduler_for(step.work)
     return "manual" if scheduler is None or isinstance(scheduler, Rejection) else scheduler.NAME
 
 

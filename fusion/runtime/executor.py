@@ -18,20 +18,20 @@ import torch
 
 from fusion._forks import delaying_forks
 from fusion._garbage import without_collection
-from fusion.backends.aten import evaluate_graph
-from fusion.backends.nvfuser import NvFuserProgram
+from fusion.backends.aten import ATEN, evaluate_graph
+from fusion.backends.interface import CodegenBackend, ReplayBackend
 from fusion.ir.graph import Graph
 from fusion.ir.limits import check_limits
 from fusion.ir.passes.specialize import Specializer
 from fusion.runtime.aliasing import guard_writes, needs_copy, resolved, through_copies
 from fusion.runtime.caches import Bounded
-from fusion.runtime.calls import KERNEL_BACKENDS, CallChecker, CheckedCall
+from fusion.runtime.calls import CallChecker, CheckedCall
 from fusion.runtime.kernels import Builds, compile_all
 from fusion.runtime.launcher import Launcher, match_function, plan_function, signature_function
 from fusion.runtime.outputs import simplify_keeping_copies
 from fusion.runtime.plan import Plan
 from fusion.runtime.planner import Planner
-from fusion.runtime.report import Report, report_aten, report_nvfuser, report_plan
+from fusion.runtime.report import Report, report_aten, report_plan, report_replay
 from fusion.runtime.seeding import is_capturing, seeded
 from fusion.runtime.stats import COUNTS
 from fusion.runtime.timing import Timer
@@ -155,15 +155,16 @@ class Executor:
     ) -> Report:
         """Compiles what `run` would, and runs nothing."""
         call = self._calls.check(arguments, device, backend or self._backend)
-        if call.backend != "aten":
-            call = self._calls.check(resolved(arguments), device, call.backend)
+        if call.backend is not ATEN:
+            call = self._calls.check(resolved(arguments), device, call.backend.name)
         return self._report(call)
 
     def plan(self, arguments: Sequence[Any]) -> Plan:
         """That of a back end with kernels. Nothing is compiled."""
         call = self._calls.check(resolved(arguments), None, self._backend)
         with self._planning():
-            return self._planner.plan(call, call.kernel_backend(may_describe=True).device)[1]
+            target, _ = call.codegen(may_describe=True)
+            return self._planner.plan(call, target)[1]
 
     def explain_example(self, examples: Sequence[Any], device: torch.device) -> Report:
         """The same for meta tensors, which stand for tensors on `device`."""
@@ -172,10 +173,10 @@ class Executor:
     def prepare(self, examples: Sequence[Any], device: torch.device, builds: Builds) -> None:
         """Starts to compile what a call like this one will need. If that fails, so will the call."""
         call = self._calls.trust(examples, device, self._backend)
-        if call.backend in KERNEL_BACKENDS:
+        if isinstance(call.backend, CodegenBackend):
             with self._planning(), contextlib.suppress(Exception):
-                target = call.kernel_backend(may_describe=True)
-                builds.start(target, (launch.code for launch in self._planner.plan(call, target.device)[1].launches))
+                target, jit = call.codegen(may_describe=True)
+                builds.start(jit, (launch.code for launch in self._planner.plan(call, target)[1].launches))
 
     @contextlib.contextmanager
     def _planning(self) -> Iterator[None]:
@@ -183,20 +184,21 @@ class Executor:
             yield
 
     def _report(self, call: CheckedCall) -> Report:
-        if call.backend == "aten":
+        if call.backend is ATEN:
             return report_aten(str(call.device), self._graph)
         with self._planning():
-            if call.backend == "nvfuser":
-                return report_nvfuser(str(call.device), simplify_keeping_copies(self._planner.specialize(call).graph()))
-            target = call.kernel_backend(may_describe=True)
+            if isinstance(call.backend, ReplayBackend):
+                graph = simplify_keeping_copies(self._planner.specialize(call).graph())
+                return report_replay(call.backend, str(call.device), graph)
+            target, jit = call.codegen(may_describe=True)
             try:
-                program, plan = self._planner.plan(call, target.device)
-                compile_all(target, (launch.code for launch in plan.launches))
+                program, plan = self._planner.plan(call, target)
+                compile_all(jit, (launch.code for launch in plan.launches))
             except Exception as error:
                 self._fail(call, error)
                 return report_aten(str(call.device), self._graph, f"its kernel could not be built: {error}")
-        is_real = call.device.type == "cuda" or call.backend == "cpu"
-        return report_plan(call.backend, f"{'' if is_real else 'a described '}{target.device.name}", program, plan)
+        is_described = call.backend.generates_cuda and call.device.type != "cuda"
+        return report_plan(call.backend.name, f"{'a described ' * is_described}{target.device.name}", program, plan)
 
     def _new_launcher(self, arguments: Sequence[Any], device: torch.device | None) -> Launcher:
         on_copies = through_copies(functools.partial(self.run, device=device), self._targets)
@@ -213,23 +215,23 @@ class Executor:
 
     def _launcher(self, call: CheckedCall) -> Launcher:
         launcher = self._backend_launcher(call)
-        if self._timer and call.backend not in KERNEL_BACKENDS:
-            launcher = self._timer.library(launcher, call.backend)
+        if self._timer and not isinstance(call.backend, CodegenBackend):
+            launcher = self._timer.library(launcher, call.backend.name)
         return seeded(launcher, self._calls.draws, call.device) if self._calls.draws else launcher
 
     def _backend_launcher(self, call: CheckedCall) -> Launcher:
-        if call.backend == "aten":
+        if call.backend is ATEN:
             return self._aten_launcher(call)
-        if call.backend == "nvfuser":
+        if isinstance(backend := call.backend, ReplayBackend):
             written, replay = self._planner.for_class(
-                call, lambda graph: (graph, NvFuserProgram(simplify_keeping_copies(graph)))
+                call, lambda graph: (graph, backend.compile(simplify_keeping_copies(graph)))
             )
             return graph_launcher(replay, written, call.evaluate, call.device)
-        backend = call.kernel_backend()
+        target, jit = call.codegen()
         try:
-            program, plan = self._planner.plan(call, backend.device)
-            kernels = compile_all(backend, (launch.code for launch in plan.launches))
-            self._planned = functools.partial(report_plan, call.backend, backend.device.name, program, plan)
+            program, plan = self._planner.plan(call, target)
+            kernels = compile_all(jit, (launch.code for launch in plan.launches))
+            self._planned = functools.partial(report_plan, backend.name, target.device.name, program, plan)
             return plan_function(plan, program.graph, kernels, call.evaluate, call.arguments, call.device, self._timer)
         except Exception as error:
             self._fail(call, error)
@@ -242,4 +244,4 @@ class Executor:
         # Memory may be there at the next call, which must not find ATen installed for good.
         if self._on_failure is None or isinstance(error, MemoryError | torch.OutOfMemoryError):
             raise error
-        self._on_failure(Failure(error, self._graph, call.arguments, call.device, call.backend))
+        self._on_failure(Failure(error, self._graph, call.arguments, call.device, call.backend.name))

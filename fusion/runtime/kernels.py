@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import os
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -13,9 +12,7 @@ from typing import Any
 
 from fusion._forks import delaying_forks, fork_safe_lock
 from fusion.backends.code import KernelCode
-from fusion.backends.cpu import printer as cpu_printer
-from fusion.backends.cuda.printer import print_kernel
-from fusion.backends.interface import KernelBackend, LoadedKernel
+from fusion.backends.interface import CodegenTarget, Jit, LoadedKernel
 from fusion.ir.arithmetic import symbols
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.scalar import Scalar
@@ -25,23 +22,22 @@ from fusion.runtime.caches import Bounded
 from fusion.runtime.disk import read_binary, write_binary
 from fusion.runtime.stats import COUNTS
 from fusion.scheduler.access import ceil_div
-from fusion.scheduler.contract import Scheduled, Scheduler
-from fusion.scheduler.device import Device, Processor
+from fusion.scheduler.cpu import inner as cpu_inner
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.gpu import inner, inner_outer
-from fusion.scheduler.registry import scheduler_for
 from fusion.scheduler.schedule.describe import describe, short_name
 from fusion.scheduler.schedule.manual.tuning import Tuning
 from fusion.scheduler.schedule.stages import Schedule
 from fusion.scheduler.segment import Rejection
+from fusion.scheduler.target import Scheduled, Scheduler
 
 
 class Lowered:
     """A kernel that lacks only the width of its indices."""
 
-    def __init__(self, scheduler: str, schedule: Schedule, params: Hashable = None, *, on_cpu: bool = False) -> None:
-        self.scheduler, self.schedule, self.params, self.on_cpu = scheduler, schedule, params, on_cpu
-        self.kernel = lower(schedule, on_cpu=on_cpu)
+    def __init__(self, scheduler: str, schedule: Schedule, target: CodegenTarget, params: Hashable = None) -> None:
+        self.scheduler, self.schedule, self.target, self.params = scheduler, schedule, target, params
+        self.kernel = lower(schedule, target.simt_passes)
         self.signature = signature_of(self.kernel)
         self._code: dict[tuple[bool, int | None], KernelCode] = {}
 
@@ -57,37 +53,37 @@ class Lowered:
             name = f"fusion_{'batched_' * (capacity is not None)}{self.scheduler}_{short_name(self.schedule)}"
             comment = f"{describe(self.schedule)}\nSchedule ({self.scheduler}): {self.schedule.summary}."
             comment += f" One launch runs up to {capacity} independent jobs." * (capacity is not None)
-            printer = cpu_printer.print_kernel if self.on_cpu else functools.partial(print_kernel, capacity=capacity)
-            self._code[wide, capacity] = printer(self.kernel, self.signature, name, comment, wide_indices=wide)
+            self._code[wide, capacity] = self.target.printer(
+                self.kernel, self.signature, name, comment, wide_indices=wide, capacity=capacity
+            )
         return self._code[wide, capacity]
 
 
 def kernels_for(
-    formulas: Formulas, sizes: Evaluator, device: Device | Processor, tuning: Tuning | None = None
+    formulas: Formulas, sizes: Evaluator, target: CodegenTarget, tuning: Tuning | None = None
 ) -> Iterator[Lowered]:
     """The kernels that compute `formulas`, in order. `tuning` decides the first."""
-    on_cpu = isinstance(device, Processor)
-    scheduler = tuning.scheduler(formulas) if tuning else _scheduler(formulas, on_cpu)
+    scheduler = tuning.scheduler(formulas, target) if tuning else _scheduler(formulas, target)
     choose = tuning.params if tuning else scheduler.choose
-    params = choose(formulas, sizes, device)
-    kernel, rest = _schedule(scheduler.NAME, scheduler.schedule, formulas, params, on_cpu)
-    limit = math.inf if tuning or not isinstance(device, Device) else device.shared_bytes
-    while kernel is not None and kernel.signature.shared_bytes > limit:
-        if not hasattr(scheduler, "shrink") or params == (params := scheduler.shrink(params)):
-            raise RuntimeError(f"the {kernel.scheduler} kernel does not fit the shared memory of {device.name}")
-        kernel, rest = _schedule(scheduler.NAME, scheduler.schedule, formulas, params, on_cpu)
+    params = choose(formulas, sizes, target)
+    kernel, rest = _schedule(scheduler.NAME, scheduler.schedule, formulas, params, target)
+    while not tuning and kernel is not None and kernel.signature.shared_bytes > target.device.shared_bytes:
+        if params == (params := scheduler.shrink(params)):
+            raise RuntimeError(f"the {kernel.scheduler} kernel does not fit the shared memory of {target.device.name}")
+        kernel, rest = _schedule(scheduler.NAME, scheduler.schedule, formulas, params, target)
     if kernel is not None:
         yield kernel
     for later in rest:
-        yield from kernels_for(later, sizes, device)
+        yield from kernels_for(later, sizes, target)
 
 
-def rounded_up(formulas: Formulas, sizes: Evaluator) -> Evaluator:
+def rounded_up(formulas: Formulas, sizes: Evaluator, target: CodegenTarget) -> Evaluator:
     """The top of the range that each size is in. A kernel that is chosen for some sizes runs all smaller ones.
 
     Ranges grow by sixteen. That would leave most threads idle along a row or in a tile, so there they grow by four.
     """
-    along_row = symbols(formulas.columns.extent) if _scheduler(formulas) in (inner, inner_outer) else ()
+    reduces_rows = _scheduler(formulas, target) in (inner, inner_outer, cpu_inner)
+    along_row = symbols(formulas.columns.extent) if reduces_rows else ()
 
     def top(size: Scalar, value: Any) -> int:
         step = 2 if size in along_row or formulas.contraction else 4
@@ -96,46 +92,50 @@ def rounded_up(formulas: Formulas, sizes: Evaluator) -> Evaluator:
     return Evaluator((size, top(size, value)) for size, value in sizes.symbols().items())
 
 
-def _scheduler(formulas: Formulas, on_cpu: bool = False) -> Scheduler[Any]:
-    scheduler = scheduler_for(formulas, on_cpu)
+def _scheduler(formulas: Formulas, target: CodegenTarget) -> Scheduler[Any]:
+    scheduler = target.scheduler_for(formulas)
     assert not isinstance(scheduler, Rejection), scheduler
     return scheduler
 
 
 @functools.lru_cache(maxsize=1024)
 def _schedule(
-    name: str, schedule: Callable[[Formulas, Any], Scheduled], formulas: Formulas, params: Hashable, on_cpu: bool
+    name: str,
+    schedule: Callable[[Formulas, Any], Scheduled],
+    formulas: Formulas,
+    params: Hashable,
+    target: CodegenTarget,
 ) -> tuple[Lowered | None, tuple[Formulas, ...]]:
     scheduled = schedule(formulas, params)
-    kernel = None if scheduled.kernel is None else Lowered(name, scheduled.kernel, params, on_cpu=on_cpu)
+    kernel = None if scheduled.kernel is None else Lowered(name, scheduled.kernel, target, params)
     return kernel, scheduled.rest
 
 
 @dataclass(eq=False)
 class Compiled:
-    backend: KernelBackend
+    jit: Jit
     code: KernelCode
     binary: bytes
     build_ms: float
 
     @functools.cached_property
     def loaded(self) -> LoadedKernel:
-        return self.backend.load(self.binary, self.code, lambda identity, build: _from_disk(identity, build)[0])
+        return self.jit.load(self.binary, self.code, lambda identity, build: _from_disk(identity, build)[0])
 
 
-_compiled: Bounded[tuple[KernelBackend, KernelCode], Compiled] = Bounded(4096)
+_compiled: Bounded[tuple[Jit, KernelCode], Compiled] = Bounded(4096)
 _counting = fork_safe_lock()
 
 
-def compile_all(backend: KernelBackend, codes: Iterable[KernelCode]) -> dict[KernelCode, Compiled]:
+def compile_all(jit: Jit, codes: Iterable[KernelCode]) -> dict[KernelCode, Compiled]:
     """Finds each kernel in memory or on disk, and compiles the others side by side."""
-    known = {code: _compiled.get((backend, code)) for code in codes}
+    known = {code: _compiled.get((jit, code)) for code in codes}
     missing = [code for code, compiled in known.items() if compiled is None]
     COUNTS.memory_hits += len(known) - len(missing)
     if len(missing) > 1:
         with ThreadPoolExecutor(min(len(missing), os.cpu_count() or 1), "fusion-compile") as pool:
-            known.update(zip(missing, pool.map(functools.partial(_compile, backend), missing), strict=True))
-    return {code: compiled or _compile(backend, code) for code, compiled in known.items()}
+            known.update(zip(missing, pool.map(functools.partial(_compile, jit), missing), strict=True))
+    return {code: compiled or _compile(jit, code) for code, compiled in known.items()}
 
 
 class Builds:
@@ -146,10 +146,10 @@ class Builds:
 
     def __init__(self) -> None:
         self._pool = ThreadPoolExecutor(os.cpu_count(), "fusion-compile")
-        self._started: dict[tuple[KernelBackend, KernelCode], Future[Compiled]] = {}
+        self._started: dict[tuple[Jit, KernelCode], Future[Compiled]] = {}
 
-    def start(self, backend: KernelBackend, codes: Iterable[KernelCode]) -> None:
-        for key in ((backend, code) for code in codes):
+    def start(self, jit: Jit, codes: Iterable[KernelCode]) -> None:
+        for key in ((jit, code) for code in codes):
             if key not in self._started and key not in _compiled:
                 self._started[key] = self._pool.submit(delaying_forks()(_compile), *key)
 
@@ -161,13 +161,13 @@ class Builds:
         return f"{sum(each.done() for each in started)} of {len(started)} kernels built"
 
 
-def _compile(backend: KernelBackend, code: KernelCode) -> Compiled:
+def _compile(jit: Jit, code: KernelCode) -> Compiled:
     start = time.perf_counter()
-    binary, was_there = _from_disk(f"{backend.toolchain()}\n{code.source}", lambda: backend.compile(code))
+    binary, was_there = _from_disk(f"{jit.toolchain()}\n{code.source}", lambda: jit.compile(code))
     with _counting:
         COUNTS.disk_hits += was_there
         COUNTS.compiled += not was_there
-        return _compiled.put((backend, code), Compiled(backend, code, binary, (time.perf_counter() - start) * 1e3))
+        return _compiled.put((jit, code), Compiled(jit, code, binary, (time.perf_counter() - start) * 1e3))
 
 
 def _from_disk(identity: str, build: Callable[[], bytes]) -> tuple[bytes, bool]:

@@ -23,7 +23,6 @@ from fusion.ir.tensor import Tensor
 from fusion.runtime.batching import LENGTH, Batch, batched
 from fusion.runtime.kernels import Lowered, kernels_for, rounded_up
 from fusion.runtime.program import Fused, Program
-from fusion.scheduler.device import Device, Processor
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.gemm.boxes import TensorMap
 from fusion.scheduler.partition.segmenter import library_operand
@@ -97,15 +96,13 @@ class Plan:
 def make_plan(
     program: Program,
     evaluate: Evaluator,
-    device: Device | Processor,
     *,
     few_kernels: bool = False,
     tuning: Tuning | None = None,
 ) -> Plan:
     """With `few_kernels`, each kernel is chosen for a wide range of sizes, and not for these."""
-    planner = _Planner(program, evaluate, device, few_kernels, tuning)
-    on_cpu = isinstance(device, Processor)  # There, a launch is only a call.
-    for step in program.steps if on_cpu else batched(program, lambda x: evaluate(x.numel) * x.dtype.itemsize):
+    planner = _Planner(program, evaluate, few_kernels, tuning)
+    for step in batched(program, lambda x: evaluate(x.numel) * x.dtype.itemsize):
         if isinstance(step, InLibrary):
             planner.call(step)
         elif isinstance(step, Batch):
@@ -124,12 +121,11 @@ class _Planner:
         self,
         program: Program,
         evaluate: Evaluator,
-        device: Device | Processor,
         few_kernels: bool,
         tuning: Tuning | None,
     ) -> None:
-        self.layouts, self.evaluate, self.device, self.few_kernels = program.layouts, evaluate, device, few_kernels
-        self.tuning = tuning
+        self.layouts, self.evaluate, self.target = program.layouts, evaluate, program.target
+        self.few_kernels, self.tuning = few_kernels, tuning
         self.steps: list[Step] = []
         self.slots = {x: position for position, x in enumerate(program.graph.inputs) if isinstance(x, Tensor)}
         self.free_slots = itertools.count(len(program.graph.inputs))
@@ -162,7 +158,8 @@ class _Planner:
 
     def fused(self, step: Fused) -> None:
         sizes = self.sizes(step)
-        kernels = [_lower_manual(step.work)] if isinstance(step.work, Schedule) else self.kernels(step.work, sizes)
+        work = step.work
+        kernels = [_lower_manual(work, self.target)] if isinstance(work, Schedule) else self.kernels(work, sizes)
         workspaces: dict[Buffer, int] = {}
         for kernel in kernels:
             self.steps.append(self.launch(step, kernel, kernel.code(sizes), sizes, workspaces))
@@ -189,8 +186,8 @@ class _Planner:
             self.settle(job)
 
     def kernels(self, formulas: Formulas, sizes: Evaluator) -> Iterable[Lowered]:
-        sizes = rounded_up(formulas, sizes) if self.few_kernels else sizes
-        return kernels_for(formulas, sizes, self.device, self.tuning)
+        sizes = rounded_up(formulas, sizes, self.target) if self.few_kernels else sizes
+        return kernels_for(formulas, sizes, self.target, self.tuning)
 
     def sizes(self, step: Fused) -> Evaluator:
         return step.interface.sizes(self.evaluate)

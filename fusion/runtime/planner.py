@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
+from fusion.backends.interface import CodegenTarget
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.graph import Graph
 from fusion.ir.passes.specialize import Specialization, Specializer
@@ -14,7 +15,7 @@ from fusion.runtime.calls import CheckedCall
 from fusion.runtime.plan import Launch, Plan, make_plan
 from fusion.runtime.program import Fused, Program, build_program, manual_program
 from fusion.scheduler.access import NOMINAL_BATCH
-from fusion.scheduler.device import MAX_GRID, Device, Processor
+from fusion.scheduler.device import Device, Processor
 from fusion.scheduler.partition.dispatch import Products
 from fusion.scheduler.schedule.manual.tensors import ManualSchedule
 from fusion.scheduler.schedule.manual.tuning import Tuning
@@ -34,16 +35,14 @@ class Planner:
     allows_tf32: Callable[[], bool]
     _programs: Bounded[Hashable, Any] = field(default_factory=lambda: Bounded(64))
 
-    def plan(self, call: CheckedCall, device: Device | Processor) -> tuple[Program, Plan]:
+    def plan(self, call: CheckedCall, target: CodegenTarget) -> tuple[Program, Plan]:
         if self.manual is not None:
-            assert isinstance(device, Device)
-            return self._plan_by_hand(self.manual, call, device)
-        if self.sm_count and isinstance(device, Device):
-            device = replace(device, sm_count=self.sm_count)
-        program = self._program_for_class(call, device)
-        plan = make_plan(program, call.evaluate, device, few_kernels=self.specializer.few_kernels)
-        if isinstance(device, Device):
-            _expect_grids(plan, device)
+            return self._plan_by_hand(self.manual, call, target)
+        if self.sm_count:
+            target = replace(target, device=target.device.with_sm_count(self.sm_count))
+        program = self._program_for_class(call, target)
+        plan = make_plan(program, call.evaluate, few_kernels=self.specializer.few_kernels)
+        _expect_grids(plan, target.device)
         return program, plan
 
     def specialize(self, call: CheckedCall) -> Specialization:
@@ -56,41 +55,43 @@ class Planner:
         built: Built = self._programs.get(key) or self._programs.put(key, build(specialization.graph()))
         return built
 
-    def _program_for_class(self, call: CheckedCall, device: Device | Processor) -> Program:
-        return self.for_class(call, lambda graph: self._program(graph, call, device), (device, self.allows_tf32()))
+    def _program_for_class(self, call: CheckedCall, target: CodegenTarget) -> Program:
+        return self.for_class(call, lambda graph: self._program(graph, call, target), (target, self.allows_tf32()))
 
-    def _program(self, graph: Graph, call: CheckedCall, device: Device | Processor) -> Program:
-        products = Products(device, self.matmul, self.allows_tf32())
+    def _program(self, graph: Graph, call: CheckedCall, target: CodegenTarget) -> Program:
+        products = Products(target, self.matmul, self.allows_tf32())
         if not self.specializer.batch_invariant:
-            return build_program(graph, call.evaluate, products)
+            return build_program(graph, call.evaluate, target, products)
         # Segments are weighed at a fixed batch size, so that the first call's does not decide where they are cut.
         sizes, names = call.evaluate.symbols(), {extent.name for extent in self.specializer.batch}
         batch = {x: NOMINAL_BATCH for x in sizes if x.name in names}
-        return build_program(graph, Evaluator(sizes | batch), products, batch_invariant=True)
+        return build_program(graph, Evaluator(sizes | batch), target, products, batch_invariant=True)
 
-    def _plan_by_hand(self, manual: ManualSchedule | Tuning, call: CheckedCall, device: Device) -> tuple[Program, Plan]:
+    def _plan_by_hand(
+        self, manual: ManualSchedule | Tuning, call: CheckedCall, target: CodegenTarget
+    ) -> tuple[Program, Plan]:
         if isinstance(manual, Tuning):
-            program = self._program_for_class(call, device)
+            program = self._program_for_class(call, target)
             segments = sum(isinstance(step, Fused) for step in program.steps)
             manual.expect_whole(program.graph, segments, len(program.steps) - segments)
-            plan = make_plan(program, call.evaluate, device, tuning=manual)
+            plan = make_plan(program, call.evaluate, tuning=manual)
         else:
-            program = manual_program(manual, self.specialize(call), call.evaluate)
-            plan = make_plan(program, call.evaluate, device)
+            program = manual_program(manual, self.specialize(call), call.evaluate, target)
+            plan = make_plan(program, call.evaluate)
         for launch in plan.launches:
-            _expect_launchable(launch, device)
+            _expect_launchable(launch, target.device)
         return program, plan
 
 
-def _overlong_axis(launch: Launch) -> tuple[str, int, int] | None:
+def _overlong_axis(launch: Launch, device: Device | Processor) -> tuple[str, int, int] | None:
     """The name, blocks and limit of the first axis of the grid that has too many blocks."""
-    axes = zip("xyz", launch.grid, MAX_GRID, strict=True)
+    axes = zip("xyz", launch.grid, device.max_grid, strict=True)
     return next(((axis, blocks, limit) for axis, blocks, limit in axes if blocks > limit), None)
 
 
-def _expect_grids(plan: Plan, device: Device) -> None:
+def _expect_grids(plan: Plan, device: Device | Processor) -> None:
     for launch in plan.launches:
-        if overlong := _overlong_axis(launch):
+        if overlong := _overlong_axis(launch, device):
             axis, blocks, limit = overlong
             raise RuntimeError(
                 f"the tensors are too large: {launch.code.name} would need {blocks:,} blocks along grid_{axis}, "
@@ -98,9 +99,9 @@ def _expect_grids(plan: Plan, device: Device) -> None:
             )
 
 
-def _expect_launchable(launch: Launch, device: Device) -> None:
+def _expect_launchable(launch: Launch, device: Device | Processor) -> None:
     """A schedule made by hand may break these limits at any size."""
-    if overlong := _overlong_axis(launch):
+    if overlong := _overlong_axis(launch, device):
         axis, blocks, limit = overlong
         raise ScheduleError(f"an axis of {blocks} is bound to grid_{axis}, but at most {limit} blocks fit along it")
     needed, cluster = launch.code.shared_bytes, launch.code.cluster

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from fusion.backends.interface import CodegenTarget
 from fusion.ir import primitives
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.graph import Graph
@@ -18,12 +19,10 @@ from fusion.ir.routines import InLibrary
 from fusion.ir.scalar import ZERO
 from fusion.ir.tensor import Broadcast, Copy, Input, Pointwise, Tensor
 from fusion.runtime.outputs import Result, optimize, required_order
-from fusion.scheduler.device import H100, Processor
 from fusion.scheduler.formulas import Formulas, Interface
 from fusion.scheduler.formulate import formulate
 from fusion.scheduler.partition.dispatch import Products
 from fusion.scheduler.partition.segmenter import Cut, segment_graph
-from fusion.scheduler.registry import scheduler_for
 from fusion.scheduler.schedule.manual.stages import write_stages
 from fusion.scheduler.schedule.manual.tensors import ManualSchedule
 from fusion.scheduler.schedule.stages import Schedule
@@ -45,6 +44,7 @@ class Fused:
 
 @dataclass(frozen=True)
 class Program:
+    target: CodegenTarget
     graph: Graph
     layouts: Layouts
     steps: Sequence[Fused | InLibrary]
@@ -55,19 +55,24 @@ class Program:
 
 
 def build_program(
-    specialized: Graph, sizes: Evaluator, products: Products | None = None, *, batch_invariant: bool = False
+    specialized: Graph,
+    sizes: Evaluator,
+    target: CodegenTarget,
+    products: Products | None = None,
+    *,
+    batch_invariant: bool = False,
 ) -> Program:
     """`sizes` are those of the first call. They weigh one merge against another, and our matmuls against cuBLAS."""
-    products = products or Products(H100)
-    program = _cut(specialized, sizes, products)
+    products = products or Products(target)
+    program = _cut(specialized, sizes, target, products)
     while products.reconsider([(x.work, x.interface) for x in program.steps if isinstance(x, Fused)], sizes):
-        program = _cut(specialized, sizes, products)
+        program = _cut(specialized, sizes, target, products)
     return replace(program, steps=list(map(_batch_invariant, program.steps))) if batch_invariant else program
 
 
-def _cut(specialized: Graph, sizes: Evaluator, products: Products) -> Program:
-    history, on_cpu = [("specialize", specialized)], isinstance(products.device, Processor)
-    checked = with_checked_divisors(specialized) if on_cpu else specialized
+def _cut(specialized: Graph, sizes: Evaluator, target: CodegenTarget, products: Products) -> Program:
+    history = [("specialize", specialized)]
+    checked = with_checked_divisors(specialized) if target.raises_on_failed_check else specialized
     graph, results = optimize(checked, assign=products.assign, history=history)
     layouts = Layouts(graph.nodes)
 
@@ -81,11 +86,11 @@ def _cut(specialized: Graph, sizes: Evaluator, products: Products) -> Program:
     def accept(segment: Segment) -> Rejection | None:
         if _is_elementwise(segment):
             return None
-        step = _fuse(segment, layouts, thrifty=True, on_cpu=on_cpu)
+        step = _fuse(segment, layouts, target, thrifty=True)
         return step if isinstance(step, Rejection) else None
 
     segments, cuts = segment_graph(graph, layouts, nbytes, accept)
-    return Program(graph, layouts, list(_steps(graph, layouts, segments, on_cpu)), results, cuts, history)
+    return Program(target, graph, layouts, list(_steps(graph, layouts, segments, target)), results, cuts, history)
 
 
 def _batch_invariant(step: Fused | InLibrary) -> Fused | InLibrary:
@@ -94,7 +99,9 @@ def _batch_invariant(step: Fused | InLibrary) -> Fused | InLibrary:
     return step
 
 
-def manual_program(manual: ManualSchedule, specialization: Specialization, sizes: Evaluator) -> Program:
+def manual_program(
+    manual: ManualSchedule, specialization: Specialization, sizes: Evaluator, target: CodegenTarget
+) -> Program:
     """One kernel, exactly as it was scheduled. The graph is not simplified, so that each scheduled tensor is there."""
     specialized = specialization.graph()
     marked = mark_precision(specialized)
@@ -112,9 +119,11 @@ def manual_program(manual: ManualSchedule, specialization: Specialization, sizes
         home = output.value if output.target is None else graph.inputs[output.target]
         assert isinstance(home, Tensor)
         if output.target is not None and ZERO not in home.shape:
-            steps.append(_write_back(output.value, home, layouts))
+            steps.append(_write_back(output.value, home, layouts, target))
         results += [Result(home, home)] * output.returned
-    return Program(graph, layouts, steps, results, history=[("specialize", specialized), ("mark_precision", marked)])
+    return Program(
+        target, graph, layouts, steps, results, history=[("specialize", specialized), ("mark_precision", marked)]
+    )
 
 
 def _is_elementwise(segment: Segment) -> bool:
@@ -124,15 +133,17 @@ def _is_elementwise(segment: Segment) -> bool:
     )
 
 
-def _fuse(segment: Segment, layouts: Layouts, *, thrifty: bool = False, on_cpu: bool = False) -> Fused | Rejection:
+def _fuse(segment: Segment, layouts: Layouts, target: CodegenTarget, *, thrifty: bool = False) -> Fused | Rejection:
     found = formulate(segment, layouts, thrifty=thrifty)
     if isinstance(found, Rejection):
         return found
-    scheduler = scheduler_for(found[0], on_cpu)
+    scheduler = target.scheduler_for(found[0])
     return scheduler if isinstance(scheduler, Rejection) else Fused(*found, segment)
 
 
-def _steps(graph: Graph, layouts: Layouts, segments: Sequence[Segment], on_cpu: bool) -> Iterator[Fused | InLibrary]:
+def _steps(
+    graph: Graph, layouts: Layouts, segments: Sequence[Segment], target: CodegenTarget
+) -> Iterator[Fused | InLibrary]:
     """An output goes straight into its target if nothing reads the old contents later or elsewhere.
 
     Otherwise it goes into memory of its own, and is copied over at the very end. On a CPU so is one that comes before
@@ -141,28 +152,28 @@ def _steps(graph: Graph, layouts: Layouts, segments: Sequence[Segment], on_cpu: 
     inputs = {position: each for position, each in enumerate(graph.inputs) if isinstance(each, Input)}
     targets = {output.value: inputs[output.target] for output in graph.outputs if output.target is not None}
     last_reader = {x: number for number, segment in enumerate(segments) for x in segment.reads}
-    checking = (number for number, segment in enumerate(segments) if on_cpu and any(map(is_check, segment.computed)))
-    last_check, postponed = max(checking, default=-1), []
+    checking = (number for number, segment in enumerate(segments) if any(map(is_check, segment.computed)))
+    last_check, postponed = max(checking, default=-1) if target.raises_on_failed_check else -1, []
     for number, segment in enumerate(segments):
         first = next(iter(segment.writes))
         if isinstance(first, InLibrary):
             yield first
         elif ZERO not in first.shape:
             direct = {x: targets[x] for x in segment.writes if x in targets}
-            if number <= last_check or any(last_reader.get(target, 0) > number for target in direct.values()):
+            if number <= last_check or any(last_reader.get(home, 0) > number for home in direct.values()):
                 direct = {}
-            step = _fuse(_writing_into(segment, direct, layouts), layouts, on_cpu=on_cpu)
+            step = _fuse(_writing_into(segment, direct, layouts), layouts, target)
             if isinstance(step, Rejection):
-                step = _fuse(segment, layouts, on_cpu=on_cpu)
+                step = _fuse(segment, layouts, target)
             assert isinstance(step, Fused), step
             postponed += [x for x in segment.writes if x in targets and x not in step.in_place]
             yield step
-    yield from (_write_back(x, targets[x], layouts) for x in postponed)
+    yield from (_write_back(x, targets[x], layouts, target) for x in postponed)
 
 
-def _write_back(x: Tensor, target: Tensor, layouts: Layouts) -> Fused:
-    copy = primitives.copy(x, layouts.order(target))
-    step = _fuse(Segment({x: layouts[x]}, {copy: layouts[target]}, {copy: target}), layouts)
+def _write_back(x: Tensor, home: Tensor, layouts: Layouts, target: CodegenTarget) -> Fused:
+    copy = primitives.copy(x, layouts.order(home))
+    step = _fuse(Segment({x: layouts[x]}, {copy: layouts[home]}, {copy: home}), layouts, target)
     assert isinstance(step, Fused), step
     return step
 

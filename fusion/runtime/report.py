@@ -7,11 +7,11 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from fusion.backends.nvfuser import runs_in_aten
+from fusion.backends.interface import ReplayBackend
 from fusion.ir.graph import Graph
 from fusion.ir.printer import format_type, op_name
 from fusion.ir.tensor import Input
-from fusion.lowering import lower_in_steps
+from fusion.lowering import lower_pass_by_pass
 from fusion.lowering.simt.dump import format_kernel
 from fusion.runtime.communication import Collective
 from fusion.runtime.drawing import draw
@@ -37,8 +37,8 @@ class KernelReport:
     def passes(self) -> dict[str, str]:
         """The kernel's IR after each pass of lowering, in order."""
         lowered = self._lowered
-        steps = lower_in_steps(lowered.schedule, on_cpu=lowered.on_cpu) if lowered else ()
-        return {name: format_kernel(kernel) for name, kernel in steps}
+        kernels = lower_pass_by_pass(lowered.schedule, lowered.target.simt_passes) if lowered else ()
+        return {name: format_kernel(kernel) for name, kernel in kernels}
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class Report:
         """A drawing of the graph, coloured by segment. Thick edges go through memory."""
         if not self._programs:
             raise RuntimeError(f"there is nothing to draw, as the {self.backend} back end made no segments")
-        return draw(self._programs, on_cpu=self.backend == "cpu")
+        return draw(self._programs)
 
     def _repr_svg_(self) -> str | None:
         """What a notebook shows."""
@@ -100,9 +100,10 @@ def report_aten(device: str, graph: Graph, reason: str = "the aten back end runs
     return Report("aten", device, str(graph), fallbacks=fallbacks)
 
 
-def report_nvfuser(device: str, graph: Graph) -> Report:
-    fallbacks = tuple(Fallback(op_name(x), "it is not passed to nvFuser") for x in graph.nodes if runs_in_aten(x))
-    return Report("nvfuser", device, str(graph), fallbacks=fallbacks)
+def report_replay(backend: ReplayBackend, device: str, graph: Graph) -> Report:
+    kept = filter(backend.runs_in_aten, graph.nodes)
+    fallbacks = tuple(Fallback(op_name(x), "it is not passed to nvFuser") for x in kept)
+    return Report(backend.name, device, str(graph), fallbacks=fallbacks)
 
 
 def report_plan(backend: str, device: str, program: Program, plan: Plan) -> Report:

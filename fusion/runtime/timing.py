@@ -69,8 +69,8 @@ class Timer:
     device: torch.device
 
     def kernel(self, launch: Callable[..., None], step: Launch, compiled: Compiled) -> Callable[..., None]:
-        code, target = step.code, compiled.backend.device
-        registers = _registers(code, target) if isinstance(target, Device) else 0
+        code, gpu = step.code, step.kernel.target.device
+        registers = _registers(code, gpu) if isinstance(gpu, Device) else 0
         traffic = step.bytes_moved - step.bytes_written, step.bytes_written
 
         def timed(*arguments: Any) -> None:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 
+from fusion.backends.interface import GraphRunner
 from fusion.backends.outputs import is_view_of_input
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.graph import Graph
@@ -14,9 +15,6 @@ from fusion.ir.movement import view_base
 from fusion.ir.ops import represent
 from fusion.ir.scalar import Scalar
 from fusion.runtime.launcher import Launcher, plain_aten
-
-GraphRunner: TypeAlias = Callable[[Sequence[Any], Evaluator, torch.device], list[torch.Tensor]]
-"""Gives one tensor for each of a graph's outputs, and writes no input."""
 
 
 def graph_launcher(run: GraphRunner, graph: Graph, sizes: Evaluator, device: torch.device) -> Launcher:

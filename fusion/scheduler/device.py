@@ -1,24 +1,31 @@
-"""What the schedulers know of a GPU, or of a CPU."""
+"""The sizes and limits of a GPU or a CPU, as the schedulers and the planner see them."""
+
+from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+import sys
+from dataclasses import dataclass, replace
 
 WARP = 32
 MAX_THREADS = 1024
 MAX_GRID = (2**31 - 1, 65535, 65535)
 REGISTERS_PER_SM = 65536
-SM_GROUPS = (18, 18, 16, 16, 16, 16, 16, 8)
-"""These sizes give the driver's counts of resident clusters on an H200. Its other 8 multiprocessors hold only pairs."""
+SMS_PER_GPC = (18, 18, 16, 16, 16, 16, 16, 8)
+"""GPC sizes that reproduce the driver's counts of resident clusters on an H200. Its other 8 SMs hold only pairs."""
 
 
 @dataclass(frozen=True)
 class Device:
+    """An NVIDIA GPU."""
+
     name: str
     capability: tuple[int, int]
     sm_count: int
     threads_per_sm: int
     shared_bytes: int
     """The most shared memory that one block can have."""
+
+    max_grid = MAX_GRID
 
     @property
     def arch(self) -> str:
@@ -29,24 +36,38 @@ class Device:
         """The largest cluster that is sure to launch."""
         return 8 if self.capability >= (9, 0) else 1
 
+    def with_sm_count(self, sm_count: int) -> Device:
+        """The same GPU, for kernels that may occupy only `sm_count` SMs."""
+        return replace(self, sm_count=sm_count)
+
     def resident_blocks(self, threads: int, registers: int) -> int:
-        """How many blocks of this size one multiprocessor holds at a time. Each quarter of it has its own registers."""
+        """The number of blocks that one SM holds at a time. Each of its four sub-partitions has its own registers."""
         warps = min(4 * (REGISTERS_PER_SM // 4 // (WARP * 8 * math.ceil(registers / 8))), self.threads_per_sm // WARP)
         return min(warps // math.ceil(threads / WARP), 32)
 
     def usable_sms(self, cluster: int) -> int:
-        """A cluster stays within one group of multiprocessors, and large ones leave a few in each group unused."""
-        in_groups = sum(group // cluster * cluster for group in SM_GROUPS)
-        return self.sm_count if cluster <= 2 else self.sm_count * in_groups // H100.sm_count
+        """The SMs that clusters of this size can fill. A cluster stays in one GPC, so large ones leave some idle."""
+        in_gpcs = sum(sms // cluster * cluster for sms in SMS_PER_GPC)
+        return self.sm_count if cluster <= 2 else self.sm_count * in_gpcs // H100.sm_count
 
 
 @dataclass(frozen=True)
 class Processor:
+    """A CPU. Its block is a piece of work for one thread, so it has no shared memory, clusters or limit on a grid."""
+
     name: str
     lanes: int
-    """The floats in one vector register."""
+    """The number of floats in one vector register."""
     cores: int
+
+    shared_bytes = 0
+    max_cluster = 1
+    max_grid = (sys.maxsize,) * 3
+
+    def with_sm_count(self, sm_count: int) -> Processor:
+        """A limit on SMs does not apply to a CPU."""
+        return self
 
 
 H100 = Device("NVIDIA H100", (9, 0), sm_count=132, threads_per_sm=2048, shared_bytes=227 << 10)
-"""The GPU that is described where there is none: to the emulator, and to `explain`."""
+"""The GPU that the emulator imitates, and that `explain` describes for CPU tensors."""

@@ -13,7 +13,7 @@ from support import close, long
 import fusion
 from fusion._garbage import without_collection
 from fusion.backends import host
-from fusion.backends.cpu import CpuBackend, backend, pages
+from fusion.backends.cpu import backend, pages
 from fusion.runtime import calls, kernels
 from fusion.runtime.caches import Bounded
 
@@ -186,10 +186,10 @@ def test_a_bad_index_raises_and_the_next_call_works(rows):
 def test_other_compilers_and_targets_have_binaries_of_their_own(compiler, monkeypatch):
     if not shutil.which(compiler.split()[0]) or ("-march" in compiler and not ON_X86_LINUX):
         pytest.skip(f"{compiler} is not here")
-    native = CpuBackend().toolchain()
+    native = backend.CpuJit().toolchain()
     monkeypatch.setenv("CXX", compiler)
     monkeypatch.setattr(kernels, "_compiled", Bounded(64))
-    assert CpuBackend().toolchain() != native
+    assert backend.CpuJit().toolchain() != native
     x = torch.randn(5, 333)
     assert row_sum(x).explain([x]).kernels
     if "avx512" not in compiler or torch.backends.cpu.get_cpu_capability() == "AVX512":

@@ -9,7 +9,7 @@ from support import close, nvfuser_stand_in
 
 import fusion
 from fusion.backends.aten import evaluate_graph
-from fusion.backends.nvfuser import NvFuserProgram
+from fusion.backends.nvfuser.program import NvFuserProgram
 from fusion.backends.nvfuser.translate import describe_layout
 from fusion.ir import DataType, Graph, Kind, Output, primitives
 from fusion.ir.arithmetic import cast

@@ -16,7 +16,7 @@ from support import close
 import fusion
 from examples.rms_norm import define_rms_norm
 from fusion import DataType, FusionDefinition
-from fusion.lowering import PASSES
+from fusion.lowering import GPU_PASSES
 
 
 @on_kernel_backends
@@ -81,7 +81,7 @@ def test_the_ir_after_each_pass():
     graphs, (kernel,) = report.passes(), report.kernels
     assert list(graphs)[:2] == ["specialize", "simplify"] and graphs["place_outputs"] == report.graph
     passes = kernel.passes()
-    assert list(passes) == ["build_loops", *(each.__name__ for each in PASSES)]
+    assert list(passes) == ["build_loops", *(each.__name__ for each in GPU_PASSES)]
     assert "if " not in passes["index_accesses"] and "if " in passes["add_predicates"]
     assert "blockreduce(" in passes["insert_barriers"] and "blockreduce(" not in passes["lower_block_reductions"]
     assert "move(" not in passes["unswitch"] and "move(" in passes["vectorize"]

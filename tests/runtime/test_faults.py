@@ -16,7 +16,7 @@ from support import close
 
 import fusion
 from fusion import DataType
-from fusion.backends.cpu import CpuBackend
+from fusion.backends.cpu.backend import CpuJit
 from fusion.runtime import disk, kernels
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
@@ -153,8 +153,8 @@ def test_a_child_runs_threaded_kernels_after_its_parent_has():
 
 def test_a_fork_while_another_thread_compiles(folder, monkeypatch):
     fd, x = define_scale("cpu"), torch.randn(6, 40)
-    is_compiling, compile_kernel = threading.Event(), CpuBackend.compile
-    monkeypatch.setattr(CpuBackend, "compile", lambda *given: is_compiling.set() or compile_kernel(*given))
+    is_compiling, compile_kernel = threading.Event(), CpuJit.compile
+    monkeypatch.setattr(CpuJit, "compile", lambda *given: is_compiling.set() or compile_kernel(*given))
     with ThreadPoolExecutor(1) as pool:
         first = pool.submit(fd.execute, [x, 2.0])
         assert is_compiling.wait(PATIENCE_SECONDS)
@@ -165,7 +165,7 @@ def test_a_fork_while_another_thread_compiles(folder, monkeypatch):
 @pytest.mark.parametrize("fault", [MemoryError, KeyboardInterrupt])
 def test_a_compilation_that_is_cut_short_is_not_remembered(folder, fault):
     fd, x = define_scale("cpu"), torch.randn(6, 40)
-    with mock.patch.object(CpuBackend, "compile", side_effect=fault), pytest.raises(fault):
+    with mock.patch.object(CpuJit, "compile", side_effect=fault), pytest.raises(fault):
         fd.execute([x, 2.0])
     close(*fd.execute([x, 2.0]), x * 2)
 

@@ -11,10 +11,10 @@ def force(monkeypatch):
     def set_params(scheduler, params, *, all_passes=False):
         heuristic = scheduler.choose
 
-        def choose(formulas, sizes, device):
+        def choose(formulas, sizes, target):
             is_first = all(load.attr.name.startswith("in") for load in formulas.loads)
             if formulas.combines_partials or not (is_first or all_passes):
-                return heuristic(formulas, sizes, device)
+                return heuristic(formulas, sizes, target)
             asked.append(scheduler)
             return params
 

@@ -186,8 +186,8 @@ def test_alike_sizes_share_kernels(backend, monkeypatch, dim, lengths):
 @pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
 @pytest.mark.parametrize("trailing", [(), (8,)], ids=["along", "across"])
 def test_kernels_for_a_huge_tensor_are_right_for_small_ones(backend, monkeypatch, trailing):
-    def as_if_huge(formulas, sizes, device, choose=scheduler.choose):
-        return choose(formulas, Evaluator((x, 10**8) for x in sizes.symbols()), device)
+    def as_if_huge(formulas, sizes, target, choose=scheduler.choose):
+        return choose(formulas, Evaluator((x, 10**8) for x in sizes.symbols()), target)
 
     monkeypatch.setattr(scheduler, "choose", as_if_huge)
     monkeypatch.setattr(specialize, "CONSTANT_LENGTHS", 0)

@@ -9,16 +9,19 @@ import os
 import struct
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from fusion.backends.code import KernelCode, MapLayout
 from fusion.backends.cpu import compiler
+from fusion.backends.cpu.printer import print_kernel
 from fusion.backends.host import load_library
-from fusion.backends.interface import Cached, Grid, Launch
+from fusion.backends.interface import Cached, CodegenBackend, CodegenTarget, Grid, Launch
 from fusion.backends.torch_internals import openmp_runtime, profiler_is_on
+from fusion.lowering import CPU_PASSES
+from fusion.scheduler.cpu import inner, outer, pointwise, scan, transpose
 from fusion.scheduler.device import Processor
 
 _TEAM = "6qP"
@@ -27,15 +30,20 @@ the message of a failed assertion."""
 _PAUSE_SOFT = 1
 
 
-def _this_processor() -> Processor:
+@functools.cache
+def _target() -> CodegenTarget:
     capability = torch.backends.cpu.get_cpu_capability()
-    return Processor(f"a CPU with {capability}", 16 if capability == "AVX512" else 8, os.cpu_count() or 1)
+    return CodegenTarget(
+        device=Processor(f"a CPU with {capability}", 16 if capability == "AVX512" else 8, os.cpu_count() or 1),
+        simt_schedulers=(scan, transpose, pointwise, outer, inner),
+        raises_on_failed_check=True,
+        simt_passes=CPU_PASSES,
+        printer=print_kernel,
+    )
 
 
 @dataclass(frozen=True)
-class CpuBackend:
-    device: Processor = field(default_factory=functools.cache(_this_processor))
-
+class CpuJit:
     def toolchain(self) -> str:
         return compiler.toolchain()
 
@@ -44,6 +52,11 @@ class CpuBackend:
 
     def load(self, binary: bytes, code: KernelCode, cached: Cached) -> CpuKernel:
         return CpuKernel(binary, code)
+
+
+CPU = CodegenBackend(
+    name="cpu", requires=("C++ compiler",), follows_cpu_eager=True, target=lambda _: _target(), jit=lambda _: CpuJit()
+)
 
 
 class CpuKernel:

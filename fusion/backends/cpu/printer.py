@@ -28,7 +28,10 @@ from fusion.scheduler.schedule.intrinsics import TRAPPING_OPS, can_trap
 from fusion.scheduler.schedule.nest import ParallelType
 
 
-def print_kernel(kernel: Kernel, signature: Signature, name: str, comment: str, *, wide_indices: bool) -> KernelCode:
+def print_kernel(
+    kernel: Kernel, signature: Signature, name: str, comment: str, *, wide_indices: bool, capacity: int | None = None
+) -> KernelCode:
+    assert capacity is None, "a launch on a CPU is only a call, so its jobs are never batched"
     lanes = {axis.index for stage in kernel.schedule.stages for axis in stage.nest.bound_to(ParallelType.vectorize)}
     printer, index_type = _Printer(lanes), "i64" if wide_indices else "i32"
     parameters = list(parameters_of(signature, index_type))

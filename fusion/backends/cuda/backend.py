@@ -11,24 +11,23 @@ import torch
 from fusion.backends.code import KernelCode
 from fusion.backends.cuda import nvrtc
 from fusion.backends.cuda.driver import CudaKernel
-from fusion.backends.interface import Cached
-from fusion.scheduler.device import Device
+from fusion.backends.cuda.target import gpu_target
+from fusion.backends.interface import Cached, CodegenBackend
+from fusion.scheduler.device import H100, Device
 
 
 @dataclass(frozen=True)
-class CudaBackend:
+class CudaJit:
     device: Device
     index: int | None = None
-    """Which GPU it is. One that is only described can be compiled for, but runs nothing."""
+    """Which GPU it is. A GPU that is only described has no index: kernels compile for it, but cannot be loaded."""
 
     @staticmethod
-    @functools.cache
-    def on(index: int) -> CudaBackend:
-        gpu: Any = torch.cuda.get_device_properties(index)
-        if gpu.major < 8:
-            raise RuntimeError(f"{gpu.name} is sm_{gpu.major}{gpu.minor}, but the cuda back end needs sm_80 or later")
-        limits = gpu.multi_processor_count, gpu.max_threads_per_multi_processor, gpu.shared_memory_per_block_optin
-        return CudaBackend(Device(gpu.name, (gpu.major, gpu.minor), *limits), index)
+    def on(device: torch.device) -> CudaJit:
+        gpu = _gpu_of(device)
+        if gpu.capability < (8, 0):
+            raise RuntimeError(f"{gpu.name} is {gpu.arch}, but the cuda back end needs sm_80 or later")
+        return CudaJit(gpu, device.index if device.type == "cuda" else None)
 
     def toolchain(self) -> str:
         return f"{nvrtc.toolchain()} {self.device.arch}"
@@ -39,3 +38,25 @@ class CudaBackend:
     def load(self, binary: bytes, code: KernelCode, cached: Cached) -> CudaKernel:
         assert self.index is not None, "a described GPU runs nothing"
         return CudaKernel(binary, code, self.index)
+
+
+def _gpu_of(device: torch.device) -> Device:
+    """The GPU that holds tensors on `device`. CPU tensors stand for those of an H100."""
+    return _installed_gpu(device.index) if device.type == "cuda" else H100
+
+
+@functools.cache
+def _installed_gpu(index: int) -> Device:
+    gpu: Any = torch.cuda.get_device_properties(index)
+    limits = gpu.multi_processor_count, gpu.max_threads_per_multi_processor, gpu.shared_memory_per_block_optin
+    return Device(gpu.name, (gpu.major, gpu.minor), *limits)
+
+
+CUDA = CodegenBackend(
+    name="cuda",
+    requires=("GPU", "NVRTC"),
+    needs_gpu=True,
+    generates_cuda=True,
+    target=lambda device: gpu_target(_gpu_of(device)),
+    jit=CudaJit.on,
+)

@@ -6,16 +6,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fusion.backends.code import KernelCode, MapLayout
+from fusion.backends.cuda.target import gpu_target
 from fusion.backends.emulator.compiler import compile_library, compile_runtime, toolchain
 from fusion.backends.emulator.kernel import EmulatedKernel
-from fusion.backends.interface import Cached, Grid, Launch
-from fusion.scheduler.device import H100, Device
+from fusion.backends.interface import Cached, CodegenBackend, Grid, Launch
+from fusion.scheduler.device import H100
 
 
 @dataclass(frozen=True)
-class EmulatorBackend:
-    device: Device = H100
-
+class EmulatorJit:
     def toolchain(self) -> str:
         return toolchain()
 
@@ -32,3 +31,12 @@ class _Loaded:
 
     def prepare(self, grid: Grid, sizes: Sequence[int], maps: Sequence[MapLayout] = ()) -> Launch:
         return lambda tensors, values: self.kernel.launch(grid, [*tensors, *values, *sizes], maps)
+
+
+EMULATOR = CodegenBackend(
+    name="emulator",
+    requires=("C++ compiler",),
+    generates_cuda=True,
+    target=lambda _: gpu_target(H100),
+    jit=lambda _: EmulatorJit(),
+)

@@ -12,12 +12,13 @@ import torch
 from torch import fx
 
 from fusion._garbage import without_collection
+from fusion.backends.registry import backend_for, needs_gpu
 from fusion.frontend.dynamo.compiled import CompiledGraph
 from fusion.frontend.dynamo.eager.refusals import Refusals, Refused
 from fusion.frontend.dynamo.eager.replay import failing_in_eager, is_worth_replaying, replaying_failures
 from fusion.frontend.dynamo.failures import Failures
 from fusion.frontend.dynamo.importing.bodies import with_effects
-from fusion.frontend.dynamo.importing.checks import runs_on_cpu
+from fusion.frontend.dynamo.importing.checks import follows_cpu_eager
 from fusion.frontend.dynamo.internals import (
     aot_autograd,
     donate_no_buffers,
@@ -126,14 +127,14 @@ class Capture:
         if kind == INFERENCE:
             clean_up(graph)
         on_gpu = any(isinstance(value := example(node), torch.Tensor) and value.is_cuda for node in graph.nodes)
-        if self.options.backend in ("cuda", "emulator") or on_gpu:
+        if on_gpu or backend_for(self.options.backend, torch.device("cpu")).generates_cuda:
             pad_matmuls(graph)
         options = replace(self.options, backend=self._backend(on_gpu=on_gpu))
         return CompiledGraph(graph, options, self._failures, is_backward=kind == BACKWARD)
 
     def _backend(self, *, on_gpu: bool) -> str | None:
         """Between graph breaks, a program on a GPU may have a graph of CPU tensors alone."""
-        is_aside = self.options.backend in ("cuda", "nvfuser") and not on_gpu and torch.cuda.is_available()
+        is_aside = needs_gpu(self.options.backend) and not on_gpu and torch.cuda.is_available()
         return None if is_aside else self.options.backend
 
     def compile(self, kind: str, module: fx.GraphModule, _: Sequence[Any]) -> Boxed:
@@ -159,7 +160,7 @@ class Capture:
     def _compile(self, kind: str, module: fx.GraphModule) -> Boxed:
         self._stage = f"planning the {kind} graph"
         compiled, builds = self.read(kind, module), Builds()
-        if kind != BACKWARD and runs_on_cpu(compiled.imported.device, compiled.imported.options.backend):
+        if kind != BACKWARD and follows_cpu_eager(compiled.imported.device, compiled.imported.options.backend):
             self._replays_failures = is_worth_replaying(module.graph)
         with unset_fake_temporarily():
             compiled.prepare(builds)

@@ -8,11 +8,8 @@ from fusion.lowering.matmul.promotion import promote
 from fusion.lowering.matmul.row_sums import sum_rows
 from fusion.lowering.matmul.runs import reduce_runs
 from fusion.lowering.matmul.split_k import join_splits
-from fusion.lowering.matmul.tiles import build_tiles
-from fusion.lowering.simt.kernel import Kernel
 from fusion.lowering.simt.unswitch import unswitch
 from fusion.lowering.simt.vectorize import vectorize
-from fusion.scheduler.gemm.oriented import MatmulSchedule
 
 PASSES = (
     map_each_group,
@@ -26,10 +23,3 @@ PASSES = (
     unswitch,
     vectorize,
 )
-
-
-def lower_matmul(schedule: MatmulSchedule) -> Kernel:
-    kernel = build_tiles(schedule)
-    for each in PASSES:
-        kernel = each(kernel)
-    return kernel

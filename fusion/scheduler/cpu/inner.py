@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.scalar import ZERO, as_index
 from fusion.scheduler.access import ceil_div, next_power_of_two, row_count, size_class
-from fusion.scheduler.contract import Scheduled
 from fusion.scheduler.cpu.cascade import TERMS, Walk, in_levels
 from fusion.scheduler.cpu.simd import GRAIN, SCRATCH_BYTES, by_runs, in_runs, run_length, to_a_thread
 from fusion.scheduler.device import Processor
@@ -19,6 +18,7 @@ from fusion.scheduler.schedule.row_passes import RowPasses
 from fusion.scheduler.schedule.split_reduction import split_first_pass, through_workspace
 from fusion.scheduler.schedule.stages import Schedule, Stage
 from fusion.scheduler.segment import Rejection
+from fusion.scheduler.target import Scheduled, Target, cannot_shrink
 
 NAME = "inner"
 
@@ -44,12 +44,12 @@ def accept(formulas: Formulas) -> Rejection | None:
     return None
 
 
-def choose(formulas: Formulas, sizes: Evaluator, device: Processor) -> Params:
+def choose(formulas: Formulas, sizes: Evaluator, target: Target[Processor]) -> Params:
     length, rows = size_class(formulas.columns, sizes), row_count(formulas, sizes)
     run = size_class(Axis("run", run_length(formulas, formulas.columns)), sizes)
-    lanes = min(VECTORS * device.lanes, next_power_of_two(run))
+    lanes = min(VECTORS * target.device.lanes, next_power_of_two(run))
     params = Params(lanes, min(TERMS, ceil_div(run, lanes)), to_a_thread(length))
-    blocks = max(min(device.cores, rows * length // GRAIN), 1)
+    blocks = max(min(target.device.cores, rows * length // GRAIN), 1)
     # A column total has a sum of a few terms, one in FP64, and the result.
     kept = sum(x.dtype.itemsize for x in RowPasses(formulas).repeated_work()) + 16 * len(formulas.column_reductions)
     is_whole = run_length(formulas, formulas.columns) is formulas.columns.extent or formulas.columns.extent.is_constant
@@ -60,6 +60,9 @@ def choose(formulas: Formulas, sizes: Evaluator, device: Processor) -> Params:
     if rows < blocks and not formulas.combines_partials:
         return replace(params, capacity=None, parts=ceil_div(blocks, rows))
     return params
+
+
+shrink = cannot_shrink
 
 
 def schedule(formulas: Formulas, params: Params) -> Scheduled:

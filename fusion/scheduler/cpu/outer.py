@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from fusion.ir.evaluate import Evaluator
 from fusion.scheduler.access import ceil_div, next_power_of_two, size_class
-from fusion.scheduler.contract import Scheduled
 from fusion.scheduler.cpu.cascade import TERMS, Walk
 from fusion.scheduler.cpu.simd import GRAIN, by_runs, in_runs, run_length, to_a_thread
 from fusion.scheduler.device import Processor
@@ -15,6 +14,7 @@ from fusion.scheduler.gpu import outer
 from fusion.scheduler.schedule.nest import Axis, Nest, ParallelType
 from fusion.scheduler.schedule.split_reduction import split_first_pass
 from fusion.scheduler.schedule.stages import Schedule
+from fusion.scheduler.target import Scheduled, Target, cannot_shrink
 
 NAME = "outer"
 
@@ -33,13 +33,16 @@ class Params:
     """Blocks that share a strip."""
 
 
-def choose(formulas: Formulas, sizes: Evaluator, device: Processor) -> Params:
+def choose(formulas: Formulas, sizes: Evaluator, target: Target[Processor]) -> Params:
     length, results = next_power_of_two(sizes(formulas.columns.extent)), size_class(formulas.rows, sizes)
     width = strip_width(formulas, sizes)
-    blocks, strips = min(device.cores, results * length // GRAIN), ceil_div(results, width)
+    blocks, strips = min(target.device.cores, results * length // GRAIN), ceil_div(results, width)
     # A few strips would not divide evenly among the threads.
     parts = min(blocks, length // TERMS) if strips < 4 * blocks and not formulas.combines_partials else 1
     return Params(width, to_a_thread(width * length), min(TERMS, length), max(parts, 1))
+
+
+shrink = cannot_shrink
 
 
 def strip_width(formulas: Formulas, sizes: Evaluator) -> int:

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.scalar import find
 from fusion.scheduler.access import next_power_of_two
-from fusion.scheduler.contract import Scheduled
 from fusion.scheduler.cpu.simd import by_runs, in_runs, run_length, to_a_thread
 from fusion.scheduler.device import Processor
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.gpu import pointwise
 from fusion.scheduler.schedule.nest import Nest, ParallelType
 from fusion.scheduler.schedule.stages import Schedule, Stage
+from fusion.scheduler.target import Scheduled, Target, cannot_shrink
 
 NAME = "pointwise"
 
@@ -28,9 +28,12 @@ class Params:
     """The elements of one SIMD loop."""
 
 
-def choose(formulas: Formulas, sizes: Evaluator, device: Processor) -> Params:
+def choose(formulas: Formulas, sizes: Evaluator, target: Target[Processor]) -> Params:
     run = run_length(formulas, formulas.rows)
     return Params(min(run.value if run.is_constant else max(next_power_of_two(sizes(run)), 256), LONGEST_PIECE))
+
+
+shrink = cannot_shrink
 
 
 def schedule(formulas: Formulas, params: Params) -> Scheduled:

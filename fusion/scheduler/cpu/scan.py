@@ -8,7 +8,6 @@ from fusion.ir.arithmetic import Rewriter, cast
 from fusion.ir.dtypes import DataType
 from fusion.ir.evaluate import Evaluator
 from fusion.scheduler.access import bytes_along
-from fusion.scheduler.contract import Scheduled
 from fusion.scheduler.cpu.outer import in_strips, strip_width
 from fusion.scheduler.cpu.simd import by_runs, to_a_thread
 from fusion.scheduler.device import Processor
@@ -18,6 +17,7 @@ from fusion.scheduler.schedule.buffers import read
 from fusion.scheduler.schedule.nest import Nest, ParallelType
 from fusion.scheduler.schedule.row_stages import Staging
 from fusion.scheduler.schedule.stages import Schedule
+from fusion.scheduler.target import Scheduled, Target, cannot_shrink
 
 NAME = "scan"
 
@@ -34,10 +34,13 @@ class Params:
     grain: int
 
 
-def choose(formulas: Formulas, sizes: Evaluator, device: Processor) -> Params:
+def choose(formulas: Formulas, sizes: Evaluator, target: Target[Processor]) -> Params:
     crosswise = bytes_along(formulas, formulas.rows) > bytes_along(formulas, formulas.columns)
     width = min(strip_width(formulas, sizes), WIDEST_STRIP) if crosswise else None
     return Params(width, to_a_thread((width or 1) * sizes(formulas.columns.extent)))
+
+
+shrink = cannot_shrink
 
 
 def schedule(formulas: Formulas, params: Params) -> Scheduled:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from fusion.ir.arithmetic import Rewriter
 from fusion.ir.evaluate import Evaluator
-from fusion.scheduler.contract import Scheduled
 from fusion.scheduler.cpu.simd import to_a_thread
 from fusion.scheduler.device import Processor
 from fusion.scheduler.formulas import Formulas
@@ -13,6 +12,7 @@ from fusion.scheduler.schedule.buffers import Buffer, read
 from fusion.scheduler.schedule.computes import Define
 from fusion.scheduler.schedule.nest import Nest, ParallelType
 from fusion.scheduler.schedule.stages import Schedule, Stage
+from fusion.scheduler.target import Scheduled, Target, cannot_shrink
 
 NAME = "transpose"
 
@@ -22,8 +22,11 @@ SIDES = (128, 64)
 accept = transpose.accept
 
 
-def choose(formulas: Formulas, sizes: Evaluator, device: Processor) -> tuple[int, int]:
+def choose(formulas: Formulas, sizes: Evaluator, target: Target[Processor]) -> tuple[int, int]:
     return SIDES
+
+
+shrink = cannot_shrink
 
 
 def schedule(formulas: Formulas, params: tuple[int, int]) -> Scheduled:

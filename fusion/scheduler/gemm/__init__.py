@@ -14,7 +14,6 @@ from fusion.ir.index import flatten
 from fusion.ir.scalar import Scalar, walk
 from fusion.ir.tensor import GroupedBy
 from fusion.scheduler.access import ceil_div, next_power_of_two, round_up, size_class
-from fusion.scheduler.contract import Scheduled
 from fusion.scheduler.device import Device
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.gemm import cost
@@ -28,6 +27,7 @@ from fusion.scheduler.schedule.computes import Store
 from fusion.scheduler.schedule.nest import Axis, Nest
 from fusion.scheduler.schedule.stages import Stage
 from fusion.scheduler.segment import Rejection
+from fusion.scheduler.target import Scheduled, Target, cannot_shrink
 
 NAME = "matmul"
 
@@ -46,9 +46,12 @@ def accept(formulas: Formulas) -> Rejection | None:
     return Rejection("no tile has room for its sums beside the values that its columns need")
 
 
-def choose(formulas: Formulas, sizes: Evaluator, device: Device) -> Tiling:
-    given = _sizes(formulas, sizes, device)
-    return _walked(formulas, _choose(formulas, given, device)[1], given)
+def choose(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> Tiling:
+    given = _sizes(formulas, sizes, target.device)
+    return _walked(formulas, _choose(formulas, given, target.device)[1], given)
+
+
+shrink = cannot_shrink
 
 
 def schedule(formulas: Formulas, params: Tiling) -> Scheduled:

@@ -13,7 +13,6 @@ from fusion.ir.evaluate import Evaluator
 from fusion.ir.index import flatten
 from fusion.ir.layout import VECTOR_BYTES
 from fusion.scheduler.access import Access
-from fusion.scheduler.contract import Scheduled
 from fusion.scheduler.device import Device
 from fusion.scheduler.formulas import Blockwise, Formulas
 from fusion.scheduler.gpu.shared_transpose import through_shared
@@ -22,6 +21,7 @@ from fusion.scheduler.schedule.computes import Store
 from fusion.scheduler.schedule.nest import THREADS, Axis, Nest, ParallelType
 from fusion.scheduler.schedule.stages import Schedule, Stage
 from fusion.scheduler.segment import Rejection
+from fusion.scheduler.target import Scheduled, Target
 
 NAME = "tile"
 
@@ -61,7 +61,7 @@ def transposed_stores(formulas: Formulas) -> list[Store]:
     ]
 
 
-def choose(formulas: Formulas, sizes: Evaluator, device: Device) -> Params:
+def choose(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> Params:
     """A block does not load while it reduces, so more should be resident, if packed elements leave them room."""
     shared = shared_elements(formulas.blockwise, formulas.stores)
     packs = len(formulas.blockwise) == len(shared) == 1 and is_widened(shared[0])

@@ -17,7 +17,6 @@ from fusion.scheduler.access import (
     shortfall,
     vector_width,
 )
-from fusion.scheduler.contract import Scheduled
 from fusion.scheduler.device import MAX_GRID, WARP, Device
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.gpu.rows import (
@@ -40,6 +39,7 @@ from fusion.scheduler.schedule.row_stages import Staging
 from fusion.scheduler.schedule.split_reduction import split_first_pass
 from fusion.scheduler.schedule.stages import Schedule
 from fusion.scheduler.segment import Rejection
+from fusion.scheduler.target import Scheduled, Target, cannot_shrink
 
 NAME = "inner"
 
@@ -60,8 +60,11 @@ def accept(formulas: Formulas) -> Rejection | None:
     return None if formulas.row_reductions or formulas.columns.extent is not ONE else Rejection("it has no rows")
 
 
-def choose(formulas: Formulas, sizes: Evaluator, device: Device) -> Params:
-    return _choose(formulas, *row_vectors(formulas, sizes), row_count(formulas, sizes), device)
+def choose(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> Params:
+    return _choose(formulas, *row_vectors(formulas, sizes), row_count(formulas, sizes), target.device)
+
+
+shrink = cannot_shrink
 
 
 @functools.lru_cache(maxsize=1024)

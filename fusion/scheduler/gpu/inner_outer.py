@@ -15,7 +15,6 @@ from fusion.ir.evaluate import Evaluator
 from fusion.ir.index import flatten, product
 from fusion.ir.scalar import ZERO, Scalar, find_outermost
 from fusion.scheduler.access import alignment_shift, ceil_div, loaded_bytes, repeats_every, row_count, shortfall
-from fusion.scheduler.contract import Scheduled
 from fusion.scheduler.device import Device
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.gpu import rows
@@ -27,6 +26,7 @@ from fusion.scheduler.schedule.row_stages import Staging
 from fusion.scheduler.schedule.split_reduction import spill_row_values, through_workspace
 from fusion.scheduler.schedule.stages import Schedule, Stage
 from fusion.scheduler.segment import Rejection
+from fusion.scheduler.target import Scheduled, Target
 
 NAME = "inner_outer"
 
@@ -47,13 +47,13 @@ def accept(formulas: Formulas) -> Rejection | None:
     return None
 
 
-def choose(formulas: Formulas, sizes: Evaluator, device: Device) -> Params:
+def choose(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> Params:
     width, vectors = rows.row_vectors(formulas, sizes)
     shift = alignment_shift(formulas, formulas.columns, width)
     total_bytes = sum(buffer.dtype.itemsize for total in formulas.column_reductions for buffer in total.buffers)
     held_bytes = sum(x.dtype.itemsize for x in RowPasses(formulas).element_loads(formulas.computes, major=False))
     vector_registers = width * (held_bytes + total_bytes) / 4
-    fitting = list(rows.holdings(vectors, vector_registers, SPARE_REGISTERS + 8 * (shift is not ZERO), device))
+    fitting = list(rows.holdings(vectors, vector_registers, SPARE_REGISTERS + 8 * (shift is not ZERO), target.device))
     # A thread keeps its columns only if all the rows that it walks are misaligned alike.
     if not fitting or not repeats_every(shift, formulas.rows, width):
         return Params(None)
@@ -62,7 +62,7 @@ def choose(formulas: Formulas, sizes: Evaluator, device: Device) -> Params:
         return max(256 // holding.threads, 1)
 
     def resident(holding: rows.Holding) -> int:
-        return max(device.resident_blocks(holding.threads * together(holding), holding.registers), 1)
+        return max(target.device.resident_blocks(holding.threads * together(holding), holding.registers), 1)
 
     def cost(holding: rows.Holding) -> float:
         idle = holding.threads * holding.cluster * holding.vectors / vectors - 1
@@ -77,7 +77,9 @@ def choose(formulas: Formulas, sizes: Evaluator, device: Device) -> Params:
 
     best = min(fitting, key=cost)
     count, blocks = together(best), resident(best)
-    walkers = min(device.usable_sms(best.cluster) * blocks // best.cluster, ceil_div(row_count(formulas, sizes), count))
+    walkers = min(
+        target.device.usable_sms(best.cluster) * blocks // best.cluster, ceil_div(row_count(formulas, sizes), count)
+    )
     multiple = 1 if shift is ZERO else width // math.gcd(width, count)
     walkers = max(walkers // multiple, 1) * multiple
     ahead = walkers * count if vectors * width * loaded_bytes(formulas) >= 2 << 10 else 0

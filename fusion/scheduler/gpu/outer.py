@@ -21,7 +21,6 @@ from fusion.scheduler.access import (
     size_class,
     vector_width,
 )
-from fusion.scheduler.contract import Scheduled
 from fusion.scheduler.device import WARP, Device
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.schedule.nest import Nest, ParallelType
@@ -30,6 +29,7 @@ from fusion.scheduler.schedule.row_stages import Staging
 from fusion.scheduler.schedule.split_reduction import split_first_pass
 from fusion.scheduler.schedule.stages import Schedule
 from fusion.scheduler.segment import Rejection
+from fusion.scheduler.target import Scheduled, Target
 
 NAME = "outer"
 
@@ -61,7 +61,7 @@ def accept(formulas: Formulas) -> Rejection | None:
     return None
 
 
-def choose(formulas: Formulas, sizes: Evaluator, device: Device) -> Params:
+def choose(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> Params:
     results = row_count(formulas, sizes) if formulas.batch_invariant else size_class(formulas.rows, sizes)
     length = next_power_of_two(sizes(formulas.columns.extent))
     width = min(vector_width(formulas, formulas.rows), next_power_of_two(results))
@@ -79,7 +79,7 @@ def choose(formulas: Formulas, sizes: Evaluator, device: Device) -> Params:
     across = min(next_power_of_two(vectors), WARP)
     if length * results <= 1 << 22:
         # Too little work to pay for a second kernel: make narrow blocks instead, with many threads along the reduction.
-        while across > 2 and ceil_div(vectors, across) < device.sm_count and length * across > THREADS * unroll:
+        while across > 2 and ceil_div(vectors, across) < target.device.sm_count and length * across > THREADS * unroll:
             across //= 2
     along = min(THREADS // across, length // unroll)
     across = max(min(THREADS // along, next_power_of_two(vectors)), WARP // along)
@@ -89,7 +89,7 @@ def choose(formulas: Formulas, sizes: Evaluator, device: Device) -> Params:
         across, along = vectors, THREADS // vectors
     if formulas.combines_partials or length * results <= 1 << 18:
         return Params(width, across, along, unroll)
-    blocks = device.sm_count * (2 if online else 4 if formulas.row_reductions else 32)
+    blocks = target.device.sm_count * (2 if online else 4 if formulas.row_reductions else 32)
     most = length // ((1 if ragged else 4) * along * unroll)
     splits = max(min(blocks // ceil_div(vectors, across), most), 1)
     return Params(

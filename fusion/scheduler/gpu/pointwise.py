@@ -10,13 +10,13 @@ from fusion.ir.evaluate import Evaluator
 from fusion.ir.index import is_multiple, product
 from fusion.ir.scalar import ONE, ZERO, walk
 from fusion.scheduler.access import alignment_shift, loaded_bytes, size_class, vector_width
-from fusion.scheduler.contract import Scheduled
 from fusion.scheduler.device import Device
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.schedule.computes import expressions
 from fusion.scheduler.schedule.nest import Axis, Nest, ParallelType
 from fusion.scheduler.schedule.stages import Schedule, Stage
 from fusion.scheduler.segment import Rejection
+from fusion.scheduler.target import Scheduled, Target, cannot_shrink
 
 NAME = "pointwise"
 
@@ -40,12 +40,17 @@ def accept(formulas: Formulas) -> Rejection | None:
     return None if formulas.columns.extent is ONE and not formulas.row_reductions else Rejection("it has a reduction")
 
 
-def choose(formulas: Formulas, sizes: Evaluator, device: Device) -> Params:
+def choose(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> Params:
     width = vector_width(formulas, formulas.rows)
     unroll = min(max(BYTES_IN_FLIGHT // (width * loaded_bytes(formulas)), 1), 4)
-    fills_the_device = size_class(formulas.rows, sizes) >= width * unroll * device.sm_count * device.threads_per_sm
+    fills_the_device = (
+        size_class(formulas.rows, sizes) >= width * unroll * target.device.sm_count * target.device.threads_per_sm
+    )
     by_rows = _vectors_straddle_rows(formulas, width) and sizes(formulas.row_dims[-1]) >= LONG_ROW * width
     return Params(width, unroll if fills_the_device else 1, by_rows=by_rows)
+
+
+shrink = cannot_shrink
 
 
 @functools.lru_cache(maxsize=1024)

@@ -24,7 +24,6 @@ from fusion.scheduler.access import (
     size_class,
     vector_width,
 )
-from fusion.scheduler.contract import Scheduled
 from fusion.scheduler.device import WARP, Device
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.gpu.rows import is_ragged, row_vectors
@@ -35,6 +34,7 @@ from fusion.scheduler.schedule.row_stages import Staging
 from fusion.scheduler.schedule.split_reduction import through_workspace
 from fusion.scheduler.schedule.stages import Schedule
 from fusion.scheduler.segment import Rejection
+from fusion.scheduler.target import Scheduled, Target, cannot_shrink
 
 NAME = "scan"
 
@@ -75,13 +75,16 @@ def accept(formulas: Formulas) -> Rejection | None:
     return None if len(formulas.scans) <= MAX_SCANS else Rejection(f"it has more than {MAX_SCANS} scans")
 
 
-def choose(formulas: Formulas, sizes: Evaluator, device: Device) -> Params:
+def choose(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> Params:
     """It is blind to `parts_scanned`, so that the first and the last kernel of a shared row cut it alike."""
     crosswise = bytes_along(formulas, formulas.rows) > bytes_along(formulas, formulas.columns)
-    params, blocks, chunks = (_across_memory if crosswise else _along_memory)(formulas, sizes, device)
-    if formulas.combines_partials or chunks <= FEW_CHUNKS or 2 * blocks > device.sm_count:
+    params, blocks, chunks = (_across_memory if crosswise else _along_memory)(formulas, sizes, target.device)
+    if formulas.combines_partials or chunks <= FEW_CHUNKS or 2 * blocks > target.device.sm_count:
         return params
-    return replace(params, part_chunks=next_power_of_two(ceil_div(blocks * chunks, 32 * device.sm_count)))
+    return replace(params, part_chunks=next_power_of_two(ceil_div(blocks * chunks, 32 * target.device.sm_count)))
+
+
+shrink = cannot_shrink
 
 
 def _along_memory(formulas: Formulas, sizes: Evaluator, device: Device) -> tuple[Params, int, int]:

@@ -13,7 +13,6 @@ from fusion.ir.index import bounds, flatten, is_multiple, product
 from fusion.ir.layout import VECTOR_BYTES
 from fusion.ir.scalar import Scalar, find, find_outermost, walk
 from fusion.scheduler.access import Access, major_accesses, round_up, size_class
-from fusion.scheduler.contract import Scheduled
 from fusion.scheduler.device import Device
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.gpu.shared_transpose import through_shared
@@ -21,6 +20,7 @@ from fusion.scheduler.schedule.computes import Store
 from fusion.scheduler.schedule.nest import Axis, Nest, ParallelType
 from fusion.scheduler.schedule.stages import Schedule, Stage
 from fusion.scheduler.segment import Rejection
+from fusion.scheduler.target import Scheduled, Target, cannot_shrink
 
 NAME = "transpose"
 
@@ -117,7 +117,7 @@ def accept(formulas: Formulas) -> Rejection | None:
     return None
 
 
-def choose(formulas: Formulas, sizes: Evaluator, device: Device) -> Params:
+def choose(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> Params:
     planes = find_planes(formulas)
     assert planes is not None
     tile_bytes = sum(value.dtype.itemsize for value in planes.turned)
@@ -129,10 +129,13 @@ def choose(formulas: Formulas, sizes: Evaluator, device: Device) -> Params:
     )
     # Large tiles make long runs on both sides, if they are no emptier than small ones and there are enough of them.
     padded = {side: math.prod(round_up(each, side) for each in sides) for side in (64, 128)}
-    plenty = size_class(formulas.rows, sizes) >= 4 * device.sm_count * 128 * 128
+    plenty = size_class(formulas.rows, sizes) >= 4 * target.device.sm_count * 128 * 128
     if tile_bytes <= 2 and is_aligned and plenty and padded[128] <= 1.1 * padded[64]:
         return Params(128, 512)
     return Params(64, 512 if max(planes.widths) == 1 else 256)
+
+
+shrink = cannot_shrink
 
 
 def schedule(formulas: Formulas, params: Params) -> Scheduled:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 
@@ -19,7 +20,6 @@ from fusion.ir.passes.simplify import simplify
 from fusion.ir.scalar import ONE, ZERO, Scalar, constant
 from fusion.ir.tensor import Call, Gather, GroupedBy, Matmul, Tensor
 from fusion.scheduler import gemm
-from fusion.scheduler.device import Device, Processor
 from fusion.scheduler.formulas import Formulas, Interface
 from fusion.scheduler.gemm.boxes import ROW_BYTES
 from fusion.scheduler.gemm.operands import matrix_element
@@ -29,6 +29,7 @@ from fusion.scheduler.inline import replaced
 from fusion.scheduler.schedule.buffers import GLOBAL, Buffer, load
 from fusion.scheduler.schedule.nest import Axis
 from fusion.scheduler.segment import Rejection
+from fusion.scheduler.target import Target
 
 CHOICES = ("auto", "fusion", "aten")
 OPERAND_TYPES = (DataType.BFloat16, DataType.Half, DataType.Float, DataType.Float8_e4m3fn, DataType.Float8_e5m2)
@@ -54,7 +55,7 @@ def multiplies_floats(x: Tensor) -> bool:
 class Products:
     """With "auto", each `Call` that could be ours first is, and `reconsider` sees what came of it."""
 
-    device: Device | Processor
+    target: Target[Any]
     choice: str = "auto"
     allows_tf32: bool = False
     _returned: dict[int, str] = field(default_factory=dict)
@@ -81,13 +82,13 @@ class Products:
         before = len(self._returned)
         reread = {x for work, names in steps if not _multiplies(work) for x in names.tensors.values()}
         for work, names in steps:
-            if not (isinstance(work, Formulas) and names.origins and isinstance(self.device, Device)):
+            if not (isinstance(work, Formulas) and names.origins):
                 continue
             # Apart from the product, the epilogue could be part of the kernel that reads its results.
             spared = sum(x.buffer.dtype.itemsize for x in work.stores if names.tensors[x.buffer.name] in reread)
             if gemm.is_bare(work):
                 self._returned.update(dict.fromkeys(names.origins, "nothing fuses into it that cuBLAS cannot do"))
-            elif gemm.gain(work, names.sizes(sizes), self.device, spared) < LEAST_GAIN:
+            elif gemm.gain(work, names.sizes(sizes), self.target.device, spared) < LEAST_GAIN:
                 self._returned.update(dict.fromkeys(names.origins, "cuBLAS and a separate kernel should be faster"))
         return len(self._returned) > before
 
@@ -117,7 +118,7 @@ class Products:
         return None
 
     def _unfit_device(self) -> Rejection | None:
-        if isinstance(self.device, Device) and self.device.capability == (9, 0):
+        if self.target.tensor_core_schedulers:
             return None
         return Rejection("only Hopper GPUs have generated matrix products")
 

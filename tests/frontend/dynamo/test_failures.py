@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from frontend.dynamo.against_eager import agree, compiled, explained, on_kernel_backends, trained
 
-from fusion.backends.cuda.backend import CudaBackend
-from fusion.backends.emulator.backend import EmulatorBackend
+from fusion.backends.cuda.backend import CudaJit
+from fusion.backends.emulator.backend import EmulatorJit
 from fusion.frontend.dynamo.ops import TABLE
 from fusion.runtime import kernels
 from fusion.runtime.caches import Bounded
@@ -31,7 +31,7 @@ def refusing(monkeypatch, tmp_path):
 
         return picky
 
-    for compiler in (CudaBackend, EmulatorBackend):
+    for compiler in (CudaJit, EmulatorJit):
         monkeypatch.setattr(compiler, "compile", wrap(compiler.compile))
     monkeypatch.setattr(kernels, "_compiled", Bounded(64))
     monkeypatch.setenv("FUSION_CACHE_DIR", str(tmp_path / "cache"))

@@ -40,8 +40,8 @@ def define(program, inputs, backend="cuda", matmul="fusion", **options):
 def force(monkeypatch, tiling, **changes):
     """Makes the scheduler take these tiles, on so few blocks that each walks several."""
 
-    def choose(formulas, sizes, device):
-        fitted = fit(orient(formulas, tiling.swapped), tiling, device)
+    def choose(formulas, sizes, target):
+        fitted = fit(orient(formulas, tiling.swapped), tiling, target.device)
         assert fitted is not None, f"{tiling} does not fit"
         few = {"clusters": fitted.clusters and 2, "band": 2, "stages": min(fitted.stages, 3 + 9 * (tiling.splits > 1))}
         return dataclasses.replace(fitted, **few | changes)
@@ -57,8 +57,8 @@ def any_tiling(rank, clusters):
     """
     taken = []
 
-    def choose(formulas, sizes, device):
-        tilings = gemm.alternatives(formulas, sizes, device)
+    def choose(formulas, sizes, target):
+        tilings = gemm.alternatives(formulas, sizes, target.device)
         tiling = tilings[rank % len(tilings)]
         few = tiling.clusters and clusters * tiling.crews
         taken.append(dataclasses.replace(tiling, clusters=few or tiling.clusters))

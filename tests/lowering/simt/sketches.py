@@ -8,7 +8,7 @@ from fusion.ir.arithmetic import conjuncts
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.index import flatten
 from fusion.ir.scalar import ZERO, as_index, symbol
-from fusion.lowering import PASSES
+from fusion.lowering import GPU_PASSES
 from fusion.lowering.simt.kernel import Assign, For, If, Move, statements
 from fusion.lowering.simt.loops import build_loops
 from fusion.scheduler.schedule.buffers import GLOBAL, Buffer, load, read
@@ -45,7 +45,7 @@ def row_sum(loops, **options):
 def lowered(*stages, through=None):
     """The kernel after the pass `through`, or with its loops alone."""
     kernel = build_loops(Schedule(stages, "a sketch"))
-    for each in PASSES[: PASSES.index(through) + 1] if through else ():
+    for each in GPU_PASSES[: GPU_PASSES.index(through) + 1] if through else ():
         kernel = each(kernel)
     return kernel
 

@@ -8,7 +8,7 @@ from fusion import ParallelType as P
 from fusion.ir.arithmetic import apply
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.scalar import symbol
-from fusion.lowering import lower
+from fusion.lowering import GPU_PASSES, lower
 from fusion.lowering.simt.signature import signature_of
 from fusion.scheduler.schedule.buffers import load
 from fusion.scheduler.schedule.computes import Store
@@ -18,7 +18,7 @@ TILED = nest(N).tile(0, P.grid_x, (P.block_x, 96))
 
 
 def signature(*stages):
-    return signature_of(lower(Schedule(stages, "a sketch")))
+    return signature_of(lower(Schedule(stages, "a sketch"), GPU_PASSES))
 
 
 def test_parameters_are_inputs_then_outputs_then_values_then_sizes():

@@ -9,7 +9,7 @@ from lowering.programs import matmuls
 from lowering.programs.matmuls import BF16, define
 
 from fusion import ops
-from fusion.lowering import lower
+from fusion.lowering import GPU_PASSES, lower
 from fusion.lowering.simt.signature import signature_of
 from fusion.scheduler import gemm
 from fusion.scheduler.access import ceil_div
@@ -96,14 +96,14 @@ def test_every_choice_fits_the_device(chosen):
     for _ in range(12):
         m, n, k = (round(2 ** draw.uniform(0, 11)) * 8 for _ in range(3))
         schedule = chosen(lambda a, b, r: [matmuls.narrow(ops.add(ops.matmul(a, b), r))], (m, k), (k, n), (m, n))
-        shared = (x for x in signature_of(lower(schedule)).shared if x.overlays is None)
+        shared = (x for x in signature_of(lower(schedule, GPU_PASSES)).shared if x.overlays is None)
         assert sum(x.size.value * x.dtype.itemsize for x in shared) <= H100.shared_bytes, schedule.tiling
         assert schedule.tiling.stages >= 3
 
 
 @pytest.mark.parametrize("sizes", [(8192, 8192, 8192), (256, 2112, 65536), (1, 4096, 16384)])
 def test_a_limit_on_multiprocessors_is_kept(chosen, monkeypatch, sizes):
-    monkeypatch.setattr("fusion.runtime.calls.H100", dataclasses.replace(H100, sm_count=25))
+    monkeypatch.setattr("fusion.backends.cuda.backend.H100", dataclasses.replace(H100, sm_count=25))
     tiling = plain(chosen, *sizes)
     launched = blocks(tiling, *sizes[:2]) if tiling.clusters is None else tiling.clusters * tiling.blocks
     assert 12 < launched <= 25

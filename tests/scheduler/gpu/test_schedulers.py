@@ -11,7 +11,6 @@ from support import close
 import fusion
 from fusion import DataType
 from fusion.lowering.simt.signature import Signature
-from fusion.runtime import calls
 from fusion.scheduler.device import H100
 from fusion.scheduler.gpu import inner, inner_outer, outer, pointwise, transpose
 
@@ -343,7 +342,7 @@ def test_block_quantization(backend, block_rows):
 
 
 def compiled_for(capability, monkeypatch, program, *inputs):
-    monkeypatch.setattr(calls, "H100", replace(H100, name="another GPU", capability=capability))
+    monkeypatch.setattr("fusion.backends.cuda.backend.H100", replace(H100, name="another GPU", capability=capability))
     return define(fusion.FusionDefinition(), program, inputs).explain(inputs, backend="cuda").kernels
 
 

@@ -7,8 +7,7 @@ import torch
 from support import close
 
 from fusion import DataType, FusionDefinition, ops
-from fusion.backends.emulator.backend import EmulatorBackend
-from fusion.runtime import Executor, calls
+from fusion.runtime import Executor
 from fusion.scheduler.device import H100
 
 CONSUMER_BYTES = 99 << 10
@@ -45,7 +44,7 @@ def define(program, backend):
 
 
 def on_device_with(limit, monkeypatch):
-    monkeypatch.setattr(calls, "EmulatorBackend", lambda: EmulatorBackend(replace(H100, shared_bytes=limit)))
+    monkeypatch.setattr("fusion.backends.emulator.backend.H100", replace(H100, shared_bytes=limit))
 
 
 def shared_bytes(program, inputs):

@@ -43,7 +43,7 @@ def test_aten_can_be_asked_for():
 
 
 def test_other_gpus_use_aten(monkeypatch):
-    monkeypatch.setattr("fusion.runtime.calls.H100", dataclasses.replace(H100, capability=(8, 0)))
+    monkeypatch.setattr("fusion.backends.cuda.backend.H100", dataclasses.replace(H100, capability=(8, 0)))
     assert explain(matmuls.PLAIN, empty((64, 64), (64, 64)), matmul="fusion")[1] == [
         "only Hopper GPUs have generated matrix products"
     ]

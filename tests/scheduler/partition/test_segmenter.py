@@ -10,6 +10,7 @@ from random_programs import RandomProgram
 
 import fusion
 from fusion import DataType
+from fusion.backends.cuda.target import gpu_target
 from fusion.ir.binding import bind
 from fusion.ir.passes import specialize
 from fusion.ir.passes.specialize import Specialization, Specializer
@@ -31,14 +32,14 @@ def build(fd, inputs):
     graph = fd._recorded().graph()
     sizes = bind(graph, inputs)
     specialized = Specialization(Specializer(graph), inputs, sizes, on_host=True).graph()
-    return programs.build_program(specialized, sizes), sizes
+    return programs.build_program(specialized, sizes, gpu_target(H100)), sizes
 
 
 def segmented(function, *shapes):
     """The program and its launches. Nothing is compiled."""
     inputs = [torch.empty(shape) for shape in shapes]
     program, sizes = build(record(function, inputs), inputs)
-    return program, make_plan(program, sizes, H100).launches
+    return program, make_plan(program, sizes).launches
 
 
 def rms_norm(ops, x):

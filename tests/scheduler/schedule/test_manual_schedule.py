@@ -211,7 +211,7 @@ class TestResults:
 def test_manual_and_automatic_schedules_take_one_lowering(monkeypatch):
     seen = []
     monkeypatch.setattr(
-        kernels, "lower", lambda schedule, lower=kernels.lower, **how: seen.append(schedule) or lower(schedule, **how)
+        kernels, "lower", lambda schedule, passes, lower=kernels.lower: seen.append(schedule) or lower(schedule, passes)
     )
     # No other test has this width, so neither kernel has been lowered before.
     x = torch.randn(2, 1208)

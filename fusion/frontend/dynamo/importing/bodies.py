@@ -11,6 +11,7 @@ import torch
 from torch.fx import Graph as FxGraph
 from torch.fx import Node
 
+from fusion.backends.registry import BACKENDS
 from fusion.frontend.dynamo.internals import OpOverload
 from fusion.frontend.dynamo.nodes import example, traced_op
 from fusion.frontend.dynamo.ops import Unsupported
@@ -29,7 +30,7 @@ def body_of(node: Node, options: Options) -> Body | None:
     op = traced_op(node)
     if not isinstance(op, OpOverload) or op._schema.name not in BODIES:
         return None
-    if options.backend == "nvfuser":
+    if options.backend and not BACKENDS[options.backend].runs_all_ops:
         raise Unsupported("it runs fusion's own kernels")
     names = [argument.name for argument in op._schema.arguments]
     arguments = node.args if node.target is op else [_functional_argument(node, name) for name in names]

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from fusion.backends.registry import backend_for
 from fusion.frontend.dynamo.ops.checks import CpuAssert, is_position
 from fusion.frontend.dynamo.tracing.unused import INDEXING
 from fusion.ir import Tensor, index, primitives
@@ -25,9 +26,10 @@ class Checks:
     """Those of one graph. A backward graph repeats the forward graph's, so there none stands alone."""
 
     def __init__(self, device: torch.device, backend: str | None, *, writes_inputs: bool, is_backward: bool) -> None:
-        self._on_gpu, self._is_backward = device.type == "cuda" or backend == "cuda", is_backward
-        self._on_cpu = runs_on_cpu(device, backend) and not is_backward
-        self.precede_writes = self._on_cpu and writes_inputs
+        self._is_backward = is_backward
+        self._follows_cuda_eager = device.type == "cuda" or backend_for(backend, device).launches_on_gpu
+        self._follows_cpu_eager = follows_cpu_eager(device, backend) and not is_backward
+        self.precede_writes = self._follows_cpu_eager and writes_inputs
         """Whether all checks must have passed before an input is written."""
         self._inline: list[Tensor] = []
         self._made: set[Hashable] = set()
@@ -38,9 +40,9 @@ class Checks:
         On a CPU an `Assert` always does, as a loop that can end early runs on no SIMD lanes.
         """
         alone: list[Tensor] = []
-        if self._on_gpu:
+        if self._follows_cuda_eager:
             value, _ = _take_asserts(value, known, CpuAssert)
-        elif self._on_cpu:
+        elif self._follows_cpu_eager:
             value, alone = _take_asserts(value, known, Assert)
         kinds = Assert | Gather | Scatter if op.overloadpacket in INDEXING else Assert
         checks = [x for x in topological([value], known) if x not in known and isinstance(x, kinds)]
@@ -74,9 +76,9 @@ class Checks:
             yield primitives.require(holds, holds, message)
 
 
-def runs_on_cpu(device: torch.device, backend: str | None) -> bool:
-    """The other back ends plan CPU tensors as they would a GPU's."""
-    return device.type == "cpu" and backend in (None, "cpu", "aten")
+def follows_cpu_eager(device: torch.device, backend: str | None) -> bool:
+    """True if results and errors are those of eager on a CPU. Some back ends treat CPU tensors as a GPU's."""
+    return device.type == "cpu" and backend_for(backend, device).follows_cpu_eager
 
 
 def after_checks() -> None:

@@ -18,7 +18,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate
 
 from fusion.frontend.dynamo.importing.bodies import as_returned, body_of, instantiate, stack_before
-from fusion.frontend.dynamo.importing.checks import Checks, after_checks, runs_on_cpu
+from fusion.frontend.dynamo.importing.checks import Checks, after_checks, follows_cpu_eager
 from fusion.frontend.dynamo.importing.matmuls import as_call, expect_kernels
 from fusion.frontend.dynamo.importing.scaled_mm import as_product, is_scaled_or_grouped
 from fusion.frontend.dynamo.importing.sizes import Sizes
@@ -331,7 +331,9 @@ class Imported:
             dtype = None
         if dtype is None or dtype.kind is Kind.COMPLEX or dtype in (*BYTES, *FLOAT4S):
             raise Unsupported(f"kernels do not compute with {value.dtype}")
-        return Result(tuple(map(self.sizes.extent, value.shape)), dtype, runs_on_cpu(self.device, self.options.backend))
+        return Result(
+            tuple(map(self.sizes.extent, value.shape)), dtype, follows_cpu_eager(self.device, self.options.backend)
+        )
 
     def order(self, node: Node) -> tuple[int, ...]:
         """The dims of a node's tensor as eager would lay them out, outermost first."""

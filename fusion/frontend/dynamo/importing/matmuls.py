@@ -7,24 +7,24 @@ from collections.abc import Callable
 import torch
 from torch.fx import Node
 
+from fusion.backends.registry import backend_for
 from fusion.frontend.dynamo.nodes import example, operand
 from fusion.frontend.dynamo.ops import Result, Unsupported
 from fusion.frontend.dynamo.ops.table import aten
 from fusion.frontend.dynamo.options import Options
 from fusion.ir import Tensor, primitives
 from fusion.ir.tensor import Call
-from fusion.scheduler.device import H100
 from fusion.scheduler.partition.dispatch import allows_tf32
 
 
 def expect_kernels(options: Options, device: torch.device) -> None:
-    backend = options.backend or device.type
+    backend = backend_for(options.backend, device)
     if options.matmul == "aten":
         raise Unsupported('the option matmul is "aten"')
-    if backend not in ("cuda", "emulator"):
-        raise Unsupported(f"the {backend} back end is given no matrix products")
-    if device.type == "cuda" and (capability := torch.cuda.get_device_capability(device)) != H100.capability:
-        raise Unsupported("kernels for matrix products need sm_90, and this GPU is sm_{}{}".format(*capability))
+    if not backend.generates_cuda:
+        raise Unsupported(f"the {backend.name} back end is given no matrix products")
+    if not backend.has_tensor_core_kernels(device):
+        raise Unsupported("only Hopper GPUs have generated matrix products")
 
 
 def suits_tensor_cores(dtype: torch.dtype) -> bool:

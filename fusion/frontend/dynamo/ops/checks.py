@@ -34,7 +34,7 @@ class CpuAssert(Assert):
     """A check that eager makes only on a CPU. The importer drops it from a graph for a GPU."""
 
 
-def require_on_cpu(x: Tensor, condition: Tensor, message: str) -> Tensor:
+def require_as_cpu_eager(x: Tensor, condition: Tensor, message: str) -> Tensor:
     return CpuAssert((condition, x, x), x.shape, x.dtype, "where", message=message)
 
 
@@ -52,7 +52,7 @@ def as_divisor(x: Tensor) -> Tensor:
     is_safe_number = isinstance(x, Full) and x.scalars[0] is not constant(0, x.dtype)  # `Refusals` guards a symbol.
     if x.dtype.kind is not Kind.INTEGER or is_safe_number:
         return x
-    return require_on_cpu(x, op("ne", x, 0), ZERO_DIVISION)
+    return require_as_cpu_eager(x, op("ne", x, 0), ZERO_DIVISION)
 
 
 def held_by(dtype: DataType, value: Value) -> Value:

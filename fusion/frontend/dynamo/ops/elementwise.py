@@ -91,7 +91,7 @@ formula(prims.fma)(lambda a, b, x: op("add", x, op("mul", a, b)))
 def addcdiv(out: Result, x: Tensor, a: Tensor, b: Tensor, value: Value = 1) -> Tensor:
     """Eager scales the dividend on a CPU, and the quotient on a GPU. One can overflow where the other does not."""
     x, a, b, scale = (_operand(out, each, out.dtype) for each in (x, a, b, value))
-    step = op("div", op("mul", scale, a), b) if out.on_cpu else op("mul", scale, op("div", a, b))
+    step = op("div", op("mul", scale, a), b) if out.follows_cpu_eager else op("mul", scale, op("div", a, b))
     return rounded(op("add", x, step), out.dtype)
 
 

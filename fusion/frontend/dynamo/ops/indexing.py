@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from torch import are_deterministic_algorithms_enabled as is_deterministic
 
-from fusion.frontend.dynamo.ops.checks import held_by, is_position, require_on_cpu
+from fusion.frontend.dynamo.ops.checks import held_by, is_position, require_as_cpu_eager
 from fusion.frontend.dynamo.ops.one_hot import one_hot
 from fusion.frontend.dynamo.ops.table import (
     Result,
@@ -63,7 +63,7 @@ def _scatter(x: Tensor, positions: Tensor, updates: Tensor, dim: int, *, adds: b
 def index_select(out: Result, x: Tensor, dim: int, positions: Tensor) -> Tensor:
     x, dim = _with_dims(x), axis(dim, x.rank)
     if ZERO in x.shape:  # No element is gathered, so no gather would look at the indices.
-        positions = require_on_cpu(positions, is_position(positions, x.shape[dim]), "an index is out of range")
+        positions = require_as_cpu_eager(positions, is_position(positions, x.shape[dim]), "an index is out of range")
     return reshaped(_gather(x, _along(positions, x, dim), dim), out.shape)
 
 

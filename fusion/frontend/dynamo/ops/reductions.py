@@ -96,7 +96,7 @@ def _variance_and_mean(x: Tensor, dims: Dims, correction: Value | None) -> tuple
 
 def _for_squares(out: Result, x: Tensor) -> Tensor:
     """On a CPU eager sums the squares in FP64, so they neither overflow nor vanish where their mean's root does not."""
-    return primitives.cast(x, DataType.Double) if out.on_cpu else widened(x)
+    return primitives.cast(x, DataType.Double) if out.follows_cpu_eager else widened(x)
 
 
 @imports(aten.var_mean)

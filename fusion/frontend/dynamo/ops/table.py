@@ -31,7 +31,7 @@ class Result:
 
     shape: Shape
     dtype: DataType
-    on_cpu: bool = False
+    follows_cpu_eager: bool = False
     """Whether to compute it as eager does on a CPU, for the few ops whose range differs from a GPU's."""
 
     @property

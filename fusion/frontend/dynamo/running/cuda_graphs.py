@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from fusion.backends.registry import backend_for
 from fusion.frontend.dynamo.compiled import CompiledGraph
 from fusion.frontend.dynamo.importing.importer import Imported
 from fusion.frontend.dynamo.internals import (
@@ -72,7 +73,7 @@ class Recorder:
 
     def _obstacle(self, compiled: CompiledGraph) -> str | None:
         imported = compiled.imported
-        if self._backend not in (None, "cuda"):
+        if not backend_for(self._backend, imported.device).launches_on_gpu:
             return f"the {self._backend} back end reads results on the host"
         if (node := first_uncapturable(imported.graph)) is not None:
             return f"{op_name(node)} cannot be captured"

@@ -17,15 +17,14 @@ from fusion.ir.scalar import ZERO
 from fusion.ir.tensor import Cat, Pad, Slice
 from fusion.scheduler import gemm
 from fusion.scheduler.access import ceil_div, size_class, vector_width
-from fusion.scheduler.contract import Scheduler
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.gemm.candidates import LEAST_STAGES
 from fusion.scheduler.gemm.tiling import Tiling
 from fusion.scheduler.gpu import inner, inner_outer, outer, pointwise, rows, transpose
-from fusion.scheduler.registry import scheduler_for
 from fusion.scheduler.schedule.nest import Axis, ScheduleError
 from fusion.scheduler.schedule.row_passes import RowPasses
 from fusion.scheduler.segment import Rejection
+from fusion.scheduler.target import Scheduler, Target
 
 Knobs: TypeAlias = Mapping[str, int]
 """Parameters under nvFuser's names."""
@@ -81,9 +80,9 @@ class Tuning:
         if self.kind is SchedulerType.resize and not any(isinstance(x, Slice | Pad | Cat) for x in graph.nodes):
             raise self.declines("it has no slice, pad or cat")
 
-    def scheduler(self, formulas: Formulas) -> Scheduler[Any]:
+    def scheduler(self, formulas: Formulas, target: Target[Any]) -> Scheduler[Any]:
         """Raises `ScheduleError` if the named one does not take these formulas."""
-        usual, wanted = scheduler_for(formulas), _SCHEDULERS.get(self.kind, ())
+        usual, wanted = target.scheduler_for(formulas), _SCHEDULERS.get(self.kind, ())
         assert not isinstance(usual, Rejection)
         if usual is transpose and pointwise in wanted:
             return pointwise
@@ -97,8 +96,8 @@ class Tuning:
     def declines(self, reason: str) -> ScheduleError:
         return ScheduleError(f"SchedulerType.{self.kind.name} cannot schedule the program, as {reason}")
 
-    def params(self, formulas: Formulas, sizes: Evaluator, device: Any) -> Hashable:
-        chosen: Hashable = self.scheduler(formulas).choose(formulas, sizes, device)
+    def params(self, formulas: Formulas, sizes: Evaluator, target: Target[Any]) -> Hashable:
+        chosen: Hashable = self.scheduler(formulas, target).choose(formulas, sizes, target)
         if not self.edits:
             return chosen
         edits, usual = dict(self.edits), knobs(chosen)
@@ -106,7 +105,7 @@ class Tuning:
             choices = ", ".join(usual) or "nothing"
             raise ScheduleError(f"{min(fixed)} cannot be changed: for this program, {self.kind.name} takes {choices}")
         if isinstance(chosen, Tiling):
-            return _tiling(gemm.alternatives(formulas, sizes, device), edits)
+            return _tiling(gemm.alternatives(formulas, sizes, target.device), edits)
         if formulas.blockwise:
             raise ScheduleError("the parameters of a program that reduces small blocks cannot be changed")
         for name, value in edits.items():

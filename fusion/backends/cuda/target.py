@@ -1,0 +1,25 @@
+"""The target of each kind of GPU, which the `cuda` back end and the emulator share."""
+
+from __future__ import annotations
+
+import functools
+
+from fusion.backends.cuda.printer import print_kernel
+from fusion.backends.interface import CodegenTarget
+from fusion.lowering import GPU_PASSES
+from fusion.scheduler import gemm
+from fusion.scheduler.device import Device
+from fusion.scheduler.gpu import block_quantize, inner, inner_outer, outer, pointwise, scan, transpose
+
+
+@functools.cache
+def gpu_target(device: Device) -> CodegenTarget:
+    """Only Hopper has tensor-core kernels, as they are built on `wgmma`, which no other generation runs."""
+    is_hopper = device.capability == (9, 0)
+    return CodegenTarget(
+        device=device,
+        simt_schedulers=(scan, transpose, pointwise, block_quantize, outer, inner, inner_outer),
+        tensor_core_schedulers=(gemm,) if is_hopper else (),
+        simt_passes=GPU_PASSES,
+        printer=print_kernel,
+    )

@@ -1,0 +1,80 @@
+"""The target that kernels are scheduled for, and the contract that each of its schedulers keeps."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any, Generic, Protocol, TypeVar
+
+from fusion.ir.evaluate import Evaluator
+from fusion.scheduler.device import Device, Processor
+from fusion.scheduler.formulas import Formulas
+from fusion.scheduler.schedule.stages import Schedule
+from fusion.scheduler.segment import Rejection
+
+Params = TypeVar("Params", bound=Hashable)
+Hardware = TypeVar("Hardware", bound=Device | Processor, covariant=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target(Generic[Hardware]):
+    """All that scheduling knows of a back end. `fusion.backends.interface.CodegenTarget` adds passes and a printer."""
+
+    device: Hardware
+    simt_schedulers: tuple[Scheduler[Any], ...]
+    """The schedulers for formulas without a matmul, in the order that they are asked."""
+    tensor_core_schedulers: tuple[Scheduler[Any], ...] = ()
+    """The schedulers for formulas with a matmul. If there are none, every matmul runs in ATen."""
+    raises_on_failed_check: bool = False
+    """True if a failed check on data raises in the caller, as it does in eager on a CPU. On a GPU it traps.
+
+    The caller then lives to see its tensors, so no input is written until every check has passed. Integer divisors
+    are checked too.
+    """
+
+    def scheduler_for(self, formulas: Formulas) -> Scheduler[Any] | Rejection:
+        """The first scheduler that accepts the formulas, or why each of them refuses."""
+        return _scheduler_for(self, formulas)
+
+
+@dataclass(frozen=True)
+class Scheduled:
+    """A kernel, and the work that it leaves to later kernels, which it reaches through workspaces."""
+
+    kernel: Schedule | None
+    rest: tuple[Formulas, ...] = ()
+
+
+class Scheduler(Protocol[Params]):
+    """A scheduler is a module with these members. It keeps no state."""
+
+    NAME: str
+
+    def accept(self, formulas: Formulas) -> Rejection | None:
+        """Says why it cannot run the formulas. It looks at structure alone: what it accepts, it runs at any size."""
+
+    def choose(self, formulas: Formulas, sizes: Evaluator, target: Target[Any]) -> Params:
+        """Picks parameters for one set of sizes. Similar sizes must give equal parameters, to share a kernel."""
+
+    def schedule(self, formulas: Formulas, params: Params) -> Scheduled:
+        """Builds the schedule that the parameters describe."""
+
+    def shrink(self, params: Params) -> Params:
+        """Gives parameters that need less shared memory, for a kernel that did not fit, or else the same ones."""
+
+
+def cannot_shrink(params: Params) -> Params:
+    """The `shrink` of a scheduler whose kernels fit the shared memory of every device as they are chosen."""
+    return params
+
+
+@functools.lru_cache(maxsize=1024)
+def _scheduler_for(target: Target[Any], formulas: Formulas) -> Scheduler[Any] | Rejection:
+    schedulers = target.simt_schedulers if formulas.contraction is None else target.tensor_core_schedulers
+    reasons = []
+    for scheduler in schedulers:
+        if (rejection := scheduler.accept(formulas)) is None:
+            return scheduler
+        reasons.append(f"{scheduler.NAME}: {rejection.reason}" if len(schedulers) > 1 else rejection.reason)
+    return Rejection("; ".join(reasons) or "this target has no tensor-core kernels")
