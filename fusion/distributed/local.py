@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fusion.distributed.packing import extents, own_chunk, reshaped, sizes_of, window
-from fusion.distributed.rules import is_product
-from fusion.distributed.sharding import Share
+from fusion.distributed.packing import extents, narrow_or_pad, own_chunk, reshaped, sizes_of
+from fusion.distributed.rules import is_matmul
+from fusion.distributed.sharding import LocalSpec
 from fusion.ir import primitives
 from fusion.ir import tensor as ir
 from fusion.ir.arithmetic import apply
@@ -18,7 +18,9 @@ from fusion.ir.scalar import ZERO, Scalar, as_index, constant
 from fusion.ir.tensor import Tensor
 
 
-def local_op(x: Tensor, values: Sequence[Tensor], shares: Sequence[Share], result: Share, sizes: Evaluator) -> Tensor:
+def local_op(
+    x: Tensor, values: Sequence[Tensor], specs: Sequence[LocalSpec], result: LocalSpec, sizes: Evaluator
+) -> Tensor:
     """`values` stand for the tensor operands of `x`, and `shares` say which parts of those they are."""
     given = iter(values)
     operands = tuple(next(given) if isinstance(each, Tensor) else each for each in x.operands)
@@ -30,24 +32,24 @@ def local_op(x: Tensor, values: Sequence[Tensor], shares: Sequence[Share], resul
         case ir.Random():
             return _own_part(replace(_with_own_offset(local), shape=extents(result.shape)), result)
         case ir.Slice():
-            starts = map(_local_start, x.scalars, sizes.all(x.scalars), shares[0].shape, shares[0].sizes)
+            starts = map(_local_start, x.scalars, sizes.all(x.scalars), specs[0].shape, specs[0].sizes)
             return replace(local, operands=(local.source, *starts))
-        case ir.Gather() if shares[0].sizes[local.dim] != shares[0].shape[local.dim]:
-            return _gather_from_shard(local, shares[0])
-        case ir.Scatter() if shares[0].sizes[local.dim] != shares[0].shape[local.dim]:
-            return _scatter_into_shard(local, shares[0])
+        case ir.Gather() if specs[0].sizes[local.dim] != specs[0].shape[local.dim]:
+            return _gather_from_shard(local, specs[0])
+        case ir.Scatter() if specs[0].sizes[local.dim] != specs[0].shape[local.dim]:
+            return _scatter_into_shard(local, specs[0])
         case ir.Pointwise(op="add" | "sub") if not adds_constants:
             terms = (each if isinstance(each, Tensor) else constant(0, each.dtype) for each in operands)
             return replace(local, operands=tuple(terms))
-        case ir.Call() if is_product(local) and not adds_constants:
+        case ir.Call() if is_matmul(local) and not adds_constants:
             return replace(local, operands=operands[:2])
     return local
 
 
-def _own_part(whole: Tensor, share: Share) -> Tensor:
+def _own_part(whole: Tensor, spec: LocalSpec) -> Tensor:
     """Of a value that depends on position alone. A kernel computes only the elements that are read."""
-    for axis, shard in share.sharding.shards.items():
-        whole = own_chunk(whole, shard, share.sharding.mesh.shape[axis], share.part(axis))
+    for axis, shard in spec.sharding.shards.items():
+        whole = own_chunk(whole, shard, spec.sharding.mesh.shape[axis], spec.coordinate(axis))
     return whole
 
 
@@ -64,7 +66,7 @@ def _local_start(start: Scalar, value: int, whole: int, own: int) -> Scalar:
     return start if own == whole else as_index(value * own // whole)
 
 
-def _positions(x: ir.Gather | ir.Scatter, source: Share, otherwise: int) -> tuple[Tensor, Tensor]:
+def _positions(x: ir.Gather | ir.Scatter, source: LocalSpec, otherwise: int) -> tuple[Tensor, Tensor]:
     """The index, counted from this rank's first element, and whether it is this rank's.
 
     Another rank's becomes `otherwise`. One that is nobody's becomes -1, which is an error on every rank.
@@ -74,7 +76,7 @@ def _positions(x: ir.Gather | ir.Scatter, source: Share, otherwise: int) -> tupl
 
     def number(value: int) -> Tensor:
         # As an element of an iota, it is a size and can be a kernel argument.
-        element = window(primitives.iota(as_index(whole + 1)), 0, value, 1)
+        element = narrow_or_pad(primitives.iota(as_index(whole + 1)), 0, value, 1)
         return primitives.broadcast(reshaped(element, ()), index.shape, ())
 
     def within(start: int, stop: int) -> Tensor:
@@ -86,17 +88,17 @@ def _positions(x: ir.Gather | ir.Scatter, source: Share, otherwise: int) -> tupl
     return pointwise("where", is_own, pointwise("sub", index, number(start)), others), is_own
 
 
-def _gather_from_shard(x: ir.Gather, source: Share) -> Tensor:
+def _gather_from_shard(x: ir.Gather, source: LocalSpec) -> Tensor:
     """A partial sum, to which the rank that has an element gives it. Adding -0.0 changes no number."""
     positions, is_own = _positions(x, source, otherwise=0)
-    not_empty = window(x.source, x.dim, 0, max(sizes_of(x.source)[x.dim], 1))
+    not_empty = narrow_or_pad(x.source, x.dim, 0, max(sizes_of(x.source)[x.dim], 1))
     return pointwise("where", is_own, primitives.gather(not_empty, positions, x.dim), constant(-0.0, x.dtype))
 
 
-def _scatter_into_shard(x: ir.Scatter, source: Share) -> Tensor:
+def _scatter_into_shard(x: ir.Scatter, source: LocalSpec) -> Tensor:
     """The updates for other ranks go to one more position, which is then dropped."""
     length = sizes_of(x)[x.dim]
     positions, _ = _positions(x, source, otherwise=length)
-    roomy = window(x.source, x.dim, 0, length + 1)
+    roomy = narrow_or_pad(x.source, x.dim, 0, length + 1)
     updated = primitives.scatter(roomy, positions, x.tensors[2], x.dim, adds=x.adds)
     return primitives.narrow(updated, [ZERO] * x.rank, x.shape)

@@ -42,7 +42,7 @@ class Mesh:
         positions = [self._positions[rank]]
         for axis in sorted(axes):
             stride, size = self._strides[axis], self._shape[axis]
-            positions = [each + (step - each // stride % size) * stride for each in positions for step in range(size)]
+            positions = [each + (index - each // stride % size) * stride for each in positions for index in range(size)]
         return tuple(self._ranks[position] for position in positions)
 
     @functools.cached_property

@@ -11,8 +11,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from fusion.distributed.packing import in_each_block, regrouped, sizes_of
-from fusion.distributed.resharding import Part
-from fusion.distributed.sharding import Sharding, Share
+from fusion.distributed.resharding import LocalTensor
+from fusion.distributed.sharding import LocalSpec, Sharding
 from fusion.ir import primitives
 
 
@@ -26,7 +26,7 @@ class Overlap:
 
 @dataclass(frozen=True)
 class Pieces:
-    run: int
+    period: int
     """A length that divides every chunk."""
     spans: tuple[range, ...]
     """What each piece has of every run."""
@@ -34,30 +34,34 @@ class Pieces:
     @staticmethod
     def of(extent: int, count: int, cuts: Iterable[tuple[Sharding, int]]) -> Pieces | None:
         """For a dim that is cut in all of these ways. None if one is uneven, or leaves nothing to cut."""
-        runs = 1
+        periods = 1
         for sharding, dim in cuts:
             shards = {axis: shard for axis, shard in sharding.shards.items() if shard.dim == dim}
             if any(shard.chunk for shard in shards.values()):
                 return None
-            runs = math.lcm(runs, math.prod(shard.blocks * sharding.mesh.shape[axis] for axis, shard in shards.items()))
-        run, rest = divmod(extent, runs)
-        if rest or (count := min(count, run)) < 2:
+            periods = math.lcm(
+                periods, math.prod(shard.blocks * sharding.mesh.shape[axis] for axis, shard in shards.items())
+            )
+        period, rest = divmod(extent, periods)
+        if rest or (count := min(count, period)) < 2:
             return None
-        return Pieces(run, tuple(range(run * each // count, run * (each + 1) // count) for each in range(count)))
+        return Pieces(
+            period, tuple(range(period * each // count, period * (each + 1) // count) for each in range(count))
+        )
 
-    def share(self, whole: Share, dim: int, span: range) -> Share:
+    def spec(self, whole: LocalSpec, dim: int, span: range) -> LocalSpec:
         shape = whole.shape
-        return replace(whole, shape=(*shape[:dim], shape[dim] // self.run * len(span), *shape[dim + 1 :]))
+        return replace(whole, shape=(*shape[:dim], shape[dim] // self.period * len(span), *shape[dim + 1 :]))
 
-    def take(self, part: Part, dim: int, span: range) -> Part:
-        x = part.value
-        piece = x and in_each_block(x, dim, sizes_of(x)[dim] // self.run, span.start, len(span))
-        return Part(self.share(part.share, dim, span), piece, part.ready)
+    def take(self, local: LocalTensor, dim: int, span: range) -> LocalTensor:
+        x = local.value
+        piece = x and in_each_block(x, dim, sizes_of(x)[dim] // self.period, span.start, len(span))
+        return LocalTensor(self.spec(local.spec, dim, span), piece, local.ready)
 
-    def join(self, pieces: Sequence[Part], dim: int, whole: Share) -> Part:
+    def join(self, pieces: Sequence[LocalTensor], dim: int, whole: LocalSpec) -> LocalTensor:
         ready, values = max(each.ready for each in pieces), [each.value for each in pieces if each.value is not None]
         if not values:
-            return Part(whole, None, ready)
-        runs = whole.sizes[dim] // self.run
-        apart = [regrouped(x, dim, 1, runs, len(span)) for x, span in zip(values, self.spans)]
-        return Part(whole, regrouped(primitives.cat(apart, dim + 1), dim, 2, whole.sizes[dim]), ready)
+            return LocalTensor(whole, None, ready)
+        periods = whole.sizes[dim] // self.period
+        apart = [regrouped(x, dim, 1, periods, len(span)) for x, span in zip(values, self.spans)]
+        return LocalTensor(whole, regrouped(primitives.cat(apart, dim + 1), dim, 2, whole.sizes[dim]), ready)

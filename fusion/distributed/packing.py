@@ -35,7 +35,7 @@ def regrouped(x: Tensor, dim: int, count: int, *sizes: int) -> Tensor:
     return reshaped(x, (*sizes_of(x)[:dim], *sizes, *sizes_of(x)[dim + count :]))
 
 
-def window(x: Tensor, dim: int, start: int, length: int) -> Tensor:
+def narrow_or_pad(x: Tensor, dim: int, start: int, length: int) -> Tensor:
     """`length` positions along `dim`. Those past its end are zero."""
     size = sizes_of(x)[dim]
     if (start, length) == (0, size):
@@ -50,13 +50,13 @@ def window(x: Tensor, dim: int, start: int, length: int) -> Tensor:
 def in_each_block(x: Tensor, dim: int, blocks: int, start: int, length: int) -> Tensor:
     """The same window of each of the equal blocks along `dim`."""
     if blocks == 1:
-        return window(x, dim, start, length)
+        return narrow_or_pad(x, dim, start, length)
     apart = regrouped(x, dim, 1, blocks, sizes_of(x)[dim] // blocks)
-    return regrouped(window(apart, dim + 1, start, length), dim, 2, blocks * length)
+    return regrouped(narrow_or_pad(apart, dim + 1, start, length), dim, 2, blocks * length)
 
 
-def own_chunk(x: Tensor, shard: Shard, parts: int, part: int) -> Tensor:
-    span = shard.span(sizes_of(x)[shard.dim], parts, part)
+def own_chunk(x: Tensor, shard: Shard, num_ranks: int, coordinate: int) -> Tensor:
+    span = shard.span(sizes_of(x)[shard.dim], num_ranks, coordinate)
     return in_each_block(x, shard.dim, shard.blocks, span.start if span else 0, len(span))
 
 
@@ -65,23 +65,23 @@ def resized(x: Tensor, shard: Shard, extent: int) -> Tensor:
     return in_each_block(x, shard.dim, shard.blocks, 0, extent // shard.blocks)
 
 
-def padded(x: Tensor, shard: Shard, parts: int, whole: int) -> Tensor:
+def padded(x: Tensor, shard: Shard, num_ranks: int, whole: int) -> Tensor:
     """A rank's chunks of a dim of the extent `whole`, as long as the first rank's."""
-    return resized(x, shard, shard.blocks * shard.chunk_size(whole, parts))
+    return resized(x, shard, shard.blocks * shard.chunk_size(whole, num_ranks))
 
 
-def dealt(x: Tensor, shard: Shard, parts: int) -> Tensor:
+def stack_chunks(x: Tensor, shard: Shard, num_ranks: int) -> Tensor:
     """Along a new first dim, the padded chunks of each rank."""
-    dim, blocks, chunk = shard.dim, shard.blocks, shard.chunk_size(sizes_of(x)[shard.dim], parts)
-    apart = regrouped(resized(x, shard, blocks * parts * chunk), dim, 1, blocks, parts, chunk)
+    dim, blocks, chunk = shard.dim, shard.blocks, shard.chunk_size(sizes_of(x)[shard.dim], num_ranks)
+    apart = regrouped(resized(x, shard, blocks * num_ranks * chunk), dim, 1, blocks, num_ranks, chunk)
     return regrouped(_moved(apart, dim + 1, 0), dim + 1, 2, blocks * chunk)
 
 
-def joined(x: Tensor, shard: Shard, whole: int) -> Tensor:
+def unstack_chunks(x: Tensor, shard: Shard, whole: int) -> Tensor:
     """Undoes `dealt`."""
-    dim, parts, length = shard.dim, sizes_of(x)[0], sizes_of(x)[shard.dim + 1]
+    dim, num_ranks, length = shard.dim, sizes_of(x)[0], sizes_of(x)[shard.dim + 1]
     apart = _moved(regrouped(x, dim + 1, 1, shard.blocks, length // shard.blocks), 0, dim + 1)
-    return resized(regrouped(apart, dim, 3, parts * length), shard, whole)
+    return resized(regrouped(apart, dim, 3, num_ranks * length), shard, whole)
 
 
 def _moved(x: Tensor, old: int, new: int) -> Tensor:

@@ -14,9 +14,9 @@ from fusion.distributed.local import local_op
 from fusion.distributed.overlap import Overlap, Pieces
 from fusion.distributed.packing import extents
 from fusion.distributed.propagate import Propagation
-from fusion.distributed.resharding import Part, Resharder, is_plain_copy
-from fusion.distributed.rules import product_links
-from fusion.distributed.sharding import Sharding, Share
+from fusion.distributed.resharding import LocalTensor, Resharder, is_plain_copy
+from fusion.distributed.rules import matmul_loops
+from fusion.distributed.sharding import LocalSpec, Sharding
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.graph import Graph
 from fusion.ir.movement import view_base
@@ -38,105 +38,105 @@ class Partition:
     ) -> None:
         self.graph, self.sizes, self.rank = graph, sizes, rank
         self.propagation = Propagation(graph, declared, sizes)
-        self.stages: dict[Tensor, int] = {}
+        self.rounds: dict[Tensor, int] = {}
         """The stage that the program has reached where it makes each value."""
-        self.last_stage = 0
+        self.last_round = 0
         self.local_extents: dict[Scalar, set[int]] = defaultdict(set)
         """What this rank has of each extent of the whole graph."""
         self.notes: list[str] = []
         self._pinned = pinned_forms(graph)
         self._resharder = Resharder()
-        self._parts: dict[Tensor, dict[Sharding, Part]] = defaultdict(dict)
+        self._locals: dict[Tensor, dict[Sharding, LocalTensor]] = defaultdict(dict)
         self._arguments: set[Tensor] = set()
 
         for x in graph.nodes:
             if isinstance(x, Input):
                 self._keep(x, self._argument(x))
             else:
-                self._keep(x, (x in overlaps and self._in_pieces(x, overlaps[x])) or self._in_one(x))
+                self._keep(x, (x in overlaps and self._op_in_pieces(x, overlaps[x])) or self._whole_op(x))
         self.inputs = tuple(self._nearest(x, None).value if isinstance(x, Tensor) else x for x in graph.inputs)
         """None stands for an input of which this rank has no part."""
-        self.outputs = tuple(map(self._fetch, (each.value for each in graph.outputs), self.propagation.outputs))
+        self.outputs = tuple(map(self._resharded, (each.value for each in graph.outputs), self.propagation.outputs))
         self.transfers, self.communicates = self._resharder.transfers, self._resharder.communicates
 
-    def _share(self, x: Tensor, sharding: Sharding) -> Share:
-        return Share(sharding, self.propagation.shape(x), self.rank)
+    def _spec(self, x: Tensor, sharding: Sharding) -> LocalSpec:
+        return LocalSpec(sharding, self.propagation.shape(x), self.rank)
 
-    def _argument(self, x: Input) -> Part:
-        share = self._share(x, self.propagation.sharding(x))
-        value = replace(x, shape=extents(share.sizes))
+    def _argument(self, x: Input) -> LocalTensor:
+        spec = self._spec(x, self.propagation.sharding(x))
+        value = replace(x, shape=extents(spec.sizes))
         self._arguments.add(value)
-        return Part(share, value if share.is_held else None, -1)
+        return LocalTensor(spec, value if spec.is_held else None, -1)
 
-    def _in_one(self, x: Tensor) -> Part:
+    def _whole_op(self, x: Tensor) -> LocalTensor:
         strategy = self.propagation.strategies[x]
-        operands = list(map(self._fetch, x.tensors, strategy.operands))
-        result = self._compute(x, operands, self._share(x, strategy.result))
-        self._place(result, max(result.ready, self.last_stage))
-        return self._resharder.reshard(result, self.propagation.sharding(x), x, self.last_stage)
+        operands = list(map(self._resharded, x.tensors, strategy.operands))
+        result = self._compute(x, operands, self._spec(x, strategy.result))
+        self._place(result, max(result.ready, self.last_round))
+        return self._resharder.reshard(result, self.propagation.sharding(x), x, self.last_round)
 
-    def _compute(self, x: Tensor, operands: Sequence[Part], share: Share) -> Part:
+    def _compute(self, x: Tensor, operands: Sequence[LocalTensor], spec: LocalSpec) -> LocalTensor:
         ready = max([0, *(each.ready for each in operands)])
-        if not share.is_held:
-            return Part(share, None, ready)
+        if not spec.is_held:
+            return LocalTensor(spec, None, ready)
         values = [each.value for each in operands if each.value is not None]
         if is_plain_copy(x) and isinstance(base := view_base(values[0]), Input) and base not in self._arguments:
-            return Part(share, values[0], ready)  # What a transfer gives has memory of its own already.
-        form = self._pinned.get(x, x)  # A later stage may compute it again, and compare it with this one's maximum.
-        return Part(share, local_op(form, values, [each.share for each in operands], share, self.sizes), ready)
+            return LocalTensor(spec, values[0], ready)  # What a transfer gives has memory of its own already.
+        pinned = self._pinned.get(x, x)  # A later stage may compute it again, and compare it with this one's maximum.
+        return LocalTensor(spec, local_op(pinned, values, [each.spec for each in operands], spec, self.sizes), ready)
 
-    def _in_pieces(self, x: Tensor, overlap: Overlap) -> Part | None:
+    def _op_in_pieces(self, x: Tensor, overlap: Overlap) -> LocalTensor | None:
         """The operands' pieces all set out at once. Each piece of the product then has a stage of its own."""
         strategy, dim = self.propagation.strategies[x], overlap.dim
         target, wanted = self.propagation.sharding(x), list(+self.propagation.wanted[x])
         if target.partial_axes and len(wanted) == 1:
             target = wanted[0]
-        link = next((each for each in product_links(x, self.sizes) if each.result == dim), None)
+        loop = next((each for each in matmul_loops(x, self.sizes) if each.result == dim), None)
         sources = list(map(self._nearest, x.tensors, strategy.operands))
         cuts = [(strategy.result, dim), (target, dim)]
-        for source, taken, own in zip(sources, strategy.operands, link.operands if link else ()):
-            cuts += [(source.share.sharding, own), (taken, own)] if own is not None else []
-        if link is None or (pieces := Pieces.of(self.sizes(x.shape[dim]), overlap.count, cuts)) is None:
+        for source, taken, own in zip(sources, strategy.operands, loop.operands if loop else ()):
+            cuts += [(source.spec.sharding, own), (taken, own)] if own is not None else []
+        if loop is None or (pieces := Pieces.of(self.sizes(x.shape[dim]), overlap.count, cuts)) is None:
             self.notes.append(f"a product is not cut for overlap, as its dim {dim} has no equal chunks to cut")
             return None
 
-        uncut = [each for each in zip(x.tensors, strategy.operands, link.operands) if each[2] is None]
-        shared = {(y, taken): self._fetch(y, taken) for y, taken, _ in uncut}
-        now, results = self.last_stage, []
+        uncut = [each for each in zip(x.tensors, strategy.operands, loop.operands) if each[2] is None]
+        shared = {(y, taken): self._resharded(y, taken) for y, taken, _ in uncut}
+        current_round, results = self.last_round, []
         for number, span in enumerate(pieces.spans):
             operands = [
                 shared[y, taken]
                 if own is None
-                else self._resharder.reshard(pieces.take(part, own, span), taken, y, now)
-                for y, part, taken, own in zip(x.tensors, sources, strategy.operands, link.operands)
+                else self._resharder.reshard(pieces.take(local, own, span), taken, y, current_round)
+                for y, local, taken, own in zip(x.tensors, sources, strategy.operands, loop.operands)
             ]
-            piece = self._compute(x, operands, pieces.share(self._share(x, strategy.result), dim, span))
-            piece = replace(piece, ready=max(piece.ready, now) + number)
+            piece = self._compute(x, operands, pieces.spec(self._spec(x, strategy.result), dim, span))
+            piece = replace(piece, ready=max(piece.ready, current_round) + number)
             self._place(piece, piece.ready)
             results.append(self._resharder.reshard(piece, target, x, piece.ready))
-        return pieces.join(results, dim, self._share(x, target))
+        return pieces.join(results, dim, self._spec(x, target))
 
-    def _fetch(self, x: Tensor, target: Sharding) -> Part:
+    def _resharded(self, x: Tensor, target: Sharding) -> LocalTensor:
         # Of a partial value, the fullest form that anyone wants comes first, as the others can be sliced from it.
         wanted = +self.propagation.wanted[x] if self.propagation.sharding(x).partial_axes else ()
         for sharding in (*sorted(wanted, key=lambda each: len(each.shards)), target):
-            if sharding not in self._parts[x]:
-                self._keep(x, self._resharder.reshard(self._nearest(x, sharding), sharding, x, self.last_stage))
-        return self._parts[x][target]
+            if sharding not in self._locals[x]:
+                self._keep(x, self._resharder.reshard(self._nearest(x, sharding), sharding, x, self.last_round))
+        return self._locals[x][target]
 
-    def _nearest(self, x: Tensor, target: Sharding | None) -> Part:
+    def _nearest(self, x: Tensor, target: Sharding | None) -> LocalTensor:
         """With no target, the part that was made first."""
-        parts = self._parts[x]
-        return parts[min(parts, key=lambda each: self.propagation.cost(x, each, target) if target else 0)]
+        made = self._locals[x]
+        return made[min(made, key=lambda each: self.propagation.cost(x, each, target) if target else 0)]
 
-    def _keep(self, x: Tensor, part: Part) -> None:
-        self._parts[x][part.share.sharding] = part
-        self._place(part, max(part.ready, self.last_stage))
-        if part.share.is_held:
-            for extent, size in zip(x.shape, part.share.sizes):
+    def _keep(self, x: Tensor, local: LocalTensor) -> None:
+        self._locals[x][local.spec.sharding] = local
+        self._place(local, max(local.ready, self.last_round))
+        if local.spec.is_held:
+            for extent, size in zip(x.shape, local.spec.sizes):
                 self.local_extents[extent].add(size)
 
-    def _place(self, part: Part, stage: int) -> None:
-        self.last_stage = max(self.last_stage, stage)
-        if part.value is not None:
-            self.stages.setdefault(part.value, stage)
+    def _place(self, local: LocalTensor, at_round: int) -> None:
+        self.last_round = max(self.last_round, at_round)
+        if local.value is not None:
+            self.rounds.setdefault(local.value, at_round)

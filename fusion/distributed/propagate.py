@@ -13,9 +13,9 @@ from dataclasses import dataclass, replace
 
 from fusion.distributed.extern_calls import is_bundle, is_from_bundle, shape_of
 from fusion.distributed.mesh import EVERYWHERE, Mesh
-from fusion.distributed.rules import Rule, Site, is_product
-from fusion.distributed.sharding import PLAIN, REPLICATED, Partial, Placement, Remainder, Shard, Sharding, Sizes
-from fusion.distributed.transforms import cost
+from fusion.distributed.rules import OpOnAxis, Rule, is_matmul
+from fusion.distributed.sharding import PLAIN, REPLICATED, LocalShape, Partial, Placement, Shard, Sharding, Sizes
+from fusion.distributed.transforms import reshard_cost
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.graph import Graph
 from fusion.ir.movement import VIEWS
@@ -41,7 +41,7 @@ class Propagation:
         self._declared = declared
         self._uses = Counter(x for each in graph.nodes for x in set(each.tensors))
         self._uses.update({output.value for output in graph.outputs})
-        self._data: dict[Tensor, float] = {}
+        self._cost_factors: dict[Tensor, float] = {}
 
         computed = [x for x in graph.nodes if not (isinstance(x, Input) or is_from_bundle(x))]
         for x in computed:
@@ -60,7 +60,7 @@ class Propagation:
         return self.sizes.all(shape_of(x))
 
     def cost(self, x: Tensor, source: Sharding, target: Sharding) -> float:
-        return 0 if source == target else cost(source, target, self.shape(x), x.dtype.itemsize)
+        return 0 if source == target else reshard_cost(source, target, self.shape(x), x.dtype.itemsize)
 
     def _mesh_of_operands(self, x: Tensor) -> Mesh:
         meshes = [mesh for each in _by_precedence(x) if (mesh := self.sharding(each).mesh) != EVERYWHERE]
@@ -83,11 +83,11 @@ class Propagation:
         found = self.sharding(x)
         if x in self._declared and not found.partial_axes:
             return found
-        left, placements = Remainder(self.shape(x)), []
-        for each, parts in zip(found.placements, found.mesh.shape):
+        left, placements = LocalShape(self.shape(x)), []
+        for each, num_ranks in zip(found.placements, found.mesh.shape):
             plain = replace(each, chunk=None) if isinstance(each, Shard) and self._is_known(x, each) else REPLICATED
-            placements.append(plain if left.fits(plain, parts) else REPLICATED)
-            left = left.cut(placements[-1], parts)
+            placements.append(plain if left.fits(plain, num_ranks) else REPLICATED)
+            left = left.cut(placements[-1], num_ranks)
         return Sharding(found.mesh, tuple(placements))
 
     def _is_known(self, x: Tensor, shard: Shard) -> bool:
@@ -118,18 +118,18 @@ class Propagation:
         ends = [each.placements for each in wanted if each.mesh.shape == mesh.shape]
         changes_mesh = any(self.sharding(operand).mesh not in (mesh, EVERYWHERE) for operand in x.tensors)
 
-        def extend(site: Site, chosen: tuple[Rule, ...]) -> Iterator[tuple[Rule, ...]]:
+        def extend(op: OpOnAxis, chosen: tuple[Rule, ...]) -> Iterator[tuple[Rule, ...]]:
             if (axis := len(chosen)) == mesh.ndim:
                 yield chosen
                 return
             here = [each[axis] for each in given]
-            rules = site.rules(here, [each[axis] for each in ends])
+            rules = op.rules(here, [each[axis] for each in ends])
             for rule in rules if changes_mesh else _without_waste(x, here, rules):
-                yield from extend(site.after(rule, parts[axis + 1]), (*chosen, rule))
+                yield from extend(op.after(rule, num_ranks[axis + 1]), (*chosen, rule))
 
-        parts = (*mesh.shape, 1)
-        whole = tuple(Remainder(self.shape(each)) for each in x.tensors)
-        for rules in extend(Site(x, self.sizes, parts[0], whole, Remainder(self.shape(x))), ()):
+        num_ranks = (*mesh.shape, 1)
+        whole = tuple(LocalShape(self.shape(each)) for each in x.tensors)
+        for rules in extend(OpOnAxis(x, self.sizes, num_ranks[0], whole, LocalShape(self.shape(x))), ()):
             operands = (Sharding(mesh, tuple(rule.operands[at] for rule in rules)) for at in range(len(given)))
             yield Strategy(tuple(operands), Sharding(mesh, tuple(rule.result for rule in rules)))
 
@@ -144,10 +144,10 @@ class Propagation:
     def _score(self, x: Tensor, strategy: Strategy, wanted: Sequence[Sharding], is_final: bool) -> tuple[float, ...]:
         """The least is the best."""
         result = strategy.result
-        fetching = {each: self._fetching(*each) for each in zip(x.tensors, strategy.operands)}
-        before, after = sum(fetching.values()), self._delivering(x, result, wanted)
+        operand_costs = {each: self._operand_cost(*each) for each in zip(x.tensors, strategy.operands)}
+        before, after = sum(operand_costs.values()), self._result_cost(x, result, wanted)
         # A product's second operand is the weight. It moves only to give the very result that was declared.
-        moves_weight = is_product(x) and fetching[x.tensors[1], strategy.operands[1]] > 0
+        moves_weight = is_matmul(x) and operand_costs[x.tensors[1], strategy.operands[1]] > 0
         # A sum is reduced as early as is no dearer, which leaves the rest of its chain to fuse with what follows.
         partials = len(result.partial_axes) if is_final else -len(result.partial_axes)
         return (
@@ -159,27 +159,27 @@ class Propagation:
             partials,
         )
 
-    def _fetching(self, x: Tensor, target: Sharding) -> float:
+    def _operand_cost(self, x: Tensor, target: Sharding) -> float:
         """What it costs to have `x` in one more sharding."""
         sources = (self.sharding(x), *+self.wanted[x])
-        return min(self.cost(x, source, target) for source in sources) * self._share_of_data(x)
+        return min(self.cost(x, source, target) for source in sources) * self._cost_factor(x)
 
-    def _delivering(self, x: Tensor, source: Sharding, targets: Sequence[Sharding]) -> float:
+    def _result_cost(self, x: Tensor, source: Sharding, targets: Sequence[Sharding]) -> float:
         total, sources = 0.0, [source]
         for target in sorted(targets, key=lambda each: len(each.shards)):
             total += min(self.cost(x, each, target) for each in sources)
             sources.append(target)
         return total
 
-    def _share_of_data(self, x: Tensor) -> float:
+    def _cost_factor(self, x: Tensor) -> float:
         """Less than 1 for a broadcast, whose source can move in its place."""
-        if x not in self._data:
+        if x not in self._cost_factors:
             source = x
             while source not in self._declared and (isinstance(source, Broadcast) or _is_cast(source)):
                 source = source.source
             is_smaller = math.prod(self.shape(source)) < math.prod(self.shape(x))
-            self._data[x] = 0.5 if is_smaller else 1
-        return self._data[x]
+            self._cost_factors[x] = 0.5 if is_smaller else 1
+        return self._cost_factors[x]
 
 
 def _without_waste(x: Tensor, given: Sequence[Placement], rules: list[Rule]) -> list[Rule]:
@@ -191,7 +191,7 @@ def _without_waste(x: Tensor, given: Sequence[Placement], rules: list[Rule]) -> 
 
 
 def _by_precedence(x: Tensor) -> Sequence[Tensor]:
-    return (x.tensors[1], *x.tensors) if is_product(x) else x.tensors
+    return (x.tensors[1], *x.tensors) if is_matmul(x) else x.tensors
 
 
 def _is_cast(x: Tensor) -> bool:

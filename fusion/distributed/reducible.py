@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 
-from fusion.distributed.packing import regrouped, window
+from fusion.distributed.packing import narrow_or_pad, regrouped
 from fusion.ir.dtypes import DataType, Kind
 from fusion.ir.ops import lowest
 from fusion.ir.primitives import cast, cat, pointwise
@@ -29,8 +29,8 @@ def encoded(x: Tensor, op: str, dim: int) -> Tensor:
 def decoded(wire: Tensor, op: str, dtype: DataType) -> Tensor:
     """The dim that was added is now the first."""
     if _marks_nans(dtype, op):
-        is_nan = pointwise("ne", window(wire, 0, 1, 1), constant(0, wire.dtype))
-        wire = pointwise("where", is_nan, constant(math.nan, wire.dtype), window(wire, 0, 0, 1))
+        is_nan = pointwise("ne", narrow_or_pad(wire, 0, 1, 1), constant(0, wire.dtype))
+        wire = pointwise("where", is_nan, constant(math.nan, wire.dtype), narrow_or_pad(wire, 0, 0, 1))
     return cast(regrouped(_in_signed_order(wire, dtype, op), 0, 1), dtype)
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from fusion.distributed.extern_calls import independent_dims
-from fusion.distributed.sharding import REPLICATED, SUM, Partial, Placement, Remainder, Shard, Sizes
+from fusion.distributed.sharding import REPLICATED, SUM, LocalShape, Partial, Placement, Shard, Sizes
 from fusion.ir import tensor as ir
 from fusion.ir.arithmetic import is_exact_cast
 from fusion.ir.dtypes import DataType, Kind
@@ -24,7 +24,7 @@ class Rule(NamedTuple):
     result: Placement
 
 
-class Link(NamedTuple):
+class Loop(NamedTuple):
     """One loop of an op: the dim of each operand that it runs along, and that of the result, unless it is reduced."""
 
     operands: tuple[int | None, ...]
@@ -36,18 +36,18 @@ class Link(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Site:
+class OpOnAxis:
     """An op, as one axis of `parts` ranks finds it after the earlier axes have cut its tensors."""
 
     x: Tensor
     sizes: Evaluator
-    parts: int
-    operands: tuple[Remainder, ...]
-    result: Remainder
+    num_ranks: int
+    operands: tuple[LocalShape, ...]
+    result: LocalShape
 
-    def after(self, rule: Rule, parts: int) -> Site:
-        operands = tuple(each.cut(placement, self.parts) for each, placement in zip(self.operands, rule.operands))
-        return Site(self.x, self.sizes, parts, operands, self.result.cut(rule.result, self.parts))
+    def after(self, rule: Rule, num_ranks: int) -> OpOnAxis:
+        operands = tuple(each.cut(placement, self.num_ranks) for each, placement in zip(self.operands, rule.operands))
+        return OpOnAxis(self.x, self.sizes, num_ranks, operands, self.result.cut(rule.result, self.num_ranks))
 
     def rules(self, given: Sequence[Placement], wanted: Collection[Placement]) -> list[Rule]:
         """Those worth weighing, if the operands are placed as `given` and users want the result as in `wanted`."""
@@ -60,20 +60,22 @@ class Site:
     def _sharded(self, given: Sequence[Placement], ends: Sequence[Shard]) -> Iterator[Rule]:
         if isinstance(self.x, ir.Reshape):
             for shard in given:
-                if isinstance(shard, Shard) and (end := _reshaped(shard, self.operands[0], self.result, self.parts)):
+                if isinstance(shard, Shard) and (
+                    end := _reshaped(shard, self.operands[0], self.result, self.num_ranks)
+                ):
                     yield Rule((shard,), end)
             for end in ends:
-                if start := _reshaped(end, self.result, self.operands[0], self.parts):
+                if start := _reshaped(end, self.result, self.operands[0], self.num_ranks):
                     yield Rule((start,), end)
             return
-        links = list(_links(self.x, self.sizes))
+        loops = list(_loops(self.x, self.sizes))
         for position, shard in enumerate(given):
             if isinstance(shard, Shard):
-                yield from (link.cut_like(shard) for link in links if link.operands[position] == shard.dim)
+                yield from (loop.cut_like(shard) for loop in loops if loop.operands[position] == shard.dim)
                 if isinstance(self.x, ir.Slice):
                     yield from self._whole_blocks(shard)
         for end in ends:
-            yield from (link.cut_like(end) for link in links if link.result == end.dim)
+            yield from (loop.cut_like(end) for loop in loops if loop.result == end.dim)
 
     def _whole_blocks(self, shard: Shard) -> Iterator[Rule]:
         """A slice of whole blocks, such as the gate of a joint projection, is a slice of each rank's chunks."""
@@ -86,7 +88,7 @@ class Site:
 
     def _fits(self, rule: Rule) -> bool:
         pairs = zip((*self.operands, self.result), (*rule.operands, rule.result))
-        if not all(each.fits(placement, self.parts) for each, placement in pairs):
+        if not all(each.fits(placement, self.num_ranks) for each, placement in pairs):
             return False
         match self.x, *rule.operands:
             case ir.Gather(dim=dim) | ir.Scatter(dim=dim), Shard() as shard, *_ if shard.dim == dim:
@@ -94,27 +96,27 @@ class Site:
             case ir.Matmul(block=int(block)), Shard() as shard, *_ if rule.result == SUM:
                 # Terms that share a scale stay together.
                 depth, is_ragged = self.operands[0].sizes[-1], shard.dim in self.operands[0].ragged
-                return not (shard.chunk or is_ragged or depth % (shard.blocks * self.parts * block))
+                return not (shard.chunk or is_ragged or depth % (shard.blocks * self.num_ranks * block))
         return True
 
 
-def _links(x: Tensor, sizes: Evaluator) -> Iterator[Link]:
+def _loops(x: Tensor, sizes: Evaluator) -> Iterator[Loop]:
     shape, shapes = sizes.all(x.shape), [sizes.all(each.shape) for each in x.tensors]
     dims = range(x.rank)
 
-    def along(chosen: Callable[[int], bool]) -> Iterator[Link]:
-        return (Link((dim,) * len(shapes), dim) for dim in dims if chosen(dim))
+    def along(chosen: Callable[[int], bool]) -> Iterator[Loop]:
+        return (Loop((dim,) * len(shapes), dim) for dim in dims if chosen(dim))
 
     match x:
         case ir.Pointwise() | ir.Copy() | ir.Full() | ir.Iota():
             yield from along(lambda _: True)
         case ir.Random():
-            yield from (Link((None,) * len(shapes), dim) for dim in dims)
+            yield from (Loop((None,) * len(shapes), dim) for dim in dims)
         case ir.Broadcast():
             kept = {new: old for old, new in enumerate(x.dims) if shapes[0][old] == shape[new]}
-            yield from (Link((kept.get(dim),), dim) for dim in dims)
+            yield from (Loop((kept.get(dim),), dim) for dim in dims)
         case ir.Permute():
-            yield from (Link((old,), new) for new, old in enumerate(x.dims))
+            yield from (Loop((old,), new) for new, old in enumerate(x.dims))
         case ir.Slice() | ir.Pad():
             starts = sizes.all(x.scalars[len(x.scalars) - x.rank :])
             yield from along(lambda dim: starts[dim] == 0 and shapes[0][dim] == shape[dim])
@@ -122,61 +124,61 @@ def _links(x: Tensor, sizes: Evaluator) -> Iterator[Link]:
             yield from along(lambda dim: dim != x.dim)
         case ir.Scatter():
             yield from along(lambda dim: dim != x.dim and shapes[0][dim] == shapes[1][dim])
-            yield Link((x.dim, None, None), x.dim)
+            yield Loop((x.dim, None, None), x.dim)
         case ir.Gather():
             yield from along(lambda dim: dim != x.dim and shapes[0][dim] == shapes[1][dim])
-            yield Link((None, x.dim), x.dim)
+            yield Loop((None, x.dim), x.dim)
             if x.dtype is not DataType.Float8_e8m0fnu:  # It has no zero for the ranks that lack an element.
-                yield Link((x.dim, None), SUM)
+                yield Loop((x.dim, None), SUM)
         case ir.Reduce():
             left = iter(dims)
-            yield from (Link((dim,), Partial(x.op) if dim in x.dims else next(left)) for dim in range(x.source.rank))
+            yield from (Loop((dim,), Partial(x.op) if dim in x.dims else next(left)) for dim in range(x.source.rank))
         case Routine():
-            yield from (Link(*each) for each in independent_dims(x, sizes))
-        case _ if is_product(x):
-            yield from product_links(x, sizes)
+            yield from (Loop(*each) for each in independent_dims(x, sizes))
+        case _ if is_matmul(x):
+            yield from matmul_loops(x, sizes)
 
 
-def is_product(x: Tensor) -> bool:
+def is_matmul(x: Tensor) -> bool:
     return isinstance(x, ir.Matmul) or (isinstance(x, ir.Call) and x.op in ("matmul", "linear"))
 
 
-def product_links(x: Tensor, sizes: Evaluator) -> Iterator[Link]:
+def matmul_loops(x: Tensor, sizes: Evaluator) -> Iterator[Loop]:
     shape, (a, b, *others) = sizes.all(x.shape), [sizes.all(each.shape) for each in x.tensors]
     last = x.rank - 1
 
-    def link(left: int | None, right: int | None, result: int | Partial) -> Link:
+    def loop(left: int | None, right: int | None, result: int | Partial) -> Loop:
         """Scales have the dims of their matrices, a bias that of the columns, and bounds none."""
         if isinstance(x, ir.Matmul):
-            return Link((left, right, *(left, right)[: len(x.scales)], *(None for _ in x.bounds)), result)
+            return Loop((left, right, *(left, right)[: len(x.scales)], *(None for _ in x.bounds)), result)
         biases = (0 if result == last and bias == shape[-1:] else None for bias in others)
-        return Link((left, right, *biases), result)
+        return Loop((left, right, *biases), result)
 
     if isinstance(x, ir.Matmul) and x.grouping is not None:
         if not x.grouping.packed:
-            yield link(None, len(b) - 1, last)
+            yield loop(None, len(b) - 1, last)
     elif isinstance(x, ir.Call) and x.op == "linear":
-        yield from (link(None, 0, last), link(len(a) - 1, 1, SUM), *(link(dim, None, dim) for dim in range(last)))
+        yield from (loop(None, 0, last), loop(len(a) - 1, 1, SUM), *(loop(dim, None, dim) for dim in range(last)))
     else:
         batch = max(len(a), len(b), 2) - 2
         for dim in range(batch):
             own = ((each, dim - batch + len(each) - 2) for each in (a, b))
             left, right = (at if at >= 0 and each[at] == shape[dim] else None for each, at in own)
-            yield link(left, right, dim)
+            yield loop(left, right, dim)
         if len(b) > 1:
-            yield link(None, len(b) - 1, last)
+            yield loop(None, len(b) - 1, last)
         if len(a) > 1:
-            yield link(len(a) - 2, None, batch)
-        yield link(len(a) - 1, max(len(b) - 2, 0), SUM)
+            yield loop(len(a) - 2, None, batch)
+        yield loop(len(a) - 1, max(len(b) - 2, 0), SUM)
 
 
-def _linear(site: Site, given: Sequence[Placement]) -> Iterator[Rule]:
+def _linear(op: OpOnAxis, given: Sequence[Placement]) -> Iterator[Rule]:
     """The rules that keep an operand partial, where the op is linear in it and has no more elements."""
-    x = site.x
+    x = op.x
     if any(isinstance(each, Shard) for each in given):
         return  # That operand would have to be gathered, and the result would still have to be reduced.
     for position, partial in enumerate(given):
-        if not isinstance(partial, Partial) or math.prod(site.result.sizes) > math.prod(site.operands[position].sizes):
+        if not isinstance(partial, Partial) or math.prod(op.result.sizes) > math.prod(op.operands[position].sizes):
             continue
         alone = Rule(tuple(partial if each == position else REPLICATED for each in range(len(given))), partial)
         match x:
@@ -196,27 +198,27 @@ def _linear(site: Site, given: Sequence[Placement]) -> Iterator[Rule]:
                 yield alone
             case ir.Gather() if position == 0:
                 yield alone
-            case _ if is_product(x) and position < 2:
+            case _ if is_matmul(x) and position < 2:
                 yield alone
 
 
-def _reshaped(shard: Shard, old: Remainder, new: Remainder, parts: int) -> Shard | None:
+def _reshaped(shard: Shard, old: LocalShape, new: LocalShape, num_ranks: int) -> Shard | None:
     """The shard of the new shape that has the same elements, if there is one."""
-    if not old.fits(shard, parts):
+    if not old.fits(shard, num_ranks):
         return None
-    before, after = _as_if_not_empty(old.sizes, parts), _as_if_not_empty(new.sizes, parts)
+    before, after = _as_if_not_empty(old.sizes, num_ranks), _as_if_not_empty(new.sizes, num_ranks)
     if math.prod(before) != math.prod(after):
         return None
     inner = math.prod(before[shard.dim + 1 :])
     blocks = math.prod(before[: shard.dim]) * shard.blocks
-    block, chunk = before[shard.dim] // shard.blocks * inner, shard.chunk_size(before[shard.dim], parts) * inner
+    block, chunk = before[shard.dim] // shard.blocks * inner, shard.chunk_size(before[shard.dim], num_ranks) * inner
     # Several dims fit if one rank has it all. The innermost of those is in the fewest blocks.
     for dim in sorted(range(len(after)), key=lambda dim: (True, dim) if after[dim] == 1 else (False, -dim)):
         outer, inner = math.prod(after[:dim]), math.prod(after[dim + 1 :])
         if blocks % outer or block % inner or chunk % inner:
             continue
         found = Shard(dim, blocks // outer)
-        if found.chunk_size(after[dim], parts) != chunk // inner:
+        if found.chunk_size(after[dim], num_ranks) != chunk // inner:
             found = replace(found, chunk=chunk // inner)
         is_unchanged = found == Shard(dim) and shard == Shard(shard.dim) and after[dim] == before[shard.dim]
         if is_unchanged or not (shard.dim in old.ragged or dim in new.ragged):
@@ -224,6 +226,6 @@ def _reshaped(shard: Shard, old: Remainder, new: Remainder, parts: int) -> Shard
     return None
 
 
-def _as_if_not_empty(sizes: Sizes, parts: int) -> Sizes:
+def _as_if_not_empty(sizes: Sizes, num_ranks: int) -> Sizes:
     """So that an empty batch is sharded as any other is."""
-    return tuple(size or parts for size in sizes)
+    return tuple(size or num_ranks for size in sizes)

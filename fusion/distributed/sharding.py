@@ -15,7 +15,7 @@ Sizes: TypeAlias = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Replicated:
+class Replicate:
     def __repr__(self) -> str:
         return "replicated"
 
@@ -39,13 +39,13 @@ class Shard:
     chunk: int | None = None
     """The length of a chunk, if it is not that of `torch.chunk`, as when a dim of whole heads is flattened."""
 
-    def chunk_size(self, extent: int, parts: int) -> int:
-        return self.chunk or -(-(extent // self.blocks) // parts)
+    def chunk_size(self, extent: int, num_ranks: int) -> int:
+        return self.chunk or -(-(extent // self.blocks) // num_ranks)
 
-    def span(self, extent: int, parts: int, part: int) -> range:
+    def span(self, extent: int, num_ranks: int, coordinate: int) -> range:
         """The positions in each block that one rank has."""
-        chunk = self.chunk_size(extent, parts)
-        return range(extent // self.blocks)[part * chunk : (part + 1) * chunk]
+        chunk = self.chunk_size(extent, num_ranks)
+        return range(extent // self.blocks)[coordinate * chunk : (coordinate + 1) * chunk]
 
     def __repr__(self) -> str:
         return (
@@ -53,9 +53,9 @@ class Shard:
         )
 
 
-Placement: TypeAlias = Replicated | Partial | Shard
+Placement: TypeAlias = Replicate | Partial | Shard
 
-REPLICATED, SUM = Replicated(), Partial("sum")
+REPLICATED, SUM = Replicate(), Partial("sum")
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ PLAIN = Sharding.whole(EVERYWHERE)
 
 
 @dataclass(frozen=True)
-class Share:
+class LocalSpec:
     """What one rank has of a tensor. `shape` is that of the whole."""
 
     sharding: Sharding
@@ -137,33 +137,33 @@ class Share:
     def box(self) -> tuple[range, ...]:
         return self.sharding.box(self.shape, self.coordinates or ())
 
-    def part(self, axis: int) -> int:
+    def coordinate(self, axis: int) -> int:
         assert self.coordinates is not None
         return self.coordinates[axis]
 
     def is_first(self, axes: Sequence[int]) -> bool:
-        return not any(map(self.part, axes))
+        return not any(map(self.coordinate, axes))
 
 
 @dataclass(frozen=True)
-class Remainder:
+class LocalShape:
     """What the axes so far have left of a tensor on the first rank, and the dims of which others have less."""
 
     sizes: Sizes
     ragged: frozenset[int] = frozenset()
 
-    def fits(self, placement: Placement, parts: int) -> bool:
+    def fits(self, placement: Placement, num_ranks: int) -> bool:
         """Whether the next axis can place it so. Where ranks differ, only `torch.chunk` means the same to all."""
         if not isinstance(placement, Shard) or placement == Shard(placement.dim):
             return True
         size = self.sizes[placement.dim]
-        covers = placement.chunk_size(size, parts) * parts * placement.blocks >= size
+        covers = placement.chunk_size(size, num_ranks) * num_ranks * placement.blocks >= size
         return placement.dim not in self.ragged and size % placement.blocks == 0 and covers
 
-    def cut(self, placement: Placement, parts: int) -> Remainder:
+    def cut(self, placement: Placement, num_ranks: int) -> LocalShape:
         if not isinstance(placement, Shard):
             return self
         dim, size = placement.dim, self.sizes[placement.dim]
-        left = placement.blocks * len(placement.span(size, parts, 0))
+        left = placement.blocks * len(placement.span(size, num_ranks, 0))
         sizes = (*self.sizes[:dim], left, *self.sizes[dim + 1 :])
-        return Remainder(sizes, self.ragged if left * parts == size else self.ragged | {dim})
+        return LocalShape(sizes, self.ragged if left * num_ranks == size else self.ragged | {dim})

@@ -19,7 +19,7 @@ from fusion.runtime import Executor, Fallback, Report
 from fusion.runtime.caches import Bounded
 
 
-class Work(Protocol):
+class Runner(Protocol):
     """What a call comes down to, once its checks have passed. An `Executor` is one."""
 
     def run(self, tensors: Sequence[Tensor], /) -> object: ...
@@ -27,13 +27,13 @@ class Work(Protocol):
     def explain(self, tensors: Sequence[Tensor], /) -> Report: ...
 
 
-Prepare: TypeAlias = Callable[..., Work]
+Prepare: TypeAlias = Callable[..., Runner]
 """Takes a call's options, then its arguments. It raises if they are bad, and keeps none of the tensors."""
 
-_checked: Bounded[Hashable, Work] = Bounded(4096)
+_checked: Bounded[Hashable, Runner] = Bounded(4096)
 _adding = threading.Lock()
 _REPORTS: ContextVar[list[Report] | None] = ContextVar("reports", default=None)
-_PREPARED: ContextVar[list[tuple[Work, list[Tensor]]] | None] = ContextVar("prepared", default=None)
+_PREPARED: ContextVar[list[tuple[Runner, list[Tensor]]] | None] = ContextVar("prepared", default=None)
 
 
 def call(prepare: Prepare, options: tuple[Hashable, ...], arguments: tuple[Argument, ...]) -> object:
@@ -50,16 +50,16 @@ def call(prepare: Prepare, options: tuple[Hashable, ...], arguments: tuple[Argum
         prepared.append((prepare(*options, *arguments), tensors))
         return None
     try:
-        work = _checked[_signature(prepare, options, nesting, tensors)]
+        runner = _checked[_signature(prepare, options, nesting, tensors)]
     except (AttributeError, KeyError, RuntimeError, TypeError):
-        work = None  # The call is new or bad, and `prepare` will say which.
-    if work is None:
-        work = prepare(*options, *arguments)
+        runner = None  # The call is new or bad, and `prepare` will say which.
+    if runner is None:
+        runner = prepare(*options, *arguments)
         with _adding:
-            _checked.put(_signature(prepare, options, nesting, tensors), work)
+            _checked.put(_signature(prepare, options, nesting, tensors), runner)
     if (reports := _REPORTS.get()) is None:
-        return work.run(tensors)
-    reports.append(work.explain(tensors))
+        return runner.run(tensors)
+    reports.append(runner.explain(tensors))
     return None
 
 
@@ -86,9 +86,9 @@ def explain(function: Callable[..., object], /, *args: Any, **kwargs: Any) -> Re
     return reports[0]
 
 
-def prepared_by(function: Callable[[], object]) -> list[tuple[Work, list[Tensor]]]:
+def prepared_by(function: Callable[[], object]) -> list[tuple[Runner, list[Tensor]]]:
     """The work that a function would do, and on which tensors. Those may be fake."""
-    prepared: list[tuple[Work, list[Tensor]]] = []
+    prepared: list[tuple[Runner, list[Tensor]]] = []
     token = _PREPARED.set(prepared)
     try:
         function()
@@ -111,14 +111,14 @@ def _executor(build: Callable[..., Graph], parameters: tuple[Hashable, ...], bac
 class OnViews:
     """Work on views of a call's tensors."""
 
-    work: Work
+    runner: Runner
     views: Callable[..., Sequence[Tensor]]
 
     def run(self, tensors: Sequence[Tensor]) -> None:
-        self.work.run(self.views(*tensors))
+        self.runner.run(self.views(*tensors))
 
     def explain(self, tensors: Sequence[Tensor]) -> Report:
-        return self.work.explain(self.views(*tensors))
+        return self.runner.explain(self.views(*tensors))
 
 
 @dataclass(frozen=True)

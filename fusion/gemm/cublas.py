@@ -8,9 +8,9 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from fusion.gemm.calls import InTorch, Work
+from fusion.gemm.calls import InTorch, Runner
 from fusion.gemm.checks import misalignment
-from fusion.gemm.problems import Addend, of_no_terms
+from fusion.gemm.problems import Addend, empty_gemm
 from fusion.runtime import Fallback
 
 Arrange: TypeAlias = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]
@@ -23,14 +23,14 @@ FP8_MULTIPLE = 16
 _ones: dict[torch.device, Tensor] = {}
 
 
-def in_cublas(arrange: Arrange, addend: Addend, a: Tensor, b: Tensor, d: Tensor) -> Work:
+def in_cublas(arrange: Arrange, addend: Addend, a: Tensor, b: Tensor, d: Tensor) -> Runner:
     if not (a.numel() and b.numel()):
-        return of_no_terms(addend, d)
-    multiply = _choose(arrange(a, b, d)[1])
+        return empty_gemm(addend, d)
+    gemm = _choose(arrange(a, b, d)[1])
 
     def run(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None) -> None:
         a, b, d = arrange(a, b, d)
-        multiply(a, b, d, d if addend is Addend.D else c)
+        gemm(a, b, d, d if addend is Addend.D else c)
 
     return InTorch(run, (Fallback("matmul", "the call asks for cuBLASLt"),))
 
@@ -45,8 +45,8 @@ def _choose(b: Tensor) -> Callable[[Tensor, Tensor, Tensor, Tensor | None], None
 
 
 def _in_fp32(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None) -> None:
-    product = torch.matmul(a.float(), b.float(), out=d.new_empty(d.shape, dtype=torch.float32))
-    _store(product, d, c)
+    result = torch.matmul(a.float(), b.float(), out=d.new_empty(d.shape, dtype=torch.float32))
+    _store(result, d, c)
 
 
 def _in_bf16(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None) -> None:
@@ -70,11 +70,11 @@ def _in_fp8(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None) -> None:
         _store(torch._scaled_mm(a, b, one, one, out_dtype=torch.float32), d, c)
 
 
-def _store(product: Tensor, d: Tensor, c: Tensor | None) -> None:
+def _store(result: Tensor, d: Tensor, c: Tensor | None) -> None:
     if c is None:
-        d.copy_(product)
+        d.copy_(result)
     else:
-        torch.add(product, c, out=d)
+        torch.add(result, c, out=d)
 
 
 def _is_packed(x: Tensor) -> bool:

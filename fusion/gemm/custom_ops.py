@@ -140,10 +140,10 @@ def _body(
     if numbers[0]:
         return "it is limited to some of the SMs, so it runs its own kernels"
     try:
-        ((work, tensors),) = prepared_by(lambda: _run(name, literal, numbers, fakes[: len(read)], fakes[len(read) :]))
+        ((runner, tensors),) = prepared_by(lambda: _run(name, literal, numbers, fakes[: len(read)], fakes[len(read) :]))
     except (RuntimeError, TypeError, ValueError) as error:
         return f"it will be refused: {error}"
-    graph: Graph | None = getattr(work, "graph", None)
+    graph: Graph | None = getattr(runner, "graph", None)
     given = dict(zip(map(id, fakes), (*read, *written), strict=True))
     if graph is None or not all(id(x) in given for x in tensors):
         return "it is more than one graph on its own arguments"

@@ -8,18 +8,18 @@ import torch
 from torch import Tensor
 
 from fusion import ir
-from fusion.gemm.calls import Work, compiled
+from fusion.gemm.calls import Runner, compiled
 from fusion.gemm.checks import Pair, checked_pair, expect_contiguous, expect_dtype, expect_rows, expect_tensor
 from fusion.gemm.cublas import in_cublas
 from fusion.gemm.custom_ops import writes
-from fusion.gemm.encodings import FP8, Recipes, multiply, recipes
-from fusion.gemm.graphs import Form
+from fusion.gemm.encodings import FP8, Recipes, matmul_of, recipes
+from fusion.gemm.graphs import Equation
 from fusion.gemm.problems import (
     Addend,
-    Product,
+    Problem,
     adding,
-    call_product,
-    checked_product,
+    call_gemm,
+    checked_problem,
     checked_sizes,
     expect_readable,
     prepare_dense,
@@ -32,12 +32,12 @@ from fusion.ir.primitives import iota, reduce
 from fusion.ir.scalar import as_index
 from fusion.ir.tensor import GroupedBy, Grouping
 
-OVER_BATCH, OVER_TOKENS = Form("bmk", "bnk", "mn"), Form("bhd", "bhr", "hdr")
-PER_HEAD = Form("bhr", "hdr", "bhd"), Form("bhd", "hdr", "bhr")
+OVER_BATCH, OVER_TOKENS = Equation("bmk", "bnk", "mn"), Equation("bhd", "bhr", "hdr")
+PER_HEAD = Equation("bhr", "hdr", "bhd"), Equation("bhd", "hdr", "bhr")
 
-K_STEP = 64
+K_TILE = 64
 """The terms that a kernel loads at a time. They must all lie in one matrix of the batch."""
-TILE, LEAST_STEPS, LEAST_PARTS = 128, 8, 16
+TILE, MIN_K_TILES, MIN_SPLITS = 128, 8, 16
 """A sum over a batch is cut into parts that take this many steps or more, if it then has this many parts."""
 
 
@@ -48,7 +48,7 @@ def einsum(expr: str, a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, 
     `"bmk,bnk->mn"` takes contiguous tensors. It adds to an FP32 `d`, given as `c` too, and overwrites a BF16 one.
     `"bhr,hdr->bhd"` and `"bhd,hdr->bhr"` overwrite a BF16 `d`, and take any strides but the last.
     """
-    call_product(_prepare, (expr, use_cublaslt), (a, b), d, c)
+    call_gemm(_prepare, (expr, use_cublaslt), (a, b), d, c)
 
 
 @writes
@@ -59,51 +59,53 @@ def fp8_einsum(
 
     `expr` is `"bhr,hdr->bhd"`, `"bhd,hdr->bhr"` or `"bhd,bhr->hdr"`.
     """
-    call_product(_prepare_fp8, (expr, recipes(recipe)), (a, b), d, c)
+    call_gemm(_prepare_fp8, (expr, recipes(recipe)), (a, b), d, c)
 
 
 def _prepare_fp8(
     expr: str, given: Recipes, addend: Addend, a: Pair, b: Pair, d: Tensor, c: Tensor | None = None
-) -> Work:
-    form = _checked_form("fp8_einsum", expr, *PER_HEAD, OVER_TOKENS)
+) -> Runner:
+    equation = _checked_equation("fp8_einsum", expr, *PER_HEAD, OVER_TOKENS)
     for name, x in (("a", a), ("b", b)):
         expect_dtype(name, checked_pair(name, x)[0], *FP8)
     expect_tensor("d", d)
-    return prepare_dense(form, given, _compiled_dims(form), addend, a, b, d, c)
+    return prepare_dense(equation, given, _compiled_dims(equation), addend, a, b, d, c)
 
 
 def _prepare(
     expr: str, use_cublaslt: bool, addend: Addend, a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None
-) -> Work:
-    form = _checked_form("einsum", expr, OVER_BATCH, *PER_HEAD)
-    sizes = checked_sizes(form, a, b, d, c)
+) -> Runner:
+    equation = _checked_equation("einsum", expr, OVER_BATCH, *PER_HEAD)
+    sizes = checked_sizes(equation, a, b, d, c)
     expect_dtype("a", a, torch.bfloat16)
     expect_dtype("b", b, torch.bfloat16)
-    if form is OVER_BATCH:
+    if equation is OVER_BATCH:
         _check_over_batch(use_cublaslt, addend, a, b, d)
     else:
         _check_per_head(addend, a, b, d)
 
     def by_head(a: Tensor, b: Tensor, d: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        return a.transpose(0, 1), b.mT if form.summed == "r" else b, d.transpose(0, 1)
+        return a.transpose(0, 1), b.mT if equation.k == "r" else b, d.transpose(0, 1)
 
     if use_cublaslt:
         return in_cublas(by_head, addend, a, b, d)
-    if form is OVER_BATCH and uses_tma(a.device) and (parts := _count_parts(sizes)) >= LEAST_PARTS:
-        expect_readable(form, a, b)
-        return compiled(_parts_graph, checked_product(form, None, _compiled_dims(form), a, b, d)[0], parts, addend)
-    return prepare_dense(form, None, _compiled_dims(form), addend, a, b, d, c)
+    if equation is OVER_BATCH and uses_tma(a.device) and (splits := _count_splits(sizes)) >= MIN_SPLITS:
+        expect_readable(equation, a, b)
+        return compiled(
+            _split_k_graph, checked_problem(equation, None, _compiled_dims(equation), a, b, d)[0], splits, addend
+        )
+    return prepare_dense(equation, None, _compiled_dims(equation), addend, a, b, d, c)
 
 
-def _checked_form(function: str, expr: Hashable, *forms: Form) -> Form:
-    named = {"{},{}->{}".format(*form): form for form in forms}
+def _checked_equation(function: str, expr: Hashable, *equations: Equation) -> Equation:
+    named = {"{},{}->{}".format(*equation): equation for equation in equations}
     if not isinstance(expr, str) or expr not in named:
         raise RuntimeError(f"{function} has no expression {expr!r}; the choices are {', '.join(map(repr, named))}")
     return named[expr]
 
 
-def _compiled_dims(form: Form) -> str:
-    return "".join(form).replace("b", "")
+def _compiled_dims(equation: Equation) -> str:
+    return "".join(equation).replace("b", "")
 
 
 def _check_over_batch(use_cublaslt: bool, addend: Addend, a: Tensor, b: Tensor, d: Tensor) -> None:
@@ -115,8 +117,8 @@ def _check_over_batch(use_cublaslt: bool, addend: Addend, a: Tensor, b: Tensor, 
         raise RuntimeError("a sum over a batch overwrites a BF16 d, so c must be None")
     for name, x in (("a", a), ("b", b), ("d", d)):
         expect_contiguous(name, x)
-    if a.size(2) % K_STEP and uses_tma(a.device):
-        raise RuntimeError(f"K is {a.size(2)}, but a sum over a batch needs a multiple of {K_STEP}")
+    if a.size(2) % K_TILE and uses_tma(a.device):
+        raise RuntimeError(f"K is {a.size(2)}, but a sum over a batch needs a multiple of {K_TILE}")
 
 
 def _check_per_head(addend: Addend, a: Tensor, b: Tensor, d: Tensor) -> None:
@@ -127,17 +129,19 @@ def _check_per_head(addend: Addend, a: Tensor, b: Tensor, d: Tensor) -> None:
     expect_rows("b", b)
 
 
-def _count_parts(sizes: Mapping[str, int]) -> int:
+def _count_splits(sizes: Mapping[str, int]) -> int:
     """Enough for two tiles a multiprocessor. A shorter sum takes a power of two, so that few batch sizes compile."""
-    tiles, most = -(-sizes["m"] // TILE) * -(-sizes["n"] // TILE), sizes["b"] * sizes["k"] // (K_STEP * LEAST_STEPS)
+    tiles, most = -(-sizes["m"] // TILE) * -(-sizes["n"] // TILE), sizes["b"] * sizes["k"] // (K_TILE * MIN_K_TILES)
     return min(2 * get_num_sms() // tiles, 1 << most.bit_length() >> 1) if tiles else 0
 
 
-def _parts_graph(product: Product, parts: int, addend: Addend) -> ir.Graph:
+def _split_k_graph(problem: Problem, splits: int, addend: Addend) -> ir.Graph:
     """There are few tiles and a long sum. Its parts are groups along K, and a second kernel adds them in order."""
-    a, b, d = product.declare()
-    batch, _, depth = a.inputs[0].shape
-    steps, part = arithmetic.cast(batch * depth // K_STEP, ir.DataType.Int), iota(as_index(parts))
-    spans = tuple(op("mul", op("div", op("mul", each, steps), parts), K_STEP) for each in (part, op("add", part, 1)))
-    partial = multiply(OVER_BATCH._replace(d="gmn"), a, b, Groups(Grouping(GroupedBy.K, K_STEP), spans))
+    a, b, d = problem.declare()
+    batch, _, k = a.inputs[0].shape
+    k_tiles, split = arithmetic.cast(batch * k // K_TILE, ir.DataType.Int), iota(as_index(splits))
+    spans = tuple(
+        op("mul", op("div", op("mul", each, k_tiles), splits), K_TILE) for each in (split, op("add", split, 1))
+    )
+    partial = matmul_of(OVER_BATCH._replace(d="gmn"), a, b, Groups(Grouping(GroupedBy.K, K_TILE), spans))
     return adding(reduce("sum", partial, [0]), (*a.inputs, *b.inputs), d, addend)

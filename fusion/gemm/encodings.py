@@ -10,7 +10,7 @@ import torch
 
 from fusion.gemm.calls import frozen
 from fusion.gemm.checks import Pair, expect_dtype, expect_rows_or_columns
-from fusion.gemm.graphs import Constants, Form, contract, declare
+from fusion.gemm.graphs import Constants, Equation, contract, declare
 from fusion.ir import DataType, Scalar, Tensor
 from fusion.ir.formats.bitwise import unpack_e2m1, unpack_ue8m0
 from fusion.ir.formats.quantization import quantize_floored
@@ -21,7 +21,7 @@ from fusion.ir.scalar import ZERO
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 FP4 = (torch.int8, torch.uint8)
-SIDES, DEPTHS = (1, 32, 128), (32, 128)
+GRAN_MN, GRAN_K = (1, 32, 128), (32, 128)
 """What a block may measure along M or N, and along K."""
 SCALES_IN_WORD = 4
 
@@ -38,21 +38,21 @@ def checked_blocks(given: Recipes, packs_b: bool) -> tuple[tuple[int, ...], tupl
     recipe, recipe_a, recipe_b = given
     if recipe_a is None and recipe_b is None:
         default = (1, 1, 128) if packs_b else (1, 128, 128)
-        rows, columns, depth = _checked_recipe("recipe", default if recipe is None else recipe, "gm", "gn")
-        return (rows, depth), (columns, depth)
+        gran_m, gran_n, gran_k = _checked_recipe("recipe", default if recipe is None else recipe, "gm", "gn")
+        return (gran_m, gran_k), (gran_n, gran_k)
     if recipe is not None or recipe_a is None or recipe_b is None:
         raise RuntimeError("either recipe must be given, or both recipe_a and recipe_b")
     return _checked_recipe("recipe_a", recipe_a, "gm"), _checked_recipe("recipe_b", recipe_b, "gn")
 
 
 def _checked_recipe(name: str, recipe: object, *sides: str) -> tuple[int, ...]:
-    choices = [*[SIDES] * len(sides), DEPTHS]
+    choices = [*[GRAN_MN] * len(sides), GRAN_K]
     sizes = recipe if isinstance(recipe, tuple) and all(isinstance(size, int) for size in recipe) else ()
     if len(sizes) == len(choices) and all(size in allowed for size, allowed in zip(sizes, choices)):
         return sizes
     raise RuntimeError(
         f"{name} is {recipe!r}, but it must be ({', '.join(sides)}, gk), "
-        f"with {' and '.join(sides)} in {SIDES} and gk in {DEPTHS}"
+        f"with {' and '.join(sides)} in {GRAN_MN} and gk in {GRAN_K}"
     )
 
 
@@ -77,17 +77,17 @@ class Encoding(NamedTuple):
             raise RuntimeError(f"{name} has shape {list(scales.shape)}, but it must be [{', '.join(terms)}] = {shape}")
 
 
-def scaled_operand(name: str, x: Pair, dims: str, side: str, depth: str, block: Sequence[int]) -> Encoding:
+def scaled_operand(name: str, x: Pair, dims: str, mn: str, k: str, block: Sequence[int]) -> Encoding:
     """`block` measures along the letters `side` and `depth`. The shapes are left to check."""
     data, scales = x
     expect_dtype(name, data, *FP8, *FP4)
     expect_dtype(f"sf{name}", scales, torch.float32, torch.int32)
-    sides = {side: block[0], depth: block[1]} if scales.is_floating_point() else {depth: block[1] * SCALES_IN_WORD}
+    sides = {mn: block[0], k: block[1]} if scales.is_floating_point() else {k: block[1] * SCALES_IN_WORD}
     covered = tuple(sides.get(letter, 1) for letter in dims)
     if data.dim() == len(dims):
         expect_rows_or_columns(name, data)
         if data.dtype in FP4:
-            paired = side if data.stride(dims.index(depth)) != 1 == data.stride(dims.index(side)) else depth
+            paired = mn if data.stride(dims.index(k)) != 1 == data.stride(dims.index(mn)) else k
             dims = dims.replace(paired, paired.upper())
     return Encoding(dims, data.dtype, scales.dtype, covered)
 
@@ -105,13 +105,13 @@ class Stored:
         paired = next((dim for dim, letter in enumerate(self.encoding.dims) if letter.isupper()), None)
         return self.inputs[0] if paired is None else unpack_e2m1(self.inputs[0], paired, DataType.Float8_e4m3fn)
 
-    def scales(self, depth: str) -> tuple[Tensor, dict[str, int]]:
+    def scales(self, k: str) -> tuple[Tensor, dict[str, int]]:
         """As Float, with what each covers along each letter."""
         dims, scales = self.encoding.dims.lower(), self.inputs[1]
         block = dict(zip(dims, self.encoding.block, strict=True))
         if scales.dtype is DataType.Float:
             return scales, block
-        return unpack_ue8m0(scales, dims.index(depth)), block | {depth: block[depth] // SCALES_IN_WORD}
+        return unpack_ue8m0(scales, dims.index(k)), block | {k: block[k] // SCALES_IN_WORD}
 
     def encode(self, x: Tensor) -> dict[Tensor, Tensor]:
         """What each input must hold, for it to stand for the Float `x`."""
@@ -120,27 +120,29 @@ class Stored:
         return dict(zip(self.inputs, parts, strict=True))
 
 
-def multiply(form: Form, a: Stored, b: Stored, groups: Groups | None = None) -> Tensor:
+def matmul_of(equation: Equation, a: Stored, b: Stored, groups: Groups | None = None) -> Tensor:
     """The FP32 product of what two operands stand for."""
     left, right = a.values(), b.values()
     if a.encoding.scales is None:
-        return contract(form, left, right, groups=groups)
+        return contract(equation, left, right, groups=groups)
     # One size has two spellings if only one operand holds FP4 pairs along it.
-    extents = dict(zip(form.b + form.a, right.shape + left.shape, strict=True))
-    left, right = (narrow(x, [ZERO] * x.rank, [extents[each] for each in dims]) for x, dims in zip((left, right), form))
-    return contract(form, left, right, _common_scales(form, a, b, extents), groups)
+    extents = dict(zip(equation.b + equation.a, right.shape + left.shape, strict=True))
+    left, right = (
+        narrow(x, [ZERO] * x.rank, [extents[each] for each in dims]) for x, dims in zip((left, right), equation)
+    )
+    return contract(equation, left, right, _common_scales(equation, a, b, extents), groups)
 
 
-def _common_scales(form: Form, a: Stored, b: Stored, extents: Mapping[str, Scalar]) -> Scales:
+def _common_scales(equation: Equation, a: Stored, b: Stored, extents: Mapping[str, Scalar]) -> Scales:
     """Views with a scale for each row or column, and for each of the shorter blocks along K."""
-    depth = form.summed
-    both = a.scales(depth), b.scales(depth)
-    shortest = min(block[depth] for _, block in both)
-    counts = {**extents, depth: _count_blocks((a, b), depth, shortest, extents[depth])}
+    k = equation.k
+    both = a.scales(k), b.scales(k)
+    shortest = min(block[k] for _, block in both)
+    counts = {**extents, k: _count_blocks((a, b), k, shortest, extents[k])}
 
     def fitted(scales: Tensor, block: Mapping[str, int]) -> Tensor:
         for dim, (letter, side) in enumerate(block.items()):
-            repeats = side // shortest if letter == depth else side
+            repeats = side // shortest if letter == k else side
             if repeats > 1 or scales.shape[dim] is not counts[letter]:
                 scales = spread(scales, dim, repeats, counts[letter])
         return scales
@@ -148,10 +150,10 @@ def _common_scales(form: Form, a: Stored, b: Stored, extents: Mapping[str, Scala
     return Scales(fitted(*both[0]), fitted(*both[1]), shortest)
 
 
-def _count_blocks(operands: Sequence[Stored], depth: str, side: int, extent: Scalar) -> Scalar:
+def _count_blocks(operands: Sequence[Stored], k: str, side: int, extent: Scalar) -> Scalar:
     """An extent of the scales, if one is that count. A quotient would make a class of calls of each divisor of K."""
     for x in operands:
-        dim = x.encoding.dims.lower().index(depth)
+        dim = x.encoding.dims.lower().index(k)
         if x.encoding.scales is torch.float32 and x.encoding.block[dim] == side:
             return x.inputs[1].shape[dim]
     return ceil_divide(extent, side)

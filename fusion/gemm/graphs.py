@@ -16,7 +16,7 @@ Constants: TypeAlias = tuple[tuple[str, int], ...]
 """The letters whose sizes are compiled in, with those sizes."""
 
 
-class Form(NamedTuple):
+class Equation(NamedTuple):
     """The dims of `d = a · b`. A letter of all three is a batch dim, and one that `d` lacks is summed over.
 
     A letter that only `b` or only `d` has counts groups.
@@ -31,15 +31,15 @@ class Form(NamedTuple):
         return "".join(letter for letter in self.d if letter in self.a and letter in self.b)
 
     @property
-    def row(self) -> str:
+    def m(self) -> str:
         return next(letter for letter in self.d if letter in self.a and letter not in self.b)
 
     @property
-    def column(self) -> str:
+    def n(self) -> str:
         return next(letter for letter in self.d if letter in self.b and letter not in self.a)
 
     @property
-    def summed(self) -> str:
+    def k(self) -> str:
         return "".join(letter for letter in self.a if letter not in self.d)
 
 
@@ -68,32 +68,36 @@ def writing(inputs: Sequence[Tensor], values: Mapping[Tensor, Tensor]) -> Graph:
     return Graph(tuple(inputs), tuple(outputs))
 
 
-def contract(form: Form, a: Tensor, b: Tensor, scales: Scales | None = None, groups: Groups | None = None) -> Tensor:
+def contract(
+    equation: Equation, a: Tensor, b: Tensor, scales: Scales | None = None, groups: Groups | None = None
+) -> Tensor:
     """The FP32 product. Scales have the dims of their operands."""
 
     def others(dims: str) -> str:
-        return "".join(letter for letter in dims if letter not in form.row + form.column + form.summed)
+        return "".join(letter for letter in dims if letter not in equation.m + equation.n + equation.k)
 
     def left(x: Tensor) -> Tensor:
-        return _grouped(x, form.a, *others(form.a), form.row, form.summed)
+        return _merge_dims(x, equation.a, *others(equation.a), equation.m, equation.k)
 
     def right(x: Tensor) -> Tensor:
-        return _grouped(x, form.b, *others(form.b), form.summed, form.column)
+        return _merge_dims(x, equation.b, *others(equation.b), equation.k, equation.n)
 
     arranged = scales and Scales(left(scales.left), right(scales.right), scales.block)
-    return _grouped(matmul(left(a), right(b), arranged, groups), others(form.d) + form.row + form.column, *form.d)
+    return _merge_dims(
+        matmul(left(a), right(b), arranged, groups), others(equation.d) + equation.m + equation.n, *equation.d
+    )
 
 
-def _grouped(x: Tensor, dims: str, *groups: str) -> Tensor:
+def _merge_dims(x: Tensor, dims: str, *groups: str) -> Tensor:
     """A view with one dim for each group of letters."""
     shape = [index.product(x.shape[dims.index(letter)] for letter in group) for group in groups]
     return primitives.reshape(primitives.permute(x, [dims.index(letter) for letter in "".join(groups)]), shape)
 
 
-def accumulate(product: Tensor, c: Tensor | None = None) -> Tensor:
+def accumulate(accumulator: Tensor, c: Tensor | None = None) -> Tensor:
     """`product + c`, in FP32. Without `c` it adds +0.0, so that a zero has the sign that accumulation gives."""
     addend = as_float(0) if c is None else primitives.cast(c, DataType.Float)
-    return primitives.pointwise("add", product, addend)
+    return primitives.pointwise("add", accumulator, addend)
 
 
 def as_float(value: float) -> Scalar:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from fusion import ir
-from fusion.gemm.calls import Work, compiled, frozen
+from fusion.gemm.calls import Runner, compiled, frozen
 from fusion.gemm.checks import (
     Pair,
     bad_ends,
@@ -25,18 +25,18 @@ from fusion.gemm.checks import (
     matched_sizes,
 )
 from fusion.gemm.custom_ops import writes
-from fusion.gemm.encodings import FP8, Encoding, Stored, multiply, recipes
-from fusion.gemm.graphs import Constants, Form, contract, declare
+from fusion.gemm.encodings import FP8, Encoding, Stored, matmul_of, recipes
+from fusion.gemm.graphs import Constants, Equation, contract, declare
 from fusion.gemm.problems import (
     Addend,
-    Product,
+    Problem,
     adding,
-    call_product,
+    call_gemm,
     checked_constants,
     checked_encodings,
+    empty_gemm,
     expect_readable,
     expect_result,
-    of_no_terms,
 )
 from fusion.gemm.settings import LIMITS
 from fusion.ir.formats.bitwise import op
@@ -55,33 +55,33 @@ from fusion.ir.primitives import copy, narrow, pad, require, reshape, scan
 from fusion.ir.scalar import ZERO, Scalar, constant
 from fusion.ir.tensor import GroupedBy, Grouping
 
-NT, TN = Form("mk", "nk", "gmn"), Form("km", "kn", "gmn")
+NT, TN = Equation("mk", "nk", "gmn"), Equation("km", "kn", "gmn")
 
-STEP = 128
+K_TILE = 128
 """The FP8 terms that a kernel loads at a time."""
 
 
-class Spans(NamedTuple):
+class KLayout(NamedTuple):
     """How `grouped_layout` describes the groups."""
 
     alignment: int
     holds_ends: bool
     """Whether it holds each group's end, before its padding. Otherwise it holds each one's size."""
 
-    def bounds(self, layout: ir.Tensor, depth: Scalar) -> tuple[ir.Tensor, ir.Tensor]:
+    def bounds(self, layout: ir.Tensor, k: Scalar) -> tuple[ir.Tensor, ir.Tensor]:
         """The starts and the ends, without padding. The ends carry the checks of `layout`, for a K of `depth`."""
         if self.holds_ends:
-            ends = with_checked_ends(layout, depth, bad_ends("grouped_layout", "K"), self.alignment)
+            ends = with_checked_ends(layout, k, bad_ends("grouped_layout", "K"), self.alignment)
             return starts_of(rounded_up(layout, self.alignment)), ends
         message = f"grouped_layout must hold sizes that are multiples of {self.alignment}, and add up to at most K"
         is_size = op("logical_and", op("ge", layout, 0), op("eq", op("fmod", layout, self.alignment), 0))
         ends = scan("sum", require(layout, is_size, message), 0)
         # Stored, the ends are checked in the scan's kernel, and cost the matmul's kernel no registers.
-        ends = copy(require(ends, at_most(ends, depth), message), boundary=True)
+        ends = copy(require(ends, at_most(ends, k), message), boundary=True)
         return starts_of(ends), ends
 
-    def groups(self, layout: ir.Tensor, depth: Scalar) -> Groups:
-        return Groups(Grouping(GroupedBy.K, self.alignment, ragged=self.holds_ends), self.bounds(layout, depth))
+    def groups(self, layout: ir.Tensor, k: Scalar) -> Groups:
+        return Groups(Grouping(GroupedBy.K, self.alignment, ragged=self.holds_ends), self.bounds(layout, k))
 
 
 @writes
@@ -104,8 +104,8 @@ def k_grouped_fp8_gemm_nt_contiguous(
     `ks` and `ks_tensor` are earlier names of `ks_cpu` and `grouped_layout`.
     """
     sizes, layout = frozen(_either(ks_cpu, ks)), _either(grouped_layout, ks_tensor)
-    options = frozen(recipe), compiled_dims, Spans(LIMITS.mk_alignment, use_psum_layout), sizes
-    call_product(_flat, options, (a, b, layout), d, c)
+    options = frozen(recipe), compiled_dims, KLayout(LIMITS.mk_alignment, use_psum_layout), sizes
+    call_gemm(_prepare_nt, options, (a, b, layout), d, c)
 
 
 @writes
@@ -128,8 +128,8 @@ def k_grouped_fp8_gemm_tn_contiguous(
     `grouped_layout` holds the sizes of the groups, or their ends with `use_psum_layout`.
     """
     sizes, layout = frozen(_either(ks_cpu, ks)), _either(grouped_layout, ks_tensor)
-    options = frozen(recipe), compiled_dims, Spans(LIMITS.mk_alignment, use_psum_layout), sizes
-    call_product(_stacked_fp8, options, (a, b, layout), d, c)
+    options = frozen(recipe), compiled_dims, KLayout(LIMITS.mk_alignment, use_psum_layout), sizes
+    call_gemm(_prepare_fp8_tn, options, (a, b, layout), d, c)
 
 
 @writes
@@ -148,8 +148,8 @@ def k_grouped_bf16_gemm_tn_contiguous(
 ) -> None:
     """`k_grouped_fp8_gemm_tn_contiguous` for BF16 operands."""
     sizes, layout = frozen(_either(ks_cpu, ks)), _either(grouped_layout, ks_tensor)
-    options = compiled_dims, Spans(LIMITS.mk_alignment, use_psum_layout), sizes
-    call_product(_stacked_bf16, options, (a, b, layout), d, c)
+    options = compiled_dims, KLayout(LIMITS.mk_alignment, use_psum_layout), sizes
+    call_gemm(_prepare_bf16_tn, options, (a, b, layout), d, c)
 
 
 def _either(current: Any, earlier: Any) -> Any:
@@ -158,9 +158,9 @@ def _either(current: Any, earlier: Any) -> Any:
     return earlier if current is None else current
 
 
-def _stacked_bf16(
+def _prepare_bf16_tn(
     compiled_dims: str,
-    spans: Spans,
+    k_layout: KLayout,
     ks: Hashable,
     addend: Addend,
     a: Tensor,
@@ -168,20 +168,20 @@ def _stacked_bf16(
     layout: Tensor,
     d: Tensor,
     c: Tensor | None = None,
-) -> Work:
+) -> Runner:
     encodings = checked_encodings(TN, None, a, b)
     sizes, constants = _checked_sizes(compiled_dims, layout, d, c, a=(a, TN.a), b=(b, TN.b))
-    _checked_ks(ks, spans, sizes)
+    _checked_ks(ks, k_layout, sizes)
     if 0 in sizes.values():
-        return of_no_terms(addend, d)
+        return empty_gemm(addend, d)
     expect_readable(TN, a, b)
-    return compiled(_direct_graph, Product(TN, *encodings, Encoding(TN.d, d.dtype), constants), spans, addend)
+    return compiled(_direct_graph, Problem(TN, *encodings, Encoding(TN.d, d.dtype), constants), k_layout, addend)
 
 
-def _stacked_fp8(
+def _prepare_fp8_tn(
     recipe: Hashable,
     compiled_dims: str,
-    spans: Spans,
+    k_layout: KLayout,
     ks: Hashable,
     addend: Addend,
     a: Pair,
@@ -189,30 +189,32 @@ def _stacked_fp8(
     layout: Tensor,
     d: Tensor,
     c: Tensor | None = None,
-) -> Work:
+) -> Runner:
     if recipe not in ((1, 1, 32), (1, 1, 128)):
         raise RuntimeError(f"recipe is {recipe!r}, but it must be (1, 1, 32) or (1, 1, 128)")
     encodings = checked_encodings(TN, recipes(recipe), a, b)
     _expect_fp8(a, b)
     sizes, constants = _checked_sizes(compiled_dims, layout, d, c, a=(a[0], TN.a), b=(b[0], TN.b))
-    lengths = _checked_ks(ks, spans, sizes)
-    follows_k = True
+    lengths = _checked_ks(ks, k_layout, sizes)
+    is_aligned = True
     for name, scales, letter, encoding in zip(("sfa", "sfb"), (a[1], b[1]), "mn", encodings, strict=True):
-        depth = encoding.block[0]
-        _expect_group_scales(name, scales, sizes[letter], depth, spans, lengths)
+        gran_k = encoding.block[0]
+        _expect_group_scales(name, scales, sizes[letter], gran_k, k_layout, lengths)
         # After an end, a block that is all padding has no scale.
-        fills_blocks = spans.alignment == recipe[2] == depth if spans.holds_ends else spans.alignment % depth == 0
-        follows_k &= fills_blocks and len(scales) == -(-sizes["k"] // depth)
+        fills_blocks = (
+            k_layout.alignment == recipe[2] == gran_k if k_layout.holds_ends else k_layout.alignment % gran_k == 0
+        )
+        is_aligned &= fills_blocks and len(scales) == -(-sizes["k"] // gran_k)
     if 0 in sizes.values():
-        return of_no_terms(addend, d)
-    product = Product(TN, *encodings, Encoding(TN.d, d.dtype), constants)
-    return compiled(_direct_graph if follows_k else _realigned_graph, product, spans, addend)
+        return empty_gemm(addend, d)
+    problem = Problem(TN, *encodings, Encoding(TN.d, d.dtype), constants)
+    return compiled(_direct_graph if is_aligned else _realigned_graph, problem, k_layout, addend)
 
 
-def _flat(
+def _prepare_nt(
     recipe: Hashable,
     compiled_dims: str,
-    spans: Spans,
+    k_layout: KLayout,
     ks: Hashable,
     addend: Addend,
     a: Pair,
@@ -220,22 +222,22 @@ def _flat(
     layout: Tensor,
     d: Tensor,
     c: Tensor | None = None,
-) -> Work:
-    if recipe != (1, 1, STEP) or spans.holds_ends:
-        raise RuntimeError(f"the nt form needs recipe (1, 1, {STEP}), and use_psum_layout must be False")
+) -> Runner:
+    if recipe != (1, 1, K_TILE) or k_layout.holds_ends:
+        raise RuntimeError(f"the nt form needs recipe (1, 1, {K_TILE}), and use_psum_layout must be False")
     a, b = checked_pair("a", a), checked_pair("b", b)
     _expect_fp8(a, b)
     sizes, constants = _checked_sizes(compiled_dims, layout, d, c, sfa=(a[1], "ms"), sfb=(b[1], "ns"))
-    sizes["k"] = sizes["s"] * STEP
-    _checked_ks(ks, spans._replace(alignment=math.lcm(spans.alignment, STEP)), sizes)
-    for name, (data, scales), side in (("a", a, sizes["m"]), ("b", b, sizes["n"])):
+    sizes["k"] = sizes["s"] * K_TILE
+    _checked_ks(ks, k_layout._replace(alignment=math.lcm(k_layout.alignment, K_TILE)), sizes)
+    for name, (data, scales), mn in (("a", a, sizes["m"]), ("b", b, sizes["n"])):
         expect_dtype(f"sf{name}", scales, torch.float32)
         expect_contiguous(name, data)
-        if data.shape != (side * sizes["k"],):
-            raise RuntimeError(f"{name} has shape {list(data.shape)}, but it must be flat, [{side} * {sizes['k']}]")
+        if data.shape != (mn * sizes["k"],):
+            raise RuntimeError(f"{name} has shape {list(data.shape)}, but it must be flat, [{mn} * {sizes['k']}]")
     if 0 in sizes.values():
-        return of_no_terms(addend, d)
-    return compiled(_flat_graph, a[0].dtype, b[0].dtype, constants, addend)
+        return empty_gemm(addend, d)
+    return compiled(_nt_graph, a[0].dtype, b[0].dtype, constants, addend)
 
 
 def _expect_fp8(a: Pair, b: Pair) -> None:
@@ -255,69 +257,69 @@ def _checked_sizes(
     return sizes, tuple(each for each in checked_constants(TN, sizes, compiled_dims) if each[0] != "k")
 
 
-def _checked_ks(ks: object, spans: Spans, sizes: dict[str, int]) -> tuple[int, ...] | None:
-    if spans.holds_ends and (ks is None or (isinstance(ks, tuple) and not ks)):
+def _checked_ks(ks: object, k_layout: KLayout, sizes: dict[str, int]) -> tuple[int, ...] | None:
+    if k_layout.holds_ends and (ks is None or (isinstance(ks, tuple) and not ks)):
         return None
     if not isinstance(ks, tuple) or len(ks) != sizes["g"]:
         raise RuntimeError(f"ks_cpu is {ks!r}, but it must be a list of the sizes of the {sizes['g']} groups")
-    if bad := [k for k in ks if not isinstance(k, Integral) or k < 0 or k % spans.alignment]:
-        raise RuntimeError(f"ks_cpu holds {bad[0]!r}, but each size must be 0 or a multiple of {spans.alignment}")
+    if bad := [k for k in ks if not isinstance(k, Integral) or k < 0 or k % k_layout.alignment]:
+        raise RuntimeError(f"ks_cpu holds {bad[0]!r}, but each size must be 0 or a multiple of {k_layout.alignment}")
     if sum(ks) != sizes["k"]:
         raise RuntimeError(f"ks_cpu adds up to {sum(ks)}, but it must add up to the K of the operands, {sizes['k']}")
     return ks
 
 
 def _expect_group_scales(
-    name: str, scales: Tensor, width: int, depth: int, spans: Spans, ks: Sequence[int] | None
+    name: str, scales: Tensor, mn: int, gran_k: int, k_layout: KLayout, ks: Sequence[int] | None
 ) -> None:
     """Given ends, the host knows at best the padded sizes, and these only bound the number of blocks."""
-    described = f"{name} has shape {list(scales.shape)}, but it must be [the sum of ceil(K_g/{depth}), {width}]"
-    if scales.dim() != 2 or scales.size(1) != width:
+    described = f"{name} has shape {list(scales.shape)}, but it must be [the sum of ceil(K_g/{gran_k}), {mn}]"
+    if scales.dim() != 2 or scales.size(1) != mn:
         raise RuntimeError(described)
     if ks is not None:
-        slack = spans.alignment - 1 if spans.holds_ends else 0
-        least, most = (sum(-(-max(k - padding, 0) // depth) for k in ks) for padding in (slack, 0))
+        slack = k_layout.alignment - 1 if k_layout.holds_ends else 0
+        least, most = (sum(-(-max(k - padding, 0) // gran_k) for k in ks) for padding in (slack, 0))
         if not least <= len(scales) <= most:
             raise RuntimeError(f"{described}, and that sum is {most if least == most else f'{least} to {most}'}")
 
 
-def _direct_graph(product: Product, spans: Spans, addend: Addend) -> ir.Graph:
-    (a, b, d), layout = product.declare(), declare("g", torch.int32, product.constants)
-    groups = spans.groups(layout, a.inputs[0].shape[0])
-    return adding(multiply(TN, a, b, groups), (*a.inputs, *b.inputs, layout), d, addend)
+def _direct_graph(problem: Problem, k_layout: KLayout, addend: Addend) -> ir.Graph:
+    (a, b, d), layout = problem.declare(), declare("g", torch.int32, problem.constants)
+    groups = k_layout.groups(layout, a.inputs[0].shape[0])
+    return adding(matmul_of(TN, a, b, groups), (*a.inputs, *b.inputs, layout), d, addend)
 
 
-def _realigned_graph(product: Product, spans: Spans, addend: Addend) -> ir.Graph:
+def _realigned_graph(problem: Problem, k_layout: KLayout, addend: Addend) -> ir.Graph:
     """Moves the groups apart until each starts a block, and their scales to match."""
-    (a, b, d), layout = product.declare(), declare("g", torch.int32, product.constants)
+    (a, b, d), layout = problem.declare(), declare("g", torch.int32, problem.constants)
     rows = a.inputs[0].shape[0]
-    starts, ends = clamped(*spans.bounds(layout, rows), rows)
-    moved, lengths = Realignment(starts, ends, rows, STEP), op("sub", ends, starts)
-    depth = a.scales("k")[1]["k"]
+    starts, ends = clamped(*k_layout.bounds(layout, rows), rows)
+    moved, lengths = Realignment(starts, ends, rows, K_TILE), op("sub", ends, starts)
+    gran_k = a.scales("k")[1]["k"]
 
     def moved_scales(x: Stored) -> ir.Tensor:
         scales, stored = x.scales("k")[0], x.encoding.block[0]
-        firsts = starts_of(scan("sum", op("div", rounded_up(lengths, stored), depth), 0))
-        lasts = op("add", firsts, op("div", rounded_up(lengths, depth), depth))
+        firsts = starts_of(scan("sum", op("div", rounded_up(lengths, stored), gran_k), 0))
+        lasts = op("add", firsts, op("div", rounded_up(lengths, gran_k), gran_k))
         lasts = require(lasts, at_most(lasts, scales.shape[0]), "sfa and sfb need a row for each block of each group")
-        blocks = Realignment(firsts, lasts, scales.shape[0], STEP // depth)
-        missing = moved.extent // depth - blocks.extent
+        blocks = Realignment(firsts, lasts, scales.shape[0], K_TILE // gran_k)
+        missing = moved.extent // gran_k - blocks.extent
         return taken(scales, 0, pad(blocks.positions, [ZERO], [missing], constant(-1, ir.DataType.Int)))
 
     left, right = (taken(x.inputs[0], 0, moved.positions) for x in (a, b))
-    groups = Groups(Grouping(GroupedBy.K, STEP), (moved.starts, moved.ends))
-    value = contract(TN, left, right, Scales(moved_scales(a), moved_scales(b), depth), groups)
+    groups = Groups(Grouping(GroupedBy.K, K_TILE), (moved.starts, moved.ends))
+    value = contract(TN, left, right, Scales(moved_scales(a), moved_scales(b), gran_k), groups)
     return adding(value, (*a.inputs, *b.inputs, layout), d, addend)
 
 
-def _flat_graph(a_type: torch.dtype, b_type: torch.dtype, constants: Constants, addend: Addend) -> ir.Graph:
+def _nt_graph(a_type: torch.dtype, b_type: torch.dtype, constants: Constants, addend: Addend) -> ir.Graph:
     a, sfa = declare("a", a_type, constants), declare("ms", torch.float32, constants, scattered=True)
     b, sfb = declare("b", b_type, constants), declare("ns", torch.float32, constants, scattered=True)
     layout, d = declare("g", torch.int32, constants), Encoding(NT.d, torch.float32).declare(constants)
-    depth = sfa.shape[1] * STEP
-    groups = Groups(Grouping(GroupedBy.K, STEP, packed=True), Spans(STEP, holds_ends=False).bounds(layout, depth))
-    left, right = (_as_matrix(data, scales.shape[0], depth) for data, scales in ((a, sfa), (b, sfb)))
-    return adding(contract(NT, left, right, Scales(sfa, sfb, STEP), groups), (a, sfa, b, sfb, layout), d, addend)
+    k = sfa.shape[1] * K_TILE
+    groups = Groups(Grouping(GroupedBy.K, K_TILE, packed=True), KLayout(K_TILE, holds_ends=False).bounds(layout, k))
+    left, right = (_as_matrix(data, scales.shape[0], k) for data, scales in ((a, sfa), (b, sfb)))
+    return adding(contract(NT, left, right, Scales(sfa, sfb, K_TILE), groups), (a, sfa, b, sfb, layout), d, addend)
 
 
 def _as_matrix(flat: ir.Tensor, rows: Scalar, columns: Scalar) -> ir.Tensor:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from fusion import ir
-from fusion.gemm.calls import Work
+from fusion.gemm.calls import Runner
 from fusion.gemm.checks import expect_addressable, expect_contiguous, expect_dtype, expect_rows
 from fusion.gemm.graphs import Constants, as_float, declare
 from fusion.ir.formats.bitwise import op
@@ -26,14 +26,14 @@ from fusion.runtime import Report
 from fusion.scheduler.gemm.formulate import BLOCK_WIDTHS
 
 HEAD_SIZES = (32, 64, 128)
-ROW_FLOATS = 256
+ROW_STRIDE_MULTIPLE = 256
 """What divides the row stride of the result."""
-RUN = 16
+KEY_ALIGNMENT = 16
 """Spans of keys are widened to multiples of this."""
 
 
 def blank_logits(q: Tensor, rows: int, columns: int) -> Tensor:
-    stride = (columns + ROW_FLOATS - 1) // ROW_FLOATS * ROW_FLOATS
+    stride = (columns + ROW_STRIDE_MULTIPLE - 1) // ROW_STRIDE_MULTIPLE * ROW_STRIDE_MULTIPLE
     return q.new_empty_strided((rows, columns), (stride, 1), dtype=torch.float32)
 
 
@@ -41,18 +41,18 @@ def blank_logits(q: Tensor, rows: int, columns: int) -> Tensor:
 class IntoLogits:
     """Work that fills new logits, and returns them. `launches` gives its arguments, from those and the call's."""
 
-    work: Work
+    runner: Runner
     shape: tuple[int, int]
     launches: Callable[..., Iterator[Sequence[Tensor]]]
 
     def run(self, tensors: Sequence[Tensor]) -> Tensor:
         logits = blank_logits(tensors[0], *self.shape)
         for arguments in self.launches(logits, *tensors):
-            self.work.run(arguments)
+            self.runner.run(arguments)
         return logits
 
     def explain(self, tensors: Sequence[Tensor]) -> Report:
-        return self.work.explain(next(self.launches(blank_logits(tensors[0], *self.shape), *tensors)))
+        return self.runner.explain(next(self.launches(blank_logits(tensors[0], *self.shape), *tensors)))
 
 
 class Ranges(NamedTuple):
@@ -85,7 +85,7 @@ def logits_of(
     scales: ir.Tensor,
     spans: tuple[ir.Tensor, ir.Tensor],
     elsewhere: ir.Tensor | Ranges,
-    run: int = RUN,
+    alignment: int = KEY_ALIGNMENT,
 ) -> ir.Tensor:
     """`[G, Q, T]`, for keys `[G, T, D]` with scales `[G, T]`.
 
@@ -93,21 +93,21 @@ def logits_of(
     """
     (groups, queries, heads, size), length = q.shape, keys.shape[1]
     start, end = (op("maximum", cast(each, ir.DataType.Int), 0) for each in spans)
-    widened = op("bitwise_and", start, -run), rounded_up(end, run)
+    widened = op("bitwise_and", start, -alignment), rounded_up(end, alignment)
     columns = permute(reshape(q, (groups, queries * heads, size)), (0, 2, 1))
-    product = matmul(keys, columns, groups=Groups(Grouping(GroupedBy.M, run), widened), fast=True)
-    by_head = reshape(product, (groups, length, queries, heads))
+    scores = matmul(keys, columns, groups=Groups(Grouping(GroupedBy.M, alignment), widened), fast=True)
+    by_head = reshape(scores, (groups, length, queries, heads))
     # An addition issues twice as fast as a maximum, and this one is exact.
     twice = op("add", by_head, op("abs", by_head))
     total = reduce("sum", op("mul", twice, broadcast(weights, by_head.shape, (0, 2, 3))), [3])
     value = op("mul", op("mul", total, 0.5), broadcast(scales, total.shape, (0, 1)))
     member = membership(*widened, (groups, length))
     if isinstance(elsewhere, Ranges):
-        return permute(in_groups(member, _cleaned(value, elsewhere), as_float(-math.inf)), (0, 2, 1))
+        return permute(in_groups(member, _masked(value, elsewhere), as_float(-math.inf)), (0, 2, 1))
     return permute(in_groups(member, value, permute(elsewhere, (0, 2, 1))), (0, 2, 1))
 
 
-def _cleaned(by_key: ir.Tensor, ranges: Ranges) -> ir.Tensor:
+def _masked(by_key: ir.Tensor, ranges: Ranges) -> ir.Tensor:
     key = broadcast(cast(iota(by_key.shape[1]), ranges.ends.dtype), by_key.shape, [1])
     is_seen = op("lt", key, broadcast(ranges.ends, by_key.shape, (0, 2)))
     if ranges.starts is not None:

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from fusion import ir
-from fusion.gemm.calls import InTorch, Work, call, compiled
+from fusion.gemm.calls import InTorch, Runner, call, compiled
 from fusion.gemm.checks import Argument, Pair, bad_ends, expect_dtype, expect_indices, expect_positive, expect_rows
 from fusion.gemm.custom_ops import writes
-from fusion.gemm.encodings import Recipes, multiply, recipes
-from fusion.gemm.graphs import Form, accumulate, declare, writing
-from fusion.gemm.problems import Product, checked_product, data_of, expect_readable
+from fusion.gemm.encodings import Recipes, matmul_of, recipes
+from fusion.gemm.graphs import Equation, accumulate, declare, writing
+from fusion.gemm.problems import Problem, checked_problem, data_of, expect_readable
 from fusion.gemm.settings import LIMITS, uses_tma
 from fusion.ir.formats.bitwise import op
 from fusion.ir.matmuls import Groups, at_most, in_groups, membership, rounded_up, starts_of, with_checked_ends
@@ -26,9 +26,9 @@ from fusion.ir.scalar import constant
 from fusion.ir.tensor import GroupedBy, Grouping
 from fusion.scheduler.gemm.tiling import SLAB
 
-NT, NN, MASKED = Form("mk", "gnk", "mn"), Form("mk", "gkn", "mn"), Form("gmk", "gnk", "gmn")
+NT, NN, MASKED = Equation("mk", "gnk", "mn"), Equation("mk", "gkn", "mn"), Equation("gmk", "gnk", "gmn")
 
-MASKED_RUN = 16
+MASKED_ALIGNMENT = 16
 """A masked group is written up to a multiple of this many rows, which is what a warp stores at once."""
 
 
@@ -52,7 +52,11 @@ def m_grouped_fp8_fp4_gemm_nt_contiguous(
     `grouped_layout` holds each row's group, or -1 for padding. With `use_psum_layout` it holds each group's end.
     """
     layout = LIMITS.mk_alignment, use_psum_layout, ensure_zero_padding, expected_m_for_psum_layout
-    call(_contiguous, (NT, recipes(recipe, recipe_a, recipe_b), compiled_dims, *layout), (a, b, grouped_layout, d))
+    call(
+        _prepare_contiguous,
+        (NT, recipes(recipe, recipe_a, recipe_b), compiled_dims, *layout),
+        (a, b, grouped_layout, d),
+    )
 
 
 @writes
@@ -71,7 +75,11 @@ def m_grouped_fp8_fp4_gemm_nn_contiguous(
 ) -> None:
     """`d[i] = a[i] @ b[g]`, and otherwise as the nt form."""
     layout = LIMITS.mk_alignment, use_psum_layout, ensure_zero_padding, None
-    call(_contiguous, (NN, recipes(recipe, recipe_a, recipe_b), compiled_dims, *layout), (a, b, grouped_layout, d))
+    call(
+        _prepare_contiguous,
+        (NN, recipes(recipe, recipe_a, recipe_b), compiled_dims, *layout),
+        (a, b, grouped_layout, d),
+    )
 
 
 @writes
@@ -88,7 +96,7 @@ def m_grouped_fp8_fp4_gemm_nt_masked(
     disable_ue8m0_cast: bool = False,
 ) -> None:
     """`d[g] = a[g] @ b[g].T` in the first `masked_m[g]` rows. `expected_m` is a guess at that, to steer tiling."""
-    call(_masked, (recipes(recipe, recipe_a, recipe_b), compiled_dims, expected_m), (a, b, masked_m, d))
+    call(_prepare_masked, (recipes(recipe, recipe_a, recipe_b), compiled_dims, expected_m), (a, b, masked_m, d))
 
 
 @writes
@@ -104,7 +112,7 @@ def m_grouped_bf16_gemm_nt_contiguous(
 ) -> None:
     """`m_grouped_fp8_fp4_gemm_nt_contiguous` for BF16 operands."""
     layout = LIMITS.mk_alignment, use_psum_layout, ensure_zero_padding, expected_m_for_psum_layout
-    call(_contiguous, (NT, None, compiled_dims, *layout), (a, b, grouped_layout, d))
+    call(_prepare_contiguous, (NT, None, compiled_dims, *layout), (a, b, grouped_layout, d))
 
 
 @writes
@@ -119,7 +127,7 @@ def m_grouped_bf16_gemm_nn_contiguous(
 ) -> None:
     """`m_grouped_fp8_fp4_gemm_nn_contiguous` for BF16 operands."""
     layout = LIMITS.mk_alignment, use_psum_layout, ensure_zero_padding, None
-    call(_contiguous, (NN, None, compiled_dims, *layout), (a, b, grouped_layout, d))
+    call(_prepare_contiguous, (NN, None, compiled_dims, *layout), (a, b, grouped_layout, d))
 
 
 @writes
@@ -127,12 +135,12 @@ def m_grouped_bf16_gemm_nt_masked(
     a: Tensor, b: Tensor, d: Argument, masked_m: Tensor, expected_m: int, compiled_dims: str = "nk"
 ) -> None:
     """`m_grouped_fp8_fp4_gemm_nt_masked` for BF16 operands."""
-    call(_masked, (None, compiled_dims, expected_m), (a, b, masked_m, d))
+    call(_prepare_masked, (None, compiled_dims, expected_m), (a, b, masked_m, d))
 
 
-def _contiguous(
-    form: Form,
-    given: Recipes | None,
+def _prepare_contiguous(
+    equation: Equation,
+    recipe_options: Recipes | None,
     compiled_dims: str,
     alignment: int,
     holds_ends: bool,
@@ -142,10 +150,12 @@ def _contiguous(
     b: Argument,
     layout: Tensor,
     d: Argument,
-) -> Work:
+) -> Runner:
     if not isinstance(zeroes_padding, bool) and expected is None:  # Earlier releases had the hint in this place.
         zeroes_padding, expected = True, zeroes_padding
-    product = _checked(form, given, compiled_dims, a, b, d, "grouped_layout", layout, "g" if holds_ends else "m")
+    problem = _checked(
+        equation, recipe_options, compiled_dims, a, b, d, "grouped_layout", layout, "g" if holds_ends else "m"
+    )
     if not holds_ends and expected is not None:
         raise RuntimeError("expected_m_for_psum_layout must be None unless use_psum_layout is True")
     if not holds_ends and alignment % SLAB and uses_tma(layout.device):
@@ -156,23 +166,29 @@ def _contiguous(
     if not data_of(d).numel():
         return InTorch(lambda *_: None)
     if not holds_ends:
-        return compiled(_indexed_graph, product, alignment)
+        return compiled(_row_ids_graph, problem, alignment)
     return compiled(
-        _summed_graph, product, Grouping(GroupedBy.M, alignment, hint), bool(zeroes_padding) and alignment > 1
+        _psum_graph, problem, Grouping(GroupedBy.M, alignment, hint), bool(zeroes_padding) and alignment > 1
     )
 
 
-def _masked(
-    given: Recipes | None, compiled_dims: str, expected: int, a: Argument, b: Argument, counts: Tensor, d: Argument
-) -> Work:
-    product = _checked(MASKED, given, compiled_dims, a, b, d, "masked_m", counts, "g")
-    grouping = Grouping(GroupedBy.M, MASKED_RUN, _bucket("expected_m", expected))
-    return compiled(_masked_graph, product, grouping) if data_of(d).numel() else InTorch(lambda *_: None)
+def _prepare_masked(
+    recipe_options: Recipes | None,
+    compiled_dims: str,
+    expected: int,
+    a: Argument,
+    b: Argument,
+    counts: Tensor,
+    d: Argument,
+) -> Runner:
+    problem = _checked(MASKED, recipe_options, compiled_dims, a, b, d, "masked_m", counts, "g")
+    grouping = Grouping(GroupedBy.M, MASKED_ALIGNMENT, _bucket("expected_m", expected))
+    return compiled(_masked_graph, problem, grouping) if data_of(d).numel() else InTorch(lambda *_: None)
 
 
 def _checked(
-    form: Form,
-    given: Recipes | None,
+    equation: Equation,
+    recipe_options: Recipes | None,
     compiled_dims: str,
     a: Argument,
     b: Argument,
@@ -180,36 +196,36 @@ def _checked(
     name: str,
     layout: Tensor,
     dims: str,
-) -> Product:
-    product, sizes = checked_product(form, given, compiled_dims, a, b, d, None, **{name: (layout, dims)})
-    if product.d.scales is None:
+) -> Problem:
+    problem, sizes = checked_problem(equation, recipe_options, compiled_dims, a, b, d, None, **{name: (layout, dims)})
+    if problem.d.scales is None:
         expect_dtype("d", data_of(d), torch.bfloat16)
     expect_indices(name, layout)
     expect_rows("a", data_of(a))
     for letter in "gnk":
         expect_positive(letter.upper(), sizes[letter])
-    expect_readable(form, a, b)
-    return product
+    expect_readable(equation, a, b)
+    return problem
 
 
 def _bucket(name: str, rows: int) -> int:
     """The next of 1, 2, 3, 4, 6, 8, 12 and so on, so that guesses which differ little share their kernels."""
     expect_positive(name, rows)
-    step = 1 << max(rows.bit_length() - 2, 0)
-    return -(-rows // step) * step
+    granule = 1 << max(rows.bit_length() - 2, 0)
+    return -(-rows // granule) * granule
 
 
-def _indexed_graph(product: Product, alignment: int) -> ir.Graph:
-    (a, b, d), ids = product.declare(), declare("m", torch.int32, product.constants)
-    value = accumulate(multiply(product.form, a, b, Groups(Grouping(GroupedBy.ROW_IDS, alignment), (ids,))))
+def _row_ids_graph(problem: Problem, alignment: int) -> ir.Graph:
+    (a, b, d), ids = problem.declare(), declare("m", torch.int32, problem.constants)
+    value = accumulate(matmul_of(problem.equation, a, b, Groups(Grouping(GroupedBy.ROW_IDS, alignment), (ids,))))
     return writing((*a.inputs, *b.inputs, ids, *d.inputs), d.encode(value))
 
 
-def _summed_graph(product: Product, grouping: Grouping, zeroes_padding: bool) -> ir.Graph:
-    (a, b, d), ends = product.declare(), declare("g", torch.int32, product.constants)
+def _psum_graph(problem: Problem, grouping: Grouping, zeroes_padding: bool) -> ir.Graph:
+    (a, b, d), ends = problem.declare(), declare("g", torch.int32, problem.constants)
     checked = with_checked_ends(ends, a.inputs[0].shape[0], bad_ends("grouped_layout", "M"), grouping.run)
     spans = starts_of(rounded_up(ends, grouping.run)), rounded_up(checked, grouping.run)
-    value = accumulate(multiply(product.form, a, b, Groups(grouping, spans)))
+    value = accumulate(matmul_of(problem.equation, a, b, Groups(grouping, spans)))
     member = membership(*spans, value.shape[:-1])
     if zeroes_padding:
         is_real = op("lt", iota(value.shape[0]), cast(gather(ends, op("maximum", member, 0), 0), member.dtype))
@@ -217,11 +233,11 @@ def _summed_graph(product: Product, grouping: Grouping, zeroes_padding: bool) ->
     return writing((*a.inputs, *b.inputs, ends, *d.inputs), _only_in_groups(member, d.encode(value)))
 
 
-def _masked_graph(product: Product, grouping: Grouping) -> ir.Graph:
-    (a, b, d), counts = product.declare(), declare("g", torch.int32, product.constants)
+def _masked_graph(problem: Problem, grouping: Grouping) -> ir.Graph:
+    (a, b, d), counts = problem.declare(), declare("g", torch.int32, problem.constants)
     checked = require(counts, at_most(counts, a.inputs[0].shape[1]), "each count in masked_m must lie from 0 to M")
     spans = full(counts.shape, constant(0, counts.dtype)), rounded_up(checked, grouping.run)
-    value = accumulate(multiply(product.form, a, b, Groups(grouping, spans)))
+    value = accumulate(matmul_of(problem.equation, a, b, Groups(grouping, spans)))
     member = membership(*spans, value.shape[:-1])
     return writing((*a.inputs, *b.inputs, counts, *d.inputs), _only_in_groups(member, d.encode(value)))
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fusion import ir
-from fusion.gemm.calls import Work, call, compiled
+from fusion.gemm.calls import Runner, call, compiled
 from fusion.gemm.checks import (
     Pair,
     checked_pair,
@@ -27,7 +27,7 @@ from fusion.ir.formats.bitwise import deal, op
 from fusion.ir.primitives import broadcast, cat, gather, iota, reduce, require, reshape
 from fusion.ir.scalar import ONE
 
-BANDS = ((64, 128), (16, 16), (1, 0))
+QUERY_GROUPS = ((64, 128), (16, 16), (1, 0))
 """Queries are cut into so many groups, if that leaves each so many. Each skips the keys that it does not see."""
 
 
@@ -53,7 +53,9 @@ def fp8_mqa_logits(
     return cast(Tensor, call(_prepare, (clean_logits, max_seqlen_k), arguments))
 
 
-def _prepare(cleans: bool, width: int, q: Tensor, kv: Pair, weights: Tensor, starts: Tensor, ends: Tensor) -> Work:
+def _prepare(
+    clean_logits: bool, max_seqlen_k: int, q: Tensor, kv: Pair, weights: Tensor, starts: Tensor, ends: Tensor
+) -> Runner:
     keys, scales = checked_pair("kv", kv)
     bounds = {"cu_seq_len_k_start": (starts, "s"), "cu_seq_len_k_end": (ends, "s")}
     sizes = matched_sizes(q=(q, "shd"), kv=(keys, "td"), sfkv=(scales, "t"), weights=(weights, "sh"), **bounds)
@@ -64,43 +66,43 @@ def _prepare(cleans: bool, width: int, q: Tensor, kv: Pair, weights: Tensor, sta
     expect_addressable("kv", keys)
     for name, (x, _) in bounds.items():
         expect_indices(name, x)
-    if not isinstance(width, int) or width < 0:
-        raise RuntimeError(f"max_seqlen_k is {width!r}, but it must be an integer that is not negative")
-    if width and cleans:
+    if not isinstance(max_seqlen_k, int) or max_seqlen_k < 0:
+        raise RuntimeError(f"max_seqlen_k is {max_seqlen_k!r}, but it must be an integer that is not negative")
+    if max_seqlen_k and clean_logits:
         raise RuntimeError("with max_seqlen_k, clean_logits must be False")
-    bands = next(count for count, least in BANDS if sizes["s"] % count == 0 and sizes["s"] >= count * least)
+    groups = next(count for count, least in QUERY_GROUPS if sizes["s"] % count == 0 and sizes["s"] >= count * least)
 
     def launches(logits: Tensor, q: Tensor, keys: Tensor, scales: Tensor, *rest: Tensor) -> Iterator[Sequence[Tensor]]:
-        yield keys, scales, *(x.view(bands, len(x) // bands, *x.shape[1:]) for x in (q, *rest, logits))
+        yield keys, scales, *(x.view(groups, len(x) // groups, *x.shape[1:]) for x in (q, *rest, logits))
 
-    work = compiled(_graph, (*constants_of(sizes, "hd"), ("g", bands)), bool(cleans), bool(width))
-    return IntoLogits(work, (sizes["s"], width or sizes["t"]), launches)
+    runner = compiled(_graph, (*constants_of(sizes, "hd"), ("g", groups)), bool(clean_logits), bool(max_seqlen_k))
+    return IntoLogits(runner, (sizes["s"], max_seqlen_k or sizes["t"]), launches)
 
 
-def _graph(constants: Constants, cleans: bool, shifts: bool) -> ir.Graph:
+def _graph(constants: Constants, clean_logits: bool, is_compressed: bool) -> ir.Graph:
     keys, scales = declare("td", torch.float8_e4m3fn, constants), declare("t", torch.float32, constants)
     q, weights = declare_queries(constants)
     starts, ends = (declare("gq", torch.int32, constants, scattered=True) for _ in range(2))
-    logits = declare("gqw" if shifts else "gqt", torch.float32, constants, scattered=True)
+    logits = declare("gqw" if is_compressed else "gqt", torch.float32, constants, scattered=True)
     shared = broadcast(keys, (q.shape[0], *keys.shape), (1, 2)), broadcast(scales, (q.shape[0], *scales.shape), [1])
-    spans = _hull(starts, _fitting(starts, ends, keys.shape[0], logits.shape[2]) if shifts else ends)
-    value = logits_of(q, weights, *shared, spans, Ranges(starts, ends) if cleans or shifts else logits)
-    if shifts:
+    spans = _key_spans(starts, _checked_ends(starts, ends, keys.shape[0], logits.shape[2]) if is_compressed else ends)
+    value = logits_of(q, weights, *shared, spans, Ranges(starts, ends) if clean_logits or is_compressed else logits)
+    if is_compressed:
         first = broadcast(primitives.cast(starts, ir.DataType.Int), logits.shape, (0, 1))
         key = op("add", first, broadcast(iota(logits.shape[2]), logits.shape, [2]))
         value = gather(value, op("maximum", op("minimum", key, arithmetic.cast(keys.shape[0] - 1, key.dtype)), 0), 2)
     return writing((keys, scales, q, weights, starts, ends, logits), {logits: value})
 
 
-def _fitting(starts: ir.Tensor, ends: ir.Tensor, keys: ir.Scalar, width: ir.Scalar) -> ir.Tensor:
+def _checked_ends(starts: ir.Tensor, ends: ir.Tensor, keys: ir.Scalar, max_seqlen_k: ir.Scalar) -> ir.Tensor:
     """The ends, with a check that each range has room in a row of this width."""
     first, last = (primitives.cast(x, ir.DataType.Int) for x in (starts, ends))
     count = op("sub", op("minimum", last, arithmetic.cast(keys, last.dtype)), first)
-    fits = op("le", count, arithmetic.cast(width, count.dtype))
+    fits = op("le", count, arithmetic.cast(max_seqlen_k, count.dtype))
     return require(ends, fits, "max_seqlen_k must be at least the length of each query's range of keys")
 
 
-def _hull(starts: ir.Tensor, ends: ir.Tensor) -> tuple[ir.Tensor, ir.Tensor]:
+def _key_spans(starts: ir.Tensor, ends: ir.Tensor) -> tuple[ir.Tensor, ir.Tensor]:
     """Each group's first start and last end. Inverting bits reverses the order, so one kernel finds both."""
     both = cat([reshape(x, (ONE, *x.shape)) for x in (op("bitwise_not", starts), ends)], 0)
     inverted, last = (reshape(x, starts.shape[:1]) for x in deal(reduce("max", both, [2]), 0, 2))

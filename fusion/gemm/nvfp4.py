@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from fusion import ir
-from fusion.gemm.calls import Work, compiled
+from fusion.gemm.calls import Runner, compiled
 from fusion.gemm.checks import Argument, Pair, checked_pair, expect_dtype, expect_rows, matched_sizes
 from fusion.gemm.custom_ops import writes
 from fusion.gemm.dense import NT, cublaslt_gemm_nt
 from fusion.gemm.encodings import FP4, Encoding
 from fusion.gemm.graphs import Constants, constants_of, contract, declare
-from fusion.gemm.problems import Addend, adding, call_product, data_of, expect_result, of_no_terms
+from fusion.gemm.problems import Addend, adding, call_gemm, data_of, empty_gemm, expect_result
 from fusion.gemm.utils import ceil_div, convert_to_fp8, to_cublaslt_vec16_sf_layout
 from fusion.ir import DataType
 from fusion.ir.formats.bitwise import unpack_e2m1
@@ -29,7 +29,7 @@ _IN_TILE = {"x": 32, "y": 4, "z": 4}
 @writes
 def cublaslt_nvfp4_gemm_nt(a: Pair, b: Pair, d: Tensor, c: Tensor | None = None) -> None:
     """`d = c + a @ b.T`, for FP4 pairs with an E4M3 scale for each 16 values, in cuBLASLt's tiles."""
-    call_product(_prepare, (), (a, b), d, c)
+    call_gemm(_prepare, (), (a, b), d, c)
 
 
 def make_cublas_gemm(a: Argument, b: Argument, d: Tensor, c: Tensor | None = None) -> Callable[[], None]:
@@ -45,7 +45,7 @@ def make_cublas_gemm(a: Argument, b: Argument, d: Tensor, c: Tensor | None = Non
     return functools.partial(cublaslt_gemm_nt, first, second, d, c)
 
 
-def _prepare(addend: Addend, a: Pair, b: Pair, d: Tensor, c: Tensor | None = None) -> Work:
+def _prepare(addend: Addend, a: Pair, b: Pair, d: Tensor, c: Tensor | None = None) -> Runner:
     a, b = checked_pair("a", a), checked_pair("b", b)
     sizes = matched_sizes(a=(a[0], "mK"), b=(b[0], "nK"), d=(d, "mn"), c=(d if c is None else c, "mn"))
     expect_result(d, c)
@@ -57,7 +57,7 @@ def _prepare(addend: Addend, a: Pair, b: Pair, d: Tensor, c: Tensor | None = Non
         if list(scales.shape) != shape:
             raise RuntimeError(f"sf{name} has shape {list(scales.shape)}, but in cuBLASLt's tiles it must be {shape}")
     if 0 in sizes.values():
-        return of_no_terms(addend, d)
+        return empty_gemm(addend, d)
     return compiled(_graph, tuple(x.dtype for x in (*a, *b, d)), constants_of(sizes, "nk"), addend)
 
 

@@ -11,11 +11,19 @@ import torch
 from torch import Tensor
 
 from fusion import ir
-from fusion.gemm.calls import Work, call, compiled
+from fusion.gemm.calls import Runner, call, compiled
 from fusion.gemm.checks import TMA_BYTES, expect_dtype, expect_indices, expect_positive, expect_rows, matched_sizes
 from fusion.gemm.custom_ops import returns
 from fusion.gemm.graphs import Constants, constants_of, declare, writing
-from fusion.gemm.logits import RUN, IntoLogits, Ranges, blank_logits, declare_queries, expect_queries, logits_of
+from fusion.gemm.logits import (
+    KEY_ALIGNMENT,
+    IntoLogits,
+    Ranges,
+    blank_logits,
+    declare_queries,
+    expect_queries,
+    logits_of,
+)
 from fusion.gemm.settings import get_num_sms, uses_tma
 from fusion.ir import DataType, Scalar, arithmetic, primitives
 from fusion.ir.formats.bitwise import op
@@ -26,7 +34,7 @@ from fusion.ir.scalar import ONE, ZERO, as_index, constant
 from fusion.scheduler.gemm.boxes import LEAST_PAGE, MAX_BOX_SIDE
 
 SCALE_BYTES = 4
-SEGMENT = 256
+SPLIT_KV = 256
 """The metadata deals out requests in segments of this many tokens."""
 MOST_COPIED_BYTES = 1 << 30
 """Where pages cannot be read in place, requests are taken a few at a time, if their keys would take more."""
@@ -72,7 +80,7 @@ def get_paged_mqa_logits_metadata(
 
 def _prepare(
     length: int,
-    cleans: bool,
+    clean_logits: bool,
     q: Tensor,
     cache: Tensor,
     weights: Tensor,
@@ -80,7 +88,7 @@ def _prepare(
     table: Tensor,
     metadata: Tensor,
     indices: Tensor | None = None,
-) -> Work:
+) -> Runner:
     dims = _checked_lengths(lengths, indices)
     sizes = matched_sizes(
         q=(q, "bnhd"),
@@ -90,9 +98,9 @@ def _prepare(
         block_table=(table, "bw"),
         schedule_meta=(metadata, "st"),
     )
-    requests, queries, size, page = (sizes[letter] for letter in "bndp")
+    requests, queries, head_dim, page = (sizes[letter] for letter in "bndp")
     expect_queries(q, weights)
-    _expect_cache(cache, size)
+    _expect_cache(cache, head_dim)
     expect_dtype("block_table", table, torch.int32)
     expect_rows("block_table", table)
     expect_indices("schedule_meta", metadata)
@@ -105,20 +113,28 @@ def _prepare(
         raise RuntimeError(f"schedule_meta has shape {list(metadata.shape)}, but for get_num_sms() it must be {shape}")
     if indices is not None and queries != 1:
         raise RuntimeError(f"q has {queries} queries a request, but with indices it must have 1")
-    stays = uses_tma(q.device) and _run(page) >= LEAST_PAGE and (cache.stride(0) | cache.data_ptr()) % TMA_BYTES == 0
-    at_once = requests if stays else max(MOST_COPIED_BYTES // (length * size), 1)
+    reads_in_place = (
+        uses_tma(q.device) and _box_rows(page) >= LEAST_PAGE and (cache.stride(0) | cache.data_ptr()) % TMA_BYTES == 0
+    )
+    requests_per_launch = requests if reads_in_place else max(MOST_COPIED_BYTES // (length * head_dim), 1)
 
     def launches(
         logits: Tensor, q: Tensor, cache: Tensor, weights: Tensor, lengths: Tensor, table: Tensor, *_: Tensor
     ) -> Iterator[Sequence[Tensor]]:
-        keys, scales = cache.flatten(1).split_with_sizes((page * size, page * SCALE_BYTES), 1)
+        keys, scales = cache.flatten(1).split_with_sizes((page * head_dim, page * SCALE_BYTES), 1)
         pages = keys.view(torch.float8_e4m3fn), scales.view(torch.float32)
         own = q, weights.view(q.shape[:3]), lengths, table, logits.view(requests, queries, length)
-        for part in [own] if requests <= at_once else zip(*(torch.split(x, at_once) for x in own), strict=True):
+        for part in (
+            [own]
+            if requests <= requests_per_launch
+            else zip(*(torch.split(x, requests_per_launch) for x in own), strict=True)
+        ):
             yield *pages, *part
 
-    constants = *constants_of(sizes, "hdp"), ("q", queries), ("x", page * size)
-    return IntoLogits(compiled(_graph, constants, len(dims), bool(cleans)), (requests * queries, length), launches)
+    constants = *constants_of(sizes, "hdp"), ("q", queries), ("x", page * head_dim)
+    return IntoLogits(
+        compiled(_graph, constants, len(dims), bool(clean_logits)), (requests * queries, length), launches
+    )
 
 
 def _checked_lengths(lengths: Tensor, indices: Tensor | None) -> str:
@@ -133,12 +149,12 @@ def _checked_lengths(lengths: Tensor, indices: Tensor | None) -> str:
     return dims
 
 
-def _expect_cache(cache: Tensor, size: int) -> None:
+def _expect_cache(cache: Tensor, head_dim: int) -> None:
     expect_dtype("kv_cache", cache, torch.uint8)
     page = cache.size(1)
-    if cache.shape[2:] != (1, size + SCALE_BYTES) or not page:
+    if cache.shape[2:] != (1, head_dim + SCALE_BYTES) or not page:
         raise RuntimeError(
-            f"kv_cache has shape {list(cache.shape)}, but it must be [pages, p, 1, {size + SCALE_BYTES}]"
+            f"kv_cache has shape {list(cache.shape)}, but it must be [pages, p, 1, {head_dim + SCALE_BYTES}]"
         )
     if not cache[:1].is_contiguous() or cache.stride(0) % SCALE_BYTES or cache.data_ptr() % SCALE_BYTES:
         raise RuntimeError(
@@ -147,12 +163,12 @@ def _expect_cache(cache: Tensor, size: int) -> None:
         )
 
 
-def _graph(constants: Constants, lengths_rank: int, cleans: bool) -> ir.Graph:
+def _graph(constants: Constants, lengths_rank: int, clean_logits: bool) -> ir.Graph:
     keys, scales = declare("cx", torch.float8_e4m3fn, constants), declare("cp", torch.float32, constants)
     (q, weights), lengths = declare_queries(constants), declare("gq"[:lengths_rank], torch.int32, constants)
     table = declare("gw", torch.int32, constants, scattered=True)
     logits = declare("gqt", torch.float32, constants, scattered=True)
-    (requests, _, length), page, size = logits.shape, scales.shape[1], q.shape[3]
+    (requests, _, length), page, head_dim = logits.shape, scales.shape[1], q.shape[3]
     longest = _longest(lengths)
     fits = at_most(op("maximum", longest, 0), minimum(length, table.shape[1] * page))
     checked = require(longest, fits, "context_lens must not exceed max_context_len, or the pages of block_table")
@@ -165,13 +181,13 @@ def _graph(constants: Constants, lengths_rank: int, cleans: bool) -> ir.Graph:
         return narrow(tokens, [ZERO] * tokens.rank, (requests, length, *inner))
 
     spans = full(longest.shape, constant(0, longest.dtype)), longest
-    elsewhere = Ranges(None, _of_each_query(lengths, q.shape[:2])) if cleans else logits
-    run = max(_run(page.value), RUN)
-    value = logits_of(q, weights, of_tokens(keys, size), of_tokens(scales), spans, elsewhere, run)
+    elsewhere = Ranges(None, _of_each_query(lengths, q.shape[:2])) if clean_logits else logits
+    alignment = max(_box_rows(page.value), KEY_ALIGNMENT)
+    value = logits_of(q, weights, of_tokens(keys, head_dim), of_tokens(scales), spans, elsewhere, alignment)
     return writing((keys, scales, q, weights, lengths, table, logits), {logits: value})
 
 
-def _run(page: int) -> int:
+def _box_rows(page: int) -> int:
     """The keys that one box can take from a page."""
     return math.gcd(page, MAX_BOX_SIDE)
 
@@ -206,25 +222,25 @@ def _pages_in_use(table: ir.Tensor, lengths: ir.Tensor, count: Scalar, page: Sca
     return copy(op("where", is_used, entries, 0), boundary=True)
 
 
-def _prepare_metadata(page: int, shares: int, lengths: Tensor, indices: Tensor | None = None) -> Work:
+def _prepare_metadata(page: int, num_sms: int, lengths: Tensor, indices: Tensor | None = None) -> Runner:
     dims = _checked_lengths(lengths, indices)
     expect_positive("block_kv", page)
-    if shares != get_num_sms():
-        raise RuntimeError(f"num_sms is {shares!r}, but it must be get_num_sms(), {get_num_sms()}")
-    return compiled(_metadata_graph, dims, shares, indices is not None)
+    if num_sms != get_num_sms():
+        raise RuntimeError(f"num_sms is {num_sms!r}, but it must be get_num_sms(), {get_num_sms()}")
+    return compiled(_metadata_graph, dims, num_sms, indices is not None)
 
 
-def _metadata_graph(dims: str, shares: int, has_indices: bool) -> ir.Graph:
+def _metadata_graph(dims: str, num_sms: int, has_indices: bool) -> ir.Graph:
     lengths = declare(dims, torch.int32, ())
-    segments = op("div", rounded_up(op("maximum", _of_query(lengths, lengths.shape[-1] - 1), 0), SEGMENT), SEGMENT)
-    share = primitives.cast(iota(as_index(shares + 1)), DataType.Int32)
-    total = broadcast(reduce("sum", segments, [0]), share.shape, ())
-    longer_before = op("maximum", op("add", op("sub", share, shares), op("fmod", total, shares)), 0)
-    start = op("add", op("mul", share, op("div", total, shares)), longer_before)
-    grid = *share.shape, *segments.shape
-    is_done = op("le", broadcast(scan("sum", segments, 0), grid, [1]), broadcast(start, grid, [0]))
+    splits = op("div", rounded_up(op("maximum", _of_query(lengths, lengths.shape[-1] - 1), 0), SPLIT_KV), SPLIT_KV)
+    sm = primitives.cast(iota(as_index(num_sms + 1)), DataType.Int32)
+    total = broadcast(reduce("sum", splits, [0]), sm.shape, ())
+    longer_before = op("maximum", op("add", op("sub", sm, num_sms), op("fmod", total, num_sms)), 0)
+    start = op("add", op("mul", sm, op("div", total, num_sms)), longer_before)
+    grid = *sm.shape, *splits.shape
+    is_done = op("le", broadcast(scan("sum", splits, 0), grid, [1]), broadcast(start, grid, [0]))
     request = reduce("sum", op("where", is_done, 1, 0), [1])
-    segment = op("sub", start, reduce("sum", op("where", is_done, broadcast(segments, grid, [1]), 0), [1]))
-    both = primitives.cat([reshape(x, (*share.shape, ONE)) for x in (request, segment)], 1)
+    split = op("sub", start, reduce("sum", op("where", is_done, broadcast(splits, grid, [1]), 0), [1]))
+    both = primitives.cat([reshape(x, (*sm.shape, ONE)) for x in (request, split)], 1)
     inputs = lengths, *[declare("b", torch.int32, ())] * has_indices
     return ir.Graph(inputs, (ir.Output(copy(both, (0, 1))),))

@@ -9,10 +9,10 @@ import functools
 
 import torch
 
-from fusion.gemm.calls import InTorch, OnViews, Work, call, compiled
+from fusion.gemm.calls import InTorch, OnViews, Runner, call, compiled
 from fusion.gemm.checks import expect_addressable, expect_dtype, expect_output, expect_rows, matched_sizes
 from fusion.gemm.custom_ops import writes
-from fusion.gemm.graphs import Form, as_float, contract, declare
+from fusion.gemm.graphs import Equation, as_float, contract, declare
 from fusion.ir import DataType, Graph, Output, Tensor
 from fusion.ir.primitives import cast, narrow, permute, pointwise, reduce, reshape
 from fusion.ir.scalar import ZERO, as_index
@@ -21,7 +21,7 @@ from fusion.runtime import Fallback
 BLOCK = 64
 """Splits share K in blocks of this many terms."""
 
-BY_SPLIT = Form("msk", "nsk", "smn")
+BY_SPLIT = Equation("msk", "nsk", "smn")
 
 
 @writes
@@ -35,20 +35,22 @@ def tf32_hc_prenorm_gemm(
     call(_prepare, (num_splits,), (a, b, d, sqr_sum))
 
 
-def _prepare(num_splits: int | None, a: torch.Tensor, b: torch.Tensor, d: torch.Tensor, sqr_sum: torch.Tensor) -> Work:
+def _prepare(
+    num_splits: int | None, a: torch.Tensor, b: torch.Tensor, d: torch.Tensor, sqr_sum: torch.Tensor
+) -> Runner:
     sizes = _checked_sizes(num_splits, a, b, d, sqr_sum)
     if not a.numel():
         return InTorch(lambda a, b, d, sqr_sum: (d.zero_(), sqr_sum.zero_()), (Fallback("zero", "a is empty"),))
     expect_addressable("a", a)
-    runs = _runs(sizes["k"], num_splits or 1)
-    work = compiled(_graph, sizes["n"], sizes["k"], runs)
+    batches = _batches(sizes["k"], num_splits or 1)
+    runner = compiled(_graph, sizes["n"], sizes["k"], batches)
     if num_splits is None:
-        return OnViews(work, lambda a, b, d, sqr_sum: (a, b, d[None], sqr_sum[None]))
-    if len(runs) == 1:
-        return work
-    counts = [count for count, _ in runs]
+        return OnViews(runner, lambda a, b, d, sqr_sum: (a, b, d[None], sqr_sum[None]))
+    if len(batches) == 1:
+        return runner
+    counts = [count for count, _ in batches]
     return OnViews(
-        work, lambda a, b, d, sqr_sum: (a, b, *d.split_with_sizes(counts), *sqr_sum.split_with_sizes(counts))
+        runner, lambda a, b, d, sqr_sum: (a, b, *d.split_with_sizes(counts), *sqr_sum.split_with_sizes(counts))
     )
 
 
@@ -72,28 +74,30 @@ def _checked_sizes(
     return sizes
 
 
-def _runs(k: int, splits: int) -> tuple[tuple[int, int], ...]:
+def _batches(k: int, splits: int) -> tuple[tuple[int, int], ...]:
     """How many splits there are of each length, and that length. Those of one length are one batched product."""
     blocks, longer = divmod(k // BLOCK, splits)
-    runs = (longer, (blocks + 1) * BLOCK), (splits - longer, blocks * BLOCK)
-    return tuple(run for run in runs if run[0])
+    batches = (longer, (blocks + 1) * BLOCK), (splits - longer, blocks * BLOCK)
+    return tuple(batch for batch in batches if batch[0])
 
 
-def _graph(n: int, k: int, runs: tuple[tuple[int, int], ...]) -> Graph:
+def _graph(n: int, k: int, batches: tuple[tuple[int, int], ...]) -> Graph:
     """Takes `a`, `b`, a `d` for each length of run, and a `sqr_sum` for each."""
     constants = (("n", n), ("k", k))
     a, b = declare("mk", torch.bfloat16, constants), declare("nk", torch.float32, constants)
     high, low = bf16_parts(round_to_tf32(b))
-    products, squares, start = [], [], 0
-    for count, length in runs:
+    results, squares, start = [], [], 0
+    for count, length in batches:
         cut = functools.partial(_cut, start=start, count=count, length=length)
         rows = cut(a)
-        products.append(pointwise("add", contract(BY_SPLIT, rows, cut(high)), contract(BY_SPLIT, rows, cut(low))))
+        results.append(pointwise("add", contract(BY_SPLIT, rows, cut(high)), contract(BY_SPLIT, rows, cut(low))))
         wide = cast(permute(rows, (1, 0, 2)), DataType.Float)
         squares.append(reduce("sum", pointwise("mul", wide, wide), [2]))
         start += count * length
-    targets = [declare(dims, torch.float32, (*constants, ("s", count))) for dims in ("smn", "sm") for count, _ in runs]
-    outputs = (Output(value, target, returned=False) for target, value in enumerate(products + squares, start=2))
+    targets = [
+        declare(dims, torch.float32, (*constants, ("s", count))) for dims in ("smn", "sm") for count, _ in batches
+    ]
+    outputs = (Output(value, target, returned=False) for target, value in enumerate(results + squares, start=2))
     return Graph((a, b, *targets), tuple(outputs))
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fusion import ir
 from fusion.frontend.inlining import is_traced
-from fusion.gemm.calls import InTorch, Prepare, Work, call, compiled
+from fusion.gemm.calls import InTorch, Prepare, Runner, call, compiled
 from fusion.gemm.checks import (
     Argument,
     checked_pair,
@@ -24,8 +24,8 @@ from fusion.gemm.checks import (
     expect_tensor,
     matched_sizes,
 )
-from fusion.gemm.encodings import FP8, Encoding, Recipes, Stored, checked_blocks, multiply, scaled_operand
-from fusion.gemm.graphs import Constants, Form, accumulate, constants_of, writing
+from fusion.gemm.encodings import FP8, Encoding, Recipes, Stored, checked_blocks, matmul_of, scaled_operand
+from fusion.gemm.graphs import Constants, Equation, accumulate, constants_of, writing
 from fusion.runtime import Fallback
 
 RESULT_BLOCK = 128
@@ -40,10 +40,10 @@ class Addend(enum.IntEnum):
     C = enum.auto()
 
 
-class Product(NamedTuple):
+class Problem(NamedTuple):
     """All that a graph needs to know of `a`, `b` and `d`."""
 
-    form: Form
+    equation: Equation
     a: Encoding
     b: Encoding
     d: Encoding
@@ -53,7 +53,7 @@ class Product(NamedTuple):
         return self.a.declare(self.constants), self.b.declare(self.constants), self.d.declare(self.constants)
 
 
-def call_product(
+def call_gemm(
     prepare: Prepare, options: tuple[Hashable, ...], read: tuple[Argument, ...], d: Argument, c: Tensor | None
 ) -> None:
     """`prepare` takes an `Addend` after the options, and `c` only if that has memory of its own."""
@@ -73,7 +73,7 @@ def _is_same_view(c: object, d: object) -> bool:
 
 
 def prepare_dense(
-    form: Form,
+    equation: Equation,
     recipes: Recipes | None,
     compiled_dims: str,
     addend: Addend,
@@ -81,18 +81,18 @@ def prepare_dense(
     b: Argument,
     d: Argument,
     c: Tensor | None = None,
-) -> Work:
+) -> Runner:
     if addend is not Addend.NOTHING and isinstance(d, tuple | list):
         raise RuntimeError("nothing is added to a quantised d, so c must be None")
-    product, sizes = checked_product(form, recipes, compiled_dims, a, b, d, c)
-    if 0 in sizes.values() and product.d.scales is None:
-        return of_no_terms(addend, data_of(d))
-    expect_readable(form, a, b)
-    return compiled(_graph, product, addend)
+    problem, sizes = checked_problem(equation, recipes, compiled_dims, a, b, d, c)
+    if 0 in sizes.values() and problem.d.scales is None:
+        return empty_gemm(addend, data_of(d))
+    expect_readable(equation, a, b)
+    return compiled(_graph, problem, addend)
 
 
-def checked_product(
-    form: Form,
+def checked_problem(
+    equation: Equation,
     recipes: Recipes | None,
     compiled_dims: str,
     a: Argument,
@@ -100,31 +100,37 @@ def checked_product(
     d: Argument,
     c: Tensor | None = None,
     **others: tuple[Tensor, str],
-) -> tuple[Product, dict[str, int]]:
+) -> tuple[Problem, dict[str, int]]:
     """The operands are pairs if there are recipes, and else BF16. `others` are tensors with their dims."""
-    left, right = checked_encodings(form, recipes, a, b)
-    result = _checked_result(form.d, d)
+    left, right = checked_encodings(equation, recipes, a, b)
+    result = _checked_result(equation.d, d)
     sizes = matched_sizes(
-        a=(data_of(a), left.dims), b=(data_of(b), right.dims), d=(data_of(d), form.d), **_named(c, form.d), **others
+        a=(data_of(a), left.dims),
+        b=(data_of(b), right.dims),
+        d=(data_of(d), equation.d),
+        **_named(c, equation.d),
+        **others,
     )
     if result.scales is None:
         expect_result(data_of(d), c)
     for name, x, encoding in (("sfa", a, left), ("sfb", b, right), ("sfd", d, result)):
         if encoding.scales is not None:
             encoding.expect_scales(name, x[1], sizes)
-    return Product(form, left, right, result, checked_constants(form, sizes, compiled_dims)), sizes
+    return Problem(equation, left, right, result, checked_constants(equation, sizes, compiled_dims)), sizes
 
 
-def checked_encodings(form: Form, recipes: Recipes | None, a: Argument, b: Argument) -> tuple[Encoding, Encoding]:
+def checked_encodings(
+    equation: Equation, recipes: Recipes | None, a: Argument, b: Argument
+) -> tuple[Encoding, Encoding]:
     if recipes is None:
-        matched_sizes(a=(a, form.a), b=(b, form.b))  # type: ignore[arg-type]
+        matched_sizes(a=(a, equation.a), b=(b, equation.b))  # type: ignore[arg-type]
         expect_operands(data_of(a), data_of(b), torch.bfloat16)
-        return Encoding(form.a, torch.bfloat16), Encoding(form.b, torch.bfloat16)
+        return Encoding(equation.a, torch.bfloat16), Encoding(equation.b, torch.bfloat16)
     a, b = checked_pair("a", a), checked_pair("b", b)
     block_a, block_b = checked_blocks(recipes, packs_b=b[1].dtype is torch.int32)
     return (
-        scaled_operand("a", a, form.a, form.row, form.summed, block_a),
-        scaled_operand("b", b, form.b, form.column, form.summed, block_b),
+        scaled_operand("a", a, equation.a, equation.m, equation.k, block_a),
+        scaled_operand("b", b, equation.b, equation.n, equation.k, block_b),
     )
 
 
@@ -141,16 +147,16 @@ def _checked_result(dims: str, d: Argument) -> Encoding:
     return Encoding(dims, data.dtype, scales.dtype, (*[1] * (len(dims) - 1), RESULT_BLOCK))
 
 
-def checked_constants(form: Form, sizes: Mapping[str, int], compiled_dims: str) -> Constants:
+def checked_constants(equation: Equation, sizes: Mapping[str, int], compiled_dims: str) -> Constants:
     """The number of groups is always compiled in."""
-    if not isinstance(compiled_dims, str) or not set(compiled_dims) <= set("".join(form)):
+    if not isinstance(compiled_dims, str) or not set(compiled_dims) <= set("".join(equation)):
         raise RuntimeError(f"compiled_dims is {compiled_dims!r}, but it must be a string of the letters m, n and k")
     return constants_of(sizes, compiled_dims + "g")
 
 
-def checked_sizes(form: Form, a: Tensor, b: Tensor, d: Tensor, c: Tensor | None) -> dict[str, int]:
+def checked_sizes(equation: Equation, a: Tensor, b: Tensor, d: Tensor, c: Tensor | None) -> dict[str, int]:
     """For a product without scales."""
-    sizes = matched_sizes(a=(a, form.a), b=(b, form.b), d=(d, form.d), **_named(c, form.d))
+    sizes = matched_sizes(a=(a, equation.a), b=(b, equation.b), d=(d, equation.d), **_named(c, equation.d))
     expect_result(d, c)
     return sizes
 
@@ -173,19 +179,19 @@ def expect_operands(a: Tensor, b: Tensor, *dtypes: torch.dtype) -> None:
     expect_rows_or_columns("b", b)
 
 
-def expect_readable(form: Form, a: Argument, b: Argument) -> None:
+def expect_readable(equation: Equation, a: Argument, b: Argument) -> None:
     """FP4, and FP8 that is not K-major, are copied anyway, so they may lie anywhere."""
-    for name, x, dims in (("a", data_of(a), form.a), ("b", data_of(b), form.b)):
-        is_k_major = x.stride(dims.index(form.summed[-1])) == 1
+    for name, x, dims in (("a", data_of(a), equation.a), ("b", data_of(b), equation.b)):
+        is_k_major = x.stride(dims.index(equation.k[-1])) == 1
         if x.numel() and (x.dtype is torch.bfloat16 or (x.dtype in FP8 and is_k_major)):
-            expect_addressable(name, x, [dims.index(letter) for letter in form.batch])
+            expect_addressable(name, x, [dims.index(letter) for letter in equation.batch])
 
 
 def data_of(x: Argument) -> Tensor:
     return x if isinstance(x, Tensor) else x[0]
 
 
-def of_no_terms(addend: Addend, d: Tensor) -> Work:
+def empty_gemm(addend: Addend, d: Tensor) -> Runner:
     if addend is Addend.D or not d.numel():
         return InTorch(lambda *_: None)
     if addend is Addend.C:
@@ -193,9 +199,9 @@ def of_no_terms(addend: Addend, d: Tensor) -> Work:
     return InTorch(lambda *tensors: tensors[-1].zero_(), (Fallback("zero", "the sum has no terms"),))
 
 
-def _graph(product: Product, addend: Addend) -> ir.Graph:
-    a, b, d = product.declare()
-    return adding(multiply(product.form, a, b), (*a.inputs, *b.inputs), d, addend)
+def _graph(problem: Problem, addend: Addend) -> ir.Graph:
+    a, b, d = problem.declare()
+    return adding(matmul_of(problem.equation, a, b), (*a.inputs, *b.inputs), d, addend)
 
 
 def adding(value: ir.Tensor, read: tuple[ir.Tensor, ...], d: Stored, addend: Addend) -> ir.Graph:

@@ -7,13 +7,13 @@ from collections.abc import Hashable, Sequence
 from torch import Tensor
 
 from fusion import ir
-from fusion.gemm.calls import OnViews, Work, call, compiled, frozen
+from fusion.gemm.calls import OnViews, Runner, call, compiled, frozen
 from fusion.gemm.checks import Pair, checked_pair, expect_dtype, matched_sizes
 from fusion.gemm.custom_ops import writes
 from fusion.gemm.dense import NT
-from fusion.gemm.encodings import FP8, Recipes, multiply, recipes
+from fusion.gemm.encodings import FP8, Recipes, matmul_of, recipes
 from fusion.gemm.graphs import accumulate, declare, writing
-from fusion.gemm.problems import Product, checked_product, expect_readable, expect_result
+from fusion.gemm.problems import Problem, checked_problem, expect_readable, expect_result
 from fusion.ir.primitives import cast, cat, narrow, reshape
 from fusion.ir.scalar import ZERO, as_index
 
@@ -32,7 +32,7 @@ def fp8_gemm_nt_skip_head_mid(
     call(_prepare, (frozen(head_splits), recipes(recipe), compiled_dims), (a, b, d))
 
 
-def _prepare(splits: Hashable, given: Recipes, compiled_dims: str, a: Pair, b: Pair, d: Tensor) -> Work:
+def _prepare(splits: Hashable, given: Recipes, compiled_dims: str, a: Pair, b: Pair, d: Tensor) -> Runner:
     left, middle, right = _checked_splits(splits)
     for name, x in (("a", a), ("b", b)):
         expect_dtype(name, checked_pair(name, x)[0], *FP8)
@@ -40,12 +40,12 @@ def _prepare(splits: Hashable, given: Recipes, compiled_dims: str, a: Pair, b: P
     heads, excess = divmod(sizes["n"], left + right)
     if excess:
         raise RuntimeError(f"N is {sizes['n']}, but it must be a multiple of a head's {left + right} columns")
-    if sizes["w"] != (width := sizes["n"] + heads * middle):
+    if sizes["w"] != (columns := sizes["n"] + heads * middle):
         raise RuntimeError(
-            f"d has shape {list(d.shape)}, but with the middles of {heads} heads it must be [M, {width}]"
+            f"d has shape {list(d.shape)}, but with the middles of {heads} heads it must be [M, {columns}]"
         )
     expect_result(d, None)
-    product, _ = checked_product(NT, given, compiled_dims, a, b, d[:, : sizes["n"]])
+    problem, _ = checked_problem(NT, given, compiled_dims, a, b, d[:, : sizes["n"]])
     expect_readable(NT, a, b)
     period = left + middle + right
     shape: tuple[int, ...]
@@ -54,9 +54,9 @@ def _prepare(splits: Hashable, given: Recipes, compiled_dims: str, a: Pair, b: P
         shape, strides = (sizes["m"], heads, 2, left), (d.stride(0), period, left + middle, 1)
     else:
         shape, strides = (sizes["m"], heads, period), (d.stride(0), period, 1)
-    product = product._replace(constants=(*product.constants, ("n", sizes["n"])))
-    work = compiled(_graph, product, shape[1:], left, right)
-    return OnViews(work, lambda *tensors: (*tensors[:-1], tensors[-1].as_strided(shape, strides)))
+    problem = problem._replace(constants=(*problem.constants, ("n", sizes["n"])))
+    runner = compiled(_graph, problem, shape[1:], left, right)
+    return OnViews(runner, lambda *tensors: (*tensors[:-1], tensors[-1].as_strided(shape, strides)))
 
 
 def _checked_splits(splits: Hashable) -> tuple[int, ...]:
@@ -68,12 +68,12 @@ def _checked_splits(splits: Hashable) -> tuple[int, ...]:
     return sizes
 
 
-def _graph(product: Product, row: tuple[int, ...], left: int, right: int) -> ir.Graph:
+def _graph(problem: Problem, row: tuple[int, ...], left: int, right: int) -> ir.Graph:
     """If the two parts of a head are alike, `d` is a view of only those. Otherwise it has the middles too."""
     letters = "hxy"[: len(row)]
-    a, b, _ = product.declare()
-    d = declare(f"m{letters}", product.d.dtype, (*product.constants, *zip(letters, row, strict=True)))
-    value = cast(accumulate(multiply(NT, a, b)), d.dtype)
+    a, b, _ = problem.declare()
+    d = declare(f"m{letters}", problem.d.dtype, (*problem.constants, *zip(letters, row, strict=True)))
+    value = cast(accumulate(matmul_of(NT, a, b)), d.dtype)
     if left == right:
         return writing((*a.inputs, *b.inputs, d), {d: reshape(value, d.shape)})
     heads = reshape(value, (*d.shape[:2], as_index(left + right)))

@@ -7,17 +7,17 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from fusion.nn.internals import may_change_before_backward, never_recompute
-from fusion.nn.op_defs import Step
-from fusion.nn.planning import Own
+from fusion.nn.op_defs import OpDef
+from fusion.nn.planning import OpTensors
 from fusion.nn.quantized import is_symbolic
 from fusion.nn.recording import record_compiled_call
-from fusion.nn.running import CHANGING, Hooks, parts_of, run
+from fusion.nn.running import MUTABLE, Hooks, parts_of, run
 from fusion.nn.scaling import update_after_backward
 from fusion.nn.tape import GRADIENT, Settings
 
 
 def run_in_graph(
-    steps: Sequence[Step], tensors: Sequence[Own], settings: Settings, x: Tensor, dummies: Sequence[int]
+    op_defs: Sequence[OpDef], tensors: Sequence[OpTensors], settings: Settings, x: Tensor, dummy_wgrads: Sequence[int]
 ) -> Tensor:
     """`run`, as a graph calls it. Dynamo steps over this function, and only AOTAutograd looks into it.
 
@@ -27,20 +27,20 @@ def run_in_graph(
     copied, amaxes = [dict(own) for own in tensors], []
     for own in copied:
         for name, given in own.items():
-            if f".{name}".endswith(CHANGING):
+            if f".{name}".endswith(MUTABLE):
                 for each in parts_of(given):
                     may_change_before_backward(each)
             elif isinstance(given, Tensor) and name.endswith((".scale", ".amax")):
                 own[name] = copy = given * 1  # Back ends would drop a clone.
                 never_recompute(copy)
                 amaxes += [(given, copy)] * name.endswith(".amax")
-    y = run(steps, copied, settings, x, dummies, Hooks() if is_symbolic(x) else _hooks_for_real_tensors(tensors))
+    y = run(op_defs, copied, settings, x, dummy_wgrads, Hooks() if is_symbolic(x) else _hooks_for_real_tensors(tensors))
     for amax, copy in amaxes:
         amax.copy_(copy)
     return y
 
 
-def _hooks_for_real_tensors(tensors: Sequence[Own]) -> Hooks:
+def _hooks_for_real_tensors(tensors: Sequence[OpTensors]) -> Hooks:
     """Stands in for the effects of the windows' custom ops, if a back end calls Dynamo's graph as it is."""
     record_compiled_call(any(name.endswith(".scale") for own in tensors for name in own))
     scales = [scale for own in tensors if isinstance(scale := own.get(f"{GRADIENT}.scale"), Tensor)]

@@ -10,17 +10,17 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from fusion.frontend.inlining import Effect
-from fusion.nn.forms import Form
 from fusion.nn.fusion_groups import FORWARD, trace
 from fusion.nn.recording import record_compiled_call
 from fusion.nn.scaling import update_after_backward
+from fusion.nn.signatures import Signature
 from fusion.nn.tape import GRADIENT
 
 
-def effects_of(form: Form, stage: str, reads: Sequence[Any]) -> Iterator[Effect]:
+def effects_of(signature: Signature, pass_name: str, reads: Sequence[Any]) -> Iterator[Effect]:
     """The host's work for one run of a stage, whose `reads` are tensors or the nodes that stand for them."""
-    if stage == FORWARD:
-        yield record_compiled_call, (any(scheme.kind == "delayed" for scheme in form.settings.schemes),)
-    for name, x in zip(trace(form).stages[stage].reads, reads, strict=True):
+    if pass_name == FORWARD:
+        yield record_compiled_call, (any(scheme.kind == "delayed" for scheme in signature.settings.schemes),)
+    for name, x in zip(trace(signature).passes[pass_name].reads, reads, strict=True):
         if name.endswith(f".{GRADIENT}.scale"):
             yield update_after_backward, (x,)

@@ -14,8 +14,8 @@ from fusion.ir.evaluate import Evaluator
 from fusion.nn.fusion_groups import BACKWARD, FORWARD, ROWS, trace
 from fusion.nn.launching import executor
 from fusion.nn.modules.fuser import RUNNER
-from fusion.nn.op_defs import Step
-from fusion.nn.planning import Own, Planned, plan
+from fusion.nn.op_defs import OpDef
+from fusion.nn.planning import OpTensors, PlannedGroup, plan
 from fusion.nn.quantized import with_arrays
 from fusion.nn.rules import fuse
 from fusion.nn.tape import Settings
@@ -26,7 +26,7 @@ _NOTHING_JOINS = "the next module, if any, is not fusible, has hooks or an extra
 
 
 @dataclass(frozen=True)
-class WindowReport:
+class FusionGroupReport:
     ops: tuple[str, ...]
     rules: tuple[str, ...]
     """Those that joined its operations."""
@@ -52,7 +52,7 @@ class WindowReport:
 
 @dataclass(frozen=True)
 class Explanation:
-    windows: tuple[WindowReport, ...]
+    windows: tuple[FusionGroupReport, ...]
 
     def __str__(self) -> str:
         return "\n\n".join(map(str, self.windows)) or "No fusible operation ran."
@@ -63,48 +63,52 @@ def explain(module: torch.nn.Module, /, *inputs: object) -> Explanation:
 
     Other modules do run, on zeros and with copies of their buffers.
     """
-    windows: list[WindowReport] = []
+    reports: list[FusionGroupReport] = []
 
-    def instead(steps: Sequence[Step], tensors: Sequence[Own], settings: Settings, x: Tensor, *_: object) -> Tensor:
-        planned, fusion = plan(steps, tensors, settings, x), fuse(steps)
-        for each, places in zip(planned, fusion.windows, strict=True):
-            rules = tuple(dict.fromkeys(fusion.rules[seam] for seam in places[:-1]))
+    def explain_ops(
+        op_defs: Sequence[OpDef], tensors: Sequence[OpTensors], settings: Settings, x: Tensor, *_: object
+    ) -> Tensor:
+        planned, fusion = plan(op_defs, tensors, settings, x), fuse(op_defs)
+        for each, places in zip(planned, fusion.fusion_groups, strict=True):
+            rules = tuple(dict.fromkeys(fusion.rules[boundary] for boundary in places[:-1]))
             ends = fusion.refusals.get(places[-1], _NOTHING_JOINS)
-            windows.append(_report(each, rules, ends, x.device))
+            reports.append(_report(each, rules, ends, x.device))
         last = planned[-1]
-        wants_gradient = any(argument.wants_gradient for argument in last.form.arguments)
-        dtype = trace(last.form).output.dtype.torch_dtype
-        return torch.zeros(last.shape, dtype=dtype, device=x.device, requires_grad=wants_gradient).clone()
+        wants_gradient = any(argument.wants_gradient for argument in last.signature.arguments)
+        dtype = trace(last.signature).output.dtype.torch_dtype
+        return torch.zeros(last.output_shape, dtype=dtype, device=x.device, requires_grad=wants_gradient).clone()
 
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)  # type: ignore[no-untyped-call]
-    token = RUNNER.set(instead)
+    token = RUNNER.set(explain_ops)
     try:
         with torch.random.fork_rng(gpus):
             torch.func.functional_call(module, {name: x.clone() for name, x in module.named_buffers()}, inputs)
     finally:
         RUNNER.reset(token)
-    return Explanation(tuple(windows))
+    return Explanation(tuple(reports))
 
 
-def _report(planned: Planned, rules: tuple[str, ...], ends: str, device: torch.device) -> WindowReport:
-    form, rows = planned.form, planned.given[0]
+def _report(planned: PlannedGroup, rules: tuple[str, ...], ends: str, device: torch.device) -> FusionGroupReport:
+    signature, rows = planned.signature, planned.input_shape[0]
     sizes = Evaluator({ROWS: rows})
 
     def example(x: Value) -> Tensor:
         return torch.empty(sizes.all(x.shape), dtype=x.dtype.torch_dtype, device="meta")
 
     reports = {}
-    for name, stage in trace(form).stages.items():
-        given = stage.graph.inputs[: len(stage.reads) + len(stage.writes)]
+    for name, pass_graph in trace(signature).passes.items():
+        given = pass_graph.graph.inputs[: len(pass_graph.reads) + len(pass_graph.writes)]
         examples = [example(x) for x in given if isinstance(x, Value)]
-        reports[name] = executor(form, stage).explain_example([*examples, rows], device)
+        reports[name] = executor(signature, pass_graph).explain_example([*examples, rows], device)
     forward, backward = reports.pop(FORWARD), reports.pop(BACKWARD, None)
-    ops = tuple(step.name for step in form.steps)
-    return WindowReport(ops, rules, ends, forward, backward, tuple(reports.values()), tuple(_scattered(planned)))
+    ops = tuple(op_def.name for op_def in signature.op_defs)
+    return FusionGroupReport(
+        ops, rules, ends, forward, backward, tuple(reports.values()), tuple(_stacked_names(planned))
+    )
 
 
-def _scattered(planned: Planned) -> Iterator[str]:
+def _stacked_names(planned: PlannedGroup) -> Iterator[str]:
     for name, x in with_arrays(planned.tensors).items():
         if not isinstance(x, Tensor) and packed_view(x) is None:
             place, _, own = name.partition(".")
-            yield f"{own} of {planned.form.steps[int(place)].name}"
+            yield f"{own} of {planned.signature.op_defs[int(place)].name}"

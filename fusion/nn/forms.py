@@ -1,71 +1,17 @@
-"""All that decides the graphs of a window, as plain values. Their `repr` is how a custom op names its window."""
+"""The forms in which a `QuantizedTensor` is stored."""
 
 from __future__ import annotations
 
-import ast
-import functools
-import math
-from collections.abc import Callable
-from typing import Any, NamedTuple, get_args
+from typing import NamedTuple
 
-from fusion.nn.op_defs import Step
 from fusion.nn.schemes import Scheme
-from fusion.nn.tape import Settings
-
-ANY = -1
-"""In a shape, the number of rows."""
 
 
 class Encoding(NamedTuple):
-    """How a quantised tensor holds its values."""
+    """How a quantised tensor holds its values. `torch.save` pickles this class by its path, so it must stay here."""
 
     scheme: Scheme
-    has_columns: bool = False
+    has_columnwise: bool = False
+    """True if the tensor holds the columnwise encoding as well as the rowwise one."""
     is_stack: bool = False
-    """Whether it is a matrix for each group, and not one matrix with all leading dims as its rows."""
-
-
-class Argument(NamedTuple):
-    name: str
-    """`input`, or a step's number and its own name for the tensor, as in `0.weight`."""
-    shape: tuple[int, ...]
-    dtype: str
-    wants_gradient: bool = False
-    is_listed: bool = False
-    """Whether each group has a tensor of its own. The shape is that of their stack."""
-    encoding: Encoding | None = None
-    same_as: str | None = None
-    """An earlier argument that is the very same tensor."""
-
-
-class Form(NamedTuple):
-    steps: tuple[Step, ...]
-    settings: Settings
-    arguments: tuple[Argument, ...]
-    returns_encoded: bool = False
-    """If its result is quantised, whether it returns that, and not the values that it stands for."""
-
-
-_KINDS: dict[str, Callable[..., object]] = {
-    kind.__name__: kind for kind in (Argument, Encoding, Form, Scheme, Settings, *get_args(Step))
-}
-
-
-@functools.lru_cache(maxsize=1024)
-def parsed(text: str) -> Form:
-    """Undoes `repr`, and runs nothing."""
-
-    def value(node: ast.expr) -> Any:
-        match node:
-            case ast.Call(func=ast.Name(id=kind), args=[]):
-                return _KINDS[kind](**{str(field.arg): value(field.value) for field in node.keywords})
-            case ast.Tuple():
-                return tuple(map(value, node.elts))
-            case ast.UnaryOp(op=ast.USub()):
-                return -value(node.operand)
-            case ast.Name(id="inf" | "nan"):
-                return getattr(math, node.id)
-        return ast.literal_eval(node)
-
-    form: Form = value(ast.parse(text, mode="eval").body)
-    return form
+    """True if the tensor is a matrix for each group. Otherwise all its leading dims are the rows of one matrix."""

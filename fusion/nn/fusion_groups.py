@@ -19,18 +19,19 @@ from fusion.ir.passes.verify import verify
 from fusion.ir.primitives import cast, copy, reshape
 from fusion.ir.scalar import ONE, as_index, symbol
 from fusion.ir.tensor import Copy, Input, Permute, Random, Shape
-from fusion.nn.forms import ANY, Argument, Encoding, Form
+from fusion.nn.forms import Encoding
 from fusion.nn.op_defs import Quantize
 from fusion.nn.op_defs.common import wide
 from fusion.nn.schemes import Encoded, Encoder
-from fusion.nn.tape import GRADIENT, SLOT, TOTAL, Backward, Context, Tape, Value
+from fusion.nn.signatures import ANY, Argument, Signature
+from fusion.nn.tape import ADD_TO_MAIN_GRAD, GRADIENT, OVERWRITE_MAIN_GRAD, Backward, OpContext, Tape, Value
 
 ROWS = symbol("rows", low=0)
 FORWARD, BACKWARD = "forward", "backward"
 
 
 @dataclass(frozen=True, eq=False)
-class Stage:
+class PassGraph:
     graph: Graph
     """It takes what is read, what is written, and then the number of rows."""
     reads: tuple[str, ...]
@@ -39,8 +40,8 @@ class Stage:
 
 
 @dataclass(frozen=True, eq=False)
-class Window:
-    stages: dict[str, Stage]
+class FusionGroup:
+    passes: dict[str, PassGraph]
     """The forward pass, any backward pass, and each gradient that is put off, under the name of its parameter."""
     output: Tensor
     encoding: Encoding | None
@@ -51,65 +52,65 @@ class Window:
 
 
 @functools.lru_cache(maxsize=512)
-def trace(form: Form) -> Window:
+def trace(signature: Signature) -> FusionGroup:
     """Raises `ValueError` if a step does not fit its input."""
     cutter = _Cutter()
-    tape = Tape(form.settings, {})
-    for argument in form.arguments:
+    tape = Tape(signature.settings, {})
+    for argument in signature.arguments:
         tape.tensors[argument.name] = tape.tensors.get(argument.same_as or "") or cutter.declare(argument)
     y, backwards = tape.tensors["input"], []
-    for number, step in enumerate(form.steps):
-        y, backward = step.forward(y, Context(tape, f"{number}."))
+    for number, op_def in enumerate(signature.op_defs):
+        y, backward = op_def.forward(y, OpContext(tape, f"{number}."))
         backwards.append(backward)
-    results, encoding = _results(y, form)
+    results, encoding = _results(y, signature)
     checks = {f"check.{number}": check for number, check in enumerate(tape.checks.values())}
     results |= {name: verdict for name, (verdict, _) in checks.items()}
     writes, tape.writes = tape.writes, {}
-    wanted = [argument for argument in form.arguments if argument.wants_gradient]
-    stages = _backward_stages(cutter, tape, wanted, y.dense, backwards) if wanted else {}
-    stages = {FORWARD: cutter.cut(results | cutter.needed(tape.saved), writes, ()), **stages}
-    return Window(stages, y.dense, encoding, {name: rule for name, (_, rule) in checks.items()}, cutter.listed)
+    wanted = [argument for argument in signature.arguments if argument.wants_gradient]
+    passes = _backward_passes(cutter, tape, wanted, y.dense, backwards) if wanted else {}
+    passes = {FORWARD: cutter.cut(results | cutter.needed(tape.saved), writes, ()), **passes}
+    return FusionGroup(passes, y.dense, encoding, {name: rule for name, (_, rule) in checks.items()}, cutter.listed)
 
 
-def _backward_stages(
+def _backward_passes(
     cutter: _Cutter, tape: Tape, wanted: list[Argument], output: Tensor, backwards: list[Backward]
-) -> dict[str, Stage]:
+) -> dict[str, PassGraph]:
     gradient = Value(cutter.input("output.grad", output.shape, output.dtype))
     earliest = min(0 if x.name == "input" else int(x.name.partition(".")[0]) for x in wanted)
     for backward in reversed(backwards[earliest:]):
         gradient = backward(gradient)
     tape.gradients["input"] = gradient.dense
-    stages: dict[str, Stage] = {}
+    passes: dict[str, PassGraph] = {}
     results: dict[str, Tensor] = {}
-    kept = [x for operands in tape.operands.values() for x in operands if x not in tape.saved]
+    kept = [x for delayed_operands in tape.delayed_operands.values() for x in delayed_operands if x not in tape.saved]
     for argument in wanted:
-        returned, written = _delivered(tape, argument)
-        if argument.name in tape.operands:
-            stages[argument.name] = cutter.cut(returned, written, [*tape.saved, *kept])
+        returned, written = _route_gradient(tape, argument)
+        if argument.name in tape.delayed_operands:
+            passes[argument.name] = cutter.cut(returned, written, [*tape.saved, *kept])
         else:
             results |= returned
             tape.writes |= written
     # The host finds the scaling state that it must update by its scale, which calibration would not read.
     scales = [x.dense for name, x in tape.tensors.items() if name.endswith(f".{GRADIENT}.scale")]
-    return {BACKWARD: cutter.cut(results | cutter.needed(kept), tape.writes, tape.saved, scales), **stages}
+    return {BACKWARD: cutter.cut(results | cutter.needed(kept), tape.writes, tape.saved, scales), **passes}
 
 
-def _delivered(tape: Tape, argument: Argument) -> tuple[dict[str, Tensor], dict[Tensor, Tensor]]:
+def _route_gradient(tape: Tape, argument: Argument) -> tuple[dict[str, Tensor], dict[Tensor, Tensor]]:
     """A gradient as a result, or as a write."""
     gradient = tape.gradients[argument.name]
-    if total := tape.tensors.get(f"{argument.name}.{TOTAL}"):
-        return {}, {total.dense: cast(op("add", wide(total.dense), wide(gradient)), total.dense.dtype)}
-    if slot := tape.tensors.get(f"{argument.name}.{SLOT}"):
-        return {}, {slot.dense: cast(gradient, slot.dense.dtype)}
+    if main_grad := tape.tensors.get(f"{argument.name}.{ADD_TO_MAIN_GRAD}"):
+        return {}, {main_grad.dense: cast(op("add", wide(main_grad.dense), wide(gradient)), main_grad.dense.dtype)}
+    if main_grad := tape.tensors.get(f"{argument.name}.{OVERWRITE_MAIN_GRAD}"):
+        return {}, {main_grad.dense: cast(gradient, main_grad.dense.dtype)}
     return {f"{argument.name}.grad": cast(gradient, DataType[argument.dtype])}, {}
 
 
-def _results(y: Value, form: Form) -> tuple[dict[str, Tensor], Encoding | None]:
-    last = form.steps[-1]
-    if not (form.returns_encoded and isinstance(last, Quantize) and y.rows):
+def _results(y: Value, signature: Signature) -> tuple[dict[str, Tensor], Encoding | None]:
+    last = signature.op_defs[-1]
+    if not (signature.returns_encoded and isinstance(last, Quantize) and y.rowwise):
         return {"output": y.dense}, None
-    arrays = y.rows.arrays + (y.columns.arrays if y.columns and last.with_columns else [])
-    return {f"output#{number}": x for number, x in enumerate(arrays)}, Encoding(y.rows.scheme, last.with_columns)
+    arrays = y.rowwise.arrays + (y.columnwise.arrays if y.columnwise and last.with_columnwise else [])
+    return {f"output#{number}": x for number, x in enumerate(arrays)}, Encoding(y.rowwise.scheme, last.with_columnwise)
 
 
 class _Cutter:
@@ -139,9 +140,9 @@ class _Cutter:
             return Encoded(x.scheme, like(x.values) or x.values, like(x.scales), like(x.factor))
 
         encoder = Encoder(argument.encoding.scheme, _dense_input(shape, DataType[dtype]))
-        rows = given(encoder.rows())
-        columns = given(encoder.columns()) if argument.encoding.has_columns else None
-        return Value(cast(decoded := rows.decoded(shape), DataType[dtype]), rows, columns, decoded)
+        rowwise = given(encoder.rowwise())
+        columnwise = given(encoder.columnwise()) if argument.encoding.has_columnwise else None
+        return Value(cast(decoded := rowwise.decoded(shape), DataType[dtype]), rowwise, columnwise, decoded)
 
     def _array(self, argument: Argument, name: str, shape: Shape, dtype: DataType) -> Tensor:
         if argument.is_listed:
@@ -158,7 +159,7 @@ class _Cutter:
         writes: Mapping[Tensor, Tensor],
         saved: Iterable[Tensor],
         also_read: Iterable[Tensor] = (),
-    ) -> Stage:
+    ) -> PassGraph:
         leaves, draws = set(saved), itertools.count()
         new: dict[Tensor, Tensor] = {}
         reads = []
@@ -178,18 +179,18 @@ class _Cutter:
         outputs += (Output(new[x], target, returned=False) for target, x in enumerate(writes.values(), len(reads)))
         graph = Graph((*(new[x] for x in (*reads, *writes)), ROWS), tuple(outputs))
         names = (tuple(self._names[x] for x in each) for each in (reads, writes))
-        return Stage(verify(with_generator(graph)), next(names), next(names), tuple(results))
+        return PassGraph(verify(with_generator(graph)), next(names), next(names), tuple(results))
 
 
 def _dense_input(shape: Shape, dtype: DataType) -> Tensor:
     return Input((), shape, dtype, tuple(range(len(shape))))
 
 
-def is_turned(x: Tensor) -> bool:
+def is_transposed(x: Tensor) -> bool:
     """Whether a result is the transpose of a stored matrix. All others are contiguous."""
     return isinstance(x, Permute) and x.dims == (1, 0) and isinstance(x.source, Copy) and x.source.boundary
 
 
 def _laid_out(x: Tensor) -> Tensor:
     is_contiguous = isinstance(x, Copy) and x.order == tuple(range(x.rank))
-    return x if is_contiguous or is_turned(x) else copy(x, range(x.rank))
+    return x if is_contiguous or is_transposed(x) else copy(x, range(x.rank))

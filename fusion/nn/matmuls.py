@@ -7,27 +7,27 @@ from fusion.ir.formats.bitwise import op
 from fusion.ir.matmuls import Groups, Scales, matmul, spread
 from fusion.ir.scaled_mm import transposed
 from fusion.nn.schemes import Encoded, for_elements
-from fusion.nn.splits import Spans
+from fusion.nn.splits import Splits
 
 Operand = Tensor | Encoded
 
 
-def by_rows(a: Operand, b: Operand, spans: Spans | None) -> Tensor:
+def matmul_by_m(a: Operand, b: Operand, splits: Splits | None) -> Tensor:
     """Each group of `a`'s rows has a matrix of the stack `b`."""
-    return _scaled(_product(a, b, spans.along_rows if spans else None), a, b, spans)
+    return _apply_factors(_matmul(a, b, splits.by_m if splits else None), a, b, splits)
 
 
-def by_depth(a: Operand, b: Operand, spans: Spans | None) -> Tensor:
+def matmul_by_k(a: Operand, b: Operand, splits: Splits | None) -> Tensor:
     """Each group sums over its span, into a matrix of a stack. An encoding of columns has moved the spans."""
-    spans = a.spans if isinstance(a, Encoded) else spans
-    return _scaled(_product(a, b, spans.along_depth if spans else None), a, b, None)
+    splits = a.splits if isinstance(a, Encoded) else splits
+    return _apply_factors(_matmul(a, b, splits.by_k if splits else None), a, b, None)
 
 
-def _product(a: Operand, b: Operand, groups: Groups | None) -> Tensor:
+def _matmul(a: Operand, b: Operand, groups: Groups | None) -> Tensor:
     (left, left_scales), (right, right_scales) = map(_matrix_and_scales, (a, b))
     scales = None
     if left_scales and right_scales and isinstance(a, Encoded):
-        scales = Scales(left_scales, transposed(right_scales), a.scheme.depth)
+        scales = Scales(left_scales, transposed(right_scales), a.scheme.block_k)
     return matmul(left, transposed(right), scales, groups)
 
 
@@ -35,13 +35,13 @@ def _matrix_and_scales(x: Operand) -> tuple[Tensor, Tensor | None]:
     if isinstance(x, Tensor):
         return x, None
     matrix, scales = x.operand()
-    if scales is not None and x.scheme.height > 1:
-        scales = spread(scales, scales.rank - 2, x.scheme.height, matrix.shape[-2])
+    if scales is not None and x.scheme.block_rows > 1:
+        scales = spread(scales, scales.rank - 2, x.scheme.block_rows, matrix.shape[-2])
     return matrix, scales
 
 
-def _scaled(product: Tensor, a: Operand, b: Operand, spans: Spans | None) -> Tensor:
+def _apply_factors(result: Tensor, a: Operand, b: Operand, splits: Splits | None) -> Tensor:
     for x in (a, b):
         if isinstance(x, Encoded) and x.factor is not None:
-            product = op("mul", product, for_elements(x.factor, product.shape, spans))
-    return product
+            result = op("mul", result, for_elements(x.factor, result.shape, splits))
+    return result

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fusion.nn.quantized import maybe_dequantize
 from fusion.nn.utils import canonicalize_device
-from fusion.runtime.sharded.agreement import Ballot, party_of
+from fusion.runtime.sharded.agreement import CallSummary, peers_of
 from fusion.runtime.sharded.world import default_group, world
 
 # Torch 2.13 renames both.
@@ -32,7 +32,7 @@ class Sharding(NamedTuple):
     group: dist.ProcessGroup | None
     dim: int
 
-    def described(self, shard: Tensor) -> Tensor:
+    def as_dtensor(self, shard: Tensor) -> Tensor:
         """The shard as a `DTensor`, as a distributed checkpoint would take a plain tensor for a replica.
 
         Once the process group has been destroyed, there are no ranks to describe, and the shard stays plain.
@@ -47,14 +47,14 @@ class Sharding(NamedTuple):
         return DTensor.from_local(shard, mesh, [Shard(self.dim)], run_check=False)
 
 
-def local_part(x: Tensor) -> Tensor:
+def local_shard(x: Tensor) -> Tensor:
     """This rank's part of a `DTensor`. Any other tensor is returned as it is."""
     from torch.distributed.tensor import DTensor
 
     return x.to_local() if isinstance(x, DTensor) else x
 
 
-class Exchange:
+class Collectives:
     """With `by_sequence`, a tensor outside the layer is sharded along dim 0. Otherwise each rank has it all."""
 
     def __init__(self, group: dist.ProcessGroup | None, by_sequence: bool) -> None:
@@ -67,18 +67,18 @@ class Exchange:
         y: Tensor = _Replicate.apply(x, self.group, self.by_sequence)  # type: ignore[no-untyped-call]
         return y
 
-    def add_up(self, x: Tensor) -> Tensor:
+    def reduce(self, x: Tensor) -> Tensor:
         if not torch.compiler.is_compiling():
             _expect_even_shards(x, self.group)
-        y: Tensor = _AddUp.apply(x, self.group, self.by_sequence)  # type: ignore[no-untyped-call]
+        y: Tensor = _Reduce.apply(x, self.group, self.by_sequence)  # type: ignore[no-untyped-call]
         return y
 
 
 def _expect_even_shards(x: Tensor, group: dist.ProcessGroup | None) -> None:
     """Raises on every rank if their shapes differ. A collective would mix up their rows, or end the process."""
-    party = party_of(world(), tuple(sorted(dist.get_process_group_ranks(group or default_group()))))
+    peers = peers_of(world(), tuple(sorted(dist.get_process_group_ranks(group or default_group()))))
     shard = f"{x.dtype} {list(x.shape)}"
-    if party is not None and party.objection(Ballot("a collective of a tensor-parallel Linear", shard)):
+    if peers is not None and peers.mismatch(CallSummary("a collective of a tensor-parallel Linear", shard)):
         raise ValueError(f"a tensor-parallel Linear needs equal shards on all ranks, but only some have {shard}")
 
 
@@ -92,7 +92,7 @@ def _replicated(x: Tensor, group: dist.ProcessGroup | None, by_sequence: bool) -
     return _filled(whole)
 
 
-def _added_up(x: Tensor, group: dist.ProcessGroup | None, by_sequence: bool) -> Tensor:
+def _reduced(x: Tensor, group: dist.ProcessGroup | None, by_sequence: bool) -> Tensor:
     if not by_sequence:
         total = x.clone(memory_format=torch.contiguous_format)
         dist.all_reduce(total, group=group)
@@ -116,14 +116,14 @@ class _Replicate(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return _added_up(gradient, ctx.group, ctx.by_sequence), None, None
+        return _reduced(gradient, ctx.group, ctx.by_sequence), None, None
 
 
-class _AddUp(torch.autograd.Function):
+class _Reduce(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: dist.ProcessGroup | None, by_sequence: bool) -> Tensor:
         ctx.group, ctx.by_sequence = group, by_sequence
-        return _added_up(x, group, by_sequence)
+        return _reduced(x, group, by_sequence)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:

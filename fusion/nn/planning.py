@@ -12,15 +12,15 @@ from torch import Tensor
 
 from fusion.frontend.inlining import is_traced
 from fusion.ir import DataType
-from fusion.nn.forms import ANY, Argument, Form
 from fusion.nn.fusion_groups import trace
-from fusion.nn.launching import Given
-from fusion.nn.op_defs import Add, Glu, Norm, Product, Step
+from fusion.nn.launching import TensorOrList
+from fusion.nn.op_defs import Add, Glu, Linear, Norm, OpDef
 from fusion.nn.quantized import QuantizedTensor, as_plain, is_symbolic
-from fusion.nn.rules import fuse, spans_dims
+from fusion.nn.rules import fuse, is_multi_dim_norm
+from fusion.nn.signatures import ANY, Argument, Signature
 from fusion.nn.tape import Settings
 
-Own: TypeAlias = Mapping[str, Given]
+OpTensors: TypeAlias = Mapping[str, TensorOrList]
 """A step's tensors, by its names for them."""
 Fields = TypeVar("Fields")
 
@@ -28,72 +28,74 @@ FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _INTEGERS = (torch.int32, torch.int64)
 
 
-class Planned(NamedTuple):
-    form: Form
-    tensors: dict[str, Given]
+class PlannedGroup(NamedTuple):
+    signature: Signature
+    tensors: dict[str, TensorOrList]
     """All its arguments but the input. Those with something for each row have their leading dims flattened."""
-    given: tuple[int, ...]
+    input_shape: tuple[int, ...]
     """The shape of the input as a matrix."""
-    shape: tuple[int, ...]
+    output_shape: tuple[int, ...]
     """That of the result."""
 
 
-def plan(steps: Sequence[Step], tensors: Sequence[Own], settings: Settings, x: Tensor) -> list[Planned]:
+def plan(op_defs: Sequence[OpDef], tensors: Sequence[OpTensors], settings: Settings, x: Tensor) -> list[PlannedGroup]:
     if not isinstance(x, Tensor) or x.dtype not in FLOATS or x.dim() == 0:
         found = f"a {x.dim()}-d tensor of {x.dtype}" if isinstance(x, Tensor) else f"of type {type(x).__name__}"
-        raise ValueError(f"{steps[0].name} takes an FP32, FP16 or BF16 tensor with features, but its input is {found}")
+        raise ValueError(
+            f"{op_defs[0].name} takes an FP32, FP16 or BF16 tensor with features, but its input is {found}"
+        )
     if is_in_graph := is_symbolic(x):
-        steps, settings = _specialized(tuple(steps)), _specialized(settings)
+        op_defs, settings = _specialize(tuple(op_defs)), _specialize(settings)
     planned, shape = [], tuple(x.shape)
-    current = _described("input", x)
-    for window in _fused(tuple(steps)):
-        first = steps[window[0]]
+    x_argument = _describe("input", x)
+    for places in _fusion_groups(tuple(op_defs)):
+        first = op_defs[places[0]]
         inner = _inner_dims(first, shape)
         outer, matrix = shape[:-inner], (math.prod(shape[:-inner]), int(math.prod(shape[-inner:])))
-        arguments = [current._replace(shape=(ANY, matrix[1]))]
-        flat: dict[str, Given] = {}
-        for number, place in enumerate(window):
-            for name, given in _checked(steps[place], tensors[place], outer, x.device):
-                argument = _described(f"{number}.{name}", given, has_rows=name in ("probs", "addend"))
+        arguments = [x_argument._replace(shape=(ANY, matrix[1]))]
+        flat: dict[str, TensorOrList] = {}
+        for number, place in enumerate(places):
+            for name, given in _checked_tensors(op_defs[place], tensors[place], outer, x.device):
+                argument = _describe(f"{number}.{name}", given, has_rows=name in ("probs", "addend"))
                 twins = (other for other, each in flat.items() if each is given and name == "splits")
                 arguments.append(argument._replace(same_as=next(twins, None)))
                 flat[argument.name] = given
         # A traced graph passes plain tensors on, as their gradients are plain too.
-        is_plain = is_in_graph or inner > 1 or any(map(spans_dims, steps[window.stop :][:1]))
-        form = Form(tuple(steps[window.start : window.stop]), settings, tuple(arguments), not is_plain)
-        output, encoding = trace(form).output, trace(form).encoding
+        is_plain = is_in_graph or inner > 1 or any(map(is_multi_dim_norm, op_defs[places.stop :][:1]))
+        signature = Signature(tuple(op_defs[places.start : places.stop]), settings, tuple(arguments), not is_plain)
+        output, encoding = trace(signature).output, trace(signature).encoding
         shape = shape if inner > 1 else (*outer, output.shape[1].value)
-        planned.append(Planned(form, flat, matrix, shape))
+        planned.append(PlannedGroup(signature, flat, matrix, shape))
         wants_gradient = any(argument.wants_gradient for argument in arguments)
-        current = Argument("input", (), output.dtype.name, wants_gradient, encoding=encoding)
+        x_argument = Argument("input", (), output.dtype.name, wants_gradient, encoding=encoding)
     return planned
 
 
 @functools.lru_cache(maxsize=512)
-def _fused(steps: tuple[Step, ...]) -> tuple[range, ...]:
-    return fuse(steps).windows
+def _fusion_groups(op_defs: tuple[OpDef, ...]) -> tuple[range, ...]:
+    return fuse(op_defs).fusion_groups
 
 
-def _specialized(x: Fields) -> Fields:
+def _specialize(x: Fields) -> Fields:
     """Dynamo may have made symbols of an operation's settings."""
     value: Any = x
     if isinstance(x, tuple):
-        value = getattr(x, "_make", tuple)(map(_specialized, x))
+        value = getattr(x, "_make", tuple)(map(_specialize, x))
     elif isinstance(x, torch.SymInt | torch.SymFloat):
         value = int(x) if isinstance(x, torch.SymInt) else float(x)
     result: Fields = value
     return result
 
 
-def _inner_dims(step: Step, shape: tuple[int, ...]) -> int:
-    if not isinstance(step, Norm) or len(step.shape) == 1:
+def _inner_dims(op_def: OpDef, shape: tuple[int, ...]) -> int:
+    if not isinstance(op_def, Norm) or len(op_def.shape) == 1:
         return 1
-    if shape[-len(step.shape) :] != step.shape:
-        raise ValueError(f"{step.name} normalises last dims of {list(step.shape)}, but its input is {list(shape)}")
-    return len(step.shape)
+    if shape[-len(op_def.shape) :] != op_def.shape:
+        raise ValueError(f"{op_def.name} normalises last dims of {list(op_def.shape)}, but its input is {list(shape)}")
+    return len(op_def.shape)
 
 
-def _described(name: str, given: Given, *, has_rows: bool = False) -> Argument:
+def _describe(name: str, given: TensorOrList, *, has_rows: bool = False) -> Argument:
     first, parts = (given, [given]) if isinstance(given, Tensor) else (given[0], given)
     shape = () if name == "input" else (ANY, *map(int, first.shape[1:])) if has_rows else tuple(map(int, first.shape))
     return Argument(
@@ -106,53 +108,57 @@ def _described(name: str, given: Given, *, has_rows: bool = False) -> Argument:
     )
 
 
-def _checked(step: Step, own: Own, outer: tuple[int, ...], device: torch.device) -> Iterator[tuple[str, Given]]:
+def _checked_tensors(
+    op_def: OpDef, own: OpTensors, outer: tuple[int, ...], device: torch.device
+) -> Iterator[tuple[str, TensorOrList]]:
     for name, given in own.items():
         if name == "splits":
-            assert isinstance(step, Product)
-            given = _checked_splits(step, given, math.prod(outer), device)
+            assert isinstance(op_def, Linear)
+            given = _checked_splits(op_def, given, math.prod(outer), device)
         elif name in ("probs", "addend"):
-            given = _for_each_row(step, given, outer)
-        if isinstance(given, Tensor) and not (name == "weight" and _can_read(step, given)):
+            given = _checked_per_row(op_def, given, outer)
+        if isinstance(given, Tensor) and not (name == "weight" and _reads_quantized(op_def, given)):
             given = as_plain(given)
         first = given if isinstance(given, Tensor) else given[0]
         if first.device != device:
-            raise ValueError(f"the {name} of {step.name} is on {first.device}, but the input is on {device}")
+            raise ValueError(f"the {name} of {op_def.name} is on {first.device}, but the input is on {device}")
         if name != "splits" and first.dtype not in FLOATS:
-            raise ValueError(f"the {name} of {step.name} must be FP32, FP16 or BF16, but is {first.dtype}")
-        if not isinstance(given, Tensor) and len({_kind(each) for each in given}) > 1:
-            raise ValueError(f"{step.name} needs each group's {name} alike in shape, dtype, device and requires_grad")
+            raise ValueError(f"the {name} of {op_def.name} must be FP32, FP16 or BF16, but is {first.dtype}")
+        if not isinstance(given, Tensor) and len({_attributes(each) for each in given}) > 1:
+            raise ValueError(f"{op_def.name} needs each group's {name} alike in shape, dtype, device and requires_grad")
         yield name, given
 
 
-def _can_read(step: Step, weight: Tensor) -> bool:
+def _reads_quantized(op_def: OpDef, weight: Tensor) -> bool:
     """Whether the weight is quantised, in a form that the step's product reads as it is."""
-    if not isinstance(step, Product) or not isinstance(weight, QuantizedTensor):
+    if not isinstance(op_def, Linear) or not isinstance(weight, QuantizedTensor):
         return False
-    return weight.encoding.is_stack == bool(step.groups)
+    return weight.encoding.is_stack == bool(op_def.groups)
 
 
-def _kind(x: Tensor) -> tuple[object, ...]:
+def _attributes(x: Tensor) -> tuple[object, ...]:
     return tuple(map(int, x.shape)), x.dtype, x.device, x.requires_grad, getattr(x, "encoding", None)
 
 
-def _for_each_row(step: Step, x: object, outer: tuple[int, ...]) -> Tensor:
-    what, rank = ("addend", len(outer) + 1) if isinstance(step, Add) else ("scales", len(outer))
-    assert isinstance(step, Add | Glu | Product)
+def _checked_per_row(op_def: OpDef, x: object, outer: tuple[int, ...]) -> Tensor:
+    what, rank = ("addend", len(outer) + 1) if isinstance(op_def, Add) else ("scales", len(outer))
+    assert isinstance(op_def, Add | Glu | Linear)
     if not isinstance(x, Tensor) or x.dim() != rank or x.shape[: len(outer)] != outer:
         given = list(x.shape) if isinstance(x, Tensor) else f"a {type(x).__name__}"
-        raise ValueError(f"{step.name} needs its {what} for each of {list(outer)} rows, but got {given}")
+        raise ValueError(f"{op_def.name} needs its {what} for each of {list(outer)} rows, but got {given}")
     return x.reshape(math.prod(outer), *x.shape[len(outer) :])
 
 
-def _checked_splits(step: Product, sizes: object, rows: int, device: torch.device) -> Tensor:
+def _checked_splits(op_def: Linear, sizes: object, rows: int, device: torch.device) -> Tensor:
     """The host tests the values that it holds. A window tests any others on their device."""
-    if not isinstance(sizes, Tensor) or sizes.dtype not in _INTEGERS or sizes.shape != (step.groups,):
+    if not isinstance(sizes, Tensor) or sizes.dtype not in _INTEGERS or sizes.shape != (op_def.groups,):
         given = f"{sizes.dtype} of shape {list(sizes.shape)}" if isinstance(sizes, Tensor) else type(sizes).__name__
-        raise ValueError(f"{step.name} needs an int32 or int64 tensor of {step.groups} split sizes, but got {given}")
+        raise ValueError(
+            f"{op_def.name} needs an int32 or int64 tensor of {op_def.groups} split sizes, but got {given}"
+        )
     if sizes.is_cpu and not is_traced(sizes) and (min(counts := sizes.tolist()) < 0 or sum(counts) != rows):
         raise ValueError(
-            f"the split sizes of {step.name} must not be negative, and must add up to its input's {rows} rows, "
+            f"the split sizes of {op_def.name} must not be negative, and must add up to its input's {rows} rows, "
             f"but they are {counts}"
         )
     return sizes.to(device) if sizes.is_cpu else sizes

@@ -13,10 +13,11 @@ from fusion.backends.torch_internals import wrapper_subclass
 from fusion.frontend.inlining import intercepts_ops
 from fusion.gemm.settings import BACKEND
 from fusion.ir import DataType
-from fusion.nn.forms import ANY, Argument, Encoding, Form
+from fusion.nn.forms import Encoding
 from fusion.nn.fusion_groups import FORWARD
-from fusion.nn.launching import Given, launch
-from fusion.nn.op_defs import Dequantize, Quantize, Step
+from fusion.nn.launching import TensorOrList, launch
+from fusion.nn.op_defs import Dequantize, OpDef, Quantize
+from fusion.nn.signatures import ANY, Argument, Signature
 from fusion.nn.tape import Settings
 from fusion.nn.views import EncodedTensor, QuantizedView, refuse_write
 
@@ -150,9 +151,9 @@ def is_symbolic(x: Tensor) -> bool:
     return intercepts_ops(x.arrays[0] if isinstance(x, QuantizedTensor) else x)
 
 
-def with_arrays(tensors: Mapping[str, Given]) -> dict[str, Given]:
+def with_arrays(tensors: Mapping[str, TensorOrList]) -> dict[str, TensorOrList]:
     """Under the names that stages know them by."""
-    found: dict[str, Given] = {}
+    found: dict[str, TensorOrList] = {}
     for name, x in tensors.items():
         if isinstance(x, QuantizedTensor):
             found |= {f"{name}#{number}": array for number, array in enumerate(x.arrays)}
@@ -166,9 +167,9 @@ def with_arrays(tensors: Mapping[str, Given]) -> dict[str, Given]:
 
 def encoded(x: Tensor, encoding: Encoding) -> QuantizedTensor:
     """Outside autograd. A delayed scheme has no state here, and takes the scale that suits `x`."""
-    step = Quantize("Quantize", True, False, encoding.scheme, encoding.has_columns)
+    op_def = Quantize("Quantize", True, False, encoding.scheme, encoding.has_columnwise)
     dense = x.decoded() if isinstance(x, EncodedTensor) else x.detach()
-    return QuantizedTensor(_converted(step, dense, encoding), encoding, x.shape, x.dtype)
+    return QuantizedTensor(_converted(op_def, dense, encoding), encoding, x.shape, x.dtype)
 
 
 def unstacked(x: QuantizedTensor) -> list[QuantizedTensor]:
@@ -192,7 +193,7 @@ def _decoded(x: QuantizedTensor, dtype: torch.dtype) -> Tensor:
     return _converted(Dequantize("dequantize", DataType.from_torch(dtype).name), x, None)[0].view(x.shape)
 
 
-def _converted(step: Step, x: Tensor, gives: Encoding | None) -> list[Tensor]:
+def _converted(op_def: OpDef, x: Tensor, gives: Encoding | None) -> list[Tensor]:
     encoding = x.encoding if isinstance(x, QuantizedTensor) else None
     rows = math.prod(x.shape[:-1])
     shape: tuple[int, ...] = ANY, int(x.shape[-1])
@@ -201,8 +202,8 @@ def _converted(step: Step, x: Tensor, gives: Encoding | None) -> list[Tensor]:
     elif encoding is None:
         x = x.reshape(rows, shape[1])
     given = Argument("input", shape, DataType.from_torch(x.dtype).name, encoding=encoding)
-    form = Form((step,), Settings(backend=BACKEND.get()), (given,), gives is not None)
-    return list(launch(form, FORWARD, rows, with_arrays({"input": x})).values())
+    signature = Signature((op_def,), Settings(backend=BACKEND.get()), (given,), gives is not None)
+    return list(launch(signature, FORWARD, rows, with_arrays({"input": x})).values())
 
 
 class _Dequantized(torch.autograd.Function):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fusion.gemm.settings import BACKEND
 from fusion.nn.modules.fuser import state_tensors
-from fusion.nn.modules.weights import Weighted
+from fusion.nn.modules.weights import LinearBase
 from fusion.nn.op_defs import Quantize
 from fusion.nn.quantized import QuantizedTensor
 from fusion.nn.recipes import DelayedScaling, Recipe
@@ -29,14 +29,14 @@ class Quantizer:
         if role not in ROLES:
             raise ValueError(f"role must be one of {', '.join(ROLES)}, but is {role!r}")
         self.recipe = recipe
-        self._step = Quantize("Quantizer", True, False, recipe.schemes()[ROLES.index(role)], columnwise)
+        self._op_def = Quantize("Quantizer", True, False, recipe.schemes()[ROLES.index(role)], columnwise)
         self._scaling = {INPUT: Slots(role, 1, torch.device("cpu"))} if recipe.delayed() else {}
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, tensor: Tensor) -> QuantizedTensor:
         tensors = state_tensors(self._scaling, tensor.device)
         record_scaling(list(self._scaling.values()))
-        result = run([self._step], [tensors], Settings(backend=BACKEND.get()), tensor)
+        result = run([self._op_def], [tensors], Settings(backend=BACKEND.get()), tensor)
         assert isinstance(result, QuantizedTensor)
         result.fp8_meta = ({"scaling_fwd": self._scaling[INPUT]}, 0) if self._scaling else None
         return result
@@ -49,7 +49,7 @@ class Quantizer:
 
 def get_fp8_meta_from_fp8_tensor(tensor: QuantizedTensor) -> tuple[dict[str, Any], int]:
     """State whose `["scaling_fwd"]` has `scale` and `amax_history`, and the tensor's slot in those."""
-    if not isinstance(tensor, QuantizedTensor) or tensor.encoding.scheme.depth:
+    if not isinstance(tensor, QuantizedTensor) or tensor.encoding.scheme.block_k:
         raise ValueError("only a tensor that is quantised with one scale for all its elements has FP8 metadata")
     if tensor.fp8_meta is not None:
         return tensor.fp8_meta
@@ -62,5 +62,5 @@ def get_fp8_meta_from_fp8_tensor(tensor: QuantizedTensor) -> tuple[dict[str, Any
 def quantize_weights(module: torch.nn.Module, recipe: Recipe) -> None:
     """For inference: freezes the weights of all linear layers in `module`, and keeps them only in quantised form."""
     for each in module.modules():
-        if isinstance(each, Weighted):
+        if isinstance(each, LinearBase):
             each.quantize_weights(recipe)

@@ -134,7 +134,7 @@ class MXFP8BlockScaling(Recipe):
         _types(self.fp8_format)
 
     def schemes(self) -> tuple[Scheme, Scheme, Scheme]:
-        values, gradients = (Scheme("mxfp8", each, depth=MX_BLOCK) for each in _types(self.fp8_format))
+        values, gradients = (Scheme("mxfp8", each, block_k=MX_BLOCK) for each in _types(self.fp8_format))
         return values, values, gradients
 
 
@@ -149,7 +149,7 @@ class NVFP4BlockScaling(Recipe):
     def schemes(self) -> tuple[Scheme, Scheme, Scheme]:
         rotates, at_random = not self.disable_rht, not self.disable_stochastic_rounding
         return (
-            Scheme("nvfp4", depth=NVFP4_BLOCK, hadamard=rotates),
-            Scheme("nvfp4", depth=NVFP4_BLOCK, height=1 if self.disable_2d_quantization else NVFP4_BLOCK),
-            Scheme("nvfp4", depth=NVFP4_BLOCK, hadamard=rotates, stochastic=at_random),
+            Scheme("nvfp4", block_k=NVFP4_BLOCK, hadamard=rotates),
+            Scheme("nvfp4", block_k=NVFP4_BLOCK, block_rows=1 if self.disable_2d_quantization else NVFP4_BLOCK),
+            Scheme("nvfp4", block_k=NVFP4_BLOCK, hadamard=rotates, stochastic=at_random),
         )

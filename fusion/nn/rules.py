@@ -7,65 +7,74 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import UnionType
 
-from fusion.nn.op_defs import Add, Bias, Gelu, Glu, Norm, Product, Quantize, Scale, Step
+from fusion.nn.op_defs import Add, Bias, Gelu, Glu, Linear, Norm, OpDef, Quantize, Scale
 
 
 @dataclass(frozen=True)
 class Rule:
     name: str
     pattern: tuple[type | UnionType, ...]
-    objection: Callable[..., str | None] = lambda *_: None
+    refusal: Callable[..., str | None] = lambda *_: None
     """Takes the steps that match, and says why they must stay apart."""
 
 
-def _unlike_groups(first: Product, _: Glu, second: Product) -> str | None:
+def _group_counts_differ(first: Linear, _: Glu, second: Linear) -> str | None:
     if first.groups != second.groups:
         return f"the first layer has {first.groups} groups, and the second {second.groups}"
     return None
 
 
-def spans_dims(step: Step) -> bool:
-    return isinstance(step, Norm) and len(step.shape) > 1
+def is_multi_dim_norm(op_def: OpDef) -> bool:
+    return isinstance(op_def, Norm) and len(op_def.shape) > 1
 
 
-def _several_dims(*steps: Step) -> str | None:
-    return "a norm over several dims has other rows than its neighbour" if any(map(spans_dims, steps)) else None
+def _has_multi_dim_norm(*op_defs: OpDef) -> str | None:
+    return (
+        "a norm over several dims has other rows than its neighbour" if any(map(is_multi_dim_norm, op_defs)) else None
+    )
 
 
 RULES = (
-    Rule("gated MLP", (Product, Glu, Product), _unlike_groups),
-    Rule("bias", (Product, Bias)),
-    Rule("activation", (Product | Bias, Gelu | Glu)),
-    Rule("scale or addend", (Product | Bias | Scale, Scale | Add)),
-    Rule("norm into linear", (Norm, Product), _several_dims),
-    Rule("activation into linear", (Gelu | Glu, Product)),
-    Rule("quantised result", (Product | Bias | Norm | Gelu | Glu | Add | Scale | Quantize, Quantize), _several_dims),
-    Rule("quantised input", (Quantize, Product)),
+    Rule("gated MLP", (Linear, Glu, Linear), _group_counts_differ),
+    Rule("bias", (Linear, Bias)),
+    Rule("activation", (Linear | Bias, Gelu | Glu)),
+    Rule("scale or addend", (Linear | Bias | Scale, Scale | Add)),
+    Rule("norm into linear", (Norm, Linear), _has_multi_dim_norm),
+    Rule("activation into linear", (Gelu | Glu, Linear)),
+    Rule(
+        "quantised result", (Linear | Bias | Norm | Gelu | Glu | Add | Scale | Quantize, Quantize), _has_multi_dim_norm
+    ),
+    Rule("quantised input", (Quantize, Linear)),
 )
 
 
 @dataclass(frozen=True)
 class Fusion:
-    windows: tuple[range, ...]
+    fusion_groups: tuple[range, ...]
     rules: dict[int, str]
     """For each step that shares a window with the next, the rule that joined them."""
     refusals: dict[int, str]
     """For each that does not, why."""
 
 
-def fuse(steps: Sequence[Step], rules: Sequence[Rule] = RULES) -> Fusion:
+def fuse(op_defs: Sequence[OpDef], rules: Sequence[Rule] = RULES) -> Fusion:
     """Each rule slides over the steps. An objection keeps a match's last step apart, whatever later rules say."""
     joined: dict[int, str] = {}
     refusals: dict[int, str] = {}
     for rule in rules:
-        for start in range(len(steps) - len(rule.pattern) + 1):
-            window, seams = steps[start : start + len(rule.pattern)], range(start, start + len(rule.pattern) - 1)
-            if not all(map(isinstance, window, rule.pattern)) or refusals.keys() & seams:
+        for start in range(len(op_defs) - len(rule.pattern) + 1):
+            matched, boundaries = (
+                op_defs[start : start + len(rule.pattern)],
+                range(start, start + len(rule.pattern) - 1),
+            )
+            if not all(map(isinstance, matched, rule.pattern)) or refusals.keys() & boundaries:
                 continue
-            if (objection := rule.objection(*window)) is None:
-                joined = dict.fromkeys(seams, rule.name) | joined
-            elif seams[-1] not in joined:
-                refusals[seams[-1]] = objection
-    apart = [seam for seam in range(len(steps) - 1) if seam not in joined]
-    windows = tuple(itertools.starmap(range, itertools.pairwise([0, *(seam + 1 for seam in apart), len(steps)])))
-    return Fusion(windows, joined, {seam: refusals.get(seam, "no rule joins them") for seam in apart})
+            if (refusal := rule.refusal(*matched)) is None:
+                joined = dict.fromkeys(boundaries, rule.name) | joined
+            elif boundaries[-1] not in joined:
+                refusals[boundaries[-1]] = refusal
+    cuts = [boundary for boundary in range(len(op_defs) - 1) if boundary not in joined]
+    fusion_groups = tuple(
+        itertools.starmap(range, itertools.pairwise([0, *(boundary + 1 for boundary in cuts), len(op_defs)]))
+    )
+    return Fusion(fusion_groups, joined, {boundary: refusals.get(boundary, "no rule joins them") for boundary in cuts})

@@ -12,25 +12,25 @@ from torch.autograd.function import once_differentiable
 
 from fusion.backends.torch_internals import assert_on_device
 from fusion.ir import DataType
-from fusion.nn.forms import Form
-from fusion.nn.fusion_groups import BACKWARD, FORWARD, Window, trace
-from fusion.nn.launching import Given, launch
-from fusion.nn.op_defs import Step
-from fusion.nn.planning import Own, Planned, plan
+from fusion.nn.fusion_groups import BACKWARD, FORWARD, FusionGroup, trace
+from fusion.nn.launching import TensorOrList, launch
+from fusion.nn.op_defs import OpDef
+from fusion.nn.planning import OpTensors, PlannedGroup, plan
 from fusion.nn.quantized import QuantizedTensor, as_plain, with_arrays
-from fusion.nn.rules import spans_dims
-from fusion.nn.tape import GRADIENT, TARGETS, Settings
+from fusion.nn.rules import is_multi_dim_norm
+from fusion.nn.signatures import Signature
+from fusion.nn.tape import GRADIENT, MAIN_GRADS, Settings
 
-CHANGING = (f".{GRADIENT}.scale", f".{GRADIENT}.amax", *(f".{target}" for target in TARGETS))
+MUTABLE = (f".{GRADIENT}.scale", f".{GRADIENT}.amax", *(f".{target}" for target in MAIN_GRADS))
 """The arguments that are meant to change between the passes."""
 
 
 class DelayedGradient:
     """A weight's gradient that has not been computed yet. It holds its operands, which autograd no longer watches."""
 
-    def __init__(self, form: Form, stage: str, rows: int, tensors: Mapping[str, Given]) -> None:
-        self._form, self._stage, self._rows, self._tensors = form, stage, rows, tensors
-        operands = (x for name, given in tensors.items() if not name.endswith(CHANGING) for x in parts_of(given))
+    def __init__(self, signature: Signature, pass_name: str, rows: int, tensors: Mapping[str, TensorOrList]) -> None:
+        self._signature, self._pass_name, self._rows, self._tensors = signature, pass_name, rows, tensors
+        operands = (x for name, given in tensors.items() if not name.endswith(MUTABLE) for x in parts_of(given))
         self._versions = [(x, x._version) for x in operands if not x.is_inference()]
 
     @property
@@ -41,7 +41,7 @@ class DelayedGradient:
     @torch.no_grad()
     def compute(self) -> Tensor | None:
         """Returns the gradient, or None if it went into `main_grad`."""
-        return launch(self._form, self._stage, self._rows, self._tensors).get(f"{self._stage}.grad")
+        return launch(self._signature, self._pass_name, self._rows, self._tensors).get(f"{self._pass_name}.grad")
 
 
 @dataclass
@@ -49,29 +49,31 @@ class Hooks:
     """What the backward pass owes to the operations, beyond gradients. None of it can be traced."""
 
     after_backward: Callable[[], None] = lambda: None
-    put_off: Mapping[int, Callable[[DelayedGradient], None]] = field(default_factory=dict)
+    delay_wgrad: Mapping[int, Callable[[DelayedGradient], None]] = field(default_factory=dict)
     """By a step's place in the run, what queues its weight's gradient."""
 
 
 def run(
-    steps: Sequence[Step],
-    tensors: Sequence[Own],
+    op_defs: Sequence[OpDef],
+    tensors: Sequence[OpTensors],
     settings: Settings,
     x: Tensor,
-    dummies: Sequence[int] = (),
+    dummy_wgrads: Sequence[int] = (),
     hooks: Hooks | None = None,
 ) -> Tensor:
     """`dummies` are the steps whose weight must show autograd some gradient, though the real one goes elsewhere."""
     start = 0
-    if not isinstance(x, QuantizedTensor) or x.encoding.is_stack or spans_dims(steps[0]):
+    if not isinstance(x, QuantizedTensor) or x.encoding.is_stack or is_multi_dim_norm(op_defs[0]):
         x = as_plain(x)
-    for window in plan(steps, tensors, settings, x):
-        given = {"input": _reshaped(x, window.given), **window.tensors}
-        call = _Call(window, given, [f"{place - start}.weight" for place in dummies], hooks or Hooks(), start)
+    for planned in plan(op_defs, tensors, settings, x):
+        given = {"input": _reshaped(x, planned.input_shape), **planned.tensors}
+        call = _GroupCall(
+            planned, given, [f"{place - start}.weight" for place in dummy_wgrads], hooks or Hooks(), start
+        )
         inputs = [each for name in call.differentiated for each in parts_of(given[name])]
         y = _Function.apply(call, *inputs) if inputs else call.forward()  # type: ignore[no-untyped-call]
-        x = _reshaped(y, window.shape)
-        start += len(window.form.steps)
+        x = _reshaped(y, planned.output_shape)
+        start += len(planned.signature.op_defs)
     return x
 
 
@@ -79,53 +81,60 @@ def _reshaped(x: Tensor, shape: tuple[int, ...]) -> Tensor:
     return x if x.dim() == len(shape) == 2 and x.shape[1] == shape[1] else x.reshape(shape)
 
 
-def parts_of(x: Given) -> Sequence[Tensor]:
+def parts_of(x: TensorOrList) -> Sequence[Tensor]:
     return [x] if isinstance(x, Tensor) else x
 
 
-class _Call:
+class _GroupCall:
     def __init__(
-        self, planned: Planned, given: Mapping[str, Given], dummies: Sequence[str], hooks: Hooks, start: int
+        self,
+        planned: PlannedGroup,
+        given: Mapping[str, TensorOrList],
+        dummy_wgrads: Sequence[str],
+        hooks: Hooks,
+        start: int,
     ) -> None:
-        self.form: Form = planned.form
-        self.window: Window = trace(self.form)
-        self.rows, self.dummies, self.hooks, self.start = planned.given[0], dummies, hooks, start
+        self.signature: Signature = planned.signature
+        self.fusion_group: FusionGroup = trace(self.signature)
+        self.rows, self.dummy_wgrads, self.hooks, self.start = planned.input_shape[0], dummy_wgrads, hooks, start
         self.tensors = with_arrays(given)
-        self.differentiated = {x.name: x for x in self.form.arguments if x.wants_gradient}
+        self.differentiated = {x.name: x for x in self.signature.arguments if x.wants_gradient}
 
     def forward(self) -> Tensor:
-        results = launch(self.form, FORWARD, self.rows, self.tensors)
-        for name, rule in self.window.checks.items():
+        results = launch(self.signature, FORWARD, self.rows, self.tensors)
+        for name, rule in self.fusion_group.checks.items():
             assert_on_device(results.pop(name), rule)
         self.tensors |= results
-        if self.window.encoding is None:
+        if self.fusion_group.encoding is None:
             return results["output"]
-        arrays, output = [x for name, x in results.items() if name.startswith("output#")], self.window.output
+        arrays, output = [x for name, x in results.items() if name.startswith("output#")], self.fusion_group.output
         return QuantizedTensor(
-            arrays, self.window.encoding, (self.rows, output.shape[1].value), output.dtype.torch_dtype
+            arrays, self.fusion_group.encoding, (self.rows, output.shape[1].value), output.dtype.torch_dtype
         )
 
-    def for_backward(self) -> dict[str, Given]:
+    def for_backward(self) -> dict[str, TensorOrList]:
         """Gives up all tensors, so that only autograd holds those that it is to check and to free."""
-        later = (stage for name, stage in self.window.stages.items() if name != FORWARD)
-        names = (name for stage in later for name in (*stage.reads, *stage.writes) if name in self.tensors)
+        later = (pass_graph for name, pass_graph in self.fusion_group.passes.items() if name != FORWARD)
+        names = (
+            name for pass_graph in later for name in (*pass_graph.reads, *pass_graph.writes) if name in self.tensors
+        )
         needed = {name: self.tensors[name] for name in names}
-        self.tensors = {name: needed.pop(name) for name in list(needed) if name.endswith(CHANGING)}
+        self.tensors = {name: needed.pop(name) for name in list(needed) if name.endswith(MUTABLE)}
         return needed
 
-    def backward(self, saved: Mapping[str, Given], gradient: Tensor) -> list[Tensor | None]:
+    def backward(self, saved: Mapping[str, TensorOrList], gradient: Tensor) -> list[Tensor | None]:
         tensors = {**self.tensors, **saved, "output.grad": gradient}
-        if self.window.stages[BACKWARD].graph.outputs:
-            tensors |= launch(self.form, BACKWARD, self.rows, tensors)
+        if self.fusion_group.passes[BACKWARD].graph.outputs:
+            tensors |= launch(self.signature, BACKWARD, self.rows, tensors)
         gradients: list[Tensor | None] = []
         for name, argument in self.differentiated.items():
-            if stage := self.window.stages.get(name):
-                kept = {each: tensors[each] for each in (*stage.reads, *stage.writes)}
-                self.hooks.put_off[self.start + int(name.partition(".")[0])](
-                    DelayedGradient(self.form, name, self.rows, kept)
+            if pass_graph := self.fusion_group.passes.get(name):
+                kept = {each: tensors[each] for each in (*pass_graph.reads, *pass_graph.writes)}
+                self.hooks.delay_wgrad[self.start + int(name.partition(".")[0])](
+                    DelayedGradient(self.signature, name, self.rows, kept)
                 )
             found = tensors.get(f"{name}.grad")
-            if found is None and name in self.dummies:
+            if found is None and name in self.dummy_wgrads:
                 found = gradient.new_zeros((), dtype=DataType[argument.dtype].torch_dtype).expand(argument.shape)
             assert found is None or isinstance(found, Tensor)
             count = argument.shape[0] if argument.is_listed else 1
@@ -136,7 +145,7 @@ class _Call:
 
 class _Function(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: _Call, *_: Tensor) -> Tensor:
+    def forward(ctx: Any, call: _GroupCall, *_: Tensor) -> Tensor:
         output, saved = call.forward(), call.for_backward()
         ctx.call, ctx.counts = call, {name: None if isinstance(x, Tensor) else len(x) for name, x in saved.items()}
         ctx.save_for_backward(*(each for x in saved.values() for each in parts_of(x)))

@@ -36,7 +36,7 @@ from fusion.ir.primitives import broadcast, cast, copy, iota, narrow, reduce, re
 from fusion.ir.scalar import ONE, ZERO, as_index
 from fusion.ir.scaled_mm import transposed
 from fusion.ir.tensor import Random, Shape
-from fusion.nn.splits import Spans
+from fusion.nn.splits import Splits
 
 FLOAT = DataType.Float
 _HADAMARD_SIGNS = 0b1101_0111_1110_1000
@@ -47,8 +47,8 @@ class Scheme(NamedTuple):
     kind: str
     """delayed, current, block, mxfp8 or nvfp4."""
     format: str = "Float8_e4m3fn"
-    height: int = 1
-    depth: int = 0
+    block_rows: int = 1
+    block_k: int = 0
     """A block has `height` rows of `depth` elements. With no depth, a whole matrix has one scale."""
     power_of_two: bool = False
     least_amax: float = 0.0
@@ -57,12 +57,12 @@ class Scheme(NamedTuple):
     """Whether the encoding of columns is of their Hadamard transforms. Only a product of two such means anything."""
 
     @property
-    def is_local(self) -> bool:
+    def is_blockwise(self) -> bool:
         """Whether a block's encoding depends on nothing but that block."""
         return self.kind in ("block", "mxfp8")
 
-    def multiplies(self, other: Scheme) -> bool:
-        return self.depth == other.depth
+    def can_multiply(self, other: Scheme) -> bool:
+        return self.block_k == other.block_k
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class Encoded:
     values: Tensor
     scales: Tensor | None = None
     factor: Tensor | None = None
-    spans: Spans | None = None
+    splits: Splits | None = None
     """The groups of a single matrix: of its rows, or, if this encodes columns, along them."""
 
     @property
@@ -86,7 +86,7 @@ class Encoded:
 
     @property
     def block(self) -> tuple[int, ...]:
-        return *[1] * (self.values.rank - 2), self.scheme.height, self.scheme.depth
+        return *[1] * (self.values.rank - 2), self.scheme.block_rows, self.scheme.block_k
 
     def operand(self) -> tuple[Tensor, Tensor | None]:
         """What tensor cores read, and any Float scales left to apply. BF16 holds FP4 times its scale exactly."""
@@ -98,7 +98,7 @@ class Encoded:
         """As Float, without the padding that FP4 has."""
         values, scales = self.operand()
         x = cast(values, FLOAT) if scales is None else dequantize(values, scales, self.block)
-        x = x if self.factor is None else op("mul", x, for_elements(self.factor, x.shape, self.spans))
+        x = x if self.factor is None else op("mul", x, for_elements(self.factor, x.shape, self.splits))
         return narrow(x, [ZERO] * x.rank, shape)
 
 
@@ -106,98 +106,105 @@ class Encoder:
     """Encodes `x`. A delayed scheme needs the `multiplier` of each group, and `run` is as for `quantize`."""
 
     def __init__(
-        self, scheme: Scheme, x: Tensor, spans: Spans | None = None, multiplier: Tensor | None = None, run: int = 0
+        self,
+        scheme: Scheme,
+        x: Tensor,
+        splits: Splits | None = None,
+        multiplier: Tensor | None = None,
+        interleave_size: int = 0,
     ) -> None:
-        self._scheme, self._x, self._spans, self._run = scheme, x, spans, run
+        self._scheme, self._x, self._splits, self._interleave_size = scheme, x, splits, interleave_size
         self._multiplier = multiplier
 
-    def rows(self) -> Encoded:
-        return self._encode(self._x, self._spans, turned=False)
+    def rowwise(self) -> Encoded:
+        return self._encode(self._x, self._splits, columnwise=False)
 
-    def columns(self) -> Encoded:
+    def columnwise(self) -> Encoded:
         """Blocks restart in each group."""
-        x, spans = self._x, self._spans
-        return self._encode(*((spans.moved_apart(x), spans.aligned) if spans else (x, None)), turned=True)
+        x, splits = self._x, self._splits
+        return self._encode(*((splits.pad_groups(x), splits.aligned) if splits else (x, None)), columnwise=True)
 
-    def _encode(self, x: Tensor, spans: Spans | None, *, turned: bool) -> Encoded:
+    def _encode(self, x: Tensor, splits: Splits | None, *, columnwise: bool) -> Encoded:
         scheme, target = self._scheme, DataType[self._scheme.format]
-        block = *[1] * (x.rank - 2), *(scheme.height, scheme.depth)[:: -1 if turned else 1]
-        run, multiplier = 0 if turned else self._run, None
+        block = *[1] * (x.rank - 2), *(scheme.block_rows, scheme.block_k)[:: -1 if columnwise else 1]
+        interleave_size, multiplier = 0 if columnwise else self._interleave_size, None
         if scheme.kind == "nvfp4":
-            return self._in_fp4(x, spans, turned=turned)
+            return self._encode_nvfp4(x, splits, columnwise=columnwise)
         if scheme.kind == "mxfp8":
-            values, exponents = quantize_mx(x, block, target, run, saturates_inf=False)
+            values, exponents = quantize_mx(x, block, target, interleave_size, saturates_inf=False)
             scales = cast(exponents, FLOAT)  # Hopper's kernels would need another to widen them.
         elif scheme.kind == "block":
-            values, multipliers = quantize(x, block, target, self._of_block, lambda a, t: op("mul", a, t), run)
+            values, multipliers = quantize(
+                x, block, target, self._block_multiplier, lambda a, t: op("mul", a, t), interleave_size
+            )
             scales = exact_quotient(1, multipliers)
         else:
-            multiplier = self._multiplier or self._to_largest(_finite_amax(self._x, self._spans))
-            values = saturate(_scaled(cast(x, FLOAT), multiplier, spans), target)
-            return Encoded(scheme, _stored(values, turned), None, _stored(exact_quotient(1, multiplier)), spans)
+            multiplier = self._multiplier or self._multiplier_for(_finite_amax(self._x, self._splits))
+            values = saturate(_scaled(cast(x, FLOAT), multiplier, splits), target)
+            return Encoded(scheme, _stored(values, columnwise), None, _stored(exact_quotient(1, multiplier)), splits)
         # A product fetches the scales of one step as a box, if they lie side by side. Those of columns already do.
-        if turned:
+        if columnwise:
             scales = transposed(copy(scales, range(scales.rank)))
-        elif x.rank == 2 and scheme.height == 1:
-            scales = transposed(_stored(scales, turned=True))
+        elif x.rank == 2 and scheme.block_rows == 1:
+            scales = transposed(_stored(scales, columnwise=True))
         else:
             scales = copy(scales, range(scales.rank))
-        return Encoded(scheme, _stored(values, turned), scales, None, spans)
+        return Encoded(scheme, _stored(values, columnwise), scales, None, splits)
 
-    def _of_block(self, amax: Tensor) -> Tensor:
-        return nan_unless_finite(self._to_largest(amax), amax)
+    def _block_multiplier(self, amax: Tensor) -> Tensor:
+        return nan_unless_finite(self._multiplier_for(amax), amax)
 
-    def _to_largest(self, amax: Tensor) -> Tensor:
+    def _multiplier_for(self, amax: Tensor) -> Tensor:
         scheme = self._scheme
         floored = op("maximum", amax, scheme.least_amax) if scheme.least_amax else amax
         return (power_of_two_to if scheme.power_of_two else factor_to)(largest(DataType[scheme.format]), floored)
 
-    def _in_fp4(self, x: Tensor, spans: Spans | None, *, turned: bool) -> Encoded:
-        scheme, sides = self._scheme, [1] * (x.rank - 2)
-        x = pad_to_multiples(cast(x, FLOAT), [*sides, *(1, NVFP4_BLOCK)[:: -1 if turned else 1]])
-        x = _hadamard(x) if turned and scheme.hadamard else x
-        multiplier = factor_to(NVFP4_MAX, _finite_amax(x, spans))
-        x = _scaled(x, multiplier, spans)
-        rounded: Callable[[Tensor], Tensor] = _rounded_at_random if scheme.stochastic else lambda x: x
-        block = *sides, scheme.height, scheme.depth
-        values, scales = quantize_nvfp4(transposed(x) if turned else x, block, None, rounded)
-        return Encoded(scheme, _stored(values), _stored(scales), _stored(exact_quotient(1, multiplier)), spans)
+    def _encode_nvfp4(self, x: Tensor, splits: Splits | None, *, columnwise: bool) -> Encoded:
+        scheme, leading = self._scheme, [1] * (x.rank - 2)
+        x = pad_to_multiples(cast(x, FLOAT), [*leading, *(1, NVFP4_BLOCK)[:: -1 if columnwise else 1]])
+        x = _hadamard(x) if columnwise and scheme.hadamard else x
+        multiplier = factor_to(NVFP4_MAX, _finite_amax(x, splits))
+        x = _scaled(x, multiplier, splits)
+        rounded: Callable[[Tensor], Tensor] = _round_stochastically if scheme.stochastic else lambda x: x
+        block = *leading, scheme.block_rows, scheme.block_k
+        values, scales = quantize_nvfp4(transposed(x) if columnwise else x, block, None, rounded)
+        return Encoded(scheme, _stored(values), _stored(scales), _stored(exact_quotient(1, multiplier)), splits)
 
 
-def amax(x: Tensor, spans: Spans | None) -> Tensor:
+def amax(x: Tensor, splits: Splits | None) -> Tensor:
     """The largest magnitude in each group. Rows go first, so that a kernel which computes rows finds theirs."""
     by_row = reduce("max", op("abs", cast(x, FLOAT)), [x.rank - 1])
-    if spans is not None:
-        return op("maximum", spans.totals("max", by_row), 0)
+    if splits is not None:
+        return op("maximum", splits.reduce_groups("max", by_row), 0)
     return op("maximum", reduce("max", by_row if x.rank == 3 else reshape(by_row, (ONE, *by_row.shape)), [1]), 0)
 
 
-def _finite_amax(x: Tensor, spans: Spans | None) -> Tensor:
+def _finite_amax(x: Tensor, splits: Splits | None) -> Tensor:
     """The largest finite magnitude in each group, so that one inf or NaN costs the other elements no accuracy."""
-    return amax(finite_or_zero(cast(x, FLOAT)), spans)
+    return amax(finite_or_zero(cast(x, FLOAT)), splits)
 
 
-def _scaled(x: Tensor, multiplier: Tensor, spans: Spans | None) -> Tensor:
+def _scaled(x: Tensor, multiplier: Tensor, splits: Splits | None) -> Tensor:
     """`x` times the multiplier of each element's group, and NaN where `x` is not finite."""
-    return nan_unless_finite(op("mul", x, for_elements(multiplier, x.shape, spans)), x)
+    return nan_unless_finite(op("mul", x, for_elements(multiplier, x.shape, splits)), x)
 
 
-def for_elements(x: Tensor, shape: Shape, spans: Spans | None) -> Tensor:
+def for_elements(x: Tensor, shape: Shape, splits: Splits | None) -> Tensor:
     """A value for each group, or one for all, at each element of a matrix or of a stack."""
-    return broadcast(x if spans is None or x.shape[0] is ONE else spans.of_each_row(x), shape, [0])
+    return broadcast(x if splits is None or x.shape[0] is ONE else splits.expand_to_rows(x), shape, [0])
 
 
-def _stored(x: Tensor, turned: bool = False) -> Tensor:
+def _stored(x: Tensor, columnwise: bool = False) -> Tensor:
     """One value in memory serves both a product and the backward pass."""
-    return copy(transposed(x) if turned else x, range(x.rank), boundary=True)
+    return copy(transposed(x) if columnwise else x, range(x.rank), boundary=True)
 
 
-def _rounded_at_random(x: Tensor) -> Tensor:
+def _round_stochastically(x: Tensor) -> Tensor:
     """One of the two nearest E2M1 values, such that the mean is `x`."""
     size = op("minimum", op("abs", x), E2M1_MAX)
-    step = op("exp2", op("sub", op("add", *(cast(op("ge", size, edge), FLOAT) for edge in (2, 4))), 1))
+    spacing = op("exp2", op("sub", op("add", *(cast(op("ge", size, edge), FLOAT) for edge in (2, 4))), 1))
     noise = Random(GENERATOR, x.shape, FLOAT, normal=False, draw=0)
-    return op("mul", op("mul", op("floor", op("add", exact_quotient(size, step), noise)), step), op("sign", x))
+    return op("mul", op("mul", op("floor", op("add", exact_quotient(size, spacing), noise)), spacing), op("sign", x))
 
 
 def _hadamard(x: Tensor) -> Tensor:

@@ -13,10 +13,10 @@ from fusion.ir.graph import topological
 from fusion.ir.primitives import cast, reshape
 from fusion.ir.tensor import Call, Input, Matmul, Reduce
 from fusion.nn.schemes import Encoded, Encoder, Scheme, amax
-from fusion.nn.splits import Spans
+from fusion.nn.splits import Splits
 
 ROLES = INPUT, WEIGHT, GRADIENT = "input", "weight", "gradient"
-TARGETS = TOTAL, SLOT = "total", "slot"
+MAIN_GRADS = ADD_TO_MAIN_GRAD, OVERWRITE_MAIN_GRAD = "main_grad", "overwritten_main_grad"
 """The tensors that a gradient may go into, and not to autograd: one that it is added to, and one that it replaces."""
 
 
@@ -35,11 +35,11 @@ class Value:
     """What passes from step to step, forward or backward: a matrix, which may have been quantised."""
 
     dense: Tensor
-    rows: Encoded | None = None
-    columns: Encoded | None = None
+    rowwise: Encoded | None = None
+    columnwise: Encoded | None = None
     original: Tensor | None = None
     """What was quantised, if the window has it."""
-    run: int = 0
+    interleave_size: int = 0
     """If it interleaves two computed tensors, the length of their runs."""
 
     def to(self, dtype: DataType) -> Tensor:
@@ -59,14 +59,14 @@ class Tape:
     writes: dict[Tensor, Tensor] = field(default_factory=dict)
     """The new contents of inputs, in the current pass."""
     gradients: dict[str, Tensor] = field(default_factory=dict)
-    operands: dict[str, list[Tensor]] = field(default_factory=dict)
+    delayed_operands: dict[str, list[Tensor]] = field(default_factory=dict)
     """For a gradient that can be put off, what must be kept until then."""
     checks: dict[Tensor, tuple[Tensor, str]] = field(default_factory=dict)
     """For an argument whose values only the device can test, the 0-d verdict and the rule."""
 
 
 @dataclass(frozen=True)
-class Context:
+class OpContext:
     """One step's part of the tape."""
 
     tape: Tape
@@ -95,16 +95,18 @@ class Context:
         others = (each for each in topological([x], self.tape.saved) if each not in self.tape.saved)
         return not any(isinstance(each, Input | Matmul | Call | Reduce) for each in others)
 
-    def encoder(self, role: str, x: Value, spans: Spans | None = None, scheme: Scheme | None = None) -> Encoder | None:
+    def encoder(
+        self, role: str, x: Value, splits: Splits | None = None, scheme: Scheme | None = None
+    ) -> Encoder | None:
         """None if nothing is quantised. Delayed scaling notes each tensor's largest magnitude, if it is finite."""
         source, multiplier = x.original or x.dense, None
         if f"{role}.scale" in self:
             multiplier, seen = self[f"{role}.scale"].dense, self[f"{role}.amax"].dense
-            self.tape.writes[seen] = op("maximum", seen, finite_or_zero(amax(source, spans)))
+            self.tape.writes[seen] = op("maximum", seen, finite_or_zero(amax(source, splits)))
         scheme = scheme or self.scheme(role)
-        return scheme and Encoder(scheme, source, spans, multiplier, x.run)
+        return scheme and Encoder(scheme, source, splits, multiplier, x.interleave_size)
 
-    def give(self, name: str, gradient: Tensor, operands: list[Tensor] | None = None) -> None:
+    def set_gradient(self, name: str, gradient: Tensor, delayed_operands: list[Tensor] | None = None) -> None:
         self.tape.gradients[self.prefix + name] = reshape(gradient, self[name].dense.shape)
-        if operands is not None:
-            self.tape.operands[self.prefix + name] = operands
+        if delayed_operands is not None:
+            self.tape.delayed_operands[self.prefix + name] = delayed_operands

@@ -10,12 +10,12 @@ from random_programs import RandomProgram
 import fusion
 from fusion.distributed.mesh import Mesh
 from fusion.distributed.overlap import Overlap
-from fusion.distributed.rules import is_product
-from fusion.distributed.sharding import REPLICATED, Remainder, Shard, Sharding
+from fusion.distributed.rules import is_matmul
+from fusion.distributed.sharding import REPLICATED, LocalShape, Shard, Sharding
 from fusion.ir.binding import bind
 from fusion.ir.tensor import Input
 from fusion.runtime import Executor
-from fusion.runtime.sharded.calls import Annotation, Annotations, Given
+from fusion.runtime.sharded.calls import Annotation, Annotations, ArgumentSpec
 from fusion.runtime.sharded.executor import ShardedExecutor
 
 MESHES = (
@@ -45,7 +45,7 @@ def own_part(whole, sharding):
 
 def random_sharding(rng, mesh, shapes):
     """One that fits all of these shapes."""
-    placements, left = [], [Remainder(shape) for shape in shapes]
+    placements, left = [], [LocalShape(shape) for shape in shapes]
     for parts in mesh.shape:
         cuts = shapes[0] and rng.random() < 0.75
         choice = Shard(rng.randrange(len(shapes[0])), rng.choice((1, 1, 1, 2, 3))) if cuts else REPLICATED
@@ -78,14 +78,15 @@ def check_program(seed, backend):
         for x in graph.nodes
         if x is graph.nodes[0] or x in targets or rng.random() < (0.7 if isinstance(x, Input) else 0.12)
     }
-    overlaps = {x: Overlap(rng.randrange(x.rank), rng.choice((2, 3))) for x in graph.nodes if is_product(x)}
+    overlaps = {x: Overlap(rng.randrange(x.rank), rng.choice((2, 3))) for x in graph.nodes if is_matmul(x)}
     tensors = {x: Annotation(each.outline, lambda _, each=each: each) for x, each in declared.items()}
     executor = ShardedExecutor(graph, Annotations(tensors, lambda _: overlaps), backend, Executor)
 
     tolerance = 0 if program.exact else 1e-8
     for inputs, written, expected in calls:
         given = [
-            Given(declared[x], tuple(whole.shape)) if x in declared else None for x, whole in zip(graph.inputs, inputs)
+            ArgumentSpec(declared[x], tuple(whole.shape)) if x in declared else None
+            for x, whole in zip(graph.inputs, inputs)
         ]
         parts = [own_part(whole, each.sharding) if each else whole for whole, each in zip(inputs, given)]
         results, shares = executor.run([torch.empty(0) if x is None else x for x in parts], given, None)

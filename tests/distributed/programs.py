@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import fusion
 from fusion import DataType, DistributedTensor, ParallelType
-from fusion.distributed.transforms import Move
+from fusion.distributed.transforms import Transform
 from fusion.multidevice import DeviceMesh
 
 MESH_TYPES = {"x": ParallelType.mesh_x, "y": ParallelType.mesh_y}
@@ -175,7 +175,7 @@ def define(program, wholes, mesh, layouts, result_layout, backend):
 
 def sending_to_itself(case, *arguments):
     """Keeps the collectives of a lone rank, which is the only way to reach NCCL with one GPU."""
-    with mock.patch.object(Move, "is_idle", False):
+    with mock.patch.object(Transform, "is_idle", False):
         return case(*arguments)
 
 

@@ -38,7 +38,7 @@ def collectives(report):
 
 
 def steps(report):
-    """The stages, starts and waits, in order."""
+    """The regions, starts and waits, in order."""
     return [line.split(":")[0] for line in report.plan[1:] if not line.startswith(" ")]
 
 
@@ -94,7 +94,7 @@ def test_work_between_collectives_is_fused_and_only_on_shards():
     shapes = [[64, 32], [96, 32], [96], [32, 96], [32]]
     report = explain(define(lambda *inputs: Mlp.define(ops, *inputs), shapes, "x. x. x .x .", "x."), "cuda")
 
-    assert steps(report) == ["start c0", "wait for c0", "stage 0", "start c1", "wait for c1", "stage 1"]
+    assert steps(report) == ["start c0", "wait for c0", "region 0", "start c1", "wait for c1", "region 1"]
     assert len(report.kernels) == 2
     assert "48" in report.graph
     assert "96" not in report.graph
@@ -105,7 +105,7 @@ def test_independent_work_runs_while_a_collective_is_under_way():
         return ops.add(ops.exp(ops.sum(x, [1])), ops.matmul(a, b))
 
     report = explain(define(function, [[8, 6], [8, 4], [4]], ".x .. ."))
-    assert steps(report) == ["stage 0", "start c0", "stage 1", "wait for c0", "stage 2"]
+    assert steps(report) == ["region 0", "start c0", "region 1", "wait for c0", "region 2"]
 
 
 def test_a_gathered_weight_is_fetched_one_layer_ahead():
@@ -116,7 +116,7 @@ def test_a_gathered_weight_is_fetched_one_layer_ahead():
 
     order = steps(explain(define(function, [[8, 6]] + [[6, 6]] * 4, "x. x. x. x. x.")))
 
-    assert order[:4] == ["start c0", "start c1", "wait for c0", "stage 0"]
+    assert order[:4] == ["start c0", "start c1", "wait for c0", "region 0"]
     under_way = [
         sum(each.startswith("start") - each.startswith("wait") for each in order[:end]) for end in range(len(order))
     ]
@@ -138,14 +138,14 @@ def test_each_piece_of_a_product_is_multiplied_as_soon_as_it_is_gathered():
     order = steps(explain(streamed(["x.", ".x"], ".x")))
     assert order[1:] == [
         *(f"start c{n}" for n in range(3)),
-        *(x for n in range(3) for x in (f"wait for c{n}", f"stage {n + 1}")),
+        *(x for n in range(3) for x in (f"wait for c{n}", f"region {n + 1}")),
     ]
 
 
 def test_each_piece_of_a_product_is_reduced_while_the_next_is_multiplied():
     report = explain(streamed([".x", "x."], "x."))
 
-    assert steps(report)[:7] == [*(x for n in range(3) for x in (f"stage {n}", f"start c{n}")), "wait for c0"]
+    assert steps(report)[:7] == [*(x for n in range(3) for x in (f"region {n}", f"start c{n}")), "wait for c0"]
     assert collectives(report) == [("reduce_scatter", 4 * 6 * 4)] * 3
 
 

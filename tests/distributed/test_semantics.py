@@ -39,8 +39,8 @@ def every_type_travels(backend="aten", device="cpu"):
             assert result.view(torch.uint8).equal(chunk(whole, world_mesh(), layout).view(torch.uint8))
 
 
-def a_value_equals_the_maximum_of_an_earlier_stage(backend="cpu", device="cpu"):
-    """Only the first stage has a second use for the product, so only the second could contract it."""
+def a_value_equals_the_maximum_of_an_earlier_region(backend="cpu", device="cpu"):
+    """Only the first region has a second use for the product, so only the second could contract it."""
 
     def hits(x):
         scores = ops.add(square := ops.mul(x, x), 0.3)
@@ -51,8 +51,8 @@ def a_value_equals_the_maximum_of_an_earlier_stage(backend="cpu", device="cpu"):
     expect(run(hits, [x], ".x", ".x", backend, device)[0], x.abs() == x.abs().amax(1, keepdim=True), ".x")
 
 
-def test_a_value_has_one_set_of_bits_across_stages(two):
-    two.run(a_value_equals_the_maximum_of_an_earlier_stage)
+def test_a_value_has_one_set_of_bits_across_regions(two):
+    two.run(a_value_equals_the_maximum_of_an_earlier_region)
 
 
 def reductions_keep_special_values(backend="aten", device="cpu"):

@@ -69,10 +69,10 @@ def _cast_by_token(bits: int, use_ue8m0: bool, gran_k: int, packs: bool, x: torc
     return Job(_token_graph, (x.dtype, n, bits, bool(use_ue8m0), gran_k, bool(packs)))
 
 
-def _token_graph(dtype: torch.dtype, n: int, bits: int, power_of_two: bool, side: int, packs: bool) -> Graph:
+def _token_graph(dtype: torch.dtype, n: int, bits: int, power_of_two: bool, gran_k: int, packs: bool) -> Graph:
     x = _matrix(dtype, n)
     target = E2M1(ties_to_even=False) if bits == 4 else DataType.Float8_e4m3fn
-    q, s = quantize_floored(x, (1, side), target, power_of_two=power_of_two)
+    q, s = quantize_floored(x, (1, gran_k), target, power_of_two=power_of_two)
     if packs:  # Stored as bytes, the scales need no kernel that gathers four.
         s = bitwise.pad_to_multiples(cast(bitwise.exponent_byte(s), DataType.Byte), (1, 4), _EXPONENT_OF_ONE)
     return returning([x], bitcast(q, DataType.Char) if bits == 4 else q, s)
@@ -89,10 +89,10 @@ def _cast_by_block(use_ue8m0: bool, gran_k: int, x: torch.Tensor) -> Job:
     return Job(_block_graph, (x.dtype, n, bool(use_ue8m0), gran_k))
 
 
-def _block_graph(dtype: torch.dtype, n: int, power_of_two: bool, side: int) -> Graph:
+def _block_graph(dtype: torch.dtype, n: int, power_of_two: bool, gran_k: int) -> Graph:
     x = _matrix(dtype, n)
     q, s = quantize_floored(
-        _with_whole_blocks(x, side), (side, side), DataType.Float8_e4m3fn, power_of_two=power_of_two
+        _with_whole_blocks(x, gran_k), (gran_k, gran_k), DataType.Float8_e4m3fn, power_of_two=power_of_two
     )
     return returning([x], q, s)
 
@@ -106,10 +106,10 @@ def _cast_by_channel(use_ue8m0: bool, gran_k: int, x: torch.Tensor) -> Job:
     return Job(_channel_graph, (x.dtype, n, bool(use_ue8m0), gran_k))
 
 
-def _channel_graph(dtype: torch.dtype, n: int, power_of_two: bool, side: int) -> Graph:
+def _channel_graph(dtype: torch.dtype, n: int, power_of_two: bool, gran_k: int) -> Graph:
     x = _matrix(dtype, n)
-    whole = reshape(x, (x.shape[0] // side * side, x.shape[1]))
-    return returning([x], *quantize_floored(whole, (side, 1), DataType.Float8_e4m3fn, power_of_two=power_of_two))
+    whole = reshape(x, (x.shape[0] // gran_k * gran_k, x.shape[1]))
+    return returning([x], *quantize_floored(whole, (gran_k, 1), DataType.Float8_e4m3fn, power_of_two=power_of_two))
 
 
 @computing
@@ -119,10 +119,10 @@ def _cast_to_nvfp4(gran_mn: int, x: torch.Tensor) -> Job:
     return Job(_nvfp4_graph, (x.dtype, n, gran_mn))
 
 
-def _nvfp4_graph(dtype: torch.dtype, n: int, height: int) -> Graph:
+def _nvfp4_graph(dtype: torch.dtype, n: int, gran_mn: int) -> Graph:
     x = _matrix(dtype, n)
     factor = nvfp4_factor(x)
-    q, s = quantize_nvfp4(_with_whole_blocks(x, height), (height, NVFP4_BLOCK), factor)
+    q, s = quantize_nvfp4(_with_whole_blocks(x, gran_mn), (gran_mn, NVFP4_BLOCK), factor)
     return returning([x], bitcast(q, DataType.Char), s, factor)
 
 
@@ -150,6 +150,6 @@ def _matrix(dtype: torch.dtype, n: int) -> Tensor:
     return declare("mn", dtype, (("n", n),))
 
 
-def _with_whole_blocks(x: Tensor, height: int) -> Tensor:
+def _with_whole_blocks(x: Tensor, gran_mn: int) -> Tensor:
     """Rows of zeros fill the last blocks. Left in `q` for the caller to slice off, they cost no second kernel."""
-    return bitwise.pad_to_multiples(x, (height, 1))
+    return bitwise.pad_to_multiples(x, (gran_mn, 1))

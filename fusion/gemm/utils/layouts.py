@@ -29,7 +29,7 @@ def get_mn_major_tma_aligned_tensor(sf: torch.Tensor) -> torch.Tensor:
     is_scales = isinstance(sf, torch.Tensor) and sf.dtype == torch.float32 and sf.dim() in (2, 3)
     if is_scales and sf.stride() == _strides(sf.shape):
         return sf
-    return _by_columns(_turn((False,), (sf,))[0], sf.size(-2))
+    return _as_mn_major(_transpose((False,), (sf,))[0], sf.size(-2))
 
 
 def get_mn_major_tma_aligned_packed_ue8m0_tensor(
@@ -37,10 +37,10 @@ def get_mn_major_tma_aligned_packed_ue8m0_tensor(
 ) -> torch.Tensor:
     """The same layout for exponent bytes, four of K to an int32. Rows in no group of `psum_layout` become zero."""
     if psum_layout is None:
-        (columns,) = _turn((True,), (sf,))
+        (columns,) = _transpose((True,), (sf,))
     else:
-        (columns,) = _turn_groups((LIMITS.mk_alignment,), (sf, psum_layout))
-    return _by_columns(columns, sf.size(-2))
+        (columns,) = _transpose_groups((LIMITS.mk_alignment,), (sf, psum_layout))
+    return _as_mn_major(columns, sf.size(-2))
 
 
 def get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor(
@@ -127,46 +127,46 @@ def _older_arguments(
 
 
 def _strides(shape: Sequence[int]) -> tuple[int, ...]:
-    height = align(shape[-2], _ROWS)
-    return (shape[-1] * height, 1, height)[-len(shape) :]
+    column_stride = align(shape[-2], _ROWS)
+    return (shape[-1] * column_stride, 1, column_stride)[-len(shape) :]
 
 
-def _by_columns(columns: torch.Tensor, mn: int) -> torch.Tensor:
+def _as_mn_major(columns: torch.Tensor, mn: int) -> torch.Tensor:
     """The transpose, without the padding."""
     shape = (*columns.shape[:-2], mn, columns.size(-2))
     return columns.as_strided(shape, _strides(shape))
 
 
 @computing
-def _turn(packs: bool, sf: torch.Tensor) -> Job:
+def _transpose(packs: bool, sf: torch.Tensor) -> Job:
     dims = matrix_dims("sf", sf)
     expect_dtype("sf", sf, torch.float32)
-    return Job(_turning_graph, (dims, bool(packs)))
+    return Job(_transpose_graph, (dims, bool(packs)))
 
 
-def _turning_graph(dims: str, packs: bool) -> Graph:
+def _transpose_graph(dims: str, packs: bool) -> Graph:
     sf = declare(dims, torch.float32, ())
-    return returning([sf], _turned(bitwise.pack_ue8m0(sf, -1) if packs else sf))
+    return returning([sf], _transposed(bitwise.pack_ue8m0(sf, -1) if packs else sf))
 
 
 @computing
-def _turn_groups(alignment: int, sf: torch.Tensor, psum_layout: torch.Tensor) -> Job:
+def _transpose_groups(alignment: int, sf: torch.Tensor, psum_layout: torch.Tensor) -> Job:
     matched_sizes(sf=(sf, "mk"), psum_layout=(psum_layout, "g"))
     expect_dtype("sf", sf, torch.float32)
     expect_dtype("psum_layout", psum_layout, torch.int32)
-    return Job(_group_turning_graph, (alignment,))
+    return Job(_transpose_groups_graph, (alignment,))
 
 
-def _group_turning_graph(alignment: int) -> Graph:
+def _transpose_groups_graph(alignment: int) -> Graph:
     sf, ends = declare("mk", torch.float32, ()), declare("g", torch.int32, ())
     groups = Groups.of_ends(cast(ends, DataType.Int), alignment, sf.shape[0], bad_ends("psum_layout", "M"))
     _, inside = groups.places(sf.shape[0])
     words = bitwise.pack_ue8m0(sf, -1)
     is_used = broadcast(reduce("max", inside, [1]), words.shape, [0])
-    return returning([sf, ends], _turned(op("where", is_used, words, 0)))
+    return returning([sf, ends], _transposed(op("where", is_used, words, 0)))
 
 
-def _turned(x: Tensor) -> Tensor:
+def _transposed(x: Tensor) -> Tensor:
     padded = bitwise.pad_to_multiples(x, (*[1] * (x.rank - 2), _ROWS, 1))
     return permute(padded, (*range(x.rank - 2), x.rank - 1, x.rank - 2))
 

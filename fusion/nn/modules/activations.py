@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from fusion.nn import op_defs
-from fusion.nn.launching import Given
+from fusion.nn.launching import TensorOrList
 from fusion.nn.modules.base import BasicOperation, expect_positive
 
 
@@ -16,7 +16,7 @@ class GELU(BasicOperation):
         super().__init__()
         self.cache_quantized_input = cache_quantized_input
 
-    def step(self) -> op_defs.Step:
+    def op_def(self) -> op_defs.OpDef:
         return op_defs.Gelu("GELU", self.cache_quantized_input)
 
 
@@ -36,11 +36,11 @@ class Gated(BasicOperation):
         self.limit, self.alpha = None if limit is None else float(limit), float(alpha)
         self.glu_linear_offset = float(glu_linear_offset)
 
-    def step(self) -> op_defs.Step:
+    def op_def(self) -> op_defs.OpDef:
         shaping = self.limit, self.alpha, self.glu_linear_offset
         return op_defs.Glu(type(self).__name__, self.glu_interleave_size, self.cache_quantized_input, *shaping)
 
-    def tensors(self, *extra_inputs: Tensor) -> dict[str, Given]:
+    def tensors(self, *extra_inputs: Tensor) -> dict[str, TensorOrList]:
         return {"probs": extra_inputs[0]} if extra_inputs else {}
 
 

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from fusion.nn import extra_state
-from fusion.nn.launching import Given
-from fusion.nn.op_defs import Step
-from fusion.nn.parallel import Sharding, local_part
+from fusion.nn.launching import TensorOrList
+from fusion.nn.op_defs import OpDef
+from fusion.nn.parallel import Sharding, local_shard
 from fusion.nn.planning import FLOATS
 from fusion.nn.quantized import as_plain
 from fusion.nn.scaling import Slots
@@ -49,10 +49,10 @@ class BasicOperation(FusibleOperation):
     def parts(self) -> Sequence[Part]:
         return [self]
 
-    def step(self) -> Step:
+    def op_def(self) -> OpDef:
         raise NotImplementedError
 
-    def tensors(self, *extra_inputs: Tensor) -> dict[str, Given]:
+    def tensors(self, *extra_inputs: Tensor) -> dict[str, TensorOrList]:
         """By the names that its step has for them."""
         return {}
 
@@ -67,12 +67,12 @@ class BasicOperation(FusibleOperation):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name, _ in () if keep_vars else self.named_parameters(recurse=False, remove_duplicate=False):
             values = as_plain(destination[prefix + name])
-            destination[prefix + name] = self.shardings[name].described(values) if name in self.shardings else values
+            destination[prefix + name] = self.shardings[name].as_dtensor(values) if name in self.shardings else values
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         """A tensor-parallel parameter may come as a `DTensor` or as this rank's plain shard."""
         keys = [prefix + name for name in self.shardings if prefix + name in state]
-        super()._load_from_state_dict(state | {key: local_part(state[key]) for key in keys}, prefix, *rest)
+        super()._load_from_state_dict(state | {key: local_shard(state[key]) for key in keys}, prefix, *rest)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         for each in self.scaling.values():

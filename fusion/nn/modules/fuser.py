@@ -19,10 +19,10 @@ from fusion.backends.torch_internals import after_backward
 from fusion.gemm.settings import BACKEND
 from fusion.nn.compiled import run_in_graph
 from fusion.nn.internals import unseen_by_modes, with_side_effects
-from fusion.nn.launching import Given
+from fusion.nn.launching import TensorOrList
 from fusion.nn.modules.base import BasicOperation, Part, Whole
-from fusion.nn.modules.weights import Weighted
-from fusion.nn.op_defs import Step
+from fusion.nn.modules.weights import LinearBase
+from fusion.nn.op_defs import OpDef
 from fusion.nn.recording import open_recordings, record_scaling
 from fusion.nn.running import Hooks, run
 from fusion.nn.scaling import GRADIENTS, Slots, Update
@@ -42,8 +42,8 @@ _untraced: Callable[[Callable[..., Tensor]], Callable[..., Tensor]] = torch.comp
 
 class _Applied(NamedTuple):
     op: BasicOperation
-    step: Step
-    tensors: dict[str, Given]
+    op_def: OpDef
+    tensors: dict[str, TensorOrList]
 
 
 def run_parts(name: str, parts: Sequence[Part], x: Tensor, extra_inputs: Sequence[Tensor]) -> Any:
@@ -76,7 +76,7 @@ def _run_in_turn(
         if isinstance(part, BasicOperation) and not part.num_extra_outputs:
             if any(_write_alike(part, each.op) for each in waiting):
                 x, waiting = _run(waiting, x, update), []
-            waiting.append(_Applied(part, part.step(), part.tensors(*own)))
+            waiting.append(_Applied(part, part.op_def(), part.tensors(*own)))
             continue
         x, waiting = _run(waiting, x, update), []
         if isinstance(part, BasicOperation):
@@ -94,15 +94,15 @@ def _write_alike(first: BasicOperation, second: BasicOperation) -> bool:
     """Whether both would update one scaling state or one `main_grad`. A window would keep only the last update."""
     if first is second and len(first.scaling) > 0 and this_thread().mode.update is not None:
         return True
-    return isinstance(first, Weighted) and isinstance(second, Weighted) and first.shares_main_grad(second)
+    return isinstance(first, LinearBase) and isinstance(second, LinearBase) and first.shares_main_grad(second)
 
 
 def _run(applied: Sequence[_Applied], x: Tensor, update: Update | None) -> Tensor:
     if not applied:
         return x
-    steps, tensors = [each.step for each in applied], [each.tensors for each in applied]
+    op_defs, tensors = [each.op_def for each in applied], [each.tensors for each in applied]
     if not isinstance(x, Tensor):
-        raise ValueError(f"{steps[0].name} takes a tensor, but its input is of type {type(x).__name__}")
+        raise ValueError(f"{op_defs[0].name} takes a tensor, but its input is of type {type(x).__name__}")
     thread = this_thread()
     if thread.mode.update is not None:
         for each in applied:
@@ -111,13 +111,13 @@ def _run(applied: Sequence[_Applied], x: Tensor, update: Update | None) -> Tenso
     values = [each for each in states if each.role != GRADIENT]
     if values and thread.snapshots is not None:
         changing_state(_take_snapshots, values)
-    weighted = {place: each.op for place, each in enumerate(applied) if isinstance(each.op, Weighted)}
-    dummies = [place for place, op in weighted.items() if op.wants_dummy()]
+    weighted = {place: each.op for place, each in enumerate(applied) if isinstance(each.op, LinearBase)}
+    dummy_wgrads = [place for place, op in weighted.items() if op.wants_dummy_wgrad()]
     if is_compiling() and not any(op.delay_wgrad_compute for op in weighted.values()):
-        for place in dummies:
-            with_side_effects(weighted[place].mark_added)
-        return run_in_graph(steps, tensors, _settings(thread.mode, x), x, dummies)
-    return _run_eagerly(steps, tensors, _settings(thread.mode, x), x, dummies, weighted, states, update)
+        for place in dummy_wgrads:
+            with_side_effects(weighted[place].mark_wgrad_added)
+        return run_in_graph(op_defs, tensors, _settings(thread.mode, x), x, dummy_wgrads)
+    return _run_eagerly(op_defs, tensors, _settings(thread.mode, x), x, dummy_wgrads, weighted, states, update)
 
 
 def _take_snapshots(states: Sequence[Slots]) -> None:
@@ -127,30 +127,30 @@ def _take_snapshots(states: Sequence[Slots]) -> None:
 
 @_untraced
 def _run_eagerly(
-    steps: list[Step],
-    tensors: list[dict[str, Given]],
+    op_defs: list[OpDef],
+    tensors: list[dict[str, TensorOrList]],
     settings: Settings,
     x: Tensor,
-    dummies: list[int],
-    weighted: dict[int, Weighted],
+    dummy_wgrads: list[int],
+    weighted: dict[int, LinearBase],
     states: list[Slots],
     update: Update | None,
 ) -> Tensor:
     record_scaling([each for each in states if each.role != GRADIENT])
     gradients = [each for each in states if each.role == GRADIENT]
-    marked = [weighted[place] for place in dummies]
-    put_off = {place: op.put_off for place, op in weighted.items()}
+    marked = [weighted[place] for place in dummy_wgrads]
+    delay_wgrad = {place: op.delay_wgrad for place, op in weighted.items()}
     hooks = Hooks(
-        functools.partial(_finish_backward, marked, gradients, update, this_thread().has_nested_backward), put_off
+        functools.partial(_finish_backward, marked, gradients, update, this_thread().has_nested_backward), delay_wgrad
     )
-    return (RUNNER.get() or run)(steps, tensors, settings._replace(backend=BACKEND.get()), x, dummies, hooks)
+    return (RUNNER.get() or run)(op_defs, tensors, settings._replace(backend=BACKEND.get()), x, dummy_wgrads, hooks)
 
 
 def _finish_backward(
-    marked: Sequence[Weighted], states: Sequence[Slots], update: Update | None, is_nested: bool
+    marked: Sequence[LinearBase], states: Sequence[Slots], update: Update | None, is_nested: bool
 ) -> None:
     for op in marked:
-        op.mark_added()
+        op.mark_wgrad_added()
     if update is not None and states:
         GRADIENTS.add(states, update)
         if not is_nested:
@@ -164,9 +164,9 @@ def _settings(mode: Mode, x: Tensor) -> Settings:
     return Settings(() if mode.recipe is None else mode.recipe.schemes(), mode.calibrating, dtype)
 
 
-def state_tensors(scaling: dict[str, Slots], device: torch.device) -> dict[str, Given]:
+def state_tensors(scaling: dict[str, Slots], device: torch.device) -> dict[str, TensorOrList]:
     """An operation without parameters learns its device from its input."""
-    tensors: dict[str, Given] = {}
+    tensors: dict[str, TensorOrList] = {}
     for role, state in scaling.items():
         if state.scale.device != device:
             state.move(device)

@@ -11,16 +11,16 @@ from torch.nn import Parameter
 
 from fusion.nn import op_defs
 from fusion.nn.forms import Encoding
-from fusion.nn.launching import Given
+from fusion.nn.launching import TensorOrList
 from fusion.nn.modules.base import checked_dtype, expect_positive
-from fusion.nn.modules.weights import Weighted
+from fusion.nn.modules.weights import LinearBase
 from fusion.nn.quantized import QuantizedTensor, encoded, unstacked
 from fusion.nn.recipes import Recipe
 from fusion.nn.utils import canonicalize_device
 from fusion.runtime.stacking import packed_view
 
 
-class GroupedLinear(Weighted):
+class GroupedLinear(LinearBase):
     """Takes the split sizes as an extra input, and with `scale_bias`, a factor for each row's bias.
 
     The groups' parameters are views of one buffer. If they are given other memory, each call must stack them.
@@ -72,19 +72,19 @@ class GroupedLinear(Weighted):
         return parts[0] if self._is_single(kind) else parts
 
     def reset_parameters(self) -> None:
-        self._draw_weights(self.in_features)
+        self._init_weights(self.in_features)
         for name in self._names("bias") * self.has_bias:
             torch.nn.init.zeros_(getattr(self, name))
 
-    def step(self) -> op_defs.Step:
+    def op_def(self) -> op_defs.OpDef:
         sizes = self.in_features, self.out_features, self.num_groups
-        return op_defs.Product("GroupedLinear", *sizes, delays=self.delay_wgrad_compute)
+        return op_defs.Linear("GroupedLinear", *sizes, delays_wgrad=self.delay_wgrad_compute)
 
-    def weights(self) -> Given:
-        weights: Given = self._of_groups("weight")
+    def weights(self) -> TensorOrList:
+        weights: TensorOrList = self._of_groups("weight")
         return weights
 
-    def tensors(self, *extra_inputs: Tensor) -> dict[str, Given]:
+    def tensors(self, *extra_inputs: Tensor) -> dict[str, TensorOrList]:
         tensors = {**dict(zip(("splits", "probs"), extra_inputs)), **self._weight_tensors()}
         return {**tensors, "bias": self._of_groups("bias")} if self.has_bias else tensors
 

@@ -12,16 +12,16 @@ from torch.nn import Parameter
 
 from fusion.nn import op_defs
 from fusion.nn.forms import Encoding
-from fusion.nn.launching import Given
+from fusion.nn.launching import TensorOrList
 from fusion.nn.modules.base import BasicOperation, FusedOperation, Part, checked_dtype, expect_positive
-from fusion.nn.modules.weights import Weighted
-from fusion.nn.parallel import Exchange, Sharding, shard_size
+from fusion.nn.modules.weights import LinearBase
+from fusion.nn.parallel import Collectives, Sharding, shard_size
 from fusion.nn.quantized import encoded
 from fusion.nn.recipes import Recipe
 from fusion.nn.utils import canonicalize_device
 
 
-class BasicLinear(Weighted):
+class BasicLinear(LinearBase):
     """`x @ weight.T`."""
 
     def __init__(
@@ -55,22 +55,22 @@ class BasicLinear(Weighted):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        self._draw_weights(self.in_features)
+        self._init_weights(self.in_features)
 
     def parts(self) -> Sequence[Part]:
         if self.tensor_parallel_mode is None:
             return [self]
-        exchange = Exchange(self.tensor_parallel_group, self.sequence_parallel)
-        return [exchange.replicate, self] if self.tensor_parallel_mode == "column" else [self, exchange.add_up]
+        collectives = Collectives(self.tensor_parallel_group, self.sequence_parallel)
+        return [collectives.replicate, self] if self.tensor_parallel_mode == "column" else [self, collectives.reduce]
 
-    def step(self) -> op_defs.Step:
+    def op_def(self) -> op_defs.OpDef:
         outputs, inputs = self.weight.shape
-        return op_defs.Product("Linear", inputs, outputs)
+        return op_defs.Linear("Linear", inputs, outputs)
 
-    def weights(self) -> Given:
+    def weights(self) -> TensorOrList:
         return self.weight
 
-    def tensors(self, *extra_inputs: Tensor) -> dict[str, Given]:
+    def tensors(self, *extra_inputs: Tensor) -> dict[str, TensorOrList]:
         return self._weight_tensors()
 
     def quantize_weights(self, recipe: Recipe) -> None:
@@ -81,7 +81,7 @@ class BasicLinear(Weighted):
 
 
 class Bias(BasicOperation):
-    sequence_group: Exchange | None = None
+    sequence_group: Collectives | None = None
     """If each rank adds the bias to its own shard of the sequence, the ranks that add up their gradients of it."""
 
     def __init__(
@@ -105,10 +105,10 @@ class Bias(BasicOperation):
     def reset_parameters(self) -> None:
         torch.nn.init.zeros_(self.bias)
 
-    def step(self) -> op_defs.Step:
+    def op_def(self) -> op_defs.OpDef:
         return op_defs.Bias("Bias")
 
-    def tensors(self, *extra_inputs: Tensor) -> dict[str, Given]:
+    def tensors(self, *extra_inputs: Tensor) -> dict[str, TensorOrList]:
         return {"bias": self.bias if self.sequence_group is None else self.sequence_group.replicate(self.bias)}
 
     def extra_repr(self) -> str:
@@ -132,7 +132,7 @@ class Linear(FusedOperation):
         rng_state_tracker_function: Callable[[], Any] | None = None,
         accumulate_into_main_grad: bool = False,
     ) -> None:
-        product = BasicLinear(
+        linear = BasicLinear(
             in_features,
             out_features,
             device=device,
@@ -143,13 +143,13 @@ class Linear(FusedOperation):
             rng_state_tracker_function=rng_state_tracker_function,
             accumulate_into_main_grad=accumulate_into_main_grad,
         )
-        super().__init__([product])
+        super().__init__([linear])
         self.in_features, self.out_features = in_features, out_features
         if bias:
             is_split, group = tensor_parallel_mode == "column", tensor_parallel_group
             add = Bias(out_features, device=device, dtype=dtype, tensor_parallel=is_split, tensor_parallel_group=group)
             if sequence_parallel and tensor_parallel_mode == "row":
-                add.sequence_group = Exchange(group, by_sequence=False)
+                add.sequence_group = Collectives(group, by_sequence=False)
             self.basic_ops.append(add)
 
     @property

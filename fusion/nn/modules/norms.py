@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from fusion.nn import op_defs
-from fusion.nn.launching import Given
+from fusion.nn.launching import TensorOrList
 from fusion.nn.modules.base import BasicOperation, checked_dtype, expect_positive
 from fusion.nn.utils import canonicalize_device
 
@@ -45,10 +45,10 @@ class _Norm(BasicOperation):
         if self._centres:
             torch.nn.init.zeros_(self.bias)
 
-    def step(self) -> op_defs.Step:
+    def op_def(self) -> op_defs.OpDef:
         return op_defs.Norm(type(self).__name__, self.normalized_shape, self.eps, self.zero_centered_gamma)
 
-    def tensors(self, *extra_inputs: Tensor) -> dict[str, Given]:
+    def tensors(self, *extra_inputs: Tensor) -> dict[str, TensorOrList]:
         return {"weight": self.weight, "bias": self.bias} if self._centres else {"weight": self.weight}
 
     def extra_repr(self) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from fusion.nn import op_defs
-from fusion.nn.launching import Given
+from fusion.nn.launching import TensorOrList
 from fusion.nn.modules.base import BasicOperation, Part
 from fusion.nn.tape import GRADIENT, INPUT
 from fusion.nn.thread_state import this_thread
@@ -24,7 +24,7 @@ class Quantize(BasicOperation):
     def parts(self) -> Sequence[Part]:
         return [] if this_thread().mode.recipe is None else [self]
 
-    def step(self) -> op_defs.Step:
+    def op_def(self) -> op_defs.OpDef:
         return op_defs.Quantize("Quantize", self._values, self._gradients)
 
 
@@ -33,7 +33,7 @@ class ConstantScale(BasicOperation):
         super().__init__()
         self.scale = float(scale)
 
-    def step(self) -> op_defs.Step:
+    def op_def(self) -> op_defs.OpDef:
         return op_defs.Scale("ConstantScale", self.scale)
 
 
@@ -42,10 +42,10 @@ class AddExtraInput(BasicOperation):
 
     num_extra_inputs = 1
 
-    def step(self) -> op_defs.Step:
+    def op_def(self) -> op_defs.OpDef:
         return op_defs.Add("AddExtraInput")
 
-    def tensors(self, *extra_inputs: Tensor) -> dict[str, Given]:
+    def tensors(self, *extra_inputs: Tensor) -> dict[str, TensorOrList]:
         return {"addend": extra_inputs[0]}
 
 

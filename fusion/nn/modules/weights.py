@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusion.nn.launching import Given
+from fusion.nn.launching import TensorOrList
 from fusion.nn.modules.base import BasicOperation
 from fusion.nn.recipes import Recipe
 from fusion.nn.running import DelayedGradient
-from fusion.nn.tape import ROLES, SLOT, TOTAL
+from fusion.nn.tape import ADD_TO_MAIN_GRAD, OVERWRITE_MAIN_GRAD, ROLES
 
 
-class Weighted(BasicOperation):
+class LinearBase(BasicOperation):
     def __init__(
         self,
         groups: int,
@@ -30,9 +30,9 @@ class Weighted(BasicOperation):
         super().__init__(ROLES, groups, device)
         self.rng_state_tracker_function = rng_state_tracker_function
         self.accumulate_into_main_grad, self.delay_wgrad_compute = accumulate_into_main_grad, delay_wgrad_compute
-        self._waiting: collections.deque[DelayedGradient] = collections.deque()
+        self._delayed_wgrads: collections.deque[DelayedGradient] = collections.deque()
 
-    def weights(self) -> Given:
+    def weights(self) -> TensorOrList:
         raise NotImplementedError
 
     def quantize_weights(self, recipe: Recipe) -> None:
@@ -43,7 +43,7 @@ class Weighted(BasicOperation):
         weights = self.weights()
         return [weights] if isinstance(weights, Tensor) else weights
 
-    def _draw_weights(self, in_features: int) -> None:
+    def _init_weights(self, in_features: int) -> None:
         tracker, bound = self.rng_state_tracker_function, 1 / math.sqrt(in_features)
         with contextlib.nullcontext() if tracker is None else tracker().fork():
             for weight in self._each_weight():
@@ -52,10 +52,10 @@ class Weighted(BasicOperation):
     def _accumulates(self) -> bool:
         return self.accumulate_into_main_grad and torch.is_grad_enabled() and self._each_weight()[0].requires_grad
 
-    def shares_main_grad(self, other: Weighted) -> bool:
+    def shares_main_grad(self, other: LinearBase) -> bool:
         return self._accumulates() and other._accumulates() and self._each_weight()[0] is other._each_weight()[0]
 
-    def _weight_tensors(self) -> dict[str, Given]:
+    def _weight_tensors(self) -> dict[str, TensorOrList]:
         weights, each = self.weights(), self._each_weight()
         if not self._accumulates():
             return {"weight": weights}
@@ -63,7 +63,7 @@ class Weighted(BasicOperation):
         overwrites = [bool(getattr(weight, "overwrite_main_grad", False)) for weight in each]
         if any(overwrites) != all(overwrites):
             raise RuntimeError(f"the weights of {type(self).__name__} must agree in overwrite_main_grad")
-        target = f"weight.{SLOT if overwrites[0] else TOTAL}"
+        target = f"weight.{OVERWRITE_MAIN_GRAD if overwrites[0] else ADD_TO_MAIN_GRAD}"
         return {"weight": weights, target: totals[0] if isinstance(weights, Tensor) else totals}
 
     def _main_grad(self, weight: Tensor) -> Tensor:
@@ -75,30 +75,30 @@ class Weighted(BasicOperation):
             )
         return total.detach() if total.requires_grad else total
 
-    def wants_dummy(self) -> bool:
+    def wants_dummy_wgrad(self) -> bool:
         """Whether a hook on the weight must see some gradient, though `main_grad` gets the real one."""
         return self._accumulates() and hasattr(self._each_weight()[0], "grad_added_to_main_grad")
 
-    def mark_added(self) -> None:
+    def mark_wgrad_added(self) -> None:
         for weight in self._each_weight():
             weight.grad_added_to_main_grad = True  # type: ignore[attr-defined]
 
-    def put_off(self, gradient: DelayedGradient) -> None:
-        self._waiting.append(gradient)
+    def delay_wgrad(self, gradient: DelayedGradient) -> None:
+        self._delayed_wgrads.append(gradient)
 
     @torch.no_grad()
     def backward_dw(self) -> None:
         """Computes the oldest weight gradient that was delayed, if there is one, and adds it to `.grad`."""
-        if not self._waiting:
+        if not self._delayed_wgrads:
             return
-        if self._waiting[0].is_stale:
-            self._waiting.popleft()
+        if self._delayed_wgrads[0].is_stale:
+            self._delayed_wgrads.popleft()
             raise RuntimeError(
                 f"{type(self).__name__} cannot compute a delayed weight gradient, as its input, its split sizes or "
                 "its output's gradient has been modified by an inplace operation; call backward_dw before that"
             )
-        gradient, is_single = self._waiting[0].compute(), isinstance(self.weights(), Tensor)
-        self._waiting.popleft()
+        gradient, is_single = self._delayed_wgrads[0].compute(), isinstance(self.weights(), Tensor)
+        self._delayed_wgrads.popleft()
         if gradient is not None:
             for weight, own in zip(self._each_weight(), [gradient] if is_single else gradient, strict=True):
                 weight.grad = own if weight.grad is None else weight.grad.add_(own)

@@ -9,9 +9,9 @@ from typing import TypeAlias
 from fusion.nn.op_defs.activations import Gelu, Glu
 from fusion.nn.op_defs.arithmetic import Add, Scale
 from fusion.nn.op_defs.casts import Dequantize, Quantize
-from fusion.nn.op_defs.linear import Bias, Product
+from fusion.nn.op_defs.linear import Bias, Linear
 from fusion.nn.op_defs.norms import Norm
 
-Step: TypeAlias = Add | Bias | Dequantize | Gelu | Glu | Norm | Product | Quantize | Scale
+OpDef: TypeAlias = Add | Bias | Dequantize | Gelu | Glu | Norm | Linear | Quantize | Scale
 
-__all__ = ["Add", "Bias", "Dequantize", "Gelu", "Glu", "Norm", "Product", "Quantize", "Scale", "Step"]
+__all__ = ["Add", "Bias", "Dequantize", "Gelu", "Glu", "Linear", "Norm", "OpDef", "Quantize", "Scale"]

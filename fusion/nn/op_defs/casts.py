@@ -7,7 +7,7 @@ from typing import NamedTuple
 from fusion.ir import DataType
 from fusion.ir.primitives import cast
 from fusion.nn.schemes import Scheme
-from fusion.nn.tape import GRADIENT, INPUT, Backward, Context, Value
+from fusion.nn.tape import GRADIENT, INPUT, Backward, OpContext, Value
 
 
 class Quantize(NamedTuple):
@@ -16,24 +16,26 @@ class Quantize(NamedTuple):
     gradients: bool
     scheme: Scheme | None = None
     """That for the values, in place of the recipe's. Only with one is a quantised input quantised again."""
-    with_columns: bool = False
+    with_columnwise: bool = False
     """Whether a window that ends here also returns the encoding of the columns."""
 
-    def forward(self, x: Value, own: Context) -> tuple[Value, Backward]:
-        y = _quantized(own, INPUT, x, self.scheme) if self.values else x
-        return y, lambda gradient: _quantized(own, GRADIENT, gradient, None) if self.gradients else gradient
+    def forward(self, x: Value, ctx: OpContext) -> tuple[Value, Backward]:
+        y = _quantized(ctx, INPUT, x, self.scheme) if self.values else x
+        return y, lambda gradient: _quantized(ctx, GRADIENT, gradient, None) if self.gradients else gradient
 
 
-def _quantized(own: Context, role: str, x: Value, scheme: Scheme | None) -> Value:
-    if (x.rows and scheme is None) or (encoder := own.encoder(role, x, None, scheme)) is None:
+def _quantized(ctx: OpContext, role: str, x: Value, scheme: Scheme | None) -> Value:
+    if (x.rowwise and scheme is None) or (encoder := ctx.encoder(role, x, None, scheme)) is None:
         return x
-    rows = encoder.rows()
-    return Value(cast(rows.decoded(x.dense.shape), x.dense.dtype), rows, encoder.columns(), x.original or x.dense)
+    rowwise = encoder.rowwise()
+    return Value(
+        cast(rowwise.decoded(x.dense.shape), x.dense.dtype), rowwise, encoder.columnwise(), x.original or x.dense
+    )
 
 
 class Dequantize(NamedTuple):
     name: str
     dtype: str
 
-    def forward(self, x: Value, own: Context) -> tuple[Value, Backward]:
+    def forward(self, x: Value, ctx: OpContext) -> tuple[Value, Backward]:
         return Value(cast(x.original or x.dense, DataType[self.dtype])), lambda gradient: gradient

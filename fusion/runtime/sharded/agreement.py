@@ -15,12 +15,12 @@ from dataclasses import astuple, dataclass
 from typing import Any
 
 from fusion.runtime.sharded.handshakes import FINGERPRINT_BITS, Handshake, InSharedMemory, OverGloo, shared_file
-from fusion.runtime.sharded.store import Decision, meet
+from fusion.runtime.sharded.store import Decision, decide_together
 from fusion.runtime.sharded.world import World, digest, world
 
 
 @dataclass(frozen=True)
-class Ballot:
+class CallSummary:
     """What one rank is about to run, or why it cannot."""
 
     program: str = ""
@@ -36,20 +36,20 @@ class Ballot:
         return int(digest(self), 16) % (1 << FINGERPRINT_BITS)
 
 
-class Party:
+class Peers:
     """A set of ranks that make sharded calls together, whatever the definition."""
 
     def __init__(self, ranks: tuple[int, ...]) -> None:
-        self._ranks, self._meetings, self._lock = ranks, 0, threading.Lock()
+        self._ranks, self._decisions, self._lock = ranks, 0, threading.Lock()
         self._handshake: Handshake | None = None
 
-    def objection(self, ballot: Ballot) -> str:
+    def mismatch(self, summary: CallSummary) -> str:
         """Waits for the other ranks. Says why the call cannot run, or gives "" if their ballots equal this one."""
         with self._lock:
             # If the handshake raises, the ranks are out of step, so the next call must connect anew.
             handshake, self._handshake = self._handshake or self._connect(), None
-            agree, self._handshake = handshake.all_have(ballot.fingerprint), handshake
-            return "" if agree else self._meet(astuple(ballot), self._judge)
+            agree, self._handshake = handshake.all_have(summary.fingerprint), handshake
+            return "" if agree else self._decide_together(astuple(summary), self._describe_mismatch)
 
     def _connect(self) -> Handshake:
         """Ranks are on one machine if they can all open a file that the first one made.
@@ -58,39 +58,41 @@ class Party:
         """
         local = None
         with contextlib.ExitStack() as cleanup:
-            path = self._meet(None, lambda _: cleanup.enter_context(shared_file(len(self._ranks))))
+            path = self._decide_together(None, lambda _: cleanup.enter_context(shared_file(len(self._ranks))))
             with contextlib.suppress(OSError):
                 local = InSharedMemory(path, self._ranks)
-            if self._meet(local is not None, all) and local is not None:
+            if self._decide_together(local is not None, all) and local is not None:
                 return local
         return OverGloo(world().group(self._ranks, "gloo"))
 
-    def _meet(self, message: object, decide: Callable[[list[Any]], Decision]) -> Decision:
-        self._meetings += 1
-        return meet(f"{digest(self._ranks)}/{self._meetings}", self._ranks, message, decide)
+    def _decide_together(self, message: object, decide: Callable[[list[Any]], Decision]) -> Decision:
+        self._decisions += 1
+        return decide_together(f"{digest(self._ranks)}/{self._decisions}", self._ranks, message, decide)
 
-    def _judge(self, messages: list[Any]) -> str:
-        ballots = {rank: Ballot(*each) for rank, each in zip(self._ranks, messages, strict=True)}
-        if errors := [f"on rank {rank}, {ballot.error}" for rank, ballot in ballots.items() if ballot.error]:
+    def _describe_mismatch(self, messages: list[Any]) -> str:
+        summaries = {rank: CallSummary(*each) for rank, each in zip(self._ranks, messages, strict=True)}
+        if errors := [f"on rank {rank}, {summary.error}" for rank, summary in summaries.items() if summary.error]:
             return errors[0]
-        first, expected = self._ranks[0], ballots[self._ranks[0]]
-        rank, ballot = next(each for each in ballots.items() if each[1] != expected)
-        if ballot.program != expected.program:
+        first, expected = self._ranks[0], summaries[self._ranks[0]]
+        rank, summary = next(each for each in summaries.items() if each[1] != expected)
+        if summary.program != expected.program:
             return f"ranks {first} and {rank} hold different definitions, or shard them differently"
-        if ballot.shapes != expected.shapes:
+        if summary.shapes != expected.shapes:
             return (
-                f"the global shapes of the inputs are {expected.shapes} on rank {first}, but {ballot.shapes} on rank "
+                f"the global shapes of the inputs are {expected.shapes} on rank {first}, but {summary.shapes} on rank "
                 f"{rank}; a plain tensor is taken for an even shard, so pass an uneven one as a DistributedTensor with "
                 "its global_shape"
             )
-        return f"the devices of the inputs need {expected.backend} on rank {first}, but {ballot.backend} on rank {rank}"
+        return (
+            f"the devices of the inputs need {expected.backend} on rank {first}, but {summary.backend} on rank {rank}"
+        )
 
 
-_parties: weakref.WeakKeyDictionary[World, dict[tuple[int, ...], Party]] = weakref.WeakKeyDictionary()
+_peers: weakref.WeakKeyDictionary[World, dict[tuple[int, ...], Peers]] = weakref.WeakKeyDictionary()
 
 
-def party_of(here: World, ranks: tuple[int, ...]) -> Party | None:
+def peers_of(here: World, ranks: tuple[int, ...]) -> Peers | None:
     """The party of these ranks, or None if this rank has nobody among them to agree with."""
     if here.is_fake or here.rank not in ranks or len(ranks) == 1:
         return None
-    return _parties.setdefault(here, {}).setdefault(ranks, Party(ranks))
+    return _peers.setdefault(here, {}).setdefault(ranks, Peers(ranks))

@@ -12,7 +12,7 @@ import torch
 from fusion.distributed.mesh import Mesh
 from fusion.distributed.overlap import Overlap
 from fusion.distributed.packing import extents
-from fusion.distributed.sharding import PLAIN, Remainder, Sharding, Share, Sizes
+from fusion.distributed.sharding import PLAIN, LocalShape, LocalSpec, Sharding, Sizes
 from fusion.ir import Graph, Output, Scalar, Tensor
 from fusion.ir.binding import bind
 from fusion.ir.evaluate import Evaluator
@@ -21,7 +21,7 @@ from fusion.ir.passes.specialize import Specializer
 from fusion.ir.tensor import Input
 
 
-class Given(NamedTuple):
+class ArgumentSpec(NamedTuple):
     """What an argument says of itself, if it is more than a local tensor."""
 
     sharding: Sharding
@@ -61,11 +61,11 @@ class CallReader:
         self._inputs = specializer.inputs
         self._numbers = {x: number for number, x in enumerate(graph.nodes)}
 
-    def meshes(self, given: Sequence[Given | None]) -> set[Mesh]:
+    def meshes(self, given: Sequence[ArgumentSpec | None]) -> set[Mesh]:
         declared = {each.outline.mesh for each in self._annotations.tensors.values()}
         return declared | {each.sharding.mesh for each in given if each is not None}
 
-    def read(self, arguments: Sequence[Any], given: Sequence[Given | None], rank: int) -> GlobalCall:
+    def read(self, arguments: Sequence[Any], given: Sequence[ArgumentSpec | None], rank: int) -> GlobalCall:
         """Raises `RuntimeError` if the call is bad on this rank."""
         if len(arguments) != len(self._graph.inputs):
             bind(self._graph, arguments)
@@ -83,7 +83,7 @@ class CallReader:
             if (each := given[position]) is not None:
                 _expect_fit(position, declared.setdefault(x, each.sharding), each, shapes[position])
             if position in held:
-                _expect_share(position, Share(declared.get(x, PLAIN), shapes[position], rank), arguments[position])
+                _expect_share(position, LocalSpec(declared.get(x, PLAIN), shapes[position], rank), arguments[position])
 
         overlaps = self._annotations.overlaps(sizes)
         layout = [(self._numbers[x], each.placements, each.mesh.shape, each.mesh.ranks) for x, each in declared.items()]
@@ -91,7 +91,7 @@ class CallReader:
         shaping = (shapes.get(at, each) for at, each in enumerate(arguments) if at in shapes or at in self.shaping)
         return GlobalCall(sizes, declared, overlaps, (*sorted(layout, key=lambda x: x[0]), *cuts), tuple(shaping))
 
-    def _outline(self, position: int, given: Given | None) -> Sharding:
+    def _outline(self, position: int, given: ArgumentSpec | None) -> Sharding:
         annotation = self._annotations.tensors.get(self._inputs[position])
         return annotation.outline if annotation else given.sharding if given else PLAIN
 
@@ -110,7 +110,7 @@ class CallReader:
         bind(Graph(inputs, tuple(Output(x, position) for position, x in local.items() if position in targets)), checked)
 
     def _global_shapes(
-        self, arguments: Sequence[Any], given: Sequence[Given | None], outlines: Mapping[int, Sharding]
+        self, arguments: Sequence[Any], given: Sequence[ArgumentSpec | None], outlines: Mapping[int, Sharding]
     ) -> dict[int, Sizes]:
         """A dim that is cut is as long as the definition or another input says, and otherwise is cut evenly."""
         told = {at: each.shape for at in self._inputs if (each := given[at]) and each.shape is not None}
@@ -121,14 +121,20 @@ class CallReader:
             """For each: its plainest extent, the size that is seen, and into how many parts that was cut."""
             outline = PLAIN if position in told else outlines[position]
             for dim, size in enumerate(told[position] if position in told else arguments[position].shape):
-                parts = math.prod(outline.mesh.shape[axis] for axis, cut in outline.shards.items() if cut.dim == dim)
+                num_ranks = math.prod(
+                    outline.mesh.shape[axis] for axis, cut in outline.shards.items() if cut.dim == dim
+                )
                 extent = self._inputs[position].shape[dim]
-                yield self._plainest.get(extent, extent), size, parts
+                yield self._plainest.get(extent, extent), size, num_ranks
 
-        known = {extent: size for position in self._inputs for extent, size, parts in dims(position) if parts == 1}
+        known = {
+            extent: size for position in self._inputs for extent, size, num_ranks in dims(position) if num_ranks == 1
+        }
 
-        def whole(extent: Scalar, size: int, parts: int) -> int:
-            return size if parts == 1 else extent.value if extent.is_constant else known.get(extent, size * parts)
+        def whole(extent: Scalar, size: int, num_ranks: int) -> int:
+            return (
+                size if num_ranks == 1 else extent.value if extent.is_constant else known.get(extent, size * num_ranks)
+            )
 
         shapes = {position: tuple(whole(*each) for each in dims(position)) for position in self._inputs}
         for position, shape in shapes.items():
@@ -146,19 +152,19 @@ def _expect_declared(position: int, x: Input, shape: Sizes) -> None:
         raise RuntimeError(f"input {position} has the global shape {list(shape)}, but {declared} was declared")
 
 
-def _expect_fit(position: int, declared: Sharding, given: Given, shape: Sizes) -> None:
+def _expect_fit(position: int, declared: Sharding, given: ArgumentSpec, shape: Sizes) -> None:
     if given.sharding != (declared if given.is_exact else declared.outline):
         raise RuntimeError(f"input {position} is sharded as {given.sharding}, but the definition has it as {declared}")
-    left = Remainder(shape)
-    for placement, parts in zip(declared.placements, declared.mesh.shape):
-        if not left.fits(placement, parts):
+    left = LocalShape(shape)
+    for placement, num_ranks in zip(declared.placements, declared.mesh.shape):
+        if not left.fits(placement, num_ranks):
             raise RuntimeError(f"input {position} has the global shape {list(shape)}, which cannot lie as {declared}")
-        left = left.cut(placement, parts)
+        left = left.cut(placement, num_ranks)
 
 
-def _expect_share(position: int, share: Share, local: torch.Tensor) -> None:
-    if tuple(local.shape) != share.sizes:
+def _expect_share(position: int, spec: LocalSpec, local: torch.Tensor) -> None:
+    if tuple(local.shape) != spec.sizes:
         raise RuntimeError(
-            f"input {position} has the local shape {list(local.shape)}, but it must be {list(share.sizes)}: "
-            f"the global shape is {list(share.shape)}, sharded as {share.sharding}"
+            f"input {position} has the local shape {list(local.shape)}, but it must be {list(spec.sizes)}: "
+            f"the global shape is {list(spec.shape)}, sharded as {spec.sharding}"
         )

@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 
 from fusion.distributed.packing import sizes_of
-from fusion.distributed.transfers import Parcel, Transfer
-from fusion.distributed.transforms import Way
+from fusion.distributed.transfers import Message, Transfer
+from fusion.distributed.transforms import TransformKind
 from fusion.runtime.sharded import internals
 from fusion.runtime.sharded.world import backend_for
 
@@ -35,7 +35,7 @@ class Channel:
         # Gloo takes CUDA tensors only in some collectives, and copies them through the host in those too.
         self._carrier = torch.device("cpu") if backend == "gloo" else device
         self._shape = () if transfer.result is None else sizes_of(transfer.result)
-        if transfer.way is Way.SEND_RECV and backend == "nccl" and group not in _connected:
+        if transfer.kind is TransformKind.SEND_RECV and backend == "nccl" and group not in _connected:
             # All ranks must take part in a group's first operation, and some may have no parcel.
             dist.all_reduce(torch.zeros(1, device=device), group=group)
             _connected.add(group)
@@ -43,8 +43,8 @@ class Channel:
     def start(self, source: torch.Tensor | None) -> Pending:
         if source is not None:
             source = source.detach().resolve_neg().to(self._carrier)
-        if self._transfer.way is Way.SEND_RECV:
-            return self._exchange(source)
+        if self._transfer.kind is TransformKind.SEND_RECV:
+            return self._send_recv(source)
         assert source is not None
         result, work = self._collective(_flat(source))
 
@@ -55,34 +55,34 @@ class Channel:
         return finish
 
     def _collective(self, source: torch.Tensor) -> tuple[torch.Tensor, Any]:
-        way = self._transfer.way
+        kind = self._transfer.kind
         options: dict[str, Any] = {"group": self._group, "async_op": True}
         if self._transfer.op:
             options["op"] = getattr(dist.ReduceOp, _OPS[self._transfer.op])
-        if way is Way.ALL_REDUCE:
+        if kind is TransformKind.ALL_REDUCE:
             return source.view(self._shape), dist.all_reduce(source, **options)
         result = source.new_empty(self._shape)
-        if way is Way.REDUCE_SCATTER:
+        if kind is TransformKind.REDUCE_SCATTER:
             reduce_scatter = internals.collective("reduce_scatter_single", "reduce_scatter_tensor")
             return result, reduce_scatter(_flat(result), source, **options)
         all_gather = internals.collective("all_gather_single", "all_gather_into_tensor")
-        move = all_gather if way is Way.ALL_GATHER else dist.all_to_all_single
-        return result, move(_bytes(result), _bytes(source), **options)
+        collective = all_gather if kind is TransformKind.ALL_GATHER else dist.all_to_all_single
+        return result, collective(_bytes(result), _bytes(source), **options)
 
-    def _exchange(self, source: torch.Tensor | None) -> Pending:
+    def _send_recv(self, source: torch.Tensor | None) -> Pending:
         transfer, rank = self._transfer, dist.get_rank()
         leaving = {} if source is None else {each.peer: _box(source, each) for each in transfer.sends}
         messages = [self._message(dist.isend, box, peer) for peer, box in leaving.items() if peer != rank]
         result, copies = None, []
         if transfer.result is not None:
             result = torch.empty(self._shape, dtype=transfer.result.dtype.torch_dtype, device=self._carrier)
-            for parcel in transfer.receives:
-                box = _box(result, parcel)
-                if parcel.peer == rank:
+            for message in transfer.receives:
+                box = _box(result, message)
+                if message.peer == rank:
                     box.copy_(leaving[rank])
                     continue
                 landing = box if box.is_contiguous() else box.new_empty(box.shape)
-                messages.append(self._message(dist.irecv, landing, parcel.peer))
+                messages.append(self._message(dist.irecv, landing, message.peer))
                 copies += [(box, landing)] * (landing is not box)
         works = dist.batch_isend_irecv(messages) if messages else []
 
@@ -99,8 +99,8 @@ class Channel:
         return dist.P2POp(operation, _bytes(x), peer, self._group)
 
 
-def _box(x: torch.Tensor, parcel: Parcel) -> torch.Tensor:
-    return x[tuple(slice(each.start, each.stop) for each in parcel.box)]
+def _box(x: torch.Tensor, message: Message) -> torch.Tensor:
+    return x[tuple(slice(each.start, each.stop) for each in message.box)]
 
 
 def _flat(x: torch.Tensor) -> torch.Tensor:

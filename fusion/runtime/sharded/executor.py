@@ -15,7 +15,7 @@ import torch
 
 from fusion.distributed.mesh import Mesh
 from fusion.distributed.partition import Partition
-from fusion.distributed.sharding import Share
+from fusion.distributed.sharding import LocalSpec
 from fusion.ir import Graph, Scalar
 from fusion.ir.binding import common_device
 from fusion.ir.evaluate import Evaluator
@@ -24,8 +24,8 @@ from fusion.runtime.caches import Bounded
 from fusion.runtime.executor import Executor
 from fusion.runtime.launcher import Launcher
 from fusion.runtime.report import Report
-from fusion.runtime.sharded.agreement import Ballot, Party, party_of
-from fusion.runtime.sharded.calls import Annotations, CallReader, Given, GlobalCall
+from fusion.runtime.sharded.agreement import CallSummary, Peers, peers_of
+from fusion.runtime.sharded.calls import Annotations, ArgumentSpec, CallReader, GlobalCall
 from fusion.runtime.sharded.collectives import Channel
 from fusion.runtime.sharded.program import RankProgram
 from fusion.runtime.sharded.reports import report_rank
@@ -35,9 +35,9 @@ from fusion.runtime.sharded.world import World, backend_for, default_group, dige
 
 class _Ready(NamedTuple):
     launcher: Launcher
-    shares: tuple[Share, ...]
-    ballot: Ballot
-    party: Party | None
+    specs: tuple[LocalSpec, ...]
+    summary: CallSummary
+    peers: Peers | None
 
 
 class _Planned(NamedTuple):
@@ -57,15 +57,15 @@ class ShardedExecutor:
         self._calls, self._draws = CallReader(graph, annotations), count_draws(graph)
         self._first_sizes: dict[Scalar, Any] = {}
         self._varying: set[Scalar] = set()
-        self._stages: Bounded[Hashable, Executor] = Bounded(512)
+        self._regions: Bounded[Hashable, Executor] = Bounded(512)
         self._programs: Bounded[Hashable, _Planned] = Bounded(128)
         self._launchers: Bounded[Hashable, _Ready] = Bounded(128)
-        self._latest_given: Sequence[Given | None] = ()
+        self._latest_given: Sequence[ArgumentSpec | None] = ()
         self._lock = threading.RLock()
 
     def run(
-        self, arguments: Sequence[Any], given: Sequence[Given | None], device: torch.device | None
-    ) -> tuple[list[torch.Tensor], tuple[Share, ...]]:
+        self, arguments: Sequence[Any], given: Sequence[ArgumentSpec | None], device: torch.device | None
+    ) -> tuple[list[torch.Tensor], tuple[LocalSpec, ...]]:
         """This rank's part of each output, and which part that is."""
         key = (world(), device, *given, *map(self._signature, range(len(arguments)), arguments))
         self._latest_given = given
@@ -73,19 +73,23 @@ class ShardedExecutor:
             with self._lock:
                 ready = self._launchers.put(key, self._new_launcher(arguments, given, device))
         else:
-            _expect_agreement(ready.party, ready.ballot)
-        return ready.launcher(arguments), ready.shares
+            _expect_agreement(ready.peers, ready.summary)
+        return ready.launcher(arguments), ready.specs
 
     def withdraw(self, error: Exception) -> None:
         """Makes the other ranks' call raise, as this rank's has failed before it could `run`.
 
         Where the arguments cannot say which ranks take part, they are taken to be those of the latest call.
         """
-        if party := party_of(here := world(), self._ranks(here, self._latest_given)):
-            party.objection(Ballot(error=str(error) or repr(error)))
+        if peers := peers_of(here := world(), self._ranks(here, self._latest_given)):
+            peers.mismatch(CallSummary(error=str(error) or repr(error)))
 
     def explain(
-        self, arguments: Sequence[Any], given: Sequence[Given | None], device: torch.device | None, backend: str | None
+        self,
+        arguments: Sequence[Any],
+        given: Sequence[ArgumentSpec | None],
+        device: torch.device | None,
+        backend: str | None,
     ) -> Report:
         """It asks nothing of other ranks, so it needs no process group, and the mesh can be larger than the world."""
         rank, backend = position().rank, backend or self._backend
@@ -96,7 +100,7 @@ class ShardedExecutor:
         heading = Report(backend or device.type, str(device), "", plan=plan)
         return report_rank(planned.program, arguments, device, rank, heading)
 
-    def sizes(self, arguments: Sequence[Any], given: Sequence[Given | None]) -> Evaluator:
+    def sizes(self, arguments: Sequence[Any], given: Sequence[ArgumentSpec | None]) -> Evaluator:
         return self._calls.read(arguments, given, position().rank).sizes
 
     def _signature(self, slot: int, x: Any) -> tuple[object, ...]:
@@ -104,11 +108,11 @@ class ShardedExecutor:
             return type(x), x.shape, x.stride(), x.dtype, x.device
         return type(x), repr(x) if slot in self._calls.shaping else None
 
-    def _ranks(self, here: World, given: Sequence[Given | None]) -> tuple[int, ...]:
+    def _ranks(self, here: World, given: Sequence[ArgumentSpec | None]) -> tuple[int, ...]:
         return tuple(sorted({rank for mesh in self._calls.meshes(given) for rank in mesh.ranks if rank < here.size}))
 
     def _new_launcher(
-        self, arguments: Sequence[Any], given: Sequence[Given | None], requested: torch.device | None
+        self, arguments: Sequence[Any], given: Sequence[ArgumentSpec | None], requested: torch.device | None
     ) -> _Ready:
         here = world()
         try:
@@ -121,8 +125,8 @@ class ShardedExecutor:
             raise
         ranks = self._ranks(here, given)
         backend = (backend_for(device.type, default_group()) or "no back end") if planned.communicates else ""
-        ballot = Ballot(digest((str(self._graph), call.layout)), _format_shapes(call.shapes), backend)
-        _expect_agreement(party := party_of(here, ranks), ballot)
+        summary = CallSummary(digest((str(self._graph), call.layout)), _format_shapes(call.shapes), backend)
+        _expect_agreement(peers := peers_of(here, ranks), summary)
 
         program = planned.program
         # Making a group waits for its members, so all ranks make theirs in the order of the transfers.
@@ -132,25 +136,25 @@ class ShardedExecutor:
             shares_seed = planned.shares_seed and here.rank in ranks and len(ranks) > 1
             on_host = None if backend_for("cpu", default_group()) else "gloo"
             launcher = with_seed(launcher, self._draws, device, here.group(ranks, on_host) if shares_seed else None)
-        return _Ready(launcher, program.shares, ballot, party)
+        return _Ready(launcher, program.specs, summary, peers)
 
     def _plan(self, call: GlobalCall, rank: int, backend: str | None) -> _Planned:
         sizes = call.sizes.symbols()
         self._varying |= {x for x, value in sizes.items() if self._first_sizes.setdefault(x, value) != value}
         partition = Partition(self._graph, call.declared, call.overlaps, call.sizes, rank)
-        program = RankProgram(partition, self._varying, functools.partial(self._stage, backend))
+        program = RankProgram(partition, self._varying, functools.partial(self._region_executor, backend))
         shares_seed = has_replicated_draws(partition)
         return _Planned(program, shares_seed, partition.communicates)
 
-    def _stage(self, backend: str | None, graph: Graph) -> Executor:
+    def _region_executor(self, backend: str | None, graph: Graph) -> Executor:
         """Equal stages, as of a model's layers, share an executor."""
         key = backend, str(graph)
-        return self._stages.get(key) or self._stages.put(key, self._make(graph, backend))
+        return self._regions.get(key) or self._regions.put(key, self._make(graph, backend))
 
 
-def _expect_agreement(party: Party | None, ballot: Ballot) -> None:
-    if party and (objection := party.objection(ballot)):
-        raise RuntimeError(objection)
+def _expect_agreement(peers: Peers | None, summary: CallSummary) -> None:
+    if peers and (mismatch := peers.mismatch(summary)):
+        raise RuntimeError(mismatch)
 
 
 def _expect_ranks(meshes: Collection[Mesh], size: int) -> None:

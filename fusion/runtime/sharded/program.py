@@ -15,7 +15,7 @@ from fusion.ir.arithmetic import symbols
 from fusion.ir.tensor import Operand
 from fusion.runtime.executor import Executor
 from fusion.runtime.sharded.collectives import Channel
-from fusion.runtime.sharded.regions import stage_graph
+from fusion.runtime.sharded.regions import region_graph
 from fusion.runtime.sharded.timeline import Compute, Start, Timeline, Wait
 
 
@@ -38,14 +38,14 @@ class RankProgram:
         timeline, varies = Timeline(partition), _varying_sizes(partition, varying)
         self.inputs, self.returned, self.layouts = partition.inputs, timeline.returned, timeline.layouts
         self.transfers, self.notes = partition.transfers, partition.notes
-        outputs = [(each, part) for each, part in zip(partition.graph.outputs, partition.outputs) if each.returned]
-        self.shares = tuple(part.share for _, part in outputs)
+        outputs = [(each, local) for each, local in zip(partition.graph.outputs, partition.outputs) if each.returned]
+        self.specs = tuple(local.spec for _, local in outputs)
         self._dtypes = [each.value.dtype.torch_dtype for each, _ in outputs]
 
         def step(event: Compute | Start | Wait) -> Step:
             if not isinstance(event, Compute):
                 return event
-            graph, arguments = stage_graph(event, varies)
+            graph, arguments = region_graph(event, varies)
             return Run(executor(graph), arguments, event.results)
 
         self.steps = list(map(step, timeline.events))
@@ -88,6 +88,6 @@ def _varying_sizes(partition: Partition, varying: Collection[Scalar]) -> Callabl
     steady = [extent for extent in extents if not any(x in varying for x in symbols(extent))]
     if len(steady) == len(extents):
         return lambda _: False
-    parts = (size for each in partition.propagation.strategies.values() for size in each.result.mesh.shape)
-    fixed = {0, 1, 2, *parts, *(size for extent in steady for size in extents[extent])}
+    num_ranks = (size for each in partition.propagation.strategies.values() for size in each.result.mesh.shape)
+    fixed = {0, 1, 2, *num_ranks, *(size for extent in steady for size in extents[extent])}
     return lambda size: size not in fixed

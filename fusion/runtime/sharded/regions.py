@@ -20,7 +20,7 @@ from fusion.ir.tensor import Input, Operand, Pad, Reshape, Slice
 from fusion.runtime.sharded.timeline import Compute
 
 
-def stage_graph(compute: Compute, varies: Callable[[int], bool]) -> tuple[Graph, tuple[Operand, ...]]:
+def region_graph(compute: Compute, varies: Callable[[int], bool]) -> tuple[Graph, tuple[Operand, ...]]:
     """The graph, and what each of its inputs stands for: a stored value, a symbol of the whole graph, or a constant."""
     numbers: dict[Scalar, Scalar] = {}
     named: dict[tuple[str, int], Scalar] = {}

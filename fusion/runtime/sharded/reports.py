@@ -29,32 +29,32 @@ def report_rank(
             return _without_memory(known.get(x, 0))
         return torch.empty_permuted(sizes_of(x), program.layouts.order(x), dtype=x.dtype.torch_dtype, device="meta")
 
-    collectives = {x: Collective(x.way.value, x.nbytes(rank), x.ranks, x.op) for x in program.transfers}
+    collectives = {x: Collective(x.kind.value, x.nbytes(rank), x.ranks, x.op) for x in program.transfers}
     numbers: dict[object, int] = {}
-    stages: list[Report] = []
+    regions: list[Report] = []
     plan = list(heading.plan)
     for step in program.steps:
         if isinstance(step, Run):
             report, name = (
                 step.executor.explain_example([*map(example, step.arguments)], device),
-                f"stage {len(stages)}",
+                f"region {len(regions)}",
             )
             cuts = tuple(f"{name}: {line}" for line in report.cuts)
-            stages.append(replace(report, graph=f"{name}: {report.graph}", cuts=cuts))
+            regions.append(replace(report, graph=f"{name}: {report.graph}", cuts=cuts))
             plan += [f"{name}:", *(f"  {line}" for line in report.plan)]
         elif isinstance(step, Start):
             plan.append(f"start c{numbers.setdefault(step.transfer, len(numbers))}: {collectives[step.transfer]}")
         else:
             plan.append(f"wait for c{numbers[step.transfer]}")
     return replace(
-        stages[0] if stages else heading,
-        graph="\n".join(each.graph for each in stages),
-        kernels=_joined(each.kernels for each in stages),
-        fallbacks=_joined(each.fallbacks for each in stages),
+        regions[0] if regions else heading,
+        graph="\n".join(each.graph for each in regions),
+        kernels=_joined(each.kernels for each in regions),
+        fallbacks=_joined(each.fallbacks for each in regions),
         collectives=tuple(collectives[each.transfer] for each in program.steps if isinstance(each, Start)),
         plan=(*plan, *program.notes),
-        cuts=_joined(each.cuts for each in stages),
-        _programs=_joined(each._programs for each in stages),
+        cuts=_joined(each.cuts for each in regions),
+        _programs=_joined(each._programs for each in regions),
     )
 
 

@@ -18,7 +18,9 @@ from fusion.runtime.sharded.world import default_group
 Decision = TypeVar("Decision")
 
 
-def meet(name: str, ranks: Sequence[int], message: object, decide: Callable[[list[Any]], Decision]) -> Decision:
+def decide_together(
+    name: str, ranks: Sequence[int], message: object, decide: Callable[[list[Any]], Decision]
+) -> Decision:
     """The first rank collects a message from each rank and calls `decide` on them. Every rank returns its decision.
 
     `name` is the same on all ranks, and is used once. Messages and decisions travel as JSON.

@@ -49,7 +49,7 @@ Event: TypeAlias = Compute | Start | Wait
 
 class Timeline:
     def __init__(self, partition: Partition) -> None:
-        self._partition, self._last = partition, 2 * partition.last_stage + 1
+        self._partition, self._last = partition, 2 * partition.last_round + 1
         self._writes: dict[Tensor, Tensor] = {}
         self.returned = list(self._outputs())
         """None stands for an output of which this rank has no part."""
@@ -76,8 +76,8 @@ class Timeline:
         free = set(partition.inputs).difference(targets)
         taken: set[object] = set(targets)
         results: dict[Tensor, Tensor] = {}
-        for output, target, part in zip(partition.graph.outputs, targets, partition.outputs):
-            if (x := part.value) is not None and isinstance(target, Tensor):
+        for output, target, local in zip(partition.graph.outputs, targets, partition.outputs):
+            if (x := local.value) is not None and isinstance(target, Tensor):
                 self._writes[target], x = x, target
             elif x is not None:
                 base, order = view_base(x), required_order(output.value)
@@ -89,8 +89,8 @@ class Timeline:
 
     def _latest_phases(self, roots: Sequence[Tensor]) -> dict[Tensor, int]:
         """Work stays where the program has it, unless a transfer needs it sooner."""
-        stages, written = self._partition.stages, set(self._writes.values())
-        phases = {x: 2 * stages[x] + 1 if x in stages and x not in written else self._last for x in roots}
+        rounds, written = self._partition.rounds, set(self._writes.values())
+        phases = {x: 2 * rounds[x] + 1 if x in rounds and x not in written else self._last for x in roots}
         for transfer in self._partition.transfers:
             if transfer.source in phases:
                 phases[transfer.source] = min(phases[transfer.source], _phase(transfer))
@@ -107,7 +107,7 @@ class Timeline:
 
         def is_there(x: Tensor, phase: int) -> bool:
             if x in self._arrivals:
-                return 2 * self._arrivals[x].stage + 3 < phase
+                return 2 * self._arrivals[x].round + 3 < phase
             return phases.get(x, -1) < phase or x in independent[phase]
 
         for root in roots:
@@ -155,4 +155,4 @@ class Timeline:
 
 def _phase(transfer: Transfer) -> int:
     """The one after which it starts."""
-    return 2 * transfer.stage + (not transfer.is_early)
+    return 2 * transfer.round + (not transfer.is_early)

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 from fusion.distributed.mesh import Mesh
 from fusion.distributed.overlap import Overlap
-from fusion.distributed.rules import is_product
-from fusion.distributed.sharding import Remainder, Shard, Sharding, Sizes
+from fusion.distributed.rules import is_matmul
+from fusion.distributed.sharding import LocalShape, Shard, Sharding, Sizes
 from fusion.frontend.builder.multidevice.meshes import MESH_TYPES, mesh_axis
 from fusion.ir import Graph, Tensor
 from fusion.ir.evaluate import Evaluator
@@ -63,7 +63,7 @@ class Domain:
 
     def sharding(self, mesh: Mesh, shape: Sizes) -> Sharding:
         """The loops outside a bound one are its blocks, but for those that an earlier dim of the mesh has cut away."""
-        sharding, left, gone = self.outline(mesh), Remainder(shape), set()
+        sharding, left, gone = self.outline(mesh), LocalShape(shape), set()
         for axis, shard in sharding.shards.items():
             binding, parts = MESH_TYPES[mesh.ndim - 1 - axis], mesh.shape[axis]
             (loop,), root = self.nest.bound_to(binding), self.dims[shard.dim]
@@ -128,7 +128,7 @@ def read_annotations(recording: Recording, graph: Graph) -> Annotations:
             if (home := meshes[x]) is None:
                 raise RuntimeError(f"{domain.name} has an axis bound to a mesh, but no mesh: call set_device_mesh")
             tensors[x] = Annotation(domain.outline(home), functools.partial(_sharding, x, domain, home))
-        if domain.bound_to(ParallelType.stream) and (product := _product_behind(x)) is not None:
+        if domain.bound_to(ParallelType.stream) and (product := _matmul_behind(x)) is not None:
             streamed[product] = domain
     return Annotations(tensors, functools.partial(_overlaps, streamed))
 
@@ -154,11 +154,11 @@ def _overlaps(streamed: Mapping[Tensor, Domain], sizes: Evaluator) -> dict[Tenso
     }
 
 
-def _product_behind(x: Tensor) -> Tensor | None:
+def _matmul_behind(x: Tensor) -> Tensor | None:
     """The nearest one that `x` is an elementwise function of."""
     queue = [x]
     for each in queue:
-        if is_product(each):
+        if is_matmul(each):
             return each
         if isinstance(each, Pointwise | Copy):
             queue += [operand for operand in each.tensors if operand not in queue]

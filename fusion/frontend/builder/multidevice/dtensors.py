@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from fusion.distributed.mesh import EVERYWHERE, Mesh
-from fusion.distributed.sharding import REPLICATED, Partial, Placement, Shard, Sharding, Share
-from fusion.runtime.sharded.calls import Given
+from fusion.distributed.sharding import REPLICATED, LocalSpec, Partial, Placement, Shard, Sharding
+from fusion.runtime.sharded.calls import ArgumentSpec
 from fusion.runtime.sharded.internals import strided_shard
 from fusion.runtime.sharded.world import world
 
@@ -23,13 +23,13 @@ def is_dtensor(x: object) -> bool:
     return module is not None and isinstance(x, module.DTensor)
 
 
-def as_given(x: Any) -> tuple[torch.Tensor, Given]:
+def as_given(x: Any) -> tuple[torch.Tensor, ArgumentSpec]:
     with torch.no_grad():
         local = x.to_local()
     # It may be the result of a collective that is still under way.
     local = local.wait() if hasattr(local, "wait") else local
     placements = tuple(_placement(each, x.dim()) for each in x.placements)
-    return local, Given(Sharding(mesh_of(x.device_mesh), placements), tuple(x.shape))
+    return local, ArgumentSpec(Sharding(mesh_of(x.device_mesh), placements), tuple(x.shape))
 
 
 def mesh_of(device_mesh: Any) -> Mesh:
@@ -53,7 +53,7 @@ def _placement(placement: Any, rank: int) -> Placement:
     raise RuntimeError(f"a DTensor that is placed as {placement!r} cannot be an input; redistribute it first")
 
 
-def as_dtensor(local: torch.Tensor, share: Share, device_mesh: Any) -> Any:
+def as_dtensor(local: torch.Tensor, share: LocalSpec, device_mesh: Any) -> Any:
     from torch.distributed import tensor as dtensor
 
     def placement(ours: Placement) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING, cast
 
-from fusion.distributed.rules import is_product
+from fusion.distributed.rules import is_matmul
 from fusion.frontend.builder.multidevice.meshes import DeviceMesh, as_mesh
 from fusion.frontend.builder.recording import current, recorded
 from fusion.frontend.builder.scheduling import Schedulable
@@ -44,7 +44,7 @@ class Shardable(Schedulable):
                 if not any(meshes.values()):
                     raise
                 placement = _own_loops(self._value, self._made_by in REDUCTIONS, f"tensor{len(self._recording.calls)}")
-            if is_product(placement.value) and not placement.reduces:
+            if is_matmul(placement.value) and not placement.reduces:
                 _add_contracted_loop(placement)
             self._stands_for = placement
         return self._stands_for

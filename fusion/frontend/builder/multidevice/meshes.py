@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from fusion.distributed.mesh import EVERYWHERE, Mesh
-from fusion.distributed.sharding import Shard, Sharding, Share
+from fusion.distributed.sharding import LocalSpec, Shard, Sharding
 from fusion.frontend.builder.literals import as_dim, wrong_type
 from fusion.runtime.sharded.world import position
 from fusion.scheduler.schedule.nest import ParallelType
@@ -80,10 +80,10 @@ def as_torch_tensor(tensor: object, name: str) -> torch.Tensor:
 
 def own_part(whole: torch.Tensor, sharding: Sharding, order: Sequence[int] | None = None) -> torch.Tensor:
     """A dense copy, so that the whole can be freed."""
-    share = Share(sharding, tuple(whole.shape), position().rank)
+    share = LocalSpec(sharding, tuple(whole.shape), position().rank)
     for axis, shard in sharding.shards.items():
         dim, extent = shard.dim, whole.size(shard.dim)
-        span = shard.span(extent, sharding.mesh.shape[axis], share.part(axis) if share.is_held else 0)
+        span = shard.span(extent, sharding.mesh.shape[axis], share.coordinate(axis) if share.is_held else 0)
         blocks = torch.unflatten(whole, dim, (shard.blocks, extent // shard.blocks))
         whole = blocks.narrow(dim + 1, span.start if span else 0, len(span)).flatten(dim, dim + 1)
     order = tuple(order or range(whole.dim()))

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from fusion import runtime
-from fusion.distributed.sharding import Share
+from fusion.distributed.sharding import LocalSpec
 from fusion.frontend.builder.multidevice.annotations import is_sharded, read_annotations
 from fusion.frontend.builder.multidevice.dtensors import as_given, is_dtensor
 from fusion.frontend.builder.multidevice.tensors import DistributedTensor
@@ -18,7 +18,7 @@ from fusion.frontend.builder.packing import Packing
 from fusion.frontend.builder.recording import Recording
 from fusion.ir import Graph, Kind
 from fusion.ir.evaluate import Evaluator
-from fusion.runtime.sharded.calls import Given
+from fusion.runtime.sharded.calls import ArgumentSpec
 from fusion.runtime.sharded.executor import ShardedExecutor
 from fusion.scheduler.schedule.nest import ScheduleError
 
@@ -38,7 +38,7 @@ class ShardedRunner:
         self._is_annotated = is_sharded(recording)
         self.is_likely = self._is_annotated
         """Whether calls should be asked if they are sharded. Otherwise one shows by failing as a plain call."""
-        self.shares: Sequence[Share] = ()
+        self.shares: Sequence[LocalSpec] = ()
         """Those of the latest call's results."""
         self._executors: dict[str, ShardedExecutor] = {}
         if self._is_annotated:
@@ -53,7 +53,7 @@ class ShardedRunner:
 
     def run_for_shares(
         self, arguments: Sequence[Any], device: torch.device | None, matmul: str
-    ) -> tuple[list[torch.Tensor], Sequence[Share]]:
+    ) -> tuple[list[torch.Tensor], Sequence[LocalSpec]]:
         self.is_likely = True
         executor = self._executor(matmul)
         try:
@@ -68,8 +68,8 @@ class ShardedRunner:
         return results, shares
 
     def _unpacked(
-        self, packing: Packing, results: list[torch.Tensor], shares: tuple[Share, ...]
-    ) -> tuple[list[torch.Tensor], tuple[Share, ...]]:
+        self, packing: Packing, results: list[torch.Tensor], shares: tuple[LocalSpec, ...]
+    ) -> tuple[list[torch.Tensor], tuple[LocalSpec, ...]]:
         # A complex tensor is pairs along one more dim, which a rank outside its mesh has yet to be given.
         is_paired = [x._dtype.kind is Kind.COMPLEX for x in self._recording.returned]
         results = [
@@ -101,7 +101,7 @@ class ShardedRunner:
             self._executors.setdefault(matmul, ShardedExecutor(self._graph, annotations, settings.backend, make))
         return self._executors[matmul]
 
-    def _taken_apart(self, arguments: Sequence[Any]) -> tuple[list[Any], list[Given | None]]:
+    def _taken_apart(self, arguments: Sequence[Any]) -> tuple[list[Any], list[ArgumentSpec | None]]:
         pairs = [*map(_taken_apart, arguments)]
         local, given = [x for x, _ in pairs], [each for _, each in pairs]
         if self._packing is not None:
@@ -110,7 +110,7 @@ class ShardedRunner:
         return local, given
 
 
-def _taken_apart(x: Any) -> tuple[Any, Given | None]:
+def _taken_apart(x: Any) -> tuple[Any, ArgumentSpec | None]:
     if not is_distributed(x):
         return x, None
     local, given = (x.local, x._given()) if isinstance(x, DistributedTensor) else as_given(x)

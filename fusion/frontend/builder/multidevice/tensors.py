@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import torch
 
 from fusion.distributed import sharding
-from fusion.distributed.sharding import Shard, Share
+from fusion.distributed.sharding import LocalSpec, Shard
 from fusion.frontend.builder.literals import as_dim, as_ints
 from fusion.frontend.builder.multidevice.meshes import DeviceMesh, as_mesh, as_torch_tensor, mesh_axis, public_mesh
-from fusion.runtime.sharded.calls import Given
+from fusion.runtime.sharded.calls import ArgumentSpec
 from fusion.scheduler.schedule.nest import ParallelType
 
 
@@ -31,7 +31,7 @@ class _OnMesh:
 class Sharding(_OnMesh):
     """Of an output."""
 
-    def __init__(self, share: Share) -> None:
+    def __init__(self, share: LocalSpec) -> None:
         self._sharding, self.global_shape = share.sharding, torch.Size(share.shape)
 
     def __repr__(self) -> str:
@@ -72,8 +72,8 @@ class DistributedTensor(_OnMesh):
             raise RuntimeError(f"dim {old} is already sharded on {parallel_type.name}")
         self._sharding = self._sharding.placed([along], Shard(dim))
 
-    def _given(self) -> Given | None:
-        return Given(self._sharding, self._shape, is_exact=False) if self.mesh.size else None
+    def _given(self) -> ArgumentSpec | None:
+        return ArgumentSpec(self._sharding, self._shape, is_exact=False) if self.mesh.size else None
 
     def __repr__(self) -> str:
         return f"DistributedTensor({list(self._local.shape)} on this rank, {self._sharding})"
