@@ -9,7 +9,6 @@ from torch.torch_version import TorchVersion as _Version
 from fusion import gemm, multidevice
 from fusion._version import VERSION as _VERSION
 from fusion.frontend.builder import idm, ops, pytorch_utils, schedule
-from fusion.frontend.builder.axes import IterDomain, TensorDomain
 from fusion.frontend.builder.definition import FusionDefinition
 from fusion.frontend.builder.executors import FusionExecutorCache, LRUCache, LruFusionCache
 from fusion.frontend.builder.fusions import Fusion, FusionGuard
@@ -34,7 +33,7 @@ from fusion.frontend.builder.profiler import (
     get_fusion_profile,
     reset_profiler,
 )
-from fusion.frontend.builder.scheduling import CacheOp, LoadStoreOpType
+from fusion.frontend.builder.scheduling import CacheOp, IterDomain, LoadStoreOpType, TensorDomain
 from fusion.frontend.builder.statements import BroadcastOp, Expr, Merge, ReshapeOp, Split, SqueezeOp, Statement
 from fusion.frontend.dynamo import explain
 from fusion.frontend.dynamo import register as _register

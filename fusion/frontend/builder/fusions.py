@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -32,7 +32,7 @@ class Fusion:
 
     def outputs(self) -> list[TensorView]:
         """The returned tensors, then those that are only written in place."""
-        return [handle for handle, _ in self._recording.outputs()]
+        return [cast(TensorView, handle) for handle, _ in self._recording.outputs()]
 
     def vals(self) -> list[Val]:
         """Each value that a call has returned."""

@@ -1,52 +1,67 @@
-"""What builder calls take and return."""
+"""The mesh of a tensor handle."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from dataclasses import replace
 
-from fusion.frontend.builder.literals import as_dim
-from fusion.frontend.builder.multidevice.handles import Shardable
-from fusion.frontend.builder.values import Val
-from fusion.ir import DataType, Tensor
-from fusion.ir.limits import MAX_RANK, expect_at_most
-from fusion.ir.printer import format_scalar
+from fusion.distributed.rules import is_matmul
+from fusion.frontend.builder.multidevice.meshes import DeviceMesh, as_mesh
+from fusion.frontend.builder.recording import Val, current, recorded
+from fusion.frontend.builder.scheduling import Schedulable
+from fusion.ir import Scalar, Tensor
+from fusion.ir.ops import REDUCTIONS
+from fusion.ir.scalar import symbol
+from fusion.ir.tensor import Copy, Reduce
+from fusion.scheduler.schedule.manual.tensors import Placement
+from fusion.scheduler.schedule.nest import Axis, Loop, Nest, ScheduleError
 
 __all__ = ["TensorView", "Val"]
 
 
-class TensorView(Shardable, Val):
-    """A tensor of one definition."""
+class TensorView(Schedulable):
+    @recorded
+    def set_device_mesh(self, mesh: DeviceMesh) -> None:
+        """Puts the tensor on these ranks. It is replicated, but along each axis that is bound to a dim of the mesh."""
+        if current() is not self._recording:
+            raise RuntimeError("the tensor belongs to another definition")
+        meshes, is_empty = self._recording.meshes, not as_mesh(mesh).size
+        is_sibling = self._scheduled_as is not None and self not in meshes
+        if not is_sibling:
+            meshes[self] = None if is_empty else mesh
+        elif not self._placement().reduces:  # The partial result of an `rfactor` lies where its operands do.
+            raise RuntimeError("a cache cannot have a mesh of its own; reshard with ops.set")
 
-    _value: Tensor
-    _stored: Tensor
-    """What it is as an input or an output. That is its value, but for FP4 and complex types."""
+    def _placement(self) -> Placement:
+        """Once there is a mesh, a tensor has loops even if no output needs it yet."""
+        if self._scheduled_as is None:
+            meshes = self._recording.meshes
+            meshes.setdefault(self)
+            try:
+                placement = super()._placement()
+            except ScheduleError:
+                if not any(meshes.values()):
+                    raise
+                placement = _own_loops(self._value, self._made_by in REDUCTIONS, f"tensor{len(self._recording.calls)}")
+            if is_matmul(placement.value) and not placement.reduces:
+                _add_contracted_loop(placement)
+            self._scheduled_as = placement
+        return self._scheduled_as
 
-    def __init__(
-        self, value: Tensor, dtype: DataType | None = None, expanded: Iterable[int] = (), stored: Tensor | None = None
-    ) -> None:
-        expect_at_most(value.rank, MAX_RANK, "the tensor", "dims")
-        super().__init__(value)
-        self._stored = stored or value
-        # A tensor that reports Index is an Int in the IR.
-        self._dtype = dtype or value.dtype
-        self._expanded = frozenset(expanded)
-        self._made_by = self._recording.call
 
-    @property
-    def ndim(self) -> int:
-        return self._value.rank
+def _own_loops(x: Tensor, is_reduction: bool, name: str) -> Placement:
+    while is_reduction and x.tensors and not isinstance(x, Reduce | Copy):
+        x = x.source
+    whole, reduced = (x.source, x.dims) if is_reduction and isinstance(x, Reduce) else (x, ())
+    roots = [_root(f"{name}.dim{dim}", extent) for dim, extent in enumerate(whole.shape)]
+    dims = tuple(root for dim, root in enumerate(roots) if dim not in reduced)
+    return Placement(x, dims, Nest.over(*roots), frozenset(roots) - set(dims))
 
-    def size(self, dim: int) -> Val:
-        dim = as_dim(dim, self.ndim)
-        size = Val(self._value.shape[dim], self._recording)
-        size._size_of = self, dim
-        return size
 
-    def shape(self) -> list[Val]:
-        return [self.size(dim) for dim in range(self.ndim)]
+def _add_contracted_loop(placement: Placement) -> None:
+    depth, nest = _root("contracted", placement.value.source.shape[-1]), placement.nest
+    placement.nest = replace(nest, roots=(*nest.roots, depth), loops=(*nest.loops, Loop(depth)))
+    placement.reduces = frozenset([depth])
 
-    def dtype(self) -> DataType:
-        return self._dtype
 
-    def __repr__(self) -> str:
-        return f"{self._dtype.name}[{', '.join(map(format_scalar, self._value.shape))}]"
+def _root(name: str, extent: Scalar) -> Axis:
+    return Axis(name, extent if extent.is_constant else symbol(f"{name}.extent", low=0))

@@ -5,23 +5,23 @@ from __future__ import annotations
 import contextvars
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple, ParamSpec, TypeVar
+from typing import NamedTuple, ParamSpec, TypeVar
 
 from fusion.backends.torch_internals import dynamo_is_watching, hidden_from_dynamo
 from fusion.distributed.mesh import Mesh
-from fusion.frontend.builder.statements import KINDS, Expr
-from fusion.ir import Check, Graph, Output, Scalar
+from fusion.frontend.builder.literals import as_dim
+from fusion.frontend.builder.statements import KINDS, Expr, Statement
+from fusion.ir import Check, DataType, Graph, Output, Scalar, Tensor
 from fusion.ir.generator import with_generator
-from fusion.ir.limits import MAX_VALUES, expect_at_most
+from fusion.ir.limits import MAX_RANK, MAX_VALUES, expect_at_most
+from fusion.ir.printer import format_scalar
 from fusion.ir.scalar import FALSE, TRUE
-from fusion.scheduler.schedule.manual.tensors import ManualSchedule
+from fusion.ir.tensor import Operand
+from fusion.scheduler.schedule.manual.tensors import ManualSchedule, Placement
 from fusion.scheduler.schedule.manual.tuning import Tuning
 from fusion.scheduler.schedule.nest import ScheduleError
-
-if TYPE_CHECKING:
-    from fusion.frontend.builder.handles import TensorView, Val
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -45,8 +45,8 @@ class Recording:
         self.unregistered: dict[Val, None] = {}
         """What has been declared, and may yet become an input."""
         self.takes_vectors = False
-        self.returned: list[TensorView] = []
-        self.written: dict[int, TensorView] = {}
+        self.returned: list[TensorVal] = []
+        self.written: dict[int, TensorVal] = {}
         """What is written in place into the input at each position."""
         self.input_sizes: dict[Scalar, tuple[int, int]] = {}
         """The input and the dim that each size symbol stands for."""
@@ -60,7 +60,7 @@ class Recording:
         """Whether that has been edited, and not only looked at."""
         self.tuning: Tuning | None = None
         """The automatic scheduler that has been named in its place."""
-        self.meshes: dict[TensorView, Mesh | None] = {}
+        self.meshes: dict[TensorVal, Mesh | None] = {}
         """Each tensor that has been given a mesh, or whose loops have been asked for."""
 
     def manual(self) -> ManualSchedule:
@@ -77,7 +77,7 @@ class Recording:
             raise ScheduleError("a program cannot have both a schedule made by hand and an automatic scheduler")
         return tuning
 
-    def outputs(self) -> list[tuple[TensorView, Output]]:
+    def outputs(self) -> list[tuple[TensorVal, Output]]:
         """The returned values in order, then those that are only written in place.
 
         To return a value that is written into an input, or that input itself, is to return the input once written.
@@ -95,6 +95,79 @@ class Recording:
         inputs = tuple(handle._stored for handle in (*self.inputs, *split))
         outputs = tuple(output for _, output in self.outputs())
         return with_generator(Graph(inputs, outputs, tuple(self.checks.values())))
+
+
+class Val(Statement):
+    """A value of one definition. A plain `Val` is a scalar."""
+
+    _parts: tuple[Val, Val] | None = None
+    """If it is complex, its real and imaginary parts. Its value is then that of the first."""
+    _is_split = False
+    """Whether it is a complex input that is passed by value, as two."""
+    _size_of: tuple[TensorVal, int] | None = None
+
+    def __init__(self, value: Operand, recording: Recording | None = None) -> None:
+        self._value = self._stored = value
+        self._dtype = value.dtype
+        self._recording = recording or current()
+
+    def is_symbolic(self) -> bool:
+        """Whether it holds no literal."""
+        return not all(isinstance(x._value, Scalar) and x._value.is_constant for x in self._parts or [self])
+
+    def is_tensor(self) -> bool:
+        return isinstance(self._value, Tensor)
+
+    def definition(self) -> Expr | None:
+        """The op that made it."""
+        return None if self._made_in is None or self._made_in.name.startswith("define_") else self._made_in
+
+    def uses(self) -> list[Expr]:
+        """The ops that take it."""
+        return [call for call in self._recording.calls if call.result is not None and self in call.inputs()]
+
+    def __repr__(self) -> str:
+        return f"{self._dtype.name}({', '.join(str(x._value) for x in self._parts or [self])})"
+
+
+class TensorVal(Val):
+    """A tensor of one definition."""
+
+    _value: Tensor
+    _stored: Tensor
+    """What it is as an input or an output. That is its value, but for FP4 and complex types."""
+
+    _scheduled_as: Placement | None = None
+
+    def __init__(
+        self, value: Tensor, dtype: DataType | None = None, expanded: Iterable[int] = (), stored: Tensor | None = None
+    ) -> None:
+        expect_at_most(value.rank, MAX_RANK, "the tensor", "dims")
+        super().__init__(value)
+        self._stored = stored or value
+        # A tensor that reports Index is an Int in the IR.
+        self._dtype = dtype or value.dtype
+        self._expanded = frozenset(expanded)
+        self._made_by = self._recording.call
+
+    @property
+    def ndim(self) -> int:
+        return self._value.rank
+
+    def size(self, dim: int) -> Val:
+        dim = as_dim(dim, self.ndim)
+        size = Val(self._value.shape[dim], self._recording)
+        size._size_of = self, dim
+        return size
+
+    def shape(self) -> list[Val]:
+        return [self.size(dim) for dim in range(self.ndim)]
+
+    def dtype(self) -> DataType:
+        return self._dtype
+
+    def __repr__(self) -> str:
+        return f"{self._dtype.name}[{', '.join(map(format_scalar, self._value.shape))}]"
 
 
 CURRENT: contextvars.ContextVar[Recording] = contextvars.ContextVar("recording")

@@ -5,17 +5,19 @@ from __future__ import annotations
 import copy
 import enum
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import TypeVar
 
-from fusion.frontend.builder.axes import IterDomain, TensorDomain
+from fusion.frontend.builder import statements
 from fusion.frontend.builder.literals import as_dim, as_int, as_list, wrong_type
-from fusion.frontend.builder.recording import Recording, current, recorded
+from fusion.frontend.builder.recording import TensorVal, Val, current, recorded
+from fusion.ir.arithmetic import substitute
 from fusion.ir.layout import Layouts
 from fusion.ir.ops import REDUCTIONS
-from fusion.ir.tensor import Cat, Copy, Input, Pad, Permute, Reduce, Reshape, Slice, Tensor
+from fusion.ir.tensor import Cat, Copy, Input, Pad, Permute, Reduce, Reshape, Slice
 from fusion.scheduler.schedule.buffers import GLOBAL, LOCAL, SHARED, MemoryType
 from fusion.scheduler.schedule.manual.tensors import Placement
-from fusion.scheduler.schedule.nest import Axis, ParallelType, ScheduleError
+from fusion.scheduler.schedule.nest import Axis, ParallelType, ScheduleError, Split, results, sources
 
 Handle = TypeVar("Handle", bound="Schedulable")
 
@@ -32,14 +34,56 @@ class LoadStoreOpType(enum.Enum):
 CacheOp = enum.Enum("CacheOp", ["unspecified", "all_levels", "streaming", "global"])
 
 
-class Schedulable:
-    """Axis numbers count the current loop domain, which starts as the dims and still holds those just reduced."""
+class IterDomain(Val):
+    """One axis of a tensor. Two handles of the same axis are equal."""
 
-    _value: Tensor
-    _recording: Recording
-    _made_by: str | None
-    _parts: Any
-    _stands_for: Placement | None = None
+    def __init__(self, tensor: Schedulable, axis: Axis) -> None:
+        super().__init__(substitute(axis.extent, tensor._recording.manual().extents), tensor._recording)
+        self._tensor, self._placement, self._axis = tensor, tensor._placement(), axis
+
+    def extent(self) -> Val:
+        return Val(self._value, self._recording)
+
+    def is_reduction(self) -> bool:
+        return bool(self._placement.nest.descendants(self._axis) & self._placement.reduced)
+
+    def definition(self) -> statements.Expr | None:
+        """The split or merge that made it."""
+        for transform in self._placement.nest.transforms:
+            if self._axis in results(transform):
+                kind = statements.Split if isinstance(transform, Split) else statements.Merge
+                before, after = ([*map(self._beside, axes)] for axes in (sources(transform), results(transform)))
+                return kind(kind.__name__.lower(), before, {}, after)
+        return None
+
+    def parallelize(self, parallel_type: ParallelType) -> None:
+        """Binds the axis to threads or blocks, or has it unrolled or vectorised."""
+        axes = self._placement.nest.axes
+        if self._axis not in axes:
+            raise ScheduleError("parallelize: the axis has been split or merged since, and is no longer a loop")
+        self._tensor._parallelize(axes.index(self._axis), parallel_type)
+
+    def _beside(self, axis: Axis) -> IterDomain:
+        return IterDomain(self._tensor, axis)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, IterDomain) and (self._placement, self._axis) == (other._placement, other._axis)
+
+    def __hash__(self) -> int:
+        return hash((self._placement, self._axis))
+
+    def __repr__(self) -> str:
+        return f"{'reduced ' * self.is_reduction()}{self._axis.name}[{self._value}]"
+
+
+@dataclass(frozen=True)
+class TensorDomain:
+    logical: list[IterDomain]
+    loop: list[IterDomain]
+
+
+class Schedulable(TensorVal):
+    """Axis numbers count the current loop domain, which starts as the dims and still holds those just reduced."""
 
     def axis(self, index: int) -> IterDomain:
         return self.get_loop_domain()[self._position(index)]
@@ -171,13 +215,13 @@ class Schedulable:
     def _placement(self) -> Placement:
         if self._parts is not None:
             raise ScheduleError("a complex tensor cannot be scheduled by hand")
-        if self._stands_for is None:
+        if self._scheduled_as is None:
             # One call of `sum` may record casts and a broadcast too. Its handle schedules the reduction.
             x = self._value
             while self._made_by in REDUCTIONS and x.tensors and not isinstance(x, Reduce | Copy):
                 x = x.source
-            self._stands_for = self._recording.manual().place(x)
-        return self._stands_for
+            self._scheduled_as = self._recording.manual().place(x)
+        return self._scheduled_as
 
     def _editable(self) -> Placement:
         if current() is not self._recording:
@@ -190,7 +234,7 @@ class Schedulable:
 
     def _sibling(self: Handle, placement: Placement) -> Handle:
         handle = copy.copy(self)
-        handle._stands_for = placement
+        handle._scheduled_as = placement
         return handle
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy
 
 from fusion.distributed.mesh import Mesh
-from fusion.frontend.builder import ops, schedule
+from fusion.frontend.builder import ops, propagation
 from fusion.frontend.builder.handles import TensorView, Val
 from fusion.frontend.builder.multidevice.annotations import is_sharded
 from fusion.frontend.builder.recording import Recording
@@ -74,7 +74,7 @@ class _Writer:
     def ask_for_loops(self) -> None:
         """A tensor whose loops have been asked for is kept, though nothing was done to them."""
         subjects = {call.subject for call in self.recording.calls if call.name not in _NO_TRACE}
-        asked = (x for x in self.recording.meshes if x._stands_for is not None and x not in subjects)
+        asked = (x for x in self.recording.meshes if x._scheduled_as is not None and x not in subjects)
         self.lines += [f"{self.text(x)}.get_loop_domain()" for x in asked]
 
     def _new_name(self, result: Val | None) -> str:
@@ -93,7 +93,9 @@ class _Writer:
             self.imports.add(call.name)  # The module's own function, which registers no input.
             owner = ""
         else:
-            owner = "fd.ops." if call.name in ops.__all__ else "fd.sched." if call.name in schedule.__all__ else "fd."
+            owner = (
+                "fd.ops." if call.name in ops.__all__ else "fd.sched." if call.name in propagation.__all__ else "fd."
+            )
         return f"{owner}{call.name}({', '.join(arguments)})"
 
     def text(self, value: Any) -> str:

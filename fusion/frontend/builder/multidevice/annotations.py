@@ -6,22 +6,18 @@ import functools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from fusion.distributed.mesh import Mesh
 from fusion.distributed.overlap import Overlap
 from fusion.distributed.rules import is_matmul
 from fusion.distributed.sharding import LocalShape, Shard, Sharding, Sizes
 from fusion.frontend.builder.multidevice.meshes import MESH_TYPES, mesh_axis
+from fusion.frontend.builder.recording import Recording, TensorVal
 from fusion.ir import Graph, Tensor
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.tensor import Copy, Input, Pointwise
 from fusion.runtime.sharded.calls import Annotation, Annotations
 from fusion.scheduler.schedule.nest import Axis, Nest, ParallelType, Split
-
-if TYPE_CHECKING:
-    from fusion.frontend.builder.handles import TensorView
-    from fusion.frontend.builder.recording import Recording
 
 
 @dataclass(frozen=True)
@@ -33,8 +29,8 @@ class Domain:
     dims: Mapping[int, Axis]
 
     @staticmethod
-    def of(handle: TensorView) -> Domain:
-        placement = handle._stands_for
+    def of(handle: TensorVal) -> Domain:
+        placement = handle._scheduled_as
         if placement is None:
             return Domain(repr(handle), Nest.over(), {})
         # With `keepdim`, the result has a dim for each root.
@@ -108,7 +104,7 @@ def _is_chunked(split: Split, extent: Evaluator) -> bool:
 
 
 def is_sharded(recording: Recording) -> bool:
-    bound = (x._stands_for.nest.bound_to(*MESH_TYPES) for x in recording.meshes if x._stands_for is not None)
+    bound = (x._scheduled_as.nest.bound_to(*MESH_TYPES) for x in recording.meshes if x._scheduled_as is not None)
     return any(mesh is not None for mesh in recording.meshes.values()) or any(bound)
 
 
@@ -133,7 +129,7 @@ def read_annotations(recording: Recording, graph: Graph) -> Annotations:
     return Annotations(tensors, functools.partial(_overlaps, streamed))
 
 
-def _values(handle: TensorView, graph: Graph) -> list[Tensor]:
+def _values(handle: TensorVal, graph: Graph) -> list[Tensor]:
     """The values that stand for it. For a type that the IR lacks, those are its parts, or the input that holds them."""
     if isinstance(handle._stored, Input):
         return [handle._stored]
