@@ -10,14 +10,21 @@ from fusion import gemm, multidevice
 from fusion._version import VERSION as _VERSION
 from fusion.frontend.builder import idm, ops, pytorch_utils, schedule
 from fusion.frontend.builder.definition import FusionDefinition
-from fusion.frontend.builder.executors import FusionExecutorCache, LRUCache, LruFusionCache
+from fusion.frontend.builder.execution.executors import FusionExecutorCache, LRUCache, LruFusionCache
+from fusion.frontend.builder.execution.kernel_executor import KernelExecutor
+from fusion.frontend.builder.execution.profiler import (
+    FusionProfile,
+    KernelProfile,
+    PythonProfiler,
+    get_fusion_profile,
+    reset_profiler,
+)
 from fusion.frontend.builder.fusions import Fusion, FusionGuard
 from fusion.frontend.builder.handles import TensorView, Val
 from fusion.frontend.builder.idm import IdMappingMode
 from fusion.frontend.builder.inputs import compute_tensor_descriptor, define_scalar, define_tensor
-from fusion.frontend.builder.kernel_executor import KernelExecutor
 from fusion.frontend.builder.multidevice.communicator import CommunicatorBackend
-from fusion.frontend.builder.params import (
+from fusion.frontend.builder.scheduling.params import (
     CompileParams,
     GemmTile,
     HeuristicParams,
@@ -26,14 +33,7 @@ from fusion.frontend.builder.params import (
     PointwiseParams,
     ReductionParams,
 )
-from fusion.frontend.builder.profiler import (
-    FusionProfile,
-    KernelProfile,
-    PythonProfiler,
-    get_fusion_profile,
-    reset_profiler,
-)
-from fusion.frontend.builder.scheduling import CacheOp, IterDomain, LoadStoreOpType, TensorDomain
+from fusion.frontend.builder.scheduling.schedulable import CacheOp, IterDomain, LoadStoreOpType, TensorDomain
 from fusion.frontend.builder.statements import BroadcastOp, Expr, Merge, ReshapeOp, Split, SqueezeOp, Statement
 from fusion.frontend.dynamo import explain
 from fusion.frontend.dynamo import register as _register

@@ -10,19 +10,20 @@ import torch
 
 from fusion import runtime
 from fusion.frontend.builder import inputs as declared
-from fusion.frontend.builder import ops, schedule, scripts, source
-from fusion.frontend.builder.executors import Device, FusionExecutorCache
+from fusion.frontend.builder import ops, schedule
+from fusion.frontend.builder.execution.executors import Device, FusionExecutorCache
+from fusion.frontend.builder.execution.kernel_executor import KernelExecutor
+from fusion.frontend.builder.execution.options import as_device, flatten
 from fusion.frontend.builder.fusions import Fusion
 from fusion.frontend.builder.handles import TensorView, Val
-from fusion.frontend.builder.kernel_executor import KernelExecutor
 from fusion.frontend.builder.literals import as_int
 from fusion.frontend.builder.multidevice.annotations import is_sharded
-from fusion.frontend.builder.options import as_device, flatten
 from fusion.frontend.builder.outputs import add_output
-from fusion.frontend.builder.params import HeuristicParams, as_params
 from fusion.frontend.builder.pytorch_utils import torch_dtype_to_nvfuser_dtype
 from fusion.frontend.builder.recording import CURRENT, Recording, Settings, current, recorded
-from fusion.frontend.builder.validation import validate
+from fusion.frontend.builder.repro import scripts, source
+from fusion.frontend.builder.scheduling.params import HeuristicParams, as_params
+from fusion.frontend.builder.validation.compare import validate
 from fusion.ir import DataType
 from fusion.scheduler.schedule.manual.tuning import Tuning
 

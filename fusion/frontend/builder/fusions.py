@@ -13,9 +13,9 @@ from fusion.frontend.builder import outputs
 from fusion.frontend.builder.handles import TensorView, Val
 from fusion.frontend.builder.inputs import register
 from fusion.frontend.builder.literals import wrong_type
-from fusion.frontend.builder.params import CompileParams, expect_default_compilation
 from fusion.frontend.builder.recording import CURRENT, Recording, recorded
-from fusion.frontend.builder.source import function_source, is_only_math
+from fusion.frontend.builder.repro.source import function_source, is_only_math
+from fusion.frontend.builder.scheduling.params import CompileParams, expect_default_compilation
 from fusion.ir import Scalar
 from fusion.ir.generator import without_generator
 from fusion.ir.passes.verify import verify

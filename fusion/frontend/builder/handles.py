@@ -7,7 +7,7 @@ from dataclasses import replace
 from fusion.distributed.rules import is_matmul
 from fusion.frontend.builder.multidevice.meshes import DeviceMesh, as_mesh
 from fusion.frontend.builder.recording import Val, current, recorded
-from fusion.frontend.builder.scheduling import Schedulable
+from fusion.frontend.builder.scheduling.schedulable import Schedulable
 from fusion.ir import Scalar, Tensor
 from fusion.ir.ops import REDUCTIONS
 from fusion.ir.scalar import symbol

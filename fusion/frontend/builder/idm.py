@@ -9,7 +9,7 @@ from networkx.utils import UnionFind
 
 from fusion.frontend.builder.fusions import Fusion, as_fusion
 from fusion.frontend.builder.literals import wrong_type
-from fusion.frontend.builder.scheduling import IterDomain
+from fusion.frontend.builder.scheduling.schedulable import IterDomain
 from fusion.scheduler.schedule.nest import Axis, Split, Transform, results, sources
 
 __all__ = ["IdMappingMode", "IdModel", "ValGraph"]

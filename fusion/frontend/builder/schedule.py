@@ -1,7 +1,12 @@
 """`fusion.schedule`, which is also `fd.sched`: the functions that schedule a program by hand."""
 
-from fusion.frontend.builder.heuristics import can_schedule, compute_heuristics, find_compatible_schedulers, schedule
-from fusion.frontend.builder.propagation import (
+from fusion.frontend.builder.scheduling.heuristics import (
+    can_schedule,
+    compute_heuristics,
+    find_compatible_schedulers,
+    schedule,
+)
+from fusion.frontend.builder.scheduling.propagation import (
     bounded_transform_backward,
     inline_at,
     inline_most,

@@ -10,13 +10,13 @@ import torch
 
 from fusion.distributed.mesh import EVERYWHERE, Mesh
 from fusion.frontend.builder.definition import FusionDefinition
-from fusion.frontend.builder.executors import FusionExecutorCache
+from fusion.frontend.builder.execution.executors import FusionExecutorCache
+from fusion.frontend.builder.execution.options import flatten
 from fusion.frontend.builder.fusions import Fusion
 from fusion.frontend.builder.literals import wrong_type
 from fusion.frontend.builder.multidevice.communicator import CommunicatorBackend
 from fusion.frontend.builder.multidevice.dtensors import as_dtensor, is_dtensor, mesh_of
 from fusion.frontend.builder.multidevice.meshes import public_mesh
-from fusion.frontend.builder.options import flatten
 
 
 def execute_with_dtensors(fd: FusionDefinition, in_dtensors: Iterable[Any]) -> list[Any]:

@@ -11,10 +11,10 @@ import torch
 
 from fusion import runtime
 from fusion.distributed.sharding import LocalSpec
+from fusion.frontend.builder.execution.packing import Packing
 from fusion.frontend.builder.multidevice.annotations import is_sharded, read_annotations
 from fusion.frontend.builder.multidevice.dtensors import as_given, is_dtensor
 from fusion.frontend.builder.multidevice.tensors import DistributedTensor
-from fusion.frontend.builder.packing import Packing
 from fusion.frontend.builder.recording import Recording
 from fusion.ir import Graph, Kind
 from fusion.ir.evaluate import Evaluator

@@ -11,10 +11,11 @@ from typing import Any
 import numpy
 
 from fusion.distributed.mesh import Mesh
-from fusion.frontend.builder import ops, propagation
+from fusion.frontend.builder import ops
 from fusion.frontend.builder.handles import TensorView, Val
 from fusion.frontend.builder.multidevice.annotations import is_sharded
 from fusion.frontend.builder.recording import Recording
+from fusion.frontend.builder.scheduling import propagation
 from fusion.frontend.builder.statements import Expr
 from fusion.ir import DataType, Scalar
 

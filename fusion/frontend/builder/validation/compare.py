@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from fusion.frontend.builder.executors import Device, FusionExecutorCache
-from fusion.frontend.builder.options import as_device
-from fusion.frontend.builder.tolerances import allowance, coarsest_epsilon, perturbed, terms_added, widened
+from fusion.frontend.builder.execution.executors import Device, FusionExecutorCache
+from fusion.frontend.builder.execution.options import as_device
+from fusion.frontend.builder.validation.tolerances import allowance, coarsest_epsilon, perturbed, terms_added, widened
 from fusion.ir import Graph, Output
 from fusion.ir.binding import bind
 from fusion.ir.generator import without_generator

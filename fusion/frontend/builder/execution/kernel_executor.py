@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from fusion.frontend.builder.executors import FusionExecutorCache
+from fusion.frontend.builder.execution.executors import FusionExecutorCache
+from fusion.frontend.builder.execution.options import flatten
 from fusion.frontend.builder.fusions import Fusion
-from fusion.frontend.builder.options import flatten
-from fusion.frontend.builder.params import CompileParams, LaunchParams, expect_default_compilation
+from fusion.frontend.builder.scheduling.params import CompileParams, LaunchParams, expect_default_compilation
 from fusion.runtime.caches import Bounded
 from fusion.scheduler.schedule.manual.tuning import SchedulerType, Tuning
 from fusion.scheduler.schedule.nest import ScheduleError

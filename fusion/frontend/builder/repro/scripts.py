@@ -13,9 +13,9 @@ from fusion.distributed.sharding import REPLICATED, Shard
 from fusion.frontend.builder.multidevice.dtensors import as_given, is_dtensor
 from fusion.frontend.builder.multidevice.meshes import MESH_TYPES
 from fusion.frontend.builder.multidevice.running import is_distributed
-from fusion.frontend.builder.params import LaunchParams
 from fusion.frontend.builder.recording import Recording
-from fusion.frontend.builder.source import function_source, literal
+from fusion.frontend.builder.repro.source import function_source, literal
+from fusion.frontend.builder.scheduling.params import LaunchParams
 from fusion.ir.layout import VECTOR_BYTES
 from fusion.ir.values import span_bytes
 from fusion.scheduler.schedule.manual.tuning import Tuning

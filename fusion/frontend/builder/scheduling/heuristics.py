@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from fusion.frontend.builder.executors import FusionExecutorCache
+from fusion.frontend.builder.execution.executors import FusionExecutorCache
 from fusion.frontend.builder.fusions import Fusion, as_fusion
 from fusion.frontend.builder.literals import wrong_type
-from fusion.frontend.builder.params import (
+from fusion.frontend.builder.scheduling.params import (
     HeuristicParams,
     LaunchParams,
     MatmulParams,

@@ -14,13 +14,13 @@ from fusion import runtime
 from fusion._forks import delaying_forks
 from fusion.backends.cuda import nvrtc
 from fusion.backends.torch_internals import dynamo_is_watching, hidden_from_dynamo, outside_dynamo
-from fusion.frontend.builder import profiler
+from fusion.frontend.builder.execution import profiler
+from fusion.frontend.builder.execution.options import as_device, chosen_matmul, flatten
+from fusion.frontend.builder.execution.packing import Packing
 from fusion.frontend.builder.fusions import Fusion, as_fusion
 from fusion.frontend.builder.literals import as_int
 from fusion.frontend.builder.multidevice.running import ShardedRunner, is_distributed, plain_tensors
 from fusion.frontend.builder.multidevice.tensors import Sharding
-from fusion.frontend.builder.options import as_device, chosen_matmul, flatten
-from fusion.frontend.builder.packing import Packing
 from fusion.ir.passes.verify import verify
 from fusion.runtime.plan import Plan
 from fusion.scheduler.schedule.manual.tuning import Tuning

@@ -1,0 +1,1 @@
+"""Runs a recorded program: executors, their caches and options, and the profiler."""

@@ -1,0 +1,1 @@
+"""Writes a recorded program back out as Python, for `repr` and for repro scripts."""

@@ -1,0 +1,1 @@
+"""Checks a program's results against a reference, for `FusionDefinition.validate`."""
