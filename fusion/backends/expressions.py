@@ -13,8 +13,7 @@ import torch
 from fusion.ir.dtypes import DataType, Kind
 from fusion.ir.index import bounds, polynomial, terms
 from fusion.ir.ops import OPS, Promotion, convert
-from fusion.ir.printer import format_sum
-from fusion.ir.scalar import TRUE, Scalar, walk
+from fusion.ir.scalar import TRUE, Scalar, format_sum, walk
 from fusion.lowering.simt.kernel import WARP_OPS
 from fusion.scheduler.schedule.buffers import LOCAL, SHARED, Buffer
 from fusion.scheduler.schedule.intrinsics import TRAPPING_OPS

@@ -55,7 +55,7 @@ class Pieces:
 
     def take(self, local: LocalTensor, dim: int, span: range) -> LocalTensor:
         x = local.value
-        piece = x and in_each_block(x, dim, sizes_of(x)[dim] // self.period, span.start, len(span))
+        piece = None if x is None else in_each_block(x, dim, sizes_of(x)[dim] // self.period, span.start, len(span))
         return LocalTensor(self.spec(local.spec, dim, span), piece, local.ready)
 
     def join(self, pieces: Sequence[LocalTensor], dim: int, whole: LocalSpec) -> LocalTensor:

@@ -38,7 +38,9 @@ class Resharder:
             before, after = (replace(local.spec, sharding=each) for each in (transform.before, transform.after))
             value = local.value if before.is_held else None
             if transform.kind in (TransformKind.SLICE, TransformKind.TO_PARTIAL):
-                local = LocalTensor(after, value and _without_transfer(value, transform, before), local.ready)
+                local = LocalTensor(
+                    after, None if value is None else _without_transfer(value, transform, before), local.ready
+                )
                 continue
             if transform.is_idle:
                 local = LocalTensor(after, value, local.ready)

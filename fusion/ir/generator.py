@@ -7,27 +7,12 @@ one they are in device memory, where each replay can change them.
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from fusion.ir.dtypes import DataType
-from fusion.ir.graph import Graph
 from fusion.ir.scalar import symbol
-from fusion.ir.tensor import Input, Operand, Random
+from fusion.ir.tensor import Input, Operand
 
 SEED, OFFSET = symbol("generator.seed", DataType.Int), symbol("generator.offset", DataType.Int)
 GENERATOR: tuple[Operand, ...] = (SEED, OFFSET, *(Input((), (), DataType.Int, ()) for _ in range(2)))
 """The last inputs of a graph that draws from the generator, and the operands of each op that does."""
 
 
-def count_draws(graph: Graph) -> int:
-    """How many offsets of the generator one run uses up."""
-    return max((x.draw + 1 for x in graph.nodes if isinstance(x, Random) and x.draw is not None), default=0)
-
-
-def with_generator(graph: Graph) -> Graph:
-    return replace(graph, inputs=graph.inputs + GENERATOR) if count_draws(graph) else graph
-
-
-def without_generator(graph: Graph) -> Graph:
-    """The graph with only the inputs that a caller passes."""
-    return replace(graph, inputs=graph.inputs[: -len(GENERATOR)]) if count_draws(graph) else graph

@@ -6,8 +6,10 @@ import functools
 from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, replace
 
+from fusion.ir.generator import GENERATOR
+from fusion.ir.printer import format_definition, format_operand, format_parameter
 from fusion.ir.scalar import Scalar
-from fusion.ir.tensor import Operand, Tensor
+from fusion.ir.tensor import Input, Operand, Random, Tensor
 
 
 @dataclass(frozen=True)
@@ -62,9 +64,16 @@ class Graph:
         return Graph(inputs, tuple(replace(output, value=new[output.value]) for output in self.outputs), self.checks)
 
     def __str__(self) -> str:
-        from fusion.ir.printer import format_graph
-
-        return format_graph(self)
+        """One line for each value. Two graphs print the same only if they differ in nothing but checks and facts."""
+        nodes = [x for x in self.nodes if x not in GENERATOR]
+        names = {x: f"t{number}" for number, x in enumerate(nodes)}
+        parameters = ", ".join(format_parameter(x, names) for x in self.inputs if x not in GENERATOR)
+        lines = [format_definition(x, names) for x in nodes if not isinstance(x, Input)]
+        for output in self.outputs:
+            if output.target is not None:
+                lines.append(f"{format_operand(self.inputs[output.target], names)} <- {names[output.value]}")
+        lines.append(f"return {', '.join(names[output.value] for output in self.outputs if output.returned)}".rstrip())
+        return "\n  ".join([f"fusion({parameters}):", *lines])
 
 
 def topological(roots: Iterable[Tensor], leaves: Container[Tensor] = ()) -> Iterator[Tensor]:
@@ -80,3 +89,17 @@ def topological(roots: Iterable[Tensor], leaves: Container[Tensor] = ()) -> Iter
             stack.append((current, True))
             if current not in leaves:
                 stack.extend((operand, False) for operand in reversed(current.tensors))
+
+
+def count_draws(graph: Graph) -> int:
+    """How many offsets of the generator one run uses up."""
+    return max((x.draw + 1 for x in graph.nodes if isinstance(x, Random) and x.draw is not None), default=0)
+
+
+def with_generator(graph: Graph) -> Graph:
+    return replace(graph, inputs=graph.inputs + GENERATOR) if count_draws(graph) else graph
+
+
+def without_generator(graph: Graph) -> Graph:
+    """The graph with only the inputs that a caller passes."""
+    return replace(graph, inputs=graph.inputs[: -len(GENERATOR)]) if count_draws(graph) else graph

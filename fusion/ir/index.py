@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeAlias
 
 from fusion.ir.dtypes import DataType
-from fusion.ir.scalar import FALSE, ONE, TRUE, ZERO, Scalar, as_index, node
+from fusion.ir.scalar import FALSE, ONE, TRUE, ZERO, Operator, Scalar, as_index, node
 
 Monomial: TypeAlias = tuple[Scalar, ...]
 Terms: TypeAlias = dict[Monomial, int]
@@ -426,3 +426,21 @@ def unflatten(position: Scalar, shape: Sequence[Scalar]) -> tuple[Scalar, ...]:
             index.append(position % shape[dim])
             position //= shape[dim]
     return tuple(reversed(index))
+
+
+def _operator(function: Callable[[Scalar, Scalar], Scalar]) -> Operator:
+    """Lets `function` take a number on its right. A tensor there is left to its own reflected operator."""
+
+    def method(x: Scalar, other: Any) -> Any:
+        is_index = isinstance(other, Scalar) or hasattr(other, "__int__")
+        return function(x, as_index(other)) if is_index else NotImplemented
+
+    return method
+
+
+Scalar.__add__ = Scalar.__radd__ = _operator(add)
+Scalar.__sub__ = _operator(lambda a, b: add(a, -b))
+Scalar.__rsub__ = _operator(lambda a, b: add(b, -a))
+Scalar.__mul__ = Scalar.__rmul__ = _operator(multiply)
+Scalar.__floordiv__ = _operator(floor_divide)
+Scalar.__mod__ = _operator(modulo)

@@ -6,15 +6,18 @@ Equal expressions are one object, so `is` compares them and common subexpression
 from __future__ import annotations
 
 import functools
+import itertools
 import weakref
 import zlib
-from collections.abc import Callable, Container, Hashable, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 from fusion._forks import fork_safe_lock
 from fusion.ir.dtypes import DataType
 from fusion.ir.ops import represent
 from fusion.ir.values import Number, value_key
+
+Operator: TypeAlias = "Callable[[Scalar, Scalar | int], Scalar]"
 
 
 class Facts(NamedTuple):
@@ -30,7 +33,7 @@ class Scalar:
 
     `op` is `const`, `symbol` (fixed for a launch), `variable` (a loop index below `args[0]`), `cast`, a row of the
     op table, one of the index forms (`sum`, `product`, `//`, `%`, `min`, `max`, `negative`), or an op that a later
-    layer adds, such as a load. The arithmetic operators are those of indices.
+    layer adds, such as a load.
     """
 
     __slots__ = ("__weakref__", "args", "attr", "bounds", "digest", "dtype", "op", "variables")
@@ -43,6 +46,20 @@ class Scalar:
     """Orders terms. It depends on structure alone, so every process prints the same source."""
     variables: frozenset[Scalar]
     bounds: tuple[float, float] | None
+    """The cached result of `index.bounds`."""
+
+    # The operators do index arithmetic. `index.py` defines them, because its simplifier is built on this class.
+    __add__: ClassVar[Operator]
+    __radd__: ClassVar[Operator]
+    __sub__: ClassVar[Operator]
+    __rsub__: ClassVar[Operator]
+    __mul__: ClassVar[Operator]
+    __rmul__: ClassVar[Operator]
+    __floordiv__: ClassVar[Operator]
+    __mod__: ClassVar[Operator]
+
+    def __neg__(self) -> Scalar:
+        return self * -1
 
     @property
     def is_constant(self) -> bool:
@@ -59,33 +76,7 @@ class Scalar:
         """The name of a symbol or a variable."""
         return str(self.attr.name)
 
-    def __add__(self, other: Scalar | int) -> Scalar:
-        return index.add(self, as_index(other))
-
-    def __sub__(self, other: Scalar | int) -> Scalar:
-        return index.add(self, -as_index(other))
-
-    def __rsub__(self, other: int) -> Scalar:
-        return as_index(other) - self
-
-    def __neg__(self) -> Scalar:
-        return self * -1
-
-    def __mul__(self, other: Scalar | int) -> Scalar:
-        return index.multiply(self, as_index(other))
-
-    def __floordiv__(self, other: Scalar | int) -> Scalar:
-        return index.floor_divide(self, as_index(other))
-
-    def __mod__(self, other: Scalar | int) -> Scalar:
-        return index.modulo(self, as_index(other))
-
-    __radd__ = __add__
-    __rmul__ = __mul__
-
     def __repr__(self) -> str:
-        from fusion.ir.printer import format_scalar
-
         return format_scalar(self)
 
 
@@ -169,4 +160,59 @@ def find_outermost(roots: Iterable[Scalar], wanted: Callable[[Scalar], bool]) ->
 ZERO, ONE = as_index(0), as_index(1)
 TRUE, FALSE = constant(True, DataType.Bool), constant(False, DataType.Bool)
 
-import fusion.ir.index as index  # noqa: E402 - index arithmetic builds nodes, and nodes' operators call it
+_COMPOUND = ("sum", "product", "//", "%", "negative", "all")
+_LONGEST_PART = 200
+
+
+def format_sum(x: Scalar, text: Callable[[Scalar], str]) -> str:
+    """A `sum` node, its terms from the largest step to the smallest, with `text` printing each monomial."""
+    ordered = sorted(
+        zip(x.args, x.attr, strict=True),
+        key=lambda term: (term[1] < 0, term[0] is ONE, term[0].op != "product", -abs(term[1])),
+    )
+    result = ""
+    for monomial, factor in ordered:
+        size = abs(factor)
+        term = str(size) if monomial is ONE else text(monomial) if size == 1 else f"{text(monomial)} * {size}"
+        result += f" {'-' if factor < 0 else '+'} {term}" if result else f"-{term}" if factor < 0 else term
+    return result
+
+
+def format_scalar(x: Scalar) -> str:
+    """Long parts get names, so the text grows with the number of nodes however they are shared."""
+    texts = ScalarTexts([x], itertools.count(), longest=_LONGEST_PART)
+    return texts[x] + (f" where {', '.join(texts.definitions)}" if texts.definitions else "")
+
+
+class ScalarTexts(dict[Scalar, str]):
+    """The text of each node under `roots`. One that is longer than `longest` is a number, with a definition."""
+
+    def __init__(self, roots: Sequence[Scalar], numbers: Iterator[int], longest: int) -> None:
+        self.definitions: list[str] = []
+        for x in walk(roots):
+            self[x] = _format_node(x, self)
+            if len(self[x]) > longest and x not in roots:
+                name = f"%{next(numbers)}"
+                self.definitions.append(f"{name} = {self[x]}")
+                self[x] = name
+
+
+def _format_node(x: Scalar, texts: Mapping[Scalar, str]) -> str:
+    text = texts.__getitem__
+
+    def operand(arg: Scalar) -> str:
+        return f"({text(arg)})" if arg.op in _COMPOUND else text(arg)
+
+    match x.op:
+        case "const":
+            return repr(x.value)
+        case "symbol" | "variable":
+            return x.name
+        case "sum":
+            return format_sum(x, lambda arg: text(arg) if arg.op == "product" else operand(arg))
+        case "product" | "//" | "%" | "all":
+            return f" { {'product': '*', 'all': 'and'}.get(x.op, x.op) } ".join(map(operand, x.args))
+        case "negative":
+            return f"{text(x.args[0])} < 0"
+    name = x.dtype.name if x.op == "cast" else x.op if x.attr is None else f"{x.op}[{x.attr}]"
+    return f"{name}({', '.join(map(text, x.args))})"

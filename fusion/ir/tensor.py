@@ -8,19 +8,40 @@ from __future__ import annotations
 
 import enum
 import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NoReturn, TypeAlias
 
-from fusion.ir import index
-from fusion.ir.dtypes import DataType
-from fusion.ir.scalar import Scalar
+from fusion.ir import arithmetic, index
+from fusion.ir.dtypes import DataType, Kind
+from fusion.ir.ops import OPS
+from fusion.ir.scalar import ONE, Scalar, constant
 
 Shape: TypeAlias = tuple[Scalar, ...]
 Operand: TypeAlias = "Tensor | Scalar"
+OperandLike: TypeAlias = "Tensor | Scalar | float"
+
+
+def _operator(op: str, on_bools: str | None = None, *, reflected: bool = False) -> Callable[[Tensor, OperandLike], Tensor]:
+    """The method for a binary operator, which is the row `op` of the op table, or `on_bools` for Bool tensors."""
+
+    def method(x: Tensor, other: OperandLike) -> Tensor:
+        if op == "div" and x.dtype.kind is not Kind.FLOAT:
+            raise TypeError(f"`/` divides floats, but got {x}; cast it, or use trunc_div")
+        name = on_bools if on_bools and x.dtype is DataType.Bool else op
+        return elementwise(name, other, x) if reflected else elementwise(name, x, other)
+
+    return method
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Tensor:
+    """A node of a graph, and the value that it computes.
+
+    The arithmetic, bitwise and ordering operators build elementwise nodes, by the rule of `elementwise`. `==` and
+    hashing go by identity, because passes keep nodes in sets and dicts: use `functions.eq` to compare elements.
+    """
+
     operands: tuple[Operand, ...]
     shape: Shape
     dtype: DataType
@@ -48,6 +69,36 @@ class Tensor:
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}<{self.dtype.name}{list(self.shape)}>"
+
+    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", reflected=True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", reflected=True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", reflected=True)
+    __pow__ = _operator("pow")
+    __lt__, __le__, __gt__, __ge__ = _operator("lt"), _operator("le"), _operator("gt"), _operator("ge")
+    __and__ = _operator("bitwise_and", "logical_and")
+    __or__ = _operator("bitwise_or", "logical_or")
+    __xor__ = _operator("bitwise_xor")
+    __lshift__, __rshift__ = _operator("bitwise_left_shift"), _operator("bitwise_right_shift")
+
+    def __neg__(self) -> Tensor:
+        return elementwise("neg", self)
+
+    def __abs__(self) -> Tensor:
+        return elementwise("abs", self)
+
+    def __invert__(self) -> Tensor:
+        return elementwise("logical_not" if self.dtype is DataType.Bool else "bitwise_not", self)
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, int | float):
+            raise TypeError(f"`==` compares nodes, not elements; use eq or ne to compare {self} with {other}")
+        return self is other
+
+    __hash__ = object.__hash__
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError(f"{self} has no truth value while a graph is built; use `where`, `&`, `|` or `is None`")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -270,3 +321,43 @@ class Call(Tensor):
     op: str
     reason: str = ""
     """Why no kernel of ours runs it, once that has been decided."""
+
+
+def elementwise(op: str, *operands: OperandLike) -> Pointwise:
+    """Applies a row of the op table. This is the rule behind every operator, and every function in `functions.py`.
+
+    - Shapes broadcast as in torch: the last dims are aligned, and an extent that is the constant 1 stretches.
+    - Tensors are never promoted. They must have one type, apart from the Bool condition of `where`.
+    - A number or a `Scalar` is cast to that type, but a float never becomes an integer.
+    - `True` and `False` are refused, because they are what a stray `==` between two tensors gives.
+    """
+    if any(isinstance(x, bool) for x in operands):
+        raise TypeError(f"{op} got a Python bool; use eq or ne to compare the elements of tensors")
+    conditions = operands[:1] if op == "where" else ()
+    values = operands[len(conditions) :]
+    typed = [x.dtype for x in values if isinstance(x, Tensor)] or [x.dtype for x in values if isinstance(x, Scalar)]
+    tensors = [x for x in operands if isinstance(x, Tensor)]
+    if not (typed and tensors):
+        raise TypeError(f"{op} needs a tensor for its shape, and a tensor or a Scalar for its type, but got {operands}")
+    dtype, shape = typed[0], _common_shape(tensors)
+    fitted = (*(_fitted(x, DataType.Bool, shape) for x in conditions), *(_fitted(x, dtype, shape) for x in values))
+    return Pointwise(fitted, shape, OPS[op].result_type(dtype), op)
+
+
+def _common_shape(tensors: Sequence[Tensor]) -> Shape:
+    rank = max(x.rank for x in tensors)
+    aligned = ((ONE,) * (rank - x.rank) + x.shape for x in tensors)
+    return tuple(next((extent for extent in extents if extent is not ONE), ONE) for extents in zip(*aligned))
+
+
+def _fitted(x: OperandLike, dtype: DataType, shape: Shape) -> Operand:
+    """An operand of `elementwise`, with the type and the shape that the op works on."""
+    if isinstance(x, Tensor):
+        if x.dtype is not dtype:
+            raise TypeError(f"{x} must be cast to {dtype.name}, as tensors are not promoted")
+        fits = x.rank == len(shape) and all((a is ONE) == (b is ONE) for a, b in zip(x.shape, shape))
+        return x if fits else Broadcast((x,), shape, dtype, tuple(range(len(shape) - x.rank, len(shape))))
+    is_float = x.dtype.kind is Kind.FLOAT if isinstance(x, Scalar) else isinstance(x, float)
+    if is_float and dtype.kind is not Kind.FLOAT:
+        raise TypeError(f"the float {x} would be truncated to {dtype.name}")
+    return arithmetic.cast(x, dtype) if isinstance(x, Scalar) else constant(x, dtype)

@@ -13,8 +13,8 @@ from dataclasses import dataclass, replace
 
 from fusion.ir import DataType, Graph, Output, Tensor
 from fusion.ir.formats.bitwise import op
-from fusion.ir.generator import GENERATOR, with_generator
-from fusion.ir.graph import topological
+from fusion.ir.generator import GENERATOR
+from fusion.ir.graph import topological, with_generator
 from fusion.ir.passes.verify import verify
 from fusion.ir.primitives import cast, copy, reshape
 from fusion.ir.scalar import ONE, as_index, symbol
@@ -133,11 +133,13 @@ class _Cutter:
 
         def like(x: Tensor | None) -> Tensor | None:
             if x is None or not (argument.is_listed and x.rank == 1):
-                return x and self._array(argument, next(names), x.shape, x.dtype)
+                return None if x is None else self._array(argument, next(names), x.shape, x.dtype)
             return reshape(self._array(argument, next(names), (*x.shape, ONE), x.dtype), x.shape)
 
         def given(x: Encoded) -> Encoded:
-            return Encoded(x.scheme, like(x.values) or x.values, like(x.scales), like(x.factor))
+            values = like(x.values)
+            assert values is not None
+            return Encoded(x.scheme, values, like(x.scales), like(x.factor))
 
         encoder = Encoder(argument.encoding.scheme, _dense_input(shape, DataType[dtype]))
         rowwise = given(encoder.rowwise())

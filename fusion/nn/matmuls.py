@@ -26,7 +26,7 @@ def matmul_by_k(a: Operand, b: Operand, splits: Splits | None) -> Tensor:
 def _matmul(a: Operand, b: Operand, groups: Groups | None) -> Tensor:
     (left, left_scales), (right, right_scales) = map(_matrix_and_scales, (a, b))
     scales = None
-    if left_scales and right_scales and isinstance(a, Encoded):
+    if left_scales is not None and right_scales is not None and isinstance(a, Encoded):
         scales = Scales(left_scales, transposed(right_scales), a.scheme.block_k)
     return matmul(left, transposed(right), scales, groups)
 

@@ -139,7 +139,11 @@ class Encoder:
             )
             scales = exact_quotient(1, multipliers)
         else:
-            multiplier = self._multiplier or self._multiplier_for(_finite_amax(self._x, self._splits))
+            multiplier = (
+                self._multiplier_for(_finite_amax(self._x, self._splits))
+                if self._multiplier is None
+                else self._multiplier
+            )
             values = saturate(_scaled(cast(x, FLOAT), multiplier, splits), target)
             return Encoded(scheme, _stored(values, columnwise), None, _stored(exact_quotient(1, multiplier)), splits)
         # A product fetches the scales of one step as a box, if they lie side by side. Those of columns already do.

@@ -42,6 +42,10 @@ class Value:
     interleave_size: int = 0
     """If it interleaves two computed tensors, the length of their runs."""
 
+    @property
+    def unquantized(self) -> Tensor:
+        return self.dense if self.original is None else self.original
+
     def to(self, dtype: DataType) -> Tensor:
         return cast(self.dense, dtype)
 
@@ -99,7 +103,7 @@ class OpContext:
         self, role: str, x: Value, splits: Splits | None = None, scheme: Scheme | None = None
     ) -> Encoder | None:
         """None if nothing is quantised. Delayed scaling notes each tensor's largest magnitude, if it is finite."""
-        source, multiplier = x.original or x.dense, None
+        source, multiplier = x.unquantized, None
         if f"{role}.scale" in self:
             multiplier, seen = self[f"{role}.scale"].dense, self[f"{role}.amax"].dense
             self.tape.writes[seen] = op("maximum", seen, finite_or_zero(amax(source, splits)))

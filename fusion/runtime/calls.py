@@ -19,8 +19,7 @@ from fusion.backends.interface import Backend, CodegenBackend, CodegenTarget, Ji
 from fusion.backends.registry import backend_for, needs_gpu
 from fusion.ir.binding import bind, common_device
 from fusion.ir.evaluate import Evaluator
-from fusion.ir.generator import count_draws, without_generator
-from fusion.ir.graph import Graph
+from fusion.ir.graph import Graph, count_draws, without_generator
 from fusion.ir.tensor import Input
 from fusion.runtime.seeding import placeholders
 from fusion.scheduler.schedule.nest import ScheduleError

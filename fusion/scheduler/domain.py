@@ -41,7 +41,8 @@ class Domain:
 
 
 def find_domain(segment: Segment, layouts: Layouts) -> Domain:
-    if scan := next((each for each in segment.computed if isinstance(each, Scan)), None):
+    scan = next((each for each in segment.computed if isinstance(each, Scan)), None)
+    if scan is not None:
         return _around(segment, layouts, scan, (scan.dim,), layouts.order(scan))
     reductions = [each for each in segment.computed if isinstance(each, Reduce)]
     if not reductions:

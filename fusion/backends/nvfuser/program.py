@@ -21,8 +21,7 @@ from fusion.backends.nvfuser.prepare import (
 from fusion.backends.nvfuser.stage import Stage
 from fusion.backends.outputs import is_view_of_input, with_own_memory
 from fusion.ir.evaluate import Evaluator
-from fusion.ir.generator import count_draws
-from fusion.ir.graph import Graph, Output
+from fusion.ir.graph import Graph, Output, count_draws
 from fusion.ir.tensor import Copy, Tensor
 
 _PACKAGE = "nvfuser_direct"

@@ -17,7 +17,7 @@ from fusion.frontend.builder.recording import CURRENT, Recording, recorded
 from fusion.frontend.builder.repro.source import function_source, is_only_math
 from fusion.frontend.builder.scheduling.params import CompileParams, expect_default_compilation
 from fusion.ir import Scalar
-from fusion.ir.generator import without_generator
+from fusion.ir.graph import without_generator
 from fusion.ir.passes.verify import verify
 
 

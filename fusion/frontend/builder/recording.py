@@ -14,10 +14,9 @@ from fusion.distributed.mesh import Mesh
 from fusion.frontend.builder.literals import as_dim
 from fusion.frontend.builder.statements import KINDS, Expr, Statement
 from fusion.ir import Check, DataType, Graph, Output, Scalar, Tensor
-from fusion.ir.generator import with_generator
+from fusion.ir.graph import with_generator
 from fusion.ir.limits import MAX_RANK, MAX_VALUES, expect_at_most
-from fusion.ir.printer import format_scalar
-from fusion.ir.scalar import FALSE, TRUE
+from fusion.ir.scalar import FALSE, TRUE, format_scalar
 from fusion.ir.tensor import Operand
 from fusion.scheduler.schedule.manual.tensors import ManualSchedule, Placement
 from fusion.scheduler.schedule.manual.tuning import Tuning
@@ -144,7 +143,7 @@ class TensorVal(Val):
     ) -> None:
         expect_at_most(value.rank, MAX_RANK, "the tensor", "dims")
         super().__init__(value)
-        self._stored = stored or value
+        self._stored = value if stored is None else stored
         # A tensor that reports Index is an Int in the IR.
         self._dtype = dtype or value.dtype
         self._expanded = frozenset(expanded)

@@ -15,7 +15,8 @@ from fusion.frontend.dynamo.nodes import op_name
 from fusion.frontend.dynamo.options import Options
 from fusion.ir import Graph, Scalar, Tensor
 from fusion.ir.binding import is_host_scalar
-from fusion.ir.generator import GENERATOR, without_generator
+from fusion.ir.generator import GENERATOR
+from fusion.ir.graph import without_generator
 from fusion.ir.scalar import walk
 from fusion.ir.values import span_bytes
 from fusion.runtime import Failure

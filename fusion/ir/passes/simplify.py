@@ -48,7 +48,7 @@ def simplify(graph: Graph) -> Graph:
     def visit(x: Tensor) -> Tensor:
         if isinstance(x, Input):
             return x
-        while (simpler := next((found for rule in RULES if (found := rule(x))), None)) is not None:
+        while (simpler := next((found for rule in RULES if (found := rule(x)) is not None), None)) is not None:
             is_pinned = isinstance(x, Pointwise) and x.pinned and x.op in ("div", "pow")  # These turn into other ops.
             x = pin([simpler], x.tensors, exact=True)[0] if is_pinned else simpler
         if isinstance(x, Input):

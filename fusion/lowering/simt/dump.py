@@ -8,8 +8,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from fusion.ir.printer import ScalarTexts
-from fusion.ir.scalar import Scalar
+from fusion.ir.scalar import Scalar, ScalarTexts
 from fusion.lowering.simt.kernel import Assign, Block, Declare, For, If, Kernel, Let, Statement
 
 _LONGEST_INLINE = 60

@@ -28,9 +28,7 @@ def _quantized(ctx: OpContext, role: str, x: Value, scheme: Scheme | None) -> Va
     if (x.rowwise and scheme is None) or (encoder := ctx.encoder(role, x, None, scheme)) is None:
         return x
     rowwise = encoder.rowwise()
-    return Value(
-        cast(rowwise.decoded(x.dense.shape), x.dense.dtype), rowwise, encoder.columnwise(), x.original or x.dense
-    )
+    return Value(cast(rowwise.decoded(x.dense.shape), x.dense.dtype), rowwise, encoder.columnwise(), x.unquantized)
 
 
 class Dequantize(NamedTuple):
@@ -38,4 +36,4 @@ class Dequantize(NamedTuple):
     dtype: str
 
     def forward(self, x: Value, ctx: OpContext) -> tuple[Value, Backward]:
-        return Value(cast(x.original or x.dense, DataType[self.dtype])), lambda gradient: gradient
+        return Value(cast(x.unquantized, DataType[self.dtype])), lambda gradient: gradient

@@ -38,7 +38,7 @@ class Linear(NamedTuple):
         if splits and "bias" in ctx:
             bias = splits.expand_to_rows(wide(ctx["bias"].dense, dtype))
             probs = by_row(wide(ctx["probs"].dense, dtype), y) if "probs" in ctx else None
-            y = op("add", y, times(bias, probs) if probs else bias)
+            y = op("add", y, times(bias, probs) if probs is not None else bias)
 
         def backward(gradient: Value) -> Value:
             dy = _Operand(ctx, GRADIENT, gradient, dtype, splits)
@@ -49,9 +49,9 @@ class Linear(NamedTuple):
                 "weight", dw, [each for x in operands for each in _arrays(x)] if self.delays_wgrad else None
             )
             if splits and "bias" in ctx:
-                terms = wide(gradient.original or gradient.dense)
-                ctx.set_gradient("bias", splits.sums(times(terms, probs) if probs else terms))
-                if probs:
+                terms = wide(gradient.unquantized)
+                ctx.set_gradient("bias", splits.sums(times(terms, probs) if probs is not None else terms))
+                if probs is not None:
                     ctx.set_gradient("probs", reduce("sum", times(terms, bias), [1]))
             return Value(cast(_matmul(dy.rowwise, weight.columnwise, splits), dtype))
 
@@ -69,7 +69,7 @@ class _Operand:
 
     def __init__(self, ctx: OpContext, role: str, x: Value, dtype: DataType, splits: Splits | None) -> None:
         self._ctx, self._role, self._dense = ctx, role, x.to(dtype)
-        self._source = cast(x.original or x.dense, dtype)
+        self._source = cast(x.unquantized, dtype)
         self.rowwise: Operand = self._dense
         self.columnwise: Operand = transposed(self._dense)
         if (encoder := ctx.encoder(role, Value(self._source, interleave_size=x.interleave_size), splits)) is not None:
@@ -114,7 +114,7 @@ class Bias(NamedTuple):
             y = cast(op("add", y.source if is_rounded else wide(y), by_column(wide(bias), y)), dtype)
 
         def backward(gradient: Value) -> Value:
-            ctx.set_gradient("bias", reduce("sum", wide(gradient.original or gradient.dense), [0]))
+            ctx.set_gradient("bias", reduce("sum", wide(gradient.unquantized), [0]))
             return gradient
 
         return Value(y), backward

@@ -16,7 +16,7 @@ from fusion.distributed.sharding import PLAIN, LocalShape, LocalSpec, Sharding, 
 from fusion.ir import Graph, Output, Scalar, Tensor
 from fusion.ir.binding import bind
 from fusion.ir.evaluate import Evaluator
-from fusion.ir.generator import without_generator
+from fusion.ir.graph import without_generator
 from fusion.ir.passes.specialize import Specializer
 from fusion.ir.tensor import Input
 

@@ -19,7 +19,7 @@ from fusion.distributed.sharding import LocalSpec
 from fusion.ir import Graph, Scalar
 from fusion.ir.binding import common_device
 from fusion.ir.evaluate import Evaluator
-from fusion.ir.generator import count_draws
+from fusion.ir.graph import count_draws
 from fusion.runtime.caches import Bounded
 from fusion.runtime.executor import Executor
 from fusion.runtime.launcher import Launcher

@@ -54,7 +54,9 @@ class Timeline:
         self.returned = list(self._outputs())
         """None stands for an output of which this rank has no part."""
         self._sent = {each.source: each for each in partition.transfers if each.source is not None}
-        self._arrivals: dict[object, Transfer] = {each.result: each for each in partition.transfers if each.result}
+        self._arrivals: dict[object, Transfer] = {
+            each.result: each for each in partition.transfers if each.result is not None
+        }
         self._leaving = {*self._sent, *(x for x in self.returned if x is not None)}
         ends = [*self._sent, *(x for x in self.returned if x is not None), *self._writes.values()]
         whole = Graph((), tuple(map(Output, ends)))

@@ -14,7 +14,7 @@ from fusion.frontend.builder.execution.options import as_device
 from fusion.frontend.builder.validation.tolerances import allowance, coarsest_epsilon, perturbed, terms_added, widened
 from fusion.ir import Graph, Output
 from fusion.ir.binding import bind
-from fusion.ir.generator import without_generator
+from fusion.ir.graph import without_generator
 from fusion.runtime import Executor
 from fusion.runtime.aliasing import private_copy
 

@@ -19,7 +19,8 @@ from fusion.frontend.dynamo.options import Options
 from fusion.frontend.inlining import BODIES, EFFECTS, Body, Effect
 from fusion.ir import Graph, Scalar, Tensor, primitives
 from fusion.ir.arithmetic import Rewriter
-from fusion.ir.generator import GENERATOR, without_generator
+from fusion.ir.generator import GENERATOR
+from fusion.ir.graph import without_generator
 from fusion.ir.scalar import ZERO, as_index
 from fusion.ir.tensor import Matmul
 from fusion.runtime.stacking import stacked
@@ -78,7 +79,11 @@ def as_returned(
     if node.target is traced_op(node):
         return results[0] if isinstance(example(node), torch.Tensor) else results
     bases: Any = node.kwargs["_all_bases"]
-    return [*results, *[None] * (not results), *(written.get(base) or unchanged(base) for base in bases)]
+    return [
+        *results,
+        *[None] * (not results),
+        *(written[base] if base in written else unchanged(base) for base in bases),
+    ]
 
 
 def stack_before(user: Node, parts: list[Node]) -> Node:

@@ -237,7 +237,8 @@ class Imported:
     def _factor(self, node: Node) -> Input:
         """An operand of a product, as ATen would be given it. One that the last product has too is the same input."""
         last = next(reversed(self.factors.values()), [])
-        return next((x for x in last if same_view(self.inputs[x], node)), None) or self._input(node)
+        shared = next((x for x in last if same_view(self.inputs[x], node)), None)
+        return self._input(node) if shared is None else shared
 
     def _compute(self, node: Node, value: Tensor) -> None:
         """No two nodes share a value, as each may need memory of its own."""

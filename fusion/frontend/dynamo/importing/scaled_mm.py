@@ -114,7 +114,7 @@ def _plus_bias(traced: _Traced, product: Tensor, bias: Tensor | None) -> Tensor:
     """Tracing does not check a bias."""
     if bias is not None and traced.typical(bias.numel) != traced.typical(product.shape[1]):
         raise Unsupported("its bias is not one for each column")
-    return with_bias(product, bias and reshaped(bias, product.shape[1:]))
+    return with_bias(product, None if bias is None else reshaped(bias, product.shape[1:]))
 
 
 def _grouped_mm(

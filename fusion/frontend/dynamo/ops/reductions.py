@@ -39,7 +39,8 @@ def _dims(x: Tensor, dims: Dims) -> list[int]:
 def _reduce(name: str, x: Tensor, dims: list[int]) -> Tensor:
     if not dims:
         return x
-    return (sum_of_one_hot(x, dims) if name == "sum" else None) or primitives.reduce(name, x, dims)
+    shortcut = sum_of_one_hot(x, dims) if name == "sum" else None
+    return primitives.reduce(name, x, dims) if shortcut is None else shortcut
 
 
 def _finish(out: Result, x: Tensor) -> Tensor:

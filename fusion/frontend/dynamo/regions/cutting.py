@@ -13,8 +13,8 @@ from fusion.frontend.dynamo.importing.importer import Imported
 from fusion.frontend.dynamo.regions.placement import Placement
 from fusion.ir import Graph, Output, Scalar, Tensor, primitives
 from fusion.ir.arithmetic import symbols
-from fusion.ir.generator import GENERATOR, with_generator
-from fusion.ir.graph import topological
+from fusion.ir.generator import GENERATOR
+from fusion.ir.graph import topological, with_generator
 from fusion.ir.scalar import symbol
 from fusion.ir.tensor import Input, Operand, Random
 

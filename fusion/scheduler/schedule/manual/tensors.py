@@ -184,7 +184,8 @@ class ManualSchedule:
         """Checks it against the whole graph, and returns a copy with a placement for each tensor that needs one."""
         if graph.outputs != self._graph.outputs:
             raise ScheduleError("an output was added after scheduling began: add all the outputs first")
-        if unfit := next((x for x in graph.nodes if isinstance(x, InLibrary | Scan | Scatter)), None):
+        unfit = next((x for x in graph.nodes if isinstance(x, InLibrary | Scan | Scatter)), None)
+        if unfit is not None:
             raise ScheduleError(f"{op_name(unfit)} cannot be part of a manually scheduled kernel")
         return self._copy()._completed()
 
