@@ -1,13 +1,13 @@
 // Runs a grid, one cluster at a time, with a fiber for each thread.
 #include "accesses.h"
-#include "boxes.h"
+#include "tma.h"
 #include "cluster.h"
 #include "collectives.h"
-#include "matrices.h"
-#include "phases.h"
-#include "products.h"
-#include "registers.h"
-#include "stalls.h"
+#include "ldmatrix.h"
+#include "mbarrier.h"
+#include "wgmma.h"
+#include "setmaxnreg.h"
+#include "deadlocks.h"
 
 namespace emulator {
 namespace {

@@ -3,7 +3,7 @@
 #include <cstring>
 
 #include "cluster.h"
-#include "phases.h"
+#include "mbarrier.h"
 
 namespace emulator {
 

@@ -3,8 +3,8 @@
 #include <cstring>
 #include <map>
 
-#include "bulk.h"
-#include "phases.h"
+#include "async_proxy.h"
+#include "mbarrier.h"
 
 namespace emulator {
 

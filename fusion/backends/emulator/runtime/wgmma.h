@@ -5,7 +5,7 @@
 #include <map>
 #include <utility>
 
-#include "bulk.h"
+#include "async_proxy.h"
 #include "collectives.h"
 #include "hopper_machine.h"
 
