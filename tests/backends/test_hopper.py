@@ -9,7 +9,8 @@ from fusion.backends import emulator
 from fusion.backends.code import KernelCode, MapLayout
 from fusion.backends.cuda import nvrtc
 
-NAMES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "float"}
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+NAMES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "float", E4M3: "e4m3", E5M2: "e5m2"}
 HEADER = '#include "prelude.cuh"\n#include "matmul.cuh"\n'
 
 runtime = functools.cache(emulator.compile_runtime)
@@ -55,6 +56,12 @@ KERNEL({threads}, 1) {f"CLUSTER({cluster})" if cluster > 1 else ""} void probe({
     return KernelCode("probe", source, formats, (threads, 1, 1), cluster, shared_bytes, maps=maps)
 
 
+def unless(run):
+    """Defines the macro that plants a mistake. The mistake is an argument, so that one compilation serves all."""
+    choice = "(mistake == number ? wrong : right)" if run is run_on_emulator else "(right)"
+    return f"#define UNLESS(number, right, wrong) {choice}"
+
+
 def map_of(position, view, box, **options):
     """`box` is outermost first, as torch's shapes are."""
     size = view.itemsize
@@ -79,7 +86,7 @@ PIPELINE = """
   const auto as = shared<bf16>(0, STAGES * 8192), bs = shared<bf16>(32768, STAGES * 8192);
   const auto staging = shared<bf16>(65536, 8 * 1024);
   const auto full = shared<u64>(81920, STAGES), empty = shared<u64>(81920 + 8 * STAGES, STAGES);
-  const i32 rank = bx % 2, across = (n + 127) / 128, tiles = (m + 255) / 256 * across, steps = (k + 63) / 64;
+  const i32 rank = bx % 2, across = (n + 127) / 128, tiles = (m + 255) / 256 * across, k_tiles = (k + 63) / 64;
   if (tx == 0) {
     prefetch_tensor_map(a_map);
     for (int s = 0; s < STAGES; ++s)
@@ -94,13 +101,13 @@ PIPELINE = """
     if (UNLESS(5, true, false)) setmaxnreg_dec<40>();
     if (warp > 0 || !elect_one()) return;
     for (i32 tile = bx / 2; tile < tiles; tile += gridDim.x / 2)
-      for (i32 step = 0; step < steps; ++step, ++use) {
+      for (i32 k_tile = 0; k_tile < k_tiles; ++k_tile, ++use) {
         const i32 s = use % STAGES, top = tile / across * 256 + rank * 128, left = tile % across * 128;
         if (UNLESS(6, true, false)) mbarrier_wait(empty, s, use / STAGES % 2 ^ 1);
         mbarrier_arrive_expect_tx(full, s, UNLESS(7, 32768, 16384) + UNLESS(8, 0, 16));
-        tma_load(as, s * 8192, full, s, a_map, step * 64, top);
-        tma_load_multicast<3>(bs, s * 8192 + rank * 4096, full, s, b_map, step * 64, left + rank * 64);
-        tma_prefetch(a_map, step * 64 + 64, top);
+        tma_load(as, s * 8192, full, s, a_map, k_tile * 64, top);
+        tma_load_multicast<3>(bs, s * 8192 + rank * 4096, full, s, b_map, k_tile * 64, left + rank * 64);
+        tma_prefetch(a_map, k_tile * 64 + 64, top);
       }
     for (int s = 0; s < UNLESS(9, STAGES, 0); ++s, ++use) mbarrier_wait(empty, use % STAGES, use / STAGES % 2 ^ 1);
     return;
@@ -108,28 +115,29 @@ PIPELINE = """
   setmaxnreg_inc<232>();
   const auto release = [&](i32 use) { if (lane < 2) mbarrier_arrive_remote(empty, use % STAGES, lane); };
   for (i32 tile = bx / 2; tile < tiles; tile += gridDim.x / 2) {
-    Registers<float, 64> sums;
-    for (i32 step = 0; step < steps; ++step, ++use) {
+    Registers<float, 64> accumulator;
+    for (i32 k_tile = 0; k_tile < k_tiles; ++k_tile, ++use) {
       const i32 s = use % STAGES;
       if (UNLESS(10, true, warp != 6)) mbarrier_wait(full, s, use / STAGES % 2);
-      fence_operand(sums);
+      fence_operand(accumulator);
       if (UNLESS(11, true, false)) wgmma_fence();
 #pragma unroll
       for (int at = 0; at < 8; at += 2)
-        wgmma_ss<128, 0, 0, 128>(sums, 0, as, s * 1024 + (warp / 4 - 1) * 512 + at, bs, s * 1024 + at, step + at > 0);
+        wgmma_ss<128, 0, 0, 128>(accumulator, 0, as, s * 1024 + (warp / 4 - 1) * 512 + at, bs, s * 1024 + at,
+                                 k_tile + at > 0);
       wgmma_commit();
       if (UNLESS(12, true, false)) wgmma_wait<1>();
-      if (step > 0) release(use - 1);
+      if (k_tile > 0) release(use - 1);
     }
-    if (UNLESS(13, false, true)) sums.set(0, 1.0f);
+    if (UNLESS(13, false, true)) accumulator.set(0, 1.0f);
     wgmma_wait<0>();
-    fence_operand(sums);
+    fence_operand(accumulator);
     release(use - 1);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       Registers<float, 32> fragment;
 #pragma unroll
-      for (int i = 0; i < 32; ++i) fragment.set(i, sums.get(half * 32 + i));
+      for (int i = 0; i < 32; ++i) fragment.set(i, accumulator.get(half * 32 + i));
       if (elect_one() && UNLESS(14, true, false)) tma_store_wait<0>();
       if (UNLESS(15, true, false)) sync_warp();
       store_fragment<false>(staging, (warp - 4) * 1024, fragment, lane);
@@ -152,29 +160,26 @@ PIPELINE_MISTAKES = {
     4: r"\(a_map\) before griddepcontrol_wait",
     5: "start with 168 registers take 128 more than they give up",
     6: "one too many|race",
-    7: "race .* the product .* the load|deadlock|one too many",
+    7: "race .* the wgmma .* the TMA load|deadlock|one too many",
     8: "(?s)deadlock:.* lacks 0 of 1 arrivals, and 16 bytes",
     9: "remote arrival.* has exited|has exited .* remote arrival",
-    10: "race .* the product .* the load .* no mbarrier_wait",
+    10: "race .* the wgmma .* the TMA load .* no mbarrier_wait",
     11: "no wgmma_fence",
-    12: "race .* the load .* the product .* no wgmma_commit and wgmma_wait",
+    12: "race .* the TMA load .* the wgmma .* no wgmma_commit and wgmma_wait",
     13: "overwritten before the wgmma_wait",
-    14: "race .* this write may overlap the store .* tma_store_wait",
-    15: "race .* this write may overlap the store",
-    16: "race .* the store .* no fence_proxy_async",
-    17: "race .* the store .* wrote, with no barrier",
-    18: "race .* this write may overlap the store",
-    19: "has exited with no tma_store_commit and tma_store_wait since the store",
+    14: "race .* this write may overlap the TMA store .* tma_store_wait",
+    15: "race .* this write may overlap the TMA store",
+    16: "race .* the TMA store .* no fence_proxy_async",
+    17: "race .* the TMA store .* wrote, with no barrier",
+    18: "race .* this write may overlap the TMA store",
+    19: "has exited with no tma_store_commit and tma_store_wait since the TMA store",
 }
 
 
 def run_pipeline(run, m, n, k, mistake=0):
-    # The mistake is an argument, so that one compilation serves all.
     tensors = "Global<const bf16> a, Global<const bf16> b, Global<bf16> c"
     parameters = f"{tensors}, i32 m, i32 n, i32 k, i32 mistake, TENSOR_MAP a_map, TENSOR_MAP b_map, TENSOR_MAP c_map"
-    choice = "(mistake == number ? wrong : right)" if run is run_on_emulator else "(right)"
-    preamble = f"#define UNLESS(number, right, wrong) {choice}"
-    code = make_code(parameters, PIPELINE, threads=384, cluster=2, shared_bytes=82048, preamble=preamble)
+    code = make_code(parameters, PIPELINE, threads=384, cluster=2, shared_bytes=82048, preamble=unless(run))
     a, b = random(m, k, dtype=torch.bfloat16), random(n + 1, k, dtype=torch.bfloat16)
     c = poisoned(m + 1, n // 8 * 8 + 8, dtype=torch.bfloat16)
     maps = [map_of(0, a, (128, 64)), map_of(1, b[1:], (64, 64)), map_of(2, c[:m, :n], (16, 64))]
@@ -193,3 +198,97 @@ def test_pipeline(run, m, n, k):
 def test_mistake_in_a_pipeline_traps(mistake):
     with pytest.raises(emulator.Trap, match=PIPELINE_MISTAKES[mistake]):
         run_pipeline(run_on_emulator, 256, 256, 256, mistake)
+
+
+# wgmma with A in registers: one warpgroup multiplies 64 x K by K x N, where K is four MMAs long.
+
+REGISTER_OPERAND = """
+  constexpr int PER_WORD = 4 / sizeof(A), K = 32 * PER_WORD;
+  const auto bs = shared<B>(0, N * K);
+  const auto full = shared<u64>(32768, 1);
+  if (tx == 0) mbarrier_init(full, 0, 1), fence_mbarrier_init();
+  barrier();
+  griddepcontrol_wait();
+  if (tx == 0) {
+    mbarrier_arrive_expect_tx(full, 0, N * 128);
+    if (ATOM_WIDTH == 0) tma_load(bs, 0, full, 0, b_map, 0, 0);
+    else for (int column = 0; column < N; column += ATOM_WIDTH) tma_load(bs, column * K, full, 0, b_map, column, 0);
+  }
+  const i32 top = warp * 16 + lane / 4;
+  Registers<A, 16 * PER_WORD> fragments;
+#pragma unroll
+  for (int i = 0; i < 16 * PER_WORD; ++i) {
+    const int word = i / PER_WORD, k = (word / 2 * 4 + lane % 4) * PER_WORD + i % PER_WORD;
+    fragments.set(i, a[(top + word % 2 * 8) * K + k]);
+  }
+  Registers<float, N / 2> accumulator;
+#pragma unroll
+  for (int i = 0; i < N / 2; ++i) accumulator.set(i, 7.0f);
+  mbarrier_wait(full, 0, 0);
+  fence_operand(fragments);
+  fence_operand(accumulator);
+  if (UNLESS(1, true, false)) wgmma_fence();
+  if (UNLESS(2, false, tx == 77)) fragments.words[5] ^= 1;
+#pragma unroll
+  for (int mma = 0; mma < 4; ++mma) {
+    const int a_at = mma * 4 * PER_WORD + UNLESS(3, 0, 2), b_vector = ATOM_WIDTH ? mma * 2 * ATOM_WIDTH : mma * 2;
+    wgmma_rs<N, ATOM_WIDTH, 128>(accumulator, 0, fragments, a_at, bs, b_vector, mma > 0);
+    wgmma_commit();
+  }
+  wgmma_wait<1>();
+  fragments.words[UNLESS(4, 11, 12)] ^= 1;
+  wgmma_wait<0>();
+  fence_operand(accumulator);
+#pragma unroll
+  for (int i = 0; i < N / 2; ++i) c[(top + i / 2 % 2 * 8) * N + i / 4 * 8 + lane % 4 * 2 + i % 2] = accumulator.get(i);
+"""
+
+REGISTER_OPERAND_MISTAKES = {
+    1: "reads A from registers with no wgmma_fence",
+    2: "reads A from registers with no wgmma_fence since they were written",
+    3: "register index 2 is misaligned",
+    4: "A registers of the wgmma .* were overwritten before the wgmma_wait",
+}
+
+
+def run_register_operand(run, a_type, b_type, n, atom_width, mistake=0):
+    """With an `atom_width`, B is transposed: it is contiguous along N, in boxes of that many columns."""
+    k = 128 // a_type.itemsize
+    preamble = f"""{unless(run)}
+using A = {NAMES[a_type]};
+using B = {NAMES[b_type]};
+constexpr int N = {n}, ATOM_WIDTH = {atom_width};"""
+    parameters = "Global<const A> a, Global<const B> b, Global<float> c, i32 mistake, TENSOR_MAP b_map"
+    code = make_code(parameters, REGISTER_OPERAND, threads=128, preamble=preamble)
+    # Each type holds these exactly, and sums of them are exact even in the FP8 instruction's narrow accumulator.
+    generator = torch.Generator().manual_seed(n)
+    a, b = (torch.randint(-4, 5, shape, generator=generator).float() for shape in ((64, k), (k, n)))
+    stored, c = (b if atom_width else b.T).contiguous().to(b_type), poisoned(64, n)
+    b_map = map_of(1, stored, (k, atom_width) if atom_width else (n, k))
+    run(code, 1, [a.to(a_type), stored, c, mistake], [b_map])
+    return c, a @ b
+
+
+@pytest.mark.parametrize(
+    ("a_type", "b_type", "n", "atom_width"),
+    [
+        (torch.bfloat16, torch.bfloat16, 48, 0),
+        (torch.bfloat16, torch.bfloat16, 128, 64),
+        (torch.float16, torch.float16, 256, 0),
+        (torch.float16, torch.float16, 96, 32),
+        (torch.float32, torch.float32, 8, 0),
+        (E4M3, E4M3, 16, 0),
+        (E4M3, E5M2, 32, 0),
+        (E5M2, E4M3, 64, 0),
+        (E5M2, E5M2, 80, 0),
+    ],
+    ids=lambda value: NAMES.get(value),
+)
+def test_wgmma_with_a_in_registers(run, a_type, b_type, n, atom_width):
+    torch.testing.assert_close(*run_register_operand(run, a_type, b_type, n, atom_width), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("mistake", REGISTER_OPERAND_MISTAKES)
+def test_mistake_with_a_in_registers_traps(mistake):
+    with pytest.raises(emulator.Trap, match=REGISTER_OPERAND_MISTAKES[mistake]):
+        run_register_operand(run_on_emulator, torch.bfloat16, torch.bfloat16, 48, 0, mistake)

@@ -1,7 +1,7 @@
-// The inline PTX that matrix products need of sm_90a. Each name here has a twin in the emulator's file of the same name.
+// The inline PTX of sm_90a that tensor-core kernels use. Each function has a twin in the emulator's hopper.cuh.
 //
-// Offsets into shared memory count elements. A box lies there row after row, and its rows of 32, 64 or 128 bytes are
-// swizzled: bits 7 and up of an address flip as many bits from 4 up as stay within the row. Longer rows are not.
+// Offsets into shared memory count elements. A TMA box lies there row after row. Rows of 32, 64 or 128 bytes are swizzled:
+// address bits 7 and up are XORed into bits 4 and up, as many as stay within the row. Longer rows are not swizzled.
 #pragma once
 #include <hardware.cuh>
 
@@ -17,7 +17,7 @@ template <class T> INLINE u32 shared_address(Shared<T> array, int offset) {
 
 // Threads
 
-// True in the first lane alone. The whole warp must ask.
+// True in one lane of the warp. All lanes must call it.
 INLINE bool elect_one() {
   u32 chosen;
   asm volatile("{ .reg .pred chosen; elect.sync _|chosen, 0xffffffff; selp.b32 %0, 1, 0, chosen; }" : "=r"(chosen));
@@ -26,12 +26,12 @@ INLINE bool elect_one() {
 
 INLINE void sync_warp() { __syncwarp(); }
 
-// A loop that never repeats. It keeps ptxas from starting later work early, or that of a rare branch at all.
+// Keeps ptxas from hoisting later instructions above this point, or out of a rare branch. It is a loop that never repeats.
 INLINE void scheduling_fence() {
   asm volatile("{ .reg .pred repeats; again: setp.ne.u32 repeats, %0, 0; @repeats nanosleep.u32 0; @repeats bra.uni again; }" ::"r"(hidden_zero()));
 }
 
-// The word, in a form that ptxas cannot know before this point.
+// Returns `word`, but so that ptxas cannot start to compute with it before this point.
 INLINE u32 hidden(u32 word) {
   u32 time;
   asm volatile("mov.u32 %0, %%clock;" : "=r"(time)::"memory");
@@ -40,14 +40,15 @@ INLINE u32 hidden(u32 word) {
 
 INLINE void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
 
-// A whole warpgroup gives up registers, or takes those that another has given up.
+// Sets the registers of each thread of a warpgroup to COUNT. An increase waits until another warpgroup has freed enough.
 template <int COUNT> INLINE void setmaxnreg_dec() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 template <int COUNT> INLINE void setmaxnreg_inc() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
-// The kernel may start while the one before it ends. It touches no global memory until this returns.
+// Programmatic dependent launch: a kernel may start before the previous one has ended, so it must touch no global memory
+// until this returns. It then lets the next kernel start in turn.
 INLINE void griddepcontrol_wait() { asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory"); }
 
-// Barriers in shared memory. A phase ends once all its arrivals, and all the bytes that they announced, have come.
+// mbarriers. A phase completes once all its arrivals have come, and all the bytes that they said to expect.
 
 INLINE void mbarrier_init(Shared<u64> barriers, int at, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barriers, at)), "r"(arrivals) : "memory");
@@ -69,13 +70,13 @@ INLINE void mbarrier_arrive_expect_tx(Shared<u64> barriers, int at, int bytes) {
                : "memory");
 }
 
-// Waits until the current phase has another parity. Phases count from 0, so at first parity 1 does not wait.
+// Waits for the phase of this parity to complete. Phases count from 0, and on a new barrier parity 1 does not wait.
 INLINE void mbarrier_wait(Shared<u64> barriers, int at, int parity) {
   asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }"
                ::"r"(shared_address(barriers, at)), "r"(parity) : "memory");
 }
 
-// Starts to copy one word. The thread's next `cp_async_mbarrier_arrive` arrives once it has come.
+// Starts to copy one word. The thread's next `cp_async_mbarrier_arrive` arrives when the copy is complete.
 template <class T, class Index> INLINE void cp_async_word(Shared<T> target, int offset, const T* source, Index from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(target, offset)), "l"(source + from) : "memory");
 }
@@ -84,7 +85,7 @@ INLINE void cp_async_mbarrier_arrive(Shared<u64> barriers, int at) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(barriers, at)) : "memory");
 }
 
-// The tensor memory accelerator. A box has one coordinate for each dim of its map, innermost first. What lies outside the
+// TMA. The corner of a box has one coordinate for each dim of its tensor map, innermost first. What lies outside the
 // tensor is loaded as zeros, counts towards the barrier's bytes, and is not stored.
 
 #define BOX_1D "{%0}"
@@ -102,12 +103,13 @@ INLINE void cp_async_mbarrier_arrive(Shared<u64> barriers, int at) {
 
 INLINE void prefetch_tensor_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
+// Copies a tensor map to shared memory, where `tensormap.replace` can edit it.
 INLINE void draft_map(Shared<u64> draft, const TensorMap& map) {
 #pragma unroll
   for (int i = 0; i < 16; ++i) draft[i] = map.opaque[i];
 }
 
-// Copies a draft to global memory. Once it returns, this thread may use that map.
+// Copies an edited tensor map to the 128 bytes of global memory at `first`. This thread may then use it for TMA.
 INLINE void publish_map(u64& first, Shared<u64> draft) {
 #pragma unroll
   for (int i = 0; i < 16; ++i) (&first)[i] = draft[i];
@@ -115,7 +117,7 @@ INLINE void publish_map(u64& first, Shared<u64> draft) {
                : "memory");
 }
 
-// Writes a map of two dims that is like `map`, but for a dense matrix with rows of `length`.
+// Writes a copy of a 2-D tensor map that addresses the dense matrix at `source + offset`, whose rows have `length` elements.
 template <class T, class Index>
 INLINE void store_packed_tensor_map(u64& first, Shared<u64> draft, const TensorMap& map, const T* source, Index offset, Index length) {
   draft_map(draft, map);
@@ -126,7 +128,7 @@ INLINE void store_packed_tensor_map(u64& first, Shared<u64> draft, const TensorM
   publish_map(first, draft);
 }
 
-// Writes a map that is like `map`, but whose dim DIM ends at `extent`. Loads give zeros beyond that.
+// Writes a copy of a tensor map whose dim DIM ends at `extent`, so that loads give zeros beyond it.
 template <int DIM, class Index> INLINE void store_cropped_tensor_map(u64& first, Shared<u64> draft, const TensorMap& map, Index extent) {
   draft_map(draft, map);
   asm volatile("tensormap.replace.tile.global_dim.shared::cta.b1024.b32 [%0], %1, %2;"
@@ -146,14 +148,14 @@ INLINE void tma_load(Shared<T> target, int offset, Shared<u64> barriers, int at,
          "r"(shared_address(target, offset)), "r"(shared_address(barriers, at)))
 }
 
-// Loads to the same place, and tells the same barrier, in each block of the cluster whose bit is set.
+// Loads the box into each block of the cluster whose bit is set in BLOCKS, at the same offset and on the same barrier.
 template <int BLOCKS, class T, class... Index>
 INLINE void tma_load_multicast(Shared<T> target, int offset, Shared<u64> barriers, int at, const TensorMap& map, Index... corner) {
   ON_BOX("cp.async.bulk.tensor.", ".shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%6], ",
          ", [%7], %8", "r"(shared_address(target, offset)), "r"(shared_address(barriers, at)), "h"(u16(BLOCKS)))
 }
 
-// Each thread that wrote the source must have called `fence_proxy_async` since.
+// Each thread that wrote part of the source must have called `fence_proxy_async` after its writes.
 template <class T, class... Index> INLINE void tma_store(Shared<T> source, int offset, const TensorMap& map, Index... corner) {
   ON_BOX("cp.async.bulk.tensor.", ".global.shared::cta.bulk_group ", ", [%6]", "r"(shared_address(source, offset)))
 }
@@ -161,59 +163,74 @@ template <class T, class... Index> INLINE void tma_store(Shared<T> source, int o
 INLINE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 INLINE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
-// Waits until all but this thread's latest PENDING groups of stores have read their sources.
+// Waits until all but this thread's latest PENDING commit groups of TMA stores have read their sources.
 template <int PENDING> INLINE void tma_store_wait() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory"); }
 
-// Four words, to an aligned place in the shared memory of any block of the cluster.
+// Stores four words at a 16-byte boundary in the shared memory of any block of the cluster.
 template <class T> INLINE void store_words_in_block(Shared<T> target, int offset, int block_rank, const u32* words) {
   asm volatile("st.shared::cluster.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(remote_address(target + offset, block_rank)),
                "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
 }
 
-// A warp moves four 8 x 8 matrices of 16-bit elements. Lane `8 * m + r` names row `r` of matrix `m`, and word `m` of lane
-// `4 * r + p` is pair `p` of that row, or if the matrices are turned, of column `r`.
+// A warp moves four 8 x 8 matrices of 16-bit elements. Lane `8 * m + r` gives the address of row `r` of matrix `m`. Word `m`
+// of lane `4 * r + p` is pair `p` of that row, or if the matrices are TRANSPOSED, of column `r`.
 
-template <bool TRANSPOSED> struct Turn { static constexpr char FLAG[] = ""; };
-template <> struct Turn<true> { static constexpr char FLAG[] = ".trans"; };
+template <bool TRANSPOSED> struct Transpose { static constexpr char FLAG[] = ""; };
+template <> struct Transpose<true> { static constexpr char FLAG[] = ".trans"; };
 
 template <bool TRANSPOSED, class T> INLINE void stmatrix(Shared<T> target, int offset, const u32* words) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4%5.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(target, offset)),
-               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "C"(Turn<TRANSPOSED>::FLAG) : "memory");
+               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "C"(Transpose<TRANSPOSED>::FLAG) : "memory");
 }
 
 template <bool TRANSPOSED, class T> INLINE void ldmatrix(u32* words, Shared<T> source, int offset) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4%5.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-               : "r"(shared_address(source, offset)), "C"(Turn<TRANSPOSED>::FLAG) : "memory");
+               : "r"(shared_address(source, offset)), "C"(Transpose<TRANSPOSED>::FLAG) : "memory");
 }
 
 // Tensor cores. A whole warpgroup calls each of these.
 
-// An operand has swizzled rows, in groups of 8. With a STRIP of 0 they have ROW_BYTES, along K. Otherwise it is transposed:
-// a row has STRIP elements along M or N, and the next strip follows after 64 rows. Its start counts vectors of 16 bytes, as
-// the instruction does, so that one addition leads from one product's to the next's.
-template <int STRIP, int ROW_BYTES, class T> INLINE u64 matrix_descriptor(Shared<T> tile, int vector) {
-  constexpr u32 ROW = STRIP ? STRIP * sizeof(T) : ROW_BYTES, SWIZZLE = ROW == 128 ? 1 : ROW == 64 ? 2 : 3;
+// The descriptor of an operand in shared memory, whose rows are swizzled in atoms of 8.
+// - With an ATOM_WIDTH of 0, the operand is K-major: a row is ROW_BYTES along K.
+// - Otherwise it is transposed (MN-major): a row is ATOM_WIDTH elements along M or N, and the next ATOM_WIDTH elements
+//   start 64 rows later.
+// `vector` is the operand's start in units of 16 bytes, as in the descriptor, so that one addition steps to the next MMA's.
+template <int ATOM_WIDTH, int ROW_BYTES, class T> INLINE u64 matrix_descriptor(Shared<T> tile, int vector) {
+  constexpr u32 ROW = ATOM_WIDTH ? ATOM_WIDTH * sizeof(T) : ROW_BYTES, SWIZZLE = ROW == 128 ? 1 : ROW == 64 ? 2 : 3;
   const u32 start = (shared_address(tile, 0) & 0x3ffff) / 16 + vector;
-  return (start + ((STRIP ? 64 * ROW / 16 : 1) << 16)) | u64(8 * ROW / 16) << 32 | u64(SWIZZLE) << 62;
+  return (start + ((ATOM_WIDTH ? 64 * ROW / 16 : 1) << 16)) | u64(8 * ROW / 16) << 32 | u64(SWIZZLE) << 62;
 }
 
-// Starts to multiply 64 x K by K x N, where K takes 32 bytes. Warp `w` gets rows from `16 * w`, and of those, register
-// `at + 4 * j + 2 * h + e` of a lane gets row `lane / 4 + 8 * h`, column `8 * j + 2 * (lane % 4) + e`.
-template <int N, int A_STRIP, int B_STRIP, int ROW_BYTES, class A, class B, int SIZE>
-INLINE void wgmma_ss(Registers<float, SIZE>& sums, int at, Shared<A> a, int a_vector, Shared<B> b, int b_vector, bool adds) {
-  Wgmma<N>::template issue<Operands<A, B>, Transposes<sizeof(A), A_STRIP != 0, B_STRIP != 0>>(
-      sums.words + at, matrix_descriptor<A_STRIP, ROW_BYTES>(a, a_vector), matrix_descriptor<B_STRIP, ROW_BYTES>(b, b_vector), adds);
+// Starts an MMA of 64 x K by K x N, where K spans 32 bytes, with both operands in shared memory. It adds to the
+// accumulator if `accumulate`, and else overwrites it. Warp `w` has the 16 rows from `16 * w`. Of those, a lane's register
+// `at + 4 * j + 2 * h + e` holds row `lane / 4 + 8 * h`, column `8 * j + 2 * (lane % 4) + e`.
+template <int N, int A_ATOM_WIDTH, int B_ATOM_WIDTH, int ROW_BYTES, class A, class B, int SIZE>
+INLINE void wgmma_ss(Registers<float, SIZE>& accumulator, int at, Shared<A> a, int a_vector, Shared<B> b, int b_vector,
+                     bool accumulate) {
+  Wgmma<N>::template ss<Operands<A, B>, Transposes<sizeof(A), A_ATOM_WIDTH != 0, B_ATOM_WIDTH != 0>>(
+      accumulator.words + at, matrix_descriptor<A_ATOM_WIDTH, ROW_BYTES>(a, a_vector),
+      matrix_descriptor<B_ATOM_WIDTH, ROW_BYTES>(b, b_vector), accumulate);
 }
 
-// Keeps the compiler from moving a use of the registers across this point.
-template <int SIZE> INLINE void fence_operand(Registers<float, SIZE>& sums) {
+// Like `wgmma_ss`, with A in the four words from element `a_at`. Word `2 * j + h` of a lane holds row `lane / 4 + 8 * h` of
+// its warp's 16, and the 4 bytes along K from `16 * j + 4 * (lane % 4)`. So for a 16-bit type, 8 elements of an accumulator
+// are an A fragment once they are rounded. The words are written before `wgmma_fence`, and not again until `wgmma_wait`.
+template <int N, int B_ATOM_WIDTH, int ROW_BYTES, class A, int A_SIZE, class B, int SIZE>
+INLINE void wgmma_rs(Registers<float, SIZE>& accumulator, int at, const Registers<A, A_SIZE>& a, int a_at, Shared<B> b,
+                     int b_vector, bool accumulate) {
+  Wgmma<N>::template rs<Operands<A, B>, Transposes<sizeof(A), B_ATOM_WIDTH != 0>>(
+      accumulator.words + at, a.words + a_at * int(sizeof(A)) / 4, matrix_descriptor<B_ATOM_WIDTH, ROW_BYTES>(b, b_vector), accumulate);
+}
+
+// Keeps the compiler from moving a read or a write of the registers across this point.
+template <class T, int SIZE> INLINE void fence_operand(Registers<T, SIZE>& registers) {
 #pragma unroll
-  for (int i = 0; i < SIZE; ++i) asm volatile("" : "+r"(sums.words[i]) :: "memory");
+  for (int w = 0; w < Registers<T, SIZE>::WORDS; ++w) asm volatile("" : "+r"(registers.words[w]) :: "memory");
 }
 
 INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-// Waits until all but the latest PENDING groups have read their operands and written their sums.
+// Waits until all but the latest PENDING commit groups have read their operands and written their accumulators.
 template <int PENDING> INLINE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }

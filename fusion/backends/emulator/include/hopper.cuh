@@ -12,7 +12,7 @@ namespace emulator {
 
 inline const Hopper& hopper() { return *machine->hopper; }
 
-// Notes the caller's line for functions that end in a pack, and so can have no default argument.
+// An offset that also records the caller's line. A function that ends in a parameter pack can have no default argument for it.
 struct Offset {
   i64 value;
   int line;
@@ -37,6 +37,22 @@ constexpr OperandType operand_type = is_same<T, bf16>   ? OperandType::bf16
                                      : is_same<T, e5m2> ? OperandType::e5m2
                                                         : OperandType::tf32;
 
+template <int ATOM_WIDTH, int ROW_BYTES, class T> inline Descriptor descriptor(Shared<T> tile, int vector) {
+  static_assert(sizeof(T) == 2 || !ATOM_WIDTH, "only 16-bit operands can be transposed");
+  return {{tile.array, vector * int(16 / sizeof(T))}, ATOM_WIDTH, ROW_BYTES};
+}
+
+template <int N, class A, class B, int SIZE>
+inline void issue_wgmma(Registers<float, SIZE>& accumulator, int at, const u32* a_fragment, const Descriptor& a,
+                        const Descriptor& b, bool accumulate, int line) {
+  static_assert(N == 8 || (N >= 16 && N <= 256 && N % 16 == 0), "wgmma.cuh has no instruction for this N");
+  static_assert((is_same<A, B> && is_one_of<A, bf16, f16, float>) || (is_one_of<A, e4m3, e5m2> && is_one_of<B, e4m3, e5m2>),
+                "wgmma.cuh has no instruction for these types");
+  check_registers(at, 4, SIZE);
+  check_registers(at + N / 2 - 4, 4, SIZE);
+  hopper().wgmma({N, operand_type<A>, operand_type<B>, a_fragment, a, b, accumulate, accumulator.words + at}, line);
+}
+
 }  // namespace emulator
 
 // Threads
@@ -51,7 +67,7 @@ inline void scheduling_fence() {}
 inline u32 hidden(u32 word) { return word; }
 inline void griddepcontrol_wait() { emulator::hopper().griddepcontrol_wait(); }
 
-// Barriers in shared memory
+// mbarriers
 
 inline void mbarrier_init(Shared<u64> barriers, int at, int arrivals) {
   emulator::hopper().mbarrier_init({barriers.array, at}, arrivals);
@@ -81,7 +97,7 @@ template <class T, class Source> inline void cp_async_word(Shared<T> target, int
 
 inline void cp_async_mbarrier_arrive(Shared<u64> barriers, int at, int line = __builtin_LINE()) { mbarrier_arrive(barriers, at, line); }
 
-// The tensor memory accelerator
+// TMA
 
 inline void prefetch_tensor_map(const TensorMap&) {}
 
@@ -112,7 +128,7 @@ template <class... Index> inline void tma_prefetch(const TensorMap& map, Index..
 
 template <int BLOCKS, class T, class... Index>
 inline void tma_load_multicast(Shared<T> target, emulator::Offset offset, Shared<u64> barriers, int at, const TensorMap& map,
-                          Index... corner) {
+                               Index... corner) {
   emulator::hopper().tma_load({target.array, offset.value}, {barriers.array, at}, emulator::box_at(map, corner...), BLOCKS,
                               offset.line);
 }
@@ -137,7 +153,7 @@ inline void store_words_in_block(Shared<T> target, int offset, int block_rank, c
   __builtin_memcpy(emulator::machine->remote_address(target.array, offset, 16 / sizeof(T), block_rank, line), words, 16);
 }
 
-// Matrices of 8 x 8
+// stmatrix and ldmatrix
 
 template <bool TRANSPOSED, class T>
 inline void stmatrix(Shared<T> target, int offset, const u32* words, int line = __builtin_LINE()) {
@@ -150,23 +166,27 @@ template <bool TRANSPOSED, class T> inline void ldmatrix(u32* words, Shared<T> s
 
 // Tensor cores
 
-template <int N, int A_STRIP, int B_STRIP, int ROW_BYTES, class A, class B, int SIZE>
-inline void wgmma_ss(Registers<float, SIZE>& sums, int at, Shared<A> a, int a_vector, Shared<B> b, int b_vector, bool adds,
-                     int line = __builtin_LINE()) {
-  using emulator::operand_type;
-  static_assert(N == 8 || (N >= 16 && N <= 256 && N % 16 == 0), "wgmma.cuh has no product of this width");
-  static_assert((is_same<A, B> && is_one_of<A, bf16, f16, float>) || (is_one_of<A, e4m3, e5m2> && is_one_of<B, e4m3, e5m2>),
-                "wgmma.cuh has no product of these types");
-  static_assert(sizeof(A) == 2 || !(A_STRIP || B_STRIP), "only 16-bit operands can be transposed");
-  check_registers(at, 4, SIZE);
-  check_registers(at + N / 2 - 4, 4, SIZE);
-  const int a_offset = a_vector * int(16 / sizeof(A)), b_offset = b_vector * int(16 / sizeof(B));
-  const emulator::Operand left = {{a.array, a_offset}, operand_type<A>, A_STRIP, ROW_BYTES};
-  const emulator::Operand right = {{b.array, b_offset}, operand_type<B>, B_STRIP, ROW_BYTES};
-  emulator::hopper().multiply({N, left, right, adds, sums.words + at}, line);
+template <int N, int A_ATOM_WIDTH, int B_ATOM_WIDTH, int ROW_BYTES, class A, class B, int SIZE>
+inline void wgmma_ss(Registers<float, SIZE>& accumulator, int at, Shared<A> a, int a_vector, Shared<B> b, int b_vector,
+                     bool accumulate, int line = __builtin_LINE()) {
+  using namespace emulator;
+  issue_wgmma<N, A, B>(accumulator, at, nullptr, descriptor<A_ATOM_WIDTH, ROW_BYTES>(a, a_vector),
+                       descriptor<B_ATOM_WIDTH, ROW_BYTES>(b, b_vector), accumulate, line);
 }
 
-template <int SIZE> inline void fence_operand(Registers<float, SIZE>&) {}
+template <int N, int B_ATOM_WIDTH, int ROW_BYTES, class A, int A_SIZE, class B, int SIZE>
+inline void wgmma_rs(Registers<float, SIZE>& accumulator, int at, const Registers<A, A_SIZE>& a, int a_at, Shared<B> b,
+                     int b_vector, bool accumulate, int line = __builtin_LINE()) {
+  using namespace emulator;
+  check_registers(a_at, 16 / sizeof(A), A_SIZE);
+  issue_wgmma<N, A, B>(accumulator, at, a.words + a_at * sizeof(A) / 4, {}, descriptor<B_ATOM_WIDTH, ROW_BYTES>(b, b_vector),
+                       accumulate, line);
+}
+
+// The runtime looks at a thread's registers in its stack, so the host's compiler must have put them there by now.
+template <class T, int SIZE> inline void fence_operand(Registers<T, SIZE>& registers) {
+  asm volatile("" ::"r"(registers.words) : "memory");
+}
 
 inline void wgmma_fence(int line = __builtin_LINE()) { emulator::hopper().wgmma_fence(line); }
 inline void wgmma_commit(int line = __builtin_LINE()) { emulator::hopper().wgmma_commit(line); }

@@ -6,7 +6,7 @@ namespace emulator {
 
 constexpr int MAX_RANK = 5;
 
-// tensor_maps.py fills this, and has checked it.
+// The emulator's CUtensorMap. tensor_maps.py checks it and fills it in.
 struct TensorMap {
   const char* name;
   u8* address;
@@ -16,11 +16,13 @@ struct TensorMap {
   int box[MAX_RANK];
 };
 
+// The part of a tensor that one TMA instruction moves.
 struct Box {
   const TensorMap& map;
   int rank, corner[MAX_RANK];
 };
 
+// An element of an array in shared memory.
 struct Place {
   SharedArray array;
   i64 offset;
@@ -28,22 +30,26 @@ struct Place {
 
 enum class OperandType { bf16, f16, tf32, e4m3, e5m2 };
 
-struct Operand {
+// An operand of wgmma in shared memory, laid out as `matrix_descriptor` describes.
+struct Descriptor {
   Place start;
-  OperandType type;
-  int strip, row_bytes;
+  int atom_width, row_bytes;
 };
 
-struct Product {
-  int columns;
-  Operand a, b;
-  bool adds;
-  u32* sums;
+// One thread's view of one wgmma.
+struct Mma {
+  int n;
+  OperandType a_type, b_type;
+  const u32* a_fragment;  // Null if A is in shared memory.
+  Descriptor a, b;
+  bool accumulate;
+  u32* accumulator;
 };
 
-// In place of a block's rank, or of a set of blocks.
+// Stands for the running thread's own block, where a block's rank or a multicast mask is expected.
 constexpr int OWN_BLOCK = -0x7fffffff;
 
+// The runtime's functions behind those of hopper.cuh. `line` is the caller's source line, for messages.
 struct Hopper {
   bool (*elect_one)(int line);
   void (*sync_warp)(int line);
@@ -62,10 +68,10 @@ struct Hopper {
   void (*tma_store_commit)();
   void (*tma_store_wait)(int pending);
 
-  void (*move_matrices)(const Place& row, u32* words, bool turned, Access access, int line);
+  void (*move_matrices)(const Place& row, u32* words, bool transposed, Access access, int line);
 
   void (*wgmma_fence)(int line);
-  void (*multiply)(const Product& product, int line);
+  void (*wgmma)(const Mma& mma, int line);
   void (*wgmma_commit)(int line);
   void (*wgmma_wait)(int pending, int line);
 };

@@ -1,13 +1,13 @@
 // Runs a grid, one cluster at a time, with a fiber for each thread.
 #include "accesses.h"
-#include "tma.h"
 #include "cluster.h"
 #include "collectives.h"
+#include "deadlocks.h"
 #include "ldmatrix.h"
 #include "mbarrier.h"
-#include "wgmma.h"
 #include "setmaxnreg.h"
-#include "deadlocks.h"
+#include "tma.h"
+#include "wgmma.h"
 
 namespace emulator {
 namespace {
@@ -16,7 +16,7 @@ constexpr Hopper HOPPER = {
     elect_one, sync_warp, set_registers, griddepcontrol_wait,
     mbarrier_init, fence_mbarrier_init, mbarrier_arrive, mbarrier_wait,
     check_box, tma_load, tma_store, fence_proxy_async, tma_store_commit, tma_store_wait,
-    move_matrices, wgmma_fence, multiply, wgmma_commit, wgmma_wait};
+    move_matrices, wgmma_fence, wgmma, wgmma_commit, wgmma_wait};
 
 void thread_main() {
   launch.entry(&machine, launch.arguments);

@@ -9,7 +9,7 @@
 
 namespace emulator {
 
-inline void move_matrices(const Place& row, u32* words, bool turned, Access access, int line) {
+inline void move_matrices(const Place& row, u32* words, bool transposed, Access access, int line) {
   struct Lane { u8 *row, *words; };
   const char* const name = access == Access::write ? "stmatrix" : "ldmatrix";
   Group& warp = *current->warp;
@@ -20,7 +20,7 @@ inline void move_matrices(const Place& row, u32* words, bool turned, Access acce
   for (int lane = 0; lane < WARP_SIZE; ++lane)
     for (int element = 0; element < 8; ++element) {
       int line_of_matrix = lane / 4, in_line = lane % 4 * 2 + element % 2;
-      if (turned) std::swap(line_of_matrix, in_line);
+      if (transposed) std::swap(line_of_matrix, in_line);
       u8* const in_memory = offer_of<Lane>(warp, element / 2 * 8 + line_of_matrix).row + 2 * in_line;
       u8* const in_register = offer_of<Lane>(warp, lane).words + 2 * element;
       if (access == Access::write) memcpy(in_memory, in_register, 2);

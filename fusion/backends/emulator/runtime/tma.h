@@ -69,7 +69,7 @@ inline u32 round_to_tf32(u32 bits) {
 
 inline void load_into(Block& block, const Place& target, const Place& place, const Box& box, int line) {
   PhaseBarrier& barrier = find_barrier(block, place, line);
-  const int start = touch_box(block, target, box, {"load", "mbarrier_wait", current, line, barrier.phase_end}, Access::write);
+  const int start = touch_box(block, target, box, {"TMA load", "mbarrier_wait", current, line, barrier.phase_end}, Access::write);
   for_each_chunk(block, start, box, [&](u8* shared, const u8* global, int bytes) {
     u32 words[CHUNK_BYTES / 4] = {};
     memcpy(words, global, bytes);
@@ -89,8 +89,8 @@ inline void tma_load(const Place& target, const Place& barrier, const Box& box, 
 
 inline void tma_store(const Place& source, const Box& box, int line) {
   if (*std::min_element(box.corner, box.corner + box.rank) < 0)
-    trap("the store at line %d has a negative coordinate, which only a load may", line);
-  const Operation store = {"store", "tma_store_commit and tma_store_wait", current, line, store_queues[current].open};
+    trap("the TMA store at line %d has a negative coordinate, which only a load may", line);
+  const Operation store = {"TMA store", "tma_store_commit and tma_store_wait", current, line, store_queues[current].open};
   const int start = touch_box(*current->block, source, box, store, Access::read);
   for_each_chunk(*current->block, start, box, [](const u8* shared, u8* global, int bytes) { memcpy(global, shared, bytes); });
 }

@@ -1,7 +1,8 @@
-// wgmma. From a `multiply` until the wait for it, the sums are kept here, and their registers hold NaN. FP8 products are
-// added in FP32, where a GPU keeps fewer bits.
+// wgmma. Its arithmetic is done at once, but until the wait for it the accumulator is kept here, and its registers hold NaN.
+// FP8 operands accumulate in full FP32, where a GPU keeps fewer bits.
 #pragma once
 #include <cstring>
+#include <deque>
 #include <map>
 #include <utility>
 
@@ -11,22 +12,37 @@
 
 namespace emulator {
 
-constexpr int PRODUCT_ROWS = 64, MAX_COLUMNS = 256, DEPTH_BYTES = 32, MAX_DEPTH = 32, STRIP_COLUMNS = 8;
+constexpr int MMA_M = 64, MAX_N = 256, K_BYTES = 32, MAX_K = 32, SUBTILE_N = 8, FRAGMENT_BYTES = 16;
 constexpr u32 IN_FLIGHT = 0x7fedead0;
 
-// Eight columns of sums, which take four registers of each thread.
-struct Strip {
-  float sums[PRODUCT_ROWS][STRIP_COLUMNS];
+// The first of the two rows that a thread holds, in an accumulator or an A fragment. The other is 8 further on.
+inline int first_row(int thread) { return thread / WARP_SIZE * 16 + thread % WARP_SIZE / 4; }
+
+// An m64n8 part of an accumulator in flight. It takes four registers of each thread.
+struct Subtile {
+  float values[MMA_M][SUBTILE_N];
   u32* registers[WARPGROUP_SIZE];
   Stamp end;
 
-  float& sum(int thread, int word) { return sums[thread / 32 * 16 + thread % 32 / 4 + word / 2 * 8][thread % 4 * 2 + word % 2]; }
+  float& value(int thread, int word) { return values[first_row(thread) + word / 2 * 8][thread % 4 * 2 + word % 2]; }
 };
 
+// An A operand in registers, which must keep its contents while the wgmma is in flight.
+struct RegisterOperand {
+  const u32* registers[WARPGROUP_SIZE];
+  u8 contents[WARPGROUP_SIZE][FRAGMENT_BYTES];
+  int line;
+  Stamp end;
+};
+
+// The state of one warpgroup's wgmmas.
 struct TensorCore {
   Queue queue;
-  std::map<const u32*, Strip> strips;  // By the first thread's registers.
-  bool has_begun = false;
+  std::map<const u32*, Subtile> subtiles;  // By the address of the first thread's registers.
+  std::deque<RegisterOperand> register_operands;
+  bool is_fenced = false;  // Whether a wgmma_fence has come since a wait last returned an accumulator.
+  // Each thread's stack, and so its registers, as they were at the latest wgmma_fence.
+  std::vector<char> stacks_at_fence[WARPGROUP_SIZE];
 };
 
 static std::map<const Group*, TensorCore> tensor_cores;
@@ -45,92 +61,127 @@ inline float decode(const u8* element, OperandType type) {
   return (bits & 0x7c00) == 0x7c00 ? as_float(fields | 0x7f800000) : as_float(fields) * 0x1p112f;
 }
 
-// By the index along K, and then that along M or N.
-using Values = float[MAX_DEPTH][MAX_COLUMNS];
+// An operand's elements, indexed along K and then along M or N.
+using Values = float[MAX_K][MAX_N];
 
-// The layout is the one that `matrix_descriptor` gives.
-inline void read_operand(Values& values, const Operand& operand, int extent, const Operation& operation) {
+// `extent` is M or N.
+inline void read_shared_operand(Values& values, const Descriptor& operand, OperandType type, int extent, const Operation& operation) {
   const auto& [array, offset] = operand.start;
-  const int size = array.element_bytes, per_chunk = CHUNK_BYTES / size, strip = operand.strip;
-  const int row_bytes = strip ? strip * size : operand.row_bytes;
+  const int size = array.element_bytes, per_chunk = CHUNK_BYTES / size, atom_width = operand.atom_width;
+  const int row_bytes = atom_width ? atom_width * size : operand.row_bytes;
   const int start = locate(array, offset, per_chunk);
   Block& block = *current->block;
 
   // Reads `count` elements of one row, and puts them `step` apart.
-  const auto read_run = [&](int first, int count, float* value, int step) {
+  const auto read_row = [&](int first, int count, float* value, int step) {
     if (first % row_bytes + count * size > row_bytes)
-      trap("misaligned operand of the product at line %d: from shared byte %d, it crosses a row", operation.line, start);
+      trap("misaligned operand of the wgmma at line %d: from shared byte %d, it crosses a row", operation.line, start);
     BulkAccess access = {operation, 0, false};
     for (int at = first; at < first + count * size; at += CHUNK_BYTES) {
       const int chunk = swizzle(at, row_bytes);
       locate(array, (chunk - array.byte_offset) / size, per_chunk);
       access.chunks |= chunks_of(chunk, CHUNK_BYTES);
-      for (int i = 0; i < per_chunk; ++i, value += step) *value = decode(&block.memory[chunk + i * size], operand.type);
+      for (int i = 0; i < per_chunk; ++i, value += step) *value = decode(&block.memory[chunk + i * size], type);
     }
     const int line = first / LINE_BYTES * LINE_BYTES;
     for (int t = 0; t < WARPGROUP_SIZE; t += WARP_SIZE) check_bulk(block, line, access, current->warpgroup->first[t]);
     record_bulk(block, line, access);
   };
 
-  if (strip)
-    for (int k = 0; k < DEPTH_BYTES / size; ++k)
-      for (int at = 0; at < extent; at += strip)
-        read_run(start + (at / strip * 64 + k) * row_bytes, std::min(extent - at, strip), &values[k][at], 1);
+  if (atom_width)
+    for (int k = 0; k < K_BYTES / size; ++k)
+      for (int at = 0; at < extent; at += atom_width)
+        read_row(start + (at / atom_width * 64 + k) * row_bytes, std::min(extent - at, atom_width), &values[k][at], 1);
   else
-    for (int at = 0; at < extent; ++at) read_run(start + at * row_bytes, DEPTH_BYTES / size, &values[0][at], MAX_COLUMNS);
+    for (int at = 0; at < extent; ++at) read_row(start + at * row_bytes, K_BYTES / size, &values[0][at], MAX_N);
 }
 
-inline Strip& take_strip(TensorCore& core, int first_register, int line) {
-  const Group& warpgroup = *current->warpgroup;
-  const auto [entry, is_new] = core.strips.try_emplace(offer_of<Product>(warpgroup, 0).sums + first_register);
-  Strip& strip = entry->second;
-  strip.end = core.queue.open;
-  if (!is_new) return strip;
-  if (!core.has_begun) trap("the product at line %d takes its registers with no wgmma_fence before it", line);
+// A write that leaves the same bits in a register cannot be seen.
+inline bool is_unchanged_since_fence(const TensorCore& core, int thread, const u32* fragment) {
+  const std::vector<char>& before = core.stacks_at_fence[thread];
+  const size_t depth = current->warpgroup->first[thread].stack - reinterpret_cast<const char*>(fragment);
+  return depth <= before.size() && memcmp(&before[before.size() - depth], fragment, FRAGMENT_BYTES) == 0;
+}
+
+// Reads A from the threads' fragments, whose layout the prelude gives at `wgmma_rs`.
+inline void read_register_operand(Values& values, TensorCore& core, OperandType type, int element_bytes, int line) {
+  RegisterOperand& operand = core.register_operands.emplace_back();
+  operand.line = line, operand.end = core.queue.open;
   for (int thread = 0; thread < WARPGROUP_SIZE; ++thread) {
-    u32* const words = strip.registers[thread] = offer_of<Product>(warpgroup, thread).sums + first_register;
-    for (int word = 0; word < 4; ++word) strip.sum(thread, word) = as_float(std::exchange(words[word], IN_FLIGHT));
+    const u32* const fragment = operand.registers[thread] = offer_of<Mma>(*current->warpgroup, thread).a_fragment;
+    if (!is_unchanged_since_fence(core, thread, fragment))
+      trap("the wgmma at line %d reads A from registers with no wgmma_fence since they were written", line);
+    memcpy(operand.contents[thread], fragment, FRAGMENT_BYTES);
+    for (int byte = 0; byte < FRAGMENT_BYTES; byte += element_bytes) {
+      const int word = byte / 4, k = (word / 2 * 16 + thread % 4 * 4 + byte % 4) / element_bytes;
+      values[k][first_row(thread) + word % 2 * 8] = decode(&operand.contents[thread][byte], type);
+    }
   }
-  return strip;
 }
 
-inline void give_back(Strip& strip, int line) {
+// Moves a subtile of the accumulator out of its registers, unless an earlier wgmma in flight has done so.
+inline Subtile& take_subtile(TensorCore& core, int first_register, int line) {
+  const Group& warpgroup = *current->warpgroup;
+  const auto [entry, is_new] = core.subtiles.try_emplace(offer_of<Mma>(warpgroup, 0).accumulator + first_register);
+  Subtile& subtile = entry->second;
+  subtile.end = core.queue.open;
+  if (!is_new) return subtile;
+  if (!core.is_fenced) trap("the wgmma at line %d takes its accumulator with no wgmma_fence before it", line);
+  for (int thread = 0; thread < WARPGROUP_SIZE; ++thread) {
+    u32* const words = subtile.registers[thread] = offer_of<Mma>(warpgroup, thread).accumulator + first_register;
+    for (int word = 0; word < 4; ++word) subtile.value(thread, word) = as_float(std::exchange(words[word], IN_FLIGHT));
+  }
+  return subtile;
+}
+
+inline void return_subtile(Subtile& subtile, int line) {
   for (int thread = 0; thread < WARPGROUP_SIZE; ++thread)
     for (int word = 0; word < 4; ++word)
-      if (std::exchange(strip.registers[thread][word], __builtin_bit_cast(u32, strip.sum(thread, word))) != IN_FLIGHT)
-        trap("the sums of a product were overwritten before the wgmma_wait at line %d", line);
+      if (std::exchange(subtile.registers[thread][word], __builtin_bit_cast(u32, subtile.value(thread, word))) != IN_FLIGHT)
+        trap("the accumulator of a wgmma was overwritten before the wgmma_wait at line %d", line);
 }
 
-inline void multiply(const Product& product, int line) {
-  if (!meet_warpgroup("product", line, &product)) return;
+inline void check_unchanged(const RegisterOperand& operand, int line) {
+  for (int thread = 0; thread < WARPGROUP_SIZE; ++thread)
+    if (memcmp(operand.registers[thread], operand.contents[thread], FRAGMENT_BYTES))
+      trap("the A registers of the wgmma at line %d were overwritten before the wgmma_wait at line %d", operand.line, line);
+}
+
+inline void wgmma(const Mma& mma, int line) {
+  if (!meet_warpgroup("wgmma", line, &mma)) return;
   for (int thread = 0; thread < WARPGROUP_SIZE; ++thread) {
-    const Product& other = offer_of<Product>(*current->warpgroup, thread);
-    if (other.a.start.offset != product.a.start.offset || other.b.start.offset != product.b.start.offset ||
-        other.adds != product.adds)
-      trap("the threads of a warpgroup differ in the operands of the product at line %d", line);
+    const Mma& other = offer_of<Mma>(*current->warpgroup, thread);
+    if (other.a.start.offset != mma.a.start.offset || other.b.start.offset != mma.b.start.offset ||
+        other.accumulate != mma.accumulate)
+      trap("the threads of a warpgroup differ in the operands of the wgmma at line %d", line);
   }
   TensorCore& core = tensor_cores[current->warpgroup];
-  const Operation operation = {"product", "wgmma_commit and wgmma_wait", current->warpgroup->first, line, core.queue.open};
+  const Operation operation = {"wgmma", "wgmma_commit and wgmma_wait", current->warpgroup->first, line, core.queue.open};
   must_outlive(*current->block, operation);
+  const int element_bytes = mma.b.start.array.element_bytes;
   static Values a, b;
-  read_operand(a, product.a, PRODUCT_ROWS, operation);
-  read_operand(b, product.b, product.columns, operation);
+  if (mma.a_fragment) read_register_operand(a, core, mma.a_type, element_bytes, line);
+  else read_shared_operand(a, mma.a, mma.a_type, MMA_M, operation);
+  read_shared_operand(b, mma.b, mma.b_type, mma.n, operation);
 
-  const int depth = DEPTH_BYTES / product.a.start.array.element_bytes;
-  for (int left = 0; left < product.columns; left += STRIP_COLUMNS) {
-    Strip& strip = take_strip(core, left / 2, line);
-    for (int row = 0; row < PRODUCT_ROWS; ++row) {
-      float sums[STRIP_COLUMNS] = {};
-      for (int k = 0; k < depth; ++k)
+  const int k_extent = K_BYTES / element_bytes;
+  for (int column = 0; column < mma.n; column += SUBTILE_N) {
+    Subtile& subtile = take_subtile(core, column / 2, line);
+    for (int row = 0; row < MMA_M; ++row) {
+      float dots[SUBTILE_N] = {};
+      for (int k = 0; k < k_extent; ++k)
 #pragma GCC unroll 8
-        for (int i = 0; i < STRIP_COLUMNS; ++i) sums[i] += a[k][row] * b[k][left + i];
-      for (int i = 0; i < STRIP_COLUMNS; ++i) strip.sums[row][i] = product.adds ? strip.sums[row][i] + sums[i] : sums[i];
+        for (int i = 0; i < SUBTILE_N; ++i) dots[i] += a[k][row] * b[k][column + i];
+      for (int i = 0; i < SUBTILE_N; ++i) subtile.values[row][i] = mma.accumulate ? subtile.values[row][i] + dots[i] : dots[i];
     }
   }
 }
 
 inline void wgmma_fence(int line) {
-  if (meet_warpgroup("wgmma_fence", line)) tensor_cores[current->warpgroup].has_begun = true;
+  TensorCore& core = tensor_cores[current->warpgroup];
+  char* const frame = static_cast<char*>(__builtin_frame_address(0));
+  core.stacks_at_fence[current - current->warpgroup->first].assign(frame, current->stack);
+  if (meet_warpgroup("wgmma_fence", line)) core.is_fenced = true;
 }
 
 inline void wgmma_commit(int line) {
@@ -142,11 +193,13 @@ inline void wgmma_wait(int pending, int line) {
   TensorCore& core = tensor_cores[current->warpgroup];
   const Clock ended = clock_at(core.queue.all_but(pending));
   for (int thread = 0; thread < WARPGROUP_SIZE; ++thread) current->warpgroup->first[thread].past.acquire(ended);
-  for (auto entry = core.strips.begin(); entry != core.strips.end();)
+  for (auto& operands = core.register_operands; !operands.empty() && ended.knows(operands.front().end); operands.pop_front())
+    check_unchanged(operands.front(), line);
+  for (auto entry = core.subtiles.begin(); entry != core.subtiles.end();)
     if (ended.knows(entry->second.end)) {
-      give_back(entry->second, line);
-      core.has_begun = false;
-      entry = core.strips.erase(entry);
+      return_subtile(entry->second, line);
+      core.is_fenced = false;
+      entry = core.subtiles.erase(entry);
     } else {
       ++entry;
     }
