@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 from fusion.ir.generator import GENERATOR
 from fusion.ir.printer import format_definition, format_operand, format_parameter
 from fusion.ir.scalar import Scalar
 from fusion.ir.tensor import Input, Operand, Random, Tensor
+
+Rule: TypeAlias = Callable[[Tensor, Tensor], Tensor]
+"""Takes an original node and the same node on rebuilt operands, and returns the node to use in its place."""
 
 
 @dataclass(frozen=True)
@@ -53,9 +57,8 @@ class Graph:
     def mapping(self, rule: Callable[[Tensor], Tensor]) -> dict[Tensor, Tensor]:
         """What `rule` makes of each node, once its operands have been replaced."""
         new: dict[Tensor, Tensor] = {}
-        for each in self.nodes:
-            operands = tuple(new[operand] if isinstance(operand, Tensor) else operand for operand in each.operands)
-            new[each] = rule(each if operands == each.operands else replace(each, operands=operands))
+        for x in self.nodes:
+            new[x] = rule(_on_new_operands(x, new))
         return new
 
     def rewritten(self, rule: Callable[[Tensor], Tensor]) -> Graph:
@@ -89,6 +92,28 @@ def topological(roots: Iterable[Tensor], leaves: Container[Tensor] = ()) -> Iter
             stack.append((current, True))
             if current not in leaves:
                 stack.extend((operand, False) for operand in reversed(current.tensors))
+
+
+def rebuild(
+    roots: Iterable[Tensor],
+    rule: Rule,
+    leaves: Container[Tensor] = (),
+    at_leaf: Callable[[Tensor], Tensor] = lambda x: x,
+) -> dict[Tensor, Tensor]:
+    """Rebuilds the nodes between `leaves` and `roots`, operands first, and returns what each has become.
+
+    A leaf becomes what `at_leaf` returns, and any other node what `rule` returns. Unchanged nodes are shared.
+    """
+    new: dict[Tensor, Tensor] = {}
+    for x in topological(roots, leaves):
+        new[x] = at_leaf(x) if x in leaves else rule(x, _on_new_operands(x, new))
+    return new
+
+
+def _on_new_operands(x: Tensor, new: Mapping[Tensor, Tensor]) -> Tensor:
+    if all(new[each] is each for each in x.tensors):
+        return x
+    return replace(x, operands=tuple(new[each] if isinstance(each, Tensor) else each for each in x.operands))
 
 
 def count_draws(graph: Graph) -> int:

@@ -18,6 +18,7 @@ from fusion.ir.tensor import (
     Copy,
     Full,
     Gather,
+    Input,
     Iota,
     Matmul,
     Operand,
@@ -33,8 +34,13 @@ from fusion.ir.tensor import (
 )
 
 
+def placeholder(shape: Sequence[Scalar], dtype: DataType) -> Input:
+    """An input that promises nothing about its strides."""
+    return Input((), tuple(shape), dtype, tuple(range(len(shape))))
+
+
 def pointwise(op: str, *operands: Operand) -> Tensor:
-    """At least one operand is a tensor."""
+    """A row of the op table on operands that already have one type and one shape. `elementwise` fits them first."""
     shape = next(operand.shape for operand in operands if isinstance(operand, Tensor))
     return Pointwise(operands, shape, OPS[op].result_type(operands[-1].dtype), op)
 

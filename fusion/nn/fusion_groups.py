@@ -13,12 +13,11 @@ from dataclasses import dataclass, replace
 
 from fusion.ir import DataType, Graph, Output, Tensor
 from fusion.ir.formats.bitwise import op
-from fusion.ir.generator import GENERATOR
-from fusion.ir.graph import topological, with_generator
 from fusion.ir.passes.verify import verify
-from fusion.ir.primitives import cast, copy, reshape
+from fusion.ir.primitives import cast, copy, placeholder, reshape
 from fusion.ir.scalar import ONE, as_index, symbol
-from fusion.ir.tensor import Copy, Input, Permute, Random, Shape
+from fusion.ir.subgraph import cut_out
+from fusion.ir.tensor import Copy, Input, Permute, Shape
 from fusion.nn.forms import Encoding
 from fusion.nn.op_defs import Quantize
 from fusion.nn.op_defs.common import wide
@@ -121,7 +120,7 @@ class _Cutter:
         self._names: dict[Tensor, str] = {}
 
     def input(self, name: str, shape: Shape, dtype: DataType) -> Tensor:
-        x = _dense_input(shape, dtype)
+        x = placeholder(shape, dtype)
         self._names[x] = name
         return x
 
@@ -141,7 +140,7 @@ class _Cutter:
             assert values is not None
             return Encoded(x.scheme, values, like(x.scales), like(x.factor))
 
-        encoder = Encoder(argument.encoding.scheme, _dense_input(shape, DataType[dtype]))
+        encoder = Encoder(argument.encoding.scheme, placeholder(shape, DataType[dtype]))
         rowwise = given(encoder.rowwise())
         columnwise = given(encoder.columnwise()) if argument.encoding.has_columnwise else None
         return Value(cast(decoded := rowwise.decoded(shape), DataType[dtype]), rowwise, columnwise, decoded)
@@ -162,30 +161,15 @@ class _Cutter:
         saved: Iterable[Tensor],
         also_read: Iterable[Tensor] = (),
     ) -> PassGraph:
-        leaves, draws = set(saved), itertools.count()
-        new: dict[Tensor, Tensor] = {}
-        reads = []
-        for x in topological([*writes, *results.values(), *writes.values(), *also_read], leaves):
-            if x in GENERATOR:
-                new[x] = x
-            elif x in leaves or isinstance(x, Input):
-                self._names.setdefault(x, f"saved.{len(self._names)}")
-                new[x] = _dense_input(x.shape, x.dtype)
-                reads += [x] * (x not in writes)
-            else:
-                moved = replace(
-                    x, operands=tuple(new[each] if isinstance(each, Tensor) else each for each in x.operands)
-                )
-                new[x] = replace(moved, draw=next(draws)) if isinstance(moved, Random) else moved
+        new = cut_out([*writes, *results.values(), *writes.values(), *also_read], set(saved))
+        for x in new.reads:
+            self._names.setdefault(x, f"saved.{len(self._names)}")
+        reads = [x for x in new.reads if x not in writes]
         outputs = [Output(_laid_out(new[x])) for x in results.values()]
         outputs += (Output(new[x], target, returned=False) for target, x in enumerate(writes.values(), len(reads)))
-        graph = Graph((*(new[x] for x in (*reads, *writes)), ROWS), tuple(outputs))
+        graph = replace(new, reads=(*reads, *writes)).graph(outputs, [ROWS])
         names = (tuple(self._names[x] for x in each) for each in (reads, writes))
-        return PassGraph(verify(with_generator(graph)), next(names), next(names), tuple(results))
-
-
-def _dense_input(shape: Shape, dtype: DataType) -> Tensor:
-    return Input((), shape, dtype, tuple(range(len(shape))))
+        return PassGraph(verify(graph), next(names), next(names), tuple(results))
 
 
 def is_transposed(x: Tensor) -> bool:

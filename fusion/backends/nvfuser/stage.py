@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
@@ -12,10 +11,11 @@ import torch
 from fusion.backends.aten import evaluate_graph
 from fusion.backends.nvfuser.translate import dense_input, is_selection, record, runs_in_aten, scalar_argument
 from fusion.ir.evaluate import Evaluator
-from fusion.ir.graph import Graph, Output
+from fusion.ir.graph import Graph, Output, topological
 from fusion.ir.movement import VIEWS
 from fusion.ir.routines import is_bundle
 from fusion.ir.scalar import Scalar
+from fusion.ir.subgraph import cut_out
 from fusion.ir.tensor import Full, Input, Operand, Tensor
 
 
@@ -52,15 +52,9 @@ def _is_outside(x: Tensor) -> bool:
 
 def _aten_graph(root: Tensor) -> tuple[Graph, list[Tensor]]:
     """The graph that makes `root`, with the views and fills that lead to it, and what each of its inputs stands for."""
-    bases: dict[Tensor, Input] = {}
-
-    def rebased(x: Tensor) -> Tensor:
-        if x is root or isinstance(x, (*VIEWS, Full)) or is_bundle(x):
-            return replace(x, operands=(*map(rebased, x.tensors), *x.scalars))
-        return bases.setdefault(x, dense_input(x))
-
-    output = Output(rebased(root))
-    return Graph(tuple(bases.values()), (output,)), list(bases)
+    stored = {x for x in topological(root.tensors) if not (isinstance(x, (*VIEWS, Full)) or is_bundle(x))}
+    subgraph = cut_out([root], stored, declare=dense_input)
+    return subgraph.graph([Output(subgraph[root])]), list(subgraph.reads)
 
 
 def _argument(x: Operand, values: Mapping[Operand, Any], evaluate: Evaluator, device: torch.device) -> Any:

@@ -10,7 +10,7 @@ from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 
 from fusion.ir.dtypes import DataType, Kind
-from fusion.ir.graph import Graph, topological
+from fusion.ir.graph import Graph, rebuild, topological
 from fusion.ir.movement import VIEWS
 from fusion.ir.ops import OPS
 from fusion.ir.tensor import Call, Matmul, Pointwise, Reduce, Scan, Tensor
@@ -62,12 +62,8 @@ def pin(results: Sequence[Tensor], operands: Container[Tensor], *, exact: bool) 
     """
     nodes = [x for x in topological(results, operands) if x not in operands]
     forms = _pinned_forms(nodes, set(results), _needed_exactly(nodes, results if exact else ()))
-    new: dict[Tensor, Tensor] = {}
-    for x in nodes:
-        renamed = tuple(new.get(each, each) if isinstance(each, Tensor) else each for each in x.operands)
-        if x in forms or renamed != x.operands:
-            new[x] = replace(forms.get(x, x), operands=renamed)
-    return [new.get(x, x) for x in results]
+    new = rebuild(results, lambda old, x: replace(forms[old], operands=x.operands) if old in forms else x, operands)
+    return [new[x] for x in results]
 
 
 def pinned_forms(graph: Graph) -> dict[Tensor, Tensor]:

@@ -12,11 +12,12 @@ from dataclasses import replace
 
 from fusion.ir import Check, DataType, Graph, Output, Scalar, Tensor
 from fusion.ir.arithmetic import apply, symbols
-from fusion.ir.graph import topological
 from fusion.ir.layout import VECTOR_BYTES
 from fusion.ir.passes.verify import verify
+from fusion.ir.primitives import placeholder
 from fusion.ir.scalar import TRUE, ZERO, as_index, symbol
-from fusion.ir.tensor import Input, Operand, Pad, Reshape, Slice
+from fusion.ir.subgraph import cut_out
+from fusion.ir.tensor import Operand, Pad, Reshape, Slice
 from fusion.runtime.sharded.timeline import Compute
 
 
@@ -39,26 +40,25 @@ def region_graph(compute: Compute, varies: Callable[[int], bool]) -> tuple[Graph
         unit = math.gcd(offset.value, VECTOR_BYTES)  # What divides it decides if vectors are aligned.
         return number("start", offset.value // unit) * unit
 
-    new: dict[Tensor, Tensor] = {
-        x: Input((), tuple(map(extent, x.shape)), x.dtype, tuple(range(x.rank))) for x in compute.reads
-    }
-    bound = {size for x in new.values() for size in x.shape}
     checks: dict[Scalar, Check] = {}
-    for x in list(topological([*compute.results, *compute.writes.values()], new)):
-        if x in new:
-            continue
-        operands = [new[each] if isinstance(each, Tensor) else each for each in x.operands]
+
+    def with_symbols(original: Tensor, x: Tensor) -> Tensor:
+        operands = list(x.operands)
         if isinstance(x, Slice | Pad) and x.rank:
-            operands[-x.rank :] = map(start, x.scalars[-x.rank :], new[x.source].shape)
-        made = new[x] = replace(x, operands=tuple(operands), shape=tuple(map(extent, x.shape)))
-        numbers |= {found: found for each in x.scalars for found in symbols(each)}
+            operands[-x.rank :] = map(start, x.scalars[-x.rank :], x.source.shape)
+        made = replace(x, operands=tuple(operands), shape=tuple(map(extent, x.shape)))
+        numbers.update({found: found for each in x.scalars for found in symbols(each)})
         # This tells the specialiser which sizes are products of others.
         if isinstance(made, Reshape) and made.numel is not ZERO:
             same = apply("eq", made.source.numel, made.numel)
-            checks |= {} if same is TRUE else {same: Check(same, "a reshape changes the size of a shard")}
+            if same is not TRUE:
+                checks[same] = Check(same, "a reshape changes the size of a shard")
+        return made
 
+    roots = [*compute.reads, *compute.results, *compute.writes.values()]
+    new = cut_out(roots, set(compute.reads), with_symbols, lambda x: placeholder([*map(extent, x.shape)], x.dtype))
+    bound = {size for x in compute.reads for size in new[x].shape}
     passed = {made: origin for made, origin in numbers.items() if made not in bound}
     written = (Output(new[x], compute.reads.index(target), returned=False) for target, x in compute.writes.items())
     outputs = (*(Output(new[x]) for x in compute.results), *written)
-    graph = Graph((*(new[x] for x in compute.reads), *passed), outputs, tuple(checks.values()))
-    return verify(graph), (*compute.reads, *passed.values())
+    return verify(new.graph(outputs, passed, checks.values())), (*compute.reads, *passed.values())

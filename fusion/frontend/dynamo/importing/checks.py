@@ -6,7 +6,6 @@ enough, the check also becomes a value of its own: a reduction of its condition,
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Container, Hashable, Iterable, Iterator
 from typing import Any
 
@@ -16,7 +15,7 @@ from fusion.backends.registry import backend_for
 from fusion.frontend.dynamo.ops.checks import CpuAssert, is_position
 from fusion.frontend.dynamo.tracing.unused import INDEXING
 from fusion.ir import Tensor, index, primitives
-from fusion.ir.graph import topological
+from fusion.ir.graph import rebuild, topological
 from fusion.ir.passes.checks import is_check
 from fusion.ir.scalar import ONE, TRUE, ZERO
 from fusion.ir.tensor import Assert, Broadcast, Gather, Input, Iota, Pad, Pointwise, Scatter, Slice
@@ -87,16 +86,15 @@ def after_checks() -> None:
 
 def _take_asserts(value: Tensor, known: Container[Tensor], kind: type[Assert]) -> tuple[Tensor, list[Tensor]]:
     """`value` without the checks of one kind that were added since the `known` values, and those checks."""
-    new: dict[Tensor, Tensor] = {}
     taken: list[Tensor] = []
-    for x in topological([value], known):
-        if x not in known and any(each in new for each in x.tensors):
-            operands = tuple(new.get(each, each) if isinstance(each, Tensor) else each for each in x.operands)
-            new[x] = dataclasses.replace(x, operands=operands)
-        if x not in known and isinstance(x, kind):
-            taken.append(new.get(x, x))
-            new[x] = taken[-1].tensors[1]
-    return new.get(value, value), taken
+
+    def take(original: Tensor, x: Tensor) -> Tensor:
+        if not isinstance(x, kind):
+            return x
+        taken.append(x)
+        return x.tensors[1]
+
+    return rebuild([value], take, known)[value], taken
 
 
 def _without_repeats(x: Tensor) -> Tensor:
