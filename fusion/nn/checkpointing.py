@@ -38,8 +38,8 @@ def checkpoint(function: Callable[..., Result], /, *args: Any, **kwargs: Any) ->
         return function(*args, **kwargs)
     count, names = len(args), list(kwargs)
 
-    def region(*values: Any) -> tuple[Result, _Exported | None]:
-        """Torch looks for tensors, and so for their devices' generators, only among the positional arguments."""
+    def wrapped(*values: Any) -> tuple[Result, _Exported | None]:
+        """Takes all arguments by position, the only place where torch looks for tensors and their generators."""
 
         def call() -> Result:
             return function(*values[:count], **dict(zip(names, values[count:])))
@@ -49,7 +49,7 @@ def checkpoint(function: Callable[..., Result], /, *args: Any, **kwargs: Any) ->
     thread = this_thread()
     outer, exports = thread.snapshots, thread.exports_state
     result, exported = torch.utils.checkpoint.checkpoint(
-        region, *args, *kwargs.values(), use_reentrant=False, **options
+        wrapped, *args, *kwargs.values(), use_reentrant=False, **options
     )
     if exported is not None:
         with_side_effects(_import_state, exported, outer, exports)
@@ -57,7 +57,11 @@ def checkpoint(function: Callable[..., Result], /, *args: Any, **kwargs: Any) ->
 
 
 def _eager(call: Callable[[], Result], get_tracker: Callable[[], Any] | None) -> Result:
-    """Both passes take snapshots, so that compiled code in the function runs the same graph in both."""
+    """Runs a checkpoint's function outside a trace.
+
+    The first pass and the recomputation both take snapshots, so that compiled code in the function runs the same graph
+    in both.
+    """
     is_first_pass = any(not each.is_reentrant for each in open_checkpoints())
     recording = open_recordings()[0] if is_first_pass else None
     if recording is not None:
@@ -76,7 +80,10 @@ def _eager(call: Callable[[], Result], get_tracker: Callable[[], Any] | None) ->
 
 
 def _traced(call: Callable[[], Result]) -> tuple[Result, _Exported]:
-    """Dynamo traces the function as a subgraph, and a tensor that outlives a subgraph must be one of its results."""
+    """Runs a checkpoint's function under Dynamo, and returns the snapshots' tensors with its result.
+
+    Dynamo traces the function as a subgraph, and a tensor that outlives a subgraph must be one of its results.
+    """
     with_side_effects(_start_snapshots)
     result = call()
     thread = this_thread()

@@ -1,4 +1,4 @@
-"""Runs steps inside a graph of `torch.compile`, with the same steps of delayed scaling as outside one."""
+"""Runs fusion groups inside a `torch.compile` graph, with the same updates of delayed scaling as in eager."""
 
 from __future__ import annotations
 
@@ -19,19 +19,19 @@ from fusion.nn.tape import GRADIENT, Settings
 def run_in_graph(
     op_defs: Sequence[OpDef], tensors: Sequence[OpTensors], settings: Settings, x: Tensor, dummy_wgrads: Sequence[int]
 ) -> Tensor:
-    """`run`, as a graph calls it. Dynamo steps over this function, and only AOTAutograd looks into it.
+    """The form of `run` that a graph calls. Dynamo does not enter this function, and only AOTAutograd traces it.
 
     The graph's backward pass may recompute its forward pass after the scales have been updated. So the forward pass
     works on copies of its scaling state, which are saved if a recomputation needs them.
     """
-    copied, amaxes = [dict(own) for own in tensors], []
-    for own in copied:
-        for name, given in own.items():
+    copied, amaxes = [dict(op_tensors) for op_tensors in tensors], []
+    for op_tensors in copied:
+        for name, given in op_tensors.items():
             if f".{name}".endswith(MUTABLE):
                 for each in parts_of(given):
                     may_change_before_backward(each)
             elif isinstance(given, Tensor) and name.endswith((".scale", ".amax")):
-                own[name] = copy = given * 1  # Back ends would drop a clone.
+                op_tensors[name] = copy = given * 1  # Back ends would drop a clone.
                 never_recompute(copy)
                 amaxes += [(given, copy)] * name.endswith(".amax")
     y = run(op_defs, copied, settings, x, dummy_wgrads, Hooks() if is_symbolic(x) else _hooks_for_real_tensors(tensors))
@@ -41,9 +41,9 @@ def run_in_graph(
 
 
 def _hooks_for_real_tensors(tensors: Sequence[OpTensors]) -> Hooks:
-    """Stands in for the effects of the windows' custom ops, if a back end calls Dynamo's graph as it is."""
-    record_compiled_call(any(name.endswith(".scale") for own in tensors for name in own))
-    scales = [scale for own in tensors if isinstance(scale := own.get(f"{GRADIENT}.scale"), Tensor)]
+    """Does the host's work of the custom ops, which never run if a back end calls Dynamo's graph without tracing it."""
+    record_compiled_call(any(name.endswith(".scale") for op_tensors in tensors for name in op_tensors))
+    scales = [scale for op_tensors in tensors if isinstance(scale := op_tensors.get(f"{GRADIENT}.scale"), Tensor)]
 
     def update() -> None:
         for scale in scales:

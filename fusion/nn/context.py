@@ -15,7 +15,7 @@ _DEFAULT = DelayedScaling()
 
 
 class autocast:
-    """Quantises the operations inside with `recipe`. Their backward passes run outside it, and remember it.
+    """Quantises the operations inside with `recipe`. Their backward passes use it too, even outside the context.
 
     With `calibrating` and not `enabled`, nothing is quantised, but delayed scaling learns its scales.
     """
@@ -74,4 +74,5 @@ def fp8_autocast(
     fp8_recipe: Recipe | None = None,
     fp8_group: dist.ProcessGroup | None = None,
 ) -> autocast:
+    """`autocast`, under Transformer Engine's older name and arguments."""
     return autocast(enabled, calibrating, fp8_recipe, fp8_group)

@@ -1,7 +1,7 @@
-"""What a traced window needs beyond its kernels, so that compiling changes no step of delayed scaling.
+"""The host's work around a traced fusion group, without which compiling would change delayed scaling's updates.
 
-Python does not run inside a graph. So a window's custom op does the host's part when it is called, and fusion's back
-end, which inlines the op, does that part before each run of the graph.
+Python does not run inside a graph. So a fusion group's custom op does this work when it is called. fusion's own back
+end inlines the op, and does the work before each run of the graph.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from fusion.nn.tape import GRADIENT
 
 
 def effects_of(signature: Signature, pass_name: str, reads: Sequence[Any]) -> Iterator[Effect]:
-    """The host's work for one run of a stage, whose `reads` are tensors or the nodes that stand for them."""
+    """The host's work for one run of a pass. `reads` are the pass's tensors, or the graph nodes that stand for them."""
     if pass_name == FORWARD:
         yield record_compiled_call, (any(scheme.kind == "delayed" for scheme in signature.settings.schemes),)
     for name, x in zip(trace(signature).passes[pass_name].reads, reads, strict=True):

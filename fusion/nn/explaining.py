@@ -1,4 +1,4 @@
-"""Says which operations fuse, why others do not, and what each window compiles to."""
+"""`explain`: which operations fuse, why others do not, and what each fusion group compiles to."""
 
 from __future__ import annotations
 
@@ -27,17 +27,19 @@ _NOTHING_JOINS = "the next module, if any, is not fusible, has hooks or an extra
 
 @dataclass(frozen=True)
 class FusionGroupReport:
+    """One fusion group: its operations, and the kernels of each pass."""
+
     ops: tuple[str, ...]
     rules: tuple[str, ...]
-    """Those that joined its operations."""
+    """The names of the rules that joined its operations."""
     ends: str
-    """Why the next operation is not in it."""
+    """Why the next operation is not in this fusion group."""
     forward: Report
     backward: Report | None
     delayed: tuple[Report, ...] = ()
-    """One for each weight gradient that waits for `backward_dw`."""
+    """A report for each weight gradient that waits for `backward_dw`."""
     stacked: tuple[str, ...] = ()
-    """The tensors that each call must copy, as the groups' do not lie side by side."""
+    """The parameters that each call must stack, because the groups' tensors do not lie side by side in memory."""
 
     def __str__(self) -> str:
         passes = [("forward", self.forward), ("backward", self.backward), *(("delayed", x) for x in self.delayed)]
@@ -46,22 +48,23 @@ class FusionGroupReport:
             if report is not None:
                 lines.append(f"{name}: {', '.join(kernel.scheduler for kernel in report.kernels) or 'no kernels'}")
                 lines += (f"  {each.op}: {each.reason}" for each in dict.fromkeys(report.fallbacks))
-        lines += (f"each call stacks the {name}, as the groups' do not lie side by side" for name in self.stacked)
+        lines += (f"each call stacks the {name}, as its groups do not lie side by side" for name in self.stacked)
         return "\n".join([" + ".join(self.ops), textwrap.indent("\n".join([*lines, f"ends, as {self.ends}"]), "  ")])
 
 
 @dataclass(frozen=True)
 class Explanation:
     windows: tuple[FusionGroupReport, ...]
+    """A report for each fusion group, in the order in which they run."""
 
     def __str__(self) -> str:
         return "\n\n".join(map(str, self.windows)) or "No fusible operation ran."
 
 
 def explain(module: torch.nn.Module, /, *inputs: object) -> Explanation:
-    """Compiles the windows of this call, under the current `autocast`, and runs none of them.
+    """Compiles the fusion groups of `module(*inputs)` under the current `autocast`, and runs none of them.
 
-    Other modules do run, on zeros and with copies of their buffers.
+    Modules that are not fusible do run, on zeros and with copies of their buffers.
     """
     reports: list[FusionGroupReport] = []
 

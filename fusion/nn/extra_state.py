@@ -32,7 +32,7 @@ class Bytes(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """An asynchronous save first copies it into a blank tensor, which must then be saved in the same way."""
+        """An asynchronous save first copies the tensor into a new one. This makes that copy a `Bytes` too."""
         if func is Tensor.copy_ and type(args[0]) is Tensor and args[0].dtype is torch.uint8:
             args[0].__class__ = cls
         return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
@@ -44,7 +44,8 @@ class Bytes(Tensor):
         return self.as_subclass(Tensor).__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
 
 
-def saved(states: Collection[Slots]) -> Bytes:
+def serialize(states: Collection[Slots]) -> Bytes:
+    """The states as bytes, or no bytes at all if delayed scaling has never used them."""
     if not any(each.is_used for each in states):
         return torch.empty(0, dtype=torch.uint8, device="cpu").as_subclass(Bytes)
     data = bytearray(_HEADER.pack(_MAGIC, VERSION))
@@ -55,11 +56,14 @@ def saved(states: Collection[Slots]) -> Bytes:
 
 
 def restore(name: str, states: Collection[Slots], state: object) -> None:
-    """Changes nothing unless all of it fits. It writes in place where it can, as a CUDA graph may hold the tensors."""
+    """Loads the result of `serialize` into the states of the operation `name`, or raises and changes nothing.
+
+    It writes in place where it can, because a CUDA graph may hold the states' tensors.
+    """
     if not isinstance(state, Tensor) or state.dtype is not torch.uint8:
         raise ValueError(f"the _extra_state of {name} must be a uint8 tensor")
     data = state.cpu().numpy().tobytes()
-    tables = _tables(name, states, data) if data else [_fresh(each) for each in states]
+    tables = _parse_tables(name, states, data) if data else [_initial_table(each) for each in states]
     for each, table in zip(states, tables, strict=True):
         if each.scale.is_meta:
             each.move(table.device)
@@ -70,13 +74,13 @@ def restore(name: str, states: Collection[Slots], state: object) -> None:
         each.is_used = bool(data)
 
 
-def _fresh(state: Slots) -> Tensor:
+def _initial_table(state: Slots) -> Tensor:
     table = torch.zeros(2 + len(state.past), len(state.scale), dtype=torch.float32, device="cpu")
     table[0] = 1
     return table
 
 
-def _tables(name: str, states: Collection[Slots], data: bytes) -> list[Tensor]:
+def _parse_tables(name: str, states: Collection[Slots], data: bytes) -> list[Tensor]:
     if len(data) < _HEADER.size or not data.startswith(_MAGIC):
         raise ValueError(f"the _extra_state of {name} was not saved by fusion.nn; empty it to start scaling afresh")
     if (version := _HEADER.unpack_from(data)[1]) > VERSION:

@@ -1,7 +1,7 @@
-"""Composes a window's steps into one graph of both passes, and cuts that into stages at what the steps saved.
+"""Traces a fusion group into a joint graph of its forward and backward pass, and cuts that into a graph for each pass.
 
-Stages exchange tensors by name. To those of the arguments come `output`, `saved.3`, `0.weight.grad` and the like. The
-arrays of a quantised `x` are `x#0`, `x#1` and so on.
+Passes exchange tensors by name. Besides the arguments' names there are `output`, `saved.3`, `0.weight.grad` and the
+like. The arrays of a quantised `x` are `x#0`, `x#1` and so on.
 """
 
 from __future__ import annotations
@@ -12,7 +12,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from fusion.ir import DataType, Graph, Output, Tensor
-from fusion.ir.formats.bitwise import op
 from fusion.ir.passes.verify import verify
 from fusion.ir.primitives import cast, copy, placeholder, reshape
 from fusion.ir.scalar import ONE, as_index, symbol
@@ -20,9 +19,9 @@ from fusion.ir.subgraph import cut_out
 from fusion.ir.tensor import Copy, Input, Permute, Shape
 from fusion.nn.forms import Encoding
 from fusion.nn.op_defs import Quantize
-from fusion.nn.op_defs.common import wide
+from fusion.nn.op_defs.common import fp32
 from fusion.nn.schemes import Encoded, Encoder
-from fusion.nn.signatures import ANY, Argument, Signature
+from fusion.nn.signatures import DYNAMIC_ROWS, Argument, Signature
 from fusion.nn.tape import ADD_TO_MAIN_GRAD, GRADIENT, OVERWRITE_MAIN_GRAD, Backward, OpContext, Tape, Value
 
 ROWS = symbol("rows", low=0)
@@ -31,8 +30,10 @@ FORWARD, BACKWARD = "forward", "backward"
 
 @dataclass(frozen=True, eq=False)
 class PassGraph:
+    """The graph of one pass, with the names of the tensors that it reads, overwrites and returns."""
+
     graph: Graph
-    """It takes what is read, what is written, and then the number of rows."""
+    """Its inputs are the `reads`, then the `writes`, and then the number of rows."""
     reads: tuple[str, ...]
     writes: tuple[str, ...]
     results: tuple[str, ...]
@@ -40,19 +41,22 @@ class PassGraph:
 
 @dataclass(frozen=True, eq=False)
 class FusionGroup:
+    """Consecutive ops that run as one autograd function, with one graph for each pass."""
+
     passes: dict[str, PassGraph]
-    """The forward pass, any backward pass, and each gradient that is put off, under the name of its parameter."""
+    """`FORWARD`, any `BACKWARD`, and a pass for each delayed weight gradient, under the name of its weight."""
     output: Tensor
     encoding: Encoding | None
+    """The result's encoding, if it is returned quantised."""
     checks: dict[str, str]
-    """The results that must be true, each with its rule."""
+    """The names of the forward results that must be true, each with its error message."""
     listed: dict[str, int]
-    """The names that stand for a tensor for each group, and how many groups there are."""
+    """The names that stand for a list with a tensor for each group, and the length of each list."""
 
 
 @functools.lru_cache(maxsize=512)
 def trace(signature: Signature) -> FusionGroup:
-    """Raises `ValueError` if a step does not fit its input."""
+    """Builds the graphs of a fusion group. Raises `ValueError` if an op does not fit its input."""
     cutter = _Cutter()
     tape = Tape(signature.settings, {})
     for argument in signature.arguments:
@@ -95,16 +99,17 @@ def _backward_passes(
 
 
 def _route_gradient(tape: Tape, argument: Argument) -> tuple[dict[str, Tensor], dict[Tensor, Tensor]]:
-    """A gradient as a result, or as a write."""
+    """The results and the writes that deliver an argument's gradient: to autograd, or into its `main_grad`."""
     gradient = tape.gradients[argument.name]
     if main_grad := tape.tensors.get(f"{argument.name}.{ADD_TO_MAIN_GRAD}"):
-        return {}, {main_grad.dense: cast(op("add", wide(main_grad.dense), wide(gradient)), main_grad.dense.dtype)}
+        return {}, {main_grad.dense: cast(fp32(main_grad.dense) + fp32(gradient), main_grad.dense.dtype)}
     if main_grad := tape.tensors.get(f"{argument.name}.{OVERWRITE_MAIN_GRAD}"):
         return {}, {main_grad.dense: cast(gradient, main_grad.dense.dtype)}
     return {f"{argument.name}.grad": cast(gradient, DataType[argument.dtype])}, {}
 
 
 def _results(y: Value, signature: Signature) -> tuple[dict[str, Tensor], Encoding | None]:
+    """The forward pass's outputs by name, and their encoding if they are the arrays of a quantised tensor."""
     last = signature.op_defs[-1]
     if not (signature.returns_encoded and isinstance(last, Quantize) and y.rowwise):
         return {"output": y.dense}, None
@@ -113,7 +118,10 @@ def _results(y: Value, signature: Signature) -> tuple[dict[str, Tensor], Encodin
 
 
 class _Cutter:
-    """Later stages are cut first, as they decide what the earlier ones must keep."""
+    """Names the joint graph's inputs, and cuts passes out of it.
+
+    Later passes are cut first, because what they read decides what the earlier ones must return.
+    """
 
     def __init__(self) -> None:
         self.listed: dict[str, int] = {}
@@ -125,7 +133,11 @@ class _Cutter:
         return x
 
     def declare(self, argument: Argument) -> Value:
-        shape, dtype = tuple(ROWS if size == ANY else as_index(size) for size in argument.shape), argument.dtype
+        """The input of the joint graph for an argument. A quantised argument has an input for each of its arrays."""
+        shape, dtype = (
+            tuple(ROWS if size == DYNAMIC_ROWS else as_index(size) for size in argument.shape),
+            argument.dtype,
+        )
         if argument.encoding is None:
             return Value(self._array(argument, argument.name, shape, DataType[dtype]))
         names = (f"{argument.name}#{number}" for number in itertools.count())
@@ -151,7 +163,7 @@ class _Cutter:
         return self.input(name, shape, dtype)
 
     def needed(self, values: Iterable[Tensor]) -> dict[str, Tensor]:
-        """Those that a later stage reads, and that the caller does not have already."""
+        """The values that a later pass reads and that are not arguments, by name. An earlier pass must return them."""
         return {self._names[x]: x for x in values if x in self._names and not isinstance(x, Input)}
 
     def cut(
@@ -161,6 +173,7 @@ class _Cutter:
         saved: Iterable[Tensor],
         also_read: Iterable[Tensor] = (),
     ) -> PassGraph:
+        """The pass that computes `results` and `writes` from the arguments and the `saved` values."""
         new = cut_out([*writes, *results.values(), *writes.values(), *also_read], set(saved))
         for x in new.reads:
             self._names.setdefault(x, f"saved.{len(self._names)}")
@@ -173,7 +186,7 @@ class _Cutter:
 
 
 def is_transposed(x: Tensor) -> bool:
-    """Whether a result is the transpose of a stored matrix. All others are contiguous."""
+    """True if a result is the transpose of a stored matrix. All other results are contiguous."""
     return isinstance(x, Permute) and x.dims == (1, 0) and isinstance(x.source, Copy) and x.source.boundary
 
 

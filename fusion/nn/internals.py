@@ -60,7 +60,7 @@ def open_checkpoints() -> list[Checkpoint]:
 
 
 def _non_reentrant() -> Iterator[Checkpoint]:
-    """Each has a hook for saved tensors on a stack, of which torch shows only the top."""
+    """Finds non-reentrant checkpoints on the stack of saved-tensor hooks, of which torch shows only the top."""
     stack = []
     while (hooks := _autograd._top_saved_tensors_default_hooks(True)) is not None:
         stack.append(hooks)
@@ -76,7 +76,10 @@ def _non_reentrant() -> Iterator[Checkpoint]:
 
 
 def _reentrant() -> Iterator[Checkpoint]:
-    """Only the call stack shows these. It is searched only inside an autograd function, which turns off forward AD."""
+    """Finds reentrant checkpoints on the call stack, the only place that shows them.
+
+    The stack is searched only if forward-mode AD is off, as it is inside any autograd function.
+    """
     if torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():
         return
     frame: FrameType | None = sys._getframe()

@@ -1,4 +1,4 @@
-"""Runs a stage of a window. While a graph is traced, that is a call of a custom op, which fusion's back end inlines."""
+"""Runs one pass of a fusion group. In a traced graph that is a custom op, which fusion's own back end inlines."""
 
 from __future__ import annotations
 
@@ -16,21 +16,23 @@ from fusion.gemm.settings import BACKEND, LIMITS
 from fusion.ir.evaluate import Evaluator
 from fusion.nn.effects import effects_of
 from fusion.nn.fusion_groups import FORWARD, ROWS, FusionGroup, PassGraph, is_transposed, trace
-from fusion.nn.signatures import Signature, parsed
+from fusion.nn.signatures import Signature, parse_signature
 from fusion.runtime import Executor
 from fusion.runtime.stacking import packed_view, stacked
 
 TensorOrList: TypeAlias = Tensor | Sequence[Tensor]
-"""A tensor, or one for each group."""
+"""A tensor, or a list with one tensor for each group of a grouped layer."""
 
 
 def launch(signature: Signature, name: str, rows: int, tensors: Mapping[str, TensorOrList]) -> dict[str, Tensor]:
-    """Runs the stage of this name on those of the tensors that it needs."""
+    """Runs the pass called `name` on the tensors that it needs, and returns its results by name."""
     pass_graph = trace(signature).passes[name]
     read, written = [tensors[each] for each in pass_graph.reads], [tensors[each] for each in pass_graph.writes]
     flat = _flat(read), _flat(written)
     if any(map(is_traced, flat[0])):
-        op = _op(len(pass_graph.results), bool(written), name != FORWARD and any(effects_of(signature, name, read)))
+        op = _custom_op(
+            len(pass_graph.results), bool(written), name != FORWARD and any(effects_of(signature, name, read))
+        )
         results = op(repr(signature), name, rows, *flat)
         return dict(zip(pass_graph.results, [results] if isinstance(results, Tensor) else results or (), strict=True))
     return dict(zip(pass_graph.results, _run(signature, pass_graph, rows, read, written), strict=True))
@@ -54,7 +56,7 @@ def _run(
 ) -> list[Tensor]:
     arguments = [x if isinstance(x, Tensor) else stacked(x) for x in (*read, *written)]
     device = arguments[0].device.type
-    if torch.is_autocast_enabled(device):  # The graph has its own casts, and ATen may run its products.
+    if torch.is_autocast_enabled(device):  # The graph has its own casts, and ATen may run its matmuls.
         with torch.autocast(device, enabled=False):
             return _run(signature, pass_graph, rows, read, written)
     results = executor(signature, pass_graph).run([*arguments, rows])
@@ -70,6 +72,7 @@ def _flat(tensors: Sequence[TensorOrList]) -> list[Tensor]:
 
 
 def _nested(fusion_group: FusionGroup, names: Sequence[str], flat: Sequence[Any]) -> list[Any]:
+    """Undoes `_flat`, for the tensors that have these names."""
     rest = iter(flat)
     return [
         [next(rest) for _ in range(fusion_group.listed[name])] if name in fusion_group.listed else next(rest)
@@ -77,37 +80,39 @@ def _nested(fusion_group: FusionGroup, names: Sequence[str], flat: Sequence[Any]
     ]
 
 
-def _call(text: str, name: str, rows: int, read: list[Tensor], written: list[Tensor]) -> Any:
-    fusion_group = trace(signature := parsed(text))
+def _run_custom_op(text: str, name: str, rows: int, read: list[Tensor], written: list[Tensor]) -> Any:
+    """The custom op's implementation. `text` is the `repr` of the fusion group's signature."""
+    fusion_group = trace(signature := parse_signature(text))
     pass_graph = fusion_group.passes[name]
     tensors = _nested(fusion_group, pass_graph.reads, read), _nested(fusion_group, pass_graph.writes, written)
     for function, arguments in effects_of(signature, name, tensors[0]):
         function(*arguments)
-    return _returned(_run(signature, pass_graph, rows, *tensors))
+    return _op_result(_run(signature, pass_graph, rows, *tensors))
 
 
 def _effects(text: str, name: str, rows: Any, read: list[Any], written: Any) -> Iterable[Effect]:
-    fusion_group = trace(signature := parsed(text))
+    fusion_group = trace(signature := parse_signature(text))
     return effects_of(signature, name, _nested(fusion_group, fusion_group.passes[name].reads, read))
 
 
 def _fake_results(text: str, name: str, rows: int, read: list[Tensor], written: list[Tensor]) -> Any:
-    sizes, outputs = Evaluator({ROWS: rows}), trace(parsed(text)).passes[name].graph.outputs
+    sizes, outputs = Evaluator({ROWS: rows}), trace(parse_signature(text)).passes[name].graph.outputs
 
-    def blank(x: ir.Tensor) -> Tensor:
+    def fake(x: ir.Tensor) -> Tensor:
         return (
-            blank(x.source).T if is_transposed(x) else read[0].new_empty(sizes.all(x.shape), dtype=x.dtype.torch_dtype)
+            fake(x.source).T if is_transposed(x) else read[0].new_empty(sizes.all(x.shape), dtype=x.dtype.torch_dtype)
         )
 
-    return _returned([blank(output.value) for output in outputs if output.returned])
+    return _op_result([fake(output.value) for output in outputs if output.returned])
 
 
-def _returned(results: Sequence[Tensor]) -> Any:
+def _op_result(results: Sequence[Tensor]) -> Any:
     return results[0] if len(results) == 1 else tuple(results) or None
 
 
 def _body(_: inlining.Examples, text: str, name: str, rows: Any, read: list[Any], written: list[Any]) -> Body | str:
-    fusion_group = trace(parsed(text))
+    """The IR that replaces the custom op in fusion's own back end, or the reason why the op must be called."""
+    fusion_group = trace(parse_signature(text))
     pass_graph = fusion_group.passes[name]
     if fusion_group.listed.keys() & pass_graph.writes:
         return "it writes into a tensor for each group, so it runs its own kernels"
@@ -117,10 +122,11 @@ def _body(_: inlining.Examples, text: str, name: str, rows: Any, read: list[Any]
 
 
 @functools.cache
-def _op(results: int, writes: bool, needs_host: bool) -> Callable[..., Any]:
-    """Torch cannot functionalise an op that both writes and returns a list, so there is one for each length.
+def _custom_op(results: int, writes: bool, needs_host: bool) -> Callable[..., Any]:
+    """The custom op for passes with this number of results.
 
-    If it `needs_host`, a back end that calls it must do so in every step, and cannot replay a CUDA graph of it.
+    Torch cannot functionalise an op that both writes and returns a list, so there is one op for each length. An op that
+    `needs_host` updates scaling state in Python, so a CUDA graph must not replay it.
     """
     name = f"fusion::nn_pass{'_writing' * writes}{'_updating' * needs_host}_{results}"
     written = f"Tensor{'(a!)' * writes}[] written"
@@ -128,7 +134,7 @@ def _op(results: int, writes: bool, needs_host: bool) -> Callable[..., Any]:
         f"(str signature, str pass_name, SymInt rows, Tensor[] read, {written}) -> ({', '.join(['Tensor'] * results)})"
     )
     tags = [torch.Tag.cudagraph_unsafe] * needs_host
-    op = torch.library.custom_op(name, _call, mutates_args=["written"] * writes, schema=schema, tags=tags)
+    op = torch.library.custom_op(name, _run_custom_op, mutates_args=["written"] * writes, schema=schema, tags=tags)
     op.register_fake(_fake_results)
     inlining.BODIES[name], inlining.EFFECTS[name] = _body, _effects
     return op

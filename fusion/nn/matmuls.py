@@ -1,9 +1,8 @@
-"""`a @ b.T` as IR, for operands that are quantised or not, and grouped or not."""
+"""`a @ b.T` as IR, for operands that may be quantised and may be grouped."""
 
 from __future__ import annotations
 
 from fusion.ir import Tensor
-from fusion.ir.formats.bitwise import op
 from fusion.ir.matmuls import Groups, Scales, matmul, spread
 from fusion.ir.scaled_mm import transposed
 from fusion.nn.schemes import Encoded, for_elements
@@ -13,12 +12,15 @@ Operand = Tensor | Encoded
 
 
 def matmul_by_m(a: Operand, b: Operand, splits: Splits | None) -> Tensor:
-    """Each group of `a`'s rows has a matrix of the stack `b`."""
+    """`a @ b.T` in FP32. With `splits`, each group of `a`'s rows takes its own matrix of the stack `b`."""
     return _apply_factors(_matmul(a, b, splits.by_m if splits else None), a, b, splits)
 
 
 def matmul_by_k(a: Operand, b: Operand, splits: Splits | None) -> Tensor:
-    """Each group sums over its span, into a matrix of a stack. An encoding of columns has moved the spans."""
+    """`a @ b.T` in FP32. With `splits`, each group sums over its own part of K, and the result is a stack.
+
+    A columnwise encoding pads the groups, so its own splits replace those that are given.
+    """
     splits = a.splits if isinstance(a, Encoded) else splits
     return _apply_factors(_matmul(a, b, splits.by_k if splits else None), a, b, None)
 
@@ -32,6 +34,7 @@ def _matmul(a: Operand, b: Operand, groups: Groups | None) -> Tensor:
 
 
 def _matrix_and_scales(x: Operand) -> tuple[Tensor, Tensor | None]:
+    """What the tensor cores read, and any block scales, with a row of scales for each row of the matrix."""
     if isinstance(x, Tensor):
         return x, None
     matrix, scales = x.operand()
@@ -41,7 +44,8 @@ def _matrix_and_scales(x: Operand) -> tuple[Tensor, Tensor | None]:
 
 
 def _apply_factors(result: Tensor, a: Operand, b: Operand, splits: Splits | None) -> Tensor:
+    """Multiplies a matmul's result by the per-tensor or per-group factors of its operands."""
     for x in (a, b):
         if isinstance(x, Encoded) and x.factor is not None:
-            result = op("mul", result, for_elements(x.factor, result.shape, splits))
+            result = result * for_elements(x.factor, result.shape, splits)
     return result

@@ -1,4 +1,4 @@
-"""The collectives around a tensor-parallel linear layer. Each is the other's gradient."""
+"""The collectives around a tensor-parallel linear layer."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or getattr(dist, 
 
 
 def shard_size(what: str, size: int, group: dist.ProcessGroup | None) -> int:
+    """Each rank's share of `size`. Raises unless it divides evenly. `what` names the size in the error."""
     if not (dist.is_available() and dist.is_initialized()):
         raise RuntimeError("tensor parallelism needs a process group; call torch.distributed.init_process_group first")
     if size % (ranks := dist.get_world_size(group)):
@@ -33,7 +34,7 @@ class Sharding(NamedTuple):
     dim: int
 
     def as_dtensor(self, shard: Tensor) -> Tensor:
-        """The shard as a `DTensor`, as a distributed checkpoint would take a plain tensor for a replica.
+        """The shard as a `DTensor`, because a distributed checkpoint would take a plain tensor for a replica.
 
         Once the process group has been destroyed, there are no ranks to describe, and the shard stays plain.
         """
@@ -48,29 +49,36 @@ class Sharding(NamedTuple):
 
 
 def local_shard(x: Tensor) -> Tensor:
-    """This rank's part of a `DTensor`. Any other tensor is returned as it is."""
+    """This rank's shard of a `DTensor`. Any other tensor is returned as it is."""
     from torch.distributed.tensor import DTensor
 
     return x.to_local() if isinstance(x, DTensor) else x
 
 
 class Collectives:
-    """With `by_sequence`, a tensor outside the layer is sharded along dim 0. Otherwise each rank has it all."""
+    """The two collectives of tensor parallelism. The backward pass of each is the forward pass of the other.
 
-    def __init__(self, group: dist.ProcessGroup | None, by_sequence: bool) -> None:
-        self.group, self.by_sequence = group, by_sequence
+    With `sequence_parallel`, tensors outside the layer are sharded along dim 0. Otherwise they are replicated.
+    """
+
+    def __init__(self, group: dist.ProcessGroup | None, sequence_parallel: bool) -> None:
+        self.group, self.sequence_parallel = group, sequence_parallel
 
     def replicate(self, x: Tensor) -> Tensor:
-        is_sent = self.by_sequence or (x.requires_grad and torch.is_grad_enabled())  # Its gradient is all-reduced.
+        """Comes before a column-parallel layer: an all-gather under sequence parallelism, and else the identity."""
+        is_sent = self.sequence_parallel or (
+            x.requires_grad and torch.is_grad_enabled()
+        )  # Its gradient is all-reduced.
         if is_sent and not torch.compiler.is_compiling():
             _expect_even_shards(x, self.group)
-        y: Tensor = _Replicate.apply(x, self.group, self.by_sequence)  # type: ignore[no-untyped-call]
+        y: Tensor = _Replicate.apply(x, self.group, self.sequence_parallel)  # type: ignore[no-untyped-call]
         return y
 
     def reduce(self, x: Tensor) -> Tensor:
+        """Comes after a row-parallel layer: a reduce-scatter under sequence parallelism, and else an all-reduce."""
         if not torch.compiler.is_compiling():
             _expect_even_shards(x, self.group)
-        y: Tensor = _Reduce.apply(x, self.group, self.by_sequence)  # type: ignore[no-untyped-call]
+        y: Tensor = _Reduce.apply(x, self.group, self.sequence_parallel)  # type: ignore[no-untyped-call]
         return y
 
 
@@ -82,49 +90,52 @@ def _expect_even_shards(x: Tensor, group: dist.ProcessGroup | None) -> None:
         raise ValueError(f"a tensor-parallel Linear needs equal shards on all ranks, but only some have {shard}")
 
 
-def _replicated(x: Tensor, group: dist.ProcessGroup | None, by_sequence: bool) -> Tensor:
-    if not by_sequence:
+def _replicated(x: Tensor, group: dist.ProcessGroup | None, sequence_parallel: bool) -> Tensor:
+    if not sequence_parallel:
         return x.view_as(x)
     assert _all_gather is not None
     x = maybe_dequantize(x)
     whole = x.new_empty(x.shape[0] * dist.get_world_size(group), *x.shape[1:])
     _all_gather(whole, x, group=group)
-    return _filled(whole)
+    return _as_result(whole)
 
 
-def _reduced(x: Tensor, group: dist.ProcessGroup | None, by_sequence: bool) -> Tensor:
-    if not by_sequence:
+def _reduced(x: Tensor, group: dist.ProcessGroup | None, sequence_parallel: bool) -> Tensor:
+    if not sequence_parallel:
         total = x.clone(memory_format=torch.contiguous_format)
         dist.all_reduce(total, group=group)
-        return _filled(total)
+        return _as_result(total)
     assert _reduce_scatter is not None
     shard = x.new_empty(shard_size("dim 0 of a sequence-parallel Linear's input", x.shape[0], group), *x.shape[1:])
     _reduce_scatter(shard, x.contiguous(), group=group)
-    return _filled(shard)
+    return _as_result(shard)
 
 
-def _filled(x: Tensor) -> Tensor:
-    """Under the Dynamo of torch 2.11, an autograd function that returns what it wrote in place gets a zero gradient."""
+def _as_result(x: Tensor) -> Tensor:
+    """Clones a collective's buffer while tracing.
+
+    Under the Dynamo of torch 2.11, an autograd function that returns what it wrote in place gets a zero gradient.
+    """
     return x.clone() if torch.compiler.is_compiling() else x
 
 
 class _Replicate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, group: dist.ProcessGroup | None, by_sequence: bool) -> Tensor:
-        ctx.group, ctx.by_sequence = group, by_sequence
-        return _replicated(x, group, by_sequence)
+    def forward(ctx: Any, x: Tensor, group: dist.ProcessGroup | None, sequence_parallel: bool) -> Tensor:
+        ctx.group, ctx.sequence_parallel = group, sequence_parallel
+        return _replicated(x, group, sequence_parallel)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return _reduced(gradient, ctx.group, ctx.by_sequence), None, None
+        return _reduced(gradient, ctx.group, ctx.sequence_parallel), None, None
 
 
 class _Reduce(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, group: dist.ProcessGroup | None, by_sequence: bool) -> Tensor:
-        ctx.group, ctx.by_sequence = group, by_sequence
-        return _reduced(x, group, by_sequence)
+    def forward(ctx: Any, x: Tensor, group: dist.ProcessGroup | None, sequence_parallel: bool) -> Tensor:
+        ctx.group, ctx.sequence_parallel = group, sequence_parallel
+        return _reduced(x, group, sequence_parallel)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return _replicated(gradient, ctx.group, ctx.by_sequence), None, None
+        return _replicated(gradient, ctx.group, ctx.sequence_parallel), None, None

@@ -1,4 +1,4 @@
-"""Checks a run of steps against its tensors, and gives each window its form, all before anything is launched."""
+"""Checks a sequence of ops against its tensors and cuts it into fusion groups, all before anything is launched."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ from fusion.nn.launching import TensorOrList
 from fusion.nn.op_defs import Add, Glu, Linear, Norm, OpDef
 from fusion.nn.quantized import QuantizedTensor, as_plain, is_symbolic
 from fusion.nn.rules import fuse, is_multi_dim_norm
-from fusion.nn.signatures import ANY, Argument, Signature
+from fusion.nn.signatures import DYNAMIC_ROWS, Argument, Signature
 from fusion.nn.tape import Settings
 
 OpTensors: TypeAlias = Mapping[str, TensorOrList]
-"""A step's tensors, by its names for them."""
+"""One op's parameters, extra inputs and scaling state, under the names that its definition reads."""
 Fields = TypeVar("Fields")
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -29,16 +29,19 @@ _INTEGERS = (torch.int32, torch.int64)
 
 
 class PlannedGroup(NamedTuple):
+    """A fusion group with the tensors and shapes of one call."""
+
     signature: Signature
     tensors: dict[str, TensorOrList]
-    """All its arguments but the input. Those with something for each row have their leading dims flattened."""
+    """All its arguments but the input. An argument with an entry for each row has its leading dims flattened."""
     input_shape: tuple[int, ...]
-    """The shape of the input as a matrix."""
+    """The shape of the input, flattened to a matrix."""
     output_shape: tuple[int, ...]
-    """That of the result."""
+    """The shape of the result as the caller sees it."""
 
 
 def plan(op_defs: Sequence[OpDef], tensors: Sequence[OpTensors], settings: Settings, x: Tensor) -> list[PlannedGroup]:
+    """The fusion groups that run the ops on `x`. Raises `ValueError` if a tensor does not fit its op."""
     if not isinstance(x, Tensor) or x.dtype not in FLOATS or x.dim() == 0:
         found = f"a {x.dim()}-d tensor of {x.dtype}" if isinstance(x, Tensor) else f"of type {type(x).__name__}"
         raise ValueError(
@@ -52,7 +55,7 @@ def plan(op_defs: Sequence[OpDef], tensors: Sequence[OpTensors], settings: Setti
         first = op_defs[places[0]]
         inner = _inner_dims(first, shape)
         outer, matrix = shape[:-inner], (math.prod(shape[:-inner]), int(math.prod(shape[-inner:])))
-        arguments = [x_argument._replace(shape=(ANY, matrix[1]))]
+        arguments = [x_argument._replace(shape=(DYNAMIC_ROWS, matrix[1]))]
         flat: dict[str, TensorOrList] = {}
         for number, place in enumerate(places):
             for name, given in _checked_tensors(op_defs[place], tensors[place], outer, x.device):
@@ -77,7 +80,7 @@ def _fusion_groups(op_defs: tuple[OpDef, ...]) -> tuple[range, ...]:
 
 
 def _specialize(x: Fields) -> Fields:
-    """Dynamo may have made symbols of an operation's settings."""
+    """Turns the symbolic numbers that Dynamo may have made of an op's settings back into plain ones."""
     value: Any = x
     if isinstance(x, tuple):
         value = getattr(x, "_make", tuple)(map(_specialize, x))
@@ -88,6 +91,7 @@ def _specialize(x: Fields) -> Fields:
 
 
 def _inner_dims(op_def: OpDef, shape: tuple[int, ...]) -> int:
+    """The number of trailing dims that form the op's features. Only a norm can have more than one."""
     if not isinstance(op_def, Norm) or len(op_def.shape) == 1:
         return 1
     if shape[-len(op_def.shape) :] != op_def.shape:
@@ -97,7 +101,13 @@ def _inner_dims(op_def: OpDef, shape: tuple[int, ...]) -> int:
 
 def _describe(name: str, given: TensorOrList, *, has_rows: bool = False) -> Argument:
     first, parts = (given, [given]) if isinstance(given, Tensor) else (given[0], given)
-    shape = () if name == "input" else (ANY, *map(int, first.shape[1:])) if has_rows else tuple(map(int, first.shape))
+    shape = (
+        ()
+        if name == "input"
+        else (DYNAMIC_ROWS, *map(int, first.shape[1:]))
+        if has_rows
+        else tuple(map(int, first.shape))
+    )
     return Argument(
         name,
         shape if parts is not given else (len(parts), *shape),
@@ -109,9 +119,10 @@ def _describe(name: str, given: TensorOrList, *, has_rows: bool = False) -> Argu
 
 
 def _checked_tensors(
-    op_def: OpDef, own: OpTensors, outer: tuple[int, ...], device: torch.device
+    op_def: OpDef, op_tensors: OpTensors, outer: tuple[int, ...], device: torch.device
 ) -> Iterator[tuple[str, TensorOrList]]:
-    for name, given in own.items():
+    """Checks an op's tensors, and yields each in the form that a pass reads. `outer` is the input's leading dims."""
+    for name, given in op_tensors.items():
         if name == "splits":
             assert isinstance(op_def, Linear)
             given = _checked_splits(op_def, given, math.prod(outer), device)
@@ -130,7 +141,7 @@ def _checked_tensors(
 
 
 def _reads_quantized(op_def: OpDef, weight: Tensor) -> bool:
-    """Whether the weight is quantised, in a form that the step's product reads as it is."""
+    """True if the weight is quantised in a form that the op's matmul reads directly."""
     if not isinstance(op_def, Linear) or not isinstance(weight, QuantizedTensor):
         return False
     return weight.encoding.is_stack == bool(op_def.groups)
@@ -141,6 +152,7 @@ def _attributes(x: Tensor) -> tuple[object, ...]:
 
 
 def _checked_per_row(op_def: OpDef, x: object, outer: tuple[int, ...]) -> Tensor:
+    """Checks that an extra input has the input's leading dims, and flattens them into one."""
     what, rank = ("addend", len(outer) + 1) if isinstance(op_def, Add) else ("scales", len(outer))
     assert isinstance(op_def, Add | Glu | Linear)
     if not isinstance(x, Tensor) or x.dim() != rank or x.shape[: len(outer)] != outer:
@@ -150,7 +162,7 @@ def _checked_per_row(op_def: OpDef, x: object, outer: tuple[int, ...]) -> Tensor
 
 
 def _checked_splits(op_def: Linear, sizes: object, rows: int, device: torch.device) -> Tensor:
-    """The host tests the values that it holds. A window tests any others on their device."""
+    """Checks the split sizes, and their values too if they are on the host. The forward pass checks any others."""
     if not isinstance(sizes, Tensor) or sizes.dtype not in _INTEGERS or sizes.shape != (op_def.groups,):
         given = f"{sizes.dtype} of shape {list(sizes.shape)}" if isinstance(sizes, Tensor) else type(sizes).__name__
         raise ValueError(

@@ -17,7 +17,7 @@ from fusion.nn.forms import Encoding
 from fusion.nn.fusion_groups import FORWARD
 from fusion.nn.launching import TensorOrList, launch
 from fusion.nn.op_defs import Dequantize, OpDef, Quantize
-from fusion.nn.signatures import ANY, Argument, Signature
+from fusion.nn.signatures import DYNAMIC_ROWS, Argument, Signature
 from fusion.nn.tape import Settings
 from fusion.nn.views import EncodedTensor, QuantizedView, refuse_write
 
@@ -25,11 +25,15 @@ aten: Any = torch.ops.aten
 
 
 class QuantizedTensor(EncodedTensor):
-    """It reports a high-precision dtype. Torch's ops see its values, and can only replace them whole."""
+    """A tensor that is stored quantised, and reports the shape and dtype of the values that it stands for.
+
+    Torch's ops read those values, and can only replace all of them at once. `torch.save` pickles this class by its path
+    and its attributes by name, so none of them may change.
+    """
 
     encoding: Encoding
     fp8_meta: tuple[dict[str, Any], int] | None = None
-    """The delayed scaling state that made it, and its slot."""
+    """The delayed-scaling state that quantised the tensor, and the tensor's slot in that state."""
 
     def __new__(
         cls, arrays: Sequence[Tensor], encoding: Encoding, shape: Sequence[int], dtype: torch.dtype
@@ -43,7 +47,7 @@ class QuantizedTensor(EncodedTensor):
 
     @property
     def arrays(self) -> list[Tensor]:
-        """Values, then any block scales, then any factor for all. If it holds its columns, the same for those."""
+        """The values, any block scales and any per-tensor factor: rowwise, and then perhaps columnwise."""
         return [getattr(self, name) for name in self._names]
 
     @property
@@ -52,7 +56,7 @@ class QuantizedTensor(EncodedTensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        """Torch's own setter would keep the old arrays. It still refuses what is no tensor."""
+        """Replaces the arrays too, which torch's own setter would keep. That still refuses what is no tensor."""
         new: Any = value if isinstance(value, QuantizedTensor) or not torch.is_tensor(value) else self._holding(value)
         Tensor.data.__set__(self, new)  # type: ignore[attr-defined]
         QuantizedTensor.__init__(self, new.arrays, new.encoding, new.shape, new.dtype)
@@ -62,7 +66,7 @@ class QuantizedTensor(EncodedTensor):
         return dense
 
     def share_memory_(self) -> QuantizedTensor:
-        """Torch's own would copy from a storage that has no memory, and crash."""
+        """Shares the arrays. Torch's own method would copy from a storage that has no memory, and crash."""
         for array in self.arrays:
             array.share_memory_()  # type: ignore[no-untyped-call]
         return self
@@ -74,7 +78,7 @@ class QuantizedTensor(EncodedTensor):
         return f"QuantizedTensor({self.encoding.scheme.kind}, shape={list(self.shape)}, dtype={self.dtype})"
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        """To all items it is a `copy_`. Torch would make that one through a view, which takes no writes."""
+        """Allows only an assignment to all items. Torch would make even that through a view, which refuses writes."""
         slices = all(part is ... or isinstance(part, slice) for part in (index if type(index) is tuple else [index]))
         if not slices or torch.empty(self.shape, device="meta")[index].shape != self.shape:
             refuse_write("an assignment to some items")
@@ -105,6 +109,7 @@ class QuantizedTensor(EncodedTensor):
         return super().__torch_dispatch__(op, _, arguments, options)
 
     def _still_quantized(self, op: Any, arguments: Sequence[Any], options: Mapping[str, Any]) -> Tensor | None:
+        """The result of an op that leaves a tensor quantised, such as `clone`, or None for any other op."""
         if op in (aten.detach.default, aten.alias.default):
             return self._alias(self.shape)
         if op is aten.clone.default:
@@ -122,7 +127,11 @@ class QuantizedTensor(EncodedTensor):
         return None
 
     def _holding(self, x: Tensor) -> QuantizedTensor:
-        """A module changes a dtype by setting `data` to the same values, which must not be quantised twice."""
+        """`x` in this tensor's encoding, for an assignment to `data`.
+
+        A module changes its dtype by assigning the same values, which must not be quantised twice. They keep their
+        arrays.
+        """
         x, old = as_plain(x), self.decoded().to(x.device, x.dtype)
         if old.shape == x.shape and torch.allclose(old, x, rtol=0, atol=0, equal_nan=True):
             return QuantizedTensor([array.to(x.device) for array in self.arrays], self.encoding, x.shape, x.dtype)
@@ -146,13 +155,13 @@ def as_plain(x: Tensor) -> Tensor:
 
 
 def is_symbolic(x: Tensor) -> bool:
-    """Whether a graph is being traced through `x`. In torch 2.11, `is_compiling` is false where Dynamo steps over."""
+    """True if a graph is being traced through `x`. In torch 2.11, `is_compiling` is false under `allow_in_graph`."""
     x = x.source if isinstance(x, QuantizedView) else x
     return intercepts_ops(x.arrays[0] if isinstance(x, QuantizedTensor) else x)
 
 
 def with_arrays(tensors: Mapping[str, TensorOrList]) -> dict[str, TensorOrList]:
-    """Under the names that stages know them by."""
+    """Replaces each quantised tensor `x` with its arrays, under the names `x#0`, `x#1` and so on that passes read."""
     found: dict[str, TensorOrList] = {}
     for name, x in tensors.items():
         if isinstance(x, QuantizedTensor):
@@ -166,7 +175,7 @@ def with_arrays(tensors: Mapping[str, TensorOrList]) -> dict[str, TensorOrList]:
 
 
 def encoded(x: Tensor, encoding: Encoding) -> QuantizedTensor:
-    """Outside autograd. A delayed scheme has no state here, and takes the scale that suits `x`."""
+    """Quantises `x` outside autograd. A delayed scheme has no state here, so its scale comes from `x` itself."""
     op_def = Quantize("Quantize", True, False, encoding.scheme, encoding.has_columnwise)
     dense = x.decoded() if isinstance(x, EncodedTensor) else x.detach()
     return QuantizedTensor(_converted(op_def, dense, encoding), encoding, x.shape, x.dtype)
@@ -193,16 +202,17 @@ def _decoded(x: QuantizedTensor, dtype: torch.dtype) -> Tensor:
     return _converted(Dequantize("dequantize", DataType.from_torch(dtype).name), x, None)[0].view(x.shape)
 
 
-def _converted(op_def: OpDef, x: Tensor, gives: Encoding | None) -> list[Tensor]:
+def _converted(op_def: OpDef, x: Tensor, result_encoding: Encoding | None) -> list[Tensor]:
+    """Runs a lone `Quantize` or `Dequantize` on `x`, and returns the arrays of its result."""
     encoding = x.encoding if isinstance(x, QuantizedTensor) else None
     rows = math.prod(x.shape[:-1])
-    shape: tuple[int, ...] = ANY, int(x.shape[-1])
-    if any(each and each.is_stack for each in (encoding, gives)):
+    shape: tuple[int, ...] = DYNAMIC_ROWS, int(x.shape[-1])
+    if any(each and each.is_stack for each in (encoding, result_encoding)):
         shape = tuple(map(int, x.shape))
     elif encoding is None:
         x = x.reshape(rows, shape[1])
     given = Argument("input", shape, DataType.from_torch(x.dtype).name, encoding=encoding)
-    signature = Signature((op_def,), Settings(backend=BACKEND.get()), (given,), gives is not None)
+    signature = Signature((op_def,), Settings(backend=BACKEND.get()), (given,), result_encoding is not None)
     return list(launch(signature, FORWARD, rows, with_arrays({"input": x})).values())
 
 

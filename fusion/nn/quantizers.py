@@ -1,4 +1,4 @@
-"""Makes quantised tensors outside any operation."""
+"""Quantises tensors and weights outside any operation."""
 
 from __future__ import annotations
 
@@ -20,9 +20,10 @@ from fusion.nn.tape import INPUT, ROLES, Settings
 
 
 class Quantizer:
-    """Quantises as `recipe` does an input, a weight or a gradient. Gradients pass straight through.
+    """Quantises tensors as `recipe` would an input, a weight or a gradient. Gradients pass straight through.
 
-    With `columnwise`, a result also holds the encoding that a backward pass reads, made from the original values.
+    With `columnwise`, a result also holds the columnwise encoding that a backward pass reads, made from the original
+    values.
     """
 
     def __init__(self, recipe: Recipe, role: str = INPUT, *, columnwise: bool = False) -> None:
@@ -42,13 +43,13 @@ class Quantizer:
         return result
 
     def update(self) -> None:
-        """Under delayed scaling, ends a step: the next calls use a scale from the magnitudes seen so far."""
+        """Under delayed scaling, updates the scale from the magnitudes seen so far. Other recipes have no state."""
         if isinstance(self.recipe, DelayedScaling):
             Update(self.recipe, None).apply(list(self._scaling.values()))
 
 
 def get_fp8_meta_from_fp8_tensor(tensor: QuantizedTensor) -> tuple[dict[str, Any], int]:
-    """State whose `["scaling_fwd"]` has `scale` and `amax_history`, and the tensor's slot in those."""
+    """The tensor's FP8 metadata, whose `["scaling_fwd"]` has `scale` and `amax_history`, and its index in both."""
     if not isinstance(tensor, QuantizedTensor) or tensor.encoding.scheme.block_k:
         raise ValueError("only a tensor that is quantised with one scale for all its elements has FP8 metadata")
     if tensor.fp8_meta is not None:

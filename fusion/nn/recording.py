@@ -15,12 +15,12 @@ from torch import Tensor
 from fusion.backends.torch_internals import after_backward
 from fusion.gemm.settings import BACKEND, backend
 from fusion.nn.internals import Checkpoint, open_checkpoints, unseen_by_modes
-from fusion.nn.scaling import GRADIENTS, Slots
+from fusion.nn.scaling import PENDING_GRADIENTS, Slots
 from fusion.nn.thread_state import Log, this_thread
 
 
 class Recording:
-    """Calling it recomputes. That sees the state which the first pass saw, and leaves the current state as it is."""
+    """Replaces a checkpoint's recomputation. A call recomputes in the state of the first pass, and changes no state."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.scaling: dict[Slots, Tensor] = {}
@@ -37,7 +37,7 @@ class Recording:
 
     def __call__(self, *args: Any) -> Any:
         if self._is_reentrant and not self._is_nested:
-            after_backward(GRADIENTS.flush)  # The nested backward passes leave this to the program's own.
+            after_backward(PENDING_GRADIENTS.flush)  # The nested backward passes leave this to the program's own.
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._thread_as_recorded())
             stack.enter_context(backend(self._backend))

@@ -23,7 +23,7 @@ def _generator() -> torch.Generator:
 
 
 class CudaRNGStatesTracker:
-    """For the current GPU's generator, or the CPU's where there is no GPU."""
+    """Holds named states of the current GPU's generator, or of the CPU's if there is no GPU."""
 
     def __init__(self) -> None:
         self.reset()
@@ -48,7 +48,7 @@ class CudaRNGStatesTracker:
 
     @contextlib.contextmanager
     def fork(self, name: str = "model-parallel-rng") -> Iterator[None]:
-        """Draws inside advance the named state, and leave the outer one as it was."""
+        """Random draws inside this context advance the named state, and leave the generator's own state as it was."""
         if name not in self._states:
             raise KeyError(f"no RNG state is named {name!r}")
         _record(self)

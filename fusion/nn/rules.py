@@ -1,4 +1,4 @@
-"""Which neighbouring steps are composed into one window. The compiler then decides what shares a kernel."""
+"""Which neighbouring ops form one fusion group. The compiler then decides what in a fusion group shares a kernel."""
 
 from __future__ import annotations
 
@@ -12,10 +12,12 @@ from fusion.nn.op_defs import Add, Bias, Gelu, Glu, Linear, Norm, OpDef, Quantiz
 
 @dataclass(frozen=True)
 class Rule:
+    """A pattern of consecutive ops that belong in one fusion group."""
+
     name: str
     pattern: tuple[type | UnionType, ...]
     refusal: Callable[..., str | None] = lambda *_: None
-    """Takes the steps that match, and says why they must stay apart."""
+    """Takes the ops that match, and returns why they must stay apart, or None if they may join."""
 
 
 def _group_counts_differ(first: Linear, _: Glu, second: Linear) -> str | None:
@@ -25,6 +27,7 @@ def _group_counts_differ(first: Linear, _: Glu, second: Linear) -> str | None:
 
 
 def is_multi_dim_norm(op_def: OpDef) -> bool:
+    """True for a norm over several dims, which flattens its input into other rows than its neighbours do."""
     return isinstance(op_def, Norm) and len(op_def.shape) > 1
 
 
@@ -50,15 +53,18 @@ RULES = (
 
 @dataclass(frozen=True)
 class Fusion:
+    """How a sequence of ops is cut into fusion groups. Boundary `i` lies between op `i` and op `i + 1`."""
+
     fusion_groups: tuple[range, ...]
+    """The positions of the ops in each fusion group."""
     rules: dict[int, str]
-    """For each step that shares a window with the next, the rule that joined them."""
+    """For each boundary inside a fusion group, the name of the rule that joined its two ops."""
     refusals: dict[int, str]
-    """For each that does not, why."""
+    """For each boundary between fusion groups, why its two ops stay apart."""
 
 
 def fuse(op_defs: Sequence[OpDef], rules: Sequence[Rule] = RULES) -> Fusion:
-    """Each rule slides over the steps. An objection keeps a match's last step apart, whatever later rules say."""
+    """Slides each rule over the ops. A refusal keeps the last op of a match apart, whatever later rules say."""
     joined: dict[int, str] = {}
     refusals: dict[int, str] = {}
     for rule in rules:

@@ -1,4 +1,4 @@
-"""Runs steps under autograd, a window at a time."""
+"""Runs a sequence of ops under autograd, with one autograd function for each fusion group."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from fusion.nn.signatures import Signature
 from fusion.nn.tape import GRADIENT, MAIN_GRADS, Settings
 
 MUTABLE = (f".{GRADIENT}.scale", f".{GRADIENT}.amax", *(f".{target}" for target in MAIN_GRADS))
-"""The arguments that are meant to change between the passes."""
+"""The suffixes of the arguments that may change between the passes, so autograd must not check their versions."""
 
 
 class DelayedGradient:
@@ -46,11 +46,11 @@ class DelayedGradient:
 
 @dataclass
 class Hooks:
-    """What the backward pass owes to the operations, beyond gradients. None of it can be traced."""
+    """What the backward pass does for the modules, beyond returning gradients. None of it can be traced."""
 
     after_backward: Callable[[], None] = lambda: None
     delay_wgrad: Mapping[int, Callable[[DelayedGradient], None]] = field(default_factory=dict)
-    """By a step's place in the run, what queues its weight's gradient."""
+    """The function that queues a delayed weight gradient, by the op's position in the sequence."""
 
 
 def run(
@@ -61,7 +61,11 @@ def run(
     dummy_wgrads: Sequence[int] = (),
     hooks: Hooks | None = None,
 ) -> Tensor:
-    """`dummies` are the steps whose weight must show autograd some gradient, though the real one goes elsewhere."""
+    """Runs the ops on `x`.
+
+    `dummy_wgrads` are the positions of the ops whose weight gets zeros from autograd, while its real gradient goes into
+    `main_grad`.
+    """
     start = 0
     if not isinstance(x, QuantizedTensor) or x.encoding.is_stack or is_multi_dim_norm(op_defs[0]):
         x = as_plain(x)
@@ -86,6 +90,8 @@ def parts_of(x: TensorOrList) -> Sequence[Tensor]:
 
 
 class _GroupCall:
+    """One call of a fusion group, from its forward pass to its backward pass."""
+
     def __init__(
         self,
         planned: PlannedGroup,
@@ -113,7 +119,10 @@ class _GroupCall:
         )
 
     def for_backward(self) -> dict[str, TensorOrList]:
-        """Gives up all tensors, so that only autograd holds those that it is to check and to free."""
+        """Returns the tensors to save for the backward pass, and keeps only the `MUTABLE` ones.
+
+        Autograd is then the only holder of the saved tensors, so it can check their versions and free them.
+        """
         later = (pass_graph for name, pass_graph in self.fusion_group.passes.items() if name != FORWARD)
         names = (
             name for pass_graph in later for name in (*pass_graph.reads, *pass_graph.writes) if name in self.tensors
@@ -133,12 +142,12 @@ class _GroupCall:
                 self.hooks.delay_wgrad[self.start + int(name.partition(".")[0])](
                     DelayedGradient(self.signature, name, self.rows, kept)
                 )
-            found = tensors.get(f"{name}.grad")
-            if found is None and name in self.dummy_wgrads:
-                found = gradient.new_zeros((), dtype=DataType[argument.dtype].torch_dtype).expand(argument.shape)
-            assert found is None or isinstance(found, Tensor)
+            result = tensors.get(f"{name}.grad")
+            if result is None and name in self.dummy_wgrads:
+                result = gradient.new_zeros((), dtype=DataType[argument.dtype].torch_dtype).expand(argument.shape)
+            assert result is None or isinstance(result, Tensor)
             count = argument.shape[0] if argument.is_listed else 1
-            gradients += [found] * count if found is None or not argument.is_listed else found.unbind()
+            gradients += [result] * count if result is None or not argument.is_listed else result.unbind()
         self.hooks.after_backward()
         return gradients
 

@@ -25,18 +25,22 @@ _BY_ADDRESS: weakref.WeakValueDictionary[int, Slots] = weakref.WeakValueDictiona
 
 
 class Slots:
-    """The scales of one role of one operation, with a slot for each group. They are FP32 whatever the module is."""
+    """The delayed-scaling state of one role of one operation: a scale and an amax history for each group (slot).
+
+    It is FP32 whatever the module's dtype. `torch.save` of a quantised tensor pickles this class by its path and its
+    attributes by name, so none of them may change.
+    """
 
     update: Update | None = None
-    """The update of the recipe that last used it. For inputs and weights it is None again once it has been applied."""
+    """The update of the recipe that last used this state. For inputs and weights it is None again once applied."""
 
     def __init__(self, role: str, count: int, device: torch.device) -> None:
         self.role = role
         self.scale = torch.ones(count, dtype=torch.float32, device=device)
         self.amax = torch.zeros_like(self.scale)
-        """The largest magnitudes since the last update."""
+        """The largest magnitude in each slot since the last update."""
         self.past = self.scale.new_zeros(0, count)
-        """Those of earlier steps, oldest first."""
+        """The amaxes of earlier iterations, oldest first."""
         self.is_used = False
         _ALL.add(self)
 
@@ -66,7 +70,7 @@ class Slots:
         return torch.cat([self.amax[None], self.past])
 
     def fit(self, recipe: DelayedScaling) -> None:
-        """A history that must shrink loses its oldest steps."""
+        """Pads or trims the history to the recipe's length. Trimming drops the oldest rows."""
         if missing := recipe.amax_history_len - 1 - self.past.shape[0]:
             with torch.inference_mode(False):
                 self.past = torch.nn.functional.pad(self.past, (0, 0, missing, 0)).contiguous()
@@ -82,13 +86,16 @@ class Slots:
 
 @dataclass(frozen=True)
 class Update:
-    """Not a callable: the Dynamo of torch 2.11 would hash one before its fields are set."""
+    """The update of delayed scaling: it appends each amax to its history, and computes new scales.
+
+    It has no `__call__`, because the Dynamo of torch 2.11 would hash a callable before its fields are set.
+    """
 
     recipe: DelayedScaling
     group: dist.ProcessGroup | None
 
     def apply(self, states: Sequence[Slots]) -> None:
-        """Takes a few kernels and at most one collective, however many states there are. They have one format."""
+        """Updates states that have one FP8 format, in a few kernels and at most one collective for all of them."""
         recipe, counts = self.recipe, [each.scale.shape[0] for each in states]
         for each in states:
             each.fit(recipe)
@@ -98,26 +105,26 @@ class Update:
             dist.all_reduce(amax, dist.ReduceOp.MAX, self.group)
         history = torch.cat([amax[None], past]).nan_to_num(0, 0)  # A loaded history may hold inf or NaN.
         is_seen = history[0] != 0
-        most = _LARGEST[recipe.schemes()[ROLES.index(states[0].role)].format]
-        new_scale = (recipe.scaling_factor_compute_algo or _scale_for)(self._largest(history), scale, most, recipe)
+        fp8_max = _LARGEST[recipe.schemes()[ROLES.index(states[0].role)].format]
+        new_scale = (recipe.scaling_factor_compute_algo or _scale_for)(self._amax_of(history), scale, fp8_max, recipe)
         scales = torch.split(torch.where(is_seen, new_scale, scale), counts)
         pasts = torch.split(torch.where(is_seen, history.roll(-1, 0)[1:], past), counts, 1)
         torch._foreach_copy_([each.scale for each in states] + [each.past for each in states], [*scales, *pasts])
         torch._foreach_zero_([each.amax for each in states])
 
-    def _largest(self, history: Tensor) -> Tensor:
+    def _amax_of(self, history: Tensor) -> Tensor:
         if callable(algorithm := self.recipe.amax_compute_algo):
             return algorithm(history)
         return history.amax(0) if algorithm == "max" else history[0]
 
 
-def _scale_for(amax: Tensor, old: Tensor, most: float, recipe: DelayedScaling) -> Tensor:
-    scale = (torch.full_like(amax, most) / amax / 2**recipe.margin).clamp(max=torch.finfo(torch.float32).max)
+def _scale_for(amax: Tensor, old: Tensor, fp8_max: float, recipe: DelayedScaling) -> Tensor:
+    scale = (torch.full_like(amax, fp8_max) / amax / 2**recipe.margin).clamp(max=torch.finfo(torch.float32).max)
     return torch.where((amax > 0) & amax.isfinite(), scale, old)
 
 
 def update_all(states: Iterable[tuple[Slots, Update]]) -> None:
-    """Updates the states in batches, which all ranks form alike if they met the states in the same order."""
+    """Updates the states in batches. Ranks that used the states in the same order form the same batches."""
     batches: list[tuple[Update, list[Slots]]] = []
     for each, update in states:
         for other, batch in batches:
@@ -131,8 +138,8 @@ def update_all(states: Iterable[tuple[Slots, Update]]) -> None:
         update.apply(batch)
 
 
-class _Gradients:
-    """The states of gradients that await the end of the backward pass. Autograd's threads share them."""
+class _PendingGradients:
+    """The gradients' scaling states that are updated when the backward pass ends. Autograd's threads share them."""
 
     def __init__(self) -> None:
         self._states: dict[Slots, Update] = {}
@@ -148,18 +155,18 @@ class _Gradients:
         update_all(states.items())
 
 
-GRADIENTS = _Gradients()
+PENDING_GRADIENTS = _PendingGradients()
 
 
 def update_after_backward(scale: Tensor) -> None:
     """Updates the state that has this scale when the backward pass ends. A graph knows only a state's tensors."""
     if (owner := _owner_of(scale)) is not None and owner.update is not None:
-        GRADIENTS.add([owner], owner.update)
-        after_backward(GRADIENTS.flush)
+        PENDING_GRADIENTS.add([owner], owner.update)
+        after_backward(PENDING_GRADIENTS.flush)
 
 
 def _owner_of(scale: Tensor) -> Slots | None:
-    """None if its operation has been deleted since the forward pass."""
+    """The state that has this scale tensor, or None if its operation has been deleted since the forward pass."""
     address = scale.data_ptr()
     if (owner := _BY_ADDRESS.get(address)) is None or owner.scale.data_ptr() != address:
         _BY_ADDRESS.update({each.scale.data_ptr(): each for each in _ALL})

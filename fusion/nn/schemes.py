@@ -1,7 +1,7 @@
-"""The ways to quantise a matrix, as IR.
+"""Quantisation schemes, and the IR that quantises a matrix by each.
 
-A product wants its operands in blocks along the dim that it sums over, and contiguous along it. So a matrix has two
-encodings: that of its rows, and that of its columns, which is stored transposed.
+A GEMM needs its operands in blocks along K, and contiguous along K. The forward and the backward pass sum over
+different dims, so a matrix has two encodings: the rowwise one, and the columnwise one, which is stored transposed.
 
 Casts saturate, so an inf would become an ordinary number, and a gradient scaler would miss the overflow. Every scheme
 therefore encodes an inf or a NaN as NaN: in the scale of its block, or without blocks, in the element itself.
@@ -10,12 +10,13 @@ therefore encodes an inf or a NaN as NaN: in the scale of its block, or without 
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from fusion.ir import DataType, Tensor
-from fusion.ir.formats.bitwise import E2M1_MAX, exact_quotient, op, pad_to_multiples, unpack_e2m1
+from fusion.ir.formats.bitwise import E2M1_MAX, pad_to_multiples, unpack_e2m1
 from fusion.ir.formats.quantization import (
     NVFP4_BLOCK,
     NVFP4_MAX,
@@ -30,51 +31,64 @@ from fusion.ir.formats.quantization import (
     quantize_nvfp4,
     saturate,
 )
+from fusion.ir.functions import (
+    eq,
+    exact_div,
+    floor,
+    maximum,
+    minimum,
+    reduce_max,
+    reduce_sum,
+    where,
+)
 from fusion.ir.generator import GENERATOR
 from fusion.ir.movement import view_base
-from fusion.ir.primitives import broadcast, cast, copy, iota, narrow, reduce, reshape
+from fusion.ir.primitives import broadcast, cast, copy, iota, narrow, reshape
 from fusion.ir.scalar import ONE, ZERO, as_index
 from fusion.ir.scaled_mm import transposed
-from fusion.ir.tensor import Random, Shape
+from fusion.ir.tensor import Random, Shape, elementwise
 from fusion.nn.splits import Splits
 
 FLOAT = DataType.Float
 _HADAMARD_SIGNS = 0b1101_0111_1110_1000
-"""Any fixed pattern spreads an outlier over its block, and the product undoes it."""
+"""The Hadamard transform's signs. Any fixed pattern spreads an outlier over its block, and cancels in the matmul."""
 
 
 class Scheme(NamedTuple):
+    """How one tensor is quantised. `torch.save` pickles this class by its path and its fields by position."""
+
     kind: str
-    """delayed, current, block, mxfp8 or nvfp4."""
+    """The kind of recipe: "delayed", "current", "block", "mxfp8" or "nvfp4"."""
     format: str = "Float8_e4m3fn"
     block_rows: int = 1
     block_k: int = 0
-    """A block has `height` rows of `depth` elements. With no depth, a whole matrix has one scale."""
+    """A scale covers `block_rows` rows of `block_k` elements. If this is 0, a whole matrix has one scale."""
     power_of_two: bool = False
     least_amax: float = 0.0
     stochastic: bool = False
     hadamard: bool = False
-    """Whether the encoding of columns is of their Hadamard transforms. Only a product of two such means anything."""
+    """True if the columnwise encoding holds Hadamard transforms of the columns. It can only multiply another such."""
 
     @property
     def is_blockwise(self) -> bool:
-        """Whether a block's encoding depends on nothing but that block."""
+        """True if a block's encoding depends on nothing but that block."""
         return self.kind in ("block", "mxfp8")
 
     def can_multiply(self, other: Scheme) -> bool:
+        """True if one GEMM can read an operand in this scheme and one in the other."""
         return self.block_k == other.block_k
 
 
 @dataclass(frozen=True)
 class Encoded:
-    """A matrix, or a stack of them, as `values` times the `scales` of their blocks times a `factor` for each group."""
+    """A quantised matrix or stack of matrices in the IR: `values`, times block `scales`, times a `factor` a group."""
 
     scheme: Scheme
     values: Tensor
     scales: Tensor | None = None
     factor: Tensor | None = None
     splits: Splits | None = None
-    """The groups of a single matrix: of its rows, or, if this encodes columns, along them."""
+    """The groups of a single matrix: of its rows if the encoding is rowwise, and else of its columns."""
 
     @property
     def arrays(self) -> list[Tensor]:
@@ -82,6 +96,7 @@ class Encoded:
 
     @property
     def in_memory(self) -> list[Tensor]:
+        """The stored tensors that the arrays are views of."""
         return [view_base(x) for x in self.arrays]
 
     @property
@@ -89,21 +104,24 @@ class Encoded:
         return *[1] * (self.values.rank - 2), self.scheme.block_rows, self.scheme.block_k
 
     def operand(self) -> tuple[Tensor, Tensor | None]:
-        """What tensor cores read, and any Float scales left to apply. BF16 holds FP4 times its scale exactly."""
+        """What the tensor cores read, and any FP32 block scales left to apply. NVFP4 becomes BF16, which is exact."""
         if self.scales is None or self.scheme.kind != "nvfp4":
             return self.values, self.scales
         return cast(dequantize(unpack_e2m1(self.values, -1, FLOAT), self.scales, self.block), DataType.BFloat16), None
 
     def decoded(self, shape: Shape) -> Tensor:
-        """As Float, without the padding that FP4 has."""
+        """The values that it stands for, in FP32 and without the padding that FP4 has."""
         values, scales = self.operand()
         x = cast(values, FLOAT) if scales is None else dequantize(values, scales, self.block)
-        x = x if self.factor is None else op("mul", x, for_elements(self.factor, x.shape, self.splits))
+        x = x if self.factor is None else x * for_elements(self.factor, x.shape, self.splits)
         return narrow(x, [ZERO] * x.rank, shape)
 
 
 class Encoder:
-    """Encodes `x`. A delayed scheme needs the `multiplier` of each group, and `run` is as for `quantize`."""
+    """Builds the rowwise and the columnwise encoding of `x`.
+
+    A delayed scheme takes each group's scale as `multiplier`. `interleave_size` is that of the `Value` being quantised.
+    """
 
     def __init__(
         self,
@@ -120,7 +138,7 @@ class Encoder:
         return self._encode(self._x, self._splits, columnwise=False)
 
     def columnwise(self) -> Encoded:
-        """Blocks restart in each group."""
+        """The encoding of `x.T`. Groups are padded first, so that no block holds rows of two groups."""
         x, splits = self._x, self._splits
         return self._encode(*((splits.pad_groups(x), splits.aligned) if splits else (x, None)), columnwise=True)
 
@@ -134,10 +152,8 @@ class Encoder:
             values, exponents = quantize_mx(x, block, target, interleave_size, saturates_inf=False)
             scales = cast(exponents, FLOAT)  # Hopper's kernels would need another to widen them.
         elif scheme.kind == "block":
-            values, multipliers = quantize(
-                x, block, target, self._block_multiplier, lambda a, t: op("mul", a, t), interleave_size
-            )
-            scales = exact_quotient(1, multipliers)
+            values, multipliers = quantize(x, block, target, self._block_multiplier, operator.mul, interleave_size)
+            scales = exact_div(1, multipliers)
         else:
             multiplier = (
                 self._multiplier_for(_finite_amax(self._x, self._splits))
@@ -145,8 +161,8 @@ class Encoder:
                 else self._multiplier
             )
             values = saturate(_scaled(cast(x, FLOAT), multiplier, splits), target)
-            return Encoded(scheme, _stored(values, columnwise), None, _stored(exact_quotient(1, multiplier)), splits)
-        # A product fetches the scales of one step as a box, if they lie side by side. Those of columns already do.
+            return Encoded(scheme, _stored(values, columnwise), None, _stored(exact_div(1, multiplier)), splits)
+        # TMA can load a k-tile's scales if they are MN-major. Columnwise scales already are.
         if columnwise:
             scales = transposed(copy(scales, range(scales.rank)))
         elif x.rank == 2 and scheme.block_rows == 1:
@@ -159,8 +175,9 @@ class Encoder:
         return nan_unless_finite(self._multiplier_for(amax), amax)
 
     def _multiplier_for(self, amax: Tensor) -> Tensor:
+        """The multiplier that takes `amax` to the format's largest value."""
         scheme = self._scheme
-        floored = op("maximum", amax, scheme.least_amax) if scheme.least_amax else amax
+        floored = maximum(amax, scheme.least_amax) if scheme.least_amax else amax
         return (power_of_two_to if scheme.power_of_two else factor_to)(largest(DataType[scheme.format]), floored)
 
     def _encode_nvfp4(self, x: Tensor, splits: Splits | None, *, columnwise: bool) -> Encoded:
@@ -172,15 +189,15 @@ class Encoder:
         rounded: Callable[[Tensor], Tensor] = _round_stochastically if scheme.stochastic else lambda x: x
         block = *leading, scheme.block_rows, scheme.block_k
         values, scales = quantize_nvfp4(transposed(x) if columnwise else x, block, None, rounded)
-        return Encoded(scheme, _stored(values), _stored(scales), _stored(exact_quotient(1, multiplier)), splits)
+        return Encoded(scheme, _stored(values), _stored(scales), _stored(exact_div(1, multiplier)), splits)
 
 
 def amax(x: Tensor, splits: Splits | None) -> Tensor:
-    """The largest magnitude in each group. Rows go first, so that a kernel which computes rows finds theirs."""
-    by_row = reduce("max", op("abs", cast(x, FLOAT)), [x.rank - 1])
+    """The largest magnitude in each group. Rows are reduced first, which the kernel that computes them can do."""
+    by_row = reduce_max(abs(cast(x, FLOAT)), -1)
     if splits is not None:
-        return op("maximum", splits.reduce_groups("max", by_row), 0)
-    return op("maximum", reduce("max", by_row if x.rank == 3 else reshape(by_row, (ONE, *by_row.shape)), [1]), 0)
+        return maximum(splits.reduce_groups("max", by_row), 0)
+    return maximum(reduce_max(by_row if x.rank == 3 else reshape(by_row, (ONE, *by_row.shape)), 1), 0)
 
 
 def _finite_amax(x: Tensor, splits: Splits | None) -> Tensor:
@@ -190,35 +207,35 @@ def _finite_amax(x: Tensor, splits: Splits | None) -> Tensor:
 
 def _scaled(x: Tensor, multiplier: Tensor, splits: Splits | None) -> Tensor:
     """`x` times the multiplier of each element's group, and NaN where `x` is not finite."""
-    return nan_unless_finite(op("mul", x, for_elements(multiplier, x.shape, splits)), x)
+    return nan_unless_finite(x * for_elements(multiplier, x.shape, splits), x)
 
 
 def for_elements(x: Tensor, shape: Shape, splits: Splits | None) -> Tensor:
-    """A value for each group, or one for all, at each element of a matrix or of a stack."""
+    """Broadcasts one value for each group, or one for all, to the elements of a matrix or of a stack."""
     return broadcast(x if splits is None or x.shape[0] is ONE else splits.expand_to_rows(x), shape, [0])
 
 
 def _stored(x: Tensor, columnwise: bool = False) -> Tensor:
-    """One value in memory serves both a product and the backward pass."""
+    """`x` or its transpose, stored once, so that the same memory serves the forward GEMM and the backward pass."""
     return copy(transposed(x) if columnwise else x, range(x.rank), boundary=True)
 
 
 def _round_stochastically(x: Tensor) -> Tensor:
-    """One of the two nearest E2M1 values, such that the mean is `x`."""
-    size = op("minimum", op("abs", x), E2M1_MAX)
-    spacing = op("exp2", op("sub", op("add", *(cast(op("ge", size, edge), FLOAT) for edge in (2, 4))), 1))
+    """Rounds to one of the two nearest E2M1 values, at random, such that the mean is `x`."""
+    size = minimum(abs(x), E2M1_MAX)
+    spacing = elementwise("exp2", cast(size >= 2, FLOAT) + cast(size >= 4, FLOAT) - 1)
     noise = Random(GENERATOR, x.shape, FLOAT, normal=False, draw=0)
-    return op("mul", op("mul", op("floor", op("add", exact_quotient(size, spacing), noise)), spacing), op("sign", x))
+    return floor(exact_div(size, spacing) + noise) * spacing * elementwise("sign", x)
 
 
 def _hadamard(x: Tensor) -> Tensor:
-    """Rotates each 16 rows by one orthogonal matrix."""
+    """Multiplies each block of 16 rows by one orthogonal matrix: a Hadamard matrix with `_HADAMARD_SIGNS`."""
     side = as_index(NVFP4_BLOCK)
     shape = x.shape[0] // side, side, side, x.shape[1]
     new, old = (broadcast(iota(side), shape, [dim]) for dim in (1, 2))
-    flips = op("bitwise_right_shift", _HADAMARD_SIGNS, old)
+    flips: Tensor = elementwise("bitwise_right_shift", _HADAMARD_SIGNS, old)
     for bit in range(NVFP4_BLOCK.bit_length() - 1):
-        flips = op("bitwise_xor", flips, op("bitwise_right_shift", op("bitwise_and", new, old), bit))
+        flips ^= (new & old) >> bit
     terms = broadcast(reshape(x, (*shape[:2], shape[3])), shape, (0, 2, 3))
-    signed = op("where", op("eq", op("bitwise_and", flips, 1), 0), terms, op("neg", terms))
-    return reshape(op("mul", reduce("sum", signed, [2]), 1 / math.sqrt(NVFP4_BLOCK)), x.shape)
+    signed = where(eq(flips & 1, 0), terms, -terms)
+    return reshape(reduce_sum(signed, 2) * (1 / math.sqrt(NVFP4_BLOCK)), x.shape)

@@ -1,4 +1,7 @@
-"""All that decides the graphs of a window, as plain values. Their `repr` is how a custom op names its window."""
+"""The signature of a fusion group: all that decides its graphs, as plain values.
+
+A signature is the key of the caches, and its `repr` is how a custom op names its fusion group.
+"""
 
 from __future__ import annotations
 
@@ -13,29 +16,33 @@ from fusion.nn.op_defs import OpDef
 from fusion.nn.schemes import Scheme
 from fusion.nn.tape import Settings
 
-ANY = -1
-"""In a shape, the number of rows."""
+DYNAMIC_ROWS = -1
+"""Stands in a shape for the number of rows, which is not compiled in."""
 
 
 class Argument(NamedTuple):
+    """The description of one tensor that a fusion group takes."""
+
     name: str
-    """`input`, or a step's number and its own name for the tensor, as in `0.weight`."""
+    """`input`, or an op's position and its own name for the tensor, as in `0.weight`."""
     shape: tuple[int, ...]
     dtype: str
     wants_gradient: bool = False
     is_listed: bool = False
-    """Whether each group has a tensor of its own. The shape is that of their stack."""
+    """True if the argument is a list with a tensor for each group. `shape` is then that of their stack."""
     encoding: Encoding | None = None
     same_as: str | None = None
-    """An earlier argument that is the very same tensor."""
+    """The name of an earlier argument that is the very same tensor."""
 
 
 class Signature(NamedTuple):
+    """The ops of a fusion group, the settings that they run under, and their arguments."""
+
     op_defs: tuple[OpDef, ...]
     settings: Settings
     arguments: tuple[Argument, ...]
     returns_encoded: bool = False
-    """If its result is quantised, whether it returns that, and not the values that it stands for."""
+    """True if a quantised result is returned as its arrays, and false if as the values that it stands for."""
 
 
 _KINDS: dict[str, Callable[..., object]] = {
@@ -44,8 +51,8 @@ _KINDS: dict[str, Callable[..., object]] = {
 
 
 @functools.lru_cache(maxsize=1024)
-def parsed(text: str) -> Signature:
-    """Undoes `repr`, and runs nothing."""
+def parse_signature(text: str) -> Signature:
+    """Rebuilds a signature from its `repr`, without `eval`."""
 
     def value(node: ast.expr) -> Any:
         match node:

@@ -1,4 +1,4 @@
-"""What a step sees while a window is traced: its tensors, the recipe, and where to note what outlives the pass."""
+"""What an op definition sees while its fusion group is traced: its tensors, the recipe and the tape."""
 
 from __future__ import annotations
 
@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from fusion.ir import DataType, Tensor
-from fusion.ir.formats.bitwise import op
 from fusion.ir.formats.quantization import finite_or_zero
+from fusion.ir.functions import (
+    maximum,
+)
 from fusion.ir.graph import topological
 from fusion.ir.primitives import cast, reshape
 from fusion.ir.tensor import Call, Input, Matmul, Reduce
@@ -16,31 +18,34 @@ from fusion.nn.schemes import Encoded, Encoder, Scheme, amax
 from fusion.nn.splits import Splits
 
 ROLES = INPUT, WEIGHT, GRADIENT = "input", "weight", "gradient"
+"""The kinds of tensor that a recipe quantises, each with a scheme of its own."""
 MAIN_GRADS = ADD_TO_MAIN_GRAD, OVERWRITE_MAIN_GRAD = "main_grad", "overwritten_main_grad"
-"""The tensors that a gradient may go into, and not to autograd: one that it is added to, and one that it replaces."""
+"""The two names of a parameter's `main_grad` as an argument: the gradient is either added to it or replaces it."""
 
 
 class Settings(NamedTuple):
+    """The context of a call that changes what its operations compute."""
+
     schemes: tuple[Scheme, ...] = ()
-    """One for each role, or none."""
+    """The recipe's scheme for each of the `ROLES`. It is empty if there is no recipe."""
     calibrating: bool = False
-    """Whether delayed scaling only watches, and nothing is quantised."""
+    """True if delayed scaling only records amaxes, and nothing is quantised."""
     dtype: str | None = None
-    """That of `torch.autocast`."""
+    """The name of `torch.autocast`'s dtype, if that is on."""
     backend: str | None = None
 
 
 @dataclass(frozen=True)
 class Value:
-    """What passes from step to step, forward or backward: a matrix, which may have been quantised."""
+    """The activation or gradient that passes from one op to the next: a matrix, with any quantised encodings."""
 
     dense: Tensor
     rowwise: Encoded | None = None
     columnwise: Encoded | None = None
     original: Tensor | None = None
-    """What was quantised, if the window has it."""
+    """The matrix before it was quantised, if the fusion group has it."""
     interleave_size: int = 0
-    """If it interleaves two computed tensors, the length of their runs."""
+    """If the matrix interleaves two computed tensors, how many columns come from each in turn. Otherwise 0."""
 
     @property
     def unquantized(self) -> Tensor:
@@ -51,27 +56,29 @@ class Value:
 
 
 Backward: TypeAlias = Callable[[Value], Value]
+"""Maps the gradient of an op's result to the gradient of its input."""
 
 
 @dataclass
 class Tape:
-    """The forward and the backward pass are one graph, which is cut afterwards at what the steps saved."""
+    """What the ops of a fusion group record while they build the joint graph of its forward and backward pass."""
 
     settings: Settings
     tensors: dict[str, Value]
     saved: dict[Tensor, None] = field(default_factory=dict)
+    """The values that the backward pass may read from memory. The joint graph is later cut at these."""
     writes: dict[Tensor, Tensor] = field(default_factory=dict)
-    """The new contents of inputs, in the current pass."""
+    """The new value of each input that the current pass overwrites."""
     gradients: dict[str, Tensor] = field(default_factory=dict)
     delayed_operands: dict[str, list[Tensor]] = field(default_factory=dict)
-    """For a gradient that can be put off, what must be kept until then."""
+    """For each delayed weight gradient, the values that must be kept until it is computed."""
     checks: dict[Tensor, tuple[Tensor, str]] = field(default_factory=dict)
-    """For an argument whose values only the device can test, the 0-d verdict and the rule."""
+    """For each argument that only the device can check, a 0-d Bool that must be true, and the error message."""
 
 
 @dataclass(frozen=True)
 class OpContext:
-    """One step's part of the tape."""
+    """One op's view of the tape, like the `ctx` of an autograd function. `ctx[name]` is one of the op's tensors."""
 
     tape: Tape
     prefix: str
@@ -83,34 +90,40 @@ class OpContext:
         return self.tape.tensors[self.prefix + name]
 
     def dtype(self, default: DataType) -> DataType:
+        """The op's result type: that of `torch.autocast` if it is on, and otherwise `default`."""
         return DataType[name] if (name := self.tape.settings.dtype) else default
 
     def scheme(self, role: str) -> Scheme | None:
+        """How the recipe quantises this role, or None if nothing is quantised."""
         settings = self.tape.settings
         return settings.schemes[ROLES.index(role)] if settings.schemes and not settings.calibrating else None
 
     def save(self, *values: Tensor | Encoded) -> None:
-        """Keeps values for the backward pass, if it needs them. All else that it refers to is computed again."""
+        """Lets the backward pass read these values. Every other forward value that it uses is recomputed."""
         for x in values:
             self.tape.saved.update(dict.fromkeys(x.in_memory if isinstance(x, Encoded) else [x]))
 
     def can_recompute(self, x: Tensor) -> bool:
-        """Whether elementwise work on what has been saved gives `x`."""
+        """True if elementwise work on the saved values gives `x`."""
         others = (each for each in topological([x], self.tape.saved) if each not in self.tape.saved)
         return not any(isinstance(each, Input | Matmul | Call | Reduce) for each in others)
 
     def encoder(
         self, role: str, x: Value, splits: Splits | None = None, scheme: Scheme | None = None
     ) -> Encoder | None:
-        """None if nothing is quantised. Delayed scaling notes each tensor's largest magnitude, if it is finite."""
+        """An encoder of `x` in this role, or None if nothing is quantised.
+
+        Under delayed scaling this also records the amax of `x`, unless that is inf or NaN.
+        """
         source, multiplier = x.unquantized, None
         if f"{role}.scale" in self:
             multiplier, seen = self[f"{role}.scale"].dense, self[f"{role}.amax"].dense
-            self.tape.writes[seen] = op("maximum", seen, finite_or_zero(amax(source, splits)))
+            self.tape.writes[seen] = maximum(seen, finite_or_zero(amax(source, splits)))
         scheme = scheme or self.scheme(role)
         return scheme and Encoder(scheme, source, splits, multiplier, x.interleave_size)
 
     def set_gradient(self, name: str, gradient: Tensor, delayed_operands: list[Tensor] | None = None) -> None:
+        """Records the gradient of one of the op's tensors. With `delayed_operands`, a pass of its own computes it."""
         self.tape.gradients[self.prefix + name] = reshape(gradient, self[name].dense.shape)
         if delayed_operands is not None:
             self.tape.delayed_operands[self.prefix + name] = delayed_operands

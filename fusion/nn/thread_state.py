@@ -1,4 +1,4 @@
-"""What a thread knows between calls of operations: its recipe, and the scaling state that awaits an update."""
+"""The state that a thread keeps between calls of operations: its recipe, and the scales that await an update."""
 
 from __future__ import annotations
 
@@ -16,11 +16,13 @@ Item = TypeVar("Item")
 
 
 class Mode(NamedTuple):
+    """What the innermost `autocast` has set."""
+
     recipe: Recipe | None = None
-    """None where nothing is quantised or calibrated."""
+    """The active recipe, or None if nothing is quantised or calibrated."""
     calibrating: bool = False
     update: Update | None = None
-    """How scales follow the magnitudes that were seen. Only delayed scaling has one."""
+    """The update that computes new scales from the amax history. Only delayed scaling has one."""
 
 
 class Log(Generic[Item]):
@@ -38,6 +40,8 @@ class Log(Generic[Item]):
 
 
 class ThreadState:
+    """All that `autocast` and `checkpoint` keep for one thread."""
+
     def __init__(self) -> None:
         self.mode = Mode()
         self.depth = 0
@@ -53,7 +57,7 @@ class ThreadState:
 
 
 class _Local(threading.local):
-    """Dynamo loses writes to a thread-local's own attributes, so this only holds the object that is written."""
+    """Holds a thread's `ThreadState`, because Dynamo loses writes to a thread-local's own attributes."""
 
     def __init__(self) -> None:
         self.state = ThreadState()
@@ -69,7 +73,8 @@ def this_thread() -> ThreadState:
 def changing_state(function: Callable[..., Item], *args: Any) -> Item:
     """Calls a function that may store new tensors in scaling state.
 
-    Inside the subgraph of a checkpoint, Dynamo allows that only to ours, which returns them. Torch's runs eagerly.
+    Inside a checkpoint's subgraph, that is safe only for `fusion.nn.checkpoint`, which returns the new tensors from the
+    subgraph. Under torch's checkpoint, Dynamo refuses the write and runs the checkpoint eagerly.
     """
     if this_thread().exports_state:
         return with_side_effects(function, *args)

@@ -68,7 +68,7 @@ refuse_as_data(EncodedTensor)
 
 
 class QuantizedView(EncodedTensor):
-    """A part or a transpose of a quantised tensor, which shows that tensor's current values."""
+    """A slice, transpose or other view of a quantised tensor, which shows that tensor's current values."""
 
     def __new__(cls, source: EncodedTensor, layout: Tensor) -> QuantizedView:
         """`layout` is the same view of a tensor on the meta device."""
@@ -110,7 +110,7 @@ class QuantizedView(EncodedTensor):
         return self.decoded()
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        """It is saved as its values, which any program can load."""
+        """Pickles the view as a plain tensor of its values, which any program can load."""
         return self.decoded().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[torch.dtype, int]]:
@@ -133,4 +133,5 @@ def _blank(x: Tensor) -> Tensor:
 
 
 def _laid_out_as(view: Tensor, whole: Tensor) -> Tensor:
+    """A view of the plain tensor `whole`, with the dtype, shape, strides and offset of `view`."""
     return whole.view(-1).view(view.dtype).as_strided(view.shape, view.stride(), view.storage_offset())

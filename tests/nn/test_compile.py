@@ -67,7 +67,7 @@ def test_rows_may_vary(anywhere, name):
 
 
 @pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
-def test_a_window_fuses_with_its_neighbours(backend):
+def test_a_fusion_group_fuses_with_its_neighbours(backend):
     device = backend.device
     model = nn.Sequential(nn.RMSNorm(128, device=device, dtype=BF16), nn.Linear(128, 64, device=device, dtype=BF16))
     nn.quantize_weights(model, RECIPES["block"])

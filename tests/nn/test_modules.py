@@ -224,11 +224,11 @@ def test_an_expert_mlp_is_two_products_with_nothing_between(name, run):
         with gemm.backend("aten"):
             nn.quantize_weights(mlp, RECIPES[name])
     with gemm.backend("cuda"), under(RECIPES[name]), torch.no_grad():
-        (window,) = nn.explain(mlp, x, splits := torch.tensor([1, 511]), x[:, 0].float(), splits).windows
-    assert window.rules == ("gated MLP",) and not window.forward.fallbacks
-    large = [kernel.scheduler for kernel in window.forward.kernels if kernel.bytes_moved > 1000]
+        (group,) = nn.explain(mlp, x, splits := torch.tensor([1, 511]), x[:, 0].float(), splits).windows
+    assert group.rules == ("gated MLP",) and not group.forward.fallbacks
+    large = [kernel.scheduler for kernel in group.forward.kernels if kernel.bytes_moved > 1000]
     assert large == ["inner"] * (name != "plain") + ["matmul", "matmul"]
-    assert sum("allocate bfloat16" in line for line in window.forward.plan) == 1 + (name == "plain")
+    assert sum("allocate bfloat16" in line for line in group.forward.plan) == 1 + (name == "plain")
 
 
 NOTHING_JOINS = "the next module, if any, is not fusible, has hooks or an extra output, or updates the same state"
@@ -241,7 +241,7 @@ def test_explain_says_what_stays_apart_and_changes_nothing(anywhere):
     before = copy.deepcopy(model.state_dict())
     with nn.autocast():
         report = nn.explain(model, X.to(anywhere), SPLITS, torch.tensor([4]))
-    assert [(window.ops, window.ends) for window in report.windows] == [
+    assert [(group.ops, group.ends) for group in report.windows] == [
         (("GELU",), "no rule joins them"),
         (("RMSNorm", "GroupedLinear", "SwiGLU"), "the first layer has 2 groups, and the second 1"),
         (("GroupedLinear",), NOTHING_JOINS),

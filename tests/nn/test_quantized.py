@@ -178,7 +178,7 @@ def test_frozen_weights_give_the_same_results_and_can_be_saved(anywhere, name, s
 
     def result(model):
         with under(RECIPES[name]), torch.inference_mode():
-            assert not any(window.stacked for window in nn.explain(model, x, splits, x[:, 0], splits).windows)
+            assert not any(group.stacked for group in nn.explain(model, x, splits, x[:, 0], splits).windows)
             return model(x, splits, x[:, 0], splits)
 
     x, splits = torch.randn(9, 48, device=anywhere, dtype=torch.bfloat16), torch.tensor([4, 5], device=anywhere)

@@ -145,6 +145,18 @@ def test_a_distributed_checkpoint_resumes_in_another_model(anywhere, tmp_path, s
     expect_same(_train(resumed, range(3, 5), anywhere), _train(model, range(3, 5), anywhere))
 
 
+def test_quantised_tensors_that_an_earlier_release_pickled_load_whole():
+    """The file holds a `Quantizer`'s result for each of two recipes, with the values that it stood for."""
+    saved = torch.load(SAMPLE.with_name("quantized_v1.pt"), weights_only=False)
+    (delayed, _), (mxfp8, _) = saved["delayed"], saved["mxfp8"]
+    for q, values in saved.values():
+        expect_same([q.dequantize()], [values])
+    assert mxfp8.encoding == nn.Quantizer(nn.MXFP8BlockScaling(), columnwise=True)(torch.ones(4, 32)).encoding
+    meta, slot = nn.get_fp8_meta_from_fp8_tensor(delayed)
+    assert meta["scaling_fwd"].scale[slot] == 1
+    expect_near([meta["scaling_fwd"].amax_history[0, slot]], [saved["delayed"][1].abs().max()], 2**-4)
+
+
 def test_the_sample_of_format_1_opens_whole():
     """It holds `_model` after `_train(model, range(3), "cpu")`."""
     state, model = torch.load(SAMPLE, weights_only=True), _model("cpu")

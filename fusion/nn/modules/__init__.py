@@ -1,1 +1,1 @@
-"""The operations as `torch.nn.Module`s. They own parameters and state, and name the steps that compute them."""
+"""The operations as `torch.nn.Module`s. They own parameters and scaling state, and `op_defs` says what they compute."""

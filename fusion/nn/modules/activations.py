@@ -1,4 +1,4 @@
-"""GELU and the gated activations. A gate is the first half of the features, or the first of each two runs."""
+"""GELU and the gated activations."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from fusion.nn.modules.base import BasicOperation, expect_positive
 
 
 class GELU(BasicOperation):
-    """The approximation by `tanh`."""
+    """GELU in its `tanh` approximation."""
 
     def __init__(self, *, cache_quantized_input: bool = False) -> None:
         super().__init__()
@@ -21,6 +21,12 @@ class GELU(BasicOperation):
 
 
 class Gated(BasicOperation):
+    """The base class of gated activations, which halve the number of features.
+
+    The gate is the first half of the features. With `glu_interleave_size`, blocks of that many gate features and linear
+    features alternate.
+    """
+
     def __init__(
         self,
         glu_interleave_size: int | None,
@@ -45,11 +51,18 @@ class Gated(BasicOperation):
 
 
 class SwiGLU(Gated):
+    """`silu(gate) * linear`."""
+
     def __init__(self, *, cache_quantized_input: bool = False, glu_interleave_size: int | None = None) -> None:
         super().__init__(glu_interleave_size, cache_quantized_input)
 
 
 class ClampedSwiGLU(Gated):
+    """`gate * sigmoid(alpha * gate) * (linear + glu_linear_offset)`, with both halves first clamped to `limit`.
+
+    The gate is clamped only from above.
+    """
+
     def __init__(
         self,
         *,
@@ -63,7 +76,7 @@ class ClampedSwiGLU(Gated):
 
 
 class ScaledSwiGLU(Gated):
-    """Takes a factor for each row as an extra input."""
+    """`SwiGLU` times a factor for each row, which is an extra input."""
 
     num_extra_inputs = 1
 
@@ -72,7 +85,7 @@ class ScaledSwiGLU(Gated):
 
 
 class ScaledClampedQGeGLU(Gated):
-    """`ClampedSwiGLU`, with a factor for each row as an extra input."""
+    """`ClampedSwiGLU` times a factor for each row, which is an extra input."""
 
     num_extra_inputs = 1
 

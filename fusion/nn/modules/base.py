@@ -1,42 +1,40 @@
-"""What all fusible operations share."""
+"""The base classes of fusible operations."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fusion.nn import extra_state
-from fusion.nn.launching import TensorOrList
-from fusion.nn.op_defs import OpDef
+from fusion.nn.modules.fuser import run_parts
+from fusion.nn.modules.parts import FusiblePart, HookedPart, Part
 from fusion.nn.parallel import Sharding, local_shard
 from fusion.nn.planning import FLOATS
 from fusion.nn.quantized import as_plain
 from fusion.nn.scaling import Slots
 from fusion.nn.utils import canonicalize_dtype
 
-Part: TypeAlias = "BasicOperation | Callable[..., Any]"
-"""What is no basic operation ends a run of them."""
-
 
 class FusibleOperation(torch.nn.Module):
+    """A module that can be fused with its neighbours in a `Sequential`."""
+
     num_extra_inputs = 0
     num_extra_outputs = 0
 
     def parts(self) -> Sequence[Part]:
+        """The basic operations and other callables that the module consists of, in order."""
         raise NotImplementedError
 
     def forward(self, input: Tensor, *extra_inputs: Tensor) -> Any:
-        from fusion.nn.modules.fuser import run_parts
-
         return run_parts(type(self).__name__, self.parts(), input, extra_inputs)
 
 
-class BasicOperation(FusibleOperation):
-    """It owns its parameters and scaling state, so no fusion changes a state dict."""
+class BasicOperation(FusibleOperation, FusiblePart):
+    """An operation with one op definition. It owns its parameters and state, so no fusion changes a state dict."""
 
     shardings: Mapping[str, Sharding] = MappingProxyType({})
     """The tensor-parallel parameters, by name."""
@@ -44,26 +42,18 @@ class BasicOperation(FusibleOperation):
     def __init__(self, roles: Iterable[str] = (), groups: int = 1, device: torch.device | None = None) -> None:
         super().__init__()
         self.scaling = {role: Slots(role, groups, device or torch.device("cpu")) for role in roles}
-        """The state of delayed scaling, for each kind of tensor that it quantises."""
 
     def parts(self) -> Sequence[Part]:
         return [self]
 
-    def op_def(self) -> OpDef:
-        raise NotImplementedError
-
-    def tensors(self, *extra_inputs: Tensor) -> dict[str, TensorOrList]:
-        """By the names that its step has for them."""
-        return {}
-
     def get_extra_state(self) -> Tensor:
-        return extra_state.saved(self.scaling.values())
+        return extra_state.serialize(self.scaling.values())
 
     def set_extra_state(self, state: object) -> None:
         extra_state.restore(type(self).__name__, self.scaling.values(), state)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        """A quantised weight is saved as its values, so that the format is the same as for any other."""
+        """Saves a quantised weight as its plain values, and a tensor-parallel parameter as a `DTensor`."""
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name, _ in () if keep_vars else self.named_parameters(recurse=False, remove_duplicate=False):
             values = as_plain(destination[prefix + name])
@@ -81,7 +71,7 @@ class BasicOperation(FusibleOperation):
 
 
 class FusedOperation(FusibleOperation):
-    """Operations that act as one."""
+    """Several operations that act as one module."""
 
     def __init__(self, basic_ops: Iterable[FusibleOperation]) -> None:
         super().__init__()
@@ -95,22 +85,15 @@ class FusedOperation(FusibleOperation):
 
 
 def flattened(modules: Iterable[torch.nn.Module]) -> list[Part]:
-    """An operation with hooks is called as the module that it is, so that they run."""
+    """The parts of all the modules, in order."""
     parts: list[Part] = []
     for module in modules:
         if isinstance(module, FusibleOperation):
-            parts += [Whole(module)] if _has_hooks(module) else module.parts()
+            counts = module.num_extra_inputs, module.num_extra_outputs
+            parts += [HookedPart(module, *counts)] if _has_hooks(module) else module.parts()
         else:
             parts.append(module)
     return parts
-
-
-class Whole:
-    def __init__(self, op: FusibleOperation) -> None:
-        self.op = op
-
-    def __call__(self, *inputs: Tensor) -> Any:
-        return self.op(*inputs)
 
 
 def _has_hooks(module: torch.nn.Module) -> bool:

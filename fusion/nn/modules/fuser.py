@@ -1,6 +1,6 @@
-"""Gathers basic operations into runs, and hands each to the compiler with the current recipe.
+"""The fuser: it collects consecutive basic operations, and hands them to the compiler with the current recipe.
 
-Dynamo traces this file. It steps over `run_in_graph`, which only AOTAutograd looks into.
+Dynamo traces this file. It does not enter `run_in_graph`, which only AOTAutograd traces.
 """
 
 from __future__ import annotations
@@ -20,17 +20,16 @@ from fusion.gemm.settings import BACKEND
 from fusion.nn.compiled import run_in_graph
 from fusion.nn.internals import unseen_by_modes, with_side_effects
 from fusion.nn.launching import TensorOrList
-from fusion.nn.modules.base import BasicOperation, Part, Whole
-from fusion.nn.modules.weights import LinearBase
+from fusion.nn.modules.parts import FusiblePart, HookedPart, Part
 from fusion.nn.op_defs import OpDef
 from fusion.nn.recording import open_recordings, record_scaling
 from fusion.nn.running import Hooks, run
-from fusion.nn.scaling import GRADIENTS, Slots, Update
+from fusion.nn.scaling import PENDING_GRADIENTS, Slots, Update
 from fusion.nn.tape import GRADIENT, Settings
 from fusion.nn.thread_state import Log, Mode, changing_state, this_thread
 
 RUNNER: ContextVar[Callable[..., Tensor] | None] = ContextVar("runner", default=None)
-"""What takes the place of `run`, and leaves all state as it is."""
+"""A function to call in place of `run`, as `explain` sets. While there is one, no scaling state changes."""
 
 _AUTOCAST = {torch.float32: "Float", torch.float16: "Half", torch.bfloat16: "BFloat16"}
 
@@ -40,87 +39,92 @@ _untraced: Callable[[Callable[..., Tensor]], Callable[..., Tensor]] = torch.comp
 )
 
 
-class _Applied(NamedTuple):
-    op: BasicOperation
+class _OpCall(NamedTuple):
+    """One use of a basic operation, with the definition and the tensors that it has in this call."""
+
+    op: FusiblePart
     op_def: OpDef
     tensors: dict[str, TensorOrList]
 
 
 def run_parts(name: str, parts: Sequence[Part], x: Tensor, extra_inputs: Sequence[Tensor]) -> Any:
+    """Runs the parts in order on `x`, and gives each its share of the extra inputs. `name` is for error messages."""
     counts = [_extra_inputs_of(part) for part in parts]
     if len(extra_inputs) != sum(counts):
         raise ValueError(f"{name} takes {sum(counts)} extra inputs, but got {len(extra_inputs)}")
     update = this_thread().mode.update
     if update is None or (not is_compiling() and RUNNER.get()):
-        return _run_in_turn(parts, counts, x, extra_inputs, None)
-    states = [each for part in parts if isinstance(part, BasicOperation) for each in part.scaling.values()]
+        return _run_in_order(parts, counts, x, extra_inputs, None)
+    states = [each for part in parts if isinstance(part, FusiblePart) for each in part.scaling.values()]
     with contextlib.nullcontext() if is_compiling() else _undone_on_error(states):
-        result = _run_in_turn(parts, counts, x, extra_inputs, update)
-    with_side_effects(_schedule, update, states)
+        result = _run_in_order(parts, counts, x, extra_inputs, update)
+    with_side_effects(_schedule_update, update, states)
     return result
 
 
 def _extra_inputs_of(part: Part) -> int:
-    if isinstance(part, Whole):
-        return part.op.num_extra_inputs
-    return part.num_extra_inputs if isinstance(part, BasicOperation) else 0
+    return part.num_extra_inputs if isinstance(part, (FusiblePart, HookedPart)) else 0
 
 
-def _run_in_turn(
+def _run_in_order(
     parts: Sequence[Part], counts: Sequence[int], x: Tensor, extra_inputs: Sequence[Tensor], update: Update | None
 ) -> Any:
-    waiting: list[_Applied] = []
+    """Runs each longest sequence of fusible parts as a whole, and calls the other parts in between."""
+    sequence: list[_OpCall] = []
     extra_outputs: list[Tensor] = []
     for part, count in zip(parts, counts):
-        own, extra_inputs = extra_inputs[:count], extra_inputs[count:]
-        if isinstance(part, BasicOperation) and not part.num_extra_outputs:
-            if any(_write_alike(part, each.op) for each in waiting):
-                x, waiting = _run(waiting, x, update), []
-            waiting.append(_Applied(part, part.op_def(), part.tensors(*own)))
+        extras, extra_inputs = extra_inputs[:count], extra_inputs[count:]
+        if isinstance(part, FusiblePart) and not part.num_extra_outputs:
+            if any(_update_same_state(part, each.op) for each in sequence):
+                x, sequence = _run(sequence, x, update), []
+            sequence.append(_OpCall(part, part.op_def(), part.tensors(*extras)))
             continue
-        x, waiting = _run(waiting, x, update), []
-        if isinstance(part, BasicOperation):
+        x, sequence = _run(sequence, x, update), []
+        if isinstance(part, FusiblePart):
             extra_outputs.append(x)
-        elif isinstance(part, Whole) and part.op.num_extra_outputs:
-            x, *more = part(x, *own)
+        elif isinstance(part, HookedPart) and part.num_extra_outputs:
+            x, *more = part(x, *extras)
             extra_outputs += more
         else:
-            x = part(x, *own)
-    x = _run(waiting, x, update)
+            x = part(x, *extras)
+    x = _run(sequence, x, update)
     return (x, *extra_outputs) if extra_outputs else x
 
 
-def _write_alike(first: BasicOperation, second: BasicOperation) -> bool:
-    """Whether both would update one scaling state or one `main_grad`. A window would keep only the last update."""
+def _update_same_state(first: FusiblePart, second: FusiblePart) -> bool:
+    """True if both update one scaling state or one `main_grad`. A fusion group would keep only the last update."""
     if first is second and len(first.scaling) > 0 and this_thread().mode.update is not None:
         return True
-    return isinstance(first, LinearBase) and isinstance(second, LinearBase) and first.shares_main_grad(second)
+    owner = first.main_grad_owner()
+    return owner is not None and owner is second.main_grad_owner()
 
 
-def _run(applied: Sequence[_Applied], x: Tensor, update: Update | None) -> Tensor:
-    if not applied:
+def _run(calls: Sequence[_OpCall], x: Tensor, update: Update | None) -> Tensor:
+    """Runs a sequence of basic operations, in the graph that is being traced or else eagerly."""
+    if not calls:
         return x
-    op_defs, tensors = [each.op_def for each in applied], [each.tensors for each in applied]
+    op_defs, tensors = [each.op_def for each in calls], [each.tensors for each in calls]
     if not isinstance(x, Tensor):
         raise ValueError(f"{op_defs[0].name} takes a tensor, but its input is of type {type(x).__name__}")
     thread = this_thread()
     if thread.mode.update is not None:
-        for each in applied:
+        for each in calls:
             each.tensors.update(state_tensors(each.op.scaling, x.device))
-    states = [] if update is None else [state for each in applied for state in each.op.scaling.values()]
-    values = [each for each in states if each.role != GRADIENT]
-    if values and thread.snapshots is not None:
-        changing_state(_take_snapshots, values)
-    weighted = {place: each.op for place, each in enumerate(applied) if isinstance(each.op, LinearBase)}
-    dummy_wgrads = [place for place, op in weighted.items() if op.wants_dummy_wgrad()]
-    if is_compiling() and not any(op.delay_wgrad_compute for op in weighted.values()):
+    states = [] if update is None else [state for each in calls for state in each.op.scaling.values()]
+    forward_states = [each for each in states if each.role != GRADIENT]
+    if forward_states and thread.snapshots is not None:
+        changing_state(_take_snapshots, forward_states)
+    ops = [each.op for each in calls]
+    dummy_wgrads = [place for place, op in enumerate(ops) if op.wants_dummy_wgrad()]
+    if is_compiling() and not any(op.delay_wgrad_compute for op in ops):
         for place in dummy_wgrads:
-            with_side_effects(weighted[place].mark_wgrad_added)
+            with_side_effects(ops[place].mark_wgrad_added)
         return run_in_graph(op_defs, tensors, _settings(thread.mode, x), x, dummy_wgrads)
-    return _run_eagerly(op_defs, tensors, _settings(thread.mode, x), x, dummy_wgrads, weighted, states, update)
+    return _run_eagerly(op_defs, tensors, _settings(thread.mode, x), x, dummy_wgrads, ops, states, update)
 
 
 def _take_snapshots(states: Sequence[Slots]) -> None:
+    """Notes the current values of the states, from which the enclosing `checkpoint` will recompute."""
     thread = this_thread()
     thread.snapshots = Log([(each, each.table()) for each in states], thread.snapshots)
 
@@ -132,14 +136,14 @@ def _run_eagerly(
     settings: Settings,
     x: Tensor,
     dummy_wgrads: list[int],
-    weighted: dict[int, LinearBase],
+    ops: list[FusiblePart],
     states: list[Slots],
     update: Update | None,
 ) -> Tensor:
     record_scaling([each for each in states if each.role != GRADIENT])
     gradients = [each for each in states if each.role == GRADIENT]
-    marked = [weighted[place] for place in dummy_wgrads]
-    delay_wgrad = {place: op.delay_wgrad for place, op in weighted.items()}
+    marked = [ops[place] for place in dummy_wgrads]
+    delay_wgrad = {place: op.delay_wgrad for place, op in enumerate(ops)}
     hooks = Hooks(
         functools.partial(_finish_backward, marked, gradients, update, this_thread().has_nested_backward), delay_wgrad
     )
@@ -147,14 +151,15 @@ def _run_eagerly(
 
 
 def _finish_backward(
-    marked: Sequence[LinearBase], states: Sequence[Slots], update: Update | None, is_nested: bool
+    marked: Sequence[FusiblePart], states: Sequence[Slots], update: Update | None, is_nested: bool
 ) -> None:
+    """Does the host's work after a fusion group's backward pass: it marks weights, and schedules scale updates."""
     for op in marked:
         op.mark_wgrad_added()
     if update is not None and states:
-        GRADIENTS.add(states, update)
+        PENDING_GRADIENTS.add(states, update)
         if not is_nested:
-            after_backward(GRADIENTS.flush)
+            after_backward(PENDING_GRADIENTS.flush)
 
 
 def _settings(mode: Mode, x: Tensor) -> Settings:
@@ -165,7 +170,10 @@ def _settings(mode: Mode, x: Tensor) -> Settings:
 
 
 def state_tensors(scaling: dict[str, Slots], device: torch.device) -> dict[str, TensorOrList]:
-    """An operation without parameters learns its device from its input."""
+    """The scale and amax tensors of each role, on `device`.
+
+    It moves the state there if need be, because an operation without parameters learns its device only from its input.
+    """
     tensors: dict[str, TensorOrList] = {}
     for role, state in scaling.items():
         if state.scale.device != device:
@@ -174,19 +182,19 @@ def state_tensors(scaling: dict[str, Slots], device: torch.device) -> dict[str, 
     return tensors
 
 
-def _schedule(update: Update, states: Sequence[Slots]) -> None:
-    """Marks the states for an update: those of values when `autocast` ends, and of gradients when backward does."""
+def _schedule_update(update: Update, states: Sequence[Slots]) -> None:
+    """Marks states for an update: inputs and weights when `autocast` ends, and gradients when backward does."""
     for each in states:
         each.is_used = True
     thread = this_thread()
-    if _is_a_step():
+    if _updates_scales():
         for each in states:
             each.update = update
         thread.pending = Log([each for each in states if each.role != GRADIENT], thread.pending)
 
 
-def _is_a_step() -> bool:
-    """Whether the program is training or calibrating. Plain inference leaves the scales as they are."""
+def _updates_scales() -> bool:
+    """True if the program is training or calibrating. Plain inference leaves the scales as they are."""
     if torch.is_grad_enabled() or this_thread().mode.calibrating:
         return True
     return not is_compiling() and any(each.hides_gradients for each in open_recordings())
@@ -194,6 +202,7 @@ def _is_a_step() -> bool:
 
 @contextlib.contextmanager
 def _undone_on_error(states: Sequence[Slots]) -> Iterator[None]:
+    """Restores the amax of inputs and weights if the body raises, so that a failed call changes no scaling state."""
     seen = [each.amax for each in states if each.role != GRADIENT and not each.amax.is_meta]
     is_together = len({x.device for x in seen}) == 1
     before = torch.split(torch.cat(seen), [len(x) for x in seen]) if is_together else [x.clone() for x in seen]

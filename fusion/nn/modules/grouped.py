@@ -1,4 +1,4 @@
-"""A linear layer for each group of rows."""
+"""`GroupedLinear`: the linear layer of a mixture of experts."""
 
 from __future__ import annotations
 
@@ -21,9 +21,10 @@ from fusion.runtime.stacking import packed_view
 
 
 class GroupedLinear(LinearBase):
-    """Takes the split sizes as an extra input, and with `scale_bias`, a factor for each row's bias.
+    """A linear layer with its own weight and bias for each group of consecutive rows.
 
-    The groups' parameters are views of one buffer. If they are given other memory, each call must stack them.
+    Its extra inputs are the split sizes and, with `scale_bias`, a factor for each row's bias. The groups' parameters
+    are views of one buffer. If they are given other memory, each call must stack them.
     """
 
     def __init__(
@@ -54,12 +55,14 @@ class GroupedLinear(LinearBase):
         self.reset_parameters()
 
     def _is_single(self, kind: str) -> bool:
+        """True if one parameter holds the `kind`, "weight" or "bias", of all groups."""
         return self.single_grouped_weight if kind == "weight" else self.single_grouped_bias
 
     def _names(self, kind: str) -> list[str]:
         return [kind] if self._is_single(kind) else [f"{kind}{group}" for group in range(self.num_groups)]
 
     def _register(self, kind: str, stack: Tensor | None, *, requires_grad: bool = True) -> None:
+        """Registers the stacked weights or biases, as one parameter or as a view for each group."""
         names = self._names(kind)
         parts: Iterable[Tensor | None] = [stack] * len(names)
         if stack is not None and not self._is_single(kind):
@@ -68,6 +71,7 @@ class GroupedLinear(LinearBase):
             self.register_parameter(name, None if part is None else Parameter(part, requires_grad))
 
     def _of_groups(self, kind: str) -> Any:
+        """The weight or bias parameter, or a list with one for each group."""
         parts = [getattr(self, name) for name in self._names(kind)]
         return parts[0] if self._is_single(kind) else parts
 
@@ -104,15 +108,17 @@ class GroupedLinear(LinearBase):
         self._pack(("weight", "bias"))
 
     def _plain_parts(self, kind: str) -> list[Tensor]:
+        """The groups' separate parameters, or an empty list if they are absent, quantised or a single parameter."""
         parts = [] if self._is_single(kind) else self._of_groups(kind)
         return parts if all(type(each) is Parameter for each in parts) else []
 
     def _is_packed(self, kind: str) -> bool:
+        """True if the groups' separate parameters lie side by side in one buffer."""
         parts = self._plain_parts(kind)
         return bool(parts) and (parts[0].is_meta or packed_view(parts) is not None)
 
     def _pack(self, kinds: Iterable[str]) -> None:
-        """Torch moves and copies parameters one by one."""
+        """Puts the groups' parameters back into one buffer, after torch has moved or copied them one by one."""
         for kind in kinds:
             if (parts := self._plain_parts(kind)) and not self._is_packed(kind):
                 for part, view in zip(parts, _views(torch.stack([each.detach() for each in parts])), strict=True):
@@ -123,5 +129,5 @@ class GroupedLinear(LinearBase):
 
 
 def _views(stack: Tensor) -> list[Tensor]:
-    """Each with a version counter of its own, so that autograd does not take a write to one for a write to all."""
+    """The matrices of a stack, each with its own version counter, so that a write to one does not invalidate all."""
     return [each.data for each in stack]

@@ -14,6 +14,8 @@ _MULTIPLE, _INTERLEAVE, _ALPHA = 64, 32, 1.702
 
 
 class GroupedMLP(FusedOperation):
+    """Two grouped linear layers with a gated activation between them, as one module."""
+
     def __init__(self, *, fc1: GroupedLinear, swiglu: Gated, fc2: GroupedLinear) -> None:
         super().__init__([fc1, swiglu, fc2])
 
@@ -23,15 +25,21 @@ class GroupedMLP(FusedOperation):
 
 
 def validate_grouped_mlp_dims(fc1: GroupedLinear, glu_op: Gated, fc2: GroupedLinear) -> None:
-    """Raises unless Transformer Engine could fuse them. Of its rules, fusion needs only the first two."""
-    if (objection := _mismatch(fc1, fc2) or _beyond_fixed_kernels(fc1, glu_op, fc2)) is not None:
-        raise ValueError(f"in a grouped MLP, {objection}")
+    """Raises `ValueError` unless Transformer Engine could fuse the three operations.
+
+    fusion itself needs only that the layers' group counts and feature sizes match.
+    """
+    if (mismatch := _mismatch(fc1, fc2) or _transformer_engine_refusal(fc1, glu_op, fc2)) is not None:
+        raise ValueError(f"in a grouped MLP, {mismatch}")
 
 
 def fuse_grouped_mlp_ops(
     ops: Sequence[FusibleOperation], *, recipe: Recipe | None, fused_op_cls: Any = GroupedMLP
 ) -> list[FusibleOperation]:
-    """Replaces each grouped MLP with a `fused_op_cls`. Any but ours gets only what Transformer Engine's do."""
+    """Replaces each grouped MLP in `ops` with a `fused_op_cls`.
+
+    A class other than `GroupedMLP` is given only the MLPs that Transformer Engine's own kernel accepts.
+    """
     rest, fused = list(ops), []
     while rest:
         match rest:
@@ -57,10 +65,11 @@ def _can_fuse(fc1: GroupedLinear, glu: Gated, fc2: GroupedLinear, recipe: Recipe
     if issubclass(kind, GroupedMLP):
         return True
     has_usual_slope = glu.limit is None or abs(glu.alpha - _ALPHA) <= 0.001
-    return recipe is not None and recipe.mxfp8() and has_usual_slope and not _beyond_fixed_kernels(fc1, glu, fc2)
+    return recipe is not None and recipe.mxfp8() and has_usual_slope and not _transformer_engine_refusal(fc1, glu, fc2)
 
 
 def _mismatch(fc1: GroupedLinear, fc2: GroupedLinear) -> str | None:
+    """Why the two layers cannot form a gated MLP, or None if they can."""
     if fc1.num_groups != fc2.num_groups:
         return f"both layers must have as many groups, but they have {fc1.num_groups} and {fc2.num_groups}"
     if fc1.out_features != 2 * fc2.in_features:
@@ -68,7 +77,8 @@ def _mismatch(fc1: GroupedLinear, fc2: GroupedLinear) -> str | None:
     return None
 
 
-def _beyond_fixed_kernels(fc1: GroupedLinear, glu: Gated, fc2: GroupedLinear) -> str | None:
+def _transformer_engine_refusal(fc1: GroupedLinear, glu: Gated, fc2: GroupedLinear) -> str | None:
+    """Why Transformer Engine's fixed kernels could not run this MLP, or None if they could."""
     sizes = [fc1.in_features, fc1.out_features, fc2.in_features, fc2.out_features]
     if any(size % _MULTIPLE for size in sizes):
         return f"all feature sizes must be multiples of {_MULTIPLE}, but they are {sizes}"

@@ -1,4 +1,4 @@
-"""Dense linear layers, whole or tensor-parallel."""
+"""Dense linear layers, on one device or tensor-parallel."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from torch.nn import Parameter
 from fusion.nn import op_defs
 from fusion.nn.forms import Encoding
 from fusion.nn.launching import TensorOrList
-from fusion.nn.modules.base import BasicOperation, FusedOperation, Part, checked_dtype, expect_positive
+from fusion.nn.modules.base import BasicOperation, FusedOperation, checked_dtype, expect_positive
+from fusion.nn.modules.parts import Part
 from fusion.nn.modules.weights import LinearBase
 from fusion.nn.parallel import Collectives, Sharding, shard_size
 from fusion.nn.quantized import encoded
@@ -22,7 +23,7 @@ from fusion.nn.utils import canonicalize_device
 
 
 class BasicLinear(LinearBase):
-    """`x @ weight.T`."""
+    """`x @ weight.T`, with no bias."""
 
     def __init__(
         self,
@@ -81,8 +82,10 @@ class BasicLinear(LinearBase):
 
 
 class Bias(BasicOperation):
+    """Adds a bias along the last dim."""
+
     sequence_group: Collectives | None = None
-    """If each rank adds the bias to its own shard of the sequence, the ranks that add up their gradients of it."""
+    """Under sequence parallelism, the collectives that sum the bias's gradient over the ranks' shards."""
 
     def __init__(
         self,
@@ -116,7 +119,7 @@ class Bias(BasicOperation):
 
 
 class Linear(FusedOperation):
-    """`BasicLinear`, and then `Bias`."""
+    """`x @ weight.T + bias`, as a `BasicLinear` followed by a `Bias`."""
 
     def __init__(
         self,
@@ -149,7 +152,7 @@ class Linear(FusedOperation):
             is_split, group = tensor_parallel_mode == "column", tensor_parallel_group
             add = Bias(out_features, device=device, dtype=dtype, tensor_parallel=is_split, tensor_parallel_group=group)
             if sequence_parallel and tensor_parallel_mode == "row":
-                add.sequence_group = Collectives(group, by_sequence=False)
+                add.sequence_group = Collectives(group, sequence_parallel=False)
             self.basic_ops.append(add)
 
     @property

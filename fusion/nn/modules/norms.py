@@ -15,7 +15,7 @@ from fusion.nn.utils import canonicalize_device
 
 
 class _Norm(BasicOperation):
-    """With `zero_centered_gamma`, it scales by one more than its weight. `sm_margin` changes nothing."""
+    """The base class of both norms. `zero_centered_gamma` scales by `1 + weight`. `sm_margin` changes nothing."""
 
     _centres: bool
 
@@ -56,8 +56,12 @@ class _Norm(BasicOperation):
 
 
 class LayerNorm(_Norm):
+    """`(x - mean) / sqrt(variance + eps) * weight + bias`, over the last dims."""
+
     _centres = True
 
 
 class RMSNorm(_Norm):
+    """`x / sqrt(mean(x * x) + eps) * weight`, over the last dims."""
+
     _centres = False

@@ -1,4 +1,4 @@
-"""Operations without parameters, for between the layers."""
+"""Operations without parameters: quantisation, a constant scale, and the two ends of a residual connection."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from torch import Tensor
 
 from fusion.nn import op_defs
 from fusion.nn.launching import TensorOrList
-from fusion.nn.modules.base import BasicOperation, Part
+from fusion.nn.modules.base import BasicOperation
+from fusion.nn.modules.parts import Part
 from fusion.nn.tape import GRADIENT, INPUT
 from fusion.nn.thread_state import this_thread
 from fusion.nn.utils import canonicalize_device
@@ -29,6 +30,8 @@ class Quantize(BasicOperation):
 
 
 class ConstantScale(BasicOperation):
+    """Multiplies its input by a constant."""
+
     def __init__(self, scale: float) -> None:
         super().__init__()
         self.scale = float(scale)
@@ -50,6 +53,6 @@ class AddExtraInput(BasicOperation):
 
 
 class MakeExtraOutput(BasicOperation):
-    """Passes its input on, and also returns it. That is then in memory, so a run ends here."""
+    """Passes its input on, and also returns it as an extra output. That must be stored, so no fusion crosses it."""
 
     num_extra_outputs = 1

@@ -13,7 +13,11 @@ from fusion.nn.modules.fuser import run_parts
 
 
 class Sequential(Module):
-    """Extra inputs go to the operations in their order. With extra outputs, it returns `(output, *those)`."""
+    """Runs modules in order, and fuses neighbouring fusible operations.
+
+    Extra inputs go to the operations that take them, in order. With extra outputs, it returns `(output,
+    *extra_outputs)`.
+    """
 
     def __init__(self, *modules: Module | Mapping[str, Module]) -> None:
         super().__init__()
@@ -60,7 +64,7 @@ class Sequential(Module):
         return self
 
     def insert(self, index: int, module: Module) -> Sequential:
-        """The others keep their names, and so their keys in a state dict."""
+        """Inserts a module under a new name. The other modules keep their names, and so their keys in a state dict."""
         if not isinstance(module, Module):
             raise TypeError(f"a Sequential holds modules, but was given a {type(module).__name__}")
         items = self._items()

@@ -1,4 +1,4 @@
-"""What dense and grouped linear layers share: how weights start, and where their gradients go."""
+"""What dense and grouped linear layers share: how weights are initialised, and where their gradients go."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ from fusion.nn.tape import ADD_TO_MAIN_GRAD, OVERWRITE_MAIN_GRAD, ROLES
 
 
 class LinearBase(BasicOperation):
+    """The base class of `BasicLinear` and `GroupedLinear`."""
+
     def __init__(
         self,
         groups: int,
@@ -33,6 +35,7 @@ class LinearBase(BasicOperation):
         self._delayed_wgrads: collections.deque[DelayedGradient] = collections.deque()
 
     def weights(self) -> TensorOrList:
+        """The weight, or a list with the weight of each group."""
         raise NotImplementedError
 
     def quantize_weights(self, recipe: Recipe) -> None:
@@ -50,34 +53,32 @@ class LinearBase(BasicOperation):
                 torch.nn.init.uniform_(weight, -bound, bound)
 
     def _accumulates(self) -> bool:
+        """True if this call's weight gradient goes into `main_grad`, and not to autograd."""
         return self.accumulate_into_main_grad and torch.is_grad_enabled() and self._each_weight()[0].requires_grad
 
-    def shares_main_grad(self, other: LinearBase) -> bool:
-        return self._accumulates() and other._accumulates() and self._each_weight()[0] is other._each_weight()[0]
+    def main_grad_owner(self) -> Tensor | None:
+        return self._each_weight()[0] if self._accumulates() else None
 
     def _weight_tensors(self) -> dict[str, TensorOrList]:
+        """The weights and any `main_grad` tensors, under the names that `op_defs.Linear` reads."""
         weights, each = self.weights(), self._each_weight()
         if not self._accumulates():
             return {"weight": weights}
-        totals = [self._main_grad(weight) for weight in each]
+        main_grads = [self._main_grad(weight) for weight in each]
         overwrites = [bool(getattr(weight, "overwrite_main_grad", False)) for weight in each]
         if any(overwrites) != all(overwrites):
             raise RuntimeError(f"the weights of {type(self).__name__} must agree in overwrite_main_grad")
         target = f"weight.{OVERWRITE_MAIN_GRAD if overwrites[0] else ADD_TO_MAIN_GRAD}"
-        return {"weight": weights, target: totals[0] if isinstance(weights, Tensor) else totals}
+        return {"weight": weights, target: main_grads[0] if isinstance(weights, Tensor) else main_grads}
 
     def _main_grad(self, weight: Tensor) -> Tensor:
-        total = getattr(weight, "main_grad", None)
-        if not isinstance(total, Tensor) or total.shape != weight.shape:
+        main_grad = getattr(weight, "main_grad", None)
+        if not isinstance(main_grad, Tensor) or main_grad.shape != weight.shape:
             raise RuntimeError(
                 f"{type(self).__name__} has accumulate_into_main_grad, "
                 f"so each weight needs a main_grad tensor of its own shape, {list(weight.shape)}"
             )
-        return total.detach() if total.requires_grad else total
-
-    def wants_dummy_wgrad(self) -> bool:
-        """Whether a hook on the weight must see some gradient, though `main_grad` gets the real one."""
-        return self._accumulates() and hasattr(self._each_weight()[0], "grad_added_to_main_grad")
+        return main_grad.detach() if main_grad.requires_grad else main_grad
 
     def mark_wgrad_added(self) -> None:
         for weight in self._each_weight():
@@ -100,5 +101,5 @@ class LinearBase(BasicOperation):
         gradient, is_single = self._delayed_wgrads[0].compute(), isinstance(self.weights(), Tensor)
         self._delayed_wgrads.popleft()
         if gradient is not None:
-            for weight, own in zip(self._each_weight(), [gradient] if is_single else gradient, strict=True):
-                weight.grad = own if weight.grad is None else weight.grad.add_(own)
+            for weight, part in zip(self._each_weight(), [gradient] if is_single else gradient, strict=True):
+                weight.grad = part if weight.grad is None else weight.grad.add_(part)

@@ -1,7 +1,7 @@
-"""What each basic operation computes, as IR.
+"""Op definitions: what each basic operation computes, forward and backward, as IR.
 
-A step is a tuple of plain settings that starts with its operation's name. Its `forward` gives the result, and a
-function that takes the result's gradient to the input's. It raises `ValueError` if its input does not fit.
+An op definition is a tuple of plain settings that starts with its operation's name. Its `forward` returns the result,
+and a function from the result's gradient to the input's. It raises `ValueError` if the input does not fit.
 """
 
 from typing import TypeAlias

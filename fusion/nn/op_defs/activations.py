@@ -1,4 +1,4 @@
-"""GELU, and the gated activations."""
+"""GELU and the gated activations."""
 
 from __future__ import annotations
 
@@ -6,11 +6,18 @@ import math
 from typing import NamedTuple
 
 from fusion.ir import Tensor
-from fusion.ir.formats.bitwise import alternate, interleave, op
-from fusion.ir.primitives import cast, reduce, reshape
+from fusion.ir.formats.bitwise import alternate, interleave
+from fusion.ir.functions import (
+    clamp,
+    minimum,
+    reduce_sum,
+    sigmoid,
+    where,
+)
+from fusion.ir.primitives import cast, reshape
 from fusion.ir.scalar import as_index
 from fusion.ir.scaled_mm import BLOCK
-from fusion.nn.op_defs.common import by_row, times, wide
+from fusion.nn.op_defs.common import by_row, fp32
 from fusion.nn.schemes import Encoder, Scheme
 from fusion.nn.tape import GRADIENT, Backward, OpContext, Value
 
@@ -18,7 +25,7 @@ _SLOPE, _CUBIC = math.sqrt(2 / math.pi), 0.044715
 
 
 class Gelu(NamedTuple):
-    """The approximation by `tanh`."""
+    """GELU in its `tanh` approximation. With `saves_fp8`, the backward pass reads the input from an FP8 copy."""
 
     name: str
     saves_fp8: bool
@@ -27,21 +34,23 @@ class Gelu(NamedTuple):
         dtype = ctx.dtype(x.dense.dtype)
 
         def gate(a: Tensor) -> Tensor:
-            return op("sigmoid", times(op("add", times(a, a, 2 * _SLOPE * _CUBIC), 2 * _SLOPE), a))
+            return sigmoid((a * a * (2 * _SLOPE * _CUBIC) + 2 * _SLOPE) * a)
 
-        given = wide(x.dense, dtype)
+        given = fp32(x.dense, dtype)
         saved = _save_input(ctx, x.dense, given, self.saves_fp8)
 
         def backward(gradient: Value) -> Value:
-            s, rate = gate(saved), op("add", times(saved, saved, 6 * _SLOPE * _CUBIC), 2 * _SLOPE)
-            slope = op("add", s, times(s, op("sub", 1, s), saved, rate))
-            return Value(cast(times(wide(gradient.dense), slope), dtype))
+            s, rate = gate(saved), saved * saved * (6 * _SLOPE * _CUBIC) + 2 * _SLOPE
+            return Value(cast(fp32(gradient.dense) * (s + s * (1 - s) * saved * rate), dtype))
 
-        return Value(cast(times(given, gate(given)), dtype)), backward
+        return Value(cast(given * gate(given), dtype)), backward
 
 
 class Glu(NamedTuple):
-    """`p · u · sigmoid(alpha · u) · v`, for a gate `u` and a value `v` that come in alternate runs. `p` is `probs`."""
+    """A gated activation: `probs * gate * sigmoid(alpha * gate) * (linear + offset)`, where `probs` is optional.
+
+    Blocks of `interleave_size` gate features and linear features alternate. If that is None, each takes one half.
+    """
 
     name: str
     interleave_size: int | None
@@ -51,50 +60,44 @@ class Glu(NamedTuple):
     offset: float = 0.0
 
     def forward(self, x: Value, ctx: OpContext) -> tuple[Value, Backward]:
-        dtype, width = ctx.dtype(x.dense.dtype), x.dense.shape[1].value
-        interleave_size = self.interleave_size or max(width // 2, 1)
-        if width % (2 * interleave_size):
-            rule = (
-                f"a multiple of twice its glu_interleave_size, {2 * interleave_size}"
-                if self.interleave_size
-                else "even"
-            )
-            raise ValueError(f"{self.name} got {width} features, but their number must be {rule}")
-        given = wide(x.dense, dtype)
+        dtype, features = ctx.dtype(x.dense.dtype), x.dense.shape[1].value
+        block = self.interleave_size or max(features // 2, 1)
+        if features % (2 * block):
+            rule = f"a multiple of twice its glu_interleave_size, {2 * block}" if self.interleave_size else "even"
+            raise ValueError(f"{self.name} got {features} features, but their number must be {rule}")
+        given = fp32(x.dense, dtype)
         saved = _save_input(ctx, x.dense, given, self.saves_fp8)
 
         def weighted(y: Tensor) -> Tensor:
-            return times(y, by_row(wide(ctx["probs"].dense, dtype), y)) if "probs" in ctx else y
+            return y * by_row(fp32(ctx["probs"].dense, dtype), y) if "probs" in ctx else y
 
         if "probs" in ctx:
             ctx.save(ctx["probs"].dense)
 
         def backward(gradient: Value) -> Value:
-            a, b = alternate(saved, interleave_size)
-            (u, s, v), g = self._terms(a, b), wide(gradient.dense)
+            raw_gate, raw_linear = alternate(saved, block)
+            (gate, s, linear), dy = self._factors(raw_gate, raw_linear), fp32(gradient.dense)
             if "probs" in ctx:
-                ctx.set_gradient(
-                    "probs", cast(_row_sums(times(g, u, s, v), _block_columns(ctx, interleave_size)), dtype)
-                )
-            slope = op("add", times(u, op("sub", 1, s), self.alpha), 1)
-            da, db = times(weighted(g), s, v, slope), times(weighted(g), s, u)
+                ctx.set_gradient("probs", cast(_row_sums(dy * gate * s * linear, _block_columns(ctx, block)), dtype))
+            d_gate = weighted(dy) * s * linear * (gate * (1 - s) * self.alpha + 1)
+            d_linear = weighted(dy) * s * gate
             if self.limit is not None:
-                da = op("where", op("le", a, self.limit), da, 0)
-                db = op("where", op("le", op("abs", b), self.limit), db, 0)
-            return Value(
-                interleave([cast(da, dtype), cast(db, dtype)], interleave_size), interleave_size=interleave_size
-            )
+                d_gate = where(raw_gate <= self.limit, d_gate, 0)
+                d_linear = where(abs(raw_linear) <= self.limit, d_linear, 0)
+            return Value(interleave([cast(d_gate, dtype), cast(d_linear, dtype)], block), interleave_size=block)
 
-        return Value(cast(weighted(times(*self._terms(*alternate(given, interleave_size)))), dtype)), backward
+        gate, s, linear = self._factors(*alternate(given, block))
+        return Value(cast(weighted(gate * s * linear), dtype)), backward
 
-    def _terms(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _factors(self, gate: Tensor, linear: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The three factors of the result: the clamped gate, its sigmoid, and the clamped and offset linear half."""
         if self.limit is not None:
-            a, b = op("minimum", a, self.limit), op("minimum", op("maximum", b, -self.limit), self.limit)
-        return a, op("sigmoid", times(a, self.alpha)), op("add", b, self.offset) if self.offset else b
+            gate, linear = minimum(gate, self.limit), clamp(linear, -self.limit, self.limit)
+        return gate, sigmoid(gate * self.alpha), linear + self.offset if self.offset else linear
 
 
 def _save_input(ctx: OpContext, x: Tensor, given: Tensor, in_fp8: bool) -> Tensor:
-    """What the backward pass takes for `given`, which is `x` as Float."""
+    """Saves the input `x`, or an FP8 copy, and returns what the backward pass uses for `given`, its FP32 value."""
     if not in_fp8:
         ctx.save(x)
         return given
@@ -103,7 +106,7 @@ def _save_input(ctx: OpContext, x: Tensor, given: Tensor, in_fp8: bool) -> Tenso
 
 
 def _block_columns(ctx: OpContext, interleave_size: int) -> int:
-    """How many columns of the result's gradient go into one block of the input's."""
+    """The number of columns of the result's gradient that go into one quantised block of the input's gradient."""
     scheme = ctx.scheme(GRADIENT)
     block_k = scheme.block_k if scheme and scheme.is_blockwise else BLOCK
     return block_k // 2 if block_k % (2 * interleave_size) == 0 else block_k
@@ -113,5 +116,5 @@ def _row_sums(x: Tensor, block: int) -> Tensor:
     """Sums each row, first over each `block` columns, which the epilogue of the GEMM that computes `x` can do."""
     rows, columns = x.shape
     if columns.value % block == 0:
-        x = reduce("sum", reshape(x, (rows, columns // block, as_index(block))), [2])
-    return reduce("sum", x, [1])
+        x = reduce_sum(reshape(x, (rows, columns // block, as_index(block))), 2)
+    return reduce_sum(x, 1)

@@ -1,16 +1,17 @@
-"""A sum with another tensor, and a product with a number."""
+"""Adding another tensor, and multiplying by a constant."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from fusion.ir.formats.bitwise import op
 from fusion.ir.primitives import cast
-from fusion.nn.op_defs.common import times, wide
+from fusion.nn.op_defs.common import fp32
 from fusion.nn.tape import Backward, OpContext, Value
 
 
 class Add(NamedTuple):
+    """Adds the tensor `addend`, which has the input's shape."""
+
     name: str
 
     def forward(self, x: Value, ctx: OpContext) -> tuple[Value, Backward]:
@@ -22,15 +23,17 @@ class Add(NamedTuple):
             ctx.set_gradient("addend", gradient.dense)
             return gradient
 
-        return Value(cast(op("add", wide(x.dense, dtype), wide(ctx["addend"].dense, dtype)), dtype)), backward
+        return Value(cast(fp32(x.dense, dtype) + fp32(ctx["addend"].dense, dtype), dtype)), backward
 
 
 class Scale(NamedTuple):
+    """Multiplies by a constant, and keeps the input's dtype."""
+
     name: str
     factor: float
 
     def forward(self, x: Value, ctx: OpContext) -> tuple[Value, Backward]:
         def scaled(y: Value) -> Value:
-            return Value(cast(times(wide(y.dense), self.factor), x.dense.dtype))
+            return Value(cast(fp32(y.dense) * self.factor, x.dense.dtype))
 
         return scaled(x), scaled

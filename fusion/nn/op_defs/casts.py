@@ -11,13 +11,15 @@ from fusion.nn.tape import GRADIENT, INPUT, Backward, OpContext, Value
 
 
 class Quantize(NamedTuple):
+    """Quantises its input if `values` is set, and its gradient if `gradients` is."""
+
     name: str
     values: bool
     gradients: bool
     scheme: Scheme | None = None
-    """That for the values, in place of the recipe's. Only with one is a quantised input quantised again."""
+    """A scheme for the input, in place of the recipe's. Only with one is a quantised input quantised again."""
     with_columnwise: bool = False
-    """Whether a window that ends here also returns the encoding of the columns."""
+    """True if a fusion group that ends with this op also returns the columnwise encoding."""
 
     def forward(self, x: Value, ctx: OpContext) -> tuple[Value, Backward]:
         y = _quantized(ctx, INPUT, x, self.scheme) if self.values else x
@@ -32,6 +34,8 @@ def _quantized(ctx: OpContext, role: str, x: Value, scheme: Scheme | None) -> Va
 
 
 class Dequantize(NamedTuple):
+    """Gives the values that a quantised input stands for, in `dtype`."""
+
     name: str
     dtype: str
 

@@ -1,33 +1,25 @@
-"""Small pieces of the steps' formulas."""
+"""Helpers for the formulas of op definitions."""
 
 from __future__ import annotations
 
-import functools
-
 from fusion.ir import DataType, Tensor
-from fusion.ir.formats.bitwise import op
 from fusion.ir.primitives import broadcast, cast
 
 FLOAT = DataType.Float
 
 
-def wide(x: Tensor, dtype: DataType | None = None) -> Tensor:
-    """As Float, after any rounding to `dtype`."""
+def fp32(x: Tensor, dtype: DataType | None = None) -> Tensor:
+    """`x` in FP32, after it has been rounded to `dtype`, if one is given."""
     return cast(cast(x, dtype or x.dtype), FLOAT)
 
 
-def times(*factors: Tensor | float) -> Tensor:
-    """The first is a tensor."""
-    product = functools.reduce(lambda a, b: op("mul", a, b), factors)
-    assert isinstance(product, Tensor)
-    return product
-
-
 def by_row(x: Tensor, like: Tensor) -> Tensor:
+    """Broadcasts a vector with an entry for each row to the shape of `like`."""
     return broadcast(x, like.shape, [0])
 
 
 def by_column(x: Tensor, like: Tensor) -> Tensor:
+    """Broadcasts a vector with an entry for each column to the shape of `like`."""
     return broadcast(x, like.shape, [1])
 
 

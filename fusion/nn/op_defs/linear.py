@@ -6,26 +6,28 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fusion.ir import DataType, Scalar, Tensor
-from fusion.ir.formats.bitwise import op
-from fusion.ir.primitives import cast, reduce
+from fusion.ir.functions import (
+    reduce_sum,
+)
+from fusion.ir.primitives import cast
 from fusion.ir.scaled_mm import transposed
 from fusion.ir.tensor import Call, Pointwise
 from fusion.nn.matmuls import Operand, matmul_by_k, matmul_by_m
-from fusion.nn.op_defs.common import FLOAT, by_column, by_row, expect_features, times, wide
+from fusion.nn.op_defs.common import FLOAT, by_row, expect_features, fp32
 from fusion.nn.schemes import Encoded
 from fusion.nn.splits import Splits, add_up_to
 from fusion.nn.tape import GRADIENT, INPUT, MAIN_GRADS, WEIGHT, Backward, OpContext, Value
 
 
 class Linear(NamedTuple):
-    """With `groups`, it has `splits`, and may have a `bias` for each group, and `probs` that scale that."""
+    """`x @ weight.T`. With `groups`, it takes `splits`, and may add a `bias` for each group, scaled by `probs`."""
 
     name: str
     in_features: int
     out_features: int
     groups: int = 0
     delays_wgrad: bool = False
-    """Whether the weight's gradient waits until it is asked for."""
+    """True if the weight's gradient waits for `backward_dw`."""
 
     def forward(self, x: Value, ctx: OpContext) -> tuple[Value, Backward]:
         expect_features(self.name, x.dense, self.in_features)
@@ -36,28 +38,28 @@ class Linear(NamedTuple):
         weight.save()
         y = _matmul(x_operand.rowwise, weight.rowwise, splits)
         if splits and "bias" in ctx:
-            bias = splits.expand_to_rows(wide(ctx["bias"].dense, dtype))
-            probs = by_row(wide(ctx["probs"].dense, dtype), y) if "probs" in ctx else None
-            y = op("add", y, times(bias, probs) if probs is not None else bias)
+            bias = splits.expand_to_rows(fp32(ctx["bias"].dense, dtype))
+            probs = by_row(fp32(ctx["probs"].dense, dtype), y) if "probs" in ctx else None
+            y = y + (bias if probs is None else bias * probs)
 
         def backward(gradient: Value) -> Value:
             dy = _Operand(ctx, GRADIENT, gradient, dtype, splits)
             operands = dy.columnwise, x_operand.columnwise
             stays_fp32 = splits or any(f"weight.{target}" in ctx for target in MAIN_GRADS)
             dw = matmul_by_k(*operands, splits) if stays_fp32 else _matmul(*operands, None)
-            ctx.set_gradient(
-                "weight", dw, [each for x in operands for each in _arrays(x)] if self.delays_wgrad else None
-            )
+            kept = [each for x in operands for each in _arrays(x)] if self.delays_wgrad else None
+            ctx.set_gradient("weight", dw, kept)
             if splits and "bias" in ctx:
-                terms = wide(gradient.unquantized)
-                ctx.set_gradient("bias", splits.sums(times(terms, probs) if probs is not None else terms))
+                terms = fp32(gradient.unquantized)
+                ctx.set_gradient("bias", splits.sums(terms if probs is None else terms * probs))
                 if probs is not None:
-                    ctx.set_gradient("probs", reduce("sum", times(terms, bias), [1]))
+                    ctx.set_gradient("probs", reduce_sum(terms * bias, 1))
             return Value(cast(_matmul(dy.rowwise, weight.columnwise, splits), dtype))
 
         return Value(cast(y, dtype)), backward
 
     def _splits(self, ctx: OpContext, rows: Scalar) -> Splits:
+        """The groups of the input's rows. It also has the forward pass check the split sizes."""
         sizes = ctx["splits"].dense
         rule = f"the split sizes of {self.name} must not be negative, and must add up to its input's rows"
         ctx.tape.checks.setdefault(sizes, (add_up_to(sizes, rows), rule))
@@ -65,7 +67,10 @@ class Linear(NamedTuple):
 
 
 class _Operand:
-    """An operand in the two forms that the three products of a layer read."""
+    """The input, weight or gradient of a linear layer, in the two forms that its three GEMMs read.
+
+    `rowwise` is the matrix, and `columnwise` its transpose. Under a recipe, each is quantised along its own rows.
+    """
 
     def __init__(self, ctx: OpContext, role: str, x: Value, dtype: DataType, splits: Splits | None) -> None:
         self._ctx, self._role, self._dense = ctx, role, x.to(dtype)
@@ -80,7 +85,7 @@ class _Operand:
                 self.columnwise = x.columnwise
 
     def save(self) -> None:
-        """Where it can, the backward pass encodes the columns itself, and they take no memory until then."""
+        """Saves the columnwise form for the backward pass, unless that can cheaply compute it from what is saved."""
         if not isinstance(self.columnwise, Encoded):
             if self._role != WEIGHT:
                 self._ctx.save(self._dense)
@@ -89,32 +94,35 @@ class _Operand:
 
 
 def _matmul(a: Operand, b: Operand, splits: Splits | None) -> Tensor:
-    """A plain product is a `Call`, which any device's library can run in the operands' type."""
+    """`a @ b.T`. A plain one is a `Call`, which any device's library can run in the operands' type."""
     if splits is None and isinstance(a, Tensor) and isinstance(b, Tensor):
         return Call((a, b), (a.shape[0], b.shape[0]), a.dtype, "linear")
     return matmul_by_m(a, b, splits)
 
 
 def _arrays(x: Operand) -> list[Tensor]:
+    """The stored tensors behind a columnwise operand."""
     return x.in_memory if isinstance(x, Encoded) else [x.source]
 
 
 class Bias(NamedTuple):
+    """Adds a bias to each row."""
+
     name: str
 
     def forward(self, x: Value, ctx: OpContext) -> tuple[Value, Backward]:
         dtype, y = ctx.dtype(x.dense.dtype), x.dense
         bias = cast(ctx["bias"].dense, dtype)
         expect_features(self.name, y, bias.shape[0].value)
-        # A product takes its bias before it is rounded.
+        # The bias is added to a matmul's FP32 accumulator, before that is rounded.
         if isinstance(y, Call) and len(y.tensors) == 2 and y.dtype is dtype:
             y = replace(y, operands=(*y.operands, bias))
         else:
             is_rounded = isinstance(y, Pointwise) and y.op == "cast" and y.source.dtype is FLOAT and x.rowwise is None
-            y = cast(op("add", y.source if is_rounded else wide(y), by_column(wide(bias), y)), dtype)
+            y = cast((y.source if is_rounded else fp32(y)) + fp32(bias), dtype)
 
         def backward(gradient: Value) -> Value:
-            ctx.set_gradient("bias", reduce("sum", wide(gradient.unquantized), [0]))
+            ctx.set_gradient("bias", reduce_sum(fp32(gradient.unquantized), 0))
             return gradient
 
         return Value(y), backward

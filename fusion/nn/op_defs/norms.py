@@ -5,15 +5,19 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from fusion.ir import Tensor
-from fusion.ir.formats.bitwise import op
-from fusion.ir.primitives import cast, reduce, reshape
+from fusion.ir.functions import (
+    mean,
+    reduce_sum,
+    rsqrt,
+)
+from fusion.ir.primitives import cast, reshape
 from fusion.ir.statistics import moments
-from fusion.nn.op_defs.common import by_column, by_row, expect_features, times, wide
+from fusion.nn.op_defs.common import by_column, by_row, expect_features, fp32
 from fusion.nn.tape import Backward, OpContext, Value
 
 
 class Norm(NamedTuple):
-    """With a `bias`, it also centres."""
+    """LayerNorm if the op has a `bias`, and otherwise RMSNorm. With `adds_one`, it scales by `1 + weight`."""
 
     name: str
     shape: tuple[int, ...]
@@ -27,33 +31,29 @@ class Norm(NamedTuple):
 
         def parameter(name: str) -> Tensor:
             ctx.save(ctx[name].dense)
-            return by_column(wide(reshape(ctx[name].dense, [weight.numel]), dtype), x.dense)
+            return by_column(fp32(reshape(ctx[name].dense, [weight.numel]), dtype), x.dense)
 
         ctx.save(x.dense)
-        z = wide(x.dense, dtype)
+        z = fp32(x.dense, dtype)
         if centres:
-            mean, squares = moments(z, [1])
-            ctx.save(mean)
-            z = op("sub", z, by_row(mean, z))
+            centre, squares = moments(z, [1])
+            ctx.save(centre)
+            z = z - by_row(centre, z)
         else:
-            squares = reduce("sum", times(z, z), [1])
-        ctx.save(inverse := op("rsqrt", op("add", op("div", squares, z.shape[1].value), self.eps)))
-        normal = times(z, by_row(inverse, z))
-        gamma = op("add", parameter("weight"), 1) if self.adds_one else parameter("weight")
-        y = op("add", times(normal, gamma), parameter("bias")) if centres else times(normal, gamma)
+            squares = reduce_sum(z * z, 1)
+        ctx.save(rstd := rsqrt(squares / z.shape[1] + self.eps))
+        x_hat = z * by_row(rstd, z)
+        gamma = parameter("weight") + 1 if self.adds_one else parameter("weight")
+        y = x_hat * gamma + parameter("bias") if centres else x_hat * gamma
 
         def backward(gradient: Value) -> Value:
-            g = wide(gradient.dense)
-            ctx.set_gradient("weight", reduce("sum", times(g, normal), [0]))
-            t = times(g, gamma)
-            along = times(normal, by_row(_mean(times(t, normal)), t))
+            dy = fp32(gradient.dense)
+            ctx.set_gradient("weight", reduce_sum(dy * x_hat, 0))
+            dx_hat = dy * gamma
+            projection = x_hat * by_row(mean(dx_hat * x_hat, 1), z)
             if centres:
-                ctx.set_gradient("bias", reduce("sum", g, [0]))
-                along = op("add", along, by_row(_mean(t), t))
-            return Value(cast(times(op("sub", t, along), by_row(inverse, t)), dtype))
+                ctx.set_gradient("bias", reduce_sum(dy, 0))
+                projection = projection + by_row(mean(dx_hat, 1), z)
+            return Value(cast((dx_hat - projection) * by_row(rstd, z), dtype))
 
         return Value(cast(y, dtype)), backward
-
-
-def _mean(x: Tensor) -> Tensor:
-    return op("div", reduce("sum", x, [1]), x.shape[1].value)

@@ -10,7 +10,7 @@ _ranges: list[str] = []
 
 
 def canonicalize_device(device: torch.device | str | int | None) -> torch.device:
-    """None is torch's default device, or the current GPU if that is the CPU and there is a GPU."""
+    """The device with its index. None means torch's default device, or the current GPU if the default is the CPU."""
     if device is None:
         device = torch.get_default_device()
         device = "cuda" if device.type == "cpu" and torch.cuda.is_available() else device
@@ -42,7 +42,7 @@ def get_sm_count() -> int:
 
 
 def get_cudnn_version() -> tuple[int, int, int]:
-    """Zeros if torch has no cuDNN."""
+    """cuDNN's major, minor and patch version, or zeros if torch has no cuDNN."""
     number = torch.backends.cudnn.version() or 0  # type: ignore[no-untyped-call]
     major, rest = divmod(number, 10_000 if number >= 90_000 else 1000)
     return major, rest // 100, rest % 100
@@ -63,7 +63,7 @@ def print_rank_0(*args: object) -> None:
 
 
 def nvtx_range_push(msg: str) -> None:
-    """Acts only if `NVTE_NVTX_ENABLED` is 1, as does its inverse."""
+    """Opens an NVTX range. Like `nvtx_range_pop`, it does nothing unless `NVTE_NVTX_ENABLED` is 1."""
     if os.environ.get("NVTE_NVTX_ENABLED") == "1":
         _ranges.append(msg)
         if torch.cuda.is_available():

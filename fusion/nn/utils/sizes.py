@@ -1,4 +1,4 @@
-"""Arithmetic on sizes, and the rules that cuBLAS has for them. Our own kernels have none."""
+"""Arithmetic on sizes, and cuBLAS's rules for FP8 shapes. fusion's own kernels need none of those rules."""
 
 from __future__ import annotations
 

@@ -14,7 +14,7 @@ def requires_grad(*tensors: Tensor | None) -> bool:
 
 
 def clear_tensor_data(*tensors: Tensor | None) -> None:
-    """Leaves each one empty, so that its memory can go."""
+    """Replaces each tensor's data with an empty tensor, so that its memory can be freed."""
     for x in tensors:
         if isinstance(x, QuantizedTensor):
             clear_tensor_data(*x.arrays)
