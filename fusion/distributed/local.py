@@ -1,4 +1,4 @@
-"""An op as one rank runs it, on the operands that a rule has given it."""
+"""Builds the op that one rank runs on its local shards."""
 
 from __future__ import annotations
 
@@ -13,7 +13,9 @@ from fusion.ir import tensor as ir
 from fusion.ir.arithmetic import apply
 from fusion.ir.dtypes import DataType
 from fusion.ir.evaluate import Evaluator
-from fusion.ir.primitives import pointwise
+from fusion.ir.functions import (
+    where,
+)
 from fusion.ir.scalar import ZERO, Scalar, as_index, constant
 from fusion.ir.tensor import Tensor
 
@@ -21,7 +23,7 @@ from fusion.ir.tensor import Tensor
 def local_op(
     x: Tensor, values: Sequence[Tensor], specs: Sequence[LocalSpec], result: LocalSpec, sizes: Evaluator
 ) -> Tensor:
-    """`values` stand for the tensor operands of `x`, and `shares` say which parts of those they are."""
+    """`x` on local shards. `values` are those of its tensor operands, and `specs` describe them."""
     given = iter(values)
     operands = tuple(next(given) if isinstance(each, Tensor) else each for each in x.operands)
     local = replace(x, operands=operands, shape=extents(result.sizes)[: x.rank])
@@ -47,14 +49,14 @@ def local_op(
 
 
 def _own_part(whole: Tensor, spec: LocalSpec) -> Tensor:
-    """Of a value that depends on position alone. A kernel computes only the elements that are read."""
+    """This rank's shard of a value that depends only on position. A kernel computes only what is read."""
     for axis, shard in spec.sharding.shards.items():
         whole = own_chunk(whole, shard, spec.sharding.mesh.shape[axis], spec.coordinate(axis))
     return whole
 
 
 def _with_own_offset(x: ir.Random) -> ir.Random:
-    """A program takes from the generator once, and not again in each stage."""
+    """Folds a draw's number into its offset, as the program advances the generator once, and not in each region."""
     if x.draw is None:
         return x
     seed, offset = x.scalars
@@ -62,14 +64,15 @@ def _with_own_offset(x: ir.Random) -> ir.Random:
 
 
 def _local_start(start: Scalar, value: int, whole: int, own: int) -> Scalar:
-    """A dim that is cut is sliced in whole blocks, so the start shrinks as the dim does."""
+    """A slice's start in the local shard. A sharded dim is sliced in whole blocks, so the start shrinks with it."""
     return start if own == whole else as_index(value * own // whole)
 
 
 def _positions(x: ir.Gather | ir.Scatter, source: LocalSpec, otherwise: int) -> tuple[Tensor, Tensor]:
-    """The index, counted from this rank's first element, and whether it is this rank's.
+    """The index relative to this rank's first element, and whether it points into this rank's shard.
 
-    Another rank's becomes `otherwise`. One that is nobody's becomes -1, which is an error on every rank.
+    An index into another rank's shard becomes `otherwise`. One that is out of range becomes -1, which is an error on
+    every rank.
     """
     own, whole = source.box[x.dim], source.shape[x.dim]
     index = primitives.cast(x.tensors[1], DataType.Int)
@@ -80,23 +83,23 @@ def _positions(x: ir.Gather | ir.Scatter, source: LocalSpec, otherwise: int) -> 
         return primitives.broadcast(reshaped(element, ()), index.shape, ())
 
     def within(start: int, stop: int) -> Tensor:
-        return pointwise("logical_and", pointwise("ge", index, number(start)), pointwise("lt", index, number(stop)))
+        return (index >= number(start)) & (index < number(stop))
 
     start = own.start if own else 0
     is_own = within(start, start + len(own))
-    others = pointwise("where", within(0, whole), number(otherwise), constant(-1, DataType.Int))
-    return pointwise("where", is_own, pointwise("sub", index, number(start)), others), is_own
+    others = where(within(0, whole), number(otherwise), -1)
+    return where(is_own, index - number(start), others), is_own
 
 
 def _gather_from_shard(x: ir.Gather, source: LocalSpec) -> Tensor:
-    """A partial sum, to which the rank that has an element gives it. Adding -0.0 changes no number."""
+    """A gather as a partial sum. Ranks that lack an element give -0.0, which changes no number that it is added to."""
     positions, is_own = _positions(x, source, otherwise=0)
     not_empty = narrow_or_pad(x.source, x.dim, 0, max(sizes_of(x.source)[x.dim], 1))
-    return pointwise("where", is_own, primitives.gather(not_empty, positions, x.dim), constant(-0.0, x.dtype))
+    return where(is_own, primitives.gather(not_empty, positions, x.dim), constant(-0.0, x.dtype))
 
 
 def _scatter_into_shard(x: ir.Scatter, source: LocalSpec) -> Tensor:
-    """The updates for other ranks go to one more position, which is then dropped."""
+    """A scatter into a shard. Updates for other ranks go to one extra position, which is then dropped."""
     length = sizes_of(x)[x.dim]
     positions, _ = _positions(x, source, otherwise=length)
     roomy = narrow_or_pad(x.source, x.dim, 0, length + 1)

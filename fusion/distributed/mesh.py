@@ -1,4 +1,4 @@
-"""Meshes: the ranks that hold a tensor, laid out in up to three dims."""
+"""Device meshes: the ranks that hold a tensor, arranged in up to three dims."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class Mesh:
         return len(self._ranks)
 
     def coordinates(self, rank: int) -> tuple[int, ...] | None:
-        """Where the rank is, or None if it is no member. Every rank is a member of the empty mesh."""
+        """The rank's position along each axis, or None if it is no member. The empty mesh contains every rank."""
         position = self._positions.get(rank) if self._ranks else 0
         if position is None:
             return None

@@ -1,7 +1,7 @@
-"""Cuts a matrix product into pieces, so that one piece is multiplied while another is on its way.
+"""Cuts a matmul into pieces, so that one piece is computed while another's collective is in flight.
 
-A piece takes the same stretch of every rank's chunks of a dim. So it is a smaller tensor with the same sharding, and
-can be resharded by itself.
+A piece takes the same positions from every rank's chunks of a dim. So it is a smaller tensor with the same sharding,
+and can be resharded by itself.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from fusion.ir import primitives
 
 @dataclass(frozen=True)
 class Overlap:
-    """Asks for `count` pieces along a dim of a product's result."""
+    """A request for `count` pieces along a dim of a matmul's result."""
 
     dim: int
     count: int
@@ -26,14 +26,19 @@ class Overlap:
 
 @dataclass(frozen=True)
 class Pieces:
+    """How a dim is cut into pieces: it is a sequence of equal periods, and a piece takes the same span of each."""
+
     period: int
-    """A length that divides every chunk."""
+    """The length of a period. It divides every rank's chunk."""
     spans: tuple[range, ...]
-    """What each piece has of every run."""
+    """For each piece, its positions within a period."""
 
     @staticmethod
     def of(extent: int, count: int, cuts: Iterable[tuple[Sharding, int]]) -> Pieces | None:
-        """For a dim that is cut in all of these ways. None if one is uneven, or leaves nothing to cut."""
+        """At most `count` pieces of a dim that is sharded in all the ways in `cuts`.
+
+        Returns None if one of those is uneven, or if the chunks are too short to cut.
+        """
         periods = 1
         for sharding, dim in cuts:
             shards = {axis: shard for axis, shard in sharding.shards.items() if shard.dim == dim}
@@ -54,11 +59,13 @@ class Pieces:
         return replace(whole, shape=(*shape[:dim], shape[dim] // self.period * len(span), *shape[dim + 1 :]))
 
     def take(self, local: LocalTensor, dim: int, span: range) -> LocalTensor:
+        """One piece of a local tensor."""
         x = local.value
         piece = None if x is None else in_each_block(x, dim, sizes_of(x)[dim] // self.period, span.start, len(span))
         return LocalTensor(self.spec(local.spec, dim, span), piece, local.ready)
 
     def join(self, pieces: Sequence[LocalTensor], dim: int, whole: LocalSpec) -> LocalTensor:
+        """Puts the pieces back together, which undoes `take`."""
         ready, values = max(each.ready for each in pieces), [each.value for each in pieces if each.value is not None]
         if not values:
             return LocalTensor(whole, None, ready)

@@ -1,4 +1,4 @@
-"""Writes out one rank's program, for one set of global shapes.
+"""Partitions a graph of global tensors into one rank's ops and transfers, for one set of global shapes.
 
 Which transfers there are, and in what order, follows from those shapes alone. Otherwise ranks would wait for each other
 in different collectives.
@@ -26,7 +26,7 @@ from fusion.ir.tensor import Input, Tensor
 
 
 class Partition:
-    """The values of the program have constant extents. Its scalars are still those of the whole graph."""
+    """One rank's program. Its tensors have constant extents, and its scalars are still those of the global graph."""
 
     def __init__(
         self,
@@ -39,10 +39,10 @@ class Partition:
         self.graph, self.sizes, self.rank = graph, sizes, rank
         self.propagation = Propagation(graph, declared, sizes)
         self.rounds: dict[Tensor, int] = {}
-        """The stage that the program has reached where it makes each value."""
+        """The round that the program has reached where it makes each value."""
         self.last_round = 0
         self.local_extents: dict[Scalar, set[int]] = defaultdict(set)
-        """What this rank has of each extent of the whole graph."""
+        """The local sizes that each extent of the global graph has on this rank."""
         self.notes: list[str] = []
         self._pinned = pinned_forms(graph)
         self._resharder = Resharder()
@@ -55,7 +55,7 @@ class Partition:
             else:
                 self._keep(x, (x in overlaps and self._op_in_pieces(x, overlaps[x])) or self._whole_op(x))
         self.inputs = tuple(self._nearest(x, None).value if isinstance(x, Tensor) else x for x in graph.inputs)
-        """None stands for an input of which this rank has no part."""
+        """The local inputs. None stands for a tensor whose mesh this rank is not in."""
         self.outputs = tuple(map(self._resharded, (each.value for each in graph.outputs), self.propagation.outputs))
         self.transfers, self.communicates = self._resharder.transfers, self._resharder.communicates
 
@@ -69,6 +69,7 @@ class Partition:
         return LocalTensor(spec, value if spec.is_held else None, -1)
 
     def _whole_op(self, x: Tensor) -> LocalTensor:
+        """Reshards the operands of `x` as its strategy asks, computes it, and reshards the result."""
         strategy = self.propagation.strategies[x]
         operands = list(map(self._resharded, x.tensors, strategy.operands))
         result = self._compute(x, operands, self._spec(x, strategy.result))
@@ -82,11 +83,14 @@ class Partition:
         values = [each.value for each in operands if each.value is not None]
         if is_plain_copy(x) and isinstance(base := view_base(values[0]), Input) and base not in self._arguments:
             return LocalTensor(spec, values[0], ready)  # What a transfer gives has memory of its own already.
-        pinned = self._pinned.get(x, x)  # A later stage may compute it again, and compare it with this one's maximum.
+        pinned = self._pinned.get(x, x)  # A later region may recompute it, and compare it with its maximum.
         return LocalTensor(spec, local_op(pinned, values, [each.spec for each in operands], spec, self.sizes), ready)
 
     def _op_in_pieces(self, x: Tensor, overlap: Overlap) -> LocalTensor | None:
-        """The operands' pieces all set out at once. Each piece of the product then has a stage of its own."""
+        """Computes a matmul piece by piece, to overlap it with its collectives. Returns None if it cannot be cut.
+
+        The transfers of all the operands' pieces start at once. Each piece of the matmul then takes a round of its own.
+        """
         strategy, dim = self.propagation.strategies[x], overlap.dim
         target, wanted = self.propagation.sharding(x), list(+self.propagation.wanted[x])
         if target.partial_axes and len(wanted) == 1:
@@ -97,7 +101,7 @@ class Partition:
         for source, taken, own in zip(sources, strategy.operands, loop.operands if loop else ()):
             cuts += [(source.spec.sharding, own), (taken, own)] if own is not None else []
         if loop is None or (pieces := Pieces.of(self.sizes(x.shape[dim]), overlap.count, cuts)) is None:
-            self.notes.append(f"a product is not cut for overlap, as its dim {dim} has no equal chunks to cut")
+            self.notes.append(f"a matmul is not cut for overlap, as its dim {dim} has no equal chunks to cut")
             return None
 
         uncut = [each for each in zip(x.tensors, strategy.operands, loop.operands) if each[2] is None]
@@ -117,7 +121,8 @@ class Partition:
         return pieces.join(results, dim, self._spec(x, target))
 
     def _resharded(self, x: Tensor, target: Sharding) -> LocalTensor:
-        # Of a partial value, the fullest form that anyone wants comes first, as the others can be sliced from it.
+        """`x` in the sharding `target`. Each sharding of a value is made only once."""
+        # A partial value is first reduced to the least sharded form that is wanted, as the others are slices of that.
         wanted = +self.propagation.wanted[x] if self.propagation.sharding(x).partial_axes else ()
         for sharding in (*sorted(wanted, key=lambda each: len(each.shards)), target):
             if sharding not in self._locals[x]:
@@ -125,7 +130,7 @@ class Partition:
         return self._locals[x][target]
 
     def _nearest(self, x: Tensor, target: Sharding | None) -> LocalTensor:
-        """With no target, the part that was made first."""
+        """The existing form of `x` that is cheapest to reshard to `target`. With no target, the one made first."""
         made = self._locals[x]
         return made[min(made, key=lambda each: self.propagation.cost(x, each, target) if target else 0)]
 

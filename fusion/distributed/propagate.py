@@ -24,20 +24,23 @@ from fusion.ir.tensor import Broadcast, Copy, Input, Pointwise, Reduce, Tensor
 
 @dataclass(frozen=True)
 class Strategy:
-    """A rule for each axis: the shardings in which an op takes its tensor operands, and gives its result."""
+    """The shardings in which an op takes its tensor operands and gives its result. It is a rule for each axis."""
 
     operands: tuple[Sharding, ...]
     result: Sharding
 
 
 class Propagation:
-    """`declared` values have that sharding whatever it costs. Inputs that are not among them are plain."""
+    """Chooses a strategy for every op of a graph.
+
+    A `declared` value has its sharding whatever that costs. An input that is not declared is a plain tensor.
+    """
 
     def __init__(self, graph: Graph, declared: Mapping[Tensor, Sharding], sizes: Evaluator) -> None:
         self.graph, self.sizes = graph, sizes
         self.strategies: dict[Tensor, Strategy] = {}
         self.wanted: dict[Tensor, Counter[Sharding]] = defaultdict(Counter)
-        """The shardings that ops and outputs take each value in."""
+        """The shardings that ops and outputs take each value in, each with its number of users."""
         self._declared = declared
         self._uses = Counter(x for each in graph.nodes for x in set(each.tensors))
         self._uses.update({output.value for output in graph.outputs})
@@ -53,7 +56,7 @@ class Propagation:
             self._choose(x, self._mesh_of_users(x), is_final=True)
 
     def sharding(self, x: Tensor) -> Sharding:
-        """The one in which its users find it."""
+        """The sharding in which the users of `x` find it."""
         return self._declared.get(x) or (PLAIN if isinstance(x, Input) else self.strategies[x].result)
 
     def shape(self, x: Tensor) -> Sizes:
@@ -70,12 +73,12 @@ class Propagation:
         return meshes[0] if meshes else EVERYWHERE
 
     def _mesh_of_users(self, x: Tensor) -> Mesh:
-        """What comes of plain tensors alone can be computed anywhere."""
+        """The mesh of `x`. A value that comes from plain tensors alone is computed on its users' mesh."""
         mesh, meshes = self.strategies[x].result.mesh, list(dict.fromkeys(each.mesh for each in +self.wanted[x]))
         return meshes[0] if mesh == EVERYWHERE and len(meshes) == 1 else mesh
 
     def _of_output(self, x: Tensor, target: int | None) -> Sharding:
-        """Unless it is declared, it is reduced, and cut only in ways that the caller knows of."""
+        """An output's sharding. Unless that is declared, it is not partial, and has no blocks unknown to the caller."""
         if target is not None:
             home = self.graph.inputs[target]
             assert isinstance(home, Tensor)
@@ -91,12 +94,14 @@ class Propagation:
         return Sharding(found.mesh, tuple(placements))
 
     def _is_known(self, x: Tensor, shard: Shard) -> bool:
+        """True if the shard has no blocks, or the same blocks as a declared tensor with a dim of this extent."""
         declared = (
             (y.shape[cut.dim], cut.blocks) for y, each in self._declared.items() for cut in each.shards.values()
         )
         return shard.blocks == 1 or (x.shape[shard.dim], shard.blocks) in declared
 
     def _choose(self, x: Tensor, mesh: Mesh, *, is_final: bool) -> None:
+        """Picks the cheapest strategy for `x`, and updates what is wanted of its operands."""
         if x in self.strategies:
             for operand, sharding in zip(x.tensors, self.strategies[x].operands):
                 self.wanted[operand][sharding] -= 1
@@ -114,6 +119,7 @@ class Propagation:
         return [self._declared[x]] if x in self._declared else list(+self.wanted[x])
 
     def _strategies(self, x: Tensor, mesh: Mesh, wanted: Collection[Sharding]) -> Iterator[Strategy]:
+        """Every combination of candidate rules, one for each axis of the mesh."""
         given = [self._seen_from(operand, mesh) for operand in x.tensors]
         ends = [each.placements for each in wanted if each.mesh.shape == mesh.shape]
         changes_mesh = any(self.sharding(operand).mesh not in (mesh, EVERYWHERE) for operand in x.tensors)
@@ -142,13 +148,13 @@ class Propagation:
         return (sharding.placed(sharding.partial_axes, REPLICATED) if is_shared else sharding).placements
 
     def _score(self, x: Tensor, strategy: Strategy, wanted: Sequence[Sharding], is_final: bool) -> tuple[float, ...]:
-        """The least is the best."""
+        """The sort key of a strategy. The smallest wins."""
         result = strategy.result
         operand_costs = {each: self._operand_cost(*each) for each in zip(x.tensors, strategy.operands)}
         before, after = sum(operand_costs.values()), self._result_cost(x, result, wanted)
-        # A product's second operand is the weight. It moves only to give the very result that was declared.
+        # A matmul's second operand is the weight. It moves only to give the very result that was declared.
         moves_weight = is_matmul(x) and operand_costs[x.tensors[1], strategy.operands[1]] > 0
-        # A sum is reduced as early as is no dearer, which leaves the rest of its chain to fuse with what follows.
+        # At equal cost a partial sum is reduced early, which leaves the rest of its chain to fuse with what follows.
         partials = len(result.partial_axes) if is_final else -len(result.partial_axes)
         return (
             moves_weight and result != self._declared.get(x),
@@ -160,11 +166,12 @@ class Propagation:
         )
 
     def _operand_cost(self, x: Tensor, target: Sharding) -> float:
-        """What it costs to have `x` in one more sharding."""
+        """The cost of having `x` in one more sharding."""
         sources = (self.sharding(x), *+self.wanted[x])
         return min(self.cost(x, source, target) for source in sources) * self._cost_factor(x)
 
     def _result_cost(self, x: Tensor, source: Sharding, targets: Sequence[Sharding]) -> float:
+        """The cost of resharding `x` from `source` to all the targets, each from the nearest form made so far."""
         total, sources = 0.0, [source]
         for target in sorted(targets, key=lambda each: len(each.shards)):
             total += min(self.cost(x, each, target) for each in sources)
@@ -172,7 +179,7 @@ class Propagation:
         return total
 
     def _cost_factor(self, x: Tensor) -> float:
-        """Less than 1 for a broadcast, whose source can move in its place."""
+        """A discount on resharding a broadcast, because its smaller source can be resharded in its place."""
         if x not in self._cost_factors:
             source = x
             while source not in self._declared and (isinstance(source, Broadcast) or _is_cast(source)):
@@ -183,7 +190,7 @@ class Propagation:
 
 
 def _without_waste(x: Tensor, given: Sequence[Placement], rules: list[Rule]) -> list[Rule]:
-    """An op that does real work, and can share it out as its operands lie, does so."""
+    """Keeps only the rules that need no communication, if an op with real work and a sharded operand has any."""
     if isinstance(x, (*VIEWS, Copy)) or _is_cast(x) or not any(isinstance(each, Shard) for each in given):
         return rules
     free = [rule for rule in rules if all(old in (new, REPLICATED) for old, new in zip(given, rule.operands))]

@@ -9,8 +9,13 @@ import math
 
 from fusion.distributed.packing import narrow_or_pad, regrouped
 from fusion.ir.dtypes import DataType, Kind
+from fusion.ir.functions import (
+    isnan,
+    ne,
+    where,
+)
 from fusion.ir.ops import lowest
-from fusion.ir.primitives import cast, cat, pointwise
+from fusion.ir.primitives import cast, cat
 from fusion.ir.scalar import constant
 from fusion.ir.tensor import Tensor
 
@@ -18,19 +23,19 @@ _SIGN_BIT = constant(lowest(DataType.Int), DataType.Int)
 
 
 def encoded(x: Tensor, op: str, dim: int) -> Tensor:
-    """It has one more dim, at `dim`. For an extreme of floats, that holds the values and then marks for the NaNs."""
+    """`x` as it is sent, with a new dim at `dim`. For a max or min of floats, that holds values and NaN flags."""
     wire = cast(regrouped(x, dim, 0, 1), _wire_type(x.dtype))
     if _marks_nans(x.dtype, op):
         mark = constant(1 if op == "max" else -1, wire.dtype)
-        return cat([wire, pointwise("where", pointwise("isnan", wire), mark, constant(0, wire.dtype))], dim)
+        return cat([wire, where(isnan(wire), mark, 0)], dim)
     return _in_signed_order(wire, x.dtype, op)
 
 
 def decoded(wire: Tensor, op: str, dtype: DataType) -> Tensor:
-    """The dim that was added is now the first."""
+    """Undoes `encoded` after the reduction. The dim that it added must now be the first."""
     if _marks_nans(dtype, op):
-        is_nan = pointwise("ne", narrow_or_pad(wire, 0, 1, 1), constant(0, wire.dtype))
-        wire = pointwise("where", is_nan, constant(math.nan, wire.dtype), narrow_or_pad(wire, 0, 0, 1))
+        values, flags = (narrow_or_pad(wire, 0, start, 1) for start in (0, 1))
+        wire = where(ne(flags, 0), math.nan, values)
     return cast(regrouped(_in_signed_order(wire, dtype, op), 0, 1), dtype)
 
 
@@ -45,5 +50,5 @@ def _marks_nans(dtype: DataType, op: str) -> bool:
 
 
 def _in_signed_order(wire: Tensor, dtype: DataType, op: str) -> Tensor:
-    """It is its own inverse."""
-    return pointwise("bitwise_xor", wire, _SIGN_BIT) if dtype is DataType.UInt64 and op in ("max", "min") else wire
+    """Flips the sign bit of UInt64 values, so that a signed max or min orders them. It is its own inverse."""
+    return wire ^ _SIGN_BIT if dtype is DataType.UInt64 and op in ("max", "min") else wire

@@ -1,4 +1,4 @@
-"""Takes a rank's part of a tensor along a route: packs it, records the transfer, and unpacks what comes back."""
+"""Reshards a local tensor: for each transform, packs it, records the transfer, and unpacks what comes back."""
 
 from __future__ import annotations
 
@@ -18,22 +18,30 @@ from fusion.ir.tensor import Copy, Input, Reshape, Tensor
 
 @dataclass(frozen=True)
 class LocalTensor:
+    """One rank's shard of a tensor, as a value of that rank's program."""
+
     spec: LocalSpec
     value: Tensor | None
-    """None on a rank outside the mesh."""
+    """The shard, or None on a rank outside the mesh."""
     ready: int
-    """The first stage that can have it. It is the same on every rank, and -1 for an argument."""
+    """The first round that can read it. It is the same on every rank, and -1 for an argument."""
 
 
 class Resharder:
+    """Builds reshardings, and collects the transfers that they need."""
+
     def __init__(self) -> None:
         self.transfers: list[Transfer] = []
-        """Those of this rank."""
+        """The transfers that this rank takes part in."""
         self.communicates = False
-        """Whether any rank may have one."""
+        """True if any rank may have a transfer."""
 
     def reshard(self, local: LocalTensor, target: Sharding, like: Tensor, current_round: int) -> LocalTensor:
-        """A gather waits until stage `now`, so that few whole tensors are held at once. All else starts when it can."""
+        """The tensor in the sharding `target`. `like` gives its dtype on a rank that has no shard.
+
+        An all-gather waits until `current_round`, so that few whole tensors are held at once. Other transfers start as
+        soon as they can.
+        """
         for transform in plan_reshard(local.spec.sharding, target):
             before, after = (replace(local.spec, sharding=each) for each in (transform.before, transform.after))
             value = local.value if before.is_held else None
@@ -109,6 +117,7 @@ def is_plain_copy(x: Tensor) -> bool:
 
 
 def _without_transfer(x: Tensor, transform: Transform, spec: LocalSpec) -> Tensor:
+    """Applies a transform that needs no communication: `SLICE` or `TO_PARTIAL`."""
     placement = transform.after.placements[transform.axes[0]]
     if isinstance(placement, Shard):
         return packing.own_chunk(x, placement, transform.num_ranks, spec.coordinate(transform.axes[0]))

@@ -1,4 +1,4 @@
-"""How each primitive can run along one axis of a mesh with no communication."""
+"""Sharding rules: the ways in which each primitive can run along one axis of a mesh with no communication."""
 
 from __future__ import annotations
 
@@ -18,26 +18,29 @@ from fusion.ir.tensor import Tensor
 
 
 class Rule(NamedTuple):
-    """If the tensor operands are placed so, the op on what each rank has of them gives a result that is placed so."""
+    """If the tensor operands have these placements, running the op on their local shards gives the result's."""
 
     operands: tuple[Placement, ...]
     result: Placement
 
 
 class Loop(NamedTuple):
-    """One loop of an op: the dim of each operand that it runs along, and that of the result, unless it is reduced."""
+    """One loop of an op, like a letter of an einsum. Sharding any one loop gives a rule."""
 
     operands: tuple[int | None, ...]
+    """The dim of each operand that the loop runs along, or None if the operand does not vary with it."""
     result: int | Partial
+    """The dim of the result that it runs along, or, if the loop is reduced, the result's `Partial` placement."""
 
     def cut_like(self, shard: Shard) -> Rule:
+        """The rule that shards this loop with the blocks and the chunk size of `shard`."""
         operands = tuple(REPLICATED if dim is None else replace(shard, dim=dim) for dim in self.operands)
         return Rule(operands, self.result if isinstance(self.result, Partial) else replace(shard, dim=self.result))
 
 
 @dataclass(frozen=True)
 class OpOnAxis:
-    """An op, as one axis of `parts` ranks finds it after the earlier axes have cut its tensors."""
+    """An op as one mesh axis of `num_ranks` ranks sees it, after the earlier axes have sharded its tensors."""
 
     x: Tensor
     sizes: Evaluator
@@ -46,11 +49,12 @@ class OpOnAxis:
     result: LocalShape
 
     def after(self, rule: Rule, num_ranks: int) -> OpOnAxis:
+        """The op as the next axis, of `num_ranks` ranks, sees it if this axis follows `rule`."""
         operands = tuple(each.cut(placement, self.num_ranks) for each, placement in zip(self.operands, rule.operands))
         return OpOnAxis(self.x, self.sizes, num_ranks, operands, self.result.cut(rule.result, self.num_ranks))
 
     def rules(self, given: Sequence[Placement], wanted: Collection[Placement]) -> list[Rule]:
-        """Those worth weighing, if the operands are placed as `given` and users want the result as in `wanted`."""
+        """The candidate rules, if the operands have the `given` placements and users want the result as `wanted`."""
         ends = [each for each in wanted if isinstance(each, Shard)]
         if any(isinstance(each, Shard) for each in given):  # A shard that cannot stay may move to any other dim.
             ends += map(Shard, range(len(self.result.sizes)))
@@ -87,6 +91,7 @@ class OpOnAxis:
             yield Rule((shard,), replace(shard, blocks=length // block))
 
     def _fits(self, rule: Rule) -> bool:
+        """True if the local shapes allow the rule's placements."""
         pairs = zip((*self.operands, self.result), (*rule.operands, rule.result))
         if not all(each.fits(placement, self.num_ranks) for each, placement in pairs):
             return False
@@ -101,6 +106,7 @@ class OpOnAxis:
 
 
 def _loops(x: Tensor, sizes: Evaluator) -> Iterator[Loop]:
+    """The loops of `x` that can be sharded."""
     shape, shapes = sizes.all(x.shape), [sizes.all(each.shape) for each in x.tensors]
     dims = range(x.rank)
 
@@ -144,11 +150,12 @@ def is_matmul(x: Tensor) -> bool:
 
 
 def matmul_loops(x: Tensor, sizes: Evaluator) -> Iterator[Loop]:
+    """The batch, N, M and K loops of a matmul that can be sharded."""
     shape, (a, b, *others) = sizes.all(x.shape), [sizes.all(each.shape) for each in x.tensors]
     last = x.rank - 1
 
     def loop(left: int | None, right: int | None, result: int | Partial) -> Loop:
-        """Scales have the dims of their matrices, a bias that of the columns, and bounds none."""
+        """Scales have the dims of their matrices, a bias runs along N, and group bounds run along no loop."""
         if isinstance(x, ir.Matmul):
             return Loop((left, right, *(left, right)[: len(x.scales)], *(None for _ in x.bounds)), result)
         biases = (0 if result == last and bias == shape[-1:] else None for bias in others)
@@ -173,7 +180,7 @@ def matmul_loops(x: Tensor, sizes: Evaluator) -> Iterator[Loop]:
 
 
 def _linear(op: OpOnAxis, given: Sequence[Placement]) -> Iterator[Rule]:
-    """The rules that keep an operand partial, where the op is linear in it and has no more elements."""
+    """The rules that keep an operand partial. The op must be linear in it, and must not make it larger."""
     x = op.x
     if any(isinstance(each, Shard) for each in given):
         return  # That operand would have to be gathered, and the result would still have to be reduced.
@@ -203,7 +210,7 @@ def _linear(op: OpOnAxis, given: Sequence[Placement]) -> Iterator[Rule]:
 
 
 def _reshaped(shard: Shard, old: LocalShape, new: LocalShape, num_ranks: int) -> Shard | None:
-    """The shard of the new shape that has the same elements, if there is one."""
+    """The placement that gives each rank the same elements of the new shape as `shard` does of the old, if any."""
     if not old.fits(shard, num_ranks):
         return None
     before, after = _as_if_not_empty(old.sizes, num_ranks), _as_if_not_empty(new.sizes, num_ranks)
@@ -227,5 +234,5 @@ def _reshaped(shard: Shard, old: LocalShape, new: LocalShape, num_ranks: int) ->
 
 
 def _as_if_not_empty(sizes: Sizes, num_ranks: int) -> Sizes:
-    """So that an empty batch is sharded as any other is."""
+    """The sizes with each 0 replaced, so that an empty batch is sharded as any other is."""
     return tuple(size or num_ranks for size in sizes)

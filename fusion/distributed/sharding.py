@@ -1,6 +1,6 @@
-"""How a tensor lies on a mesh: one placement for each axis.
+"""Shardings, as in DTensor: a mesh, and one placement (`Replicate`, `Partial` or `Shard`) for each of its axes.
 
-Axes cut in order, so a later one cuts what the earlier ones have left of a dim.
+Axes shard in order, so a later axis shards what the earlier ones have left of a dim.
 """
 
 from __future__ import annotations
@@ -16,13 +16,15 @@ Sizes: TypeAlias = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Replicate:
+    """Every rank along the axis has the whole tensor."""
+
     def __repr__(self) -> str:
         return "replicated"
 
 
 @dataclass(frozen=True)
 class Partial:
-    """Each rank has a whole tensor, and the value is their reduction by a row of `REDUCTIONS`."""
+    """Every rank has a tensor of the whole shape, and the value is their reduction by `op`, a key of `REDUCTIONS`."""
 
     op: str
 
@@ -32,7 +34,11 @@ class Partial:
 
 @dataclass(frozen=True)
 class Shard:
-    """The dim is equal blocks, and each rank has its chunk of every one. The last chunks may be short or empty."""
+    """Each rank has one chunk of the dim. The last chunks may be short or empty.
+
+    With several `blocks`, the dim is first cut into that many equal blocks, and each rank has a chunk of every one, as
+    with DTensor's strided shard.
+    """
 
     dim: int
     blocks: int = 1
@@ -43,7 +49,7 @@ class Shard:
         return self.chunk or -(-(extent // self.blocks) // num_ranks)
 
     def span(self, extent: int, num_ranks: int, coordinate: int) -> range:
-        """The positions in each block that one rank has."""
+        """The positions in each block that the rank at `coordinate` has."""
         chunk = self.chunk_size(extent, num_ranks)
         return range(extent // self.blocks)[coordinate * chunk : (coordinate + 1) * chunk]
 
@@ -60,15 +66,19 @@ REPLICATED, SUM = Replicate(), Partial("sum")
 
 @dataclass(frozen=True)
 class Sharding:
+    """How a tensor is distributed: a mesh, and a placement for each axis."""
+
     mesh: Mesh
     placements: tuple[Placement, ...]
 
     @staticmethod
     def whole(mesh: Mesh) -> Sharding:
+        """The sharding that replicates a tensor on every rank of the mesh."""
         return Sharding(mesh, (REPLICATED,) * mesh.ndim)
 
     @property
     def shards(self) -> dict[int, Shard]:
+        """The `Shard` placements, by axis."""
         return {axis: each for axis, each in enumerate(self.placements) if isinstance(each, Shard)}
 
     @property
@@ -77,21 +87,22 @@ class Sharding:
 
     @property
     def outline(self) -> Sharding:
-        """Which dims are cut, and not how."""
+        """The same sharding with only the dim of each `Shard`, and no blocks or chunk size."""
         plain = (Shard(each.dim) if isinstance(each, Shard) else each for each in self.placements)
         return Sharding(self.mesh, tuple(plain))
 
     @property
     def is_boxed(self) -> bool:
-        """Whether what each rank has is one box of the tensor's values."""
+        """True if every rank holds one box of the tensor's values: nothing is partial, and no shard has blocks."""
         return not self.partial_axes and all(shard.blocks == 1 for shard in self.shards.values())
 
     def placed(self, axes: Sequence[int], placement: Placement) -> Sharding:
+        """The same sharding, but with `placement` along these axes."""
         placements = (placement if axis in axes else each for axis, each in enumerate(self.placements))
         return replace(self, placements=tuple(placements))
 
     def local_shape(self, shape: Sizes, coordinates: Sequence[int] | None = None) -> Sizes:
-        """By default that of the first rank, which is the largest."""
+        """The shape of one rank's shard. By default it is the first rank's, which is the largest."""
         sizes = list(shape)
         for axis, shard in self.shards.items():
             span = shard.span(sizes[shard.dim], self.mesh.shape[axis], coordinates[axis] if coordinates else 0)
@@ -99,7 +110,7 @@ class Sharding:
         return tuple(sizes)
 
     def box(self, shape: Sizes, coordinates: Sequence[int]) -> tuple[range, ...]:
-        """The positions that a rank has along each dim that is not cut in blocks."""
+        """The range of global positions that a rank has along each dim. It holds only for dims without blocks."""
         box = [range(size) for size in shape]
         for axis, shard in self.shards.items():
             span = shard.span(len(box[shard.dim]), self.mesh.shape[axis], coordinates[axis])
@@ -115,7 +126,7 @@ PLAIN = Sharding.whole(EVERYWHERE)
 
 @dataclass(frozen=True)
 class LocalSpec:
-    """What one rank has of a tensor. `shape` is that of the whole."""
+    """Describes one rank's shard of a tensor. `shape` is the global shape, and `sizes` the local one."""
 
     sharding: Sharding
     shape: Sizes
@@ -127,6 +138,7 @@ class LocalSpec:
 
     @property
     def is_held(self) -> bool:
+        """True if the rank is in the tensor's mesh."""
         return self.coordinates is not None
 
     @property
@@ -142,18 +154,19 @@ class LocalSpec:
         return self.coordinates[axis]
 
     def is_first(self, axes: Sequence[int]) -> bool:
+        """True if the rank is at coordinate 0 along all of these axes."""
         return not any(map(self.coordinate, axes))
 
 
 @dataclass(frozen=True)
 class LocalShape:
-    """What the axes so far have left of a tensor on the first rank, and the dims of which others have less."""
+    """The first rank's shape after some axes have sharded a tensor, and the `ragged` dims, where others have less."""
 
     sizes: Sizes
     ragged: frozenset[int] = frozenset()
 
     def fits(self, placement: Placement, num_ranks: int) -> bool:
-        """Whether the next axis can place it so. Where ranks differ, only `torch.chunk` means the same to all."""
+        """True if the next axis can have this placement. A ragged dim takes only a plain `torch.chunk` shard."""
         if not isinstance(placement, Shard) or placement == Shard(placement.dim):
             return True
         size = self.sizes[placement.dim]
@@ -161,6 +174,7 @@ class LocalShape:
         return placement.dim not in self.ragged and size % placement.blocks == 0 and covers
 
     def cut(self, placement: Placement, num_ranks: int) -> LocalShape:
+        """The local shape after one more axis, of `num_ranks` ranks, has this placement."""
         if not isinstance(placement, Shard):
             return self
         dim, size = placement.dim, self.sizes[placement.dim]

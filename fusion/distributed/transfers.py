@@ -1,6 +1,6 @@
-"""The communication in one rank's program.
+"""The communication in one rank's program: collectives, and batches of sends and receives.
 
-Time is counted in *stages*. A transfer starts in one, and its result can be read from the next on.
+Time is counted in *rounds*. A transfer starts in one round, and its result can be read from the next on.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ Box: TypeAlias = tuple[range, ...]
 
 @dataclass(frozen=True)
 class Message:
-    """A box of this rank's tensor, and the rank that it goes to or comes from. That may be this one."""
+    """One send or receive: a box of this rank's tensor, and the peer at the other end, which may be this rank."""
 
     peer: int
     box: Box
@@ -32,21 +32,23 @@ class Message:
 
 @dataclass(frozen=True, eq=False)
 class Transfer:
+    """One collective, or one batch of sends and receives."""
+
     kind: TransformKind
     ranks: tuple[int, ...]
-    """Those that take part, in the order of their chunks."""
+    """The ranks that take part, in the order of their chunks."""
     source: Tensor | None
-    """Only the row-major order of its elements counts, but for parcels. An all-reduce overwrites it."""
+    """The tensor that is sent. A collective reads it in row-major order, and an all-reduce overwrites it."""
     result: Input | None
     round: int
     is_early: bool
-    """Whether its source needs nothing that the stage waits for. Ranks agree on this, and so on the order of starts."""
+    """True if its source needs nothing that the round waits for. Ranks agree on this, and so on the start order."""
     op: str = ""
     sends: tuple[Message, ...] = ()
     receives: tuple[Message, ...] = ()
 
     def nbytes(self, rank: int) -> int:
-        """The size of the larger buffer. For parcels, that of all which leave or reach `rank`."""
+        """The size of a collective's larger buffer, or the total size of the messages that leave or reach `rank`."""
         ends = [each for each in (self.source, self.result) if each is not None]
         if self.kind is TransformKind.SEND_RECV:
             return (
@@ -56,19 +58,25 @@ class Transfer:
 
 
 def sends(source: LocalSpec, target: LocalSpec) -> Iterator[Message]:
+    """The messages that this rank sends, to reshard a tensor from `source` to `target`."""
     for peer in target.sharding.mesh.ranks if source.is_held else ():
         if (box := _supplied(source, replace(target, rank=peer))) is not None:
             yield Message(peer, _relative(box, source.box))
 
 
 def receives(source: LocalSpec, target: LocalSpec) -> Iterator[Message]:
+    """The messages that this rank receives, to reshard a tensor from `source` to `target`."""
     for peer in source.sharding.mesh.ranks if target.is_held else ():
         if (box := _supplied(replace(source, rank=peer), target)) is not None:
             yield Message(peer, _relative(box, target.box))
 
 
 def _supplied(sender: LocalSpec, receiver: LocalSpec) -> Box | None:
-    """Among replicas, a receiver takes from those in its own place. Receivers that have none take turns."""
+    """The box of global positions that the sender sends to the receiver, if any.
+
+    Among replicas, the sender is the one at the receiver's own coordinates. Receivers outside the senders' mesh are
+    spread over the replicas by their rank.
+    """
     mesh = sender.sharding.mesh
     place = mesh.coordinates(receiver.rank) or mesh.coordinates(mesh.ranks[receiver.rank % mesh.size])
     assert place is not None

@@ -1,4 +1,4 @@
-"""The moves that take a tensor from one sharding to another, and what they cost. Only global shapes decide."""
+"""Plans a resharding as a sequence of transforms, and estimates its cost. Every rank makes the same plan."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ LATENCY_BYTES = 1 << 18
 
 
 class TransformKind(enum.Enum):
-    """In the order in which they are best taken: those that shrink a tensor first."""
+    """A collective or a local op. The order is that of preference: those that shrink a tensor come first."""
 
     SLICE = "slice"
     REDUCE_SCATTER = "reduce_scatter"
@@ -23,8 +23,8 @@ class TransformKind(enum.Enum):
     ALL_REDUCE = "all_reduce"
     ALL_GATHER = "all_gather"
     SEND_RECV = "send_recv"
-    TO_PARTIAL = "mask"
-    """Makes a partial sum of a replicated tensor: all ranks but the first take zeros."""
+    TO_PARTIAL = "to_partial"
+    """Makes a replicated tensor partial: all ranks but the first take the reduction's identity."""
 
 
 _DIRECT: dict[tuple[type[Placement], type[Placement]], TransformKind] = {
@@ -39,6 +39,8 @@ _ORDER = {kind: position for position, kind in enumerate(TransformKind)}
 
 @dataclass(frozen=True)
 class Transform:
+    """One collective or local op, which changes a tensor's placement along the mesh's `axes`."""
+
     kind: TransformKind
     axes: tuple[int, ...]
     before: Sharding
@@ -50,14 +52,14 @@ class Transform:
 
     @property
     def is_idle(self) -> bool:
-        """Whether it changes only axes of one rank, along which every placement means the whole."""
+        """True if it changes only axes of one rank, along which every placement means the whole tensor."""
         mesh, pairs = self.before.mesh, zip(self.before.placements, self.after.placements)
         return mesh == self.after.mesh and all(old == new or size == 1 for size, (old, new) in zip(mesh.shape, pairs))
 
 
 @functools.lru_cache(maxsize=1 << 12)
 def plan_reshard(source: Sharding, target: Sharding) -> tuple[Transform, ...]:
-    """A plain tensor is on any mesh already."""
+    """The transforms that take a tensor from `source` to `target`. A plain tensor is replicated on any mesh."""
     current, transforms = Sharding.whole(target.mesh) if source.mesh == EVERYWHERE else source, []
     masked = tuple(
         axis
@@ -73,9 +75,9 @@ def plan_reshard(source: Sharding, target: Sharding) -> tuple[Transform, ...]:
 
 @functools.lru_cache(maxsize=1 << 14)
 def reshard_cost(source: Sharding, target: Sharding, shape: Sizes, itemsize: int) -> float:
-    """The bytes that the busiest rank sends, and a charge for each collective.
+    """The bytes that the busiest rank sends, plus `LATENCY_BYTES` for each collective.
 
-    An idle move is charged too, so that tensors lie on one rank as they would on several.
+    An idle transform is charged too, so that tensors are sharded on one rank as they would be on several.
     """
     total = 0.0
     for transform in plan_reshard(source, target):
@@ -91,6 +93,7 @@ def reshard_cost(source: Sharding, target: Sharding, shape: Sizes, itemsize: int
 
 
 def _direct_transform(current: Sharding, goal: Sharding) -> Transform | None:
+    """The preferred transform that gives some axis its final placement, or None if there is none."""
     if current.mesh != goal.mesh:
         return None
     transforms = []
@@ -110,7 +113,11 @@ def _direct_transform(current: Sharding, goal: Sharding) -> Transform | None:
 
 
 def _indirect_transform(current: Sharding, goal: Sharding) -> Transform:
-    """Ranks can swap any boxes. What is not in boxes is reduced or gathered until it is."""
+    """A transform for when no direct one exists.
+
+    Sends and receives can turn any boxed sharding into any other. A sharding that is not boxed is first reduced or
+    gathered until it is.
+    """
     same_mesh = current.mesh == goal.mesh
     if axes := tuple(axis for axis in current.partial_axes if not (same_mesh and axis in goal.partial_axes)):
         return Transform(TransformKind.ALL_REDUCE, axes, current, current.placed(axes, REPLICATED))
@@ -127,12 +134,13 @@ def _indirect_transform(current: Sharding, goal: Sharding) -> Transform:
 
 
 def _is_last_cut(sharding: Sharding, axis: int, placement: Placement) -> bool:
-    """A later cut of the same dim is of what this one leaves, so it would change its meaning."""
+    """True unless a later axis shards the same dim. That shards what this one leaves, so this one cannot change."""
     return not isinstance(placement, Shard) or all(
         other <= axis or shard.dim != placement.dim for other, shard in sharding.shards.items()
     )
 
 
 def _cut_alike_before(first: Sharding, second: Sharding, axis: int, dim: int) -> bool:
+    """True if the axes before `axis` shard `dim` in the same way in both shardings."""
     cuts = [{at: x for at, x in each.shards.items() if at < axis and x.dim == dim} for each in (first, second)]
     return cuts[0] == cuts[1]

@@ -1,4 +1,4 @@
-"""Runs a call. Its arguments are checked once for each signature, and after that only looked up."""
+"""Runs a call. Its arguments are checked once for each signature, and later calls only look up their runner."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from fusion.runtime.caches import Bounded
 
 
 class Runner(Protocol):
-    """What a call comes down to, once its checks have passed. An `Executor` is one."""
+    """What runs a call whose arguments have been checked. An `Executor` is one."""
 
     def run(self, tensors: Sequence[Tensor], /) -> object: ...
 
@@ -28,7 +28,7 @@ class Runner(Protocol):
 
 
 Prepare: TypeAlias = Callable[..., Runner]
-"""Takes a call's options, then its arguments. It raises if they are bad, and keeps none of the tensors."""
+"""Checks a call's options and then its arguments, and returns its runner. It must keep none of the tensors."""
 
 _checked: Bounded[Hashable, Runner] = Bounded(4096)
 _adding = threading.Lock()
@@ -37,7 +37,7 @@ _PREPARED: ContextVar[list[tuple[Runner, list[Tensor]]] | None] = ContextVar("pr
 
 
 def call(prepare: Prepare, options: tuple[Hashable, ...], arguments: tuple[Argument, ...]) -> object:
-    """Returns what the work does, or None under `explain`. The work takes the tensors of a pair one by one."""
+    """Runs a call and returns its result, or None under `explain`. The runner gets a pair as two separate tensors."""
     tensors: list[Tensor] = []
     nesting: tuple[int, ...] = ()
     for x in arguments:
@@ -69,12 +69,12 @@ def _signature(prepare: Prepare, options: Hashable, nesting: Hashable, tensors: 
 
 
 def frozen(option: object) -> Hashable:
-    """An option that a caller may give as a list."""
+    """A hashable form of an option that the caller may give as a list."""
     return tuple(option) if isinstance(option, list) else option
 
 
 def explain(function: Callable[..., object], /, *args: Any, **kwargs: Any) -> Report:
-    """Checks and compiles what this call of one of our functions would, and writes nothing."""
+    """Checks and compiles a call of a `fusion.gemm` function, and returns its report. It writes nothing."""
     reports: list[Report] = []
     token = _REPORTS.set(reports)
     try:
@@ -87,7 +87,7 @@ def explain(function: Callable[..., object], /, *args: Any, **kwargs: Any) -> Re
 
 
 def prepared_by(function: Callable[[], object]) -> list[tuple[Runner, list[Tensor]]]:
-    """The work that a function would do, and on which tensors. Those may be fake."""
+    """The runner and the tensors of each call that `function` makes. Nothing runs, so the tensors may be fake."""
     prepared: list[tuple[Runner, list[Tensor]]] = []
     token = _PREPARED.set(prepared)
     try:
@@ -98,7 +98,7 @@ def prepared_by(function: Callable[[], object]) -> list[tuple[Runner, list[Tenso
 
 
 def compiled(build: Callable[..., Graph], *parameters: Hashable) -> Executor:
-    """Runs `build(*parameters)` under the current settings."""
+    """The executor of the graph `build(*parameters)`, for the current back end and limit on SMs."""
     return _executor(build, parameters, BACKEND.get(), LIMITS.num_sms)
 
 
@@ -109,7 +109,7 @@ def _executor(build: Callable[..., Graph], parameters: tuple[Hashable, ...], bac
 
 @dataclass(frozen=True)
 class OnViews:
-    """Work on views of a call's tensors."""
+    """Runs another runner on views of the call's tensors."""
 
     runner: Runner
     views: Callable[..., Sequence[Tensor]]
@@ -123,7 +123,7 @@ class OnViews:
 
 @dataclass(frozen=True)
 class InTorch:
-    """Work that is left to torch, and why."""
+    """Runs a call as a plain torch function. `fallbacks` say why, for `explain`."""
 
     function: Callable[..., object]
     fallbacks: tuple[Fallback, ...] = ()

@@ -1,4 +1,4 @@
-"""What is expected of arguments. Each error names the argument, what it is, and what it must be."""
+"""Checks of arguments. Each error names the argument, what it is, and what it must be."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from fusion.frontend.inlining import is_traced
 from fusion.gemm.settings import uses_tma
 
 TMA_BYTES = 16
-"""What divides the base address and the outer strides of a tensor that TMA reads."""
+"""TMA needs a tensor's base address and outer strides to be multiples of this many bytes."""
 
 Pair: TypeAlias = tuple[Tensor, Tensor]
 """Quantised data, and its scales."""
@@ -19,16 +19,17 @@ Argument: TypeAlias = Tensor | Pair
 
 
 def matched_sizes(**arguments: tuple[Tensor, str]) -> dict[str, int]:
-    """The size that each letter stands for, given tensors on one device, each with a letter for each dim.
+    """Checks that the tensors are on one device and agree in their sizes, and returns the size of each letter.
 
-    A capital stands for half the size, as where a byte holds two values.
+    Each argument is a tensor with a letter for each dim. A capital letter marks a dim that is stored at half its size,
+    because a byte holds two FP4 values.
     """
     sizes: dict[str, int] = {}
     fixed_by: dict[str, str] = {}
     first_name, (first, _) = next(iter(arguments.items()))
     for name, (x, dims) in arguments.items():
         expect_tensor(name, x)
-        expect_beside(name, x, first_name, first)
+        expect_same_device(name, x, first_name, first)
         shape = ", ".join(f"{letter}/2" if letter.isupper() else letter.upper() for letter in dims)
         described = f"{name} has shape {list(x.shape)}, but it must be [{shape}]"
         if x.dim() != len(dims):
@@ -47,11 +48,11 @@ def checked_pair(name: str, x: object) -> Pair:
         raise RuntimeError(f"{name} {given}, but it must be a pair (data, scales)")
     expect_tensor(name, x[0])
     expect_tensor(f"sf{name}", x[1])
-    expect_beside(f"sf{name}", x[1], name, x[0])
+    expect_same_device(f"sf{name}", x[1], name, x[0])
     return x[0], x[1]
 
 
-def expect_beside(name: str, x: Tensor, other_name: str, other: Tensor) -> None:
+def expect_same_device(name: str, x: Tensor, other_name: str, other: Tensor) -> None:
     if x.device != other.device:
         raise RuntimeError(f"{name} is on {x.device}, but {other_name} is on {other.device}")
 
@@ -109,12 +110,12 @@ def expect_no_overlap(name: str, x: Tensor) -> None:
 
 
 def misalignment(x: Tensor) -> int:
-    """The bytes past a multiple of `TMA_BYTES`. A fake tensor has no address, and its storage is taken as aligned."""
+    """How many bytes past a multiple of `TMA_BYTES` the tensor starts. A fake tensor's storage counts as aligned."""
     return (int(x.storage_offset()) * x.itemsize if is_traced(x) else x.data_ptr()) % TMA_BYTES
 
 
 def expect_addressable(name: str, x: Tensor, batch_dims: Container[int] = ()) -> None:
-    """Where our kernels run, an operand that they cannot read is an error and not a slow call."""
+    """Where the Hopper kernels run, raises if TMA cannot read `x`. The alternative would be a silently slow call."""
     if not uses_tma(x.device):
         return
     if excess := misalignment(x):
@@ -132,7 +133,7 @@ def expect_addressable(name: str, x: Tensor, batch_dims: Container[int] = ()) ->
 
 
 def bad_ends(name: str, dim: str) -> str:
-    """The message of the check, on the device, of a prefix-sum layout."""
+    """The error message of the device-side check of a prefix-sum (psum) layout."""
     return (
         f"each end in {name} must lie from its group's start to {dim}, "
         "and a group starts at the end before it, rounded up to the alignment"

@@ -1,4 +1,4 @@
-"""Products through torch: cuBLAS on a GPU, and FP32 arithmetic on a CPU."""
+"""GEMMs through torch: cuBLAS on a GPU, and FP32 arithmetic on a CPU."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ Arrange: TypeAlias = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Te
 
 FP8_CAPABILITY = (8, 9)
 FP8_MULTIPLE = 16
-"""What divides N and K, and every base address, in an FP8 product of cuBLASLt's."""
+"""An FP8 GEMM in cuBLASLt needs N, K and every base address to be multiples of this."""
 
 _ones: dict[torch.device, Tensor] = {}
 
@@ -50,7 +50,7 @@ def _in_fp32(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None) -> None:
 
 
 def _in_bf16(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None) -> None:
-    """BF16 holds every E4M3 value, so this also serves where cuBLASLt has no FP8 kernel."""
+    """The GEMM in BF16. That holds every E4M3 value, so it also serves where cuBLASLt has no FP8 kernel."""
     a, b = a.bfloat16(), b.bfloat16()
     out_dtype = () if d.dtype is torch.bfloat16 else (d.dtype,)
     if c is not None:
@@ -62,7 +62,7 @@ def _in_bf16(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None) -> None:
 
 
 def _in_fp8(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None) -> None:
-    """Torch's FP8 product takes only K-major operands, and adds to nothing."""
+    """The GEMM through `torch._scaled_mm`, which takes only K-major operands, and has no addend."""
     a, b, one = _packed(a), _packed(b.mT).mT, _one(a.device)
     if c is None and _is_packed(d):
         torch._scaled_mm(a, b, one, one, out_dtype=d.dtype, out=d)
@@ -86,6 +86,7 @@ def _packed(x: Tensor) -> Tensor:
 
 
 def _one(device: torch.device) -> Tensor:
+    """A scale of 1 on the device, which is allocated only once."""
     if device not in _ones:
         if torch.cuda.is_current_stream_capturing():  # It would hold nothing until the graph is replayed.
             return torch.ones((), dtype=torch.float32, device=device)

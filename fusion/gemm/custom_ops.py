@@ -1,4 +1,4 @@
-"""Makes a call one node of the graph under `torch.compile`. Outside it, a call does not meet the dispatcher.
+"""Makes a call one node of the graph under `torch.compile`. Eager calls bypass torch's dispatcher.
 
 An op takes a call's tensors and integers in flat lists, and a literal that says how to rebuild the call from them.
 So any signature will do, sizes may be dynamic, and the function itself checks its arguments, when the graph runs.
@@ -33,14 +33,17 @@ _BLANKS: dict[str, Callable[..., Any]] = {}
 
 
 def writes(function: Callable[Parameters, None]) -> Callable[Parameters, None]:
-    """For a function that writes into its `OUTPUTS`."""
+    """Decorates a function that writes into its `OUTPUTS`, so that it is traced as a custom op."""
     return _traceable(function, torch.ops.fusion.gemm_into.default)
 
 
 def returns(
     blank: Callable[..., Result], *, as_list: bool = False
 ) -> Callable[[Callable[Parameters, Result]], Callable[Parameters, Result]]:
-    """For a function that returns a new tensor, or a list. `blank` allocates that, given all arguments by name."""
+    """Decorates a function that returns a new tensor, or a list of them, so that it is traced as a custom op.
+
+    `blank` is the fake implementation. It takes all arguments by name, and allocates the result.
+    """
 
     def decorate(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
         _BLANKS[function.__name__] = blank
@@ -71,13 +74,15 @@ def _traceable(function: Callable[Parameters, Result], op: Callable[..., Result]
 
 
 class _Flat:
+    """A call's tensors and integers as flat lists. The first two integers are the current settings."""
+
     def __init__(self) -> None:
         self.read: list[Tensor] = []
         self.written: list[Tensor] = []
         self.numbers = [LIMITS.num_sms, LIMITS.mk_alignment]
 
     def add(self, x: object, is_written: bool) -> str:
-        """A literal for `x`. In it, a tuple is a place in one of the lists."""
+        """Adds `x` to the lists, and returns a literal for it, in which a tuple names a list and a position."""
         if isinstance(x, (tuple, list)):
             return "[" + "".join([self.add(each, is_written) + "," for each in x]) + "]"
         if isinstance(x, Tensor):
@@ -110,7 +115,10 @@ def _arguments(literal: str, **lists: Sequence[object]) -> dict[str, object]:
 
 
 def _run(name: str, literal: str, numbers: list[int], read: list[Tensor], written: list[Tensor]) -> Any:
-    """Dynamo puts off a traced change of the settings until the graph has run, so the op brings those that it saw."""
+    """The ops' implementation. It calls the function under the settings that held when the call was traced.
+
+    Dynamo defers a traced change of the settings until the graph has run, so the current ones may differ.
+    """
     arguments = _arguments(literal, numbers=numbers, read=read, written=written)
     current = [LIMITS.num_sms, LIMITS.mk_alignment]
     if numbers[:2] == current:
@@ -131,7 +139,10 @@ def _blank(name: str, literal: str, numbers: list[int], read: list[Tensor], writ
 def _body(
     examples: Examples, name: str, literal: str, numbers: list[Any], read: list[Any], written: list[Any]
 ) -> Body | str:
-    """Only a call that can be checked now is inlined. Any other checks its arguments when the graph runs."""
+    """The IR that replaces the op in fusion's own back end, or the reason why the op must be called.
+
+    Only a call that can be checked now is inlined. Any other checks its arguments when the graph runs.
+    """
     fakes = [examples(each).detach() for each in (*read, *written)]
     if not all(
         isinstance(size, int) for size in (*numbers, *(size for x in fakes for size in (*x.shape, *x.stride())))
@@ -153,6 +164,7 @@ def _body(
 
 
 def _keeps_some_rows(graph: Graph) -> bool:
+    """True if a grouped GEMM reads its own output, as it does to leave the rows outside its groups unchanged."""
     targets = {graph.inputs[output.target] for output in graph.outputs if output.target is not None}
     reads_target = any(users for x, users in graph.users.items() if x in targets)
     return reads_target and any(isinstance(x, Matmul) and x.grouping for x in graph.nodes)

@@ -1,4 +1,4 @@
-"""Dense products, `d = c + a · b`, summed in FP32 and written into `d`.
+"""Dense GEMMs, `d = c + a · b`, summed in FP32 and written into `d`.
 
 A name ends in the shapes of its operands: `a` is `[M, K]` for n and `[K, M]` for t, then `b` is `[K, N]` for n and
 `[N, K]` for t. Whatever the shape, either dim may be the one of stride 1. Scales are transposed with their data.

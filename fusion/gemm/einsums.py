@@ -25,10 +25,12 @@ from fusion.gemm.problems import (
     prepare_dense,
 )
 from fusion.gemm.settings import get_num_sms, uses_tma
-from fusion.ir import arithmetic
-from fusion.ir.formats.bitwise import op
+from fusion.ir.functions import (
+    reduce_sum,
+    trunc_div,
+)
 from fusion.ir.matmuls import Groups
-from fusion.ir.primitives import iota, reduce
+from fusion.ir.primitives import iota
 from fusion.ir.scalar import as_index
 from fusion.ir.tensor import GroupedBy, Grouping
 
@@ -36,9 +38,9 @@ OVER_BATCH, OVER_TOKENS = Equation("bmk", "bnk", "mn"), Equation("bhd", "bhr", "
 PER_HEAD = Equation("bhr", "hdr", "bhd"), Equation("bhd", "hdr", "bhr")
 
 K_TILE = 64
-"""The terms that a kernel loads at a time. They must all lie in one matrix of the batch."""
+"""The length of a BF16 k-tile. In a sum over a batch, each k-tile must lie within one matrix."""
 TILE, MIN_K_TILES, MIN_SPLITS = 128, 8, 16
-"""A sum over a batch is cut into parts that take this many steps or more, if it then has this many parts."""
+"""A sum over a batch is split along K if that gives `MIN_SPLITS` or more parts of `MIN_K_TILES` or more k-tiles."""
 
 
 @writes
@@ -55,7 +57,7 @@ def einsum(expr: str, a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, 
 def fp8_einsum(
     expr: str, a: Pair, b: Pair, d: Tensor, c: Tensor | None = None, recipe: Sequence[int] = (1, 128, 128)
 ) -> None:
-    """Writes `c` plus a product for each head into `d`. The scales of an FP8 operand have its dims, in its order.
+    """Writes `c` plus a matmul for each head into `d`. The scales of an FP8 operand have its dims, in its order.
 
     `expr` is `"bhr,hdr->bhd"`, `"bhd,hdr->bhr"` or `"bhd,bhr->hdr"`.
     """
@@ -123,25 +125,26 @@ def _check_over_batch(use_cublaslt: bool, addend: Addend, a: Tensor, b: Tensor, 
 
 def _check_per_head(addend: Addend, a: Tensor, b: Tensor, d: Tensor) -> None:
     if addend is not Addend.NOTHING:
-        raise RuntimeError("a product for each head overwrites d, so c must be None")
+        raise RuntimeError("a matmul for each head overwrites d, so c must be None")
     expect_dtype("d", d, torch.bfloat16)
     expect_rows("a", a)
     expect_rows("b", b)
 
 
 def _count_splits(sizes: Mapping[str, int]) -> int:
-    """Enough for two tiles a multiprocessor. A shorter sum takes a power of two, so that few batch sizes compile."""
+    """How many parts to split K into: enough to give each SM two tiles.
+
+    A shorter sum takes a power of two, so that many batch sizes share a kernel.
+    """
     tiles, most = -(-sizes["m"] // TILE) * -(-sizes["n"] // TILE), sizes["b"] * sizes["k"] // (K_TILE * MIN_K_TILES)
     return min(2 * get_num_sms() // tiles, 1 << most.bit_length() >> 1) if tiles else 0
 
 
 def _split_k_graph(problem: Problem, splits: int, addend: Addend) -> ir.Graph:
-    """There are few tiles and a long sum. Its parts are groups along K, and a second kernel adds them in order."""
+    """Split-K for few tiles and a long sum. The parts are groups along K, and a second kernel adds them in order."""
     a, b, d = problem.declare()
     batch, _, k = a.inputs[0].shape
-    k_tiles, split = arithmetic.cast(batch * k // K_TILE, ir.DataType.Int), iota(as_index(splits))
-    spans = tuple(
-        op("mul", op("div", op("mul", each, k_tiles), splits), K_TILE) for each in (split, op("add", split, 1))
-    )
+    k_tiles, split = batch * k // K_TILE, iota(as_index(splits))
+    spans = tuple(trunc_div(each * k_tiles, splits) * K_TILE for each in (split, split + 1))
     partial = matmul_of(OVER_BATCH._replace(d="gmn"), a, b, Groups(Grouping(GroupedBy.K, K_TILE), spans))
-    return adding(reduce("sum", partial, [0]), (*a.inputs, *b.inputs), d, addend)
+    return adding(reduce_sum(partial, 0), (*a.inputs, *b.inputs), d, addend)

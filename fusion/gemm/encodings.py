@@ -1,4 +1,4 @@
-"""How the values of an operand or a result lie in its tensors, and the IR that reads and writes them."""
+"""How an operand or a result is stored (plain, block-scaled or FP4), and the IR that reads and writes it."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from fusion.ir.scalar import ZERO
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 FP4 = (torch.int8, torch.uint8)
 GRAN_MN, GRAN_K = (1, 32, 128), (32, 128)
-"""What a block may measure along M or N, and along K."""
+"""The sizes that a block of one scale may have along M or N, and along K."""
 SCALES_IN_WORD = 4
 
 Recipes: TypeAlias = tuple[Hashable, Hashable, Hashable]
@@ -34,7 +34,7 @@ def recipes(recipe: object, recipe_a: object = None, recipe_b: object = None) ->
 
 
 def checked_blocks(given: Recipes, packs_b: bool) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The side and the depth of a block of `a`, and those of one of `b`."""
+    """The block sizes `(gran_m, gran_k)` of `a` and `(gran_n, gran_k)` of `b`. `packs_b` changes the default."""
     recipe, recipe_a, recipe_b = given
     if recipe_a is None and recipe_b is None:
         default = (1, 1, 128) if packs_b else (1, 128, 128)
@@ -57,12 +57,14 @@ def _checked_recipe(name: str, recipe: object, *sides: str) -> tuple[int, ...]:
 
 
 class Encoding(NamedTuple):
+    """How one argument is stored: its dims, its dtype, and the dtype and block shape of any scales."""
+
     dims: str
-    """A capital marks the dim along which a byte holds two FP4 values."""
+    """A letter for each dim. A capital marks the dim along which a byte holds two FP4 values."""
     dtype: torch.dtype
     scales: torch.dtype | None = None
     block: tuple[int, ...] = ()
-    """What an element of the scales covers in each dim. If it is a word of exponents, that is four blocks."""
+    """The size in each dim that one element of the scales covers. A packed UE8M0 word covers four blocks along K."""
 
     def declare(self, constants: Constants) -> Stored:
         dims = self.dims.lower()
@@ -78,7 +80,10 @@ class Encoding(NamedTuple):
 
 
 def scaled_operand(name: str, x: Pair, dims: str, mn: str, k: str, block: Sequence[int]) -> Encoding:
-    """`block` measures along the letters `side` and `depth`. The shapes are left to check."""
+    """The encoding of an FP8 or FP4 operand. `block` has the sizes along the letters `mn` and `k`.
+
+    This checks dtypes and strides, and leaves the shapes to the caller.
+    """
     data, scales = x
     expect_dtype(name, data, *FP8, *FP4)
     expect_dtype(f"sf{name}", scales, torch.float32, torch.int32)
@@ -94,19 +99,19 @@ def scaled_operand(name: str, x: Pair, dims: str, mn: str, k: str, block: Sequen
 
 @dataclass(frozen=True)
 class Stored:
-    """An argument in a graph."""
+    """An argument as the inputs of a graph."""
 
     encoding: Encoding
     inputs: tuple[Tensor, ...]
-    """Its data, then any scales."""
+    """The data, and then any scales."""
 
     def values(self) -> Tensor:
-        """Without the scales. FP4 becomes E4M3, which holds it exactly."""
+        """The data, not yet scaled. FP4 is unpacked to E4M3, which holds it exactly."""
         paired = next((dim for dim, letter in enumerate(self.encoding.dims) if letter.isupper()), None)
         return self.inputs[0] if paired is None else unpack_e2m1(self.inputs[0], paired, DataType.Float8_e4m3fn)
 
     def scales(self, k: str) -> tuple[Tensor, dict[str, int]]:
-        """As Float, with what each covers along each letter."""
+        """The scales in FP32, and the size that each covers along each letter."""
         dims, scales = self.encoding.dims.lower(), self.inputs[1]
         block = dict(zip(dims, self.encoding.block, strict=True))
         if scales.dtype is DataType.Float:
@@ -114,18 +119,18 @@ class Stored:
         return unpack_ue8m0(scales, dims.index(k)), block | {k: block[k] // SCALES_IN_WORD}
 
     def encode(self, x: Tensor) -> dict[Tensor, Tensor]:
-        """What each input must hold, for it to stand for the Float `x`."""
+        """The value to write into each input, so that the argument holds the FP32 tensor `x`."""
         dtype = self.inputs[0].dtype
         parts = quantize_floored(x, self.encoding.block, dtype) if self.encoding.scales else (cast(x, dtype),)
         return dict(zip(self.inputs, parts, strict=True))
 
 
 def matmul_of(equation: Equation, a: Stored, b: Stored, groups: Groups | None = None) -> Tensor:
-    """The FP32 product of what two operands stand for."""
+    """The FP32 matmul of two operands, with their scales applied."""
     left, right = a.values(), b.values()
     if a.encoding.scales is None:
         return contract(equation, left, right, groups=groups)
-    # One size has two spellings if only one operand holds FP4 pairs along it.
+    # If only one operand holds FP4 pairs along a dim, the two have different expressions for the same size.
     extents = dict(zip(equation.b + equation.a, right.shape + left.shape, strict=True))
     left, right = (
         narrow(x, [ZERO] * x.rank, [extents[each] for each in dims]) for x, dims in zip((left, right), equation)
@@ -134,7 +139,7 @@ def matmul_of(equation: Equation, a: Stored, b: Stored, groups: Groups | None = 
 
 
 def _common_scales(equation: Equation, a: Stored, b: Stored, extents: Mapping[str, Scalar]) -> Scales:
-    """Views with a scale for each row or column, and for each of the shorter blocks along K."""
+    """Both operands' scales, expanded to one for each row or column and for each of the shorter blocks along K."""
     k = equation.k
     both = a.scales(k), b.scales(k)
     shortest = min(block[k] for _, block in both)
@@ -151,7 +156,10 @@ def _common_scales(equation: Equation, a: Stored, b: Stored, extents: Mapping[st
 
 
 def _count_blocks(operands: Sequence[Stored], k: str, side: int, extent: Scalar) -> Scalar:
-    """An extent of the scales, if one is that count. A quotient would make a class of calls of each divisor of K."""
+    """The number of blocks along K, as an extent of the scales if one of them has it.
+
+    Computed as a quotient, it would make the kernel depend on what divides K, and so compile more often.
+    """
     for x in operands:
         dim = x.encoding.dims.lower().index(k)
         if x.encoding.scales is torch.float32 and x.encoding.block[dim] == side:

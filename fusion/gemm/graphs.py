@@ -17,9 +17,10 @@ Constants: TypeAlias = tuple[tuple[str, int], ...]
 
 
 class Equation(NamedTuple):
-    """The dims of `d = a · b`. A letter of all three is a batch dim, and one that `d` lacks is summed over.
+    """The dims of `d = a · b`, with a letter for each, as in an einsum.
 
-    A letter that only `b` or only `d` has counts groups.
+    A letter that all three have is a batch dim, and one that `d` lacks is summed over. A letter that only `b` or only
+    `d` has counts groups.
     """
 
     a: str
@@ -32,14 +33,17 @@ class Equation(NamedTuple):
 
     @property
     def m(self) -> str:
+        """The letter of the GEMM's M dim."""
         return next(letter for letter in self.d if letter in self.a and letter not in self.b)
 
     @property
     def n(self) -> str:
+        """The letter of the GEMM's N dim."""
         return next(letter for letter in self.d if letter in self.b and letter not in self.a)
 
     @property
     def k(self) -> str:
+        """The letters that are summed over, which together form the GEMM's K dim."""
         return "".join(letter for letter in self.a if letter not in self.d)
 
 
@@ -50,7 +54,10 @@ def constants_of(sizes: Mapping[str, int], letters: str) -> Constants:
 def declare(
     dims: str, dtype: torch.dtype, constants: Constants, block: Sequence[int] = (), *, scattered: bool = False
 ) -> Input:
-    """With `block`, each element stands for a box with these sides, which may reach past an edge."""
+    """A graph input with a dim for each letter. A size that is not in `constants` is a symbol named by its letter.
+
+    With `block`, the input has one element for each block of that shape, as scales do. The last blocks may be partial.
+    """
     known = dict(constants)
 
     def extent(letter: str, side: int) -> Scalar:
@@ -71,7 +78,7 @@ def writing(inputs: Sequence[Tensor], values: Mapping[Tensor, Tensor]) -> Graph:
 def contract(
     equation: Equation, a: Tensor, b: Tensor, scales: Scales | None = None, groups: Groups | None = None
 ) -> Tensor:
-    """The FP32 product. Scales have the dims of their operands."""
+    """The FP32 matmul that the equation describes. Scales have the same dims as their operands."""
 
     def others(dims: str) -> str:
         return "".join(letter for letter in dims if letter not in equation.m + equation.n + equation.k)
@@ -89,15 +96,14 @@ def contract(
 
 
 def _merge_dims(x: Tensor, dims: str, *groups: str) -> Tensor:
-    """A view with one dim for each group of letters."""
+    """A view of `x`, whose dims are named by `dims`, with one dim for each string of letters in `groups`."""
     shape = [index.product(x.shape[dims.index(letter)] for letter in group) for group in groups]
     return primitives.reshape(primitives.permute(x, [dims.index(letter) for letter in "".join(groups)]), shape)
 
 
 def accumulate(accumulator: Tensor, c: Tensor | None = None) -> Tensor:
-    """`product + c`, in FP32. Without `c` it adds +0.0, so that a zero has the sign that accumulation gives."""
-    addend = as_float(0) if c is None else primitives.cast(c, DataType.Float)
-    return primitives.pointwise("add", accumulator, addend)
+    """`accumulator + c`, in FP32. Without `c` it adds +0.0, so that a zero has the same sign as if added to zeros."""
+    return accumulator + (0 if c is None else primitives.cast(c, DataType.Float))
 
 
 def as_float(value: float) -> Scalar:

@@ -1,4 +1,4 @@
-"""Products in which each group sums over a span of K, and has a result of its own, as weight gradients do.
+"""GEMMs grouped by K: each group sums over a span of K, and has a result of its own, as weight gradients do.
 
 The host's list of sizes is only checked. Kernels take the sizes from the device, and check them there.
 """
@@ -39,7 +39,11 @@ from fusion.gemm.problems import (
     expect_result,
 )
 from fusion.gemm.settings import LIMITS
-from fusion.ir.formats.bitwise import op
+from fusion.ir.functions import (
+    eq,
+    fmod,
+    trunc_div,
+)
 from fusion.ir.matmuls import (
     Groups,
     Realignment,
@@ -58,23 +62,23 @@ from fusion.ir.tensor import GroupedBy, Grouping
 NT, TN = Equation("mk", "nk", "gmn"), Equation("km", "kn", "gmn")
 
 K_TILE = 128
-"""The FP8 terms that a kernel loads at a time."""
+"""The length of an FP8 k-tile. A group must start at a multiple of it, or a k-tile would hold parts of two."""
 
 
 class KLayout(NamedTuple):
-    """How `grouped_layout` describes the groups."""
+    """How `grouped_layout` describes the groups along K."""
 
     alignment: int
     holds_ends: bool
-    """Whether it holds each group's end, before its padding. Otherwise it holds each one's size."""
+    """True if it holds each group's end, before its padding. Otherwise it holds each group's size."""
 
     def bounds(self, layout: ir.Tensor, k: Scalar) -> tuple[ir.Tensor, ir.Tensor]:
-        """The starts and the ends, without padding. The ends carry the checks of `layout`, for a K of `depth`."""
+        """The groups' starts and ends, without padding. Reading the ends checks `layout` against the operands' K."""
         if self.holds_ends:
             ends = with_checked_ends(layout, k, bad_ends("grouped_layout", "K"), self.alignment)
             return starts_of(rounded_up(layout, self.alignment)), ends
         message = f"grouped_layout must hold sizes that are multiples of {self.alignment}, and add up to at most K"
-        is_size = op("logical_and", op("ge", layout, 0), op("eq", op("fmod", layout, self.alignment), 0))
+        is_size = (layout >= 0) & eq(fmod(layout, self.alignment), 0)
         ends = scan("sum", require(layout, is_size, message), 0)
         # Stored, the ends are checked in the scan's kernel, and cost the matmul's kernel no registers.
         ends = copy(require(ends, at_most(ends, k), message), boundary=True)
@@ -101,7 +105,7 @@ def k_grouped_fp8_gemm_nt_contiguous(
 ) -> None:
     """`d[g] = c[g] + a_g @ b_g.T`, where the flat `a` and `b` hold the row-major matrices one after another.
 
-    `ks` and `ks_tensor` are earlier names of `ks_cpu` and `grouped_layout`.
+    `ks` and `ks_tensor` are DeepGEMM's older names for `ks_cpu` and `grouped_layout`.
     """
     sizes, layout = frozen(_either(ks_cpu, ks)), _either(grouped_layout, ks_tensor)
     options = frozen(recipe), compiled_dims, KLayout(LIMITS.mk_alignment, use_psum_layout), sizes
@@ -248,7 +252,7 @@ def _expect_fp8(a: Pair, b: Pair) -> None:
 def _checked_sizes(
     compiled_dims: str, layout: Tensor, d: Tensor, c: Tensor | None, **operands: tuple[Tensor, str]
 ) -> tuple[dict[str, int], Constants]:
-    """K is the sum of sizes that vary, so it is never compiled in."""
+    """The size of each letter, and those to compile in. K is a sum of sizes that vary, so it is never compiled in."""
     results = {"d": (d, TN.d)} if c is None else {"d": (d, TN.d), "c": (c, TN.d)}
     sizes = matched_sizes(**operands, **results, grouped_layout=(layout, "g"))
     expect_dtype("d", d, torch.float32)
@@ -258,6 +262,7 @@ def _checked_sizes(
 
 
 def _checked_ks(ks: object, k_layout: KLayout, sizes: dict[str, int]) -> tuple[int, ...] | None:
+    """Checks the host's list of group sizes, and returns it. A layout of ends may come without one."""
     if k_layout.holds_ends and (ks is None or (isinstance(ks, tuple) and not ks)):
         return None
     if not isinstance(ks, tuple) or len(ks) != sizes["g"]:
@@ -272,7 +277,10 @@ def _checked_ks(ks: object, k_layout: KLayout, sizes: dict[str, int]) -> tuple[i
 def _expect_group_scales(
     name: str, scales: Tensor, mn: int, gran_k: int, k_layout: KLayout, ks: Sequence[int] | None
 ) -> None:
-    """Given ends, the host knows at best the padded sizes, and these only bound the number of blocks."""
+    """Checks the shape of scales whose blocks restart in each group.
+
+    For a layout of ends, the host knows at best the padded sizes, which only bound the number of blocks.
+    """
     described = f"{name} has shape {list(scales.shape)}, but it must be [the sum of ceil(K_g/{gran_k}), {mn}]"
     if scales.dim() != 2 or scales.size(1) != mn:
         raise RuntimeError(described)
@@ -284,23 +292,24 @@ def _expect_group_scales(
 
 
 def _direct_graph(problem: Problem, k_layout: KLayout, addend: Addend) -> ir.Graph:
+    """The graph for groups whose blocks of scales line up with those of the whole K."""
     (a, b, d), layout = problem.declare(), declare("g", torch.int32, problem.constants)
     groups = k_layout.groups(layout, a.inputs[0].shape[0])
     return adding(matmul_of(TN, a, b, groups), (*a.inputs, *b.inputs, layout), d, addend)
 
 
 def _realigned_graph(problem: Problem, k_layout: KLayout, addend: Addend) -> ir.Graph:
-    """Moves the groups apart until each starts a block, and their scales to match."""
+    """The graph for any other groups. It copies the operands and scales, padding each group to whole k-tiles."""
     (a, b, d), layout = problem.declare(), declare("g", torch.int32, problem.constants)
     rows = a.inputs[0].shape[0]
     starts, ends = clamped(*k_layout.bounds(layout, rows), rows)
-    moved, lengths = Realignment(starts, ends, rows, K_TILE), op("sub", ends, starts)
+    moved, lengths = Realignment(starts, ends, rows, K_TILE), ends - starts
     gran_k = a.scales("k")[1]["k"]
 
     def moved_scales(x: Stored) -> ir.Tensor:
         scales, stored = x.scales("k")[0], x.encoding.block[0]
-        firsts = starts_of(scan("sum", op("div", rounded_up(lengths, stored), gran_k), 0))
-        lasts = op("add", firsts, op("div", rounded_up(lengths, gran_k), gran_k))
+        firsts = starts_of(scan("sum", trunc_div(rounded_up(lengths, stored), gran_k), 0))
+        lasts = firsts + trunc_div(rounded_up(lengths, gran_k), gran_k)
         lasts = require(lasts, at_most(lasts, scales.shape[0]), "sfa and sfb need a row for each block of each group")
         blocks = Realignment(firsts, lasts, scales.shape[0], K_TILE // gran_k)
         missing = moved.extent // gran_k - blocks.extent
@@ -313,6 +322,7 @@ def _realigned_graph(problem: Problem, k_layout: KLayout, addend: Addend) -> ir.
 
 
 def _nt_graph(a_type: torch.dtype, b_type: torch.dtype, constants: Constants, addend: Addend) -> ir.Graph:
+    """The graph for flat operands, which hold one row-major matrix for each group."""
     a, sfa = declare("a", a_type, constants), declare("ms", torch.float32, constants, scattered=True)
     b, sfb = declare("b", b_type, constants), declare("ns", torch.float32, constants, scattered=True)
     layout, d = declare("g", torch.int32, constants), Encoding(NT.d, torch.float32).declare(constants)

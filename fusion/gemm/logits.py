@@ -1,7 +1,7 @@
 """The scores by which sparse attention picks its keys: `s[j] · Σ_h weights[i, h] · max(0, q[i, h] · kv[j])`.
 
-Keys are the rows of a product, and queries with their heads its columns, so that the epilogue sums the heads. Queries
-come in groups, and each group multiplies only a span of the keys.
+The keys are the M dim of a GEMM, and the queries with their heads are its N dim, so that the epilogue sums the heads.
+Queries come in groups, and each group multiplies only a span of the keys.
 """
 
 from __future__ import annotations
@@ -18,18 +18,22 @@ from fusion import ir
 from fusion.gemm.calls import Runner
 from fusion.gemm.checks import expect_addressable, expect_contiguous, expect_dtype, expect_rows
 from fusion.gemm.graphs import Constants, as_float, declare
-from fusion.ir.formats.bitwise import op
+from fusion.ir.functions import (
+    maximum,
+    reduce_sum,
+    where,
+)
 from fusion.ir.matmuls import Groups, in_groups, matmul, membership, rounded_up
-from fusion.ir.primitives import broadcast, cast, iota, permute, reduce, reshape
+from fusion.ir.primitives import broadcast, cast, iota, permute, reshape
 from fusion.ir.tensor import GroupedBy, Grouping
 from fusion.runtime import Report
 from fusion.scheduler.gemm.formulate import BLOCK_WIDTHS
 
 HEAD_SIZES = (32, 64, 128)
 ROW_STRIDE_MULTIPLE = 256
-"""What divides the row stride of the result."""
+"""The result's row stride is rounded up to a multiple of this many elements."""
 KEY_ALIGNMENT = 16
-"""Spans of keys are widened to multiples of this."""
+"""A group's span of keys is widened to start and end at multiples of this."""
 
 
 def blank_logits(q: Tensor, rows: int, columns: int) -> Tensor:
@@ -39,7 +43,10 @@ def blank_logits(q: Tensor, rows: int, columns: int) -> Tensor:
 
 @dataclass(frozen=True)
 class IntoLogits:
-    """Work that fills new logits, and returns them. `launches` gives its arguments, from those and the call's."""
+    """A runner that allocates the logits, has another runner fill them, and returns them.
+
+    `launches` takes the logits and the call's tensors, and yields the arguments of each run.
+    """
 
     runner: Runner
     shape: tuple[int, int]
@@ -56,7 +63,7 @@ class IntoLogits:
 
 
 class Ranges(NamedTuple):
-    """The keys that each query sees."""
+    """The keys that each query sees. With no `starts`, every range starts at key 0."""
 
     starts: ir.Tensor | None
     ends: ir.Tensor
@@ -87,20 +94,21 @@ def logits_of(
     elsewhere: ir.Tensor | Ranges,
     alignment: int = KEY_ALIGNMENT,
 ) -> ir.Tensor:
-    """`[G, Q, T]`, for keys `[G, T, D]` with scales `[G, T]`.
+    """The logits `[G, Q, T]`, for keys `[G, T, D]` with scales `[G, T]`.
 
-    Beyond a group's span it is `elsewhere`. If that gives each query a range in the span, it is -inf outside those.
+    If `elsewhere` is a tensor, the logits outside a group's span are taken from it. If it gives each query a range
+    within the span, those outside the range are -inf.
     """
     (groups, queries, heads, size), length = q.shape, keys.shape[1]
-    start, end = (op("maximum", cast(each, ir.DataType.Int), 0) for each in spans)
-    widened = op("bitwise_and", start, -alignment), rounded_up(end, alignment)
+    start, end = (maximum(cast(each, ir.DataType.Int), 0) for each in spans)
+    widened = start & -alignment, rounded_up(end, alignment)
     columns = permute(reshape(q, (groups, queries * heads, size)), (0, 2, 1))
     scores = matmul(keys, columns, groups=Groups(Grouping(GroupedBy.M, alignment), widened), fast=True)
     by_head = reshape(scores, (groups, length, queries, heads))
-    # An addition issues twice as fast as a maximum, and this one is exact.
-    twice = op("add", by_head, op("abs", by_head))
-    total = reduce("sum", op("mul", twice, broadcast(weights, by_head.shape, (0, 2, 3))), [3])
-    value = op("mul", op("mul", total, 0.5), broadcast(scales, total.shape, (0, 1)))
+    # x + |x| is exactly 2 * relu(x), and an addition issues twice as fast as a maximum.
+    twice = by_head + abs(by_head)
+    total = reduce_sum(twice * broadcast(weights, by_head.shape, (0, 2, 3)), 3)
+    value = total * 0.5 * broadcast(scales, total.shape, (0, 1))
     member = membership(*widened, (groups, length))
     if isinstance(elsewhere, Ranges):
         return permute(in_groups(member, _masked(value, elsewhere), as_float(-math.inf)), (0, 2, 1))
@@ -109,7 +117,7 @@ def logits_of(
 
 def _masked(by_key: ir.Tensor, ranges: Ranges) -> ir.Tensor:
     key = broadcast(cast(iota(by_key.shape[1]), ranges.ends.dtype), by_key.shape, [1])
-    is_seen = op("lt", key, broadcast(ranges.ends, by_key.shape, (0, 2)))
+    is_seen = key < broadcast(ranges.ends, by_key.shape, (0, 2))
     if ranges.starts is not None:
-        is_seen = op("logical_and", is_seen, op("ge", key, broadcast(ranges.starts, by_key.shape, (0, 2))))
-    return op("where", is_seen, by_key, -math.inf)
+        is_seen &= key >= broadcast(ranges.starts, by_key.shape, (0, 2))
+    return where(is_seen, by_key, -math.inf)

@@ -1,4 +1,4 @@
-"""Products in which each group of rows has a `b` of its own, as the experts of a layer do.
+"""GEMMs grouped by M: each group of rows has a `b` of its own, as the experts of a layer do.
 
 The sizes of the groups stay on the device. In a contiguous layout the groups share one `a` and one `d`, and each starts
 at a multiple of the alignment. In the masked layout each has a matrix of its own, and fills its first rows.
@@ -19,7 +19,10 @@ from fusion.gemm.encodings import Recipes, matmul_of, recipes
 from fusion.gemm.graphs import Equation, accumulate, declare, writing
 from fusion.gemm.problems import Problem, checked_problem, data_of, expect_readable
 from fusion.gemm.settings import LIMITS, uses_tma
-from fusion.ir.formats.bitwise import op
+from fusion.ir.functions import (
+    maximum,
+    where,
+)
 from fusion.ir.matmuls import Groups, at_most, in_groups, membership, rounded_up, starts_of, with_checked_ends
 from fusion.ir.primitives import broadcast, cast, full, gather, iota, require
 from fusion.ir.scalar import constant
@@ -151,7 +154,7 @@ def _prepare_contiguous(
     layout: Tensor,
     d: Argument,
 ) -> Runner:
-    if not isinstance(zeroes_padding, bool) and expected is None:  # Earlier releases had the hint in this place.
+    if not isinstance(zeroes_padding, bool) and expected is None:  # Older DeepGEMM has the hint in this place.
         zeroes_padding, expected = True, zeroes_padding
     problem = _checked(
         equation, recipe_options, compiled_dims, a, b, d, "grouped_layout", layout, "g" if holds_ends else "m"
@@ -209,27 +212,29 @@ def _checked(
 
 
 def _bucket(name: str, rows: int) -> int:
-    """The next of 1, 2, 3, 4, 6, 8, 12 and so on, so that guesses which differ little share their kernels."""
+    """Rounds up to 1, 2, 3, 4, 6, 8, 12 and so on, so that similar hints share their kernels."""
     expect_positive(name, rows)
     granule = 1 << max(rows.bit_length() - 2, 0)
     return -(-rows // granule) * granule
 
 
 def _row_ids_graph(problem: Problem, alignment: int) -> ir.Graph:
+    """The graph for a contiguous layout that holds each row's group."""
     (a, b, d), ids = problem.declare(), declare("m", torch.int32, problem.constants)
     value = accumulate(matmul_of(problem.equation, a, b, Groups(Grouping(GroupedBy.ROW_IDS, alignment), (ids,))))
     return writing((*a.inputs, *b.inputs, ids, *d.inputs), d.encode(value))
 
 
 def _psum_graph(problem: Problem, grouping: Grouping, zeroes_padding: bool) -> ir.Graph:
+    """The graph for a contiguous layout that holds each group's end."""
     (a, b, d), ends = problem.declare(), declare("g", torch.int32, problem.constants)
     checked = with_checked_ends(ends, a.inputs[0].shape[0], bad_ends("grouped_layout", "M"), grouping.run)
     spans = starts_of(rounded_up(ends, grouping.run)), rounded_up(checked, grouping.run)
     value = accumulate(matmul_of(problem.equation, a, b, Groups(grouping, spans)))
     member = membership(*spans, value.shape[:-1])
     if zeroes_padding:
-        is_real = op("lt", iota(value.shape[0]), cast(gather(ends, op("maximum", member, 0), 0), member.dtype))
-        value = op("where", broadcast(is_real, value.shape, [0]), value, 0)
+        is_real = iota(value.shape[0]) < cast(gather(ends, maximum(member, 0), 0), member.dtype)
+        value = where(broadcast(is_real, value.shape, [0]), value, 0)
     return writing((*a.inputs, *b.inputs, ends, *d.inputs), _only_in_groups(member, d.encode(value)))
 
 
@@ -243,4 +248,5 @@ def _masked_graph(problem: Problem, grouping: Grouping) -> ir.Graph:
 
 
 def _only_in_groups(member: ir.Tensor, values: Mapping[ir.Tensor, ir.Tensor]) -> dict[ir.Tensor, ir.Tensor]:
+    """The new values of the outputs, in which rows outside every group keep their old contents."""
     return {target: in_groups(member, value, target) for target, value in values.items()}

@@ -1,4 +1,4 @@
-"""Logits for queries that share one sequence of keys, as in a prefill."""
+"""Multi-query attention (MQA) logits for queries that share one sequence of keys, as in a prefill."""
 
 from __future__ import annotations
 
@@ -22,13 +22,21 @@ from fusion.gemm.checks import (
 from fusion.gemm.custom_ops import returns
 from fusion.gemm.graphs import Constants, constants_of, declare, writing
 from fusion.gemm.logits import IntoLogits, Ranges, blank_logits, declare_queries, expect_queries, logits_of
-from fusion.ir import arithmetic, primitives
-from fusion.ir.formats.bitwise import deal, op
-from fusion.ir.primitives import broadcast, cat, gather, iota, reduce, require, reshape
+from fusion.ir import primitives
+from fusion.ir.formats.bitwise import deal
+from fusion.ir.functions import (
+    maximum,
+    minimum,
+    reduce_max,
+)
+from fusion.ir.primitives import broadcast, cat, gather, iota, require, reshape
 from fusion.ir.scalar import ONE
 
 QUERY_GROUPS = ((64, 128), (16, 16), (1, 0))
-"""Queries are cut into so many groups, if that leaves each so many. Each skips the keys that it does not see."""
+"""Pairs of a number of groups and the fewest queries that each must have. The first pair that fits is used.
+
+Each group of queries skips the keys that none of them sees.
+"""
 
 
 def _blank(q: Tensor, kv: Pair, max_seqlen_k: int, **_: object) -> Tensor:
@@ -47,7 +55,8 @@ def fp8_mqa_logits(
 ) -> Tensor:
     """FP32 `[S, T]`, for `q` `[S, H, D]` and keys `[T, D]` with a scale each. A query sees a range of the keys.
 
-    The other entries are -inf with `clean_logits`. With `max_seqlen_k`, that is the width, and a range starts a row.
+    With `clean_logits`, entries outside the range are -inf. With `max_seqlen_k`, the result has that many columns, and
+    each row starts at the first key of its range.
     """
     arguments = q, kv, weights, cu_seq_len_k_start, cu_seq_len_k_end
     return cast(Tensor, call(_prepare, (clean_logits, max_seqlen_k), arguments))
@@ -89,21 +98,20 @@ def _graph(constants: Constants, clean_logits: bool, is_compressed: bool) -> ir.
     value = logits_of(q, weights, *shared, spans, Ranges(starts, ends) if clean_logits or is_compressed else logits)
     if is_compressed:
         first = broadcast(primitives.cast(starts, ir.DataType.Int), logits.shape, (0, 1))
-        key = op("add", first, broadcast(iota(logits.shape[2]), logits.shape, [2]))
-        value = gather(value, op("maximum", op("minimum", key, arithmetic.cast(keys.shape[0] - 1, key.dtype)), 0), 2)
+        key = first + iota(logits.shape[2])
+        value = gather(value, maximum(minimum(key, keys.shape[0] - 1), 0), 2)
     return writing((keys, scales, q, weights, starts, ends, logits), {logits: value})
 
 
 def _checked_ends(starts: ir.Tensor, ends: ir.Tensor, keys: ir.Scalar, max_seqlen_k: ir.Scalar) -> ir.Tensor:
-    """The ends, with a check that each range has room in a row of this width."""
+    """The ends, with a check that each range fits in a row of `max_seqlen_k` logits."""
     first, last = (primitives.cast(x, ir.DataType.Int) for x in (starts, ends))
-    count = op("sub", op("minimum", last, arithmetic.cast(keys, last.dtype)), first)
-    fits = op("le", count, arithmetic.cast(max_seqlen_k, count.dtype))
+    fits = minimum(last, keys) - first <= max_seqlen_k
     return require(ends, fits, "max_seqlen_k must be at least the length of each query's range of keys")
 
 
 def _key_spans(starts: ir.Tensor, ends: ir.Tensor) -> tuple[ir.Tensor, ir.Tensor]:
-    """Each group's first start and last end. Inverting bits reverses the order, so one kernel finds both."""
-    both = cat([reshape(x, (ONE, *x.shape)) for x in (op("bitwise_not", starts), ends)], 0)
-    inverted, last = (reshape(x, starts.shape[:1]) for x in deal(reduce("max", both, [2]), 0, 2))
-    return op("bitwise_not", inverted), last
+    """Each group's first start and last end. Inverting bits reverses the order, so one max reduction finds both."""
+    both = cat([reshape(x, (ONE, *x.shape)) for x in (~starts, ends)], 0)
+    inverted, last = (reshape(x, starts.shape[:1]) for x in deal(reduce_max(both, 2), 0, 2))
+    return ~inverted, last

@@ -1,4 +1,4 @@
-"""Products of NVFP4 operands. Hopper has no instruction for them, but BF16 holds a value times its scale exactly."""
+"""GEMMs of NVFP4 operands. Hopper has no instruction for them, but BF16 holds a value times its scale exactly."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def cublaslt_nvfp4_gemm_nt(a: Pair, b: Pair, d: Tensor, c: Tensor | None = None)
 
 
 def make_cublas_gemm(a: Argument, b: Argument, d: Tensor, c: Tensor | None = None) -> Callable[[], None]:
-    """A call to time an FP8 or FP4 product against, with its operands converted beforehand.
+    """A cuBLASLt call to time an FP8 or FP4 GEMM against, with its operands converted beforehand.
 
     Two FP4 operands take `cublaslt_nvfp4_gemm_nt`. Any others take `cublaslt_gemm_nt` in E4M3, without their scales.
     """

@@ -1,4 +1,4 @@
-"""Logits for requests whose keys lie in the pages of a cache, as in decoding."""
+"""Multi-query attention (MQA) logits for requests whose keys lie in the pages of a cache, as in decoding."""
 
 from __future__ import annotations
 
@@ -25,19 +25,24 @@ from fusion.gemm.logits import (
     logits_of,
 )
 from fusion.gemm.settings import get_num_sms, uses_tma
-from fusion.ir import DataType, Scalar, arithmetic, primitives
-from fusion.ir.formats.bitwise import op
-from fusion.ir.index import ceil_divide, minimum
+from fusion.ir import DataType, Scalar, index, primitives
+from fusion.ir.functions import (
+    fmod,
+    maximum,
+    reduce_sum,
+    trunc_div,
+    where,
+)
 from fusion.ir.matmuls import at_most, rounded_up
-from fusion.ir.primitives import broadcast, copy, full, gather, iota, narrow, pad, reduce, require, reshape, scan
+from fusion.ir.primitives import broadcast, copy, full, gather, iota, narrow, pad, require, reshape, scan
 from fusion.ir.scalar import ONE, ZERO, as_index, constant
 from fusion.scheduler.gemm.boxes import LEAST_PAGE, MAX_BOX_SIDE
 
 SCALE_BYTES = 4
 SPLIT_KV = 256
-"""The metadata deals out requests in segments of this many tokens."""
+"""The metadata divides each request's keys into splits of this many tokens."""
 MOST_COPIED_BYTES = 1 << 30
-"""Where pages cannot be read in place, requests are taken a few at a time, if their keys would take more."""
+"""Where pages cannot be read in place, one launch copies at most about this many bytes of keys."""
 
 
 def _blank(q: Tensor, max_context_len: int, **_: object) -> Tensor:
@@ -73,7 +78,7 @@ def _blank_metadata(context_lens: Tensor, num_sms: int, **_: object) -> Tensor:
 def get_paged_mqa_logits_metadata(
     context_lens: Tensor, block_kv: int, num_sms: int, indices: Tensor | None = None
 ) -> Tensor:
-    """Int32 `[num_sms + 1, 2]`: the request, and the segment in it, at which each of as many even shares starts."""
+    """Int32 `[num_sms + 1, 2]`: the request and the split at which each SM's even share of the work starts."""
     results = call(_prepare_metadata, (block_kv, num_sms), (context_lens, *(() if indices is None else [indices])))
     return cast(Tensor, results and cast(list[Tensor], results)[0])
 
@@ -138,7 +143,7 @@ def _prepare(
 
 
 def _checked_lengths(lengths: Tensor, indices: Tensor | None) -> str:
-    """The dims that they have."""
+    """Checks `context_lens` and `indices`, and returns the letters of the former's dims."""
     dims = "b" if isinstance(lengths, Tensor) and lengths.dim() == 1 else "bn"
     given = {"context_lens": (lengths, dims)} | ({} if indices is None else {"indices": (indices, "b")})
     matched_sizes(**given)
@@ -170,9 +175,9 @@ def _graph(constants: Constants, lengths_rank: int, clean_logits: bool) -> ir.Gr
     logits = declare("gqt", torch.float32, constants, scattered=True)
     (requests, _, length), page, head_dim = logits.shape, scales.shape[1], q.shape[3]
     longest = _longest(lengths)
-    fits = at_most(op("maximum", longest, 0), minimum(length, table.shape[1] * page))
+    fits = at_most(maximum(longest, 0), index.minimum(length, table.shape[1] * page))
     checked = require(longest, fits, "context_lens must not exceed max_context_len, or the pages of block_table")
-    pages = _pages_in_use(table, checked, ceil_divide(length, page), page)
+    pages = _pages_in_use(table, checked, index.ceil_divide(length, page), page)
 
     def of_tokens(x: ir.Tensor, *inner: Scalar) -> ir.Tensor:
         shape = *pages.shape, x.shape[1]
@@ -188,7 +193,7 @@ def _graph(constants: Constants, lengths_rank: int, clean_logits: bool) -> ir.Gr
 
 
 def _box_rows(page: int) -> int:
-    """The keys that one box can take from a page."""
+    """The number of keys that one TMA box can take from a page."""
     return math.gcd(page, MAX_BOX_SIDE)
 
 
@@ -196,7 +201,7 @@ def _longest(lengths: ir.Tensor) -> ir.Tensor:
     """The length of each request. Unlike a reduction, a chain of maxima takes no kernel of its own."""
     queries = 1 if lengths.rank == 1 else lengths.shape[1].value
     each = (_of_query(lengths, as_index(query)) for query in range(queries))
-    return functools.reduce(functools.partial(op, "maximum"), each)
+    return functools.reduce(maximum, each)
 
 
 def _of_query(lengths: ir.Tensor, query: Scalar) -> ir.Tensor:
@@ -207,19 +212,19 @@ def _of_query(lengths: ir.Tensor, query: Scalar) -> ir.Tensor:
 
 
 def _of_each_query(lengths: ir.Tensor, shape: tuple[Scalar, ...]) -> ir.Tensor:
-    """Given one length for a request, each of its queries sees one token fewer than the next."""
+    """The length that each query sees. Given one for a request, each query sees one token fewer than the next."""
     if lengths.rank == 2:
         return lengths
-    later = op("sub", arithmetic.cast(shape[1] - 1, DataType.Int), iota(shape[1]))
-    return op("sub", broadcast(lengths, shape, [0]), broadcast(primitives.cast(later, lengths.dtype), shape, [1]))
+    later = shape[1].value - 1 - iota(shape[1])
+    return broadcast(lengths, shape, [0]) - primitives.cast(later, lengths.dtype)
 
 
 def _pages_in_use(table: ir.Tensor, lengths: ir.Tensor, count: Scalar, page: Scalar) -> ir.Tensor:
-    """So many pages for each request. Beyond its length, where the table may hold anything, they are page 0."""
+    """`count` page numbers for each request. Beyond its length, where the table may hold anything, they are 0."""
     entries = pad(table, [ZERO, ZERO], [ZERO, count - table.shape[1]], constant(0, table.dtype))
-    first_token = primitives.cast(op("mul", iota(count), arithmetic.cast(page, DataType.Int)), lengths.dtype)
-    is_used = op("lt", broadcast(first_token, entries.shape, [1]), broadcast(lengths, entries.shape, [0]))
-    return copy(op("where", is_used, entries, 0), boundary=True)
+    first_token = primitives.cast(iota(count) * page, lengths.dtype)
+    is_used = first_token < broadcast(lengths, entries.shape, [0])
+    return copy(where(is_used, entries, 0), boundary=True)
 
 
 def _prepare_metadata(page: int, num_sms: int, lengths: Tensor, indices: Tensor | None = None) -> Runner:
@@ -232,15 +237,15 @@ def _prepare_metadata(page: int, num_sms: int, lengths: Tensor, indices: Tensor 
 
 def _metadata_graph(dims: str, num_sms: int, has_indices: bool) -> ir.Graph:
     lengths = declare(dims, torch.int32, ())
-    splits = op("div", rounded_up(op("maximum", _of_query(lengths, lengths.shape[-1] - 1), 0), SPLIT_KV), SPLIT_KV)
+    splits = trunc_div(rounded_up(maximum(_of_query(lengths, lengths.shape[-1] - 1), 0), SPLIT_KV), SPLIT_KV)
     sm = primitives.cast(iota(as_index(num_sms + 1)), DataType.Int32)
-    total = broadcast(reduce("sum", splits, [0]), sm.shape, ())
-    longer_before = op("maximum", op("add", op("sub", sm, num_sms), op("fmod", total, num_sms)), 0)
-    start = op("add", op("mul", sm, op("div", total, num_sms)), longer_before)
+    total = broadcast(reduce_sum(splits, 0), sm.shape, ())
+    longer_before = maximum(sm - num_sms + fmod(total, num_sms), 0)
+    start = sm * trunc_div(total, num_sms) + longer_before
     grid = *sm.shape, *splits.shape
-    is_done = op("le", broadcast(scan("sum", splits, 0), grid, [1]), broadcast(start, grid, [0]))
-    request = reduce("sum", op("where", is_done, 1, 0), [1])
-    split = op("sub", start, reduce("sum", op("where", is_done, broadcast(splits, grid, [1]), 0), [1]))
+    is_done = scan("sum", splits, 0) <= broadcast(start, grid, [0])
+    request = reduce_sum(where(is_done, constant(1, DataType.Int32), 0), 1)
+    split = start - reduce_sum(where(is_done, splits, 0), 1)
     both = primitives.cat([reshape(x, (*sm.shape, ONE)) for x in (request, split)], 1)
     inputs = lengths, *[declare("b", torch.int32, ())] * has_indices
     return ir.Graph(inputs, (ir.Output(copy(both, (0, 1))),))

@@ -1,6 +1,6 @@
-"""The product and the sum of squares that a hyper-connection's norm needs.
+"""The GEMM and the sum of squares that a hyper-connection's norm needs.
 
-A TF32 product would need the large `a` in FP32. Instead the small `b` becomes two BF16 parts, for one read of `a`.
+A TF32 GEMM would need the large `a` in FP32. Instead the small `b` becomes two BF16 parts, so `a` is read only once.
 """
 
 from __future__ import annotations
@@ -14,12 +14,17 @@ from fusion.gemm.checks import expect_addressable, expect_dtype, expect_output, 
 from fusion.gemm.custom_ops import writes
 from fusion.gemm.graphs import Equation, as_float, contract, declare
 from fusion.ir import DataType, Graph, Output, Tensor
-from fusion.ir.primitives import cast, narrow, permute, pointwise, reduce, reshape
+from fusion.ir.functions import (
+    isfinite,
+    reduce_sum,
+    where,
+)
+from fusion.ir.primitives import cast, narrow, permute, reshape
 from fusion.ir.scalar import ZERO, as_index
 from fusion.runtime import Fallback
 
 BLOCK = 64
-"""Splits share K in blocks of this many terms."""
+"""K is divided among the splits in blocks of this many elements."""
 
 BY_SPLIT = Equation("msk", "nsk", "smn")
 
@@ -30,7 +35,7 @@ def tf32_hc_prenorm_gemm(
 ) -> None:
     """Writes `a @ b.T`, with `b` rounded to TF32, into `d`, and the sums of `a`'s squared rows into `sqr_sum`.
 
-    With `num_splits`, both have a leading dim of partial sums, over consecutive runs of K. The first runs are longest.
+    With `num_splits`, both have a leading dim of partial sums, over consecutive parts of K. The first are longest.
     """
     call(_prepare, (num_splits,), (a, b, d, sqr_sum))
 
@@ -75,14 +80,14 @@ def _checked_sizes(
 
 
 def _batches(k: int, splits: int) -> tuple[tuple[int, int], ...]:
-    """How many splits there are of each length, and that length. Those of one length are one batched product."""
+    """Pairs of a number of splits and their length along K. The splits of one length form one batched GEMM."""
     blocks, longer = divmod(k // BLOCK, splits)
     batches = (longer, (blocks + 1) * BLOCK), (splits - longer, blocks * BLOCK)
     return tuple(batch for batch in batches if batch[0])
 
 
 def _graph(n: int, k: int, batches: tuple[tuple[int, int], ...]) -> Graph:
-    """Takes `a`, `b`, a `d` for each length of run, and a `sqr_sum` for each."""
+    """The graph's inputs are `a`, `b`, a `d` for each batch of splits, and a `sqr_sum` for each."""
     constants = (("n", n), ("k", k))
     a, b = declare("mk", torch.bfloat16, constants), declare("nk", torch.float32, constants)
     high, low = bf16_parts(round_to_tf32(b))
@@ -90,9 +95,9 @@ def _graph(n: int, k: int, batches: tuple[tuple[int, int], ...]) -> Graph:
     for count, length in batches:
         cut = functools.partial(_cut, start=start, count=count, length=length)
         rows = cut(a)
-        results.append(pointwise("add", contract(BY_SPLIT, rows, cut(high)), contract(BY_SPLIT, rows, cut(low))))
+        results.append(contract(BY_SPLIT, rows, cut(high)) + contract(BY_SPLIT, rows, cut(low)))
         wide = cast(permute(rows, (1, 0, 2)), DataType.Float)
-        squares.append(reduce("sum", pointwise("mul", wide, wide), [2]))
+        squares.append(reduce_sum(wide * wide, 2))
         start += count * length
     targets = [
         declare(dims, torch.float32, (*constants, ("s", count))) for dims in ("smn", "sm") for count, _ in batches
@@ -108,20 +113,19 @@ def _cut(x: Tensor, start: int, count: int, length: int) -> Tensor:
 
 def round_to_tf32(x: Tensor) -> Tensor:
     """The nearest value with 11 significant bits, by Veltkamp's splitting. Large values are scaled, or it overflows."""
-    is_large = pointwise("gt", pointwise("abs", x), as_float(1))
-    scaled = pointwise("mul", x, pointwise("where", is_large, as_float(2**-16), as_float(1)))
-    spread = pointwise("add", pointwise("mul", scaled, as_float(2**13)), scaled)
-    rounded = pointwise("sub", spread, pointwise("sub", spread, scaled))
-    unscaled = pointwise("mul", rounded, pointwise("where", is_large, as_float(2**16), as_float(1)))
-    return pointwise("where", pointwise("isfinite", x), unscaled, x)
+    is_large, one = abs(x) > 1, as_float(1)
+    scaled = x * where(is_large, 2**-16, one)
+    spread = scaled * 2**13 + scaled
+    rounded = spread - (spread - scaled)
+    return where(isfinite(x), rounded * where(is_large, 2**16, one), x)
 
 
 def bf16_parts(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Two values whose sum is the TF32 value `x`.
+    """Two BF16 values whose sum is the TF32 value `x`.
 
-    The first is taken a little short. So it cannot overflow, and the second is never zero or of the other sign, which
-    would turn the product with an infinite `a` into NaN.
+    The first is slightly smaller in magnitude than `x`. So it cannot overflow, and the second is never zero or of the
+    other sign, which would turn the product with an infinite `a` into NaN.
     """
-    high = cast(pointwise("mul", x, as_float(1 - 2**-6)), DataType.BFloat16)
-    rest = pointwise("where", pointwise("isfinite", x), pointwise("sub", x, cast(high, DataType.Float)), x)
+    high = cast(x * (1 - 2**-6), DataType.BFloat16)
+    rest = where(isfinite(x), x - cast(high, DataType.Float), x)
     return high, cast(rest, DataType.BFloat16)

@@ -1,4 +1,4 @@
-"""What all products share: the checks of `a`, `b`, `c` and `d`, and the graph of `d = c + a · b`."""
+"""What all GEMMs share: the checks of `a`, `b`, `c` and `d`, and the graph of `d = c + a · b`."""
 
 from __future__ import annotations
 
@@ -29,11 +29,11 @@ from fusion.gemm.graphs import Constants, Equation, accumulate, constants_of, wr
 from fusion.runtime import Fallback
 
 RESULT_BLOCK = 128
-"""The columns that share a scale in a quantised result."""
+"""The number of columns that share a scale in a quantised result."""
 
 
 class Addend(enum.IntEnum):
-    """What the product is added to."""
+    """What the matmul's result is added to: nothing, the old contents of `d`, or a separate `c`."""
 
     NOTHING = enum.auto()
     D = enum.auto()
@@ -41,7 +41,7 @@ class Addend(enum.IntEnum):
 
 
 class Problem(NamedTuple):
-    """All that a graph needs to know of `a`, `b` and `d`."""
+    """A checked GEMM: all that its graph needs to know about `a`, `b` and `d`."""
 
     equation: Equation
     a: Encoding
@@ -50,13 +50,14 @@ class Problem(NamedTuple):
     constants: Constants
 
     def declare(self) -> tuple[Stored, Stored, Stored]:
+        """The graph inputs for `a`, `b` and `d`."""
         return self.a.declare(self.constants), self.b.declare(self.constants), self.d.declare(self.constants)
 
 
 def call_gemm(
     prepare: Prepare, options: tuple[Hashable, ...], read: tuple[Argument, ...], d: Argument, c: Tensor | None
 ) -> None:
-    """`prepare` takes an `Addend` after the options, and `c` only if that has memory of its own."""
+    """Runs a GEMM that may add `c`. `prepare` gets an `Addend` after the options, and `c` only if that is not `d`."""
     if c is None:
         call(prepare, (*options, Addend.NOTHING), (*read, d))
     elif c is d or _is_same_view(c, d):
@@ -82,6 +83,7 @@ def prepare_dense(
     d: Argument,
     c: Tensor | None = None,
 ) -> Runner:
+    """Checks and compiles a GEMM without groups."""
     if addend is not Addend.NOTHING and isinstance(d, tuple | list):
         raise RuntimeError("nothing is added to a quantised d, so c must be None")
     problem, sizes = checked_problem(equation, recipes, compiled_dims, a, b, d, c)
@@ -101,7 +103,11 @@ def checked_problem(
     c: Tensor | None = None,
     **others: tuple[Tensor, str],
 ) -> tuple[Problem, dict[str, int]]:
-    """The operands are pairs if there are recipes, and else BF16. `others` are tensors with their dims."""
+    """Checks a GEMM's arguments, and returns its problem and the size of each letter.
+
+    With recipes the operands are pairs of data and scales, and without they are BF16. `others` are further tensors,
+    each with the letters of its dims, whose sizes must match too.
+    """
     left, right = checked_encodings(equation, recipes, a, b)
     result = _checked_result(equation.d, d)
     sizes = matched_sizes(
@@ -148,14 +154,14 @@ def _checked_result(dims: str, d: Argument) -> Encoding:
 
 
 def checked_constants(equation: Equation, sizes: Mapping[str, int], compiled_dims: str) -> Constants:
-    """The number of groups is always compiled in."""
+    """The sizes to compile in: those that `compiled_dims` names, and always the number of groups."""
     if not isinstance(compiled_dims, str) or not set(compiled_dims) <= set("".join(equation)):
         raise RuntimeError(f"compiled_dims is {compiled_dims!r}, but it must be a string of the letters m, n and k")
     return constants_of(sizes, compiled_dims + "g")
 
 
 def checked_sizes(equation: Equation, a: Tensor, b: Tensor, d: Tensor, c: Tensor | None) -> dict[str, int]:
-    """For a product without scales."""
+    """Checks the shapes and the result of a GEMM without scales, and returns the size of each letter."""
     sizes = matched_sizes(a=(a, equation.a), b=(b, equation.b), d=(d, equation.d), **_named(c, equation.d))
     expect_result(d, c)
     return sizes
@@ -180,7 +186,7 @@ def expect_operands(a: Tensor, b: Tensor, *dtypes: torch.dtype) -> None:
 
 
 def expect_readable(equation: Equation, a: Argument, b: Argument) -> None:
-    """FP4, and FP8 that is not K-major, are copied anyway, so they may lie anywhere."""
+    """Raises unless TMA can read the operands. FP4, and FP8 that is not K-major, are copied, so any address will do."""
     for name, x, dims in (("a", data_of(a), equation.a), ("b", data_of(b), equation.b)):
         is_k_major = x.stride(dims.index(equation.k[-1])) == 1
         if x.numel() and (x.dtype is torch.bfloat16 or (x.dtype in FP8 and is_k_major)):
@@ -192,6 +198,7 @@ def data_of(x: Argument) -> Tensor:
 
 
 def empty_gemm(addend: Addend, d: Tensor) -> Runner:
+    """Runs a GEMM in which some size is 0, so that `d` becomes the addend, or zeros."""
     if addend is Addend.D or not d.numel():
         return InTorch(lambda *_: None)
     if addend is Addend.C:
@@ -205,7 +212,7 @@ def _graph(problem: Problem, addend: Addend) -> ir.Graph:
 
 
 def adding(value: ir.Tensor, read: tuple[ir.Tensor, ...], d: Stored, addend: Addend) -> ir.Graph:
-    """Writes `value` and the addend into `d`. It takes what is `read`, then `d`, then any `c`."""
+    """The graph that writes `value` plus the addend into `d`. Its inputs are `read`, then `d`, then any `c`."""
     target = d.inputs[0]
     c = (replace(target),) if addend is Addend.C else ()
     total = accumulate(value, None if addend is Addend.NOTHING else (*d.inputs, *c)[-1])

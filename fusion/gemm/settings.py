@@ -1,4 +1,4 @@
-"""What decides how a call runs, beside its arguments."""
+"""The settings that decide how a call runs: the back end, the limit on SMs, and the alignment of groups."""
 
 from __future__ import annotations
 
@@ -17,8 +17,9 @@ BACKENDS = tuple(name for name, each in registry.BACKENDS.items() if each.runs_a
 
 @dataclass(slots=True)
 class _Limits:
+    """The process-wide settings. For `num_sms` and `tc_util`, 0 means no limit."""
+
     num_sms: int = 0
-    """Here and in `tc_util`, zero stands for no limit."""
     tc_util: int = 0
     mk_alignment: int = 128
 
@@ -29,7 +30,7 @@ BACKEND: ContextVar[str | None] = ContextVar("backend", default=None)
 
 @contextmanager
 def backend(name: str | None) -> Iterator[None]:
-    """Runs this thread's calls on a back end. `None` picks by the tensors' device, as is done outside."""
+    """Runs this thread's calls on the named back end. `None`, the default, picks one by the tensors' device."""
     if name is not None and name not in BACKENDS:
         raise RuntimeError(f"fusion.gemm has no back end {name!r}; the choices are {', '.join(BACKENDS)}")
     token = BACKEND.set(name)
@@ -40,7 +41,7 @@ def backend(name: str | None) -> Iterator[None]:
 
 
 def uses_tma(device: torch.device) -> bool:
-    """Whether our Hopper kernels multiply tensors on this device, be it really, emulated or only described."""
+    """True if GEMMs on this device use the Hopper kernels: on a GPU, on the emulator, or only for `explain`."""
     return registry.backend_for(BACKEND.get(), device).has_tensor_core_kernels(device)
 
 

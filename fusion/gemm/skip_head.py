@@ -1,4 +1,4 @@
-"""A product whose columns are heads, written with a gap in the middle of each."""
+"""A GEMM whose columns are heads, written with a gap in the middle of each head."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ def _checked_splits(splits: Hashable) -> tuple[int, ...]:
 
 
 def _graph(problem: Problem, row: tuple[int, ...], left: int, right: int) -> ir.Graph:
-    """If the two parts of a head are alike, `d` is a view of only those. Otherwise it has the middles too."""
+    """If `left` equals `right`, `d` is a strided view that leaves out the gaps. Otherwise they are written back."""
     letters = "hxy"[: len(row)]
     a, b, _ = problem.declare()
     d = declare(f"m{letters}", problem.d.dtype, (*problem.constants, *zip(letters, row, strict=True)))

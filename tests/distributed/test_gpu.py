@@ -38,7 +38,7 @@ def test_block_in_nvfuser(run, name):
     [
         test_semantics.every_type_travels,
         test_semantics.reductions_keep_special_values,
-        test_semantics.pieces_of_a_product_join_up,
+        test_semantics.pieces_of_a_matmul_join_up,
         test_semantics.sizes_may_change_between_calls,
         test_semantics.dropout_is_that_of_the_first_rank_on_one_device,
     ],

@@ -42,7 +42,7 @@ def steps(report):
     return [line.split(":")[0] for line in report.plan[1:] if not line.startswith(" ")]
 
 
-def test_a_sum_of_partial_products_is_reduced_once_where_it_is_smallest():
+def test_a_sum_of_partial_matmuls_is_reduced_once_where_it_is_smallest():
     def function(a, b, c, d):
         both = ops.sub(ops.mul(ops.matmul(a, b), 0.5), ops.matmul(c, d))
         return ops.sum(ops.permute(ops.reshape(both, [2, 4, 6]), [2, 0, 1]), [0])
@@ -53,7 +53,7 @@ def test_a_sum_of_partial_products_is_reduced_once_where_it_is_smallest():
     assert "all_reduce (sum) of 32 bytes among ranks [0, 1]" in str(report)
 
 
-def test_a_narrow_product_is_reduced_before_it_is_widened():
+def test_a_narrow_matmul_is_reduced_before_it_is_widened():
     fd = define(lambda a, b: ops.exp(ops.matmul(a, b)), [[8, 4], [4, 6]], ".x x.", dtype=DataType.BFloat16)
     assert collectives(explain(fd)) == [("all_reduce", 8 * 6 * 2)]
 
@@ -134,7 +134,7 @@ def streamed(layouts, result_layout, rows=12):
     return fd
 
 
-def test_each_piece_of_a_product_is_multiplied_as_soon_as_it_is_gathered():
+def test_each_piece_of_a_matmul_is_multiplied_as_soon_as_it_is_gathered():
     order = steps(explain(streamed(["x.", ".x"], ".x")))
     assert order[1:] == [
         *(f"start c{n}" for n in range(3)),
@@ -142,14 +142,14 @@ def test_each_piece_of_a_product_is_multiplied_as_soon_as_it_is_gathered():
     ]
 
 
-def test_each_piece_of_a_product_is_reduced_while_the_next_is_multiplied():
+def test_each_piece_of_a_matmul_is_reduced_while_the_next_is_multiplied():
     report = explain(streamed([".x", "x."], "x."))
 
     assert steps(report)[:7] == [*(x for n in range(3) for x in (f"region {n}", f"start c{n}")), "wait for c0"]
     assert collectives(report) == [("reduce_scatter", 4 * 6 * 4)] * 3
 
 
-def test_a_product_that_cannot_be_cut_says_so():
+def test_a_matmul_that_cannot_be_cut_says_so():
     report = explain(streamed([".x", "x."], "x.", rows=13))
 
     assert len(report.collectives) == 1

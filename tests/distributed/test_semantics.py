@@ -105,7 +105,7 @@ def library_routines_run_on_shards():
     assert kinds == []
 
 
-def a_scaled_product_is_cut_between_blocks_of_scales():
+def a_scaled_matmul_is_cut_between_blocks_of_scales():
     a, b = (torch.randn(rows, 256).to(torch.float8_e4m3fn) for rows in (4, 8))
     left, right = torch.rand(4, 2), torch.rand(2, 8)
     result, kinds = run(
@@ -116,7 +116,7 @@ def a_scaled_product_is_cut_between_blocks_of_scales():
     assert kinds == ["all_reduce"]
 
 
-def pieces_of_a_product_join_up(backend="aten", device="cpu"):
+def pieces_of_a_matmul_join_up(backend="aten", device="cpu"):
     mesh, wholes = world_mesh(), [torch.randn(shape) for shape in ((2, 20, 4), (6, 4), (4, 6))]
     with FusionDefinition(backend) as fd:
         x, up, down = (annotate(declare(fd, x), mesh, layout) for x, layout in zip(wholes, (".x.", "x.", ".x")))
@@ -148,7 +148,7 @@ def a_joint_projection_is_cut_in_blocks():
     assert fd.explain(inputs).collectives == ()
 
 
-def an_rfactor_may_spell_out_the_partial_product():
+def an_rfactor_may_spell_out_the_partial_matmul():
     mesh, a, b = world_mesh(), torch.randn(3, 4), torch.randn(4, 5)
     with FusionDefinition("aten") as fd:
         inputs = [annotate(declare(fd, x), mesh, layout) for x, layout in ((a, ".x"), (b, "x."))]
@@ -199,10 +199,10 @@ def sizes_may_change_between_calls(backend="aten", device="cpu"):
         an_embedding_table_stays_sharded,
         a_scatter_stays_sharded,
         library_routines_run_on_shards,
-        a_scaled_product_is_cut_between_blocks_of_scales,
-        pieces_of_a_product_join_up,
+        a_scaled_matmul_is_cut_between_blocks_of_scales,
+        pieces_of_a_matmul_join_up,
         a_joint_projection_is_cut_in_blocks,
-        an_rfactor_may_spell_out_the_partial_product,
+        an_rfactor_may_spell_out_the_partial_matmul,
         outputs_have_memory_and_orders_of_their_own,
         sizes_may_change_between_calls,
     ],

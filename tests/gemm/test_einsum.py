@@ -71,7 +71,7 @@ def test_fp8(place, expr):
 @everywhere
 @pytest.mark.parametrize("use_cublaslt", [False, True])
 @pytest.mark.parametrize("expr", [TO_D, TO_R])
-def test_a_product_for_each_head(place, expr, use_cublaslt):
+def test_a_gemm_for_each_head(place, expr, use_cublaslt):
     terms, width = (72, 24) if expr == TO_D else (24, 72)
     a, b = place.operand(3, 13, terms).transpose(0, 1), place.operand(3, 24, 80)[..., :72]
     d = place.output(13, 3, width, dtype=BF16)

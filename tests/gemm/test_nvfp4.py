@@ -22,7 +22,7 @@ def operand(place, rows):
 
 
 @pytest.mark.parametrize("backend", ["aten", "emulator", "cuda"], indirect=True)
-def test_the_product(place):
+def test_the_gemm(place):
     (a, x), (b, y), d = operand(place, M), operand(place, N), place.output(M, N).normal_()
     expected = d + x @ y.T
     place.call(NVFP4, a, b, d, d)

@@ -16,7 +16,7 @@ def tf32(x):
 
 
 @everywhere
-def test_the_product_and_the_squares(place):
+def test_the_gemm_and_the_squares(place):
     a, b, d, sqr_sum = place.operand(M, K), place.operand(N, K, dtype=FP32), place.output(M, N), place.output(M)
     place.call(deep_gemm.tf32_hc_prenorm_gemm, a, b, d, sqr_sum)
     place.expect_sum(d, a.double() @ tf32(b).double().T, K)

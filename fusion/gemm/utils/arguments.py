@@ -1,4 +1,4 @@
-"""What the helpers expect of their arguments."""
+"""Checks of the helpers' arguments."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ FP4_PAIRS = (torch.int8, torch.uint8)
 
 
 def letters_of(x: object) -> str:
-    """A name for each dim. What is no tensor is left for `matched_sizes` to refuse."""
+    """A letter for each dim of `x`, or none if it is no tensor, which `matched_sizes` will then refuse."""
     return string.ascii_lowercase[: x.dim()] if isinstance(x, torch.Tensor) else ""
 
 
@@ -23,7 +23,7 @@ def expect_positive(name: str, value: object) -> None:
 
 
 def matrix_dims(name: str, x: torch.Tensor) -> str:
-    """The letters of a matrix, or of one for each group."""
+    """Checks that `x` is a matrix or a stack with one for each group, and returns the letters of its dims."""
     dims = "gmk" if len(letters_of(x)) > 2 else "mk"
     matched_sizes(**{name: (x, dims)})
     return dims

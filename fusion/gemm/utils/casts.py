@@ -52,7 +52,7 @@ def cast_to_nvfp4(x: torch.Tensor, gran_mn: int = 1) -> tuple[torch.Tensor, torc
 
 
 def ceil_to_ue8m0(x: torch.Tensor) -> torch.Tensor:
-    """The least FP32 power of two from 2^-126 to 2^127 that reaches each magnitude."""
+    """Rounds each magnitude up to a power of two from 2^-126 to 2^127, in FP32."""
     return _ceil_to_ue8m0((), (x,))[0]
 
 
@@ -151,5 +151,5 @@ def _matrix(dtype: torch.dtype, n: int) -> Tensor:
 
 
 def _with_whole_blocks(x: Tensor, gran_mn: int) -> Tensor:
-    """Rows of zeros fill the last blocks. Left in `q` for the caller to slice off, they cost no second kernel."""
+    """Pads `x` with rows of zeros to whole blocks. The caller slices them off `q`, which saves a second kernel."""
     return bitwise.pad_to_multiples(x, (gran_mn, 1))

@@ -20,12 +20,12 @@ from fusion.runtime import Executor, Report
 
 @dataclass(frozen=True)
 class Job:
-    """The graph `build(*parameters)`, which takes a call's tensors."""
+    """A runner of the graph `build(*parameters)`, which takes a call's tensors and returns new ones."""
 
     build: Callable[..., ir.Graph]
     parameters: tuple[Hashable, ...]
     error: str | None = None
-    """If there is one, the last output is a Bool that the host reads, to learn whether to raise it."""
+    """If this is set, the graph's last output is a Bool. The host reads it, and raises this message if it is true."""
 
     def run(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         results = self._executor.run(tensors)
@@ -38,7 +38,7 @@ class Job:
 
     @property
     def graph(self) -> ir.Graph | None:
-        """None if the host has a part in the work."""
+        """The graph for `torch.compile` to inline, or None if the host must read a result."""
         return self._executor.graph if self.error is None else None
 
     def blank_results(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -63,7 +63,7 @@ _PREPARERS: dict[str, Prepare] = {}
 
 
 def computing(prepare: Prepare) -> Compute:
-    """A function of the options and the tensors, which gives the results of their job."""
+    """Turns a function that checks a call and returns its `Job` into one that runs it: `f(options, tensors)`."""
     name = prepare.__name__
     _PREPARERS[name] = prepare
     return lambda options, tensors: _compute(name, options, tensors)

@@ -11,10 +11,13 @@ from fusion.gemm.utils.computing import Job, computing, returning
 from fusion.gemm.utils.sizes import ceil_div
 from fusion.ir import DataType, Graph
 from fusion.ir.formats import bitwise
-from fusion.ir.formats.bitwise import op
 from fusion.ir.formats.quantization import NVFP4_BLOCK, dequantize, spread
 from fusion.ir.formats.scale_layouts import swizzle
-from fusion.ir.primitives import bitcast, cast, permute, reduce
+from fusion.ir.functions import (
+    ne,
+    reduce_max,
+)
+from fusion.ir.primitives import bitcast, cast, permute
 
 
 def convert_to_fp8(x: tuple[torch.Tensor, torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
@@ -106,5 +109,5 @@ def _vec16_graph() -> Graph:
     narrow = cast(sf, DataType.Float8_e4m3fn)
     doubled = spread(bitcast(narrow, DataType.Byte), (1, 2), (sf.shape[0], sf.shape[1] * 2))
     rounded, power = cast(narrow, DataType.Float), bitwise.ceil_to_power_of_two(sf)
-    misfits = op("logical_or", op("ne", sf, rounded), op("ne", sf, power))
-    return returning([sf], swizzle(doubled), reduce("max", misfits, (0, 1)))
+    misfits = ne(sf, rounded) | ne(sf, power)
+    return returning([sf], swizzle(doubled), reduce_max(misfits, (0, 1)))

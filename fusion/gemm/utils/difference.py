@@ -9,8 +9,12 @@ from fusion.gemm.graphs import declare
 from fusion.gemm.utils.arguments import FLOATS, letters_of
 from fusion.gemm.utils.computing import Job, computing, returning
 from fusion.ir import DataType, Graph
-from fusion.ir.formats.bitwise import op
-from fusion.ir.primitives import cast, reduce
+from fusion.ir.functions import (
+    eq,
+    reduce_sum,
+    where,
+)
+from fusion.ir.primitives import cast
 
 
 def calc_diff(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
@@ -30,7 +34,7 @@ def _difference(x: torch.Tensor, y: torch.Tensor) -> Job:
 def _graph(dims: str, *dtypes: torch.dtype) -> Graph:
     inputs = [declare(dims, dtype, ()) for dtype in dtypes]
     x, y = (cast(each, DataType.Double) for each in inputs)
-    gap = op("sub", x, y)
-    error = reduce("sum", op("mul", gap, gap), range(x.rank))
-    energy = reduce("sum", op("add", op("mul", x, x), op("mul", y, y)), range(x.rank))
-    return returning(inputs, op("where", op("eq", energy, 0), 0, op("div", error, energy)))
+    gap = x - y
+    error = reduce_sum(gap * gap, range(x.rank))
+    energy = reduce_sum(x * x + y * y, range(x.rank))
+    return returning(inputs, where(eq(energy, 0), 0, error / energy))

@@ -1,4 +1,4 @@
-"""The layouts that DeepGEMM's kernels want their scales in. Ours take any, so these serve code written for those."""
+"""The layouts that DeepGEMM's kernels need for scales. fusion's kernels take any, so these serve existing callers."""
 
 from __future__ import annotations
 
@@ -13,19 +13,22 @@ from fusion.gemm.settings import LIMITS
 from fusion.gemm.utils.arguments import expect_positive, expect_shape, matrix_dims
 from fusion.gemm.utils.computing import Job, computing, returning
 from fusion.gemm.utils.sizes import align, ceil_div
-from fusion.ir import DataType, Graph, Tensor
+from fusion.ir import DataType, Graph, Tensor, functions
 from fusion.ir.formats import bitwise
-from fusion.ir.formats.bitwise import op
-from fusion.ir.formats.scale_layouts import Groups, ceil_quotient, regroup
-from fusion.ir.primitives import broadcast, cast, permute, reduce, require
+from fusion.ir.formats.scale_layouts import Groups, regroup
+from fusion.ir.functions import (
+    reduce_max,
+    where,
+)
+from fusion.ir.primitives import broadcast, cast, permute, require
 
 MAX_K_GROUPS = 128
 _ROWS = TMA_BYTES // 4
-"""The FP32 scales, or the words of packed ones, that a column's length is a multiple of."""
+"""A column of FP32 or packed scales is padded to a multiple of this many rows, for TMA."""
 
 
 def get_mn_major_tma_aligned_tensor(sf: torch.Tensor) -> torch.Tensor:
-    """FP32 `[(G,) MN, K]` in columns that start 16 bytes apart, or a multiple of that. It is `sf` if that is so."""
+    """FP32 scales `[(G,) MN, K]` in MN-major layout, with columns aligned to 16 bytes. It may be `sf` itself."""
     is_scales = isinstance(sf, torch.Tensor) and sf.dtype == torch.float32 and sf.dim() in (2, 3)
     if is_scales and sf.stride() == _strides(sf.shape):
         return sf
@@ -35,7 +38,10 @@ def get_mn_major_tma_aligned_tensor(sf: torch.Tensor) -> torch.Tensor:
 def get_mn_major_tma_aligned_packed_ue8m0_tensor(
     sf: torch.Tensor, psum_layout: torch.Tensor | None = None
 ) -> torch.Tensor:
-    """The same layout for exponent bytes, four of K to an int32. Rows in no group of `psum_layout` become zero."""
+    """The scales' exponent bytes, packed four along K to an int32, in MN-major layout with aligned columns.
+
+    Rows that are in no group of `psum_layout` become zero.
+    """
     if psum_layout is None:
         (columns,) = _transpose((True,), (sf,))
     else:
@@ -91,7 +97,7 @@ def transform_sf_into_required_layout(
 
 
 def _is_older(recipe: Sequence[int] | None, args: Sequence[object], kwargs: dict[str, object]) -> bool:
-    """By position, the older signature shows in a `num_groups` that comes one place later."""
+    """True for a call in DeepGEMM's older signature, where `num_groups` comes one position later."""
     if recipe is None or "recipe_ab" in kwargs or (args and isinstance(args[0], tuple | list)):
         return True
     if len(args) < 2:
@@ -106,7 +112,7 @@ def _arguments(
     disable_ue8m0_cast: bool = False,
     psum_layout: torch.Tensor | None = None,
 ) -> tuple[tuple[int, ...], int | None]:
-    """The sides of a block, and the number of groups. The last two arguments concern only scales that get packed."""
+    """The block size `(gran_mn, gran_k)` and the number of groups. The last two arguments concern only packing."""
     if not isinstance(recipe, tuple | list) or len(recipe) not in (2, 3):
         raise RuntimeError(f"recipe is {recipe!r}, but it must be (gran_m, gran_n, gran_k) or (gran_mn, gran_k)")
     if (is_sfa is None) != (len(recipe) == 2):
@@ -132,7 +138,7 @@ def _strides(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 def _as_mn_major(columns: torch.Tensor, mn: int) -> torch.Tensor:
-    """The transpose, without the padding."""
+    """Views padded, transposed scales `[(G,) K, padded MN]` as `[(G,) MN, K]`."""
     shape = (*columns.shape[:-2], mn, columns.size(-2))
     return columns.as_strided(shape, _strides(shape))
 
@@ -162,8 +168,8 @@ def _transpose_groups_graph(alignment: int) -> Graph:
     groups = Groups.of_ends(cast(ends, DataType.Int), alignment, sf.shape[0], bad_ends("psum_layout", "M"))
     _, inside = groups.places(sf.shape[0])
     words = bitwise.pack_ue8m0(sf, -1)
-    is_used = broadcast(reduce("max", inside, [1]), words.shape, [0])
-    return returning([sf, ends], _transposed(op("where", is_used, words, 0)))
+    is_used = broadcast(reduce_max(inside, 1), words.shape, [0])
+    return returning([sf, ends], _transposed(where(is_used, words, 0)))
 
 
 def _transposed(x: Tensor) -> Tensor:
@@ -196,15 +202,15 @@ def _pack_k_groups(gran_k: int, k_alignment: int, has_ends: bool, sf: torch.Tens
 
 
 def _k_group_graph(gran_k: int, alignment: int | None) -> Graph:
-    """The result has the most rows that groups of any sizes could fill, so new sizes compile nothing."""
+    """Packs the groups' scales into as many rows as groups of any sizes could fill, so new sizes compile nothing."""
     sf, layout = declare("km", torch.float32, ()), declare("g", torch.int32, ())
     given = cast(layout, DataType.Int)
     if alignment is not None:
         longest = sf.shape[0] * gran_k + layout.shape[0] * alignment
         given = Groups.of_ends(given, alignment, longest, bad_ends("grouped_layout", "K")).sizes
     message = "grouped_layout must hold sizes that are not negative, and sf must have a row for each of their blocks"
-    blocks = ceil_quotient(require(given, op("ge", given, 0), message), gran_k)
-    padded = Groups.of_sizes(op("mul", ceil_quotient(blocks, 4), 4))
+    blocks = functions.ceil_div(require(given, given >= 0, message), gran_k)
+    padded = Groups.of_sizes(functions.ceil_div(blocks, 4) * 4)
     rows = (sf.shape[0] + layout.shape[0] * 3) // 4 * 4
     spaced = regroup(sf, Groups.of_sizes(blocks), padded.starts, rows, message)
     return returning([sf, layout], bitwise.pack_ue8m0(spaced, 0))

@@ -1,1 +1,1 @@
-"""Runs a graph whose tensors are sharded over ranks: fused stages, with asynchronous collectives between them."""
+"""Runs a graph whose tensors are sharded over ranks: fused regions, with asynchronous collectives between them."""

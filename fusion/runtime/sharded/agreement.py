@@ -1,7 +1,7 @@
 """Has ranks compare what they are about to run, as a difference would give wrong results or leave them waiting.
 
 They do so before every call, because a rank cannot tell from its own arguments that the others' have changed. A
-handshake compares fingerprints. Only if those differ do the ranks meet in the store, to find out why.
+handshake compares fingerprints. Only if those differ do the ranks compare details, through the store.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ class CallSummary:
     shapes: str = ""
     """The global shapes, in words."""
     backend: str = ""
-    """The back end of `torch.distributed` that would carry the call's collectives, if it has any."""
+    """The `torch.distributed` back end that would carry the call's collectives, if it has any."""
     error: str = ""
 
     @functools.cached_property
@@ -44,7 +44,7 @@ class Peers:
         self._handshake: Handshake | None = None
 
     def mismatch(self, summary: CallSummary) -> str:
-        """Waits for the other ranks. Says why the call cannot run, or gives "" if their ballots equal this one."""
+        """Waits for the other ranks. Returns why the call cannot run, or "" if all their summaries equal this one."""
         with self._lock:
             # If the handshake raises, the ranks are out of step, so the next call must connect anew.
             handshake, self._handshake = self._handshake or self._connect(), None
@@ -52,9 +52,10 @@ class Peers:
             return "" if agree else self._decide_together(astuple(summary), self._describe_mismatch)
 
     def _connect(self) -> Handshake:
-        """Ranks are on one machine if they can all open a file that the first one made.
+        """Sets up the handshake: in shared memory if all ranks can open a file that the first made, and else gloo.
 
-        It makes the file only once all have arrived, so a job that is killed while it waits leaves none behind.
+        The first rank makes the file only once all have arrived, so a job that is killed while it waits leaves none
+        behind.
         """
         local = None
         with contextlib.ExitStack() as cleanup:
@@ -92,7 +93,7 @@ _peers: weakref.WeakKeyDictionary[World, dict[tuple[int, ...], Peers]] = weakref
 
 
 def peers_of(here: World, ranks: tuple[int, ...]) -> Peers | None:
-    """The party of these ranks, or None if this rank has nobody among them to agree with."""
+    """The `Peers` of these ranks, or None if this rank has nobody among them to agree with."""
     if here.is_fake or here.rank not in ranks or len(ranks) == 1:
         return None
     return _peers.setdefault(here, {}).setdefault(ranks, Peers(ranks))

@@ -22,28 +22,34 @@ from fusion.ir.tensor import Input
 
 
 class ArgumentSpec(NamedTuple):
-    """What an argument says of itself, if it is more than a local tensor."""
+    """The sharding and any global shape that an argument carries, as a DTensor or a `DistributedTensor` does."""
 
     sharding: Sharding
     shape: Sizes | None
     is_exact: bool = True
-    """Otherwise it cannot tell blocks from plain chunks, and the definition decides."""
+    """False if the argument names only the sharded dims. The definition then decides on their blocks."""
 
 
 class Annotation(NamedTuple):
+    """The sharding that a definition declares for a tensor."""
+
     outline: Sharding
-    """It has the dims that are cut, but not the blocks, whose number can depend on sizes."""
+    """The sharded dims without their blocks, whose number can depend on sizes."""
     sharding: Callable[[Evaluator], Sharding]
 
 
 @dataclass(frozen=True)
 class Annotations:
+    """All that a definition declares: shardings, and the matmuls that overlap with their collectives."""
+
     tensors: Mapping[Tensor, Annotation] = field(default_factory=dict)
     overlaps: Callable[[Evaluator], Mapping[Tensor, Overlap]] = lambda _: {}
 
 
 @dataclass(frozen=True)
 class GlobalCall:
+    """A call in terms of global tensors, which is the same on every rank."""
+
     sizes: Evaluator
     declared: Mapping[Tensor, Sharding]
     overlaps: Mapping[Tensor, Overlap]
@@ -54,6 +60,8 @@ class GlobalCall:
 
 
 class CallReader:
+    """Turns one rank's arguments into a `GlobalCall`."""
+
     def __init__(self, graph: Graph, annotations: Annotations) -> None:
         self._graph, self._annotations = without_generator(graph), annotations
         specializer = Specializer(self._graph)
@@ -66,7 +74,7 @@ class CallReader:
         return declared | {each.sharding.mesh for each in given if each is not None}
 
     def read(self, arguments: Sequence[Any], given: Sequence[ArgumentSpec | None], rank: int) -> GlobalCall:
-        """Raises `RuntimeError` if the call is bad on this rank."""
+        """The global call behind these arguments. Raises `RuntimeError` if they are bad on this rank."""
         if len(arguments) != len(self._graph.inputs):
             bind(self._graph, arguments)
         outlines = {position: self._outline(position, given[position]) for position in self._inputs}
@@ -83,7 +91,9 @@ class CallReader:
             if (each := given[position]) is not None:
                 _expect_fit(position, declared.setdefault(x, each.sharding), each, shapes[position])
             if position in held:
-                _expect_share(position, LocalSpec(declared.get(x, PLAIN), shapes[position], rank), arguments[position])
+                _expect_local_shape(
+                    position, LocalSpec(declared.get(x, PLAIN), shapes[position], rank), arguments[position]
+                )
 
         overlaps = self._annotations.overlaps(sizes)
         layout = [(self._numbers[x], each.placements, each.mesh.shape, each.mesh.ranks) for x, each in declared.items()]
@@ -96,7 +106,7 @@ class CallReader:
         return annotation.outline if annotation else given.sharding if given else PLAIN
 
     def _check_locals(self, arguments: Sequence[Any], seen: set[int]) -> None:
-        """All that `bind` checks, but for sizes."""
+        """Checks the local tensors as `bind` would, except for their sizes."""
         checked, targets = list(arguments), {each.target for each in self._graph.outputs}
         local: dict[int, Input] = {}
         for position, x in self._inputs.items():
@@ -112,13 +122,13 @@ class CallReader:
     def _global_shapes(
         self, arguments: Sequence[Any], given: Sequence[ArgumentSpec | None], outlines: Mapping[int, Sharding]
     ) -> dict[int, Sizes]:
-        """A dim that is cut is as long as the definition or another input says, and otherwise is cut evenly."""
+        """Each input's global shape. Unless the definition or another input fixes a dim, its shards count as even."""
         told = {at: each.shape for at in self._inputs if (each := given[at]) and each.shape is not None}
         for position, shape in told.items():
             _expect_declared(position, self._inputs[position], shape)
 
         def dims(position: int) -> Iterator[tuple[Scalar, int, int]]:
-            """For each: its plainest extent, the size that is seen, and into how many parts that was cut."""
+            """For each dim: its simplest extent, the size that is seen, and the number of ranks that shard it."""
             outline = PLAIN if position in told else outlines[position]
             for dim, size in enumerate(told[position] if position in told else arguments[position].shape):
                 num_ranks = math.prod(
@@ -158,11 +168,13 @@ def _expect_fit(position: int, declared: Sharding, given: ArgumentSpec, shape: S
     left = LocalShape(shape)
     for placement, num_ranks in zip(declared.placements, declared.mesh.shape):
         if not left.fits(placement, num_ranks):
-            raise RuntimeError(f"input {position} has the global shape {list(shape)}, which cannot lie as {declared}")
+            raise RuntimeError(
+                f"input {position} has the global shape {list(shape)}, which cannot be sharded as {declared}"
+            )
         left = left.cut(placement, num_ranks)
 
 
-def _expect_share(position: int, spec: LocalSpec, local: torch.Tensor) -> None:
+def _expect_local_shape(position: int, spec: LocalSpec, local: torch.Tensor) -> None:
     if tuple(local.shape) != spec.sizes:
         raise RuntimeError(
             f"input {position} has the local shape {list(local.shape)}, but it must be {list(spec.sizes)}: "

@@ -23,7 +23,7 @@ _connected: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
 
 
 class Channel:
-    """One transfer, on its group and for tensors on `device`."""
+    """Runs one transfer on its process group, for tensors on `device`."""
 
     def __init__(self, transfer: Transfer, group: dist.ProcessGroup, device: torch.device) -> None:
         backend = backend_for(device.type, group)
@@ -36,7 +36,7 @@ class Channel:
         self._carrier = torch.device("cpu") if backend == "gloo" else device
         self._shape = () if transfer.result is None else sizes_of(transfer.result)
         if transfer.kind is TransformKind.SEND_RECV and backend == "nccl" and group not in _connected:
-            # All ranks must take part in a group's first operation, and some may have no parcel.
+            # All ranks must take part in a group's first operation, and some may have no message.
             dist.all_reduce(torch.zeros(1, device=device), group=group)
             _connected.add(group)
 

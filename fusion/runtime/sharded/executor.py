@@ -1,7 +1,7 @@
 """Runs one sharded graph, call after call.
 
-A call's local signature finds its launcher, and behind that, programs are kept by global shapes. Cached or not, a call
-starts only once all its ranks have agreed on what they are about to run.
+Launchers are cached by a call's local signature, and programs by its global shapes. Cached or not, a call starts only
+once all its ranks have agreed on what they are about to run.
 """
 
 from __future__ import annotations
@@ -34,6 +34,8 @@ from fusion.runtime.sharded.world import World, backend_for, default_group, dige
 
 
 class _Ready(NamedTuple):
+    """All that a call with a known local signature needs."""
+
     launcher: Launcher
     specs: tuple[LocalSpec, ...]
     summary: CallSummary
@@ -44,11 +46,11 @@ class _Planned(NamedTuple):
     program: RankProgram
     shares_seed: bool
     communicates: bool
-    """Whether any rank does."""
+    """True if any rank has a transfer."""
 
 
 class ShardedExecutor:
-    """`make` gives the executor of one stage, for a back end."""
+    """Runs a sharded graph on this rank. `make` builds the executor of one region, for a back end."""
 
     def __init__(
         self, graph: Graph, annotations: Annotations, backend: str | None, make: Callable[[Graph, str | None], Executor]
@@ -66,7 +68,7 @@ class ShardedExecutor:
     def run(
         self, arguments: Sequence[Any], given: Sequence[ArgumentSpec | None], device: torch.device | None
     ) -> tuple[list[torch.Tensor], tuple[LocalSpec, ...]]:
-        """This rank's part of each output, and which part that is."""
+        """Returns this rank's shard of each output, and the spec of each."""
         key = (world(), device, *given, *map(self._signature, range(len(arguments)), arguments))
         self._latest_given = given
         if (ready := self._launchers.get(key)) is None:
@@ -91,7 +93,7 @@ class ShardedExecutor:
         device: torch.device | None,
         backend: str | None,
     ) -> Report:
-        """It asks nothing of other ranks, so it needs no process group, and the mesh can be larger than the world."""
+        """Reports this rank's program. It needs no process group, so the mesh can be larger than the world."""
         rank, backend = position().rank, backend or self._backend
         with self._lock:
             call = self._calls.read(arguments, given, rank)
@@ -147,7 +149,7 @@ class ShardedExecutor:
         return _Planned(program, shares_seed, partition.communicates)
 
     def _region_executor(self, backend: str | None, graph: Graph) -> Executor:
-        """Equal stages, as of a model's layers, share an executor."""
+        """The executor of a region. Equal regions, such as those of a model's layers, share one."""
         key = backend, str(graph)
         return self._regions.get(key) or self._regions.put(key, self._make(graph, backend))
 

@@ -30,12 +30,14 @@ _SPIN_SECONDS = 1e-3
 
 
 class Handshake(Protocol):
+    """A way for a fixed set of ranks to compare one number."""
+
     def all_have(self, fingerprint: int) -> bool:
         """Waits for every rank's fingerprint. All ranks get the same answer."""
 
 
 class OverGloo:
-    """For ranks on several machines."""
+    """The handshake of ranks on several machines."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._group = group
@@ -49,15 +51,15 @@ class OverGloo:
 
 
 class InSharedMemory:
-    """For ranks on one machine, which all map the file at `path`.
+    """The handshake of ranks on one machine, which all map the file at `path`.
 
-    A rank writes its fingerprint and the number of the round as one word, so that no fence is needed. It can be one
-    round ahead of another, so even and odd rounds have separate words. It also locks one byte of the file, and the
+    A rank writes its fingerprint and a sequence number as one word, so that no fence is needed. It can be one
+    call ahead of another, so even and odd calls have separate words. It also locks one byte of the file, and the
     system frees that lock if the rank dies.
     """
 
     def __init__(self, path: str, ranks: Sequence[int]) -> None:
-        self._ranks, self._place, self._round = ranks, ranks.index(dist.get_rank()), 0
+        self._ranks, self._place, self._sequence = ranks, ranks.index(dist.get_rank()), 0
         self._file = os.fdopen(os.open(path, os.O_RDWR), "r+b", buffering=0)
         self._words = memoryview(mmap.mmap(self._file.fileno(), 2 * len(ranks) * _WORD_BYTES)).cast("Q")
         fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, self._place)
@@ -67,21 +69,21 @@ class InSharedMemory:
             self._file.close()
 
     def all_have(self, fingerprint: int) -> bool:
-        self._round = (self._round + 1) % 4
-        words, own = self._words[self._round % 2 :: 2], self._round << FINGERPRINT_BITS | fingerprint
+        self._sequence = (self._sequence + 1) % 4
+        words, own = self._words[self._sequence % 2 :: 2], self._sequence << FINGERPRINT_BITS | fingerprint
         words[self._place] = own
         start = time.monotonic()
-        while absent := [place for place, word in enumerate(words) if word >> FINGERPRINT_BITS != self._round]:
+        while absent := [place for place, word in enumerate(words) if word >> FINGERPRINT_BITS != self._sequence]:
             if time.monotonic() - start < _SPIN_SECONDS:
                 os.sched_yield()
             else:
-                self._expect_to_come(absent, words, time.monotonic() - start)
+                self._expect_alive(absent, words, time.monotonic() - start)
                 time.sleep(min((time.monotonic() - start) / 16, _SPIN_SECONDS))
         return words.tolist().count(own) == len(words)
 
-    def _expect_to_come(self, absent: Sequence[int], words: memoryview, waited: float) -> None:
+    def _expect_alive(self, absent: Sequence[int], words: memoryview, waited: float) -> None:
         # A rank may write its word and then end, so the word is read after the lock.
-        if gone := [at for at in absent if self._has_left(at) and words[at] >> FINGERPRINT_BITS != self._round]:
+        if gone := [at for at in absent if self._has_left(at) and words[at] >> FINGERPRINT_BITS != self._sequence]:
             raise RuntimeError(
                 f"ranks {format_ranks([self._ranks[at] for at in gone])} have ended, or given up waiting"
             )

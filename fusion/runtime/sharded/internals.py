@@ -1,4 +1,4 @@
-"""What `torch.distributed` has no public or no lasting name for."""
+"""The parts of `torch.distributed` that are private, or whose names differ between versions."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ def collective(name: str, before_2_13: str) -> Callable[..., Any]:
 
 
 def timeout(group: Any) -> datetime.timedelta:
-    """The one that the group was started with."""
+    """The timeout that the group was started with."""
     options = getattr(group._get_backend(group._device_types[0]), "options", None)
     found: datetime.timedelta = getattr(options, "_timeout", group.get_group_store().timeout)
     return found
@@ -43,7 +43,7 @@ def new_group(ranks: Sequence[int], name: str, backend: str) -> dist.ProcessGrou
 
 
 def ranks_of_group(group: Any) -> tuple[int, ...]:
-    """A traced graph has a group's name, or a stand-in for the group."""
+    """The ranks of a group as a traced graph has it: by its name, or as a stand-in object."""
     name = group if isinstance(group, str) else getattr(group, "real_obj", group).group_name
     c10d: Any = dist.distributed_c10d
     return tuple(dist.get_process_group_ranks(c10d._resolve_process_group(name)))

@@ -21,6 +21,8 @@ from fusion.runtime.sharded.timeline import Compute, Start, Timeline, Wait
 
 @dataclass(frozen=True)
 class Run:
+    """The step that runs one region."""
+
     executor: Executor
     arguments: tuple[Operand, ...]
     results: tuple[Tensor, ...]
@@ -30,7 +32,7 @@ Step: TypeAlias = Run | Start | Wait
 
 
 class RankProgram:
-    """`varying` has the symbols that have changed between calls. All other sizes are compiled in."""
+    """One rank's plan. `varying` has the symbols that have changed between calls, and other sizes are compiled in."""
 
     def __init__(
         self, partition: Partition, varying: Collection[Scalar], executor: Callable[[Graph], Executor]
@@ -83,7 +85,7 @@ def _touched(step: Step) -> Iterator[Operand]:
 
 
 def _varying_sizes(partition: Partition, varying: Collection[Scalar]) -> Callable[[int], bool]:
-    """Whether an extent of this size should be a symbol. Either is right, so a coincidence only costs a kernel."""
+    """A test of whether a local size should be a symbol. Either answer is correct, and a poor one costs a compile."""
     extents = partition.local_extents
     steady = [extent for extent in extents if not any(x in varying for x in symbols(extent))]
     if len(steady) == len(extents):

@@ -1,4 +1,4 @@
-"""Cuts the graph of one phase out of a rank's program.
+"""Cuts the graph of one region out of a rank's program.
 
 That program has constant extents. Those that vary from call to call become symbols here, one for each distinct size, so
 that a new batch size finds the kernels of the last.

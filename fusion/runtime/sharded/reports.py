@@ -1,4 +1,4 @@
-"""Joins the reports of a rank's stages, and lists the collectives between them."""
+"""Joins the reports of a rank's regions, and lists the collectives between them."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from fusion.runtime.sharded.timeline import Start
 def report_rank(
     program: RankProgram, arguments: Sequence[Any], device: torch.device, rank: int, heading: Report
 ) -> Report:
-    """`heading` names the back end, in case no stage does."""
+    """The report of one rank's whole program. `heading` gives the back end and the device if there is no region."""
     known: dict[Any, Any] = {**program.numbers, **dict(zip(program.inputs, arguments))}
 
     def example(x: Operand) -> Any:

@@ -15,14 +15,17 @@ from fusion.runtime.seeding import seeded
 
 
 def has_replicated_draws(partition: Partition) -> bool:
-    """Shards need not agree on a seed: each takes other positions of the same stream."""
+    """True if some random tensor is replicated. Shards need no common seed, as they draw at different positions."""
     strategies = partition.propagation.strategies
     drawn = (each.result for x, each in strategies.items() if isinstance(x, Random) and x.draw is not None)
     return any(not each.shards or len(each.shards) < each.mesh.ndim for each in drawn)
 
 
 def with_seed(run: Launcher, draws: int, device: torch.device, group: dist.ProcessGroup | None) -> Launcher:
-    """`group` carries CPU tensors, so that no GPU has to be waited for."""
+    """Wraps a launcher so that it draws from torch's generator, and with a `group`, takes the first rank's state.
+
+    The group must carry CPU tensors, so that the broadcast waits for no GPU.
+    """
 
     def run_with_one_seed(arguments: Sequence[Any]) -> list[torch.Tensor]:
         *given, seed, offset, device_offset, device_seed = arguments

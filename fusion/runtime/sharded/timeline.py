@@ -1,7 +1,8 @@
 """Orders a rank's program: which values are stored, when each is computed, and when each transfer is waited for.
 
-A stage has two *phases*. The early one needs nothing that the last stage sent, so it runs while that is under way. As
-in the segmenter, only roots are placed, and every other value is recomputed wherever it is used.
+Round `r` has two *phases*, `2r` and `2r + 1`, and the work of a phase is one region. The early phase needs nothing that
+the round before it sent, so it runs while that is in flight. As in the segmenter, only roots are placed, and every
+other value is recomputed wherever it is used.
 """
 
 from __future__ import annotations
@@ -28,6 +29,8 @@ from fusion.scheduler.partition.segmenter import find_roots
 
 @dataclass(frozen=True)
 class Compute:
+    """The work of one phase: the stored values that it reads, and those that it stores."""
+
     reads: tuple[Tensor, ...]
     results: tuple[Tensor, ...]
     writes: Mapping[Tensor, Tensor]
@@ -36,11 +39,15 @@ class Compute:
 
 @dataclass(frozen=True)
 class Start:
+    """Starts a transfer, without waiting for it."""
+
     transfer: Transfer
 
 
 @dataclass(frozen=True)
 class Wait:
+    """Waits for a transfer's result."""
+
     transfer: Transfer
 
 
@@ -48,11 +55,13 @@ Event: TypeAlias = Compute | Start | Wait
 
 
 class Timeline:
+    """The `events` of one rank's program, in order."""
+
     def __init__(self, partition: Partition) -> None:
         self._partition, self._last = partition, 2 * partition.last_round + 1
         self._writes: dict[Tensor, Tensor] = {}
         self.returned = list(self._outputs())
-        """None stands for an output of which this rank has no part."""
+        """The local outputs. None stands for an output whose mesh this rank is not in."""
         self._sent = {each.source: each for each in partition.transfers if each.source is not None}
         self._arrivals: dict[object, Transfer] = {
             each.result: each for each in partition.transfers if each.result is not None
@@ -72,7 +81,10 @@ class Timeline:
         self.events = list(self._events(roots))
 
     def _outputs(self) -> Iterator[Tensor | None]:
-        """As on one device, a result shares memory only with an input that it is a view of, and that is not written."""
+        """Yields the local outputs, and notes those that overwrite an input.
+
+        As on one device, a result shares memory only with an input that it is a view of, and that is not written.
+        """
         partition = self._partition
         targets = [None if each.target is None else partition.inputs[each.target] for each in partition.graph.outputs]
         free = set(partition.inputs).difference(targets)
@@ -90,7 +102,7 @@ class Timeline:
                 yield x
 
     def _latest_phases(self, roots: Sequence[Tensor]) -> dict[Tensor, int]:
-        """Work stays where the program has it, unless a transfer needs it sooner."""
+        """The phase of each root: the late phase of its round, unless a transfer needs it sooner."""
         rounds, written = self._partition.rounds, set(self._writes.values())
         phases = {x: 2 * rounds[x] + 1 if x in rounds and x not in written else self._last for x in roots}
         for transfer in self._partition.transfers:
@@ -103,7 +115,11 @@ class Timeline:
         return phases
 
     def _fill_early_phases(self, roots: Sequence[Tensor]) -> None:
-        """Going early can split a kernel in two. That pays for a library call, and for the end of a chain."""
+        """Moves roots that need no pending transfer into the early phase, where they overlap with communication.
+
+        That can split a kernel in two, so it is done only if they include a library call, a matmul, or a value that is
+        sent or returned.
+        """
         phases, written = self._phases, set(self._writes.values())
         independent: dict[int, set[Tensor]] = defaultdict(set)
 
@@ -156,5 +172,5 @@ class Timeline:
 
 
 def _phase(transfer: Transfer) -> int:
-    """The one after which it starts."""
+    """The phase after which the transfer starts."""
     return 2 * transfer.round + (not transfer.is_early)

@@ -21,6 +21,8 @@ _LAUNCHERS = (
 
 
 class Position(NamedTuple):
+    """This process's rank and the number of ranks, in the whole job and on this machine."""
+
     rank: int = 0
     size: int = 1
     local_rank: int = 0
@@ -28,7 +30,7 @@ class Position(NamedTuple):
 
 
 def position() -> Position:
-    """By the default process group if there is one, and otherwise by the launcher. This starts nothing."""
+    """The position, from the default process group if there is one, and else from the launcher. It starts nothing."""
     names = next((each for each in _LAUNCHERS if each[0] in os.environ and each[1] in os.environ), None)
     if dist.is_available() and dist.is_initialized():
         rank, size = dist.get_rank(), dist.get_world_size()
@@ -48,7 +50,7 @@ def _number(name: str, default: int) -> int:
 
 
 class World:
-    """What belongs to one default process group."""
+    """One default process group, and the smaller groups that were made from it."""
 
     def __init__(self) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
@@ -65,7 +67,7 @@ class World:
         return self._groups[key]
 
     def adopt(self, group: dist.ProcessGroup) -> None:
-        """Uses a group of the caller's, where it would otherwise make one just like it."""
+        """Registers a group of the caller's, so that `group` does not make another just like it."""
         self._groups.setdefault((tuple(dist.get_process_group_ranks(group)), dist.get_backend_config(group)), group)
 
 
@@ -73,7 +75,7 @@ _worlds: weakref.WeakKeyDictionary[dist.ProcessGroup, World] = weakref.WeakKeyDi
 
 
 def world() -> World:
-    """Starts the default process group if there is none."""
+    """The current `World`. This starts the default process group if there is none."""
     if not dist.is_available():
         raise RuntimeError("this build of torch has no torch.distributed, which sharded tensors need")
     if not dist.is_initialized():
@@ -88,12 +90,13 @@ def default_group() -> dist.ProcessGroup:
 
 
 def backend_for(device: str, group: dist.ProcessGroup) -> str | None:
+    """The name of the group's back end for this type of device, such as "nccl", or None if it has none."""
     config = dist.get_backend_config(group)
     return next((each.partition(":")[2] for each in config.split(",") if each.startswith(f"{device}:")), None)
 
 
 def digest(value: object) -> str:
-    """Of its `repr`."""
+    """A short hash of the value's `repr`, which is the same in every process."""
     return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
 
 
