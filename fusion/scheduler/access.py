@@ -1,4 +1,4 @@
-"""How formulas walk through memory, which is what the heuristics ask about."""
+"""Analyses how formulas access memory, for the schedulers' heuristics: contiguity, vector widths and alignment."""
 
 from __future__ import annotations
 
@@ -22,6 +22,8 @@ NOMINAL_BATCH = 4096
 
 @dataclass(frozen=True)
 class Access:
+    """One load or store, whose offset is an expression of the domain's indices."""
+
     buffer: Buffer
     offset: Scalar
     writes: bool
@@ -30,15 +32,18 @@ class Access:
     def itemsize(self) -> int:
         return self.buffer.dtype.itemsize
 
-    def step(self, axis: Axis) -> Scalar:
-        """How far the address moves from the axis's first index to its second."""
+    def stride(self, axis: Axis) -> Scalar:
+        """The distance in elements between the addresses at indices 0 and 1 of `axis`."""
         return substitute(self.offset, {axis.index: ONE}) - substitute(self.offset, {axis.index: ZERO})
 
     def is_contiguous_along(self, axis: Axis) -> bool:
-        return axis.extent is not ONE and self.step(axis) is ONE
+        return axis.extent is not ONE and self.stride(axis) is ONE
 
     def vector_start(self, axis: Axis, width: int) -> Scalar | None:
-        """The address of each `width` indices of the axis, if they are adjacent in memory."""
+        """The address of a vector of `width` elements along `axis`, or None if they cannot be moved as one vector.
+
+        It counts elements from a 16-byte boundary, so the vectors are aligned if it is a multiple of `width`.
+        """
         if self.buffer.accumulates:
             return None
         lane = variable("lane", width)
@@ -50,35 +55,37 @@ class Access:
 
 @functools.lru_cache(maxsize=1024)
 def major_accesses(formulas: Formulas) -> tuple[Access, ...]:
-    """The accesses that touch a new element at each point of the domain: all that matters for bandwidth."""
+    """The accesses that touch a new element at each point of the domain. Only they matter for bandwidth."""
     accesses = [Access(store.buffer, store.offset, writes=True) for store in formulas.stores]
     accesses += [Access(each.attr, each.args[0], writes=False) for each in formulas.loads]
     everywhere = formulas.rows.index.variables | formulas.columns.index.variables
-    major = [access for access in accesses if access.offset.variables == everywhere and not _repeats(access, formulas)]
+    major = [
+        access for access in accesses if access.offset.variables == everywhere and not _is_broadcast(access, formulas)
+    ]
     return tuple(major or accesses)
 
 
-def _repeats(access: Access, formulas: Formulas) -> bool:
-    """Whether the access comes back to the same few elements, as that of a broadcast operand does."""
+def _is_broadcast(access: Access, formulas: Formulas) -> bool:
+    """True if the access keeps returning to the same few elements, as that of a broadcast operand does."""
     span = bounds(access.buffer.size)[1]
     return 2 * span <= bounds(formulas.rows.extent * formulas.columns.extent)[0] or any(
-        axis.extent is not ONE and access.step(axis) is ZERO for axis in (formulas.rows, formulas.columns)
+        axis.extent is not ONE and access.stride(axis) is ZERO for axis in (formulas.rows, formulas.columns)
     )
 
 
 def bytes_along(formulas: Formulas, axis: Axis) -> int:
-    """The bytes that each point moves in accesses that are contiguous along `axis`."""
+    """The bytes that each point of the domain moves in accesses that are contiguous along `axis`."""
     return sum(access.itemsize for access in major_accesses(formulas) if access.is_contiguous_along(axis))
 
 
 def loaded_bytes(formulas: Formulas) -> int:
-    """The bytes that each point loads."""
+    """The bytes that each point of the domain loads, and at least 1."""
     return max(sum(access.itemsize for access in major_accesses(formulas) if not access.writes), 1)
 
 
 @functools.lru_cache(maxsize=1024)
 def vector_width(formulas: Formulas, axis: Axis) -> int:
-    """The most elements along `axis` that a thread should move at once."""
+    """The widest useful vector along `axis`, in elements. It fills 16 bytes of the widest type that is accessed."""
     if any(store.buffer.accumulates for store in formulas.stores):
         return 1  # Atomic adds go one element at a time, and coalesce only if adjacent threads make adjacent ones.
     along = [access for access in major_accesses(formulas) if access.is_contiguous_along(axis)]
@@ -92,9 +99,10 @@ def vector_width(formulas: Formulas, axis: Axis) -> int:
 
 @functools.lru_cache(maxsize=1024)
 def alignment_shift(formulas: Formulas, axis: Axis, width: int) -> Scalar:
-    """How early to start along `axis` so that vectors follow the address, not the index.
+    """How many elements before index 0 of `axis` the first vector must start, for all vectors to be aligned.
 
-    Stores come first, as a load has a way round misalignment and a store has none.
+    If tensors are misaligned differently, a store decides: a misaligned load can be pieced together from aligned ones,
+    but a store cannot.
     """
     if formulas.blockwise or (formulas.batch_invariant and (formulas.row_reductions or formulas.scans)):
         return ZERO
@@ -107,32 +115,32 @@ def alignment_shift(formulas: Formulas, axis: Axis, width: int) -> Scalar:
 
 
 def aligned_width(formulas: Formulas, axis: Axis, width: int) -> int:
-    """The widest vector, up to `width`, that needs no shift."""
+    """The widest vector, up to `width`, that is aligned without an `alignment_shift`."""
     return width if alignment_shift(formulas, axis, width) is ZERO else aligned_width(formulas, axis, width // 2)
 
 
 def repeats_every(x: Scalar, axis: Axis, period: int) -> bool:
     """Whether `x` is the same at indices of `axis` that are a multiple of `period` apart."""
-    turn = variable("turn", symbol("turns", low=2))
-    moved = substitute(x, {axis.index: turn * period + variable("phase", period)}) if axis.extent is not ONE else x
-    return turn not in moved.variables
+    repeat = variable("repeat", symbol("repeats", low=2))
+    moved = substitute(x, {axis.index: repeat * period + variable("phase", period)}) if axis.extent is not ONE else x
+    return repeat not in moved.variables
 
 
 def size_class(axis: Axis, sizes: Evaluator) -> int:
-    """The extent, or if it is an argument, the next of 2, 3, 4, 6, 8, 12 and so on: a bound that many sizes share."""
+    """The extent of `axis`. A run-time extent is rounded up to 2, 3, 4, 6, 8, 12, ..., so that sizes share kernels."""
     size: int = sizes(axis.extent)
     power = next_power_of_two(size)
     return size if axis.extent.is_constant else power * 3 // 4 if size <= power * 3 // 4 else power
 
 
 def row_count(formulas: Formulas, sizes: Evaluator) -> int:
-    """The number of rows, rounded up so that many counts share a kernel. For batch invariance, they all do."""
+    """The number of rows to tune for: the next power of two, or `NOMINAL_BATCH` if it must not affect results."""
     varies = formulas.batch_invariant and not formulas.rows.extent.is_constant
     return NOMINAL_BATCH if varies else next_power_of_two(sizes(formulas.rows.extent))
 
 
 def shortfall(have: float, want: float) -> float:
-    """How many times `have` must double to be enough."""
+    """How many times `have` must double to reach `want`. It is 0 if `have` is enough."""
     return max(math.log2(want / have), 0)
 
 

@@ -1,7 +1,8 @@
-"""Finds one iteration domain for a segment, and the index at which each point of it touches each value.
+"""Finds one iteration domain for a segment, and the index of each tensor at each point of that domain.
 
-The domain has two axes. `columns` runs over what a reference reduction or scan runs along, and `rows` over the rest;
-without either, `rows` runs over an output and `columns` is trivial. Dims are flattened in memory order.
+The domain has two axes, and comes from a reference tensor. If the segment reduces or scans, `columns` runs along the
+reference's reduced or scanned dims, and `rows` along the rest. Otherwise `rows` runs over an output, and `columns` has
+the extent 1. Each axis flattens its dims in memory order.
 """
 
 from __future__ import annotations
@@ -21,44 +22,47 @@ from fusion.scheduler.schedule.nest import Axis
 from fusion.scheduler.segment import Segment
 
 BlockShape: TypeAlias = tuple[int, int]
-"""How many rows and columns a block has."""
+"""The rows and the columns in one block of a blockwise reduction."""
 
 
 @dataclass(frozen=True)
 class Domain:
+    """The iteration domain of a segment."""
+
     rows: Axis
     columns: Axis
     row_dims: tuple[Scalar, ...]
     """The extents that `rows` flattens, outermost first."""
     index: dict[Tensor, Index]
-    """For each value that maps one to one onto the domain, onto one of its axes, or onto blocks of it, where."""
+    """The index of each tensor that maps one to one onto the domain, onto one of its axes, or onto its blocks."""
     blocks: dict[Tensor, BlockShape] = field(default_factory=dict)
-    """The values that have one element for each block of the domain."""
+    """The block shape of each tensor that has one element for each block of the domain."""
 
     def axes_of(self, x: Tensor) -> frozenset[Scalar]:
-        """The indices that a value's place in the domain depends on."""
+        """The index variables, of `rows` and of `columns`, that the index of `x` depends on."""
         return frozenset().union(*(position.variables for position in self.index[x]))
 
 
 def find_domain(segment: Segment, layouts: Layouts) -> Domain:
+    """Picks the reference (a scan, else a reduction's operand, else an output), and builds the domain from it."""
     scan = next((each for each in segment.computed if isinstance(each, Scan)), None)
     if scan is not None:
-        return _around(segment, layouts, scan, (scan.dim,), layouts.order(scan))
+        return _domain_of(segment, layouts, scan, (scan.dim,), layouts.order(scan))
     reductions = [each for each in segment.computed if isinstance(each, Reduce)]
     if not reductions:
         first = next(iter(segment.writes))
         if isinstance(first, Scatter):  # It loops over its index.
             looped = {first.tensors[1]: layouts[first.tensors[1]]}
-            return _around(Segment(looped, looped), layouts, first.tensors[1], (), layouts.update_order(first))
-        # Of a result and its transposed copy, the copy leads: it is the loads that a transpose can turn.
+            return _domain_of(Segment(looped, looped), layouts, first.tensors[1], (), layouts.update_order(first))
+        # Of a result and its transposed copy, the copy is the reference: the transpose scheduler stages only loads.
         written = next((x for x in segment.writes if x.numel is first.numel and _reorders(x, layouts)), first)
-        return _around(segment, layouts, written, (), layouts.order(segment.in_place.get(written, written)))
+        return _domain_of(segment, layouts, written, (), layouts.order(segment.in_place.get(written, written)))
     chosen = next((each for each in reductions if _reduces_innermost(each, layouts)), reductions[0])
-    return _around(segment, layouts, chosen.source, chosen.dims, layouts.order(chosen.source))
+    return _domain_of(segment, layouts, chosen.source, chosen.dims, layouts.order(chosen.source))
 
 
-def find_plane(segment: Segment, layouts: Layouts) -> Domain | None:
-    """The matrix that the segment's reductions cut into blocks, if they all reduce constant extents."""
+def find_blockwise_domain(segment: Segment, layouts: Layouts) -> Domain | None:
+    """The matrix that the segment's reductions cut into blocks, or None unless all reduce constant extents."""
     reductions = [each for each in segment.computed if isinstance(each, Reduce)]
     if not reductions or not all(x.source.shape[dim].is_constant for x in reductions for dim in x.dims):
         return None
@@ -66,25 +70,28 @@ def find_plane(segment: Segment, layouts: Layouts) -> Domain | None:
     columns = order[-2:] if _reduces_innermost(first, layouts) else order[-1:]
     if len(order) <= 2 or all(first.source.shape[dim] is ONE for dim in columns):
         return None
-    return _around(segment, layouts, first.source, columns, order, tiled=True)
+    return _domain_of(segment, layouts, first.source, columns, order, blockwise=True)
 
 
-def _around(
+def _domain_of(
     segment: Segment,
     layouts: Layouts,
     reference: Tensor,
     columns: Sequence[int],
     order: Sequence[int],
     *,
-    tiled: bool = False,
+    blockwise: bool = False,
 ) -> Domain:
+    """The domain whose columns are the dims `columns` of `reference`. `order` lists its dims, outermost first."""
     row_dims, column_dims = ([dim for dim in order if (dim in columns) is wanted] for wanted in (False, True))
     row_extents = tuple(reference.shape[dim] for dim in row_dims if reference.shape[dim] is not ONE)
     row = Axis("row", product(row_extents))
     column = Axis("column", product(reference.shape[dim] for dim in column_dims))
     domain = Domain(row, column, row_extents, {})
-    index = _spread(row, reference, row_dims, _spread(column, reference, column_dims, (ZERO,) * reference.rank))
-    _Propagation(segment, layouts, domain, tiled).run(reference, index)
+    index = _unflatten_over(
+        row, reference, row_dims, _unflatten_over(column, reference, column_dims, (ZERO,) * reference.rank)
+    )
+    _Propagation(segment, layouts, domain, blockwise).run(reference, index)
     return domain
 
 
@@ -96,24 +103,24 @@ def _reduces_innermost(x: Reduce, layouts: Layouts) -> bool:
     return any(dim in x.dims for dim in [dim for dim in layouts.order(x.source) if x.source.shape[dim] is not ONE][-1:])
 
 
-def _spread(axis: Axis, x: Tensor, dims: Sequence[int], index: Index) -> Index:
-    """`index`, with `axis` unflattened over these dims of `x`."""
+def _unflatten_over(axis: Axis, x: Tensor, dims: Sequence[int], index: Index) -> Index:
+    """`index`, with its entries for `dims` replaced by the index of `axis`, unflattened over those dims of `x`."""
     parts = dict(zip(dims, unflatten(axis.index, [x.shape[dim] for dim in dims]), strict=True))
     return tuple(parts.get(dim, position) for dim, position in enumerate(index))
 
 
 class _Propagation:
-    """Carries the reference's index across the edges of a segment, in both directions.
+    """Propagates the reference's index along the edges of a segment, to producers and to consumers.
 
-    An edge that neither adds nor drops elements carries it exactly. One that adds elements needs a guess at how the new
-    dims map to the free axis, and is taken last. Any guess is one to one; a poor one only means that a reduction is
-    read away from its own point, which the caller notices.
+    An op that neither adds nor drops elements gives an exact index. One that adds elements needs a guess at how its new
+    dims map to the unused axis, so guesses are followed last. Every guess is one to one. A poor guess only means that a
+    reduction's result is read at another point than its own, and `formulate` then refuses the segment.
     """
 
-    def __init__(self, segment: Segment, layouts: Layouts, domain: Domain, tiled: bool) -> None:
+    def __init__(self, segment: Segment, layouts: Layouts, domain: Domain, blockwise: bool) -> None:
         self.segment, self.layouts, self.domain = segment, layouts, domain
-        self.tiled = tiled
-        """Whether a reduction over a whole axis is one over blocks, of which that axis has just one."""
+        self.blockwise = blockwise
+        """True if a reduction over a whole axis counts as blockwise, with one block along that axis."""
         self.users: dict[Tensor, list[Tensor]] = {each: [] for each in segment.nodes}
         for each in segment.computed:
             for operand in each.tensors:
@@ -137,7 +144,7 @@ class _Propagation:
         return same_count(x.numel, product(axis.extent for axis in axes))
 
     def _claim_blocks(self, x: Tensor, index: Index) -> bool:
-        """Whether `x` has one element for each block of a shape that a reduction has made."""
+        """If `x` has one element for each block of some reduction, records the block shape and returns True."""
         rows, columns = self.domain.rows, self.domain.columns
         shapes = list(self.domain.blocks.values())
         if isinstance(x, Reduce) and x not in self.segment.reads and x.source in self.domain.index:
@@ -145,18 +152,23 @@ class _Propagation:
             moduli = {
                 each.args[0]: each.args[1].value for each in reduced if each.op == "%" and each.args[1].is_constant
             }
-            if self.tiled:
+            if self.blockwise:
                 moduli |= {each: each.args[0].value for each in reduced if each.op == "variable"}
             shapes = [(moduli.get(rows.index, 1), moduli.get(columns.index, 1))]
-        for height, width in dict.fromkeys(shapes):
-            one_each = same_count(x.numel * (height * width), rows.extent * columns.extent)
-            if one_each and self._is_even_within(index, height, width):
-                self.domain.blocks[x] = height, width
+        for block_rows, block_columns in dict.fromkeys(shapes):
+            one_each = same_count(x.numel * (block_rows * block_columns), rows.extent * columns.extent)
+            if one_each and self._is_constant_in_blocks(index, block_rows, block_columns):
+                self.domain.blocks[x] = block_rows, block_columns
                 return True
         return False
 
-    def _is_even_within(self, index: Index, height: int, width: int) -> bool:
-        sides = [(axis, side) for axis, side in ((self.domain.rows, height), (self.domain.columns, width)) if side > 1]
+    def _is_constant_in_blocks(self, index: Index, block_rows: int, block_columns: int) -> bool:
+        """True if `index` is the same at all points of each block of this shape."""
+        sides = [
+            (axis, side)
+            for axis, side in ((self.domain.rows, block_rows), (self.domain.columns, block_columns))
+            if side > 1
+        ]
         inside = {axis: variable(f"{axis.name}.inside", side) for axis, side in sides}
         split = Rewriter(
             {axis.index: variable(axis.name, axis.extent // side) * side + inside[axis] for axis, side in sides}
@@ -182,29 +194,29 @@ class _Propagation:
 
     def _guessed_neighbours(self, x: Tensor, index: Index) -> Iterator[tuple[Tensor, Index]]:
         if isinstance(x, Reduce) and x not in self.segment.reads:
-            kept = [dim for dim in range(x.source.rank) if dim not in x.dims]
-            yield from self._grown(x, x.source, dict(zip(kept, index, strict=True)))
+            remaining = [dim for dim in range(x.source.rank) if dim not in x.dims]
+            yield from self._guess_index(x, x.source, dict(zip(remaining, index, strict=True)))
         for user in self.users[x]:
             if isinstance(user, Broadcast):
                 places = zip(user.dims, index, x.shape, strict=True)
-                yield from self._grown(
+                yield from self._guess_index(
                     x, user, {dim: position for dim, position, extent in places if extent is not ONE}
                 )
 
-    def _grown(self, small: Tensor, large: Tensor, given: dict[int, Scalar]) -> Iterator[tuple[Tensor, Index]]:
-        """`large`, with the axis that `small` does not use spread over the dims that are not `given`."""
+    def _guess_index(self, small: Tensor, large: Tensor, given: dict[int, Scalar]) -> Iterator[tuple[Tensor, Index]]:
+        """Guesses the index of `large`: the axis that `small` does not use runs over the dims not `given`."""
         new = [dim for dim in self.layouts.order(large) if dim not in given]
         added = product(large.shape[dim] for dim in new)
         for axis in (self.domain.columns, self.domain.rows):
             if axis.index not in self.domain.axes_of(small) and same_count(axis.extent, added):
-                yield large, _spread(axis, large, new, tuple(given.get(dim, ZERO) for dim in range(large.rank)))
+                yield large, _unflatten_over(axis, large, new, tuple(given.get(dim, ZERO) for dim in range(large.rank)))
 
     def _unreached(self) -> Iterator[tuple[Tensor, Index]]:
-        """Places the outputs and reductions that no edge leads to, in their own memory order."""
+        """Indices for the outputs and reductions that no edge leads to, each in its own memory order."""
         rows, columns = self.domain.rows, self.domain.columns
         for x in self.segment.computed:
             if isinstance(x, Reduce) and same_count(x.numel, rows.extent):
-                yield x, _spread(rows, x, self.layouts.order(x), (ZERO,) * x.rank)
+                yield x, _unflatten_over(rows, x, self.layouts.order(x), (ZERO,) * x.rank)
         for x in self.segment.writes:
             for position, extent in (
                 (rows.index, rows.extent),

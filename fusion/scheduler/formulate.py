@@ -1,8 +1,9 @@
-"""Writes a segment as formulas, or says why it has no single domain to write them over."""
+"""Writes a segment as formulas, or says why its values do not fit one iteration domain."""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 from collections import defaultdict
 from dataclasses import replace
@@ -16,7 +17,7 @@ from fusion.ir.printer import format_type, op_name
 from fusion.ir.scalar import TRUE, Scalar
 from fusion.ir.tensor import Matmul, Reduce, Scan, Scatter, Tensor
 from fusion.scheduler.access import major_accesses
-from fusion.scheduler.domain import BlockShape, Domain, find_domain, find_plane
+from fusion.scheduler.domain import BlockShape, Domain, find_blockwise_domain, find_domain
 from fusion.scheduler.formulas import Blockwise, Formulas, Interface, Unfit
 from fusion.scheduler.gemm.formulate import formulate_matmul
 from fusion.scheduler.gpu.block_quantize import transposed_stores
@@ -29,66 +30,69 @@ from fusion.scheduler.schedule.row_passes import RowPasses
 from fusion.scheduler.segment import Rejection, Segment
 
 BLOCK_SIDES = (1, 16, 32, 64, 128)
+"""The numbers of rows and of columns that a block of a blockwise reduction may have."""
 RECOMPUTATION = 8
-"""At how many different indices, on average, a segment may compute its values."""
+"""The most indices, on average, at which a segment may compute each of its values."""
 
 
 def formulate(segment: Segment, layouts: Layouts, *, thrifty: bool = False) -> tuple[Formulas, Interface] | Rejection:
-    """If `thrifty`, it refuses to recompute much: the caller has smaller segments to fall back on."""
+    """The formulas of a segment and what their names stand for, or the reason why there are none.
+
+    With `thrifty`, it also refuses what would be slow: much recomputation, or a strided store. That is for a caller who
+    has smaller segments to fall back on.
+    """
     budget = RECOMPUTATION * len(segment.nodes) + 256 if thrifty else math.inf
-    multiplies = any(isinstance(x, Matmul) for x in segment.computed)
+    has_matmul = any(isinstance(x, Matmul) for x in segment.computed)
     if (
         len(segment.writes) > 1
-        and not multiplies
-        and (plane := find_plane(segment, layouts)) is not None
-        and plane.blocks
+        and not has_matmul
+        and (domain := find_blockwise_domain(segment, layouts)) is not None
+        and domain.blocks
     ):
         with contextlib.suppress(Unfit, TooLarge):
-            found = _Writer(segment, plane, budget).write()
-            if _needs_tiles(found[0]):
+            found = _Writer(segment, domain, budget).write()
+            if _needs_blockwise_domain(found[0]):
                 return found
     try:
-        if multiplies:
+        if has_matmul:
             return formulate_matmul(segment, budget)
         found = _Writer(segment, find_domain(segment, layouts), budget).write()
     except Unfit as unfit:
         return Rejection(str(unfit))
     except TooLarge:
         return Rejection("its values would be recomputed at too many different indices")
-    if thrifty and _stores_crosswise(found[0]):
+    if thrifty and _has_strided_store(found[0]):
         return Rejection("a transposed result would be stored one element at a time")
     return found
 
 
-def _stores_crosswise(formulas: Formulas) -> bool:
-    """Whether a result that needs no reduction is contiguous along another axis than the reduced data is."""
+def _has_strided_store(formulas: Formulas) -> bool:
+    """True if a kernel that reduces also stores an elementwise result along another axis than it loads along."""
     if not formulas.row_reductions or formulas.blockwise:
         return False
     accesses = major_accesses(formulas)
-    axes = [
-        axis
-        for axis in (formulas.rows, formulas.columns)
-        if any(not x.writes and x.is_contiguous_along(axis) for x in accesses)
-    ]
+    loads = [x for x in accesses if not x.writes]
+    axes = [axis for axis in (formulas.rows, formulas.columns) if any(x.is_contiguous_along(axis) for x in loads)]
     early = {store.buffer for store in RowPasses(formulas).early_stores}
-    return bool(axes) and any(
-        x.writes and x.buffer in early and not any(map(x.is_contiguous_along, axes)) for x in accesses
-    )
+    stores = (x for x in accesses if x.writes and x.buffer in early)
+    return bool(axes) and not all(any(map(store.is_contiguous_along, axes)) for store in stores)
 
 
-def _needs_tiles(plane: Formulas) -> bool:
-    """Whether it is not enough to take each block for a row: blocks differ in shape, or a result is transposed."""
-    transposes = bool(transposed_stores(plane))
-    return not (plane.row_reductions or plane.column_reductions) and (len(plane.blockwise) > 1 or transposes)
+def _needs_blockwise_domain(formulas: Formulas) -> bool:
+    """True if each block cannot simply be a row: the blocks differ in shape, or a result is transposed."""
+    transposes = bool(transposed_stores(formulas))
+    return not (formulas.row_reductions or formulas.column_reductions) and (len(formulas.blockwise) > 1 or transposes)
 
 
 class _Writer:
+    """Writes the formulas of one segment over a given domain. It raises `Unfit` if a value has no place there."""
+
     def __init__(self, segment: Segment, domain: Domain, budget: float) -> None:
         self.segment, self.domain = segment, domain
         self.interface = Interface()
         self.inliner = Inliner(self._leaf, self.interface.argument, budget)
         reductions = (each for each in segment.computed if isinstance(each, Reduce))
-        self.totals = {x: Buffer(f"{x.op}{number}", x.dtype) for number, x in enumerate(reductions)}
+        self.reductions = {x: Buffer(f"{x.op}{number}", x.dtype) for number, x in enumerate(reductions)}
         scans = (each for each in segment.computed if isinstance(each, Scan))
         self.scans = {x: Buffer(f"cum{x.op}{number}", x.dtype) for number, x in enumerate(scans)}
         self.rows, self.columns = domain.rows.index.variables, domain.columns.index.variables
@@ -105,41 +109,39 @@ class _Writer:
         formulas = replace(formulas.map(size), rows=rows, columns=columns, row_dims=tuple(map(size, formulas.row_dims)))
         return formulas, self.interface
 
-    def _extent_of(self, x: Tensor) -> BlockShape | frozenset[Scalar]:
-        """What a value has one element for: each block of some shape, or each value of some indices."""
+    def _granularity(self, x: Tensor) -> BlockShape | frozenset[Scalar]:
+        """What `x` has one element for: each block of some shape, or each value of a set of index variables."""
         return self.domain.blocks.get(x) or self.domain.axes_of(x)
 
     def _formulas(self) -> Formulas:
         scans = tuple(map(self._scan, self.scans))
         if set(self.scans.values()).intersection(buffers_in(expressions(scans))):
             raise Unfit("a scan needs the results of another")
-        totals: defaultdict[object, list[Accumulate]] = defaultdict(list)
-        for reduction in self.totals:
-            total = self._total(reduction)
-            totals[self._extent_of(reduction)].append(total)
-        row_reductions, column_reductions = (tuple(totals.pop(axis, ())) for axis in (self.rows, self.columns))
-        crosswise = {total.buffers[0] for total in column_reductions}
-        by_block = {total.buffers[0] for each in totals.values() for total in each}
-        reduced = expressions(
-            [*row_reductions, *column_reductions, *(total for each in totals.values() for total in each)]
-        )
-        if (crosswise | by_block).intersection(buffers_in(reduced)):
+        by_granularity: defaultdict[object, list[Accumulate]] = defaultdict(list)
+        for reduction in self.reductions:
+            accumulate = self._reduction(reduction)
+            by_granularity[self._granularity(reduction)].append(accumulate)
+        row_reductions, column_reductions = (tuple(by_granularity.pop(axis, ())) for axis in (self.rows, self.columns))
+        block_reductions = list(itertools.chain(*by_granularity.values()))
+        column_results = {each.buffers[0] for each in column_reductions}
+        block_results = {each.buffers[0] for each in block_reductions}
+        reduced = expressions([*row_reductions, *column_reductions, *block_reductions])
+        if (column_results | block_results).intersection(buffers_in(reduced)):
             raise Unfit("a reduction needs the result of one over other elements")
 
         stores: defaultdict[object, list[Store]] = defaultdict(list)
         for x, layout in self.segment.writes.items():
             store = self._store(x, layout)
-            reads_crosswise = crosswise.intersection(buffers_in([store.value]))
-            if self._extent_of(x) not in (
-                [self.columns] if reads_crosswise else [self.rows | self.columns, self.rows, *totals]
-            ):
+            reads_column_result = column_results.intersection(buffers_in([store.value]))
+            allowed = [self.columns] if reads_column_result else [self.rows | self.columns, self.rows, *by_granularity]
+            if self._granularity(x) not in allowed:
                 raise Unfit(f"the result {format_type(x)} is not computed once in the loops of the others")
             stores[self.domain.blocks.get(x)].append(store)
-        shapes = dict.fromkeys(self.domain.blocks[x] for x in self.totals if x in self.domain.blocks)
-        blocks = tuple(Blockwise(*shape, tuple(totals[shape]), tuple(stores[shape])) for shape in shapes)
+        shapes = dict.fromkeys(self.domain.blocks[x] for x in self.reductions if x in self.domain.blocks)
+        blocks = tuple(Blockwise(*shape, tuple(by_granularity[shape]), tuple(stores[shape])) for shape in shapes)
         if any(side not in BLOCK_SIDES for shape in shapes for side in shape):
             raise Unfit(f"it reduces blocks whose sides are not among {BLOCK_SIDES}")
-        row_dims = () if self.totals or scans else self.domain.row_dims
+        row_dims = () if self.reductions or scans else self.domain.row_dims
         formulas = Formulas(
             self.domain.rows,
             self.domain.columns,
@@ -154,28 +156,27 @@ class _Writer:
             raise Unfit("threads that hold whole rows would store a transposed result one element at a time")
         return formulas
 
-    def _total(self, x: Reduce) -> Accumulate:
+    def _reduction(self, x: Reduce) -> Accumulate:
         domain = self.domain
         if (
             x not in domain.index
             or x.source not in domain.index
-            or self._extent_of(x.source) != self.rows | self.columns
+            or self._granularity(x.source) != self.rows | self.columns
         ):
             raise Unfit(f"the {x.op} of {format_type(x.source)} over dims {list(x.dims)} needs loops of its own")
-        kept = [position for dim, position in enumerate(domain.index[x.source]) if dim not in x.dims]
-        in_line = flatten(kept, x.shape) is flatten(domain.index[x], x.shape)
-        if not in_line or not (x in domain.blocks or domain.axes_of(x) in (self.rows, self.columns)):
+        remaining = [position for dim, position in enumerate(domain.index[x.source]) if dim not in x.dims]
+        is_own_index = flatten(remaining, x.shape) is flatten(domain.index[x], x.shape)
+        if not is_own_index or not (x in domain.blocks or domain.axes_of(x) in (self.rows, self.columns)):
             raise Unfit(f"the {x.op} over dims {list(x.dims)} reduces neither the rows nor the columns")
-        return Accumulate(
-            (self.totals[x],), (self.inliner.element(x.source, domain.index[x.source]),), Combiner((x.op,))
-        )
+        term = self.inliner.element(x.source, domain.index[x.source])
+        return Accumulate((self.reductions[x],), (term,), Combiner((x.op,)))
 
     def _scan(self, x: Scan) -> Accumulate:
-        if self.totals:
+        if self.reductions:
             raise Unfit("a scan and a reduction do not share a kernel")
         index = self.domain.index.get(x, ())
         along = [(dim, position) for dim, position in enumerate(index) if position.variables & self.columns]
-        if along != [(x.dim, self.domain.columns.index)] or self._extent_of(x) != self.rows | self.columns:
+        if along != [(x.dim, self.domain.columns.index)] or self._granularity(x) != self.rows | self.columns:
             raise Unfit(f"the cum{x.op} of {format_type(x.source)} along dim {x.dim} needs loops of its own")
         return Accumulate((self.scans[x],), (self.inliner.element(x.source, index),), Combiner((x.op,)))
 
@@ -195,6 +196,7 @@ class _Writer:
         return Store(buffer, offset, self.inliner.element(updates, index))
 
     def _leaf(self, x: Tensor, index: Index, guard: Scalar) -> Scalar | None:
+        """The elements that are not inlined: loads of the segment's inputs, and results of reductions and scans."""
         if (layout := self.segment.reads.get(x)) is not None:
             return load(self.interface.buffer("in", x, layout), dot(index, layout.strides), guard)
         if not isinstance(x, Reduce | Scan):
@@ -202,7 +204,7 @@ class _Writer:
         if x not in self.domain.index or flatten(index, x.shape) is not flatten(self.domain.index[x], x.shape):
             place = "row is needed in another" if isinstance(x, Reduce) else "element is needed at another"
             raise Unfit(f"the {op_name(x)} of one {place}")
-        return read(self.totals[x] if isinstance(x, Reduce) else self.scans[x])
+        return read(self.reductions[x] if isinstance(x, Reduce) else self.scans[x])
 
     def _check_in_place(self, formulas: Formulas) -> None:
         """A thread may overwrite an element only if no other thread reads it."""

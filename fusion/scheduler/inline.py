@@ -1,4 +1,4 @@
-"""Writes out an element of a tensor as a scalar expression. This is where movement becomes index arithmetic."""
+"""Inlines an element of a tensor into one scalar expression. This is where data movement becomes index arithmetic."""
 
 from __future__ import annotations
 
@@ -36,10 +36,12 @@ from fusion.scheduler.schedule.intrinsics import (
 )
 
 Element: TypeAlias = tuple[Tensor, Index, Scalar]
-"""A tensor, an index into it, and the test under which that index is in range."""
-Steps: TypeAlias = Generator[Element, Scalar, Scalar]
+"""A tensor, an index into it, and the predicate under which that index is in range."""
+Expansion: TypeAlias = Generator[Element, Scalar, Scalar]
+"""A generator that yields each element that it needs, is sent its value, and returns its own."""
 
 MAX_GROUP_BITS = 31
+"""The number of probes in a binary search among groups whose count is known only at run time."""
 
 
 class TooLarge(Exception):
@@ -47,7 +49,12 @@ class TooLarge(Exception):
 
 
 class Inliner:
-    """`leaf` gives the elements not to write out, and None for the rest. `scalar` maps run-time scalars."""
+    """Expands elements of tensors through their producers, and remembers each expansion.
+
+    `leaf(x, index, guard)` gives the expression of an element that must not be expanded, such as a load, and None for
+    any other. `scalar` maps a run-time scalar to the kernel's name for it. Beyond `budget` distinct elements, it raises
+    `TooLarge`.
+    """
 
     def __init__(
         self, leaf: Callable[[Tensor, Index, Scalar], Scalar | None], scalar: Callable[[Scalar], Scalar], budget: float
@@ -58,20 +65,20 @@ class Inliner:
         self._done: dict[Element, Scalar] = {}
 
     def element(self, x: Tensor, index: Index) -> Scalar:
-        return self._finish((x, index, TRUE), self._steps(x, index, TRUE))
+        return self._run((x, index, TRUE), self._expansion_of(x, index, TRUE))
 
     def definition(self, x: Tensor, index: Index, guard: Scalar) -> Scalar:
         """The element in terms of its operands, even if `leaf` knows it."""
-        return self._finish(None, self._expand(x, index, guard))
+        return self._run(None, self._expand(x, index, guard))
 
-    def _finish(self, root: Element | None, steps: Steps) -> Scalar:
+    def _run(self, root: Element | None, expansion: Expansion) -> Scalar:
         # A stack of generators stands in for recursion, as a chain of ops can be deeper than Python's stack.
-        stack = [(root, steps)]
+        stack = [(root, expansion)]
         result: Scalar | None = None
         while stack:
-            element, steps = stack[-1]
+            element, expansion = stack[-1]
             try:
-                needed = next(steps) if result is None else steps.send(result)
+                needed = next(expansion) if result is None else expansion.send(result)
             except StopIteration as finished:
                 result = finished.value
                 if stack.pop() and element is not None:
@@ -80,16 +87,16 @@ class Inliner:
             if len(self._done) > self._budget:
                 raise TooLarge
             if (result := self._done.get(needed)) is None:
-                stack.append((needed, self._steps(*needed)))
+                stack.append((needed, self._expansion_of(*needed)))
         assert result is not None
         return result
 
-    def _steps(self, x: Tensor, index: Index, guard: Scalar) -> Steps:
+    def _expansion_of(self, x: Tensor, index: Index, guard: Scalar) -> Expansion:
         if guard is FALSE or ZERO in x.shape:
             return constant(0, x.dtype)
         return self._leaf(x, index, guard) or (yield from self._expand(x, index, guard))
 
-    def _expand(self, x: Tensor, index: Index, guard: Scalar) -> Steps:
+    def _expand(self, x: Tensor, index: Index, guard: Scalar) -> Expansion:
         if isinstance(x, VIEWS):
             inner = source_index(x, index)
             # A broadcast value that is in range anyway need not vary with the test of a pad or a cat around it.
@@ -132,7 +139,7 @@ class Inliner:
                 return value if position in walk([value]) else intrinsic("first", value, position)
         raise AssertionError(f"{x} has no elementwise form")
 
-    def _expand_random(self, x: Random, index: Index) -> Steps:
+    def _expand_random(self, x: Random, index: Index) -> Expansion:
         seed, offset = map(self._scalar, x.scalars)
         if x.draw:
             offset = apply("add", offset, constant(x.draw, offset.dtype))
@@ -146,8 +153,8 @@ class Inliner:
         function = f"{'normal' if x.normal else 'uniform'}<{x.dtype.c_name}>"
         return node("intrinsic", (seed, offset, position // x.lanes, position % x.lanes), x.dtype, function)
 
-    def _expand_membership(self, x: Membership, index: Index, guard: Scalar) -> Steps:
-        """Where groups share the rows, a binary search finds the last that starts no later than this one."""
+    def _expand_membership(self, x: Membership, index: Index, guard: Scalar) -> Expansion:
+        """The group that a row belongs to, or -1. A binary search finds the last group that starts at or before it."""
         (starts, ends), (groups,), row = x.tensors, x.source.shape, cast(index[-1], x.dtype)
         group = index[0] if x.rank == 2 else ZERO
         bits = 0 if x.rank == 2 else (groups.value - 1).bit_length() if groups.is_constant else MAX_GROUP_BITS
@@ -159,7 +166,7 @@ class Inliner:
         is_inside = all_of((apply("le", start, row), apply("lt", row, end)))
         return apply("where", is_inside, cast(group, x.dtype), constant(-1, x.dtype))
 
-    def _expand_cat(self, x: Cat, index: Index, guard: Scalar) -> Steps:
+    def _expand_cat(self, x: Cat, index: Index, guard: Scalar) -> Expansion:
         choices, start = [], ZERO
         for number, part in enumerate(x.tensors, 1):
             end = start + part.shape[x.dim]
@@ -175,6 +182,7 @@ class Inliner:
 
 
 def replaced(index: Index, dim: int, position: Scalar) -> Index:
+    """`index`, with `position` as its entry for `dim`."""
     return (*index[:dim], position, *index[dim + 1 :])
 
 
@@ -192,7 +200,7 @@ def _pointwise(x: Pointwise, args: list[Scalar]) -> Scalar:
 
 
 def _random_mask(op: str, args: list[Scalar]) -> Scalar | None:
-    """A uniform number that is compared with a fixed bound need never become a float."""
+    """Compares a uniform random number with a loop-invariant bound on its raw bits, with no conversion to float."""
     function = {"lt": "uniform_below", "gt": "uniform_above"}.get(op)
     if function is None or args[0].op != "intrinsic" or args[0].attr != "uniform<float>" or args[1].variables:
         return None
@@ -201,14 +209,16 @@ def _random_mask(op: str, args: list[Scalar]) -> Scalar | None:
 
 def _plus_one(x: Pointwise, args: list[Scalar]) -> Scalar | None:
     """GELU's `erf(y) + 1` and `tanh(y) + 1`, in forms that take far fewer instructions and do not cancel."""
-    step = next((arg for arg in args if arg.op in ("erf", "tanh") and arg.attr == "approximate"), None)
-    if x.op != "add" or not x.approximate or step is None or constant(1, DataType.Float) not in args:
+    activation = next((arg for arg in args if arg.op in ("erf", "tanh") and arg.attr == "approximate"), None)
+    if x.op != "add" or not x.approximate or activation is None or constant(1, DataType.Float) not in args:
         return None
-    return intrinsic("fast_erf_plus_one", *step.args) if step.op == "erf" else _tanh_plus_one(*step.args)
+    return (
+        intrinsic("fast_erf_plus_one", *activation.args) if activation.op == "erf" else _tanh_plus_one(*activation.args)
+    )
 
 
 def _tanh_plus_one(y: Scalar) -> Scalar:
-    """It is `2 / (1 + exp(-2 * y))`."""
+    """`tanh(y) + 1`, computed as `2 / (1 + exp(-2 * y))`."""
     one, half, rate = constant(1, DataType.Float), constant(0.5, DataType.Float), -2 * math.log2(math.e)
     if is_fusible_product(y) and y.args[1].is_constant and 2**-64 < abs(y.args[1].value) < 2**64:
         y, rate = y.args[0], rate * y.args[1].value

@@ -188,9 +188,9 @@ def test_one_block_across_or_down(backend, recipes, shape):
 
 
 ROW_FORMS = {
-    "held": inner.Params(8, 32, 5, rows=4),
+    "cached": inner.Params(8, 32, 5, rows=4),
     "cluster": inner.Params(8, 64, 2, cluster=2),
-    "streamed": inner.Params(8, 32, 2, held=False),
+    "streamed": inner.Params(8, 32, 2, cached=False),
 }
 
 

@@ -1,4 +1,7 @@
-"""Reductions across memory. A thread walks down a strip of results, whose totals stay in the first-level cache."""
+"""The CPU's outer scheduler, for reductions along a strided axis.
+
+A thread takes a tile of adjacent results, and loops over the reduced axis while their accumulators stay in L1.
+"""
 
 from __future__ import annotations
 
@@ -6,8 +9,8 @@ from dataclasses import dataclass
 
 from fusion.ir.evaluate import Evaluator
 from fusion.scheduler.access import ceil_div, next_power_of_two, size_class
-from fusion.scheduler.cpu.cascade import TERMS, Walk
-from fusion.scheduler.cpu.simd import GRAIN, by_runs, in_runs, run_length, to_a_thread
+from fusion.scheduler.cpu.cascade import TERMS, CascadeStages
+from fusion.scheduler.cpu.simd import ELEMENTS_PER_THREAD, affine_extent, grain_size, split_affine, with_affine_indices
 from fusion.scheduler.device import Processor
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.gpu import outer
@@ -18,52 +21,62 @@ from fusion.scheduler.target import Scheduled, Target, cannot_shrink
 
 NAME = "outer"
 
-WIDEST_STRIP = 4096
+MAX_TILE_WIDTH = 4096
 
 accept = outer.accept
 
 
 @dataclass(frozen=True)
 class Params:
+    """How SIMD lanes and threads cover the results and the reduced axis."""
+
     width: int
+    """The results in one tile."""
     grain: int
-    """Strips that are worth a thread."""
+    """The fewest tiles that are worth a thread."""
     terms: int
-    parts: int
-    """Blocks that share a strip."""
+    """The terms that each lane adds up in the first level of the cascade."""
+    splits: int
+    """The blocks that share a tile's reduced axis, through a workspace."""
 
 
 def choose(formulas: Formulas, sizes: Evaluator, target: Target[Processor]) -> Params:
     length, results = next_power_of_two(sizes(formulas.columns.extent)), size_class(formulas.rows, sizes)
-    width = strip_width(formulas, sizes)
-    blocks, strips = min(target.device.cores, results * length // GRAIN), ceil_div(results, width)
-    # A few strips would not divide evenly among the threads.
-    parts = min(blocks, length // TERMS) if strips < 4 * blocks and not formulas.combines_partials else 1
-    return Params(width, to_a_thread(width * length), min(TERMS, length), max(parts, 1))
+    width = tile_width(formulas, sizes)
+    blocks, tiles = min(target.device.cores, results * length // ELEMENTS_PER_THREAD), ceil_div(results, width)
+    # A few tiles would not divide evenly among the threads.
+    splits = min(blocks, length // TERMS) if tiles < 4 * blocks and not formulas.combines_partials else 1
+    return Params(width, grain_size(width * length), min(TERMS, length), max(splits, 1))
 
 
 shrink = cannot_shrink
 
 
-def strip_width(formulas: Formulas, sizes: Evaluator) -> int:
-    run = size_class(Axis("run", run_length(formulas, formulas.rows)), sizes)
-    return run if run <= WIDEST_STRIP else 64 * ceil_div(run, 64 * ceil_div(run, WIDEST_STRIP))
+def tile_width(formulas: Formulas, sizes: Evaluator) -> int:
+    """The affine extent of the results, or, if that is too wide, an even share of it in multiples of 64."""
+    extent = size_class(Axis("affine", affine_extent(formulas, formulas.rows)), sizes)
+    return extent if extent <= MAX_TILE_WIDTH else 64 * ceil_div(extent, 64 * ceil_div(extent, MAX_TILE_WIDTH))
 
 
-def in_strips(formulas: Formulas, width: int) -> Nest:
-    """Loops over strips, down one, and across it."""
-    nest = in_runs(Nest.over(formulas.rows, formulas.columns), 0, run_length(formulas, formulas.rows))
+def tiled_nest(formulas: Formulas, width: int) -> Nest:
+    """Three loops: over tiles of `width` rows, along the columns, and over a tile's rows on SIMD lanes."""
+    nest = split_affine(Nest.over(formulas.rows, formulas.columns), 0, affine_extent(formulas, formulas.rows))
     nest = nest.split(1, width).merge(0, 1).reorder([0, 2, 1])
     return nest.bind(0, ParallelType.grid_x).bind(2, ParallelType.vectorize)
 
 
 def schedule(formulas: Formulas, params: Params) -> Scheduled:
-    nest = in_strips(formulas, params.width).split(1, params.terms)
+    nest = tiled_nest(formulas, params.width).split(1, params.terms)
     rest: tuple[Formulas, ...] = ()
-    summary = f"strips of {params.width} results"
-    if params.parts > 1:
-        nest = nest.split(1, params.parts, inner=False).bind(1, ParallelType.grid_y)
-        summary += f", in {params.parts} parts"
+    summary = f"tiles of {params.width} results"
+    if params.splits > 1:
+        nest = nest.split(1, params.splits, inner=False).bind(1, ParallelType.grid_y)
+        summary += f", in {params.splits} splits"
         if formulas.row_reductions:
             formulas, rest = split_first_pass(formulas, nest.axes[1], rows_inner=True)
-    return Scheduled(Schedule(by_runs(Walk(formulas, nest, nest.axes[-2]).stages()), summary, grain=params.grain), rest)
+    return Scheduled(
+        Schedule(
+            with_affine_indices(CascadeStages(formulas, nest, nest.axes[-2]).stages()), summary, grain=params.grain
+        ),
+        rest,
+    )

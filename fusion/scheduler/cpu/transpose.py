@@ -1,10 +1,10 @@
-"""Segments whose tensors are contiguous along different dims. Tiles turn in the first-level cache."""
+"""The CPU's transpose scheduler, for tensors that are contiguous along different dims. Tiles are transposed in L1."""
 
 from __future__ import annotations
 
 from fusion.ir.arithmetic import Rewriter
 from fusion.ir.evaluate import Evaluator
-from fusion.scheduler.cpu.simd import to_a_thread
+from fusion.scheduler.cpu.simd import grain_size
 from fusion.scheduler.device import Processor
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.gpu import transpose
@@ -17,7 +17,7 @@ from fusion.scheduler.target import Scheduled, Target, cannot_shrink
 NAME = "transpose"
 
 SIDES = (128, 64)
-"""Along what is read across, and along the first output."""
+"""The extents of a tile along `y` and along `x`, the two axes of the GPU scheduler's `Planes`."""
 
 accept = transpose.accept
 
@@ -34,12 +34,12 @@ def schedule(formulas: Formulas, params: tuple[int, int]) -> Scheduled:
     assert planes is not None
     nest = Nest.over(planes.batch, planes.y, planes.x).split(2, width).split(1, height).reorder([0, 1, 3, 2, 4])
     nest = nest.merge(0, 1).merge(0, 1).bind(0, ParallelType.grid_x)
-    tiles = tuple(Define(Buffer(f"tile{number}", x.dtype), x) for number, x in enumerate(planes.turned))
-    turned = Rewriter({tile.value: read(tile.buffer) for tile in tiles})
+    tiles = tuple(Define(Buffer(f"tile{number}", x.dtype), x) for number, x in enumerate(planes.transposed))
+    transposed = Rewriter({tile.value: read(tile.buffer) for tile in tiles})
     stages = [
         Stage(nest.reorder([0, 2, 1]).bind(2, ParallelType.vectorize), (*tiles, *planes.along_y)),
-        Stage(nest.bind(2, ParallelType.vectorize), tuple(store.map(turned) for store in planes.along_x)),
+        Stage(nest.bind(2, ParallelType.vectorize), tuple(store.map(transposed) for store in planes.along_x)),
     ]
     return Scheduled(
-        Schedule(stages, f"tiles of {height} x {width} elements turn in the cache", grain=to_a_thread(height * width))
+        Schedule(stages, f"tiles of {height} x {width} elements are transposed in L1", grain=grain_size(height * width))
     )

@@ -1,4 +1,8 @@
-"""Reductions along the axis that is contiguous in memory: norms, softmax, losses, and sums of everything."""
+"""The inner scheduler, for reductions along the contiguous axis: norms, softmax, losses, and sums of everything.
+
+A row is cached in the registers of part of a warp, a block or a cluster if it fits, as in nvFuser's inner persistent
+kernels. Otherwise it is streamed, and a few long rows are also split across blocks.
+"""
 
 from __future__ import annotations
 
@@ -21,21 +25,21 @@ from fusion.scheduler.device import MAX_GRID, WARP, Device
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.gpu.rows import (
     PREFETCH_BYTES,
-    Holding,
     Params,
-    block_lanes,
-    holdings,
+    RegisterLayout,
     is_ragged,
-    least_threads,
+    min_coalesced_threads,
     prefetches,
+    register_layouts,
     row_vectors,
     spare_registers,
-    tile_row,
+    split_row,
+    threads_per_scale_block,
 )
 from fusion.scheduler.schedule.nest import Nest, ParallelType
-from fusion.scheduler.schedule.online import EXPONENTIALS, fuse_dependent_totals
+from fusion.scheduler.schedule.online import EXPONENTIALS, make_online
 from fusion.scheduler.schedule.row_passes import RowPasses
-from fusion.scheduler.schedule.row_stages import Staging
+from fusion.scheduler.schedule.row_stages import RowStages
 from fusion.scheduler.schedule.split_reduction import split_first_pass
 from fusion.scheduler.schedule.stages import Schedule
 from fusion.scheduler.segment import Rejection
@@ -45,11 +49,12 @@ NAME = "inner"
 
 BLOCK_THREADS = 128
 """Short rows share a block until it has this many threads."""
-HELD_BYTES = 96 << 10
-"""What a multiprocessor's blocks should hold to keep memory busy. A third will do if none waits for a cluster."""
+RESIDENT_BYTES = 96 << 10
+"""The bytes of rows that an SM's resident blocks need to saturate memory. Without clusters, a third will do."""
 BUSY_THREADS = 512
-"""With fewer threads than this for each multiprocessor, latency decides the time."""
-LONGEST_HELD = 512 << 10
+"""With fewer threads than this on each SM, a kernel is bound by latency and not by bandwidth."""
+MAX_CACHED_ROW_BYTES = 512 << 10
+"""A longer row is always streamed."""
 
 
 def accept(formulas: Formulas) -> Rejection | None:
@@ -69,113 +74,128 @@ shrink = cannot_shrink
 
 @functools.lru_cache(maxsize=1024)
 def _choose(formulas: Formulas, width: int, vectors: int, rows: int, device: Device) -> Params:
-    passes = RowPasses(fuse_dependent_totals(formulas))
-    work = _Work.of(formulas, width, vectors, rows, device)
-    lanes = block_lanes(formulas, width)
+    """Picks the cheapest register layout for a row of `vectors` vectors, or else streams the row."""
+    passes = RowPasses(make_online(formulas))
+    problem = _Problem.of(formulas, width, vectors, rows, device)
+    lanes = threads_per_scale_block(formulas, width)
     spare = spare_registers(formulas, width)
-    fitting = [each for each in holdings(vectors, work.vector_bytes / 4, spare, device) if each.threads % lanes == 0]
-    reads_once = passes.reducing + bool(passes.last_pass) == 1
-    if not fitting or work.row_bytes > (4 << 10 if reads_once else LONGEST_HELD):
-        return _streamed(work, reduces=passes.reducing > 0, may_split=not formulas.combines_partials, lanes=lanes)
-    best = min(fitting, key=work.cost)
-    cached_bytes = best.vectors * width * sum(x.dtype.itemsize for x in RowPasses(formulas).repeated_work())
+    layouts = register_layouts(vectors, problem.vector_bytes / 4, spare, device)
+    fitting = [layout for layout in layouts if layout.threads % lanes == 0]
+    reads_once = passes.reduction_passes + bool(passes.last_pass) == 1
+    if not fitting or problem.row_bytes > (4 << 10 if reads_once else MAX_CACHED_ROW_BYTES):
+        reduces, may_split = passes.reduction_passes > 0, not formulas.combines_partials
+        return _streamed(problem, reduces=reduces, may_split=may_split, lanes=lanes)
+    best = min(fitting, key=problem.cost)
+    cached_bytes = best.vectors * width * sum(x.dtype.itemsize for x in RowPasses(formulas).shared_intermediates())
     return Params(
         width,
         best.threads,
         best.vectors,
-        _rows_to_a_block(best.threads),
+        _rows_per_block(best.threads),
         best.cluster,
-        keep_work=0 < cached_bytes <= 128 and best.cluster == 1,
-        min_blocks=min(work.resident(best), max(HELD_BYTES // work.block_bytes(best), 3), 8),
-        ahead=work.rows_ahead(),
+        cache_intermediates=0 < cached_bytes <= 128 and best.cluster == 1,
+        min_blocks=min(problem.resident_blocks(best), max(RESIDENT_BYTES // problem.block_bytes(best), 3), 8),
+        prefetch_distance=problem.prefetch_distance(),
     )
 
 
-def _rows_to_a_block(threads: int) -> int:
+def _rows_per_block(threads: int) -> int:
     return min(max(BLOCK_THREADS // threads, 1), 64)
 
 
 @dataclass(frozen=True)
-class _Work:
+class _Problem:
+    """The sizes of one problem, and the cost model that compares register layouts for it."""
+
     width: int
     vectors: int
+    """The vectors in one row."""
     vector_bytes: int
-    """What a thread loads for each vector of the row."""
+    """The bytes that a thread loads for each vector of the row, from all inputs together."""
     rows: int
-    least_threads: float
+    min_coalesced_threads: float
     ideal_vectors: float
+    """The best number of vectors for each thread."""
     mostly_loads: bool
+    """True if the kernel loads at least twice as much as it stores."""
     device: Device
 
     @staticmethod
-    def of(formulas: Formulas, width: int, vectors: int, rows: int, device: Device) -> _Work:
+    def of(formulas: Formulas, width: int, vectors: int, rows: int, device: Device) -> _Problem:
         loaded, stored = loaded_bytes(formulas), sum(each.itemsize for each in major_accesses(formulas) if each.writes)
-        # A thread needs more vectors if they are narrow, or to pay for ragged ends or an exchange that no stores hide.
+        # A thread needs more vectors if they are narrow, or to pay for ragged ends or an exposed block reduction.
         is_plain = width == vector_width(formulas, formulas.columns) and not is_ragged(formulas, width)
         ideal = 8 if not stored else 1.5 if is_plain else 6
-        least = least_threads(formulas, width, vectors) / (1 if stored else 2)
-        return _Work(width, vectors, width * loaded, rows, least, ideal, loaded >= 2 * stored, device)
+        least = min_coalesced_threads(formulas, width, vectors) / (1 if stored else 2)
+        return _Problem(width, vectors, width * loaded, rows, least, ideal, loaded >= 2 * stored, device)
 
     @property
     def row_bytes(self) -> int:
         return self.vectors * self.vector_bytes
 
-    def resident(self, holding: Holding) -> int:
-        return self.device.resident_blocks(holding.threads * _rows_to_a_block(holding.threads), holding.registers)
+    def resident_blocks(self, layout: RegisterLayout) -> int:
+        return self.device.resident_blocks(layout.threads * _rows_per_block(layout.threads), layout.registers)
 
-    def block_bytes(self, holding: Holding) -> int:
-        return ceil_div(_rows_to_a_block(holding.threads) * self.row_bytes, holding.cluster)
+    def block_bytes(self, layout: RegisterLayout) -> int:
+        return ceil_div(_rows_per_block(layout.threads) * self.row_bytes, layout.cluster)
 
-    def rows_ahead(self) -> int:
-        """Prefetching gains nothing for short rows or small tensors, or where loads fill most of the time anyway."""
+    def prefetch_distance(self) -> int:
+        """How many rows ahead to prefetch. Short rows, small tensors and kernels that mostly load gain nothing."""
         if self.mostly_loads or self.row_bytes < 2 << 10 or self.rows * self.row_bytes <= 2 * PREFETCH_BYTES:
             return 0
         return PREFETCH_BYTES // self.row_bytes
 
-    def cost(self, holding: Holding) -> float:
-        """Roughly the share of bandwidth that a layout loses."""
-        threads, cluster, resident = holding.threads, holding.cluster, self.resident(holding)
-        idle_lanes = threads * cluster * holding.vectors / self.vectors - 1
-        starved = shortfall(resident * self.block_bytes(holding), HELD_BYTES // (1 if cluster > 1 else 3))
-        scattered = shortfall(threads, self.least_threads)
-        per_thread = abs(math.log2(holding.vectors / self.ideal_vectors))
+    def cost(self, layout: RegisterLayout) -> float:
+        """An estimate of the share of the bandwidth that a layout loses."""
+        threads, cluster, resident = layout.threads, layout.cluster, self.resident_blocks(layout)
+        idle_lanes = threads * cluster * layout.vectors / self.vectors - 1
+        too_few_bytes = shortfall(resident * self.block_bytes(layout), RESIDENT_BYTES // (1 if cluster > 1 else 3))
+        uncoalesced = shortfall(threads, self.min_coalesced_threads)
+        per_thread = abs(math.log2(layout.vectors / self.ideal_vectors))
+        # With few resident blocks, or in a cluster, the loads of an SM all pause during each reduction.
         in_lockstep = {1: 0.12, 2: 0.03}.get(resident, 0) + 0.01 * math.log2(cluster) + 0.02 * (cluster > 1)
-        unused = shortfall(self.rows * threads * cluster, BUSY_THREADS * self.device.sm_count) * (holding.vectors > 1)
-        return 0.15 * (idle_lanes + starved + scattered) + 0.03 * (per_thread + unused) + in_lockstep
+        busy_threads = BUSY_THREADS * self.device.sm_count
+        too_few_threads = shortfall(self.rows * threads * cluster, busy_threads) if layout.vectors > 1 else 0
+        return 0.15 * (idle_lanes + too_few_bytes + uncoalesced) + 0.03 * (per_thread + too_few_threads) + in_lockstep
 
 
-def _streamed(work: _Work, *, reduces: bool, may_split: bool, lanes: int) -> Params:
-    each = min(max((64 if reduces else 32) // work.vector_bytes, 1), 8)
+def _streamed(problem: _Problem, *, reduces: bool, may_split: bool, lanes: int) -> Params:
+    """The parameters for streamed rows. `lanes` is the fewest threads that a row may have."""
+    unroll = min(max((64 if reduces else 32) // problem.vector_bytes, 1), 8)
     if not reduces:
         threads = max(BLOCK_THREADS, lanes)
-        return Params(
-            work.width, threads, each, held=False, splits=min(ceil_div(work.vectors, threads * each), MAX_GRID[1])
-        )
+        splits = min(ceil_div(problem.vectors, threads * unroll), MAX_GRID[1])
+        return Params(problem.width, threads, unroll, cached=False, splits=splits)
     # A thread should have several chunks to reduce, as long as that leaves enough threads.
-    busy = ceil_div(2 * BUSY_THREADS * work.device.sm_count, work.rows)
-    threads = next_power_of_two(max(work.vectors // (8 * each), min(busy, work.vectors // each)))
+    busy = ceil_div(2 * BUSY_THREADS * problem.device.sm_count, problem.rows)
+    threads = next_power_of_two(max(problem.vectors // (8 * unroll), min(busy, problem.vectors // unroll)))
     threads = min(max(threads, WARP, lanes), 256)
-    wanted = min(32 * work.device.sm_count // work.rows, 4 * work.device.sm_count) if may_split else 1
-    if wanted == 4 * work.device.sm_count:  # One wave of blocks, so each needs more in flight.
-        each = min(2 * each, 8)
-    splits = min(wanted, next_power_of_two(work.vectors) // (threads * each * (2 if work.rows > 1 else 1)))
-    return Params(work.width, threads, each, _rows_to_a_block(threads), held=False, splits=splits if splits > 4 else 1)
+    wanted = min(32 * problem.device.sm_count // problem.rows, 4 * problem.device.sm_count) if may_split else 1
+    if wanted == 4 * problem.device.sm_count:  # One wave of blocks, so each needs more in flight.
+        unroll = min(2 * unroll, 8)
+    splits = min(wanted, next_power_of_two(problem.vectors) // (threads * unroll * (2 if problem.rows > 1 else 1)))
+    splits = splits if splits > 4 else 1  # Fewer do not repay a second kernel.
+    return Params(problem.width, threads, unroll, _rows_per_block(threads), cached=False, splits=splits)
 
 
 def schedule(formulas: Formulas, params: Params) -> Scheduled:
-    together = ParallelType.block_z if formulas.blockwise else ParallelType.block_y
-    nest = Nest.over(formulas.rows, formulas.columns).tile(0, ParallelType.grid_x, (together, params.rows))
-    nest = tile_row(formulas, nest, params)
+    rows_binding = ParallelType.block_z if formulas.blockwise else ParallelType.block_y
+    nest = Nest.over(formulas.rows, formulas.columns)
+    nest = nest.split_and_bind(0, ParallelType.grid_x, (rows_binding, params.rows))
+    nest = split_row(formulas, nest, params)
     stages = prefetches(formulas, nest, params, nest.axes[0].index * params.rows)
     ragged = is_ragged(formulas, params.width)
-    if params.cluster > 1 or not params.held:
-        formulas = fuse_dependent_totals(formulas)
+    if params.cluster > 1 or not params.cached:
+        formulas = make_online(formulas)
     elif not RowPasses(formulas).last_pass:
-        # With no later pass to keep them for, online exponentials are cheaper. A held variance is more exact in two.
-        formulas = fuse_dependent_totals(formulas, [EXPONENTIALS])
+        # If no later row pass needs the exponentials, online softmax is cheaper. A two-pass variance is more exact.
+        formulas = make_online(formulas, [EXPONENTIALS])
     rest: tuple[Formulas, ...] = ()
     if params.splits > 1 and formulas.row_reductions:
         formulas, rest = split_first_pass(formulas, *nest.bound_to(ParallelType.grid_y), rows_inner=False)
-    staging = Staging(formulas, nest)
-    stages += staging.held(keep_work=params.keep_work) if params.held else staging.streamed()
+    builder = RowStages(formulas, nest)
+    if params.cached:
+        stages += builder.register_cached(cache_intermediates=params.cache_intermediates)
+    else:
+        stages += builder.streamed()
     return Scheduled(Schedule(stages, str(params), params.min_blocks, ragged), rest)

@@ -1,7 +1,7 @@
-"""Reductions along rows and across them from one read, as in the backward pass of a norm.
+"""The inner_outer scheduler, for row and column reductions from one read, as in the backward pass of a norm.
 
-A fixed number of blocks walks the rows. Each thread stays on the same columns, and keeps their totals in registers.
-A second kernel joins the blocks' totals.
+A fixed number of persistent blocks loops over the rows. Each thread stays on the same columns, and accumulates their
+sums in registers. A second kernel combines the blocks' partial results.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from fusion.scheduler.schedule.buffers import buffers_in
 from fusion.scheduler.schedule.computes import Store, expressions
 from fusion.scheduler.schedule.nest import Axis, Nest, ParallelType
 from fusion.scheduler.schedule.row_passes import RowPasses
-from fusion.scheduler.schedule.row_stages import Staging
+from fusion.scheduler.schedule.row_stages import RowStages
 from fusion.scheduler.schedule.split_reduction import spill_row_values, through_workspace
 from fusion.scheduler.schedule.stages import Schedule, Stage
 from fusion.scheduler.segment import Rejection
@@ -31,14 +31,17 @@ from fusion.scheduler.target import Scheduled, Target
 NAME = "inner_outer"
 
 SPARE_REGISTERS = 36
+"""The registers that a thread needs beside the cached row and the column accumulators."""
 
 
 @dataclass(frozen=True)
 class Params:
+    """The layout of a row, and the size of the persistent grid."""
+
     row: rows.Params | None
-    """How a row is held. None if it fits nowhere, and the two directions run as kernels of their own."""
-    walkers: int = 1
-    """The blocks, or clusters, that walk the rows."""
+    """How a row is register-cached. None if it cannot be: row and column reductions then get a kernel each."""
+    persistent_blocks: int = 1
+    """The number of blocks, or of clusters, that loop over the rows."""
 
 
 def accept(formulas: Formulas) -> Rejection | None:
@@ -48,73 +51,76 @@ def accept(formulas: Formulas) -> Rejection | None:
 
 
 def choose(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> Params:
+    device = target.device
     width, vectors = rows.row_vectors(formulas, sizes)
     shift = alignment_shift(formulas, formulas.columns, width)
-    total_bytes = sum(buffer.dtype.itemsize for total in formulas.column_reductions for buffer in total.buffers)
-    held_bytes = sum(x.dtype.itemsize for x in RowPasses(formulas).element_loads(formulas.computes, major=False))
-    vector_registers = width * (held_bytes + total_bytes) / 4
-    fitting = list(rows.holdings(vectors, vector_registers, SPARE_REGISTERS + 8 * (shift is not ZERO), target.device))
-    # A thread keeps its columns only if all the rows that it walks are misaligned alike.
+    accumulator_bytes = sum(buffer.dtype.itemsize for each in formulas.column_reductions for buffer in each.buffers)
+    cached_bytes = sum(x.dtype.itemsize for x in RowPasses(formulas).element_loads(formulas.computes, major=False))
+    vector_registers = width * (cached_bytes + accumulator_bytes) / 4
+    fitting = list(rows.register_layouts(vectors, vector_registers, SPARE_REGISTERS + 8 * (shift is not ZERO), device))
+    # A thread keeps its columns only if all the rows that it takes are misaligned alike.
     if not fitting or not repeats_every(shift, formulas.rows, width):
         return Params(None)
 
-    def together(holding: rows.Holding) -> int:
-        return max(256 // holding.threads, 1)
+    def rows_per_block(layout: rows.RegisterLayout) -> int:
+        return max(256 // layout.threads, 1)
 
-    def resident(holding: rows.Holding) -> int:
-        return max(target.device.resident_blocks(holding.threads * together(holding), holding.registers), 1)
+    def resident(layout: rows.RegisterLayout) -> int:
+        return max(device.resident_blocks(layout.threads * rows_per_block(layout), layout.registers), 1)
 
-    def cost(holding: rows.Holding) -> float:
-        idle = holding.threads * holding.cluster * holding.vectors / vectors - 1
-        in_flight = resident(holding) * together(holding) * vectors / holding.cluster * width * loaded_bytes(formulas)
-        scattered = shortfall(holding.threads, rows.least_threads(formulas, width, vectors))
-        sharing = 0.03 * math.log2(holding.cluster) + 0.1 * (resident(holding) == 1)
-        return (
-            0.2 * (idle + scattered + shortfall(in_flight, 48 << 10))
-            + sharing
-            + 0.01 * abs(holding.vectors * width / 8 - 3)
-        )
+    def cost(layout: rows.RegisterLayout) -> float:
+        idle = layout.threads * layout.cluster * layout.vectors / vectors - 1
+        rows_in_flight = resident(layout) * rows_per_block(layout)
+        in_flight = rows_in_flight * vectors / layout.cluster * width * loaded_bytes(formulas)
+        uncoalesced = shortfall(layout.threads, rows.min_coalesced_threads(formulas, width, vectors))
+        sharing = 0.03 * math.log2(layout.cluster) + 0.1 * (resident(layout) == 1)
+        per_thread = abs(layout.vectors * width / 8 - 3)
+        return 0.2 * (idle + uncoalesced + shortfall(in_flight, 48 << 10)) + sharing + 0.01 * per_thread
 
     best = min(fitting, key=cost)
-    count, blocks = together(best), resident(best)
-    walkers = min(
-        target.device.usable_sms(best.cluster) * blocks // best.cluster, ceil_div(row_count(formulas, sizes), count)
+    block_rows, blocks = rows_per_block(best), resident(best)
+    one_wave = device.usable_sms(best.cluster) * blocks // best.cluster
+    persistent_blocks = min(one_wave, ceil_div(row_count(formulas, sizes), block_rows))
+    # The stride of the loop over rows must be a multiple of the period of their misalignment.
+    multiple = 1 if shift is ZERO else width // math.gcd(width, block_rows)
+    persistent_blocks = max(persistent_blocks // multiple, 1) * multiple
+    distance = persistent_blocks * block_rows if vectors * width * loaded_bytes(formulas) >= 2 << 10 else 0
+    row = rows.Params(
+        width, best.threads, best.vectors, block_rows, best.cluster, min_blocks=blocks, prefetch_distance=distance
     )
-    multiple = 1 if shift is ZERO else width // math.gcd(width, count)
-    walkers = max(walkers // multiple, 1) * multiple
-    ahead = walkers * count if vectors * width * loaded_bytes(formulas) >= 2 << 10 else 0
-    row = rows.Params(width, best.threads, best.vectors, count, best.cluster, min_blocks=blocks, ahead=ahead)
-    return Params(row, walkers)
+    return Params(row, persistent_blocks)
 
 
 def shrink(params: Params) -> Params:
-    """Parameters that leave the columns' totals, and their shared memory, to a kernel of their own."""
+    """Moves the column reductions, and so their shared memory, to a kernel of their own."""
     return Params(None)
 
 
 def schedule(formulas: Formulas, params: Params) -> Scheduled:
-    walking, column_stores = take_column_stores(formulas)
+    row_formulas, column_stores = take_column_stores(formulas)
     if params.row is None:
-        return Scheduled(None, apart(walking, column_stores))
-    walkers = (ParallelType.grid_x, params.walkers), (ParallelType.block_y, params.row.rows)
-    nest = Nest.over(formulas.rows, formulas.columns).tile(0, ParallelType.serial, *walkers)
-    nest = rows.tile_row(formulas, nest, params.row)
+        return Scheduled(None, as_two_kernels(row_formulas, column_stores))
+    factors = (ParallelType.grid_x, params.persistent_blocks), (ParallelType.block_y, params.row.rows)
+    nest = Nest.over(formulas.rows, formulas.columns).split_and_bind(0, ParallelType.serial, *factors)
+    nest = rows.split_row(formulas, nest, params.row)
     ragged = rows.is_ragged(formulas, params.row.width)
     reduced = frozenset(nest.bound_to(ParallelType.serial, *([] if ragged else [ParallelType.block_y])))
-    unjoined = [axis for axis in nest.axes if axis in nest.descendants(formulas.rows) - reduced]
-    partials, join = through_workspace(
-        formulas.column_reductions, formulas.columns, _flat(unjoined), product(x.extent for x in unjoined)
+    unreduced = [axis for axis in nest.axes if axis in nest.descendants(formulas.rows) - reduced]
+    partials, combine = through_workspace(
+        formulas.column_reductions, formulas.columns, _flat(unreduced), product(x.extent for x in unreduced)
     )
 
-    staging = Staging(walking, nest)
+    builder = RowStages(row_formulas, nest)
     first_row = _flat(nest.bound_to(ParallelType.serial, ParallelType.grid_x)) * params.row.rows
-    stages = rows.prefetches(formulas, nest, params.row, first_row) + staging.held(keep_work=False)
-    # The last pass over a row both stores it and adds it to the columns' totals.
-    stores = stages.pop().computes if staging.passes.element_stores else ()
-    stages.append(Stage(nest, stores + staging.rewritten(formulas.column_reductions), reduced, leader_only=True))
+    stages = rows.prefetches(formulas, nest, params.row, first_row) + builder.register_cached(cache_intermediates=False)
+    # The last row pass both stores the row and adds it to the column accumulators.
+    stores = stages.pop().computes if builder.passes.element_stores else ()
+    stages.append(Stage(nest, stores + builder.rewritten(formulas.column_reductions), reduced, leader_only=True))
     stages.append(Stage(nest.without(reduced), partials))
-    summary = f"{params.walkers} walkers keep column totals in registers; {params.row}"
-    return Scheduled(Schedule(stages, summary, params.row.min_blocks, ragged), (replace(join, stores=column_stores),))
+    workers = "clusters" if params.row.cluster > 1 else "blocks"
+    summary = f"{params.persistent_blocks} persistent {workers} accumulate columns in registers; {params.row}"
+    kernel = Schedule(stages, summary, params.row.min_blocks, ragged)
+    return Scheduled(kernel, (replace(combine, stores=column_stores),))
 
 
 def _flat(axes: Sequence[Axis]) -> Scalar:
@@ -122,21 +128,21 @@ def _flat(axes: Sequence[Axis]) -> Scalar:
 
 
 def take_column_stores(formulas: Formulas) -> tuple[Formulas, tuple[Store, ...]]:
-    """The formulas without the stores that need a column's total, and those stores."""
-    crosswise = {buffer for total in formulas.column_reductions for buffer in total.buffers}
-    taken = tuple(store for store in formulas.stores if crosswise.intersection(buffers_in([store.value])))
+    """The formulas without the stores that read a column reduction, and those stores."""
+    results = {buffer for reduction in formulas.column_reductions for buffer in reduction.buffers}
+    taken = tuple(store for store in formulas.stores if results.intersection(buffers_in([store.value])))
     return replace(formulas, stores=tuple(store for store in formulas.stores if store not in taken)), taken
 
 
-def apart(formulas: Formulas, column_stores: tuple[Store, ...]) -> tuple[Formulas, Formulas]:
-    """The work along the rows and that across them, as a kernel each."""
+def as_two_kernels(formulas: Formulas, column_stores: tuple[Store, ...]) -> tuple[Formulas, Formulas]:
+    """Formulas for the row reductions and for the column reductions. Per-row results pass through a workspace."""
     passes = RowPasses(formulas)
 
-    def needs_row_total(x: Scalar) -> bool:
-        return passes.first[x] > 0 and not passes.per_element(x) and x.dtype is not DataType.Index
+    def needs_row_reduction(x: Scalar) -> bool:
+        return passes.earliest[x] > 0 and not passes.per_element(x) and x.dtype is not DataType.Index
 
     spills, reload = spill_row_values(
-        find_outermost(expressions(formulas.column_reductions), needs_row_total), formulas.rows, "across"
+        find_outermost(expressions(formulas.column_reductions), needs_row_reduction), formulas.rows, "across"
     )
-    along = replace(formulas, stores=formulas.stores + spills, column_reductions=())
-    return along, Formulas(formulas.columns, formulas.rows, column_stores, formulas.column_reductions).map(reload)
+    by_rows = replace(formulas, stores=formulas.stores + spills, column_reductions=())
+    return by_rows, Formulas(formulas.columns, formulas.rows, column_stores, formulas.column_reductions).map(reload)

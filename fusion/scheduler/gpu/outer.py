@@ -1,6 +1,7 @@
-"""Reductions across the axis that is contiguous in memory: column sums, bias gradients, channels-last statistics.
+"""The outer scheduler, for reductions along a strided axis: column sums, bias gradients, channels-last statistics.
 
-The formulas' rows lie side by side in memory here, so a thread's vector holds one element each of several rows.
+Formulas always reduce along `columns`. Here `rows` is the axis that is contiguous in memory, so a thread's vector holds
+one element each of several rows, and so several results.
 """
 
 from __future__ import annotations
@@ -24,8 +25,8 @@ from fusion.scheduler.access import (
 from fusion.scheduler.device import WARP, Device
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.schedule.nest import Nest, ParallelType
-from fusion.scheduler.schedule.online import fuse_dependent_totals
-from fusion.scheduler.schedule.row_stages import Staging
+from fusion.scheduler.schedule.online import make_online
+from fusion.scheduler.schedule.row_stages import RowStages
 from fusion.scheduler.schedule.split_reduction import split_first_pass
 from fusion.scheduler.schedule.stages import Schedule
 from fusion.scheduler.segment import Rejection
@@ -35,106 +36,112 @@ NAME = "outer"
 
 THREADS = 256
 CHUNK_BYTES = 192
-"""What a thread has registers for, beside its totals."""
-SHIFTED_LENGTH = 512
-"""Full vectors on an odd width need the reduction split, and a shorter one does not repay the workspace."""
+"""The most bytes of a chunk that a thread has registers for, beside its accumulators."""
+MIN_SHIFTED_LENGTH = 512
+"""The shortest reduced axis for which misaligned rows get full vectors. That needs a split, and so a workspace."""
 
 
 @dataclass(frozen=True)
 class Params:
+    """How the threads of a kernel cover its results and its reduced axis."""
+
     width: int
-    across: int
-    """Threads side by side, each with results of its own."""
-    along: int
-    """Threads that share the same results."""
+    """The results in one vector."""
+    iter_threads: int
+    """The threads along the iteration axis (`threadIdx.x`), each with results of its own."""
+    reduction_threads: int
+    """The threads along the reduced axis (`threadIdx.y`), which share the same results."""
     unroll: int
-    held: bool = False
+    """The vectors that a thread loads along the reduced axis at a time."""
+    cached: bool = False
+    """True if the whole reduced axis is register-cached, and False if it is streamed."""
     splits: int = 1
-    """Blocks that share the same results through a workspace."""
+    """The blocks that share the same results through a workspace, which a second kernel reduces."""
 
 
 def accept(formulas: Formulas) -> Rejection | None:
     if formulas.column_reductions or formulas.blockwise:
         return Rejection("it reduces along more than one axis")
     if bytes_along(formulas, formulas.rows) <= bytes_along(formulas, formulas.columns):
-        return Rejection("it reduces along memory, not across it")
+        return Rejection("it reduces along the contiguous axis")
     return None
 
 
 def choose(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> Params:
+    sm_count = target.device.sm_count
     results = row_count(formulas, sizes) if formulas.batch_invariant else size_class(formulas.rows, sizes)
     length = next_power_of_two(sizes(formulas.columns.extent))
     width = min(vector_width(formulas, formulas.rows), next_power_of_two(results))
     aligned = aligned_width(formulas, formulas.rows, width)
-    if 4 * aligned >= width or length < SHIFTED_LENGTH or formulas.combines_partials:
+    if 4 * aligned >= width or length < MIN_SHIFTED_LENGTH or formulas.combines_partials:
         width = aligned
     # An online reduction has more to do once a chunk, and more registers to do it in.
-    online = fuse_dependent_totals(formulas) != formulas
-    wanted = (128 if online else 64) // (width * loaded_bytes(formulas))
+    online = make_online(formulas) != formulas
+    wanted_unroll = (128 if online else 64) // (width * loaded_bytes(formulas))
     # Each part of a cat has registers of its own, though a thread loads just one of them.
-    held = sum(x.dtype.itemsize for x in formulas.loads if x.args[1] is not TRUE)
-    unroll = min(max(min(wanted, CHUNK_BYTES // max(width * held, 1)), 1), 16, length)
+    guarded_bytes = sum(x.dtype.itemsize for x in formulas.loads if x.args[1] is not TRUE)
+    unroll = min(max(min(wanted_unroll, CHUNK_BYTES // max(width * guarded_bytes, 1)), 1), 16, length)
     ragged = alignment_shift(formulas, formulas.rows, width) is not ZERO
     vectors = ceil_div(results + (width - 1) * ragged, width)
-    across = min(next_power_of_two(vectors), WARP)
+    iter_threads = min(next_power_of_two(vectors), WARP)
     if length * results <= 1 << 22:
         # Too little work to pay for a second kernel: make narrow blocks instead, with many threads along the reduction.
-        while across > 2 and ceil_div(vectors, across) < target.device.sm_count and length * across > THREADS * unroll:
-            across //= 2
-    along = min(THREADS // across, length // unroll)
-    across = max(min(THREADS // along, next_power_of_two(vectors)), WARP // along)
-    if length <= along * unroll:
-        return Params(width, across, along, unroll, held=True)
-    if vectors < across * 3 // 4 and along > 1:  # Whole warps are not worth that many idle lanes.
-        across, along = vectors, THREADS // vectors
+        while (
+            iter_threads > 2 and ceil_div(vectors, iter_threads) < sm_count and length * iter_threads > THREADS * unroll
+        ):
+            iter_threads //= 2
+    reduction_threads = min(THREADS // iter_threads, length // unroll)
+    iter_threads = max(min(THREADS // reduction_threads, next_power_of_two(vectors)), WARP // reduction_threads)
+    if length <= reduction_threads * unroll:
+        return Params(width, iter_threads, reduction_threads, unroll, cached=True)
+    if vectors < iter_threads * 3 // 4 and reduction_threads > 1:  # Whole warps are not worth that many idle lanes.
+        iter_threads, reduction_threads = vectors, THREADS // vectors
     if formulas.combines_partials or length * results <= 1 << 18:
-        return Params(width, across, along, unroll)
-    blocks = target.device.sm_count * (2 if online else 4 if formulas.row_reductions else 32)
-    most = length // ((1 if ragged else 4) * along * unroll)
-    splits = max(min(blocks // ceil_div(vectors, across), most), 1)
-    return Params(
-        width, across, along, unroll, splits=max(splits // width, 1) * width if ragged and width <= most else splits
-    )
+        return Params(width, iter_threads, reduction_threads, unroll)
+    blocks = sm_count * (2 if online else 4 if formulas.row_reductions else 32)
+    max_splits = length // ((1 if ragged else 4) * reduction_threads * unroll)
+    splits = max(min(blocks // ceil_div(vectors, iter_threads), max_splits), 1)
+    if ragged and width <= max_splits:  # `schedule` can then shift the vectors.
+        splits = max(splits // width, 1) * width
+    return Params(width, iter_threads, reduction_threads, unroll, splits=splits)
 
 
 def shrink(params: Params) -> Params:
-    """Parameters that exchange half as many partial results through shared memory."""
+    """Halves the number of partial results that the block reduction passes through shared memory."""
     if params.width > 1:
         return replace(params, width=params.width // 2)
-    return replace(params, along=max(params.along // 2, 1), held=False)
+    return replace(params, reduction_threads=max(params.reduction_threads // 2, 1), cached=False)
 
 
 def schedule(formulas: Formulas, params: Params) -> Scheduled:
-    # If a block takes every `width`th step of the reduction, all its vectors are misaligned alike, and it can shift.
+    # A block that takes every `width`th index of the reduced axis sees one misalignment, and so can shift its vectors.
     shift = alignment_shift(formulas, formulas.rows, params.width)
     shift = shift if repeats_every(shift, formulas.columns, params.splits) else ZERO
     nest = Nest.over(formulas.columns, formulas.rows)
-    along, unroll, splits = (
-        (ParallelType.block_y, params.along),
-        (ParallelType.unswitch, params.unroll),
-        (ParallelType.grid_y, params.splits),
-    )
-    if params.held:
-        nest = nest.widen(0, as_index(params.unroll * params.along), ZERO).tile(0, ParallelType.unroll, along)
+    threads = ParallelType.block_y, params.reduction_threads
+    unroll, splits = (ParallelType.unswitch, params.unroll), (ParallelType.grid_y, params.splits)
+    if params.cached:
+        nest = nest.widen(0, as_index(params.unroll * params.reduction_threads), ZERO)
+        nest = nest.split_and_bind(0, ParallelType.unroll, threads)
     else:
-        nest = nest.tile(
-            0, ParallelType.serial, *((splits, unroll, along) if shift is ZERO else (unroll, along, splits))
-        )
-        formulas = fuse_dependent_totals(formulas)
+        factors = (splits, unroll, threads) if shift is ZERO else (unroll, threads, splits)
+        nest = nest.split_and_bind(0, ParallelType.serial, *factors)
+        formulas = make_online(formulas)
     last = len(nest.loops) - 1
     nest = nest.widen(last, formulas.rows.extent + (0 if shift is ZERO else params.width - 1), shift)
-    nest = nest.tile(
-        last, ParallelType.grid_x, (ParallelType.block_x, params.across), (ParallelType.vectorize, params.width)
+    nest = nest.split_and_bind(
+        last, ParallelType.grid_x, (ParallelType.block_x, params.iter_threads), (ParallelType.vectorize, params.width)
     )
     rest: tuple[Formulas, ...] = ()
     if params.splits > 1 and formulas.row_reductions:
         formulas, rest = split_first_pass(formulas, *nest.bound_to(ParallelType.grid_y), rows_inner=True)
-    staging = Staging(formulas, nest)
-    stages = staging.held(keep_work=False) if params.held else staging.streamed()
+    builder = RowStages(formulas, nest)
+    stages = builder.register_cached(cache_intermediates=False) if params.cached else builder.streamed()
     summary = (
-        f"{params.across} threads across with {params.width} results each; {params.splits} x {params.along} threads "
-        f"{'hold' if params.held else 'stream'} the reduced axis, {params.unroll} at a time"
+        f"{params.iter_threads} threads side by side with {params.width} results each; "
+        f"{params.splits} x {params.reduction_threads} threads {'cache' if params.cached else 'stream'} "
+        f"the reduced axis, {params.unroll} at a time"
     )
-    # Storing as it goes is more work for each load, and more warps must hide that. Its chunks are small.
-    min_blocks = 4 if staging.passes.early_stores and not params.held else 2
+    # Storing while reducing is more work for each load, and needs more warps. Such a kernel has small chunks.
+    min_blocks = 4 if builder.passes.early_stores and not params.cached else 2
     return Scheduled(Schedule(stages, summary, min_blocks, ragged=shift is not ZERO), rest)

@@ -1,4 +1,4 @@
-"""Segments without reductions: one flat loop, cut into blocks, threads and vectors."""
+"""The pointwise scheduler, for segments without reductions: one flat loop, split over blocks, threads and vectors."""
 
 from __future__ import annotations
 
@@ -22,18 +22,20 @@ NAME = "pointwise"
 
 THREADS = 128
 LONG_ROW = 32
-"""The vectors in a row whose two ragged ends cost less than a division for each element."""
+"""From this many vectors on, a row's two ragged ends cost less than a division for each element."""
 BYTES_IN_FLIGHT = 32
-"""What one thread should load before it needs a result, to keep the memory system busy."""
+"""The bytes that one thread should load before it needs a result, to keep the memory system busy."""
 
 
 @dataclass(frozen=True)
 class Params:
+    """Each of a block's `threads` takes `unroll` vectors of `width` elements."""
+
     width: int
     unroll: int
     threads: int = THREADS
     by_rows: bool = False
-    """Whether to leave the work, as rows, to the scheduler that can start each row's vectors anew."""
+    """True to hand the work to the inner scheduler as rows, because it can realign the vectors of each row."""
 
 
 def accept(formulas: Formulas) -> Rejection | None:
@@ -41,11 +43,10 @@ def accept(formulas: Formulas) -> Rejection | None:
 
 
 def choose(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> Params:
+    device = target.device
     width = vector_width(formulas, formulas.rows)
     unroll = min(max(BYTES_IN_FLIGHT // (width * loaded_bytes(formulas)), 1), 4)
-    fills_the_device = (
-        size_class(formulas.rows, sizes) >= width * unroll * target.device.sm_count * target.device.threads_per_sm
-    )
+    fills_the_device = size_class(formulas.rows, sizes) >= width * unroll * device.sm_count * device.threads_per_sm
     by_rows = _vectors_straddle_rows(formulas, width) and sizes(formulas.row_dims[-1]) >= LONG_ROW * width
     return Params(width, unroll if fills_the_device else 1, by_rows=by_rows)
 
@@ -55,7 +56,7 @@ shrink = cannot_shrink
 
 @functools.lru_cache(maxsize=1024)
 def _vectors_straddle_rows(formulas: Formulas, width: int) -> bool:
-    """Whether each lane of a flat vector would have to work out its own row and column."""
+    """True if flat vectors cross the ends of rows, so that each lane must compute its own row and column."""
     if len(formulas.row_dims) < 2 or is_multiple(length := formulas.row_dims[-1], width):
         return False
     return any(x.op in ("//", "%") and x.args[1] is length for x in walk(expressions(formulas.stores)))
@@ -69,7 +70,7 @@ def schedule(formulas: Formulas, params: Params) -> Scheduled:
         return Scheduled(None, (replace(in_rows, rows=rows, columns=columns, row_dims=()),))
     shift = alignment_shift(formulas, flat, params.width)
     nest = Nest.over(flat).widen(0, flat.extent + (0 if shift is ZERO else params.width - 1), shift)
-    nest = nest.tile(
+    nest = nest.split_and_bind(
         0,
         ParallelType.grid_x,
         (ParallelType.unswitch, params.unroll),

@@ -1,8 +1,8 @@
-"""Running totals along one dim, with the elementwise work before and after them.
+"""The scan scheduler, for prefix scans along one dim, with the elementwise work before and after them.
 
-A block walks its rows a chunk at a time, and carries each total from one chunk to the next. Few, long rows are cut into
-parts, and take three kernels: the total of each part, a scan of those, and the scan of each part from there on. No
-block waits for another, so values are joined in the same order on every run.
+A block scans its rows a chunk at a time, and carries each total from one chunk to the next. A few long rows are split
+across blocks, and take three kernels (reduce-then-scan): one reduces each split, one scans those partial results, and
+one scans each split from its prefix on. No block waits for another, so values combine in the same order on every run.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ from fusion.scheduler.gpu.rows import is_ragged, row_vectors
 from fusion.scheduler.schedule.buffers import load
 from fusion.scheduler.schedule.computes import Store
 from fusion.scheduler.schedule.nest import Nest, ParallelType
-from fusion.scheduler.schedule.row_stages import Staging
+from fusion.scheduler.schedule.row_stages import RowStages
 from fusion.scheduler.schedule.split_reduction import through_workspace
 from fusion.scheduler.schedule.stages import Schedule
 from fusion.scheduler.segment import Rejection
@@ -40,33 +40,37 @@ NAME = "scan"
 
 MAX_SCANS = 4
 THREADS = 256
-HELD_BYTES = 128
-"""The running totals that a thread keeps in registers."""
+REGISTER_BYTES = 128
+"""The most bytes of scan results that a thread holds in registers."""
 BUSY_THREADS = 1024
-"""The threads that keep a multiprocessor's loads in flight while others of them scan."""
+"""The threads that an SM needs for some to have loads in flight while the others scan."""
 FEW_CHUNKS = 8
-"""One block walks this many in less time than two more kernels take."""
+"""One block scans this many chunks in less time than two more kernels would take."""
 
 
 @dataclass(frozen=True)
 class Params:
+    """How the threads of a kernel cover its rows."""
+
     width: int
-    along: int
-    """Threads that share a row."""
+    """The elements in one vector."""
+    scan_threads: int
+    """The threads that share a row."""
     unroll: int
-    """A thread's vectors in one chunk."""
-    beside: int
-    """Threads side by side, each with rows of its own."""
-    crosswise: bool
-    """Whether rows lie side by side in memory, so that a vector holds one element each of several."""
-    part_chunks: int = 0
-    """If blocks share a row, the chunks that each takes."""
+    """The vectors that a thread takes of one chunk."""
+    iter_threads: int
+    """The threads side by side, each with rows of its own."""
+    is_outer: bool
+    """True if the scanned axis is strided in memory, so that a vector holds one element each of several rows."""
+    chunks_per_split: int = 0
+    """The chunks that each block takes if rows are split across blocks, and otherwise 0."""
 
     def __str__(self) -> str:
-        rows = f"{self.width} rows across memory" if self.crosswise else "a row"
-        each = f"{self.unroll} x {self.width} elements each to a chunk"
-        parts = f", in parts of {self.part_chunks} chunks" * bool(self.part_chunks)
-        return f"{self.beside} x {self.along} threads, of which {self.along} share {rows}, with {each}{parts}"
+        threads = f"{self.iter_threads} x {self.scan_threads} threads"
+        rows = f"{self.width} interleaved rows" if self.is_outer else "a row"
+        chunk = f"{self.unroll} x {self.width} elements per thread and chunk"
+        splits = f", in splits of {self.chunks_per_split} chunks" * bool(self.chunks_per_split)
+        return f"{threads}, of which {self.scan_threads} scan {rows}, with {chunk}{splits}"
 
 
 def accept(formulas: Formulas) -> Rejection | None:
@@ -76,98 +80,104 @@ def accept(formulas: Formulas) -> Rejection | None:
 
 
 def choose(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> Params:
-    """It is blind to `parts_scanned`, so that the first and the last kernel of a shared row cut it alike."""
-    crosswise = bytes_along(formulas, formulas.rows) > bytes_along(formulas, formulas.columns)
-    params, blocks, chunks = (_across_memory if crosswise else _along_memory)(formulas, sizes, target.device)
+    """The choice ignores `partials_scanned`, so that the first and the last kernel of a split scan split it alike."""
+    is_outer = bytes_along(formulas, formulas.rows) > bytes_along(formulas, formulas.columns)
+    params, blocks, chunks = (_outer_layout if is_outer else _inner_layout)(formulas, sizes, target.device)
     if formulas.combines_partials or chunks <= FEW_CHUNKS or 2 * blocks > target.device.sm_count:
         return params
-    return replace(params, part_chunks=next_power_of_two(ceil_div(blocks * chunks, 32 * target.device.sm_count)))
+    return replace(params, chunks_per_split=next_power_of_two(ceil_div(blocks * chunks, 32 * target.device.sm_count)))
 
 
 shrink = cannot_shrink
 
 
-def _along_memory(formulas: Formulas, sizes: Evaluator, device: Device) -> tuple[Params, int, int]:
-    """The layout of a block, how many blocks cover the rows, and how many chunks cover a row."""
+def _inner_layout(formulas: Formulas, sizes: Evaluator, device: Device) -> tuple[Params, int, int]:
+    """For a contiguous scanned axis: the parameters, the blocks that cover the rows, and the chunks in a row."""
     (width, vectors), rows = row_vectors(formulas, sizes), row_count(formulas, sizes)
-    unroll = _unroll(formulas, width, HELD_BYTES // 2)
+    unroll = _unroll(formulas, width, REGISTER_BYTES // 2)
     # Fewer than four threads would use too little of a cache line. With few rows, more threads beat more vectors.
     wanted = max(ceil_div(vectors, unroll), 4, BUSY_THREADS * device.sm_count // (4 * rows))
-    along = min(next_power_of_two(min(wanted, vectors)), THREADS)
-    unroll, beside = min(unroll, ceil_div(vectors, along)), max(THREADS // 2 // along, 1)
-    params = Params(width, along, unroll, beside, crosswise=False)
-    return params, ceil_div(rows, beside), ceil_div(vectors, along * unroll)
+    scan_threads = min(next_power_of_two(min(wanted, vectors)), THREADS)
+    unroll, iter_threads = min(unroll, ceil_div(vectors, scan_threads)), max(THREADS // 2 // scan_threads, 1)
+    params = Params(width, scan_threads, unroll, iter_threads, is_outer=False)
+    return params, ceil_div(rows, iter_threads), ceil_div(vectors, scan_threads * unroll)
 
 
-def _across_memory(formulas: Formulas, sizes: Evaluator, device: Device) -> tuple[Params, int, int]:
+def _outer_layout(formulas: Formulas, sizes: Evaluator, device: Device) -> tuple[Params, int, int]:
+    """For a strided scanned axis: the parameters, the blocks that cover the rows, and the chunks in a row."""
     rows = row_count(formulas, sizes) if formulas.batch_invariant else size_class(formulas.rows, sizes)
     length = next_power_of_two(sizes(formulas.columns.extent))
-    fitting = HELD_BYTES // 2 // next_power_of_two(_total_bytes(formulas))
+    fitting = REGISTER_BYTES // 2 // next_power_of_two(_result_bytes(formulas))
     width = min(vector_width(formulas, formulas.rows), next_power_of_two(rows), fitting)
     width = aligned_width(formulas, formulas.rows, width)
-    unroll, vectors = min(_unroll(formulas, width, HELD_BYTES), length), ceil_div(rows, width)
-    beside = min(next_power_of_two(vectors), WARP)
-    while beside > 8 and ceil_div(vectors, beside) < 2 * device.sm_count:
-        beside //= 2
+    unroll, vectors = min(_unroll(formulas, width, REGISTER_BYTES), length), ceil_div(rows, width)
+    iter_threads = min(next_power_of_two(vectors), WARP)
+    while iter_threads > 8 and ceil_div(vectors, iter_threads) < 2 * device.sm_count:
+        iter_threads //= 2
     wanted = min(ceil_div(length, unroll), ceil_div(BUSY_THREADS * device.sm_count, vectors))
-    along = min(next_power_of_two(wanted), THREADS // beside)
-    beside = max(min(THREADS // along, next_power_of_two(vectors)), WARP // along)
-    params = Params(width, along, unroll, beside, crosswise=True)
-    return params, ceil_div(vectors, beside), ceil_div(length, along * unroll)
+    scan_threads = min(next_power_of_two(wanted), THREADS // iter_threads)
+    iter_threads = max(min(THREADS // scan_threads, next_power_of_two(vectors)), WARP // scan_threads)
+    params = Params(width, scan_threads, unroll, iter_threads, is_outer=True)
+    return params, ceil_div(vectors, iter_threads), ceil_div(length, scan_threads * unroll)
 
 
-def _total_bytes(formulas: Formulas) -> int:
+def _result_bytes(formulas: Formulas) -> int:
     return sum(buffer.dtype.itemsize for scan in formulas.scans for buffer in scan.buffers)
 
 
 def _unroll(formulas: Formulas, width: int, bytes_in_flight: int) -> int:
-    most = min(bytes_in_flight // loaded_bytes(formulas), HELD_BYTES // _total_bytes(formulas))
+    most = min(bytes_in_flight // loaded_bytes(formulas), REGISTER_BYTES // _result_bytes(formulas))
     return min(max(most // width, 1), 8)
 
 
 def schedule(formulas: Formulas, params: Params) -> Scheduled:
     nest = _nest(formulas, params)
-    ragged = not params.crosswise and is_ragged(formulas, params.width)
+    ragged = not params.is_outer and is_ragged(formulas, params.width)
     starts = [scan.combiner.identity(x.dtype for x in scan.buffers)[0] for scan in formulas.scans]
-    if params.part_chunks:
-        (part,) = nest.bound_to(ParallelType.grid_y)
-        inner = not params.crosswise
-        totals, join = through_workspace(formulas.scans, formulas.rows, part.index, part.extent, parts_inner=inner)
+    if params.chunks_per_split:
+        (split,) = nest.bound_to(ParallelType.grid_y)
+        partials, combine = through_workspace(
+            formulas.scans, formulas.rows, split.index, split.extent, splits_inner=not params.is_outer
+        )
         if not formulas.partials_scanned:
-            stages = Staging(Formulas(formulas.rows, formulas.columns, totals, formulas.scans), nest).streamed()
-            rest = _scan_in_place(join, totals, formulas.batch_invariant), replace(formulas, partials_scanned=True)
-            return Scheduled(Schedule(stages, f"totals only: {params}", ragged=ragged), rest)
-        starts = [_before(part.index, total, first) for total, first in zip(totals, starts, strict=True)]
-    return Scheduled(Schedule(Staging(formulas, nest).scanned(starts), str(params), min_blocks=2, ragged=ragged))
+            stages = RowStages(Formulas(formulas.rows, formulas.columns, partials, formulas.scans), nest).streamed()
+            rest = _scan_in_place(combine, partials, formulas.batch_invariant), replace(formulas, partials_scanned=True)
+            return Scheduled(Schedule(stages, f"partial results of a split scan: {params}", ragged=ragged), rest)
+        starts = [_prefix_of(split.index, partial, first) for partial, first in zip(partials, starts, strict=True)]
+    return Scheduled(Schedule(RowStages(formulas, nest).scanned(starts), str(params), min_blocks=2, ragged=ragged))
 
 
 def _nest(formulas: Formulas, params: Params) -> Nest:
     unroll, vector = (ParallelType.unswitch, params.unroll), (ParallelType.vectorize, params.width)
-    if params.crosswise:
+    if params.is_outer:
         nest = Nest.over(formulas.columns, formulas.rows)
-        nest = nest.tile(1, ParallelType.grid_x, (ParallelType.block_x, params.beside), vector)
-        position, along = 0, (ParallelType.block_y, params.along)
-        # Longer runs need fewer shuffles. But a few threads side by side leave it to the next ones to fill a sector.
-        levels = [along, unroll] if params.beside >= 4 else [unroll, along]
+        nest = nest.split_and_bind(1, ParallelType.grid_x, (ParallelType.block_x, params.iter_threads), vector)
+        position, scan_threads = 0, (ParallelType.block_y, params.scan_threads)
+        # A blocked layout needs fewer shuffles. But with few threads side by side, only a striped one fills sectors.
+        factors = [scan_threads, unroll] if params.iter_threads >= 4 else [unroll, scan_threads]
     else:
         nest = Nest.over(formulas.rows, formulas.columns)
-        nest = nest.tile(0, ParallelType.grid_x, (ParallelType.block_y, params.beside))
+        nest = nest.split_and_bind(0, ParallelType.grid_x, (ParallelType.block_y, params.iter_threads))
         position, shift = len(nest.loops) - 1, alignment_shift(formulas, formulas.columns, params.width)
         nest = nest.widen(position, formulas.columns.extent + (0 if shift is ZERO else params.width - 1), shift)
-        levels = [unroll, (ParallelType.block_x, params.along), vector]
-    if params.part_chunks:
-        return nest.tile(position, ParallelType.grid_y, (ParallelType.serial, params.part_chunks), *levels)
-    return nest.tile(position, ParallelType.serial, *levels)
+        factors = [unroll, (ParallelType.block_x, params.scan_threads), vector]
+    if params.chunks_per_split:
+        chunks = ParallelType.serial, params.chunks_per_split
+        return nest.split_and_bind(position, ParallelType.grid_y, chunks, *factors)
+    return nest.split_and_bind(position, ParallelType.serial, *factors)
 
 
-def _scan_in_place(join: Formulas, totals: tuple[Store, ...], batch_invariant: bool) -> Formulas:
-    """Formulas that replace the parts' totals by their running totals, where `join` would add them all up."""
-    pairs = zip(totals, join.row_reductions, strict=True)
+def _scan_in_place(combine: Formulas, partials: tuple[Store, ...], batch_invariant: bool) -> Formulas:
+    """Formulas that scan the workspace of partial results in place, where `combine` would reduce it."""
+    pairs = zip(partials, combine.row_reductions, strict=True)
     stores = tuple(replace(store, offset=scan.values[0].args[0]) for store, scan in pairs)
-    return replace(join, stores=stores, row_reductions=(), scans=join.row_reductions, batch_invariant=batch_invariant)
+    return replace(
+        combine, stores=stores, row_reductions=(), scans=combine.row_reductions, batch_invariant=batch_invariant
+    )
 
 
-def _before(part: Scalar, total: Store, identity: Scalar) -> Scalar:
-    """The running total of the parts before this one."""
-    follows = less(0, part)
-    return apply("where", follows, load(total.buffer, substitute(total.offset, {part: part - 1}), follows), identity)
+def _prefix_of(split: Scalar, partial: Store, identity: Scalar) -> Scalar:
+    """The total of all the splits before `split`, loaded from the scanned workspace."""
+    is_not_first = less(0, split)
+    previous = load(partial.buffer, substitute(partial.offset, {split: split - 1}), is_not_first)
+    return apply("where", is_not_first, previous, identity)

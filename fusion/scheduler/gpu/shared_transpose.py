@@ -1,4 +1,4 @@
-"""Turns a tile in shared memory: what is computed along one axis is read back along the other."""
+"""Transposes a square tile through shared memory, without bank conflicts."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ from fusion.scheduler.schedule.computes import Store
 BANK_BYTES = 4
 
 
-def through_shared(
+def transpose_in_shared(
     values: Iterable[Scalar], side: int, written: tuple[Scalar, int], read: tuple[Scalar, int]
 ) -> tuple[tuple[Store, ...], dict[Scalar, Scalar]]:
-    """Stores that put these values in square tiles, and the loads that find them there.
+    """Stores that write each value to a tile in shared memory, and for each value the load that reads it back.
 
-    `written` and `read` each give the index in the tile that threads run along, and how many elements each one takes.
-    Threads that read down a column must hit different banks. So each row is padded by a bank, or if the writers'
-    vectors must stay aligned, rotated by whole vectors.
+    `written` and `read` each hold the tile index that adjacent threads run along, and the width of each thread's
+    vector. Threads that read down a column must hit different banks. So each row is padded by one bank, or, if the
+    writers' vectors must stay aligned, swizzled by a rotation of whole vectors.
     """
     (column, write_width), (row, read_width) = written, read
     stores = []
@@ -28,6 +28,6 @@ def through_shared(
             pitch, place = side, (column + row // read_width * (VECTOR_BYTES // value.dtype.itemsize)) % side
         else:
             pitch, place = side + max(BANK_BYTES // value.dtype.itemsize, 1), column
-        tile = Buffer(f"turned{number}", value.dtype, SHARED, as_index(side * pitch))
+        tile = Buffer(f"tile{number}", value.dtype, SHARED, as_index(side * pitch))
         stores.append(Store(tile, row * pitch + place, value))
     return tuple(stores), {store.value: load(store.buffer, store.offset) for store in stores}

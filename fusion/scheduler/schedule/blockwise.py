@@ -1,4 +1,4 @@
-"""Stages for reductions over small blocks of the domain, as in quantisation with a scale for each block."""
+"""Builds the stages of blockwise reductions, as in quantisation with a scale for each block of elements."""
 
 from __future__ import annotations
 
@@ -14,25 +14,33 @@ from fusion.scheduler.schedule.nest import Axis, Nest
 from fusion.scheduler.schedule.stages import Stage
 
 
-def block_stages(
+def blockwise_stages(
     shapes: Sequence[Blockwise],
     stores: Sequence[Store],
     nest: Nest,
-    inside: Callable[[Blockwise], frozenset[Axis]],
+    loops_in_block: Callable[[Blockwise], frozenset[Axis]],
     position: int,
     *,
     keep_packed: bool = False,
 ) -> list[Stage]:
-    """Computes the elements once, reduces each block of them, and makes the blocks' stores and the elements' `stores`.
+    """Stages that cache the elements in registers, reduce each block, and store the results of both.
 
-    `inside` gives the loops that stay inside one block.
+    `stores` have one element for each point of the domain. `loops_in_block` gives the axes of `nest` that stay inside
+    one block.
     """
-    defines, kept = cache_in_registers("element", shared_elements(shapes, stores), packed=keep_packed)
+    defines, from_cache = cache_in_registers("element", shared_elements(shapes, stores), packed=keep_packed)
     stages = [Stage(nest, defines, position=position, keep_packed=keep_packed)]
-    for blocks in shapes:
-        stages.append(Stage(nest, tuple(total.map(kept) for total in blocks.reductions), inside(blocks), position))
-    stages += [Stage(nest.without(inside(blocks)), blocks.stores) for blocks in shapes]
-    stages.append(Stage(nest, tuple(store.map(kept) for store in stores)))
+    for blockwise in shapes:
+        stages.append(
+            Stage(
+                nest,
+                tuple(reduction.map(from_cache) for reduction in blockwise.reductions),
+                loops_in_block(blockwise),
+                position,
+            )
+        )
+    stages += [Stage(nest.without(loops_in_block(blockwise)), blockwise.stores) for blockwise in shapes]
+    stages.append(Stage(nest, tuple(store.map(from_cache) for store in stores)))
     return [stage for stage in stages if stage.computes]
 
 
@@ -43,17 +51,21 @@ def _is_computed(x: Scalar) -> bool:
 def shared_elements(
     shapes: Sequence[Blockwise], stores: Sequence[Store], is_wanted: Callable[[Scalar], bool] = _is_computed
 ) -> list[Scalar]:
-    """The largest of the wanted values that both a reduction and a store need."""
-    reduced = set(walk(expressions(total for blocks in shapes for total in blocks.reductions)))
+    """The largest subexpressions that both a blockwise reduction and a store need, among those that are wanted."""
+    reduced = set(walk(expressions(reduction for blockwise in shapes for reduction in blockwise.reductions)))
     return find_outermost((store.value for store in stores), lambda x: x in reduced and is_wanted(x))
 
 
 def cache_in_registers(name: str, values: Sequence[Scalar], *, packed: bool) -> tuple[tuple[Define, ...], Rewriter]:
-    """Definitions of the values, and a rewrite that reads them. A `packed` value is kept as it was before widening."""
+    """A `Define` for each value, and a rewrite that reads the values from those buffers.
+
+    With `packed`, a value that was widened from an 8- or 16-bit float is cached in that narrow type.
+    """
     distinct = dict.fromkeys(x.args[0] if packed and is_widened(x) else x for x in values)
     defines = tuple(Define(Buffer(f"{name}{number}", x.dtype), x) for number, x in enumerate(distinct))
     return defines, Rewriter({each.value: read(each.buffer) for each in defines})
 
 
 def is_widened(x: Scalar) -> bool:
+    """True if `x` is a cast from an 8- or 16-bit float."""
     return x.op == "cast" and x.args[0].dtype.is_narrow

@@ -25,11 +25,13 @@ def operations(schedule: Schedule) -> list[str]:
 
 
 def short_name(schedule: Schedule) -> str:
+    """Up to four of the schedule's most telling ops, for the kernel's name."""
     names = operations(schedule)
     return "_".join(([name for name in names if name not in _COMMONPLACE] or names or ["copy"])[:4])
 
 
 def describe(schedule: Schedule) -> str:
+    """One sentence that says which buffers the kernel computes, from which, and with what ops."""
     computes = [compute for stage in schedule.stages for compute in stage.computes]
     read = [buffer.name for buffer in buffers_in(expressions(computes)) if buffer.memory is GLOBAL]
     written = [each.buffer.name for each in computes if isinstance(each, Store) and each.buffer.memory is GLOBAL]

@@ -16,12 +16,12 @@ class ScheduleError(RuntimeError):
 
 
 class ParallelType(enum.Enum):
-    """How a loop runs."""
+    """How a loop runs. The names are nvFuser's: `block_x` is `threadIdx.x`, and `grid_x` is `blockIdx.x`."""
 
     serial = enum.auto()
     unroll = enum.auto()
     unswitch = enum.auto()
-    """Unrolled, with one test for the whole nest in front of a copy that has no guards."""
+    """Unrolled, with its predicates hoisted into one test in front of a copy that has none."""
     vectorize = enum.auto()
     block_x = enum.auto()
     block_y = enum.auto()
@@ -46,7 +46,10 @@ BLOCKS = (ParallelType.cluster, ParallelType.grid_x, ParallelType.grid_y, Parall
 
 @dataclass(frozen=True)
 class Axis:
-    """A range of indices. Its name tells how it was made, so equal transforms of equal axes give equal axes."""
+    """A range of indices, like nvFuser's `IterDomain`.
+
+    Its name records how it was made, so equal transforms of equal axes give equal axes.
+    """
 
     name: str
     extent: Scalar
@@ -58,6 +61,8 @@ class Axis:
 
 @dataclass(frozen=True)
 class Split:
+    """Splits `whole` in two, with `whole = outer * inner.extent + inner`. The new axes may overshoot its extent."""
+
     whole: Axis
     outer: Axis
     inner: Axis
@@ -65,6 +70,8 @@ class Split:
 
 @dataclass(frozen=True)
 class Merge:
+    """Flattens two axes into one, with `whole = outer * inner.extent + inner`."""
+
     outer: Axis
     inner: Axis
     whole: Axis
@@ -72,7 +79,7 @@ class Merge:
 
 @dataclass(frozen=True)
 class Widen:
-    """`wide` covers `original` and starts `shift` earlier, which lets vectors begin at aligned addresses."""
+    """Pads `original` to `wide`, which starts `shift` elements earlier so that vectors begin at aligned addresses."""
 
     original: Axis
     wide: Axis
@@ -84,6 +91,8 @@ Transform: TypeAlias = Split | Merge | Widen
 
 @dataclass(frozen=True)
 class Loop:
+    """An axis, and how the loop over it runs."""
+
     axis: Axis
     binding: ParallelType = ParallelType.serial
 
@@ -106,22 +115,24 @@ class Nest:
 
     @property
     def volume(self) -> Scalar:
+        """The number of points in the domain, without the overshoot of splits."""
         return product(axis.extent for axis in self.roots)
 
     @property
     def own_loops(self) -> list[Loop]:
-        """The loops that a thread runs by itself, and that run more than once."""
+        """The loops that one thread runs by itself, other than those of extent 1."""
         return [loop for loop in self.loops if loop.binding in IN_THREAD and loop.axis.extent is not ONE]
 
     @property
     def removed(self) -> frozenset[Axis]:
+        """The axes whose loops `without` has dropped."""
         return self._leaves(self.roots).difference(self.axes)
 
     def bound_to(self, *bindings: ParallelType) -> tuple[Axis, ...]:
         return tuple(loop.axis for loop in self.loops if loop.binding in bindings)
 
     def split(self, position: int, factor: int, *, inner: bool = True) -> Nest:
-        """One loop becomes two, of which the inner one (or else the outer one) has the extent `factor`."""
+        """Splits a loop in two. The inner loop gets the extent `factor`, or the outer one does if not `inner`."""
         whole = self.loops[position].axis
         extents = (ceil_divide(whole.extent, factor), as_index(factor))
         stem = f"{whole.name}{'/' if inner else ':'}{factor}"
@@ -134,7 +145,7 @@ class Nest:
         return self.transformed(Merge(outer, inner, whole))
 
     def widen(self, position: int, extent: Scalar, shift: Scalar) -> Nest:
-        """Gives a loop an extent that the caller knows to be enough. The shift may depend on other root axes."""
+        """Pads a loop to `extent`, which must cover the axis after its `shift`. That may depend on other root axes."""
         original = self.loops[position].axis
         if extent is original.extent and shift is ZERO:
             return self
@@ -148,30 +159,33 @@ class Nest:
         loops[position] = Loop(loops[position].axis, binding)
         return replace(self, loops=tuple(loops))
 
-    def tile(self, position: int, outermost: ParallelType, *levels: tuple[ParallelType, int]) -> Nest:
-        """Splits a loop into `levels`, each a binding and an extent, inside an `outermost` loop for what is left."""
+    def split_and_bind(self, position: int, outermost: ParallelType, *factors: tuple[ParallelType, int]) -> Nest:
+        """Splits a loop by each of `factors`, a binding and an extent, outermost first. A factor of 1 makes no loop.
+
+        What remains of the extent becomes a loop around them all, bound to `outermost`.
+        """
         nest = self
-        for binding, extent in reversed(levels):
+        for binding, extent in reversed(factors):
             if extent > 1:
                 nest = nest.split(position, extent).bind(position + 1, binding)
         return nest.bind(position, outermost)
 
     def without(self, axes: Iterable[Axis]) -> Nest:
-        """The nest with these loops gone: that of a value that does not vary along them."""
-        gone = set(axes)
-        return replace(self, loops=tuple(loop for loop in self.loops if loop.axis not in gone))
+        """The nest without the loops over `axes`, for a value that does not vary along them."""
+        dropped = set(axes)
+        return replace(self, loops=tuple(loop for loop in self.loops if loop.axis not in dropped))
 
     def descendants(self, *ancestors: Axis) -> frozenset[Axis]:
         """The loop axes that were made from any of `ancestors`."""
         return self._leaves(ancestors).intersection(self.axes)
 
     def in_order_within(self, axis: Axis) -> list[Axis]:
-        """What has been made from `axis`, from the slowest to the fastest."""
+        """The axes that the transforms have made from `axis`, from the slowest to the fastest."""
         transform = next((each for each in self.transforms if axis in sources(each)), None)
         return [axis] if transform is None else [x for each in results(transform) for x in self.in_order_within(each)]
 
     def leading(self, count: int) -> Nest:
-        """The first loops, with only the transforms that made them."""
+        """The first `count` loops, with only the transforms that made them."""
         needed, transforms = set(self.axes[:count]), []
         for transform in reversed(self.transforms):
             if needed.intersection(results(transform)):
@@ -191,7 +205,7 @@ class Nest:
         return leaves
 
     def coordinates(self, known: Mapping[Axis, Scalar]) -> dict[Axis, Scalar]:
-        """Where on each derived axis the point lies that is at `known` on the axes before it."""
+        """Applies the transforms to a point: from its `known` positions on some axes, those on the derived axes."""
         at = {**{root: ZERO for root in self.roots if root.extent is ONE}, **known}
         for transform in self.transforms:
             if all(axis in at for axis in sources(transform)):
@@ -206,20 +220,21 @@ class Nest:
         return at
 
     def transformed(self, transform: Transform) -> Nest:
-        """The new loops take the place of the first of the old ones."""
+        """Applies a transform. The new loops take the place of the first of the loops that it consumes."""
         positions = [self.axes.index(axis) for axis in sources(transform)]
-        kept = [loop for position, loop in enumerate(self.loops) if position not in positions]
-        kept[min(positions) : min(positions)] = map(Loop, results(transform))
-        return Nest(self.roots, tuple(kept), (*self.transforms, transform))
+        loops = [loop for position, loop in enumerate(self.loops) if position not in positions]
+        loops[min(positions) : min(positions)] = map(Loop, results(transform))
+        return Nest(self.roots, tuple(loops), (*self.transforms, transform))
 
     def resized(self, resize: Callable[[Axis], Axis]) -> Nest:
-        """The same nest with other extents. It has no widened axis."""
+        """The same nest, with each axis replaced by `resize(axis)`. The nest must have no widened axis."""
         transforms = (type(each)(*map(resize, vars(each).values())) for each in self.transforms)  # type: ignore[arg-type]
         loops = (Loop(resize(loop.axis), loop.binding) for loop in self.loops)
         return Nest(tuple(map(resize, self.roots)), tuple(loops), tuple(transforms))
 
 
 def sources(transform: Transform) -> tuple[Axis, ...]:
+    """The axes that a transform consumes."""
     match transform:
         case Split():
             return (transform.whole,)
@@ -229,6 +244,7 @@ def sources(transform: Transform) -> tuple[Axis, ...]:
 
 
 def results(transform: Transform) -> tuple[Axis, ...]:
+    """The axes that a transform produces, outermost first."""
     match transform:
         case Split():
             return transform.outer, transform.inner

@@ -1,7 +1,7 @@
-"""Turns two dependent reductions into one, so that a row is read once and threads exchange results once.
+"""Online softmax and variance: turns two dependent reductions into one, with one read and one block reduction.
 
-A sum of `exp(x - c)`, or of `(x - c)**2`, needs its centre `c` first if `c` comes from another reduction. But each part
-of a row can sum around a centre of its own, and parts can be restated around any other.
+A sum of `exp(x - c)`, or of `(x - c)**2`, must wait for its centre `c` if that is a maximum or a mean of the row. But
+each part of a row can be summed around a centre of its own, and a partial sum can later be rebased to any other centre.
 """
 
 from __future__ import annotations
@@ -22,19 +22,20 @@ from fusion.scheduler.schedule.intrinsics import apply_with_fma, fusible_product
 
 
 def _finite(x: Scalar) -> Scalar:
-    """A maximum as a centre: with an infinite one, the difference from itself would be NaN."""
+    """Clamps a maximum to the finite range. As a centre, an infinite one would give `inf - inf`, which is NaN."""
     limit = torch.finfo(x.dtype.torch_dtype).max
     return apply("minimum", apply("maximum", x, constant(-limit, x.dtype)), constant(limit, x.dtype))
 
 
-def _rebase_exponentials(part: Scalars, joined: Scalars) -> Scalar:
-    maximum, total = part
+def _rebase_exponentials(partial: Scalars, combined: Scalars) -> Scalar:
+    maximum, total = partial
     # Subtract, then scale. One fused multiply-add would be cheaper, and wrong for rows that are masked with -1e9.
-    power = _exp_below_maximum(apply("sub", maximum, _finite(joined[0])))
+    power = _exp_below_maximum(apply("sub", maximum, _finite(combined[0])))
     return power if total is constant(1, total.dtype) else fusible_product(total, power)
 
 
 def _exp_below_maximum(distance: Scalar) -> Scalar:
+    """`exp(distance)`, for the distance of an element from the maximum, which is never positive."""
     if distance.dtype is DataType.Double:
         return apply("exp", distance)
     # The instruction is as accurate as `exp`, but for subnormal results, and those vanish beside the maximum's 1.
@@ -46,8 +47,9 @@ def _mean(count: Scalar, total: Scalar) -> Scalar:
     return total if count is one else intrinsic("mean_of", total, apply("maximum", count, one))
 
 
-def _squares_around(centre: Scalar, part: Scalars) -> Scalar:
-    count, total, squares = part
+def _squares_around(centre: Scalar, partial: Scalars) -> Scalar:
+    """The sum of squared distances from `centre`, given a partial result of `MOMENTS` (Chan's formula)."""
+    count, total, squares = partial
     distance = apply("sub", _mean(count, total), centre)
     if count.is_constant and squares.is_constant:
         return fusible_product(distance, distance)
@@ -55,43 +57,44 @@ def _squares_around(centre: Scalar, part: Scalars) -> Scalar:
     return apply_with_fma("add", squares, fusible_product(apply("mul", count, distance), distance))
 
 
-def _rebase_squares(part: Scalars, joined: Scalars) -> Scalar:
-    return _squares_around(_mean(*joined), part)
+def _rebase_squares(partial: Scalars, combined: Scalars) -> Scalar:
+    return _squares_around(_mean(*combined), partial)
 
 
 EXPONENTIALS = Combiner(("max", "sum"), _rebase_exponentials)
-"""The maximum, and the sum of `exp(x - maximum)`."""
+"""Online softmax. Its components are the maximum, and the sum of `exp(x - maximum)`."""
 MOMENTS = Combiner(("sum", "sum", "sum"), _rebase_squares)
-"""The count, the sum, and the sum of squared distances from the mean."""
+"""Online variance. Its components are the count, the sum, and the sum of squared distances from the mean."""
 
 
-def fuse_dependent_totals(formulas: Formulas, kinds: Collection[Combiner] = (EXPONENTIALS, MOMENTS)) -> Formulas:
-    for total in formulas.row_reductions:
-        if (found := _centred_sum(total, formulas)) and found[0] in kinds:
-            return fuse_dependent_totals(_fuse(formulas, total, *found), kinds)
+def make_online(formulas: Formulas, kinds: Collection[Combiner] = (EXPONENTIALS, MOMENTS)) -> Formulas:
+    """Replaces each sum around the result of another reduction by an online reduction, if it is one of `kinds`."""
+    for reduction in formulas.row_reductions:
+        if (found := _centred_sum(reduction, formulas)) and found[0] in kinds:
+            return make_online(_replace_with_online(formulas, reduction, *found), kinds)
     return formulas
 
 
 def cheapen_exponentials(formulas: Formulas) -> Formulas:
-    """Gives a sum of `exp(x - max(x))` the online form's exponential, if nothing else needs its terms."""
+    """Uses the faster `exp2` in a sum of `exp(x - max(x))`, if nothing else needs the terms of that sum."""
 
-    def cheapened(total: Accumulate) -> Accumulate:
-        combiner, x, centre = _centred_sum(total, formulas) or (None, None, None)
+    def cheapened(reduction: Accumulate) -> Accumulate:
+        combiner, x, centre = _centred_sum(reduction, formulas) or (None, None, None)
         if combiner is not EXPONENTIALS or x is None:
-            return total
-        term, others = total.values[0], expressions(each for each in formulas.computes if each is not total)
-        is_maximum = any(read(each.buffers[0]) is centre for each in _totals_of(formulas, "max", x))
+            return reduction
+        term, others = reduction.values[0], expressions(each for each in formulas.computes if each is not reduction)
+        is_maximum = any(read(each.buffers[0]) is centre for each in _reductions_of(formulas, "max", x))
         if not is_maximum or term in find("exp", others):
-            return total
-        return replace(total, values=(_exp_below_maximum(term.args[0]),))
+            return reduction
+        return replace(reduction, values=(_exp_below_maximum(term.args[0]),))
 
     return replace(formulas, row_reductions=tuple(map(cheapened, formulas.row_reductions)))
 
 
-def _centred_sum(total: Accumulate, formulas: Formulas) -> tuple[Combiner, Scalar, Scalar] | None:
-    """The combiner, `x` and `c`, if `total` has one of the two forms."""
-    term = total.values[0]
-    if total.combiner != Combiner(("sum",)) or term.dtype.kind is not Kind.FLOAT:
+def _centred_sum(reduction: Accumulate, formulas: Formulas) -> tuple[Combiner, Scalar, Scalar] | None:
+    """If `reduction` sums `exp(x - c)` or `(x - c)**2`, its online combiner, `x` and `c`."""
+    term = reduction.values[0]
+    if reduction.combiner != Combiner(("sum",)) or term.dtype.kind is not Kind.FLOAT:
         return None
     squared = term.op == "mul" and term.args[0] is term.args[1]
     if not (squared or term.op == "exp") or term.args[0].op != "sub":
@@ -101,19 +104,23 @@ def _centred_sum(total: Accumulate, formulas: Formulas) -> tuple[Combiner, Scala
     if formulas.columns.index in centre.variables or not reads:
         return None
     # Moments make NaN of an infinite element. That is right only if the centre is infinite too, as a mean is.
-    if squared and not any(read(each.buffers[0]) in reads for each in _totals_of(formulas, "sum", x)):
+    if squared and not any(read(each.buffers[0]) in reads for each in _reductions_of(formulas, "sum", x)):
         return None
     return MOMENTS if squared else EXPONENTIALS, x, centre
 
 
-def _totals_of(formulas: Formulas, reduction: str, x: Scalar) -> list[Accumulate]:
-    return [each for each in formulas.row_reductions if each.combiner == Combiner((reduction,)) and each.values == (x,)]
+def _reductions_of(formulas: Formulas, op: str, x: Scalar) -> list[Accumulate]:
+    """The row reductions that apply `op` to exactly `x`."""
+    return [each for each in formulas.row_reductions if each.combiner == Combiner((op,)) and each.values == (x,)]
 
 
-def _fuse(formulas: Formulas, total: Accumulate, combiner: Combiner, x: Scalar, centre: Scalar) -> Formulas:
+def _replace_with_online(
+    formulas: Formulas, reduction: Accumulate, combiner: Combiner, x: Scalar, centre: Scalar
+) -> Formulas:
+    """Replaces `reduction`, a sum around `centre`, by an online reduction of `x`, and rewrites its readers."""
     zero, one = constant(0, x.dtype), constant(1, x.dtype)
-    parts = {"count": one, "sum": x, "squares": zero} if combiner is MOMENTS else {"max": x, "sum": one}
-    buffers = {part: Buffer(f"{total.buffers[0].name}_{part}", x.dtype) for part in parts}
+    components = {"count": one, "sum": x, "squares": zero} if combiner is MOMENTS else {"max": x, "sum": one}
+    buffers = {name: Buffer(f"{reduction.buffers[0].name}_{name}", x.dtype) for name in components}
     state = tuple(map(read, buffers.values()))
     if combiner is MOMENTS:
         result = _squares_around(centre, (cast(formulas.columns.extent, x.dtype), *state[1:]))
@@ -121,9 +128,11 @@ def _fuse(formulas: Formulas, total: Accumulate, combiner: Combiner, x: Scalar, 
         result = apply("mul", state[1], apply("exp", apply("sub", _finite(state[0]), centre)))
     # The reduction that the centre came from is often the one that the new state holds anyway.
     lead = "sum" if combiner is MOMENTS else "max"
-    subsumed = _totals_of(formulas, lead, x)
+    subsumed = _reductions_of(formulas, lead, x)
     renames = {read(each.buffers[0]): read(buffers[lead]) for each in subsumed}
-    fused = Accumulate(tuple(buffers.values()), tuple(parts.values()), combiner)
-    totals = dict.fromkeys(fused if each is total or each in subsumed else each for each in formulas.row_reductions)
-    rewrite = Rewriter(renames | {read(total.buffers[0]): Rewriter(renames)(result)})
-    return replace(formulas, row_reductions=tuple(totals)).map(rewrite)
+    fused = Accumulate(tuple(buffers.values()), tuple(components.values()), combiner)
+    reductions = dict.fromkeys(
+        fused if each is reduction or each in subsumed else each for each in formulas.row_reductions
+    )
+    rewrite = Rewriter(renames | {read(reduction.buffers[0]): Rewriter(renames)(result)})
+    return replace(formulas, row_reductions=tuple(reductions)).map(rewrite)

@@ -1,4 +1,7 @@
-"""Orders the work on a row into passes. A pass can start once the reductions that it reads have finished."""
+"""Orders the work on a row into row passes, as in a "three-pass softmax": maximum, sum, and then the stores.
+
+A row pass can start once the reductions that it reads have finished. The last one stores the elementwise results.
+"""
 
 from __future__ import annotations
 
@@ -14,21 +17,24 @@ from fusion.scheduler.schedule.intrinsics import TRAPPING_OPS
 
 
 class RowPasses:
-    """For each subexpression of some formulas, the first pass that could compute it."""
+    """Assigns the reductions, stores and subexpressions of some formulas to row passes, which count from 0."""
 
     def __init__(self, formulas: Formulas) -> None:
         self.formulas = formulas
-        self.first: dict[Scalar, int] = {}
+        self.earliest: dict[Scalar, int] = {}
+        """The first row pass that could compute each subexpression."""
         self.from_memory: set[Scalar] = set()
         """The subexpressions that depend on a tensor or a reduction."""
         self._along_row: set[Scalar] = set()
         ready: dict[Buffer, int] = {}
-        by_block = (total for blocks in formulas.blockwise for total in blocks.reductions)
-        varying = {buffer for total in (*formulas.scans, *by_block) for buffer in total.buffers}
+        blockwise = (reduction for each in formulas.blockwise for reduction in each.reductions)
+        varying = {buffer for reduction in (*formulas.scans, *blockwise) for buffer in reduction.buffers}
         for compute in formulas.computes:
-            for x in walk(compute.expressions, self.first):
+            for x in walk(compute.expressions, self.earliest):
                 args = () if x.op == "variable" else x.args
-                self.first[x] = ready[x.attr] if x.op == "read" else max((self.first[arg] for arg in args), default=0)
+                self.earliest[x] = (
+                    ready[x.attr] if x.op == "read" else max((self.earliest[arg] for arg in args), default=0)
+                )
                 if x.op in ("load", "read") or self.from_memory.intersection(args):
                     self.from_memory.add(x)
                 if (
@@ -38,41 +44,47 @@ class RowPasses:
                 ):
                     self._along_row.add(x)
             if isinstance(compute, Accumulate):
-                ready.update(dict.fromkeys(compute.buffers, self.of(compute) + 1))
-        self.reducing = 1 + max(map(self.of, formulas.row_reductions), default=-1)
-        """How many passes reduce."""
+                ready.update(dict.fromkeys(compute.buffers, self.pass_of(compute) + 1))
+        self.reduction_passes = 1 + max(map(self.pass_of, formulas.row_reductions), default=-1)
+        """The number of row passes that reduce."""
 
-    def of(self, compute: Compute) -> int:
-        return max(self.first[x] for x in compute.expressions)
+    def pass_of(self, compute: Compute) -> int:
+        """The first row pass in which all that `compute` reads is ready."""
+        return max(self.earliest[x] for x in compute.expressions)
 
-    def totals(self, number: int) -> tuple[Accumulate, ...]:
-        return tuple(total for total in self.formulas.row_reductions if self.of(total) == number)
+    def reductions_in(self, number: int) -> tuple[Accumulate, ...]:
+        """The row reductions of one row pass."""
+        return tuple(reduction for reduction in self.formulas.row_reductions if self.pass_of(reduction) == number)
 
     def per_element(self, x: Scalar) -> bool:
+        """True if `x` varies along a row."""
         return x in self._along_row
 
     @functools.cached_property
     def element_stores(self) -> tuple[Store, ...]:
+        """The stores that write every element of a row."""
         return tuple(store for store in self.formulas.stores if any(map(self.per_element, store.expressions)))
 
     @functools.cached_property
     def row_stores(self) -> tuple[Store, ...]:
+        """The stores that write one element for each row, such as a mean."""
         return tuple(store for store in self.formulas.stores if store not in self.element_stores)
 
     @functools.cached_property
     def early_stores(self) -> tuple[Store, ...]:
-        """All the element stores, if none waits for a reduction, and so one pass over a row can do everything."""
-        is_single = self.reducing == 1 and self.last_pass == self.element_stores
-        return self.element_stores if is_single and not any(map(self.of, self.element_stores)) else ()
+        """The element stores, if none of them needs a reduction, so that a single row pass does everything."""
+        is_single = self.reduction_passes == 1 and self.last_pass == self.element_stores
+        return self.element_stores if is_single and not any(map(self.pass_of, self.element_stores)) else ()
 
     @property
     def last_pass(self) -> tuple[Compute, ...]:
-        by_block = (compute for blocks in self.formulas.blockwise for compute in blocks.computes)
-        return *self.formulas.column_reductions, *by_block, *self.element_stores
+        """The per-element work after the row reductions: other reductions, and the element stores."""
+        blockwise = (compute for each in self.formulas.blockwise for compute in each.computes)
+        return *self.formulas.column_reductions, *blockwise, *self.element_stores
 
     @functools.cached_property
     def row_values(self) -> list[Scalar]:
-        """What is the same along a row, and worth computing once, and as early as can be."""
+        """The values that are constant along a row, and worth computing once and as early as possible."""
 
         def is_row_value(x: Scalar) -> bool:
             return x in self.from_memory and not self.per_element(x) and x.dtype is not DataType.Index
@@ -85,19 +97,19 @@ class RowPasses:
         return [x for x in dict.fromkeys(find_outermost(along, is_row_value) + early_loads) if x.op != "read"]
 
     def element_loads(self, computes: Iterable[Compute], *, major: bool) -> list[Scalar]:
-        """The loads that vary along a row and need no reduction. If `major`, not those that all rows share."""
+        """The loads that vary along a row and need no reduction. With `major`, only those that differ by row."""
         row = self.formulas.rows.index.variables if major else frozenset()
 
         def is_element_load(x: Scalar) -> bool:
-            return x.op == "load" and self.first[x] == 0 and self.per_element(x) and row <= x.variables
+            return x.op == "load" and self.earliest[x] == 0 and self.per_element(x) and row <= x.variables
 
         return find_outermost(expressions(computes), is_element_load)
 
-    def repeated_work(self) -> list[Scalar]:
-        """The largest values along a row that more than one pass computes, if they are costly."""
+    def shared_intermediates(self) -> list[Scalar]:
+        """The largest costly per-element values that several row passes need, such as softmax's exponentials."""
         seen: set[Scalar] = set()
         repeated: dict[Scalar, None] = {}
-        for computes in (*map(self.totals, range(self.reducing)), self.last_pass):
+        for computes in (*map(self.reductions_in, range(self.reduction_passes)), self.last_pass):
             repeated.update(dict.fromkeys(find_outermost(expressions(computes), seen.__contains__)))
             seen.update(walk(expressions(computes)))
         return [x for x in repeated if self.per_element(x) and x.dtype is not DataType.Index and _is_costly(x)]

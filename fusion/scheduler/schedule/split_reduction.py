@@ -1,6 +1,6 @@
-"""Shares a reduction among blocks that cannot exchange results, by way of a workspace and a later kernel.
+"""Splits a reduction across thread blocks, whose partial results a later kernel combines from a workspace.
 
-Partial results are joined in a fixed order, so the outcome is the same on every run.
+Partial results are combined in a fixed order, with no atomics, so the outcome is the same on every run.
 """
 
 from __future__ import annotations
@@ -19,24 +19,32 @@ from fusion.scheduler.schedule.row_passes import RowPasses
 
 
 def through_workspace(
-    totals: Sequence[Accumulate], kept: Axis, part: Scalar, parts: Scalar, *, parts_inner: bool = False
+    reductions: Sequence[Accumulate], results: Axis, split: Scalar, splits: Scalar, *, splits_inner: bool = False
 ) -> tuple[tuple[Store, ...], Formulas]:
-    """Stores for the partial results of `totals` at index `part`, and formulas, without stores, that join them."""
-    summed = Axis("part", parts)
+    """Stores that write the partial results of `reductions`, and the formulas of the kernel that combines them.
+
+    The workspace has one element for each index of `results` in each of the `splits`, of which this thread's is
+    `split`. With `splits_inner`, the partials of one result are adjacent. The caller adds the stores of the combining
+    kernel.
+    """
+    reduced = Axis("part", splits)
 
     def offset(position: Scalar) -> Scalar:
-        return kept.index * parts + position if parts_inner else position * kept.extent + kept.index
+        return results.index * splits + position if splits_inner else position * results.extent + results.index
 
-    stores, joins = [], []
-    for total in totals:
-        spaces = [Buffer(f"partial_{each.name}", each.dtype, GLOBAL, kept.extent * parts) for each in total.buffers]
-        stores += [Store(space, offset(part), read(each)) for space, each in zip(spaces, total.buffers, strict=True)]
-        joins.append(replace(total, values=tuple(load(space, offset(summed.index)) for space in spaces)))
-    return tuple(stores), Formulas(kept, summed, (), tuple(joins), combines_partials=True)
+    stores, combines = [], []
+    for reduction in reductions:
+        partials = []
+        for buffer in reduction.buffers:
+            workspace = Buffer(f"partial_{buffer.name}", buffer.dtype, GLOBAL, results.extent * splits)
+            stores.append(Store(workspace, offset(split), read(buffer)))
+            partials.append(load(workspace, offset(reduced.index)))
+        combines.append(replace(reduction, values=tuple(partials)))
+    return tuple(stores), Formulas(results, reduced, (), tuple(combines), combines_partials=True)
 
 
 def spill_row_values(values: Iterable[Scalar], rows: Axis, stem: str) -> tuple[tuple[Store, ...], Rewriter]:
-    """Stores that put these values in workspaces, and a rewrite that loads them from there."""
+    """Stores that write per-row values to workspaces, and a rewrite with which a later kernel loads them."""
     stores = tuple(
         Store(Buffer(f"{stem}_row{number}", x.dtype, GLOBAL, rows.extent), rows.index, x)
         for number, x in enumerate(values)
@@ -45,24 +53,29 @@ def spill_row_values(values: Iterable[Scalar], rows: Axis, stem: str) -> tuple[t
 
 
 def split_first_pass(formulas: Formulas, blocks: Axis, *, rows_inner: bool) -> tuple[Formulas, tuple[Formulas, ...]]:
-    """The formulas of a kernel whose `blocks` share the first pass over each row, and those of the kernels after it."""
+    """Splits the first row pass across `blocks`. Returns the formulas of that kernel, and those of later ones.
+
+    The second kernel combines the partial results. A third does the remaining row passes, if there are any.
+    """
     passes = RowPasses(formulas)
-    first = passes.totals(0)
-    partials, join = through_workspace(first, formulas.rows, blocks.index, blocks.extent, parts_inner=not rows_inner)
-    finished = tuple(store for store in passes.row_stores if passes.of(store) <= 1)
+    first = passes.reductions_in(0)
+    partials, combine = through_workspace(
+        first, formulas.rows, blocks.index, blocks.extent, splits_inner=not rows_inner
+    )
+    finished = tuple(store for store in passes.row_stores if passes.pass_of(store) <= 1)
     later = replace(
         formulas,
-        row_reductions=tuple(total for total in formulas.row_reductions if total not in first),
+        row_reductions=tuple(reduction for reduction in formulas.row_reductions if reduction not in first),
         stores=tuple(store for store in formulas.stores if store not in (*finished, *passes.early_stores)),
     )
 
     def is_known(x: Scalar) -> bool:
-        return passes.first[x] == 1 and not passes.per_element(x) and x.dtype is not DataType.Index
+        return passes.earliest[x] == 1 and not passes.per_element(x) and x.dtype is not DataType.Index
 
     spills, reload = spill_row_values(
         find_outermost(expressions(later.computes), is_known), formulas.rows, first[0].buffers[0].name
     )
-    rest = [replace(join, stores=finished + spills, batch_invariant=formulas.batch_invariant)]
+    rest = [replace(combine, stores=finished + spills, batch_invariant=formulas.batch_invariant)]
     if later.computes:
         rest.append(later.map(reload))
     return Formulas(formulas.rows, formulas.columns, partials + passes.early_stores, first), tuple(rest)

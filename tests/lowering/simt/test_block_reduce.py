@@ -17,7 +17,7 @@ def exchanged(loops, **options):
 
 
 def across(threads):
-    return nest(N).tile(0, P.serial, (P.block_x, threads))
+    return nest(N).split_and_bind(0, P.serial, (P.block_x, threads))
 
 
 def shuffles(block):
@@ -48,7 +48,9 @@ def test_each_part_has_one_slot_and_one_writer(threads, slots, shuffled):
 
 
 def test_no_thread_is_branched_around_a_barrier_or_a_shuffle():
-    kernel = exchanged(nest(N, 200).tile(1, P.serial, (P.block_x, 64)).tile(0, P.grid_x, (P.block_y, 4)))
+    kernel = exchanged(
+        nest(N, 200).split_and_bind(1, P.serial, (P.block_x, 64)).split_and_bind(0, P.grid_x, (P.block_y, 4))
+    )
     branches = every(If, kernel.body)
     assert branches and BARRIER in kernel.body and shuffles(kernel.body)
     assert not every(Effect, branches) and not shuffles(branches)
@@ -69,13 +71,13 @@ def test_only_the_first_warp_collects_for_a_leader():
 
 
 def test_a_cluster_has_started_before_any_block_writes_to_another():
-    kernel = exchanged(nest(N).tile(0, P.serial, (P.cluster, 4), (P.block_x, 64)))
+    kernel = exchanged(nest(N).split_and_bind(0, P.serial, (P.cluster, 4), (P.block_x, 64)))
     calls = [effect.function for effect in every(Effect, kernel.body)]
     assert calls == ["open_mailbox", "cluster_arrive_relaxed", "cluster_wait", "send", "receive"]
 
 
 def test_iterations_alternate_between_two_mailboxes_that_open_once():
-    kernel = exchanged(nest(5, 256).tile(1, P.cluster, (P.block_x, 64)), position=1)
+    kernel = exchanged(nest(5, 256).split_and_bind(1, P.cluster, (P.block_x, 64)), position=1)
     (rows,) = (each for each in kernel.body if isinstance(each, For))
     inside = every(Effect, rows.body)
     outside = [effect.function for effect in every(Effect, kernel.body) if effect not in inside]

@@ -28,7 +28,7 @@ def handed_over(buffer, producer, reader, *point, position=0):
 
 
 def test_a_split_becomes_a_sum_of_loop_and_thread_indices():
-    kernel = indexed(copy(nest(N).tile(0, P.grid_x, (P.block_x, 32), (P.unroll, 4))))
+    kernel = indexed(copy(nest(N).split_and_bind(0, P.grid_x, (P.block_x, 32), (P.unroll, 4))))
     (loop,) = kernel.body
     assert loop.body[0].places[0].args[0] is kernel.launch[P.grid_x] * 128 + kernel.launch[P.block_x] * 4 + loop.index
 
@@ -51,7 +51,7 @@ def test_transforms_that_divide_visit_each_element_once(loops):
 
 
 def test_registers_are_addressed_by_the_loops_that_are_not_shared():
-    loops = nest(N).tile(0, P.serial, (P.block_x, 32), (P.unroll, 4))
+    loops = nest(N).split_and_bind(0, P.serial, (P.block_x, 32), (P.unroll, 4))
     kernel, written, taken = handed_over(KEPT, loops, loops, position=1)
     assert written is taken
     assert (written.args[0], written.attr.size.value) == (every(For, kernel.body)[-1].index, 4)

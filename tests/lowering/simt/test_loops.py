@@ -16,7 +16,7 @@ def through_registers(loops, position, reader=None):
 
 
 def test_only_loops_that_a_thread_repeats_are_in_the_tree():
-    kernel = lowered(copy(nest(N, 1).tile(0, P.grid_x, (P.unroll, 2), (P.block_x, 32))))
+    kernel = lowered(copy(nest(N, 1).split_and_bind(0, P.grid_x, (P.unroll, 2), (P.block_x, 32))))
     assert [(loop.kind, loop.index.args[0].value) for loop in every(For, kernel.body)] == [(P.unroll, 2)]
     assert kernel.extent(P.block_x).value == 32
     assert Evaluator({N: 65})(kernel.extent(P.grid_x)) == 2
@@ -43,7 +43,7 @@ def test_a_sum_starts_just_outside_its_first_reduced_loop():
 
 
 def test_a_sum_across_threads_ends_in_one_exchange_after_its_loop():
-    kernel = lowered(*row_sum(nest(N).tile(0, P.serial, (P.block_x, 32))))
+    kernel = lowered(*row_sum(nest(N).split_and_bind(0, P.serial, (P.block_x, 32))))
     assert [type(each) for each in kernel.body] == [Declare, Assign, For, BlockReduce, Assign]
 
 

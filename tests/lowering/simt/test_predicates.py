@@ -46,7 +46,7 @@ class TestBounds:
         assert not guards(predicated(copy(nest(extent).split(0, 8))).body)
 
     def test_splits_of_the_outer_axis_share_one_test(self):
-        kernel = predicated(copy(nest(N).tile(0, P.grid_x, (P.block_x, 8), (P.unroll, 4))))
+        kernel = predicated(copy(nest(N).split_and_bind(0, P.grid_x, (P.block_x, 8), (P.unroll, 4))))
         (store,) = every(Assign, kernel.body)
         assert guards(kernel.body) == {less(store.places[0].args[0], N)}
 
@@ -74,7 +74,7 @@ class TestBounds:
             assert (len(guards_of(kernel, KEPT)), len(guards_of(kernel, OUT))) == (count, 1)
 
     def test_a_sum_skips_what_is_past_the_end_and_every_thread_starts_one(self):
-        kernel = predicated(*row_sum(nest(N).tile(0, P.serial, (P.block_x, 8))))
+        kernel = predicated(*row_sum(nest(N).split_and_bind(0, P.serial, (P.block_x, 8))))
         assert sum(writes(kernel, 13, TOTAL).values()) == 8 + 13
 
 
@@ -85,7 +85,7 @@ class TestThreads:
         assert not guards_of(kernel, OTHER)
 
     def test_spare_threads_do_not_repeat_the_next_tile(self):
-        tiled = nest(N).tile(0, P.grid_x, (P.block_x, 3))
+        tiled = nest(N).split_and_bind(0, P.grid_x, (P.block_x, 3))
         kernel = predicated(copy(tiled), copy(nest(4, 8).bind(0, P.grid_x).bind(1, P.block_x), target=OTHER))
         for n in (1, 7, 20):
             assert (writes(kernel, n), writes(kernel, n, OTHER)) == (once_each(n), once_each(32))

@@ -14,7 +14,7 @@ from fusion.scheduler.schedule.buffers import load
 from fusion.scheduler.schedule.computes import Store
 from fusion.scheduler.schedule.stages import Schedule, Stage
 
-TILED = nest(N).tile(0, P.grid_x, (P.block_x, 96))
+TILED = nest(N).split_and_bind(0, P.grid_x, (P.block_x, 96))
 
 
 def signature(*stages):
@@ -41,7 +41,7 @@ def test_a_size_that_only_shapes_the_grid_is_no_parameter():
 
 
 def test_a_cluster_widens_the_grid():
-    found = signature(*row_sum(nest(N, 256).tile(1, P.cluster, (P.block_x, 64)).bind(0, P.grid_x)))
+    found = signature(*row_sum(nest(N, 256).split_and_bind(1, P.cluster, (P.block_x, 64)).bind(0, P.grid_x)))
     assert Evaluator({N: 7}).all(found.grid) == (28, 1, 1)
 
 

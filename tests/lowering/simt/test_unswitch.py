@@ -87,7 +87,9 @@ def test_after_a_merge_the_last_iteration_is_not_the_worst():
 
 @pytest.mark.parametrize("inner", [P.unroll, P.vectorize])
 def test_both_copies_together_write_each_element_once(inner):
-    kernel = lowered(copy(nest(N).tile(0, P.grid_x, (P.unswitch, 2), (P.block_x, 3), (inner, 4))), through=unswitch)
+    kernel = lowered(
+        copy(nest(N).split_and_bind(0, P.grid_x, (P.unswitch, 2), (P.block_x, 3), (inner, 4))), through=unswitch
+    )
     branch = every(If, kernel.body)[0]
     assert branch.otherwise and not guards(branch.body)
     for n in range(1, 52):

@@ -19,7 +19,7 @@ from fusion.scheduler.schedule.stages import Stage
 
 
 def vectors(width, extent=None):
-    return nest(N * width if extent is None else extent).tile(0, P.grid_x, (P.vectorize, width))
+    return nest(N * width if extent is None else extent).split_and_bind(0, P.grid_x, (P.vectorize, width))
 
 
 def moves(stage):

@@ -16,32 +16,35 @@ from fusion.scheduler.gpu import inner, inner_outer, outer, pointwise, transpose
 
 on_kernel_backends = pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
 
-# Each form comes with the reduced length that it is tried at. A held row has room for a vector more.
+# Each form comes with the reduced length that it is tried at. A register-cached row has room for a vector more.
 INNER = {
     "one thread": (inner.Params(1, 1, 7, rows=64), 7),
     "part of a warp": (inner.Params(4, 8, 2, rows=16), 53),
     "two warps": (inner.Params(4, 64, 2, rows=2), 500),
     "three warps": (inner.Params(4, 96, 1), 377),
     "seven warps": (inner.Params(2, 224, 2), 801),
-    "work kept": (inner.Params(4, 32, 3, rows=4, keep_work=True), 301),
+    "cached intermediates": (inner.Params(4, 32, 3, rows=4, cache_intermediates=True), 301),
     "cluster": (inner.Params(4, 128, 1, cluster=4), 1201),
-    "streamed": (inner.Params(4, 64, 2, held=False), 1303),
-    "streamed cluster": (inner.Params(4, 32, 2, cluster=2, held=False), 1303),
-    "split": (inner.Params(4, 64, 2, held=False, splits=3), 2051),
+    "streamed": (inner.Params(4, 64, 2, cached=False), 1303),
+    "streamed cluster": (inner.Params(4, 32, 2, cluster=2, cached=False), 1303),
+    "split": (inner.Params(4, 64, 2, cached=False, splits=3), 2051),
 }
 OUTER = {
-    "held": (outer.Params(4, 8, 16, 4, held=True), 61),
-    "held by one thread": (outer.Params(2, 32, 1, 8, held=True), 5),
+    "cached": (outer.Params(4, 8, 16, 4, cached=True), 61),
+    "cached by one thread": (outer.Params(2, 32, 1, 8, cached=True), 5),
     "streamed": (outer.Params(4, 32, 4, 2), 67),
     "split": (outer.Params(4, 4, 32, 2, splits=3), 331),
     "shifted": (outer.Params(4, 4, 8, 2, splits=8), 331),
 }
 INNER_OUTER = {
-    "aligned": (inner_outer.Params(inner.Params(4, 32, 2, rows=4), walkers=3), 200),
-    "odd width": (inner_outer.Params(inner.Params(4, 64, 1, rows=2), walkers=2), 201),
-    "cluster": (inner_outer.Params(inner.Params(4, 128, 1, cluster=2), walkers=4), 803),
-    "prefetching": (inner_outer.Params(inner.Params(4, 32, 1, cluster=2, ahead=4), walkers=4), 201),
-    "apart": (inner_outer.Params(None), 75),
+    "aligned": (inner_outer.Params(inner.Params(4, 32, 2, rows=4), persistent_blocks=3), 200),
+    "odd width": (inner_outer.Params(inner.Params(4, 64, 1, rows=2), persistent_blocks=2), 201),
+    "cluster": (inner_outer.Params(inner.Params(4, 128, 1, cluster=2), persistent_blocks=4), 803),
+    "prefetching": (
+        inner_outer.Params(inner.Params(4, 32, 1, cluster=2, prefetch_distance=4), persistent_blocks=4),
+        201,
+    ),
+    "two kernels": (inner_outer.Params(None), 75),
 }
 FORMS = {f"inner {name}": (inner, *form) for name, form in INNER.items()}
 FORMS |= {f"outer {name}": (outer, *form) for name, form in OUTER.items()}
@@ -172,7 +175,9 @@ def test_a_product_equals_its_own_maximum(backend, force, form):
 
 
 @on_kernel_backends
-@pytest.mark.parametrize("form", ["inner part of a warp", "inner cluster", "inner split", "outer held", "outer split"])
+@pytest.mark.parametrize(
+    "form", ["inner part of a warp", "inner cluster", "inner split", "outer cached", "outer split"]
+)
 def test_integer_and_bool_reductions(backend, force, form):
     def program(ops, x):
         rare = ops.eq(x, -7)
@@ -197,7 +202,7 @@ def test_integer_and_bool_reductions(backend, force, form):
 
 
 @on_kernel_backends
-def test_one_narrow_element_a_thread_is_held_for_two_passes(backend, force):
+def test_one_narrow_element_a_thread_is_cached_for_two_passes(backend, force):
     force(inner, inner.Params(1, 8, 1, rows=16))
     check(backend, softmax, lambda x: [x.softmax(-1)], torch.randn(5, 7).half())
 
@@ -248,10 +253,10 @@ def test_split_batch_norm(backend, force, form):
 @on_kernel_backends
 @pytest.mark.parametrize("ahead", [1, 50])
 @pytest.mark.parametrize("form", ["part of a warp", "three warps", "cluster"])
-def test_prefetches_stay_inside_the_tensor(backend, force, form, ahead):
+def test_prefetches_stay_inside_the_tensor(backend, force, form, prefetch_distance):
     """The emulator traps a prefetch that is misaligned or out of bounds."""
     params, length = INNER[form]
-    force(inner, replace(params, ahead=ahead))
+    force(inner, replace(params, prefetch_distance=prefetch_distance))
     inputs = [misaligned(torch.randn(37, length))]
     (kernel,) = define(backend.define(), softmax, inputs).explain(backend.move_all(inputs)).kernels
     assert "prefetch(in0" in kernel.source
@@ -347,7 +352,7 @@ def compiled_for(capability, monkeypatch, program, *inputs):
 
 
 CAPABILITIES = [(8, 0), (8, 9), (10, 0), (12, 0)]
-ANY_GPU = ["inner three warps", "inner split", "outer held", "outer split"]
+ANY_GPU = ["inner three warps", "inner split", "outer cached", "outer split"]
 
 
 @pytest.mark.parametrize(

@@ -106,7 +106,7 @@ def test_parameters_passed_to_a_run_are_read_at_each():
 @pytest.mark.parametrize(
     ("edits", "message"),
     [
-        ({"bdimx": 8, "batches_per_block_inner_reduction": 3}, "8 threads with 3 x 4 elements each cannot hold a row"),
+        ({"bdimx": 8, "batches_per_block_inner_reduction": 3}, "8 threads with 3 x 4 elements each cannot cache a row"),
         ({"unroll_factor_inner_reduction": 3}, "must be a power of two of at most 4, but is 3"),
         ({"bdimx": 0}, "bdimx must be from 1 to 1024, but is 0"),
         ({"bdimx": 512, "bdimy": 16}, "too large"),

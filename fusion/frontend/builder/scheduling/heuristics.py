@@ -33,7 +33,7 @@ def compute_heuristics(fusion: Fusion, scheduler_type: SchedulerType, inputs: It
         params = PointwiseParams(scheduler_type)
     elif isinstance(chosen, rows.Params | outer.Params):
         params = ReductionParams(
-            scheduler_type, fastest_dim=isinstance(chosen, rows.Params), persistent_kernel=chosen.held
+            scheduler_type, fastest_dim=isinstance(chosen, rows.Params), persistent_kernel=chosen.cached
         )
     elif isinstance(chosen, Tiling):
         params = MatmulParams(scheduler_type)

@@ -1,1 +1,1 @@
-"""Schedules that the user writes by hand, or adjusts."""
+"""Manual schedules, and automatic schedulers whose parameters the user has edited."""

@@ -1,4 +1,4 @@
-"""Turns a schedule made by hand into stages: the same data that the automatic schedulers produce."""
+"""Turns a manual schedule into stages, the same data that the automatic schedulers produce."""
 
 from __future__ import annotations
 
@@ -33,9 +33,13 @@ def write_stages(
     extents: Mapping[Scalar, Scalar],
     sizes: Evaluator,
 ) -> tuple[Schedule, Interface]:
-    """`values` and `extents` lead from the declared graph to the specialised `graph`, whose outputs are copies."""
+    """The schedule of one kernel, and what its names stand for.
+
+    `values` and `extents` map the tensors and sizes of the declared graph to those of the specialised `graph`, whose
+    outputs are copies.
+    """
     draft = _Writer(manual, graph, layouts, values, extents).stages()
-    # The size of a block, and of anything kept on the chip, must be known to the compiler.
+    # The size of a block, and of every buffer in registers or shared memory, must be known to the compiler.
     needed = {found for stage in draft for axis in _sizing_axes(stage) for found in symbols(axis.extent)}
     pin = Rewriter({each: as_index(sizes(each)) for each in needed})
     writer = _Writer(manual, graph, layouts, values, {stand_in: pin(extent) for stand_in, extent in extents.items()})
@@ -57,17 +61,19 @@ def write_stages(
 
 
 def _sizing_axes(stage: Stage) -> Iterator[Axis]:
-    """The axes that are bound to threads, unrolled or vectorised, and those that the stage's buffer spans."""
-    keeps = not isinstance(stage.computes[0], Store)
+    """The axes whose extents must be constants: those of threads, of unrolled loops and of the stage's buffer."""
+    has_buffer = not isinstance(stage.computes[0], Store)
     for position, loop in enumerate(stage.nest.loops):
         if loop.binding is ParallelType.serial:
-            if keeps and position >= stage.position and loop.axis not in stage.reduced:
+            if has_buffer and position >= stage.position and loop.axis not in stage.reduced:
                 yield loop.axis
         elif loop.binding in (*THREADS, *IN_THREAD, ParallelType.cluster):
             yield loop.axis
 
 
 class _Writer:
+    """Writes a stage for each placement that needs one, and a store for each output."""
+
     def __init__(
         self,
         manual: ManualSchedule,
@@ -85,7 +91,7 @@ class _Writer:
         self.axis = functools.cache(lambda axis: Axis(axis.name, fit(axis.extent)))
         self.buffers: dict[Placement, Buffer] = {}
         self.written: list[tuple[Stage, frozenset[Axis]]] = []
-        """Each stage so far, with the loops that it should share."""
+        """Each stage so far, with the axes that the user asked it to share with its readers."""
 
     def stages(self) -> list[Stage]:
         order = {x: number for number, x in enumerate(self.graph.nodes)}
@@ -113,7 +119,7 @@ class _Writer:
         return tuple(self.axis(axis).index for axis in placement.dims)
 
     def _stage(self, placement: Placement) -> None:
-        """Inputs need no stage, and an output that reduces nothing is computed by the stage that stores it."""
+        """Writes a placement's stage. An input has none, nor has an output unless it is a reduction."""
         if placement in self.buffers:
             return
         if placement.source is not None:
@@ -127,30 +133,32 @@ class _Writer:
         # An output's store runs in the same loops as its reduction.
         inlined = frozenset(nest.axes if placement.memory is GLOBAL else map(self.axis, placement.inlined))
         if isinstance(x, Reduce) and placement.reduces:
-            # Threads accumulate in registers, wherever the result is then kept.
-            total = buffer if buffer.memory is LOCAL else Buffer(f"{buffer.name}_total", x.dtype)
-            stage = Stage(nest, (Accumulate((total,), (self._term(placement, x),), Combiner((x.op,))),), reduced)
-            self.written.append((stage, inlined if total is buffer else frozenset(nest.axes)))
-            if total is not buffer:
-                self.written.append((Stage(nest.without(reduced), (Define(buffer, read(total)),)), inlined))
+            # Threads accumulate in registers, wherever the result then lives.
+            accumulator = buffer if buffer.memory is LOCAL else Buffer(f"{buffer.name}_accumulator", x.dtype)
+            stage = Stage(nest, (Accumulate((accumulator,), (self._term(placement, x),), Combiner((x.op,))),), reduced)
+            self.written.append((stage, inlined if accumulator is buffer else frozenset(nest.axes)))
+            if accumulator is not buffer:
+                self.written.append((Stage(nest.without(reduced), (Define(buffer, read(accumulator)),)), inlined))
         else:
             value = self._computed(placement, self._index(placement))
             self.written.append((Stage(nest, (Define(buffer, value),)), inlined))
         self.buffers[placement] = buffer
 
     def _term(self, placement: Placement, x: Reduce) -> Scalar:
-        """What a reduction takes in at each point: an element of its operand, or a partial result."""
+        """What a reduction accumulates at each point: an element of its operand, or an `rfactor`'s partial result."""
         if placement.source is not None:
             return self._at(placement.source, self._index(placement))
         return self.inliner.element(x.source, tuple(axis.index for axis in self._nest(placement).roots))
 
     def _computed(self, placement: Placement, index: Index, guard: Scalar = TRUE) -> Scalar:
+        """The expression that computes a placement's element at `index`."""
         x = self.values[placement.value]
         if placement.source is not None:
             return self._at(placement.source, index, guard)
         return self._load(x, index, guard) if isinstance(x, Input) else self.inliner.definition(x, index, guard)
 
     def _at(self, placement: Placement, index: Index, guard: Scalar = TRUE) -> Scalar:
+        """A placement's element at `index`: read from its buffer if it has one, and otherwise computed in place."""
         if placement not in self.buffers:
             return self._computed(placement, index, guard)
         if index == self._index(placement):
@@ -172,7 +180,7 @@ class _Writer:
 
 
 def _inlined(written: list[tuple[Stage, frozenset[Axis]]]) -> list[Stage]:
-    """Gives each stage the deepest position that was asked for and that all its readers allow."""
+    """Gives each stage the deepest compute-at position that was asked for and that all its readers allow."""
     done: dict[int, Stage] = {}
     depths: dict[int, int] = {}
     flow: nx.DiGraph[int] = nx.DiGraph()
@@ -199,7 +207,7 @@ def _reads(stage: Stage, buffers: Iterable[Buffer]) -> bool:
 
 
 def _spread_like(stage: Stage, wanted: frozenset[Axis], readers: Iterable[Nest]) -> Nest:
-    """The stage's nest, in which each loop that it should share runs on the threads and blocks of its readers'."""
+    """The stage's nest, with each loop that it should share bound to the same threads or blocks as its readers'."""
     spread = {loop.axis: loop.binding for reader in readers for loop in reader.loops if loop.binding not in IN_THREAD}
     nest = stage.nest
     for place, loop in enumerate(stage.nest.loops):

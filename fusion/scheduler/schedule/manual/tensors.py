@@ -1,4 +1,4 @@
-"""Schedules made by hand, tensor by tensor. The graph stays as it is: caches and partial reductions exist only here."""
+"""Manual schedules, made tensor by tensor. The graph never changes: caches and `rfactor`s exist only here."""
 
 from __future__ import annotations
 
@@ -21,7 +21,10 @@ from fusion.scheduler.schedule.nest import Axis, Loop, Nest, ParallelType, Sched
 
 @dataclass(eq=False)
 class Placement:
-    """How one tensor is computed and kept. A tensor that has none is computed wherever it is used."""
+    """The schedule of one tensor: its loops, its memory and its inlining, as an nvFuser `TensorView` holds them.
+
+    A tensor that has no placement is computed wherever it is used.
+    """
 
     value: Tensor
     dims: tuple[Axis, ...]
@@ -30,13 +33,14 @@ class Placement:
     reduces: frozenset[Axis] = frozenset()
     """The axes whose loops it reduces. They need not be loops any more: they may have been split since."""
     source: Placement | None = None
-    """What it copies, or finishes reducing. Without one, it computes the value from its operands."""
+    """The placement that it copies, or whose partial reduction it finishes. If None, it computes `value` itself."""
     memory: MemoryType = LOCAL
     inlined: frozenset[Axis] = frozenset()
-    """The loops that it should share with its users."""
+    """The axes of the loops that it should share with its users."""
 
     @property
     def reduced(self) -> frozenset[Axis]:
+        """The current loop axes that it reduces."""
         return self.nest.descendants(*self.reduces)
 
     def split(self, position: int, factor: int, *, inner: bool) -> None:
@@ -69,7 +73,7 @@ class Placement:
         for transform in reference.transforms:
             if set(sources(transform)) <= set(nest.axes):
                 nest = nest.transformed(transform)
-        # A reduction must still find the axes that it reduces, and those that it has handed over, unmixed with others.
+        # The axes that a reduction reduces, those that its `rfactor` does, and its dims must all stay apart.
         groups = [nest.descendants(*axes) for axes in (self.reduces, self.nest.removed)]
         others = nest.descendants(*self.dims)
         if (
@@ -90,7 +94,7 @@ class Placement:
                 self.nest = self.nest.bind(self.nest.axes.index(loop.axis), loop.binding)
 
     def inline(self, axes: Iterable[Axis]) -> None:
-        """An input is not computed, so it has no loops to share."""
+        """Asks to share these loops with the tensor's users. An input is not computed, so it has none to share."""
         if self.source is not None or not isinstance(self.value, Input):
             self.inlined |= frozenset(axes).intersection(self.nest.axes)
 
@@ -102,6 +106,8 @@ class Placement:
 
 
 class ManualSchedule:
+    """The placements of one graph's tensors, and the edits that involve more than one of them."""
+
     def __init__(self, graph: Graph) -> None:
         self.placements: list[Placement] = []
         self.own: dict[Tensor, Placement] = {}
@@ -114,28 +120,29 @@ class ManualSchedule:
         self._same_axis = _match_dims(graph)
         self._roots: dict[object, Axis] = {}
         self._propagated: list[tuple[Callable[[Placement], None], Collection[Tensor]]] = []
-        """Each step that has been propagated, with the tensors that it reached."""
+        """Each action that has been propagated, with the tensors that it reached."""
 
     def place(self, x: Tensor) -> Placement:
+        """The placement of `x`. A new one first receives each earlier propagation that reached `x`."""
         if x not in self._graph.users:
             raise ScheduleError("no output needs this tensor: add the outputs first, and then schedule")
         if x not in self.own:
             self.own[x] = self.provider[x] = self.unscheduled(x)
             self.placements.append(self.own[x])
-            for step, reached in self._propagated:
+            for action, reached in self._propagated:
                 if x in reached:
-                    step(self.own[x])
+                    action(self.own[x])
         return self.own[x]
 
-    def propagate(self, step: Callable[[Placement], None]) -> None:
-        """Takes the step on every placement. A tensor that has none yet takes it when it gets one."""
+    def propagate(self, action: Callable[[Placement], None]) -> None:
+        """Applies `action` to every placement. A tensor that has none yet receives it when it gets one."""
         for placement in self.everything():
-            step(placement)
-        self._propagated.append((step, self._graph.users))
+            action(placement)
+        self._propagated.append((action, self._graph.users))
 
     @contextmanager
     def all_or_nothing(self) -> Iterator[None]:
-        """If one tensor refuses a transform, the others get their loops back."""
+        """Restores the loops of all the tensors if any one of them refuses a transform."""
         nests = [each.nest for each in self.placements]
         try:
             yield
@@ -166,9 +173,9 @@ class ManualSchedule:
         return list(self.placements)
 
     def propagate_between(
-        self, step: Callable[[Placement], None], producers: Collection[Placement], consumer: Placement
+        self, action: Callable[[Placement], None], producers: Collection[Placement], consumer: Placement
     ) -> None:
-        """As `propagate`, on the paths from any of `producers` to `consumer`, but for their ends."""
+        """Propagates `action` only along the paths from `producers` to `consumer`, without their ends."""
         placements = self.everything()
         flow: nx.DiGraph[Placement | Tensor] = nx.DiGraph()
         flow.add_nodes_from(placements)
@@ -177,11 +184,11 @@ class ManualSchedule:
         after, before = {x for each in producers for x in nx.descendants(flow, each)}, nx.ancestors(flow, consumer)
         reached = (after & before).difference(producers)
         for placement in filter(reached.__contains__, placements):
-            step(placement)
-        self._propagated.append((step, {x for x in reached if isinstance(x, Tensor)}))
+            action(placement)
+        self._propagated.append((action, {x for x in reached if isinstance(x, Tensor)}))
 
     def finished(self, graph: Graph) -> ManualSchedule:
-        """Checks it against the whole graph, and returns a copy with a placement for each tensor that needs one."""
+        """Checks the schedule against the final graph, and returns a copy with every placement that it needs."""
         if graph.outputs != self._graph.outputs:
             raise ScheduleError("an output was added after scheduling began: add all the outputs first")
         unfit = next((x for x in graph.nodes if isinstance(x, InLibrary | Scan | Scatter)), None)
@@ -190,15 +197,16 @@ class ManualSchedule:
         return self._copy()._completed()
 
     def _copy(self) -> ManualSchedule:
-        twins = {each: replace(each) for each in self.placements}
-        for twin in twins.values():
-            twin.source = twin.source and twins[twin.source]
+        copies = {each: replace(each) for each in self.placements}
+        for duplicate in copies.values():
+            duplicate.source = duplicate.source and copies[duplicate.source]
         other = copy.copy(self)
-        other.placements, other.extents, other._roots = [*twins.values()], dict(self.extents), dict(self._roots)
-        other.own, other.provider = ({x: twins[y] for x, y in each.items()} for each in (self.own, self.provider))
+        other.placements, other.extents, other._roots = [*copies.values()], dict(self.extents), dict(self._roots)
+        other.own, other.provider = ({x: copies[y] for x, y in each.items()} for each in (self.own, self.provider))
         return other
 
     def _completed(self) -> ManualSchedule:
+        """Places the outputs and reductions that the user left alone, and inlines them fully."""
         touched = list(self.placements)
         for placement in self.everything()[len(touched) :]:
             # A result that is only cast or broadcast on its way out follows the reduction that it comes from.
@@ -222,7 +230,7 @@ class ManualSchedule:
         if placement.inlined:
             raise ScheduleError("the tensor has been inlined: make its caches first")
         if any(reader.reduces for reader in readers):
-            raise ScheduleError("a partial reduction is kept in registers already, and cannot be copied")
+            raise ScheduleError("a partial reduction is in registers already, and cannot be copied")
         cache = Placement(x, placement.dims, Nest.over(*placement.dims), source=placement)
         for reader in readers:
             reader.source = cache
@@ -236,7 +244,7 @@ class ManualSchedule:
             raise ScheduleError("an input is not computed, so nothing can come before it")
         if placement.inlined:
             raise ScheduleError("the tensor has been inlined: make its caches first")
-        return self._hand_over(placement, placement.reduced)
+        return self._add_producer(placement, placement.reduced)
 
     def rfactor(self, placement: Placement, positions: Collection[int]) -> Placement:
         axes = frozenset(placement.nest.axes[position] for position in positions)
@@ -247,10 +255,10 @@ class ManualSchedule:
             )
         if placement.inlined:
             raise ScheduleError("the tensor has been inlined: factor it first")
-        return self._hand_over(placement, axes)
+        return self._add_producer(placement, axes)
 
-    def _hand_over(self, placement: Placement, axes: frozenset[Axis]) -> Placement:
-        """A new producer takes over the placement's work, and reduces `axes` for it."""
+    def _add_producer(self, placement: Placement, axes: frozenset[Axis]) -> Placement:
+        """A new producer that takes over the placement's computation, and reduces `axes` for it."""
         producer = replace(placement, reduces=axes, memory=LOCAL)
         placement.source, placement.reduces = producer, placement.reduced - axes
         placement.nest = placement.nest.without(axes)
@@ -258,6 +266,7 @@ class ManualSchedule:
         return producer
 
     def _root(self, identity: object, extent: Scalar) -> Axis:
+        """The root axis of a set of matched dims. A run-time extent gets a symbol of its own."""
         if identity not in self._roots:
             name = f"axis{len(self._roots)}"
             stand_in = extent if extent.is_constant else symbol(f"{name}.extent", low=0)
@@ -279,8 +288,8 @@ def _match_dims(graph: Graph) -> UnionFind[tuple[Tensor, int]]:
                     ((x.source, old), new) for old, new in enumerate(x.dims) if x.source.shape[old] is x.shape[new]
                 ]
             case Reduce():
-                kept = (dim for dim in range(x.source.rank) if dim not in x.dims)
-                pairs = [((x.source, old), new) for new, old in enumerate(kept)]
+                remaining = (dim for dim in range(x.source.rank) if dim not in x.dims)
+                pairs = [((x.source, old), new) for new, old in enumerate(remaining)]
             case _:
                 pairs = []
         for operand_dim, dim in pairs:

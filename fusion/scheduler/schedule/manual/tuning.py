@@ -27,14 +27,14 @@ from fusion.scheduler.segment import Rejection
 from fusion.scheduler.target import Scheduler, Target
 
 Knobs: TypeAlias = Mapping[str, int]
-"""Parameters under nvFuser's names."""
+"""A scheduler's parameters, by their names in nvFuser."""
 
 MAX_UNROLL = 64
 STAGES = "circular_buffer_options.smem_circular_buffer_stage"
 
 
 class SchedulerType(enum.Enum):
-    """In order of priority, after `none`."""
+    """nvFuser's kinds of scheduler. After `none`, they are in order of priority."""
 
     none = enum.auto()
     expr_eval = enum.auto()
@@ -63,12 +63,14 @@ _SCHEDULERS: dict[SchedulerType, tuple[Scheduler[Any], ...]] = {
 
 @dataclass(frozen=True)
 class Tuning:
+    """The automatic scheduler that the user named, and the parameters that the user changed."""
+
     kind: SchedulerType
     edits: tuple[tuple[str, int], ...] = ()
 
     @property
     def matmul(self) -> str:
-        """Who runs matrix products."""
+        """The `matmul` setting that the named scheduler implies."""
         return "aten" if self.kind is SchedulerType.expr_eval else "fusion"
 
     def expect_whole(self, graph: Graph, segments: int, library_calls: int) -> None:
@@ -81,7 +83,7 @@ class Tuning:
             raise self.declines("it has no slice, pad or cat")
 
     def scheduler(self, formulas: Formulas, target: Target[Any]) -> Scheduler[Any]:
-        """Raises `ScheduleError` if the named one does not take these formulas."""
+        """The scheduler of ours that stands for the named one. Raises `ScheduleError` if it refuses the formulas."""
         usual, wanted = target.scheduler_for(formulas), _SCHEDULERS.get(self.kind, ())
         assert not isinstance(usual, Rejection)
         if usual is transpose and pointwise in wanted:
@@ -97,6 +99,7 @@ class Tuning:
         return ScheduleError(f"SchedulerType.{self.kind.name} cannot schedule the program, as {reason}")
 
     def params(self, formulas: Formulas, sizes: Evaluator, target: Target[Any]) -> Hashable:
+        """The parameters that the scheduler chooses for these sizes, with the user's edits applied."""
         chosen: Hashable = self.scheduler(formulas, target).choose(formulas, sizes, target)
         if not self.edits:
             return chosen
@@ -107,7 +110,7 @@ class Tuning:
         if isinstance(chosen, Tiling):
             return _tiling(gemm.alternatives(formulas, sizes, target.device), edits)
         if formulas.blockwise:
-            raise ScheduleError("the parameters of a program that reduces small blocks cannot be changed")
+            raise ScheduleError("the parameters of a program with blockwise reductions cannot be changed")
         for name, value in edits.items():
             most = MAX_UNROLL if name.startswith(("unroll", "batches")) else 1024
             if not isinstance(usual[name], bool) and not 1 <= value <= most:
@@ -122,14 +125,14 @@ class Tuning:
 
 
 def knobs(params: Hashable) -> Knobs:
-    """Those that can be changed."""
+    """The parameters that the user can change, with their values in `params`."""
     match params:
         case pointwise.Params(width, unroll, threads):
             factors = {"vectorization_factor": width, "unroll_factor_inner": unroll, "unroll_factor_outer": 1}
             return {**factors, "bdimx": threads}
         case rows.Params():
             return {
-                "persistent_kernel": params.held,
+                "persistent_kernel": params.cached,
                 "vectorize_inner_reduction": params.width > 1,
                 "unroll_factor_inner_reduction": params.width,
                 "batches_per_block_inner_reduction": params.vectors,
@@ -141,8 +144,8 @@ def knobs(params: Hashable) -> Knobs:
                 "vectorize_iter_dom": params.width > 1,
                 "unroll_factor_iter_dom": params.width,
                 "unroll_factor_inner_reduction": params.unroll,
-                "bdimx": params.across,
-                "bdimy": params.along,
+                "bdimx": params.iter_threads,
+                "bdimy": params.reduction_threads,
             }
         case Tiling():
             way = -1 if params.swapped else 1
@@ -169,6 +172,7 @@ def _tiling(tilings: list[Tiling], edits: Knobs) -> Tiling:
 
 
 def _width(formulas: Formulas, axis: Axis, name: str, width: int) -> int:
+    """Checks that `width`, the value of the parameter `name`, is a vector width that the formulas allow."""
     widest = vector_width(formulas, axis)
     if width & (width - 1) or width > widest:
         raise ScheduleError(f"{name} must be a power of two of at most {widest}, but is {width}")
@@ -185,19 +189,26 @@ def _inner(formulas: Formulas, sizes: Evaluator, chosen: rows.Params, edits: Kno
     width = _width(formulas, formulas.columns, name, given[name] if edits.get("vectorize_inner_reduction", True) else 1)
     threads, each = given["bdimx"], given["batches_per_block_inner_reduction"]
     if not given["persistent_kernel"]:
-        return rows.Params(width, threads, each, given["bdimy"], held=False, splits=chosen.splits)
+        return rows.Params(width, threads, each, given["bdimy"], cached=False, splits=chosen.splits)
     length = size_class(formulas.columns, sizes) + (width - 1) * rows.is_ragged(formulas, width)
     needed = ceil_div(length, width * threads * chosen.cluster)
     each = edits.get("batches_per_block_inner_reduction", min(needed, MAX_UNROLL))
     if each < needed:
         holders = f"{threads * chosen.cluster} threads with {each} x {width} elements each"
-        raise ScheduleError(f"{holders} cannot hold a row of up to {length}")
+        raise ScheduleError(f"{holders} cannot cache a row of up to {length}")
     return rows.Params(width, threads, each, given["bdimy"], chosen.cluster)
 
 
 def _outer(formulas: Formulas, sizes: Evaluator, chosen: outer.Params, given: Knobs) -> outer.Params:
     width = given["unroll_factor_iter_dom"] if given["vectorize_iter_dom"] or chosen.width == 1 else 1
     width = _width(formulas, formulas.rows, "unroll_factor_iter_dom", width)
-    unroll, along = given["unroll_factor_inner_reduction"], given["bdimy"]
-    held = chosen.held and sizes(formulas.columns.extent) <= along * unroll
-    return replace(chosen, width=width, across=given["bdimx"], along=along, unroll=unroll, held=held)
+    unroll, reduction_threads = given["unroll_factor_inner_reduction"], given["bdimy"]
+    cached = chosen.cached and sizes(formulas.columns.extent) <= reduction_threads * unroll
+    return replace(
+        chosen,
+        width=width,
+        iter_threads=given["bdimx"],
+        reduction_threads=reduction_threads,
+        unroll=unroll,
+        cached=cached,
+    )
