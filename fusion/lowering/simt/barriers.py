@@ -1,5 +1,8 @@
-"""Puts a barrier wherever threads could race on shared memory: before a read of what was written, and before a write
-over what was read, which happens from one iteration of a loop to the next."""
+"""Inserts a barrier wherever threads could race on shared memory.
+
+One goes before each read of what was written (RAW), and before each write over what was read (WAR). The second case
+arises between the iterations of a loop.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +33,7 @@ def _conflict(earlier: _Touched, later: _Touched) -> bool:
 
 
 def _protect(block: Block, pending: _Touched) -> tuple[Block, _Touched]:
-    """The block with its barriers, and what it leaves touched since the last one.
+    """The block with its barriers, and the accesses since its last barrier. `pending` are those before the block.
 
     A barrier never goes under an `If`, where some threads might miss it.
     """

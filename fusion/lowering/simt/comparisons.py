@@ -1,4 +1,4 @@
-"""Compares indices with 64-bit data at the width of an index, which takes half the SIMD lanes."""
+"""Narrows comparisons of an index with 64-bit data to the width of an index, so a SIMD vector holds twice as many."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def narrow_comparisons(kernel: Kernel) -> Kernel:
 
 
 def _narrowed(x: Scalar) -> Scalar | None:
-    """No index reaches either end of its type, so a number that is clamped there compares as it did."""
+    """The comparison with its 64-bit side clamped. No index reaches an end of its type, so the result is the same."""
     if x.op not in ("eq", "ne", "lt", "le", "gt", "ge") or not any(map(_is_index, x.args)):
         return None
     sides = (

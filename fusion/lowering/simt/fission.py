@@ -1,7 +1,7 @@
-"""Splits a guarded vector loop into loads, arithmetic and stores, so that only the loads and the stores need guards.
+"""Loop fission: splits a predicated vector loop into loads, arithmetic and stores, so that arithmetic has no predicate.
 
-Where every row begins and ends inside a vector, the guarded copy is no longer rare. This keeps the arithmetic out of
-it, and lets its loads all be in flight together.
+Where every row begins and ends in the middle of a vector, the predicated copy of a loop runs often. Fission keeps the
+arithmetic out of that copy, and lets all its loads be in flight together.
 """
 
 from __future__ import annotations
@@ -32,6 +32,7 @@ def split_ragged_vectors(kernel: Kernel) -> Kernel:
 
 
 def _pays(lane: Scalar, test: Scalar, assign: Assign) -> bool:
+    """True if the loop computes and stores under a per-lane predicate, and its arithmetic is safe in masked lanes."""
     loads = [x for x in find("load", assign.values) if x.attr.memory is not LOCAL]
     computes = any(value.op != "load" for value in assign.values)
     stores = any(place.attr.memory is GLOBAL for place in assign.places)
@@ -45,26 +46,28 @@ def _pays(lane: Scalar, test: Scalar, assign: Assign) -> bool:
 
 
 def _split(lane: Scalar, test: Scalar, assign: Assign, numbers: Iterator[int]) -> Block:
-    def staged(memory: Buffer, dtype: DataType) -> Scalar:
+    """The three loops, which pass values to each other through registers."""
+
+    def in_registers(memory: Buffer, dtype: DataType) -> Scalar:
         return load(Buffer(f"{memory.name}_lanes{next(numbers)}", dtype, LOCAL, lane.args[0]), lane)
 
     def loop(*body: Statement) -> For:
         return For(lane, ParallelType.vectorize, body)
 
-    loaded = {x: staged(x.attr, x.dtype) for x in find("load", assign.values) if x.attr.memory is not LOCAL}
-    # Each lane joins a total that the lane before it has changed, so of a reduction only the terms can be done ahead.
-    totals = {place for place in assign.places if lane not in place.variables}
+    loaded = {x: in_registers(x.attr, x.dtype) for x in find("load", assign.values) if x.attr.memory is not LOCAL}
+    # The lanes of a reduction update one accumulator in order, so only its terms can be computed early.
+    accumulators = {place for place in assign.places if lane not in place.variables}
 
     def is_term(x: Scalar) -> bool:
-        return lane in x.variables and totals.isdisjoint(walk([x]))
+        return lane in x.variables and accumulators.isdisjoint(walk([x]))
 
     results: dict[Scalar, Scalar] = {}
     finished = []
     for place, value in zip(assign.places, assign.values):
         # The last cast stays with the store, where a whole vector is narrowed in pairs.
         wide = value.args[0] if value.op == "cast" and value.dtype.is_narrow else value
-        ahead = find_outermost([wide], is_term) if place in totals else [wide]
-        slots = {x: staged(place.attr, x.dtype) for x in ahead}
+        early = find_outermost([wide], is_term) if place in accumulators else [wide]
+        slots = {x: in_registers(place.attr, x.dtype) for x in early}
         results.update({slot: x for x, slot in slots.items()})
         finished.append(cast(Rewriter(slots)(wide), place.dtype))
     return (

@@ -1,4 +1,4 @@
-"""Expresses every index in loop and thread indices, and gives each kept value its address."""
+"""Rewrites every index in terms of loop and thread indices, and turns each `read` into a `load` with an address."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from fusion.ir.arithmetic import Rewriter
 from fusion.ir.index import flatten
 from fusion.ir.scalar import ONE, ZERO, Scalar, find
 from fusion.lowering.simt.kernel import Assign, BlockReduce, BlockScan, Effect, Kernel, Statement
-from fusion.lowering.simt.loops import allocated_axes, kept_buffers, sized
+from fusion.lowering.simt.loops import allocated_axes, computed_buffers, sized
 from fusion.scheduler.schedule.buffers import load
 from fusion.scheduler.schedule.computes import Combiner, Scalars
 from fusion.scheduler.schedule.nest import (
@@ -28,11 +28,12 @@ from fusion.scheduler.schedule.stages import Stage
 
 
 def loop_index(loop: Loop, launch: Mapping[ParallelType, Scalar]) -> Scalar:
+    """The variable of a loop, or the thread or block index that it is bound to."""
     return loop.axis.index if loop.binding in IN_THREAD else launch.get(loop.binding, ZERO)
 
 
 def positions(nest: Nest, launch: Mapping[ParallelType, Scalar]) -> dict[Axis, Scalar]:
-    """Where an iteration is on each axis of the nest. An axis whose loop was removed keeps its own index."""
+    """The position of an iteration on each axis of the nest. An axis whose loop was removed keeps its own index."""
     at = {loop.axis: loop_index(loop, launch) for loop in nest.loops}
     for transform in reversed(nest.transforms):
         made = [at.setdefault(axis, axis.index) for axis in results(transform)]
@@ -50,7 +51,7 @@ def positions(nest: Nest, launch: Mapping[ParallelType, Scalar]) -> dict[Axis, S
 
 
 def index_accesses(kernel: Kernel) -> Kernel:
-    producers = {buffer: stage for stage in kernel.schedule.stages for buffer in kept_buffers(stage)}
+    producers = {buffer: stage for stage in kernel.schedule.stages for buffer in computed_buffers(stage)}
 
     def resolver(stage: Stage, roots: list[Scalar]) -> Rewriter:
         at = positions(stage.nest, kernel.launch)
@@ -85,6 +86,7 @@ def index_accesses(kernel: Kernel) -> Kernel:
 
 
 def _address(access: Scalar, producer: Stage, coordinates: Mapping[Axis, Scalar], kernel: Kernel) -> Scalar:
+    """The load that a `read` becomes. Raises `ScheduleError` if the value is in another thread or iteration."""
     allocated = allocated_axes(producer, access.attr)
     for loop in producer.nest.loops:
         implied = loop.axis not in allocated and loop.axis not in producer.reduced and loop.axis.extent is not ONE

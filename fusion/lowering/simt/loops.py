@@ -1,4 +1,4 @@
-"""Turns stages into one tree of loops. Only loops that run inside a thread appear in it."""
+"""Builds one tree of loops from the stages. A loop that is bound to threads or blocks becomes a launch dimension."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def build_loops(schedule: Schedule) -> Kernel:
 
 
 def _launch(stages: Sequence[Stage]) -> dict[ParallelType, Scalar]:
-    """Each dimension is as wide as the widest axis that is bound to it."""
+    """The index variable of each launch dimension. A dimension is as wide as the widest axis that is bound to it."""
     for stage in stages:
         bindings = [loop.binding for loop in stage.nest.loops if loop.binding not in IN_THREAD]
         for binding in bindings:
@@ -56,20 +56,21 @@ def _launch(stages: Sequence[Stage]) -> dict[ParallelType, Scalar]:
     return launch
 
 
-def shared_depth(stage: Stage) -> int:
-    """How many of the loops in the tree the stage shares with its readers."""
+def compute_at_depth(stage: Stage) -> int:
+    """The number of loops in the tree that the stage shares with its readers."""
     return len(set(stage.nest.own_loops).intersection(stage.nest.loops[: stage.position]))
 
 
 def allocated_axes(stage: Stage, buffer: Buffer) -> list[Axis]:
-    """The axes along which a stage's buffer has room for different values."""
-    private = stage.nest.own_loops[shared_depth(stage) :]
+    """The axes that a stage's buffer spans: its unshared loops, and its thread axes unless it is in registers."""
+    private = stage.nest.own_loops[compute_at_depth(stage) :]
     spread = () if buffer.memory is LOCAL else THREADS
-    kept = (loop for loop in stage.nest.loops if loop in private or loop.binding in spread)
-    return [loop.axis for loop in kept if loop.axis not in stage.reduced]
+    spanned = (loop for loop in stage.nest.loops if loop in private or loop.binding in spread)
+    return [loop.axis for loop in spanned if loop.axis not in stage.reduced]
 
 
 def sized(stage: Stage, buffer: Buffer) -> Buffer:
+    """The stage's buffer with its size filled in. Raises `ScheduleError` if it is too large."""
     size = index.maximum(index.product(axis.extent for axis in allocated_axes(stage, buffer)), ONE)
     if size.value * buffer.dtype.itemsize > stage.max_buffer_bytes:
         raise ScheduleError(
@@ -78,14 +79,18 @@ def sized(stage: Stage, buffer: Buffer) -> Buffer:
     return replace(buffer, size=size)
 
 
-def kept_buffers(stage: Stage) -> list[Buffer]:
+def computed_buffers(stage: Stage) -> list[Buffer]:
+    """The buffers that the stage computes for later stages to `read`."""
     return [buffer for compute in stage.computes if not isinstance(compute, Store) for buffer in targets(compute)]
 
 
 class _Builder:
+    """Nests the stages' loops, merging each producer's outer loops with those of its readers."""
+
     def __init__(self, stages: Sequence[Stage]) -> None:
         self.stages = stages
         self.flow: nx.DiGraph[int] = nx.DiGraph()
+        """The stages by number, with an edge from each producer to each of its readers."""
         self.flow.add_nodes_from(range(len(stages)))
         producer: dict[Buffer, int] = {}
         self.inputs = [buffers_in(expressions(stage.computes)) for stage in stages]
@@ -94,41 +99,40 @@ class _Builder:
             producer.update((buffer, number) for compute in stage.computes for buffer in targets(compute))
             # A prefetch shares loops with the loads that it runs ahead of.
             producer.update((compute.buffer, number) for compute in stage.computes if isinstance(compute, Prefetch))
-        self.packed = {buffer: stage for stage in stages if stage.keep_packed for buffer in kept_buffers(stage)}
+        self.packed = {buffer: stage for stage in stages if stage.keep_packed for buffer in computed_buffers(stage)}
         self.unpacked: set[Buffer] = set()
 
     def block(self, members: Sequence[int], depth: int) -> Iterator[Statement]:
-        """The statements of these stages, inside the `depth` loops that they share."""
-        for group in self._groups(members, depth):
+        """The statements of the stages numbered `members`, inside the `depth` loops that they all share."""
+        for group in self._loop_sharers(members, depth):
             stages = [self.stages[number] for number in group]
             for stage in stages:
-                if shared_depth(stage) == depth:
-                    yield from (
-                        Declare(sized(stage, buffer)) for buffer in kept_buffers(stage) if buffer.memory is LOCAL
-                    )
+                if compute_at_depth(stage) == depth:
+                    registers = (buffer for buffer in computed_buffers(stage) if buffer.memory is LOCAL)
+                    yield from (Declare(sized(stage, buffer)) for buffer in registers)
             if len(group) == 1:
-                yield from self._repack(group[0], depth)
+                yield from self._keep_packed(group[0], depth)
             starting = [stage for stage in stages if _accumulates(stage) and _first_reduced(stage) == depth]
             for stage in starting:
                 yield from _initialize(stage, depth)
-            scanning = [stage for stage in stages if stage.scanned and shared_depth(stage) == depth]
+            scanning = [stage for stage in stages if stage.scanned and compute_at_depth(stage) == depth]
             for stage in scanning:
-                yield from _clear(stage, depth)
+                yield from _initialize_scans(stage, depth)
             if len(group) == 1 and len(stages[0].nest.own_loops) == depth:
-                yield from _work(stages[0])
+                yield from _body(stages[0])
             else:
                 loop = _common_loop(stages, depth)
                 yield For(loop.axis.index, loop.binding, tuple(self.block(group, depth + 1)))
             for stage in starting:
-                yield from _finish(stage, depth)
-            yield from map(_sweep, scanning)
+                yield from _block_reduce(stage, depth)
+            yield from map(_block_scan, scanning)
 
-    def _groups(self, members: Sequence[int], depth: int) -> list[list[int]]:
-        """The sets of stages that share their next loop, in an order that can run."""
+    def _loop_sharers(self, members: Sequence[int], depth: int) -> list[list[int]]:
+        """The sets of stages that share their next loop, in dependency order."""
         flow = self.flow.subgraph(members)
         sharing = nx.utils.UnionFind(members)
         for producer, reader in flow.edges:
-            if shared_depth(self.stages[producer]) > depth:
+            if compute_at_depth(self.stages[producer]) > depth:
                 sharing.union(producer, reader)
         groups = {sharing[min(group)]: sorted(group) for group in sharing.to_sets()}
         order: nx.DiGraph[int] = nx.DiGraph()
@@ -146,11 +150,14 @@ class _Builder:
         stage = self.stages[number]
         return any(loop.axis in stage.reduced for loop in stage.nest.own_loops[depth : depth + 1])
 
-    def _repack(self, number: int, depth: int) -> Iterator[Statement]:
-        """Before a repeated pass over held values, has the compiler forget the copies that it unpacked."""
+    def _keep_packed(self, number: int, depth: int) -> Iterator[Statement]:
+        """Before a stage reads packed values again, stops the compiler from reusing the copies that it widened.
+
+        Otherwise it would hold those FP32 copies in registers from one row pass to the next.
+        """
         for buffer in self.inputs[number]:
             if (producer := self.packed.get(buffer)) and buffer.dtype.itemsize < 4:
-                repeated = buffer in self.unpacked or depth > shared_depth(producer)
+                repeated = buffer in self.unpacked or depth > compute_at_depth(producer)
                 if repeated and sized(producer, buffer).size is not ONE:
                     yield Effect("keep_packed", (sized(producer, buffer),))
                 self.unpacked.add(buffer)
@@ -172,20 +179,23 @@ def _accumulates(stage: Stage) -> list[Accumulate]:
 
 
 def _first_reduced(stage: Stage) -> int:
+    """The depth of the stage's outermost reduced loop, which is where its accumulators are initialised."""
     own = stage.nest.own_loops
     return next((depth for depth, loop in enumerate(own) if loop.axis in stage.reduced), len(own))
 
 
 def _result_indices(stage: Stage, depth: int) -> tuple[Scalar, ...]:
+    """The indices of the stage's loops from `depth` on that are not reduced."""
     return tuple(loop.axis.index for loop in stage.nest.own_loops[depth:] if loop.axis not in stage.reduced)
 
 
 def _initialize(stage: Stage, depth: int) -> Block:
-    if depth < shared_depth(stage):
+    """Sets the stage's accumulators to the identity."""
+    if depth < compute_at_depth(stage):
         raise ScheduleError("a reduction is inlined into a loop that it reduces")
-    totals = _accumulates(stage)
-    places = tuple(read(buffer) for total in totals for buffer in total.buffers)
-    values = tuple(x for total in totals for x in total.combiner.identity(buffer.dtype for buffer in total.buffers))
+    reductions = _accumulates(stage)
+    places = tuple(read(buffer) for reduction in reductions for buffer in reduction.buffers)
+    values = tuple(x for each in reductions for x in each.combiner.identity(buffer.dtype for buffer in each.buffers))
     return loops(_result_indices(stage, depth), (Assign(places, values, stage, initializes=True),))
 
 
@@ -193,18 +203,19 @@ def _prefixes(stage: Stage) -> list[PrefixScan]:
     return [compute for compute in stage.computes if isinstance(compute, PrefixScan)]
 
 
-def _clear(stage: Stage, depth: int) -> Block:
-    """Elements outside the row take part in a scan as the identity."""
+def _initialize_scans(stage: Stage, depth: int) -> Block:
+    """Fills the stage's scan buffers with the identity, which elements outside the row then keep."""
     places = tuple(read(each.buffer) for each in _prefixes(stage))
     values = tuple(x for each in _prefixes(stage) for x in each.combiner.identity([each.buffer.dtype]))
     return loops(_result_indices(stage, depth), (Assign(places, values, stage, initializes=True),))
 
 
-def _sweep(stage: Stage) -> BlockScan:
+def _block_scan(stage: Stage) -> BlockScan:
     return BlockScan(tuple((each.combiner, (read(each.buffer), read(each.carry))) for each in _prefixes(stage)), stage)
 
 
-def _work(stage: Stage) -> Iterator[Statement]:
+def _body(stage: Stage) -> Iterator[Statement]:
+    """The statements in the stage's innermost loop."""
     places: list[Scalar] = []
     values: list[Scalar] = []
     for compute in stage.computes:
@@ -216,21 +227,23 @@ def _work(stage: Stage) -> Iterator[Statement]:
             case Accumulate(buffers, terms, combiner):
                 places += map(read, buffers)
                 values += combiner.combine(tuple(map(read, buffers)), terms)
+            case Store(buffer, offset, value):
+                places.append(load(buffer, offset))
+                values.append(value)
             case _:
-                places.append(
-                    load(compute.buffer, compute.offset) if isinstance(compute, Store) else read(compute.buffer)
-                )
+                places.append(read(compute.buffer))
                 values.append(compute.value)
     if places:
         yield Assign(tuple(places), tuple(values), stage)
 
 
-def _finish(stage: Stage, depth: int) -> Iterator[Statement]:
+def _block_reduce(stage: Stage, depth: int) -> Iterator[Statement]:
+    """A `BlockReduce`, if the stage reduces an axis that is bound to threads or to a cluster."""
     across = [loop.binding for loop in stage.nest.loops if loop.axis in stage.reduced and loop.binding not in IN_THREAD]
     if grid := [binding.name for binding in across if binding not in (*THREADS, ParallelType.cluster)]:
         raise ScheduleError(
             f"a reduced axis is bound to {grid[0]}, but the blocks of one kernel cannot reduce together"
         )
     if across:
-        accumulators = tuple((total.combiner, tuple(map(read, total.buffers))) for total in _accumulates(stage))
+        accumulators = tuple((each.combiner, tuple(map(read, each.buffers))) for each in _accumulates(stage))
         yield BlockReduce(accumulators, _result_indices(stage, depth), stage)

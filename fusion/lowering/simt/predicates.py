@@ -1,10 +1,10 @@
-"""Gives each statement the tests that it needs and no others.
+"""Gives each statement the predicates that it needs, and no others. There are three kinds:
 
 - Bounds: a split that does not divide its axis, and a widened axis, run past the ends.
-- Threads: a thread or block dimension may be wider than the axis that is bound to it.
+- Threads: a launch dimension may be wider than the axis that is bound to it.
 - Redundant writes: threads that differ only along a dimension that a stage does not use would all write the same.
 
-A test that ranges prove true has folded away by the time it is made.
+A predicate that the ranges of its indices prove true folds away as it is built.
 """
 
 from __future__ import annotations
@@ -25,8 +25,8 @@ from fusion.scheduler.schedule.stages import Stage
 def add_predicates(kernel: Kernel) -> Kernel:
     def visit(statement: Statement) -> Block:
         if isinstance(statement, Effect) and statement.stage is not None:
-            once_a_block = _first_of_unbound(statement.stage, kernel, THREADS)
-            return guarded(all_of(once_a_block), (replace(statement, stage=None),))
+            once_per_block = _first_of_unbound(statement.stage, kernel, THREADS)
+            return guarded(all_of(once_per_block), (replace(statement, stage=None),))
         if not isinstance(statement, Assign) or statement.stage is None:
             return (statement,)
         tests = () if statement.initializes else _needed_tests(statement, statement.stage, kernel)
@@ -36,28 +36,32 @@ def add_predicates(kernel: Kernel) -> Kernel:
 
 
 def _needed_tests(statement: Assign, stage: Stage, kernel: Kernel) -> Iterator[Scalar]:
-    """A write to memory needs every test. Registers may hold rubbish, unless it is summed, checked or an address."""
+    """The predicates of an assignment. A write to memory needs them all.
+
+    Registers may hold garbage outside the domain, unless it would be reduced, scanned, checked or used as an address.
+    """
     memories = {place.attr.memory for place in statement.places} - {LOCAL}
-    risky = [x for x in walk(statement.values) if x.op == "checked" or (x.op == "load" and _may_stray(x))]
-    # The indices in an address do not tell all if part of it comes out of registers, or if it is one in shared memory,
-    # which holds only what this block has written.
+    risky = [x for x in walk(statement.values) if x.op == "checked" or (x.op == "load" and _may_be_out_of_bounds(x))]
+    # Testing the indices in an address is not enough if part of the address is itself loaded. Nor is it in shared
+    # memory, which holds only what this block has written.
     indirect = any(inner.op == "load" for x in risky for inner in walk(x.args))
     reads_shared = any(x.op == "load" and x.attr.memory is SHARED for x in risky)
     needs_all = memories or indirect or reads_shared or find("asserted", statement.values)
     addressing = frozenset().union(*(x.variables for x in risky))
-    joined = stage.reduced | stage.scanned
+    combined = stage.reduced | stage.scanned
     for axis, test in _range_tests(stage.nest, kernel):
-        if needs_all or test.variables & addressing or stage.nest.descendants(axis) & joined:
+        if needs_all or test.variables & addressing or stage.nest.descendants(axis) & combined:
             yield test
     if memories:
         yield from _first_of_unbound(stage, kernel, THREADS + BLOCKS if GLOBAL in memories else THREADS)
 
 
-def _may_stray(access: Scalar) -> bool:
+def _may_be_out_of_bounds(access: Scalar) -> bool:
     return access.attr.memory is not LOCAL or not within(access.args[0], access.attr.size)
 
 
 def _first_of_unbound(stage: Stage, kernel: Kernel, dimensions: Sequence[ParallelType]) -> Iterator[Scalar]:
+    """Predicates that select index 0 along each of `dimensions` that the stage does not use."""
     unbound = set(dimensions) - {loop.binding for loop in stage.nest.loops}
     return (less(index, 1) for dimension, index in kernel.launch.items() if dimension in unbound)
 

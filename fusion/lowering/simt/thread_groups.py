@@ -1,4 +1,4 @@
-"""How the threads that reduce or scan together lie in warps, blocks and clusters."""
+"""Works out how the threads that reduce or scan together are laid out in warps, blocks and clusters."""
 
 from __future__ import annotations
 
@@ -16,47 +16,63 @@ from fusion.scheduler.schedule.stages import Stage
 
 
 @dataclass(frozen=True)
-class Team:
-    """The threads that work together. `lanes` of them, `stride` apart in a warp, make up each part."""
+class ThreadGroup:
+    """The threads that share one reduction or scan. A block may hold several such groups, as for several rows.
+
+    The group's lanes in each warp combine their values by shuffles, into one partial result. The partial results then
+    meet in shared memory.
+    """
 
     lanes: int
-    stride: int
+    """The group's threads in one warp. It is 1 if the group does not line up with warps, so shuffles cannot be used."""
+    lane_stride: int
+    """The distance between the lane IDs of two of the group's threads that are neighbours."""
     lane: Scalar
-    part: Scalar
-    parts: int
-    team: Scalar
-    teams: int
+    """This thread's position among the `lanes`."""
+    partial: Scalar
+    """The index of the partial result that this thread contributes to."""
+    partials: int
+    """The number of partial results in the group, over all its warps and blocks."""
+    index: Scalar
+    """The index of this thread's group among those in the block."""
+    count: int
+    """The number of groups in the block."""
     blocks: int
+    """The number of blocks of a cluster that the group spans."""
     thread: Scalar
-    """The thread's number in its block."""
+    """This thread's linear index in its block."""
     is_first_thread: Scalar
+    """True in thread 0 of the block."""
 
 
 def is_first_thread(kernel: Kernel) -> Scalar:
     return all_of(less(kernel.launch.get(dimension, ZERO), 1) for dimension in THREADS)
 
 
-def find_team(stage: Stage, axes: Collection[Axis], kernel: Kernel) -> Team:
-    """The threads along those of the stage's loops that are among `axes`."""
+def thread_group(stage: Stage, axes: Collection[Axis], kernel: Kernel) -> ThreadGroup:
+    """The group of threads along those of the stage's loops that are among `axes`."""
     reduced = {loop.binding for loop in stage.nest.loops if loop.axis in axes}
 
     def linear(dimensions: Iterable[ParallelType]) -> tuple[Scalar, int]:
+        """The linear index over some launch dimensions, fastest first, and its extent."""
         slowest_first = [dimension for dimension in dimensions if dimension in kernel.launch][::-1]
         extents = [kernel.extent(dimension) for dimension in slowest_first]
         return flatten([kernel.launch[dimension] for dimension in slowest_first], extents), product(extents).value
 
-    # Shuffles serve the first run of reduced dimensions, if it lines up with the warps.
+    # Shuffles can reduce the first consecutive reduced dimensions, if those line up with the warps.
     threads = [dimension for dimension in THREADS if dimension in kernel.launch]
     skipped = list(itertools.takewhile(lambda dimension: dimension not in reduced, threads))
-    run = list(itertools.takewhile(reduced.__contains__, threads[len(skipped) :]))
-    (position, size), stride = linear(run), linear(skipped)[1]
+    shuffled = list(itertools.takewhile(reduced.__contains__, threads[len(skipped) :]))
+    (position, size), stride = linear(shuffled), linear(skipped)[1]
     lined_up = (
         linear(threads)[1] % WARP == 0 and WARP % stride == 0 and 0 in (WARP % (size * stride), size * stride % WARP)
     )
     lanes = min(size, WARP // stride) if lined_up else 1
-    rest, count = linear(each for each in (*THREADS, ParallelType.cluster) if each in reduced and each not in run)
-    part, parts = rest * (size // lanes) + position // lanes, count * size // lanes
-    team, teams = linear(dimension for dimension in THREADS if dimension not in reduced)
+    rest, count = linear(each for each in (*THREADS, ParallelType.cluster) if each in reduced and each not in shuffled)
+    partial, partials = rest * (size // lanes) + position // lanes, count * size // lanes
+    index, groups = linear(dimension for dimension in THREADS if dimension not in reduced)
     blocks = linear(reduced & {ParallelType.cluster})[1]
     thread = linear(threads)[0]
-    return Team(lanes, stride, position % lanes, part, parts, team, teams, blocks, thread, is_first_thread(kernel))
+    return ThreadGroup(
+        lanes, stride, position % lanes, partial, partials, index, groups, blocks, thread, is_first_thread(kernel)
+    )

@@ -1,4 +1,7 @@
-"""Tests a whole unrolled or vectorised nest once, and runs a copy without guards if all its iterations pass."""
+"""Loop unswitching: tests a whole unrolled or vectorised nest once, and runs a copy without predicates if it passes.
+
+The original, with its predicates, becomes the `else` branch. In this file, `fallback` is true inside that branch.
+"""
 
 from __future__ import annotations
 
@@ -44,20 +47,21 @@ def _visit(block: Block, *, fallback: bool) -> Block:
 
 
 def _synchronizes(loop: For) -> bool:
-    """Whether all threads must run the loop together, so that no test may part them."""
+    """True if the loop has a barrier or a shuffle, so that threads must not diverge around it."""
     effects = (each for each in statements(loop.body) if isinstance(each, Effect | BlockReduce))
     waits = any(isinstance(each, BlockReduce) or each.function not in ("keep_packed", "prefetch") for each in effects)
     return waits or any(x.op in WARP_OPS for x in walk(scalars(loop.body)))
 
 
 def _hoist_invariants(loop: For, *, fallback: bool) -> Block:
-    """Moves out the tests that guard all of the loop and do not depend on it. That needs no second copy."""
+    """Hoists the predicates that cover the whole body and do not depend on the loop, and unswitches the rest."""
     inner = _indices(loop)
     invariant = [test for test in _common_tests(loop.body) if not test.variables & inner]
     return guarded(all_of(invariant), _unswitch(_without(loop, invariant), fallback=fallback))
 
 
 def _unswitch(loop: For, *, fallback: bool) -> Block:
+    """Tests each predicate at its worst iteration, and branches between an unpredicated and a predicated copy."""
     inner = _indices(loop)
     tests = dict.fromkeys(
         test for each in statements(loop.body) if isinstance(each, If) for test in conjuncts(each.test)
@@ -94,7 +98,10 @@ def _vector_loads(loop: For) -> Assign | None:
 
 
 def _load_whole(loop: For, loads: Assign, tests: Iterable[Scalar]) -> Block:
-    """A vector that straddles the end of a row need only stay inside its tensor, as its readers are guarded."""
+    """Loads a whole vector if any of its lanes is inside the row, clipped only to the bounds of the tensor.
+
+    The lanes outside the row are harmless, as their readers have predicates of their own.
+    """
     any_lane = (extreme(test.args[0], False, frozenset([loop.index])) for test in tests)
     clipped = tuple(load(x.attr, x.args[0], in_range(x.args[0], x.attr.size)) for x in loads.values)
     return guarded(
@@ -103,7 +110,7 @@ def _load_whole(loop: For, loads: Assign, tests: Iterable[Scalar]) -> Block:
 
 
 def merge_tests(differences: Iterable[Scalar]) -> list[Scalar]:
-    """Of tests `x < 0` that differ by a constant, keeps the tightest. Any that differ by more are all kept."""
+    """Of the tests `x < 0` whose `x` differ only by a constant, keeps the strictest. All other tests are kept."""
     tightest: dict[Scalar, int] = {}
     for x in differences:
         offset = terms(x).get((), 0)
@@ -116,6 +123,7 @@ def _indices(loop: For) -> frozenset[Scalar]:
 
 
 def _common_tests(block: Block) -> list[Scalar]:
+    """The predicates that cover the whole of a block, other than those that load."""
     if len(block) == 1 and isinstance(only := block[0], For):
         return _common_tests(only.body)
     if len(block) == 1 and isinstance(only := block[0], If) and not only.otherwise:
@@ -124,7 +132,7 @@ def _common_tests(block: Block) -> list[Scalar]:
 
 
 def _without(loop: For, known: Iterable[Scalar]) -> For:
-    """The loop, for threads that are known to pass these tests."""
+    """The loop without the `known` predicates, for threads that are sure to pass them."""
     passed = set(known)
 
     def drop(statement: Statement) -> Iterator[Statement]:
@@ -141,5 +149,5 @@ def _touches_memory(loop: For) -> bool:
 
 
 def _rolled(loop: For) -> For:
-    """The guarded copy runs rarely, so it stays a loop, unless that would force registers into memory."""
+    """The loop made serial, as its predicated copy runs rarely. One that indexes registers must stay unrolled."""
     return replace(loop, kind=ParallelType.unroll if indexes_registers(loop) else ParallelType.serial)

@@ -1,6 +1,7 @@
-"""Takes the contiguous accesses out of each vectorised loop, as wide moves between memory and registers.
+"""Moves the contiguous accesses out of each vectorised loop, as wide moves between memory and registers.
 
-Each operand is judged by itself, so a strided one does not slow down the others.
+The loop itself is then unrolled over registers. Each operand is judged by itself, so a strided one does not slow down
+the others.
 """
 
 from __future__ import annotations
@@ -36,12 +37,14 @@ def vectorize(kernel: Kernel) -> Kernel:
 
 
 class _Vectorizer:
+    """Rewrites one loop as vector loads (`before`), an unrolled loop, and vector stores (`after`)."""
+
     def __init__(self, loop: For, width: int, numbers: Iterator[int]) -> None:
         self.loop, self.lane, self.width, self.numbers = loop, loop.index, width, numbers
         self.before: list[Statement] = []
         self.after: list[Statement] = []
         self.written = {place.attr for each in loop.body if isinstance(each, Assign) for place in each.places}
-        self.runs: dict[tuple[Scalar, int, Scalar], Buffer] = {}
+        self.spans: dict[tuple[Scalar, int, Scalar], Buffer] = {}
         self.preloaded = Rewriter(rule=self._preload)
 
     def statements(self) -> Block:
@@ -51,54 +54,57 @@ class _Vectorizer:
         return *self.before, *((For(self.lane, ParallelType.unroll, body),) if body else ()), *self.after
 
     def _assign(self, assign: Assign) -> Iterator[Assign]:
-        pairs = [pair for each in zip(assign.places, assign.values, strict=True) if (pair := self._pair(*each))]
+        pairs = [
+            pair for each in zip(assign.places, assign.values, strict=True) if (pair := self._remaining_write(*each))
+        ]
         if pairs:
             places, values = zip(*pairs, strict=True)
             yield Assign(places, values)
 
-    def _pair(self, place: Scalar, value: Scalar) -> tuple[Scalar, Scalar] | None:
-        """What is left in the loop of one write."""
-        target = self._first(place, writes=True)
+    def _remaining_write(self, place: Scalar, value: Scalar) -> tuple[Scalar, Scalar] | None:
+        """What remains in the loop of the write of `value` to `place`, or None if a vector load does it all."""
+        target = self._first_lane(place, writes=True)
         if place.attr.memory is LOCAL:
             direct = target is not None and is_multiple(target.args[0], self.width) and value.op == "load"
             if target is not None and direct and (moves := self._load_into(target, value)):
                 self.before += moves
                 return None
-        elif target is not None and (piece := self._aligned_width(target)) > 1:
+        elif target is not None and (move_width := self._aligned_width(target)) > 1:
             # Floats are narrowed by the move, two to an instruction.
             narrows = value.op == "cast" and value.dtype.is_narrow and value.args[0].dtype is DataType.Float
             value = value.args[0] if narrows else value
             staged = self._registers(place.attr, value.dtype)
-            self.after += self._moves(target, load(staged, ZERO), piece)
+            self.after += self._moves(target, load(staged, ZERO), move_width)
             return load(staged, self.lane), self.preloaded(value)
         return load(place.attr, self.preloaded(place.args[0])), self.preloaded(value)
 
     def _preload(self, x: Scalar) -> Scalar | None:
+        """If `x` is a load that vector loads before the loop can do, the register that then holds its value."""
         if x.op != "load":
             return None
         whole, any_lane = self._whole_vector(x)
         if not self._load_into(whole, whole):
-            return self._preload_run(x)
+            return self._preload_span(x)
         staged = self._registers(x.attr, x.dtype)
         self.before += guarded(any_lane, self._load_into(load(staged, ZERO), whole))
         return load(staged, self.lane, TRUE if whole is x else x.args[1])
 
-    def _preload_run(self, x: Scalar) -> Scalar | None:
-        """A load whose lanes share elements, or take turns with other loads' lanes, as in a packed format."""
+    def _preload_span(self, x: Scalar) -> Scalar | None:
+        """Preloads a load whose lanes repeat elements, or interleave with other loads', as in a packed format."""
         offset, guard = x.args
         if x.attr.memory is not GLOBAL or self.lane in guard.variables or find("load", x.args):
             return None
-        start, length = self._run_around(x)
+        start, length = self._span_around(x)
         first = load(x.attr, start)
-        if length not in WIDTHS or (piece := self._aligned_width(first, length)) == 1:
+        if length not in WIDTHS or (move_width := self._aligned_width(first, length)) == 1:
             return None
-        if (staged := self.runs.get((first, length, guard))) is None:
-            staged = self.runs[first, length, guard] = self._registers(x.attr, x.dtype, length)
-            self.before += guarded(guard, tuple(self._moves(load(staged, ZERO), first, piece, length)))
+        if (staged := self.spans.get((first, length, guard))) is None:
+            staged = self.spans[first, length, guard] = self._registers(x.attr, x.dtype, length)
+            self.before += guarded(guard, tuple(self._moves(load(staged, ZERO), first, move_width, length)))
         return load(staged, offset - start)
 
-    def _run_around(self, x: Scalar) -> tuple[Scalar, int]:
-        """The start and the length of the gapless run that `x` and the loads next to it read. The length may be 0."""
+    def _span_around(self, x: Scalar) -> tuple[Scalar, int]:
+        """The start and length of the gapless span that `x` and its neighbouring loads read, or a length of 0."""
         offset, guard = x.args
         base = substitute(offset, {self.lane: ZERO})
         step = offset - base
@@ -110,7 +116,7 @@ class _Vectorizer:
         return base + min(places), len(places) if max(places) - min(places) < len(places) else 0
 
     def _whole_vector(self, x: Scalar) -> tuple[Scalar, Scalar]:
-        """Where a pad or a cat ends inside a vector: a load of all its lanes, and the test that any is wanted."""
+        """For a load that a pad or a cat masks by lane: a load of all the lanes, and a test that any is wanted."""
         offset, guard = x.args
         inside = in_range(offset, x.attr.size)
         if self.lane not in guard.variables or guard is inside or x.attr.memory is not GLOBAL or find("load", x.args):
@@ -123,21 +129,23 @@ class _Vectorizer:
         return load(x.attr, offset, inside), all_of(test for test in tests if self.lane not in test.variables)
 
     def _load_into(self, target: Scalar, x: Scalar) -> Block:
-        """Moves that do the load `x` for all lanes, or none if it cannot be done that way."""
+        """Vector moves that do the load `x` for all lanes, into `target`. Empty if that is not possible."""
         offset, guard = x.args
         clipped = self.lane in guard.variables and guard is in_range(offset, x.attr.size)
         guard = TRUE if clipped else guard
-        if x.attr.memory is LOCAL or (source := self._first(load(x.attr, offset, guard), writes=False)) is None:
+        if x.attr.memory is LOCAL or (source := self._first_lane(load(x.attr, offset, guard), writes=False)) is None:
             return ()
-        piece, per_access = self._aligned_width(source), VECTOR_BYTES // x.dtype.itemsize
-        if 2 * piece < per_access <= self.width and x.attr.memory is GLOBAL:
+        move_width, per_access = self._aligned_width(source), VECTOR_BYTES // x.dtype.itemsize
+        if 2 * move_width < per_access <= self.width and x.attr.memory is GLOBAL:
             moves = [replace(move, aligned=False, clipped=True) for move in self._moves(target, source, per_access)]
         else:
-            moves = [replace(move, clipped=clipped) for move in self._moves(target, source, piece) if piece > 1]
+            moves = [
+                replace(move, clipped=clipped) for move in self._moves(target, source, move_width) if move_width > 1
+            ]
         return guarded(guard, tuple(moves)) if moves else ()
 
-    def _first(self, access: Scalar, *, writes: bool) -> Scalar | None:
-        """The access of the first lane, if the lanes' are adjacent and can all be made outside the loop."""
+    def _first_lane(self, access: Scalar, *, writes: bool) -> Scalar | None:
+        """The access of lane 0, if the lanes access adjacent elements and can all do so outside the loop."""
         offset, guard = access.args
         if stride_of(offset, self.lane) is not ONE or self.lane in guard.variables or access.attr.accumulates:
             return None
@@ -155,17 +163,17 @@ class _Vectorizer:
         return [x.attr for x in self._loads()]
 
     def _aligned_width(self, first: Scalar, length: int | None = None) -> int:
-        """The most elements that one aligned move can take."""
+        """The most elements that one aligned move can take, starting at the access `first`."""
         address = first.args[0] + first.attr.misalignment
-        piece = length or self.width
-        while not is_multiple(address, min(piece, VECTOR_BYTES // first.dtype.itemsize)):
-            piece //= 2
-        return piece
+        move_width = length or self.width
+        while not is_multiple(address, min(move_width, VECTOR_BYTES // first.dtype.itemsize)):
+            move_width //= 2
+        return move_width
 
-    def _moves(self, target: Scalar, source: Scalar, piece: int, length: int | None = None) -> list[Move]:
+    def _moves(self, target: Scalar, source: Scalar, move_width: int, length: int | None = None) -> list[Move]:
         return [
-            Move(load(target.attr, target.args[0] + start), load(source.attr, source.args[0] + start), piece)
-            for start in range(0, length or self.width, piece)
+            Move(load(target.attr, target.args[0] + start), load(source.attr, source.args[0] + start), move_width)
+            for start in range(0, length or self.width, move_width)
         ]
 
     def _registers(self, memory: Buffer, dtype: DataType, length: int | None = None) -> Buffer:

@@ -117,5 +117,5 @@ def schedule(formulas: Formulas, params: Params) -> Scheduled:
         )
         stages.append(Stage(transposed_nest, tuple(store.map(Rewriter(from_shared)) for store in transposed)))
     shapes = " and ".join(f"{each.rows} x {each.columns}" for each in formulas.blockwise)
-    summary = f"a thread block caches a {SIDE} x {SIDE} tile in registers, and reduces its {shapes} blocks"
+    summary = f"a register-cached {SIDE} x {SIDE} tile, reduced in {shapes} blocks"
     return Scheduled(Schedule(stages, summary, params.min_blocks))

@@ -120,7 +120,7 @@ class RowStages:
         for reduction in self.rewritten(reductions):
             assert isinstance(reduction, Accumulate)
             names, rebase = reduction.combiner.ops, reduction.combiner.rebase
-            partials = tuple(replace(buffer, name=f"thread_{buffer.name}") for buffer in reduction.buffers)
+            partials = tuple(replace(buffer, name=f"part_{buffer.name}") for buffer in reduction.buffers)
             count = len(partials) - (rebase is not None)
             plain_components.append(Accumulate(partials[:count], reduction.values[:count], Combiner(names[:count])))
             if rebase is not None:

@@ -18,7 +18,7 @@ from fusion.scheduler.schedule.stages import Schedule, Stage
 
 N = symbol("n", low=1)
 IN, OUT = (Buffer(name, DataType.Float, GLOBAL, N) for name in ("in0", "out0"))
-KEPT, TOTAL = (Buffer(name, DataType.Float) for name in ("kept", "total"))
+CACHED, TOTAL = (Buffer(name, DataType.Float) for name in ("cached", "total"))
 
 
 def nest(*extents):

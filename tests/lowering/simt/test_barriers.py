@@ -1,6 +1,6 @@
 from dataclasses import replace
 
-from lowering.simt.sketches import IN, KEPT, OUT
+from lowering.simt.sketches import CACHED, IN, OUT
 
 from fusion import ParallelType as P
 from fusion.ir.index import less
@@ -11,7 +11,7 @@ from fusion.scheduler.schedule.buffers import SHARED, load
 from fusion.scheduler.schedule.stages import Schedule
 
 TX, STEP = variable("tx", 32), variable("step", 4)
-FIRST, SECOND = (replace(KEPT, name=name, memory=SHARED) for name in ("first", "second"))
+FIRST, SECOND = (replace(CACHED, name=name, memory=SHARED) for name in ("first", "second"))
 
 
 def fill(buffer):
@@ -39,7 +39,7 @@ def test_a_write_waits_for_the_read():
 
 
 def test_registers_and_separate_buffers_need_no_barrier():
-    body = fill(KEPT), drain(KEPT), fill(FIRST), drain(SECOND)
+    body = fill(CACHED), drain(CACHED), fill(FIRST), drain(SECOND)
     assert protected(*body) == body
 
 

@@ -1,7 +1,7 @@
 from dataclasses import replace
 
 import pytest
-from lowering.simt.sketches import IN, KEPT, OUT, N, copy, every, lowered, nest, offset, once_each, writes
+from lowering.simt.sketches import CACHED, IN, OUT, N, copy, every, lowered, nest, offset, once_each, writes
 
 from fusion import ParallelType as P
 from fusion.ir.scalar import ZERO, find
@@ -52,29 +52,29 @@ def test_transforms_that_divide_visit_each_element_once(loops):
 
 def test_registers_are_addressed_by_the_loops_that_are_not_shared():
     loops = nest(N).split_and_bind(0, P.serial, (P.block_x, 32), (P.unroll, 4))
-    kernel, written, taken = handed_over(KEPT, loops, loops, position=1)
+    kernel, written, taken = handed_over(CACHED, loops, loops, position=1)
     assert written is taken
     assert (written.args[0], written.attr.size.value) == (every(For, kernel.body)[-1].index, 4)
     assert not find("read", scalars(kernel.body))
 
 
 def test_a_fully_inlined_value_is_one_register():
-    _, written, taken = handed_over(KEPT, nest(N), nest(N), position=1)
+    _, written, taken = handed_over(CACHED, nest(N), nest(N), position=1)
     assert written is taken
     assert (written.args[0], written.attr.size.value) == (ZERO, 1)
 
 
 def test_a_reader_may_name_another_point():
     loops = nest(8)
-    _, _, taken = handed_over(KEPT, loops, loops, 7 - loops.roots[0].index)
+    _, _, taken = handed_over(CACHED, loops, loops, 7 - loops.roots[0].index)
     assert taken.args[0] is 7 - loops.roots[0].index
 
 
 def test_threads_trade_values_in_shared_memory_and_never_in_registers():
     rows_first = nest(8, 8).bind(0, P.block_y).bind(1, P.block_x)
     columns_first = nest(8, 8).bind(0, P.block_x).bind(1, P.block_y)
-    kernel, written, taken = handed_over(replace(KEPT, memory=SHARED), rows_first, columns_first)
+    kernel, written, taken = handed_over(replace(CACHED, memory=SHARED), rows_first, columns_first)
     tx, ty = kernel.launch[P.block_x], kernel.launch[P.block_y]
     assert (written.args[0], taken.args[0]) == (ty * 8 + tx, tx * 8 + ty)
     with pytest.raises(ScheduleError, match="another block_y"):
-        handed_over(KEPT, rows_first, columns_first)
+        handed_over(CACHED, rows_first, columns_first)

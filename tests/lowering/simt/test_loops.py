@@ -1,5 +1,5 @@
 import pytest
-from lowering.simt.sketches import IN, KEPT, OUT, N, copy, every, lowered, nest, offset, row_sum
+from lowering.simt.sketches import CACHED, IN, OUT, N, copy, every, lowered, nest, offset, row_sum
 
 from fusion import ParallelType as P
 from fusion.ir.evaluate import Evaluator
@@ -11,8 +11,8 @@ from fusion.scheduler.schedule.stages import Stage
 
 
 def through_registers(loops, position, reader=None):
-    producer = Stage(loops, (Define(KEPT, load(IN, offset(loops))),), position=position)
-    return producer, Stage(reader or loops, (Store(OUT, offset(loops), read(KEPT)),))
+    producer = Stage(loops, (Define(CACHED, load(IN, offset(loops))),), position=position)
+    return producer, Stage(reader or loops, (Store(OUT, offset(loops), read(CACHED)),))
 
 
 def test_only_loops_that_a_thread_repeats_are_in_the_tree():
@@ -42,7 +42,7 @@ def test_a_sum_starts_just_outside_its_first_reduced_loop():
     assert rows.body[1].values[0].value == 0
 
 
-def test_a_sum_across_threads_ends_in_one_exchange_after_its_loop():
+def test_a_sum_across_threads_ends_in_one_block_reduction_after_its_loop():
     kernel = lowered(*row_sum(nest(N).split_and_bind(0, P.serial, (P.block_x, 32))))
     assert [type(each) for each in kernel.body] == [Declare, Assign, For, BlockReduce, Assign]
 

@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import pytest
 from lowering.simt.sketches import (
+    CACHED,
     IN,
-    KEPT,
     OUT,
     TOTAL,
     N,
@@ -69,9 +69,9 @@ class TestBounds:
     def test_registers_may_be_filled_past_the_end_but_not_from_memory(self):
         loops = nest(N).split(0, 4)
         for value, count in ((constant(1, DataType.Float), 0), (load(IN, offset(loops)), 1)):
-            fill = Stage(loops, (Define(KEPT, value),), position=1)
-            kernel = predicated(fill, Stage(loops, (Store(OUT, offset(loops), read(KEPT)),)))
-            assert (len(guards_of(kernel, KEPT)), len(guards_of(kernel, OUT))) == (count, 1)
+            fill = Stage(loops, (Define(CACHED, value),), position=1)
+            kernel = predicated(fill, Stage(loops, (Store(OUT, offset(loops), read(CACHED)),)))
+            assert (len(guards_of(kernel, CACHED)), len(guards_of(kernel, OUT))) == (count, 1)
 
     def test_a_sum_skips_what_is_past_the_end_and_every_thread_starts_one(self):
         kernel = predicated(*row_sum(nest(N).split_and_bind(0, P.serial, (P.block_x, 8))))
@@ -100,25 +100,28 @@ class TestRedundantWrites:
         assert writes(kernel) == once_each(5)
 
     def test_one_thread_of_each_block_writes_shared_memory(self):
-        shared = replace(KEPT, memory=SHARED)
+        shared = replace(CACHED, memory=SHARED)
         kernel = predicated(self.WIDE, Stage(nest(5), (Define(shared, load(IN, offset(nest(5)))),)))
         assert guards_of(kernel, shared) == {less(kernel.launch[P.block_x], 1)}
 
     def test_every_thread_writes_its_own_registers(self):
-        kernel = predicated(self.WIDE, Stage(nest(5), (Define(KEPT, load(IN, offset(nest(5)))),)))
-        assert writes(kernel, buffer=KEPT) == dict.fromkeys(range(5), 12)
+        kernel = predicated(self.WIDE, Stage(nest(5), (Define(CACHED, load(IN, offset(nest(5)))),)))
+        assert writes(kernel, buffer=CACHED) == dict.fromkeys(range(5), 12)
 
 
 def test_registers_are_not_read_past_their_end():
-    whole, ragged, second = nest(5), nest(5).split(0, 4), replace(KEPT, name="second")
+    whole, ragged, second = nest(5), nest(5).split(0, 4), replace(CACHED, name="second")
     kernel = predicated(
-        Stage(whole, (Define(KEPT, load(IN, offset(whole))),)), Stage(ragged, (Define(second, read(KEPT)),))
+        Stage(whole, (Define(CACHED, load(IN, offset(whole))),)), Stage(ragged, (Define(second, read(CACHED)),))
     )
     assert writes(kernel, buffer=second) == once_each(5)
 
 
 def test_a_spare_block_does_not_read_shared_memory_that_it_never_wrote():
-    loops, shared = nest(3).bind(0, P.grid_x), replace(KEPT, name="tile", memory=SHARED)
-    fill, drain = Stage(loops, (Define(shared, load(IN, offset(loops))),)), Stage(loops, (Define(KEPT, read(shared)),))
+    loops, shared = nest(3).bind(0, P.grid_x), replace(CACHED, name="tile", memory=SHARED)
+    fill, drain = (
+        Stage(loops, (Define(shared, load(IN, offset(loops))),)),
+        Stage(loops, (Define(CACHED, read(shared)),)),
+    )
     kernel = predicated(copy(nest(8).bind(0, P.grid_x)), fill, drain)
-    assert writes(kernel, buffer=KEPT) == {0: 3}
+    assert writes(kernel, buffer=CACHED) == {0: 3}

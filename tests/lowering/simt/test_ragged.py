@@ -18,7 +18,7 @@ from fusion.scheduler.schedule.stages import Schedule
 
 TX, LANE = variable("tx", 8), variable("lane", 4)
 COLUMN = TX * 4 + LANE - 3
-HELD = load(Buffer("held", DataType.Float, LOCAL, as_index(4)), LANE)
+CACHED = load(Buffer("cached", DataType.Float, LOCAL, as_index(4)), LANE)
 IN_ROW = in_range(COLUMN, as_index(18))
 
 
@@ -40,13 +40,13 @@ def test_loads_and_stores_keep_the_guard_and_arithmetic_loses_it():
     assert writes(kernel) == once_each(18)
 
 
-def test_a_vector_stays_whole_where_splitting_would_not_pay_or_would_read_rubbish():
+def test_a_vector_stays_whole_where_splitting_would_not_pay_or_would_read_garbage():
     position = load(Buffer("in1", DataType.Int, IN.memory, N), COLUMN)
     for kernel in (
         vector(load(OUT, COLUMN), exp(load(IN, COLUMN)), ragged=False),
         vector(load(OUT, COLUMN), load(IN, COLUMN)),
         vector(load(OUT, COLUMN), exp(load(IN, COLUMN)), test=in_range(TX, N)),
-        vector(HELD, exp(load(IN, COLUMN))),
+        vector(CACHED, exp(load(IN, COLUMN))),
         vector(load(OUT, COLUMN), exp(load(IN, checked(position, N, TRUE)))),
     ):
         assert split_ragged_vectors(kernel).body == kernel.body
@@ -60,11 +60,11 @@ def threads_without_guards(kernel, n):
 
 @pytest.mark.parametrize(("row_start", "n"), [(19, 99), (0, 99), (19, 37)], ids=["middle row", "first row", "last row"])
 def test_a_vector_that_touches_the_row_is_loaded_whole_as_far_as_its_tensor_goes(row_start, n):
-    kernel = vector(HELD, load(IN, COLUMN + row_start))
+    kernel = vector(CACHED, load(IN, COLUMN + row_start))
     assert threads_without_guards(kernel, n) == list(range(6))
     (move,) = every(Move, vectorize(unswitch(kernel)).body)
     assert move.clipped and move.width == 4
 
 
 def test_a_vector_is_stored_whole_only_inside_the_row():
-    assert threads_without_guards(vector(load(OUT, COLUMN + 19), HELD), 99) == [1, 2, 3, 4]
+    assert threads_without_guards(vector(load(OUT, COLUMN + 19), CACHED), 99) == [1, 2, 3, 4]

@@ -1,5 +1,5 @@
 import pytest
-from lowering.simt.sketches import IN, KEPT, OUT, N, copy, every, guards, lowered, nest, once_each, writes
+from lowering.simt.sketches import CACHED, IN, OUT, N, copy, every, guards, lowered, nest, once_each, writes
 
 from fusion import ParallelType as P
 from fusion.ir.arithmetic import all_of
@@ -37,7 +37,7 @@ def test_a_lower_bound_is_tested_at_the_first_iteration():
 
 
 def test_a_guarded_copy_that_indexes_registers_is_unrolled():
-    (branch,) = unswitched(If(less(AT, N), (Assign((load(KEPT, STEP),), (load(IN, AT),)),)))
+    (branch,) = unswitched(If(less(AT, N), (Assign((load(CACHED, STEP),), (load(IN, AT),)),)))
     assert branch.otherwise[0].kind is P.unroll
 
 
@@ -68,7 +68,7 @@ def test_a_nest_that_no_thread_passes_whole_gets_no_fast_copy():
     assert unswitched(body) == (For(STEP, P.unswitch, (body,)),)
 
 
-SHUFFLE = Assign((load(KEPT, STEP),), (node("warp_reduce", (load(KEPT, STEP),), KEPT.dtype, ("sum", 32, 1)),))
+SHUFFLE = Assign((load(CACHED, STEP),), (node("warp_reduce", (load(CACHED, STEP),), CACHED.dtype, ("sum", 32, 1)),))
 
 
 @pytest.mark.parametrize("together", [BARRIER, SHUFFLE], ids=["barrier", "shuffle"])

@@ -251,7 +251,7 @@ def test_split_batch_norm(backend, force, form):
 
 
 @on_kernel_backends
-@pytest.mark.parametrize("ahead", [1, 50])
+@pytest.mark.parametrize("prefetch_distance", [1, 50])
 @pytest.mark.parametrize("form", ["part of a warp", "three warps", "cluster"])
 def test_prefetches_stay_inside_the_tensor(backend, force, form, prefetch_distance):
     """The emulator traps a prefetch that is misaligned or out of bounds."""
