@@ -7,37 +7,40 @@ from fusion.backends.table import Table
 
 @dataclass(frozen=True)
 class KernelCode:
-    """The text of one kernel, and the parts of its launch that the text fixes."""
+    """The source of one kernel, and the launch parameters that the source fixes."""
 
     name: str
     source: str
     parameters: str
-    """One `struct` format character a parameter: `P` for a tensor, else one of `?iqQfd`. A table is an `s`."""
+    """One `struct` format character a parameter: `P` for a tensor, `s` for a job table, or one of `?iqQfd`."""
     block: tuple[int, int, int]
     cluster: int = 1
-    """Blocks in a cluster, along the grid's x dimension."""
+    """The number of blocks in a cluster, which lie along the grid's x dimension."""
     shared_bytes: int = 0
     table: Table | None = None
-    """The layout of its one parameter, if it runs many jobs."""
+    """The layout of the only parameter of a kernel that runs many jobs."""
     grain: int = 1
-    """On a CPU, the fewest blocks that are worth a thread."""
+    """On a CPU, the fewest blocks that are worth starting a thread for."""
     maps: int = 0
-    """The tensor maps that follow its other parameters. A kernel that has any needs sm_90a, and may start early."""
+    """The number of TMA tensor maps, which follow the other parameters.
+
+    A kernel that has any is compiled for sm_90a, and uses programmatic dependent launch.
+    """
 
 
 @dataclass(frozen=True)
 class MapLayout:
-    """A tensor map that lacks only the address of its tensor. Dims are innermost first, and the first is contiguous."""
+    """All of a TMA tensor map but its tensor's address. Dims are innermost first, and the first is contiguous."""
 
     tensor: int
-    """The position of its tensor among the kernel's."""
+    """The position of the tensor among the kernel's tensor parameters."""
     start_bytes: int
     itemsize: int
     extents: tuple[int, ...]
     stride_bytes: tuple[int, ...]
-    """Those of all dims but the first."""
+    """The strides of all dims but the first."""
     box: tuple[int, ...]
-    """A row of 32, 64 or 128 bytes has the swizzle of that width. Any other has 16 bytes, or over 128."""
+    """The extents of one TMA box. Rows of 32, 64 or 128 bytes are swizzled. Any others have 16 bytes, or over 128."""
     rounds_to_tf32: bool = False
 
 

@@ -23,9 +23,10 @@ LONGEST_INLINE = 56
 
 
 class Expressions:
-    """Prints the expressions of one statement. Shared and long subexpressions go to `name`, which declares them.
+    """The C++ text of the expressions of one statement, which `self[x]` gives.
 
-    `indices` have names already.
+    A subexpression that is shared or long becomes a temporary: `name` declares it and returns its name. `indices` maps
+    the expressions that have names already.
     """
 
     def __init__(
@@ -128,6 +129,7 @@ class Expressions:
 
 
 def is_plain_variable(buffer: Buffer) -> bool:
+    """True for a buffer of one register, which is printed as a C++ variable and not as an array."""
     return buffer.memory is LOCAL and buffer.size.value == 1
 
 
@@ -138,7 +140,7 @@ def element(buffer: Buffer, offset: str) -> str:
 
 
 def string_literal(text: str) -> str:
-    """Any byte that could mean something to a C++ compiler is written in octal."""
+    """A C++ string literal. Any byte that could mean something to the compiler is written in octal."""
     escaped = re.sub(rb"[^\w ,.:;()\[\]<>=+-]", lambda found: b"\\%03o" % ord(found[0]), text.encode())
     return f'"{escaped.decode()}"'
 

@@ -30,6 +30,7 @@ _loads = itertools.count(1)
 
 
 def find_compiler() -> tuple[str, ...]:
+    """The command that `CXX` names, or else the first C++ compiler on the path."""
     if chosen := shlex.split(os.environ.get("CXX", "")):
         if shutil.which(chosen[0]) is None:
             raise CompileError(f"CXX names {chosen[0]}, which was not found. Install it, or unset CXX.")
@@ -41,7 +42,7 @@ def find_compiler() -> tuple[str, ...]:
 
 
 def build_library(subject: str, source: str, flags: Sequence[str], hardware: Path) -> bytes:
-    """`hardware` is the folder whose hardware.cuh takes the place of the prelude's."""
+    """Compiles a shared object. `hardware` is the folder whose hardware.cuh takes the place of the prelude's."""
     with _temporary_library(f"compile {subject}") as library:
         paths = (f"-I{hardware}", f"-I{INCLUDE}", f"-I{PRELUDE}", "-o", str(library))
         run((*find_compiler(), *FLAGS, *flags, *paths, "-x", "c++", "-"), source, f"compile {subject}")
@@ -49,9 +50,10 @@ def build_library(subject: str, source: str, flags: Sequence[str], hardware: Pat
 
 
 def load_library(binary: bytes) -> ctypes.CDLL:
-    """It is unloaded once neither it nor a function of it is referred to: a process can map only so many.
+    """Loads a shared object, which is unloaded once nothing refers to it or its functions.
 
-    Only a full search for cycles finds that out, and a process with many objects may go hours without one.
+    A process can map only a limited number of libraries. Only a full garbage collection finds the unused ones, and a
+    process with many objects may go hours without one, so this forces one now and then.
     """
     if next(_loads) % LOADS_BETWEEN_SEARCHES == 0:
         gc.collect()
@@ -73,6 +75,7 @@ def _temporary_library(purpose: str) -> Iterator[Path]:
 
 
 def run(command: Sequence[str], source: str, purpose: str) -> str:
+    """Runs a compiler with `source` as its input, and gives its output. `purpose` completes the error message."""
     try:
         done = subprocess.run(command, input=source, capture_output=True, encoding="utf-8", errors="replace")
     except OSError as error:

@@ -1,4 +1,4 @@
-"""The rule on shared memory that the back ends which take whole graphs keep."""
+"""Keeps the outputs of the `aten` and `nvfuser` back ends from aliasing, unless they are views of an input."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ def is_view_of_input(x: Tensor) -> bool:
 
 
 def with_own_memory(graph: Graph, arguments: Sequence[Any], results: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """The results, copied where one shares memory with an argument or an earlier result, and is no view of an input."""
+    """Copies each result that aliases an argument or an earlier result, unless it was written as an input's view."""
     taken = {each.untyped_storage().data_ptr() for each in arguments if isinstance(each, torch.Tensor)}
     separate = []
     for output, result in zip(graph.outputs, results, strict=True):

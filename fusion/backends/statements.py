@@ -28,6 +28,8 @@ _LOOP_NAMES = {
 
 
 class Parameter(NamedTuple):
+    """A kernel parameter: its C++ type, its name and its `struct` format character."""
+
     type: str
     name: str
     format: str
@@ -47,6 +49,8 @@ def _uses_data(x: Scalar) -> bool:
 
 
 class StatementPrinter:
+    """Prints statements into `lines`. A subclass prints loops, and the statements that only its device has."""
+
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.depth = 0
@@ -84,7 +88,7 @@ class StatementPrinter:
         self.lines += [f"// {line}" for paragraph in text.splitlines() for line in textwrap.wrap(paragraph, 117)]
 
     def body(self, block: Block) -> None:
-        """The block, after a name for each quotient and remainder that is fixed in it and that it uses repeatedly."""
+        """Prints a block, after a temporary for each invariant quotient and remainder that it uses repeatedly."""
         uses = Counter(x for root in scalars(block) for x in walk([root], self.indices) if x.op in ("//", "%"))
         for x, count in uses.items():
             if count > 1 and x not in self.indices and x.variables <= self.indices.keys() and not _uses_data(x):
@@ -142,6 +146,7 @@ class StatementPrinter:
                 self.block(branch.otherwise)
 
     def assign(self, assign: Assign) -> None:
+        """Prints a simultaneous assignment. A value that reads an earlier target goes through a temporary."""
         text = self.expressions(*assign.values, *(place.args[0] for place in assign.places))
         values = [text[value] for value in assign.values]
         for number, value in enumerate(assign.values):

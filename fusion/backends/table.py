@@ -1,4 +1,4 @@
-"""The parameter of a kernel that runs many jobs: a struct with an array for each parameter of one job.
+"""The job table: the parameter of a kernel that runs many jobs, with an array for each parameter of one job.
 
 It is passed by value, so a launch allocates and copies nothing on the device, and a CUDA graph can capture it.
 """
@@ -13,34 +13,35 @@ from fusion.ir.values import Pointer, Struct, Value
 
 MAX_PARAMETER_BYTES = 32764
 CAPACITIES = (8, 32, 256, 1024)
-"""Each is a kernel of its own. They are multiples of 8, so no column needs padding."""
+"""The numbers of rows that a table can have, each a kernel of its own. As multiples of 8 they need no padding."""
 
 
 def capacity_for(jobs: int, parameters: int) -> int | None:
-    """The smallest table that holds the jobs, or else the largest that can be passed. None if none can."""
+    """The smallest capacity that holds the jobs, or else the largest that can be passed. None if none can."""
     fitting = [rows for rows in CAPACITIES if rows * (8 * parameters + 4) <= MAX_PARAMETER_BYTES]
     return next((rows for rows in fitting if rows >= jobs), max(fitting, default=None))
 
 
 @dataclass(frozen=True)
 class Table:
-    """Its arguments are listed column by column: the tensors, the values, the sizes, and each job's first block."""
+    """The layout of a job table. Its columns are the tensors, the values, the sizes, and each job's first block."""
 
     capacity: int
     names: tuple[str, ...]
     formats: str
     """One `struct` format character a column."""
     fixed: int
-    """How many columns, the last ones, do not change from call to call."""
+    """The number of trailing columns that do not change from call to call."""
 
     def columns(self, arguments: Sequence[Value]) -> Struct:
+        """Cuts a flat list of arguments, which lists one column after another, into named columns."""
         jobs, extra = divmod(len(arguments), len(self.names))
         if extra or not 1 <= jobs <= self.capacity:
             raise TypeError(f"{len(arguments)} arguments are not 1 to {self.capacity} jobs of {len(self.names)} each")
         return Struct(tuple((name, list(arguments[n * jobs : (n + 1) * jobs])) for n, name in enumerate(self.names)))
 
     def encode(self, columns: Struct) -> bytes:
-        """The table as the kernel sees it. Unused rows are all ones, which as a first block is after every block."""
+        """The bytes that the kernel reads. Unused rows are all ones, so their first block lies beyond the grid."""
         parts = []
         for name, kind in zip(self.names, self.formats, strict=True):
             column = columns[name]

@@ -1,4 +1,4 @@
-"""Private torch calls. Those that only gain speed have a public stand-in, for a torch that lacks them."""
+"""Calls of torch's private API. One that only gains speed has a public stand-in, for a torch that lacks it."""
 
 from __future__ import annotations
 
@@ -49,12 +49,12 @@ def dynamo_is_watching() -> bool:
 
 
 def hidden_from_dynamo(function: Function) -> Function:
-    """As `torch.compiler.disable`, but Dynamo is not imported until the first call."""
+    """Like `torch.compiler.disable`, but Dynamo is not imported until the first call."""
     return cast(Function, _disable_dynamo(function))
 
 
 def outside_dynamo(function: Function) -> Function:
-    """The same, for a function that most callers reach without Dynamo."""
+    """Like `hidden_from_dynamo`, but a call that Dynamo is not watching never imports it or pays for it."""
     hidden = hidden_from_dynamo(function)
 
     @functools.wraps(function)
@@ -74,9 +74,9 @@ def openmp_runtime() -> ctypes.CDLL:
 
 
 def layout_guard(*tensors: torch.Tensor) -> Callable[..., bool]:
-    """A quick test that as many tensors have these ones' types, devices, sizes and strides. It keeps none alive.
+    """Makes a quick test that its arguments have the dtypes, devices, sizes and strides of `tensors`.
 
-    It may say no when it could say yes, and without torch's help it always does.
+    The test keeps no tensor alive. It may give a false negative, and always does on a torch without `TensorGuards`.
     """
     guards = getattr(torch._C._dynamo.guards, "TensorGuards", None)
     if guards is None:
@@ -86,12 +86,12 @@ def layout_guard(*tensors: torch.Tensor) -> Callable[..., bool]:
 
 
 def assert_on_device(condition: torch.Tensor, message: str) -> None:
-    """The host does not wait for a GPU's verdict."""
+    """Asserts a condition that is in a tensor. The host does not wait for a GPU to evaluate it."""
     torch._assert_async(condition, message)
 
 
 def after_backward(callback: Callable[[], None]) -> None:
-    """Calls it when the backward pass that is under way has ended."""
+    """Runs `callback` when the current backward pass has ended."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
@@ -101,7 +101,7 @@ def wrapper_subclass(kind: type[Subclass], shape: Sequence[int], dtype: torch.dt
 
 
 def written_arguments(op: Any, arguments: Sequence[Any], options: Mapping[str, Any]) -> Iterator[Any]:
-    """What a call of an ATen overload writes into, with lists taken apart."""
+    """The arguments that a call of an ATen overload mutates, with lists flattened."""
     given = {formal.name: value for formal, value in zip(op._schema.arguments, arguments, strict=False)} | {**options}
     if op.name().startswith("aten::_fused_") and given.get("grad_scale") is None:
         given.pop("grads", None)  # An optimiser writes them only to unscale them.

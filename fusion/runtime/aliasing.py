@@ -12,7 +12,7 @@ from fusion.runtime.launcher import Launcher
 
 
 def guard_writes(launcher: Launcher, targets: Sequence[int], arguments: Sequence[Any], on_copies: Launcher) -> Launcher:
-    """A launcher that takes `on_copies` whenever a tensor that it writes may share memory with another."""
+    """Wraps a launcher, so that a call runs `on_copies` instead if a tensor that it writes may overlap another."""
     spans = {slot: span_bytes(x) for slot, x in enumerate(arguments) if isinstance(x, torch.Tensor) and x.numel()}
     slots, sizes, is_target = list(spans), list(spans.values()), [*map(set(targets).__contains__, spans)]
     data_ptr = torch.Tensor.data_ptr
@@ -33,7 +33,7 @@ def guard_writes(launcher: Launcher, targets: Sequence[int], arguments: Sequence
 
 
 def _overlap(spans: Iterable[tuple[int, int, bool]]) -> bool:
-    """Whether a span that is written meets another. Each is a start, a size, and whether it is written."""
+    """True if a written span overlaps any other. Each span is a start, a size, and whether it is written."""
     end = written_end = 0
     for start, size, written in sorted(spans):
         if start < (end if written else written_end):
@@ -44,7 +44,7 @@ def _overlap(spans: Iterable[tuple[int, int, bool]]) -> bool:
 
 
 def through_copies(run: Launcher, targets: Sequence[int]) -> Launcher:
-    """Runs on resolved inputs and on copies of the targets, which are written back once all has been computed."""
+    """Wraps a launcher to run on copies of the tensors that it writes, and to copy those back at the end."""
 
     def on_copies(given: Sequence[Any]) -> list[torch.Tensor]:
         copies = resolved(given)
@@ -66,11 +66,11 @@ def resolved(arguments: Sequence[Any]) -> list[Any]:
 
 
 def needs_copy(x: object) -> bool:
-    """Whether it is a lazily negated view, or starts inside an element, as a weight in a mapped file can."""
+    """True for a lazily negated view, or one that starts inside an element, as a weight in a mapped file can."""
     return isinstance(x, torch.Tensor) and (x.is_neg() or x.data_ptr() % x.element_size() != 0)
 
 
 def private_copy(x: torch.Tensor) -> torch.Tensor:
-    """With the same strides, so that it keeps the promises of the input's declaration."""
+    """A copy with the same strides, so that it still matches the input's declaration."""
     span = x.detach().as_strided((span_bytes(x) // x.element_size(),), (1,))
     return torch.empty_like(span).copy_(span).as_strided(x.shape, x.stride())

@@ -1,4 +1,4 @@
-"""The table behind each cache in memory."""
+"""The bounded dict behind each in-memory cache."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ Entry = TypeVar("Entry")
 class Bounded(dict[Key, Entry]):
     """A dict that drops its oldest entry when it is full. A hit costs what it costs in any dict.
 
-    Any thread may look up an entry. Those that `put` one must hold a lock.
+    Any thread may look up an entry, but a thread that calls `put` must hold a lock.
     """
 
     def __init__(self, capacity: int) -> None:

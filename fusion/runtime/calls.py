@@ -27,8 +27,10 @@ from fusion.scheduler.schedule.nest import ScheduleError
 
 @dataclass(frozen=True)
 class CheckedCall:
+    """A call whose arguments match the graph, with the device and the back end that will run it."""
+
     arguments: Sequence[Any]
-    """Those that were given, then placeholders for any hidden ones."""
+    """The caller's arguments, then placeholders for the hidden inputs of the random generator."""
     evaluate: Evaluator
     device: torch.device
     backend: Backend
@@ -47,6 +49,8 @@ class CheckedCall:
 
 
 class CallChecker:
+    """Turns the arguments of one graph's calls into `CheckedCall`s."""
+
     def __init__(self, graph: Graph, *, is_manual: bool, batch_invariant: bool) -> None:
         self._graph, self._is_manual, self._batch_invariant = graph, is_manual, batch_invariant
         self.as_called, self.draws = without_generator(graph), count_draws(graph)
@@ -61,7 +65,7 @@ class CallChecker:
         return CheckedCall(arguments, evaluate, device, chosen)
 
     def trust(self, examples: Sequence[Any], device: torch.device, backend: str | None) -> CheckedCall:
-        """The call that meta tensors stand for."""
+        """Makes the call that meta tensors stand for, as if they were on `device`."""
         arguments = (*examples, *placeholders(device)) if self.draws else examples
         evaluate = bind(self._graph, arguments, examples=True)
         return CheckedCall(arguments, evaluate, device, self._choose(backend, device))

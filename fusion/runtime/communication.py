@@ -9,6 +9,8 @@ from fusion.distributed.mesh import format_ranks
 
 @dataclass(frozen=True)
 class Collective:
+    """One collective operation of a sharded plan."""
+
     kind: str
     """`all_reduce`, `all_gather`, `reduce_scatter`, `all_to_all` or `send_recv`."""
     bytes_moved: int

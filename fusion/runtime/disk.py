@@ -1,6 +1,7 @@
-"""The cache of binaries on disk: one checksummed file an entry, private to its user, in a folder of bounded size.
+"""The disk cache of binaries: a folder of bounded size, with one checksummed file for each entry.
 
-Processes share it without locks. An entry appears by a rename, so readers see all of it or none.
+Entries are private to their user. Processes share the folder without locks: an entry appears by a rename, so readers
+see all of it or none.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ _OUR_NAMES = re.compile(r"[0-9a-f]{40}\.kernel(\.\w+\.partial)?")
 _ABANDONED_SECONDS = 3600
 """A partial entry that is this old was left by a process that died."""
 _SURVEYS = 16
-"""Listing the folder is slow, so a process does that once for each such fraction of the limit that it writes."""
+"""Listing the folder is slow, so a process lists it only after it has written `1 / _SURVEYS` of the size limit."""
 
 _room: dict[tuple[Path, int], int] = {}
 """For a folder and its limit, the bytes that this process may add before it looks again."""
@@ -33,6 +34,8 @@ _trimming = fork_safe_lock()
 
 
 class Entry(NamedTuple):
+    """A file in the cache."""
+
     last_used: float
     nbytes: int
     path: Path
@@ -47,7 +50,7 @@ def cache_folder() -> Path:
 
 
 def size_limit() -> int:
-    """In bytes."""
+    """The most bytes that the cache may hold."""
     megabytes = os.environ.get("FUSION_CACHE_MB") or str(DEFAULT_MEGABYTES)
     if not megabytes.isdecimal():
         raise RuntimeError(f"FUSION_CACHE_MB must be a whole number of megabytes, but is {megabytes!r}")
@@ -55,7 +58,7 @@ def size_limit() -> int:
 
 
 def read_binary(identity: str) -> bytes | None:
-    """The binary that was stored for this text. An entry that is damaged, or that another could write, is a miss."""
+    """The binary stored under this key. An entry that is damaged, or that another user could write, is a miss."""
     try:
         with open(_path(identity), "rb", opener=_open_plainly) as file:
             status = os.fstat(file.fileno())
@@ -70,7 +73,7 @@ def read_binary(identity: str) -> bytes | None:
 
 
 def write_binary(identity: str, binary: bytes) -> None:
-    """A folder that cannot be written costs a warning, and no more."""
+    """Stores a binary under this key. If the folder cannot be written, it only warns."""
     contents, limit = _header(identity, binary) + binary, size_limit()
     if len(contents) > limit:
         return
@@ -116,6 +119,7 @@ def _make_room(nbytes: int, limit: int) -> None:
 
 
 def _trim(nbytes: int) -> None:
+    """Removes abandoned partial entries, and the least recently used ones until at most `nbytes` are left."""
     found = entries()
     excess = sum(entry.nbytes for entry in found) - nbytes
     for entry in found:
@@ -137,7 +141,7 @@ def _write_whole(path: Path, contents: bytes) -> None:
 
 
 def _open_plainly(path: str, flags: int) -> int:
-    """Follows no link, and waits for no pipe."""
+    """Opens a file without following a symbolic link or blocking on a pipe."""
     return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK)
 
 

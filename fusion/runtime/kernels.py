@@ -1,4 +1,4 @@
-"""From formulas to loaded kernels: schedule, lower, print, compile. Each step is done once for each distinct input."""
+"""From formulas to loaded kernels: schedule, lower, print and compile, each cached by its input."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ from fusion.scheduler.target import Scheduled, Scheduler
 
 
 class Lowered:
-    """A kernel that lacks only the width of its indices."""
+    """A kernel as kernel IR. Its source is printed on demand, with 32-bit or 64-bit indices as the sizes need."""
 
     def __init__(self, scheduler: str, schedule: Schedule, target: CodegenTarget, params: Hashable = None) -> None:
         self.scheduler, self.schedule, self.target, self.params = scheduler, schedule, target, params
@@ -62,7 +62,7 @@ class Lowered:
 def kernels_for(
     formulas: Formulas, sizes: Evaluator, target: CodegenTarget, tuning: Tuning | None = None
 ) -> Iterator[Lowered]:
-    """The kernels that compute `formulas`, in order. `tuning` decides the first."""
+    """The kernels that compute `formulas`, in launch order. `tuning` overrides the heuristics for the first."""
     scheduler = tuning.scheduler(formulas, target) if tuning else _scheduler(formulas, target)
     choose = tuning.params if tuning else scheduler.choose
     params = choose(formulas, sizes, target)
@@ -78,9 +78,9 @@ def kernels_for(
 
 
 def rounded_up(formulas: Formulas, sizes: Evaluator, target: CodegenTarget) -> Evaluator:
-    """The top of the range that each size is in. A kernel that is chosen for some sizes runs all smaller ones.
+    """Rounds each size up to a power of 16, so that one kernel serves all the sizes below it.
 
-    Ranges grow by sixteen. That would leave most threads idle along a row or in a tile, so there they grow by four.
+    That would leave most threads idle along a reduced row or in a GEMM tile, so those sizes round up to a power of 4.
     """
     reduces_rows = _scheduler(formulas, target) in (inner, inner_outer, cpu_inner)
     along_row = symbols(formulas.columns.extent) if reduces_rows else ()
@@ -113,6 +113,8 @@ def _schedule(
 
 @dataclass(eq=False)
 class Compiled:
+    """A kernel's binary, which is loaded on first use."""
+
     jit: Jit
     code: KernelCode
     binary: bytes
@@ -128,7 +130,7 @@ _counting = fork_safe_lock()
 
 
 def compile_all(jit: Jit, codes: Iterable[KernelCode]) -> dict[KernelCode, Compiled]:
-    """Finds each kernel in memory or on disk, and compiles the others side by side."""
+    """Finds each kernel in memory or on disk, and compiles the others in parallel."""
     known = {code: _compiled.get((jit, code)) for code in codes}
     missing = [code for code, compiled in known.items() if compiled is None]
     COUNTS.memory_hits += len(known) - len(missing)
@@ -141,7 +143,7 @@ def compile_all(jit: Jit, codes: Iterable[KernelCode]) -> dict[KernelCode, Compi
 class Builds:
     """Compiles kernels in the background, so that planning can go on.
 
-    It reports no failure: the call that needs the kernel meets that again.
+    It reports no failure, as the call that needs the kernel will meet the same one.
     """
 
     def __init__(self) -> None:
@@ -171,6 +173,7 @@ def _compile(jit: Jit, code: KernelCode) -> Compiled:
 
 
 def _from_disk(identity: str, build: Callable[[], bytes]) -> tuple[bytes, bool]:
+    """Gives the binary, building it if need be, and whether the disk cache had it."""
     if (binary := read_binary(identity)) is not None:
         return binary, True
     binary = build()

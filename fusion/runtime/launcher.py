@@ -34,6 +34,8 @@ Launcher: TypeAlias = Callable[[Sequence[Any]], list[torch.Tensor]]
 
 
 class _Function:
+    """A Python function under construction. It takes a list of arguments, and unpacks them as `x0`, `x1`, ..."""
+
     def __init__(self, name: str, inputs: int) -> None:
         self.name = name
         self.globals: dict[str, Any] = {}
@@ -55,7 +57,10 @@ def _compile(source: str) -> CodeType:
 
 
 def signature_function(graph: Graph, shaping: set[int]) -> Callable[[Sequence[Any]], Hashable]:
-    """A function that gives two calls one key only if one plan is right for both. It may raise on a bad call."""
+    """Generates the function that gives a call's signature: equal for two calls only if one plan suits both.
+
+    `shaping` are the positions of the scalar inputs that decide shapes. The function may raise on a bad call.
+    """
     function, parts = _Function("signature", len(graph.inputs)), []
     for slot, declared in enumerate(graph.inputs):
         x = f"x{slot}"
@@ -73,7 +78,10 @@ def signature_function(graph: Graph, shaping: set[int]) -> Callable[[Sequence[An
 
 
 def match_function(graph: Graph, shaping: set[int], arguments: Sequence[Any]) -> Callable[[Sequence[Any]], bool]:
-    """A test that a call has the signature of this one, which is quicker than making its key. It may raise too."""
+    """Generates a test that a call has the signature of `arguments`. It is quicker than computing the signature.
+
+    The test may raise on a bad call.
+    """
     function = _Function("matches", len(graph.inputs))
     tensors = [slot for slot, declared in enumerate(graph.inputs) if not isinstance(declared, Scalar)]
     tests = [f"not x{slot}.is_nested" for slot in tensors]  # Torch's guard aborts the process on one.
@@ -100,6 +108,7 @@ def plan_function(
     device: torch.device,
     timer: Timer | None = None,
 ) -> Launcher:
+    """Generates the launcher of a plan, with one line for each step."""
     function = _Function("run", len(arguments))
     constant, lines = function.constant, function.lines
     values = _RunTimeValues(function, graph, arguments, evaluate)
@@ -133,7 +142,7 @@ def _listed(slots: Sequence[int]) -> str:
 
 
 class _RunTimeValues:
-    """Emits the scalar arithmetic that depends on a call's numbers. What depends on its sizes alone is done now."""
+    """Emits the scalar arithmetic that depends on a call's scalar inputs. What depends only on sizes is folded."""
 
     def __init__(self, function: _Function, graph: Graph, arguments: Sequence[Any], evaluate: Evaluator) -> None:
         self.function, self.evaluate = function, evaluate

@@ -22,6 +22,8 @@ from fusion.runtime.program import Program
 
 @dataclass(frozen=True)
 class KernelReport:
+    """One kernel launch of a plan."""
+
     name: str
     scheduler: str
     schedule: str
@@ -29,7 +31,7 @@ class KernelReport:
     grid: tuple[int, int, int]
     block: tuple[int, int, int]
     bytes_moved: int
-    """Each tensor that it reads and each that it writes, once."""
+    """The bytes of each tensor that the kernel reads and of each that it writes, counted once."""
     jobs: int = 1
     """How many independent segments share the launch."""
     _lowered: Lowered | None = field(default=None, compare=False, repr=False)
@@ -43,12 +45,16 @@ class KernelReport:
 
 @dataclass(frozen=True)
 class Fallback:
+    """An op that runs in ATen, and why."""
+
     op: str
     reason: str
 
 
 @dataclass(frozen=True)
 class Report:
+    """How one call runs: its graph, its kernels, and what is left to ATen. Print it for a summary."""
+
     backend: str
     device: str
     graph: str
@@ -63,7 +69,7 @@ class Report:
     _programs: tuple[Program, ...] = field(default=(), compare=False, repr=False)
 
     def passes(self) -> dict[str, str]:
-        """The graph after each pass over it, in order. Each kernel has the passes that follow."""
+        """The graph after each graph pass, in order. `KernelReport.passes` has the lowering passes."""
         texts: dict[str, list[str]] = {}
         for name, graph in (each for program in self._programs for each in program.history):
             texts.setdefault(name, []).append(str(graph))

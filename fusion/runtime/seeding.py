@@ -1,4 +1,4 @@
-"""Gives a graph's hidden inputs their values from torch's default generators."""
+"""Passes the seed and offset of torch's default generator to a graph's random draws, as hidden inputs."""
 
 from __future__ import annotations
 
@@ -12,15 +12,15 @@ from fusion._forks import fork_safe_lock
 from fusion.runtime.launcher import Launcher, plain_aten
 
 _WORDS = 4
-"""Torch's CUDA generator counts words, and each of our offsets stands for this many."""
+"""Torch's CUDA generator counts its offset in 32-bit words. One of our offsets is a Philox counter, or four words."""
 _LIMIT = 2**62
-"""A drawn seed is below this."""
+"""The exclusive upper bound of a seed that is drawn from the CPU generator."""
 
 _reserving = fork_safe_lock()
 
 
 def placeholders(device: torch.device) -> tuple[Any, ...]:
-    """Arguments to plan with. They leave the generator alone."""
+    """Stand-ins for the hidden inputs, for planning. They do not advance the generator."""
     part = torch.empty((), dtype=torch.int64, device=device) if device.type == "cuda" and is_capturing() else _zero()
     return 0, 0, part, part
 
@@ -30,7 +30,7 @@ def is_capturing() -> bool:
 
 
 def seeded(launcher: Launcher, draws: int, device: torch.device) -> Launcher:
-    """A launcher that appends the hidden arguments. If it fails, the generator is as it was."""
+    """Wraps a launcher to append the hidden inputs. A call that fails leaves the generator as it was."""
     if device.type == "cpu":
         return functools.partial(_run_on_cpu, launcher)
     torch.cuda.init()  # type: ignore[no-untyped-call]

@@ -1,4 +1,4 @@
-"""Many tensors as one, without a copy if they lie side by side."""
+"""Stacks tensors, without a copy if they already lie one after another in memory."""
 
 from __future__ import annotations
 

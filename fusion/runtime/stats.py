@@ -1,4 +1,4 @@
-"""Counts of what this process has compiled, and of what it has been spared."""
+"""Counts the kernels that this process has compiled, and its cache hits."""
 
 from __future__ import annotations
 

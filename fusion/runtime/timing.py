@@ -49,6 +49,8 @@ def _event() -> Any:
 
 @dataclass(frozen=True)
 class TimedStep:
+    """The timing of one launch or ATen call, with what the profiler shows beside it."""
+
     name: str
     scheduler: str
     watch: Stopwatch
@@ -63,7 +65,7 @@ class TimedStep:
 
 @dataclass(frozen=True)
 class Timer:
-    """Wraps a launcher's calls, so that each adds itself to `steps`."""
+    """Wraps the launches and ATen calls of a launcher, so that each run of one appends a `TimedStep` to `steps`."""
 
     steps: list[TimedStep]
     device: torch.device
@@ -106,7 +108,7 @@ def _registers(code: KernelCode, device: Device) -> int:
 
 @functools.cache
 def peak_bandwidth(device: torch.device) -> float:
-    """In GB/s. A CPU tells none, so a large copy is timed."""
+    """The device's memory bandwidth in GB/s. A CPU does not report one, so there a large copy is timed."""
     if device.type == "cuda":
         gpu = torch.cuda.get_device_properties(device)
         return float(2 * gpu.memory_clock_rate * 1e3 * gpu.memory_bus_width / 8 / 1e9)

@@ -18,7 +18,10 @@ from fusion.runtime.launcher import Launcher, plain_aten
 
 
 def graph_launcher(run: GraphRunner, graph: Graph, sizes: Evaluator, device: torch.device) -> Launcher:
-    """`graph` is the one as written, which says what may share memory and what is written in place."""
+    """Makes a launcher of `run`, which writes in-place outputs back to their inputs.
+
+    `graph` is the graph as written and not as simplified, as that says what may alias and what is written in place.
+    """
     known = sizes.symbols()
     targets = {graph.inputs[output.target] for output in graph.outputs if output.target is not None}
     # A view of an input would change under the writes, or be overwritten before it is itself written.

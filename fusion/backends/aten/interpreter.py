@@ -161,7 +161,7 @@ def _pad(source: torch.Tensor, before: Sequence[int], filled: torch.Tensor) -> t
 
 
 def _checked(op: str, positions: torch.Tensor, source: torch.Tensor, dim: int) -> torch.Tensor:
-    """The positions as Int. Left to torch, a bad one would end the CUDA context."""
+    """Checks the positions, and gives them as int64. Left to torch, a bad one would destroy the CUDA context."""
     positions, size = positions.long(), source.shape[dim] if source.dim() else 1
     if len(outside := positions[(positions < 0) | (positions >= size)]):
         raise RuntimeError(f"{op} index {outside[0].item()} is out of range for dim {dim}, whose size is {size}")

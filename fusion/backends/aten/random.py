@@ -1,4 +1,4 @@
-"""Philox4x32-10 in torch's integer ops, and the numbers that kernels make of its words."""
+"""Philox4x32-10 in torch's integer ops, and the same conversions of its words to floats as the kernels make."""
 
 from __future__ import annotations
 

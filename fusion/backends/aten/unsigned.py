@@ -12,7 +12,7 @@ _shift_right = OPS["logical_right_shift"].reference
 
 
 def apply(op: str, *bits: torch.Tensor) -> torch.Tensor:
-    """A row of the op table. Those not singled out here give the same bits with or without a sign."""
+    """Evaluates an op of the op table. Most ops give the same bits for signed and unsigned operands."""
     reference = OPS[op].reference
     if op in ("lt", "le", "gt", "ge"):
         return reference(*map(_flip_top_bit, bits))

@@ -24,9 +24,8 @@ from fusion.lowering import CPU_PASSES
 from fusion.scheduler.cpu import inner, outer, pointwise, scan, transpose
 from fusion.scheduler.device import Processor
 
-_TEAM = "6qP"
-"""`Team` of threads.h: the blocks along x, all blocks, the shares, the shares taken, a bad index and its extent, and
-the message of a failed assertion."""
+_WORK_QUEUE = "6qP"
+"""The `struct` format of `WorkQueue` in threads.h."""
 _PAUSE_SOFT = 1
 
 
@@ -44,6 +43,8 @@ def _target() -> CodegenTarget:
 
 @dataclass(frozen=True)
 class CpuJit:
+    """Compiles kernels with the host's C++ compiler, and loads them as shared objects."""
+
     def toolchain(self) -> str:
         return compiler.toolchain()
 
@@ -60,21 +61,23 @@ CPU = CodegenBackend(
 
 
 class CpuKernel:
+    """A loaded kernel. Each thread calls its entry point, and takes blocks from a queue until none is left."""
+
     def __init__(self, binary: bytes, code: KernelCode) -> None:
         self.code = code
         self._entry = load_library(binary)[code.name]
         self._entry.argtypes, self._entry.restype = (ctypes.c_void_p,), None
 
     def prepare(self, grid: Grid, sizes: Sequence[int], maps: Sequence[MapLayout] = ()) -> Launch:
-        layout, blocks = struct.Struct(_TEAM + self.code.parameters), math.prod(grid)
+        layout, blocks = struct.Struct(_WORK_QUEUE + self.code.parameters), math.prod(grid)
         new_call, fill = ctypes.c_int64 * (layout.size // 8 + 1), layout.pack_into
-        shares = max(blocks // self.code.grain, 1)
-        entry, parallel, data_ptr = self._entry, _parallel() if shares > 1 else None, torch.Tensor.data_ptr
+        chunks = max(blocks // self.code.grain, 1)
+        entry, parallel, data_ptr = self._entry, _parallel() if chunks > 1 else None, torch.Tensor.data_ptr
 
         def launch(tensors: Sequence[torch.Tensor], values: Sequence[Any]) -> None:
-            # A smaller team would have OpenMP end the threads that it leaves out, and start them again for torch.
+            # Asked for fewer threads, OpenMP would end the others, and then have to start them again for torch.
             threads, call = torch.get_num_threads() if parallel else 1, new_call()
-            fill(call, 0, grid[0], blocks, min(threads, shares), 0, 0, -1, 0, *map(data_ptr, tensors), *values, *sizes)
+            fill(call, 0, grid[0], blocks, min(threads, chunks), 0, 0, -1, 0, *map(data_ptr, tensors), *values, *sizes)
             if parallel and threads > 1:
                 parallel(entry, call, threads, 0)
             else:
@@ -95,12 +98,12 @@ class CpuKernel:
 
 
 class IndexOutOfRange(RuntimeError, IndexError):
-    """Eager raises one or the other, depending on the op."""
+    """An index was out of range. Eager raises either base class for that, depending on the op."""
 
 
 @functools.cache
 def _parallel() -> Callable[..., None] | None:
-    """What `#pragma omp parallel` calls. Taking it from torch's own runtime rules out a second pool of threads."""
+    """The function behind `#pragma omp parallel`, from torch's own OpenMP so that there is one pool of threads."""
     start = getattr(openmp_runtime(), "GOMP_parallel", None)
     if start is None:
         warnings.warn("this torch has no OpenMP, so fusion's CPU kernels run on one thread", RuntimeWarning, 1)
@@ -110,7 +113,7 @@ def _parallel() -> Callable[..., None] | None:
 
 
 def _end_idle_threads() -> None:
-    """In a forked child, GNU OpenMP would wait for ever for threads that were not copied. It starts new ones itself."""
+    """Ends OpenMP's threads before a fork, or the child would wait for them for ever. It restarts them itself."""
     if pause := getattr(openmp_runtime(), "omp_pause_resource_all", None):
         pause(_PAUSE_SOFT)
 

@@ -40,7 +40,7 @@ def toolchain() -> str:
 
 @functools.cache
 def _describe(compiler: tuple[str, ...]) -> str:
-    """The macros name the compiler's version and each feature of the CPU that it will use."""
+    """Identifies the toolchain. The predefined macros name the compiler's version and the CPU features it uses."""
     sources = digest_of(PRELUDE, SHARED_INCLUDE, INCLUDE)
     features = hashlib.sha256(_macros(compiler).encode()).hexdigest()[:16]
     return f"{' '.join((*compiler, *_flags(compiler)))} {sys.platform} target {features} sources {sources}"
@@ -53,7 +53,7 @@ def _macros(compiler: tuple[str, ...]) -> str:
 
 
 def _target(compiler: tuple[str, ...]) -> tuple[str, ...]:
-    """A target that `CXX` names wins."""
+    """The flags that compile for this machine's CPU, unless `CXX` names an architecture itself."""
     if any(word.startswith(("-march", "-mcpu")) for word in compiler):
         return ()
     return ("-march=native",) if _ON_X86 else ("-mcpu=native",)
@@ -72,7 +72,7 @@ def _flags(compiler: tuple[str, ...]) -> tuple[str, ...]:
 
 @functools.cache
 def _vector_math() -> int:
-    """0 without glibc's libmvec, 1 with its first few functions, and 2 with all. It is loaded for kernels to find."""
+    """Loads glibc's libmvec for kernels to call. Gives 0 without it, 1 if it has only a few functions, else 2."""
     try:
         library = ctypes.CDLL("libmvec.so.1", ctypes.RTLD_GLOBAL)
     except OSError:

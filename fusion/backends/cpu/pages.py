@@ -14,7 +14,7 @@ HUGE_PAGE = 2 << 20
 
 
 def with_huge_pages(allocate: Callable[[], torch.Tensor], nbytes: int) -> Callable[[], torch.Tensor]:
-    """Only pages that lie wholly inside the tensor are huge, so it takes no more memory."""
+    """Wraps an allocator. Only pages wholly inside the tensor become huge, so it takes no more memory."""
     if nbytes < 2 * HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
         return allocate
     advise = _madvise()

@@ -44,12 +44,12 @@ def print_kernel(
         printer.body(kernel.body)
     printer.line("")
     with printer.scope("struct Call", end="};"):
-        for member in ("Team team", *declared):
+        for member in ("WorkQueue queue", *declared):
             printer.line(f"{member};")
     printer.line("")
     with printer.scope(f"KERNEL void {name}(Call* call)"):
         function = "for_each_block_checked" if can_trap(scalars(kernel.body)) else "for_each_block"
-        with printer.scope(f"{function}(call->team, [=](index_t bx, index_t by)", end="});"):
+        with printer.scope(f"{function}(call->queue, [=](index_t bx, index_t by)", end="});"):
             printer.line(f"run_block({', '.join(['bx', 'by', *(f'call->{each.name}' for each in parameters)])});")
     return KernelCode(
         name, printer.text, "".join(each.format for each in parameters), (1, 1, 1), grain=kernel.schedule.grain
@@ -57,6 +57,8 @@ def print_kernel(
 
 
 class _Printer(StatementPrinter):
+    """Prints loops so that the C++ compiler vectorises them. `lanes` are the indices of the `vectorize` loops."""
+
     def __init__(self, lanes: set[Scalar]) -> None:
         super().__init__()
         self.lanes = lanes
@@ -78,7 +80,7 @@ class _Printer(StatementPrinter):
             self.counted_loop(loop, bound, body)
 
     def _simd_loop(self, loop: For, bound: str, body: Block) -> None:
-        """What all lanes share is computed first. A check must be, as it can leave the loop and a lane cannot."""
+        """Hoists what is the same in all lanes. That matters for a check: it can leave the loop, and a lane cannot."""
         shared = _shared_by_lanes(loop.index, body, self.indices)
         is_simd = not any(
             x.op in TRAPPING_OPS and x not in self.indices for x in walk(scalars(body), shared) if x not in shared
@@ -113,14 +115,14 @@ def _shared_by_lanes(lane: Scalar, body: Block, named: Container[Scalar]) -> lis
 
 
 def _needs_masks(index: Scalar, body: Block) -> bool:
-    """Whether an innermost loop touches memory in some turns only. GCC 12 vectorises some such loops wrongly."""
+    """True if an innermost loop accesses memory in only some iterations. GCC 12 miscompiles some such loops."""
     inside = list(statements(body))
     tests = [*(each.test for each in inside if isinstance(each, If)), *(x.args[1] for x in find("load", scalars(body)))]
     return not any(isinstance(each, For) for each in inside) and any(index in test.variables for test in tests)
 
 
 def _clipped(loop: For) -> tuple[Scalar, Block]:
-    """Where a loop ends and what is left of its body, once each test that only its last turns fail is a bound."""
+    """Folds each test that only the last iterations fail into the loop's bound. Gives the bound and the body."""
     end = loop.index.args[0]
     match loop.body:
         case [If(test, body, ())]:

@@ -18,6 +18,8 @@ from fusion.scheduler.device import H100, Device
 
 @dataclass(frozen=True)
 class CudaJit:
+    """Compiles kernels with NVRTC for one GPU, and loads them through the driver."""
+
     device: Device
     index: int | None = None
     """Which GPU it is. A GPU that is only described has no index: kernels compile for it, but cannot be loaded."""

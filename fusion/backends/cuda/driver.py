@@ -35,7 +35,7 @@ class CudaKernel:
                 _call("cuFuncSetAttribute", self._function, limit, code.shared_bytes)
 
     def launch(self, grid: Grid, arguments: Sequence[Any], maps: Sequence[MapLayout] = ()) -> None:
-        """Runs once, on all its arguments in order."""
+        """Launches the kernel once. `arguments` are all its parameters but the tensor maps, in order."""
         tensors = list(itertools.takewhile(torch.is_tensor, arguments))
         rest = [each.data_ptr() if isinstance(each, torch.Tensor) else each for each in arguments[len(tensors) :]]
         self.prepare(grid, (), maps)(tensors, rest)
@@ -83,7 +83,7 @@ def _load_module(binary: bytes) -> Any:
 
 
 class _TensorMap:
-    """Encoded once, as giving it another address costs far less."""
+    """A `CUtensorMap`. It is encoded once, as replacing its address costs far less than encoding it again."""
 
     def __init__(self, layout: MapLayout, device: int) -> None:
         driver, self.layout, self.device, self.address = _driver(), layout, device, 0
@@ -116,6 +116,7 @@ class _TensorMap:
 
 
 def _early_start() -> Any:
+    """The launch attribute that allows programmatic dependent launch."""
     attribute = _driver().CUlaunchAttribute()
     attribute.id = _driver().CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     attribute.value.programmaticStreamSerializationAllowed = 1
@@ -123,7 +124,7 @@ def _early_start() -> Any:
 
 
 def _argument_layout(code: KernelCode, sizes: Sequence[int]) -> tuple[bytes, str, list[int]]:
-    """The arguments with only the sizes filled in, the format that writes the others, and where each starts."""
+    """The parameter bytes with only the sizes filled in, the format that writes the rest, and each one's offset."""
     if code.table is not None:
         return *code.table.template(sizes), [0]
     formats, varying = code.parameters, len(code.parameters) - len(sizes)

@@ -13,7 +13,7 @@ from fusion.backends.code import CompileError
 
 PRELUDE = Path(__file__).parent / "prelude"
 OPTIONS = ("--std=c++17", "--minimal", "--fmad=false")
-"""Kernels spell out each FMA. Left to itself, the compiler contracts one copy of an expression and not another."""
+"""Kernels spell out each FMA. Left to itself, NVRTC would contract one copy of an expression and not another."""
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class ResourceUsage:
     spill_bytes: int
     stack_bytes: int
     serializes_wgmma: bool
-    """Whether each tensor-core instruction must end before the next starts."""
+    """True if ptxas made each `wgmma` wait for the one before, which loses their overlap."""
 
 
 def compile_cubin(source: str, arch: str) -> bytes:

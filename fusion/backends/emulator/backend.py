@@ -1,4 +1,4 @@
-"""The `emulator` back end: the kernels of a described GPU, run on CPU tensors."""
+"""The `emulator` back end: the CUDA kernels of an H100, run on CPU tensors."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from fusion.scheduler.device import H100
 
 @dataclass(frozen=True)
 class EmulatorJit:
+    """Compiles CUDA source with the host's C++ compiler, against the emulator's twin of the prelude."""
+
     def toolchain(self) -> str:
         return toolchain()
 

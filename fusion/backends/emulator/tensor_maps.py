@@ -30,7 +30,7 @@ def encode(name: str, layout: MapLayout, address: int) -> TensorMap:
 
 
 def find_problem(layout: MapLayout, address: int, span_bytes: int) -> str | None:
-    """What is wrong with the map, for a tensor at this address, as the rest of a sentence about it."""
+    """Says why the map is invalid for a tensor at `address`, as a phrase to follow the map's name, or gives None."""
     extents, strides, box, itemsize = layout.extents, layout.stride_bytes, layout.box, layout.itemsize
     if not 1 <= len(extents) <= MAX_RANK:
         return f"has rank {len(extents)}, outside 1 to {MAX_RANK}"

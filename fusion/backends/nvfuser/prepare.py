@@ -55,7 +55,7 @@ def _skip_empty_operands(x: Tensor) -> Tensor:
 
 
 def with_host_offsets(graph: Graph) -> Graph:
-    """nvFuser's offsets are scalars. The part of ours that is in device memory is zero except under graph capture."""
+    """Makes random offsets plain scalars, as nvFuser needs. Their part on the device is 0 outside graph capture."""
 
     def rewrite(x: Tensor) -> Tensor:
         if not isinstance(x, Random) or x.draw is None:
@@ -101,9 +101,11 @@ def _uniform_dims(x: Tensor, expanded: Mapping[Tensor, set[int]]) -> set[int]:
 
 @dataclass(frozen=True)
 class DataCheck:
+    """A check on data that runs outside nvFuser, which makes none."""
+
     subject: Gather | Assert
     violations: Tensor
-    """Which of its elements fail. Torch counts them: nvFuser fails on a sum that reads no tensor."""
+    """A mask of the elements that fail. Torch counts them, as nvFuser fails on a sum that reads no tensor."""
 
     def message(self, evaluate: Evaluator) -> str:
         x = self.subject

@@ -1,4 +1,4 @@
-"""A graph as something to call, with nvFuser doing the computing."""
+"""Runs a specialised graph through nvFuser."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Says a graph in the words of nvFuser's builder.
+"""Translates a graph into calls of nvFuser's builder.
 
 Our graph has explicit types and nvFuser promotes, so operands are cast to a type that promotion leaves alone, and each
 result is cast to the type we want. A dim whose extent is the constant 1 is always a broadcast dim in nvFuser.
@@ -59,7 +59,7 @@ def record(module: Any, outputs: Sequence[ir.Tensor]) -> tuple[Any, list[ir.Oper
 
 
 def runs_in_aten(x: ir.Tensor) -> bool:
-    """Whether aten computes `x`, between two of nvFuser's definitions. Its own scatter fails on many shapes."""
+    """True if ATen computes `x`, between two nvFuser definitions. nvFuser's own scatter fails on many shapes."""
     has_offset_on_device = isinstance(x, ir.Random) and bool(x.tensors)
     return has_offset_on_device or isinstance(x, ir.Scan | ir.Matmul | ir.Membership | ir.Scatter | Routine)
 
@@ -106,6 +106,8 @@ def _without_ones(shape: ir.Shape) -> list[Scalar]:
 
 
 class _Recorder:
+    """Adds IR values to an open nvFuser definition, and remembers the handle of each."""
+
     def __init__(self, definition: Any, types: Any) -> None:
         self.definition = definition
         self.ops = definition.ops
@@ -184,11 +186,11 @@ class _Recorder:
         return self.ops.mul(tensor, self.scalar(constant(1, dtype)))
 
     def movable(self, x: ir.Tensor) -> Handle:
-        """nvFuser pads and concatenates with arithmetic, which it lacks for FP8."""
+        """The handle of `x` in a type that nvFuser can pad and concatenate. It uses arithmetic for that, so not FP8."""
         return self.cast(self.tensors[x], DataType.Half) if x.dtype is DataType.Float8_e4m3fn else self.tensors[x]
 
     def scalar(self, x: Scalar) -> Handle:
-        """Scalars are Bool, Int or Double, and take the width of the tensor they meet."""
+        """The handle of a scalar. nvFuser's are Bool, Int or Double, and take the width of the tensor they meet."""
         if x not in self.scalars:
             value = scalar_argument(x.value, x.dtype) if x.is_constant else None
             handle = self.definition.define_scalar(value, dtype=self.type(_SCALAR_TYPES[x.dtype.kind]))

@@ -28,7 +28,7 @@ template <class T> INLINE T unchained(T x) {
 template <class T> INLINE T minimum(T a, Plain<T> b) { return unchained(a < b || a != a ? a : b); }
 template <class T> INLINE T maximum(T a, Plain<T> b) { return unchained(a > b || a != a ? a : b); }
 
-// A sum over a positive count. One Newton step makes the quotient exact where it can be, as for a constant row.
+// Divides a sum by a positive count. One Newton step makes the quotient exact where it can be, as for a constant row.
 INLINE float mean_of(float total, float count) {
   const float reciprocal = rcp_approx(count), guess = total * reciprocal;
   return multiply_add(multiply_add(-guess, count, total), reciprocal, guess);
@@ -103,7 +103,7 @@ template <class T> INLINE T sigmoid(T x) { return T(1) / (T(1) + exp(-x)); }
 
 constexpr float LOG2_E = 1.4426950408889634f;
 
-// The instruction flushes subnormal results, which bf16 can hold. Their square roots are normal.
+// ex2.approx flushes subnormal results, which bf16 can hold. So this squares their square roots, which are normal.
 INLINE float fast_exp(float x) {
   const float root = exp2_approx(x * (LOG2_E / 2));
   return root * root;
@@ -127,7 +127,7 @@ INLINE float fast_tanh(float x) {
   return fabs(x) < 0.4f ? near_zero : elsewhere;
 }
 
-// erfc(|x|), from a polynomial that is fitted to its logarithm. From 4 on, it is nothing beside 1.
+// erfc(|x|), from a polynomial that is fitted to its logarithm. From 4 on, it is negligible beside 1.
 INLINE float normal_tail(float x) {
   const float t = fabs(x);
   const float slope = polynomial(t, -1.6279558f, -0.91786635f, -0.15059292f, 0.03200224f, -0.004257447f, 0.00025549933f);

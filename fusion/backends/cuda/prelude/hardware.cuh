@@ -45,7 +45,7 @@ template <class T> INLINE Shared<T> shared(int byte_offset, int /*count*/) {
   return reinterpret_cast<T*>(shared_memory + byte_offset);
 }
 
-// What one load or store instruction moves, when there are BYTES to move in all.
+// The part of a BYTES-wide access that one load or store instruction moves: at most 16 bytes.
 template <int BYTES> struct alignas(BYTES < 16 ? BYTES : 16) Packet {
   static constexpr int WORDS = BYTES < 16 ? BYTES / 4 : 4;
   u32 words[WORDS];
@@ -80,7 +80,7 @@ template <int BYTES, class T, class Index> INLINE void store_words(T* target, In
   }
 }
 
-// Nothing waits for the old value. The form for float flushes subnormal numbers to zero.
+// A reduction (`red`), which does not wait for the old value. The form for float flushes subnormal numbers to zero.
 template <class T, class Index> INLINE void atomic_add(T* target, Index offset, Plain<T> value) {
   const u64 address = __cvta_generic_to_global(target + offset);
   if constexpr (is_same<T, float>) asm volatile("red.global.add.f32 [%0], %1;" ::"l"(address), "f"(value));
@@ -130,12 +130,13 @@ INLINE u32 remote_address(const void* local, int block_rank) {
 }
 
 // A mailbox is an mbarrier that counts the bytes that have been sent to its block. Unlike a cluster barrier, waiting on
-// one needs no memory fence. One thread of each block opens it, and all threads announce that before anyone sends.
+// one needs no memory fence. One thread of each block opens it, and a cluster barrier comes before the first send.
 INLINE void open_mailbox(Shared<u64> boxes, int box) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; fence.mbarrier_init.release.cluster;"
                ::"r"(u32(__cvta_generic_to_shared(boxes + box))) : "memory");
 }
 
+// Stores a value in the shared memory of a block of the cluster, and counts its bytes on that block's mailbox.
 template <class T, class Index>
 INLINE void send(Shared<u64> boxes, int box, int block_rank, Shared<T> target, Index offset, Plain<T> value) {
   static_assert(sizeof(T) >= 4, "a message has 4 or 8 bytes");
@@ -148,7 +149,8 @@ INLINE void send(Shared<u64> boxes, int box, int block_rank, Shared<T> target, I
                  ::"r"(place), "l"(bit_cast<u64>(value)), "r"(mailbox) : "memory");
 }
 
-// Waits for `bytes`, for the `use`th time. All threads of the cluster call it, one in each block as the `owner`.
+// Waits until `bytes` have arrived. `use` counts the earlier waits on this mailbox, which gives the phase. All threads of the
+// cluster call it, and exactly one in each block is the `owner`.
 INLINE void receive(Shared<u64> boxes, int box, int use, int bytes, bool owner) {
   const u32 mailbox = u32(__cvta_generic_to_shared(boxes + box));
   if (owner) asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(mailbox), "r"(bytes) : "memory");

@@ -2,7 +2,7 @@
 #pragma once
 #include <hardware.cuh>
 
-// The emulator has twins of these two.
+// The emulator has its own GRID_CONSTANT and in_global_memory, in entry.h.
 #ifndef GRID_CONSTANT
 // A parameter that is read where the launch put it. Any other would be copied to local memory to be indexed.
 #define GRID_CONSTANT(Type) const __grid_constant__ Type

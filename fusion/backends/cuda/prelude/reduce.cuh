@@ -9,7 +9,7 @@ struct Prod { template <class T> static INLINE T join(T a, T b) { return a * b; 
 struct Max { template <class T> static INLINE T join(T a, T b) { return maximum(a, b); } };
 struct Min { template <class T> static INLINE T join(T a, T b) { return minimum(a, b); } };
 
-// Joins the values of LANES lanes that lie STRIDE apart. Each of them gets the result. The whole warp must call it.
+// Combines the values of LANES lanes that lie STRIDE apart. Each of them gets the result. The whole warp must call it.
 template <class Op, int LANES, int STRIDE, class T> INLINE T warp_reduce(T value) {
 #pragma unroll
   for (int distance = LANES / 2; distance > 0; distance /= 2) value = Op::join(value, shuffle_xor(value, distance * STRIDE));

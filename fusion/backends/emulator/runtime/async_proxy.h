@@ -1,5 +1,5 @@
-// Checks on the accesses of boxes and products to shared memory. Their data moves at once, but each counts as going on
-// until a wait has seen its end, and whatever conflicts with it before then traps.
+// Checks on bulk accesses: those that TMA and wgmma make to shared memory, through the async proxy. Their data moves at
+// once, but each counts as in flight until a wait has seen it complete, and any conflicting access before then traps.
 #pragma once
 #include "accesses.h"
 
@@ -9,7 +9,7 @@ inline int swizzle(int byte, int row_bytes) {
   return row_bytes > LINE_BYTES ? byte : byte ^ (byte >> 3 & (row_bytes - CHUNK_BYTES));
 }
 
-// Operations that are committed in groups, and end in order. Its time is the number of groups that have ended.
+// Asynchronous operations in commit groups, which complete in order. As an actor, its time counts the completed groups.
 struct Queue {
   Stamp open = {cluster.actors++, 1};
 
@@ -19,12 +19,14 @@ struct Queue {
 
 inline void fence_proxy_async() { current->publications.push_back(current->now.time++); }
 
+// Whether the writer has passed a fence_proxy_async since the write, and the reader has synchronised with that.
 inline bool is_published(Stamp write, const Thread& reader) {
   const std::vector<u32>& times = cluster.threads[write.actor].publications;
   const auto next = std::lower_bound(times.begin(), times.end(), write.time);
   return next != times.end() && reader.knows({write.actor, *next});
 }
 
+// Checks a bulk access against the ordinary loads and stores before it.
 inline void check_after_threads(const Line& line, int start, const BulkAccess& access, const Thread& issuer) {
   const Operation& operation = access.operation;
   Stamp published;
@@ -50,7 +52,7 @@ inline void check_after_threads(const Line& line, int start, const BulkAccess& a
   }
 }
 
-// `start` is the first byte of a line.
+// Checks a bulk access to the 128-byte line that begins at `start`.
 inline void check_bulk(const Block& block, int start, const BulkAccess& access, const Thread& issuer) {
   const Line& line = block.lines[start / LINE_BYTES];
   for (const BulkAccess& earlier : line.bulk)

@@ -21,14 +21,14 @@ struct Launch {
   const Argument* arguments;
   Dim3 grid, block;
   int cluster_blocks, shared_bytes;
-  bool starts_early;
+  bool starts_early;  // Programmatic dependent launch.
 };
 
 // Threads that wait for each other: a warp, a warpgroup or a block.
 struct Group {
   Thread* first;
   int size, arrived = 0;
-  const Thread* earliest = nullptr;  // Of those that have arrived.
+  const Thread* earliest = nullptr;  // The first thread to have arrived.
   Releases releases;
   Clock released;
 };
@@ -43,7 +43,7 @@ struct Block {
   std::vector<Operation> users;  // By actor, the latest operation that the block must outlive.
 };
 
-enum class State { running, in_group, at_cluster_wait, at_phase, exited };
+enum class State { running, in_group, at_cluster_wait, at_mbarrier, exited };
 
 struct Wait {
   const char* name = nullptr;
@@ -57,7 +57,7 @@ struct Thread {
   Group *warp, *warpgroup;
   Stamp now;
   Clock past;
-  std::vector<u32> publications;  // The times of its `fence_proxy_async`.
+  std::vector<u32> publications;  // The times at which it called `fence_proxy_async`.
 
   State state = State::running;
   Wait wait;
@@ -80,7 +80,7 @@ struct Cluster {
   std::vector<Block> blocks;
   std::vector<Thread> threads;  // They are the first actors.
   u32 actors = 0;
-  Stamp earlier_kernels;  // Their end.
+  Stamp earlier_kernels;  // The completion of the kernels before this launch.
   Clock after_earlier_kernels;
   std::deque<Thread*> ready;
 

@@ -28,11 +28,12 @@ inline bool meet_warpgroup(const char* name, int line, const void* offer = nullp
   return meet(warpgroup, name, line, offer);
 }
 
+// What a member of the group passed to `meet` as its `offer`.
 template <class Offer> Offer& offer_of(const Group& group, int member) {
   return *static_cast<Offer*>(const_cast<void*>(group.first[member].offer));
 }
 
-// A meeting that also orders memory accesses.
+// Like `meet`, but it also orders the memory accesses before it with those after it.
 inline void synchronize(Group& group, const char* name, int line) {
   current->release(group.releases);
   if (meet(group, name, line)) group.released = group.releases.clock();

@@ -21,12 +21,12 @@ __attribute__((format(printf, 1, 2))) inline void extend_fault(const char* forma
   va_end(values);
 }
 
-// Any thread might have arrived at a barrier in shared memory, so this names the first of each run that waits alike.
+// Any thread could be the one that an mbarrier lacks, so this lists every wait, once for neighbours that wait alike.
 inline void list_waits() {
   const Thread* previous = nullptr;
   for (const Thread& thread : cluster.threads) {
     if (thread.state == State::exited) continue;
-    const PhaseBarrier* barrier = barrier_awaited_by(thread);
+    const Mbarrier* barrier = barrier_awaited_by(thread);
     if (previous && previous->block == thread.block && previous->wait.line == thread.wait.line &&
         barrier_awaited_by(*previous) == barrier)
       continue;
@@ -38,9 +38,9 @@ inline void list_waits() {
   }
 }
 
-inline void record_stall(const Thread& waiting) {
+inline void record_deadlock(const Thread& waiting) {
   const auto first = cluster.threads.begin(), last = cluster.threads.end();
-  if (std::any_of(first, last, [](const Thread& thread) { return thread.state == State::at_phase; })) {
+  if (std::any_of(first, last, [](const Thread& thread) { return thread.state == State::at_mbarrier; })) {
     record_fault(waiting, "deadlock:");
     return list_waits();
   }

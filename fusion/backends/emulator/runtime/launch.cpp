@@ -44,7 +44,7 @@ void start_block(int rank, Dim3 index) {
   divide(block.threads, WARP_SIZE, block.warps);
   divide(block.threads, WARPGROUP_SIZE, block.warpgroups);
   block.running = count;
-  // Boxes and operands may include bytes that were never written, as long as no result depends on them. These are NaN.
+  // TMA boxes and wgmma operands may include bytes that were never written, as long as no result depends on them. These are NaN.
   block.memory.assign((launch.shared_bytes + LINE_BYTES - 1) / LINE_BYTES * LINE_BYTES, 0xff);
   block.lines.assign(block.memory.size() / LINE_BYTES, {});
   block.users.clear();
@@ -64,7 +64,7 @@ void start_cluster(Dim3 first_block) {
   cluster.actors = cluster.threads.size();
   cluster.earlier_kernels = {cluster.actors++, 1};
   if (launch.starts_early) cluster.after_earlier_kernels = clock_at(cluster.earlier_kernels);
-  phase_barriers.clear();
+  mbarriers.clear();
   store_queues.clear();
   tensor_cores.clear();
   register_counts.clear();
@@ -83,7 +83,7 @@ bool run_cluster(Dim3 first_block) {
   }
   for (const Thread& thread : cluster.threads)
     if (thread.state != State::exited) {
-      record_stall(thread);
+      record_deadlock(thread);
       return false;
     }
   return true;

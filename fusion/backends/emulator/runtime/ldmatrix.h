@@ -1,4 +1,4 @@
-// stmatrix and ldmatrix. A row counts as accessed by the lane that names it.
+// stmatrix and ldmatrix. A row counts as accessed by the lane that gives its address.
 #pragma once
 #include <cstring>
 #include <utility>

@@ -1,4 +1,4 @@
-// Barriers in shared memory. Each is an actor whose time is the number of phases that have ended.
+// mbarriers. Each is an actor of the vector clocks, whose time counts its completed phases.
 #pragma once
 #include <map>
 
@@ -10,7 +10,7 @@ namespace emulator {
 constexpr int MAX_BARRIER_COUNT = (1 << 20) - 1;
 constexpr u32 NEVER = ~0u;
 
-struct PhaseBarrier {
+struct Mbarrier {
   int byte, arrivals;
   int missing_arrivals, missing_bytes;
   Stamp phase_end;
@@ -25,31 +25,31 @@ struct PhaseBarrier {
   int phase() const { return phase_end.time - 1; }
 };
 
-static std::map<std::pair<const Block*, int>, PhaseBarrier> phase_barriers;
+static std::map<std::pair<const Block*, int>, Mbarrier> mbarriers;
 
 inline void mbarrier_init(const Place& place, int arrivals) {
   if (arrivals < 1 || arrivals > MAX_BARRIER_COUNT) trap("a barrier cannot count %d arrivals", arrivals);
   Block& block = *current->block;
   const int byte = locate(place.array, place.offset, 1);
-  if (phase_barriers.count({&block, byte})) trap("the barrier at byte %d is initialised twice", byte);
+  if (mbarriers.count({&block, byte})) trap("the barrier at byte %d is initialised twice", byte);
   touch_shared(block, place.array, place.offset, 1, Access::write);
   block.lines[byte / LINE_BYTES].barriers |= 1 << byte % LINE_BYTES / 8;
-  phase_barriers[{&block, byte}] = {byte, arrivals, arrivals, 0, {cluster.actors++, 1}, current->now};
+  mbarriers[{&block, byte}] = {byte, arrivals, arrivals, 0, {cluster.actors++, 1}, current->now};
 }
 
 inline void fence_mbarrier_init() {
-  for (auto& [key, barrier] : phase_barriers)
+  for (auto& [key, barrier] : mbarriers)
     if (barrier.initialised.actor == current->now.actor && barrier.published_by == NEVER) {
       barrier.initialised = current->now;
       barrier.published_by = current->arrivals + 1;
     }
 }
 
-inline PhaseBarrier& find_barrier(const Block& block, const Place& place, int line) {
+inline Mbarrier& find_barrier(const Block& block, const Place& place, int line) {
   const int byte = locate(place.array, place.offset, 1);
-  const auto found = phase_barriers.find({&block, byte});
-  if (found == phase_barriers.end()) trap("line %d uses the barrier at byte %d, which is not initialised", line, byte);
-  PhaseBarrier& barrier = found->second;
+  const auto found = mbarriers.find({&block, byte});
+  if (found == mbarriers.end()) trap("line %d uses the barrier at byte %d, which is not initialised", line, byte);
+  Mbarrier& barrier = found->second;
   if (barrier.initialised.actor == current->now.actor) return barrier;
   if (barrier.published_by == NEVER) trap("line %d uses the barrier at byte %d before fence_mbarrier_init", line, byte);
   if (!current->knows(barrier.initialised) && current->cluster_waits < barrier.published_by)
@@ -57,7 +57,7 @@ inline PhaseBarrier& find_barrier(const Block& block, const Place& place, int li
   return barrier;
 }
 
-inline void end_phase_if_complete(PhaseBarrier& barrier) {
+inline void end_phase_if_complete(Mbarrier& barrier) {
   if (barrier.missing_arrivals || barrier.missing_bytes) return;
   barrier.releases.add(barrier.phase_end);
   barrier.released = barrier.releases.clock();
@@ -69,7 +69,7 @@ inline void end_phase_if_complete(PhaseBarrier& barrier) {
 
 inline void mbarrier_arrive(const Place& place, int block_rank, int bytes, int line) {
   Block& owner = block_rank == OWN_BLOCK ? *current->block : reach_block(block_rank, "remote arrival");
-  PhaseBarrier& barrier = find_barrier(owner, place, line);
+  Mbarrier& barrier = find_barrier(owner, place, line);
   if (bytes < 0 || bytes > MAX_BARRIER_COUNT) trap("the arrival at line %d cannot announce %d bytes", line, bytes);
   if (barrier.missing_arrivals == 0)
     trap("the arrival at line %d is one too many for phase %d of the barrier at byte %d, which has had its %d and lacks "
@@ -84,17 +84,17 @@ inline void mbarrier_arrive(const Place& place, int block_rank, int bytes, int l
 
 inline void mbarrier_wait(const Place& place, int parity, int line) {
   if (parity != 0 && parity != 1) trap("the mbarrier_wait at line %d has the parity %d", line, parity);
-  PhaseBarrier& barrier = find_barrier(*current->block, place, line);
+  Mbarrier& barrier = find_barrier(*current->block, place, line);
   // As on a GPU, a thread that sleeps through two phases goes on waiting.
   while (barrier.phase() % 2 == parity) {
     barrier.waiting.push_back(current);
-    suspend(State::at_phase, {"mbarrier_wait", line});
+    suspend(State::at_mbarrier, {"mbarrier_wait", line});
   }
   current->past.acquire(barrier.released);
 }
 
-inline const PhaseBarrier* barrier_awaited_by(const Thread& thread) {
-  for (const auto& [key, barrier] : phase_barriers)
+inline const Mbarrier* barrier_awaited_by(const Thread& thread) {
+  for (const auto& [key, barrier] : mbarriers)
     if (std::count(barrier.waiting.begin(), barrier.waiting.end(), &thread)) return &barrier;
   return nullptr;
 }

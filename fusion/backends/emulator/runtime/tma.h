@@ -1,4 +1,4 @@
-// The tensor memory accelerator.
+// TMA: loads and stores of boxes between global and shared memory.
 #pragma once
 #include <cstring>
 #include <map>
@@ -68,7 +68,7 @@ inline u32 round_to_tf32(u32 bits) {
 }
 
 inline void load_into(Block& block, const Place& target, const Place& place, const Box& box, int line) {
-  PhaseBarrier& barrier = find_barrier(block, place, line);
+  Mbarrier& barrier = find_barrier(block, place, line);
   const int start = touch_box(block, target, box, {"TMA load", "mbarrier_wait", current, line, barrier.phase_end}, Access::write);
   for_each_chunk(block, start, box, [&](u8* shared, const u8* global, int bytes) {
     u32 words[CHUNK_BYTES / 4] = {};
