@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fusion.backends.table import Table
+from fusion.backends.job_table import Table
 
 
 @dataclass(frozen=True)

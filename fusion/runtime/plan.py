@@ -13,7 +13,7 @@ import torch
 
 from fusion.backends.code import KernelCode, MapLayout
 from fusion.backends.interface import Grid
-from fusion.backends.table import capacity_for
+from fusion.backends.job_table import capacity_for
 from fusion.ir.dtypes import DataType
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.layout import as_view

@@ -9,10 +9,10 @@ from runtime.programs import on_kernel_backends
 from support import close, unpoisoned
 
 from fusion import DataType, FusionDefinition
-from fusion.backends import table
+from fusion.backends import job_table
 from fusion.backends.cuda import nvrtc
 from fusion.backends.emulator import EmulatedKernel, Trap
-from fusion.backends.table import Table
+from fusion.backends.job_table import Table
 
 RAGGED = [(5, 7), (3,), (1031,), (2, 3, 128), (512,), (2,), (9, 64)]
 
@@ -148,7 +148,7 @@ def test_updates_that_follow_their_own_library_calls_are_batched_after_the_last(
 
 @on_kernel_backends
 def test_more_jobs_than_a_table_holds_take_several_launches_of_one_kernel(backend, monkeypatch):
-    monkeypatch.setattr(table, "CAPACITIES", (8,))
+    monkeypatch.setattr(job_table, "CAPACITIES", (8,))
     inputs = [torch.rand(2 + 61 * number) for number in range(17)]
     with backend.define() as fd:
         define_doubling(fd, inputs)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from fusion.backends.code import KernelCode
+from fusion.backends.job_table import Table
 from fusion.backends.statements import Parameter, StatementPrinter, parameters_of
-from fusion.backends.table import Table
 from fusion.ir.scalar import Scalar, as_index, walk
 from fusion.lowering.simt.kernel import Block, Effect, For, If, Kernel, Move, Statement, indexes_registers, scalars
 from fusion.lowering.simt.signature import Signature

@@ -15,7 +15,7 @@ from fusion._forks import fork_safe_lock
 from fusion.backends.code import KernelCode, MapLayout
 from fusion.backends.emulator import tensor_maps
 from fusion.backends.host import load_library
-from fusion.backends.table import Table
+from fusion.backends.job_table import Table
 from fusion.ir.values import Pointer, Value, span_bytes
 from fusion.scheduler.device import MAX_GRID, MAX_THREADS
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from fusion.backends.aten import evaluate_graph
+from fusion.backends.nvfuser.definition import Stage
 from fusion.backends.nvfuser.prepare import (
     is_empty,
     with_data_checks,
@@ -18,7 +19,6 @@ from fusion.backends.nvfuser.prepare import (
     without_empty_operands,
     without_expanded_reductions,
 )
-from fusion.backends.nvfuser.stage import Stage
 from fusion.backends.outputs import is_view_of_input, with_own_memory
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.graph import Graph, Output, count_draws
