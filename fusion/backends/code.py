@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fusion.backends.job_table import Table
+from fusion.backends.job_table import JobTable
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class KernelCode:
     cluster: int = 1
     """The number of blocks in a cluster, which lie along the grid's x dimension."""
     shared_bytes: int = 0
-    table: Table | None = None
+    table: JobTable | None = None
     """The layout of the only parameter of a kernel that runs many jobs."""
     grain: int = 1
     """On a CPU, the fewest blocks that are worth starting a thread for."""
@@ -29,7 +29,7 @@ class KernelCode:
 
 
 @dataclass(frozen=True)
-class MapLayout:
+class TensorMapLayout:
     """All of a TMA tensor map but its tensor's address. Dims are innermost first, and the first is contiguous."""
 
     tensor: int

@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeAlias
 
 import torch
 
-from fusion.backends.code import KernelCode, MapLayout
+from fusion.backends.code import KernelCode, TensorMapLayout
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.graph import Graph
 from fusion.ir.tensor import Tensor
@@ -19,7 +19,7 @@ from fusion.scheduler.device import Device, Processor
 from fusion.scheduler.target import Target
 
 Grid: TypeAlias = tuple[int, int, int]
-Launch: TypeAlias = Callable[[Sequence[torch.Tensor], Sequence[Any]], None]
+KernelCall: TypeAlias = Callable[[Sequence[torch.Tensor], Sequence[Any]], None]
 """Runs a kernel on its tensors and its run-time values."""
 Cached: TypeAlias = Callable[[str, Callable[[], bytes]], bytes]
 """Takes a key and a function that builds a binary. Gives the binary, and builds it only if it is not on disk."""
@@ -44,7 +44,7 @@ class CodegenTarget(Target[Device | Processor]):
 
 
 class LoadedKernel(Protocol):
-    def prepare(self, grid: Grid, sizes: Sequence[int], maps: Sequence[MapLayout] = ()) -> Launch:
+    def prepare(self, grid: Grid, sizes: Sequence[int], maps: Sequence[TensorMapLayout] = ()) -> KernelCall:
         """Fixes all that does not change from call to call: the grid, and the parameters after the values.
 
         A kernel with a job table takes the arguments of all its jobs, here and at launch, column by column.

@@ -23,7 +23,7 @@ def capacity_for(jobs: int, parameters: int) -> int | None:
 
 
 @dataclass(frozen=True)
-class Table:
+class JobTable:
     """The layout of a job table. Its columns are the tensors, the values, the sizes, and each job's first block."""
 
     capacity: int

@@ -11,7 +11,7 @@ from typing import TypeAlias, TypeVar
 
 import torch
 
-from fusion.backends.code import KernelCode, MapLayout
+from fusion.backends.code import KernelCode, TensorMapLayout
 from fusion.backends.interface import Grid
 from fusion.backends.job_table import capacity_for
 from fusion.ir.dtypes import DataType
@@ -63,7 +63,7 @@ class Launch:
     bytes_written: int
     jobs: int = 1
     """If its code has a table, `slots`, `values` and `sizes` list that table's columns, each this long."""
-    maps: tuple[MapLayout, ...] = ()
+    maps: tuple[TensorMapLayout, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -225,7 +225,7 @@ class _Planner:
         return Launch(kernel, code, (x, y, z), slots, values, extents, read + written, written, maps=maps)
 
 
-def _map_layout(tensor_map: TensorMap, tensor: int, sizes: Evaluator) -> MapLayout:
+def _map_layout(tensor_map: TensorMap, tensor: int, sizes: Evaluator) -> TensorMapLayout:
     view, itemsize = tensor_map.view, tensor_map.view.buffer.dtype.itemsize
     extents, strides = sizes.all(x.extent for x in view.dims), sizes.all(x.stride * itemsize for x in view.dims[1:])
     start = sizes(view.start) * itemsize
@@ -233,7 +233,7 @@ def _map_layout(tensor_map: TensorMap, tensor: int, sizes: Evaluator) -> MapLayo
         raise RuntimeError(
             f"the tensors are too large: a matrix product cannot address {max(extents)} elements in one dim"
         )
-    return MapLayout(tensor, start, itemsize, extents, strides, tensor_map.box, tensor_map.rounds_to_tf32)
+    return TensorMapLayout(tensor, start, itemsize, extents, strides, tensor_map.box, tensor_map.rounds_to_tf32)
 
 
 def _side_by_side(jobs: Sequence[Launch]) -> Launch:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fusion.backends import emulator
-from fusion.backends.code import KernelCode, MapLayout
+from fusion.backends.code import KernelCode, TensorMapLayout
 from fusion.backends.cuda import nvrtc
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -66,7 +66,7 @@ def map_of(position, view, box, **options):
     """`box` is outermost first, as torch's shapes are."""
     size = view.itemsize
     strides = tuple(stride * size for stride in reversed(view.stride()[:-1]))
-    return MapLayout(
+    return TensorMapLayout(
         position, view.storage_offset() * size, size, tuple(view.shape)[::-1], strides, box[::-1], **options
     )
 

@@ -12,7 +12,7 @@ from fusion import DataType, FusionDefinition
 from fusion.backends import job_table
 from fusion.backends.cuda import nvrtc
 from fusion.backends.emulator import EmulatedKernel, Trap
-from fusion.backends.job_table import Table
+from fusion.backends.job_table import JobTable
 
 RAGGED = [(5, 7), (3,), (1031,), (2, 3, 128), (512,), (2,), (9, 64)]
 
@@ -198,7 +198,7 @@ def test_the_table_is_read_in_place_and_vectors_are_loaded_before_any_is_stored(
 
 
 def test_refilling_a_template_gives_the_rows_of_the_whole_table():
-    layout = Table(8, ("x", "flag", "scale", "length", "first_block"), "P?diI", fixed=2)
+    layout = JobTable(8, ("x", "flag", "scale", "length", "first_block"), "P?diI", fixed=2)
     varying, fixed = [4096, 8192, True, False, 0.5, -2.0], [700, 3, 0, 2]
     template, refill = layout.template(fixed)
     struct.pack_into(refill, filled := bytearray(template), 0, *varying)

@@ -14,11 +14,11 @@ from typing import Any
 
 import torch
 
-from fusion.backends.code import KernelCode, MapLayout
+from fusion.backends.code import KernelCode, TensorMapLayout
 from fusion.backends.cpu import compiler
 from fusion.backends.cpu.printer import print_kernel
 from fusion.backends.host import load_library
-from fusion.backends.interface import Cached, CodegenBackend, CodegenTarget, Grid, Launch
+from fusion.backends.interface import Cached, CodegenBackend, CodegenTarget, Grid, KernelCall
 from fusion.backends.torch_internals import openmp_runtime, profiler_is_on
 from fusion.lowering import CPU_PASSES
 from fusion.scheduler.cpu import inner, outer, pointwise, scan, transpose
@@ -68,7 +68,7 @@ class CpuKernel:
         self._entry = load_library(binary)[code.name]
         self._entry.argtypes, self._entry.restype = (ctypes.c_void_p,), None
 
-    def prepare(self, grid: Grid, sizes: Sequence[int], maps: Sequence[MapLayout] = ()) -> Launch:
+    def prepare(self, grid: Grid, sizes: Sequence[int], maps: Sequence[TensorMapLayout] = ()) -> KernelCall:
         layout, blocks = struct.Struct(_WORK_QUEUE + self.code.parameters), math.prod(grid)
         new_call, fill = ctypes.c_int64 * (layout.size // 8 + 1), layout.pack_into
         chunks = max(blocks // self.code.grain, 1)

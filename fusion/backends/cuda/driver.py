@@ -14,8 +14,8 @@ from typing import Any
 
 import torch
 
-from fusion.backends.code import KernelCode, MapLayout
-from fusion.backends.interface import Grid, Launch
+from fusion.backends.code import KernelCode, TensorMapLayout
+from fusion.backends.interface import Grid, KernelCall
 from fusion.backends.torch_internals import current_stream
 
 _DEFAULT_SHARED_LIMIT = 48 << 10
@@ -34,13 +34,13 @@ class CudaKernel:
                 limit = _driver().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
                 _call("cuFuncSetAttribute", self._function, limit, code.shared_bytes)
 
-    def launch(self, grid: Grid, arguments: Sequence[Any], maps: Sequence[MapLayout] = ()) -> None:
+    def launch(self, grid: Grid, arguments: Sequence[Any], maps: Sequence[TensorMapLayout] = ()) -> None:
         """Launches the kernel once. `arguments` are all its parameters but the tensor maps, in order."""
         tensors = list(itertools.takewhile(torch.is_tensor, arguments))
         rest = [each.data_ptr() if isinstance(each, torch.Tensor) else each for each in arguments[len(tensors) :]]
         self.prepare(grid, (), maps)(tensors, rest)
 
-    def prepare(self, grid: Grid, sizes: Sequence[int], maps: Sequence[MapLayout] = ()) -> Launch:
+    def prepare(self, grid: Grid, sizes: Sequence[int], maps: Sequence[TensorMapLayout] = ()) -> KernelCall:
         template, refill, offsets = _argument_layout(self.code, sizes)
         buffer = ctypes.create_string_buffer(template)
         encoded = [_TensorMap(layout, self.device) for layout in maps]
@@ -85,7 +85,7 @@ def _load_module(binary: bytes) -> Any:
 class _TensorMap:
     """A `CUtensorMap`. It is encoded once, as replacing its address costs far less than encoding it again."""
 
-    def __init__(self, layout: MapLayout, device: int) -> None:
+    def __init__(self, layout: TensorMapLayout, device: int) -> None:
         driver, self.layout, self.device, self.address = _driver(), layout, device, 0
         kind = "TFLOAT32" if layout.rounds_to_tf32 else f"UINT{8 * layout.itemsize}"
         row_bytes = layout.box[0] * layout.itemsize

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from fusion.backends.code import KernelCode
-from fusion.backends.job_table import Table
+from fusion.backends.job_table import JobTable
 from fusion.backends.statements import Parameter, StatementPrinter, parameters_of
 from fusion.ir.scalar import Scalar, as_index, walk
 from fusion.lowering.simt.kernel import Block, Effect, For, If, Kernel, Move, Statement, indexes_registers, scalars
@@ -57,7 +57,7 @@ def print_kernel(
     if capacity is not None:
         printer.job_kernel(attributes, name, parameters, capacity)
         names = (*(each.name for each in parameters), "first_block")
-        formats, table = "s", Table(capacity, names, f"{formats}I", fixed=len(signature.sizes) + 1)
+        formats, table = "s", JobTable(capacity, names, f"{formats}I", fixed=len(signature.sizes) + 1)
     return KernelCode(
         name, printer.text, formats, (x, y, z), cluster, signature.shared_bytes, table=table, maps=len(signature.maps)
     )

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fusion.backends.code import KernelCode, MapLayout
+from fusion.backends.code import KernelCode, TensorMapLayout
 from fusion.backends.cuda.target import gpu_target
 from fusion.backends.emulator.compiler import compile_library, compile_runtime, toolchain
 from fusion.backends.emulator.kernel import EmulatedKernel
-from fusion.backends.interface import Cached, CodegenBackend, Grid, Launch
+from fusion.backends.interface import Cached, CodegenBackend, Grid, KernelCall
 from fusion.scheduler.device import H100
 
 
@@ -31,7 +31,7 @@ class EmulatorJit:
 class _Loaded:
     kernel: EmulatedKernel
 
-    def prepare(self, grid: Grid, sizes: Sequence[int], maps: Sequence[MapLayout] = ()) -> Launch:
+    def prepare(self, grid: Grid, sizes: Sequence[int], maps: Sequence[TensorMapLayout] = ()) -> KernelCall:
         return lambda tensors, values: self.kernel.launch(grid, [*tensors, *values, *sizes], maps)
 
 

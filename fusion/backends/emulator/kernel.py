@@ -12,10 +12,10 @@ from dataclasses import replace
 import torch
 
 from fusion._forks import fork_safe_lock
-from fusion.backends.code import KernelCode, MapLayout
+from fusion.backends.code import KernelCode, TensorMapLayout
 from fusion.backends.emulator import tensor_maps
 from fusion.backends.host import load_library
-from fusion.backends.job_table import Table
+from fusion.backends.job_table import JobTable
 from fusion.ir.values import Pointer, Value, span_bytes
 from fusion.scheduler.device import MAX_GRID, MAX_THREADS
 
@@ -58,7 +58,9 @@ class EmulatedKernel:
         self._entry = ctypes.cast(self._library.emulator_entry, ctypes.c_void_p)
         self._names = _parameter_names(code)
 
-    def launch(self, grid: tuple[int, int, int], arguments: Sequence[Value], maps: Sequence[MapLayout] = ()) -> None:
+    def launch(
+        self, grid: tuple[int, int, int], arguments: Sequence[Value], maps: Sequence[TensorMapLayout] = ()
+    ) -> None:
         """Runs the grid to its end, or raises `Trap` at the first fault."""
         code = self.code
         records: list[_Argument] = []
@@ -81,7 +83,7 @@ class EmulatedKernel:
         if fault is not None:
             raise Trap(f"kernel {code.name}, {fault.decode(errors='replace')}")
 
-    def _encode_map(self, name: str, layout: MapLayout, tensors: Sequence[_Argument]) -> tensor_maps.TensorMap:
+    def _encode_map(self, name: str, layout: TensorMapLayout, tensors: Sequence[_Argument]) -> tensor_maps.TensorMap:
         tensor = tensors[layout.tensor]
         if (problem := tensor_maps.find_problem(layout, tensor.bits, tensor.span_bytes)) is not None:
             raise Trap(f"kernel {self.code.name} cannot be launched: {name} {problem}")
@@ -104,7 +106,7 @@ def _exceeded_limit(code: KernelCode, grid: tuple[int, int, int]) -> str | None:
     return None
 
 
-def _encode(table: Table, arguments: Sequence[Value], records: list[_Argument]) -> bytes:
+def _encode(table: JobTable, arguments: Sequence[Value], records: list[_Argument]) -> bytes:
     """A table whose pointers lead to records of the tensors' bounds. `records` must outlive the launch."""
     jobs = len(arguments) // len(table.names)
     cells = list(arguments)

@@ -2,7 +2,7 @@
 
 import ctypes
 
-from fusion.backends.code import MapLayout
+from fusion.backends.code import TensorMapLayout
 
 MAX_RANK = 5
 MAX_BOX_SIDE = 256
@@ -24,12 +24,12 @@ class TensorMap(ctypes.Structure):
     )
 
 
-def encode(name: str, layout: MapLayout, address: int) -> TensorMap:
+def encode(name: str, layout: TensorMapLayout, address: int) -> TensorMap:
     dims = layout.extents, (layout.itemsize, *layout.stride_bytes), layout.box
     return TensorMap(name.encode(), address + layout.start_bytes, len(layout.extents), layout.rounds_to_tf32, *dims)
 
 
-def find_problem(layout: MapLayout, address: int, span_bytes: int) -> str | None:
+def find_problem(layout: TensorMapLayout, address: int, span_bytes: int) -> str | None:
     """Says why the map is invalid for a tensor at `address`, as a phrase to follow the map's name, or gives None."""
     extents, strides, box, itemsize = layout.extents, layout.stride_bytes, layout.box, layout.itemsize
     if not 1 <= len(extents) <= MAX_RANK:

@@ -1,4 +1,4 @@
-"""One nvFuser definition, and the work that aten does outside it."""
+"""One nvFuser definition, and the work that ATen does before it."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ from fusion.ir.subgraph import cut_out
 from fusion.ir.tensor import Full, Input, Operand, Tensor
 
 
-class Stage:
-    """Computes `outputs`. Before the definition runs, aten does its part, on arguments and earlier stages' results."""
+class Definition:
+    """Computes `outputs`. What nvFuser cannot do, ATen does first, from arguments and earlier definitions' results."""
 
     def __init__(self, module: ModuleType, outputs: Sequence[Tensor]) -> None:
         self._computed = [x for x in outputs if not _is_outside(x)]
@@ -28,10 +28,10 @@ class Stage:
         needed = (x for x in (*outputs, *self._inputs) if isinstance(x, Tensor))
         self._outside = {x: _aten_graph(x) for x in needed if _is_outside(x)}
         bases = dict.fromkeys(x for _, bases in self._outside.values() for x in bases if not isinstance(x, Input))
-        self._earlier = Stage(module, list(bases)) if bases else None
+        self._earlier = Definition(module, list(bases)) if bases else None
 
     def __call__(self, given: Mapping[Operand, Any], evaluate: Evaluator, device: torch.device) -> dict[Operand, Any]:
-        """The value of each output, among others. `given` has those of the graph's inputs."""
+        """Gives a dict that includes the value of each output. `given` has the values of the graph's inputs."""
         values = self._earlier(given, evaluate, device) if self._earlier else dict(given)
         for x, (graph, bases) in self._outside.items():
             if x not in values:
@@ -65,7 +65,7 @@ def _argument(x: Operand, values: Mapping[Operand, Any], evaluate: Evaluator, de
 
 
 def _expect_shape(x: Tensor, result: torch.Tensor, evaluate: Evaluator) -> None:
-    """nvFuser can lose the size of an expanded dim without a word."""
+    """Raises if a result has the wrong shape, as nvFuser can silently lose the size of an expanded dim."""
     got, expected = tuple(result.shape), tuple(evaluate.all(x.shape))
     if got != expected:
         raise RuntimeError(f"nvFuser gave {x} the shape {got}, but it must be {expected}")

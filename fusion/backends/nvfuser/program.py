@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from fusion.backends.aten import evaluate_graph
-from fusion.backends.nvfuser.definition import Stage
+from fusion.backends.nvfuser.definition import Definition
 from fusion.backends.nvfuser.prepare import (
     is_empty,
     with_data_checks,
@@ -56,7 +56,7 @@ class NvFuserProgram:
         free = [x for x in values if is_view_of_input(x) or is_empty(x)]
         self._free = replace(self._graph, outputs=tuple(map(Output, free)))
         computed = [x for x in values if x not in free] + [check.violations for check in self._checks]
-        self._compute = Stage(self._module, computed)
+        self._compute = Definition(self._module, computed)
 
     def __call__(self, arguments: Sequence[Any], evaluate: Evaluator, device: torch.device) -> list[torch.Tensor]:
         """One tensor for each of the graph's outputs. In-place outputs are left to the caller."""
