@@ -37,7 +37,7 @@ class Case:
             return [x.to(self.dtype) if x.dtype == torch.bfloat16 else x for x in self.family.inputs(*self.sizes)]
 
     def scaled(self, divisor: int) -> "Case":
-        """With fewer rows, images, sequences or layers. A case that has few already keeps them."""
+        """The case with fewer rows, images, sequences or layers. A latency-bound case keeps the few that it has."""
         first = max(self.sizes[0] // divisor, 1) if self.in_means else self.sizes[0]
         return replace(self, sizes=(first, *self.sizes[1:]))
 

@@ -71,7 +71,7 @@ class Inductor(Contender):
 
 
 class NvFuser(Contender):
-    """nvFuser's disk cache is off by default, and its others belong to one definition."""
+    """nvFuser, which needs no `fresh_caches`: its disk cache is off, and its others belong to one definition."""
 
     has_cold_time = True
 

@@ -58,7 +58,7 @@ class Block(nn.Module):
 
 
 def with_dtensors(block: Block, sequence_parallel: bool) -> nn.Module:
-    """PyTorch's own recipe, which needs the same collectives as ours."""
+    """Parallelises the block by PyTorch's own recipe, which needs the same collectives as ours."""
     plan: dict[str, parallel.ParallelStyle] = {}
     if sequence_parallel:
         gather = parallel.PrepareModuleInput(input_layouts=Shard(1), desired_input_layouts=Replicate())
@@ -71,7 +71,7 @@ def with_dtensors(block: Block, sequence_parallel: bool) -> nn.Module:
 
 
 def take_turns(runs: list[Callable[[], object]], seconds: float) -> list[list[float]]:
-    """The times of each, from calls that alternate so that both meet the same noise."""
+    """Lists the times of each function. Their calls alternate, so that all meet the same noise."""
     times: list[list[float]] = [[] for _ in runs]
     deadline, goes_on = time.perf_counter() + seconds, torch.ones(())
     while goes_on:

@@ -21,7 +21,7 @@ SUITES = INFERENCE, TRAINING = "inference", "training"
 RIVALS = {INFERENCE: "deep_gemm", TRAINING: "inductor"}
 RECIPE = nn.Float8BlockScaling()
 TOLERANCE = 1e-2
-"""In DeepGEMM's measure. Rounding the operands of each product to E4M3 takes about a third of it."""
+"""The largest `difference` from FP64. Rounding the operands of each matmul to E4M3 takes about a third of it."""
 
 
 def gated(x: Tensor, probs: Tensor) -> Tensor:
@@ -30,7 +30,7 @@ def gated(x: Tensor, probs: Tensor) -> Tensor:
 
 
 def gated_in_fp8(x: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
-    """The scales come out as DeepGEMM reads them, so that it need not move them."""
+    """SwiGLU, quantised to E4M3. The scales have the layout that DeepGEMM reads, so that it need not copy them."""
     y = gated(x, probs).unflatten(1, (-1, BLOCK))
     scales = y.abs().amax(2).clamp(min=1e-4) / 448
     return (y / scales[..., None]).flatten(1).to(torch.float8_e4m3fn), scales.T.contiguous().T
@@ -51,7 +51,7 @@ def with_gradients(
 
 @dataclass(frozen=True)
 class Experts(races.Case):
-    """Its arguments are the tokens, their probabilities, both stacks of weights, and the result's gradient.
+    """An expert MLP, on tokens, their probabilities, two stacks of weights, and the result's gradient.
 
     In inference, each contender has quantised its tokens and weights beforehand. Training starts from BF16.
     """
@@ -67,7 +67,7 @@ class Experts(races.Case):
 
     @property
     def lengths(self) -> list[int]:
-        """Multiples of 16, as the backward pass of `torch._grouped_mm` needs aligned groups."""
+        """The rows of each expert, in multiples of 16, as the backward pass of `torch._grouped_mm` needs."""
         return [length // 16 * 16 for length in lengths_around(self.rows, self.groups)]
 
     @property
@@ -103,7 +103,7 @@ class Experts(races.Case):
         return {"difference": found} | ({"error": f"differs from FP64 by {found:.2g}"} if found > TOLERANCE else {})
 
     def figures(self, run: timing.Run, arguments: list[Tensor]) -> Record:
-        """The most memory that one call adds, results included."""
+        """Measures the peak memory that one call adds, results included."""
         if not arguments[0].is_cuda:
             return {}
         torch.cuda.reset_peak_memory_stats()
@@ -132,8 +132,8 @@ class Experts(races.Case):
             mlp, x, splits = self._module(x, first, second)
             (window,) = nn.explain(mlp, x.requires_grad_(), splits, probs.requires_grad_(), splits).windows
         passes = [each for each in (window.forward, window.backward) if each is not None]
-        products = tuple(kernel for each in passes for kernel in each.kernels if kernel.scheduler == "matmul")
-        return replace(window.forward, kernels=products, fallbacks=tuple(x for each in passes for x in each.fallbacks))
+        gemms = tuple(kernel for each in passes for kernel in each.kernels if kernel.scheduler == "matmul")
+        return replace(window.forward, kernels=gemms, fallbacks=tuple(x for each in passes for x in each.fallbacks))
 
     def _module(self, x: Tensor, first: Tensor, second: Tensor) -> tuple[nn.Sequential, Tensor, Tensor]:
         def layer(weight: Tensor) -> nn.GroupedLinear:
@@ -192,7 +192,7 @@ class Experts(races.Case):
         return call
 
     def _padded_rows(self, device: torch.device) -> Tensor:
-        """Where DeepGEMM's layout has the real rows."""
+        """The positions of the real rows in DeepGEMM's padded layout."""
         starts = itertools.accumulate((blocks(length) * BLOCK for length in self.lengths), initial=0)
         return torch.cat(
             [torch.arange(start, start + size, device=device) for start, size in zip(starts, self.lengths)]

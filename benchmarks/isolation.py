@@ -23,7 +23,7 @@ class Failure:
 
 @dataclass(frozen=True)
 class Last:
-    """A result, after which the process that found it is of no more use."""
+    """Wraps a result after which its process is of no more use, and must be replaced."""
 
     result: Any
 
@@ -39,7 +39,7 @@ def isolated(
     processes: int = 1,
     share: Callable[[Job], float] = lambda job: 0.0,
 ) -> Iterator[tuple[Job, Any]]:
-    """Each job with its result or a `Failure`, as they end. The `share`s of jobs that run together sum to 1 at most."""
+    """Yields each job with its result or a `Failure`, as jobs end. The `share`s of running jobs sum to at most 1."""
     waiting = {number: min(share(job), 1.0) for number, job in enumerate(jobs)}
     idle: list[_Child] = []
     busy: dict[_Child, float] = {}

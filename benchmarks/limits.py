@@ -21,7 +21,7 @@ def elementwise(x, first, step):
 
 
 def with_reductions(x, first, step):
-    """Of every 20 ops, one sums a row and the next takes that from it."""
+    """A link of a chain in which, of every 20 ops, one sums a row and the next subtracts that sum from it."""
     return ops.sub(x, ops.sum(x, [1], True)) if step % 19 == 0 else elementwise(x, first, step)
 
 
@@ -31,7 +31,7 @@ def shifting(x, first, step):
 
 
 def planning_seconds(link, count: int) -> float:
-    """From a recorded definition to CUDA source. Random constants keep each kernel from repeating an earlier one."""
+    """The time from a recorded definition to CUDA source. Random constants keep every kernel distinct."""
     with FusionDefinition(backend="cuda") as fd:
         x = first = fd.define_tensor([-1, -1], contiguity=True)
         for step in range(count):

@@ -1,4 +1,4 @@
-"""Times `fusion.gemm` beside DeepGEMM, on FP8, grouped and attention products."""
+"""Times `fusion.gemm` beside DeepGEMM, on FP8 GEMMs, grouped GEMMs and attention logits."""
 
 import argparse
 import os
@@ -17,7 +17,7 @@ from benchmarks.results import Record
 
 GROUPS = {"dense and grouped": CORE_SUITES, "all": SUITES}
 WARM_UP = Plain("", "warm-up", 192, 320, 448)
-"""Unlike every case, so compiling it pays for a contender's start-up and fills no cache that they read."""
+"""A GEMM unlike every case. Compiling it pays for a contender's start-up, and fills no cache that they read."""
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -29,7 +29,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def first_call_s(case: races.Case, name: str, options: argparse.Namespace) -> Last:
-    """Needs a new process."""
+    """The seconds of a first call with empty caches. It must run in a new process."""
     with tempfile.TemporaryDirectory() as folder:
         os.environ.update(FUSION_CACHE_DIR=folder, DG_JIT_CACHE_DIR=folder, CUDA_CACHE_DISABLE="1")
         for each in (WARM_UP, case):
@@ -42,7 +42,7 @@ def first_call_s(case: races.Case, name: str, options: argparse.Namespace) -> La
 
 
 def cold_times(cases: Sequence[races.Case], names: Sequence[str], options: argparse.Namespace) -> Record:
-    """Seconds, or why there are none, by case and contender. Half the cores stay free for compilers' threads."""
+    """First-call seconds, or the failure, by case and contender. Half the cores stay free for compilers' threads."""
     chosen = list({case.suite: case for case in cases}.values())[:4]
     jobs = [(case, name) for case in chosen for name in names]
     found = dict(isolated(lambda job: first_call_s(*job, options), jobs, races.BUILD_LIMIT_S, races.CORES // 2 or 1))

@@ -1,4 +1,4 @@
-"""Times matrix products beside cuBLAS, and those with an epilogue beside Inductor."""
+"""Times plain GEMMs beside cuBLAS, and GEMMs with an epilogue beside Inductor."""
 
 import argparse
 import random

@@ -1,4 +1,4 @@
-"""The matrix products that are timed: plain ones through `fusion.gemm`, and fused ones through `torch.compile`."""
+"""The BF16 GEMMs that are timed: plain ones through `fusion.gemm`, and fused ones through `torch.compile`."""
 
 import importlib
 import math
@@ -45,7 +45,7 @@ class Case(races.Case):
         return replace(self, m=m, n=n, k=k)
 
     def check(self, sample: Sequence[Tensor], reference: Sequence[Tensor]) -> Record:
-        """Tensor cores truncate as they add, so a long sum misses FP32's tolerance. All are held to BF16's."""
+        """Holds every result to BF16's tolerance. Tensor cores truncate as they add, so long sums would miss FP32's."""
         try:
             return {"rms_error": accuracy.rms_errors([x.bfloat16() for x in sample], reference)[0]}
         except accuracy.WrongResult as wrong:
@@ -54,7 +54,7 @@ class Case(races.Case):
 
 @dataclass(frozen=True)
 class Plain(Case):
-    """Its arguments are `a`, `b` and `d`."""
+    """A GEMM with no epilogue but an optional accumulation. Its arguments are `a`, `b` and `d`."""
 
     layout: str = "nt"
     dtype: torch.dtype = torch.bfloat16
@@ -118,7 +118,7 @@ def residual(x: Tensor, weight: Tensor, skipped: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Fused(Case):
-    """`n` counts the rows of all its weights."""
+    """A PyTorch function of linear layers and an epilogue. `n` is the total number of rows in its weights."""
 
     function: Callable[..., Tensor]
 
@@ -150,7 +150,7 @@ class Fused(Case):
 
 
 def _allow_recompiles() -> None:
-    """Cases of one kind share a code object, and so would add up to Dynamo's limit."""
+    """Raises Dynamo's limit on recompiles, which cases of one kind would reach, as they share a code object."""
     importlib.import_module("torch._dynamo").config.recompile_limit = 20 * len(MODELS)
 
 
@@ -168,7 +168,7 @@ def _backward() -> Iterator[Case]:
 
 
 def _random(seed: int, count: int) -> Iterator[Case]:
-    """Sizes are log-uniform. One that is the length of a row is a multiple of 8, and any other is left as drawn."""
+    """Draws log-uniform sizes. A size that is a row's length is rounded to a multiple of 8, for TMA."""
     draw = random.Random(seed)
     while count:
         layout = draw.choice(("nt", "nn", "tn", "tt"))

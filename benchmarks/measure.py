@@ -33,7 +33,7 @@ class Settings:
 
 @dataclass(frozen=True)
 class Workload:
-    """What all the contenders on a case share."""
+    """The inputs and references that all the contenders on a case share."""
 
     case: Case
     inputs: list[Tensor]
@@ -51,7 +51,7 @@ class Workload:
 
 
 class WarmUp(Family):
-    """Unlike every case, so compiling it pays for a contender's start-up and fills no cache that they read."""
+    """A program unlike every case. Compiling it pays for a contender's start-up, and fills no cache that they read."""
 
     def formula(self, x: Tensor) -> list[Tensor]:
         return [torch.sin(wide(x)).amin(1), torch.cos(wide(x))]
@@ -61,7 +61,7 @@ class WarmUp(Family):
 
 
 class Bench:
-    """Measures in this process, and announces each stage so that a crash or a hang can be attributed."""
+    """Measures in this process. It announces each activity, so that a crash or a hang can be attributed."""
 
     def __init__(self, settings: Settings, announce: Callable[[str], None]) -> None:
         self.settings = settings
@@ -116,7 +116,7 @@ class Bench:
         self.runs[name] = program.run
 
     def race(self, case: Case) -> dict[str, float]:
-        """Times again, in turns, the contenders that have run the case. Other users of a CPU come and go."""
+        """Times the contenders that have run the case again, in turns, as the load on a shared CPU comes and goes."""
         if case is HOST_CASE:
             self.announce(TIMING)
             return timing.race(self.host_timers, rounds=41)
@@ -155,7 +155,7 @@ class Bench:
         return {"rms_error": max(errors), "error_vs_eager": accuracy.error_ratio(errors, work.eager_errors)}
 
     def _repeat(self, work: Workload, run: timing.Run, first: list[Tensor]) -> Result:
-        """Makes a second call: whether it gives the same bits, and what it allocates beyond its outputs."""
+        """Makes a second call, to see whether it gives the same bits, and what it allocates beyond its outputs."""
         inputs = _copies(work.inputs)
         self._reseed()
         if self.device == "cuda":

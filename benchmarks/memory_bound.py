@@ -79,7 +79,7 @@ def measure(worker: Worker, run: Record, case: Case, names: Sequence[str]) -> di
         if name in run["skipped"]:
             continue
         result = worker.measure(case, name)
-        if result.get("stage") == LOADING:
+        if result.get("activity") == LOADING:
             run["skipped"][name] = result["error"]
             print(f"Skipping {name}: {result['error']}", flush=True)
             continue

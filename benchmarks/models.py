@@ -86,7 +86,7 @@ def _call(method: str, *arguments):
 
 
 def start_children(stack: ExitStack, workloads: list[str], device: str, small: bool) -> dict[str, Children]:
-    """They all start up at once, and then wait, idle, for their turn."""
+    """Starts a process for each contender. They all start up at once, and then wait idle for their turn."""
 
     def child(name: str) -> ProcessPoolExecutor:
         setting = name, device, small, stack.enter_context(tempfile.TemporaryDirectory())

@@ -1,4 +1,4 @@
-"""The runner of the matrix benchmarks. It builds all cases in parallel, then checks and races each one's contenders."""
+"""The runner of the GEMM benchmarks. It compiles all cases in parallel, then checks and times each one's contenders."""
 
 import argparse
 import importlib
@@ -30,11 +30,13 @@ BUILD_LIMIT_S = 180.0
 
 
 class Refused(Exception):
-    """A rival is known not to offer this form."""
+    """A rival is known not to support this case."""
 
 
 @dataclass(frozen=True)
 class Case:
+    """One problem that several contenders solve. A subclass gives its arguments, its reference and its contenders."""
+
     suite: str
 
     @property
@@ -46,36 +48,38 @@ class Case:
         raise NotImplementedError
 
     def shrunk(self) -> "Case":
+        """The same case at a size that a CPU runs at once."""
         raise NotImplementedError
 
     def arguments(self, device: str, filled: bool = True) -> list[Tensor]:
-        """Unless they are `filled`, only those that steer a kernel hold values."""
+        """New arguments for one call. Unless `filled`, only those that steer a kernel, such as offsets, hold values."""
         raise NotImplementedError
 
     def footprint(self) -> int:
-        """The bytes that one call needs."""
+        """The device memory that one call needs, in bytes."""
         return timing.nbytes(self.arguments("meta", filled=False))
 
     def rotated(self, arguments: list[Tensor]) -> list[list[Tensor]]:
+        """Sets of arguments for timed calls to rotate over, so that no call finds its own in L2."""
         return timing.input_sets(arguments)
 
     def reference(self, arguments: list[Tensor]) -> list[Tensor]:
         raise NotImplementedError
 
     def sample(self, results: Sequence[Tensor]) -> list[Tensor]:
-        """The part of a contender's results that `reference` gives."""
+        """The part of a contender's results that is compared with `reference`."""
         return list(results)
 
     def check(self, sample: Sequence[Tensor], reference: Sequence[Tensor]) -> Record:
-        """Figures of accuracy, with an `error` if they are out of tolerance."""
+        """Measures the accuracy of a sample. The record has an `error` if it is out of tolerance."""
         raise NotImplementedError
 
     def agreement(self, sample: Sequence[Tensor], ours: Sequence[Tensor]) -> Record:
-        """Figures of how a rival's results differ from ours."""
+        """Measures how far a rival's results are from ours."""
         return {}
 
     def contender(self, name: str, backend: str | None) -> timing.Run | None:
-        """None if it takes no part in this case. Raises `Refused` if it should, but cannot."""
+        """The named contender's function, or None if it takes no part. Raises `Refused` if it lacks this form."""
         raise NotImplementedError
 
     def note(self, name: str) -> str | None:
@@ -83,11 +87,11 @@ class Case:
         return None
 
     def figures(self, run: timing.Run, arguments: list[Tensor]) -> Record:
-        """What is measured of a contender beside its time."""
+        """Any measurements of a contender other than its time."""
         return {}
 
     def explain(self, device: str, backend: str | None) -> Report:
-        """Builds our kernels, too."""
+        """Our report on the case. Making it also compiles our kernels."""
         raise NotImplementedError
 
 
@@ -114,7 +118,7 @@ def selected(cases: Sequence[Case], options: argparse.Namespace) -> list[Case]:
 
 
 def machine(options: argparse.Namespace) -> Record:
-    """The device, and the contenders that import."""
+    """Starts the record of a run, with the device's name and the contenders that can be imported."""
 
     def look(name: str) -> str:
         if name == "deep_gemm":
@@ -180,7 +184,7 @@ def _call_once(case: Case, name: str, options: argparse.Namespace) -> Record:
 
 
 def measure(case: Case, names: Sequence[str], options: argparse.Namespace) -> dict[str, Record] | Last:
-    """One result for each contender. One that is wrong is timed too, but counts for nothing."""
+    """Checks and times each contender. One whose result is wrong is timed too, but left out of the speed-ups."""
     torch.manual_seed(0)
     arguments = case.arguments(options.device)
     reference, samples, runs = case.reference(arguments), {}, {}
@@ -255,7 +259,7 @@ def summary(records: Sequence[Record], groups: Mapping[str, Sequence[str]]) -> I
 def race_all(
     cases: Sequence[Case], run: Record, options: argparse.Namespace, groups: Mapping[str, Sequence[str]] | None = None
 ) -> bool:
-    """Adds the `cases` to `run`, which `machine` began. Tells if ours all ran, and were right."""
+    """Runs the cases, and adds their records to `run`. Returns True if fusion ran them all, and was right."""
     start, names, width = time.monotonic(), run["contenders"], max(len(case.name) for case in cases)
     plans, records = prebuild(cases, names, options), run.setdefault("cases", [])
     print(f"Built in {time.monotonic() - start:.0f} s. Each row: our time, our speed-up, our schedule", flush=True)

@@ -22,7 +22,7 @@ def is_valid(result: Record) -> bool:
 
 
 def add_ratios(case: Record, ceiling_bytes_per_us: float) -> None:
-    """Sets each contender against the floor and against the best peer. A wrong result takes no part."""
+    """Adds each contender's ratios to the floor and to the best peer. Wrong results are left out."""
     results = case["results"]
     for result in results.values():
         if "floor_bytes" in result:
@@ -49,7 +49,7 @@ def suites(run: Record) -> dict[str, list[Record]]:
 
 @dataclass(frozen=True)
 class Mean:
-    """A figure over the cases of a suite that have it."""
+    """The values of one figure in a suite, which some of its `cases` may lack."""
 
     values: list[float]
     cases: int
@@ -60,7 +60,7 @@ class Mean:
         return Mean([result[figure] for result in results if figure in result], len(results))
 
     def text(self, spec: str) -> str:
-        """The geometric mean. One over part of the suite says so."""
+        """The geometric mean, with the fraction of cases that it covers unless that is all of them."""
         if not self.values:
             return "-"
         part = f" ({len(self.values)}/{self.cases})" if len(self.values) < self.cases else ""
@@ -95,7 +95,7 @@ def problems(run: Record) -> Iterator[str]:
 
 def problems_of(result: Record) -> Iterator[str]:
     if "error" in result:
-        yield f"{result['stage']}: {first_line(result['error'])}"
+        yield f"{result['activity']}: {first_line(result['error'])}"
     for key in ("wrong", "note"):
         if key in result:
             yield first_line(result[key])

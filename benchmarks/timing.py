@@ -68,7 +68,7 @@ class Captured:
             self.outputs = [run(sets[call % len(sets)]) for call in range(calls)]
 
     def call_us(self, replays: int) -> float:
-        """Replays are queued back to back, so the device never waits for the host between two events."""
+        """The microseconds of one call. Replays are queued back to back, so the device never waits for the host."""
         events = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
         for event in events:
             self.graph.replay()
@@ -79,7 +79,7 @@ class Captured:
 
 
 def settle(timers: Collection[Timer]) -> None:
-    """The driver clears freed memory in the background, and capturing has just freed some. That takes bandwidth."""
+    """Runs the timers for a while first: the driver uses bandwidth to clear the memory that capturing freed."""
     settled = time.perf_counter() + SETTLE_SECONDS
     while time.perf_counter() < settled:
         for timer in timers:
@@ -122,7 +122,7 @@ def host_timer(call: Callable[[], object], device: str) -> Timer:
 
 
 def race(timers: Mapping[str, Timer], rounds: int) -> dict[str, float]:
-    """The median of each timer, over rounds in shuffled order. So all share the drift in a machine's speed."""
+    """The median of each timer over rounds in shuffled order, so that a drift in speed affects all alike."""
     names, order = list(timers), random.Random(0)
     times: dict[str, list[float]] = {name: [] for name in names}
     for _ in range(rounds):

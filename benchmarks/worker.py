@@ -40,11 +40,11 @@ class Worker:
         return self._ask(None)
 
     def measure(self, case: Case, contender: str) -> Result:
-        """On failure the result has `error`, and the `stage` that it came in."""
+        """Measures one contender. After a failure the result has an `error`, and the `activity` that it interrupted."""
         return self._ask((self.cases.index(case), contender))
 
     def race(self, case: Case) -> Result:
-        """The microseconds of each contender that has just been measured on the case, timed in turns."""
+        """Times the contenders that have just been measured on the case again, in turns. Gives microseconds."""
         return self._ask((self.cases.index(case), None))
 
     def stop(self) -> int | None:
@@ -66,35 +66,35 @@ class Worker:
     def _ask(self, request: tuple[int, str | None] | None) -> Result:
         if self.process is None:
             self._start()
-        stage = PREPARING
+        activity = PREPARING
         try:
             self.connection.send(request)
-            while self.connection.poll(limit := self._limit_s(stage)):
+            while self.connection.poll(limit := self._limit_s(activity)):
                 message = self.connection.recv()
                 if isinstance(message, str):
-                    stage = message
+                    activity = message
                     continue
                 result, healthy = message
                 if not healthy:
                     self.stop()
-                return {**result, "stage": stage} if "error" in result else result
+                return {**result, "activity": activity} if "error" in result else result
         except (EOFError, ConnectionError):
-            return {"error": f"the process died with exit code {self.stop()}", "stage": stage}
+            return {"error": f"the process died with exit code {self.stop()}", "activity": activity}
         self.stop()
-        return {"error": f"stopped after {limit:g} s", "stage": stage}
+        return {"error": f"stopped after {limit:g} s", "activity": activity}
 
-    def _limit_s(self, stage: str) -> float:
-        return max(SET_UP_LIMIT_S, self.time_limit_s) if stage in (LOADING, PREPARING) else self.time_limit_s
+    def _limit_s(self, activity: str) -> float:
+        return max(SET_UP_LIMIT_S, self.time_limit_s) if activity in (LOADING, PREPARING) else self.time_limit_s
 
 
 def _serve(connection: Connection, parents_end: Connection, settings: Settings, cases: Sequence[Case]) -> None:
     # With the parent's end closed here, a parent that is killed ends this loop too.
     parents_end.close()
-    stages = [PREPARING]
+    activities = [PREPARING]
 
-    def announce(stage: str) -> None:
-        stages.append(stage)
-        connection.send(stage)
+    def announce(activity: str) -> None:
+        activities.append(activity)
+        connection.send(activity)
 
     bench = Bench(settings, announce)
     while True:
@@ -113,7 +113,7 @@ def _serve(connection: Connection, parents_end: Connection, settings: Settings, 
             result["error"] = f"{type(error).__name__}: {error}"[:2000]
             result["traceback"] = traceback.format_exc()[-6000:]
             # A graph capture that fails leaves the stream and the random generator in capture mode.
-            healthy = stages[-1] != TIMING and timing.device_answers(settings.device)
+            healthy = activities[-1] != TIMING and timing.device_answers(settings.device)
         connection.send((result, healthy))
 
 

@@ -53,7 +53,7 @@ class Training:
         function(**self.batch).loss.backward()
 
     def check(self, compiled):
-        """With dropout, two eager steps differ too, and that is the yardstick."""
+        """Compares the gradients with eager's. With dropout two eager steps differ too, which sets the tolerance."""
 
         def gradients(function):
             self.step(function)
@@ -71,7 +71,7 @@ class _OnTokens(Training):
 
 
 class WarmUp(_OnTokens):
-    """Unlike every workload, so compiling it pays for a process's start-up and fills no cache that they read."""
+    """A model unlike every workload. Compiling it pays for a process's start-up, and fills no cache that they read."""
 
     def __init__(self, device, small):
         config = transformers.DistilBertConfig(n_layers=1, dim=32, hidden_dim=40, n_heads=2, vocab_size=56)
@@ -95,7 +95,7 @@ class Bert(_OnTokens):
 
 
 class MaskedBert(Bert):
-    """Given a padding mask, `transformers` makes one that torch's fused attention accepts under either back end."""
+    """BERT with a padding mask, which `transformers` turns into a mask that torch's fused attention accepts."""
 
     in_means = False
 
@@ -144,7 +144,7 @@ class Decoding:
 
 
 class DistilGPT2(Training):
-    """Pretrained, in FP32, at a size for a CPU."""
+    """A pretrained model in FP32, small enough for a CPU."""
 
     in_means = False
 

@@ -107,5 +107,5 @@ def randn(*shape: int) -> Tensor:
 
 
 def wide(x: Tensor) -> Tensor:
-    """FP32, except in the FP64 reference."""
+    """Converts to FP32, unless `x` is the FP64 of a reference."""
     return x if x.dtype == torch.float64 else x.float()

@@ -7,12 +7,12 @@ from benchmarks.low_precision_cases.attention import Logits, PagedLogits
 from benchmarks.low_precision_cases.base import Call
 from benchmarks.low_precision_cases.dense import Dense, Prenorm, SkipHeadMid
 from benchmarks.low_precision_cases.einsums import HeadGradient, OverBatch, PerHead
-from benchmarks.low_precision_cases.grouped import ByDepth, Contiguous, Masked, PrefixSums
+from benchmarks.low_precision_cases.grouped import Contiguous, KGrouped, Masked, PrefixSums
 from benchmarks.matmul_cases import BF16_WEIGHTS, TOKENS
 
 CORE_SUITES = ("dense", "contiguous", "masked", "k-grouped")
 SUITES = (*CORE_SUITES, "bmk", "per-head", "skip-head-mid", "mqa", "paged-mqa", "prenorm", "unmatched")
-"""The last has forms that DeepGEMM refuses on Hopper."""
+"""The last suite has the forms that DeepGEMM refuses on Hopper."""
 
 EXPERT_WEIGHTS = ((6144, 7168), (7168, 3072), (4096, 4096), (4096, 2048))
 HEAD_BATCHES = (4, 32, 128, 4096, 8192)
@@ -36,7 +36,7 @@ def _grouped() -> Iterator[Call]:
     ):
         yield form("masked", groups, rows, n, k, capacity=TOKENS)
     for (groups, k), (m, n) in product(((4, 8192), (8, 4096), (16, 2048)), ((4096, 7168), (7168, 2048))):
-        yield ByDepth("k-grouped", groups, m, n, k)
+        yield KGrouped("k-grouped", groups, m, n, k)
 
 
 def _einsums() -> Iterator[Call]:

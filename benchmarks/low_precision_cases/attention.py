@@ -16,13 +16,13 @@ CHECKED_QUERIES = 16
 
 
 def logits(q: Tensor, keys: Tensor, scales: Tensor, weights: Tensor) -> Tensor:
-    """Of `[S, H, D]` queries and `[T, D]` keys, in FP64."""
+    """The FP64 logits of `[S, H, D]` queries and `[T, D]` keys."""
     return (weights.double()[..., None] * (q.double() @ keys.double().T).relu()).sum(1) * scales
 
 
 @dataclass(frozen=True)
 class Logits(Call):
-    """The queries are the last of a causal sequence. Both libraries fill the rest of each row with -inf."""
+    """MQA logits for the last queries of a causal sequence. Both libraries fill the rest of each row with -inf."""
 
     queries: int
     keys: int
@@ -73,7 +73,7 @@ class Logits(Call):
 
 @dataclass(frozen=True)
 class PagedLogits(Call):
-    """Each request has pages of its own, in no order."""
+    """MQA logits over a paged cache. Each request has pages of its own, in random order."""
 
     requests: int
     length: int
@@ -90,7 +90,7 @@ class PagedLogits(Call):
 
     @property
     def lengths(self) -> list[list[int]]:
-        """For each query of each request."""
+        """The number of keys that each query of each request sees."""
         return [list(range(last - self.queries + 1, last + 1)) for last in lengths_around(self.length, self.requests)]
 
     @property
@@ -126,7 +126,7 @@ class PagedLogits(Call):
         return [library.fp8_paged_mqa_logits(*arguments, arguments[4].size(1) * self.page, clean_logits=False)]
 
     def _checked(self) -> Iterator[tuple[int, int, int]]:
-        """A request, the row of one of its queries, and that query's length."""
+        """Yields the request, the result's row and the number of keys of each query that is checked."""
         lengths = self.lengths
         for request in sampled(self.requests, CHECKED_QUERIES):
             yield from ((request, request * self.queries + query, end) for query, end in enumerate(lengths[request]))

@@ -31,23 +31,23 @@ def lengths_around(mean: int, count: int) -> list[int]:
 
 
 def sampled(size: int, most: int = 256) -> list[int]:
-    """Indices from first to last. Their step is no power of two, so they fall on all parts of a tile."""
+    """Up to `most` evenly spread indices. Their step is no power of two, so they fall on all parts of a tile."""
     return list(range(size)) if size <= most else [each * (size - 1) // (most - 1) for each in range(most)]
 
 
 def dequantised(q: Tensor, scales: Tensor, rows: int = 1) -> Tensor:
-    """In FP64. A scale covers this many rows, and a block of columns."""
+    """The values in FP64. Each scale covers `rows` rows and `BLOCK` columns."""
     spread = scales.repeat_interleave(rows, -2)[..., : q.size(-2), :].repeat_interleave(BLOCK, -1)
     return q.double() * spread[..., : q.size(-1)]
 
 
 def picked(x: Tensor, indices: Sequence[int]) -> Tensor:
-    """Along the first dim. Torch cannot index FP8 on every device."""
+    """Indexes the first dim, through a view of bytes for FP8, which torch cannot index on every device."""
     return x.view(torch.uint8)[indices].view(x.dtype) if x.dtype.itemsize == 1 else x[indices]
 
 
 def difference(results: Sequence[Tensor], references: Sequence[Tensor]) -> float:
-    """DeepGEMM's measure, Σ(x - y)² / Σ(x² + y²), for the worst output. Only equal infinities are left out."""
+    """DeepGEMM's measure, Σ(x - y)² / Σ(x² + y²), of the worst output. Equal infinities are left out."""
     found = []
     for result, reference in zip(results, references, strict=True):
         if result.shape != reference.shape:
@@ -60,6 +60,8 @@ def difference(results: Sequence[Tensor], references: Sequence[Tensor]) -> float
 
 @dataclass(frozen=True)
 class Maker:
+    """Makes the tensors of a case. Unless `filled`, floating-point ones are left uninitialised."""
+
     device: str
     filled: bool
 
@@ -81,7 +83,7 @@ class Maker:
         return x.uniform_(0.5 / DEVIATION, 1.5 / DEVIATION) if self.filled else x
 
     def quantised(self, *shape: int, rows: int = 1) -> list[Tensor]:
-        """Data and scales. Scales for single rows are MN-major and aligned, so that no library has to move them."""
+        """FP8 data and its scales. Scales for single rows are MN-major and aligned, so that no library copies them."""
         *groups, mn, k = shape
         if rows == 1:
             return [self.fp8(*shape), self.scales(*groups, blocks(k), blocks(mn, 4) * 4).mT[..., :mn, :]]
@@ -93,12 +95,13 @@ class Maker:
 
 @dataclass(frozen=True)
 class Call(races.Case):
-    """One function, with the same arguments in both libraries."""
+    """A case that calls one function, with the same arguments, in `fusion.gemm` and in DeepGEMM."""
 
     tolerance: ClassVar[float] = 1e-5
-    """DeepGEMM allows FP8 1e-3 from the unquantised inputs' product, of which quantising takes 7e-4.
+    """The largest `difference` from a reference that starts from the quantised inputs.
 
-    References here start from the quantised inputs, and this is less than that leaves.
+    DeepGEMM allows FP8 1e-3 from the unquantised inputs' result, of which quantising takes 7e-4. This is less than the
+    rest.
     """
 
     def make(self, maker: Maker) -> list[Tensor]:
@@ -113,7 +116,7 @@ class Call(races.Case):
 
     @property
     def refusal(self) -> str | None:
-        """Why DeepGEMM cannot run this on Hopper."""
+        """The reason that DeepGEMM cannot run this case on Hopper, if there is one."""
         return None
 
     def moved_bytes(self, arguments: list[Tensor]) -> int:

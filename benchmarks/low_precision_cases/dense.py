@@ -1,4 +1,4 @@
-"""Products of two matrices."""
+"""Dense FP8 GEMMs, and the variants of them that DeepGEMM has."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,14 +13,14 @@ from benchmarks.low_precision_cases.base import BLOCK, Call, Maker, dequantised,
 
 @dataclass(frozen=True)
 class Dense(Call):
-    """Both operands are K-major, in backward products too, as DeepGEMM takes no others on Hopper."""
+    """A block-scaled GEMM. Both operands are K-major, even for gradients, as DeepGEMM takes no others on Hopper."""
 
     kind: str
     m: int
     n: int
     k: int
     b_rows: int = BLOCK
-    """The rows of `b` that share a scale."""
+    """The number of rows of `b` that share a scale."""
     accumulates: bool = False
 
     @property
@@ -58,12 +58,14 @@ class Dense(Call):
     def reference(self, arguments: list[Tensor]) -> list[Tensor]:
         a, a_scales, b, b_scales, d = arguments
         rows = sampled(self.m)
-        product = dequantised(picked(a, rows), a_scales[rows]) @ dequantised(b, b_scales, self.b_rows).T
-        return [product + d[rows] if self.accumulates else product]
+        result = dequantised(picked(a, rows), a_scales[rows]) @ dequantised(b, b_scales, self.b_rows).T
+        return [result + d[rows] if self.accumulates else result]
 
 
 @dataclass(frozen=True)
 class SkipHeadMid(Dense):
+    """A GEMM whose result leaves a gap in the middle of each head."""
+
     splits: ClassVar[tuple[int, int, int]] = (128, 64, 128)
 
     def _d(self, maker: Maker) -> Tensor:
@@ -83,6 +85,8 @@ class SkipHeadMid(Dense):
 
 @dataclass(frozen=True)
 class Prenorm(Call):
+    """A TF32 GEMM that also sums the squares of each row of `a`, optionally in `splits` parts of K."""
+
     m: int
     n: int
     k: int

@@ -1,4 +1,4 @@
-"""Sums over a batch, and products for each head."""
+"""DeepGEMM's einsums: a matmul that also sums over a batch, and a matmul for each head."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -110,7 +110,7 @@ class PerHead(WithHeads):
         return [results[0][sampled(self.batch)]]
 
     def reference(self, arguments: list[Tensor]) -> list[Tensor]:
-        """For BF16, torch's own result follows."""
+        """The FP64 result, and for BF16 also torch's own."""
         rows = sampled(self.batch)
         if self.is_fp8:
             a, b = dequantised(picked(arguments[0], rows), arguments[1][rows]), dequantised(*arguments[2:4], BLOCK)
@@ -119,7 +119,7 @@ class PerHead(WithHeads):
         return [torch.einsum(self.expr, a[rows].double(), b.double()), torch.einsum(self.expr, a, b)[rows]]
 
     def check(self, sample: Sequence[Tensor], reference: Sequence[Tensor]) -> Record:
-        """DeepGEMM is within 1e-10 of torch, which takes the same order of sums. Another order is not wrong."""
+        """Also notes a difference from torch. DeepGEMM, which adds in torch's order, has under 1e-10. It is allowed."""
         found = super().check(sample, reference[:1])
         if not self.is_fp8:
             found["difference_from_torch"] = from_torch = difference(sample, reference[1:])

@@ -1,4 +1,4 @@
-"""Products that are cut into groups, whose sizes vary around a mean."""
+"""Grouped GEMMs, whose groups vary in size around a mean."""
 
 import importlib
 from collections.abc import Iterator, Sequence
@@ -24,8 +24,8 @@ from benchmarks.low_precision_cases.base import (
 
 
 @dataclass(frozen=True)
-class ByRows(Call):
-    """Its arguments are `a` and `b` with their scales, `d`, and the layout."""
+class MGrouped(Call):
+    """A GEMM grouped by M. Its arguments are `a` and `b` with their scales, `d`, and the layout of the groups."""
 
     groups: int
     rows: int
@@ -48,10 +48,10 @@ class ByRows(Call):
 
     @property
     def starts(self) -> list[int]:
-        """Of each group, and of what follows the last."""
+        """The first row of each group, and then the row after the last group."""
         return list(accumulate((blocks(length) * BLOCK for length in self.lengths), initial=0))
 
-    def shrunk(self) -> "ByRows":
+    def shrunk(self) -> "MGrouped":
         return replace(self, groups=3, rows=min(self.rows, 120), n=128, k=256)
 
     def operands(self, maker: Maker, *rows: int) -> list[Tensor]:
@@ -62,7 +62,7 @@ class ByRows(Call):
         return arguments[2].nbytes + sum(self.lengths) * (self.k + 2 * self.n)
 
     def checked_rows(self) -> Iterator[list[int]]:
-        """Of each group, counted through all of `a`."""
+        """Yields the rows of each group that are compared with the reference, numbered through all of `a`."""
         for start, length in zip(self.starts, self.lengths):
             yield [start + row for row in sampled(length, 96)]
 
@@ -71,15 +71,17 @@ class ByRows(Call):
 
     def reference(self, arguments: list[Tensor]) -> list[Tensor]:
         a, a_scales = (x.flatten(0, -2) for x in arguments[:2])
-        products = [
+        results = [
             dequantised(picked(a, rows), a_scales[rows]) @ dequantised(b, b_scales, BLOCK).T
             for rows, b, b_scales in zip(self.checked_rows(), *arguments[2:4], strict=True)
         ]
-        return [torch.cat(products)]
+        return [torch.cat(results)]
 
 
 @dataclass(frozen=True)
-class Contiguous(ByRows):
+class Contiguous(MGrouped):
+    """Groups that are padded to whole blocks, with a group id for each row."""
+
     kind: ClassVar[str] = "contiguous"
 
     def make(self, maker: Maker) -> list[Tensor]:
@@ -91,7 +93,7 @@ class Contiguous(ByRows):
         return [*operands, maker.integers(ids)]
 
     def checked_rows(self) -> Iterator[list[int]]:
-        """The padding counts, as it must come out zero."""
+        """Samples the padding too, as it must come out zero."""
         for start, following in pairwise(self.starts):
             yield [start + row for row in sampled(following - start, 96)]
 
@@ -101,8 +103,8 @@ class Contiguous(ByRows):
 
 
 @dataclass(frozen=True)
-class WithCapacity(ByRows):
-    """The host knows only the most rows that a group can have, and guesses at how many it has."""
+class WithCapacity(MGrouped):
+    """Groups whose sizes only the device knows. The host has their capacity, and a guess at their size."""
 
     capacity: int
 
@@ -116,6 +118,8 @@ class WithCapacity(ByRows):
 
 @dataclass(frozen=True)
 class Masked(WithCapacity):
+    """Groups that each start at a multiple of the capacity, with a count of rows for each."""
+
     kind: ClassVar[str] = "masked"
 
     @property
@@ -132,6 +136,8 @@ class Masked(WithCapacity):
 
 @dataclass(frozen=True)
 class PrefixSums(WithCapacity):
+    """Groups that are padded to whole blocks, with the end of each in a tensor."""
+
     kind: ClassVar[str] = "psum"
 
     def make(self, maker: Maker) -> list[Tensor]:
@@ -149,8 +155,8 @@ class PrefixSums(WithCapacity):
 
 
 @dataclass(frozen=True)
-class ByDepth(Call):
-    """Weight gradients. Each operand is flat: its groups' K-major matrices, one after another."""
+class KGrouped(Call):
+    """A GEMM grouped by K, as for weight gradients. Each operand is its groups' K-major matrices, end to end."""
 
     groups: int
     m: int
@@ -165,28 +171,28 @@ class ByDepth(Call):
 
     @property
     def flops(self) -> int:
-        return 2 * self.m * self.n * sum(self.depths)
+        return 2 * self.m * self.n * sum(self.ks)
 
     @property
-    def depths(self) -> list[int]:
+    def ks(self) -> list[int]:
         return [blocks(length) * BLOCK for length in lengths_around(self.k, self.groups)]
 
-    def shrunk(self) -> "ByDepth":
+    def shrunk(self) -> "KGrouped":
         return replace(self, groups=3, m=128, n=192, k=256)
 
     def make(self, maker: Maker) -> list[Tensor]:
-        (a, a_scales), (b, b_scales) = (maker.quantised(rows, sum(self.depths)) for rows in (self.m, self.n))
+        (a, a_scales), (b, b_scales) = (maker.quantised(rows, sum(self.ks)) for rows in (self.m, self.n))
         d = maker.normal(self.groups, self.m, self.n, dtype=torch.float32, deviation=32)
-        return [a.flatten(), a_scales, b.flatten(), b_scales, d, maker.integers(self.depths)]
+        return [a.flatten(), a_scales, b.flatten(), b_scales, d, maker.integers(self.ks)]
 
     def _matrices(self, data: Tensor, scales: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         rows = len(scales)
-        for start, end in pairwise(accumulate(self.depths, initial=0)):
+        for start, end in pairwise(accumulate(self.ks, initial=0)):
             yield data[rows * start : rows * end].view(rows, -1), scales[:, start // BLOCK : end // BLOCK]
 
     def call(self, library: ModuleType, *arguments: Tensor) -> list[Tensor]:
         a, b, (d, layout) = arguments[:2], arguments[2:4], arguments[4:]
-        getattr(library, self.function)(a, b, d, self.depths, layout, d)
+        getattr(library, self.function)(a, b, d, self.ks, layout, d)
         return [d]
 
     def _loops(self, name: str) -> bool:
@@ -212,8 +218,8 @@ class ByDepth(Call):
 
     def reference(self, arguments: list[Tensor]) -> list[Tensor]:
         rows = sampled(self.m, 64)
-        products = [
+        results = [
             dequantised(picked(a, rows), a_scales[rows]) @ dequantised(*b).T
             for (a, a_scales), b in zip(self._matrices(*arguments[:2]), self._matrices(*arguments[2:4]))
         ]
-        return [torch.stack(products) + arguments[4][:, rows]]
+        return [torch.stack(results) + arguments[4][:, rows]]

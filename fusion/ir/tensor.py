@@ -22,9 +22,7 @@ Operand: TypeAlias = "Tensor | Scalar"
 OperandLike: TypeAlias = "Tensor | Scalar | float"
 
 
-def _operator(
-    op: str, on_bools: str | None = None, *, reflected: bool = False
-) -> Callable[[Tensor, OperandLike], Tensor]:
+def _operator(op: str, on_bools: str | None = None, *, reflected: bool = False) -> Callable[[Tensor, OperandLike], Tensor]:
     """The method for a binary operator, which is the row `op` of the op table, or `on_bools` for Bool tensors."""
 
     def method(x: Tensor, other: OperandLike) -> Tensor:
