@@ -9,7 +9,7 @@ from fusion.ir import index
 from fusion.ir.dtypes import BYTES, DataType, Kind
 from fusion.ir.evaluate import divides_by_zero, evaluate_op
 from fusion.ir.ops import DIVISIONS, OPS, highest, lowest
-from fusion.ir.scalar import FALSE, ONE, TRUE, Scalar, constant, node, walk
+from fusion.ir.scalar import FALSE, ONE, TRUE, ZERO, Scalar, constant, node, walk
 
 INDEX = DataType.Index
 
@@ -99,6 +99,11 @@ def all_of(tests: Iterable[Scalar]) -> Scalar:
 
 def in_range(position: Scalar, extent: Scalar) -> Scalar:
     return all_of((index.less(-ONE, position), index.less(position, extent)))
+
+
+def slice_bound(bound: Scalar, extent: Scalar) -> Scalar:
+    """Normalises the start or the end of a slice as Python does: a negative one counts from the end, and both clamp."""
+    return apply("where", index.negative(bound), index.maximum(bound + extent, ZERO), index.minimum(bound, extent))
 
 
 def rebuild(original: Scalar, args: tuple[Scalar, ...]) -> Scalar:

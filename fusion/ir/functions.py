@@ -38,6 +38,11 @@ def ceil_div(x: Tensor, divisor: int) -> Tensor:
     return trunc_div(x + (divisor - 1), divisor)
 
 
+def round_up(x: Tensor, multiple: int) -> Tensor:
+    """The least multiple of `multiple` that is not below `x`, which must not be negative."""
+    return ceil_div(x, multiple) * multiple
+
+
 def exact_div(a: OperandLike, b: OperandLike) -> Tensor:
     """Float division that is correctly rounded, even where `/` could use an approximate instruction.
 

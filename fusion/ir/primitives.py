@@ -31,6 +31,7 @@ from fusion.ir.tensor import (
     Scatter,
     Slice,
     Tensor,
+    with_extent,
 )
 
 
@@ -83,7 +84,7 @@ def pad(x: Tensor, before: Sequence[Scalar], after: Sequence[Scalar], value: Sca
 def cat(parts: Sequence[Tensor], dim: int) -> Tensor:
     first = parts[0]
     length = index.add(*(part.shape[dim] for part in parts))
-    return Cat(tuple(parts), (*first.shape[:dim], length, *first.shape[dim + 1 :]), first.dtype, dim)
+    return Cat(tuple(parts), with_extent(first.shape, dim, length), first.dtype, dim)
 
 
 def gather(x: Tensor, positions: Tensor, dim: int) -> Tensor:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fusion.ir.dtypes import DataType
-from fusion.ir.formats.bitwise import op
+from fusion.ir.functions import broadcast_to, maximum
 from fusion.ir.matmuls import Groups, in_groups, matmul, membership, starts_of, with_checked_ends
 from fusion.ir.primitives import broadcast, cast, gather, permute, reshape
-from fusion.ir.scalar import Scalar, constant
+from fusion.ir.scalar import Scalar
 from fusion.ir.tensor import GroupedBy, Grouping, Tensor
 
 BLOCK = 128
@@ -22,12 +22,12 @@ def transposed(x: Tensor) -> Tensor:
 def scaled(x: Tensor, *factors: Tensor) -> Tensor:
     """Each factor broadcasts to `x`."""
     for factor in factors:
-        x = op("mul", x, _stretched(factor, x))
+        x = x * broadcast_to(cast(factor, DataType.Float), x.shape)
     return x
 
 
 def with_bias(x: Tensor, bias: Tensor | None) -> Tensor:
-    return x if bias is None else op("add", x, _stretched(bias, x))
+    return x if bias is None else x + broadcast_to(cast(bias, DataType.Float), x.shape)
 
 
 def grouped(a: Tensor, b: Tensor, ends: Tensor, scales: Sequence[Tensor] = (), *, fast: bool = False) -> Tensor:
@@ -53,7 +53,7 @@ class RowSpans:
 
     def of_each_row(self, x: Tensor) -> Tensor:
         """`[G, ...]` to `[M, ...]`. A row that is in no group gets the first's."""
-        return gather(x, broadcast(op("maximum", self.member, 0), (*self.member.shape, *x.shape[1:]), [0]), 0)
+        return gather(x, broadcast(maximum(self.member, 0), (*self.member.shape, *x.shape[1:]), [0]), 0)
 
     def product(self, a: Tensor, b: Tensor, scales: Sequence[Tensor] = (), *, fast: bool = False) -> Tensor:
         """A scale of rank 3 is `[G, 1, N]`, or `[G, 1, 1]`. Rows in no group are zero, whatever their scales hold."""
@@ -61,8 +61,4 @@ class RowSpans:
         if not scales:
             return product
         factors = (self.of_each_row(reshape(x, x.shape[::2])) if x.rank == 3 else x for x in scales)
-        return in_groups(self.member, scaled(product, *factors), constant(0, product.dtype))
-
-
-def _stretched(x: Tensor, like: Tensor) -> Tensor:
-    return broadcast(cast(x, DataType.Float), like.shape, range(like.rank - x.rank, like.rank))
+        return in_groups(self.member, scaled(product, *factors), 0)

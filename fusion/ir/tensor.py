@@ -15,14 +15,16 @@ from typing import NoReturn, TypeAlias
 from fusion.ir import arithmetic, index
 from fusion.ir.dtypes import DataType, Kind
 from fusion.ir.ops import OPS
-from fusion.ir.scalar import ONE, Scalar, constant
+from fusion.ir.scalar import ONE, Scalar, as_index, constant
 
 Shape: TypeAlias = tuple[Scalar, ...]
 Operand: TypeAlias = "Tensor | Scalar"
 OperandLike: TypeAlias = "Tensor | Scalar | float"
 
 
-def _operator(op: str, on_bools: str | None = None, *, reflected: bool = False) -> Callable[[Tensor, OperandLike], Tensor]:
+def _operator(
+    op: str, on_bools: str | None = None, *, reflected: bool = False
+) -> Callable[[Tensor, OperandLike], Tensor]:
     """The method for a binary operator, which is the row `op` of the op table, or `on_bools` for Bool tensors."""
 
     def method(x: Tensor, other: OperandLike) -> Tensor:
@@ -321,6 +323,11 @@ class Call(Tensor):
     op: str
     reason: str = ""
     """Why no kernel of ours runs it, once that has been decided."""
+
+
+def with_extent(shape: Sequence[Scalar], dim: int, *extents: Scalar | int) -> Shape:
+    """Returns `shape` with the extent of `dim` replaced by any number of `extents`."""
+    return (*shape[:dim], *map(as_index, extents), *shape[dim + 1 :])
 
 
 def elementwise(op: str, *operands: OperandLike) -> Pointwise:

@@ -7,15 +7,16 @@ its low half. UE8M0 is the exponent byte of a power of two. An Int32 holds four,
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Sequence
-from dataclasses import replace
 
 from fusion.ir import primitives
 from fusion.ir.dtypes import DataType
+from fusion.ir.functions import clamp, exact_div, maximum, minimum, where
 from fusion.ir.index import ceil_divide
 from fusion.ir.primitives import bitcast, broadcast, cast, iota, narrow, pad, reshape
 from fusion.ir.scalar import ONE, ZERO, Scalar, as_index, constant
-from fusion.ir.tensor import Operand, Pointwise, Shape, Tensor
+from fusion.ir.tensor import Operand, Tensor, with_extent
 
 E2M1_MAX = 6.0
 
@@ -33,10 +34,7 @@ def op(name: str, *operands: Operand | float) -> Tensor:
 
 
 def exact_quotient(a: Tensor | float, b: Tensor | float) -> Tensor:
-    """Correctly rounded, even on its way to a narrow float: there, an error in the last bit can decide a tie."""
-    quotient = op("div", a, b)
-    assert isinstance(quotient, Pointwise)
-    return replace(quotient, pinned=True)
+    return exact_div(a, b)
 
 
 def unpack_e2m1(x: Tensor, dim: int, dtype: DataType) -> Tensor:
@@ -58,11 +56,11 @@ def _e2m1_value(code: Tensor, dtype: DataType) -> Tensor:
 def _widened_e2m1(code: Tensor, exponent_bits: int, mantissa_bits: int) -> Tensor:
     """The bits of the same value in a format with these fields."""
     half = (2 ** (exponent_bits - 1) - 2) << mantissa_bits
-    magnitude = op("bitwise_and", code, 7)
-    normal = op("add", op("bitwise_left_shift", magnitude, mantissa_bits - 1), half)
-    unsigned = op("where", op("lt", magnitude, 2), op("mul", magnitude, half), normal)
-    sign = op("bitwise_left_shift", op("bitwise_and", code, 8), exponent_bits + mantissa_bits - 3)
-    return op("bitwise_or", unsigned, sign)
+    magnitude = code & 7
+    normal = (magnitude << (mantissa_bits - 1)) + half
+    unsigned = where(magnitude < 2, magnitude * half, normal)
+    sign = (code & 8) << (exponent_bits + mantissa_bits - 3)
+    return unsigned | sign
 
 
 def pack_e2m1(x: Tensor, dim: int, *, ties_to_even: bool = True) -> Tensor:
@@ -78,19 +76,19 @@ def e2m1_pairs(halves: Sequence[Tensor], *, ties_to_even: bool) -> Tensor:
 
 def _e2m1_code(x: Tensor, ties_to_even: bool) -> Tensor:
     """It saturates, and NaN becomes 6. The other rule breaks ties toward zero, and never gives -0."""
-    size = op("abs", x)
-    size = op("where", op("lt", size, E2M1_MAX), size, E2M1_MAX)
+    size = abs(x)
+    size = where(size < E2M1_MAX, size, E2M1_MAX)
     if ties_to_even:
-        is_negative = op("le", bitcast(x, DataType.Int32), _NEGATIVE_INFINITY)
+        is_negative = bitcast(x, DataType.Int32) <= _NEGATIVE_INFINITY
     else:
         # A tie has a last bit of 0. Taking each such value one step down leaves no ties.
-        bits = bitcast(op("maximum", size, 0.125), DataType.Int32)
-        size = bitcast(op("bitwise_or", op("sub", bits, 1), 1), DataType.Float)
-        is_negative = op("lt", x, -0.25)
+        bits = bitcast(maximum(size, 0.125), DataType.Int32)
+        size = bitcast((bits - 1) | 1, DataType.Float)
+        is_negative = x < -0.25
     # As a function of the value, the code is the lowest of three lines. Adding 2^23 rounds it into a float's last bits.
-    lines = (op("add", op("mul", size, slope), 2**_MANTISSA_BITS + base) for slope, base in ((2, 0), (1, 2), (0.5, 4)))
-    code = bitcast(functools.reduce(functools.partial(op, "minimum"), lines), DataType.Int32)
-    return op("bitwise_or", op("bitwise_and", code, 7), op("where", is_negative, 8, 0))
+    lines = (size * slope + (2**_MANTISSA_BITS + base) for slope, base in ((2, 0), (1, 2), (0.5, 4)))
+    code = bitcast(functools.reduce(minimum, lines), DataType.Int32)
+    return (code & 7) | where(is_negative, constant(8, DataType.Int32), 0)
 
 
 def unpack_ue8m0(x: Tensor, dim: int) -> Tensor:
@@ -107,14 +105,14 @@ def pack_ue8m0(x: Tensor, dim: int, fill: float = 0.0) -> Tensor:
 
 def exponent_byte(x: Tensor) -> Tensor:
     """The biased exponent of a Float, as Int32."""
-    return op("bitwise_and", op("bitwise_right_shift", bitcast(x, DataType.Int32), _MANTISSA_BITS), 0xFF)
+    return (bitcast(x, DataType.Int32) >> _MANTISSA_BITS) & 0xFF
 
 
 def ceil_to_power_of_two(x: Tensor) -> Tensor:
     """The least power of two from 2^-126 to 2^127 that reaches `|x|`, as Float. Beyond those, and for NaN, 2^127."""
-    magnitude = op("bitwise_and", bitcast(cast(x, DataType.Float), DataType.Int32), _MAGNITUDE)
-    clamped = op("minimum", op("maximum", magnitude, 1 << _MANTISSA_BITS), 254 << _MANTISSA_BITS)
-    return bitcast(op("bitwise_and", op("add", clamped, _MANTISSA), ~_MANTISSA), DataType.Float)
+    magnitude = bitcast(cast(x, DataType.Float), DataType.Int32) & _MAGNITUDE
+    clamped = clamp(magnitude, 1 << _MANTISSA_BITS, 254 << _MANTISSA_BITS)
+    return bitcast((clamped + _MANTISSA) & ~_MANTISSA, DataType.Float)
 
 
 def pad_to_multiples(x: Tensor, sides: Sequence[int], fill: float = 0.0) -> Tensor:
@@ -126,10 +124,10 @@ def deal(x: Tensor, dim: int, count: int) -> list[Tensor]:
     """`x[0::count]`, `x[1::count]` and so on along `dim`, which `count` divides."""
     dim %= x.rank
     length = x.shape[dim] // count
-    grouped = reshape(x, _with(x.shape, dim, length, as_index(count)))
-    starts = (_with((ZERO,) * x.rank, dim, ZERO, as_index(place)) for place in range(count))
-    columns = (narrow(grouped, start, _with(x.shape, dim, length, ONE)) for start in starts)
-    return [reshape(column, _with(x.shape, dim, length)) for column in columns]
+    grouped = reshape(x, with_extent(x.shape, dim, length, as_index(count)))
+    starts = (with_extent((ZERO,) * x.rank, dim, ZERO, as_index(place)) for place in range(count))
+    columns = (narrow(grouped, start, with_extent(x.shape, dim, length, ONE)) for start in starts)
+    return [reshape(column, with_extent(x.shape, dim, length)) for column in columns]
 
 
 def alternate(x: Tensor, run: int) -> list[Tensor]:
@@ -149,18 +147,14 @@ def interleave(parts: Sequence[Tensor], run: int) -> Tensor:
 def _fields(words: Tensor, dim: int, count: int, bits: int) -> Tensor:
     """The first `count` runs of so many bits in each Int32, one after another along `dim`."""
     dim %= words.rank
-    shape = _with(words.shape, dim, words.shape[dim], as_index(count))
+    shape = with_extent(words.shape, dim, words.shape[dim], as_index(count))
     repeated = broadcast(words, shape, [each for each in range(len(shape)) if each != dim + 1])
-    shifts = broadcast(op("mul", cast(iota(as_index(count)), DataType.Int32), bits), shape, [dim + 1])
-    fields = op("bitwise_and", op("bitwise_right_shift", repeated, shifts), (1 << bits) - 1)
-    return reshape(fields, _with(words.shape, dim, words.shape[dim] * count))
+    shifts = broadcast(cast(iota(as_index(count)), DataType.Int32) * bits, shape, [dim + 1])
+    fields = (repeated >> shifts) & ((1 << bits) - 1)
+    return reshape(fields, with_extent(words.shape, dim, words.shape[dim] * count))
 
 
 def _joined(fields: Sequence[Tensor], bits: int) -> Tensor:
     first, *rest = fields
-    shifted = (op("bitwise_left_shift", field, place * bits) for place, field in enumerate(rest, 1))
-    return functools.reduce(functools.partial(op, "bitwise_or"), shifted, first)
-
-
-def _with(shape: Shape, dim: int, *extents: Scalar) -> Shape:
-    return (*shape[:dim], *extents, *shape[dim + 1 :])
+    shifted = (field << (place * bits) for place, field in enumerate(rest, 1))
+    return functools.reduce(operator.or_, shifted, first)

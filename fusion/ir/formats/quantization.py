@@ -16,7 +16,7 @@ import torch
 
 from fusion.ir.dtypes import DataType
 from fusion.ir.formats import bitwise
-from fusion.ir.formats.bitwise import exact_quotient, op
+from fusion.ir.functions import clamp, exact_div, isfinite, maximum, minimum, where
 from fusion.ir.primitives import bitcast, broadcast, cast, narrow, reduce, reshape
 from fusion.ir.scalar import ZERO, Scalar, as_index
 from fusion.ir.tensor import Shape, Tensor
@@ -69,7 +69,7 @@ def quantize(
     shape, (counted, inside) = parts[0].shape, _dims(block)
     padded = [bitwise.pad_to_multiples(cast(part, DataType.Float), block) for part in parts]
     blocks = [reshape(part, _cut(part.shape, block)) for part in padded]
-    sizes = functools.reduce(functools.partial(op, "maximum"), (op("abs", each) for each in blocks))
+    sizes = functools.reduce(maximum, map(abs, blocks))
     scales = scale_of(reduce("max", sizes, inside) if inside else sizes)
     divisors = broadcast(cast(scales, DataType.Float), sizes.shape, counted)
     quotients = [divide(each, divisors) for each in blocks]
@@ -82,7 +82,7 @@ def quantize_floored(x: Tensor, block: Sequence[int], target: Format, *, power_o
     """DeepGEMM's rule: a Float scale takes a block's largest magnitude, or `LEAST_AMAX`, to the format's largest."""
 
     def scale_of(amax: Tensor) -> Tensor:
-        scale = exact_quotient(op("maximum", amax, LEAST_AMAX), largest(target))
+        scale = exact_div(maximum(amax, LEAST_AMAX), largest(target))
         return bitwise.ceil_to_power_of_two(scale) if power_of_two else scale
 
     return quantize(x, block, target, scale_of, _times_reciprocal)
@@ -97,10 +97,10 @@ def quantize_mx(
     """
 
     def scale_of(amax: Tensor) -> Tensor:
-        scale = exact_quotient(amax, largest(target))
+        scale = exact_div(amax, largest(target))
         exponent = bitwise.exponent_byte(bitwise.ceil_to_power_of_two(scale))
-        is_number = op("le" if saturates_inf else "lt", scale, math.inf)
-        exponent = op("where", op("le", scale, 2.0**-127), 0, op("where", is_number, exponent, 0xFF))
+        is_number = scale <= math.inf if saturates_inf else scale < math.inf
+        exponent = where(scale <= 2.0**-127, 0, where(is_number, exponent, 0xFF))
         return bitcast(cast(exponent, DataType.Byte), DataType.Float8_e8m0fnu)
 
     return quantize(x, block, target, scale_of, _times_reciprocal, run)
@@ -112,61 +112,61 @@ def quantize_nvfp4(
     """E2M1 values and E4M3 scales for `x` times a 0-d Float `factor`. `rounded` may choose among E2M1's values."""
 
     def enlarged(value: Tensor) -> Tensor:
-        return value if factor is None else op("mul", value, broadcast(factor, value.shape, ()))
+        return value if factor is None else value * factor
 
     def scale_of(amax: Tensor) -> Tensor:
-        return cast(enlarged(exact_quotient(amax, bitwise.E2M1_MAX)), DataType.Float8_e4m3fn)
+        return cast(enlarged(exact_div(amax, bitwise.E2M1_MAX)), DataType.Float8_e4m3fn)
 
     def divide(elements: Tensor, scales: Tensor) -> Tensor:
         # A scale can be zero, and the zeros of its block must not become NaN.
-        return rounded(exact_quotient(enlarged(elements), op("maximum", scales, torch.finfo(torch.float32).tiny)))
+        return rounded(exact_div(enlarged(elements), maximum(scales, torch.finfo(torch.float32).tiny)))
 
     return quantize(x, block, E2M1(), scale_of, divide)
 
 
 def nvfp4_factor(x: Tensor) -> Tensor:
     """The factor under which the largest magnitude in `x` takes both the largest scale and the largest value."""
-    amax = reduce("max", op("abs", cast(x, DataType.Float)), range(x.rank))
+    amax = reduce("max", abs(cast(x, DataType.Float)), range(x.rank))
     return factor_to(NVFP4_MAX, amax)
 
 
 def factor_to(most: float, amax: Tensor) -> Tensor:
     """The finite factor that takes `amax` to `most`, or 1 if `amax` is 0 or not finite."""
-    return op("minimum", exact_quotient(most, _usable(amax, most)), largest(DataType.Float))
+    return minimum(exact_div(most, _usable(amax, most)), largest(DataType.Float))
 
 
 def power_of_two_to(most: float, amax: Tensor) -> Tensor:
     """`factor_to` with its mantissa cleared. Subtracting bits subtracts exponents, less one if the mantissas borrow."""
-    bits = bitcast(op("maximum", _usable(amax, most), most * 2.0**-127), DataType.Int32)
-    difference = op("add", op("sub", int(numpy.float32(most).view(numpy.int32)), bits), 127 << 23)
-    return bitcast(op("bitwise_and", difference, 0xFF << 23), DataType.Float)
+    bits = bitcast(maximum(_usable(amax, most), most * 2.0**-127), DataType.Int32)
+    difference = int(numpy.float32(most).view(numpy.int32)) - bits + (127 << 23)
+    return bitcast(difference & (0xFF << 23), DataType.Float)
 
 
 def _usable(amax: Tensor, otherwise: float) -> Tensor:
     """With a branch, as `&&` or a choice between quotients makes, a kernel would repeat this for each element."""
-    positive = op("where", op("gt", amax, 0), amax, otherwise)
-    return op("where", op("isfinite", positive), positive, otherwise)
+    positive = where(amax > 0, amax, otherwise)
+    return where(isfinite(positive), positive, otherwise)
 
 
 def finite_or_zero(x: Tensor) -> Tensor:
-    return op("where", op("isfinite", x), x, 0)
+    return where(isfinite(x), x, 0)
 
 
 def nan_unless_finite(x: Tensor, witness: Tensor) -> Tensor:
     """`x` where `witness` is finite, and NaN elsewhere. It is one FMA, as only inf and NaN times zero are not zero."""
-    return op("add", x, op("mul", witness, 0))
+    return x + witness * 0
 
 
 def saturate(x: Tensor, dtype: DataType) -> Tensor:
     """A cast to FP8 that gives no inf."""
     if dtype is not DataType.Float8_e4m3fn:  # Only that cast saturates by itself.
-        x = op("minimum", op("maximum", x, -largest(dtype)), largest(dtype))
+        x = clamp(x, -largest(dtype), largest(dtype))
     return cast(x, dtype)
 
 
 def dequantize(values: Tensor, scales: Tensor, block: Sequence[int]) -> Tensor:
     """The Float products. Scales beyond the last block are ignored."""
-    return op("mul", cast(values, DataType.Float), spread(cast(scales, DataType.Float), block, values.shape))
+    return cast(values, DataType.Float) * spread(cast(scales, DataType.Float), block, values.shape)
 
 
 def spread(scales: Tensor, block: Sequence[int], shape: Shape) -> Tensor:
@@ -176,7 +176,7 @@ def spread(scales: Tensor, block: Sequence[int], shape: Shape) -> Tensor:
 
 
 def _times_reciprocal(elements: Tensor, scales: Tensor) -> Tensor:
-    return op("mul", elements, exact_quotient(1, scales))
+    return elements * exact_div(1, scales)
 
 
 def _encoded(parts: Sequence[Tensor], target: Format) -> Tensor:

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from fusion.ir import arithmetic
 from fusion.ir.dtypes import DataType
-from fusion.ir.formats.bitwise import op, pad_to_multiples
+from fusion.ir.formats.bitwise import pad_to_multiples
+from fusion.ir.functions import ceil_div, eq, maximum, round_up, where
 from fusion.ir.matmuls import at_most, with_checked_ends
 from fusion.ir.primitives import broadcast, copy, gather, iota, narrow, pad, permute, reduce, require, reshape, scan
 from fusion.ir.scalar import ONE, ZERO, Scalar, as_index, constant
@@ -22,6 +23,13 @@ def swizzle(scales: Tensor) -> Tensor:
     down, across = (extent // side for extent, side in zip(padded.shape, TILE, strict=True))
     four = as_index(4)
     return permute(reshape(padded, (down, four, as_index(32), across, four)), (0, 3, 2, 1, 4))
+
+
+def unswizzle(tiles: Tensor) -> Tensor:
+    """Undoes `swizzle`, apart from the padding. Any leading dims are a batch."""
+    *batch, down, across = tiles.shape[:-3]
+    order = (*range(len(batch)), *(len(batch) + dim for dim in (0, 3, 2, 1, 4)))
+    return reshape(permute(tiles, order), (*batch, down * TILE[0], across * TILE[1]))
 
 
 def stored_swizzled(scales: Tensor, shape: Shape) -> Tensor:
@@ -45,35 +53,35 @@ class Groups(NamedTuple):
     @staticmethod
     def of_sizes(sizes: Tensor) -> Groups:
         """One after another."""
-        return Groups(op("sub", scan("sum", sizes, 0), sizes), sizes)
+        return Groups(scan("sum", sizes, 0) - sizes, sizes)
 
     @staticmethod
     def of_starts(starts: Tensor, rows: Scalar) -> Groups:
         """Each ends where the next starts, and the last at `rows`."""
         edges = pad(starts, [ZERO], [ONE], arithmetic.cast(rows, DataType.Int))
-        return Groups(starts, op("sub", narrow(edges, [ONE], starts.shape), starts))
+        return Groups(starts, narrow(edges, [ONE], starts.shape) - starts)
 
     @staticmethod
     def of_ends(ends: Tensor, alignment: int, rows: Scalar, message: str) -> Groups:
         """Each starts at the first multiple of `alignment` that the one before leaves free, and ends within `rows`."""
         edges = pad(ends, [ONE], [ZERO], constant(0, ends.dtype))
-        starts = op("mul", ceil_quotient(narrow(edges, [ZERO], ends.shape), alignment), alignment)
-        return Groups(starts, op("maximum", op("sub", with_checked_ends(ends, rows, message, alignment), starts), 0))
+        starts = round_up(narrow(edges, [ZERO], ends.shape), alignment)
+        return Groups(starts, maximum(with_checked_ends(ends, rows, message, alignment) - starts, 0))
 
     def lie_within(self, rows: Scalar) -> Tensor:
         """For each group, whether its size is not negative, and all of its rows are among the first `rows`."""
-        is_inside = op("logical_and", at_most(self.starts, rows), at_most(op("add", self.starts, self.sizes), rows))
-        return op("logical_or", op("eq", self.sizes, 0), op("logical_and", op("gt", self.sizes, 0), is_inside))
+        is_inside = at_most(self.starts, rows) & at_most(self.starts + self.sizes, rows)
+        return eq(self.sizes, 0) | ((self.sizes > 0) & is_inside)
 
     def places(self, rows: Scalar) -> tuple[Tensor, Tensor]:
         """For each row and each group, how far the row is past the group's start, and whether it is inside."""
         shape = (rows, *self.starts.shape)
-        offsets = op("sub", broadcast(iota(rows), shape, [0]), broadcast(self.starts, shape, [1]))
-        return offsets, op("logical_and", op("ge", offsets, 0), op("lt", offsets, broadcast(self.sizes, shape, [1])))
+        offsets = broadcast(iota(rows), shape, [0]) - self.starts
+        return offsets, (offsets >= 0) & (offsets < self.sizes)
 
 
 def ceil_quotient(x: Tensor, divisor: int) -> Tensor:
-    return op("div", op("add", x, divisor - 1), divisor)
+    return ceil_div(x, divisor)
 
 
 def regroup(x: Tensor, groups: Groups, new_starts: Tensor, rows: Scalar, message: str) -> Tensor:
@@ -82,12 +90,12 @@ def regroup(x: Tensor, groups: Groups, new_starts: Tensor, rows: Scalar, message
     It is an error for a group to leave either matrix, or to overlap another in the new one.
     """
     moved = Groups(new_starts, groups.sizes)
-    fits = op("logical_and", groups.lie_within(x.shape[0]), moved.lie_within(rows))
+    fits = groups.lie_within(x.shape[0]) & moved.lie_within(rows)
     offsets, inside = moved._replace(sizes=require(moved.sizes, fits, message)).places(rows)
     # Rows are counted from 1 here, and row 0 is one of zeros that is put before those of `x`.
-    candidates = op("add", offsets, broadcast(op("add", groups.starts, 1), offsets.shape, [1]))
-    chosen = op("where", inside, candidates, 0)
+    candidates = offsets + (groups.starts + 1)
+    chosen = where(inside, candidates, 0)
     sources = reduce("max", chosen, [1])
-    sources = require(sources, op("eq", sources, reduce("sum", chosen, [1])), message)
+    sources = require(sources, eq(sources, reduce("sum", chosen, [1])), message)
     with_zeros = pad(x, (ONE, ZERO), (ZERO, ZERO), constant(0, x.dtype))
     return gather(with_zeros, broadcast(sources, (rows, x.shape[1]), [0]), 0)

@@ -6,9 +6,10 @@ from dataclasses import replace
 
 from fusion.ir import index, primitives
 from fusion.ir.dtypes import DataType, Kind
+from fusion.ir.functions import ne
 from fusion.ir.graph import Graph
 from fusion.ir.ops import DIVISIONS
-from fusion.ir.scalar import TRUE, Scalar, constant
+from fusion.ir.scalar import TRUE, Scalar
 from fusion.ir.tensor import Assert, Gather, Pointwise, Scatter, Tensor
 
 ZERO_DIVISION = "ZeroDivisionError: an integer was divided by zero"
@@ -30,8 +31,7 @@ def with_checked_divisors(graph: Graph) -> Graph:
             if _is_nonzero(divisor):
                 return x
             divisor = primitives.full(x.shape, divisor)
-        is_nonzero = primitives.pointwise("ne", divisor, constant(0, x.dtype))
-        return replace(x, operands=(dividend, primitives.require(divisor, is_nonzero, ZERO_DIVISION)))
+        return replace(x, operands=(dividend, primitives.require(divisor, ne(divisor, 0), ZERO_DIVISION)))
 
     return graph.rewritten(check)
 

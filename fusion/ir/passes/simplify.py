@@ -14,11 +14,11 @@ from dataclasses import replace
 
 from fusion.ir import arithmetic, primitives
 from fusion.ir.dtypes import DataType, Kind
+from fusion.ir.functions import rsqrt, sqrt, where
 from fusion.ir.graph import Graph
 from fusion.ir.movement import VIEWS
 from fusion.ir.ops import DIVISIONS, REDUCTIONS
 from fusion.ir.passes.precision import pin
-from fusion.ir.primitives import pointwise
 from fusion.ir.scalar import ONE, TRUE, ZERO, Scalar, constant
 from fusion.ir.tensor import (
     Assert,
@@ -147,7 +147,7 @@ def apply_algebra(x: Tensor) -> Tensor | None:
         case ("mul" | "div" | "pow", Tensor() as a, b) | ("mul", b, Tensor() as a) if _is(b, 1):
             return a
         case "div", Tensor() as a, Scalar(op="const") as b if _has_exact_reciprocal(b):
-            return pointwise("mul", a, constant(1 / b.value, b.dtype))
+            return a * float(1 / b.value)
         case "pow", Tensor() as a, Scalar(op="const") as b if b.value in _POWERS and not x.dtype.is_narrow:
             return _POWERS[b.value](a) if b.value in (2, 3) or x.dtype.kind is Kind.FLOAT else None
         case "where", Scalar(op="const") as test, _, _ if test.value or not isinstance(x, Assert):
@@ -163,7 +163,7 @@ def scale_masks(x: Tensor) -> Tensor | None:
             if x.dtype is DataType.Float and 0 < scale.value < math.inf and len(masked.tensors) == 2:
                 for a, mask in (masked.tensors, masked.tensors[::-1]):
                     if isinstance(mask, Pointwise) and mask.op == "cast" and mask.source.dtype is DataType.Bool:
-                        return pointwise("mul", a, pointwise("where", mask.source, scale, constant(0, x.dtype)))
+                        return a * where(mask.source, scale, 0)
     return None
 
 
@@ -176,12 +176,12 @@ def _has_exact_reciprocal(divisor: Scalar) -> bool:
 
 # The exponents that torch also computes without `pow`, so that the corner cases are eager's.
 _POWERS: dict[float, Callable[[Tensor], Tensor]] = {
-    2: lambda x: pointwise("mul", x, x),
-    3: lambda x: pointwise("mul", pointwise("mul", x, x), x),
-    0.5: lambda x: pointwise("sqrt", x),
-    -0.5: lambda x: pointwise("rsqrt", x),
-    -1: lambda x: pointwise("div", constant(1, x.dtype), x),
-    -2: lambda x: pointwise("div", constant(1, x.dtype), pointwise("mul", x, x)),
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+    0.5: sqrt,
+    -0.5: rsqrt,
+    -1: lambda x: 1 / x,
+    -2: lambda x: 1 / (x * x),
 }
 
 RULES = (fold_empty, fold_uniform, drop_identities, compose_movements, apply_algebra, scale_masks)

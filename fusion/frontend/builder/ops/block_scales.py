@@ -6,13 +6,13 @@ Operands here are `[..., rows, K]`, so the right one of a product comes transpos
 from __future__ import annotations
 
 from fusion.frontend.builder.recording import require
-from fusion.ir import DataType, Scalar, Tensor, arithmetic
+from fusion.ir import DataType, Scalar, Tensor
 from fusion.ir.arithmetic import apply
-from fusion.ir.formats.bitwise import op
-from fusion.ir.formats.scale_layouts import TILE, is_window
+from fusion.ir.formats.scale_layouts import TILE, is_window, unswizzle
+from fusion.ir.functions import trunc_div
 from fusion.ir.index import ceil_divide
 from fusion.ir.matmuls import spread
-from fusion.ir.primitives import broadcast, cast, gather, iota, narrow, permute, reshape
+from fusion.ir.primitives import broadcast, cast, gather, iota, narrow, reshape
 from fusion.ir.scalar import FALSE, ONE, TRUE, ZERO, as_index
 from fusion.ir.scaled_mm import BLOCK
 
@@ -34,8 +34,8 @@ def for_each_row(name: str, scales: Tensor, x: Tensor, is_by_row: Scalar) -> Ten
     require(fits, f"{name} has {{0}} scales for {{1}} rows or columns, but needs {choices}", count, rows)
     if is_by_row.is_constant:
         return reshape(scales, (rows, wanted)) if is_by_row is TRUE else spread(scales, 0, BLOCK, rows)
-    side = arithmetic.cast(apply("where", is_by_row, ONE, as_index(BLOCK)), DataType.Int)
-    return gather(scales, broadcast(op("div", iota(rows), side), (rows, blocks), [0]), 0)
+    side = apply("where", is_by_row, ONE, as_index(BLOCK))
+    return gather(scales, broadcast(trunc_div(iota(rows), side), (rows, blocks), [0]), 0)
 
 
 def unswizzled(name: str, scales: Tensor, depth: Scalar, block: int, rows: Scalar | None = None) -> Tensor:
@@ -47,12 +47,10 @@ def unswizzled(name: str, scales: Tensor, depth: Scalar, block: int, rows: Scala
     padded = (down * TILE[0], across * TILE[1])
     fits = apply("logical_and", apply("eq", height, padded[0]), apply("eq", width, padded[1]))
     require(fits, f"{name} is {{0}} x {{1}}, but swizzled scales are padded to {{2}} x {{3}}", height, width, *padded)
-    first, four = len(groups), as_index(4)
-    tiles = reshape(stored, (*groups, down, across, as_index(32), four, four))
-    matrix = reshape(permute(tiles, (*range(first), *(first + dim for dim in (0, 3, 2, 1, 4)))), (*groups, *padded))
+    matrix = unswizzle(reshape(stored, (*groups, down, across, *map(as_index, (32, 4, 4)))))
     return cast(narrow(matrix, [ZERO] * matrix.rank, (*groups, rows, columns)), DataType.Float)
 
 
 def dequantized(x: Tensor, scales: Tensor, block: int) -> Tensor:
     """FP4 as BF16. That is exact, as a value and its scale have six significant bits between them."""
-    return cast(op("mul", cast(x, DataType.Float), spread(scales, x.rank - 1, block, x.shape[-1])), DataType.BFloat16)
+    return cast(cast(x, DataType.Float) * spread(scales, x.rank - 1, block, x.shape[-1]), DataType.BFloat16)

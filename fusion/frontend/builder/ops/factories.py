@@ -34,9 +34,9 @@ def iota(
     if step is not None:
         factor = _coefficient(step, "step", dtype)
         require(apply("ne", factor, constant(0, factor.dtype)), "step cannot be 0")
-        values = primitives.pointwise("mul", values, arithmetic.cast(factor, values.dtype))
+        values = values * factor
     if start is not None:
-        values = primitives.pointwise("add", values, arithmetic.cast(_coefficient(start, "start", dtype), values.dtype))
+        values = values + _coefficient(start, "start", dtype)
     return convert(TensorView(values), dtype)
 
 

@@ -23,13 +23,9 @@ from fusion.frontend.builder.recording import recorded, require
 from fusion.ir import DataType, Kind, Scalar, Tensor, arithmetic, primitives
 from fusion.ir.arithmetic import all_of, apply
 from fusion.ir.scalar import ZERO, constant
-from fusion.ir.tensor import Shape
+from fusion.ir.tensor import with_extent
 
 add, mul, div, power, absolute, lt, gt, where = rows("add", "mul", "div", "pow", "abs", "lt", "gt", "where")
-
-
-def _with_extent(shape: Shape, dim: int, extent: Scalar) -> Shape:
-    return (*shape[:dim], extent, *shape[dim + 1 :])
 
 
 def _source_and_dim(arg: TensorView, dim: int) -> tuple[Tensor, int]:
@@ -70,7 +66,7 @@ def _require_something_to_index(source: Tensor, positions: Tensor, dim: int) -> 
 
 def _take(source: Tensor, positions: Tensor, dim: int) -> Tensor:
     """Whole slices of `source`, at 0-d or 1-d `positions`."""
-    shape = _with_extent(source.shape, dim, positions.numel)
+    shape = with_extent(source.shape, dim, positions.numel)
     positions = primitives.broadcast(positions, shape, [dim] * positions.rank)
     _require_something_to_index(source, positions, dim)
     return primitives.gather(source, positions, dim)
@@ -99,7 +95,7 @@ def take_along_axis(arg: TensorView, index: TensorView, dim: int) -> TensorView:
         extents[1] if each == dim else common_extent(extents, f"dim {each}")
         for each, extents in enumerate(zip(source.shape, positions.shape))
     )
-    source, positions = stretch(source, _with_extent(shape, dim, source.shape[dim])), stretch(positions, shape)
+    source, positions = stretch(source, with_extent(shape, dim, source.shape[dim])), stretch(positions, shape)
     _require_something_to_index(source, positions, dim)
     return TensorView(primitives.gather(source, positions, dim), arg._dtype)
 

@@ -11,6 +11,7 @@ from fusion.frontend.builder.ops.broadcasting import require_size
 from fusion.frontend.builder.recording import current, recorded
 from fusion.ir import DataType, Kind, Scalar, Tensor, primitives
 from fusion.ir.arithmetic import apply, cast
+from fusion.ir.functions import minimum
 from fusion.ir.generator import GENERATOR
 from fusion.ir.ops import highest
 from fusion.ir.scalar import TRUE, constant
@@ -43,7 +44,7 @@ def uniform(
     if values is not standard or dtype.is_narrow:
         greatest = _step(_round_up(high, dtype), dtype, "sub")
         limit = apply("where", apply("lt", greatest, least), least, greatest)
-        values = primitives.pointwise("minimum", values, cast(limit, wide))
+        values = minimum(values, limit)
     return TensorView(primitives.cast(values, dtype))
 
 
@@ -105,7 +106,7 @@ def _scaled(x: Tensor, scale: Scalar, shift: Scalar) -> Tensor:
     """The product is rounded by itself, so that every back end gives the same bits."""
     if scale is not constant(1, x.dtype):
         x = Pointwise((x, scale), x.shape, x.dtype, "mul", pinned=True)
-    return x if shift is constant(0, x.dtype) else primitives.pointwise("add", x, shift)
+    return x if shift is constant(0, x.dtype) else x + shift
 
 
 def _round_up(x: Scalar, dtype: DataType) -> Scalar:

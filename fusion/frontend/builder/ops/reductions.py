@@ -11,13 +11,10 @@ from fusion.frontend.builder.literals import as_dims, as_dtype, as_flag, as_int,
 from fusion.frontend.builder.ops.factories import full
 from fusion.frontend.builder.ops.promotion import convert
 from fusion.frontend.builder.ops.shapes import broadcast, expanded_among
-from fusion.frontend.builder.ops.table import rows
 from fusion.frontend.builder.recording import recorded
-from fusion.ir import DataType, Kind, Scalar, index, primitives
-from fusion.ir.scalar import ONE, ZERO
-from fusion.ir.statistics import moments
-
-(div,) = rows("div")
+from fusion.ir import DataType, Kind, Tensor, primitives
+from fusion.ir.composites import Moments, moments
+from fusion.ir.scalar import as_index
 
 
 def _reduced_dims(x: TensorView, dims: Sequence[int]) -> list[int]:
@@ -81,13 +78,13 @@ def _reduction(name: str) -> Callable[..., TensorView]:
 sum, prod, max, min = map(_reduction, ("sum", "prod", "max", "min"))
 
 
-def _moments(x: TensorView, dims: Sequence[int]) -> tuple[TensorView, TensorView, Scalar]:
-    """The mean, the sum of squared deviations and the count."""
-    x = convert(x, x._dtype.compute_type if x._dtype.kind is Kind.FLOAT else DataType.Double)
-    found = moments(x._value, dims) if dims else moments(primitives.reshape(x._value, [ONE]), [0])
-    expanded = expanded_among(x, [dim for dim in range(x.ndim) if dim not in dims])
-    mean, squares = (TensorView(each, x._dtype, expanded) for each in found)
-    return mean, squares, index.product(x._value.shape[dim] for dim in dims)
+def _moments(x: TensorView, dims: Sequence[int]) -> Moments:
+    return moments(convert(x, x._dtype.compute_type if x._dtype.kind is Kind.FLOAT else DataType.Double)._value, dims)
+
+
+def _reduced_view(value: Tensor, x: TensorView, dims: Sequence[int]) -> TensorView:
+    """The handle of `value`, which is `x` reduced over `dims`."""
+    return TensorView(value, expanded=expanded_among(x, [dim for dim in range(x.ndim) if dim not in dims]))
 
 
 def _variance_and_mean(
@@ -96,8 +93,8 @@ def _variance_and_mean(
     if as_int(correction, "correction") < 0:
         raise RuntimeError(f"correction cannot be negative, but is {correction}")
     dims = _reduced_dims(x, dims)
-    mean, squares, count = _moments(x, dims)
-    variance = div(squares, Val(index.maximum(count - correction, ZERO)))
+    found = _moments(x, dims)
+    variance, mean = (_reduced_view(each, x, dims) for each in (found.variance(as_index(correction)), found.mean))
     return _restore(variance, dims, keepdim), _restore(mean, dims, keepdim)
 
 
@@ -121,5 +118,7 @@ def welford(arg: TensorView, dims: Sequence[int]) -> tuple[TensorView, TensorVie
     """The mean, the sum of squared deviations from it, and the count."""
     if not as_tensor(arg).ndim:
         raise RuntimeError(f"the tensor must have a dim, but is {arg}")
-    mean, squares, count = _moments(arg, _reduced_dims(arg, dims))
-    return mean, squares, full(mean.shape(), Val(count), DataType.Index)
+    dims = _reduced_dims(arg, dims)
+    found = _moments(arg, dims)
+    mean, squares = (_reduced_view(each, arg, dims) for each in (found.mean, found.squares))
+    return mean, squares, full(mean.shape(), Val(found.size), DataType.Index)

@@ -14,8 +14,8 @@ from fusion.frontend.builder.ops.broadcasting import require_equal
 from fusion.frontend.builder.recording import current, recorded, require
 from fusion.ir import Check, DataType, Scalar, Tensor, primitives
 from fusion.ir.arithmetic import apply
-from fusion.ir.formats.bitwise import op
 from fusion.ir.formats.quantization import MX_BLOCK, NVFP4_BLOCK
+from fusion.ir.functions import where
 from fusion.ir.matmuls import Scales, at_most, matmul, starts_of
 from fusion.ir.primitives import broadcast, cast, gather, iota, narrow, reshape
 from fusion.ir.scalar import FALSE, ONE, TRUE, ZERO, as_index
@@ -160,16 +160,16 @@ def cutlass_nvfp4_grouped_mm(
     factors = for_each_group(alpha, "alpha", DataType.Float)
     sizes = for_each_group(problem_sizes, "problem_sizes", DataType.Int32, as_index(3))
     starts = for_each_group(expert_offsets, "expert_offsets", DataType.Int32)
-    shifts = op("sub", for_each_group(sf_offsets, "sf_offsets", DataType.Int32), starts)
-    ends = op("add", starts, reshape(narrow(sizes, (ZERO, ZERO), (count, ONE)), (count,)))
-    is_ordered = op("logical_and", op("le", starts_of(ends), starts), op("le", starts, ends))
+    shifts = for_each_group(sf_offsets, "sf_offsets", DataType.Int32) - starts
+    ends = starts + reshape(narrow(sizes, (ZERO, ZERO), (count, ONE)), (count,))
+    is_ordered = (starts_of(ends) <= starts) & (starts <= ends)
     message = "expert_offsets and problem_sizes must give groups that come in order, do not overlap, and lie in mat1"
-    checked = primitives.require(ends, op("logical_and", is_ordered, at_most(ends, rows)), message)
+    checked = primitives.require(ends, is_ordered & at_most(ends, rows), message)
     spans = RowSpans(starts, checked, rows)
 
     left = unswizzled("scale1", _checked(scale1, "scale1", [DataType.Float8_e4m3fn], [2]), depth, NVFP4_BLOCK)
-    places = op("add", iota(rows), cast(spans.of_each_row(shifts), DataType.Int))
-    places = op("where", op("ge", spans.member, 0), places, 0)
+    places = iota(rows) + cast(spans.of_each_row(shifts), DataType.Int)
+    places = where(spans.member >= 0, places, 0)
     left = gather(left, broadcast(places, (rows, left.shape[1]), [0]), 0)
     right = _checked(scale2, "scale2", [DataType.Float8_e4m3fn], [3])
     right = unswizzled("scale2", _shaped(right, "scale2", (count, *right.shape[1:])), depth, NVFP4_BLOCK, columns)

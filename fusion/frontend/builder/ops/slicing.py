@@ -15,9 +15,9 @@ from fusion.frontend.builder.ops.shapes import broadcast
 from fusion.frontend.builder.ops.table import rows
 from fusion.frontend.builder.recording import recorded, require
 from fusion.ir import Scalar, Tensor, index, primitives
-from fusion.ir.arithmetic import all_of, apply
+from fusion.ir.arithmetic import all_of, apply, slice_bound
 from fusion.ir.scalar import ONE, ZERO
-from fusion.ir.tensor import Pad
+from fusion.ir.tensor import Pad, with_extent
 
 sub, ge, where = rows("sub", "ge", "where")
 
@@ -53,13 +53,8 @@ def _bounds(start: Scalar, end: Scalar, extent: Scalar, dim: int, manual: bool) 
         inside = all_of((apply("le", ZERO, start), apply("le", start, end), apply("le", end, extent)))
         require(inside, f"start {{0}} and end {{1}} do not lie in dim {dim}, of size {{2}}", start, end, extent)
         return start, end
-    start, end = _wrap_and_clamp(start, extent), _wrap_and_clamp(end, extent)
+    start, end = slice_bound(start, extent), slice_bound(end, extent)
     return start, end if len(constants) == 2 else index.maximum(start, end)
-
-
-def _wrap_and_clamp(bound: Scalar, extent: Scalar) -> Scalar:
-    from_end = index.maximum(bound + extent, ZERO)
-    return apply("where", index.negative(bound), from_end, index.minimum(bound, extent))
 
 
 @recorded
@@ -114,7 +109,7 @@ def _unpadded(parts: Sequence[Tensor], dim: int) -> list[Tensor]:
         require(placed, message, offset, total, before[dim], part.shape[dim])
         offset += part.source.shape[dim]
         before[dim] = ZERO
-        shape = (*part.shape[:dim], part.source.shape[dim], *part.shape[dim + 1 :])
+        shape = with_extent(part.shape, dim, part.source.shape[dim])
         unpadded.append(replace(part, operands=(part.source, fill, *before), shape=shape))
     return unpadded
 

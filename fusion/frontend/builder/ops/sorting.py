@@ -11,6 +11,7 @@ from fusion.ir import DataType, Scalar, Tensor, primitives
 from fusion.ir.arithmetic import cast, in_range
 from fusion.ir.routines import Routine
 from fusion.ir.scalar import as_index, constant
+from fusion.ir.tensor import with_extent
 
 
 def _flags(**flags: bool) -> list[Scalar]:
@@ -20,8 +21,7 @@ def _flags(**flags: bool) -> list[Scalar]:
 def _keys(x: Tensor) -> Tensor:
     """Values in the same order, of a type that ATen sorts on any device."""
     if x.dtype is DataType.UInt64:
-        top_bit = constant(1 << 63, DataType.Int)
-        return primitives.pointwise("bitwise_xor", primitives.bitcast(x, DataType.Int), top_bit)
+        return primitives.bitcast(x, DataType.Int) ^ (1 << 63)
     if x.dtype is DataType.Bool:
         return primitives.cast(x, DataType.Byte)
     return primitives.cast(x, DataType.Float) if x.dtype.is_narrow and x.dtype.itemsize == 1 else x
@@ -47,6 +47,6 @@ def topk(
         raise RuntimeError(f"k must be an Int, but is {count.dtype.name}")
     count, size = cast(count, DataType.Index), x.shape[dim]
     require(in_range(count, size + 1), f"k must be from 0 to {{1}}, the size of dim {dim}, but is {{0}}", count, size)
-    shape = (*x.shape[:dim], count, *x.shape[dim + 1 :])
+    shape = with_extent(x.shape, dim, count)
     positions = Routine((_keys(x), count, as_index(dim), *options), shape, DataType.Int, "topk")
     return TensorView(primitives.gather(x, positions, dim), arg._dtype), TensorView(positions)

@@ -9,8 +9,9 @@ from torch.fx import Node
 
 from fusion.frontend.dynamo.nodes import first, is_view, operand
 from fusion.frontend.dynamo.ops import TABLE, Result
-from fusion.frontend.dynamo.ops.table import aten, axis, positions_along, reshaped, with_extent
+from fusion.frontend.dynamo.ops.table import aten, axis, positions_along, reshaped
 from fusion.ir import DataType, Tensor, primitives
+from fusion.ir.tensor import with_extent
 
 _SCATTERS = (aten.slice_scatter.default, aten.select_scatter.default)
 

@@ -10,26 +10,24 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fusion.frontend.dynamo.ops.movement import window
-from fusion.frontend.dynamo.ops.pooling import MAX_PLACES, average_pool, average_pool_backward, joined
+from fusion.frontend.dynamo.ops.movement import strided_slice
+from fusion.frontend.dynamo.ops.pooling import MAX_PLACES, average_pool, average_pool_backward, averaged, joined
 from fusion.frontend.dynamo.ops.table import (
     Result,
     Unsupported,
     aten,
     imports,
     numbered,
-    op,
     positions_along,
     reshaped,
     rounded,
-    stretch,
     widened,
-    with_extent,
 )
 from fusion.ir import DataType, Scalar, Tensor, index, primitives
+from fusion.ir.functions import broadcast_to, eq, minimum, ne, trunc_div, unreduce, where
 from fusion.ir.ops import REDUCTIONS, highest
 from fusion.ir.scalar import ONE, ZERO, as_index
-from fusion.ir.tensor import Shape
+from fusion.ir.tensor import Shape, with_extent
 
 
 @dataclass(frozen=True)
@@ -48,10 +46,10 @@ class _Side:
         return self.length if self.count is ONE else index.ceil_divide(self.length, self.count) + 1
 
     def start(self, number: Tensor) -> Tensor:
-        return op("div", op("mul", number, self.length), self.count)
+        return trunc_div(number * self.length, self.count)
 
     def end(self, number: Tensor) -> Tensor:
-        return op("div", op("add", op("mul", number, self.length), self.length + self.count - 1), self.count)
+        return trunc_div(number * self.length + (self.length + self.count - 1), self.count)
 
 
 @dataclass(frozen=True)
@@ -87,18 +85,19 @@ class _Windows:
         """A short window repeats its last element."""
         for side, dim in zip(self.sides, self.inside):
             x = reshaped(x, with_extent(x.shape, dim - 1, side.length, 1))
-            x = stretch(x, with_extent(x.shape, dim, side.longest))
+            x = broadcast_to(x, with_extent(x.shape, dim, side.longest))
             position, end = self._position_and_end(side, with_extent(x.shape, dim - 1, side.count), dim)
-            x = primitives.gather(x, op("minimum", position, op("sub", end, 1)), dim - 1)
+            x = primitives.gather(x, minimum(position, end - 1), dim - 1)
         return x
 
     def spread(self, x: Tensor) -> Tensor:
         """One value for each window, at all its places."""
-        return primitives.broadcast(x, self.shape, [dim for dim in range(len(self.shape)) if dim not in self.inside])
+        return unreduce(x, self.shape, self.inside)
 
     def sum(self, taken: Tensor) -> Tensor:
-        tests = (op("lt", *self._position_and_end(side, self.shape, dim)) for side, dim in zip(self.sides, self.inside))
-        return self.reduce("sum", op("where", joined("logical_and", tests), taken, 0))
+        limits = (self._position_and_end(side, self.shape, dim) for side, dim in zip(self.sides, self.inside))
+        tests = (position < end for position, end in limits)
+        return self.reduce("sum", where(joined("logical_and", tests), taken, 0))
 
     def reduce(self, name: str, taken: Tensor) -> Tensor:
         """Small windows are written out, so that a thread does all of one."""
@@ -107,36 +106,38 @@ class _Windows:
             return primitives.reduce(name, taken, self.inside)
         parts = [taken]
         for side, dim in zip(self.sides, self.inside):
-            parts = [window(part, dim, at, 1) for part, at in itertools.product(parts, range(side.longest.value))]
+            parts = [
+                strided_slice(part, dim, at, 1) for part, at in itertools.product(parts, range(side.longest.value))
+            ]
         return reshaped(joined(REDUCTIONS[name].combine, parts), self.pooled)
 
     def sizes(self, dtype: DataType) -> Tensor:
         numbers = ((side, positions_along(self.pooled, len(self.pooled) + side.dim)) for side in self.sides)
-        return primitives.cast(joined("mul", (op("sub", side.end(at), side.start(at)) for side, at in numbers)), dtype)
+        return primitives.cast(joined("mul", (side.end(at) - side.start(at) for side, at in numbers)), dtype)
 
     @staticmethod
     def _position_and_end(side: _Side, shape: Shape, dim: int) -> tuple[Tensor, Tensor]:
         number = positions_along(shape, dim - 1)
-        return op("add", side.start(number), positions_along(shape, dim)), side.end(number)
+        return side.start(number) + positions_along(shape, dim), side.end(number)
 
 
 def _positions(shape: Shape, dims: int) -> Tensor:
     """Where in its plane each element is."""
-    return stretch(numbered(shape[-dims:]), shape)
+    return broadcast_to(numbered(shape[-dims:]), shape)
 
 
 def _average(dims: int, out: Result, x: Tensor, _: object) -> Tensor:
     windows, x = _Windows.of(dims, x.shape, out.shape), widened(x)
     if sizes := windows.even_sizes:
         return average_pool(dims, out, x, sizes)
-    return rounded(op("div", windows.sum(windows.take(x)), windows.sizes(x.dtype)), out.dtype)
+    return rounded(averaged(windows.sum(windows.take(x)), windows.sizes(x.dtype)), out.dtype)
 
 
 def _average_backward(dims: int, out: Result, gradient: Tensor, x: Tensor) -> Tensor:
     windows, users = _Windows.of(dims, x.shape, gradient.shape), _Windows.of(dims, gradient.shape, x.shape)
     if sizes := windows.even_sizes:
         return average_pool_backward(dims, out, gradient, x, sizes)
-    share = op("div", widened(gradient), windows.sizes(gradient.dtype.compute_type))
+    share = averaged(widened(gradient), windows.sizes(gradient.dtype.compute_type))
     return rounded(users.sum(users.take(share)), out.dtype)
 
 
@@ -145,15 +146,15 @@ def _max(dims: int, outs: Sequence[Result], x: Tensor, _: object) -> list[Tensor
     windows = _Windows.of(dims, x.shape, outs[0].shape)
     values, positions = windows.take(widened(x)), windows.take(_positions(x.shape, dims))
     best = windows.reduce("max", values)
-    ranks = op("where", op("eq", values, windows.spread(best)), positions, highest(DataType.Int))
-    ranks = op("where", op("ne", values, values), op("neg", positions), ranks)
-    return [rounded(best, x.dtype), op("abs", windows.reduce("min", ranks))]
+    ranks = where(eq(values, windows.spread(best)), positions, highest(DataType.Int).real)
+    ranks = where(ne(values, values), -positions, ranks)
+    return [rounded(best, x.dtype), abs(windows.reduce("min", ranks))]
 
 
 def _max_backward(dims: int, out: Result, gradient: Tensor, x: Tensor, chosen: Tensor) -> Tensor:
     users = _Windows.of(dims, gradient.shape, x.shape)
-    is_chosen = op("eq", users.take(chosen), users.spread(_positions(x.shape, dims)))
-    return rounded(users.sum(op("where", is_chosen, users.take(widened(gradient)), 0)), out.dtype)
+    is_chosen = eq(users.take(chosen), users.spread(_positions(x.shape, dims)))
+    return rounded(users.sum(where(is_chosen, users.take(widened(gradient)), 0)), out.dtype)
 
 
 for _dims in (2, 3):

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import torch
 
-from fusion.frontend.dynamo.ops.table import Result, Value, imports, op, stretch
+from fusion.frontend.dynamo.ops.table import Result, Value, imports
 from fusion.ir import DataType, Kind, Scalar, Tensor, primitives
+from fusion.ir.functions import broadcast_to, is_between, isfinite, ne
 from fusion.ir.passes.checks import ZERO_DIVISION
 from fusion.ir.scalar import constant
 from fusion.ir.tensor import Assert, Full
@@ -26,7 +27,7 @@ REQUIRE = torch.ops.fusion.require
 
 @imports(REQUIRE)
 def _require(out: Result, x: Tensor, condition: Tensor, message: str) -> Tensor:
-    return primitives.require(x, stretch(condition, x.shape), message)
+    return primitives.require(x, broadcast_to(condition, x.shape), message)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -38,11 +39,6 @@ def require_as_cpu_eager(x: Tensor, condition: Tensor, message: str) -> Tensor:
     return CpuAssert((condition, x, x), x.shape, x.dtype, "where", message=message)
 
 
-def is_between(x: Tensor, low: Value, high: Value) -> Tensor:
-    """Both bounds are included, and NaN lies between none."""
-    return op("logical_and", op("ge", x, low), op("le", x, high))
-
-
 def is_position(positions: Tensor, extent: Scalar) -> Tensor:
     return is_between(primitives.cast(positions, DataType.Int), 0, extent - 1)
 
@@ -52,7 +48,7 @@ def as_divisor(x: Tensor) -> Tensor:
     is_safe_number = isinstance(x, Full) and x.scalars[0] is not constant(0, x.dtype)  # `Refusals` guards a symbol.
     if x.dtype.kind is not Kind.INTEGER or is_safe_number:
         return x
-    return require_as_cpu_eager(x, op("ne", x, 0), ZERO_DIVISION)
+    return require_as_cpu_eager(x, ne(x, 0), ZERO_DIVISION)
 
 
 def held_by(dtype: DataType, value: Value) -> Value:
@@ -65,7 +61,7 @@ def held_by(dtype: DataType, value: Value) -> Value:
     wide = primitives.cast(value, value.dtype.compute_type if value.dtype.kind is dtype.kind else DataType.Double)
     fits = is_between(wide, target.min, target.max)
     if dtype.kind is Kind.FLOAT:
-        fits = op("logical_or", fits, op("logical_not", op("isfinite", wide)))
+        fits = fits | ~isfinite(wide)
     return primitives.require(value, fits, f"value cannot be converted to type {dtype.torch_dtype} without overflow")
 
 

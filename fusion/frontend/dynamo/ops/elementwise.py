@@ -14,19 +14,32 @@ from fusion.frontend.dynamo.ops.table import (
     Result,
     Unsupported,
     Value,
+    as_operand,
     aten,
     filled,
     imports,
-    op,
     prims,
     rounded,
-    stretch,
+    scaled_by,
     widened,
 )
 from fusion.ir import DataType, Kind, Scalar, Tensor, primitives
-from fusion.ir.formats.bitwise import exact_quotient
+from fusion.ir.functions import (
+    broadcast_to,
+    clamp,
+    eq,
+    exact_div,
+    floor,
+    fmod,
+    isnan,
+    maximum,
+    ne,
+    signbit,
+    where,
+)
 from fusion.ir.ops import OPS
 from fusion.ir.scalar import ONE
+from fusion.ir.tensor import elementwise
 
 _NUMBER_TYPES = {bool: DataType.Bool, int: DataType.Int, float: DataType.Double}
 
@@ -36,7 +49,7 @@ def _operand(out: Result, value: Value, dtype: DataType) -> Tensor:
     if not isinstance(value, Tensor):
         return filled(out.shape, value, dtype.compute_type)
     common = value if value.rank == 0 else primitives.cast(value, dtype)
-    return stretch(rounded(common, dtype.compute_type), out.shape)
+    return broadcast_to(rounded(common, dtype.compute_type), out.shape)
 
 
 def _rounded_operand(out: Result, value: Value, dtype: DataType) -> Tensor:
@@ -63,7 +76,7 @@ def formula(
 def primitive(name: str, *operands: Tensor) -> Tensor:
     if operands[-1].dtype.kind not in OPS[name].kinds:
         raise Unsupported(f"kernels have no {name} of {operands[-1].dtype.torch_dtype}")
-    return op(name, *operands)
+    return elementwise(name, *operands)
 
 
 for _name in (
@@ -80,23 +93,23 @@ formula(aten.__lshift__)(functools.partial(primitive, "bitwise_left_shift"))
 formula(aten.__rshift__)(functools.partial(primitive, "bitwise_right_shift"))
 formula(aten.clamp_min)(functools.partial(primitive, "maximum"))
 formula(aten.clamp_max)(functools.partial(primitive, "minimum"))
-formula(aten.reciprocal)(lambda x: op("div", 1, x))
-formula(aten.relu)(lambda x: op("maximum", x, 0))
-formula(aten.bitwise_not)(lambda x: op("logical_not" if x.dtype is DataType.Bool else "bitwise_not", x))
-formula(aten.addcmul)(lambda x, a, b, value=1: op("add", x, op("mul", op("mul", value, a), b)))
-formula(prims.fma)(lambda a, b, x: op("add", x, op("mul", a, b)))
+formula(aten.reciprocal)(lambda x: 1 / x)
+formula(aten.relu)(lambda x: maximum(x, 0))
+formula(aten.bitwise_not)(lambda x: ~x)
+formula(aten.addcmul)(lambda x, a, b, value=1: x + as_operand(value, x.dtype) * a * b)
+formula(prims.fma)(lambda a, b, x: x + a * b)
 
 
 @imports(aten.addcdiv)
 def addcdiv(out: Result, x: Tensor, a: Tensor, b: Tensor, value: Value = 1) -> Tensor:
     """Eager scales the dividend on a CPU, and the quotient on a GPU. One can overflow where the other does not."""
     x, a, b, scale = (_operand(out, each, out.dtype) for each in (x, a, b, value))
-    step = op("div", op("mul", scale, a), b) if out.follows_cpu_eager else op("mul", scale, op("div", a, b))
-    return rounded(op("add", x, step), out.dtype)
+    step = scale * a / b if out.follows_cpu_eager else scale * (a / b)
+    return rounded(x + step, out.dtype)
 
 
 def _to_whole(name: str, x: Tensor) -> Tensor:
-    return op(name, x) if x.dtype.kind is Kind.FLOAT else x
+    return elementwise(name, x) if x.dtype.kind is Kind.FLOAT else x
 
 
 for _name in ("ceil", "floor", "trunc"):
@@ -107,13 +120,14 @@ for _name in ("ceil", "floor", "trunc"):
 def round_(x: Tensor, decimals: int = 0) -> Tensor:
     if decimals == 0:
         return _to_whole("round", x)
-    there, back = ("mul", "div") if decimals > 0 else ("div", "mul")
+    if x.dtype.kind is not Kind.FLOAT:
+        raise Unsupported(f"kernels have no round of {x.dtype.torch_dtype}")
     scale = float(f"1e{abs(decimals)}")  # Unlike a power, this overflows to infinity.
-    return op(back, primitive("round", op(there, x, scale)), scale)
+    return elementwise("round", x * scale) / scale if decimals > 0 else elementwise("round", x / scale) * scale
 
 
 def _ignoring_nan(name: str, a: Tensor, b: Tensor) -> Tensor:
-    return op("where", op("ne", a, a), b, op("where", op("ne", b, b), a, op(name, a, b)))
+    return where(ne(a, a), b, where(ne(b, b), a, elementwise(name, a, b)))
 
 
 formula(aten.fmax)(functools.partial(_ignoring_nan, "maximum"))
@@ -122,11 +136,11 @@ formula(aten.fmin)(functools.partial(_ignoring_nan, "minimum"))
 
 @formula(aten.copysign)
 def copysign(x: Tensor, sign: Tensor) -> Tensor:
-    return op("where", op("eq", op("signbit", x), op("signbit", sign)), x, op("neg", x))
+    return where(eq(signbit(x), signbit(sign)), x, -x)
 
 
 def _scaled_sum(name: str, a: Tensor, b: Tensor, alpha: Value = 1) -> Tensor:
-    return primitive(name, a, b if alpha == 1 else op("mul", b, alpha))
+    return primitive(name, a, scaled_by(b, alpha))
 
 
 formula(aten.add)(functools.partial(_scaled_sum, "add"))
@@ -143,39 +157,36 @@ def divide(out: Result, dividend: Value, divisor: Value, rounding_mode: str | No
     elif rounding_mode == "trunc":
         # Eager rounds a narrow quotient before it truncates it, unless the divisor is one number.
         if out.dtype.is_narrow and isinstance(divisor, Tensor) and divisor.numel is not ONE:
-            quotient = primitives.cast(primitives.cast(exact_quotient(a, b), out.dtype), a.dtype)
+            quotient = primitives.cast(primitives.cast(exact_div(a, b), out.dtype), a.dtype)
         quotient = _to_whole("trunc", quotient)
     return rounded(quotient, out.dtype)
 
 
 def _floored_quotient(a: Tensor, b: Tensor, quotient: Tensor) -> Tensor:
-    rest = op("fmod", a, b)
-    too_high = op("logical_and", op("ne", rest, 0), op("ne", op("lt", rest, 0), op("lt", b, 0)))
+    rest = fmod(a, b)
+    too_high = ne(rest, 0) & ne(rest < 0, b < 0)
     if a.dtype.kind is Kind.INTEGER:
-        return op("where", too_high, op("sub", quotient, 1), quotient)
+        return where(too_high, quotient - 1, quotient)
     # Flooring the rounded quotient would make 1 // 0.1 ten, and Python says nine.
-    near = op("div", op("sub", a, rest), b)
-    near = op("where", too_high, op("sub", near, 1), near)
-    below = op("floor", near)
-    whole = op("where", op("gt", op("sub", near, below), 0.5), op("add", below, 1), below)
-    return op("where", op("eq", b, 0), quotient, op("where", op("eq", near, 0), op("mul", quotient, 0), whole))
+    near = (a - rest) / b
+    near = where(too_high, near - 1, near)
+    below = floor(near)
+    whole = where(near - below > 0.5, below + 1, below)
+    return where(eq(b, 0), quotient, where(eq(near, 0), quotient * 0, whole))
 
 
 imports(aten.floor_divide)(functools.partial(divide, rounding_mode="floor"))
 
 
-@formula(aten.clamp)
-def clamp(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
-    x = x if low is None else op("maximum", x, low)
-    return x if high is None else op("minimum", x, high)
+formula(aten.clamp)(clamp)
 
 
 @formula(aten.lerp)
 def lerp(start: Tensor, end: Tensor, weight: Tensor) -> Tensor:
     """From the nearer end, so that both ends are exact."""
-    is_late = op("ge", op("abs", weight), 0.5)
-    step = op("mul", op("where", is_late, op("sub", weight, 1), weight), op("sub", end, start))
-    return op("add", op("where", is_late, end, start), step)
+    is_late = abs(weight) >= 0.5
+    step = where(is_late, weight - 1, weight) * (end - start)
+    return where(is_late, end, start) + step
 
 
 def common_type(*values: Value) -> DataType:
@@ -193,11 +204,11 @@ def common_type(*values: Value) -> DataType:
 
 def _compare(name: str, out: Result, a: Value, b: Value) -> Tensor:
     dtype = common_type(a, b)
-    return op(name, *(_rounded_operand(out, each, dtype) for each in (a, b)))
+    return elementwise(name, *(_rounded_operand(out, each, dtype) for each in (a, b)))
 
 
 def _logical(name: str, out: Result, *operands: Tensor) -> Tensor:
-    return op(name, *(filled(out.shape, each, DataType.Bool) for each in operands))
+    return elementwise(name, *(filled(out.shape, each, DataType.Bool) for each in operands))
 
 
 def _classify(test: Callable[[Tensor], Tensor], out: Result, x: Tensor) -> Tensor:
@@ -209,20 +220,20 @@ for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
 for _name in ("logical_not", "logical_and", "logical_or"):
     imports(getattr(aten, _name))(functools.partial(_logical, _name))
 imports(aten.logical_xor)(functools.partial(_logical, "ne"))
-imports(aten.isnan)(functools.partial(_classify, lambda x: op("isnan", x)))
-imports(aten.isinf)(functools.partial(_classify, lambda x: op("eq", op("abs", x), math.inf)))
-imports(aten.signbit)(functools.partial(_classify, lambda x: op("signbit", x)))
+imports(aten.isnan)(functools.partial(_classify, isnan))
+imports(aten.isinf)(functools.partial(_classify, lambda x: eq(abs(x), math.inf)))
+imports(aten.signbit)(functools.partial(_classify, signbit))
 
 
 @imports(aten.where)
-def where(out: Result, condition: Tensor, yes: Value, no: Value) -> Tensor:
+def where_(out: Result, condition: Tensor, yes: Value, no: Value) -> Tensor:
     choices = (filled(out.shape, each, out.dtype) for each in (yes, no))
-    return op("where", filled(out.shape, condition, DataType.Bool), *choices)
+    return where(filled(out.shape, condition, DataType.Bool), *choices)
 
 
 @imports(aten.masked_fill)
 def masked_fill(out: Result, x: Tensor, mask: Tensor, value: Value) -> Tensor:
-    return where(out, mask, held_by(x.dtype, value), x)
+    return where_(out, mask, held_by(x.dtype, value), x)
 
 
 @imports(aten._to_copy, aten.clone, aten.lift_fresh_copy, prims.convert_element_type, prims.copy_strided)

@@ -4,17 +4,9 @@ from __future__ import annotations
 
 import functools
 
-from fusion.frontend.dynamo.ops.table import (
-    Result,
-    Value,
-    aten,
-    filled,
-    imports,
-    op,
-    positions_along,
-    prims,
-)
+from fusion.frontend.dynamo.ops.table import Result, Value, as_operand, aten, filled, imports, positions_along, prims
 from fusion.ir import DataType, Kind, Scalar, Tensor, primitives
+from fusion.ir.functions import eq
 
 
 def _constant(value: Value, out: Result, *_: object, **__: object) -> Tensor:
@@ -43,10 +35,10 @@ def arange(out: Result, *bounds: Value, **_: object) -> Tensor:
 def iota(out: Result, *_: object, start: Value, step: Value, **__: object) -> Tensor:
     kinds = (x.dtype.kind is Kind.FLOAT if isinstance(x, Scalar) else isinstance(x, float) for x in (start, step))
     exact = DataType.Double if any(kinds) and out.dtype.kind is Kind.FLOAT else DataType.Int
-    steps = op("mul", primitives.cast(primitives.iota(out.shape[0]), exact), step)
-    return primitives.cast(op("add", steps, start), out.dtype)
+    steps = primitives.cast(primitives.iota(out.shape[0]), exact) * as_operand(step, exact)
+    return primitives.cast(steps + as_operand(start, exact), out.dtype)
 
 
 @imports(aten.eye)
 def eye(out: Result, *_: object, **__: object) -> Tensor:
-    return primitives.cast(op("eq", positions_along(out.shape, 0), positions_along(out.shape, 1)), out.dtype)
+    return primitives.cast(eq(positions_along(out.shape, 0), positions_along(out.shape, 1)), out.dtype)

@@ -12,22 +12,24 @@ from fusion.frontend.dynamo.ops.checks import held_by, is_position, require_as_c
 from fusion.frontend.dynamo.ops.one_hot import one_hot
 from fusion.frontend.dynamo.ops.table import (
     Result,
+    Size,
     Unsupported,
     Value,
+    as_operand,
     aten,
     axis,
     filled,
     imports,
-    op,
+    is_one,
     reshaped,
     rounded,
-    stretch,
+    scaled_by,
     widened,
-    with_extent,
 )
 from fusion.ir import DataType, Kind, Tensor, index, primitives
+from fusion.ir.functions import broadcast_to, where
 from fusion.ir.scalar import ONE, ZERO
-from fusion.ir.tensor import Full, Shape
+from fusion.ir.tensor import Full, Shape, with_extent
 
 
 def _with_dims(x: Tensor) -> Tensor:
@@ -79,7 +81,7 @@ imports(aten.index_copy)(functools.partial(_scatter_slices, adds=False))
 
 @imports(aten.index_add)
 def index_add(out: Result, x: Tensor, dim: int, positions: Tensor, slices: Tensor, alpha: Value = 1) -> Tensor:
-    scaled = slices if alpha == 1 else rounded(op("mul", widened(slices), alpha), x.dtype)
+    scaled = slices if is_one(alpha) else rounded(scaled_by(widened(slices), alpha), x.dtype)
     return _scatter_slices(out, x, dim, positions, scaled, adds=True)
 
 
@@ -105,7 +107,7 @@ def scatter(out: Result, x: Tensor, dim: int, positions: Tensor, updates: Value,
     if isinstance(updates, Tensor):
         updates = primitives.narrow(_with_dims(updates), [ZERO] * x.rank, positions.shape)
     elif reduce is None and positions.shape == with_extent(x.shape, dim, 1):
-        return reshaped(op("where", one_hot(positions, x.shape, dim), updates, x), out.shape)
+        return reshaped(where(one_hot(positions, x.shape, dim), as_operand(updates, x.dtype), x), out.shape)
     updates = filled(positions.shape, updates, x.dtype)
     return reshaped(_scatter(x, positions, updates, dim, adds=reduce is not None), out.shape)
 
@@ -153,11 +155,11 @@ def _flat_positions(shape: Shape, given: dict[int, Tensor]) -> Tensor:
     flat = None
     for dim, each in given.items():
         at = primitives.cast(each, DataType.Int)
-        at = op("where", op("lt", at, 0), op("add", at, shape[dim]), at)
+        at = where(at < 0, at + shape[dim], at)
         if len(given) > 1 and ZERO not in common:  # A sum can be in range when its parts are not.
             at = reshaped(_gather(primitives.iota(shape[dim]), reshaped(at, [at.numel]), 0), at.shape)
-        at = stretch(at, common)
-        flat = at if flat is None else op("add", op("mul", flat, shape[dim]), at)
+        at = broadcast_to(at, common)
+        flat = at if flat is None else flat * shape[dim] + at
     assert flat is not None
     return flat
 
@@ -174,7 +176,7 @@ def index_put(out: Result, x: Tensor, indices: Sequence[Tensor | None], values: 
     if not others and mask.dtype is DataType.Bool and values.numel is ONE:
         mask = primitives.broadcast(mask, x.shape, range(first, first + mask.rank))
         value = filled(x.shape, reshaped(values, []), x.dtype)
-        return op("where", mask, rounded(op("add", widened(x), widened(value)), x.dtype) if adds else value, x)
+        return where(mask, rounded(widened(x) + widened(value), x.dtype) if adds else value, x)
     chosen = _Selection.of(x, indices)
     positions = _along(chosen.positions, chosen.merged, chosen.dim)
     selected = with_extent(positions.shape, chosen.dim, *chosen.positions.shape)
@@ -192,18 +194,18 @@ def index_fill(out: Result, x: Tensor, dim: int, positions: Tensor, value: Value
     return reshaped(index_put(out, _with_dims(x), indices, filled((), held_by(x.dtype, value), x.dtype)), out.shape)
 
 
-def _places_in_source(mask: Tensor, shape: Shape, unmasked: Value) -> tuple[Tensor, Tensor]:
+def _places_in_source(mask: Tensor, shape: Shape, unmasked: Size) -> tuple[Tensor, Tensor]:
     """The mask, flat, and for each element that it selects the number of those before it."""
-    flat = reshaped(stretch(mask, shape), [index.product(shape)])
-    before = op("sub", primitives.scan("sum", primitives.cast(flat, DataType.Int), 0), 1)
-    return flat, op("where", flat, before, unmasked)
+    flat = reshaped(broadcast_to(mask, shape), [index.product(shape)])
+    before = primitives.scan("sum", primitives.cast(flat, DataType.Int), 0) - 1
+    return flat, where(flat, before, unmasked)
 
 
 @imports(aten.masked_scatter)
 def masked_scatter(out: Result, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     mask, places = _places_in_source(mask, out.shape, 0)
     taken = _gather(reshaped(source, [source.numel]), places, 0)
-    return reshaped(op("where", mask, taken, reshaped(stretch(x, out.shape), mask.shape)), out.shape)
+    return reshaped(where(mask, taken, reshaped(broadcast_to(x, out.shape), mask.shape)), out.shape)
 
 
 @imports(aten.masked_scatter_backward)

@@ -15,31 +15,29 @@ from fusion.frontend.dynamo.ops.table import (
     axis,
     filled,
     imports,
-    op,
     positions_along,
     reshaped,
     rounded,
-    stretch,
     widened,
-    with_extent,
 )
 from fusion.ir import DataType, Scalar, Tensor, arithmetic, index, primitives
+from fusion.ir.functions import broadcast_to, where
 from fusion.ir.scalar import ONE, ZERO, as_index
-from fusion.ir.tensor import Full
+from fusion.ir.tensor import Full, with_extent
 
 
-def window(x: Tensor, dim: int, start: Size, length: Size, step: Size = 1) -> Tensor:
+def strided_slice(x: Tensor, dim: int, start: Size, length: Size, step: Size = 1) -> Tensor:
     """`length` elements along a dim, `step` apart."""
     start, length, step = map(as_index, (start, length, step))
     if step is ONE or length is ONE:
         return primitives.narrow(x, with_extent([ZERO] * x.rank, dim, start), with_extent(x.shape, dim, length))
     # The last step may reach past the end, in lanes that are dropped.
     steps = reshaped(padded(x, dim, -start, length * step, 0), with_extent(x.shape, dim, length, step))
-    return reshaped(window(steps, dim + 1, 0, 1), with_extent(x.shape, dim, length))
+    return reshaped(strided_slice(steps, dim + 1, 0, 1), with_extent(x.shape, dim, length))
 
 
 def padded(x: Tensor, dim: int, before: Size, length: Size, fill: Value, step: Size = 1) -> Tensor:
-    """The reverse of `window`: `x` at `before` in a dim of this length, its elements `step` apart."""
+    """The reverse of `strided_slice`: `x` at `before` in a dim of this length, its elements `step` apart."""
     if as_index(step) is not ONE:
         steps = padded(reshaped(x, with_extent(x.shape, dim, x.shape[dim], 1)), dim + 1, 0, step, fill)
         x = reshaped(steps, with_extent(x.shape, dim, x.shape[dim] * step))
@@ -49,8 +47,7 @@ def padded(x: Tensor, dim: int, before: Size, length: Size, fill: Value, step: S
 
 def _wrapped(position: Size | None, extent: Scalar) -> Scalar:
     """A Python index, counted from the front and clipped to the extent."""
-    at = as_index(0 if position is None else position)
-    return arithmetic.apply("where", index.less(at, 0), index.maximum(at + extent, ZERO), index.minimum(at, extent))
+    return arithmetic.slice_bound(as_index(0 if position is None else position), extent)
 
 
 @imports(aten.view, aten._unsafe_view, aten.squeeze, aten.unsqueeze, aten.alias, aten.detach)
@@ -60,7 +57,7 @@ def view(out: Result, x: Tensor, *_: object) -> Tensor:
 
 @imports(aten.expand)
 def expand(out: Result, x: Tensor, *_: object, implicit: bool = False) -> Tensor:
-    return stretch(x, out.shape)
+    return broadcast_to(x, out.shape)
 
 
 @imports(aten.permute)
@@ -77,20 +74,22 @@ def transpose(out: Result, x: Tensor, first: int = 0, second: int = -1) -> Tenso
 @imports(aten.slice)
 def slice_(out: Result, x: Tensor, dim: int = 0, start: Size | None = None, _: object = None, step: Size = 1) -> Tensor:
     dim = axis(dim, x.rank)
-    return window(x, dim, _wrapped(start, x.shape[dim]), out.shape[dim], step)
+    return strided_slice(x, dim, _wrapped(start, x.shape[dim]), out.shape[dim], step)
 
 
 @imports(aten.select)
 def select(out: Result, x: Tensor, dim: int, position: Size) -> Tensor:
     dim = axis(dim, x.rank)
-    return reshaped(window(x, dim, _wrapped(position, x.shape[dim]), 1), out.shape)
+    return reshaped(strided_slice(x, dim, _wrapped(position, x.shape[dim]), 1), out.shape)
 
 
 @imports(aten.split, aten.split_with_sizes)
 def split(outs: Sequence[Result], x: Tensor, _: object, dim: int = 0) -> list[Tensor]:
     dim = axis(dim, x.rank)
     lengths = [out.shape[dim] for out in outs]
-    return [window(x, dim, start, length) for start, length in zip(itertools.accumulate([ZERO, *lengths]), lengths)]
+    return [
+        strided_slice(x, dim, start, length) for start, length in zip(itertools.accumulate([ZERO, *lengths]), lengths)
+    ]
 
 
 @imports(aten.unbind)
@@ -121,10 +120,8 @@ def replication_pad_backward(out: Result, gradient: Tensor, x: Tensor, widths: S
         before, after = (index.minimum(index.maximum(as_index(width), ZERO), length) for width in pair)
         total = padded(whole, dim, -pair[0], x.shape[dim], 0)
         for start, count, edge in ((ZERO, before, ZERO), (length - after, after, x.shape[dim] - 1)):
-            copies = primitives.reduce("sum", window(whole, dim, start, count), [dim])
-            total = op(
-                "add", total, padded(reshaped(copies, with_extent(whole.shape, dim, 1)), dim, edge, x.shape[dim], 0)
-            )
+            copies = primitives.reduce("sum", strided_slice(whole, dim, start, count), [dim])
+            total = total + padded(reshaped(copies, with_extent(whole.shape, dim, 1)), dim, edge, x.shape[dim], 0)
     return rounded(total, out.dtype)
 
 
@@ -139,7 +136,7 @@ def slice_scatter(
     if isinstance(x, Full):
         return padded(part, *place, x.scalars[0], step)
     inside = padded(filled(part.shape, True, DataType.Bool), *place, False, step)
-    return op("where", inside, padded(part, *place, 0, step), x)
+    return where(inside, padded(part, *place, 0, step), x)
 
 
 @imports(aten.select_scatter)
@@ -158,5 +155,5 @@ def repeat(out: Result, x: Tensor, repeats: Sequence[Size]) -> Tensor:
 @imports(aten.flip)
 def flip(out: Result, x: Tensor, dims: Sequence[int]) -> Tensor:
     for dim in (axis(each, x.rank) for each in dims if x.rank):
-        x = primitives.gather(x, op("sub", x.shape[dim] - 1, positions_along(x.shape, dim)), dim)
+        x = primitives.gather(x, x.shape[dim] - 1 - positions_along(x.shape, dim), dim)
     return x

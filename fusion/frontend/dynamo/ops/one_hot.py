@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from fusion.frontend.dynamo.ops.table import filled, op, positions_along, reshaped, stretch, with_ones
+from fusion.frontend.dynamo.ops.table import filled, positions_along, reshaped, with_ones
 from fusion.ir import DataType, Tensor, index, primitives
+from fusion.ir.functions import broadcast_to
 from fusion.ir.scalar import ONE, TRUE
 from fusion.ir.tensor import Broadcast, Full, Pointwise, Shape
 
@@ -23,7 +24,7 @@ class OneHot(Pointwise):
 def one_hot(positions: Tensor, shape: Shape, dim: int) -> Tensor:
     """`positions` has the extent 1 along `dim`. Looking each one up in an iota checks that it is in range."""
     checked = primitives.gather(positions_along(shape, dim), positions, dim)
-    return OneHot((positions_along(shape, dim), stretch(checked, shape)), shape, DataType.Bool, "eq", dim=dim)
+    return OneHot((positions_along(shape, dim), broadcast_to(checked, shape)), shape, DataType.Bool, "eq", dim=dim)
 
 
 def sum_of_one_hot(x: Tensor, dims: list[int]) -> Tensor | None:
@@ -50,7 +51,7 @@ def sum_of_one_hot(x: Tensor, dims: list[int]) -> Tensor | None:
         raise StopIteration
 
     try:
-        total = op("add", at(x, hot=True), op("mul", at(x, hot=False), x.shape[dim] - 1))
+        total = at(x, hot=True) + at(x, hot=False) * (x.shape[dim] - 1)
     except StopIteration:
         return None
     return reshaped(total, x.shape[:dim] + x.shape[dim + 1 :]) if len(masks) == 1 else None

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from fusion.frontend.dynamo.ops.movement import padded, window
+from fusion.frontend.dynamo.ops.movement import padded, strided_slice
 from fusion.frontend.dynamo.ops.table import (
     Result,
     Unsupported,
@@ -17,16 +17,15 @@ from fusion.frontend.dynamo.ops.table import (
     aten,
     imports,
     numbered,
-    op,
     reshaped,
     rounded,
-    stretch,
     widened,
 )
 from fusion.ir import DataType, Kind, Tensor, primitives
+from fusion.ir.functions import broadcast_to, eq, isnan, maximum, minimum, trunc_div, unreduce, where
 from fusion.ir.ops import lowest
 from fusion.ir.scalar import as_index
-from fusion.ir.tensor import Shape
+from fusion.ir.tensor import OperandLike, Shape, elementwise
 
 MAX_PLACES = 64
 """The largest window to write out."""
@@ -88,7 +87,7 @@ class _Windows:
         """The element at one place of each window."""
         for side, at in zip(self.sides, place, strict=True):
             dim, length = x.rank + side.dim, self.pooled[side.dim]
-            x = window(padded(x, dim, -side.start(at), length * side.stride, fill), dim, 0, length, side.stride)
+            x = strided_slice(padded(x, dim, -side.start(at), length * side.stride, fill), dim, 0, length, side.stride)
         return x
 
     def put(self, x: Tensor, place: Place) -> Tensor:
@@ -99,23 +98,28 @@ class _Windows:
 
     def positions(self, place: Place) -> Tensor:
         """Where in its plane each element that `take` gives is, or -1 in the padding."""
-        return stretch(self.take(numbered(self.whole[-len(self.sides) :]), place, -1), self.pooled)
+        return broadcast_to(self.take(numbered(self.whole[-len(self.sides) :]), place, -1), self.pooled)
 
-    def divisor(self, dtype: DataType, counts_padding: bool, override: int | None) -> Value:
+    def divisor(self, dtype: DataType, counts_padding: bool, override: int | None) -> OperandLike:
         if override or self.are_tiles:
             return override or math.prod(side.size for side in self.sides)
         counts = []
         for side in self.sides:
             margin = side.padding * counts_padding
-            starts = op("sub", op("mul", primitives.iota(self.pooled[side.dim]), side.stride), side.padding)
-            ends = op("minimum", op("add", starts, side.size), self.whole[side.dim] + margin)
-            count = primitives.cast(op("sub", ends, op("maximum", starts, -margin)), dtype)
+            starts = primitives.iota(self.pooled[side.dim]) * side.stride - side.padding
+            ends = minimum(starts + side.size, self.whole[side.dim] + margin)
+            count = primitives.cast(ends - maximum(starts, -margin), dtype)
             counts.append(primitives.broadcast(count, self.pooled, [len(self.pooled) + side.dim]))
         return joined("mul", counts)
 
 
 def joined(name: str, values: Iterable[Tensor]) -> Tensor:
-    return functools.reduce(functools.partial(op, name), values)
+    return functools.reduce(functools.partial(elementwise, name), values)
+
+
+def averaged(total: Tensor, count: OperandLike) -> Tensor:
+    """Eager also pools integers, and truncates their average."""
+    return total / count if total.dtype.kind is Kind.FLOAT else trunc_div(total, count)
 
 
 def _max_pool(
@@ -131,13 +135,13 @@ def _max_pool(
     """As in eager, the first of equal maxima wins, and the last NaN."""
     windows = _Windows.of(dims, x.shape, outs[0].shape, size, stride, padding, dilation)
     candidates = ((widened(windows.take(x, at, lowest(x.dtype))), windows.positions(at)) for at in windows.places)
-    best, where = next(candidates)
+    best, chosen = next(candidates)
     for value, position in candidates:
-        wins = op("logical_or", op("gt", value, best), op("lt", where, 0))
+        wins = (value > best) | (chosen < 0)
         if x.dtype.kind is Kind.FLOAT:
-            wins = op("logical_or", wins, op("isnan", value))
-        best, where = op("maximum", best, value), op("where", wins, position, where)
-    return [rounded(best, x.dtype), where]
+            wins = wins | isnan(value)
+        best, chosen = maximum(best, value), where(wins, position, chosen)
+    return [rounded(best, x.dtype), chosen]
 
 
 def _max_pool_backward(
@@ -153,7 +157,7 @@ def _max_pool_backward(
     chosen: Tensor,
 ) -> Tensor:
     windows = _Windows.of(dims, x.shape, gradient.shape, size, stride, padding, dilation)
-    shares = ((op("where", op("eq", chosen, windows.positions(at)), widened(gradient), 0), at) for at in windows.places)
+    shares = ((where(eq(chosen, windows.positions(at)), widened(gradient), 0), at) for at in windows.places)
     return rounded(joined("add", itertools.starmap(windows.put, shares)), out.dtype)
 
 
@@ -173,7 +177,7 @@ def average_pool(
         total = primitives.reduce("sum", reshaped(x, windows.tiled), windows.inside_tiles)
     else:
         total = joined("add", (windows.take(x, place, 0) for place in windows.places))
-    return rounded(op("div", total, windows.divisor(x.dtype, counts_padding, divisor)), out.dtype)
+    return rounded(averaged(total, windows.divisor(x.dtype, counts_padding, divisor)), out.dtype)
 
 
 def average_pool_backward(
@@ -189,11 +193,10 @@ def average_pool_backward(
     divisor: int | None = None,
 ) -> Tensor:
     windows, gradient = _Windows.of(dims, x.shape, gradient.shape, size, stride, padding, (1,)), widened(gradient)
-    share = op("div", gradient, windows.divisor(gradient.dtype, counts_padding, divisor))
+    share = averaged(gradient, windows.divisor(gradient.dtype, counts_padding, divisor))
     if not windows.are_tiles:
         return rounded(joined("add", (windows.put(share, place) for place in windows.places)), out.dtype)
-    kept = [dim for dim in range(len(windows.tiled)) if dim not in windows.inside_tiles]
-    return rounded(reshaped(primitives.broadcast(share, windows.tiled, kept), out.shape), out.dtype)
+    return rounded(reshaped(unreduce(share, windows.tiled, windows.inside_tiles), out.shape), out.dtype)
 
 
 for _dims in (2, 3):

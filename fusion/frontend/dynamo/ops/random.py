@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 from fusion.backends.aten import evaluate_graph
-from fusion.frontend.dynamo.ops.table import Result, imports, op
+from fusion.frontend.dynamo.ops.table import Result, imports
 from fusion.ir import DataType, Graph, Output, Tensor, primitives
 from fusion.ir.evaluate import Evaluator
+from fusion.ir.functions import minimum
 from fusion.ir.scalar import as_index, constant
 from fusion.ir.tensor import Input, Random
 
@@ -26,7 +27,7 @@ def _draw(out: Result, key: Tensor, draw: int, *, normal: bool = False) -> Tenso
 def _uniform(out: Result, key: Tensor, draw: int, *_: object) -> Tensor:
     drawn = _draw(out, key, draw)
     if out.dtype.is_narrow:  # Rounding must not reach 1.
-        drawn = op("minimum", drawn, 1 - torch.finfo(out.dtype.torch_dtype).eps / 2)
+        drawn = minimum(drawn, 1 - torch.finfo(out.dtype.torch_dtype).eps / 2)
     return primitives.cast(drawn, out.dtype)
 
 

@@ -16,16 +16,16 @@ from fusion.frontend.dynamo.ops.table import (
     aten,
     axis,
     imports,
-    op,
     positions_along,
     reshaped,
     rounded,
     widened,
 )
-from fusion.ir import DataType, Kind, Scalar, Tensor, arithmetic, index, primitives
+from fusion.ir import DataType, Kind, Scalar, Tensor, primitives
+from fusion.ir.composites import moments
+from fusion.ir.functions import eq, isnan, ne, reduced_count, sqrt, unreduce, where
 from fusion.ir.ops import highest
 from fusion.ir.scalar import ONE
-from fusion.ir.statistics import moments
 
 Dims: TypeAlias = Sequence[int] | int | None
 
@@ -45,14 +45,6 @@ def _reduce(name: str, x: Tensor, dims: list[int]) -> Tensor:
 
 def _finish(out: Result, x: Tensor) -> Tensor:
     return rounded(reshaped(x, out.shape), out.dtype)
-
-
-def _spread(total: Tensor, x: Tensor, dims: list[int]) -> Tensor:
-    return primitives.broadcast(total, x.shape, [dim for dim in range(x.rank) if dim not in dims])
-
-
-def _count(x: Tensor, dims: list[int]) -> Scalar:
-    return index.product(x.shape[dim] for dim in dims)
 
 
 def _in_type(x: Tensor, dtype: DataType) -> Tensor:
@@ -77,7 +69,7 @@ imports(aten.all)(functools.partial(_truth, "min"))
 
 
 def _mean(x: Tensor, dims: list[int]) -> Tensor:
-    return op("div", _reduce("sum", x, dims), _count(x, dims))
+    return _reduce("sum", x, dims) / reduced_count(x, dims)
 
 
 @imports(aten.mean)
@@ -86,13 +78,8 @@ def mean(out: Result, x: Tensor, dims: Dims = None, keepdim: bool = False, dtype
 
 
 def _variance_and_mean(x: Tensor, dims: Dims, correction: Value | None) -> tuple[Tensor, Tensor]:
-    dims = _dims(x, dims)
-    centre, squares = moments(x, dims) if dims else moments(reshaped(x, [1]), [0])
-    count, lost = (
-        as_scalar(each, DataType.Double) for each in (_count(x, dims), 1 if correction is None else correction)
-    )
-    freedom = arithmetic.apply("maximum", arithmetic.apply("sub", count, lost), as_scalar(0, DataType.Double))
-    return op("div", squares, freedom), centre
+    found = moments(x, _dims(x, dims))
+    return found.variance(as_scalar(1 if correction is None else correction, DataType.Double)), found.mean
 
 
 def _for_squares(out: Result, x: Tensor) -> Tensor:
@@ -118,7 +105,7 @@ def deviation_and_mean(
     outs: Sequence[Result], x: Tensor, dims: Dims = None, *, correction: Value | None = None, **_: bool
 ) -> list[Tensor]:
     squared, centre = _variance_and_mean(_for_squares(outs[0], x), dims, correction)
-    return list(map(_finish, outs, (op("sqrt", squared), centre)))
+    return list(map(_finish, outs, (sqrt(squared), centre)))
 
 
 @imports(aten.std)
@@ -134,19 +121,19 @@ def vector_norm(
     if isinstance(order, Scalar):
         raise Unsupported("its order changes from call to call")
     if math.isinf(order):
-        return _finish(out, _reduce("max" if order > 0 else "min", op("abs", x), dims))
+        return _finish(out, _reduce("max" if order > 0 else "min", abs(x), dims))
     if order == 0:
-        return _finish(out, _reduce("sum", primitives.cast(op("ne", x, 0), x.dtype), dims))
-    if _count(x, dims) is ONE:  # As in eager, no power is taken, so none can overflow.
-        return _finish(out, op("abs", x))
-    powers = op("pow", x if order == 2 else op("abs", x), order)
-    return _finish(out, op("pow", _reduce("sum", powers, dims), 1 / order))
+        return _finish(out, _reduce("sum", primitives.cast(ne(x, 0), x.dtype), dims))
+    if reduced_count(x, dims) is ONE:  # As in eager, no power is taken, so none can overflow.
+        return _finish(out, abs(x))
+    powers = (x if order == 2 else abs(x)) ** order
+    return _finish(out, _reduce("sum", powers, dims) ** (1 / order))
 
 
 def _reaches(x: Tensor, extreme: Tensor) -> Tensor:
     """NaN is the most extreme."""
-    is_equal = op("eq", x, extreme)
-    return op("logical_or", is_equal, op("isnan", x)) if x.dtype.kind is Kind.FLOAT else is_equal
+    is_equal = eq(x, extreme)
+    return is_equal | isnan(x) if x.dtype.kind is Kind.FLOAT else is_equal
 
 
 def _extreme_and_position(name: str, x: Tensor, dim: int | None) -> tuple[Tensor, Tensor]:
@@ -154,8 +141,8 @@ def _extreme_and_position(name: str, x: Tensor, dim: int | None) -> tuple[Tensor
     x, dim = (reshaped(x, [x.numel]), 0) if dim is None or not x.rank else (x, axis(dim, x.rank))
     x = widened(x)
     extreme = _reduce(name, x, [dim])
-    is_extreme = _reaches(x, _spread(extreme, x, [dim]))
-    return extreme, _reduce("min", op("where", is_extreme, positions_along(x.shape, dim), highest(DataType.Int)), [dim])
+    is_extreme = _reaches(x, unreduce(extreme, x.shape, dim))
+    return extreme, _reduce("min", where(is_extreme, positions_along(x.shape, dim), highest(DataType.Int).real), [dim])
 
 
 def _position(name: str, out: Result, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
@@ -189,7 +176,7 @@ def _running_extreme(name: str, outs: Sequence[Result], x: Tensor, dim: int) -> 
     """Here the last of several extremes wins."""
     x, dim = widened(x if x.rank else reshaped(x, [1])), axis(dim, x.rank)
     extreme = primitives.scan(name, x, dim)
-    position = primitives.scan("max", op("where", _reaches(x, extreme), positions_along(x.shape, dim), 0), dim)
+    position = primitives.scan("max", where(_reaches(x, extreme), positions_along(x.shape, dim), 0), dim)
     return list(map(_finish, outs, (extreme, position)))
 
 

@@ -9,8 +9,9 @@ from typing import Any, TypeAlias, TypeVar
 import torch
 
 from fusion.ir import DataType, Scalar, Tensor, arithmetic, index, primitives
+from fusion.ir.functions import broadcast_to
 from fusion.ir.scalar import ONE, as_index, constant
-from fusion.ir.tensor import Pointwise, Shape
+from fusion.ir.tensor import Operand, Pointwise, Shape
 from fusion.ir.values import Number
 
 aten: Any = torch.ops.aten
@@ -56,25 +57,29 @@ def as_scalar(value: Value, dtype: DataType) -> Scalar:
     return arithmetic.cast(value, dtype) if isinstance(value, Scalar) else constant(value, dtype)
 
 
+def as_operand(value: Value, dtype: DataType) -> Operand:
+    """A tensor as it is, or a number converted as torch does: it may be a bool, or a float for an integer type."""
+    return value if isinstance(value, Tensor) else as_scalar(value, dtype)
+
+
+def is_one(value: Value) -> bool:
+    return isinstance(value, int | float) and value == 1
+
+
+def scaled_by(x: Tensor, alpha: Value) -> Tensor:
+    """Applies the `alpha` argument of an op, which is usually the number 1."""
+    return x if is_one(alpha) else x * as_operand(alpha, x.dtype)
+
+
 def filled(shape: Sequence[Scalar], value: Value, dtype: DataType) -> Tensor:
     if isinstance(value, Tensor):
-        return stretch(primitives.cast(value, dtype), shape)
+        return broadcast_to(primitives.cast(value, dtype), shape)
     return primitives.full(shape, as_scalar(value, dtype))
-
-
-def stretch(x: Tensor, shape: Sequence[Scalar]) -> Tensor:
-    """Broadcasts as torch does, aligning the last dims."""
-    return x if x.shape == tuple(shape) else primitives.broadcast(x, shape, range(len(shape) - x.rank, len(shape)))
 
 
 def reshaped(x: Tensor, shape: Sequence[Size]) -> Tensor:
     extents = tuple(map(as_index, shape))
     return x if x.shape == extents else primitives.reshape(x, extents)
-
-
-def with_extent(shape: Sequence[Scalar], dim: int, *extents: Size) -> Shape:
-    """The shape, with these extents in the place of one."""
-    return (*shape[:dim], *map(as_index, extents), *shape[dim + 1 :])
 
 
 def with_ones(shape: Sequence[Scalar], dims: Iterable[int]) -> Shape:
@@ -94,12 +99,6 @@ def positions_along(shape: Sequence[Scalar], dim: int) -> Tensor:
 def numbered(shape: Sequence[Scalar]) -> Tensor:
     """Each element's row-major position."""
     return reshaped(primitives.iota(index.product(shape)), shape)
-
-
-def op(name: str, *operands: Value) -> Tensor:
-    """A row of the op table on tensors of one shape. Numbers take the type of the last tensor."""
-    dtype = next(each.dtype for each in reversed(operands) if isinstance(each, Tensor))
-    return primitives.pointwise(name, *(x if isinstance(x, Tensor) else as_scalar(x, dtype) for x in operands))
 
 
 def widened(x: Tensor) -> Tensor:
