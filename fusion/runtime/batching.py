@@ -1,4 +1,4 @@
-"""Gathers pointwise steps that are independent, and equal but for their lengths, so that one launch runs them all."""
+"""Horizontal fusion: batches independent pointwise segments that differ only in length, so that they share a launch."""
 
 from __future__ import annotations
 
@@ -22,20 +22,22 @@ from fusion.scheduler.schedule.nest import Axis
 LENGTH = symbol("length", low=1)
 """The number of points in one job."""
 HELD_BYTES = 32 << 20
-"""The temporaries that one batch may allocate early or keep late. Work on more than this hides its own launch."""
+"""The most temporary memory that batching may allocate early or free late. Larger work hides its own launch cost."""
 OPEN_BATCHES = 4
-"""How many of the latest batches of its kind a step is offered to."""
+"""The number of recent batches with the same formulas that a segment may join."""
 
 
 @dataclass(frozen=True)
 class Batch:
+    """Pointwise segments that run as the jobs of one launch."""
+
     formulas: Formulas
     """What each job computes, over `LENGTH` points."""
     jobs: Sequence[Fused]
 
 
 def batched(program: Program, nbytes: Callable[[Tensor], int]) -> Iterator[Fused | InLibrary | Batch]:
-    """The steps of the program, in an order that can run."""
+    """Yields the program's work with batches in place of their jobs, in an order that respects dependencies."""
     outlines = [_outline(step, program) for step in program.steps]
     repeated = {outline for outline, count in Counter(outlines).items() if outline is not None and count > 1}
     if not repeated:
@@ -50,7 +52,7 @@ def batched(program: Program, nbytes: Callable[[Tensor], int]) -> Iterator[Fused
 
 
 def _outline(step: Fused | InLibrary, program: Program) -> Hashable | None:
-    """What steps must share to be worth comparing in full. None unless a GPU's pointwise scheduler runs it."""
+    """A cheap key that segments must share to be batched. None unless a GPU's pointwise scheduler runs this one."""
     if isinstance(step, InLibrary) or not isinstance(step.work, Formulas):
         return None
     if program.target.scheduler_for(step.work) is not pointwise:
@@ -60,6 +62,7 @@ def _outline(step: Fused | InLibrary, program: Program) -> Hashable | None:
 
 @functools.lru_cache(maxsize=1024)
 def _at_any_length(formulas: Formulas) -> Formulas:
+    """The same formulas over `LENGTH` points, so that those which differ only in length compare equal."""
     length = formulas.rows.extent
     if length is ONE:  # There is no index left to run over a longer length.
         return replace(formulas, row_dims=())
@@ -78,21 +81,21 @@ def _at_any_length(formulas: Formulas) -> Formulas:
 
 @dataclass(eq=False)
 class _Group:
-    """Steps that run together."""
+    """The segments of one future batch, or a single piece of work that is not batched."""
 
     position: int
     formulas: Formulas | None
     steps: list[Fused | InLibrary] = field(default_factory=list)
     is_awaited: bool = False
-    """Whether another group must run after it."""
+    """True if another group must run after this one."""
     early_bytes: int = 0
-    """The temporaries that are allocated sooner because their steps moved up to it."""
+    """The bytes of temporaries that are allocated sooner because their segments moved up to this group."""
     read_bytes: int = 0
-    """The temporaries that it reads, which are freed later if it moves down."""
+    """The bytes of temporaries that this group reads, which are freed later if it moves down."""
 
 
 class _Order:
-    """Takes steps in program order. A step moves up to a group of its kind, or that group moves down to the step."""
+    """Forms groups in program order. A segment moves up to a matching group, or that group moves down to it."""
 
     def __init__(self, program: Program, nbytes: Callable[[Tensor], int]) -> None:
         self.layouts, self.nbytes = program.layouts, nbytes
@@ -135,7 +138,7 @@ class _Order:
         return None
 
     def _memory(self, step: Fused | InLibrary) -> tuple[set[Tensor], set[Tensor]]:
-        """The tensors whose memory it reads or writes, and those whose memory it writes."""
+        """The tensors whose memory the work reads or writes, and the tensors whose memory it writes."""
         if isinstance(step, InLibrary):
             written: list[Tensor] = [step]
             touched = [step, *(library_operand(x, self.layouts) for x in step.tensors)]

@@ -25,6 +25,8 @@ _GOLDEN_ANGLE = 137.5
 
 
 class _Box(NamedTuple):
+    """One value, as drawn in one segment."""
+
     value: Tensor
     step: int | None
     """The step that computes it."""
@@ -91,7 +93,7 @@ def _flow(program: Program) -> nx.DiGraph[_Box]:
 
 
 def _grid(flow: nx.DiGraph[_Box]) -> dict[_Box, tuple[int, int]]:
-    """Each value is in the row above its first user. Within a row, values keep the order of their users."""
+    """Gives each value a column and a row: the row above its first user, in the order of its users."""
     rows = list(nx.topological_generations(flow.reverse(copy=False)))
     grid: dict[_Box, tuple[int, int]] = {}
     for height, row in enumerate(rows):

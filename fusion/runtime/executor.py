@@ -1,7 +1,8 @@
 """Runs one graph, call after call.
 
-Three caches stand between a call and the compiler. A call's exact signature finds its launcher. A new signature finds
-the program of its class, and only needs a plan. A new plan finds its kernels in memory or on disk.
+Three caches stand between a call and the compiler. A signature that has been seen before (the exact shapes, strides,
+dtypes and alignments) has a launcher. A new signature usually shares the program of its class, and needs only a plan. A
+new plan usually finds its kernels in memory or on disk.
 """
 
 from __future__ import annotations
@@ -47,6 +48,8 @@ def _never(_: Sequence[Any]) -> bool:
 
 @dataclass(slots=True)
 class _Ready:
+    """A launcher in the cache, with the conditions under which it applies."""
+
     launcher: Launcher
     device: torch.device | None
     """The device that was asked for."""
@@ -66,12 +69,14 @@ class Failure:
 
 
 class Executor:
-    """With `few_kernels`, sizes that vary share kernels far more widely, at some cost in speed. Without
-    `fixes_lengths`, only the extents that the graph declares as constants are compiled in.
+    """Compiles a graph for each class of call that it meets, and runs it.
 
-    `matmul` says who runs each `Call` that a kernel of ours could. `sm_count` plans for fewer multiprocessors.
+    With `few_kernels`, sizes that vary share kernels far more widely, at some cost in speed. Without `fixes_lengths`,
+    only the extents that the graph declares as constants are compiled in.
 
-    If kernels cannot be built, `on_failure` is told. Unless it raises, the aten back end then runs such calls.
+    `matmul` says whether our GEMM kernels or ATen run the matmuls that both could. `sm_count` plans for fewer SMs.
+
+    If kernels cannot be built, `on_failure` is called. Unless it raises, the aten back end then runs such calls.
     """
 
     def __init__(
@@ -93,7 +98,7 @@ class Executor:
         self._calls = CallChecker(graph, is_manual=manual is not None, batch_invariant=batch_invariant)
         tf32 = self._tf32
         self._mode: Callable[[], Hashable] = (lambda: (tf32(), is_capturing())) if self._calls.draws else tf32
-        """The state of torch that decides a launcher."""
+        """Gives the global state of torch that a launcher depends on."""
         specializer = Specializer(
             graph, batch_invariant=batch_invariant, few_kernels=few_kernels, fixes_lengths=fixes_lengths
         )
@@ -124,7 +129,7 @@ class Executor:
         return ready.launcher(arguments)
 
     def _find(self, arguments: Sequence[Any], device: torch.device | None) -> _Ready | None:
-        """A signature that has come back is likely to come again, so it is tested first from now on."""
+        """Looks the call's signature up. One that has come back is likely to come again, so it is then tested first."""
         ready = self._launchers.get((self._signature(arguments), device, self._mode()))
         if ready is not None and ready.matches is _never:
             ready.matches = match_function(self._calls.as_called, self._shaping, arguments)
@@ -132,12 +137,12 @@ class Executor:
         return ready
 
     def is_ready(self, arguments: Sequence[Any], device: torch.device | None = None) -> bool:
-        """Whether such a call has its launcher."""
+        """True if a launcher for this call is already cached."""
         self.device_for(arguments, device)
         return (self._signature(arguments), device, self._mode()) in self._launchers
 
     def device_for(self, arguments: Sequence[Any], device: torch.device | None = None) -> torch.device:
-        """Where the call would run."""
+        """The device that the call would run on."""
         return self._calls.check(arguments, device, self._backend).device
 
     def timed_launcher(self, arguments: Sequence[Any], device: torch.device | None, timer: Timer) -> Launcher:
@@ -147,7 +152,7 @@ class Executor:
         return twin._new_launcher(arguments, device)
 
     def latest_report(self) -> Report | None:
-        """Of the plan that was last made for a run."""
+        """The report of the latest plan that was made for a run, if there is one."""
         return self._planned() if self._planned else None
 
     def explain(
@@ -160,18 +165,18 @@ class Executor:
         return self._report(call)
 
     def plan(self, arguments: Sequence[Any]) -> Plan:
-        """That of a back end with kernels. Nothing is compiled."""
+        """The plan for this call, on a back end that generates kernels. Nothing is compiled."""
         call = self._calls.check(resolved(arguments), None, self._backend)
         with self._planning():
             target, _ = call.codegen(may_describe=True)
             return self._planner.plan(call, target)[1]
 
     def explain_example(self, examples: Sequence[Any], device: torch.device) -> Report:
-        """The same for meta tensors, which stand for tensors on `device`."""
+        """Like `explain`, for meta tensors that stand for tensors on `device`."""
         return self._report(self._calls.trust(examples, device, self._backend))
 
     def prepare(self, examples: Sequence[Any], device: torch.device, builds: Builds) -> None:
-        """Starts to compile what a call like this one will need. If that fails, so will the call."""
+        """Starts to compile what a call like this one will need. A failure is left for that call to report."""
         call = self._calls.trust(examples, device, self._backend)
         if isinstance(call.backend, CodegenBackend):
             with self._planning(), contextlib.suppress(Exception):

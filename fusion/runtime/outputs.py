@@ -32,15 +32,15 @@ def optimize(
     assign: Callable[[Graph], Graph] = lambda graph: graph,
     history: list[tuple[str, Graph]] | None = None,
 ) -> tuple[Graph, list[Result]]:
-    """The simplified graph, whose outputs are now the distinct values to store, and what to return.
+    """Runs the graph passes. Gives a graph whose outputs are the distinct values to store, and what to return.
 
     Only an output that was written as a view of an input shares its memory, whatever the simplifier finds. `assign`
-    says who runs the matrix products. `history` gets the graph after each pass.
+    decides who runs each matmul. `history` gets the graph after each pass.
     """
     passes: dict[str, Callable[[Graph], Graph]] = {
         "simplify": simplify,
         "bound_complexity": bound_complexity,
-        "assign_products": assign,
+        "dispatch_matmuls": assign,
         "mark_precision": mark_precision,
         "scatter_into_copies": _scatter_into_copies,
     }
@@ -74,7 +74,7 @@ def optimize(
 
 
 def simplify_keeping_copies(graph: Graph) -> Graph:
-    """For a back end that places outputs itself: each that needs memory or an order of its own stays a `Copy`."""
+    """Simplifies for a back end that places its own outputs. One that needs its own memory or order stays a `Copy`."""
     simple, outputs = simplify(graph), []
     for written, output in zip(graph.outputs, simple.outputs, strict=True):
         order = required_order(written.value)
@@ -86,7 +86,7 @@ def simplify_keeping_copies(graph: Graph) -> Graph:
 
 
 def _scatter_into_copies(graph: Graph) -> Graph:
-    """A scatter overwrites its source. That must be a copy, unless it is an input whose old contents are to go."""
+    """Gives each scatter a copy of its source to overwrite, unless that is an input which it updates in place."""
     values = {output.value for output in graph.outputs}
     expendable = {
         x.source
@@ -105,6 +105,7 @@ def _scatter_into_copies(graph: Graph) -> Graph:
 
 
 def required_order(x: Tensor) -> tuple[int, ...] | None:
+    """The memory order that was asked for an output, if any."""
     while isinstance(x, Copy):
         if x.order is not None:
             return x.order
@@ -120,7 +121,7 @@ class _Storage:
         self.values: dict[Tensor, None] = {}
 
     def result(self, x: Tensor, order: tuple[int, ...] | None) -> Result:
-        """Stores less than `x` if it only repeats a smaller value, and no more if it only rearranges a library's."""
+        """Stores an output. A broadcast stores only its source, and a view of a library's result needs no copy."""
         base = x
         while isinstance(base, Permute | Reshape):
             base = base.source

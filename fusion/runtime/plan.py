@@ -35,6 +35,8 @@ Cell = TypeVar("Cell")
 
 @dataclass(frozen=True)
 class Allocate:
+    """Puts a new, uninitialised tensor in a slot."""
+
     slot: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -43,6 +45,8 @@ class Allocate:
 
 @dataclass(frozen=True)
 class View:
+    """Puts a view of the tensor in slot `base` in another slot."""
+
     slot: int
     base: int
     shape: tuple[int, ...]
@@ -52,6 +56,8 @@ class View:
 
 @dataclass(frozen=True)
 class Launch:
+    """Launches a generated kernel on the tensors in `slots`."""
+
     kernel: Lowered
     code: KernelCode
     grid: Grid
@@ -62,7 +68,7 @@ class Launch:
     bytes_moved: int
     bytes_written: int
     jobs: int = 1
-    """If its code has a table, `slots`, `values` and `sizes` list that table's columns, each this long."""
+    """The number of jobs. With a job table, `slots`, `values` and `sizes` list its columns, each of this length."""
     maps: tuple[TensorMapLayout, ...] = ()
 
 
@@ -77,6 +83,8 @@ class Library:
 
 @dataclass(frozen=True)
 class Free:
+    """Drops a temporary after its last use."""
+
     slot: int
 
 
@@ -85,6 +93,8 @@ Step: TypeAlias = Allocate | View | Launch | Library | Free
 
 @dataclass(frozen=True)
 class Plan:
+    """The steps of one call, and the slots that it returns."""
+
     steps: tuple[Step, ...]
     results: tuple[int, ...]
 
@@ -100,23 +110,25 @@ def make_plan(
     few_kernels: bool = False,
     tuning: Tuning | None = None,
 ) -> Plan:
-    """With `few_kernels`, each kernel is chosen for a wide range of sizes, and not for these."""
-    planner = _Planner(program, evaluate, few_kernels, tuning)
+    """Chooses kernels and lays out memory. With `few_kernels`, each kernel is chosen for a wide range of sizes."""
+    builder = _PlanBuilder(program, evaluate, few_kernels, tuning)
     for step in batched(program, lambda x: evaluate(x.numel) * x.dtype.itemsize):
         if isinstance(step, InLibrary):
-            planner.call(step)
+            builder.call(step)
         elif isinstance(step, Batch):
-            planner.batch(step)
+            builder.batch(step)
         else:
-            planner.fused(step)
-    results = tuple(planner.view(result.value, result.base) for result in program.results)
-    return Plan(tuple(_with_frees(planner.steps, set(results), len(program.graph.inputs))), results)
+            builder.fused(step)
+    results = tuple(builder.view(result.value, result.base) for result in program.results)
+    return Plan(tuple(_with_frees(builder.steps, set(results), len(program.graph.inputs))), results)
 
 
 _lower_manual = functools.lru_cache(maxsize=256)(functools.partial(Lowered, "manual"))
 
 
-class _Planner:
+class _PlanBuilder:
+    """Appends the steps of a plan, and tracks the slot of each stored value."""
+
     def __init__(
         self,
         program: Program,
@@ -131,6 +143,7 @@ class _Planner:
         self.free_slots = itertools.count(len(program.graph.inputs))
 
     def memory(self, x: Tensor) -> int:
+        """The slot of a stored value, which is allocated on first use."""
         if x not in self.slots:
             self.slots[x] = self.allocate(
                 self.evaluate.all(x.shape), self.evaluate.all(self.layouts[x].strides), x.dtype
@@ -193,13 +206,13 @@ class _Planner:
         return step.interface.sizes(self.evaluate)
 
     def settle(self, step: Fused) -> None:
-        """Notes where the values that it wrote in place now are."""
+        """Gives each value that was written in place the slot of the tensor that it overwrote."""
         self.slots.update((x, self.slots[home]) for x, home in step.in_place.items())
 
     def launch(
         self, step: Fused, kernel: Lowered, code: KernelCode, sizes: Evaluator, workspaces: dict[Buffer, int]
     ) -> Launch:
-        """Allocates what the kernel needs."""
+        """Makes the launch of a kernel, after it has allocated the kernel's outputs and workspaces."""
         scalars, tensors, signature = step.interface.scalars, step.interface.tensors, kernel.signature
 
         def slot(buffer: Buffer) -> int:
@@ -230,14 +243,12 @@ def _map_layout(tensor_map: TensorMap, tensor: int, sizes: Evaluator) -> TensorM
     extents, strides = sizes.all(x.extent for x in view.dims), sizes.all(x.stride * itemsize for x in view.dims[1:])
     start = sizes(view.start) * itemsize
     if max(extents) >= 1 << 31:
-        raise RuntimeError(
-            f"the tensors are too large: a matrix product cannot address {max(extents)} elements in one dim"
-        )
+        raise RuntimeError(f"the tensors are too large: a GEMM cannot address {max(extents)} elements in one dim")
     return TensorMapLayout(tensor, start, itemsize, extents, strides, tensor_map.box, tensor_map.rounds_to_tf32)
 
 
 def _side_by_side(jobs: Sequence[Launch]) -> Launch:
-    """One launch in which the blocks of each job follow those of the job before."""
+    """Merges launches of one kernel into one, in which the blocks of each job follow those of the job before."""
     assert all(job.grid[1:] == (1, 1) for job in jobs)
     *first_blocks, blocks = itertools.accumulate((job.grid[0] for job in jobs), initial=0)
     slots = _by_column([job.slots for job in jobs])
