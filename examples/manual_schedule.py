@@ -21,9 +21,9 @@ def a_thread_for_each_row(fd: FusionDefinition, x: TensorView, total: TensorView
 
 def a_block_for_each_row(fd: FusionDefinition, x: TensorView, total: TensorView) -> None:
     """Neighbouring threads read neighbouring elements."""
-    # [rows, width] becomes [rows, steps, THREADS].
+    # [rows, width] becomes [rows, iterations, THREADS].
     total.split(1, THREADS)
-    # Each thread sums its own steps, which leaves `total` the sum across the threads.
+    # Each thread sums over its own iterations, and `total` then sums across the threads.
     partial = total.rfactor([1])
     partial.axis(0).parallelize(ParallelType.grid_x)
     partial.axis(2).parallelize(ParallelType.block_x)
@@ -34,7 +34,7 @@ def with_vectors(fd: FusionDefinition, x: TensorView, total: TensorView) -> None
     """Each load brings 16 bytes."""
     loaded = x.cache_after()
 
-    # [rows, width] becomes [rows, steps, THREADS, VECTOR].
+    # [rows, width] becomes [rows, iterations, THREADS, VECTOR].
     total.split(1, VECTOR)
     total.split(1, THREADS)
     partial = total.rfactor([1, 3])
@@ -45,7 +45,7 @@ def with_vectors(fd: FusionDefinition, x: TensorView, total: TensorView) -> None
     fd.sched.parallelize_like(partial)
     loaded.axis(3).parallelize(ParallelType.vectorize)
 
-    # Loading inside the loop over steps keeps one vector at a time in a thread's registers.
+    # Loading inside the serial loop keeps one vector at a time in a thread's registers.
     fd.sched.inline_at(partial, 3, selected_tensors=[loaded])
 
 
@@ -56,7 +56,7 @@ def the_schedulers_own_with_an_edit(fd: FusionDefinition, x: TensorView, total: 
     fd.sched.schedule(fd.fusion, SchedulerType.reduction, params)
 
 
-STEPS = (one_thread, a_thread_for_each_row, a_block_for_each_row, with_vectors, the_schedulers_own_with_an_edit)
+SCHEDULES = (one_thread, a_thread_for_each_row, a_block_for_each_row, with_vectors, the_schedulers_own_with_an_edit)
 
 
 def define_row_sum(backend: str | None, schedule=with_vectors) -> FusionDefinition:
@@ -75,12 +75,12 @@ def main() -> None:
 
     torch.manual_seed(0)
     x = torch.randn(8192 if on_gpu else 32, 3000, device="cuda" if on_gpu else "cpu")
-    for step in STEPS:
-        fd = define_row_sum(None, step)
+    for schedule in SCHEDULES:
+        fd = define_row_sum(None, schedule)
         (total,) = fd.manual_execute([x])
         torch.testing.assert_close(total.double(), x.double().sum(1), rtol=1e-5, atol=1e-3)
         (kernel,) = fd.explain([x], manual=True).kernels
-        print(f"{step.__name__}: grid {kernel.grid}, block {kernel.block}")
+        print(f"{schedule.__name__}: grid {kernel.grid}, block {kernel.block}")
         if on_gpu:
             with PythonProfiler(auto_scheduled=False) as profiler:
                 fd.manual_execute([x])

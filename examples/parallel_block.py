@@ -36,7 +36,7 @@ def shard(tensor, mesh: multidevice.DeviceMesh, dim: int | None) -> None:
 def define_block(
     mesh: multidevice.DeviceMesh, width: int, hidden: int, dtype: DataType, *, sequence_parallel: bool = True
 ) -> FusionDefinition:
-    """The math is that of one device, in global shapes. The last lines say how the tensors lie."""
+    """The math is that of one device, in global shapes. The last lines say how the tensors are sharded."""
     with FusionDefinition() as fd:
         ops = fd.ops
         x = fd.define_tensor([-1, -1, width], True, dtype)
@@ -84,7 +84,7 @@ def main() -> None:
     width, hidden, length = 2 * HEAD * mesh.size, 256 * mesh.size, 32 * mesh.size
     fd = define_block(mesh, width, hidden, torch_dtype_to_nvfuser_dtype(dtype))
 
-    torch.manual_seed(0)  # Every rank makes the same whole tensors, and keeps its part.
+    torch.manual_seed(0)  # Every rank makes the same whole tensors, and keeps its shard.
     x, *weights = (each.to(dtype) for each in (torch.randn(2, length, width), *random_weights(width, hidden).values()))
     inputs = [multidevice.shard_tensor(*each).to(device) for each in zip((x, *weights), fd.fusion.inputs())]
     (y,) = fd.execute(inputs)

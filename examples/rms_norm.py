@@ -24,7 +24,7 @@ def define_rms_norm(backend: str) -> FusionDefinition:
 
 
 def check(y: torch.Tensor, x: torch.Tensor, weight: torch.Tensor) -> float:
-    """Requires every element to be within one BF16 step of the FP64 result, and returns the relative RMS error."""
+    """Requires every element to be within one BF16 ulp of the FP64 result, and returns the relative RMS error."""
     x, y = x.double(), y.double()
     reference = x * torch.rsqrt(x.square().mean(1, keepdim=True) + EPS) * weight.double()
     torch.testing.assert_close(y, reference, rtol=2**-7, atol=1e-6)

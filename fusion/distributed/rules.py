@@ -99,9 +99,9 @@ class OpOnAxis:
             case ir.Gather(dim=dim) | ir.Scatter(dim=dim), Shard() as shard, *_ if shard.dim == dim:
                 return shard.blocks == 1
             case ir.Matmul(block=int(block)), Shard() as shard, *_ if rule.result == SUM:
-                # Terms that share a scale stay together.
-                depth, is_ragged = self.operands[0].sizes[-1], shard.dim in self.operands[0].ragged
-                return not (shard.chunk or is_ragged or depth % (shard.blocks * self.num_ranks * block))
+                # A block of K that shares a scale must stay on one rank.
+                k, is_ragged = self.operands[0].sizes[-1], shard.dim in self.operands[0].ragged
+                return not (shard.chunk or is_ragged or k % (shard.blocks * self.num_ranks * block))
         return True
 
 
@@ -219,7 +219,7 @@ def _reshaped(shard: Shard, old: LocalShape, new: LocalShape, num_ranks: int) ->
     inner = math.prod(before[shard.dim + 1 :])
     blocks = math.prod(before[: shard.dim]) * shard.blocks
     block, chunk = before[shard.dim] // shard.blocks * inner, shard.chunk_size(before[shard.dim], num_ranks) * inner
-    # Several dims fit if one rank has it all. The innermost of those is in the fewest blocks.
+    # If one rank holds everything, several dims fit. The innermost of them has the fewest blocks.
     for dim in sorted(range(len(after)), key=lambda dim: (True, dim) if after[dim] == 1 else (False, -dim)):
         outer, inner = math.prod(after[:dim]), math.prod(after[dim + 1 :])
         if blocks % outer or block % inner or chunk % inner:

@@ -85,7 +85,7 @@ def _backward_passes(
     tape.gradients["input"] = gradient.dense
     passes: dict[str, PassGraph] = {}
     results: dict[str, Tensor] = {}
-    kept = [x for delayed_operands in tape.delayed_operands.values() for x in delayed_operands if x not in tape.saved]
+    kept = [x for operands in tape.delayed_operands.values() for x in operands if x not in tape.saved]
     for argument in wanted:
         returned, written = _route_gradient(tape, argument)
         if argument.name in tape.delayed_operands:

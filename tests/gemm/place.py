@@ -31,10 +31,10 @@ class Place:
         padded[..., : shape[-1]].normal_()
         return padded.to(self.device, dtype)[..., : shape[-1]]
 
-    def scaled(self, *shape, block=(1, 128), dtype=torch.float8_e4m3fn, packed=False, turned=False):
+    def scaled(self, *shape, block=(1, 128), dtype=torch.float8_e4m3fn, packed=False, is_transposed=False):
         """A pair `(data, scales)` with blocks in the last two dims, and the FP64 values that it stands for.
 
-        The data is from the FP4 grid, whose sums tensor cores get exactly. If `turned`, its columns are contiguous.
+        The data is from the FP4 grid, whose sums tensor cores get exactly. `is_transposed` stores it by columns.
         """
         codes = torch.randint(16, shape)
         scales = 4 ** torch.rand(*shape[:-2], *(-(-size // side) for size, side in zip(shape[-2:], block))) / 8
@@ -42,12 +42,12 @@ class Place:
         values = E2M1_VALUES[codes].double() * spread(scales, block, shape)
         if packed:
             scales = exponent_words(spread(scales, (block[0], 1), (shape[-2], scales.size(-1))), fill=255)
-        codes = codes.mT if turned else codes
+        codes = codes.mT if is_transposed else codes
         if dtype is torch.int8:
             data = (codes[..., 0::2] + 16 * codes[..., 1::2]).to(self.device, dtype).contiguous()
         else:
             data = self.operand(*codes.shape, dtype=dtype).copy_(E2M1_VALUES[codes])
-        return (data.mT if turned else data, scales.to(self.device)), values.to(self.device)
+        return (data.mT if is_transposed else data, scales.to(self.device)), values.to(self.device)
 
     def indices(self, values):
         return torch.tensor(values, dtype=torch.int32, device=self.device)

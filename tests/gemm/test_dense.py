@@ -13,7 +13,7 @@ M, N, K = 75, 40, 136
 
 
 def operands(place, layout="nt", m=M, n=N, k=K, dtype=BF16):
-    """`a`, `b`, and their product in FP64."""
+    """`a`, `b`, and their matmul in FP64."""
     a = place.operand(*((m, k) if layout[0] == "n" else (k, m)), dtype=dtype)
     b = place.operand(*((k, n) if layout[1] == "n" else (n, k)), dtype=dtype)
     left, right = (x.double() if letter == "n" else x.double().T for x, letter in zip((a, b), layout))

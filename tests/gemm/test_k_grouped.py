@@ -17,7 +17,7 @@ BF16_TN = deep_gemm.k_grouped_bf16_gemm_tn_contiguous
 
 
 def operands(place, function, ks, gk=128, packed=False):
-    """`a`, `b`, and each group's product in FP64. NaNs pad each group to the alignment."""
+    """`a`, `b`, and each group's matmul in FP64. NaNs pad each group to the alignment."""
     alignment = deep_gemm.get_mk_alignment_for_contiguous_layout()
 
     def stacked(parts):

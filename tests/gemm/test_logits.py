@@ -35,7 +35,7 @@ def expect_logits(place, actual, expected, is_seen, cleans):
     assert not cleans or (actual[~is_seen] == -math.inf).all()
 
 
-def expect_no_products_by_head(place, function, *args):
+def expect_no_stored_scores(place, function, *args):
     if place.has_kernels:
         assert not any("allocate float32" in line for line in deep_gemm.explain(function, *args).plan)
 
@@ -57,7 +57,7 @@ def test_logits_in_ranges(place, queries, heads, size, cleans):
     is_seen = (starts[:, None] <= keys) & (keys < ends[:, None])
     expect_logits(place, logits, reference(q, weights, *kv), is_seen, cleans)
     assert MQA(*arguments, cleans)[is_seen].equal(logits[is_seen])
-    expect_no_products_by_head(place, MQA, *arguments, cleans)
+    expect_no_stored_scores(place, MQA, *arguments, cleans)
 
 
 @pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
@@ -144,7 +144,7 @@ def test_paged_logits(place, shape, flat, cleans):
         before = place.builds()  # The metadata sums over the batch, so it has kernels for each class of size.
         cache.check(place.call(PAGED, *arguments, cleans), cleans)
     assert place.builds() == before
-    expect_no_products_by_head(place, PAGED, *cache.arguments(flat), cleans)
+    expect_no_stored_scores(place, PAGED, *cache.arguments(flat), cleans)
 
 
 @op_by_op

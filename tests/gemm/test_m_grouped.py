@@ -26,7 +26,7 @@ class Layer:
             self.b = self.b.mT.contiguous() if ending == "nn" else self.b
         else:
             self.a, x = place.scaled(*self.shape, K)
-            self.b, y = place.scaled(len(counts), n, K, block=(128, 128), dtype=dtype, turned=ending == "nn")
+            self.b, y = place.scaled(len(counts), n, K, block=(128, 128), dtype=dtype, is_transposed=ending == "nn")
             self.b = tuple(each.mT for each in self.b) if ending == "nn" else self.b
         self.products, self.d = x @ y.mT, place.output(*self.shape, n, dtype=BF16)
         self._parts = [(each, each.clone()) for each in (self.a if isinstance(self.a, tuple) else [self.a])]

@@ -61,8 +61,8 @@ def test_mn_major(place, shape):
         identical(result, expected)
         assert result.stride() == (expected.size(-1) * height, 1, height)[-len(shape) :]
         assert kernels(function, sf) == 1
-    turned = deep_gemm.get_mn_major_tma_aligned_tensor(sf)
-    assert deep_gemm.get_mn_major_tma_aligned_tensor(turned) is turned
+    mn_major = deep_gemm.get_mn_major_tma_aligned_tensor(sf)
+    assert deep_gemm.get_mn_major_tma_aligned_tensor(mn_major) is mn_major
 
 
 @on_kernels

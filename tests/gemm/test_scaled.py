@@ -14,7 +14,7 @@ M, N, K = 74, 152, 304
 
 
 def operands(place, m=M, n=N, k=K, left=None, right=None):
-    """`a` `[M, K]`, `b` `[N, K]`, and their product in FP64."""
+    """`a` `[M, K]`, `b` `[N, K]`, and their matmul in FP64."""
     (a, x), (b, y) = place.scaled(m, k, **left or {}), place.scaled(n, k, **{"block": (128, 128)} | (right or {}))
     return a, b, x @ y.T
 
@@ -34,9 +34,11 @@ def test_the_default_recipe(place):
 @pytest.mark.parametrize("layout", ["nt", "nn", "tn", "tt"])
 @pytest.mark.parametrize("dtypes", [(E4M3, E5M2), (FP4, E4M3), (E5M2, FP4), (FP4, FP4)], ids=str)
 def test_each_layout_and_type(place, layout, dtypes):
-    turned = layout[0] == "t", layout[1] == "n"
-    a, b, product = operands(place, M, N, K, *({"dtype": x, "turned": turn} for x, turn in zip(dtypes, turned)))
-    given, d = [transposed(x) if turn else x for x, turn in zip((a, b), turned)], place.output(M, N)
+    is_transposed = layout[0] == "t", layout[1] == "n"
+    a, b, product = operands(
+        place, M, N, K, *({"dtype": x, "is_transposed": turn} for x, turn in zip(dtypes, is_transposed))
+    )
+    given, d = [transposed(x) if turn else x for x, turn in zip((a, b), is_transposed)], place.output(M, N)
     place.call(getattr(deep_gemm, f"fp8_fp4_gemm_{layout}"), *given, d)
     place.expect_sum(d, product, K)
     place.call(deep_gemm.fp8_fp4_gemm_nt, a, b, d.fill_(torch.nan), compiled_dims="")
@@ -60,7 +62,10 @@ def test_each_recipe(place, blocks, packed):
 
 @everywhere
 def test_what_deep_gemm_has_only_on_blackwell(place):
-    left, right = {"dtype": E5M2, "turned": True, "packed": True}, {"dtype": FP4, "block": (1, 32), "packed": True}
+    left, right = (
+        {"dtype": E5M2, "is_transposed": True, "packed": True},
+        {"dtype": FP4, "block": (1, 32), "packed": True},
+    )
     (a, b, product), d = operands(place, M, N, K, left, right), place.output(M, N, dtype=BF16)
     c = 32 * place.operand(M, N)
     place.call(deep_gemm.fp8_fp4_gemm_tt, transposed(a), b, d, c, recipe_a=(1, 128), recipe_b=(1, 32))

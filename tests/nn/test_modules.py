@@ -218,7 +218,7 @@ def test_fuse_grouped_mlp_ops():
 
 
 @pytest.mark.parametrize(("name", "run"), [("plain", 32), ("block", None), ("block", 32), ("mxfp8", None)])
-def test_an_expert_mlp_is_two_products_with_nothing_between(name, run):
+def test_an_expert_mlp_is_two_gemms_with_nothing_between(name, run):
     mlp, x = expert_mlp(2, 256, 256, run=run, device="cpu", dtype=BF16), torch.empty(512, 256, dtype=BF16)
     if name != "plain":
         with gemm.backend("aten"):

@@ -75,7 +75,7 @@ def test_linear(device, name, dtype, fused):
 @on("aten", "cuda")
 @pytest.mark.parametrize("name", RECIPES)
 @pytest.mark.parametrize("grouped", [False, True])
-def test_each_product_quantises_as_its_recipe_says(device, name, grouped):
+def test_each_gemm_quantises_as_its_recipe_says(device, name, grouped):
     """Against a reference that rounds the same operands, so that a wrong block or format shows."""
     recipe = (
         nn.NVFP4BlockScaling(disable_rht=True, disable_stochastic_rounding=True) if name == "nvfp4" else RECIPES[name]

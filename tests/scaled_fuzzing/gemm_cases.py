@@ -43,7 +43,7 @@ def operands(place, draws, left, right, *, is_scaled, may_turn):
         holds_pairs = shape[-2 if turned else -1] % 2 == 0 and min(shape[-2:]) > 2
         dtype, packed = draws.choose(E4M3, E4M3, E4M3, E5M2, FP4 if holds_pairs else E4M3), draws.chance(0.15)
         block = draws.choose(1, 1, 32, 128, 1 if name == "a" else 128), draws.choose(128, 128, 128, 32)
-        (data, scales), values = place.scaled(*shape, block=block, dtype=dtype, packed=packed, turned=turned)
+        (data, scales), values = place.scaled(*shape, block=block, dtype=dtype, packed=packed, is_transposed=turned)
         found.append(((data, draws.laid_out(scales)), values))
         options[f"recipe_{name}"] = block
         draws.note(**{name: (shape, turned, dtype, packed, found[-1][0][1].stride())})

@@ -1,7 +1,7 @@
 """Cuts the graph of one region out of a rank's program.
 
-That program has constant extents. Those that vary from call to call become symbols here, one for each distinct size, so
-that a new batch size finds the kernels of the last.
+That program has constant extents. Each distinct size that varies from call to call becomes a symbol here, so that a
+new batch size reuses the kernels of the previous one.
 """
 
 from __future__ import annotations
