@@ -15,8 +15,9 @@ from fusion.ir import DataType, Scalar, Tensor
 from fusion.ir.formats.bitwise import unpack_e2m1, unpack_ue8m0
 from fusion.ir.formats.quantization import quantize_floored
 from fusion.ir.index import ceil_divide
-from fusion.ir.matmuls import Groups, Scales, spread
+from fusion.ir.matmuls import Groups, Scales
 from fusion.ir.primitives import cast, narrow
+from fusion.ir.reshaping import repeat_interleave
 from fusion.ir.scalar import ZERO
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -149,7 +150,7 @@ def _common_scales(equation: Equation, a: Stored, b: Stored, extents: Mapping[st
         for dim, (letter, side) in enumerate(block.items()):
             repeats = side // shortest if letter == k else side
             if repeats > 1 or scales.shape[dim] is not counts[letter]:
-                scales = spread(scales, dim, repeats, counts[letter])
+                scales = repeat_interleave(scales, dim, repeats, counts[letter])
         return scales
 
     return Scales(fitted(*both[0]), fitted(*both[1]), shortest)

@@ -42,20 +42,12 @@ from fusion.gemm.settings import LIMITS
 from fusion.ir.functions import (
     eq,
     fmod,
+    round_up,
     trunc_div,
 )
-from fusion.ir.matmuls import (
-    Groups,
-    Realignment,
-    Scales,
-    at_most,
-    clamped,
-    rounded_up,
-    starts_of,
-    taken,
-    with_checked_ends,
-)
+from fusion.ir.matmuls import Groups, Realignment, Scales, clamp_spans, in_bounds, starts_of, with_checked_ends
 from fusion.ir.primitives import copy, narrow, pad, require, reshape, scan
+from fusion.ir.reshaping import take_or_zero
 from fusion.ir.scalar import ZERO, Scalar, constant
 from fusion.ir.tensor import GroupedBy, Grouping
 
@@ -76,12 +68,12 @@ class KLayout(NamedTuple):
         """The groups' starts and ends, without padding. Reading the ends checks `layout` against the operands' K."""
         if self.holds_ends:
             ends = with_checked_ends(layout, k, bad_ends("grouped_layout", "K"), self.alignment)
-            return starts_of(rounded_up(layout, self.alignment)), ends
+            return starts_of(round_up(layout, self.alignment)), ends
         message = f"grouped_layout must hold sizes that are multiples of {self.alignment}, and add up to at most K"
         is_size = (layout >= 0) & eq(fmod(layout, self.alignment), 0)
         ends = scan("sum", require(layout, is_size, message), 0)
         # Stored, the ends are checked in the scan's kernel, and cost the matmul's kernel no registers.
-        ends = copy(require(ends, at_most(ends, k), message), boundary=True)
+        ends = copy(require(ends, in_bounds(ends, k), message), boundary=True)
         return starts_of(ends), ends
 
     def groups(self, layout: ir.Tensor, k: Scalar) -> Groups:
@@ -302,20 +294,20 @@ def _realigned_graph(problem: Problem, k_layout: KLayout, addend: Addend) -> ir.
     """The graph for any other groups. It copies the operands and scales, padding each group to whole k-tiles."""
     (a, b, d), layout = problem.declare(), declare("g", torch.int32, problem.constants)
     rows = a.inputs[0].shape[0]
-    starts, ends = clamped(*k_layout.bounds(layout, rows), rows)
+    starts, ends = clamp_spans(*k_layout.bounds(layout, rows), rows)
     moved, lengths = Realignment(starts, ends, rows, K_TILE), ends - starts
     gran_k = a.scales("k")[1]["k"]
 
     def moved_scales(x: Stored) -> ir.Tensor:
         scales, stored = x.scales("k")[0], x.encoding.block[0]
-        firsts = starts_of(scan("sum", trunc_div(rounded_up(lengths, stored), gran_k), 0))
-        lasts = firsts + trunc_div(rounded_up(lengths, gran_k), gran_k)
-        lasts = require(lasts, at_most(lasts, scales.shape[0]), "sfa and sfb need a row for each block of each group")
+        firsts = starts_of(scan("sum", trunc_div(round_up(lengths, stored), gran_k), 0))
+        lasts = firsts + trunc_div(round_up(lengths, gran_k), gran_k)
+        lasts = require(lasts, in_bounds(lasts, scales.shape[0]), "sfa and sfb need a row for each block of each group")
         blocks = Realignment(firsts, lasts, scales.shape[0], K_TILE // gran_k)
         missing = moved.extent // gran_k - blocks.extent
-        return taken(scales, 0, pad(blocks.positions, [ZERO], [missing], constant(-1, ir.DataType.Int)))
+        return take_or_zero(scales, 0, pad(blocks.positions, [ZERO], [missing], constant(-1, ir.DataType.Int)))
 
-    left, right = (taken(x.inputs[0], 0, moved.positions) for x in (a, b))
+    left, right = (take_or_zero(x.inputs[0], 0, moved.positions) for x in (a, b))
     groups = Groups(Grouping(GroupedBy.K, K_TILE), (moved.starts, moved.ends))
     value = contract(TN, left, right, Scales(moved_scales(a), moved_scales(b), gran_k), groups)
     return adding(value, (*a.inputs, *b.inputs, layout), d, addend)

@@ -21,9 +21,10 @@ from fusion.gemm.graphs import Constants, as_float, declare
 from fusion.ir.functions import (
     maximum,
     reduce_sum,
+    round_up,
     where,
 )
-from fusion.ir.matmuls import Groups, in_groups, matmul, membership, rounded_up
+from fusion.ir.matmuls import Groups, in_groups, matmul, membership
 from fusion.ir.primitives import broadcast, cast, iota, permute, reshape
 from fusion.ir.tensor import GroupedBy, Grouping
 from fusion.runtime import Report
@@ -101,7 +102,7 @@ def logits_of(
     """
     (groups, queries, heads, size), length = q.shape, keys.shape[1]
     start, end = (maximum(cast(each, ir.DataType.Int), 0) for each in spans)
-    widened = start & -alignment, rounded_up(end, alignment)
+    widened = start & -alignment, round_up(end, alignment)
     columns = permute(reshape(q, (groups, queries * heads, size)), (0, 2, 1))
     scores = matmul(keys, columns, groups=Groups(Grouping(GroupedBy.M, alignment), widened), fast=True)
     by_head = reshape(scores, (groups, length, queries, heads))

@@ -21,9 +21,10 @@ from fusion.gemm.problems import Problem, checked_problem, data_of, expect_reada
 from fusion.gemm.settings import LIMITS, uses_tma
 from fusion.ir.functions import (
     maximum,
+    round_up,
     where,
 )
-from fusion.ir.matmuls import Groups, at_most, in_groups, membership, rounded_up, starts_of, with_checked_ends
+from fusion.ir.matmuls import Groups, in_bounds, in_groups, membership, starts_of, with_checked_ends
 from fusion.ir.primitives import broadcast, cast, full, gather, iota, require
 from fusion.ir.scalar import constant
 from fusion.ir.tensor import GroupedBy, Grouping
@@ -229,7 +230,7 @@ def _psum_graph(problem: Problem, grouping: Grouping, zeroes_padding: bool) -> i
     """The graph for a contiguous layout that holds each group's end."""
     (a, b, d), ends = problem.declare(), declare("g", torch.int32, problem.constants)
     checked = with_checked_ends(ends, a.inputs[0].shape[0], bad_ends("grouped_layout", "M"), grouping.run)
-    spans = starts_of(rounded_up(ends, grouping.run)), rounded_up(checked, grouping.run)
+    spans = starts_of(round_up(ends, grouping.run)), round_up(checked, grouping.run)
     value = accumulate(matmul_of(problem.equation, a, b, Groups(grouping, spans)))
     member = membership(*spans, value.shape[:-1])
     if zeroes_padding:
@@ -240,8 +241,8 @@ def _psum_graph(problem: Problem, grouping: Grouping, zeroes_padding: bool) -> i
 
 def _masked_graph(problem: Problem, grouping: Grouping) -> ir.Graph:
     (a, b, d), counts = problem.declare(), declare("g", torch.int32, problem.constants)
-    checked = require(counts, at_most(counts, a.inputs[0].shape[1]), "each count in masked_m must lie from 0 to M")
-    spans = full(counts.shape, constant(0, counts.dtype)), rounded_up(checked, grouping.run)
+    checked = require(counts, in_bounds(counts, a.inputs[0].shape[1]), "each count in masked_m must lie from 0 to M")
+    spans = full(counts.shape, constant(0, counts.dtype)), round_up(checked, grouping.run)
     value = accumulate(matmul_of(problem.equation, a, b, Groups(grouping, spans)))
     member = membership(*spans, value.shape[:-1])
     return writing((*a.inputs, *b.inputs, counts, *d.inputs), _only_in_groups(member, d.encode(value)))

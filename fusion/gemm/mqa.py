@@ -23,13 +23,13 @@ from fusion.gemm.custom_ops import returns
 from fusion.gemm.graphs import Constants, constants_of, declare, writing
 from fusion.gemm.logits import IntoLogits, Ranges, blank_logits, declare_queries, expect_queries, logits_of
 from fusion.ir import primitives
-from fusion.ir.formats.bitwise import deal
 from fusion.ir.functions import (
     maximum,
     minimum,
     reduce_max,
 )
 from fusion.ir.primitives import broadcast, cat, gather, iota, require, reshape
+from fusion.ir.reshaping import strided_parts
 from fusion.ir.scalar import ONE
 
 QUERY_GROUPS = ((64, 128), (16, 16), (1, 0))
@@ -113,5 +113,5 @@ def _checked_ends(starts: ir.Tensor, ends: ir.Tensor, keys: ir.Scalar, max_seqle
 def _key_spans(starts: ir.Tensor, ends: ir.Tensor) -> tuple[ir.Tensor, ir.Tensor]:
     """Each group's first start and last end. Inverting bits reverses the order, so one max reduction finds both."""
     both = cat([reshape(x, (ONE, *x.shape)) for x in (~starts, ends)], 0)
-    inverted, last = (reshape(x, starts.shape[:1]) for x in deal(reduce_max(both, 2), 0, 2))
+    inverted, last = (reshape(x, starts.shape[:1]) for x in strided_parts(reduce_max(both, 2), 0, 2))
     return ~inverted, last

@@ -30,10 +30,11 @@ from fusion.ir.functions import (
     fmod,
     maximum,
     reduce_sum,
+    round_up,
     trunc_div,
     where,
 )
-from fusion.ir.matmuls import at_most, rounded_up
+from fusion.ir.matmuls import in_bounds
 from fusion.ir.primitives import broadcast, copy, full, gather, iota, narrow, pad, require, reshape, scan
 from fusion.ir.scalar import ONE, ZERO, as_index, constant
 from fusion.scheduler.gemm.boxes import LEAST_PAGE, MAX_BOX_SIDE
@@ -175,7 +176,7 @@ def _graph(constants: Constants, lengths_rank: int, clean_logits: bool) -> ir.Gr
     logits = declare("gqt", torch.float32, constants, scattered=True)
     (requests, _, length), page, head_dim = logits.shape, scales.shape[1], q.shape[3]
     longest = _longest(lengths)
-    fits = at_most(maximum(longest, 0), index.minimum(length, table.shape[1] * page))
+    fits = in_bounds(maximum(longest, 0), index.minimum(length, table.shape[1] * page))
     checked = require(longest, fits, "context_lens must not exceed max_context_len, or the pages of block_table")
     pages = _pages_in_use(table, checked, index.ceil_divide(length, page), page)
 
@@ -237,7 +238,7 @@ def _prepare_metadata(page: int, num_sms: int, lengths: Tensor, indices: Tensor 
 
 def _metadata_graph(dims: str, num_sms: int, has_indices: bool) -> ir.Graph:
     lengths = declare(dims, torch.int32, ())
-    splits = trunc_div(rounded_up(maximum(_of_query(lengths, lengths.shape[-1] - 1), 0), SPLIT_KV), SPLIT_KV)
+    splits = trunc_div(round_up(maximum(_of_query(lengths, lengths.shape[-1] - 1), 0), SPLIT_KV), SPLIT_KV)
     sm = primitives.cast(iota(as_index(num_sms + 1)), DataType.Int32)
     total = broadcast(reduce_sum(splits, 0), sm.shape, ())
     longer_before = maximum(sm - num_sms + fmod(total, num_sms), 0)

@@ -8,16 +8,17 @@ from dataclasses import dataclass, replace
 from fusion.ir import index, primitives
 from fusion.ir.dtypes import DataType
 from fusion.ir.functions import clamp, eq, maximum, minimum, round_up, trunc_div, where
-from fusion.ir.primitives import broadcast, cast, copy, gather, iota, narrow, permute, require, reshape
-from fusion.ir.scalar import ONE, ZERO, Scalar, as_index, constant
-from fusion.ir.tensor import Call, Gather, GroupedBy, Grouping, Matmul, Membership, OperandLike, Tensor, with_extent
+from fusion.ir.primitives import broadcast, cast, copy, gather, iota, permute, require, reshape
+from fusion.ir.reshaping import repeat_interleave, take_or_zero
+from fusion.ir.scalar import ONE, Scalar, constant
+from fusion.ir.tensor import Call, GroupedBy, Grouping, Matmul, Membership, OperandLike, Tensor
 
 
 @dataclass(frozen=True)
 class Scales:
     """Float `[..., M, K / block]` and `[..., K / block, N]`, rounded up, with the batch or group dims of the operands.
 
-    The values that they are views of are stored. So convert scales first, and `spread` them afterwards.
+    The values that they are views of are stored. So convert scales first, and `repeat_interleave` them afterwards.
     """
 
     left: Tensor
@@ -53,22 +54,9 @@ def in_groups(member: Tensor, value: Tensor, elsewhere: OperandLike) -> Tensor:
     return where(broadcast(is_member, value.shape, range(member.rank)), value, elsewhere)
 
 
-def spread(x: Tensor, dim: int, count: int, extent: Scalar) -> Tensor:
-    """A view in which each element along `dim` comes `count` times, up to `extent`."""
-    before, after = x.shape[:dim], x.shape[dim + 1 :]
-    kept = [each + (each > dim) for each in range(x.rank)]
-    repeated = broadcast(x, (*before, x.shape[dim], as_index(count), *after), kept)
-    flat = reshape(repeated, (*before, x.shape[dim] * count, *after))
-    return narrow(flat, [ZERO] * x.rank, (*before, extent, *after))
-
-
 def starts_of(ends: Tensor) -> Tensor:
     """Where groups start that follow each other from 0."""
     return primitives.pad(ends, [ONE], [-ONE], constant(0, ends.dtype))
-
-
-def rounded_up(x: Tensor, multiple: int) -> Tensor:
-    return round_up(x, multiple)
 
 
 def with_checked_ends(ends: Tensor, extent: Scalar, message: str, alignment: int = 1) -> Tensor:
@@ -81,15 +69,15 @@ def with_checked_ends(ends: Tensor, extent: Scalar, message: str, alignment: int
     if alignment > 1:
         has_started = round_up(before, alignment) <= ends
         is_ordered = eq(before, ends) | has_started
-    return require(ends, is_ordered & at_most(ends, extent), message)
+    return require(ends, is_ordered & in_bounds(ends, extent), message)
 
 
-def at_most(x: Tensor, extent: Scalar) -> Tensor:
+def in_bounds(x: Tensor, extent: Scalar) -> Tensor:
     """Whether each integer lies from 0 to `extent`."""
     return (x >= 0) & (cast(x, DataType.Int) <= extent)
 
 
-def clamped(starts: Tensor, ends: Tensor, extent: Scalar) -> tuple[Tensor, Tensor]:
+def clamp_spans(starts: Tensor, ends: Tensor, extent: Scalar) -> tuple[Tensor, Tensor]:
     """The spans as a `Matmul` takes them, in Int."""
     starts = clamp(cast(starts, DataType.Int), 0, extent)
     return starts, clamp(cast(ends, DataType.Int), starts, extent)
@@ -99,7 +87,7 @@ class Realignment:
     """Moves spans along a dim apart, so that each starts and ends at a multiple of `unit`. Zeros fill them up."""
 
     def __init__(self, starts: Tensor, ends: Tensor, extent: Scalar, unit: int) -> None:
-        starts, ends = clamped(starts, ends, extent)
+        starts, ends = clamp_spans(starts, ends, extent)
         lengths = ends - starts
         self.extent = (index.ceil_divide(extent, unit) + starts.shape[0]) * unit
         self.ends = primitives.scan("sum", round_up(lengths, unit), 0)
@@ -113,19 +101,6 @@ class Realignment:
         """Where each element comes from, or -1."""
 
 
-def taken(x: Tensor, dim: int, positions: Tensor) -> Tensor:
-    """`x` at these positions along `dim`, and zero where one is negative. None lies beyond the end."""
-    shape = with_extent(x.shape, dim, positions.shape[0])
-    at = broadcast(positions, shape, [dim])
-    if (missing := index.maximum(x.shape[dim], ONE) - x.shape[dim]) is not ZERO:  # Even an empty one is read at 0.
-        after = [missing if each == dim else ZERO for each in range(x.rank)]
-        x = primitives.pad(x, [ZERO] * x.rank, after, constant(0, x.dtype))
-    found = gather(x, maximum(at, 0), dim)
-    assert isinstance(found, Gather)
-    found = replace(found, in_range=True)
-    return where(at >= 0, found, 0)
-
-
 def with_aligned_depth(x: Matmul, unit: int, order: Callable[[Tensor], Sequence[int]]) -> Matmul:
     """The same product of groups along K, on operands in which each group is padded to a multiple of `unit`.
 
@@ -135,13 +110,13 @@ def with_aligned_depth(x: Matmul, unit: int, order: Callable[[Tensor], Sequence[
     a, b = x.matrices
     moved = Realignment(x.bounds[0], x.bounds[1], a.shape[1], unit)
     operands = [
-        permute(taken(permute(matrix, dims), dims.index(depth), moved.positions), dims)
+        permute(take_or_zero(permute(matrix, dims), dims.index(depth), moved.positions), dims)
         for matrix, depth, dims in ((a, 1, order(a)), (b, 0, order(b)))
     ]
     if x.block is not None:
         starts, ends = (trunc_div(round_up(each, x.block), x.block) for each in x.bounds)
         blocks = Realignment(starts, ends, x.scales[0].shape[1], unit // x.block).positions
-        operands += taken(x.scales[0], 1, blocks), taken(x.scales[1], 0, blocks)
+        operands += take_or_zero(x.scales[0], 1, blocks), take_or_zero(x.scales[1], 0, blocks)
     grouping = replace(x.grouping, run=unit, ragged=False)
     return replace(x, operands=(*operands, moved.starts, moved.ends), grouping=grouping)
 
@@ -151,7 +126,7 @@ def unpacked(x: Matmul) -> Matmul:
     if x.grouping is None or not x.grouping.packed:
         return x
     (a, b), depth = x.matrices, x.source.shape[1]
-    starts, ends = clamped(x.bounds[0], x.bounds[1], depth)
+    starts, ends = clamp_spans(x.bounds[0], x.bounds[1], depth)
     group = maximum(membership(starts, ends, (depth,)), 0)
     start, width = (copy(gather(each, group, 0), boundary=True) for each in (starts, ends - starts))
 
@@ -171,8 +146,8 @@ def in_library(x: Matmul, reason: str = "") -> Tensor:
     """The product as a `Call` on FP32 operands."""
     a, b = (cast(each, x.dtype) for each in unpacked(x).matrices)
     if x.block is not None:
-        a = a * spread(x.scales[0], a.rank - 1, x.block, a.shape[-1])
-        b = b * spread(x.scales[1], b.rank - 2, x.block, b.shape[-2])
+        a = a * repeat_interleave(x.scales[0], a.rank - 1, x.block, a.shape[-1])
+        b = b * repeat_interleave(x.scales[1], b.rank - 2, x.block, b.shape[-2])
     if x.grouping is None:
         return Call((a, b), x.shape, x.dtype, "matmul", reason)
     if x.grouping.by is GroupedBy.K:

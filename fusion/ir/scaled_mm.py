@@ -7,16 +7,13 @@ from collections.abc import Sequence
 from fusion.ir.dtypes import DataType
 from fusion.ir.functions import broadcast_to, maximum
 from fusion.ir.matmuls import Groups, in_groups, matmul, membership, starts_of, with_checked_ends
-from fusion.ir.primitives import broadcast, cast, gather, permute, reshape
+from fusion.ir.primitives import broadcast, cast, gather, reshape
+from fusion.ir.reshaping import transposed
 from fusion.ir.scalar import Scalar
 from fusion.ir.tensor import GroupedBy, Grouping, Tensor
 
 BLOCK = 128
 """The terms along K that share an FP32 scale, and the rows that may."""
-
-
-def transposed(x: Tensor) -> Tensor:
-    return permute(x, (*range(x.rank - 2), x.rank - 1, x.rank - 2))
 
 
 def scaled(x: Tensor, *factors: Tensor) -> Tensor:
@@ -40,7 +37,7 @@ def grouped(a: Tensor, b: Tensor, ends: Tensor, scales: Sequence[Tensor] = (), *
     message = "the offsets of groups must not be negative, decrease, or exceed the size of the dim that they cut"
     spans = starts_of(ends), with_checked_ends(ends, a.shape[0 if b.rank == 3 else 1], message)
     if b.rank == 3:
-        return RowSpans(*spans, a.shape[0]).product(a, b, scales, fast=fast)
+        return RowSpans(*spans, a.shape[0]).matmul(a, b, scales, fast=fast)
     return scaled(matmul(a, b, groups=Groups(Grouping(GroupedBy.K), spans), fast=fast), *scales)
 
 
@@ -55,10 +52,10 @@ class RowSpans:
         """`[G, ...]` to `[M, ...]`. A row that is in no group gets the first's."""
         return gather(x, broadcast(maximum(self.member, 0), (*self.member.shape, *x.shape[1:]), [0]), 0)
 
-    def product(self, a: Tensor, b: Tensor, scales: Sequence[Tensor] = (), *, fast: bool = False) -> Tensor:
+    def matmul(self, a: Tensor, b: Tensor, scales: Sequence[Tensor] = (), *, fast: bool = False) -> Tensor:
         """A scale of rank 3 is `[G, 1, N]`, or `[G, 1, 1]`. Rows in no group are zero, whatever their scales hold."""
-        product = matmul(a, b, groups=self._groups, fast=fast)
+        result = matmul(a, b, groups=self._groups, fast=fast)
         if not scales:
-            return product
+            return result
         factors = (self.of_each_row(reshape(x, x.shape[::2])) if x.rank == 3 else x for x in scales)
-        return in_groups(self.member, scaled(product, *factors), 0)
+        return in_groups(self.member, scaled(result, *factors), 0)

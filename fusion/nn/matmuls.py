@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from fusion.ir import Tensor
-from fusion.ir.matmuls import Groups, Scales, matmul, spread
-from fusion.ir.scaled_mm import transposed
+from fusion.ir.matmuls import Groups, Scales, matmul
+from fusion.ir.reshaping import repeat_interleave, transposed
 from fusion.nn.schemes import Encoded, for_elements
 from fusion.nn.splits import Splits
 
@@ -39,7 +39,7 @@ def _matrix_and_scales(x: Operand) -> tuple[Tensor, Tensor | None]:
         return x, None
     matrix, scales = x.operand()
     if scales is not None and x.scheme.block_rows > 1:
-        scales = spread(scales, scales.rank - 2, x.scheme.block_rows, matrix.shape[-2])
+        scales = repeat_interleave(scales, scales.rank - 2, x.scheme.block_rows, matrix.shape[-2])
     return matrix, scales
 
 

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from fusion.ir import DataType, Tensor
-from fusion.ir.formats.bitwise import E2M1_MAX, pad_to_multiples, unpack_e2m1
+from fusion.ir.formats.bitwise import E2M1_MAX, unpack_e2m1
 from fusion.ir.formats.quantization import (
     NVFP4_BLOCK,
     NVFP4_MAX,
@@ -44,8 +44,8 @@ from fusion.ir.functions import (
 from fusion.ir.generator import GENERATOR
 from fusion.ir.movement import view_base
 from fusion.ir.primitives import broadcast, cast, copy, iota, narrow, reshape
+from fusion.ir.reshaping import pad_to_multiples, transposed
 from fusion.ir.scalar import ONE, ZERO, as_index
-from fusion.ir.scaled_mm import transposed
 from fusion.ir.tensor import Random, Shape, elementwise
 from fusion.nn.splits import Splits
 

@@ -13,8 +13,9 @@ from fusion.ir.functions import (
     reduce_sum,
     where,
 )
-from fusion.ir.matmuls import Groups, Realignment, membership, starts_of, taken
+from fusion.ir.matmuls import Groups, Realignment, membership, starts_of
 from fusion.ir.primitives import broadcast, cast, gather, iota, reduce, reshape, scan
+from fusion.ir.reshaping import take_or_zero
 from fusion.ir.scalar import as_index
 from fusion.ir.tensor import GroupedBy, Grouping
 
@@ -75,7 +76,7 @@ class Splits:
 
     def pad_groups(self, x: Tensor) -> Tensor:
         """`x` with rows of zeros after each group, up to a multiple of `ALIGNMENT`."""
-        return taken(x, 0, self._padding.positions)
+        return take_or_zero(x, 0, self._padding.positions)
 
     def expand_to_rows(self, x: Tensor) -> Tensor:
         """Gives each row its group's entry of `x`, so that `[G, ...]` becomes `[rows, ...]`."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from fusion.backends.outputs import is_view_of_input
 from fusion.ir import primitives
-from fusion.ir.formats.scale_layouts import is_window
+from fusion.ir.formats.scale_layouts import is_cropped_buffer
 from fusion.ir.graph import Graph, Output
 from fusion.ir.layout import Layouts, as_view
 from fusion.ir.movement import view_base
@@ -128,7 +128,7 @@ class _Storage:
         rearranges = isinstance(base, Call) and base not in self.values and as_view(x, base, self.layouts[base])
         if order is None and rearranges:
             return Result(x, self._store(base))
-        if order is None and (isinstance(x, Broadcast) or is_window(x)):
+        if order is None and (isinstance(x, Broadcast) or is_cropped_buffer(x)):
             base = self._store(x.source)
             return Result(replace(x, operands=(base, *x.scalars)), base)
         base = self._store(x, order)

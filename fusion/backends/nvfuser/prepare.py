@@ -7,9 +7,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from fusion.ir import primitives
-from fusion.ir.arithmetic import apply, cast
+from fusion.ir.arithmetic import apply
 from fusion.ir.dtypes import DataType
 from fusion.ir.evaluate import Evaluator
+from fusion.ir.functions import where
 from fusion.ir.graph import Graph
 from fusion.ir.movement import reshape_groups
 from fusion.ir.passes.simplify import fold_empty
@@ -121,15 +122,13 @@ def with_data_checks(graph: Graph) -> tuple[Graph, list[DataCheck]]:
     def check(x: Tensor) -> Tensor:
         if isinstance(x, Assert):
             holds, value, _ = (a if isinstance(a, Tensor) else primitives.full(x.shape, a) for a in x.operands)
-            checks.append(DataCheck(x, primitives.pointwise("logical_not", holds)))
+            checks.append(DataCheck(x, ~holds))
             return primitives.copy(value)
         if not isinstance(x, Gather):
             return x
-        zero, size = constant(0, DataType.Int), cast(x.source.shape[x.dim], DataType.Int)
         positions = primitives.cast(x.tensors[1], DataType.Int)
-        below, above = primitives.pointwise("lt", positions, zero), primitives.pointwise("ge", positions, size)
-        outside = primitives.pointwise("logical_or", below, above)
+        outside = (positions < 0) | (positions >= x.source.shape[x.dim])
         checks.append(DataCheck(x, outside))
-        return replace(x, operands=(x.source, primitives.pointwise("where", outside, zero, positions)))
+        return replace(x, operands=(x.source, where(outside, 0, positions)))
 
     return graph.rewritten(check), checks

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 from fusion.ir import tensor as ir
 from fusion.ir.dtypes import BYTES, DataType, Kind
-from fusion.ir.formats.scale_layouts import is_window
+from fusion.ir.formats.scale_layouts import is_cropped_buffer
 from fusion.ir.graph import topological
 from fusion.ir.index import dense_strides
 from fusion.ir.ops import OPS, Promotion, represent
@@ -45,7 +45,7 @@ def record(module: Any, outputs: Sequence[ir.Tensor]) -> tuple[Any, list[ir.Oper
     for x in topological(outputs):
         if x.dtype in BYTES or (isinstance(x, ir.Pointwise) and x.op != "cast" and OPS[x.op].result):
             raise RuntimeError(f"the nvfuser back end has neither byte types nor bit casts, but {x} needs one")
-        if is_window(x):
+        if is_cropped_buffer(x):
             raise RuntimeError(f"the nvfuser back end cannot pad the storage of swizzled scales, but {x} needs that")
     given = {x for x in topological(outputs) if is_selection(x) or runs_in_aten(x)}
     nodes = topological(outputs, given)

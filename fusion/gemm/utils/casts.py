@@ -13,6 +13,7 @@ from fusion.ir import DataType, Graph, Tensor
 from fusion.ir.formats import bitwise
 from fusion.ir.formats.quantization import E2M1, NVFP4_BLOCK, nvfp4_factor, quantize_floored, quantize_nvfp4
 from fusion.ir.primitives import bitcast, cast, reshape
+from fusion.ir.reshaping import pad_to_multiples
 
 _EXPONENT_OF_ONE = 127
 
@@ -74,7 +75,7 @@ def _token_graph(dtype: torch.dtype, n: int, bits: int, power_of_two: bool, gran
     target = E2M1(ties_to_even=False) if bits == 4 else DataType.Float8_e4m3fn
     q, s = quantize_floored(x, (1, gran_k), target, power_of_two=power_of_two)
     if packs:  # Stored as bytes, the scales need no kernel that gathers four.
-        s = bitwise.pad_to_multiples(cast(bitwise.exponent_byte(s), DataType.Byte), (1, 4), _EXPONENT_OF_ONE)
+        s = pad_to_multiples(cast(bitwise.exponent_byte(s), DataType.Byte), (1, 4), _EXPONENT_OF_ONE)
     return returning([x], bitcast(q, DataType.Char) if bits == 4 else q, s)
 
 
@@ -152,4 +153,4 @@ def _matrix(dtype: torch.dtype, n: int) -> Tensor:
 
 def _with_whole_blocks(x: Tensor, gran_mn: int) -> Tensor:
     """Pads `x` with rows of zeros to whole blocks. The caller slices them off `q`, which saves a second kernel."""
-    return bitwise.pad_to_multiples(x, (gran_mn, 1))
+    return pad_to_multiples(x, (gran_mn, 1))

@@ -11,7 +11,7 @@ from fusion.gemm.utils.computing import Job, computing, returning
 from fusion.gemm.utils.sizes import ceil_div
 from fusion.ir import DataType, Graph
 from fusion.ir.formats import bitwise
-from fusion.ir.formats.quantization import NVFP4_BLOCK, dequantize, spread
+from fusion.ir.formats.quantization import NVFP4_BLOCK, dequantize, expand_scales
 from fusion.ir.formats.scale_layouts import swizzle
 from fusion.ir.functions import (
     ne,
@@ -107,7 +107,7 @@ def _to_vec16(sf: torch.Tensor) -> Job:
 def _vec16_graph() -> Graph:
     sf = declare("mk", torch.float32, ())
     narrow = cast(sf, DataType.Float8_e4m3fn)
-    doubled = spread(bitcast(narrow, DataType.Byte), (1, 2), (sf.shape[0], sf.shape[1] * 2))
+    doubled = expand_scales(bitcast(narrow, DataType.Byte), (1, 2), (sf.shape[0], sf.shape[1] * 2))
     rounded, power = cast(narrow, DataType.Float), bitwise.ceil_to_power_of_two(sf)
     misfits = ne(sf, rounded) | ne(sf, power)
     return returning([sf], swizzle(doubled), reduce_max(misfits, (0, 1)))

@@ -15,12 +15,13 @@ from fusion.gemm.utils.computing import Job, computing, returning
 from fusion.gemm.utils.sizes import align, ceil_div
 from fusion.ir import DataType, Graph, Tensor, functions
 from fusion.ir.formats import bitwise
-from fusion.ir.formats.scale_layouts import Groups, regroup
+from fusion.ir.formats.scale_layouts import RowGroups, regroup
 from fusion.ir.functions import (
     reduce_max,
     where,
 )
 from fusion.ir.primitives import broadcast, cast, permute, require
+from fusion.ir.reshaping import pad_to_multiples
 
 MAX_K_GROUPS = 128
 _ROWS = TMA_BYTES // 4
@@ -165,7 +166,7 @@ def _transpose_groups(alignment: int, sf: torch.Tensor, psum_layout: torch.Tenso
 
 def _transpose_groups_graph(alignment: int) -> Graph:
     sf, ends = declare("mk", torch.float32, ()), declare("g", torch.int32, ())
-    groups = Groups.of_ends(cast(ends, DataType.Int), alignment, sf.shape[0], bad_ends("psum_layout", "M"))
+    groups = RowGroups.of_ends(cast(ends, DataType.Int), alignment, sf.shape[0], bad_ends("psum_layout", "M"))
     _, inside = groups.places(sf.shape[0])
     words = bitwise.pack_ue8m0(sf, -1)
     is_used = broadcast(reduce_max(inside, 1), words.shape, [0])
@@ -173,7 +174,7 @@ def _transpose_groups_graph(alignment: int) -> Graph:
 
 
 def _transposed(x: Tensor) -> Tensor:
-    padded = bitwise.pad_to_multiples(x, (*[1] * (x.rank - 2), _ROWS, 1))
+    padded = pad_to_multiples(x, (*[1] * (x.rank - 2), _ROWS, 1))
     return permute(padded, (*range(x.rank - 2), x.rank - 1, x.rank - 2))
 
 
@@ -207,10 +208,10 @@ def _k_group_graph(gran_k: int, alignment: int | None) -> Graph:
     given = cast(layout, DataType.Int)
     if alignment is not None:
         longest = sf.shape[0] * gran_k + layout.shape[0] * alignment
-        given = Groups.of_ends(given, alignment, longest, bad_ends("grouped_layout", "K")).sizes
+        given = RowGroups.of_ends(given, alignment, longest, bad_ends("grouped_layout", "K")).sizes
     message = "grouped_layout must hold sizes that are not negative, and sf must have a row for each of their blocks"
     blocks = functions.ceil_div(require(given, given >= 0, message), gran_k)
-    padded = Groups.of_sizes(functions.ceil_div(blocks, 4) * 4)
+    padded = RowGroups.of_sizes(functions.ceil_div(blocks, 4) * 4)
     rows = (sf.shape[0] + layout.shape[0] * 3) // 4 * 4
-    spaced = regroup(sf, Groups.of_sizes(blocks), padded.starts, rows, message)
+    spaced = regroup(sf, RowGroups.of_sizes(blocks), padded.starts, rows, message)
     return returning([sf, layout], bitwise.pack_ue8m0(spaced, 0))

@@ -10,13 +10,12 @@ import functools
 import operator
 from collections.abc import Sequence
 
-from fusion.ir import primitives
 from fusion.ir.dtypes import DataType
-from fusion.ir.functions import clamp, exact_div, maximum, minimum, where
-from fusion.ir.index import ceil_divide
-from fusion.ir.primitives import bitcast, broadcast, cast, iota, narrow, pad, reshape
-from fusion.ir.scalar import ONE, ZERO, Scalar, as_index, constant
-from fusion.ir.tensor import Operand, Tensor, with_extent
+from fusion.ir.functions import clamp, maximum, minimum, where
+from fusion.ir.primitives import bitcast, broadcast, cast, iota, reshape
+from fusion.ir.reshaping import pad_to_multiples, strided_parts
+from fusion.ir.scalar import as_index, constant
+from fusion.ir.tensor import Tensor, with_extent
 
 E2M1_MAX = 6.0
 
@@ -24,17 +23,6 @@ _MANTISSA_BITS = 23
 _MANTISSA = (1 << _MANTISSA_BITS) - 1
 _MAGNITUDE = (1 << 31) - 1
 _NEGATIVE_INFINITY = -1 << _MANTISSA_BITS
-
-
-def op(name: str, *operands: Operand | float) -> Tensor:
-    """A row of the op table. A number takes the type of the last tensor, or Int32 if that is the condition."""
-    dtype = next(x.dtype for x in reversed(operands) if isinstance(x, Tensor))
-    dtype = DataType.Int32 if name == "where" and dtype is DataType.Bool else dtype
-    return primitives.pointwise(name, *(x if isinstance(x, Tensor | Scalar) else constant(x, dtype) for x in operands))
-
-
-def exact_quotient(a: Tensor | float, b: Tensor | float) -> Tensor:
-    return exact_div(a, b)
 
 
 def unpack_e2m1(x: Tensor, dim: int, dtype: DataType) -> Tensor:
@@ -65,7 +53,7 @@ def _widened_e2m1(code: Tensor, exponent_bits: int, mantissa_bits: int) -> Tenso
 
 def pack_e2m1(x: Tensor, dim: int, *, ties_to_even: bool = True) -> Tensor:
     """The nearest E2M1 values, in Bytes. `dim` is even, and halves."""
-    return e2m1_pairs(deal(x, dim, 2), ties_to_even=ties_to_even)
+    return e2m1_pairs(strided_parts(x, dim, 2), ties_to_even=ties_to_even)
 
 
 def e2m1_pairs(halves: Sequence[Tensor], *, ties_to_even: bool) -> Tensor:
@@ -99,7 +87,9 @@ def unpack_ue8m0(x: Tensor, dim: int) -> Tensor:
 
 def pack_ue8m0(x: Tensor, dim: int, fill: float = 0.0) -> Tensor:
     """The exponent bytes of Float scales, in Int32 words. `fill` first pads `dim` to a multiple of four."""
-    scales = deal(pad_to_multiples(x, [4 if each == dim % x.rank else 1 for each in range(x.rank)], fill), dim, 4)
+    scales = strided_parts(
+        pad_to_multiples(x, [4 if each == dim % x.rank else 1 for each in range(x.rank)], fill), dim, 4
+    )
     return _joined([exponent_byte(each) for each in scales], bits=8)
 
 
@@ -113,35 +103,6 @@ def ceil_to_power_of_two(x: Tensor) -> Tensor:
     magnitude = bitcast(cast(x, DataType.Float), DataType.Int32) & _MAGNITUDE
     clamped = clamp(magnitude, 1 << _MANTISSA_BITS, 254 << _MANTISSA_BITS)
     return bitcast((clamped + _MANTISSA) & ~_MANTISSA, DataType.Float)
-
-
-def pad_to_multiples(x: Tensor, sides: Sequence[int], fill: float = 0.0) -> Tensor:
-    after = [ceil_divide(extent, side) * side - extent for extent, side in zip(x.shape, sides, strict=True)]
-    return x if all(width is ZERO for width in after) else pad(x, [ZERO] * x.rank, after, constant(fill, x.dtype))
-
-
-def deal(x: Tensor, dim: int, count: int) -> list[Tensor]:
-    """`x[0::count]`, `x[1::count]` and so on along `dim`, which `count` divides."""
-    dim %= x.rank
-    length = x.shape[dim] // count
-    grouped = reshape(x, with_extent(x.shape, dim, length, as_index(count)))
-    starts = (with_extent((ZERO,) * x.rank, dim, ZERO, as_index(place)) for place in range(count))
-    columns = (narrow(grouped, start, with_extent(x.shape, dim, length, ONE)) for start in starts)
-    return [reshape(column, with_extent(x.shape, dim, length)) for column in columns]
-
-
-def alternate(x: Tensor, run: int) -> list[Tensor]:
-    """Two tensors, which take runs of the last dim's elements in turn."""
-    *outer, length = x.shape
-    runs = reshape(x, (*outer, length // run, as_index(run)))
-    return [reshape(each, (*outer, length // 2)) for each in deal(runs, -2, 2)]
-
-
-def interleave(parts: Sequence[Tensor], run: int) -> Tensor:
-    """Undoes `alternate`."""
-    *outer, length = parts[0].shape
-    runs = [reshape(each, (*outer, length // run, ONE, as_index(run))) for each in parts]
-    return reshape(primitives.cat(runs, len(outer) + 1), (*outer, 2 * length))
 
 
 def _fields(words: Tensor, dim: int, count: int, bits: int) -> Tensor:

@@ -18,6 +18,7 @@ from fusion.ir.dtypes import DataType
 from fusion.ir.formats import bitwise
 from fusion.ir.functions import clamp, exact_div, isfinite, maximum, minimum, where
 from fusion.ir.primitives import bitcast, broadcast, cast, narrow, reduce, reshape
+from fusion.ir.reshaping import deinterleave, interleave, pad_to_multiples, strided_parts
 from fusion.ir.scalar import ZERO, Scalar, as_index
 from fusion.ir.tensor import Shape, Tensor
 
@@ -52,30 +53,31 @@ def quantize(
     target: Format,
     scale_of: Callable[[Tensor], Tensor],
     divide: Callable[[Tensor, Tensor], Tensor],
-    run: int = 0,
+    interleave_size: int = 0,
 ) -> Quantized:
-    """`scale_of` takes each block's largest magnitude. `divide` takes the elements, and their scales as Float.
+    """Quantises `x` in blocks. `scale_of` maps each block's amax to its scale, and `divide` applies the Float scales.
 
-    If `x` interleaves two tensors in runs of `run`, saying so lets the kernel that computes both quantise them.
+    If `x` interleaves two tensors in blocks of `interleave_size` columns, passing that size lets the kernel that
+    computes the two also quantise them.
     """
-    is_woven = run > 0 and block[-1] % (2 * run) == 0 and not isinstance(target, E2M1)
+    is_interleaved = interleave_size > 0 and block[-1] % (2 * interleave_size) == 0 and not isinstance(target, E2M1)
     if isinstance(target, E2M1):
         # With the two halves of a byte as separate tensors, the result has their shape, and one kernel makes it.
-        parts, block = bitwise.deal(x, -1, 2), (*block[:-1], block[-1] // 2)
-    elif is_woven:
-        parts, block = bitwise.alternate(x, run), (*block[:-1], block[-1] // 2)
+        parts, block = strided_parts(x, -1, 2), (*block[:-1], block[-1] // 2)
+    elif is_interleaved:
+        parts, block = deinterleave(x, interleave_size), (*block[:-1], block[-1] // 2)
     else:
         parts = [x]
-    shape, (counted, inside) = parts[0].shape, _dims(block)
-    padded = [bitwise.pad_to_multiples(cast(part, DataType.Float), block) for part in parts]
-    blocks = [reshape(part, _cut(part.shape, block)) for part in padded]
+    shape, (counted, inside) = parts[0].shape, _blocked_dims(block)
+    padded = [pad_to_multiples(cast(part, DataType.Float), block) for part in parts]
+    blocks = [reshape(part, _blocked_shape(part.shape, block)) for part in padded]
     sizes = functools.reduce(maximum, map(abs, blocks))
     scales = scale_of(reduce("max", sizes, inside) if inside else sizes)
     divisors = broadcast(cast(scales, DataType.Float), sizes.shape, counted)
     quotients = [divide(each, divisors) for each in blocks]
-    encoded = [_encoded([each], target) for each in quotients] if is_woven else [_encoded(quotients, target)]
+    encoded = [_encoded([each], target) for each in quotients] if is_interleaved else [_encoded(quotients, target)]
     values = [_cropped(reshape(each, padded[0].shape), shape) for each in encoded]
-    return Quantized(bitwise.interleave(values, run) if is_woven else values[0], scales)
+    return Quantized(interleave(values, interleave_size) if is_interleaved else values[0], scales)
 
 
 def quantize_floored(x: Tensor, block: Sequence[int], target: Format, *, power_of_two: bool = False) -> Quantized:
@@ -89,7 +91,7 @@ def quantize_floored(x: Tensor, block: Sequence[int], target: Format, *, power_o
 
 
 def quantize_mx(
-    x: Tensor, block: Sequence[int], target: Format, run: int = 0, *, saturates_inf: bool = True
+    x: Tensor, block: Sequence[int], target: Format, interleave_size: int = 0, *, saturates_inf: bool = True
 ) -> Quantized:
     """Microscaling: the least E8M0 scale under which a block does not saturate.
 
@@ -103,7 +105,7 @@ def quantize_mx(
         exponent = where(scale <= 2.0**-127, 0, where(is_number, exponent, 0xFF))
         return bitcast(cast(exponent, DataType.Byte), DataType.Float8_e8m0fnu)
 
-    return quantize(x, block, target, scale_of, _times_reciprocal, run)
+    return quantize(x, block, target, scale_of, _times_reciprocal, interleave_size)
 
 
 def quantize_nvfp4(
@@ -166,13 +168,13 @@ def saturate(x: Tensor, dtype: DataType) -> Tensor:
 
 def dequantize(values: Tensor, scales: Tensor, block: Sequence[int]) -> Tensor:
     """The Float products. Scales beyond the last block are ignored."""
-    return cast(values, DataType.Float) * spread(cast(scales, DataType.Float), block, values.shape)
+    return cast(values, DataType.Float) * expand_scales(cast(scales, DataType.Float), block, values.shape)
 
 
-def spread(scales: Tensor, block: Sequence[int], shape: Shape) -> Tensor:
+def expand_scales(scales: Tensor, block: Sequence[int], shape: Shape) -> Tensor:
     """The scale of each element of a tensor of this shape."""
     whole = tuple(count * side for count, side in zip(scales.shape, block, strict=True))
-    return _cropped(reshape(broadcast(scales, _cut(whole, block), _dims(block)[0]), whole), shape)
+    return _cropped(reshape(broadcast(scales, _blocked_shape(whole, block), _blocked_dims(block)[0]), whole), shape)
 
 
 def _times_reciprocal(elements: Tensor, scales: Tensor) -> Tensor:
@@ -186,13 +188,13 @@ def _encoded(parts: Sequence[Tensor], target: Format) -> Tensor:
     return saturate(x, target)
 
 
-def _cut(shape: Shape, block: Sequence[int]) -> list[Scalar]:
+def _blocked_shape(shape: Shape, block: Sequence[int]) -> list[Scalar]:
     """Each dim as a count of blocks, and then their side unless it is 1."""
     pairs = zip(shape, block, strict=True)
     return [each for extent, side in pairs for each in ((extent // side, as_index(side)) if side > 1 else (extent,))]
 
 
-def _dims(block: Sequence[int]) -> tuple[list[int], list[int]]:
+def _blocked_dims(block: Sequence[int]) -> tuple[list[int], list[int]]:
     """The dims of a cut shape that count blocks, and those that lie inside one."""
     counted = [dim + sum(side > 1 for side in block[:dim]) for dim in range(len(block))]
     return counted, [dim + 1 for dim, side in zip(counted, block, strict=True) if side > 1]

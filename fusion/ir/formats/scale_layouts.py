@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from fusion.ir import arithmetic
 from fusion.ir.dtypes import DataType
-from fusion.ir.formats.bitwise import pad_to_multiples
-from fusion.ir.functions import ceil_div, eq, maximum, round_up, where
-from fusion.ir.matmuls import at_most, with_checked_ends
+from fusion.ir.functions import eq, maximum, round_up, where
+from fusion.ir.matmuls import in_bounds, with_checked_ends
 from fusion.ir.primitives import broadcast, copy, gather, iota, narrow, pad, permute, reduce, require, reshape, scan
+from fusion.ir.reshaping import pad_to_multiples
 from fusion.ir.scalar import ONE, ZERO, Scalar, as_index, constant
 from fusion.ir.tensor import Copy, Shape, Slice, Tensor
 
@@ -39,38 +39,38 @@ def stored_swizzled(scales: Tensor, shape: Shape) -> Tensor:
     return narrow(copy(matrix, (0, 1), boundary=True), (ZERO, ZERO), shape)
 
 
-def is_window(x: Tensor) -> bool:
+def is_cropped_buffer(x: Tensor) -> bool:
     """Whether `x` is a slice of something that is stored in a set order. As an output, it keeps all of that memory."""
     return isinstance(x, Slice) and isinstance(x.source, Copy) and x.source.boundary and x.source.order is not None
 
 
-class Groups(NamedTuple):
+class RowGroups(NamedTuple):
     """Runs of rows: where each starts, and how many rows it has. Both are Int vectors."""
 
     starts: Tensor
     sizes: Tensor
 
     @staticmethod
-    def of_sizes(sizes: Tensor) -> Groups:
+    def of_sizes(sizes: Tensor) -> RowGroups:
         """One after another."""
-        return Groups(scan("sum", sizes, 0) - sizes, sizes)
+        return RowGroups(scan("sum", sizes, 0) - sizes, sizes)
 
     @staticmethod
-    def of_starts(starts: Tensor, rows: Scalar) -> Groups:
+    def of_starts(starts: Tensor, rows: Scalar) -> RowGroups:
         """Each ends where the next starts, and the last at `rows`."""
         edges = pad(starts, [ZERO], [ONE], arithmetic.cast(rows, DataType.Int))
-        return Groups(starts, narrow(edges, [ONE], starts.shape) - starts)
+        return RowGroups(starts, narrow(edges, [ONE], starts.shape) - starts)
 
     @staticmethod
-    def of_ends(ends: Tensor, alignment: int, rows: Scalar, message: str) -> Groups:
+    def of_ends(ends: Tensor, alignment: int, rows: Scalar, message: str) -> RowGroups:
         """Each starts at the first multiple of `alignment` that the one before leaves free, and ends within `rows`."""
         edges = pad(ends, [ONE], [ZERO], constant(0, ends.dtype))
         starts = round_up(narrow(edges, [ZERO], ends.shape), alignment)
-        return Groups(starts, maximum(with_checked_ends(ends, rows, message, alignment) - starts, 0))
+        return RowGroups(starts, maximum(with_checked_ends(ends, rows, message, alignment) - starts, 0))
 
     def lie_within(self, rows: Scalar) -> Tensor:
         """For each group, whether its size is not negative, and all of its rows are among the first `rows`."""
-        is_inside = at_most(self.starts, rows) & at_most(self.starts + self.sizes, rows)
+        is_inside = in_bounds(self.starts, rows) & in_bounds(self.starts + self.sizes, rows)
         return eq(self.sizes, 0) | ((self.sizes > 0) & is_inside)
 
     def places(self, rows: Scalar) -> tuple[Tensor, Tensor]:
@@ -80,16 +80,12 @@ class Groups(NamedTuple):
         return offsets, (offsets >= 0) & (offsets < self.sizes)
 
 
-def ceil_quotient(x: Tensor, divisor: int) -> Tensor:
-    return ceil_div(x, divisor)
-
-
-def regroup(x: Tensor, groups: Groups, new_starts: Tensor, rows: Scalar, message: str) -> Tensor:
+def regroup(x: Tensor, groups: RowGroups, new_starts: Tensor, rows: Scalar, message: str) -> Tensor:
     """A matrix of so many rows, in which each group of the rows of `x` is at its new start. All others are zero.
 
     It is an error for a group to leave either matrix, or to overlap another in the new one.
     """
-    moved = Groups(new_starts, groups.sizes)
+    moved = RowGroups(new_starts, groups.sizes)
     fits = groups.lie_within(x.shape[0]) & moved.lie_within(rows)
     offsets, inside = moved._replace(sizes=require(moved.sizes, fits, message)).places(rows)
     # Rows are counted from 1 here, and row 0 is one of zeros that is put before those of `x`.

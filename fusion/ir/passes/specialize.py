@@ -44,11 +44,11 @@ class Specializer:
         self.few_kernels = few_kernels
         """Whether no extent that is declared as a symbol becomes a constant, or is asked if it fills whole vectors."""
         self.inputs = {position: each for position, each in enumerate(graph.inputs) if isinstance(each, Input)}
-        self.products = [each for each in graph.nodes if isinstance(each, Call | Matmul)]
+        self.matmuls = [each for each in graph.nodes if isinstance(each, Call | Matmul)]
         starts = (scalar for each in graph.nodes for scalar in each.scalars if scalar.dtype is DataType.Index)
         self.sizes = tuple(dict.fromkeys([*(extent for each in graph.nodes for extent in each.shape), *starts]))
         self.representative = _unify(graph, self.sizes)
-        self.pinned, self.factors = _solve_products(graph, self.representative)
+        self.forced, self.factors = _solve_products(graph, self.representative)
         self.batch_invariant = batch_invariant
         self.batch = self._leading_symbols() if batch_invariant else set()
         """The extents of which nothing is assumed, not even that they are not 1, so that one kernel serves them all."""
@@ -85,7 +85,7 @@ def _solve_products(graph: Graph, representative: dict[Scalar, Scalar]) -> tuple
 
     Without this, the two sides of a reshape would seem to have different numbers of elements, and could not fuse.
     """
-    pinned: set[Scalar] = set()
+    forced: set[Scalar] = set()
     factors: dict[Scalar, Scalar] = {}
     plainest = Rewriter({size: best for size, best in representative.items() if size.op == "symbol"})
     for check in graph.checks:
@@ -97,10 +97,10 @@ def _solve_products(graph: Graph, representative: dict[Scalar, Scalar]) -> tuple
         for ((ours, our_factor),), ((theirs, their_factor),) in (sides, sides[::-1]):
             own, other = (list((Counter(a) - Counter(b)).elements()) for a, b in ((ours, theirs), (theirs, ours)))
             if not other:
-                pinned.update(own)
+                forced.update(own)
             elif len(own) == 1 and their_factor % our_factor == 0 and not factors.keys() & {*own, *other}:
                 factors[own[0]] = product(other) * (their_factor // our_factor)
-    return pinned, factors
+    return forced, factors
 
 
 class Specialization:
@@ -162,7 +162,7 @@ class Specialization:
             order = () if position in scattered else self._order(declared, arguments[position])
             inner = self._inner_extents(declared.shape[dim] for dim in order)
             self._row_lengths.update(inner[-1:], inner[1:])
-        for result in self._owner.products:
+        for result in self._owner.matmuls:
             self._row_lengths.update(self._inner_extents(result.shape)[-1:])
         for output in self._owner.graph.outputs:
             self._inner_extents(() if output.target in scattered else output.value.shape)
@@ -214,7 +214,7 @@ class Specialization:
         """An extent or a start as a constant, a symbol, or a product or exact quotient of those."""
         size = self._owner.representative.get(size, size)
         value = self._evaluate(size)
-        if size.is_constant or size in self._owner.pinned:
+        if size.is_constant or size in self._owner.forced:
             return as_index(value)
         if self._is_batch(size):
             return self._batch_size(size, value)

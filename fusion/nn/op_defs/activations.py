@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple
 
 from fusion.ir import Tensor
-from fusion.ir.formats.bitwise import alternate, interleave
+from fusion.ir.composites import gelu_tanh, gelu_tanh_derivative
 from fusion.ir.functions import (
     clamp,
     minimum,
@@ -15,13 +14,12 @@ from fusion.ir.functions import (
     where,
 )
 from fusion.ir.primitives import cast, reshape
+from fusion.ir.reshaping import deinterleave, interleave
 from fusion.ir.scalar import as_index
 from fusion.ir.scaled_mm import BLOCK
 from fusion.nn.op_defs.common import by_row, fp32
 from fusion.nn.schemes import Encoder, Scheme
 from fusion.nn.tape import GRADIENT, Backward, OpContext, Value
-
-_SLOPE, _CUBIC = math.sqrt(2 / math.pi), 0.044715
 
 
 class Gelu(NamedTuple):
@@ -33,17 +31,13 @@ class Gelu(NamedTuple):
     def forward(self, x: Value, ctx: OpContext) -> tuple[Value, Backward]:
         dtype = ctx.dtype(x.dense.dtype)
 
-        def gate(a: Tensor) -> Tensor:
-            return sigmoid((a * a * (2 * _SLOPE * _CUBIC) + 2 * _SLOPE) * a)
-
         given = fp32(x.dense, dtype)
         saved = _save_input(ctx, x.dense, given, self.saves_fp8)
 
         def backward(gradient: Value) -> Value:
-            s, rate = gate(saved), saved * saved * (6 * _SLOPE * _CUBIC) + 2 * _SLOPE
-            return Value(cast(fp32(gradient.dense) * (s + s * (1 - s) * saved * rate), dtype))
+            return Value(cast(fp32(gradient.dense) * gelu_tanh_derivative(saved), dtype))
 
-        return Value(cast(given * gate(given), dtype)), backward
+        return Value(cast(gelu_tanh(given), dtype)), backward
 
 
 class Glu(NamedTuple):
@@ -75,7 +69,7 @@ class Glu(NamedTuple):
             ctx.save(ctx["probs"].dense)
 
         def backward(gradient: Value) -> Value:
-            raw_gate, raw_linear = alternate(saved, block)
+            raw_gate, raw_linear = deinterleave(saved, block)
             (gate, s, linear), dy = self._factors(raw_gate, raw_linear), fp32(gradient.dense)
             if "probs" in ctx:
                 ctx.set_gradient("probs", cast(_row_sums(dy * gate * s * linear, _block_columns(ctx, block)), dtype))
@@ -86,7 +80,7 @@ class Glu(NamedTuple):
                 d_linear = where(abs(raw_linear) <= self.limit, d_linear, 0)
             return Value(interleave([cast(d_gate, dtype), cast(d_linear, dtype)], block), interleave_size=block)
 
-        gate, s, linear = self._factors(*alternate(given, block))
+        gate, s, linear = self._factors(*deinterleave(given, block))
         return Value(cast(weighted(gate * s * linear), dtype)), backward
 
     def _factors(self, gate: Tensor, linear: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -10,7 +10,7 @@ from fusion.ir.functions import (
     reduce_sum,
 )
 from fusion.ir.primitives import cast
-from fusion.ir.scaled_mm import transposed
+from fusion.ir.reshaping import transposed
 from fusion.ir.tensor import Call, Pointwise
 from fusion.nn.matmuls import Operand, matmul_by_k, matmul_by_m
 from fusion.nn.op_defs.common import FLOAT, by_row, expect_features, fp32

@@ -5,14 +5,12 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from fusion.ir import Tensor
+from fusion.ir.composites import layer_norm, rms_norm
 from fusion.ir.functions import (
-    mean,
     reduce_sum,
-    rsqrt,
 )
 from fusion.ir.primitives import cast, reshape
-from fusion.ir.statistics import moments
-from fusion.nn.op_defs.common import by_column, by_row, expect_features, fp32
+from fusion.nn.op_defs.common import by_column, expect_features, fp32
 from fusion.nn.tape import Backward, OpContext, Value
 
 
@@ -34,26 +32,19 @@ class Norm(NamedTuple):
             return by_column(fp32(reshape(ctx[name].dense, [weight.numel]), dtype), x.dense)
 
         ctx.save(x.dense)
-        z = fp32(x.dense, dtype)
-        if centres:
-            centre, squares = moments(z, [1])
-            ctx.save(centre)
-            z = z - by_row(centre, z)
-        else:
-            squares = reduce_sum(z * z, 1)
-        ctx.save(rstd := rsqrt(squares / z.shape[1] + self.eps))
-        x_hat = z * by_row(rstd, z)
+        norm = (layer_norm if centres else rms_norm)(fp32(x.dense, dtype), [1], self.eps)
+        if norm.mean is not None:
+            ctx.save(norm.mean)
+        ctx.save(norm.rstd)
+        x_hat = norm.value
         gamma = parameter("weight") + 1 if self.adds_one else parameter("weight")
         y = x_hat * gamma + parameter("bias") if centres else x_hat * gamma
 
         def backward(gradient: Value) -> Value:
             dy = fp32(gradient.dense)
             ctx.set_gradient("weight", reduce_sum(dy * x_hat, 0))
-            dx_hat = dy * gamma
-            projection = x_hat * by_row(mean(dx_hat * x_hat, 1), z)
             if centres:
                 ctx.set_gradient("bias", reduce_sum(dy, 0))
-                projection = projection + by_row(mean(dx_hat, 1), z)
-            return Value(cast((dx_hat - projection) * by_row(rstd, z), dtype))
+            return Value(cast(norm.backward(dy * gamma), dtype))
 
         return Value(cast(y, dtype)), backward

@@ -57,8 +57,8 @@ def turned(x):
 
 def scaled(a, b, a_scale, b_scale, recipe=(1, 128, 128), groups=None):
     """`a @ b.mT`."""
-    left = matmuls.spread(a_scale, a.rank - 2, recipe[0], a.shape[-2])
-    right = matmuls.spread(b_scale, b.rank - 2, recipe[1], b.shape[-2])
+    left = matmuls.repeat_interleave(a_scale, a.rank - 2, recipe[0], a.shape[-2])
+    right = matmuls.repeat_interleave(b_scale, b.rank - 2, recipe[1], b.shape[-2])
     return matmuls.matmul(a, turned(b), matmuls.Scales(left, turned(right), recipe[2]), groups)
 
 

@@ -8,11 +8,11 @@ from __future__ import annotations
 from fusion.frontend.builder.recording import require
 from fusion.ir import DataType, Scalar, Tensor
 from fusion.ir.arithmetic import apply
-from fusion.ir.formats.scale_layouts import TILE, is_window, unswizzle
+from fusion.ir.formats.scale_layouts import TILE, is_cropped_buffer, unswizzle
 from fusion.ir.functions import trunc_div
 from fusion.ir.index import ceil_divide
-from fusion.ir.matmuls import spread
 from fusion.ir.primitives import broadcast, cast, gather, iota, narrow, reshape
+from fusion.ir.reshaping import repeat_interleave
 from fusion.ir.scalar import FALSE, ONE, TRUE, ZERO, as_index
 from fusion.ir.scaled_mm import BLOCK
 
@@ -33,14 +33,14 @@ def for_each_row(name: str, scales: Tensor, x: Tensor, is_by_row: Scalar) -> Ten
     choices = "one for each" if is_by_row is TRUE else f"one for each, or for each {BLOCK}"
     require(fits, f"{name} has {{0}} scales for {{1}} rows or columns, but needs {choices}", count, rows)
     if is_by_row.is_constant:
-        return reshape(scales, (rows, wanted)) if is_by_row is TRUE else spread(scales, 0, BLOCK, rows)
+        return reshape(scales, (rows, wanted)) if is_by_row is TRUE else repeat_interleave(scales, 0, BLOCK, rows)
     side = apply("where", is_by_row, ONE, as_index(BLOCK))
     return gather(scales, broadcast(trunc_div(iota(rows), side), (rows, blocks), [0]), 0)
 
 
 def unswizzled(name: str, scales: Tensor, depth: Scalar, block: int, rows: Scalar | None = None) -> Tensor:
     """Float `[..., rows, K / block]`, from a padded matrix whose memory holds tiles. By default, all its rows."""
-    stored = scales.source if is_window(scales) else scales
+    stored = scales.source if is_cropped_buffer(scales) else scales
     *groups, height, width = stored.shape
     columns, rows = ceil_divide(depth, block), height if rows is None else rows
     down, across = ceil_divide(rows, TILE[0]), ceil_divide(columns, TILE[1])
@@ -53,4 +53,4 @@ def unswizzled(name: str, scales: Tensor, depth: Scalar, block: int, rows: Scala
 
 def dequantized(x: Tensor, scales: Tensor, block: int) -> Tensor:
     """FP4 as BF16. That is exact, as a value and its scale have six significant bits between them."""
-    return cast(cast(x, DataType.Float) * spread(scales, x.rank - 1, block, x.shape[-1]), DataType.BFloat16)
+    return cast(cast(x, DataType.Float) * repeat_interleave(scales, x.rank - 1, block, x.shape[-1]), DataType.BFloat16)

@@ -11,7 +11,7 @@ from fusion.frontend.builder.recording import recorded, require
 from fusion.ir import DataType, Kind, Tensor
 from fusion.ir.arithmetic import apply
 from fusion.ir.formats.quantization import MX_BLOCK, NVFP4_BLOCK, quantize_mx, quantize_nvfp4
-from fusion.ir.formats.scale_layouts import TILE, Groups, regroup, stored_swizzled
+from fusion.ir.formats.scale_layouts import TILE, RowGroups, regroup, stored_swizzled
 from fusion.ir.primitives import cast, copy, reshape
 from fusion.ir.scalar import ZERO
 
@@ -63,7 +63,7 @@ def preprocess_grouped_matmul_input_sf(
     require_equal(starts.shape[0], new_starts.shape[0], "input_offsets and output_offsets")
     rows = scales.shape[0] + starts.shape[0] * (TILE[0] - 1)
     message = "input_offsets must rise within the input's rows, and output_offsets must leave each group its own room"
-    spaced = regroup(scales, Groups.of_starts(starts, scales.shape[0]), new_starts, rows, message)
+    spaced = regroup(scales, RowGroups.of_starts(starts, scales.shape[0]), new_starts, rows, message)
     return TensorView(stored_swizzled(spaced, scales.shape), input._dtype)
 
 

@@ -16,10 +16,11 @@ from fusion.ir import Check, DataType, Scalar, Tensor, primitives
 from fusion.ir.arithmetic import apply
 from fusion.ir.formats.quantization import MX_BLOCK, NVFP4_BLOCK
 from fusion.ir.functions import where
-from fusion.ir.matmuls import Scales, at_most, matmul, starts_of
+from fusion.ir.matmuls import Scales, in_bounds, matmul, starts_of
 from fusion.ir.primitives import broadcast, cast, gather, iota, narrow, reshape
+from fusion.ir.reshaping import transposed
 from fusion.ir.scalar import FALSE, ONE, TRUE, ZERO, as_index
-from fusion.ir.scaled_mm import BLOCK, RowSpans, grouped, scaled, transposed, with_bias
+from fusion.ir.scaled_mm import BLOCK, RowSpans, grouped, scaled, with_bias
 
 ScaledResult: TypeAlias = tuple[TensorView, None, None]
 """nvFuser keeps the other two places for the result's block scales and its gamma."""
@@ -55,13 +56,13 @@ def scaled_mm(
     ranks = [2] if as_tensor(scale1, "scale1")._dtype in _SWIZZLED_BLOCKS else [0, 1, 2]
     left, right = _checked(scale1, "scale1", scale_types, ranks), _checked(scale2, "scale2", [scale1._dtype], ranks)
     if scale1._dtype is DataType.Float:
-        product = _with_float_scales(a, b, left, right)
+        result = _with_float_scales(a, b, left, right)
     else:
-        product = _with_swizzled_scales(a, b, left, right, is_fp4)
+        result = _with_swizzled_scales(a, b, left, right, is_fp4)
     if alpha is not None:
-        product = scaled(product, _single(_checked(alpha, "alpha", [DataType.Float], [0, 1]), "alpha"))
+        result = scaled(result, _single(_checked(alpha, "alpha", [DataType.Float], [0, 1]), "alpha"))
     addend = None if bias is None else _shaped(_checked(bias, "bias", _PLAIN, [1]), "bias", b.shape[1:])
-    return _rounded(with_bias(product, addend), dtype), None, None
+    return _rounded(with_bias(result, addend), dtype), None, None
 
 
 def _with_float_scales(a: Tensor, b: Tensor, left: Tensor, right: Tensor) -> Tensor:
@@ -164,7 +165,7 @@ def cutlass_nvfp4_grouped_mm(
     ends = starts + reshape(narrow(sizes, (ZERO, ZERO), (count, ONE)), (count,))
     is_ordered = (starts_of(ends) <= starts) & (starts <= ends)
     message = "expert_offsets and problem_sizes must give groups that come in order, do not overlap, and lie in mat1"
-    checked = primitives.require(ends, is_ordered & at_most(ends, rows), message)
+    checked = primitives.require(ends, is_ordered & in_bounds(ends, rows), message)
     spans = RowSpans(starts, checked, rows)
 
     left = unswizzled("scale1", _checked(scale1, "scale1", [DataType.Float8_e4m3fn], [2]), depth, NVFP4_BLOCK)
@@ -174,7 +175,7 @@ def cutlass_nvfp4_grouped_mm(
     right = _checked(scale2, "scale2", [DataType.Float8_e4m3fn], [3])
     right = unswizzled("scale2", _shaped(right, "scale2", (count, *right.shape[1:])), depth, NVFP4_BLOCK, columns)
     operands = dequantized(a, left, NVFP4_BLOCK), transposed(dequantized(b, right, NVFP4_BLOCK))
-    return _rounded(spans.product(*operands, [reshape(factors, (count, ONE, ONE))]), dtype)
+    return _rounded(spans.matmul(*operands, [reshape(factors, (count, ONE, ONE))]), dtype)
 
 
 def _checked(handle: TensorView, name: str, dtypes: Sequence[DataType], ranks: Sequence[int]) -> Tensor:

@@ -18,10 +18,11 @@ from fusion.frontend.dynamo.ops.table import reshaped
 from fusion.ir import DataType, Graph, Output, Tensor
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.index import ceil_divide
-from fusion.ir.matmuls import Scales, matmul, spread
+from fusion.ir.matmuls import Scales, matmul
 from fusion.ir.primitives import cast, narrow
+from fusion.ir.reshaping import repeat_interleave, transposed
 from fusion.ir.scalar import ONE, ZERO, as_index
-from fusion.ir.scaled_mm import BLOCK, grouped, scaled, transposed, with_bias
+from fusion.ir.scaled_mm import BLOCK, grouped, scaled, with_bias
 from fusion.ir.tensor import Input
 
 _OTHER_SCALES = "only FP32 scales are imported, as Hopper has no instructions for MX or NVFP4 blocks"
@@ -52,12 +53,12 @@ def _scaled_mm(
         raise Unsupported("what scale_result does to an FP8 result depends on the device")
     shapes = [tuple(traced.typical.all(x.shape)) for x in (scale_a, scale_b)]
     if all(size == 1 for shape in shapes for size in shape):
-        product = scaled(matmul(a, b, fast=use_fast_accum), reshaped(scale_a, ()), reshaped(scale_b, ()))
+        result = scaled(matmul(a, b, fast=use_fast_accum), reshaped(scale_a, ()), reshaped(scale_b, ()))
     elif shapes == [(traced.typical(a.shape[0]), 1), (1, traced.typical(b.shape[1]))]:
-        product = _by_rows_and_columns(a, b, scale_a, scale_b, use_fast_accum)
+        result = _by_rows_and_columns(a, b, scale_a, scale_b, use_fast_accum)
     else:
-        product = _by_blocks(traced, a, b, scale_a, transposed(scale_b))
-    return _plus_bias(traced, product, bias)
+        result = _by_blocks(traced, a, b, scale_a, transposed(scale_b))
+    return _plus_bias(traced, result, bias)
 
 
 def _scaled_mm_v2(
@@ -105,16 +106,16 @@ def _by_blocks(traced: _Traced, a: Tensor, b: Tensor, left: Tensor, right: Tenso
             raise Unsupported("its scales do not cover the last, partial blocks")
         if size(count) == size(rows):
             return narrow(scales, (ZERO, ZERO), (rows, blocks))
-        return spread(narrow(scales, (ZERO, ZERO), (count, blocks)), 0, BLOCK, rows)
+        return repeat_interleave(narrow(scales, (ZERO, ZERO), (count, blocks)), 0, BLOCK, rows)
 
     return matmul(a, b, Scales(for_each_row(left, a), transposed(for_each_row(right, transposed(b))), BLOCK))
 
 
-def _plus_bias(traced: _Traced, product: Tensor, bias: Tensor | None) -> Tensor:
+def _plus_bias(traced: _Traced, result: Tensor, bias: Tensor | None) -> Tensor:
     """Tracing does not check a bias."""
-    if bias is not None and traced.typical(bias.numel) != traced.typical(product.shape[1]):
+    if bias is not None and traced.typical(bias.numel) != traced.typical(result.shape[1]):
         raise Unsupported("its bias is not one for each column")
-    return with_bias(product, None if bias is None else reshaped(bias, product.shape[1:]))
+    return with_bias(result, None if bias is None else reshaped(bias, result.shape[1:]))
 
 
 def _grouped_mm(

@@ -25,6 +25,12 @@ require.register_fake(lambda x, condition, message: torch.empty_like(x))
 REQUIRE = torch.ops.fusion.require
 
 
+def require_probabilities(x: torch.Tensor, message: str) -> torch.Tensor:
+    """Returns `x`, with a check that every element lies between 0 and 1."""
+    checked: torch.Tensor = require(x, (x >= 0) & (x <= 1), message)
+    return checked
+
+
 @imports(REQUIRE)
 def _require(out: Result, x: Tensor, condition: Tensor, message: str) -> Tensor:
     return primitives.require(x, broadcast_to(condition, x.shape), message)

@@ -17,7 +17,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from fusion.frontend.dynamo.internals import OpOverload
 from fusion.frontend.dynamo.nodes import example, first, main_device
-from fusion.frontend.dynamo.ops.checks import require
+from fusion.frontend.dynamo.ops.checks import require_probabilities
 from fusion.frontend.dynamo.ops.random import NORMAL, UNIFORM
 from fusion.frontend.dynamo.ops.table import aten
 
@@ -96,7 +96,7 @@ def _bernoulli(x: torch.Tensor, chance: Any = None, *, generator: object = None)
     if generator is not None or not (chance.dtype in _DTYPES if is_tensor else 0 <= chance <= 1) or x.is_complex():
         return NotImplemented
     if is_tensor:
-        chance = require(chance, (chance >= 0) & (chance <= 1), "bernoulli needs probabilities between 0 and 1")
+        chance = require_probabilities(chance, "bernoulli needs probabilities between 0 and 1")
         chance = chance.to(x.device).expand_as(x)
     return (_noise(x) < chance).to(x.dtype)
 

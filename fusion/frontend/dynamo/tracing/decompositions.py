@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from fusion.frontend.dynamo.internals import core_aten_decompositions, get_decompositions, suggest_memory_format
 from fusion.frontend.dynamo.ops import TABLE
-from fusion.frontend.dynamo.ops.checks import require
+from fusion.frontend.dynamo.ops.checks import require_probabilities
 from fusion.frontend.dynamo.ops.table import aten
 from fusion.frontend.dynamo.passes import draws
 
@@ -65,7 +65,7 @@ def _likelihood_loss(theirs: Decomposition, x: torch.Tensor, *arguments: Any) ->
 
 def _probability_loss(theirs: Decomposition, x: torch.Tensor, target: torch.Tensor, *rest: Any, **options: Any) -> Any:
     def checked(name: str, chances: torch.Tensor) -> Any:
-        return require(chances, (chances >= 0) & (chances <= 1), f"all elements of {name} should be between 0 and 1")
+        return require_probabilities(chances, f"all elements of {name} should be between 0 and 1")
 
     return theirs(checked("input", x), checked("target", target), *rest, **options)
 
