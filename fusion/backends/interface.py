@@ -61,6 +61,9 @@ class Jit(Protocol):
 
     def load(self, binary: bytes, code: KernelCode, cached: Cached) -> LoadedKernel: ...
 
+    def registers(self, code: KernelCode) -> int:
+        """The registers of one GPU thread, for the profiler, or 0 if the kernel is not for a GPU."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Backend:

@@ -32,14 +32,14 @@ def is_capturing() -> bool:
 def seeded(launcher: Launcher, draws: int, device: torch.device) -> Launcher:
     """Wraps a launcher to append the hidden inputs. A call that fails leaves the generator as it was."""
     if device.type == "cpu":
-        return functools.partial(_run_on_cpu, launcher)
+        return functools.partial(_run_with_cpu_generator, launcher)
     torch.cuda.init()  # type: ignore[no-untyped-call]
     return functools.partial(
-        _run_on_cuda, launcher, draws * _WORDS, torch.cuda.default_generators[device.index], device
+        _run_with_cuda_generator, launcher, draws * _WORDS, torch.cuda.default_generators[device.index], device
     )
 
 
-def _run_on_cpu(launcher: Launcher, arguments: Sequence[Any]) -> list[torch.Tensor]:
+def _run_with_cpu_generator(launcher: Launcher, arguments: Sequence[Any]) -> list[torch.Tensor]:
     """The CPU generator has no offset, so each run takes a new seed from it."""
     state = torch.get_rng_state()
     try:
@@ -49,7 +49,7 @@ def _run_on_cpu(launcher: Launcher, arguments: Sequence[Any]) -> list[torch.Tens
         raise
 
 
-def _run_on_cuda(
+def _run_with_cuda_generator(
     launcher: Launcher, words: int, generator: torch.Generator, device: torch.device, arguments: Sequence[Any]
 ) -> list[torch.Tensor]:
     if is_capturing():

@@ -10,11 +10,8 @@ from typing import Any
 
 import torch
 
-from fusion.backends.code import KernelCode
-from fusion.backends.cuda import nvrtc
 from fusion.runtime.kernels import Compiled
 from fusion.runtime.plan import Launch
-from fusion.scheduler.device import Device
 
 _BEYOND_THE_CACHES = 256 << 20
 
@@ -71,8 +68,7 @@ class Timer:
     device: torch.device
 
     def kernel(self, launch: Callable[..., None], step: Launch, compiled: Compiled) -> Callable[..., None]:
-        code, gpu = step.code, step.kernel.target.device
-        registers = _registers(code, gpu) if isinstance(gpu, Device) else 0
+        code, registers = step.code, compiled.jit.registers(step.code)
         traffic = step.bytes_moved - step.bytes_written, step.bytes_written
 
         def timed(*arguments: Any) -> None:
@@ -99,11 +95,6 @@ class Timer:
 
 def _nbytes(values: Any) -> int:
     return sum(map(_nbytes, values)) if isinstance(values, list | tuple) else getattr(values, "nbytes", 0)
-
-
-@functools.lru_cache(maxsize=256)
-def _registers(code: KernelCode, device: Device) -> int:
-    return nvrtc.resource_usage(code.source, device.arch + "a" * bool(code.maps)).registers
 
 
 @functools.cache

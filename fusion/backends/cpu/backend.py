@@ -54,6 +54,9 @@ class CpuJit:
     def load(self, binary: bytes, code: KernelCode, cached: Cached) -> CpuKernel:
         return CpuKernel(binary, code)
 
+    def registers(self, code: KernelCode) -> int:
+        return 0
+
 
 CPU = CodegenBackend(
     name="cpu", requires=("C++ compiler",), follows_cpu_eager=True, target=lambda _: _target(), jit=lambda _: CpuJit()

@@ -35,11 +35,24 @@ class CudaJit:
         return f"{nvrtc.toolchain()} {self.device.arch}"
 
     def compile(self, code: KernelCode) -> bytes:
-        return nvrtc.compile_cubin(code.source, self.device.arch + "a" * bool(code.maps))
+        return nvrtc.compile_cubin(code.source, _arch(code, self.device))
 
     def load(self, binary: bytes, code: KernelCode, cached: Cached) -> CudaKernel:
         assert self.index is not None, "a described GPU runs nothing"
         return CudaKernel(binary, code, self.index)
+
+    def registers(self, code: KernelCode) -> int:
+        return _registers(code, self.device)
+
+
+def _arch(code: KernelCode, gpu: Device) -> str:
+    """A kernel that uses TMA also uses `wgmma`, which needs the architecture-specific target, such as sm_90a."""
+    return gpu.arch + "a" * bool(code.maps)
+
+
+@functools.lru_cache(maxsize=256)
+def _registers(code: KernelCode, gpu: Device) -> int:
+    return nvrtc.resource_usage(code.source, _arch(code, gpu)).registers
 
 
 def _gpu_of(device: torch.device) -> Device:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fusion.backends.code import KernelCode, TensorMapLayout
+from fusion.backends.cuda.backend import CudaJit
 from fusion.backends.cuda.target import gpu_target
 from fusion.backends.emulator.compiler import compile_library, compile_runtime, toolchain
 from fusion.backends.emulator.kernel import EmulatedKernel
@@ -25,6 +26,9 @@ class EmulatorJit:
 
     def load(self, binary: bytes, code: KernelCode, cached: Cached) -> _Loaded:
         return _Loaded(EmulatedKernel(binary, code, cached(f"{toolchain()} runtime", compile_runtime)))
+
+    def registers(self, code: KernelCode) -> int:
+        return CudaJit(H100).registers(code)
 
 
 @dataclass(frozen=True)

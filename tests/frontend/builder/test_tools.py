@@ -231,7 +231,7 @@ def test_the_options_that_ask_for_generated_products(monkeypatch):
         fd.add_output(ops.matmul(x, x))
     x = torch.randint(-2, 3, (64, 64)).bfloat16()
     for options, scheduler in (({}, "expr_eval"), ({"_enable_options": ["fuse_matmul"]}, "matmul")):
-        monkeypatch.setattr("fusion.runtime.timing._registers", lambda *_: 0)
+        monkeypatch.setattr("fusion.backends.cuda.backend._registers", lambda *_: 0)
         with fusion.PythonProfiler() as profiler:
             close(*fd.execute([x], **options), x.double() @ x.double())
         assert [each.scheduler for each in profiler.profile.kernel_profiles] == [scheduler]
