@@ -5,7 +5,10 @@ from fusion.ir.passes import specialize
 
 @pytest.fixture
 def force(monkeypatch):
-    """Fixes a scheduler's parameters for the first kernel, or for `all_passes`. Joins are left to the heuristics."""
+    """Fixes a scheduler's parameters for the first kernel, or for `all_passes`.
+
+    A kernel that combines partial results is left to the heuristics.
+    """
     asked = []
 
     def set_params(scheduler, params, *, all_passes=False):

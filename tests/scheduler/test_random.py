@@ -322,7 +322,7 @@ def test_the_elements_of_a_counter_share_one_philox():
     with FusionDefinition() as fd:
         fd.add_output(fd.ops.uniform(0.0, 1.0, [1024], dtype=DataType.BFloat16))
     (kernel,) = fd.explain([], backend="cuda", device="cpu").kernels
-    # A thread has 8 elements, and a Philox at most 20 high products.
+    # A thread has 8 elements, and a Philox at most 20 `mul.hi`s.
     assert 20 < nvrtc.compile_ptx(kernel.source, "sm_90").count("mul.hi.u32") <= 40
 
 

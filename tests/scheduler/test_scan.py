@@ -40,11 +40,11 @@ LAYOUTS = {
     "several chunks, ragged": ((3, 9001), 1, 1),
     "split": ((70001,), 0, 3),
     "split, ragged": ((2, 40003), 1, 3),
-    "across": ((300, 72), 0, 1),
-    "across, odd": ((3, 77, 33), 1, 1),
-    "across, short": ((2, 700), 0, 1),
-    "across, split": ((4100, 32), 0, 3),
-    "across, narrow and split": ((20001, 2), 0, 3),
+    "outer": ((300, 72), 0, 1),
+    "outer, odd": ((3, 77, 33), 1, 1),
+    "outer, short": ((2, 700), 0, 1),
+    "outer, split": ((4100, 32), 0, 3),
+    "outer, narrow and split": ((20001, 2), 0, 3),
 }
 
 
@@ -184,7 +184,7 @@ def test_alike_sizes_share_kernels(backend, monkeypatch, dim, lengths):
 
 
 @pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
-@pytest.mark.parametrize("trailing", [(), (8,)], ids=["along", "across"])
+@pytest.mark.parametrize("trailing", [(), (8,)], ids=["along", "outer"])
 def test_kernels_for_a_huge_tensor_are_right_for_small_ones(backend, monkeypatch, trailing):
     def as_if_huge(formulas, sizes, target, choose=scheduler.choose):
         return choose(formulas, Evaluator((x, 10**8) for x in sizes.symbols()), target)

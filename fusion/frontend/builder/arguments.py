@@ -1,4 +1,4 @@
-"""Checks on the arguments of builder calls that are, or may be, handles."""
+"""Checks and converts the arguments of builder calls that are handles, or that may be."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ Sizes: TypeAlias = Sequence[Val | int]
 
 
 def as_val(value: object, name: str = "an operand") -> Val:
-    """A tensor, a scalar handle or a Python number."""
+    """A handle for a real tensor, a real scalar handle or a Python number. `name` is the argument's, for errors."""
     if not isinstance(value, Val):
         return Val(as_constant(value, name))
     if of_this_definition(value, name)._parts is not None:
@@ -25,6 +25,7 @@ def as_val(value: object, name: str = "an operand") -> Val:
 
 
 def of_this_definition(value: Val, name: str) -> Val:
+    """Returns `value` if it belongs to the definition that is being recorded, and otherwise raises."""
     if value._recording is not current():
         raise RuntimeError(f"{name}, {value}, belongs to another definition")
     return value
@@ -38,7 +39,7 @@ def as_tensor(value: object, name: str = "arg") -> TensorView:
 
 
 def as_scalar(value: object, name: str) -> Scalar:
-    """A scalar handle or a Python number."""
+    """The IR value of a scalar handle or a Python number."""
     scalar = as_val(value, name)._value
     if not isinstance(scalar, Scalar):
         raise RuntimeError(f"{name} must be a scalar, but is the tensor {value}")
@@ -46,14 +47,14 @@ def as_scalar(value: object, name: str) -> Scalar:
 
 
 def as_handle(value: object, name: str, *, allows_complex: bool = False) -> Val:
-    """A handle, where a Python number will not do."""
+    """Checks that an argument is a handle, where a Python number is not allowed."""
     if not isinstance(value, Val):
         raise wrong_type(name, "a handle, such as one from define_scalar", value)
     return of_this_definition(value, name) if allows_complex else as_val(value, name)
 
 
 def as_size(value: object, name: str) -> Scalar:
-    """A size, start or width, given as an int or an integer scalar handle."""
+    """The IR value of a size, a start or a width, which is given as an int or an integer scalar handle."""
     if not isinstance(value, Val):
         return as_index(as_int(value, name))
     scalar = as_scalar(value, name)

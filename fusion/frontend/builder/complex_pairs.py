@@ -1,4 +1,7 @@
-"""Complex values. A handle holds two real ones, and only inputs and outputs are pairs along a last dim."""
+"""Complex values, which the IR does not have. A complex handle holds a real and an imaginary handle.
+
+Only inputs and outputs are interleaved, as pairs along an extra last dim, like `torch.view_as_real`.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,7 @@ _WHOLE_TYPES = {part: whole for whole, part in PART_TYPES.items()}
 
 
 def joined(real: Val, imaginary: Val) -> Val:
-    """The parts are both Float or both Double, and have one shape."""
+    """The complex handle with these parts, which must have one shape and both be Float or both be Double."""
     if isinstance(real, TensorView):
         assert isinstance(imaginary, TensorView)
         whole: Val = TensorView(real._value, expanded=real._expanded & imaginary._expanded)
@@ -27,6 +30,7 @@ def joined(real: Val, imaginary: Val) -> Val:
 
 
 def unpacked(pairs: Tensor, expanded: Sequence[int]) -> Val:
+    """The complex handle for a tensor of interleaved pairs. `expanded` lists its dims that have a stride of 0."""
     shape = pairs.shape[:-1]
     parts = (primitives.narrow(pairs, [*(ZERO for _ in shape), start], (*shape, ONE)) for start in (ZERO, ONE))
     whole = joined(*(TensorView(primitives.reshape(part, shape), expanded=expanded) for part in parts))
@@ -35,7 +39,7 @@ def unpacked(pairs: Tensor, expanded: Sequence[int]) -> Val:
 
 
 def packed(x: TensorView, order: Sequence[int] | None = None) -> TensorView:
-    """`x`, ready to be stored. By default it has the memory order of its real part."""
+    """`x` with its parts interleaved for storing. Without an `order`, it takes the memory order of its real part."""
     if order is None and x._stored is not x._value:
         return x
     assert x._parts is not None

@@ -34,18 +34,18 @@ class FusionDefinition:
     """A tensor program. Record it in a `with` block, then call `execute`.
 
     `backend` names the back end that runs it. By default the inputs' device decides. With `batch_invariant`, the bits
-    of a row's results do not depend on how many rows there are, or on where among them it is. That holds for
-    inputs of one layout, whose leading sizes are declared as -1. `matmul` says who runs matrix products: "fusion"
-    wherever its kernels can, "aten", or with "auto" whichever should be faster.
+    of a row's results do not depend on how many rows there are, or on where among them it is. That holds for inputs of
+    one layout, whose leading sizes are declared as -1. `matmul` says where matmuls run: "fusion" in our kernels
+    wherever they can, "aten" in ATen, and "auto" in whichever should be faster.
     """
 
     ops = ops
     sched = schedule
 
     fec: FusionExecutorCache
-    """What `execute` runs. Its first call makes one, unless one has been assigned."""
+    """The executor that `execute` uses. The first call creates it, unless one has been assigned."""
     ke: KernelExecutor
-    """The same for `manual_execute`."""
+    """The executor that `manual_execute` uses. The first call creates it, unless one has been assigned."""
     _fusion: Fusion
 
     def __init__(self, backend: str | None = None, *, batch_invariant: bool = False, matmul: str = "auto") -> None:
@@ -54,6 +54,7 @@ class FusionDefinition:
         self._forget()
 
     def _forget(self) -> None:
+        """Drops the recorded program and all that was compiled for it."""
         for name in ("_fusion", "fec", "ke"):
             vars(self).pop(name, None)
         self._ran_by: str | None = None
@@ -76,6 +77,7 @@ class FusionDefinition:
 
     @property
     def fusion(self) -> Fusion:
+        """The recorded program."""
         if hasattr(self, "_fusion"):
             return self._fusion
         if hasattr(self, "fec"):
@@ -123,7 +125,7 @@ class FusionDefinition:
 
     @recorded
     def define_scalar(self, value: complex | DataType | None = None, dtype: DataType | None = None) -> Val:
-        """A constant if there is a value. Otherwise the next input, which is a Double by default."""
+        """Defines a constant if there is a value. Otherwise it declares the next input, by default a Double."""
         self._expect_current()
         scalar = declared.define_scalar(value, dtype)
         return _registered(scalar) if scalar.is_symbolic() else scalar
@@ -174,13 +176,14 @@ class FusionDefinition:
         device: Device = None,
         **kwargs: Any,
     ) -> list[torch.Tensor]:
-        """`execute`, with the results compared against the references, or else against ATen's."""
+        """Runs `execute`, and compares the results with the references, or with ATen's if there are none."""
         given, cache = flatten(inputs), self._cache_to_run("execute")
         return validate(cache, lambda: self.execute(given, device=device, **kwargs), given, reference_outputs, device)
 
     def manual_validate(
         self, inputs: Iterable[Any], reference_outputs: Sequence[torch.Tensor] | None = None
     ) -> list[torch.Tensor]:
+        """Runs `manual_execute`, and compares the results with the references, or with ATen's if there are none."""
         given, cache = flatten(inputs), self._cache_to_run("manual_execute")
         return validate(cache, lambda: self.manual_execute(given), given, reference_outputs, None)
 
@@ -196,19 +199,20 @@ class FusionDefinition:
         if inputs is None:
             return scripts.script(recording)
         latest = self.ke._latest if hasattr(self, "ke") else None
-        tuning = latest._by_hand if latest is not None and isinstance(latest._by_hand, Tuning) else recording.tuning
+        tuning = latest._manual if latest is not None and isinstance(latest._manual, Tuning) else recording.tuning
         is_scheduled = (recording.is_scheduled or tuning is not None) and not is_sharded(recording)
         if self._ran_by == "manual_execute" or (self._ran_by is None and is_scheduled):
             return scripts.script(recording, scripts.manual_call(flatten(inputs), tuning))
         return scripts.script(recording, scripts.automatic_call(flatten(inputs)))
 
     def last_repro_script(self) -> str:
+        """A script that repeats the latest call of `execute` that had `save_repro_inputs=True`."""
         if self._saved_call is None:
             raise AssertionError("no inputs have been saved: call execute with save_repro_inputs=True first")
         return scripts.script(self._recorded(), self._saved_call)
 
     def __repr__(self) -> str:
-        """The source of a function `nvfuser_fusion(fd)` that makes the same calls, but for a schedule made by hand."""
+        """The source of a function `nvfuser_fusion(fd)` that makes the same calls, without any manual schedule."""
         is_recorded = hasattr(self, "_fusion") or hasattr(self, "fec")
         return source.function_source(self._recorded() if is_recorded else Recording())
 
@@ -220,6 +224,7 @@ class FusionDefinition:
         return self.fusion._recording
 
     def _cache_to_run(self, method: str, tuning: Tuning | None = None) -> FusionExecutorCache:
+        """The executor for "execute" or "manual_execute". As in nvFuser, a definition may use only one of them."""
         if self._ran_by not in (None, method):
             raise AssertionError(f"{method} cannot be used on a definition that has been run by {self._ran_by}")
         cache = self._cache(manual=method == "manual_execute", tuning=tuning)
@@ -227,7 +232,7 @@ class FusionDefinition:
         return cache
 
     def _cache(self, *, manual: bool, tuning: Tuning | None = None) -> FusionExecutorCache:
-        if self._token is not None:  # Inside its block the program may still grow, so nothing is kept.
+        if self._token is not None:  # Inside its block the program may still grow, so nothing is cached.
             return FusionExecutorCache(self.fusion, auto_schedule=not manual, _tuning=tuning)
         if not manual:
             self.fec = vars(self).get("fec") or FusionExecutorCache(self.fusion)

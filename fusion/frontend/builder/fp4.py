@@ -1,6 +1,7 @@
-"""FP4 tensors. A handle's value has the same numbers as E4M3, and only inputs and outputs are pairs in Bytes.
+"""FP4 tensors, which the IR does not have. A handle's value is an E4M3 tensor of the same numbers.
 
-The pairs lie along the dim that is innermost in memory, which is half as long in torch as in the graph.
+Only inputs and outputs are packed, two elements to a byte. The pairs lie along the dim that is innermost in memory,
+which is therefore half as long in torch as in the graph.
 """
 
 from __future__ import annotations
@@ -21,13 +22,13 @@ FP4 = DataType.Float4_e2m1fn
 
 
 def unpacked(pairs: Tensor, order: Sequence[int], expanded: Sequence[int] = ()) -> TensorView:
-    """The handle for Bytes that lie in memory in this order."""
+    """The FP4 handle for a tensor of packed bytes, whose dims lie in memory in `order`, outermost first."""
     values = _in_order(lambda x: bitwise.unpack_e2m1(x, -1, DataType.Float8_e4m3fn), pairs, order)
     return TensorView(values, FP4, expanded, stored=pairs)
 
 
 def packed(x: TensorView, order: Sequence[int] | None = None) -> TensorView:
-    """`x`, ready to be stored. By default it has the memory order of the inputs that it comes from."""
+    """`x` packed into bytes for storing. Without an `order`, it takes the memory order of the inputs it comes from."""
     if order is None and x._stored is not x._value:
         return x
     if not x.ndim:
@@ -40,5 +41,5 @@ def packed(x: TensorView, order: Sequence[int] | None = None) -> TensorView:
 
 
 def _in_order(function: Callable[[Tensor], Tensor], x: Tensor, order: Sequence[int]) -> Tensor:
-    """Applies a function of row-major tensors."""
+    """Applies a function that expects a row-major tensor to `x`, whose dims lie in memory in `order`."""
     return permute(function(permute(x, order)), [order.index(dim) for dim in range(x.rank)])

@@ -1,4 +1,4 @@
-"""`Fusion`: a recorded program, apart from any definition that runs it."""
+"""`Fusion`, a recorded program that is independent of any `FusionDefinition`, and `FusionGuard`."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from fusion.ir.passes.verify import verify
 
 
 class Fusion:
-    """Two are equal if the same calls made them. One with a schedule or a mesh is equal only to itself."""
+    """A recorded program. Two are equal if the same calls made them, but one with a schedule or a mesh is unique."""
 
     def __init__(self, recording: Recording | None = None) -> None:
         self._recording = recording or Recording()
@@ -49,14 +49,14 @@ class Fusion:
             recorded(outputs.add_output)(*((output,) if alias_input is None else (output, alias_input)))
 
     def print_math(self, from_outputs_only: bool = True) -> str:
-        """The values that the outputs need, one a line. Otherwise every call, as it was made."""
+        """The values that the outputs need, one on each line. Without `from_outputs_only`, every call as written."""
         return str(self._recording.graph()) if from_outputs_only else function_source(self._recording)
 
     def print_kernel(self, compile_params: CompileParams | None = None) -> str:
-        """The CUDA source of the program as it is scheduled by hand, for dense inputs whose open sizes are large."""
+        """The CUDA source of the program as it is manually scheduled, for dense inputs with large run-time sizes."""
         graph = verify(self._recording.graph())
         expect_default_compilation(compile_params)
-        executor = runtime.Executor(graph, "cuda", self._recording.by_hand(graph), fixes_lengths=False)
+        executor = runtime.Executor(graph, "cuda", self._recording.manual_choice(graph), fixes_lengths=False)
         report = executor.explain_example([*map(_example, without_generator(graph).inputs)], torch.device("cpu"))
         return "\n".join(kernel.source for kernel in report.kernels)
 
@@ -75,6 +75,7 @@ class Fusion:
 
 
 _OPEN_SIZE = 1024
+"""The value that `print_kernel` assumes for each run-time size and scalar."""
 
 
 def _example(declared: Any) -> Any:
@@ -97,6 +98,7 @@ def as_fusion(fusion: object) -> Fusion:
 
 @contextmanager
 def active(fusion: Fusion) -> Iterator[None]:
+    """Makes builder calls in the `with` block record into `fusion`."""
     token = CURRENT.set(as_fusion(fusion)._recording)
     try:
         yield

@@ -1,4 +1,4 @@
-"""The mesh of a tensor handle."""
+"""The handles that builder calls take and return: `Val` for a scalar, and `TensorView` for a tensor."""
 
 from __future__ import annotations
 
@@ -19,20 +19,26 @@ __all__ = ["TensorView", "Val"]
 
 
 class TensorView(Schedulable):
+    """A tensor of one definition.
+
+    Its shape and type come from `TensorVal`, and its scheduling methods from `Schedulable`. This class adds the device
+    mesh.
+    """
+
     @recorded
     def set_device_mesh(self, mesh: DeviceMesh) -> None:
-        """Puts the tensor on these ranks. It is replicated, but along each axis that is bound to a dim of the mesh."""
+        """Puts the tensor on these ranks. It is sharded along each mesh-bound axis, and otherwise replicated."""
         if current() is not self._recording:
             raise RuntimeError("the tensor belongs to another definition")
         meshes, is_empty = self._recording.meshes, not as_mesh(mesh).size
-        is_sibling = self._scheduled_as is not None and self not in meshes
-        if not is_sibling:
+        is_cache_or_rfactor = self._scheduled_as is not None and self not in meshes
+        if not is_cache_or_rfactor:
             meshes[self] = None if is_empty else mesh
         elif not self._placement().reduces:  # The partial result of an `rfactor` lies where its operands do.
             raise RuntimeError("a cache cannot have a mesh of its own; reshard with ops.set")
 
     def _placement(self) -> Placement:
-        """Once there is a mesh, a tensor has loops even if no output needs it yet."""
+        """The tensor's schedule. In a program with a mesh, a tensor has one even if no output needs it yet."""
         if self._scheduled_as is None:
             meshes = self._recording.meshes
             meshes.setdefault(self)
@@ -41,14 +47,17 @@ class TensorView(Schedulable):
             except ScheduleError:
                 if not any(meshes.values()):
                     raise
-                placement = _own_loops(self._value, self._made_by in REDUCTIONS, f"tensor{len(self._recording.calls)}")
+                placement = _detached_placement(
+                    self._value, self._made_by in REDUCTIONS, f"tensor{len(self._recording.calls)}"
+                )
             if is_matmul(placement.value) and not placement.reduces:
-                _add_contracted_loop(placement)
+                _add_k_loop(placement)
             self._scheduled_as = placement
         return self._scheduled_as
 
 
-def _own_loops(x: Tensor, is_reduction: bool, name: str) -> Placement:
+def _detached_placement(x: Tensor, is_reduction: bool, name: str) -> Placement:
+    """A placement for a tensor that is not yet in the graph, with root axes that no other tensor shares."""
     while is_reduction and x.tensors and not isinstance(x, Reduce | Copy):
         x = x.source
     whole, reduced = (x.source, x.dims) if is_reduction and isinstance(x, Reduce) else (x, ())
@@ -57,10 +66,11 @@ def _own_loops(x: Tensor, is_reduction: bool, name: str) -> Placement:
     return Placement(x, dims, Nest.over(*roots), frozenset(roots) - set(dims))
 
 
-def _add_contracted_loop(placement: Placement) -> None:
-    depth, nest = _root("contracted", placement.value.source.shape[-1]), placement.nest
-    placement.nest = replace(nest, roots=(*nest.roots, depth), loops=(*nest.loops, Loop(depth)))
-    placement.reduces = frozenset([depth])
+def _add_k_loop(placement: Placement) -> None:
+    """Gives a matmul a last, reduced axis along K, as it has in nvFuser, so that K can be sharded."""
+    k, nest = _root("contracted", placement.value.source.shape[-1]), placement.nest
+    placement.nest = replace(nest, roots=(*nest.roots, k), loops=(*nest.loops, Loop(k)))
+    placement.reduces = frozenset([k])
 
 
 def _root(name: str, extent: Scalar) -> Axis:

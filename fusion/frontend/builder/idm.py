@@ -1,4 +1,4 @@
-"""`fusion.idm`: tells which axes of different tensors run through the same indices."""
+"""`fusion.idm`, nvFuser's `IdModel`: it tells which axes of different tensors run through the same indices."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ __all__ = ["IdMappingMode", "IdModel", "ValGraph"]
 
 
 class IdMappingMode(enum.Enum):
+    """nvFuser's kinds of mapping between axes. Only `exact` is supported."""
+
     exact = enum.auto()
     almost_exact = enum.auto()
     broadcast = enum.auto()
@@ -24,7 +26,10 @@ class IdMappingMode(enum.Enum):
 
 
 class ValGraph:
-    """Axes that an op runs through together are mapped, and so are the results of like transforms of mapped axes."""
+    """Sets of axes that are mapped to each other.
+
+    Axes that an op iterates over together are mapped, and so are the results of equal transforms of mapped axes.
+    """
 
     def __init__(self) -> None:
         self._same: UnionFind[Axis] = UnionFind()
@@ -52,6 +57,8 @@ class ValGraph:
 
 
 class IdModel:
+    """Holds the graph of the exact mapping. The options are accepted for compatibility, and change nothing."""
+
     def __init__(
         self, fusion: Fusion, build_graphs: bool = False, allow_self_mapping: bool = True, validate: bool = False
     ) -> None:

@@ -1,4 +1,4 @@
-"""Declared inputs, and the terms in which the builder describes memory layouts."""
+"""Declares a definition's inputs, and converts between strides and nvFuser's `contiguity` and `stride_order`."""
 
 from __future__ import annotations
 
@@ -67,6 +67,7 @@ def tensor_from_shape(
     is_cpu: bool = False,
     stride_order: Sequence[int] = (),
 ) -> TensorView:
+    """Declares a tensor for `define_tensor(shape, contiguity, ...)`."""
     shape, dtype = as_ints(shape, "shape"), dtype if _is_complex(dtype) else as_dtype(dtype, allows_fp4=True)
     if any(size < -1 for size in shape):
         raise RuntimeError(f"a size must be -1 or more, but the shape is {shape}")
@@ -103,13 +104,14 @@ def _is_complex(dtype: object) -> bool:
 
 
 def _split(real: Val, imaginary: Val) -> Val:
+    """The handle of a complex input that is passed by value, as two real arguments."""
     whole = complex_pairs.joined(real, imaginary)
     whole._is_split = True
     return whole
 
 
 def _next_name() -> str:
-    """After its position, if inputs are registered in the order that they were declared."""
+    """The name of the next declared value: its position, if values are registered in the order of declaration."""
     recording = current()
     count = len(recording.inputs) + len(recording.unregistered)
     expect_at_most(count + 1, MAX_INPUTS, "the definition", "inputs")
@@ -132,7 +134,7 @@ def register(handle: Val) -> None:
 
 @recorded
 def define_tensor(*args: Any, **kwargs: Any) -> TensorView:
-    """As the method of `FusionDefinition`, but only `Fusion.add_input` makes it an input."""
+    """Declares a tensor as `FusionDefinition.define_tensor` does. Only `Fusion.add_input` makes it an input."""
     second = args[1] if len(args) > 1 and isinstance(args[1], list | tuple) else ()
     by_strides = any(map(is_int, second)) or kwargs.keys() & {"sizes", "strides", "static_sizes"}
     return tensor_from_strides(*args, **kwargs) if by_strides else tensor_from_shape(*args, **kwargs)
@@ -140,7 +142,7 @@ def define_tensor(*args: Any, **kwargs: Any) -> TensorView:
 
 @recorded
 def define_scalar(value: bool | int | float | complex | DataType | None = None, dtype: DataType | None = None) -> Val:
-    """As the method of `FusionDefinition`, but only `Fusion.add_input` makes it an input."""
+    """Defines a scalar as `FusionDefinition.define_scalar` does. Only `Fusion.add_input` makes it an input."""
     if isinstance(value, DataType) and dtype is None:
         value, dtype = None, value
     if dtype is DataType.Null:
@@ -176,6 +178,7 @@ def tensor_from_strides(
     static_sizes: bool = False,
     is_cpu: bool = False,
 ) -> TensorView:
+    """Declares a tensor for `define_tensor(sizes, strides, ...)`."""
     contiguity, stride_order = compute_tensor_descriptor(sizes, strides)
     if any(size < -1 for size in sizes):
         raise RuntimeError(f"a size must be -1 or more, but the sizes are {list(sizes)}")
@@ -196,7 +199,7 @@ def _shape_of_pairs(shape: Sequence[int], dtype: DataType, order: Sequence[int],
 
 
 def _contiguity_by_dim(contiguity: object, shape: Sequence[int], order: Sequence[int]) -> tuple[bool | None, ...]:
-    """The user lists contiguity in memory order, and the IR by logical dim."""
+    """The contiguity of each logical dim, as the IR lists it. The user lists it in memory order."""
     if isinstance(contiguity, bool):
         return tuple(None if size == 1 else contiguity for size in shape)
     entries = as_list(contiguity, "contiguity")

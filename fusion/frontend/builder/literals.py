@@ -33,7 +33,7 @@ def as_int(value: Any, name: str) -> int:
 
 
 def as_flag(value: object, name: str) -> bool:
-    """Also 0 or 1, as the scripts that nvFuser prints have."""
+    """A bool. It also accepts 0 and 1, which the scripts that nvFuser prints use."""
     if not (isinstance(value, bool | numpy.bool_) or (is_int(value) and value in (0, 1))):
         raise wrong_type(name, "a bool", value)
     return bool(value)
@@ -52,7 +52,7 @@ def as_ints(values: object, name: str) -> list[int]:
 
 
 def as_dim(value: object, rank: int) -> int:
-    """A dim counted from the front."""
+    """Checks a dim, which may be negative, and returns it counted from the front."""
     dim = as_int(value, "dim")
     if not -rank <= dim < rank:
         raise RuntimeError(f"dim {dim} is out of range for a tensor of rank {rank}")
@@ -60,7 +60,7 @@ def as_dim(value: object, rank: int) -> int:
 
 
 def as_dims(values: object, rank: int, name: str = "dims") -> list[int]:
-    """Distinct dims, counted from the front."""
+    """Checks that the dims are distinct and in range, and returns them counted from the front."""
     given = as_ints(values, name)
     if any(not -rank <= dim < rank for dim in given):
         raise RuntimeError(f"{name} {given} is out of range for a tensor of rank {rank}")

@@ -1,4 +1,4 @@
-"""Declared outputs."""
+"""Declares a definition's outputs, both those that are returned and those that are written into an input."""
 
 from __future__ import annotations
 
@@ -48,4 +48,5 @@ def _write_in_place(output: TensorView, target: Val) -> None:
 
 
 def _storable(x: TensorView, order: Sequence[int] | None = None) -> TensorView:
+    """`x` in the form that is stored: packed if it is FP4, and interleaved if it is complex."""
     return fp4.packed(x, order) if x._dtype is fp4.FP4 else complex_pairs.packed(x, order) if x._parts else x

@@ -25,7 +25,7 @@ _PYTHON_TYPES = {bool: DataType.Bool, int: DataType.Int, float: DataType.Double,
 
 
 def torch_dtype_to_nvfuser_dtype(dtype: torch.dtype | type) -> DataType:
-    """Also takes the types bool, int, float and complex. Raises `KeyError` for a dtype that has no counterpart."""
+    """The `DataType` of a torch dtype, or of bool, int, float or complex. Raises `KeyError` if there is none."""
     try:
         return DataType.from_torch(dtype) if isinstance(dtype, torch.dtype) else _PYTHON_TYPES[dtype]
     except KeyError:
@@ -37,7 +37,7 @@ def python_scalar_to_nvfuser_dtype(a: bool | int | float | complex) -> DataType:
 
 
 def get_device_properties() -> dict[str, Any]:
-    """Those of the current GPU."""
+    """The name, compute capability, sizes and peak bandwidth of the current GPU."""
     if not torch.cuda.is_available():
         raise RuntimeError("there is no GPU to describe")
     device = torch.device("cuda", torch.cuda.current_device())
@@ -54,7 +54,7 @@ def get_device_properties() -> dict[str, Any]:
 
 
 def retry_on_oom_or_skip_test(test: Callable[..., Any]) -> Callable[..., Any]:
-    """If the test runs out of device memory, torch's cache is emptied. If it does so again, it is skipped."""
+    """Decorates a test. If it runs out of GPU memory, it is retried once with torch's cache emptied, then skipped."""
 
     @functools.wraps(test)
     def retried(*args: Any, **kwargs: Any) -> Any:

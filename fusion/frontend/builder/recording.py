@@ -1,4 +1,4 @@
-"""The mutable state of one `with FusionDefinition()` block, and the means by which ops reach it."""
+"""The state of one `with FusionDefinition()` block, the values that belong to it, and how ops reach it."""
 
 from __future__ import annotations
 
@@ -35,41 +35,48 @@ class Settings(NamedTuple):
 
 
 class Recording:
-    """Values hang off their handles, so only a graph's ends, its checks and the calls that made it are kept here."""
+    """The mutable state of a program that is being recorded.
+
+    Each IR value refers to its operands, so the graph is implicit. This holds only its inputs, outputs and checks, the
+    calls that made it, and its schedule.
+    """
 
     def __init__(self, settings: Settings | None = None) -> None:
         self.settings = settings or Settings()
         self.calls: list[Expr] = []
+        """Each builder call so far, in order."""
         self.inputs: list[Val] = []
         self.unregistered: dict[Val, None] = {}
-        """What has been declared, and may yet become an input."""
+        """An ordered set of the values that have been declared, but not yet made inputs."""
         self.takes_vectors = False
+        """True if `define_vector` was called, so that the arguments of `execute` may hold lists."""
         self.returned: list[TensorVal] = []
         self.written: dict[int, TensorVal] = {}
-        """What is written in place into the input at each position."""
+        """The output that is written in place into each input, by the input's position."""
         self.input_sizes: dict[Scalar, tuple[int, int]] = {}
         """The input and the dim that each size symbol stands for."""
         self.checks: dict[Scalar, Check] = {}
+        """The conditions on sizes that each run must test."""
         self.call: str | None = None
-        """The name of the call that the user made, while it runs."""
+        """The name of the builder call that is in progress, if there is one."""
         self.draws = itertools.count()
         """Numbers the random ops that draw from torch's generator."""
         self.schedule: ManualSchedule | None = None
         self.is_scheduled = False
-        """Whether that has been edited, and not only looked at."""
+        """True once the user has edited `schedule`, and not only looked at it."""
         self.tuning: Tuning | None = None
-        """The automatic scheduler that has been named in its place."""
+        """The automatic scheduler that the user has named instead of scheduling by hand."""
         self.meshes: dict[TensorVal, Mesh | None] = {}
-        """Each tensor that has been given a mesh, or whose loops have been asked for."""
+        """The mesh of each tensor that has been given one, and None for any other whose loops have been asked for."""
 
     def manual(self) -> ManualSchedule:
-        """The schedule made by hand. It is of the graph as it stands when scheduling starts."""
+        """The manual schedule. The first call creates it, for the graph as it stands at that time."""
         if self.schedule is None:
             self.schedule = ManualSchedule(self.graph())
         return self.schedule
 
-    def by_hand(self, graph: Graph, tuning: Tuning | None = None) -> ManualSchedule | Tuning:
-        """What `manual_execute` follows."""
+    def manual_choice(self, graph: Graph, tuning: Tuning | None = None) -> ManualSchedule | Tuning:
+        """What `manual_execute` follows: the named automatic scheduler if there is one, or else the manual schedule."""
         if (tuning := tuning or self.tuning) is None:
             return (self.schedule or ManualSchedule(graph)).finished(graph)
         if self.is_scheduled:
@@ -90,6 +97,7 @@ class Recording:
         return outputs
 
     def graph(self) -> Graph:
+        """The IR graph of the program so far."""
         split = (handle._parts[1] for handle in self.inputs if handle._parts and handle._is_split)
         inputs = tuple(handle._stored for handle in (*self.inputs, *split))
         outputs = tuple(output for _, output in self.outputs())
@@ -97,13 +105,14 @@ class Recording:
 
 
 class Val(Statement):
-    """A value of one definition. A plain `Val` is a scalar."""
+    """The handle of a value in one definition. A plain `Val` is a scalar."""
 
     _parts: tuple[Val, Val] | None = None
-    """If it is complex, its real and imaginary parts. Its value is then that of the first."""
+    """The real and imaginary parts of a complex value. Its `_value` is then that of the real part."""
     _is_split = False
-    """Whether it is a complex input that is passed by value, as two."""
+    """True for a complex input that is passed by value, as two real arguments."""
     _size_of: tuple[TensorVal, int] | None = None
+    """The tensor and the dim, if this is the result of `size`."""
 
     def __init__(self, value: Operand, recording: Recording | None = None) -> None:
         self._value = self._stored = value
@@ -111,18 +120,18 @@ class Val(Statement):
         self._recording = recording or current()
 
     def is_symbolic(self) -> bool:
-        """Whether it holds no literal."""
+        """True unless it is a constant."""
         return not all(isinstance(x._value, Scalar) and x._value.is_constant for x in self._parts or [self])
 
     def is_tensor(self) -> bool:
         return isinstance(self._value, Tensor)
 
     def definition(self) -> Expr | None:
-        """The op that made it."""
+        """The op that produced it, or None for an input or a constant."""
         return None if self._made_in is None or self._made_in.name.startswith("define_") else self._made_in
 
     def uses(self) -> list[Expr]:
-        """The ops that take it."""
+        """The ops that take it as an argument."""
         return [call for call in self._recording.calls if call.result is not None and self in call.inputs()]
 
     def __repr__(self) -> str:
@@ -130,13 +139,14 @@ class Val(Statement):
 
 
 class TensorVal(Val):
-    """A tensor of one definition."""
+    """The shape and type of a tensor handle. Every instance is a `TensorView`, which adds scheduling and sharding."""
 
     _value: Tensor
     _stored: Tensor
-    """What it is as an input or an output. That is its value, but for FP4 and complex types."""
+    """The tensor as an input or an output holds it. That is `_value`, except for FP4 and complex types."""
 
     _scheduled_as: Placement | None = None
+    """The tensor's placement in the manual schedule, once its loops have been asked for."""
 
     def __init__(
         self, value: Tensor, dtype: DataType | None = None, expanded: Iterable[int] = (), stored: Tensor | None = None
@@ -147,7 +157,9 @@ class TensorVal(Val):
         # A tensor that reports Index is an Int in the IR.
         self._dtype = dtype or value.dtype
         self._expanded = frozenset(expanded)
+        """The dims that were expanded from a size of 1, and so have a stride of 0."""
         self._made_by = self._recording.call
+        """The name of the builder call that created it."""
 
     @property
     def ndim(self) -> int:
@@ -209,7 +221,10 @@ def recorded(function: Callable[Parameters, Result]) -> Callable[Parameters, Res
 
 
 def require(condition: Scalar, message: str, *values: Scalar) -> None:
-    """Raises now if `condition` cannot hold, and has each run test it if it may not. `values` fill `message`."""
+    """Raises now if `condition` is known to be false, or has each run test it if that is unknown.
+
+    `values` fill the placeholders of `message`.
+    """
     if condition is FALSE:
         raise RuntimeError(message.format(*values))
     if condition is not TRUE:

@@ -1,4 +1,4 @@
-"""The record of each builder call. It serves `repr`, comparing programs, and walking them by hand."""
+"""nvFuser's `Expr` classes. Each records one builder call, for `repr`, for comparing programs and for walking them."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 
 class Statement:
-    """The root of the handle classes."""
+    """The base class of both handles and `Expr`s."""
 
     _made_in: Expr | None = None
     """The call that first returned it."""
@@ -21,7 +21,7 @@ class Expr(Statement):
     ) -> None:
         self.name, self.result = name, result
         self.subject: Any = subject if isinstance(subject, Statement) else None
-        """The handle whose method it is."""
+        """The handle whose method was called, or None if the call was of a function."""
         self.arguments = [_frozen(each) for each in arguments]
         self.keywords = {key: _frozen(each) for key, each in keywords.items()}
         self.results = list(result) if isinstance(result, list | tuple) else [result]
@@ -45,18 +45,20 @@ class Expr(Statement):
 
 
 class BroadcastOp(Expr):
-    pass
+    """A call of `broadcast` or `broadcast_in_dim`."""
 
 
 class ReshapeOp(Expr):
-    pass
+    """A call of `reshape`."""
 
 
 class SqueezeOp(Expr):
-    pass
+    """A call of `squeeze`."""
 
 
 class Split(Expr):
+    """The split of one axis into an outer and an inner one."""
+
     def outer(self) -> Any:
         return self.output(0)
 
@@ -65,6 +67,8 @@ class Split(Expr):
 
 
 class Merge(Expr):
+    """The merge of an outer and an inner axis into one."""
+
     def outer(self) -> Any:
         return self.input(0)
 
@@ -76,7 +80,7 @@ KINDS = {"broadcast": BroadcastOp, "broadcast_in_dim": BroadcastOp, "reshape": R
 
 
 def _frozen(value: Any) -> Any:
-    """The caller may go on to change a list."""
+    """A shallow copy of a list or a dict, which the caller may change after the call."""
     if isinstance(value, Mapping):
         return dict(value)
     return list(value) if isinstance(value, Collection) and not isinstance(value, str) else value

@@ -91,7 +91,7 @@ def test_an_allocation_domain_must_be_how_the_tensor_lies(fd):
         (lambda fd, x: x.cache_after(cached_uses=x.uses()[:1]), "cannot leave any out"),
         (lambda fd, x: x.swizzle(0, 1), "cannot swizzle"),
         (lambda fd, x: x.swizzle1d(0, P.mesh_x), "cannot be swizzled"),
-        (lambda fd, x: fd.sched.warp_specialize(x, 4, 2, P.block_y), "only the matmul scheduler"),
+        (lambda fd, x: fd.sched.warp_specialize(x, 4, 2, P.block_y), "only GEMM kernels are warp-specialised"),
         (lambda fd, x: idm.IdModel(fd.fusion).maybe_build_graph(IdMappingMode.loop), "only the exact mapping"),
     ],
 )

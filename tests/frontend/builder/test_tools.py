@@ -225,7 +225,7 @@ def test_torchs_profiler_sees_kernels_by_name(backend):
     assert "fusion_pointwise_mul" in {event.name for event in profile.events()}
 
 
-def test_the_options_that_ask_for_generated_products(monkeypatch):
+def test_the_options_that_ask_for_generated_gemms(monkeypatch):
     with FusionDefinition(backend="emulator") as fd:
         x = fd.define_tensor([64, 64], contiguity=True, dtype=DataType.BFloat16)
         fd.add_output(ops.matmul(x, x))

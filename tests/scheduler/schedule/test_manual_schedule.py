@@ -193,7 +193,7 @@ class TestResults:
         assert fd.manual_execute([x]) == []
         close(x, before + before.T)
 
-    def test_a_kept_value_whose_dim_of_one_is_merged_is_read_at_the_right_place(self, backend):
+    def test_a_cached_value_whose_dim_of_one_is_merged_is_read_at_the_right_place(self, backend):
         with backend.define() as fd:
             x = matrix(fd)
             negated = fd.ops.neg(fd.ops.sum(x, [0], keepdim=True))
@@ -330,7 +330,7 @@ def test_a_schedule_that_cannot_run_is_refused_before_it_is_compiled(schedule, s
         fd.manual_execute([torch.zeros(shape)])
 
 
-def test_a_matrix_product_cannot_be_scheduled():
+def test_a_matmul_cannot_be_scheduled():
     with FusionDefinition() as fd:
         fd.add_output(fd.ops.matmul(matrix(fd), matrix(fd)))
     with pytest.raises(ScheduleError, match="matmul"):

@@ -30,7 +30,7 @@ _SEQUENCES = (list, tuple)
 
 
 class FusionExecutorCache:
-    """Runs a program as it stands now, and keeps what it compiles for later calls."""
+    """Runs a program as it stands at construction, and caches what it compiles for later calls."""
 
     @outside_dynamo
     def __init__(
@@ -44,10 +44,10 @@ class FusionExecutorCache:
             self._graph = verify(recording.graph())
             if not self._graph.outputs:
                 raise NotImplementedError("the definition has no outputs: call add_output in its `with` block")
-            self._sharded = ShardedRunner(recording, self._graph, self._packing, by_hand=not auto_schedule)
-            self._by_hand = _tuning if auto_schedule else recording.by_hand(self._graph, _tuning)
-            if isinstance(self._by_hand, Tuning):
-                self._settings = self._settings._replace(matmul=self._by_hand.matmul)
+            self._sharded = ShardedRunner(recording, self._graph, self._packing, is_manual=not auto_schedule)
+            self._manual = _tuning if auto_schedule else recording.manual_choice(self._graph, _tuning)
+            if isinstance(self._manual, Tuning):
+                self._settings = self._settings._replace(matmul=self._manual.matmul)
             self._executor = self._make_executor(self._settings.matmul)
         self._executors = {self._settings.matmul: self._executor}
 
@@ -55,7 +55,7 @@ class FusionExecutorCache:
         backend, batch_invariant = self._settings.backend, self._settings.batch_invariant
         if batch_invariant and matmul == "auto":  # cuBLAS chooses its order of summation by the number of rows.
             matmul = "fusion"
-        return runtime.Executor(self._graph, backend, self._by_hand, batch_invariant=batch_invariant, matmul=matmul)
+        return runtime.Executor(self._graph, backend, self._manual, batch_invariant=batch_invariant, matmul=matmul)
 
     def fusion(self) -> Fusion:
         return self._fusion
@@ -73,6 +73,7 @@ class FusionExecutorCache:
     def _execute(
         self, inputs: Iterable[Any], device: Any, enabled: Sequence[str] = (), disabled: Sequence[str] = ()
     ) -> list[torch.Tensor]:
+        """Runs one call. This is the hot path: a flat list of plain arguments goes straight to the executor."""
         if dynamo_is_watching():
             return _execute_unwatched(self, inputs, device, enabled, disabled)
         executor = self._executor
@@ -81,22 +82,23 @@ class FusionExecutorCache:
             executor = self._executors.get(matmul) or self._executors.setdefault(matmul, self._make_executor(matmul))
         if device is not None:
             device = as_device(device)
-        if self._sharded.is_likely or self._takes_vectors or self._packing or profiler.active():
-            return self._execute_slowly(executor, inputs, device)
+        if self._sharded.may_be_sharded or self._takes_vectors or self._packing or profiler.active():
+            return self._execute_general(executor, inputs, device)
         if not isinstance(inputs, _SEQUENCES):
-            return self._execute_slowly(executor, inputs, device)
+            return self._execute_general(executor, inputs, device)
         try:
             return executor.run(inputs, device)
         except RuntimeError:
             # Nested lists are rare without vectors, and looking for them beforehand would tax every call.
             if not any(isinstance(entry, _SEQUENCES) or is_distributed(entry) for entry in inputs):
                 raise
-        return self._execute_slowly(executor, inputs, device)
+        return self._execute_general(executor, inputs, device)
 
-    def _execute_slowly(self, executor: runtime.Executor, inputs: Iterable[Any], device: Any) -> list[torch.Tensor]:
+    def _execute_general(self, executor: runtime.Executor, inputs: Iterable[Any], device: Any) -> list[torch.Tensor]:
+        """Runs a call that is sharded or profiled, or has nested lists, FP4 or complex values."""
         if self._sharded.takes(inputs := flatten(inputs)):
             return self._sharded.run(inputs, device, next(key for key, x in self._executors.items() if x is executor))
-        arguments, self._sharded.shares = self._arguments(inputs), ()
+        arguments, self._sharded.output_specs = self._arguments(inputs), ()
         if profiler.active():
             results = profiler.run(executor, arguments, device, self._id)
         else:
@@ -119,7 +121,7 @@ class FusionExecutorCache:
 
     def get_output_shardings(self) -> list[Sharding]:
         """How each result of the latest call is sharded. The list is empty if that call had no mesh."""
-        return [*map(Sharding, self._sharded.shares)]
+        return [*map(Sharding, self._sharded.output_specs)]
 
     def is_compiled(self, inputs: Iterable[Any], device: Device = None) -> bool:
         """Whether a call with these sizes and layouts has been planned."""
@@ -136,7 +138,7 @@ class FusionExecutorCache:
         return _scheduled_ir(self._explain(inputs, device), tensor_transforms)
 
     def get_most_recent_scheduled_ir(self, tensor_transforms: bool = False) -> str:
-        """The same for the call that was planned last."""
+        """As `get_scheduled_ir`, for the call that was planned last."""
         if (report := self._executor.latest_report()) is None:
             raise RuntimeError("no kernel has been planned yet")
         return _scheduled_ir(report, tensor_transforms)

@@ -18,7 +18,11 @@ from fusion.scheduler.schedule.nest import ScheduleError
 
 
 class KernelExecutor:
-    """The numbers that it takes name nothing here, and nor does a scheduler's type. Launch constraints are checked."""
+    """Compiles and runs a manually scheduled program.
+
+    Its ID arguments and `scheduler_type` are accepted for compatibility with nvFuser. Launch constraints are checked
+    against the schedule, and not imposed on it.
+    """
 
     def __init__(self, fusion_id: int = 0, concrete_id: int = 0, runtime_id: int = 0, group_id: int = 0) -> None:
         self._id = fusion_id
@@ -41,7 +45,7 @@ class KernelExecutor:
         compile_params: CompileParams | None = None,
         scheduler_type: SchedulerType = SchedulerType.none,
     ) -> None:
-        """Without `args`, the kernel is built by the first run."""
+        """Compiles the kernel for `args`. Without any, the first run compiles it."""
         expect_default_compilation(compile_params)
         cache = FusionExecutorCache(fusion, self._id, auto_schedule=False)
         if args:

@@ -1,4 +1,4 @@
-"""The arguments of `execute`, other than the inputs themselves."""
+"""Checks the arguments of `execute`: its device, nvFuser's options, and the list of inputs."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ _DISABLE_OPTIONS = (
 
 
 def chosen_matmul(enabled: Sequence[str], disabled: Sequence[str], default: str) -> str:
-    """Checks the names. Only those that ask for matrix products in generated kernels mean anything here."""
+    """Checks nvFuser's option names, and returns the `matmul` setting that they imply. They have no other effect."""
     for argument, names, known in (
         ("_enable_options", enabled, _ENABLE_OPTIONS),
         ("_disable_options", disabled, _DISABLE_OPTIONS),
@@ -68,7 +68,7 @@ def as_device(device: int | str | torch.device | None) -> torch.device | None:
 
 
 def flatten(inputs: Iterable[Any]) -> list[Any]:
-    """Opens nested lists by one level. They carry the values of `define_vector`."""
+    """Flattens the inputs by one level. A nested list carries the values of a `define_vector`."""
     if isinstance(inputs, torch.Tensor) or not isinstance(inputs, Iterable):
         raise TypeError(f"inputs must be a list of tensors and numbers, but got a {type(inputs).__name__}")
     return [value for entry in inputs for value in (entry if isinstance(entry, list | tuple) else (entry,))]

@@ -1,4 +1,4 @@
-"""FP4 and complex values are not in the IR. Here a call's arguments become what stands for them, and back."""
+"""Converts FP4 and complex arguments to the real tensors that stand for them in the IR, and results back."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def _is_packed(dtype: DataType) -> bool:
 
 
 class Packing:
-    """FP4 tensors are viewed as bytes, and complex ones as pairs.
+    """The conversions of one program. FP4 tensors are viewed as bytes, and complex ones as pairs of reals.
 
     A complex number that is passed by value is two arguments: its imaginary part comes after all the declared ones.
     """
@@ -58,7 +58,7 @@ class Packing:
 
 
 def _checked(name: str, declared: Val, x: Any) -> Any:
-    """What the runtime would report in terms of the stand-in."""
+    """Checks an argument before it is converted, so that an error names the declared type and not its stand-in."""
     if not isinstance(declared, TensorView):
         if isinstance(x, numbers.Real) or not isinstance(x, numbers.Complex):
             raise RuntimeError(

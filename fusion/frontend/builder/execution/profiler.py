@@ -1,4 +1,4 @@
-"""Times each step of a call, and states it against the memory's bandwidth."""
+"""nvFuser's profiler: times each step of a call, and compares its bandwidth with the memory's peak."""
 
 from __future__ import annotations
 
@@ -18,43 +18,45 @@ active = _ACTIVE.get
 _latest: FusionProfile | None = None
 
 
-def _gigabytes_a_second(nbytes: int, milliseconds: float) -> float:
+def _gigabytes_per_second(nbytes: int, milliseconds: float) -> float:
     return nbytes / milliseconds / 1e6 if milliseconds else 0.0
 
 
 @dataclass(frozen=True)
 class KernelProfile:
-    """One launch, or one call of ATen, whose scheduler is `expr_eval`."""
+    """The profile of one kernel launch, or of one call of ATen. The scheduler of an ATen call is `expr_eval`."""
 
     name: str
     scheduler: str
     segment_id: int
     time_ms: float
     compile_time_ms: float
-    """What building the kernel took, or reading it from disk, whenever this process did that."""
+    """The time that this process took to compile the kernel or to read it from disk, even in an earlier call."""
     effective_bandwidth_gbs: float
     percentage_peak_bandwidth: float
     grid_str: str
     block_str: str
     shared_mem_bytes: int
     registers: int
-    """Of one CUDA thread. It is 0 for what does not run on a GPU or the emulator."""
+    """The registers of one CUDA thread. It is 0 for a step that does not run on a GPU or the emulator."""
     input_bytes: int
     output_bytes: int
 
 
 @dataclass(frozen=True)
 class FusionProfile:
+    """The profile of one call of a definition."""
+
     fusion_id: int
     kernel_profiles: list[KernelProfile]
     cuda_evt_time_ms: float
-    """The whole call, on the device's clock."""
+    """The time of the whole call, on the device's clock."""
     host_time_ms: float
     compile_time_ms: float
     input_bytes: int
     output_bytes: int
     peak_bandwidth_gbs: float
-    """The GPU's, by its data sheet, or what a large copy reaches on the CPU."""
+    """A GPU's peak by its memory clock and bus width, or what a large copy reaches on a CPU."""
     verbose: bool = False
 
     @property
@@ -67,11 +69,11 @@ class FusionProfile:
 
     @property
     def effective_bandwidth_gbs(self) -> float:
-        return _gigabytes_a_second(self.input_bytes + self.output_bytes, self.kernel_time_ms)
+        return _gigabytes_per_second(self.input_bytes + self.output_bytes, self.kernel_time_ms)
 
     @property
     def percentage_peak_bandwith(self) -> float:
-        """Spelled as nvFuser spells it."""
+        """The effective bandwidth as a percentage of the peak. The misspelling is nvFuser's."""
         return 100 * self.effective_bandwidth_gbs / self.peak_bandwidth_gbs
 
     def __str__(self) -> str:
@@ -80,7 +82,7 @@ class FusionProfile:
         ]
         rows.append(("All", self.kernel_time_ms, self.effective_bandwidth_gbs, self.percentage_peak_bandwith))
         width = max(len("Kernel"), *(len(row[0]) for row in rows))
-        lines = (f"{name:<{width}} {ms:10.4f} {rate:9.1f} {share:7.1f}%" for name, ms, rate, share in rows)
+        lines = (f"{name:<{width}} {ms:10.4f} {rate:9.1f} {spec:7.1f}%" for name, ms, rate, spec in rows)
         return "\n".join([f"{'Kernel':<{width}} {'ms':>10} {'GB/s':>9} {'of peak':>8}", *lines])
 
 
@@ -103,7 +105,7 @@ class PythonProfiler:
 
 
 def get_fusion_profile() -> FusionProfile:
-    """The last that any profiler made."""
+    """The latest profile that any `PythonProfiler` made."""
     return _expect_profile(_latest)
 
 
@@ -121,7 +123,7 @@ def _expect_profile(profile: FusionProfile | None) -> FusionProfile:
 def run(
     executor: Executor, arguments: Sequence[Any], device: torch.device | None, fusion_id: int
 ) -> list[torch.Tensor]:
-    """Runs once, for the active profiler."""
+    """Runs one call with each step timed, and gives its profile to the active profiler."""
     global _latest
     profiler, where = active(), executor.device_for(arguments, device)
     assert profiler is not None
@@ -140,7 +142,7 @@ def run(
 
 
 def _kernel_profile(number: int, step: TimedStep, peak: float) -> KernelProfile:
-    rate = _gigabytes_a_second(step.bytes_read + step.bytes_written, step.watch.ms)
+    rate = _gigabytes_per_second(step.bytes_read + step.bytes_written, step.watch.ms)
     return KernelProfile(
         step.name,
         "user" if step.scheduler == "manual" else step.scheduler,

@@ -11,7 +11,7 @@ from fusion.runtime.sharded.world import position, world
 
 
 class CommunicatorBackend(enum.Enum):
-    """For `MultiDeviceExecutorParams`."""
+    """nvFuser's communication back ends. `MultiDeviceExecutorParams` accepts one, and ignores it."""
 
     nccl = enum.auto()
     ucc = enum.auto()

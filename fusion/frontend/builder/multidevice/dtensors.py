@@ -1,4 +1,7 @@
-"""Translates between torch's DTensors and our shardings. Importing DTensor takes a second, so this waits for one."""
+"""Translates between torch's DTensors and our shardings.
+
+Importing DTensor takes a second, so this module does that only once it has been given one.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +26,8 @@ def is_dtensor(x: object) -> bool:
     return module is not None and isinstance(x, module.DTensor)
 
 
-def as_given(x: Any) -> tuple[torch.Tensor, ArgumentSpec]:
+def local_and_spec(x: Any) -> tuple[torch.Tensor, ArgumentSpec]:
+    """A DTensor's local shard, and its sharding and global shape."""
     with torch.no_grad():
         local = x.to_local()
     # It may be the result of a collective that is still under way.
@@ -33,6 +37,7 @@ def as_given(x: Any) -> tuple[torch.Tensor, ArgumentSpec]:
 
 
 def mesh_of(device_mesh: Any) -> Mesh:
+    """Our mesh for a torch `DeviceMesh`. Its process groups are reused for our collectives."""
     if (mesh := _meshes.get(device_mesh)) is None:
         ranks = device_mesh.mesh
         mesh = _meshes[device_mesh] = Mesh(ranks.flatten().tolist(), ranks.shape)
@@ -53,7 +58,7 @@ def _placement(placement: Any, rank: int) -> Placement:
     raise RuntimeError(f"a DTensor that is placed as {placement!r} cannot be an input; redistribute it first")
 
 
-def as_dtensor(local: torch.Tensor, share: LocalSpec, device_mesh: Any) -> Any:
+def as_dtensor(local: torch.Tensor, spec: LocalSpec, device_mesh: Any) -> Any:
     from torch.distributed import tensor as dtensor
 
     def placement(ours: Placement) -> Any:
@@ -63,10 +68,10 @@ def as_dtensor(local: torch.Tensor, share: LocalSpec, device_mesh: Any) -> Any:
             return dtensor.Partial(next(name for name, op in _OPS.items() if op == ours.op))
         return dtensor.Replicate()
 
-    sharding = Sharding.whole(mesh_of(device_mesh)) if share.sharding.mesh == EVERYWHERE else share.sharding
+    sharding = Sharding.whole(mesh_of(device_mesh)) if spec.sharding.mesh == EVERYWHERE else spec.sharding
     # A DTensor's strides are the same on all ranks, and the order of a small shard's would tell nothing.
-    strides = torch.empty(share.shape, device="meta").stride()
+    strides = torch.empty(spec.shape, device="meta").stride()
     placements = [*map(placement, sharding.placements)]
     return dtensor.DTensor.from_local(
-        local.contiguous(), device_mesh, placements, shape=torch.Size(share.shape), stride=strides
+        local.contiguous(), device_mesh, placements, shape=torch.Size(spec.shape), stride=strides
     )

@@ -33,9 +33,9 @@ def execute_with_dtensors(fd: FusionDefinition, in_dtensors: Iterable[Any]) -> l
     if len(names := {each.mesh_dim_names for each in theirs}) > 1:
         raise AssertionError(f"the inputs' meshes must name their dims alike, but have {sorted(names, key=str)}")
     cache = fd._cache_to_run("execute")
-    results, shares = cache._sharded.run_for_shares(inputs, None, cache._settings.matmul)
+    results, output_specs = cache._sharded.run_with_specs(inputs, None, cache._settings.matmul)
     meshes = {EVERYWHERE: theirs[0]} | {mesh_of(each): each for each in theirs}
-    return [as_dtensor(x, share, _device_mesh(share.sharding.mesh, meshes)) for x, share in zip(results, shares)]
+    return [as_dtensor(x, spec, _device_mesh(spec.sharding.mesh, meshes)) for x, spec in zip(results, output_specs)]
 
 
 def _device_mesh(mesh: Mesh, known: dict[Mesh, Any]) -> Any:
@@ -55,6 +55,8 @@ class MultiDeviceExecutorParams:
 
 
 class MultiDeviceExecutor:
+    """Runs a sharded `Fusion` on this rank's shards."""
+
     def __init__(self, fusion: Fusion, params: MultiDeviceExecutorParams | None = None) -> None:
         self._cache = FusionExecutorCache(fusion)
 

@@ -15,11 +15,11 @@ from fusion.runtime.sharded.world import position
 from fusion.scheduler.schedule.nest import ParallelType
 
 MESH_TYPES = (ParallelType.mesh_x, ParallelType.mesh_y, ParallelType.mesh_z)
-"""From a mesh's last dim backward."""
+"""The parallel types of a mesh's dims, from its last dim backward."""
 
 
 class DeviceMesh(Mesh):
-    """Distinct ranks in one to three dims, given as a tensor or as nested sequences. With none, it is empty."""
+    """A grid of distinct ranks in one to three dims, given as a tensor or as nested sequences. It may be empty."""
 
     def __init__(self, devices: Sequence[Any] | torch.Tensor = ()) -> None:
         grid = _as_grid(devices)
@@ -37,7 +37,7 @@ class DeviceMesh(Mesh):
     def shard_tensor(self, tensor: torch.Tensor, axis: int) -> torch.Tensor:
         """This rank's chunk along `axis`, of as many as the mesh has ranks. A rank outside the mesh gets the first."""
         shard = Shard(as_dim(axis, as_torch_tensor(tensor, "tensor").dim()))
-        return own_part(
+        return local_shard(
             tensor, Sharding(Mesh(self.ranks, (self.size,)), (shard,)) if self.size else Sharding.whole(self)
         )
 
@@ -60,6 +60,7 @@ def as_mesh(mesh: object) -> DeviceMesh:
 
 
 def public_mesh(mesh: Mesh) -> DeviceMesh:
+    """The `DeviceMesh` that users see for an internal mesh."""
     if isinstance(mesh, DeviceMesh):
         return mesh
     return DeviceMesh() if mesh == EVERYWHERE else DeviceMesh(torch.tensor(mesh.ranks, device="cpu").view(mesh.shape))
@@ -78,12 +79,12 @@ def as_torch_tensor(tensor: object, name: str) -> torch.Tensor:
     return tensor
 
 
-def own_part(whole: torch.Tensor, sharding: Sharding, order: Sequence[int] | None = None) -> torch.Tensor:
-    """A dense copy, so that the whole can be freed."""
-    share = LocalSpec(sharding, tuple(whole.shape), position().rank)
+def local_shard(whole: torch.Tensor, sharding: Sharding, order: Sequence[int] | None = None) -> torch.Tensor:
+    """This rank's shard of a whole tensor. It is a dense copy, so that the whole can be freed."""
+    spec = LocalSpec(sharding, tuple(whole.shape), position().rank)
     for axis, shard in sharding.shards.items():
         dim, extent = shard.dim, whole.size(shard.dim)
-        span = shard.span(extent, sharding.mesh.shape[axis], share.coordinate(axis) if share.is_held else 0)
+        span = shard.span(extent, sharding.mesh.shape[axis], spec.coordinate(axis) if spec.is_held else 0)
         blocks = torch.unflatten(whole, dim, (shard.blocks, extent // shard.blocks))
         whole = blocks.narrow(dim + 1, span.start if span else 0, len(span)).flatten(dim, dim + 1)
     order = tuple(order or range(whole.dim()))

@@ -1,4 +1,4 @@
-"""`shard_tensor`: cuts a whole tensor as a handle is annotated."""
+"""`shard_tensor`: cuts this rank's shard out of a whole tensor, as a handle's annotations describe."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import torch
 
 from fusion.frontend.builder.handles import TensorView
 from fusion.frontend.builder.literals import wrong_type
-from fusion.frontend.builder.multidevice.annotations import Domain
-from fusion.frontend.builder.multidevice.meshes import as_torch_tensor, own_part
+from fusion.frontend.builder.multidevice.annotations import LoopDomain
+from fusion.frontend.builder.multidevice.meshes import as_torch_tensor, local_shard
 from fusion.ir.tensor import Input
 
 
@@ -24,4 +24,4 @@ def shard_tensor(tensor: torch.Tensor, tv: TensorView) -> torch.Tensor:
     ):
         raise RuntimeError(f"the tensor has the shape {list(shape)}, which is not that of {tv}")
     order = [dim for dim in tv._stored.order if dim < tv.ndim] if isinstance(tv._stored, Input) else None
-    return own_part(tensor, Domain.of(tv).sharding(mesh, shape), order)
+    return local_shard(tensor, LoopDomain.of(tv).sharding(mesh, shape), order)

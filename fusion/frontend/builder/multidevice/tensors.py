@@ -1,4 +1,4 @@
-"""`DistributedTensor` and `Sharding`: how an argument and a result lie on a mesh."""
+"""`DistributedTensor` and `Sharding`: how an argument and a result are sharded over a mesh."""
 
 from __future__ import annotations
 
@@ -22,17 +22,17 @@ class _OnMesh:
         return public_mesh(self._sharding.mesh)
 
     def axis_sharded_on(self, parallel_type: ParallelType) -> int:
-        """The dim that is cut along this dim of the mesh, or -1."""
+        """The tensor's dim that is sharded along this dim of the mesh, or -1 if there is none."""
         axis = mesh_axis(self._sharding.mesh, parallel_type)
         shard = None if axis is None else self._sharding.shards.get(axis)
         return -1 if shard is None else shard.dim
 
 
 class Sharding(_OnMesh):
-    """Of an output."""
+    """How an output is sharded, and its global shape."""
 
-    def __init__(self, share: LocalSpec) -> None:
-        self._sharding, self.global_shape = share.sharding, torch.Size(share.shape)
+    def __init__(self, spec: LocalSpec) -> None:
+        self._sharding, self.global_shape = spec.sharding, torch.Size(spec.shape)
 
     def __repr__(self) -> str:
         return f"Sharding({list(self.global_shape)}, {self._sharding})"
@@ -63,7 +63,7 @@ class DistributedTensor(_OnMesh):
         return None if self._shape is None else torch.Size(self._shape)
 
     def set_axis_is_sharded_on(self, axis: int, parallel_type: ParallelType) -> None:
-        """Says that the dim `axis` is cut along this dim of the mesh."""
+        """Declares that the dim `axis` is sharded along this dim of the mesh."""
         along = mesh_axis(self.mesh, parallel_type)
         dim = as_dim(axis, self._local.dim() if self._shape is None else len(self._shape))
         if along is None:
@@ -72,7 +72,7 @@ class DistributedTensor(_OnMesh):
             raise RuntimeError(f"dim {old} is already sharded on {parallel_type.name}")
         self._sharding = self._sharding.placed([along], Shard(dim))
 
-    def _given(self) -> ArgumentSpec | None:
+    def _spec(self) -> ArgumentSpec | None:
         return ArgumentSpec(self._sharding, self._shape, is_exact=False) if self.mesh.size else None
 
     def __repr__(self) -> str:

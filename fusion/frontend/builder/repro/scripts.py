@@ -10,7 +10,7 @@ import torch
 
 from fusion._version import VERSION
 from fusion.distributed.sharding import REPLICATED, Shard
-from fusion.frontend.builder.multidevice.dtensors import as_given, is_dtensor
+from fusion.frontend.builder.multidevice.dtensors import is_dtensor, local_and_spec
 from fusion.frontend.builder.multidevice.meshes import MESH_TYPES
 from fusion.frontend.builder.multidevice.running import is_distributed
 from fusion.frontend.builder.recording import Recording
@@ -22,7 +22,7 @@ from fusion.scheduler.schedule.manual.tuning import Tuning
 
 
 def script(recording: Recording, call: Sequence[str] = ()) -> str:
-    """`call` is the lines that run it."""
+    """A whole script that records the program, followed by the lines `call` that run it."""
     settings = ", ".join(f"{name}={value!r}" for name, value in recording.settings._asdict().items())
     lines = [
         f"# fusion {VERSION}, torch {torch.__version__}, CUDA {torch.version.cuda}",
@@ -38,12 +38,14 @@ def script(recording: Recording, call: Sequence[str] = ()) -> str:
 
 
 def automatic_call(inputs: Sequence[Any], device: torch.device | None = None, **options: Sequence[str]) -> list[str]:
+    """The lines of a script that call `execute` on random inputs like these."""
     given: Mapping[str, object] = {"device": device and str(device), **{key: [*x] for key, x in options.items()}}
     keywords = "".join(f", {key}={value!r}" for key, value in given.items() if value)
     return [*_inputs(inputs), f"outputs = fd.execute(inputs{keywords})"]
 
 
 def manual_call(inputs: Sequence[Any], tuning: Tuning | None) -> list[str]:
+    """The lines of a script that call `manual_execute` on random inputs like these."""
     if tuning is None:
         return [*_inputs(inputs), "outputs = fd.manual_execute(inputs)"]
     of_launch = [each.name for each in fields(LaunchParams)]
@@ -57,9 +59,9 @@ def manual_call(inputs: Sequence[Any], tuning: Tuning | None) -> list[str]:
 
 
 def _inputs(inputs: Sequence[Any]) -> Iterator[str]:
-    """None holds a tensor's data."""
+    """The lines that make random inputs with the same layouts and shardings. No tensor's data is copied."""
     parts = [
-        as_given(x) if is_dtensor(x) else (x.local, x._given()) if is_distributed(x) else (x, None) for x in inputs
+        local_and_spec(x) if is_dtensor(x) else (x.local, x._spec()) if is_distributed(x) else (x, None) for x in inputs
     ]
     if any(given for _, given in parts):
         yield "from fusion import DistributedTensor, ParallelType, multidevice"
@@ -77,6 +79,7 @@ def _inputs(inputs: Sequence[Any]) -> Iterator[str]:
 
 
 def _example(x: torch.Tensor) -> str:
+    """An expression for a random tensor with the dtype, sizes, strides and misalignment of `x`."""
     offset = x.data_ptr() % VECTOR_BYTES // x.itemsize
     count, device = span_bytes(x) // x.itemsize + offset, f"device={str(x.device)!r}"
     if x.dtype is torch.float4_e2m1fn_x2:

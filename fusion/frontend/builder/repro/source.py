@@ -20,19 +20,19 @@ from fusion.frontend.builder.statements import Expr
 from fusion.ir import DataType, Scalar
 
 _DECLARATIONS = ("define_tensor", "define_scalar", "define_vector")
-_NO_TRACE = ("add_input", "set_allocation_domain")
-"""Inputs are declared in their order, and an allocation domain is only checked."""
+_NOT_WRITTEN = ("add_input", "set_allocation_domain")
+"""The calls that the source omits: it declares inputs in their order, and an allocation domain is only checked."""
 
 
 def function_source(recording: Recording, *, with_schedule: bool = False) -> str:
-    """A function that records the same program. It needs only `FusionDefinition` and `DataType` in scope.
+    """The source of a function that records the same program. It needs only `FusionDefinition` and `DataType`.
 
-    Splits and bindings say how a sharded program's tensors lie, so such a program always has them.
+    A sharded program always includes its schedule, as splits and bindings are what say how its tensors are sharded.
     """
     writer, with_schedule = _Writer(recording), with_schedule or is_sharded(recording)
     inputs = dict.fromkeys(handle._made_in for handle in recording.inputs if handle._made_in is not None)
     for call in (*inputs, *(call for call in recording.calls if call not in inputs)):
-        if _is_math(call) or (with_schedule and call.name not in _NO_TRACE):
+        if _is_math(call) or (with_schedule and call.name not in _NOT_WRITTEN):
             writer.write(call)
         elif call.subject is not None and isinstance(call.result, Val):  # A cache has the values of its tensor.
             writer.names[call.result] = writer.text(call.subject)
@@ -46,7 +46,7 @@ def function_source(recording: Recording, *, with_schedule: bool = False) -> str
 
 
 def is_only_math(recording: Recording) -> bool:
-    """Whether it has no schedule and no mesh."""
+    """True if the program has no schedule and no mesh."""
     is_scheduled = recording.schedule is not None or recording.tuning is not None
     return not is_scheduled and all(_is_math(call) or call.name == "add_input" for call in recording.calls)
 
@@ -56,6 +56,8 @@ def _is_math(call: Expr) -> bool:
 
 
 class _Writer:
+    """Writes calls as lines of Python, and names the handles that they return."""
+
     def __init__(self, recording: Recording) -> None:
         self.recording, self.numbers = recording, itertools.count()
         self.names: dict[Val, str] = {}
@@ -73,8 +75,8 @@ class _Writer:
         )
 
     def ask_for_loops(self) -> None:
-        """A tensor whose loops have been asked for is kept, though nothing was done to them."""
-        subjects = {call.subject for call in self.recording.calls if call.name not in _NO_TRACE}
+        """Repeats each bare request for a tensor's loops, as that alone gives the tensor a buffer of its own."""
+        subjects = {call.subject for call in self.recording.calls if call.name not in _NOT_WRITTEN}
         asked = (x for x in self.recording.meshes if x._scheduled_as is not None and x not in subjects)
         self.lines += [f"{self.text(x)}.get_loop_domain()" for x in asked]
 
@@ -100,6 +102,7 @@ class _Writer:
         return f"{owner}{call.name}({', '.join(arguments)})"
 
     def text(self, value: Any) -> str:
+        """The source text of an argument."""
         if isinstance(value, list):  # A list of ops can only be `cached_uses`, where none means the same as all.
             return f"[{', '.join(self.text(each) for each in value if not isinstance(each, Expr))}]"
         if isinstance(value, dict):
@@ -113,12 +116,12 @@ class _Writer:
         return literal(value)
 
     def _output(self, value: Val) -> str:
-        """A tensor that no call returned: what `add_output` made of its argument, in the type that is stored."""
+        """The text of a tensor that no call returned: the converted or packed form that `add_output` made."""
         outputs: list[Val] = [x for x, _ in self.recording.outputs()]
         return f"fd.fusion.outputs()[{outputs.index(value)}]"
 
     def _extent(self, value: Val) -> str:
-        """A scalar that no call made: the size of a dim, or the extent of an axis."""
+        """The text of a scalar that no call returned: the size of a dim, or the extent of an axis."""
         if value._size_of is not None:
             return f"{self.text(value._size_of[0])}.size({value._size_of[1]})"
         extent = value._value
@@ -132,6 +135,7 @@ class _Writer:
 
 
 def literal(value: object) -> str:
+    """Python source for a number, an enum, a mesh or a string."""
     if value is None or isinstance(value, DataType):
         return repr(value)
     if isinstance(value, bool | numpy.bool_):

@@ -44,7 +44,7 @@ def compute_heuristics(fusion: Fusion, scheduler_type: SchedulerType, inputs: It
 
 
 def can_schedule(fusion: Fusion, scheduler_type: SchedulerType, inputs: Iterable[Any]) -> tuple[bool, str]:
-    """Whether it can, and if not, why."""
+    """Returns whether the scheduler can run the whole program, and the reason if it cannot."""
     try:
         compute_heuristics(fusion, scheduler_type, inputs)
     except ScheduleError as refusal:
@@ -53,7 +53,7 @@ def can_schedule(fusion: Fusion, scheduler_type: SchedulerType, inputs: Iterable
 
 
 def find_compatible_schedulers(fusion: Fusion, inputs: Iterable[Any]) -> list[SchedulerType]:
-    """In order of priority."""
+    """The schedulers that can run the whole program, in order of priority."""
     inputs = list(inputs)
     return [kind for kind in SchedulerType if can_schedule(fusion, kind, inputs)[0]]
 
@@ -65,7 +65,10 @@ def schedule(
     *,
     heuristic_params: HeuristicParams | None = None,
 ) -> Any:
-    """Has `manual_execute` use this scheduler. Given inputs, it returns the parameters. It also takes parameters."""
+    """Makes `manual_execute` use this scheduler, with the given parameters or with those that it picks for `inputs`.
+
+    It returns the parameters if it picked them.
+    """
     if (inputs is None) == (heuristic_params is None):
         raise TypeError("schedule takes either inputs or heuristic_params")
     inputs = as_params(heuristic_params) if inputs is None else inputs

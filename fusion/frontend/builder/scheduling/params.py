@@ -14,7 +14,7 @@ from fusion.scheduler.schedule.nest import ScheduleError
 
 @dataclass(slots=True)
 class LaunchParams:
-    """-1 leaves a dimension open."""
+    """The extents of a grid and a block. An extent of -1 is unconstrained."""
 
     gdimx: int = -1
     gdimy: int = -1
@@ -26,6 +26,8 @@ class LaunchParams:
 
 @dataclass(slots=True, kw_only=True)
 class CompileParams:
+    """nvFuser's compile options. `index_type` and `maxrregcount` must keep their defaults, and the rest are ignored."""
+
     index_type: DataType | None = None
     maxrregcount: int = 255
     enable_magic_zero: bool = True
@@ -35,19 +37,20 @@ class CompileParams:
 
 
 def expect_default_compilation(params: CompileParams | None) -> None:
-    """The other fields serve parts of nvFuser that have no counterpart here."""
+    """Refuses the options that would change a kernel. The others serve parts of nvFuser with no counterpart here."""
     if params is not None and (params.index_type not in (None, DataType.Null) or params.maxrregcount != 255):
         raise ScheduleError("index_type and maxrregcount cannot be set: the sizes and the schedule decide them")
 
 
 @dataclass(slots=True)
 class HeuristicParams:
-    """What a scheduler chose. A field that is changed stays so at any size, and the others are chosen anew."""
+    """The parameters that a scheduler chose. An edited field holds at any size, and the others are chosen anew."""
 
     _kind: SchedulerType
     lparams: LaunchParams = field(default_factory=LaunchParams)
     cparams: CompileParams = field(default_factory=CompileParams)
     _chosen: dict[str, int] = field(default_factory=dict, repr=False, compare=False)
+    """The value of each parameter before the user's edits."""
 
     @property
     def scheduler_type(self) -> SchedulerType:
@@ -65,11 +68,13 @@ class HeuristicParams:
         return ((name, getattr(owner, attribute)) for name, owner, attribute in self._leaves())
 
     def _start_from(self, chosen: Knobs) -> None:
+        """Sets the fields to the scheduler's choices, and remembers those to detect edits."""
         for name, owner, attribute in self._leaves():
             setattr(owner, attribute, chosen.get(name, getattr(owner, attribute)))
         self._chosen = dict(self._values())
 
     def _tuning(self) -> Tuning:
+        """The scheduler, and the fields that differ from what it chose."""
         expect_default_compilation(self.cparams)
         checks = ((name, as_flag if isinstance(self._chosen[name], bool) else as_int, x) for name, x in self._values())
         return Tuning(self._kind, tuple((name, x) for name, check, x in checks if check(x, name) != self._chosen[name]))
@@ -77,6 +82,8 @@ class HeuristicParams:
 
 @dataclass(slots=True)
 class PointwiseParams(HeuristicParams):
+    """The parameters of the pointwise scheduler."""
+
     vectorization_factor: int = 1
     unroll_factor_inner: int = 1
     unroll_factor_outer: int = 1
@@ -88,6 +95,8 @@ class PointwiseParams(HeuristicParams):
 
 @dataclass(slots=True)
 class ReductionParams(HeuristicParams):
+    """The parameters of the inner and outer schedulers."""
+
     fastest_dim: bool = True
     persistent_kernel: bool = False
     vectorize_inner_reduction: bool = False
@@ -99,6 +108,8 @@ class ReductionParams(HeuristicParams):
 
 @dataclass(slots=True)
 class GemmTile:
+    """The rows and columns of an output tile."""
+
     m: int = 0
     n: int = 0
 
@@ -121,6 +132,8 @@ class CircularBufferOptions:
 
 @dataclass(slots=True)
 class MatmulParams(HeuristicParams):
+    """The parameters of the GEMM scheduler."""
+
     tile_sizes: TileSizes = field(default_factory=TileSizes)
     cluster_dims: ClusterDims = field(default_factory=ClusterDims)
     splitk_factor: int = 1

@@ -1,4 +1,7 @@
-"""`fd.sched`: carries one tensor's schedule over to others. An empty `selected_tensors` selects them all."""
+"""The functions of `fd.sched` that propagate one tensor's schedule to others.
+
+In each, an empty `selected_tensors` selects all the tensors.
+"""
 
 from __future__ import annotations
 
@@ -38,15 +41,15 @@ def parallelize_like(
     selected_parallel_types: Collection[ParallelType] = (),
     propagate_padding: bool = True,
 ) -> None:
-    """Copies the bindings of the reference's first `pos` axes. No axis is ever padded."""
+    """Copies the bindings of the reference's first `pos` axes. `propagate_padding` is ignored: no axis is padded."""
     loops = [
         loop for loop in _first_loops(reference_tv, pos) if loop.binding in (selected_parallel_types or ParallelType)
     ]
     _apply(lambda each: each.parallelize_like(loops), selected_tensors)
 
 
-def _from_is_the_reference(function: Callable[..., None]) -> Callable[..., None]:
-    """nvFuser names that argument `from`, which no Python signature can."""
+def _accepts_from_keyword(function: Callable[..., None]) -> Callable[..., None]:
+    """Lets the first argument be passed as `from`, nvFuser's name for it, which is a keyword in Python."""
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> None:
@@ -55,7 +58,7 @@ def _from_is_the_reference(function: Callable[..., None]) -> Callable[..., None]
     return call
 
 
-@_from_is_the_reference
+@_accepts_from_keyword
 @recorded
 def bounded_transform_backward(
     reference_tv: TensorView, pos: int, to: Sequence[TensorView], propagate_parallel_type: bool = False
@@ -81,7 +84,7 @@ def warp_specialize(
     parallel_type: ParallelType,
     num_registers: tuple[int, int] | None = None,
 ) -> None:
-    raise ScheduleError("only the matmul scheduler has warps that load; its number of stages is among its parameters")
+    raise ScheduleError("only GEMM kernels are warp-specialised; set their number of stages in MatmulParams")
 
 
 @recorded
@@ -108,14 +111,15 @@ def _placement(tensor: TensorView) -> Placement:
     return tensor._editable()
 
 
-def _apply(step: Callable[[Placement], None], tensors: Sequence[TensorView]) -> None:
+def _apply(action: Callable[[Placement], None], tensors: Sequence[TensorView]) -> None:
+    """Applies `action` to the placements of `tensors`, or to all if there are none. A failure changes nothing."""
     current().is_scheduled = True
     selected, manual = [*map(_placement, tensors)], current().manual()
     with manual.all_or_nothing():
         for placement in selected:
-            step(placement)
+            action(placement)
         if not selected:
-            manual.propagate(step)
+            manual.propagate(action)
 
 
 def _first_loops(reference: TensorView, count: int) -> tuple[Loop, ...]:

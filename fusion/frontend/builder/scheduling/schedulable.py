@@ -1,4 +1,4 @@
-"""The scheduling methods of a tensor handle."""
+"""The scheduling methods of a tensor handle, and the handles of its axes."""
 
 from __future__ import annotations
 
@@ -25,6 +25,8 @@ _OFF_DEVICE = (ParallelType.mesh_x, ParallelType.mesh_y, ParallelType.mesh_z, Pa
 
 
 class LoadStoreOpType(enum.Enum):
+    """nvFuser's kinds of copy. Only `set`, a plain load and store, is supported."""
+
     set = enum.auto()
     load_matrix = enum.auto()
     cp_async = enum.auto()
@@ -48,11 +50,13 @@ class IterDomain(Val):
         return bool(self._placement.nest.descendants(self._axis) & self._placement.reduced)
 
     def definition(self) -> statements.Expr | None:
-        """The split or merge that made it."""
+        """The split or merge that produced the axis, or None for a root axis."""
         for transform in self._placement.nest.transforms:
             if self._axis in results(transform):
                 kind = statements.Split if isinstance(transform, Split) else statements.Merge
-                before, after = ([*map(self._beside, axes)] for axes in (sources(transform), results(transform)))
+                before, after = (
+                    [*map(self._of_same_tensor, axes)] for axes in (sources(transform), results(transform))
+                )
                 return kind(kind.__name__.lower(), before, {}, after)
         return None
 
@@ -63,7 +67,7 @@ class IterDomain(Val):
             raise ScheduleError("parallelize: the axis has been split or merged since, and is no longer a loop")
         self._tensor._parallelize(axes.index(self._axis), parallel_type)
 
-    def _beside(self, axis: Axis) -> IterDomain:
+    def _of_same_tensor(self, axis: Axis) -> IterDomain:
         return IterDomain(self._tensor, axis)
 
     def __eq__(self, other: object) -> bool:
@@ -78,12 +82,18 @@ class IterDomain(Val):
 
 @dataclass(frozen=True)
 class TensorDomain:
+    """A tensor's axes before any transform (`logical`), and now (`loop`)."""
+
     logical: list[IterDomain]
     loop: list[IterDomain]
 
 
 class Schedulable(TensorVal):
-    """Axis numbers count the current loop domain, which starts as the dims and still holds those just reduced."""
+    """The methods of `TensorView` that schedule it. Each edits the tensor's `Placement`.
+
+    Axis numbers are positions in the current loop domain. That starts as the tensor's dims, and for a reduction it also
+    has the reduced ones.
+    """
 
     def axis(self, index: int) -> IterDomain:
         return self.get_loop_domain()[self._position(index)]
@@ -92,17 +102,17 @@ class Schedulable(TensorVal):
         return self._axes(self._placement().nest.axes)
 
     def get_logical_domain(self) -> list[IterDomain]:
-        """The loop domain as it started."""
+        """The axes as they were before any split, merge or reorder."""
         placement = self._placement()
         return self._axes(axis for axis in placement.nest.roots if placement.nest.descendants(axis))
 
     def has_root(self) -> bool:
-        """Whether the op that made it gave it other axes than its operand's."""
+        """True if the tensor is the result of a cat, pad, permute, reshape or slice, whose operand has other axes."""
         placement = self._placement()
         return placement.source is None and isinstance(placement.value, Cat | Pad | Permute | Reshape | Slice)
 
     def get_root_domain(self) -> list[IterDomain]:
-        """The axes before that op."""
+        """The axes of the operand if `has_root`, and otherwise the logical domain."""
         if not self.has_root():
             return self.get_logical_domain()
         operand = self._recording.manual().unscheduled(self._placement().value.source)
@@ -113,7 +123,7 @@ class Schedulable(TensorVal):
 
     @recorded
     def split(self: Handle, axis: int, factor: int, inner_split: bool = True) -> Handle:
-        """An extent n becomes `[ceil(n / factor), factor]`, or the reverse if not `inner_split`."""
+        """Splits an axis of extent n into `[ceil(n / factor), factor]`, or the reverse if not `inner_split`."""
         self._editable().split(self._position(axis), as_int(factor, "factor"), inner=inner_split)
         return self
 
@@ -130,14 +140,14 @@ class Schedulable(TensorVal):
 
     @recorded
     def reorder(self: Handle, old2new: Mapping[int, int] | None = None) -> Handle:
-        """Moves the listed axes. The rest keep their order."""
+        """Moves each axis in `old2new` to its new position. The rest keep their order."""
         self._editable().reorder({self._position(old): self._position(new) for old, new in (old2new or {}).items()})
         return self
 
     @recorded
     def rfactor(self: Handle, axes: Sequence[int]) -> Handle:
-        """A new producer that reduces only `axes`. This tensor reduces the rest."""
-        return self._sibling(self._recording.manual().rfactor(self._editable(), [*map(self._position, axes)]))
+        """Returns a new producer that reduces only `axes`. This tensor then reduces the rest."""
+        return self._handle_for(self._recording.manual().rfactor(self._editable(), [*map(self._position, axes)]))
 
     @recorded
     def cache_after(
@@ -147,17 +157,17 @@ class Schedulable(TensorVal):
         propagate_allocation_domain: bool = True,
         cached_uses: Sequence[object] = (),
     ) -> Handle:
-        """A new copy, which this tensor's users read instead."""
+        """Returns a new copy of this tensor, which its users then read instead."""
         _expect_plain_copy(op_type, cache_op)
         if cached_uses and set(cached_uses) != {x for x in self._recording.calls if x.result and self in x.inputs()}:
             raise ScheduleError("all of a tensor's users read its copy, so cached_uses cannot leave any out")
-        return self._sibling(self._recording.manual().cache_after(self._editable()))
+        return self._handle_for(self._recording.manual().cache_after(self._editable()))
 
     @recorded
     def cache_before(self: Handle, op_type: LoadStoreOpType = LoadStoreOpType.set) -> Handle:
-        """A new tensor that takes over the computation. This one becomes its copy."""
+        """Returns a new tensor that takes over the computation. This tensor becomes its copy."""
         _expect_plain_copy(op_type, CacheOp.unspecified)
-        return self._sibling(self._recording.manual().cache_before(self._editable()))
+        return self._handle_for(self._recording.manual().cache_before(self._editable()))
 
     @recorded
     def set_memory_type(self, memory_type: MemoryType) -> None:
@@ -200,7 +210,9 @@ class Schedulable(TensorVal):
 
     @recorded
     def swizzle1d(self, x: int, parallel_type: ParallelType) -> None:
-        raise ScheduleError("every rank takes the pieces of a product in one order, so they cannot be swizzled")
+        raise ScheduleError(
+            "every rank takes the chunks of an overlapped matmul in the same order, so they cannot be swizzled"
+        )
 
     @recorded
     def _parallelize(self, position: int, parallel_type: ParallelType) -> None:
@@ -213,6 +225,7 @@ class Schedulable(TensorVal):
         return [IterDomain(self, axis) for axis in axes]
 
     def _placement(self) -> Placement:
+        """The tensor's placement in the manual schedule, which the first call creates."""
         if self._parts is not None:
             raise ScheduleError("a complex tensor cannot be scheduled by hand")
         if self._scheduled_as is None:
@@ -224,6 +237,7 @@ class Schedulable(TensorVal):
         return self._scheduled_as
 
     def _editable(self) -> Placement:
+        """The tensor's placement, for a call that changes it. This marks the program as manually scheduled."""
         if current() is not self._recording:
             raise RuntimeError("the tensor belongs to another definition")
         self._recording.is_scheduled = True
@@ -232,7 +246,8 @@ class Schedulable(TensorVal):
     def _position(self, axis: int) -> int:
         return as_dim(axis, len(self._placement().nest.loops))
 
-    def _sibling(self: Handle, placement: Placement) -> Handle:
+    def _handle_for(self: Handle, placement: Placement) -> Handle:
+        """A new handle of the same value with another placement: a cache or an `rfactor`."""
         handle = copy.copy(self)
         handle._scheduled_as = placement
         return handle

@@ -21,7 +21,7 @@ from fusion.runtime.aliasing import private_copy
 _SAMPLES = 32
 """The most perturbed runs. Only a wrong result takes them all."""
 _MARGIN = 2
-"""How many times the largest deviation of a perturbed run is allowed."""
+"""The multiple of a perturbed run's deviation that an element may be off by."""
 
 
 def validate(
@@ -31,7 +31,7 @@ def validate(
     references: Sequence[torch.Tensor] | None,
     device: Device,
 ) -> list[torch.Tensor]:
-    """A mismatch is an `AssertionError` if `references` were given, and otherwise a `RuntimeError`."""
+    """Calls `run` and checks it. A mismatch raises `AssertionError` with `references`, else `RuntimeError`."""
     if cache._sharded.takes(inputs):
         return _validate_shards(cache, run, inputs, references)
     oracle = _Oracle(cache, inputs, device)
@@ -56,7 +56,10 @@ def _validate_shards(
     inputs: Sequence[Any],
     references: Sequence[torch.Tensor] | None,
 ) -> list[torch.Tensor]:
-    """No rank can evaluate the whole graph, so each result is judged as if it had the narrowest type on its way."""
+    """Checks a sharded call. No rank can evaluate the whole graph, so there are no perturbed runs.
+
+    Instead, each result gets the tolerance of the narrowest type that it is computed through.
+    """
     if references is None:
         raise RuntimeError("no rank has the whole inputs, so validating a sharded call needs reference_outputs")
     results = run()
@@ -99,7 +102,7 @@ class _Oracle:
         return self._evaluate(self._graph)
 
     def deviations(self, number: int, *, as_in_eager: bool) -> Iterator[torch.Tensor]:
-        """How far each element of one output moves, in run after run with random rounding errors."""
+        """How far each element of output `number` moves, in one run after another with random rounding errors."""
         for sample in range(_SAMPLES):
             moved = self._evaluate(perturbed(self._graph, self.sizes, sample, as_in_eager=as_in_eager))[number]
             yield (widened(moved) - widened(self.results[number])).abs().nan_to_num(0, 0)
@@ -124,9 +127,12 @@ def _default_generator(device: torch.device) -> torch.Generator:
 
 @dataclass(frozen=True)
 class _Comparison:
+    """The comparison of one result with its reference. A mismatch raises `error`."""
+
     name: str
     error: type[Exception]
     terms: int
+    """The most terms that are summed into one element."""
     epsilon: float = 0.0
     """The epsilon to judge by, if it is larger than that of the result's type."""
     is_sharded: bool = False

@@ -26,13 +26,13 @@ from fusion.scheduler.partition.dispatch import allows_tf32
 
 _WIDE_TOLERANCE = 2e-6
 _NARROW_TOLERANCE = 2**-7
-"""nvFuser allows a Half this much too, as a reference may round after each op."""
+"""For narrow floats. nvFuser allows Half this much too, as a reference may round after each op."""
 _MOST_TOLERANCE = 0.25
-"""One step of E5M2."""
+"""The largest relative tolerance, which is one ulp of E5M2."""
 _LARGEST_PART = 4
 """The size allowed for in one rank's part of a sum, as a multiple of the median size of the totals."""
 _LONG_ROW = 16
-"""A row with this many elements has a scale of its own."""
+"""A row with at least this many elements is also judged by its own largest element."""
 _WIDE_ROUNDINGS = 16
 """The error of one op in FP32 or FP64, in units of its last place. Fast math functions need several."""
 _TENSOR_CORE_ERROR = 2**-11
@@ -67,7 +67,7 @@ def widened(x: torch.Tensor) -> torch.Tensor:
 
 
 def terms_added(result: Tensor, sizes: Evaluator) -> int:
-    """The most terms that go into one element, along any path of sums and products."""
+    """The most terms that go into one element, along any path of sums and matmuls."""
     terms: dict[Tensor, int] = {}
     for x in topological([result]):
         terms[x] = _own_terms(x, sizes) + max((terms[operand] for operand in x.tensors), default=0)
@@ -106,14 +106,14 @@ def perturbed(graph: Graph, sizes: Evaluator, sample: int, *, as_in_eager: bool)
             error = _epsilon(x.dtype) / 2 if as_in_eager else min(_epsilon(x.dtype), _NARROW_TOLERANCE) / 2
             wide = cast(x.source, x.source.dtype.compute_type)
             return cast(noisy(wide, error, least=torch.finfo(x.dtype.torch_dtype).tiny), x.dtype)
-        terms, is_product = _own_terms(x, sizes), isinstance(x, Call | Matmul)
+        terms, is_matmul = _own_terms(x, sizes), isinstance(x, Call | Matmul)
         error = _epsilon(x.dtype.compute_type) * (_WIDE_ROUNDINGS + math.sqrt(terms))
-        if is_product and (x.source.dtype.itemsize == 1 or (x.source.dtype is DataType.Float and allows_tf32())):
+        if is_matmul and (x.source.dtype.itemsize == 1 or (x.source.dtype is DataType.Float and allows_tf32())):
             error = max(error, _TENSOR_CORE_ERROR)
         if terms and x.source.dtype is x.dtype.compute_type:  # The error of a sum follows its terms, which may cancel.
             x = replace(x, operands=(noisy(x.source, error), *x.operands[1:]))
         error = max(error, _epsilon(x.dtype) / 2, eager_errors.get(original, 0.0))
-        return noisy(x, error, mixes_rows=is_product or isinstance(x, Routine))
+        return noisy(x, error, mixes_rows=is_matmul or isinstance(x, Routine))
 
     return graph.rewritten(rule)
 
@@ -121,7 +121,7 @@ def perturbed(graph: Graph, sizes: Evaluator, sample: int, *, as_in_eager: bool)
 def _perturb(x: torch.Tensor, error: float, least: float, mixes_rows: bool, seed: int) -> torch.Tensor:
     """Moves each element up or down by `error` times its size, which counts as no less than `least`.
 
-    With `mixes_rows`, the mean size in the element's row is added, as the terms of a product are about that large.
+    With `mixes_rows`, the mean size in the element's row is added, as the terms of a matmul are about that large.
     """
     generator = torch.Generator(x.device).manual_seed(seed)
     signs = torch.randint(2, x.shape, generator=generator, device=x.device, dtype=torch.int8) * 2 - 1
@@ -161,13 +161,14 @@ def _rounds(x: Tensor) -> bool:
 
 
 def _needs_exact_operands(x: Tensor) -> bool:
-    """Whether it makes bits or an index of floats. With errors in them, those could be anything."""
+    """True if `x` turns floats into bits or integers, where a small error could change the result entirely."""
     if isinstance(x, Pointwise) and x.op != "cast":
         return OPS[x.op].promote is Promotion.REINTERPRET
     return isinstance(x, Pointwise) and x.dtype.kind is Kind.INTEGER
 
 
 def _own_terms(x: Tensor, sizes: Evaluator) -> int:
+    """The number of terms that `x` itself sums into each element."""
     if isinstance(x, Reduce) and _rounds(x):
         return int(math.prod(sizes(x.source.shape[dim]) for dim in x.dims))
     if isinstance(x, Scan | Call | Matmul | Routine) and _rounds(x) and x.source.rank:
