@@ -183,6 +183,13 @@ class Executor:
                 target, jit = call.codegen(may_describe=True)
                 builds.start(jit, (launch.code for launch in self._planner.plan(call, target)[1].launches))
 
+    def library_calls(self, examples: Sequence[Any], device: torch.device) -> dict[tuple[int, ...], str]:
+        """`Program.library_calls` for a call like this one. If segmenting fails, it is the call that reports it."""
+        call = self._calls.trust(examples, device, self._backend)
+        with self._planning(), contextlib.suppress(Exception):
+            return self._planner.program(call, call.codegen(may_describe=True)[0]).library_calls()
+        return {}
+
     @contextlib.contextmanager
     def _planning(self) -> Iterator[None]:
         with delaying_forks(), self._lock, without_collection():

@@ -16,7 +16,7 @@ from fusion.runtime.plan import Launch, Plan, make_plan
 from fusion.runtime.program import Fused, Program, build_program, manual_program
 from fusion.scheduler.access import NOMINAL_BATCH
 from fusion.scheduler.device import Device, Processor
-from fusion.scheduler.partition.dispatch import Products
+from fusion.scheduler.partition.dispatch import Dispatcher
 from fusion.scheduler.schedule.manual.tensors import ManualSchedule
 from fusion.scheduler.schedule.manual.tuning import Tuning
 from fusion.scheduler.schedule.nest import ScheduleError
@@ -38,12 +38,16 @@ class Planner:
     def plan(self, call: CheckedCall, target: CodegenTarget) -> tuple[Program, Plan]:
         if self.manual is not None:
             return self._plan_by_hand(self.manual, call, target)
-        if self.sm_count:
-            target = replace(target, device=target.device.with_sm_count(self.sm_count))
-        program = self._program_for_class(call, target)
+        program = self.program(call, target)
         plan = make_plan(program, call.evaluate, few_kernels=self.specializer.few_kernels)
         _expect_grids(plan, target.device)
         return program, plan
+
+    def program(self, call: CheckedCall, target: CodegenTarget) -> Program:
+        """The automatically segmented program for the call's class."""
+        if self.sm_count:
+            target = replace(target, device=target.device.with_sm_count(self.sm_count))
+        return self._program_for_class(call, target)
 
     def specialize(self, call: CheckedCall) -> Specialization:
         return Specialization(self.specializer, call.arguments, call.evaluate, on_host=call.device.type == "cpu")
@@ -59,13 +63,13 @@ class Planner:
         return self.for_class(call, lambda graph: self._program(graph, call, target), (target, self.allows_tf32()))
 
     def _program(self, graph: Graph, call: CheckedCall, target: CodegenTarget) -> Program:
-        products = Products(target, self.matmul, self.allows_tf32())
+        dispatcher = Dispatcher(target, self.matmul, self.allows_tf32())
         if not self.specializer.batch_invariant:
-            return build_program(graph, call.evaluate, target, products)
+            return build_program(graph, call.evaluate, target, dispatcher)
         # Segments are weighed at a fixed batch size, so that the first call's does not decide where they are cut.
         sizes, names = call.evaluate.symbols(), {extent.name for extent in self.specializer.batch}
         batch = {x: NOMINAL_BATCH for x in sizes if x.name in names}
-        return build_program(graph, Evaluator(sizes | batch), target, products, batch_invariant=True)
+        return build_program(graph, Evaluator(sizes | batch), target, dispatcher, batch_invariant=True)
 
     def _plan_by_hand(
         self, manual: ManualSchedule | Tuning, call: CheckedCall, target: CodegenTarget

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -12,17 +11,18 @@ from fusion.ir import primitives
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.graph import Graph
 from fusion.ir.layout import Layout, Layouts
+from fusion.ir.movement import view_base
 from fusion.ir.passes.checks import is_check, with_checked_divisors
 from fusion.ir.passes.precision import mark_precision
 from fusion.ir.passes.specialize import Specialization
 from fusion.ir.routines import InLibrary
 from fusion.ir.scalar import ZERO
-from fusion.ir.tensor import Broadcast, Copy, Input, Pointwise, Tensor
+from fusion.ir.tensor import Broadcast, Call, Copy, Input, Pointwise, Tensor
 from fusion.runtime.outputs import Result, optimize, required_order
 from fusion.scheduler.formulas import Formulas, Interface
 from fusion.scheduler.formulate import formulate
-from fusion.scheduler.partition.dispatch import Products
-from fusion.scheduler.partition.segmenter import Cut, segment_graph
+from fusion.scheduler.partition.dispatch import Dispatcher
+from fusion.scheduler.partition.segmenter import Cut, library_operand, segment_graph, stored_bytes
 from fusion.scheduler.schedule.manual.stages import write_stages
 from fusion.scheduler.schedule.manual.tensors import ManualSchedule
 from fusion.scheduler.schedule.stages import Schedule
@@ -53,35 +53,47 @@ class Program:
     history: Sequence[tuple[str, Graph]] = ()
     """The name of each pass that led to the graph, and what it gave."""
 
+    def library_calls(self) -> dict[tuple[int, ...], str]:
+        """Why a library runs each matmul whose operands are views of inputs, by the positions of those inputs."""
+        positions = {x: number for number, x in enumerate(self.graph.inputs)}
+        calls = ((dict.fromkeys(map(view_base, x.tensors)), x.reason) for x in self.steps if isinstance(x, Call))
+        return {tuple(positions[x] for x in bases): why for bases, why in calls if bases.keys() <= positions.keys()}
+
 
 def build_program(
     specialized: Graph,
     sizes: Evaluator,
     target: CodegenTarget,
-    products: Products | None = None,
+    dispatcher: Dispatcher | None = None,
     *,
     batch_invariant: bool = False,
 ) -> Program:
-    """`sizes` are those of the first call. They weigh one merge against another, and our matmuls against cuBLAS."""
-    products = products or Products(target)
-    program = _cut(specialized, sizes, target, products)
-    while products.reconsider([(x.work, x.interface) for x in program.steps if isinstance(x, Fused)], sizes):
-        program = _cut(specialized, sizes, target, products)
+    """`sizes` are those of the first call. They weigh one merge against another, and our GEMMs against cuBLAS."""
+    dispatcher = dispatcher or Dispatcher(target)
+    program = _cut(specialized, sizes, target, dispatcher)
+    while dispatcher.reconsider(_kernels(program), _required(program), program.cuts, sizes):
+        program = _cut(specialized, sizes, target, dispatcher)
     return replace(program, steps=list(map(_batch_invariant, program.steps))) if batch_invariant else program
 
 
-def _cut(specialized: Graph, sizes: Evaluator, target: CodegenTarget, products: Products) -> Program:
+def _kernels(program: Program) -> list[tuple[Formulas, Interface]]:
+    return [(x.work, x.interface) for x in program.steps if isinstance(x, Fused) and isinstance(x.work, Formulas)]
+
+
+def _required(program: Program) -> Iterator[Tensor]:
+    """The values that the caller or a library reads, and that are therefore stored however the graph is cut."""
+    yield from (output.value for output in program.graph.outputs)
+    for step in program.steps:
+        if not isinstance(step, Fused):
+            yield from (library_operand(x, program.layouts) for x in step.tensors)
+
+
+def _cut(specialized: Graph, sizes: Evaluator, target: CodegenTarget, dispatcher: Dispatcher) -> Program:
     history = [("specialize", specialized)]
     checked = with_checked_divisors(specialized) if target.raises_on_failed_check else specialized
-    graph, results = optimize(checked, assign=products.assign, history=history)
+    graph, results = optimize(checked, assign=dispatcher.assign, history=history)
     layouts = Layouts(graph.nodes)
-
-    @functools.cache
-    def nbytes(x: Tensor) -> int:
-        is_real = [stride is not ZERO for stride in x.scalars] if isinstance(x, Input) else [True] * x.rank
-        return x.dtype.itemsize * math.prod(
-            sizes(extent) for extent, real in zip(x.shape, is_real, strict=True) if real
-        )
+    nbytes = functools.cache(functools.partial(stored_bytes, sizes=sizes))
 
     def accept(segment: Segment) -> Rejection | None:
         if _is_elementwise(segment):

@@ -13,11 +13,15 @@ from fusion.frontend.dynamo.failures import Failures
 from fusion.frontend.dynamo.importing.importer import Imported
 from fusion.frontend.dynamo.importing.roundings import skip_roundings
 from fusion.frontend.dynamo.importing.unrolling import unroll_short_sums
+from fusion.frontend.dynamo.internals import unset_fake_temporarily
 from fusion.frontend.dynamo.nodes import example
 from fusion.frontend.dynamo.options import Options
 from fusion.frontend.dynamo.passes.draws import name_draws
 from fusion.frontend.dynamo.passes.pinning import mark_pinned
-from fusion.frontend.dynamo.regions.cutting import Region, find_regions
+from fusion.frontend.dynamo.regions.cutting import Region
+from fusion.frontend.dynamo.regions.offers import offer_matmuls
+from fusion.frontend.dynamo.regions.placement import place
+from fusion.frontend.dynamo.regions.roots import Roots
 from fusion.frontend.dynamo.running.wrapper import Wrapper
 from fusion.ir import Scalar, Tensor
 from fusion.ir.binding import is_host_scalar
@@ -27,21 +31,17 @@ from fusion.runtime import Builds, Executor
 
 
 class CompiledGraph:
+    """An ATen graph, cut into calls and regions. Equal regions share an executor, and so are planned once."""
+
     def __init__(self, graph: fx.Graph, options: Options, failures: Failures, *, is_backward: bool = False) -> None:
         name_draws(graph)
         mark_pinned(graph)
         self.imported = Imported(graph, options, failures.importing, is_backward=is_backward)
-        self.regions: dict[Region, Executor] = {}
-        self._orders: dict[Tensor, tuple[int, ...] | None] = {}
-        distinct: dict[Hashable, Executor] = {}
-        for region in find_regions(self.imported):
-            if (key := region.key) not in distinct:
-                simpler = verify(skip_roundings(unroll_short_sums(region.graph)))
-                distinct[key] = Executor(
-                    simpler, options.backend, few_kernels=True, matmul=options.matmul, on_failure=failures.building
-                )
-            self.regions[region] = distinct[key]
-            self._orders.update(region.results)
+        self._options, self._failures, self._roots = options, failures, Roots(self.imported)
+        self._executors: dict[Hashable, Executor] = {}
+        self._answers: dict[Hashable, dict[tuple[int, ...], str]] = {}
+        taken = offer_matmuls(self._roots, self._left_to_library)
+        self.regions = {region: self._executor(region) for region in place(self._roots, taken)}
 
     @functools.cached_property
     def wrapper(self) -> Wrapper:
@@ -60,8 +60,26 @@ class CompiledGraph:
         """Arguments with the sizes and layouts that are expected, and no memory."""
         return [self.imported.sizes.typical(x) if isinstance(x, Scalar) else self._example(x) for x in region.arguments]
 
+    def _executor(self, region: Region) -> Executor:
+        if (key := region.key) not in self._executors:
+            graph, options = verify(skip_roundings(unroll_short_sums(region.graph))), self._options
+            self._executors[key] = Executor(
+                graph, options.backend, few_kernels=True, matmul=options.matmul, on_failure=self._failures.building
+            )
+        return self._executors[key]
+
+    def _left_to_library(self, region: Region) -> dict[Input, str]:
+        """The region's matmuls that the segmenter leaves to a library at the traced sizes, each with its reason."""
+        executor = self._executor(region)
+        if (key := (executor, *map(self._layout, region.arguments))) not in self._answers:
+            with unset_fake_temporarily():
+                self._answers[key] = executor.library_calls(self.examples(region), self.imported.device)
+        reasons = {tuple(region.arguments[n] for n in inputs): why for inputs, why in self._answers[key].items()}
+        forms = self.imported.matmuls
+        return {x: reasons[forms[x].operands] for x in region.matmuls if forms[x].operands in reasons}
+
     def _layout(self, x: Operand) -> Hashable:
-        return None if isinstance(x, Scalar) else self._traced(x) if isinstance(x, Input) else self._orders[x]
+        return None if isinstance(x, Scalar) else self._traced(x) if isinstance(x, Input) else self._roots.orders[x]
 
     def _traced(self, x: Input) -> tuple[tuple[int, ...], int]:
         """The strides and the offset that it had."""
@@ -71,7 +89,9 @@ class CompiledGraph:
     def _example(self, x: Tensor) -> torch.Tensor:
         shape, dtype = self.imported.sizes.typical.all(x.shape), x.dtype.torch_dtype
         if not isinstance(x, Input):
-            return torch.empty_permuted(shape, self._orders[x] or tuple(range(x.rank)), dtype=dtype, device="meta")
+            return torch.empty_permuted(
+                shape, self._roots.orders[x] or tuple(range(x.rank)), dtype=dtype, device="meta"
+            )
         if is_host_scalar(example(self.imported.inputs[x])):
             return torch.ones((), dtype=dtype, device="cpu")
         return torch.empty(0, dtype=dtype, device="meta").as_strided(shape, *self._traced(x))

@@ -70,11 +70,11 @@ def is_bare(formulas: Formulas) -> bool:
     return not others and store.offset is _row_major(formulas) and is_bias and ops <= Counter(read=1, add=1)
 
 
-def gain(formulas: Formulas, sizes: Evaluator, device: Device, spared_bytes: int) -> float:
+def gain(formulas: Formulas, sizes: Evaluator, device: Device, epilogue_bytes: float, *, needs_launch: bool) -> float:
     """The time of cuBLAS and a separate epilogue, over ours. cuBLAS is taken to be as fast as our own bare product."""
     given = _sizes(formulas, sizes, device)
     library = _choose(_bare(formulas), given, device)[0]
-    separate = cost.separate_cycles(_oriented(formulas, False), given, spared_bytes)
+    separate = cost.separate_cycles(_oriented(formulas, False), given, epilogue_bytes, needs_launch=needs_launch)
     return (library + separate) / _choose(formulas, given, device)[0]
 
 

@@ -252,8 +252,7 @@ def _soft_maximum(power: int, *times: float) -> float:
     return float(sum(time**power for time in times) ** (1 / power))
 
 
-def separate_cycles(work: Oriented, sizes: Sizes, spared_bytes: int) -> float:
-    """A pointwise kernel for the epilogue. If it joins one that runs anyway, a point moves `spared_bytes` fewer."""
-    epilogue = epilogue_of(work)
-    moved = len(work.contraction.sums) * work.dtype.itemsize + epilogue.loaded_bytes + epilogue.stored_bytes
-    return LAUNCH * (not spared_bytes) + sizes.points * (moved - spared_bytes) / DRAM
+def separate_cycles(work: Oriented, sizes: Sizes, epilogue_bytes: float, *, needs_launch: bool) -> float:
+    """The epilogue in a memory-bound kernel, which moves cuBLAS's results and `epilogue_bytes` more for each point."""
+    moved = len(work.contraction.sums) * work.dtype.itemsize + epilogue_bytes
+    return LAUNCH * needs_launch + sizes.points * moved / DRAM

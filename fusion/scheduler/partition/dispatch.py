@@ -1,43 +1,45 @@
-"""Decides who runs each matrix product: a kernel of ours, as a `Matmul`, or ATen, as a `Call` that says why."""
+"""The one choice between a generated GEMM kernel and a library call, for the matmuls of every front end.
+
+With "auto", each matmul that a kernel could run is first segmented as ours, so the schedulers say what fuses into it.
+The cost model then compares that kernel with cuBLAS and a separate epilogue. A matmul that loses goes back to the
+library, as a `Call` that carries the reason, and the graph is segmented again.
+"""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
-from fusion.ir import matmuls, primitives
+from fusion.ir import matmuls
 from fusion.ir.dtypes import DataType
 from fusion.ir.evaluate import Evaluator
-from fusion.ir.graph import Graph, topological
-from fusion.ir.index import ceil_divide, dot, is_multiple, product, unflatten
-from fusion.ir.layout import VECTOR_BYTES, Layouts, as_view
-from fusion.ir.movement import Index, view_base
+from fusion.ir.graph import Graph
+from fusion.ir.layout import Layouts
 from fusion.ir.passes.simplify import simplify
-from fusion.ir.scalar import ONE, ZERO, Scalar, constant
-from fusion.ir.tensor import Call, Gather, GroupedBy, Matmul, Tensor
+from fusion.ir.tensor import Call, Matmul, Tensor
 from fusion.scheduler import gemm
 from fusion.scheduler.formulas import Formulas, Interface
-from fusion.scheduler.gemm.boxes import ROW_BYTES
-from fusion.scheduler.gemm.operands import matrix_element
-from fusion.scheduler.gemm.orienting import operand_view
-from fusion.scheduler.gemm.tiling import SLAB
-from fusion.scheduler.inline import replaced
-from fusion.scheduler.schedule.buffers import GLOBAL, Buffer, load
-from fusion.scheduler.schedule.nest import Axis
+from fusion.scheduler.partition.gemm_form import as_gemm, call_as_gemm
+from fusion.scheduler.partition.segmenter import Cut, stored_bytes
+from fusion.scheduler.schedule.buffers import Buffer
 from fusion.scheduler.segment import Rejection
 from fusion.scheduler.target import Target
 
 CHOICES = ("auto", "fusion", "aten")
 OPERAND_TYPES = (DataType.BFloat16, DataType.Half, DataType.Float, DataType.Float8_e4m3fn, DataType.Float8_e5m2)
 LEAST_GAIN = 1.02
-"""The estimates are no better than this."""
+"""The estimated speedup below which a matmul stays in the library. The estimates are no more accurate than this."""
+
+Kernel: TypeAlias = tuple[Formulas, Interface]
 
 
 def checked_matmul(choice: str) -> str:
+    """Gives back a value of the `matmul` setting, or raises if it is none."""
     if choice not in CHOICES:
         raise RuntimeError(f"matmul cannot be {choice!r}; the choices are {', '.join(CHOICES)}")
     return choice
@@ -48,27 +50,41 @@ def allows_tf32() -> bool:
 
 
 def multiplies_floats(x: Tensor) -> bool:
+    """Whether `x` is an FP32 matmul, whose dispatch depends on torch's TF32 setting."""
     return isinstance(x, Call | Matmul) and x.source.dtype is DataType.Float
 
 
 @dataclass
-class Products:
-    """With "auto", each `Call` that could be ours first is, and `reconsider` sees what came of it."""
+class Dispatcher:
+    """Decides who runs the matmuls of one graph. It remembers those that it has given back to the library."""
 
     target: Target[Any]
     choice: str = "auto"
     allows_tf32: bool = False
-    _returned: dict[int, str] = field(default_factory=dict)
+    _given_back: dict[int, str] = field(default_factory=dict)
+    """The reason for each such `Call`, by its number in the graph."""
+
+    def refusal(self, dtypes: Collection[DataType]) -> Rejection | None:
+        """Why no matmul with operands of these types gets a kernel, whatever its shapes and its neighbours are."""
+        if self.choice == "aten":
+            return Rejection('matmul="aten" was asked for')
+        if not self.target.tensor_core_schedulers:
+            return Rejection("only Hopper GPUs have generated GEMM kernels")
+        if DataType.Float in dtypes and not self.allows_tf32:
+            return Rejection("tensor cores would round FP32, and torch does not allow TF32")
+        if unknown := [each.name for each in dtypes if each not in OPERAND_TYPES]:
+            return Rejection(f"no GEMM kernel is generated for {unknown[0]}")
+        return None
 
     def assign(self, graph: Graph) -> Graph:
-        """Takes a simplified graph, and gives one."""
+        """Makes each matmul of a simplified graph either a `Matmul`, for a kernel, or a `Call`, for the library."""
         if not any(isinstance(x, Call | Matmul) for x in graph.nodes):
             return graph
         layouts, numbers = Layouts(()), itertools.count()
 
         def rule(x: Tensor) -> Tensor:
             if isinstance(x, Matmul):
-                found = self._unwanted(x) or self._product(x, layouts)
+                found = self.refusal([each.dtype for each in x.matrices]) or as_gemm(x, layouts)
                 return matmuls.in_library(x, found.reason) if isinstance(found, Rejection) else found
             if isinstance(x, Call):
                 ours = self._for_call(x, next(numbers), layouts)
@@ -77,149 +93,56 @@ class Products:
 
         return simplify(graph.rewritten(rule))
 
-    def reconsider(self, steps: Sequence[tuple[object, Interface]], sizes: Evaluator) -> bool:
-        """Gives back the products that gain nothing from what fused into them. Tells if there were any."""
-        before = len(self._returned)
-        reread = {x for work, names in steps if not _multiplies(work) for x in names.tensors.values()}
-        for work, names in steps:
-            if not (isinstance(work, Formulas) and names.origins):
-                continue
-            # Apart from the product, the epilogue could be part of the kernel that reads its results.
-            spared = sum(x.buffer.dtype.itemsize for x in work.stores if names.tensors[x.buffer.name] in reread)
+    def reconsider(
+        self, kernels: Sequence[Kernel], required: Iterable[Tensor], cuts: Iterable[Cut], sizes: Evaluator
+    ) -> bool:
+        """Gives back the matmuls that gain too little from what fused into them, and returns whether there were any.
+
+        `kernels` and `cuts` are what the segmenter made of the assigned graph. `required` has the values that the
+        caller or a library reads.
+        """
+        before, why_stored = len(self._given_back), {cut.value: cut.reason for cut in cuts}
+        readers = Counter(x for work, names in kernels if work.contraction is None for x in names.tensors.values())
+        in_gemms = Counter(x for work, names in kernels if work.contraction for x in names.tensors.values())
+        needed = {*required, *(x for x, count in in_gemms.items() if count > 1)}
+        for work, names in (each for each in kernels if each[1].origins):
             if gemm.is_bare(work):
-                self._returned.update(dict.fromkeys(names.origins, "nothing fuses into it that cuBLAS cannot do"))
-            elif gemm.gain(work, names.sizes(sizes), self.target.device, spared) < LEAST_GAIN:
-                self._returned.update(dict.fromkeys(names.origins, "cuBLAS and a separate kernel should be faster"))
-        return len(self._returned) > before
+                obstacle = why_stored.get(names.tensors[work.stores[0].buffer.name])
+                reason = "nothing fuses into it that cuBLAS cannot do" + (f": {obstacle}" if obstacle else "")
+            elif self._speedup(work, names, readers, needed, sizes) < LEAST_GAIN:
+                reason = "cuBLAS and a separate kernel should be faster"
+            else:
+                continue
+            self._given_back.update(dict.fromkeys(names.origins, reason))
+        return len(self._given_back) > before
 
     def _for_call(self, x: Call, number: int, layouts: Layouts) -> Tensor | Rejection:
-        if number in self._returned:
-            return Rejection(self._returned[number])
-        if (unwanted := self._unwanted(x)) is not None:
-            return unwanted
-        refusal = None
-        for a, b in _as_matrices(x):
-            found = self._product(matmuls.matmul(a, b), layouts, may_turn=self.choice == "fusion")
-            if isinstance(found, Rejection):
-                refusal = found
-                continue
-            result = primitives.reshape(replace(found, origin=number if self.choice == "auto" else None), x.shape)
-            for bias in x.tensors[2:]:
-                result = primitives.pointwise("add", result, _stretched(primitives.cast(bias, found.dtype), x.shape))
-            return primitives.cast(result, x.dtype)
-        assert refusal is not None
-        return refusal
+        if number in self._given_back:
+            return Rejection(self._given_back[number])
+        is_final = self.choice == "fusion"
+        return self.refusal([x.source.dtype]) or call_as_gemm(
+            x, layouts, origin=None if is_final else number, may_transpose=is_final
+        )
 
-    def _unwanted(self, x: Call | Matmul) -> Rejection | None:
-        if self.choice == "aten":
-            return Rejection('matmul="aten" was asked for')
-        if multiplies_floats(x) and not self.allows_tf32:
-            return self._unfit_device() or Rejection("tensor cores would round FP32, and torch does not allow TF32")
-        return None
+    def _speedup(
+        self, work: Formulas, names: Interface, readers: Counter[Tensor], needed: Collection[Tensor], sizes: Evaluator
+    ) -> float:
+        """How much faster a GEMM kernel is than cuBLAS with the epilogue in a memory-bound kernel.
 
-    def _unfit_device(self) -> Rejection | None:
-        if self.target.tensor_core_schedulers:
-            return None
-        return Rejection("only Hopper GPUs have generated matrix products")
+        If such a kernel reads a result anyway (`readers` counts them), the epilogue could join it. That spares a launch
+        and the read, and also the store unless the result is `needed` in memory for another reason.
+        """
+        assert work.contraction is not None
+        own_sizes = names.sizes(sizes)
+        points = own_sizes(work.contraction.batch.extent * work.rows.extent * work.columns.extent)
 
-    def _product(self, x: Matmul, layouts: Layouts, *, may_turn: bool = True) -> Matmul | Rejection:
-        if (unfit := self._unfit_device() or _unfit_form(x)) is not None:
-            return unfit
-        step = ROW_BYTES // x.source.dtype.itemsize
-        if x.grouping is not None and x.grouping.packed and not _can_stay_packed(x, step, layouts):
-            x = matmuls.unpacked(x)
-        if is_copied := bool(x.grouping and x.grouping.by is GroupedBy.K and x.grouping.run % step):
-            layouts.add(list(topological(x.matrices, layouts)))
-            x = matmuls.with_aligned_depth(x, step, layouts.order)
-        matrices = []
-        starts = x.grouping.run if x.grouping and x.grouping.by is GroupedBy.M else 0, 0
-        for matrix, depth, start in zip(x.matrices, (-1, -2), starts, strict=True):
-            # Tensor cores turn only 16-bit operands themselves, and only from aligned starts.
-            may_copy = is_copied or (may_turn and bool(matrix.dtype.itemsize != 2 or start))
-            found = _addressable(matrix, depth % matrix.rank, layouts, start, may_copy)
-            if isinstance(found, Rejection):
-                return found
-            matrices.append(found)
-        return replace(x, operands=(*matrices, *x.operands[2:]))
+        def traffic(buffers: Iterable[Buffer]) -> dict[Tensor, float]:
+            """Bytes per point of the domain. A broadcast tensor, such as RoPE's table, comes from memory only once."""
+            accesses = Counter(names.tensors[each.name] for each in buffers)
+            return {x: min(count * x.dtype.itemsize, stored_bytes(x, sizes) / points) for x, count in accesses.items()}
 
-
-def _unfit_form(x: Matmul) -> Rejection | None:
-    if unknown := [each.dtype.name for each in x.matrices if each.dtype not in OPERAND_TYPES]:
-        return Rejection(f"no matrix product is generated for {unknown[0]}")
-    if any(ZERO in each.shape for each in x.matrices):
-        return Rejection("it is empty")
-    if x.block is not None and (x.source.dtype.itemsize > 1 or (x.block not in (32, 64) and x.block % ROW_BYTES)):
-        return Rejection("kernels scale only FP8 operands, in blocks of 32, 64 or a multiple of 128")
-    if x.grouping is not None and x.grouping.by is GroupedBy.ROW_IDS and x.grouping.run % SLAB:
-        return Rejection(f"rows that name their groups must come in runs of a multiple of {SLAB}")
-    return None
-
-
-def _can_stay_packed(x: Matmul, step: int, layouts: Layouts) -> bool:
-    """Whether each group's matrices take whole steps, and lie in memory as they are read."""
-    (a, b), depth = x.matrices, x.source.shape[1]
-    assert x.grouping is not None
-    layouts.add(list(topological(x.matrices, layouts)))
-    views = (as_view(each, view_base(each), layouts[view_base(each)]) for each in (a, b))
-    are_dense = [view and view[0] for view in views] == [(depth, ONE), (ONE, depth)]
-    return are_dense and x.grouping.run % step == 0 and is_multiple(depth, step)
-
-
-def _addressable(x: Tensor, depth: int, layouts: Layouts, start: int, may_copy: bool) -> Tensor | Rejection:
-    """The operand in a form that TMA can fetch. What is no view may always be copied, as ATen would copy it too."""
-    layouts.add(list(topological([x], layouts)))
-    refusal = _unfit_operand(x, depth, layouts, start)
-    base = view_base(x)
-    is_view = not isinstance(base, Gather) and as_view(x, base, layouts[base]) is not None
-    if refusal is not None and (may_copy or not is_view):
-        x = _copied_along(x, depth)
-        layouts.add(list(topological([x], layouts)))
-        refusal = _unfit_operand(x, depth, layouts, start)
-    return refusal or x
-
-
-def _copied_along(x: Tensor, depth: int) -> Tensor:
-    """A view of a copy that is contiguous along K, with room for its rows to start at whole vectors."""
-    vector, zeros = VECTOR_BYTES // x.dtype.itemsize, [ZERO] * x.rank
-    room = ceil_divide(x.shape[depth], vector) * vector - x.shape[depth]
-    padded = primitives.pad(x, zeros, replaced(tuple(zeros), depth, room), constant(0, x.dtype))
-    order = [*(dim for dim in range(x.rank) if dim != depth), depth]
-    return primitives.narrow(primitives.copy(padded, order, boundary=True), zeros, x.shape)
-
-
-def _unfit_operand(x: Tensor, depth: int, layouts: Layouts, start: int) -> Rejection | None:
-    batch, *plane = Axis("batch", product(x.shape[:-2])), Axis("row", x.shape[-2]), Axis("column", x.shape[-1])
-
-    def stored(base: Tensor, index: Index) -> Scalar:
-        layout = layouts[base]
-        return load(Buffer("", base.dtype, GLOBAL, ONE, layout.misalignment), dot(index, layout.strides))
-
-    element = matrix_element(x, (*unflatten(batch.index, x.shape[:-2]), *(axis.index for axis in plane)), stored)
-    side, along = plane if depth == x.rank - 1 else plane[::-1]
-    view = operand_view(element, side, along, batch, start)
-    return view if isinstance(view, Rejection) else None
-
-
-def _as_matrices(x: Call) -> Iterator[tuple[Tensor, Tensor]]:
-    """Ways to give the operands of `torch.matmul` or `F.linear` one batch shape, best first."""
-    a, b = x.tensors[:2]
-    a = primitives.reshape(a, (ONE, *a.shape)) if a.rank == 1 else a
-    b = (
-        primitives.reshape(b, (*b.shape, ONE))
-        if b.rank == 1
-        else primitives.permute(b, (1, 0))
-        if x.op == "linear"
-        else b
-    )
-    if b.rank == 2 < a.rank:
-        yield primitives.reshape(a, (product(a.shape[:-1]), a.shape[-1])), b
-    batch = x.shape[: max(a.rank, b.rank) - 2]
-    yield _stretched(a, (*batch, *a.shape[-2:])), _stretched(b, (*batch, *b.shape[-2:]))
-
-
-def _stretched(x: Tensor, shape: tuple[Scalar, ...]) -> Tensor:
-    return x if x.shape == shape else primitives.broadcast(x, shape, range(len(shape) - x.rank, len(shape)))
-
-
-def _multiplies(work: object) -> bool:
-    return isinstance(work, Formulas) and work.contraction is not None
+        loaded = traffic(x.attr for x in work.loads if x not in work.contraction.loads)
+        stored = traffic(each.buffer for each in work.stores)
+        spared = sum(size * (1 + (readers[x] == 1 and x not in needed)) for x, size in stored.items() if readers[x])
+        moved = sum(loaded.values()) + sum(stored.values()) - spared
+        return gemm.gain(work, own_sizes, self.target.device, moved, needs_launch=not spared)

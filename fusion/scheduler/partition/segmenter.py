@@ -9,16 +9,19 @@ from __future__ import annotations
 
 import heapq
 import itertools
+import math
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 import networkx as nx
 
+from fusion.ir.evaluate import Evaluator
 from fusion.ir.graph import Graph, topological
 from fusion.ir.layout import Layouts, as_view
 from fusion.ir.movement import VIEWS, view_base
 from fusion.ir.routines import InLibrary
+from fusion.ir.scalar import ZERO
 from fusion.ir.tensor import Copy, Input, Matmul, Pointwise, Reduce, Scan, Scatter, Tensor
 from fusion.scheduler.gemm.operands import operands_in_memory
 from fusion.scheduler.segment import Rejection, Segment
@@ -57,6 +60,12 @@ def segment_graph(
 ) -> tuple[list[Segment], list[Cut]]:
     """The segments in an order that can run, and the reason for each edge between them."""
     return _Segmenter(graph, layouts, nbytes, accept).run()
+
+
+def stored_bytes(x: Tensor, sizes: Evaluator) -> int:
+    """The memory that a value of a specialised graph takes. A dim that an input only repeats takes none."""
+    is_real = [stride is not ZERO for stride in x.scalars] if isinstance(x, Input) else [True] * x.rank
+    return x.dtype.itemsize * math.prod(sizes(extent) for extent, real in zip(x.shape, is_real, strict=True) if real)
 
 
 def library_operand(x: Tensor, layouts: Layouts) -> Tensor:

@@ -11,7 +11,7 @@ from frontend.dynamo.against_eager import compiled, explained, on_kernel_backend
 import fusion
 from fusion.backends.emulator.kernel import EmulatedKernel
 
-NO_TF32 = "kernels do not multiply matrices of torch.float32 unless torch allows TF32"
+NO_TF32 = "tensor cores would round FP32, and torch does not allow TF32"
 
 
 @torch.library.custom_op("explain_tests::halve", mutates_args=["x"])

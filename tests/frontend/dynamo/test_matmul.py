@@ -1,4 +1,4 @@
-"""Matrix products under `torch.compile`: which leave ATen, with what epilogues, and that the results are right."""
+"""Matmuls under `torch.compile`: which leave ATen, with what epilogues, and that the results are right."""
 
 import functools
 
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.usefixtures("on_hopper")
 
 
 def operands(*shapes, dtype=torch.bfloat16, trained=False):
-    """Scaled so that products stay near 1."""
+    """Scaled so that the results of matmuls stay near 1."""
     return [(torch.randn(shape) / shape[-1] ** 0.25).to(dtype).requires_grad_(trained) for shape in shapes]
 
 
@@ -107,10 +107,52 @@ def test_autocast_casts_both_weights_of_a_gate_first(backend):
     assert [kernel.scheduler for kernel in report.kernels].count("matmul") == 1 and not report.fallbacks
 
 
-def test_activations_and_their_gradients_fuse_at_real_sizes():
+def rotated(x, cos, sin):
+    first, second = x.chunk(2, -1)
+    return x * cos + torch.cat((-second, first), -1) * sin
+
+
+def projections(x, query, key, value, cos, sin):
+    """All three matmuls come before either RoPE, as in Hugging Face's models."""
+    q, k, v = (F.linear(x, weight).unflatten(-1, (-1, cos.size(-1))).transpose(1, 2) for weight in (query, key, value))
+    return rotated(q, cos, sin), rotated(k, cos, sin), v
+
+
+@on_kernel_backends
+def test_rope_in_the_epilogue_is_right_at_any_length(backend):
+    ours, weights = compiled(backend, projections, "auto"), operands(*[(64, K)] * 3)
+    for length in (M, M + 5):
+        x, cos, sin = operands((2, length, K), (length, 32), (length, 32))
+        given = copies([x, *weights, cos, sin], backend.device)
+        for x, dim in ((given[0], 1), (given[4], 0), (given[5], 0)):
+            torch._dynamo.mark_dynamic(x, dim)
+        exact = projections(*(x.double() for x in given))
+        for result, eager, wanted in zip(ours(*given), projections(*given), exact, strict=True):
+            assert strides(result) == strides(eager)
+            assert (result - wanted).norm() <= 1.5 * (eager - wanted).norm()
+    report = fusion.explain(projections, *given, backend=backend.name)
+    assert [kernel.scheduler for kernel in report.kernels] == ["matmul", "matmul"] and len(report.fallbacks) == 1
+
+
+@on_kernel_backends
+def test_a_matmul_that_is_kept_may_wait_for_one_that_is_not(backend):
+    def function(x, w, v):
+        return (x @ w).tanh() * (x[:, 1:] @ v[1:])
+
+    given = operands((M, K), (K, N), (K, N))
+    agree(backend, compiled(backend, function, "auto"), function, *given)
+    report = fusion.explain(function, *copies(given, backend.device), backend=backend.name)
+    assert [kernel.scheduler for kernel in report.kernels] == ["matmul"]
+    assert ["TMA cannot address" in each.reason for each in report.fallbacks] == [True]
+
+
+def test_activations_their_gradients_and_rope_fuse_at_real_sizes():
     shapes = (4096, 2048), (8192, 2048), (8192, 2048), (2048, 8192)
     with torch._subclasses.FakeTensorMode():
         given = [torch.empty(shape, dtype=torch.bfloat16) for shape in shapes]
+        attention = [
+            torch.empty(x, dtype=torch.bfloat16) for x in [(2, 2048, 2048), *[(2048, 2048)] * 3, *[(2048, 64)] * 2]
+        ]
         activation = torch.empty(4096, 8192, dtype=torch.bfloat16)
 
     def backward(gradient, down, gate, up):
@@ -122,6 +164,7 @@ def test_activations_and_their_gradients_fuse_at_real_sizes():
         return [[kernel.scheduler for kernel in report.kernels] for report in reports]
 
     assert schedulers(planned(swiglu, *given)) == [["matmul"], ["matmul"]]
+    assert schedulers(planned(projections, *attention)) == [["matmul"], ["matmul"]]
     assert schedulers(planned(backward, given[0], given[3], activation, activation.clone())) == [["matmul"]]
 
 
@@ -131,10 +174,10 @@ def planned(function, *arguments, matmul="auto"):
 
 
 def outline(function, matmul="auto"):
-    """Each call by its name, and each region by the number of products that it starts with."""
+    """Each call by its name, and each region by the number of matmuls that it starts with."""
     graph = planned(function, *operands(*[(K, K)] * 3), matmul=matmul)
     steps = in_order(graph.imported, graph.regions)
-    return [len(step.products) if isinstance(step, Region) else step.target._opname for step in steps]
+    return [len(step.matmuls) if isinstance(step, Region) else step.target._opname for step in steps]
 
 
 def residual_after_a_call(x, w, v):
@@ -157,8 +200,9 @@ def two_residuals(x, w, v):
     [
         (lambda x, w, v: x @ w, ["mm"]),
         (lambda x, w, v: F.linear(x, w, v[0]), ["addmm"]),
-        (lambda x, w, v: (x @ w * 2).softmax(-1), ["mm", 0]),
-        (lambda x, w, v: (x @ w).t().contiguous(), ["mm", 0]),
+        (lambda x, w, v: (x @ w * 2).softmax(0), ["mm", 0]),
+        (lambda x, w, v: (x @ w * 2).softmax(-1), [1]),
+        (lambda x, w, v: (x @ w).t().contiguous(), [1]),
         (lambda x, w, v: (x @ w).relu() @ v, [1, "mm"]),
         (lambda x, w, v: torch.mul(*(x @ w).chunk(2, -1)), [1]),
         (lambda x, w, v: (x.t() @ w).tanh() * (x.t() @ v), [2]),
@@ -170,7 +214,7 @@ def two_residuals(x, w, v):
         (two_residuals, [1, 1]),
     ],
 )
-def test_a_product_joins_a_region_only_for_its_epilogue(function, steps):
+def test_a_matmul_joins_a_region_only_for_its_epilogue(function, steps):
     assert outline(function) == steps
 
 
@@ -197,22 +241,22 @@ def test_equal_layers_share_their_regions():
 @pytest.mark.parametrize(
     ("function", "dtype", "settings", "reason"),
     [
-        (lambda x: x @ x, torch.bfloat16, {}, "no elementwise work"),
-        (lambda x: x @ x, torch.float64, {}, "matrices of torch.float64"),
-        (lambda x: x @ x, torch.float32, {}, "unless torch allows TF32"),
-        (lambda x: x @ x, torch.float16, {"matmul": "aten"}, 'the option matmul is "aten"'),
-        (lambda x: x @ x, torch.bfloat16, {"backend": "cpu", "matmul": "fusion"}, "the cpu back end"),
+        (lambda x: x @ x, torch.bfloat16, {}, "nothing fuses into it"),
+        (lambda x: x @ x, torch.float64, {}, "no GEMM kernel is generated for Double"),
+        (lambda x: x @ x, torch.float32, {}, "torch does not allow TF32"),
+        (lambda x: x @ x, torch.float16, {"matmul": "aten"}, 'matmul="aten" was asked for'),
+        (lambda x: x @ x, torch.bfloat16, {"backend": "cpu", "matmul": "fusion"}, "only Hopper GPUs"),
         (lambda x: x @ x, torch.bfloat16, {"backend": "nvfuser"}, "the nvfuser back end"),
         (lambda x: torch.addmm(x, x, x), torch.bfloat16, {}, "not one bias for each column"),
         (lambda x: torch.addmm(x[0], x, x, alpha=2), torch.bfloat16, {}, "it scales"),
     ],
 )
-def test_explain_says_why_aten_runs_a_product(function, dtype, settings, reason):
+def test_explain_says_why_aten_runs_a_matmul(function, dtype, settings, reason):
     (fallback,) = fusion.explain(function, *operands((K, K), dtype=dtype), **{"backend": "cuda", **settings}).fallbacks
     assert reason in fallback.reason
 
 
-def test_fp32_products_are_taken_while_torch_allows_tf32(request):
+def test_fp32_matmuls_are_taken_while_torch_allows_tf32(request):
     matmul = torch.backends.cuda.matmul
     request.addfinalizer(functools.partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
     matmul.fp32_precision = "tf32"

@@ -1,4 +1,4 @@
-"""Who runs a product, and the reason that `explain` gives when ATen does."""
+"""Who runs a matmul, and the reason that `explain` gives when ATen does."""
 
 import dataclasses
 
@@ -25,7 +25,7 @@ def test_an_epilogue_that_saves_a_pass_fuses():
     assert explain(matmuls.RESIDUAL, empty((4096, 768), (768, 768), (4096, 768))) == (["matmul"], [])
 
 
-def test_a_bare_product_stays_in_cublas():
+def test_a_bare_matmul_stays_in_cublas():
     assert explain(matmuls.PLAIN, empty((4096, 768), (768, 768))) == (
         [],
         ["nothing fuses into it that cuBLAS cannot do"],
@@ -45,13 +45,13 @@ def test_aten_can_be_asked_for():
 def test_other_gpus_use_aten(monkeypatch):
     monkeypatch.setattr("fusion.backends.cuda.backend.H100", dataclasses.replace(H100, capability=(8, 0)))
     assert explain(matmuls.PLAIN, empty((64, 64), (64, 64)), matmul="fusion")[1] == [
-        "only Hopper GPUs have generated matrix products"
+        "only Hopper GPUs have generated GEMM kernels"
     ]
 
 
 @pytest.mark.parametrize(
     ("dtype", "reason"),
-    [(torch.float32, "torch does not allow TF32"), (torch.float64, "no matrix product is generated for Double")],
+    [(torch.float32, "torch does not allow TF32"), (torch.float64, "no GEMM kernel is generated for Double")],
 )
 def test_wide_types_use_aten(dtype, reason):
     assert reason in explain(matmuls.PLAIN, empty((64, 64), (64, 64), dtype=dtype), matmul="fusion")[1][0]
@@ -88,7 +88,7 @@ def test_an_unknown_choice_is_refused():
         define(matmuls.PLAIN.program, empty((8, 8), (8, 8)), matmul="cublas")
 
 
-def test_a_batch_invariant_definition_keeps_its_products_from_cublas():
+def test_a_batch_invariant_definition_keeps_its_matmuls_from_cublas():
     program, inputs = matmuls.PLAIN.program, matmuls.PLAIN.inputs(256, 256, 256)
     plain, invariant = (define(program, inputs, matmul="auto", batch_invariant=each) for each in (False, True))
     assert plain.explain(inputs).fallbacks

@@ -4,7 +4,7 @@ Each node becomes one of three things. A *call* runs in ATen, in its turn, and w
 A *view*, or arithmetic on the host, is *replayed* in ATen only if a call or the caller needs it. Any other
 node is *computed*, and exists only in the IR unless one of those needs it in memory.
 
-A matrix product is a call too. If a kernel could run it, its form in the IR is kept, so that a region can take it over.
+A matmul is a call too, but its form in the IR is kept beside it. The segmenter later says whether a region runs it.
 """
 
 from __future__ import annotations
@@ -19,8 +19,8 @@ from torch.fx.node import map_aggregate
 
 from fusion.frontend.dynamo.importing.bodies import as_returned, body_of, instantiate, stack_before
 from fusion.frontend.dynamo.importing.checks import Checks, after_checks, follows_cpu_eager
-from fusion.frontend.dynamo.importing.matmuls import as_call, expect_kernels
-from fusion.frontend.dynamo.importing.scaled_mm import as_product, is_scaled_or_grouped
+from fusion.frontend.dynamo.importing.matmuls import MatmulForm, import_matmul
+from fusion.frontend.dynamo.importing.scaled_mm import is_scaled_or_grouped
 from fusion.frontend.dynamo.importing.sizes import Sizes
 from fusion.frontend.dynamo.importing.slice_writes import scatter_window, window_of_input
 from fusion.frontend.dynamo.internals import OpOverload
@@ -70,10 +70,8 @@ class Imported:
         self.device = main_device(graph)
         self.calls: dict[Node, str | None] = {}
         """Each with the reason why, or None if it does no work on tensors."""
-        self.products: dict[Input, Tensor] = {}
-        """The results of the calls that a region may take over, and how it would compute each."""
-        self.factors: dict[Input, list[Input]] = {}
-        """What each of those reads: the two matrices, then any scales, offsets and bias."""
+        self.matmuls: dict[Input, MatmulForm] = {}
+        """The result of each call that a region may take over, with the IR that would compute it."""
         self.barriers = [0]
         """The slots that nothing may move ahead of."""
         self.replayed: set[Node] = set()
@@ -149,7 +147,7 @@ class Imported:
             self._inline(node, body)
             return
         if node.target in PRODUCTS or is_scaled_or_grouped(node):
-            self._multiply(node)
+            self._import_matmul(node)
             return
         if (window := window_of_input(node)) is not None:
             self._compute(node, scatter_window(node, window, self._argument))
@@ -221,23 +219,18 @@ class Imported:
         self.writes[value] = target
         self.replayed.add(node)
 
-    def _multiply(self, node: Node) -> None:
-        expect_kernels(self.options, self.device)
+    def _import_matmul(self, node: Node) -> None:
         out = self._result(example(node))
-        if node.target in PRODUCTS:
-            product: Tensor = as_call(node, out, self._factor)
-        else:
-            product = as_product(node, self._factor, self.sizes.typical)
-        self._call(node, "no elementwise work leads from it to a stored result")
+        form = import_matmul(node, out, self._matmul_operand, self.sizes.typical, self.options, self.device)
+        self._call(node, None)  # If it stays a call, the segmenter gives the reason.
         result = self._tensor(node)
         assert isinstance(result, Input)
-        self.products[result] = product
-        self.factors[result] = [x for x in topological([product]) if isinstance(x, Input)]
+        self.matmuls[result] = form
 
-    def _factor(self, node: Node) -> Input:
-        """An operand of a product, as ATen would be given it. One that the last product has too is the same input."""
-        last = next(reversed(self.factors.values()), [])
-        shared = next((x for x in last if same_view(self.inputs[x], node)), None)
+    def _matmul_operand(self, node: Node) -> Input:
+        """The operand as ATen would be given it. If the previous matmul has it too, the two share one input."""
+        previous = next(reversed(self.matmuls.values())).operands if self.matmuls else ()
+        shared = next((x for x in previous if same_view(self.inputs[x], node)), None)
         return self._input(node) if shared is None else shared
 
     def _compute(self, node: Node, value: Tensor) -> None:

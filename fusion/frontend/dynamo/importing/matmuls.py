@@ -1,45 +1,56 @@
-"""Which matrix products the runtime's kernels could run, and what they are in the IR."""
+"""ATen's matmuls in the IR, so that they can be offered to the segmenter."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch.fx import Node
 
+from fusion.backends.interface import CodegenBackend
 from fusion.backends.registry import backend_for
-from fusion.frontend.dynamo.nodes import example, operand
+from fusion.frontend.dynamo.importing.scaled_mm import as_product
+from fusion.frontend.dynamo.nodes import PRODUCTS, example, operand
 from fusion.frontend.dynamo.ops import Result, Unsupported
 from fusion.frontend.dynamo.ops.table import aten
 from fusion.frontend.dynamo.options import Options
 from fusion.ir import Tensor, primitives
-from fusion.ir.tensor import Call
-from fusion.scheduler.partition.dispatch import allows_tf32
+from fusion.ir.evaluate import Evaluator
+from fusion.ir.graph import topological
+from fusion.ir.tensor import Call, Input
+from fusion.scheduler.partition.dispatch import Dispatcher, allows_tf32
 
 
-def expect_kernels(options: Options, device: torch.device) -> None:
-    backend = backend_for(options.backend, device)
-    if options.matmul == "aten":
-        raise Unsupported('the option matmul is "aten"')
-    if not backend.generates_cuda:
-        raise Unsupported(f"the {backend.name} back end is given no matrix products")
-    if not backend.has_tensor_core_kernels(device):
-        raise Unsupported("only Hopper GPUs have generated matrix products")
+@dataclass(frozen=True)
+class MatmulForm:
+    """The IR that computes the result of one ATen matmul."""
+
+    value: Tensor
+    operands: tuple[Input, ...]
+    """The inputs that it reads, each once: the two matrices, then any scales, offsets and bias."""
 
 
-def suits_tensor_cores(dtype: torch.dtype) -> bool:
-    return dtype in (torch.bfloat16, torch.float16) or (dtype is torch.float32 and allows_tf32())
+def import_matmul(
+    node: Node, out: Result, read: Callable[[Node], Input], typical: Evaluator, options: Options, device: torch.device
+) -> MatmulForm:
+    """Raises `Unsupported` if the IR cannot express the node, or the segmenter would refuse it in any region."""
+    backend, is_plain = backend_for(options.backend, device), node.target in PRODUCTS
+    if not isinstance(backend, CodegenBackend):
+        raise Unsupported(f"the {backend.name} back end is given no matmuls")
+    dispatcher = Dispatcher(backend.target(device), options.matmul, allows_tf32())
+    if (refusal := dispatcher.refusal([out.dtype] if is_plain else [])) is not None:
+        raise Unsupported(refusal.reason)
+    value = _as_call(node, out, read) if is_plain else as_product(node, read, typical)
+    return MatmulForm(value, tuple(x for x in topological([value]) if isinstance(x, Input)))
 
 
-def as_call(node: Node, out: Result, read: Callable[[Node], Tensor]) -> Call:
+def _as_call(node: Node, out: Result, read: Callable[[Node], Tensor]) -> Call:
     """A `Call` rounds its result. So any addend but a bias is left to ATen, which adds it before rounding."""
-    if not suits_tensor_cores(dtype := out.dtype.torch_dtype):
-        unless = " unless torch allows TF32" * (dtype is torch.float32)
-        raise Unsupported(f"kernels do not multiply matrices of {dtype}{unless}")
     if node.target is not aten.addmm.default:
         return Call((read(operand(node, 0)), read(operand(node, 1))), out.shape, out.dtype, "matmul")
     if any(isinstance(scale, Node) or scale != 1 for scale in node.kwargs.values()):
-        raise Unsupported("it scales the product or the addend")
+        raise Unsupported("it scales the matmul or the addend")
     if example(operand(node, 0)).dim() != 1 or (bias := read(operand(node, 0))).shape != out.shape[1:]:
         raise Unsupported("its addend is not one bias for each column")
     x, weight = read(operand(node, 1)), primitives.permute(read(operand(node, 2)), (1, 0))

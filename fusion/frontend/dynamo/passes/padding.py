@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from fusion.frontend.dynamo.importing.matmuls import suits_tensor_cores
 from fusion.frontend.dynamo.nodes import PRODUCTS, example, first
 from fusion.frontend.dynamo.ops.table import aten
 from fusion.ir.layout import VECTOR_BYTES
+from fusion.scheduler.partition.dispatch import allows_tf32
 
 PADDED_BYTES = 128
 """What a padded row is a multiple of: a whole cache line."""
@@ -47,9 +47,13 @@ def _widths(node: Node) -> tuple[int, int, int]:
         2 * typical[i] * typical[j] * a.itemsize for i, j in ((0, 1), (0, 2), (1, 2)) if misaligned[i] or misaligned[j]
     )
     batch = _typical(a.shape[0]) if a.dim() == 3 else 1
-    pays = suits_tensor_cores(a.dtype) and batch * (2 * m * n * k / LOST_PER_OPERATION - copied) > LAUNCH_BYTES
+    pays = _suits_tensor_cores(a.dtype) and batch * (2 * m * n * k / LOST_PER_OPERATION - copied) > LAUNCH_BYTES
     dm, dn, dk = (-size % (PADDED_BYTES // a.itemsize) * (pays and bad) for size, bad in zip(typical, misaligned))
     return dm, dn, dk
+
+
+def _suits_tensor_cores(dtype: torch.dtype) -> bool:
+    return dtype in (torch.bfloat16, torch.float16) or (dtype is torch.float32 and allows_tf32())
 
 
 def _operands(node: Node) -> list[Node]:

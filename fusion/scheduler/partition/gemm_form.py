@@ -1,0 +1,140 @@
+"""Rewrites a matmul into a form that the GEMM scheduler can run, or says why it has none.
+
+The tensor cores must take its types, and TMA must be able to load its operands, if need be from copies.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from fusion.ir import matmuls, primitives
+from fusion.ir.graph import topological
+from fusion.ir.index import ceil_divide, dot, is_multiple, product, unflatten
+from fusion.ir.layout import VECTOR_BYTES, Layouts, as_view
+from fusion.ir.movement import Index, view_base
+from fusion.ir.scalar import ONE, ZERO, Scalar, constant
+from fusion.ir.tensor import Call, Gather, GroupedBy, Matmul, Tensor
+from fusion.scheduler.gemm.boxes import ROW_BYTES
+from fusion.scheduler.gemm.operands import matrix_element
+from fusion.scheduler.gemm.orienting import operand_view
+from fusion.scheduler.gemm.tiling import SLAB
+from fusion.scheduler.inline import replaced
+from fusion.scheduler.schedule.buffers import GLOBAL, Buffer, load
+from fusion.scheduler.schedule.nest import Axis
+from fusion.scheduler.segment import Rejection
+
+
+def call_as_gemm(x: Call, layouts: Layouts, *, origin: int | None, may_transpose: bool) -> Tensor | Rejection:
+    """The result of `torch.matmul` or `F.linear`, as a `Matmul` with this `origin`, plus any bias, and rounded."""
+    refusal = None
+    for a, b in _as_matrices(x):
+        found = as_gemm(matmuls.matmul(a, b), layouts, may_transpose=may_transpose)
+        if isinstance(found, Rejection):
+            refusal = found
+            continue
+        result = primitives.reshape(replace(found, origin=origin), x.shape)
+        for bias in x.tensors[2:]:
+            result = primitives.pointwise("add", result, _stretched(primitives.cast(bias, found.dtype), x.shape))
+        return primitives.cast(result, x.dtype)
+    assert refusal is not None
+    return refusal
+
+
+def as_gemm(x: Matmul, layouts: Layouts, *, may_transpose: bool = True) -> Matmul | Rejection:
+    """The same matmul on operands that TMA can load. With `may_transpose`, one may be copied to lie along K."""
+    if (unfit := _unfit_form(x)) is not None:
+        return unfit
+    tile_k = ROW_BYTES // x.source.dtype.itemsize
+    if x.grouping is not None and x.grouping.packed and not _can_stay_packed(x, tile_k, layouts):
+        x = matmuls.unpacked(x)
+    if is_copied := bool(x.grouping and x.grouping.by is GroupedBy.K and x.grouping.run % tile_k):
+        layouts.add(list(topological(x.matrices, layouts)))
+        x = matmuls.with_aligned_depth(x, tile_k, layouts.order)
+    matrices = []
+    starts = x.grouping.run if x.grouping and x.grouping.by is GroupedBy.M else 0, 0
+    for matrix, depth, start in zip(x.matrices, (-1, -2), starts, strict=True):
+        # Tensor cores transpose only 16-bit operands themselves, and only from aligned starts.
+        may_copy = is_copied or (may_transpose and bool(matrix.dtype.itemsize != 2 or start))
+        found = _addressable(matrix, depth % matrix.rank, layouts, start, may_copy)
+        if isinstance(found, Rejection):
+            return found
+        matrices.append(found)
+    return replace(x, operands=(*matrices, *x.operands[2:]))
+
+
+def _unfit_form(x: Matmul) -> Rejection | None:
+    if any(ZERO in each.shape for each in x.matrices):
+        return Rejection("it is empty")
+    if x.block is not None and (x.source.dtype.itemsize > 1 or (x.block not in (32, 64) and x.block % ROW_BYTES)):
+        return Rejection("kernels scale only FP8 operands, in blocks of 32, 64 or a multiple of 128")
+    if x.grouping is not None and x.grouping.by is GroupedBy.ROW_IDS and x.grouping.run % SLAB:
+        return Rejection(f"rows that name their groups must come in runs of a multiple of {SLAB}")
+    return None
+
+
+def _can_stay_packed(x: Matmul, tile_k: int, layouts: Layouts) -> bool:
+    """Whether each group's matrices are whole k-tiles, and lie in memory in the order that they are read."""
+    (a, b), depth = x.matrices, x.source.shape[1]
+    assert x.grouping is not None
+    layouts.add(list(topological(x.matrices, layouts)))
+    views = (as_view(each, view_base(each), layouts[view_base(each)]) for each in (a, b))
+    are_dense = [view and view[0] for view in views] == [(depth, ONE), (ONE, depth)]
+    return are_dense and x.grouping.run % tile_k == 0 and is_multiple(depth, tile_k)
+
+
+def _addressable(x: Tensor, depth: int, layouts: Layouts, start: int, may_copy: bool) -> Tensor | Rejection:
+    """The operand in a form that TMA can load. One that is not a view may always be copied, as ATen would do too."""
+    layouts.add(list(topological([x], layouts)))
+    refusal = _unfit_operand(x, depth, layouts, start)
+    base = view_base(x)
+    is_view = not isinstance(base, Gather) and as_view(x, base, layouts[base]) is not None
+    if refusal is not None and (may_copy or not is_view):
+        x = _copied_along(x, depth)
+        layouts.add(list(topological([x], layouts)))
+        refusal = _unfit_operand(x, depth, layouts, start)
+    return refusal or x
+
+
+def _copied_along(x: Tensor, depth: int) -> Tensor:
+    """A view of a copy that is contiguous along K, with room for its rows to start at whole vectors."""
+    vector, zeros = VECTOR_BYTES // x.dtype.itemsize, [ZERO] * x.rank
+    room = ceil_divide(x.shape[depth], vector) * vector - x.shape[depth]
+    padded = primitives.pad(x, zeros, replaced(tuple(zeros), depth, room), constant(0, x.dtype))
+    order = [*(dim for dim in range(x.rank) if dim != depth), depth]
+    return primitives.narrow(primitives.copy(padded, order, boundary=True), zeros, x.shape)
+
+
+def _unfit_operand(x: Tensor, depth: int, layouts: Layouts, start: int) -> Rejection | None:
+    """Why TMA cannot load the operand where it lies. `depth` is its K dim, and `start` divides its first row."""
+    batch, *plane = Axis("batch", product(x.shape[:-2])), Axis("row", x.shape[-2]), Axis("column", x.shape[-1])
+
+    def stored(base: Tensor, index: Index) -> Scalar:
+        layout = layouts[base]
+        return load(Buffer("", base.dtype, GLOBAL, ONE, layout.misalignment), dot(index, layout.strides))
+
+    element = matrix_element(x, (*unflatten(batch.index, x.shape[:-2]), *(axis.index for axis in plane)), stored)
+    side, along = plane if depth == x.rank - 1 else plane[::-1]
+    view = operand_view(element, side, along, batch, start)
+    return view if isinstance(view, Rejection) else None
+
+
+def _as_matrices(x: Call) -> Iterator[tuple[Tensor, Tensor]]:
+    """Ways to give the operands of `torch.matmul` or `F.linear` one batch shape, best first."""
+    a, b = x.tensors[:2]
+    a = primitives.reshape(a, (ONE, *a.shape)) if a.rank == 1 else a
+    b = (
+        primitives.reshape(b, (*b.shape, ONE))
+        if b.rank == 1
+        else primitives.permute(b, (1, 0))
+        if x.op == "linear"
+        else b
+    )
+    if b.rank == 2 < a.rank:
+        yield primitives.reshape(a, (product(a.shape[:-1]), a.shape[-1])), b
+    batch = x.shape[: max(a.rank, b.rank) - 2]
+    yield _stretched(a, (*batch, *a.shape[-2:])), _stretched(b, (*batch, *b.shape[-2:]))
+
+
+def _stretched(x: Tensor, shape: tuple[Scalar, ...]) -> Tensor:
+    return x if x.shape == shape else primitives.broadcast(x, shape, range(len(shape) - x.rank, len(shape)))
