@@ -1,4 +1,4 @@
-"""Builds scalar expressions from the op table, and rewrites them. Constants fold as they are met."""
+"""Builds and rewrites scalar expressions over the op table. Constants are folded as they are met."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ _INDEX_FORMS: dict[str, Callable[..., Scalar]] = {
 
 
 def apply(name: str, *args: Scalar, approximate: bool = False) -> Scalar:
-    """A row of the op table on operands of one type, after a Bool condition for `where`."""
+    """Applies a row of the op table. The operands have one type, apart from the Bool condition of `where`."""
     operand_type = args[-1].dtype
     if operand_type is INDEX and (simpler := _on_indices(name, args)) is not None:
         return simpler
@@ -51,6 +51,7 @@ def apply(name: str, *args: Scalar, approximate: bool = False) -> Scalar:
 
 
 def _on_indices(name: str, args: tuple[Scalar, ...]) -> Scalar | None:
+    """The op as index arithmetic, which simplifies further, or None if it has no such form."""
     if name in _ON_INDICES:
         return _ON_INDICES[name](*args)
     if name in DIVISIONS and min(index.bounds(args[0])[0], index.bounds(args[1] - 1)[0]) >= 0:
@@ -71,7 +72,7 @@ def cast(x: Scalar, dtype: DataType) -> Scalar:
 
 
 def _overflows(x: Scalar, dtype: DataType) -> bool:
-    """Whether a float constant is NaN or beyond an integer type. What it becomes is then the device's affair."""
+    """Whether a float constant is NaN or beyond an integer type. The device then decides the result of the cast."""
     if x.dtype.kind is not Kind.FLOAT or dtype.kind is not Kind.INTEGER:
         return False
     return not lowest(dtype).real - 1 < x.value < highest(dtype).real + 1
@@ -87,10 +88,12 @@ def is_exact_cast(source: DataType, target: DataType) -> bool:
 
 
 def conjuncts(test: Scalar) -> tuple[Scalar, ...]:
+    """The tests that `test` is the conjunction of."""
     return () if test is TRUE else test.args if test.op == "all" else (test,)
 
 
 def all_of(tests: Iterable[Scalar]) -> Scalar:
+    """The conjunction of `tests`, flattened and without repeats."""
     parts = tuple(dict.fromkeys(part for test in tests for part in conjuncts(test)))
     if FALSE in parts:
         return FALSE
@@ -98,6 +101,7 @@ def all_of(tests: Iterable[Scalar]) -> Scalar:
 
 
 def in_range(position: Scalar, extent: Scalar) -> Scalar:
+    """The test `0 <= position < extent`."""
     return all_of((index.less(-ONE, position), index.less(position, extent)))
 
 
@@ -107,7 +111,7 @@ def slice_bound(bound: Scalar, extent: Scalar) -> Scalar:
 
 
 def rebuild(original: Scalar, args: tuple[Scalar, ...]) -> Scalar:
-    """`original` on other arguments, simplified anew."""
+    """The op of `original` applied to other arguments, and simplified again."""
     if args == original.args:
         return original
     if original.op == "sum":
@@ -160,7 +164,7 @@ _SYMBOLS: weakref.WeakKeyDictionary[Scalar, tuple[Scalar, ...]] = weakref.WeakKe
 
 
 def symbols(root: Scalar) -> tuple[Scalar, ...]:
-    """Earlier answers end the search, as each size in a chain of slices holds all those before it."""
+    """The symbols in an expression. They are cached, as each size in a chain of slices contains all before it."""
     if root.op == "symbol":
         return (root,)
     if (found := _SYMBOLS.get(root)) is None:

@@ -17,9 +17,9 @@ from fusion.ir.tensor import Input
 
 
 def bind(graph: Graph, arguments: Sequence[Any], *, examples: bool = False) -> Evaluator:
-    """An evaluator for this call. Raises `RuntimeError` if an argument is not what its input declares.
+    """Returns an evaluator for this call. Raises `RuntimeError` if an argument is not what its input declares.
 
-    `examples` are only planned for. They are trusted, and need no memory.
+    With `examples`, the arguments only serve for planning, so they are not checked and need no memory.
     """
     if len(arguments) != len(graph.inputs):
         raise RuntimeError(f"the definition has {len(graph.inputs)} inputs, but {len(arguments)} were given")
@@ -42,7 +42,7 @@ def bind(graph: Graph, arguments: Sequence[Any], *, examples: bool = False) -> E
 
 
 def common_device(arguments: Sequence[Any], requested: torch.device | None) -> torch.device | None:
-    """The device of the tensor arguments, or `requested`. A 0-d CPU tensor goes with any, and so decides nothing."""
+    """The device of the tensor arguments, or `requested`. A 0-d CPU tensor may go with any device, so it is ignored."""
     device, chosen_by = requested, "the requested device is"
     if device is not None and device.type == "cuda" and device.index is None:
         device = torch.device("cuda", torch.cuda.current_device() if torch.cuda.is_available() else 0)
@@ -97,10 +97,11 @@ def _check_tensor(name: str, declared: Input, given: object) -> None:
 
 
 def _check_strides(name: str, declared: Input, given: torch.Tensor) -> None:
+    """Raises if the strides break a promise in `declared.contiguity`."""
     dense: int | None = 1
     for dim in reversed(declared.order):
         size, stride, promise = given.size(dim), given.stride(dim), declared.contiguity[dim]
-        if size == 1:  # Its stride is arbitrary, so if it promised nothing, it says nothing of the next.
+        if size == 1:  # Its stride is arbitrary, so without a promise the next dim's cannot be checked.
             dense = None if promise is False else dense
         elif promise is None and stride:
             raise RuntimeError(f"{name} has stride {stride} in dim {dim}, but it was declared expanded (stride 0)")
@@ -111,6 +112,7 @@ def _check_strides(name: str, declared: Input, given: torch.Tensor) -> None:
 
 
 def _check_target(name: str, given: torch.Tensor, shape: tuple[int, ...]) -> None:
+    """Raises if an output of this shape cannot be written in place into `given`."""
     if tuple(given.shape) != shape:
         raise RuntimeError(f"{name} has shape {tuple(given.shape)}, but the output written into it has shape {shape}")
     if given.numel() and _overlaps_itself(given):

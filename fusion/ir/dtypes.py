@@ -28,7 +28,7 @@ class DataType(enum.Enum):
     Index = ("index_t", torch.int64, Kind.INTEGER)
     Float4_e2m1fn = ("e2m1", torch.float4_e2m1fn_x2, Kind.FLOAT)
     Float4_e2m1fn_x2 = ("e2m1x2", torch.float4_e2m1fn_x2, Kind.FLOAT)
-    """Only the builder has these two. In the IR, FP4 is pairs in Bytes, or the same numbers in a wider type."""
+    """Only the builder has the two FP4 types. In the IR, FP4 is pairs in Bytes, or the same numbers in a wider type."""
     Float8_e4m3fn = ("e4m3", torch.float8_e4m3fn, Kind.FLOAT)
     Float8_e5m2 = ("e5m2", torch.float8_e5m2, Kind.FLOAT)
     Float8_e8m0fnu = ("e8m0", torch.float8_e8m0fnu, Kind.FLOAT)
@@ -39,7 +39,7 @@ class DataType(enum.Enum):
     ComplexFloat = ("complex64", torch.complex64, Kind.COMPLEX)
     ComplexDouble = ("complex128", torch.complex128, Kind.COMPLEX)
     Null = ("void", torch.uint8, Kind.BOOL)
-    """Stands for "not given" in the builder. No value has this type."""
+    """Stands for "not given" in the builder. In the IR, only a `MultiResult` has this type."""
 
     def __init__(self, c_name: str, torch_dtype: torch.dtype, kind: Kind) -> None:
         self.c_name = c_name
@@ -55,7 +55,7 @@ class DataType(enum.Enum):
 
     @property
     def compute_type(self) -> DataType:
-        """The type that arithmetic on this one is done in."""
+        """The type in which arithmetic on this type is done: Float for the narrow floats."""
         return DataType.Float if self.is_narrow else self
 
     @staticmethod

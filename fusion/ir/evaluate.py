@@ -1,4 +1,4 @@
-"""The evaluator. It folds constants, binds shapes, and computes launch sizes and kernel arguments."""
+"""Evaluates scalar expressions on the host, to fold constants and to compute shapes, grids and kernel arguments."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _FORMS: dict[str, Callable[..., Any]] = {
 
 
 def divides_by_zero(name: str, last_operand: Number, operand_type: DataType) -> bool:
-    """Whether the op is an integer division that has no result. The host raises then, and a kernel carries on."""
+    """Whether the op is an integer division by zero. The host raises for that, where a kernel carries on."""
     return name in DIVISIONS and operand_type.kind is Kind.INTEGER and last_operand == 0
 
 
@@ -63,6 +63,7 @@ class Evaluator:
         return known[root]
 
     def symbols(self) -> dict[Scalar, Value]:
+        """The value of each symbol that has been bound."""
         return {x: value for x, value in self._known.items() if x.op == "symbol"}
 
     def all(self, roots: Iterable[Scalar]) -> tuple[Any, ...]:
@@ -70,7 +71,7 @@ class Evaluator:
 
 
 def compute(current: Scalar, values: list[Any]) -> Any:
-    """One node, given the values of its arguments."""
+    """Evaluates one node, given the values of its arguments."""
     if current.op == "const":
         return current.attr
     if current.op == "sum":

@@ -13,6 +13,4 @@ from fusion.ir.tensor import Input, Operand
 
 SEED, OFFSET = symbol("generator.seed", DataType.Int), symbol("generator.offset", DataType.Int)
 GENERATOR: tuple[Operand, ...] = (SEED, OFFSET, *(Input((), (), DataType.Int, ()) for _ in range(2)))
-"""The last inputs of a graph that draws from the generator, and the operands of each op that does."""
-
-
+"""The last inputs of a graph that draws from the generator, and the operands of each `Random` node that does."""

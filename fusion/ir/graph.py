@@ -18,6 +18,8 @@ Rule: TypeAlias = Callable[[Tensor, Tensor], Tensor]
 
 @dataclass(frozen=True)
 class Output:
+    """A value that a graph returns, or writes into one of its inputs, or both."""
+
     value: Tensor
     target: int | None = None
     """The position of the input that this is written into, if it is written in place."""
@@ -35,6 +37,8 @@ class Check:
 
 @dataclass(frozen=True, eq=False)
 class Graph:
+    """A program. Its nodes are those that its outputs depend on."""
+
     inputs: tuple[Operand, ...]
     """`Input` nodes, and the symbols of run-time scalars."""
     outputs: tuple[Output, ...]
@@ -55,19 +59,23 @@ class Graph:
         return users
 
     def mapping(self, rule: Callable[[Tensor], Tensor]) -> dict[Tensor, Tensor]:
-        """What `rule` makes of each node, once its operands have been replaced."""
+        """Applies `rule` to each node after its operands have been replaced, and returns what each node has become."""
         new: dict[Tensor, Tensor] = {}
         for x in self.nodes:
             new[x] = rule(_on_new_operands(x, new))
         return new
 
     def rewritten(self, rule: Callable[[Tensor], Tensor]) -> Graph:
+        """The graph with each node replaced as by `mapping`."""
         new = self.mapping(rule)
         inputs = tuple(new[each] if isinstance(each, Tensor) else each for each in self.inputs)
         return Graph(inputs, tuple(replace(output, value=new[output.value]) for output in self.outputs), self.checks)
 
     def __str__(self) -> str:
-        """One line for each value. Two graphs print the same only if they differ in nothing but checks and facts."""
+        """One line for each value.
+
+        Graphs print alike only if they differ at most in checks and in their symbols' facts.
+        """
         nodes = [x for x in self.nodes if x not in GENERATOR]
         names = {x: f"t{number}" for number, x in enumerate(nodes)}
         parameters = ", ".join(format_parameter(x, names) for x in self.inputs if x not in GENERATOR)
@@ -80,7 +88,7 @@ class Graph:
 
 
 def topological(roots: Iterable[Tensor], leaves: Container[Tensor] = ()) -> Iterator[Tensor]:
-    """Each value under `roots` once, operands first, without looking behind `leaves`."""
+    """Yields each value that `roots` depend on once, operands first. It does not look behind `leaves`."""
     seen: set[Tensor] = set()
     stack = [(root, False) for root in reversed(list(roots))]
     while stack:
@@ -117,11 +125,12 @@ def _on_new_operands(x: Tensor, new: Mapping[Tensor, Tensor]) -> Tensor:
 
 
 def count_draws(graph: Graph) -> int:
-    """How many offsets of the generator one run uses up."""
+    """The number of offsets of torch's generator that one run of the graph uses up."""
     return max((x.draw + 1 for x in graph.nodes if isinstance(x, Random) and x.draw is not None), default=0)
 
 
 def with_generator(graph: Graph) -> Graph:
+    """The graph with the generator's hidden inputs appended, if it draws from the generator."""
     return replace(graph, inputs=graph.inputs + GENERATOR) if count_draws(graph) else graph
 
 

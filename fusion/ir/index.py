@@ -39,7 +39,7 @@ def _monomial(atoms: Monomial) -> Scalar:
 
 
 def polynomial(parts: Terms) -> Scalar:
-    """The node for these terms, as they are."""
+    """The node for the sum of these terms, without simplifying them."""
     pairs = sorted(((_monomial(atoms), factor) for atoms, factor in parts.items() if factor), key=lambda p: p[0].digest)
     if not pairs:
         return ZERO
@@ -51,6 +51,7 @@ def polynomial(parts: Terms) -> Scalar:
 
 
 def _accumulate(total: Terms, parts: Terms, sign: int = 1) -> Terms:
+    """Adds `sign` times `parts` to `total`, in place."""
     for atoms, factor in parts.items():
         if updated := total.get(atoms, 0) + sign * factor:
             total[atoms] = updated
@@ -60,6 +61,7 @@ def _accumulate(total: Terms, parts: Terms, sign: int = 1) -> Terms:
 
 
 def _without(atoms: Monomial, removed: Iterable[Scalar]) -> Monomial | None:
+    """The monomial divided by the atoms in `removed`, or None if it lacks one of them."""
     rest = list(atoms)
     for atom in removed:
         if atom not in rest:
@@ -122,7 +124,9 @@ def product(factors: Iterable[Scalar]) -> Scalar:
 
 
 def same_count(a: Scalar, b: Scalar) -> bool:
-    """Whether two products of extents are equal. `m // 2 * n` and `m * (n // 2)` can be, and are not one node."""
+    """Whether two products of extents are equal, even if they are different nodes, like `m // 2 * n` and `m * (n //
+    2)`.
+    """
     if a is b or a.is_constant or b.is_constant:
         return a is b
     quotients = (atom for x in (a, b) for atoms in terms(x) for atom in atoms if atom.op == "//")
@@ -153,7 +157,7 @@ def _divide_terms(x: Scalar, divisor: Scalar) -> tuple[Scalar, Scalar]:
 
 
 def _split_at(x: Scalar, step: int) -> tuple[Scalar, Scalar] | None:
-    """`x` as a multiple of `step` plus a part in `range(step)`, if its terms fall apart that way."""
+    """Splits the terms of `x` into a multiple of `step` and a rest in `range(step)`, or returns None if it cannot."""
     parts = terms(x).items()
     small = polynomial({atoms: factor for atoms, factor in parts if _term_divisor(atoms, factor) % step})
     low, high = bounds(small)
@@ -164,7 +168,10 @@ def _split_at(x: Scalar, step: int) -> tuple[Scalar, Scalar] | None:
 
 
 def _past_aligned_start(x: Scalar, divisor: Scalar) -> Scalar:
-    """If `x` is `y - y % m`, a multiple of the divisor, plus other terms: those other terms. If not, `x`."""
+    """If `x` is an aligned start `y - y % m` plus other terms, returns the other terms. Otherwise returns `x`.
+
+    The start counts as aligned if it is a multiple of `divisor`.
+    """
     for atoms, factor in terms(x).items():
         if factor < 0 and len(atoms) == 1 and divisor.is_constant and _keeps_residue(atoms[0], factor, divisor.value):
             in_start = {atoms, *terms(atoms[0].args[0])}
@@ -174,7 +181,9 @@ def _past_aligned_start(x: Scalar, divisor: Scalar) -> Scalar:
 
 
 def _digits(x: Scalar, divisor: Scalar) -> Iterator[tuple[Scalar, Scalar, Scalar, Scalar]]:
-    """Ways to write `x` as `unit * high + low` and the divisor as `unit * rest`, with `0 <= low < unit`."""
+    """Yields each `(unit, high, low, rest)` with `x = unit * high + low`, `divisor = unit * rest` and `0 <= low <
+    unit`.
+    """
     if len(divisor_terms := terms(divisor)) == 1:
         ((divisor_atoms, divisor_factor),) = divisor_terms.items()
         units: dict[Scalar, tuple[int, int]] = {}
@@ -266,6 +275,7 @@ def within(x: Scalar, extent: Scalar) -> bool:
 
 
 def _at_most(a: Scalar, b: Scalar) -> bool:
+    """Whether `a <= b` is certain."""
     difference = a - b
     return bounds(difference)[1] <= 0 or bounds(extreme(difference, upper=True))[1] <= 0
 
@@ -386,7 +396,7 @@ def _keeps_residue(atom: Scalar, factor: int, divisor: int) -> bool:
 
 
 def stride_of(x: Scalar, var: Scalar) -> Scalar | None:
-    """`s` such that `x` is `s * var` plus terms free of `var`, or None if `x` is not linear in it."""
+    """The `s` for which `x` is `s * var` plus terms free of `var`, or None if `x` is not linear in `var`."""
     stride: Terms = {}
     for atoms, factor in terms(x).items():
         moving = [atom for atom in atoms if var in atom.variables]
@@ -411,6 +421,7 @@ def dense_strides(shape: Sequence[Scalar], order: Sequence[int] | None = None) -
 
 
 def flatten(index: Sequence[Scalar], shape: Sequence[Scalar]) -> Scalar:
+    """The row-major position of the element at `index`."""
     return dot(index, dense_strides(shape))
 
 

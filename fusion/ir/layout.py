@@ -1,4 +1,4 @@
-"""How values lie in memory: the order of their dims, their strides, and when a chain of movements is a mere view."""
+"""How values lie in memory: the order of their dims, their strides, and when a chain of movements is only a view."""
 
 from __future__ import annotations
 
@@ -32,19 +32,21 @@ VECTOR_BYTES = 16
 
 @dataclass(frozen=True)
 class Layout:
+    """Where the elements of a stored value are. Strides count elements."""
+
     strides: tuple[Scalar, ...]
     misalignment: int = 0
-    """The elements between the last 16-byte boundary and the first element."""
+    """The offset of the first element from the 16-byte boundary before it, in elements."""
 
 
 def order_of_strides(sizes: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
-    """The dims from outermost to innermost. Those whose stride tells nothing keep their places."""
+    """The dims from outermost to innermost. A dim of size 1 or stride 0 has no such order, and keeps its place."""
     real = [dim for dim, size in enumerate(sizes) if size > 1 and strides[dim]]
     return _placed(sorted(real, key=lambda dim: -strides[dim]), len(sizes))
 
 
 def _placed(ordered: Sequence[int], rank: int) -> tuple[int, ...]:
-    """A full order in which the given dims take each other's places, and the rest stay."""
+    """A permutation of all dims, in which the `ordered` dims come in that order and the others keep their places."""
     moved = iter(ordered)
     return tuple(next(moved) if dim in ordered else dim for dim in range(rank))
 
@@ -63,17 +65,18 @@ class Layouts:
         return x in self._known_dims
 
     def add(self, nodes: Iterable[Tensor]) -> None:
-        """Operands come first."""
+        """Infers the layouts of more nodes, which must come after their operands."""
         for each in nodes:
             self._known_dims[each] = tuple(dim for dim in self._infer(each) if each.shape[dim] is not ONE)
 
     def order(self, x: Tensor) -> tuple[int, ...]:
+        """The order of the dims of `x` in memory, outermost first."""
         if isinstance(x, Copy) and x.order is not None:
             return x.order
         return _placed(self._known_dims[x], x.rank)
 
     def update_order(self, x: Scatter) -> tuple[int, ...]:
-        """The order to visit a scatter's updates in: their own, unless its index or its source tells of more dims."""
+        """The order in which to visit a scatter's updates: that of the operand whose layout orders the most dims."""
         source, positions, updates = x.tensors
         known = (
             [dim for dim in self._known_dims[each] if updates.shape[dim] is not ONE]
@@ -116,6 +119,7 @@ class Layouts:
 
 
 def _through_reshape(x: Reshape, order: list[int]) -> Sequence[int]:
+    """The memory order of a reshape whose source has `order`. It is row-major if the reshape cannot be a view."""
     groups = list(reshape_groups(x.source.shape, x.shape))
     if any(order.index(a) + 1 != order.index(b) for old, _ in groups for a, b in itertools.pairwise(old)):
         return range(x.rank)
@@ -123,7 +127,7 @@ def _through_reshape(x: Reshape, order: list[int]) -> Sequence[int]:
 
 
 def as_view(x: Tensor, base: Tensor, layout: Layout) -> tuple[tuple[Scalar, ...], Scalar] | None:
-    """The strides and the offset at which `x`, a chain of movements of `base`, lies in it. None if there are none."""
+    """The strides and the offset of `x` in the memory of `base`, or None if the movements between them are no view."""
     position = axes = tuple(variable(f"i{dim}", extent) for dim, extent in enumerate(x.shape))
     while x is not base:
         x, position = x.source, source_index(x, position)

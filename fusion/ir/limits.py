@@ -1,4 +1,4 @@
-"""The largest programs that are compiled. Past these, planning would take minutes, so it is refused at once."""
+"""The limits on a program's size. A larger program would take minutes to plan, so it is refused at once."""
 
 from __future__ import annotations
 

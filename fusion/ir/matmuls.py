@@ -1,4 +1,4 @@
-"""Matrix products with scales or groups: how to build them, and what they mean in terms of plainer values."""
+"""Builds matmuls with block scales or groups, and rewrites them into forms that a GEMM kernel or ATen can run."""
 
 from __future__ import annotations
 
@@ -16,9 +16,11 @@ from fusion.ir.tensor import Call, GroupedBy, Grouping, Matmul, Membership, Oper
 
 @dataclass(frozen=True)
 class Scales:
-    """Float `[..., M, K / block]` and `[..., K / block, N]`, rounded up, with the batch or group dims of the operands.
+    """The block scales of a matmul: Float `[..., M, K / block]` and `[..., K / block, N]`, with the quotients rounded
+    up.
 
-    The values that they are views of are stored. So convert scales first, and `repeat_interleave` them afterwards.
+    They have the batch or group dims of the operands. A kernel reads them from the stored values that they are views
+    of, so cast scales first and `repeat_interleave` them afterwards, or the repeated tensor is stored.
     """
 
     left: Tensor
@@ -28,15 +30,17 @@ class Scales:
 
 @dataclass(frozen=True)
 class Groups:
+    """The groups of a grouped matmul."""
+
     grouping: Grouping
     bounds: tuple[Tensor, ...]
-    """Integers: `(ids,)` or `(starts, ends)`. They may be computed elementwise at no cost."""
+    """Integer tensors: `(ids,)` or `(starts, ends)`. The kernel evaluates any elementwise ops that lead to them."""
 
 
 def matmul(
     a: Tensor, b: Tensor, scales: Scales | None = None, groups: Groups | None = None, *, fast: bool = False
 ) -> Matmul:
-    """See `Matmul` and `GroupedBy` for the shapes."""
+    """Builds a `Matmul`. That class and `GroupedBy` give the shapes."""
     grouping, bounds = (groups.grouping, groups.bounds) if groups else (None, ())
     leading = bounds[0].shape if grouping and grouping.by is GroupedBy.K else ()
     operands = a, b, *((scales.left, scales.right) if scales else ()), *bounds
@@ -49,20 +53,24 @@ def membership(starts: Tensor, ends: Tensor, shape: tuple[Scalar, ...]) -> Tenso
 
 
 def in_groups(member: Tensor, value: Tensor, elsewhere: OperandLike) -> Tensor:
-    """`value` in the rows that are in a group. If `elsewhere` is what it overwrites, a kernel skips the others."""
+    """`value` in the rows that are in a group, and `elsewhere` in the rest. `member` is a `Membership`.
+
+    If `elsewhere` is the tensor that the result overwrites, a GEMM kernel skips the rows that are in no group.
+    """
     is_member = member >= 0
     return where(broadcast(is_member, value.shape, range(member.rank)), value, elsewhere)
 
 
 def starts_of(ends: Tensor) -> Tensor:
-    """Where groups start that follow each other from 0."""
+    """The starts of groups that follow each other from 0, given their ends."""
     return primitives.pad(ends, [ONE], [-ONE], constant(0, ends.dtype))
 
 
 def with_checked_ends(ends: Tensor, extent: Scalar, message: str, alignment: int = 1) -> Tensor:
-    """The ends of groups that follow each other along a dim, each from a multiple of `alignment`.
+    """Passes on the ends of consecutive groups, each of which starts at a multiple of `alignment`, with a check on
+    them.
 
-    It is an error for a group to end before it starts, or beyond `extent`. An empty one may repeat the end before it.
+    It is an error for a group to end before it starts, or beyond `extent`. An empty group may repeat the end before it.
     """
     before = starts_of(ends)
     is_ordered = before <= ends
@@ -73,18 +81,18 @@ def with_checked_ends(ends: Tensor, extent: Scalar, message: str, alignment: int
 
 
 def in_bounds(x: Tensor, extent: Scalar) -> Tensor:
-    """Whether each integer lies from 0 to `extent`."""
+    """Whether each integer satisfies `0 <= x <= extent`."""
     return (x >= 0) & (cast(x, DataType.Int) <= extent)
 
 
 def clamp_spans(starts: Tensor, ends: Tensor, extent: Scalar) -> tuple[Tensor, Tensor]:
-    """The spans as a `Matmul` takes them, in Int."""
+    """The spans in Int, clamped as a `Matmul` clamps them: `0 <= start <= end <= extent`."""
     starts = clamp(cast(starts, DataType.Int), 0, extent)
     return starts, clamp(cast(ends, DataType.Int), starts, extent)
 
 
 class Realignment:
-    """Moves spans along a dim apart, so that each starts and ends at a multiple of `unit`. Zeros fill them up."""
+    """Moves spans along a dim apart, so that each starts and ends at a multiple of `unit`. Zeros fill the gaps."""
 
     def __init__(self, starts: Tensor, ends: Tensor, extent: Scalar, unit: int) -> None:
         starts, ends = clamp_spans(starts, ends, extent)
@@ -98,20 +106,21 @@ class Realignment:
         is_real = inside < gather(lengths, group, 0)
         found = where(is_real, inside + gather(starts, group, 0), -1)
         self.positions = copy(in_groups(member, found, -1), boundary=True)
-        """Where each element comes from, or -1."""
+        """For each new position, the old position that it comes from, or -1 in a gap."""
 
 
 def with_aligned_depth(x: Matmul, unit: int, order: Callable[[Tensor], Sequence[int]]) -> Matmul:
-    """The same product of groups along K, on operands in which each group is padded to a multiple of `unit`.
+    """The same K-grouped matmul, on copies of the operands in which each group is padded to a multiple of `unit`.
 
-    `order` tells how a matrix lies in memory. Its copy lies the same way, so that both are walked along their rows.
+    `order` gives the memory order of a matrix. Its copy has the same order, so that the reads and the writes are both
+    coalesced.
     """
     assert x.grouping is not None
     a, b = x.matrices
     moved = Realignment(x.bounds[0], x.bounds[1], a.shape[1], unit)
     operands = [
-        permute(take_or_zero(permute(matrix, dims), dims.index(depth), moved.positions), dims)
-        for matrix, depth, dims in ((a, 1, order(a)), (b, 0, order(b)))
+        permute(take_or_zero(permute(matrix, dims), dims.index(k), moved.positions), dims)
+        for matrix, k, dims in ((a, 1, order(a)), (b, 0, order(b)))
     ]
     if x.block is not None:
         starts, ends = (trunc_div(round_up(each, x.block), x.block) for each in x.bounds)
@@ -122,17 +131,17 @@ def with_aligned_depth(x: Matmul, unit: int, order: Callable[[Tensor], Sequence[
 
 
 def unpacked(x: Matmul) -> Matmul:
-    """The same product, with each group's matrices side by side along K."""
+    """The same matmul without `Grouping.packed`: the groups' matrices are gathered side by side along K."""
     if x.grouping is None or not x.grouping.packed:
         return x
-    (a, b), depth = x.matrices, x.source.shape[1]
-    starts, ends = clamp_spans(x.bounds[0], x.bounds[1], depth)
-    group = maximum(membership(starts, ends, (depth,)), 0)
+    (a, b), k = x.matrices, x.source.shape[1]
+    starts, ends = clamp_spans(x.bounds[0], x.bounds[1], k)
+    group = maximum(membership(starts, ends, (k,)), 0)
     start, width = (copy(gather(each, group, 0), boundary=True) for each in (starts, ends - starts))
 
     def side_by_side(packed: Tensor) -> Tensor:
         rows, shape = packed.shape[0], packed.shape
-        top = start * (rows - 1) + iota(depth)
+        top = start * (rows - 1) + iota(k)
         down = broadcast(iota(rows), shape, [0]) * width
         at = reshape(top + down, (packed.numel,))
         inside = minimum(at, packed.numel - 1)
@@ -143,7 +152,7 @@ def unpacked(x: Matmul) -> Matmul:
 
 
 def in_library(x: Matmul, reason: str = "") -> Tensor:
-    """The product as a `Call` on FP32 operands."""
+    """The matmul as an extern call on FP32 operands, to which any scales have been applied."""
     a, b = (cast(each, x.dtype) for each in unpacked(x).matrices)
     if x.block is not None:
         a = a * repeat_interleave(x.scales[0], a.rank - 1, x.block, a.shape[-1])

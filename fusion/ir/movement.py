@@ -16,7 +16,7 @@ VIEWS = (Broadcast, Permute, Reshape, Slice)
 
 
 def source_index(x: Tensor, index: Index) -> Index:
-    """The index into `x.source` of the element of the view `x` at `index`."""
+    """Maps an index into the view `x` to the index of the same element in `x.source`."""
     match x:
         case Broadcast():
             return tuple(
@@ -31,7 +31,7 @@ def source_index(x: Tensor, index: Index) -> Index:
 
 @functools.lru_cache(maxsize=1 << 12)
 def reshape_index(index: Index, shape: Shape, new_shape: Shape) -> Index:
-    """The index under `new_shape` of the element at `index` under `shape`."""
+    """Maps an index into `shape` to the index of the same element in `new_shape`."""
     result = [ZERO] * len(new_shape)
     for old, new in reshape_groups(shape, new_shape):
         position = flatten([index[dim] for dim in old], [shape[dim] for dim in old])
@@ -41,7 +41,7 @@ def reshape_index(index: Index, shape: Shape, new_shape: Shape) -> Index:
 
 
 def reshape_groups(shape: Sequence[Scalar], new_shape: Sequence[Scalar]) -> Iterator[tuple[list[int], list[int]]]:
-    """The shortest runs of old and of new dims that hold the same elements. Dims of extent 1 are in none."""
+    """Pairs the shortest sequences of old and of new dims that hold the same elements. It skips dims of extent 1."""
     old = [dim for dim, extent in enumerate(shape) if extent is not ONE]
     new = [dim for dim, extent in enumerate(new_shape) if extent is not ONE]
     while old or new:
@@ -67,7 +67,7 @@ def stretches(x: Broadcast) -> bool:
 
 
 def view_base(x: Tensor) -> Tensor:
-    """The value that `x` only moves the elements of."""
+    """The first value behind `x` that is not a view."""
     while isinstance(x, VIEWS):
         x = x.source
     return x

@@ -39,7 +39,7 @@ KEEP, COMMON, TO_FLOAT, COMPARE, LOGICAL, SELECT, REINTERPRET = Promotion
 
 @dataclass(frozen=True)
 class Op:
-    """An elementwise primitive."""
+    """A row of the op table: an elementwise primitive, with its type rule, its reference in torch and its C code."""
 
     name: str
     promote: Promotion
@@ -94,7 +94,7 @@ BITCASTS: dict[DataType, Op] = {
     for dtype in DataType
     if dtype.kind in FLOATS | INTEGERS and dtype not in (DataType.Index, *FLOAT4S)
 }
-"""The row that reads an operand of the same width as each type."""
+"""For each type, the row that reinterprets the bits of an operand of the same width as that type."""
 
 _PLAIN_LIBM = "acos acosh asin asinh atan atanh cos cosh sin sinh tan exp2 expm1 log log10 log1p log2 erfc erfinv"
 
@@ -150,7 +150,7 @@ _ROWS = (
     *BITCASTS.values(),
 )
 OPS: dict[str, Op] = {op.name: op for op in _ROWS}
-"""Beside these there is `cast`, whose result type is its own."""
+"""The op table. `cast` is not in it, because its operand does not decide its result type."""
 DIVISIONS = ("div", "fmod", "remainder")
 
 
@@ -180,7 +180,7 @@ class Reduction:
 
 
 def _keeping_type(function: Callable[..., torch.Tensor]) -> Callable[[torch.Tensor, int], torch.Tensor]:
-    """Torch adds and multiplies all integers and bools as Int."""
+    """Casts the result back, because torch sums and multiplies all integers and bools in 64 bits."""
     return lambda x, dim: function(x, dim).to(x.dtype)
 
 
@@ -204,7 +204,7 @@ def convert(tensor: torch.Tensor, dtype: DataType) -> torch.Tensor:
 
 
 def represent(value: Number, dtype: DataType) -> Number:
-    """The number that `dtype` holds for `value`: rounded if it is a float type, wrapped if an integer type."""
+    """The number that `value` becomes in `dtype`: rounded for a float type, and wrapped for an integer type."""
     if dtype.kind is Kind.BOOL:
         return bool(value)
     if dtype.kind is Kind.COMPLEX:

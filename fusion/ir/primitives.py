@@ -47,7 +47,10 @@ def pointwise(op: str, *operands: Operand) -> Tensor:
 
 
 def require(x: Tensor, condition: Tensor, message: str) -> Tensor:
-    """`x`, if the Bool `condition` of the same shape holds. If not, a CPU raises `message` and a GPU asserts."""
+    """Passes `x` on, with a check that the Bool `condition` of the same shape holds.
+
+    If it does not, a CPU raises `message`, and a GPU fails a device-side assertion.
+    """
     return Assert((condition, x, x), x.shape, x.dtype, "where", message=message)
 
 
@@ -56,7 +59,7 @@ def cast(x: Tensor, dtype: DataType) -> Tensor:
 
 
 def bitcast(x: Tensor, dtype: DataType) -> Tensor:
-    """The same bits, as another type of the same width."""
+    """Reinterprets the bits of `x` as another type of the same width."""
     return x if x.dtype is dtype else pointwise(BITCASTS[dtype].name, x)
 
 
@@ -73,6 +76,7 @@ def reshape(x: Tensor, shape: Sequence[Scalar]) -> Tensor:
 
 
 def narrow(x: Tensor, starts: Sequence[Scalar], shape: Sequence[Scalar]) -> Tensor:
+    """The box of `x` that has these starts and this shape."""
     return Slice((x, *starts), tuple(shape), x.dtype)
 
 

@@ -14,16 +14,18 @@ from fusion.ir.tensor import Gather, Tensor, with_extent
 
 
 def transposed(x: Tensor) -> Tensor:
+    """Swaps the last two dims."""
     return permute(x, (*range(x.rank - 2), x.rank - 1, x.rank - 2))
 
 
 def pad_to_multiples(x: Tensor, sides: Sequence[int], fill: float = 0.0) -> Tensor:
+    """Pads the end of each dim with `fill`, up to a multiple of its entry in `sides`."""
     after = [ceil_divide(extent, side) * side - extent for extent, side in zip(x.shape, sides, strict=True)]
     return x if all(width is ZERO for width in after) else pad(x, [ZERO] * x.rank, after, constant(fill, x.dtype))
 
 
 def strided_parts(x: Tensor, dim: int, count: int) -> list[Tensor]:
-    """`x[0::count]`, `x[1::count]` and so on along `dim`, which `count` divides."""
+    """The slices `x[0::count]`, `x[1::count]` and so on along `dim`, whose extent `count` must divide."""
     dim %= x.rank
     length = x.shape[dim] // count
     grouped = reshape(x, with_extent(x.shape, dim, length, as_index(count)))
@@ -33,7 +35,7 @@ def strided_parts(x: Tensor, dim: int, count: int) -> list[Tensor]:
 
 
 def deinterleave(x: Tensor, block_size: int) -> list[Tensor]:
-    """Two tensors, which take blocks of the last dim's elements in turn."""
+    """Splits the last dim into blocks, and returns the even blocks and the odd blocks as two tensors."""
     *outer, length = x.shape
     blocks = reshape(x, (*outer, length // block_size, as_index(block_size)))
     return [reshape(each, (*outer, length // 2)) for each in strided_parts(blocks, -2, 2)]
@@ -47,7 +49,7 @@ def interleave(parts: Sequence[Tensor], block_size: int) -> Tensor:
 
 
 def repeat_interleave(x: Tensor, dim: int, count: int, extent: Scalar) -> Tensor:
-    """A view in which each element along `dim` comes `count` times, up to `extent`."""
+    """A view that repeats each element `count` times along `dim`, cropped to `extent`."""
     before, after = x.shape[:dim], x.shape[dim + 1 :]
     kept = [each + (each > dim) for each in range(x.rank)]
     repeated = broadcast(x, (*before, x.shape[dim], as_index(count), *after), kept)
@@ -56,7 +58,7 @@ def repeat_interleave(x: Tensor, dim: int, count: int, extent: Scalar) -> Tensor
 
 
 def take_or_zero(x: Tensor, dim: int, positions: Tensor) -> Tensor:
-    """`x` at these positions along `dim`, and zero where one is negative. None lies beyond the end."""
+    """Selects slices of `x` along `dim`, with zeros for a negative position. No position may lie beyond the end."""
     shape = with_extent(x.shape, dim, positions.shape[0])
     at = broadcast(positions, shape, [dim])
     if (missing := index.maximum(x.shape[dim], ONE) - x.shape[dim]) is not ZERO:  # Even an empty one is read at 0.

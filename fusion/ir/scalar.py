@@ -29,11 +29,11 @@ class Facts(NamedTuple):
 
 
 class Scalar:
-    """A node. Build one with the functions here, in `index` and in `arithmetic`, which simplify as they go.
+    """A node of a scalar expression. Build one with the functions here, in `index` and in `arithmetic`, which simplify.
 
-    `op` is `const`, `symbol` (fixed for a launch), `variable` (a loop index below `args[0]`), `cast`, a row of the
-    op table, one of the index forms (`sum`, `product`, `//`, `%`, `min`, `max`, `negative`), or an op that a later
-    layer adds, such as a load.
+    `op` is `const`, `symbol` (fixed for a launch), `variable` (a loop index below `args[0]`), `cast`, a row of the op
+    table, one of the index forms (`sum`, `product`, `//`, `%`, `min`, `max`, `negative`), or an op that a later layer
+    adds, such as a load.
     """
 
     __slots__ = ("__weakref__", "args", "attr", "bounds", "digest", "dtype", "op", "variables")
@@ -85,7 +85,7 @@ _interning = fork_safe_lock()
 
 
 def node(op: str, args: tuple[Scalar, ...], dtype: DataType, attr: Any = None) -> Scalar:
-    """The one node with these parts, unsimplified. `attr` is hashable, and its `repr` is the same in any process."""
+    """The interned node with these parts, not simplified. `attr` is hashable, with the same `repr` in any process."""
     key = (op, args, dtype, value_key(attr) if op == "const" else attr)
     if (known := _interned.get(key)) is not None:
         return known
@@ -123,7 +123,7 @@ def variable(name: str, extent: Scalar | int) -> Scalar:
 
 
 def walk(roots: Iterable[Scalar], leaves: Container[Scalar] = ()) -> Iterator[Scalar]:
-    """Each node under `roots` once, arguments first. `leaves` are not entered, nor is a variable's extent."""
+    """Yields each node under `roots` once, arguments first. It does not enter `leaves`, or a variable's extent."""
     seen: set[Scalar] = set()
     stack = [(root, False) for root in reversed(list(roots))]
     while stack:
@@ -179,13 +179,16 @@ def format_sum(x: Scalar, text: Callable[[Scalar], str]) -> str:
 
 
 def format_scalar(x: Scalar) -> str:
-    """Long parts get names, so the text grows with the number of nodes however they are shared."""
+    """The text of an expression. Long parts get names, so that shared nodes cannot make it exponentially long."""
     texts = ScalarTexts([x], itertools.count(), longest=_LONGEST_PART)
     return texts[x] + (f" where {', '.join(texts.definitions)}" if texts.definitions else "")
 
 
 class ScalarTexts(dict[Scalar, str]):
-    """The text of each node under `roots`. One that is longer than `longest` is a number, with a definition."""
+    """The text of each node under `roots`.
+
+    A text longer than `longest` is replaced by a name, and added to `definitions`.
+    """
 
     def __init__(self, roots: Sequence[Scalar], numbers: Iterator[int], longest: int) -> None:
         self.definitions: list[str] = []

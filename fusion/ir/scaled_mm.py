@@ -1,4 +1,4 @@
-"""Scaled and grouped products in the forms that torch and nvFuser offer. All give FP32."""
+"""Scaled and grouped matmuls in the forms that torch and nvFuser offer. All give FP32."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from fusion.ir.scalar import Scalar
 from fusion.ir.tensor import GroupedBy, Grouping, Tensor
 
 BLOCK = 128
-"""The terms along K that share an FP32 scale, and the rows that may."""
+"""The length along K that one FP32 block scale covers. A square block covers as many rows."""
 
 
 def scaled(x: Tensor, *factors: Tensor) -> Tensor:
-    """Each factor broadcasts to `x`."""
+    """Multiplies `x` by each factor, which is cast to Float and broadcast."""
     for factor in factors:
         x = x * broadcast_to(cast(factor, DataType.Float), x.shape)
     return x
@@ -28,9 +28,10 @@ def with_bias(x: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def grouped(a: Tensor, b: Tensor, ends: Tensor, scales: Sequence[Tensor] = (), *, fast: bool = False) -> Tensor:
-    """Groups follow each other along M if `b` has a matrix for each, along N if `a` has, and otherwise along K.
+    """`torch._grouped_mm`: groups end at `ends`, along M if `b` is 3-d, along N if `a` is, and otherwise along K.
 
-    `scales` are for rows and for columns, with a size of 1 for K. Each has a dim of groups, unless it is cut.
+    `scales` are those of the rows and of the columns, with a size of 1 for K. Each has a leading dim of groups, unless
+    the groups already split its rows or columns.
     """
     if a.rank == 3:
         return transposed(grouped(transposed(b), transposed(a), ends, [*map(transposed, scales[::-1])], fast=fast))
@@ -42,18 +43,24 @@ def grouped(a: Tensor, b: Tensor, ends: Tensor, scales: Sequence[Tensor] = (), *
 
 
 class RowSpans:
-    """Groups of the rows of one matrix."""
+    """Groups that are spans of the rows of one matrix."""
 
     def __init__(self, starts: Tensor, ends: Tensor, rows: Scalar) -> None:
         self._groups = Groups(Grouping(GroupedBy.M), (starts, ends))
         self.member = membership(starts, ends, (rows,))
 
     def of_each_row(self, x: Tensor) -> Tensor:
-        """`[G, ...]` to `[M, ...]`. A row that is in no group gets the first's."""
+        """Looks up each row's entry in a table of groups, from `[G, ...]` to `[M, ...]`.
+
+        A row in no group gets the first.
+        """
         return gather(x, broadcast(maximum(self.member, 0), (*self.member.shape, *x.shape[1:]), [0]), 0)
 
     def matmul(self, a: Tensor, b: Tensor, scales: Sequence[Tensor] = (), *, fast: bool = False) -> Tensor:
-        """A scale of rank 3 is `[G, 1, N]`, or `[G, 1, 1]`. Rows in no group are zero, whatever their scales hold."""
+        """`[M, K]` times `[G, K, N]`, times `scales`. A scale of rank 3 is `[G, 1, N]` or `[G, 1, 1]`.
+
+        Rows that are in no group are zero, whatever their scales hold.
+        """
         result = matmul(a, b, groups=self._groups, fast=fast)
         if not scales:
             return result

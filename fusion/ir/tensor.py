@@ -105,26 +105,27 @@ class Tensor:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Input(Tensor):
-    """An argument. As declared, each extent is a constant or a symbol of its own, and there are no operands.
+    """An argument of a graph.
 
-    Once specialised, the operands are its strides.
+    As declared, each extent is a constant or a symbol of its own, and it has no operands. Specialisation adds its
+    strides as operands.
     """
 
     order: tuple[int, ...]
-    """The dims as they lie in memory, outermost first."""
+    """The order of the dims in memory, outermost first."""
     contiguity: tuple[bool | None, ...] = ()
-    """The promise for each dim: True if it is dense over the next one in, None if its stride is 0 or its size 1."""
+    """Per dim: True promises that it is contiguous with the next inner dim, None a stride of 0 or a size of 1."""
     on_host: bool = False
-    """Declared as a 0-d CPU tensor that may stand beside device tensors."""
+    """Whether it is a 0-d CPU tensor, which may be passed along with device tensors."""
     misalignment: int = 0
-    """The elements between the last 16-byte boundary and the first element."""
+    """The offset of the first element from the 16-byte boundary before it, in elements."""
     scattered: bool = False
-    """Declared as accessed an element at a time, so that what divides its extents and strides decides no code."""
+    """Whether it is accessed without vectors, so that no kernel is specialised on its extents' or strides' divisors."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Pointwise(Tensor):
-    """A row of the op table, or `cast`. Operands are scalars and tensors of this shape."""
+    """An elementwise op: a row of the op table, or `cast`. Its operands are scalars, and tensors of its own shape."""
 
     op: str
     approximate: bool = False
@@ -149,32 +150,39 @@ class Broadcast(Tensor):
     """Inserts dims, and stretches those whose extent is 1."""
 
     dims: tuple[int, ...]
-    """Where each dim of the source is in the result, in rising order."""
+    """The position in the result of each dim of the source, in rising order."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Permute(Tensor):
+    """Reorders dims."""
+
     dims: tuple[int, ...]
-    """The dim of the source that each dim of the result is."""
+    """For each dim of the result, the dim of the source that it comes from."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Reshape(Tensor):
-    """The same elements in row-major order."""
+    """Gives the same elements, in row-major order, another shape."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Slice(Tensor):
-    """A box inside the source. The scalars are its start in each dim."""
+    """A box inside the source. Its scalar operands are the box's start in each dim."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Pad(Tensor):
-    """The scalars are the fill value, then the padding before each dim, which crops if it is negative."""
+    """Surrounds the source with a fill value. Its scalar operands are that value, then the padding before each dim.
+
+    Negative padding crops. The padding after each dim follows from the shape.
+    """
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Cat(Tensor):
+    """Joins its operands along `dim`."""
+
     dim: int
 
 
@@ -184,7 +192,7 @@ class Gather(Tensor):
 
     dim: int
     in_range: bool = False
-    """Whether its positions are known to be. A check is a branch, which makes each load wait for the one before."""
+    """Whether the indices are known to be in range. That saves a check, whose branch would serialise the loads."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -198,7 +206,7 @@ class Scatter(Tensor):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Reduce(Tensor):
-    """A row of `REDUCTIONS`. The reduced dims, in rising order, are gone from the result."""
+    """A reduction by a row of `REDUCTIONS`. `dims` are in rising order, and are removed from the result."""
 
     op: str
     dims: tuple[int, ...]
@@ -206,7 +214,7 @@ class Reduce(Tensor):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Scan(Tensor):
-    """A row of `REDUCTIONS`, over each element and those before it along `dim`."""
+    """An inclusive scan along `dim`, by a row of `REDUCTIONS`."""
 
     op: str
     dim: int
@@ -214,26 +222,28 @@ class Scan(Tensor):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Iota(Tensor):
-    """0, 1, 2 and so on, in one dim."""
+    """The vector 0, 1, 2 and so on."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Full(Tensor):
-    """Its one scalar, everywhere."""
+    """A tensor that holds its one scalar operand in every element."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Random(Tensor):
-    """Float or Double, uniform in [0, 1) or standard normal. The scalars are a seed and an offset.
+    """Philox random numbers, in Float or Double: uniform in [0, 1), or standard normal.
 
-    Up to two 0-d tensors add to them: first an offset that counts words, as torch's does, four to one of ours, and
-    then a seed.
-    An element depends only on those and on its row-major position, so it is the same wherever it is recomputed.
+    The scalar operands are a seed and an offset. Up to two 0-d tensors add to them, so that a CUDA graph can change
+    them on the device: first an offset, then a seed. That offset counts 32-bit words as torch's does, which is four
+    times ours.
+
+    An element depends only on these and on its row-major position, so it is the same wherever it is recomputed.
     """
 
     normal: bool
     draw: int | None = None
-    """Its number among the ops that share torch's generator, which adds to the offset."""
+    """If it draws from torch's generator, its number among the graph's draws. That number is added to the offset."""
 
     @property
     def lanes(self) -> int:
@@ -243,16 +253,16 @@ class Random(Tensor):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Copy(Tensor):
-    """The same values. If it is stored, it has memory of its own."""
+    """The same values as the source. If a copy is stored, it has memory of its own."""
 
     order: tuple[int, ...] | None = None
     """The memory order that it must be stored in, outermost dim first."""
     boundary: bool = False
-    """Whether it must be stored, and its users run in a later kernel."""
+    """Whether it is a segment boundary: it must be stored, and its users run in a later kernel."""
 
 
 class GroupedBy(enum.Enum):
-    """How a product is cut into `G` groups. A span runs from a start to an end, and is clamped to its dim."""
+    """How a grouped matmul is split into `G` groups. A span runs from a start to an end, and is clamped to its dim."""
 
     ROW_IDS = enum.auto()
     """`[M, K]` times `[G, K, N]`. Each row names its group, or is zero if its number is negative."""
@@ -267,36 +277,40 @@ class GroupedBy(enum.Enum):
 
 @dataclass(frozen=True)
 class Grouping:
+    """The kind of a grouped matmul, and what its caller promises about the groups."""
+
     by: GroupedBy
     run: int = 1
-    """A promise that this divides each start, and each end but that of the dim. With scales along K, a block must.
+    """A promise that every start is a multiple of this, and so is every end but the end of the dim.
 
-    With ids, it is that the rows of each such run have the group of the first, or none.
+    With groups along K and block scales, it must be a multiple of the block. With row ids, it promises that within
+    each aligned block of this many rows, every row is in the first row's group or in none.
     """
     expected: int | None = None
-    """A guess at the length of a span, which only steers tiling. By default, the groups share all evenly."""
+    """A guess at the length of a span, which only steers tiling. By default, the groups are taken to be equal."""
     packed: bool = False
-    """For spans of K: read row by row, `a` and the transposed `b` hold the groups' own matrices, one after another."""
+    """For groups along K: whether the memory of A and of Bᵀ holds each group's own row-major matrix in turn."""
     ragged: bool = False
-    """For spans of K: `run` divides only the starts. What lies between an end and the next start is never read."""
+    """For groups along K: whether only the starts are aligned. The gap after a group's end is then never read."""
     exhaustive: bool = False
-    """For spans of rows: a promise that every row is in one."""
+    """For groups along M: a promise that every row is in a group."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Matmul(Tensor):
-    """`[..., M, K]` times `[..., K, N]`, summed in FP32 and not rounded. Float operands may be rounded to TF32.
+    """`[..., M, K]` times `[..., K, N]`, accumulated in FP32 and not rounded. Float operands may be rounded to TF32.
 
-    The operands are the two matrices, then any scales, then the bounds of any groups.
+    The operands are the matrices A and B, then their scales if they have any, then the bounds of the groups if it is
+    grouped.
     """
 
     origin: int | None = None
     """The number of the `Call` that it stands for, if a library may still have that back."""
     block: int | None = None
-    """If it has scales, the terms along K that share one. A block's sum is multiplied by its row's and its column's."""
+    """With scales, the length along K that one covers. Each block's sum is multiplied by a row and a column scale."""
     grouping: Grouping | None = None
     fast: bool = False
-    """Whether FP8 products may be summed at the tensor cores' reduced precision all along K."""
+    """Whether FP8 may accumulate at the tensor cores' reduced precision over all of K, with no promotion."""
 
     @property
     def matrices(self) -> tuple[Tensor, Tensor]:
@@ -313,7 +327,10 @@ class Matmul(Tensor):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Membership(Tensor):
-    """Of `(starts, ends)`, as in `GroupedBy.M`: the group that each row of `[M]` or `[G, M]` is in, or -1."""
+    """The group that each row of `[M]` or `[G, M]` is in, or -1.
+
+    The operands are the `(starts, ends)` of `GroupedBy.M`.
+    """
 
 
 @dataclass(frozen=True, eq=False, repr=False)

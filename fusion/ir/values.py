@@ -69,7 +69,7 @@ def value_key(value: Value) -> Hashable:
 
 
 def same(first: Value, second: Value) -> bool:
-    """Sameness by type, then by value. Tensors are the same only if they are one object."""
+    """Whether two values have one type and the same bits. Tensors are the same only if they are one object."""
     return value_key(first) == value_key(second)
 
 

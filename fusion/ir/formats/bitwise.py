@@ -26,12 +26,12 @@ _NEGATIVE_INFINITY = -1 << _MANTISSA_BITS
 
 
 def unpack_e2m1(x: Tensor, dim: int, dtype: DataType) -> Tensor:
-    """The values in bytes of E2M1 pairs, as E4M3 or any wider float. `dim` doubles."""
+    """Decodes Bytes of E2M1 pairs, to E4M3 or any wider float. The extent of `dim` doubles."""
     return _e2m1_value(_fields(cast(x, DataType.Int32), dim, count=2, bits=4), dtype)
 
 
 def round_to_e2m1(x: Tensor, dtype: DataType) -> Tensor:
-    """The nearest E2M1 values, with ties to the even code, as E4M3 or any wider float."""
+    """Rounds to the nearest E2M1 value, with ties to even, and returns it as E4M3 or any wider float."""
     return _e2m1_value(_e2m1_code(cast(x, DataType.Float), ties_to_even=True), dtype)
 
 
@@ -42,7 +42,7 @@ def _e2m1_value(code: Tensor, dtype: DataType) -> Tensor:
 
 
 def _widened_e2m1(code: Tensor, exponent_bits: int, mantissa_bits: int) -> Tensor:
-    """The bits of the same value in a format with these fields."""
+    """The bits of an E2M1 code's value in a float format with exponent and mantissa fields of these widths."""
     half = (2 ** (exponent_bits - 1) - 2) << mantissa_bits
     magnitude = code & 7
     normal = (magnitude << (mantissa_bits - 1)) + half
@@ -52,18 +52,21 @@ def _widened_e2m1(code: Tensor, exponent_bits: int, mantissa_bits: int) -> Tenso
 
 
 def pack_e2m1(x: Tensor, dim: int, *, ties_to_even: bool = True) -> Tensor:
-    """The nearest E2M1 values, in Bytes. `dim` is even, and halves."""
+    """Rounds to E2M1 and packs pairs into Bytes. The extent of `dim` must be even, and halves."""
     return e2m1_pairs(strided_parts(x, dim, 2), ties_to_even=ties_to_even)
 
 
 def e2m1_pairs(halves: Sequence[Tensor], *, ties_to_even: bool) -> Tensor:
-    """Bytes, from the values for their low halves and those for their high halves."""
+    """Rounds two tensors to E2M1, and packs them into Bytes: the first in the low halves, the second in the high."""
     codes = [_e2m1_code(cast(x, DataType.Float), ties_to_even) for x in halves]
     return cast(_joined(codes, bits=4), DataType.Byte)
 
 
 def _e2m1_code(x: Tensor, ties_to_even: bool) -> Tensor:
-    """It saturates, and NaN becomes 6. The other rule breaks ties toward zero, and never gives -0."""
+    """The 4-bit code of the nearest E2M1 value. It saturates, and NaN becomes 6.
+
+    Without `ties_to_even`, ties go toward zero and the result is never -0.
+    """
     size = abs(x)
     size = where(size < E2M1_MAX, size, E2M1_MAX)
     if ties_to_even:
@@ -80,13 +83,13 @@ def _e2m1_code(x: Tensor, ties_to_even: bool) -> Tensor:
 
 
 def unpack_ue8m0(x: Tensor, dim: int) -> Tensor:
-    """The Float scales in Int32 words of exponent bytes. `dim` grows fourfold."""
+    """Decodes Int32 words of UE8M0 bytes to Float scales. The extent of `dim` grows fourfold."""
     exponents = cast(_fields(x, dim, count=4, bits=8), DataType.Byte)
     return cast(bitcast(exponents, DataType.Float8_e8m0fnu), DataType.Float)
 
 
 def pack_ue8m0(x: Tensor, dim: int, fill: float = 0.0) -> Tensor:
-    """The exponent bytes of Float scales, in Int32 words. `fill` first pads `dim` to a multiple of four."""
+    """Packs the exponent bytes of Float scales into Int32 words, after padding `dim` with `fill` to a multiple of 4."""
     scales = strided_parts(
         pad_to_multiples(x, [4 if each == dim % x.rank else 1 for each in range(x.rank)], fill), dim, 4
     )
@@ -99,14 +102,14 @@ def exponent_byte(x: Tensor) -> Tensor:
 
 
 def ceil_to_power_of_two(x: Tensor) -> Tensor:
-    """The least power of two from 2^-126 to 2^127 that reaches `|x|`, as Float. Beyond those, and for NaN, 2^127."""
+    """The least power of two that is at least `|x|`, as Float, clamped to 2^-126 and 2^127. NaN gives 2^127."""
     magnitude = bitcast(cast(x, DataType.Float), DataType.Int32) & _MAGNITUDE
     clamped = clamp(magnitude, 1 << _MANTISSA_BITS, 254 << _MANTISSA_BITS)
     return bitcast((clamped + _MANTISSA) & ~_MANTISSA, DataType.Float)
 
 
 def _fields(words: Tensor, dim: int, count: int, bits: int) -> Tensor:
-    """The first `count` runs of so many bits in each Int32, one after another along `dim`."""
+    """Unpacks the lowest `count` bit fields of each Int32, each `bits` wide, one after another along `dim`."""
     dim %= words.rank
     shape = with_extent(words.shape, dim, words.shape[dim], as_index(count))
     repeated = broadcast(words, shape, [each for each in range(len(shape)) if each != dim + 1])
@@ -116,6 +119,7 @@ def _fields(words: Tensor, dim: int, count: int, bits: int) -> Tensor:
 
 
 def _joined(fields: Sequence[Tensor], bits: int) -> Tensor:
+    """Packs fields that are `bits` wide into one integer, with the first in the lowest bits."""
     first, *rest = fields
     shifted = (field << (place * bits) for place, field in enumerate(rest, 1))
     return functools.reduce(operator.or_, shifted, first)

@@ -1,6 +1,7 @@
 """Block quantisation: narrow values `q`, and a scale `s` for each block of them, with `x ≈ q · s`.
 
-A block is given by its side in each dim. One that reaches past an edge acts as if zeros filled it.
+A block is given by its size in each dim. A block that reaches past an edge is padded with zeros. The largest magnitude
+in a block is its *amax*.
 """
 
 from __future__ import annotations
@@ -30,7 +31,7 @@ MX_BLOCK = 32
 
 @dataclass(frozen=True)
 class E2M1:
-    """Stands where a `DataType` would, for Bytes that hold pairs along the last dim."""
+    """The FP4 format, as Bytes that hold pairs along the last dim. It can be passed in place of a `DataType`."""
 
     ties_to_even: bool = True
 
@@ -44,6 +45,7 @@ class Quantized(NamedTuple):
 
 
 def largest(target: Format) -> float:
+    """The largest finite value of a format."""
     return bitwise.E2M1_MAX if isinstance(target, E2M1) else torch.finfo(target.torch_dtype).max
 
 
@@ -62,7 +64,7 @@ def quantize(
     """
     is_interleaved = interleave_size > 0 and block[-1] % (2 * interleave_size) == 0 and not isinstance(target, E2M1)
     if isinstance(target, E2M1):
-        # With the two halves of a byte as separate tensors, the result has their shape, and one kernel makes it.
+        # With the low and high halves as separate tensors, the bytes have the same shape, so one kernel makes them.
         parts, block = strided_parts(x, -1, 2), (*block[:-1], block[-1] // 2)
     elif is_interleaved:
         parts, block = deinterleave(x, interleave_size), (*block[:-1], block[-1] // 2)
@@ -81,7 +83,7 @@ def quantize(
 
 
 def quantize_floored(x: Tensor, block: Sequence[int], target: Format, *, power_of_two: bool = False) -> Quantized:
-    """DeepGEMM's rule: a Float scale takes a block's largest magnitude, or `LEAST_AMAX`, to the format's largest."""
+    """Quantises by DeepGEMM's rule: the Float scale is `max(amax, LEAST_AMAX)` over the format's largest value."""
 
     def scale_of(amax: Tensor) -> Tensor:
         scale = exact_div(maximum(amax, LEAST_AMAX), largest(target))
@@ -93,9 +95,10 @@ def quantize_floored(x: Tensor, block: Sequence[int], target: Format, *, power_o
 def quantize_mx(
     x: Tensor, block: Sequence[int], target: Format, interleave_size: int = 0, *, saturates_inf: bool = True
 ) -> Quantized:
-    """Microscaling: the least E8M0 scale under which a block does not saturate.
+    """Quantises to a microscaling (MX) format: each scale is the least E8M0 value with which its block does not
+    saturate.
 
-    A block that holds a NaN has a NaN scale. So has one that holds an inf, unless `saturates_inf` is set.
+    A block that holds a NaN has a NaN scale. So does a block that holds an inf, unless `saturates_inf` is set.
     """
 
     def scale_of(amax: Tensor) -> Tensor:
@@ -111,7 +114,10 @@ def quantize_mx(
 def quantize_nvfp4(
     x: Tensor, block: Sequence[int], factor: Tensor | None, rounded: Callable[[Tensor], Tensor] = lambda x: x
 ) -> Quantized:
-    """E2M1 values and E4M3 scales for `x` times a 0-d Float `factor`. `rounded` may choose among E2M1's values."""
+    """Quantises `x` times a 0-d Float `factor` to E2M1 values and E4M3 scales.
+
+    `rounded` is applied to the scaled elements before they are encoded, as for stochastic rounding.
+    """
 
     def enlarged(value: Tensor) -> Tensor:
         return value if factor is None else value * factor
@@ -127,25 +133,32 @@ def quantize_nvfp4(
 
 
 def nvfp4_factor(x: Tensor) -> Tensor:
-    """The factor under which the largest magnitude in `x` takes both the largest scale and the largest value."""
+    """NVFP4's global scale: the factor that maps the amax of `x` to the largest scale times the largest value."""
     amax = reduce("max", abs(cast(x, DataType.Float)), range(x.rank))
     return factor_to(NVFP4_MAX, amax)
 
 
 def factor_to(most: float, amax: Tensor) -> Tensor:
-    """The finite factor that takes `amax` to `most`, or 1 if `amax` is 0 or not finite."""
+    """The finite factor `most / amax`, or 1 if `amax` is 0 or not finite."""
     return minimum(exact_div(most, _usable(amax, most)), largest(DataType.Float))
 
 
 def power_of_two_to(most: float, amax: Tensor) -> Tensor:
-    """`factor_to` with its mantissa cleared. Subtracting bits subtracts exponents, less one if the mantissas borrow."""
+    """`factor_to`, rounded down to a power of two.
+
+    Subtracting the bits of two floats subtracts their exponents, less one if the mantissas borrow.
+    """
     bits = bitcast(maximum(_usable(amax, most), most * 2.0**-127), DataType.Int32)
     difference = int(numpy.float32(most).view(numpy.int32)) - bits + (127 << 23)
     return bitcast(difference & (0xFF << 23), DataType.Float)
 
 
 def _usable(amax: Tensor, otherwise: float) -> Tensor:
-    """With a branch, as `&&` or a choice between quotients makes, a kernel would repeat this for each element."""
+    """`amax` if it is positive and finite, and `otherwise` if not.
+
+    It is written as two selects. `&&`, or a choice between two quotients, would compile to a branch, and the kernel
+    would then repeat the work for each element.
+    """
     positive = where(amax > 0, amax, otherwise)
     return where(isfinite(positive), positive, otherwise)
 
@@ -155,24 +168,24 @@ def finite_or_zero(x: Tensor) -> Tensor:
 
 
 def nan_unless_finite(x: Tensor, witness: Tensor) -> Tensor:
-    """`x` where `witness` is finite, and NaN elsewhere. It is one FMA, as only inf and NaN times zero are not zero."""
+    """`x` where `witness` is finite, and NaN elsewhere. This is one FMA, since inf or NaN times zero is NaN."""
     return x + witness * 0
 
 
 def saturate(x: Tensor, dtype: DataType) -> Tensor:
-    """A cast to FP8 that gives no inf."""
+    """Casts to FP8, with values out of range clamped to the largest finite one."""
     if dtype is not DataType.Float8_e4m3fn:  # Only that cast saturates by itself.
         x = clamp(x, -largest(dtype), largest(dtype))
     return cast(x, dtype)
 
 
 def dequantize(values: Tensor, scales: Tensor, block: Sequence[int]) -> Tensor:
-    """The Float products. Scales beyond the last block are ignored."""
+    """The values times their scales, in Float. Scales beyond the last block are ignored."""
     return cast(values, DataType.Float) * expand_scales(cast(scales, DataType.Float), block, values.shape)
 
 
 def expand_scales(scales: Tensor, block: Sequence[int], shape: Shape) -> Tensor:
-    """The scale of each element of a tensor of this shape."""
+    """Repeats each scale over its block, which gives one scale for each element of a tensor of `shape`."""
     whole = tuple(count * side for count, side in zip(scales.shape, block, strict=True))
     return _cropped(reshape(broadcast(scales, _blocked_shape(whole, block), _blocked_dims(block)[0]), whole), shape)
 
@@ -189,13 +202,13 @@ def _encoded(parts: Sequence[Tensor], target: Format) -> Tensor:
 
 
 def _blocked_shape(shape: Shape, block: Sequence[int]) -> list[Scalar]:
-    """Each dim as a count of blocks, and then their side unless it is 1."""
+    """`shape` with each dim split into a count of blocks and a block size. A block size of 1 gets no dim."""
     pairs = zip(shape, block, strict=True)
     return [each for extent, side in pairs for each in ((extent // side, as_index(side)) if side > 1 else (extent,))]
 
 
 def _blocked_dims(block: Sequence[int]) -> tuple[list[int], list[int]]:
-    """The dims of a cut shape that count blocks, and those that lie inside one."""
+    """The dims of a `_blocked_shape` that count blocks, and the dims that lie inside a block."""
     counted = [dim + sum(side > 1 for side in block[:dim]) for dim in range(len(block))]
     return counted, [dim + 1 for dim, side in zip(counted, block, strict=True) if side > 1]
 

@@ -1,4 +1,4 @@
-"""The arrangements in which other libraries' kernels want block scales, and the lookups that groups of rows need."""
+"""The layouts in which other libraries' kernels take block scales, and the moving of groups of rows between them."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ TILE = (128, 4)
 
 
 def swizzle(scales: Tensor) -> Tensor:
-    """A matrix as zero-padded tiles, `[down, across, 32, 4, 4]`. In each, rows that are 32 apart lie side by side."""
+    """Splits a matrix into zero-padded tiles `[down, across, 32, 4, 4]`, in which rows 32 apart are adjacent."""
     padded = pad_to_multiples(scales, TILE)
     down, across = (extent // side for extent, side in zip(padded.shape, TILE, strict=True))
     four = as_index(4)
@@ -33,37 +33,37 @@ def unswizzle(tiles: Tensor) -> Tensor:
 
 
 def stored_swizzled(scales: Tensor, shape: Shape) -> Tensor:
-    """A window of this shape on a row-major matrix, whose memory holds the tiles of `scales`."""
+    """Stores the tiles of `scales` as a padded row-major matrix, and returns a view of it cropped to `shape`."""
     tiles = swizzle(scales)
     matrix = reshape(tiles, [count * side for count, side in zip(tiles.shape, TILE, strict=False)])
     return narrow(copy(matrix, (0, 1), boundary=True), (ZERO, ZERO), shape)
 
 
 def is_cropped_buffer(x: Tensor) -> bool:
-    """Whether `x` is a slice of something that is stored in a set order. As an output, it keeps all of that memory."""
+    """Whether `x` is a slice of a value that is stored in a fixed order. As an output, it keeps all of that memory."""
     return isinstance(x, Slice) and isinstance(x.source, Copy) and x.source.boundary and x.source.order is not None
 
 
 class RowGroups(NamedTuple):
-    """Runs of rows: where each starts, and how many rows it has. Both are Int vectors."""
+    """Groups of consecutive rows, as two Int vectors: the first row of each group, and its number of rows."""
 
     starts: Tensor
     sizes: Tensor
 
     @staticmethod
     def of_sizes(sizes: Tensor) -> RowGroups:
-        """One after another."""
+        """Groups of these sizes that follow each other from row 0."""
         return RowGroups(scan("sum", sizes, 0) - sizes, sizes)
 
     @staticmethod
     def of_starts(starts: Tensor, rows: Scalar) -> RowGroups:
-        """Each ends where the next starts, and the last at `rows`."""
+        """Groups that each end where the next starts. The last ends at `rows`."""
         edges = pad(starts, [ZERO], [ONE], arithmetic.cast(rows, DataType.Int))
         return RowGroups(starts, narrow(edges, [ONE], starts.shape) - starts)
 
     @staticmethod
     def of_ends(ends: Tensor, alignment: int, rows: Scalar, message: str) -> RowGroups:
-        """Each starts at the first multiple of `alignment` that the one before leaves free, and ends within `rows`."""
+        """Groups that each start at the first multiple of `alignment` after the one before. The ends are checked."""
         edges = pad(ends, [ONE], [ZERO], constant(0, ends.dtype))
         starts = round_up(narrow(edges, [ZERO], ends.shape), alignment)
         return RowGroups(starts, maximum(with_checked_ends(ends, rows, message, alignment) - starts, 0))
@@ -74,16 +74,16 @@ class RowGroups(NamedTuple):
         return eq(self.sizes, 0) | ((self.sizes > 0) & is_inside)
 
     def places(self, rows: Scalar) -> tuple[Tensor, Tensor]:
-        """For each row and each group, how far the row is past the group's start, and whether it is inside."""
+        """For each row and each group: the row's offset from the group's start, and whether it is inside the group."""
         shape = (rows, *self.starts.shape)
         offsets = broadcast(iota(rows), shape, [0]) - self.starts
         return offsets, (offsets >= 0) & (offsets < self.sizes)
 
 
 def regroup(x: Tensor, groups: RowGroups, new_starts: Tensor, rows: Scalar, message: str) -> Tensor:
-    """A matrix of so many rows, in which each group of the rows of `x` is at its new start. All others are zero.
+    """Moves each group of the rows of `x` to its new start, in a matrix of `rows` rows. All other rows are zero.
 
-    It is an error for a group to leave either matrix, or to overlap another in the new one.
+    It is an error for a group to reach outside either matrix, or to overlap another in the new one.
     """
     moved = RowGroups(new_starts, groups.sizes)
     fits = groups.lie_within(x.shape[0]) & moved.lie_within(rows)

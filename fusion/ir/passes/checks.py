@@ -1,4 +1,4 @@
-"""The checks on data that a graph makes, and those that a CPU adds to it."""
+"""The checks on data that a graph makes, and the checks of divisors that eager adds on a CPU."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Cuts the two things that would make one kernel's expressions too large: chains of reshapes, and wide joins."""
+"""Bounds the size of a kernel's index expressions, by cutting long chains of reshapes and very wide `Cat` nodes."""
 
 from __future__ import annotations
 
@@ -10,13 +10,14 @@ from fusion.ir.routines import InLibrary
 from fusion.ir.tensor import Cat, Copy, Matmul, Reduce, Reshape, Scan, Scatter, Tensor
 
 MAX_RESHAPES = 32
-"""Each nests an index in another quotient and remainder."""
+"""The longest chain of reshapes in a kernel. Each reshape nests an index in another quotient and remainder."""
 MAX_PARTS = 64
-"""Each is another branch for every element."""
+"""The most operands of one `Cat`. Each operand costs every element another branch."""
 PARTS_IN_GROUP = 16
 
 
 def bound_complexity(graph: Graph) -> Graph:
+    """Inserts segment boundaries, so that no kernel exceeds `MAX_RESHAPES` or `MAX_PARTS`."""
     reshapes: dict[Tensor, int] = {}
 
     def rule(x: Tensor) -> Tensor:

@@ -1,19 +1,26 @@
-"""Decides where floating-point arithmetic may be loose, and where it must be exact to the bit.
+"""Decides where floating-point arithmetic may be approximate or contracted into an FMA, and where it must be exact.
 
-Each choice is made here, once for each node, and C++ compilers are told to make none. So a value has the same bits in
-every loop and kernel that computes it, and the emulator's are the GPU's.
+Each choice is made here, once for each node, and the C++ compilers are told to make none. So a value has the same bits
+in every loop and kernel that computes it, and on the emulator as on the GPU.
+
+An op *decides* if an error in an operand's last bit can change its result by more than a rounding error, as a
+comparison does. A value is *pinned* if its precision is settled, so that it is the same in any graph that recomputes
+it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Reversible, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 from fusion.ir.dtypes import DataType, Kind
 from fusion.ir.graph import Graph, rebuild, topological
 from fusion.ir.movement import VIEWS
 from fusion.ir.ops import OPS
 from fusion.ir.tensor import Call, Matmul, Pointwise, Reduce, Scan, Tensor
+
+Node = TypeVar("Node")
 
 
 def mark_precision(graph: Graph) -> Graph:
@@ -28,7 +35,7 @@ def mark_precision(graph: Graph) -> Graph:
         return _is(x, "mul") and not x.dtype.is_narrow and sole_user(x) is not None
 
     def may_contract(product: Tensor) -> bool:
-        """A product must equal itself: `a * b - max(a * b)` is 0 at the maximum, and so is `a * a - b * b` at a tie."""
+        """Whether an FMA may skip this rounding. `a * b - max(a * b)` and `a * a - b * b` must still be 0 at a tie."""
         user = sole_user(product)
         if isinstance(user, Pointwise):
             could_cancel = len(user.tensors) == 2 and all(_is(each, "mul") for each in user.tensors)
@@ -56,7 +63,7 @@ def mark_precision(graph: Graph) -> Graph:
 
 
 def pin(results: Sequence[Tensor], operands: Container[Tensor], *, exact: bool) -> list[Tensor]:
-    """The results, with the precision of the ops since `operands` settled, whatever graph they are later part of.
+    """Pins all the ops between `operands` and `results`, and returns the new results.
 
     Without `exact`, the results are known to be rounded to a narrow float before anything depends on their last bits.
     """
@@ -67,39 +74,57 @@ def pin(results: Sequence[Tensor], operands: Container[Tensor], *, exact: bool) 
 
 
 def pinned_forms(graph: Graph) -> dict[Tensor, Tensor]:
-    """For a graph that will be cut apart: each op that leads to a decision, with its precision settled."""
+    """For a graph that will be cut into several: the pinned form of each op that leads to a decision or an extreme."""
     compared = {operand for x in filter(_chooses, graph.nodes) for operand in x.tensors}
     return _pinned_forms(graph.nodes, compared, _needed_exactly(graph.nodes, (each.value for each in graph.outputs)))
 
 
 def _pinned_forms(nodes: Sequence[Tensor], reached: set[Tensor], exact: Container[Tensor]) -> dict[Tensor, Tensor]:
-    """Pins the `reached` values, and all that could be computed again on the way to them."""
-    forms: dict[Tensor, Tensor] = {}
-    for x in reversed(nodes):
-        if x in reached and not _accumulates(x):
-            reached.update(x.tensors)
-            if isinstance(x, Pointwise) and x.dtype.kind is Kind.FLOAT and not x.pinned:
-                forms[x] = replace(x, pinned=True, approximate=_may_approximate(x, exact))
-    return forms
+    """Pins the `reached` values, and all that could be recomputed on the way to them."""
+    recomputed = upstream(nodes, _operands, seeds=reached, stops=_accumulates)
+    return {
+        x: replace(x, pinned=True, approximate=_may_approximate(x, exact))
+        for x in nodes
+        if x in recomputed and isinstance(x, Pointwise) and x.dtype.kind is Kind.FLOAT and not x.pinned
+    }
 
 
 def compared_values(graph: Graph) -> set[Tensor]:
     """The values that lead to a decision, or to a maximum or a minimum."""
-    compared: set[Tensor] = set()
-    for x in reversed(graph.nodes):
-        if x in compared or _chooses(x):
-            compared.update(x.tensors)
-    return compared
+    return upstream(graph.nodes, _operands, starts=_chooses)
 
 
 def _needed_exactly(nodes: Sequence[Tensor], results: Iterable[Tensor]) -> set[Tensor]:
     """The values that reach a result, or a decision, without being rounded to a narrow float on the way."""
-    exact = set(results)
+    return upstream(nodes, _operands, seeds=results, starts=_decides, stops=_rounds)
+
+
+def upstream(
+    nodes: Reversible[Node],
+    operands: Callable[[Node], Iterable[Node]],
+    *,
+    seeds: Iterable[Node] = (),
+    starts: Callable[[Node], bool] = lambda x: False,
+    stops: Callable[[Node], bool] = lambda x: False,
+) -> set[Node]:
+    """The `seeds`, the operands of each node for which `starts` holds, and all the values that those depend on.
+
+    The search does not look behind a value for which `stops` holds. `nodes` are in topological order, and may be of
+    any kind: the `torch.compile` front end asks the same questions of FX nodes.
+    """
+    found = set(seeds)
     for x in reversed(nodes):
-        rounds = _is(x, "cast") and x.dtype.is_narrow
-        if not rounds and (x in exact or _decides(x)):
-            exact.update(x.tensors)
-    return exact
+        if starts(x) or (x in found and not stops(x)):
+            found.update(operands(x))
+    return found
+
+
+def _operands(x: Tensor) -> Iterable[Tensor]:
+    return x.tensors
+
+
+def _rounds(x: Tensor) -> bool:
+    return _is(x, "cast") and x.dtype.is_narrow
 
 
 def _may_approximate(x: Pointwise, exact: Container[Tensor]) -> bool:
@@ -113,6 +138,7 @@ def _decides(x: Tensor) -> bool:
 
 
 def _chooses(x: Tensor) -> bool:
+    """Whether `x` decides, or picks a maximum or a minimum."""
     return _decides(x) or (isinstance(x, Reduce | Scan) and not _accumulates(x))
 
 
@@ -122,6 +148,7 @@ def _accumulates(x: Tensor) -> bool:
 
 
 def _is_open(x: Pointwise) -> bool:
+    """Whether the precision of `x` is still to be chosen."""
     return x.op != "cast" and x.dtype.kind is Kind.FLOAT and not x.pinned
 
 

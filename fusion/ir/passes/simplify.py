@@ -1,8 +1,8 @@
 """The graph simplifier: folding, algebra, common subexpressions and dead code.
 
-Every rule holds for inf, NaN and both zeros. It works on specialised graphs, where an extent that is not the constant 0
-or 1 is neither. It may turn an output into an input or into another output, so planning decides first which outputs
-need memory of their own.
+Every rule holds for inf, NaN and both zeros. It takes specialised graphs, in which a symbolic extent is never 0 or 1.
+It may turn an output into an input or into another output, so planning first decides which outputs need memory of their
+own.
 """
 
 from __future__ import annotations
@@ -59,6 +59,7 @@ def simplify(graph: Graph) -> Graph:
 
 
 def fold_empty(x: Tensor) -> Tensor | None:
+    """Replaces an empty value, or an op on an empty operand, by a constant or by what remains of its operands."""
     if isinstance(x, Input | Full):
         return None
     if ZERO in x.shape:
@@ -82,7 +83,7 @@ def fold_empty(x: Tensor) -> Tensor | None:
 
 
 def fold_uniform(x: Tensor) -> Tensor | None:
-    """A tensor that holds one number is that number."""
+    """Replaces `Full` operands by their scalars, and folds an op whose operands are all scalars."""
     if isinstance(x, VIEWS) and isinstance(x.source, Full):
         return replace(x.source, shape=x.shape)
     if not isinstance(x, Pointwise) or not any(isinstance(operand, Full) for operand in x.operands):
@@ -100,6 +101,7 @@ def fold_uniform(x: Tensor) -> Tensor | None:
 
 
 def drop_identities(x: Tensor) -> Tensor | None:
+    """Removes an op that moves or reduces nothing."""
     match x:
         case Copy(boundary=False) | Cat(operands=[_]):
             return x.source
@@ -117,6 +119,7 @@ def drop_identities(x: Tensor) -> Tensor | None:
 
 
 def compose_movements(x: Tensor) -> Tensor | None:
+    """Merges two consecutive reshapes, permutes or broadcasts."""
     match x, x.operands[0] if x.operands else None:
         case Reshape(), Reshape() as inner:
             return primitives.reshape(inner.source, x.shape)
@@ -157,7 +160,7 @@ def apply_algebra(x: Tensor) -> Tensor | None:
 
 
 def scale_masks(x: Tensor) -> Tensor | None:
-    """Dropout's `a * mask * scale` needs one product: the mask can choose between the scale and zero."""
+    """Rewrites dropout's `a * mask * scale` as `a * where(mask, scale, 0)`, which saves a multiplication."""
     match x:
         case Pointwise(op="mul", operands=(Pointwise(op="mul") as masked, Scalar(op="const") as scale)):
             if x.dtype is DataType.Float and 0 < scale.value < math.inf and len(masked.tensors) == 2:

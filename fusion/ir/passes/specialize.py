@@ -1,8 +1,8 @@
-"""Fits a graph to a class of calls.
+"""Specialises a graph for a class of calls.
 
-A declared graph knows little of its sizes. Specialising it for one call settles all that decides the code, and nothing
-more: which extents are 0 or 1, which are equal, what divides them, and how each input lies in memory. Calls that agree
-on these share a key, and with it their kernels.
+A declared graph knows little of its sizes. Specialising it for one call settles everything that decides the generated
+code, and nothing more: which extents are 0 or 1, which are equal, what divides them, and how each input lies in memory.
+Calls that agree on these are in one *class*: they have the same key, and share their kernels.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ CONSTANT_LENGTHS = 2
 
 
 class Specializer:
-    """Specialises one graph, call after call. It remembers the row lengths that it has made constant."""
+    """What all the specialisations of one graph share, including the row lengths that it has made constant."""
 
     def __init__(
         self, graph: Graph, *, batch_invariant: bool = False, few_kernels: bool = False, fixes_lengths: bool = True
@@ -42,7 +42,7 @@ class Specializer:
         # A constant length is reduced in another order, so a row's bits would depend on which lengths came before.
         self.fixes_lengths = fixes_lengths and not (batch_invariant or few_kernels)
         self.few_kernels = few_kernels
-        """Whether no extent that is declared as a symbol becomes a constant, or is asked if it fills whole vectors."""
+        """Whether symbolic extents always stay symbolic, with nothing assumed of their alignment."""
         self.inputs = {position: each for position, each in enumerate(graph.inputs) if isinstance(each, Input)}
         self.matmuls = [each for each in graph.nodes if isinstance(each, Call | Matmul)]
         starts = (scalar for each in graph.nodes for scalar in each.scalars if scalar.dtype is DataType.Index)
@@ -51,11 +51,11 @@ class Specializer:
         self.forced, self.factors = _solve_products(graph, self.representative)
         self.batch_invariant = batch_invariant
         self.batch = self._leading_symbols() if batch_invariant else set()
-        """The extents of which nothing is assumed, not even that they are not 1, so that one kernel serves them all."""
+        """The extents of which nothing is assumed, not even that they exceed 1, so that one kernel serves any batch."""
         self.constant_lengths: dict[Scalar, set[int]] = {}
 
     def _leading_symbols(self) -> set[Scalar]:
-        """What may count rows: an input's first two extents, as of a batch of sequences, but never its last."""
+        """The extents that may count rows: each input's first two, as in a batch of sequences, but never its last."""
         leading = (extent for each in self.inputs.values() for extent in each.shape[:-1][:2])
         return {x for extent in leading if (x := self.representative.get(extent, extent)).op == "symbol"}
 
@@ -66,7 +66,7 @@ class Specializer:
 
 
 def _unify(graph: Graph, sizes: Sequence[Scalar]) -> dict[Scalar, Scalar]:
-    """For each size that a check makes equal to others, the plainest of them."""
+    """Maps each size that a check makes equal to others to the simplest of them."""
     equal: UnionFind[Scalar] = UnionFind()
     for check in graph.checks:
         if check.condition.op == "eq" and check.condition.args[0].dtype is DataType.Index:
@@ -81,7 +81,8 @@ def _unify(graph: Graph, sizes: Sequence[Scalar]) -> dict[Scalar, Scalar]:
 
 
 def _solve_products(graph: Graph, representative: dict[Scalar, Scalar]) -> tuple[set[Scalar], dict[Scalar, Scalar]]:
-    """What reshapes tell of extents: those that only a few values fit, and those that are products of others.
+    """What the checks of reshapes tell about extents: which are forced to a few values, and which are products of
+    others.
 
     Without this, the two sides of a reshape would seem to have different numbers of elements, and could not fuse.
     """
@@ -104,7 +105,7 @@ def _solve_products(graph: Graph, representative: dict[Scalar, Scalar]) -> tuple
 
 
 class Specialization:
-    """The class of one call. Making it binds its symbols in `evaluate`."""
+    """The class of one call, and the graph for that class. The constructor binds the new symbols in `evaluate`."""
 
     def __init__(self, specializer: Specializer, arguments: Sequence[Any], evaluate: Evaluator, on_host: bool) -> None:
         self._owner = specializer
@@ -138,6 +139,7 @@ class Specialization:
         return Graph(tuple(self._inputs.get(each, each) for each in declared.inputs), tuple(outputs))
 
     def extent(self, declared: Scalar) -> Scalar:
+        """What an extent of the declared graph has become."""
         return self._sizes[declared]
 
     @functools.cached_property
@@ -180,12 +182,13 @@ class Specialization:
                 self._want(factor, self._wanted_divisor.get(size, 1))
 
     def _order(self, declared: Input, given: torch.Tensor) -> tuple[int, ...]:
-        """A batch of one has a stride that tells nothing, unless its rows are not contiguous."""
+        """The memory order of an argument. A batch dim of size 1 counts only if the rows are not contiguous."""
         telling = given.dim() and given.stride(-1) != 1
         sizes = [2 if telling and self._is_batch(extent) else size for extent, size in zip(declared.shape, given.shape)]
         return order_of_strides(sizes, given.stride())
 
     def _is_batch(self, size: Scalar) -> bool:
+        """Whether `size` is a batch extent that `batch_invariant` keeps symbolic in this call."""
         batch, plainest = self._owner.batch, self._owner.representative.get
         if not batch or size in self._stretched or not self._evaluate(size):
             return False
@@ -194,11 +197,13 @@ class Specialization:
 
     @functools.cached_property
     def _stretched(self) -> set[Scalar]:
+        """The extents that this call broadcasts to a different size."""
         broadcasts = (x for x in self._owner.graph.nodes if isinstance(x, Broadcast))
         pairs = ((extent, x.shape[dim]) for x in broadcasts for extent, dim in zip(x.source.shape, x.dims))
         return {extent for extent, result in pairs if self._evaluate(extent) != self._evaluate(result)}
 
     def _inner_extents(self, extents: Iterable[Scalar]) -> list[Scalar]:
+        """The extents above 1, without the outermost. It notes which divisor of each would keep vectors aligned."""
         real = [x for x in extents if self._evaluate(x) > 1 or self._is_batch(x)]
         inner = [self._owner.representative.get(x, x) for x in real[1:]]
         stride = 1
@@ -208,10 +213,11 @@ class Specialization:
         return inner
 
     def _want(self, size: Scalar, divisor: int) -> None:
+        """Notes that the class should record whether `divisor` divides `size`."""
         self._wanted_divisor[size] = math.lcm(self._wanted_divisor.get(size, 1), divisor)
 
     def _size(self, size: Scalar) -> Scalar:
-        """An extent or a start as a constant, a symbol, or a product or exact quotient of those."""
+        """Specialises an extent or a start, to a constant, a symbol, or a product or exact quotient of symbols."""
         size = self._owner.representative.get(size, size)
         value = self._evaluate(size)
         if size.is_constant or size in self._owner.forced:
@@ -252,7 +258,10 @@ class Specialization:
         return self._symbol(size, value, self._wanted_divisor.get(size, 1), size.name)
 
     def _run_time_size(self, size: Scalar, value: int) -> Scalar:
-        """A size that comes from a scalar input. Most repeat the size of a tensor, and are taken to be it."""
+        """Specialises a size that comes from a scalar input.
+
+        If it equals an input's extent, it is taken to be that extent.
+        """
         for declared in self._owner.inputs.values():
             for extent in declared.shape:
                 if self._evaluate(extent) == value:
@@ -260,6 +269,7 @@ class Specialization:
         return as_index(value) if self._is_constant(size, value) else self._symbol(size, value, self._alignment)
 
     def _is_constant(self, size: Scalar, value: int) -> bool:
+        """Whether to compile `value` in, which is so for the first `CONSTANT_LENGTHS` values that a size takes."""
         if not self._owner.fixes_lengths:
             return False
         seen = self._owner.constant_lengths.setdefault(size, set())
@@ -276,6 +286,7 @@ class Specialization:
         return self._symbols[identity]
 
     def _input(self, position: int, declared: Input, given: torch.Tensor) -> Input:
+        """The specialised input, with each stride as 0, 1, a dense stride or a new symbol."""
         shape = tuple(self._sizes[extent] for extent in declared.shape)
         order = self._order(declared, given)
         strides, dense = [ZERO] * declared.rank, ONE

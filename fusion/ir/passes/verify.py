@@ -39,7 +39,7 @@ ATOMIC_TYPES = (DataType.Float, DataType.Double, DataType.Int32, DataType.Int)
 
 
 class MalformedGraph(RuntimeError):
-    pass
+    """A graph breaks a rule of the IR."""
 
 
 def verify(graph: Graph) -> Graph:

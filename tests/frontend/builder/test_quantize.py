@@ -144,7 +144,7 @@ def test_what_is_refused():
             "no cast from Float4_e2m1fn to Int": lambda: ops.cast(narrow, DataType.Int),
             "only to Float4_e2m1fn": lambda: ops.cast(x, DataType.Float4_e2m1fn_x2),
             "only an input, a cast or a quantisation": lambda: ops.full([2], 0.0, FP4),
-            "which only the scaled products take": lambda: ops.linear(narrow, narrow),
+            "which only the scaled matmuls take": lambda: ops.linear(narrow, narrow),
             "the only scalar that fills": lambda: ops.pad(narrow, [1, 1], fd.define_scalar(0.3)),
         }.items():
             with pytest.raises(RuntimeError, match=message):

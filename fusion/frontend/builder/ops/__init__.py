@@ -125,7 +125,7 @@ __all__ = [
     "welford",
 ]
 
-# A new row of the op table is an op here without more ado.
+# Each row of the op table is also a builder op.
 globals().update(_TABLE_OPS)
 __all__ += list(_TABLE_OPS)
 globals().update({name: _complex_ops.with_complex_operands(globals()[name]) for name in _complex_ops.RULES})

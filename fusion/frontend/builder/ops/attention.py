@@ -24,7 +24,10 @@ _SEED_SHAPE = (constant(2, DataType.Index),)
 
 
 def _operands(**handles: TensorView) -> list[Tensor]:
-    """The query and the key come first. The value has the shape of the key, and any other that of the query."""
+    """Checks attention's tensors, with the query and the key first.
+
+    The value has the key's shape, and others the query's.
+    """
     values = [as_tensor(handle, name)._value for name, handle in handles.items()]
     query, key = values[:2]
     if query.dtype not in _TYPES or query.rank < 4:
@@ -43,6 +46,7 @@ def _operands(**handles: TensorView) -> list[Tensor]:
 
 
 def _options(dropout_p: ValLike | None, is_causal: ValLike | None, scale: ValLike | None) -> list[Scalar]:
+    """The dropout rate, the causal flag and the scale as scalars. A scale of NaN stands for the default."""
     dropout = cast(as_scalar(0.0 if dropout_p is None else dropout_p, "dropout_p"), DataType.Double)
     inside = all_of((apply("ge", dropout, _NO_DROPOUT), apply("lt", dropout, constant(1, DataType.Double))))
     require(inside, "dropout_p must be at least 0 and below 1, but is {0}", dropout)
@@ -78,7 +82,7 @@ def sdpfa_fwd(
 def _addend(
     query: TensorView, key: TensorView, bias: TensorView | None, mask: TensorView | None, is_causal: ValLike | None
 ) -> TensorView:
-    """What is added to the scores: the bias, and -inf where a key is masked or comes too late."""
+    """What is added to the scores: the bias, and -inf where a key is masked out or is later than the query."""
     scores = (*query._value.shape[:-1], key._value.shape[-2])
     for name, x, dtype in (("bias", bias, query._dtype), ("mask", mask, DataType.Bool)):
         if x is not None:

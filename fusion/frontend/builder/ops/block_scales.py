@@ -1,6 +1,6 @@
-"""The scales that builder programs give for blocks of a product's operands, as one scale for each row and block.
+"""Converts the block scales that builder programs give for a matmul's operands to one scale for each row and K block.
 
-Operands here are `[..., rows, K]`, so the right one of a product comes transposed.
+Operands here are `[..., rows, K]`, so the right operand of a matmul comes transposed.
 """
 
 from __future__ import annotations
@@ -18,17 +18,19 @@ from fusion.ir.scaled_mm import BLOCK
 
 
 def has_a_scale_a_row(scales: Tensor, x: Tensor) -> Scalar:
+    """The test that `scales` has a row for each row of `x`, and not for each block of rows."""
     return FALSE if scales.shape[0] is ONE and x.shape[0] is not ONE else apply("eq", scales.shape[0], x.shape[0])
 
 
 def for_each_row(name: str, scales: Tensor, x: Tensor, is_by_row: Scalar) -> Tensor:
-    """Of Float scales, each for one row or for `BLOCK` of them. Which it is may only show at run time."""
-    (rows, depth), (count, blocks) = x.shape, scales.shape
-    wanted = ceil_divide(depth, BLOCK)
+    """One Float scale for each row and K block, from scales that each cover one row or `BLOCK` rows.
+
+    `is_by_row` says which, and may be known only at run time.
+    """
+    (rows, k), (count, blocks) = x.shape, scales.shape
+    wanted = ceil_divide(k, BLOCK)
     message = f"{name} has size {{0}} along K, but K = {{1}} has {{2}} blocks of {BLOCK}"
-    require(
-        apply("eq", blocks, wanted), f"{message}; scales for all of K are declared with size 1", blocks, depth, wanted
-    )
+    require(apply("eq", blocks, wanted), f"{message}; scales for all of K are declared with size 1", blocks, k, wanted)
     fits = apply("eq", count, apply("where", is_by_row, rows, ceil_divide(rows, BLOCK)))
     choices = "one for each" if is_by_row is TRUE else f"one for each, or for each {BLOCK}"
     require(fits, f"{name} has {{0}} scales for {{1}} rows or columns, but needs {choices}", count, rows)
@@ -38,11 +40,11 @@ def for_each_row(name: str, scales: Tensor, x: Tensor, is_by_row: Scalar) -> Ten
     return gather(scales, broadcast(trunc_div(iota(rows), side), (rows, blocks), [0]), 0)
 
 
-def unswizzled(name: str, scales: Tensor, depth: Scalar, block: int, rows: Scalar | None = None) -> Tensor:
-    """Float `[..., rows, K / block]`, from a padded matrix whose memory holds tiles. By default, all its rows."""
+def unswizzled(name: str, scales: Tensor, k: Scalar, block: int, rows: Scalar | None = None) -> Tensor:
+    """Reads swizzled scales as Float `[..., rows, K / block]`. By default, `rows` includes the padding."""
     stored = scales.source if is_cropped_buffer(scales) else scales
     *groups, height, width = stored.shape
-    columns, rows = ceil_divide(depth, block), height if rows is None else rows
+    columns, rows = ceil_divide(k, block), height if rows is None else rows
     down, across = ceil_divide(rows, TILE[0]), ceil_divide(columns, TILE[1])
     padded = (down * TILE[0], across * TILE[1])
     fits = apply("logical_and", apply("eq", height, padded[0]), apply("eq", width, padded[1]))
@@ -52,5 +54,5 @@ def unswizzled(name: str, scales: Tensor, depth: Scalar, block: int, rows: Scala
 
 
 def dequantized(x: Tensor, scales: Tensor, block: int) -> Tensor:
-    """FP4 as BF16. That is exact, as a value and its scale have six significant bits between them."""
+    """FP4 values times their scales, in BF16. That is exact, as the two have six significant bits between them."""
     return cast(cast(x, DataType.Float) * repeat_interleave(scales, x.rank - 1, block, x.shape[-1]), DataType.BFloat16)

@@ -1,7 +1,7 @@
-"""Which extents stretch, and the checks that make the others agree.
+"""nvFuser's broadcasting: which extents stretch, and the run-time checks that make the others agree.
 
-An extent of 1 stretches. An input's own size never does, even if it is 1 in some run. An extent that is computed at
-run time, as by a slice or a reshape, stretches in the runs where it turns out to be 1.
+An extent of 1 stretches. A symbolic size of an input never does, even if it is 1 in some run. An extent that is
+computed at run time, as by a slice or a reshape, stretches in the runs where it turns out to be 1.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ def require_size(extent: Scalar, what: str) -> None:
 
 
 def require_equal(first: Scalar, second: Scalar, what: str) -> None:
-    """`what` names the two extents for the message, in case they are not sizes of inputs."""
+    """Records a check that two extents are equal. `what` names them in the message, unless they are sizes of inputs."""
     recording = current()
     if apply("eq", second, first) in recording.checks:
         return
@@ -80,14 +80,14 @@ def _choices(extent: Scalar) -> list[Scalar]:
 
 
 def common_shape(shapes: Sequence[Shape]) -> Shape:
-    """Shapes are aligned at their last dims."""
+    """The shape that all of `shapes` broadcast to, aligned at their last dims."""
     rank = max(map(len, shapes))
     padded = [(ONE,) * (rank - len(shape)) + shape for shape in shapes]
     return tuple(common_extent(extents, f"dim {dim}") for dim, extents in enumerate(zip(*padded)))
 
 
 def stretch(x: Tensor, shape: Shape) -> Tensor:
-    """`x` at a shape that it is known to broadcast to."""
+    """Broadcasts `x` to a shape that it has been checked to broadcast to."""
     if x.rank == len(shape) and not any(a is not b and may_stretch(a) for a, b in zip(x.shape, shape)):
         return x
     return primitives.broadcast(x, shape, range(len(shape) - x.rank, len(shape)))

@@ -44,10 +44,12 @@ _sqrt, _exp, _exp2, _expm1, _log, _log1p = map(_row, ("sqrt", "exp", "exp2", "ex
 _sin, _cos, _sinh, _cosh, _asinh = map(_row, ("sin", "cos", "sinh", "cosh", "asinh"))
 
 _TANH_IS_ONE = 20
-"""From here on, even in FP64."""
+"""Beyond this argument, `tanh` rounds to 1 even in FP64."""
 
 
 class Complex(NamedTuple):
+    """A complex number `x + iy`."""
+
     x: Real
     y: Real
 
@@ -57,6 +59,7 @@ def _is_infinite(*parts: Real) -> Real:
 
 
 def _with_sign(size: Real, of: Real) -> Real:
+    """`size`, negated if `of` has its sign bit set."""
     return where(signbit(of), -size, size)
 
 
@@ -71,7 +74,7 @@ def _with_limit(z: Complex, plain: Complex, limit: Complex) -> Complex:
 
 
 def _times_sine(factor: Real, angle: Real) -> Real:
-    """The sine of 0 is exactly 0, so the product is too, even if `factor` is infinite."""
+    """`factor * sin(angle)`, which is exactly 0 at an angle of 0, even if `factor` is infinite."""
     return where(equal(angle, 0), _with_sign(angle, factor), factor * _sin(angle))
 
 
@@ -92,7 +95,7 @@ def mul(a: Complex, b: Complex) -> Complex:
 
 
 def div(a: Complex, b: Complex) -> Complex:
-    """The divisor is scaled to about 1 first, as its square may be out of range."""
+    """Scales the divisor to about 1 first, because its square may be out of range."""
     scale = larger(abs(b.x), abs(b.y))
     is_zero = equal(scale, 0)
     c, d = (where(_is_infinite(part), _with_sign(_number(1, part), part), part / scale) for part in b)
@@ -130,8 +133,8 @@ def _plus(number: float, z: Complex) -> Complex:
     return Complex(number + z.x, z.y)
 
 
-def _turned(function: Callable[[Complex], Complex]) -> Callable[[Complex], Complex]:
-    """`-i f(i z)`, which leads from each circular function to its hyperbolic twin, and back."""
+def _rotated(function: Callable[[Complex], Complex]) -> Callable[[Complex], Complex]:
+    """Returns `z -> -i f(i z)`, which turns a circular function into its hyperbolic twin, and back."""
 
     def twin(z: Complex) -> Complex:
         x, y = function(Complex(-z.y, z.x))
@@ -213,7 +216,7 @@ def tanh(z: Complex) -> Complex:
 
 
 def sigmoid(z: Complex) -> Complex:
-    """On the left, `exp(-z)` could overflow, so there it is `exp(z) / (1 + exp(z))`."""
+    """Where the real part is negative, `exp(-z)` could overflow, so there this is `exp(z) / (1 + exp(z))`."""
     is_left = z.x < 0
     small = exp(Complex(-abs(z.x), where(is_left, z.y, -z.y)))
     return div(Complex(where(is_left, small.x, 1), where(is_left, small.y, 0)), _plus(1, small))
@@ -254,7 +257,7 @@ def addcmul(a: Complex, b: Complex, c: Complex, value: Complex) -> Complex:
     return add(a, mul(mul(b, c), value))
 
 
-sin, tan, asinh, atan = map(_turned, (sinh, tanh, asin, atanh))
+sin, tan, asinh, atan = map(_rotated, (sinh, tanh, asin, atanh))
 
 _NAMES = (
     "add sub neg mul div reciprocal sign sqrt rsqrt exp exp2 expm1 log log2 log10 log1p pow sin cos tan sinh cosh tanh "

@@ -24,7 +24,7 @@ from fusion.ir.scalar import constant
 
 Op: TypeAlias = Callable[..., Any]
 Rule: TypeAlias = Callable[..., Any]
-"""Takes the op on real operands, and then the call's arguments."""
+"""A rule takes the op for real operands, and then the arguments of the call."""
 
 
 def is_complex(value: object) -> bool:
@@ -38,6 +38,7 @@ def is_complex(value: object) -> bool:
 
 
 def with_complex_operands(op: Op) -> Op:
+    """Wraps a builder op, so that a call with any complex argument goes to the op's rule."""
     rule = RULES[op.__name__]
 
     @functools.wraps(op)
@@ -62,7 +63,7 @@ def complex(re: Val, im: Val, /) -> Val:
 
 
 def parts(value: object) -> tuple[Val, Val]:
-    """Of any operand. A real one has zeros of its own type."""
+    """The real and imaginary parts of any operand. A real operand gets zeros of its own type."""
     if isinstance(value, Val) and value._parts is not None:
         of_this_definition(value, "an operand")
         return value._parts
@@ -77,7 +78,7 @@ def parts(value: object) -> tuple[Val, Val]:
 
 
 def _promoted(operands: Iterable[object]) -> list[tuple[Val, Val]]:
-    """Complex types promote as the types of their parts do."""
+    """The parts of each operand in their common type. Complex types promote as the types of their parts do."""
     pairs = [*map(parts, operands)]
     dtype = common_type([x for x, _ in pairs]).compute_type
     return [(convert(x, dtype), convert(y, dtype)) for x, y in pairs]
@@ -99,7 +100,10 @@ def _by_formula(op: Op, *operands: ValLike) -> Val:
 
 
 def _part_by_part(*names: str) -> Rule:
-    """For an op that is linear, together, in the arguments of these names. Each is a handle, a number or a list."""
+    """The rule for an op that is linear in the arguments with these names: it runs once on each part.
+
+    Each of those arguments is a handle, a number or a list.
+    """
 
     def rule(op: Op, *args: Any, **kwargs: Any) -> Val:
         bound = inspect.signature(op).bind(*args, **kwargs)
@@ -140,6 +144,8 @@ def _full(op: Op, shape: Any, fill_value: ValLike, dtype: DataType) -> Any:
 
 
 def _tests(combine: str) -> Rule:
+    """The rule for a predicate: it tests both parts, and joins the answers with the row `combine`."""
+
     def rule(op: Op, *operands: ValLike) -> Val:
         return TABLE_OPS[combine](*(op(*each) for each in zip(*_promoted(operands))))
 
@@ -167,7 +173,7 @@ def _sum(op: Op, arg: TensorView, *args: Any, **kwargs: Any) -> Any:
 
 
 def _multiplied(z: Val, multiply: Callable[[Val], Val], add: Callable[[Val], Val]) -> Val:
-    """Moduli multiply and angles add. In Double, as a long sum of angles loses digits."""
+    """A product or a running product, in polar form. It is computed in Double, as a long sum of angles loses digits."""
     x, y = parts(z)
     wide = _number(convert(part, DataType.Double) for part in (x, y))
     radius, angle = multiply(complex_math.modulus(wide).handle), add(complex_math.atan2(wide.y, wide.x).handle)
@@ -202,7 +208,7 @@ def _welford(op: Op, arg: TensorView, dims: Sequence[int]) -> tuple[Val, Val, Va
     return joined(*means), TABLE_OPS["add"](*squares), counts[0]
 
 
-def _product(op: Op, arg1: TensorView, arg2: TensorView, bias: TensorView | None = None) -> Val:
+def _matmul(op: Op, arg1: TensorView, arg2: TensorView, bias: TensorView | None = None) -> Val:
     given = [each for each in (arg1, arg2, bias) if each is not None]
     if len({getattr(each, "_dtype", None) for each in given}) > 1:
         raise RuntimeError(f"the operands must have one dtype, but are {given}")
@@ -247,6 +253,6 @@ RULES: dict[str, Rule] = {
     "var": _var,
     "var_mean": _var_mean,
     "welford": _welford,
-    "matmul": _product,
-    "linear": _product,
+    "matmul": _matmul,
+    "linear": _matmul,
 }

@@ -1,4 +1,8 @@
-"""Elementwise ops that are formulas over the rows of the op table."""
+"""Elementwise ops that are formulas over the rows of the op table.
+
+They are written on handles, and not in `ir/composites.py`, because they also take scalars and follow nvFuser's
+promotion at each step.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +25,7 @@ eq, lt, le, ge, logical_or, where = rows("eq", "lt", "le", "ge", "logical_or", "
 
 
 def _keeping_type(x: ValLike, formula: Callable[[Val], Val]) -> Val:
-    """A narrow float goes through `formula` in Float, and is rounded once."""
+    """Applies `formula` and keeps the type of `x`. A narrow float goes through it in Float, and is rounded once."""
     x = as_val(x)
     return convert(formula(convert(x, x._dtype.compute_type)), x._dtype)
 
@@ -37,12 +41,13 @@ def _scalar(value: ValLike, name: str, like: Val) -> Val:
 
 
 def _holds(integer: DataType, other: DataType) -> bool:
+    """Whether the type `integer` can represent every value of the type `other`."""
     least, greatest = lowest(integer).real, highest(integer).real
     return least <= lowest(other).real and highest(other).real <= greatest
 
 
 def _bound(value: ValLike, name: str, like: Val) -> Val:
-    """One that an integer type cannot hold becomes the end of that type's range, where a cast would wrap it."""
+    """A bound of `clamp` in the type of `like`. It saturates to an integer type's range, where a cast would wrap."""
     bound, dtype = Val(as_scalar(value, name)), like._dtype
     if dtype.kind is not Kind.INTEGER or _holds(dtype, bound._dtype):
         return convert(bound, dtype)

@@ -73,6 +73,7 @@ def _take(source: Tensor, positions: Tensor, dim: int) -> Tensor:
 
 
 def _wrapped(index: Val, extent: Scalar) -> Val:
+    """The index as an Int, counted from the end if it is negative."""
     index = convert(index, DataType.Int)
     return where(lt(index, 0), add(index, Val(arithmetic.cast(extent, DataType.Int))), index)
 
@@ -155,9 +156,9 @@ def embedding_fwd(
     scale_grad_by_freq: Val | None = None,
     sparse: Val | None = None,
 ) -> TensorView:
-    """`F.embedding`, but that `max_norm` scales the rows of the result and leaves `weight` as it is.
+    """`F.embedding`, except that `max_norm` scales the rows of the result and leaves `weight` as it is.
 
-    `padding_idx`, `scale_grad_by_freq` and `sparse` bear only on gradients.
+    `padding_idx`, `scale_grad_by_freq` and `sparse` affect only gradients.
     """
     positions, table = _as_positions(input, "input")._value, as_tensor(weight, "weight")._value
     if positions.rank < 1 or table.rank != 2:

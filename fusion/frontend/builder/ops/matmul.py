@@ -1,4 +1,4 @@
-"""Matrix products. Their results keep the operands' type, narrow or not."""
+"""`matmul` and `linear`. Their results keep the operands' type, even if that is a narrow float."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ def _operands(**handles: TensorView) -> tuple[Tensor, ...]:
         if not value.rank:
             raise RuntimeError(f"{name} must have a dim, but is 0-d")
         if handles[name]._dtype is DataType.Float4_e2m1fn:
-            raise RuntimeError(f"{name} is Float4_e2m1fn, which only the scaled products take")
+            raise RuntimeError(f"{name} is Float4_e2m1fn, which only the scaled matmuls take")
         if value.dtype is not values["arg1"].dtype:
             raise RuntimeError(f"arg1 is {values['arg1'].dtype.name}, but {name} is {value.dtype.name}")
     return tuple(values.values())
@@ -35,7 +35,10 @@ def matmul(arg1: TensorView, arg2: TensorView) -> TensorView:
 
 @recorded
 def linear(arg1: TensorView, arg2: TensorView, bias: TensorView | None = None) -> TensorView:
-    """`F.linear`: the weight `arg2` is `[N, K]`, and the bias `[N]`. Dims ahead of those lead the result too."""
+    """`F.linear`: the weight `arg2` is `[N, K]`, and the bias `[N]`.
+
+    Any leading dims of the weight lead the result too.
+    """
     operands = _operands(arg1=arg1, arg2=arg2, **({} if bias is None else {"bias": bias}))
     x, weight = operands[:2]
     if weight.rank < 2:
@@ -51,9 +54,9 @@ def linear(arg1: TensorView, arg2: TensorView, bias: TensorView | None = None) -
 
 
 def _stacked_linear(x: TensorView, weight: TensorView, bias: TensorView | None) -> TensorView:
-    """One product with all the matrices of the weight, end to end."""
-    *stack, depth = weight.shape()
+    """`linear` with a stack of weights, as one matmul with all their rows."""
+    *stack, k = weight.shape()
     count = Val(index.product(weight._value.shape[:-1]))
-    flat = linear(x, reshape(weight, [count, depth]), bias and reshape(expand(bias, stack), [count]))
+    flat = linear(x, reshape(weight, [count, k]), bias and reshape(expand(bias, stack), [count]))
     rows, last = x.ndim - 1, x.ndim + len(stack) - 2
     return permute(reshape(flat, [*x.shape()[:-1], *stack]), [*range(rows, last), *range(rows), last])

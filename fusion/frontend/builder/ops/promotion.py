@@ -1,6 +1,7 @@
 """nvFuser's type promotion.
 
-It is PyTorch's, but that a scalar of a higher kind keeps its own width, and that Index absorbs the other integers.
+It differs from PyTorch's in two ways: a scalar of a higher kind keeps its own width, and Index absorbs the other
+integers.
 """
 
 from __future__ import annotations
@@ -26,6 +27,7 @@ def common_type(operands: Sequence[Val]) -> DataType:
 
 
 def float_type(operands: Sequence[Val]) -> DataType:
+    """The type that a floating-point op computes in: the common type, with narrow floats and integers made Float."""
     dtype = common_type(operands)
     return dtype.compute_type if dtype.kind is Kind.FLOAT else DataType.Float
 
@@ -47,7 +49,7 @@ def _join(a: DataType, b: DataType) -> DataType:
 
 
 def can_cast(source: DataType, target: DataType) -> bool:
-    """An 8-bit float converts only to and from the wider floats."""
+    """Whether there is a direct cast. An 8-bit float converts only to and from the wider floats."""
     pairs = ((source, target), (target, source))
     return source is target or all(b in _FLOAT8_PARTNERS for a, b in pairs if a.is_narrow and a.itemsize == 1)
 
@@ -57,7 +59,7 @@ def convert(x: TensorView, dtype: DataType) -> TensorView: ...
 @overload
 def convert(x: Val, dtype: DataType) -> Val: ...
 def convert(x: Val, dtype: DataType) -> Val:
-    """`x` itself if it has this type already."""
+    """Casts `x`, through Float if there is no direct cast. It returns `x` itself if that has the type already."""
     if x._dtype is dtype:
         return x
     if not can_cast(x._dtype, dtype):
@@ -73,7 +75,7 @@ def convert(x: Val, dtype: DataType) -> Val:
 
 
 def as_element(value: Scalar, dtype: DataType) -> Scalar:
-    """`value` as an element of a tensor of this type."""
+    """Casts a scalar to the type in which a tensor of `dtype` holds its elements."""
     if dtype in FLOAT4S and not (value.is_constant and value.value == 0):
         raise RuntimeError(f"the only scalar that fills a {dtype.name} tensor is 0, but got {value}")
     if not can_cast(value.dtype, dtype):

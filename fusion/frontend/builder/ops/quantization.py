@@ -54,7 +54,7 @@ def nv_grouped_block_quantize(
 def preprocess_grouped_matmul_input_sf(
     input: TensorView, input_offsets: TensorView, output_offsets: TensorView
 ) -> TensorView:
-    """The group of rows that starts at each input offset, stored swizzled from the row at its output offset."""
+    """Moves each group of rows from its input offset to its output offset, and stores the result swizzled."""
     scales = as_tensor(input, "input")._value
     _expect_matrix(scales)
     if input._dtype is fp4.FP4:

@@ -103,7 +103,10 @@ def _as_integer(value: Val, name: str) -> Scalar:
 
 
 def _scaled(x: Tensor, scale: Scalar, shift: Scalar) -> Tensor:
-    """The product is rounded by itself, so that every back end gives the same bits."""
+    """`x * scale + shift`.
+
+    The multiplication is not contracted into an FMA, so that every back end gives the same bits.
+    """
     if scale is not constant(1, x.dtype):
         x = Pointwise((x, scale), x.shape, x.dtype, "mul", pinned=True)
     return x if shift is constant(0, x.dtype) else x + shift
@@ -116,7 +119,10 @@ def _round_up(x: Scalar, dtype: DataType) -> Scalar:
 
 
 def _step(x: Scalar, dtype: DataType, direction: str) -> Scalar:
-    """The neighbour of `x` in `dtype`. It is between 1/2 and 1 of `eps * |x|` away, so a step of 5/8 rounds to it."""
+    """The next number of `dtype` above or below `x`, for a `direction` of `add` or `sub`.
+
+    It is between 1/2 and 1 times `eps * |x|` away, so a step of 5/8 of that rounds to it.
+    """
     info = torch.finfo(dtype.torch_dtype)
     step = apply("mul", apply("abs", x), constant(info.eps * 0.625, DOUBLE))
     subnormal = constant(info.tiny * info.eps, DOUBLE)

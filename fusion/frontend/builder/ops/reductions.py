@@ -18,7 +18,7 @@ from fusion.ir.scalar import as_index
 
 
 def _reduced_dims(x: TensorView, dims: Sequence[int]) -> list[int]:
-    """A 0-d tensor takes the dims of a 1-d one, and has none to reduce."""
+    """Checks the dims to reduce. A 0-d tensor accepts the dims of a vector, but has none to reduce."""
     reduced = as_dims(dims, x.ndim or 1)
     if not reduced:
         raise RuntimeError(f"there must be a dim to reduce, but none was given for {x}")

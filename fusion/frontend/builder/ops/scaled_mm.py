@@ -1,4 +1,4 @@
-"""Matrix products with scales or groups. They sum and scale in FP32, and round once."""
+"""Matmuls with scales or groups. They accumulate and scale in FP32, and round once."""
 
 from __future__ import annotations
 
@@ -66,6 +66,7 @@ def scaled_mm(
 
 
 def _with_float_scales(a: Tensor, b: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """A matmul with FP32 scales, whose shapes tell whether they are per tensor, per row or per block."""
     left, right = (
         x if x.rank == 2 else reshape(_single(x, name), (ONE, ONE)) for x, name in ((left, "scale1"), (right, "scale2"))
     )
@@ -83,9 +84,9 @@ def _with_float_scales(a: Tensor, b: Tensor, left: Tensor, right: Tensor) -> Ten
 
 
 def _with_swizzled_scales(a: Tensor, b: Tensor, left: Tensor, right: Tensor, is_fp4: bool) -> Tensor:
-    block, depth = _SWIZZLED_BLOCKS[left.dtype], a.shape[1]
-    left = unswizzled("scale1", left, depth, block, a.shape[0])
-    right = unswizzled("scale2", right, depth, block, b.shape[1])
+    block, k = _SWIZZLED_BLOCKS[left.dtype], a.shape[1]
+    left = unswizzled("scale1", left, k, block, a.shape[0])
+    right = unswizzled("scale2", right, k, block, b.shape[1])
     if is_fp4:
         return matmul(dequantized(a, left, block), transposed(dequantized(transposed(b), right, block)))
     return matmul(a, b, Scales(left, transposed(right), block))
@@ -152,8 +153,8 @@ def cutlass_nvfp4_grouped_mm(
     A group has `problem_sizes[g, 0]` rows. They start at `expert_offsets[g]`, and their scales at `sf_offsets[g]`.
     """
     a, b = _checked(mat1, "mat1", [FP4], [2]), transposed(_checked(mat2, "mat2", [FP4], [3]))
-    (rows, depth), (count, columns, _) = a.shape, b.shape
-    require_equal(depth, b.shape[2], "the contracted dim")
+    (rows, k), (count, columns, _) = a.shape, b.shape
+    require_equal(k, b.shape[2], "the contracted dim")
 
     def for_each_group(x: TensorView, name: str, dtype: DataType, *rest: Scalar) -> Tensor:
         return _shaped(_checked(x, name, [dtype], [1 + len(rest)]), name, (count, *rest))
@@ -168,12 +169,12 @@ def cutlass_nvfp4_grouped_mm(
     checked = primitives.require(ends, is_ordered & in_bounds(ends, rows), message)
     spans = RowSpans(starts, checked, rows)
 
-    left = unswizzled("scale1", _checked(scale1, "scale1", [DataType.Float8_e4m3fn], [2]), depth, NVFP4_BLOCK)
+    left = unswizzled("scale1", _checked(scale1, "scale1", [DataType.Float8_e4m3fn], [2]), k, NVFP4_BLOCK)
     places = iota(rows) + cast(spans.of_each_row(shifts), DataType.Int)
     places = where(spans.member >= 0, places, 0)
     left = gather(left, broadcast(places, (rows, left.shape[1]), [0]), 0)
     right = _checked(scale2, "scale2", [DataType.Float8_e4m3fn], [3])
-    right = unswizzled("scale2", _shaped(right, "scale2", (count, *right.shape[1:])), depth, NVFP4_BLOCK, columns)
+    right = unswizzled("scale2", _shaped(right, "scale2", (count, *right.shape[1:])), k, NVFP4_BLOCK, columns)
     operands = dequantized(a, left, NVFP4_BLOCK), transposed(dequantized(b, right, NVFP4_BLOCK))
     return _rounded(spans.matmul(*operands, [reshape(factors, (count, ONE, ONE))]), dtype)
 
@@ -187,6 +188,7 @@ def _checked(handle: TensorView, name: str, dtypes: Sequence[DataType], ranks: S
 
 
 def _shaped(x: Tensor, name: str, shape: tuple[Scalar, ...]) -> Tensor:
+    """Checks that `x` has `shape`, and gives it those very extents."""
     for dim, (extent, wanted) in enumerate(zip(x.shape, shape, strict=True)):
         require(
             apply("eq", extent, wanted), f"{name} has size {{0}} in dim {dim}, but it must be {{1}}", extent, wanted
@@ -195,6 +197,7 @@ def _shaped(x: Tensor, name: str, shape: tuple[Scalar, ...]) -> Tensor:
 
 
 def _single(x: Tensor, name: str) -> Tensor:
+    """Checks that `x` has one element, and returns that as a 0-d tensor."""
     return reshape(_shaped(x, name, (ONE,) * x.rank), ())
 
 

@@ -18,7 +18,7 @@ _INFERRED = as_index(-1)
 
 
 def expanded_among(x: TensorView, dims: Sequence[int]) -> list[int]:
-    """The expanded dims of a result that is made of these dims of `x`."""
+    """The expanded dims of a result whose dims are the `dims` of `x`."""
     return [position for position, dim in enumerate(dims) if dim in x._expanded]
 
 
@@ -141,7 +141,7 @@ def permute(arg: TensorView, dims: Sequence[int]) -> TensorView:
 
 @recorded
 def stride_order(arg: TensorView, stride_order: Sequence[int]) -> TensorView:
-    """A dense copy in which each dim has this rank in memory, 0 being innermost."""
+    """A dense copy with a given memory order. `stride_order` ranks each dim, with 0 for the innermost."""
     x, ranks = as_tensor(arg), as_ints(stride_order, "stride_order")
     if ranks and sorted(ranks) != list(range(x.ndim)):
         raise RuntimeError(f"{ranks} is not a permutation of the dims of a tensor of rank {x.ndim}")

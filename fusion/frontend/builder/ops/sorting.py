@@ -1,4 +1,4 @@
-"""Sorting. ATen finds the positions. NaN counts as larger than any number."""
+"""Sorting and top-k, which are extern calls: ATen finds the positions. NaN counts as larger than any number."""
 
 from __future__ import annotations
 

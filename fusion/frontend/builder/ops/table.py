@@ -16,12 +16,12 @@ from fusion.ir.scalar import constant
 
 
 def copy(x: Val) -> Val:
-    """Stands in for an op that changes nothing, whose result must still not share memory with its operand."""
+    """The result of an op that changes nothing. It is a copy, because it must not share memory with the operand."""
     return TensorView(primitives.copy(x._value), x._dtype, x._expanded) if isinstance(x, TensorView) else x
 
 
 def answer(x: Val, truth: bool) -> Val:
-    """The result of a test that the type of `x` already decides."""
+    """The constant result of a test that the type of `x` already decides, in the shape of `x`."""
     value = constant(truth, DataType.Bool)
     if isinstance(x, TensorView):
         return TensorView(primitives.full(x._value.shape, value), expanded=x._expanded)
@@ -34,7 +34,7 @@ _ON_OTHER_KINDS: dict[str, Callable[[Val], Val]] = {
     "isfinite": lambda x: answer(x, True),
     "signbit": lambda x: TABLE_OPS["lt"](x, 0),
 }
-"""What a row means for the integers or bools that it has no code for."""
+"""What these rows compute for integers and bools, for which the op table has no code."""
 
 
 def _apply(op: Op, operands: Sequence[Val]) -> Val:
@@ -71,6 +71,7 @@ def _apply_to_other_kind(op: Op, values: Sequence[Val], dtype: DataType) -> Val:
 
 
 def _emit(op: Op, operands: Sequence[Val], dtype: DataType) -> Val:
+    """Builds the op on operands that have been promoted, broadcasting them by nvFuser's rules."""
     tensors = [each for each in operands if isinstance(each, TensorView)]
     if not tensors:
         return Val(arithmetic.apply(op.name, *(as_scalar(each, "an operand") for each in operands)))
@@ -104,4 +105,5 @@ TABLE_OPS: dict[str, Callable[..., Val]] = {
 
 
 def rows(*names: str) -> list[Callable[..., Val]]:
+    """The builder's ops for these rows of the op table."""
     return [TABLE_OPS[name] for name in names]

@@ -1,4 +1,4 @@
-"""Torch's scaled and grouped matrix products in the IR. Tracing has checked their types, shapes and strides."""
+"""Translates torch's scaled and grouped matmuls to the IR. Tracing has checked their types, shapes and strides."""
 
 from __future__ import annotations
 
@@ -30,6 +30,8 @@ _OTHER_SCALES = "only FP32 scales are imported, as Hopper has no instructions fo
 
 @dataclass(frozen=True)
 class _Traced:
+    """What tracing knows of one call: the type of its result, and its sizes."""
+
     dtype: DataType
     typical: Evaluator
     """Gives the sizes that were traced. Torch guards on those that tell one kind of scale from another."""
@@ -97,7 +99,7 @@ def _by_rows_and_columns(a: Tensor, b: Tensor, left: Tensor, right: Tensor, fast
 
 
 def _by_blocks(traced: _Traced, a: Tensor, b: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    """K comes last in both scales, and may be padded."""
+    """A matmul with block scales. In both scales K is the last dim, which may be padded."""
     blocks, size = ceil_divide(a.shape[1], BLOCK), traced.typical
 
     def for_each_row(scales: Tensor, x: Tensor) -> Tensor:
@@ -112,7 +114,7 @@ def _by_blocks(traced: _Traced, a: Tensor, b: Tensor, left: Tensor, right: Tenso
 
 
 def _plus_bias(traced: _Traced, result: Tensor, bias: Tensor | None) -> Tensor:
-    """Tracing does not check a bias."""
+    """Adds the bias, if there is one. Tracing does not check its size, so this does."""
     if bias is not None and traced.typical(bias.numel) != traced.typical(result.shape[1]):
         raise Unsupported("its bias is not one for each column")
     return with_bias(result, None if bias is None else reshaped(bias, result.shape[1:]))
@@ -121,7 +123,7 @@ def _plus_bias(traced: _Traced, result: Tensor, bias: Tensor | None) -> Tensor:
 def _grouped_mm(
     traced: _Traced, a: Tensor, b: Tensor, offs: Tensor | None = None, bias: None = None, out_dtype: object = None
 ) -> Tensor:
-    _expect_one_depth(traced, a, b)
+    _expect_same_k(traced, a, b)
     return matmul(a, b) if offs is None else grouped(a, b, offs)
 
 
@@ -139,7 +141,7 @@ def _scaled_grouped_mm(
 ) -> Tensor:
     if scale_a.dtype is not DataType.Float:
         raise Unsupported(_OTHER_SCALES)
-    _expect_one_depth(traced, a, b)
+    _expect_same_k(traced, a, b)
     groups = offs.shape if offs is not None and a.rank == b.rank else ()
     left = reshaped(scale_a, (*groups, *a.shape[:-1], ONE))
     right = reshaped(scale_b, (*groups, *b.shape[:-2], ONE, b.shape[-1]))
@@ -148,8 +150,8 @@ def _scaled_grouped_mm(
     return grouped(a, b, offs, (left, right), fast=use_fast_accum)
 
 
-def _expect_one_depth(traced: _Traced, a: Tensor, b: Tensor) -> None:
-    """Torch lets two matrices that are cut along K differ in it."""
+def _expect_same_k(traced: _Traced, a: Tensor, b: Tensor) -> None:
+    """Refuses operands that differ in K, which torch allows if the groups are along K."""
     if traced.typical(a.shape[-1]) != traced.typical(b.shape[-2]):
         raise Unsupported("its operands differ in the length of K")
 
@@ -160,7 +162,7 @@ _FORMS: dict[str, Callable[..., Tensor]] = {
     "aten._grouped_mm.default": _grouped_mm,
     "aten._scaled_grouped_mm.default": _scaled_grouped_mm,
 }
-"""By name, as not every release of torch has them all."""
+"""The row of each op. They are keyed by name, because not every release of torch has all these ops."""
 
 
 def is_scaled_or_grouped(node: Node) -> bool:
@@ -168,7 +170,11 @@ def is_scaled_or_grouped(node: Node) -> bool:
 
 
 def suits_torch(node: Node) -> bool:
-    """On a CPU torch lacks some. On a GPU, an unaligned offset along contiguous memory would end the CUDA context."""
+    """Whether torch's own kernel can safely run this call.
+
+    On a CPU, torch lacks some of these ops. On a GPU, an unaligned group offset along a contiguous dim would kill the
+    CUDA context.
+    """
     a, b = (example(operand(node, position)) for position in (0, 1))
     return bool(a.is_cuda and a.dim() == 2 and ("grouped" not in str(node.target) or (b.dim(), a.stride(1)) == (3, 1)))
 
@@ -183,7 +189,7 @@ def as_product(node: Node, read: Callable[[Node], Tensor], typical: Evaluator) -
 
 
 def evaluate_product(node: Node, values: Mapping[Node, Any]) -> torch.Tensor:
-    """Its form in the IR, op by op."""
+    """Runs the node by evaluating its form in the IR op by op, for the calls that torch's own kernel cannot run."""
 
     def declared(x: torch.Tensor) -> Input:
         return Input((), tuple(map(as_index, x.shape)), DataType.from_torch(x.dtype), tuple(range(x.dim())))

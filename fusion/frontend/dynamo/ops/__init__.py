@@ -1,4 +1,4 @@
-"""What ATen's ops are in the IR. PyTorch's decompositions turn most others into these."""
+"""Translates ATen ops to the IR. PyTorch's decompositions turn most other ops into the ones that have a row here."""
 
 import importlib
 

@@ -1,6 +1,7 @@
 """Adaptive pooling, whose windows differ in size and may overlap.
 
-The windows that an element is in are those that pooling the other way would give it. So one rule serves both passes.
+The windows that contain an element are exactly its window in the pooling from the output's size to the input's. So one
+rule serves both the forward and the backward pass.
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ from fusion.ir.tensor import Shape, with_extent
 
 @dataclass(frozen=True)
 class _Side:
-    """`count` windows over `length` elements of one dim, which is counted from the end."""
+    """The `count` windows over the `length` elements of one dim. `dim` is negative."""
 
     dim: int
     length: Scalar
@@ -40,6 +41,7 @@ class _Side:
 
     @property
     def longest(self) -> Scalar:
+        """An upper bound on the size of a window."""
         if self.length.is_constant and self.count.is_constant:
             length, count = self.length.value, self.count.value
             return as_index(max(-(-(at + 1) * length // count) - at * length // count for at in range(count)))
@@ -54,7 +56,7 @@ class _Side:
 
 @dataclass(frozen=True)
 class _Windows:
-    """Windows are spread out: each pooled dim is followed by one for the places in a window."""
+    """All the windows of a pooling. In `shape`, each pooled dim is followed by a dim for the positions in a window."""
 
     sides: Sequence[_Side]
     pooled: Shape
@@ -67,7 +69,7 @@ class _Windows:
 
     @property
     def even_sizes(self) -> list[int] | None:
-        """The size of the windows, if they are those of a plain pooling."""
+        """The window size in each dim if the windows tile the input evenly, as in ordinary pooling, or else None."""
         sizes = [side.length // side.count for side in self.sides]
         even = all(size.is_constant and size * side.count is side.length for size, side in zip(sizes, self.sides))
         return [size.value for size in sizes] if even else None
@@ -79,10 +81,11 @@ class _Windows:
 
     @property
     def inside(self) -> range:
+        """The dims of `shape` that run over the positions in a window."""
         return range(len(self.pooled) - len(self.sides) + 1, len(self.shape), 2)
 
     def take(self, x: Tensor) -> Tensor:
-        """A short window repeats its last element."""
+        """Gathers the elements of each window. A short window repeats its last element."""
         for side, dim in zip(self.sides, self.inside):
             x = reshaped(x, with_extent(x.shape, dim - 1, side.length, 1))
             x = broadcast_to(x, with_extent(x.shape, dim, side.longest))
@@ -91,16 +94,17 @@ class _Windows:
         return x
 
     def spread(self, x: Tensor) -> Tensor:
-        """One value for each window, at all its places."""
+        """Repeats each window's value at all the positions in that window."""
         return unreduce(x, self.shape, self.inside)
 
     def sum(self, taken: Tensor) -> Tensor:
+        """Sums each window of a result of `take`, without the repeated elements."""
         limits = (self._position_and_end(side, self.shape, dim) for side, dim in zip(self.sides, self.inside))
         tests = (position < end for position, end in limits)
         return self.reduce("sum", where(joined("logical_and", tests), taken, 0))
 
     def reduce(self, name: str, taken: Tensor) -> Tensor:
-        """Small windows are written out, so that a thread does all of one."""
+        """Reduces each window. Small windows are unrolled, so that one thread does a whole window."""
         places = index.product(side.longest for side in self.sides)
         if not places.is_constant or places.value > MAX_PLACES:
             return primitives.reduce(name, taken, self.inside)
@@ -112,6 +116,7 @@ class _Windows:
         return reshaped(joined(REDUCTIONS[name].combine, parts), self.pooled)
 
     def sizes(self, dtype: DataType) -> Tensor:
+        """The number of elements in each window."""
         numbers = ((side, positions_along(self.pooled, len(self.pooled) + side.dim)) for side in self.sides)
         return primitives.cast(joined("mul", (side.end(at) - side.start(at) for side, at in numbers)), dtype)
 
@@ -122,7 +127,7 @@ class _Windows:
 
 
 def _positions(shape: Shape, dims: int) -> Tensor:
-    """Where in its plane each element is."""
+    """Each element's row-major position in its plane, which is the last `dims` dims."""
     return broadcast_to(numbered(shape[-dims:]), shape)
 
 
@@ -142,7 +147,7 @@ def _average_backward(dims: int, out: Result, gradient: Tensor, x: Tensor) -> Te
 
 
 def _max(dims: int, outs: Sequence[Result], x: Tensor, _: object) -> list[Tensor]:
-    """As in eager, the first of equal maxima wins, and the last NaN."""
+    """Adaptive max pooling. As in eager, the index is that of the last NaN, or else of the first maximum."""
     windows = _Windows.of(dims, x.shape, outs[0].shape)
     values, positions = windows.take(widened(x)), windows.take(_positions(x.shape, dims))
     best = windows.reduce("max", values)

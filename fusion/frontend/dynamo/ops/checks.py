@@ -16,7 +16,7 @@ from fusion.ir.tensor import Assert, Full
 
 @torch.library.custom_op("fusion::require", mutates_args=())
 def require(x: torch.Tensor, condition: torch.Tensor, message: str) -> torch.Tensor:
-    """`Assert` for code that torch traces. The condition broadcasts to `x`, which gets no gradient."""
+    """`Assert` as a custom op, for code that torch traces. The condition broadcasts to `x`. It has no gradient."""
     torch.ops.aten._assert_async.msg(condition.all(), message)
     return x.clone()
 
@@ -46,11 +46,12 @@ def require_as_cpu_eager(x: Tensor, condition: Tensor, message: str) -> Tensor:
 
 
 def is_position(positions: Tensor, extent: Scalar) -> Tensor:
+    """Whether each index is in `range(extent)`."""
     return is_between(primitives.cast(positions, DataType.Int), 0, extent - 1)
 
 
 def as_divisor(x: Tensor) -> Tensor:
-    """A GPU divides an integer by zero without complaint, and a CPU raises."""
+    """Adds a check that an integer divisor is not zero. Eager raises for that on a CPU, and not on a GPU."""
     is_safe_number = isinstance(x, Full) and x.scalars[0] is not constant(0, x.dtype)  # `Refusals` guards a symbol.
     if x.dtype.kind is not Kind.INTEGER or is_safe_number:
         return x
@@ -58,7 +59,7 @@ def as_divisor(x: Tensor) -> Tensor:
 
 
 def held_by(dtype: DataType, value: Value) -> Value:
-    """For an op that reads a 0-d tensor as a number, and refuses one that overflows `dtype`."""
+    """Adds a check that a 0-d tensor fits `dtype`, for the ops that read it as a number and raise if it overflows."""
     if not isinstance(value, Tensor) or DataType.Bool in (dtype, value.dtype):
         return value
     source, target = (_limits(each) for each in (value.dtype, dtype))

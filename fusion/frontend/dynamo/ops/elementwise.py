@@ -45,7 +45,7 @@ _NUMBER_TYPES = {bool: DataType.Bool, int: DataType.Int, float: DataType.Double}
 
 
 def _operand(out: Result, value: Value, dtype: DataType) -> Tensor:
-    """An operand of an op whose common type is `dtype`. As in eager, a lone number is not rounded to a narrow float."""
+    """An operand of an op whose common type is `dtype`. As in eager, a number is not rounded to a narrow float."""
     if not isinstance(value, Tensor):
         return filled(out.shape, value, dtype.compute_type)
     common = value if value.rank == 0 else primitives.cast(value, dtype)
@@ -53,14 +53,17 @@ def _operand(out: Result, value: Value, dtype: DataType) -> Tensor:
 
 
 def _rounded_operand(out: Result, value: Value, dtype: DataType) -> Tensor:
-    """For the ops in which eager does round a lone number, and the result then jumps."""
+    """Like `_operand`, but rounds a number to `dtype` too. Eager does so for comparisons and remainders."""
     return widened(filled(out.shape, value, dtype))
 
 
 def formula(
     *ops: Any, read: Callable[[Result, Value, DataType], Tensor] = _operand
 ) -> Callable[[Callable[..., Tensor]], Callable[..., Tensor]]:
-    """Registers a function of operands that have the result's shape, and the type that it is computed in."""
+    """Registers a formula as the row of `ops`.
+
+    It gets operands that are broadcast and widened, and its result is rounded.
+    """
 
     def register(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         @imports(*ops)
@@ -74,6 +77,7 @@ def formula(
 
 
 def primitive(name: str, *operands: Tensor) -> Tensor:
+    """A row of the IR's op table, or `Unsupported` if that has no code for the operands' type."""
     if operands[-1].dtype.kind not in OPS[name].kinds:
         raise Unsupported(f"kernels have no {name} of {operands[-1].dtype.torch_dtype}")
     return elementwise(name, *operands)
@@ -163,6 +167,7 @@ def divide(out: Result, dividend: Value, divisor: Value, rounding_mode: str | No
 
 
 def _floored_quotient(a: Tensor, b: Tensor, quotient: Tensor) -> Tensor:
+    """Python's `a // b`, given the truncated or the float `quotient`."""
     rest = fmod(a, b)
     too_high = ne(rest, 0) & ne(rest < 0, b < 0)
     if a.dtype.kind is Kind.INTEGER:
@@ -183,14 +188,14 @@ formula(aten.clamp)(clamp)
 
 @formula(aten.lerp)
 def lerp(start: Tensor, end: Tensor, weight: Tensor) -> Tensor:
-    """From the nearer end, so that both ends are exact."""
+    """Steps from the nearer end, so that the weights 0 and 1 are exact."""
     is_late = abs(weight) >= 0.5
     step = where(is_late, weight - 1, weight) * (end - start)
     return where(is_late, end, start) + step
 
 
 def common_type(*values: Value) -> DataType:
-    """Tensors with dims decide. Then 0-d tensors, and then numbers, count only if they are of a higher kind."""
+    """Torch's type promotion. Tensors with dims decide, unless a 0-d tensor or else a number is of a higher kind."""
     tiers: tuple[list[DataType], ...] = ([], [], [])
     for value in values:
         if isinstance(value, Tensor):

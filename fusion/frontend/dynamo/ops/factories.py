@@ -1,4 +1,4 @@
-"""Tensors that are made from nothing: constants and ranges."""
+"""Ops that create tensors: constants and ranges."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The `_foreach` ops of optimisers: a row of the table for each tensor. The runtime puts the kernels in one launch."""
+"""The `_foreach` ops of optimisers. Each applies a row to every tensor, and the runtime batches the launches."""
 
 from __future__ import annotations
 

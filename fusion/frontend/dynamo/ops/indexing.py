@@ -33,11 +33,12 @@ from fusion.ir.tensor import Full, Shape, with_extent
 
 
 def _with_dims(x: Tensor) -> Tensor:
+    """A 0-d tensor as a vector, and any other as it is."""
     return x if x.rank else reshaped(x, [1])
 
 
 def _along(positions: Tensor, x: Tensor, dim: int) -> Tensor:
-    """Positions of any shape as a gather or scatter of whole slices of `x` needs them."""
+    """Flattens and broadcasts `positions`, so that a gather or a scatter along `dim` moves whole slices of `x`."""
     flat = reshaped(positions, [positions.numel])
     return primitives.broadcast(flat, with_extent(x.shape, dim, positions.numel), [dim])
 
@@ -70,7 +71,7 @@ def index_select(out: Result, x: Tensor, dim: int, positions: Tensor) -> Tensor:
 
 
 def _scatter_slices(out: Result, x: Tensor, dim: int, positions: Tensor, slices: Tensor, *, adds: bool) -> Tensor:
-    """Unlike `index_put`, the ops that come here refuse a negative index."""
+    """`index_copy` and `index_add`. Unlike `index_put`, they refuse a negative index."""
     x, dim = _with_dims(x), axis(dim, x.rank)
     positions = _along(positions, x, dim)
     return reshaped(_scatter(x, positions, reshaped(slices, positions.shape), dim, adds=adds), out.shape)
@@ -149,6 +150,7 @@ class _Selection:
 
 
 def _flat_positions(shape: Shape, given: dict[int, Tensor]) -> Tensor:
+    """Combines the indices for several dims into row-major positions over those dims. Negative indices wrap."""
     rank = max(each.rank for each in given.values())
     aligned = ((ONE,) * (rank - each.rank) + each.shape for each in given.values())
     common = [next((extent for extent in extents if extent is not ONE), ONE) for extents in zip(*aligned, strict=True)]
@@ -195,7 +197,7 @@ def index_fill(out: Result, x: Tensor, dim: int, positions: Tensor, value: Value
 
 
 def _places_in_source(mask: Tensor, shape: Shape, unmasked: Size) -> tuple[Tensor, Tensor]:
-    """The mask, flat, and for each element that it selects the number of those before it."""
+    """The flattened mask, and for each selected element the number of selected ones before it, or else `unmasked`."""
     flat = reshaped(broadcast_to(mask, shape), [index.product(shape)])
     before = primitives.scan("sum", primitives.cast(flat, DataType.Int), 0) - 1
     return flat, where(flat, before, unmasked)
@@ -210,7 +212,7 @@ def masked_scatter(out: Result, x: Tensor, mask: Tensor, source: Tensor) -> Tens
 
 @imports(aten.masked_scatter_backward)
 def masked_scatter_backward(out: Result, gradient: Tensor, mask: Tensor, _: object) -> Tensor:
-    """The gradients that are not selected go to one spare element at the end."""
+    """Packs the selected gradients. The others are scattered to one spare element at the end, which is then dropped."""
     count = index.product(out.shape)
     mask, places = _places_in_source(mask, gradient.shape, count)
     packed = primitives.scatter(filled([count + 1], 0, out.dtype), places, reshaped(gradient, mask.shape), 0)

@@ -1,4 +1,4 @@
-"""Views, and the ops that only put elements in other places."""
+"""Views, and the other ops that only move elements."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from fusion.ir.tensor import Full, with_extent
 
 
 def strided_slice(x: Tensor, dim: int, start: Size, length: Size, step: Size = 1) -> Tensor:
-    """`length` elements along a dim, `step` apart."""
+    """`length` elements along `dim`, from `start` and `step` apart."""
     start, length, step = map(as_index, (start, length, step))
     if step is ONE or length is ONE:
         return primitives.narrow(x, with_extent([ZERO] * x.rank, dim, start), with_extent(x.shape, dim, length))
@@ -37,7 +37,9 @@ def strided_slice(x: Tensor, dim: int, start: Size, length: Size, step: Size = 1
 
 
 def padded(x: Tensor, dim: int, before: Size, length: Size, fill: Value, step: Size = 1) -> Tensor:
-    """The reverse of `strided_slice`: `x` at `before` in a dim of this length, its elements `step` apart."""
+    """The reverse of `strided_slice`: `x` from `before` and `step` apart in a dim of this length, with `fill`
+    elsewhere.
+    """
     if as_index(step) is not ONE:
         steps = padded(reshaped(x, with_extent(x.shape, dim, x.shape[dim], 1)), dim + 1, 0, step, fill)
         x = reshaped(steps, with_extent(x.shape, dim, x.shape[dim] * step))
@@ -46,7 +48,7 @@ def padded(x: Tensor, dim: int, before: Size, length: Size, fill: Value, step: S
 
 
 def _wrapped(position: Size | None, extent: Scalar) -> Scalar:
-    """A Python index, counted from the front and clipped to the extent."""
+    """The start of a Python slice, counted from the front and clamped to the extent."""
     return arithmetic.slice_bound(as_index(0 if position is None else position), extent)
 
 
@@ -113,7 +115,7 @@ def pad(out: Result, x: Tensor, widths: Sequence[Size], value: Value = 0) -> Ten
 
 @imports(aten.replication_pad1d_backward, aten.replication_pad2d_backward, aten.replication_pad3d_backward)
 def replication_pad_backward(out: Result, gradient: Tensor, x: Tensor, widths: Sequence[Size]) -> Tensor:
-    """Each edge gets the gradients of its copies too."""
+    """Each edge element also gets the gradients of its copies in the padding."""
     total = widened(gradient)
     for dim, pair in zip(reversed(range(x.rank)), zip(widths[::2], widths[1::2])):
         length, whole = total.shape[dim], total

@@ -11,7 +11,7 @@ from fusion.ir.scalar import ONE, TRUE
 from fusion.ir.tensor import Broadcast, Full, Pointwise, Shape
 
 MAX_VALUES = 32
-"""How far back from a sum to look for the mask."""
+"""The most nodes that may lie between a sum and its mask."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -22,13 +22,19 @@ class OneHot(Pointwise):
 
 
 def one_hot(positions: Tensor, shape: Shape, dim: int) -> Tensor:
-    """`positions` has the extent 1 along `dim`. Looking each one up in an iota checks that it is in range."""
+    """The mask that is true at `positions` along `dim`, in which they have the extent 1.
+
+    Each position is looked up in an iota, which checks that it is in range.
+    """
     checked = primitives.gather(positions_along(shape, dim), positions, dim)
     return OneHot((positions_along(shape, dim), broadcast_to(checked, shape)), shape, DataType.Bool, "eq", dim=dim)
 
 
 def sum_of_one_hot(x: Tensor, dims: list[int]) -> Tensor | None:
-    """The sum, if `x` varies along its one dim only through a one-hot mask: the hot value, and all the cold ones."""
+    """Sums `x` without a loop, if it varies along the reduced dim only through a one-hot mask. Otherwise returns None.
+
+    The sum is the value where the mask is true, plus `n - 1` times the value where it is false.
+    """
     dim = dims[0]
     if len(dims) > 1 or x.dtype is DataType.Bool or index.less(1, x.shape[dim]) is not TRUE:
         return None

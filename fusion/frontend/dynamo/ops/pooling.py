@@ -1,4 +1,4 @@
-"""Pooling, as a formula over shifted and strided views: one for each place in the window."""
+"""Pooling, as a formula over shifted and strided views of the input, one view for each position in the window."""
 
 from __future__ import annotations
 
@@ -28,13 +28,13 @@ from fusion.ir.scalar import as_index
 from fusion.ir.tensor import OperandLike, Shape, elementwise
 
 MAX_PLACES = 64
-"""The largest window to write out."""
+"""The number of elements in the largest window that is unrolled."""
 
 Place: TypeAlias = tuple[int, ...]
 
 
 class _Side(NamedTuple):
-    """How windows lie along one dim, which is counted from the end."""
+    """The windows along one dim. `dim` is negative."""
 
     dim: int
     size: int
@@ -48,6 +48,8 @@ class _Side(NamedTuple):
 
 @dataclass(frozen=True)
 class _Windows:
+    """All the windows of a pooling from the shape `whole` to the shape `pooled`."""
+
     sides: Sequence[_Side]
     whole: Shape
     pooled: Shape
@@ -62,12 +64,14 @@ class _Windows:
 
     @property
     def places(self) -> Iterator[Place]:
+        """The positions in a window."""
         if (count := math.prod(side.size for side in self.sides)) > MAX_PLACES:
             raise Unsupported(f"its window has {count} elements, and kernels write out at most {MAX_PLACES}")
         return itertools.product(*(range(side.size) for side in self.sides))
 
     @property
     def are_tiles(self) -> bool:
+        """Whether the windows cover the input exactly, with no overlap or padding."""
         return all(
             (side.stride, side.padding) == (side.size, 0) and self.pooled[side.dim] * side.size is self.whole[side.dim]
             for side in self.sides
@@ -75,7 +79,7 @@ class _Windows:
 
     @property
     def tiled(self) -> Shape:
-        """The whole shape, with each pooled dim cut into windows."""
+        """The input's shape, with each pooled dim split into windows and positions in a window."""
         cut = (extent for side in self.sides for extent in (self.pooled[side.dim], as_index(side.size)))
         return (*self.whole[: -len(self.sides)], *cut)
 
@@ -84,23 +88,24 @@ class _Windows:
         return range(len(self.whole) - len(self.sides) + 1, len(self.tiled), 2)
 
     def take(self, x: Tensor, place: Place, fill: Value) -> Tensor:
-        """The element at one place of each window."""
+        """The element at one position of each window, or `fill` in the padding."""
         for side, at in zip(self.sides, place, strict=True):
             dim, length = x.rank + side.dim, self.pooled[side.dim]
             x = strided_slice(padded(x, dim, -side.start(at), length * side.stride, fill), dim, 0, length, side.stride)
         return x
 
     def put(self, x: Tensor, place: Place) -> Tensor:
-        """The reverse of `take`, with zeros between."""
+        """The reverse of `take`: puts each window's value at one position in that window, with zeros elsewhere."""
         for side, at in zip(self.sides, place, strict=True):
             x = padded(x, x.rank + side.dim, side.start(at), self.whole[side.dim], 0, side.stride)
         return x
 
     def positions(self, place: Place) -> Tensor:
-        """Where in its plane each element that `take` gives is, or -1 in the padding."""
+        """The row-major position in its plane of each element that `take` gives, or -1 in the padding."""
         return broadcast_to(self.take(numbered(self.whole[-len(self.sides) :]), place, -1), self.pooled)
 
     def divisor(self, dtype: DataType, counts_padding: bool, override: int | None) -> OperandLike:
+        """What average pooling divides each window's sum by."""
         if override or self.are_tiles:
             return override or math.prod(side.size for side in self.sides)
         counts = []
@@ -114,6 +119,7 @@ class _Windows:
 
 
 def joined(name: str, values: Iterable[Tensor]) -> Tensor:
+    """Folds `values` with a binary row of the op table."""
     return functools.reduce(functools.partial(elementwise, name), values)
 
 
@@ -132,7 +138,7 @@ def _max_pool(
     dilation: Sequence[int] = (1,),
     ceil_mode: bool = False,
 ) -> list[Tensor]:
-    """As in eager, the first of equal maxima wins, and the last NaN."""
+    """Max pooling. As in eager, the index is that of the last NaN, or else of the first maximum."""
     windows = _Windows.of(dims, x.shape, outs[0].shape, size, stride, padding, dilation)
     candidates = ((widened(windows.take(x, at, lowest(x.dtype))), windows.positions(at)) for at in windows.places)
     best, chosen = next(candidates)

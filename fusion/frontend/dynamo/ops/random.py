@@ -19,7 +19,7 @@ _LIBRARY = torch.library.Library("fusion", "FRAGMENT")  # type: ignore[no-untype
 
 
 def _draw(out: Result, key: Tensor, draw: int, *, normal: bool = False) -> Tensor:
-    """The key and the number make Philox's offset. With a constant seed, its round keys take no registers."""
+    """The key and the draw's number make Philox's offset. The seed is constant, so round keys take no registers."""
     dtype = DataType.Double if out.dtype is DataType.Double else DataType.Float
     return Random((constant(0, DataType.Int), constant(draw, DataType.Int), key), out.shape, dtype, normal)
 
@@ -36,7 +36,7 @@ def _normal(out: Result, key: Tensor, draw: int, *_: object) -> Tensor:
 
 
 def _define(name: str, row: Callable[..., Tensor]) -> Any:
-    """An operator whose form in the IR is `row`. Where ATen runs the graph, it gives the same numbers."""
+    """Defines a custom op whose form in the IR is `row`. It gives the same numbers when ATen runs the graph."""
 
     def evaluate(key: torch.Tensor, draw: int, size: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         given = Input((), (), DataType.Int, ())

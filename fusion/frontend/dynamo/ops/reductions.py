@@ -31,7 +31,7 @@ Dims: TypeAlias = Sequence[int] | int | None
 
 
 def _dims(x: Tensor, dims: Dims) -> list[int]:
-    """No dims at all means every one."""
+    """The dims to reduce, in rising order. As in torch, None and an empty list both mean all of them."""
     listed = [dims] if isinstance(dims, int) else dims or range(x.rank)
     return sorted(axis(dim, x.rank) for dim in listed) if x.rank else []
 
@@ -44,10 +44,12 @@ def _reduce(name: str, x: Tensor, dims: list[int]) -> Tensor:
 
 
 def _finish(out: Result, x: Tensor) -> Tensor:
+    """Gives a reduction's value the shape and the type of the result."""
     return rounded(reshaped(x, out.shape), out.dtype)
 
 
 def _in_type(x: Tensor, dtype: DataType) -> Tensor:
+    """Converts `x` to the reduction's `dtype`, and widens it for the arithmetic."""
     return widened(rounded(x, dtype) if not dtype.is_narrow else primitives.cast(x, dtype))
 
 
@@ -60,7 +62,7 @@ for _op, _name in ((aten.sum, "sum"), (aten.prod, "prod"), (aten.amax, "max"), (
 
 
 def _truth(name: str, out: Result, x: Tensor, dims: Dims = None, keepdim: bool = False) -> Tensor:
-    """Here an empty list of dims does mean none."""
+    """`any` and `all`. Unlike for other reductions, an empty list of dims means that none is reduced."""
     return _finish(out, _reduce(name, primitives.cast(x, DataType.Bool), [] if dims in ([], ()) else _dims(x, dims)))
 
 
@@ -69,6 +71,7 @@ imports(aten.all)(functools.partial(_truth, "min"))
 
 
 def _mean(x: Tensor, dims: list[int]) -> Tensor:
+    """Unlike `functions.mean`, this sees a one-hot mask, and takes a 0-d tensor."""
     return _reduce("sum", x, dims) / reduced_count(x, dims)
 
 
@@ -83,7 +86,7 @@ def _variance_and_mean(x: Tensor, dims: Dims, correction: Value | None) -> tuple
 
 
 def _for_squares(out: Result, x: Tensor) -> Tensor:
-    """On a CPU eager sums the squares in FP64, so they neither overflow nor vanish where their mean's root does not."""
+    """`x` in the type that eager sums its squares in. On a CPU that is FP64, where they cannot overflow or vanish."""
     return primitives.cast(x, DataType.Double) if out.follows_cpu_eager else widened(x)
 
 
@@ -91,7 +94,7 @@ def _for_squares(out: Result, x: Tensor) -> Tensor:
 def variance_and_mean(
     outs: Sequence[Result], x: Tensor, dims: Dims = None, *, correction: Value | None = None, **_: bool
 ) -> list[Tensor]:
-    """The norm layers come here, and sum in FP32 on every device."""
+    """The norm layers decompose to this op, so it sums in FP32 on every device, as they do."""
     return list(map(_finish, outs, _variance_and_mean(widened(x), dims, correction)))
 
 
@@ -131,13 +134,13 @@ def vector_norm(
 
 
 def _reaches(x: Tensor, extreme: Tensor) -> Tensor:
-    """NaN is the most extreme."""
+    """Whether each element is the maximum or minimum `extreme`. A NaN always is."""
     is_equal = eq(x, extreme)
     return is_equal | isnan(x) if x.dtype.kind is Kind.FLOAT else is_equal
 
 
 def _extreme_and_position(name: str, x: Tensor, dim: int | None) -> tuple[Tensor, Tensor]:
-    """The first of several extremes wins."""
+    """The maximum or the minimum, and the first index at which it occurs."""
     x, dim = (reshaped(x, [x.numel]), 0) if dim is None or not x.rank else (x, axis(dim, x.rank))
     x = widened(x)
     extreme = _reduce(name, x, [dim])
@@ -152,7 +155,7 @@ def _position(name: str, out: Result, x: Tensor, dim: int | None = None, keepdim
 def _extreme(
     name: str, out: Result | Sequence[Result], x: Tensor, dim: int | None = None, keepdim: bool = False
 ) -> Tensor | list[Tensor]:
-    """Of everything, or along a dim and with its position."""
+    """`max` and `min`: of all elements, or along a dim and with the index."""
     if isinstance(out, Result):
         return _plain(name, out, x)
     return list(map(_finish, out, _extreme_and_position(name, x, dim)))
@@ -173,7 +176,7 @@ imports(aten.cumprod)(functools.partial(_scan, "prod"))
 
 
 def _running_extreme(name: str, outs: Sequence[Result], x: Tensor, dim: int) -> list[Tensor]:
-    """Here the last of several extremes wins."""
+    """`cummax` and `cummin`. Of several equal extremes, the index is that of the last."""
     x, dim = widened(x if x.rank else reshaped(x, [1])), axis(dim, x.rank)
     extreme = primitives.scan(name, x, dim)
     position = primitives.scan("max", where(_reaches(x, extreme), positions_along(x.shape, dim), 0), dim)

@@ -1,4 +1,4 @@
-"""The table of ATen ops that have a form in the IR, and what all its rows need."""
+"""The table of ATen ops that have a form in the IR, and the helpers that its rows share."""
 
 from __future__ import annotations
 
@@ -23,12 +23,12 @@ Row = TypeVar("Row", bound=Callable[..., Any])
 
 
 class Unsupported(Exception):
-    """Why ATen must run an op."""
+    """Raised by a row that cannot translate this use of its op. The message says why ATen must run it."""
 
 
 @dataclass(frozen=True)
 class Result:
-    """What torch says that an op returns."""
+    """The shape and the type that tracing gave an op's result."""
 
     shape: Shape
     dtype: DataType
@@ -41,10 +41,12 @@ class Result:
 
 
 TABLE: dict[Any, Callable[..., Any]] = {}
-"""For each op, a function of its `Result`, or list of them, and then its own arguments. It serves all overloads."""
+"""The row of each op, for all its overloads. A row takes the op's `Result`, or a list of them, then its arguments."""
 
 
 def imports(*ops: Any) -> Callable[[Row], Row]:
+    """A decorator that registers a function as the row of these ATen ops."""
+
     def register(row: Row) -> Row:
         TABLE.update(dict.fromkeys(ops, row))
         return row
@@ -72,6 +74,7 @@ def scaled_by(x: Tensor, alpha: Value) -> Tensor:
 
 
 def filled(shape: Sequence[Scalar], value: Value, dtype: DataType) -> Tensor:
+    """A number, or a tensor that broadcasts, as a tensor of this shape and type."""
     if isinstance(value, Tensor):
         return broadcast_to(primitives.cast(value, dtype), shape)
     return primitives.full(shape, as_scalar(value, dtype))
@@ -83,11 +86,13 @@ def reshaped(x: Tensor, shape: Sequence[Size]) -> Tensor:
 
 
 def with_ones(shape: Sequence[Scalar], dims: Iterable[int]) -> Shape:
+    """`shape` with the extent 1 in each of `dims`."""
     ones = set(dims)
     return tuple(ONE if dim in ones else extent for dim, extent in enumerate(shape))
 
 
 def axis(dim: int, rank: int) -> int:
+    """A dim that may be negative, counted from the front. A 0-d tensor takes the dims of a vector."""
     return dim % max(rank, 1)
 
 
@@ -102,12 +107,15 @@ def numbered(shape: Sequence[Scalar]) -> Tensor:
 
 
 def widened(x: Tensor) -> Tensor:
-    """`x` in the type that torch computes with it in."""
+    """`x` in the type that torch computes in: Float if it is a narrow float."""
     return rounded(x, x.dtype.compute_type)
 
 
 def rounded(x: Tensor, dtype: DataType) -> Tensor:
-    """A cast that the program did not ask for. Between narrow and wide floats, `skip_roundings` may drop it."""
+    """An implicit cast, which the program did not ask for.
+
+    Between narrow and wide floats, `skip_roundings` may drop it.
+    """
     if x.dtype is dtype or x.dtype.compute_type is not dtype.compute_type:
         return primitives.cast(x, dtype)
     return Pointwise((x,), x.shape, dtype, "cast", approximate=True)
