@@ -7,6 +7,7 @@ pass saved. So those choices are *pinned* on the whole graph, before it is cut.
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Container
 from typing import Any
 
@@ -17,14 +18,15 @@ from fusion.frontend.dynamo.internals import OpOverload, tree_leaves
 from fusion.frontend.dynamo.nodes import example, first
 from fusion.frontend.dynamo.ops import TABLE
 from fusion.ir import Tensor
-from fusion.ir.passes.precision import pin
+from fusion.ir.ops import OPS
+from fusion.ir.passes.precision import pin, upstream
 
-_JUMPS = frozenset(
+_JUMPS = {name for name, op in OPS.items() if not op.continuous} | set(
     "amax amin aminmax max min median nanmedian scatter_reduce index_reduce segment_reduce max_pool2d max_pool3d "  # noqa: SIM905
-    "ceil floor trunc round frac sign sgn fmod remainder floor_divide heaviside atan2 copysign nextafter "
-    "threshold threshold_backward hardtanh_backward leaky_relu_backward".split()
+    "frac sgn floor_divide heaviside copysign threshold threshold_backward hardtanh_backward "
+    "leaky_relu_backward".split()
 )
-"""The ops that choose or jump, and whose results are all floats."""
+"""The ops that choose or jump: the discontinuous rows of the op table, and ATen's other such ops on floats."""
 _SUMS = ("sum", "mean", "var", "var_mean", "std", "std_mean", "prod", "cumsum", "cumprod")
 _PRODUCTS = frozenset(
     "mm addmm bmm baddbmm mv dot convolution _scaled_mm _scaled_mm_v2 _grouped_mm _scaled_grouped_mm".split()  # noqa: SIM905
@@ -33,16 +35,14 @@ _PRODUCTS = frozenset(
 
 def mark_pinned(graph: fx.Graph) -> None:
     """Notes on each node that leads to a decision whether its last bits count. The marks of a joint graph stand."""
-    compared: set[fx.Node] = set()
-    exact: set[fx.Node] = set()
-    for node in reversed(graph.nodes):
-        decides = _decides(node)
-        if decides or (node in compared and not accumulates(node)):
-            compared.update(node.all_input_nodes)
-        if decides or not _is_in_kernels(node) or (node in exact and not _is_narrow(node)):
-            exact.update(node.all_input_nodes)
-        if decides or node in compared:
-            node.meta.setdefault("pinned", "exact" if node in exact else "approximate")
+    nodes, operands = list(graph.nodes), operator.attrgetter("all_input_nodes")
+    deciding = set(filter(_decides, nodes))
+    compared = upstream(nodes, operands, starts=deciding.__contains__, stops=accumulates)
+    exact = upstream(
+        nodes, operands, starts=lambda node: node in deciding or not _is_in_kernels(node), stops=_is_narrow
+    )
+    for node in deciding | compared:
+        node.meta.setdefault("pinned", "exact" if node in exact else "approximate")
 
 
 def is_pinned(node: fx.Node) -> bool:
