@@ -26,7 +26,7 @@ def local_op(
     """`x` on local shards. `values` are those of its tensor operands, and `specs` describe them."""
     given = iter(values)
     operands = tuple(next(given) if isinstance(each, Tensor) else each for each in x.operands)
-    local = replace(x, operands=operands, shape=extents(result.sizes)[: x.rank])
+    local = replace(x, operands=operands, shape=extents(result.sizes))
     adds_constants = result.is_first(result.sharding.partial_axes)
     match local:
         case ir.Iota():
@@ -43,7 +43,7 @@ def local_op(
         case ir.Pointwise(op="add" | "sub") if not adds_constants:
             terms = (each if isinstance(each, Tensor) else constant(0, each.dtype) for each in operands)
             return replace(local, operands=tuple(terms))
-        case ir.Call() if is_matmul(local) and not adds_constants:
+        case ir.ExternMatmul() if is_matmul(local) and not adds_constants:
             return replace(local, operands=operands[:2])
     return local
 

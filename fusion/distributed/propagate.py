@@ -11,7 +11,6 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from fusion.distributed.extern_calls import is_bundle, is_from_bundle, shape_of
 from fusion.distributed.mesh import EVERYWHERE, Mesh
 from fusion.distributed.rules import OpOnAxis, Rule, is_matmul
 from fusion.distributed.sharding import PLAIN, REPLICATED, LocalShape, Partial, Placement, Shard, Sharding, Sizes
@@ -19,7 +18,7 @@ from fusion.distributed.transforms import reshard_cost
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.graph import Graph
 from fusion.ir.movement import VIEWS
-from fusion.ir.tensor import Broadcast, Copy, Input, Pointwise, Reduce, Tensor
+from fusion.ir.tensor import Broadcast, Copy, Input, MultiResult, Pointwise, Reduce, ResultOf, Tensor
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,7 @@ class Propagation:
         self._uses.update({output.value for output in graph.outputs})
         self._cost_factors: dict[Tensor, float] = {}
 
-        computed = [x for x in graph.nodes if not (isinstance(x, Input) or is_from_bundle(x))]
+        computed = [x for x in graph.nodes if not isinstance(x, Input | ResultOf)]
         for x in computed:
             self._choose(x, self._mesh_of_operands(x), is_final=False)
         self.outputs = tuple(self._of_output(output.value, output.target) for output in graph.outputs)
@@ -60,7 +59,7 @@ class Propagation:
         return self._declared.get(x) or (PLAIN if isinstance(x, Input) else self.strategies[x].result)
 
     def shape(self, x: Tensor) -> Sizes:
-        return self.sizes.all(shape_of(x))
+        return self.sizes.all(x.shape)
 
     def cost(self, x: Tensor, source: Sharding, target: Sharding) -> float:
         return 0 if source == target else reshard_cost(source, target, self.shape(x), x.dtype.itemsize)
@@ -105,14 +104,15 @@ class Propagation:
         if x in self.strategies:
             for operand, sharding in zip(x.tensors, self.strategies[x].operands):
                 self.wanted[operand][sharding] -= 1
-        results = self.graph.users[x] if is_bundle(x) else [x]
-        wanted = [each for result in results if result.rank == len(shape_of(x)) for each in self._targets(result)]
+        results = self.graph.results_of(x)
+        wanted = [each for result in results if result.rank == x.rank for each in self._targets(result)]
         options = list(self._strategies(x, mesh, wanted))
         best = min(options, key=lambda each: self._score(x, each, wanted, is_final)) if options[1:] else options[0]
         self.strategies[x] = best
         for operand, sharding in zip(x.tensors, best.operands):
             self.wanted[operand][sharding] += 1
-        for result in results if is_bundle(x) else ():
+        # A node with several results is never resharded itself: each result is sharded as the node ran.
+        for result in results if isinstance(x, MultiResult) else ():
             self.strategies[result] = Strategy((best.result,), best.result if result.rank > 2 else Sharding.whole(mesh))
 
     def _targets(self, x: Tensor) -> list[Sharding]:

@@ -13,7 +13,6 @@ from fusion.ir import tensor as ir
 from fusion.ir.arithmetic import is_exact_cast
 from fusion.ir.dtypes import DataType, Kind
 from fusion.ir.evaluate import Evaluator
-from fusion.ir.routines import Routine
 from fusion.ir.tensor import Tensor
 
 
@@ -139,14 +138,14 @@ def _loops(x: Tensor, sizes: Evaluator) -> Iterator[Loop]:
         case ir.Reduce():
             left = iter(dims)
             yield from (Loop((dim,), Partial(x.op) if dim in x.dims else next(left)) for dim in range(x.source.rank))
-        case Routine():
-            yield from (Loop(*each) for each in independent_dims(x, sizes))
         case _ if is_matmul(x):
             yield from matmul_loops(x, sizes)
+        case ir.ExternCall() if not isinstance(x, ir.ExternMatmul):
+            yield from (Loop(*each) for each in independent_dims(x, sizes))
 
 
 def is_matmul(x: Tensor) -> bool:
-    return isinstance(x, ir.Matmul) or (isinstance(x, ir.Call) and x.op in ("matmul", "linear"))
+    return isinstance(x, ir.Matmul) or (isinstance(x, ir.ExternMatmul) and x.op in ("matmul", "linear"))
 
 
 def matmul_loops(x: Tensor, sizes: Evaluator) -> Iterator[Loop]:
@@ -164,7 +163,7 @@ def matmul_loops(x: Tensor, sizes: Evaluator) -> Iterator[Loop]:
     if isinstance(x, ir.Matmul) and x.grouping is not None:
         if not x.grouping.packed:
             yield loop(None, len(b) - 1, last)
-    elif isinstance(x, ir.Call) and x.op == "linear":
+    elif isinstance(x, ir.ExternMatmul) and x.op == "linear":
         yield from (loop(None, 0, last), loop(len(a) - 1, 1, SUM), *(loop(dim, None, dim) for dim in range(last)))
     else:
         batch = max(len(a), len(b), 2) - 2

@@ -10,7 +10,7 @@ from typing import TypeAlias
 from fusion.ir.generator import GENERATOR
 from fusion.ir.printer import format_definition, format_operand, format_parameter
 from fusion.ir.scalar import Scalar
-from fusion.ir.tensor import Input, Operand, Random, Tensor
+from fusion.ir.tensor import Input, MultiResult, Operand, Random, Tensor
 
 Rule: TypeAlias = Callable[[Tensor, Tensor], Tensor]
 """Takes an original node and the same node on rebuilt operands, and returns the node to use in its place."""
@@ -57,6 +57,10 @@ class Graph:
             for operand in dict.fromkeys(each.tensors):
                 users[operand].append(each)
         return users
+
+    def results_of(self, x: Tensor) -> list[Tensor]:
+        """The tensors that the node `x` computes: `x` itself, or those results of a `MultiResult` that are used."""
+        return self.users[x] if isinstance(x, MultiResult) else [x]
 
     def mapping(self, rule: Callable[[Tensor], Tensor]) -> dict[Tensor, Tensor]:
         """Applies `rule` to each node after its operands have been replaced, and returns what each node has become."""

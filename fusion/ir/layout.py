@@ -8,12 +8,11 @@ from dataclasses import dataclass
 
 from fusion.ir import index
 from fusion.ir.movement import reshape_groups, source_index
-from fusion.ir.routines import Routine
 from fusion.ir.scalar import ONE, ZERO, Scalar, variable
 from fusion.ir.tensor import (
     Broadcast,
-    Call,
     Copy,
+    ExternCall,
     Gather,
     Input,
     Matmul,
@@ -21,6 +20,7 @@ from fusion.ir.tensor import (
     Permute,
     Reduce,
     Reshape,
+    ResultOf,
     Scan,
     Scatter,
     Tensor,
@@ -97,7 +97,7 @@ class Layouts:
             return [dim for dim in x.order if not x.scalars or x.scalars[dim] is not ZERO]
         if isinstance(x, Copy) and x.order is not None:
             return x.order
-        if isinstance(x, Call | Gather | Matmul | Membership | Routine):
+        if isinstance(x, ExternCall | Gather | Matmul | Membership | ResultOf):
             return range(x.rank)
         if not x.tensors:
             return ()

@@ -11,7 +11,7 @@ from fusion.ir.functions import clamp, eq, maximum, minimum, round_up, trunc_div
 from fusion.ir.primitives import broadcast, cast, copy, gather, iota, permute, require, reshape
 from fusion.ir.reshaping import repeat_interleave, take_or_zero
 from fusion.ir.scalar import ONE, Scalar, constant
-from fusion.ir.tensor import Call, GroupedBy, Grouping, Matmul, Membership, OperandLike, Tensor
+from fusion.ir.tensor import ExternMatmul, GroupedBy, Grouping, Matmul, Membership, OperandLike, Tensor
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ class Realignment:
         """For each new position, the old position that it comes from, or -1 in a gap."""
 
 
-def with_aligned_depth(x: Matmul, unit: int, order: Callable[[Tensor], Sequence[int]]) -> Matmul:
+def with_aligned_groups(x: Matmul, unit: int, order: Callable[[Tensor], Sequence[int]]) -> Matmul:
     """The same K-grouped matmul, on copies of the operands in which each group is padded to a multiple of `unit`.
 
     `order` gives the memory order of a matrix. Its copy has the same order, so that the reads and the writes are both
@@ -151,20 +151,20 @@ def unpacked(x: Matmul) -> Matmul:
     return replace(x, operands=(*matrices, *x.operands[2:]), grouping=replace(x.grouping, packed=False))
 
 
-def in_library(x: Matmul, reason: str = "") -> Tensor:
+def as_extern_call(x: Matmul, reason: str = "") -> Tensor:
     """The matmul as an extern call on FP32 operands, to which any scales have been applied."""
     a, b = (cast(each, x.dtype) for each in unpacked(x).matrices)
     if x.block is not None:
         a = a * repeat_interleave(x.scales[0], a.rank - 1, x.block, a.shape[-1])
         b = b * repeat_interleave(x.scales[1], b.rank - 2, x.block, b.shape[-2])
     if x.grouping is None:
-        return Call((a, b), x.shape, x.dtype, "matmul", reason)
+        return ExternMatmul((a, b), x.shape, x.dtype, "matmul", reason)
     if x.grouping.by is GroupedBy.K:
-        return Call((a, b, *x.bounds), x.shape, x.dtype, "matmul_by_depth", reason)
+        return ExternMatmul((a, b, *x.bounds), x.shape, x.dtype, "matmul_by_k", reason)
     if x.grouping.by is GroupedBy.ROW_IDS:
-        return Call((a, b, *x.bounds), x.shape, x.dtype, "matmul_by_row", reason)
+        return ExternMatmul((a, b, *x.bounds), x.shape, x.dtype, "matmul_by_row", reason)
     # A search for a row's group skips most groups. Storing the ends first runs any check on them for every group.
     ids = membership(x.bounds[0], copy(x.bounds[1], boundary=True), a.shape[:-1])
     if a.rank == 3:
-        return in_groups(ids, Call((a, b), x.shape, x.dtype, "matmul", reason), 0)
-    return Call((a, b, ids), x.shape, x.dtype, "matmul_by_row", reason)
+        return in_groups(ids, ExternMatmul((a, b), x.shape, x.dtype, "matmul", reason), 0)
+    return ExternMatmul((a, b, ids), x.shape, x.dtype, "matmul_by_row", reason)

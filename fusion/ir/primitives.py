@@ -16,6 +16,7 @@ from fusion.ir.tensor import (
     Broadcast,
     Cat,
     Copy,
+    ExternMultiCall,
     Full,
     Gather,
     Input,
@@ -27,8 +28,10 @@ from fusion.ir.tensor import (
     Pointwise,
     Reduce,
     Reshape,
+    ResultOf,
     Scan,
     Scatter,
+    Shape,
     Slice,
     Tensor,
     with_extent,
@@ -115,6 +118,12 @@ def scan(op: str, x: Tensor, dim: int) -> Tensor:
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """The operands have one type and the same batch dims. The result is Float."""
     return Matmul((a, b), (*a.shape[:-1], b.shape[-1]), DataType.Float)
+
+
+def extern_results(op: str, operands: Sequence[Operand], *types: tuple[Shape, DataType]) -> list[Tensor]:
+    """The results of an extern call that returns several, given the shape and the type of each."""
+    call = ExternMultiCall(tuple(operands), types[0][0], DataType.Null, op)
+    return [ResultOf((call,), shape, dtype, position) for position, (shape, dtype) in enumerate(types)]
 
 
 def iota(length: Scalar) -> Tensor:

@@ -8,18 +8,22 @@ from collections.abc import Mapping
 from fusion.ir.dtypes import DataType
 from fusion.ir.generator import GENERATOR
 from fusion.ir.scalar import Scalar
-from fusion.ir.tensor import Assert, Input, Operand, Scan, Tensor
+from fusion.ir.tensor import Assert, Input, MultiResult, Operand, ResultOf, Scan, Tensor
 
 
 def format_type(value: Operand) -> str:
     if isinstance(value, Scalar):
         return value.dtype.name
+    if isinstance(value, MultiResult):
+        return "tuple"
     return f"{value.dtype.name}[{', '.join(map(str, value.shape))}]"
 
 
 def op_name(x: Tensor) -> str:
     if isinstance(x, Assert):
         return "assert"
+    if isinstance(x, ResultOf):
+        return "result"
     return f"cum{x.op}" if isinstance(x, Scan) else getattr(x, "op", type(x).__name__.lower())
 
 

@@ -305,7 +305,7 @@ class Matmul(Tensor):
     """
 
     origin: int | None = None
-    """The number of the `Call` that it stands for, if a library may still have that back."""
+    """If the dispatcher made it from an `ExternMatmul` and may still turn it back, the number of that node."""
     block: int | None = None
     """With scales, the length along K that one covers. Each block's sum is multiplied by a row and a column scale."""
     grouping: Grouping | None = None
@@ -334,12 +334,49 @@ class Membership(Tensor):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Call(Tensor):
-    """A row of `LIBRARY`."""
+class MultiResult(Tensor):
+    """The base of the nodes that have several results, such as attention with its output and its log-sum-exp.
+
+    Such a node is not a tensor itself. Its type is `Null`, and its only users are `ResultOf` nodes, which have the
+    types and shapes of its results. Its own shape is that of its first result, so that sharding can name its dims.
+    One segment computes all the results that are used.
+    """
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ResultOf(Tensor):
+    """One result of its operand, which is a `MultiResult`. It takes no work of its own."""
+
+    position: int
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ExternCall(Tensor):
+    """A call to ATen: a row of `extern.EXTERN_OPS`, which is passed the tensor operands and then the scalars."""
 
     op: str
+    reason: str = "no kernel is generated for sorting or attention"
+    """Why no generated kernel runs it, for `explain`."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ExternMatmul(ExternCall):
+    """A matmul as ATen runs it, rounded to its operands' type. The dispatcher may turn it into a `Matmul`.
+
+    Its `reason` is empty until the dispatcher has left it to ATen.
+    """
+
     reason: str = ""
-    """Why no kernel of ours runs it, once that has been decided."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ExternMultiCall(ExternCall, MultiResult):
+    """A call to ATen that returns a tuple."""
+
+
+def producer(x: Tensor) -> Tensor:
+    """The node that does the work for `x`. That is `x` itself, unless it is one of several results."""
+    return x.source if isinstance(x, ResultOf) else x
 
 
 def with_extent(shape: Sequence[Scalar], dim: int, *extents: Scalar | int) -> Shape:

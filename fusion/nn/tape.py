@@ -13,7 +13,7 @@ from fusion.ir.functions import (
 )
 from fusion.ir.graph import topological
 from fusion.ir.primitives import cast, reshape
-from fusion.ir.tensor import Call, Input, Matmul, Reduce
+from fusion.ir.tensor import ExternMatmul, Input, Matmul, Reduce
 from fusion.nn.schemes import Encoded, Encoder, Scheme, amax
 from fusion.nn.splits import Splits
 
@@ -106,7 +106,7 @@ class OpContext:
     def can_recompute(self, x: Tensor) -> bool:
         """True if elementwise work on the saved values gives `x`."""
         others = (each for each in topological([x], self.tape.saved) if each not in self.tape.saved)
-        return not any(isinstance(each, Input | Matmul | Call | Reduce) for each in others)
+        return not any(isinstance(each, Input | Matmul | ExternMatmul | Reduce) for each in others)
 
     def encoder(
         self, role: str, x: Value, splits: Splits | None = None, scheme: Scheme | None = None

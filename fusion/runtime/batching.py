@@ -8,9 +8,8 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from fusion.ir.arithmetic import Rewriter
-from fusion.ir.routines import InLibrary
 from fusion.ir.scalar import ONE, Scalar, node, symbol
-from fusion.ir.tensor import Input, Tensor
+from fusion.ir.tensor import ExternCall, Input, Tensor
 from fusion.runtime.program import Fused, Program
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.gpu import pointwise
@@ -36,7 +35,7 @@ class Batch:
     jobs: Sequence[Fused]
 
 
-def batched(program: Program, nbytes: Callable[[Tensor], int]) -> Iterator[Fused | InLibrary | Batch]:
+def batched(program: Program, nbytes: Callable[[Tensor], int]) -> Iterator[Fused | ExternCall | Batch]:
     """Yields the program's work with batches in place of their jobs, in an order that respects dependencies."""
     outlines = [_outline(step, program) for step in program.steps]
     repeated = {outline for outline, count in Counter(outlines).items() if outline is not None and count > 1}
@@ -51,9 +50,9 @@ def batched(program: Program, nbytes: Callable[[Tensor], int]) -> Iterator[Fused
         yield Batch(group.formulas, jobs) if group.formulas and len(jobs) > 1 else group.steps[0]
 
 
-def _outline(step: Fused | InLibrary, program: Program) -> Hashable | None:
+def _outline(step: Fused | ExternCall, program: Program) -> Hashable | None:
     """A cheap key that segments must share to be batched. None unless a GPU's pointwise scheduler runs this one."""
-    if isinstance(step, InLibrary) or not isinstance(step.work, Formulas):
+    if isinstance(step, ExternCall) or not isinstance(step.work, Formulas):
         return None
     if program.target.scheduler_for(step.work) is not pointwise:
         return None
@@ -85,7 +84,7 @@ class _Group:
 
     position: int
     formulas: Formulas | None
-    steps: list[Fused | InLibrary] = field(default_factory=list)
+    steps: list[Fused | ExternCall] = field(default_factory=list)
     is_awaited: bool = False
     """True if another group must run after this one."""
     early_bytes: int = 0
@@ -98,7 +97,7 @@ class _Order:
     """Forms groups in program order. A segment moves up to a matching group, or that group moves down to it."""
 
     def __init__(self, program: Program, nbytes: Callable[[Tensor], int]) -> None:
-        self.layouts, self.nbytes = program.layouts, nbytes
+        self.graph, self.layouts, self.nbytes = program.graph, program.layouts, nbytes
         self.results = {result.base for result in program.results}
         self.groups: list[_Group] = []
         self.of_kind: dict[Formulas, list[_Group]] = defaultdict(list)
@@ -106,7 +105,7 @@ class _Order:
         self.writer: dict[Tensor, _Group] = {}
         self.readers: dict[Tensor, set[_Group]] = defaultdict(set)
 
-    def add(self, step: Fused | InLibrary, position: int, formulas: Formulas | None) -> None:
+    def add(self, step: Fused | ExternCall, position: int, formulas: Formulas | None) -> None:
         touched, written = self._memory(step)
         awaited = {self.writer[x] for x in touched if x in self.writer}.union(*(self.readers[x] for x in written))
         for each in awaited:
@@ -137,11 +136,11 @@ class _Order:
                 return group
         return None
 
-    def _memory(self, step: Fused | InLibrary) -> tuple[set[Tensor], set[Tensor]]:
+    def _memory(self, step: Fused | ExternCall) -> tuple[set[Tensor], set[Tensor]]:
         """The tensors whose memory the work reads or writes, and the tensors whose memory it writes."""
-        if isinstance(step, InLibrary):
-            written: list[Tensor] = [step]
-            touched = [step, *(library_operand(x, self.layouts) for x in step.tensors)]
+        if isinstance(step, ExternCall):
+            written = self.graph.results_of(step)
+            touched = [*written, *(library_operand(x, self.layouts) for x in step.tensors)]
         else:
             tensors = step.interface.tensors
             names = [store.buffer.name for store in step.work.stores] if isinstance(step.work, Formulas) else tensors

@@ -84,7 +84,8 @@ def _flow(program: Program) -> nx.DiGraph[_Box]:
         if isinstance(step, Fused):
             written, computed = list(step.segment.writes), step.segment.computed
         else:
-            written, computed = [step], [x for x in topological([step], stored) if x not in stored]
+            written = program.graph.results_of(step)
+            computed = [x for x in topological(written, stored) if x not in stored]
         own = {x: _Box(x, number) for x in computed}
         flow.add_nodes_from(own.values())
         flow.add_edges_from((own.get(operand) or stored[operand], own[x]) for x in computed for operand in x.tensors)

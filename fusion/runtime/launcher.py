@@ -20,14 +20,13 @@ from fusion.backends.cpu.pages import with_huge_pages
 from fusion.backends.torch_internals import allocator, layout_guard
 from fusion.ir.dtypes import DataType, Kind
 from fusion.ir.evaluate import Evaluator, compute
+from fusion.ir.extern import EXTERN_OPS
 from fusion.ir.graph import Graph
 from fusion.ir.layout import VECTOR_BYTES
-from fusion.ir.library import LIBRARY
 from fusion.ir.ops import highest, lowest, represent
-from fusion.ir.routines import ROUTINES
 from fusion.ir.scalar import Scalar, walk
 from fusion.runtime.kernels import Compiled
-from fusion.runtime.plan import Allocate, Free, Launch, Library, Plan, View
+from fusion.runtime.plan import Allocate, Extern, Free, Launch, Plan, View
 from fusion.runtime.timing import Timer
 
 Launcher: TypeAlias = Callable[[Sequence[Any]], list[torch.Tensor]]
@@ -121,11 +120,11 @@ def plan_function(
                 lines.append(f"x{slot} = {constant(allocate)}()")
             case View(slot, base, shape, strides, offset):
                 lines.append(f"x{slot} = {constant(functools.partial(_view, shape, strides, offset))}(x{base})")
-            case Library(slot, op, slots):
-                call = functools.partial(_call, LIBRARY.get(op) or ROUTINES[op], device)
+            case Extern(results, op, slots):
+                call = functools.partial(_call, EXTERN_OPS[op], step.positions, device)
                 passed = "".join(f"{values.name(value)}, " for value in step.values)
-                timed = timer.library(call, op) if timer and op != "result" else call
-                lines.append(f"x{slot} = {constant(timed)}({_listed(slots)}{passed})")
+                timed = timer.library(call, op) if timer else call
+                lines.append(f"{_listed(results)}= {constant(timed)}({_listed(slots)}{passed})")
             case Launch():
                 launch = kernels[step.code].loaded.prepare(step.grid, step.sizes, step.maps)
                 launch = timer.kernel(launch, step, kernels[step.code]) if timer else launch
@@ -179,10 +178,13 @@ def _view(shape: tuple[int, ...], strides: tuple[int, ...], offset: int, base: t
     return base.detach().as_strided(shape, strides, int(base.storage_offset()) + offset)
 
 
-def _call(function: Callable[..., Any], device: torch.device, *operands: Any) -> Any:
+def _call(
+    function: Callable[..., Any], positions: Sequence[int] | None, device: torch.device, *operands: Any
+) -> list[torch.Tensor]:
+    """Runs an extern call, and returns the results that are used, with the contiguous layout that plans assume."""
     with plain_aten(device):
         found = function(*operands)
-        return found.contiguous() if isinstance(found, torch.Tensor) else found
+        return [found.contiguous()] if positions is None else [found[position].contiguous() for position in positions]
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from fusion.ir.passes.complexity import bound_complexity
 from fusion.ir.passes.precision import mark_precision
 from fusion.ir.passes.simplify import simplify
 from fusion.ir.passes.verify import verify
-from fusion.ir.tensor import Broadcast, Call, Copy, Input, Permute, Reshape, Scatter, Tensor
+from fusion.ir.tensor import Broadcast, Copy, ExternMatmul, Input, Permute, Reshape, Scatter, Tensor
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,7 @@ class _Storage:
         base = x
         while isinstance(base, Permute | Reshape):
             base = base.source
-        rearranges = isinstance(base, Call) and base not in self.values and as_view(x, base, self.layouts[base])
+        rearranges = isinstance(base, ExternMatmul) and base not in self.values and as_view(x, base, self.layouts[base])
         if order is None and rearranges:
             return Result(x, self._store(base))
         if order is None and (isinstance(x, Broadcast) or is_cropped_buffer(x)):

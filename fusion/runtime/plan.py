@@ -17,9 +17,8 @@ from fusion.backends.job_table import capacity_for
 from fusion.ir.dtypes import DataType
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.layout import as_view
-from fusion.ir.routines import InLibrary
 from fusion.ir.scalar import Scalar
-from fusion.ir.tensor import Tensor
+from fusion.ir.tensor import ExternCall, ResultOf, Tensor
 from fusion.runtime.batching import LENGTH, Batch, batched
 from fusion.runtime.kernels import Lowered, kernels_for, rounded_up
 from fusion.runtime.program import Fused, Program
@@ -73,12 +72,17 @@ class Launch:
 
 
 @dataclass(frozen=True)
-class Library:
-    slot: int
+class Extern:
+    """A call to ATen, which allocates its own results."""
+
+    results: tuple[int, ...]
+    """The slots that receive the results."""
     op: str
     slots: tuple[int, ...]
     reason: str
-    values: tuple[Scalar, ...] = ()
+    values: tuple[Scalar, ...]
+    positions: tuple[int, ...] | None
+    """If the op returns a tuple, the position in that tuple of each result that is used."""
 
 
 @dataclass(frozen=True)
@@ -88,7 +92,7 @@ class Free:
     slot: int
 
 
-Step: TypeAlias = Allocate | View | Launch | Library | Free
+Step: TypeAlias = Allocate | View | Launch | Extern | Free
 
 
 @dataclass(frozen=True)
@@ -113,8 +117,8 @@ def make_plan(
     """Chooses kernels and lays out memory. With `few_kernels`, each kernel is chosen for a wide range of sizes."""
     builder = _PlanBuilder(program, evaluate, few_kernels, tuning)
     for step in batched(program, lambda x: evaluate(x.numel) * x.dtype.itemsize):
-        if isinstance(step, InLibrary):
-            builder.call(step)
+        if isinstance(step, ExternCall):
+            builder.call(step, program.graph.results_of(step))
         elif isinstance(step, Batch):
             builder.batch(step)
         else:
@@ -164,10 +168,12 @@ class _PlanBuilder:
         self.steps.append(View(view := next(self.free_slots), slot, shape, strides, offset if all(shape) else 0))
         return view
 
-    def call(self, x: InLibrary) -> None:
+    def call(self, x: ExternCall, results: Sequence[Tensor]) -> None:
         operands = tuple(self.view(operand, library_operand(operand, self.layouts)) for operand in x.tensors)
-        self.slots[x] = next(self.free_slots)
-        self.steps.append(Library(self.slots[x], x.op, operands, x.reason, x.scalars))
+        slots = {result: next(self.free_slots) for result in results}
+        self.slots.update(slots)
+        positions = tuple(result.position for result in results if isinstance(result, ResultOf)) or None
+        self.steps.append(Extern(tuple(slots.values()), x.op, operands, x.reason, x.scalars, positions))
 
     def fused(self, step: Fused) -> None:
         sizes = self.sizes(step)
@@ -265,7 +271,7 @@ def _by_column(rows: Sequence[tuple[Cell, ...]]) -> tuple[Cell, ...]:
 def _with_frees(steps: list[Step], results: set[int], inputs: int) -> Iterator[Step]:
     """Frees each temporary after its last use."""
     used = [
-        (step.base,) if isinstance(step, View) else step.slots if isinstance(step, Launch | Library) else ()
+        (step.base,) if isinstance(step, View) else step.slots if isinstance(step, Launch | Extern) else ()
         for step in steps
     ]
     last_use = {slot: number for number, slots in enumerate(used) for slot in slots}

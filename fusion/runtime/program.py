@@ -15,9 +15,8 @@ from fusion.ir.movement import view_base
 from fusion.ir.passes.checks import is_check, with_checked_divisors
 from fusion.ir.passes.precision import mark_precision
 from fusion.ir.passes.specialize import Specialization
-from fusion.ir.routines import InLibrary
 from fusion.ir.scalar import ZERO
-from fusion.ir.tensor import Broadcast, Call, Copy, Input, Pointwise, Tensor
+from fusion.ir.tensor import Broadcast, Copy, ExternCall, ExternMatmul, Input, Pointwise, Tensor, producer
 from fusion.runtime.outputs import Result, optimize, required_order
 from fusion.scheduler.formulas import Formulas, Interface
 from fusion.scheduler.formulate import formulate
@@ -47,7 +46,7 @@ class Program:
     target: CodegenTarget
     graph: Graph
     layouts: Layouts
-    steps: Sequence[Fused | InLibrary]
+    steps: Sequence[Fused | ExternCall]
     results: Sequence[Result]
     cuts: Sequence[Cut] = ()
     history: Sequence[tuple[str, Graph]] = ()
@@ -56,7 +55,9 @@ class Program:
     def library_calls(self) -> dict[tuple[int, ...], str]:
         """Why a library runs each matmul whose operands are views of inputs, by the positions of those inputs."""
         positions = {x: number for number, x in enumerate(self.graph.inputs)}
-        calls = ((dict.fromkeys(map(view_base, x.tensors)), x.reason) for x in self.steps if isinstance(x, Call))
+        calls = (
+            (dict.fromkeys(map(view_base, x.tensors)), x.reason) for x in self.steps if isinstance(x, ExternMatmul)
+        )
         return {tuple(positions[x] for x in bases): why for bases, why in calls if bases.keys() <= positions.keys()}
 
 
@@ -105,7 +106,7 @@ def _cut(specialized: Graph, sizes: Evaluator, target: CodegenTarget, dispatcher
     return Program(target, graph, layouts, list(_steps(graph, layouts, segments, target)), results, cuts, history)
 
 
-def _batch_invariant(step: Fused | InLibrary) -> Fused | InLibrary:
+def _batch_invariant(step: Fused | ExternCall) -> Fused | ExternCall:
     if isinstance(step, Fused) and isinstance(step.work, Formulas):
         return replace(step, work=replace(step.work, batch_invariant=True))
     return step
@@ -155,7 +156,7 @@ def _fuse(segment: Segment, layouts: Layouts, target: CodegenTarget, *, thrifty:
 
 def _steps(
     graph: Graph, layouts: Layouts, segments: Sequence[Segment], target: CodegenTarget
-) -> Iterator[Fused | InLibrary]:
+) -> Iterator[Fused | ExternCall]:
     """An output goes straight into its target if nothing reads the old contents later or elsewhere.
 
     Otherwise it goes into memory of its own, and is copied over at the very end. On a CPU so is one that comes before
@@ -167,8 +168,8 @@ def _steps(
     checking = (number for number, segment in enumerate(segments) if any(map(is_check, segment.computed)))
     last_check, postponed = max(checking, default=-1) if target.raises_on_failed_check else -1, []
     for number, segment in enumerate(segments):
-        first = next(iter(segment.writes))
-        if isinstance(first, InLibrary):
+        first = producer(next(iter(segment.writes)))
+        if isinstance(first, ExternCall):
             yield first
         elif ZERO not in first.shape:
             direct = {x: targets[x] for x in segment.writes if x in targets}

@@ -16,7 +16,7 @@ from fusion.lowering.simt.dump import format_kernel
 from fusion.runtime.communication import Collective
 from fusion.runtime.drawing import draw
 from fusion.runtime.kernels import Lowered
-from fusion.runtime.plan import Allocate, Free, Launch, Library, Plan, Step, View
+from fusion.runtime.plan import Allocate, Extern, Free, Launch, Plan, Step, View
 from fusion.runtime.program import Program
 
 
@@ -127,7 +127,7 @@ def report_plan(backend: str, device: str, program: Program, plan: Plan) -> Repo
         )
         for x in plan.launches
     )
-    calls = (x for x in plan.steps if isinstance(x, Library) and x.op != "result")
+    calls = (x for x in plan.steps if isinstance(x, Extern))
     fallbacks = tuple(Fallback(x.op, f"it runs in ATen, as {x.reason}") for x in calls)
     lines = (*(line for step in plan.steps for line in _lines(step)), f"return {_slots(plan.results)}")
     names = {x: f"t{number}" for number, x in enumerate(program.graph.nodes)}
@@ -141,8 +141,8 @@ def _lines(step: Step) -> Iterator[str]:
             yield f"x{slot} = allocate {str(dtype).removeprefix('torch.')}{list(shape)}, strides {strides}"
         case View(slot, base, shape, strides, offset):
             yield f"x{slot} = view {list(shape)} of x{base}, strides {strides}, offset {offset}"
-        case Library(slot, op, slots):
-            yield f"x{slot} = aten {op}({_slots(slots)})"
+        case Extern(results, op, slots):
+            yield f"{_slots(results)} = aten {op}({_slots(slots)})"
         case Free(slot):
             yield f"free x{slot}"
         case Launch():

@@ -18,7 +18,7 @@ from fusion.ir.index import dense_strides
 from fusion.ir.ops import OPS, REDUCTIONS
 from fusion.ir.passes.verify import verify
 from fusion.ir.scalar import ONE, ZERO, as_index, constant, symbol
-from fusion.ir.tensor import Call, Input
+from fusion.ir.tensor import ExternMatmul, Input
 
 translating = pytest.mark.parametrize("backend", ["replay", "nvfuser"], indirect=True)
 
@@ -147,8 +147,8 @@ def test_indexing_and_library_calls(backend):
         primitives.gather(x, positions, 1),
         primitives.gather(x, one_each, 1),
         primitives.scatter(x, one_each, primitives.full(one_each.shape, constant(9, Float)), 1),
-        Call((x, primitives.permute(weight, [1, 0])), (rows, TWO), Float, "matmul"),
-        Call((x, weight, bias), (rows, TWO), Float, "linear"),
+        ExternMatmul((x, primitives.permute(weight, [1, 0])), (rows, TWO), Float, "matmul"),
+        ExternMatmul((x, weight, bias), (rows, TWO), Float, "linear"),
     ]
     check(backend, [x, positions, one_each, weight, bias], values)
 
@@ -162,8 +162,8 @@ def test_empty_operands_never_reach_nvfuser(backend):
         primitives.reduce("max", empty, [1]),
         primitives.cat([empty, x], 1),
         primitives.pad(empty, [ZERO, ONE], [ZERO, ONE], constant(3, Float)),
-        Call((empty, weight), (rows, TWO), Float, "linear"),
-        Call((empty, weight, bias), (rows, TWO), Float, "linear"),
+        ExternMatmul((empty, weight), (rows, TWO), Float, "linear"),
+        ExternMatmul((empty, weight, bias), (rows, TWO), Float, "linear"),
     ]
     check(backend, [empty, x, weight, bias], values)
 

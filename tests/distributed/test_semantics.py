@@ -93,7 +93,7 @@ def a_scatter_stays_sharded():
     assert kinds == []
 
 
-def library_routines_run_on_shards():
+def extern_calls_run_on_shards():
     q, k, v = torch.randn(3, 2, 3, 6, 8)
     whole = F.scaled_dot_product_attention(q, k, v)
     for layout, expected in ((".x..", []), ("..x.", ["all_to_all"] * 3)):
@@ -198,7 +198,7 @@ def sizes_may_change_between_calls(backend="aten", device="cpu"):
         a_mean_weighs_uneven_shards_by_their_sizes,
         an_embedding_table_stays_sharded,
         a_scatter_stays_sharded,
-        library_routines_run_on_shards,
+        extern_calls_run_on_shards,
         a_scaled_matmul_is_cut_between_blocks_of_scales,
         pieces_of_a_matmul_join_up,
         a_joint_projection_is_cut_in_blocks,

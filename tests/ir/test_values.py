@@ -12,7 +12,7 @@ from fusion.ir.evaluate import Evaluator, evaluate_op
 from fusion.ir.ops import OPS, represent
 from fusion.ir.passes.verify import MalformedGraph, verify
 from fusion.ir.scalar import ONE, ZERO, as_index, constant, node, symbol, variable
-from fusion.ir.tensor import Broadcast, Call, Cat, Copy, Full, Input, Permute, Pointwise, Reduce, Slice
+from fusion.ir.tensor import Broadcast, Cat, Copy, ExternMatmul, Full, Input, Permute, Pointwise, Reduce, Slice
 from fusion.ir.values import Pointer, Struct, same, value_key
 
 Float, Half, Int, Int32 = DataType.Float, DataType.Half, DataType.Int, DataType.Int32
@@ -131,8 +131,12 @@ halves = Input((), (n, FOUR), Half, (0, 1))
 counts = Input((), (n, FOUR), Int, (0, 1))
 vector = Input((), (THREE,), Float, (0,))
 INPUTS = (matrix, halves, counts, vector)
+first, _ = primitives.extern_results("sdpfa_fwd", [matrix], (matrix.shape, Float), ((), Int))
 
 MALFORMED = [
+    (primitives.copy(first.source), "without choosing one"),
+    (first.source, "cannot be an output"),
+    (replace(first, operands=(matrix,)), "do not fit"),
     (primitives.pointwise("neg", replace(matrix)), "is not an input"),
     (primitives.pointwise("add", matrix, halves), "types differ without a cast"),
     (primitives.pointwise("add", matrix, constant(1, Int)), "types differ without a cast"),
@@ -153,7 +157,7 @@ MALFORMED = [
     (Reduce((halves,), (n,), Half, "sum", (1,)), "do not fit"),
     (Reduce((matrix,), (n,), Float, "median", (1,)), "do not fit"),
     (primitives.copy(matrix, [0, 0]), "do not fit"),
-    (Call((matrix, matrix), matrix.shape, Float, "convolve"), "do not fit"),
+    (ExternMatmul((matrix, matrix), matrix.shape, Float, "convolve"), "do not fit"),
 ]
 
 

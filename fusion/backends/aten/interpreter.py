@@ -12,11 +12,11 @@ from fusion.backends.outputs import with_own_memory
 from fusion.ir import tensor as ir
 from fusion.ir.dtypes import DataType
 from fusion.ir.evaluate import Evaluator
+from fusion.ir.extern import EXTERN_OPS
+from fusion.ir.extern.matmuls import membership
 from fusion.ir.graph import Graph
-from fusion.ir.library import LIBRARY, membership
-from fusion.ir.matmuls import in_library
+from fusion.ir.matmuls import as_extern_call
 from fusion.ir.ops import OPS, REDUCTIONS, Promotion, convert, represent
-from fusion.ir.routines import ROUTINES, Routine
 from fusion.ir.values import Number
 
 _MOVED_AS = {
@@ -33,7 +33,7 @@ def evaluate_graph(
 ) -> list[torch.Tensor]:
     """One tensor for each of the graph's outputs. No argument is written: in-place outputs are left to the caller."""
     if any(isinstance(x, ir.Matmul) for x in graph.nodes):
-        graph = graph.rewritten(lambda x: in_library(x) if isinstance(x, ir.Matmul) else x)
+        graph = graph.rewritten(lambda x: as_extern_call(x) if isinstance(x, ir.Matmul) else x)
     values: dict[ir.Tensor, torch.Tensor] = {
         declared: argument.detach().to(device)
         for declared, argument in zip(graph.inputs, arguments, strict=True)
@@ -86,10 +86,10 @@ def _compute(x: ir.Tensor, tensors: list[torch.Tensor], evaluate: Evaluator, dev
             return _pad(tensors[0], scalars[1:], _full(shape, scalars[0], x.dtype, device))
         case ir.Membership():
             return membership(tensors[0], tensors[1], shape)
-        case ir.Call():
-            return LIBRARY[x.op](*tensors)
-        case Routine():
-            return ROUTINES[x.op](*tensors, *scalars)  # type: ignore[no-any-return]
+        case ir.ExternCall():
+            return EXTERN_OPS[x.op](*tensors, *scalars)  # type: ignore[no-any-return]
+        case ir.ResultOf():
+            return tensors[0][x.position]  # The value of a `MultiResult` is a tuple.
     moved = _move(x, [_bits(tensor) for tensor in tensors], shape, scalars)
     return _from_bits(moved, x.dtype)
 

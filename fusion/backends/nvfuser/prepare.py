@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from fusion.backends.nvfuser.translate import is_extern_call
 from fusion.ir import primitives
 from fusion.ir.arithmetic import apply
 from fusion.ir.dtypes import DataType
@@ -14,13 +15,12 @@ from fusion.ir.functions import where
 from fusion.ir.graph import Graph
 from fusion.ir.movement import reshape_groups
 from fusion.ir.passes.simplify import fold_empty
-from fusion.ir.routines import Routine
 from fusion.ir.scalar import ONE, ZERO, constant
 from fusion.ir.tensor import (
     Assert,
     Broadcast,
-    Call,
     Copy,
+    ExternMatmul,
     Gather,
     Input,
     Permute,
@@ -45,12 +45,12 @@ def without_empty_operands(graph: Graph) -> Graph:
 def _skip_empty_operands(x: Tensor) -> Tensor:
     if (folded := fold_empty(x)) is not None:
         return folded
-    if not any(map(is_empty, x.tensors)) or isinstance(x, Routine):
+    if not any(map(is_empty, x.tensors)) or is_extern_call(x):
         return x
     match x:
-        case Call(operands=(_, _, Tensor() as bias)):
+        case ExternMatmul(operands=(_, _, Tensor() as bias)):
             return primitives.copy(primitives.broadcast(bias, x.shape, range(x.rank - bias.rank, x.rank)))
-        case Call():
+        case ExternMatmul():
             return primitives.full(x.shape, constant(0, x.dtype))
     raise RuntimeError(f"every index is out of range: {x} reads {x.source}, which is empty")
 

@@ -56,7 +56,8 @@ class NvFuserProgram:
         free = [x for x in values if is_view_of_input(x) or is_empty(x)]
         self._free = replace(self._graph, outputs=tuple(map(Output, free)))
         computed = [x for x in values if x not in free] + [check.violations for check in self._checks]
-        self._compute = Definition(self._module, computed)
+        everything = replace(self._graph, outputs=tuple(map(Output, computed)))
+        self._compute = Definition(self._module, everything, computed)
 
     def __call__(self, arguments: Sequence[Any], evaluate: Evaluator, device: torch.device) -> list[torch.Tensor]:
         """One tensor for each of the graph's outputs. In-place outputs are left to the caller."""

@@ -16,7 +16,6 @@ from fusion.ir.formats.scale_layouts import is_cropped_buffer
 from fusion.ir.graph import topological
 from fusion.ir.index import dense_strides
 from fusion.ir.ops import OPS, Promotion, represent
-from fusion.ir.routines import Routine
 from fusion.ir.scalar import ONE, ZERO, Scalar, constant
 from fusion.ir.values import Number
 
@@ -58,10 +57,15 @@ def record(module: Any, outputs: Sequence[ir.Tensor]) -> tuple[Any, list[ir.Oper
     return definition, recorder.inputs
 
 
+def is_extern_call(x: ir.Tensor) -> bool:
+    """Whether `x` is, or is a result of, an extern call other than a matmul, for which nvFuser has its own op."""
+    return isinstance(ir.producer(x), ir.ExternCall) and not isinstance(x, ir.ExternMatmul)
+
+
 def runs_in_aten(x: ir.Tensor) -> bool:
     """True if ATen computes `x`, between two nvFuser definitions. nvFuser's own scatter fails on many shapes."""
     has_offset_on_device = isinstance(x, ir.Random) and bool(x.tensors)
-    return has_offset_on_device or isinstance(x, ir.Scan | ir.Matmul | ir.Membership | ir.Scatter | Routine)
+    return has_offset_on_device or is_extern_call(x) or isinstance(x, ir.Scan | ir.Matmul | ir.Membership | ir.Scatter)
 
 
 def is_selection(x: ir.Tensor) -> bool:
@@ -163,7 +167,7 @@ class _Recorder:
             case ir.Copy():
                 copied = (self.ops.segment_set if x.boundary else self.ops.set)(self.tensors[x.source])
                 return self.ops.stride_order(copied, _stride_order(x.order)) if x.order else copied
-            case ir.Call():
+            case ir.ExternMatmul():
                 return getattr(self.ops, x.op)(*(self.tensors[operand] for operand in x.tensors))
         raise RuntimeError(f"nvFuser has no counterpart of {x}")
 

@@ -15,7 +15,7 @@ from torch import fx
 from fusion.frontend.dynamo.capture import BACKWARD, FORWARD, Capture
 from fusion.frontend.dynamo.collectives import as_collective, is_wait
 from fusion.frontend.dynamo.compiled import CompiledGraph
-from fusion.frontend.dynamo.importing.scaled_mm import evaluate_product, is_scaled_or_grouped, suits_torch
+from fusion.frontend.dynamo.importing.scaled_mm import evaluate_matmul, is_scaled_or_grouped, suits_torch
 from fusion.frontend.dynamo.internals import isolated, preserve_version, tree_leaves, without_recompile_limit
 from fusion.frontend.dynamo.nodes import op_name, written_inputs
 from fusion.frontend.dynamo.ops import Unsupported
@@ -78,7 +78,7 @@ class _InAten(fx.Interpreter):
     def run_node(self, node: fx.Node) -> Any:
         if is_scaled_or_grouped(node) and not suits_torch(node):
             with suppress(Unsupported):
-                return evaluate_product(node, self.env)
+                return evaluate_matmul(node, self.env)
         return super().run_node(node)
 
 

@@ -18,7 +18,7 @@ from fusion.ir.dtypes import DataType, Kind
 from fusion.ir.graph import Graph, rebuild, topological
 from fusion.ir.movement import VIEWS
 from fusion.ir.ops import OPS
-from fusion.ir.tensor import Call, Matmul, Pointwise, Reduce, Scan, Tensor
+from fusion.ir.tensor import ExternMatmul, Matmul, Pointwise, Reduce, Scan, Tensor
 
 Node = TypeVar("Node")
 
@@ -144,7 +144,7 @@ def _chooses(x: Tensor) -> bool:
 
 def _accumulates(x: Tensor) -> bool:
     """Whether the result depends on the order of its terms. Such a value is computed once, and then stored."""
-    return isinstance(x, Matmul | Call) or (isinstance(x, Reduce | Scan) and x.op in ("sum", "prod"))
+    return isinstance(x, Matmul | ExternMatmul) or (isinstance(x, Reduce | Scan) and x.op in ("sum", "prod"))
 
 
 def _is_open(x: Pointwise) -> bool:

@@ -29,6 +29,7 @@ from fusion.ir.tensor import (
     Input,
     Matmul,
     Membership,
+    MultiResult,
     Pad,
     Permute,
     Pointwise,
@@ -60,7 +61,7 @@ def simplify(graph: Graph) -> Graph:
 
 def fold_empty(x: Tensor) -> Tensor | None:
     """Replaces an empty value, or an op on an empty operand, by a constant or by what remains of its operands."""
-    if isinstance(x, Input | Full):
+    if isinstance(x, Input | Full | MultiResult):
         return None
     if ZERO in x.shape:
         return primitives.full(x.shape, constant(0, x.dtype))

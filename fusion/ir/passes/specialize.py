@@ -26,7 +26,7 @@ from fusion.ir.graph import Graph
 from fusion.ir.index import bounds, known_divisor, product, terms
 from fusion.ir.layout import VECTOR_BYTES, order_of_strides
 from fusion.ir.scalar import ONE, ZERO, Scalar, as_index, find, symbol
-from fusion.ir.tensor import Broadcast, Call, Input, Matmul, Operand, Tensor
+from fusion.ir.tensor import Broadcast, ExternMatmul, Input, Matmul, Operand, Tensor
 
 CONSTANT_LENGTHS = 2
 """How many values of a row length are compiled in as constants. Any further one becomes a kernel argument."""
@@ -44,7 +44,7 @@ class Specializer:
         self.few_kernels = few_kernels
         """Whether symbolic extents always stay symbolic, with nothing assumed of their alignment."""
         self.inputs = {position: each for position, each in enumerate(graph.inputs) if isinstance(each, Input)}
-        self.matmuls = [each for each in graph.nodes if isinstance(each, Call | Matmul)]
+        self.matmuls = [each for each in graph.nodes if isinstance(each, ExternMatmul | Matmul)]
         starts = (scalar for each in graph.nodes for scalar in each.scalars if scalar.dtype is DataType.Index)
         self.sizes = tuple(dict.fromkeys([*(extent for each in graph.nodes for extent in each.shape), *starts]))
         self.representative = _unify(graph, self.sizes)

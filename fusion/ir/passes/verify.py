@@ -5,29 +5,31 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from fusion.ir.dtypes import DataType, Kind
+from fusion.ir.extern import EXTERN_OPS
 from fusion.ir.graph import Graph
-from fusion.ir.library import LIBRARY
 from fusion.ir.ops import OPS, REDUCTIONS, Promotion
-from fusion.ir.routines import ROUTINES, Routine
 from fusion.ir.scalar import ONE, Scalar
 from fusion.ir.tensor import (
     Assert,
     Broadcast,
-    Call,
     Cat,
     Copy,
+    ExternCall,
+    ExternMatmul,
     Full,
     Gather,
     GroupedBy,
     Input,
     Matmul,
     Membership,
+    MultiResult,
     Pad,
     Permute,
     Pointwise,
     Random,
     Reduce,
     Reshape,
+    ResultOf,
     Scan,
     Scatter,
     Slice,
@@ -51,6 +53,8 @@ def verify(graph: Graph) -> Graph:
         for broken in _broken_rules(each):
             raise MalformedGraph(f"{each} of {list(each.operands)}: {broken}")
     for output in graph.outputs:
+        if isinstance(output.value, MultiResult):
+            raise MalformedGraph(f"{output.value} has several results, so it cannot be an output")
         if output.target is not None:
             target = graph.inputs[output.target]
             if not (isinstance(target, Input) and target.dtype is output.value.dtype):
@@ -69,12 +73,20 @@ def _broken_rules(x: Tensor) -> Iterator[str]:
         yield "an extent is not an Index"
     if isinstance(x, Pointwise):
         yield from _broken_pointwise_rules(x)
-    elif x.tensors and x.source.dtype is not x.dtype and not isinstance(x, Matmul | Membership | Random | Routine):
+    elif x.tensors and x.source.dtype is not x.dtype and not _has_own_type(x):
         yield "the type changes without a cast"
     if isinstance(x, Scatter) and x.adds and x.dtype not in ATOMIC_TYPES:
         yield f"a scatter cannot add {x.dtype.name}"
+    if not isinstance(x, ResultOf) and any(isinstance(each, MultiResult) for each in x.tensors):
+        yield "it reads a node that has several results without choosing one"
     if not _has_valid_form(x):
         yield "its shape, dims or operands do not fit together"
+
+
+def _has_own_type(x: Tensor) -> bool:
+    """Whether the type of `x` may differ from that of its first operand."""
+    kinds = Matmul | Membership | Random | ExternCall | MultiResult | ResultOf
+    return isinstance(x, kinds) and not isinstance(x, ExternMatmul)
 
 
 def _broken_pointwise_rules(x: Pointwise) -> Iterator[str]:
@@ -136,10 +148,10 @@ def _has_valid_form(x: Tensor) -> bool:
             return _has_valid_matrices(x) and _has_valid_scales(x) and x.dtype is DataType.Float
         case Membership():
             return _are_spans(x.tensors) and (x.rank == 1 or _agree(x.shape[:-1], x.source.shape))
-        case Call():
-            return x.op in LIBRARY
-        case Routine():
-            return x.op in ROUTINES
+        case ResultOf():
+            return isinstance(x.source, MultiResult)
+        case ExternCall():
+            return x.op in EXTERN_OPS
     return True
 
 

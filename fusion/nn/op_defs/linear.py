@@ -11,7 +11,7 @@ from fusion.ir.functions import (
 )
 from fusion.ir.primitives import cast
 from fusion.ir.reshaping import transposed
-from fusion.ir.tensor import Call, Pointwise
+from fusion.ir.tensor import ExternMatmul, Pointwise
 from fusion.nn.matmuls import Operand, matmul_by_k, matmul_by_m
 from fusion.nn.op_defs.common import FLOAT, by_row, expect_features, fp32
 from fusion.nn.schemes import Encoded
@@ -94,9 +94,9 @@ class _Operand:
 
 
 def _matmul(a: Operand, b: Operand, splits: Splits | None) -> Tensor:
-    """`a @ b.T`. A plain one is a `Call`, which any device's library can run in the operands' type."""
+    """`a @ b.T`. A plain one is a `ExternMatmul`, which any device's library can run in the operands' type."""
     if splits is None and isinstance(a, Tensor) and isinstance(b, Tensor):
-        return Call((a, b), (a.shape[0], b.shape[0]), a.dtype, "linear")
+        return ExternMatmul((a, b), (a.shape[0], b.shape[0]), a.dtype, "linear")
     return matmul_by_m(a, b, splits)
 
 
@@ -115,7 +115,7 @@ class Bias(NamedTuple):
         bias = cast(ctx["bias"].dense, dtype)
         expect_features(self.name, y, bias.shape[0].value)
         # The bias is added to a matmul's FP32 accumulator, before that is rounded.
-        if isinstance(y, Call) and len(y.tensors) == 2 and y.dtype is dtype:
+        if isinstance(y, ExternMatmul) and len(y.tensors) == 2 and y.dtype is dtype:
             y = replace(y, operands=(*y.operands, bias))
         else:
             is_rounded = isinstance(y, Pointwise) and y.op == "cast" and y.source.dtype is FLOAT and x.rowwise is None

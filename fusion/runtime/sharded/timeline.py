@@ -13,7 +13,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from fusion.distributed.extern_calls import is_from_bundle
 from fusion.distributed.packing import sizes_of
 from fusion.distributed.partition import Partition
 from fusion.distributed.transfers import Transfer
@@ -21,8 +20,7 @@ from fusion.ir import Graph, Output, Tensor, primitives
 from fusion.ir.graph import topological
 from fusion.ir.layout import Layouts
 from fusion.ir.movement import VIEWS, view_base
-from fusion.ir.routines import InLibrary
-from fusion.ir.tensor import Input, Matmul
+from fusion.ir.tensor import ExternCall, Input, Matmul, ResultOf, producer
 from fusion.runtime.outputs import required_order
 from fusion.scheduler.partition.segmenter import find_roots
 
@@ -77,7 +75,7 @@ class Timeline:
         self._phases = self._latest_phases(roots)
         self._fill_early_phases(roots)
         # Only a tensor can pass from one phase to the next.
-        self._phases |= {x: self._phases[x.source] for x in roots if is_from_bundle(x)}
+        self._phases |= {x: self._phases[x.source] for x in roots if isinstance(x, ResultOf)}
         self.events = list(self._events(roots))
 
     def _outputs(self) -> Iterator[Tensor | None]:
@@ -136,7 +134,7 @@ class Timeline:
             ):
                 independent[phase].add(root)
         for phase, group in independent.items():
-            if phase > 1 and any(isinstance(x, InLibrary | Matmul) or x in self._leaving for x in group):
+            if phase > 1 and any(isinstance(producer(x), ExternCall | Matmul) or x in self._leaving for x in group):
                 phases.update(dict.fromkeys(group, phase - 1))
 
     def _events(self, roots: Sequence[Tensor]) -> Iterator[Event]:

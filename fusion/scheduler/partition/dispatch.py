@@ -2,7 +2,7 @@
 
 With "auto", each matmul that a kernel could run is first segmented as ours, so the schedulers say what fuses into it.
 The cost model then compares that kernel with cuBLAS and a separate epilogue. A matmul that loses goes back to the
-library, as a `Call` that carries the reason, and the graph is segmented again.
+library, as a `ExternMatmul` that carries the reason, and the graph is segmented again.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from fusion.ir.evaluate import Evaluator
 from fusion.ir.graph import Graph
 from fusion.ir.layout import Layouts
 from fusion.ir.passes.simplify import simplify
-from fusion.ir.tensor import Call, Matmul, Tensor
+from fusion.ir.tensor import ExternMatmul, Matmul, Tensor
 from fusion.scheduler import gemm
 from fusion.scheduler.formulas import Formulas, Interface
 from fusion.scheduler.partition.gemm_form import as_gemm, call_as_gemm
@@ -51,7 +51,7 @@ def allows_tf32() -> bool:
 
 def multiplies_floats(x: Tensor) -> bool:
     """Whether `x` is an FP32 matmul, whose dispatch depends on torch's TF32 setting."""
-    return isinstance(x, Call | Matmul) and x.source.dtype is DataType.Float
+    return isinstance(x, ExternMatmul | Matmul) and x.source.dtype is DataType.Float
 
 
 @dataclass
@@ -62,7 +62,7 @@ class Dispatcher:
     choice: str = "auto"
     allows_tf32: bool = False
     _given_back: dict[int, str] = field(default_factory=dict)
-    """The reason for each such `Call`, by its number in the graph."""
+    """The reason for each such `ExternMatmul`, by its number in the graph."""
 
     def refusal(self, dtypes: Collection[DataType]) -> Rejection | None:
         """Why no matmul with operands of these types gets a kernel, whatever its shapes and its neighbours are."""
@@ -77,16 +77,16 @@ class Dispatcher:
         return None
 
     def assign(self, graph: Graph) -> Graph:
-        """Makes each matmul of a simplified graph either a `Matmul`, for a kernel, or a `Call`, for the library."""
-        if not any(isinstance(x, Call | Matmul) for x in graph.nodes):
+        """Makes each matmul of a simplified graph a `Matmul`, for a kernel, or an `ExternMatmul`, for the library."""
+        if not any(isinstance(x, ExternMatmul | Matmul) for x in graph.nodes):
             return graph
         layouts, numbers = Layouts(()), itertools.count()
 
         def rule(x: Tensor) -> Tensor:
             if isinstance(x, Matmul):
                 found = self.refusal([each.dtype for each in x.matrices]) or as_gemm(x, layouts)
-                return matmuls.in_library(x, found.reason) if isinstance(found, Rejection) else found
-            if isinstance(x, Call):
+                return matmuls.as_extern_call(x, found.reason) if isinstance(found, Rejection) else found
+            if isinstance(x, ExternMatmul):
                 ours = self._for_call(x, next(numbers), layouts)
                 return replace(x, reason=ours.reason) if isinstance(ours, Rejection) else ours
             return x
@@ -116,7 +116,7 @@ class Dispatcher:
             self._given_back.update(dict.fromkeys(names.origins, reason))
         return len(self._given_back) > before
 
-    def _for_call(self, x: Call, number: int, layouts: Layouts) -> Tensor | Rejection:
+    def _for_call(self, x: ExternMatmul, number: int, layouts: Layouts) -> Tensor | Rejection:
         if number in self._given_back:
             return Rejection(self._given_back[number])
         is_final = self.choice == "fusion"

@@ -14,7 +14,7 @@ from fusion.ir.index import ceil_divide, dot, is_multiple, product, unflatten
 from fusion.ir.layout import VECTOR_BYTES, Layouts, as_view
 from fusion.ir.movement import Index, view_base
 from fusion.ir.scalar import ONE, ZERO, Scalar, constant
-from fusion.ir.tensor import Call, Gather, GroupedBy, Matmul, Tensor
+from fusion.ir.tensor import ExternMatmul, Gather, GroupedBy, Matmul, Tensor
 from fusion.scheduler.gemm.boxes import ROW_BYTES
 from fusion.scheduler.gemm.operands import matrix_element
 from fusion.scheduler.gemm.orienting import operand_view
@@ -25,7 +25,7 @@ from fusion.scheduler.schedule.nest import Axis
 from fusion.scheduler.segment import Rejection
 
 
-def call_as_gemm(x: Call, layouts: Layouts, *, origin: int | None, may_transpose: bool) -> Tensor | Rejection:
+def call_as_gemm(x: ExternMatmul, layouts: Layouts, *, origin: int | None, may_transpose: bool) -> Tensor | Rejection:
     """The result of `torch.matmul` or `F.linear`, as a `Matmul` with this `origin`, plus any bias, and rounded."""
     refusal = None
     for a, b in _as_matrices(x):
@@ -50,7 +50,7 @@ def as_gemm(x: Matmul, layouts: Layouts, *, may_transpose: bool = True) -> Matmu
         x = matmuls.unpacked(x)
     if is_copied := bool(x.grouping and x.grouping.by is GroupedBy.K and x.grouping.run % tile_k):
         layouts.add(list(topological(x.matrices, layouts)))
-        x = matmuls.with_aligned_depth(x, tile_k, layouts.order)
+        x = matmuls.with_aligned_groups(x, tile_k, layouts.order)
     matrices = []
     starts = x.grouping.run if x.grouping and x.grouping.by is GroupedBy.M else 0, 0
     for matrix, depth, start in zip(x.matrices, (-1, -2), starts, strict=True):
@@ -119,7 +119,7 @@ def _unfit_operand(x: Tensor, depth: int, layouts: Layouts, start: int) -> Rejec
     return view if isinstance(view, Rejection) else None
 
 
-def _as_matrices(x: Call) -> Iterator[tuple[Tensor, Tensor]]:
+def _as_matrices(x: ExternMatmul) -> Iterator[tuple[Tensor, Tensor]]:
     """Ways to give the operands of `torch.matmul` or `F.linear` one batch shape, best first."""
     a, b = x.tensors[:2]
     a = primitives.reshape(a, (ONE, *a.shape)) if a.rank == 1 else a

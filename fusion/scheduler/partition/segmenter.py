@@ -20,9 +20,21 @@ from fusion.ir.evaluate import Evaluator
 from fusion.ir.graph import Graph, topological
 from fusion.ir.layout import Layouts, as_view
 from fusion.ir.movement import VIEWS, view_base
-from fusion.ir.routines import InLibrary
 from fusion.ir.scalar import ZERO
-from fusion.ir.tensor import Copy, Input, Matmul, Pointwise, Reduce, Scan, Scatter, Tensor
+from fusion.ir.tensor import (
+    Copy,
+    ExternCall,
+    Input,
+    Matmul,
+    MultiResult,
+    Pointwise,
+    Reduce,
+    ResultOf,
+    Scan,
+    Scatter,
+    Tensor,
+    producer,
+)
 from fusion.scheduler.gemm.operands import operands_in_memory
 from fusion.scheduler.segment import Rejection, Segment
 
@@ -77,7 +89,7 @@ def library_operand(x: Tensor, layouts: Layouts) -> Tensor:
 def find_roots(graph: Graph, layouts: Layouts, nbytes: Callable[[Tensor], int]) -> dict[Tensor, None]:
     stored = {output.value for output in graph.outputs}
     for x in graph.nodes:
-        if isinstance(x, InLibrary):
+        if isinstance(x, ExternCall):
             stored.update(library_operand(operand, layouts) for operand in x.tensors)
         elif isinstance(x, Matmul):
             stored.update(operands_in_memory(x))
@@ -95,7 +107,11 @@ def find_roots(graph: Graph, layouts: Layouts, nbytes: Callable[[Tensor], int]) 
         costly = shared and (ops[x] > CHEAP_OPS or sum(map(nbytes, leaves[x])) > 2 * nbytes(x))
         is_contracted = isinstance(x, Pointwise) and x.op == "mul" and x.approximate  # Storing it would round it.
         too_large = (ops[x] > MAX_VALUES // 2 or len(leaves[x]) > MAX_TENSORS // 2) and not is_contracted
-        always = isinstance(x, Input | Reduce | Scan | Matmul) or _stands_alone(x) or _is_boundary(x)
+        always = (
+            isinstance(x, Input | Reduce | Scan | Matmul | MultiResult | ResultOf)
+            or _stands_alone(x)
+            or _is_boundary(x)
+        )
         # Stored as it is, a product would take twice the bytes.
         rounds_product = x.dtype.is_narrow and any(isinstance(leaf, Matmul) for leaf in leaves[x])
         if always or rounds_product or x in stored or costly or too_large:
@@ -111,7 +127,7 @@ def _used_by(x: Tensor) -> Collection[Tensor]:
 
 
 def _stands_alone(x: Tensor) -> bool:
-    return isinstance(x, InLibrary | Scatter)
+    return isinstance(producer(x), ExternCall | Scatter)
 
 
 def _is_boundary(x: Tensor) -> bool:
@@ -135,13 +151,15 @@ class _Segmenter:
         self.refusals: dict[Tensor, str] = {}
         in_memory: set[Tensor] = {x for x in graph.nodes if isinstance(x, Input)}
         for rank, root in enumerate(find_roots(graph, layouts, nbytes)):
-            cone = list(topological([root], in_memory))
+            if isinstance(root, ResultOf):  # It is a root of the group of the node that computes it.
+                continue
+            cone, results = list(topological([root], in_memory)), graph.results_of(root)
             # A library reads the base of a view, even if the view is stored too.
-            reads = [library_operand(x, layouts) for x in root.tensors] if isinstance(root, InLibrary) else cone
+            reads = [library_operand(x, layouts) for x in root.tensors] if isinstance(root, ExternCall) else cone
             if isinstance(root, Matmul):
                 reads = [*operands_in_memory(root), *topological(root.bounds, in_memory)]
-            self._add(_Group([root], dict.fromkeys(x for x in reads if x in in_memory), len(cone), rank))
-            in_memory.add(root)
+            self._add(_Group(results, dict.fromkeys(x for x in reads if x in in_memory), len(cone), rank))
+            in_memory.update(results)
         self.siblings: dict[Tensor, list[tuple[Tensor, Tensor]]] = {root: [] for root in self.owner}
         """For each root, the values that it reads, each with a nearby root that reads it too."""
         for x, readers in self.readers.items():

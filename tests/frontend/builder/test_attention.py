@@ -63,3 +63,25 @@ def test_no_keys_and_no_batch(backend):
         RuntimeError, match="sdpfa_fwd: input 2 has size 6 in dim 2, but input 1 fixed that extent to 7"
     ):
         backend.run(fd, [*operands()[:2], operands(keys=6)[2]])
+
+
+def both_results(q, k, v):
+    output, logsumexp, *_ = ops.sdpfa_fwd(q, k, v)
+    return ops.neg(logsumexp), output
+
+
+def test_all_the_results_come_from_one_call(backend, define):
+    inputs = operands()
+    fd = define(both_results, *inputs)
+    backend.run(fd, inputs)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        negated, output = backend.run(fd, inputs)
+    assert sum(event.name.startswith("aten::_scaled_dot_product_flash") for event in profile.events()) == 1
+    for pair in zip((output, -negated), attention(*inputs, 0.0), strict=True):
+        near(*pair)
+
+
+def test_a_call_with_several_results_is_one_step_of_the_plan(define):
+    inputs = operands()
+    report = define(both_results, *inputs).explain(inputs, backend="cuda")
+    assert [line for line in report.plan if "aten" in line] == ["x3, x4 = aten sdpfa_fwd(x0, x1, x2)"]

@@ -14,7 +14,7 @@ from fusion.backends.cuda.target import gpu_target
 from fusion.ir.binding import bind
 from fusion.ir.passes import specialize
 from fusion.ir.passes.specialize import Specialization, Specializer
-from fusion.ir.tensor import Call, Input
+from fusion.ir.tensor import ExternMatmul, Input
 from fusion.runtime import program as programs
 from fusion.runtime.plan import make_plan
 from fusion.scheduler.device import H100
@@ -197,7 +197,7 @@ SQUARES = [(30, 30)] * 3
 
 def test_equal_segments_share_their_code():
     few, many = (segmented(transformer(layers), *SQUARES) for layers in (3, 9))
-    assert sum(isinstance(step, Call) for step in many[0].steps) == 9 * 5
+    assert sum(isinstance(step, ExternMatmul) for step in many[0].steps) == 9 * 5
     assert len(many[1]) > 2 * len(few[1])
     assert {id(launch.code) for launch in many[1]} == {id(launch.code) for launch in few[1]}
 

@@ -11,10 +11,11 @@ from fusion.frontend.builder.ops.factories import full, iota
 from fusion.frontend.builder.ops.shapes import broadcast
 from fusion.frontend.builder.ops.table import rows
 from fusion.frontend.builder.recording import recorded, require
-from fusion.ir import DataType, Scalar, Tensor, routines
+from fusion.ir import DataType, Scalar, Tensor
 from fusion.ir.arithmetic import all_of, apply, cast
+from fusion.ir.primitives import extern_results
 from fusion.ir.scalar import FALSE, constant
-from fusion.ir.tensor import Operand
+from fusion.ir.tensor import ExternCall, Operand
 
 where, le, logical_or, logical_not = rows("where", "le", "logical_or", "logical_not")
 
@@ -71,10 +72,10 @@ def sdpfa_fwd(
     if bias is None and mask is None:
         state = (_SEED_SHAPE, DataType.UInt64), ((), DataType.UInt64)
         types = (q.shape, q.dtype), (q.shape[:-1], DataType.Float), *state
-        return tuple(map(TensorView, routines.results("sdpfa_fwd", (q, k, v, dropout, causal, factor), *types)))
+        return tuple(map(TensorView, extern_results("sdpfa_fwd", (q, k, v, dropout, causal, factor), *types)))
     require(apply("eq", dropout, _NO_DROPOUT), "a bias or a mask allows no dropout, but dropout_p is {0}", dropout)
     addend = _addend(query, key, bias, mask, None if causal is FALSE else is_causal)
-    output = routines.Routine((q, k, v, addend._value, factor), q.shape, q.dtype, "sdpfa_fwd_with_bias")
+    output = ExternCall((q, k, v, addend._value, factor), q.shape, q.dtype, "sdpfa_fwd_with_bias")
     sums = full(query.shape()[:-1], math.nan, DataType.Float)
     return TensorView(output), sums, full([2], 0, DataType.UInt64), full([], 0, DataType.UInt64)
 
@@ -122,4 +123,4 @@ def sdpfa_bwd(
         require_equal(*extents, f"dim {dim} of query and of logsumexp")
     state = as_tensor(philox_seed, "philox_seed")._value, as_tensor(philox_offset, "philox_offset")._value
     operands: list[Operand] = [gradient, q, k, v, out, sums, *state, *_options(dropout_p, is_causal, scale)]
-    return tuple(map(TensorView, routines.results("sdpfa_bwd", operands, *((x.shape, x.dtype) for x in (q, k, v)))))
+    return tuple(map(TensorView, extern_results("sdpfa_bwd", operands, *((x.shape, x.dtype) for x in (q, k, v)))))

@@ -8,7 +8,7 @@ from fusion.frontend.builder.ops.broadcasting import common_shape, require_equal
 from fusion.frontend.builder.ops.shapes import expand, permute, reshape
 from fusion.frontend.builder.recording import recorded
 from fusion.ir import DataType, Tensor, index
-from fusion.ir.tensor import Call
+from fusion.ir.tensor import ExternMatmul
 
 
 def _operands(**handles: TensorView) -> tuple[Tensor, ...]:
@@ -30,7 +30,7 @@ def matmul(arg1: TensorView, arg2: TensorView) -> TensorView:
     contracted, columns = (b.shape[-2], b.shape[-1:]) if b.rank > 1 else (b.shape[0], ())
     require_equal(a.shape[-1], contracted, "the contracted dim")
     shape = (*common_shape([a.shape[:-2], b.shape[:-2]]), *a.shape[-2:-1], *columns)
-    return TensorView(Call((a, b), shape, a.dtype, "matmul"), arg1._dtype)
+    return TensorView(ExternMatmul((a, b), shape, a.dtype, "matmul"), arg1._dtype)
 
 
 @recorded
@@ -50,7 +50,7 @@ def linear(arg1: TensorView, arg2: TensorView, bias: TensorView | None = None) -
         if bias.ndim != 1:
             raise RuntimeError(f"the bias must have rank 1, but has rank {bias.ndim}")
         require_stretchable(bias._value.shape[0], weight.shape[0], "dim 0 of the weight and of the bias")
-    return TensorView(Call(operands, (*x.shape[:-1], weight.shape[0]), x.dtype, "linear"), arg1._dtype)
+    return TensorView(ExternMatmul(operands, (*x.shape[:-1], weight.shape[0]), x.dtype, "linear"), arg1._dtype)
 
 
 def _stacked_linear(x: TensorView, weight: TensorView, bias: TensorView | None) -> TensorView:

@@ -9,9 +9,8 @@ from fusion.frontend.builder.ops.factories import full
 from fusion.frontend.builder.recording import recorded, require
 from fusion.ir import DataType, Scalar, Tensor, primitives
 from fusion.ir.arithmetic import cast, in_range
-from fusion.ir.routines import Routine
 from fusion.ir.scalar import as_index, constant
-from fusion.ir.tensor import with_extent
+from fusion.ir.tensor import ExternCall, with_extent
 
 
 def _flags(**flags: bool) -> list[Scalar]:
@@ -33,7 +32,7 @@ def argsort(arg: TensorView, dim: int, descending: bool = False, stable: bool = 
     dim = as_dim(dim, x.rank or 1)
     if not x.rank:
         return full([], 0, DataType.Int)
-    return TensorView(Routine((_keys(x), as_index(dim), *options), x.shape, DataType.Int, "argsort"))
+    return TensorView(ExternCall((_keys(x), as_index(dim), *options), x.shape, DataType.Int, "argsort"))
 
 
 @recorded
@@ -48,5 +47,5 @@ def topk(
     count, size = cast(count, DataType.Index), x.shape[dim]
     require(in_range(count, size + 1), f"k must be from 0 to {{1}}, the size of dim {dim}, but is {{0}}", count, size)
     shape = with_extent(x.shape, dim, count)
-    positions = Routine((_keys(x), count, as_index(dim), *options), shape, DataType.Int, "topk")
+    positions = ExternCall((_keys(x), count, as_index(dim), *options), shape, DataType.Int, "topk")
     return TensorView(primitives.gather(x, positions, dim), arg._dtype), TensorView(positions)

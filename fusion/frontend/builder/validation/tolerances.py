@@ -16,12 +16,12 @@ import torch
 from fusion.ir import DataType, Graph, Kind, Tensor
 from fusion.ir.arithmetic import is_exact_cast
 from fusion.ir.evaluate import Evaluator
+from fusion.ir.extern import EXTERN_OPS
 from fusion.ir.graph import topological
 from fusion.ir.ops import OPS, Promotion, convert
 from fusion.ir.primitives import cast
-from fusion.ir.routines import ROUTINES, Routine
 from fusion.ir.scalar import as_index, constant
-from fusion.ir.tensor import Call, Matmul, Pointwise, Reduce, Scan, Scatter
+from fusion.ir.tensor import ExternCall, ExternMatmul, Matmul, Pointwise, Reduce, Scan, Scatter, producer
 from fusion.scheduler.partition.dispatch import allows_tf32
 
 _WIDE_TOLERANCE = 2e-6
@@ -94,7 +94,7 @@ def perturbed(graph: Graph, sizes: Evaluator, sample: int, *, as_in_eager: bool)
             constant(least, DataType.Double),
             constant(mixes_rows, DataType.Bool),
         )
-        return Routine((x, *options, as_index(seeds.getrandbits(31))), x.shape, x.dtype, "perturb")
+        return ExternCall((x, *options, as_index(seeds.getrandbits(31))), x.shape, x.dtype, "perturb")
 
     def rule(x: Tensor) -> Tensor:
         if _needs_exact_operands(original := next(originals)):
@@ -106,14 +106,14 @@ def perturbed(graph: Graph, sizes: Evaluator, sample: int, *, as_in_eager: bool)
             error = _epsilon(x.dtype) / 2 if as_in_eager else min(_epsilon(x.dtype), _NARROW_TOLERANCE) / 2
             wide = cast(x.source, x.source.dtype.compute_type)
             return cast(noisy(wide, error, least=torch.finfo(x.dtype.torch_dtype).tiny), x.dtype)
-        terms, is_matmul = _own_terms(x, sizes), isinstance(x, Call | Matmul)
+        terms, is_matmul = _own_terms(x, sizes), isinstance(x, ExternMatmul | Matmul)
         error = _epsilon(x.dtype.compute_type) * (_WIDE_ROUNDINGS + math.sqrt(terms))
         if is_matmul and (x.source.dtype.itemsize == 1 or (x.source.dtype is DataType.Float and allows_tf32())):
             error = max(error, _TENSOR_CORE_ERROR)
         if terms and x.source.dtype is x.dtype.compute_type:  # The error of a sum follows its terms, which may cancel.
             x = replace(x, operands=(noisy(x.source, error), *x.operands[1:]))
         error = max(error, _epsilon(x.dtype) / 2, eager_errors.get(original, 0.0))
-        return noisy(x, error, mixes_rows=is_matmul or isinstance(x, Routine))
+        return noisy(x, error, mixes_rows=isinstance(producer(x), Matmul | ExternCall))
 
     return graph.rewritten(rule)
 
@@ -131,7 +131,7 @@ def _perturb(x: torch.Tensor, error: float, least: float, mixes_rows: bool, seed
     return convert(widened(x) + signs * sizes * error, DataType.from_torch(x.dtype))
 
 
-ROUTINES["perturb"] = _perturb
+EXTERN_OPS["perturb"] = _perturb
 
 
 def _eager_errors(graph: Graph) -> dict[Tensor, float]:
@@ -157,7 +157,7 @@ def _rounds(x: Tensor) -> bool:
             return OPS[x.op].continuous and x.op not in _EXACT_OPS
         case Reduce() | Scan():
             return x.op in ("sum", "prod")
-    return isinstance(x, Call | Matmul | Routine) or (isinstance(x, Scatter) and x.adds)
+    return isinstance(producer(x), Matmul | ExternCall) or (isinstance(x, Scatter) and x.adds)
 
 
 def _needs_exact_operands(x: Tensor) -> bool:
@@ -171,7 +171,7 @@ def _own_terms(x: Tensor, sizes: Evaluator) -> int:
     """The number of terms that `x` itself sums into each element."""
     if isinstance(x, Reduce) and _rounds(x):
         return int(math.prod(sizes(x.source.shape[dim]) for dim in x.dims))
-    if isinstance(x, Scan | Call | Matmul | Routine) and _rounds(x) and x.source.rank:
+    if isinstance(x, Scan | Matmul | ExternCall) and _rounds(x) and x.source.rank:
         return int(sizes(x.source.shape[x.dim if isinstance(x, Scan) else -1]))
     return 0
 

@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from fusion.backends.interface import CodegenBackend
 from fusion.backends.registry import backend_for
-from fusion.frontend.dynamo.importing.scaled_mm import as_product
+from fusion.frontend.dynamo.importing.scaled_mm import scaled_or_grouped_matmul
 from fusion.frontend.dynamo.nodes import PRODUCTS, example, operand
 from fusion.frontend.dynamo.ops import Result, Unsupported
 from fusion.frontend.dynamo.ops.table import aten
@@ -18,7 +18,7 @@ from fusion.frontend.dynamo.options import Options
 from fusion.ir import Tensor, primitives
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.graph import topological
-from fusion.ir.tensor import Call, Input
+from fusion.ir.tensor import ExternMatmul, Input
 from fusion.scheduler.partition.dispatch import Dispatcher, allows_tf32
 
 
@@ -41,17 +41,17 @@ def import_matmul(
     dispatcher = Dispatcher(backend.target(device), options.matmul, allows_tf32())
     if (refusal := dispatcher.refusal([out.dtype] if is_plain else [])) is not None:
         raise Unsupported(refusal.reason)
-    value = _as_call(node, out, read) if is_plain else as_product(node, read, typical)
+    value = _as_call(node, out, read) if is_plain else scaled_or_grouped_matmul(node, read, typical)
     return MatmulForm(value, tuple(x for x in topological([value]) if isinstance(x, Input)))
 
 
-def _as_call(node: Node, out: Result, read: Callable[[Node], Tensor]) -> Call:
-    """A `Call` rounds its result. So any addend but a bias is left to ATen, which adds it before rounding."""
+def _as_call(node: Node, out: Result, read: Callable[[Node], Tensor]) -> ExternMatmul:
+    """A `ExternMatmul` rounds its result. So any addend but a bias is left to ATen, which adds it before rounding."""
     if node.target is not aten.addmm.default:
-        return Call((read(operand(node, 0)), read(operand(node, 1))), out.shape, out.dtype, "matmul")
+        return ExternMatmul((read(operand(node, 0)), read(operand(node, 1))), out.shape, out.dtype, "matmul")
     if any(isinstance(scale, Node) or scale != 1 for scale in node.kwargs.values()):
         raise Unsupported("it scales the matmul or the addend")
     if example(operand(node, 0)).dim() != 1 or (bias := read(operand(node, 0))).shape != out.shape[1:]:
         raise Unsupported("its addend is not one bias for each column")
     x, weight = read(operand(node, 1)), primitives.permute(read(operand(node, 2)), (1, 0))
-    return Call((x, weight, bias), out.shape, out.dtype, "linear")
+    return ExternMatmul((x, weight, bias), out.shape, out.dtype, "linear")

@@ -179,7 +179,7 @@ def suits_torch(node: Node) -> bool:
     return bool(a.is_cuda and a.dim() == 2 and ("grouped" not in str(node.target) or (b.dim(), a.stride(1)) == (3, 1)))
 
 
-def as_product(node: Node, read: Callable[[Node], Tensor], typical: Evaluator) -> Tensor:
+def scaled_or_grouped_matmul(node: Node, read: Callable[[Node], Tensor], typical: Evaluator) -> Tensor:
     def imported(x: Any) -> Any:
         return read(x) if isinstance(x, Node) else x
 
@@ -188,13 +188,13 @@ def as_product(node: Node, read: Callable[[Node], Tensor], typical: Evaluator) -
     return cast(_FORMS[str(node.target)](_Traced(dtype, typical), *arguments, **options), dtype)
 
 
-def evaluate_product(node: Node, values: Mapping[Node, Any]) -> torch.Tensor:
+def evaluate_matmul(node: Node, values: Mapping[Node, Any]) -> torch.Tensor:
     """Runs the node by evaluating its form in the IR op by op, for the calls that torch's own kernel cannot run."""
 
     def declared(x: torch.Tensor) -> Input:
         return Input((), tuple(map(as_index, x.shape)), DataType.from_torch(x.dtype), tuple(range(x.dim())))
 
     inputs = {each: declared(values[each]) for each in node.all_input_nodes}
-    graph = Graph(tuple(inputs.values()), (Output(as_product(node, inputs.__getitem__, Evaluator())),))
+    graph = Graph(tuple(inputs.values()), (Output(scaled_or_grouped_matmul(node, inputs.__getitem__, Evaluator())),))
     (result,) = evaluate_graph(graph, [values[each] for each in inputs], Evaluator(), example(node).device)
     return result.contiguous()

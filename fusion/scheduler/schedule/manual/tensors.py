@@ -12,9 +12,8 @@ from networkx.utils import UnionFind
 
 from fusion.ir.graph import Graph
 from fusion.ir.printer import op_name
-from fusion.ir.routines import InLibrary
 from fusion.ir.scalar import Scalar, symbol
-from fusion.ir.tensor import Broadcast, Copy, Input, Permute, Pointwise, Reduce, Scan, Scatter, Tensor
+from fusion.ir.tensor import Broadcast, Copy, ExternCall, Input, Permute, Pointwise, Reduce, Scan, Scatter, Tensor
 from fusion.scheduler.schedule.buffers import GLOBAL, LOCAL, MemoryType
 from fusion.scheduler.schedule.nest import Axis, Loop, Nest, ParallelType, ScheduleError, sources
 
@@ -191,7 +190,7 @@ class ManualSchedule:
         """Checks the schedule against the final graph, and returns a copy with every placement that it needs."""
         if graph.outputs != self._graph.outputs:
             raise ScheduleError("an output was added after scheduling began: add all the outputs first")
-        unfit = next((x for x in graph.nodes if isinstance(x, InLibrary | Scan | Scatter)), None)
+        unfit = next((x for x in graph.nodes if isinstance(x, ExternCall | Scan | Scatter)), None)
         if unfit is not None:
             raise ScheduleError(f"{op_name(unfit)} cannot be part of a manually scheduled kernel")
         return self._copy()._completed()

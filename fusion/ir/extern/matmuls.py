@@ -1,12 +1,14 @@
-"""The ops that ATen runs. On a GPU, none reads a tensor on the host, so grouped ones multiply every group by all."""
+"""Grouped matmuls in plain ATen.
 
-from collections.abc import Callable
+On a GPU they must not read the groups' bounds on the host, so each group multiplies the whole matrix and masks it.
+"""
 
 import torch
 from torch import Tensor
 
 
 def matmul_by_row(a: Tensor, b: Tensor, ids: Tensor) -> Tensor:
+    """The matmul of `GroupedBy.ROW_IDS`."""
     result = a.new_zeros(a.size(0), b.size(2))
     if a.is_cuda:
         torch._assert_async((ids < len(b)).all(), "a row names a group that has no matrix")
@@ -20,16 +22,18 @@ def matmul_by_row(a: Tensor, b: Tensor, ids: Tensor) -> Tensor:
     return result
 
 
-def matmul_by_depth(a: Tensor, b: Tensor, starts: Tensor, ends: Tensor) -> Tensor:
-    result, depth = a.new_empty(len(starts), a.size(0), b.size(1)), torch.arange(len(b), device=a.device)
+def matmul_by_k(a: Tensor, b: Tensor, starts: Tensor, ends: Tensor) -> Tensor:
+    """The matmul of `GroupedBy.K`."""
+    result, k = a.new_empty(len(starts), a.size(0), b.size(1)), torch.arange(len(b), device=a.device)
     for out, start, end in zip(result, starts, ends, strict=True):
-        inside = (start <= depth) & (depth < end)
+        inside = (start <= k) & (k < end)
         factors = (a.where(inside, 0), b.where(inside[:, None], 0)) if a.is_cuda else (a[:, inside], b[inside])
         torch.mm(*factors, out=out)
     return result
 
 
 def membership(starts: Tensor, ends: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """The value of a `Membership` node."""
     rows, groups = torch.arange(shape[-1], device=starts.device), torch.arange(len(starts), device=starts.device)
     if len(shape) == 2:
         return torch.where((starts[:, None] <= rows) & (rows < ends[:, None]), groups[:, None], -1)
@@ -37,11 +41,3 @@ def membership(starts: Tensor, ends: Tensor, shape: tuple[int, ...]) -> Tensor:
         return torch.full_like(rows, -1)
     latest = (torch.searchsorted(starts.long().contiguous(), rows, right=True) - 1).clamp(min=0)
     return torch.where((starts[latest] <= rows) & (rows < ends[latest]), latest, -1)
-
-
-LIBRARY: dict[str, Callable[..., Tensor]] = {
-    "matmul": torch.matmul,
-    "linear": torch.nn.functional.linear,
-    "matmul_by_row": matmul_by_row,
-    "matmul_by_depth": matmul_by_depth,
-}
