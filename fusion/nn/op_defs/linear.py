@@ -94,7 +94,7 @@ class _Operand:
 
 
 def _matmul(a: Operand, b: Operand, splits: Splits | None) -> Tensor:
-    """`a @ b.T`. A plain one is a `ExternMatmul`, which any device's library can run in the operands' type."""
+    """`a @ b.T`. A plain one is an `ExternMatmul`, which any device's library can run in the operands' type."""
     if splits is None and isinstance(a, Tensor) and isinstance(b, Tensor):
         return ExternMatmul((a, b), (a.shape[0], b.shape[0]), a.dtype, "linear")
     return matmul_by_m(a, b, splits)

@@ -2,7 +2,7 @@
 
 With "auto", each matmul that a kernel could run is first segmented as ours, so the schedulers say what fuses into it.
 The cost model then compares that kernel with cuBLAS and a separate epilogue. A matmul that loses goes back to the
-library, as a `ExternMatmul` that carries the reason, and the graph is segmented again.
+library, as an `ExternMatmul` that carries the reason, and the graph is segmented again.
 """
 
 from __future__ import annotations
