@@ -66,7 +66,7 @@ def test_aten_runs_what_fails_to_build_after_one_warning(backend, refusing):
 
 @on_kernel_backends
 def test_aten_runs_a_graph_that_cannot_be_planned(backend, monkeypatch):
-    monkeypatch.setattr("fusion.frontend.dynamo.compiled.find_regions", lambda _: 1 / 0)
+    monkeypatch.setattr("fusion.frontend.dynamo.compiled.Roots", lambda _: 1 / 0)
     with pytest.warns(RuntimeWarning, match="(?s)could not plan a graph.*ZeroDivisionError"):
         agree(backend, lenient(backend, layers), layers, trained(4, 8), trained(8, 8))
     with pytest.raises(Exception, match="division by zero"):
