@@ -28,7 +28,7 @@ from fusion.ir.matmuls import Groups, in_bounds, in_groups, membership, starts_o
 from fusion.ir.primitives import broadcast, cast, full, gather, iota, require
 from fusion.ir.scalar import constant
 from fusion.ir.tensor import GroupedBy, Grouping
-from fusion.scheduler.gemm.tiling import SLAB
+from fusion.scheduler.gemm.config import SLAB
 
 NT, NN, MASKED = Equation("mk", "gnk", "mn"), Equation("mk", "gkn", "mn"), Equation("gmk", "gnk", "gmn")
 

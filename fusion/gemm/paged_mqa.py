@@ -37,7 +37,7 @@ from fusion.ir.functions import (
 from fusion.ir.matmuls import in_bounds
 from fusion.ir.primitives import broadcast, copy, full, gather, iota, narrow, pad, require, reshape, scan
 from fusion.ir.scalar import ONE, ZERO, as_index, constant
-from fusion.scheduler.gemm.boxes import LEAST_PAGE, MAX_BOX_SIDE
+from fusion.scheduler.tma import LEAST_PAGE, MAX_BOX_SIDE
 
 SCALE_BYTES = 4
 SPLIT_KV = 256

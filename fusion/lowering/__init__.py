@@ -17,7 +17,7 @@ from fusion.lowering.simt.peel import peel
 from fusion.lowering.simt.predicates import add_predicates
 from fusion.lowering.simt.unswitch import unswitch
 from fusion.lowering.simt.vectorize import vectorize
-from fusion.scheduler.gemm.oriented import MatmulSchedule
+from fusion.scheduler.gemm.problem import MatmulSchedule
 from fusion.scheduler.schedule.stages import Schedule
 
 Pass: TypeAlias = Callable[[Kernel], Kernel]

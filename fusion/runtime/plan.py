@@ -23,11 +23,11 @@ from fusion.runtime.batching import LENGTH, Batch, batched
 from fusion.runtime.kernels import Lowered, kernels_for, rounded_up
 from fusion.runtime.program import Fused, Program
 from fusion.scheduler.formulas import Formulas
-from fusion.scheduler.gemm.boxes import TensorMap
 from fusion.scheduler.partition.segmenter import library_operand
 from fusion.scheduler.schedule.buffers import Buffer
 from fusion.scheduler.schedule.manual.tuning import Tuning
 from fusion.scheduler.schedule.stages import Schedule
+from fusion.scheduler.tma import TensorMap
 
 Cell = TypeVar("Cell")
 

@@ -10,9 +10,9 @@ from fusion.backends.statements import Parameter, StatementPrinter, parameters_o
 from fusion.ir.scalar import Scalar, as_index, walk
 from fusion.lowering.simt.kernel import Block, Effect, For, If, Kernel, Move, Statement, indexes_registers, scalars
 from fusion.lowering.simt.signature import Signature
-from fusion.scheduler.gemm.boxes import TensorMap
 from fusion.scheduler.schedule.buffers import LOCAL, Buffer
 from fusion.scheduler.schedule.nest import THREADS, ParallelType
+from fusion.scheduler.tma import TensorMap
 
 _BUILTINS = {
     ParallelType.block_x: "threadIdx.x",

@@ -37,10 +37,10 @@ from fusion.lowering.simt.kernel import (
     statements,
 )
 from fusion.scheduler.device import WARP
-from fusion.scheduler.gemm.boxes import TensorMap
 from fusion.scheduler.schedule.buffers import Buffer
 from fusion.scheduler.schedule.intrinsics import intrinsic
 from fusion.scheduler.schedule.nest import ParallelType
+from fusion.scheduler.tma import TensorMap
 
 
 def circular_buffer(kernel: Kernel) -> Kernel:

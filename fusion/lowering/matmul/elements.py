@@ -13,7 +13,7 @@ from fusion.ir.scalar import TRUE, ZERO, Scalar, as_index, node, variable
 from fusion.lowering.matmul.frame import Frame, extent_of
 from fusion.lowering.matmul.vectors import fetched_edges
 from fusion.lowering.simt.kernel import Assign, Block, guarded, let
-from fusion.scheduler.gemm.tiling import GROUP_WARPS, SLAB, WARP_ROWS
+from fusion.scheduler.gemm.config import GROUP_WARPS, SLAB, WARP_ROWS
 from fusion.scheduler.schedule.buffers import LOCAL, Buffer, load, read
 from fusion.scheduler.schedule.computes import Rewrite, Store
 from fusion.scheduler.schedule.intrinsics import intrinsic, is_random

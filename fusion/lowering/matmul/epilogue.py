@@ -36,11 +36,11 @@ from fusion.lowering.simt.kernel import (
     guarded,
     loops,
 )
-from fusion.scheduler.gemm.boxes import TensorMap
-from fusion.scheduler.gemm.tiling import WARP_ROWS
+from fusion.scheduler.gemm.config import WARP_ROWS
 from fusion.scheduler.schedule.buffers import LOCAL, SHARED, Buffer, load
 from fusion.scheduler.schedule.computes import Store
 from fusion.scheduler.schedule.nest import ParallelType
+from fusion.scheduler.tma import TensorMap
 
 
 def lower_epilogue(kernel: Kernel) -> Kernel:

@@ -13,8 +13,8 @@ from fusion.ir.tensor import GroupedBy
 from fusion.lowering.simt.kernel import Block, Effect, If, Kernel, Statement, loops
 from fusion.scheduler.contraction import span_along
 from fusion.scheduler.device import WARP
-from fusion.scheduler.gemm.oriented import MatmulSchedule
-from fusion.scheduler.gemm.tiling import GROUP_WARPS
+from fusion.scheduler.gemm.config import GROUP_WARPS
+from fusion.scheduler.gemm.problem import MatmulSchedule
 from fusion.scheduler.schedule.buffers import LOCAL, SHARED, Buffer, load
 from fusion.scheduler.schedule.nest import Axis, ParallelType
 

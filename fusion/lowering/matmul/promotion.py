@@ -31,8 +31,8 @@ from fusion.lowering.simt.kernel import (
     guarded,
     loops,
 )
-from fusion.scheduler.gemm.oriented import PRODUCT_BYTES
-from fusion.scheduler.gemm.tiling import SLAB
+from fusion.scheduler.gemm.config import SLAB
+from fusion.scheduler.gemm.problem import PRODUCT_BYTES
 from fusion.scheduler.schedule.buffers import LOCAL, Buffer, load
 from fusion.scheduler.schedule.intrinsics import apply_with_fma, fusible_product
 from fusion.scheduler.schedule.nest import ParallelType

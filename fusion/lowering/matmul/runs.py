@@ -17,11 +17,11 @@ from fusion.lowering.matmul.elements import OCTET, Element, across_row, drawn_he
 from fusion.lowering.matmul.frame import Frame, by_one_lane, call, value_of
 from fusion.lowering.simt.kernel import Assign, Block, Declare, Epilogue, For, Kernel, Pipeline, Statement, loops
 from fusion.scheduler.formulas import Blockwise
-from fusion.scheduler.gemm.boxes import ROW_BYTES
-from fusion.scheduler.gemm.tiling import WARP_ROWS
+from fusion.scheduler.gemm.config import WARP_ROWS
 from fusion.scheduler.schedule.buffers import LOCAL, Buffer, buffers_in, load, read
 from fusion.scheduler.schedule.computes import Accumulate, Rewrite, expressions
 from fusion.scheduler.schedule.nest import ParallelType
+from fusion.scheduler.tma import ROW_BYTES
 
 
 def reduce_runs(kernel: Kernel) -> Kernel:

@@ -13,11 +13,11 @@ from fusion.lowering.matmul.frame import Frame, call
 from fusion.lowering.matmul.walks import check_owners, clear_other_rows, walk_tiles
 from fusion.lowering.simt.kernel import Declare, Effect, Epilogue, Fetch, Kernel, Pipeline, loops
 from fusion.scheduler.access import ceil_div
-from fusion.scheduler.gemm.boxes import View
-from fusion.scheduler.gemm.oriented import PRODUCT_BYTES, MatmulSchedule
-from fusion.scheduler.gemm.tiling import SLAB
+from fusion.scheduler.gemm.config import SLAB
+from fusion.scheduler.gemm.problem import PRODUCT_BYTES, MatmulSchedule
 from fusion.scheduler.schedule.buffers import load
 from fusion.scheduler.schedule.nest import Axis
+from fusion.scheduler.tma import View
 
 
 def build_tiles(schedule: MatmulSchedule) -> Kernel:

@@ -19,10 +19,10 @@ from fusion.lowering.matmul.frame import Frame, call, value_of
 from fusion.lowering.simt.kernel import Assign, Block, Fetch, Statement, guarded, loops
 from fusion.scheduler.access import ceil_div
 from fusion.scheduler.device import WARP
-from fusion.scheduler.gemm.boxes import ROW_BYTES, flat_map
-from fusion.scheduler.gemm.oriented import Vectors
+from fusion.scheduler.gemm.problem import Vectors
 from fusion.scheduler.schedule.buffers import LOCAL, SHARED, Buffer, load
 from fusion.scheduler.schedule.nest import ParallelType
+from fusion.scheduler.tma import ROW_BYTES, flat_map
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from fusion.ir.scalar import ONE, TRUE, ZERO, Scalar, find
-from fusion.scheduler.gemm.boxes import TensorMap
 from fusion.scheduler.schedule.buffers import LOCAL, Buffer, load
 from fusion.scheduler.schedule.computes import Combiner, Scalars
 from fusion.scheduler.schedule.nest import ParallelType
 from fusion.scheduler.schedule.stages import Schedule, Stage
+from fusion.scheduler.tma import TensorMap
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,10 @@ from fusion.ir.layout import VECTOR_BYTES
 from fusion.ir.scalar import Scalar, find, walk
 from fusion.lowering.simt.kernel import Effect, Kernel, scalars, statements
 from fusion.scheduler.access import round_up
-from fusion.scheduler.gemm.boxes import TensorMap
 from fusion.scheduler.schedule.buffers import GLOBAL, SHARED, Buffer, buffers_in
 from fusion.scheduler.schedule.computes import expressions, targets
 from fusion.scheduler.schedule.nest import ParallelType
+from fusion.scheduler.tma import TensorMap
 
 
 @dataclass(frozen=True)

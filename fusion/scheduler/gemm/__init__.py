@@ -17,11 +17,11 @@ from fusion.scheduler.access import ceil_div, next_power_of_two, round_up, size_
 from fusion.scheduler.device import Device
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.gemm import cost
+from fusion.scheduler.gemm.analysis import orient
 from fusion.scheduler.gemm.candidates import candidates, has_candidate
+from fusion.scheduler.gemm.config import SLAB, Tiling
 from fusion.scheduler.gemm.cost import Sizes
-from fusion.scheduler.gemm.oriented import MatmulSchedule, Oriented
-from fusion.scheduler.gemm.orienting import orient
-from fusion.scheduler.gemm.tiling import SLAB, Tiling
+from fusion.scheduler.gemm.problem import MatmulSchedule, Oriented
 from fusion.scheduler.schedule.buffers import GLOBAL, Buffer, read
 from fusion.scheduler.schedule.computes import Store
 from fusion.scheduler.schedule.nest import Axis, Nest

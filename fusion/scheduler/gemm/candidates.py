@@ -11,11 +11,11 @@ from dataclasses import replace
 from fusion.ir.tensor import GroupedBy
 from fusion.scheduler.access import round_up
 from fusion.scheduler.device import H100, Device
-from fusion.scheduler.gemm.boxes import ROW_BYTES
+from fusion.scheduler.gemm.config import MAX_WIDTH, SLAB, WARP_ROWS, Tiling
 from fusion.scheduler.gemm.cost import epilogue_of, instructions_after_runs
-from fusion.scheduler.gemm.oriented import Oriented
-from fusion.scheduler.gemm.tiling import MAX_WIDTH, SLAB, WARP_ROWS, Tiling
+from fusion.scheduler.gemm.problem import Oriented
 from fusion.scheduler.schedule.computes import Store
+from fusion.scheduler.tma import ROW_BYTES
 
 WIDTHS = (8, *range(16, MAX_WIDTH + 1, 16))
 TEAMS = ((1, 1, 1), (1, 2, 1), (2, 2, 1), (1, 1, 2), (2, 1, 2), (3, 1, 2))

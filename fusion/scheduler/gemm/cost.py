@@ -16,11 +16,11 @@ from fusion.ir.scalar import Scalar, walk
 from fusion.ir.tensor import GroupedBy
 from fusion.scheduler.access import ceil_div, next_power_of_two, round_up
 from fusion.scheduler.device import WARP, Device
-from fusion.scheduler.gemm.boxes import ROW_BYTES, View
-from fusion.scheduler.gemm.oriented import Oriented
-from fusion.scheduler.gemm.tiling import SLAB, WARP_ROWS, Tiling
+from fusion.scheduler.gemm.config import SLAB, WARP_ROWS, Tiling
+from fusion.scheduler.gemm.problem import Oriented
 from fusion.scheduler.schedule.buffers import read
 from fusion.scheduler.schedule.computes import expressions
+from fusion.scheduler.tma import ROW_BYTES, View
 
 # Bytes a cycle: for the whole device, and then for one multiprocessor.
 DRAM = 2300

@@ -33,9 +33,9 @@ from fusion.ir.tensor import (
 )
 from fusion.scheduler.contraction import Contraction
 from fusion.scheduler.formulas import Blockwise, Formulas, Interface, Unfit
+from fusion.scheduler.gemm.config import MAX_WIDTH
 from fusion.scheduler.gemm.groups import MEMBER, count_groups, is_own_membership, with_groups
 from fusion.scheduler.gemm.operands import matrix_element, operands_in_memory, view_element
-from fusion.scheduler.gemm.tiling import MAX_WIDTH
 from fusion.scheduler.inline import Inliner, replaced
 from fusion.scheduler.schedule.buffers import Buffer, buffers_in, load, read
 from fusion.scheduler.schedule.computes import Accumulate, Combiner, Store

@@ -15,14 +15,14 @@ from fusion.ir.layout import VECTOR_BYTES, Layouts, as_view
 from fusion.ir.movement import Index, view_base
 from fusion.ir.scalar import ONE, ZERO, Scalar, constant
 from fusion.ir.tensor import ExternMatmul, Gather, GroupedBy, Matmul, Tensor
-from fusion.scheduler.gemm.boxes import ROW_BYTES
+from fusion.scheduler.gemm.analysis import operand_view
+from fusion.scheduler.gemm.config import SLAB
 from fusion.scheduler.gemm.operands import matrix_element
-from fusion.scheduler.gemm.orienting import operand_view
-from fusion.scheduler.gemm.tiling import SLAB
 from fusion.scheduler.inline import replaced
 from fusion.scheduler.schedule.buffers import GLOBAL, Buffer, load
 from fusion.scheduler.schedule.nest import Axis
 from fusion.scheduler.segment import Rejection
+from fusion.scheduler.tma import ROW_BYTES
 
 
 def call_as_gemm(x: ExternMatmul, layouts: Layouts, *, origin: int | None, may_transpose: bool) -> Tensor | Rejection:

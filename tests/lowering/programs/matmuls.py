@@ -11,8 +11,8 @@ import torch.nn.functional as F
 import fusion
 from fusion import DataType, ops
 from fusion.scheduler import gemm
+from fusion.scheduler.gemm.analysis import orient
 from fusion.scheduler.gemm.candidates import fit
-from fusion.scheduler.gemm.orienting import orient
 
 BF16 = torch.bfloat16
 

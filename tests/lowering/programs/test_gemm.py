@@ -8,7 +8,7 @@ from lowering.programs.matmuls import BF16, Case, define, force, matrix, narrow
 import fusion
 from fusion import DataType, ops
 from fusion.backends.cuda import nvrtc
-from fusion.scheduler.gemm.tiling import Tiling
+from fusion.scheduler.gemm.config import Tiling
 
 pytestmark = pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
 

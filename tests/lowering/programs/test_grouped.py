@@ -10,7 +10,7 @@ from fusion.ir import DataType, matmuls
 from fusion.ir import primitives as ir
 from fusion.ir.scalar import constant
 from fusion.ir.tensor import GroupedBy, Grouping
-from fusion.scheduler.gemm.tiling import Tiling
+from fusion.scheduler.gemm.config import Tiling
 
 on_hopper = pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
 

@@ -9,7 +9,7 @@ from lowering.programs.matmuls import force, matrix
 from fusion.ir import DataType, matmuls
 from fusion.ir import primitives as ir
 from fusion.ir.scalar import ZERO, as_index, constant
-from fusion.scheduler.gemm.tiling import Tiling
+from fusion.scheduler.gemm.config import Tiling
 
 pytestmark = pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
 

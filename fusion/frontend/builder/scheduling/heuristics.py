@@ -16,7 +16,7 @@ from fusion.frontend.builder.scheduling.params import (
     ReductionParams,
     as_params,
 )
-from fusion.scheduler.gemm.tiling import Tiling
+from fusion.scheduler.gemm.config import Tiling
 from fusion.scheduler.gpu import outer, pointwise, rows
 from fusion.scheduler.schedule.manual.tuning import SchedulerType, Tuning, knobs
 from fusion.scheduler.schedule.nest import ScheduleError

@@ -19,7 +19,7 @@ from fusion.scheduler import gemm
 from fusion.scheduler.access import ceil_div, size_class, vector_width
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.gemm.candidates import LEAST_STAGES
-from fusion.scheduler.gemm.tiling import Tiling
+from fusion.scheduler.gemm.config import Tiling
 from fusion.scheduler.gpu import inner, inner_outer, outer, pointwise, rows, transpose
 from fusion.scheduler.schedule.nest import Axis, ScheduleError
 from fusion.scheduler.schedule.row_passes import RowPasses

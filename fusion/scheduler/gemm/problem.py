@@ -13,11 +13,11 @@ from fusion.scheduler.access import next_power_of_two, round_up
 from fusion.scheduler.contraction import Contraction
 from fusion.scheduler.device import REGISTERS_PER_SM, WARP
 from fusion.scheduler.formulas import Blockwise
-from fusion.scheduler.gemm.boxes import MAX_BOX_SIDE, ROW_BYTES, TensorMap, View
-from fusion.scheduler.gemm.tiling import GROUP_WARPS, SLAB, WARP_ROWS, Tiling
+from fusion.scheduler.gemm.config import GROUP_WARPS, SLAB, WARP_ROWS, Tiling
 from fusion.scheduler.schedule.computes import Accumulate, Compute, Define, Store
 from fusion.scheduler.schedule.nest import Axis
 from fusion.scheduler.schedule.stages import Schedule
+from fusion.scheduler.tma import MAX_BOX_SIDE, ROW_BYTES, TensorMap, View
 
 LEAST_GRANULE = 8
 """A thread holds a part of each eight columns, so it can tell as it is compiled which of them share a scale."""

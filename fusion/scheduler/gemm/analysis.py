@@ -14,15 +14,15 @@ from fusion.ir.scalar import ONE, TRUE, Scalar, find, walk
 from fusion.ir.tensor import GroupedBy
 from fusion.scheduler.contraction import Contraction
 from fusion.scheduler.formulas import Blockwise, Formulas
-from fusion.scheduler.gemm.boxes import ROW_BYTES, View, granule_of, paged_view_of, view_of
+from fusion.scheduler.gemm.config import MAX_WIDTH, SLAB
 from fusion.scheduler.gemm.groups import blanks
-from fusion.scheduler.gemm.oriented import Oriented, RowSums, Vectors
-from fusion.scheduler.gemm.tiling import MAX_WIDTH, SLAB
+from fusion.scheduler.gemm.problem import Oriented, RowSums, Vectors
 from fusion.scheduler.schedule.blockwise import cache_in_registers, shared_elements
 from fusion.scheduler.schedule.buffers import buffers_in
 from fusion.scheduler.schedule.computes import Define, Store, expressions
 from fusion.scheduler.schedule.nest import Axis
 from fusion.scheduler.segment import Rejection
+from fusion.scheduler.tma import ROW_BYTES, View, granule_of, paged_view_of, view_of
 
 SHORT_DEPTH_BYTES = 4 * ROW_BYTES
 VECTOR_WORDS = 4
