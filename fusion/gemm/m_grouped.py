@@ -28,7 +28,7 @@ from fusion.ir.matmuls import Groups, in_bounds, in_groups, membership, starts_o
 from fusion.ir.primitives import broadcast, cast, full, gather, iota, require
 from fusion.ir.scalar import constant
 from fusion.ir.tensor import GroupedBy, Grouping
-from fusion.scheduler.gemm.config import SLAB
+from fusion.scheduler.gemm.config import MMA_M
 
 NT, NN, MASKED = Equation("mk", "gnk", "mn"), Equation("mk", "gkn", "mn"), Equation("gmk", "gnk", "gmn")
 
@@ -162,9 +162,9 @@ def _prepare_contiguous(
     )
     if not holds_ends and expected is not None:
         raise RuntimeError("expected_m_for_psum_layout must be None unless use_psum_layout is True")
-    if not holds_ends and alignment % SLAB and uses_tma(layout.device):
+    if not holds_ends and alignment % MMA_M and uses_tma(layout.device):
         raise RuntimeError(
-            f"the alignment is {alignment}, but the index layout needs a multiple of {SLAB}; use_psum_layout takes any"
+            f"the alignment is {alignment}, but the index layout needs a multiple of {MMA_M}; use_psum_layout takes any"
         )
     hint = None if expected is None else _bucket("expected_m_for_psum_layout", expected)
     if not data_of(d).numel():

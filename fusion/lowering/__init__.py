@@ -3,8 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
-from fusion.lowering.matmul import PASSES as MATMUL_PASSES
-from fusion.lowering.matmul.tiles import build_tiles
+from fusion.lowering.programs.gemm.kernel import build_gemm
 from fusion.lowering.simt.barriers import insert_barriers
 from fusion.lowering.simt.block_reduce import lower_block_reductions
 from fusion.lowering.simt.block_scan import lower_block_scans
@@ -17,7 +16,8 @@ from fusion.lowering.simt.peel import peel
 from fusion.lowering.simt.predicates import add_predicates
 from fusion.lowering.simt.unswitch import unswitch
 from fusion.lowering.simt.vectorize import vectorize
-from fusion.scheduler.gemm.problem import MatmulSchedule
+from fusion.lowering.tile.instructions import check_shared_memory, select_instructions
+from fusion.scheduler.gemm.problem import GemmSchedule
 from fusion.scheduler.schedule.stages import Schedule
 
 Pass: TypeAlias = Callable[[Kernel], Kernel]
@@ -36,6 +36,8 @@ GPU_PASSES = (
 )
 # A CPU's block is one thread, and its compiler makes the vectors.
 CPU_PASSES = (index_accesses, add_predicates, lower_block_scans, unswitch, narrow_comparisons)
+# A tile program places its own guards and barriers. The last two passes treat its threads' own loads and stores.
+TILE_PASSES = (check_shared_memory, select_instructions, unswitch, vectorize)
 
 
 def lower(schedule: Schedule, simt_passes: Sequence[Pass]) -> Kernel:
@@ -49,8 +51,8 @@ def lower_pass_by_pass(schedule: Schedule, simt_passes: Sequence[Pass]) -> Itera
     A schedule of loop nests takes the target's `simt_passes`. A GEMM is a tile program, which has passes of its own.
     """
     passes: Sequence[Pass]
-    if isinstance(schedule, MatmulSchedule):
-        name, kernel, passes = "build_tiles", build_tiles(schedule), MATMUL_PASSES
+    if isinstance(schedule, GemmSchedule):
+        name, kernel, passes = "build_gemm", build_gemm(schedule), TILE_PASSES
     else:
         name, kernel, passes = "build_loops", build_loops(schedule), simt_passes
     yield name, kernel

@@ -7,52 +7,61 @@ from dataclasses import dataclass, replace
 from fusion.ir.scalar import Scalar, find, variable
 from fusion.ir.tensor import GroupedBy, Grouping
 from fusion.scheduler.schedule.buffers import Buffer
-from fusion.scheduler.schedule.computes import Rewrite, Scalars
+from fusion.scheduler.schedule.computes import Rewrite
 from fusion.scheduler.schedule.nest import Axis
 
 
 @dataclass(frozen=True)
 class Groups:
-    """How the members of a contraction's batch cut its rows or its depth. The scalars are indices within range."""
+    """The groups of a grouped GEMM, such as the experts of a layer. Group `g` is member `g` of the kernel's batch.
+
+    Either each row names its group (`row_group`), or each group has a span of M or of K. The expressions are functions
+    of the batch's index, and are clamped to their axis.
+    """
 
     grouping: Grouping
     share_rows: bool
-    """Whether the result has no batch dim."""
-    owner: Scalar | None = None
-    """The group of a row, if rows name theirs."""
-    span: Scalars = ()
-    """The start and the end of what a group multiplies. Stores know them as the variables `span_along` gives."""
-    cover: Scalars = ()
-    """Those of the rows that it stores. Outside its span, the sums are zero."""
+    """True if all groups write into one matrix, so that the result has no batch dim."""
+    row_group: Scalar | None = None
+    span: tuple[Scalar, ...] = ()
+    """The start and the end of the rows, or of the part of K, that a group multiplies."""
+    stored_rows: tuple[Scalar, ...] = ()
+    """The start and the end of the rows that a group along M stores. Outside its span, the matmul's result is zero."""
 
     @property
-    def expressions(self) -> Scalars:
-        return (self.owner,) if self.owner else (*self.span, *self.cover)
+    def stores_outside_span(self) -> bool:
+        return self.stored_rows not in ((), self.span)
+
+    @property
+    def expressions(self) -> tuple[Scalar, ...]:
+        return (self.row_group,) if self.row_group else (*self.span, *self.stored_rows)
 
     def map(self, rewrite: Rewrite) -> Groups:
-        span, cover = (tuple(map(rewrite, each)) for each in (self.span, self.cover))
-        return replace(self, owner=self.owner and rewrite(self.owner), span=span, cover=cover)
+        span, stored_rows = (tuple(map(rewrite, each)) for each in (self.span, self.stored_rows))
+        return replace(self, row_group=self.row_group and rewrite(self.row_group), span=span, stored_rows=stored_rows)
 
 
 def span_along(axis: Axis) -> tuple[Scalar, Scalar]:
+    """The variables by which formulas refer to the current group's span. The tile scheduler binds them."""
     return variable("start", axis.extent + 1), variable("end", axis.extent + 1)
 
 
 @dataclass(frozen=True)
 class Contraction:
-    """Matrix products, whose `sums` the stores read. If there are two, they share their left or their right operand."""
+    """One matmul A x B, or two that share their A or their B, such as the gate and the value of SwiGLU."""
 
     batch: Axis
-    depth: Axis
-    sums: tuple[Buffer, ...]
-    left: Scalars
-    """Loads, at a point of the batch, the rows and the depth."""
-    right: Scalars
-    left_scales: Scalars = ()
-    """One load for each operand, or none."""
-    right_scales: Scalars = ()
-    block: int | None = None
-    """The terms whose sum is scaled, if need be, and then added up in FP32. None leaves all to the tensor cores."""
+    k: Axis
+    results: tuple[Buffer, ...]
+    """The FP32 result of each matmul, which the epilogue's formulas `read`."""
+    a: tuple[Scalar, ...]
+    """The load of each distinct A, at a point of the batch, M and K."""
+    b: tuple[Scalar, ...]
+    a_scales: tuple[Scalar, ...] = ()
+    """The load of each A's scale, if the matmuls have scales."""
+    b_scales: tuple[Scalar, ...] = ()
+    promotion_k: int | None = None
+    """The length of K after which the tensor cores' partial sum is scaled and added up in FP32, if it is at all."""
     groups: Groups | None = None
 
     @property
@@ -62,10 +71,9 @@ class Contraction:
     @property
     def loads(self) -> list[Scalar]:
         bounds = self.groups.expressions if self.groups else ()
-        return find("load", (*self.left, *self.right, *self.left_scales, *self.right_scales, *bounds))
+        return find("load", (*self.a, *self.b, *self.a_scales, *self.b_scales, *bounds))
 
     def map(self, rewrite: Rewrite) -> Contraction:
-        loads = (self.left, self.right, self.left_scales, self.right_scales)
-        left, right, left_scales, right_scales = (tuple(map(rewrite, each)) for each in loads)
+        a, b, a_scales, b_scales = (tuple(map(rewrite, x)) for x in (self.a, self.b, self.a_scales, self.b_scales))
         groups = self.groups and self.groups.map(rewrite)
-        return replace(self, left=left, right=right, left_scales=left_scales, right_scales=right_scales, groups=groups)
+        return replace(self, a=a, b=b, a_scales=a_scales, b_scales=b_scales, groups=groups)

@@ -7,6 +7,7 @@ import sys
 from dataclasses import dataclass, replace
 
 WARP = 32
+WARPGROUP = 4 * WARP
 MAX_THREADS = 1024
 MAX_GRID = (2**31 - 1, 65535, 65535)
 REGISTERS_PER_SM = 65536

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
 from fusion.ir.evaluate import Evaluator
+from fusion.scheduler.atoms import Atoms
+from fusion.scheduler.cost_model import CostModel
 from fusion.scheduler.device import Device, Processor
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.schedule.stages import Schedule
@@ -26,6 +28,10 @@ class Target(Generic[Hardware]):
     """The schedulers for formulas without a matmul, in the order that they are asked."""
     tensor_core_schedulers: tuple[Scheduler[Any], ...] = ()
     """The schedulers for formulas with a matmul. If there are none, every matmul runs in ATen."""
+    atoms: Atoms | None = None
+    """The instructions that tensor-core kernels are built from."""
+    costs: CostModel | None = None
+    """The constants with which the tensor-core schedulers compare their candidates."""
     raises_on_failed_check: bool = False
     """True if a failed check on data raises in the caller, as it does in eager on a CPU. On a GPU it traps.
 

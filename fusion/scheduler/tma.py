@@ -1,4 +1,4 @@
-"""Describes an access as the tensor memory accelerator (TMA) sees it: a few strided dims, moved a box at a time."""
+"""Describes a memory access as the tensor memory accelerator (TMA) sees it: a few strided dims, copied in boxes."""
 
 from __future__ import annotations
 
@@ -16,39 +16,47 @@ from fusion.scheduler.segment import Rejection
 
 MAX_DIMS = 5
 MAX_BOX_SIDE = 256
-ROW_BYTES = 128
-"""The longest row of a box that is swizzled."""
+SWIZZLE_BYTES = 128
+"""The length of a row in the widest swizzle mode. TMA does not swizzle longer rows."""
+SWIZZLE_ALIGNMENT = 8 * SWIZZLE_BYTES
+"""The period of the widest swizzle. In shared memory, a swizzled box starts at a multiple of it."""
 LEAST_PAGE = 16
 
 
 @dataclass(frozen=True)
 class Dim:
-    """One digit of an axis's index. An axis has several if a reshape cuts it."""
+    """A dim of a tensor map. It is one digit of an axis's index, and an axis has several if a reshape splits it."""
 
     axis: Axis
     unit: Scalar
-    """How many indices of the axis one step along it passes."""
+    """The number of the axis's indices that one index of this dim spans."""
     extent: Scalar
     stride: Scalar
 
     @property
-    def is_last(self) -> bool:
+    def is_outermost(self) -> bool:
+        """True if this is the most significant digit of its axis."""
         return self.unit * self.extent is self.axis.extent
 
 
 @dataclass(frozen=True)
 class Pages:
-    """Runs of an axis that lie wherever a table says. The view's outer axis is then the place in a page."""
+    """The page table of a paged tensor, such as a KV cache. The view's outer axis is the position within a page."""
 
     axis: Axis
-    """That of all the pages in memory."""
+    """The axis over all the pages in memory."""
     size: int
     number: Scalar
+    """The page that holds a row: a checked load from the table."""
 
 
 @dataclass(frozen=True)
-class View:
-    """Boxes lie in a plane of two axes. Its dims are those of the contiguous `inner`, of `outer`, and the rest."""
+class TmaView:
+    """A tensor in global memory, in a form that TMA can address.
+
+    Boxes lie in the plane of two axes, of which `inner` is contiguous. The dims are those of `inner`, then those of
+    `outer`, then those of the batch.
+    """
 
     buffer: Buffer
     start: Scalar
@@ -57,44 +65,49 @@ class View:
     dims: tuple[Dim, ...]
     pages: Pages | None = None
 
-    def mapped(self, inner: int, outer: int, *, rounds_to_tf32: bool = False) -> TensorMap | None:
-        """With boxes of these sides, which start at multiples of them. None if they would straddle a digit's end."""
-        left, box = {self.inner: inner, self.outer: outer}, []
+    def tensor_map(self, inner: int, outer: int, *, rounds_to_tf32: bool = False) -> TensorMap | None:
+        """The map for boxes of these sides that start at multiples of them, or None if one could straddle two dims."""
+        remaining, box = {self.inner: inner, self.outer: outer}, []
         for dim in self.dims:
-            side = left.get(dim.axis, 1)
-            if not (dim.is_last or is_multiple(dim.extent, side)):
+            side = remaining.get(dim.axis, 1)
+            if not (dim.is_outermost or is_multiple(dim.extent, side)):
                 if dim.axis is self.inner or not dim.extent.is_constant or side % dim.extent.value:
                     return None
                 side = dim.extent.value
-            left[dim.axis] = left.get(dim.axis, 1) // side
+            remaining[dim.axis] = remaining.get(dim.axis, 1) // side
             box.append(side)
         return TensorMap(self, tuple(box), rounds_to_tf32) if max(box) <= MAX_BOX_SIDE else None
 
 
 @dataclass(frozen=True)
 class TensorMap:
-    view: View
+    """A view and the shape of its boxes. The runtime encodes it as a `CUtensorMap`, and passes that to the kernel."""
+
+    view: TmaView
     box: tuple[int, ...]
     rounds_to_tf32: bool = False
 
     @property
-    def bytes(self) -> int:
+    def box_bytes(self) -> int:
         return math.prod(self.box) * self.view.buffer.dtype.itemsize
 
-    def corner(self, origin: Mapping[Axis, Scalar], wraps: Axis | None = None) -> tuple[Scalar, ...]:
-        """What lies beyond an axis lies outside the map. A box that starts beyond `wraps` goes to its start instead."""
+    def coordinates(self, origin: Mapping[Axis, Scalar], wraps: Axis | None = None) -> tuple[Scalar, ...]:
+        """The coordinates of the box at `origin`. One that starts past the end of `wraps` moves to its start."""
 
         def coordinate(dim: Dim) -> Scalar:
             digit = origin[dim.axis] // dim.unit
-            if not dim.is_last:
+            if not dim.is_outermost:
                 return digit % dim.extent
             return apply("where", less(digit, dim.extent), digit, ZERO) if dim.axis is wraps else digit
 
         return tuple(map(coordinate, self.view.dims))
 
+    def __str__(self) -> str:
+        return f"{self.view.buffer} in boxes of {' x '.join(map(str, self.box))}"
 
-def view_of(buffer: Buffer, offset: Scalar, plane: tuple[Axis, Axis], batch: Axis) -> View | Rejection:
-    """Where either axis of the plane could be the inner one, the first is."""
+
+def view_of(buffer: Buffer, offset: Scalar, plane: tuple[Axis, Axis], batch: Axis) -> TmaView | Rejection:
+    """The view that accesses `buffer[offset]`. If either axis of the plane could be the inner one, the first is."""
     dims: dict[Axis, list[Dim]] = {}
     for axis in (*plane, batch):
         if (found := _digits(offset, axis, axis.index, ONE)) is None:
@@ -114,23 +127,23 @@ def view_of(buffer: Buffer, offset: Scalar, plane: tuple[Axis, Axis], batch: Axi
         ordered = _with_strides([*dims[inner], *dims[outer], *dims[batch]], vector)
         if all(is_multiple(dim.stride, vector) for dim in ordered[1:]):
             fits = len(ordered) <= MAX_DIMS
-            return View(buffer, start, inner, outer, ordered) if fits else Rejection(f"it has over {MAX_DIMS} dims")
+            return TmaView(buffer, start, inner, outer, ordered) if fits else Rejection(f"it has over {MAX_DIMS} dims")
     return Rejection(f"its strides are not known to be multiples of {VECTOR_BYTES} bytes")
 
 
 def flat_map(buffer: Buffer, length: int) -> TensorMap:
-    """Boxes of consecutive elements, whatever the tensor's strides."""
+    """A one-dimensional map over a tensor's memory, whatever its strides, with boxes of `length` elements."""
     axis = Axis("element", buffer.size)
-    return TensorMap(View(buffer, ZERO, axis, axis, (Dim(axis, ONE, buffer.size, ONE),)), (length,))
+    return TensorMap(TmaView(buffer, ZERO, axis, axis, (Dim(axis, ONE, buffer.size, ONE),)), (length,))
 
 
-def paged_view_of(buffer: Buffer, offset: Scalar, inner: Axis, outer: Axis) -> View | Rejection:
-    """For an offset with one position from a table, which holds for runs of `outer`."""
+def paged_view_of(buffer: Buffer, offset: Scalar, inner: Axis, outer: Axis) -> TmaView | Rejection:
+    """Like `view_of`, for an offset that takes a page's number from a table, once for each page along `outer`."""
     (number,) = find("checked", [offset])
-    size, refusal = granule_of([number], outer, MAX_BOX_SIDE), Rejection("it gathers, and not whole pages")
+    size, refusal = granularity([number], outer, MAX_BOX_SIDE), Rejection("it gathers, and not whole pages")
     slots, pages = Axis("slot", as_index(size)), Axis("page", number.args[1])
     in_page = substitute(offset, {number: pages.index})
-    in_page = substitute(in_page, {outer.index: variable("run", outer.extent) * size + slots.index})
+    in_page = substitute(in_page, {outer.index: variable("table_entry", outer.extent) * size + slots.index})
     if size < LEAST_PAGE or inner.index.variables & number.variables or not outer.index.variables:
         return refusal
     if in_page.variables - {inner.index, slots.index, pages.index}:
@@ -141,19 +154,19 @@ def paged_view_of(buffer: Buffer, offset: Scalar, inner: Axis, outer: Axis) -> V
     return replace(view, pages=Pages(pages, size, number)) if view.inner is inner else refusal
 
 
-def granule_of(values: Sequence[Scalar], axis: Axis, most: int) -> int:
-    """The longest run along the axis, of `most` or a half of that and so on, in which none of these changes."""
+def granularity(values: Sequence[Scalar], axis: Axis, most: int) -> int:
+    """The largest of `most`, its half and so on, such that `values` change only at multiples of it along `axis`."""
     while most > 1 and axis.index.variables:
         inside = variable("inside", most)
-        cut = Rewriter({axis.index: variable("outside", ceil_divide(axis.extent, most)) * most + inside})
-        if not any(inside in cut(x).variables for x in values):
+        split = Rewriter({axis.index: variable("outside", ceil_divide(axis.extent, most)) * most + inside})
+        if not any(inside in split(x).variables for x in values):
             break
         most //= 2
     return most
 
 
 def _with_strides(dims: Sequence[Dim], vector: int) -> tuple[Dim, ...]:
-    """A dim of one element has no stride of its own, and takes one that is allowed."""
+    """Gives each dim of one element a stride that TMA allows, as its own stride means nothing."""
     return tuple(
         Dim(dim.axis, dim.unit, ONE, as_index(vector if number else 1)) if dim.extent is ONE else dim
         for number, dim in enumerate(dims)
@@ -161,7 +174,7 @@ def _with_strides(dims: Sequence[Dim], vector: int) -> tuple[Dim, ...]:
 
 
 def _digits(offset: Scalar, axis: Axis, index: Scalar, unit: Scalar) -> list[Dim] | None:
-    """The dims that `index` runs through, innermost first."""
+    """The dims that `index` runs through in `offset`, innermost first, or None if it has no fixed strides."""
     if index is ZERO:
         return [] if axis.name in ("batch", "page") else [Dim(axis, unit, ONE, ONE)]
     extent, stride = index.args[0], stride_of(offset, index)
@@ -170,8 +183,8 @@ def _digits(offset: Scalar, axis: Axis, index: Scalar, unit: Scalar) -> list[Dim
     divisors = (x.args[1] for x in walk([offset]) if x.op in ("//", "%") and x.args[0] is index)
     for divisor in (x for x in divisors if not x.variables and x is not extent and extent % x is ZERO):
         high, low = variable(f"{index.name}.high", extent // divisor), variable(f"{index.name}.low", divisor)
-        cut = substitute(offset, {index: high * divisor + low})
-        inside, outside = _digits(cut, axis, low, unit), _digits(cut, axis, high, unit * divisor)
+        split = substitute(offset, {index: high * divisor + low})
+        inside, outside = _digits(split, axis, low, unit), _digits(split, axis, high, unit * divisor)
         if inside is not None and outside is not None:
             return inside + outside
     return None

@@ -11,7 +11,7 @@ from fusion.backends.cuda import nvrtc
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 NAMES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "float", E4M3: "e4m3", E5M2: "e5m2"}
-HEADER = '#include "prelude.cuh"\n#include "matmul.cuh"\n'
+HEADER = '#include "prelude.cuh"\n#include "tile.cuh"\n'
 
 runtime = functools.cache(emulator.compile_runtime)
 compile_cubin = functools.cache(functools.partial(nvrtc.compile_cubin, arch="sm_90a"))

@@ -70,7 +70,7 @@ def test_a_stack_of_tiles_may_start_before_its_range_and_end_after_it(place, cle
     is_seen = (starts[:, None] <= keys) & (keys < ends[:, None])
     expect_logits(place, logits, reference(q, weights, *kv), is_seen, cleans)
     if place.has_kernels:
-        assert "stacks of" in deep_gemm.explain(MQA, q, kv, weights, starts, ends, cleans).kernels[-1].schedule
+        assert "M tiles per CTA" in deep_gemm.explain(MQA, q, kv, weights, starts, ends, cleans).kernels[-1].schedule
 
 
 @pytest.mark.parametrize("backend", ["cpu", "cuda"], indirect=True)

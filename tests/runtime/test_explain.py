@@ -83,7 +83,7 @@ def test_the_ir_after_each_pass():
     passes = kernel.passes()
     assert list(passes) == ["build_loops", *(each.__name__ for each in GPU_PASSES)]
     assert "if " not in passes["index_accesses"] and "if " in passes["add_predicates"]
-    assert "blockreduce(" in passes["insert_barriers"] and "blockreduce(" not in passes["lower_block_reductions"]
+    assert "block_reduce(" in passes["insert_barriers"] and "block_reduce(" not in passes["lower_block_reductions"]
     assert "move(" not in passes["unswitch"] and "move(" in passes["vectorize"]
 
 
@@ -92,7 +92,7 @@ def test_the_passes_of_a_matmul():
         x = fd.define_tensor([64, 64], contiguity=True, dtype=DataType.BFloat16)
         fd.add_output(fd.ops.matmul(x, x))
     passes = fd.explain([torch.empty(64, 64).bfloat16()]).kernels[0].passes()
-    assert "pipeline(" in passes["build_tiles"] and "pipeline(" not in passes["circular_buffer"]
+    assert "mma(atom=wgmma_ss" in passes["build_gemm"] and "mma(" not in passes["select_instructions"]
 
 
 def boxes(report, kind):

@@ -1,12 +1,12 @@
-"""Random scaled and grouped products, each under a random one of the tilings that fit it, against FP64 references.
+"""Random scaled and grouped products, each under a random one of the configs that fit it, against FP64 references.
 
-A seed decides a whole case: its interface, sizes, recipe, layouts, groups, epilogue and tiling.
+A seed decides a whole case: its interface, sizes, recipe, layouts, groups, epilogue and config.
 """
 
 import random
 
 import torch
-from lowering.programs.matmuls import any_tiling
+from lowering.programs.matmuls import any_config
 
 from scaled_fuzzing import gemm_cases, graph_cases
 from scaled_fuzzing.draws import Draws
@@ -20,9 +20,9 @@ def check_product(backend, seed):
     case, draws = CASES[seed % len(CASES)], Draws(random.Random(seed))
     torch.manual_seed(seed)
     rank = draws.choose(0, *[draws.random.randrange(1 << 16)] * 3)
-    with any_tiling(rank, clusters=draws.choose(0, 1, 2, 3)) as tilings:
+    with any_config(rank, clusters=draws.choose(0, 1, 2, 3)) as configs:
         try:
             case(backend, draws)
-            assert tilings, "no kernel was generated for the product"
+            assert configs, "no kernel was generated for the product"
         except Exception as error:
-            raise AssertionError(f"seed {seed}, {case.__name__}{draws.notes}, {tilings}: {error}") from error
+            raise AssertionError(f"seed {seed}, {case.__name__}{draws.notes}, {configs}: {error}") from error

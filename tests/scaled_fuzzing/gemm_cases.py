@@ -16,7 +16,7 @@ BF16, FP32, E4M3, E5M2, FP4 = torch.bfloat16, torch.float32, torch.float8_e4m3fn
 
 @contextlib.contextmanager
 def fresh_place(backend, alignment=128):
-    """Forgets the plans of earlier cases, as those have their tilings."""
+    """Forgets the plans of earlier cases, as those have their configs."""
     calls._checked.clear()
     calls._executor.cache_clear()
     place = Place(backend)

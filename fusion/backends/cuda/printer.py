@@ -23,14 +23,15 @@ _BUILTINS = {
 }
 _SHORT_LOOP = 32
 _MOST_COPIES = 256
-"""Of one statement. A thread has no more registers than that, and NVRTC takes minutes over thousands."""
+"""The most copies that unrolling may make of a statement. A thread has no more registers, and NVRTC slows down."""
 
 
 def print_kernel(
     kernel: Kernel, signature: Signature, name: str, comment: str, *, wide_indices: bool, capacity: int | None = None
 ) -> KernelCode:
     """With a `capacity`, the kernel runs up to that many jobs, and takes a table of their arguments."""
-    printer = _Printer({each: f"{each.view.buffer.name}_map{number}" for number, each in enumerate(signature.maps)})
+    maps = {each: f"{each.view.buffer.name}_map{number}" for number, each in enumerate(signature.maps)}
+    printer = _Printer(maps, keeps_loop_names=kernel.is_tile_program)
     x, y, z = (int(kernel.extent(dimension).value) for dimension in THREADS)
     cluster = int(kernel.extent(ParallelType.cluster).value)
     index_type = "i64" if wide_indices else "i32"
@@ -40,9 +41,9 @@ def print_kernel(
     attributes = f"KERNEL({x * y * z}, {kernel.schedule.min_blocks})" + f" CLUSTER({cluster})" * (cluster > 1)
 
     printer.comment(comment)
-    printer.lines += ["#define USES_WGMMA"] * bool(signature.maps)
+    printer.lines += ["#define USES_WGMMA"] * kernel.is_tile_program
     printer.lines += ['#include "prelude.cuh"', *['#include "jobs.cuh"'] * (capacity is not None)]
-    printer.lines += ['#include "matmul.cuh"'] * bool(signature.maps)
+    printer.lines += ['#include "tile.cuh"'] * kernel.is_tile_program
     printer.lines += [f"using index_t = {index_type};", ""]
     if capacity is None:
         printer.line(attributes)
@@ -64,9 +65,9 @@ def print_kernel(
 
 
 class _Printer(StatementPrinter):
-    def __init__(self, maps: dict[TensorMap, str]) -> None:
+    def __init__(self, maps: dict[TensorMap, str], *, keeps_loop_names: bool) -> None:
         super().__init__()
-        self.maps = maps
+        self.maps, self.keeps_loop_names = maps, keeps_loop_names
 
     def job_kernel(self, attributes: str, name: str, parameters: list[Parameter], capacity: int) -> None:
         """The entry point, in which a block finds its job and calls `run_job` on that row of the table."""
@@ -100,8 +101,8 @@ class _Printer(StatementPrinter):
             self.line(f"Shared<{element}> {buffer.name} = shared<{element}>({start}, {buffer.size.value});")
 
     def loop_name(self, loop: For) -> str:
-        """A matmul's loops have telling names. Those of a nest spell out its transforms."""
-        return loop.index.name if self.maps else super().loop_name(loop)
+        """A tile program names its loops. Names in a loop nest spell out its transforms, and are too long."""
+        return loop.index.name if self.keeps_loop_names else super().loop_name(loop)
 
     def loop(self, loop: For) -> None:
         extent = loop.index.args[0]
@@ -133,7 +134,7 @@ class _Printer(StatementPrinter):
 
 
 def _is_unrolled(loop: For, copies: int) -> bool:
-    """A serial loop is too, if that can keep a buffer in registers. `copies` are those that its body makes."""
+    """True also for a short serial loop that indexes registers. Its body makes up to `copies` copies of a statement."""
     if loop.kind is not ParallelType.serial:
         return True
     extent = loop.index.args[0]
@@ -142,7 +143,7 @@ def _is_unrolled(loop: For, copies: int) -> bool:
 
 
 def _copies(body: Block) -> int:
-    """The most that the compiler makes of any statement."""
+    """The most copies that unrolling makes of any statement in the block."""
     most = 1
     for each in body:
         if isinstance(each, If):

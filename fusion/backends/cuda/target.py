@@ -8,6 +8,8 @@ from fusion.backends.cuda.printer import print_kernel
 from fusion.backends.interface import CodegenTarget
 from fusion.lowering import GPU_PASSES
 from fusion.scheduler import gemm
+from fusion.scheduler.atoms import HOPPER
+from fusion.scheduler.cost_model import HOPPER_COSTS
 from fusion.scheduler.device import Device
 from fusion.scheduler.gpu import block_quantize, inner, inner_outer, outer, pointwise, scan, transpose
 
@@ -20,6 +22,8 @@ def gpu_target(device: Device) -> CodegenTarget:
         device=device,
         simt_schedulers=(scan, transpose, pointwise, block_quantize, outer, inner, inner_outer),
         tensor_core_schedulers=(gemm,) if is_hopper else (),
+        atoms=HOPPER if is_hopper else None,
+        costs=HOPPER_COSTS if is_hopper else None,
         simt_passes=GPU_PASSES,
         printer=print_kernel,
     )

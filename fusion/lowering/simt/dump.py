@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 import itertools
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,12 +13,12 @@ from fusion.ir.scalar import Scalar, ScalarTexts
 from fusion.lowering.simt.kernel import Assign, Block, Declare, For, If, Kernel, Let, Statement
 
 _LONGEST_INLINE = 60
-_BLOCKS = ("body", "otherwise", "start", "reading", "copies", "opening", "fetches")
+_BLOCKS = ("body", "otherwise")
 
 
 def format_kernel(kernel: Kernel) -> str:
     launch = (f"{index.name} < {index.args[0]} on {binding.name}" for binding, index in kernel.launch.items())
-    lines = _block((*kernel.setup, *kernel.body), itertools.count())
+    lines = _block(kernel.body, itertools.count())
     return "\n".join([f"kernel({', '.join(launch)}):", *lines])
 
 
@@ -26,7 +27,7 @@ def _block(block: Block, numbers: Iterator[int]) -> Iterator[str]:
 
 
 def _statement(statement: Statement, numbers: Iterator[int]) -> Iterator[str]:
-    """Long subexpressions come first, under numbers."""
+    """The lines of one statement, after a numbered definition of each long subexpression."""
     fields = {x.name: getattr(statement, x.name) for x in dataclasses.fields(statement) if x.name != "stage"}
     blocks = {name: fields.pop(name) for name in _BLOCKS if name in fields}
     texts = ScalarTexts(list(_scalars(tuple(fields.values()))), numbers, _LONGEST_INLINE)
@@ -51,7 +52,8 @@ def _statement(statement: Statement, numbers: Iterator[int]) -> Iterator[str]:
         case Assign(places, values):
             yield f"{text(places)} = {text(values)}"
         case _:
-            yield f"{type(statement).__name__.lower()}({'; '.join(f'{key}={text(x)}' for key, x in fields.items())})"
+            name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", type(statement).__name__).lower()
+            yield f"{name}({'; '.join(f'{key}={text(x)}' for key, x in fields.items() if x not in (None, ()))})"
     for name, block in blocks.items():
         if block and name != "body":
             yield f"{name}:"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
@@ -17,11 +18,13 @@ from fusion.scheduler.tma import TensorMap
 
 @dataclass(frozen=True)
 class For:
+    """Runs `body` for each value of `index`, whose extent is the loop's bound."""
+
     index: Scalar
     kind: ParallelType
     body: Block
     unroll: int = 1
-    """The iterations in one pass, if it is serial."""
+    """The factor by which a serial loop is unrolled."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ class If:
 
 @dataclass(frozen=True)
 class Declare:
-    """A buffer in registers."""
+    """Brings a buffer in registers into scope, filled with zeros."""
 
     buffer: Buffer
 
@@ -53,8 +56,9 @@ class Assign:
     places: Scalars
     values: Scalars
     stage: Stage | None = field(default=None, compare=False)
-    """The stage that it belongs to, until predicates have been added."""
+    """The stage of the schedule that it comes from. Passes need that until predicates have been added."""
     initializes: bool = False
+    """True if it sets a reduction to its identity, which even a thread without data must do."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +75,7 @@ class BlockScan:
     """Turns the elements that a stage's threads have put in registers into running totals, and advances the carries."""
 
     scans: tuple[tuple[Combiner, Scalars], ...]
-    """Each state is an element and its carry."""
+    """Each scan's combiner, with the register of its element and that of its carry."""
     stage: Stage
 
 
@@ -84,7 +88,7 @@ class Move:
     width: int
     aligned: bool = True
     clipped: bool = False
-    """Whether the source may reach past the ends of its buffer. One that is not aligned always may."""
+    """True if the source may reach past the ends of its buffer, which is always so for an unaligned move."""
 
 
 @dataclass(frozen=True)
@@ -93,71 +97,42 @@ class Effect:
 
     function: str
     arguments: tuple[Buffer | Scalar | TensorMap, ...] = ()
+    writes: tuple[Buffer, ...] = ()
+    """The buffers among its arguments that it writes. Any in global memory must be listed."""
     stage: Stage | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
-class Fetch:
-    """Copies a box into shared memory. The target is a load of its first element."""
+class TileStatement(ABC):
+    """A statement on whole tiles, as `lowering/tile` defines them. None is left when the general passes start."""
 
-    target: Scalar
-    tensor_map: TensorMap
-    corner: Scalars
-    multicast: bool
-    stored_map: Scalar | None = None
-    """A load of the first word of a map in global memory, which stands in for `tensor_map`."""
-    is_shared: Scalar = TRUE
-    """Unless the blocks that multicast do want the same operand, each makes the fetches `alone` instead."""
-    alone: tuple[Fetch, ...] = ()
+    @property
+    @abstractmethod
+    def reads(self) -> tuple[Buffer, ...]: ...
+
+    @property
+    @abstractmethod
+    def writes(self) -> tuple[Buffer, ...]: ...
 
 
-@dataclass(frozen=True)
-class Pipeline:
-    """A matmul's loop along K. Each step makes the fetches, and runs the body once they have come."""
-
-    fetches: tuple[Fetch, ...]
-    body: Block
-    """Without a `RELEASE`, it only starts products, which go on into the next step."""
-    start: Block = ()
-    """Starts the first products of the next step. The body then waits for them, and has an `AWAIT_NEXT`."""
-    loading: Block = ()
-    """What a step takes from global memory, before it waits for its fetches."""
-    reading: Block = ()
-    """What else reads the step, while those products run."""
-    copies: Block = ()
-    """What a whole warp fetches for a step, a word at a time."""
-    opening: Block = ()
-    """What the thread that fetches does before the first step."""
-
-
-@dataclass(frozen=True)
-class Epilogue:
-    """Makes a matmul's stores, for the part of the tile whose sums a thread holds."""
-
-
-Statement: TypeAlias = For | If | Declare | Let | Assign | BlockReduce | BlockScan | Move | Effect | Pipeline | Epilogue
+Statement: TypeAlias = For | If | Declare | Let | Assign | BlockReduce | BlockScan | Move | Effect | TileStatement
 Block: TypeAlias = tuple[Statement, ...]
 
 BARRIER = Effect("barrier")
-AWAIT_NEXT = Effect("await_next")
-"""Waits for the fetches of the next step, if there is one."""
-RELEASE = Effect("release")
-"""Says that a warp has read all that it needs of a step."""
-CLUSTER_BARRIER = (Effect("cluster_arrive"), Effect("cluster_wait"))
 WARP_OPS = ("warp_reduce", "warp_scan", "shuffle")
 """The scalar ops that all the lanes of a warp must reach together."""
 
 
 @dataclass(frozen=True)
 class Kernel:
+    """The statements that each thread runs, and the indices by which a thread knows its place in the launch."""
+
     schedule: Schedule
     body: Block
     launch: Mapping[ParallelType, Scalar]
     """The index of each thread and block dimension that is wider than 1."""
-    setup: Block = ()
-    """What one thread must do before any other starts, until a pass puts that in the body."""
-    workspaces: tuple[Buffer, ...] = ()
-    """Global memory that it writes for its own use."""
+    is_tile_program: bool = False
+    """True if it was written over the tile layer, and so needs that layer's device functions."""
 
     def extent(self, dimension: ParallelType) -> Scalar:
         return self.launch[dimension].args[0] if dimension in self.launch else ONE
@@ -225,7 +200,7 @@ def scalars(block: Block) -> Iterator[Scalar]:
 
 
 def indexes_registers(loop: For) -> bool:
-    """Whether the loop must be unrolled for its buffers to stay in registers."""
+    """True if the loop's index selects a register, so that the loop must be unrolled."""
     accesses = find("load", scalars(loop.body))
     return any(x.attr.memory is LOCAL and loop.index in x.args[0].variables for x in accesses)
 

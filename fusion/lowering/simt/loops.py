@@ -222,7 +222,9 @@ def _body(stage: Stage) -> Iterator[Statement]:
         match compute:
             case Prefetch(buffer, offset, count):
                 yield Effect(
-                    "prefetch", (buffer, offset, as_index(count), as_index(buffer.misalignment), buffer.size), stage
+                    "prefetch",
+                    (buffer, offset, as_index(count), as_index(buffer.misalignment), buffer.size),
+                    stage=stage,
                 )
             case Accumulate(buffers, terms, combiner):
                 places += map(read, buffers)

@@ -10,10 +10,9 @@ from fusion.ir.dtypes import DataType
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.layout import VECTOR_BYTES
 from fusion.ir.scalar import Scalar, find, walk
-from fusion.lowering.simt.kernel import Effect, Kernel, scalars, statements
+from fusion.lowering.simt.kernel import Assign, Block, Effect, Kernel, Move, scalars, statements, with_blocks
 from fusion.scheduler.access import round_up
 from fusion.scheduler.schedule.buffers import GLOBAL, SHARED, Buffer, buffers_in
-from fusion.scheduler.schedule.computes import expressions, targets
 from fusion.scheduler.schedule.nest import ParallelType
 from fusion.scheduler.tma import TensorMap
 
@@ -36,7 +35,7 @@ class Signature:
     """Every index expression in the kernel, arguments first."""
 
     def needs_wide_indices(self, sizes: Evaluator) -> bool:
-        """Whether any index, or any partial sum of one, could leave 32 bits at these sizes."""
+        """True if any index, or any partial sum of one, could leave 32 bits at these sizes."""
         largest: dict[Scalar, int] = {}
         for x in self.indices:
             largest[x] = _magnitude(x, largest, sizes)
@@ -47,26 +46,42 @@ def signature_of(kernel: Kernel) -> Signature:
     nodes = list(walk([*scalars(kernel.body)]))
     buffers = sorted({x.attr for x in nodes if x.op == "load"}, key=lambda buffer: (len(buffer.name), buffer.name))
     symbols = sorted((x for x in nodes if x.op == "symbol"), key=lambda symbol: symbol.name)
-    computes = [compute for stage in kernel.schedule.stages for compute in stage.computes]
-    written = {buffer for compute in computes for buffer in targets(compute) if buffer.memory is GLOBAL}
-    written.update(kernel.workspaces)
+    read, written = _global_accesses(kernel.body)
     blocks = kernel.extent(ParallelType.grid_x) * kernel.extent(ParallelType.cluster)
     arguments = (x for each in statements(kernel.body) if isinstance(each, Effect) for x in each.arguments)
     maps = tuple(dict.fromkeys(x for x in arguments if isinstance(x, TensorMap)))
-    fetched = set(buffers) - written if maps else ()
     starts, shared_bytes = _lay_out([buffer for buffer in buffers if buffer.memory is SHARED])
     return Signature(
         tensors=tuple(sorted((buffer for buffer in buffers if buffer.memory is GLOBAL), key=written.__contains__)),
         values=tuple(symbol for symbol in symbols if symbol.dtype is not DataType.Index),
         sizes=tuple(symbol for symbol in symbols if symbol.dtype is DataType.Index),
         maps=maps,
-        read=frozenset(buffer for buffer in (*buffers_in(expressions(computes)), *fetched) if buffer.memory is GLOBAL),
-        written=frozenset(written),
+        read=read,
+        written=written,
         shared=starts,
         shared_bytes=shared_bytes,
         grid=(blocks, kernel.extent(ParallelType.grid_y), kernel.extent(ParallelType.grid_z)),
         indices=tuple(x for x in nodes if x.dtype is DataType.Index),
     )
+
+
+def _global_accesses(body: Block) -> tuple[frozenset[Buffer], frozenset[Buffer]]:
+    """The buffers in global memory that the statements read, and those that they write."""
+    inputs: list[Scalar] = []
+    written: list[Buffer] = []
+    for statement in statements(body):
+        if isinstance(statement, Assign | Move):
+            places = (statement.target,) if isinstance(statement, Move) else statement.places
+            values = (statement.source,) if isinstance(statement, Move) else statement.values
+            inputs += (*values, *(place.args[0] for place in places))
+            written += (place.attr for place in places)
+        elif isinstance(statement, Effect):
+            inputs += (x for x in scalars((statement,)) if x.op != "load" or x.attr not in statement.writes)
+            written += statement.writes
+        else:
+            inputs += scalars((with_blocks(statement, lambda _: ()),))
+    read, changed = (frozenset(x for x in each if x.memory is GLOBAL) for each in (buffers_in(inputs), written))
+    return read, changed
 
 
 def _lay_out(buffers: list[Buffer]) -> tuple[dict[Buffer, int], int]:
@@ -80,6 +95,7 @@ def _lay_out(buffers: list[Buffer]) -> tuple[dict[Buffer, int], int]:
 
 
 def _magnitude(x: Scalar, largest: dict[Scalar, int], sizes: Evaluator) -> int:
+    """A bound on the absolute value of an index, given the bounds in `largest` on its arguments."""
     match x.op:
         case "const" | "symbol":
             return abs(int(sizes(x)))

@@ -1,11 +1,13 @@
-"""Matrix products on Hopper's tensor cores, with any pointwise epilogue."""
+"""The scheduler of GEMM kernels. It enumerates configurations, drops those that do not fit, and takes the cheapest."""
 
 from __future__ import annotations
 
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from fusion.ir.arithmetic import cast
 from fusion.ir.dtypes import DataType
@@ -16,12 +18,11 @@ from fusion.ir.tensor import GroupedBy
 from fusion.scheduler.access import ceil_div, next_power_of_two, round_up, size_class
 from fusion.scheduler.device import Device
 from fusion.scheduler.formulas import Formulas
-from fusion.scheduler.gemm import cost
-from fusion.scheduler.gemm.analysis import orient
+from fusion.scheduler.gemm.analysis import analyze
 from fusion.scheduler.gemm.candidates import candidates, has_candidate
-from fusion.scheduler.gemm.config import SLAB, Tiling
-from fusion.scheduler.gemm.cost import Sizes
-from fusion.scheduler.gemm.problem import MatmulSchedule, Oriented
+from fusion.scheduler.gemm.config import MAX_TILE_N, MMA_M, GemmConfig
+from fusion.scheduler.gemm.cost import Estimate, Sizes, separate_epilogue
+from fusion.scheduler.gemm.problem import GemmProblem, GemmSchedule
 from fusion.scheduler.schedule.buffers import GLOBAL, Buffer, read
 from fusion.scheduler.schedule.computes import Store
 from fusion.scheduler.schedule.nest import Axis, Nest
@@ -31,37 +32,50 @@ from fusion.scheduler.target import Scheduled, Target, cannot_shrink
 
 NAME = "matmul"
 
-SPLITS = (1, 2, 3, 4, 6, 8)
-LEAST_STEPS = 4
-"""Along K, for each block that shares a tile."""
+SPLIT_K = (1, 2, 3, 4, 6, 8)
+LEAST_K_TILES = 4
+"""The fewest k-tiles for each CTA that shares a tile by split-K."""
 WORTH_A_KERNEL = 1.1
+"""A size gets a kernel of its own if the kernel of its class would be slower by this factor."""
+
+
+class _Scored(NamedTuple):
+    cycles: float
+    config: GemmConfig
 
 
 def accept(formulas: Formulas) -> Rejection | None:
-    if isinstance(plain := orient(formulas, False), Rejection):
-        return plain
-    ways = ((orient(formulas, swapped), swapped) for swapped in (False, True))
-    if any(isinstance(work, Oriented) and has_candidate(work, swapped) for work, swapped in ways):
+    if isinstance(unswapped := analyze(formulas, False), Rejection):
+        return unswapped
+    if any(has_candidate(problem, swap_ab) for swap_ab, problem in _orientations(formulas)):
         return None
-    return Rejection("no tile has room for its sums beside the values that its columns need")
+    return Rejection("no tile has room for its accumulator beside the values that its columns need")
 
 
-def choose(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> Tiling:
-    given = _sizes(formulas, sizes, target.device)
-    return _walked(formulas, _choose(formulas, given, target.device)[1], given)
+def choose(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> GemmConfig:
+    given = _sizes(formulas, sizes, target)
+    return _with_tile_order(formulas, _choose(formulas, given, target).config, given, target)
 
 
 shrink = cannot_shrink
 
 
-def schedule(formulas: Formulas, params: Tiling) -> Scheduled:
-    work = _oriented(formulas, params.swapped)
-    epilogue = Stage(Nest.over(work.contraction.batch, work.rows, work.columns), formulas.computes)
-    return Scheduled(MatmulSchedule([epilogue], str(params), work=work, tiling=params))
+def schedule(formulas: Formulas, params: GemmConfig) -> Scheduled:
+    problem = _problem(formulas, params.swap_ab)
+    epilogue = Stage(Nest.over(problem.contraction.batch, problem.m, problem.n), formulas.computes)
+    return Scheduled(GemmSchedule([epilogue], str(params), problem=problem, config=params))
+
+
+def alternatives(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> list[GemmConfig]:
+    """Every configuration that can run, best first."""
+    given, problem = _sizes(formulas, sizes, target), _problem(formulas)
+    most = 1 if problem.contraction.groups else ceil_div(given.k, problem.tile_k) // LEAST_K_TILES
+    scored = _score(formulas, given, target, [n for n in SPLIT_K if n <= max(most, 1)])
+    return [_with_tile_order(formulas, x.config, given, target) for x in sorted(scored, key=lambda x: x.cycles)]
 
 
 def is_bare(formulas: Formulas) -> bool:
-    """Whether it does no more than cuBLAS would: it adds at most a bias, and rounds."""
+    """True if the kernel would do no more than cuBLAS does: add at most a bias, and round."""
     if formulas.blockwise or formulas.row_reductions:
         return False
     store, *others = formulas.stores
@@ -70,71 +84,79 @@ def is_bare(formulas: Formulas) -> bool:
     return not others and store.offset is _row_major(formulas) and is_bias and ops <= Counter(read=1, add=1)
 
 
-def gain(formulas: Formulas, sizes: Evaluator, device: Device, epilogue_bytes: float, *, needs_launch: bool) -> float:
-    """The time of cuBLAS and a separate epilogue, over ours. cuBLAS is taken to be as fast as our own bare product."""
-    given = _sizes(formulas, sizes, device)
-    library = _choose(_bare(formulas), given, device)[0]
-    separate = cost.separate_cycles(_oriented(formulas, False), given, epilogue_bytes, needs_launch=needs_launch)
-    return (library + separate) / _choose(formulas, given, device)[0]
+def gain(
+    formulas: Formulas, sizes: Evaluator, target: Target[Device], epilogue_bytes: float, *, needs_launch: bool
+) -> float:
+    """The time of cuBLAS and a separate epilogue, over ours. cuBLAS is taken to be as fast as our own bare GEMM."""
+    assert target.costs is not None
+    given = _sizes(formulas, sizes, target)
+    library = _choose(_bare(formulas), given, target).cycles
+    separate = separate_epilogue(_problem(formulas), given, target.costs, epilogue_bytes, needs_launch=needs_launch)
+    return (library + separate) / _choose(formulas, given, target).cycles
 
 
 @functools.lru_cache(maxsize=4096)
-def _choose(formulas: Formulas, sizes: Sizes, device: Device) -> tuple[float, Tiling]:
-    """How K is split decides the order of the sums, so the epilogue has no say in that."""
+def _choose(formulas: Formulas, sizes: Sizes, target: Target[Device]) -> _Scored:
+    """Split-K decides the order of the additions, so it is chosen for the bare GEMM, whatever the epilogue."""
     bare = _bare(formulas)
-    steps = ceil_div(sizes.depth, _oriented(bare, False).step)
-    fewest_tiles = ceil_div(sizes.points, 2 * SLAB * 256)
-    useful = [n for n in SPLITS if n == 1 or (n * LEAST_STEPS <= steps and n * fewest_tiles <= 2 * device.sm_count)]
-    if formulas.batch_invariant or useful == [1] or _oriented(bare, False).contraction.groups:
-        return _best(formulas, sizes, device, [1])
-    return _best(formulas, sizes, device, [_best(bare, sizes, device, useful)[1].splits])
+    k_tiles, fewest_tiles = ceil_div(sizes.k, _problem(bare).tile_k), ceil_div(sizes.elements, 2 * MMA_M * MAX_TILE_N)
+    useful = [n for n in SPLIT_K[1:] if n * LEAST_K_TILES <= k_tiles and n * fewest_tiles <= 2 * target.device.sm_count]
+    may_split = useful and not (formulas.batch_invariant or _problem(bare).contraction.groups)
+    split_k = _best(bare, sizes, target, [1, *useful]).config.split_k if may_split else 1
+    return _best(formulas, sizes, target, [split_k])
 
 
-def alternatives(formulas: Formulas, sizes: Evaluator, device: Device) -> list[Tiling]:
-    """Every tiling that can run, best first."""
-    given, work = _sizes(formulas, sizes, device), _oriented(formulas, False)
-    most = 1 if work.contraction.groups else ceil_div(given.depth, work.step) // LEAST_STEPS
-    scored = _scored(formulas, given, device, [n for n in SPLITS if n <= max(most, 1)])
-    return [_walked(formulas, tiling, given) for _, tiling in sorted(scored, key=lambda each: each[0])]
+def _best(formulas: Formulas, sizes: Sizes, target: Target[Device], split_ks: list[int]) -> _Scored:
+    scored = _score(formulas, sizes, target, split_ks)
+    return min(scored, key=lambda x: (_needs_too_many_sms(x.config, sizes, target.device), x.cycles))
 
 
-def _best(formulas: Formulas, sizes: Sizes, device: Device, splits: list[int]) -> tuple[float, Tiling]:
-    scored = _scored(formulas, sizes, device, splits)
-    return min(scored, key=lambda each: (_overflows(each[1], sizes, device), each[0]))
+def _score(formulas: Formulas, sizes: Sizes, target: Target[Device], split_ks: list[int]) -> Iterator[_Scored]:
+    assert target.atoms is not None
+    for (swap_ab, problem), split_k in itertools.product(_orientations(formulas), split_ks):
+        for config in candidates(problem, swap_ab, split_k, target.device, target.atoms):
+            yield _Scored(_estimate(problem, config, sizes, target).total(), config)
 
 
-def _scored(formulas: Formulas, sizes: Sizes, device: Device, splits: list[int]) -> Iterator[tuple[float, Tiling]]:
-    ways = [(swapped, orient(formulas, swapped), sizes.swapped if swapped else sizes) for swapped in (False, True)]
-    return (
-        (cost.cycles(work, tiling, seen, device), tiling)
-        for swapped, work, seen in ways
-        if isinstance(work, Oriented)
-        for count in splits
-        for tiling in candidates(work, swapped, count, device)
-    )
+def _estimate(problem: GemmProblem, config: GemmConfig, sizes: Sizes, target: Target[Device]) -> Estimate:
+    assert target.costs is not None
+    return Estimate(problem, config, sizes.for_kernel(config.swap_ab), target.device, target.costs)
 
 
 @functools.lru_cache(maxsize=4096)
-def _walked(formulas: Formulas, tiling: Tiling, sizes: Sizes) -> Tiling:
-    work, sizes = _oriented(formulas, tiling.swapped), sizes.swapped if tiling.swapped else sizes
-    return replace(tiling, stack=cost.best_stack(work, tiling, sizes), crews=cost.best_crews(work, tiling, sizes))
+def _with_tile_order(formulas: Formulas, config: GemmConfig, sizes: Sizes, target: Target[Device]) -> GemmConfig:
+    """Fills in the parameters of the tile scheduler that depend on the sizes."""
+    estimate = _estimate(_problem(formulas, config.swap_ab), config, sizes, target)
+    return replace(config, m_tiles_per_cta=estimate.best_m_tiles_per_cta(), partitions=estimate.best_partitions())
 
 
-def _overflows(tiling: Tiling, sizes: Sizes, device: Device) -> bool:
-    """Blocks that split K do not stay resident, so only their number keeps them within a limit on multiprocessors."""
-    seen = sizes.swapped if tiling.swapped else sizes
-    tiles = seen.batch * ceil_div(seen.rows, tiling.height) * ceil_div(seen.columns, tiling.width)
-    return tiling.splits > 1 and tiles * tiling.splits > device.usable_sms(tiling.splits)
+def _needs_too_many_sms(config: GemmConfig, sizes: Sizes, device: Device) -> bool:
+    """A split-K kernel is not persistent, so only its number of tiles keeps it within a user's limit on SMs."""
+    sizes = sizes.for_kernel(config.swap_ab)
+    tiles = sizes.batch * ceil_div(sizes.m, config.tile_m) * ceil_div(sizes.n, config.tile_n)
+    return config.split_k > 1 and tiles * config.split_k > device.usable_sms(config.split_k)
+
+
+def _orientations(formulas: Formulas) -> Iterator[tuple[bool, GemmProblem]]:
+    """Each value of `swap_ab` that the kernel supports for these formulas, with the problem that results."""
+    problems = ((swap_ab, analyze(formulas, swap_ab)) for swap_ab in (False, True))
+    return ((swap_ab, problem) for swap_ab, problem in problems if isinstance(problem, GemmProblem))
+
+
+def _problem(formulas: Formulas, swap_ab: bool = False) -> GemmProblem:
+    problem = analyze(formulas, swap_ab)
+    assert isinstance(problem, GemmProblem), problem
+    return problem
 
 
 @functools.lru_cache(maxsize=1024)
 def _bare(formulas: Formulas) -> Formulas:
-    """The products alone, each rounded to the type of the operands, or to 16 bits, and stored."""
+    """The matmuls without their epilogue: each is rounded to the operands' type, or to BF16 for FP8, and stored."""
     contraction = formulas.contraction
     assert contraction is not None
-    offset, dtype = _row_major(formulas), contraction.left[0].dtype
+    offset, dtype = _row_major(formulas), contraction.a[0].dtype
     dtype = DataType.BFloat16 if dtype.itemsize == 1 else dtype
-    stores = (Store(Buffer(x.name, dtype, GLOBAL), offset, cast(read(x), dtype)) for x in contraction.sums)
+    stores = (Store(Buffer(x.name, dtype, GLOBAL), offset, cast(read(x), dtype)) for x in contraction.results)
     return replace(formulas, stores=tuple(stores), row_reductions=(), blockwise=())
 
 
@@ -144,39 +166,31 @@ def _row_major(formulas: Formulas) -> Scalar:
     return flatten([axis.index for axis in axes], [axis.extent for axis in axes])
 
 
-def _oriented(formulas: Formulas, swapped: bool) -> Oriented:
-    work = orient(formulas, swapped)
-    assert isinstance(work, Oriented), work
-    return work
-
-
-def _sizes(formulas: Formulas, sizes: Evaluator, device: Device) -> Sizes:
-    """With groups, those of one. Sizes that are arguments count by their class, so that few kernels serve them all."""
+def _sizes(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> Sizes:
+    """The sizes to optimise for. One that is a run-time argument counts as the top of its class, to share a kernel."""
     contraction = formulas.contraction
     assert contraction is not None
-    axes = contraction.batch, formulas.rows, formulas.columns, contraction.depth
-    whole = Sizes(*(size_class(axis, sizes) for axis in axes))
+    axes = contraction.batch, formulas.rows, formulas.columns, contraction.k
+    coarse = Sizes(*(size_class(axis, sizes) for axis in axes))
     if (groups := contraction.groups) is None:
-        close = Sizes(*(_close_class(axis, sizes) for axis in axes))
-        return close if close != whole and _is_worth_a_kernel(_bare(formulas), close, whole, device) else whole
+        fine = Sizes(*(_fine_class(axis, sizes) for axis in axes))
+        return fine if fine != coarse and _is_worth_a_kernel(_bare(formulas), fine, coarse, target) else coarse
     expected = groups.grouping.expected
     if groups.grouping.by is GroupedBy.K:
-        return replace(whole, depth=expected or ceil_div(whole.depth, whole.batch))
-    return replace(
-        whole, rows=min(expected or ceil_div(whole.rows, whole.batch if groups.share_rows else 1), whole.rows)
-    )
+        return coarse._replace(k=expected or ceil_div(coarse.k, coarse.batch))
+    return coarse._replace(m=min(expected or ceil_div(coarse.m, coarse.batch if groups.share_rows else 1), coarse.m))
 
 
-def _close_class(axis: Axis, sizes: Evaluator) -> int:
-    """Like `size_class`, with sixteen classes from one power of two to the next."""
+def _fine_class(axis: Axis, sizes: Evaluator) -> int:
+    """Like `size_class`, but with sixteen classes from one power of two to the next."""
     size: int = sizes(axis.extent)
     unit = 1 if axis.extent.is_constant else ceil_div(next_power_of_two(size), 32)
     return round_up(size, unit)
 
 
 @functools.lru_cache(maxsize=4096)
-def _is_worth_a_kernel(bare: Formulas, close: Sizes, whole: Sizes, device: Device) -> bool:
-    """With few waves of tiles, those that suit the largest sizes of a class may leave much of the device idle."""
-    shared = _choose(bare, whole, device)[1]
-    cycles = cost.cycles(_oriented(bare, shared.swapped), shared, close.swapped if shared.swapped else close, device)
-    return cycles > WORTH_A_KERNEL * _choose(bare, close, device)[0]
+def _is_worth_a_kernel(bare: Formulas, fine: Sizes, coarse: Sizes, target: Target[Device]) -> bool:
+    """With few waves, the tiles that suit the largest size of a class may leave much of the device idle at another."""
+    shared = _choose(bare, coarse, target).config
+    cycles = _estimate(_problem(bare, shared.swap_ab), shared, fine, target).total()
+    return cycles > WORTH_A_KERNEL * _choose(bare, fine, target).cycles

@@ -1,4 +1,4 @@
-"""Lays a matmul's formulas along a tile's rows and columns, or says why TMA cannot fetch them that way."""
+"""Turns a segment's formulas into a `GemmProblem`, or says why TMA and the tensor cores cannot take them."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import functools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from fusion.ir.dtypes import DataType
 from fusion.ir.index import is_multiple, stride_of
@@ -14,159 +15,202 @@ from fusion.ir.scalar import ONE, TRUE, Scalar, find, walk
 from fusion.ir.tensor import GroupedBy
 from fusion.scheduler.contraction import Contraction
 from fusion.scheduler.formulas import Blockwise, Formulas
-from fusion.scheduler.gemm.config import MAX_WIDTH, SLAB
-from fusion.scheduler.gemm.groups import blanks
-from fusion.scheduler.gemm.problem import Oriented, RowSums, Vectors
+from fusion.scheduler.gemm.config import MAX_TILE_N, MMA_M
+from fusion.scheduler.gemm.groups import outside_span_stores
+from fusion.scheduler.gemm.problem import GemmProblem, RowSums
+from fusion.scheduler.gemm.vectors import VECTOR_WORDS, WORD_BYTES, BroadcastVector
 from fusion.scheduler.schedule.blockwise import cache_in_registers, shared_elements
-from fusion.scheduler.schedule.buffers import buffers_in
+from fusion.scheduler.schedule.buffers import Buffer, buffers_in
 from fusion.scheduler.schedule.computes import Define, Store, expressions
 from fusion.scheduler.schedule.nest import Axis
 from fusion.scheduler.segment import Rejection
-from fusion.scheduler.tma import ROW_BYTES, View, granule_of, paged_view_of, view_of
+from fusion.scheduler.tma import SWIZZLE_BYTES, TmaView, granularity, paged_view_of, view_of
 
-SHORT_DEPTH_BYTES = 4 * ROW_BYTES
-VECTOR_WORDS = 4
+SHORT_K_BYTES = 4 * SWIZZLE_BYTES
+"""Up to this K, the mainloop is too short to hide the latency of the epilogue's broadcast vectors."""
+
+
+class _Side(NamedTuple):
+    """A with the axis M, or B with the axis N."""
+
+    axis: Axis
+    operands: tuple[Scalar, ...]
+    scales: tuple[Scalar, ...]
 
 
 @functools.lru_cache(maxsize=1024)
-def orient(formulas: Formulas, swapped: bool) -> Oriented | Rejection:
+def analyze(formulas: Formulas, swap_ab: bool) -> GemmProblem | Rejection:
     contraction = formulas.contraction
     assert contraction is not None
-    kept, blocks, all_stores = _with_kept(formulas)
-    if swapped and (blocks or formulas.row_reductions or contraction.grouped_by in (GroupedBy.ROW_IDS, GroupedBy.M)):
-        return Rejection("groups must lie along a tile's rows, and so must the results of reductions")
+    cached, segmented, all_stores = _cache_shared_values(formulas)
+    if swap_ab and (segmented or formulas.row_reductions or contraction.grouped_by in (GroupedBy.ROW_IDS, GroupedBy.M)):
+        return Rejection("groups must lie along M, and so must the results of reductions")
     sides = [
-        (formulas.rows, contraction.left, contraction.left_scales),
-        (formulas.columns, contraction.right, contraction.right_scales),
-    ][:: -1 if swapped else 1]
-    operands = []
+        _Side(formulas.rows, contraction.a, contraction.a_scales),
+        _Side(formulas.columns, contraction.b, contraction.b_scales),
+    ][:: -1 if swap_ab else 1]
+    m, n = (side.axis for side in sides)
     groups = contraction.groups
-    starts = groups.grouping.run if groups and groups.cover else 0, 0
-    for (axis, loads, _), start in zip(sides, starts):
-        views = []
-        for x in loads:
-            if isinstance(view := operand_view(x, axis, contraction.depth, contraction.batch, start), Rejection):
-                return view
-            views.append(view)
-        if len({view.inner for view in views}) > 1:
-            return Rejection("the operands of its two products lie differently in memory")
-        operands.append(tuple(views))
-    (rows, *_), (columns, *_) = sides
-    loaded = (x for x in formulas.loads if not contraction.depth.index.variables & x.variables)
-    full = tuple(x for x in loaded if rows.index.variables | columns.index.variables <= x.args[0].variables)
-    # Runs are reduced before any piece has come through shared memory.
-    early = find("load", expressions([*kept, *blocks.computes] if blocks else ()))
-    by_row = tuple(x for x in all_stores if not columns.index.variables <= x.offset.variables)
-    stores = tuple(x for x in all_stores if x not in by_row)
-    plain = (x for x in full if x.args[1] is TRUE)
-    accesses: list[tuple[Scalar | Store, View | Rejection]] = [
-        *((x, view_of(x.attr, x.args[0], (columns, rows), contraction.batch)) for x in plain),
-        *((x, view_of(x.buffer, x.offset, (columns, rows), contraction.batch)) for x in stores),
-    ]
-    whole = ((x, view) for x, view in accesses if isinstance(view, View) and _has_whole_rows(view))
-    boxed = [(x, view) for x, view in whole if _can_start(view, rows, starts[0])]
-    stageable = tuple((x, view) for x, view in boxed if x not in early)
-    prefetched = tuple(view for x, view in boxed if x in early)
+    alignment = {m: groups.grouping.run if groups and groups.stored_rows else 0, n: 0}
 
-    def vectors(loads: tuple[Scalar, ...], axis: Axis, *, in_boxes: bool) -> Vectors:
-        start = starts[axis is columns]
-        slack = _slack(loads, axis, start) if in_boxes else None
-        # Threads read a column's in pairs, which must be aligned.
-        slack = None if slack and axis is columns else slack
-        return Vectors(loads, axis, granule_of(loads, axis, math.gcd(start, MAX_WIDTH)), slack)
-
-    scales = tuple(vectors(loads, axis, in_boxes=True) for axis, _, loads in sides if loads)
-    edges = tuple(vectors((x,), axis, in_boxes=_may_box(x, formulas)) for x, axis in _edge_loads(formulas))
-    left, right = operands
-    if formulas.row_reductions and (left[0].inner != contraction.depth or left[0].buffer.dtype.itemsize != 2):
+    a, b = (_operand_views(side, contraction, alignment[side.axis]) for side in sides)
+    if isinstance(a, Rejection):
+        return a
+    if isinstance(b, Rejection):
+        return b
+    if formulas.row_reductions and (a[0].inner != contraction.k or a[0].buffer.dtype.itemsize != 2):
         return Rejection("only the rows of a 16-bit operand that is contiguous along K are summed as it is multiplied")
-    row_sums = RowSums(formulas.row_reductions, by_row) if formulas.row_reductions else None
-    epilogue = stores, full, stageable, scales, edges, blocks, row_sums
-    return Oriented(contraction, rows, columns, left, right, *epilogue, blanks(formulas), prefetched, kept)
+
+    def vector(loads: tuple[Scalar, ...], axis: Axis, *, may_use_tma: bool) -> BroadcastVector:
+        slack = _tma_slack(loads, axis, alignment[axis]) if may_use_tma else None
+        # Threads read the values of their columns in aligned pairs, so those boxes cannot start early.
+        slack = None if slack and axis is n else slack
+        shared_by = granularity(loads, axis, math.gcd(alignment[axis], MAX_TILE_N))
+        return BroadcastVector(loads, axis, axis is n, shared_by, slack)
+
+    loads = (x for x in formulas.loads if not contraction.k.index.variables & x.variables)
+    inputs = tuple(x for x in loads if m.index.variables | n.index.variables <= x.args[0].variables)
+    row_stores = tuple(x for x in all_stores if not n.index.variables <= x.offset.variables)
+    stores = tuple(x for x in all_stores if x not in row_stores)
+    addressable = list(_tma_accesses(inputs, stores, (n, m), contraction.batch, alignment[m]))
+    needed_early = find("load", expressions([*cached, *segmented.computes] if segmented else ()))
+    return GemmProblem(
+        contraction,
+        m,
+        n,
+        a,
+        b,
+        scales=tuple(vector(side.scales, side.axis, may_use_tma=True) for side in sides if side.scales),
+        stores=stores,
+        inputs=inputs,
+        tma_accesses=tuple((x, view) for x, view in addressable if x not in needed_early),
+        vectors=tuple(vector((x,), axis, may_use_tma=_may_use_tma(x, formulas)) for x, axis in _vector_loads(formulas)),
+        segmented=segmented,
+        segmented_inputs=tuple(view for x, view in addressable if x in needed_early),
+        cached=cached,
+        row_sums=RowSums(formulas.row_reductions, row_stores) if formulas.row_reductions else None,
+        outside_span_stores=outside_span_stores(formulas),
+    )
 
 
-def _with_kept(formulas: Formulas) -> tuple[tuple[Define, ...], Blockwise | None, tuple[Store, ...]]:
-    """The values that runs and stores share, and those two as readers of them. None are kept that need more room."""
-    assert formulas.contraction is not None
-    sums, blocks = set(formulas.contraction.sums), next(iter(formulas.blockwise), None)
-    if blocks is None:
-        return (), None, formulas.stores
-    totals = {each.buffers[0] for each in blocks.reductions}
+def operand_view(x: Scalar, axis: Axis, k: Axis, batch: Axis, alignment: int) -> TmaView | Rejection:
+    """The view through which TMA loads the operand `x`, whose other axis than `k` is `axis`.
 
-    def needs_only_sums(x: Scalar) -> bool:
-        return not sums.isdisjoint(needed := buffers_in([x])) and totals.isdisjoint(needed)
-
-    kept, rewrite = cache_in_registers("kept", shared_elements([blocks], formulas.stores, needs_only_sums), packed=True)
-    stores = tuple(store.map(rewrite) for store in formulas.stores)
-    is_larger = sum(each.buffer.dtype.itemsize for each in kept) > sum(x.dtype.itemsize for x in sums)
-    if is_larger or not sums.isdisjoint(buffers_in(expressions(stores))):
-        return (), blocks, formulas.stores
-    return kept, replace(blocks, reductions=tuple(each.map(rewrite) for each in blocks.reductions)), stores
-
-
-def _slack(loads: tuple[Scalar, ...], axis: Axis, start: int) -> int | None:
-    """As in `Vectors`. `start` divides where the first tile starts."""
-    if axis.extent is ONE or any(x.attr.misalignment or find("load", x.args) for x in loads):
-        return None
-    if any(stride_of(x.args[0], axis.index) is not ONE for x in loads):
-        return None
-    is_aligned = all(is_multiple(x.args[0] - axis.index + start, VECTOR_WORDS) for x in loads)
-    return 0 if is_aligned else VECTOR_WORDS
-
-
-def _may_box(edge: Scalar, formulas: Formulas) -> bool:
-    """Boxes come with each step, so there must be one. What they bring from beyond the last row is no valid index."""
-    assert formulas.contraction is not None
-    is_index = edge in find("load", find("checked", expressions(formulas.computes)))
-    return _has_depth_within(formulas.contraction, ROW_BYTES) and not is_index
-
-
-def _has_depth_within(contraction: Contraction, most_bytes: int) -> bool:
-    depth = contraction.depth.extent
-    return bool(depth.is_constant and depth.value * contraction.left[0].dtype.itemsize <= most_bytes)
-
-
-def _edge_loads(formulas: Formulas) -> Iterator[tuple[Scalar, Axis]]:
-    contraction, axes = formulas.contraction, (formulas.rows, formulas.columns)
-    assert contraction is not None
-    is_short = _has_depth_within(contraction, SHORT_DEPTH_BYTES)
-    if is_short and contraction.grouped_by is not GroupedBy.K and not formulas.row_reductions:
-        loads = set(formulas.loads)
-        for x in walk(expressions(formulas.computes), loads):
-            along = [axis for axis in axes if axis.index in x.variables]
-            is_free = x in loads and not find("read", [x]) and x.args[1] is TRUE
-            if is_free and x.dtype.itemsize == 4 and len(along) == 1:
-                yield x, along[0]
-
-
-def operand_view(x: Scalar, axis: Axis, depth: Axis, batch: Axis, start: int) -> View | Rejection:
-    """A view of the load that every side of a multiple of `SLAB` can be fetched from.
-
-    `start` divides where the first tile starts.
+    Where groups make tiles start at other rows than multiples of their size, `alignment` divides each such start.
+    Otherwise it is 0.
     """
     is_paged = bool(find("checked", [x]))
-    view = (
-        paged_view_of(x.attr, x.args[0], depth, axis) if is_paged else view_of(x.attr, x.args[0], (depth, axis), batch)
-    )
+    view = paged_view_of(x.attr, x.args[0], k, axis) if is_paged else view_of(x.attr, x.args[0], (k, axis), batch)
     if isinstance(view, Rejection):
         return Rejection(f"TMA cannot address an operand: {view.reason}")
-    if view.inner != depth and x.dtype.itemsize != 2:
+    if view.inner != k and x.dtype.itemsize != 2:
         return Rejection(f"tensor cores read {'TF32' if x.dtype is DataType.Float else 'FP8'} operands only along K")
-    if view.mapped(ROW_BYTES // x.dtype.itemsize, SLAB) is None:
+    if view.tensor_map(SWIZZLE_BYTES // x.dtype.itemsize, MMA_M) is None:
         return Rejection("TMA cannot address an operand: a tile would straddle two of its dims")
-    if not _can_start(view, axis, start):
+    if not _can_start_at(view, axis, alignment):
         return Rejection("TMA cannot address an operand from where its groups may start")
     return view
 
 
-def _can_start(view: View, axis: Axis, start: int) -> bool:
-    """Whether boxes can start at any multiple of this along the axis, as tiles do where spans do."""
+def _operand_views(side: _Side, contraction: Contraction, alignment: int) -> tuple[TmaView, ...] | Rejection:
+    views = []
+    for x in side.operands:
+        if isinstance(view := operand_view(x, side.axis, contraction.k, contraction.batch, alignment), Rejection):
+            return view
+        views.append(view)
+    if len({view.inner for view in views}) > 1:
+        return Rejection("the operands of its two matmuls lie differently in memory")
+    return tuple(views)
+
+
+def _tma_accesses(
+    inputs: tuple[Scalar, ...], stores: tuple[Store, ...], plane: tuple[Axis, Axis], batch: Axis, alignment: int
+) -> Iterator[tuple[Scalar | Store, TmaView]]:
+    accesses: list[tuple[Scalar | Store, Buffer, Scalar]] = [
+        *((x, x.attr, x.args[0]) for x in inputs if x.args[1] is TRUE),
+        *((x, x.buffer, x.offset) for x in stores),
+    ]
+    for access, buffer, offset in accesses:
+        view = view_of(buffer, offset, plane, batch)
+        if isinstance(view, TmaView) and _has_whole_rows(view) and _can_start_at(view, plane[1], alignment):
+            yield access, view
+
+
+def _can_start_at(view: TmaView, axis: Axis, alignment: int) -> bool:
+    """True if a box can start at any multiple of `alignment` along `axis`."""
     if view.pages:
-        return start % view.pages.size == 0
-    is_aligned = view.inner is not axis or start * view.buffer.dtype.itemsize % VECTOR_BYTES == 0
-    return not start or (is_aligned and sum(dim.axis is axis for dim in view.dims) == 1)
+        return alignment % view.pages.size == 0
+    is_aligned = view.inner is not axis or alignment * view.buffer.dtype.itemsize % VECTOR_BYTES == 0
+    return not alignment or (is_aligned and sum(dim.axis is axis for dim in view.dims) == 1)
 
 
-def _has_whole_rows(view: View) -> bool:
-    """A box that ends inside 16 bytes is not sure to leave the rest of them alone."""
+def _has_whole_rows(view: TmaView) -> bool:
+    """True if rows end at multiples of 16 bytes. Otherwise a TMA store could write past the end of a row."""
     return is_multiple(view.dims[0].extent * view.buffer.dtype.itemsize, VECTOR_BYTES)
+
+
+def _cache_shared_values(formulas: Formulas) -> tuple[tuple[Define, ...], Blockwise | None, tuple[Store, ...]]:
+    """Finds the values that both the segmented reductions and the stores need, and makes both of those read them.
+
+    Nothing is cached unless the values can replace the accumulator, so that they take no further registers.
+    """
+    assert formulas.contraction is not None
+    results, segmented = set(formulas.contraction.results), next(iter(formulas.blockwise), None)
+    if segmented is None:
+        return (), None, formulas.stores
+    totals = {each.buffers[0] for each in segmented.reductions}
+
+    def precedes_reductions(x: Scalar) -> bool:
+        return not results.isdisjoint(needed := buffers_in([x])) and totals.isdisjoint(needed)
+
+    cached, rewrite = cache_in_registers(
+        "cached", shared_elements([segmented], formulas.stores, precedes_reductions), packed=True
+    )
+    stores = tuple(store.map(rewrite) for store in formulas.stores)
+    is_larger = sum(each.buffer.dtype.itemsize for each in cached) > sum(x.dtype.itemsize for x in results)
+    if is_larger or not results.isdisjoint(buffers_in(expressions(stores))):
+        return (), segmented, formulas.stores
+    return cached, replace(segmented, reductions=tuple(each.map(rewrite) for each in segmented.reductions)), stores
+
+
+def _vector_loads(formulas: Formulas) -> Iterator[tuple[Scalar, Axis]]:
+    """The epilogue's loads that are worth staging as broadcast vectors, each with the one axis that it varies along."""
+    contraction, axes = formulas.contraction, (formulas.rows, formulas.columns)
+    assert contraction is not None
+    if (
+        _k_fits(contraction, SHORT_K_BYTES)
+        and contraction.grouped_by is not GroupedBy.K
+        and not formulas.row_reductions
+    ):
+        loads = set(formulas.loads)
+        for x in walk(expressions(formulas.computes), loads):
+            along = [axis for axis in axes if axis.index in x.variables]
+            is_known_early = x in loads and not find("read", [x]) and x.args[1] is TRUE
+            if is_known_early and x.dtype.itemsize == WORD_BYTES and len(along) == 1:
+                yield x, along[0]
+
+
+def _may_use_tma(vector: Scalar, formulas: Formulas) -> bool:
+    """True if TMA may load this vector of the epilogue.
+
+    TMA would load it with every k-tile, so there must be only one. Past the last row, a box brings whatever follows in
+    memory, so the values must not be indices that are checked.
+    """
+    assert formulas.contraction is not None
+    is_index = vector in find("load", find("checked", expressions(formulas.computes)))
+    return _k_fits(formulas.contraction, SWIZZLE_BYTES) and not is_index
+
+
+def _tma_slack(loads: tuple[Scalar, ...], axis: Axis, alignment: int) -> int | None:
+    """See `BroadcastVector.tma_slack`."""
+    if axis.extent is ONE or any(x.attr.misalignment or find("load", x.args) for x in loads):
+        return None
+    if any(stride_of(x.args[0], axis.index) is not ONE for x in loads):
+        return None
+    is_aligned = all(is_multiple(x.args[0] - axis.index + alignment, VECTOR_WORDS) for x in loads)
+    return 0 if is_aligned else VECTOR_WORDS
+
+
+def _k_fits(contraction: Contraction, most_bytes: int) -> bool:
+    k = contraction.k.extent
+    return bool(k.is_constant and k.value * contraction.a[0].dtype.itemsize <= most_bytes)

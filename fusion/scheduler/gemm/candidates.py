@@ -1,4 +1,4 @@
-"""Enumerates the tilings that fit a problem and a device."""
+"""Enumerates the configurations of a GEMM, and keeps those that fit the device's registers and shared memory."""
 
 from __future__ import annotations
 
@@ -10,167 +10,186 @@ from dataclasses import replace
 
 from fusion.ir.tensor import GroupedBy
 from fusion.scheduler.access import round_up
-from fusion.scheduler.device import H100, Device
-from fusion.scheduler.gemm.config import MAX_WIDTH, SLAB, WARP_ROWS, Tiling
-from fusion.scheduler.gemm.cost import epilogue_of, instructions_after_runs
-from fusion.scheduler.gemm.problem import Oriented
+from fusion.scheduler.atoms import ACCUMULATOR, HOPPER, Atoms
+from fusion.scheduler.device import H100, WARP, Device
+from fusion.scheduler.gemm.config import MAX_TILE_N, WIDEST_ATOM, GemmConfig
+from fusion.scheduler.gemm.cost import element_cost, instructions_after_reductions
+from fusion.scheduler.gemm.problem import GemmProblem
+from fusion.scheduler.gemm.vectors import WORD_BYTES
 from fusion.scheduler.schedule.computes import Store
-from fusion.scheduler.tma import ROW_BYTES
+from fusion.scheduler.tma import SWIZZLE_BYTES
 
-WIDTHS = (8, *range(16, MAX_WIDTH + 1, 16))
-TEAMS = ((1, 1, 1), (1, 2, 1), (2, 2, 1), (1, 1, 2), (2, 1, 2), (3, 1, 2))
-"""Slabs, groups and teams."""
-FOUR_GROUPS = (1, 4, 1)
-"""For an epilogue that is most of the work, and leaves each warpgroup waiting on its own instructions."""
-SPARE_REGISTERS = 16
+WARP_LAYOUTS = ((1, 1, False), (1, 2, False), (2, 2, False), (1, 1, True), (2, 1, True), (3, 1, True))
+"""The choices of `mma_tiles`, `warpgroups` and `pingpong`."""
+FOUR_WARPGROUPS = (1, 4, False)
+"""A further choice where the epilogue is most of the work, so that more warps hide each other's latencies."""
+CLUSTER_SHAPES = ((1, 1), (2, 1), (1, 2))
+NARROWEST_ATOM = 16
+LEAST_PROMOTION_N = 64
 UNROLLED_INSTRUCTIONS = 576
-"""A longer loop misses the instruction cache."""
-LEAST_STRIP = 16
-MAX_SUMS = 192
-ROW_SUM_REGISTERS = 48
-OTHER_REGISTERS = 20
-"""What addresses and temporaries need, beside the sums and the epilogue's fragments."""
-PROMOTING_REGISTERS = 196
-"""What sums, partial sums and scales may take together."""
-LEAST_UNIT = 64
-ADDRESS_REGISTERS = 8
-"""For each staged tensor beyond two."""
-SHORT_EPILOGUE = 10
-INSTRUCTIONS_A_TEMPORARY = 16
-UNPACKING = 2
-"""The registers for each element of a kept value: one for it as a float, and one for its result."""
+"""A mainloop with more promotion instructions than this misses the instruction cache."""
+
 MAX_STAGES = 12
-LEAST_STAGES = 3
 ENOUGH_STAGES = 4
+LEAST_STAGES = 3
 BARRIER_BYTES = 512
-WORD_BYTES = 4
+
+# Budgets for the registers of a consumer thread. ptxas spills when they are exceeded.
+MAX_ACCUMULATORS = 192
+MAX_WITH_PROMOTION = 196
+"""The most for the accumulator, the partial accumulator and the scales together."""
+MAINLOOP_REGISTERS = 16
+ROW_SUM_REGISTERS = 48
+EPILOGUE_REGISTERS = 20
+"""The epilogue's addresses and temporaries, beside its fragments."""
+ADDRESS_REGISTERS = 8
+"""The addresses of each staged tensor beyond the second."""
+UNPACKING_REGISTERS = 2
+"""Each element of a packed, cached value needs one register as a float, and one for its result."""
+SHORT_EPILOGUE = 10
+"""An epilogue of up to this many instructions for each element needs no temporaries."""
+INSTRUCTIONS_PER_TEMPORARY = 16
 
 
 @functools.lru_cache(maxsize=1024)
-def candidates(work: Oriented, swapped: bool, splits: int, device: Device) -> tuple[Tiling, ...]:
-    fitted = (fit(work, each, device) for each in _shapes(work, swapped, splits))
-    return tuple(each for each in fitted if each is not None)
+def candidates(problem: GemmProblem, swap_ab: bool, split_k: int, device: Device, atoms: Atoms) -> list[GemmConfig]:
+    fitted = (fit(problem, each, device) for each in _tile_shapes(problem, swap_ab, split_k, atoms))
+    return [each for each in fitted if each is not None]
 
 
 @functools.lru_cache(maxsize=1024)
-def has_candidate(work: Oriented, swapped: bool) -> bool:
-    """All Hopper GPUs give a block the same registers and shared memory."""
-    return any(fit(work, each, H100) for each in _shapes(work, swapped, 1))
+def has_candidate(problem: GemmProblem, swap_ab: bool) -> bool:
+    """The answer holds for every Hopper GPU, as all give a CTA the same registers and shared memory."""
+    return any(fit(problem, each, H100) for each in _tile_shapes(problem, swap_ab, 1, HOPPER))
 
 
-def _shapes(work: Oriented, swapped: bool, splits: int) -> Iterator[Tiling]:
-    """Promoting needs two warpgroups at work at once, and tiles that groups cut short cannot be taken in turns."""
-    contraction = work.contraction
-    takes_turns = splits == 1 and contraction.block is None and not (contraction.groups and contraction.groups.span)
-    most_sums = MAX_SUMS - ROW_SUM_REGISTERS * bool(work.row_sums)
-    clusters = ((1, 1), (2, 1), (1, 2)) if splits == 1 else ((1, 1),)
-    shapes = itertools.product(TEAMS, _widths(work), clusters)
-    has_four = work.only_reduces and splits == 1 and not work.is_paged
-    with_four = itertools.product([FOUR_GROUPS] * has_four, _widths(work), clusters[:1])
-    for (slabs, groups, teams), (width, strip), cluster in itertools.chain(shapes, with_four):
-        tiling = Tiling(width, slabs, groups, teams, swapped, cluster, splits, strip)
-        has_room = _held(work, tiling) <= min(most_sums, work.consumer_registers(tiling) - SPARE_REGISTERS)
-        fits = width * len(work.right) <= MAX_WIDTH and has_room and (teams == 1 or takes_turns)
-        if fits and width % (work.blocks.columns if work.blocks else 1) == 0 and _stays_in_group(work, tiling):
-            yield tiling
-
-
-def _held(work: Oriented, tiling: Tiling) -> int:
-    """The registers that are in use as an epilogue starts."""
-    columns = (x for x in work.fetched_edges(tiling) if x.axis is work.columns and work.granule(x, tiling) == 1)
-    return work.sums(tiling) + sum(work.column_registers(x, tiling) for x in columns)
-
-
-def _stays_in_group(work: Oriented, tiling: Tiling) -> bool:
-    groups = work.contraction.groups
-    return not (groups and groups.owner) or groups.grouping.run % tiling.height == 0
-
-
-def _with_unit(work: Oriented, tiling: Tiling) -> Tiling | None:
-    """The widest unit for whose partial sums, and scales, the registers have room."""
-    if work.contraction.block is None:
-        return tiling
-    columns = tiling.width * len(work.right)
-    held = work.sums(tiling) + sum(work.column_registers(x, tiling) for x in work.scales[1:])
-    units = (each for each in reversed(WIDTHS) if columns % each == 0 and each >= min(columns, LEAST_UNIT))
-    unit = next((each for each in units if held + each // 2 <= PROMOTING_REGISTERS), None)
-    instructions = work.sums(tiling) * (1 + work.has_own_scales(tiling)) * work.step // work.contraction.block
-    unroll = next((each for each in (4, 2) if tiling.groups > 1 and each * instructions <= UNROLLED_INSTRUCTIONS), 1)
-    return None if unit is None else replace(tiling, unit=unit, unroll=unroll)
-
-
-def _widths(work: Oriented) -> Iterator[tuple[int, int]]:
-    """Each with a strip. Narrow strips fetch no more than a tile uses, but take more requests."""
-    for width in WIDTHS:
-        yield width, SLAB
-        if work.is_transposed(work.right[0]) and width % SLAB and width % LEAST_STRIP == 0:
-            yield width, math.gcd(width, SLAB)
-
-
-def fit(work: Oriented, tiling: Tiling, device: Device) -> Tiling | None:
-    """Shares out the device's multiprocessors and their memory. None if the tiles do not fit."""
-    clusters = device.usable_sms(tiling.blocks) // tiling.blocks
-    if not clusters or not work.can_fetch(tiling) or (promoted := _with_unit(work, tiling)) is None:
+def fit(problem: GemmProblem, config: GemmConfig, device: Device) -> GemmConfig | None:
+    """Completes a tile and cluster shape with the stages, the epilogue and the grid. None if the shape does not fit."""
+    clusters = device.usable_sms(config.cluster_size) // config.cluster_size
+    can_load = all(problem.a_maps(config)) and all(problem.b_maps(config))
+    if not (clusters and can_load) or (promoted := _with_promotion(problem, config)) is None:
         return None
-    tiling = promoted
-    options = [replace(each, stages=_stages(work, each, device)) for each in _stagings(work, tiling)]
-    # Staging is worth a stage, but not the last few.
-    least = min(ENOUGH_STAGES, options[-1].stages)
-    staged = (
-        each for wanted in (least, least - 1) for each in options[:-1] if each.stages >= max(wanted, LEAST_STAGES)
-    )
-    tiling = next(staged, options[-1])
-    partial_bytes = round_up(tiling.warps, tiling.splits) * 128 * work.sums(tiling)
-    lacks_room = tiling.splits > 1 and partial_bytes > tiling.stages * work.stage_bytes(tiling)
-    if tiling.stages < LEAST_STAGES or lacks_room:
+    config = _with_stages(problem, promoted, device)
+    if config.stages < LEAST_STAGES or _split_k_bytes(problem, config) > config.stages * problem.stage_bytes(config):
         return None
-    rows, columns = tiling.height * len(work.left), tiling.width * len(work.right)
-    square = math.sqrt(clusters * columns * tiling.cluster[1] / (rows * tiling.cluster[0]))
-    # A band that reaches into a second group streams its matrix too.
-    square /= 2 if work.contraction.grouped_by is GroupedBy.ROW_IDS else 1
-    return replace(tiling, band=2 ** round(math.log2(max(square, 1))), clusters=None if tiling.splits > 1 else clusters)
+    persistent = None if config.split_k > 1 else clusters
+    return replace(config, raster_swizzle=_raster_swizzle(problem, config, clusters), persistent_clusters=persistent)
 
 
-def _stagings(work: Oriented, tiling: Tiling) -> Iterator[Tiling]:
-    """The ways for the epilogue to reach memory, best first. The last stages nothing."""
-    widest = max((view.buffer.dtype.itemsize for _, view in work.views), default=ROW_BYTES)
-    for chunk in (128, 64, 32, 16):
-        for buffers in (2, 1):
-            option = replace(tiling, chunk=chunk, buffers=buffers)
-            divides = tiling.width % chunk == 0 and chunk * widest <= ROW_BYTES and option.pieces % buffers == 0
-            if divides and work.staged(option) and _registers(work, option) <= work.consumer_registers(tiling):
-                yield option
-    yield replace(tiling, chunk=math.gcd(tiling.width, 16))
+def _tile_shapes(problem: GemmProblem, swap_ab: bool, split_k: int, atoms: Atoms) -> Iterator[GemmConfig]:
+    """The tile and cluster shapes whose accumulators fit in registers."""
+    groups, is_split = problem.contraction.groups, split_k > 1
+    # Promotion needs two warpgroups in the mainloop at once, and ping-pong needs equal k-tile counts for all tiles.
+    may_pingpong = not (is_split or problem.contraction.promotion_k or (groups and groups.span))
+    layouts = [each for each in WARP_LAYOUTS if may_pingpong or not each[2]]
+    shapes = [*itertools.product(layouts, _widths(problem, atoms), CLUSTER_SHAPES[: 1 if is_split else None])]
+    if problem.is_reduction_bound and not (is_split or problem.is_paged):
+        shapes += itertools.product([FOUR_WARPGROUPS], _widths(problem, atoms), CLUSTER_SHAPES[:1])
+    most = MAX_ACCUMULATORS - ROW_SUM_REGISTERS * bool(problem.row_sums)
+    for layout, (tile_n, b_atom), cluster in shapes:
+        config = GemmConfig(tile_n, *layout, swap_ab, *cluster, split_k, b_atom, atoms=atoms)
+        has_room = _live_registers(problem, config) <= min(
+            most, problem.consumer_registers(config) - MAINLOOP_REGISTERS
+        )
+        is_in_one_group = not (groups and groups.row_group) or groups.grouping.run % config.tile_m == 0
+        if has_room and is_in_one_group:
+            yield config
 
 
-def _registers(work: Oriented, tiling: Tiling) -> float:
-    """What a staged epilogue needs. The compiler works on all of a chunk's elements at once."""
-    staged = work.staged(tiling)
-    loaded = sum(x.dtype.itemsize for x in staged if not isinstance(x, Store))
+def _widths(problem: GemmProblem, atoms: Atoms) -> Iterator[tuple[int, int]]:
+    """The choices of `tile_n` and `b_atom`. A narrow atom does not overhang the tile, but takes more TMA requests."""
+    segment = problem.segmented.columns if problem.segmented else 1
+    for tile_n in atoms.mma_ss.n_sizes:
+        if tile_n * len(problem.b) <= MAX_TILE_N and tile_n % segment == 0:
+            yield tile_n, WIDEST_ATOM
+            if not problem.is_k_major(problem.b[0]) and tile_n % WIDEST_ATOM and tile_n % NARROWEST_ATOM == 0:
+                yield tile_n, math.gcd(tile_n, WIDEST_ATOM)
+
+
+def _live_registers(problem: GemmProblem, config: GemmConfig) -> int:
+    """The registers that are live as the epilogue starts: the accumulator, and the vectors of its columns."""
+    vectors = (x.registers for x in problem.staged_vectors(config) if x.is_per_column)
+    return problem.accumulator_registers(config) + sum(vectors)
+
+
+def _with_promotion(problem: GemmProblem, config: GemmConfig) -> GemmConfig | None:
+    """Chooses the widest `promotion_n` whose partial accumulator fits in registers, and the mainloop's unrolling."""
+    if (promotion_k := problem.contraction.promotion_k) is None:
+        return config
+    columns, accumulators = config.tile_n * len(problem.b), problem.accumulator_registers(config)
+    free = MAX_WITH_PROMOTION - accumulators - sum(x.registers for x in problem.scale_tiles(config)[1:])
+    divisors = (n for n in config.atoms.mma_ss.n_sizes if columns % n == 0 and n >= min(columns, LEAST_PROMOTION_N))
+    if not (promotion_n := max((n for n in divisors if ACCUMULATOR.registers(n) <= free), default=0)):
+        return None
+    instructions = accumulators * (1 + problem.has_column_scales(config)) * problem.tile_k // promotion_k
+    unroll = next((n for n in (4, 2) if config.warpgroups > 1 and n * instructions <= UNROLLED_INSTRUCTIONS), 1)
+    return replace(config, promotion_n=promotion_n, unroll=unroll)
+
+
+def _with_stages(problem: GemmProblem, config: GemmConfig, device: Device) -> GemmConfig:
+    """Divides shared memory between the mainloop and the epilogue, which may cost it a stage but not the last few."""
+    *staged, direct = (replace(x, stages=_most_stages(problem, x, device)) for x in _epilogues(problem, config))
+    wanted = min(ENOUGH_STAGES, direct.stages)
+    enough = (x for least in (wanted, wanted - 1) for x in staged if x.stages >= max(least, LEAST_STAGES))
+    return next(enough, direct)
+
+
+def _epilogues(problem: GemmProblem, config: GemmConfig) -> Iterator[GemmConfig]:
+    """The choices of `subtile_n` and `epilogue_stages`, best first. The last one stages nothing."""
+    widest = max((view.buffer.dtype.itemsize for _, view in problem.tma_accesses), default=SWIZZLE_BYTES)
+    for subtile_n, stages in itertools.product((128, 64, 32, 16), (2, 1)):
+        option = replace(config, subtile_n=subtile_n, epilogue_stages=stages)
+        divides = config.tile_n % subtile_n == 0 and option.subtiles % stages == 0
+        can_stage = divides and subtile_n * widest <= SWIZZLE_BYTES and problem.staged_accesses(option)
+        if can_stage and _epilogue_registers(problem, option) <= problem.consumer_registers(config):
+            yield option
+    yield replace(config, subtile_n=math.gcd(config.tile_n, 16))
+
+
+def _epilogue_registers(problem: GemmProblem, config: GemmConfig) -> float:
+    """An estimate of what a staged epilogue needs, given that ptxas works on all of a subtile's elements at once."""
+    staged = problem.staged_accesses(config)
+    input_words = sum(x.dtype.itemsize for x in staged if not isinstance(x, Store)) / WORD_BYTES
     return (
-        _held(work, tiling)
-        + tiling.chunk / 2 * (loaded / 4 + _element_registers(work))
-        + OTHER_REGISTERS
+        _live_registers(problem, config)
+        + ACCUMULATOR.registers(config.subtile_n) * (input_words + _element_registers(problem))
+        + EPILOGUE_REGISTERS
         + ADDRESS_REGISTERS * max(len(staged) - 2, 0)
     )
 
 
-def _element_registers(work: Oriented) -> float:
-    """For an element's results and temporaries. The first result takes the place of the sums that it is made from."""
-    if work.kept:  # A store of a kept value has registers already.
-        results = sum(each.value.op != "read" for each in work.stores)
-        instructions, least = instructions_after_runs(work), UNPACKING
+def _element_registers(problem: GemmProblem) -> float:
+    """The registers for one element's results and temporaries. The first result reuses the accumulator's register."""
+    if problem.cached:  # A store of a cached value as it is needs no further register.
+        results = sum(each.value.op != "read" for each in problem.stores)
+        instructions, least = instructions_after_reductions(problem), UNPACKING_REGISTERS
     else:
-        results, instructions = len(work.stores), epilogue_of(work).instructions
+        results, instructions = len(problem.stores), element_cost(problem).instructions
         least = int(instructions > SHORT_EPILOGUE)
-    return (results - 1) / 2 + max(least, instructions // INSTRUCTIONS_A_TEMPORARY)
+    return (results - 1) / 2 + max(least, instructions // INSTRUCTIONS_PER_TEMPORARY)
 
 
-def _stages(work: Oriented, tiling: Tiling, device: Device) -> int:
-    itemsizes = sum(each.view.buffer.dtype.itemsize for each in work.staged(tiling).values())
-    staging = tiling.warps * tiling.buffers * WARP_ROWS * tiling.chunk * itemsizes
-    # Edges have room for one tile more than there are stages.
-    edges = sum(work.words(x, tiling) for x in work.fetched_edges(tiling)) * WORD_BYTES
-    stage = work.stage_bytes(tiling) + work.stage_scales(tiling) * WORD_BYTES + edges
-    padding = 8 * (ROW_BYTES - work.row_bytes)  # Short rows may end before the boundary at which staging starts.
-    return min((device.shared_bytes - BARRIER_BYTES - padding - staging - edges) // stage, MAX_STAGES)
+def _most_stages(problem: GemmProblem, config: GemmConfig, device: Device) -> int:
+    itemsizes = sum(each.view.buffer.dtype.itemsize for each in problem.staged_accesses(config).values())
+    epilogue = config.consumer_warps * config.epilogue_stages * ACCUMULATOR.rows * config.subtile_n * itemsizes
+    promotions = problem.tile_k // (problem.contraction.promotion_k or problem.tile_k)
+    scales = sum(x.words for x in problem.staged_scales(config)) * promotions * WORD_BYTES
+    vectors = sum(x.words for x in problem.staged_vectors(config)) * WORD_BYTES  # They have one slot more than stages.
+    padding = 8 * (SWIZZLE_BYTES - problem.tile_k_bytes)  # Narrow k-tiles may end short of the next swizzle period.
+    free = device.shared_bytes - BARRIER_BYTES - padding - epilogue - vectors
+    return min(free // (problem.stage_bytes(config) + scales + vectors), MAX_STAGES)
+
+
+def _split_k_bytes(problem: GemmProblem, config: GemmConfig) -> int:
+    """The shared memory in which a CTA receives partial accumulators. They reuse the pipeline's stages."""
+    warps = round_up(config.consumer_warps, config.split_k) if config.split_k > 1 else 0
+    return warps * WARP * WORD_BYTES * problem.accumulator_registers(config)
+
+
+def _raster_swizzle(problem: GemmProblem, config: GemmConfig, clusters: int) -> int:
+    """The power of two that makes one wave of tiles nearly square, which minimises what it reads of A and B."""
+    rows, columns = config.tile_m * len(problem.a), config.tile_n * len(problem.b)
+    side = math.sqrt(clusters * columns * config.cluster_n / (rows * config.cluster_m))
+    # A wave that reaches into a second group streams that group's B too, so flatter waves are better.
+    side /= 2 if problem.contraction.grouped_by is GroupedBy.ROW_IDS else 1
+    return 1 << round(math.log2(max(side, 1)))

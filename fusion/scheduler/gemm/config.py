@@ -1,87 +1,97 @@
-"""The tiles of a matmul, and who works on them."""
+"""The parameters of a GEMM kernel that the scheduler chooses."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-SLAB = 64
-"""The rows that a warpgroup multiplies at once."""
-WARP_ROWS = 16
-GROUP_WARPS = 4
-MAX_WIDTH = 256
+from fusion.scheduler.atoms import HOPPER, Atoms
+
+MMA_M = HOPPER.mma_ss.m
+MAX_TILE_N = max(HOPPER.mma_ss.n_sizes)
+WIDEST_ATOM = 64
+"""The number of 16-bit elements in a row of the widest swizzle atom."""
 
 
 @dataclass(frozen=True)
-class Tiling:
-    width: int
-    """The columns of a tile."""
-    slabs: int = 1
-    """Those of one warpgroup."""
-    groups: int = 2
-    """The warpgroups that share a tile, and make a team."""
-    teams: int = 1
-    """Two take tiles in turn, so that the tensor cores work for one while the other is in its epilogue."""
-    swapped: bool = False
-    """Whether the result's columns are a tile's rows. A tile can be far narrower than it is high."""
-    cluster: tuple[int, int] = (1, 1)
-    """The tiles, down and across, of blocks that fetch their common operand once for all."""
-    splits: int = 1
-    """The blocks of a cluster that share one tile, each summing a part of K."""
-    strip: int = SLAB
-    """The columns in one box of a transposed right operand."""
-    unit: int = 0
-    """Where sums are promoted to FP32, the columns that are multiplied and promoted at a time."""
+class GemmConfig:
+    """M and N are the kernel's own: with `swap_ab`, they are the matmul's N and M."""
+
+    tile_n: int
+    mma_tiles: int = 1
+    """The number of m64 MMA tiles that each warpgroup computes."""
+    warpgroups: int = 2
+    """The number of warpgroups that cooperate on one tile, each on its own rows."""
+    pingpong: bool = False
+    """True if two consumers take tiles in turn, so that one runs its mainloop while the other runs its epilogue."""
+    swap_ab: bool = False
+    """True if the kernel computes the transposed result. That suits a small M, as tile_n can be 8 but tile_m cannot."""
+    cluster_m: int = 1
+    """The number of CTAs along M in a cluster. They share one tile of B, which TMA multicasts."""
+    cluster_n: int = 1
+    """The number of CTAs along N in a cluster. They share one tile of A."""
+    split_k: int = 1
+    """The number of CTAs in a cluster that share one output tile, each summing a part of K."""
+    b_atom: int = WIDEST_ATOM
+    """The width along N of B's swizzle atom, and so of its TMA boxes, if B is N-major."""
+    promotion_n: int = 0
+    """With FP8 promotion, the number of columns that are multiplied and promoted at a time."""
     unroll: int = 1
-    """The steps along K in one pass of the loop."""
+    """The number of k-tiles in one iteration of a mainloop with promotion."""
     stages: int = 2
-    """The steps along K that the circular buffer holds."""
-    chunk: int = 8
-    """The columns that the epilogue takes at a time."""
-    buffers: int = 0
-    """The chunks of each tensor that a warp has room for in shared memory. With none, threads access global memory."""
-    band: int = 8
-    """How far tiles go down before they go across, so that those which run together share operands in L2."""
-    stack: int = 1
-    """The tiles, one below the other, that a block takes in a row. It keeps their columns' vectors in registers."""
-    crews: int = 1
-    """The clusters form so many, which take groups of rows in turn. Each cluster then looks at fewer groups."""
-    clusters: int | None = None
-    """How many stay resident and walk the tiles. With None, each tile has its own."""
+    """The number of k-tiles that the mainloop's pipeline holds in shared memory."""
+    subtile_n: int = 8
+    """The number of columns in an epilogue subtile."""
+    epilogue_stages: int = 0
+    """The number of subtiles of each tensor that a warp can stage for TMA. With 0, threads access global memory."""
+    raster_swizzle: int = 8
+    """The number of tiles along M that are visited before moving along N, so that a wave shares operands in L2."""
+    m_tiles_per_cta: int = 1
+    """The number of consecutive tiles along M that a CTA computes, with their columns' vectors held in registers."""
+    partitions: int = 1
+    """Persistent clusters are split into this many sets. Each set visits every n-th group, and never sees the rest."""
+    persistent_clusters: int | None = None
+    """The number of clusters that stay resident and loop over the tiles. With None, each tile has its own cluster."""
+    atoms: Atoms = field(default=HOPPER, hash=False, repr=False)
 
     @property
-    def height(self) -> int:
-        return SLAB * self.slabs * self.groups
+    def tile_m(self) -> int:
+        return self.atoms.mma_ss.m * self.mma_tiles * self.warpgroups
 
     @property
-    def blocks(self) -> int:
-        """Those of one cluster."""
-        return self.cluster[0] * self.cluster[1] * self.splits
+    def cluster_size(self) -> int:
+        return self.cluster_m * self.cluster_n * self.split_k
 
     @property
-    def warps(self) -> int:
-        """Those that multiply."""
-        return GROUP_WARPS * self.warpgroups
+    def consumers(self) -> int:
+        """The number of tiles that a CTA works on at once."""
+        return 2 if self.pingpong else 1
 
     @property
-    def warpgroups(self) -> int:
-        """Those that multiply."""
-        return self.groups * self.teams
+    def consumer_warpgroups(self) -> int:
+        return self.warpgroups * self.consumers
 
     @property
-    def pieces(self) -> int:
-        """The chunks of a tile that fall to each warp."""
-        return self.slabs * self.width // self.chunk
+    def consumer_warps(self) -> int:
+        return self.atoms.mma_ss.warps * self.consumer_warpgroups
+
+    @property
+    def subtiles(self) -> int:
+        """The number of epilogue subtiles that each warp has in a tile."""
+        return self.mma_tiles * self.tile_n // self.subtile_n
 
     def __str__(self) -> str:
+        staging = f"TMA epilogue of {self.epilogue_stages} x {self.subtile_n} columns"
         parts = [
-            f"{'swapped ' * self.swapped}{self.height} x {self.width} tiles{' in two turns' * (self.teams > 1)}",
+            f"{self.tile_m} x {self.tile_n} tiles",
+            *["A and B swapped"] * self.swap_ab,
+            *["ping-pong"] * self.pingpong,
             f"{self.stages} stages",
-            *[f"clusters of {self.cluster[0]} x {self.cluster[1]}"] * (self.cluster != (1, 1)),
-            *[f"stacks of {self.stack}"] * (self.stack > 1),
-            *[f"{self.crews} crews"] * (self.crews > 1),
-            *[f"strips of {self.strip}"] * (self.strip != SLAB),
-            *[f"{self.unit} columns promoted at a time"] * bool(self.unit),
-            *[f"K in {self.splits} parts"] * (self.splits > 1),
-            f"{self.buffers} x {self.chunk} columns staged" if self.buffers else "a direct epilogue",
+            *[f"clusters of {self.cluster_m} x {self.cluster_n}"] * (self.cluster_m * self.cluster_n > 1),
+            *[f"{self.m_tiles_per_cta} M tiles per CTA"] * (self.m_tiles_per_cta > 1),
+            *[f"{self.partitions} scheduler partitions"] * (self.partitions > 1),
+            *[f"B swizzle atoms of {self.b_atom} columns"] * (self.b_atom != WIDEST_ATOM),
+            *[f"{self.promotion_n} columns promoted at a time"] * bool(self.promotion_n),
+            *[f"split-K {self.split_k}"] * (self.split_k > 1),
+            staging if self.epilogue_stages else "direct epilogue",
         ]
         return ", ".join(parts)

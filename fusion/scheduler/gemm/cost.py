@@ -1,7 +1,4 @@
-"""Estimates, in cycles, how long a tiling takes, and how long cuBLAS and a separate kernel would.
-
-The constants are fitted to timings of several hundred tilings, on an H200 and an H100.
-"""
+"""Estimates, in cycles, how long a GEMM takes under a configuration. The constants are a target's `CostModel`."""
 
 from __future__ import annotations
 
@@ -9,91 +6,249 @@ import functools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from fusion.ir.dtypes import DataType
 from fusion.ir.ops import OPS
 from fusion.ir.scalar import Scalar, walk
 from fusion.ir.tensor import GroupedBy
 from fusion.scheduler.access import ceil_div, next_power_of_two, round_up
+from fusion.scheduler.atoms import ACCUMULATOR
+from fusion.scheduler.cost_model import CostModel
 from fusion.scheduler.device import WARP, Device
-from fusion.scheduler.gemm.config import SLAB, WARP_ROWS, Tiling
-from fusion.scheduler.gemm.problem import Oriented
+from fusion.scheduler.gemm.config import MMA_M, WIDEST_ATOM, GemmConfig
+from fusion.scheduler.gemm.problem import GemmProblem
 from fusion.scheduler.schedule.buffers import read
 from fusion.scheduler.schedule.computes import expressions
-from fusion.scheduler.tma import ROW_BYTES, View
+from fusion.scheduler.tma import SWIZZLE_BYTES, TmaView
 
-# Bytes a cycle: for the whole device, and then for one multiprocessor.
-DRAM = 2300
-L2 = 6350
-INTAKE = 157
-SHARED = 122
-
-LAUNCH = 3100
-CLUSTER_LAUNCH = 275
-FETCH_LATENCY = 1300
-SHORTEST_STEP = 90
-ZERO_FILL = 4.8
-"""For each row of a box that lies outside its tensor."""
-NARROW_ROW = 1.5
-"""For each row of a box, however short."""
-PART_OF_LINE = 4
-"""For each row of a fetched piece that is shorter than a line of the cache."""
-EXCHANGE = 2500
-PROMOTION_LATENCY = 110
-PROMOTING_STEP = 60
-SLAB_STALL = 20
-L2_POWER = 0.15
-"""Long FP8 products run at the power limit, so fetches slow them even where L2 keeps up."""
-COPY_STALL = 15
-"""What the tensor cores lose each time that a warp copies words."""
-FOUR_GROUPS_SHARE = 0.8
-"""Of an epilogue's time, when four warps of each scheduler hide each other's waits."""
-RAGGED_STACK = 4
-"""Where sizes only bound the rows, as they do for pages."""
-CREW_GROUPS = 128
-"""With so many groups each, crews get about equal work."""
-STACK_START = 1 / 8
-"""What a stack costs beside its tiles, in tiles."""
+CALL_INSTRUCTIONS = 5
+"""The instructions that a function such as `exp` takes beyond the first."""
+DRAW_INSTRUCTIONS = 40
+PAGED_M_TILES = 4
+"""The most M tiles per CTA for a paged operand, whose size only bounds the rows that each request really has."""
+GROUPS_PER_PARTITION = 128
+"""With this many groups each, the partitions of a tile scheduler get about equal work."""
 
 
-@dataclass(frozen=True)
-class Sizes:
+class Sizes(NamedTuple):
+    """The sizes of a GEMM. With groups, `batch` counts them, and the others are those of an average group."""
+
     batch: int
-    rows: int
-    columns: int
-    depth: int
+    m: int
+    n: int
+    k: int
+
+    def for_kernel(self, swap_ab: bool) -> Sizes:
+        return self._replace(m=self.n, n=self.m) if swap_ab else self
 
     @property
-    def swapped(self) -> Sizes:
-        return Sizes(self.batch, self.columns, self.rows, self.depth)
-
-    @property
-    def points(self) -> int:
-        return self.batch * self.rows * self.columns
+    def elements(self) -> int:
+        return self.batch * self.m * self.n
 
 
-@dataclass(frozen=True)
-class Epilogue:
-    """What one point of the result costs."""
+class ElementCost(NamedTuple):
+    """What the epilogue spends on one element of the accumulator."""
 
     instructions: float
     loaded_bytes: int
     stored_bytes: int
 
+    @property
+    def moved_bytes(self) -> int:
+        return self.loaded_bytes + self.stored_bytes
+
+
+class _Traffic(NamedTuple):
+    """What TMA loads of A, or of B, for one k-tile."""
+
+    lines: float
+    """The number of cache lines that it asks for."""
+    box_rows: float
+    zero_filled_rows: float
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """The time of one kernel, part by part. The sizes are the kernel's own, after any swap of A and B."""
+
+    problem: GemmProblem
+    config: GemmConfig
+    sizes: Sizes
+    device: Device
+    costs: CostModel
+
+    def total(self) -> float:
+        config, costs = self.config, self.costs
+        resident = self.device.usable_sms(config.cluster_size) // config.cluster_size
+        tiles, waves = self._tiles_and_waves(resident)
+        busy_sms = min(tiles, resident) * config.cluster_size
+        k_tiles = ceil_div(ceil_div(self.sizes.k, self.problem.tile_k), config.split_k)
+        mainloop, epilogue = self._k_tile(busy_sms, waves) * k_tiles, self._epilogue()
+        if waves > 1:
+            waves -= costs.idle_wave * (waves - tiles / resident)
+        if config.pingpong:
+            each = max(mainloop + costs.pingpong_contention * epilogue, (mainloop + epilogue) / 2)
+            compute = waves * each + (1 - costs.pingpong_contention) * epilogue
+        else:
+            compute = waves * (mainloop + epilogue)
+        not_overlapped = costs.split_k_idle * epilogue * (config.split_k > 1)
+        dram = self._dram() * (self.device.sm_count / busy_sms) ** costs.idle_dram
+        launch = costs.launch + costs.cluster_launch * (config.cluster_size > 1)
+        return launch + _soft_maximum(4, compute - not_overlapped, dram) + not_overlapped
+
+    def best_m_tiles_per_cta(self) -> int:
+        """With more tiles, a CTA starts on new columns less often, but more CTAs idle at the end of the kernel."""
+        problem, config = self.problem, self.config
+        if not (problem.is_reduction_bound and problem.staged_vectors(config) and config.persistent_clusters):
+            return 1
+        waves = self._tiles_and_waves(config.persistent_clusters)[1]
+        most = PAGED_M_TILES if problem.is_paged else next_power_of_two(ceil_div(self.sizes.m, config.tile_m))
+        return min(1 << round(math.log2(max(waves * self.costs.column_start, 1)) / 2), most)
+
+    def best_partitions(self) -> int:
+        groups, clusters = self.problem.contraction.groups, self.config.persistent_clusters or 1
+        most = self.sizes.batch // GROUPS_PER_PARTITION if groups and groups.stored_rows else 1
+        return max(count for count in range(1, max(most, 1) + 1) if clusters % count == 0)
+
+    def _tiles_and_waves(self, resident: int) -> tuple[float, float]:
+        """The numbers of cluster tiles and of waves. With groups along M, both are expected values."""
+        config, sizes, groups = self.config, self.sizes, self.problem.contraction.groups
+        rows = config.tile_m * config.cluster_m
+        across = sizes.batch * ceil_div(sizes.n, config.tile_n * config.cluster_n)
+        if groups is None or groups.grouping.by is GroupedBy.K:
+            tiles = ceil_div(sizes.m, rows) * across
+            return tiles, ceil_div(tiles, resident)
+        padding = (rows - math.gcd(groups.grouping.run, rows)) / 2
+        mean = max(sizes.m + padding, rows, groups.grouping.run) / rows * across
+        return mean, max(mean / resident + 0.5, 1) if sizes.m > rows else math.ceil(mean / resident)
+
+    def _dram(self) -> float:
+        """Multicast pays on the larger operand. On one that all CTAs read anyway, it slows the other's stream."""
+        problem, config, sizes = self.problem, self.config, self.sizes
+        a, b = sizes.m * len(problem.a), sizes.n * len(problem.b)
+        operand_bytes = sizes.batch * sizes.k * (a + b) * problem.dtype.itemsize
+        multicast = b if config.cluster_m > 1 else a if config.cluster_n > 1 else a + b
+        hindrance = 1 + self.costs.multicast_hindrance * max(1 - 4 * multicast / (a + b), 0)
+        return (operand_bytes * hindrance + sizes.elements * element_cost(problem).moved_bytes) / self.costs.dram_bytes
+
+    def _k_tile(self, busy_sms: float, waves: float) -> float:
+        """One iteration of the mainloop, which takes as long as its slowest resource."""
+        problem, config, costs = self.problem, self.config, self.costs
+        rows, columns = config.tile_m * len(problem.a), config.tile_n * len(problem.b)
+        # Past the end of a group, TMA finds the next group's rows, so it fills in no zeros.
+        m = config.tile_m if problem.contraction.grouped_by in (GroupedBy.ROW_IDS, GroupedBy.M) else self.sizes.m
+        a = self._traffic(problem.a, m, config.tile_m, config.cluster_n, WIDEST_ATOM, waves)
+        b = self._traffic(problem.b, self.sizes.n, config.tile_n, config.cluster_m, config.b_atom, waves)
+        l2 = (
+            (a.lines / config.cluster_n + b.lines / config.cluster_m) * problem.tile_k_bytes * busy_sms / costs.l2_bytes
+        )
+        tensor_cores = rows * columns / costs.mma_elements + costs.cooperative_k_tile * (config.warpgroups > 1)
+        if config.promotion_n:
+            tensor_cores += self._promotion_stalls() + costs.l2_power * l2 * (waves > 1)
+        # Each MMA reads its own rows of A and all its columns of B.
+        operand_rows = rows // MMA_M * (MMA_M * columns // (config.promotion_n or columns) + columns)
+        zero_fill = costs.zero_filled_row * (a.zero_filled_rows + b.zero_filled_rows)
+        return _soft_maximum(
+            8,
+            tensor_cores,
+            operand_rows * SWIZZLE_BYTES / costs.shared_bytes,
+            self._promotion(),
+            (a.lines + b.lines) * problem.tile_k_bytes / costs.tma_bytes + zero_fill,
+            (a.box_rows + b.box_rows) * costs.box_row * (config.b_atom < WIDEST_ATOM),
+            l2,
+            costs.tma_latency / (config.stages - 1),
+            costs.shortest_k_tile,
+        )
+
+    def _traffic(
+        self, views: Sequence[TmaView], extent: int, tile: int, multicast: int, atom: int, waves: float
+    ) -> _Traffic:
+        """`extent` and `tile` are M and tile_m, or N and tile_n. A box's row that straddles two lines asks for both."""
+        straddling: float
+        if self.problem.is_k_major(views[0]):
+            box, straddling, rows = tile // multicast, bool(self.sizes.k % self.problem.tile_k), tile
+        else:
+            box, straddling = atom, bool(extent % atom or tile % atom) * atom / WIDEST_ATOM
+            rows = ceil_div(tile, atom) * self.problem.tile_k
+        zero_filled = -(extent % tile) % box / (1 if waves == 1 else ceil_div(extent, tile))
+        return _Traffic(len(views) * round_up(tile, box) * (1 + straddling), len(views) * rows, zero_filled)
+
+    def _promotion_stalls(self) -> float:
+        """The time for each k-tile in which promotion leaves the tensor cores idle."""
+        problem, config, costs = self.problem, self.config, self.costs
+        copies = sum(ceil_div(each.count, WARP) for each in problem.staged_scales(config) if not each.boxes)
+        is_tall = config.mma_tiles > 1 and not problem.has_column_scales(config)
+        return costs.promotion_k_tile + costs.promotion_mma_tiles * is_tall + costs.cp_async_stall * copies
+
+    def _promotion(self) -> float:
+        """One warpgroup's time for a k-tile, given that it waits for each slice's MMAs before it promotes them."""
+        problem, config, costs = self.problem, self.config, self.costs
+        if (promotion_k := problem.contraction.promotion_k) is None:
+            return 0
+        n = config.promotion_n
+        slices = problem.accumulator_registers(config) // ACCUMULATOR.registers(n)
+        mmas = max(2 * n, MMA_M * config.warpgroups + n)
+        # A column's own scale is read once for all the warpgroup's MMA tiles.
+        has_own = problem.has_column_scales(config)
+        column = costs.scaled_column + 1 / config.mma_tiles if has_own else costs.promotion_column
+        return slices * (mmas + problem.tile_k // promotion_k * (costs.promotion_latency + n * column))
+
+    def _epilogue(self) -> float:
+        config, costs, each = self.config, self.costs, element_cost(self.problem)
+        stages, elements = config.epilogue_stages, config.tile_m * config.tile_n
+        bandwidth = costs.staged_bytes if stages else costs.direct_bytes
+        element = each.instructions / costs.epilogue_instructions + each.moved_bytes / bandwidth
+        element *= costs.pingpong_epilogue if config.pingpong else 1
+        element *= costs.four_warpgroups_epilogue if config.warpgroups == 4 else 1
+        element += self._short_rows()
+        subtile = costs.subtile + costs.subtile_input * bool(each.loaded_bytes) / stages if stages else 0
+        return costs.epilogue_start + elements * element + config.subtiles * subtile + self._split_k()
+
+    def _split_k(self) -> float:
+        config, warps = self.config, self.config.consumer_warps
+        if config.split_k == 1:
+            return 0
+        sent = config.tile_m * config.tile_n * len(self.problem.contraction.results)
+        return (
+            self.costs.split_k_barriers + sent * round_up(warps, config.split_k) / warps / self.costs.split_k_elements
+        )
+
+    def _short_rows(self) -> float:
+        """One element's share of the time lost to epilogue inputs whose boxes have rows shorter than a cache line.
+
+        Neighbouring warps use up the lines of a transposed box together. One warp visits those of any other repeatedly.
+        """
+        problem, config, costs = self.problem, self.config, self.costs
+        inputs = [(view.inner, view.buffer.dtype.itemsize) for x, view in problem.tma_accesses if x in problem.inputs]
+        transposed = sum(inner == problem.m and itemsize < 4 for inner, itemsize in inputs)
+        short = sum(inner is problem.n and itemsize * config.subtile_n < SWIZZLE_BYTES for inner, itemsize in inputs)
+        short *= bool(config.epilogue_stages)
+        return transposed * costs.box_row / ACCUMULATOR.rows + short * costs.partial_line / config.subtile_n
+
+
+def separate_epilogue(
+    problem: GemmProblem, sizes: Sizes, costs: CostModel, epilogue_bytes: float, *, needs_launch: bool
+) -> float:
+    """The time of the epilogue in a memory-bound kernel, which moves cuBLAS's results and `epilogue_bytes` for each."""
+    moved = len(problem.contraction.results) * problem.dtype.itemsize + epilogue_bytes
+    return costs.launch * needs_launch + sizes.elements * moved / costs.dram_bytes
+
 
 @functools.lru_cache(maxsize=1024)
-def epilogue_of(work: Oriented) -> Epilogue:
-    stored = sum(each.buffer.dtype.itemsize for each in work.stores)
-    return Epilogue(_instructions(walk(expressions(work.computes))), sum(x.dtype.itemsize for x in work.loads), stored)
+def element_cost(problem: GemmProblem) -> ElementCost:
+    loaded = sum(x.dtype.itemsize for x in problem.inputs)
+    stored = sum(x.buffer.dtype.itemsize for x in problem.stores)
+    return ElementCost(_instructions(walk(expressions(problem.epilogue))), loaded, stored)
 
 
 @functools.lru_cache(maxsize=1024)
-def instructions_after_runs(work: Oriented) -> float:
-    """Those of a point that are left when its piece is stored. What only depends on a run's totals counts for none."""
-    assert work.blocks is not None
-    totals = {read(each.buffers[0]) for each in work.blocks.reductions}
+def instructions_after_reductions(problem: GemmProblem) -> float:
+    """The instructions for each element that follow the segmented reductions, without those done once a segment."""
+    assert problem.segmented is not None
+    totals = {read(each.buffers[0]) for each in problem.segmented.reductions}
     varying: set[Scalar] = set()
-    for x in walk(expressions(work.stores)):
+    for x in walk(expressions(problem.stores)):
         if (x.op in ("read", "variable") and x not in totals) or not varying.isdisjoint(x.args):
             varying.add(x)
     return _instructions(varying)
@@ -101,158 +256,13 @@ def instructions_after_runs(work: Oriented) -> float:
 
 def _instructions(values: Iterable[Scalar]) -> int:
     data = [x for x in values if x.dtype is not DataType.Index]
-    calls = (x for x in data if x.op == "intrinsic" or (x.op in OPS and OPS[x.op].code[0].isalpha()))
-    weights = (40 if str(x.attr).startswith(("uniform", "normal")) else 5 for x in calls if x.attr != "multiply_add")
-    return sum(x.op not in ("const", "symbol", "read") for x in data) + sum(weights)
-
-
-def cycles(work: Oriented, tiling: Tiling, sizes: Sizes, device: Device) -> float:
-    """`sizes` are as the tile sees them."""
-    resident = device.usable_sms(tiling.blocks) // tiling.blocks
-    tiles, waves = _tiles_and_waves(work, tiling, sizes, resident)
-    busy = min(tiles, resident) * tiling.blocks
-    step = _step_cycles(work, tiling, sizes, busy, waves)
-    loop, ending = step * ceil_div(ceil_div(sizes.depth, work.step), tiling.splits), _ending_cycles(work, tiling)
-    if waves > 1:  # Idle multiprocessors leave their power and their share of L2 to the others.
-        waves -= 0.19 * (waves - tiles / resident)
-    if tiling.teams == 1:
-        busy_time = waves * (loop + ending)
-    else:  # An epilogue competes with the other team's products for shared memory and for issue slots.
-        busy_time = waves * max(loop + 0.45 * ending, (loop + ending) / 2) + 0.55 * ending
-    # While blocks join their sums, memory stands idle.
-    joining = 0.5 * ending * (tiling.splits > 1)
-    memory = _memory_cycles(work, tiling, sizes) * (device.sm_count / busy) ** 0.02
-    overlapped = _soft_maximum(4, busy_time - joining, memory)
-    return LAUNCH + CLUSTER_LAUNCH * (tiling.blocks > 1) + overlapped + joining
-
-
-def best_stack(work: Oriented, tiling: Tiling, sizes: Sizes) -> int:
-    """A longer one starts less often, and leaves blocks idle for longer at the end."""
-    if not (work.only_reduces and work.fetched_edges(tiling) and tiling.clusters):
-        return 1
-    waves = _tiles_and_waves(work, tiling, sizes, tiling.clusters)[1]
-    longest = RAGGED_STACK if work.is_paged else next_power_of_two(ceil_div(sizes.rows, tiling.height))
-    return min(1 << round(math.log2(max(waves * STACK_START, 1)) / 2), longest)
-
-
-def best_crews(work: Oriented, tiling: Tiling, sizes: Sizes) -> int:
-    groups, clusters = work.contraction.groups, tiling.clusters or 1
-    most = sizes.batch // CREW_GROUPS if groups and groups.cover else 1
-    return max(crews for crews in range(1, max(most, 1) + 1) if clusters % crews == 0)
-
-
-def _tiles_and_waves(work: Oriented, tiling: Tiling, sizes: Sizes, resident: int) -> tuple[float, float]:
-    """Where groups cut the rows, the sizes are only means, so these are too."""
-    height, groups = tiling.height * tiling.cluster[0], work.contraction.groups
-    across = sizes.batch * ceil_div(sizes.columns, tiling.width * tiling.cluster[1])
-    if groups is None or groups.grouping.by is GroupedBy.K:
-        tiles = ceil_div(sizes.rows, height) * across
-        return tiles, ceil_div(tiles, resident)
-    padding = (height - math.gcd(groups.grouping.run, height)) / 2
-    mean = max(sizes.rows + padding, height, groups.grouping.run) / height * across
-    return mean, max(mean / resident + 0.5, 1) if sizes.rows > height else math.ceil(mean / resident)
-
-
-def _memory_cycles(work: Oriented, tiling: Tiling, sizes: Sizes) -> float:
-    """Multicast pays on the larger operand. On one that all blocks read anyway, it slows the other's stream."""
-    epilogue = epilogue_of(work)
-    left, right = sizes.rows * len(work.left), sizes.columns * len(work.right)
-    operands = sizes.batch * sizes.depth * (left + right) * work.dtype.itemsize
-    multicast = {(2, 1): right, (1, 2): left}.get(tiling.cluster, left + right)
-    hindrance = 1 + 0.35 * max(1 - 4 * multicast / (left + right), 0)
-    return (operands * hindrance + sizes.points * (epilogue.loaded_bytes + epilogue.stored_bytes)) / DRAM
-
-
-@dataclass(frozen=True)
-class _Fetch:
-    """What one step takes of the operands on one side of a tile."""
-
-    lines: float
-    rows: float
-    zero_rows: float
-
-
-def _step_cycles(work: Oriented, tiling: Tiling, sizes: Sizes, busy: float, waves: float) -> float:
-    """One step along K, while `busy` blocks run."""
-    down, across = tiling.cluster
-    height, width = tiling.height * len(work.left), tiling.width * len(work.right)
-    # Beyond a group's rows come those of the next.
-    rows = tiling.height if work.contraction.grouped_by in (GroupedBy.ROW_IDS, GroupedBy.M) else sizes.rows
-    left = _fetch(work, work.left, rows, sizes.depth, tiling.height, across, SLAB, waves)
-    right = _fetch(work, work.right, sizes.columns, sizes.depth, tiling.width, down, tiling.strip, waves)
-    from_l2 = (left.lines / across + right.lines / down) * work.row_bytes * busy / L2
-    products = height * width / 34 + 29 * (tiling.groups > 1)
-    return _soft_maximum(
-        8,
-        products + (_promoting_stalls(work, tiling) + L2_POWER * from_l2 * (waves > 1) if tiling.unit else 0),
-        height * (SLAB * width // (tiling.unit or width) + width) / SHARED,
-        _promotion_cycles(work, tiling),
-        (left.lines + right.lines) * work.row_bytes / INTAKE + ZERO_FILL * (left.zero_rows + right.zero_rows),
-        (left.rows + right.rows) * NARROW_ROW * (tiling.strip < SLAB),
-        from_l2,
-        FETCH_LATENCY / (tiling.stages - 1),
-        SHORTEST_STEP,
-    )
-
-
-def _promoting_stalls(work: Oriented, tiling: Tiling) -> float:
-    copied = (each for each in work.fetched_scales(tiling) if not work.boxes(each, tiling))
-    copies = sum(ceil_div(work.count(each, tiling), WARP) for each in copied)
-    return PROMOTING_STEP + SLAB_STALL * (tiling.slabs > 1 and not work.has_own_scales(tiling)) + COPY_STALL * copies
-
-
-def _promotion_cycles(work: Oriented, tiling: Tiling) -> float:
-    """What one warpgroup takes for a step, as it waits for each unit's products before it adds them up."""
-    if work.contraction.block is None:
-        return 0
-    blocks, units = work.step // work.contraction.block, 2 * work.sums(tiling) // tiling.unit
-    products = max(2 * tiling.unit, SLAB * tiling.groups + tiling.unit)
-    promoting = 0.2 + 1 / tiling.slabs if work.has_own_scales(tiling) else 0.5  # One read of them serves all slabs.
-    return units * (products + blocks * (PROMOTION_LATENCY + tiling.unit * promoting))
-
-
-def _fetch(
-    work: Oriented, views: Sequence[View], extent: int, depth: int, side: int, sharers: int, strip: int, waves: float
-) -> _Fetch:
-    """A row of a box that does not start at a line of the cache may ask for two."""
-    if work.is_transposed(views[0]):
-        box, straddles = strip, bool(extent % strip or side % strip) * strip / SLAB
-        rows = ceil_div(side, strip) * work.step
-    else:
-        box, straddles, rows = side // sharers, bool(depth % work.step), side
-    zero_rows = -(extent % side) % box / (1 if waves == 1 else ceil_div(extent, side))
-    return _Fetch(len(views) * round_up(side, box) * (1 + straddles), len(views) * rows, zero_rows)
-
-
-def _ending_cycles(work: Oriented, tiling: Tiling) -> float:
-    epilogue = epilogue_of(work)
-    moved = epilogue.loaded_bytes + epilogue.stored_bytes
-    point = (epilogue.instructions / 210 + moved / (38 if tiling.buffers else 9)) * (1.25 if tiling.teams > 1 else 1)
-    point *= FOUR_GROUPS_SHARE if tiling.groups == 4 else 1
-    point += _row_penalty(work, tiling)
-    piece = 120 + 420 * bool(epilogue.loaded_bytes) / tiling.buffers if tiling.buffers else 0
-    sums = tiling.height * tiling.width * len(work.contraction.sums)
-    exchange = EXCHANGE + sums * round_up(tiling.warps, tiling.splits) / tiling.warps / 6
-    return 80 + tiling.height * tiling.width * point + tiling.pieces * piece + exchange * (tiling.splits > 1)
-
-
-def _row_penalty(work: Oriented, tiling: Tiling) -> float:
-    """A point's share of what the epilogue pays to fetch its inputs in rows shorter than a line of the cache.
-
-    Warps side by side finish the lines of a turned box together. One warp takes those of another in several visits.
-    """
-    inputs = [(view.inner, view.buffer.dtype.itemsize) for x, view in work.views if x in work.loads]
-    turned = sum(inner == work.rows and itemsize < 4 for inner, itemsize in inputs)
-    short = sum(inner is work.columns and itemsize * tiling.chunk < ROW_BYTES for inner, itemsize in inputs)
-    return turned * NARROW_ROW / WARP_ROWS + short * bool(tiling.buffers) * PART_OF_LINE / tiling.chunk
+    calls = [x for x in data if x.op == "intrinsic" or (x.op in OPS and OPS[x.op].code[0].isalpha())]
+    draws = sum(str(x.attr).startswith(("uniform", "normal")) for x in calls)
+    others = sum(x.attr != "multiply_add" for x in calls) - draws
+    ops = sum(x.op not in ("const", "symbol", "read") for x in data)
+    return ops + draws * DRAW_INSTRUCTIONS + others * CALL_INSTRUCTIONS
 
 
 def _soft_maximum(power: int, *times: float) -> float:
-    """Limits that are near each other cost more than the tightest alone."""
+    """A norm of the times. It exceeds their maximum where several are close, as limits that are close interfere."""
     return float(sum(time**power for time in times) ** (1 / power))
-
-
-def separate_cycles(work: Oriented, sizes: Sizes, epilogue_bytes: float, *, needs_launch: bool) -> float:
-    """The epilogue in a memory-bound kernel, which moves cuBLAS's results and `epilogue_bytes` more for each point."""
-    moved = len(work.contraction.sums) * work.dtype.itemsize + epilogue_bytes
-    return LAUNCH * needs_launch + sizes.points * moved / DRAM

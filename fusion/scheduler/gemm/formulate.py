@@ -1,7 +1,8 @@
-"""Writes a segment that has matrix products as formulas. Its domain is the products' result.
+"""Writes a segment that has matmuls as formulas. Their domain is the matmuls' result: batch x M x N.
 
-A gated pair, such as SwiGLU's, may be two products or two sets of columns of one. The domain then has the columns of
-one set, and each set becomes a product of its own.
+A gated pair, such as SwiGLU's gate and value, may be two matmuls, or two interleaved sets of columns of one. In the
+second case the domain has the columns of one set, and each set becomes a matmul of its own. Either way, a thread ends
+up with both elements of a pair in its registers.
 """
 
 from __future__ import annotations
@@ -33,7 +34,7 @@ from fusion.ir.tensor import (
 )
 from fusion.scheduler.contraction import Contraction
 from fusion.scheduler.formulas import Blockwise, Formulas, Interface, Unfit
-from fusion.scheduler.gemm.config import MAX_WIDTH
+from fusion.scheduler.gemm.config import MAX_TILE_N
 from fusion.scheduler.gemm.groups import MEMBER, count_groups, is_own_membership, with_groups
 from fusion.scheduler.gemm.operands import matrix_element, operands_in_memory, view_element
 from fusion.scheduler.inline import Inliner, replaced
@@ -42,69 +43,76 @@ from fusion.scheduler.schedule.computes import Accumulate, Combiner, Store
 from fusion.scheduler.schedule.nest import Axis
 from fusion.scheduler.segment import Segment
 
-MAX_PRODUCTS = 2
-PROMOTED_TERMS = 128
-"""Tensor cores add FP8 products at reduced precision, so their sum moves to FP32 after no more than this many."""
-BLOCK_WIDTHS = (8, 16, 32, 64, 128)
-"""Of the runs of columns that an epilogue can reduce."""
-_OTHER_REDUCTION = "a matrix product's kernel reduces only short runs of its columns, and its left operand's rows"
+MAX_MATMULS = 2
+PROMOTION_K = 128
+"""Tensor cores add FP8 products at reduced precision, so their sum is promoted to FP32 after at most this many."""
+SEGMENT_WIDTHS = (8, 16, 32, 64, 128)
+"""The numbers of adjacent columns that an epilogue can reduce."""
+_OTHER_REDUCTION = "a GEMM kernel reduces only short segments of its result's rows, and whole rows of its left operand"
 
 
 def formulate_matmul(segment: Segment, budget: float) -> tuple[Formulas, Interface]:
-    products = [x for x in segment.computed if isinstance(x, Matmul)]
+    matmuls = [x for x in segment.computed if isinstance(x, Matmul)]
     if any(isinstance(x, Scan) for x in segment.computed):
-        raise Unfit("a scan does not fuse with a matrix product")
+        raise Unfit("a scan does not fuse with a matmul")
     # The bounds of groups are evaluated for real groups only, so they may carry checks.
     grouped = (x for x in segment.computed if isinstance(x, Matmul | Membership))
     epilogue = topological(segment.writes, leaves={*segment.reads, *grouped})
     if any(isinstance(x, Assert) and x not in segment.reads for x in epilogue):
-        raise Unfit("a check on data would see the padding of a matrix product's tiles")
-    if any(base not in segment.reads for x in products for base in operands_in_memory(x)):
-        raise Unfit("the operands of a matrix product must be in memory")
-    if len(products) > MAX_PRODUCTS or len(set(map(_form, products))) > 1:
-        raise Unfit("only two matrix products of the same sizes share a kernel")
+        raise Unfit("a check on data would see the padding of a matmul's tiles")
+    if any(base not in segment.reads for x in matmuls for base in operands_in_memory(x)):
+        raise Unfit("the operands of a matmul must be in memory")
+    if len(matmuls) > MAX_MATMULS or len(set(map(_form, matmuls))) > 1:
+        raise Unfit("only two matmuls of the same sizes share a kernel")
     try:
-        return _Writer(segment, products, None, budget).write()
+        return _Writer(segment, matmuls, None, budget).write()
     except Unfit:
-        for run in _runs(segment, products):
+        for period in _interleavings(segment, matmuls):
             try:
-                return _Writer(segment, products, run, budget).write()
+                return _Writer(segment, matmuls, period, budget).write()
             except Unfit:
                 continue
         raise
 
 
 def _form(x: Matmul) -> Hashable:
+    """All that two matmuls must have in common to share a kernel."""
     return x.shape, x.source.shape, *(each.dtype for each in x.matrices), x.block, x.fast, x.grouping, x.bounds
 
 
-def _runs(segment: Segment, products: Sequence[Matmul]) -> list[Scalar]:
-    """The lengths of run in which the columns of a lone product may alternate between two sets."""
-    columns = products[0].shape[-1]
+def _interleavings(segment: Segment, matmuls: Sequence[Matmul]) -> list[Scalar]:
+    """The numbers of adjacent columns after which a lone matmul's columns may alternate between gate and value."""
+    columns = matmuls[0].shape[-1]
     cut = (extent for x in segment.computed if isinstance(x, Slice) for extent in (*x.shape, ONE))
-    fitting = (run for run in dict.fromkeys(cut) if columns // (2 * run) * (2 * run) is columns)
-    return list(fitting) if len(products) == 1 else []
+    fitting = (period for period in dict.fromkeys(cut) if columns // (2 * period) * (2 * period) is columns)
+    return list(fitting) if len(matmuls) == 1 else []
 
 
 class _Writer:
-    def __init__(self, segment: Segment, products: Sequence[Matmul], run: Scalar | None, budget: float) -> None:
-        self.segment, self.interface, self.first = segment, Interface(), products[0]
+    """Writes the formulas. With a `period`, the matmul's columns alternate between two sets after that many."""
+
+    def __init__(self, segment: Segment, matmuls: Sequence[Matmul], period: Scalar | None, budget: float) -> None:
+        self.segment, self.interface, self.first = segment, Interface(), matmuls[0]
         self.inliner = Inliner(self._leaf, self.interface.argument, budget)
-        self.interface.origins += (x.origin for x in products if x.origin is not None)
+        self.interface.origins += (x.origin for x in matmuls if x.origin is not None)
         *batch, rows, columns = self.first.shape
         self.batch = Axis("batch", count_groups(self.first) if self.first.grouping else product(batch))
-        self.rows, self.columns = Axis("row", rows), Axis("column", columns if run is None else columns // 2)
-        self.depth = Axis("depth", self.first.source.shape[-1])
+        self.rows, self.columns = Axis("row", rows), Axis("column", columns if period is None else columns // 2)
+        self.k = Axis("k", self.first.source.shape[-1])
         self.points = product(batch) * rows * self.columns.extent
         column = self.columns.index
-        sets = [column] if run is None else [(column // run * 2 + second) * run + column % run for second in (0, 1)]
+        sets = (
+            [column]
+            if period is None
+            else [(column // period * 2 + second) * period + column % period for second in (0, 1)]
+        )
         indices = [self._in_batch(self.first, self.rows.index, each) for each in sets]
-        pairs = ((x, index) for x in products for index in indices)
-        self.sums = {pair: Buffer(f"product{number}", pair[0].dtype) for number, pair in enumerate(pairs)}
+        pairs = ((x, index) for x in matmuls for index in indices)
+        self.results = {pair: Buffer(f"matmul{number}", pair[0].dtype) for number, pair in enumerate(pairs)}
         self.row_sums = {x: indices[0][:-1] for x in segment.computed if self._sums_rows(x)}
         self.indices = self._propagate()
         reductions = [x for x in segment.computed if isinstance(x, Reduce) and x not in self.row_sums]
-        self.width = self._block_width(reductions)
+        self.width = self._segment_width(reductions)
         reduced = *self.row_sums.items(), *((x, index[:-1]) for x in reductions for index in self.indices[x.source])
         self.totals = {
             pair: Buffer(f"{op_name(pair[0])}{number}", pair[0].dtype) for number, pair in enumerate(reduced)
@@ -116,48 +124,50 @@ class _Writer:
             formulas = with_groups(formulas, self.first, self.inliner)
         contraction = formulas.contraction
         assert contraction is not None
-        if not any(set(contraction.sums).issubset(buffers_in(each.expressions)) for each in formulas.computes):
-            raise Unfit("two matrix products share a kernel only if one result needs both")
+        if not any(set(contraction.results).issubset(buffers_in(each.expressions)) for each in formulas.computes):
+            raise Unfit("two matmuls share a kernel only if one result needs both")
         stores = [each for each in formulas.computes if isinstance(each, Store)]
         for store in stores:
-            # Several threads compute each element of a run's or a row's store.
+            # Several threads compute each element of a segment's or a row's store.
             pointwise = (x for x in formulas.stores if self.columns.index.variables <= x.offset.variables)
             own = {each.offset for each in pointwise if each.buffer == store.buffer}
             overwritten = (x for x in (*formulas.loads, *contraction.loads) if x.attr == store.buffer)
             if any(x.args[0] not in own or x in contraction.loads for x in overwritten):
                 raise Unfit("an input is overwritten while other threads read it")
         size = self.interface.size
-        batch, rows, columns, depth = (
-            Axis(axis.name, size(axis.extent)) for axis in (self.batch, self.rows, self.columns, self.depth)
+        batch, rows, columns, k = (
+            Axis(axis.name, size(axis.extent)) for axis in (self.batch, self.rows, self.columns, self.k)
         )
-        contraction = replace(contraction.map(size), batch=batch, depth=depth)
+        contraction = replace(contraction.map(size), batch=batch, k=k)
         return replace(formulas.map(size), rows=rows, columns=columns, contraction=contraction), self.interface
 
     def _formulas(self) -> Formulas:
         contraction = self._contraction()
         row_reductions = tuple(self._row_total(x, contraction) for x in self.row_sums if isinstance(x, Reduce))
         totals = tuple(
-            Accumulate((buffer,), (self.inliner.element(x.source, (*index, self._in_block)),), Combiner((op_name(x),)))
+            Accumulate(
+                (buffer,), (self.inliner.element(x.source, (*index, self._in_segment)),), Combiner((op_name(x),))
+            )
             for (x, index), buffer in self.totals.items()
             if x not in self.row_sums
         )
         stores: list[Store] = []
-        by_block: list[Store] = []
+        by_segment: list[Store] = []
         for x in self.segment.writes:
             if totals and self._fills(x, self.width):
-                by_block += self._stores(x)
+                by_segment += self._stores(x)
             elif self._fills(x, 1) or (row_reductions and self._fills(x, self.columns.extent)):
                 stores += self._stores(x)
             else:
-                raise Unfit(f"the result {format_type(x)} does not map onto the tiles of the matrix product")
-        blocks = (Blockwise(1, self.width, totals, tuple(by_block)),) if totals else ()
+                raise Unfit(f"the result {format_type(x)} does not map onto the tiles of the matmul")
+        segmented = (Blockwise(1, self.width, totals, tuple(by_segment)),) if totals else ()
         return Formulas(
-            self.rows, self.columns, tuple(stores), row_reductions, blockwise=blocks, contraction=contraction
+            self.rows, self.columns, tuple(stores), row_reductions, blockwise=segmented, contraction=contraction
         )
 
     def _contraction(self) -> Contraction:
         first, left, right = self.first, [], []
-        for x, (*_, row, column) in self.sums:
+        for x, (*_, row, column) in self.results:
             left.append(self._operand(x, 0, row))
             right.append(self._operand(x, 1, column))
         if len(set(left)) == 1:
@@ -165,12 +175,12 @@ class _Writer:
         elif len(set(right)) == 1:
             right = right[:1]
         else:
-            raise Unfit("two matrix products share a kernel only if they share an operand")
+            raise Unfit("two matmuls share a kernel only if they share an operand")
         a, b = (tuple(each[0] for each in side) for side in (left, right))
         a_scales, b_scales = (tuple(scale for each in side for scale in each[1:]) for side in (left, right))
         is_promoted = first.block is not None or (first.source.dtype.itemsize == 1 and not first.fast)
-        block = min(first.block or PROMOTED_TERMS, PROMOTED_TERMS) if is_promoted else None
-        return Contraction(self.batch, self.depth, tuple(self.sums.values()), a, b, a_scales, b_scales, block)
+        promotion_k = min(first.block or PROMOTION_K, PROMOTION_K) if is_promoted else None
+        return Contraction(self.batch, self.k, tuple(self.results.values()), a, b, a_scales, b_scales, promotion_k)
 
     def _in_batch(self, x: Tensor, row: Scalar, column: Scalar) -> Index:
         return *unflatten(self.batch.index, x.shape[:-2]), row, column
@@ -181,7 +191,7 @@ class _Writer:
         def at(operand: Tensor, k: Scalar) -> Index:
             return self._in_batch(operand, k, position) if side else self._in_batch(operand, position, k)
 
-        matrix, k = x.matrices[side], self.depth.index
+        matrix, k = x.matrices[side], self.k.index
         element = matrix_element(matrix, at(matrix, k), self._stored)
         if x.block is None:
             return (element,)
@@ -192,39 +202,39 @@ class _Writer:
         return load(self.interface.buffer("in", x, layout), dot(index, layout.strides), guard)
 
     def _row_total(self, x: Reduce, contraction: Contraction) -> Accumulate:
-        """A sum along K over the left operand's rows. It takes each step as it is in shared memory, zeros and all."""
-        value, left = self.inliner.element(x.source, (*self.indices[x][0], self.depth.index)), contraction.left[0]
-        if len(contraction.left) > 1 or substitute(value, {left: constant(0, left.dtype)}) is not constant(0, x.dtype):
+        """A sum along K of a function of A. That function must map 0 to 0, as TMA pads the last k-tile with zeros."""
+        value, left = self.inliner.element(x.source, (*self.indices[x][0], self.k.index)), contraction.a[0]
+        if len(contraction.a) > 1 or substitute(value, {left: constant(0, left.dtype)}) is not constant(0, x.dtype):
             raise Unfit(_OTHER_REDUCTION)
         return Accumulate((self.totals[x, self.indices[x][0]],), (value,), Combiner((x.op,)))
 
     def _sums_rows(self, x: Tensor) -> bool:
-        """Each tile of a row repeats the sum, so there must be few."""
+        """True if the mainloop can compute `x` from A. Each tile along N repeats that work, so N must be small."""
         if not isinstance(x, Reduce) or (x.op, x.dtype, x.dims) != ("sum", DataType.Float, (x.rank,)):
             return False
         columns, is_own = self.columns.extent, x.source.shape == self.first.source.shape and not self.first.grouping
         is_independent = not any(isinstance(each, Matmul) for each in topological([x], self.segment.reads))
-        return is_own and is_independent and columns.is_constant and columns.value <= MAX_WIDTH
+        return is_own and is_independent and columns.is_constant and columns.value <= MAX_TILE_N
 
     @property
-    def _in_block(self) -> Scalar:
+    def _in_segment(self) -> Scalar:
         return self.columns.index % self.width
 
-    def _block_width(self, reductions: Sequence[Reduce]) -> int:
-        """The run of consecutive columns that each of these reduces."""
+    def _segment_width(self, reductions: Sequence[Reduce]) -> int:
+        """The number of adjacent columns that each of the reductions covers. All must agree."""
         if not reductions:
             return 1
         extent = reductions[0].source.shape[-1]
         width, column = extent.value if extent.is_constant else 0, self.columns.index
         for x in reductions:
             indices = self.indices.get(x.source, ())
-            is_last = x.dims == (x.source.rank - 1,) and x.source.shape[-1] is extent and width in BLOCK_WIDTHS
+            is_last = x.dims == (x.source.rank - 1,) and x.source.shape[-1] is extent and width in SEGMENT_WIDTHS
             if not (is_last and self._fills(x.source, 1) and all(index[-1] is column % width for index in indices)):
                 raise Unfit(_OTHER_REDUCTION)
         return width
 
     def _fills(self, x: Tensor, width: Scalar | int) -> bool:
-        """Whether it has one element for each run of this many points, at each of its indices."""
+        """True if each of its indices reaches one distinct element of `x` for every `width` points of the domain."""
         return x.numel * width is self.points * len(self.indices.get(x, ()))
 
     def _stores(self, x: Tensor) -> Iterator[Store]:
@@ -237,23 +247,23 @@ class _Writer:
     def _leaf(self, x: Tensor, index: Index, guard: Scalar) -> Scalar | None:
         if x in self.segment.reads:
             return self._stored(x, index, guard)
-        if is_own_membership(x, index, *next(iter(self.sums))):
+        if is_own_membership(x, index, *next(iter(self.results))):
             return MEMBER
         if not isinstance(x, Matmul | Reduce):
             return None
-        for (source, own), buffer in (*self.sums.items(), *self.totals.items()):
+        for (source, own), buffer in (*self.results.items(), *self.totals.items()):
             if source is x and flatten(own, x.shape) is flatten(index, x.shape):
                 return read(buffer)
-        raise Unfit("an element of the matrix product is needed in another place than its own")
+        raise Unfit("an element of the matmul is needed in another place than its own")
 
     def _propagate(self) -> dict[Tensor, list[Index]]:
         """The indices at which a point of the domain touches each value that maps onto it one to one."""
         indices: dict[Tensor, list[Index]] = {}
         for x in self.segment.computed:
-            own = [index for source, index in (*self.sums, *self.row_sums.items()) if source is x]
+            own = [index for source, index in (*self.results, *self.row_sums.items()) if source is x]
             if found := own or [*dict.fromkeys(_carried(x, indices))]:
                 indices[x] = found
-        # What only meets the products, such as a dropout mask, is computed where it is needed.
+        # What only meets the matmuls, such as a dropout mask, is computed where it is needed.
         for x in reversed(self.segment.computed):
             if isinstance(x, Pointwise | Copy | Reshape | Permute) and x in indices:
                 for operand in (each for each in x.tensors if each not in indices):

@@ -1,4 +1,4 @@
-"""Writes the groups of a product as formulas. A tile lies in one group, so the groups are the kernel's batch."""
+"""Writes the groups of a matmul as formulas. A tile lies in one group, so the groups are the kernel's batch."""
 
 from __future__ import annotations
 
@@ -28,13 +28,18 @@ def count_groups(x: Matmul) -> Scalar:
     return x.matrices[1].shape[0] if x.grouping.by is GroupedBy.ROW_IDS else x.bounds[0].shape[0]
 
 
-def is_own_membership(x: Tensor, index: Index, product: Matmul, own: Index) -> bool:
-    by_rows = product.grouping is not None and product.grouping.by is GroupedBy.M
-    return by_rows and isinstance(x, Membership) and x.tensors == product.bounds and index == own[:-1]
+def is_own_membership(x: Tensor, index: Index, matmul: Matmul, own: Index) -> bool:
+    """True if `x[index]` is the group of the very row that the element `matmul[own]` lies in."""
+    by_rows = matmul.grouping is not None and matmul.grouping.by is GroupedBy.M
+    return by_rows and isinstance(x, Membership) and x.tensors == matmul.bounds and index == own[:-1]
 
 
 def with_groups(formulas: Formulas, x: Matmul, inliner: Inliner) -> Formulas:
-    """Adds the groups of `x`."""
+    """Adds the groups of `x` to its formulas.
+
+    With groups along M, rows in no group must still be stored, unless every store keeps their old contents. Each group
+    then also stores the rows between its span and the next.
+    """
     contraction, rows = formulas.contraction, formulas.rows
     assert contraction is not None and x.grouping is not None
     batch, groups = contraction.batch, Groups(x.grouping, share_rows=x.rank == 2)
@@ -47,14 +52,14 @@ def with_groups(formulas: Formulas, x: Matmul, inliner: Inliner) -> Formulas:
     group = cast(batch.index, INT)
     if x.grouping.by is GroupedBy.ROW_IDS:
         named, zero = cast(inliner.element(x.bounds[0], (rows.index,)), INT), constant(0, INT)
-        sums, has_group = map(read, contraction.sums), apply("ge", named, zero)
+        results, has_group = map(read, contraction.results), apply("ge", named, zero)
         # A row of padding belongs to whichever group its tile has.
-        groups = replace(groups, owner=apply("where", has_group, named, group))
-        formulas = formulas.map(Rewriter({x: apply("where", has_group, x, constant(0, x.dtype)) for x in sums}))
+        groups = replace(groups, row_group=apply("where", has_group, named, group))
+        formulas = formulas.map(Rewriter({x: apply("where", has_group, x, constant(0, x.dtype)) for x in results}))
     elif x.grouping.by is GroupedBy.K:
-        groups = replace(groups, span=span(batch.index, contraction.depth))
+        groups = replace(groups, span=span(batch.index, contraction.k))
     elif (skipping := formulas if x.grouping.exhaustive else _skipping_other_rows(formulas)) is not None:
-        groups = replace(groups, span=(own := span(batch.index, rows)), cover=own)
+        groups = replace(groups, span=(own := span(batch.index, rows)), stored_rows=own)
         formulas = skipping.map(Rewriter({MEMBER: group}))
     else:
         low, high = ZERO, rows.extent
@@ -62,7 +67,7 @@ def with_groups(formulas: Formulas, x: Matmul, inliner: Inliner) -> Formulas:
             following = span(minimum(batch.index + 1, batch.extent - 1), rows)[0]
             low = apply("where", less(0, batch.index), span(batch.index, rows)[0], low)
             high = apply("where", less(batch.index + 1, batch.extent), following, high)
-        groups = replace(groups, span=span(batch.index, rows), cover=(low, high))
+        groups = replace(groups, span=span(batch.index, rows), stored_rows=(low, high))
         member = apply("where", is_in_span(rows, rows.index), group, constant(-1, INT))
         formulas = formulas.map(Rewriter({MEMBER: member}))
     return replace(formulas, contraction=replace(contraction, groups=groups))
@@ -73,10 +78,10 @@ def is_in_span(rows: Axis, row: Scalar) -> Scalar:
     return all_of((less(start - 1, row), less(row, end)))
 
 
-def blanks(formulas: Formulas) -> tuple[Store, ...]:
-    """What is stored for the rows outside a span, if only runs have results, and those rows' need no product."""
+def outside_span_stores(formulas: Formulas) -> tuple[Store, ...]:
+    """The stores of a tile outside its group's span, if they are all segmented and then need no accumulator."""
     groups = formulas.contraction and formulas.contraction.groups
-    if not groups or groups.cover in ((), groups.span) or formulas.stores:
+    if not groups or not groups.stores_outside_span or formulas.stores:
         return ()
     outside = Rewriter({is_in_span(formulas.rows, formulas.rows.index): FALSE})
     stores = tuple(store.map(outside) for each in formulas.blockwise for store in each.stores)

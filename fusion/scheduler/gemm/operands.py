@@ -1,4 +1,4 @@
-"""Where a product's operands lie: in views of stored values, or in pages of one that a stored table picks."""
+"""Where a matmul's operands lie in memory: in a view of a stored tensor, or in pages that a stored table picks."""
 
 from __future__ import annotations
 
@@ -17,16 +17,19 @@ Stored = Callable[[Tensor, Index], Scalar]
 
 
 def operands_in_memory(x: Matmul) -> Iterator[Tensor]:
+    """The tensors that must be stored before the kernel runs: the bases of its matrices, page tables and scales."""
     for base in map(view_base, x.matrices):
         yield from map(view_base, base.tensors) if isinstance(base, Gather) else (base,)
     yield from map(view_base, x.scales)
 
 
 def view_element(x: Tensor, index: Index, stored: Stored) -> Scalar:
+    """The load of `x[index]`, where `x` is a view of a stored tensor."""
     return stored(*_in_base(x, index))
 
 
 def matrix_element(x: Tensor, index: Index, stored: Stored) -> Scalar:
+    """Like `view_element`, but it also sees through one gather, as a paged operand has."""
     x, index = _in_base(x, index)
     if not isinstance(x, Gather):
         return stored(x, index)

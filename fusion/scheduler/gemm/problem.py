@@ -1,4 +1,7 @@
-"""A matmul as its tiles see it: how each tensor gets to and from them, and the room that takes."""
+"""A GEMM and its epilogue in the kernel's terms: how each tensor reaches a tile, and the room that this takes.
+
+The scheduler and the tile program both ask these questions, so what the scheduler budgets is what the program uses.
+"""
 
 from __future__ import annotations
 
@@ -10,206 +13,189 @@ from fusion.ir.dtypes import DataType
 from fusion.ir.scalar import Scalar
 from fusion.ir.tensor import GroupedBy
 from fusion.scheduler.access import next_power_of_two, round_up
+from fusion.scheduler.atoms import ACCUMULATOR, HOPPER
 from fusion.scheduler.contraction import Contraction
-from fusion.scheduler.device import REGISTERS_PER_SM, WARP
+from fusion.scheduler.device import REGISTERS_PER_SM, WARPGROUP
 from fusion.scheduler.formulas import Blockwise
-from fusion.scheduler.gemm.config import GROUP_WARPS, SLAB, WARP_ROWS, Tiling
+from fusion.scheduler.gemm.config import WIDEST_ATOM, GemmConfig
+from fusion.scheduler.gemm.vectors import VECTOR_WORDS, BroadcastVector, VectorTile, tile_of
 from fusion.scheduler.schedule.computes import Accumulate, Compute, Define, Store
 from fusion.scheduler.schedule.nest import Axis
 from fusion.scheduler.schedule.stages import Schedule
-from fusion.scheduler.tma import MAX_BOX_SIDE, ROW_BYTES, TensorMap, View
+from fusion.scheduler.tma import SWIZZLE_BYTES, TensorMap, TmaView
 
-LEAST_GRANULE = 8
-"""A thread holds a part of each eight columns, so it can tell as it is compiled which of them share a scale."""
-LINE_WORDS = 32
-FEW_WORDS = 2
-PRODUCT_BYTES = 32
-"""The part of K that one instruction takes."""
-
-
-@dataclass(frozen=True)
-class Vectors:
-    """Loads of words that have one value for each row, or each column, of a tile. They are fetched ahead."""
-
-    loads: tuple[Scalar, ...]
-    axis: Axis
-    granule: int
-    """The rows or columns, from a multiple of this, that share one."""
-    slack: int | None = None
-    """If they are contiguous, what a box needs beyond a tile's side, to start at a multiple of 16 bytes."""
+MOST_DIRECT_SCALES = 2
+"""If a tile has no more scales of B than this for each k-tile, threads may load them from global memory."""
 
 
 @dataclass(frozen=True)
 class RowSums:
-    """Sums along K over the left operand, and the stores that have one element a row."""
+    """Sums along K of a function of A, such as a norm's statistics, and the stores that have one element a row."""
 
     totals: tuple[Accumulate, ...]
     stores: tuple[Store, ...]
 
 
 @dataclass(frozen=True)
-class Oriented:
-    """Formulas as a tile sees them: its rows are those of the left operands, and its columns those of the right."""
+class GemmProblem:
+    """The formulas of a segment with A along the tile's rows (`m`) and B along its columns (`n`), after any swap."""
 
     contraction: Contraction
-    rows: Axis
-    columns: Axis
-    left: tuple[View, ...]
-    right: tuple[View, ...]
+    m: Axis
+    n: Axis
+    a: tuple[TmaView, ...]
+    b: tuple[TmaView, ...]
+    scales: tuple[BroadcastVector, ...]
+    """The scales of A and of B, if the matmul has scales."""
+
     stores: tuple[Store, ...]
-    loads: tuple[Scalar, ...]
-    """The epilogue's loads that differ at each point."""
-    views: tuple[tuple[Scalar | Store, View], ...]
-    """Of the loads and stores that TMA could make."""
-    scales: tuple[Vectors, ...] = ()
-    """Those of the left and of the right operands, or none."""
-    edges: tuple[Vectors, ...] = ()
-    """Single loads of the epilogue, where K is so short that a tile would spend its time waiting for them."""
-    blocks: Blockwise | None = None
-    row_sums: RowSums | None = None
-    blanks: tuple[Store, ...] = ()
-    """The stores as they are for rows outside a group's span, if none of them then needs a product."""
-    prefetched: tuple[View, ...] = ()
-    """Of the loads that threads make themselves, before any piece. They only come as far as L2 ahead of time."""
-    kept: tuple[Define, ...] = ()
-    """What both the runs and the stores need. It is computed once, and takes the registers of the sums."""
+    """The epilogue's stores that have one element for each element of the accumulator."""
+    inputs: tuple[Scalar, ...]
+    """The epilogue's loads that differ for each element of the accumulator, such as a residual."""
+    tma_accesses: tuple[tuple[Scalar | Store, TmaView], ...]
+    """The inputs and stores that TMA can address."""
+    vectors: tuple[BroadcastVector, ...]
+    """The epilogue's broadcast vectors, if K is so short that waiting for them would be much of a tile's time."""
+
+    segmented: Blockwise | None
+    """The epilogue's reductions over segments of a row, such as the amax of each block of a quantised result."""
+    segmented_inputs: tuple[TmaView, ...]
+    """The inputs that the segmented reductions need. They are needed too early to stage, so they are prefetched."""
+    cached: tuple[Define, ...]
+    """The values that both the segmented reductions and the stores need. They replace the accumulator in registers."""
+    row_sums: RowSums | None
+    outside_span_stores: tuple[Store, ...]
+    """What a tile stores if it lies outside its group's span, provided that this needs no accumulator."""
+
+    @property
+    def k(self) -> Axis:
+        return self.contraction.k
 
     @property
     def dtype(self) -> DataType:
-        return self.left[0].buffer.dtype
+        return self.a[0].buffer.dtype
 
     @functools.cached_property
-    def row_bytes(self) -> int:
-        """Those of an operand's row in a stage. TMA is slow to fill in zeros, so a short K gets short rows."""
-        depth, operands = self.contraction.depth.extent, (*self.left, *self.right)
-        is_plain = not (self.contraction.block or self.row_sums or self.contraction.grouped_by is GroupedBy.K)
-        if not (depth.is_constant and is_plain) or any(map(self.is_transposed, operands)):
-            return ROW_BYTES
-        return min(max(next_power_of_two(depth.value * self.dtype.itemsize), PRODUCT_BYTES), ROW_BYTES)
+    def tile_k_bytes(self) -> int:
+        """A k-tile is one row of the 128-byte swizzle. A shorter K takes a narrower one, as TMA fills zeros slowly."""
+        k, contraction = self.k.extent, self.contraction
+        is_plain = not (contraction.promotion_k or self.row_sums or contraction.grouped_by is GroupedBy.K)
+        if not (k.is_constant and is_plain and all(map(self.is_k_major, (*self.a, *self.b)))):
+            return SWIZZLE_BYTES
+        return min(max(next_power_of_two(k.value * self.dtype.itemsize), HOPPER.mma_ss.k_bytes), SWIZZLE_BYTES)
 
     @property
-    def step(self) -> int:
-        """The part of K that one stage holds."""
-        return self.row_bytes // self.dtype.itemsize
+    def tile_k(self) -> int:
+        return self.tile_k_bytes // self.dtype.itemsize
 
     @property
-    def computes(self) -> tuple[Compute, ...]:
-        return *self.kept, *(self.blocks.computes if self.blocks else ()), *self.stores
+    def epilogue(self) -> tuple[Compute, ...]:
+        return *self.cached, *(self.segmented.computes if self.segmented else ()), *self.stores
 
     @property
-    def only_reduces(self) -> bool:
-        """Whether a tile's time goes into reducing its runs: K is short, and no point has a store of its own."""
-        return bool(self.edges) and not (self.stores or self.contraction.block)
+    def is_reduction_bound(self) -> bool:
+        """True if a tile's time goes into segmented reductions: K is short, and only their results are stored."""
+        return bool(self.vectors) and not (self.stores or self.contraction.promotion_k)
 
     @property
     def is_paged(self) -> bool:
-        return bool(self.left[0].pages or self.right[0].pages)
+        return bool(self.a[0].pages or self.b[0].pages)
 
-    def producer_registers(self, tiling: Tiling) -> int:
-        """What each thread of the fetching warpgroup keeps. The others share the rest."""
-        is_busy = self.scales or self.edges or self.contraction.groups or self.is_paged
-        return 32 if tiling.warpgroups > 2 else 40 if is_busy else 24
+    def is_k_major(self, operand: TmaView) -> bool:
+        return operand.inner == self.k
 
-    def consumer_registers(self, tiling: Tiling) -> int:
-        consumers = max(tiling.warpgroups, 2)
-        at_launch = REGISTERS_PER_SM // ((consumers + 1) * GROUP_WARPS * WARP) // 8 * 8
-        return (at_launch * (consumers + 1) - self.producer_registers(tiling)) // consumers // 8 * 8
+    # The operands
 
-    def is_transposed(self, operand: View) -> bool:
-        return operand.inner != self.contraction.depth
+    def a_maps(self, config: GemmConfig) -> list[TensorMap | None]:
+        return [self._operand_map(each, config.tile_m, config.cluster_n, WIDEST_ATOM) for each in self.a]
 
-    def operand_map(self, operand: View, side: int, sharers: int, strip: int) -> TensorMap | None:
-        """Each of the blocks that share a tile of `side` rows or columns fetches its part of each box's rows."""
-        if self.is_transposed(operand):
-            is_plain = len(self.right) == 1 and operand.dims[0].is_last
-            return None if side % strip and not is_plain else operand.mapped(strip, self.step // sharers)
-        is_float = self.dtype is DataType.Float
+    def b_maps(self, config: GemmConfig) -> list[TensorMap | None]:
+        return [self._operand_map(each, config.tile_n, config.cluster_m, config.b_atom) for each in self.b]
+
+    def _operand_map(self, operand: TmaView, rows: int, multicast: int, atom: int) -> TensorMap | None:
+        """The map for an operand's tiles, or None if there is none. CTAs that multicast each load a part of a box."""
+        if not self.is_k_major(operand):
+            may_overhang = len(self.b) == 1 and operand.dims[0].is_outermost
+            return None if rows % atom and not may_overhang else operand.tensor_map(atom, self.tile_k // multicast)
+        boxes = functools.partial(operand.tensor_map, self.tile_k, rounds_to_tf32=self.dtype is DataType.Float)
         if operand.pages:
-            rows = math.gcd(side, operand.pages.size)
-            return None if sharers > 1 else operand.mapped(self.step, rows, rounds_to_tf32=is_float)
-        return None if side % (8 * sharers) else operand.mapped(self.step, side // sharers, rounds_to_tf32=is_float)
+            return None if multicast > 1 else boxes(math.gcd(rows, operand.pages.size))
+        return None if rows % (8 * multicast) else boxes(rows // multicast)
 
-    def can_fetch(self, tiling: Tiling) -> bool:
-        down, across = tiling.cluster
-        sides = (self.left, tiling.height, across, SLAB), (self.right, tiling.width, down, tiling.strip)
-        return all(self.operand_map(each, *boxes) for views, *boxes in sides for each in views)
+    def loaded_n(self, config: GemmConfig) -> int:
+        """The columns of B in a stage. An N-major B comes in whole swizzle atoms, which may overhang the tile."""
+        return config.tile_n if self.is_k_major(self.b[0]) else round_up(config.tile_n, config.b_atom)
 
-    def staged(self, tiling: Tiling) -> dict[Scalar | Store, TensorMap]:
-        """The epilogue's accesses that go through shared memory. Blocks that split K would fetch inputs in vain."""
-        wanted = (pair for pair in self.views if tiling.buffers and (tiling.splits == 1 or isinstance(pair[0], Store)))
-        sides = {self.rows: WARP_ROWS, self.columns: tiling.chunk}
-        return {x: found for x, view in wanted if (found := view.mapped(sides[view.inner], sides[view.outer]))}
+    def stage_bytes(self, config: GemmConfig) -> int:
+        """The bytes of A and B in one stage of the pipeline."""
+        return (len(self.a) * config.tile_m + len(self.b) * self.loaded_n(config)) * self.tile_k_bytes
 
-    def stage_bytes(self, tiling: Tiling) -> int:
-        return (len(self.left) * tiling.height + len(self.right) * self.fetched_width(tiling)) * self.row_bytes
+    # Scales and other broadcast vectors
 
-    def fetched_edges(self, tiling: Tiling) -> tuple[Vectors, ...]:
-        """A second team hides the wait instead."""
-        return self.edges if tiling.teams == tiling.splits == 1 else ()
+    def scale_tiles(self, config: GemmConfig) -> list[VectorTile]:
+        return self._tiles(self.scales, config)
 
-    def side(self, vectors: Vectors, tiling: Tiling) -> int:
-        return tiling.height if vectors.axis is self.rows else tiling.width
+    def has_column_scales(self, config: GemmConfig) -> bool:
+        """True if B has a scale for each column, which costs one more multiply in promotion."""
+        return any(each.is_per_column for each in self.scale_tiles(config))
 
-    def granule(self, vectors: Vectors, tiling: Tiling) -> int:
-        """The rows or columns of any tile that share a value."""
-        found = math.gcd(vectors.granule, self.side(vectors, tiling))
-        return found if found >= LEAST_GRANULE else 1
-
-    def count(self, vectors: Vectors, tiling: Tiling) -> int:
-        """The values that a tile has."""
-        return len(vectors.loads) * self.side(vectors, tiling) // self.granule(vectors, tiling)
-
-    def boxes(self, vectors: Vectors, tiling: Tiling) -> tuple[int, ...]:
-        """The lengths of those that bring each load, if any do. One that fits a line would be swizzled."""
-        if vectors.slack is None or self.side(vectors, tiling) <= LINE_WORDS:
-            return ()
-        length = self.side(vectors, tiling) + vectors.slack
-        return (length,) if length <= MAX_BOX_SIDE else (round_up(length // 2, LINE_WORDS),) * 2
-
-    def words(self, vectors: Vectors, tiling: Tiling) -> int:
-        """The room that a tile's values take. Boxes start at lines, and threads read four words at a time."""
-        boxes = len(vectors.loads) * round_up(sum(self.boxes(vectors, tiling)), LINE_WORDS)
-        return boxes or round_up(self.count(vectors, tiling), 4)
-
-    def column_registers(self, vectors: Vectors, tiling: Tiling) -> int:
-        """For the values of all of a thread's columns."""
-        is_own = self.granule(vectors, tiling) == 1
-        return self.count(vectors, tiling) // 4 if is_own else self.words(vectors, tiling)
-
-    def has_own_scales(self, tiling: Tiling) -> bool:
-        """Whether each column has, so that each sum takes a multiplication more."""
-        return any(self.granule(each, tiling) == 1 for each in self.scales[1:])
-
-    def loads_column_scales(self, tiling: Tiling) -> bool:
-        """Whether each thread loads them from global memory, as they are few, and a step is long."""
-        if not self.scales or tiling.groups == 1 or self.contraction.block != self.step:
+    def loads_b_scales_directly(self, config: GemmConfig) -> bool:
+        """True if threads load B's few scales from global memory, which spares the kernel a `cp.async` warp."""
+        if not self.scales or config.warpgroups == 1 or self.contraction.promotion_k != self.tile_k:
             return False
-        return bool(self.boxes(self.scales[0], tiling)) and self.count(self.scales[1], tiling) <= FEW_WORDS
+        a, b = self.scale_tiles(config)
+        return bool(a.boxes) and b.count <= MOST_DIRECT_SCALES
 
-    def fetched_scales(self, tiling: Tiling) -> tuple[Vectors, ...]:
-        return self.scales[:1] if self.loads_column_scales(tiling) else self.scales
+    def staged_scales(self, config: GemmConfig) -> list[VectorTile]:
+        """The scales that pass through the mainloop's pipeline."""
+        return self.scale_tiles(config)[: 1 if self.loads_b_scales_directly(config) else 2]
 
-    def has_copier(self, tiling: Tiling) -> bool:
-        return not all(self.boxes(each, tiling) for each in (*self.fetched_edges(tiling), *self.fetched_scales(tiling)))
+    def staged_vectors(self, config: GemmConfig) -> list[VectorTile]:
+        """The epilogue's vectors that pass through the mainloop's pipeline. Ping-pong hides their latency instead."""
+        return [] if config.pingpong or config.split_k > 1 else self._tiles(self.vectors, config)
 
-    def stage_scales(self, tiling: Tiling) -> int:
-        words = sum(self.words(each, tiling) for each in self.fetched_scales(tiling))
-        return words * self.step // (self.contraction.block or self.step)
+    def has_cp_async_warp(self, config: GemmConfig) -> bool:
+        return not all(each.boxes for each in (*self.staged_vectors(config), *self.staged_scales(config)))
 
-    def fetched_width(self, tiling: Tiling) -> int:
-        """A transposed operand comes in whole boxes, of which a tile may use only a part."""
-        unit = tiling.strip if self.is_transposed(self.right[0]) else 1
-        return round_up(tiling.width, unit)
+    def _tiles(self, vectors: tuple[BroadcastVector, ...], config: GemmConfig) -> list[VectorTile]:
+        return [tile_of(each, config.tile_n if each.along_n else config.tile_m) for each in vectors]
 
-    def sums(self, tiling: Tiling) -> int:
-        """The registers in which a thread accumulates: the products' and then, for each half of a slab, the rows'."""
-        rows = 2 * tiling.slabs * len(self.row_sums.totals) if self.row_sums else 0
-        return tiling.slabs * len(self.contraction.sums) * tiling.width // 2 + round_up(rows, 4)
+    # The epilogue
+
+    def staged_accesses(self, config: GemmConfig) -> dict[Scalar | Store, TensorMap]:
+        """The epilogue's inputs and stores that go through shared memory, each with the map for one subtile.
+
+        With split-K no input does, as each CTA would load the subtiles of the warps that it does not finish.
+        """
+        if not config.epilogue_stages:
+            return {}
+        wanted = ((x, view) for x, view in self.tma_accesses if config.split_k == 1 or isinstance(x, Store))
+        sides = {self.m: ACCUMULATOR.rows, self.n: config.subtile_n}
+        return {x: found for x, view in wanted if (found := view.tensor_map(sides[view.inner], sides[view.outer]))}
+
+    # Registers
+
+    def accumulator_registers(self, config: GemmConfig) -> int:
+        """The registers in which a thread accumulates: those of the matmuls, followed by those of the row sums."""
+        matmuls = config.mma_tiles * len(self.contraction.results) * ACCUMULATOR.registers(config.tile_n)
+        rows = config.mma_tiles * ACCUMULATOR.rows_per_lane * len(self.row_sums.totals) if self.row_sums else 0
+        return matmuls + round_up(rows, VECTOR_WORDS)
+
+    def producer_registers(self, config: GemmConfig) -> int:
+        """The registers that each thread of the producer warpgroup keeps after `setmaxnreg`."""
+        does_more_than_load = self.scales or self.vectors or self.contraction.groups or self.is_paged
+        return 32 if config.consumer_warpgroups > 2 else 40 if does_more_than_load else 24
+
+    def consumer_registers(self, config: GemmConfig) -> int:
+        """The registers that each consumer thread has, once it has taken its share of what the producer gave up."""
+        consumers = max(config.consumer_warpgroups, 2)
+        at_launch = REGISTERS_PER_SM // ((consumers + 1) * WARPGROUP) // 8 * 8
+        return (at_launch * (consumers + 1) - self.producer_registers(config)) // consumers // 8 * 8
 
 
 @dataclass(frozen=True)
-class MatmulSchedule(Schedule):
-    """Its one stage is the epilogue."""
+class GemmSchedule(Schedule):
+    """What the GEMM scheduler hands to the tile program. Its one stage is the epilogue, for reports."""
 
-    work: Oriented = field(kw_only=True)
-    tiling: Tiling = field(kw_only=True)
+    problem: GemmProblem = field(kw_only=True)
+    config: GemmConfig = field(kw_only=True)

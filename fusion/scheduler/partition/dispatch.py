@@ -145,4 +145,4 @@ class Dispatcher:
         stored = traffic(each.buffer for each in work.stores)
         spared = sum(size * (1 + (readers[x] == 1 and x not in needed)) for x, size in stored.items() if readers[x])
         moved = sum(loaded.values()) + sum(stored.values()) - spared
-        return gemm.gain(work, own_sizes, self.target.device, moved, needs_launch=not spared)
+        return gemm.gain(work, own_sizes, self.target, moved, needs_launch=not spared)

@@ -16,13 +16,13 @@ from fusion.ir.movement import Index, view_base
 from fusion.ir.scalar import ONE, ZERO, Scalar, constant
 from fusion.ir.tensor import ExternMatmul, Gather, GroupedBy, Matmul, Tensor
 from fusion.scheduler.gemm.analysis import operand_view
-from fusion.scheduler.gemm.config import SLAB
+from fusion.scheduler.gemm.config import MMA_M
 from fusion.scheduler.gemm.operands import matrix_element
 from fusion.scheduler.inline import replaced
 from fusion.scheduler.schedule.buffers import GLOBAL, Buffer, load
 from fusion.scheduler.schedule.nest import Axis
 from fusion.scheduler.segment import Rejection
-from fusion.scheduler.tma import ROW_BYTES
+from fusion.scheduler.tma import SWIZZLE_BYTES
 
 
 def call_as_gemm(x: ExternMatmul, layouts: Layouts, *, origin: int | None, may_transpose: bool) -> Tensor | Rejection:
@@ -45,7 +45,7 @@ def as_gemm(x: Matmul, layouts: Layouts, *, may_transpose: bool = True) -> Matmu
     """The same matmul on operands that TMA can load. With `may_transpose`, one may be copied to lie along K."""
     if (unfit := _unfit_form(x)) is not None:
         return unfit
-    tile_k = ROW_BYTES // x.source.dtype.itemsize
+    tile_k = SWIZZLE_BYTES // x.source.dtype.itemsize
     if x.grouping is not None and x.grouping.packed and not _can_stay_packed(x, tile_k, layouts):
         x = matmuls.unpacked(x)
     if is_copied := bool(x.grouping and x.grouping.by is GroupedBy.K and x.grouping.run % tile_k):
@@ -66,10 +66,10 @@ def as_gemm(x: Matmul, layouts: Layouts, *, may_transpose: bool = True) -> Matmu
 def _unfit_form(x: Matmul) -> Rejection | None:
     if any(ZERO in each.shape for each in x.matrices):
         return Rejection("it is empty")
-    if x.block is not None and (x.source.dtype.itemsize > 1 or (x.block not in (32, 64) and x.block % ROW_BYTES)):
+    if x.block is not None and (x.source.dtype.itemsize > 1 or (x.block not in (32, 64) and x.block % SWIZZLE_BYTES)):
         return Rejection("kernels scale only FP8 operands, in blocks of 32, 64 or a multiple of 128")
-    if x.grouping is not None and x.grouping.by is GroupedBy.ROW_IDS and x.grouping.run % SLAB:
-        return Rejection(f"rows that name their groups must come in runs of a multiple of {SLAB}")
+    if x.grouping is not None and x.grouping.by is GroupedBy.ROW_IDS and x.grouping.run % MMA_M:
+        return Rejection(f"rows that name their groups must come in runs of a multiple of {MMA_M}")
     return None
 
 

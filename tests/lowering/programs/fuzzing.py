@@ -1,11 +1,11 @@
-"""Random epilogues of a 16-bit product, each under a random one of the tilings that fit it."""
+"""Random epilogues of a 16-bit product, each under a random one of the configs that fit it."""
 
 import math
 
 import hypothesis
 import torch
 from fuzzing import Program
-from lowering.programs.matmuls import aligned, any_tiling
+from lowering.programs.matmuls import aligned, any_config
 from random_programs import SMALL, Value, laid_out, length, replaced
 
 from fusion import DataType
@@ -91,7 +91,7 @@ class ProductProgram(Program):
         return inputs
 
     def execute(self, inputs):
-        with any_tiling(self.rank, self.clusters) as tilings:
+        with any_config(self.rank, self.clusters) as configs:
             has_product = any(each.scheduler == "matmul" for each in self.fd.explain(inputs).kernels)
-            hypothesis.note(repr(tilings))
+            hypothesis.note(repr(configs))
             return self.fd.execute(inputs) if has_product else None

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 import fusion
 from fusion import DataType, ops
 from fusion.scheduler import gemm
-from fusion.scheduler.gemm.analysis import orient
+from fusion.scheduler.gemm.analysis import analyze
 from fusion.scheduler.gemm.candidates import fit
 
 BF16 = torch.bfloat16
@@ -37,31 +37,35 @@ def define(program, inputs, backend="cuda", matmul="fusion", **options):
     return fd
 
 
-def force(monkeypatch, tiling, **changes):
+def force(monkeypatch, config, **changes):
     """Makes the scheduler take these tiles, on so few blocks that each walks several."""
 
     def choose(formulas, sizes, target):
-        fitted = fit(orient(formulas, tiling.swapped), tiling, target.device)
-        assert fitted is not None, f"{tiling} does not fit"
-        few = {"clusters": fitted.clusters and 2, "band": 2, "stages": min(fitted.stages, 3 + 9 * (tiling.splits > 1))}
+        fitted = fit(analyze(formulas, config.swap_ab), config, target.device)
+        assert fitted is not None, f"{config} does not fit"
+        few = {
+            "persistent_clusters": fitted.persistent_clusters and 2,
+            "raster_swizzle": 2,
+            "stages": min(fitted.stages, 3 + 9 * (config.split_k > 1)),
+        }
         return dataclasses.replace(fitted, **few | changes)
 
     monkeypatch.setattr(gemm, "choose", choose)
 
 
 @contextlib.contextmanager
-def any_tiling(rank, clusters):
-    """Makes the scheduler take the tiling of this rank among all that fit, and gives a list of those it has taken.
+def any_config(rank, clusters):
+    """Makes the scheduler take the config of this rank among all that fit, and gives a list of those it has taken.
 
     With few `clusters`, each block walks several tiles.
     """
     taken = []
 
     def choose(formulas, sizes, target):
-        tilings = gemm.alternatives(formulas, sizes, target.device)
-        tiling = tilings[rank % len(tilings)]
-        few = tiling.clusters and clusters * tiling.crews
-        taken.append(dataclasses.replace(tiling, clusters=few or tiling.clusters))
+        configs = gemm.alternatives(formulas, sizes, target)
+        config = configs[rank % len(configs)]
+        few = config.persistent_clusters and clusters * config.partitions
+        taken.append(dataclasses.replace(config, persistent_clusters=few or config.persistent_clusters))
         return taken[-1]
 
     with mock.patch.object(gemm, "choose", choose):

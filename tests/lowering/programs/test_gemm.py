@@ -8,66 +8,66 @@ from lowering.programs.matmuls import BF16, Case, define, force, matrix, narrow
 import fusion
 from fusion import DataType, ops
 from fusion.backends.cuda import nvrtc
-from fusion.scheduler.gemm.config import Tiling
+from fusion.scheduler.gemm.config import GemmConfig
 
 pytestmark = pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
 
 MATMUL = Case(None, lambda a, b: [ops.matmul(a, b)], lambda a, b: [a @ b])
-TOGETHER = Tiling(256, cluster=(2, 1))
-IN_TURNS = Tiling(192, slabs=2, groups=1, teams=2, cluster=(2, 1))
-TALL = Tiling(128, slabs=2, cluster=(1, 2))
-SMALL = Tiling(64, groups=1)
-NARROW = Tiling(8, groups=1, swapped=True)
-SPLIT = Tiling(64, splits=3)
+COOPERATIVE = GemmConfig(256, cluster_m=2)
+PINGPONG = GemmConfig(192, mma_tiles=2, warpgroups=1, pingpong=True, cluster_m=2)
+TALL = GemmConfig(128, mma_tiles=2, cluster_n=2)
+SMALL = GemmConfig(64, warpgroups=1)
+NARROW = GemmConfig(8, warpgroups=1, swap_ab=True)
+SPLIT = GemmConfig(64, split_k=3)
 
 
 @pytest.mark.parametrize(
-    ("tiling", "left", "right"),
+    ("config", "left", "right"),
     [
-        (TOGETHER, False, True),
-        (TOGETHER, True, False),
-        (IN_TURNS, False, False),
+        (COOPERATIVE, False, True),
+        (COOPERATIVE, True, False),
+        (PINGPONG, False, False),
         (TALL, True, True),
         (TALL, False, True),
         (SPLIT, True, False),
-        (Tiling(176, cluster=(1, 2)), False, True),
-        (Tiling(144, cluster=(2, 1), swapped=True), True, False),
-        (Tiling(144, cluster=(2, 1), strip=16), True, False),
-        (Tiling(96, slabs=3, groups=1, teams=2, cluster=(1, 2), strip=32), True, False),
-        (Tiling(96, groups=1, teams=2), False, True),
-        (Tiling(32, groups=1, swapped=True, splits=8), False, False),
+        (GemmConfig(176, cluster_n=2), False, True),
+        (GemmConfig(144, cluster_m=2, swap_ab=True), True, False),
+        (GemmConfig(144, cluster_m=2, b_atom=16), True, False),
+        (GemmConfig(96, mma_tiles=3, warpgroups=1, pingpong=True, cluster_n=2, b_atom=32), True, False),
+        (GemmConfig(96, warpgroups=1, pingpong=True), False, True),
+        (GemmConfig(32, warpgroups=1, swap_ab=True, split_k=8), False, False),
     ],
     ids=str,
 )
-def test_tilings_and_layouts(check, monkeypatch, tiling, left, right):
-    force(monkeypatch, tiling)
-    m, n = (601, 520) if tiling.splits == 1 else (130, 72)
+def test_configs_and_layouts(check, monkeypatch, config, left, right):
+    force(monkeypatch, config)
+    m, n = (601, 520) if config.split_k == 1 else (130, 72)
     check(MATMUL, [matrix(m, 275, transposed=left), matrix(275, n, transposed=right)])
 
 
 @pytest.mark.parametrize(
-    ("name", "tiling"),
+    ("name", "config"),
     [
-        ("RESIDUAL", TOGETHER),
-        ("RESIDUAL", IN_TURNS),
+        ("RESIDUAL", COOPERATIVE),
+        ("RESIDUAL", PINGPONG),
         ("RESIDUAL", SPLIT),
-        ("RESIDUAL", Tiling(144, swapped=True)),
-        ("BIAS_GELU", IN_TURNS),
+        ("RESIDUAL", GemmConfig(144, swap_ab=True)),
+        ("BIAS_GELU", PINGPONG),
         ("BIAS_GELU", NARROW),
-        ("TWO_WEIGHTS", Tiling(128, cluster=(2, 1))),
-        ("TWO_WEIGHTS", Tiling(16, groups=1, swapped=True, splits=2)),
-        ("GATE_GRADIENTS", IN_TURNS),
+        ("TWO_WEIGHTS", GemmConfig(128, cluster_m=2)),
+        ("TWO_WEIGHTS", GemmConfig(16, warpgroups=1, swap_ab=True, split_k=2)),
+        ("GATE_GRADIENTS", PINGPONG),
         ("MANY_TYPES", SMALL),
-        ("MANY_TYPES", Tiling(64, groups=1, swapped=True)),
-        ("TRANSPOSED", Tiling(64, swapped=True)),
+        ("MANY_TYPES", GemmConfig(64, warpgroups=1, swap_ab=True)),
+        ("TRANSPOSED", GemmConfig(64, swap_ab=True)),
         ("LOOKUP", SMALL),
     ],
     ids=str,
 )
-def test_epilogues(check, monkeypatch, name, tiling):
-    force(monkeypatch, tiling)
+def test_epilogues(check, monkeypatch, name, config):
+    force(monkeypatch, config)
     case = getattr(matmuls, name)
-    check(case, case.inputs(*((530, 400, 72) if tiling.width > 64 else (150, 80, 200))))
+    check(case, case.inputs(*((530, 400, 72) if config.tile_n > 64 else (150, 80, 200))))
 
 
 @pytest.mark.parametrize("name", ["RESIDUAL", "MANY_TYPES"])
@@ -114,7 +114,7 @@ def tf32():
 
 
 @pytest.mark.parametrize(("left", "right", "copies"), [(False, True, 0), (True, False, 2)])
-def test_tf32_turns_the_operands_that_it_must(check, tf32, left, right, copies):
+def test_tf32_transposes_the_operands_that_it_must(check, tf32, left, right, copies):
     inputs = [matrix(72, 76, transposed=left, dtype=torch.float), matrix(76, 40, transposed=right, dtype=torch.float)]
     check(MATMUL, inputs, kernels=("transpose",) * copies + ("matmul",))
 
@@ -170,10 +170,10 @@ def test_nan_and_infinity_stay_in_their_rows_and_columns(check):
     check(matmuls.PLAIN, [x, w])
 
 
-@pytest.mark.parametrize("tiling", [Tiling(128, slabs=2), Tiling(32)], ids=str)
+@pytest.mark.parametrize("config", [GemmConfig(128, mma_tiles=2), GemmConfig(32)], ids=str)
 @pytest.mark.parametrize("outputs", ["elements", "runs", "both", "drawn again"])
-def test_an_epilogue_draws_the_numbers_that_a_separate_kernel_would(hopper, monkeypatch, outputs, tiling):
-    force(monkeypatch, tiling)
+def test_an_epilogue_draws_the_numbers_that_a_separate_kernel_would(hopper, monkeypatch, outputs, config):
+    force(monkeypatch, config)
     inputs = hopper.move_all([matrix(300, 64), matrix(256, 64)])
 
     def drop(y):

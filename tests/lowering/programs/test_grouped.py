@@ -10,7 +10,7 @@ from fusion.ir import DataType, matmuls
 from fusion.ir import primitives as ir
 from fusion.ir.scalar import constant
 from fusion.ir.tensor import GroupedBy, Grouping
-from fusion.scheduler.gemm.config import Tiling
+from fusion.scheduler.gemm.config import GemmConfig
 
 on_hopper = pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
 
@@ -29,10 +29,12 @@ def by_spans(a, b, starts, ends, elsewhere):
 
 @on_hopper
 @pytest.mark.parametrize(
-    "tiling", [Tiling(128, cluster=(1, 2)), Tiling(64, groups=1, cluster=(2, 1)), Tiling(256, cluster=(2, 1))], ids=str
+    "config",
+    [GemmConfig(128, cluster_n=2), GemmConfig(64, warpgroups=1, cluster_m=2), GemmConfig(256, cluster_m=2)],
+    ids=str,
 )
-def test_rows_that_name_their_groups(hopper, monkeypatch, tiling):
-    force(monkeypatch, tiling)
+def test_rows_that_name_their_groups(hopper, monkeypatch, config):
+    force(monkeypatch, config)
     ids = integers(*[2] * 130, *[-1] * 126, *[0] * 128, *[-1] * 128, *[2] * 50)
     a, b = operand(len(ids), 256), operand(3, 200, 256)
     a_scale, b_scale = scales(a, 1, 128), scales(b, 128, 128)
@@ -48,17 +50,17 @@ def test_rows_that_name_their_groups(hopper, monkeypatch, tiling):
 @on_hopper
 @pytest.mark.parametrize("in_place", [False, True], ids=["zeros", "untouched"])
 @pytest.mark.parametrize(
-    ("rows", "run", "tiling"),
+    ("rows", "run", "config"),
     [
-        ((), 1, Tiling(64, slabs=2)),
-        ((), 16, Tiling(32, groups=1, cluster=(2, 1))),
-        ((4,), 1, Tiling(64, cluster=(1, 2))),
-        ((4,), 1, Tiling(64, crews=2)),
+        ((), 1, GemmConfig(64, mma_tiles=2)),
+        ((), 16, GemmConfig(32, warpgroups=1, cluster_m=2)),
+        ((4,), 1, GemmConfig(64, cluster_n=2)),
+        ((4,), 1, GemmConfig(64, partitions=2)),
     ],
-    ids=["shared", "aligned", "windows", "crews"],
+    ids=["shared", "aligned", "windows", "partitions"],
 )
-def test_spans_of_rows(hopper, monkeypatch, rows, run, tiling, in_place):
-    force(monkeypatch, tiling)
+def test_spans_of_rows(hopper, monkeypatch, rows, run, config, in_place):
+    force(monkeypatch, config)
     starts, ends = integers(3, 300, 300, 605) // run * run, integers(290, 300, 337, 640) // run * run
     a, b = matrix(700, 136, batch=rows), matrix(72, 136, batch=(4,))
     d = torch.full((*rows, 700, 72), 7.0 * in_place, dtype=BF16)
@@ -70,12 +72,12 @@ def test_spans_of_rows(hopper, monkeypatch, rows, run, tiling, in_place):
         return [matmuls.in_groups(matmuls.membership(starts, ends, a.shape[:-1]), value, d) if in_place else value]
 
     kernel = check(hopper, program, [a, b, starts, ends, d], [expected], targets=[4] * in_place)
-    assert ("index_t steps" in kernel.source) is not in_place
+    assert ("index_t k_tiles" in kernel.source) is not in_place
 
 
 @on_hopper
 def test_an_epilogue_knows_the_group_of_a_row(hopper, monkeypatch):
-    force(monkeypatch, Tiling(64))
+    force(monkeypatch, GemmConfig(64))
     ends, a, b, bias, residual = (
         integers(70, 70, 333),
         operand(333, 144),
@@ -106,7 +108,7 @@ def by_depth(a, b, ends):
 @on_hopper
 @pytest.mark.parametrize(("run", "ends"), [(64, integers(128, 128, 300)), (1, integers(5, 5, 290))], ids=["64", "1"])
 def test_spans_of_depth(hopper, monkeypatch, run, ends):
-    force(monkeypatch, Tiling(64, cluster=(2, 1)))
+    force(monkeypatch, GemmConfig(64, cluster_m=2))
     a, b, c = matrix(136, 300, transposed=True), matrix(72, 300, transposed=True), torch.randn(3, 136, 72)
     a[:, ends[-1] :] = torch.nan
 
@@ -157,7 +159,7 @@ def test_membership_by_itself(backend):
 @pytest.mark.parametrize("backend", ["emulator", "cuda", "aten"], indirect=True)
 @pytest.mark.parametrize("run", [128, 16])
 def test_packed_groups(hopper, monkeypatch, run):
-    force(monkeypatch, Tiling(32, groups=1, cluster=(1, 2)))
+    force(monkeypatch, GemmConfig(32, warpgroups=1, cluster_n=2))
     ends, a, b = integers(2, 2, 3, 6) * run, operand(150, 6 * run), operand(72, 6 * run)
     spans = list(zip([0, *ends.tolist()], ends.tolist()))
     packed = [

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from lowering.programs.matmuls import any_tiling
+from lowering.programs.matmuls import any_config
 from scaled_fuzzing import CASES, check_product
 from scaled_fuzzing.gemm_cases import fresh_place
 
@@ -20,7 +20,7 @@ def test_a_random_product(hopper, seed):
 def test_units_that_share_their_scales_keep_their_own_sums(hopper, block):
     """With one k-tile and one scale for all, the units' promotions differ only in what the tensor cores left."""
     for rank in range(0, 240, 10):
-        with any_tiling(rank, clusters=0), fresh_place(hopper) as place:
+        with any_config(rank, clusters=0), fresh_place(hopper) as place:
             (a, x), (b, y) = (place.scaled(rows, 128, block=(128, block)) for rows in (256, 384))
             d = place.output(256, 384, dtype=torch.float32)
             gemm.fp8_fp4_gemm_nt(a, b, d, recipe_a=(128, block), recipe_b=(128, block), compiled_dims="mnk")

@@ -9,7 +9,7 @@ from lowering.programs.matmuls import force, matrix
 from fusion.ir import DataType, matmuls
 from fusion.ir import primitives as ir
 from fusion.ir.scalar import ZERO, as_index, constant
-from fusion.scheduler.gemm.config import Tiling
+from fusion.scheduler.gemm.config import GemmConfig
 
 pytestmark = pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
 
@@ -22,29 +22,29 @@ def quantized(m, n, k, recipe, dtypes=(E4M3, E4M3)):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "tiling"),
+    ("recipe", "config"),
     [
-        ((1, 128, 128), Tiling(256, cluster=(2, 1))),
-        ((1, 128, 128), Tiling(192, cluster=(1, 2))),
-        ((1, 128, 128), Tiling(128, slabs=2)),
-        ((1, 128, 128), Tiling(16, groups=1, swapped=True, splits=2)),
-        ((1, 128, 128), Tiling(192, groups=1)),
-        ((1, 1, 128), Tiling(144)),
-        ((1, 1, 128), Tiling(112, slabs=2, swapped=True)),
-        ((1, 1, 32), Tiling(128)),
-        ((128, 1, 256), Tiling(48, groups=1)),
+        ((1, 128, 128), GemmConfig(256, cluster_m=2)),
+        ((1, 128, 128), GemmConfig(192, cluster_n=2)),
+        ((1, 128, 128), GemmConfig(128, mma_tiles=2)),
+        ((1, 128, 128), GemmConfig(16, warpgroups=1, swap_ab=True, split_k=2)),
+        ((1, 128, 128), GemmConfig(192, warpgroups=1)),
+        ((1, 1, 128), GemmConfig(144)),
+        ((1, 1, 128), GemmConfig(112, mma_tiles=2, swap_ab=True)),
+        ((1, 1, 32), GemmConfig(128)),
+        ((128, 1, 256), GemmConfig(48, warpgroups=1)),
     ],
     ids=str,
 )
-def test_recipes_and_tilings(hopper, monkeypatch, recipe, tiling):
-    force(monkeypatch, tiling)
-    inputs, product = quantized(*((290, 392) if tiling.width > 64 else (37, 200)), 300, recipe)
+def test_recipes_and_tilings(hopper, monkeypatch, recipe, config):
+    force(monkeypatch, config)
+    inputs, product = quantized(*((290, 392) if config.tile_n > 64 else (37, 200)), 300, recipe)
     check(hopper, lambda *x: [narrow(scaled(*x, recipe))], inputs, [product])
 
 
 @pytest.mark.parametrize("layout", ["side by side", "in rows", "misaligned"])
 def test_only_scales_that_no_box_can_bring_are_copied(hopper, monkeypatch, layout):
-    force(monkeypatch, Tiling(256))
+    force(monkeypatch, GemmConfig(256))
     (a, b, a_scale, b_scale), product = quantized(131, 256, 640, (1, 128, 128))
     shifted = torch.empty(a_scale.numel() + 1)[1:].view(a_scale.mT.shape).mT.copy_(a_scale)
     a_scale = {"side by side": a_scale, "in rows": a_scale.contiguous(), "misaligned": shifted}[layout]
@@ -52,9 +52,9 @@ def test_only_scales_that_no_box_can_bring_are_copied(hopper, monkeypatch, layou
     assert ("cp_async_word" in kernel.source) == (layout != "side by side")
 
 
-@pytest.mark.parametrize("tiling", [Tiling(64), Tiling(64, groups=1, swapped=True)], ids=str)
-def test_a_gated_pair_has_scales_for_each_column(hopper, monkeypatch, tiling):
-    force(monkeypatch, tiling)
+@pytest.mark.parametrize("config", [GemmConfig(64), GemmConfig(64, warpgroups=1, swap_ab=True)], ids=str)
+def test_a_gated_pair_has_scales_for_each_column(hopper, monkeypatch, config):
+    force(monkeypatch, config)
     (a, b, a_scale, b_scale), product = quantized(150, 2 * 100, 384, (1, 1, 128))
 
     def program(*x):
@@ -66,7 +66,7 @@ def test_a_gated_pair_has_scales_for_each_column(hopper, monkeypatch, tiling):
 
 @pytest.mark.parametrize(("depth", "row_bytes"), [(16, 32), (32, 32), (48, 64), (80, 128)])
 def test_a_short_k_gets_short_rows(hopper, monkeypatch, depth, row_bytes):
-    force(monkeypatch, Tiling(48, cluster=(2, 1)))
+    force(monkeypatch, GemmConfig(48, cluster_m=2))
     a, b = operand(300, depth), operand(100, depth)
     program = lambda a, b: [matmuls.matmul(a, turned(b), fast=True)]  # noqa: E731
     assert f"0, 0, {row_bytes}>" in check(hopper, program, [a, b], [a.double() @ b.double().T]).source
@@ -74,7 +74,7 @@ def test_a_short_k_gets_short_rows(hopper, monkeypatch, depth, row_bytes):
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.float32], ids=str)
 def test_nothing_is_looked_up_for_rows_beyond_the_last(hopper, monkeypatch, dtype):
-    force(monkeypatch, Tiling(64))
+    force(monkeypatch, GemmConfig(64))
     a, b, table, counts = matrix(70, 32), matrix(64, 32), torch.randn(5, 64), torch.randint(1, 6, (70,)).to(dtype)
 
     def program(a, b, table, counts):
@@ -111,7 +111,7 @@ def runs(x, width):
 
 
 def test_a_gate_and_its_quantisation_are_one_kernel(hopper, monkeypatch):
-    force(monkeypatch, Tiling(128))
+    force(monkeypatch, GemmConfig(128))
     inputs, product = quantized(150, 512, 256, (1, 128, 128))
 
     def program(*x):
@@ -129,7 +129,7 @@ def test_a_gate_and_its_quantisation_are_one_kernel(hopper, monkeypatch):
 
 @pytest.mark.parametrize("stores_product", [False, True])
 def test_what_runs_and_stores_share_is_kept_if_it_can_replace_the_sums(hopper, monkeypatch, stores_product):
-    force(monkeypatch, Tiling(64, slabs=2))
+    force(monkeypatch, GemmConfig(64, mma_tiles=2))
     inputs, product = quantized(150, 128, 128, (1, 128, 128))
 
     def program(*x):
@@ -144,7 +144,7 @@ def test_what_runs_and_stores_share_is_kept_if_it_can_replace_the_sums(hopper, m
     cut = rounded.view(150, 4, 32)
     below = cut - cut.amax(2, keepdim=True)
     expected = [rounded, below.flatten(1), below.sum(2), cut.amin(2), *[product] * stores_product]
-    assert ("Registers<bf16, 64> kept0" in check(hopper, program, inputs, expected).source) != stores_product
+    assert ("Registers<bf16, 64> cached0" in check(hopper, program, inputs, expected).source) != stores_product
 
 
 @pytest.mark.parametrize(("columns_a_scale", "addends"), [(1, 0), (128, 3)], ids=["scales", "addends"])
@@ -163,9 +163,13 @@ def test_runs_that_no_tile_has_registers_for_take_their_own_kernel(hopper, colum
     check(hopper, program, [*inputs, *biases], [(gate - up).amax(1, keepdim=True)], alone=False)
 
 
-@pytest.mark.parametrize("tiling", [Tiling(128, groups=4, stack=2), Tiling(96, cluster=(2, 1), stack=2)], ids=str)
-def test_a_weighted_sum_over_runs_may_be_the_only_result(hopper, monkeypatch, tiling):
-    force(monkeypatch, tiling)
+@pytest.mark.parametrize(
+    "config",
+    [GemmConfig(128, warpgroups=4, m_tiles_per_cta=2), GemmConfig(96, cluster_m=2, m_tiles_per_cta=2)],
+    ids=str,
+)
+def test_a_weighted_sum_over_runs_may_be_the_only_result(hopper, monkeypatch, config):
+    force(monkeypatch, config)
     a, b, weights = operand(600, 64), operand(7 * 32, 64), torch.randn(7, 32)
 
     def program(a, b, weights):
@@ -177,9 +181,11 @@ def test_a_weighted_sum_over_runs_may_be_the_only_result(hopper, monkeypatch, ti
     check(hopper, program, [a, b, weights], [expected])
 
 
-@pytest.mark.parametrize("tiling", [Tiling(32, slabs=2, cluster=(1, 2)), Tiling(48, groups=1, splits=3)], ids=str)
-def test_a_norms_statistics_come_from_the_operand_as_it_is_multiplied(hopper, monkeypatch, tiling):
-    force(monkeypatch, tiling)
+@pytest.mark.parametrize(
+    "config", [GemmConfig(32, mma_tiles=2, cluster_n=2), GemmConfig(48, warpgroups=1, split_k=3)], ids=str
+)
+def test_a_norms_statistics_come_from_the_operand_as_it_is_multiplied(hopper, monkeypatch, config):
+    force(monkeypatch, config)
     a, b = matrix(300, 200), matrix(72, 200)
 
     def program(a, b):

@@ -40,55 +40,55 @@ def chosen(monkeypatch):
 
 
 def plain(chosen, m, n, k, **options):
-    return chosen(matmuls.PLAIN.program, (m, k), (n, k), **options).tiling
+    return chosen(matmuls.PLAIN.program, (m, k), (n, k), **options).config
 
 
-def blocks(tiling, m, n):
-    rows, columns = (n, m) if tiling.swapped else (m, n)
-    return ceil_div(rows, tiling.height) * ceil_div(columns, tiling.width) * tiling.splits
+def blocks(config, m, n):
+    rows, columns = (n, m) if config.swap_ab else (m, n)
+    return ceil_div(rows, config.tile_m) * ceil_div(columns, config.tile_n) * config.split_k
 
 
 def test_a_large_product_takes_large_tiles_in_clusters(chosen):
-    tiling = plain(chosen, 8192, 8192, 8192)
-    assert tiling.height * tiling.width >= 128 * 192
-    assert (tiling.blocks, tiling.splits, tiling.clusters) == (2, 1, H100.sm_count // 2)
+    config = plain(chosen, 8192, 8192, 8192)
+    assert config.tile_m * config.tile_n >= 128 * 192
+    assert (config.cluster_size, config.split_k, config.persistent_clusters) == (2, 1, H100.sm_count // 2)
 
 
 @pytest.mark.parametrize("m", [1, 5, 16])
 def test_few_rows_become_a_tiles_columns(chosen, m):
-    tiling = plain(chosen, m, 8192, 4096)
-    assert tiling.swapped
-    assert m <= tiling.width <= 16
+    config = plain(chosen, m, 8192, 4096)
+    assert config.swap_ab
+    assert m <= config.tile_n <= 16
 
 
 def test_a_small_result_with_a_long_sum_is_split(chosen):
-    tiling = plain(chosen, 256, 256, 65536)
-    assert tiling.splits > 1
-    assert blocks(tiling, 256, 256) >= 64
+    config = plain(chosen, 256, 256, 65536)
+    assert config.split_k > 1
+    assert blocks(config, 256, 256) >= 64
 
 
 def test_a_short_sum_is_not_split(chosen):
-    assert plain(chosen, 256, 256, 128).splits == 1
+    assert plain(chosen, 256, 256, 128).split_k == 1
 
 
 def test_batch_invariance_forbids_splits(chosen):
-    assert plain(chosen, 256, 256, 65536, batch_invariant=True).splits == 1
+    assert plain(chosen, 256, 256, 65536, batch_invariant=True).split_k == 1
 
 
 @pytest.mark.parametrize("sizes", [(256, 256, 65536), (64, 3000, 8192), (500, 500, 4096)])
 def test_the_epilogue_does_not_change_the_order_of_the_sums(chosen, sizes):
     m, n, k = sizes
-    fused = chosen(matmuls.BIAS_GELU.program, (m, k), (n, k), (n,)).tiling
-    assert fused.splits == plain(chosen, m, n, k).splits
+    fused = chosen(matmuls.BIAS_GELU.program, (m, k), (n, k), (n,)).config
+    assert fused.split_k == plain(chosen, m, n, k).split_k
 
 
-def test_a_long_epilogue_hides_behind_the_other_teams_products(chosen):
-    assert chosen(matmuls.BIAS_GELU.program, (16384, 1024), (4096, 1024), (4096,)).tiling.teams == 2
+def test_a_long_epilogue_hides_behind_the_other_consumers_mainloop(chosen):
+    assert chosen(matmuls.BIAS_GELU.program, (16384, 1024), (4096, 1024), (4096,)).config.pingpong
 
 
 def test_a_cluster_shares_the_operand_that_streams_from_memory(chosen):
-    tiling = plain(chosen, 8448, 256, 16384)
-    assert tiling.cluster == ((2, 1) if tiling.swapped else (1, 2))
+    config = plain(chosen, 8448, 256, 16384)
+    assert (config.cluster_m, config.cluster_n) == ((2, 1) if config.swap_ab else (1, 2))
 
 
 def test_every_choice_fits_the_device(chosen):
@@ -97,15 +97,19 @@ def test_every_choice_fits_the_device(chosen):
         m, n, k = (round(2 ** draw.uniform(0, 11)) * 8 for _ in range(3))
         schedule = chosen(lambda a, b, r: [matmuls.narrow(ops.add(ops.matmul(a, b), r))], (m, k), (k, n), (m, n))
         shared = (x for x in signature_of(lower(schedule, GPU_PASSES)).shared if x.overlays is None)
-        assert sum(x.size.value * x.dtype.itemsize for x in shared) <= H100.shared_bytes, schedule.tiling
-        assert schedule.tiling.stages >= 3
+        assert sum(x.size.value * x.dtype.itemsize for x in shared) <= H100.shared_bytes, schedule.config
+        assert schedule.config.stages >= 3
 
 
 @pytest.mark.parametrize("sizes", [(8192, 8192, 8192), (256, 2112, 65536), (1, 4096, 16384)])
 def test_a_limit_on_multiprocessors_is_kept(chosen, monkeypatch, sizes):
     monkeypatch.setattr("fusion.backends.cuda.backend.H100", dataclasses.replace(H100, sm_count=25))
-    tiling = plain(chosen, *sizes)
-    launched = blocks(tiling, *sizes[:2]) if tiling.clusters is None else tiling.clusters * tiling.blocks
+    config = plain(chosen, *sizes)
+    launched = (
+        blocks(config, *sizes[:2])
+        if config.persistent_clusters is None
+        else config.persistent_clusters * config.cluster_size
+    )
     assert 12 < launched <= 25
 
 

@@ -16,7 +16,7 @@ from fusion.frontend.builder.scheduling.params import (
     ReductionParams,
     as_params,
 )
-from fusion.scheduler.gemm.config import Tiling
+from fusion.scheduler.gemm.config import GemmConfig
 from fusion.scheduler.gpu import outer, pointwise, rows
 from fusion.scheduler.schedule.manual.tuning import SchedulerType, Tuning, knobs
 from fusion.scheduler.schedule.nest import ScheduleError
@@ -35,7 +35,7 @@ def compute_heuristics(fusion: Fusion, scheduler_type: SchedulerType, inputs: It
         params = ReductionParams(
             scheduler_type, fastest_dim=isinstance(chosen, rows.Params), persistent_kernel=chosen.cached
         )
-    elif isinstance(chosen, Tiling):
+    elif isinstance(chosen, GemmConfig):
         params = MatmulParams(scheduler_type)
     if plan.launches:
         params.lparams = LaunchParams(*plan.launches[0].grid, *plan.launches[0].code.block)

@@ -19,7 +19,7 @@ from fusion.scheduler import gemm
 from fusion.scheduler.access import ceil_div, size_class, vector_width
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.gemm.candidates import LEAST_STAGES
-from fusion.scheduler.gemm.config import Tiling
+from fusion.scheduler.gemm.config import GemmConfig
 from fusion.scheduler.gpu import inner, inner_outer, outer, pointwise, rows, transpose
 from fusion.scheduler.schedule.nest import Axis, ScheduleError
 from fusion.scheduler.schedule.row_passes import RowPasses
@@ -107,8 +107,8 @@ class Tuning:
         if fixed := edits.keys() - usual.keys():
             choices = ", ".join(usual) or "nothing"
             raise ScheduleError(f"{min(fixed)} cannot be changed: for this program, {self.kind.name} takes {choices}")
-        if isinstance(chosen, Tiling):
-            return _tiling(gemm.alternatives(formulas, sizes, target.device), edits)
+        if isinstance(chosen, GemmConfig):
+            return _tiling(gemm.alternatives(formulas, sizes, target), edits)
         if formulas.blockwise:
             raise ScheduleError("the parameters of a program with blockwise reductions cannot be changed")
         for name, value in edits.items():
@@ -147,20 +147,20 @@ def knobs(params: Hashable) -> Knobs:
                 "bdimx": params.iter_threads,
                 "bdimy": params.reduction_threads,
             }
-        case Tiling():
-            way = -1 if params.swapped else 1
-            (m, n), (x, y) = (params.height, params.width)[::way], params.cluster[::way]
+        case GemmConfig():
+            way = -1 if params.swap_ab else 1
+            (m, n), (x, y) = (params.tile_m, params.tile_n)[::way], (params.cluster_m, params.cluster_n)[::way]
             tile = {"tile_sizes.cta_tile.m": m, "tile_sizes.cta_tile.n": n}
-            blocks = {"cluster_dims.x": x, "cluster_dims.y": y, "splitk_factor": params.splits}
+            blocks = {"cluster_dims.x": x, "cluster_dims.y": y, "splitk_factor": params.split_k}
             return {**tile, **blocks, STAGES: params.stages}
     return {}
 
 
-def _tiling(tilings: list[Tiling], edits: Knobs) -> Tiling:
+def _tiling(tilings: list[GemmConfig], edits: Knobs) -> GemmConfig:
     """The best that has these values. A ring can be shortened, unless the parts of a split K meet in it."""
 
-    def takes(tiling: Tiling, name: str, value: int) -> bool:
-        is_shorter = name == STAGES and tiling.splits == 1 and LEAST_STAGES <= value < tiling.stages
+    def takes(tiling: GemmConfig, name: str, value: int) -> bool:
+        is_shorter = name == STAGES and tiling.split_k == 1 and LEAST_STAGES <= value < tiling.stages
         return is_shorter or knobs(tiling)[name] == value
 
     for name, value in edits.items():

@@ -1,0 +1,1 @@
+"""The tensor-core kernels, each written as a program over `lowering/tile`."""

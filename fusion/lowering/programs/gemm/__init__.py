@@ -1,0 +1,1 @@
+"""The GEMM kernel. `kernel.py` is the whole of it in outline, and each other file is a part that it calls."""

@@ -1,0 +1,60 @@
+"""The GEMM's epilogue: everything that the segment computes from the matmuls' results, in the order that it happens."""
+
+from __future__ import annotations
+
+from fusion.lowering.programs.gemm.accumulators import Accumulators
+from fusion.lowering.programs.gemm.epilogue_vectors import EpilogueVectors
+from fusion.lowering.programs.gemm.groups import check_row_ids, fill_tile, zero_rows_outside_span
+from fusion.lowering.programs.gemm.row_sums import finish_row_sums
+from fusion.lowering.tile.cta import Cta
+from fusion.lowering.tile.epilogue.output_tile import OutputTile
+from fusion.lowering.tile.epilogue.segments import prefetch_inputs, reduce_segments
+from fusion.lowering.tile.epilogue.subtiles import SubtileEpilogue
+from fusion.lowering.tile.fragments import TiledMma
+from fusion.lowering.tile.work_tiles import TileGrid, WorkTile
+from fusion.scheduler.gemm.config import GemmConfig
+from fusion.scheduler.gemm.problem import GemmProblem
+from fusion.scheduler.schedule.buffers import read
+
+
+class Epilogue:
+    def __init__(self, cta: Cta, grid: TileGrid, mma: TiledMma, problem: GemmProblem, config: GemmConfig) -> None:
+        self._cta, self._mma, self._problem = cta, mma, problem
+        staged = problem.staged_accesses(config)
+        self._subtiles = SubtileEpilogue(
+            cta, grid, mma, problem.stores, staged, subtile_n=config.subtile_n, stages=config.epilogue_stages
+        )
+        self._vectors = EpilogueVectors(cta, problem, config)
+        self._column_registers = self._vectors.declare_registers()
+
+    def prefetch(self, tile: WorkTile) -> None:
+        """Starts the loads of the epilogue's inputs, so that they arrive during the mainloop."""
+        output = OutputTile(self._cta, tile, self._mma)
+        prefetch_inputs(output, self._problem.segmented_inputs)
+        self._subtiles.prefetch(output)
+
+    def run(self, tile: WorkTile, accumulators: Accumulators) -> None:
+        problem, output = self._problem, OutputTile(self._cta, tile, self._mma)
+        for result, fragment in zip(problem.contraction.results, accumulators.results, strict=True):
+            output.provide(read(result), fragment.__getitem__)
+        if groups := problem.contraction.groups:
+            check_row_ids(output, groups)
+            if groups.stores_outside_span and not problem.outside_span_stores:
+                zero_rows_outside_span(output, accumulators)
+        self._vectors.provide(output, self._column_registers)
+        if problem.row_sums:
+            finish_row_sums(output, problem.row_sums, accumulators.row_sums)
+        if problem.segmented:
+            reduce_segments(
+                output, accumulators.results[0], problem.segmented, problem.cached, are_read=bool(problem.stores)
+            )
+        self._subtiles.run(output)
+        self._vectors.release()
+
+    def store_outside_span(self, tile: WorkTile) -> None:
+        """The whole work for a tile that the scheduler skips, as none of its rows lies in the group's span."""
+        assert self._problem.segmented is not None
+        fill_tile(self._cta, tile, self._problem.outside_span_stores, self._problem.segmented.columns)
+
+    def drain(self) -> None:
+        self._subtiles.drain()

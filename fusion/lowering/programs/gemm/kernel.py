@@ -1,0 +1,116 @@
+"""A persistent, warp-specialised GEMM: one warp loads k-tiles by TMA, and warpgroups multiply and run the epilogue.
+
+The producer runs ahead by as many k-tiles as the pipeline has stages, also across the end of a tile. So the first
+k-tiles of the next tile arrive while the consumers are in the epilogue.
+
+Dense, split-K and grouped GEMMs differ in their tile scheduler. FP8 GEMMs differ in their mainloop.
+"""
+
+from __future__ import annotations
+
+from fusion.ir.tensor import GroupedBy
+from fusion.lowering.programs.gemm.epilogue import Epilogue
+from fusion.lowering.programs.gemm.epilogue_vectors import EpilogueVectors
+from fusion.lowering.programs.gemm.mainloop import Mainloop
+from fusion.lowering.programs.gemm.operands import Operands
+from fusion.lowering.programs.gemm.scaled_mainloop import ScaledMainloop
+from fusion.lowering.programs.gemm.scales import Scales
+from fusion.lowering.simt.kernel import Kernel
+from fusion.lowering.tile.cta import Cta
+from fusion.lowering.tile.grouped_schedulers import KGroupedScheduler, MGroupedScheduler, RowIdScheduler
+from fusion.lowering.tile.pipeline import Pipeline
+from fusion.lowering.tile.schedulers import TileScheduler
+from fusion.lowering.tile.split_k import join_split_k_barriers, reduce_split_k
+from fusion.lowering.tile.warp_specialization import warp_specialized
+from fusion.lowering.tile.work_tiles import TileGrid
+from fusion.scheduler.gemm.config import GemmConfig
+from fusion.scheduler.gemm.problem import GemmProblem, GemmSchedule
+
+
+def build_gemm(schedule: GemmSchedule) -> Kernel:
+    problem, config = schedule.problem, schedule.config
+    has_cp_async_warp = problem.has_cp_async_warp(config)
+    cta = Cta(config.atoms, config.consumer_warps, producer_warps=1 + has_cp_async_warp)
+    mma = cta.tiled_mma(config.warpgroups, config.mma_tiles)
+    scheduler = _tile_scheduler(problem, config)
+    operands, scales = Operands(cta, scheduler.grid, problem, config), Scales(cta, problem, config)
+    pipeline = Pipeline(
+        cta,
+        "ab",
+        config.stages,
+        consumer_warps=config.consumer_warps // config.consumers,
+        multicast=config.cluster_m * config.cluster_n,
+        cp_async=has_cp_async_warp,
+    )
+
+    def tma_warp() -> None:
+        with cta.elect_one():
+            write, vectors = pipeline.state(), EpilogueVectors(cta, problem, config)
+            for tile in scheduler.tiles(cta):
+                operands.prepare(tile)
+                for k_tile in cta.loop("k_tile", tile.k_tiles):
+                    with pipeline.produce(write) as slot:
+                        operands.tma_load(tile.at(k_tile), slot)
+                        scales.tma_load(tile.at(k_tile), slot)
+                        vectors.tma_load(tile, slot)
+                vectors.next_tile()
+            pipeline.producer_tail(write)
+
+    def cp_async_warp() -> None:
+        """Gathers the scales and the vectors that TMA cannot address into the same stages."""
+        write, vectors = pipeline.state(), EpilogueVectors(cta, problem, config)
+        for tile in scheduler.tiles(cta):
+            for k_tile in cta.loop("k_tile", tile.k_tiles):
+                with pipeline.produce_with_cp_async(write) as stage:
+                    scales.cp_async(tile.at(k_tile), stage)
+                    vectors.cp_async(tile.at(k_tile))
+            vectors.next_tile()
+
+    def consumer() -> None:
+        index = cta.let("consumer", cta.warp // (config.consumer_warps // config.consumers), config.consumers)
+        mainloop: Mainloop | ScaledMainloop
+        if config.promotion_n:
+            mainloop = ScaledMainloop(cta, mma, problem, config, pipeline, operands, scales)
+        else:
+            mainloop = Mainloop(cta, mma, problem, config, pipeline, operands, index, scheduler.k_tiles)
+        epilogue = Epilogue(cta, scheduler.grid, mma, problem, config)
+        for tile in scheduler.tiles(cta, index, on_skip=epilogue.store_outside_span):
+            accumulators = mainloop.accumulators()
+            epilogue.prefetch(tile)
+            mainloop.run(tile, accumulators)
+            with reduce_split_k(cta, scheduler.grid, accumulators.buffer, scratch=operands.memory):
+                epilogue.run(tile, accumulators)
+        epilogue.drain()
+
+    return warp_specialized(
+        cta,
+        schedule,
+        scheduler,
+        consumer=consumer,
+        producers=[tma_warp, cp_async_warp] if has_cp_async_warp else [tma_warp],
+        registers=(problem.consumer_registers(config), problem.producer_registers(config)),
+        after_producers=lambda: join_split_k_barriers(cta, scheduler.grid),
+    )
+
+
+def _tile_scheduler(problem: GemmProblem, config: GemmConfig) -> TileScheduler:
+    grid = TileGrid(
+        *(problem.contraction.batch, problem.m, problem.n, problem.k),
+        *(config.tile_m, config.tile_n, problem.tile_k),
+        *(config.cluster_m, config.cluster_n, config.split_k),
+        persistent_clusters=config.persistent_clusters,
+        raster_swizzle=config.raster_swizzle,
+        m_tiles_per_cta=config.m_tiles_per_cta,
+        partitions=config.partitions,
+        consumers=config.consumers,
+    )
+    if (groups := problem.contraction.groups) is None:
+        return TileScheduler(grid)
+    match groups.grouping.by:
+        case GroupedBy.ROW_IDS:
+            return RowIdScheduler(grid, groups)
+        case GroupedBy.K:
+            return KGroupedScheduler(grid, groups)
+        case GroupedBy.M:
+            skips, has_vectors = bool(problem.outside_span_stores), bool(problem.staged_vectors(config))
+            return MGroupedScheduler(grid, groups, skips_outside_span=skips, least_k_tiles=int(has_vectors))

@@ -1,0 +1,91 @@
+"""The mainloop that leaves all accumulation to the tensor cores: for BF16, FP16, TF32, and FP8 without promotion."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from fusion.ir.index import less
+from fusion.ir.scalar import TRUE, Scalar
+from fusion.lowering.programs.gemm.accumulators import Accumulators
+from fusion.lowering.programs.gemm.operands import Operands
+from fusion.lowering.programs.gemm.row_sums import add_row_sums
+from fusion.lowering.tile.cta import Cta
+from fusion.lowering.tile.fragments import TiledMma
+from fusion.lowering.tile.pipeline import OrderBarrier, Pipeline
+from fusion.lowering.tile.work_tiles import WorkTile
+from fusion.scheduler.access import ceil_div
+from fusion.scheduler.gemm.config import GemmConfig
+from fusion.scheduler.gemm.problem import GemmProblem
+
+
+class Mainloop:
+    """Keeps one k-tile's MMAs in flight while it issues the next one's, so the tensor cores never wait for it.
+
+    With ping-pong, two consumers share the pipeline. Their tiles alternate in it, so each skips the other's k-tiles,
+    and an order barrier lets only one run its mainloop at a time. That barrier is also needed to be right: a phase bit
+    cannot tell a stage's phase from the one two earlier, so a consumer must not wait too far ahead.
+    """
+
+    def __init__(
+        self,
+        cta: Cta,
+        mma: TiledMma,
+        problem: GemmProblem,
+        config: GemmConfig,
+        pipeline: Pipeline,
+        operands: Operands,
+        consumer: Scalar,
+        k_tiles: Scalar,
+    ) -> None:
+        self._cta, self._mma, self._problem, self._config = cta, mma, problem, config
+        self._pipeline, self._operands, self._consumer = pipeline, operands, consumer
+        self._read, self._previous_stage = pipeline.state(), cta.counter("previous_stage")
+        self._order = OrderBarrier(cta, "mma_order", config.consumer_warps // 2) if config.pingpong else None
+        with cta.when(less(0, consumer)):
+            self._read.advance(k_tiles)
+
+    def accumulators(self) -> Accumulators:
+        return Accumulators(self._cta, self._mma, self._problem, self._config)
+
+    def run(self, tile: WorkTile, accumulators: Accumulators) -> None:
+        cta, pipeline, read = self._cta, self._pipeline, self._read
+        cta.fence_operand(accumulators.results[0])
+        with self._turn(tile):
+            for k_tile in cta.loop("k_tile", tile.k_tiles):
+                stage = pipeline.wait(read)
+                with cta.mma_group():
+                    self._issue(accumulators, k_tile, stage)
+                add_row_sums(cta, self._problem, accumulators, self._operands.a[0][stage])
+                cta.mma_wait(pending=1)  # The previous k-tile's MMAs have ended, so its stage is free.
+                with cta.when(less(0, k_tile)):
+                    pipeline.release(self._previous_stage)
+                cta.assign(self._previous_stage, stage)
+                read.advance()
+        cta.mma_wait(pending=0)
+        cta.fence_operand(accumulators.results[0])
+        with cta.when(less(0, tile.k_tiles) if tile.k_tiles.variables else TRUE):  # Only a group can be empty.
+            pipeline.release(self._previous_stage)
+
+    def _issue(self, accumulators: Accumulators, k_tile: Scalar, stage: Scalar) -> None:
+        """Starts the MMAs of one k-tile. A tile's first MMA overwrites the accumulator, which saves zeroing it."""
+        cta, problem, mma_k = self._cta, self._problem, self._mma.atom.k(self._problem.dtype)
+        k = problem.k.extent.value if problem.k.extent.is_constant else problem.tile_k
+        for k_block in cta.unrolled("k_block", ceil_div(min(k, problem.tile_k), mma_k)):
+            for m in cta.unrolled("m", self._mma.mma_tiles):
+                for number, a in enumerate(self._operands.a):
+                    accumulator = accumulators.of_a(number).window(m)
+                    a_block = a[stage].window(column=k_block * mma_k, columns=mma_k)
+                    b_block = self._operands.b[stage].window(
+                        0, k_block * mma_k, rows=accumulator.columns, columns=mma_k
+                    )
+                    cta.mma(accumulator, a_block, b_block, accumulate=less(0, k_tile + k_block))
+
+    @contextmanager
+    def _turn(self, tile: WorkTile) -> Iterator[None]:
+        if self._order is None:
+            yield
+            return
+        with self._order.turn(self._consumer, tile.wave):
+            yield
+        self._read.advance(tile.k_tiles)

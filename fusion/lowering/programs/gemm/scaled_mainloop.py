@@ -1,0 +1,205 @@
+"""The FP8 mainloop with promotion: `accumulator += partial * (a_scale * b_scale)` for each block of K.
+
+Tensor cores add FP8 products with fewer bits than FP32 has, and scales change along K. So the MMAs of one block of K
+go into a partial accumulator, which CUDA cores then scale and add to the real one. Registers have room for a partial
+accumulator of only one *slice* of the tile: one MMA tile by `promotion_n` columns. A warpgroup therefore alternates
+between multiplying a slice and promoting it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeAlias
+
+from fusion.ir.arithmetic import apply
+from fusion.ir.dtypes import DataType
+from fusion.ir.index import less, unflatten
+from fusion.ir.scalar import FALSE, ZERO, Scalar, as_index, node
+from fusion.lowering.programs.gemm.accumulators import Accumulators
+from fusion.lowering.programs.gemm.operands import Operands
+from fusion.lowering.programs.gemm.scales import Scales
+from fusion.lowering.tile.cta import Cta
+from fusion.lowering.tile.fragments import Element, Fragment, TiledMma
+from fusion.lowering.tile.pipeline import Pipeline
+from fusion.lowering.tile.vectors import column_value
+from fusion.lowering.tile.work_tiles import WorkTile
+from fusion.scheduler.gemm.config import GemmConfig
+from fusion.scheduler.gemm.problem import GemmProblem
+from fusion.scheduler.schedule.buffers import Buffer, load
+from fusion.scheduler.schedule.intrinsics import apply_with_fma, fusible_product
+
+
+class _Slice(NamedTuple):
+    block: Scalar
+    """The block of K within the k-tile."""
+    a: Scalar
+    """Which A, if there are two."""
+    m: Scalar
+    column: Scalar
+
+
+Scaling: TypeAlias = Callable[[_Slice, Element], Scalar]
+"""Gives the product of A's and B's scales at an element of a slice."""
+
+
+class ScaledMainloop:
+    def __init__(
+        self,
+        cta: Cta,
+        mma: TiledMma,
+        problem: GemmProblem,
+        config: GemmConfig,
+        pipeline: Pipeline,
+        operands: Operands,
+        scales: Scales,
+    ) -> None:
+        self._cta, self._mma, self._problem, self._config = cta, mma, problem, config
+        self._pipeline, self._operands, self._scales, self._read = pipeline, operands, scales, pipeline.state()
+        self._counts = (
+            scales.blocks,
+            len(problem.a),
+            mma.mma_tiles,
+            config.tile_n * len(problem.b) // config.promotion_n,
+        )
+        self._slices = math.prod(self._counts[1:])
+        """The number of slices in each block of K."""
+
+    def accumulators(self) -> Accumulators:
+        """Declares the accumulators, with each slice at a zero that ptxas cannot prove equal to another slice's.
+
+        Within a basic block, ptxas 13.0 overlooks that a `wgmma` changes its registers. If two slices also share their
+        scales, it takes their promotions for one common subexpression, and gives both slices the same result.
+        """
+        cta, accumulators = self._cta, Accumulators(self._cta, self._mma, self._problem, self._config)
+        self._partial = cta.subtile_fragment("partial", self._mma, Element(), self._config.promotion_n, DataType.Float)
+        for number in cta.unrolled("slice", self._slices) if self._slices > 1 else ():
+            zero = node("intrinsic", (number,), DataType.Float, "distinct_zero")
+            cta.fill(self._window(accumulators, self._slice(number)), zero)
+        return accumulators
+
+    def run(self, tile: WorkTile, accumulators: Accumulators) -> None:
+        if self._mma.warpgroups > 1:
+            self._run_cooperative(tile, accumulators)
+        else:
+            self._run_alone(tile, accumulators)
+
+    def _run_cooperative(self, tile: WorkTile, accumulators: Accumulators) -> None:
+        """With two warpgroups, the tensor cores work for one while the other promotes, and the order can be plain."""
+        cta, read = self._cta, self._read
+        for k_tile in cta.loop("k_tile", tile.k_tiles, unroll=self._config.unroll):
+            b_scales = self._load_b_scales(tile.at(k_tile))
+            stage = self._pipeline.wait(read)
+            for block in cta.unrolled("scale_block", self._scales.blocks):
+                scaling = self._read_scales(tile.at(k_tile), stage, block, b_scales)
+                for number in self._slices_of(block):
+                    self._issue(number, stage)
+                    self._promote(accumulators, number, stage, scaling)
+            read.advance()
+
+    def _run_alone(self, tile: WorkTile, accumulators: Accumulators) -> None:
+        """With one warpgroup, the tensor cores idle from the end of one slice's MMAs to the start of the next's.
+
+        So the loop is rotated, and only promotion lies in that gap: the scales are read, and the next stage is awaited,
+        while MMAs run. Each iteration ends by starting the next k-tile's first slice, and the last k-tile is peeled.
+        """
+        cta, pipeline, read = self._cta, self._pipeline, self._read
+
+        def finish_k_tile(number: Scalar, *, has_next: bool) -> None:
+            k_tile, stage = cta.let("k_tile", number, tile.k_tiles), read.stage()
+            for block in cta.unrolled("scale_block", self._scales.blocks):
+                scaling = self._read_scales(tile.at(k_tile), stage, block)
+                for number in self._slices_of(block):
+                    with cta.when(self._is_last(number)):
+                        read.advance()
+                        if has_next:
+                            pipeline.wait(read)
+                    self._promote(accumulators, number, stage, scaling)
+                    with cta.when(self._has_next(number)):
+                        self._issue(number + 1, stage)
+
+        with cta.when(less(0, tile.k_tiles)):
+            self._issue(ZERO, pipeline.wait(read))
+            for earlier in cta.loop("earlier", tile.k_tiles - 1):
+                finish_k_tile(earlier, has_next=True)
+                self._issue(ZERO, read.index)
+            finish_k_tile(tile.k_tiles - 1, has_next=False)
+
+    def _issue(self, number: Scalar, stage: Scalar) -> None:
+        """Starts the MMAs of a slice, which overwrite the partial accumulator."""
+        cta, part, config = self._cta, self._slice(number), self._config
+        block_k = self._problem.tile_k // self._scales.blocks
+        # The tiles of two As lie one after the other, so the first can stand for both.
+        a = self._operands.a[0][stage].window(part.a * config.tile_m, part.block * block_k, columns=block_k)
+        b = self._operands.b[stage].window(part.column, part.block * block_k, rows=config.promotion_n, columns=block_k)
+        cta.fence_operand(self._partial)
+        with cta.mma_group():
+            cta.mma(self._partial.moved_to(Element(part.m)), a, b, accumulate=FALSE)
+
+    def _promote(self, accumulators: Accumulators, number: Scalar, stage: Scalar, scaling: Scaling | None) -> None:
+        """Waits for a slice's MMAs, and adds their scaled result to the accumulator."""
+        cta, part = self._cta, self._slice(number)
+        total = self._window(accumulators, part)
+        partial = self._partial.moved_to(total.first)
+        cta.mma_wait(pending=0)
+        cta.fence_operand(partial)
+        with cta.when(self._is_last(number)):
+            cta.sync_warp()  # All lanes have read their scales.
+            self._pipeline.release(stage)
+
+        def promoted(e: Element) -> Scalar:
+            term = fusible_product(partial[e], scaling(part, e)) if scaling else partial[e]
+            return apply_with_fma("add", total[e], term)
+
+        cta.map(total, promoted)
+        # The compiler may sink these additions below the next slice's MMAs, and would then spill a partial accumulator.
+        with cta.when(self._has_next(number)):
+            cta.fence_operand(total)
+
+    def _load_b_scales(self, tile: WorkTile) -> Buffer | None:
+        """Loads B's scales from global memory, if they come that way. The wait for the stage then hides the latency."""
+        if not self._problem.loads_b_scales_directly(self._config):
+            return None
+        registers = self._declare_b_scales()
+        self._scales.vector(1, tile, ZERO).load_columns(registers)
+        return registers
+
+    def _read_scales(self, tile: WorkTile, stage: Scalar, block: Scalar, b: Buffer | None = None) -> Scaling | None:
+        """Reads the thread's scales for a block of K into registers. `b` has those of B, if they are there already."""
+        cta, mma, scales = self._cta, self._mma, self._scales
+        if not scales.shapes:
+            return None
+        rows = mma.layout.rows_per_lane
+        a = cta.declare("a_scales", DataType.Float, len(self._problem.a) * mma.mma_tiles * rows)
+
+        def a_scale(number: Scalar, e: Element) -> Scalar:
+            return load(a, (number * mma.mma_tiles + e.m) * rows + e.i)
+
+        for number in cta.unrolled("a_number", len(self._problem.a)):
+            for m in cta.unrolled("m", mma.mma_tiles):
+                for i in cta.vectorized("i", rows):
+                    row = number * self._config.tile_m + mma.row(Element(m, i=i))
+                    cta.assign(a_scale(number, Element(m, i=i)), scales.vector(0, tile, stage, block)[row])
+        if b is None:
+            scales.vector(1, tile, stage, block).read_columns(b := self._declare_b_scales())
+        return lambda part, e: apply("mul", a_scale(part.a, e), column_value(scales.shapes[1], b, e))
+
+    def _declare_b_scales(self) -> Buffer:
+        return self._cta.declare("b_scales", DataType.Float, self._scales.shapes[1].registers)
+
+    def _slices_of(self, block: Scalar) -> Iterator[Scalar]:
+        """A loop over the slices of one block of K. It yields their numbers, which run on through the whole k-tile."""
+        return (block * self._slices + each for each in self._cta.unrolled("slice", self._slices))
+
+    def _slice(self, number: Scalar) -> _Slice:
+        block, a, m, across = unflatten(number, tuple(map(as_index, self._counts)))
+        return _Slice(block, a, m, across * self._config.promotion_n)
+
+    def _window(self, accumulators: Accumulators, part: _Slice) -> Fragment:
+        return accumulators.of_a(part.a).window(part.m, part.column, self._config.promotion_n)
+
+    def _is_last(self, number: Scalar) -> Scalar:
+        return less(math.prod(self._counts) - 2, number)
+
+    def _has_next(self, number: Scalar) -> Scalar:
+        return less(number, math.prod(self._counts) - 1)

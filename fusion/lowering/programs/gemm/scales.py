@@ -1,0 +1,39 @@
+"""The FP32 scales of FP8 operands: one for each row of A, or column of B, and each block of K."""
+
+from __future__ import annotations
+
+import itertools
+
+from fusion.ir.scalar import ZERO, Scalar, as_index
+from fusion.lowering.tile.cta import Cta
+from fusion.lowering.tile.pipeline import Slot
+from fusion.lowering.tile.vectors import SharedVector, allocate_vectors
+from fusion.lowering.tile.work_tiles import WorkTile
+from fusion.scheduler.gemm.config import GemmConfig
+from fusion.scheduler.gemm.problem import GemmProblem
+
+
+class Scales:
+    """Each stage of the pipeline holds the scales of its k-tile, for each of the blocks of K in that k-tile."""
+
+    def __init__(self, cta: Cta, problem: GemmProblem, config: GemmConfig) -> None:
+        self._cta, self._block_k = cta, problem.contraction.promotion_k or problem.tile_k
+        self.blocks = problem.tile_k // self._block_k
+        """The number of blocks of K in a k-tile."""
+        self.shapes, self._staged = problem.scale_tiles(config), len(problem.staged_scales(config))
+        names, count = ("a_scale_tiles", "b_scale_tiles"), self.blocks * config.stages
+        self._memory = [allocate_vectors(name, shape, count) for name, shape in zip(names, self.shapes)]
+
+    def vector(self, operand: int, tile: WorkTile, stage: Scalar, block: Scalar = ZERO) -> SharedVector:
+        """The scales of A (0) or of B (1) for one block of the k-tile at which `tile` is."""
+        slot, k_offset = stage * self.blocks + block, block * self._block_k
+        return SharedVector(self._cta, tile, self.shapes[operand], self._memory[operand], slot, k_offset)
+
+    def tma_load(self, tile: WorkTile, slot: Slot) -> None:
+        for block, operand in itertools.product(range(self.blocks), range(self._staged)):
+            self.vector(operand, tile, slot.stage, as_index(block)).tma_load(slot.barrier)
+
+    def cp_async(self, tile: WorkTile, stage: Scalar) -> None:
+        for operand in range(self._staged):
+            for block in self._cta.unrolled("scale_block", self.blocks):
+                self.vector(operand, tile, stage, block).cp_async()

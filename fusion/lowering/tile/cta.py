@@ -1,0 +1,172 @@
+"""`Cta`: the builder through which a tile program says what one thread block does."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from typing import NamedTuple
+
+from fusion.ir.arithmetic import cast
+from fusion.ir.dtypes import DataType
+from fusion.ir.scalar import TRUE, Scalar, node, variable
+from fusion.lowering.tile.builder import Builder
+from fusion.lowering.tile.fragments import Element, ElementFunction, Fragment, RowFragment, TiledMma
+from fusion.lowering.tile.shared_tiles import SharedTile
+from fusion.lowering.tile.statements import Copy, ElementLoops, Map, Mma, Operand, ReduceRows, TileError
+from fusion.scheduler.access import ceil_div
+from fusion.scheduler.atoms import Atoms, CopyAtom
+from fusion.scheduler.device import WARP
+from fusion.scheduler.schedule.computes import Combiner
+
+
+class RowReduction(NamedTuple):
+    total: RowFragment
+    combiner: Combiner
+    value: ElementFunction
+
+
+class Cta(Builder):
+    """The first `consumer_warps` warps multiply. The other `producer_warps` warps load."""
+
+    def __init__(self, atoms: Atoms, consumer_warps: int, producer_warps: int) -> None:
+        super().__init__()
+        self.atoms, self.consumer_warps = atoms, consumer_warps
+        # `setmaxnreg` works on whole warpgroups, and only pays if there are several consumers to share what it frees.
+        self.moves_registers = consumer_warps > atoms.mma_ss.warps
+        self.warps = consumer_warps + (atoms.mma_ss.warps if self.moves_registers else producer_warps)
+        self.thread = variable("tx", WARP * self.warps)
+        self.lane = self.thread % WARP
+        self.warp = variable("warp", consumer_warps)
+        """The index of a consumer warp. Producers have none."""
+        self.setup = Builder()
+        """What one thread does before any warp starts its role, such as initialising mbarriers."""
+        self.signals_other_ctas = False
+        """True if an mbarrier gets arrivals from other CTAs, so that the whole cluster must be set up first."""
+
+    def elect_one(self) -> AbstractContextManager[None]:
+        """Runs its body in one lane of the warp."""
+        return self.when(node("intrinsic", (), DataType.Bool, "elect_one"))
+
+    def sync_warp(self) -> None:
+        self.call("sync_warp")
+
+    def sync_cluster(self) -> None:
+        """A barrier for all threads of all CTAs in the cluster."""
+        self.call("cluster_arrive")
+        self.call("cluster_wait")
+
+    # Fragments
+
+    def tiled_mma(self, warpgroups: int, mma_tiles: int = 1) -> TiledMma:
+        return TiledMma(self.atoms.mma_ss, warpgroups, mma_tiles, self.warp, self.lane)
+
+    def fragment(self, name: str, mma: TiledMma, columns: int, dtype: DataType = DataType.Float) -> Fragment:
+        """Registers for all the rows of a tile, in the accumulator's layout. They start as zeros."""
+        each = mma.layout.registers(columns)
+        return Fragment(self.declare(name, dtype, mma.mma_tiles * each), mma, mma.layout, mma.mma_tiles, columns, each)
+
+    def subtile_fragment(self, name: str, mma: TiledMma, first: Element, columns: int, dtype: DataType) -> Fragment:
+        """Registers for a window of one MMA tile, which starts at `first`."""
+        each = mma.layout.registers(columns)
+        return Fragment(self.declare(name, dtype, each), mma, mma.layout, 1, columns, each, first=first)
+
+    def row_fragment(
+        self, name: str, mma: TiledMma, dtype: DataType = DataType.Float, segments: int = 1, segment: int | None = None
+    ) -> RowFragment:
+        """Registers for one value for each row, or for each of its `segments` runs of `segment` columns."""
+        each, columns = segments * mma.layout.rows_per_lane, segments * (segment or 0)
+        buffer = self.declare(name, dtype, mma.mma_tiles * each)
+        return RowFragment(buffer, mma, mma.layout, mma.mma_tiles, columns, each, segment=segment)
+
+    def elements(self, fragment: Fragment, *, vectorize: bool = False) -> Iterator[Element]:
+        """A loop over the thread's elements of a fragment, for statements that are not a plain `map`."""
+        over = self._loops_over(fragment, vectorize)
+        with self._within(over.around, *over.indices, over.vector):
+            yield over.element
+
+    # Statements
+
+    def copy(
+        self, atom: CopyAtom, source: Operand, target: Operand, barrier: Scalar | None = None, multicast: int = 1
+    ) -> None:
+        self.emit(Copy(atom, source, target, barrier, multicast))
+
+    def mma(self, accumulator: Fragment, a: SharedTile | Fragment, b: SharedTile, *, accumulate: Scalar = TRUE) -> None:
+        """Starts `accumulator += a @ b.T`. It belongs inside `mma_group`."""
+        atom = self.atoms.mma_rs if isinstance(a, Fragment) else self.atoms.mma_ss
+        k_block = self.fresh_index("k_block", ceil_div(b.columns, atom.k(b.dtype)))
+        self.emit(Mma(atom, accumulator, a, b, accumulate, k_block, self.fresh_index("m", accumulator.mma_tiles)))
+
+    @contextmanager
+    def mma_group(self) -> Iterator[None]:
+        """Commits the MMAs of its body as one group. Their registers must not be touched until `mma_wait`."""
+        self.call("wgmma_fence")
+        yield
+        self.call("wgmma_commit")
+
+    def mma_wait(self, pending: int) -> None:
+        """Waits until at most the latest `pending` groups of MMAs are still running."""
+        self.call(f"wgmma_wait<{pending}>")
+
+    def fence_operand(self, registers: Fragment) -> None:
+        """Keeps the C++ compiler from moving any access to a fragment's buffer across this point. It costs nothing."""
+        self.call("fence_operand", registers.buffer)
+
+    def map(self, target: Fragment, value: ElementFunction, *, vectorize: bool = False) -> None:
+        """Sets `target[e] = value(e)` for each element. With `vectorize`, adjacent columns share their loads."""
+        self.map_all({target: value}, vectorize=vectorize)
+
+    def fill(self, target: Fragment, value: Scalar) -> None:
+        self.map(target, lambda _: value)
+
+    def map_all(self, values: Mapping[Fragment, ElementFunction], *, vectorize: bool = False) -> None:
+        """Like `map`, for several fragments of one window. All values are computed before any is written."""
+        self.emit(_map(values, self._loops_over(next(iter(values)), vectorize)))
+
+    def as_operand(self, name: str, source: Fragment, dtype: DataType) -> Fragment:
+        """Rounds an accumulator to `dtype`, as the A operand of a later MMA. No value leaves its thread."""
+        if self.atoms.mma_rs.a_layout(dtype) != source.layout:
+            raise TileError(f"as an operand, {dtype.name} has another layout than {source.buffer}")
+        operand = self.fragment(name, source.mma, source.columns, dtype)
+        self.map(operand, lambda e: cast(source[e], dtype), vectorize=True)
+        return operand
+
+    def reduce_rows(
+        self,
+        over: Fragment,
+        *reductions: RowReduction,
+        producing: Mapping[Fragment, ElementFunction] | None = None,
+        vectorize: bool = False,
+    ) -> None:
+        """Adds the values at the thread's elements of `over` to its totals, after setting the fragments `producing`."""
+        each = self._loops_over(over, vectorize)
+        totals, combiners, functions = zip(*reductions)
+        values = tuple(function(each.element) for function in functions)
+        self.emit(ReduceRows(totals, combiners, values, each, _map(producing, each) if producing else None))
+
+    def all_reduce_rows(self, total: RowFragment, op: str) -> None:
+        """Joins the totals of the lanes that share a row, and leaves the result in all of them."""
+        self.map(total, lambda e: across_row(total, op, e))
+
+    def _loops_over(self, fragment: Fragment, vectorize: bool) -> ElementLoops:
+        layout, first, index = fragment.layout, fragment.first, self.fresh_index
+        m, i, j = index("m", fragment.mma_tiles), index("i", layout.rows_per_lane), index("j", layout.columns_per_lane)
+        if isinstance(fragment, RowFragment):
+            segment = index("segment", fragment.columns // fragment.segment if fragment.segment else 1)
+            n = segment * (fragment.segment or 0) // layout.block_columns
+            return ElementLoops((m, segment, i), Element(first.m + m, first.n + n, i))
+        if vectorize:
+            n = index("n", fragment.columns // layout.block_columns)
+            return ElementLoops((m, n, i), Element(first.m + m, first.n + n, i, j), vector=j)
+        register = index("r", layout.registers(fragment.columns))
+        n, i, j = layout.coordinates(register)
+        return ElementLoops((m, register), Element(first.m + m, first.n + n, i, j))
+
+
+def across_row(total: RowFragment, op: str, element: Element) -> Scalar:
+    """The reduction of `total[element]` over the lanes that share the element's row, by warp shuffles."""
+    return node("warp_reduce", (total[element],), total.dtype, (op, total.layout.lanes_per_row, 1))
+
+
+def _map(values: Mapping[Fragment, ElementFunction], over: ElementLoops) -> Map:
+    return Map(tuple(values), tuple(value(over.element) for value in values.values()), over)

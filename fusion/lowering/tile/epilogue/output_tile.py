@@ -1,0 +1,92 @@
+"""Evaluates the epilogue's formulas, which are written over a whole output, at the elements that one thread holds."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+
+from fusion.ir.arithmetic import Rewriter, all_of, cast
+from fusion.ir.dtypes import DataType
+from fusion.ir.index import known_divisor, less, minimum
+from fusion.ir.scalar import TRUE, ZERO, Scalar
+from fusion.lowering.tile.cta import Cta
+from fusion.lowering.tile.fragments import Element, ElementFunction, TiledMma
+from fusion.lowering.tile.instructions import before_rounding
+from fusion.lowering.tile.work_tiles import WorkTile
+from fusion.scheduler.schedule.buffers import load
+from fusion.scheduler.schedule.computes import Rewrite, Store
+from fusion.scheduler.schedule.intrinsics import intrinsic, is_random
+from fusion.scheduler.schedule.nest import Axis
+
+
+class OutputTile:
+    """One CTA's tile of the output.
+
+    A formula reads such things as a matmul's result or a row's total. The part of the kernel that has one in registers
+    or in shared memory says where, with `provide`. Any other load in a formula stays a load from global memory.
+    """
+
+    def __init__(self, cta: Cta, tile: WorkTile, mma: TiledMma) -> None:
+        self.cta, self.tile, self.mma = cta, tile, mma
+        self._provided: dict[Scalar, ElementFunction] = {}
+
+    def provide(self, x: Scalar, source: ElementFunction) -> None:
+        """Makes the `read` or the `load` `x` stand for `source(element)` from now on."""
+        self._provided[x] = source
+
+    def position(self, element: Element) -> dict[Axis, Scalar]:
+        """Where an element of this thread lies in the whole output."""
+        return self._in_output(self.mma.row(element), self.mma.column(element))
+
+    def warp_corner(self, element: Element) -> dict[Axis, Scalar]:
+        """Where the warp's 16 rows of the element's MMA tile and block of columns start in the whole output."""
+        return self._in_output(self.mma.warp_row(element.m), element.n * self.mma.layout.block_columns)
+
+    def at(self, element: Element, given: Mapping[Scalar, Scalar] | None = None) -> Rewrite:
+        """Rewrites formulas to their values at an element. Positions are clamped, so that no load needs a guard."""
+        known = {axis.index: minimum(index, axis.extent - 1) for axis, index in self.position(element).items()}
+        known[self.tile.grid.n.index] = self._clamped_column(element)
+        known |= {x: source(element) for x, source in self._provided.items()}
+        known.pop(ZERO, None)  # The index of an axis of extent 1.
+        return Rewriter({**known, **(given or {})}, _round_without_unpacking)
+
+    def store(self, store: Store, element: Element, value: Scalar, test: Scalar = TRUE) -> None:
+        """Writes one element straight to global memory, if it lies within the output and `test` holds."""
+        position = self.position(element)
+        ends = {axis: axis.extent for axis in position} | {self.tile.grid.m: self.tile.row_end}
+        with self.cta.when(all_of((test, *(less(at, ends[axis]) for axis, at in position.items())))):
+            place = load(store.buffer, self.tile.evaluate(store.offset, position))
+            self.cta.assign(place, cast(value, store.buffer.dtype))
+
+    def delay_random_draws(self, formulas: Iterable[Scalar]) -> Rewrite:
+        """A rewrite of values that keeps their random numbers from being drawn before this point.
+
+        Draws do not depend on the accumulator, so ptxas would hoist those of a whole tile, and run out of registers.
+        It cannot if they depend on a thread index that it does not know until here.
+        """
+        if not is_random(formulas):
+            return lambda x: x
+        thread = self.cta.thread
+        return Rewriter({thread: self.cta.let("late_tx", intrinsic("hidden", thread), thread.args[0])})
+
+    def _in_output(self, row: Scalar, column: Scalar) -> dict[Axis, Scalar]:
+        grid, origin = self.tile.grid, self.tile.origin
+        return {grid.batch: origin[grid.batch], grid.m: origin[grid.m] + row, grid.n: origin[grid.n] + column}
+
+    def _clamped_column(self, element: Element) -> Scalar:
+        """Clamps whole runs of columns that divide N, so that the loads within a run still differ by constants."""
+        n, block = self.tile.grid.n, self.mma.layout.block_columns
+        run, position = math.gcd(known_divisor(n.extent), self.tile.grid.tile_n, 256), self.position(element)[n]
+        if run < block:
+            in_pair = element.j if run > 1 else ZERO
+            return minimum(position - in_pair, n.extent - min(run, 2)) + in_pair
+        start = self.tile.column + element.n // (run // block) * run
+        return minimum(start, n.extent - run) + position - start
+
+
+def _round_without_unpacking(x: Scalar) -> Scalar | None:
+    """Rewrites a float's round trip through BF16 as one conversion, which runs four times as fast."""
+    if x.op == "cast" and x.dtype is DataType.Float and x.args[0].dtype is DataType.BFloat16:
+        wide = before_rounding(x.args[0])
+        return None if wide is x.args[0] else intrinsic("round_to_bf16", wide)
+    return None

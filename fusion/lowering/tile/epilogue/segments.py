@@ -1,0 +1,131 @@
+"""Segmented reductions in an epilogue: reductions over each run of 8 to 128 adjacent columns of a row.
+
+They give the scales of a quantised result, or sums over the heads of attention logits. A row lies in four lanes, so
+each lane first reduces its own elements, and shuffles do the rest. They run before the elementwise part of the
+epilogue, which may read their totals.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+
+from fusion.ir.arithmetic import apply
+from fusion.ir.index import less
+from fusion.ir.layout import VECTOR_BYTES
+from fusion.ir.scalar import ZERO, Scalar, as_index, node
+from fusion.lowering.simt.kernel import Assign
+from fusion.lowering.tile.cta import RowReduction
+from fusion.lowering.tile.epilogue.output_tile import OutputTile
+from fusion.lowering.tile.fragments import Element, ElementFunction, Fragment, RowFragment
+from fusion.scheduler.formulas import Blockwise
+from fusion.scheduler.schedule.buffers import buffers_in, load, read
+from fusion.scheduler.schedule.computes import Accumulate, Define, Rewrite, expressions
+from fusion.scheduler.tma import SWIZZLE_BYTES, TmaView
+
+
+def prefetch_inputs(output: OutputTile, views: Iterable[TmaView]) -> None:
+    """Before the mainloop, starts to bring into L2 the inputs that the reductions load from global memory."""
+    cta, mma, grid = output.cta, output.mma, output.tile.grid
+    for view in views:
+        itemsize = view.buffer.dtype.itemsize
+        width = math.gcd(grid.tile_n, SWIZZLE_BYTES // itemsize)
+        is_wide = view.inner is grid.n and width * itemsize >= VECTOR_BYTES
+        if is_wide and (tensor_map := view.tensor_map(width, mma.layout.rows)):
+            with cta.elect_one():
+                for m in cta.unrolled("m", mma.mma_tiles):
+                    for box in cta.unrolled("box", grid.tile_n // width):
+                        corner = output.warp_corner(Element(m, box * (width // mma.layout.block_columns)))
+                        cta.call("tma_prefetch", tensor_map, *tensor_map.coordinates(corner))
+
+
+def reduce_segments(
+    output: OutputTile, accumulator: Fragment, segmented: Blockwise, cached: Sequence[Define], *, are_read: bool
+) -> None:
+    """Computes and stores the reductions. `are_read` says whether the elementwise part reads their totals.
+
+    The `cached` values, which both need, are computed on the way and left in registers, packed if they are narrow.
+    """
+    cta, mma, columns, width = output.cta, output.mma, accumulator.columns, segmented.columns
+    cache = {x: cta.fragment(x.buffer.name, mma, columns, x.buffer.dtype) for x in cached}
+    totals = {
+        x: cta.row_fragment(f"{x.buffers[0].name}_totals", mma, x.buffers[0].dtype, columns // width, width)
+        for x in segmented.reductions
+    }
+    for value, fragment in cache.items():
+        output.provide(read(value.buffer), fragment.__getitem__)
+    for reduction, total in totals.items():
+        output.provide(read(reduction.buffers[0]), total.__getitem__)
+    rounds = _rounds(segmented.reductions)
+    all_lanes_need_totals = are_read or len(rounds) > 1
+
+    for segment in cta.unrolled("segment", columns // width):
+        for m in cta.unrolled("m", mma.mma_tiles):
+            window = m, segment * width, width
+            delayed = output.delay_random_draws(expressions([*cached, *segmented.reductions]))
+
+            def at(formula: Scalar, delayed: Rewrite = delayed) -> ElementFunction:
+                return lambda element: delayed(output.at(element)(formula))
+
+            producing = {fragment.window(*window): at(x.value) for x, fragment in cache.items()}
+            for reductions in rounds:
+                own = [RowReduction(totals[x].window(*window), x.combiner, at(x.values[0])) for x in reductions]
+                for total, combiner, _ in own:
+                    cta.fill(total, *combiner.identity([total.dtype]))
+                cta.reduce_rows(accumulator.window(*window), *own, producing=producing, vectorize=True)
+                if all_lanes_need_totals:
+                    for total, combiner, _ in own:
+                        cta.all_reduce_rows(total, *combiner.ops)
+                producing = {}
+
+    for fragment in cache.values():
+        if fragment.dtype.itemsize < 4:  # Otherwise the compiler would keep the unpacked floats live instead.
+            cta.call("keep_packed", fragment.buffer)
+    if segmented.stores:
+        _store_totals(output, segmented, totals, are_joined=all_lanes_need_totals)
+
+
+def _rounds(reductions: Iterable[Accumulate]) -> list[list[Accumulate]]:
+    """Groups the reductions into passes over a segment. A new pass starts where one needs a total of the last."""
+    rounds: list[list[Accumulate]] = [[]]
+    for reduction in reductions:
+        needed = buffers_in(reduction.values)
+        if any(each.buffers[0] in needed for each in rounds[-1]):
+            rounds.append([])
+        rounds[-1].append(reduction)
+    return rounds
+
+
+def _store_totals(
+    output: OutputTile, segmented: Blockwise, totals: Mapping[Accumulate, RowFragment], *, are_joined: bool
+) -> None:
+    """Stores what has one element for each segment.
+
+    The four lanes of a row hold the same four totals: of two rows, in two segments. Each lane stores a different one.
+    If they are not joined yet, a reduce-scatter of three shuffles does that, where an all-reduce would take eight.
+    """
+    cta, mma = output.cta, output.mma
+    segments, blocks = output.tile.grid.tile_n // segmented.columns, segmented.columns // mma.layout.block_columns
+    at_once, quad_lane = 2 - segments % 2, cta.lane % mma.layout.lanes_per_row
+
+    def scatter(reduction: Accumulate, even: Scalar, odd: Scalar, distance: int) -> Scalar:
+        """Of two lanes this far apart, the first ends with the total of `even`, and the second with that of `odd`."""
+        bit = cta.lane // distance % 2
+        own, sent = (apply("where", less(bit, 1), *pair) for pair in ((even, odd), (odd, even)))
+        received = node("shuffle", (sent, cta.lane + distance - 2 * distance * bit), sent.dtype)
+        return own if are_joined else reduction.combiner.combine((own,), (received,))[0]
+
+    for lap in cta.unrolled("lap", segments // at_once):
+        for m in cta.unrolled("m", mma.mma_tiles):
+            lanes = (*map(as_index, range(4)), quad_lane)
+            *of_lanes, element = (Element(m, (lap * at_once + x // 2 % at_once) * blocks, x % 2) for x in lanes)
+            own = {}
+            for x, total in totals.items():
+                a, b, c, d = (total[each] for each in of_lanes)
+                own[read(x.buffers[0])] = scatter(x, scatter(x, a, b, 1), scatter(x, c, d, 1), 2)
+            # All lanes must reach the shuffles, so the values are computed outside the stores' guards.
+            values = tuple(map(output.at(element, own), (store.value for store in segmented.stores)))
+            results = tuple(load(cta.declare("segment_result", x.dtype), ZERO) for x in values)
+            cta.emit(Assign(results, values))
+            for store, result in zip(segmented.stores, results):
+                output.store(store, element, result, less(quad_lane, 2 * at_once))

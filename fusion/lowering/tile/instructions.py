@@ -1,0 +1,131 @@
+"""Turns the typed statements of a tile program into kernel IR: unrolled loops, assignments and calls of the prelude."""
+
+from __future__ import annotations
+
+from fusion.ir.arithmetic import apply
+from fusion.ir.dtypes import DataType
+from fusion.ir.index import less
+from fusion.ir.layout import VECTOR_BYTES
+from fusion.ir.scalar import FALSE, TRUE, Scalar, as_index
+from fusion.lowering.simt.kernel import (
+    Assign,
+    Block,
+    Declare,
+    Effect,
+    Kernel,
+    Statement,
+    TileStatement,
+    loops,
+    statements,
+)
+from fusion.lowering.tile.fragments import Element, Fragment
+from fusion.lowering.tile.shared_tiles import SharedTile
+from fusion.lowering.tile.statements import Box, Copy, Map, Mma, Operand, ReduceRows, TileError
+from fusion.scheduler.schedule.buffers import LOCAL, SHARED, Buffer, load
+from fusion.scheduler.schedule.intrinsics import intrinsic
+from fusion.scheduler.tma import TensorMap
+
+
+def check_shared_memory(kernel: Kernel) -> Kernel:
+    """Refuses a program that reads a shared tile which no warp ever writes. On a GPU, that would go unnoticed."""
+    typed = [each for each in statements(kernel.body) if isinstance(each, TileStatement)]
+    assigned = (place.attr for each in statements(kernel.body) if isinstance(each, Assign) for place in each.places)
+    written = {*assigned, *(buffer for each in typed for buffer in each.writes)}
+    for buffer in (buffer for each in typed for buffer in each.reads):
+        if buffer.memory is SHARED and buffer not in written:
+            raise TileError(f"{buffer} is read, but never written")
+    return kernel
+
+
+def select_instructions(kernel: Kernel) -> Kernel:
+    return kernel.rewritten(_instructions)
+
+
+def _instructions(statement: Statement) -> Block:
+    match statement:
+        case Copy():
+            return (_copy(statement),)
+        case Mma():
+            return loops([statement.k_block, statement.m], (_mma(statement),))
+        case Map():
+            return loops(statement.over.indices, _assign(statement))
+        case ReduceRows(totals, combiners, values, over, producer):
+            places = [total[over.element] for total in totals]
+            adds = (Assign((x,), each.combine((x,), (value,))) for x, each, value in zip(places, combiners, values))
+            return loops(over.indices, (*(_assign(producer) if producer else ()), *over.vectorized(tuple(adds))))
+    return (statement,)
+
+
+def _copy(copy: Copy) -> Effect:
+    function, source, target = copy.atom.function, copy.source, copy.target
+    match source, target:
+        case Box(), _:
+            assert copy.barrier is not None
+            function += f"_multicast<{2**copy.multicast - 1}>" * (copy.multicast > 1)
+            arguments = *_address(target), *_address(copy.barrier), *_address(source)
+        case _, Box():
+            arguments = *_address(source), *_address(target)
+        case (Fragment() as fragment, SharedTile() as tile) | (SharedTile() as tile, Fragment() as fragment):
+            function += "<true>" if tile.atom_rows else "<false>"
+            arguments = *_address(target), *_address(source), fragment.mma.lane
+        case _:
+            arguments = *_address(target), *_address(source)
+    return Effect(function, arguments, copy.writes)
+
+
+def _address(operand: Operand) -> tuple[Buffer | Scalar | TensorMap, ...]:
+    """The arguments by which the prelude takes an operand."""
+    match operand:
+        case Box(tensor_map, coordinates, stored_map):
+            return intrinsic("tensor_map_at", stored_map) if stored_map else tensor_map, *coordinates
+        case SharedTile():
+            return operand.buffer, operand.offset
+        case Fragment():
+            return (operand.buffer,)
+    return operand.attr, operand.args[0]
+
+
+def _mma(mma: Mma) -> Effect:
+    """The instruction for one k-block of one MMA tile."""
+    accumulator, a, k = mma.accumulator, mma.a, mma.k_block * mma.atom.k(mma.b.dtype)
+    first = accumulator.first._replace(m=accumulator.first.m + mma.m)
+    b = mma.b.window(column=k)
+    if isinstance(a, Fragment):
+        a_at = a.register(Element(first.m, a.first.n + k // a.layout.block_columns))
+        majors, swizzled = f"{b.atom_rows}", b
+    else:
+        a_at = _descriptor_offset(a.window(accumulator.mma.mma_row(first.m), k))
+        majors, swizzled = f"{a.atom_rows}, {b.atom_rows}", a if b.atom_rows else b
+    function = f"{mma.atom.function}<{b.rows}, {majors}, {swizzled.block_columns * swizzled.dtype.itemsize}>"
+    is_later = less(0, mma.k_block)
+    accumulate = is_later if mma.accumulate is FALSE else _either(mma.accumulate, is_later)
+    operands = a.buffer, a_at, b.buffer, _descriptor_offset(b)
+    return Effect(function, (accumulator.buffer, accumulator.register(first), *operands, accumulate), mma.writes)
+
+
+def _either(first: Scalar, second: Scalar) -> Scalar:
+    return first if first is TRUE or second is FALSE else apply("logical_or", first, second)
+
+
+def _descriptor_offset(tile: SharedTile) -> Scalar:
+    """A matrix descriptor counts in units of 16 bytes."""
+    return tile.offset // (VECTOR_BYTES // tile.dtype.itemsize)
+
+
+def _assign(statement: Map) -> Block:
+    """The body of a map's outer loops. Floats that are rounded to 16 bits are converted and packed two at a time."""
+    over, values = statement.over, {}
+    pairs, packs = [], []
+    for target, value in zip(statement.targets, statement.values):
+        place, wide = target[over.element], before_rounding(value)
+        if target.dtype.itemsize == 2 and wide is not value and over.vector.variables:
+            pairs.append(pair := Buffer(f"{target.buffer.name}_pair", wide.dtype, LOCAL, as_index(2)))
+            packs.append(Effect("set_pair", (target.buffer, place.args[0] - over.vector, pair), (target.buffer,)))
+            place, value = load(pair, over.vector), wide
+        values[place] = value
+    return *map(Declare, pairs), *over.vectorized((Assign(tuple(values), tuple(values.values())),)), *packs
+
+
+def before_rounding(x: Scalar) -> Scalar:
+    """The float that `x` rounds to a narrower type, if that is what `x` does, and otherwise `x`."""
+    return x.args[0] if x.op == "cast" and x.dtype.is_narrow and x.args[0].dtype is DataType.Float else x

@@ -1,0 +1,72 @@
+"""Loads a whole tile into shared memory by TMA, as one or more boxes, with or without multicast."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from fusion.ir.index import minimum
+from fusion.ir.scalar import TRUE, ZERO, Scalar, as_index
+from fusion.lowering.tile.cta import Cta
+from fusion.lowering.tile.shared_tiles import SharedTile
+from fusion.lowering.tile.statements import Box
+from fusion.lowering.tile.work_tiles import evaluate_at
+from fusion.scheduler.schedule.nest import Axis
+from fusion.scheduler.tma import TensorMap
+
+
+@dataclass(frozen=True)
+class TileLoader:
+    """The TMA loads of one tensor's tiles, whose rows lie along `row_axis` and whose columns along `column_axis`.
+
+    With `multicast`, that many CTAs need the same tile. Each loads the part of every box that its `rank` gives it, and
+    sends that part to all.
+    """
+
+    cta: Cta
+    tensor_map: TensorMap
+    row_axis: Axis
+    column_axis: Axis
+    multicast: int = 1
+    rank: Scalar = ZERO
+
+    def load(
+        self,
+        target: SharedTile,
+        origin: Mapping[Axis, Scalar],
+        barrier: Scalar,
+        *,
+        is_shared: Scalar = TRUE,
+        adjust: Callable[[Box], Box] = lambda box: box,
+    ) -> None:
+        """Starts to load the tile at `origin`. Where `is_shared` is false, the CTA loads all the parts for itself."""
+        cta, atom = self.cta, self.cta.atoms.tma_load
+
+        def load_alone(row: int, column: int) -> None:
+            for rank in range(self.multicast):
+                cta.copy(atom, *self._part(target, origin, row, column, as_index(rank)), barrier)
+
+        box_rows = self.tensor_map.box[1] if self.tensor_map.view.pages else target.atom_rows or target.rows
+        for column in range(0, target.columns, target.block_columns):
+            for row in range(0, target.rows, box_rows):
+                box, place = self._part(target, origin, row, column, self.rank)
+                with cta.when(is_shared, otherwise=functools.partial(load_alone, row, column)):
+                    cta.copy(atom, adjust(box), place, barrier, self.multicast)
+
+    def _part(
+        self, target: SharedTile, origin: Mapping[Axis, Scalar], row: int, column: int, rank: Scalar
+    ) -> tuple[Box, SharedTile]:
+        """One CTA's part of the box that starts at this row and column of the tile, and its place in the tile."""
+        down, across = as_index(row), as_index(column)
+        if target.atom_rows:
+            across += rank * (target.block_columns // self.multicast)
+        else:
+            down += rank * (target.rows // self.multicast)
+        rows, columns, view = self.row_axis, self.column_axis, self.tensor_map.view
+        at = {**origin, rows: origin[rows] + down, columns: origin[columns] + across}
+        if view.pages:
+            page = evaluate_at(view.pages.number, {**at, rows: minimum(at[rows], rows.extent - 1)})
+            at |= {view.outer: at[rows] % view.pages.size, view.pages.axis: page}
+        # TMA is slow to fill in zeros. A box that lies wholly past the last row feeds no result, so any box will do.
+        return Box(self.tensor_map, self.tensor_map.coordinates(at, wraps=rows)), target.window(down, across)

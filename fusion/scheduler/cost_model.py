@@ -1,0 +1,120 @@
+"""The constants with which a target's GEMM kernels are estimated. `gemm/cost.py` has the formulas."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class CostModel:
+    """Rates are for one cycle, times are in cycles, and the other constants are ratios."""
+
+    dram_bytes: float
+    """The rate at which the whole device reads or writes DRAM."""
+    l2_bytes: float
+    """The rate at which the whole device reads L2."""
+    tma_bytes: float
+    """The rate at which TMA fills the shared memory of one SM."""
+    shared_bytes: float
+    """The rate at which the MMAs of one SM read their operands from shared memory."""
+    mma_elements: float
+    """The rate at which one SM adds a whole k-tile to accumulator elements."""
+    epilogue_instructions: float
+    """The rate at which one SM runs the epilogue's instructions, counted for single elements."""
+    staged_bytes: float
+    """The rate at which one SM's epilogue moves data through shared memory and TMA."""
+    direct_bytes: float
+    """The rate at which one SM's epilogue moves data with the threads' own loads and stores."""
+    split_k_elements: float
+    """The rate at which CTAs that split K send accumulator elements to each other."""
+
+    launch: float
+    cluster_launch: float
+    """The further time to launch a kernel that has clusters."""
+    tma_latency: float
+    shortest_k_tile: float
+    """The time of the mainloop's own instructions."""
+    cooperative_k_tile: float
+    """The further time for each k-tile when several warpgroups share a tile."""
+    zero_filled_row: float
+    """The time for each row of a TMA box that lies outside its tensor."""
+    box_row: float
+    """The least time for each row of a TMA box, however short."""
+    partial_line: float
+    """The time for each row of an epilogue input's box that is shorter than a cache line."""
+    epilogue_start: float
+    subtile: float
+    """The time to store an epilogue subtile through shared memory."""
+    subtile_input: float
+    """The time to wait for a subtile's inputs, if the epilogue has one stage."""
+    split_k_barriers: float
+    promotion_latency: float
+    """The time from the end of a slice's MMAs to the start of the next slice's, without the additions."""
+    promotion_k_tile: float
+    """The time that tensor cores idle for each k-tile of a mainloop with promotion."""
+    promotion_mma_tiles: float
+    """The further idle time if a warpgroup has several MMA tiles, and the columns share B's scales."""
+    promotion_column: float
+    """The time to promote one column of an MMA tile, if the columns share B's scales."""
+    scaled_column: float
+    """The time to promote one column that has its own scale, without reading that scale."""
+    cp_async_stall: float
+    """The time that tensor cores lose for each `cp.async` of a warp."""
+
+    l2_power: float
+    """The share of the L2 time that long FP8 GEMMs lose even where L2 keeps up, as they run at the power limit."""
+    idle_wave: float
+    """The share of a partial wave's idle time that is regained, as idle SMs leave power and L2 to the others."""
+    idle_dram: float
+    """The exponent with which DRAM time grows as fewer SMs are busy."""
+    multicast_hindrance: float
+    """The most that multicast of the smaller operand slows the stream of the larger one."""
+    pingpong_contention: float
+    """The share of an epilogue's time that it takes from the other warpgroup's mainloop."""
+    pingpong_epilogue: float
+    """The factor by which an epilogue is slower when one warpgroup runs it beside another's mainloop."""
+    four_warpgroups_epilogue: float
+    """The factor by which an epilogue is faster when four warpgroups hide each other's latencies."""
+    split_k_idle: float
+    """The share of an epilogue's time in which DRAM idles, while CTAs that split K add their accumulators."""
+    column_start: float
+    """The time, in tiles, for a CTA to start on new columns and read their broadcast vectors."""
+
+
+HOPPER_COSTS = CostModel(
+    dram_bytes=2300,
+    l2_bytes=6350,
+    tma_bytes=157,
+    shared_bytes=244,
+    mma_elements=34,
+    epilogue_instructions=210,
+    staged_bytes=38,
+    direct_bytes=9,
+    split_k_elements=6,
+    launch=3100,
+    cluster_launch=275,
+    tma_latency=1300,
+    shortest_k_tile=90,
+    cooperative_k_tile=29,
+    zero_filled_row=4.8,
+    box_row=1.5,
+    partial_line=4,
+    epilogue_start=80,
+    subtile=120,
+    subtile_input=420,
+    split_k_barriers=2500,
+    promotion_latency=110,
+    promotion_k_tile=60,
+    promotion_mma_tiles=20,
+    promotion_column=0.5,
+    scaled_column=0.2,
+    cp_async_stall=15,
+    l2_power=0.15,
+    idle_wave=0.19,
+    idle_dram=0.02,
+    multicast_hindrance=0.35,
+    pingpong_contention=0.45,
+    pingpong_epilogue=1.25,
+    four_warpgroups_epilogue=0.8,
+    split_k_idle=0.5,
+    column_start=1 / 8,
+)
+"""These are fitted to the timings of several hundred configurations, on an H200 and an H100."""
