@@ -149,14 +149,14 @@ def _full(shape: Sequence[int], value: Number, dtype: DataType, device: torch.de
 
 
 def _pad(source: torch.Tensor, before: Sequence[int], filled: torch.Tensor) -> torch.Tensor:
-    window = filled
+    inside = filled
     for dim, width in enumerate(before):
         start = max(width, 0)
         length = min(width + source.shape[dim], filled.shape[dim]) - start
         if length <= 0:
             return filled
-        window, source = window.narrow(dim, start, length), source.narrow(dim, start - width, length)
-    window.copy_(source)
+        inside, source = inside.narrow(dim, start, length), source.narrow(dim, start - width, length)
+    inside.copy_(source)
     return filled
 
 

@@ -85,15 +85,15 @@ def _compiled(source: str, arch: str, *extra_options: str) -> Iterator[Any]:
         nvrtc.nvrtcDestroyProgram(program)
 
 
-def _read(program: Any, product: str) -> bytes:
-    (size,) = _call(f"Get{product}Size", program)
+def _read(program: Any, output: str) -> bytes:
+    (size,) = _call(f"Get{output}Size", program)
     buffer = bytearray(size)
-    _call(f"Get{product}", program, buffer)
+    _call(f"Get{output}", program, buffer)
     return bytes(buffer)
 
 
-def _read_text(program: Any, product: str) -> str:
-    return _read(program, product).rstrip(b"\0").decode(errors="replace")
+def _read_text(program: Any, output: str) -> str:
+    return _read(program, output).rstrip(b"\0").decode(errors="replace")
 
 
 def _call(function: str, *arguments: Any) -> list[Any]:
