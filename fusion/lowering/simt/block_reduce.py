@@ -114,7 +114,7 @@ def _block_reduce(
 
     def slot(x: Scalar, partial: Scalar) -> Scalar:
         dtype = DataType.Int32 if x.dtype.itemsize == 1 else x.dtype
-        buffer = Buffer(f"partials{number}_{x.attr.name}", dtype, SHARED, buffers * product(extents))
+        buffer = Buffer(f"parts{number}_{x.attr.name}", dtype, SHARED, buffers * product(extents))
         return load(buffer, flatten((iteration % 2, *reduction.loops, partial, group.index), [buffers, *extents]))
 
     own = {slot(x, group.partial): x for _, state in accumulators for x in state}

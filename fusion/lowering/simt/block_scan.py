@@ -98,7 +98,7 @@ class _Scan:
         yield Declare(self.in_warp.attr)
         body: Block = ()
         if item is not ZERO:
-            earlier = variable("step", _extent(item) - 1)
+            earlier = variable("item", _extent(item) - 1)
             body += loops(
                 [earlier], _set(self._at(earlier + 1), self._combine(self._at(earlier), self._at(earlier + 1)))
             )
@@ -157,7 +157,7 @@ class _Scan:
         parity, group = self.chunk.parity, self.chunk.group
         totals = ((index, _extent(index)) for index in self.each_total)
         threads = (partial, as_index(group.partials)), (group.index, as_index(group.count))
-        return self._place("partials", SHARED, [(parity, ONE if parity is ZERO else as_index(2)), *totals, *threads])
+        return self._place("parts", SHARED, [(parity, ONE if parity is ZERO else as_index(2)), *totals, *threads])
 
     def _place(self, stem: str, memory: MemoryType, dims: list[tuple[Scalar, Scalar]]) -> Scalar:
         """An element of a buffer of this scan's own. Each dim is a position and an extent."""

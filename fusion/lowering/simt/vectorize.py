@@ -107,12 +107,12 @@ class _Vectorizer:
         """The start and length of the gapless span that `x` and its neighbouring loads read, or a length of 0."""
         offset, guard = x.args
         base = substitute(offset, {self.lane: ZERO})
-        step = offset - base
-        if step.variables != {self.lane} or symbols(step) or bounds(step)[1] >= WIDTHS[-1]:
+        per_lane = offset - base
+        if per_lane.variables != {self.lane} or symbols(per_lane) or bounds(per_lane)[1] >= WIDTHS[-1]:
             return base, 0
         gaps = (y.args[0] - offset for y in (x, *self._loads()) if y.attr == x.attr and y.args[1] is guard)
-        steps = [substitute(step, {self.lane: as_index(lane)}).value for lane in range(self.width)]
-        places = {gap.value + each for gap in gaps if gap.is_constant for each in steps}
+        lane_offsets = [substitute(per_lane, {self.lane: as_index(lane)}).value for lane in range(self.width)]
+        places = {gap.value + each for gap in gaps if gap.is_constant for each in lane_offsets}
         return base + min(places), len(places) if max(places) - min(places) < len(places) else 0
 
     def _whole_vector(self, x: Scalar) -> tuple[Scalar, Scalar]:

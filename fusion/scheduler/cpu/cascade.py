@@ -119,7 +119,7 @@ class CascadeStages:
 
     def _cache(self, values: Sequence[Scalar], nest: Nest) -> Iterator[Stage]:
         if values:
-            defines = [Define(Buffer(f"cached{len(self._cached) + n}", x.dtype), x) for n, x in enumerate(values)]
+            defines = [Define(Buffer(f"temp{len(self._cached) + n}", x.dtype), x) for n, x in enumerate(values)]
             stage = Stage(nest, self.rewritten(defines), position=self.position, max_buffer_bytes=SCRATCH_BYTES)
             self._cached.update({define.value: read(define.buffer) for define in defines})
             yield stage

@@ -28,6 +28,6 @@ def transpose_in_shared(
             pitch, place = side, (column + row // read_width * (VECTOR_BYTES // value.dtype.itemsize)) % side
         else:
             pitch, place = side + max(BANK_BYTES // value.dtype.itemsize, 1), column
-        tile = Buffer(f"tile{number}", value.dtype, SHARED, as_index(side * pitch))
+        tile = Buffer(f"transp{number}", value.dtype, SHARED, as_index(side * pitch))
         stores.append(Store(tile, row * pitch + place, value))
     return tuple(stores), {store.value: load(store.buffer, store.offset) for store in stores}

@@ -44,16 +44,16 @@ class RowStages:
         computes = [*self.formulas.row_reductions, *passes.last_pass]
         loads = passes.element_loads(computes, major=True)
         intermediates = passes.shared_intermediates() if cache_intermediates else []
-        stages = list(self._cache("cached", loads, self.nest, position, keep_packed=not cache_intermediates))
+        stages = list(self._cache("regs", loads, self.nest, position, keep_packed=not cache_intermediates))
         if position:
             # A thread that loops over many rows loads what they all share just once.
             invariant = [x for x in passes.element_loads(computes, major=False) if x not in loads]
             any_row = self.nest.without(self.nest.bound_to(ParallelType.serial))
-            stages += self._cache("row_invariant", invariant, any_row, position=0, keep_packed=True)
+            stages += self._cache("common", invariant, any_row, position=0, keep_packed=True)
         for number in range(passes.reduction_passes + 1):
             stages += self._row_values(number, position)
             ready = [x for x in intermediates if passes.earliest[x] == number]
-            stages += self._cache("intermediate", ready, self.nest, position)
+            stages += self._cache("temp", ready, self.nest, position)
             stages += self._reduce(passes.reductions_in(number), position, in_chunks=False)
         return stages + list(self._finish())
 
