@@ -19,6 +19,7 @@ from fusion.ir.evaluate import Evaluator
 from fusion.ir.layout import as_view
 from fusion.ir.scalar import Scalar
 from fusion.ir.tensor import ExternCall, ResultOf, Tensor
+from fusion.lowering.simt.signature import Signature
 from fusion.runtime.batching import LENGTH, Batch, batched
 from fusion.runtime.kernels import Lowered, kernels_for, rounded_up
 from fusion.runtime.program import Fused, Program
@@ -239,9 +240,14 @@ class _PlanBuilder:
             sum(int(min(footprint(buffer), points)) * buffer.dtype.itemsize for buffer in buffers)
             for buffers in (signature.read, signature.written)
         )
-        maps = tuple(_map_layout(each, signature.tensors.index(each.view.buffer), sizes) for each in signature.maps)
+        maps = map_layouts(signature, sizes)
         extents = sizes.all(signature.sizes)
         return Launch(kernel, code, (x, y, z), slots, values, extents, read + written, written, maps=maps)
+
+
+def map_layouts(signature: Signature, sizes: Evaluator) -> tuple[TensorMapLayout, ...]:
+    """A kernel's tensor maps at these sizes, which lack only their tensors' addresses."""
+    return tuple(_map_layout(each, signature.tensors.index(each.view.buffer), sizes) for each in signature.maps)
 
 
 def _map_layout(tensor_map: TensorMap, tensor: int, sizes: Evaluator) -> TensorMapLayout:

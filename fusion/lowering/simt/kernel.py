@@ -97,8 +97,9 @@ class Effect:
 
     function: str
     arguments: tuple[Buffer | Scalar | TensorMap, ...] = ()
-    writes: tuple[Buffer, ...] = ()
-    """The buffers among its arguments that it writes. Any in global memory must be listed."""
+    reads: tuple[Buffer, ...] = field(default=(), kw_only=True)
+    writes: tuple[Buffer, ...] = field(default=(), kw_only=True)
+    """The buffers whose contents the function reads and writes. Only those in global memory must be listed."""
     stage: Stage | None = field(default=None, compare=False)
 
 

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from fusion.ir.dtypes import DataType
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.layout import VECTOR_BYTES
-from fusion.ir.scalar import Scalar, find, walk
+from fusion.ir.scalar import ZERO, Scalar, find, walk
 from fusion.lowering.simt.kernel import Assign, Block, Effect, Kernel, Move, scalars, statements, with_blocks
 from fusion.scheduler.access import round_up
-from fusion.scheduler.schedule.buffers import GLOBAL, SHARED, Buffer, buffers_in
+from fusion.scheduler.schedule.buffers import GLOBAL, SHARED, Buffer, buffers_in, load
 from fusion.scheduler.schedule.nest import ParallelType
 from fusion.scheduler.tma import TensorMap
 
@@ -76,7 +76,8 @@ def _global_accesses(body: Block) -> tuple[frozenset[Buffer], frozenset[Buffer]]
             inputs += (*values, *(place.args[0] for place in places))
             written += (place.attr for place in places)
         elif isinstance(statement, Effect):
-            inputs += (x for x in scalars((statement,)) if x.op != "load" or x.attr not in statement.writes)
+            inputs += (x for x in statement.arguments if isinstance(x, Scalar) and x.attr not in statement.writes)
+            inputs += (load(buffer, ZERO) for buffer in statement.reads)
             written += statement.writes
         else:
             inputs += scalars((with_blocks(statement, lambda _: ()),))

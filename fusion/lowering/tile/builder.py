@@ -42,7 +42,7 @@ class Builder:
     def call(self, function: str, *arguments: Buffer | Scalar | TensorMap | int, writes: Buffer | None = None) -> None:
         """Calls a function of the prelude. If it writes global memory, `writes` must say so."""
         given = tuple(as_index(x) if isinstance(x, int) else x for x in arguments)
-        self.emit(Effect(function, given, (writes,) if writes else ()))
+        self.emit(Effect(function, given, writes=(writes,) if writes else ()))
 
     def assign(self, place: Scalar, value: Scalar) -> None:
         self.emit(Assign((place,), (value,)))

@@ -70,7 +70,7 @@ def _copy(copy: Copy) -> Effect:
             arguments = *_address(target), *_address(source), fragment.mma.lane
         case _:
             arguments = *_address(target), *_address(source)
-    return Effect(function, arguments, copy.writes)
+    return Effect(function, arguments, reads=copy.reads, writes=copy.writes)
 
 
 def _address(operand: Operand) -> tuple[Buffer | Scalar | TensorMap, ...]:
@@ -100,7 +100,7 @@ def _mma(mma: Mma) -> Effect:
     is_later = less(0, mma.k_block)
     accumulate = is_later if mma.accumulate is FALSE else _either(mma.accumulate, is_later)
     operands = a.buffer, a_at, b.buffer, _descriptor_offset(b)
-    return Effect(function, (accumulator.buffer, accumulator.register(first), *operands, accumulate), mma.writes)
+    return Effect(function, (accumulator.buffer, accumulator.register(first), *operands, accumulate))
 
 
 def _either(first: Scalar, second: Scalar) -> Scalar:
@@ -120,7 +120,7 @@ def _assign(statement: Map) -> Block:
         place, wide = target[over.element], before_rounding(value)
         if target.dtype.itemsize == 2 and wide is not value and over.vector.variables:
             pairs.append(pair := Buffer(f"{target.buffer.name}_pair", wide.dtype, LOCAL, as_index(2)))
-            packs.append(Effect("set_pair", (target.buffer, place.args[0] - over.vector, pair), (target.buffer,)))
+            packs.append(Effect("set_pair", (target.buffer, place.args[0] - over.vector, pair)))
             place, value = load(pair, over.vector), wide
         values[place] = value
     return *map(Declare, pairs), *over.vectorized((Assign(tuple(values), tuple(values.values())),)), *packs

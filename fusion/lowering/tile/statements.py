@@ -16,6 +16,9 @@ from fusion.scheduler.schedule.computes import Combiner
 from fusion.scheduler.schedule.nest import ParallelType
 from fusion.scheduler.tma import TensorMap
 
+MN_MAJOR_K = 64
+"""The length along K of an MN-major swizzle atom. The prelude's matrix descriptors have it built in."""
+
 
 class TileError(TypeError):
     """A tile program has asked for something that its atoms cannot do."""
@@ -113,6 +116,8 @@ class Mma(TileStatement):
             raise TileError(f"{atom.function} needs {a.dtype.name} A in another layout than that of {a.buffer}")
         if isinstance(a, SharedTile) and not (a.atom_rows or b.atom_rows) and a.block_columns != b.block_columns:
             raise TileError(f"{atom.function} needs one swizzle mode for both operands")
+        if any(x.atom_rows and x.block_columns != MN_MAJOR_K for x in (a, b) if isinstance(x, SharedTile)):
+            raise TileError(f"{atom.function} reads an MN-major operand only in blocks of {MN_MAJOR_K} columns")
 
     @property
     def reads(self) -> tuple[Buffer, ...]:
