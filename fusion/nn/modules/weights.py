@@ -32,7 +32,7 @@ class LinearBase(BasicOperation):
         super().__init__(ROLES, groups, device)
         self.rng_state_tracker_function = rng_state_tracker_function
         self.accumulate_into_main_grad, self.delay_wgrad_compute = accumulate_into_main_grad, delay_wgrad_compute
-        self._delayed_wgrads: collections.deque[DelayedGradient] = collections.deque()
+        self._waiting: collections.deque[DelayedGradient] = collections.deque()
 
     def weights(self) -> TensorOrList:
         """The weight, or a list with the weight of each group."""
@@ -85,21 +85,21 @@ class LinearBase(BasicOperation):
             weight.grad_added_to_main_grad = True  # type: ignore[attr-defined]
 
     def delay_wgrad(self, gradient: DelayedGradient) -> None:
-        self._delayed_wgrads.append(gradient)
+        self._waiting.append(gradient)
 
     @torch.no_grad()
     def backward_dw(self) -> None:
         """Computes the oldest weight gradient that was delayed, if there is one, and adds it to `.grad`."""
-        if not self._delayed_wgrads:
+        if not self._waiting:
             return
-        if self._delayed_wgrads[0].is_stale:
-            self._delayed_wgrads.popleft()
+        if self._waiting[0].is_stale:
+            self._waiting.popleft()
             raise RuntimeError(
                 f"{type(self).__name__} cannot compute a delayed weight gradient, as its input, its split sizes or "
                 "its output's gradient has been modified by an inplace operation; call backward_dw before that"
             )
-        gradient, is_single = self._delayed_wgrads[0].compute(), isinstance(self.weights(), Tensor)
-        self._delayed_wgrads.popleft()
+        gradient, is_single = self._waiting[0].compute(), isinstance(self.weights(), Tensor)
+        self._waiting.popleft()
         if gradient is not None:
             for weight, part in zip(self._each_weight(), [gradient] if is_single else gradient, strict=True):
                 weight.grad = part if weight.grad is None else weight.grad.add_(part)
