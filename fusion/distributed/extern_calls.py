@@ -9,7 +9,10 @@ from fusion.ir.tensor import ExternCall
 
 
 def independent_dims(x: ExternCall, sizes: Evaluator) -> Iterator[tuple[tuple[int | None, ...], int]]:
-    """Each dim of the result whose slices are computed apart, after the dim of each operand that goes with it."""
+    """Yields `(operand_dims, dim)` for each dim of the result whose slices are computed independently.
+
+    `operand_dims` has the matching dim of each operand, or None for an operand that lacks it.
+    """
     shape, shapes = sizes.all(x.shape), [sizes.all(each.shape) for each in x.tensors]
     if x.op in ("argsort", "topk"):
         along = sizes(x.scalars[x.op == "topk"])

@@ -13,9 +13,7 @@ from fusion.ir import tensor as ir
 from fusion.ir.arithmetic import apply
 from fusion.ir.dtypes import DataType
 from fusion.ir.evaluate import Evaluator
-from fusion.ir.functions import (
-    where,
-)
+from fusion.ir.functions import where
 from fusion.ir.scalar import ZERO, Scalar, as_index, constant
 from fusion.ir.tensor import Tensor
 

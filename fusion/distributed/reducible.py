@@ -9,11 +9,7 @@ import math
 
 from fusion.distributed.packing import narrow_or_pad, regrouped
 from fusion.ir.dtypes import DataType, Kind
-from fusion.ir.functions import (
-    isnan,
-    ne,
-    where,
-)
+from fusion.ir.functions import isnan, ne, where
 from fusion.ir.ops import lowest
 from fusion.ir.primitives import cast, cat
 from fusion.ir.scalar import constant

@@ -25,10 +25,7 @@ from fusion.gemm.problems import (
     prepare_dense,
 )
 from fusion.gemm.settings import get_num_sms, uses_tma
-from fusion.ir.functions import (
-    reduce_sum,
-    trunc_div,
-)
+from fusion.ir.functions import reduce_sum, trunc_div
 from fusion.ir.matmuls import Groups
 from fusion.ir.primitives import iota
 from fusion.ir.scalar import as_index

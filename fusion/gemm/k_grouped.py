@@ -39,12 +39,7 @@ from fusion.gemm.problems import (
     expect_result,
 )
 from fusion.gemm.settings import LIMITS
-from fusion.ir.functions import (
-    eq,
-    fmod,
-    round_up,
-    trunc_div,
-)
+from fusion.ir.functions import eq, fmod, round_up, trunc_div
 from fusion.ir.matmuls import Groups, Realignment, Scales, clamp_spans, in_bounds, starts_of, with_checked_ends
 from fusion.ir.primitives import copy, narrow, pad, require, reshape, scan
 from fusion.ir.reshaping import take_or_zero

@@ -18,12 +18,7 @@ from fusion import ir
 from fusion.gemm.calls import Runner
 from fusion.gemm.checks import expect_addressable, expect_contiguous, expect_dtype, expect_rows
 from fusion.gemm.graphs import Constants, as_float, declare
-from fusion.ir.functions import (
-    maximum,
-    reduce_sum,
-    round_up,
-    where,
-)
+from fusion.ir.functions import maximum, reduce_sum, round_up, where
 from fusion.ir.matmuls import Groups, in_groups, matmul, membership
 from fusion.ir.primitives import broadcast, cast, iota, permute, reshape
 from fusion.ir.tensor import GroupedBy, Grouping

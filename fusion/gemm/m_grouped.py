@@ -19,11 +19,7 @@ from fusion.gemm.encodings import Recipes, matmul_of, recipes
 from fusion.gemm.graphs import Equation, accumulate, declare, writing
 from fusion.gemm.problems import Problem, checked_problem, data_of, expect_readable
 from fusion.gemm.settings import LIMITS, uses_tma
-from fusion.ir.functions import (
-    maximum,
-    round_up,
-    where,
-)
+from fusion.ir.functions import maximum, round_up, where
 from fusion.ir.matmuls import Groups, in_bounds, in_groups, membership, starts_of, with_checked_ends
 from fusion.ir.primitives import broadcast, cast, full, gather, iota, require
 from fusion.ir.scalar import constant

@@ -23,11 +23,7 @@ from fusion.gemm.custom_ops import returns
 from fusion.gemm.graphs import Constants, constants_of, declare, writing
 from fusion.gemm.logits import IntoLogits, Ranges, blank_logits, declare_queries, expect_queries, logits_of
 from fusion.ir import primitives
-from fusion.ir.functions import (
-    maximum,
-    minimum,
-    reduce_max,
-)
+from fusion.ir.functions import maximum, minimum, reduce_max
 from fusion.ir.primitives import broadcast, cat, gather, iota, require, reshape
 from fusion.ir.reshaping import strided_parts
 from fusion.ir.scalar import ONE

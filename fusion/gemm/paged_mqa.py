@@ -26,14 +26,7 @@ from fusion.gemm.logits import (
 )
 from fusion.gemm.settings import get_num_sms, uses_tma
 from fusion.ir import DataType, Scalar, index, primitives
-from fusion.ir.functions import (
-    fmod,
-    maximum,
-    reduce_sum,
-    round_up,
-    trunc_div,
-    where,
-)
+from fusion.ir.functions import fmod, maximum, reduce_sum, round_up, trunc_div, where
 from fusion.ir.matmuls import in_bounds
 from fusion.ir.primitives import broadcast, copy, full, gather, iota, narrow, pad, require, reshape, scan
 from fusion.ir.scalar import ONE, ZERO, as_index, constant

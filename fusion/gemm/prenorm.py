@@ -14,11 +14,7 @@ from fusion.gemm.checks import expect_addressable, expect_dtype, expect_output, 
 from fusion.gemm.custom_ops import writes
 from fusion.gemm.graphs import Equation, as_float, contract, declare
 from fusion.ir import DataType, Graph, Output, Tensor
-from fusion.ir.functions import (
-    isfinite,
-    reduce_sum,
-    where,
-)
+from fusion.ir.functions import isfinite, reduce_sum, where
 from fusion.ir.primitives import cast, narrow, permute, reshape
 from fusion.ir.scalar import ZERO, as_index
 from fusion.runtime import Fallback

@@ -31,16 +31,7 @@ from fusion.ir.formats.quantization import (
     quantize_nvfp4,
     saturate,
 )
-from fusion.ir.functions import (
-    eq,
-    exact_div,
-    floor,
-    maximum,
-    minimum,
-    reduce_max,
-    reduce_sum,
-    where,
-)
+from fusion.ir.functions import eq, exact_div, floor, maximum, minimum, reduce_max, reduce_sum, where
 from fusion.ir.generator import GENERATOR
 from fusion.ir.movement import view_base
 from fusion.ir.primitives import broadcast, cast, copy, iota, narrow, reshape

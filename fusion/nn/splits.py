@@ -6,13 +6,7 @@ import functools
 from dataclasses import dataclass
 
 from fusion.ir import DataType, Scalar, Tensor
-from fusion.ir.functions import (
-    eq,
-    maximum,
-    minimum,
-    reduce_sum,
-    where,
-)
+from fusion.ir.functions import eq, maximum, minimum, reduce_sum, where
 from fusion.ir.matmuls import Groups, Realignment, membership, starts_of
 from fusion.ir.primitives import broadcast, cast, gather, iota, reduce, reshape, scan
 from fusion.ir.reshaping import take_or_zero

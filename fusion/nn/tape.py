@@ -8,9 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 from fusion.ir import DataType, Tensor
 from fusion.ir.formats.quantization import finite_or_zero
-from fusion.ir.functions import (
-    maximum,
-)
+from fusion.ir.functions import maximum
 from fusion.ir.graph import topological
 from fusion.ir.primitives import cast, reshape
 from fusion.ir.tensor import ExternMatmul, Input, Matmul, Reduce

@@ -13,10 +13,7 @@ from fusion.ir import DataType, Graph
 from fusion.ir.formats import bitwise
 from fusion.ir.formats.quantization import NVFP4_BLOCK, dequantize, expand_scales
 from fusion.ir.formats.scale_layouts import swizzle
-from fusion.ir.functions import (
-    ne,
-    reduce_max,
-)
+from fusion.ir.functions import ne, reduce_max
 from fusion.ir.primitives import bitcast, cast, permute
 
 

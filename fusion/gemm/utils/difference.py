@@ -9,11 +9,7 @@ from fusion.gemm.graphs import declare
 from fusion.gemm.utils.arguments import FLOATS, letters_of
 from fusion.gemm.utils.computing import Job, computing, returning
 from fusion.ir import DataType, Graph
-from fusion.ir.functions import (
-    eq,
-    reduce_sum,
-    where,
-)
+from fusion.ir.functions import eq, reduce_sum, where
 from fusion.ir.primitives import cast
 
 

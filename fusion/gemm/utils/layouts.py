@@ -16,10 +16,7 @@ from fusion.gemm.utils.sizes import align, ceil_div
 from fusion.ir import DataType, Graph, Tensor, functions
 from fusion.ir.formats import bitwise
 from fusion.ir.formats.scale_layouts import RowGroups, regroup
-from fusion.ir.functions import (
-    reduce_max,
-    where,
-)
+from fusion.ir.functions import reduce_max, where
 from fusion.ir.primitives import broadcast, cast, permute, require
 from fusion.ir.reshaping import pad_to_multiples
 

@@ -6,13 +6,7 @@ from typing import NamedTuple
 
 from fusion.ir import Tensor
 from fusion.ir.composites import gelu_tanh, gelu_tanh_derivative
-from fusion.ir.functions import (
-    clamp,
-    minimum,
-    reduce_sum,
-    sigmoid,
-    where,
-)
+from fusion.ir.functions import clamp, minimum, reduce_sum, sigmoid, where
 from fusion.ir.primitives import cast, reshape
 from fusion.ir.reshaping import deinterleave, interleave
 from fusion.ir.scalar import as_index

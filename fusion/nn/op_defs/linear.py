@@ -6,9 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fusion.ir import DataType, Scalar, Tensor
-from fusion.ir.functions import (
-    reduce_sum,
-)
+from fusion.ir.functions import reduce_sum
 from fusion.ir.primitives import cast
 from fusion.ir.reshaping import transposed
 from fusion.ir.tensor import ExternMatmul, Pointwise

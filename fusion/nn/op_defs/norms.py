@@ -6,9 +6,7 @@ from typing import NamedTuple
 
 from fusion.ir import Tensor
 from fusion.ir.composites import layer_norm, rms_norm
-from fusion.ir.functions import (
-    reduce_sum,
-)
+from fusion.ir.functions import reduce_sum
 from fusion.ir.primitives import cast, reshape
 from fusion.nn.op_defs.common import by_column, expect_features, fp32
 from fusion.nn.tape import Backward, OpContext, Value
