@@ -1,7 +1,7 @@
-"""Hundreds of random scaled and grouped products. Each batch is a test, so that separate processes can run them."""
+"""Hundreds of random scaled and grouped matmuls. Each batch is a test, so that separate processes can run them."""
 
 import pytest
-from scaled_fuzzing import check_product
+from scaled_fuzzing import check_matmul
 
 pytestmark = pytest.mark.long
 
@@ -16,7 +16,7 @@ def test_against_fp64(backend, batch):
     first, failures = FIRST_SEEDS[backend.name] + batch * BATCH, []
     for seed in range(first, first + BATCH):
         try:
-            check_product(backend, seed)
+            check_matmul(backend, seed)
         except AssertionError as failure:
             failures.append(str(failure))
     assert not failures, "\n\n".join(failures)

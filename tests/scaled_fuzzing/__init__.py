@@ -1,4 +1,4 @@
-"""Random scaled and grouped products, each under a random one of the configs that fit it, against FP64 references.
+"""Random scaled and grouped matmuls, each under a random one of the configs that fit it, against FP64 references.
 
 A seed decides a whole case: its interface, sizes, recipe, layouts, groups, epilogue and config.
 """
@@ -15,7 +15,7 @@ CASES = (*gemm_cases.CASES, *graph_cases.CASES)
 """Consecutive seeds take these in turn."""
 
 
-def check_product(backend, seed):
+def check_matmul(backend, seed):
     """A case passes only if a generated kernel did its multiplying."""
     case, draws = CASES[seed % len(CASES)], Draws(random.Random(seed))
     torch.manual_seed(seed)

@@ -1,4 +1,4 @@
-"""Random products with epilogues, in the builder and through `torch.compile`.
+"""Random matmuls with epilogues, in the builder and through `torch.compile`.
 
 Data and scales have so few bits that FP32 sums them exactly, so the FP64 reference can round as the kernel does.
 """
@@ -20,10 +20,10 @@ E4M3, E5M2, E8M0 = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu
 RUN = 16
 
 
-def matrix(*shape, dtype, turned=False):
-    """Small integers, with NaN between its rows, or between its columns if it is `turned`."""
-    stored = Place(Backend("emulator")).operand(*shape[:-2], *shape[-2:][:: -1 if turned else 1], dtype=dtype)
-    return (stored.mT if turned else stored).copy_(fp8(*shape))
+def matrix(*shape, dtype, transposed=False):
+    """Small integers, with NaN between its rows, or between its columns if it is `transposed`."""
+    stored = Place(Backend("emulator")).operand(*shape[:-2], *shape[-2:][:: -1 if transposed else 1], dtype=dtype)
+    return (stored.mT if transposed else stored).copy_(fp8(*shape))
 
 
 def quarters(*shape):
@@ -72,7 +72,7 @@ STEPS = {
 
 
 class Epilogue:
-    """Up to three steps in FP32, and a cast. The product itself may be a result too."""
+    """Up to three steps in FP32, and a cast. The matmul itself may be a result too."""
 
     def __init__(self, draws, product):
         self.steps, self.inputs, y = [], [], product
@@ -126,10 +126,10 @@ def check_compiled(backend, draws, function, inputs, product, dtype):
 
 
 def scaled_operands(draws, m, n, k, recipes, *, may_turn):
-    """FP8 `[M, K]` and `[K, N]`, their FP32 scales as `torch._scaled_mm` takes them, and their product."""
+    """FP8 `[M, K]` and `[K, N]`, their FP32 scales as `torch._scaled_mm` takes them, and their matmul."""
     types, recipe = draws.choose((E4M3, E4M3), (E4M3, E4M3), (E5M2, E4M3), (E4M3, E5M2)), draws.choose(*recipes)
-    a = matrix(m, k, dtype=types[0], turned=may_turn and draws.chance(0.2))
-    b = matrix(k, n, dtype=types[1], turned=not (may_turn and draws.chance(0.2)))
+    a = matrix(m, k, dtype=types[0], transposed=may_turn and draws.chance(0.2))
+    b = matrix(k, n, dtype=types[1], transposed=not (may_turn and draws.chance(0.2)))
     height, width, depth = {"tensor": (m, n, k), "row": (1, 1, k)}.get(recipe, recipe)
     left, right = quarters(-(-m // height), -(-k // depth)), quarters(-(-k // depth), -(-n // width))
     product = dequantized(a, left, height, depth) @ dequantized(b, right, depth, width)
@@ -182,14 +182,14 @@ def compiled_scaled_mm(backend, draws):
 
 
 def grouped_operands(draws, dtype, *, multiple, may_turn):
-    """`a`, `b`, the offsets, any scales with a size of 1 for K, and the product. What is in no group holds NaN."""
+    """`a`, `b`, the offsets, any scales with a size of 1 for K, and the matmul. What is in no group holds NaN."""
     cut = draws.choose("m", "m", "n", "k")
     ends = offsets([*itertools.accumulate(draws.group_sizes(may_be_many=cut != "k"))])
     sizes = {letter: draws.size(multiple, 270) for letter in "mnk"}
     sizes[cut] = -(-(int(ends[-1]) + draws.choose(0, 0, 1, 70)) // multiple) * multiple
     (m, n, k), groups = sizes.values(), (len(ends),)
-    a = matrix(*groups * (cut == "n"), m, k, dtype=dtype, turned=may_turn and draws.chance(0.3))
-    b = matrix(*groups * (cut == "m"), k, n, dtype=dtype, turned=not (may_turn and draws.chance(0.3)))
+    a = matrix(*groups * (cut == "n"), m, k, dtype=dtype, transposed=may_turn and draws.chance(0.3))
+    b = matrix(*groups * (cut == "m"), k, n, dtype=dtype, transposed=not (may_turn and draws.chance(0.3)))
     scales = [quarters(*groups * (cut != "m"), m, 1), quarters(*groups * (cut != "n"), 1, n)] * (dtype.itemsize == 1)
     product = grouped(a, b, ends, *scales)
     for x in {"m": [a, *scales[:1]], "n": [x.T for x in (b, *scales[1:]) if x.dim() == 2], "k": [a.mT, b]}[cut]:

@@ -1,4 +1,4 @@
-"""Random epilogues of a 16-bit product, each under a random one of the configs that fit it."""
+"""Random epilogues of a 16-bit matmul, each under a random one of the configs that fit it."""
 
 import math
 
@@ -62,7 +62,7 @@ class ProductProgram(Program):
         return Value(result, (*x.shape[:-1], columns), TYPICAL_SUM)
 
     def gate(self, x):
-        """Joins the halves of the last dim, or `x` and a second product of the same operand."""
+        """Joins the halves of the last dim, or `x` and a second matmul of the same operand."""
         last, columns = len(x.shape) - 1, x.shape[-1]
         if x.shape == self.values[0].shape and self.random.random() < 0.5:
             other = self.product(self.left, columns)
@@ -81,7 +81,7 @@ class ProductProgram(Program):
         return sizes if sizes and length(self.left.shape[-1], sizes) <= LONGEST_DEPTH else None
 
     def draw_inputs(self, rng, sizes, *, dense):
-        """Operands always lie so that TMA can address them, as the product would otherwise go to ATen."""
+        """Operands always lie so that TMA can address them, as the matmul would otherwise go to ATen."""
         inputs = super().draw_inputs(rng, sizes, dense=True)
         for position, x in enumerate(inputs):
             if position in self.is_turned and x.ndim > 1:

@@ -1,4 +1,4 @@
-"""Scaled and grouped products, written straight in the IR."""
+"""Scaled and grouped matmuls, written straight in the IR."""
 
 import torch
 from support import close
@@ -24,7 +24,7 @@ def executor(program, inputs, backend, targets=()):
 
 
 def check(backend, program, inputs, expected, targets=(), alone=True):
-    """Runs it as one matmul kernel that neither spills nor serialises, and gives that kernel."""
+    """Runs the program as one GEMM kernel that neither spills nor serialises, and gives that kernel."""
     work, moved = executor(program, inputs, backend.name, targets), backend.move_all(inputs)
     report = work.explain(moved)
     (kernel,) = (each for each in report.kernels if each.scheduler == "matmul")
@@ -37,7 +37,7 @@ def check(backend, program, inputs, expected, targets=(), alone=True):
 
 
 def operand(*shape, dtype=E4M3):
-    """K-major. Sums of 128 products are exact even at the precision that tensor cores keep for FP8."""
+    """A random K-major FP8 matrix. Sums of 128 products are exact, even at the tensor cores' precision for FP8."""
     memory = torch.full((*shape[:-1], -(-shape[-1] // 16) * 16), torch.nan).to(dtype)
     return memory[..., : shape[-1]].copy_(torch.randint(-2, 3, shape) / 4)
 
@@ -51,7 +51,7 @@ def dequantized(x, scale, rows, block):
     return x.double() * each[..., : x.size(-2), : x.size(-1)]
 
 
-def turned(x):
+def transposed(x):
     return matmuls.primitives.permute(x, (*range(x.rank - 2), x.rank - 1, x.rank - 2))
 
 
@@ -59,7 +59,7 @@ def scaled(a, b, a_scale, b_scale, recipe=(1, 128, 128), groups=None):
     """`a @ b.mT`."""
     left = matmuls.repeat_interleave(a_scale, a.rank - 2, recipe[0], a.shape[-2])
     right = matmuls.repeat_interleave(b_scale, b.rank - 2, recipe[1], b.shape[-2])
-    return matmuls.matmul(a, turned(b), matmuls.Scales(left, turned(right), recipe[2]), groups)
+    return matmuls.matmul(a, transposed(b), matmuls.Scales(left, transposed(right), recipe[2]), groups)
 
 
 def groups(cut, *bounds, run=1):

@@ -1,4 +1,4 @@
-"""Programs with matrix products, each written once for the builder and once in torch."""
+"""Programs with matmuls, each written once for the builder and once in torch."""
 
 import contextlib
 import dataclasses
@@ -24,7 +24,7 @@ def aligned(x):
 
 
 def matrix(rows, columns, *, batch=(), transposed=False, dtype=BF16):
-    """Its rows, or its columns if it is transposed, start at multiples of 16 bytes, with NaN between them."""
+    """A random matrix whose rows, or columns if transposed, start at multiples of 16 bytes, with NaN in between."""
     outer, inner = (columns, rows) if transposed else (rows, columns)
     view = aligned((torch.randint(-4, 5, (*batch, outer, inner)) / 8).to(dtype))
     return view.mT if transposed else view
@@ -38,7 +38,7 @@ def define(program, inputs, backend="cuda", matmul="fusion", **options):
 
 
 def force(monkeypatch, config, **changes):
-    """Makes the scheduler take these tiles, on so few blocks that each walks several."""
+    """Makes the scheduler take these tiles, on so few CTAs that each computes several."""
 
     def choose(formulas, sizes, target):
         fitted = fit(analyze(formulas, config.swap_ab), config, target.device)
@@ -57,7 +57,7 @@ def force(monkeypatch, config, **changes):
 def any_config(rank, clusters):
     """Makes the scheduler take the config of this rank among all that fit, and gives a list of those it has taken.
 
-    With few `clusters`, each block walks several tiles.
+    With few `clusters`, each CTA computes several tiles.
     """
     taken = []
 

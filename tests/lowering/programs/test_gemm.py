@@ -1,4 +1,4 @@
-"""Each variant of the matmul kernel, on ragged sizes."""
+"""Each variant of the GEMM kernel, on ragged sizes."""
 
 import pytest
 import torch
@@ -97,7 +97,7 @@ def test_batches_and_vectors(check, left, right):
     check(MATMUL, [(torch.randint(-4, 5, shape) / 8).to(BF16) for shape in (left, right)])
 
 
-def test_fp16_with_a_depth_of_one(check):
+def test_fp16_with_a_k_of_one(check):
     check(MATMUL, [matrix(70, 1, dtype=torch.half), matrix(1, 24, dtype=torch.half)])
 
 
@@ -142,7 +142,7 @@ def test_nothing_is_written_outside_the_output(hopper, columns):
     assert memory.equal(expected)
 
 
-def test_a_product_may_overwrite_its_own_operand(hopper):
+def test_a_matmul_may_overwrite_its_own_operand(hopper):
     x, w = hopper.move_all([matrix(70, 136), matrix(136, 136)])
     expected = (x.float() @ w.float()).to(BF16)
     with fusion.FusionDefinition(backend=hopper.name, matmul="fusion") as fd:

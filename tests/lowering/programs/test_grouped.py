@@ -1,8 +1,19 @@
-"""Each way to cut a product into groups."""
+"""Each way to cut a matmul into groups."""
 
 import pytest
 import torch
-from lowering.programs.graphs import E4M3, check, dequantized, executor, groups, narrow, operand, scaled, scales, turned
+from lowering.programs.graphs import (
+    E4M3,
+    check,
+    dequantized,
+    executor,
+    groups,
+    narrow,
+    operand,
+    scaled,
+    scales,
+    transposed,
+)
 from lowering.programs.matmuls import BF16, force, matrix
 from support import close
 
@@ -68,7 +79,7 @@ def test_spans_of_rows(hopper, monkeypatch, rows, run, config, in_place):
     a[(expected == 7.0 * in_place).all(-1)] = torch.nan
 
     def program(a, b, starts, ends, d):
-        value = narrow(matmuls.matmul(a, turned(b), groups=groups(GroupedBy.M, starts, ends, run=run)))
+        value = narrow(matmuls.matmul(a, transposed(b), groups=groups(GroupedBy.M, starts, ends, run=run)))
         return [matmuls.in_groups(matmuls.membership(starts, ends, a.shape[:-1]), value, d) if in_place else value]
 
     kernel = check(hopper, program, [a, b, starts, ends, d], [expected], targets=[4] * in_place)
@@ -107,13 +118,13 @@ def by_depth(a, b, ends):
 
 @on_hopper
 @pytest.mark.parametrize(("run", "ends"), [(64, integers(128, 128, 300)), (1, integers(5, 5, 290))], ids=["64", "1"])
-def test_spans_of_depth(hopper, monkeypatch, run, ends):
+def test_spans_of_k(hopper, monkeypatch, run, ends):
     force(monkeypatch, GemmConfig(64, cluster_m=2))
     a, b, c = matrix(136, 300, transposed=True), matrix(72, 300, transposed=True), torch.randn(3, 136, 72)
     a[:, ends[-1] :] = torch.nan
 
     def program(a, b, ends, c):
-        product = matmuls.matmul(a, turned(b), groups=groups(GroupedBy.K, matmuls.starts_of(ends), ends, run=run))
+        product = matmuls.matmul(a, transposed(b), groups=groups(GroupedBy.K, matmuls.starts_of(ends), ends, run=run))
         return [ir.pointwise("add", product, c)]
 
     check(hopper, program, [a, b, ends, c], [by_depth(a, b, ends) + c], targets=[3], alone=run == 64)
@@ -121,7 +132,7 @@ def test_spans_of_depth(hopper, monkeypatch, run, ends):
 
 @on_hopper
 @pytest.mark.parametrize("block", [128, 32])
-def test_scaled_spans_of_depth(hopper, block):
+def test_scaled_spans_of_k(hopper, block):
     ends, a, b = integers(2, 2, 5) * block, operand(70, 5 * block), operand(40, 5 * block)
     a_scale, b_scale = scales(a, 1, block), scales(b, 1, block)
 
@@ -143,7 +154,7 @@ def test_spans_beyond_the_rows_are_clamped(hopper):
     inputs = hopper.move_all([a, b, starts, ends])
 
     def program(a, b, starts, ends):
-        return [matmuls.matmul(a, turned(b), groups=groups(GroupedBy.M, starts, ends))]
+        return [matmuls.matmul(a, transposed(b), groups=groups(GroupedBy.M, starts, ends))]
 
     expected = by_spans(a, b, starts.clamp(min=0), ends, torch.zeros(70, 16))
     close(executor(program, inputs, hopper.name).run(inputs)[0], expected, scale=8)
@@ -168,7 +179,9 @@ def test_packed_groups(hopper, monkeypatch, run):
 
     def program(a, b, ends):
         bounds = matmuls.starts_of(ends), ends
-        return [matmuls.matmul(a, turned(b), groups=matmuls.Groups(Grouping(GroupedBy.K, run, packed=True), bounds))]
+        return [
+            matmuls.matmul(a, transposed(b), groups=matmuls.Groups(Grouping(GroupedBy.K, run, packed=True), bounds))
+        ]
 
     if hopper.name == "aten":
         close(executor(program, [*packed, ends], "aten").run([*packed, ends])[0], by_depth(a, b, ends))
@@ -178,7 +191,7 @@ def test_packed_groups(hopper, monkeypatch, run):
 
 @on_hopper
 @pytest.mark.parametrize(("size", "run"), [(64, 64), (32, 64), (64, 1), (4, 4)])
-def test_pages_are_fetched_where_they_lie_if_boxes_allow(hopper, size, run):
+def test_pages_are_loaded_in_place_if_tma_allows(hopper, size, run):
     pages, table, b = operand(9, size, 64), torch.randint(9, (3, 5), dtype=torch.int32), operand(3, 24, 64)
     starts, ends = integers(0, 0, run), integers(size * 5, 0, size * 3) // run * run
 
@@ -186,7 +199,7 @@ def test_pages_are_fetched_where_they_lie_if_boxes_allow(hopper, size, run):
         shape = table.numel, *pages.shape[1:]
         found = ir.gather(pages, ir.broadcast(ir.reshape(table, shape[:1]), shape, [0]), 0)
         a = ir.reshape(found, (table.shape[0], table.shape[1] * size, pages.shape[2]))
-        return [matmuls.matmul(a, turned(b), groups=groups(GroupedBy.M, starts, ends, run=run), fast=True)]
+        return [matmuls.matmul(a, transposed(b), groups=groups(GroupedBy.M, starts, ends, run=run), fast=True)]
 
     expected = by_spans(pages.float()[table].flatten(1, 2), b, starts, ends, torch.zeros(3, 5 * size, 24))
     check(hopper, program, [pages, table, b, starts, ends], [expected], alone=run == 64)

@@ -36,7 +36,7 @@ def test_forward_and_backward(layer):
 
 
 def test_a_weight_gradient_with_a_scale_for_each_column():
-    """Its promotion takes two units in each step, and leaves no register to spare."""
+    """Its promotion takes two slices in each k-tile, and leaves no register to spare."""
     side, ks = 4096, [1024, 1024]
     flat = torch.zeros(side * sum(ks), dtype=torch.float8_e4m3fn), torch.zeros(sum(ks) // 128, side).T
     with unpoisoned(), gemm.backend("cuda"):

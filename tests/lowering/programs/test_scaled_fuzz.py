@@ -1,9 +1,9 @@
-"""One random case of each kind of scaled or grouped product. `tests/long` has many more."""
+"""One random case of each kind of scaled or grouped matmul. `tests/long` has many more."""
 
 import pytest
 import torch
 from lowering.programs.matmuls import any_config
-from scaled_fuzzing import CASES, check_product
+from scaled_fuzzing import CASES, check_matmul
 from scaled_fuzzing.gemm_cases import fresh_place
 
 from fusion import gemm
@@ -11,14 +11,14 @@ from fusion import gemm
 
 @pytest.mark.parametrize("seed", range(len(CASES)))
 @pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
-def test_a_random_product(hopper, seed):
-    check_product(hopper, seed)
+def test_a_random_matmul(hopper, seed):
+    check_matmul(hopper, seed)
 
 
 @pytest.mark.parametrize("block", [32, 128])
 @pytest.mark.parametrize("backend", ["cuda"], indirect=True)
-def test_units_that_share_their_scales_keep_their_own_sums(hopper, block):
-    """With one k-tile and one scale for all, the units' promotions differ only in what the tensor cores left."""
+def test_slices_that_share_their_scales_keep_their_own_accumulators(hopper, block):
+    """With one k-tile and one scale for all, the slices' promotions differ only in what the tensor cores left."""
     for rank in range(0, 240, 10):
         with any_config(rank, clusters=0), fresh_place(hopper) as place:
             (a, x), (b, y) = (place.scaled(rows, 128, block=(128, block)) for rows in (256, 384))

@@ -1,9 +1,9 @@
-"""FP8 products with scales, and the reductions that fuse with a product."""
+"""FP8 matmuls with scales, and the reductions that fuse with a matmul."""
 
 import pytest
 import torch
 import torch.nn.functional as F
-from lowering.programs.graphs import E4M3, E5M2, check, dequantized, narrow, operand, scaled, scales, turned
+from lowering.programs.graphs import E4M3, E5M2, check, dequantized, narrow, operand, scaled, scales, transposed
 from lowering.programs.matmuls import force, matrix
 
 from fusion.ir import DataType, matmuls
@@ -36,14 +36,14 @@ def quantized(m, n, k, recipe, dtypes=(E4M3, E4M3)):
     ],
     ids=str,
 )
-def test_recipes_and_tilings(hopper, monkeypatch, recipe, config):
+def test_recipes_and_configs(hopper, monkeypatch, recipe, config):
     force(monkeypatch, config)
     inputs, product = quantized(*((290, 392) if config.tile_n > 64 else (37, 200)), 300, recipe)
     check(hopper, lambda *x: [narrow(scaled(*x, recipe))], inputs, [product])
 
 
 @pytest.mark.parametrize("layout", ["side by side", "in rows", "misaligned"])
-def test_only_scales_that_no_box_can_bring_are_copied(hopper, monkeypatch, layout):
+def test_only_scales_that_tma_cannot_load_take_cp_async(hopper, monkeypatch, layout):
     force(monkeypatch, GemmConfig(256))
     (a, b, a_scale, b_scale), product = quantized(131, 256, 640, (1, 128, 128))
     shifted = torch.empty(a_scale.numel() + 1)[1:].view(a_scale.mT.shape).mT.copy_(a_scale)
@@ -65,10 +65,10 @@ def test_a_gated_pair_has_scales_for_each_column(hopper, monkeypatch, config):
 
 
 @pytest.mark.parametrize(("depth", "row_bytes"), [(16, 32), (32, 32), (48, 64), (80, 128)])
-def test_a_short_k_gets_short_rows(hopper, monkeypatch, depth, row_bytes):
+def test_a_short_k_gets_a_narrow_swizzle(hopper, monkeypatch, depth, row_bytes):
     force(monkeypatch, GemmConfig(48, cluster_m=2))
     a, b = operand(300, depth), operand(100, depth)
-    program = lambda a, b: [matmuls.matmul(a, turned(b), fast=True)]  # noqa: E731
+    program = lambda a, b: [matmuls.matmul(a, transposed(b), fast=True)]  # noqa: E731
     assert f"0, 0, {row_bytes}>" in check(hopper, program, [a, b], [a.double() @ b.double().T]).source
 
 
@@ -78,7 +78,7 @@ def test_nothing_is_looked_up_for_rows_beyond_the_last(hopper, monkeypatch, dtyp
     a, b, table, counts = matrix(70, 32), matrix(64, 32), torch.randn(5, 64), torch.randint(1, 6, (70,)).to(dtype)
 
     def program(a, b, table, counts):
-        product = matmuls.matmul(a, turned(b))
+        product = matmuls.matmul(a, transposed(b))
         count = ir.broadcast(counts, product.shape, [0])
         found = ir.gather(table, ir.pointwise("sub", ir.cast(count, DataType.Int), constant(1, DataType.Int)), 0)
         return [ir.pointwise("add", ir.pointwise("mul", product, ir.cast(count, DataType.Float)), found)]
@@ -96,7 +96,7 @@ def test_either_format_on_either_side(hopper, dtypes):
 @pytest.mark.parametrize("fast", [False, True])
 def test_without_scales_only_a_fast_sum_is_not_promoted(hopper, fast):
     (a, b, *_), _ = quantized(70, 40, 272, (1, 1, 128))
-    program = lambda a, b: [matmuls.matmul(a, turned(b), fast=fast)]  # noqa: E731
+    program = lambda a, b: [matmuls.matmul(a, transposed(b), fast=fast)]  # noqa: E731
     kernel = check(hopper, program, [a, b], [a.double() @ b.double().T])
     assert ("promoted" in kernel.schedule) is not fast
 
@@ -128,7 +128,9 @@ def test_a_gate_and_its_quantisation_are_one_kernel(hopper, monkeypatch):
 
 
 @pytest.mark.parametrize("stores_product", [False, True])
-def test_what_runs_and_stores_share_is_kept_if_it_can_replace_the_sums(hopper, monkeypatch, stores_product):
+def test_what_segments_and_stores_share_is_cached_if_it_can_replace_the_accumulator(
+    hopper, monkeypatch, stores_product
+):
     force(monkeypatch, GemmConfig(64, mma_tiles=2))
     inputs, product = quantized(150, 128, 128, (1, 128, 128))
 
@@ -148,7 +150,7 @@ def test_what_runs_and_stores_share_is_kept_if_it_can_replace_the_sums(hopper, m
 
 
 @pytest.mark.parametrize(("columns_a_scale", "addends"), [(1, 0), (128, 3)], ids=["scales", "addends"])
-def test_runs_that_no_tile_has_registers_for_take_their_own_kernel(hopper, columns_a_scale, addends):
+def test_segments_that_no_tile_has_registers_for_take_their_own_kernel(hopper, columns_a_scale, addends):
     recipe, shape = (1, columns_a_scale, 128), (as_index(40), as_index(128))
     (inputs, product), biases = quantized(40, 256, 128, recipe), [torch.randn(256) for _ in range(addends)]
 
@@ -168,14 +170,14 @@ def test_runs_that_no_tile_has_registers_for_take_their_own_kernel(hopper, colum
     [GemmConfig(128, warpgroups=4, m_tiles_per_cta=2), GemmConfig(96, cluster_m=2, m_tiles_per_cta=2)],
     ids=str,
 )
-def test_a_weighted_sum_over_runs_may_be_the_only_result(hopper, monkeypatch, config):
+def test_a_weighted_sum_over_segments_may_be_the_only_result(hopper, monkeypatch, config):
     force(monkeypatch, config)
     a, b, weights = operand(600, 64), operand(7 * 32, 64), torch.randn(7, 32)
 
     def program(a, b, weights):
-        heads = runs(matmuls.matmul(a, turned(b), fast=True), 32)
+        heads = runs(matmuls.matmul(a, transposed(b), fast=True), 32)
         weighted = ir.pointwise("mul", ir.pointwise("abs", heads), ir.broadcast(weights, heads.shape, (1, 2)))
-        return [ir.copy(turned(ir.reduce("sum", weighted, [2])), (0, 1))]
+        return [ir.copy(transposed(ir.reduce("sum", weighted, [2])), (0, 1))]
 
     expected = ((a.double() @ b.double().T).abs().view(600, 7, 32) * weights).sum(2).T
     check(hopper, program, [a, b, weights], [expected])
@@ -189,7 +191,7 @@ def test_a_norms_statistics_come_from_the_operand_as_it_is_multiplied(hopper, mo
     a, b = matrix(300, 200), matrix(72, 200)
 
     def program(a, b):
-        wide, product = ir.cast(a, DataType.Float), matmuls.matmul(a, turned(b))
+        wide, product = ir.cast(a, DataType.Float), matmuls.matmul(a, transposed(b))
         squares = ir.reduce("sum", ir.pointwise("mul", wide, wide), [1])
         return [ir.pointwise("mul", product, ir.broadcast(ir.pointwise("rsqrt", squares), product.shape, [0])), squares]
 
@@ -201,6 +203,9 @@ def test_a_sum_whose_padding_would_count_takes_its_own_kernel(hopper):
     a, b = matrix(70, 40), matrix(24, 40)
 
     def program(a, b):
-        return [matmuls.matmul(a, turned(b)), ir.reduce("sum", ir.pointwise("exp", ir.cast(a, DataType.Float)), [1])]
+        return [
+            matmuls.matmul(a, transposed(b)),
+            ir.reduce("sum", ir.pointwise("exp", ir.cast(a, DataType.Float)), [1]),
+        ]
 
     check(hopper, program, [a, b], [a.double() @ b.double().T, a.double().exp().sum(1)], alone=False)

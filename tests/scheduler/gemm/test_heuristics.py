@@ -22,7 +22,7 @@ class Chosen(Exception):
 
 @pytest.fixture
 def chosen(monkeypatch):
-    """The schedule of a case's product, for a described H100."""
+    """The schedule of a case's matmul, for a described H100."""
     schedule = gemm.schedule
 
     def stop(formulas, params):
@@ -48,7 +48,7 @@ def blocks(config, m, n):
     return ceil_div(rows, config.tile_m) * ceil_div(columns, config.tile_n) * config.split_k
 
 
-def test_a_large_product_takes_large_tiles_in_clusters(chosen):
+def test_a_large_matmul_takes_large_tiles_in_clusters(chosen):
     config = plain(chosen, 8192, 8192, 8192)
     assert config.tile_m * config.tile_n >= 128 * 192
     assert (config.cluster_size, config.split_k, config.persistent_clusters) == (2, 1, H100.sm_count // 2)
@@ -76,7 +76,7 @@ def test_batch_invariance_forbids_splits(chosen):
 
 
 @pytest.mark.parametrize("sizes", [(256, 256, 65536), (64, 3000, 8192), (500, 500, 4096)])
-def test_the_epilogue_does_not_change_the_order_of_the_sums(chosen, sizes):
+def test_the_epilogue_does_not_change_the_order_of_the_additions(chosen, sizes):
     m, n, k = sizes
     fused = chosen(matmuls.BIAS_GELU.program, (m, k), (n, k), (n,)).config
     assert fused.split_k == plain(chosen, m, n, k).split_k
