@@ -19,7 +19,7 @@ from fusion.scheduler.access import ceil_div, next_power_of_two, round_up, size_
 from fusion.scheduler.device import Device
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.gemm.analysis import analyze
-from fusion.scheduler.gemm.candidates import candidates, has_candidate
+from fusion.scheduler.gemm.candidates import candidates, fit, has_candidate
 from fusion.scheduler.gemm.config import MAX_TILE_N, MMA_M, GemmConfig
 from fusion.scheduler.gemm.cost import Estimate, Sizes, separate_epilogue
 from fusion.scheduler.gemm.problem import GemmProblem, GemmSchedule
@@ -70,7 +70,8 @@ def alternatives(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -
     """Every configuration that can run, best first."""
     given, problem = _sizes(formulas, sizes, target), _problem(formulas)
     most = 1 if problem.contraction.groups else ceil_div(given.k, problem.tile_k) // LEAST_K_TILES
-    scored = _score(formulas, given, target, [n for n in SPLIT_K if n <= max(most, 1)])
+    shapes = _shapes(formulas, target, [n for n in SPLIT_K if n <= max(most, 1)])
+    scored = filter(None, (_score(*each, given, target) for each in shapes))
     return [_with_tile_order(formulas, x.config, given, target) for x in sorted(scored, key=lambda x: x.cycles)]
 
 
@@ -107,15 +108,33 @@ def _choose(formulas: Formulas, sizes: Sizes, target: Target[Device]) -> _Scored
 
 
 def _best(formulas: Formulas, sizes: Sizes, target: Target[Device], split_ks: list[int]) -> _Scored:
-    scored = _score(formulas, sizes, target, split_ks)
-    return min(scored, key=lambda x: (_needs_too_many_sms(x.config, sizes, target.device), x.cycles))
+    """Branch and bound: fitting a shape takes far longer than estimating it, so only likely winners are fitted."""
+    shapes = list(_shapes(formulas, target, split_ks))
+    bounds = [
+        (_needs_too_many_sms(shape, sizes, target.device), _estimate(problem, shape, sizes, target).lower_bound(), n)
+        for n, (problem, shape) in enumerate(shapes)
+    ]
+    found: dict[tuple[bool, float, int], _Scored] = {}
+    for bound in sorted(bounds):
+        if found and min(found) < bound:
+            break
+        is_too_wide, _, number = bound
+        if (scored := _score(*shapes[number], sizes, target)) is not None:
+            found[is_too_wide, scored.cycles, number] = scored
+    return found[min(found)]
 
 
-def _score(formulas: Formulas, sizes: Sizes, target: Target[Device], split_ks: list[int]) -> Iterator[_Scored]:
+def _shapes(
+    formulas: Formulas, target: Target[Device], split_ks: list[int]
+) -> Iterator[tuple[GemmProblem, GemmConfig]]:
     assert target.atoms is not None
     for (swap_ab, problem), split_k in itertools.product(_orientations(formulas), split_ks):
-        for config in candidates(problem, swap_ab, split_k, target.device, target.atoms):
-            yield _Scored(_estimate(problem, config, sizes, target).total(), config)
+        yield from ((problem, shape) for shape in candidates(problem, swap_ab, split_k, target.device, target.atoms))
+
+
+def _score(problem: GemmProblem, shape: GemmConfig, sizes: Sizes, target: Target[Device]) -> _Scored | None:
+    config = fit(problem, shape, target.device)
+    return config and _Scored(_estimate(problem, config, sizes, target).total(), config)
 
 
 def _estimate(problem: GemmProblem, config: GemmConfig, sizes: Sizes, target: Target[Device]) -> Estimate:

@@ -53,8 +53,9 @@ INSTRUCTIONS_PER_TEMPORARY = 16
 
 @functools.lru_cache(maxsize=1024)
 def candidates(problem: GemmProblem, swap_ab: bool, split_k: int, device: Device, atoms: Atoms) -> list[GemmConfig]:
-    fitted = (fit(problem, each, device) for each in _tile_shapes(problem, swap_ab, split_k, atoms))
-    return [each for each in fitted if each is not None]
+    """The tile and cluster shapes to try, with more stages than they may have room for. `fit` completes them."""
+    shapes = _tile_shapes(problem, swap_ab, split_k, atoms)
+    return [each for each in shapes if device.usable_sms(each.cluster_size) >= each.cluster_size]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -63,6 +64,7 @@ def has_candidate(problem: GemmProblem, swap_ab: bool) -> bool:
     return any(fit(problem, each, H100) for each in _tile_shapes(problem, swap_ab, 1, HOPPER))
 
 
+@functools.lru_cache(maxsize=1 << 14)
 def fit(problem: GemmProblem, config: GemmConfig, device: Device) -> GemmConfig | None:
     """Completes a tile and cluster shape with the stages, the epilogue and the grid. None if the shape does not fit."""
     clusters = device.usable_sms(config.cluster_size) // config.cluster_size
@@ -87,7 +89,7 @@ def _tile_shapes(problem: GemmProblem, swap_ab: bool, split_k: int, atoms: Atoms
         shapes += itertools.product([FOUR_WARPGROUPS], _widths(problem, atoms), CLUSTER_SHAPES[:1])
     most = MAX_ACCUMULATORS - ROW_SUM_REGISTERS * bool(problem.row_sums)
     for layout, (tile_n, b_atom), cluster in shapes:
-        config = GemmConfig(tile_n, *layout, swap_ab, *cluster, split_k, b_atom, atoms=atoms)
+        config = GemmConfig(tile_n, *layout, swap_ab, *cluster, split_k, b_atom, stages=MAX_STAGES, atoms=atoms)
         has_room = _live_registers(problem, config) <= min(
             most, problem.consumer_registers(config) - MAINLOOP_REGISTERS
         )

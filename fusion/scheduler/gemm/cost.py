@@ -79,12 +79,19 @@ class Estimate:
     costs: CostModel
 
     def total(self) -> float:
+        return self._total(self._epilogue())
+
+    def lower_bound(self) -> float:
+        """The total with an epilogue that is staged at no cost. It needs only the tile shape and the stages."""
+        return self._total(self._least_epilogue(max(self.costs.staged_bytes, self.costs.direct_bytes)))
+
+    def _total(self, epilogue: float) -> float:
         config, costs = self.config, self.costs
         resident = self.device.usable_sms(config.cluster_size) // config.cluster_size
         tiles, waves = self._tiles_and_waves(resident)
         busy_sms = min(tiles, resident) * config.cluster_size
         k_tiles = ceil_div(ceil_div(self.sizes.k, self.problem.tile_k), config.split_k)
-        mainloop, epilogue = self._k_tile(busy_sms, waves) * k_tiles, self._epilogue()
+        mainloop = self._k_tile(busy_sms, waves) * k_tiles
         if waves > 1:
             waves -= costs.idle_wave * (waves - tiles / resident)
         if config.pingpong:
@@ -184,9 +191,8 @@ class Estimate:
     def _promotion(self) -> float:
         """One warpgroup's time for a k-tile, given that it waits for each slice's MMAs before it promotes them."""
         problem, config, costs = self.problem, self.config, self.costs
-        if (promotion_k := problem.contraction.promotion_k) is None:
+        if (promotion_k := problem.contraction.promotion_k) is None or not (n := config.promotion_n):
             return 0
-        n = config.promotion_n
         slices = problem.accumulator_registers(config) // ACCUMULATOR.registers(n)
         mmas = max(2 * n, MMA_M * config.warpgroups + n)
         # A column's own scale is read once for all the warpgroup's MMA tiles.
@@ -195,15 +201,19 @@ class Estimate:
         return slices * (mmas + problem.tile_k // promotion_k * (costs.promotion_latency + n * column))
 
     def _epilogue(self) -> float:
+        config, costs, stages = self.config, self.costs, self.config.epilogue_stages
+        has_inputs = bool(element_cost(self.problem).loaded_bytes)
+        subtile = costs.subtile + costs.subtile_input * has_inputs / stages if stages else 0
+        least = self._least_epilogue(costs.staged_bytes if stages else costs.direct_bytes)
+        return least + config.tile_m * config.tile_n * self._short_rows() + config.subtiles * subtile
+
+    def _least_epilogue(self, bandwidth: float) -> float:
+        """The part of the epilogue's time that does not depend on how a tile is cut into subtiles."""
         config, costs, each = self.config, self.costs, element_cost(self.problem)
-        stages, elements = config.epilogue_stages, config.tile_m * config.tile_n
-        bandwidth = costs.staged_bytes if stages else costs.direct_bytes
         element = each.instructions / costs.epilogue_instructions + each.moved_bytes / bandwidth
         element *= costs.pingpong_epilogue if config.pingpong else 1
         element *= costs.four_warpgroups_epilogue if config.warpgroups == 4 else 1
-        element += self._short_rows()
-        subtile = costs.subtile + costs.subtile_input * bool(each.loaded_bytes) / stages if stages else 0
-        return costs.epilogue_start + elements * element + config.subtiles * subtile + self._split_k()
+        return costs.epilogue_start + config.tile_m * config.tile_n * element + self._split_k()
 
     def _split_k(self) -> float:
         config, warps = self.config, self.config.consumer_warps

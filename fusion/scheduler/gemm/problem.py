@@ -67,6 +67,14 @@ class GemmProblem:
     outside_span_stores: tuple[Store, ...]
     """What a tile stores if it lies outside its group's span, provided that this needs no accumulator."""
 
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        """A problem is a key of several caches, which the search asks for each configuration."""
+        return hash((self.contraction, self.m, self.n, self.stores))
+
     @property
     def k(self) -> Axis:
         return self.contraction.k

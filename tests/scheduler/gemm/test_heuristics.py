@@ -121,3 +121,12 @@ def test_the_kernels_for_a_range_of_rows_are_few(chosen):
 def test_a_size_gets_its_own_tiles_if_those_of_its_class_would_leave_much_of_the_device_idle(chosen):
     own, shared = (plain(chosen, m, 4096, 4096) for m in (1030, 1536))
     assert blocks(own, 1030, 4096) <= H100.sm_count < blocks(shared, 1030, 4096)
+
+
+@pytest.mark.parametrize("sizes", [(4096, 768, 192), (24, 2112, 256), (1000, 136, 72)])
+def test_the_pruned_search_finds_the_best_of_all_configurations(chosen, monkeypatch, sizes):
+    """K is too short to split, which is the one choice that is not made for the epilogue at hand."""
+    choose, best = gemm.choose, []
+    monkeypatch.setattr(gemm, "choose", lambda *given: best.append(gemm.alternatives(*given)[0]) or choose(*given))
+    m, n, k = sizes
+    assert [chosen(matmuls.RESIDUAL.program, (m, k), (n, k), (m, n)).config] == best
