@@ -225,8 +225,8 @@ def _row_ids_graph(problem: Problem, alignment: int) -> ir.Graph:
 def _psum_graph(problem: Problem, grouping: Grouping, zeroes_padding: bool) -> ir.Graph:
     """The graph for a contiguous layout that holds each group's end."""
     (a, b, d), ends = problem.declare(), declare("g", torch.int32, problem.constants)
-    checked = with_checked_ends(ends, a.inputs[0].shape[0], bad_ends("grouped_layout", "M"), grouping.run)
-    spans = starts_of(round_up(ends, grouping.run)), round_up(checked, grouping.run)
+    checked = with_checked_ends(ends, a.inputs[0].shape[0], bad_ends("grouped_layout", "M"), grouping.alignment)
+    spans = starts_of(round_up(ends, grouping.alignment)), round_up(checked, grouping.alignment)
     value = accumulate(matmul_of(problem.equation, a, b, Groups(grouping, spans)))
     member = membership(*spans, value.shape[:-1])
     if zeroes_padding:
@@ -238,7 +238,7 @@ def _psum_graph(problem: Problem, grouping: Grouping, zeroes_padding: bool) -> i
 def _masked_graph(problem: Problem, grouping: Grouping) -> ir.Graph:
     (a, b, d), counts = problem.declare(), declare("g", torch.int32, problem.constants)
     checked = require(counts, in_bounds(counts, a.inputs[0].shape[1]), "each count in masked_m must lie from 0 to M")
-    spans = full(counts.shape, constant(0, counts.dtype)), round_up(checked, grouping.run)
+    spans = full(counts.shape, constant(0, counts.dtype)), round_up(checked, grouping.alignment)
     value = accumulate(matmul_of(problem.equation, a, b, Groups(grouping, spans)))
     member = membership(*spans, value.shape[:-1])
     return writing((*a.inputs, *b.inputs, counts, *d.inputs), _only_in_groups(member, d.encode(value)))

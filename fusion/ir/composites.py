@@ -39,6 +39,8 @@ _GELU_CUBIC = _GELU_LINEAR * 0.044715
 
 
 class Moments(NamedTuple):
+    """What a variance is made of."""
+
     mean: Tensor
     squares: Tensor
     """The sum of the squared deviations from the mean."""

@@ -124,9 +124,7 @@ def product(factors: Iterable[Scalar]) -> Scalar:
 
 
 def same_count(a: Scalar, b: Scalar) -> bool:
-    """Whether two products of extents are equal, even if they are different nodes, like `m // 2 * n` and `m * (n //
-    2)`.
-    """
+    """Whether two products of extents are equal, even as different nodes like `m // 2 * n` and `m * (n // 2)`."""
     if a is b or a.is_constant or b.is_constant:
         return a is b
     quotients = (atom for x in (a, b) for atoms in terms(x) for atom in atoms if atom.op == "//")
@@ -181,9 +179,7 @@ def _past_aligned_start(x: Scalar, divisor: Scalar) -> Scalar:
 
 
 def _digits(x: Scalar, divisor: Scalar) -> Iterator[tuple[Scalar, Scalar, Scalar, Scalar]]:
-    """Yields each `(unit, high, low, rest)` with `x = unit * high + low`, `divisor = unit * rest` and `0 <= low <
-    unit`.
-    """
+    """Each `(unit, high, low, rest)` with `x = unit * high + low`, `divisor = unit * rest` and `0 <= low < unit`."""
     if len(divisor_terms := terms(divisor)) == 1:
         ((divisor_atoms, divisor_factor),) = divisor_terms.items()
         units: dict[Scalar, tuple[int, int]] = {}

@@ -16,8 +16,7 @@ from fusion.ir.tensor import ExternMatmul, GroupedBy, Grouping, Matmul, Membersh
 
 @dataclass(frozen=True)
 class Scales:
-    """The block scales of a matmul: Float `[..., M, K / block]` and `[..., K / block, N]`, with the quotients rounded
-    up.
+    """A matmul's block scales: Float `[..., M, K / block]` and `[..., K / block, N]`, with the quotients rounded up.
 
     They have the batch or group dims of the operands. A kernel reads them from the stored values that they are views
     of, so cast scales first and `repeat_interleave` them afterwards, or the repeated tensor is stored.
@@ -67,8 +66,7 @@ def starts_of(ends: Tensor) -> Tensor:
 
 
 def with_checked_ends(ends: Tensor, extent: Scalar, message: str, alignment: int = 1) -> Tensor:
-    """Passes on the ends of consecutive groups, each of which starts at a multiple of `alignment`, with a check on
-    them.
+    """Adds a check to the ends of consecutive groups, each of which starts at a multiple of `alignment`.
 
     It is an error for a group to end before it starts, or beyond `extent`. An empty group may repeat the end before it.
     """
@@ -126,7 +124,7 @@ def with_aligned_groups(x: Matmul, unit: int, order: Callable[[Tensor], Sequence
         starts, ends = (trunc_div(round_up(each, x.block), x.block) for each in x.bounds)
         blocks = Realignment(starts, ends, x.scales[0].shape[1], unit // x.block).positions
         operands += take_or_zero(x.scales[0], 1, blocks), take_or_zero(x.scales[1], 0, blocks)
-    grouping = replace(x.grouping, run=unit, ragged=False)
+    grouping = replace(x.grouping, alignment=unit, ragged=False)
     return replace(x, operands=(*operands, moved.starts, moved.ends), grouping=grouping)
 
 

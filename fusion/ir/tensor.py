@@ -280,7 +280,7 @@ class Grouping:
     """The kind of a grouped matmul, and what its caller promises about the groups."""
 
     by: GroupedBy
-    run: int = 1
+    alignment: int = 1
     """A promise that every start is a multiple of this, and so is every end but the end of the dim.
 
     With groups along K and block scales, it must be a multiple of the block. With row ids, it promises that within

@@ -40,6 +40,8 @@ Format: TypeAlias = DataType | E2M1
 
 
 class Quantized(NamedTuple):
+    """The narrow values, and one scale for each block."""
+
     values: Tensor
     scales: Tensor
 
@@ -95,8 +97,7 @@ def quantize_floored(x: Tensor, block: Sequence[int], target: Format, *, power_o
 def quantize_mx(
     x: Tensor, block: Sequence[int], target: Format, interleave_size: int = 0, *, saturates_inf: bool = True
 ) -> Quantized:
-    """Quantises to a microscaling (MX) format: each scale is the least E8M0 value with which its block does not
-    saturate.
+    """Quantises to a microscaling (MX) format: a scale is the least E8M0 value with which its block cannot saturate.
 
     A block that holds a NaN has a NaN scale. So does a block that holds an inf, unless `saturates_inf` is set.
     """

@@ -81,8 +81,7 @@ def _unify(graph: Graph, sizes: Sequence[Scalar]) -> dict[Scalar, Scalar]:
 
 
 def _solve_products(graph: Graph, representative: dict[Scalar, Scalar]) -> tuple[set[Scalar], dict[Scalar, Scalar]]:
-    """What the checks of reshapes tell about extents: which are forced to a few values, and which are products of
-    others.
+    """Finds the extents that reshapes force to a few values, and those that reshapes make products of other extents.
 
     Without this, the two sides of a reshape would seem to have different numbers of elements, and could not fuse.
     """

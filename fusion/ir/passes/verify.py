@@ -166,8 +166,8 @@ def _has_valid_matrices(x: Matmul) -> bool:
         if not _are_spans(x.bounds) or (batch and not _agree(batch, x.bounds[0].shape)):
             return False
         left, right = ([], []) if x.grouping.by is GroupedBy.K else (batch, list(x.bounds[0].shape))
-    depth, are_fp8 = a.shape[-1], a.dtype.itemsize == b.dtype.itemsize == 1
-    fits = _agree(a.shape, (*left, rows, depth)) and _agree(b.shape, (*right, depth, columns))
+    k, are_fp8 = a.shape[-1], a.dtype.itemsize == b.dtype.itemsize == 1
+    fits = _agree(a.shape, (*left, rows, k)) and _agree(b.shape, (*right, k, columns))
     return fits and (a.dtype is b.dtype or are_fp8)
 
 
@@ -175,7 +175,7 @@ def _has_valid_scales(x: Matmul) -> bool:
     if x.block is None:
         return True
     (a, b), (left, right) = x.matrices, x.scales
-    straddles = x.grouping is not None and x.grouping.by is GroupedBy.K and x.grouping.run % x.block
+    straddles = x.grouping is not None and x.grouping.by is GroupedBy.K and x.grouping.alignment % x.block
     blocks = left.shape[-1]
     fits = _agree(left.shape, (*a.shape[:-1], blocks)) and _agree(right.shape, (*b.shape[:-2], blocks, b.shape[-1]))
     return fits and not straddles and left.dtype is right.dtype is DataType.Float

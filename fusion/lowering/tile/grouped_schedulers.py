@@ -29,7 +29,7 @@ class RowIdScheduler(TileScheduler):
 
     def _in_batch(self, cta: Cta, tile: WorkTile, index: Scalar) -> WorkTile:
         grid = self.grid
-        if self._groups.grouping.run % grid.cluster_rows == 0:
+        if self._groups.grouping.alignment % grid.cluster_rows == 0:
             return replace(tile, batch=self._group(cta, "batch", tile, ZERO))
         own, peer = self._group(cta, "batch", tile, grid.rank_m), self._group(cta, "peer_batch", tile, 1 - grid.rank_m)
         return replace(tile, batch=own, shares_b=apply("eq", own, peer) if own.variables else TRUE)
@@ -90,7 +90,7 @@ class MGroupedScheduler(TileScheduler):
             for wave in cta.loop("wave", waves):
                 for tile in self._rasterize(cta, cta.let("tile", first + wave * stride, self.count), m_tiles):
                     tile = replace(tile, batch=group, cluster_row=row_start + tile.cluster_row)
-                    tile = replace(tile, row_end=row_end, row_alignment=self._groups.grouping.run)
+                    tile = replace(tile, row_end=row_end, row_alignment=self._groups.grouping.alignment)
                     yield from self._clipped(cta, tile, span, on_skip)
             cta.assign(next_tile, first + waves * stride - count)
 

@@ -51,7 +51,7 @@ def analyze(formulas: Formulas, swap_ab: bool) -> GemmProblem | Rejection:
     ][:: -1 if swap_ab else 1]
     m, n = (side.axis for side in sides)
     groups = contraction.groups
-    alignment = {m: groups.grouping.run if groups and groups.stored_rows else 0, n: 0}
+    alignment = {m: groups.grouping.alignment if groups and groups.stored_rows else 0, n: 0}
 
     a, b = (_operand_views(side, contraction, alignment[side.axis]) for side in sides)
     if isinstance(a, Rejection):

@@ -93,7 +93,7 @@ def _tile_shapes(problem: GemmProblem, swap_ab: bool, split_k: int, atoms: Atoms
         has_room = _live_registers(problem, config) <= min(
             most, problem.consumer_registers(config) - MAINLOOP_REGISTERS
         )
-        is_in_one_group = not (groups and groups.row_group) or groups.grouping.run % config.tile_m == 0
+        is_in_one_group = not (groups and groups.row_group) or groups.grouping.alignment % config.tile_m == 0
         if has_room and is_in_one_group:
             yield config
 

@@ -126,8 +126,8 @@ class Estimate:
         if groups is None or groups.grouping.by is GroupedBy.K:
             tiles = ceil_div(sizes.m, rows) * across
             return tiles, ceil_div(tiles, resident)
-        padding = (rows - math.gcd(groups.grouping.run, rows)) / 2
-        mean = max(sizes.m + padding, rows, groups.grouping.run) / rows * across
+        padding = (rows - math.gcd(groups.grouping.alignment, rows)) / 2
+        mean = max(sizes.m + padding, rows, groups.grouping.alignment) / rows * across
         return mean, max(mean / resident + 0.5, 1) if sizes.m > rows else math.ceil(mean / resident)
 
     def _dram(self) -> float:

@@ -48,11 +48,11 @@ def as_gemm(x: Matmul, layouts: Layouts, *, may_transpose: bool = True) -> Matmu
     tile_k = SWIZZLE_BYTES // x.source.dtype.itemsize
     if x.grouping is not None and x.grouping.packed and not _can_stay_packed(x, tile_k, layouts):
         x = matmuls.unpacked(x)
-    if is_copied := bool(x.grouping and x.grouping.by is GroupedBy.K and x.grouping.run % tile_k):
+    if is_copied := bool(x.grouping and x.grouping.by is GroupedBy.K and x.grouping.alignment % tile_k):
         layouts.add(list(topological(x.matrices, layouts)))
         x = matmuls.with_aligned_groups(x, tile_k, layouts.order)
     matrices = []
-    starts = x.grouping.run if x.grouping and x.grouping.by is GroupedBy.M else 0, 0
+    starts = x.grouping.alignment if x.grouping and x.grouping.by is GroupedBy.M else 0, 0
     for matrix, depth, start in zip(x.matrices, (-1, -2), starts, strict=True):
         # Tensor cores transpose only 16-bit operands themselves, and only from aligned starts.
         may_copy = is_copied or (may_transpose and bool(matrix.dtype.itemsize != 2 or start))
@@ -68,7 +68,7 @@ def _unfit_form(x: Matmul) -> Rejection | None:
         return Rejection("it is empty")
     if x.block is not None and (x.source.dtype.itemsize > 1 or (x.block not in (32, 64) and x.block % SWIZZLE_BYTES)):
         return Rejection("kernels scale only FP8 operands, in blocks of 32, 64 or a multiple of 128")
-    if x.grouping is not None and x.grouping.by is GroupedBy.ROW_IDS and x.grouping.run % MMA_M:
+    if x.grouping is not None and x.grouping.by is GroupedBy.ROW_IDS and x.grouping.alignment % MMA_M:
         return Rejection(f"rows that name their groups must come in runs of a multiple of {MMA_M}")
     return None
 
@@ -80,7 +80,7 @@ def _can_stay_packed(x: Matmul, tile_k: int, layouts: Layouts) -> bool:
     layouts.add(list(topological(x.matrices, layouts)))
     views = (as_view(each, view_base(each), layouts[view_base(each)]) for each in (a, b))
     are_dense = [view and view[0] for view in views] == [(depth, ONE), (ONE, depth)]
-    return are_dense and x.grouping.run % tile_k == 0 and is_multiple(depth, tile_k)
+    return are_dense and x.grouping.alignment % tile_k == 0 and is_multiple(depth, tile_k)
 
 
 def _addressable(x: Tensor, depth: int, layouts: Layouts, start: int, may_copy: bool) -> Tensor | Rejection:

@@ -37,9 +37,7 @@ def strided_slice(x: Tensor, dim: int, start: Size, length: Size, step: Size = 1
 
 
 def padded(x: Tensor, dim: int, before: Size, length: Size, fill: Value, step: Size = 1) -> Tensor:
-    """The reverse of `strided_slice`: `x` from `before` and `step` apart in a dim of this length, with `fill`
-    elsewhere.
-    """
+    """The reverse of `strided_slice`: puts `x` in a dim of `length`, from `before` and `step` apart, amid `fill`."""
     if as_index(step) is not ONE:
         steps = padded(reshaped(x, with_extent(x.shape, dim, x.shape[dim], 1)), dim + 1, 0, step, fill)
         x = reshaped(steps, with_extent(x.shape, dim, x.shape[dim] * step))

@@ -30,7 +30,7 @@ def check_row_ids(output: OutputTile, groups: Groups) -> None:
     cta, tile, m = output.cta, output.tile, output.tile.grid.m
     if groups.row_group is None:
         return
-    message = f"each group of rows must start at a multiple of the alignment, {groups.grouping.run}"
+    message = f"each group of rows must start at a multiple of the alignment, {groups.grouping.alignment}"
     for mma_tile in cta.unrolled("m", output.mma.mma_tiles):
         for i in cta.unrolled("i", output.mma.layout.rows_per_lane):
             row = minimum(output.position(Element(mma_tile, i=i))[m], m.extent - 1)
