@@ -100,9 +100,14 @@ def wrapper_subclass(kind: type[Subclass], shape: Sequence[int], dtype: torch.dt
     return torch.Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
 
 
+def named_arguments(op: Any, arguments: Sequence[Any], options: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments that a call of an ATen overload was given, by their names in its schema."""
+    return {formal.name: value for formal, value in zip(op._schema.arguments, arguments, strict=False)} | {**options}
+
+
 def written_arguments(op: Any, arguments: Sequence[Any], options: Mapping[str, Any]) -> Iterator[Any]:
     """The arguments that a call of an ATen overload mutates, with lists flattened."""
-    given = {formal.name: value for formal, value in zip(op._schema.arguments, arguments, strict=False)} | {**options}
+    given = named_arguments(op, arguments, options)
     if op.name().startswith("aten::_fused_") and given.get("grad_scale") is None:
         given.pop("grads", None)  # An optimiser writes them only to unscale them.
     # Unlike the schema, this knows that a norm's flags decide whether it updates its running statistics.

@@ -16,19 +16,21 @@ Examples: TypeAlias = Callable[[Any], Any]
 
 @dataclass(frozen=True)
 class Body:
+    """The IR of one call of a custom op."""
+
     graph: Graph
     arguments: Sequence[Any]
     """For each input of the graph, one of the op's arguments, or a list of them that is to be stacked."""
 
 
 BODIES: dict[str, Callable[..., Body | str]] = {}
-"""By an op's name, a function of `Examples` and then the op's own arguments. It may give a reason to call the op."""
+"""For each op's name, a function that takes `Examples` and the op's arguments, and gives a body or why it has none."""
 
 Effect: TypeAlias = tuple[Callable[..., None], tuple[Any, ...]]
 """A function for the host to call, and its arguments. Calling it twice does no more than calling it once."""
 
 EFFECTS: dict[str, Callable[..., Iterable[Effect]]] = {}
-"""By an op's name, a function of the op's arguments that gives the host's work, which its body does not do.
+"""For each op's name, a function that takes the op's arguments, and gives the host's work that its body leaves out.
 
 The back end does that work before each run of a graph, so any tensor that it takes must be an input of the graph.
 """
@@ -40,5 +42,5 @@ def is_traced(x: torch.Tensor) -> bool:
 
 
 def intercepts_ops(x: torch.Tensor) -> bool:
-    """As the fake and functional tensors of a trace do."""
+    """Whether it is a subclass that handles ops itself, as the fake and functional tensors of a trace do."""
     return type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__

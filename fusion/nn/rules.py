@@ -1,4 +1,8 @@
-"""Which neighbouring ops form one fusion group. The compiler then decides what in a fusion group shares a kernel."""
+"""Which neighbouring ops form one fusion group, that is, one autograd function with one graph for each pass.
+
+The rules decide what is saved for the backward pass and what is recomputed. They say nothing about kernels: the
+segmenter decides what in a fusion group shares one.
+"""
 
 from __future__ import annotations
 

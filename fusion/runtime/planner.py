@@ -26,7 +26,7 @@ Built = TypeVar("Built")
 
 @dataclass(frozen=True, eq=False)
 class Planner:
-    """For one thread at a time."""
+    """Makes the plans of one graph, and caches its programs. Only one thread may use it at a time."""
 
     specializer: Specializer
     manual: ManualSchedule | Tuning | None
@@ -104,7 +104,7 @@ def _expect_grids(plan: Plan, device: Device | Processor) -> None:
 
 
 def _expect_launchable(launch: Launch, device: Device | Processor) -> None:
-    """A schedule made by hand may break these limits at any size."""
+    """Raises if a launch exceeds the device's limits, which a manual schedule may do at any size."""
     if overlong := _overlong_axis(launch, device):
         axis, blocks, limit = overlong
         raise ScheduleError(f"an axis of {blocks} is bound to grid_{axis}, but at most {limit} blocks fit along it")

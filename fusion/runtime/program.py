@@ -43,6 +43,8 @@ class Fused:
 
 @dataclass(frozen=True)
 class Program:
+    """The segments and the library calls of a graph, in an order that can run, and what the graph returns."""
+
     target: CodegenTarget
     graph: Graph
     layouts: Layouts
@@ -69,7 +71,10 @@ def build_program(
     *,
     batch_invariant: bool = False,
 ) -> Program:
-    """`sizes` are those of the first call. They weigh one merge against another, and our GEMMs against cuBLAS."""
+    """Simplifies and segments a graph, until the dispatcher has settled who runs each matmul.
+
+    `sizes` are those of the first call. They weigh one merge against another, and our GEMMs against cuBLAS.
+    """
     dispatcher = dispatcher or Dispatcher(target)
     program = _cut(specialized, sizes, target, dispatcher)
     while dispatcher.reconsider(_kernels(program), _required(program), program.cuts, sizes):
@@ -115,7 +120,7 @@ def _batch_invariant(step: Fused | ExternCall) -> Fused | ExternCall:
 def manual_program(
     manual: ManualSchedule, specialization: Specialization, sizes: Evaluator, target: CodegenTarget
 ) -> Program:
-    """One kernel, exactly as it was scheduled. The graph is not simplified, so that each scheduled tensor is there."""
+    """The one kernel of a manual schedule. The graph is not simplified, so that each scheduled tensor is there."""
     specialized = specialization.graph()
     marked = mark_precision(specialized)
     same_place = dict(zip(specialized.nodes, marked.nodes, strict=True))
@@ -140,13 +145,14 @@ def manual_program(
 
 
 def _is_elementwise(segment: Segment) -> bool:
-    """Whether it is plainly one loop over tensors of one shape. Writing formulas to find that out takes far longer."""
+    """Whether a segment is plainly one loop over tensors of one shape. Writing its formulas takes far longer."""
     return len({x.shape for x in segment.writes}) == 1 and all(
         isinstance(x, Pointwise | Copy) or (isinstance(x, Broadcast) and x.source.rank == 0) for x in segment.computed
     )
 
 
 def _fuse(segment: Segment, layouts: Layouts, target: CodegenTarget, *, thrifty: bool = False) -> Fused | Rejection:
+    """The segment's formulas if a scheduler accepts them, or else the reason."""
     found = formulate(segment, layouts, thrifty=thrifty)
     if isinstance(found, Rejection):
         return found
@@ -157,10 +163,11 @@ def _fuse(segment: Segment, layouts: Layouts, target: CodegenTarget, *, thrifty:
 def _steps(
     graph: Graph, layouts: Layouts, segments: Sequence[Segment], target: CodegenTarget
 ) -> Iterator[Fused | ExternCall]:
-    """An output goes straight into its target if nothing reads the old contents later or elsewhere.
+    """Turns segments into kernels and library calls, and decides where each in-place output is written.
 
-    Otherwise it goes into memory of its own, and is copied over at the very end. On a CPU so is one that comes before
-    the last check on data has passed, so that a call which fails has not written it.
+    An output goes straight into its input if nothing reads the old contents later or elsewhere. Otherwise it goes into
+    memory of its own, and is copied over at the very end. Where a failed check raises, so is an output that comes
+    before the last check on data, so that a call which fails has not written it.
     """
     inputs = {position: each for position, each in enumerate(graph.inputs) if isinstance(each, Input)}
     targets = {output.value: inputs[output.target] for output in graph.outputs if output.target is not None}
@@ -185,6 +192,7 @@ def _steps(
 
 
 def _write_back(x: Tensor, home: Tensor, layouts: Layouts, target: CodegenTarget) -> Fused:
+    """A kernel that copies `x` into the input `home`."""
     copy = primitives.copy(x, layouts.order(home))
     step = _fuse(Segment({x: layouts[x]}, {copy: layouts[home]}, {copy: home}), layouts, target)
     assert isinstance(step, Fused), step

@@ -20,6 +20,8 @@ class Rejection:
 
 @dataclass(frozen=True, eq=False)
 class Segment:
+    """The values between `reads` and `writes`, each of which has its layout in memory."""
+
     reads: Mapping[Tensor, Layout]
     """The values that are in memory already."""
     writes: Mapping[Tensor, Layout]

@@ -15,6 +15,8 @@ NAME = "fusion"
 
 
 class _Backend:
+    """What Dynamo calls with each graph that it captures."""
+
     __name__ = NAME
 
     def __call__(
@@ -31,7 +33,7 @@ class _Backend:
         return Capture(Options.parse(mode, options))(module, inputs)
 
     def reset(self) -> None:
-        """Part of `torch.compiler.reset`."""
+        """Frees the recorded CUDA graphs. `torch.compiler.reset` calls it."""
         if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
             trees.reset_cudagraph_trees()
 
@@ -40,7 +42,7 @@ backend = _Backend()
 
 
 def register() -> None:
-    """Dynamo finds an installed package by its entry point, and would refuse the name a second time."""
+    """Registers the back end, unless Dynamo will find its entry point, as it would refuse the name a second time."""
     is_installed = NAME in importlib.metadata.entry_points(group="torch_dynamo_backends").names
     if "torch._dynamo" in sys.modules or not is_installed:
         dynamo = importlib.import_module("torch._dynamo")

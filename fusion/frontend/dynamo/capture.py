@@ -33,7 +33,7 @@ from fusion.frontend.dynamo.passes.cleanup import clean_up, save_old_values
 from fusion.frontend.dynamo.passes.padding import pad_matmuls
 from fusion.frontend.dynamo.passes.partition import partition
 from fusion.frontend.dynamo.progress import progress
-from fusion.frontend.dynamo.running.cuda_graphs import Recorder
+from fusion.frontend.dynamo.running.cuda_graphs import Recorder, warn_unrecorded
 from fusion.frontend.dynamo.running.overlap import Overlap, refusing_overlap
 from fusion.frontend.dynamo.running.wrapper import Boxed
 from fusion.frontend.dynamo.tracing.functions import replace_functions
@@ -54,13 +54,15 @@ INFERENCE, FORWARD, BACKWARD = "inference", "forward", "backward"
 
 
 class Capture:
+    """Traces one graph that Dynamo captured, and compiles its inference graph, or its forward and backward graphs."""
+
     def __init__(self, options: Options) -> None:
         self.options = options
         self._failures = Failures(options)
         self._recorder = Recorder(options.backend)
         self._refusals = Refusals()
         self._replays_failures = False
-        self._stage = "tracing"
+        self._activity = "tracing"
         self._addressed: set[fx.Node] = set()
         """The arguments that the program gives to `as_strided`."""
         self._results = 0
@@ -95,7 +97,7 @@ class Capture:
         rewrite_writes(module)
         keep_orders(module)
         as_eager = tracing_as_eager(dense_gradients=has_overlapping_result(module))
-        with progress(lambda: self._stage), without_collection(), as_eager:
+        with progress(lambda: self._activity), without_collection(), as_eager:
             compile_graphs = aot_autograd(
                 inference_compiler=functools.partial(self.compile, INFERENCE),
                 fw_compiler=functools.partial(self.compile, FORWARD),
@@ -107,13 +109,14 @@ class Capture:
             return compile_graphs(module, inputs)
 
     def run_in_aten(self, module: fx.GraphModule, arguments: Sequence[Any], reason: str) -> Any:
-        """Dynamo's graph still has the program's own writes and views, so it is right for any arguments."""
-        _warn(f"fusion leaves a graph to ATen, as {reason}")
+        """Runs Dynamo's graph op by op. It has the program's own writes and views, so it is right for any arguments."""
+        warnings.warn(f"fusion leaves a graph to ATen, as {reason}", RuntimeWarning, stacklevel=1)
         return module(*arguments)
 
     def partition(
         self, joint: fx.GraphModule, *arguments: Any, **options: Any
     ) -> tuple[fx.GraphModule, fx.GraphModule]:
+        """Splits the joint graph of a training step into its forward and backward graphs."""
         keep_only_unused(joint)
         clean_up(joint.graph)
         forward, backward = partition(joint, *arguments, cuda_graphs=self.options.cuda_graphs, **options)
@@ -123,6 +126,7 @@ class Capture:
         return forward, backward
 
     def read(self, kind: str, module: fx.GraphModule) -> CompiledGraph:
+        """Imports a traced graph and cuts it into regions. No kernel is compiled yet."""
         graph = module.graph
         if kind == INFERENCE:
             clean_up(graph)
@@ -133,11 +137,12 @@ class Capture:
         return CompiledGraph(graph, options, self._failures, is_backward=kind == BACKWARD)
 
     def _backend(self, *, on_gpu: bool) -> str | None:
-        """Between graph breaks, a program on a GPU may have a graph of CPU tensors alone."""
+        """The back end for one graph. Between graph breaks, a GPU's program may have a graph of CPU tensors alone."""
         is_aside = needs_gpu(self.options.backend) and not on_gpu and torch.cuda.is_available()
         return None if is_aside else self.options.backend
 
     def compile(self, kind: str, module: fx.GraphModule, _: Sequence[Any]) -> Boxed:
+        """The compiler that AOTAutograd calls for each ATen graph."""
         if kind == BACKWARD:
             return boxed(self.runner(kind, module))
         self._refusals.raise_first()
@@ -151,6 +156,7 @@ class Capture:
         return boxed(refusing_overlap(self.runner(kind, module), module.graph))
 
     def runner(self, kind: str, module: fx.GraphModule) -> Boxed:
+        """The function that runs a graph. If planning fails, and that is no error, ATen runs the graph."""
         try:
             return with_effects(module.graph, self._compile(kind, module))
         except Exception as error:
@@ -158,7 +164,7 @@ class Capture:
             return fx.Interpreter(module).boxed_run
 
     def _compile(self, kind: str, module: fx.GraphModule) -> Boxed:
-        self._stage = f"planning the {kind} graph"
+        self._activity = f"planning the {kind} graph"
         compiled, builds = self.read(kind, module), Builds()
         if kind != BACKWARD and follows_cpu_eager(compiled.imported.device, compiled.imported.options.backend):
             self._replays_failures = is_worth_replaying(module.graph)
@@ -170,14 +176,10 @@ class Capture:
         if kind == BACKWARD:
             return self._recorder.backward(compiled, run)
         if self._addressed and compiled.imported.device.type == "cuda":
-            _warn("fusion runs a graph without CUDA graphs, as a copy of an argument would change what as_strided sees")
+            warn_unrecorded("a copy of an argument would change what as_strided sees")
             return run
         recorded = self._recorder.forward(compiled, run, is_inference=kind == INFERENCE)
         return with_views_of_originals(recorded, module.graph, self._results)
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
 def boxed(run: Boxed) -> Boxed:
@@ -188,7 +190,7 @@ def boxed(run: Boxed) -> Boxed:
 
 
 def _once_built(run: Boxed, builds: Builds) -> Boxed:
-    """Kernels compile while the next graph is planned and Dynamo builds its guards. Only the first call waits."""
+    """Makes the first call wait for the kernels, which compile while the next graph is planned and guards are built."""
     pending = [builds]
 
     def run_once_built(arguments: list[Any]) -> Any:

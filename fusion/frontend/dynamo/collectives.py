@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch.fx import Node
 
+from fusion.backends.torch_internals import named_arguments
 from fusion.frontend.dynamo.internals import OpOverload, tree_leaves
 from fusion.frontend.dynamo.nodes import example
 from fusion.runtime.communication import Collective
@@ -18,7 +19,7 @@ _KINDS = {
     "shard_dim_alltoall": "all_to_all",
     "broadcast": "broadcast",
 }
-"""By the start of an op's name."""
+"""The kind of collective for each prefix of an op's name."""
 
 
 def _name(node: Node) -> str:
@@ -27,16 +28,16 @@ def _name(node: Node) -> str:
 
 
 def is_wait(node: Node) -> bool:
+    """Whether the node waits for the result of a collective."""
     return _name(node).startswith("wait_tensor")
 
 
 def as_collective(node: Node) -> Collective | None:
+    """The collective that the node starts, if it starts one."""
     kind = next((kind for stem, kind in _KINDS.items() if _name(node).startswith(stem)), None)
     if kind is None:
         return None
-    assert isinstance(node.target, OpOverload)
-    names = (each.name for each in node.target._schema.arguments)
-    arguments = dict(zip(names, node.args)) | dict(node.kwargs)
+    arguments = named_arguments(node.target, node.args, node.kwargs)
     group, op = arguments["group_name"], arguments.get("reduce_op", "")
     buffers = [*map(example, node.all_input_nodes)], example(node)
     nbytes = max(sum(int(x.numel()) * x.itemsize for x in tree_leaves(each) if torch.is_tensor(x)) for each in buffers)

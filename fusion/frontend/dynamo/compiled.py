@@ -45,6 +45,7 @@ class CompiledGraph:
 
     @functools.cached_property
     def wrapper(self) -> Wrapper:
+        """The generated Python that runs the calls and the regions in order."""
         return Wrapper(self.imported, {region: executor.run for region, executor in self.regions.items()})
 
     def prepare(self, builds: Builds) -> None:
@@ -57,7 +58,7 @@ class CompiledGraph:
                 executor.prepare(self.examples(region), self.imported.device, builds)
 
     def examples(self, region: Region) -> list[Any]:
-        """Arguments with the sizes and layouts that are expected, and no memory."""
+        """Arguments for the region that have the traced sizes and layouts, and no memory."""
         return [self.imported.sizes.typical(x) if isinstance(x, Scalar) else self._example(x) for x in region.arguments]
 
     def _executor(self, region: Region) -> Executor:
@@ -82,7 +83,7 @@ class CompiledGraph:
         return None if isinstance(x, Scalar) else self._traced(x) if isinstance(x, Input) else self._roots.orders[x]
 
     def _traced(self, x: Input) -> tuple[tuple[int, ...], int]:
-        """The strides and the offset that it had."""
+        """The strides and the storage offset that an input had in tracing."""
         fake, hint = example(self.imported.inputs[x]), self.imported.sizes.hint
         return tuple(map(hint, fake.stride())), hint(fake.storage_offset())
 

@@ -35,7 +35,7 @@ from fusion.runtime import Executor
 
 
 class Failures:
-    """Those of one graph that Dynamo captured, forward and backward."""
+    """Handles the failures of one captured graph, forward and backward. It raises if `strict`, and else warns once."""
 
     def __init__(self, options: Options) -> None:
         self._strict, self._matmul = options.strict, options.matmul
@@ -83,6 +83,7 @@ def _save(failure: Failure, matmul: str) -> str:
 
 
 def _script(failure: Failure, matmul: str) -> str:
+    """Python source that builds the failed region again."""
     kinds = sorted({f"from {type(x).__module__} import {type(x).__name__}" for x in failure.graph.nodes})
     arguments = failure.arguments[: len(without_generator(failure.graph).inputs)]
     lines = [_HEADER.rstrip(), *kinds, "", *_rebuild(failure.graph), "arguments = ["]
@@ -92,6 +93,7 @@ def _script(failure: Failure, matmul: str) -> str:
 
 
 def _rebuild(graph: Graph) -> Iterator[str]:
+    """Lines of Python that construct `graph`."""
     names: dict[Tensor | Scalar, str] = {x: f"GENERATOR[{number}]" for number, x in enumerate(GENERATOR)}
 
     def text(value: Any) -> str:
@@ -114,6 +116,7 @@ def _rebuild(graph: Graph) -> Iterator[str]:
 
 
 def _stand_in(argument: Any, device: torch.device) -> str:
+    """Python for a tensor of zeros with the argument's layout and alignment."""
     if not isinstance(argument, torch.Tensor):
         return repr(argument)
     offset = int(argument.storage_offset()) % 16

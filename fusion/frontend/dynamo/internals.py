@@ -111,15 +111,15 @@ def is_plain_example(x: object) -> bool:
 
 
 def donate_no_buffers() -> None:
-    """AOTAutograd assumes that a backward pass overwrites what was saved, and would refuse to run one twice."""
+    """Lets a backward pass run twice. AOTAutograd would assume that the first run overwrites what was saved."""
     if (metadata := TracingContext.get().fw_metadata) is not None:
         metadata.bw_donated_idxs = []
 
 
 def replay_no_detached_views() -> None:
-    """AOTAutograd makes `y.detach()` anew from the result `y`, but by applying again the views that led to `y`.
+    """Gives a returned `y.detach()` the layout of the graph's own output.
 
-    Without the list of those views, it takes the layout of the graph's own output.
+    Otherwise AOTAutograd makes it anew from the result `y`, and wrongly applies again the views that led to `y`.
     """
     if (metadata := TracingContext.get().fw_metadata) is not None:
         for position, output in enumerate(metadata.output_info):
@@ -128,17 +128,17 @@ def replay_no_detached_views() -> None:
 
 
 def without_recompile_limit() -> Any:
-    """Past its limit, Dynamo would run a function without showing it to the back end."""
+    """Lifts Dynamo's limit on recompiles, past which it would run a function without showing it to the back end."""
     return dynamo_config.patch(recompile_limit=sys.maxsize, accumulated_recompile_limit=sys.maxsize)
 
 
 def isolated() -> dict[str, Any]:
-    """What keeps a `torch.compile` from counting towards the limit of others, in a torch that can."""
+    """The options that keep a `torch.compile` from counting towards the limit of others, if this torch has any."""
     return {name: True for name in inspect.signature(torch.compile).parameters if name == "isolate_recompiles"}
 
 
 def cuda_graph_trees() -> Any:
-    """Imported on demand, as it brings much of Inductor with it."""
+    """Torch's module of CUDA graph trees. It is imported on demand, as it brings much of Inductor with it."""
     return importlib.import_module("torch._inductor.cudagraph_trees")
 
 

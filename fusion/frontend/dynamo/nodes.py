@@ -1,4 +1,4 @@
-"""What the nodes of an ATen graph are: which only view another, and which write in place."""
+"""Questions about the nodes of an FX graph, such as which only view another, and which write in place."""
 
 from __future__ import annotations
 
@@ -10,10 +10,11 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from fusion.backends.torch_internals import named_arguments
 from fusion.frontend.dynamo.internals import OpOverload, tree_leaves
 from fusion.frontend.dynamo.ops.table import aten
 
-PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
+MATMULS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -32,6 +33,7 @@ def has_memory(node: Node) -> bool:
 
 
 def operand(node: Node, position: int) -> Node:
+    """A positional argument that is known to be a node."""
     argument = node.args[position]
     assert isinstance(argument, Node)
     return argument
@@ -42,6 +44,7 @@ def first(node: Node) -> Node:
 
 
 def is_view(node: Node) -> bool:
+    """Whether the node's result shares the memory of its first argument."""
     if node.target is operator.getitem:
         return is_view(first(node))
     op = node.target
@@ -68,18 +71,22 @@ def mutates(node: Node) -> bool:
 
 def written_operands(op: OpOverload, arguments: Sequence[Any], options: Mapping[str, Any]) -> list[Any]:
     """The tensors, or nodes, among a call's arguments that the op writes in place."""
-    given = dict(zip((each.name for each in op._schema.arguments), arguments)) | dict(options)
+    given = named_arguments(op, arguments, options)
     written = (given.get(each.name) for each in op._schema.arguments if each.is_write)
     return [x for x in tree_leaves(list(written)) if x is not None]
 
 
 def written_inputs(graph: Graph) -> tuple[int, ...]:
+    """The positions of the inputs that the graph writes in place."""
     written = {base(first(node)) for node in graph.nodes if mutates(node) and isinstance(node.args[0], Node)}
     return tuple(position for position, node in enumerate(graph.find_nodes(op="placeholder")) if node in written)
 
 
 def written_by_caller(graph: Graph) -> dict[int, Node]:
-    """Where autograd must see a write, the graph only returns the new value. Maps each such output to its input."""
+    """The outputs that AOTAutograd will copy into inputs, by position, each with its input.
+
+    Where autograd must see a write, the graph does not make it, and only returns the new value.
+    """
     given = graph.find_nodes(op="placeholder")
     roles = enumerate(graph.output_node().meta.get("desc", ()))
     targets = {position: role.mutated_input for position, role in roles if hasattr(role, "mutated_input")}
@@ -93,11 +100,12 @@ def returned(graph: Graph) -> list[Any]:
 
 
 def returned_bases(graph: Graph) -> set[Node]:
+    """The nodes whose memory the graph's outputs share."""
     return set(map(base, graph.output_node().all_input_nodes))
 
 
 def traced_op(node: Node) -> object:
-    """What the program called. Tracing wraps an op that writes in place, has an effect, or must repeat its draws."""
+    """The op that the program called. Tracing wraps one that writes in place, has an effect, or repeats its draws."""
     wrapped = (each for each in node.args if isinstance(each, OpOverload))
     return next(wrapped, node.target)
 
@@ -110,7 +118,7 @@ def main_device(graph: Graph) -> torch.device:
 
 
 def method_name(node: Node) -> str:
-    """In Dynamo's graph, the same for a method, a function of `torch` and an overload of `torch.ops.aten`."""
+    """The name of what a node of Dynamo's graph calls. A method, a function of `torch` and an ATen op share one."""
     return str(getattr(node.target, "__name__", node.target)).partition(".")[0] * node.op.startswith("call_")
 
 

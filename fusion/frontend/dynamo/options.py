@@ -14,17 +14,19 @@ _USES_CUDA_GRAPHS = {
     "max-autotune": True,
     "max-autotune-no-cudagraphs": False,
 }
-"""There is no autotuning, so a mode only says this."""
+"""Whether each mode uses CUDA graphs. There is no autotuning, so that is all that a mode decides."""
 
 
 @dataclass(frozen=True)
 class Options:
+    """The settings of one `torch.compile`."""
+
     backend: str | None = None
     cuda_graphs: bool = False
     strict: bool = False
     """Whether a kernel that fails to build is an error. Otherwise ATen runs in its place, after a warning."""
     matmul: str = "auto"
-    """Who runs the matrix products that a kernel of ours could."""
+    """Who runs the matmuls that a generated kernel could: "fusion", "aten", or with "auto" the faster one."""
 
     @staticmethod
     def parse(mode: str | None, options: Mapping[str, object] | None) -> Options:

@@ -16,6 +16,7 @@ _CLEAR_LINE = "\r\x1b[K"
 
 @contextmanager
 def progress(describe: Callable[[], str]) -> Iterator[None]:
+    """Shows `describe()` on a terminal for as long as the block runs, once that is over `QUIET_SECONDS`."""
     stream = sys.stderr
     if stream is None or not stream.isatty():
         yield

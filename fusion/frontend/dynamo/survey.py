@@ -27,6 +27,8 @@ from fusion.runtime import Builds, Fallback, Report
 
 @dataclass
 class _Notes:
+    """What one call of `explain` has met, and how to undo its writes."""
+
     graphs: list[tuple[str, CompiledGraph]] = field(default_factory=list)
     unfused: list[Fallback] = field(default_factory=list)
     """The graphs that are left to ATen as a whole."""
@@ -54,6 +56,7 @@ _NOTES: ContextVar[_Notes] = ContextVar("notes")
 def explain_call(
     function: Callable[..., Any], arguments: Sequence[Any], keywords: Mapping[str, Any], options: Options
 ) -> Report:
+    """Runs the function once in ATen, and reports on the graphs that Dynamo captures on the way."""
     surveyor, notes = _surveyor(options), _Notes()
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)  # type: ignore[no-untyped-call]
     with notes.undo, torch.random.fork_rng(gpus), without_recompile_limit():
@@ -73,7 +76,7 @@ def _surveyor(options: Options) -> Callable[..., Any]:
 
 
 class _InAten(fx.Interpreter):
-    """A product runs as its form in the IR where torch may not take all that our kernels do."""
+    """Runs a graph op by op. A scaled or grouped matmul that torch may refuse runs as its form in the IR."""
 
     def run_node(self, node: fx.Node) -> Any:
         if is_scaled_or_grouped(node) and not suits_torch(node):
@@ -144,20 +147,20 @@ def _report(graphs: Sequence[tuple[str, CompiledGraph]], backend: str | None) ->
 
 
 def _parts(title: str, compiled: CompiledGraph) -> Iterator[Report]:
-    """A report for each step. Only the first of equal regions has its graph and plan written out."""
+    """A report for each call and region. Only the first of equal regions has its graph and plan written out."""
     imported = compiled.imported
     numbers: dict[object, int] = {}
     yield Report("", "", "", plan=(f"{title}:",))
-    for step in in_order(imported, compiled.regions):
-        if isinstance(step, Region):
-            executor = compiled.regions[step]
-            report = executor.explain_example(compiled.examples(step), imported.device)
+    for item in in_order(imported, compiled.regions):
+        if isinstance(item, Region):
+            executor = compiled.regions[item]
+            report = executor.explain_example(compiled.examples(item), imported.device)
             is_new, name = executor not in numbers, f"region {numbers.setdefault(executor, len(numbers))}"
             plan = (f"  {name}:", *(f"    {line}" for line in report.plan)) if is_new else (f"  {name} again",)
             graph = f"{title}, {name}: {report.graph}" * is_new
             cuts = tuple(f"{title}, {name}: {line}" for line in report.cuts if is_new)
             yield replace(report, graph=graph, plan=plan, cuts=cuts, _programs=report._programs * is_new)
-        elif (collective := as_collective(step)) is not None:
+        elif (collective := as_collective(item)) is not None:
             yield Report("", "", "", collectives=(collective,), plan=(f"  {collective}",))
-        elif (reason := imported.calls[step]) is not None and not is_wait(step):
-            yield Report("", "", "", fallbacks=(Fallback(op_name(step), reason),), plan=(f"  {op_name(step)}",))
+        elif (reason := imported.calls[item]) is not None and not is_wait(item):
+            yield Report("", "", "", fallbacks=(Fallback(op_name(item), reason),), plan=(f"  {op_name(item)}",))

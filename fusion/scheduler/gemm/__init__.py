@@ -134,7 +134,7 @@ def _shapes(
 
 def _score(problem: GemmProblem, shape: GemmConfig, sizes: Sizes, target: Target[Device]) -> _Scored | None:
     config = fit(problem, shape, target.device)
-    return config and _Scored(_estimate(problem, config, sizes, target).total(), config)
+    return None if config is None else _Scored(_estimate(problem, config, sizes, target).total(), config)
 
 
 def _estimate(problem: GemmProblem, config: GemmConfig, sizes: Sizes, target: Target[Device]) -> Estimate:

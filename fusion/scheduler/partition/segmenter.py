@@ -1,8 +1,9 @@
 """Cuts a graph into segments, each of which a scheduler accepts.
 
 Most values are cheap, and are recomputed wherever they are used. The rest are the graph's *roots*: outputs, reductions,
-scans, matrix products and their operands, and shared values that cost more to recompute than to store. Each root
-starts as a group of its own. Then pairs of groups merge, those that save the most bytes first.
+scans, matmuls and their operands, and shared values that cost more to recompute than to store. Each root
+starts as a *part* of its own. Pairs of parts then merge, those that save the most bytes first, as long
+as a scheduler accepts the result. The parts that remain are the segments.
 """
 
 from __future__ import annotations
@@ -45,9 +46,9 @@ MAX_TENSORS = 64
 MAX_REDUCTIONS = 16
 """Limits on what merging may put in one kernel. They keep segmenting near linear and the kernels quick to compile."""
 SIBLING_REACH = 4
-"""Of the roots that read one value, each is offered this many of those before it, and of those after it."""
+"""A root may merge with this many earlier readers of a value that it reads, and as many later ones."""
 TINY_BYTES = 1024
-"""A broadcast value no larger than this stays in the cache, and is no reason to join those that read it."""
+"""A broadcast value no larger than this stays in the cache, and is no reason to merge its readers."""
 
 
 @dataclass(frozen=True)
@@ -59,12 +60,14 @@ class Cut:
 
 
 @dataclass(eq=False)
-class _Group:
+class _Part:
+    """Roots that one kernel could compute, with the values in memory that they read and their number of ops."""
+
     roots: list[Tensor]
     reads: dict[Tensor, None]
     size: int
     rank: int
-    """Its place in a topological order of the groups."""
+    """Its place in a topological order of the parts."""
 
 
 def segment_graph(
@@ -87,6 +90,7 @@ def library_operand(x: Tensor, layouts: Layouts) -> Tensor:
 
 
 def find_roots(graph: Graph, layouts: Layouts, nbytes: Callable[[Tensor], int]) -> dict[Tensor, None]:
+    """The values that are computed once and may be stored, operands first. All others are recomputed at each use."""
     stored = {output.value for output in graph.outputs}
     for x in graph.nodes:
         if isinstance(x, ExternCall):
@@ -112,9 +116,9 @@ def find_roots(graph: Graph, layouts: Layouts, nbytes: Callable[[Tensor], int]) 
             or _stands_alone(x)
             or _is_boundary(x)
         )
-        # Stored as it is, a product would take twice the bytes.
-        rounds_product = x.dtype.is_narrow and any(isinstance(leaf, Matmul) for leaf in leaves[x])
-        if always or rounds_product or x in stored or costly or too_large:
+        # Stored as it is, a matmul's FP32 result would take twice the bytes.
+        rounds_matmul = x.dtype.is_narrow and any(isinstance(leaf, Matmul) for leaf in leaves[x])
+        if always or rounds_matmul or x in stored or costly or too_large:
             ops[x], leaves[x] = 0, frozenset([x])
             if not isinstance(x, Input):
                 roots[x] = None
@@ -122,7 +126,7 @@ def find_roots(graph: Graph, layouts: Layouts, nbytes: Callable[[Tensor], int]) 
 
 
 def _used_by(x: Tensor) -> Collection[Tensor]:
-    """Its operands, each once for each index that it is needed at."""
+    """The operands of `x`, each once for each index that it is needed at."""
     return set(x.tensors) if isinstance(x, Pointwise) else x.tensors
 
 
@@ -135,6 +139,8 @@ def _is_boundary(x: Tensor) -> bool:
 
 
 class _Segmenter:
+    """Merges the parts of one graph. `order` is the graph of the parts, and their ranks keep it sorted."""
+
     def __init__(
         self,
         graph: Graph,
@@ -145,108 +151,111 @@ class _Segmenter:
         self.layouts, self.nbytes, self.accept = layouts, nbytes, accept
         self.outputs = {output.value for output in graph.outputs}
         self.position = {x: number for number, x in enumerate(graph.nodes)}
-        self.owner: dict[Tensor, _Group] = {}
-        self.readers: dict[Tensor, dict[_Group, None]] = {x: {} for x in graph.nodes}
-        self.order: nx.DiGraph[_Group] = nx.DiGraph()
+        self.owner: dict[Tensor, _Part] = {}
+        self.readers: dict[Tensor, dict[_Part, None]] = {x: {} for x in graph.nodes}
+        self.order: nx.DiGraph[_Part] = nx.DiGraph()
         self.refusals: dict[Tensor, str] = {}
         in_memory: set[Tensor] = {x for x in graph.nodes if isinstance(x, Input)}
         for rank, root in enumerate(find_roots(graph, layouts, nbytes)):
-            if isinstance(root, ResultOf):  # It is a root of the group of the node that computes it.
+            if isinstance(root, ResultOf):  # It is a root of the part of the node that computes it.
                 continue
             cone, results = list(topological([root], in_memory)), graph.results_of(root)
             # A library reads the base of a view, even if the view is stored too.
             reads = [library_operand(x, layouts) for x in root.tensors] if isinstance(root, ExternCall) else cone
             if isinstance(root, Matmul):
                 reads = [*operands_in_memory(root), *topological(root.bounds, in_memory)]
-            self._add(_Group(results, dict.fromkeys(x for x in reads if x in in_memory), len(cone), rank))
+            self._add(_Part(results, dict.fromkeys(x for x in reads if x in in_memory), len(cone), rank))
             in_memory.update(results)
         self.siblings: dict[Tensor, list[tuple[Tensor, Tensor]]] = {root: [] for root in self.owner}
         """For each root, the values that it reads, each with a nearby root that reads it too."""
         for x, readers in self.readers.items():
-            roots = [group.roots[0] for group in readers]
+            roots = [part.roots[0] for part in readers]
             for number, root in enumerate(roots):
                 nearby = roots[max(number - SIBLING_REACH, 0) : number + SIBLING_REACH + 1]
                 self.siblings[root] += ((x, other) for other in nearby)
 
     def run(self) -> tuple[list[Segment], list[Cut]]:
         tickets = itertools.count()
-        queue: list[tuple[int, int, _Group, _Group]] = []
+        queue: list[tuple[int, int, _Part, _Part]] = []
 
-        def offer(group: _Group) -> None:
-            for other in self._neighbours(group):
-                heapq.heappush(queue, (-self._saving(group, other), next(tickets), group, other))
+        def offer(part: _Part) -> None:
+            for other in self._neighbours(part):
+                heapq.heappush(queue, (-self._saving(part, other), next(tickets), part, other))
 
-        for group in self.order:
-            offer(group)
-        tried: set[frozenset[_Group]] = set()
+        for part in self.order:
+            offer(part)
+        tried: set[frozenset[_Part]] = set()
         while queue:
             *_, first, second = heapq.heappop(queue)
             pair = frozenset((first, second))
             if first in self.order and second in self.order and pair not in tried:
                 tried.add(pair)
-                if merged := self._merge(*sorted(pair, key=lambda group: group.rank)):
+                if merged := self._merge(*sorted(pair, key=lambda part: part.rank)):
                     offer(merged)
-        groups = sorted(self.order, key=lambda group: group.rank)
+        parts = sorted(self.order, key=lambda part: part.rank)
         cuts = [Cut(x, reason) for x, reason in self.refusals.items() if self.readers[x]]
-        return [self._segment(group.roots, group.reads, {group}) for group in groups], cuts
+        return [self._segment(part.roots, part.reads, {part}) for part in parts], cuts
 
-    def _add(self, group: _Group) -> None:
-        self.order.add_node(group)
-        for x in group.roots:
-            self.owner[x] = group
-            self.order.add_edges_from((group, reader) for reader in self.readers[x])
-        for x in group.reads:
-            self.readers[x][group] = None
+    def _add(self, part: _Part) -> None:
+        self.order.add_node(part)
+        for x in part.roots:
+            self.owner[x] = part
+            self.order.add_edges_from((part, reader) for reader in self.readers[x])
+        for x in part.reads:
+            self.readers[x][part] = None
             if x in self.owner:
-                self.order.add_edge(self.owner[x], group)
+                self.order.add_edge(self.owner[x], part)
 
-    def _remove(self, group: _Group) -> None:
-        self.order.remove_node(group)
-        for x in group.reads:
-            del self.readers[x][group]
+    def _remove(self, part: _Part) -> None:
+        self.order.remove_node(part)
+        for x in part.reads:
+            del self.readers[x][part]
 
-    def _neighbours(self, group: _Group) -> Iterator[_Group]:
-        """Its producers and consumers, and the nearest siblings with which it shares a sizeable input."""
-        found = dict.fromkeys(nx.all_neighbors(self.order, group))
-        largest = max((*group.roots, *group.reads), key=self.nbytes)
-        for root in group.roots:
+    def _neighbours(self, part: _Part) -> Iterator[_Part]:
+        """The part's producers and consumers, and the nearest parts with which it shares a sizeable input."""
+        found = dict.fromkeys(nx.all_neighbors(self.order, part))
+        largest = max((*part.roots, *part.reads), key=self.nbytes)
+        for root in part.roots:
             found.update((self.owner[other], None) for x, other in self.siblings[root] if self._is_sizeable(x, largest))
-        return (other for other in found if other is not group)
+        return (other for other in found if other is not part)
 
     def _is_sizeable(self, x: Tensor, largest: Tensor) -> bool:
+        """Whether reading `x` once and not twice is worth a merge, for a part whose largest value is `largest`."""
         if self.nbytes(x) <= TINY_BYTES:
             return x.numel is largest.numel and (x.rank > 0 or largest.rank == 0)
         return 8 * self.nbytes(x) >= self.nbytes(largest)
 
-    def _saving(self, first: _Group, second: _Group) -> int:
+    def _saving(self, first: _Part, second: _Part) -> int:
         """The bytes that need not be read or written if the two are one kernel."""
         saved = sum(self.nbytes(x) for x in first.reads if x in second.reads)
         for x in self._passed(first, second):
             saved += self.nbytes(x) * (1 if self._is_needed_outside(x, {first, second}) else 2)
         return saved
 
-    def _passed(self, first: _Group, second: _Group) -> list[Tensor]:
+    def _passed(self, first: _Part, second: _Part) -> list[Tensor]:
+        """The values that one of the two parts computes and the other reads."""
         return [x for a, b in ((first, second), (second, first)) for x in b.reads if self.owner.get(x) is a]
 
-    def _is_needed_outside(self, x: Tensor, groups: Collection[_Group]) -> bool:
-        return x in self.outputs or any(reader not in groups for reader in self.readers[x])
+    def _is_needed_outside(self, x: Tensor, parts: Collection[_Part]) -> bool:
+        return x in self.outputs or any(reader not in parts for reader in self.readers[x])
 
-    def _segment(self, roots: list[Tensor], reads: Iterable[Tensor], groups: Collection[_Group]) -> Segment:
-        written = [x for x in roots if self._is_needed_outside(x, groups)]
+    def _segment(self, roots: list[Tensor], reads: Iterable[Tensor], parts: Collection[_Part]) -> Segment:
+        written = [x for x in roots if self._is_needed_outside(x, parts)]
         written.sort(key=self.nbytes, reverse=True)
         in_place: dict[Tensor, Tensor] = {x: x.source for x in written if isinstance(x, Scatter)}
         return Segment({x: self.layouts[x] for x in reads}, {x: self.layouts[x] for x in written}, in_place)
 
-    def _merge(self, early: _Group, late: _Group) -> _Group | None:
+    def _merge(self, early: _Part, late: _Part) -> _Part | None:
+        """Merges two parts, or notes why the values between them must be stored and returns None."""
         passed = self._passed(early, late)
         roots = sorted(early.roots + late.roots, key=self.position.__getitem__)
         reads = {x: None for x in early.reads | late.reads if x not in passed}
-        merged = _Group(roots, reads, early.size + late.size, early.rank)
+        merged = _Part(roots, reads, early.size + late.size, early.rank)
         if any(map(_stands_alone, roots)):
             rejection: Rejection | None = Rejection("a library call or a scatter runs by itself")
         elif any(map(_is_boundary, passed)):
             rejection = Rejection("it must be stored before it is used")
-        elif any(self.order.has_edge(early, group) for group in self._between(late, early, self.order.predecessors)):
+        elif any(self.order.has_edge(early, part) for part in self._between(late, early, self.order.predecessors)):
             rejection = Rejection("another kernel must run between its producer and its user")
         elif self._is_too_large(merged):
             rejection = Rejection("one kernel would be too large")
@@ -255,32 +264,32 @@ class _Segmenter:
         if rejection is not None:
             self.refusals.update(dict.fromkeys(passed, rejection.reason))
             return None
-        # Of the groups ranked between the two, what `late` needs moves ahead, and what needs `early` moves behind.
-        before = sorted(self._between(late, early, self.order.predecessors), key=lambda group: group.rank)
-        after = sorted(self._between(early, late, self.order.successors), key=lambda group: group.rank)
-        ranks = sorted(group.rank for group in (early, late, *before, *after))
-        for group, rank in zip((*before, merged), ranks, strict=False):
-            group.rank = rank
-        for group, rank in zip(reversed(after), reversed(ranks), strict=False):
-            group.rank = rank
+        # Of the parts ranked between the two, what `late` needs moves ahead, and what needs `early` moves behind.
+        before = sorted(self._between(late, early, self.order.predecessors), key=lambda part: part.rank)
+        after = sorted(self._between(early, late, self.order.successors), key=lambda part: part.rank)
+        ranks = sorted(part.rank for part in (early, late, *before, *after))
+        for part, rank in zip((*before, merged), ranks, strict=False):
+            part.rank = rank
+        for part, rank in zip(reversed(after), reversed(ranks), strict=False):
+            part.rank = rank
         self._remove(early)
         self._remove(late)
         self._add(merged)
         return merged
 
-    def _is_too_large(self, group: _Group) -> bool:
-        tensors = len(group.reads) + len(self.outputs.intersection(group.roots))
-        reductions = sum(isinstance(x, Reduce) for x in group.roots)
-        return group.size > MAX_VALUES or tensors > MAX_TENSORS or reductions > MAX_REDUCTIONS
+    def _is_too_large(self, part: _Part) -> bool:
+        tensors = len(part.reads) + len(self.outputs.intersection(part.roots))
+        reductions = sum(isinstance(x, Reduce) for x in part.roots)
+        return part.size > MAX_VALUES or tensors > MAX_TENSORS or reductions > MAX_REDUCTIONS
 
     @staticmethod
-    def _between(start: _Group, end: _Group, step: Callable[[_Group], Iterable[_Group]]) -> Iterator[_Group]:
-        """The groups that `step` leads to from `start`, as far as they are ranked between the two, nearest first."""
+    def _between(start: _Part, end: _Part, follow: Callable[[_Part], Iterable[_Part]]) -> Iterator[_Part]:
+        """The parts that `follow` leads to from `start`, as far as they are ranked between the two, nearest first."""
         low, high = sorted((start.rank, end.rank))
-        seen: set[_Group] = set()
+        seen: set[_Part] = set()
         frontier = deque([start])
         while frontier:
-            fresh = [group for group in step(frontier.popleft()) if low < group.rank < high and group not in seen]
+            fresh = [part for part in follow(frontier.popleft()) if low < part.rank < high and part not in seen]
             seen.update(fresh)
             frontier += fresh
             yield from fresh

@@ -8,8 +8,8 @@ from fusion.frontend.dynamo.passes import padding
 pytestmark = pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
 
 
-class Products(TorchDispatchMode):
-    """Notes the operands of each matrix product that a compiled function makes."""
+class Matmuls(TorchDispatchMode):
+    """Notes the operands of each matmul that a compiled function makes."""
 
     def __init__(self):
         super().__init__()
@@ -34,7 +34,7 @@ def compiled(function, backend):
 
 
 def small_integers(backend, *shape):
-    """Their products are exact, whatever the order of the additions."""
+    """Their matmuls are exact, whatever the order of the additions."""
     return torch.randint(-1, 2, shape).to(backend.device, torch.bfloat16).requires_grad_()
 
 
@@ -51,15 +51,15 @@ def results(function, operands):
         (lambda a, b: a @ b.mT, [(3, 11, 21), (3, 13, 21)]),
     ],
 )
-def test_padded_products_have_eagers_values_and_strides(backend, monkeypatch, function, shapes):
+def test_padded_matmuls_have_eagers_values_and_strides(backend, monkeypatch, function, shapes):
     monkeypatch.setattr(padding, "LAUNCH_BYTES", -float("inf"))
     operands = [small_integers(backend, *shape) for shape in shapes]
     ours = compiled(function, backend)
     torch.testing.assert_close(results(ours, operands), results(function, operands), rtol=0, atol=0, check_stride=True)
-    with Products() as products:
+    with Matmuls() as matmuls:
         results(ours, operands)
-    assert len(products.operands) == 6
-    assert products.are_aligned
+    assert len(matmuls.operands) == 6
+    assert matmuls.are_aligned
 
 
 @pytest.mark.parametrize(
@@ -71,5 +71,5 @@ def test_a_vocabulary_is_padded_only_where_that_pays(backend, tokens, dtype, pad
         operands = torch.empty(tokens, 768, dtype=dtype), torch.empty(50257, 768, dtype=dtype)
         graph = torch.fx.experimental.proxy_tensor.make_fx(lambda x, w: x @ w.t())(*operands).graph
     padding.pad_matmuls(graph)
-    (product,) = graph.find_nodes(op="call_function", target=torch.ops.aten.mm.default)
-    assert product.meta["val"].shape == (tokens, 50304 if padded else 50257)
+    (matmul,) = graph.find_nodes(op="call_function", target=torch.ops.aten.mm.default)
+    assert matmul.meta["val"].shape == (tokens, 50304 if padded else 50257)

@@ -114,10 +114,18 @@ def test_a_scalar_on_the_host_stands_beside_any_tensor(backend):
 
 def test_results_have_eagers_strides(backend):
     def layouts(x, image):
-        turned = x.t()
-        like = torch.zeros_like(turned), torch.empty_strided((4, 6), (16, 2), device=x.device).copy_(x)
+        transposed = x.t()
+        like = torch.zeros_like(transposed), torch.empty_strided((4, 6), (16, 2), device=x.device).copy_(x)
         formats = image.contiguous(), image.half(), F.relu(image), torch.cat([image, image], 1)
-        return turned + 1, (x + 1).t(), turned.contiguous(), x.sum(0).expand(3, 6), (x * 2)[::2, 1:], *like, *formats
+        return (
+            transposed + 1,
+            (x + 1).t(),
+            transposed.contiguous(),
+            x.sum(0).expand(3, 6),
+            (x * 2)[::2, 1:],
+            *like,
+            *formats,
+        )
 
     check(backend, layouts, torch.randn(4, 6), ORDINARY["channels last"]())
 

@@ -32,13 +32,13 @@ for name, tags in TAGS.items():
 number = torch.library.custom_op("stride_tests::number", number_in_memory, mutates_args=["x"], tags=TAGS["contiguous"])
 
 
-@torch.library.custom_op("stride_tests::turned", mutates_args=())
-def turned(x: torch.Tensor) -> torch.Tensor:
+@torch.library.custom_op("stride_tests::transposed", mutates_args=())
+def transposed(x: torch.Tensor) -> torch.Tensor:
     """Returns other strides than tracing foresees, as a library may."""
     return x.t().contiguous().t()
 
 
-turned.register_fake(lambda x: x.new_empty(x.shape))
+transposed.register_fake(lambda x: x.new_empty(x.shape))
 
 
 @on_one_backend
@@ -46,7 +46,7 @@ turned.register_fake(lambda x: x.new_empty(x.shape))
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_a_custom_op_gets_the_strides_of_its_tag(backend, tag, dynamic):
     def program(x):
-        return getattr(torch.ops.stride_tests, tag)([x.t(), x.exp().t(), turned(x), x[:, :2]], y=1.0)
+        return getattr(torch.ops.stride_tests, tag)([x.t(), x.exp().t(), transposed(x), x[:, :2]], y=1.0)
 
     seen = compiled(backend, program, dynamic=dynamic)(torch.randn(3, 5, device=backend.device)).tolist()
     assert seen == ([[3, 1], [3, 1], [5, 1], [2, 1]] if tag == "contiguous" else [[1, 5], [1, 5], [5, 1], [5, 1]])
@@ -62,7 +62,7 @@ def test_a_custom_op_writes_a_contiguous_tensor(backend):
 @on_one_backend
 def test_a_body_gets_the_strides_that_it_was_traced_for(backend):
     def program(x):
-        return torch.cond(x.sum() > 0, lambda y: y.view(-1) + 1, lambda y: y.view(-1) - 1, (turned(x),))
+        return torch.cond(x.sum() > 0, lambda y: y.view(-1) + 1, lambda y: y.view(-1) - 1, (transposed(x),))
 
     x = torch.ones(3, 5, device=backend.device).cumsum(1)
     assert compiled(backend, program)(x).equal(x.view(-1) + 1)

@@ -114,7 +114,7 @@ def test_blocks_of_a_run_time_length_are_one_kernel(backend, monkeypatch, blocks
         assert len(build(fd, inputs)[0].steps) == 1
 
 
-def around_a_product(ops, x):
+def around_a_matmul(ops, x):
     total = ops.sum(x, [1], True)
     return [ops.add(ops.matmul(ops.mul(x, total), x), total)]
 
@@ -122,7 +122,7 @@ def around_a_product(ops, x):
 CUTS = {
     "runs by itself": lambda ops, x: [ops.sin(ops.matmul(ops.cos(x), x))],
     "must be stored": lambda ops, x: [ops.sin(ops.segment_set(ops.cos(x)))],
-    "another kernel must run between": around_a_product,
+    "another kernel must run between": around_a_matmul,
     "of one row is needed in another": lambda ops, x: [ops.pad(ops.sum(x, [1]), [1, -1])],
     "needs loops of its own": lambda ops, x: [ops.max(ops.sum(x, [1]), [0])],
     "not computed once|needed in another|needs loops": lambda ops, x: [ops.sub(rms_norm(ops, x), ops.sum(x, [0]))],
@@ -250,8 +250,8 @@ def doublings(ops, x):
 
 def shifts_of_a_view(ops, x):
     for _ in range(10):
-        turned = ops.permute(x, [1, 0])
-        x = ops.add(ops.pad(turned, [1, -1]), ops.pad(turned, [0, 0, -1, 1]))
+        transposed = ops.permute(x, [1, 0])
+        x = ops.add(ops.pad(transposed, [1, -1]), ops.pad(transposed, [0, 0, -1, 1]))
     return [x]
 
 

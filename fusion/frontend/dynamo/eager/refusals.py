@@ -19,6 +19,7 @@ import torch.nn.functional as F
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import guard_scalar, statically_known_true
 
+from fusion.backends.torch_internals import named_arguments
 from fusion.frontend.dynamo.eager.refused_writes import refused_write
 from fusion.frontend.dynamo.eager.trials import Trial
 from fusion.frontend.dynamo.internals import OpOverload, is_plain_example, outside_tracing, tree_leaves
@@ -29,7 +30,7 @@ from fusion.frontend.dynamo.tracing.decompositions import Decomposition, decompo
 from fusion.frontend.dynamo.tracing.unused import CHECKING, DIVISIONS, KEEP, checks_data
 
 MAX_RANGE = 1 << 20
-"""The longest result of `arange` and its like to make just to see if eager would."""
+"""A call of `arange` or a similar op is not tried in eager if its result has more elements than this."""
 
 _RANGES = (aten.arange, aten.linspace, aten.logspace, aten.eye, aten.hann_window)
 _NEVER_TRIED = re.compile(r"backward|empty|^_unsafe|^clone$|^copy$|(?<!index)_copy$|(slice|select|strided)_scatter")
@@ -54,7 +55,7 @@ class Refusals:
         self._is_nested = False
 
     def try_calls(self, module: fx.GraphModule) -> None:
-        """Tries those calls of Dynamo's graph that tracing would hide. It makes in-place ops functional, for one."""
+        """Tries the calls of Dynamo's graph that tracing would hide, such as the in-place ops that it rewrites."""
         graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
         for node in (node for graph in graphs for node in graph.nodes):
             if self._first is None and (error := refused_write(node) or self._refused_function(node)) is not None:
@@ -62,9 +63,11 @@ class Refusals:
                 self._refuse(node.name, error, examples)
 
     def decompositions(self) -> dict[Any, Decomposition]:
+        """The table of decompositions for tracing, in which each op is tried before it is decomposed."""
         return {op: functools.partial(self._trace, op) for op in (*_watched_ops(), *decompositions())}
 
     def raise_first(self) -> None:
+        """Raises `Refused` for the first call that eager has refused, if there is one."""
         if self._first is not None:
             raise self._first
 
@@ -86,7 +89,7 @@ class Refusals:
         if self._is_nested:
             return decomposition(*arguments, **options) if decomposition else NotImplemented
         if self._first is None and _is_tried(op):
-            self._try_op(op, {**dict(zip((each.name for each in op._schema.arguments), arguments)), **options})
+            self._try_op(op, named_arguments(op, arguments, options))
         self._is_nested = True
         try:
             result = decomposition(*arguments, **options) if decomposition else NotImplemented
@@ -109,7 +112,7 @@ class Refusals:
                 self._bound(trial, name, number)
 
     def _refuse(self, name: str, error: Exception, arguments: Any) -> None:
-        """The guards keep the graph from serving other sizes and numbers, which eager may take."""
+        """Notes a refusal, and guards the graph against other sizes and numbers, which eager may accept."""
         self._first = Refused(f"eager refuses {name}: {error}")
         for each in tree_leaves(arguments):
             for number in each.shape if isinstance(each, torch.Tensor) else [each]:
@@ -154,7 +157,7 @@ def _types(op: OpOverload) -> dict[str, str]:
 
 
 def _trial_of(op: OpOverload, arguments: dict[str, Any]) -> Trial | None:
-    """None if stand-ins cannot tell what eager would do, or would be too large."""
+    """The trial of one call, or None if stand-ins cannot tell what eager would do, or would be too large."""
     packet = op.overloadpacket
     indices = arguments["indices"] if packet in (aten.index, aten.index_put) else ()
     if any(x is not None and x.dtype in (torch.bool, torch.uint8) for x in indices):

@@ -22,7 +22,7 @@ _ABOUT_THE_TARGET = re.compile("single memory location|dtype|scalar type")
 
 
 def refused_write(node: fx.Node) -> Exception | None:
-    """Eager's error for a node that writes in place. These rules are those of every device, so a CPU is asked."""
+    """Eager's error for a node that writes in place, or None. All devices have the same rules, so a CPU is asked."""
     if not (written := written_by_torch(node)):
         return None
     if not all(map(_is_plain, (each.meta.get("example_value") for each in node.all_input_nodes))):
@@ -44,7 +44,7 @@ def refused_write(node: fx.Node) -> Exception | None:
 
 
 def written_by_torch(node: fx.Node) -> list[fx.Node]:
-    """Only torch's own functions count, as any other could have effects beyond its arguments."""
+    """The nodes that a call of torch's own writes in place. Any other function could have further effects."""
     if node.op == "call_method":
         name = str(node.target)
     elif isinstance(node.target, types.BuiltinFunctionType) and node.op == "call_function":
@@ -63,6 +63,7 @@ def _is_plain(x: object) -> bool:
 
 
 def _is_doubtful(target: object, tensors: list[torch.Tensor], *, is_out: bool) -> bool:
+    """Whether the target shares memory with another operand, or is an `out` of another type than an operand."""
     if not isinstance(target, torch.Tensor):
         return False
     sharing = [x for x in tensors if x.untyped_storage() is target.untyped_storage()]

@@ -36,7 +36,10 @@ def is_worth_replaying(graph: fx.Graph) -> bool:
 
 
 def replaying_failures(compiled: Callable[..., Any], module: fx.GraphModule, failures: Failures) -> Callable[..., Any]:
-    """For a graph that makes its checks before its writes, but for writes that can be repeated to no effect."""
+    """Wraps a compiled graph so that a call which fails runs again in eager.
+
+    The graph must make its checks before its writes, except for writes that can be repeated to no effect.
+    """
 
     def run(*arguments: Any) -> Any:
         try:
@@ -51,7 +54,7 @@ def replaying_failures(compiled: Callable[..., Any], module: fx.GraphModule, fai
 
 
 class _Unwinding(fx.Interpreter):
-    """A graph has a `with` block as two plain calls. After an error, those of the blocks that are open must be made."""
+    """Runs a graph, and leaves the open `with` blocks after an error. A graph has each as two plain calls."""
 
     def __init__(self, module: fx.GraphModule) -> None:
         super().__init__(module)
@@ -74,6 +77,6 @@ def _has_effect(node: fx.Node) -> bool:
 
 
 def _only_sets_a_mode(node: fx.Node) -> bool:
-    """Dynamo has an example of each tensor and number, and none of a mode's state."""
+    """Whether the node enters or leaves a mode. Dynamo has examples of tensors and numbers, but not of modes."""
     has_data = any(each.meta.get("example_value") is not None for each in (node, *node.all_input_nodes))
     return node.op == "call_function" and not has_data

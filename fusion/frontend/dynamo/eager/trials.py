@@ -22,6 +22,8 @@ _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 @dataclass(frozen=True)
 class Operand:
+    """A description of a tensor, from which a stand-in is made."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
@@ -29,9 +31,11 @@ class Operand:
 
 @dataclass(frozen=True)
 class Trial:
+    """One call to make in eager."""
+
     function: Callable[..., Any]
     arguments: dict[Any, Any]
-    """By position or by name, with plain numbers, and an `Operand` for each tensor."""
+    """The arguments by position or by name, with plain numbers, and an `Operand` for each tensor."""
     sizes: Collection[int | str] | None
     """The arguments that hold sizes, and shrink with the tensors. None if nothing may shrink."""
     fill: int = 0
@@ -39,7 +43,7 @@ class Trial:
 
     @staticmethod
     def of(function: Callable[..., Any], arguments: Mapping[Any, Any], sizes: Collection[Any] | None) -> Trial | None:
-        """None if an argument cannot be made anew, as a generator or a tensor whose size depends on data cannot."""
+        """Describes a call. Gives None for a generator, or a size that depends on data, which have no stand-ins."""
         if not all(map(_is_plain, tree_leaves(arguments))):
             return None
         trial = Trial(function, tree_map_only((torch.Tensor, *SYMBOLIC), _described, dict(arguments)), sizes)
@@ -56,10 +60,11 @@ class Trial:
         return next((device for device in devices if device.type != "cpu"), _CPU)
 
     def given(self, name: str, value: Any) -> Trial:
+        """The same trial with one argument replaced."""
         return replace(self, arguments={**self.arguments, name: value})
 
     def refusal(self) -> Exception | None:
-        """Eager's error. One attempt that succeeds settles it, so only a refusal is tried at its true size."""
+        """Eager's error, or None. Any attempt that succeeds settles it, so only a refusal is tried at its true size."""
         error = None
         for attempt in self._attempts():
             if (error := attempt._error()) is None:
@@ -67,7 +72,11 @@ class Trial:
         return error
 
     def _attempts(self) -> Iterator[Trial]:
-        """A GPU would have to load a kernel, and takes what a CPU does, but that some of its kernels need floats."""
+        """The trials to make, cheapest first.
+
+        A CPU is asked before a GPU, which would have to load a kernel. A GPU accepts what a CPU does, except that some
+        of its kernels need floats.
+        """
         small = self._shrunk()
         is_pointwise = torch.Tag.pointwise in getattr(self.function, "tags", ())
         if self.device != _CPU and (is_pointwise or all(x.dtype in _FLOATS for x in self.operands[:1])):
@@ -121,7 +130,7 @@ def _is_plain(x: object) -> bool:
 
 
 def _described(x: Any) -> Any:
-    """A number that depends on data is taken to be 1, which any op accepts."""
+    """An argument as a `Trial` holds it. A number that depends on data becomes 1, which any op accepts."""
     if isinstance(x, torch.Tensor):
         return Operand(tuple(map(_described, x.shape)), x.dtype, x.device)
     return x.node.pytype(1 if x.node.hint is None else x.node.hint) if isinstance(x, SYMBOLIC) else x

@@ -27,7 +27,7 @@ from fusion.runtime.stacking import stacked
 
 
 def body_of(node: Node, options: Options) -> Body | None:
-    """None unless the node calls such an op."""
+    """The IR of the custom op that the node calls, or None if it calls no op that has one."""
     op = traced_op(node)
     if not isinstance(op, OpOverload) or op._schema.name not in BODIES:
         return None
@@ -61,7 +61,10 @@ def with_effects(graph: FxGraph, run: Callable[[list[Any]], Any]) -> Callable[[l
 
 
 def _functional_argument(node: Node, name: str) -> Any:
-    """Tracing wraps an op that writes. That takes the bases of what is written, and returns their new values too."""
+    """An argument of an op that writes in place.
+
+    Tracing wraps such an op in one that takes the bases of what is written, and returns their new values too.
+    """
     options: Mapping[str, Any] = node.kwargs
     if name in options:
         return options[name]
@@ -76,6 +79,7 @@ def _functional_argument(node: Node, name: str) -> Any:
 def as_returned(
     node: Node, results: list[Tensor], written: Mapping[Node, Tensor], unchanged: Callable[[Node], Tensor]
 ) -> Tensor | list[Any]:
+    """The results of a body as the traced node returns them. A wrapped op also returns the new value of each base."""
     if node.target is traced_op(node):
         return results[0] if isinstance(example(node), torch.Tensor) else results
     bases: Any = node.kwargs["_all_bases"]
@@ -87,6 +91,7 @@ def as_returned(
 
 
 def stack_before(user: Node, parts: list[Node]) -> Node:
+    """Inserts a node that stacks `parts` before `user`."""
     fakes = [example(part) for part in parts]
     with user.graph.inserting_before(user), fakes[0].fake_mode:
         node = user.graph.call_function(stacked, (parts,))

@@ -22,7 +22,7 @@ from fusion.ir.tensor import Assert, Broadcast, Gather, Input, Iota, Pad, Pointw
 
 
 class Checks:
-    """Those of one graph. A backward graph repeats the forward graph's, so there none stands alone."""
+    """The checks on data of one graph. A backward graph repeats those of its forward graph, so it adds none."""
 
     def __init__(self, device: torch.device, backend: str | None, *, writes_inputs: bool, is_backward: bool) -> None:
         self._is_backward = is_backward
@@ -34,9 +34,9 @@ class Checks:
         self._made: set[Hashable] = set()
 
     def separate(self, op: Any, value: Tensor, known: Container[Tensor]) -> tuple[Tensor, list[Tensor]]:
-        """What is left of a row's result, and the checks that stand alone. `known` values came before the row.
+        """Splits an op's result into the value and the checks that must stand alone. `known` values came before the op.
 
-        On a CPU an `Assert` always does, as a loop that can end early runs on no SIMD lanes.
+        On a CPU every `Assert` stands alone, as a loop that can end early cannot use SIMD lanes.
         """
         alone: list[Tensor] = []
         if self._follows_cuda_eager:
@@ -60,7 +60,7 @@ class Checks:
             yield from ((x, made) for x in self._inline if x not in whole for made in self._standalone(x))
 
     def _standalone(self, check: Tensor) -> Iterator[Tensor]:
-        """A 0-d value that makes all of a check and nothing else of its op, unless there is no need for another."""
+        """A 0-d value that makes the whole check and nothing else of its op. There is none if one exists already."""
         if isinstance(check, Gather | Scatter):
             subject, extent = _without_repeats(check.tensors[1]), check.source.shape[check.dim]
             key: Hashable = subject, extent
@@ -116,6 +116,7 @@ def _wholly_computed(stored: Iterable[Tensor]) -> set[Tensor]:
 
 
 def _wholly_read(x: Tensor, varying: Container[Tensor]) -> Iterator[Tensor]:
+    """The operands of which computing all of `x` reads every element."""
     match x:
         case Gather():
             yield x.tensors[1]

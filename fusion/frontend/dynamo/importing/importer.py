@@ -25,7 +25,7 @@ from fusion.frontend.dynamo.importing.sizes import Sizes
 from fusion.frontend.dynamo.importing.slice_writes import scatter_window, window_of_input
 from fusion.frontend.dynamo.internals import OpOverload
 from fusion.frontend.dynamo.nodes import (
-    PRODUCTS,
+    MATMULS,
     SYMBOLIC,
     base,
     example,
@@ -52,16 +52,16 @@ from fusion.ir.layout import order_of_strides
 from fusion.ir.tensor import Input, Scatter
 
 _LIBRARIES = {
-    "this form of matrix product runs in ATen": ("mm", "bmm", "addmm", "baddbmm", "mv", "dot", "_scaled_grouped"),
+    "this form of matmul runs in ATen": ("mm", "bmm", "addmm", "baddbmm", "mv", "dot", "_scaled_grouped"),
     "attention runs in ATen": ("_scaled_dot_product", "_flash_attention", "_efficient_attention", "_cudnn_attention"),
     "convolutions run in ATen": ("convolution", "_convolution"),
     "sorting runs in ATen": ("sort", "topk", "kthvalue", "median", "searchsorted", "unique", "_unique"),
 }
-"""By the start of their names, the ops whose libraries no generated kernel would beat."""
+"""For each reason, the prefixes of the names of ops whose libraries no generated kernel would beat."""
 
 
 class Imported:
-    """A *slot* is the time between two calls. Slot `n` comes just before call `n`."""
+    """One ATen graph in the IR. A *slot* is the time between two calls: slot `n` comes just before call `n`."""
 
     def __init__(
         self, graph: Graph, options: Options, on_error: Callable[[Node, Exception], None], *, is_backward: bool
@@ -69,20 +69,23 @@ class Imported:
         self.graph, self.options, self.sizes, self._on_error = graph, options, Sizes(), on_error
         self.device = main_device(graph)
         self.calls: dict[Node, str | None] = {}
-        """Each with the reason why, or None if it does no work on tensors."""
+        """The calls in order, each with the reason why ATen runs it, or None if it does no work on tensors."""
         self.matmuls: dict[Input, MatmulForm] = {}
         """The result of each call that a region may take over, with the IR that would compute it."""
         self.barriers = [0]
         """The slots that nothing may move ahead of."""
         self.replayed: set[Node] = set()
+        """The views and the host arithmetic, which run in ATen only if they are needed there."""
         self.stored: dict[Node, Tensor] = {}
         """The computed nodes that are needed in memory."""
         self.needed: set[Node] = set()
         """All the nodes whose memory a call or the caller sees."""
         self.writes: dict[Tensor, Input] = {}
+        """The new values of inputs, each with its input."""
         self.checks: list[Tensor] = []
         """The values that only check data. They must be computed, though nothing reads them."""
         self.inputs: dict[Input, Node] = {}
+        """The node that each input of the IR stands for."""
         self.slots: dict[Tensor, int] = {}
         """Each value, operands first, with the slot that the program made it in."""
         self._values: dict[Node, Any] = {}
@@ -121,6 +124,7 @@ class Imported:
                     self._call(node, f"importing it failed: {error!r}")
 
     def _is_arithmetic(self, node: Node) -> bool:
+        """Whether the node computes a number on the host from sizes and other numbers."""
         value = example(node)
         if not isinstance(value, (*SYMBOLIC, int, float)) or node.is_impure():
             return False
@@ -130,6 +134,7 @@ class Imported:
         return not any(isinstance(example(each), torch.Tensor) for each in node.all_input_nodes)
 
     def _pick(self, node: Node) -> None:
+        """Imports a `getitem`, which takes one of an op's several results."""
         source, position = first(node), node.args[1]
         if source in self._ready:
             self._in_memory(node)
@@ -146,7 +151,7 @@ class Imported:
         if (body := body_of(node, self.options)) is not None:
             self._inline(node, body)
             return
-        if node.target in PRODUCTS or is_scaled_or_grouped(node):
+        if node.target in MATMULS or is_scaled_or_grouped(node):
             self._import_matmul(node)
             return
         if (window := window_of_input(node)) is not None:
@@ -175,6 +180,7 @@ class Imported:
             self._compute(node, made)
 
     def _inline(self, node: Node, body: Body) -> None:
+        """Imports one of fusion's own custom ops as its body."""
         given = [self._inlined_argument(node, each) for each in body.arguments]
         results, written = instantiate(body.graph, given)
         made = as_returned(node, results, {body.arguments[target]: x for target, x in written.items()}, self._tensor)
@@ -187,7 +193,7 @@ class Imported:
             self._compute(node, made)
 
     def _inlined_argument(self, user: Node, argument: Any) -> Any:
-        """Its types are the body's affair. A list is stacked by a call, which copies only what it must."""
+        """An argument of a body, of any type. A list is stacked by a call, which copies only what it must."""
         if isinstance(argument, list):
             argument = stack_before(user, argument)
             self._call(argument, None)
@@ -204,6 +210,7 @@ class Imported:
         return all(is_host_scalar(example(each)) and base(each) not in self._mutated for each in operands)
 
     def _write(self, node: Node) -> None:
+        """Imports the `copy_` with which tracing writes the new value of an input."""
         target, result = self._tensor(first(node)), self._result(example(first(node)))
         assert isinstance(target, Input)
         update = filled(result.shape, self._argument(node.args[1]), result.dtype)
@@ -234,7 +241,7 @@ class Imported:
         return self._input(node) if shared is None else shared
 
     def _compute(self, node: Node, value: Tensor) -> None:
-        """No two nodes share a value, as each may need memory of its own."""
+        """Gives a computed node its value. No two nodes share a value, as each may need memory of its own."""
         value = self._values[node] = primitives.copy(value) if value in self.slots else value
         if (
             isinstance(value, Scatter)
@@ -247,6 +254,7 @@ class Imported:
         self._unflushed.append(node)
 
     def _place(self, value: Tensor, slot: int | None = None) -> None:
+        """Puts a value, and each of its operands that has no slot yet, in `slot` or else the current one."""
         slot = len(self.calls) if slot is None else slot
         for each in list(topological([value], self.slots)):
             self.slots.setdefault(each, 0 if isinstance(each, Input) else slot)
@@ -262,6 +270,7 @@ class Imported:
                 self._call(self.graph.call_function(after_checks), None)
 
     def _call(self, node: Node, reason: str | None) -> None:
+        """Leaves a node to ATen, which ends the current slot."""
         self._need(node.all_input_nodes)
         touches_tensors = any(
             isinstance(example(each), torch.Tensor | list | tuple) for each in (node, *node.all_input_nodes)
@@ -280,6 +289,7 @@ class Imported:
             self.barriers.append(len(self.calls))
 
     def _need(self, nodes: list[Node]) -> None:
+        """Notes that these nodes, or the nodes that they view, must be in memory."""
         for node in nodes:
             while node in self.replayed and is_view(node):
                 node = first(node)
@@ -315,6 +325,7 @@ class Imported:
         return made
 
     def _result(self, value: Any, may_be_on_host: bool = False) -> Result:
+        """The shape and the type of a traced value in the IR. Raises `Unsupported` if kernels cannot hold it."""
         if not isinstance(value, torch.Tensor) or value.layout is not torch.strided:
             raise Unsupported("kernels handle only strided tensors")
         if value.device != self.device and not (may_be_on_host and is_host_scalar(value)):
@@ -336,6 +347,7 @@ class Imported:
 
 
 def _why_not(node: Node) -> str:
+    """The reason that `explain` gives for an op that has no form in the IR."""
     if not isinstance(op := traced_op(node), OpOverload):
         is_branching = any(isinstance(example(each), GraphModule) for each in node.all_input_nodes)
         return "it runs graphs of its own, op by op" if is_branching else "it is no operator of ATen's"

@@ -11,7 +11,7 @@ from torch.fx import Node
 from fusion.backends.interface import CodegenBackend
 from fusion.backends.registry import backend_for
 from fusion.frontend.dynamo.importing.scaled_mm import scaled_or_grouped_matmul
-from fusion.frontend.dynamo.nodes import PRODUCTS, example, operand
+from fusion.frontend.dynamo.nodes import MATMULS, example, operand
 from fusion.frontend.dynamo.ops import Result, Unsupported
 from fusion.frontend.dynamo.ops.table import aten
 from fusion.frontend.dynamo.options import Options
@@ -35,7 +35,7 @@ def import_matmul(
     node: Node, out: Result, read: Callable[[Node], Input], typical: Evaluator, options: Options, device: torch.device
 ) -> MatmulForm:
     """Raises `Unsupported` if the IR cannot express the node, or the segmenter would refuse it in any region."""
-    backend, is_plain = backend_for(options.backend, device), node.target in PRODUCTS
+    backend, is_plain = backend_for(options.backend, device), node.target in MATMULS
     if not isinstance(backend, CodegenBackend):
         raise Unsupported(f"the {backend.name} back end is given no matmuls")
     dispatcher = Dispatcher(backend.target(device), options.matmul, allows_tf32())

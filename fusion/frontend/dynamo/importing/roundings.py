@@ -8,7 +8,7 @@ from fusion.ir.tensor import Pointwise
 
 
 def skip_roundings(graph: Graph) -> Graph:
-    """A value stays wide if one op uses it, and it leads to no decision. A pinned cast is never implicit."""
+    """Keeps a value in FP32 if only one op uses it, and it leads to no decision. A pinned cast always stays."""
     outputs, compared = {output.value for output in graph.outputs}, compared_values(graph)
 
     def may_skip(x: Tensor) -> bool:
@@ -26,4 +26,5 @@ def skip_roundings(graph: Graph) -> Graph:
 
 
 def _is_implicit(x: Tensor) -> bool:
+    """Whether `x` is a cast that the importer put around a narrow op, and not one that the program has."""
     return isinstance(x, Pointwise) and x.op == "cast" and x.approximate

@@ -22,6 +22,8 @@ UNKNOWN_SIZE = 64
 
 
 class Sizes:
+    """The symbolic sizes of one graph."""
+
     def __init__(self) -> None:
         self.definitions: dict[Node, list[tuple[str, str]]] = {}
         """The variables to set once a node has run: each a name, and a template of how to read it from the result."""
@@ -49,13 +51,14 @@ class Sizes:
         return str(size) if isinstance(size, int) else self._printed(size.node.expr)
 
     def hint(self, size: torch.SymInt | int) -> int:
+        """The value that the size had in tracing, or a typical one if it depends on data."""
         if isinstance(size, int):
             return size
         known = sympy.sympify(size.node.expr.xreplace(self._hints))
         return int(known.xreplace(dict.fromkeys(known.free_symbols, UNKNOWN_SIZE)))
 
     def extent(self, size: torch.SymInt | int) -> Scalar:
-        """A constant times some symbols. Sums and quotients become symbols, so that reshapes still cancel."""
+        """The size in the IR: a constant times some symbols. Sums and quotients become symbols, so reshapes cancel."""
         if isinstance(size, int):
             return as_index(size)
         expression = size.node.expr
@@ -95,6 +98,7 @@ class Sizes:
 
 @functools.lru_cache(maxsize=1024)
 def _factored(expression: sympy.Expr) -> tuple[int, list[sympy.Expr]]:
+    """An integer and the symbolic factors whose product is the expression."""
     if not expression.is_Add:
         count, rest = expression.as_coeff_Mul()
         powers = [] if rest == 1 else list(rest.as_powers_dict().items())
@@ -106,6 +110,7 @@ def _factored(expression: sympy.Expr) -> tuple[int, list[sympy.Expr]]:
 
 
 def _sizes_in(value: Any) -> Iterator[tuple[torch.SymInt, str]]:
+    """Each symbolic size or stride of a value, with a template of the Python that reads it from the value."""
     if isinstance(value, torch.SymInt):
         yield value, "{}"
     elif isinstance(value, torch.Tensor) and value.layout is torch.strided:

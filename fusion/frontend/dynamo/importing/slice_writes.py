@@ -31,7 +31,7 @@ def window_of_input(node: Node) -> Node | None:
 
 
 def scatter_window(node: Node, window: Node, value: Callable[[Any], Any]) -> Tensor:
-    """`value` gives what an argument is in the IR."""
+    """The scatter that writes the window into the input. `value` gives what an argument is in the IR."""
     target, (inside, part, *place) = value(first(node)), map(value, window.args)
     dim = axis(place[0] if place else 0, inside.rank)
     is_select = window.target is aten.select_scatter.default
@@ -43,11 +43,13 @@ def scatter_window(node: Node, window: Node, value: Callable[[Any], Any]) -> Ten
 
 
 def _is_leading(node: Node) -> bool:
+    """Whether the node writes a slice that starts at 0 and has no step."""
     start, step = node.args[3:4], node.args[5:6]
     return node.target is aten.slice_scatter.default and start in ((), (0,), (None,)) and step in ((), (1,))
 
 
 def _fills_slice(inner: Node, outer: Node) -> bool:
+    """Whether `inner` computes the new value of exactly the slice that `outer` writes."""
     if inner.target not in _SCATTERS or len(inner.users) > 1:
         return False
     return first(inner).target is aten.slice.Tensor and first(inner).args == (first(outer), *outer.args[2:])

@@ -16,7 +16,7 @@ def unroll_short_sums(graph: Graph) -> Graph:
 
 
 def _unrolled(x: Tensor) -> Tensor:
-    """Along the last dim, the terms are adjacent, and a reduction loads them as a vector."""
+    """A short sum as additions. One along the last dim stays a reduction, which loads its terms as one vector."""
     if not isinstance(x, Reduce) or x.op != "sum" or len(x.dims) != 1 or x.dims[0] == x.source.rank - 1:
         return x
     (dim,), shape = x.dims, x.source.shape

@@ -1,7 +1,7 @@
 """Lays out attention masks so that ATen's fused kernels accept them.
 
-Those need a mask that is contiguous along the keys. For any other, attention is traced as a product, a softmax and a
-product in FP32, which is several times slower. That is decided during tracing, so this runs on Dynamo's graph.
+Those kernels need a mask that is contiguous along the keys. With any other, attention is traced as two matmuls and a
+softmax in FP32, which is several times slower. That is decided during tracing, so this pass runs on Dynamo's graph.
 """
 
 from __future__ import annotations
@@ -28,13 +28,13 @@ def densify_masks(module: fx.GraphModule) -> None:
 
 
 def _is_refused(mask: object) -> bool:
-    """The gradient of a mask would land on other elements if some of them were dropped."""
+    """Whether to copy the mask. One that needs a gradient is not, as dropping its repeats would move that gradient."""
     if not isinstance(mask, torch.Tensor) or not mask.is_cuda or mask.requires_grad or mask.dim() < 2:
         return False
     return statically_known_true(mask.size(-1) > 1) and not statically_known_true(mask.stride(-1) == 1)
 
 
 def _dense_rows(mask: torch.Tensor) -> torch.Tensor:
-    """What only repeats over the batch or the heads is stored once."""
+    """A contiguous copy of the mask, in which what only repeats over the batch or the heads is stored once."""
     once = tuple(slice(1 if statically_known_true(stride == 0) else None) for stride in mask.stride()[:-2])
     return mask[once].contiguous()

@@ -32,7 +32,7 @@ def clean_up(graph: fx.Graph) -> None:
 
 
 def _drop_idle_copies(graph: fx.Graph, held: set[fx.Node]) -> None:
-    """Such as those of a dropout that is off. A copy stays if the caller holds either side, and could change it."""
+    """Drops copies that change nothing, as an idle dropout leaves. One stays if the caller holds either side."""
     if any(mutates(node) and node.target is not aten.copy_.default for node in graph.nodes):
         return
     for node in graph.find_nodes(op="call_function", target=aten.clone.default):
@@ -46,7 +46,7 @@ def _drop_idle_copies(graph: fx.Graph, held: set[fx.Node]) -> None:
 
 
 def _drop_relayouts(graph: fx.Graph) -> None:
-    """The new value of a written input takes the input's strides with no copy, so that a scatter stays in place."""
+    """Gives the new value of a written input the input's strides without a copy, so that a scatter stays in place."""
     for write in graph.find_nodes(op="call_function", target=aten.copy_.default):
         if (relayout := operand(write, 1)).target is aten.copy.default:
             layout, value = first(relayout), operand(relayout, 1)
@@ -83,9 +83,9 @@ def _is_repeatable(node: fx.Node) -> bool:
 
 
 def save_old_values(joint: fx.Graph, forward: fx.Graph, backward: fx.Graph, results: int) -> None:
-    """The backward pass may recompute from an input that is then overwritten, and so must be given a copy of it.
+    """Saves a copy of each input that the backward pass recomputes from, and that is overwritten before it runs.
 
-    The outputs after the first `results` are what is saved for it. An input has one name in all three graphs.
+    The forward graph's outputs after the first `results` are what is saved. An input has one name in all three graphs.
     """
     by_caller = {node.name for node in written_by_caller(joint).values()}
     overwritten = (by_caller | _written(forward)) - _written(backward)

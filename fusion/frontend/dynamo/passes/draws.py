@@ -15,6 +15,7 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
+from fusion.backends.torch_internals import named_arguments
 from fusion.frontend.dynamo.internals import OpOverload
 from fusion.frontend.dynamo.nodes import example, first, main_device
 from fusion.frontend.dynamo.ops.checks import require_probabilities
@@ -50,7 +51,7 @@ def _take_key(graph: fx.Graph, draw: fx.Node) -> fx.Node:
 
 
 def _size_of(x: fx.Node, user: fx.Node) -> list[Any]:
-    """A draw that is shaped like `x` must not depend on its values, or recomputing the draw would need them."""
+    """The shape of `x`, so that a draw of that shape can be recomputed without the values of `x`."""
     sizes = list(example(x).shape)
     for dim, size in enumerate(sizes):
         if isinstance(size, torch.SymInt):
@@ -61,6 +62,7 @@ def _size_of(x: fx.Node, user: fx.Node) -> list[Any]:
 
 
 def is_key(node: fx.Node) -> bool:
+    """Whether the node takes the graph's key from torch's generator."""
     return "is_key" in node.meta
 
 
@@ -73,10 +75,8 @@ def reads_generator(node: fx.Node) -> bool:
     """Whether running the node twice would give other numbers. Attention is tagged so even without dropout."""
     if not isinstance(node.target, OpOverload) or torch.Tag.nondeterministic_seeded not in node.target.tags:
         return False
-    parameters = node.target._schema.arguments
-    given = {each.name: each.default_value for each in parameters}
-    given |= dict(zip((each.name for each in parameters), node.args, strict=False)) | dict(node.kwargs)
-    return bool(given.get("dropout_p") != 0)
+    defaults = {each.name: each.default_value for each in node.target._schema.arguments}
+    return bool((defaults | named_arguments(node.target, node.args, node.kwargs)).get("dropout_p") != 0)
 
 
 def _noise(x: torch.Tensor) -> torch.Tensor:
@@ -102,7 +102,7 @@ def _bernoulli(x: torch.Tensor, chance: Any = None, *, generator: object = None)
 
 
 def _uniform(x: torch.Tensor, low: float = 0.0, high: float = 1.0, *, generator: object = None) -> Any:
-    """As in eager, a value that rounds to the upper bound becomes the lower."""
+    """Decomposes `uniform`. As in eager, a value that rounds to the upper bound becomes the lower bound."""
     limit = torch.finfo(x.dtype).max if x.dtype in _DTYPES else None
     if generator is not None or limit is None or not (-limit <= low <= high <= limit and high - low <= limit):
         return NotImplemented

@@ -1,4 +1,4 @@
-"""Pads the sizes of matrix products that keep tensor cores from reading their operands in whole vectors.
+"""Pads the sizes of matmuls that would keep tensor cores from reading their operands in whole vectors.
 
 The padding and the slice that drops it again are ordinary ops, which fuse into the kernels on either side.
 """
@@ -11,28 +11,28 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from fusion.frontend.dynamo.nodes import PRODUCTS, example, first
+from fusion.frontend.dynamo.nodes import MATMULS, example, first
 from fusion.frontend.dynamo.ops.table import aten
 from fusion.ir.layout import VECTOR_BYTES
 from fusion.scheduler.partition.dispatch import allows_tf32
 
 PADDED_BYTES = 128
-"""What a padded row is a multiple of: a whole cache line."""
+"""A padded row is a multiple of this, which is a whole cache line."""
 LOST_PER_OPERATION = 100
-"""A misaligned product runs several times slower. On this many FLOPs it loses the time of moving one byte."""
+"""A misaligned matmul runs several times slower. For this many FLOPs, it loses the time that moving a byte takes."""
 LAUNCH_BYTES = 16 << 20
-"""What memory could move in the time of the extra launches."""
+"""The bytes that memory could move in the time that the extra launches take."""
 
 
 def pad_matmuls(graph: Graph) -> None:
     padder = _Padder(graph)
     for node in list(graph.nodes):
-        if node.target in PRODUCTS and any(widths := _widths(node)):
+        if node.target in MATMULS and any(widths := _widths(node)):
             padder.rewrite(node, *widths)
 
 
 def _widths(node: Node) -> tuple[int, int, int]:
-    """What to add to M, N and K."""
+    """The padding to add to M, N and K. All are 0 if the copies would cost more than they save."""
     a, b = map(example, _operands(node)[-2:])
     sizes = a.shape[-2], b.shape[-1], a.shape[-1]
     m, n, k = typical = [_typical(size) for size in sizes]
@@ -65,6 +65,8 @@ def _typical(size: torch.SymInt | int) -> int:
 
 
 class _Padder:
+    """Rewrites the matmuls of one graph, which share the padded copies of their operands."""
+
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.padded = functools.cache(self._padded)
@@ -79,22 +81,22 @@ class _Padder:
             self._replace(node, self._unpadded(result, m, n))
 
     def _padded(self, x: Node, rows: int, columns: int) -> Node:
-        """A matrix and its transpose share one padded copy, which is laid out as the matrix is."""
+        """`x` with more rows and columns, in its own memory order. A matrix and its transpose share one copy."""
         if not (rows or columns):
             return x
         value = example(x)
         if x.target is aten.t.default and value.dim() == 2:
             return self.call(aten.t.default, self.padded(first(x), columns, rows))
         if value.dim() > 1 and _typical(value.stride(-2)) == 1 != _typical(value.stride(-1)):
-            turned = self.call(aten.transpose.int, x, -2, -1)
-            return self.call(aten.transpose.int, self.padded(turned, columns, rows), -2, -1)
+            transposed = self.call(aten.transpose.int, x, -2, -1)
+            return self.call(aten.transpose.int, self.padded(transposed, columns, rows), -2, -1)
         padded = self.call(aten.constant_pad_nd.default, x, [0, columns, 0, rows][: 2 * value.dim()])
         if columns and value.dim() == 2:
             self._sum_columns_of(padded, x, columns)
         return padded
 
     def _sum_columns_of(self, padded: Node, x: Node, columns: int) -> None:
-        """A bias's gradient can be summed in the kernel that writes the padded copy, if it has the same columns."""
+        """Makes a bias's gradient sum the padded copy, so that the kernel which writes the copy can sum it too."""
         for user in list(x.users):
             if user.target is aten.sum.dim_IntList and user.args[1] == [0] and user > padded:
                 with self.graph.inserting_before(user):
@@ -102,7 +104,7 @@ class _Padder:
                     self._replace(user, self._unpadded(total, 0, columns))
 
     def _unpadded(self, x: Node, rows: int, columns: int) -> Node:
-        """A copy, as those who see the result must see eager's strides."""
+        """`x` without its padding. It is a copy, as the result must have eager's strides."""
         for dim, width in ((-2, rows), (-1, columns)):
             x = self.call(aten.slice.Tensor, x, dim, 0, -width) if width else x
         return self.call(aten.clone.default, x, memory_format=torch.contiguous_format) if rows or columns else x

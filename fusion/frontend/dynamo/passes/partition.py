@@ -19,7 +19,7 @@ from fusion.frontend.dynamo.nodes import example, returned
 from fusion.frontend.dynamo.ops import TABLE
 from fusion.frontend.dynamo.ops.table import aten
 from fusion.frontend.dynamo.passes.draws import is_backward, name_draws, reads_generator
-from fusion.frontend.dynamo.passes.pinning import accumulates, is_pinned, is_product, jumps, mark_pinned
+from fusion.frontend.dynamo.passes.pinning import accumulates, is_matmul, is_pinned, jumps, mark_pinned
 
 _MAY_ACCUMULATE = ("avg_pool", "norm", "scatter", "index_add", "index_put", "embedding")
 """Parts of the names of ops that add up terms in some of their forms."""
@@ -66,7 +66,7 @@ def _keep_unchecked_last(forward: fx.Graph, results: int) -> None:
 
 
 def _respell_views(graph: fx.Graph) -> None:
-    """The partitioner saves the result of any op that it does not know to be cheap, and knows only some views."""
+    """Replaces views by those that the partitioner knows to be cheap, as it would save the result of any other."""
     for node in graph.find_nodes(op="call_function", target=aten.detach.default):
         node.target = aten.alias.default
     for node in graph.find_nodes(op="call_function", target=aten.transpose.int):
@@ -85,12 +85,12 @@ def _tag(nodes: Iterable[fx.Node], policy: CheckpointPolicy) -> bool:
 
 
 def _computed(graph: fx.Graph) -> set[str]:
-    """A node has one name in the joint graph and in both passes."""
+    """The names of the nodes that a graph computes. A node has one name in the joint graph and in both passes."""
     return {node.name for node in graph.nodes if node.op == "call_function"}
 
 
 def _drop_stray_draws(backward: fx.GraphModule) -> None:
-    """The partitioner leaves unused copies of the forward pass's draws, and those would advance the generator."""
+    """Drops the unused copies of forward draws that the partitioner leaves, as they would advance the generator."""
     for node in reversed(backward.graph.nodes):
         if not node.users and reads_generator(node) and not is_backward(node):
             backward.graph.erase_node(node)
@@ -102,7 +102,7 @@ def _mismatched_sums(joint: fx.Graph, backward: fx.Graph, recomputed: set[str]) 
     """The recomputed sums that the backward pass would set against a saved value that holds their first bits.
 
     An example is `d == d.amin()`, with the distances `d` added up again and their minimum saved. A decision that both
-    passes make, such as `d < cutoff`, counts too, unless the sum is a matrix product, which keeps its order.
+    passes make, such as `d < cutoff`, counts too, unless the sum is a matmul, which keeps its order.
     """
     sums = {node for node in joint.nodes if node.name in recomputed and is_pinned(node) and _is_ordered(node)}
     if not sums:
@@ -131,8 +131,8 @@ def _mismatched_sums(joint: fx.Graph, backward: fx.Graph, recomputed: set[str]) 
 
 
 def _can_save_reduction(node: fx.Node) -> bool:
-    """One that is tagged already, and still recomputed, is in a region whose own memory budget is zero."""
-    return accumulates(node) and not is_product(node) and node.meta.get("recompute") is not CheckpointPolicy.MUST_SAVE
+    """Whether tagging a reduction can get it saved. One that is tagged and still recomputed has a budget of zero."""
+    return accumulates(node) and not is_matmul(node) and node.meta.get("recompute") is not CheckpointPolicy.MUST_SAVE
 
 
 def _is_ordered(node: fx.Node) -> bool:

@@ -28,13 +28,13 @@ _JUMPS = {name for name, op in OPS.items() if not op.continuous} | set(
 )
 """The ops that choose or jump: the discontinuous rows of the op table, and ATen's other such ops on floats."""
 _SUMS = ("sum", "mean", "var", "var_mean", "std", "std_mean", "prod", "cumsum", "cumprod")
-_PRODUCTS = frozenset(
+_MATMULS = frozenset(
     "mm addmm bmm baddbmm mv dot convolution _scaled_mm _scaled_mm_v2 _grouped_mm _scaled_grouped_mm".split()  # noqa: SIM905
 )
 
 
 def mark_pinned(graph: fx.Graph) -> None:
-    """Notes on each node that leads to a decision whether its last bits count. The marks of a joint graph stand."""
+    """Marks each node that leads to a decision as exact or approximate. Marks from the joint graph are kept."""
     nodes, operands = list(graph.nodes), operator.attrgetter("all_input_nodes")
     deciding = set(filter(_decides, nodes))
     compared = upstream(nodes, operands, starts=deciding.__contains__, stops=accumulates)
@@ -63,11 +63,12 @@ def accumulates(node: fx.Node) -> bool:
     name = _name(node)
     if name in ("sum", "mean", "prod", "var_mean", "std_mean"):  # Over one term, these give that term.
         return len({str(x.numel()) for x in _floats([example(node), example(first(node))])}) > 1
-    return name in _SUMS or is_product(node)
+    return name in _SUMS or is_matmul(node)
 
 
-def is_product(node: fx.Node) -> bool:
-    return _name(node) in _PRODUCTS or "attention" in _name(node)
+def is_matmul(node: fx.Node) -> bool:
+    """Whether the node is a matmul, or an op made of matmuls, such as a convolution or attention."""
+    return _name(node) in _MATMULS or "attention" in _name(node)
 
 
 def jumps(node: fx.Node) -> bool:

@@ -81,6 +81,7 @@ def _work_after(roots: Roots, matmuls: Sequence[Input], slot: int, taken: Mappin
 
 
 def _reached(starts: Iterable[Tensor], neighbours: Callable[[Tensor], Iterable[Tensor]]) -> set[Tensor]:
+    """The values that one or more steps to `neighbours` lead to from `starts`."""
     found: set[Tensor] = set()
     frontier = set(starts)
     while frontier := {each for x in frontier for each in neighbours(x)} - found:

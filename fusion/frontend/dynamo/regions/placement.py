@@ -24,16 +24,16 @@ def place(roots: Roots, taken: Mapping[Tensor, int]) -> Iterator[Region]:
     slots = {**roots.imported.slots, **taken}
     touched_in: dict[Tensor, list[int]] = defaultdict(list)
     for slot, own in sorted(_by_slot(roots, slots).items()):
-        for cluster in _clusters(roots, own):
-            reads = {x for root in cluster for x in roots.reads[root]}.difference(cluster)
+        for component in _components(roots, own):
+            reads = {x for root in component for x in roots.reads[root]}.difference(component)
             chosen = slot
-            if not any(root in roots.writes for root in cluster):
+            if not any(root in roots.writes for root in component):
                 earliest = max([roots.barrier_before(slot), *(slots[x] for x in reads)])
-                chosen = _best_slot(roots, cluster, reads, range(earliest, slot + 1), touched_in)
-            for x in (*reads, *cluster):
+                chosen = _best_slot(roots, component, reads, range(earliest, slot + 1), touched_in)
+            for x in (*reads, *component):
                 if chosen not in touched_in[x][-REACH:]:
                     touched_in[x].append(chosen)
-            slots.update(dict.fromkeys(cluster, chosen))
+            slots.update(dict.fromkeys(component, chosen))
     placed = _by_slot(roots, slots)
     matmuls: dict[int, list[Input]] = defaultdict(list)
     for x in filter(taken.__contains__, roots.imported.matmuls):
@@ -49,21 +49,21 @@ def _by_slot(roots: Roots, slots: Mapping[Tensor, int]) -> dict[int, list[Tensor
     return found
 
 
-def _clusters(roots: Roots, own: list[Tensor]) -> list[list[Tensor]]:
+def _components(roots: Roots, own: list[Tensor]) -> list[list[Tensor]]:
     """Splits the roots of a slot into sets that move together: one reads another, or both read one large value."""
     together: UnionFind[Tensor] = UnionFind(own)
     members = set(own)
     for root in own:
         largest = max(map(roots.nbytes, (root, *roots.reads[root])))
         together.union(root, *(x for x in roots.reads[root] if x in members or 8 * roots.nbytes(x) >= largest))
-    clusters: dict[Tensor, list[Tensor]] = defaultdict(list)
+    components: dict[Tensor, list[Tensor]] = defaultdict(list)
     for root in own:
-        clusters[together[root]].append(root)
-    return list(clusters.values())
+        components[together[root]].append(root)
+    return list(components.values())
 
 
 def _best_slot(
-    roots: Roots, cluster: list[Tensor], reads: set[Tensor], allowed: range, touched_in: dict[Tensor, list[int]]
+    roots: Roots, component: list[Tensor], reads: set[Tensor], allowed: range, touched_in: dict[Tensor, list[int]]
 ) -> int:
     """The allowed slot that touches the most bytes of `reads` anyway, or else the last, where the program has them."""
     slot = allowed.stop - 1
@@ -72,4 +72,4 @@ def _best_slot(
         saved.update({each: roots.nbytes(x) for each in touched_in[x][-REACH:] if each in allowed})
     best = max(saved, key=lambda each: (saved[each], each), default=slot)
     # Moving up holds the results for longer, which only a real saving is worth.
-    return best if 2 * saved[best] >= max(map(roots.nbytes, (*reads, *cluster))) else slot
+    return best if 2 * saved[best] >= max(map(roots.nbytes, (*reads, *component))) else slot

@@ -71,7 +71,11 @@ class Roots:
 
 
 def _direct_writes(imported: Imported, whole: Graph) -> Iterator[tuple[Tensor, Input]]:
-    """A scatter into an input that nothing else reads, such as a KV cache, is done in place and in its turn."""
+    """Each value to write into an input, with that input.
+
+    A scatter into an input that nothing else reads, such as a KV cache, is itself the write: it runs in place, and
+    where the program has it.
+    """
     returned = {imported.stored.get(node) for node in returned_bases(imported.graph)}
     for value, target in imported.writes.items():
         update = value.source
@@ -103,7 +107,10 @@ def _residual_sums(imported: Imported, whole: Graph) -> Iterator[Tensor]:
 
 
 def _draws(graph: Graph) -> Iterator[Tensor]:
-    """Random values, which cost too much to draw again. Of a chain of ops on one, the last is kept if no larger."""
+    """The random values to store, as they cost too much to draw again.
+
+    If only a chain of unary ops uses one, the last value of the chain that is no larger is stored instead.
+    """
     for x in graph.nodes:
         if isinstance(x, Random):
             while (
@@ -122,7 +129,7 @@ def _is_unary(x: Tensor) -> bool:
 
 
 def _tables(graph: Graph) -> Iterator[Tensor]:
-    """Slow values that are about to be broadcast, at their narrowest."""
+    """The results of slow ops that are about to be broadcast, each before any cast that widens it."""
     table: dict[Tensor, Tensor] = {}
     for x in graph.nodes:
         behind = [table[each] for each in x.tensors if each in table]

@@ -24,7 +24,7 @@ from fusion.frontend.dynamo.running.wrapper import Boxed
 
 
 class Recorder:
-    """Serves the graphs of one capture by Dynamo. A backward pass is recorded only if its forward pass is."""
+    """Records the graphs of one capture by Dynamo. A backward pass is recorded only if its forward pass is."""
 
     def __init__(self, backend: str | None) -> None:
         self._backend = backend
@@ -43,7 +43,7 @@ class Recorder:
             # A recording needs saved tensors to stay where they are. A checkpoint frees them; offloading moves them.
             if not self._has_met_hooks and has_saved_tensor_hooks():
                 self._has_met_hooks = True
-                _warn_unrecorded("a checkpoint or another hook takes its saved tensors")
+                warn_unrecorded("a checkpoint or another hook takes its saved tensors")
             return run(arguments) if self._has_met_hooks else replay(arguments)
 
         return replay if is_inference else unless_hooked
@@ -68,10 +68,11 @@ class Recorder:
         if compiled.imported.device.type != "cuda":
             return False
         if (obstacle := self._obstacle(compiled)) is not None:
-            _warn_unrecorded(obstacle)
+            warn_unrecorded(obstacle)
         return obstacle is None
 
     def _obstacle(self, compiled: CompiledGraph) -> str | None:
+        """Why the graph cannot be recorded, if it cannot."""
         imported = compiled.imported
         if not backend_for(self._backend, imported.device).launches_on_gpu:
             return f"the {self._backend} back end reads results on the host"
@@ -109,12 +110,15 @@ class Recorder:
         return replay
 
 
-def _warn_unrecorded(reason: str) -> None:
+def warn_unrecorded(reason: str) -> None:
     warnings.warn(f"fusion runs a graph without CUDA graphs, as {reason}", RuntimeWarning, stacklevel=1)
 
 
 def _is_harmless_on_host(node: fx.Node, imported: Imported) -> bool:
-    """Constants and sizes are the same in each replay, and attention keeps its seeds on the GPU when recorded."""
+    """Whether a CPU tensor does not prevent recording.
+
+    Constants and sizes are the same in each replay, and attention keeps its seeds on the GPU when it is recorded.
+    """
     if node.op == "get_attr" or node in imported.replayed:
         return example(node).dim() == 0 and all(user.op != "output" for user in node.users)
     neighbours = node.users if node.op == "placeholder" else node.all_input_nodes

@@ -29,7 +29,7 @@ class Overlap(Exception):
 
 
 class _Footprint(NamedTuple):
-    """The bytes of a tensor."""
+    """The bytes that a tensor occupies."""
 
     start: int
     shape: Sequence[int]
@@ -77,6 +77,7 @@ def overlaps_itself(x: torch.Tensor) -> bool:
 
 
 def _writes_overlap(tensors: Sequence[torch.Tensor], is_written: Sequence[bool]) -> bool:
+    """Whether a written tensor has a byte in common with another."""
     storages = set(map(torch.Tensor.untyped_storage, tensors))
     is_one_memory = _any_nested(storages)
     if len(storages) == len(tensors) and not is_one_memory:
@@ -101,7 +102,7 @@ def _any_nested(storages: Collection[torch.UntypedStorage]) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _any_meet(views: tuple[tuple[Any, ...], ...]) -> bool:
-    """Whether a written view has a byte of another. Views of a flat buffer tend to be the same in each call."""
+    """Whether a written view has a byte of another. It is cached, as views of a flat buffer repeat in each call."""
     unfinished: list[_Footprint] = []
     for view in sorted(each for each in map(_Footprint._make, views) if all(each.shape)):
         unfinished = [each for each in unfinished if each.end > view.start]

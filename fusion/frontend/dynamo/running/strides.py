@@ -31,6 +31,8 @@ _CUDNN_OUTPUT = 4
 
 
 class Need(enum.Enum):
+    """What an operand must have in common with the tensor that was traced."""
+
     TRACED_STRIDES = enum.auto()
     TRACED_STRIDES_AND_OFFSET = enum.auto()
 
@@ -88,7 +90,7 @@ def laid_out(x: torch.Tensor, strides: Sequence[int], offset: int | None = None)
 
 
 def _tag(node: Node) -> torch.Tag | None:
-    """None where a copy would be wrong: of what is written in place, or of a collective's result before it arrives."""
+    """The layout that an op asks for, or None where a copy would be wrong: for an in-place write, or a wait."""
     op = traced_op(node)
     return layout_tag(op) if isinstance(op, OpOverload) and not (mutates(node) or is_wait(node)) else None
 

@@ -1,6 +1,6 @@
 """Generates the function that runs a graph: ATen calls and fused regions in turn, each tensor freed at its last use.
 
-The text holds only names that are made here, and numbers. All else reaches it through the function's globals.
+Its source holds only numbers and generated names. Every other value reaches it through the function's globals.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from torch.fx import Node
 from fusion.backends.cpu.pages import with_huge_pages
 from fusion.frontend.dynamo.importing.importer import Imported
 from fusion.frontend.dynamo.internals import OpOverload
-from fusion.frontend.dynamo.nodes import PRODUCTS, base, example, first
+from fusion.frontend.dynamo.nodes import MATMULS, base, example, first
 from fusion.frontend.dynamo.ops.table import aten
 from fusion.frontend.dynamo.regions.cutting import Region, in_order
 from fusion.frontend.dynamo.running.strides import Need, adapted, laid_out, needs
@@ -27,7 +27,7 @@ from fusion.ir import Scalar, Tensor, index
 from fusion.ir.tensor import Input, Operand
 
 Boxed: TypeAlias = Callable[[list[Any]], Any]
-"""Takes its arguments out of the list, so that it can free them."""
+"""A function that takes its arguments out of a list, so that it can free them."""
 
 _BINDINGS: dict[Any, Callable[..., Any]] = {
     aten.mm.default: torch.mm,
@@ -50,12 +50,16 @@ _BINDINGS: dict[Any, Callable[..., Any]] = {
 
 @dataclass(frozen=True)
 class _Line:
+    """A line of the function, with the variables that it sets and those that it reads."""
+
     text: str
     results: tuple[str, ...]
     reads: tuple[str, ...]
 
 
 class Wrapper:
+    """The source of the function that runs one graph."""
+
     def __init__(self, imported: Imported, regions: Mapping[Region, Callable[..., Any]]) -> None:
         """`regions` has the function that runs each."""
         self._imported, self._sizes = imported, imported.sizes
@@ -72,15 +76,16 @@ class Wrapper:
         self._lines.append(_Line("arguments.clear()", (), ()))
         for node in given:
             self._define_sizes(node)
-        for step in in_order(imported, regions):
-            if isinstance(step, Region):
-                self._run_region(step, regions[step])
+        for item in in_order(imported, regions):
+            if isinstance(item, Region):
+                self._run_region(item, regions[item])
             else:
-                self._run_call(step)
+                self._run_call(item)
         self._bind([], f"return {self._render(imported.graph.output_node().args[0])}")
 
     @property
     def lines(self) -> Iterator[str]:
+        """The body of the function, with a `del` after the last use of each variable."""
         last_use = {name: line for line in self._lines for name in (*line.results, *line.reads)}
         for line in self._lines:
             yield line.text
@@ -139,7 +144,7 @@ class Wrapper:
         return self._names[key]
 
     def _render(self, value: Any, needed: Mapping[Node, Need] | None = None) -> str:
-        """`needed` has the tensors among the value that must be laid out as in tracing."""
+        """Python for an argument. `needed` has the tensors in it that must be laid out as in tracing."""
         if isinstance(value, Node):
             return self._as_traced(value, needed[value]) if needed and value in needed else self._variable(value)
         if isinstance(value, list | tuple):
@@ -191,13 +196,13 @@ class Wrapper:
             options = self._render(node.kwargs, needed) if _has_nodes(node) else self._constant(dict(node.kwargs))
             arguments.append(f"**{options}")
         op: Any = node.target
-        if op in PRODUCTS and (allocate := _huge_result(example(node))) is not None:
+        if op in MATMULS and (allocate := _huge_result(example(node))) is not None:
             arguments.append(f"out={self._constant(allocate, 'allocate')}()")
         stem = op._opname if isinstance(op, OpOverload) and op.namespace == "aten" else "op"
         return f"{self._constant(adapted(node) or _BINDINGS.get(op, op), stem)}({', '.join(arguments)})"
 
     def _with_eager_strides(self, node: Node, value: Tensor) -> str:
-        """A region's results are dense. Eager's may have gaps, or other strides in dims of size 1."""
+        """Python for a region's result with eager's strides, which may have gaps, or differ in dims of size 1."""
         name, order, fake = self._use(value), self._orders[value], example(node)
         if order is None or (traced := self._traced_strides(node)) is None:
             return name
@@ -212,7 +217,7 @@ class Wrapper:
 
 
 def _huge_result(fake: torch.Tensor) -> Callable[[], torch.Tensor] | None:
-    """Memory for a large result on a CPU, which ATen would fault in a small page at a time."""
+    """An allocator of huge pages for a large result on a CPU, which ATen would fault in a small page at a time."""
     if not fake.is_cpu or fake.layout is not torch.strided or not all(isinstance(size, int) for size in fake.shape):
         return None
     plain = functools.partial(torch.empty, tuple(fake.shape), dtype=fake.dtype, device="cpu")

@@ -28,20 +28,20 @@ _KEPT_WHOLE = """
     _euclidean_dist _scaled_dot_product_flash_attention_for_cpu baddbmm col2im diagonal_backward diagonal_scatter dot
     isin mv unfold_backward vdot
 """
-"""ATen is faster at these than their pieces would be."""
+"""The ops that are not decomposed, as ATen runs them faster than their pieces would run."""
 
 
 def _as_strided_scatter(
     x: torch.Tensor, part: torch.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int | None = None
 ) -> Any:
-    """The gradient of a channels-last global pooling has one that overwrites all of a flat tensor, in order."""
+    """Makes a plain copy of a scatter that overwrites a whole flat tensor, as in channels-last pooling's gradient."""
     given = (x.shape, x.stride(), x.storage_offset(), offset or 0, tuple(strides))
     whole = ((part.numel(),), (1,), 0, 0, part.new_empty(shape).stride())
     return aten.copy(x, part.reshape(-1)) if statically_known_true(sym_eq(given, whole)) else NotImplemented
 
 
 def _spaced(theirs: Decomposition, *arguments: Any, **options: Any) -> Any:
-    """A step that is rounded differently could change a whole number by one, so those are left to ATen."""
+    """Decomposes `linspace` and `logspace` only for floats. Another rounding could change an integer by one."""
     dtype = options.get("dtype") or torch.get_default_dtype()
     return theirs(*arguments, **options) if dtype.is_floating_point or dtype.is_complex else NotImplemented
 
@@ -52,18 +52,20 @@ def _wide(x: Any) -> Any:
 
 
 def _logistic_loss(theirs: Decomposition, *arguments: Any, **options: Any) -> Any:
-    """Its two terms can cancel, so neither is rounded to a narrow type."""
+    """Computes the loss in FP32, as its two terms can cancel."""
     if not all(x.is_floating_point() for x in arguments[:2]):
         return NotImplemented  # Eager names the type that it refuses.
     return theirs(*map(_wide, arguments), **{name: _wide(x) for name, x in options.items()}).to(arguments[1].dtype)
 
 
 def _likelihood_loss(theirs: Decomposition, x: torch.Tensor, *arguments: Any) -> Any:
-    """A mean can fit a narrow type when neither the sum of the losses nor their number does."""
+    """Computes the loss in FP32. A mean can fit a narrow type when neither the sum nor the count does."""
     return tuple(each.to(x.dtype) for each in theirs(_wide(x), *map(_wide, arguments)))
 
 
 def _probability_loss(theirs: Decomposition, x: torch.Tensor, target: torch.Tensor, *rest: Any, **options: Any) -> Any:
+    """Adds eager's check that the input and the target are probabilities."""
+
     def checked(name: str, chances: torch.Tensor) -> Any:
         return require_probabilities(chances, f"all elements of {name} should be between 0 and 1")
 
@@ -71,19 +73,19 @@ def _probability_loss(theirs: Decomposition, x: torch.Tensor, target: torch.Tens
 
 
 def _smooth_l1_gradient(theirs: Decomposition, gradient: Any, x: Any, target: Any, *arguments: Any) -> Any:
-    """Torch's takes the sign of a NaN difference, which is 0, and so would hide it from a loss scaler."""
+    """Keeps a NaN in the gradient. Torch's decomposition gives 0, which would hide it from a loss scaler."""
     found = theirs(gradient, x, target, *arguments)
     return found.masked_fill((x - target).isnan(), math.nan)
 
 
 def _weight_norm(theirs: Decomposition, v: torch.Tensor, g: torch.Tensor, *dim: int) -> Any:
-    """The norms of narrow weights are FP32, which the backward pass insists on."""
+    """Returns FP32 norms for narrow weights, as the backward pass requires."""
     weight, norms = theirs(_wide(v), _wide(g), *dim)
     return weight.to(v.dtype), norms
 
 
 def _check_factorisation(info: torch.Tensor, name: str, *, is_matrix: bool) -> None:
-    """A torch that does not know this check for an effect would drop it, and return a failed factorisation."""
+    """Makes the check an assertion. Some versions of torch would drop it, and return a failed factorisation."""
     aten._assert_async.msg((info == 0).all(), f"{name} failed: a matrix is singular or not positive-definite")
 
 
@@ -111,7 +113,7 @@ _AMENDED = {
 
 @functools.cache
 def decompositions() -> dict[Any, Decomposition]:
-    """Those of all ops that are neither imported as they are, nor left to a library."""
+    """The decompositions of all ops that are neither imported as they are, nor left to a library."""
     beyond, whole = ([getattr(aten, name) for name in names.split()] for names in (_BEYOND_CORE, _KEPT_WHOLE))
     table = {**core_aten_decompositions(), **get_decompositions(beyond)}
     table[aten._linalg_check_errors.default] = _check_factorisation

@@ -18,7 +18,7 @@ from fusion.frontend.dynamo.tracing.resampling import interpolate
 
 
 def _one_hot(tensor: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
-    """Torch's decomposition has no check in some versions, and in others one that takes kernels of its own."""
+    """`F.one_hot` with a check that fuses. Torch's decomposition has none, or one that takes kernels of its own."""
     if tensor.dtype is not torch.int64 or num_classes <= 0 or tensor.numel() == 0:
         return F.one_hot(tensor, num_classes)
     classes: torch.Tensor = require(tensor, (tensor >= 0) & (tensor < num_classes), "one_hot: a class is out of range")
@@ -64,7 +64,10 @@ _STAND_INS: dict[Any, Callable[..., torch.Tensor]] = {
 
 
 def replace_functions(module: fx.GraphModule) -> None:
-    """Rewrites Dynamo's graph and the bodies in it. Tensor subclasses and `vmap` would not know our custom ops."""
+    """Puts the stand-ins into Dynamo's graph and its bodies, except for tensor subclasses and under `vmap`.
+
+    Those would not know the custom ops that the stand-ins use.
+    """
     for each in module.modules():
         if isinstance(each, fx.GraphModule):
             calls = [node for node in each.graph.nodes if node.op == "call_function" and node.target in _STAND_INS]

@@ -17,7 +17,7 @@ from fusion.frontend.dynamo.ops.table import aten
 
 
 def _is_idle(input: Any, p: Any = 0.5, *flags: Any, **options: Any) -> bool:
-    """Takes the arguments of any spelling of dropout. A chance that is out of range is left for that to refuse."""
+    """Whether a dropout, in any spelling, returns its input. A rate that is out of range is left for it to refuse."""
     trains = flags[0] if flags else options.get("training", options.get("train", True))
     return bool(0 <= p <= 1 and (not trains or p == 0))
 
@@ -33,7 +33,7 @@ _AS_IN_EAGER = {op: _standing_in_for(op) for op in (F.dropout, torch.dropout, at
 
 
 def is_idle_dropout(node: fx.Node) -> bool:
-    """Dynamo's own example of its result is still a copy."""
+    """Whether the node is a dropout that returns its input. Dynamo's own example of its result is still a copy."""
     if node.target not in _AS_IN_EAGER.values():
         return False
     arguments, options = fx.map_arg((node.args, node.kwargs), lambda each: each.meta.get("example_value"))
@@ -41,7 +41,7 @@ def is_idle_dropout(node: fx.Node) -> bool:
 
 
 def keep_identities(module: fx.GraphModule, *, may_alias_arguments: bool = True) -> None:
-    """Rewrites Dynamo's graph and the bodies in it. No body but a checkpoint's may return or write its arguments."""
+    """Replaces the dropouts of Dynamo's graph and its bodies. Only a checkpoint's body may alias its arguments."""
     arguments = {storage_of(node) for node in module.graph.find_nodes(op="placeholder")}
     changed = False
     for node in module.graph.nodes:

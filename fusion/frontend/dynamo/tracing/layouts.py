@@ -24,7 +24,7 @@ _DOUBTFUL = """
 
 
 def keep_orders(module: fx.GraphModule) -> None:
-    """Rewrites Dynamo's graph."""
+    """Wraps each doubtful op of Dynamo's graph so that its result has eager's memory order."""
     names, changed = {*_DOUBTFUL.split(), *_DIVISIONS}, False
     for node in module.graph.nodes:
         if method_name(node) in names and _is_doubtful(node) and (order := _eager_order(node)) is not None:
@@ -42,6 +42,7 @@ def _order(x: torch.Tensor) -> tuple[int, ...]:
 
 
 def _is_doubtful(node: fx.Node) -> bool:
+    """Whether tracing may give this call another memory order than eager does."""
     result, operands = _example(node), [_example(each) for each in node.all_input_nodes]
     if not isinstance(result, torch.Tensor) or not all(map(_can_stand_in, (result, *operands))):
         return False
@@ -70,7 +71,7 @@ def _can_stand_in(x: Any) -> bool:
 
 
 def _eager_order(node: fx.Node) -> tuple[int, ...] | None:
-    """None if eager refuses the call, which tracing then finds too."""
+    """The memory order of eager's result, or None if eager refuses the call, which tracing then finds too."""
 
     def stand_in(operand: fx.Node) -> Any:
         if not isinstance(x := _example(operand), torch.Tensor):

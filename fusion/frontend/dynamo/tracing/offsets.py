@@ -39,7 +39,10 @@ def addressed_arguments(module: fx.GraphModule) -> set[fx.Node]:
 
 
 def untraceable_result(module: fx.GraphModule) -> str | None:
-    """AOTAutograd makes a symbolic view of an argument anew with `as_strided`, in the argument's own elements."""
+    """Why tracing would get a result wrong, if it would.
+
+    AOTAutograd makes a symbolic view of an argument anew with `as_strided`, which counts in the argument's elements.
+    """
     for node in module.graph.output_node().all_input_nodes:
         *views, root = node, *viewed_by(node)
         if views and root.op == "placeholder":
@@ -58,7 +61,7 @@ def has_overlapping_result(module: fx.GraphModule) -> bool:
 
 
 def _may_be_symbolic(view: fx.Node) -> bool:
-    """A view of one type as another takes no sizes."""
+    """Whether a view takes symbolic sizes. A view of one type as another takes no sizes at all."""
     takes_sizes = not any(isinstance(each, torch.dtype) for each in (*view.args, *view.kwargs.values()))
     return takes_sizes and has_free_symbols([each.meta.get("example_value") for each in (view, *view.all_input_nodes)])
 
@@ -125,9 +128,9 @@ def _replayed(chain: list[fx.Node], source: fx.Node) -> fx.Node:
 
 
 def with_views_of_originals(run: Boxed, graph: fx.Graph, results: int) -> Boxed:
-    """A CUDA graph runs on copies of the arguments, which have no offsets. This moves views of those to the originals.
+    """Wraps a recorded graph so that its views of arguments view the originals, and not the CUDA graph's copies.
 
-    Only a view with symbolic arguments needs it. AOTAutograd makes any other anew.
+    Only a view with symbolic arguments needs this. AOTAutograd makes any other anew.
     """
     given = graph.find_nodes(op="placeholder")
     views = {

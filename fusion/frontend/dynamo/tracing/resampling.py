@@ -29,7 +29,7 @@ def interpolate(
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
 ) -> torch.Tensor:
-    """Torch's own result is traced first. It checks the arguments, and gives the size and the layout."""
+    """`F.interpolate`. Torch's own is traced first, as it checks the arguments, and gives the size and the layout."""
     theirs = F.interpolate(input, size, scale_factor, mode, align_corners, recompute_scale_factor, antialias)
     if antialias or mode not in _UPSAMPLING:
         return theirs
@@ -44,12 +44,12 @@ def interpolate(
 
 
 def _may_be_ignored(scale: float, old: int, new: int) -> bool:
-    """Some of eager's kernels take a scale for 1 or 2 if it gives that size. Which do depends on device and layout."""
+    """Whether eager may take the scale for 1 or 2 because it gives that size, which depends on device and layout."""
     return any(whole < scale < whole + 1 and new == whole * old for whole in (1, 2))
 
 
 def _blend(x: torch.Tensor, sizes: Sequence[int], scales: Sequence[float | None], align_corners: bool) -> torch.Tensor:
-    """Weighs both neighbours. Torch's `a + (b - a) * weight` is NaN beside an infinity, and can overflow."""
+    """Interpolates by weighing both neighbours. Torch's `a + (b - a) * weight` is NaN beside inf, and can overflow."""
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     neighbours, weights = [], []
     for dim, (old, new, scale) in enumerate(zip(x.shape[2:], sizes, scales, strict=True), 1):
@@ -86,7 +86,7 @@ def upsample(
 def upsample_backward(
     gradient: torch.Tensor, mode: str, shape: Sequence[int], align_corners: bool | None, scales: Sequence[float]
 ) -> torch.Tensor:
-    """Torch cannot trace some of ATen's own at dynamic sizes. `shape` is that of the tensor that was resized."""
+    """ATen's gradient, which torch cannot always trace at dynamic sizes. `shape` is that of the resized tensor."""
     total: torch.Tensor = _in_aten(mode, "_backward", align_corners, scales, gradient, gradient.shape[2:], shape)
     return total.contiguous()
 

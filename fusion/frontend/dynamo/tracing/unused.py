@@ -24,6 +24,7 @@ CHECKING = INDEXING | DIVISIONS | _OF_VALUES
 
 
 def checks_data(op: OpOverload, arguments: tuple[Any, ...]) -> bool:
+    """Whether eager's kernel for this call refuses some values of its tensors."""
     if op.overloadpacket in DIVISIONS:
         return isinstance(divisor := arguments[1], torch.Tensor) and divisor.is_cpu and not divisor.is_floating_point()
     return op.overloadpacket in CHECKING and op is not aten.masked_fill.Scalar
@@ -55,7 +56,7 @@ def keep_only_unused(module: fx.GraphModule) -> None:
 
 
 def keep_nothing(graph: fx.Graph) -> None:
-    """The partitioner copies an effect into the backward graph too, if all that it reads is there."""
+    """Drops every `keep` from a backward graph, into which the partitioner copies effects whose operands are there."""
     if kept := graph.find_nodes(op="call_function", target=KEEP):
         for node in kept:
             graph.erase_node(node)

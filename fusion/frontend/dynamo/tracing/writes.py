@@ -67,7 +67,7 @@ def untraceable_write(module: fx.GraphModule, addressed: Collection[fx.Node]) ->
 
 
 def _reads_own_write(node: fx.Node) -> bool:
-    """Eager updates the tensors of a list in turn, and tracing computes all of them from the old values."""
+    """Whether a `_foreach` op reads a tensor that it wrote earlier in its list. Tracing would read the old value."""
     written: set[fx.Node] = set()
     for position, target in enumerate(_written(node)):
         operands = (each[position] if isinstance(each, list | tuple) else each for each in node.args)
@@ -92,6 +92,7 @@ def rewrite_writes(module: fx.GraphModule) -> None:
 
 
 def _stand_in(node: fx.Node, targets: list[fx.Node], copied: set[fx.Node]) -> Callable[..., Any] | None:
+    """The function to call in the place of a node, or None if tracing gets the node right."""
     name = method_name(node)
     if name == "fill_diagonal_" and targets:
         return _fill_diagonal
@@ -106,7 +107,7 @@ def _stand_in(node: fx.Node, targets: list[fx.Node], copied: set[fx.Node]) -> Ca
 
 
 def _fill_diagonal(x: torch.Tensor, fill_value: Any, wrap: bool = False) -> torch.Tensor:
-    """Torch's own goes through `as_strided`, which it cannot trace for a view, or for an argument with an offset."""
+    """`fill_diagonal_` without `as_strided`, which torch cannot trace for a view or an argument with an offset."""
     if x.dim() != 2 or (wrap and x.size(0) > x.size(1)):
         return x.fill_diagonal_(fill_value, wrap)
     x.diagonal().fill_(fill_value)
@@ -114,7 +115,7 @@ def _fill_diagonal(x: torch.Tensor, fill_value: Any, wrap: bool = False) -> torc
 
 
 def _copying(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    """For a `reshape` that copies an argument with gaps, and would be a view of a dense one."""
+    """Makes a `reshape` of an argument with gaps copy, as in eager. Tracing would take a view of a dense argument."""
 
     def copy(*arguments: Any, **options: Any) -> torch.Tensor:
         return function(*arguments, **options).clone()
@@ -123,7 +124,7 @@ def _copying(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tenso
 
 
 def _as_single_views(function: Callable[..., Any], *, drops_dim: bool) -> Callable[..., Any]:
-    """AOTAutograd would return the parts of a split as tensors of their own, which a later write would not reach."""
+    """Makes each part of a split a separate view. AOTAutograd would return tensors that no later write reaches."""
 
     def split(x: torch.Tensor, *arguments: Any, **options: Any) -> tuple[torch.Tensor, ...]:
         dim = [*arguments[not drops_dim :], options.get("dim", 0)][0]
@@ -137,6 +138,7 @@ def _as_single_views(function: Callable[..., Any], *, drops_dim: bool) -> Callab
 
 
 def _written(node: fx.Node) -> list[fx.Node]:
+    """The plain tensors that a node of Dynamo's graph writes in place."""
     op: Any = node.target
     name = method_name(node)
     if isinstance(op, OpOverloadPacket):
@@ -153,7 +155,7 @@ def _written(node: fx.Node) -> list[fx.Node]:
 
 
 def _has_inplace_flag(node: fx.Node) -> bool:
-    """Modules pass the flag of a function of `torch.nn.functional` by name or by position."""
+    """Whether a function of `torch.nn.functional` is called with `inplace`, by name or by position."""
     if not isinstance(node.target, types.FunctionType):
         return False
     names = inspect.signature(node.target).parameters
@@ -170,16 +172,16 @@ def _example(node: fx.Node) -> Any:
 
 
 def _may_change(target: fx.Node, write: fx.Node) -> bool:
-    """An op's result is contiguous if its first operand is. A copy has the strides of its target."""
+    """Whether tracing may change the target's strides. It does not for a copy, or an op on a contiguous tensor."""
     x = _example(target)
     is_contiguous = _has_strides(x, [math.prod(x.shape[dim + 1 :]) for dim in range(x.dim())])
     return method_name(write) != "copy_" and (not is_contiguous or "out" in write.kwargs)
 
 
 def _keeping_strides(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Tracing would give a written tensor the strides of the op's out-of-place result.
+    """Wraps a write so that its target keeps its strides. Tracing would give it those of the out-of-place result.
 
-    They decide whether a later `reshape` is a copy, and the layout of what is computed from the tensor.
+    The strides decide whether a later `reshape` is a copy, and the layout of what is computed from the tensor.
     """
 
     def write_in_place(*arguments: Any, **options: Any) -> Any:
@@ -192,7 +194,7 @@ def _keeping_strides(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class _KeepingStrides(TorchDispatchMode):  # type: ignore[no-untyped-call]
-    """Works below autograd, which must not see the second write that it makes."""
+    """Restores the strides of what each op writes. It works below autograd, which must not see that second write."""
 
     def __torch_dispatch__(self, op: Any, _: Any, arguments: Any = (), options: Any = None) -> Any:
         result = op(*arguments, **(options or {}))

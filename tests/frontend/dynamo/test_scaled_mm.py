@@ -1,4 +1,4 @@
-"""Torch's scaled and grouped products under `torch.compile`. FP64 is the reference, as a CPU runs few of them."""
+"""Torch's scaled and grouped matmuls under `torch.compile`. FP64 is the reference, as a CPU runs few of them."""
 
 import pytest
 import torch
@@ -21,11 +21,11 @@ def schedulers(backend, function, arguments):
     return [kernel.scheduler for kernel in report.kernels]
 
 
-def check(backend, product, arguments, expected, copying_kernels=0):
-    """With a ReLU after it, which must be in the product's kernel."""
+def check(backend, matmul, arguments, expected, copying_kernels=0):
+    """With a ReLU after it, which must be in the matmul's kernel."""
 
     def function(*arguments):
-        return product(*arguments).relu()
+        return matmul(*arguments).relu()
 
     given = copies(arguments, backend.device)
     *before, last = schedulers(backend, function, given)
@@ -42,12 +42,12 @@ def mn_major(x):
 @on_kernel_backends
 @pytest.mark.parametrize(("shapes", "fast"), [(((), ()), True), (((M, 1), (1, N)), False)], ids=["tensor", "row"])
 def test_scales_for_all_of_k(backend, shapes, fast):
-    def product(a, b, left, right, bias):
+    def matmul(a, b, left, right, bias):
         return torch._scaled_mm(a, b, left, right, bias, out_dtype=torch.bfloat16, use_fast_accum=fast)
 
     a, b, left, right = fp8(M, K), fp8(N, K).T, *(scales(*shape) for shape in shapes)
     bias = torch.randn(N, dtype=torch.bfloat16)
-    check(backend, product, [a, b, left, right, bias], a.double() @ b.double() * left * right + bias)
+    check(backend, matmul, [a, b, left, right, bias], a.double() @ b.double() * left * right + bias)
 
 
 def test_fast_accumulation_skips_the_promotion_to_fp32():
@@ -69,7 +69,7 @@ def test_block_scales(backend):
 @on_kernel_backends
 @pytest.mark.parametrize("kinds", [(Kind.RowWise,) * 2, (Kind.BlockWise128x128, Kind.BlockWise1x128)], ids=str)
 def test_the_public_spelling(backend, kinds):
-    def product(a, b, left, right):
+    def matmul(a, b, left, right):
         return F.scaled_mm(a, b, left, kinds[0], right, kinds[1], output_dtype=FP32)
 
     if torch.__version__ < "2.13":
@@ -81,7 +81,7 @@ def test_the_public_spelling(backend, kinds):
     else:
         left, right = mn_major(scales(4, 2)), mn_major(scales(N, 2))
         expected = dequantized(a, left.T, 128, 128) @ dequantized(b, right.T, 128, 1)
-    check(backend, product, [a, b, left, right], expected)
+    check(backend, matmul, [a, b, left, right], expected)
 
 
 @on_kernel_backends
@@ -103,7 +103,7 @@ def test_a_batch_with_scales(backend):
 @on_kernel_backends
 @pytest.mark.parametrize("cut", ["m", "n", "k", None])
 def test_groups_train(backend, cut):
-    """The gradients of each cut are products with the other two."""
+    """The gradients of each cut are matmuls with the other two."""
 
     def function(a, b, ends):
         return F.grouped_mm(a, b, offs=ends).relu()
@@ -125,7 +125,7 @@ def test_groups_train(backend, cut):
 
 @pytest.mark.parametrize("backend", ["cuda"], indirect=True)
 def test_explain_never_gives_torch_an_offset_that_it_would_assert_on(backend):
-    """Not even if the report is that torch would run the product."""
+    """Not even if the report is that torch would run the matmul."""
     given = copies([*grouped_operands("n", lambda *shape: fp8(*shape).bfloat16())[:2], offsets()], backend.device)
     report = fusion.explain(lambda *x: torch._grouped_mm(*x), *given, matmul="aten")
     torch.cuda.synchronize()
