@@ -4,6 +4,7 @@ from fusion.nn import utils
 from fusion.nn.checkpointing import checkpoint
 from fusion.nn.context import autocast, fp8_autocast
 from fusion.nn.explaining import explain
+from fusion.nn.migrations import register_moved_modules as _register_moved_modules
 from fusion.nn.modules.activations import GELU, ClampedSwiGLU, ScaledClampedQGeGLU, ScaledSwiGLU, SwiGLU
 from fusion.nn.modules.base import FusibleOperation
 from fusion.nn.modules.grouped import GroupedLinear
@@ -70,3 +71,5 @@ __all__ = [
     "validate_grouped_mlp_dims",
     "validate_rng_states_func",
 ]
+
+_register_moved_modules()

@@ -17,10 +17,9 @@ from fusion.ir.primitives import cast, copy, placeholder, reshape
 from fusion.ir.scalar import ONE, as_index, symbol
 from fusion.ir.subgraph import cut_out
 from fusion.ir.tensor import Copy, Input, Permute, Shape
-from fusion.nn.forms import Encoding
 from fusion.nn.op_defs import Quantize
 from fusion.nn.op_defs.common import fp32
-from fusion.nn.schemes import Encoded, Encoder
+from fusion.nn.schemes import Encoded, Encoder, Encoding
 from fusion.nn.signatures import DYNAMIC_ROWS, Argument, Signature
 from fusion.nn.tape import ADD_TO_MAIN_GRAD, GRADIENT, OVERWRITE_MAIN_GRAD, Backward, OpContext, Tape, Value
 

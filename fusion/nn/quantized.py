@@ -13,10 +13,10 @@ from fusion.backends.torch_internals import wrapper_subclass
 from fusion.frontend.inlining import intercepts_ops
 from fusion.gemm.settings import BACKEND
 from fusion.ir import DataType
-from fusion.nn.forms import Encoding
 from fusion.nn.fusion_groups import FORWARD
 from fusion.nn.launching import TensorOrList, launch
 from fusion.nn.op_defs import Dequantize, OpDef, Quantize
+from fusion.nn.schemes import Encoding
 from fusion.nn.signatures import DYNAMIC_ROWS, Argument, Signature
 from fusion.nn.tape import Settings
 from fusion.nn.views import EncodedTensor, QuantizedView, refuse_write

@@ -33,6 +33,10 @@ class Quantizer:
         self._op_def = Quantize("Quantizer", True, False, recipe.schemes()[ROLES.index(role)], columnwise)
         self._scaling = {INPUT: Slots(role, 1, torch.device("cpu"))} if recipe.delayed() else {}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Also takes the state that an earlier release pickled, in which the op definition had another name."""
+        vars(self).update({"_op_def" if name == "_step" else name: value for name, value in state.items()})
+
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, tensor: Tensor) -> QuantizedTensor:
         tensors = state_tensors(self._scaling, tensor.device)

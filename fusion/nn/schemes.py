@@ -70,6 +70,16 @@ class Scheme(NamedTuple):
         return self.block_k == other.block_k
 
 
+class Encoding(NamedTuple):
+    """How a quantised tensor holds its values."""
+
+    scheme: Scheme
+    has_columnwise: bool = False
+    """True if the tensor holds the columnwise encoding as well as the rowwise one."""
+    is_stack: bool = False
+    """True if the tensor is a matrix for each group. Otherwise all its leading dims are the rows of one matrix."""
+
+
 @dataclass(frozen=True)
 class Encoded:
     """A quantised matrix or stack of matrices in the IR: `values`, times block `scales`, times a `factor` a group."""

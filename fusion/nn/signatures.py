@@ -11,9 +11,8 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, get_args
 
-from fusion.nn.forms import Encoding
 from fusion.nn.op_defs import OpDef
-from fusion.nn.schemes import Scheme
+from fusion.nn.schemes import Encoding, Scheme
 from fusion.nn.tape import Settings
 
 DYNAMIC_ROWS = -1

@@ -10,7 +10,7 @@ import torch.distributed.checkpoint as dcp
 from layers import expect_near, expect_same, expert_mlp, trained, under
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 
-from fusion import nn
+from fusion import gemm, nn
 
 SAMPLE = pathlib.Path(__file__).with_name("state_v1.pt")
 
@@ -155,6 +155,15 @@ def test_quantised_tensors_that_an_earlier_release_pickled_load_whole():
     meta, slot = nn.get_fp8_meta_from_fp8_tensor(delayed)
     assert meta["scaling_fwd"].scale[slot] == 1
     expect_near([meta["scaling_fwd"].amax_history[0, slot]], [saved["delayed"][1].abs().max()], 2**-4)
+
+
+def test_a_model_and_quantizers_that_an_earlier_release_pickled_load_and_run():
+    """The file holds the objects, an input, and what each made of that input on the aten back end."""
+    saved = torch.load(SAMPLE.with_name("objects_v1.pt"), weights_only=False)
+    x = saved["x"]
+    with gemm.backend("aten"), torch.no_grad():
+        expect_near([saved["model"](x, x)[0]], [saved["y"]], 2**-18)
+        expect_same([each(x).dequantize() for each in saved["quantizers"]], saved["quantized"])
 
 
 def test_the_sample_of_format_1_opens_whole():

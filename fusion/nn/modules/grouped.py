@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from fusion.nn import op_defs
-from fusion.nn.forms import Encoding
 from fusion.nn.launching import TensorOrList
 from fusion.nn.modules.base import checked_dtype, expect_positive
 from fusion.nn.modules.weights import LinearBase
 from fusion.nn.quantized import QuantizedTensor, encoded, unstacked
 from fusion.nn.recipes import Recipe
+from fusion.nn.schemes import Encoding
 from fusion.nn.utils import canonicalize_device
 from fusion.runtime.stacking import packed_view
 

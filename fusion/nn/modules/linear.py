@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from fusion.nn import op_defs
-from fusion.nn.forms import Encoding
 from fusion.nn.launching import TensorOrList
 from fusion.nn.modules.base import BasicOperation, FusedOperation, checked_dtype, expect_positive
 from fusion.nn.modules.parts import Part
@@ -19,6 +18,7 @@ from fusion.nn.modules.weights import LinearBase
 from fusion.nn.parallel import Collectives, Sharding, shard_size
 from fusion.nn.quantized import encoded
 from fusion.nn.recipes import Recipe
+from fusion.nn.schemes import Encoding
 from fusion.nn.utils import canonicalize_device
 
 
