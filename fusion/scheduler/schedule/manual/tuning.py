@@ -108,7 +108,7 @@ class Tuning:
             choices = ", ".join(usual) or "nothing"
             raise ScheduleError(f"{min(fixed)} cannot be changed: for this program, {self.kind.name} takes {choices}")
         if isinstance(chosen, GemmConfig):
-            return _tiling(gemm.alternatives(formulas, sizes, target), edits)
+            return _gemm(gemm.alternatives(formulas, sizes, target), edits)
         if formulas.blockwise:
             raise ScheduleError("the parameters of a program with blockwise reductions cannot be changed")
         for name, value in edits.items():
@@ -156,19 +156,19 @@ def knobs(params: Hashable) -> Knobs:
     return {}
 
 
-def _tiling(tilings: list[GemmConfig], edits: Knobs) -> GemmConfig:
+def _gemm(configs: list[GemmConfig], edits: Knobs) -> GemmConfig:
     """The best that has these values. A ring can be shortened, unless the parts of a split K meet in it."""
 
-    def takes(tiling: GemmConfig, name: str, value: int) -> bool:
-        is_shorter = name == STAGES and tiling.split_k == 1 and LEAST_STAGES <= value < tiling.stages
-        return is_shorter or knobs(tiling)[name] == value
+    def takes(config: GemmConfig, name: str, value: int) -> bool:
+        is_shorter = name == STAGES and config.split_k == 1 and LEAST_STAGES <= value < config.stages
+        return is_shorter or knobs(config)[name] == value
 
     for name, value in edits.items():
-        if not (left := [each for each in tilings if takes(each, name, value)]):
-            possible = sorted({knobs(each)[name] for each in tilings})
+        if not (left := [each for each in configs if takes(each, name, value)]):
+            possible = sorted({knobs(each)[name] for each in configs})
             raise ScheduleError(f"no tiling that fits has {value} for {name}; those that do fit have {possible}")
-        tilings = left
-    return replace(tilings[0], stages=edits.get(STAGES, tilings[0].stages))
+        configs = left
+    return replace(configs[0], stages=edits.get(STAGES, configs[0].stages))
 
 
 def _width(formulas: Formulas, axis: Axis, name: str, width: int) -> int:
