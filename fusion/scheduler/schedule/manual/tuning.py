@@ -157,7 +157,7 @@ def knobs(params: Hashable) -> Knobs:
 
 
 def _gemm(configs: list[GemmConfig], edits: Knobs) -> GemmConfig:
-    """The best that has these values. A ring can be shortened, unless the parts of a split K meet in it."""
+    """The best configuration with these values. Stages can be dropped, unless split-K reuses their memory."""
 
     def takes(config: GemmConfig, name: str, value: int) -> bool:
         is_shorter = name == STAGES and config.split_k == 1 and LEAST_STAGES <= value < config.stages
