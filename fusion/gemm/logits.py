@@ -23,7 +23,7 @@ from fusion.ir.matmuls import Groups, in_groups, matmul, membership
 from fusion.ir.primitives import broadcast, cast, iota, permute, reshape
 from fusion.ir.tensor import GroupedBy, Grouping
 from fusion.runtime import Report
-from fusion.scheduler.gemm.formulate import SEGMENT_WIDTHS
+from fusion.scheduler.gemm.formulate import BLOCK_WIDTHS
 
 HEAD_SIZES = (32, 64, 128)
 ROW_STRIDE_MULTIPLE = 256
@@ -67,8 +67,8 @@ class Ranges(NamedTuple):
 
 def expect_queries(q: Tensor, weights: Tensor) -> None:
     heads, size = q.shape[-2:]
-    if heads not in SEGMENT_WIDTHS or size not in HEAD_SIZES:
-        raise RuntimeError(f"q has H = {heads} and D = {size}, but H must be in {SEGMENT_WIDTHS} and D in {HEAD_SIZES}")
+    if heads not in BLOCK_WIDTHS or size not in HEAD_SIZES:
+        raise RuntimeError(f"q has H = {heads} and D = {size}, but H must be in {BLOCK_WIDTHS} and D in {HEAD_SIZES}")
     expect_dtype("q", q, torch.float8_e4m3fn)
     expect_contiguous("q", q)
     expect_addressable("q", q)

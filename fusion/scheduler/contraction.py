@@ -29,7 +29,7 @@ class Groups:
     """The start and the end of the rows that a group along M stores. Outside its span, the matmul's result is zero."""
 
     @property
-    def stores_outside_span(self) -> bool:
+    def writes_padding_rows(self) -> bool:
         return self.stored_rows not in ((), self.span)
 
     @property

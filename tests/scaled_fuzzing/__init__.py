@@ -23,6 +23,6 @@ def check_matmul(backend, seed):
     with any_config(rank, clusters=draws.choose(0, 1, 2, 3)) as configs:
         try:
             case(backend, draws)
-            assert configs, "no kernel was generated for the product"
+            assert configs, "no kernel was generated for the matmul"
         except Exception as error:
             raise AssertionError(f"seed {seed}, {case.__name__}{draws.notes}, {configs}: {error}") from error

@@ -71,12 +71,17 @@ class Cta(Builder):
         return Fragment(self.declare(name, dtype, each), mma, mma.layout, 1, columns, each, first=first)
 
     def row_fragment(
-        self, name: str, mma: TiledMma, dtype: DataType = DataType.Float, segments: int = 1, segment: int | None = None
+        self,
+        name: str,
+        mma: TiledMma,
+        dtype: DataType = DataType.Float,
+        blocks: int = 1,
+        block_width: int | None = None,
     ) -> RowFragment:
-        """Registers for one value for each row, or for each of its `segments` runs of `segment` columns."""
-        each, columns = segments * mma.layout.rows_per_lane, segments * (segment or 0)
+        """Registers for one value for each row, or for each of its `blocks` of `block_width` columns."""
+        each, columns = blocks * mma.layout.rows_per_lane, blocks * (block_width or 0)
         buffer = self.declare(name, dtype, mma.mma_tiles * each)
-        return RowFragment(buffer, mma, mma.layout, mma.mma_tiles, columns, each, segment=segment)
+        return RowFragment(buffer, mma, mma.layout, mma.mma_tiles, columns, each, block_width=block_width)
 
     def elements(self, fragment: Fragment, *, vectorize: bool = False) -> Iterator[Element]:
         """A loop over the thread's elements of a fragment, for statements that are not a plain `map`."""
@@ -152,9 +157,9 @@ class Cta(Builder):
         layout, first, index = fragment.layout, fragment.first, self.fresh_index
         m, i, j = index("m", fragment.mma_tiles), index("i", layout.rows_per_lane), index("j", layout.columns_per_lane)
         if isinstance(fragment, RowFragment):
-            segment = index("segment", fragment.columns // fragment.segment if fragment.segment else 1)
-            n = segment * (fragment.segment or 0) // layout.block_columns
-            return ElementLoops((m, segment, i), Element(first.m + m, first.n + n, i))
+            block = index("block", fragment.columns // fragment.block_width if fragment.block_width else 1)
+            n = block * (fragment.block_width or 0) // layout.block_columns
+            return ElementLoops((m, block, i), Element(first.m + m, first.n + n, i))
         if vectorize:
             n = index("n", fragment.columns // layout.block_columns)
             return ElementLoops((m, n, i), Element(first.m + m, first.n + n, i, j), vector=j)

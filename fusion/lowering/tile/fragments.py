@@ -105,15 +105,15 @@ class Fragment:
 
 @dataclass(frozen=True)
 class RowFragment(Fragment):
-    """One value for each row of a tile, or for each segment of a row, such as its maximum.
+    """One value for each row of a tile, or for each block of a row, such as its maximum.
 
-    Each of the lanes that share a row has its own register for it. All elements of a segment index the same register,
+    Each of the lanes that share a row has its own register for it. All elements of a block index the same register,
     so the values broadcast along the row.
     """
 
-    segment: int | None = None
+    block_width: int | None = None
     """The number of columns that share a value. None stands for the whole row, however long."""
 
     def _in_mma_tile(self, element: Element) -> Scalar:
-        segment = element.n * self.layout.block_columns // self.segment if self.segment else ZERO
-        return segment * self.layout.rows_per_lane + element.i
+        block = element.n * self.layout.block_columns // self.block_width if self.block_width else ZERO
+        return block * self.layout.rows_per_lane + element.i

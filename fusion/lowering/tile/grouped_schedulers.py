@@ -66,13 +66,13 @@ class MGroupedScheduler(TileScheduler):
     """For groups that each have a span of rows. Their tiles are dealt out to the clusters as one sequence.
 
     Every cluster visits every group of its partition, reads the group's bounds, and computes its share of the tiles.
-    A group may have to store rows outside its span. A tile of only such rows is skipped if `skips_outside_span`.
+    A group may have to store rows outside its span. A tile of only such rows is skipped if `skips_padding_tiles`.
     Otherwise it is yielded with `least_k_tiles`, which is 1 if the epilogue needs something that comes with a k-tile.
     """
 
-    def __init__(self, grid: TileGrid, groups: Groups, *, skips_outside_span: bool, least_k_tiles: int) -> None:
+    def __init__(self, grid: TileGrid, groups: Groups, *, skips_padding_tiles: bool, least_k_tiles: int) -> None:
         super().__init__(grid)
-        self._groups, self._skips, self._least_k_tiles = groups, skips_outside_span, as_index(least_k_tiles)
+        self._groups, self._skips, self._least_k_tiles = groups, skips_padding_tiles, as_index(least_k_tiles)
 
     def tiles(
         self, cta: Cta, consumer: Scalar | None = None, on_skip: Callable[[WorkTile], None] | None = None
@@ -124,7 +124,7 @@ class MGroupedScheduler(TileScheduler):
                 tile = replace(tile, has_new_columns=apply("logical_or", tile.has_new_columns, less(top - 1, start)))
             with cta.when(meets_span, otherwise=on_skip and functools.partial(on_skip, tile)):
                 yield tile
-        elif self._groups.stores_outside_span and self._least_k_tiles is not self.k_tiles:
+        elif self._groups.writes_padding_rows and self._least_k_tiles is not self.k_tiles:
             k_tiles = apply("where", meets_span, self.k_tiles, self._least_k_tiles)
             yield replace(tile, k_tiles=cta.let("k_tiles", k_tiles, self.k_tiles + 1))
         else:

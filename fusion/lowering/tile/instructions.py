@@ -66,7 +66,7 @@ def _copy(copy: Copy) -> Effect:
         case _, Box():
             arguments = *_address(source), *_address(target)
         case (Fragment() as fragment, SharedTile() as tile) | (SharedTile() as tile, Fragment() as fragment):
-            function += "<true>" if tile.atom_rows else "<false>"
+            function += "<true>" if tile.swizzle_rows else "<false>"
             arguments = *_address(target), *_address(source), fragment.mma.lane
         case _:
             arguments = *_address(target), *_address(source)
@@ -92,11 +92,11 @@ def _mma(mma: Mma) -> Effect:
     b = mma.b.window(column=k)
     if isinstance(a, Fragment):
         a_at = a.register(Element(first.m, a.first.n + k // a.layout.block_columns))
-        majors, swizzled = f"{b.atom_rows}", b
+        majors, swizzled = f"{b.swizzle_rows}", b
     else:
         a_at = _descriptor_offset(a.window(accumulator.mma.mma_row(first.m), k))
-        majors, swizzled = f"{a.atom_rows}, {b.atom_rows}", a if b.atom_rows else b
-    function = f"{mma.atom.function}<{b.rows}, {majors}, {swizzled.block_columns * swizzled.dtype.itemsize}>"
+        majors, swizzled = f"{a.swizzle_rows}, {b.swizzle_rows}", a if b.swizzle_rows else b
+    function = f"{mma.atom.function}<{b.rows}, {majors}, {swizzled.swizzle_columns * swizzled.dtype.itemsize}>"
     is_later = less(0, mma.k_block)
     accumulate = is_later if mma.accumulate is FALSE else _either(mma.accumulate, is_later)
     operands = a.buffer, a_at, b.buffer, _descriptor_offset(b)

@@ -1,13 +1,13 @@
 """A circular buffer of stages through which producer warps hand tiles to consumer warps.
 
-Each stage has two mbarriers. `full` completes when the stage's loads have arrived, and `empty` when every consumer
-has released it. A pipeline knows nothing of what its stages hold, or of what consumers do between `wait` and `release`.
+Each stage has two mbarriers. `full` completes when the stage's loads have arrived, and `empty` when each warp that
+reads the stage has released it. A pipeline knows nothing of what its stages hold, or of what is done with them.
 
     producer                                      consumer
     write = pipeline.state()                      read = pipeline.state()
     for each tile:                                for each tile:
-        with pipeline.produce(write) as slot:         stage = pipeline.wait(read)
-            load into tiles[slot.stage]               use tiles[stage]
+        with pipeline.produce(write) as acquired:         stage = pipeline.wait(read)
+            load into tiles[acquired.stage]               use tiles[stage]
     pipeline.producer_tail(write)                     pipeline.release(stage)
                                                       read.advance()
 """
@@ -41,7 +41,7 @@ class PipelineState:
         self._cta.call(f"advance_stage<{self._stages}>", self.index.attr, self.phase.attr, *([count] if count else []))
 
 
-class Slot(NamedTuple):
+class AcquiredStage(NamedTuple):
     """A stage that a producer may fill, and the barrier that its TMA loads must signal."""
 
     stage: Scalar
@@ -55,11 +55,11 @@ class Pipeline:
     """
 
     def __init__(
-        self, cta: Cta, name: str, stages: int, *, consumer_warps: int, multicast: int = 1, cp_async: bool = False
+        self, cta: Cta, name: str, stages: int, *, releasing_warps: int, multicast: int = 1, cp_async: bool = False
     ) -> None:
         self._cta, self._name, self._stages, self._multicast = cta, name, stages, multicast
         self._full = Mbarriers(cta, f"{name}_full", stages, arrivals=1 + WARP * cp_async)
-        self._empty = Mbarriers(cta, f"{name}_empty", stages, arrivals=consumer_warps * multicast)
+        self._empty = Mbarriers(cta, f"{name}_empty", stages, arrivals=releasing_warps * multicast)
         cta.signals_other_ctas |= multicast > 1
 
     def state(self) -> PipelineState:
@@ -67,12 +67,12 @@ class Pipeline:
         return PipelineState(self._cta, self._name, self._stages)
 
     @contextmanager
-    def produce(self, state: PipelineState) -> Iterator[Slot]:
+    def produce(self, state: PipelineState) -> Iterator[AcquiredStage]:
         """Waits until the next stage is empty, lets the body start TMA loads into it, and advances."""
         stage = state.stage()
         self._acquire(state)
         with self._full[stage].expecting() as barrier:
-            yield Slot(stage, barrier)
+            yield AcquiredStage(stage, barrier)
         state.advance()
 
     @contextmanager
@@ -119,7 +119,10 @@ class OrderBarrier:
 
     @contextmanager
     def turn(self, consumer: Scalar, number: Scalar) -> Iterator[None]:
-        """Runs the body as the consumer's turn with this number, and then lets the other consumer go."""
+        """Runs the body as the consumer's turn with this number, and then lets the other consumer go.
+
+        The first consumer's first wait passes at once. Every other wait is for the end of the other's latest turn.
+        """
         self._barriers[consumer].wait((number + consumer + 1) % 2)
         yield
         with self._cta.when(less(self._cta.lane, 1)):

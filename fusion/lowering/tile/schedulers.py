@@ -17,8 +17,9 @@ from fusion.lowering.tile.work_tiles import TileGrid, WorkTile
 class TileScheduler:
     """The persistent scheduler for dense, batched and split-K problems.
 
-    Tiles are numbered in raster order, and cluster `c` of `C` takes tiles `c`, `c + C` and so on. One tile here is the
-    work of a whole cluster, and covers `m_tiles_per_cta` tiles along M.
+    A work item is a tile for each CTA of a cluster or, with `m_tiles_per_cta`, that many along M. Items are numbered
+    in raster order, and cluster `c` of `C` takes items `c`, `c + C` and so on. `m_tiles` and `n_tiles` count the tiles
+    of whole clusters.
     """
 
     def __init__(self, grid: TileGrid) -> None:
@@ -26,7 +27,7 @@ class TileScheduler:
         self.m_tiles = ceil_divide(grid.m.extent, grid.cluster_rows)
         self.n_tiles = ceil_divide(grid.n.extent, grid.tile_n * grid.cluster_n)
         self.k_tiles = ceil_divide(ceil_divide(grid.k.extent, grid.tile_k), grid.split_k)
-        """The most k-tiles that one CTA has in one tile."""
+        """The k-tiles of one CTA in one tile. Past the end of K, the last split multiplies TMA's zero fill."""
         self.count = self._matrices() * self._tiles_in(self.m_tiles)
         if grid.persistent_clusters is None:
             launched = self.stride = self.count
@@ -35,7 +36,7 @@ class TileScheduler:
             launched = most if grid.partitions > 1 else minimum(self.count, most)
             self.stride = launched if launched.is_constant else most
         self.cluster = variable("bx", launched)
-        self._waves = ONE if launched is self.count else ceil_divide(self.count, self.stride * grid.consumers)
+        self._waves = ONE if launched is self.count else ceil_divide(self.count, self.stride * grid.tiles_in_flight)
 
     def tiles(
         self, cta: Cta, consumer: Scalar | None = None, on_skip: Callable[[WorkTile], None] | None = None
@@ -44,14 +45,14 @@ class TileScheduler:
 
         A scheduler that skips tiles with nothing to multiply calls `on_skip` for them instead.
         """
-        consumers, in_matrix = self.grid.consumers, self._tiles_in(self.m_tiles)
+        in_flight, in_matrix = self.grid.tiles_in_flight, self._tiles_in(self.m_tiles)
         for wave in cta.loop("wave", self._waves):
-            for turn in cta.loop("consumer", consumers) if consumer is None else [consumer]:
-                number = (wave * consumers + turn) * self.stride + self.cluster
+            for taker in cta.loop("consumer", in_flight) if consumer is None else [consumer]:
+                number = (wave * in_flight + taker) * self.stride + self.cluster
                 with cta.when(less(number, self.count)):
                     index = cta.let("tile", number, self.count)
                     for tile in self._rasterize(cta, index % in_matrix, self.m_tiles):
-                        yield self._in_batch(cta, replace(tile, wave=wave), index)
+                        yield self._in_batch(cta, replace(tile, turn=wave), index)
 
     def _matrices(self) -> Scalar:
         return self.grid.batch.extent

@@ -17,7 +17,7 @@ from fusion.scheduler.schedule.nest import ParallelType
 from fusion.scheduler.tma import TensorMap
 
 MN_MAJOR_K = 64
-"""The length along K of an MN-major swizzle atom. The prelude's matrix descriptors have it built in."""
+"""The length along K of an MN-major swizzle pattern. The prelude's matrix descriptors have it built in."""
 
 
 class TileError(TypeError):
@@ -114,10 +114,14 @@ class Mma(TileStatement):
             raise TileError(f"{atom.function} accumulates in FP32, in the layout of its atom")
         if isinstance(a, Fragment) and a.layout != atom.a_layout(a.dtype):
             raise TileError(f"{atom.function} needs {a.dtype.name} A in another layout than that of {a.buffer}")
-        if isinstance(a, SharedTile) and not (a.atom_rows or b.atom_rows) and a.block_columns != b.block_columns:
+        if (
+            isinstance(a, SharedTile)
+            and not (a.swizzle_rows or b.swizzle_rows)
+            and a.swizzle_columns != b.swizzle_columns
+        ):
             raise TileError(f"{atom.function} needs one swizzle mode for both operands")
-        if any(x.atom_rows and x.block_columns != MN_MAJOR_K for x in (a, b) if isinstance(x, SharedTile)):
-            raise TileError(f"{atom.function} reads an MN-major operand only in blocks of {MN_MAJOR_K} columns")
+        if any(x.swizzle_rows and x.swizzle_columns != MN_MAJOR_K for x in (a, b) if isinstance(x, SharedTile)):
+            raise TileError(f"{atom.function} reads an MN-major operand only in panels of {MN_MAJOR_K} columns")
 
     @property
     def reads(self) -> tuple[Buffer, ...]:

@@ -45,10 +45,11 @@ class TileLoader:
 
         def load_alone(row: int, column: int) -> None:
             for rank in range(self.multicast):
-                cta.copy(atom, *self._part(target, origin, row, column, as_index(rank)), barrier)
+                box, place = self._part(target, origin, row, column, as_index(rank))
+                cta.copy(atom, adjust(box), place, barrier)
 
-        box_rows = self.tensor_map.box[1] if self.tensor_map.view.pages else target.atom_rows or target.rows
-        for column in range(0, target.columns, target.block_columns):
+        box_rows = self.tensor_map.box[1] if self.tensor_map.view.pages else target.swizzle_rows or target.rows
+        for column in range(0, target.columns, target.swizzle_columns):
             for row in range(0, target.rows, box_rows):
                 box, place = self._part(target, origin, row, column, self.rank)
                 with cta.when(is_shared, otherwise=functools.partial(load_alone, row, column)):
@@ -59,8 +60,8 @@ class TileLoader:
     ) -> tuple[Box, SharedTile]:
         """One CTA's part of the box that starts at this row and column of the tile, and its place in the tile."""
         down, across = as_index(row), as_index(column)
-        if target.atom_rows:
-            across += rank * (target.block_columns // self.multicast)
+        if target.swizzle_rows:
+            across += rank * (target.swizzle_columns // self.multicast)
         else:
             down += rank * (target.rows // self.multicast)
         rows, columns, view = self.row_axis, self.column_axis, self.tensor_map.view

@@ -28,7 +28,7 @@ class TileGrid:
     raster_swizzle: int = 1
     m_tiles_per_cta: int = 1
     partitions: int = 1
-    consumers: int = 1
+    tiles_in_flight: int = 1
 
     @property
     def cluster_rows(self) -> int:
@@ -62,8 +62,8 @@ class WorkTile:
     k_tiles: Scalar
     batch: Scalar = ZERO
     """Its member of the batch, or its group."""
-    wave: Scalar = ZERO
-    """The number of tiles that this consumer has had before it."""
+    turn: Scalar = ZERO
+    """The number of tiles that this consumer has had before it. Only ping-pong uses it."""
     row_alignment: int = 0
     """A divisor of `row_end`, if that is the end of a group."""
     has_new_columns: Scalar = TRUE

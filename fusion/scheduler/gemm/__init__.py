@@ -75,7 +75,7 @@ def alternatives(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -
     return [_with_tile_order(formulas, x.config, given, target) for x in sorted(scored, key=lambda x: x.cycles)]
 
 
-def is_bare(formulas: Formulas) -> bool:
+def library_can_run(formulas: Formulas) -> bool:
     """True if the kernel would do no more than cuBLAS does: add at most a bias, and round."""
     if formulas.blockwise or formulas.row_reductions:
         return False
@@ -98,7 +98,7 @@ def gain(
 
 @functools.lru_cache(maxsize=4096)
 def _choose(formulas: Formulas, sizes: Sizes, target: Target[Device]) -> _Scored:
-    """Split-K decides the order of the additions, so it is chosen for the bare GEMM, whatever the epilogue."""
+    """Split-K decides the order of the additions, so it is chosen for the matmuls without their epilogue."""
     bare = _bare(formulas)
     k_tiles, fewest_tiles = ceil_div(sizes.k, _problem(bare).tile_k), ceil_div(sizes.elements, 2 * MMA_M * MAX_TILE_N)
     useful = [n for n in SPLIT_K[1:] if n * LEAST_K_TILES <= k_tiles and n * fewest_tiles <= 2 * target.device.sm_count]

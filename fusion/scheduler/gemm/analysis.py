@@ -16,7 +16,7 @@ from fusion.ir.tensor import GroupedBy
 from fusion.scheduler.contraction import Contraction
 from fusion.scheduler.formulas import Blockwise, Formulas
 from fusion.scheduler.gemm.config import MAX_TILE_N, MMA_M
-from fusion.scheduler.gemm.groups import outside_span_stores
+from fusion.scheduler.gemm.groups import padding_tile_stores
 from fusion.scheduler.gemm.problem import GemmProblem, RowSums
 from fusion.scheduler.gemm.vectors import VECTOR_WORDS, WORD_BYTES, BroadcastVector
 from fusion.scheduler.schedule.blockwise import cache_in_registers, shared_elements
@@ -42,8 +42,8 @@ class _Side(NamedTuple):
 def analyze(formulas: Formulas, swap_ab: bool) -> GemmProblem | Rejection:
     contraction = formulas.contraction
     assert contraction is not None
-    cached, segmented, all_stores = _cache_shared_values(formulas)
-    if swap_ab and (segmented or formulas.row_reductions or contraction.grouped_by in (GroupedBy.ROW_IDS, GroupedBy.M)):
+    cached, blockwise, all_stores = _cache_shared_values(formulas)
+    if swap_ab and (blockwise or formulas.row_reductions or contraction.grouped_by in (GroupedBy.ROW_IDS, GroupedBy.M)):
         return Rejection("groups must lie along M, and so must the results of reductions")
     sides = [
         _Side(formulas.rows, contraction.a, contraction.a_scales),
@@ -73,7 +73,7 @@ def analyze(formulas: Formulas, swap_ab: bool) -> GemmProblem | Rejection:
     row_stores = tuple(x for x in all_stores if not n.index.variables <= x.offset.variables)
     stores = tuple(x for x in all_stores if x not in row_stores)
     addressable = list(_tma_accesses(inputs, stores, (n, m), contraction.batch, alignment[m]))
-    needed_early = find("load", expressions([*cached, *segmented.computes] if segmented else ()))
+    needed_early = find("load", expressions([*cached, *blockwise.computes] if blockwise else ()))
     return GemmProblem(
         contraction,
         m,
@@ -85,11 +85,11 @@ def analyze(formulas: Formulas, swap_ab: bool) -> GemmProblem | Rejection:
         inputs=inputs,
         tma_accesses=tuple((x, view) for x, view in addressable if x not in needed_early),
         vectors=tuple(vector((x,), axis, may_use_tma=_may_use_tma(x, formulas)) for x, axis in _vector_loads(formulas)),
-        segmented=segmented,
-        segmented_inputs=tuple(view for x, view in addressable if x in needed_early),
+        blockwise=blockwise,
+        blockwise_inputs=tuple(view for x, view in addressable if x in needed_early),
         cached=cached,
         row_sums=RowSums(formulas.row_reductions, row_stores) if formulas.row_reductions else None,
-        outside_span_stores=outside_span_stores(formulas),
+        padding_tile_stores=padding_tile_stores(formulas),
     )
 
 
@@ -150,27 +150,27 @@ def _has_whole_rows(view: TmaView) -> bool:
 
 
 def _cache_shared_values(formulas: Formulas) -> tuple[tuple[Define, ...], Blockwise | None, tuple[Store, ...]]:
-    """Finds the values that both the segmented reductions and the stores need, and makes both of those read them.
+    """Finds the values that both the blockwise reductions and the stores need, and makes both of those read them.
 
     Nothing is cached unless the values can replace the accumulator, so that they take no further registers.
     """
     assert formulas.contraction is not None
-    results, segmented = set(formulas.contraction.results), next(iter(formulas.blockwise), None)
-    if segmented is None:
+    results, blockwise = set(formulas.contraction.results), next(iter(formulas.blockwise), None)
+    if blockwise is None:
         return (), None, formulas.stores
-    totals = {each.buffers[0] for each in segmented.reductions}
+    totals = {each.buffers[0] for each in blockwise.reductions}
 
     def precedes_reductions(x: Scalar) -> bool:
         return not results.isdisjoint(needed := buffers_in([x])) and totals.isdisjoint(needed)
 
     cached, rewrite = cache_in_registers(
-        "cached", shared_elements([segmented], formulas.stores, precedes_reductions), packed=True
+        "cached", shared_elements([blockwise], formulas.stores, precedes_reductions), packed=True
     )
     stores = tuple(store.map(rewrite) for store in formulas.stores)
     is_larger = sum(each.buffer.dtype.itemsize for each in cached) > sum(x.dtype.itemsize for x in results)
     if is_larger or not results.isdisjoint(buffers_in(expressions(stores))):
-        return (), segmented, formulas.stores
-    return cached, replace(segmented, reductions=tuple(each.map(rewrite) for each in segmented.reductions)), stores
+        return (), blockwise, formulas.stores
+    return cached, replace(blockwise, reductions=tuple(each.map(rewrite) for each in blockwise.reductions)), stores
 
 
 def _vector_loads(formulas: Formulas) -> Iterator[tuple[Scalar, Axis]]:

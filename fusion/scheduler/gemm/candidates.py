@@ -12,7 +12,7 @@ from fusion.ir.tensor import GroupedBy
 from fusion.scheduler.access import round_up
 from fusion.scheduler.atoms import ACCUMULATOR, HOPPER, Atoms
 from fusion.scheduler.device import H100, WARP, Device
-from fusion.scheduler.gemm.config import MAX_TILE_N, WIDEST_ATOM, GemmConfig
+from fusion.scheduler.gemm.config import MAX_TILE_N, WIDEST_SWIZZLE, GemmConfig
 from fusion.scheduler.gemm.cost import element_cost, instructions_after_reductions
 from fusion.scheduler.gemm.problem import GemmProblem
 from fusion.scheduler.gemm.vectors import WORD_BYTES
@@ -24,7 +24,7 @@ WARP_LAYOUTS = ((1, 1, False), (1, 2, False), (2, 2, False), (1, 1, True), (2, 1
 FOUR_WARPGROUPS = (1, 4, False)
 """A further choice where the epilogue is most of the work, so that more warps hide each other's latencies."""
 CLUSTER_SHAPES = ((1, 1), (2, 1), (1, 2))
-NARROWEST_ATOM = 16
+NARROWEST_SWIZZLE = 16
 LEAST_PROMOTION_N = 64
 UNROLLED_INSTRUCTIONS = 576
 """A mainloop with more promotion instructions than this misses the instruction cache."""
@@ -81,15 +81,16 @@ def fit(problem: GemmProblem, config: GemmConfig, device: Device) -> GemmConfig 
 def _tile_shapes(problem: GemmProblem, swap_ab: bool, split_k: int, atoms: Atoms) -> Iterator[GemmConfig]:
     """The tile and cluster shapes whose accumulators fit in registers."""
     groups, is_split = problem.contraction.groups, split_k > 1
-    # Promotion needs two warpgroups in the mainloop at once, and ping-pong needs equal k-tile counts for all tiles.
-    may_pingpong = not (is_split or problem.contraction.promotion_k or (groups and groups.span))
+    may_pingpong = problem.allows_pingpong and not is_split
     layouts = [each for each in WARP_LAYOUTS if may_pingpong or not each[2]]
     shapes = [*itertools.product(layouts, _widths(problem, atoms), CLUSTER_SHAPES[: 1 if is_split else None])]
     if problem.is_reduction_bound and not (is_split or problem.is_paged):
         shapes += itertools.product([FOUR_WARPGROUPS], _widths(problem, atoms), CLUSTER_SHAPES[:1])
     most = MAX_ACCUMULATORS - ROW_SUM_REGISTERS * bool(problem.row_sums)
-    for layout, (tile_n, b_atom), cluster in shapes:
-        config = GemmConfig(tile_n, *layout, swap_ab, *cluster, split_k, b_atom, stages=MAX_STAGES, atoms=atoms)
+    for layout, (tile_n, b_swizzle_width), cluster in shapes:
+        config = GemmConfig(
+            tile_n, *layout, swap_ab, *cluster, split_k, b_swizzle_width, stages=MAX_STAGES, atoms=atoms
+        )
         has_room = _live_registers(problem, config) <= min(
             most, problem.consumer_registers(config) - MAINLOOP_REGISTERS
         )
@@ -99,13 +100,13 @@ def _tile_shapes(problem: GemmProblem, swap_ab: bool, split_k: int, atoms: Atoms
 
 
 def _widths(problem: GemmProblem, atoms: Atoms) -> Iterator[tuple[int, int]]:
-    """The choices of `tile_n` and `b_atom`. A narrow atom does not overhang the tile, but takes more TMA requests."""
-    segment = problem.segmented.columns if problem.segmented else 1
+    """Each `tile_n` and `b_swizzle_width`. A narrow swizzle does not overhang the tile, but takes more TMA loads."""
+    block_width = problem.blockwise.columns if problem.blockwise else 1
     for tile_n in atoms.mma_ss.n_sizes:
-        if tile_n * len(problem.b) <= MAX_TILE_N and tile_n % segment == 0:
-            yield tile_n, WIDEST_ATOM
-            if not problem.is_k_major(problem.b[0]) and tile_n % WIDEST_ATOM and tile_n % NARROWEST_ATOM == 0:
-                yield tile_n, math.gcd(tile_n, WIDEST_ATOM)
+        if tile_n * len(problem.b) <= MAX_TILE_N and tile_n % block_width == 0:
+            yield tile_n, WIDEST_SWIZZLE
+            if not problem.is_k_major(problem.b[0]) and tile_n % WIDEST_SWIZZLE and tile_n % NARROWEST_SWIZZLE == 0:
+                yield tile_n, math.gcd(tile_n, WIDEST_SWIZZLE)
 
 
 def _live_registers(problem: GemmProblem, config: GemmConfig) -> int:

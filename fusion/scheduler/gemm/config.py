@@ -8,8 +8,8 @@ from fusion.scheduler.atoms import HOPPER, Atoms
 
 MMA_M = HOPPER.mma_ss.m
 MAX_TILE_N = max(HOPPER.mma_ss.n_sizes)
-WIDEST_ATOM = 64
-"""The number of 16-bit elements in a row of the widest swizzle atom."""
+WIDEST_SWIZZLE = 64
+"""The number of 16-bit elements in a row of the widest swizzle pattern."""
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class GemmConfig:
     warpgroups: int = 2
     """The number of warpgroups that cooperate on one tile, each on its own rows."""
     pingpong: bool = False
-    """True if two consumers take tiles in turn, so that one runs its mainloop while the other runs its epilogue."""
+    """True if two sets of warpgroups take tiles in turn: one runs its mainloop while the other runs its epilogue."""
     swap_ab: bool = False
     """True if the kernel computes the transposed result. That suits a small M, as tile_n can be 8 but tile_m cannot."""
     cluster_m: int = 1
@@ -31,10 +31,10 @@ class GemmConfig:
     """The number of CTAs along N in a cluster. They share one tile of A."""
     split_k: int = 1
     """The number of CTAs in a cluster that share one output tile, each summing a part of K."""
-    b_atom: int = WIDEST_ATOM
-    """The width along N of B's swizzle atom, and so of its TMA boxes, if B is N-major."""
+    b_swizzle_width: int = WIDEST_SWIZZLE
+    """The width along N of B's swizzle pattern, and so of its TMA boxes, if B is N-major."""
     promotion_n: int = 0
-    """With FP8 promotion, the number of columns that are multiplied and promoted at a time."""
+    """With FP8 promotion, the number of columns that are multiplied and promoted at a time. Otherwise 0."""
     unroll: int = 1
     """The number of k-tiles in one iteration of a mainloop with promotion."""
     stages: int = 2
@@ -62,13 +62,17 @@ class GemmConfig:
         return self.cluster_m * self.cluster_n * self.split_k
 
     @property
-    def consumers(self) -> int:
+    def tiles_in_flight(self) -> int:
         """The number of tiles that a CTA works on at once."""
         return 2 if self.pingpong else 1
 
     @property
+    def warps_per_tile(self) -> int:
+        return self.atoms.mma_ss.warps * self.warpgroups
+
+    @property
     def consumer_warpgroups(self) -> int:
-        return self.warpgroups * self.consumers
+        return self.warpgroups * self.tiles_in_flight
 
     @property
     def consumer_warps(self) -> int:
@@ -89,7 +93,7 @@ class GemmConfig:
             *[f"clusters of {self.cluster_m} x {self.cluster_n}"] * (self.cluster_m * self.cluster_n > 1),
             *[f"{self.m_tiles_per_cta} M tiles per CTA"] * (self.m_tiles_per_cta > 1),
             *[f"{self.partitions} scheduler partitions"] * (self.partitions > 1),
-            *[f"B swizzle atoms of {self.b_atom} columns"] * (self.b_atom != WIDEST_ATOM),
+            *[f"B swizzled in {self.b_swizzle_width} columns"] * (self.b_swizzle_width != WIDEST_SWIZZLE),
             *[f"{self.promotion_n} columns promoted at a time"] * bool(self.promotion_n),
             *[f"split-K {self.split_k}"] * (self.split_k > 1),
             staging if self.epilogue_stages else "direct epilogue",

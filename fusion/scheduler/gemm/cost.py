@@ -16,7 +16,7 @@ from fusion.scheduler.access import ceil_div, next_power_of_two, round_up
 from fusion.scheduler.atoms import ACCUMULATOR
 from fusion.scheduler.cost_model import CostModel
 from fusion.scheduler.device import WARP, Device
-from fusion.scheduler.gemm.config import MMA_M, WIDEST_ATOM, GemmConfig
+from fusion.scheduler.gemm.config import MMA_M, WIDEST_SWIZZLE, GemmConfig
 from fusion.scheduler.gemm.problem import GemmProblem
 from fusion.scheduler.schedule.buffers import read
 from fusion.scheduler.schedule.computes import expressions
@@ -145,8 +145,8 @@ class Estimate:
         rows, columns = config.tile_m * len(problem.a), config.tile_n * len(problem.b)
         # Past the end of a group, TMA finds the next group's rows, so it fills in no zeros.
         m = config.tile_m if problem.contraction.grouped_by in (GroupedBy.ROW_IDS, GroupedBy.M) else self.sizes.m
-        a = self._traffic(problem.a, m, config.tile_m, config.cluster_n, WIDEST_ATOM, waves)
-        b = self._traffic(problem.b, self.sizes.n, config.tile_n, config.cluster_m, config.b_atom, waves)
+        a = self._traffic(problem.a, m, config.tile_m, config.cluster_n, WIDEST_SWIZZLE, waves)
+        b = self._traffic(problem.b, self.sizes.n, config.tile_n, config.cluster_m, config.b_swizzle_width, waves)
         l2 = (
             (a.lines / config.cluster_n + b.lines / config.cluster_m) * problem.tile_k_bytes * busy_sms / costs.l2_bytes
         )
@@ -162,7 +162,7 @@ class Estimate:
             operand_rows * SWIZZLE_BYTES / costs.shared_bytes,
             self._promotion(),
             (a.lines + b.lines) * problem.tile_k_bytes / costs.tma_bytes + zero_fill,
-            (a.box_rows + b.box_rows) * costs.box_row * (config.b_atom < WIDEST_ATOM),
+            (a.box_rows + b.box_rows) * costs.box_row * (config.b_swizzle_width < WIDEST_SWIZZLE),
             l2,
             costs.tma_latency / (config.stages - 1),
             costs.shortest_k_tile,
@@ -176,7 +176,7 @@ class Estimate:
         if self.problem.is_k_major(views[0]):
             box, straddling, rows = tile // multicast, bool(self.sizes.k % self.problem.tile_k), tile
         else:
-            box, straddling = atom, bool(extent % atom or tile % atom) * atom / WIDEST_ATOM
+            box, straddling = atom, bool(extent % atom or tile % atom) * atom / WIDEST_SWIZZLE
             rows = ceil_div(tile, atom) * self.problem.tile_k
         zero_filled = -(extent % tile) % box / (1 if waves == 1 else ceil_div(extent, tile))
         return _Traffic(len(views) * round_up(tile, box) * (1 + straddling), len(views) * rows, zero_filled)
@@ -254,9 +254,9 @@ def element_cost(problem: GemmProblem) -> ElementCost:
 
 @functools.lru_cache(maxsize=1024)
 def instructions_after_reductions(problem: GemmProblem) -> float:
-    """The instructions for each element that follow the segmented reductions, without those done once a segment."""
-    assert problem.segmented is not None
-    totals = {read(each.buffers[0]) for each in problem.segmented.reductions}
+    """The instructions for each element that follow the blockwise reductions, without those done once a block."""
+    assert problem.blockwise is not None
+    totals = {read(each.buffers[0]) for each in problem.blockwise.reductions}
     varying: set[Scalar] = set()
     for x in walk(expressions(problem.stores)):
         if (x.op in ("read", "variable") and x not in totals) or not varying.isdisjoint(x.args):

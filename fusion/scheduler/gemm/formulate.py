@@ -46,9 +46,9 @@ from fusion.scheduler.segment import Segment
 MAX_MATMULS = 2
 PROMOTION_K = 128
 """Tensor cores add FP8 products at reduced precision, so their sum is promoted to FP32 after at most this many."""
-SEGMENT_WIDTHS = (8, 16, 32, 64, 128)
+BLOCK_WIDTHS = (8, 16, 32, 64, 128)
 """The numbers of adjacent columns that an epilogue can reduce."""
-_OTHER_REDUCTION = "a GEMM kernel reduces only short segments of its result's rows, and whole rows of its left operand"
+_OTHER_REDUCTION = "a GEMM kernel reduces only short blocks of its result's rows, and whole rows of its left operand"
 
 
 def formulate_matmul(segment: Segment, budget: float) -> tuple[Formulas, Interface]:
@@ -112,7 +112,7 @@ class _Writer:
         self.row_sums = {x: indices[0][:-1] for x in segment.computed if self._sums_rows(x)}
         self.indices = self._propagate()
         reductions = [x for x in segment.computed if isinstance(x, Reduce) and x not in self.row_sums]
-        self.width = self._segment_width(reductions)
+        self.width = self._block_width(reductions)
         reduced = *self.row_sums.items(), *((x, index[:-1]) for x in reductions for index in self.indices[x.source])
         self.totals = {
             pair: Buffer(f"{op_name(pair[0])}{number}", pair[0].dtype) for number, pair in enumerate(reduced)
@@ -128,7 +128,7 @@ class _Writer:
             raise Unfit("two matmuls share a kernel only if one result needs both")
         stores = [each for each in formulas.computes if isinstance(each, Store)]
         for store in stores:
-            # Several threads compute each element of a segment's or a row's store.
+            # Several threads compute each element of a block's or a row's store.
             pointwise = (x for x in formulas.stores if self.columns.index.variables <= x.offset.variables)
             own = {each.offset for each in pointwise if each.buffer == store.buffer}
             overwritten = (x for x in (*formulas.loads, *contraction.loads) if x.attr == store.buffer)
@@ -145,24 +145,22 @@ class _Writer:
         contraction = self._contraction()
         row_reductions = tuple(self._row_total(x, contraction) for x in self.row_sums if isinstance(x, Reduce))
         totals = tuple(
-            Accumulate(
-                (buffer,), (self.inliner.element(x.source, (*index, self._in_segment)),), Combiner((op_name(x),))
-            )
+            Accumulate((buffer,), (self.inliner.element(x.source, (*index, self._in_block)),), Combiner((op_name(x),)))
             for (x, index), buffer in self.totals.items()
             if x not in self.row_sums
         )
         stores: list[Store] = []
-        by_segment: list[Store] = []
+        by_block: list[Store] = []
         for x in self.segment.writes:
             if totals and self._fills(x, self.width):
-                by_segment += self._stores(x)
+                by_block += self._stores(x)
             elif self._fills(x, 1) or (row_reductions and self._fills(x, self.columns.extent)):
                 stores += self._stores(x)
             else:
                 raise Unfit(f"the result {format_type(x)} does not map onto the tiles of the matmul")
-        segmented = (Blockwise(1, self.width, totals, tuple(by_segment)),) if totals else ()
+        blockwise = (Blockwise(1, self.width, totals, tuple(by_block)),) if totals else ()
         return Formulas(
-            self.rows, self.columns, tuple(stores), row_reductions, blockwise=segmented, contraction=contraction
+            self.rows, self.columns, tuple(stores), row_reductions, blockwise=blockwise, contraction=contraction
         )
 
     def _contraction(self) -> Contraction:
@@ -217,10 +215,10 @@ class _Writer:
         return is_own and is_independent and columns.is_constant and columns.value <= MAX_TILE_N
 
     @property
-    def _in_segment(self) -> Scalar:
+    def _in_block(self) -> Scalar:
         return self.columns.index % self.width
 
-    def _segment_width(self, reductions: Sequence[Reduce]) -> int:
+    def _block_width(self, reductions: Sequence[Reduce]) -> int:
         """The number of adjacent columns that each of the reductions covers. All must agree."""
         if not reductions:
             return 1
@@ -228,7 +226,7 @@ class _Writer:
         width, column = extent.value if extent.is_constant else 0, self.columns.index
         for x in reductions:
             indices = self.indices.get(x.source, ())
-            is_last = x.dims == (x.source.rank - 1,) and x.source.shape[-1] is extent and width in SEGMENT_WIDTHS
+            is_last = x.dims == (x.source.rank - 1,) and x.source.shape[-1] is extent and width in BLOCK_WIDTHS
             if not (is_last and self._fills(x.source, 1) and all(index[-1] is column % width for index in indices)):
                 raise Unfit(_OTHER_REDUCTION)
         return width

@@ -78,10 +78,10 @@ def is_in_span(rows: Axis, row: Scalar) -> Scalar:
     return all_of((less(start - 1, row), less(row, end)))
 
 
-def outside_span_stores(formulas: Formulas) -> tuple[Store, ...]:
+def padding_tile_stores(formulas: Formulas) -> tuple[Store, ...]:
     """The stores of a tile outside its group's span, if they are all segmented and then need no accumulator."""
     groups = formulas.contraction and formulas.contraction.groups
-    if not groups or not groups.stores_outside_span or formulas.stores:
+    if not groups or not groups.writes_padding_rows or formulas.stores:
         return ()
     outside = Rewriter({is_in_span(formulas.rows, formulas.rows.index): FALSE})
     stores = tuple(store.map(outside) for each in formulas.blockwise for store in each.stores)

@@ -17,7 +17,7 @@ from fusion.scheduler.atoms import ACCUMULATOR, HOPPER
 from fusion.scheduler.contraction import Contraction
 from fusion.scheduler.device import REGISTERS_PER_SM, WARPGROUP
 from fusion.scheduler.formulas import Blockwise
-from fusion.scheduler.gemm.config import WIDEST_ATOM, GemmConfig
+from fusion.scheduler.gemm.config import WIDEST_SWIZZLE, GemmConfig
 from fusion.scheduler.gemm.vectors import VECTOR_WORDS, BroadcastVector, VectorTile, tile_of
 from fusion.scheduler.schedule.computes import Accumulate, Compute, Define, Store
 from fusion.scheduler.schedule.nest import Axis
@@ -57,14 +57,14 @@ class GemmProblem:
     vectors: tuple[BroadcastVector, ...]
     """The epilogue's broadcast vectors, if K is so short that waiting for them would be much of a tile's time."""
 
-    segmented: Blockwise | None
-    """The epilogue's reductions over segments of a row, such as the amax of each block of a quantised result."""
-    segmented_inputs: tuple[TmaView, ...]
-    """The inputs that the segmented reductions need. They are needed too early to stage, so they are prefetched."""
+    blockwise: Blockwise | None
+    """The epilogue's reductions over blocks of adjacent columns, such as the amaxes of a quantised result."""
+    blockwise_inputs: tuple[TmaView, ...]
+    """The inputs that the blockwise reductions need. They are needed too early to stage, so they are prefetched."""
     cached: tuple[Define, ...]
-    """The values that both the segmented reductions and the stores need. They replace the accumulator in registers."""
+    """The values that both the blockwise reductions and the stores need. They replace the accumulator in registers."""
     row_sums: RowSums | None
-    outside_span_stores: tuple[Store, ...]
+    padding_tile_stores: tuple[Store, ...]
     """What a tile stores if it lies outside its group's span, provided that this needs no accumulator."""
 
     def __hash__(self) -> int:
@@ -98,11 +98,11 @@ class GemmProblem:
 
     @property
     def epilogue(self) -> tuple[Compute, ...]:
-        return *self.cached, *(self.segmented.computes if self.segmented else ()), *self.stores
+        return *self.cached, *(self.blockwise.computes if self.blockwise else ()), *self.stores
 
     @property
     def is_reduction_bound(self) -> bool:
-        """True if a tile's time goes into segmented reductions: K is short, and only their results are stored."""
+        """True if a tile's time goes into blockwise reductions: K is short, and only their results are stored."""
         return bool(self.vectors) and not (self.stores or self.contraction.promotion_k)
 
     @property
@@ -115,10 +115,10 @@ class GemmProblem:
     # The operands
 
     def a_maps(self, config: GemmConfig) -> list[TensorMap | None]:
-        return [self._operand_map(each, config.tile_m, config.cluster_n, WIDEST_ATOM) for each in self.a]
+        return [self._operand_map(each, config.tile_m, config.cluster_n, WIDEST_SWIZZLE) for each in self.a]
 
     def b_maps(self, config: GemmConfig) -> list[TensorMap | None]:
-        return [self._operand_map(each, config.tile_n, config.cluster_m, config.b_atom) for each in self.b]
+        return [self._operand_map(each, config.tile_n, config.cluster_m, config.b_swizzle_width) for each in self.b]
 
     def _operand_map(self, operand: TmaView, rows: int, multicast: int, atom: int) -> TensorMap | None:
         """The map for an operand's tiles, or None if there is none. CTAs that multicast each load a part of a box."""
@@ -132,7 +132,7 @@ class GemmProblem:
 
     def loaded_n(self, config: GemmConfig) -> int:
         """The columns of B in a stage. An N-major B comes in whole swizzle atoms, which may overhang the tile."""
-        return config.tile_n if self.is_k_major(self.b[0]) else round_up(config.tile_n, config.b_atom)
+        return config.tile_n if self.is_k_major(self.b[0]) else round_up(config.tile_n, config.b_swizzle_width)
 
     def stage_bytes(self, config: GemmConfig) -> int:
         """The bytes of A and B in one stage of the pipeline."""
@@ -182,6 +182,15 @@ class GemmProblem:
         return {x: found for x, view in wanted if (found := view.tensor_map(sides[view.inner], sides[view.outer]))}
 
     # Registers
+
+    @property
+    def allows_pingpong(self) -> bool:
+        """Ping-pong lets one warpgroup multiply at a time, so nothing would hide FP8 promotion.
+
+        A consumer also skips the other's k-tiles, so all tiles must have as many, which groups with spans do not.
+        """
+        groups = self.contraction.groups
+        return not (self.contraction.promotion_k or (groups and groups.span))
 
     def accumulator_registers(self, config: GemmConfig) -> int:
         """The registers in which a thread accumulates: those of the matmuls, followed by those of the row sums."""

@@ -106,7 +106,7 @@ class Dispatcher:
         in_gemms = Counter(x for work, names in kernels if work.contraction for x in names.tensors.values())
         needed = {*required, *(x for x, count in in_gemms.items() if count > 1)}
         for work, names in (each for each in kernels if each[1].origins):
-            if gemm.is_bare(work):
+            if gemm.library_can_run(work):
                 obstacle = why_stored.get(names.tensors[work.stores[0].buffer.name])
                 reason = "nothing fuses into it that cuBLAS cannot do" + (f": {obstacle}" if obstacle else "")
             elif self._speedup(work, names, readers, needed, sizes) < LEAST_GAIN:

@@ -128,7 +128,7 @@ def test_a_gate_and_its_quantisation_are_one_kernel(hopper, monkeypatch):
 
 
 @pytest.mark.parametrize("stores_product", [False, True])
-def test_what_segments_and_stores_share_is_cached_if_it_can_replace_the_accumulator(
+def test_what_reductions_and_stores_share_is_cached_if_it_can_replace_the_accumulator(
     hopper, monkeypatch, stores_product
 ):
     force(monkeypatch, GemmConfig(64, mma_tiles=2))
@@ -150,7 +150,7 @@ def test_what_segments_and_stores_share_is_cached_if_it_can_replace_the_accumula
 
 
 @pytest.mark.parametrize(("columns_a_scale", "addends"), [(1, 0), (128, 3)], ids=["scales", "addends"])
-def test_segments_that_no_tile_has_registers_for_take_their_own_kernel(hopper, columns_a_scale, addends):
+def test_reductions_that_no_tile_has_registers_for_take_their_own_kernel(hopper, columns_a_scale, addends):
     recipe, shape = (1, columns_a_scale, 128), (as_index(40), as_index(128))
     (inputs, product), biases = quantized(40, 256, 128, recipe), [torch.randn(256) for _ in range(addends)]
 
@@ -170,7 +170,7 @@ def test_segments_that_no_tile_has_registers_for_take_their_own_kernel(hopper, c
     [GemmConfig(128, warpgroups=4, m_tiles_per_cta=2), GemmConfig(96, cluster_m=2, m_tiles_per_cta=2)],
     ids=str,
 )
-def test_a_weighted_sum_over_segments_may_be_the_only_result(hopper, monkeypatch, config):
+def test_a_weighted_sum_over_blocks_may_be_the_only_result(hopper, monkeypatch, config):
     force(monkeypatch, config)
     a, b, weights = operand(600, 64), operand(7 * 32, 64), torch.randn(7, 32)
 

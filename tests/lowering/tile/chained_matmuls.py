@@ -44,11 +44,11 @@ def attention(heads, queries, keys, head_dim, dtype, clusters):
     grid = TileGrid(head, query, dim, key, TILE_QUERIES, head_dim, TILE_KEYS, persistent_clusters=clusters)
     scheduler = TileScheduler(grid)
 
-    q_pipeline = Pipeline(cta, "q", 1, consumer_warps=8)
-    k_pipeline, v_pipeline = (Pipeline(cta, name, STAGES, consumer_warps=8) for name in "kv")
+    q_pipeline = Pipeline(cta, "q", 1, releasing_warps=8)
+    k_pipeline, v_pipeline = (Pipeline(cta, name, STAGES, releasing_warps=8) for name in "kv")
     (q,) = allocate_stages("q_tiles", 1, TileShape(dtype, TILE_QUERIES, head_dim))
     (k,) = allocate_stages("k_tiles", STAGES, TileShape(dtype, TILE_KEYS, head_dim))
-    (v,) = allocate_stages("v_tiles", STAGES, TileShape(dtype, head_dim, TILE_KEYS, atom_rows=64))
+    (v,) = allocate_stages("v_tiles", STAGES, TileShape(dtype, head_dim, TILE_KEYS, swizzle_rows=64))
     q_loader = TileLoader(cta, tensor("q", query, TILE_QUERIES)[2], query, dim)
     k_loader = TileLoader(cta, tensor("k", key, TILE_KEYS)[2], key, dim)
     v_loader = TileLoader(cta, tensor("v", key, TILE_KEYS)[2], dim, key)
@@ -61,13 +61,13 @@ def attention(heads, queries, keys, head_dim, dtype, clusters):
         with cta.elect_one():
             q_write, k_write, v_write = q_pipeline.state(), k_pipeline.state(), v_pipeline.state()
             for tile in scheduler.tiles(cta):
-                with q_pipeline.produce(q_write) as slot:
-                    q_loader.load(q[slot.stage], tile.origin, slot.barrier)
+                with q_pipeline.produce(q_write) as acquired:
+                    q_loader.load(q[acquired.stage], tile.origin, acquired.barrier)
                 for block in cta.loop("block", tile.k_tiles):
-                    with k_pipeline.produce(k_write) as slot:
-                        k_loader.load(k[slot.stage], tile.at(block).origin, slot.barrier)
-                    with v_pipeline.produce(v_write) as slot:
-                        v_loader.load(v[slot.stage], tile.at(block).origin, slot.barrier)
+                    with k_pipeline.produce(k_write) as acquired:
+                        k_loader.load(k[acquired.stage], tile.at(block).origin, acquired.barrier)
+                    with v_pipeline.produce(v_write) as acquired:
+                        v_loader.load(v[acquired.stage], tile.at(block).origin, acquired.barrier)
 
     def matmul(accumulator, a, b, pipeline, state, **options):
         stage = pipeline.wait(state)

@@ -25,8 +25,8 @@ def cta():
     return Cta(HOPPER, consumer_warps=4, producer_warps=1)
 
 
-def tile(rows, columns, dtype=BF16, atom_rows=0):
-    return allocate_stages("tiles", 1, TileShape(dtype, rows, columns, atom_rows))[0]
+def tile(rows, columns, dtype=BF16, swizzle_rows=0):
+    return allocate_stages("tiles", 1, TileShape(dtype, rows, columns, swizzle_rows))[0]
 
 
 def accumulator(cta, columns=64, dtype=DataType.Float):
@@ -42,7 +42,7 @@ def accumulator(cta, columns=64, dtype=DataType.Float):
         (lambda cta: cta.mma(accumulator(cta, dtype=BF16), tile(64, 64), tile(64, 64)), "accumulates in FP32"),
         (lambda cta: cta.mma(accumulator(cta), accumulator(cta, 32), tile(64, 32, DataType.Float)), "another layout"),
         (lambda cta: cta.mma(accumulator(cta), tile(64, 32), tile(64, 64).window(columns=32)), "one swizzle mode"),
-        (lambda cta: cta.mma(accumulator(cta), tile(64, 32), tile(64, 32, atom_rows=64)), "blocks of 64 columns"),
+        (lambda cta: cta.mma(accumulator(cta), tile(64, 32), tile(64, 32, swizzle_rows=64)), "blocks of 64 columns"),
         (lambda cta: cta.as_operand("a", accumulator(cta), DataType.Float8_e4m3fn), "another layout"),
         (lambda cta: cta.copy(HOPPER.tma_store, BOX, tile(4, 64)), "cannot copy from global to shared"),
         (lambda cta: cta.copy(HOPPER.stmatrix, accumulator(cta).window(ZERO, as_index(32), 32), tile(16, 32)), "whole"),

@@ -195,10 +195,10 @@ template <bool TRANSPOSED, class T> INLINE void ldmatrix(u32* words, Shared<T> s
 // - With an ATOM_WIDTH of 0, the operand is K-major: a row is ROW_BYTES along K.
 // - Otherwise it is transposed (MN-major): a row is ATOM_WIDTH elements along M or N, and the next ATOM_WIDTH elements
 //   start 64 rows later.
-// `vector` is the operand's start in units of 16 bytes, as in the descriptor, so that one addition steps to the next MMA's.
-template <int ATOM_WIDTH, int ROW_BYTES, class T> INLINE u64 matrix_descriptor(Shared<T> tile, int vector) {
+// `offset_16b` is the operand's start in units of 16 bytes, as in the descriptor, so that one addition steps to the next MMA's.
+template <int ATOM_WIDTH, int ROW_BYTES, class T> INLINE u64 matrix_descriptor(Shared<T> tile, int offset_16b) {
   constexpr u32 ROW = ATOM_WIDTH ? ATOM_WIDTH * sizeof(T) : ROW_BYTES, SWIZZLE = ROW == 128 ? 1 : ROW == 64 ? 2 : 3;
-  const u32 start = (shared_address(tile, 0) & 0x3ffff) / 16 + vector;
+  const u32 start = (shared_address(tile, 0) & 0x3ffff) / 16 + offset_16b;
   return (start + ((ATOM_WIDTH ? 64 * ROW / 16 : 1) << 16)) | u64(8 * ROW / 16) << 32 | u64(SWIZZLE) << 62;
 }
 
@@ -206,11 +206,11 @@ template <int ATOM_WIDTH, int ROW_BYTES, class T> INLINE u64 matrix_descriptor(S
 // accumulator if `accumulate`, and else overwrites it. Warp `w` has the 16 rows from `16 * w`. Of those, a lane's register
 // `at + 4 * j + 2 * h + e` holds row `lane / 4 + 8 * h`, column `8 * j + 2 * (lane % 4) + e`.
 template <int N, int A_ATOM_WIDTH, int B_ATOM_WIDTH, int ROW_BYTES, class A, class B, int SIZE>
-INLINE void wgmma_ss(Registers<float, SIZE>& accumulator, int at, Shared<A> a, int a_vector, Shared<B> b, int b_vector,
+INLINE void wgmma_ss(Registers<float, SIZE>& accumulator, int at, Shared<A> a, int a_offset_16b, Shared<B> b, int b_offset_16b,
                      bool accumulate) {
   Wgmma<N>::template ss<Operands<A, B>, Transposes<sizeof(A), A_ATOM_WIDTH != 0, B_ATOM_WIDTH != 0>>(
-      accumulator.words + at, matrix_descriptor<A_ATOM_WIDTH, ROW_BYTES>(a, a_vector),
-      matrix_descriptor<B_ATOM_WIDTH, ROW_BYTES>(b, b_vector), accumulate);
+      accumulator.words + at, matrix_descriptor<A_ATOM_WIDTH, ROW_BYTES>(a, a_offset_16b),
+      matrix_descriptor<B_ATOM_WIDTH, ROW_BYTES>(b, b_offset_16b), accumulate);
 }
 
 // Like `wgmma_ss`, with A in the four words from element `a_at`. Word `2 * j + h` of a lane holds row `lane / 4 + 8 * h` of
@@ -218,9 +218,9 @@ INLINE void wgmma_ss(Registers<float, SIZE>& accumulator, int at, Shared<A> a, i
 // are an A fragment once they are rounded. The words are written before `wgmma_fence`, and not again until `wgmma_wait`.
 template <int N, int B_ATOM_WIDTH, int ROW_BYTES, class A, int A_SIZE, class B, int SIZE>
 INLINE void wgmma_rs(Registers<float, SIZE>& accumulator, int at, const Registers<A, A_SIZE>& a, int a_at, Shared<B> b,
-                     int b_vector, bool accumulate) {
+                     int b_offset_16b, bool accumulate) {
   Wgmma<N>::template rs<Operands<A, B>, Transposes<sizeof(A), B_ATOM_WIDTH != 0>>(
-      accumulator.words + at, a.words + a_at * int(sizeof(A)) / 4, matrix_descriptor<B_ATOM_WIDTH, ROW_BYTES>(b, b_vector), accumulate);
+      accumulator.words + at, a.words + a_at * int(sizeof(A)) / 4, matrix_descriptor<B_ATOM_WIDTH, ROW_BYTES>(b, b_offset_16b), accumulate);
 }
 
 // Keeps the compiler from moving a read or a write of the registers across this point.

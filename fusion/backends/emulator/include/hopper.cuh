@@ -167,19 +167,19 @@ template <bool TRANSPOSED, class T> inline void ldmatrix(u32* words, Shared<T> s
 // Tensor cores
 
 template <int N, int A_ATOM_WIDTH, int B_ATOM_WIDTH, int ROW_BYTES, class A, class B, int SIZE>
-inline void wgmma_ss(Registers<float, SIZE>& accumulator, int at, Shared<A> a, int a_vector, Shared<B> b, int b_vector,
+inline void wgmma_ss(Registers<float, SIZE>& accumulator, int at, Shared<A> a, int a_offset_16b, Shared<B> b, int b_offset_16b,
                      bool accumulate, int line = __builtin_LINE()) {
   using namespace emulator;
-  issue_wgmma<N, A, B>(accumulator, at, nullptr, descriptor<A_ATOM_WIDTH, ROW_BYTES>(a, a_vector),
-                       descriptor<B_ATOM_WIDTH, ROW_BYTES>(b, b_vector), accumulate, line);
+  issue_wgmma<N, A, B>(accumulator, at, nullptr, descriptor<A_ATOM_WIDTH, ROW_BYTES>(a, a_offset_16b),
+                       descriptor<B_ATOM_WIDTH, ROW_BYTES>(b, b_offset_16b), accumulate, line);
 }
 
 template <int N, int B_ATOM_WIDTH, int ROW_BYTES, class A, int A_SIZE, class B, int SIZE>
 inline void wgmma_rs(Registers<float, SIZE>& accumulator, int at, const Registers<A, A_SIZE>& a, int a_at, Shared<B> b,
-                     int b_vector, bool accumulate, int line = __builtin_LINE()) {
+                     int b_offset_16b, bool accumulate, int line = __builtin_LINE()) {
   using namespace emulator;
   check_registers(a_at, 16 / sizeof(A), A_SIZE);
-  issue_wgmma<N, A, B>(accumulator, at, a.words + a_at * sizeof(A) / 4, {}, descriptor<B_ATOM_WIDTH, ROW_BYTES>(b, b_vector),
+  issue_wgmma<N, A, B>(accumulator, at, a.words + a_at * sizeof(A) / 4, {}, descriptor<B_ATOM_WIDTH, ROW_BYTES>(b, b_offset_16b),
                        accumulate, line);
 }
 

@@ -1,14 +1,14 @@
-"""The GEMM's epilogue: everything that the segment computes from the matmuls' results, in the order that it happens."""
+"""The GEMM's epilogue: everything that the kernel computes from the matmuls' results, in the order that it happens."""
 
 from __future__ import annotations
 
 from fusion.lowering.programs.gemm.accumulators import Accumulators
 from fusion.lowering.programs.gemm.epilogue_vectors import EpilogueVectors
-from fusion.lowering.programs.gemm.groups import check_row_ids, fill_tile, zero_rows_outside_span
+from fusion.lowering.programs.gemm.groups import check_row_ids, fill_tile, zero_padding_rows
 from fusion.lowering.programs.gemm.row_sums import finish_row_sums
 from fusion.lowering.tile.cta import Cta
+from fusion.lowering.tile.epilogue.blockwise import prefetch_inputs, reduce_blockwise
 from fusion.lowering.tile.epilogue.output_tile import OutputTile
-from fusion.lowering.tile.epilogue.segments import prefetch_inputs, reduce_segments
 from fusion.lowering.tile.epilogue.subtiles import SubtileEpilogue
 from fusion.lowering.tile.fragments import TiledMma
 from fusion.lowering.tile.work_tiles import TileGrid, WorkTile
@@ -30,7 +30,7 @@ class Epilogue:
     def prefetch(self, tile: WorkTile) -> None:
         """Starts the loads of the epilogue's inputs, so that they arrive during the mainloop."""
         output = OutputTile(self._cta, tile, self._mma)
-        prefetch_inputs(output, self._problem.segmented_inputs)
+        prefetch_inputs(output, self._problem.blockwise_inputs)
         self._subtiles.prefetch(output)
 
     def run(self, tile: WorkTile, accumulators: Accumulators) -> None:
@@ -39,22 +39,22 @@ class Epilogue:
             output.provide(read(result), fragment.__getitem__)
         if groups := problem.contraction.groups:
             check_row_ids(output, groups)
-            if groups.stores_outside_span and not problem.outside_span_stores:
-                zero_rows_outside_span(output, accumulators)
+            if groups.writes_padding_rows and not problem.padding_tile_stores:
+                zero_padding_rows(output, accumulators)
         self._vectors.provide(output, self._column_registers)
         if problem.row_sums:
             finish_row_sums(output, problem.row_sums, accumulators.row_sums)
-        if problem.segmented:
-            reduce_segments(
-                output, accumulators.results[0], problem.segmented, problem.cached, are_read=bool(problem.stores)
+        if problem.blockwise:
+            reduce_blockwise(
+                output, accumulators.results[0], problem.blockwise, problem.cached, are_read=bool(problem.stores)
             )
         self._subtiles.run(output)
         self._vectors.release()
 
-    def store_outside_span(self, tile: WorkTile) -> None:
+    def fill_padding_tile(self, tile: WorkTile) -> None:
         """The whole work for a tile that the scheduler skips, as none of its rows lies in the group's span."""
-        assert self._problem.segmented is not None
-        fill_tile(self._cta, tile, self._problem.outside_span_stores, self._problem.segmented.columns)
+        assert self._problem.blockwise is not None
+        fill_tile(self._cta, tile, self._problem.padding_tile_stores, self._problem.blockwise.columns)
 
     def drain(self) -> None:
         self._subtiles.drain()

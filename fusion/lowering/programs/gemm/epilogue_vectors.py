@@ -10,7 +10,7 @@ from fusion.ir.scalar import ZERO, Scalar
 from fusion.lowering.tile.cta import Cta
 from fusion.lowering.tile.epilogue.output_tile import OutputTile
 from fusion.lowering.tile.fragments import Element
-from fusion.lowering.tile.pipeline import Slot
+from fusion.lowering.tile.pipeline import AcquiredStage
 from fusion.lowering.tile.vectors import SharedVector, allocate_vectors, column_value
 from fusion.lowering.tile.work_tiles import WorkTile
 from fusion.scheduler.gemm.config import GemmConfig
@@ -40,9 +40,10 @@ class EpilogueVectors:
             if shape.is_per_column
         }
 
-    def tma_load(self, tile: WorkTile, slot: Slot) -> None:
+    def tma_load(self, tile: WorkTile, acquired: AcquiredStage) -> None:
+        """The producer calls this for every k-tile, but TMA is only used for vectors if K is one k-tile."""
         for vector in self._vectors(tile):
-            vector.tma_load(slot.barrier)
+            vector.tma_load(acquired.barrier)
 
     def cp_async(self, tile: WorkTile) -> None:
         with self._cta.when(less(tile.k_tile, 1)):
@@ -60,11 +61,12 @@ class EpilogueVectors:
                 return column_value(vector.shape, registers[vector.shape], element)
             return vector[output.mma.column(element) if vector.shape.vector.along_n else output.mma.row(element)]
 
+        vectors = self._vectors(output.tile)
         with self._cta.when(output.tile.has_new_columns):
-            for vector in self._vectors(output.tile):
-                output.provide(vector.shape.vector.loads[0], functools.partial(value, vector))
-                if vector.shape in registers:
-                    vector.read_columns(registers[vector.shape])
+            for vector in (each for each in vectors if each.shape in registers):
+                vector.read_columns(registers[vector.shape])
+        for vector in vectors:
+            output.provide(vector.shape.vector.loads[0], functools.partial(value, vector))
 
     def next_tile(self) -> None:
         if self._memory:

@@ -1,4 +1,7 @@
-"""What the epilogue of a grouped GEMM does about the rows of a tile that do not belong to the tile's group."""
+"""What the epilogue of a grouped GEMM does about the rows of a tile that do not belong to the tile's group.
+
+A group's *span* is the rows that it multiplies. *Padding rows* are in no span, but a group stores them as zeros.
+"""
 
 from __future__ import annotations
 
@@ -39,7 +42,7 @@ def check_row_ids(output: OutputTile, groups: Groups) -> None:
             cta.call("static_cast<void>", asserted(group, is_own, TRUE, message))
 
 
-def zero_rows_outside_span(output: OutputTile, accumulators: Accumulators) -> None:
+def zero_padding_rows(output: OutputTile, accumulators: Accumulators) -> None:
     """Zeroes the accumulator in the rows that the tile stores, but that its group does not multiply."""
     cta, grid, first = output.cta, output.tile.grid, accumulators.results[0]
     both, zero = replace(first, columns=first.columns * len(accumulators.results)), constant(0, DataType.Float)
@@ -50,13 +53,13 @@ def zero_rows_outside_span(output: OutputTile, accumulators: Accumulators) -> No
         cta.map(both, lambda e: apply("where", is_in_span(grid.m, output.position(e)[grid.m]), both[e], zero))
 
 
-def fill_tile(cta: Cta, tile: WorkTile, stores: Sequence[Store], segment: int) -> None:
-    """Makes stores that need no accumulator, once for each `segment` columns. Adjacent lanes take adjacent rows."""
+def fill_tile(cta: Cta, tile: WorkTile, stores: Sequence[Store], block_width: int) -> None:
+    """Makes stores that need no accumulator, once for each `block_width` columns. Adjacent lanes take adjacent rows."""
     grid, threads = tile.grid, cta.consumer_warps * WARP
-    count = grid.tile_m * grid.tile_n // segment
+    count = grid.tile_m * grid.tile_n // block_width
     for lap in cta.unrolled("lap", ceil_div(count, threads)):
         number = lap * threads + cta.warp * WARP + cta.lane
-        row, column = tile.origin[grid.m] + number % grid.tile_m, tile.column + number // grid.tile_m * segment
+        row, column = tile.origin[grid.m] + number % grid.tile_m, tile.column + number // grid.tile_m * block_width
         at = functools.partial(tile.evaluate, position={grid.m: row, grid.n: column})
         with cta.when(all_of((less(number, count), less(row, tile.row_end), less(column, grid.n.extent)))):
             places = tuple(load(each.buffer, at(each.offset)) for each in stores)

@@ -1,7 +1,9 @@
-"""A persistent, warp-specialised GEMM: one warp loads k-tiles by TMA, and warpgroups multiply and run the epilogue.
+"""A warp-specialised GEMM: one warp loads k-tiles by TMA, and warpgroups multiply and run the epilogue.
 
-The producer runs ahead by as many k-tiles as the pipeline has stages, also across the end of a tile. So the first
-k-tiles of the next tile arrive while the consumers are in the epilogue.
+This code emits the kernel. Each `for` over a loop of `cta` or of the tile scheduler runs once, with a symbolic index.
+
+CTAs are persistent, except with split-K. The producer runs ahead by as many k-tiles as the pipeline has stages, also
+across the end of a tile. So the first k-tiles of the next tile arrive while the consumers are in the epilogue.
 
 Dense, split-K and grouped GEMMs differ in their tile scheduler. FP8 GEMMs differ in their mainloop.
 """
@@ -13,7 +15,7 @@ from fusion.lowering.programs.gemm.epilogue import Epilogue
 from fusion.lowering.programs.gemm.epilogue_vectors import EpilogueVectors
 from fusion.lowering.programs.gemm.mainloop import Mainloop
 from fusion.lowering.programs.gemm.operands import Operands
-from fusion.lowering.programs.gemm.scaled_mainloop import ScaledMainloop
+from fusion.lowering.programs.gemm.promoting_mainloop import PromotingMainloop
 from fusion.lowering.programs.gemm.scales import Scales
 from fusion.lowering.simt.kernel import Kernel
 from fusion.lowering.tile.cta import Cta
@@ -29,16 +31,17 @@ from fusion.scheduler.gemm.problem import GemmProblem, GemmSchedule
 
 def build_gemm(schedule: GemmSchedule) -> Kernel:
     problem, config = schedule.problem, schedule.config
+    assert problem.allows_pingpong or not config.pingpong, "this GEMM cannot run in ping-pong"
     has_cp_async_warp = problem.has_cp_async_warp(config)
     cta = Cta(config.atoms, config.consumer_warps, producer_warps=1 + has_cp_async_warp)
     mma = cta.tiled_mma(config.warpgroups, config.mma_tiles)
-    scheduler = _tile_scheduler(problem, config)
-    operands, scales = Operands(cta, scheduler.grid, problem, config), Scales(cta, problem, config)
+    tile_scheduler = _tile_scheduler(problem, config)
+    operands, scales = Operands(cta, tile_scheduler.grid, problem, config), Scales(cta, problem, config)
     pipeline = Pipeline(
         cta,
         "ab",
         config.stages,
-        consumer_warps=config.consumer_warps // config.consumers,
+        releasing_warps=config.warps_per_tile,
         multicast=config.cluster_m * config.cluster_n,
         cp_async=has_cp_async_warp,
     )
@@ -46,20 +49,20 @@ def build_gemm(schedule: GemmSchedule) -> Kernel:
     def tma_warp() -> None:
         with cta.elect_one():
             write, vectors = pipeline.state(), EpilogueVectors(cta, problem, config)
-            for tile in scheduler.tiles(cta):
+            for tile in tile_scheduler.tiles(cta):
                 operands.prepare(tile)
                 for k_tile in cta.loop("k_tile", tile.k_tiles):
-                    with pipeline.produce(write) as slot:
-                        operands.tma_load(tile.at(k_tile), slot)
-                        scales.tma_load(tile.at(k_tile), slot)
-                        vectors.tma_load(tile, slot)
+                    with pipeline.produce(write) as acquired:
+                        operands.tma_load(tile.at(k_tile), acquired)
+                        scales.tma_load(tile.at(k_tile), acquired)
+                        vectors.tma_load(tile, acquired)
                 vectors.next_tile()
             pipeline.producer_tail(write)
 
     def cp_async_warp() -> None:
         """Gathers the scales and the vectors that TMA cannot address into the same stages."""
         write, vectors = pipeline.state(), EpilogueVectors(cta, problem, config)
-        for tile in scheduler.tiles(cta):
+        for tile in tile_scheduler.tiles(cta):
             for k_tile in cta.loop("k_tile", tile.k_tiles):
                 with pipeline.produce_with_cp_async(write) as stage:
                     scales.cp_async(tile.at(k_tile), stage)
@@ -67,29 +70,30 @@ def build_gemm(schedule: GemmSchedule) -> Kernel:
             vectors.next_tile()
 
     def consumer() -> None:
-        index = cta.let("consumer", cta.warp // (config.consumer_warps // config.consumers), config.consumers)
-        mainloop: Mainloop | ScaledMainloop
+        index = cta.let("consumer", cta.warp // config.warps_per_tile, config.tiles_in_flight)
+        mainloop: Mainloop | PromotingMainloop
         if config.promotion_n:
-            mainloop = ScaledMainloop(cta, mma, problem, config, pipeline, operands, scales)
+            mainloop = PromotingMainloop(cta, mma, problem, config, pipeline, operands, scales)
         else:
-            mainloop = Mainloop(cta, mma, problem, config, pipeline, operands, index, scheduler.k_tiles)
-        epilogue = Epilogue(cta, scheduler.grid, mma, problem, config)
-        for tile in scheduler.tiles(cta, index, on_skip=epilogue.store_outside_span):
+            mainloop = Mainloop(cta, mma, problem, config, pipeline, operands, index, tile_scheduler.k_tiles)
+        epilogue = Epilogue(cta, tile_scheduler.grid, mma, problem, config)
+        for tile in tile_scheduler.tiles(cta, index, on_skip=epilogue.fill_padding_tile):
             accumulators = mainloop.accumulators()
             epilogue.prefetch(tile)
             mainloop.run(tile, accumulators)
-            with reduce_split_k(cta, scheduler.grid, accumulators.buffer, scratch=operands.memory):
+            # Split-K first sums across the cluster. Each warp's rows are then finished by only one of the CTAs.
+            with reduce_split_k(cta, tile_scheduler.grid, accumulators.buffer, scratch=operands.stage_buffer):
                 epilogue.run(tile, accumulators)
         epilogue.drain()
 
     return warp_specialized(
         cta,
         schedule,
-        scheduler,
+        tile_scheduler,
         consumer=consumer,
         producers=[tma_warp, cp_async_warp] if has_cp_async_warp else [tma_warp],
         registers=(problem.consumer_registers(config), problem.producer_registers(config)),
-        after_producers=lambda: join_split_k_barriers(cta, scheduler.grid),
+        after_producers=lambda: join_split_k_barriers(cta, tile_scheduler.grid),
     )
 
 
@@ -102,7 +106,7 @@ def _tile_scheduler(problem: GemmProblem, config: GemmConfig) -> TileScheduler:
         raster_swizzle=config.raster_swizzle,
         m_tiles_per_cta=config.m_tiles_per_cta,
         partitions=config.partitions,
-        consumers=config.consumers,
+        tiles_in_flight=config.tiles_in_flight,
     )
     if (groups := problem.contraction.groups) is None:
         return TileScheduler(grid)
@@ -112,5 +116,5 @@ def _tile_scheduler(problem: GemmProblem, config: GemmConfig) -> TileScheduler:
         case GroupedBy.K:
             return KGroupedScheduler(grid, groups)
         case GroupedBy.M:
-            skips, has_vectors = bool(problem.outside_span_stores), bool(problem.staged_vectors(config))
-            return MGroupedScheduler(grid, groups, skips_outside_span=skips, least_k_tiles=int(has_vectors))
+            skips, has_vectors = bool(problem.padding_tile_stores), bool(problem.staged_vectors(config))
+            return MGroupedScheduler(grid, groups, skips_padding_tiles=skips, least_k_tiles=int(has_vectors))

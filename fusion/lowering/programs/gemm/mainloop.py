@@ -42,7 +42,7 @@ class Mainloop:
         self._pipeline, self._operands, self._consumer = pipeline, operands, consumer
         self._read, self._previous_stage = pipeline.state(), cta.counter("previous_stage")
         self._order = OrderBarrier(cta, "mma_order", config.consumer_warps // 2) if config.pingpong else None
-        with cta.when(less(0, consumer)):
+        with cta.when(less(0, consumer)):  # The second consumer starts after the first one's first tile.
             self._read.advance(k_tiles)
 
     def accumulators(self) -> Accumulators:
@@ -68,7 +68,11 @@ class Mainloop:
             pipeline.release(self._previous_stage)
 
     def _issue(self, accumulators: Accumulators, k_tile: Scalar, stage: Scalar) -> None:
-        """Starts the MMAs of one k-tile. A tile's first MMA overwrites the accumulator, which saves zeroing it."""
+        """Starts the MMAs of one k-tile.
+
+        The accumulator is declared as zeros, which an empty group stores. Otherwise a tile's first MMA overwrites it,
+        so the compiler can drop the zeroing.
+        """
         cta, problem, mma_k = self._cta, self._problem, self._mma.atom.k(self._problem.dtype)
         k = problem.k.extent.value if problem.k.extent.is_constant else problem.tile_k
         for k_block in cta.unrolled("k_block", ceil_div(min(k, problem.tile_k), mma_k)):
@@ -86,6 +90,6 @@ class Mainloop:
         if self._order is None:
             yield
             return
-        with self._order.turn(self._consumer, tile.wave):
+        with self._order.turn(self._consumer, tile.turn):
             yield
-        self._read.advance(tile.k_tiles)
+        self._read.advance(tile.k_tiles)  # Skips the other consumer's tile, which has as many k-tiles.

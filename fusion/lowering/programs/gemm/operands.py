@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 from fusion.lowering.tile.cta import Cta
 from fusion.lowering.tile.group_maps import GroupMaps
-from fusion.lowering.tile.pipeline import Slot
+from fusion.lowering.tile.pipeline import AcquiredStage
 from fusion.lowering.tile.shared_tiles import TileShape, allocate_stages
 from fusion.lowering.tile.statements import Box
 from fusion.lowering.tile.tile_loads import TileLoader
 from fusion.lowering.tile.work_tiles import TileGrid, WorkTile
-from fusion.scheduler.gemm.config import WIDEST_ATOM, GemmConfig
+from fusion.scheduler.gemm.config import WIDEST_SWIZZLE, GemmConfig
 from fusion.scheduler.gemm.problem import GemmProblem
 from fusion.scheduler.tma import TmaView
 
@@ -20,14 +20,14 @@ class Operands:
     """A stage holds a tile of each A, and then a tile of each B. Two Bs form one tile, so that one MMA serves both."""
 
     def __init__(self, cta: Cta, grid: TileGrid, problem: GemmProblem, config: GemmConfig) -> None:
-        def shape(views: Sequence[TmaView], rows: int, atom_rows: int) -> TileShape:
-            atom_rows = 0 if problem.is_k_major(views[0]) else atom_rows
-            return TileShape(views[0].buffer.dtype, rows, problem.tile_k, atom_rows)
+        def shape(views: Sequence[TmaView], rows: int, swizzle_rows: int) -> TileShape:
+            swizzle_rows = 0 if problem.is_k_major(views[0]) else swizzle_rows
+            return TileShape(views[0].buffer.dtype, rows, problem.tile_k, swizzle_rows)
 
-        a_shapes = [shape(problem.a, config.tile_m, WIDEST_ATOM)] * len(problem.a)
-        b_shape = shape(problem.b, len(problem.b) * problem.loaded_n(config), config.b_atom)
+        a_shapes = [shape(problem.a, config.tile_m, WIDEST_SWIZZLE)] * len(problem.a)
+        b_shape = shape(problem.b, len(problem.b) * problem.loaded_n(config), config.b_swizzle_width)
         *self.a, self.b = allocate_stages("operand_tiles", config.stages, *a_shapes, b_shape)
-        self.memory = self.a[0].buffer
+        self.stage_buffer = self.a[0].buffer
 
         # The CTAs along N need the same A, and those along M need the same B.
         a_maps, b_maps = (list(filter(None, each)) for each in (problem.a_maps(config), problem.b_maps(config)))
@@ -43,12 +43,12 @@ class Operands:
         if self._group_maps:
             self._group_maps.write(tile)
 
-    def tma_load(self, tile: WorkTile, slot: Slot) -> None:
+    def tma_load(self, tile: WorkTile, acquired: AcquiredStage) -> None:
         def adjust(box: Box) -> Box:
             return self._group_maps.redirect(tile, box) if self._group_maps else box
 
         for loader, a in zip(self._a_loaders, self.a, strict=True):
-            loader.load(a[slot.stage], tile.origin, slot.barrier, adjust=adjust)
+            loader.load(a[acquired.stage], tile.origin, acquired.barrier, adjust=adjust)
         for number, loader in enumerate(self._b_loaders):
-            b = self.b[slot.stage].window(number * tile.grid.tile_n, rows=tile.grid.tile_n)
-            loader.load(b, tile.origin, slot.barrier, is_shared=tile.shares_b, adjust=adjust)
+            b = self.b[acquired.stage].window(number * tile.grid.tile_n, rows=tile.grid.tile_n)
+            loader.load(b, tile.origin, acquired.barrier, is_shared=tile.shares_b, adjust=adjust)

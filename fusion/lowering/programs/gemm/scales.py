@@ -6,7 +6,7 @@ import itertools
 
 from fusion.ir.scalar import ZERO, Scalar, as_index
 from fusion.lowering.tile.cta import Cta
-from fusion.lowering.tile.pipeline import Slot
+from fusion.lowering.tile.pipeline import AcquiredStage
 from fusion.lowering.tile.vectors import SharedVector, allocate_vectors
 from fusion.lowering.tile.work_tiles import WorkTile
 from fusion.scheduler.gemm.config import GemmConfig
@@ -29,9 +29,9 @@ class Scales:
         slot, k_offset = stage * self.blocks + block, block * self._block_k
         return SharedVector(self._cta, tile, self.shapes[operand], self._memory[operand], slot, k_offset)
 
-    def tma_load(self, tile: WorkTile, slot: Slot) -> None:
+    def tma_load(self, tile: WorkTile, acquired: AcquiredStage) -> None:
         for block, operand in itertools.product(range(self.blocks), range(self._staged)):
-            self.vector(operand, tile, slot.stage, as_index(block)).tma_load(slot.barrier)
+            self.vector(operand, tile, acquired.stage, as_index(block)).tma_load(acquired.barrier)
 
     def cp_async(self, tile: WorkTile, stage: Scalar) -> None:
         for operand in range(self._staged):

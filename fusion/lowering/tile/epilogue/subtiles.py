@@ -187,6 +187,6 @@ class SubtileEpilogue:
 
     def _allocate(self, number: int, tensor_map: TensorMap, grid: TileGrid) -> _Staging:
         view, rows = tensor_map.view, self._mma.layout.rows
-        shape = TileShape(view.buffer.dtype, rows, self._subtile_n, atom_rows=0 if view.inner == grid.n else rows)
+        shape = TileShape(view.buffer.dtype, rows, self._subtile_n, swizzle_rows=0 if view.inner == grid.n else rows)
         (slots,) = allocate_stages(f"epilogue{number}", self._cta.consumer_warps * self._stages, shape)
         return _Staging(tensor_map, slots)

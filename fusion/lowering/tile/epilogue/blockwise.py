@@ -1,4 +1,4 @@
-"""Segmented reductions in an epilogue: reductions over each run of 8 to 128 adjacent columns of a row.
+"""Blockwise reductions in an epilogue: reductions over each block of 8 to 128 adjacent columns of a row.
 
 They give the scales of a quantised result, or sums over the heads of attention logits. A row lies in four lanes, so
 each lane first reduces its own elements, and shuffles do the rest. They run before the elementwise part of the
@@ -39,30 +39,30 @@ def prefetch_inputs(output: OutputTile, views: Iterable[TmaView]) -> None:
                         cta.call("tma_prefetch", tensor_map, *tensor_map.coordinates(corner))
 
 
-def reduce_segments(
-    output: OutputTile, accumulator: Fragment, segmented: Blockwise, cached: Sequence[Define], *, are_read: bool
+def reduce_blockwise(
+    output: OutputTile, accumulator: Fragment, blockwise: Blockwise, cached: Sequence[Define], *, are_read: bool
 ) -> None:
     """Computes and stores the reductions. `are_read` says whether the elementwise part reads their totals.
 
     The `cached` values, which both need, are computed on the way and left in registers, packed if they are narrow.
     """
-    cta, mma, columns, width = output.cta, output.mma, accumulator.columns, segmented.columns
+    cta, mma, columns, width = output.cta, output.mma, accumulator.columns, blockwise.columns
     cache = {x: cta.fragment(x.buffer.name, mma, columns, x.buffer.dtype) for x in cached}
     totals = {
         x: cta.row_fragment(f"{x.buffers[0].name}_totals", mma, x.buffers[0].dtype, columns // width, width)
-        for x in segmented.reductions
+        for x in blockwise.reductions
     }
     for value, fragment in cache.items():
         output.provide(read(value.buffer), fragment.__getitem__)
     for reduction, total in totals.items():
         output.provide(read(reduction.buffers[0]), total.__getitem__)
-    rounds = _rounds(segmented.reductions)
+    rounds = _rounds(blockwise.reductions)
     all_lanes_need_totals = are_read or len(rounds) > 1
 
-    for segment in cta.unrolled("segment", columns // width):
+    for block in cta.unrolled("block", columns // width):
         for m in cta.unrolled("m", mma.mma_tiles):
-            window = m, segment * width, width
-            delayed = output.delay_random_draws(expressions([*cached, *segmented.reductions]))
+            window = m, block * width, width
+            delayed = output.delay_random_draws(expressions([*cached, *blockwise.reductions]))
 
             def at(formula: Scalar, delayed: Rewrite = delayed) -> ElementFunction:
                 return lambda element: delayed(output.at(element)(formula))
@@ -81,12 +81,12 @@ def reduce_segments(
     for fragment in cache.values():
         if fragment.dtype.itemsize < 4:  # Otherwise the compiler would keep the unpacked floats live instead.
             cta.call("keep_packed", fragment.buffer)
-    if segmented.stores:
-        _store_totals(output, segmented, totals, are_joined=all_lanes_need_totals)
+    if blockwise.stores:
+        _store_totals(output, blockwise, totals, are_joined=all_lanes_need_totals)
 
 
 def _rounds(reductions: Iterable[Accumulate]) -> list[list[Accumulate]]:
-    """Groups the reductions into passes over a segment. A new pass starts where one needs a total of the last."""
+    """Groups the reductions into passes over a block. A new pass starts where one needs a total of the last."""
     rounds: list[list[Accumulate]] = [[]]
     for reduction in reductions:
         needed = buffers_in(reduction.values)
@@ -97,16 +97,16 @@ def _rounds(reductions: Iterable[Accumulate]) -> list[list[Accumulate]]:
 
 
 def _store_totals(
-    output: OutputTile, segmented: Blockwise, totals: Mapping[Accumulate, RowFragment], *, are_joined: bool
+    output: OutputTile, blockwise: Blockwise, totals: Mapping[Accumulate, RowFragment], *, are_joined: bool
 ) -> None:
-    """Stores what has one element for each segment.
+    """Stores what has one element for each block.
 
-    The four lanes of a row hold the same four totals: of two rows, in two segments. Each lane stores a different one.
+    The four lanes of a row hold the same four totals: of two rows, in two blocks. Each lane stores a different one.
     If they are not joined yet, a reduce-scatter of three shuffles does that, where an all-reduce would take eight.
     """
     cta, mma = output.cta, output.mma
-    segments, blocks = output.tile.grid.tile_n // segmented.columns, segmented.columns // mma.layout.block_columns
-    at_once, quad_lane = 2 - segments % 2, cta.lane % mma.layout.lanes_per_row
+    blocks, n_each = output.tile.grid.tile_n // blockwise.columns, blockwise.columns // mma.layout.block_columns
+    at_once, quad_lane = 2 - blocks % 2, cta.lane % mma.layout.lanes_per_row
 
     def scatter(reduction: Accumulate, even: Scalar, odd: Scalar, distance: int) -> Scalar:
         """Of two lanes this far apart, the first ends with the total of `even`, and the second with that of `odd`."""
@@ -115,17 +115,17 @@ def _store_totals(
         received = node("shuffle", (sent, cta.lane + distance - 2 * distance * bit), sent.dtype)
         return own if are_joined else reduction.combiner.combine((own,), (received,))[0]
 
-    for lap in cta.unrolled("lap", segments // at_once):
+    for lap in cta.unrolled("lap", blocks // at_once):
         for m in cta.unrolled("m", mma.mma_tiles):
             lanes = (*map(as_index, range(4)), quad_lane)
-            *of_lanes, element = (Element(m, (lap * at_once + x // 2 % at_once) * blocks, x % 2) for x in lanes)
+            *of_lanes, element = (Element(m, (lap * at_once + x // 2 % at_once) * n_each, x % 2) for x in lanes)
             own = {}
             for x, total in totals.items():
                 a, b, c, d = (total[each] for each in of_lanes)
                 own[read(x.buffers[0])] = scatter(x, scatter(x, a, b, 1), scatter(x, c, d, 1), 2)
             # All lanes must reach the shuffles, so the values are computed outside the stores' guards.
-            values = tuple(map(output.at(element, own), (store.value for store in segmented.stores)))
-            results = tuple(load(cta.declare("segment_result", x.dtype), ZERO) for x in values)
+            values = tuple(map(output.at(element, own), (store.value for store in blockwise.stores)))
+            results = tuple(load(cta.declare("block_result", x.dtype), ZERO) for x in values)
             cta.emit(Assign(results, values))
-            for store, result in zip(segmented.stores, results):
+            for store, result in zip(blockwise.stores, results):
                 output.store(store, element, result, less(quad_lane, 2 * at_once))

@@ -43,7 +43,7 @@ Scaling: TypeAlias = Callable[[_Slice, Element], Scalar]
 """Gives the product of A's and B's scales at an element of a slice."""
 
 
-class ScaledMainloop:
+class PromotingMainloop:
     def __init__(
         self,
         cta: Cta,
@@ -105,33 +105,34 @@ class ScaledMainloop:
         """
         cta, pipeline, read = self._cta, self._pipeline, self._read
 
-        def finish_k_tile(number: Scalar, *, has_next: bool) -> None:
-            k_tile, stage = cta.let("k_tile", number, tile.k_tiles), read.stage()
+        def finish_k_tile(index: Scalar, *, has_next_k_tile: bool) -> None:
+            k_tile, stage = cta.let("k_tile", index, tile.k_tiles), read.stage()
             for block in cta.unrolled("scale_block", self._scales.blocks):
                 scaling = self._read_scales(tile.at(k_tile), stage, block)
                 for number in self._slices_of(block):
                     with cta.when(self._is_last(number)):
                         read.advance()
-                        if has_next:
+                        if has_next_k_tile:
                             pipeline.wait(read)
                     self._promote(accumulators, number, stage, scaling)
-                    with cta.when(self._has_next(number)):
+                    with cta.when(self._has_next_slice(number)):
                         self._issue(number + 1, stage)
 
         with cta.when(less(0, tile.k_tiles)):
             self._issue(ZERO, pipeline.wait(read))
             for earlier in cta.loop("earlier", tile.k_tiles - 1):
-                finish_k_tile(earlier, has_next=True)
+                finish_k_tile(earlier, has_next_k_tile=True)
                 self._issue(ZERO, read.index)
-            finish_k_tile(tile.k_tiles - 1, has_next=False)
+            finish_k_tile(tile.k_tiles - 1, has_next_k_tile=False)
 
     def _issue(self, number: Scalar, stage: Scalar) -> None:
         """Starts the MMAs of a slice, which overwrite the partial accumulator."""
         cta, part, config = self._cta, self._slice(number), self._config
-        block_k = self._problem.tile_k // self._scales.blocks
+        promotion_k = self._problem.tile_k // self._scales.blocks
+        first_k = part.block * promotion_k
         # The tiles of two As lie one after the other, so the first can stand for both.
-        a = self._operands.a[0][stage].window(part.a * config.tile_m, part.block * block_k, columns=block_k)
-        b = self._operands.b[stage].window(part.column, part.block * block_k, rows=config.promotion_n, columns=block_k)
+        a = self._operands.a[0][stage].window(part.a * config.tile_m, first_k, columns=promotion_k)
+        b = self._operands.b[stage].window(part.column, first_k, rows=config.promotion_n, columns=promotion_k)
         cta.fence_operand(self._partial)
         with cta.mma_group():
             cta.mma(self._partial.moved_to(Element(part.m)), a, b, accumulate=FALSE)
@@ -153,7 +154,7 @@ class ScaledMainloop:
 
         cta.map(total, promoted)
         # The compiler may sink these additions below the next slice's MMAs, and would then spill a partial accumulator.
-        with cta.when(self._has_next(number)):
+        with cta.when(self._has_next_slice(number)):
             cta.fence_operand(total)
 
     def _load_b_scales(self, tile: WorkTile) -> Buffer | None:
@@ -201,5 +202,5 @@ class ScaledMainloop:
     def _is_last(self, number: Scalar) -> Scalar:
         return less(math.prod(self._counts) - 2, number)
 
-    def _has_next(self, number: Scalar) -> Scalar:
+    def _has_next_slice(self, number: Scalar) -> Scalar:
         return less(number, math.prod(self._counts) - 1)
