@@ -414,9 +414,9 @@ def test_vectors_move_16_bytes_and_stay_in_registers(arch, name):
 
 def test_no_name_in_a_kernel_hides_a_function_that_it_may_call():
     sources = "".join(path.read_text() for path in Path(fusion.__file__).parent.rglob("*.py"))
-    names = set(re.findall(r'\b(?:variable|Buffer|barriers)\("(\w+)"', sources))
+    names = set(re.findall(r'\b(?:variable|Buffer|let|loop|unrolled|vectorized|declare|counter)\("(\w+)"', sources))
     functions = set(re.findall(r"INLINE [\w<>:&* ]+? (\w+)\(", nvrtc.prelude_text()))
-    assert {"first_tile", "sums"} <= names and {"first", "shuffle"} <= functions
+    assert {"first_tile", "accumulator"} <= names and {"first", "shuffle"} <= functions
     assert not names & functions
 
 

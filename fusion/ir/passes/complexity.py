@@ -6,7 +6,19 @@ from dataclasses import replace
 
 from fusion.ir import primitives
 from fusion.ir.graph import Graph
-from fusion.ir.tensor import Cat, Copy, ExternCall, Matmul, Reduce, Reshape, ResultOf, Scan, Scatter, Tensor
+from fusion.ir.tensor import (
+    Cat,
+    Copy,
+    ExternCall,
+    Matmul,
+    MultiResult,
+    Reduce,
+    Reshape,
+    ResultOf,
+    Scan,
+    Scatter,
+    Tensor,
+)
 
 MAX_RESHAPES = 32
 """The longest chain of reshapes in a kernel. Each reshape nests an index in another quotient and remainder."""
@@ -22,9 +34,8 @@ def bound_complexity(graph: Graph) -> Graph:
     def rule(x: Tensor) -> Tensor:
         if isinstance(x, Cat) and len(x.tensors) > MAX_PARTS:
             return replace(_joined_in_groups(x.tensors, x.dim), shape=x.shape)
-        if isinstance(x, Reduce | Scan | Scatter | Matmul | ExternCall | ResultOf) or (
-            isinstance(x, Copy) and x.boundary
-        ):
+        is_root = isinstance(x, Reduce | Scan | Scatter | Matmul | ExternCall | MultiResult | ResultOf)
+        if is_root or (isinstance(x, Copy) and x.boundary):
             return x
         reshapes[x] = max((reshapes.get(operand, 0) for operand in x.tensors), default=0) + isinstance(x, Reshape)
         return primitives.copy(x, boundary=True) if reshapes[x] >= MAX_RESHAPES else x

@@ -63,7 +63,8 @@ shrink = cannot_shrink
 def schedule(formulas: Formulas, params: GemmConfig) -> Scheduled:
     problem = _problem(formulas, params.swap_ab)
     epilogue = Stage(Nest.over(problem.contraction.batch, problem.m, problem.n), formulas.computes)
-    return Scheduled(GemmSchedule([epilogue], str(params), problem=problem, config=params))
+    operands = tuple(problem.contraction.loads)
+    return Scheduled(GemmSchedule([epilogue], str(params), operands=operands, problem=problem, config=params))
 
 
 def alternatives(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> list[GemmConfig]:

@@ -33,7 +33,8 @@ def short_name(schedule: Schedule) -> str:
 def describe(schedule: Schedule) -> str:
     """One sentence that says which buffers the kernel computes, from which, and with what ops."""
     computes = [compute for stage in schedule.stages for compute in stage.computes]
-    read = [buffer.name for buffer in buffers_in(expressions(computes)) if buffer.memory is GLOBAL]
+    loaded = buffers_in([*schedule.operands, *expressions(computes)])
+    read = [buffer.name for buffer in loaded if buffer.memory is GLOBAL]
     written = [each.buffer.name for each in computes if isinstance(each, Store) and each.buffer.memory is GLOBAL]
     using = f", using {', '.join(names)}" if (names := operations(schedule)) else ""
     return f"Computes {', '.join(written)}" + (f" from {', '.join(read)}" if read else "") + f"{using}."

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from fusion.ir.scalar import Scalar
 from fusion.scheduler.schedule.computes import Compute
 from fusion.scheduler.schedule.nest import Axis, Nest
 
@@ -43,3 +44,5 @@ class Schedule:
     """True if rows begin and end in the middle of vectors, so that predicated code runs often."""
     grain: int = 1
     """On a CPU, the grain size: the fewest blocks that are worth a thread."""
+    operands: tuple[Scalar, ...] = ()
+    """The loads of what tensor cores multiply, which are in no stage. Only descriptions use them."""

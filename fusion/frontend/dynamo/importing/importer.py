@@ -185,7 +185,8 @@ class Imported:
         results, written = instantiate(body.graph, given)
         made = as_returned(node, results, {body.arguments[target]: x for target, x in written.items()}, self._tensor)
         made = with_pins(node, made, self.slots)
-        for check in self._checker.of_body(filter(None, made if isinstance(made, list) else [made]), self.slots):
+        tensors = [x for x in made if x is not None] if isinstance(made, list) else [made]
+        for check in self._checker.of_body(tensors, self.slots):
             self._add_check(check, len(self.calls))
         if isinstance(made, list):
             self._values[node] = made
