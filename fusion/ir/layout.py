@@ -17,6 +17,7 @@ from fusion.ir.tensor import (
     Input,
     Matmul,
     Membership,
+    MultiResult,
     Permute,
     Reduce,
     Reshape,
@@ -71,7 +72,7 @@ class Layouts:
 
     def order(self, x: Tensor) -> tuple[int, ...]:
         """The order of the dims of `x` in memory, outermost first."""
-        if isinstance(x, Copy) and x.order is not None:
+        if isinstance(x, Copy | ResultOf) and x.order is not None:
             return x.order
         return _placed(self._known_dims[x], x.rank)
 
@@ -95,9 +96,9 @@ class Layouts:
         """The dims along which the value really varies in memory, outermost first."""
         if isinstance(x, Input):
             return [dim for dim in x.order if not x.scalars or x.scalars[dim] is not ZERO]
-        if isinstance(x, Copy) and x.order is not None:
+        if isinstance(x, Copy | ResultOf) and x.order is not None:
             return x.order
-        if isinstance(x, ExternCall | Gather | Matmul | Membership | ResultOf):
+        if isinstance(x, ExternCall | Gather | Matmul | Membership | MultiResult | ResultOf):
             return range(x.rank)
         if not x.tensors:
             return ()

@@ -348,6 +348,8 @@ class ResultOf(Tensor):
     """One result of its operand, which is a `MultiResult`. It takes no work of its own."""
 
     position: int
+    order: tuple[int, ...] | None = None
+    """The order of its dims in memory, outermost first, if that is not row-major."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

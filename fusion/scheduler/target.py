@@ -28,6 +28,8 @@ class Target(Generic[Hardware]):
     """The schedulers for formulas without a matmul, in the order that they are asked."""
     tensor_core_schedulers: tuple[Scheduler[Any], ...] = ()
     """The schedulers for formulas with a matmul. If there are none, every matmul runs in ATen."""
+    attention_scheduler: Any = None
+    """The scheduler of attention kernels, if there is one."""
     atoms: Atoms | None = None
     """The instructions that tensor-core kernels are built from."""
     costs: CostModel | None = None

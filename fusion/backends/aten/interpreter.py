@@ -10,6 +10,7 @@ import torch
 from fusion.backends.aten import random, unsigned
 from fusion.backends.outputs import with_own_memory
 from fusion.ir import tensor as ir
+from fusion.ir.attention.reference import expand_attention
 from fusion.ir.dtypes import DataType
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.extern import EXTERN_OPS
@@ -32,6 +33,7 @@ def evaluate_graph(
     graph: Graph, arguments: Sequence[Any], evaluate: Evaluator, device: torch.device
 ) -> list[torch.Tensor]:
     """One tensor for each of the graph's outputs. No argument is written: in-place outputs are left to the caller."""
+    graph = expand_attention(graph)
     if any(isinstance(x, ir.Matmul) for x in graph.nodes):
         graph = graph.rewritten(lambda x: as_extern_call(x) if isinstance(x, ir.Matmul) else x)
     values: dict[ir.Tensor, torch.Tensor] = {

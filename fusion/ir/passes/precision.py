@@ -14,6 +14,7 @@ from collections.abc import Callable, Container, Iterable, Reversible, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
+from fusion.ir.attention import AttentionNode
 from fusion.ir.dtypes import DataType, Kind
 from fusion.ir.graph import Graph, rebuild, topological
 from fusion.ir.movement import VIEWS
@@ -124,7 +125,8 @@ def _operands(x: Tensor) -> Iterable[Tensor]:
 
 
 def _rounds(x: Tensor) -> bool:
-    return _is(x, "cast") and x.dtype.is_narrow
+    """Attention counts too, as it rounds its weights to the type of its operands."""
+    return (_is(x, "cast") and x.dtype.is_narrow) or (isinstance(x, AttentionNode) and x.source.dtype.is_narrow)
 
 
 def _may_approximate(x: Pointwise, exact: Container[Tensor]) -> bool:
@@ -144,7 +146,8 @@ def _chooses(x: Tensor) -> bool:
 
 def _accumulates(x: Tensor) -> bool:
     """Whether the result depends on the order of its terms. Such a value is computed once, and then stored."""
-    return isinstance(x, Matmul | ExternMatmul) or (isinstance(x, Reduce | Scan) and x.op in ("sum", "prod"))
+    is_total = isinstance(x, Reduce | Scan) and x.op in ("sum", "prod")
+    return isinstance(x, Matmul | ExternMatmul | AttentionNode) or is_total
 
 
 def _is_open(x: Pointwise) -> bool:

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from fusion.ir import arithmetic, primitives
+from fusion.ir.attention import Attention, AttentionNode
 from fusion.ir.dtypes import DataType, Kind
 from fusion.ir.functions import rsqrt, sqrt, where
 from fusion.ir.graph import Graph
@@ -35,6 +36,7 @@ from fusion.ir.tensor import (
     Pointwise,
     Reduce,
     Reshape,
+    ResultOf,
     Scan,
     Scatter,
     Slice,
@@ -65,6 +67,9 @@ def fold_empty(x: Tensor) -> Tensor | None:
         return None
     if ZERO in x.shape:
         return primitives.full(x.shape, constant(0, x.dtype))
+    if isinstance(x, ResultOf) and isinstance(x.source, AttentionNode) and ZERO in x.source.score_shape:
+        is_row_max = isinstance(x.source, Attention) and x.position == 1
+        return primitives.full(x.shape, constant(-math.inf if is_row_max else 0, x.dtype))
     if not any(ZERO in operand.shape for operand in x.tensors):
         return None
     match x:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from fusion.ir.attention import AttentionNode, score_shape
 from fusion.ir.dtypes import DataType, Kind
 from fusion.ir.extern import EXTERN_OPS
 from fusion.ir.graph import Graph
@@ -148,6 +149,8 @@ def _has_valid_form(x: Tensor) -> bool:
             return _has_valid_matrices(x) and _has_valid_scales(x) and x.dtype is DataType.Float
         case Membership():
             return _are_spans(x.tensors) and (x.rank == 1 or _agree(x.shape[:-1], x.source.shape))
+        case AttentionNode():
+            return _has_valid_heads(x)
         case ResultOf():
             return isinstance(x.source, MultiResult)
         case ExternCall():
@@ -169,6 +172,16 @@ def _has_valid_matrices(x: Matmul) -> bool:
     k, are_fp8 = a.shape[-1], a.dtype.itemsize == b.dtype.itemsize == 1
     fits = _agree(a.shape, (*left, rows, k)) and _agree(b.shape, (*right, k, columns))
     return fits and (a.dtype is b.dtype or are_fp8)
+
+
+def _has_valid_heads(x: AttentionNode) -> bool:
+    (query, key, value), (scores, mask, summary, keep) = x.qkv, x.formulas
+    if any(each.rank != 4 or each.dtype is not query.dtype for each in x.matrices):
+        return False
+    types = (scores.dtype, summary.dtype, keep.dtype) == (DataType.Float, DataType.Int32, DataType.Bool)
+    shapes = _agree(query.shape[::3], key.shape[::3]) and _agree(key.shape[:3], value.shape[:3])
+    shapes &= _agree(scores.shape, score_shape(query, key))
+    return types and shapes and mask.dtype in (DataType.Bool, DataType.Float)
 
 
 def _has_valid_scales(x: Matmul) -> bool:

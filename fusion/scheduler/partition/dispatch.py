@@ -16,6 +16,8 @@ from typing import Any, TypeAlias
 import torch
 
 from fusion.ir import matmuls
+from fusion.ir.attention import AttentionNode
+from fusion.ir.attention.reference import expand_attention
 from fusion.ir.dtypes import DataType
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.graph import Graph
@@ -23,6 +25,7 @@ from fusion.ir.layout import Layouts
 from fusion.ir.passes.simplify import simplify
 from fusion.ir.tensor import ExternMatmul, Matmul, Tensor
 from fusion.scheduler import gemm
+from fusion.scheduler.attention.choice import AttentionCall, library_is_faster, unfit_types
 from fusion.scheduler.formulas import Formulas, Interface
 from fusion.scheduler.partition.gemm_form import as_gemm, call_as_gemm
 from fusion.scheduler.partition.segmenter import Cut, stored_bytes
@@ -76,8 +79,19 @@ class Dispatcher:
             return Rejection(f"no GEMM kernel is generated for {unknown[0]}")
         return None
 
+    def attention_refusal(self, call: AttentionCall) -> Rejection | None:
+        """Why a library should run this attention. If there is no reason, the front end records attention nodes."""
+        if self.choice == "aten":
+            return Rejection('matmul="aten" was asked for')
+        if self.target.atoms is None:
+            return Rejection("only Hopper GPUs have generated attention kernels")
+        unfit = unfit_types(call.dtype, call.head_dim, call.value_dim)
+        return unfit or (library_is_faster(call) if self.choice == "auto" else None)
+
     def assign(self, graph: Graph) -> Graph:
         """Makes each matmul of a simplified graph a `Matmul`, for a kernel, or an `ExternMatmul`, for the library."""
+        if self.target.attention_scheduler is None and any(isinstance(x, AttentionNode) for x in graph.nodes):
+            graph = simplify(expand_attention(graph, "this device has no attention kernel"))
         if not any(isinstance(x, ExternMatmul | Matmul) for x in graph.nodes):
             return graph
         layouts, numbers = Layouts(()), itertools.count()

@@ -17,6 +17,7 @@ from dataclasses import dataclass
 
 import networkx as nx
 
+from fusion.ir.attention import AttentionNode, evaluated_by_tile
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.graph import Graph, topological
 from fusion.ir.layout import Layouts, as_view
@@ -36,7 +37,7 @@ from fusion.ir.tensor import (
     Tensor,
     producer,
 )
-from fusion.scheduler.gemm.operands import operands_in_memory
+from fusion.scheduler.gemm.operands import matrices_in_memory, operands_in_memory
 from fusion.scheduler.segment import Rejection, Segment
 
 CHEAP_OPS = 24
@@ -97,6 +98,9 @@ def find_roots(graph: Graph, layouts: Layouts, nbytes: Callable[[Tensor], int]) 
             stored.update(library_operand(operand, layouts) for operand in x.tensors)
         elif isinstance(x, Matmul):
             stored.update(operands_in_memory(x))
+        elif isinstance(x, AttentionNode):
+            stored.update(matrices_in_memory(x.matrices))
+    by_tile = evaluated_by_tile(graph.nodes)
     uses: Counter[Tensor] = Counter()
     for x in reversed(graph.nodes):
         for operand in _used_by(x):
@@ -118,7 +122,7 @@ def find_roots(graph: Graph, layouts: Layouts, nbytes: Callable[[Tensor], int]) 
         )
         # Stored as it is, a matmul's FP32 result would take twice the bytes.
         rounds_matmul = x.dtype.is_narrow and any(isinstance(leaf, Matmul) for leaf in leaves[x])
-        if always or rounds_matmul or x in stored or costly or too_large:
+        if always or rounds_matmul or x in stored or ((costly or too_large) and x not in by_tile):
             ops[x], leaves[x] = 0, frozenset([x])
             if not isinstance(x, Input):
                 roots[x] = None
@@ -131,7 +135,7 @@ def _used_by(x: Tensor) -> Collection[Tensor]:
 
 
 def _stands_alone(x: Tensor) -> bool:
-    return isinstance(producer(x), ExternCall | Scatter)
+    return isinstance(producer(x), AttentionNode | ExternCall | Scatter)
 
 
 def _is_boundary(x: Tensor) -> bool:
@@ -164,6 +168,8 @@ class _Segmenter:
             reads = [library_operand(x, layouts) for x in root.tensors] if isinstance(root, ExternCall) else cone
             if isinstance(root, Matmul):
                 reads = [*operands_in_memory(root), *topological(root.bounds, in_memory)]
+            elif isinstance(root, AttentionNode):
+                reads = [*matrices_in_memory(root.matrices), *cone]
             self._add(_Part(results, dict.fromkeys(x for x in reads if x in in_memory), len(cone), rank))
             in_memory.update(results)
         self.siblings: dict[Tensor, list[tuple[Tensor, Tensor]]] = {root: [] for root in self.owner}
@@ -252,7 +258,7 @@ class _Segmenter:
         reads = {x: None for x in early.reads | late.reads if x not in passed}
         merged = _Part(roots, reads, early.size + late.size, early.rank)
         if any(map(_stands_alone, roots)):
-            rejection: Rejection | None = Rejection("a library call or a scatter runs by itself")
+            rejection: Rejection | None = Rejection("attention, a library call or a scatter runs by itself")
         elif any(map(_is_boundary, passed)):
             rejection = Rejection("it must be stored before it is used")
         elif any(self.order.has_edge(early, part) for part in self._between(late, early, self.order.predecessors)):

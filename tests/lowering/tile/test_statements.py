@@ -42,7 +42,7 @@ def accumulator(cta, columns=64, dtype=DataType.Float):
         (lambda cta: cta.mma(accumulator(cta, dtype=BF16), tile(64, 64), tile(64, 64)), "accumulates in FP32"),
         (lambda cta: cta.mma(accumulator(cta), accumulator(cta, 32), tile(64, 32, DataType.Float)), "another layout"),
         (lambda cta: cta.mma(accumulator(cta), tile(64, 32), tile(64, 64).window(columns=32)), "one swizzle mode"),
-        (lambda cta: cta.mma(accumulator(cta), tile(64, 32), tile(64, 32, swizzle_rows=64)), "blocks of 64 columns"),
+        (lambda cta: cta.mma(accumulator(cta), tile(64, 32), tile(64, 32, swizzle_rows=64)), "panels of 64 columns"),
         (lambda cta: cta.as_operand("a", accumulator(cta), DataType.Float8_e4m3fn), "another layout"),
         (lambda cta: cta.copy(HOPPER.tma_store, BOX, tile(4, 64)), "cannot copy from global to shared"),
         (lambda cta: cta.copy(HOPPER.stmatrix, accumulator(cta).window(ZERO, as_index(32), 32), tile(16, 32)), "whole"),

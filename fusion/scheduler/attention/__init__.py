@@ -1,0 +1,1 @@
+"""The scheduler of attention kernels."""
