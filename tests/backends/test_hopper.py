@@ -123,8 +123,8 @@ PIPELINE = """
       if (UNLESS(11, true, false)) wgmma_fence();
 #pragma unroll
       for (int at = 0; at < 8; at += 2)
-        wgmma_ss<128, 0, 0, 128>(accumulator, 0, as, s * 1024 + (warp / 4 - 1) * 512 + at, bs, s * 1024 + at,
-                                 k_tile + at > 0);
+        wgmma_ss<128, KMajor<128>, KMajor<128>>(accumulator, 0, as, s * 1024 + (warp / 4 - 1) * 512 + at,
+                                                bs, s * 1024 + at, k_tile + at > 0);
       wgmma_commit();
       if (UNLESS(12, true, false)) wgmma_wait<1>();
       if (k_tile > 0) release(use - 1);
@@ -232,7 +232,7 @@ REGISTER_OPERAND = """
 #pragma unroll
   for (int mma = 0; mma < 4; ++mma) {
     const int a_at = mma * 4 * PER_WORD + UNLESS(3, 0, 2), b_vector = ATOM_WIDTH ? mma * 2 * ATOM_WIDTH : mma * 2;
-    wgmma_rs<N, ATOM_WIDTH, 128>(accumulator, 0, fragments, a_at, bs, b_vector, mma > 0);
+    wgmma_rs<N, BLayout>(accumulator, 0, fragments, a_at, bs, b_vector, mma > 0);
     wgmma_commit();
   }
   wgmma_wait<1>();
@@ -257,6 +257,7 @@ def run_register_operand(run, a_type, b_type, n, atom_width, mistake=0):
     preamble = f"""{unless(run)}
 using A = {NAMES[a_type]};
 using B = {NAMES[b_type]};
+using BLayout = {f"MNMajor<{atom_width}, {k}>" if atom_width else "KMajor<128>"};
 constexpr int N = {n}, ATOM_WIDTH = {atom_width};"""
     parameters = "Global<const A> a, Global<const B> b, Global<float> c, i32 mistake, TENSOR_MAP b_map"
     code = make_code(parameters, REGISTER_OPERAND, threads=128, preamble=preamble)

@@ -92,15 +92,22 @@ def _mma(mma: Mma) -> Effect:
     b = mma.b.window(column=k)
     if isinstance(a, Fragment):
         a_at = a.register(Element(first.m, a.first.n + k // a.layout.block_columns))
-        majors, swizzled = f"{b.swizzle_rows}", b
+        layouts = _layout(b)
     else:
         a_at = _descriptor_offset(a.window(accumulator.mma.mma_row(first.m), k))
-        majors, swizzled = f"{a.swizzle_rows}, {b.swizzle_rows}", a if b.swizzle_rows else b
-    function = f"{mma.atom.function}<{b.rows}, {majors}, {swizzled.swizzle_columns * swizzled.dtype.itemsize}>"
+        layouts = f"{_layout(a)}, {_layout(b)}"
+    function = f"{mma.atom.function}<{b.rows}, {layouts}>"
     is_later = less(0, mma.k_block)
     accumulate = is_later if mma.accumulate is FALSE else _either(mma.accumulate, is_later)
     operands = a.buffer, a_at, b.buffer, _descriptor_offset(b)
     return Effect(function, (accumulator.buffer, accumulator.register(first), *operands, accumulate))
+
+
+def _layout(tile: SharedTile) -> str:
+    """The type by which the prelude knows the layout of an MMA's operand."""
+    if tile.swizzle_rows:
+        return f"MNMajor<{tile.swizzle_rows}, {tile.swizzle_columns}>"
+    return f"KMajor<{tile.swizzle_columns * tile.dtype.itemsize}>"
 
 
 def _either(first: Scalar, second: Scalar) -> Scalar:

@@ -34,6 +34,8 @@ class SharedTile:
     """The elements from one stage's tile to the next stage's."""
     corner: tuple[Scalar, Scalar] = (ZERO, ZERO)
     """The row and the column at which a window starts in the whole tile."""
+    whole: tuple[int, int] | None = None
+    """The rows and the columns of the whole tile, if this is a window."""
 
     @property
     def dtype(self) -> DataType:
@@ -48,6 +50,21 @@ class SharedTile:
         )
         return self.start + panel * self.panel_stride + row * self.swizzle_columns + column * (self.swizzle_rows or 1)
 
+    @property
+    def T(self) -> SharedTile:
+        """The same memory seen transposed. The panels of a K-major tile are the groups of rows of an MN-major one."""
+        rows, columns = self.whole or (self.rows, self.columns)
+        flipped = replace(
+            self, rows=self.columns, columns=self.rows, corner=self.corner[::-1], whole=self.whole and (columns, rows)
+        )
+        if not self.swizzle_rows:
+            return replace(flipped, swizzle_rows=self.swizzle_columns, swizzle_columns=rows, panel_stride=0)
+        has_groups = rows > self.swizzle_rows
+        if has_groups and self.panel_stride:
+            raise ValueError(f"({self}) has several panels and several groups of rows, so no layout is its transpose")
+        panel_stride = columns * self.swizzle_rows * has_groups
+        return replace(flipped, swizzle_rows=0, swizzle_columns=self.swizzle_rows, panel_stride=panel_stride)
+
     def __getitem__(self, stage: Scalar) -> SharedTile:
         """The tile that this stage of a pipeline holds."""
         return replace(self, start=self.start + stage * self.stage_stride, stage_stride=0)
@@ -56,7 +73,8 @@ class SharedTile:
         self, row: Scalar | int = 0, column: Scalar | int = 0, *, rows: int | None = None, columns: int | None = None
     ) -> SharedTile:
         corner = self.corner[0] + row, self.corner[1] + column
-        return replace(self, rows=rows or self.rows, columns=columns or self.columns, corner=corner)
+        whole = self.whole or (self.rows, self.columns)
+        return replace(self, rows=rows or self.rows, columns=columns or self.columns, corner=corner, whole=whole)
 
     def __str__(self) -> str:
         return f"{self.buffer}[{self.offset}]: {self.rows} x {self.columns}{' MN-major' * bool(self.swizzle_rows)}"
@@ -67,6 +85,8 @@ class TileShape(NamedTuple):
     rows: int
     columns: int
     swizzle_rows: int = 0
+    panel: int | None = None
+    """The columns in each panel. By default, as many as fit the widest swizzle."""
 
 
 def allocate_stages(name: str, stages: int, *shapes: TileShape) -> list[SharedTile]:
@@ -75,10 +95,14 @@ def allocate_stages(name: str, stages: int, *shapes: TileShape) -> list[SharedTi
     first = shapes[0].dtype
     memory = Buffer(name, first, SHARED, as_index(stages * sum(sizes) // first.itemsize), alignment=SWIZZLE_ALIGNMENT)
     tiles = []
-    for (dtype, rows, columns, swizzle_rows), start in zip(shapes, itertools.accumulate(sizes, initial=0)):
+    for (dtype, rows, columns, swizzle_rows, panel), start in zip(shapes, itertools.accumulate(sizes, initial=0)):
         size = as_index(stages * sum(sizes) // dtype.itemsize)
         typed = replace(memory, name=f"{name}_{dtype.c_name}", dtype=dtype, size=size, overlays=memory)
-        swizzle_columns = min(columns, SWIZZLE_BYTES // dtype.itemsize)
+        swizzle_columns = panel or min(columns, SWIZZLE_BYTES // dtype.itemsize)
+        if columns % swizzle_columns:
+            raise ValueError(f"the {columns} columns of {name} do not divide into panels of {swizzle_columns}")
+        if panel and not swizzle_rows and panel * dtype.itemsize not in (32, 64, 128):
+            raise ValueError(f"a panel of {name} must be 32, 64 or 128 bytes wide, not {panel * dtype.itemsize}")
         tile = SharedTile(
             memory if dtype is first else typed,
             as_index(start // dtype.itemsize),

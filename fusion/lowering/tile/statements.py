@@ -16,9 +16,6 @@ from fusion.scheduler.schedule.computes import Combiner
 from fusion.scheduler.schedule.nest import ParallelType
 from fusion.scheduler.tma import TensorMap
 
-MN_MAJOR_K = 64
-"""The length along K of an MN-major swizzle pattern. The prelude's matrix descriptors have it built in."""
-
 
 class TileError(TypeError):
     """A tile program has asked for something that its atoms cannot do."""
@@ -114,14 +111,11 @@ class Mma(TileStatement):
             raise TileError(f"{atom.function} accumulates in FP32, in the layout of its atom")
         if isinstance(a, Fragment) and a.layout != atom.a_layout(a.dtype):
             raise TileError(f"{atom.function} needs {a.dtype.name} A in another layout than that of {a.buffer}")
-        if (
-            isinstance(a, SharedTile)
-            and not (a.swizzle_rows or b.swizzle_rows)
-            and a.swizzle_columns != b.swizzle_columns
-        ):
-            raise TileError(f"{atom.function} needs one swizzle mode for both operands")
-        if any(x.swizzle_rows and x.swizzle_columns != MN_MAJOR_K for x in (a, b) if isinstance(x, SharedTile)):
-            raise TileError(f"{atom.function} reads an MN-major operand only in panels of {MN_MAJOR_K} columns")
+        for tile in (a, b):
+            if not (isinstance(tile, SharedTile) and tile.swizzle_rows):
+                continue
+            if (row := tile.corner[0]).op == "const" and row.value % tile.swizzle_rows:
+                raise TileError(f"{atom.function} reads ({tile}) only from a multiple of {tile.swizzle_rows} rows")
 
     @property
     def reads(self) -> tuple[Buffer, ...]:

@@ -25,8 +25,8 @@ def cta():
     return Cta(HOPPER, consumer_warps=4, producer_warps=1)
 
 
-def tile(rows, columns, dtype=BF16, swizzle_rows=0):
-    return allocate_stages("tiles", 1, TileShape(dtype, rows, columns, swizzle_rows))[0]
+def tile(rows, columns, dtype=BF16, swizzle_rows=0, panel=None):
+    return allocate_stages("tiles", 1, TileShape(dtype, rows, columns, swizzle_rows, panel))[0]
 
 
 def accumulator(cta, columns=64, dtype=DataType.Float):
@@ -41,8 +41,7 @@ def accumulator(cta, columns=64, dtype=DataType.Float):
         (lambda cta: cta.mma(accumulator(cta, 24), tile(64, 64), tile(24, 64)), "cannot multiply"),
         (lambda cta: cta.mma(accumulator(cta, dtype=BF16), tile(64, 64), tile(64, 64)), "accumulates in FP32"),
         (lambda cta: cta.mma(accumulator(cta), accumulator(cta, 32), tile(64, 32, DataType.Float)), "another layout"),
-        (lambda cta: cta.mma(accumulator(cta), tile(64, 32), tile(64, 64).window(columns=32)), "one swizzle mode"),
-        (lambda cta: cta.mma(accumulator(cta), tile(64, 32), tile(64, 32, swizzle_rows=64)), "panels of 64 columns"),
+        (lambda cta: cta.mma(accumulator(cta), tile(64, 64), tile(64, 128).T.window(16, rows=64)), "multiple of 64"),
         (lambda cta: cta.as_operand("a", accumulator(cta), DataType.Float8_e4m3fn), "another layout"),
         (lambda cta: cta.copy(HOPPER.tma_store, BOX, tile(4, 64)), "cannot copy from global to shared"),
         (lambda cta: cta.copy(HOPPER.stmatrix, accumulator(cta).window(ZERO, as_index(32), 32), tile(16, 32)), "whole"),
@@ -52,6 +51,30 @@ def accumulator(cta, columns=64, dtype=DataType.Float):
 def test_operands_must_suit_the_atom(cta, mistake, reason):
     with pytest.raises(TileError, match=reason):
         mistake(cta)
+
+
+@pytest.mark.parametrize(("columns", "panel"), [(96, 32), (80, 16), (128, 64), (64, 64)])
+def test_a_transposed_tile_is_the_same_memory(columns, panel):
+    _, stages = allocate_stages("tiles", 2, TileShape(BF16, 64, 64), TileShape(BF16, 48, columns, panel=panel))
+    one, row, column = as_index(1), 16, columns - panel
+    window = stages[one].window(row, column, rows=32, columns=panel)
+    assert window.offset.value == 2 * 64 * 64 + 48 * columns + column * 48 + row * panel
+    assert stages.T[one].window(column, row, rows=panel, columns=32) == window.T
+    assert window.T.offset is window.offset and window == window.T.T
+    assert (window.T.swizzle_rows, window.T.swizzle_columns) == (panel, 48)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "reason"),
+    [
+        (lambda: tile(64, 80), "do not divide into panels of 64"),
+        (lambda: tile(64, 96, panel=48), "32, 64 or 128 bytes wide"),
+        (lambda: tile(128, 128, swizzle_rows=64).T, "no layout is its transpose"),
+    ],
+)
+def test_a_tile_must_have_a_layout(mistake, reason):
+    with pytest.raises(ValueError, match=reason):
+        mistake()
 
 
 def test_a_barrier_expects_the_bytes_of_the_loads_in_its_body(cta):

@@ -6,6 +6,7 @@
 #include <hardware.cuh>
 
 #include "memory.cuh"
+#include "operand_layouts.cuh"
 #include "wgmma.cuh"
 
 struct alignas(64) TensorMap { u64 opaque[16]; };
@@ -191,36 +192,33 @@ template <bool TRANSPOSED, class T> INLINE void ldmatrix(u32* words, Shared<T> s
 
 // Tensor cores. A whole warpgroup calls each of these.
 
-// The descriptor of an operand in shared memory, whose rows are swizzled in atoms of 8.
-// - With an ATOM_WIDTH of 0, the operand is K-major: a row is ROW_BYTES along K.
-// - Otherwise it is transposed (MN-major): a row is ATOM_WIDTH elements along M or N, and the next ATOM_WIDTH elements
-//   start 64 rows later.
+// The descriptor of an operand in shared memory, whose layout is a `KMajor` or an `MNMajor`.
 // `offset_16b` is the operand's start in units of 16 bytes, as in the descriptor, so that one addition steps to the next MMA's.
-template <int ATOM_WIDTH, int ROW_BYTES, class T> INLINE u64 matrix_descriptor(Shared<T> tile, int offset_16b) {
-  constexpr u32 ROW = ATOM_WIDTH ? ATOM_WIDTH * sizeof(T) : ROW_BYTES, SWIZZLE = ROW == 128 ? 1 : ROW == 64 ? 2 : 3;
+template <class Layout, class T> INLINE u64 matrix_descriptor(Shared<T> tile, int offset_16b) {
+  constexpr u32 ROW = OperandRows<Layout, T>::BYTES, SWIZZLE = ROW == 128 ? 1 : ROW == 64 ? 2 : 3;
   const u32 start = (shared_address(tile, 0) & 0x3ffff) / 16 + offset_16b;
-  return (start + ((ATOM_WIDTH ? 64 * ROW / 16 : 1) << 16)) | u64(8 * ROW / 16) << 32 | u64(SWIZZLE) << 62;
+  return (start + ((Layout::TRANSPOSED ? Layout::GROUP_ROWS * ROW / 16 : 1) << 16)) | u64(8 * ROW / 16) << 32 | u64(SWIZZLE) << 62;
 }
 
 // Starts an MMA of 64 x K by K x N, where K spans 32 bytes, with both operands in shared memory. It adds to the
 // accumulator if `accumulate`, and else overwrites it. Warp `w` has the 16 rows from `16 * w`. Of those, a lane's register
 // `at + 4 * j + 2 * h + e` holds row `lane / 4 + 8 * h`, column `8 * j + 2 * (lane % 4) + e`.
-template <int N, int A_ATOM_WIDTH, int B_ATOM_WIDTH, int ROW_BYTES, class A, class B, int SIZE>
+template <int N, class ALayout, class BLayout, class A, class B, int SIZE>
 INLINE void wgmma_ss(Registers<float, SIZE>& accumulator, int at, Shared<A> a, int a_offset_16b, Shared<B> b, int b_offset_16b,
                      bool accumulate) {
-  Wgmma<N>::template ss<Operands<A, B>, Transposes<sizeof(A), A_ATOM_WIDTH != 0, B_ATOM_WIDTH != 0>>(
-      accumulator.words + at, matrix_descriptor<A_ATOM_WIDTH, ROW_BYTES>(a, a_offset_16b),
-      matrix_descriptor<B_ATOM_WIDTH, ROW_BYTES>(b, b_offset_16b), accumulate);
+  Wgmma<N>::template ss<Operands<A, B>, Transposes<sizeof(A), ALayout::TRANSPOSED, BLayout::TRANSPOSED>>(
+      accumulator.words + at, matrix_descriptor<ALayout>(a, a_offset_16b),
+      matrix_descriptor<BLayout>(b, b_offset_16b), accumulate);
 }
 
 // Like `wgmma_ss`, with A in the four words from element `a_at`. Word `2 * j + h` of a lane holds row `lane / 4 + 8 * h` of
 // its warp's 16, and the 4 bytes along K from `16 * j + 4 * (lane % 4)`. So for a 16-bit type, 8 elements of an accumulator
 // are an A fragment once they are rounded. The words are written before `wgmma_fence`, and not again until `wgmma_wait`.
-template <int N, int B_ATOM_WIDTH, int ROW_BYTES, class A, int A_SIZE, class B, int SIZE>
+template <int N, class BLayout, class A, int A_SIZE, class B, int SIZE>
 INLINE void wgmma_rs(Registers<float, SIZE>& accumulator, int at, const Registers<A, A_SIZE>& a, int a_at, Shared<B> b,
                      int b_offset_16b, bool accumulate) {
-  Wgmma<N>::template rs<Operands<A, B>, Transposes<sizeof(A), B_ATOM_WIDTH != 0>>(
-      accumulator.words + at, a.words + a_at * int(sizeof(A)) / 4, matrix_descriptor<B_ATOM_WIDTH, ROW_BYTES>(b, b_offset_16b), accumulate);
+  Wgmma<N>::template rs<Operands<A, B>, Transposes<sizeof(A), BLayout::TRANSPOSED>>(
+      accumulator.words + at, a.words + a_at * int(sizeof(A)) / 4, matrix_descriptor<BLayout>(b, b_offset_16b), accumulate);
 }
 
 // Keeps the compiler from moving a read or a write of the registers across this point.

@@ -4,6 +4,7 @@
 
 #include "hopper_machine.h"
 #include "memory.cuh"
+#include "operand_layouts.cuh"
 
 using emulator::TensorMap;
 #define TENSOR_MAP const TensorMap&
@@ -37,9 +38,8 @@ constexpr OperandType operand_type = is_same<T, bf16>   ? OperandType::bf16
                                      : is_same<T, e5m2> ? OperandType::e5m2
                                                         : OperandType::tf32;
 
-template <int ATOM_WIDTH, int ROW_BYTES, class T> inline Descriptor descriptor(Shared<T> tile, int vector) {
-  static_assert(sizeof(T) == 2 || !ATOM_WIDTH, "only 16-bit operands can be transposed");
-  return {{tile.array, vector * int(16 / sizeof(T))}, ATOM_WIDTH, ROW_BYTES};
+template <class Layout, class T> inline Descriptor descriptor(Shared<T> tile, int vector) {
+  return {{tile.array, vector * int(16 / sizeof(T))}, OperandRows<Layout, T>::BYTES, Layout::GROUP_ROWS};
 }
 
 template <int N, class A, class B, int SIZE>
@@ -166,20 +166,20 @@ template <bool TRANSPOSED, class T> inline void ldmatrix(u32* words, Shared<T> s
 
 // Tensor cores
 
-template <int N, int A_ATOM_WIDTH, int B_ATOM_WIDTH, int ROW_BYTES, class A, class B, int SIZE>
+template <int N, class ALayout, class BLayout, class A, class B, int SIZE>
 inline void wgmma_ss(Registers<float, SIZE>& accumulator, int at, Shared<A> a, int a_offset_16b, Shared<B> b, int b_offset_16b,
                      bool accumulate, int line = __builtin_LINE()) {
   using namespace emulator;
-  issue_wgmma<N, A, B>(accumulator, at, nullptr, descriptor<A_ATOM_WIDTH, ROW_BYTES>(a, a_offset_16b),
-                       descriptor<B_ATOM_WIDTH, ROW_BYTES>(b, b_offset_16b), accumulate, line);
+  issue_wgmma<N, A, B>(accumulator, at, nullptr, descriptor<ALayout>(a, a_offset_16b),
+                       descriptor<BLayout>(b, b_offset_16b), accumulate, line);
 }
 
-template <int N, int B_ATOM_WIDTH, int ROW_BYTES, class A, int A_SIZE, class B, int SIZE>
+template <int N, class BLayout, class A, int A_SIZE, class B, int SIZE>
 inline void wgmma_rs(Registers<float, SIZE>& accumulator, int at, const Registers<A, A_SIZE>& a, int a_at, Shared<B> b,
                      int b_offset_16b, bool accumulate, int line = __builtin_LINE()) {
   using namespace emulator;
   check_registers(a_at, 16 / sizeof(A), A_SIZE);
-  issue_wgmma<N, A, B>(accumulator, at, a.words + a_at * sizeof(A) / 4, {}, descriptor<B_ATOM_WIDTH, ROW_BYTES>(b, b_offset_16b),
+  issue_wgmma<N, A, B>(accumulator, at, a.words + a_at * sizeof(A) / 4, {}, descriptor<BLayout>(b, b_offset_16b),
                        accumulate, line);
 }
 

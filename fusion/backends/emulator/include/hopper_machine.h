@@ -30,10 +30,11 @@ struct Place {
 
 enum class OperandType { bf16, f16, tf32, e4m3, e5m2 };
 
-// An operand of wgmma in shared memory, laid out as `matrix_descriptor` describes.
+// An operand of wgmma in shared memory, laid out as operand_layouts.cuh describes.
 struct Descriptor {
   Place start;
-  int atom_width, row_bytes;
+  int row_bytes;
+  int depth;  // The DEPTH of an MN-major operand, or 0 for a K-major one.
 };
 
 // One thread's view of one wgmma.

@@ -67,8 +67,8 @@ using Values = float[MAX_K][MAX_N];
 // `extent` is M or N.
 inline void read_shared_operand(Values& values, const Descriptor& operand, OperandType type, int extent, const Operation& operation) {
   const auto& [array, offset] = operand.start;
-  const int size = array.element_bytes, per_chunk = CHUNK_BYTES / size, atom_width = operand.atom_width;
-  const int row_bytes = atom_width ? atom_width * size : operand.row_bytes;
+  const int size = array.element_bytes, per_chunk = CHUNK_BYTES / size;
+  const int row_bytes = operand.row_bytes, width = row_bytes / size;
   const int start = locate(array, offset, per_chunk);
   Block& block = *current->block;
 
@@ -88,10 +88,10 @@ inline void read_shared_operand(Values& values, const Descriptor& operand, Opera
     record_bulk(block, line, access);
   };
 
-  if (atom_width)
+  if (operand.depth)
     for (int k = 0; k < K_BYTES / size; ++k)
-      for (int at = 0; at < extent; at += atom_width)
-        read_row(start + (at / atom_width * 64 + k) * row_bytes, std::min(extent - at, atom_width), &values[k][at], 1);
+      for (int at = 0; at < extent; at += width)
+        read_row(start + (at / width * operand.depth + k) * row_bytes, std::min(extent - at, width), &values[k][at], 1);
   else
     for (int at = 0; at < extent; ++at) read_row(start + at * row_bytes, K_BYTES / size, &values[0][at], MAX_N);
 }
