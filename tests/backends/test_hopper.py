@@ -293,3 +293,143 @@ def test_wgmma_with_a_in_registers(run, a_type, b_type, n, atom_width):
 def test_mistake_with_a_in_registers_traps(mistake):
     with pytest.raises(emulator.Trap, match=REGISTER_OPERAND_MISTAKES[mistake]):
         run_register_operand(run_on_emulator, torch.bfloat16, torch.bfloat16, 48, 0, mistake)
+
+
+# wgmma with both operands in shared memory, each in a layout of its own: one warpgroup multiplies 64 x 80 by 80 x 80.
+
+SHARED_OPERANDS = """
+  constexpr int N = 80, K = 80;
+  const auto as = shared<bf16>(0, 64 * 128), bs = shared<bf16>(16384, 128 * 128);
+  const auto full = shared<u64>(49152, 1);
+  if (tx == 0) mbarrier_init(full, 0, 1), fence_mbarrier_init();
+  barrier();
+  griddepcontrol_wait();
+  if (tx == 0) {
+    mbarrier_arrive_expect_tx(full, 0, 2 * (A::PANELS * A::PANEL + B::PANELS * B::PANEL));
+    for (int p = 0; p < A::PANELS; ++p) tma_load(as, p * A::PANEL, full, 0, a_map, p * A::WIDTH, 0);
+    for (int p = 0; p < B::PANELS; ++p) tma_load(bs, p * B::PANEL, full, 0, b_map, p * B::WIDTH, 0);
+  }
+  Registers<float, N / 2> accumulator;
+  mbarrier_wait(full, 0, 0);
+  fence_operand(accumulator);
+  wgmma_fence();
+#pragma unroll
+  for (int k = 0; k < K; k += 16)
+    wgmma_ss<N, A::Layout, B::Layout>(accumulator, 0, as, A::offset(k) / 8, bs, B::offset(k) / 8, k > 0);
+  wgmma_commit();
+  wgmma_wait<0>();
+  fence_operand(accumulator);
+#pragma unroll
+  for (int i = 0; i < N / 2; ++i)
+    c[(warp * 16 + lane / 4 + i / 2 % 2 * 8) * N + i / 4 * 8 + lane % 4 * 2 + i % 2] = accumulator.get(i);
+"""
+
+
+def shared_operand(name, matrix, major, width):
+    """The tensor that holds a matrix whose columns lie along K, and a struct that says how its panels are laid out."""
+    stored = (matrix if major == "K" else matrix.T).contiguous().bfloat16()
+    rows, columns = stored.shape
+    struct = f"""struct {name} {{
+  using Layout = {f"KMajor<{2 * width}>" if major == "K" else f"MNMajor<{width}, {rows}>"};
+  static constexpr int WIDTH = {width}, PANEL = {rows * width}, PANELS = {-(-columns // width)};
+  static INLINE int offset(int k) {{ return {"k / WIDTH * PANEL + k % WIDTH" if major == "K" else "k * WIDTH"}; }}
+}};
+"""
+    return stored, struct
+
+
+@pytest.mark.parametrize(
+    ("a_major", "a_width", "b_major", "b_width"),
+    [("K", 64, "K", 16), ("K", 32, "MN", 64), ("MN", 16, "MN", 32), ("MN", 64, "MN", 16)],
+)
+def test_wgmma_with_a_layout_for_each_operand(run, a_major, a_width, b_major, b_width):
+    a, b, c = random(64, 80).mul(2).round(), random(80, 80).mul(2).round(), poisoned(64, 80)
+    a_stored, a_struct = shared_operand("A", a, a_major, a_width)
+    b_stored, b_struct = shared_operand("B", b, b_major, b_width)
+    parameters = "Global<const bf16> a, Global<const bf16> b, Global<float> c, TENSOR_MAP a_map, TENSOR_MAP b_map"
+    code = make_code(parameters, SHARED_OPERANDS, threads=128, preamble=a_struct + b_struct)
+    maps = [map_of(0, a_stored, (len(a_stored), a_width)), map_of(1, b_stored, (len(b_stored), b_width))]
+    run(code, 1, [a_stored, b_stored, c], maps)
+    torch.testing.assert_close(c, a @ b.T, rtol=0, atol=0)
+
+
+# Named barriers and reductions: two warps fill a buffer with one row after another, and a third adds each to `totals`.
+
+HANDOVER = """
+  constexpr int FULL = 1, EMPTY = 15;
+  const auto buffer = shared<float>(16, 64);
+  griddepcontrol_wait();
+  if (warp == 2 && UNLESS(1, true, false)) named_barrier_arrive(EMPTY, 96);
+  if (warp == 2 && UNLESS(2, false, true)) named_barrier_arrive(EMPTY, 96);
+  for (int row = bx * 3; row < bx * 3 + 3; ++row) {
+    if (warp < 2) {
+      if (UNLESS(3, true, false)) named_barrier_sync(EMPTY, 96);
+      else named_barrier_arrive(EMPTY, 96);
+      const float value = x[row * 64 + tx];
+      buffer[tx] = value;
+      if (UNLESS(4, true, false)) fence_proxy_async();
+      named_barrier_arrive(UNLESS(5, FULL, 16) + UNLESS(6, 0, lane % 2), UNLESS(7, 96, 80));
+      atomic_add_pair(pairs, 2 * tx + UNLESS(8, 0, 1), value, -2 * value);
+    } else {
+      if (UNLESS(9, true, false)) named_barrier_sync(FULL, UNLESS(10, 96, 64));
+      else named_barrier_arrive(FULL, 96);
+      if (elect_one()) {
+        bulk_reduce_add(totals, UNLESS(11, 4, 2) + UNLESS(12, 0, 8), buffer, UNLESS(13, 4, 2) + UNLESS(14, 0, 4),
+                        UNLESS(15, 60, 58));
+        tma_store_commit();
+        if (UNLESS(16, true, false)) tma_store_wait<0>();
+      }
+      sync_warp();
+      named_barrier_arrive(EMPTY, 96);
+    }
+  }
+"""
+
+HANDOVER_MISTAKES = {
+    1: r"(?s)deadlock:.*named_barrier_sync at line \d+: named barrier 15 lacks 32 of 96 threads.*barrier 1 lacks 64",
+    2: "arrive twice in one phase of named barrier 15",
+    3: "arrive twice in one phase|race",
+    4: "race .* the bulk reduction .* no fence_proxy_async",
+    5: "has the id 16",
+    6: "lanes of a warp differ",
+    7: "counts 80 threads, which are not whole warps",
+    8: "misaligned 8-byte access to .*pairs",
+    9: "race .* bulk reduction",
+    10: "named barrier 1 counts (64|96) threads .* but (96|64)",
+    11: "misaligned .* access to .*totals",
+    12: "out-of-bounds access to .*totals",
+    13: "misaligned .* access to the shared array",
+    14: "out-of-bounds access to the shared array",
+    15: "no positive multiple of 16 bytes",
+    16: "race .* this write may overlap the bulk reduction .* tma_store_wait",
+}
+
+
+def run_handover(run, mistake=0):
+    parameters = "Global<const float> x, Global<float> totals, Global<float> pairs, i32 mistake"
+    code = make_code(parameters, HANDOVER, threads=96, preamble=unless(run))
+    x, totals, pairs = random(6, 64), torch.ones(68), torch.ones(64, 2)
+    run(code, 2, [x, totals, pairs, mistake], [])
+    return x.sum(0), totals, pairs
+
+
+def test_named_barriers_and_reductions(run):
+    sums, totals, pairs = run_handover(run)
+    torch.testing.assert_close(totals, 1 + torch.nn.functional.pad(sums[4:], (4, 4)))
+    torch.testing.assert_close(pairs, 1 + torch.stack([sums, -2 * sums], 1))
+
+
+@pytest.mark.parametrize("mistake", HANDOVER_MISTAKES)
+def test_mistake_with_named_barriers_or_reductions_traps(mistake):
+    with pytest.raises(emulator.Trap, match=HANDOVER_MISTAKES[mistake]):
+        run_handover(run_on_emulator, mistake)
+
+
+def test_ballot_and_its_bits(run):
+    body = """const i32 mask = ballot(masks[warp] >> lane & 1);
+  out[3 * tx] = mask, out[3 * tx + 1] = population_count(mask), out[3 * tx + 2] = lowest_set_bit(mask);"""
+    code = make_code("Global<const i32> masks, Global<i32> out", f"griddepcontrol_wait();\n{body}", threads=128)
+    want = torch.tensor([[0, 0, -1], [-1, 32, 0], [-(2**31), 1, 31], [0b1011000, 3, 3]], dtype=torch.int32)
+    out = torch.full((4, 32, 3), 77, dtype=torch.int32)
+    run(code, 1, [want[:, 0].contiguous(), out], [])
+    assert torch.equal(out, want[:, None].expand_as(out))

@@ -27,6 +27,20 @@ INLINE bool elect_one() {
 
 INLINE void sync_warp() { __syncwarp(); }
 
+// A mask with a bit set for each lane in which `holds` is true. All 32 lanes must call it. It is a macro because CUDA
+// declares an obsolete function of this name.
+#define ballot(...) i32(__ballot_sync(0xffffffff, bool(__VA_ARGS__)))
+
+INLINE int population_count(i32 mask) { return __popc(mask); }
+
+// The position of the lowest 1, or -1 if there is none.
+INLINE int lowest_set_bit(i32 mask) { return __ffs(mask) - 1; }
+
+// Named barriers, with ids from 1 to 15. Whole warps call them, and a phase ends once `threads` threads have come. Only
+// `named_barrier_sync` waits for that, and then sees what all of them wrote. A warp comes at most once in each phase.
+INLINE void named_barrier_sync(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+INLINE void named_barrier_arrive(int id, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+
 // Keeps ptxas from hoisting later instructions above this point, or out of a rare branch. It is a loop that never repeats.
 INLINE void scheduling_fence() {
   asm volatile("{ .reg .pred repeats; again: setp.ne.u32 repeats, %0, 0; @repeats nanosleep.u32 0; @repeats bra.uni again; }" ::"r"(hidden_zero()));
@@ -161,11 +175,24 @@ template <class T, class... Index> INLINE void tma_store(Shared<T> source, int o
   ON_BOX("cp.async.bulk.tensor.", ".global.shared::cta.bulk_group ", ", [%6]", "r"(shared_address(source, offset)))
 }
 
+// Starts to add `count` floats to global memory, each atomically, flushing subnormal numbers to zero. Both addresses and the
+// size are multiples of 16 bytes. It is fenced, committed and waited for like a `tma_store`.
+template <class Index> INLINE void bulk_reduce_add(float* target, Index target_offset, Shared<float> source, int source_offset, int count) {
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
+               ::"l"(__cvta_generic_to_global(target + target_offset)), "r"(shared_address(source, source_offset)), "r"(count * 4)
+               : "memory");
+}
+
 INLINE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 INLINE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 // Waits until all but this thread's latest PENDING commit groups of TMA stores have read their sources.
 template <int PENDING> INLINE void tma_store_wait() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory"); }
+
+// Like `atomic_add`, for two adjacent floats at an 8-byte boundary.
+template <class Index> INLINE void atomic_add_pair(float* target, Index offset, float a, float b) {
+  asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(__cvta_generic_to_global(target + offset)), "f"(a), "f"(b));
+}
 
 // Stores four words at a 16-byte boundary in the shared memory of any block of the cluster.
 template <class T> INLINE void store_words_in_block(Shared<T> target, int offset, int block_rank, const u32* words) {

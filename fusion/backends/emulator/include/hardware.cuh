@@ -26,6 +26,7 @@ static const Machine* machine;
 template <class To, class From> inline To bit_cast(From x) { return __builtin_bit_cast(To, x); }
 
 inline float flush_subnormal(float x) { return fabs(x) < 0x1p-126f ? copysign(0.0f, x) : x; }
+inline float add_flushing(float a, float b) { return flush_subnormal(flush_subnormal(a) + flush_subnormal(b)); }
 inline u32 hidden_zero() { return 0; }
 inline void make_opaque(u32&) {}
 
@@ -91,7 +92,7 @@ inline void store_words(Memory<T> target, i64 offset, const u32* words) {
 // One thread runs at a time.
 template <class T> inline void atomic_add(Global<T> target, i64 offset, Plain<T> value) {
   T& total = target[offset];
-  if constexpr (is_same<T, float>) total = flush_subnormal(flush_subnormal(total) + flush_subnormal(value));
+  if constexpr (is_same<T, float>) total = add_flushing(total, value);
   else if constexpr (is_same<T, double>) total += value;
   else total = T(Bits<T>(total) + Bits<T>(value));
 }

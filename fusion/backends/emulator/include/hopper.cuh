@@ -60,6 +60,20 @@ inline void issue_wgmma(Registers<float, SIZE>& accumulator, int at, const u32* 
 inline bool elect_one(int line = __builtin_LINE()) { return emulator::hopper().elect_one(line); }
 inline void sync_warp(int line = __builtin_LINE()) { emulator::hopper().sync_warp(line); }
 
+inline i32 ballot(bool holds, int line = __builtin_LINE()) { return emulator::hopper().ballot(holds, line); }
+
+// The host's builtins may call libgcc, which kernels are not linked with.
+inline int population_count(i32 mask) { return mask ? 1 + population_count(mask & (mask - 1)) : 0; }
+inline int lowest_set_bit(i32 mask) { return mask ? population_count(~mask & (mask - 1)) : -1; }
+
+inline void named_barrier_sync(int id, int threads, int line = __builtin_LINE()) {
+  emulator::hopper().named_barrier(id, threads, true, line);
+}
+
+inline void named_barrier_arrive(int id, int threads, int line = __builtin_LINE()) {
+  emulator::hopper().named_barrier(id, threads, false, line);
+}
+
 template <int COUNT> inline void setmaxnreg_dec(int line = __builtin_LINE()) { emulator::set_registers<COUNT>(false, line); }
 template <int COUNT> inline void setmaxnreg_inc(int line = __builtin_LINE()) { emulator::set_registers<COUNT>(true, line); }
 
@@ -144,9 +158,21 @@ inline void tma_store(Shared<T> source, emulator::Offset offset, const TensorMap
   emulator::hopper().tma_store({source.array, offset.value}, emulator::box_at(map, corner...), offset.line);
 }
 
+inline void bulk_reduce_add(Global<float> target, i64 target_offset, Shared<float> source, int source_offset, int count,
+                            int line = __builtin_LINE()) {
+  const float* const values = emulator::hopper().start_bulk_reduction({source.array, source_offset}, count, line);
+  float* const totals = static_cast<float*>(target.address(target_offset, count, emulator::Access::write));
+  for (int i = 0; i < count; ++i) totals[i] = add_flushing(totals[i], values[i]);
+}
+
 inline void fence_proxy_async() { emulator::hopper().fence_proxy_async(); }
 inline void tma_store_commit() { emulator::hopper().tma_store_commit(); }
 template <int PENDING> inline void tma_store_wait() { emulator::hopper().tma_store_wait(PENDING); }
+
+inline void atomic_add_pair(Global<float> target, i64 offset, float a, float b) {
+  float* const totals = static_cast<float*>(target.address(offset, 2, emulator::Access::write));
+  totals[0] = add_flushing(totals[0], a), totals[1] = add_flushing(totals[1], b);
+}
 
 template <class T>
 inline void store_words_in_block(Shared<T> target, int offset, int block_rank, const u32* words, int line = __builtin_LINE()) {

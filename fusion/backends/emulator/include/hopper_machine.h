@@ -54,6 +54,8 @@ constexpr int OWN_BLOCK = -0x7fffffff;
 struct Hopper {
   bool (*elect_one)(int line);
   void (*sync_warp)(int line);
+  u32 (*ballot)(bool holds, int line);
+  void (*named_barrier)(int id, int threads, bool waits, int line);
   void (*set_registers)(int count, bool grows, int line);
   void (*griddepcontrol_wait)();
 
@@ -65,6 +67,7 @@ struct Hopper {
   void (*check_box)(const Box& box);
   void (*tma_load)(const Place& target, const Place& barrier, const Box& box, int blocks, int line);
   void (*tma_store)(const Place& source, const Box& box, int line);
+  const float* (*start_bulk_reduction)(const Place& source, int count, int line);
   void (*fence_proxy_async)();
   void (*tma_store_commit)();
   void (*tma_store_wait)(int pending);

@@ -43,7 +43,7 @@ struct Block {
   std::vector<Operation> users;  // By actor, the latest operation that the block must outlive.
 };
 
-enum class State { running, in_group, at_cluster_wait, at_mbarrier, exited };
+enum class State { running, in_group, at_cluster_wait, at_mbarrier, at_named_barrier, exited };
 
 struct Wait {
   const char* name = nullptr;

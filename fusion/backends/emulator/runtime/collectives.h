@@ -1,4 +1,4 @@
-// Shuffles and the barriers of warps, blocks and clusters.
+// Shuffles, votes and the barriers of warps, blocks and clusters.
 #pragma once
 #include <cstring>
 
@@ -46,6 +46,18 @@ inline void sync_warp(int line) { synchronize(*current->warp, "sync_warp", line)
 inline bool elect_one(int line) {
   meet(*current->warp, "election", line);
   return current == current->warp->first;
+}
+
+inline u32 ballot(bool holds, int line) {
+  Group& warp = *current->warp;
+  if (warp.size < WARP_SIZE) trap("the ballot at line %d is in a warp of %d threads", line, warp.size);
+  u32 mask = holds;
+  if (meet(warp, "ballot", line, &mask)) {
+    u32 all = 0;
+    for (int lane = 0; lane < WARP_SIZE; ++lane) all |= offer_of<u32>(warp, lane) << lane;
+    for (int lane = 0; lane < WARP_SIZE; ++lane) offer_of<u32>(warp, lane) = all;
+  }
+  return mask;
 }
 
 inline u64 shuffle(u64 bits, int lane, bool is_xor_mask, int line) {

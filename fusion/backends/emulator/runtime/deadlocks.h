@@ -4,6 +4,7 @@
 
 #include "cluster.h"
 #include "mbarrier.h"
+#include "named_barriers.h"
 
 namespace emulator {
 
@@ -21,26 +22,33 @@ __attribute__((format(printf, 1, 2))) inline void extend_fault(const char* forma
   va_end(values);
 }
 
-// Any thread could be the one that an mbarrier lacks, so this lists every wait, once for neighbours that wait alike.
+// Any thread could be the one that an mbarrier or a named barrier lacks, so this lists every wait, once for neighbours that
+// wait alike.
 inline void list_waits() {
   const Thread* previous = nullptr;
   for (const Thread& thread : cluster.threads) {
     if (thread.state == State::exited) continue;
     const Mbarrier* barrier = barrier_awaited_by(thread);
+    const int id = named_barrier_awaited_by(thread);
     if (previous && previous->block == thread.block && previous->wait.line == thread.wait.line &&
-        barrier_awaited_by(*previous) == barrier)
+        barrier_awaited_by(*previous) == barrier && named_barrier_awaited_by(*previous) == id)
       continue;
     previous = &thread;
     extend_fault("\n  %s waits at the %s at line %d", name_of(thread).text, thread.wait.name, thread.wait.line);
     if (barrier)
       extend_fault(": phase %d of the barrier at byte %d lacks %d of %d arrivals, and %d bytes", barrier->phase(),
                    barrier->byte, barrier->missing_arrivals, barrier->arrivals, barrier->missing_bytes);
+    if (id) {
+      const NamedBarrier& named = named_barriers[{thread.block, id}];
+      extend_fault(": named barrier %d lacks %d of %d threads", id, named.threads - int(named.arrivals->size()), named.threads);
+    }
   }
 }
 
 inline void record_deadlock(const Thread& waiting) {
   const auto first = cluster.threads.begin(), last = cluster.threads.end();
-  if (std::any_of(first, last, [](const Thread& thread) { return thread.state == State::at_mbarrier; })) {
+  const auto counts_arrivals = [](const Thread& each) { return each.state == State::at_mbarrier || each.state == State::at_named_barrier; };
+  if (std::any_of(first, last, counts_arrivals)) {
     record_fault(waiting, "deadlock:");
     return list_waits();
   }

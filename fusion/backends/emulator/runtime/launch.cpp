@@ -5,6 +5,7 @@
 #include "deadlocks.h"
 #include "ldmatrix.h"
 #include "mbarrier.h"
+#include "named_barriers.h"
 #include "setmaxnreg.h"
 #include "tma.h"
 #include "wgmma.h"
@@ -13,9 +14,9 @@ namespace emulator {
 namespace {
 
 constexpr Hopper HOPPER = {
-    elect_one, sync_warp, set_registers, griddepcontrol_wait,
+    elect_one, sync_warp, ballot, named_barrier, set_registers, griddepcontrol_wait,
     mbarrier_init, fence_mbarrier_init, mbarrier_arrive, mbarrier_wait,
-    check_box, tma_load, tma_store, fence_proxy_async, tma_store_commit, tma_store_wait,
+    check_box, tma_load, tma_store, start_bulk_reduction, fence_proxy_async, tma_store_commit, tma_store_wait,
     move_matrices, wgmma_fence, wgmma, wgmma_commit, wgmma_wait};
 
 void thread_main() {
@@ -65,6 +66,7 @@ void start_cluster(Dim3 first_block) {
   cluster.earlier_kernels = {cluster.actors++, 1};
   if (launch.starts_early) cluster.after_earlier_kernels = clock_at(cluster.earlier_kernels);
   mbarriers.clear();
+  named_barriers.clear();
   store_queues.clear();
   tensor_cores.clear();
   register_counts.clear();

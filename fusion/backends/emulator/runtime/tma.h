@@ -1,4 +1,4 @@
-// TMA: loads and stores of boxes between global and shared memory.
+// TMA: loads and stores of boxes between global and shared memory, and bulk reductions.
 #pragma once
 #include <cstring>
 #include <map>
@@ -25,6 +25,17 @@ inline void check_box(const Box& box) {
     trap("misaligned box of %s: its first coordinate, %d, is no multiple of 16 bytes", map.name, box.corner[0]);
 }
 
+// Checks and records an access to whole chunks of shared memory.
+inline void touch_bytes(Block& block, int start, int end, const Operation& operation, Access access) {
+  for (int line = start / LINE_BYTES * LINE_BYTES; line < end; line += LINE_BYTES) {
+    const int first = std::max(line, start);
+    const BulkAccess part = {operation, chunks_of(first, std::min(end, line + LINE_BYTES) - first), access == Access::write};
+    check_bulk(block, line, part, *current);
+    record_bulk(block, line, part);
+  }
+  must_outlive(block, operation);
+}
+
 // Checks and records the access, and returns where it starts.
 inline int touch_box(Block& block, const Place& place, const Box& box, const Operation& operation, Access access) {
   check_box(box);
@@ -33,12 +44,7 @@ inline int touch_box(Block& block, const Place& place, const Box& box, const Ope
   const int start = locate(place.array, place.offset, bytes / place.array.element_bytes), end = start + bytes;
   if (start % LINE_BYTES)
     trap("misaligned %s at line %d: shared byte %d is no multiple of 128", operation.name, operation.line, start);
-  for (int line = start; line < end; line += LINE_BYTES) {
-    const BulkAccess part = {operation, chunks_of(line, std::min(end - line, LINE_BYTES)), access == Access::write};
-    check_bulk(block, line, part, *current);
-    record_bulk(block, line, part);
-  }
-  must_outlive(block, operation);
+  touch_bytes(block, start, end, operation, access);
   return start;
 }
 
@@ -93,6 +99,15 @@ inline void tma_store(const Place& source, const Box& box, int line) {
   const Operation store = {"TMA store", "tma_store_commit and tma_store_wait", current, line, store_queues[current].open};
   const int start = touch_box(*current->block, source, box, store, Access::read);
   for_each_chunk(*current->block, start, box, [](const u8* shared, u8* global, int bytes) { memcpy(global, shared, bytes); });
+}
+
+// Returns the floats to add. They count as being read until the wait for the reduction's commit group.
+inline const float* start_bulk_reduction(const Place& source, int count, int line) {
+  if (count <= 0 || count % 4) trap("the bulk reduction at line %d has %d floats, which is no positive multiple of 16 bytes", line, count);
+  const Operation reduction = {"bulk reduction", "tma_store_commit and tma_store_wait", current, line, store_queues[current].open};
+  const int start = locate(source.array, source.offset, count);
+  touch_bytes(*current->block, start, start + count * 4, reduction, Access::read);
+  return reinterpret_cast<const float*>(&current->block->memory[start]);
 }
 
 inline void tma_store_commit() { store_queues[current].commit(); }
