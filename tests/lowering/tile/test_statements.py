@@ -7,7 +7,7 @@ from fusion.ir.index import less
 from fusion.ir.scalar import ZERO, as_index, constant
 from fusion.lowering.simt.kernel import Effect, Kernel, statements
 from fusion.lowering.tile.cta import Cta
-from fusion.lowering.tile.instructions import check_shared_memory
+from fusion.lowering.tile.instructions import check_shared_memory, select_instructions
 from fusion.lowering.tile.mbarriers import Mbarriers
 from fusion.lowering.tile.shared_tiles import TileShape, allocate_stages
 from fusion.lowering.tile.statements import Box, TileError
@@ -75,6 +75,16 @@ def test_a_transposed_tile_is_the_same_memory(columns, panel):
 def test_a_tile_must_have_a_layout(mistake, reason):
     with pytest.raises(ValueError, match=reason):
         mistake()
+
+
+def test_each_operand_of_an_mma_has_its_own_layout(cta):
+    cta.mma(accumulator(cta, 80), tile(128, 64).T, tile(128, 96, panel=32).T.window(rows=80))
+    cta.mma(accumulator(cta), tile(64, 32), tile(64, 64).window(columns=32))
+    kernel = select_instructions(Kernel(Schedule((), ""), cta.emitted, {}))
+    assert [each.function for each in statements(kernel.body) if isinstance(each, Effect)] == [
+        "wgmma_ss<80, MNMajor<64, 128>, MNMajor<32, 128>>",
+        "wgmma_ss<64, KMajor<64>, KMajor<128>>",
+    ]
 
 
 def test_a_barrier_expects_the_bytes_of_the_loads_in_its_body(cta):
