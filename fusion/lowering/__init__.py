@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
+from fusion.lowering.programs.attention.kernels import build_attention
 from fusion.lowering.programs.gemm.kernel import build_gemm
 from fusion.lowering.simt.barriers import insert_barriers
 from fusion.lowering.simt.block_reduce import lower_block_reductions
@@ -17,6 +18,7 @@ from fusion.lowering.simt.predicates import add_predicates
 from fusion.lowering.simt.unswitch import unswitch
 from fusion.lowering.simt.vectorize import vectorize
 from fusion.lowering.tile.instructions import check_shared_memory, select_instructions
+from fusion.scheduler.attention.config import AttentionSchedule
 from fusion.scheduler.gemm.problem import GemmSchedule
 from fusion.scheduler.schedule.stages import Schedule
 
@@ -48,11 +50,13 @@ def lower(schedule: Schedule, simt_passes: Sequence[Pass]) -> Kernel:
 def lower_pass_by_pass(schedule: Schedule, simt_passes: Sequence[Pass]) -> Iterator[tuple[str, Kernel]]:
     """Yields the name of each pass, and the kernel after it.
 
-    A schedule of loop nests takes the target's `simt_passes`. A GEMM is a tile program, which has passes of its own.
+    A schedule of loop nests takes the target's `simt_passes`. Tile programs have passes of their own.
     """
     passes: Sequence[Pass]
     if isinstance(schedule, GemmSchedule):
         name, kernel, passes = "build_gemm", build_gemm(schedule), TILE_PASSES
+    elif isinstance(schedule, AttentionSchedule):
+        name, kernel, passes = "build_attention", build_attention(schedule), TILE_PASSES
     else:
         name, kernel, passes = "build_loops", build_loops(schedule), simt_passes
     yield name, kernel

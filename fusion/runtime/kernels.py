@@ -29,7 +29,7 @@ from fusion.scheduler.schedule.describe import describe, short_name
 from fusion.scheduler.schedule.manual.tuning import Tuning
 from fusion.scheduler.schedule.stages import Schedule
 from fusion.scheduler.segment import Rejection
-from fusion.scheduler.target import Scheduled, Scheduler
+from fusion.scheduler.target import Scheduled, Scheduler, Work
 
 
 class Lowered:
@@ -60,20 +60,23 @@ class Lowered:
 
 
 def kernels_for(
-    formulas: Formulas, sizes: Evaluator, target: CodegenTarget, tuning: Tuning | None = None
+    formulas: Work, sizes: Evaluator, target: CodegenTarget, tuning: Tuning | None = None
 ) -> Iterator[Lowered]:
     """The kernels that compute `formulas`, in launch order. `tuning` overrides the heuristics for the first."""
-    scheduler = tuning.scheduler(formulas, target) if tuning else _scheduler(formulas, target)
-    choose = tuning.params if tuning else scheduler.choose
-    params = choose(formulas, sizes, target)
-    kernel, rest = _schedule(scheduler.NAME, scheduler.schedule, formulas, params, target)
+    if tuning and isinstance(formulas, Formulas):
+        scheduler, params = tuning.scheduler(formulas, target), tuning.params(formulas, sizes, target)
+    else:
+        params = (scheduler := _scheduler(formulas, target)).choose(formulas, sizes, target)
+    kernel, others = _schedule(scheduler.NAME, scheduler.schedule, formulas, params, target)
     while not tuning and kernel is not None and kernel.signature.shared_bytes > target.device.shared_bytes:
         if params == (params := scheduler.shrink(params)):
             raise RuntimeError(f"the {kernel.scheduler} kernel does not fit the shared memory of {target.device.name}")
-        kernel, rest = _schedule(scheduler.NAME, scheduler.schedule, formulas, params, target)
+        kernel, others = _schedule(scheduler.NAME, scheduler.schedule, formulas, params, target)
+    for earlier in others.before:
+        yield from kernels_for(earlier, sizes, target)
     if kernel is not None:
         yield kernel
-    for later in rest:
+    for later in others.rest:
         yield from kernels_for(later, sizes, target)
 
 
@@ -92,7 +95,7 @@ def rounded_up(formulas: Formulas, sizes: Evaluator, target: CodegenTarget) -> E
     return Evaluator((size, top(size, value)) for size, value in sizes.symbols().items())
 
 
-def _scheduler(formulas: Formulas, target: CodegenTarget) -> Scheduler[Any]:
+def _scheduler(formulas: Work, target: CodegenTarget) -> Scheduler[Any]:
     scheduler = target.scheduler_for(formulas)
     assert not isinstance(scheduler, Rejection), scheduler
     return scheduler
@@ -101,14 +104,14 @@ def _scheduler(formulas: Formulas, target: CodegenTarget) -> Scheduler[Any]:
 @functools.lru_cache(maxsize=1024)
 def _schedule(
     name: str,
-    schedule: Callable[[Formulas, Any], Scheduled],
-    formulas: Formulas,
+    schedule: Callable[[Any, Any], Scheduled],
+    formulas: Work,
     params: Hashable,
     target: CodegenTarget,
-) -> tuple[Lowered | None, tuple[Formulas, ...]]:
+) -> tuple[Lowered | None, Scheduled]:
     scheduled = schedule(formulas, params)
     kernel = None if scheduled.kernel is None else Lowered(name, scheduled.kernel, target, params)
-    return kernel, scheduled.rest
+    return kernel, scheduled
 
 
 @dataclass(eq=False)

@@ -16,6 +16,7 @@ from fusion.ir.passes.precision import mark_precision
 from fusion.ir.passes.simplify import simplify
 from fusion.ir.passes.verify import verify
 from fusion.ir.tensor import Broadcast, Copy, ExternMatmul, Input, Permute, Reshape, Scatter, Tensor
+from fusion.scheduler.attention.operands import copy_attention_operands
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ def optimize(
         "simplify": simplify,
         "bound_complexity": bound_complexity,
         "dispatch_matmuls": assign,
+        "copy_attention_operands": copy_attention_operands,
         "mark_precision": mark_precision,
         "scatter_into_copies": _scatter_into_copies,
     }

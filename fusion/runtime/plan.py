@@ -28,6 +28,7 @@ from fusion.scheduler.partition.segmenter import library_operand
 from fusion.scheduler.schedule.buffers import Buffer
 from fusion.scheduler.schedule.manual.tuning import Tuning
 from fusion.scheduler.schedule.stages import Schedule
+from fusion.scheduler.target import Work
 from fusion.scheduler.tma import TensorMap
 
 Cell = TypeVar("Cell")
@@ -205,8 +206,9 @@ class _PlanBuilder:
         for job in batch.jobs:
             self.settle(job)
 
-    def kernels(self, formulas: Formulas, sizes: Evaluator) -> Iterable[Lowered]:
-        sizes = rounded_up(formulas, sizes, self.target) if self.few_kernels else sizes
+    def kernels(self, formulas: Work, sizes: Evaluator) -> Iterable[Lowered]:
+        if self.few_kernels and isinstance(formulas, Formulas):
+            sizes = rounded_up(formulas, sizes, self.target)
         return kernels_for(formulas, sizes, self.target, self.tuning)
 
     def sizes(self, step: Fused) -> Evaluator:
@@ -255,7 +257,7 @@ def _map_layout(tensor_map: TensorMap, tensor: int, sizes: Evaluator) -> TensorM
     extents, strides = sizes.all(x.extent for x in view.dims), sizes.all(x.stride * itemsize for x in view.dims[1:])
     start = sizes(view.start) * itemsize
     if max(extents) >= 1 << 31:
-        raise RuntimeError(f"the tensors are too large: a GEMM cannot address {max(extents)} elements in one dim")
+        raise RuntimeError(f"the tensors are too large: TMA cannot address {max(extents)} elements in one dim")
     return TensorMapLayout(tensor, start, itemsize, extents, strides, tensor_map.box, tensor_map.rounds_to_tf32)
 
 

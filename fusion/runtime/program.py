@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from fusion.backends.interface import CodegenTarget
 from fusion.ir import primitives
+from fusion.ir.attention import AttentionNode
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.graph import Graph
 from fusion.ir.layout import Layout, Layouts
@@ -18,6 +19,8 @@ from fusion.ir.passes.specialize import Specialization
 from fusion.ir.scalar import ZERO
 from fusion.ir.tensor import Broadcast, Copy, ExternCall, ExternMatmul, Input, Pointwise, Tensor, producer
 from fusion.runtime.outputs import Result, optimize, required_order
+from fusion.scheduler.attention.formulas import AttentionFormulas
+from fusion.scheduler.attention.formulate import formulate_attention
 from fusion.scheduler.formulas import Formulas, Interface
 from fusion.scheduler.formulate import formulate
 from fusion.scheduler.partition.dispatch import Dispatcher
@@ -26,13 +29,14 @@ from fusion.scheduler.schedule.manual.stages import write_stages
 from fusion.scheduler.schedule.manual.tensors import ManualSchedule
 from fusion.scheduler.schedule.stages import Schedule
 from fusion.scheduler.segment import Rejection, Segment
+from fusion.scheduler.target import Work
 
 
 @dataclass(frozen=True)
 class Fused:
     """A segment that runs as generated code: by its formulas, or by a schedule that the user made."""
 
-    work: Formulas | Schedule
+    work: Work | Schedule
     interface: Interface
     segment: Segment
 
@@ -87,11 +91,13 @@ def _kernels(program: Program) -> list[tuple[Formulas, Interface]]:
 
 
 def _required(program: Program) -> Iterator[Tensor]:
-    """The values that the caller or a library reads, and that are therefore stored however the graph is cut."""
+    """The values that the caller, a library or attention reads, and that are therefore stored however the graph is cut."""
     yield from (output.value for output in program.graph.outputs)
     for step in program.steps:
         if not isinstance(step, Fused):
             yield from (library_operand(x, program.layouts) for x in step.tensors)
+        elif isinstance(step.work, AttentionFormulas):
+            yield from step.segment.reads
 
 
 def _cut(specialized: Graph, sizes: Evaluator, target: CodegenTarget, dispatcher: Dispatcher) -> Program:
@@ -112,7 +118,7 @@ def _cut(specialized: Graph, sizes: Evaluator, target: CodegenTarget, dispatcher
 
 
 def _batch_invariant(step: Fused | ExternCall) -> Fused | ExternCall:
-    if isinstance(step, Fused) and isinstance(step.work, Formulas):
+    if isinstance(step, Fused) and not isinstance(step.work, Schedule):
         return replace(step, work=replace(step.work, batch_invariant=True))
     return step
 
@@ -178,6 +184,9 @@ def _steps(
         first = producer(next(iter(segment.writes)))
         if isinstance(first, ExternCall):
             yield first
+        elif isinstance(first, AttentionNode):
+            postponed += [x for x in segment.writes if x in targets]
+            yield Fused(*formulate_attention(segment, first), segment)
         elif ZERO not in first.shape:
             direct = {x: targets[x] for x in segment.writes if x in targets}
             if number <= last_check or any(last_reader.get(home, 0) > number for home in direct.values()):

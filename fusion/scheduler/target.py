@@ -5,16 +5,19 @@ from __future__ import annotations
 import functools
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
 from fusion.ir.evaluate import Evaluator
 from fusion.scheduler.atoms import Atoms
+from fusion.scheduler.attention.formulas import AttentionFormulas
 from fusion.scheduler.cost_model import CostModel
 from fusion.scheduler.device import Device, Processor
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.schedule.stages import Schedule
 from fusion.scheduler.segment import Rejection
 
+Work: TypeAlias = Formulas | AttentionFormulas
+"""What one scheduler is given."""
 Params = TypeVar("Params", bound=Hashable)
 Hardware = TypeVar("Hardware", bound=Device | Processor, covariant=True)
 
@@ -28,8 +31,8 @@ class Target(Generic[Hardware]):
     """The schedulers for formulas without a matmul, in the order that they are asked."""
     tensor_core_schedulers: tuple[Scheduler[Any], ...] = ()
     """The schedulers for formulas with a matmul. If there are none, every matmul runs in ATen."""
-    attention_scheduler: Any = None
-    """The scheduler of attention kernels, if there is one."""
+    attention_scheduler: Scheduler[Any] | None = None
+    """The scheduler for attention nodes. If there is none, front ends leave attention to ATen."""
     atoms: Atoms | None = None
     """The instructions that tensor-core kernels are built from."""
     costs: CostModel | None = None
@@ -41,8 +44,10 @@ class Target(Generic[Hardware]):
     are checked too.
     """
 
-    def scheduler_for(self, formulas: Formulas) -> Scheduler[Any] | Rejection:
+    def scheduler_for(self, formulas: Work) -> Scheduler[Any] | Rejection:
         """The first scheduler that accepts the formulas, or why each of them refuses."""
+        if not isinstance(formulas, Formulas):
+            return self.attention_scheduler or Rejection("this target has no attention kernels")
         return _scheduler_for(self, formulas)
 
 
@@ -51,21 +56,23 @@ class Scheduled:
     """A kernel, and the work that it leaves to later kernels, which it reaches through workspaces."""
 
     kernel: Schedule | None
-    rest: tuple[Formulas, ...] = ()
+    rest: tuple[Work, ...] = ()
+    before: tuple[Work, ...] = ()
+    """Work that must run first, such as zeroing what the kernel adds to."""
 
 
 class Scheduler(Protocol[Params]):
-    """A scheduler is a module with these members. It keeps no state."""
+    """A scheduler is a module with these members. It keeps no state. It takes one kind of `Work`."""
 
     NAME: str
 
-    def accept(self, formulas: Formulas) -> Rejection | None:
+    def accept(self, formulas: Any) -> Rejection | None:
         """Says why it cannot run the formulas. It looks at structure alone: what it accepts, it runs at any size."""
 
-    def choose(self, formulas: Formulas, sizes: Evaluator, target: Target[Any]) -> Params:
+    def choose(self, formulas: Any, sizes: Evaluator, target: Target[Any]) -> Params:
         """Picks parameters for one set of sizes. Similar sizes must give equal parameters, to share a kernel."""
 
-    def schedule(self, formulas: Formulas, params: Params) -> Scheduled:
+    def schedule(self, formulas: Any, params: Params) -> Scheduled:
         """Builds the schedule that the parameters describe."""
 
     def shrink(self, params: Params) -> Params:

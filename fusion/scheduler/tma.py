@@ -106,10 +106,10 @@ class TensorMap:
         return f"{self.view.buffer} in boxes of {' x '.join(map(str, self.box))}"
 
 
-def view_of(buffer: Buffer, offset: Scalar, plane: tuple[Axis, Axis], batch: Axis) -> TmaView | Rejection:
+def view_of(buffer: Buffer, offset: Scalar, plane: tuple[Axis, Axis], *batch: Axis) -> TmaView | Rejection:
     """The view that accesses `buffer[offset]`. If either axis of the plane could be the inner one, the first is."""
     dims: dict[Axis, list[Dim]] = {}
-    for axis in (*plane, batch):
+    for axis in (*plane, *(each for each in batch if each.extent is not ONE)):
         if (found := _digits(offset, axis, axis.index, ONE)) is None:
             return Rejection("its elements are not evenly spaced")
         dims[axis] = [dim for dim in found if axis in plane or dim.stride is not ZERO]
@@ -124,7 +124,9 @@ def view_of(buffer: Buffer, offset: Scalar, plane: tuple[Axis, Axis], batch: Axi
         return Rejection("neither its rows nor its columns are contiguous")
     for inner in contiguous:
         outer = plane[inner is plane[0]]
-        ordered = _with_strides([*dims[inner], *dims[outer], *dims[batch]], vector)
+        ordered = _with_strides(
+            [*dims[inner], *dims[outer], *(dim for each in batch for dim in dims.get(each, ()))], vector
+        )
         if all(is_multiple(dim.stride, vector) for dim in ordered[1:]):
             fits = len(ordered) <= MAX_DIMS
             return TmaView(buffer, start, inner, outer, ordered) if fits else Rejection(f"it has over {MAX_DIMS} dims")
@@ -137,7 +139,7 @@ def flat_map(buffer: Buffer, length: int) -> TensorMap:
     return TensorMap(TmaView(buffer, ZERO, axis, axis, (Dim(axis, ONE, buffer.size, ONE),)), (length,))
 
 
-def paged_view_of(buffer: Buffer, offset: Scalar, inner: Axis, outer: Axis) -> TmaView | Rejection:
+def paged_view_of(buffer: Buffer, offset: Scalar, inner: Axis, outer: Axis, *batch: Axis) -> TmaView | Rejection:
     """Like `view_of`, for an offset that takes a page's number from a table, once for each page along `outer`."""
     (number,) = find("checked", [offset])
     size, refusal = granularity([number], outer, MAX_BOX_SIDE), Rejection("it gathers, and not whole pages")
@@ -146,9 +148,9 @@ def paged_view_of(buffer: Buffer, offset: Scalar, inner: Axis, outer: Axis) -> T
     in_page = substitute(in_page, {outer.index: variable("table_entry", outer.extent) * size + slots.index})
     if size < LEAST_PAGE or inner.index.variables & number.variables or not outer.index.variables:
         return refusal
-    if in_page.variables - {inner.index, slots.index, pages.index}:
+    if in_page.variables - {inner.index, slots.index, pages.index, *(each.index for each in batch)}:
         return refusal
-    view = view_of(buffer, in_page, (inner, slots), pages)
+    view = view_of(buffer, in_page, (inner, slots), *batch, pages)
     if isinstance(view, Rejection):
         return view
     return replace(view, pages=Pages(pages, size, number)) if view.inner is inner else refusal
@@ -176,7 +178,7 @@ def _with_strides(dims: Sequence[Dim], vector: int) -> tuple[Dim, ...]:
 def _digits(offset: Scalar, axis: Axis, index: Scalar, unit: Scalar) -> list[Dim] | None:
     """The dims that `index` runs through in `offset`, innermost first, or None if it has no fixed strides."""
     if index is ZERO:
-        return [] if axis.name in ("batch", "page") else [Dim(axis, unit, ONE, ONE)]
+        return [Dim(axis, unit, ONE, ONE)]
     extent, stride = index.args[0], stride_of(offset, index)
     if stride is not None:
         return None if stride.variables else [Dim(axis, unit, extent, stride)]

@@ -9,6 +9,7 @@ from fusion.backends.interface import CodegenTarget
 from fusion.lowering import GPU_PASSES
 from fusion.scheduler import gemm
 from fusion.scheduler.atoms import HOPPER
+from fusion.scheduler.attention import scheduler as attention
 from fusion.scheduler.cost_model import HOPPER_COSTS
 from fusion.scheduler.device import Device
 from fusion.scheduler.gpu import block_quantize, inner, inner_outer, outer, pointwise, scan, transpose
@@ -22,6 +23,7 @@ def gpu_target(device: Device) -> CodegenTarget:
         device=device,
         simt_schedulers=(scan, transpose, pointwise, block_quantize, outer, inner, inner_outer),
         tensor_core_schedulers=(gemm,) if is_hopper else (),
+        attention_scheduler=attention if is_hopper else None,
         atoms=HOPPER if is_hopper else None,
         costs=HOPPER_COSTS if is_hopper else None,
         simt_passes=GPU_PASSES,

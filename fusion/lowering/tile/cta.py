@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from fusion.ir.arithmetic import cast
 from fusion.ir.dtypes import DataType
-from fusion.ir.scalar import TRUE, Scalar, node, variable
+from fusion.ir.scalar import TRUE, ZERO, Scalar, node, variable
 from fusion.lowering.tile.builder import Builder
 from fusion.lowering.tile.fragments import Element, ElementFunction, Fragment, RowFragment, TiledMma
 from fusion.lowering.tile.shared_tiles import SharedTile
@@ -16,6 +16,7 @@ from fusion.lowering.tile.statements import Copy, ElementLoops, Map, Mma, Operan
 from fusion.scheduler.access import ceil_div
 from fusion.scheduler.atoms import Atoms, CopyAtom
 from fusion.scheduler.device import WARP
+from fusion.scheduler.schedule.buffers import load
 from fusion.scheduler.schedule.computes import Combiner
 
 
@@ -43,12 +44,27 @@ class Cta(Builder):
         self.signals_other_ctas = False
         """True if an mbarrier gets arrivals from other CTAs, so that the whole cluster must be set up first."""
 
+    @property
+    def warpgroup(self) -> Scalar:
+        """The index of a consumer's warpgroup."""
+        return self.warp // self.atoms.mma_ss.warps
+
     def elect_one(self) -> AbstractContextManager[None]:
         """Runs its body in one lane of the warp."""
         return self.when(node("intrinsic", (), DataType.Bool, "elect_one"))
 
     def sync_warp(self) -> None:
         self.call("sync_warp")
+
+    def named_barrier(self, number: Scalar | int, warps: int, *, waits: bool = True) -> None:
+        """Arrives at one of the hardware's barriers for some of the warps. They are numbered from 1 to 15."""
+        self.call("named_barrier_sync" if waits else "named_barrier_arrive", number, warps * WARP)
+
+    def ballot(self, name: str, test: Scalar) -> Scalar:
+        """A register with one bit for each lane of the warp in which `test` holds."""
+        bits = load(self.declare(name, DataType.Int32), ZERO)
+        self.assign(bits, node("intrinsic", (test,), DataType.Int32, "ballot"))
+        return bits
 
     def sync_cluster(self) -> None:
         """A barrier for all threads of all CTAs in the cluster."""
@@ -171,6 +187,14 @@ class Cta(Builder):
 def across_row(total: RowFragment, op: str, element: Element) -> Scalar:
     """The reduction of `total[element]` over the lanes that share the element's row, by warp shuffles."""
     return node("warp_reduce", (total[element],), total.dtype, (op, total.layout.lanes_per_row, 1))
+
+
+def population_count(bits: Scalar) -> Scalar:
+    return node("intrinsic", (bits,), DataType.Index, "population_count")
+
+
+def lowest_set_bit(bits: Scalar) -> Scalar:
+    return node("intrinsic", (bits,), DataType.Index, "lowest_set_bit")
 
 
 def _map(values: Mapping[Fragment, ElementFunction], over: ElementLoops) -> Map:

@@ -21,7 +21,7 @@ from typing import NamedTuple
 from fusion.ir.index import less
 from fusion.ir.scalar import Scalar
 from fusion.lowering.tile.cta import Cta
-from fusion.lowering.tile.mbarriers import Mbarriers
+from fusion.lowering.tile.mbarriers import Mbarrier, Mbarriers
 from fusion.scheduler.device import WARP
 
 
@@ -49,16 +49,23 @@ class AcquiredStage(NamedTuple):
 
 
 class Pipeline:
-    """One thread fills each stage by TMA. With `cp_async`, a whole warp also copies into it.
+    """One thread fills each stage by TMA. With `has_second_producer`, a whole warp also writes into it.
 
     With `multicast`, that many CTAs of a cluster load into each other's stages, so each waits for the consumers of all.
     """
 
     def __init__(
-        self, cta: Cta, name: str, stages: int, *, releasing_warps: int, multicast: int = 1, cp_async: bool = False
+        self,
+        cta: Cta,
+        name: str,
+        stages: int,
+        *,
+        releasing_warps: int,
+        multicast: int = 1,
+        has_second_producer: bool = False,
     ) -> None:
         self._cta, self._name, self._stages, self._multicast = cta, name, stages, multicast
-        self._full = Mbarriers(cta, f"{name}_full", stages, arrivals=1 + WARP * cp_async)
+        self._full = Mbarriers(cta, f"{name}_full", stages, arrivals=1 + WARP * has_second_producer)
         self._empty = Mbarriers(cta, f"{name}_empty", stages, arrivals=releasing_warps * multicast)
         cta.signals_other_ctas |= multicast > 1
 
@@ -82,6 +89,14 @@ class Pipeline:
         self._acquire(state)
         yield stage
         self._full[stage].arrive_after_cp_async()
+        state.advance()
+
+    @contextmanager
+    def produce_by_warp(self, state: PipelineState) -> Iterator[tuple[Scalar, Mbarrier]]:
+        """Like `produce`, for all the lanes of a warp. It yields the stage and its full barrier, at which the body arrives."""
+        stage = state.stage()
+        self._acquire(state)
+        yield stage, self._full[stage]
         state.advance()
 
     def producer_tail(self, state: PipelineState) -> None:

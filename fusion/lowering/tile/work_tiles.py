@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from fusion.ir.arithmetic import substitute
 from fusion.ir.scalar import FALSE, TRUE, ZERO, Scalar, variable
@@ -74,6 +74,8 @@ class WorkTile:
     """True for the CTA's first tile in a group along K."""
     k_tile: Scalar = ZERO
     """The k-tile that `origin` refers to, counted from `first_k_tile`."""
+    outer: Mapping[Axis, Scalar] = field(default_factory=dict)
+    """Its position along any further axes that `batch` stands for, such as attention's heads."""
 
     def at(self, k_tile: Scalar) -> WorkTile:
         return replace(self, k_tile=k_tile)
@@ -83,6 +85,7 @@ class WorkTile:
         """The position of the tile's first element along each axis."""
         grid = self.grid
         return {
+            **self.outer,
             grid.batch: self.batch,
             grid.m: self.cluster_row + grid.rank_m * grid.tile_m,
             grid.n: self.column,

@@ -1,1 +1,1 @@
-"""The scheduler of attention kernels."""
+"""From an attention node to the parameters of its kernels. Start at `scheduler.py`."""

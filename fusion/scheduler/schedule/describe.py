@@ -27,7 +27,7 @@ def operations(schedule: Schedule) -> list[str]:
 def short_name(schedule: Schedule) -> str:
     """Up to four of the schedule's most telling ops, for the kernel's name."""
     names = operations(schedule)
-    return "_".join(([name for name in names if name not in _COMMONPLACE] or names or ["copy"])[:4])
+    return schedule.title or "_".join(([name for name in names if name not in _COMMONPLACE] or names or ["copy"])[:4])
 
 
 def describe(schedule: Schedule) -> str:

@@ -46,3 +46,5 @@ class Schedule:
     """On a CPU, the grain size: the fewest blocks that are worth a thread."""
     operands: tuple[Scalar, ...] = ()
     """The loads of what tensor cores multiply, which are in no stage. Only descriptions use them."""
+    title: str = ""
+    """The end of the kernel's name. By default, that lists its ops."""

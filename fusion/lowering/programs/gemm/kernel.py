@@ -43,7 +43,7 @@ def build_gemm(schedule: GemmSchedule) -> Kernel:
         config.stages,
         releasing_warps=config.warps_per_tile,
         multicast=config.cluster_m * config.cluster_n,
-        cp_async=has_cp_async_warp,
+        has_second_producer=has_cp_async_warp,
     )
 
     def tma_warp() -> None:

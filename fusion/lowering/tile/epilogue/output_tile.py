@@ -71,7 +71,8 @@ class OutputTile:
 
     def _in_output(self, row: Scalar, column: Scalar) -> dict[Axis, Scalar]:
         grid, origin = self.tile.grid, self.tile.origin
-        return {grid.batch: origin[grid.batch], grid.m: origin[grid.m] + row, grid.n: origin[grid.n] + column}
+        in_matrix = {grid.m: origin[grid.m] + row, grid.n: origin[grid.n] + column}
+        return {**self.tile.outer, grid.batch: origin[grid.batch], **in_matrix}
 
     def _clamped_column(self, element: Element) -> Scalar:
         """Clamps whole runs of columns that divide N, so that the loads within a run still differ by constants."""

@@ -50,10 +50,11 @@ class SubtileEpilogue:
         *,
         subtile_n: int,
         stages: int,
+        name: str = "epilogue",
     ) -> None:
         self._cta, self._mma, self._stores, self._subtile_n, self._stages = cta, mma, stores, subtile_n, stages
         self._count = mma.mma_tiles * grid.tile_n // subtile_n
-        staging = {x: self._allocate(number, each, grid) for number, (x, each) in enumerate(staged.items())}
+        staging = {x: self._allocate(f"{name}{n}", each, grid) for n, (x, each) in enumerate(staged.items())}
         self._inputs = {x: each for x, each in staging.items() if isinstance(x, Scalar)}
         self._outputs = {x: each for x, each in staging.items() if isinstance(x, Store)}
         if self._inputs:
@@ -185,8 +186,8 @@ class SubtileEpilogue:
     def _slot(self, subtile: Scalar) -> Scalar:
         return self._cta.warp * self._stages + subtile % self._stages
 
-    def _allocate(self, number: int, tensor_map: TensorMap, grid: TileGrid) -> _Staging:
+    def _allocate(self, name: str, tensor_map: TensorMap, grid: TileGrid) -> _Staging:
         view, rows = tensor_map.view, self._mma.layout.rows
         shape = TileShape(view.buffer.dtype, rows, self._subtile_n, swizzle_rows=0 if view.inner == grid.n else rows)
-        (slots,) = allocate_stages(f"epilogue{number}", self._cta.consumer_warps * self._stages, shape)
+        (slots,) = allocate_stages(name, self._cta.consumer_warps * self._stages, shape)
         return _Staging(tensor_map, slots)

@@ -1,0 +1,162 @@
+"""Attention's forward pass, after FlashAttention-3. It also decodes, with query heads packed and keys split.
+
+A CTA holds a tile of queries, and streams keys and values past it. Each warpgroup has 64 of the queries. It starts the
+MMAs of one tile's scores and of the previous tile's weighted values together, and does the softmax while the latter run.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from fusion.ir.arithmetic import cast
+from fusion.ir.index import less
+from fusion.ir.scalar import FALSE, TRUE, ZERO, Scalar
+from fusion.lowering.programs.attention.online_softmax import OnlineSoftmax
+from fusion.lowering.programs.attention.packed_queries import PackedQueries
+from fusion.lowering.programs.attention.producers import produce_values
+from fusion.lowering.programs.attention.results import MatrixResult, store_row_result
+from fusion.lowering.programs.attention.scores import At, ColumnValues, ScoreTile
+from fusion.lowering.programs.attention.streams import Stream
+from fusion.lowering.programs.attention.visits import Visits, visits_of
+from fusion.lowering.programs.attention.work import Work
+from fusion.lowering.simt.kernel import Kernel
+from fusion.lowering.tile.cta import Cta
+from fusion.lowering.tile.fragments import ElementFunction, Fragment, RowFragment
+from fusion.lowering.tile.warp_specialization import warp_specialized
+from fusion.lowering.tile.work_tiles import WorkTile
+from fusion.scheduler.attention.config import MMA_M, AttentionSchedule, ForwardConfig, split_axis
+from fusion.scheduler.attention.formulas import LOG_SUM, OUTPUT, PRODUCT, ROW_MAX
+from fusion.scheduler.attention.inputs import score_inputs
+from fusion.scheduler.attention.softmax import FLOAT_ZERO, deferred_scale, masked_score, mul, where
+
+
+def build_forward(schedule: AttentionSchedule, config: ForwardConfig) -> Kernel:
+    f, warpgroups = schedule.formulas, config.tile_queries // MMA_M
+    inputs = score_inputs(f)
+    columns = ColumnValues(inputs, config.tile_keys, config.stages)
+    has_values = bool(inputs.by_column) or f.summary is not None
+    cta = Cta(config.atoms, 4 * warpgroups, producer_warps=2 + has_values)
+    mma, work = cta.tiled_mma(warpgroups), Work(f, config, holds_keys=False, splits=config.splits)
+    packed = PackedQueries(cta, mma, f, config.tile_queries) if config.packs_heads else None
+    q = packed or Stream(cta, f, f.queries, config.tile_queries, 1)
+    k = Stream(cta, f, f.keys, config.tile_keys, config.stages, has_second_producer=has_values)
+    v = Stream(cta, f, f.values, config.tile_keys, config.stages)
+
+    def visits(tile: WorkTile) -> Visits:
+        return visits_of(cta, f, tile, config.stages, tile.origin[split_axis(config.splits)], config.splits)
+
+    def qk_warp() -> None:
+        q.start_producing()
+        k.start_producing()
+        for tile in work.tiles(cta):
+            q.load(tile.origin)
+            for visit in visits(tile):
+                k.load(visit.tile.origin)
+
+    def v_warp() -> None:
+        v.start_producing()
+        for tile in work.tiles(cta):
+            for visit in visits(tile):
+                v.load(visit.tile.origin, clears_dead_rows=visit.is_partial)
+
+    def values_warp() -> None:
+        write = k.pipeline.state()
+        for tile in work.tiles(cta):
+            produce_values(cta, k.pipeline, write, columns, visits(tile))
+
+    @contextmanager
+    def turn() -> Iterator[None]:
+        """With ping-pong, warpgroups start their MMAs in a fixed rotation, so that their softmaxes do not coincide."""
+        if config.pingpong:
+            cta.named_barrier(1 + cta.warpgroup, warps=8)
+        yield
+        if config.pingpong:
+            cta.named_barrier(1 + (cta.warpgroup + 1) % warpgroups, warps=8, waits=False)
+
+    def attend(tile: WorkTile) -> dict[Scalar, ElementFunction]:
+        own, score_tile = visits(tile), ScoreTile(cta, mma, inputs, columns, tile, config.tile_keys)
+        count, softmax = own.count, OnlineSoftmax(cta, mma, deferred_scale(f), "G" not in config.x)
+        total, weights = cta.fragment("total", mma, v.columns), cta.fragment("weights", mma, config.tile_keys, f.dtype)
+        queries = q.receive(tile) if isinstance(q, PackedQueries) else q[q.wait()]
+
+        def start_scores(stage: Scalar) -> Fragment:
+            scores = cta.fragment("scores", mma, config.tile_keys)
+            with cta.mma_group():
+                cta.mma(scores, queries, k[stage], accumulate=FALSE)
+            return scores
+
+        def start_values() -> Scalar:
+            stage = v.wait()
+            cta.fence_operand(total)
+            cta.fence_operand(weights)
+            with cta.mma_group():
+                cta.mma(total, weights, v[stage].T)
+            return stage
+
+        def finish_values(stage: Scalar) -> None:
+            cta.mma_wait(pending=0)
+            cta.fence_operand(total)
+            cta.fence_operand(weights)
+            v.release(stage)
+
+        def weigh(scores: Fragment, number: Scalar, stage: Scalar, *, pending: int) -> RowFragment:
+            """Waits for the products, and turns them into weights. It returns the factor on the earlier tiles' total."""
+
+            def modify(at: At, is_partial: bool) -> None:
+                if (score := masked_score(f, is_partial=is_partial)) is not PRODUCT:
+                    cta.map(scores, at(score), vectorize=True)
+
+            score_tile.prefetch(visit := own.receive(number, stage))
+            cta.mma_wait(pending)
+            cta.fence_operand(scores)
+            if not inputs.by_column:
+                k.release(stage)
+            score_tile.evaluate(visit, stage, {PRODUCT: scores.__getitem__}, modify)
+            rescale = softmax.update(scores)
+            if f.keep is not TRUE:
+                is_kept = score_tile.at(visit, stage, {})(f.keep)
+                cta.map(scores, lambda e: where(is_kept(e), scores[e], FLOAT_ZERO), vectorize=True)
+            if inputs.by_column:
+                k.release(stage)
+            return rescale
+
+        def round_to_weights(scores: Fragment) -> None:
+            cta.map(weights, lambda e: cast(scores[e], f.dtype), vectorize=True)
+
+        with cta.when(less(0, count), otherwise=lambda: q.release(ZERO)):
+            first = start_scores(k_stage := k.wait())
+            weigh(first, ZERO, k_stage, pending=0)
+            round_to_weights(first)
+            for earlier in cta.loop("earlier", count - 1):
+                k_stage = k.wait()
+                with turn():
+                    scores, v_stage = start_scores(k_stage), start_values()
+                rescale = weigh(scores, earlier + 1, k_stage, pending=1)
+                cta.fence_operand(scores)
+                if "f" in config.x:
+                    cta.call("scheduling_fence")
+                finish_values(v_stage)
+                round_to_weights(scores)
+                cta.map(total, lambda e: mul(total[e], rescale[e]))  # noqa: B023 - it is called at once
+            q.release(ZERO)
+            finish_values(start_values())
+        return softmax.results(total, f.keep_scale)
+
+    def consumer() -> None:
+        output = MatrixResult(cta, mma, work.scheduler.grid, f, config, OUTPUT, f.outputs, v.columns)
+        for stream in (q, k, v):
+            stream.start_consuming()
+        with cta.when(less(warpgroups - 2, cta.warpgroup) if config.pingpong else FALSE):
+            cta.named_barrier(1, warps=8, waits=False)  # The first warpgroup has the first turn.
+        for tile in work.tiles(cta):
+            results = attend(tile)
+            output.store(tile, results[OUTPUT])
+            for result in (ROW_MAX, LOG_SUM):
+                store_row_result(cta, mma, f, tile, result, results[result])
+        output.drain()
+
+    producers = [qk_warp, v_warp, *[values_warp] * has_values]
+    return warp_specialized(
+        cta, schedule, work.scheduler, consumer=consumer, producers=producers, registers=schedule.registers
+    )

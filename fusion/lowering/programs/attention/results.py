@@ -1,0 +1,59 @@
+"""Stores one of attention's results from registers."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from fusion.ir.index import less
+from fusion.ir.scalar import ZERO, Scalar
+from fusion.lowering.tile.cta import Cta
+from fusion.lowering.tile.epilogue.output_tile import OutputTile
+from fusion.lowering.tile.epilogue.subtiles import SubtileEpilogue
+from fusion.lowering.tile.fragments import Element, ElementFunction, TiledMma
+from fusion.lowering.tile.work_tiles import TileGrid, WorkTile
+from fusion.scheduler.attention.config import AttentionConfig, panel_of
+from fusion.scheduler.attention.formulas import AttentionFormulas, Matrix
+from fusion.scheduler.attention.operands import matrix_view
+
+
+class MatrixResult:
+    """A result that is indexed like `matrix`, of which a warpgroup has `columns` columns. If it is unused, nothing happens."""
+
+    def __init__(
+        self,
+        cta: Cta,
+        mma: TiledMma,
+        grid: TileGrid,
+        formulas: AttentionFormulas,
+        config: AttentionConfig,
+        result: Scalar,
+        matrix: Matrix,
+        columns: int,
+    ) -> None:
+        self._cta, self._mma, self._result = cta, mma, result
+        self._grid, subtile_n = replace(grid, n=matrix.dim, tile_n=columns), panel_of(columns)
+        store, staged = formulas.store_of(result), {}
+        if store and config.stages_results and store.buffer.dtype is formulas.dtype:
+            view = matrix_view(store.buffer, store.offset, *matrix.axes)
+            if view and (tensor_map := view.tensor_map(subtile_n, mma.layout.rows)):
+                staged[store] = tensor_map
+        stores, name = [store] if store else [], f"{result.attr.name}_staging"
+        self._epilogue = SubtileEpilogue(cta, self._grid, mma, stores, staged, subtile_n=subtile_n, stages=1, name=name)  # type: ignore[arg-type]
+
+    def store(self, tile: WorkTile, values: ElementFunction, first_column: Scalar = ZERO) -> None:
+        output = OutputTile(self._cta, replace(tile, grid=self._grid, column=first_column), self._mma)
+        output.provide(self._result, values)
+        self._epilogue.run(output)
+
+    def drain(self) -> None:
+        self._epilogue.drain()
+
+
+def store_row_result(
+    cta: Cta, mma: TiledMma, formulas: AttentionFormulas, tile: WorkTile, result: Scalar, values: ElementFunction
+) -> None:
+    """Stores a result with one element for each row, from the first of the lanes that hold the row."""
+    if store := formulas.store_of(result):
+        for i in cta.unrolled("i", mma.layout.rows_per_lane):
+            is_first = less(cta.lane % mma.layout.lanes_per_row, 1)
+            OutputTile(cta, tile, mma).store(store, Element(i=i), values(Element(i=i)), is_first)

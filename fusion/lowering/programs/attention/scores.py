@@ -1,0 +1,156 @@
+"""Evaluates the scores' formulas, which are written over a whole matrix, at the elements that one thread holds."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import TypeAlias
+
+from fusion.ir.arithmetic import Rewriter, all_of
+from fusion.ir.index import less, minimum
+from fusion.ir.scalar import ZERO, Scalar, as_index, find_outermost
+from fusion.lowering.programs.attention.visits import Visit
+from fusion.lowering.tile.cta import Cta
+from fusion.lowering.tile.fragments import Element, ElementFunction, TiledMma
+from fusion.lowering.tile.work_tiles import WorkTile, evaluate_at
+from fusion.scheduler.access import ceil_div
+from fusion.scheduler.attention.formulas import INSIDE
+from fusion.scheduler.attention.inputs import ScoreInputs
+from fusion.scheduler.device import WARP
+from fusion.scheduler.schedule.buffers import SHARED, Buffer, load
+from fusion.scheduler.schedule.intrinsics import TRAPPING_OPS
+from fusion.scheduler.schedule.nest import Axis
+
+At: TypeAlias = Callable[[Scalar], ElementFunction]
+"""Gives a formula's value at each element of a tile."""
+
+
+class ColumnValues:
+    """The inputs with one value for each column, such as a key's document, in each stage of a pipeline."""
+
+    def __init__(self, inputs: ScoreInputs, width: int, stages: int) -> None:
+        self._columns, self._width = inputs.columns, width
+        self.memory = {
+            x: Buffer(f"column_values{number}", x.dtype, SHARED, as_index(stages * width))
+            for number, x in enumerate(inputs.by_column)
+        }
+
+    def compute(self, cta: Cta, tile: WorkTile) -> Callable[[Scalar], None]:
+        """Loads a tile's values into a producer warp's registers. The function that it returns stores them in a stage."""
+        laps, axis = ceil_div(self._width, WARP), self._columns
+        registers = {x: cta.declare("column_value", x.dtype, laps) for x in self.memory}
+        for lap in cta.unrolled("lap", laps):
+            column = minimum(tile.origin[axis] + lap * WARP + cta.lane, axis.extent - 1)
+            for x, each in registers.items():
+                cta.assign(load(each, lap), tile.evaluate(x, {axis: column}))
+
+        def store(stage: Scalar) -> None:
+            for lap in cta.unrolled("lap", laps):
+                with cta.when(less(column := lap * WARP + cta.lane, self._width)):
+                    for x, each in registers.items():
+                        cta.assign(self.at(x, stage, column), load(each, lap))
+
+        return store
+
+    def at(self, x: Scalar, stage: Scalar, column: Scalar) -> Scalar:
+        return load(self.memory[x], stage * self._width + column)
+
+
+class ScoreTile:
+    """A consumer's view of the scores in one work tile's rows. Making it computes the inputs that go by row.
+
+    The warpgroup has `width` of each visit's columns, from `first_column`.
+    """
+
+    def __init__(
+        self,
+        cta: Cta,
+        mma: TiledMma,
+        inputs: ScoreInputs,
+        columns: ColumnValues,
+        tile: WorkTile,
+        width: int,
+        first_column: Scalar = ZERO,
+        *,
+        sums_rows: bool = False,
+    ) -> None:
+        self._cta, self._mma, self._inputs, self._columns = cta, mma, inputs, columns
+        self._width, self._first_column, self._sums_rows = width, first_column, sums_rows
+        self._in_registers: dict[Scalar, ElementFunction] = {}
+        for x in inputs.by_row:
+            values = cta.row_fragment("row_value", mma, x.dtype)
+            cta.map(values, functools.partial(self.at_row, tile, x))
+            self._in_registers[x] = values.__getitem__
+
+    def at_row(self, tile: WorkTile, formula: Scalar, element: Element) -> Scalar:
+        """The value of a formula that is the same along a row."""
+        return evaluate_at(formula, self._position(tile, element, clamped=True, in_columns=False))
+
+    def prefetch(self, visit: Visit) -> None:
+        """Starts the loads with an element for each score, so that they arrive while the tensor cores multiply."""
+        cta, inputs = self._cta, self._inputs
+        fragments = {
+            x: cta.fragment("score_input", self._mma, self._width, x.dtype)
+            for x in (*inputs.by_score, *inputs.by_masked_score)
+        }
+
+        def start(is_partial: bool) -> None:
+            at = self._evaluator(visit.tile, ZERO, {}, is_partial=is_partial)
+            for x in fragments if is_partial else inputs.by_score:
+                cta.map(fragments[x], at(x), vectorize=True)
+
+        with cta.when(visit.is_partial, otherwise=lambda: start(False)):
+            start(True)
+        self._prefetched = {x: each.__getitem__ for x, each in fragments.items()}
+
+    def evaluate(
+        self, visit: Visit, stage: Scalar, given: Mapping[Scalar, ElementFunction], emit: Callable[[At, bool], None]
+    ) -> None:
+        """Calls `emit(at, is_partial)` in a branch for partial tiles, and in one for full tiles."""
+
+        def branch(is_partial: bool) -> None:
+            emit(self._evaluator(visit.tile, stage, {**self._prefetched, **given}, is_partial=is_partial), is_partial)
+
+        with self._cta.when(visit.is_partial, otherwise=lambda: branch(False)):
+            branch(True)
+
+    def at(self, visit: Visit, stage: Scalar, given: Mapping[Scalar, ElementFunction]) -> At:
+        """For formulas that are the same in partial and in full tiles."""
+        return self._evaluator(visit.tile, stage, {**self._prefetched, **given}, is_partial=True)
+
+    def _evaluator(
+        self, tile: WorkTile, stage: Scalar, given: Mapping[Scalar, ElementFunction], *, is_partial: bool
+    ) -> At:
+        """Loads take positions that are clamped to the tensors, so that they need no guards. All else takes the true ones."""
+
+        def value(formula: Scalar, element: Element) -> Scalar:
+            column = self._first_column + self._mma.column(element)
+            known = {x: self._columns.at(x, stage, column) for x in self._inputs.by_column}
+            known |= {x: source(element) for x, source in (*self._in_registers.items(), *given.items())}
+            position = self._position(tile, element, clamped=False)
+            axes = (self._inputs.columns, *[self._inputs.rows] * self._sums_rows)
+            known[INSIDE] = all_of(less(position[axis], axis.extent) for axis in axes)
+            clamped = _rewriter(self._position(tile, element, clamped=True, in_columns=is_partial), known)
+            accesses = find_outermost([formula], lambda x: x in known or x.op in ("load", *TRAPPING_OPS))
+            return _rewriter(position, {**{x: clamped(x) for x in accesses}, **known})(formula)
+
+        return lambda formula: functools.partial(value, formula)
+
+    def _position(
+        self, tile: WorkTile, element: Element, *, clamped: bool, in_columns: bool = True
+    ) -> dict[Axis, Scalar]:
+        rows, columns, origin = self._inputs.rows, self._inputs.columns, tile.origin
+        row, column = (
+            origin[rows] + self._mma.row(element),
+            origin[columns] + self._first_column + self._mma.column(element),
+        )
+        if clamped:
+            row = minimum(row, rows.extent - 1)
+        if clamped and in_columns:
+            in_pair = element.j if columns.extent % 2 is ZERO else ZERO
+            column = minimum(column - in_pair, columns.extent - 1 - (columns.extent % 2 is ZERO)) + in_pair
+        return {**origin, rows: row, columns: column}
+
+
+def _rewriter(position: Mapping[Axis, Scalar], known: Mapping[Scalar, Scalar]) -> Rewriter:
+    return Rewriter({**{axis.index: at for axis, at in position.items() if axis.index.variables}, **known})

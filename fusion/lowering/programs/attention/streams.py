@@ -1,0 +1,132 @@
+"""The tiles of one of attention's matrices in shared memory, with the pipeline and the TMA loads that fill them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from fusion.ir.arithmetic import all_of, apply
+from fusion.ir.index import less, minimum
+from fusion.ir.layout import VECTOR_BYTES
+from fusion.ir.scalar import TRUE, ZERO, Scalar, constant
+from fusion.lowering.tile.cta import Cta, population_count
+from fusion.lowering.tile.mbarriers import Mbarrier, Mbarriers
+from fusion.lowering.tile.pipeline import Pipeline
+from fusion.lowering.tile.shared_tiles import SharedTile, TileShape, allocate_stages
+from fusion.lowering.tile.tile_loads import TileLoader
+from fusion.lowering.tile.work_tiles import evaluate_at
+from fusion.scheduler.access import ceil_div, round_up
+from fusion.scheduler.attention.config import MMA_K, padded, panel_of
+from fusion.scheduler.attention.formulas import AttentionFormulas, Matrix
+from fusion.scheduler.attention.operands import matrix_view
+from fusion.scheduler.device import WARP
+from fusion.scheduler.schedule.buffers import load
+from fusion.scheduler.schedule.nest import Axis
+
+
+class Stream:
+    """Tiles of `rows` queries or keys by the head dim. One warp loads them, and all consumer warps release them.
+
+    With `parts`, MMAs also take equal parts of the head dim, so each must start at the edge of a panel.
+    """
+
+    def __init__(
+        self,
+        cta: Cta,
+        formulas: AttentionFormulas,
+        matrix: Matrix,
+        rows: int,
+        stages: int,
+        *,
+        parts: int = 1,
+        has_second_producer: bool = False,
+    ) -> None:
+        self._cta, self._matrix, name, dim = cta, matrix, matrix.name, matrix.dim.extent.value
+        self.columns = round_up(dim, MMA_K)
+        """The columns that MMAs need, of which those past the head dim are zeros."""
+        self.part_columns = padded(dim) // parts if parts > 1 else self.columns
+        panel = panel_of(padded(dim) // parts)
+        (self.tiles,) = allocate_stages(
+            f"{name}_tiles", stages, TileShape(formulas.dtype, rows, padded(dim), panel=panel)
+        )
+        self.pipeline = Pipeline(
+            cta, name, stages, releasing_warps=cta.consumer_warps, has_second_producer=has_second_producer
+        )
+        self._is_read_by_threads = has_second_producer
+        view = matrix_view(matrix.element.attr, matrix.element.args[0], *matrix.axes)
+        assert view is not None
+        tensor_map = view.tensor_map(panel, min(rows, view.pages.size) if view.pages else rows)
+        assert tensor_map is not None
+        self._loader = TileLoader(cta, tensor_map, matrix.rows, matrix.dim)
+        self._is_live = formulas.is_live if matrix.rows == formulas.key else TRUE
+        self._landed = None if self._is_live is TRUE else Mbarriers(cta, f"{name}_landed", 1, arrivals=1)[ZERO]
+
+    def __getitem__(self, stage: Scalar) -> SharedTile:
+        return self.tiles[stage].window(columns=self.columns)
+
+    def part(self, stage: Scalar, number: Scalar) -> SharedTile:
+        return self.tiles[stage].window(column=number * self.part_columns, columns=self.part_columns)
+
+    def start_consuming(self) -> None:
+        """Declares the consumers' state."""
+        self._read = self.pipeline.state()
+
+    def wait(self) -> Scalar:
+        """Waits for the next tile, and returns its stage."""
+        stage = self.pipeline.wait(self._read)
+        self._read.advance()
+        return stage
+
+    def release(self, stage: Scalar) -> None:
+        if self._is_read_by_threads:
+            self._cta.sync_warp()
+        self.pipeline.release(stage)
+
+    def start_producing(self) -> None:
+        """Declares the producer warp's state."""
+        self._write = self.pipeline.state()
+        self._landed_phase = ZERO if self._landed is None else self._cta.counter(f"{self._matrix.name}_landed_phase")
+
+    def load(self, origin: Mapping[Axis, Scalar], *, clears_dead_rows: Scalar | None = None) -> None:
+        """Starts to load the next tile. Where `clears_dead_rows` is true, the rows of keys that are not live are zeros.
+
+        Such rows have weights of zero, but may hold NaN, as the unused part of a cache can.
+        """
+        cta, origin = self._cta, {**origin, self._matrix.dim: ZERO}
+        with self.pipeline.produce_by_warp(self._write) as (stage, full):
+            if clears_dead_rows is None or self._landed is None:
+                self._start_tma(origin, stage, full)
+                return
+            laps = ceil_div(self.tiles.rows, WARP)
+            dead = cta.counter("dead_rows")
+            with cta.when(clears_dead_rows):
+                for lap in cta.unrolled("lap", laps):
+                    cta.assign(dead, dead + population_count(cta.ballot("dead_lanes", self._is_dead(origin, lap))))
+            with cta.when(less(0, dead), otherwise=lambda: self._start_tma(origin, stage, full)):
+                self._start_tma(origin, stage, self._landed)
+                self._landed.wait(self._landed_phase)
+                cta.assign(self._landed_phase, 1 - self._landed_phase)
+                for lap in cta.loop("lap", laps):
+                    with cta.when(self._is_dead(origin, lap)):
+                        self._clear(self.tiles[stage], lap * WARP + cta.lane)
+                cta.call("fence_proxy_async")
+                cta.sync_warp()
+                with cta.elect_one():
+                    full.arrive()
+
+    def _start_tma(self, origin: Mapping[Axis, Scalar], stage: Scalar, barrier: Mbarrier) -> None:
+        with self._cta.elect_one(), barrier.expecting() as address:
+            self._loader.load(self.tiles[stage], origin, address)
+
+    def _is_dead(self, origin: Mapping[Axis, Scalar], lap: Scalar) -> Scalar:
+        keys, row = self._matrix.rows, lap * WARP + self._cta.lane
+        is_live = evaluate_at(self._is_live, {**origin, keys: minimum(origin[keys] + row, keys.extent - 1)})
+        is_live = all_of((is_live, less(origin[keys] + row, keys.extent)))  # Past the end, a page would repeat.
+        return all_of((less(row, self.tiles.rows), apply("logical_not", is_live)))
+
+    def _clear(self, tile: SharedTile, row: Scalar) -> None:
+        """A swizzle only permutes the chunks within a row of a panel, so zeros can ignore it."""
+        width, vector = tile.swizzle_columns, VECTOR_BYTES // tile.dtype.itemsize
+        for chunk in self._cta.unrolled("chunk", tile.columns // vector):
+            start = tile.window(row, chunk * vector // width * width).offset + chunk * vector % width
+            for column in self._cta.vectorized("column", vector):
+                self._cta.assign(load(tile.buffer, start + column), constant(0, tile.dtype))

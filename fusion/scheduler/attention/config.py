@@ -1,0 +1,131 @@
+"""The parameters of attention kernels that the scheduler chooses."""
+
+from __future__ import annotations
+
+import enum
+import math
+from dataclasses import dataclass, field
+
+from fusion.ir.scalar import TRUE, as_index
+from fusion.scheduler.access import round_up
+from fusion.scheduler.atoms import HOPPER, Atoms
+from fusion.scheduler.attention.formulas import AttentionFormulas
+from fusion.scheduler.schedule.nest import Axis
+from fusion.scheduler.schedule.stages import Schedule
+
+MMA_M, MMA_K = HOPPER.mma_ss.m, 16
+WIDEST_PANEL = 64
+"""The number of 16-bit elements in a row of the widest swizzle pattern."""
+
+
+def padded(dim: int) -> int:
+    """The columns of a head's tile in shared memory. TMA fills those past the head dim with zeros."""
+    return round_up(dim, 32)
+
+
+def panel_of(*columns: int) -> int:
+    """The widest panel at whose edges all these numbers of columns end."""
+    return math.gcd(WIDEST_PANEL, *columns)
+
+
+def split_axis(splits: int) -> Axis:
+    """The axis over the CTAs that share one tile's work."""
+    return Axis("split", as_index(splits))
+
+
+@dataclass(frozen=True)
+class TileOrder:
+    """Which CTA computes which tile. `LongestFirstScheduler` has the details."""
+
+    persistent_ctas: int | None = None
+    is_paired: bool = False
+    heads_per_section: int = 1
+
+    def __str__(self) -> str:
+        if self.persistent_ctas:
+            return "persistent" + ", long and short tiles paired" * self.is_paired
+        return f"longest first in sections of {self.heads_per_section} heads"
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionConfig:
+    tile_queries: int
+    tile_keys: int
+    stages: int = 2
+    """The number of tiles of each streamed operand that shared memory holds."""
+    stages_results: bool = True
+    """True if results leave through shared memory by TMA. Otherwise threads store them."""
+    order: TileOrder = TileOrder()
+    x: str = ""
+    atoms: Atoms = field(default=HOPPER, hash=False, repr=False)
+
+    def __str__(self) -> str:
+        tiles = f"{self.tile_queries} queries x {self.tile_keys} keys"
+        return ", ".join([tiles, f"{self.stages} stages", *self._features(), str(self.order)])
+
+    def _features(self) -> list[str]:
+        return []
+
+
+@dataclass(frozen=True, kw_only=True)
+class ForwardConfig(AttentionConfig):
+    """A CTA holds a tile of queries, 64 for each warpgroup, and streams keys and values."""
+
+    pingpong: bool = False
+    """True if the warpgroups take turns at the tensor cores, so that one's softmax overlaps another's MMAs."""
+    packs_heads: bool = False
+    """True if the queries of all the heads that share a key head are rows of one tile."""
+    splits: int = 1
+    """The number of CTAs that share the keys of one tile of queries. A second kernel joins their results."""
+    ctas_per_sm: int = 1
+
+    def _features(self) -> list[str]:
+        splits = [f"keys split {self.splits} ways"] * (self.splits > 1)
+        return [*["ping-pong"] * self.pingpong, *["query heads packed"] * self.packs_heads, *splits]
+
+
+class QueryGradient(enum.Enum):
+    """How the kernel that holds keys adds its part of the queries' gradient to an FP32 workspace."""
+
+    NONE = "no dQ"
+    BULK = "dQ by bulk reduce-add"
+    ATOMIC = "dQ by atomic adds"
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackwardConfig(AttentionConfig):
+    """A CTA of two warpgroups holds a tile of keys and values, and streams queries and the output's gradient."""
+
+    query_gradient: QueryGradient = QueryGradient.BULK
+    head_splits: int = 1
+    """The number of CTAs that share the query heads of one key head. A second kernel adds up their results."""
+
+    @property
+    def shares_keys(self) -> bool:
+        """True if both warpgroups have the same 64 keys, and each has half of the head dim of their gradients."""
+        return self.tile_keys == MMA_M
+
+    def _features(self) -> list[str]:
+        return [self.query_gradient.value, *[f"query heads split {self.head_splits} ways"] * (self.head_splits > 1)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class QueryGradientConfig(AttentionConfig):
+    """A CTA holds a tile of queries and of the output's gradient, and streams keys and values."""
+
+
+@dataclass(frozen=True)
+class AttentionSchedule(Schedule):
+    """What the attention scheduler hands to a tile program. Its one stage has the stores, for reports."""
+
+    formulas: AttentionFormulas = field(kw_only=True)
+    config: AttentionConfig = field(kw_only=True)
+
+    @property
+    def registers(self) -> tuple[int, int]:
+        """The registers of each consumer thread and of each producer thread, after `setmaxnreg`."""
+        if self.config.tile_queries > 2 * MMA_M:
+            return 160, 32
+        f = self.formulas
+        producers_compute = f.summary is not None or f.is_live is not TRUE
+        return (232, 40) if producers_compute and not isinstance(self.config, BackwardConfig) else (240, 24)
