@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from fusion.distributed import attention
 from fusion.distributed.packing import extents, narrow_or_pad, own_chunk, reshaped, sizes_of
 from fusion.distributed.rules import is_matmul
 from fusion.distributed.sharding import LocalSpec
@@ -13,6 +14,7 @@ from fusion.ir import tensor as ir
 from fusion.ir.arithmetic import apply
 from fusion.ir.dtypes import DataType
 from fusion.ir.evaluate import Evaluator
+from fusion.ir.extern import sdpfa
 from fusion.ir.functions import where
 from fusion.ir.scalar import ZERO, Scalar, as_index, constant
 from fusion.ir.tensor import Tensor
@@ -43,7 +45,7 @@ def local_op(
             return replace(local, operands=tuple(terms))
         case ir.ExternMatmul() if is_matmul(local) and not adds_constants:
             return replace(local, operands=operands[:2])
-    return local
+    return attention.on_shards(local, specs) if sdpfa.is_sdpfa(local) else local
 
 
 def _own_part(whole: Tensor, spec: LocalSpec) -> Tensor:

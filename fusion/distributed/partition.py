@@ -6,23 +6,26 @@ in different collectives.
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from fusion.distributed import attention
 from fusion.distributed.local import local_op
 from fusion.distributed.overlap import Overlap, Pieces
 from fusion.distributed.packing import extents
 from fusion.distributed.propagate import Propagation
 from fusion.distributed.resharding import LocalTensor, Resharder, is_plain_copy
 from fusion.distributed.rules import matmul_loops
-from fusion.distributed.sharding import LocalSpec, Sharding
+from fusion.distributed.sharding import PLAIN, LocalSpec, Sharding
+from fusion.ir import primitives
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.graph import Graph
 from fusion.ir.movement import view_base
 from fusion.ir.passes.precision import pinned_forms
-from fusion.ir.scalar import Scalar
-from fusion.ir.tensor import Input, Tensor
+from fusion.ir.scalar import Scalar, constant
+from fusion.ir.tensor import Input, ResultOf, Tensor
 
 
 class Partition:
@@ -52,7 +55,9 @@ class Partition:
         for x in graph.nodes:
             if isinstance(x, Input):
                 self._keep(x, self._argument(x))
-            else:
+            elif axes := attention.joined_axes(x, self.propagation.strategies[x].operands):
+                self._attention_by_keys(x, axes)
+            elif x not in self._locals:
                 self._keep(x, (x in overlaps and self._op_in_pieces(x, overlaps[x])) or self._whole_op(x))
         self.inputs = tuple(self._nearest(x, None).value if isinstance(x, Tensor) else x for x in graph.inputs)
         """The local inputs. None stands for a tensor whose mesh this rank is not in."""
@@ -85,6 +90,31 @@ class Partition:
             return LocalTensor(spec, values[0], ready)  # What a transfer gives has memory of its own already.
         pinned = self._pinned.get(x, x)  # A later region may recompute it, and compare it with its maximum.
         return LocalTensor(spec, local_op(pinned, values, [each.spec for each in operands], spec, self.sizes), ready)
+
+    def _attention_by_keys(self, x: Tensor, axes: Sequence[int]) -> None:
+        """Attends over this rank's keys, joins the ranks' parts along `axes`, and keeps each result that is used."""
+        strategy = self.propagation.strategies[x]
+        operands = list(map(self._resharded, x.tensors, strategy.operands))
+        call = self._compute(x, operands, self._spec(x, strategy.operands[0]))
+        values = [None] * 3 if call.value is None else attention.as_part(call.value)
+        rows = replace(call.spec, shape=call.spec.shape[:-1])
+        parts = [LocalTensor(spec, value, call.ready) for spec, value in zip((call.spec, rows, rows), values)]
+        for part in parts:
+            self._place(part, max(part.ready, self.last_round))
+
+        def reshard(local: LocalTensor, target: Sharding, like: Tensor = x) -> LocalTensor:
+            return self._resharder.reshard(local, target, like, self.last_round)
+
+        results = {y: y.position if isinstance(y, ResultOf) else 0 for y in self.graph.results_of(x)}
+        count = 2 if 1 in results.values() else 1
+        joined = list(itertools.islice(attention.joined(parts, axes, strategy.result, reshard), count))
+        for y, position in results.items():
+            if position < 2:
+                local = joined[position]
+            else:  # There is no dropout, so its seed and offset mean nothing.
+                zeros = primitives.full(y.shape, constant(0, y.dtype))
+                local = LocalTensor(self._spec(y, PLAIN), zeros, 0)
+            self._keep(y, reshard(local, self.propagation.sharding(y), y))
 
     def _op_in_pieces(self, x: Tensor, overlap: Overlap) -> LocalTensor | None:
         """Computes a matmul piece by piece, to overlap it with its collectives. Returns None if it cannot be cut.

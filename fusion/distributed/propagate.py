@@ -11,11 +11,13 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from fusion.distributed import attention
 from fusion.distributed.mesh import EVERYWHERE, Mesh
 from fusion.distributed.rules import OpOnAxis, Rule, is_matmul
 from fusion.distributed.sharding import PLAIN, REPLICATED, LocalShape, Partial, Placement, Shard, Sharding, Sizes
 from fusion.distributed.transforms import reshard_cost
 from fusion.ir.evaluate import Evaluator
+from fusion.ir.extern import sdpfa
 from fusion.ir.graph import Graph
 from fusion.ir.movement import VIEWS
 from fusion.ir.tensor import Broadcast, Copy, Input, MultiResult, Pointwise, Reduce, ResultOf, Tensor
@@ -111,9 +113,9 @@ class Propagation:
         self.strategies[x] = best
         for operand, sharding in zip(x.tensors, best.operands):
             self.wanted[operand][sharding] += 1
-        # A node with several results is never resharded itself: each result is sharded as the node ran.
+        # A node with several results is never resharded itself: only its results are.
         for result in results if isinstance(x, MultiResult) else ():
-            self.strategies[result] = Strategy((best.result,), best.result if result.rank > 2 else Sharding.whole(mesh))
+            self.strategies[result] = Strategy((best.result,), _sharding_of(result, best))
 
     def _targets(self, x: Tensor) -> list[Sharding]:
         return [self._declared[x]] if x in self._declared else list(+self.wanted[x])
@@ -151,13 +153,20 @@ class Propagation:
         """The sort key of a strategy. The smallest wins."""
         result = strategy.result
         operand_costs = {each: self._operand_cost(*each) for each in zip(x.tensors, strategy.operands)}
-        before, after = sum(operand_costs.values()), self._result_cost(x, result, wanted)
+        before = sum(operand_costs.values())
+        after = sum(self._result_cost(y, _sharding_of(y, strategy), self._targets(y)) for y in self.graph.results_of(x))
+        if axes := attention.joined_axes(x, strategy.operands):
+            after += attention.join_cost(self.shape(x), axes, strategy.operands[0], result)
+        # A sequence is sharded because it is too long for one rank, so its keys are not gathered even if that is cheap.
+        gathers_keys = sdpfa.is_sdpfa(x) and attention.gathers_keys(
+            x, [*map(self.sharding, x.tensors)], strategy.operands
+        )
         # A matmul's second operand is the weight. It moves only to give the very result that was declared.
         moves_weight = is_matmul(x) and operand_costs[x.tensors[1], strategy.operands[1]] > 0
         # At equal cost a partial sum is reduced early, which leaves the rest of its chain to fuse with what follows.
         partials = len(result.partial_axes) if is_final else -len(result.partial_axes)
         return (
-            moves_weight and result != self._declared.get(x),
+            gathers_keys or (moves_weight and result != self._declared.get(x)),
             before + after,
             any(self.sharding(each).partial_axes for each in x.tensors) and is_final and partials,
             before,
@@ -187,6 +196,13 @@ class Propagation:
             is_smaller = math.prod(self.shape(source)) < math.prod(self.shape(x))
             self._cost_factors[x] = 0.5 if is_smaller else 1
         return self._cost_factors[x]
+
+
+def _sharding_of(result: Tensor, strategy: Strategy) -> Sharding:
+    """The sharding that a node with this strategy gives one of its results. Only attention has several."""
+    if not isinstance(result, ResultOf):
+        return strategy.result
+    return attention.result_sharding(result.source, result.position, strategy.operands, strategy.result)
 
 
 def _without_waste(x: Tensor, given: Sequence[Placement], rules: list[Rule]) -> list[Rule]:

@@ -7,12 +7,13 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from fusion.distributed.extern_calls import independent_dims
+from fusion.distributed import attention
 from fusion.distributed.sharding import REPLICATED, SUM, LocalShape, Partial, Placement, Shard, Sizes
 from fusion.ir import tensor as ir
 from fusion.ir.arithmetic import is_exact_cast
 from fusion.ir.dtypes import DataType, Kind
 from fusion.ir.evaluate import Evaluator
+from fusion.ir.extern import sdpfa
 from fusion.ir.tensor import Tensor
 
 
@@ -58,7 +59,16 @@ class OpOnAxis:
         if any(isinstance(each, Shard) for each in given):  # A shard that cannot stay may move to any other dim.
             ends += map(Shard, range(len(self.result.sizes)))
         rules = [*self._sharded(given, ends), *_linear(self, given), Rule((REPLICATED,) * len(given), REPLICATED)]
+        if sdpfa.is_sdpfa(self.x) and not sdpfa.is_backward(self.x):
+            rules = [each for rule in rules for each in self._joined(rule, (given[0], *wanted))]
         return [rule for rule in dict.fromkeys(rules) if self._fits(rule)]
+
+    def _joined(self, rule: Rule, ends: Sequence[Placement]) -> list[Rule]:
+        """Attention by keys joins its parts itself, into a result that is whole, or has whole rows as in `ends`."""
+        if rule.result != SUM:
+            return [rule]
+        shards = (each for each in ends if isinstance(each, Shard) and each.dim < self.x.rank - 1)
+        return [rule._replace(result=each) for each in (REPLICATED, *shards)]
 
     def _sharded(self, given: Sequence[Placement], ends: Sequence[Shard]) -> Iterator[Rule]:
         if isinstance(self.x, ir.Reshape):
@@ -101,7 +111,7 @@ class OpOnAxis:
                 # A block of K that shares a scale must stay on one rank.
                 k, is_ragged = self.operands[0].sizes[-1], shard.dim in self.operands[0].ragged
                 return not (shard.chunk or is_ragged or k % (shard.blocks * self.num_ranks * block))
-        return True
+        return not sdpfa.is_sdpfa(self.x) or attention.allows(self.x, rule.operands)
 
 
 def _loops(x: Tensor, sizes: Evaluator) -> Iterator[Loop]:
@@ -140,8 +150,10 @@ def _loops(x: Tensor, sizes: Evaluator) -> Iterator[Loop]:
             yield from (Loop((dim,), Partial(x.op) if dim in x.dims else next(left)) for dim in range(x.source.rank))
         case _ if is_matmul(x):
             yield from matmul_loops(x, sizes)
-        case ir.ExternCall() if not isinstance(x, ir.ExternMatmul):
-            yield from (Loop(*each) for each in independent_dims(x, sizes))
+        case ir.ExternCall(op="argsort" | "topk"):
+            yield from along(lambda dim: dim != sizes(x.scalars[x.op == "topk"]))
+        case _ if sdpfa.is_sdpfa(x):
+            yield from (Loop(*each) for each in attention.loops(x, sizes))
 
 
 def is_matmul(x: Tensor) -> bool:

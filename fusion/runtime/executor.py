@@ -21,6 +21,7 @@ from fusion._forks import delaying_forks
 from fusion._garbage import without_collection
 from fusion.backends.aten import ATEN, evaluate_graph
 from fusion.backends.interface import CodegenBackend, ReplayBackend
+from fusion.ir.extern import sdpfa
 from fusion.ir.graph import Graph
 from fusion.ir.limits import check_limits
 from fusion.ir.passes.specialize import Specializer
@@ -44,6 +45,12 @@ from fusion.scheduler.schedule.manual.tuning import Tuning
 
 def _never(_: Sequence[Any]) -> bool:
     return False
+
+
+def _all_settings(*readers: Callable[[], bool]) -> Callable[[], Hashable]:
+    """A function that reads several of torch's settings. `bool` stands for one that does not matter, and is skipped."""
+    needed = [each for each in readers if each is not bool] or [bool]
+    return (lambda: tuple([each() for each in needed])) if needed[1:] else needed[0]
 
 
 @dataclass(slots=True)
@@ -94,15 +101,17 @@ class Executor:
     ) -> None:
         check_limits(graph)
         self._graph, self._backend, self._on_failure = graph, backend, on_failure
-        self._tf32: Callable[[], bool] = allows_tf32 if any(map(multiplies_floats, graph.nodes)) else bool
         self._calls = CallChecker(graph, is_manual=manual is not None, batch_invariant=batch_invariant)
-        tf32 = self._tf32
-        self._mode: Callable[[], Hashable] = (lambda: (tf32(), is_capturing())) if self._calls.draws else tf32
+        tf32 = allows_tf32 if any(map(multiplies_floats, graph.nodes)) else bool
+        deterministic = torch.are_deterministic_algorithms_enabled if any(map(sdpfa.is_backward, graph.nodes)) else bool
+        self._mode = _all_settings(tf32, deterministic, is_capturing if self._calls.draws else bool)
         """Gives the global state of torch that a launcher depends on."""
         specializer = Specializer(
             graph, batch_invariant=batch_invariant, few_kernels=few_kernels, fixes_lengths=fixes_lengths
         )
-        self._planner = Planner(specializer, manual, matmul, sm_count, self._tf32)
+        # An attention kernel is generated for one head dim.
+        specializer.forced.update(specializer.representative.get(x, x) for x in sdpfa.head_dims(graph.nodes))
+        self._planner = Planner(specializer, manual, matmul, sm_count, tf32, deterministic)
         self._shaping = specializer.shaping_inputs()
         self._signature = signature_function(self._calls.as_called, self._shaping)
         self._targets = [output.target for output in graph.outputs if output.target is not None]

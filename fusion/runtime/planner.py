@@ -33,6 +33,7 @@ class Planner:
     matmul: str
     sm_count: int | None
     allows_tf32: Callable[[], bool]
+    is_deterministic: Callable[[], bool]
     _programs: Bounded[Hashable, Any] = field(default_factory=lambda: Bounded(64))
 
     def plan(self, call: CheckedCall, target: CodegenTarget) -> tuple[Program, Plan]:
@@ -60,16 +61,18 @@ class Planner:
         return built
 
     def _program_for_class(self, call: CheckedCall, target: CodegenTarget) -> Program:
-        return self.for_class(call, lambda graph: self._program(graph, call, target), (target, self.allows_tf32()))
+        settings = target, self.allows_tf32(), self.is_deterministic()
+        return self.for_class(call, lambda graph: self._program(graph, call, target), settings)
 
     def _program(self, graph: Graph, call: CheckedCall, target: CodegenTarget) -> Program:
-        dispatcher = Dispatcher(target, self.matmul, self.allows_tf32())
-        if not self.specializer.batch_invariant:
-            return build_program(graph, call.evaluate, target, dispatcher)
-        # Segments are weighed at a fixed batch size, so that the first call's does not decide where they are cut.
-        sizes, names = call.evaluate.symbols(), {extent.name for extent in self.specializer.batch}
-        batch = {x: NOMINAL_BATCH for x in sizes if x.name in names}
-        return build_program(graph, Evaluator(sizes | batch), target, dispatcher, batch_invariant=True)
+        sizes, batch_invariant = call.evaluate, self.specializer.batch_invariant
+        if batch_invariant:
+            # Segments are weighed at a fixed batch size, so that the first call's does not decide where they are cut.
+            given, names = sizes.symbols(), {extent.name for extent in self.specializer.batch}
+            sizes = Evaluator(given | {x: NOMINAL_BATCH for x in given if x.name in names})
+        deterministic = batch_invariant or self.is_deterministic()
+        dispatcher = Dispatcher(target, self.matmul, self.allows_tf32(), sizes, deterministic)
+        return build_program(graph, sizes, target, dispatcher, batch_invariant=batch_invariant)
 
     def _plan_by_hand(
         self, manual: ManualSchedule | Tuning, call: CheckedCall, target: CodegenTarget

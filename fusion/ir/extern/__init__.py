@@ -16,6 +16,7 @@ EXTERN_OPS: dict[str, Callable[..., Any]] = {
     "topk": lambda x, k, dim, largest, is_sorted: torch.topk(x, k, dim, largest, is_sorted).indices,
     "sdpfa_fwd": attention.attention,
     "sdpfa_fwd_with_bias": attention.biased_attention,
+    "sdpfa_part": attention.attention_part,
     "sdpfa_bwd": attention.attention_gradients,
 }
 """The function for the `op` of each `ExternCall`."""

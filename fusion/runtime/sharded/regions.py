@@ -11,7 +11,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from fusion.ir import Check, DataType, Graph, Output, Scalar, Tensor
-from fusion.ir.arithmetic import apply, symbols
+from fusion.ir.arithmetic import apply, cast, symbols
+from fusion.ir.extern import sdpfa
 from fusion.ir.layout import VECTOR_BYTES
 from fusion.ir.passes.verify import verify
 from fusion.ir.primitives import placeholder
@@ -40,6 +41,10 @@ def region_graph(compute: Compute, varies: Callable[[int], bool]) -> tuple[Graph
         unit = math.gcd(offset.value, VECTOR_BYTES)  # What divides it decides if vectors are aligned.
         return number("start", offset.value // unit) * unit
 
+    def diagonal(offset: int) -> Scalar:
+        size = cast(number("diagonal", abs(offset)), DataType.Int)
+        return size if offset > 0 else apply("neg", size)
+
     checks: dict[Scalar, Check] = {}
 
     def with_symbols(original: Tensor, x: Tensor) -> Tensor:
@@ -47,6 +52,9 @@ def region_graph(compute: Compute, varies: Callable[[int], bool]) -> tuple[Graph
         if isinstance(x, Slice | Pad) and x.rank:
             operands[-x.rank :] = map(start, x.scalars[-x.rank :], x.source.shape)
         made = replace(x, operands=tuple(operands), shape=tuple(map(extent, x.shape)))
+        if sdpfa.is_sdpfa(x) and (offset := sdpfa.options(x).diagonal.value):
+            has_fixed_lengths = all(each.shape[-2].is_constant for each in sdpfa.qkv(x))
+            made = made if has_fixed_lengths else sdpfa.with_diagonal(made, diagonal(offset))
         numbers.update({found: found for each in x.scalars for found in symbols(each)})
         # This tells the specialiser which sizes are products of others.
         if isinstance(made, Reshape) and made.numel is not ZERO:

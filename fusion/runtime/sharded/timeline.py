@@ -17,10 +17,11 @@ from fusion.distributed.packing import sizes_of
 from fusion.distributed.partition import Partition
 from fusion.distributed.transfers import Transfer
 from fusion.ir import Graph, Output, Tensor, primitives
+from fusion.ir.extern import sdpfa
 from fusion.ir.graph import topological
 from fusion.ir.layout import Layouts
 from fusion.ir.movement import VIEWS, view_base
-from fusion.ir.tensor import ExternCall, Input, Matmul, ResultOf, producer
+from fusion.ir.tensor import ExternCall, Input, Matmul, Pointwise, ResultOf, producer
 from fusion.runtime.outputs import required_order
 from fusion.scheduler.partition.segmenter import find_roots
 
@@ -69,7 +70,8 @@ class Timeline:
         whole = Graph((), tuple(map(Output, ends)))
         self.layouts = Layouts(whole.nodes)
         found = find_roots(whole, self.layouts, lambda x: math.prod(sizes_of(x)) * x.dtype.itemsize)
-        roots = [x for x in found if not isinstance(x, VIEWS) or x in self._leaving or x in self._writes.values()]
+        unstored = _mask_formulas(whole).union(x for x in found if isinstance(x, VIEWS))
+        roots = [x for x in found if x not in unstored or x in self._leaving or x in self._writes.values()]
         stored = {*roots, *(x for x in whole.nodes if isinstance(x, Input))}
         self._reads = {root: [x for x in topological(root.tensors, stored) if x in stored] for root in roots}
         self._phases = self._latest_phases(roots)
@@ -167,6 +169,17 @@ class Timeline:
                 pending[transfer] = None
                 yield Start(transfer)
         yield from wait(list(pending))
+
+
+def _mask_formulas(graph: Graph) -> set[Tensor]:
+    """The elementwise ops that make attention's masks. They stay in its region, where a kernel need not store them."""
+    found: set[Tensor] = set()
+    for x in reversed(graph.nodes):
+        if sdpfa.is_sdpfa(x):
+            found.update(sdpfa.masks(x))
+        elif x in found and isinstance(x, (Pointwise, *VIEWS)):
+            found.update(each for each in x.tensors if each.shape[-2:] == x.shape[-2:])
+    return {x for x in found if isinstance(x, Pointwise)}
 
 
 def _phase(transfer: Transfer) -> int:

@@ -1,4 +1,4 @@
-"""The one choice between a generated GEMM kernel and a library call, for the matmuls of every front end.
+"""The one choice between a generated kernel and a library call, for the matmuls and attention of every front end.
 
 With "auto", each matmul that a kernel could run is first segmented as ours, so the schedulers say what fuses into it.
 The cost model then compares that kernel with cuBLAS and a separate epilogue. A matmul that loses goes back to the
@@ -20,6 +20,7 @@ from fusion.ir.attention import AttentionNode
 from fusion.ir.attention.reference import expand_attention
 from fusion.ir.dtypes import DataType
 from fusion.ir.evaluate import Evaluator
+from fusion.ir.extern import sdpfa
 from fusion.ir.graph import Graph
 from fusion.ir.layout import Layouts
 from fusion.ir.passes.simplify import simplify
@@ -27,6 +28,7 @@ from fusion.ir.tensor import ExternMatmul, Matmul, Tensor
 from fusion.scheduler import gemm
 from fusion.scheduler.attention.choice import AttentionCall, library_is_faster, unfit_types
 from fusion.scheduler.formulas import Formulas, Interface
+from fusion.scheduler.partition.attention_form import with_attention_nodes
 from fusion.scheduler.partition.gemm_form import as_gemm, call_as_gemm
 from fusion.scheduler.partition.segmenter import Cut, stored_bytes
 from fusion.scheduler.schedule.buffers import Buffer
@@ -64,6 +66,10 @@ class Dispatcher:
     target: Target[Any]
     choice: str = "auto"
     allows_tf32: bool = False
+    sizes: Evaluator = field(default_factory=Evaluator)
+    """The sizes at which the builder's attention calls are weighed against ATen."""
+    deterministic: bool = False
+    """True if the gradients of those calls must have the same bits in every run."""
     _given_back: dict[int, str] = field(default_factory=dict)
     """The reason for each such `ExternMatmul`, by its number in the graph."""
 
@@ -89,7 +95,13 @@ class Dispatcher:
         return unfit or (library_is_faster(call) if self.choice == "auto" else None)
 
     def assign(self, graph: Graph) -> Graph:
-        """Makes each matmul of a simplified graph a `Matmul`, for a kernel, or an `ExternMatmul`, for the library."""
+        """Makes each matmul of a simplified graph a `Matmul`, for a kernel, or an `ExternMatmul`, for the library.
+
+        The extern calls of the builder's attention become attention nodes, or get the reason why they do not.
+        """
+        if any(map(sdpfa.is_sdpfa, graph.nodes)):
+            refusal = self.attention_refusal
+            graph = simplify(with_attention_nodes(graph, self.sizes, refusal, deterministic=self.deterministic))
         if self.target.attention_scheduler is None and any(isinstance(x, AttentionNode) for x in graph.nodes):
             graph = simplify(expand_attention(graph, "this device has no attention kernel"))
         if not any(isinstance(x, ExternMatmul | Matmul) for x in graph.nodes):

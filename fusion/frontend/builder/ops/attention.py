@@ -1,4 +1,4 @@
-"""Scaled dot-product attention, which ATen's flash kernels run."""
+"""Scaled dot-product attention, as extern calls that the dispatcher may turn into attention nodes."""
 
 from __future__ import annotations
 
@@ -7,21 +7,17 @@ import math
 from fusion.frontend.builder.arguments import ValLike, as_scalar, as_tensor
 from fusion.frontend.builder.handles import TensorView
 from fusion.frontend.builder.ops.broadcasting import require_equal, require_stretchable
-from fusion.frontend.builder.ops.factories import full, iota
-from fusion.frontend.builder.ops.shapes import broadcast
-from fusion.frontend.builder.ops.table import rows
+from fusion.frontend.builder.ops.factories import full
 from fusion.frontend.builder.recording import recorded, require
-from fusion.ir import DataType, Scalar, Tensor
+from fusion.ir import DataType, Tensor
 from fusion.ir.arithmetic import all_of, apply, cast
+from fusion.ir.extern import sdpfa
 from fusion.ir.primitives import extern_results
-from fusion.ir.scalar import FALSE, constant
+from fusion.ir.scalar import ONE, ZERO, constant
 from fusion.ir.tensor import ExternCall, Operand
-
-where, le, logical_or, logical_not = rows("where", "le", "logical_or", "logical_not")
 
 _TYPES = (DataType.Half, DataType.BFloat16, DataType.Float, DataType.Double)
 _NO_DROPOUT = constant(0, DataType.Double)
-_SEED_SHAPE = (constant(2, DataType.Index),)
 
 
 def _operands(**handles: TensorView) -> list[Tensor]:
@@ -46,13 +42,21 @@ def _operands(**handles: TensorView) -> list[Tensor]:
     return values
 
 
-def _options(dropout_p: ValLike | None, is_causal: ValLike | None, scale: ValLike | None) -> list[Scalar]:
-    """The dropout rate, the causal flag and the scale as scalars. A scale of NaN stands for the default."""
+def _options(
+    query: Tensor, key: Tensor, dropout_p: ValLike | None, is_causal: ValLike | None, scale: ValLike | None
+) -> sdpfa.Options:
     dropout = cast(as_scalar(0.0 if dropout_p is None else dropout_p, "dropout_p"), DataType.Double)
     inside = all_of((apply("ge", dropout, _NO_DROPOUT), apply("lt", dropout, constant(1, DataType.Double))))
     require(inside, "dropout_p must be at least 0 and below 1, but is {0}", dropout)
+    drops = apply("gt", dropout, _NO_DROPOUT)
     causal = cast(as_scalar(False if is_causal is None else is_causal, "is_causal"), DataType.Bool)
-    return [dropout, causal, cast(as_scalar(math.nan if scale is None else scale, "scale"), DataType.Double)]
+    # ATen would need two calls for such a mask, and there is only one seed.
+    lengths = query.shape[-2], key.shape[-2]
+    is_ragged = all_of((drops, causal, apply("gt", *lengths)))
+    message = "dropout with is_causal needs no more queries than keys, but there are {0} and {1}"
+    require(apply("logical_not", is_ragged), message, *lengths)
+    factor = cast(as_scalar(math.nan if scale is None else scale, "scale"), DataType.Double)
+    return sdpfa.Options(dropout, apply("where", drops, ONE, ZERO), causal, constant(0, DataType.Int), factor)
 
 
 @recorded
@@ -68,36 +72,29 @@ def sdpfa_fwd(
 ) -> tuple[TensorView, ...]:
     """`(output, logsumexp, philox_seed, philox_offset)`. With `bias` or `mask`, the last three mean nothing."""
     q, k, v = _operands(query=query, key=key, value=value)
-    dropout, causal, factor = _options(dropout_p, is_causal, scale)
+    options = _options(q, k, dropout_p, is_causal, scale)
     if bias is None and mask is None:
-        state = (_SEED_SHAPE, DataType.UInt64), ((), DataType.UInt64)
+        state = ((shape, DataType.UInt64) for shape in sdpfa.STATE_SHAPES)
         types = (q.shape, q.dtype), (q.shape[:-1], DataType.Float), *state
-        return tuple(map(TensorView, extern_results("sdpfa_fwd", (q, k, v, dropout, causal, factor), *types)))
+        return tuple(map(TensorView, extern_results(sdpfa.FORWARD, (q, k, v, *options), *types)))
+    dropout = options.dropout
     require(apply("eq", dropout, _NO_DROPOUT), "a bias or a mask allows no dropout, but dropout_p is {0}", dropout)
-    addend = _addend(query, key, bias, mask, None if causal is FALSE else is_causal)
-    output = ExternCall((q, k, v, addend._value, factor), q.shape, q.dtype, "sdpfa_fwd_with_bias")
+    output = ExternCall((q, k, v, *_masks(query, key, bias, mask), *options), q.shape, q.dtype, sdpfa.BIASED)
     sums = full(query.shape()[:-1], math.nan, DataType.Float)
     return TensorView(output), sums, full([2], 0, DataType.UInt64), full([], 0, DataType.UInt64)
 
 
-def _addend(
-    query: TensorView, key: TensorView, bias: TensorView | None, mask: TensorView | None, is_causal: ValLike | None
-) -> TensorView:
-    """What is added to the scores: the bias, and -inf where a key is masked out or is later than the query."""
-    scores = (*query._value.shape[:-1], key._value.shape[-2])
+def _masks(query: TensorView, key: TensorView, bias: TensorView | None, mask: TensorView | None) -> list[Tensor]:
+    """Checks the bias and the mask, and returns those that are given."""
+    scores, given = (*query._value.shape[:-1], key._value.shape[-2]), []
     for name, x, dtype in (("bias", bias, query._dtype), ("mask", mask, DataType.Bool)):
         if x is not None:
             if (as_tensor(x, name)._dtype, x.ndim) != (dtype, query.ndim):
                 raise RuntimeError(f"{name} must be {dtype.name} and have rank {query.ndim}, but is {x}")
             for dim, extents in enumerate(zip(x._value.shape, scores)):
                 require_stretchable(*extents, f"dim {dim} of {name} and of the scores")
-    addend = full([1] * query.ndim, 0.0, query._dtype) if bias is None else bias
-    if mask is not None:
-        addend = as_tensor(where(mask, addend, -math.inf))
-    if is_causal is not None:
-        is_earlier = le(iota(key.size(-2)), broadcast(iota(query.size(-2)), [False, True]))
-        addend = as_tensor(where(logical_or(logical_not(is_causal), is_earlier), addend, -math.inf))
-    return addend
+            given.append(x._value)
+    return given
 
 
 @recorded
@@ -122,5 +119,5 @@ def sdpfa_bwd(
     for dim, extents in enumerate(zip(q.shape, sums.shape)):
         require_equal(*extents, f"dim {dim} of query and of logsumexp")
     state = as_tensor(philox_seed, "philox_seed")._value, as_tensor(philox_offset, "philox_offset")._value
-    operands: list[Operand] = [gradient, q, k, v, out, sums, *state, *_options(dropout_p, is_causal, scale)]
-    return tuple(map(TensorView, extern_results("sdpfa_bwd", operands, *((x.shape, x.dtype) for x in (q, k, v)))))
+    operands: list[Operand] = [gradient, q, k, v, out, sums, *state, *_options(q, k, dropout_p, is_causal, scale)]
+    return tuple(map(TensorView, extern_results(sdpfa.BACKWARD, operands, *((x.shape, x.dtype) for x in (q, k, v)))))
