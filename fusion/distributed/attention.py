@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from fusion.distributed.packing import narrow_or_pad, reshaped, sizes_of
 from fusion.distributed.resharding import LocalTensor
-from fusion.distributed.sharding import REPLICATED, SUM, LocalSpec, Partial, Placement, Shard, Sharding, Sizes
+from fusion.distributed.sharding import SUM, LocalSpec, Partial, Placement, Shard, Sharding, Sizes
 from fusion.distributed.transforms import reshard_cost
 from fusion.ir import primitives
 from fusion.ir.dtypes import DataType
@@ -66,11 +66,15 @@ def joined_axes(x: Tensor, operands: Sequence[Sharding]) -> list[int]:
     return [axis for axis in key_axes(x, operands[1]) if operands[1].mesh.shape[axis] > 1]
 
 
-def gathers_keys(x: Tensor, given: Sequence[Sharding], taken: Sequence[Sharding]) -> bool:
+def gathers_keys(x: Tensor, given: Sequence[Sharding], taken: Sequence[Sharding], sizes: Evaluator) -> bool:
     """True if taking the operands so would give a rank the keys or the values of all the ranks along some axis."""
     pairs = list(zip(given, taken))[sdpfa.key_position(x) :][:2]
+
+    def leaves_whole(placement: Placement) -> bool:
+        return not isinstance(placement, Shard) or sizes(sdpfa.qkv(x)[1].shape[placement.dim]) == 1
+
     return any(
-        old.mesh.shape == new.mesh.shape and new.placements[axis] == REPLICATED
+        old.mesh.shape == new.mesh.shape and leaves_whole(new.placements[axis])
         for old, new in pairs
         for axis in key_axes(x, old)
     )

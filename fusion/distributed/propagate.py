@@ -159,7 +159,7 @@ class Propagation:
             after += attention.join_cost(self.shape(x), axes, strategy.operands[0], result)
         # A sequence is sharded because it is too long for one rank, so its keys are not gathered even if that is cheap.
         gathers_keys = sdpfa.is_sdpfa(x) and attention.gathers_keys(
-            x, [*map(self.sharding, x.tensors)], strategy.operands
+            x, [*map(self.sharding, x.tensors)], strategy.operands, self.sizes
         )
         # A matmul's second operand is the weight. It moves only to give the very result that was declared.
         moves_weight = is_matmul(x) and operand_costs[x.tensors[1], strategy.operands[1]] > 0

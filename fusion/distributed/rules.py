@@ -68,7 +68,7 @@ class OpOnAxis:
         if rule.result != SUM:
             return [rule]
         shards = (each for each in ends if isinstance(each, Shard) and each.dim < self.x.rank - 1)
-        return [rule._replace(result=each) for each in (REPLICATED, *shards)]
+        return [Rule(rule.operands, REPLICATED), *(Rule(rule.operands, each) for each in shards)]
 
     def _sharded(self, given: Sequence[Placement], ends: Sequence[Shard]) -> Iterator[Rule]:
         if isinstance(self.x, ir.Reshape):

@@ -70,7 +70,7 @@ def both_passes(of_queries, of_keys, is_causal, queries, keys, group=1, backend=
         k, v = (repeated(x, group) if group > 1 else x for x in (k, v))
         output, sums, *state = ops.sdpfa_fwd(q, k, v, is_causal=is_causal)
         dq, *others = ops.sdpfa_bwd(gradient, q, k, v, output, sums, None, is_causal, *state, None)
-        return output, sums, dq, *(ops.sum(ops.reshape(x, own_shape), [2]) if group > 1 else x for x in others)
+        return output, sums, dq, *(ops.set(ops.sum(ops.reshape(x, own_shape), [2])) if group > 1 else x for x in others)
 
     has_kernels = backend in ("emulator", "cuda")
     dtype, dim = (torch.bfloat16, 64) if has_kernels else (torch.float32, 8)
@@ -86,9 +86,9 @@ def both_passes(of_queries, of_keys, is_causal, queries, keys, group=1, backend=
     return kinds(report)
 
 
-@pytest.mark.parametrize(("layout", "group"), [(BATCH, 1), (HEADS, 1), (HEADS, 3)])
-def test_batches_and_heads_need_no_collective(two, layout, group):
-    assert two.run(both_passes, layout, layout, True, 5, 5, group) == [[]] * 2
+@pytest.mark.parametrize(("layout", "repeats"), [(BATCH, 1), (HEADS, 1), (HEADS, 3)])
+def test_batches_and_heads_need_no_collective(two, layout, repeats):
+    assert two.run(both_passes, layout, layout, True, 5, 5, repeats) == [[]] * 2
 
 
 @pytest.mark.parametrize("is_causal", [False, True])
@@ -113,6 +113,24 @@ def test_ranks_on_the_cpu_back_end_call_atens_fused_kernels(two):
     two.run(both_passes, LENGTH, LENGTH, True, 7, 7, 1, "cpu")
     report = explain(training_step, [[1, 2, 4096, 8]] * 4, [WHOLE, LENGTH, LENGTH, WHOLE], "cpu")
     assert [each.op for each in report.fallbacks] == ["sdpfa_part", "sdpfa_bwd"]
+
+
+def lengths_that_change(backend, device="cpu"):
+    """Returns the regions of each call. Once the lengths have varied, no region holds a rank's offset as a constant."""
+    mesh, regions = world_mesh(), []
+    with FusionDefinition(backend) as fd:
+        handles = [fd.define_tensor([-1] * 4) for _ in range(3)]
+        fd.add_output(annotate(ops.sdpfa_fwd(*handles, is_causal=True)[0], mesh, WHOLE))
+    for length in (10, 14, 18):
+        wholes = operands(length, length)[:3]
+        inputs = [distributed(x, mesh, layout, device) for x, layout in zip(wholes, (WHOLE, LENGTH, LENGTH))]
+        expect(fd.execute(inputs), reference(*wholes, True)[:1], [WHOLE])
+        regions.append(fd.explain(inputs).graph)
+    return regions
+
+
+def test_a_new_length_reuses_the_regions_of_the_one_before(two):
+    assert all(second == third for _, second, third in two.run(lengths_that_change, "aten"))
 
 
 def with_a_bias_and_a_mask(dtype, of_queries, of_keys, of_masks, backend="aten", device="cpu"):

@@ -60,7 +60,7 @@ def attention_gradients(*operands: Any) -> tuple[Tensor, ...]:
 
     def gradients_of(rows: slice, keys: slice, is_causal: bool) -> list[Tensor]:
         matrices = zip((d_output, query, key, value, output), (rows, rows, keys, keys, rows))
-        given = [_heads(x[..., span, :]) for x, span in matrices]
+        given = [_rows(x, span) for x, span in matrices]
         given.append(_heads(logsumexp[..., rows], 3).to(_wide_type(query)).contiguous())
         if query.is_cuda:
             lengths, dropout = (None, None, given[1].size(-2), given[2].size(-2)), options.dropout
@@ -113,7 +113,13 @@ def _blocks(query: Tensor, key: Tensor, options: Options) -> list[_Block]:
     rows = slice(top, top + side)
     square, before = _Block(rows, slice(left, left + side), True), _Block(rows, slice(0, left), False)
     below = _Block(slice(top + side, queries), slice(0, keys), False)
-    return [x for x in (square, before, below) if query[..., x.queries, :].numel() and key[..., x.keys, :].numel()]
+    blocks = (square, before, below) if query.numel() else ()
+    return [x for x in blocks if x.queries.start < x.queries.stop and x.keys.start < x.keys.stop]
+
+
+def _rows(x: Tensor, span: slice) -> Tensor:
+    """Some queries or keys of `x`, as ATen's kernels take them."""
+    return _heads(x if span == slice(0, x.size(-2)) else x[..., span, :])
 
 
 def _is_whole(blocks: Sequence[_Block], query: Tensor) -> bool:
@@ -123,30 +129,34 @@ def _is_whole(blocks: Sequence[_Block], query: Tensor) -> bool:
 
 def _flash(query: Tensor, key: Tensor, value: Tensor, options: Options) -> tuple[Tensor, ...]:
     """The output, the log-sum-exp, the seed and the offset. A query that sees no key gets zeros and -inf."""
-    state = [torch.zeros(shape, dtype=torch.int64, device=query.device).view(torch.uint64) for shape in (2, ())]
 
     def attend(rows: slice, keys: slice, is_causal: bool) -> list[Tensor]:
-        given = [_heads(x[..., span, :]) for x, span in zip((query, key, value), (rows, keys, keys))]
+        given = _rows(query, rows), _rows(key, keys), _rows(value, keys)
         if query.is_cuda:
             forward = torch.ops.aten._scaled_dot_product_flash_attention
             found = forward(*given, options.dropout, is_causal, scale=options.scale)
-            state[:] = found[6:8]
         else:
             forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
             found = forward(*given, 0.0, is_causal, scale=options.scale)
-        return [x.unflatten(0, query.shape[:-3]) for x in found[:2]]
+        state = found[6:8] if query.is_cuda else _no_state(query)
+        return [*(x.unflatten(0, query.shape[:-3]) for x in found[:2]), *state]
 
     blocks = _blocks(query, key, options)
     if _is_whole(blocks, query):
-        return *attend(*blocks[0]), *state
+        return tuple(attend(*blocks[0]))
     output = torch.zeros_like(query)
     logsumexp = query.new_full(query.shape[:-1], -math.inf, dtype=_wide_type(query))
     for block in blocks:
-        (part, part_sums), rows = attend(*block), block.queries
+        (part, part_sums, *_), rows = attend(*block), block.queries
         joined = torch.logaddexp(logsumexp[..., rows], part_sums)
         earlier, later = ((each - joined).exp()[..., None] for each in (logsumexp[..., rows], part_sums))
         output[..., rows, :], logsumexp[..., rows] = output[..., rows, :] * earlier + part * later, joined
-    return output, logsumexp, *state
+    return output, logsumexp, *_no_state(query)
+
+
+def _no_state(x: Tensor) -> list[Tensor]:
+    """The seed and the offset of a call that has no dropout."""
+    return [torch.zeros(shape, dtype=torch.int64, device=x.device).view(torch.uint64) for shape in (2, ())]
 
 
 def _masked(query: Tensor, key: Tensor, value: Tensor, masks: Sequence[Tensor], options: Options) -> Tensor:
@@ -156,9 +166,9 @@ def _masked(query: Tensor, key: Tensor, value: Tensor, masks: Sequence[Tensor], 
     batch = query.shape[:-2] if query.dim() > 4 else tuple(map(max, zip(*(x.shape[:-2] for x in masks))))
     key_heads, value_heads, parts = _heads(key), _heads(value), []
     for rows, addend in _addends(query, key, masks, options, batch):
-        given = _heads(query[..., rows, :]), key_heads, value_heads, _heads(addend.expand(*batch, -1, key.size(-2)))
+        given = _rows(query, rows), key_heads, value_heads, _heads(addend.expand(*batch, -1, key.size(-2)))
         parts.append(scaled_dot_product_attention(*given, scale=options.scale))
-    return (torch.cat(parts, -2) if parts[1:] else parts[0]).unflatten(0, query.shape[:-3])
+    return (torch.cat(parts, -2) if parts[1:] else parts[0]).reshape(query.shape)
 
 
 def _addends(

@@ -69,4 +69,6 @@ def with_diagonal(x: Tensor, diagonal: Scalar) -> Tensor:
 
 def head_dims(nodes: Iterable[Tensor]) -> Iterator[Scalar]:
     """The head dims of the calls whose type a kernel could take."""
-    return (x.source.shape[-1] for x in nodes if is_sdpfa(x) and x.source.dtype.is_narrow)
+    for x in nodes:
+        if is_sdpfa(x) and x.source.dtype.is_narrow:
+            yield from (matrix.shape[-1] for matrix in x.tensors[: 5 if is_backward(x) else 3])

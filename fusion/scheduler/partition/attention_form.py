@@ -28,13 +28,24 @@ from fusion.ir.graph import Graph, topological
 from fusion.ir.index import product
 from fusion.ir.layout import Layouts
 from fusion.ir.scalar import FALSE, ONE, ZERO, constant
-from fusion.ir.tensor import Broadcast, ExternCall, Input, Reshape, ResultOf, Shape, Tensor, with_extent
+from fusion.ir.tensor import (
+    Broadcast,
+    ExternCall,
+    Input,
+    Pointwise,
+    Reduce,
+    Reshape,
+    ResultOf,
+    Shape,
+    Tensor,
+    with_extent,
+)
 from fusion.scheduler.attention.choice import AttentionCall
 from fusion.scheduler.attention.summaries import Summaries
 from fusion.scheduler.segment import Rejection
 
 FLOAT, LONG = DataType.Float, DataType.Int
-DROPOUT = Rejection("dropout stays in ATen, so that its seed and offset give one mask in any definition, and in torch")
+DROPOUT = Rejection("the seed and the offset of dropout must give torch's own mask in every definition")
 
 
 def with_attention_nodes(
@@ -44,41 +55,47 @@ def with_attention_nodes(
 
     The two passes may decide differently, because the log-sum-exp means the same to ATen and to a kernel.
     """
-    originals, layouts, summaries = filter(sdpfa.is_sdpfa, graph.nodes), Layouts(()), Summaries()
-    results: dict[Tensor, Sequence[Tensor]] = {}
+    originals, layouts, summaries = iter(graph.nodes), Layouts(()), Summaries()
+    replacements: dict[Tensor, Tensor] = {}
 
     def rule(x: Tensor) -> Tensor:
-        if isinstance(x, ResultOf) and x.source in results:
-            return primitives.reshape(results[x.source][x.position], x.shape)
-        if not (isinstance(x, ExternCall) and sdpfa.is_sdpfa(x)):
-            return x
-        used = {each.position for each in graph.results_of(next(originals)) if isinstance(each, ResultOf)}
-        if rejection := refusal(_described(x, sizes, gives_logsumexp=1 in used)) or _dropout_refusal(x):
-            return replace(x, reason=rejection.reason)
-        results[x] = _backward(x, layouts, deterministic) if x.op == sdpfa.BACKWARD else _forward(x, layouts, summaries)
-        return primitives.reshape(results[x][0], x.shape) if x.op == sdpfa.BIASED else x
+        original = next(originals)
+        if isinstance(x, ExternCall) and sdpfa.is_sdpfa(x):
+            used = {y.position if isinstance(y, ResultOf) else 0: y for y in graph.results_of(original)}
+            qkv = _grouped(*sdpfa.qkv(x))
+            if sdpfa.is_backward(x):
+                totals = {at: _group_total(y, qkv[at], graph) for at, y in used.items() if at}
+                if None in totals.values():  # The gradient of each repeated head is needed.
+                    qkv = tuple(map(_with_one_batch_dim, sdpfa.qkv(x)))
+                else:
+                    used |= {at: y for at, y in totals.items() if y is not None}
+            is_training = sdpfa.is_backward(x) or (x.op == sdpfa.FORWARD and 1 in used)
+            if rejection := refusal(_described(x, qkv, sizes, is_training)) or _dropout_refusal(x):
+                return replace(x, reason=rejection.reason)
+            if sdpfa.is_backward(x):
+                results = _backward(x, qkv, layouts, deterministic)
+            else:
+                results = _forward(x, qkv, layouts, summaries)
+            for position, y in used.items():
+                replacements[y] = primitives.cast(primitives.reshape(results[position], y.shape), y.dtype)
+        return replacements.get(original, x)
 
     return graph.rewritten(rule)
 
 
-def _described(x: ExternCall, sizes: Evaluator, gives_logsumexp: bool) -> AttentionCall:
-    batch, heads, queries, head_dim = sizes.all(_with_one_batch_dim(sdpfa.qkv(x)[0]).shape)
-    keys = sizes(sdpfa.qkv(x)[1].shape[-2])
-    is_training = x.op == sdpfa.BACKWARD or (x.op == sdpfa.FORWARD and gives_logsumexp)
+def _described(x: Tensor, qkv: Sequence[Tensor], sizes: Evaluator, is_training: bool) -> AttentionCall:
+    (batch, heads, queries, dim), (_, key_heads, keys, _) = (sizes.all(each.shape) for each in qkv[:2])
     # For a shard's diagonal, ATen would have to join the results of several calls.
     is_plain = not sdpfa.masks(x) and sdpfa.options(x).diagonal is constant(0, LONG)
-    key_heads = sizes(_grouped(*sdpfa.qkv(x))[1].shape[1])
-    return AttentionCall(
-        x.source.dtype, batch, heads, key_heads, queries, keys, head_dim, head_dim, is_training, is_plain
-    )
+    return AttentionCall(x.source.dtype, batch, heads, key_heads, queries, keys, dim, dim, is_training, is_plain)
 
 
 def _dropout_refusal(x: Tensor) -> Rejection | None:
     return None if sdpfa.options(x).has_dropout is ZERO else DROPOUT
 
 
-def _forward(x: ExternCall, layouts: Layouts, summaries: Summaries) -> Sequence[Tensor]:
-    query, key, value = _grouped(*sdpfa.qkv(x))
+def _forward(x: ExternCall, qkv: Sequence[Tensor], layouts: Layouts, summaries: Summaries) -> Sequence[Tensor]:
+    query, key, value = qkv
     shape = score_shape(query, key)
     modifiers = _modifiers(x, shape)
     if sdpfa.masks(x) and modifiers.mask is not None and ZERO not in shape:
@@ -90,14 +107,29 @@ def _forward(x: ExternCall, layouts: Layouts, summaries: Summaries) -> Sequence[
     return found.output, found.logsumexp, seed, offset
 
 
-def _backward(x: Tensor, layouts: Layouts, deterministic: bool) -> Sequence[Tensor]:
-    d_output, query, key, value, output = map(_with_one_batch_dim, x.tensors[:5])
+def _backward(x: Tensor, qkv: Sequence[Tensor], layouts: Layouts, deterministic: bool) -> Sequence[Tensor]:
+    query, key, value = qkv
+    d_output, output = (_with_one_batch_dim(x.tensors[position]) for position in (0, 4))
     logsumexp = primitives.reshape(x.tensors[5], query.shape[:3])
     forward = Attended(output, logsumexp, primitives.full(logsumexp.shape, constant(0, FLOAT)))
-    modifiers, orders = _modifiers(x, score_shape(query, key)), [_order_like(y, layouts) for y in (query, key, value)]
+    modifiers, orders = _modifiers(x, score_shape(query, key)), [_order_like(y, layouts) for y in qkv]
     return attention_gradients(
         query, key, value, modifiers, forward, Backward(d_output), deterministic=deterministic, orders=orders
     )
+
+
+def _group_total(gradient: Tensor, distinct: Tensor, graph: Graph) -> Tensor | None:
+    """The gradient of the `distinct` heads, or None if the graph needs more of `gradient` than its sum over repeats."""
+    x, outputs = gradient, {each.value for each in graph.outputs}
+    if x.shape[-3] is distinct.shape[-3]:
+        return x
+    while x not in outputs and len(graph.users[x]) == 1:
+        (x,) = graph.users[x]
+        if isinstance(x, Reduce) and (x.op, x.dims) == ("sum", (x.source.rank - 3,)):
+            return x if x.shape[-2:] == distinct.shape[-2:] and x.numel is distinct.numel else None
+        if not (isinstance(x, Reshape) or (isinstance(x, Pointwise) and x.op == "cast" and x.dtype is FLOAT)):
+            break
+    return None
 
 
 def _modifiers(x: Tensor, shape: Shape) -> Modifiers:

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from fusion import DataType, ops
+from fusion.ir.extern import attention as in_aten
 
 pytestmark = pytest.mark.parametrize("backend", ["aten", "cpu", "replay", "cuda", "nvfuser"], indirect=True)
 
@@ -25,19 +26,21 @@ def near(actual, expected):
     torch.testing.assert_close(actual.double(), expected.double(), rtol=3e-2, atol=3e-2)
 
 
-@pytest.mark.parametrize("batch", [(2,), (2, 2)])
-def test_both_passes_with_run_time_options(backend, define, batch):
+@pytest.mark.parametrize(("batch", "keys"), [((2,), 5), ((2, 2), 5), ((2,), 3), ((2,), 7)])
+def test_both_passes_with_run_time_options(backend, define, batch, keys):
+    """Whatever the lengths, a causal mask lets the first query see only the first key."""
+
     def program(q, k, v, gradient, is_causal, scale):
         output, sums, seed, offset = ops.sdpfa_fwd(q, k, v, is_causal=is_causal, scale=scale)
         gradients = ops.sdpfa_bwd(gradient, q, k, v, output, sums, None, is_causal, seed, offset, scale)
         return output, sums, *gradients, seed, offset
 
-    *tensors, gradient = *operands(batch, keys=5), operands(batch)[0]
+    *tensors, gradient = *operands(batch, keys), operands(batch)[0]
     fd = define(program, *tensors, gradient, True, 1.0)
     for is_causal, scale in ((True, 0.5), (False, 0.25)):
         *results, seed, offset = backend.run(fd, [*tensors, gradient, is_causal, scale])
         wide = [x.double().requires_grad_() for x in tensors]
-        output, sums = attention(*wide, causal(5) if is_causal else 0.0, scale)
+        output, sums = attention(*wide, causal(keys) if is_causal else 0.0, scale)
         expected = output, sums, *torch.autograd.grad(output, wide, gradient.double())
         for pair in zip(results, expected, strict=True):
             near(*pair)
@@ -51,6 +54,23 @@ def test_a_bias_a_mask_and_causality_together(backend, define):
     fd = define(lambda *handles: ops.sdpfa_fwd(*handles, is_causal=True)[:1], *inputs)
     addend = inputs[3].double().where(inputs[4], -math.inf) + causal(7)
     near(*backend.run(fd, inputs), attention(*inputs[:3], addend)[0])
+
+
+@pytest.mark.parametrize("batch", [(2,), (2, 2)])
+def test_a_mask_is_applied_to_one_chunk_of_queries_at_a_time(backend, define, batch, monkeypatch):
+    monkeypatch.setattr(in_aten, "MAX_SCORES", 1)
+    monkeypatch.setattr(in_aten, "MIN_QUERIES", 2)
+    *tensors, is_real = *operands(batch), torch.rand(*batch[:-1], 1, 1, 1, 7) < 0.7
+    is_real[..., 0] = True
+    fd = define(lambda q, k, v, mask: ops.sdpfa_fwd(q, k, v, mask=mask, is_causal=True)[:1], *tensors, is_real)
+    near(*backend.run(fd, [*tensors, is_real]), attention(*tensors, causal(7).where(is_real, -math.inf))[0])
+
+
+def test_causal_dropout_needs_no_more_queries_than_keys(backend, define):
+    inputs = operands(keys=3)
+    fd = define(lambda *handles: ops.sdpfa_fwd(*handles, dropout_p=0.5, is_causal=True)[:1], *inputs)
+    with pytest.raises(RuntimeError, match="no more queries than keys, but there are 5 and 3"):
+        backend.run(fd, inputs)
 
 
 def test_no_keys_and_no_batch(backend):
@@ -70,9 +90,16 @@ def both_results(q, k, v):
     return ops.neg(logsumexp), output
 
 
-def test_all_the_results_come_from_one_call(backend, define):
+def in_aten_alone(backend, inputs):
+    with backend.define(matmul="aten") as fd:
+        for result in both_results(*(fd.define_tensor([-1] * 4, dtype=DataType.BFloat16) for _ in inputs)):
+            fd.add_output(result)
+    return fd
+
+
+def test_all_the_results_come_from_one_call(backend):
     inputs = operands()
-    fd = define(both_results, *inputs)
+    fd = in_aten_alone(backend, inputs)
     backend.run(fd, inputs)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         negated, output = backend.run(fd, inputs)
@@ -81,7 +108,7 @@ def test_all_the_results_come_from_one_call(backend, define):
         near(*pair)
 
 
-def test_a_call_with_several_results_is_one_step_of_the_plan(define):
+def test_a_call_with_several_results_is_one_step_of_the_plan(backend):
     inputs = operands()
-    report = define(both_results, *inputs).explain(inputs, backend="cuda")
+    report = in_aten_alone(backend, inputs).explain(inputs, backend="cuda")
     assert [line for line in report.plan if "aten" in line] == ["x3, x4 = aten sdpfa_fwd(x0, x1, x2)"]
