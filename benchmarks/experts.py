@@ -41,14 +41,6 @@ def in_bf16(x: Tensor, probs: Tensor, first: Tensor, second: Tensor, ends: Tenso
     return torch._grouped_mm(inner, second.mT, ends)
 
 
-def with_gradients(
-    forward: Callable[..., Tensor], inputs: Sequence[Tensor], dy: Tensor, *others: Tensor
-) -> list[Tensor]:
-    leaves = [x.detach().requires_grad_() for x in inputs]
-    y = forward(*leaves)
-    return [y.detach(), *torch.autograd.grad(y, [*leaves, *others], dy)]
-
-
 @dataclass(frozen=True)
 class Experts(races.Case):
     """An expert MLP, on tokens, their probabilities, two stacks of weights, and the result's gradient.
@@ -92,7 +84,7 @@ class Experts(races.Case):
             return torch.cat([gated(rows @ up.T, own) @ down.T for rows, own, up, down in groups])
 
         *inputs, dy = (x.double() for x in arguments)
-        return with_gradients(forward, inputs, dy) if self.suite == TRAINING else [forward(*inputs)]
+        return races.with_gradients(forward, inputs, dy) if self.suite == TRAINING else [forward(*inputs)]
 
     def sample(self, results: Sequence[Tensor]) -> list[Tensor]:
         y, *gradients = results
@@ -157,13 +149,13 @@ class Experts(races.Case):
 
         if self.suite == INFERENCE:
             return lambda: [forward(x, probs)]
-        return functools.partial(with_gradients, forward, [x, probs], dy, *mlp.parameters())
+        return functools.partial(races.with_gradients, forward, [x, probs], dy, *mlp.parameters())
 
     def _inductor(self, *arguments: Tensor) -> Callable[[], list[Tensor]]:
         *inputs, dy = arguments
         ends = torch.tensor(list(itertools.accumulate(self.lengths)), dtype=torch.int32, device=dy.device)
         compiled = functools.partial(torch.compile(in_bf16, dynamic=False, fullgraph=True), ends=ends)
-        return functools.partial(with_gradients, compiled, inputs, dy)
+        return functools.partial(races.with_gradients, compiled, inputs, dy)
 
     def _deep_gemm(self, x: Tensor, probs: Tensor, *weights: Tensor) -> Callable[[], list[Tensor]]:
         multiply = importlib.import_module("deep_gemm").m_grouped_fp8_gemm_nt_contiguous

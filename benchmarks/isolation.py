@@ -3,10 +3,11 @@
 Children are forked, which saves importing torch again, so the parent must never touch CUDA.
 """
 
+import contextlib
 import multiprocessing
 import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
@@ -41,42 +42,57 @@ def isolated(
 ) -> Iterator[tuple[Job, Any]]:
     """Yields each job with its result or a `Failure`, as jobs end. The `share`s of running jobs sum to at most 1."""
     waiting = {number: min(share(job), 1.0) for number, job in enumerate(jobs)}
-    idle: list[_Child] = []
-    busy: dict[_Child, float] = {}
+    idle: list[Child] = []
+    busy: dict[Child, float] = {}
     try:
         while waiting or busy:
             for number in list(waiting):
                 if len(busy) < processes and sum(busy.values()) + waiting[number] <= 1:
-                    child = idle.pop() if idle else _Child(lambda number: function(jobs[number]))
+                    child = idle.pop() if idle else Child(lambda number: function(jobs[number]))
                     child.start(number, time_limit_s)
                     busy[child] = waiting.pop(number)
-            ready = wait([child.pipe for child in busy], min(child.deadline for child in busy) - time.monotonic())
-            for child in [child for child in busy if child.pipe in ready or child.deadline <= time.monotonic()]:
+            for child, result in finished(busy):
                 del busy[child]
-                result = child.result() if child.pipe in ready else Last(Failure(f"stopped after {time_limit_s:g} s"))
                 if isinstance(result, Last):
                     child.stop()
                     result = result.result
                 else:
                     idle.append(child)
-                yield jobs[child.number], result
+                yield jobs[child.message], result
     finally:
-        for child in (*idle, *busy):
-            child.process.kill()  # All at once, as a CUDA context is slow to die.
-        for child in (*idle, *busy):
-            child.stop()
+        stop_all([*idle, *busy])
 
 
-class _Child:
-    def __init__(self, function: Callable[[int], Any]) -> None:
+def finished(busy: Collection["Child"]) -> list[tuple["Child", Any]]:
+    """Waits until a child has answered or run out of time, and returns each that has, with its result."""
+    ready = wait([child.pipe for child in busy], min(child.deadline for child in busy) - time.monotonic())
+    return [
+        (child, child.result() if child.pipe in ready else Last(Failure(f"stopped after {child.time_limit_s:g} s")))
+        for child in busy
+        if child.pipe in ready or child.deadline <= time.monotonic()
+    ]
+
+
+def stop_all(children: Collection["Child"]) -> None:
+    for child in children:
+        child.process.kill()  # All at once, as a CUDA context is slow to die.
+    for child in children:
+        child.stop()
+
+
+class Child:
+    """A forked process that applies one function to each message that it is sent."""
+
+    def __init__(self, function: Callable[[Any], Any]) -> None:
         self.pipe, theirs = FORK.Pipe()
         self.process = FORK.Process(target=_serve, args=(function, theirs, self.pipe))
         self.process.start()
         theirs.close()
 
-    def start(self, number: int, time_limit_s: float) -> None:
-        self.number, self.deadline = number, time.monotonic() + time_limit_s
-        self.pipe.send(number)
+    def start(self, message: Any, time_limit_s: float) -> None:
+        self.message, self.time_limit_s, self.deadline = message, time_limit_s, time.monotonic() + time_limit_s
+        with contextlib.suppress(ConnectionError):  # `result` reports that the process has died.
+            self.pipe.send(message)
 
     def result(self) -> Any:
         try:
@@ -91,13 +107,13 @@ class _Child:
         self.pipe.close()
 
 
-def _serve(function: Callable[[int], Any], pipe: Connection, parents_end: Connection) -> None:
+def _serve(function: Callable[[Any], Any], pipe: Connection, parents_end: Connection) -> None:
     # With the parent's end closed here, a parent that is killed ends this loop too.
     parents_end.close()
     while True:
-        number = pipe.recv()
+        message = pipe.recv()
         try:
-            pipe.send(function(number))
+            pipe.send(function(message))
         except Exception as error:
             traceback.print_exc(limit=-4)
             pipe.send(Last(Failure(brief(error))))

@@ -9,7 +9,7 @@ import statistics
 import sys
 import time
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,6 +27,8 @@ BUILDERS = min(CORES, 16)
 # What the tensors of all builders may take together. Each one's CUDA context adds about 0.6 GB.
 BUILDING_BYTES = 30 << 30
 BUILD_LIMIT_S = 180.0
+# The module of each rival that may not be installed.
+OPTIONAL = {"deep_gemm": "deep_gemm", "fa4": "flash_attn.cute"}
 
 
 class Refused(Exception):
@@ -95,6 +97,14 @@ class Case:
         raise NotImplementedError
 
 
+def with_gradients(
+    forward: Callable[..., Tensor], inputs: Sequence[Tensor], dy: Tensor, *others: Tensor
+) -> list[Tensor]:
+    leaves = [x.detach().requires_grad_() for x in inputs]
+    y = forward(*leaves)
+    return [y.detach(), *torch.autograd.grad(y, [*leaves, *others], dy)]
+
+
 def argument_parser(name: str, description: str, suites: Sequence[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=f"python -m benchmarks.{name}", description=description)
     add = parser.add_argument
@@ -121,11 +131,11 @@ def machine(options: argparse.Namespace) -> Record:
     """Starts the record of a run, with the device's name and the contenders that can be imported."""
 
     def look(name: str) -> str:
-        if name == "deep_gemm":
-            return importlib.import_module(name).__name__
+        if name in OPTIONAL:
+            return importlib.import_module(OPTIONAL[name]).__name__
         return torch.cuda.get_device_name() if options.device == "cuda" else "CPU"
 
-    questions = ["device", *{"deep_gemm"}.intersection(options.rivals)]
+    questions = ["device", *(name for name in options.rivals if name in OPTIONAL)]
     found = dict(isolated(look, questions, BUILD_LIMIT_S, len(questions)))
     if isinstance(device := found.pop("device"), Failure):
         sys.exit(f"No GPU answers ({device.reason}); `--device cpu --small` tries the benchmark without one")
@@ -202,7 +212,7 @@ def measure(case: Case, names: Sequence[str], options: argparse.Namespace) -> di
         except Refused as refusal:
             results[name] = {"refused": str(refusal)}
         except Exception as error:
-            results[name] = _failed(error)
+            results[name] = failed(error)
             if not timing.device_answers(options.device):
                 return Last(results)
     del reference, samples
@@ -212,7 +222,7 @@ def measure(case: Case, names: Sequence[str], options: argparse.Namespace) -> di
         try:
             timers[name] = timing.repeatable_timer(run, sets)
         except Exception as error:
-            results[name] |= _failed(error)
+            results[name] |= failed(error)
     if timing.device_answers(options.device):
         timing.settle(timers.values())
         for name, us in timing.race(timers, options.rounds).items():
@@ -221,7 +231,7 @@ def measure(case: Case, names: Sequence[str], options: argparse.Namespace) -> di
     return results if len(timers) == len(runs) else Last(results)
 
 
-def _failed(error: Exception) -> Record:
+def failed(error: Exception) -> Record:
     traceback.print_exc(limit=-4)
     return {"error": brief(error)}
 

@@ -1,13 +1,18 @@
 import json
+import math
 import os
 import subprocess
 import sys
 import time
+from argparse import Namespace
+from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+import torch
 
-from benchmarks import low_precision_cases
+from benchmarks import attention_cases, low_precision_cases, races, resident
 from benchmarks.cases import select
 from benchmarks.isolation import Failure, isolated
 from benchmarks.workloads import WORKLOADS
@@ -108,3 +113,82 @@ def test_each_low_precision_suite_runs(tmp_path):
         is_compared = case["suite"] not in ("prenorm", "unmatched")
         assert bool(case["speedups"]) == (f"\n{case['suite']}: " in done.stdout) == is_compared, case
     assert [type(seconds) for each in run["cold_s"].values() for seconds in each.values()] == [float] * 8
+
+
+def test_each_attention_suite_runs(tmp_path):
+    only = "^causal 21x777.*bwd|causal-padding.*bwd|^documents.*fwd|^dropout.*fwd|paged-half 16x"
+    options = ["--small", "--device", "cpu", "--backend", "aten", "--rounds", "1", "--workers", "1", "--only", only]
+    options += ["--rivals", "torch", "--json", tmp_path / "run.json"]
+    command = [sys.executable, "-m", "benchmarks.attention", *options]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+    cases = json.loads((tmp_path / "run.json").read_text())["cases"]
+    assert {case["suite"]: [name for name, x in case["results"].items() if x["us"] > 0] for case in cases} == {
+        "plain": ["fusion", "auto", "torch"],
+        "masks": ["fusion", "torch"],
+        "variants": ["fusion", "written"],
+        "dropout": ["fusion", "torch"],
+        "decoding": ["fusion", "torch"],
+    }
+    for line in ("plain bwd, auto on torch", "masks bwd", "dropout fwd", "error of fusion"):
+        assert f"\n{line}" in done.stdout
+    assert cases[-1]["results"]["fusion"]["share"] > 0
+
+
+@pytest.mark.parametrize("name", ["causal-padding", "causal-dropout"])
+def test_an_attention_case_refuses_plain_attention(name):
+    case = next(case for case in attention_cases.all_cases(0, 0) if case.kind == name).shrunk()
+    arguments = case.arguments("cpu")
+    reference = case.reference(arguments)
+    assert "error" not in case.check(case.sample(case.contender("torch", None)(arguments)), reference)
+    assert "error" in case.check(case.sample([attention_cases.sdpa(*arguments, name == "causal-dropout")]), reference)
+
+
+@dataclass(frozen=True)
+class Fragile(races.Case):
+    """A case whose contenders are named for what they do if its suite is "bad"."""
+
+    flops = 1
+
+    def arguments(self, device):
+        return [torch.ones(1)]
+
+    def rotated(self, arguments):
+        return [arguments]
+
+    def reference(self, arguments):
+        return arguments
+
+    def check(self, sample, reference):
+        return {}
+
+    def contender(self, name, backend):
+        calls = []
+
+        def run(arguments):
+            calls.append(name)
+            if self.suite == "bad" and name == "raises":
+                raise ValueError("no")
+            if self.suite == "bad" and (name, len(calls)) in (("crashes", 1), ("crashes when timed", 2)):
+                os._exit(3)
+            return arguments
+
+        return run
+
+
+def test_a_contender_that_kills_its_worker_loses_no_other_result():
+    names, cases = ["works", "raises", "crashes", "crashes when timed"], [Fragile(x) for x in ("first", "bad", "last")]
+    options = Namespace(device="cpu", backend=None, workers=1, rounds=1, time_limit=30, budget=math.inf)
+    with closing(resident.Workers(names, options)) as workers:
+        workers.build(cases, {})
+        results = {case.suite: found for case, found in workers.race(cases)}
+    assert {suite: [name for name in names if "us" in found[name]] for suite, found in results.items()} == {
+        "first": names,
+        "bad": ["works"],
+        "last": names,
+    }
+    assert [results["bad"][name]["error"] for name in names[1:]] == [
+        "ValueError: no",
+        *["the process died with exit code 3"] * 2,
+    ]
