@@ -28,7 +28,7 @@ LARGEST_OFFSET = constant(2**12, DataType.Float)
 class OnlineSoftmax:
     """The scores lack `scale`, which is positive. Each lane keeps its own part of a row's sum until the end."""
 
-    def __init__(self, cta: Cta, mma: TiledMma, scale: Scalar, guards: bool = True) -> None:
+    def __init__(self, cta: Cta, mma: TiledMma, scale: Scalar, guards: str) -> None:
         self._cta, self._mma, self._scale, self._factor = cta, mma, scale, mul(scale, LOG2_E)
         self._max, self._sum = cta.row_fragment("row_max", mma), cta.row_fragment("row_sum", mma)
         self._guards = guards
@@ -67,10 +67,8 @@ class OnlineSoftmax:
         """One FMA both scales a score and subtracts the maximum. In the rare row whose maximum is huge, that comes first."""
         cta, factor = self._cta, self._factor
         sizes = (apply("abs", centre[Element(i=as_index(i))]) for i in range(self._mma.layout.rows_per_lane))
-        with cta.when(
-            apply("gt", apply("maximum", *sizes), apply("div", LARGEST_OFFSET, factor)) if self._guards else FALSE
-        ):
-            cta.call("scheduling_fence")
+        is_huge = apply("gt", apply("maximum", *sizes), apply("div", LARGEST_OFFSET, factor))
+        with cta.when(FALSE if "G" in self._guards else apply("ne", cta.ballot("huge_rows", is_huge), constant(0, DataType.Int32))):
             cta.map(scores, lambda e: sub(scores[e], centre[e]))
             cta.fill(centre, FLOAT_ZERO)
         cta.map(centre, lambda e: mul(centre[e], apply("neg", factor)))
