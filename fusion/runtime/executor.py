@@ -109,8 +109,7 @@ class Executor:
         specializer = Specializer(
             graph, batch_invariant=batch_invariant, few_kernels=few_kernels, fixes_lengths=fixes_lengths
         )
-        # An attention kernel is generated for one head dim.
-        specializer.forced.update(specializer.representative.get(x, x) for x in sdpfa.head_dims(graph.nodes))
+        specializer.forced.update(specializer.representative.get(x, x) for x in sdpfa.fixed_extents(graph.nodes))
         self._planner = Planner(specializer, manual, matmul, sm_count, tf32, deterministic)
         self._shaping = specializer.shaping_inputs()
         self._signature = signature_function(self._calls.as_called, self._shaping)

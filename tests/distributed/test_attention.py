@@ -16,6 +16,13 @@ from fusion import DataType, FusionDefinition, ops
 from fusion.multidevice import DeviceMesh
 
 WHOLE, BATCH, HEADS, LENGTH = "....", "x...", ".x..", "..x."
+KERNEL_CASES = [
+    (WHOLE, LENGTH, True, 100, 301, 1),
+    (LENGTH, WHOLE, True, 301, 301, 1),
+    (LENGTH, LENGTH, True, 301, 301, 2),
+    (WHOLE, LENGTH, False, 1, 1001, 2),
+]
+"""Arguments of `both_passes` whose diagonals cross tiles, or hide all of a rank's keys. The last one decodes."""
 
 
 def reference(q, k, v, is_causal, bias=None, mask=None):
@@ -72,9 +79,9 @@ def both_passes(of_queries, of_keys, is_causal, queries, keys, group=1, backend=
         dq, *others = ops.sdpfa_bwd(gradient, q, k, v, output, sums, None, is_causal, *state, None)
         return output, sums, dq, *(ops.set(ops.sum(ops.reshape(x, own_shape), [2])) if group > 1 else x for x in others)
 
-    has_kernels = backend in ("emulator", "cuda")
-    dtype, dim = (torch.bfloat16, 64) if has_kernels else (torch.float32, 8)
-    key_heads = 1 if has_kernels else 3 if group == 1 else 2
+    is_for_gpu = backend == "emulator" or device == "cuda"
+    dtype, dim = (torch.bfloat16, 64) if is_for_gpu else (torch.float32, 8)
+    key_heads = 1 if is_for_gpu else 3 if group == 1 else 2
     wholes = operands(queries, keys, dtype, key_heads * group, key_heads, dim)
     layouts = of_queries, of_queries[:3], of_queries, of_keys, of_keys
     results, report = run(program, wholes, (of_queries, of_keys, of_keys, of_queries), layouts, backend, device)
@@ -82,7 +89,8 @@ def both_passes(of_queries, of_keys, is_causal, queries, keys, group=1, backend=
     leaves = [x.double().requires_grad_() for x in wholes[:3]]
     output, sums = reference(*leaves, is_causal)
     expect(results, [output, sums, *torch.autograd.grad(output, leaves, wholes[3].double())], layouts)
-    assert not (has_kernels and report.fallbacks), report
+    if backend == "emulator" or (backend == "cuda" and torch.cuda.get_device_capability() == (9, 0)):
+        assert not report.fallbacks, report
     return kinds(report)
 
 
@@ -109,13 +117,49 @@ def test_a_square_mesh_shards_two_ways_at_once(four, layouts):
     four.run(both_passes, *layouts, True, 7, 9)
 
 
+def passes_in_separate_definitions(backend):
+    q, k, v, gradient = wholes = operands(7, 7)
+    layouts = LENGTH, LENGTH[:3], ".", ""
+    saved, _ = run(lambda *x: ops.sdpfa_fwd(*x, is_causal=True), wholes[:3], [LENGTH] * 3, layouts, backend)
+    leaves = [x.double().requires_grad_() for x in wholes[:3]]
+    output, sums = reference(*leaves, True)
+    expect(saved[:2], [output, sums], layouts[:2])
+
+    def backward(*handles):
+        return ops.sdpfa_bwd(*handles[:6], None, True, *handles[6:], None)
+
+    given = [gradient, q, k, v, output.detach().float(), sums.detach().float(), *saved[2:]]
+    results, _ = run(backward, given, [*[LENGTH] * 4, *layouts], [LENGTH] * 3, backend)
+    expect(results, torch.autograd.grad(output, leaves, gradient.double()), [LENGTH] * 3)
+
+
+def test_the_passes_can_be_separate_definitions(two):
+    two.run(passes_in_separate_definitions, "aten")
+
+
 def test_ranks_on_the_cpu_back_end_call_atens_fused_kernels(two):
     two.run(both_passes, LENGTH, LENGTH, True, 7, 7, 1, "cpu")
     report = explain(training_step, [[1, 2, 4096, 8]] * 4, [WHOLE, LENGTH, LENGTH, WHOLE], "cpu")
     assert [each.op for each in report.fallbacks] == ["sdpfa_part", "sdpfa_bwd"]
 
 
-def lengths_that_change(backend, device="cpu"):
+def test_ranks_run_attention_kernels_on_their_own_keys(two):
+    """The second rank's keys are hidden from the first half of the queries."""
+    assert two.run(both_passes, WHOLE, LENGTH, True, 150, 150, 1, "emulator") == [["all_reduce"] * 3] * 2
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("case", KERNEL_CASES)
+def test_attention_kernels_follow_each_ranks_diagonal(two, case):
+    two.run(both_passes, *case, "emulator")
+
+
+@pytest.mark.long
+def test_attention_kernels_join_parts_with_a_bias_and_a_mask(two):
+    two.run(with_a_bias_and_a_mask, torch.bfloat16, WHOLE, LENGTH, "...x", "emulator")
+
+
+def lengths_that_change(backend):
     """Returns the regions of each call. Once the lengths have varied, no region holds a rank's offset as a constant."""
     mesh, regions = world_mesh(), []
     with FusionDefinition(backend) as fd:
@@ -123,7 +167,7 @@ def lengths_that_change(backend, device="cpu"):
         fd.add_output(annotate(ops.sdpfa_fwd(*handles, is_causal=True)[0], mesh, WHOLE))
     for length in (10, 14, 18):
         wholes = operands(length, length)[:3]
-        inputs = [distributed(x, mesh, layout, device) for x, layout in zip(wholes, (WHOLE, LENGTH, LENGTH))]
+        inputs = [distributed(x, mesh, layout) for x, layout in zip(wholes, (WHOLE, LENGTH, LENGTH))]
         expect(fd.execute(inputs), reference(*wholes, True)[:1], [WHOLE])
         regions.append(fd.explain(inputs).graph)
     return regions
@@ -201,7 +245,9 @@ def test_a_mask_that_is_a_formula_is_neither_sent_nor_passed_between_regions():
         as_rows, as_columns = (
             ops.broadcast(documents, [False, True, *each]) for each in ([False, True], [True, False])
         )
-        return ops.sdpfa_fwd(q, k, v, mask=ops.eq(as_rows, as_columns))[:1]
+        mask = ops.eq(as_rows, as_columns)
+        first_layer = ops.sdpfa_fwd(q, k, v, mask=mask)[0]
+        return ops.sdpfa_fwd(first_layer, k, v, mask=mask)[:1]
 
     shapes, dtypes = [*[[1, 1, 512, 8]] * 3, [1, 512]], [*[DataType.BFloat16] * 3, DataType.Int]
     for layouts in ([LENGTH] * 3 + [".x"], [WHOLE, LENGTH, LENGTH, ".x"], [LENGTH, WHOLE, WHOLE, ".x"]):

@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from distributed import test_compile, test_semantics
+from distributed import test_attention, test_compile, test_semantics
 from distributed.programs import CASES, check_case, sending_to_itself
 from support import is_present
 
@@ -20,6 +20,17 @@ def run(request, group):
 @pytest.mark.parametrize("name", CASES)
 def test_block(run, name, shards):
     run(check_case, name, shards == "even", "cuda", "cuda")
+
+
+@pytest.mark.parametrize("case", test_attention.KERNEL_CASES)
+@pytest.mark.parametrize("runs_on", ["cuda", "aten"])
+def test_attention_by_keys_and_by_queries(group, case, runs_on):
+    group(2).run(test_attention.both_passes, *case, runs_on, "cuda")
+
+
+def test_attention_by_keys_with_a_bias_and_a_mask(group):
+    for backend in ("cuda", "aten"):
+        group(2).run(test_attention.with_a_bias_and_a_mask, torch.bfloat16, "....", "..x.", "...x", backend, "cuda")
 
 
 @pytest.mark.parametrize("name", ["sequence-parallel attention", "cross-entropy"])

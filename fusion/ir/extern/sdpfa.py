@@ -16,6 +16,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from fusion.ir.arithmetic import symbols
 from fusion.ir.scalar import Scalar, as_index
 from fusion.ir.tensor import ExternCall, Shape, Tensor
 
@@ -67,8 +68,13 @@ def with_diagonal(x: Tensor, diagonal: Scalar) -> Tensor:
     return replace(x, operands=(*x.tensors, *options(x)._replace(diagonal=diagonal)))
 
 
-def head_dims(nodes: Iterable[Tensor]) -> Iterator[Scalar]:
-    """The head dims of the calls whose type a kernel could take."""
+def fixed_extents(nodes: Iterable[Tensor]) -> Iterator[Scalar]:
+    """The extents that must be constants for kernels to run these calls: the head dims, if the type could have one.
+
+    A width that a head dim is a fixed fraction of counts too, so that splitting it into heads remains a view.
+    """
     for x in nodes:
         if is_sdpfa(x) and x.source.dtype.is_narrow:
-            yield from (matrix.shape[-1] for matrix in x.tensors[: 5 if is_backward(x) else 3])
+            for head_dim in (matrix.shape[-1] for matrix in x.tensors[: 5 if is_backward(x) else 3]):
+                yield head_dim
+                yield from symbols(head_dim) if len(symbols(head_dim)) == 1 else ()
