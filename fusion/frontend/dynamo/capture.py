@@ -13,6 +13,8 @@ from torch import fx
 
 from fusion._garbage import without_collection
 from fusion.backends.registry import backend_for, needs_gpu
+from fusion.frontend.dynamo.attention.dense_masks import densify_masks
+from fusion.frontend.dynamo.attention.rewriting import rewrite_attention
 from fusion.frontend.dynamo.compiled import CompiledGraph
 from fusion.frontend.dynamo.eager.refusals import Refusals, Refused
 from fusion.frontend.dynamo.eager.replay import failing_in_eager, is_worth_replaying, replaying_failures
@@ -28,7 +30,6 @@ from fusion.frontend.dynamo.internals import (
 )
 from fusion.frontend.dynamo.nodes import example, returned
 from fusion.frontend.dynamo.options import Options
-from fusion.frontend.dynamo.passes.attention import densify_masks
 from fusion.frontend.dynamo.passes.cleanup import clean_up, save_old_values
 from fusion.frontend.dynamo.passes.padding import pad_matmuls
 from fusion.frontend.dynamo.passes.partition import partition
@@ -69,7 +70,6 @@ class Capture:
         """How many outputs of the forward graph are for the caller. The others are saved for the backward pass."""
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        densify_masks(module)
         keep_identities(module)
         self._addressed = addressed_arguments(module)
         if reason := untraceable_write(module, self._addressed) or untraceable_result(module):
@@ -93,6 +93,8 @@ class Capture:
     def _trace(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         self._refusals.try_calls(module)
         self._refusals.raise_first()
+        rewrite_attention(module, self.options)
+        densify_masks(module)
         replace_functions(module)
         rewrite_writes(module)
         keep_orders(module)

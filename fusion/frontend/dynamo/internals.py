@@ -5,9 +5,10 @@ import importlib
 import inspect
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 from unittest import mock
 
 import torch
@@ -23,6 +24,7 @@ from torch._functorch._aot_autograd import runtime_wrappers
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch._higher_order_ops import auto_functionalize
+from torch._higher_order_ops.flex_attention import flex_attention, flex_attention_backward
 from torch._library.utils import get_layout_constraint_tag as layout_tag
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._prims_common import suggest_memory_format
@@ -46,9 +48,12 @@ __all__ = [
     "cuda_graph_trees",
     "donate_no_buffers",
     "first_uncapturable",
+    "flex_attention",
+    "flex_attention_backward",
     "get_decompositions",
     "guard_storage_offset",
     "has_saved_tensor_hooks",
+    "in_a_new_thread",
     "is_plain_example",
     "isolated",
     "layout_tag",
@@ -65,6 +70,8 @@ __all__ = [
     "unset_fake_temporarily",
     "without_recompile_limit",
 ]
+
+T = TypeVar("T")
 
 
 @contextmanager
@@ -102,6 +109,12 @@ def outside_tracing() -> Iterator[None]:
     """In the middle of a trace, ops on real tensors run as in eager."""
     with _disable_current_modes(), no_python_dispatcher():
         yield
+
+
+def in_a_new_thread(function: Callable[[], T]) -> T:
+    """Calls a function clear of the modes of this thread, such as tracing, autocast and inference mode."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(function).result()
 
 
 def is_plain_example(x: object) -> bool:

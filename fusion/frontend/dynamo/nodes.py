@@ -11,10 +11,11 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fusion.backends.torch_internals import named_arguments
-from fusion.frontend.dynamo.internals import OpOverload, tree_leaves
+from fusion.frontend.dynamo.internals import OpOverload, flex_attention, flex_attention_backward, tree_leaves
 from fusion.frontend.dynamo.ops.table import aten
 
 MATMULS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
+FLEX, FLEX_BACKWARD = flex_attention, flex_attention_backward
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -63,6 +64,15 @@ def same_view(a: Node, b: Node) -> bool:
     """Whether they are one node, or were made from one by the same views."""
     alike = is_view(a) and (a.target, a.args[1:], a.kwargs) == (b.target, b.args[1:], b.kwargs)
     return a is b or (alike and same_view(first(a), first(b)))
+
+
+def is_flex(node: Node) -> bool:
+    return node.target is FLEX or node.target is FLEX_BACKWARD
+
+
+def is_attention(node: Node) -> bool:
+    """Whether the node is one of the ops that may become an attention node: `flex_attention`'s, or fusion's own."""
+    return is_flex(node) or (isinstance(node.target, OpOverload) and node.target.name().startswith("fusion::attention"))
 
 
 def mutates(node: Node) -> bool:

@@ -17,6 +17,8 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate
 
+from fusion.frontend.dynamo.attention.importing import AttentionImporter
+from fusion.frontend.dynamo.attention.rewriting import why_not_generated
 from fusion.frontend.dynamo.importing.bodies import as_returned, body_of, instantiate, stack_before
 from fusion.frontend.dynamo.importing.checks import Checks, after_checks, follows_cpu_eager
 from fusion.frontend.dynamo.importing.matmuls import MatmulForm, import_matmul
@@ -30,6 +32,7 @@ from fusion.frontend.dynamo.nodes import (
     base,
     example,
     first,
+    is_attention,
     is_view,
     main_device,
     mutates,
@@ -96,6 +99,7 @@ class Imported:
         self._mutated = {base(each) for node in graph.nodes if mutates(node) for each in node.all_input_nodes[:1]}
         writes_inputs = any(node.op == "placeholder" for node in self._mutated)
         self._checker = Checks(self.device, options.backend, writes_inputs=writes_inputs, is_backward=is_backward)
+        self._attention = AttentionImporter(options, self.sizes, self._argument)
         self._read()
         for inline, check in self._checker.missed([*self.stored.values(), *self.writes]):
             self._add_check(check, self.slots.get(inline, len(self.calls)))
@@ -141,8 +145,10 @@ class Imported:
         elif source in self.replayed:
             self._values[node] = self._values[source][position]
             self.replayed.add(node)
+        elif isinstance(picked := self._values[source][position], Tensor):
+            self._compute(node, picked)
         else:
-            self._compute(node, self._values[source][position])
+            self._values[node] = picked
 
     def _import(self, node: Node) -> None:
         if node.target is aten.copy_.default and first(node).op == "placeholder":
@@ -150,6 +156,9 @@ class Imported:
             return
         if (body := body_of(node, self.options)) is not None:
             self._inline(node, body)
+            return
+        if is_attention(node):
+            self._values[node] = self._attention.results(node)
             return
         if node.target in MATMULS or is_scaled_or_grouped(node):
             self._import_matmul(node)
@@ -352,6 +361,8 @@ def _why_not(node: Node) -> str:
     if not isinstance(op := traced_op(node), OpOverload):
         is_branching = any(isinstance(example(each), GraphModule) for each in node.all_input_nodes)
         return "it runs graphs of its own, op by op" if is_branching else "it is no operator of ATen's"
+    if "att" in op.__name__ and (refusal := why_not_generated(node)):
+        return refusal
     if op.namespace not in ("aten", "prims"):
         return "it is a custom op"
     if known := [reason for reason, stems in _LIBRARIES.items() if op.__name__.startswith(stems)]:

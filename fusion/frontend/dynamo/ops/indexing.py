@@ -146,10 +146,10 @@ class _Selection:
         shape = [x.shape[each] for each in rest]
         shape.insert(dim, index.product(x.shape[each] for each in given))
         merged = reshaped(x if order == sorted(order) else primitives.permute(x, order), shape)
-        return _Selection(order, dim, merged, _flat_positions(x.shape, given))
+        return _Selection(order, dim, merged, flat_positions(x.shape, given))
 
 
-def _flat_positions(shape: Shape, given: dict[int, Tensor]) -> Tensor:
+def flat_positions(shape: Shape, given: dict[int, Tensor]) -> Tensor:
     """Combines the indices for several dims into row-major positions over those dims. Negative indices wrap."""
     rank = max(each.rank for each in given.values())
     aligned = ((ONE,) * (rank - each.rank) + each.shape for each in given.values())

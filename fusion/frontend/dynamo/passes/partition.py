@@ -14,6 +14,7 @@ from typing import Any
 from torch import Tensor, fx
 from torch.utils.checkpoint import CheckpointPolicy
 
+from fusion.frontend.dynamo.attention.recomputation import recompute_masks
 from fusion.frontend.dynamo.internals import OpOverload, aot_config, min_cut_rematerialization_partition
 from fusion.frontend.dynamo.nodes import example, returned
 from fusion.frontend.dynamo.ops import TABLE
@@ -34,6 +35,7 @@ def partition(
     if inputs:  # A nested compile region comes with none. ATen runs it, and makes its draws as it does in inference.
         name_draws(joint.graph, only_forward=True)
     mark_pinned(joint.graph)
+    recompute_masks(joint.graph)
     for node in filter(is_backward, filter(reads_generator, joint.graph.nodes)):
         node.meta["partitioner_tag"] = "must_be_in_backward"
     if cuda_graphs:  # A CUDA graph cannot rewind the generator.

@@ -15,7 +15,7 @@ import torch
 from torch import fx
 
 from fusion.frontend.dynamo.internals import OpOverload, tree_leaves
-from fusion.frontend.dynamo.nodes import example, first
+from fusion.frontend.dynamo.nodes import example, first, is_attention
 from fusion.frontend.dynamo.ops import TABLE
 from fusion.ir import Tensor
 from fusion.ir.ops import OPS
@@ -68,7 +68,7 @@ def accumulates(node: fx.Node) -> bool:
 
 def is_matmul(node: fx.Node) -> bool:
     """Whether the node is a matmul, or an op made of matmuls, such as a convolution or attention."""
-    return _name(node) in _MATMULS or "attention" in _name(node)
+    return _name(node) in _MATMULS or "attention" in _name(node) or is_attention(node)
 
 
 def jumps(node: fx.Node) -> bool:
@@ -88,7 +88,7 @@ def _decides(node: fx.Node) -> bool:
 
 def _is_in_kernels(node: fx.Node) -> bool:
     return node.op == "call_function" and (
-        not isinstance(node.target, OpOverload) or node.target.overloadpacket in TABLE
+        not isinstance(node.target, OpOverload) or node.target.overloadpacket in TABLE or is_attention(node)
     )
 
 

@@ -13,7 +13,7 @@ from fusion.frontend.dynamo.nodes import base
 from fusion.frontend.dynamo.regions.cutting import Region, cut_region
 from fusion.frontend.dynamo.regions.roots import Roots
 from fusion.ir import Tensor
-from fusion.ir.tensor import Input
+from fusion.ir.tensor import Input, MultiResult
 
 
 def offer_matmuls(roots: Roots, ask: Callable[[Region], Mapping[Input, str]]) -> dict[Tensor, int]:
@@ -77,6 +77,7 @@ def _work_after(roots: Roots, matmuls: Sequence[Input], slot: int, taken: Mappin
 
     dependents = _dependents(roots, matmuls, slot)
     pending = _reached(dependents, lambda x: filter(is_pending, roots.reads[x]))
+    pending.update(result for x in list(pending) if isinstance(x, MultiResult) for result in roots.readers[x])
     return sorted(dependents | pending, key=roots.position.__getitem__)
 
 

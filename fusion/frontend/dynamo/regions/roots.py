@@ -10,15 +10,16 @@ import bisect
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from fusion.frontend.dynamo.importing.importer import Imported
 from fusion.frontend.dynamo.nodes import returned_bases
 from fusion.ir import Graph, Output, Tensor
+from fusion.ir.attention import evaluated_by_tile
 from fusion.ir.graph import topological
 from fusion.ir.layout import Layouts
 from fusion.ir.movement import VIEWS, stretches
-from fusion.ir.tensor import Broadcast, Copy, Input, Pointwise, Random, Scatter
+from fusion.ir.tensor import Broadcast, Copy, Input, Pointwise, Random, ResultOf, Scatter
 from fusion.scheduler.partition.segmenter import find_roots
 
 SLOW_OPS = frozenset({"sin", "cos", "tan", "asin", "acos", "atan", "atan2", "lgamma", "erfinv"})
@@ -32,10 +33,19 @@ class Roots:
         self.imported = imported
         self.nbytes = functools.cache(lambda x: math.prod(imported.sizes.typical.all(x.shape)) * x.dtype.itemsize)
         whole = Graph((), tuple(map(Output, [*imported.stored.values(), *imported.writes, *imported.checks])))
-        layouts, tables = Layouts(whole.nodes), list(_tables(whole))
+        by_tile = evaluated_by_tile(whole.nodes)
+        layouts, tables = Layouts(whole.nodes), [x for x in _tables(whole) if x not in by_tile]
+        # One kernel gives all the results of a node, wherever the program picks them.
+        imported.slots.update((x, imported.slots[x.source]) for x in whole.nodes if isinstance(x, ResultOf))
         self.writes = dict(_direct_writes(imported, whole))
         """The roots that overwrite an input, each with that input."""
-        needed = [*imported.stored.values(), *self.writes, *_draws(whole), *tables, *_residual_sums(imported, whole)]
+        needed = [
+            *imported.stored.values(),
+            *self.writes,
+            *_draws(whole),
+            *tables,
+            *_residual_sums(imported, whole, by_tile),
+        ]
         found = find_roots(Graph((), tuple(map(Output, [*needed, *imported.checks]))), layouts, self.nbytes)
         self.position = {x: number for number, x in enumerate(imported.slots) if x in found}
         """Every root, operands first, with a number that sorts it into that order."""
@@ -84,7 +94,7 @@ def _direct_writes(imported: Imported, whole: Graph) -> Iterator[tuple[Tensor, I
         yield update if direct and not seen else value, target
 
 
-def _residual_sums(imported: Imported, whole: Graph) -> Iterator[Tensor]:
+def _residual_sums(imported: Imported, whole: Graph, by_tile: Container[Tensor]) -> Iterator[Tensor]:
     """Values to store instead of a matmul's result, such as its sum with a residual.
 
     Such a value is the only use of the result, is no larger, and is read in several slots. Each of those slots would
@@ -96,7 +106,7 @@ def _residual_sums(imported: Imported, whole: Graph) -> Iterator[Tensor]:
     for result in imported.matmuls:
         x, last, computes = result, None, False
         while len(whole.users.get(x, ())) == 1 and ready[x := whole.users[x][0]] == ready[result]:
-            if not isinstance(x, (Pointwise, Copy, *VIEWS)):
+            if not isinstance(x, (Pointwise, Copy, *VIEWS)) or x in by_tile:
                 break
             computes = computes or isinstance(x, Pointwise)
             if computes and x.numel is result.numel and x.dtype.itemsize <= result.dtype.itemsize:

@@ -1,0 +1,58 @@
+"""Puts a call of fusion's attention in the place of a node of Dynamo's graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from fusion.frontend.dynamo.attention.attending import order_of
+from fusion.frontend.dynamo.attention.examples import is_tensor, name_of, named, value_of
+
+
+def replace(node: fx.Node, function: Callable[..., Any], arguments: Sequence[Any]) -> None:
+    node.op, node.target, node.args, node.kwargs = "call_function", function, tuple(arguments), {}
+
+
+def tensor_for(operand: Any, query: torch.Tensor) -> torch.Tensor:
+    """An operand of a score function, which may be a symbolic number, or a 0-d tensor on the host."""
+    if isinstance(operand, torch.Tensor):
+        return operand.to(query.device)
+    return torch.full((), operand, dtype=torch.float32, device=query.device)
+
+
+def output_order(node: fx.Node) -> tuple[int, ...]:
+    """The memory order for the output of attention: eager's, unless the program only copies it into another."""
+    value = value_of(node)
+    if len(node.users) == 1 and not value._version and (dims := permutation(user := next(iter(node.users)))):
+        copies = all(
+            (name_of(each) == "contiguous" and not each.kwargs) or _reshapes_by_copy(each) for each in user.users
+        )
+        if copies and dims[-1] == value.dim() - 1 and not any(value_of(each)._version for each in user.users):
+            return dims
+    return order_of(value)
+
+
+def permutation(node: Any) -> tuple[int, ...] | None:
+    """The dims of a node that reorders those of its operand."""
+    name = name_of(node)
+    if name not in ("transpose", "swapaxes", "swapdims", "permute", "mT", "T", "t") or not is_tensor(node):
+        return None
+    dims = list(range(rank := value_of(node).dim()))
+    if name == "permute":
+        given = node.kwargs.get("dims") or (node.args[1] if len(node.args) == 2 else node.args[1:])
+        is_literal = isinstance(given, list | tuple) and all(isinstance(dim, int) for dim in given)
+        return tuple(dim % rank for dim in given) if is_literal else None
+    if name == "T" or rank < 2:
+        return tuple(reversed(dims))
+    a, b = (-2, -1) if name in ("mT", "t") else list(named(node, "input", "dim0", "dim1").values())[1:]
+    if not (isinstance(a, int) and isinstance(b, int)):
+        return None
+    dims[a], dims[b] = dims[b], dims[a]
+    return tuple(dims)
+
+
+def _reshapes_by_copy(node: fx.Node) -> bool:
+    return name_of(node) in ("reshape", "flatten") and value_of(node).is_contiguous()
