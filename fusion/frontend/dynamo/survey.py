@@ -12,12 +12,13 @@ from typing import Any
 import torch
 from torch import fx
 
+from fusion.frontend.dynamo.attention.blockwise import flex_backward, flex_forward
 from fusion.frontend.dynamo.capture import BACKWARD, FORWARD, Capture
 from fusion.frontend.dynamo.collectives import as_collective, is_wait
 from fusion.frontend.dynamo.compiled import CompiledGraph
 from fusion.frontend.dynamo.importing.scaled_mm import evaluate_matmul, is_scaled_or_grouped, suits_torch
 from fusion.frontend.dynamo.internals import isolated, preserve_version, tree_leaves, without_recompile_limit
-from fusion.frontend.dynamo.nodes import op_name, written_inputs
+from fusion.frontend.dynamo.nodes import FLEX, is_flex, op_name, written_inputs
 from fusion.frontend.dynamo.ops import Unsupported
 from fusion.frontend.dynamo.options import Options
 from fusion.frontend.dynamo.regions.cutting import Region, in_order
@@ -82,6 +83,9 @@ class _InAten(fx.Interpreter):
         if is_scaled_or_grouped(node) and not suits_torch(node):
             with suppress(Unsupported):
                 return evaluate_matmul(node, self.env)
+        if is_flex(node):
+            arguments, _ = self.fetch_args_kwargs_from_env(node)
+            return (flex_forward if node.target is FLEX else flex_backward)(*arguments)
         return super().run_node(node)
 
 

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from fusion.frontend.dynamo.attention import recording
 from fusion.frontend.dynamo.ops import indexing
 
 
@@ -14,6 +15,7 @@ def fresh_dynamo():
 def scatters_in_kernels(monkeypatch):
     """Tests turn deterministic algorithms on to have new tensors poisoned. That must not leave scatters to ATen."""
     monkeypatch.setattr(indexing, "is_deterministic", lambda: False)
+    monkeypatch.setattr(recording, "is_deterministic", lambda: False)
 
 
 @pytest.fixture

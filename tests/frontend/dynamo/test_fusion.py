@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from support import close
 
 import fusion
-from fusion.frontend.dynamo.passes import attention
+from fusion.frontend.dynamo.attention import dense_masks
 
 pytestmark = pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
 
@@ -142,7 +142,7 @@ def test_a_mask_that_repeats_along_the_keys_still_gets_fused_attention(backend, 
         return attend(attn_mask=mask) if by_keyword else attend(mask)
 
     if backend.device.type == "cpu":  # Its kernel takes any mask, but the copy must be right all the same.
-        monkeypatch.setattr(attention, "_is_refused", lambda _: True)
+        monkeypatch.setattr(dense_masks, "_is_refused", lambda _: True)
     query, bias = backend.move_all([torch.randn(2, 3, 64, 32), torch.randn(3, 64, 1)])
     report = fusion.explain(function, query, bias, backend="cuda")
     (call,), (copy,) = report.fallbacks, report.kernels

@@ -39,11 +39,10 @@ def name_of(x: Any) -> str:
         return ""
     if x.target is getattr:
         return str(x.args[1])
-    is_ours = isinstance(x.target, str) or str(getattr(x.target, "__module__", "")).split(".")[0] in (
-        "torch",
-        "_operator",
+    package = "torch" if isinstance(x.target, str) else str(getattr(x.target, "__module__", "")).partition(".")[0]
+    return (
+        method_name(x) if package in ("torch", "_operator") and getattr(x.target, "namespace", "aten") == "aten" else ""
     )
-    return method_name(x) if is_ours and getattr(x.target, "namespace", "aten") == "aten" else ""
 
 
 def named(node: fx.Node, *names: str, **defaults: Any) -> dict[str, Any]:
@@ -76,9 +75,7 @@ def may_be_written(tensors: Collection[fx.Node], start: fx.Node, end: fx.Node) -
     storages = {storage_of(x) for x in tensors if value_of(x)._version}
     node = start.next
     while storages and node < end:
-        is_opaque = node.op == "call_function" and (
-            not name_of(node) or "out" in node.kwargs or node.kwargs.get("inplace")
-        )
+        is_opaque = not name_of(node) or "out" in node.kwargs or node.kwargs.get("inplace")
         touched = node.all_input_nodes if is_opaque else node.all_input_nodes[:1] * is_in_place(node)
         if any(storage_of(x) in storages for x in touched):
             return True

@@ -70,7 +70,7 @@ class Flex:
         backward = ir.Backward(
             filled(output.shape, 0 if d_output is None else d_output, output.dtype),
             None if d_logsumexp is None else d_logsumexp / LN_2,
-            self._import.spread(filled((), 0, FLOAT) if derivative is None else derivative, FLOAT),
+            self._import.gradient(derivative),
             [part for each in parts for part in each],
         )
         options: Any = {"deterministic": recording.is_deterministic(), "orders": orders}
@@ -95,13 +95,11 @@ class Flex:
         """The terms of the gradient of one captured tensor, which the score mod may read at several places."""
         if gradient is None:
             return []
-        parts = gradient.parts if isinstance(gradient, Scattered) else [((), self._import.spread(gradient, FLOAT))]
+        parts = gradient.parts if isinstance(gradient, Scattered) else [((), self._import.gradient(gradient))]
         if any(len(indices) != x.rank for indices, _ in parts):
             raise Unsupported("a mod reads more than one element of a tensor that needs a gradient")
         if recording.is_deterministic():
-            raise Unsupported(
-                "deterministic algorithms are on, and a captured tensor's gradient is summed in any order"
-            )
+            raise Unsupported("deterministic algorithms are on, and a captured tensor's gradient has no fixed order")
         return [
             ir.CapturedGradient(x.numel, flat_positions(x.shape, dict(enumerate(at))) if at else numbered(()), terms)
             for at, terms in parts

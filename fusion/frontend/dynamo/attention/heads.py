@@ -32,11 +32,8 @@ def _unrepeated(x: fx.Node) -> fx.Node:
         given = named(node, "input", "repeats", dim=None)
         is_by_head = given["dim"] in (-3, len(shape) - 3) and not is_tensor(given["repeats"])
         return source if is_by_head else x
-    if (
-        name_of(node) in _RESHAPES
-        and name_of(source) in ("expand", "repeat")
-        and name_of(source.args[0]) in ("getitem", "unsqueeze")
-    ):
+    is_merged = name_of(node) in _RESHAPES and name_of(source) in ("expand", "repeat")
+    if is_merged and name_of(source.args[0]) in ("getitem", "unsqueeze"):
         return _behind_expansion(source, shape) or x
     return x
 

@@ -13,7 +13,7 @@ from fusion.frontend.dynamo.attention.block_masks import BlockLists
 from fusion.frontend.dynamo.attention.dispatch import refusal
 from fusion.frontend.dynamo.attention.flex import Flex
 from fusion.frontend.dynamo.attention.masks import stored_if_costly
-from fusion.frontend.dynamo.attention.ops import ATTENTION, ATTENTION_BACKWARD, record_backward, record_forward
+from fusion.frontend.dynamo.attention.ops import ATTENTION, record_backward, record_forward
 from fusion.frontend.dynamo.importing.sizes import Sizes
 from fusion.frontend.dynamo.nodes import FLEX, FLEX_BACKWARD, example, is_attention, is_flex
 from fusion.frontend.dynamo.ops import Unsupported
@@ -45,9 +45,7 @@ class AttentionImporter:
                 raise Unsupported(f"it runs block by block, as {reason}") from None
         arguments: Any = list(fx.map_arg(node.args, self._read))
         arguments[_OPERANDS] = list(map(self._operand, node.args[_OPERANDS]))  # type: ignore[arg-type]
-        return {ATTENTION: record_forward, ATTENTION_BACKWARD: record_backward}[node.target](
-            self._summaries, *arguments
-        )
+        return (record_forward if node.target is ATTENTION else record_backward)(self._summaries, *arguments)
 
     def _operand(self, node: fx.Node) -> Tensor:
         is_shared = sum(map(is_attention, node.users)) > 1

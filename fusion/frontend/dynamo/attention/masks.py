@@ -98,10 +98,10 @@ class MaskFinder:
 
 
 def is_data(x: Tensor) -> bool:
-    """Whether `x` is read from memory as it is."""
+    """Whether `x` is a float that is read from memory as it is."""
     while _moves(x) or _is_cast(x):
         x = x.source
-    return isinstance(x, Input)
+    return isinstance(x, Input) and x.dtype.kind is Kind.FLOAT
 
 
 def stored_if_costly(bias: Tensor, stored: dict[Tensor, Tensor]) -> Tensor:
@@ -180,7 +180,7 @@ def _number(x: Operand) -> float | None:
 
 
 def _scalar(x: Operand) -> Scalar | None:
-    if isinstance(x, Scalar) or isinstance(x, Full):
+    if isinstance(x, Scalar | Full):
         return x if isinstance(x, Scalar) else x.scalars[0]
     inner = _scalar(x.source) if _moves(x) or _is_cast(x) else None
     return None if inner is None else arithmetic.cast(inner, x.dtype)

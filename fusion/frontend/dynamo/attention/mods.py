@@ -81,6 +81,10 @@ class ModImporter:
             raise Unsupported("a mod computes more than one element for each score")
         return filled(self._shape, x, dtype or x.dtype)
 
+    def gradient(self, value: Any) -> Tensor:
+        """Like `spread`, for a result of a joint graph, in which None stands for zero."""
+        return filled(self._shape, 0, DataType.Float) if value is None else self.spread(value, DataType.Float)
+
     def _value(self, node: fx.Node, arguments: Any, options: Any) -> Any:
         traced, op = example(node), getattr(node.target, "overloadpacket", None)
         if isinstance(traced, torch.SymInt | int):
@@ -125,15 +129,15 @@ class ModImporter:
 
     def _scattered(self, indices: Sequence[Any], terms: Any) -> Scattered:
         outer = tuple(map(self.spread, indices))
-        inner = terms.parts if isinstance(terms, Scattered) else [((), self.spread(terms, DataType.Float))]
+        inner = terms.parts if isinstance(terms, Scattered) else [((), self.gradient(terms))]
         return Scattered(tuple(((*outer, *rest), each) for rest, each in inner))
 
 
 def _combined(node: fx.Node, arguments: Sequence[Any], options: Any) -> Scattered:
     """The sum of two gradients of a tensor that a mod reads twice, or one gradient in another type."""
-    if all(isinstance(x, Scattered) for x in arguments):
-        if node.target is aten._to_copy.default or (node.target is aten.add.Tensor and not options):
-            return Scattered(tuple(part for x in arguments for part in x.parts))
+    keeps_terms = node.target is aten._to_copy.default or (node.target is aten.add.Tensor and not options)
+    if keeps_terms and all(isinstance(x, Scattered) for x in arguments):
+        return Scattered(tuple(part for x in arguments for part in x.parts))
     raise Unsupported(f"a mod indexes the result of an op on a tensor that needs a gradient ({op_name(node)})")
 
 

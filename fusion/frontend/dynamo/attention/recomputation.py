@@ -44,9 +44,9 @@ def _formulas(joint: fx.Graph, scores: int) -> set[fx.Node]:
     found: set[fx.Node] = set()
     for node in filter(_is_cheap, joint.nodes):
         others = [x for x in node.all_input_nodes if x not in found and isinstance(example(x), torch.Tensor)]
-        if not example(node).is_floating_point() or not others or _elements(node) >= scores:
-            if all(x.op != "call_function" or _elements(x) < scores for x in others):
-                found.add(node)
+        is_small_float = example(node).is_floating_point() and _elements(node) < scores
+        if not (is_small_float and others) and all(x.op != "call_function" or _elements(x) < scores for x in others):
+            found.add(node)
     return found
 
 

@@ -75,9 +75,7 @@ class Recording:
         scores, *gradients = self._import(self._function.joint, arguments)
         modifiers, known = self._modifiers(scores)
         wanted = (x for x, is_learned in zip(gradients, (True, *call.learned), strict=True) if is_learned)
-        derivative, *terms = _given(
-            known, [self._import.spread(filled((), 0, FLOAT) if x is None else x) for x in wanted]
-        )
+        derivative, *terms = _given(known, [self._import.gradient(x) for x in wanted])
         learned = [x for x, is_learned in zip(call.operands, call.learned, strict=True) if is_learned]
         # Where several scores would add to one element in any order, each gets an element of its own.
         places = [numbered(shape if deterministic else x.shape) for x in learned]
@@ -105,9 +103,7 @@ class Recording:
     def _parts(self, scores: Tensor) -> tuple[Parts, dict[Tensor, bool]]:
         """Finds the mask. Added data that differs by head is likelier a bias, unless there is no other mask."""
         given = zip(self._operands, self._call.operands, self._call.learned, strict=True)
-        data = {
-            spread: x for spread, x, is_learned in given if x.dtype.kind is Kind.FLOAT and is_data(x) and not is_learned
-        }
+        data = {spread: x for spread, x, is_learned in given if is_data(x) and not is_learned}
         by_key = {spread: x.shape for spread, x in data.items() if x.rank and x.shape[-1] is not ONE}
         for candidates in ({x for x, shape in by_key.items() if shape[-3:-2] in ((), (ONE,))}, by_key):
             finder = MaskFinder(candidates)

@@ -25,14 +25,10 @@ def tensor_for(operand: Any, query: torch.Tensor) -> torch.Tensor:
 
 def output_order(node: fx.Node) -> tuple[int, ...]:
     """The memory order for the output of attention: eager's, unless the program only copies it into another."""
-    value = value_of(node)
-    if len(node.users) == 1 and not value._version and (dims := permutation(user := next(iter(node.users)))):
-        copies = all(
-            (name_of(each) == "contiguous" and not each.kwargs) or _reshapes_by_copy(each) for each in user.users
-        )
-        if copies and dims[-1] == value.dim() - 1 and not any(value_of(each)._version for each in user.users):
-            return dims
-    return order_of(value)
+    value, users = value_of(node), list(node.users)
+    dims = permutation(users[0]) if len(users) == 1 and not value._version else None
+    is_copied = dims and dims[-1] == value.dim() - 1 and all(map(_makes_contiguous, users[0].users))
+    return dims if dims and is_copied else order_of(value)
 
 
 def permutation(node: Any) -> tuple[int, ...] | None:
@@ -54,5 +50,7 @@ def permutation(node: Any) -> tuple[int, ...] | None:
     return tuple(dims)
 
 
-def _reshapes_by_copy(node: fx.Node) -> bool:
-    return name_of(node) in ("reshape", "flatten") and value_of(node).is_contiguous()
+def _makes_contiguous(node: fx.Node) -> bool:
+    """Whether the node's result is row-major and is never written, so that it may as well be a view."""
+    is_copy = name_of(node) in ("contiguous", "reshape", "flatten")
+    return is_copy and not value_of(node)._version and order_of(value_of(node)) == tuple(range(value_of(node).dim()))

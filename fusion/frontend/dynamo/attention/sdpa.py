@@ -33,6 +33,9 @@ def rewrite_sdpa(node: fx.Node, options: Options) -> None:
     if not are_plain(x for x in (node, query, key, value, mask) if x is not None):
         raise Mismatch("it has a tensor subclass, or is under a function transform")
     result, is_causal, dropout = value_of(node), static(given["is_causal"]), static(given["dropout_p"])
+    if guard_or_false((keys := value_of(key).size(-2)) != (values := value_of(value).size(-2))):
+        # Tracing does not check this, and nor does ATen's kernel for CPUs, which would read out of bounds.
+        raise RuntimeError(f"scaled_dot_product_attention needs a value for each key, but got {values} for {keys}")
     shared = without_repeats(key, value, node)
     kind = {"is_training": result.requires_grad, "is_plain": mask is None and not dropout}
     if reason := refusal(options, value_of(query), *(value_of(x).shape for x in shared), result.dtype, **kind):

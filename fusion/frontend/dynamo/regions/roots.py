@@ -39,13 +39,8 @@ class Roots:
         imported.slots.update((x, imported.slots[x.source]) for x in whole.nodes if isinstance(x, ResultOf))
         self.writes = dict(_direct_writes(imported, whole))
         """The roots that overwrite an input, each with that input."""
-        needed = [
-            *imported.stored.values(),
-            *self.writes,
-            *_draws(whole),
-            *tables,
-            *_residual_sums(imported, whole, by_tile),
-        ]
+        sums = _residual_sums(imported, whole, by_tile)
+        needed = [*imported.stored.values(), *self.writes, *_draws(whole), *tables, *sums]
         found = find_roots(Graph((), tuple(map(Output, [*needed, *imported.checks]))), layouts, self.nbytes)
         self.position = {x: number for number, x in enumerate(imported.slots) if x in found}
         """Every root, operands first, with a number that sorts it into that order."""

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from fusion.frontend.dynamo.attention.blockwise import flex_backward, flex_forward
 from fusion.frontend.dynamo.collectives import is_wait
 from fusion.frontend.dynamo.internals import (
     OpOverload,
@@ -21,7 +22,7 @@ from fusion.frontend.dynamo.internals import (
     run_functionalized,
     tree_map_only,
 )
-from fusion.frontend.dynamo.nodes import first, has_memory, mutates, traced_op, written_operands
+from fusion.frontend.dynamo.nodes import FLEX, first, has_memory, is_flex, mutates, traced_op, written_operands
 from fusion.frontend.dynamo.ops.table import aten
 
 _ADDRESSING = {aten.as_strided.default: 3, aten.as_strided_copy.default: 3, aten.as_strided_scatter.default: 4}
@@ -56,8 +57,10 @@ def needs(node: Node) -> dict[Node, Need]:
 
 
 def adapted(node: Node) -> Callable[..., Any] | None:
-    """A function to call in the place of an op that needs other strides than its operands had in tracing."""
+    """A function to call in the place of an op that needs other strides, or would hold all attention scores."""
     op: Any = node.target
+    if is_flex(node):
+        return flex_forward if op is FLEX else flex_backward
     if op in _CUDNN_BACKWARD:
         # Torch caches cuDNN's plan by the strides of the output, and assumes that the gradient has the same.
         return lambda gradient, *rest, **options: op(
