@@ -6,6 +6,7 @@ import transformers
 VOCABULARY = 203
 _TOKENS = {"vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": 2}
 _ENCODER = {"hidden_size": 48, "num_attention_heads": 3, "intermediate_size": 80}
+_DECODER = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
 _NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 
 
@@ -27,8 +28,8 @@ def gpt2(layers=2):
 
 
 def llama(layers=2):
-    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
-    return transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=layers, **sizes, **_TOKENS)), text()
+    config = transformers.LlamaConfig(num_hidden_layers=layers, **_DECODER, **_TOKENS)
+    return transformers.LlamaForCausalLM(config), text()
 
 
 def bert(layers=2):
@@ -47,9 +48,23 @@ def vit(layers=2):
     return transformers.ViTForImageClassification(transformers.ViTConfig(**sizes, **_ENCODER, **_NO_DROPOUT)), images()
 
 
+def gemma3(layers=2):
+    kinds = ["sliding_attention", "full_attention"] * layers
+    sizes = {"head_dim": 16, "query_pre_attn_scalar": 16, "sliding_window": 6, "layer_types": kinds[:layers]}
+    config = transformers.Gemma3TextConfig(num_hidden_layers=layers, **_DECODER, **sizes, **_TOKENS)
+    return transformers.Gemma3ForCausalLM(config), text()
+
+
+def gpt_oss(layers=2):
+    sizes = {"head_dim": 16, "sliding_window": 6, "num_local_experts": 2, "num_experts_per_tok": 2}
+    config = transformers.GptOssConfig(num_hidden_layers=layers, **_DECODER, **sizes, **_TOKENS)
+    return transformers.GptOssForCausalLM(config), text()
+
+
 def resnet(layers=2):
     config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[16, 32], depths=[1, layers], num_labels=5)
     return transformers.ResNetForImageClassification(config), images()
 
 
 MODELS = {build.__name__: build for build in (gpt2, llama, bert, t5, vit, resnet)}
+TRANSFORMERS = {build.__name__: build for build in (gpt2, llama, bert, t5, vit, gemma3, gpt_oss)}

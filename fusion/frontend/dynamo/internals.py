@@ -56,6 +56,7 @@ __all__ = [
     "in_a_new_thread",
     "is_plain_example",
     "isolated",
+    "jagged_like",
     "layout_tag",
     "min_cut_rematerialization_partition",
     "outside_tracing",
@@ -121,6 +122,12 @@ def is_plain_example(x: object) -> bool:
     """Whether Dynamo's example is of a strided tensor that is no subclass, and no wrapper of `vmap` or its like."""
     is_strided = type(x) is FakeTensor and x.layout is torch.strided
     return is_strided and not torch._C._functorch.is_functorch_wrapped_tensor(x)  # type: ignore[arg-type]
+
+
+def jagged_like(values: torch.Tensor, like: Any) -> Any:
+    """A jagged tensor of these values, with the offsets of another, and what that knows of its sequences' lengths."""
+    lengths = {"min_seqlen": like._maybe_min_seqlen, "max_seqlen": like._maybe_max_seqlen}
+    return torch.nested.nested_tensor_from_jagged(values, like.offsets(), **lengths)
 
 
 def donate_no_buffers() -> None:

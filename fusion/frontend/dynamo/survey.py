@@ -13,6 +13,7 @@ import torch
 from torch import fx
 
 from fusion.frontend.dynamo.attention.blockwise import flex_backward, flex_forward
+from fusion.frontend.dynamo.attention.examples import why_not_generated
 from fusion.frontend.dynamo.capture import BACKWARD, FORWARD, Capture
 from fusion.frontend.dynamo.collectives import as_collective, is_wait
 from fusion.frontend.dynamo.compiled import CompiledGraph
@@ -167,4 +168,6 @@ def _parts(title: str, compiled: CompiledGraph) -> Iterator[Report]:
         elif (collective := as_collective(item)) is not None:
             yield Report("", "", "", collectives=(collective,), plan=(f"  {collective}",))
         elif (reason := imported.calls[item]) is not None and not is_wait(item):
+            if (refusal := why_not_generated(item)) not in (None, reason):
+                reason += f"; the attention that it is part of has no kernel, as {refusal}"
             yield Report("", "", "", fallbacks=(Fallback(op_name(item), reason),), plan=(f"  {op_name(item)}",))

@@ -12,8 +12,8 @@ on_kernel_backends = pytest.mark.parametrize("backend", ["emulator", "cuda"], in
 on_all_backends = pytest.mark.parametrize("backend", ["aten", "cpu", "emulator", "cuda"], indirect=True)
 
 
-def compiled(backend, function, *, fullgraph=True, **settings):
-    options = {"backend": backend.name, "strict": True}
+def compiled(backend, function, *, fullgraph=True, matmul="auto", **settings):
+    options = {"backend": backend.name, "strict": True, "matmul": matmul}
     return torch.compile(function, backend="fusion", options=options, fullgraph=fullgraph, **settings)
 
 

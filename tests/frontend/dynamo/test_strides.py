@@ -91,7 +91,9 @@ def test_cudnn_attention_gets_a_gradient_that_is_laid_out_as_its_output(backend)
     qkv, gradient = attention_inputs()
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
         expected = torch.autograd.grad(attend(*qkv), qkv, gradient.transpose(1, 2))
-        actual = torch.autograd.grad(compiled(backend, attend)(*qkv), qkv, gradient.transpose(1, 2).contiguous())
+        actual = torch.autograd.grad(
+            compiled(backend, attend, matmul="aten")(*qkv), qkv, gradient.transpose(1, 2).contiguous()
+        )
     torch.testing.assert_close(actual, expected, atol=0.05, rtol=0.05)
 
 
@@ -100,7 +102,7 @@ def test_a_transformer_copies_no_gradient_for_cudnn_attention(backend):
     qkv, gradient = attention_inputs()
     weight = torch.randn(256, 256, device="cuda", dtype=torch.bfloat16)
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        y = compiled(backend, lambda *qkv: attend(*qkv).transpose(1, 2).flatten(2) @ weight)(*qkv)
+        y = compiled(backend, lambda *qkv: attend(*qkv).transpose(1, 2).flatten(2) @ weight, matmul="aten")(*qkv)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         torch.autograd.grad(y, qkv, gradient.flatten(2))
     names = {event.name for event in profile.events()}

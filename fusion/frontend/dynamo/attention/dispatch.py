@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,28 +20,29 @@ from fusion.scheduler.partition.dispatch import Dispatcher
 
 
 def refusal(
-    options: Options, query: torch.Tensor, key: Any, value: Any, dtype: torch.dtype, **kind: bool
+    options: Options, device: torch.device, dtype: torch.dtype, *shapes: Sequence[Any], **kind: bool
 ) -> str | None:
-    """Why no kernel runs attention on these traced operands, or None, and then their head dims are made static.
+    """Why no kernel runs this attention. If there is no reason, its head dims are made static.
 
-    `key` and `value` are shapes, which end in [heads, length, head dim]. `kind` has the last fields of `AttentionCall`.
+    `shapes` are those of the query, the key and the value, and end in [heads, length, head dim]. `kind` has the last
+    fields of `AttentionCall`.
     """
-    if query.device.type not in ("cpu", "cuda"):
-        return f"kernels do not run on {query.device.type}"
-    backend = backend_for(options.backend, query.device)
+    if device.type not in ("cpu", "cuda"):
+        return f"kernels do not run on {device.type}"
+    backend = backend_for(options.backend, device)
     if not isinstance(backend, CodegenBackend):
         return f"the {backend.name} back end is given no attention"
-    if None in map(traced_value, (query.shape[-1], value[-1])):
+    if any(traced_value(shape[-1]) is None for shape in shapes):
         return "its head dim depends on data"
-    (*batch, heads, queries, dim), (key_heads, keys) = _typical((1, 1, *query.shape)), _typical((1, *key))[-3:-1]
-    sizes = int(torch.Size(batch).numel()), heads, key_heads, queries, keys, dim, traced_value(value[-1])
+    (*batch, heads, queries, dim), (*_, key_heads, keys, _), (*_, value_dim) = map(_typical, shapes)
+    sizes = math.prod(batch), heads, key_heads, queries, keys, dim, value_dim
     call = AttentionCall(DataType.from_torch(dtype), *sizes, **kind)
-    if (rejection := Dispatcher(backend.target(query.device), options.matmul).attention_refusal(call)) is not None:
+    if (rejection := Dispatcher(backend.target(device), options.matmul).attention_refusal(call)) is not None:
         return rejection.reason
-    for head_dim in (query.shape[-1], key[-1], value[-1]):
-        guard_int(head_dim)
+    for shape in shapes:
+        guard_int(shape[-1])
     return None
 
 
-def _typical(shape: Any) -> list[int]:
-    return [UNKNOWN_SIZE if (hint := traced_value(size)) is None else hint for size in shape]
+def _typical(shape: Sequence[Any]) -> list[int]:
+    return [UNKNOWN_SIZE if (hint := traced_value(size)) is None else hint for size in (1, *shape)]

@@ -11,6 +11,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from fusion.frontend.dynamo.attention.examples import is_in_place, is_tensor, name_of, static, value_of
+from fusion.frontend.dynamo.attention.masks import ABSORBING
 from fusion.frontend.dynamo.attention.score_functions import register
 from fusion.frontend.dynamo.nodes import called
 
@@ -73,7 +74,7 @@ class ScoreFunctionBuilder:
         if node in self.values:
             return self.values[node]
         value = value_of(node)
-        if not isinstance(value, torch.Tensor) and not _varies_with_sizes(value):
+        if not isinstance(value, torch.Tensor) and not varies_with_sizes(value):
             return static(node)
         if name_of(node) == "tensor" and isinstance(node.args[0], int | float) and not value._version:
             return self.call(_constant, node.args[0], value.dtype)
@@ -93,10 +94,24 @@ class ScoreFunctionBuilder:
             if is_in_place(node):
                 owner = operator if function.__name__.startswith("i") else torch.Tensor
                 function = getattr(owner, plain_name(node))
+            if plain_name(node) == "add" and value_of(node).dtype is torch.half:
+                arguments = tuple(self._absorbing(x, each) for x, each in zip(node.args, arguments))  # type: ignore[arg-type]
             options = {name: each for name, each in options.items() if name != "inplace"}  # type: ignore[union-attr]
             made = self._graph.call_function(function, arguments, options)  # type: ignore[arg-type]
         self.values[node] = made
         return made
+
+    def _absorbing(self, node: Any, addend: Any) -> Any:
+        """Adding the lowest FP16 number rounds a score away. To do so in FP32, a mask must add a far lower one."""
+        is_mask = (
+            node in self.operands
+            and is_tensor(node)
+            and value_of(node).dtype is torch.half
+            and not value_of(node).requires_grad
+        )
+        if not is_mask:
+            return addend
+        return self.call(torch.where, self.call(operator.eq, addend, torch.finfo(torch.half).min), ABSORBING, addend)
 
     def finish(self, result: fx.Node) -> int:
         """The number of the function that gives `result`."""
@@ -117,7 +132,7 @@ def _constant(number: float, dtype: torch.dtype) -> torch.Tensor:
     return torch.full((), number, dtype=dtype, device="cpu")
 
 
-def _varies_with_sizes(number: Any) -> bool:
+def varies_with_sizes(number: Any) -> bool:
     return isinstance(number, torch.SymInt | torch.SymFloat) and any(x.is_integer for x in free_symbols(number))
 
 

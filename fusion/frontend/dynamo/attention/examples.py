@@ -14,6 +14,7 @@ from fusion.frontend.dynamo.nodes import SYMBOLIC, method_name, traced_value
 from fusion.frontend.dynamo.tracing.identities import storage_of
 
 _AUGMENTED = frozenset("iadd isub imul itruediv ifloordiv imod ipow iand ior ixor setitem".split())  # noqa: SIM905
+_REFUSAL = "attention_refusal"
 
 
 class Mismatch(Exception):
@@ -87,3 +88,15 @@ def erase_unused(nodes: Iterable[fx.Node]) -> None:
     for node in sorted(set(nodes), reverse=True):
         if not node.users:
             node.graph.erase_node(node)
+
+
+def note_refusal(node: fx.Node, reason: Mismatch) -> None:
+    """Leaves the reason with the node. Tracing hands it on to the ATen ops that come of it, in both passes."""
+    if str(reason):
+        node.meta["custom"] = {**node.meta.get("custom", {}), _REFUSAL: str(reason)}
+
+
+def why_not_generated(node: fx.Node) -> str | None:
+    """For an ATen op that was traced from attention, the reason why that attention got no kernel."""
+    reason: str | None = node.meta.get("custom", {}).get(_REFUSAL)
+    return reason

@@ -15,6 +15,8 @@ def without_repeats(key: fx.Node, value: fx.Node, user: fx.Node) -> tuple[fx.Nod
     found = [_unrepeated(x) for x in (key, value)]
     if not same(*(value_of(x).shape[-3:-2] for x in found)):
         return key, value
+    if any(value_of(x).requires_grad > value_of(repeated).requires_grad for x, repeated in zip(found, (key, value))):
+        return key, value
     if any(may_be_written([x, repeated], repeated, user) for x, repeated in zip(found, (key, value))):
         return key, value
     return found[0], found[1]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,17 +13,17 @@ from torch.fx.experimental.symbolic_shapes import guard_int
 from fusion.frontend.dynamo.attention.block_masks import BlockLists
 from fusion.frontend.dynamo.attention.dispatch import refusal
 from fusion.frontend.dynamo.attention.flex import Flex
-from fusion.frontend.dynamo.attention.masks import stored_if_costly
+from fusion.frontend.dynamo.attention.masks import is_in_memory, stored_if_costly
 from fusion.frontend.dynamo.attention.ops import ATTENTION, record_backward, record_forward
 from fusion.frontend.dynamo.importing.sizes import Sizes
 from fusion.frontend.dynamo.nodes import FLEX, FLEX_BACKWARD, example, is_attention, is_flex
 from fusion.frontend.dynamo.ops import Unsupported
 from fusion.frontend.dynamo.options import Options
-from fusion.ir import Tensor
+from fusion.ir import Tensor, primitives
 from fusion.ir.layout import order_of_strides
 from fusion.scheduler.attention.summaries import Summaries
 
-_OPERANDS = 3
+_OPERANDS, _SUMMARY = 3, 4
 
 
 class AttentionImporter:
@@ -35,6 +36,7 @@ class AttentionImporter:
         self._options, self._sizes, self._read = options, sizes, read
         self._summaries = Summaries()
         self._biases: dict[Tensor, Tensor] = {}
+        self._stored = functools.cache(lambda x: x if is_in_memory(x) else primitives.copy(x, boundary=True))
         self._block_lists: dict[BlockLists, BlockLists] = {}
 
     def results(self, node: fx.Node) -> list[Any]:
@@ -45,6 +47,9 @@ class AttentionImporter:
                 raise Unsupported(f"it runs block by block, as {reason}") from None
         arguments: Any = list(fx.map_arg(node.args, self._read))
         arguments[_OPERANDS] = list(map(self._operand, node.args[_OPERANDS]))  # type: ignore[arg-type]
+        if arguments[_SUMMARY] is not None:  # The operands are what the summary is made of, and are as costly.
+            arguments[_OPERANDS] = [x if x.rank < 2 else self._stored(x) for x in arguments[_OPERANDS]]
+            arguments[_SUMMARY] = self._stored(arguments[_SUMMARY])
         return (record_forward if node.target is ATTENTION else record_backward)(self._summaries, *arguments)
 
     def _operand(self, node: fx.Node) -> Tensor:
@@ -57,7 +62,7 @@ class AttentionImporter:
         if not query.dtype == key.dtype == value.dtype:
             raise Unsupported("its query, key and value differ in type")
         kind = {"is_training": node.target is FLEX_BACKWARD, "is_plain": False}
-        if reason := refusal(self._options, query, key.shape, value.shape, query.dtype, **kind):
+        if reason := refusal(self._options, query.device, query.dtype, query.shape, key.shape, value.shape, **kind):
             raise Unsupported(reason)
         given: Any = node.args
         *leading, block_mask, scale, _, captured, masking = given

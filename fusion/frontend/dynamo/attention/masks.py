@@ -17,8 +17,8 @@ from fusion.ir.scalar import ONE, constant
 from fusion.ir.tensor import Broadcast, Copy, Full, Gather, Input, Operand, Pointwise, Reduce, ResultOf, Scan, Scatter
 from fusion.scheduler.attention.summaries import NEGLIGIBLE
 
-ABSORBING = -1e30
-"""Adding a score to a number below this leaves the number as it is."""
+ABSORBING = -(2.0**100)
+"""Adding a score to a number as low as this leaves the number as it is."""
 CHEAP_BIAS = 12
 """A bias with more ops than this for each query and key is stored, if several layers share it."""
 
@@ -92,16 +92,18 @@ class MaskFinder:
                 inner = self.split(kept)
                 self.known[condition] = keeps
                 return inner._replace(visible=_joined(operator.and_, inner.visible, visible))
+            if self.split(kept).rest is None:
+                return Parts(added=x)
             rest = kept if fill <= ABSORBING else where(visible, kept, 0)
             return Parts(rest, added=where(visible, constant(0, x.dtype), fill))
         return None
 
 
-def is_data(x: Tensor) -> bool:
-    """Whether `x` is a float that is read from memory as it is."""
+def is_in_memory(x: Tensor) -> bool:
+    """Whether `x` is only a view or a cast of an input."""
     while _moves(x) or _is_cast(x):
         x = x.source
-    return isinstance(x, Input) and x.dtype.kind is Kind.FLOAT
+    return isinstance(x, Input)
 
 
 def stored_if_costly(bias: Tensor, stored: dict[Tensor, Tensor]) -> Tensor:

@@ -8,12 +8,14 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
+from fusion.frontend.dynamo.attention.flex import ONE_BLOCK
 from fusion.frontend.dynamo.attention.mods import is_elementwise
 from fusion.frontend.dynamo.attention.ops import ATTENTION_BACKWARD
-from fusion.frontend.dynamo.nodes import example, is_view, traced_value
+from fusion.frontend.dynamo.nodes import FLEX_BACKWARD, example, is_view, traced_value
 from fusion.frontend.dynamo.ops import TABLE
 from fusion.frontend.dynamo.ops.table import aten, prims
 
+_BLOCK_MASK = 9
 _MOVEMENTS = {aten.index, aten.index_select, aten.gather, aten.embedding, aten.cat, aten.constant_pad_nd, aten.repeat}
 _MOVEMENTS |= {aten.flip, aten.slice_scatter, aten.select_scatter}
 _FACTORIES = {aten.arange, prims.iota, aten.full, aten.ones, aten.zeros, aten.scalar_tensor, aten.eye, aten.empty}
@@ -24,16 +26,23 @@ def recompute_masks(joint: fx.Graph) -> None:
     formulas: dict[int, set[fx.Node]] = {}
     for call in joint.find_nodes(op="call_function", target=ATTENTION_BACKWARD):
         arguments: Any = call.args
-        query, key, _, operands = arguments[:4]
+        query, key, _, operands, summary = arguments[:5]
         scores = _typical(example(query).size(2) * example(key).size(2))
         if scores not in formulas:
             formulas[scores] = _formulas(joint, scores)
-        frontier: list[fx.Node] = list(operands)
-        while frontier:
-            if (node := frontier.pop()) in formulas[scores]:
-                formulas[scores].remove(node)
-                node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
-                frontier += node.all_input_nodes
+        _tag([x for x in operands if summary is None or example(x).dim() < 2], formulas[scores])
+    for call in joint.find_nodes(op="call_function", target=FLEX_BACKWARD):
+        arguments = call.args
+        if arguments[_BLOCK_MASK][-2] == ONE_BLOCK:  # No kernel reads these constant lists, so none should save them.
+            _tag([x for x in arguments[_BLOCK_MASK][2:6] if x is not None], {*filter(_is_cheap, joint.nodes)})
+
+
+def _tag(frontier: list[fx.Node], untagged: set[fx.Node]) -> None:
+    while frontier:
+        if (node := frontier.pop()) in untagged:
+            untagged.remove(node)
+            node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+            frontier += node.all_input_nodes
 
 
 def _formulas(joint: fx.Graph, scores: int) -> set[fx.Node]:

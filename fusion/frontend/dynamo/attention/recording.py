@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from fusion.frontend.dynamo.attention.diagonals import every_query_sees_a_key
-from fusion.frontend.dynamo.attention.masks import MaskFinder, Parts, is_data
+from fusion.frontend.dynamo.attention.masks import MaskFinder, Parts, is_in_memory
 from fusion.frontend.dynamo.attention.mods import ModImporter, PerScore
 from fusion.frontend.dynamo.attention.score_functions import FUNCTIONS
 from fusion.frontend.dynamo.ops.table import filled, numbered, reshaped
@@ -103,8 +103,12 @@ class Recording:
     def _parts(self, scores: Tensor) -> tuple[Parts, dict[Tensor, bool]]:
         """Finds the mask. Added data that differs by head is likelier a bias, unless there is no other mask."""
         given = zip(self._operands, self._call.operands, self._call.learned, strict=True)
-        data = {spread: x for spread, x, is_learned in given if is_data(x) and not is_learned}
-        by_key = {spread: x.shape for spread, x in data.items() if x.rank and x.shape[-1] is not ONE}
+        data = {spread: x for spread, x, is_learned in given if is_in_memory(x) and not is_learned}
+        by_key = {
+            spread: x.shape
+            for spread, x in data.items()
+            if x.dtype.kind is Kind.FLOAT and x.shape[-1:] not in ((), (ONE,))
+        }
         for candidates in ({x for x, shape in by_key.items() if shape[-3:-2] in ((), (ONE,))}, by_key):
             finder = MaskFinder(candidates)
             if (parts := finder.split(scores)).has_mask:

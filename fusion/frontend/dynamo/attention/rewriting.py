@@ -9,33 +9,33 @@ from collections.abc import Iterator
 
 from torch import fx
 
-from fusion.frontend.dynamo.attention.examples import Mismatch
+from fusion.frontend.dynamo.attention.examples import Mismatch, name_of, note_refusal
 from fusion.frontend.dynamo.attention.sdpa import SDPA, rewrite_sdpa
+from fusion.frontend.dynamo.attention.varlen import is_varlen, rewrite_varlen
+from fusion.frontend.dynamo.attention.written_out import rewrite_written_out
 from fusion.frontend.dynamo.options import Options
 
 _INLINED = ("tag_activation_checkpoint", "autograd_function_apply", "wrap", "hints_wrapper")
 """The higher-order ops whose bodies become part of the ATen graph."""
-_REASON = "attention_refusal"
 
 
 def rewrite_attention(module: fx.GraphModule, options: Options) -> None:
     for each in _inlined_modules(module):
-        changed = False
-        for node in list(each.graph.nodes):
-            try:
-                if node.op == "call_function" and node.target in SDPA:
-                    rewrite_sdpa(node, options)
-                    changed = True
-            except Mismatch as reason:
-                node.meta["custom"] = {**node.meta.get("custom", {}), _REASON: str(reason)}
-        if changed:
+        if sum(_rewrite(node, options) for node in each.graph.nodes):
             each.recompile()
 
 
-def why_not_generated(node: fx.Node) -> str | None:
-    """For an ATen op that was traced from attention, the reason why that attention got no kernel."""
-    reason: str | None = node.meta.get("custom", {}).get(_REASON)
-    return reason
+def _rewrite(node: fx.Node, options: Options) -> bool:
+    if name_of(node) == "softmax":
+        return rewrite_written_out(node, options)
+    if node.op != "call_function" or not (node.target in SDPA or is_varlen(node)):
+        return False
+    try:
+        (rewrite_varlen if is_varlen(node) else rewrite_sdpa)(node, options)
+    except Mismatch as reason:
+        note_refusal(node, reason)
+        return False
+    return True
 
 
 def _inlined_modules(module: fx.GraphModule) -> Iterator[fx.GraphModule]:

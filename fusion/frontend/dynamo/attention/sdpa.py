@@ -16,6 +16,7 @@ from fusion.frontend.dynamo.attention.elementwise import ScoreFunctionBuilder
 from fusion.frontend.dynamo.attention.examples import Mismatch, are_plain, named, static, value_of
 from fusion.frontend.dynamo.attention.heads import without_repeats
 from fusion.frontend.dynamo.attention.replacing import output_order, replace, tensor_for
+from fusion.frontend.dynamo.attention.varlen import rewrite_jagged
 from fusion.frontend.dynamo.options import Options
 
 SDPA = (
@@ -30,6 +31,9 @@ def rewrite_sdpa(node: fx.Node, options: Options) -> None:
     defaults = {"attn_mask": None, "dropout_p": 0.0, "is_causal": False, "scale": None, "enable_gqa": False}
     given = named(node, "query", "key", "value", **defaults)
     query, key, value, mask = (given[name] for name in ("query", "key", "value", "attn_mask"))
+    if value_of(query).is_nested:
+        rewrite_jagged(node, given, options)
+        return
     if not are_plain(x for x in (node, query, key, value, mask) if x is not None):
         raise Mismatch("it has a tensor subclass, or is under a function transform")
     result, is_causal, dropout = value_of(node), static(given["is_causal"]), static(given["dropout_p"])
@@ -38,7 +42,7 @@ def rewrite_sdpa(node: fx.Node, options: Options) -> None:
         raise RuntimeError(f"scaled_dot_product_attention needs a value for each key, but got {values} for {keys}")
     shared = without_repeats(key, value, node)
     kind = {"is_training": result.requires_grad, "is_plain": mask is None and not dropout}
-    if reason := refusal(options, value_of(query), *(value_of(x).shape for x in shared), result.dtype, **kind):
+    if reason := refusal(options, result.device, result.dtype, *(value_of(x).shape for x in (query, *shared)), **kind):
         raise Mismatch(reason)
     if not _is_well_formed(*map(value_of, (query, key, value, mask))) or not 0 <= dropout <= 1:
         raise Mismatch("no kernel takes operands of these shapes")

@@ -17,8 +17,8 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate
 
+from fusion.frontend.dynamo.attention.examples import why_not_generated
 from fusion.frontend.dynamo.attention.importing import AttentionImporter
-from fusion.frontend.dynamo.attention.rewriting import why_not_generated
 from fusion.frontend.dynamo.importing.bodies import as_returned, body_of, instantiate, stack_before
 from fusion.frontend.dynamo.importing.checks import Checks, after_checks, follows_cpu_eager
 from fusion.frontend.dynamo.importing.matmuls import MatmulForm, import_matmul
@@ -361,7 +361,7 @@ def _why_not(node: Node) -> str:
     if not isinstance(op := traced_op(node), OpOverload):
         is_branching = any(isinstance(example(each), GraphModule) for each in node.all_input_nodes)
         return "it runs graphs of its own, op by op" if is_branching else "it is no operator of ATen's"
-    if "att" in op.__name__ and (refusal := why_not_generated(node)):
+    if "att" in op.__name__ and (refusal := why_not_generated(node)):  # Other ops of it have reasons of their own.
         return refusal
     if op.namespace not in ("aten", "prims"):
         return "it is a custom op"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from typing import Any
 
 import torch
 from torch import fx
@@ -13,6 +14,7 @@ from fusion.frontend.dynamo.nodes import (
     base,
     example,
     first,
+    is_flex,
     is_view,
     mutates,
     operand,
@@ -28,6 +30,7 @@ def clean_up(graph: fx.Graph) -> None:
     held = returned_bases(graph)
     _drop_idle_copies(graph, held)
     _drop_relayouts(graph)
+    _drop_transposed_block_lists(graph)
     _drop_repeats(graph, held | {first(node) for node in held if node.target is operator.getitem})
 
 
@@ -56,6 +59,20 @@ def _drop_relayouts(graph: fx.Graph) -> None:
                 relayout.replace_all_uses_with(value)
                 graph.erase_node(relayout)
                 graph.erase_node(layout)
+
+
+def _drop_transposed_block_lists(graph: fx.Graph) -> None:
+    """Drops the lists of a block mask that go by key block. They take a sort to make, and nothing here reads them."""
+    for node in filter(is_flex, graph.nodes):
+        position = next(position for position, each in enumerate(node.args) if isinstance(each, tuple))
+        lists: Any = node.args[position]
+        node.update_arg(position, (*lists[:6], *[None] * len(lists[6:-3]), *lists[-3:]))
+        unused = {x for x in lists[6:-3] if isinstance(x, fx.Node)}
+        while unused:
+            unused.remove(last := max(unused))
+            if last.op == "call_function" and not last.users and not last.is_impure():
+                unused.update(last.all_input_nodes)
+                graph.erase_node(last)
 
 
 def _drop_repeats(graph: fx.Graph, held: set[fx.Node]) -> None:

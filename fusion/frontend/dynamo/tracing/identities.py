@@ -32,6 +32,10 @@ def _standing_in_for(op: Callable[..., torch.Tensor]) -> Callable[..., torch.Ten
 _AS_IN_EAGER = {op: _standing_in_for(op) for op in (F.dropout, torch.dropout, aten.dropout, aten.dropout.default)}
 
 
+def is_dropout(node: fx.Node) -> bool:
+    return node.target in _AS_IN_EAGER or node.target in _AS_IN_EAGER.values()
+
+
 def is_idle_dropout(node: fx.Node) -> bool:
     """Whether the node is a dropout that returns its input. Dynamo's own example of its result is still a copy."""
     if node.target not in _AS_IN_EAGER.values():

@@ -1,0 +1,219 @@
+"""Replaces attention that is written out, as two matmuls around a softmax, by fusion's attention op."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from fusion.frontend.dynamo.attention.attending import Settings, attend, laid_out
+from fusion.frontend.dynamo.attention.contractions import Factor, arranged, contraction
+from fusion.frontend.dynamo.attention.dispatch import refusal
+from fusion.frontend.dynamo.attention.elementwise import ScoreFunctionBuilder, is_cast, plain_name, varies_with_sizes
+from fusion.frontend.dynamo.attention.examples import (
+    Mismatch,
+    are_plain,
+    erase_unused,
+    is_in_place,
+    is_tensor,
+    may_be_written,
+    name_of,
+    named,
+    note_refusal,
+    same,
+    static,
+    value_of,
+)
+from fusion.frontend.dynamo.attention.heads import without_repeats
+from fusion.frontend.dynamo.attention.patterns import Softmax, is_regrouping, is_scaling, products_behind, steps_after
+from fusion.frontend.dynamo.attention.replacing import output_order, replace, tensor_for
+from fusion.frontend.dynamo.options import Options
+from fusion.frontend.dynamo.tracing.identities import storage_of
+
+
+def rewrite_written_out(node: fx.Node, options: Options) -> bool:
+    """Rewrites the attention that this softmax is part of. Returns whether there was one that a kernel can run."""
+    try:
+        softmax = Softmax.of(node)
+    except Mismatch:
+        return False
+    for product in products_behind(softmax.scores):
+        try:
+            _Attention(Softmax.of(node), product).rewrite(options)
+        except Mismatch as reason:
+            note_refusal(product, reason)
+        else:
+            return True
+    return False
+
+
+class _Attention:
+    """The parts of one attention. Its *batch* is all the dims before the queries, which the program may regroup."""
+
+    def __init__(self, softmax: Softmax, product: fx.Node) -> None:
+        self.softmax, self.product, self.result = softmax, product, softmax.follow_weights()
+        self.steps = steps_after(product, softmax)
+        first, second = contraction(product), contraction(self.result)
+        *batch, queries, keys = first.result
+        query, key = sorted(first.factors, key=lambda factor: queries not in factor.labels)
+        weights, value = sorted(second.factors, key=lambda factor: factor.node is not softmax.weights)
+        *rows, summed = weights.labels
+        own = [label for label in second.result if label not in rows]
+        is_whole = weights.node is softmax.weights is not value.node and name_of(self.result) != "baddbmm"
+        if not is_whole or summed != second.summed or len(own) != 1 or len({*weights.labels}) < len(weights.labels):
+            raise Mismatch
+        self.output_dims = tuple([*rows, *own].index(label) for label in second.result)
+        """For each dim of the result, the dim of [batch, queries, head dim] that it is."""
+        if not same([value_of(weights.node).size(dim) for dim in range(len(rows))], self._rows()):
+            raise Mismatch
+        orders = [*batch, queries, first.summed], [*batch, keys, first.summed], [*rows[:-1], summed, *own]
+        self.operands, self.dims = zip(*map(self._operand, (query, key, value), orders), strict=True)
+
+    def _rows(self) -> list[Any]:
+        return [value_of(self.result).size(self.output_dims.index(dim)) for dim in range(len(self.output_dims) - 1)]
+
+    def _operand(self, factor: Factor, labels: Sequence[Any]) -> tuple[fx.Node, tuple[int | None, ...]]:
+        """The tensor that an operand is a transposition or a widening of, and its dims in attention's order."""
+        dtype = value_of(self.result).dtype
+        for each in (factor, factor.unpermuted()):
+            source = each.node.all_input_nodes[0] if is_cast(each.node) else None
+            if source is not None and value_of(source).dtype is dtype and value_of(each.node).itemsize > dtype.itemsize:
+                return self._operand(each._replace(node=source), labels)
+        factor = factor if _is_sorted(factor.dims(labels)) else factor.unpermuted()
+        return factor.node, factor.dims(labels)
+
+    def rewrite(self, options: Options) -> None:
+        softmax, result = self.softmax, value_of(self.result)
+        nodes = [self.product, *self.steps, *softmax.before, softmax.node, *softmax.after]
+        if not are_plain([self.result, *self.operands]):
+            raise Mismatch("it has a tensor subclass, or is under a function transform")
+        query, *shared = self.operands
+        batches = [value_of(x).shape[:-2] for x in (self.product, *self.steps, softmax.weights)]
+        is_regrouped = not all(same(each, batches[0]) for each in batches)
+        if not is_regrouped and all(map(_is_sorted, self.dims[1:])):
+            shared = list(without_repeats(shared[0], shared[1], self.result))
+        q, k, v = (_shape(x, dims) for x, dims in zip((query, *shared), self.dims, strict=True))
+        kind = {"is_training": result.requires_grad, "is_plain": False}
+        if reason := refusal(options, result.device, result.dtype, q, k, v, **kind):
+            raise Mismatch(reason)
+        if value_of(self.product).dtype is not result.dtype and any(
+            value_of(x).dtype is not result.dtype for x in self.operands[:2]
+        ):
+            raise Mismatch("its query and key have another type than its value")
+        if not (
+            same(q[-1], k[-1])
+            and same(k[-2], v[-2])
+            and (same(v[:-2], batches[-1]) if is_regrouped else same(k[-3:-2], v[-3:-2]))
+        ):
+            raise Mismatch("no kernel takes operands of these shapes")
+
+        builder, scale, frames = self._score_function()
+        tensors = [x for x in (*self.operands, *shared, *builder.operands, softmax.sink) if is_tensor(x)]
+        if not are_plain(tensors) or any(may_be_written([x], self._first_use(x, nodes), self.result) for x in tensors):
+            raise Mismatch("one of its operands is a tensor subclass, or is written before it ends")
+        if not self._has_all_gradients(builder.operands):
+            raise Mismatch("only a part of it is computed with gradients")
+        final_order = output_order(self.result)
+        order = tuple(self.output_dims[dim] for dim in final_order)
+        function = builder.finish(builder.values[softmax.scores])
+        inner_order = tuple(range(max(map(len, batches)) + 2)) if is_regrouped else order
+        settings = Settings(function, result.dtype, inner_order, scale, softmax.dropout, softmax.sink is None)
+        dims, output_dims, is_written = self.dims, self.output_dims, bool(result._version)
+        finest = max(range(len(batches)), key=lambda number: len(batches[number]))
+        frames = [0, 0, len(batches) - 1, *frames, len(batches) - 2]
+
+        def attention(shaped: Sequence[torch.Tensor], *given: Any) -> torch.Tensor:
+            """Only the shapes of `shaped` are read, so tracing drops the ops that compute them."""
+            tensors = [*map(arranged, given[:3], dims), *(tensor_for(x, given[0]) for x in given[3:] if x is not None)]
+            batches = [x.shape[:-2] for x in (*shaped, tensors[2])]
+            if is_regrouped:
+                tensors = [_regrouped(x, batches[at], batches[finest]) for x, at in zip(tensors, frames, strict=False)]
+            sink = None if given[-1] is None else tensors.pop()
+            output, row_max, log_sum = attend(settings, tensors[0], tensors[1], tensors[2], tensors[3:])
+            if sink is not None:
+                share = torch.sigmoid(row_max.unsqueeze(-1) - sink + log_sum.unsqueeze(-1))
+                output = (output * share).to(output.dtype)
+            output = _regrouped(output, batches[finest], batches[-1]) if is_regrouped else output
+            output = laid_out(arranged(output, output_dims), final_order)
+            return output.clone() if is_written else output  # The backward pass needs the output as it was.
+
+        shaped = [self.product, *self.steps] if is_regrouped else []
+        replace(self.result, attention, (shaped, query, *shared, *builder.operands, softmax.sink))
+        erase_unused(nodes)
+
+    def _score_function(self) -> tuple[ScoreFunctionBuilder, float, list[int]]:
+        """Also gives the scale that comes first, and for each operand the number of the step that reads it."""
+        builder, scale, frames = ScoreFunctionBuilder(), 1.0, list[int]()
+        builder.values[self.product] = builder.score
+        if name_of(self.product) == "baddbmm":
+            given = named(self.product, "input", "batch1", "batch2", beta=1, alpha=1)
+            if not 0 < (scale := static(given["alpha"])) < math.inf:
+                raise Mismatch
+            if beta := static(given["beta"]):
+                bias = builder.call(operator.mul, builder.read(given["input"]), beta)
+                builder.values[self.product] = builder.call(operator.add, builder.score, bias)
+        for number, node in enumerate(self.steps):
+            frames += [number] * (len(builder.operands) - len(frames))
+            source = next(x for x in node.all_input_nodes if x in builder.values and x not in builder.operands)
+            is_first = builder.values[source] is builder.score and not builder.score.users and self._is_only_path(node)
+            if is_first and (factor := _factor(node)) and 0 < factor * scale < math.inf:
+                scale, builder.values[node] = scale * factor, builder.score
+            elif is_regrouping(node):
+                builder.values[node] = builder.values[source]
+            else:
+                builder.step(node)
+            if is_in_place(node) or node.kwargs.get("inplace"):
+                written = [x for x in (self.product, *self.steps[:number]) if storage_of(x) is storage_of(node)]
+                if not written:
+                    raise Mismatch("its scores are written into another tensor")
+                builder.values.update(dict.fromkeys(written, builder.values[node]))
+        frames += [len(self.steps)] * (len(builder.operands) - len(frames))
+        return builder, scale, frames
+
+    def _is_only_path(self, step: fx.Node) -> bool:
+        """Whether no later node reads the scores as they were before this step."""
+        earlier = [x for x in (self.product, *self.steps) if x < step]
+        if is_in_place(step):
+            earlier = [x for x in earlier if storage_of(x) is not storage_of(step)]
+        return not any(user > step and is_tensor(user) for x in earlier for user in x.users)
+
+    def _first_use(self, x: fx.Node, nodes: Sequence[fx.Node]) -> fx.Node:
+        """The first node that may read an operand for this attention. A view or a cast of it comes no earlier."""
+        return min((user for user in x.users if user in nodes or user is self.result), default=min(x.users))
+
+    def _has_all_gradients(self, operands: Sequence[fx.Node]) -> bool:
+        """False if a part ran under `no_grad`."""
+
+        def learns(*nodes: Any) -> bool:
+            return any(is_tensor(x) and value_of(x).requires_grad for x in nodes)
+
+        product = learns(*self.operands[:2]) <= learns(self.product)
+        weights = learns(self.product, *operands, self.softmax.sink) <= learns(self.softmax.weights)
+        return not learns(self.result) or (product and weights)
+
+
+def _factor(node: fx.Node) -> float | None:
+    """The constant that the node multiplies the scores by, if that is all that it does."""
+    numbers = [x for x in node.args if not is_tensor(x)]
+    if not is_scaling(node) or varies_with_sizes(value_of(numbers[0])) or not (number := static(numbers[0])):
+        return None
+    return float(number if plain_name(node).startswith("mul") else 1 / number)
+
+
+def _shape(x: fx.Node, dims: Sequence[int | None]) -> list[Any]:
+    return [1 if dim is None else value_of(x).size(dim) for dim in dims]
+
+
+def _is_sorted(dims: Sequence[int | None]) -> bool:
+    return tuple(dims) == tuple(range(len(dims)))
+
+
+def _regrouped(x: torch.Tensor, old: Sequence[int], new: Sequence[int]) -> torch.Tensor:
+    """A tensor that broadcasts to the batch `old`, as one that broadcasts to the batch `new`."""
+    if same(list(old), list(new)) or x.dim() <= 2:
+        return x
+    return x.expand(*old, -1, -1).reshape(*new, *x.shape[-2:])
