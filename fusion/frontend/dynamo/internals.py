@@ -31,6 +31,7 @@ from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd.grad_mode import _unsafe_preserve_version_counter as preserve_version
+from torch.nested._internal.nested_tensor import nested_view_from_values_offsets
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils._sympy.printers import PythonPrinter
@@ -127,7 +128,7 @@ def is_plain_example(x: object) -> bool:
 def jagged_like(values: torch.Tensor, like: Any) -> Any:
     """A jagged tensor of these values, with the offsets of another, and what that knows of its sequences' lengths."""
     lengths = {"min_seqlen": like._maybe_min_seqlen, "max_seqlen": like._maybe_max_seqlen}
-    return torch.nested.nested_tensor_from_jagged(values, like.offsets(), **lengths)
+    return nested_view_from_values_offsets(values, like.offsets(), **lengths)  # type: ignore[no-untyped-call]
 
 
 def donate_no_buffers() -> None:

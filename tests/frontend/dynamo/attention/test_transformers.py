@@ -38,6 +38,8 @@ def step(model, function, batch):
 
 def check_training(backend, name, implementation):
     model, batch = prepared(backend, *TRANSFORMERS[name](layers=1))
+    if name == "gpt2":
+        model.loss_type = "ForCausalLM"  # Logging that this is the default would break the graph.
     if implementation:
         model.set_attn_implementation(implementation)
     exact, traced = copy.deepcopy(model).float(), Traced(backend, model, matmul="auto")
