@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from fusion.ir.dtypes import DataType
 from fusion.ir.index import less
-from fusion.ir.scalar import TRUE, Scalar
+from fusion.ir.scalar import TRUE, ZERO, Scalar, node
 from fusion.lowering.programs.gemm.accumulators import Accumulators
 from fusion.lowering.programs.gemm.operands import Operands
 from fusion.lowering.programs.gemm.row_sums import add_row_sums
@@ -83,7 +84,7 @@ class Mainloop:
                     b_block = self._operands.b[stage].window(
                         0, k_block * mma_k, rows=accumulator.columns, columns=mma_k
                     )
-                    cta.mma(accumulator, a_block, b_block, accumulate=less(0, k_tile + k_block))
+                    cta.mma(accumulator, a_block, b_block, accumulate=_is_later(k_tile, k_block))
 
     @contextmanager
     def _turn(self, tile: WorkTile) -> Iterator[None]:
@@ -93,3 +94,13 @@ class Mainloop:
         with self._order.turn(self._consumer, tile.turn):
             yield
         self._read.advance(tile.k_tiles)  # Skips the other consumer's tile, which has as many k-tiles.
+
+
+def _is_later(k_tile: Scalar, k_block: Scalar) -> Scalar:
+    """False for a tile's first MMA. The sum is built by hand, as index arithmetic would not keep its terms in order.
+
+    With the other order, NVRTC counts the mainloop in a uniform register, and small tiles are up to 5% slower.
+    """
+    if k_tile.variables and k_block.variables:
+        return node("lt", (ZERO, node("sum", (k_tile, k_block), DataType.Index, (1, 1))), DataType.Bool)
+    return less(0, k_tile + k_block)
