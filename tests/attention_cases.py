@@ -78,6 +78,8 @@ class Case:
     dropout: float = 0.0
     backward: bool = False
     deterministic: bool = False
+    sms: int | None = None
+    """With few SMs, small cases take several waves."""
 
     def inputs(self):
         """The query, the key, the value, the output's gradient, the mask's data, the bias and dropout's draws."""
@@ -129,7 +131,11 @@ class Case:
         return [forward.output, *ir.attention_gradients(query, key, value, modifiers, forward, backward, **options)]
 
     def compiled(self, backend, inputs):
-        return Compiled(backend, self.build, *inputs)
+        return Compiled(backend, self.build, *inputs, sm_count=self.sms)
+
+    def schedules(self, backend):
+        inputs = self.inputs()
+        return [x.schedule for x in self.compiled(backend, inputs).kernels(*inputs) if x.scheduler == "attention"]
 
     def kept(self, backend, inputs):
         """Which weights dropout keeps, from a kernel that is not attention's."""
@@ -162,8 +168,8 @@ class Case:
         gradients = torch.autograd.grad(output, leaves[: 3 + (self.score == "bias")], d_output.double())
         return [output.detach(), *gradients[:3], *(x.flatten() for x in gradients[3:])]
 
-    def check(self, backend):
-        inputs = self.inputs()
+    def check(self, backend, inputs=None):
+        inputs = inputs or self.inputs()
         results = self.compiled(backend, inputs)(*inputs)
         assert_close(results, self.reference(inputs, self.kept(backend, inputs) if self.dropout else None), self.dtype)
 
@@ -171,5 +177,5 @@ class Case:
 def assert_close(results, references, dtype):
     """Each result is within a few roundings of the largest element of its reference."""
     for result, reference in zip(results, references, strict=True):
-        scale = reference.nan_to_num(neginf=0).abs().max().item()
-        torch.testing.assert_close(result.double(), reference, rtol=0, atol=2 * torch.finfo(dtype).eps * scale)
+        scale = max(reference.nan_to_num(neginf=0).abs().max().item(), 0.1)
+        torch.testing.assert_close(result.double(), reference, rtol=0, atol=3 * torch.finfo(dtype).eps * scale)

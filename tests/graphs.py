@@ -11,7 +11,7 @@ from fusion.runtime import Executor
 class Compiled:
     """`build` on inputs like `examples`, whose `symbolic` dims have any size. It gives values or `Output`s."""
 
-    def __init__(self, backend, build, *examples, symbolic=()):
+    def __init__(self, backend, build, *examples, symbolic=(), **options):
         def declare(position, x):
             shape = (
                 symbol(f"in{position}.size{dim}", low=0) if dim in symbolic else as_index(size)
@@ -22,7 +22,8 @@ class Compiled:
         inputs = tuple(declare(*each) for each in enumerate(examples))
         outputs = tuple(x if isinstance(x, Output) else Output(x) for x in build(*inputs))
         self.backend = backend
-        self.executor = Executor(verify(Graph(inputs, outputs)), {"replay": "nvfuser"}.get(backend.name, backend.name))
+        name = {"replay": "nvfuser"}.get(backend.name, backend.name)
+        self.executor = Executor(verify(Graph(inputs, outputs)), name, **options)
 
     def run(self, *inputs):
         """Runs on the inputs where they are."""

@@ -357,7 +357,7 @@ class ExternCall(Tensor):
     """A call to ATen: a row of `extern.EXTERN_OPS`, which is passed the tensor operands and then the scalars."""
 
     op: str
-    reason: str = "no kernel is generated for sorting or attention"
+    reason: str = "no kernel is generated for sorting"
     """Why no generated kernel runs it, for `explain`."""
 
 

@@ -91,7 +91,7 @@ def _kernels(program: Program) -> list[tuple[Formulas, Interface]]:
 
 
 def _required(program: Program) -> Iterator[Tensor]:
-    """The values that the caller, a library or attention reads, and that are therefore stored however the graph is cut."""
+    """The values that the caller, a library or attention reads. They are stored however the graph is cut."""
     yield from (output.value for output in program.graph.outputs)
     for step in program.steps:
         if not isinstance(step, Fused):

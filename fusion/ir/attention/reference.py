@@ -7,10 +7,11 @@ import math
 from collections.abc import Callable
 
 from fusion.ir import primitives
-from fusion.ir.attention import AttentionGradients, AttentionNode, ScoreGradient, Scores
+from fusion.ir.attention import EMPTY, FULL, SUMMARY_TILE, AttentionGradients, AttentionNode, ScoreGradient, Scores
 from fusion.ir.dtypes import DataType
 from fusion.ir.functions import eq, exp, log, reduce_max, reduce_sum, unreduce, where
 from fusion.ir.graph import Graph, rebuild
+from fusion.ir.reshaping import repeat_interleave
 from fusion.ir.scalar import constant
 from fusion.ir.tensor import ExternMatmul, ResultOf, Shape, Tensor
 
@@ -35,10 +36,13 @@ class _Expansion:
     def __init__(self, node: AttentionNode, reason: str) -> None:
         self.node, self.reason, self.shape = node, reason, node.score_shape
         self.query, self.key, self.value = map(self._for_each_head, node.qkv)
-        (self.scale, keep_scale), (function, mask, _, keep) = node.scalars, node.formulas
+        (self.scale, keep_scale), (function, mask, summary, keep) = node.scalars, node.formulas
         self.raw = self._matmul(self.query, _transposed(self.key)) * self.scale
         scores = self._applied(function)
-        self.scores = where(mask, scores, -math.inf) if mask.dtype is DataType.Bool else scores + mask
+        masked = where(mask, scores, -math.inf) if mask.dtype is DataType.Bool else scores + mask
+        for dim in (2, 3):
+            summary = repeat_interleave(summary, dim, SUMMARY_TILE, self.shape[dim])
+        self.scores = where(eq(summary, EMPTY), -math.inf, where(eq(summary, FULL), scores, masked))
         self.dropout = where(keep, keep_scale, 0)
 
     def results(self) -> Callable[[ResultOf], Tensor]:

@@ -93,7 +93,7 @@ class Pipeline:
 
     @contextmanager
     def produce_by_warp(self, state: PipelineState) -> Iterator[tuple[Scalar, Mbarrier]]:
-        """Like `produce`, for all the lanes of a warp. It yields the stage and its full barrier, at which the body arrives."""
+        """Like `produce`, for a whole warp. It yields the stage and its full barrier, at which the body must arrive."""
         stage = state.stage()
         self._acquire(state)
         yield stage, self._full[stage]

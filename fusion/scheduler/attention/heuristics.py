@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -31,11 +32,13 @@ TILE_REGISTERS = {1: 200, 2: 196, 3: 128}
 BARRIER_BYTES = 256
 L2_BYTES = 32 << 20
 """The bytes of streamed operands that stay in L2 beside everything else."""
-TILE_OVERHEAD = 1.5
+TILE_OVERHEAD = 1
 """What it costs to start a CTA, fill its pipelines and drain them, in visits."""
 JOIN_COST = 4
 """What a further kernel that joins partial results costs, in visits."""
 MOST_SPLITS = 64
+THREE_WARPGROUPS = 1.12
+"""The speed of three warpgroups over that of two, with heads of up to 64."""
 
 
 class Sizes(NamedTuple):
@@ -60,18 +63,38 @@ def _forward(f: AttentionFormulas, sizes: Sizes, device: Device) -> ForwardConfi
     skips_by_head = any(by_head & x.variables for x in (*f.band, *[f.summary] * (f.summary is not None)) if x)
     packs = sizes.queries <= MMA_M and not skips_by_head
     heads, rows = (sizes.key_heads, sizes.queries * ceil_div(sizes.heads, sizes.key_heads)) if packs else sizes[1:4:2]
-    config = next(each for each in _forward_tiles(f, rows) if _forward_bytes(f, each) <= device.shared_bytes)
+    warpgroups = _warpgroups(f, sizes.batch * heads, rows, sizes, device)
+    config = next(each for each in _forward_tiles(f, warpgroups) if _forward_bytes(f, each) <= device.shared_bytes)
     tiles, visits = ceil_div(rows, config.tile_queries), ceil_div(sizes.keys, config.tile_keys)
     splits = 1 if f.batch_invariant else _splits(sizes.batch * heads * tiles, visits, device.sm_count)
     order = _order(f, sizes.batch * heads * splits, tiles, visits / splits, sizes, device)
     return replace(config, packs_heads=packs, splits=splits, order=order)
 
 
-def _forward_tiles(f: AttentionFormulas, rows: int) -> Iterator[ForwardConfig]:
+def _warpgroups(f: AttentionFormulas, matrices: int, rows: int, sizes: Sizes, device: Device) -> int:
+    """With small heads the softmax takes as long as the MMAs, and a third warpgroup hides more of it.
+
+    Its taller tile wastes more at the end of the queries and along a diagonal, and may not fit a summary's tiles.
+    """
+    if rows <= 2 * MMA_M:
+        return ceil_div(rows, MMA_M)
+    if f.value_dim.extent.value > MMA_M or f.summary is not None or score_inputs(f).score_bytes or _diagonals(f) > 1:
+        return 2
+
+    def time(warpgroups: int) -> float:
+        height = warpgroups * MMA_M
+        tiles = matrices * ceil_div(rows, height) / device.sm_count
+        per_tile = height / (THREE_WARPGROUPS if warpgroups == 3 else 1)
+        if _diagonals(f):
+            return max(tiles, 2) * per_tile * (sizes.keys / 2 + height * (warpgroups - 1))
+        return math.ceil(tiles) * per_tile
+
+    return 2 if f.batch_invariant else min(2, 3, key=time)
+
+
+def _forward_tiles(f: AttentionFormulas, warpgroups: int) -> Iterator[ForwardConfig]:
     """The tiles that fit the registers, best first."""
     value_dim, extra = round_up(f.value_dim.extent.value, MMA_K), score_inputs(f).score_bytes
-    most = 3 if f.summary is None and value_dim <= MMA_M and not extra else 2
-    warpgroups = min(ceil_div(rows, MMA_M), most)
     for keys in _key_tiles(f):
         if value_dim // 2 + keys * (4 + 2 + extra) // 8 <= TILE_REGISTERS[warpgroups] + 4 * (keys == 32):
             for stages_results in (True, False):
@@ -179,11 +202,16 @@ def _order(f: AttentionFormulas, matrices: int, tiles: int, visits: float, sizes
     if not _is_uneven(f):
         return TileOrder(sms)
     paired = ceil_div(matrices * ceil_div(tiles, 2), sms) * visits
-    each_alone = max(matrices * tiles * (visits / 2 + TILE_OVERHEAD) / sms, visits)
+    # A CTA that holds keys must wait for its next ones anyway, so it has less to hide.
+    each_alone = max(matrices * tiles * (visits / 2 + TILE_OVERHEAD / (1 + bool(f.gradients))) / sms, visits)
     return TileOrder(sms, is_paired=True) if paired < each_alone else by_hardware
 
 
 def _is_uneven(f: AttentionFormulas) -> bool:
-    """True if tiles may differ much in cost, as with a band that has one diagonal edge."""
-    diagonals = [x for x in f.band if f.query.index.variables & x.variables and f.key.index.variables & x.variables]
-    return len(diagonals) == 1 or f.summary is not None
+    """True if tiles may differ much in cost."""
+    return _diagonals(f) == 1 or f.summary is not None
+
+
+def _diagonals(f: AttentionFormulas) -> int:
+    """The diagonal edges of the band: one if it is causal, and two if it is a window."""
+    return sum(bool(f.query.index.variables & x.variables and f.key.index.variables & x.variables) for x in f.band)

@@ -11,15 +11,22 @@ from typing import NamedTuple
 
 from fusion.ir.arithmetic import Rewriter, all_of, apply
 from fusion.ir.dtypes import DataType
-from fusion.ir.scalar import TRUE, Scalar, constant
+from fusion.ir.scalar import TRUE, Scalar, constant, node
 from fusion.scheduler.attention.formulas import D_SCORE, D_WEIGHT, INSIDE, PRODUCT, SCORE, AttentionFormulas
+from fusion.scheduler.attention.soft_caps import with_short_soft_caps
+from fusion.scheduler.schedule.computes import Rewrite
 from fusion.scheduler.schedule.intrinsics import intrinsic
 
-add, sub, mul, where = (functools.partial(apply, op) for op in ("add", "sub", "mul", "where"))
+add, sub, mul = (functools.partial(apply, op) for op in ("add", "sub", "mul"))
 fma, exp2 = (functools.partial(intrinsic, function) for function in ("multiply_add", "exp2_approx"))
 FLOAT_ZERO, FLOAT_ONE, INFINITY, MINUS_INFINITY, LOG2_E = (
     constant(value, DataType.Float) for value in (0, 1, math.inf, -math.inf, math.log2(math.e))
 )
+
+
+def where(test: Scalar, yes: Scalar, no: Scalar) -> Scalar:
+    """It computes both sides. C++ would branch around a costly one, for each score."""
+    return apply("where", test, yes, no) if test.is_constant else node("intrinsic", (test, yes, no), yes.dtype, "pick")
 
 
 def deferred_scale(formulas: AttentionFormulas) -> Scalar:
@@ -76,6 +83,8 @@ def softmax_gradient(formulas: AttentionFormulas, weight: Scalar) -> Scalar:
     return mul(weight, sub(kept, formulas.gradients.delta))
 
 
-def _scaled(formulas: AttentionFormulas, d_score: Scalar = D_SCORE) -> Rewriter:
-    score = PRODUCT if formulas.scale is FLOAT_ONE else mul(PRODUCT, formulas.scale)
-    return Rewriter({SCORE: score, D_SCORE: d_score})
+def _scaled(formulas: AttentionFormulas, d_score: Scalar = D_SCORE) -> Rewrite:
+    """Rewrites the score function, or a derivative of it, in terms of `PRODUCT` and `d_score`."""
+    scaled = Rewriter({SCORE: PRODUCT if formulas.scale is FLOAT_ONE else mul(PRODUCT, formulas.scale)})
+    shortened, with_gradient = with_short_soft_caps(scaled(formulas.score)), Rewriter({D_SCORE: d_score})
+    return lambda x: with_gradient(shortened(scaled(x)))

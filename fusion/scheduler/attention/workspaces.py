@@ -41,7 +41,7 @@ def with_split_keys(f: AttentionFormulas, splits: int) -> tuple[AttentionFormula
 
 
 def with_split_heads(f: AttentionFormulas, splits: int) -> tuple[AttentionFormulas, list[Formulas]]:
-    """Makes each split of the query heads store its own gradients of keys and values, and gives the kernels that add them."""
+    """Makes each split of the query heads store its own dK and dV, and gives the kernels that add those up."""
     stores, sums, split = list(f.stores), [], split_axis(splits)
     for result, matrix in ((D_KEY, f.keys), (D_VALUE, f.values)):
         if store := f.store_of(result):

@@ -28,6 +28,9 @@ template <class T> INLINE T unchained(T x) {
 template <class T> INLINE T minimum(T a, Plain<T> b) { return unchained(a < b || a != a ? a : b); }
 template <class T> INLINE T maximum(T a, Plain<T> b) { return unchained(a > b || a != a ? a : b); }
 
+// Unlike `?:`, it computes both sides, so it never branches.
+template <class T> INLINE T pick(bool test, T yes, T no) { return test ? yes : no; }
+
 // Divides a sum by a positive count. One Newton step makes the quotient exact where it can be, as for a constant row.
 INLINE float mean_of(float total, float count) {
   const float reciprocal = rcp_approx(count), guess = total * reciprocal;

@@ -1,1 +1,1 @@
-"""The attention kernels: `forward`, which also decodes, `backward` and `query_gradient`. The other files are their parts."""
+"""The attention kernels: `forward`, which also decodes, `backward` and `query_gradient`. The rest are their parts."""

@@ -1,7 +1,7 @@
 """Attention's forward pass, after FlashAttention-3. It also decodes, with query heads packed and keys split.
 
 A CTA holds a tile of queries, and streams keys and values past it. Each warpgroup has 64 of the queries. It starts the
-MMAs of one tile's scores and of the previous tile's weighted values together, and does the softmax while the latter run.
+MMAs of one tile's scores and of the previous tile's weighted values together, and does the softmax under the latter.
 """
 
 from __future__ import annotations
@@ -76,7 +76,7 @@ def build_forward(schedule: AttentionSchedule, config: ForwardConfig) -> Kernel:
 
     def attend(tile: WorkTile) -> dict[Scalar, ElementFunction]:
         own, score_tile = visits(tile), ScoreTile(cta, mma, inputs, columns, tile, config.tile_keys)
-        count, softmax = own.count, OnlineSoftmax(cta, mma, deferred_scale(f), config.x)
+        count, softmax = own.count, OnlineSoftmax(cta, mma, deferred_scale(f))
         total, weights = cta.fragment("total", mma, v.columns), cta.fragment("weights", mma, config.tile_keys, f.dtype)
         queries = q.receive(tile) if isinstance(q, PackedQueries) else q[q.wait()]
 
@@ -101,7 +101,7 @@ def build_forward(schedule: AttentionSchedule, config: ForwardConfig) -> Kernel:
             v.release(stage)
 
         def weigh(scores: Fragment, number: Scalar, stage: Scalar, *, pending: int) -> RowFragment:
-            """Waits for the products, and turns them into weights. It returns the factor on the earlier tiles' total."""
+            """Waits for the products, turns them into weights, and returns the factor on the earlier tiles' total."""
 
             def modify(at: At, is_partial: bool) -> None:
                 if (score := masked_score(f, is_partial=is_partial)) is not PRODUCT:
@@ -134,7 +134,7 @@ def build_forward(schedule: AttentionSchedule, config: ForwardConfig) -> Kernel:
                     scores, v_stage = start_scores(k_stage), start_values()
                 rescale = weigh(scores, earlier + 1, k_stage, pending=1)
                 cta.fence_operand(scores)
-                if "f" in config.x:
+                if config.pingpong == ("f" in config.x):  # ptxas would hoist the wait above the softmax.
                     cta.call("scheduling_fence")
                 finish_values(v_stage)
                 round_to_weights(scores)

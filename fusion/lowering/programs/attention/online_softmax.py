@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from fusion.ir.arithmetic import apply
 from fusion.ir.dtypes import DataType
-from fusion.ir.scalar import FALSE, Scalar, as_index, constant
+from fusion.ir.scalar import Scalar, as_index, constant
 from fusion.lowering.tile.cta import Cta, RowReduction
 from fusion.lowering.tile.fragments import Element, ElementFunction, Fragment, RowFragment, TiledMma
 from fusion.scheduler.attention.formulas import LOG_SUM, OUTPUT, ROW_MAX
@@ -28,10 +28,9 @@ LARGEST_OFFSET = constant(2**12, DataType.Float)
 class OnlineSoftmax:
     """The scores lack `scale`, which is positive. Each lane keeps its own part of a row's sum until the end."""
 
-    def __init__(self, cta: Cta, mma: TiledMma, scale: Scalar, guards: str) -> None:
+    def __init__(self, cta: Cta, mma: TiledMma, scale: Scalar) -> None:
         self._cta, self._mma, self._scale, self._factor = cta, mma, scale, mul(scale, LOG2_E)
         self._max, self._sum = cta.row_fragment("row_max", mma), cta.row_fragment("row_sum", mma)
-        self._guards = guards
         cta.fill(self._max, MINUS_INFINITY)
 
     def update(self, scores: Fragment) -> RowFragment:
@@ -43,10 +42,7 @@ class OnlineSoftmax:
         cta.all_reduce_rows(self._max, "max")
         cta.map(centre, lambda e: where(apply("eq", self._max[e], MINUS_INFINITY), FLOAT_ZERO, self._max[e]))
         cta.map(rescale, lambda e: exp2(mul(sub(rescale[e], centre[e]), factor)))
-        if self._scale is FLOAT_ONE:
-            cta.map(scores, lambda e: exp2(mul(sub(scores[e], centre[e]), factor)))
-        else:
-            self._exponentiate_with_fma(scores, centre)
+        self._exponentiate(scores, centre)
         cta.map(self._sum, lambda e: mul(self._sum[e], rescale[e]))
         cta.reduce_rows(scores, RowReduction(self._sum, Combiner(("sum",)), lambda e: scores[e]))
         return rescale
@@ -63,12 +59,13 @@ class OnlineSoftmax:
             LOG_SUM: lambda e: apply("log", self._sum[e]),
         }
 
-    def _exponentiate_with_fma(self, scores: Fragment, centre: RowFragment) -> None:
-        """One FMA both scales a score and subtracts the maximum. In the rare row whose maximum is huge, that comes first."""
+    def _exponentiate(self, scores: Fragment, centre: RowFragment) -> None:
+        """One FMA both scales a score and subtracts the maximum, unless the warp has a row whose maximum is huge."""
         cta, factor = self._cta, self._factor
         sizes = (apply("abs", centre[Element(i=as_index(i))]) for i in range(self._mma.layout.rows_per_lane))
         is_huge = apply("gt", apply("maximum", *sizes), apply("div", LARGEST_OFFSET, factor))
-        with cta.when(FALSE if "G" in self._guards else apply("ne", cta.ballot("huge_rows", is_huge), constant(0, DataType.Int32))):
+        # If lanes could diverge here, ptxas would keep no MMA descriptor in a uniform register.
+        with cta.when(apply("ne", cta.ballot("huge_rows", is_huge), constant(0, DataType.Int32))):
             cta.map(scores, lambda e: sub(scores[e], centre[e]))
             cta.fill(centre, FLOAT_ZERO)
         cta.map(centre, lambda e: mul(centre[e], apply("neg", factor)))

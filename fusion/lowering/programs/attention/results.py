@@ -17,7 +17,7 @@ from fusion.scheduler.attention.operands import matrix_view
 
 
 class MatrixResult:
-    """A result that is indexed like `matrix`, of which a warpgroup has `columns` columns. If it is unused, nothing happens."""
+    """A result that is indexed like `matrix`, of which a warpgroup has `columns` columns. It may be unused."""
 
     def __init__(
         self,

@@ -36,7 +36,7 @@ class ColumnValues:
         }
 
     def compute(self, cta: Cta, tile: WorkTile) -> Callable[[Scalar], None]:
-        """Loads a tile's values into a producer warp's registers. The function that it returns stores them in a stage."""
+        """Loads a tile's values into a producer's registers, and returns a function that stores them in a stage."""
         laps, axis = ceil_div(self._width, WARP), self._columns
         registers = {x: cta.declare("column_value", x.dtype, laps) for x in self.memory}
         for lap in cta.unrolled("lap", laps):
@@ -121,7 +121,7 @@ class ScoreTile:
     def _evaluator(
         self, tile: WorkTile, stage: Scalar, given: Mapping[Scalar, ElementFunction], *, is_partial: bool
     ) -> At:
-        """Loads take positions that are clamped to the tensors, so that they need no guards. All else takes the true ones."""
+        """Loads take positions that are clamped to the tensors, and so need no guards. All else takes the true ones."""
 
         def value(formula: Scalar, element: Element) -> Scalar:
             column = self._first_column + self._mma.column(element)
