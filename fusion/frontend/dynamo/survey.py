@@ -21,6 +21,7 @@ from fusion.frontend.dynamo.importing.scaled_mm import evaluate_matmul, is_scale
 from fusion.frontend.dynamo.internals import isolated, preserve_version, tree_leaves, without_recompile_limit
 from fusion.frontend.dynamo.nodes import FLEX, is_flex, op_name, written_inputs
 from fusion.frontend.dynamo.ops import Unsupported
+from fusion.frontend.dynamo.ops.table import aten
 from fusion.frontend.dynamo.options import Options
 from fusion.frontend.dynamo.regions.cutting import Region, in_order
 from fusion.frontend.dynamo.running.wrapper import Boxed
@@ -52,6 +53,7 @@ def _restore(memory: torch.Tensor, original: torch.Tensor) -> None:
             memory.copy_(original)
 
 
+_BATCHED = (aten.bmm.default, aten.baddbmm.default)
 _NOTES: ContextVar[_Notes] = ContextVar("notes")
 
 
@@ -168,6 +170,6 @@ def _parts(title: str, compiled: CompiledGraph) -> Iterator[Report]:
         elif (collective := as_collective(item)) is not None:
             yield Report("", "", "", collectives=(collective,), plan=(f"  {collective}",))
         elif (reason := imported.calls[item]) is not None and not is_wait(item):
-            if (refusal := why_not_generated(item)) not in (None, reason):
+            if item.target in _BATCHED and (refusal := why_not_generated(item)):
                 reason += f"; the attention that it is part of has no kernel, as {refusal}"
             yield Report("", "", "", fallbacks=(Fallback(op_name(item), reason),), plan=(f"  {op_name(item)}",))

@@ -1,12 +1,14 @@
 """Random PyTorch programs give eager's results through `torch.compile`. `tests/long` has many more."""
 
+import contextlib
 from dataclasses import replace
 
 import pytest
 import torch
+from compiled_attention import evaluated_regions
 from frontend.dynamo.fuzzer import checking
 from frontend.dynamo.fuzzer.programs import Program, Statement, draw_program
-from support import Backend
+from support import Backend, long
 
 SEEDS = {"cpu": range(8), "emulator": range(10, 12), "cuda": range(14, 34)}
 
@@ -14,6 +16,16 @@ SEEDS = {"cpu": range(8), "emulator": range(10, 12), "cuda": range(14, 34)}
 @pytest.mark.parametrize("backend", SEEDS, indirect=True)
 def test_random_programs(backend):
     assert checking.fuzz(backend, SEEDS[backend.name]) > 0.7
+
+
+@pytest.mark.parametrize(
+    ("backend", "seeds"),
+    [("emulator", range(2)), ("cuda", range(12)), long("emulator", range(2, 30))],
+    indirect=["backend"],
+)
+def test_random_programs_with_attention(hopper, seeds):
+    with evaluated_regions() if hopper.name == "emulator" else contextlib.nullcontext():
+        assert checking.fuzz(hopper, seeds, attends=True) > 0.5
 
 
 def program_of(*lines, **settings):

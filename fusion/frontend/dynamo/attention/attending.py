@@ -58,14 +58,26 @@ def attend(
     return results[0], results[1], results[2]
 
 
+def causal_mask(query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
+    """The mask of `is_causal`, which is aligned at the first query and the first key."""
+    rows, columns = (torch.arange(x.size(-2), device=query.device) for x in (query, key))
+    return columns <= rows.unsqueeze(1)
+
+
+def rounded_by_autocast(mask: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Autocast rounds SDPA's added mask too, which turns the lowest FP32 number into -inf."""
+    return mask.to(dtype) if mask.dtype is torch.float32 and torch.is_autocast_enabled(mask.device.type) else mask
+
+
 def order_of(x: torch.Tensor) -> tuple[int, ...]:
     """The order of a traced tensor's dims in memory. It is row-major if that depends on data."""
     sizes, strides = ([*map(traced_value, each)] for each in (x.shape, x.stride()))
     return tuple(range(x.dim())) if None in (*sizes, *strides) else order_of_strides(sizes, strides)
 
 
-def laid_out(x: torch.Tensor, order: tuple[int, ...]) -> torch.Tensor:
-    """`x`, or a copy of it, with its dims in this order."""
+def laid_out(x: torch.Tensor, order: tuple[int, ...], is_written: bool) -> torch.Tensor:
+    """An output with its dims in this order. One that the program writes to is a copy, as the gradients need it."""
+    x = x.clone() if is_written else x
     undo = [order.index(dim) for dim in range(x.dim())]
     return x if x.permute(order).is_contiguous() else x.permute(order).contiguous().permute(undo)
 

@@ -11,7 +11,7 @@ from fusion.ir import DataType, Tensor, primitives
 from fusion.ir.attention import EMPTY, FULL, PARTIAL, SUMMARY_TILE
 from fusion.ir.functions import broadcast_to, eq, minimum, ne, reduce_max, reduce_min, trunc_div, unreduce, where
 from fusion.ir.index import ceil_divide
-from fusion.ir.scalar import ZERO, Scalar, as_index, constant
+from fusion.ir.scalar import ZERO, Scalar, as_index
 from fusion.ir.tensor import Gather, Shape, with_extent
 
 WORD = DataType.Int32
@@ -35,7 +35,7 @@ class BlockLists:
             at, listed = (primitives.cast(x, DataType.Int) for x in (indices, unreduce(counts, indices.shape, -1)))
             is_used = (positions_along(at.shape, 3) < listed) & (at >= 0) & (at < columns)
             places.append(where(is_used, at, columns))
-            kinds.append(where(is_used, constant(kind, WORD), EMPTY))
+            kinds.append(filled(at.shape, kind, WORD))
         rows = places[0].shape[:3]
         empty = filled((*rows, columns + 1), EMPTY, WORD)
         joined = (primitives.cat(parts, 3) if len(parts) > 1 else parts[0] for parts in (places, kinds))

@@ -1,4 +1,4 @@
-"""Proves that a mask leaves every query a key, by looking along one diagonal."""
+"""Proves that every query sees a key, by looking along one diagonal of the scores."""
 
 from __future__ import annotations
 
@@ -6,31 +6,56 @@ import math
 
 from fusion.ir import DataType, Kind, Scalar, Tensor
 from fusion.ir.arithmetic import Rewriter
+from fusion.ir.attention import Modifiers, Scores
 from fusion.ir.index import flatten, less
 from fusion.ir.movement import VIEWS, Index
-from fusion.ir.scalar import TRUE, variable
+from fusion.ir.scalar import TRUE, constant, variable, walk
 from fusion.ir.tensor import Cat, Copy, Full, Gather, Iota, Pad, Pointwise, Shape
 from fusion.scheduler.attention.bands import narrowed
 from fusion.scheduler.inline import Inliner
 from fusion.scheduler.schedule.buffers import GLOBAL, Buffer, load
 
 
-def every_query_sees_a_key(mask: Tensor | None, shape: Shape) -> bool:
-    """True if no element of the main diagonal, or of the one that ends at the last key, can be hidden by -inf."""
-    if mask is None:
+def every_query_sees_a_key(modifiers: Modifiers, shape: Shape) -> bool:
+    """True if no score can be -inf on the main diagonal, or on the one that ends at the last key."""
+    formulas, index = _Formulas(), tuple(variable(f"i{dim}", x) for dim, x in enumerate(shape))
+    if modifiers.scores is not None and formulas.may_hide(modifiers.scores, index):
+        return False
+    if modifiers.mask is None or (
+        modifiers.mask.dtype is DataType.Float and not formulas.may_hide(modifiers.mask, index)
+    ):
         return True
-    buffers: dict[Tensor, Buffer] = {}
-
-    def leaf(x: Tensor, index: Index, guard: Scalar) -> Scalar | None:
-        if isinstance(x, (*VIEWS, Cat, Copy, Full, Gather, Iota, Pad, Pointwise)):
-            return None
-        return load(buffers.setdefault(x, Buffer(f"in{len(buffers)}", x.dtype, GLOBAL)), flatten(index, x.shape), guard)
-
-    inliner, index = Inliner(leaf, lambda x: x, math.inf), [variable(f"i{dim}", x) for dim, x in enumerate(shape[:3])]
     queries, keys = shape[2:]
     diagonals = (index[2], index[2] + keys - queries) if less(queries, keys + 1) is TRUE else ()
-    formulas = (Rewriter(rule=_reflexive)(narrowed(inliner.element(mask, (*index, key)))) for key in diagonals)
-    return any(_is_never_hidden(narrowed(x)) for x in formulas)
+    return any(_hides_nothing(formulas.element(modifiers.mask, (*index[:3], key))) for key in diagonals)
+
+
+class _Formulas:
+    def __init__(self) -> None:
+        self._buffers: dict[Tensor, Buffer] = {}
+        self._loads: set[Scalar] = set()
+        self._inliner = Inliner(self._leaf, lambda x: x, math.inf)
+
+    def element(self, x: Tensor, index: Index) -> Scalar:
+        return narrowed(Rewriter(rule=_reflexive)(narrowed(self._inliner.element(x, index))))
+
+    def may_hide(self, x: Tensor, index: Index) -> bool:
+        """Whether a float expression has an infinite constant or a logarithm, or reads floats that differ by key."""
+        return any(
+            (abs(each.value) == math.inf if each.is_constant else each.op.startswith("log"))
+            or (each in self._loads and bool(each.variables & index[3].variables))
+            for each in walk([self._inliner.element(x, index)])
+            if each.dtype.kind is Kind.FLOAT
+        )
+
+    def _leaf(self, x: Tensor, index: Index, guard: Scalar) -> Scalar | None:
+        if isinstance(x, (*VIEWS, Cat, Copy, Full, Gather, Iota, Pad, Pointwise)):
+            return None
+        buffer = self._buffers.setdefault(x, Buffer(f"in{len(self._buffers)}", x.dtype, GLOBAL))
+        if isinstance(x, Scores):
+            return load(buffer, constant(0, DataType.Index))
+        self._loads.add(element := load(buffer, flatten(index, x.shape), guard))
+        return element
 
 
 def _reflexive(x: Scalar) -> Scalar | None:
@@ -39,9 +64,5 @@ def _reflexive(x: Scalar) -> Scalar | None:
     return TRUE if is_reflexive else None
 
 
-def _is_never_hidden(x: Scalar) -> bool:
-    if x.dtype is DataType.Bool:
-        return x is TRUE
-    if x.op == "cast" and x.args[0].dtype.kind is Kind.FLOAT and x.args[0].dtype.itemsize <= x.dtype.itemsize:
-        return _is_never_hidden(x.args[0])
-    return all(map(_is_never_hidden, x.args[1:])) if x.op == "where" else x.is_constant and x.value > -math.inf
+def _hides_nothing(mask: Scalar) -> bool:
+    return mask is TRUE if mask.dtype is DataType.Bool else mask.is_constant and mask.value > -math.inf

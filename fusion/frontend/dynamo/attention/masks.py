@@ -106,6 +106,15 @@ def is_in_memory(x: Tensor) -> bool:
     return isinstance(x, Input)
 
 
+def varies(x: Tensor, dim: int) -> bool:
+    """Whether `x` may differ along a dim, which is counted from the end. It need not have that dim."""
+    if x.rank < -dim or x.shape[dim] is ONE:
+        return False
+    if isinstance(x, Broadcast):
+        return x.rank + dim in x.dims and varies(x.source, x.dims.index(x.rank + dim) - x.source.rank)
+    return True
+
+
 def stored_if_costly(bias: Tensor, stored: dict[Tensor, Tensor]) -> Tensor:
     """The bias, with its costly part stored at its smallest shape. `stored` keeps the answers for later layers."""
     if bias not in stored:

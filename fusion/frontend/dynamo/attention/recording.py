@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from fusion.frontend.dynamo.attention.diagonals import every_query_sees_a_key
-from fusion.frontend.dynamo.attention.masks import MaskFinder, Parts, is_in_memory
+from fusion.frontend.dynamo.attention.masks import MaskFinder, is_in_memory, varies
 from fusion.frontend.dynamo.attention.mods import ModImporter, PerScore
 from fusion.frontend.dynamo.attention.score_functions import FUNCTIONS
 from fusion.frontend.dynamo.ops.table import filled, numbered, reshaped
@@ -90,33 +90,24 @@ class Recording:
 
     def _modifiers(self, scores: PerScore) -> tuple[ir.Modifiers, dict[Tensor, bool]]:
         """The modifiers, and the conditions that are the same for every key that is visible."""
-        call = self._call
-        parts, known = self._parts(self._import.spread(scores, FLOAT))
+        call, finder = self._call, MaskFinder(self._stored_masks())
+        parts = finder.split(self._import.spread(scores, FLOAT))
         mask, summary = parts.mask, call.summary
         if mask is not None and summary is None:
             summary = self._summaries.of(mask, self._shape)
         modifiers = ir.Modifiers(constant(call.scale, FLOAT), parts.rest, mask, summary)
         if call.draws is not None:
             modifiers = with_dropout(modifiers, call.draws, self._shape[3], call.dropout)
-        return modifiers, known
+        return modifiers, finder.known
 
-    def _parts(self, scores: Tensor) -> tuple[Parts, dict[Tensor, bool]]:
-        """Finds the mask. Added data that differs by head is likelier a bias, unless there is no other mask."""
+    def _stored_masks(self) -> set[Tensor]:
+        """The operands in memory that are worth a summary if they are added. One that differs by head is a bias."""
         given = zip(self._operands, self._call.operands, self._call.learned, strict=True)
-        data = {spread: x for spread, x, is_learned in given if is_in_memory(x) and not is_learned}
-        by_key = {
-            spread: x.shape
-            for spread, x in data.items()
-            if x.dtype.kind is Kind.FLOAT and x.shape[-1:] not in ((), (ONE,))
-        }
-        for candidates in ({x for x, shape in by_key.items() if shape[-3:-2] in ((), (ONE,))}, by_key):
-            finder = MaskFinder(candidates)
-            if (parts := finder.split(scores)).has_mask:
-                break
-        return parts, finder.known
+        floats = ((spread, x) for spread, x, is_learned in given if x.dtype.kind is Kind.FLOAT and not is_learned)
+        return {spread for spread, x in floats if is_in_memory(x) and varies(x, -1) and not varies(x, -3)}
 
     def _where_unseeing(self, modifiers: ir.Modifiers, row_max: Tensor, fill: float, output: Tensor) -> Tensor:
-        if not self._call.unseeing_is_nan or every_query_sees_a_key(modifiers.mask, self._shape):
+        if not self._call.unseeing_is_nan or every_query_sees_a_key(modifiers, self._shape):
             return output
         return where(unreduce(eq(row_max, -math.inf), output.shape, -1), fill, output)
 

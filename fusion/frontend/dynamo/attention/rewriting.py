@@ -5,16 +5,19 @@ This comes before autograd, because the forward and the backward kernel share st
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from torch import fx
 
 from fusion.frontend.dynamo.attention.examples import Mismatch, name_of, note_refusal
+from fusion.frontend.dynamo.attention.multi_head import MULTI_HEAD, rewrite_multi_head
 from fusion.frontend.dynamo.attention.sdpa import SDPA, rewrite_sdpa
 from fusion.frontend.dynamo.attention.varlen import is_varlen, rewrite_varlen
 from fusion.frontend.dynamo.attention.written_out import rewrite_written_out
 from fusion.frontend.dynamo.options import Options
 
+_REWRITES: dict[Any, Callable[[fx.Node, Options], None]] = {**dict.fromkeys(SDPA, rewrite_sdpa), MULTI_HEAD: rewrite_multi_head}
 _INLINED = ("tag_activation_checkpoint", "autograd_function_apply", "wrap", "hints_wrapper")
 """The higher-order ops whose bodies become part of the ATen graph."""
 
@@ -28,10 +31,10 @@ def rewrite_attention(module: fx.GraphModule, options: Options) -> None:
 def _rewrite(node: fx.Node, options: Options) -> bool:
     if name_of(node) == "softmax":
         return rewrite_written_out(node, options)
-    if node.op != "call_function" or not (node.target in SDPA or is_varlen(node)):
+    if (rewrite := rewrite_varlen if is_varlen(node) else _REWRITES.get(node.target)) is None:
         return False
     try:
-        (rewrite_varlen if is_varlen(node) else rewrite_sdpa)(node, options)
+        rewrite(node, options)
     except Mismatch as reason:
         note_refusal(node, reason)
         return False

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from fusion.frontend.dynamo.attention.attending import Settings, attend, laid_out
+from fusion.frontend.dynamo.attention.attending import Settings, attend, causal_mask, laid_out, rounded_by_autocast
 from fusion.frontend.dynamo.attention.dispatch import refusal
 from fusion.frontend.dynamo.attention.elementwise import ScoreFunctionBuilder
 from fusion.frontend.dynamo.attention.examples import Mismatch, are_plain, named, static, value_of
@@ -59,20 +59,15 @@ def rewrite_sdpa(node: fx.Node, options: Options) -> None:
     if is_causal:
         scores = builder.call(torch.where, builder.operand(torch.bool), scores, -math.inf)
     settings = Settings(builder.finish(scores), result.dtype, output_order(node), scale, dropout)
+    is_written = bool(result._version)
 
     def scaled_dot_product_attention(query: Any, key: Any, value: Any, *operands: Any) -> torch.Tensor:
-        tensors = [_autocast(tensor_for(x, query), settings.dtype) for x in operands]
+        tensors = [rounded_by_autocast(tensor_for(x, query), settings.dtype) for x in operands]
         if is_causal:
-            rows, columns = (torch.arange(x.size(-2), device=query.device) for x in (query, key))
-            tensors.append(columns <= rows.unsqueeze(1))
-        return laid_out(attend(settings, query, key, value, tensors)[0], settings.order)
+            tensors.append(causal_mask(query, key))
+        return laid_out(attend(settings, query, key, value, tensors)[0], settings.order, is_written)
 
     replace(node, scaled_dot_product_attention, (query, *shared, *builder.operands))
-
-
-def _autocast(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Autocast rounds an added mask too, which turns the lowest FP32 number into -inf."""
-    return x.to(dtype) if x.dtype is torch.float32 and torch.is_autocast_enabled(x.device.type) else x
 
 
 def _is_well_formed(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None) -> bool:

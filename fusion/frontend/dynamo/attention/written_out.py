@@ -138,8 +138,7 @@ class _Attention:
                 share = torch.sigmoid(row_max.unsqueeze(-1) - sink + log_sum.unsqueeze(-1))
                 output = (output * share).to(output.dtype)
             output = _regrouped(output, batches[finest], batches[-1]) if is_regrouped else output
-            output = laid_out(arranged(output, output_dims), final_order)
-            return output.clone() if is_written else output  # The backward pass needs the output as it was.
+            return laid_out(arranged(output, output_dims), final_order, is_written)
 
         shaped = [self.product, *self.steps] if is_regrouped else []
         replace(self.result, attention, (shaped, query, *shared, *builder.operands, softmax.sink))

@@ -361,7 +361,7 @@ def _why_not(node: Node) -> str:
     if not isinstance(op := traced_op(node), OpOverload):
         is_branching = any(isinstance(example(each), GraphModule) for each in node.all_input_nodes)
         return "it runs graphs of its own, op by op" if is_branching else "it is no operator of ATen's"
-    if "att" in op.__name__ and (refusal := why_not_generated(node)):  # Other ops of it have reasons of their own.
+    if any(word in op.__name__ for word in ("attention", "attn")) and (refusal := why_not_generated(node)):
         return refusal
     if op.namespace not in ("aten", "prims"):
         return "it is a custom op"

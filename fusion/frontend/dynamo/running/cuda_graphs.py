@@ -19,7 +19,7 @@ from fusion.frontend.dynamo.internals import (
     placeholder_info,
     tree_leaves,
 )
-from fusion.frontend.dynamo.nodes import example, is_flex, op_name, written_inputs
+from fusion.frontend.dynamo.nodes import example, op_name, written_inputs
 from fusion.frontend.dynamo.running.wrapper import Boxed
 
 
@@ -78,8 +78,6 @@ class Recorder:
             return f"the {self._backend} back end reads results on the host"
         if (node := first_uncapturable(imported.graph)) is not None:
             return f"{op_name(node)} cannot be captured"
-        if any(map(is_flex, imported.calls)):
-            return "flex_attention runs block by block, and reads its block mask on the host"
         for node in imported.graph.nodes:
             value = example(node)
             if (

@@ -2,6 +2,7 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 from compiled_attention import Traced, heads, moved, on_gpu_kernels, outcome
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 from torch.utils.checkpoint import checkpoint
@@ -122,6 +123,21 @@ def test_autocast_rounds_the_operands(gpu):
     arguments = *qkv(dtype=torch.float32), torch.randn(24, 24)
     traced = Traced(gpu, attend).check(*arguments)
     assert traced(*moved(arguments, gpu.device)).dtype is torch.bfloat16
+
+
+def test_the_output_may_be_written(gpu):
+    Traced(gpu, lambda q, k, v: sdpa(q[0], k[0], v[0]).mul_(2)).check(*qkv())
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_multi_head_attention(gpu, is_causal):
+    def attend(x, weight, padding):
+        masks = {"attn_mask": ~causal(24, 24, x.device), "is_causal": True} if is_causal else {"key_padding_mask": padding}
+        unused = None, None, None, False, 0.0
+        return F.multi_head_attention_forward(x, x, x, 32, 2, weight, *unused, weight[:32], None, need_weights=False, **masks)[0]
+
+    x, weight = torch.randn(24, 2, 32).bfloat16().requires_grad_(), torch.randn(96, 32).bfloat16() / 6
+    Traced(gpu, attend, matmul="auto").check(x, weight, torch.rand(2, 24) < 0.3)
 
 
 def test_one_graph_serves_all_lengths(gpu):

@@ -10,15 +10,16 @@ from frontend.dynamo.fuzzer.oracle import expectations
 from frontend.dynamo.fuzzer.programs import draw_program, is_valid, run
 
 import fusion  # noqa: F401
+from fusion.frontend.dynamo.attention import recording
 from fusion.frontend.dynamo.ops import indexing
 
 
-def fuzz(backend, seeds):
+def fuzz(backend, seeds, *, attends=False):
     """Returns the share of tensors whose values were compared, as no tie was near. Failures show their programs."""
     compared, failures = [], []
     if torch.cuda.is_available():  # Dynamo would start CUDA as it first compiles, which a checkpoint forbids.
         torch.cuda.init()
-    for program in map(draw_program, seeds):
+    for program in (draw_program(seed, attends=attends) for seed in seeds):
         try:
             compared += check(backend, program)
         except Exception as error:
@@ -49,6 +50,7 @@ def check(backend, program):
     with (
         warnings.catch_warnings(),
         mock.patch.object(indexing, "is_deterministic", return_value=False),
+        mock.patch.object(recording, "is_deterministic", return_value=False),
         torch._functorch.config.patch(activation_memory_budget=program.memory_budget),
     ):
         warnings.simplefilter("ignore")

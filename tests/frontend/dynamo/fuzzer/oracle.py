@@ -64,10 +64,15 @@ class _Disturbed(TorchDispatchMode):
         if may_be_exact and all(map(_is_whole, (y, *operands))):
             return
         # The terms of a sum can cancel, so its error goes with their size too.
-        terms = [x.abs().mean().item() * math.sqrt(max(x.numel() / y.numel(), 1)) for x in operands if x.numel()]
+        terms = [_size(x).mean().item() * math.sqrt(max(x.numel() / y.numel(), 1)) for x in operands if x.numel()]
         noise = torch.empty(y.shape).uniform_(-0.5, 0.5, generator=self.generator)
         noise += noise.sign() / 2
-        y.data.addcmul_(y.abs() + max(terms, default=0) / 4, noise, value=self.sign * NOISE[self.dtype])
+        y.data.addcmul_(_size(y) + max(terms, default=0) / 4, noise, value=self.sign * NOISE[self.dtype])
+
+
+def _size(x):
+    """The scores that a mask has set to -inf are exact."""
+    return x.abs().where(x != -math.inf, 0)
 
 
 def _is_whole(x):

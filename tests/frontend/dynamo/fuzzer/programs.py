@@ -196,12 +196,15 @@ def is_valid(program, calls):
     return all((x.double().abs() < 1e4).all() for each in outcomes for x in (*each.results, *each.memory))
 
 
-def draw_program(seed):
+def draw_program(seed, *, attends=False):
+    """With `attends`, the program is in BF16, and has attention among its statements."""
     draw = random.Random(seed)
     while True:
-        is_large = draw.random() < 0.03
-        program = _Drawing(draw, _draw_settings(draw, seed, is_large), is_large).finished()
-        if len(program.statements) > 1:
+        is_large = draw.random() < 0.03 and not attends
+        settings = _draw_settings(draw, seed, is_large)
+        settings = replace(settings, dtype=torch.bfloat16, is_whole=False) if attends else settings
+        program = _Drawing(draw, settings, is_large).finished(attends=attends)
+        if len(program.statements) > 1 and (not attends or forms.HEAD_DIM in program.source()):
             return program
 
 
@@ -261,10 +264,12 @@ class _Drawing:
             "draws": [[*forms.DRAWS], [*forms.DRAWS], forms.KINKS],
         }[self.theme]
 
-    def finished(self):
+    def finished(self, *, attends):
         draw = self.draw
         plan = [forms.LOOKUPS, forms.ROWS] * self.is_large
         plan += [draw.choice(self.families) for _ in range(draw.randint(0, 2) if self.is_large else draw.randint(3, 8))]
+        if attends:
+            plan[1:] = [forms.ATTENTION, plan[1], forms.ATTENTION, plan[2]]
         for family in plan:
             any(self.try_to_add(draw.choice(family)) for _ in range(6))
         names = [*self.program.parameters, *(each.name for each in self.program.statements if each.name)]

@@ -87,6 +87,29 @@ INDEXING = [
     "{a} * (" + _LAST + " % 3)",
 ]
 
+HEAD_DIM = ", (0, 8))[..., :8]"
+"""Ends the text that makes a query, a key or a value. It gives them a head dim that has a kernel."""
+_Q, _K, _V = (f"F.pad({x}{HEAD_DIM}" for x in ("{a}", "{b}.expand_as({a}).sin()", "{c}.expand_as({a})"))
+_SDPA = "F.scaled_dot_product_attention"
+_SCORES = f"{_Q} @ {_K}.mT"
+_KEYS = _RANGE.replace("{dim}", "-2")
+_BEHIND = f"({_KEYS}[:, None] - {_KEYS})"
+_BIAS = "{a}.mean(-1).unsqueeze(-2)"
+_HIDDEN = "-torch.inf"
+
+ATTENTION = [
+    f"{_SDPA}({_Q}, {_K}, {_V})",
+    f"{_SDPA}({_Q}, {_K}[..., {{i}}:, :], {_V}[..., {{i}}:, :], is_causal=True, scale={{k}} / 8)",
+    f"{_SDPA}({_Q}[None], {_K}[None], {_V}[None], {_BEHIND} % 3 > {{i}}).transpose(-2, -3).contiguous()",
+    f"{_SDPA}({_Q}, {_K}, {_V}, {_BIAS}.masked_fill({_BEHIND} < 0, {_HIDDEN}))",
+    f"{_SDPA}(torch.stack([{_Q}, {_V}], -3), {_K}.unsqueeze(-3), {_V}.unsqueeze(-3), enable_gqa=True)",
+    f"({_SCORES} / 4).softmax(-1) @ {_V}",
+    f"({_SCORES} * {{k}} / 8 + {_BIAS}).float().softmax(-1).to({{a}}.dtype) @ {_V}",
+    f"(({_SCORES} / 4).tanh() * {{k}}).masked_fill({_BEHIND}.abs() > {{i}}, {_HIDDEN}).softmax(-1) @ {_V}",
+    f"(torch.einsum('...qd,...kd->...qk', {_Q}, {_K}).div_(4) - {_BEHIND} % 4).softmax(-1).matmul({_V})",
+    f"torch.cat([{_SCORES} / 4, {{a}}[..., :1]], -1).softmax(-1)[..., :-1] @ {_V}",
+]
+
 KINKS = [
     "{a}.amax({d})",
     "{a}.amin({d}, keepdim=True)",
