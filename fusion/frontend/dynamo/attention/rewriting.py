@@ -17,7 +17,10 @@ from fusion.frontend.dynamo.attention.varlen import is_varlen, rewrite_varlen
 from fusion.frontend.dynamo.attention.written_out import rewrite_written_out
 from fusion.frontend.dynamo.options import Options
 
-_REWRITES: dict[Any, Callable[[fx.Node, Options], None]] = {**dict.fromkeys(SDPA, rewrite_sdpa), MULTI_HEAD: rewrite_multi_head}
+_REWRITES: dict[Any, Callable[[fx.Node, Options], None]] = {
+    **dict.fromkeys(SDPA, rewrite_sdpa),
+    MULTI_HEAD: rewrite_multi_head,
+}
 _INLINED = ("tag_activation_checkpoint", "autograd_function_apply", "wrap", "hints_wrapper")
 """The higher-order ops whose bodies become part of the ATen graph."""
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -51,6 +52,36 @@ def rewrite_written_out(node: fx.Node, options: Options) -> bool:
     return False
 
 
+@dataclass(frozen=True)
+class _Call:
+    """What runs in the place of the last matmul."""
+
+    settings: Settings
+    dims: Sequence[Sequence[int | None]]
+    """The dims of the query, the key and the value, in attention's order."""
+    output_dims: tuple[int, ...]
+    order: tuple[int, ...]
+    frames: Sequence[int]
+    """For each tensor, the step at whose batch it broadcasts. The last step is the matmul with the values."""
+    has_sink: bool
+    is_written: bool
+
+    def __call__(self, shaped: Sequence[torch.Tensor], *given: Any) -> torch.Tensor:
+        """Only the shapes of `shaped` are read, so tracing drops the ops that compute them."""
+        tensors = [*map(arranged, given[:3], self.dims), *(tensor_for(x, given[0]) for x in given[3:])]
+        batches = [x.shape[:-2] for x in (*shaped, tensors[2])]
+        finest = max(batches, key=len)
+        if shaped:
+            tensors = [_regrouped(x, batches[at], finest) for x, at in zip(tensors, self.frames, strict=False)]
+        sink = tensors.pop() if self.has_sink else None
+        output, row_max, log_sum = attend(self.settings, tensors[0], tensors[1], tensors[2], tensors[3:])
+        if sink is not None:
+            share = torch.sigmoid(row_max.unsqueeze(-1) - sink + log_sum.unsqueeze(-1))
+            output = (output * share).to(output.dtype)
+        output = _regrouped(output, finest, batches[-1])
+        return laid_out(arranged(output, self.output_dims), self.order, self.is_written)
+
+
 class _Attention:
     """The parts of one attention. Its *batch* is all the dims before the queries, which the program may regroup."""
 
@@ -72,6 +103,9 @@ class _Attention:
             raise Mismatch
         orders = [*batch, queries, first.summed], [*batch, keys, first.summed], [*rows[:-1], summed, *own]
         self.operands, self.dims = zip(*map(self._operand, (query, key, value), orders), strict=True)
+        batches = [value_of(x).shape[:-2] for x in (product, *self.steps, softmax.weights)]
+        self.shaped = [] if all(same(each, batches[0]) for each in batches) else [product, *self.steps]
+        """If the program regroups its batch, the scores at each step, which show how it is grouped there."""
 
     def _rows(self) -> list[Any]:
         return [value_of(self.result).size(self.output_dims.index(dim)) for dim in range(len(self.output_dims) - 1)]
@@ -91,58 +125,47 @@ class _Attention:
         nodes = [self.product, *self.steps, *softmax.before, softmax.node, *softmax.after]
         if not are_plain([self.result, *self.operands]):
             raise Mismatch("it has a tensor subclass, or is under a function transform")
-        query, *shared = self.operands
-        batches = [value_of(x).shape[:-2] for x in (self.product, *self.steps, softmax.weights)]
-        is_regrouped = not all(same(each, batches[0]) for each in batches)
-        if not is_regrouped and all(map(_is_sorted, self.dims[1:])):
-            shared = list(without_repeats(shared[0], shared[1], self.result))
-        q, k, v = (_shape(x, dims) for x, dims in zip((query, *shared), self.dims, strict=True))
-        kind = {"is_training": result.requires_grad, "is_plain": False}
-        if reason := refusal(options, result.device, result.dtype, q, k, v, **kind):
-            raise Mismatch(reason)
-        if value_of(self.product).dtype is not result.dtype and any(
-            value_of(x).dtype is not result.dtype for x in self.operands[:2]
-        ):
-            raise Mismatch("its query and key have another type than its value")
-        if not (
-            same(q[-1], k[-1])
-            and same(k[-2], v[-2])
-            and (same(v[:-2], batches[-1]) if is_regrouped else same(k[-3:-2], v[-3:-2]))
-        ):
-            raise Mismatch("no kernel takes operands of these shapes")
-
+        query, key, value = self.operands
+        if not self.shaped and all(map(_is_sorted, self.dims[1:])):
+            key, value = without_repeats(key, value, self.result)
+        self._check_operands(options, query, key, value)
         builder, scale, frames = self._score_function()
-        tensors = [x for x in (*self.operands, *shared, *builder.operands, softmax.sink) if is_tensor(x)]
+        arguments = [query, key, value, *builder.operands, *filter(None, [softmax.sink])]
+        tensors = [*filter(is_tensor, (*self.operands, *arguments))]
         if not are_plain(tensors) or any(may_be_written([x], self._first_use(x, nodes), self.result) for x in tensors):
             raise Mismatch("one of its operands is a tensor subclass, or is written before it ends")
         if not self._has_all_gradients(builder.operands):
             raise Mismatch("only a part of it is computed with gradients")
-        final_order = output_order(self.result)
-        order = tuple(self.output_dims[dim] for dim in final_order)
+
+        order = output_order(self.result)
+        rank = max(value_of(x).dim() for x in (*self.shaped, self.result))
+        inner_order = tuple(range(rank) if self.shaped else (self.output_dims[dim] for dim in order))
         function = builder.finish(builder.values[softmax.scores])
-        inner_order = tuple(range(max(map(len, batches)) + 2)) if is_regrouped else order
         settings = Settings(function, result.dtype, inner_order, scale, softmax.dropout, softmax.sink is None)
-        dims, output_dims, is_written = self.dims, self.output_dims, bool(result._version)
-        finest = max(range(len(batches)), key=lambda number: len(batches[number]))
-        frames = [0, 0, len(batches) - 1, *frames, len(batches) - 2]
+        frames = [0, 0, -1, *frames, -2]
+        call = _Call(
+            settings, self.dims, self.output_dims, order, frames, softmax.sink is not None, bool(result._version)
+        )
 
-        def attention(shaped: Sequence[torch.Tensor], *given: Any) -> torch.Tensor:
-            """Only the shapes of `shaped` are read, so tracing drops the ops that compute them."""
-            tensors = [*map(arranged, given[:3], dims), *(tensor_for(x, given[0]) for x in given[3:] if x is not None)]
-            batches = [x.shape[:-2] for x in (*shaped, tensors[2])]
-            if is_regrouped:
-                tensors = [_regrouped(x, batches[at], batches[finest]) for x, at in zip(tensors, frames, strict=False)]
-            sink = None if given[-1] is None else tensors.pop()
-            output, row_max, log_sum = attend(settings, tensors[0], tensors[1], tensors[2], tensors[3:])
-            if sink is not None:
-                share = torch.sigmoid(row_max.unsqueeze(-1) - sink + log_sum.unsqueeze(-1))
-                output = (output * share).to(output.dtype)
-            output = _regrouped(output, batches[finest], batches[-1]) if is_regrouped else output
-            return laid_out(arranged(output, output_dims), final_order, is_written)
+        def attention(*arguments: Any) -> torch.Tensor:
+            return call(*arguments)
 
-        shaped = [self.product, *self.steps] if is_regrouped else []
-        replace(self.result, attention, (shaped, query, *shared, *builder.operands, softmax.sink))
+        replace(self.result, attention, (self.shaped, *arguments))
         erase_unused(nodes)
+
+    def _check_operands(self, options: Options, *operands: fx.Node) -> None:
+        result = value_of(self.result)
+        q, k, v = map(_shape, operands, self.dims)
+        kind = {"is_training": result.requires_grad, "is_plain": False}
+        if reason := refusal(options, result.device, result.dtype, q, k, v, **kind):
+            raise Mismatch(reason)
+        has_one_type = all(value_of(x).dtype is result.dtype for x in operands[:2])
+        if not (has_one_type or value_of(self.product).dtype is result.dtype):
+            raise Mismatch("its query and key have another type than its value")
+        batch = value_of(self.softmax.weights).shape[:-2]
+        has_same_heads = same(v[:-2], batch) if self.shaped else same(k[-3:-2], v[-3:-2])
+        if not (has_same_heads and same(q[-1], k[-1]) and same(k[-2], v[-2])):
+            raise Mismatch("no kernel takes operands of these shapes")
 
     def _score_function(self) -> tuple[ScoreFunctionBuilder, float, list[int]]:
         """Also gives the scale that comes first, and for each operand the number of the step that reads it."""

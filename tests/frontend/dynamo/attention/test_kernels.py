@@ -2,12 +2,11 @@
 
 import math
 
-import pytest
 import torch
-from compiled_attention import Traced, heads, moved, on_gpu_kernels
+from compiled_attention import Traced, heads, on_gpu_kernels
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-from fusion.runtime import planner
+from fusion.runtime import executor
 
 
 def masks(queries, keys):
@@ -42,7 +41,13 @@ def test_a_cache_is_not_read_beyond_its_live_length(hopper):
 
 
 @on_gpu_kernels
-def test_a_new_length_in_a_size_class_compiles_nothing(gpu, monkeypatch):
-    """Only planning decides what is compiled, so the kernels are counted."""
-    traced = Traced(gpu, lambda *x: sdpa(*x, is_causal=True), dynamic=True)
-    traced(*moved([heads(3, 300) for _ in range(3)], gpu.device))
+def test_a_new_length_in_a_size_class_compiles_nothing(hopper, monkeypatch):
+    codes, compile_all = set(), executor.compile_all
+    monkeypatch.setattr(
+        executor, "compile_all", lambda jit, each: codes.update(new := [*each]) or compile_all(jit, new)
+    )
+    traced, counts = Traced(hopper, lambda *x: sdpa(*x, is_causal=True), dynamic=True), []
+    for length in 150, 203:
+        traced.check(*(heads(1, length, batch=1).detach() for _ in range(3)))
+        counts.append(len(codes))
+    assert counts == [1, 1]

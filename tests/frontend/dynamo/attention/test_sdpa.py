@@ -132,9 +132,13 @@ def test_the_output_may_be_written(gpu):
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_multi_head_attention(gpu, is_causal):
     def attend(x, weight, padding):
-        masks = {"attn_mask": ~causal(24, 24, x.device), "is_causal": True} if is_causal else {"key_padding_mask": padding}
+        masks = (
+            {"attn_mask": ~causal(24, 24, x.device), "is_causal": True} if is_causal else {"key_padding_mask": padding}
+        )
         unused = None, None, None, False, 0.0
-        return F.multi_head_attention_forward(x, x, x, 32, 2, weight, *unused, weight[:32], None, need_weights=False, **masks)[0]
+        return F.multi_head_attention_forward(
+            x, x, x, 32, 2, weight, *unused, weight[:32], None, need_weights=False, **masks
+        )[0]
 
     x, weight = torch.randn(24, 2, 32).bfloat16().requires_grad_(), torch.randn(96, 32).bfloat16() / 6
     Traced(gpu, attend, matmul="auto").check(x, weight, torch.rand(2, 24) < 0.3)
