@@ -16,6 +16,7 @@ from fusion.frontend.dynamo.ops.table import aten
 
 MATMULS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
 FLEX, FLEX_BACKWARD = flex_attention, flex_attention_backward
+_ATTENTION = ("fusion::attention", "fusion::attention_backward")
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -72,7 +73,7 @@ def is_flex(node: Node) -> bool:
 
 def is_attention(node: Node) -> bool:
     """Whether the node is one of the ops that may become an attention node: `flex_attention`'s, or fusion's own."""
-    return is_flex(node) or (isinstance(node.target, OpOverload) and node.target.name().startswith("fusion::attention"))
+    return is_flex(node) or (isinstance(node.target, OpOverload) and node.target._schema.name in _ATTENTION)
 
 
 def mutates(node: Node) -> bool:

@@ -38,8 +38,8 @@ class BlockLists:
             kinds.append(filled(at.shape, kind, WORD))
         rows = places[0].shape[:3]
         empty = filled((*rows, columns + 1), EMPTY, WORD)
-        joined = (primitives.cat(parts, 3) if len(parts) > 1 else parts[0] for parts in (places, kinds))
-        return primitives.narrow(primitives.scatter(empty, *joined, 3), (ZERO,) * 4, (*rows, columns))
+        positions, updates = (primitives.cat(parts, 3) if len(parts) > 1 else parts[0] for parts in (places, kinds))
+        return primitives.narrow(primitives.scatter(empty, positions, updates, 3), (ZERO,) * 4, (*rows, columns))
 
     @cached_property
     def summary(self) -> Tensor:

@@ -89,15 +89,15 @@ class ScoreFunctionBuilder:
         if is_cast(node):
             made: fx.Node = self.read(node.all_input_nodes[0])
         else:
-            arguments, options = fx.map_arg((node.args, node.kwargs), self.read)  # type: ignore[misc]
+            arguments, options = fx.map_arg((node.args, node.kwargs), self.read)
             function = called(node)
             if is_in_place(node):
                 owner = operator if function.__name__.startswith("i") else torch.Tensor
                 function = getattr(owner, plain_name(node))
             if plain_name(node) == "add" and value_of(node).dtype is torch.half:
-                arguments = tuple(self._absorbing(x, each) for x, each in zip(node.args, arguments))  # type: ignore[arg-type]
-            options = {name: each for name, each in options.items() if name != "inplace"}  # type: ignore[union-attr]
-            made = self._graph.call_function(function, arguments, options)  # type: ignore[arg-type]
+                arguments = tuple(self._absorbing(x, each) for x, each in zip(node.args, arguments))
+            options = {name: each for name, each in options.items() if name != "inplace"}
+            made = self._graph.call_function(function, arguments, options)
         self.values[node] = made
         return made
 

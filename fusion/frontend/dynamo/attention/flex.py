@@ -33,8 +33,9 @@ class Flex:
         self, qkv: Sequence[Tensor], extent: Callable[[Any], Scalar], block_lists: dict[BlockLists, BlockLists]
     ) -> None:
         query, *shared = self._given = qkv
-        self._qkv = query, *(broadcast_to(x, (query.shape[0], *x.shape[1:])) for x in shared)
-        self._shape = shape = ir.score_shape(query, shared[0])
+        key, value = (broadcast_to(x, (query.shape[0], *x.shape[1:])) for x in shared)
+        self._qkv = query, key, value
+        self._shape = shape = ir.score_shape(query, key)
         self._import, self._block_lists = ModImporter(shape, extent), block_lists
         self._positions = [PerScore(primitives.cast(positions_along(shape, dim), DataType.Int32)) for dim in range(4)]
 

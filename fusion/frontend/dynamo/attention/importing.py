@@ -66,7 +66,7 @@ class AttentionImporter:
             raise Unsupported(reason)
         given: Any = node.args
         *leading, block_mask, scale, _, captured, masking = given
-        leading, scale, captured, masking = fx.map_arg((leading, scale, captured, masking), self._flex_argument)  # type: ignore[misc]
+        leading, scale, captured, masking = fx.map_arg((leading, scale, captured, masking), self._flex_argument)
         block = (guard_int(example(x) if isinstance(x, fx.Node) else x) for x in block_mask[-3:-1])
         lists = None, None, *fx.map_arg(block_mask[2:6], self._read), *block, example(block_mask[-1])
         flex = Flex(leading[:3], self._sizes.extent, self._block_lists)

@@ -57,7 +57,7 @@ def _fake_backward(*arguments: Any) -> list[torch.Tensor]:
 
 
 def _empty(shape: Sequence[int], order: Sequence[int], like: torch.Tensor) -> torch.Tensor:
-    return torch.empty_permuted(shape, order, dtype=like.dtype, device=like.device)
+    return torch.empty_permuted(shape, list(order), dtype=like.dtype, device=like.device)
 
 
 def _define(name: str, signature: str, record: Any, fake: Any) -> Any:

@@ -124,6 +124,8 @@ def steps_after(product: fx.Node, softmax: Softmax) -> list[fx.Node]:
             frontier.append(user)
     if any(user not in ends for node in softmax.before for user in readers(node)):
         raise Mismatch("its scores are used for more than an elementwise function and the softmax")
+    if softmax.scores not in steps:
+        raise Mismatch
     return sorted(steps - {product})
 
 
@@ -144,7 +146,11 @@ def is_regrouping(node: fx.Node) -> bool:
 
 def readers(node: fx.Node) -> list[fx.Node]:
     """The users that need a tensor's values."""
-    return [user for user in node.users if name_of(user) not in _SHAPE_QUERIES]
+    return [user for user in node.users if name_of(user) not in _SHAPE_QUERIES and not _reads_only_type(user, node)]
+
+
+def _reads_only_type(user: fx.Node, node: fx.Node) -> bool:
+    return name_of(user) in ("to", "type_as") and user.args[0] is not node
 
 
 def _has_same_rows(a: fx.Node, b: fx.Node) -> bool:

@@ -65,7 +65,8 @@ def rewrite_jagged(node: fx.Node, given: dict[str, Any], options: Options) -> No
         raise Mismatch("its nested tensors are not packed sequences of [batch, heads, length, head dim]")
     if (is_causal := static(given["is_causal"])) and not same(q.size(2), k.size(2)):
         raise Mismatch("ATen's kernels differ on how a causal mask aligns queries and keys of other lengths")
-    packed = [x.values().transpose(0, 1) for x in examples]
+    packed_q, packed_k, packed_v = (x.values().transpose(0, 1) for x in examples)
+    packed = packed_q, packed_k, packed_v
     _check(*packed, q.offsets(), k.offsets())
     settings = _settings(options, *packed, value_of(node).dtype, given["scale"], static(given["dropout_p"]))
 

@@ -38,7 +38,7 @@ def alibi_in_place(q, k, v):
     slopes = 0.5 ** torch.arange(1, q.size(1) + 1, device=q.device)
     scores.masked_fill_(distances(scores).abs() > 6, torch.finfo(scores.dtype).min)
     scores /= 4
-    scores -= (slopes[:, None, None] * distances(scores).abs()).to(scores.dtype)
+    scores -= (slopes[:, None, None] * distances(scores).abs()).type_as(scores)
     return torch.einsum("...hqk,...khd->...qhd", scores.softmax(3), v.transpose(1, 2)).mul_(2)
 
 
