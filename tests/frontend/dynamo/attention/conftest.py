@@ -2,10 +2,13 @@ import contextlib
 
 import pytest
 from compiled_attention import evaluated_regions
+from support import long
 
 
-@pytest.fixture
-def gpu(hopper):
-    """A back end that gets attention nodes. A GPU runs their kernels. For the emulator, ATen evaluates their IR."""
-    with evaluated_regions() if hopper.name == "emulator" else contextlib.nullcontext():
+@pytest.fixture(params=["quick", long("emulated")])
+def gpu(request, hopper):
+    """A back end that gets attention nodes. A GPU runs their kernels. The emulator does so only in a long run."""
+    if request.param == "emulated" and hopper.name != "emulator":
+        pytest.skip("the quick case runs the kernels")
+    with evaluated_regions() if (hopper.name, request.param) == ("emulator", "quick") else contextlib.nullcontext():
         yield hopper

@@ -13,11 +13,8 @@ import fusion
 from fusion.ir.attention import Attention, AttentionGradients
 from fusion.ir.tensor import Copy
 
-CASES = [
-    *((name, None) for name in TRANSFORMERS),
-    ("llama", "eager"),
-    *(long(name, "eager") for name in ("gpt2", "t5")),
-]
+QUICK = [("gpt2", None), ("vit", None), ("gpt_oss", None), ("llama", "eager")]
+CASES = [(name, implementation) for name in TRANSFORMERS for implementation in (None, "eager")]
 
 
 def prepared(backend, model, batch):
@@ -36,32 +33,28 @@ def step(model, function, batch):
     )
 
 
-def check_training(backend, name, implementation):
-    model, batch = prepared(backend, *TRANSFORMERS[name](layers=1))
+@on_gpu_kernels
+@pytest.mark.parametrize(("name", "implementation"), [case if case in QUICK else long(*case) for case in CASES])
+def test_a_model_trains_as_accurately_as_in_eager(gpu, name, implementation):
+    model, batch = prepared(gpu, *TRANSFORMERS[name](layers=1))
     if name == "gpt2":
         model.loss_type = "ForCausalLM"  # Logging that this is the default would break the graph.
     if implementation:
         model.set_attn_implementation(implementation)
-    exact, traced = copy.deepcopy(model).float(), Traced(backend, model, matmul="auto")
+    exact, traced = copy.deepcopy(model).float(), Traced(gpu, model, matmul="auto")
     wide = {name: x.float() if x.is_floating_point() else x for name, x in batch.items()}
     for wanted, eager, ours in zip(step(exact, exact, wide), step(model, model, batch), step(model, traced, batch)):
         assert (ours - wanted).norm() < 1.5 * (eager - wanted).norm()
     layers = 3 if name == "t5" else 1
     assert (len(traced.nodes(Attention)), len(traced.nodes(AttentionGradients))) == (layers, layers)
     assert not any("attention" in op for op in traced.fallbacks)
-    return model, batch
 
 
 @on_gpu_kernels
-@pytest.mark.parametrize(("name", "implementation"), CASES)
-def test_a_model_trains_as_accurately_as_in_eager(gpu, name, implementation):
-    check_training(gpu, name, implementation)
-
-
-@on_gpu_kernels
-@pytest.mark.parametrize("name", [name if name == "llama" else long(name) for name in TRANSFORMERS])
-def test_a_model_trains_on_attention_kernels(hopper, name):
-    model, batch = check_training(hopper, name, None)
+@pytest.mark.long
+@pytest.mark.parametrize("name", TRANSFORMERS)
+def test_explain_shows_attention_kernels_and_no_fallback_for_it(hopper, name):
+    model, batch = prepared(hopper, *TRANSFORMERS[name](layers=1))
     report = fusion.explain(model, backend="cuda", **batch)
     assert sum("attention" in kernel.scheduler for kernel in report.kernels) >= 2
     assert not any("attention" in each.op + each.reason for each in report.fallbacks)
