@@ -11,6 +11,7 @@ from fusion.ir import DataType, Tensor, primitives
 from fusion.ir.attention import EMPTY, FULL, PARTIAL, SUMMARY_TILE
 from fusion.ir.functions import broadcast_to, eq, minimum, ne, reduce_max, reduce_min, trunc_div, unreduce, where
 from fusion.ir.index import ceil_divide
+from fusion.ir.reshaping import repeat_interleave
 from fusion.ir.scalar import ZERO, Scalar, as_index
 from fusion.ir.tensor import Gather, Shape, with_extent
 
@@ -51,14 +52,19 @@ class BlockLists:
         return primitives.copy(where(eq(least, most), least, PARTIAL), boundary=True)
 
     def mask(self, allowed: Tensor) -> Tensor:
-        """The mask of the tiles that are partial, given the value of `mask_mod` for every score."""
-        if all(side % SUMMARY_TILE == 0 for side in self.block):
+        """The mask of the tiles that are partial, given the value of `mask_mod` for every score.
+
+        A kernel also evaluates it in a full tile that overhangs the end of the queries or the keys.
+        """
+        is_aligned = all(side % SUMMARY_TILE == 0 for side in self.block)
+        if is_aligned and all(length % SUMMARY_TILE is ZERO for length in self.lengths):
             return allowed
         kinds = self.kinds
         for dim, (side, length) in enumerate(zip(self.block, self.lengths, strict=True), 2):
-            kinds = _picked(kinds, dim, trunc_div(primitives.iota(length), side))
+            kinds = repeat_interleave(kinds, dim, side, length)
         kinds = broadcast_to(kinds, allowed.shape)
-        return ne(kinds, EMPTY) & (allowed | eq(kinds, FULL))
+        allowed |= eq(kinds, FULL)
+        return allowed if is_aligned else allowed & ne(kinds, EMPTY)
 
     def _by_tile(self, kinds: Tensor, dim: int, axis: int) -> Tensor:
         """Replaces a dim of blocks by a dim of tiles, and a dim of the blocks that each tile overlaps."""

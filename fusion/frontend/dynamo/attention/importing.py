@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import guard_int
+from torch.fx.experimental.symbolic_shapes import guard_int, guard_or_false
 
 from fusion.frontend.dynamo.attention.block_masks import BlockLists
 from fusion.frontend.dynamo.attention.dispatch import refusal
@@ -67,7 +67,9 @@ class AttentionImporter:
         given: Any = node.args
         *leading, block_mask, scale, _, captured, masking = given
         leading, scale, captured, masking = fx.map_arg((leading, scale, captured, masking), self._flex_argument)
-        block = (guard_int(example(x) if isinstance(x, fx.Node) else x) for x in block_mask[-3:-1])
+        block = [guard_int(example(x) if isinstance(x, fx.Node) else x) for x in block_mask[-3:-1]]
+        if guard_or_false(example(block_mask[2]).size(-1) * block[0] < query.size(2)):
+            raise Unsupported("its block mask has too few rows for its queries")
         lists = None, None, *fx.map_arg(block_mask[2:6], self._read), *block, example(block_mask[-1])
         flex = Flex(leading[:3], self._sizes.extent, self._block_lists)
         orders = list(map(self._order, example(node)[:3]))
