@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fusion.ir.index import minimum
-from fusion.ir.scalar import TRUE, ZERO, Scalar, as_index
+from fusion.ir.scalar import TRUE, ZERO, Scalar, as_index, node
 from fusion.lowering.tile.cta import Cta
 from fusion.lowering.tile.shared_tiles import SharedTile
 from fusion.lowering.tile.statements import Box
@@ -30,6 +30,18 @@ class TileLoader:
     column_axis: Axis
     multicast: int = 1
     rank: Scalar = ZERO
+    pages: tuple[Scalar, ...] = ()
+    """The page of each box down the tile, if `with_pages` has looked them up."""
+
+    def with_pages(self, origin: Mapping[Axis, Scalar], rows: int) -> TileLoader:
+        """Has a whole warp look up the pages of the tile at `origin`, one in each lane, so that the loads overlap."""
+        cta, box_rows, axis = self.cta, self.tensor_map.box[1], self.row_axis
+        if (pages := self.tensor_map.view.pages) is None:
+            return self
+        row = minimum(origin[axis] + cta.lane % (rows // box_rows) * box_rows, axis.extent - 1)
+        own = cta.let("own_page", evaluate_at(pages.number, {**origin, axis: row}), pages.axis.extent)
+        shuffles = (node("shuffle", (own, as_index(box)), own.dtype) for box in range(rows // box_rows))
+        return replace(self, pages=tuple(cta.let("page", each, pages.axis.extent) for each in shuffles))
 
     def load(
         self,
@@ -68,6 +80,7 @@ class TileLoader:
         at = {**origin, rows: origin[rows] + down, columns: origin[columns] + across}
         if view.pages:
             page = evaluate_at(view.pages.number, {**at, rows: minimum(at[rows], rows.extent - 1)})
+            page = self.pages[row // self.tensor_map.box[1]] if self.pages else page
             at |= {view.outer: at[rows] % view.pages.size, view.pages.axis: page}
         # TMA is slow to fill in zeros. A box that lies wholly past the last row feeds no result, so any box will do.
         return Box(self.tensor_map, self.tensor_map.coordinates(at, wraps=rows)), target.window(down, across)

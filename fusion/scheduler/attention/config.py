@@ -53,6 +53,10 @@ class AttentionConfig:
     tile_keys: int
     stages: int = 2
     """The number of tiles of each streamed operand that shared memory holds."""
+    held_stages: int = 1
+    """The number of tiles of each operand that a CTA holds. With two, the next tile's arrive early."""
+    score_stages: int = 0
+    """The number of tiles of a bias or a mask that shared memory holds. With none, threads load their own elements."""
     stages_results: bool = True
     """True if results leave through shared memory by TMA. Otherwise threads store them."""
     order: TileOrder = TileOrder()
@@ -61,7 +65,8 @@ class AttentionConfig:
 
     def __str__(self) -> str:
         tiles = f"{self.tile_queries} queries x {self.tile_keys} keys"
-        return ", ".join([tiles, f"{self.stages} stages", *self._features(), str(self.order)])
+        staged = ["bias or mask by TMA"] * bool(self.score_stages)
+        return ", ".join([tiles, f"{self.stages} stages", *staged, *self._features(), str(self.order)])
 
     def _features(self) -> list[str]:
         return []

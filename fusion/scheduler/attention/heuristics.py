@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from fusion.ir.attention import SUMMARY_TILE
 from fusion.ir.scalar import find
@@ -40,6 +40,8 @@ MOST_SPLITS = 64
 THREE_WARPGROUPS = 1.12
 """The speed of three warpgroups over that of two, with heads of up to 64."""
 
+Config = TypeVar("Config", bound=AttentionConfig)
+
 
 class Sizes(NamedTuple):
     batch: int
@@ -64,9 +66,12 @@ def _forward(f: AttentionFormulas, sizes: Sizes, device: Device) -> ForwardConfi
     packs = sizes.queries <= MMA_M and not skips_by_head
     heads, rows = (sizes.key_heads, sizes.queries * ceil_div(sizes.heads, sizes.key_heads)) if packs else sizes[1:4:2]
     warpgroups = _warpgroups(f, sizes.batch * heads, rows, sizes, device)
-    config = next(each for each in _forward_tiles(f, warpgroups) if _forward_bytes(f, each) <= device.shared_bytes)
+    choices = (each for tiles in _forward_tiles(f, warpgroups) for each in _with_score_stages(f, tiles))
+    config = next(x for x in choices if _forward_bytes(f, x) <= (device.shared_bytes + 1024) // x.ctas_per_sm - 1024)
     tiles, visits = ceil_div(rows, config.tile_queries), ceil_div(sizes.keys, config.tile_keys)
-    splits = 1 if f.batch_invariant else _splits(sizes.batch * heads * tiles, visits, device.sm_count)
+    splits = (
+        1 if f.batch_invariant else _splits(sizes.batch * heads * tiles, visits, device.sm_count * config.ctas_per_sm)
+    )
     order = _order(f, sizes.batch * heads * splits, tiles, visits / splits, sizes, device)
     return replace(config, packs_heads=packs, splits=splits, order=order)
 
@@ -95,6 +100,9 @@ def _warpgroups(f: AttentionFormulas, matrices: int, rows: int, sizes: Sizes, de
 def _forward_tiles(f: AttentionFormulas, warpgroups: int) -> Iterator[ForwardConfig]:
     """The tiles that fit the registers, best first."""
     value_dim, extra = round_up(f.value_dim.extent.value, MMA_K), score_inputs(f).score_bytes
+    if warpgroups == 1 and value_dim <= 128 and not extra:
+        # Few queries are bound by memory. Two CTAs on an SM hide each other's start and end.
+        yield from (ForwardConfig(tile_queries=MMA_M, tile_keys=64, stages=n, ctas_per_sm=2) for n in (4, 3, 2))
     for keys in _key_tiles(f):
         if value_dim // 2 + keys * (4 + 2 + extra) // 8 <= TILE_REGISTERS[warpgroups] + 4 * (keys == 32):
             for stages_results in (True, False):
@@ -102,9 +110,22 @@ def _forward_tiles(f: AttentionFormulas, warpgroups: int) -> Iterator[ForwardCon
                 yield ForwardConfig(**shape, pingpong=warpgroups > 1 and value_dim <= 128)  # type: ignore[arg-type]
 
 
+def _with_score_stages(f: AttentionFormulas, config: Config) -> list[Config]:
+    """The configuration with room for two tiles of a bias or a mask, for one, and for none."""
+    staged = score_inputs(f).staged
+    return [
+        replace(config, score_stages=stages) for stages in ((2, 1, 0) if staged and config.tile_keys >= 32 else (0,))
+    ]
+
+
+def _score_bytes(f: AttentionFormulas, config: AttentionConfig) -> int:
+    staged = score_inputs(f).staged
+    return config.score_stages * config.tile_queries * config.tile_keys * staged.dtype.itemsize if staged else 0
+
+
 def _key_tiles(f: AttentionFormulas) -> list[int]:
-    """A tile must lie within one tile of the summary, and be whole pages or lie within one."""
-    is_aligned = f.summary is not None or find("checked", [f.k, f.v])
+    """A tile must lie within one tile of the summary, and be whole pages and whole panels of a bias, or lie within one."""
+    is_aligned = f.summary is not None or find("checked", [f.k, f.v]) or score_inputs(f).staged
     return [keys for keys in (128, 96, 80, 64, 32, 16) if not is_aligned or SUMMARY_TILE % keys == 0]
 
 
@@ -112,7 +133,7 @@ def _forward_bytes(f: AttentionFormulas, config: ForwardConfig) -> int:
     dim, value_dim = padded(f.dim.extent.value), padded(f.value_dim.extent.value)
     stage = config.tile_keys * (2 * (dim + value_dim) + score_inputs(f).column_bytes)
     staging = config.stages_results * config.tile_queries * 2 * panel_of(round_up(f.value_dim.extent.value, MMA_K))
-    return config.tile_queries * 2 * dim + config.stages * stage + staging + BARRIER_BYTES
+    return config.tile_queries * 2 * dim + config.stages * stage + _score_bytes(f, config) + staging + BARRIER_BYTES
 
 
 def _splits(tiles: int, visits: int, slots: int) -> int:
@@ -134,9 +155,10 @@ def _backward(f: AttentionFormulas, sizes: Sizes, device: Device) -> BackwardCon
     if f.gradients.deterministic or not f.store_of(D_QUERY):
         adds = [QueryGradient.NONE]
     choices = (
-        replace(config, stages=stages, query_gradient=each, stages_results=stages_results)
+        replace(with_scores, stages=stages, query_gradient=each, stages_results=stages_results)
         for stages in (2, 1)
         for each in adds
+        for with_scores in _with_score_stages(f, config)
         for stages_results in (True, False)
     )
     config = next(each for each in choices if _backward_bytes(f, each) <= device.shared_bytes)
@@ -158,7 +180,8 @@ def _backward_bytes(f: AttentionFormulas, config: BackwardConfig) -> int:
         for x in (f.dim.extent.value, f.value_dim.extent.value)
     )
     staging = config.stages_results * 2 * MMA_M * 2 * sum(panels)
-    return config.tile_keys * 2 * (dim + value_dim) + config.stages * stage + scores + adds + staging + BARRIER_BYTES
+    held = config.held_stages * config.tile_keys * 2 * (dim + value_dim)
+    return held + config.stages * stage + scores + _score_bytes(f, config) + adds + staging + BARRIER_BYTES
 
 
 def _head_splits(f: AttentionFormulas, tiles: int, visits: int, device: Device) -> int:
@@ -197,7 +220,7 @@ def _order(f: AttentionFormulas, matrices: int, tiles: int, visits: float, sizes
     streamed = 2 * max(sizes.keys, sizes.queries) * (f.dim.extent.value + f.value_dim.extent.value)
     section = min(next_power_of_two(L2_BYTES // streamed + 1) // 2 or 1, next_power_of_two(matrices))
     by_hardware, sms = TileOrder(heads_per_section=section), device.sm_count
-    if f.summary is not None or find("load", f.band):
+    if f.summary is not None or find("load", f.band) or sizes.queries <= MMA_M:
         return by_hardware
     if not _is_uneven(f):
         return TileOrder(sms)

@@ -6,10 +6,12 @@ import functools
 from dataclasses import dataclass
 
 from fusion.ir.dtypes import DataType
-from fusion.ir.scalar import Scalar, find, find_outermost
+from fusion.ir.scalar import TRUE, Scalar, find, find_outermost
 from fusion.scheduler.attention.formulas import AttentionFormulas
+from fusion.scheduler.attention.operands import matrix_view
 from fusion.scheduler.attention.softmax import masked_score, score_gradients
 from fusion.scheduler.schedule.nest import Axis
+from fusion.scheduler.tma import TmaView
 
 PREFETCHED_BYTES = 4
 """The most bytes for each score that are loaded into registers while the tensor cores multiply."""
@@ -29,6 +31,8 @@ class ScoreInputs:
     """Loads with an element for each score, such as a bias's, that a consumer starts ahead of their use."""
     by_masked_score: tuple[Scalar, ...]
     """The same, for loads that only partial tiles make."""
+    staged: Scalar | None
+    """The first of all those that TMA could load."""
 
     @property
     def column_bytes(self) -> int:
@@ -62,7 +66,15 @@ def score_inputs(formulas: AttentionFormulas, *, is_transposed: bool = False) ->
             room -= x.dtype.itemsize
             prefetched.append(x)
     by_score, by_masked_score = (tuple(x for x in prefetched if (x in always) == each) for each in (True, False))
-    return ScoreInputs(rows, columns, tuple(by_row), tuple(by_column), by_score, by_masked_score)
+    staged = next((x for x in prefetched if score_view(formulas, x)), None)
+    return ScoreInputs(rows, columns, tuple(by_row), tuple(by_column), by_score, by_masked_score, staged)
+
+
+def score_view(formulas: AttentionFormulas, x: Scalar) -> TmaView | None:
+    """The view by which TMA makes a load with an element for each score, if it can."""
+    f, (offset, guard) = formulas, x.args
+    is_plain = guard is TRUE and not find("load", [offset])
+    return matrix_view(x.attr, offset, f.batch, f.head, f.query, f.key) if is_plain else None
 
 
 def _evaluated(formulas: AttentionFormulas, *, is_partial: bool) -> list[Scalar]:

@@ -49,7 +49,9 @@ def schedule(formulas: AttentionFormulas, params: AttentionConfig) -> Scheduled:
 
 def _forward(f: AttentionFormulas, config: ForwardConfig) -> Scheduled:
     f, joins = workspaces.with_split_keys(f, config.splits) if config.splits > 1 else (f, [])
-    return Scheduled(_kernel("forward", _with_packed_heads(f) if config.packs_heads else f, config), tuple(joins))
+    if config.packs_heads:
+        f, config = _with_packed_heads(f), replace(config, score_stages=0)
+    return Scheduled(_kernel("forward", f, config), tuple(joins))
 
 
 def _backward(f: AttentionFormulas, config: BackwardConfig) -> Scheduled:

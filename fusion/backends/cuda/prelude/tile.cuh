@@ -82,6 +82,27 @@ INLINE void load_fragment(Registers<T, N>& fragment, Shared<T> tile, int offset,
   }
 }
 
+// Reads a warp's fragment from part of a shared tile that has ROWS rows, in swizzled panels of WIDTH columns. The part
+// starts at the fragment's `first_row` and `first_column`. The rows of a transposed tile are the fragment's columns.
+template <bool TRANSPOSED, int ROWS, int WIDTH, class T, int N>
+INLINE void load_window(Registers<T, N>& fragment, Shared<T> tile, int offset, int first_row, int first_column, int lane) {
+  const auto place = [&](int row, u32 column) -> int {
+    return offset + column / WIDTH * ROWS * WIDTH + swizzled<T, WIDTH>(row, column % WIDTH);
+  };
+#pragma unroll
+  for (int at = 0; at < N; at += sizeof(T) == 2 ? 8 : TRANSPOSED ? 1 : 2) {
+    if constexpr (sizeof(T) == 2) {
+      const int column = first_column + 2 * at + lane / 16 * 8;
+      ldmatrix<TRANSPOSED>(fragment.words + at / 2, tile,
+                           TRANSPOSED ? place(column + lane % 8, first_row + (lane & 8)) : place(first_row + lane % 16, column));
+    } else {
+      const int row = first_row + lane / 4 + at / 2 % 2 * 8, column = first_column + at / 4 * 8 + lane % 4 * 2 + at % 2;
+      if constexpr (TRANSPOSED) fragment.set(at, T(tile[place(column, row)]));
+      else load_vector<2>(fragment, at, tile, place(row, column));
+    }
+  }
+}
+
 // Writes four accumulator registers to the shared memory of a CTA in the cluster, for split-K.
 template <int N>
 INLINE void send_accumulators(Shared<float> target, int offset, int cta_rank, const Registers<float, N>& accumulator, int at) {

@@ -15,40 +15,43 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from fusion.ir.scalar import FALSE, TRUE, ZERO, Scalar
-from fusion.lowering.programs.attention.producers import produce_values
 from fusion.lowering.programs.attention.query_adds import QueryAdds
 from fusion.lowering.programs.attention.results import MatrixResult
+from fusion.lowering.programs.attention.score_data import ScoreData
 from fusion.lowering.programs.attention.score_gradients import ScoreGradientTile
 from fusion.lowering.programs.attention.score_operand import ScoreOperand
-from fusion.lowering.programs.attention.scores import ColumnValues, ScoreTile
+from fusion.lowering.programs.attention.scores import ScoreTile
 from fusion.lowering.programs.attention.streams import Stream
 from fusion.lowering.programs.attention.visits import Visits, visits_of
 from fusion.lowering.programs.attention.work import Work
 from fusion.lowering.simt.kernel import Kernel
 from fusion.lowering.tile.cta import Cta
 from fusion.lowering.tile.fragments import Fragment
+from fusion.lowering.tile.shared_tiles import SharedTile
 from fusion.lowering.tile.warp_specialization import warp_specialized
 from fusion.lowering.tile.work_tiles import WorkTile
 from fusion.scheduler.attention.config import MMA_M, AttentionSchedule, BackwardConfig, QueryGradient, split_axis
 from fusion.scheduler.attention.formulas import D_KEY, D_VALUE
-from fusion.scheduler.attention.inputs import score_inputs
 from fusion.scheduler.attention.softmax import mul
 
 WARPS = 8
 
 
 def build_backward(schedule: AttentionSchedule, config: BackwardConfig) -> Kernel:
-    f, inputs = schedule.formulas, score_inputs(schedule.formulas, is_transposed=True)
-    cta = Cta(config.atoms, WARPS, producer_warps=3)
+    f, data = schedule.formulas, ScoreData(schedule.formulas, config)
+    cta = Cta(config.atoms, WARPS, producer_warps=2 + data.warps)
     mma = cta.tiled_mma(config.tile_keys // MMA_M)
     work = Work(f, config, holds_keys=True, splits=config.head_splits)
     parts, part = (2, cta.warpgroup) if config.shares_keys else (1, ZERO)
     own_queries, adds_dq = config.tile_queries // parts, config.query_gradient is not QueryGradient.NONE
-    k = Stream(cta, f, f.keys, config.tile_keys, 1, parts=2 if adds_dq and config.tile_queries == MMA_M else 1)
-    v = Stream(cta, f, f.values, config.tile_keys, 1)
-    q = Stream(cta, f, f.queries, config.tile_queries, config.stages, parts=parts, has_second_producer=True)
+    k = Stream(
+        cta, f, f.keys, config.tile_keys, config.held_stages, parts=2 if adds_dq and config.tile_queries == MMA_M else 1
+    )
+    v = Stream(cta, f, f.values, config.tile_keys, config.held_stages)
+    q = Stream(
+        cta, f, f.queries, config.tile_queries, config.stages, parts=parts, has_second_producer=data.writes_stages
+    )
     d_output = Stream(cta, f, f.outputs, config.tile_queries, config.stages, parts=parts)
-    columns = ColumnValues(inputs, config.tile_queries, config.stages)
 
     def heads(tile: WorkTile) -> Iterator[tuple[WorkTile, Visits]]:
         """The loop over this CTA's share of the query heads that its keys serve."""
@@ -68,17 +71,13 @@ def build_backward(schedule: AttentionSchedule, config: BackwardConfig) -> Kerne
     def q_warp() -> None:
         q.start_producing()
         d_output.start_producing()
-        for tile in work.tiles(cta):
-            for _, visits in heads(tile):
-                for visit in visits:
-                    q.load(visit.tile.origin)
-                    d_output.load(visit.tile.origin)
+        for visits in all_visits():
+            for visit in visits:
+                q.load(visit.tile.origin)
+                d_output.load(visit.tile.origin)
 
-    def values_warp() -> None:
-        write = q.pipeline.state()
-        for tile in work.tiles(cta):
-            for _, visits in heads(tile):
-                produce_values(cta, q.pipeline, write, columns, visits)
+    def all_visits() -> Iterator[Visits]:
+        return (visits for tile in work.tiles(cta) for _, visits in heads(tile))
 
     def consumer() -> None:
         result = functools.partial(MatrixResult, cta, mma, work.scheduler.grid, f, config)
@@ -86,59 +85,78 @@ def build_backward(schedule: AttentionSchedule, config: BackwardConfig) -> Kerne
         query_adds = QueryAdds(cta, f, config, k) if adds_dq else None
         operand = functools.partial(ScoreOperand, cta, mma, f.dtype, config, part)
         weights, d_products = operand("weights", is_shared=False), operand("d_products", is_shared=adds_dq)
-        for stream in (k, v, q, d_output):
+        for stream in (k, v, q, d_output, data):
             stream.start_consuming()
 
-        def start_products(name: str, held: Stream, streamed: Stream, stage: Scalar) -> Fragment:
+        def start_products(name: str, held: SharedTile, streamed: SharedTile) -> Fragment:
             products = cta.fragment(name, mma, own_queries)
             with cta.mma_group():
-                cta.mma(
-                    products, held[ZERO], streamed[stage].window(part * own_queries, rows=own_queries), accumulate=FALSE
-                )
+                cta.mma(products, held, streamed.window(part * own_queries, rows=own_queries), accumulate=FALSE)
             return products
 
-        def accumulate(tile: WorkTile, visits: Visits, dk: Fragment, dv: Fragment) -> None:
-            scores = ScoreTile(cta, mma, inputs, columns, tile, own_queries, part * own_queries, sums_rows=True)
+        def accumulate(tile: WorkTile, visits: Visits, held: Scalar, dk: Fragment, dv: Fragment) -> None:
+            scores = ScoreTile(cta, mma, data, tile, own_queries, part * own_queries, sums_rows=True)
             gradients = ScoreGradientTile(cta, mma, f, scores, captures=True)
             for number in cta.loop("visit", visits.count):
-                products = start_products("products", k, q, q_stage := q.wait())
-                d_weights = start_products("d_weights", v, d_output, d_stage := d_output.wait())
-                gradients.compute(visit := visits.receive(number, q_stage), q_stage, products, d_weights)
-                weights.set(products)
+                products = start_products("products", k[held], q[q_stage := q.wait()])
+                d_weights = start_products("d_weights", v[held], d_output[d_stage := d_output.wait()])
+                visit = visits.receive(number, q_stage)
+
+                def start_dv() -> int:
+                    weights.set(products)
+                    weights.multiply(dv, d_output.part(d_stage, part).T)
+                    return 1
+
+                early = "v" in config.x and gradients.is_plain and not config.shares_keys
+                gradients.compute(visit, q_stage, products, d_weights, start_dv if early else None)
+                if not early:
+                    weights.set(products)
                 d_products.set(d_weights)
                 if config.shares_keys:
                     d_products.publish()
-                weights.multiply(dv, d_output.part(d_stage, part).T)
+                if not early:
+                    weights.multiply(dv, d_output.part(d_stage, part).T)
+                if "k" in config.x:
+                    d_products.multiply(dk, q.part(q_stage, part).T)
                 if query_adds:
                     if not config.shares_keys:
                         d_products.publish()
-                    query_adds.start(d_products.shared.T)
-                d_products.multiply(dk, q.part(q_stage, part).T)
-                cta.mma_wait(pending=1)
-                d_output.release(d_stage)
-                if query_adds:
+                    query_adds.start(d_products.shared.T, held)
+                if "k" in config.x:
+                    cta.mma_wait(pending=1)
+                    d_output.release(d_stage)
+                    q.release(q_stage)
+                    cta.mma_wait(pending=0)
                     query_adds.add(visit.tile)
-                cta.mma_wait(pending=0)
-                q.release(q_stage)
+                else:
+                    d_products.multiply(dk, q.part(q_stage, part).T)
+                    cta.mma_wait(pending=1)
+                    d_output.release(d_stage)
+                    if query_adds:
+                        query_adds.add(visit.tile)
+                    cta.mma_wait(pending=0)
+                    q.release(q_stage)
                 for each in (weights, d_products):
                     each.finish()
             gradients.finish(tile)
 
-        for tile in work.tiles(cta):
+        def run(tile: WorkTile) -> None:
             dk, dv = cta.fragment("dk", mma, q.part_columns), cta.fragment("dv", mma, d_output.part_columns)
-            k.wait()
-            v.wait()
+            held, _ = k.wait(), v.wait()
             for in_head, visits in heads(tile):
-                accumulate(in_head, visits, dk, dv)
+                accumulate(in_head, visits, held, dk, dv)
             for stream, total in ((k, dk), (v, dv)):
                 cta.fence_operand(total)
-                stream.release(ZERO)
-            dv_result.store(tile, lambda e: mul(dv[e], f.keep_scale), part * dv.columns)  # noqa: B023 - it is called at once
-            dk_result.store(tile, lambda e: mul(dk[e], f.scale), part * dk.columns)  # noqa: B023
+                stream.release(held)
+            dv_result.store(tile, lambda e: mul(dv[e], f.keep_scale), part * dv.columns)
+            dk_result.store(tile, lambda e: mul(dk[e], f.scale), part * dk.columns)
+
+        for tile in work.tiles(cta):
+            run(tile)
         for each in (dk_result, dv_result, *[query_adds] * bool(query_adds)):
             each.drain()
 
-    producers = [q_warp, kv_warp, values_warp]
+    producers = [q_warp, kv_warp, *data.producers(cta, q.pipeline, all_visits)]
     return warp_specialized(
         cta, schedule, work.scheduler, consumer=consumer, producers=producers, registers=schedule.registers
     )

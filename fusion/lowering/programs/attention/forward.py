@@ -14,9 +14,9 @@ from fusion.ir.index import less
 from fusion.ir.scalar import FALSE, TRUE, ZERO, Scalar
 from fusion.lowering.programs.attention.online_softmax import OnlineSoftmax
 from fusion.lowering.programs.attention.packed_queries import PackedQueries
-from fusion.lowering.programs.attention.producers import produce_values
 from fusion.lowering.programs.attention.results import MatrixResult, store_row_result
-from fusion.lowering.programs.attention.scores import At, ColumnValues, ScoreTile
+from fusion.lowering.programs.attention.score_data import ScoreData
+from fusion.lowering.programs.attention.scores import At, ScoreTile
 from fusion.lowering.programs.attention.streams import Stream
 from fusion.lowering.programs.attention.visits import Visits, visits_of
 from fusion.lowering.programs.attention.work import Work
@@ -27,24 +27,30 @@ from fusion.lowering.tile.warp_specialization import warp_specialized
 from fusion.lowering.tile.work_tiles import WorkTile
 from fusion.scheduler.attention.config import MMA_M, AttentionSchedule, ForwardConfig, split_axis
 from fusion.scheduler.attention.formulas import LOG_SUM, OUTPUT, PRODUCT, ROW_MAX
-from fusion.scheduler.attention.inputs import score_inputs
-from fusion.scheduler.attention.softmax import FLOAT_ZERO, deferred_scale, masked_score, mul, where
+from fusion.scheduler.attention.softmax import FLOAT_ZERO, deferred_scale, masked_score, where
 
 
 def build_forward(schedule: AttentionSchedule, config: ForwardConfig) -> Kernel:
     f, warpgroups = schedule.formulas, config.tile_queries // MMA_M
-    inputs = score_inputs(f)
-    columns = ColumnValues(inputs, config.tile_keys, config.stages)
-    has_values = bool(inputs.by_column) or f.summary is not None
-    cta = Cta(config.atoms, 4 * warpgroups, producer_warps=2 + has_values)
+    data, two = ScoreData(f, config), warpgroups > 1 and "1" not in config.x
+    cta = Cta(config.atoms, 4 * warpgroups, producer_warps=1 + data.warps + two)
     mma, work = cta.tiled_mma(warpgroups), Work(f, config, holds_keys=False, splits=config.splits)
     packed = PackedQueries(cta, mma, f, config.tile_queries) if config.packs_heads else None
     q = packed or Stream(cta, f, f.queries, config.tile_queries, 1)
-    k = Stream(cta, f, f.keys, config.tile_keys, config.stages, has_second_producer=has_values)
+    k = Stream(cta, f, f.keys, config.tile_keys, config.stages, has_second_producer=data.writes_stages)
     v = Stream(cta, f, f.values, config.tile_keys, config.stages)
 
     def visits(tile: WorkTile) -> Visits:
         return visits_of(cta, f, tile, config.stages, tile.origin[split_axis(config.splits)], config.splits)
+
+    def tma_warp() -> None:
+        for stream in (q, k, v):
+            stream.start_producing()
+        for tile in work.tiles(cta):
+            q.load(tile.origin)
+            for visit in visits(tile):
+                k.load(visit.tile.origin)
+                v.load(visit.tile.origin, clears_dead_rows=visit.is_partial)
 
     def qk_warp() -> None:
         q.start_producing()
@@ -60,11 +66,6 @@ def build_forward(schedule: AttentionSchedule, config: ForwardConfig) -> Kernel:
             for visit in visits(tile):
                 v.load(visit.tile.origin, clears_dead_rows=visit.is_partial)
 
-    def values_warp() -> None:
-        write = k.pipeline.state()
-        for tile in work.tiles(cta):
-            produce_values(cta, k.pipeline, write, columns, visits(tile))
-
     @contextmanager
     def turn() -> Iterator[None]:
         """With ping-pong, warpgroups start their MMAs in a fixed rotation, so that their softmaxes do not coincide."""
@@ -75,7 +76,7 @@ def build_forward(schedule: AttentionSchedule, config: ForwardConfig) -> Kernel:
             cta.named_barrier(1 + (cta.warpgroup + 1) % warpgroups, warps=8, waits=False)
 
     def attend(tile: WorkTile) -> dict[Scalar, ElementFunction]:
-        own, score_tile = visits(tile), ScoreTile(cta, mma, inputs, columns, tile, config.tile_keys)
+        own, score_tile = visits(tile), ScoreTile(cta, mma, data, tile, config.tile_keys)
         count, softmax = own.count, OnlineSoftmax(cta, mma, deferred_scale(f))
         total, weights = cta.fragment("total", mma, v.columns), cta.fragment("weights", mma, config.tile_keys, f.dtype)
         queries = q.receive(tile) if isinstance(q, PackedQueries) else q[q.wait()]
@@ -110,14 +111,14 @@ def build_forward(schedule: AttentionSchedule, config: ForwardConfig) -> Kernel:
             score_tile.prefetch(visit := own.receive(number, stage))
             cta.mma_wait(pending)
             cta.fence_operand(scores)
-            if not inputs.by_column:
+            if not data.inputs.by_column:
                 k.release(stage)
             score_tile.evaluate(visit, stage, {PRODUCT: scores.__getitem__}, modify)
             rescale = softmax.update(scores)
             if f.keep is not TRUE:
                 is_kept = score_tile.at(visit, stage, {})(f.keep)
                 cta.map(scores, lambda e: where(is_kept(e), scores[e], FLOAT_ZERO), vectorize=True)
-            if inputs.by_column:
+            if data.inputs.by_column:
                 k.release(stage)
             return rescale
 
@@ -138,14 +139,14 @@ def build_forward(schedule: AttentionSchedule, config: ForwardConfig) -> Kernel:
                     cta.call("scheduling_fence")
                 finish_values(v_stage)
                 round_to_weights(scores)
-                cta.map(total, lambda e: mul(total[e], rescale[e]))  # noqa: B023 - it is called at once
+                softmax.rescale(total, rescale, skips="c" in config.x)
             q.release(ZERO)
             finish_values(start_values())
         return softmax.results(total, f.keep_scale)
 
     def consumer() -> None:
         output = MatrixResult(cta, mma, work.scheduler.grid, f, config, OUTPUT, f.outputs, v.columns)
-        for stream in (q, k, v):
+        for stream in (q, k, v, data):
             stream.start_consuming()
         with cta.when(less(warpgroups - 2, cta.warpgroup) if config.pingpong else FALSE):
             cta.named_barrier(1, warps=8, waits=False)  # The first warpgroup has the first turn.
@@ -156,7 +157,10 @@ def build_forward(schedule: AttentionSchedule, config: ForwardConfig) -> Kernel:
                 store_row_result(cta, mma, f, tile, result, results[result])
         output.drain()
 
-    producers = [qk_warp, v_warp, *[values_warp] * has_values]
+    producers = [
+        *([qk_warp, v_warp] if two else [tma_warp]),
+        *data.producers(cta, k.pipeline, lambda: map(visits, work.tiles(cta))),
+    ]
     return warp_specialized(
         cta, schedule, work.scheduler, consumer=consumer, producers=producers, registers=schedule.registers
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from fusion.ir.arithmetic import apply
 from fusion.ir.dtypes import DataType
-from fusion.ir.scalar import Scalar, as_index, constant
+from fusion.ir.scalar import TRUE, Scalar, as_index, constant
 from fusion.lowering.tile.cta import Cta, RowReduction
 from fusion.lowering.tile.fragments import Element, ElementFunction, Fragment, RowFragment, TiledMma
 from fusion.scheduler.attention.formulas import LOG_SUM, OUTPUT, ROW_MAX
@@ -46,6 +46,15 @@ class OnlineSoftmax:
         cta.map(self._sum, lambda e: mul(self._sum[e], rescale[e]))
         cta.reduce_rows(scores, RowReduction(self._sum, Combiner(("sum",)), lambda e: scores[e]))
         return rescale
+
+    def rescale(self, total: Fragment, factors: RowFragment, *, skips: bool) -> None:
+        """Applies what `update` returned. With `skips`, a warp in which no maximum has changed does nothing."""
+        cta, rows = self._cta, (Element(i=as_index(i)) for i in range(self._mma.layout.rows_per_lane))
+        has_changed = apply("logical_or", *(apply("ne", factors[e], FLOAT_ONE) for e in rows))
+        with cta.when(
+            apply("ne", cta.ballot("changed_rows", has_changed), constant(0, DataType.Int32)) if skips else TRUE
+        ):
+            cta.map(total, lambda e: mul(total[e], factors[e]))
 
     def results(self, total: Fragment, keep_scale: Scalar) -> dict[Scalar, ElementFunction]:
         """The results of attention, given the sum of the weighted values. A row that saw no key gives zeros."""

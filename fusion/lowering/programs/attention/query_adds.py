@@ -33,11 +33,11 @@ class QueryAdds:
             "d_query_staging", DataType.Float, SHARED, as_index(cta.consumer_warps * self._each), alignment=128
         )
 
-    def start(self, d_products: SharedTile) -> None:
-        """Starts the MMAs, given the gradient of the products with queries as its rows."""
+    def start(self, d_products: SharedTile, stage: Scalar) -> None:
+        """Starts the MMAs, given the gradient of the products with queries as its rows, and the keys' stage."""
         self._dq = self._cta.fragment("dq", self._mma, self._keys.part_columns)
         with self._cta.mma_group():
-            self._cta.mma(self._dq, d_products, self._keys.part(ZERO, self._part).T, accumulate=FALSE)
+            self._cta.mma(self._dq, d_products, self._keys.part(stage, self._part).T, accumulate=FALSE)
 
     def add(self, tile: WorkTile) -> None:
         """Comes after the wait for those MMAs."""

@@ -5,13 +5,15 @@ As in the forward pass, a CTA holds a tile of queries, 64 for each warpgroup, an
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from fusion.ir.scalar import FALSE, ZERO, Scalar
-from fusion.lowering.programs.attention.producers import produce_values
 from fusion.lowering.programs.attention.results import MatrixResult
+from fusion.lowering.programs.attention.score_data import ScoreData
 from fusion.lowering.programs.attention.score_gradients import ScoreGradientTile
-from fusion.lowering.programs.attention.scores import ColumnValues, ScoreTile
+from fusion.lowering.programs.attention.scores import ScoreTile
 from fusion.lowering.programs.attention.streams import Stream
-from fusion.lowering.programs.attention.visits import visits_of
+from fusion.lowering.programs.attention.visits import Visits, visits_of
 from fusion.lowering.programs.attention.work import Work
 from fusion.lowering.simt.kernel import Kernel
 from fusion.lowering.tile.cta import Cta
@@ -20,19 +22,16 @@ from fusion.lowering.tile.warp_specialization import warp_specialized
 from fusion.lowering.tile.work_tiles import WorkTile
 from fusion.scheduler.attention.config import MMA_M, AttentionConfig, AttentionSchedule
 from fusion.scheduler.attention.formulas import D_QUERY
-from fusion.scheduler.attention.inputs import score_inputs
 from fusion.scheduler.attention.softmax import mul
 
 
 def build_query_gradient(schedule: AttentionSchedule, config: AttentionConfig) -> Kernel:
-    f, inputs, warpgroups = schedule.formulas, score_inputs(schedule.formulas), config.tile_queries // MMA_M
-    has_values = bool(inputs.by_column) or f.summary is not None
-    cta = Cta(config.atoms, 4 * warpgroups, producer_warps=1 + has_values)
+    f, data, warpgroups = schedule.formulas, ScoreData(schedule.formulas, config), config.tile_queries // MMA_M
+    cta = Cta(config.atoms, 4 * warpgroups, producer_warps=1 + data.warps)
     mma, work = cta.tiled_mma(warpgroups), Work(f, config, holds_keys=False)
     q, d_output = (Stream(cta, f, matrix, config.tile_queries, 1) for matrix in (f.queries, f.outputs))
-    k = Stream(cta, f, f.keys, config.tile_keys, config.stages, has_second_producer=has_values)
+    k = Stream(cta, f, f.keys, config.tile_keys, config.stages, has_second_producer=data.writes_stages)
     v = Stream(cta, f, f.values, config.tile_keys, config.stages)
-    columns = ColumnValues(inputs, config.tile_keys, config.stages)
 
     def tma_warp() -> None:
         for stream in (q, d_output, k, v):
@@ -44,10 +43,8 @@ def build_query_gradient(schedule: AttentionSchedule, config: AttentionConfig) -
                 for stream in (k, v):
                     stream.load(visit.tile.origin, clears_dead_rows=visit.is_partial)
 
-    def values_warp() -> None:
-        write = k.pipeline.state()
-        for tile in work.tiles(cta):
-            produce_values(cta, k.pipeline, write, columns, visits_of(cta, f, tile, config.stages))
+    def all_visits() -> Iterator[Visits]:
+        return (visits_of(cta, f, tile, config.stages) for tile in work.tiles(cta))
 
     def start_products(name: str, held: Stream, streamed: Stream, stage: Scalar) -> Fragment:
         products = cta.fragment(name, mma, config.tile_keys)
@@ -57,7 +54,7 @@ def build_query_gradient(schedule: AttentionSchedule, config: AttentionConfig) -
 
     def query_gradient(tile: WorkTile) -> ElementFunction:
         visits, dq = visits_of(cta, f, tile, config.stages), cta.fragment("dq", mma, k.columns)
-        scores = ScoreTile(cta, mma, inputs, columns, tile, config.tile_keys)
+        scores = ScoreTile(cta, mma, data, tile, config.tile_keys)
         gradients, count = ScoreGradientTile(cta, mma, f, scores, captures=False), visits.count
         q.wait()
         d_output.wait()
@@ -80,13 +77,13 @@ def build_query_gradient(schedule: AttentionSchedule, config: AttentionConfig) -
 
     def consumer() -> None:
         result = MatrixResult(cta, mma, work.scheduler.grid, f, config, D_QUERY, f.queries, k.columns)
-        for stream in (q, d_output, k, v):
+        for stream in (q, d_output, k, v, data):
             stream.start_consuming()
         for tile in work.tiles(cta):
             result.store(tile, query_gradient(tile))
         result.drain()
 
-    producers = [tma_warp, *[values_warp] * has_values]
+    producers = [tma_warp, *data.producers(cta, k.pipeline, all_visits)]
     return warp_specialized(
         cta, schedule, work.scheduler, consumer=consumer, producers=producers, registers=schedule.registers
     )

@@ -8,52 +8,18 @@ from typing import TypeAlias
 
 from fusion.ir.arithmetic import Rewriter, all_of
 from fusion.ir.index import less, minimum
-from fusion.ir.scalar import ZERO, Scalar, as_index, find_outermost
+from fusion.ir.scalar import ZERO, Scalar, find_outermost
+from fusion.lowering.programs.attention.score_data import ScoreData
 from fusion.lowering.programs.attention.visits import Visit
 from fusion.lowering.tile.cta import Cta
 from fusion.lowering.tile.fragments import Element, ElementFunction, TiledMma
 from fusion.lowering.tile.work_tiles import WorkTile, evaluate_at
-from fusion.scheduler.access import ceil_div
 from fusion.scheduler.attention.formulas import INSIDE
-from fusion.scheduler.attention.inputs import ScoreInputs
-from fusion.scheduler.device import WARP
-from fusion.scheduler.schedule.buffers import SHARED, Buffer, load
 from fusion.scheduler.schedule.intrinsics import TRAPPING_OPS
 from fusion.scheduler.schedule.nest import Axis
 
 At: TypeAlias = Callable[[Scalar], ElementFunction]
 """Gives a formula's value at each element of a tile."""
-
-
-class ColumnValues:
-    """The inputs with one value for each column, such as a key's document, in each stage of a pipeline."""
-
-    def __init__(self, inputs: ScoreInputs, width: int, stages: int) -> None:
-        self._columns, self._width = inputs.columns, width
-        self.memory = {
-            x: Buffer(f"column_values{number}", x.dtype, SHARED, as_index(stages * width))
-            for number, x in enumerate(inputs.by_column)
-        }
-
-    def compute(self, cta: Cta, tile: WorkTile) -> Callable[[Scalar], None]:
-        """Loads a tile's values into a producer's registers, and returns a function that stores them in a stage."""
-        laps, axis = ceil_div(self._width, WARP), self._columns
-        registers = {x: cta.declare("column_value", x.dtype, laps) for x in self.memory}
-        for lap in cta.unrolled("lap", laps):
-            column = minimum(tile.origin[axis] + lap * WARP + cta.lane, axis.extent - 1)
-            for x, each in registers.items():
-                cta.assign(load(each, lap), tile.evaluate(x, {axis: column}))
-
-        def store(stage: Scalar) -> None:
-            for lap in cta.unrolled("lap", laps):
-                with cta.when(less(column := lap * WARP + cta.lane, self._width)):
-                    for x, each in registers.items():
-                        cta.assign(self.at(x, stage, column), load(each, lap))
-
-        return store
-
-    def at(self, x: Scalar, stage: Scalar, column: Scalar) -> Scalar:
-        return load(self.memory[x], stage * self._width + column)
 
 
 class ScoreTile:
@@ -66,18 +32,17 @@ class ScoreTile:
         self,
         cta: Cta,
         mma: TiledMma,
-        inputs: ScoreInputs,
-        columns: ColumnValues,
+        data: ScoreData,
         tile: WorkTile,
         width: int,
         first_column: Scalar = ZERO,
         *,
         sums_rows: bool = False,
     ) -> None:
-        self._cta, self._mma, self._inputs, self._columns = cta, mma, inputs, columns
+        self._cta, self._mma, self._inputs, self._data = cta, mma, data.inputs, data
         self._width, self._first_column, self._sums_rows = width, first_column, sums_rows
         self._in_registers: dict[Scalar, ElementFunction] = {}
-        for x in inputs.by_row:
+        for x in data.inputs.by_row:
             values = cta.row_fragment("row_value", mma, x.dtype)
             cta.map(values, functools.partial(self.at_row, tile, x))
             self._in_registers[x] = values.__getitem__
@@ -97,8 +62,11 @@ class ScoreTile:
         def start(is_partial: bool) -> None:
             at = self._evaluator(visit.tile, ZERO, {}, is_partial=is_partial)
             for x in fragments if is_partial else inputs.by_score:
-                cta.map(fragments[x], at(x), vectorize=True)
+                if not (staged and x is staged.load):
+                    cta.map(fragments[x], at(x), vectorize=True)
 
+        if staged := self._data.staged:
+            staged.receive(visit, fragments[staged.load], self._first_column)
         with cta.when(visit.is_partial, otherwise=lambda: start(False)):
             start(True)
         self._prefetched = {x: each.__getitem__ for x, each in fragments.items()}
@@ -125,7 +93,7 @@ class ScoreTile:
 
         def value(formula: Scalar, element: Element) -> Scalar:
             column = self._first_column + self._mma.column(element)
-            known = {x: self._columns.at(x, stage, column) for x in self._inputs.by_column}
+            known = {x: self._data.column_value(x, stage, column) for x in self._inputs.by_column}
             known |= {x: source(element) for x, source in (*self._in_registers.items(), *given.items())}
             position = self._position(tile, element, clamped=False)
             axes = (self._inputs.columns, *[self._inputs.rows] * self._sums_rows)

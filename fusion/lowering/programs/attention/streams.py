@@ -92,17 +92,23 @@ class Stream:
         Such rows have weights of zero, but may hold NaN, as the unused part of a cache can.
         """
         cta, origin = self._cta, {**origin, self._matrix.dim: ZERO}
+        loader = self._loader.with_pages(origin, self.tiles.rows)
+
+        def start_tma(barrier: Mbarrier) -> None:
+            with cta.elect_one(), barrier.expecting() as address:
+                loader.load(self.tiles[stage], origin, address)
+
         with self.pipeline.produce_by_warp(self._write) as (stage, full):
             if clears_dead_rows is None or self._landed is None:
-                self._start_tma(origin, stage, full)
+                start_tma(full)
                 return
             laps = ceil_div(self.tiles.rows, WARP)
             dead = cta.counter("dead_rows")
             with cta.when(clears_dead_rows):
                 for lap in cta.unrolled("lap", laps):
                     cta.assign(dead, dead + population_count(cta.ballot("dead_lanes", self._is_dead(origin, lap))))
-            with cta.when(less(0, dead), otherwise=lambda: self._start_tma(origin, stage, full)):
-                self._start_tma(origin, stage, self._landed)
+            with cta.when(less(0, dead), otherwise=lambda: start_tma(full)):
+                start_tma(self._landed)
                 self._landed.wait(self._landed_phase)
                 cta.assign(self._landed_phase, 1 - self._landed_phase)
                 for lap in cta.loop("lap", laps):
@@ -112,10 +118,6 @@ class Stream:
                 cta.sync_warp()
                 with cta.elect_one():
                     full.arrive()
-
-    def _start_tma(self, origin: Mapping[Axis, Scalar], stage: Scalar, barrier: Mbarrier) -> None:
-        with self._cta.elect_one(), barrier.expecting() as address:
-            self._loader.load(self.tiles[stage], origin, address)
 
     def _is_dead(self, origin: Mapping[Axis, Scalar], lap: Scalar) -> Scalar:
         keys, row = self._matrix.rows, lap * WARP + self._cta.lane

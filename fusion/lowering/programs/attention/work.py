@@ -11,6 +11,7 @@ from fusion.lowering.tile.longest_first import LongestFirstScheduler
 from fusion.lowering.tile.work_tiles import TileGrid, WorkTile
 from fusion.scheduler.attention.config import AttentionConfig, split_axis
 from fusion.scheduler.attention.formulas import AttentionFormulas
+from fusion.scheduler.attention.inputs import score_inputs
 from fusion.scheduler.schedule.nest import Axis
 
 
@@ -23,7 +24,11 @@ class Work:
         self, formulas: AttentionFormulas, config: AttentionConfig, *, holds_keys: bool, splits: int = 1
     ) -> None:
         f, order = formulas, config.order
-        self._formulas, self._axes = f, (f.batch, f.key_head if holds_keys else f.head, split_axis(splits))
+        outer = [f.batch, f.key_head if holds_keys else f.head]
+        # A bias that the batch shares stays in L2 while all its members run.
+        if any(not x.variables & f.batch.index.variables for x in score_inputs(f).by_score):
+            outer.reverse()
+        self._formulas, self._axes = f, (*outer, split_axis(splits))
         matrices = Axis("matrix", product(axis.extent for axis in self._axes))
         sides = [(f.query, config.tile_queries), (f.key, config.tile_keys)]
         (held, tile_m), (streamed, tile_k) = sides[::-1] if holds_keys else sides
