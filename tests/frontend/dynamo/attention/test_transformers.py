@@ -13,8 +13,11 @@ import fusion
 from fusion.ir.attention import Attention, AttentionGradients
 from fusion.ir.tensor import Copy
 
-QUICK = [("gpt2", None), ("vit", None), ("gpt_oss", None), ("llama", "eager")]
 CASES = [(name, implementation) for name in TRANSFORMERS for implementation in (None, "eager")]
+QUICK = {
+    "emulator": [("vit", None), ("gpt_oss", None), ("gpt2", "eager")],
+    "cuda": [*((name, None) for name in TRANSFORMERS), ("llama", "eager")],
+}
 
 
 def prepared(backend, model, batch):
@@ -33,9 +36,21 @@ def step(model, function, batch):
     )
 
 
-@on_gpu_kernels
-@pytest.mark.parametrize(("name", "implementation"), [case if case in QUICK else long(*case) for case in CASES])
+@pytest.mark.parametrize(
+    ("backend", "name", "implementation"),
+    [(each, *case) if case in quick else long(each, *case) for each, quick in QUICK.items() for case in CASES],
+    indirect=["backend"],
+)
 def test_a_model_trains_as_accurately_as_in_eager(gpu, name, implementation):
+    check_training(gpu, name, implementation)
+
+
+@pytest.mark.parametrize("backend", ["emulator"], indirect=True)
+def test_llama_trains_on_emulated_kernels(backend):
+    check_training(backend, "llama", None)
+
+
+def check_training(gpu, name, implementation):
     model, batch = prepared(gpu, *TRANSFORMERS[name](layers=1))
     if name == "gpt2":
         model.loss_type = "ForCausalLM"  # Logging that this is the default would break the graph.
