@@ -89,7 +89,7 @@ def compiles_for_a_new_length(options: argparse.Namespace) -> int:
     """The number of kernels that a second, nearby length compiles, forward and backward, with dynamic shapes."""
     function, counts = compiled(sdpa, "fusion", options.backend, dynamic=True), []
     with tempfile.TemporaryDirectory() as root, contenders()["fusion"].fresh_caches(root):
-        for length in (140, 150) if options.small else (3000, 3100):
+        for length in (140, 150) if options.small else (3200, 3300):
             q, k, v, dy = Attention("cold", "causal", 2, length, 4, 1, 64, backward=True).arguments(options.device)
             function(q.requires_grad_(), k.requires_grad_(), v.requires_grad_(), True).backward(dy)
             counts.append(fusion.stats().compiled)

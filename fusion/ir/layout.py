@@ -72,7 +72,7 @@ class Layouts:
 
     def order(self, x: Tensor) -> tuple[int, ...]:
         """The order of the dims of `x` in memory, outermost first."""
-        if isinstance(x, Copy | ResultOf) and x.order is not None:
+        if isinstance(x, Copy) and x.order is not None:
             return x.order
         return _placed(self._known_dims[x], x.rank)
 

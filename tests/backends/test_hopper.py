@@ -369,7 +369,6 @@ HANDOVER = """
       buffer[tx] = value;
       if (UNLESS(4, true, false)) fence_proxy_async();
       named_barrier_arrive(UNLESS(5, FULL, 16) + UNLESS(6, 0, lane % 2), UNLESS(7, 96, 80));
-      atomic_add_pair(pairs, 2 * tx + UNLESS(8, 0, 1), value, -2 * value);
     } else {
       if (UNLESS(9, true, false)) named_barrier_sync(FULL, UNLESS(10, 96, 64));
       else named_barrier_arrive(FULL, 96);
@@ -377,7 +376,7 @@ HANDOVER = """
         bulk_reduce_add(totals, UNLESS(11, 4, 2) + UNLESS(12, 0, 8), buffer, UNLESS(13, 4, 2) + UNLESS(14, 0, 4),
                         UNLESS(15, 60, 58));
         tma_store_commit();
-        if (UNLESS(16, true, false)) tma_store_wait<0>();
+        if (UNLESS(8, true, false)) tma_store_wait<0>();
       }
       sync_warp();
       named_barrier_arrive(EMPTY, 96);
@@ -393,7 +392,7 @@ HANDOVER_MISTAKES = {
     5: "has the id 16",
     6: "lanes of a warp differ",
     7: "counts 80 threads, which are not whole warps",
-    8: "misaligned 8-byte access to .*pairs",
+    8: "race .* this write may overlap the bulk reduction .* tma_store_wait",
     9: "race .* bulk reduction",
     10: "named barrier 1 counts (64|96) threads .* but (96|64)",
     11: "misaligned .* access to .*totals",
@@ -401,22 +400,20 @@ HANDOVER_MISTAKES = {
     13: "misaligned .* access to the shared array",
     14: "out-of-bounds access to the shared array",
     15: "no positive multiple of 16 bytes",
-    16: "race .* this write may overlap the bulk reduction .* tma_store_wait",
 }
 
 
 def run_handover(run, mistake=0):
-    parameters = "Global<const float> x, Global<float> totals, Global<float> pairs, i32 mistake"
+    parameters = "Global<const float> x, Global<float> totals, i32 mistake"
     code = make_code(parameters, HANDOVER, threads=96, preamble=unless(run))
-    x, totals, pairs = random(6, 64), torch.ones(68), torch.ones(64, 2)
-    run(code, 2, [x, totals, pairs, mistake], [])
-    return x.sum(0), totals, pairs
+    x, totals = random(6, 64), torch.ones(68)
+    run(code, 2, [x, totals, mistake], [])
+    return x.sum(0), totals
 
 
 def test_named_barriers_and_reductions(run):
-    sums, totals, pairs = run_handover(run)
+    sums, totals = run_handover(run)
     torch.testing.assert_close(totals, 1 + torch.nn.functional.pad(sums[4:], (4, 4)))
-    torch.testing.assert_close(pairs, 1 + torch.stack([sums, -2 * sums], 1))
 
 
 @pytest.mark.parametrize("mistake", HANDOVER_MISTAKES)

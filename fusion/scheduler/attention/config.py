@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 import math
 from dataclasses import dataclass, field
 
@@ -53,15 +52,21 @@ class AttentionConfig:
     tile_keys: int
     stages: int = 2
     """The number of tiles of each streamed operand that shared memory holds."""
-    held_stages: int = 1
-    """The number of tiles of each operand that a CTA holds. With two, the next tile's arrive early."""
     score_stages: int = 0
     """The number of tiles of a bias or a mask that shared memory holds. With none, threads load their own elements."""
     stages_results: bool = True
     """True if results leave through shared memory by TMA. Otherwise threads store them."""
     order: TileOrder = TileOrder()
-    x: str = ""
     atoms: Atoms = field(default=HOPPER, hash=False, repr=False)
+
+    @property
+    def warpgroups(self) -> int:
+        return self.tile_queries // MMA_M
+
+    @property
+    def can_stage_scores(self) -> bool:
+        """A row of a staged tile must be at least 32 bytes long."""
+        return self.tile_keys >= 32
 
     def __str__(self) -> str:
         tiles = f"{self.tile_queries} queries x {self.tile_keys} keys"
@@ -76,34 +81,35 @@ class AttentionConfig:
 class ForwardConfig(AttentionConfig):
     """A CTA holds a tile of queries, 64 for each warpgroup, and streams keys and values."""
 
-    pingpong: bool = False
-    """True if the warpgroups take turns at the tensor cores, so that one's softmax overlaps another's MMAs."""
+    skips_rescaling: bool = False
+    """True if a warp in which no row's maximum has grown skips rescaling its total. That pays on long, wide rows."""
     packs_heads: bool = False
     """True if the queries of all the heads that share a key head are rows of one tile."""
     splits: int = 1
     """The number of CTAs that share the keys of one tile of queries. A second kernel joins their results."""
     ctas_per_sm: int = 1
 
+    @property
+    def can_stage_scores(self) -> bool:
+        return super().can_stage_scores and not self.packs_heads
+
     def _features(self) -> list[str]:
         splits = [f"keys split {self.splits} ways"] * (self.splits > 1)
-        return [*["ping-pong"] * self.pingpong, *["query heads packed"] * self.packs_heads, *splits]
-
-
-class QueryGradient(enum.Enum):
-    """How the kernel that holds keys adds its part of the queries' gradient to an FP32 workspace."""
-
-    NONE = "no dQ"
-    BULK = "dQ by bulk reduce-add"
-    ATOMIC = "dQ by atomic adds"
+        return [*["query heads packed"] * self.packs_heads, *splits]
 
 
 @dataclass(frozen=True, kw_only=True)
 class BackwardConfig(AttentionConfig):
     """A CTA of two warpgroups holds a tile of keys and values, and streams queries and the output's gradient."""
 
-    query_gradient: QueryGradient = QueryGradient.BULK
+    adds_dq: bool = True
+    """True if it also adds its part of the queries' gradient to an FP32 workspace, in no fixed order."""
     head_splits: int = 1
     """The number of CTAs that share the query heads of one key head. A second kernel adds up their results."""
+
+    @property
+    def warpgroups(self) -> int:
+        return 2
 
     @property
     def shares_keys(self) -> bool:
@@ -111,7 +117,10 @@ class BackwardConfig(AttentionConfig):
         return self.tile_keys == MMA_M
 
     def _features(self) -> list[str]:
-        return [self.query_gradient.value, *[f"query heads split {self.head_splits} ways"] * (self.head_splits > 1)]
+        return [
+            "dQ by bulk reduce-add" if self.adds_dq else "no dQ",
+            *[f"query heads split {self.head_splits} ways"] * (self.head_splits > 1),
+        ]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,7 +138,7 @@ class AttentionSchedule(Schedule):
     @property
     def registers(self) -> tuple[int, int]:
         """The registers of each consumer thread and of each producer thread, after `setmaxnreg`."""
-        if self.config.tile_queries > 2 * MMA_M:
+        if self.config.warpgroups == 3:
             return 160, 32
         f = self.formulas
         producers_compute = f.summary is not None or f.is_live is not TRUE

@@ -53,7 +53,7 @@ class _Writer:
 
     def formulas(self) -> AttentionFormulas:
         node, (b, h, q, k) = self.node, self.at_score
-        matrices = [matrix_element(x, at, self._load) for x, at in zip(node.matrices, self.at_matrices)]
+        matrices = [matrix_element(x, at, self._stored) for x, at in zip(node.matrices, self.at_matrices)]
         score, mask, keep = (self._element(node.formulas[number], self.at_score) for number in (0, 1, 3))
         kinds = self._element(node.formulas[2], (b, h, q // SUMMARY_TILE, k // SUMMARY_TILE))
         summary, mask = None if kinds is constant(PARTIAL, kinds.dtype) else kinds, as_bool(mask)
@@ -89,6 +89,10 @@ class _Writer:
 
     def _element(self, x: Tensor, index: Index) -> Scalar:
         return narrowed(self.inliner.element(x, index))
+
+    def _stored(self, x: Tensor, index: Index) -> Scalar:
+        """An element of a matrix, or of a page table, which alone may be computed."""
+        return self._load(x, index) if x in self.segment.reads else self.inliner.element(x, index)
 
     def _leaf(self, x: Tensor, index: Index, guard: Scalar) -> Scalar | None:
         """Positions are computed even if they are stored too, as a mask is only a band if its formula shows that."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from fusion.ir import primitives
@@ -9,9 +10,9 @@ from fusion.ir.attention import AttentionNode
 from fusion.ir.graph import Graph, topological
 from fusion.ir.index import dot
 from fusion.ir.layout import Layouts
-from fusion.ir.movement import Index
+from fusion.ir.movement import VIEWS, Index, view_base
 from fusion.ir.scalar import ONE, Scalar, find
-from fusion.ir.tensor import Tensor
+from fusion.ir.tensor import Full, Gather, Input, Pointwise, Tensor
 from fusion.scheduler.gemm.operands import matrix_element
 from fusion.scheduler.schedule.buffers import GLOBAL, Buffer, load
 from fusion.scheduler.schedule.nest import Axis
@@ -27,6 +28,17 @@ def matrix_view(buffer: Buffer, offset: Scalar, batch: Axis, head: Axis, rows: A
     if not isinstance(view, TmaView) or view.inner != dim:
         return None
     return view if sum(each.axis in (view.inner, view.outer) for each in view.dims) == 2 else None
+
+
+def attention_operands_in_memory(x: AttentionNode) -> Iterator[Tensor]:
+    """The tensors that TMA loads the matrices from, and any page table that is more than arithmetic on an input."""
+    for base in map(view_base, x.matrices):
+        if not isinstance(base, Gather):
+            yield base
+            continue
+        pool, table = map(view_base, base.tensors)
+        is_arithmetic = all(isinstance(each, (Input, Full, Pointwise, *VIEWS)) for each in topological([table]))
+        yield from (pool,) if is_arithmetic else (pool, table)
 
 
 def copy_attention_operands(graph: Graph) -> Graph:

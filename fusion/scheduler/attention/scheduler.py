@@ -13,7 +13,6 @@ from fusion.scheduler.attention.config import (
     AttentionSchedule,
     BackwardConfig,
     ForwardConfig,
-    QueryGradient,
 )
 from fusion.scheduler.attention.formulas import D_QUERY, INSIDE, SCORE, AttentionFormulas
 from fusion.scheduler.attention.heuristics import Sizes, best_config
@@ -49,16 +48,14 @@ def schedule(formulas: AttentionFormulas, params: AttentionConfig) -> Scheduled:
 
 def _forward(f: AttentionFormulas, config: ForwardConfig) -> Scheduled:
     f, joins = workspaces.with_split_keys(f, config.splits) if config.splits > 1 else (f, [])
-    if config.packs_heads:
-        f, config = _with_packed_heads(f), replace(config, score_stages=0)
-    return Scheduled(_kernel("forward", f, config), tuple(joins))
+    return Scheduled(_kernel("forward", _with_packed_heads(f) if config.packs_heads else f, config), tuple(joins))
 
 
 def _backward(f: AttentionFormulas, config: BackwardConfig) -> Scheduled:
     assert f.gradients is not None
     zeroed = [each.buffer for each in f.gradients.captured]
     rest: list[Formulas | AttentionFormulas] = []
-    if config.query_gradient is not QueryGradient.NONE:
+    if config.adds_dq:
         f, sums, rounding = workspaces.with_summed_query_gradient(f, config.tile_queries)
         zeroed, rest = [*zeroed, sums], [*rounding]
     elif d_query := f.store_of(D_QUERY):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 
 from fusion.ir.arithmetic import cast
 from fusion.ir.dtypes import DataType
@@ -18,14 +18,9 @@ Stored = Callable[[Tensor, Index], Scalar]
 
 def operands_in_memory(x: Matmul) -> Iterator[Tensor]:
     """The tensors that must be stored before the kernel runs: the bases of its matrices, page tables and scales."""
-    yield from matrices_in_memory(x.matrices)
-    yield from map(view_base, x.scales)
-
-
-def matrices_in_memory(matrices: Iterable[Tensor]) -> Iterator[Tensor]:
-    """The tensors that TMA loads these matrices from, with the page table of any that is paged."""
-    for base in map(view_base, matrices):
+    for base in map(view_base, x.matrices):
         yield from map(view_base, base.tensors) if isinstance(base, Gather) else (base,)
+    yield from map(view_base, x.scales)
 
 
 def view_element(x: Tensor, index: Index, stored: Stored) -> Scalar:

@@ -37,7 +37,8 @@ from fusion.ir.tensor import (
     Tensor,
     producer,
 )
-from fusion.scheduler.gemm.operands import matrices_in_memory, operands_in_memory
+from fusion.scheduler.attention.operands import attention_operands_in_memory
+from fusion.scheduler.gemm.operands import operands_in_memory
 from fusion.scheduler.segment import Rejection, Segment
 
 CHEAP_OPS = 24
@@ -99,7 +100,7 @@ def find_roots(graph: Graph, layouts: Layouts, nbytes: Callable[[Tensor], int]) 
         elif isinstance(x, Matmul):
             stored.update(operands_in_memory(x))
         elif isinstance(x, AttentionNode):
-            stored.update(matrices_in_memory(x.matrices))
+            stored.update(attention_operands_in_memory(x))
     by_tile = evaluated_by_tile(graph.nodes)
     uses: Counter[Tensor] = Counter()
     for x in reversed(graph.nodes):
@@ -169,7 +170,7 @@ class _Segmenter:
             if isinstance(root, Matmul):
                 reads = [*operands_in_memory(root), *topological(root.bounds, in_memory)]
             elif isinstance(root, AttentionNode):
-                reads = [*matrices_in_memory(root.matrices), *cone]
+                reads = [*attention_operands_in_memory(root), *cone]
             self._add(_Part(results, dict.fromkeys(x for x in reads if x in in_memory), len(cone), rank))
             in_memory.update(results)
         self.siblings: dict[Tensor, list[tuple[Tensor, Tensor]]] = {root: [] for root in self.owner}

@@ -25,12 +25,20 @@ DECODING = Case(batch=2, heads=8, key_heads=2, queries=1, keys=1500, dim=128)
     ("case", "features"),
     [
         (replace(TRAINING, heads=3, key_heads=3, queries=600, keys=600, mask="causal", sms=3), ["tiles paired"]),
-        (replace(TRAINING, heads=2, key_heads=2, queries=380, dtype=torch.half, sms=2), ["192 queries", "persistent"]),
-        (replace(GROUPED, batch=1, heads=8, queries=330, dim=128, mask="window"), ["reduce-add", "heads split"]),
-        (replace(GROUPED, dim=80, mask="tensor", score="cap", sms=2), ["longest first"]),
-        (replace(TRAINING, dim=256, mask="causal"), ["80 keys", "64 queries x 64 keys"]),
+        (
+            replace(TRAINING, heads=2, key_heads=2, queries=380, keys=520, dtype=torch.half, sms=2),
+            ["192 queries", "128 queries x 128 keys, 2 stages, dQ by"],
+        ),
+        (
+            replace(GROUPED, batch=1, heads=8, queries=330, keys=530, dim=128, mask="window"),
+            ["reduce-add", "heads split"],
+        ),
+        (replace(GROUPED, dim=80, mask="tensor", score="cap", sms=2), ["tiles paired"]),
+        (replace(TRAINING, dim=256, mask="causal"), ["64 queries x 64 keys", "no dQ"]),
         (replace(TRAINING, dim=192, value_dim=128, mask="documents", deterministic=True), ["no dQ"]),
-        (replace(TRAINING, heads=2, score="bias", mask="added"), []),
+        (replace(TRAINING, heads=2, score="bias", mask="added"), ["bias or mask by TMA"]),
+        (replace(TRAINING, queries=130, keys=528, dim=96, mask="tensor"), ["bias or mask by TMA", "reduce-add"]),
+        (Case(queries=70, keys=4100, dim=256, sms=1), ["80 keys"]),
         (replace(TRAINING, heads=2, dim=32, score="alibi", dropout=0.2), []),
         (replace(DECODING, mask="lengths"), ["query heads packed", "keys split"]),
         (replace(DECODING, queries=3, dim=40, mask="tensor", score="alibi", sms=2), ["query heads packed"]),
@@ -46,7 +54,7 @@ def test_against_fp64(hopper, case, features):
 @pytest.mark.parametrize(
     "case",
     [
-        replace(GROUPED, mask="lengths"),
+        replace(GROUPED, keys=520, mask="lengths"),
         replace(DECODING, mask="padding"),
         long(replace(GROUPED, mask="padding", dim=128, deterministic=True)),
     ],
@@ -158,7 +166,7 @@ def test_deterministic_gradients_repeat(hopper):
 
 @pytest.mark.parametrize("dim", [long(64), 128, long(256)])
 def test_no_kernel_spills_or_serialises_its_mmas(hopper, dim):
-    case = replace(GROUPED, queries=1000, keys=1000, dim=dim, mask="causal")
+    case = replace(GROUPED, queries=2000, keys=2000, dim=dim, mask="causal")
     inputs = case.inputs()
     for kernel in (x for x in case.compiled(hopper, inputs).kernels(*inputs) if x.scheduler == "attention"):
         usage = nvrtc.resource_usage(kernel.source, "sm_90a")
@@ -169,7 +177,7 @@ def test_no_kernel_spills_or_serialises_its_mmas(hopper, dim):
 def test_random_cases(hopper, seed):
     draw = random.Random(seed)
     mask, key_heads = draw.choice([None, *MASKS]), draw.randint(1, 3)
-    queries, keys = (draw.choice([1, 2, 64, 128, draw.randint(3, 64), *draw.sample(range(65, 520), 4)]) for _ in "qk")
+    queries, keys = (draw.choice([1, 2, 64, 128, draw.randint(3, 64), *draw.sample(range(65, 1200), 4)]) for _ in "qk")
     dim = draw.choice([32, 64, 96, 128, 256, draw.randrange(8, 257, 8)])
     Case(
         batch=draw.randint(1, 3),

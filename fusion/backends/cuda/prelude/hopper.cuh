@@ -189,11 +189,6 @@ INLINE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: 
 // Waits until all but this thread's latest PENDING commit groups of TMA stores have read their sources.
 template <int PENDING> INLINE void tma_store_wait() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory"); }
 
-// Like `atomic_add`, for two adjacent floats at an 8-byte boundary.
-template <class Index> INLINE void atomic_add_pair(float* target, Index offset, float a, float b) {
-  asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(__cvta_generic_to_global(target + offset)), "f"(a), "f"(b));
-}
-
 // Stores four words at a 16-byte boundary in the shared memory of any block of the cluster.
 template <class T> INLINE void store_words_in_block(Shared<T> target, int offset, int block_rank, const u32* words) {
   asm volatile("st.shared::cluster.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(remote_address(target + offset, block_rank)),

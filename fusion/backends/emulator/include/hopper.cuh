@@ -169,11 +169,6 @@ inline void fence_proxy_async() { emulator::hopper().fence_proxy_async(); }
 inline void tma_store_commit() { emulator::hopper().tma_store_commit(); }
 template <int PENDING> inline void tma_store_wait() { emulator::hopper().tma_store_wait(PENDING); }
 
-inline void atomic_add_pair(Global<float> target, i64 offset, float a, float b) {
-  float* const totals = static_cast<float*>(target.address(offset, 2, emulator::Access::write));
-  totals[0] = add_flushing(totals[0], a), totals[1] = add_flushing(totals[1], b);
-}
-
 template <class T>
 inline void store_words_in_block(Shared<T> target, int offset, int block_rank, const u32* words, int line = __builtin_LINE()) {
   __builtin_memcpy(emulator::machine->remote_address(target.array, offset, 16 / sizeof(T), block_rank, line), words, 16);

@@ -6,6 +6,7 @@ the next MMAs from registers. Only the queries' gradient needs the latter in sha
 
 With large heads, two gradients of 64 keys would not fit a warpgroup's registers. Both warpgroups then share 64 keys:
 each computes half of the scores and half of the gradients' columns, and all scores pass through shared memory.
+The queries' gradient is then left to a kernel of its own.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ import functools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from fusion.ir.scalar import FALSE, TRUE, ZERO, Scalar
+from fusion.ir.scalar import FALSE, TRUE, ZERO
 from fusion.lowering.programs.attention.query_adds import QueryAdds
 from fusion.lowering.programs.attention.results import MatrixResult
 from fusion.lowering.programs.attention.score_data import ScoreData
@@ -30,24 +31,20 @@ from fusion.lowering.tile.fragments import Fragment
 from fusion.lowering.tile.shared_tiles import SharedTile
 from fusion.lowering.tile.warp_specialization import warp_specialized
 from fusion.lowering.tile.work_tiles import WorkTile
-from fusion.scheduler.attention.config import MMA_M, AttentionSchedule, BackwardConfig, QueryGradient, split_axis
+from fusion.scheduler.attention.config import MMA_M, AttentionSchedule, BackwardConfig, split_axis
 from fusion.scheduler.attention.formulas import D_KEY, D_VALUE
 from fusion.scheduler.attention.softmax import mul
-
-WARPS = 8
 
 
 def build_backward(schedule: AttentionSchedule, config: BackwardConfig) -> Kernel:
     f, data = schedule.formulas, ScoreData(schedule.formulas, config)
-    cta = Cta(config.atoms, WARPS, producer_warps=2 + data.warps)
+    cta = Cta(config.atoms, 4 * config.warpgroups, producer_warps=2 + data.warps)
     mma = cta.tiled_mma(config.tile_keys // MMA_M)
     work = Work(f, config, holds_keys=True, splits=config.head_splits)
     parts, part = (2, cta.warpgroup) if config.shares_keys else (1, ZERO)
-    own_queries, adds_dq = config.tile_queries // parts, config.query_gradient is not QueryGradient.NONE
-    k = Stream(
-        cta, f, f.keys, config.tile_keys, config.held_stages, parts=2 if adds_dq and config.tile_queries == MMA_M else 1
-    )
-    v = Stream(cta, f, f.values, config.tile_keys, config.held_stages)
+    own_queries, adds_dq = config.tile_queries // parts, config.adds_dq
+    k = Stream(cta, f, f.keys, config.tile_keys, 1, parts=2 if adds_dq and config.tile_queries == MMA_M else 1)
+    v = Stream(cta, f, f.values, config.tile_keys, 1)
     q = Stream(
         cta, f, f.queries, config.tile_queries, config.stages, parts=parts, has_second_producer=data.writes_stages
     )
@@ -94,60 +91,41 @@ def build_backward(schedule: AttentionSchedule, config: BackwardConfig) -> Kerne
                 cta.mma(products, held, streamed.window(part * own_queries, rows=own_queries), accumulate=FALSE)
             return products
 
-        def accumulate(tile: WorkTile, visits: Visits, held: Scalar, dk: Fragment, dv: Fragment) -> None:
+        def accumulate(tile: WorkTile, visits: Visits, dk: Fragment, dv: Fragment) -> None:
             scores = ScoreTile(cta, mma, data, tile, own_queries, part * own_queries, sums_rows=True)
             gradients = ScoreGradientTile(cta, mma, f, scores, captures=True)
             for number in cta.loop("visit", visits.count):
-                products = start_products("products", k[held], q[q_stage := q.wait()])
-                d_weights = start_products("d_weights", v[held], d_output[d_stage := d_output.wait()])
-                visit = visits.receive(number, q_stage)
-
-                def start_dv() -> int:
-                    weights.set(products)
-                    weights.multiply(dv, d_output.part(d_stage, part).T)
-                    return 1
-
-                early = "v" in config.x and gradients.is_plain and not config.shares_keys
-                gradients.compute(visit, q_stage, products, d_weights, start_dv if early else None)
-                if not early:
-                    weights.set(products)
+                products = start_products("products", k[ZERO], q[q_stage := q.wait()])
+                d_weights = start_products("d_weights", v[ZERO], d_output[d_stage := d_output.wait()])
+                gradients.compute(visit := visits.receive(number, q_stage), q_stage, products, d_weights)
+                weights.set(products)
                 d_products.set(d_weights)
                 if config.shares_keys:
                     d_products.publish()
-                if not early:
-                    weights.multiply(dv, d_output.part(d_stage, part).T)
-                if "k" in config.x:
-                    d_products.multiply(dk, q.part(q_stage, part).T)
+                weights.multiply(dv, d_output.part(d_stage, part).T)
                 if query_adds:
-                    if not config.shares_keys:
-                        d_products.publish()
-                    query_adds.start(d_products.shared.T, held)
-                if "k" in config.x:
-                    cta.mma_wait(pending=1)
-                    d_output.release(d_stage)
-                    q.release(q_stage)
-                    cta.mma_wait(pending=0)
+                    d_products.publish()
+                    query_adds.start(d_products.shared.T)
+                d_products.multiply(dk, q.part(q_stage, part).T)
+                cta.mma_wait(pending=1)
+                d_output.release(d_stage)
+                if query_adds:
                     query_adds.add(visit.tile)
-                else:
-                    d_products.multiply(dk, q.part(q_stage, part).T)
-                    cta.mma_wait(pending=1)
-                    d_output.release(d_stage)
-                    if query_adds:
-                        query_adds.add(visit.tile)
-                    cta.mma_wait(pending=0)
-                    q.release(q_stage)
+                cta.mma_wait(pending=0)
+                q.release(q_stage)
                 for each in (weights, d_products):
                     each.finish()
             gradients.finish(tile)
 
         def run(tile: WorkTile) -> None:
             dk, dv = cta.fragment("dk", mma, q.part_columns), cta.fragment("dv", mma, d_output.part_columns)
-            held, _ = k.wait(), v.wait()
+            k.wait()
+            v.wait()
             for in_head, visits in heads(tile):
-                accumulate(in_head, visits, held, dk, dv)
+                accumulate(in_head, visits, dk, dv)
             for stream, total in ((k, dk), (v, dv)):
                 cta.fence_operand(total)
-                stream.release(held)
+                stream.release(ZERO)
             dv_result.store(tile, lambda e: mul(dv[e], f.keep_scale), part * dv.columns)
             dk_result.store(tile, lambda e: mul(dk[e], f.scale), part * dk.columns)
 

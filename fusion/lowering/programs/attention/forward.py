@@ -25,15 +25,15 @@ from fusion.lowering.tile.cta import Cta
 from fusion.lowering.tile.fragments import ElementFunction, Fragment, RowFragment
 from fusion.lowering.tile.warp_specialization import warp_specialized
 from fusion.lowering.tile.work_tiles import WorkTile
-from fusion.scheduler.attention.config import MMA_M, AttentionSchedule, ForwardConfig, split_axis
+from fusion.scheduler.attention.config import AttentionSchedule, ForwardConfig, split_axis
 from fusion.scheduler.attention.formulas import LOG_SUM, OUTPUT, PRODUCT, ROW_MAX
 from fusion.scheduler.attention.softmax import FLOAT_ZERO, deferred_scale, masked_score, where
 
 
 def build_forward(schedule: AttentionSchedule, config: ForwardConfig) -> Kernel:
-    f, warpgroups = schedule.formulas, config.tile_queries // MMA_M
-    data, two = ScoreData(f, config), warpgroups > 1 and "1" not in config.x
-    cta = Cta(config.atoms, 4 * warpgroups, producer_warps=1 + data.warps + two)
+    f, warpgroups = schedule.formulas, config.warpgroups
+    data = ScoreData(f, config)
+    cta = Cta(config.atoms, 4 * warpgroups, producer_warps=1 + data.warps)
     mma, work = cta.tiled_mma(warpgroups), Work(f, config, holds_keys=False, splits=config.splits)
     packed = PackedQueries(cta, mma, f, config.tile_queries) if config.packs_heads else None
     q = packed or Stream(cta, f, f.queries, config.tile_queries, 1)
@@ -52,27 +52,13 @@ def build_forward(schedule: AttentionSchedule, config: ForwardConfig) -> Kernel:
                 k.load(visit.tile.origin)
                 v.load(visit.tile.origin, clears_dead_rows=visit.is_partial)
 
-    def qk_warp() -> None:
-        q.start_producing()
-        k.start_producing()
-        for tile in work.tiles(cta):
-            q.load(tile.origin)
-            for visit in visits(tile):
-                k.load(visit.tile.origin)
-
-    def v_warp() -> None:
-        v.start_producing()
-        for tile in work.tiles(cta):
-            for visit in visits(tile):
-                v.load(visit.tile.origin, clears_dead_rows=visit.is_partial)
-
     @contextmanager
     def turn() -> Iterator[None]:
-        """With ping-pong, warpgroups start their MMAs in a fixed rotation, so that their softmaxes do not coincide."""
-        if config.pingpong:
+        """Ping-pong: warpgroups start their MMAs in a fixed rotation, so that one's softmax overlaps another's MMAs."""
+        if warpgroups > 1:
             cta.named_barrier(1 + cta.warpgroup, warps=8)
         yield
-        if config.pingpong:
+        if warpgroups > 1:
             cta.named_barrier(1 + (cta.warpgroup + 1) % warpgroups, warps=8, waits=False)
 
     def attend(tile: WorkTile) -> dict[Scalar, ElementFunction]:
@@ -135,11 +121,9 @@ def build_forward(schedule: AttentionSchedule, config: ForwardConfig) -> Kernel:
                     scores, v_stage = start_scores(k_stage), start_values()
                 rescale = weigh(scores, earlier + 1, k_stage, pending=1)
                 cta.fence_operand(scores)
-                if config.pingpong == ("f" in config.x):  # ptxas would hoist the wait above the softmax.
-                    cta.call("scheduling_fence")
                 finish_values(v_stage)
                 round_to_weights(scores)
-                softmax.rescale(total, rescale, skips="c" in config.x)
+                softmax.rescale(total, rescale, skips=config.skips_rescaling)
             q.release(ZERO)
             finish_values(start_values())
         return softmax.results(total, f.keep_scale)
@@ -148,7 +132,7 @@ def build_forward(schedule: AttentionSchedule, config: ForwardConfig) -> Kernel:
         output = MatrixResult(cta, mma, work.scheduler.grid, f, config, OUTPUT, f.outputs, v.columns)
         for stream in (q, k, v, data):
             stream.start_consuming()
-        with cta.when(less(warpgroups - 2, cta.warpgroup) if config.pingpong else FALSE):
+        with cta.when(less(warpgroups - 2, cta.warpgroup) if warpgroups > 1 else FALSE):
             cta.named_barrier(1, warps=8, waits=False)  # The first warpgroup has the first turn.
         for tile in work.tiles(cta):
             results = attend(tile)
@@ -158,7 +142,7 @@ def build_forward(schedule: AttentionSchedule, config: ForwardConfig) -> Kernel:
         output.drain()
 
     producers = [
-        *([qk_warp, v_warp] if two else [tma_warp]),
+        tma_warp,
         *data.producers(cta, k.pipeline, lambda: map(visits, work.tiles(cta))),
     ]
     return warp_specialized(

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from fusion.ir.dtypes import DataType
 from fusion.ir.index import less, minimum
-from fusion.ir.scalar import FALSE, ONE, ZERO, Scalar, as_index
+from fusion.ir.scalar import FALSE, ZERO, Scalar, as_index
 from fusion.lowering.programs.attention.streams import Stream
 from fusion.lowering.tile.cta import Cta
 from fusion.lowering.tile.fragments import Element
 from fusion.lowering.tile.shared_tiles import SharedTile
 from fusion.lowering.tile.work_tiles import WorkTile
-from fusion.scheduler.attention.config import MMA_M, BackwardConfig, QueryGradient
+from fusion.scheduler.attention.config import MMA_M, BackwardConfig
 from fusion.scheduler.attention.formulas import D_QUERY, AttentionFormulas
 from fusion.scheduler.attention.workspaces import BLOCK_COLUMNS, BLOCK_ROWS
 from fusion.scheduler.schedule.buffers import SHARED, Buffer, load
@@ -27,17 +27,16 @@ class QueryAdds:
         self._cta, self._formulas, self._keys = cta, formulas, keys
         self._mma = cta.tiled_mma(config.tile_queries // MMA_M)
         self._part = cta.warpgroup if config.tile_queries == MMA_M else ZERO
-        self._is_staged = config.query_gradient is QueryGradient.BULK
         self._each = BLOCK_ROWS * keys.part_columns
         self._staging = Buffer(
             "d_query_staging", DataType.Float, SHARED, as_index(cta.consumer_warps * self._each), alignment=128
         )
 
-    def start(self, d_products: SharedTile, stage: Scalar) -> None:
-        """Starts the MMAs, given the gradient of the products with queries as its rows, and the keys' stage."""
+    def start(self, d_products: SharedTile) -> None:
+        """Starts the MMAs, given the gradient of the products with queries as its rows."""
         self._dq = self._cta.fragment("dq", self._mma, self._keys.part_columns)
         with self._cta.mma_group():
-            self._cta.mma(self._dq, d_products, self._keys.part(stage, self._part).T, accumulate=FALSE)
+            self._cta.mma(self._dq, d_products, self._keys.part(ZERO, self._part).T, accumulate=FALSE)
 
     def add(self, tile: WorkTile) -> None:
         """Comes after the wait for those MMAs."""
@@ -52,14 +51,6 @@ class QueryAdds:
             return e.n * BLOCK_ROWS * BLOCK_COLUMNS + in_block
 
         cta.fence_operand(dq)
-        if not self._is_staged:
-            for n in cta.unrolled("n", dq.columns // BLOCK_COLUMNS):
-                with cta.when(less(n * BLOCK_COLUMNS, columns)):
-                    for i in cta.unrolled("i", mma.layout.rows_per_lane):
-                        first, second = (Element(n=n, i=i, j=j) for j in (ZERO, ONE))
-                        pair = start + in_part(first), dq[first], dq[second]
-                        cta.call("atomic_add_pair", store.buffer, *pair, writes=store.buffer)
-            return
         self.drain()
         cta.sync_warp()
         for e in cta.elements(dq, vectorize=True):
@@ -73,6 +64,5 @@ class QueryAdds:
 
     def drain(self) -> None:
         """Waits until the last bulk reduce-add has read the warp's staging memory."""
-        if self._is_staged:
-            with self._cta.elect_one():
-                self._cta.call("tma_store_wait<0>")
+        with self._cta.elect_one():
+            self._cta.call("tma_store_wait<0>")

@@ -20,13 +20,13 @@ from fusion.lowering.tile.cta import Cta
 from fusion.lowering.tile.fragments import ElementFunction, Fragment
 from fusion.lowering.tile.warp_specialization import warp_specialized
 from fusion.lowering.tile.work_tiles import WorkTile
-from fusion.scheduler.attention.config import MMA_M, AttentionConfig, AttentionSchedule
+from fusion.scheduler.attention.config import AttentionConfig, AttentionSchedule
 from fusion.scheduler.attention.formulas import D_QUERY
 from fusion.scheduler.attention.softmax import mul
 
 
 def build_query_gradient(schedule: AttentionSchedule, config: AttentionConfig) -> Kernel:
-    f, data, warpgroups = schedule.formulas, ScoreData(schedule.formulas, config), config.tile_queries // MMA_M
+    f, data, warpgroups = schedule.formulas, ScoreData(schedule.formulas, config), config.warpgroups
     cta = Cta(config.atoms, 4 * warpgroups, producer_warps=1 + data.warps)
     mma, work = cta.tiled_mma(warpgroups), Work(f, config, holds_keys=False)
     q, d_output = (Stream(cta, f, matrix, config.tile_queries, 1) for matrix in (f.queries, f.outputs))

@@ -100,9 +100,13 @@ class StagedScores:
     def produce(self, visits: Iterator[Visit]) -> None:
         cta, write = self._cta, self._pipeline.state()
         for visit in visits:
-            with cta.when(self._is_needed(visit)), self._pipeline.produce_by_warp(write) as (stage, full):
-                with cta.elect_one(), full.expecting() as barrier:
-                    self._loader.load(self._tiles[stage], visit.tile.origin, barrier)
+            with (
+                cta.when(self._is_needed(visit)),
+                self._pipeline.produce_by_warp(write) as (stage, full),
+                cta.elect_one(),
+                full.expecting() as barrier,
+            ):
+                self._loader.load(self._tiles[stage], visit.tile.origin, barrier)
 
     def start_consuming(self) -> None:
         self._read = self._pipeline.state()

@@ -28,11 +28,11 @@ class ScoreGradientTile:
         assert formulas.gradients is not None
         self._cta, self._formulas, self._scores = cta, formulas, scores
         self._captured = formulas.gradients.captured if captures else ()
-        self.is_plain = formulas.gradients.derivative is D_SCORE and formulas.keep is TRUE and not self._captured
+        self._is_plain = formulas.gradients.derivative is D_SCORE and formulas.keep is TRUE and not self._captured
         by_key = (x for x in self._captured if not x.offset.variables & formulas.query.index.variables)
         self._totals = {x: cta.row_fragment("captured_total", mma) for x in by_key}
 
-    def compute(self, visit: Visit, stage: Scalar, products: Fragment, d_weights: Fragment, between=None) -> None:
+    def compute(self, visit: Visit, stage: Scalar, products: Fragment, d_weights: Fragment) -> None:
         """Waits for the last two groups of MMAs. `products` then become the weights, and `d_weights` their gradient.
 
         If that gradient needs nothing but the weights, they are computed while the second group runs.
@@ -55,12 +55,12 @@ class ScoreGradientTile:
                 cta.emit(Assign(tuple(writes), tuple(writes.values())))
 
         scores.prefetch(visit)
-        cta.mma_wait(pending=int(self.is_plain))
+        cta.mma_wait(pending=int(self._is_plain))
         cta.fence_operand(products)
-        if self.is_plain:
+        if self._is_plain:
             scores.evaluate(visit, stage, given, weigh)
             cta.fence_operand(products)
-            cta.mma_wait(pending=between() if between else 0)
+            cta.mma_wait(pending=0)
             cta.fence_operand(d_weights)
             cta.map(d_weights, scores.at(visit, stage, given)(softmax_gradient(f, PRODUCT)), vectorize=True)
         else:

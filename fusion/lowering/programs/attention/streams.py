@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from fusion.ir.arithmetic import all_of, apply
 from fusion.ir.index import less, minimum
 from fusion.ir.layout import VECTOR_BYTES
-from fusion.ir.scalar import TRUE, ZERO, Scalar, constant
+from fusion.ir.scalar import FALSE, TRUE, ZERO, Scalar, constant
 from fusion.lowering.tile.cta import Cta, population_count
 from fusion.lowering.tile.mbarriers import Mbarrier, Mbarriers
 from fusion.lowering.tile.pipeline import Pipeline
@@ -86,7 +86,7 @@ class Stream:
         self._write = self.pipeline.state()
         self._landed_phase = ZERO if self._landed is None else self._cta.counter(f"{self._matrix.name}_landed_phase")
 
-    def load(self, origin: Mapping[Axis, Scalar], *, clears_dead_rows: Scalar | None = None) -> None:
+    def load(self, origin: Mapping[Axis, Scalar], *, clears_dead_rows: Scalar = FALSE) -> None:
         """Starts to load the next tile. Where `clears_dead_rows` is true, the rows of keys that are not live are zeros.
 
         Such rows have weights of zero, but may hold NaN, as the unused part of a cache can.
@@ -98,26 +98,35 @@ class Stream:
             with cta.elect_one(), barrier.expecting() as address:
                 loader.load(self.tiles[stage], origin, address)
 
-        with self.pipeline.produce_by_warp(self._write) as (stage, full):
-            if clears_dead_rows is None or self._landed is None:
-                start_tma(full)
-                return
-            laps = ceil_div(self.tiles.rows, WARP)
-            dead = cta.counter("dead_rows")
-            with cta.when(clears_dead_rows):
-                for lap in cta.unrolled("lap", laps):
-                    cta.assign(dead, dead + population_count(cta.ballot("dead_lanes", self._is_dead(origin, lap))))
-            with cta.when(less(0, dead), otherwise=lambda: start_tma(full)):
-                start_tma(self._landed)
-                self._landed.wait(self._landed_phase)
-                cta.assign(self._landed_phase, 1 - self._landed_phase)
-                for lap in cta.loop("lap", laps):
-                    with cta.when(self._is_dead(origin, lap)):
-                        self._clear(self.tiles[stage], lap * WARP + cta.lane)
-                cta.call("fence_proxy_async")
-                cta.sync_warp()
-                with cta.elect_one():
-                    full.arrive()
+        # Pages and dead rows are looked up before the stage is free, which hides the latency.
+        has_dead_rows = self._has_dead_rows(origin, clears_dead_rows if self._landed else FALSE)
+        with self.pipeline.produce_by_warp(self._write) as (stage, full):  # noqa: SIM117 - the branch needs the stage
+            with cta.when(has_dead_rows, otherwise=lambda: start_tma(full)):
+                if self._landed:
+                    start_tma(self._landed)
+                    self._landed.wait(self._landed_phase)
+                    cta.assign(self._landed_phase, 1 - self._landed_phase)
+                    self._clear_dead_rows(origin, self.tiles[stage], full)
+
+    def _has_dead_rows(self, origin: Mapping[Axis, Scalar], may_have: Scalar) -> Scalar:
+        if may_have is FALSE:
+            return FALSE
+        cta, count = self._cta, self._cta.counter("dead_rows")
+        with cta.when(may_have):
+            for lap in cta.unrolled("lap", ceil_div(self.tiles.rows, WARP)):
+                cta.assign(count, count + population_count(cta.ballot("dead_lanes", self._is_dead(origin, lap))))
+        return less(0, count)
+
+    def _clear_dead_rows(self, origin: Mapping[Axis, Scalar], tile: SharedTile, full: Mbarrier) -> None:
+        """Zeroes those rows of a tile that has arrived, and then hands the tile to the consumers."""
+        cta = self._cta
+        for lap in cta.loop("lap", ceil_div(tile.rows, WARP)):
+            with cta.when(self._is_dead(origin, lap)):
+                self._clear(tile, lap * WARP + cta.lane)
+        cta.call("fence_proxy_async")
+        cta.sync_warp()
+        with cta.elect_one():
+            full.arrive()
 
     def _is_dead(self, origin: Mapping[Axis, Scalar], lap: Scalar) -> Scalar:
         keys, row = self._matrix.rows, lap * WARP + self._cta.lane
