@@ -8,7 +8,7 @@ SUITES ?= core measured added random
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test test-long lint demo bench bench-models bench-cpu bench-matmul bench-low-precision bench-experts \
-	bench-attention bench-distributed bench-limits
+	bench-ops bench-attention bench-distributed bench-limits
 
 test: lint
 	$(BIN)/pytest -n auto --maxprocesses 8
@@ -41,6 +41,9 @@ bench-low-precision: $(INSTALLED)
 
 bench-experts: $(INSTALLED)
 	$(BIN)/python -m benchmarks.experts --json build/experts.json
+
+bench-ops: $(INSTALLED)
+	$(BIN)/python -m benchmarks.ops --json build/ops.json
 
 bench-attention: $(INSTALLED)
 	$(BIN)/python -m benchmarks.attention --json build/attention.json
