@@ -65,6 +65,8 @@ __all__ = [
     "preserve_version",
     "replay_no_detached_views",
     "run_functionalized",
+    "set_grad_enabled",
+    "starts_transform",
     "suggest_memory_format",
     "tracing_as_eager",
     "tree_leaves",
@@ -74,6 +76,7 @@ __all__ = [
 ]
 
 T = TypeVar("T")
+set_grad_enabled = torch._C._set_grad_enabled
 
 
 @contextmanager
@@ -123,6 +126,11 @@ def is_plain_example(x: object) -> bool:
     """Whether Dynamo's example is of a strided tensor that is no subclass, and no wrapper of `vmap` or its like."""
     is_strided = type(x) is FakeTensor and x.layout is torch.strided
     return is_strided and not torch._C._functorch.is_functorch_wrapped_tensor(x)  # type: ignore[arg-type]
+
+
+def starts_transform(target: object) -> bool:
+    """Whether a call in Dynamo's graph enters `vmap`, `grad` or `jvp`, or a level of forward-mode gradients."""
+    return str(getattr(target, "__name__", "")).endswith(("_increment_nesting", "_enter_dual_level"))
 
 
 def jagged_like(values: torch.Tensor, like: Any) -> Any:

@@ -7,12 +7,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
-from fusion.frontend.dynamo.attention.examples import is_in_place, is_tensor, name_of, static, value_of
+from fusion.frontend.dynamo.attention.effects import is_in_place, returns_its_operand
+from fusion.frontend.dynamo.attention.examples import Mismatch, is_tensor, name_of, static, value_of
 from fusion.frontend.dynamo.attention.masks import ABSORBING
-from fusion.frontend.dynamo.attention.score_functions import register
+from fusion.frontend.dynamo.attention.score_functions import FUNCTIONS, register
 from fusion.frontend.dynamo.nodes import called
 
 CASTS = frozenset("to type type_as float half bfloat16 contiguous clone".split())  # noqa: SIM905
@@ -93,7 +95,9 @@ class ScoreFunctionBuilder:
             function = called(node)
             if is_in_place(node):
                 owner = operator if function.__name__.startswith("i") else torch.Tensor
-                function = getattr(owner, plain_name(node))
+                function = getattr(owner if hasattr(owner, plain_name(node)) else F, plain_name(node))
+            elif returns_its_operand(node):  # An activation was given `inplace=True`, which is its last parameter.
+                arguments = arguments if options.get("inplace") else arguments[:-1]
             if plain_name(node) == "add" and value_of(node).dtype is torch.half:
                 arguments = tuple(self._absorbing(x, each) for x, each in zip(node.args, arguments))
             options = {name: each for name, each in options.items() if name != "inplace"}
@@ -113,11 +117,16 @@ class ScoreFunctionBuilder:
             return addend
         return self.call(torch.where, self.call(operator.eq, addend, torch.finfo(torch.half).min), ABSORBING, addend)
 
-    def finish(self, result: fx.Node) -> int:
-        """The number of the function that gives `result`."""
+    def finish(self, result: fx.Node, *, trains: bool) -> int:
+        """The number of the function that gives `result`. It is traced now, while ATen can still take over."""
         self._graph.output(result)
         graph, steps = self._graph, [(x.target, repr((x.args, x.kwargs))) for x in self._graph.nodes]
-        return register(lambda *arguments: _run(graph, arguments), tuple(steps), self._dtypes)
+        number = register(lambda *arguments: _run(graph, arguments), tuple(steps), self._dtypes)
+        try:
+            _ = FUNCTIONS[number].joint if trains else FUNCTIONS[number].forward
+        except (RuntimeError, TypeError) as error:
+            raise Mismatch("its score function has no derivative, or an option that varies with sizes") from error
+        return number
 
 
 def _run(graph: fx.Graph, arguments: tuple[torch.Tensor, ...]) -> torch.Tensor:

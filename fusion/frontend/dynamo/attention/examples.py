@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -11,9 +11,9 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar, statically_known
 
 from fusion.frontend.dynamo.internals import is_plain_example
 from fusion.frontend.dynamo.nodes import SYMBOLIC, method_name, traced_value
-from fusion.frontend.dynamo.tracing.identities import storage_of
 
-_AUGMENTED = frozenset("iadd isub imul itruediv ifloordiv imod ipow iand ior ixor setitem".split())  # noqa: SIM905
+_NAMESAKES = ("torch.masked", "torch.sparse")
+"""The packages whose functions have the names of plain ops, and other meanings."""
 _REFUSAL = "attention_refusal"
 
 
@@ -30,8 +30,9 @@ def is_tensor(x: Any) -> bool:
     return isinstance(value_of(x), torch.Tensor)
 
 
-def are_plain(nodes: Iterable[Any]) -> bool:
-    return all(is_plain_example(value_of(x)) for x in nodes)
+def require_plain(nodes: Iterable[Any]) -> None:
+    if not all(is_plain_example(value_of(x)) for x in nodes if is_tensor(x)):
+        raise Mismatch("it has a tensor subclass, or is under a function transform")
 
 
 def name_of(x: Any) -> str:
@@ -40,10 +41,9 @@ def name_of(x: Any) -> str:
         return ""
     if x.target is getattr:
         return str(x.args[1])
-    package = "torch" if isinstance(x.target, str) else str(getattr(x.target, "__module__", "")).partition(".")[0]
-    return (
-        method_name(x) if package in ("torch", "_operator") and getattr(x.target, "namespace", "aten") == "aten" else ""
-    )
+    module = "torch" if isinstance(x.target, str) else str(getattr(x.target, "__module__", ""))
+    is_known = module.partition(".")[0] in ("torch", "_operator") and not module.startswith(_NAMESAKES)
+    return method_name(x) if is_known and getattr(x.target, "namespace", "aten") == "aten" else ""
 
 
 def named(node: fx.Node, *names: str, **defaults: Any) -> dict[str, Any]:
@@ -64,24 +64,6 @@ def same(a: Any, b: Any) -> bool:
     if isinstance(a, tuple | list):
         return len(a) == len(b) and statically_known_true(sym_eq(tuple(a), tuple(b)))
     return statically_known_true(a == b)
-
-
-def is_in_place(node: fx.Node) -> bool:
-    name = name_of(node)
-    return name in _AUGMENTED or (name.endswith("_") and not name.endswith("__") and name not in ("and_", "or_"))
-
-
-def may_be_written(tensors: Collection[fx.Node], start: fx.Node, end: fx.Node) -> bool:
-    """Whether a node between `start` and `end` may write to one of the tensors."""
-    storages = {storage_of(x) for x in tensors if value_of(x)._version}
-    node = start.next
-    while storages and node < end:
-        is_opaque = not name_of(node) or "out" in node.kwargs or node.kwargs.get("inplace")
-        touched = node.all_input_nodes if is_opaque else node.all_input_nodes[:1] * is_in_place(node)
-        if any(storage_of(x) in storages for x in touched):
-            return True
-        node = node.next
-    return False
 
 
 def erase_unused(nodes: Iterable[fx.Node]) -> None:

@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from torch import fx
 
-from fusion.frontend.dynamo.attention.examples import is_tensor, may_be_written, name_of, named, same, value_of
+from fusion.frontend.dynamo.attention.effects import stands_for
+from fusion.frontend.dynamo.attention.examples import is_tensor, name_of, named, same, value_of
 from fusion.frontend.dynamo.nodes import traced_value
 
 _RESHAPES = ("reshape", "view", "flatten")
 
 
-def without_repeats(key: fx.Node, value: fx.Node, user: fx.Node) -> tuple[fx.Node, fx.Node]:
-    """The key and the value with each head once, if both repeat their heads equally. Otherwise they stay as given."""
-    found = [_unrepeated(x) for x in (key, value)]
-    if not same(*(value_of(x).shape[-3:-2] for x in found)):
-        return key, value
-    if any(value_of(x).requires_grad > value_of(repeated).requires_grad for x, repeated in zip(found, (key, value))):
-        return key, value
-    if any(may_be_written([x, repeated], repeated, user) for x, repeated in zip(found, (key, value))):
-        return key, value
-    return found[0], found[1]
+def without_repeats(query: Sequence[int], key: fx.Node, value: fx.Node, user: fx.Node) -> tuple[fx.Node, fx.Node]:
+    """The key and the value with each head once, if both repeat their heads equally. Otherwise they stay as given.
+
+    `query` is the query's shape. If it has one head, only the repeats say how many the output has.
+    """
+    found = _unrepeated(key), _unrepeated(value)
+    fits = len(query) > 2 and not same(query[-3], 1) and same(*(value_of(x).shape[-3:-2] for x in found))
+    return found if fits and stands_for(found[0], key, user) and stands_for(found[1], value, user) else (key, value)
 
 
 def _unrepeated(x: fx.Node) -> fx.Node:

@@ -92,10 +92,12 @@ class MaskFinder:
                 inner = self.split(kept)
                 self.known[condition] = keeps
                 return inner._replace(visible=_joined(operator.and_, inner.visible, visible))
-            if self.split(kept).rest is None:
+            if (inner := self.split(kept)).rest is None:
                 return Parts(added=x)
-            rest = kept if fill <= ABSORBING else where(visible, kept, 0)
-            return Parts(rest, added=where(visible, constant(0, x.dtype), fill))
+            rest = inner.rest if fill <= ABSORBING else where(visible, inner.rest, 0)
+            added = constant(0, x.dtype) if inner.added is None else inner.added
+            shown = added if inner.visible is None else where(inner.visible, added, -math.inf)
+            return Parts(rest, added=where(visible, shown, fill))
         return None
 
 

@@ -15,7 +15,7 @@ from torch import fx
 
 from fusion.frontend.dynamo.attention.attending import Settings, attend, causal_mask, rounded_by_autocast
 from fusion.frontend.dynamo.attention.dispatch import refusal
-from fusion.frontend.dynamo.attention.examples import Mismatch, are_plain, is_tensor, static, value_of
+from fusion.frontend.dynamo.attention.examples import Mismatch, require_plain, static, value_of
 from fusion.frontend.dynamo.attention.score_functions import register
 from fusion.frontend.dynamo.options import Options
 
@@ -31,8 +31,7 @@ def rewrite_multi_head(node: fx.Node, options: Options) -> None:
     given = bound.arguments
     if static(given["need_weights"]):
         raise Mismatch("`need_weights` asks for its weights")
-    if not are_plain(filter(is_tensor, node.all_input_nodes)):
-        raise Mismatch("it has a tensor subclass, or is under a function transform")
+    require_plain(node.all_input_nodes)
     query, key, output = value_of(given["query"]), value_of(given["key"]), value_of(node)[0]
     heads = static(given["num_heads"])
     dim, dropout = static(query.size(-1)) // heads, static(given["dropout_p"]) * static(given["training"])

@@ -9,11 +9,27 @@ import torch
 from torch import fx
 
 from fusion.frontend.dynamo.attention.attending import order_of
+from fusion.frontend.dynamo.attention.effects import (
+    caller_may_write,
+    is_ever_written,
+    may_be_written,
+    records_gradients,
+)
 from fusion.frontend.dynamo.attention.examples import is_tensor, name_of, named, value_of
 
 
 def replace(node: fx.Node, function: Callable[..., Any], arguments: Sequence[Any]) -> None:
-    node.op, node.target, node.args, node.kwargs = "call_function", function, tuple(arguments), {}
+    """The backward pass reads the arguments again, so it is given a copy of any that the program overwrites."""
+    end = node.graph.output_node()
+    trains = records_gradients(node) and any(value_of(x).requires_grad for x in arguments if is_tensor(x))
+
+    def preserved(x: Any) -> Any:
+        if not (trains and is_tensor(x) and may_be_written([x], node, end)):
+            return x
+        with node.graph.inserting_before(node):
+            return node.graph.call_method("clone", (x,))
+
+    node.op, node.target, node.args, node.kwargs = "call_function", function, tuple(map(preserved, arguments)), {}
 
 
 def tensor_for(operand: Any, query: torch.Tensor) -> torch.Tensor:
@@ -26,7 +42,7 @@ def tensor_for(operand: Any, query: torch.Tensor) -> torch.Tensor:
 def output_order(node: fx.Node) -> tuple[int, ...]:
     """The memory order for the output of attention: eager's, unless the program only copies it into another."""
     value, users = value_of(node), list(node.users)
-    dims = permutation(users[0]) if len(users) == 1 and not value._version else None
+    dims = permutation(users[0]) if len(users) == 1 and not is_ever_written(node) else None
     is_copied = dims and dims[-1] == value.dim() - 1 and all(map(_makes_contiguous, users[0].users))
     return dims if dims and is_copied else order_of(value)
 
@@ -53,4 +69,5 @@ def permutation(node: Any) -> tuple[int, ...] | None:
 def _makes_contiguous(node: fx.Node) -> bool:
     """Whether the node's result is row-major and is never written, so that it may as well be a view."""
     is_copy = name_of(node) in ("contiguous", "reshape", "flatten")
-    return is_copy and not value_of(node)._version and order_of(value_of(node)) == tuple(range(value_of(node).dim()))
+    is_row_major = is_copy and order_of(value_of(node)) == tuple(range(value_of(node).dim()))
+    return is_row_major and not is_ever_written(node) and not caller_may_write(node)

@@ -15,6 +15,7 @@ from fusion.frontend.dynamo.attention.multi_head import MULTI_HEAD, rewrite_mult
 from fusion.frontend.dynamo.attention.sdpa import SDPA, rewrite_sdpa
 from fusion.frontend.dynamo.attention.varlen import is_varlen, rewrite_varlen
 from fusion.frontend.dynamo.attention.written_out import rewrite_written_out
+from fusion.frontend.dynamo.internals import starts_transform
 from fusion.frontend.dynamo.options import Options
 
 _REWRITES: dict[Any, Callable[[fx.Node, Options], None]] = {
@@ -26,16 +27,21 @@ _INLINED = ("tag_activation_checkpoint", "autograd_function_apply", "wrap", "hin
 
 
 def rewrite_attention(module: fx.GraphModule, options: Options) -> None:
-    for each in _inlined_modules(module):
-        if sum(_rewrite(node, options) for node in each.graph.nodes):
+    modules = list(_inlined_modules(module))
+    is_transformed = any(starts_transform(node.target) for each in modules for node in each.graph.nodes)
+    for each in modules:
+        if sum(_rewrite(node, options, is_transformed) for node in each.graph.nodes):
             each.recompile()
 
 
-def _rewrite(node: fx.Node, options: Options) -> bool:
-    if name_of(node) == "softmax":
-        return rewrite_written_out(node, options)
-    if (rewrite := rewrite_varlen if is_varlen(node) else _REWRITES.get(node.target)) is None:
+def _rewrite(node: fx.Node, options: Options, is_transformed: bool) -> bool:
+    rewrite = rewrite_varlen if is_varlen(node) else _REWRITES.get(node.target)
+    if is_transformed:
+        if rewrite is not None:
+            note_refusal(node, Mismatch("its graph has a function transform or forward-mode gradients"))
         return False
+    if rewrite is None:
+        return name_of(node) == "softmax" and rewrite_written_out(node, options)
     try:
         rewrite(node, options)
     except Mismatch as reason:

@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 from fusion.frontend.dynamo.attention.attending import Settings, attend, causal_mask, laid_out, rounded_by_autocast
 from fusion.frontend.dynamo.attention.dispatch import refusal
 from fusion.frontend.dynamo.attention.elementwise import ScoreFunctionBuilder
-from fusion.frontend.dynamo.attention.examples import Mismatch, are_plain, named, static, value_of
+from fusion.frontend.dynamo.attention.examples import Mismatch, named, require_plain, static, value_of
 from fusion.frontend.dynamo.attention.heads import without_repeats
 from fusion.frontend.dynamo.attention.replacing import output_order, replace, tensor_for
 from fusion.frontend.dynamo.attention.varlen import rewrite_jagged
@@ -34,13 +34,12 @@ def rewrite_sdpa(node: fx.Node, options: Options) -> None:
     if value_of(query).is_nested:
         rewrite_jagged(node, given, options)
         return
-    if not are_plain(x for x in (node, query, key, value, mask) if x is not None):
-        raise Mismatch("it has a tensor subclass, or is under a function transform")
+    require_plain((node, query, key, value, mask))
     result, is_causal, dropout = value_of(node), static(given["is_causal"]), static(given["dropout_p"])
     if guard_or_false((keys := value_of(key).size(-2)) != (values := value_of(value).size(-2))):
         # Tracing does not check this, and nor does ATen's kernel for CPUs, which would read out of bounds.
         raise RuntimeError(f"scaled_dot_product_attention needs a value for each key, but got {values} for {keys}")
-    shared = without_repeats(key, value, node)
+    shared = without_repeats(value_of(query).shape, key, value, node)
     kind = {"is_training": result.requires_grad, "is_plain": mask is None and not dropout}
     if reason := refusal(options, result.device, result.dtype, *(value_of(x).shape for x in (query, *shared)), **kind):
         raise Mismatch(reason)
@@ -58,7 +57,9 @@ def rewrite_sdpa(node: fx.Node, options: Options) -> None:
         scores = builder.call(operator.add, scores, builder.read(mask))
     if is_causal:
         scores = builder.call(torch.where, builder.operand(torch.bool), scores, -math.inf)
-    settings = Settings(builder.finish(scores), result.dtype, output_order(node), scale, dropout)
+    settings = Settings(
+        builder.finish(scores, trains=result.requires_grad), result.dtype, output_order(node), scale, dropout
+    )
     is_written = bool(result._version)
 
     def scaled_dot_product_attention(query: Any, key: Any, value: Any, *operands: Any) -> torch.Tensor:

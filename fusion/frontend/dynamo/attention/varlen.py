@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import is_nested_int
 
 from fusion.frontend.dynamo.attention.attending import Settings, attend
 from fusion.frontend.dynamo.attention.dispatch import refusal
-from fusion.frontend.dynamo.attention.examples import Mismatch, are_plain, named, same, static, value_of
+from fusion.frontend.dynamo.attention.examples import Mismatch, named, require_plain, same, static, value_of
 from fusion.frontend.dynamo.attention.replacing import replace
 from fusion.frontend.dynamo.attention.score_functions import register
 from fusion.frontend.dynamo.internals import jagged_like
@@ -38,8 +38,7 @@ def rewrite_varlen(node: fx.Node, options: Options) -> None:
     if given["seqused_k"] is not None or given["block_table"] is not None or given["cu_seq_k"] is None:
         raise Mismatch("it reads a cache through `seqused_k` or `block_table`")
     tensors = [given[name] for name in names[:5]]
-    if not are_plain(tensors):
-        raise Mismatch("it has a tensor subclass, or is under a function transform")
+    require_plain(tensors)
     q, k, v, *offsets = map(value_of, tensors)
     if not all(x.dim() == 3 for x in (q, k, v)) or not all(x.dim() == 1 and x.dtype is torch.int32 for x in offsets):
         raise RuntimeError("varlen_attn takes tensors of [tokens, heads, head dim], and vectors of int32 offsets")

@@ -14,17 +14,22 @@ from torch import fx
 from fusion.frontend.dynamo.attention.attending import Settings, attend, laid_out
 from fusion.frontend.dynamo.attention.contractions import Factor, arranged, contraction
 from fusion.frontend.dynamo.attention.dispatch import refusal
+from fusion.frontend.dynamo.attention.effects import (
+    is_in_place,
+    may_be_written,
+    records_gradients,
+    returns_its_operand,
+    stands_for,
+)
 from fusion.frontend.dynamo.attention.elementwise import ScoreFunctionBuilder, is_cast, plain_name, varies_with_sizes
 from fusion.frontend.dynamo.attention.examples import (
     Mismatch,
-    are_plain,
     erase_unused,
-    is_in_place,
     is_tensor,
-    may_be_written,
     name_of,
     named,
     note_refusal,
+    require_plain,
     same,
     static,
     value_of,
@@ -102,7 +107,8 @@ class _Attention:
         if not same([value_of(weights.node).size(dim) for dim in range(len(rows))], self._rows()):
             raise Mismatch
         orders = [*batch, queries, first.summed], [*batch, keys, first.summed], [*rows[:-1], summed, *own]
-        self.operands, self.dims = zip(*map(self._operand, (query, key, value), orders), strict=True)
+        self.factors = query, key, value
+        self.operands, self.dims = zip(*map(self._operand, self.factors, orders), strict=True)
         batches = [value_of(x).shape[:-2] for x in (product, *self.steps, softmax.weights)]
         self.shaped = [] if all(same(each, batches[0]) for each in batches) else [product, *self.steps]
         """If the program regroups its batch, the scores at each step, which show how it is grouped there."""
@@ -123,24 +129,22 @@ class _Attention:
     def rewrite(self, options: Options) -> None:
         softmax, result = self.softmax, value_of(self.result)
         nodes = [self.product, *self.steps, *softmax.before, softmax.node, *softmax.after]
-        if not are_plain([self.result, *self.operands]):
-            raise Mismatch("it has a tensor subclass, or is under a function transform")
+        require_plain([self.result, *self.operands])
         query, key, value = self.operands
         if not self.shaped and all(map(_is_sorted, self.dims[1:])):
-            key, value = without_repeats(key, value, self.result)
+            key, value = without_repeats(_shape(query, self.dims[0]), key, value, self.result)
         self._check_operands(options, query, key, value)
         builder, scale, frames = self._score_function()
         arguments = [query, key, value, *builder.operands, *filter(None, [softmax.sink])]
-        tensors = [*filter(is_tensor, (*self.operands, *arguments))]
-        if not are_plain(tensors) or any(may_be_written([x], self._first_use(x, nodes), self.result) for x in tensors):
-            raise Mismatch("one of its operands is a tensor subclass, or is written before it ends")
-        if not self._has_all_gradients(builder.operands):
-            raise Mismatch("only a part of it is computed with gradients")
+        require_plain(arguments)
+        self._check_effects(nodes, [*filter(is_tensor, arguments[3:])])
 
         order = output_order(self.result)
         rank = max(value_of(x).dim() for x in (*self.shaped, self.result))
         inner_order = tuple(range(rank) if self.shaped else (self.output_dims[dim] for dim in order))
-        function = builder.finish(builder.values[softmax.scores])
+        function = builder.finish(
+            builder.values[softmax.scores], trains=any(value_of(x).requires_grad for x in (self.product, self.result))
+        )
         settings = Settings(function, result.dtype, inner_order, scale, softmax.dropout, softmax.sink is None)
         frames = [0, 0, -1, *frames, -2]
         call = _Call(
@@ -188,7 +192,7 @@ class _Attention:
                 builder.values[node] = builder.values[source]
             else:
                 builder.step(node)
-            if is_in_place(node) or node.kwargs.get("inplace"):
+            if is_in_place(node) or (returns_its_operand(node) and not is_cast(node)):
                 written = [x for x in (self.product, *self.steps[:number]) if storage_of(x) is storage_of(node)]
                 if not written:
                     raise Mismatch("its scores are written into another tensor")
@@ -203,19 +207,17 @@ class _Attention:
             earlier = [x for x in earlier if storage_of(x) is not storage_of(step)]
         return not any(user > step and is_tensor(user) for x in earlier for user in x.users)
 
-    def _first_use(self, x: fx.Node, nodes: Sequence[fx.Node]) -> fx.Node:
-        """The first node that may read an operand for this attention. A view or a cast of it comes no earlier."""
-        return min((user for user in x.users if user in nodes or user is self.result), default=min(x.users))
-
-    def _has_all_gradients(self, operands: Sequence[fx.Node]) -> bool:
-        """False if a part ran under `no_grad`."""
-
-        def learns(*nodes: Any) -> bool:
-            return any(is_tensor(x) and value_of(x).requires_grad for x in nodes)
-
-        product = learns(*self.operands[:2]) <= learns(self.product)
-        weights = learns(self.product, *operands, self.softmax.sink) <= learns(self.softmax.weights)
-        return not learns(self.result) or (product and weights)
+    def _check_effects(self, nodes: Sequence[fx.Node], others: Sequence[fx.Node]) -> None:
+        """Checks that all the `nodes` may run where the last matmul does. `others` are the tensors that they read."""
+        if any(records_gradients(x) != records_gradients(self.result) for x in nodes):
+            raise Mismatch("only a part of it is computed with gradients")
+        factors = [factor.node for factor in self.factors]
+        reads = [
+            (x, min((user for user in x.users if user in nodes), default=self.result)) for x in (*factors, *others)
+        ]
+        is_written = any(may_be_written([x], reader, self.result) for x, reader in reads)
+        if is_written or not all(stands_for(*pair, self.result) for pair in zip(self.operands, factors, strict=True)):
+            raise Mismatch("one of its operands is written before it ends, or is made with gradients off")
 
 
 def _factor(node: fx.Node) -> float | None:

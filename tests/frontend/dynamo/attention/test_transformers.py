@@ -54,6 +54,8 @@ def check_training(gpu, name, implementation):
     model, batch = prepared(gpu, *TRANSFORMERS[name](layers=1))
     if name == "gpt2":
         model.loss_type = "ForCausalLM"  # Logging that this is the default would break the graph.
+    if name == "t5":
+        batch["use_cache"] = False  # Dynamo in torch 2.11 cannot trace the `deepcopy` that sets up its cache.
     if implementation:
         model.set_attn_implementation(implementation)
     exact, traced = copy.deepcopy(model).float(), Traced(gpu, model, matmul="auto")
