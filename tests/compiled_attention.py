@@ -65,7 +65,7 @@ class Traced:
     def check(self, *arguments, reference=None, layers=1, tolerance=3):
         """Asserts FP64's results and gradients, eager's types and strides, and one node for each layer and pass."""
         arguments = moved(arguments, self.backend.device)
-        actual, exact = outcome(self, arguments), outcome(reference or self.function, moved(arguments, wide=True))
+        exact, actual = outcome(reference or self.function, moved(arguments, wide=True)), outcome(self, arguments)
         for number, (got, wanted) in enumerate(zip(actual, exact, strict=True)):
             unit = torch.finfo(arguments[0].dtype).eps if arguments[0].itemsize == 2 else 2**-7
             atol = tolerance * unit * wanted.nan_to_num(0, 0, 0).abs().max().item()

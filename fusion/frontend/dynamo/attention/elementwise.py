@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
-from fusion.frontend.dynamo.attention.effects import is_in_place, returns_its_operand
+from fusion.frontend.dynamo.attention.effects import is_ever_written, is_in_place, returns_its_operand
 from fusion.frontend.dynamo.attention.examples import Mismatch, is_tensor, name_of, static, value_of
 from fusion.frontend.dynamo.attention.masks import ABSORBING
 from fusion.frontend.dynamo.attention.score_functions import FUNCTIONS, register
@@ -78,7 +78,7 @@ class ScoreFunctionBuilder:
         value = value_of(node)
         if not isinstance(value, torch.Tensor) and not varies_with_sizes(value):
             return static(node)
-        if name_of(node) == "tensor" and isinstance(node.args[0], int | float) and not value._version:
+        if name_of(node) == "tensor" and isinstance(node.args[0], int | float) and not is_ever_written(node):
             return self.call(_constant, node.args[0], value.dtype)
         if isinstance(value, torch.Tensor) and _spreads_learned_tensor(node):
             return self.step(node)
@@ -118,14 +118,12 @@ class ScoreFunctionBuilder:
         return self.call(torch.where, self.call(operator.eq, addend, torch.finfo(torch.half).min), ABSORBING, addend)
 
     def finish(self, result: fx.Node, *, trains: bool) -> int:
-        """The number of the function that gives `result`. It is traced now, while ATen can still take over."""
+        """The number of the function that gives `result`. Raises `Mismatch` if no kernel can compute it."""
         self._graph.output(result)
         graph, steps = self._graph, [(x.target, repr((x.args, x.kwargs))) for x in self._graph.nodes]
         number = register(lambda *arguments: _run(graph, arguments), tuple(steps), self._dtypes)
-        try:
-            _ = FUNCTIONS[number].joint if trains else FUNCTIONS[number].forward
-        except (RuntimeError, TypeError) as error:
-            raise Mismatch("its score function has no derivative, or an option that varies with sizes") from error
+        if reason := FUNCTIONS[number].refusal(trains=trains):
+            raise Mismatch(reason)
         return number
 
 
@@ -147,10 +145,8 @@ def varies_with_sizes(number: Any) -> bool:
 
 def _spreads_learned_tensor(node: fx.Node) -> bool:
     """Whether the node is like `where(mask, bias, lowest)`. The gradient of the bias is then summed by the kernel."""
-    if not value_of(node).requires_grad or is_in_place(node) or value_of(node)._version:
-        return False
     tensors = [x for x in node.all_input_nodes if is_tensor(x)]
-    if any(value_of(x)._version for x in tensors):
+    if not value_of(node).requires_grad or any(map(is_ever_written, (node, *tensors))):
         return False
     learned = sum(value_of(x).requires_grad for x in tensors)
     return learned == 1 and (is_cast(node) or (is_step(node) and plain_name(node) in ("add", "where", "masked_fill")))

@@ -22,11 +22,10 @@ from fusion.ir.tensor import Shape
 
 _IDENTITIES = {aten.alias, aten.detach, aten.view, aten._unsafe_view, aten.expand, aten.squeeze, aten.sum}
 """The ops that change nothing if they take one element and give one."""
-_CASTS = (aten._to_copy, prims.convert_element_type)
 _ELEMENTWISE = {
     *(aten._to_copy, aten.clone, aten.lift_fresh_copy, aten.masked_fill, aten.where, aten.floor_divide),
     *(aten.new_ones, aten.new_zeros, aten.new_full, aten.ones_like, aten.zeros_like, aten.full_like),
-    *(aten.__lshift__, aten.__rshift__, aten.copy, aten.fill, prims.convert_element_type),
+    *(aten.__lshift__, aten.__rshift__, aten.copy, aten.fill, aten.rsub, prims.convert_element_type),
 }
 """The elementwise ops that torch does not tag as pointwise."""
 
@@ -105,13 +104,11 @@ class ModImporter:
         if any(isinstance(x, Scattered) for x in operands):
             return _combined(node, arguments, options)
         if traced.dim() == 0 and op in _IDENTITIES and isinstance(arguments[0], PerScore):
-            return PerScore(self.spread(arguments[0], self._result(traced).dtype.compute_type))
+            return PerScore(self.spread(arguments[0], _unrounded(self._result(traced).dtype)))
         if traced.dim() or not is_elementwise(node.target):
             raise Unsupported(f"a mod applies {op_name(node)} to more than one element for each score")
         spread = [self.spread(x) if isinstance(x, PerScore | _Row | Tensor) else x for x in arguments]
-        # Torch traces a score with the query's type, but it is FP32. So only a cast rounds.
-        dtype = self._result(traced).dtype
-        return PerScore(_row(op, Result(self._shape, dtype if op in _CASTS else dtype.compute_type), spread, options))
+        return PerScore(_row(op, Result(self._shape, _unrounded(self._result(traced).dtype)), spread, options))
 
     def _result(self, traced: torch.Tensor) -> Result:
         if traced.is_complex():
@@ -134,6 +131,11 @@ class ModImporter:
         outer = tuple(map(self.spread, indices))
         inner = terms.parts if isinstance(terms, Scattered) else [((), self.gradient(terms))]
         return Scattered(tuple(((*outer, *rest), each) for rest, each in inner))
+
+
+def _unrounded(dtype: DataType) -> DataType:
+    """Torch traces a score and its gradient in the query's type, and casts back to that. Both are really FP32."""
+    return DataType.Float if dtype in (DataType.BFloat16, DataType.Half) else dtype
 
 
 def _combined(node: fx.Node, arguments: Sequence[Any], options: Any) -> Scattered:

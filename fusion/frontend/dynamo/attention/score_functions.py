@@ -11,8 +11,13 @@ import torch
 from torch import fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from fusion.frontend.dynamo.attention.mods import ModImporter, PerScore
 from fusion.frontend.dynamo.internals import in_a_new_thread
+from fusion.frontend.dynamo.nodes import example
+from fusion.frontend.dynamo.ops import Unsupported
 from fusion.frontend.dynamo.tracing.decompositions import decompositions
+from fusion.ir import DataType, primitives
+from fusion.ir.scalar import ONE, as_index
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,21 @@ class ScoreFunction:
 
         return _traced(joint, (torch.float32, torch.float32, *self.dtypes))
 
+    def refusal(self, *, trains: bool) -> str | None:
+        """Why no kernel can compute the function, or its derivative. It is tried on a single score."""
+        try:
+            mod = self.joint if trains else self.forward
+        except (RuntimeError, TypeError):
+            return "its score function has no derivative, or has an option that varies with sizes"
+        shape = (ONE,) * 4
+        dtypes = (example(node).dtype for node in mod.graph.find_nodes(op="placeholder"))
+        arguments = [PerScore(primitives.placeholder(shape, DataType.from_torch(dtype))) for dtype in dtypes]
+        try:
+            ModImporter(shape, as_index)(mod, arguments)
+        except Unsupported as reason:
+            return str(reason)
+        return None
+
 
 FUNCTIONS: list[ScoreFunction] = []
 _NUMBERS: dict[Hashable, int] = {}
@@ -60,8 +80,12 @@ def register(function: Callable[..., torch.Tensor], key: Hashable, dtypes: Seque
 
 
 def _traced(function: Callable[..., Any], dtypes: Sequence[torch.dtype]) -> fx.GraphModule:
+    def examples() -> list[torch.Tensor]:
+        return [torch.ones((), dtype=dtype, device="cpu") for dtype in dtypes]
+
     def trace() -> fx.GraphModule:
-        examples = (torch.ones((), dtype=dtype, device="cpu") for dtype in dtypes)
-        return make_fx(lambda *arguments: function(*arguments), decompositions())(*examples)
+        written = make_fx(lambda *arguments: function(*arguments), decompositions())(*examples())
+        # Some derivatives, such as that of `clamp`, are computed in place.
+        return make_fx(torch.func.functionalize(written), decompositions())(*examples())
 
     return in_a_new_thread(trace)

@@ -12,6 +12,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from fusion.frontend.dynamo.attention.attending import Settings, attend, causal_mask, laid_out, rounded_by_autocast
 from fusion.frontend.dynamo.attention.dispatch import refusal
+from fusion.frontend.dynamo.attention.effects import is_ever_written
 from fusion.frontend.dynamo.attention.elementwise import ScoreFunctionBuilder
 from fusion.frontend.dynamo.attention.examples import Mismatch, named, require_plain, static, value_of
 from fusion.frontend.dynamo.attention.heads import without_repeats
@@ -57,10 +58,9 @@ def rewrite_sdpa(node: fx.Node, options: Options) -> None:
         scores = builder.call(operator.add, scores, builder.read(mask))
     if is_causal:
         scores = builder.call(torch.where, builder.operand(torch.bool), scores, -math.inf)
-    settings = Settings(
-        builder.finish(scores, trains=result.requires_grad), result.dtype, output_order(node), scale, dropout
-    )
-    is_written = bool(result._version)
+    function = builder.finish(scores, trains=result.requires_grad)
+    settings = Settings(function, result.dtype, output_order(node), scale, dropout)
+    is_written = is_ever_written(node)
 
     def scaled_dot_product_attention(query: Any, key: Any, value: Any, *operands: Any) -> torch.Tensor:
         tensors = [rounded_by_autocast(tensor_for(x, query), settings.dtype) for x in operands]

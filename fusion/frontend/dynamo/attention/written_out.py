@@ -15,6 +15,8 @@ from fusion.frontend.dynamo.attention.attending import Settings, attend, laid_ou
 from fusion.frontend.dynamo.attention.contractions import Factor, arranged, contraction
 from fusion.frontend.dynamo.attention.dispatch import refusal
 from fusion.frontend.dynamo.attention.effects import (
+    caller_may_write,
+    is_ever_written,
     is_in_place,
     may_be_written,
     records_gradients,
@@ -142,14 +144,12 @@ class _Attention:
         order = output_order(self.result)
         rank = max(value_of(x).dim() for x in (*self.shaped, self.result))
         inner_order = tuple(range(rank) if self.shaped else (self.output_dims[dim] for dim in order))
-        function = builder.finish(
-            builder.values[softmax.scores], trains=any(value_of(x).requires_grad for x in (self.product, self.result))
-        )
+        trains = result.requires_grad or value_of(self.product).requires_grad
+        function = builder.finish(builder.values[softmax.scores], trains=trains)
         settings = Settings(function, result.dtype, inner_order, scale, softmax.dropout, softmax.sink is None)
         frames = [0, 0, -1, *frames, -2]
-        call = _Call(
-            settings, self.dims, self.output_dims, order, frames, softmax.sink is not None, bool(result._version)
-        )
+        is_written = is_ever_written(self.result) or caller_may_write(self.result)
+        call = _Call(settings, self.dims, self.output_dims, order, frames, softmax.sink is not None, is_written)
 
         def attention(*arguments: Any) -> torch.Tensor:
             return call(*arguments)
@@ -212,10 +212,8 @@ class _Attention:
         if any(records_gradients(x) != records_gradients(self.result) for x in nodes):
             raise Mismatch("only a part of it is computed with gradients")
         factors = [factor.node for factor in self.factors]
-        reads = [
-            (x, min((user for user in x.users if user in nodes), default=self.result)) for x in (*factors, *others)
-        ]
-        is_written = any(may_be_written([x], reader, self.result) for x, reader in reads)
+        first_reads = {x: min({*x.users} & {*nodes}, default=self.result) for x in (*factors, *others)}
+        is_written = any(may_be_written([x], reader, self.result) for x, reader in first_reads.items())
         if is_written or not all(stands_for(*pair, self.result) for pair in zip(self.operands, factors, strict=True)):
             raise Mismatch("one of its operands is written before it ends, or is made with gradients off")
 

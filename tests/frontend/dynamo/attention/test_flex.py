@@ -8,7 +8,8 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_bloc
 
 import fusion
 from fusion.frontend.dynamo.attention import recording
-from fusion.ir.tensor import Full, Scatter
+from fusion.ir.graph import topological
+from fusion.ir.tensor import Full, Pointwise, Scatter
 
 
 @pytest.fixture(autouse=True)
@@ -48,6 +49,21 @@ def test_captured_tensors_and_the_log_sum_exp_have_gradients(gpu):
     traced = Traced(gpu, attend)
     traced.check(heads(4), heads(2), heads(2), *captured, 3, reference=lambda q, k, v, *x: dense(q, k, v, mod(*x)))
     assert all(isinstance(x.formulas[2], Full) for x in traced.nodes()) and not traced.fallbacks
+
+
+@on_gpu_kernels
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_mod_rounds_neither_scores_nor_their_gradients(gpu, dtype):
+    """Scores near 100 would be rounded to halves in BF16."""
+
+    def mod(bias):
+        return lambda s, b, h, q, k: (400 * torch.tanh((s + 100) / 400) + bias[q, k]).to(s.dtype)
+
+    traced = Traced(gpu, lambda q, k, v, bias: flex_attention(q, k, v, mod(bias)))
+    arguments = heads(), heads(), heads(), torch.randn(24, 24, dtype=dtype, requires_grad=True)
+    traced.check(*arguments, reference=lambda q, k, v, bias: dense(q, k, v, mod(bias))[0], tolerance=1)
+    formulas = topological([x for node in traced.nodes() for x in node.formulas if x is not None])
+    assert not any(isinstance(x, Pointwise) and x.dtype.is_narrow for x in formulas)
 
 
 @on_gpu_kernels

@@ -137,3 +137,41 @@ def test_a_write_between_the_matmuls_is_not_seen(gpu):
 def test_explain_says_why_the_matmuls_stay(hopper):
     report = fusion.explain(returns_weights, *moved((x.detach() for x in qkv()), hopper.device), backend="cuda")
     assert "its weights are used for more than" in report.fallbacks[0].reason
+
+
+def test_derivatives_that_torch_computes_in_place(gpu):
+    def attend(q, k, v):
+        scores = q @ k.mT / 4
+        return torch.maximum(scores.clamp(-1, 1), scores / 3).softmax(-1) @ v
+
+    Traced(gpu, attend).check(*qkv())
+
+
+def test_a_row_that_a_second_mask_fills_forgets_the_first(gpu):
+    def attend(q, k, v, is_padding):
+        scores, lowest = q @ k.mT / 4, torch.finfo(torch.bfloat16).min
+        scores = scores.masked_fill(distances(scores) < 0, lowest)
+        return scores.masked_fill(is_padding, lowest).softmax(-1) @ v
+
+    Traced(gpu, attend).check(*qkv(), torch.arange(24) < 5)
+
+
+def test_one_query_head_broadcasts_to_repeated_heads(gpu):
+    def attend(q, k, v):
+        return (q @ k.repeat_interleave(2, 1).mT / 4).softmax(-1) @ v.repeat_interleave(2, 1)
+
+    Traced(gpu, attend).check(heads(1), heads(), heads())
+
+
+def test_a_masked_softmax_is_no_plain_one(gpu):
+    def attend(q, k, v, mask):
+        return torch.masked.softmax(q @ k.mT / 4, -1, mask=mask) @ v
+
+    Traced(gpu, attend).check(*(x.detach() for x in qkv()), torch.rand(2, 2, 24, 24) < 0.7, layers=0)
+
+
+def test_an_option_that_varies_with_sizes_is_left_to_the_matmuls(gpu):
+    def attend(q, k, v):
+        return torch.add(q @ k.mT / 4, k[:, :, None, :, 0], alpha=k.size(2) / 32).softmax(-1) @ v
+
+    Traced(gpu, attend, dynamic=True, matmul="auto").check(*(x.detach() for x in qkv()), layers=0)
