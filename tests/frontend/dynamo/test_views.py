@@ -277,3 +277,9 @@ def test_as_strided_past_the_end_of_a_view_of_a_written_tensor(backend):
         return window
 
     check(backend, beyond, torch.randn(5, 2, requires_grad=True))
+
+
+def test_the_caller_may_write_a_reshaped_result_that_needs_a_gradient(backend):
+    x = torch.randn(3, 4, device=backend.device, requires_grad=True)
+    compiled(backend, lambda x: (x * x).t().reshape(-1))(x).mul_(3).sum().backward()
+    torch.testing.assert_close(x.grad, 6 * x)

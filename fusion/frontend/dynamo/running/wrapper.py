@@ -199,7 +199,10 @@ class Wrapper:
         if op in MATMULS and (allocate := _huge_result(example(node))) is not None:
             arguments.append(f"out={self._constant(allocate, 'allocate')}()")
         stem = op._opname if isinstance(op, OpOverload) and op.namespace == "aten" else "op"
-        return f"{self._constant(adapted(node) or _BINDINGS.get(op, op), stem)}({', '.join(arguments)})"
+        call = f"{self._constant(adapted(node) or _BINDINGS.get(op, op), stem)}({', '.join(arguments)})"
+        # Autograd would not let the caller write to a result that it knows to be a view.
+        is_hidden_view = op is aten._unsafe_view.default and any(user.op == "output" for user in node.users)
+        return f"{call}.detach()" if is_hidden_view else call
 
     def _with_eager_strides(self, node: Node, value: Tensor) -> str:
         """Python for a region's result with eager's strides, which may have gaps, or differ in dims of size 1."""

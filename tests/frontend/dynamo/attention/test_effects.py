@@ -97,6 +97,6 @@ def test_activations_may_work_in_place(gpu):
     def attend(q, k, v):
         scores = q @ k.mT / 4
         F.leaky_relu(scores, 0.5, True)
-        return F.leaky_relu_(scores, 0.4).softmax(-1) @ v
+        return F.leaky_relu_(scores * 2, 0.4).softmax(-1) @ v
 
     Traced(gpu, attend).check(*qkv())
