@@ -173,6 +173,8 @@ class Specialization:
             # The quotient will be the constant 1, and the two sides of a reshape must still agree.
             if divisor.is_constant and self._evaluate(x) == divisor.value:
                 self._single_blocks.add(x)
+            if self._owner.few_kernels and () in terms(x):
+                continue  # A count of blocks that is rounded up suits any length.
             # Where a whole tensor is cut into blocks, its inner extents hold whole blocks, and its batch need not.
             for size in {x, *inner_extents.intersection(plainest(each, each) for each in symbols(x))}:
                 self._want(size, known_divisor(divisor) or 1)

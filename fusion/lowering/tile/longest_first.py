@@ -41,7 +41,11 @@ class LongestFirstScheduler(TileScheduler):
             width = as_index(section) if matrices % section is ZERO else minimum(as_index(section), matrices - first)
             width = maximum(width, ONE)
             matrix = cta.let("matrix", first + in_section % width, matrices)
-            for rank in self._ranks(cta, cta.let("rank", in_section // width, self._items_per_matrix)):
+            place = in_section // width
+            if self._tiles_per_item > 1:
+                # A CTA would otherwise take the same pair of every matrix, whenever the pairs divide the CTAs.
+                place = (place + matrix * self._items_per_matrix // self.stride) % self._items_per_matrix
+            for rank in self._ranks(cta, cta.let("rank", place, self._items_per_matrix)):
                 m_tile = cta.let("m_tile", self.m_tiles - 1 - rank if self._cost_rises else rank, self.m_tiles)
                 yield replace(self._tile(m_tile, ZERO), batch=matrix)
 

@@ -6,9 +6,14 @@ from typing import NamedTuple
 
 from fusion.ir.dtypes import DataType
 from fusion.ir.layout import VECTOR_BYTES
+from fusion.scheduler.access import ceil_div
+from fusion.scheduler.attention.config import MMA_M
+from fusion.scheduler.device import Device
 from fusion.scheduler.segment import Rejection
 
 MAX_HEAD_DIM = 256
+SHORT_KEYS, SHORT_KEYS_OF_SMALL_HEADS = 1024, 1536
+MANY_WAVES = 4
 
 
 class AttentionCall(NamedTuple):
@@ -36,5 +41,15 @@ def unfit_types(dtype: DataType, *head_dims: int) -> Rejection | None:
     return None
 
 
-def library_is_faster(call: AttentionCall) -> Rejection | None:
+def library_is_faster(call: AttentionCall, device: Device) -> Rejection | None:
+    """ATen's kernel starts and ends a tile sooner, which decides the time if there are many waves of short tiles.
+
+    The generated kernels make up for that in the backward pass, with few queries, and when tiles leave SMs idle.
+    """
+    if not call.is_plain or call.is_training or call.queries <= MMA_M:
+        return None
+    tiles = call.batch * call.heads * ceil_div(call.queries, 2 * MMA_M)
+    most_keys = SHORT_KEYS_OF_SMALL_HEADS if call.head_dim <= MMA_M else SHORT_KEYS
+    if call.keys <= most_keys and tiles >= MANY_WAVES * device.sm_count:
+        return Rejection("ATen's kernel should be faster for inference on many short sequences with no mask to read")
     return None

@@ -41,6 +41,7 @@ def fits(f: AttentionFormulas, config: AttentionConfig, device: Device) -> bool:
 def _registers(f: AttentionFormulas, config: AttentionConfig, inputs: ScoreInputs) -> float:
     """A thread holds half as many elements of a fragment as that has columns."""
     dim, value_dim = (round_up(each, MMA_K) for each in head_dims(f))
+    total: float
     if isinstance(config, ForwardConfig):
         total, columns, score_bytes = value_dim, config.tile_keys, 4 + ITEMSIZE
     elif isinstance(config, BackwardConfig):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from fusion.ir.arithmetic import cast
 from fusion.ir.attention import PARTIAL, SUMMARY_TILE, AttentionGradients, AttentionNode, ScoreGradient, Scores
@@ -75,6 +75,7 @@ class _Writer:
         return Gradients(d_output, row_max, log_sum, delta, derivative, tuple(captured), node.deterministic)
 
     def _stores(self) -> Iterator[Store]:
+        indices: Sequence[Index]
         if isinstance(self.node, AttentionGradients):
             results, indices = GRADIENT_RESULTS, self.at_matrices[:3]
         else:

@@ -44,7 +44,7 @@ WIDEST_GRADIENTS = 256
 """The most columns of dK and dV together that one warpgroup has registers for."""
 LONG_ROW = 4096
 """From this many keys on, the end of a tile hardly counts, and most visits change no row's maximum."""
-SHORT_ROW = 512
+SHORT_ROW = 256
 """Up to this many visible keys, computing the scores twice costs less than zeroing and rounding a workspace for dQ."""
 
 Config = TypeVar("Config", bound=AttentionConfig)

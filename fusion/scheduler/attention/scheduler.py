@@ -53,13 +53,13 @@ def _forward(f: AttentionFormulas, config: ForwardConfig) -> Scheduled:
 
 def _backward(f: AttentionFormulas, config: BackwardConfig) -> Scheduled:
     assert f.gradients is not None
-    zeroed = [each.buffer for each in f.gradients.captured]
+    zeroed, uncaptured = [each.buffer for each in f.gradients.captured], replace(f.gradients, captured=())
     rest: list[Formulas | AttentionFormulas] = []
     if config.adds_dq:
         f, sums, rounding = workspaces.with_summed_query_gradient(f, config.tile_queries)
         zeroed, rest = [*zeroed, sums], [*rounding]
     elif d_query := f.store_of(D_QUERY):
-        rest.append(replace(f, stores=(d_query,), gradients=replace(f.gradients, captured=())))
+        rest.append(replace(f, stores=(d_query,), gradients=uncaptured))
         f = replace(f, stores=tuple(each for each in f.stores if each is not d_query))
     f, additions = workspaces.with_split_heads(f, config.head_splits) if config.head_splits > 1 else (f, [])
     return Scheduled(_kernel("backward", f, config), (*rest, *additions), tuple(map(workspaces.zeroing, zeroed)))

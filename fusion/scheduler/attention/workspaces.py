@@ -42,7 +42,8 @@ def with_split_keys(f: AttentionFormulas, splits: int) -> tuple[AttentionFormula
 
 def with_split_heads(f: AttentionFormulas, splits: int) -> tuple[AttentionFormulas, list[Formulas]]:
     """Makes each split of the query heads store its own dK and dV, and gives the kernels that add those up."""
-    stores, sums, split = list(f.stores), [], split_axis(splits)
+    stores, split = list(f.stores), split_axis(splits)
+    sums: list[Formulas] = []
     for result, matrix in ((D_KEY, f.keys), (D_VALUE, f.values)):
         if store := f.store_of(result):
             partial = stores[stores.index(store)] = _partial(result, split, *matrix.axes)

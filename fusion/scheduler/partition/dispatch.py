@@ -92,7 +92,7 @@ class Dispatcher:
         if self.target.atoms is None:
             return Rejection("only Hopper GPUs have generated attention kernels")
         unfit = unfit_types(call.dtype, call.head_dim, call.value_dim)
-        return unfit or (library_is_faster(call) if self.choice == "auto" else None)
+        return unfit or (library_is_faster(call, self.target.device) if self.choice == "auto" else None)
 
     def assign(self, graph: Graph) -> Graph:
         """Makes each matmul of a simplified graph a `Matmul`, for a kernel, or an `ExternMatmul`, for the library.

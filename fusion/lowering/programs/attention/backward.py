@@ -131,8 +131,10 @@ def build_backward(schedule: AttentionSchedule, config: BackwardConfig) -> Kerne
 
         for tile in work.tiles(cta):
             run(tile)
-        for each in (dk_result, dv_result, *[query_adds] * bool(query_adds)):
-            each.drain()
+        dk_result.drain()
+        dv_result.drain()
+        if query_adds:
+            query_adds.drain()
 
     producers = [q_warp, kv_warp, *data.producers(cta, q.pipeline, all_visits)]
     return warp_specialized(

@@ -47,7 +47,7 @@ def test_a_new_length_in_a_size_class_compiles_nothing(hopper, monkeypatch):
         executor, "compile_all", lambda jit, each: codes.update(new := [*each]) or compile_all(jit, new)
     )
     traced, counts = Traced(hopper, lambda *x: sdpa(*x, is_causal=True), dynamic=True), []
-    for length in 150, 203:
+    for length in 160, 203:
         traced.check(*(heads(1, length, batch=1).detach() for _ in range(3)))
         counts.append(len(codes))
     assert counts == [1, 1]
