@@ -10,7 +10,7 @@ from __future__ import annotations
 import concurrent.futures.thread  # noqa: F401
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 _changed = threading.Condition()
@@ -68,4 +68,10 @@ def _in_child() -> None:
     _changed = threading.Condition()
 
 
-os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)
+def at_fork(**hooks: Callable[[], None]) -> None:
+    """Registers hooks as `os.register_at_fork` does. A system without that function never forks."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(**hooks)
+
+
+at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)

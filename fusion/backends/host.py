@@ -25,12 +25,13 @@ __all__ = ["INCLUDE", "PRELUDE", "build_library", "digest_of", "find_compiler", 
 INCLUDE = Path(__file__).parent / "include"
 FLAGS = ("-std=c++17", "-shared", "-fPIC", "-pipe", "-fvisibility=hidden")
 LOADS_BETWEEN_SEARCHES = 1024
-_C_LIBRARY = ctypes.CDLL(None)
 _loads = itertools.count(1)
 
 
 def find_compiler() -> tuple[str, ...]:
     """The command that `CXX` names, or else the first C++ compiler on the path."""
+    if os.name != "posix":
+        raise CompileError("CPU kernels need a POSIX system, such as Linux.")
     if chosen := shlex.split(os.environ.get("CXX", "")):
         if shutil.which(chosen[0]) is None:
             raise CompileError(f"CXX names {chosen[0]}, which was not found. Install it, or unset CXX.")
@@ -60,7 +61,7 @@ def load_library(binary: bytes) -> ctypes.CDLL:
     with _temporary_library("load a kernel") as path:
         path.write_bytes(binary)
         library = ctypes.CDLL(str(path))
-    weakref.finalize(library, _C_LIBRARY.dlclose, ctypes.c_void_p(library._handle)).atexit = False
+    weakref.finalize(library, ctypes.CDLL(None).dlclose, ctypes.c_void_p(library._handle)).atexit = False
     return library
 
 

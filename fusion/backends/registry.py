@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+import warnings
+
 import torch
 
 from fusion.backends.aten import ATEN
 from fusion.backends.cpu.backend import CPU
-from fusion.backends.cuda.backend import CUDA
+from fusion.backends.cuda.backend import CUDA, why_unsupported
 from fusion.backends.emulator.backend import EMULATOR
 from fusion.backends.interface import Backend
 from fusion.backends.nvfuser import NVFUSER
@@ -23,7 +26,23 @@ def checked_backend(name: str | None) -> str | None:
 
 def backend_for(name: str | None, device: torch.device) -> Backend:
     """The back end with this name, or else the default one for tensors on `device`."""
-    return BACKENDS[name] if name else CUDA if device.type == "cuda" else CPU
+    if name:
+        return BACKENDS[name]
+    return ATEN if why_left_to_aten(device) else CUDA if device.type == "cuda" else CPU
+
+
+def why_left_to_aten(device: torch.device) -> str | None:
+    """For a GPU that no kernel can be generated for, the reason, which is given once as a warning. Otherwise None."""
+    if device.type != "cuda":
+        return None
+    if reason := why_unsupported(device.index):
+        _warn_once(reason)
+    return reason
+
+
+@functools.cache
+def _warn_once(reason: str) -> None:
+    warnings.warn(f"fusion runs this GPU's tensors in ATen, op by op: {reason}", RuntimeWarning, stacklevel=1)
 
 
 def needs_gpu(name: str | None) -> bool:

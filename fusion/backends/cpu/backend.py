@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from fusion._forks import at_fork
 from fusion.backends.code import KernelCode, TensorMapLayout
 from fusion.backends.cpu import compiler
 from fusion.backends.cpu.printer import print_kernel
@@ -121,4 +122,4 @@ def _end_idle_threads() -> None:
         pause(_PAUSE_SOFT)
 
 
-os.register_at_fork(before=_end_idle_threads)
+at_fork(before=_end_idle_threads)

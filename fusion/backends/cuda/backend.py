@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import functools
+import os
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from fusion.backends.code import KernelCode
-from fusion.backends.cuda import nvrtc
-from fusion.backends.cuda.driver import CudaKernel
+from fusion.backends.cuda import driver, nvrtc
 from fusion.backends.cuda.target import gpu_target
 from fusion.backends.interface import Cached, CodegenBackend
 from fusion.scheduler.device import H100, Device
+
+OLDEST_CAPABILITY = (8, 0)
 
 
 @dataclass(frozen=True)
@@ -26,20 +28,17 @@ class CudaJit:
 
     @staticmethod
     def on(device: torch.device) -> CudaJit:
-        gpu = _gpu_of(device)
-        if gpu.capability < (8, 0):
-            raise RuntimeError(f"{gpu.name} is {gpu.arch}, but the cuda back end needs sm_80 or later")
-        return CudaJit(gpu, device.index if device.type == "cuda" else None)
+        return CudaJit(_gpu_of(device), device.index if device.type == "cuda" else None)
 
     def toolchain(self) -> str:
         return f"{nvrtc.toolchain()} {self.device.arch}"
 
     def compile(self, code: KernelCode) -> bytes:
-        return nvrtc.compile_cubin(code.source, _arch(code, self.device))
+        return nvrtc.compile_image(code.source, _arch(code, self.device))
 
-    def load(self, binary: bytes, code: KernelCode, cached: Cached) -> CudaKernel:
+    def load(self, binary: bytes, code: KernelCode, cached: Cached) -> driver.CudaKernel:
         assert self.index is not None, "a described GPU runs nothing"
-        return CudaKernel(binary, code, self.index)
+        return driver.CudaKernel(binary, code, self.index)
 
     def registers(self, code: KernelCode) -> int:
         return _registers(code, self.device)
@@ -52,7 +51,22 @@ def _arch(code: KernelCode, gpu: Device) -> str:
 
 @functools.lru_cache(maxsize=256)
 def _registers(code: KernelCode, gpu: Device) -> int:
-    return nvrtc.resource_usage(code.source, _arch(code, gpu)).registers
+    return nvrtc.resource_usage(code.source, nvrtc.nearest_arch(_arch(code, gpu))).registers
+
+
+@functools.cache
+def why_unsupported(index: int) -> str | None:
+    """The reason why this back end cannot run on the GPU with this index, or None if it can."""
+    gpu: Any = torch.cuda.get_device_properties(index)
+    if torch.version.hip:  # ROCm reports capabilities too: that of an MI250X is Hopper's.
+        return f"{gpu.name} runs under ROCm, but the cuda back end needs an NVIDIA GPU"
+    if (gpu.major, gpu.minor) < OLDEST_CAPABILITY:
+        return f"{gpu.name} is sm_{gpu.major}{gpu.minor}, but the cuda back end needs sm_80 or later"
+    if os.name != "posix":
+        return "the cuda back end needs Linux"
+    if not driver.has_bindings():
+        return "the cuda back end needs the package cuda-bindings, which is not installed"
+    return None
 
 
 def _gpu_of(device: torch.device) -> Device:
@@ -62,6 +76,8 @@ def _gpu_of(device: torch.device) -> Device:
 
 @functools.cache
 def _installed_gpu(index: int) -> Device:
+    if reason := why_unsupported(index):
+        raise RuntimeError(reason)
     gpu: Any = torch.cuda.get_device_properties(index)
     limits = gpu.multi_processor_count, gpu.max_threads_per_multi_processor, gpu.shared_memory_per_block_optin
     return Device(gpu.name, (gpu.major, gpu.minor), *limits)

@@ -159,6 +159,15 @@ def _check(action: str, status: Any) -> None:
         raise kind(f"{action} failed with {status.name}: {_driver().cuGetErrorString(status)[1].decode()}")
 
 
+def has_bindings() -> bool:
+    """True if cuda-bindings is installed. Many platforms have no wheel of it."""
+    try:
+        _driver()
+    except ImportError:
+        return False
+    return True
+
+
 @functools.cache
 def _driver() -> Any:
     return importlib.import_module("cuda.bindings.driver")

@@ -27,6 +27,23 @@ class ResourceUsage:
     """True if ptxas made each `wgmma` wait for the one before, which loses their overlap."""
 
 
+def compile_image(source: str, arch: str) -> bytes:
+    """What the driver loads on a GPU of this architecture.
+
+    That is machine code, unless the GPU is newer than NVRTC. Then it is PTX for the nearest architecture that NVRTC
+    knows, which the driver compiles further.
+    """
+    nearest = nearest_arch(arch)
+    return compile_cubin(source, arch) if nearest == arch else compile_ptx(source, nearest).encode() + b"\0"
+
+
+def nearest_arch(arch: str) -> str:
+    """`arch` if NVRTC knows it, or else the newest one before it that NVRTC knows."""
+    wanted = int(arch.removeprefix("sm_").removesuffix("a"))
+    nearest = max((known for known in _known_archs() if known <= wanted), default=wanted)
+    return arch if nearest == wanted else f"sm_{nearest}"
+
+
 def compile_cubin(source: str, arch: str) -> bytes:
     """Machine code for `arch`, which is a name such as "sm_90"."""
     with _compiled(source, arch) as program:
@@ -107,6 +124,12 @@ def _call(function: str, *arguments: Any) -> list[Any]:
 def version() -> tuple[int, int]:
     major, minor = _call("Version")
     return major, minor
+
+
+@functools.cache
+def _known_archs() -> tuple[int, ...]:
+    (archs,) = _call("GetSupportedArchs")
+    return tuple(archs)
 
 
 @functools.cache

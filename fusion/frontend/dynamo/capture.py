@@ -16,6 +16,7 @@ from fusion.backends.registry import backend_for, needs_gpu
 from fusion.frontend.dynamo.attention.dense_masks import densify_masks
 from fusion.frontend.dynamo.attention.rewriting import rewrite_attention
 from fusion.frontend.dynamo.compiled import CompiledGraph
+from fusion.frontend.dynamo.devices import unsupported_gpu
 from fusion.frontend.dynamo.eager.refusals import Refusals, Refused
 from fusion.frontend.dynamo.eager.replay import failing_in_eager, is_worth_replaying, replaying_failures
 from fusion.frontend.dynamo.failures import Failures
@@ -70,6 +71,8 @@ class Capture:
         """How many outputs of the forward graph are for the caller. The others are saved for the backward pass."""
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        if self.options.backend is None and (reason := unsupported_gpu(module)):
+            return self.without_kernels(module, reason)
         keep_identities(module)
         self._addressed = addressed_arguments(module)
         if reason := untraceable_write(module, self._addressed) or untraceable_result(module):
@@ -109,6 +112,10 @@ class Capture:
                 keep_inference_input_mutations=True,
             )
             return compile_graphs(module, inputs)
+
+    def without_kernels(self, module: fx.GraphModule, reason: str) -> Callable[..., Any]:
+        """The function for a GPU that has no kernels. Dynamo's graph is not decomposed, so it has eager's speed."""
+        return module.forward
 
     def run_in_aten(self, module: fx.GraphModule, arguments: Sequence[Any], reason: str) -> Any:
         """Runs Dynamo's graph op by op. It has the program's own writes and views, so it is right for any arguments."""

@@ -106,6 +106,9 @@ class _Survey(Capture):
     def _backend(self, *, on_gpu: bool) -> str | None:
         return self.options.backend
 
+    def without_kernels(self, module: fx.GraphModule, reason: str) -> Callable[..., Any]:
+        return lambda *arguments: self.run_in_aten(module, arguments, reason)
+
     def run_in_aten(self, module: fx.GraphModule, arguments: Sequence[Any], reason: str) -> Any:
         notes = _NOTES.get()
         notes.unfused.append(Fallback("a whole graph", reason))

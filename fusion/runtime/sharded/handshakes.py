@@ -6,7 +6,6 @@ It runs on the host alone, so it never waits for a GPU, and a CUDA graph does no
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import mmap
 import os
 import tempfile
@@ -21,6 +20,9 @@ from fusion.distributed.mesh import format_ranks
 from fusion.runtime.sharded import internals
 from fusion.runtime.sharded.store import no_answer
 from fusion.runtime.sharded.world import default_group
+
+with contextlib.suppress(ImportError):  # Windows has no `SHARED_FOLDER` either, so its ranks use `OverGloo`.
+    import fcntl
 
 FINGERPRINT_BITS = 62
 SHARED_FOLDER = "/dev/shm"
