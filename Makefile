@@ -2,20 +2,26 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+ECOSYSTEM := .venv-ecosystem
+TESTED := torch==2.13.0 "nvidia-cuda-nvrtc==13.0.*; sys_platform == 'linux'"
 SUITES ?= core measured added random
 
 # Most files of torch and transformers are never imported, so bytecode is written on first use, not by pip.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-long lint demo bench bench-models bench-cpu bench-matmul bench-low-precision bench-experts \
-	bench-ops bench-attention bench-distributed bench-limits
+.PHONY: test test-long test-ecosystem lint demo bench bench-models bench-cpu bench-matmul bench-low-precision \
+	bench-experts bench-ops bench-attention bench-distributed bench-limits
 
 test: lint
 	$(BIN)/pytest -n auto --maxprocesses 8
 
 # Takes hours, and downloads two small pretrained models.
-test-long: $(INSTALLED)
-	$(BIN)/pytest -m long -n auto --maxprocesses 8
+test-long: $(INSTALLED) test-ecosystem
+	$(BIN)/pytest -m long -n auto --maxprocesses 8 --ignore tests/ecosystem
+
+# Other libraries' models and training loops, and the oldest and newest torch and Python. Installs about 20 GB.
+test-ecosystem: $(ECOSYSTEM)/.installed
+	$(ECOSYSTEM)/bin/pytest -m long -n auto --maxprocesses 8 --dist loadgroup tests/ecosystem
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -61,5 +67,10 @@ bench-cpu: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --disable-pip-version-check --no-compile torch==2.13.0 -e ".[dev]"
+	$(BIN)/python -m pip install --disable-pip-version-check --no-compile $(TESTED) -e ".[dev]"
+	touch $@
+
+$(ECOSYSTEM)/.installed: pyproject.toml
+	test -x $(ECOSYSTEM)/bin/python || $(PYTHON) -m venv $(ECOSYSTEM)
+	$(ECOSYSTEM)/bin/python -m pip install --disable-pip-version-check --no-compile -e ".[ecosystem]"
 	touch $@
