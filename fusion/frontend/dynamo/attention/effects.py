@@ -20,9 +20,10 @@ def is_in_place(node: fx.Node) -> bool:
     return name in _AUGMENTED or (name.endswith("_") and not name.endswith("__") and name not in ("and_", "or_"))
 
 
-def returns_its_operand(node: fx.Node) -> bool:
-    """Whether the result is the first argument itself, as that of an activation with `inplace=True` is."""
-    return bool(node.args) and isinstance(value_of(node), torch.Tensor) and value_of(node) is value_of(node.args[0])
+def has_inplace_flag(node: fx.Node) -> bool:
+    """Whether the node calls a function of `torch.nn.functional` with `inplace=True`, which is its last parameter."""
+    is_functional = getattr(node.target, "__module__", None) == "torch.nn.functional"
+    return is_functional and node.kwargs.get("inplace", node.args[-1] if node.args else None) is True
 
 
 def is_ever_written(x: fx.Node) -> bool:
@@ -50,7 +51,7 @@ def may_be_written(tensors: Collection[fx.Node], start: fx.Node, end: fx.Node) -
 def _written_by(node: fx.Node) -> list[fx.Node]:
     if not name_of(node) or "out" in node.kwargs:
         return node.all_input_nodes
-    is_written = is_in_place(node) or returns_its_operand(node)
+    is_written = is_in_place(node) or has_inplace_flag(node)
     return [x for x in tree_leaves(node.args[:1]) if isinstance(x, fx.Node)] if is_written else []
 
 

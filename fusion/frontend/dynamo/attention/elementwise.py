@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
-from fusion.frontend.dynamo.attention.effects import is_ever_written, is_in_place, returns_its_operand
+from fusion.frontend.dynamo.attention.effects import has_inplace_flag, is_ever_written, is_in_place
 from fusion.frontend.dynamo.attention.examples import Mismatch, is_tensor, name_of, static, value_of
 from fusion.frontend.dynamo.attention.masks import ABSORBING
 from fusion.frontend.dynamo.attention.score_functions import FUNCTIONS, register
@@ -96,8 +96,8 @@ class ScoreFunctionBuilder:
             if is_in_place(node):
                 owner = operator if function.__name__.startswith("i") else torch.Tensor
                 function = getattr(owner if hasattr(owner, plain_name(node)) else F, plain_name(node))
-            elif returns_its_operand(node):  # An activation was given `inplace=True`, which is its last parameter.
-                arguments = arguments if options.get("inplace") else arguments[:-1]
+            elif has_inplace_flag(node) and "inplace" not in options:
+                arguments = arguments[:-1]
             if plain_name(node) == "add" and value_of(node).dtype is torch.half:
                 arguments = tuple(self._absorbing(x, each) for x, each in zip(node.args, arguments))
             options = {name: each for name, each in options.items() if name != "inplace"}

@@ -16,11 +16,11 @@ from fusion.frontend.dynamo.attention.contractions import Factor, arranged, cont
 from fusion.frontend.dynamo.attention.dispatch import refusal
 from fusion.frontend.dynamo.attention.effects import (
     caller_may_write,
+    has_inplace_flag,
     is_ever_written,
     is_in_place,
     may_be_written,
     records_gradients,
-    returns_its_operand,
     stands_for,
 )
 from fusion.frontend.dynamo.attention.elementwise import ScoreFunctionBuilder, is_cast, plain_name, varies_with_sizes
@@ -192,7 +192,7 @@ class _Attention:
                 builder.values[node] = builder.values[source]
             else:
                 builder.step(node)
-            if is_in_place(node) or (returns_its_operand(node) and not is_cast(node)):
+            if is_in_place(node) or has_inplace_flag(node):
                 written = [x for x in (self.product, *self.steps[:number]) if storage_of(x) is storage_of(node)]
                 if not written:
                     raise Mismatch("its scores are written into another tensor")
