@@ -16,7 +16,7 @@ from fusion.frontend.dynamo.ops.indexing import flat_positions
 from fusion.frontend.dynamo.ops.table import as_scalar, filled, numbered, positions_along, reshaped
 from fusion.ir import DataType, Scalar, Tensor, primitives
 from fusion.ir import attention as ir
-from fusion.ir.functions import broadcast_to
+from fusion.ir.functions import broadcast_to, eq, where
 from fusion.ir.scalar import ONE
 
 FLOAT = DataType.Float
@@ -67,7 +67,9 @@ class Flex:
         scores, gradient = PerScore(ir.raw_scores(self._shape)), PerScore(ir.score_gradient(self._shape))
         derivative, *others = self._import(joint, (scores, *self._positions, gradient, *captured))
         parts = [self._captured(x, each) for x, each in zip(captured, others[4:], strict=True)]
-        forward = ir.Attended(output, logsumexp * LN_2, filled(logsumexp.shape, 0, FLOAT))
+        # The lowest FP32 number overflows in base 2. As in eager, a row of such scores has weights of zero.
+        row_max = where(eq(logsumexp, -math.inf), math.inf, logsumexp * LN_2)
+        forward = ir.Attended(output, row_max, filled(logsumexp.shape, 0, FLOAT))
         backward = ir.Backward(
             filled(output.shape, 0 if d_output is None else d_output, output.dtype),
             None if d_logsumexp is None else d_logsumexp / LN_2,

@@ -21,6 +21,7 @@ ABSORBING = -(2.0**100)
 """Adding a score to a number as low as this leaves the number as it is."""
 CHEAP_BIAS = 12
 """A bias with more ops than this for each query and key is stored, if several layers share it."""
+_FINITE_OPS = ("abs", "add", "cast", "maximum", "minimum", "mul", "neg", "sub", "tanh")
 
 
 class Parts(NamedTuple):
@@ -57,9 +58,15 @@ class MaskFinder:
             return parts
         return Parts(added=x) if _is_scaled_mask(x) else Parts(x)
 
+    def _split_aside(self, x: Tensor) -> Parts:
+        """Splits a value whose conditions may be false at a visible key, as they are moved or overwritten later."""
+        known, parts = dict(self.known), self.split(x)
+        self.known = known
+        return parts
+
     def _by_op(self, x: Tensor) -> Parts | None:
         if _moves(x):
-            return Parts(*(_like(x, each) for each in self.split(x.source)))
+            return Parts(*(_like(x, each) for each in self._split_aside(x.source)))
         if not isinstance(x, Pointwise) or x.dtype.kind is not Kind.FLOAT:
             return None
         if x.op == "cast" and x.source.dtype.kind is Kind.FLOAT:
@@ -92,9 +99,9 @@ class MaskFinder:
                 inner = self.split(kept)
                 self.known[condition] = keeps
                 return inner._replace(visible=_joined(operator.and_, inner.visible, visible))
-            if (inner := self.split(kept)).rest is None:
+            if (inner := self._split_aside(kept)).rest is None:
                 return Parts(added=x)
-            rest = inner.rest if fill <= ABSORBING else where(visible, inner.rest, 0)
+            rest = inner.rest if fill <= ABSORBING and _is_finite(inner.rest) else where(visible, inner.rest, 0)
             added = constant(0, x.dtype) if inner.added is None else inner.added
             shown = added if inner.visible is None else where(inner.visible, added, -math.inf)
             return Parts(rest, added=where(visible, shown, fill))
@@ -151,6 +158,18 @@ def _behind(x: Tensor) -> set[Tensor]:
             frontier += (operand for operand in each.tensors if operand not in found)
             found.update(each.tensors)
     return found
+
+
+def _is_finite(x: Tensor) -> bool:
+    """Whether `x` is known to be finite at every key if it is at one. A logarithm of a distance, for one, is not."""
+    if isinstance(x, Scores) or x.dtype.kind is not Kind.FLOAT or _is_uniform(x) or not varies(x, -1):
+        return True
+    if isinstance(x, Broadcast):
+        return x.dims[-1] == x.rank - 1 and _is_finite(x.source)
+    if not isinstance(x, Pointwise):
+        return False
+    is_defined = x.op in _FINITE_OPS or (x.op == "div" and bool(_number(x.operands[1])))
+    return is_defined and all(map(_is_finite, x.tensors))
 
 
 def _is_scaled_mask(x: Tensor) -> bool:

@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from compiled_attention import Traced, heads, moved, on_gpu_kernels
+from compiled_attention import Traced, heads, moved, on_gpu_kernels, outcome
 from torch.nn.attention import flex_attention as flex
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask, flex_attention
 
@@ -128,3 +128,14 @@ def test_a_cpu_runs_it_block_by_block(monkeypatch):
     torch.testing.assert_close(result.double(), dense(*moved(arguments, wide=True), None, window)[0], rtol=0, atol=1e-5)
     (fallback,) = fusion.explain(flex_attention, *arguments, block_mask=mask).fallbacks
     assert fallback.reason == "it runs block by block, as only Hopper GPUs have generated attention kernels"
+
+
+@on_gpu_kernels
+def test_a_row_of_the_lowest_scores_adds_nothing_to_the_gradients(gpu):
+    def attend(q, k, v):
+        return flex_attention(q, k, v, lambda s, b, h, q, k: s.where(q > k, torch.finfo(torch.bfloat16).min))
+
+    arguments = moved((heads(), heads(), heads()), gpu.device)
+    exact = outcome(lambda *x: dense(*x, None, lambda b, h, q, k: q > k)[0], moved(arguments, wide=True))
+    actual = outcome(Traced(gpu, attend), arguments)
+    torch.testing.assert_close([x.double() for x in actual[1:]], exact[1:], rtol=0.02, atol=0.02)

@@ -170,8 +170,32 @@ def test_a_masked_softmax_is_no_plain_one(gpu):
     Traced(gpu, attend).check(*(x.detach() for x in qkv()), torch.rand(2, 2, 24, 24) < 0.7, layers=0)
 
 
+@pytest.mark.long
 def test_an_option_that_varies_with_sizes_is_left_to_the_matmuls(gpu):
     def attend(q, k, v):
         return torch.add(q @ k.mT / 4, k[:, :, None, :, 0], alpha=k.size(2) / 32).softmax(-1) @ v
 
     Traced(gpu, attend, dynamic=True, matmul="auto").check(*(x.detach() for x in qkv()), layers=0)
+
+
+def hides_a_bias_that_is_nan(q, k, v, _):
+    scores = q @ k.mT / 4
+    scores = scores - distances(scores).log1p().type_as(scores)
+    return scores.masked_fill(distances(scores) < 0, torch.finfo(torch.bfloat16).min).softmax(-1) @ v
+
+
+def reads_its_mask_both_ways(q, k, v, visible):
+    scores = q @ k.mT / 4
+    bias = torch.where(visible, distances(scores) / 8, -math.inf).type_as(scores)
+    return (torch.where(visible.T, scores, -scores) + bias).softmax(-1) @ v
+
+
+def overwrites_its_own_mask(q, k, v, visible):
+    visible = (visible & (torch.arange(24, device=q.device) > 4)[:, None]).expand(2, 2, -1, -1)
+    scores = torch.where(visible, q @ k.mT / 4, -math.inf)
+    return torch.where(visible, scores, torch.finfo(torch.bfloat16).min).softmax(-1) @ v
+
+
+@pytest.mark.parametrize("attend", [hides_a_bias_that_is_nan, reads_its_mask_both_ways, overwrites_its_own_mask])
+def test_taking_the_mask_out_of_a_score_function_changes_no_value(gpu, attend):
+    Traced(gpu, attend).check(*qkv(), torch.rand(24, 24) < 0.7)
