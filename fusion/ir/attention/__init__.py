@@ -21,7 +21,9 @@ from fusion.ir.tensor import MultiResult, ResultOf, Shape, Tensor
 SUMMARY_TILE = 128
 """The number of queries, and of keys, that one element of a mask's summary stands for."""
 EMPTY, PARTIAL, FULL = range(3)
-"""The kinds of tile in a summary. An empty tile is skipped. In a full one, the mask is not evaluated."""
+"""The kinds of tile in a summary. An empty tile is skipped. In a full one the mask is not evaluated, unless the tile
+overhangs the end of the queries or the keys.
+"""
 
 Order: TypeAlias = tuple[int, ...] | None
 """The order of a result's dims in memory, outermost first. None is row-major."""
@@ -208,6 +210,15 @@ def attention_gradients(
     types = [(x.shape, x.dtype, order) for x, order in zip((query, key, value), orders, strict=True)]
     types += [((each.length,), DataType.Float, None) for each in backward.captured]
     return [ResultOf((node,), shape, dtype, position, order) for position, (shape, dtype, order) in enumerate(types)]
+
+
+def functions_of_scores(nodes: Sequence[Tensor]) -> set[Tensor]:
+    """The values that exist only inside attention, because they are computed from `Scores`. None can be stored."""
+    found: set[Tensor] = set()
+    for x in nodes:
+        if isinstance(x, Scores) or (not isinstance(x, AttentionNode) and not found.isdisjoint(x.tensors)):
+            found.add(x)
+    return found
 
 
 def evaluated_by_tile(nodes: Sequence[Tensor]) -> set[Tensor]:

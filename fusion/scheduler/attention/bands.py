@@ -7,19 +7,21 @@ of tiles that a kernel visits, and of those in which nothing is hidden, with no 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from fusion.ir.arithmetic import Rewriter, all_of, apply, cast, conjuncts
 from fusion.ir.dtypes import DataType
-from fusion.ir.index import maximum, negative, stride_of, terms, within
-from fusion.ir.scalar import FALSE, ONE, TRUE, ZERO, Scalar, as_index, constant
+from fusion.ir.index import bounds, combine_bounds, maximum, negative, stride_of, terms, within
+from fusion.ir.scalar import FALSE, ONE, TRUE, ZERO, Scalar, as_index, constant, walk
 
 LONG = DataType.Int
 LARGEST = 1 << 29
-"""The largest constant that becomes part of an index. Data is clamped to it, so no length may exceed it."""
+"""The largest constant that becomes part of an index. Data in a band is clamped to it."""
+LONG_SEQUENCE = 1 << 20
+"""What a symbolic length counts as, in the test of whether arithmetic on positions can overflow."""
 
-_ON_INDICES = ("add", "sub", "mul", "neg", "minimum", "maximum", "lt", "le", "gt", "ge", "eq", "ne")
+_ON_INDICES = ("add", "sub", "mul", "neg", "abs", "minimum", "maximum", "lt", "le", "gt", "ge", "eq", "ne")
 
 
 class Band(NamedTuple):
@@ -72,7 +74,7 @@ def _narrow(x: Scalar) -> Scalar | None:
             return all_of((a, b))
         case "logical_or" | "bitwise_or", (a, b) if x.dtype is DataType.Bool and (a.is_constant or b.is_constant):
             return TRUE if TRUE in (a, b) else b if a is FALSE else a
-        case "where", (test, a, b) if (a, b) == (TRUE, FALSE) or b is FALSE:
+        case "where", (test, a, b) if b is FALSE:
             return all_of((test, a))
         case "logical_not", (test,):
             return _negated(test)
@@ -81,9 +83,12 @@ def _narrow(x: Scalar) -> Scalar | None:
     indices = [index for each in x.args if (index := _as_index(each))]
     if not indices or len(indices) < len(x.args):
         return None
-    if x.op == "abs":
-        return cast(maximum(indices[0], -indices[0]), x.dtype)
-    return cast(apply(x.op, *indices), x.dtype) if x.op in _ON_INDICES else None
+    if x.op not in _ON_INDICES:
+        return None
+    result = maximum(indices[0], -indices[0]) if x.op == "abs" else apply(x.op, *indices)
+    # Integers wrap around, which a hash of the positions relies on, and indices do not.
+    may_wrap = result.dtype is DataType.Index and _magnitude(result) >= 2 ** (8 * x.dtype.itemsize - 1)
+    return None if may_wrap else cast(result, x.dtype)
 
 
 def _negated(test: Scalar) -> Scalar | None:
@@ -117,16 +122,39 @@ def _as_difference(test: Scalar, variables: frozenset[Scalar]) -> Scalar | None:
     if test.op not in ("lt", "le", "gt", "ge") or test.args[0].dtype not in (LONG, DataType.Int32):
         return None
     low, high = test.args if test.op in ("lt", "le") else test.args[::-1]
-    position, data = -ONE if test.op in ("le", "ge") else ZERO, constant(0, LONG)
+    position, data = -ONE if test.op in ("le", "ge") else ZERO, list[tuple[int, Scalar]]()
     for sign, x in (*_addends(low, 1), *_addends(high, -1)):
         if (index := _as_index(x)) is not None:
             position += index * sign
         elif x.variables & variables:
             return None
         else:
-            data = apply("add" if sign > 0 else "sub", data, cast(x, LONG))
-    clamped = apply("maximum", apply("minimum", data, constant(LARGEST, LONG)), constant(-LARGEST, LONG))
-    return position + cast(clamped, DataType.Index)
+            data.append((sign, cast(x, LONG)))
+    if not data:
+        return position
+    return position + _clamped_sum(data) if _magnitude(position) < LARGEST else None
+
+
+def _clamped_sum(addends: Sequence[tuple[int, Scalar]]) -> Scalar:
+    """The sum of signed data, as an index. The first sign is applied last, as the lowest integer has no negative."""
+    (first_sign, total), *others = addends
+    for sign, x in others:
+        total = apply("add" if sign == first_sign else "sub", total, x)
+    clamped = apply("maximum", apply("minimum", total, constant(LARGEST, LONG)), constant(-LARGEST, LONG))
+    return cast(clamped, DataType.Index) * first_sign
+
+
+def _magnitude(index: Scalar) -> float:
+    """The largest absolute value of an index, if no symbolic length exceeds `LONG_SEQUENCE`."""
+    ranges: dict[Scalar, tuple[float, float]] = {}
+    for x in walk([index]):
+        if x.op in ("symbol", "variable", "checked"):
+            ranges[x] = 0, bounds(x)[1] if math.isfinite(bounds(x)[1]) else LONG_SEQUENCE
+        elif x.op in ("sum", "product", "min", "max", "//", "%"):
+            ranges[x] = combine_bounds(x, [ranges[each] for each in x.args])
+        else:
+            ranges[x] = bounds(x)
+    return max(map(abs, ranges[index]))
 
 
 def _addends(x: Scalar, sign: int) -> Iterator[tuple[int, Scalar]]:

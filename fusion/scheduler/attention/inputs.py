@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from dataclasses import dataclass
 
+from fusion.ir.attention import SUMMARY_TILE
 from fusion.ir.dtypes import DataType
 from fusion.ir.scalar import TRUE, Scalar, find, find_outermost
 from fusion.scheduler.attention.formulas import AttentionFormulas
@@ -74,7 +75,9 @@ def score_view(formulas: AttentionFormulas, x: Scalar) -> TmaView | None:
     """The view by which TMA makes a load with an element for each score, if it can."""
     f, (offset, guard) = formulas, x.args
     is_plain = guard is TRUE and not find("load", [offset])
-    return matrix_view(x.attr, offset, f.batch, f.head, f.query, f.key) if is_plain else None
+    view = matrix_view(x.attr, offset, f.batch, f.head, f.query, f.key) if is_plain else None
+    # One box holds all the queries of a tile, so they must lie in one page.
+    return None if view and view.pages and view.pages.size < SUMMARY_TILE else view
 
 
 def _evaluated(formulas: AttentionFormulas, *, is_partial: bool) -> list[Scalar]:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from fusion.ir import primitives
 from fusion.ir.attention import AttentionNode
 from fusion.ir.graph import Graph, topological
-from fusion.ir.index import dot
+from fusion.ir.index import bounds, dot
 from fusion.ir.layout import Layouts
 from fusion.ir.movement import VIEWS, Index, view_base
 from fusion.ir.scalar import ONE, Scalar, find
@@ -26,6 +26,8 @@ def matrix_view(buffer: Buffer, offset: Scalar, batch: Axis, head: Axis, rows: A
     else:
         view = view_of(buffer, offset, (dim, rows), head, batch)
     if not isinstance(view, TmaView) or view.inner != dim:
+        return None
+    if any(bounds(each.stride)[1] <= 0 for each in view.dims):  # TMA cannot run backwards, as a flipped bias does.
         return None
     return view if sum(each.axis in (view.inner, view.outer) for each in view.dims) == 2 else None
 

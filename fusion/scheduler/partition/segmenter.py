@@ -17,7 +17,7 @@ from dataclasses import dataclass
 
 import networkx as nx
 
-from fusion.ir.attention import AttentionNode, evaluated_by_tile
+from fusion.ir.attention import AttentionNode, evaluated_by_tile, functions_of_scores
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.graph import Graph, topological
 from fusion.ir.layout import Layouts, as_view
@@ -101,7 +101,7 @@ def find_roots(graph: Graph, layouts: Layouts, nbytes: Callable[[Tensor], int]) 
             stored.update(operands_in_memory(x))
         elif isinstance(x, AttentionNode):
             stored.update(attention_operands_in_memory(x))
-    by_tile = evaluated_by_tile(graph.nodes)
+    by_tile, of_scores = evaluated_by_tile(graph.nodes), functions_of_scores(graph.nodes)
     uses: Counter[Tensor] = Counter()
     for x in reversed(graph.nodes):
         for operand in _used_by(x):
@@ -122,7 +122,7 @@ def find_roots(graph: Graph, layouts: Layouts, nbytes: Callable[[Tensor], int]) 
             or _is_boundary(x)
         )
         # Stored as it is, a matmul's FP32 result would take twice the bytes.
-        rounds_matmul = x.dtype.is_narrow and any(isinstance(leaf, Matmul) for leaf in leaves[x])
+        rounds_matmul = x.dtype.is_narrow and x not in of_scores and any(isinstance(leaf, Matmul) for leaf in leaves[x])
         if always or rounds_matmul or x in stored or ((costly or too_large) and x not in by_tile):
             ops[x], leaves[x] = 0, frozenset([x])
             if not isinstance(x, Input):

@@ -52,13 +52,17 @@ class Stream:
             cta, name, stages, releasing_warps=cta.consumer_warps, has_second_producer=has_second_producer
         )
         self._is_read_by_threads = has_second_producer
+        """True if lanes read the second producer's values, and so must all have finished before one releases them."""
         view = matrix_view(matrix.element.attr, matrix.element.args[0], *matrix.axes)
         assert view is not None
         tensor_map = view.tensor_map(panel, min(rows, view.pages.size) if view.pages else rows)
         assert tensor_map is not None
         self._loader = TileLoader(cta, tensor_map, matrix.rows, matrix.dim)
         self._is_live = formulas.is_live if matrix.rows == formulas.key else TRUE
-        self._landed = None if self._is_live is TRUE else Mbarriers(cta, f"{name}_landed", 1, arrivals=1)[ZERO]
+        ends_within_page = view.pages is not None and matrix.rows.extent % view.pages.size is not ZERO
+        has_dead_rows = self._is_live is not TRUE or ends_within_page
+        self._landed = Mbarriers(cta, f"{name}_landed", 1, arrivals=1)[ZERO] if has_dead_rows else None
+        """The barrier on which the producer waits for a tile whose dead rows it must clear."""
 
     def __getitem__(self, stage: Scalar) -> SharedTile:
         return self.tiles[stage].window(columns=self.columns)
@@ -87,9 +91,10 @@ class Stream:
         self._landed_phase = ZERO if self._landed is None else self._cta.counter(f"{self._matrix.name}_landed_phase")
 
     def load(self, origin: Mapping[Axis, Scalar], *, clears_dead_rows: Scalar = FALSE) -> None:
-        """Starts to load the next tile. Where `clears_dead_rows` is true, the rows of keys that are not live are zeros.
+        """Starts to load the next tile. Where `clears_dead_rows` is true, its dead rows become zeros.
 
-        Such rows have weights of zero, but may hold NaN, as the unused part of a cache can.
+        A row is dead if its key is not live, or lies past the end in the last page. It has weights of zero, but may
+        hold NaN, as the unused part of a cache can.
         """
         cta, origin = self._cta, {**origin, self._matrix.dim: ZERO}
         loader = self._loader.with_pages(origin, self.tiles.rows)
