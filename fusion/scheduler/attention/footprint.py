@@ -39,14 +39,18 @@ def fits(f: AttentionFormulas, config: AttentionConfig, device: Device) -> bool:
 
 
 def _registers(f: AttentionFormulas, config: AttentionConfig, inputs: ScoreInputs) -> float:
-    """A thread holds half as many elements of a fragment as that has columns."""
+    """The registers of one thread for the running totals, and for one tile of scores and of their inputs.
+
+    A thread holds half as many elements of a fragment as that has columns. The forward pass has each score in FP32
+    and the previous one rounded. The backward pass has a score and its weight's gradient, both in FP32.
+    """
     dim, value_dim = (round_up(each, MMA_K) for each in head_dims(f))
     total: float
     if isinstance(config, ForwardConfig):
         total, columns, score_bytes = value_dim, config.tile_keys, 4 + ITEMSIZE
     elif isinstance(config, BackwardConfig):
         parts = 1 + config.shares_keys
-        total, columns, score_bytes = (dim + value_dim) / parts, config.tile_queries // parts, 4 + 4
+        total, columns, score_bytes = (dim + value_dim) // parts, config.tile_queries // parts, 4 + 4
     else:
         total, columns, score_bytes = dim, config.tile_keys, 4 + 4
     # A backward kernel's inputs for each score may spill, as its smallest tile has no room for all of them.
@@ -55,6 +59,7 @@ def _registers(f: AttentionFormulas, config: AttentionConfig, inputs: ScoreInput
 
 
 def _shared_bytes(f: AttentionFormulas, config: AttentionConfig, inputs: ScoreInputs) -> int:
+    """The bytes of the tiles that a CTA holds, of the stages that it streams, and of the staging for its results."""
     queries, keys, (dim, value_dim) = config.tile_queries, config.tile_keys, map(padded, head_dims(f))
     row_bytes, results = ITEMSIZE * (dim + value_dim), [round_up(each, MMA_K) for each in head_dims(f)]
     if isinstance(config, ForwardConfig):

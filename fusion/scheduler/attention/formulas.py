@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 from fusion.ir.arithmetic import all_of, conjuncts
 from fusion.ir.dtypes import DataType
@@ -138,7 +138,7 @@ class AttentionFormulas:
 
 
 def _mapped(x: Same, rewrite: Rewrite) -> Same:
-    result: Any = x
+    result: object = x
     if isinstance(x, Scalar):
         result = rewrite(x)
     elif isinstance(x, tuple):
@@ -147,4 +147,4 @@ def _mapped(x: Same, rewrite: Rewrite) -> Same:
         result = x.map(rewrite)
     elif isinstance(x, Axis | Gradients | AttentionFormulas):
         result = replace(x, **{each.name: _mapped(getattr(x, each.name), rewrite) for each in dataclasses.fields(x)})
-    return result  # type: ignore[no-any-return]
+    return cast(Same, result)

@@ -44,8 +44,8 @@ class _Writer:
         (batch, heads, queries, dim), (_, key_heads, keys, value_dim) = node.qkv[0].shape, node.qkv[2].shape
         head = Axis("head", heads)
         key_head = head if key_heads is heads else Axis("key_head", key_heads)
-        lengths = map(Axis, ("query", "key", "dim", "value_dim"), (queries, keys, dim, value_dim))
-        self.axes = Axis("batch", batch), head, key_head, *lengths
+        within_head = Axis("query", queries), Axis("key", keys), Axis("dim", dim), Axis("value_dim", value_dim)
+        self.axes = Axis("batch", batch), head, key_head, *within_head
         b, h, g, q, k, d, e = (axis.index for axis in self.axes)
         self.at_score = b, h, q, k
         self.at_matrices = (b, h, q, d), (b, g, k, d), (b, g, k, e), (b, h, q, e)
@@ -54,20 +54,35 @@ class _Writer:
     def formulas(self) -> AttentionFormulas:
         node, (b, h, q, k) = self.node, self.at_score
         matrices = [matrix_element(x, at, self._stored) for x, at in zip(node.matrices, self.at_matrices)]
-        score, mask, keep = (self._element(node.formulas[number], self.at_score) for number in (0, 1, 3))
-        kinds = self._element(node.formulas[2], (b, h, q // SUMMARY_TILE, k // SUMMARY_TILE))
+        function, whole_mask, tile_kinds, is_kept = node.formulas
+        score, mask, keep = (self._element(x, self.at_score) for x in (function, whole_mask, is_kept))
+        kinds = self._element(tile_kinds, (b, h, q // SUMMARY_TILE, k // SUMMARY_TILE))
         summary, mask = None if kinds is constant(PARTIAL, kinds.dtype) else kinds, as_bool(mask)
         band = band_of(mask, (q, k)) if summary is None and mask.dtype is DataType.Bool else Band((), mask)
         scale, keep_scale = map(self.interface.argument, node.scalars)
         gradients = self._gradients(node, matrices[3]) if isinstance(node, AttentionGradients) else None
-        modifiers = scale, score, *band, summary, keep, keep_scale
-        return AttentionFormulas(*self.axes, *matrices[:3], *modifiers, tuple(self._stores()), gradients)  # type: ignore[arg-type, call-arg]
+        return AttentionFormulas(
+            *self.axes,
+            q=matrices[0],
+            k=matrices[1],
+            v=matrices[2],
+            scale=scale,
+            score=score,
+            band=band.inequalities,
+            mask=band.rest,
+            summary=summary,
+            keep=keep,
+            keep_scale=keep_scale,
+            stores=tuple(self._stores()),
+            gradients=gradients,
+        )
 
     def _gradients(self, node: AttentionGradients, d_output: Scalar) -> Gradients:
         row_max, log_sum, delta = (self._element(x, self.at_score[:3]) for x in node.statistics)
         captured = []
         for x in (x for x in self._results() if x.position >= len(GRADIENT_RESULTS)):
-            position, term = (self._element(each, self.at_score) for each in node.captured[x.position - 3])
+            positions_and_terms = node.captured[x.position - len(GRADIENT_RESULTS)]
+            position, term = (self._element(each, self.at_score) for each in positions_and_terms)
             offset = narrowed(checked(cast(position, DataType.Int), x.shape[0], TRUE))
             buffer = self.interface.buffer("out", x, self.segment.writes[x], accumulates=True)
             captured.append(Store(buffer, offset, term))

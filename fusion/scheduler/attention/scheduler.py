@@ -52,6 +52,7 @@ def _forward(f: AttentionFormulas, config: ForwardConfig) -> Scheduled:
 
 
 def _backward(f: AttentionFormulas, config: BackwardConfig) -> Scheduled:
+    """The kernel for dK and dV. It adds to dQ as well, or else leaves that to a kernel that is scheduled after it."""
     assert f.gradients is not None
     zeroed, uncaptured = [each.buffer for each in f.gradients.captured], replace(f.gradients, captured=())
     rest: list[Formulas | AttentionFormulas] = []
@@ -77,6 +78,7 @@ def _with_packed_heads(f: AttentionFormulas) -> AttentionFormulas:
 
 def _kernel(title: str, f: AttentionFormulas, config: AttentionConfig) -> AttentionSchedule:
     captured = f.gradients.captured if f.gradients else ()
+    # The stage is not lowered. It shows reports what the kernel reads and writes.
     modifiers = (Define(x.attr, each) for x, each in ((SCORE, f.score), (INSIDE, f.mask)))
     stage = Stage(Nest.over(f.batch, f.head, f.query, f.key), (*modifiers, *f.stores, *captured))
     operands = f.q, f.k, f.v, *([f.gradients.d_output] if f.gradients else [])

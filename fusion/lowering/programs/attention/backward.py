@@ -43,7 +43,8 @@ def build_backward(schedule: AttentionSchedule, config: BackwardConfig) -> Kerne
     work = Work(f, config, holds_keys=True, splits=config.head_splits)
     parts, part = (2, cta.warpgroup) if config.shares_keys else (1, ZERO)
     own_queries, adds_dq = config.tile_queries // parts, config.adds_dq
-    k = Stream(cta, f, f.keys, config.tile_keys, 1, parts=2 if adds_dq and config.tile_queries == MMA_M else 1)
+    dq_parts = 2 if adds_dq and config.tile_queries == MMA_M else 1  # With 64 queries, each has half of dQ's columns.
+    k = Stream(cta, f, f.keys, config.tile_keys, 1, parts=dq_parts)
     v = Stream(cta, f, f.values, config.tile_keys, 1)
     q = Stream(
         cta, f, f.queries, config.tile_queries, config.stages, parts=parts, has_second_producer=data.writes_stages
@@ -94,7 +95,7 @@ def build_backward(schedule: AttentionSchedule, config: BackwardConfig) -> Kerne
         def accumulate(tile: WorkTile, visits: Visits, dk: Fragment, dv: Fragment) -> None:
             scores = ScoreTile(cta, mma, data, tile, own_queries, part * own_queries, sums_rows=True)
             gradients = ScoreGradientTile(cta, mma, f, scores, captures=True)
-            for number in cta.loop("visit", visits.count):
+            for number in cta.loop("visit", visits.count()):
                 products = start_products("products", k[ZERO], q[q_stage := q.wait()])
                 d_weights = start_products("d_weights", v[ZERO], d_output[d_stage := d_output.wait()])
                 gradients.compute(visit := visits.receive(number, q_stage), q_stage, products, d_weights)
@@ -107,7 +108,7 @@ def build_backward(schedule: AttentionSchedule, config: BackwardConfig) -> Kerne
                     d_products.publish()
                     query_adds.start(d_products.shared.T)
                 d_products.multiply(dk, q.part(q_stage, part).T)
-                cta.mma_wait(pending=1)
+                cta.mma_wait(pending=1)  # dV and dQ are done, and dK is still running.
                 d_output.release(d_stage)
                 if query_adds:
                     query_adds.add(visit.tile)

@@ -29,6 +29,9 @@ from fusion.scheduler.attention.config import AttentionSchedule, ForwardConfig, 
 from fusion.scheduler.attention.formulas import LOG_SUM, OUTPUT, PRODUCT, ROW_MAX
 from fusion.scheduler.attention.softmax import FLOAT_ZERO, deferred_scale, masked_score, where
 
+FIRST_TURN = 1
+"""The named barrier at which the first warpgroup waits for its turn. Two warpgroups, or 8 warps, meet at each."""
+
 
 def build_forward(schedule: AttentionSchedule, config: ForwardConfig) -> Kernel:
     f, warpgroups = schedule.formulas, config.warpgroups
@@ -56,14 +59,14 @@ def build_forward(schedule: AttentionSchedule, config: ForwardConfig) -> Kernel:
     def turn() -> Iterator[None]:
         """Ping-pong: warpgroups start their MMAs in a fixed rotation, so that one's softmax overlaps another's MMAs."""
         if warpgroups > 1:
-            cta.named_barrier(1 + cta.warpgroup, warps=8)
+            cta.named_barrier(FIRST_TURN + cta.warpgroup, warps=8)
         yield
         if warpgroups > 1:
-            cta.named_barrier(1 + (cta.warpgroup + 1) % warpgroups, warps=8, waits=False)
+            cta.named_barrier(FIRST_TURN + (cta.warpgroup + 1) % warpgroups, warps=8, waits=False)
 
     def attend(tile: WorkTile) -> dict[Scalar, ElementFunction]:
         own, score_tile = visits(tile), ScoreTile(cta, mma, data, tile, config.tile_keys)
-        count, softmax = own.count, OnlineSoftmax(cta, mma, deferred_scale(f))
+        count, softmax = own.count(), OnlineSoftmax(cta, mma, deferred_scale(f))
         total, weights = cta.fragment("total", mma, v.columns), cta.fragment("weights", mma, config.tile_keys, f.dtype)
         queries = q.receive(tile) if isinstance(q, PackedQueries) else q[q.wait()]
 
@@ -97,7 +100,7 @@ def build_forward(schedule: AttentionSchedule, config: ForwardConfig) -> Kernel:
             score_tile.prefetch(visit := own.receive(number, stage))
             cta.mma_wait(pending)
             cta.fence_operand(scores)
-            if not data.inputs.by_column:
+            if not data.inputs.by_column:  # Values by column lie in K's stage, and keep it until they have been read.
                 k.release(stage)
             score_tile.evaluate(visit, stage, {PRODUCT: scores.__getitem__}, modify)
             rescale = softmax.update(scores)
@@ -133,7 +136,7 @@ def build_forward(schedule: AttentionSchedule, config: ForwardConfig) -> Kernel:
         for stream in (q, k, v, data):
             stream.start_consuming()
         with cta.when(less(warpgroups - 2, cta.warpgroup) if warpgroups > 1 else FALSE):
-            cta.named_barrier(1, warps=8, waits=False)  # The first warpgroup has the first turn.
+            cta.named_barrier(FIRST_TURN, warps=8, waits=False)  # The last warpgroup lets the first one start.
         for tile in work.tiles(cta):
             results = attend(tile)
             output.store(tile, results[OUTPUT])
@@ -141,10 +144,7 @@ def build_forward(schedule: AttentionSchedule, config: ForwardConfig) -> Kernel:
                 store_row_result(cta, mma, f, tile, result, results[result])
         output.drain()
 
-    producers = [
-        tma_warp,
-        *data.producers(cta, k.pipeline, lambda: map(visits, work.tiles(cta))),
-    ]
+    producers = [tma_warp, *data.producers(cta, k.pipeline, lambda: map(visits, work.tiles(cta)))]
     return warp_specialized(
         cta, schedule, work.scheduler, consumer=consumer, producers=producers, registers=schedule.registers
     )

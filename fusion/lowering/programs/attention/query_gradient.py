@@ -55,7 +55,7 @@ def build_query_gradient(schedule: AttentionSchedule, config: AttentionConfig) -
     def query_gradient(tile: WorkTile) -> ElementFunction:
         visits, dq = visits_of(cta, f, tile, config.stages), cta.fragment("dq", mma, k.columns)
         scores = ScoreTile(cta, mma, data, tile, config.tile_keys)
-        gradients, count = ScoreGradientTile(cta, mma, f, scores, captures=False), visits.count
+        gradients, count = ScoreGradientTile(cta, mma, f, scores, captures=False), visits.count()
         q.wait()
         d_output.wait()
         for number in cta.loop("visit", count):

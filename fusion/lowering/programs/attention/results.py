@@ -14,6 +14,8 @@ from fusion.lowering.tile.work_tiles import TileGrid, WorkTile
 from fusion.scheduler.attention.config import AttentionConfig, panel_of
 from fusion.scheduler.attention.formulas import AttentionFormulas, Matrix
 from fusion.scheduler.attention.operands import matrix_view
+from fusion.scheduler.schedule.computes import Store
+from fusion.scheduler.tma import TensorMap
 
 
 class MatrixResult:
@@ -32,13 +34,14 @@ class MatrixResult:
     ) -> None:
         self._cta, self._mma, self._result = cta, mma, result
         self._grid, subtile_n = replace(grid, n=matrix.dim, tile_n=columns), panel_of(columns)
-        store, staged = formulas.store_of(result), {}
+        store = formulas.store_of(result)
+        staged: dict[Scalar | Store, TensorMap] = {}
         if store and config.stages_results and store.buffer.dtype is formulas.dtype:
             view = matrix_view(store.buffer, store.offset, *matrix.axes)
             if view and (tensor_map := view.tensor_map(subtile_n, mma.layout.rows)):
                 staged[store] = tensor_map
         stores, name = [store] if store else [], f"{result.attr.name}_staging"
-        self._epilogue = SubtileEpilogue(cta, self._grid, mma, stores, staged, subtile_n=subtile_n, stages=1, name=name)  # type: ignore[arg-type]
+        self._epilogue = SubtileEpilogue(cta, self._grid, mma, stores, staged, subtile_n=subtile_n, stages=1, name=name)
 
     def store(self, tile: WorkTile, values: ElementFunction, first_column: Scalar = ZERO) -> None:
         output = OutputTile(self._cta, replace(tile, grid=self._grid, column=first_column), self._mma)

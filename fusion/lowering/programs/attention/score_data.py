@@ -88,7 +88,7 @@ class StagedScores:
     def __init__(self, cta: Cta, formulas: AttentionFormulas, config: AttentionConfig, inputs: ScoreInputs) -> None:
         assert inputs.staged is not None
         self._cta, self.load, self._is_transposed = cta, inputs.staged, inputs.rows == formulas.key
-        self._is_masks = self.load not in inputs.by_score
+        self._is_for_mask = self.load not in inputs.by_score
         shape = TileShape(self.load.dtype, config.tile_queries, config.tile_keys)
         (self._tiles,) = allocate_stages("score_tiles", config.score_stages, shape)
         self._pipeline = Pipeline(cta, "score", config.score_stages, releasing_warps=cta.consumer_warps)
@@ -124,4 +124,4 @@ class StagedScores:
             self._read.advance()
 
     def _is_needed(self, visit: Visit) -> Scalar:
-        return visit.is_partial if self._is_masks else TRUE
+        return visit.is_partial if self._is_for_mask else TRUE

@@ -11,6 +11,7 @@ from fusion.lowering.tile.shared_tiles import SharedTile, TileShape, allocate_st
 from fusion.scheduler.attention.config import BackwardConfig, panel_of
 
 BARRIER = 1
+"""The named barrier at which the two warpgroups meet."""
 
 
 class ScoreOperand:
@@ -40,6 +41,7 @@ class ScoreOperand:
         self._parity = cta.counter(f"{name}_parity") if self._is_shared else ZERO
 
     def set(self, values: Fragment) -> None:
+        """Rounds the values, one panel at a time. If they go to shared memory too, `shared` is then their tile."""
         cta, self._panels = self._cta, {}
         self.shared = self._tiles[cta.let(f"{self._name}_stage", self._parity, 2)] if self._is_shared else self._tiles
         for column in range(0, values.columns, self._panel):

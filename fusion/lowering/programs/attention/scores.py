@@ -25,7 +25,8 @@ At: TypeAlias = Callable[[Scalar], ElementFunction]
 class ScoreTile:
     """A consumer's view of the scores in one work tile's rows. Making it computes the inputs that go by row.
 
-    The warpgroup has `width` of each visit's columns, from `first_column`.
+    The warpgroup has `width` of each visit's columns, from `first_column`. With `sums_rows`, MMAs add up the rows,
+    so those past the end of the tensors are masked as the columns are.
     """
 
     def __init__(
@@ -42,6 +43,7 @@ class ScoreTile:
         self._cta, self._mma, self._inputs, self._data = cta, mma, data.inputs, data
         self._width, self._first_column, self._sums_rows = width, first_column, sums_rows
         self._in_registers: dict[Scalar, ElementFunction] = {}
+        self._prefetched: dict[Scalar, ElementFunction] = {}
         for x in data.inputs.by_row:
             values = cta.row_fragment("row_value", mma, x.dtype)
             cta.map(values, functools.partial(self.at_row, tile, x))
@@ -107,6 +109,9 @@ class ScoreTile:
     def _position(
         self, tile: WorkTile, element: Element, *, clamped: bool, in_columns: bool = True
     ) -> dict[Axis, Scalar]:
+        """Where an element lies. If `clamped`, one past the last row moves to it, and so does one past the last column
+        if `in_columns`. With an even number of columns, a pair moves as one, so that it stays one vector load.
+        """
         rows, columns, origin = self._inputs.rows, self._inputs.columns, tile.origin
         row, column = (
             origin[rows] + self._mma.row(element),
@@ -115,8 +120,8 @@ class ScoreTile:
         if clamped:
             row = minimum(row, rows.extent - 1)
         if clamped and in_columns:
-            in_pair = element.j if columns.extent % 2 is ZERO else ZERO
-            column = minimum(column - in_pair, columns.extent - 1 - (columns.extent % 2 is ZERO)) + in_pair
+            in_pair, width = (element.j, 2) if columns.extent % 2 is ZERO else (ZERO, 1)
+            column = minimum(column - in_pair, columns.extent - width) + in_pair
         return {**origin, rows: row, columns: column}
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -29,14 +29,12 @@ class Visit(NamedTuple):
     """True if the mask may hide some of its scores, or it overhangs the end of the tensors."""
 
 
-class Visits:
+class Visits(ABC):
     """The visits of one work tile. With `splits`, it has only every such streamed tile, from its `split` on.
 
     Every role builds its own from the same formulas, so the roles agree. Producers iterate over it. Consumers loop
     over `count`, and ask for each visit once its stage is full.
     """
-
-    count: Scalar
 
     def __init__(self, cta: Cta, formulas: AttentionFormulas, tile: WorkTile, split: Scalar, splits: int) -> None:
         self._cta, self._formulas, self._tile, self._split, self._splits = cta, formulas, tile, split, splits
@@ -46,14 +44,21 @@ class Visits:
         overhangs = grid.m == formulas.key and grid.m.extent % grid.tile_m is not ZERO
         self._rows_are_inside = less(tile.cluster_row + grid.tile_m, grid.m.extent + 1) if overhangs else TRUE
 
+    @abstractmethod
+    def count(self) -> Scalar:
+        """The number of visits. Finding it may emit a loop."""
+
+    @abstractmethod
     def __iter__(self) -> Iterator[Visit]:
-        raise NotImplementedError
+        """A producer's loop over the visits."""
 
+    @abstractmethod
     def announce(self, visit: Visit, stage: Scalar) -> None:
-        """What a producer warp writes into a stage for `receive`."""
+        """Has a producer warp write into a stage whatever `receive` needs."""
 
+    @abstractmethod
     def receive(self, number: Scalar, stage: Scalar) -> Visit:
-        raise NotImplementedError
+        """A consumer's visit with this number, whose streamed tile has arrived in this stage."""
 
 
 def visits_of(
@@ -73,13 +78,19 @@ class _InBand(Visits):
         start, end = self._columns(in_all_rows=False)
         self._first = self._named("first_visit", start // width + split, bound + splits)
         tiles = maximum(ceil_divide(end, width) - self._first, ZERO)
-        self.count = self._named("visits", ceil_divide(tiles, splits), bound)
+        self._count = self._named("visits", ceil_divide(tiles, splits), bound)
         start, end = self._columns(in_all_rows=True)
         first_full, full_end = ceil_divide(start, width), end // width
         self._full = self._named("first_full", first_full, bound), self._named("full_end", full_end, bound)
 
+    def count(self) -> Scalar:
+        return self._count
+
     def __iter__(self) -> Iterator[Visit]:
-        return (self.receive(number, ZERO) for number in self._cta.loop("visit", self.count))
+        return (self.receive(number, ZERO) for number in self._cta.loop("visit", self._count))
+
+    def announce(self, visit: Visit, stage: Scalar) -> None:
+        """Writes nothing, as a visit follows from its number."""
 
     def receive(self, number: Scalar, stage: Scalar) -> Visit:
         index = self._cta.let("streamed_tile", self._first + number * self._splits, self._tiles)
@@ -95,6 +106,7 @@ class _InBand(Visits):
         start, end = ZERO, grid.k.extent
         for inequality in self._formulas.band:
             in_tile = tile.evaluate(inequality, {grid.m: tile.cluster_row + row, grid.k: column})
+            # In the tile's worst row, or its best, the inequality is `slope * column + rest < 0`.
             x = extreme(in_tile, in_all_rows, row.variables)
             slope = stride_of(x, column) if column.variables else ZERO
             assert slope is not None
@@ -119,9 +131,9 @@ class _BySummary(Visits):
     ) -> None:
         super().__init__(cta, formulas, tile, split, splits)
         self._announced = Buffer("announced_visits", WORD, SHARED, as_index(stages))
+        """For each stage: twice the index of its streamed tile, plus one if that tile is partial."""
 
-    @functools.cached_property
-    def count(self) -> Scalar:  # type: ignore[override]
+    def count(self) -> Scalar:
         total = self._cta.counter("visit_count")
         for _, live, _ in self._chunks():
             self._cta.assign(total, total + population_count(live))

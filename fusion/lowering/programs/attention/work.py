@@ -16,8 +16,10 @@ from fusion.scheduler.schedule.nest import Axis
 
 
 class Work:
-    """Each tile lies in one member of the batch, one head and one split. A causal mask makes late queries, and early
-    keys, the longest.
+    """The work tiles of one kernel. Each lies in one member of the batch, one head and one split.
+
+    In its `TileGrid`, M is the axis that a CTA holds, K the one that it streams, and N the head dim. A causal mask
+    makes late queries, and early keys, the longest.
     """
 
     def __init__(
