@@ -93,6 +93,17 @@ def test_a_bias_may_be_flipped(hopper):
     assert_close(Compiled(hopper, build, *inputs, bias)(*inputs, bias), expected(*inputs, bias.flip(0)), DTYPE)
 
 
+def test_a_bias_may_be_gathered_in_blocks_of_queries(hopper):
+    def build(query, key, value, blocks):
+        bias = rows_of(blocks, primitives.iota(blocks.shape[0]) ^ 1)
+        bias = primitives.reshape(bias, (blocks.shape[0] * blocks.shape[1], blocks.shape[2]))
+        return attend(query, key, value, bias=primitives.narrow(bias, [ZERO] * 2, ir.score_shape(query, key)[2:]))
+
+    inputs, blocks = operands(), torch.randn(6, 16, KEYS).to(DTYPE)
+    bias = blocks[torch.arange(6) ^ 1].flatten(0, 1)[:QUERIES]
+    assert_close(Compiled(hopper, build, *inputs, blocks)(*inputs, blocks), expected(*inputs, bias), DTYPE)
+
+
 def test_a_score_function_may_round_the_result_of_a_matmul(hopper):
     def build(query, key, value, a, b):
         return attend(query, key, value, bias=Matmul((a, b), (a.shape[0], b.shape[1]), FLOAT), rounds=True)
