@@ -24,6 +24,7 @@ from fusion.ir.tensor import (
     ResultOf,
     Scan,
     Scatter,
+    Search,
     Tensor,
 )
 
@@ -106,6 +107,8 @@ class Layouts:
         match x:
             case Scatter():
                 return source
+            case Search():
+                return self._known_dims[x.tensors[1]]
             case Scan():
                 return [dim for dim in self.order(x.source) if dim in source or dim == x.dim]
             case Broadcast():

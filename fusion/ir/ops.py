@@ -109,6 +109,7 @@ _ROWS = (
     _libm("sigmoid", approximate="fast_sigmoid({0})"),
     Op("erfcinv", TO_FLOAT, lambda x: -torch.special.ndtri(x / 2) / math.sqrt(2), "erfcinv({0})", FLOATS),
     Op("atan2", TO_FLOAT, torch.atan2, "atan2({0}, {1})", FLOATS, continuous=False),
+    Op("logaddexp", TO_FLOAT, torch.logaddexp, "logaddexp({0}, {1})", FLOATS),
     Op("ceil", KEEP, torch.ceil, "ceil({0})", FLOATS, continuous=False),
     Op("floor", KEEP, torch.floor, "floor({0})", FLOATS, continuous=False),
     Op("trunc", KEEP, torch.trunc, "trunc({0})", FLOATS, continuous=False),
@@ -191,6 +192,7 @@ REDUCTIONS: dict[str, Reduction] = {
         Reduction("prod", "mul", lambda _: 1, _keeping_type(torch.prod), _keeping_type(torch.cumprod)),
         Reduction("max", "maximum", lowest, torch.amax, lambda x, dim: torch.cummax(x, dim).values),
         Reduction("min", "minimum", highest, torch.amin, lambda x, dim: torch.cummin(x, dim).values),
+        Reduction("logsumexp", "logaddexp", lowest, torch.logsumexp, torch.logcumsumexp),
     )
 }
 

@@ -196,6 +196,19 @@ class Gather(Tensor):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Search(Tensor):
+    """`torch.searchsorted` of `(boundaries, values)`, which have one type. The result is Int.
+
+    The boundaries rise along their last dim. They are one vector, or else their other dims are those of the values.
+    """
+
+    right: bool
+    """Whether a value goes after the boundaries that it equals."""
+    probes: int = 0
+    """The number of steps in the binary search. Specialisation sets it."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Scatter(Tensor):
     """`torch.scatter` of `(source, index, updates)`. The updates have the shape of the index."""
 
@@ -232,7 +245,7 @@ class Full(Tensor):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Random(Tensor):
-    """Philox random numbers, in Float or Double: uniform in [0, 1), or standard normal.
+    """Philox random numbers. A Float or a Double is uniform in [0, 1) or standard normal, and an Int is 64 random bits.
 
     The scalar operands are a seed and an offset. Up to two 0-d tensors add to them, so that a CUDA graph can change
     them on the device: first an offset, then a seed. That offset counts 32-bit words as torch's does, which is four

@@ -11,7 +11,7 @@ from fusion.ir.formats.scale_layouts import is_cropped_buffer
 from fusion.ir.graph import Graph, Output
 from fusion.ir.layout import Layouts, as_view
 from fusion.ir.movement import view_base
-from fusion.ir.passes.complexity import bound_complexity
+from fusion.ir.passes.complexity import bound_complexity, store_around_searches
 from fusion.ir.passes.precision import mark_precision
 from fusion.ir.passes.simplify import simplify
 from fusion.ir.passes.verify import verify
@@ -41,6 +41,7 @@ def optimize(
     passes: dict[str, Callable[[Graph], Graph]] = {
         "simplify": simplify,
         "bound_complexity": bound_complexity,
+        "store_around_searches": store_around_searches,
         "dispatch_matmuls": assign,
         "copy_attention_operands": copy_attention_operands,
         "mark_precision": mark_precision,

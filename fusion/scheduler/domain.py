@@ -17,7 +17,7 @@ from fusion.ir.index import product, same_count, unflatten
 from fusion.ir.layout import Layouts
 from fusion.ir.movement import Index, reshape_index, source_index, stretches
 from fusion.ir.scalar import ONE, ZERO, Scalar, variable
-from fusion.ir.tensor import Broadcast, Copy, Permute, Pointwise, Reduce, Reshape, Scan, Scatter, Tensor
+from fusion.ir.tensor import Broadcast, Copy, Permute, Pointwise, Reduce, Reshape, Scan, Scatter, Search, Tensor
 from fusion.scheduler.schedule.nest import Axis
 from fusion.scheduler.segment import Segment
 
@@ -179,11 +179,15 @@ class _Propagation:
         if x not in self.segment.reads:
             if isinstance(x, Pointwise | Copy | Scan):
                 yield from ((operand, index) for operand in x.tensors)
+            elif isinstance(x, Search):
+                yield x.tensors[1], index
             elif isinstance(x, Broadcast | Permute | Reshape):
                 yield x.source, source_index(x, index)
         for user in self.users[x]:
             match user:
                 case Pointwise() | Copy() | Scan():
+                    yield user, index
+                case Search() if x is user.tensors[1]:
                     yield user, index
                 case Permute():
                     yield user, tuple(index[dim] for dim in user.dims)

@@ -24,6 +24,7 @@ from fusion.ir.tensor import (
     Pad,
     Pointwise,
     Random,
+    Search,
     Tensor,
 )
 from fusion.scheduler.schedule.intrinsics import (
@@ -128,6 +129,8 @@ class Inliner:
                 return (yield from self._expand_cat(x, index, guard))
             case Membership():
                 return (yield from self._expand_membership(x, index, guard))
+            case Search():
+                return (yield from self._expand_search(x, index, guard))
             case Gather():
                 position = cast((yield x.tensors[1], index, guard), DataType.Int)
                 if x.in_range:  # The bounds tell how wide indices must be.
@@ -152,6 +155,22 @@ class Inliner:
         position = flatten(index, x.shape)
         function = f"{'normal' if x.normal else 'uniform'}<{x.dtype.c_name}>"
         return node("intrinsic", (seed, offset, position // x.lanes, position % x.lanes), x.dtype, function)
+
+    def _expand_search(self, x: Search, index: Index, guard: Scalar) -> Expansion:
+        """A binary search without branches, in which each probe halves the number of places that are left.
+
+        The steps do not depend on the data, so the lanes of a vector search side by side. As in torch, NaN goes last.
+        """
+        boundaries, values = x.tensors
+        value, position = (yield values, index, guard), ZERO
+        for probe in range(x.probes):
+            step = (boundaries.shape[-1] + 2**probe) // 2 ** (probe + 1)
+            last = position + step - 1
+            # A probe that the run-time length does not need has the step 0.
+            last = last if step.is_constant else maximum(last, ZERO)
+            boundary = yield boundaries, (*index[: boundaries.rank - 1], last), guard
+            position = apply("where", apply("gt" if x.right else "ge", boundary, value), position, position + step)
+        return cast(position, x.dtype)
 
     def _expand_membership(self, x: Membership, index: Index, guard: Scalar) -> Expansion:
         """The group that a row belongs to, or -1. A binary search finds the last group that starts at or before it."""

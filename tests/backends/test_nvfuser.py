@@ -15,7 +15,7 @@ from fusion.ir import DataType, Graph, Kind, Output, primitives
 from fusion.ir.arithmetic import cast
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.index import dense_strides
-from fusion.ir.ops import OPS, REDUCTIONS
+from fusion.ir.ops import OPS
 from fusion.ir.passes.verify import verify
 from fusion.ir.scalar import ONE, ZERO, as_index, constant, symbol
 from fusion.ir.tensor import ExternMatmul, Input
@@ -75,7 +75,7 @@ def test_every_op(backend, dtype):
 @pytest.mark.parametrize("dtype", [Half, DataType.Int32, DataType.Bool])
 def test_reductions_keep_their_type(backend, dtype):
     x = dense(dtype)
-    values = [primitives.reduce(op, x, [1]) for op in REDUCTIONS]
+    values = [primitives.reduce(op, x, [1]) for op in ("sum", "prod", "max", "min")]
     check(backend, [x], [*values, primitives.reduce("sum", x, [0, 1]), primitives.reduce("max", x, [0])])
 
 

@@ -28,16 +28,18 @@ def test_bytes_compute_as_in_torch(backend, dtype):
     b[0] %= 9
     b[b == 0] = 3
 
+    reductions = [name for name, row in REDUCTIONS.items() if Kind.INTEGER in OPS[row.combine].kinds]
+
     def build(a, b):
         results = [cast(pointwise(op.name, *(a, b)[: op.arity]), DataType.Int32) for op in rows]
-        return [*results, *(primitives.reduce(op, a, [1]) for op in REDUCTIONS), cast(cast(a, DataType.Half), dtype)]
+        return [*results, *(primitives.reduce(op, a, [1]) for op in reductions), cast(cast(a, DataType.Half), dtype)]
 
     compiled = Compiled(backend, build, a, b)
     expected = [op.reference(*(a, b)[: op.arity]).int() for op in rows]
     expected += [a.sum(1).to(a.dtype), a.prod(1).to(a.dtype), a.amax(1), a.amin(1), a]
     expected[rows.index(OPS["logical_right_shift"])] = (a.view(torch.uint8) >> b.view(torch.uint8)).view(a.dtype).int()
     for name, got, wanted in zip(
-        [*(op.name for op in rows), *REDUCTIONS, "cast"], compiled(a, b), expected, strict=True
+        [*(op.name for op in rows), *reductions, "cast"], compiled(a, b), expected, strict=True
     ):
         assert got.dtype == wanted.dtype and got.equal(wanted), name
     if backend.name == "emulator":

@@ -86,6 +86,8 @@ def _compute(x: ir.Tensor, tensors: list[torch.Tensor], evaluate: Evaluator, dev
             return random.draw(x, shape, sum(tensors[1:], seed), sum((words >> 2 for words in tensors[:1]), offset))
         case ir.Pad():
             return _pad(tensors[0], scalars[1:], _full(shape, scalars[0], x.dtype, device))
+        case ir.Search():
+            return torch.searchsorted(tensors[0].contiguous(), tensors[1].contiguous(), right=x.right)
         case ir.Membership():
             return membership(tensors[0], tensors[1], shape)
         case ir.ExternCall():

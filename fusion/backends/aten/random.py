@@ -39,6 +39,8 @@ def _halves(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 def _uniform(words: torch.Tensor, dtype: DataType) -> torch.Tensor:
     if dtype is DataType.Float:
         return (words >> 8).double() * 2.0**-24
+    if dtype is DataType.Int:
+        return words[:, 1::2] << 32 | words[:, ::2]
     return (words[:, 1::2] << 21 | words[:, ::2] >> 11).double() * 2.0**-53
 
 

@@ -16,6 +16,7 @@ from fusion.ir.formats.scale_layouts import is_cropped_buffer
 from fusion.ir.graph import topological
 from fusion.ir.index import dense_strides
 from fusion.ir.ops import OPS, Promotion, represent
+from fusion.ir.printer import op_name
 from fusion.ir.scalar import ONE, ZERO, Scalar, constant
 from fusion.ir.values import Number
 
@@ -65,7 +66,8 @@ def is_extern_call(x: ir.Tensor) -> bool:
 def runs_in_aten(x: ir.Tensor) -> bool:
     """True if ATen computes `x`, between two nvFuser definitions. nvFuser's own scatter fails on many shapes."""
     has_offset_on_device = isinstance(x, ir.Random) and bool(x.tensors)
-    return has_offset_on_device or is_extern_call(x) or isinstance(x, ir.Scan | ir.Matmul | ir.Membership | ir.Scatter)
+    is_missing = isinstance(x, ir.Scan | ir.Matmul | ir.Membership | ir.Search) or op_name(x) == "logaddexp"
+    return has_offset_on_device or is_missing or is_extern_call(x) or isinstance(x, ir.Scatter)
 
 
 def is_selection(x: ir.Tensor) -> bool:

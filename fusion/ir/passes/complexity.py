@@ -1,4 +1,4 @@
-"""Bounds the size of a kernel's index expressions, by cutting long chains of reshapes and very wide `Cat` nodes."""
+"""Bounds the work that a kernel does for one element, by cutting long chains of reshapes, wide cats and searches."""
 
 from __future__ import annotations
 
@@ -6,17 +6,22 @@ from dataclasses import replace
 
 from fusion.ir import primitives
 from fusion.ir.graph import Graph
+from fusion.ir.movement import VIEWS, stretches
 from fusion.ir.tensor import (
+    Broadcast,
     Cat,
     Copy,
     ExternCall,
+    Input,
     Matmul,
     MultiResult,
+    Pointwise,
     Reduce,
     Reshape,
     ResultOf,
     Scan,
     Scatter,
+    Search,
     Tensor,
 )
 
@@ -34,13 +39,39 @@ def bound_complexity(graph: Graph) -> Graph:
     def rule(x: Tensor) -> Tensor:
         if isinstance(x, Cat) and len(x.tensors) > MAX_PARTS:
             return replace(_joined_in_groups(x.tensors, x.dim), shape=x.shape)
-        is_root = isinstance(x, Reduce | Scan | Scatter | Matmul | ExternCall | MultiResult | ResultOf)
-        if is_root or (isinstance(x, Copy) and x.boundary):
+        if _is_root(x):
             return x
         reshapes[x] = max((reshapes.get(operand, 0) for operand in x.tensors), default=0) + isinstance(x, Reshape)
         return primitives.copy(x, boundary=True) if reshapes[x] >= MAX_RESHAPES else x
 
     return graph.rewritten(rule)
+
+
+def store_around_searches(graph: Graph) -> Graph:
+    """Stores computed boundaries, which each probe would compute again, and any result that is to be broadcast."""
+    searched: set[Tensor] = set()
+
+    def rule(x: Tensor) -> Tensor:
+        is_repeated = isinstance(x, Broadcast) and stretches(x) and x.source in searched
+        if is_repeated or (isinstance(x, Search) and not _is_loaded(x.source)):
+            x = replace(x, operands=(primitives.copy(x.source, boundary=True), *x.operands[1:]))
+        if isinstance(x, Search) or not (_is_root(x) or searched.isdisjoint(x.tensors)):
+            searched.add(x)
+        return x
+
+    return graph.rewritten(rule) if any(isinstance(x, Search) for x in graph.nodes) else graph
+
+
+def _is_root(x: Tensor) -> bool:
+    is_boundary = isinstance(x, Copy) and x.boundary
+    return is_boundary or isinstance(x, Reduce | Scan | Scatter | Matmul | ExternCall | MultiResult | ResultOf)
+
+
+def _is_loaded(x: Tensor) -> bool:
+    """Whether an element costs only a load and a cast."""
+    while isinstance(x, VIEWS) or (isinstance(x, Pointwise) and x.op == "cast"):
+        x = x.source
+    return isinstance(x, Input) or _is_root(x)
 
 
 def _joined_in_groups(parts: tuple[Tensor, ...], dim: int) -> Tensor:

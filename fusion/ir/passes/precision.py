@@ -19,7 +19,7 @@ from fusion.ir.dtypes import DataType, Kind
 from fusion.ir.graph import Graph, rebuild, topological
 from fusion.ir.movement import VIEWS
 from fusion.ir.ops import OPS
-from fusion.ir.tensor import ExternMatmul, Matmul, Pointwise, Reduce, Scan, Tensor
+from fusion.ir.tensor import ExternMatmul, Matmul, Pointwise, Reduce, Scan, Search, Tensor
 
 Node = TypeVar("Node")
 
@@ -136,7 +136,9 @@ def _may_approximate(x: Pointwise, exact: Container[Tensor]) -> bool:
 
 def _decides(x: Tensor) -> bool:
     """Whether a rounding error in an operand can change the result by more than a rounding error."""
-    return isinstance(x, Pointwise) and (x.dtype.kind is not Kind.FLOAT if x.op == "cast" else not OPS[x.op].continuous)
+    if not isinstance(x, Pointwise):
+        return isinstance(x, Search)
+    return x.dtype.kind is not Kind.FLOAT if x.op == "cast" else not OPS[x.op].continuous
 
 
 def _chooses(x: Tensor) -> bool:
@@ -146,7 +148,7 @@ def _chooses(x: Tensor) -> bool:
 
 def _accumulates(x: Tensor) -> bool:
     """Whether the result depends on the order of its terms. Such a value is computed once, and then stored."""
-    is_total = isinstance(x, Reduce | Scan) and x.op in ("sum", "prod")
+    is_total = isinstance(x, Reduce | Scan) and x.op not in ("max", "min")
     return isinstance(x, Matmul | ExternMatmul | AttentionNode) or is_total
 
 

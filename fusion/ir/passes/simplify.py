@@ -39,6 +39,7 @@ from fusion.ir.tensor import (
     ResultOf,
     Scan,
     Scatter,
+    Search,
     Slice,
     Tensor,
 )
@@ -75,7 +76,7 @@ def fold_empty(x: Tensor) -> Tensor | None:
     match x:
         case Reduce():
             return primitives.full(x.shape, constant(REDUCTIONS[x.op].identity(x.dtype), x.dtype))
-        case Matmul():
+        case Matmul() | Search():
             return primitives.full(x.shape, constant(0, x.dtype))
         case Membership():
             return primitives.full(x.shape, constant(-1, x.dtype))

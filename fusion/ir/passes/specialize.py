@@ -26,10 +26,12 @@ from fusion.ir.graph import Graph
 from fusion.ir.index import bounds, known_divisor, product, terms
 from fusion.ir.layout import VECTOR_BYTES, order_of_strides
 from fusion.ir.scalar import ONE, ZERO, Scalar, as_index, find, symbol
-from fusion.ir.tensor import Broadcast, ExternMatmul, Input, Matmul, Operand, Tensor
+from fusion.ir.tensor import Broadcast, ExternMatmul, Input, Matmul, Operand, Search, Tensor
 
 CONSTANT_LENGTHS = 2
 """How many values of a row length are compiled in as constants. Any further one becomes a kernel argument."""
+PROBES_IN_CLASS = 4
+"""A search among a symbolic number of boundaries takes a multiple of this many probes, so that sizes share kernels."""
 
 
 class Specializer:
@@ -45,6 +47,7 @@ class Specializer:
         """Whether symbolic extents always stay symbolic, with nothing assumed of their alignment."""
         self.inputs = {position: each for position, each in enumerate(graph.inputs) if isinstance(each, Input)}
         self.matmuls = [each for each in graph.nodes if isinstance(each, ExternMatmul | Matmul)]
+        self.searches = [each for each in graph.nodes if isinstance(each, Search)]
         starts = (scalar for each in graph.nodes for scalar in each.scalars if scalar.dtype is DataType.Index)
         self.sizes = tuple(dict.fromkeys([*(extent for each in graph.nodes for extent in each.shape), *starts]))
         self.representative = _unify(graph, self.sizes)
@@ -129,7 +132,8 @@ class Specialization:
             else:
                 self._inputs[declared] = self._input(position, declared, given)
         layouts = ((x.operands, x.order, x.misalignment) if isinstance(x, Input) else x for x in self._inputs.values())
-        self.key: Hashable = (*self._sizes.values(), *layouts)
+        probes = (self._probes(self._sizes[each.source.shape[-1]]) for each in specializer.searches)
+        self.key: Hashable = (*self._sizes.values(), *layouts, *probes)
 
     def graph(self) -> Graph:
         """The specialised graph. Its checks have passed, so it has none."""
@@ -152,9 +156,15 @@ class Specialization:
             operands = (
                 each if isinstance(each, Tensor) else self._sizes.get(each) or in_scalars(each) for each in x.operands
             )
-            return replace(x, operands=tuple(operands), shape=tuple(self._sizes[extent] for extent in x.shape))
+            x = replace(x, operands=tuple(operands), shape=tuple(self._sizes[extent] for extent in x.shape))
+            return replace(x, probes=self._probes(x.source.shape[-1])) if isinstance(x, Search) else x
 
         return self._owner.graph.mapping(fit)
+
+    def _probes(self, length: Scalar) -> int:
+        """The steps of a binary search among `length` boundaries, where that is a specialised extent."""
+        bits: int = self._evaluate(length).bit_length()
+        return bits if length.is_constant else bits + -bits % PROBES_IN_CLASS
 
     def _study_layouts(self, arguments: Sequence[Any]) -> None:
         """Finds the row lengths, and the extents whose divisibility decides if vectors are aligned."""

@@ -33,6 +33,7 @@ from fusion.ir.tensor import (
     ResultOf,
     Scan,
     Scatter,
+    Search,
     Slice,
     Tensor,
 )
@@ -86,7 +87,7 @@ def _broken_rules(x: Tensor) -> Iterator[str]:
 
 def _has_own_type(x: Tensor) -> bool:
     """Whether the type of `x` may differ from that of its first operand."""
-    kinds = Matmul | Membership | Random | ExternCall | MultiResult | ResultOf
+    kinds = Matmul | Membership | Random | Search | ExternCall | MultiResult | ResultOf
     return isinstance(x, kinds) and not isinstance(x, ExternMatmul)
 
 
@@ -131,6 +132,10 @@ def _has_valid_form(x: Tensor) -> bool:
             return all(part.rank == x.rank and part.dtype is x.dtype for part in x.tensors)
         case Gather() | Scatter():
             return all(operand.rank == x.rank for operand in x.tensors) and x.tensors[1].dtype.kind is Kind.INTEGER
+        case Search():
+            boundaries, values = x.tensors
+            fits = boundaries.rank == 1 or _agree(boundaries.shape[:-1], values.shape[:-1])
+            return fits and boundaries.dtype is values.dtype and _agree(values.shape, x.shape)
         case Reduce():
             kept = [extent for dim, extent in enumerate(x.source.shape) if dim not in x.dims]
             return x.op in REDUCTIONS and not x.dtype.is_narrow and _agree(kept, x.shape)
@@ -142,7 +147,7 @@ def _has_valid_form(x: Tensor) -> bool:
         case Random():
             integers = all(operand.dtype is DataType.Int for operand in x.operands) and len(x.scalars) == 2
             offsets = len(x.tensors) <= 2 and not any(operand.rank for operand in x.tensors)
-            return integers and offsets and x.dtype in (DataType.Float, DataType.Double)
+            return integers and offsets and x.dtype in (DataType.Float, DataType.Double, DataType.Int)
         case Copy():
             return _agree(x.source.shape, x.shape) and (x.order is None or sorted(x.order) == list(range(x.rank)))
         case Matmul():

@@ -212,3 +212,31 @@ def test_parameters_that_eager_refuses(draw):
     for run in (draw, torch.compile(draw, backend="fusion", options={"strict": True})):
         with pytest.raises(RuntimeError):
             run(torch.ones(3))
+
+
+@pytest.mark.parametrize("backend", ["cpu", "emulator", "cuda"], indirect=True)
+def test_integers_are_uniform_over_any_range_and_are_those_of_aten(backend):
+    """A remainder of 64 bits would favour the first values of the long ranges, and a scaled one every third value."""
+    ranges = [(-3, 3), (0, 3 << 30), (5, 5 + (3 << 61)), (-(3 << 61), 3 << 61)]
+
+    def draw(x):
+        return torch.stack([torch.randint_like(x, *bounds) for bounds in ranges])
+
+    x = torch.empty(6000, dtype=torch.int64, device=backend.device)
+    assert not fusion.explain(draw, x, backend=backend.name).fallbacks
+    torch.manual_seed(1)
+    drawn = compiled(backend, draw)(x)
+    torch.manual_seed(1)
+    assert torch.equal(drawn, torch.compile(draw, backend="fusion", options={"backend": "aten"})(x))
+    for (low, high), values in zip(ranges, drawn.tolist(), strict=True):
+        for thirds in ([3 * (each - low) // (high - low) for each in values], [each % 3 for each in values]):
+            assert torch.tensor(thirds).bincount().tolist() == pytest.approx([2000] * 3, abs=150)
+
+
+@pytest.mark.parametrize("backend", ["cpu"], indirect=True)
+def test_a_range_of_integers_may_vary_and_must_fit_its_type(backend):
+    draw = compiled(backend, lambda high: torch.randint(2, high, (500,), dtype=torch.int32), dynamic=True)
+    assert [draw(high).unique().tolist() for high in (5, 9)] == [[2, 3, 4], [*range(2, 9)]]
+    for high in (2, 2**31 + 1):
+        with pytest.raises(RuntimeError):
+            draw(high)

@@ -27,13 +27,15 @@ template <class Index> INLINE u32 random_word(u64 seed, u64 offset, Index counte
   return lane == 0 ? words.x : lane == 1 ? words.y : lane == 2 ? words.z : words.w;
 }
 
-// A multiple of 2^-24 or of 2^-53, in [0, 1).
+// A multiple of 2^-24 or of 2^-53, in [0, 1). An integer takes all its values.
 template <class T, class Index> INLINE T uniform(u64 seed, u64 offset, Index counter, int lane) {
   if constexpr (is_same<T, float>) {
     return T(random_word(seed, offset, counter, lane) >> 8) * 0x1p-24f;
   } else {
     const RandomWords words = philox(seed, offset, counter);
-    return T((lane == 0 ? u64(words.y) << 32 | words.x : u64(words.w) << 32 | words.z) >> 11) * 0x1p-53;
+    const u64 bits = lane == 0 ? u64(words.y) << 32 | words.x : u64(words.w) << 32 | words.z;
+    if constexpr (is_same<T, double>) return T(bits >> 11) * 0x1p-53;
+    else return T(bits);
   }
 }
 

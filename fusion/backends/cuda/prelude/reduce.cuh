@@ -8,6 +8,7 @@ struct Sum { template <class T> static INLINE T join(T a, T b) { return a + b; }
 struct Prod { template <class T> static INLINE T join(T a, T b) { return a * b; } };
 struct Max { template <class T> static INLINE T join(T a, T b) { return maximum(a, b); } };
 struct Min { template <class T> static INLINE T join(T a, T b) { return minimum(a, b); } };
+struct Logsumexp { template <class T> static INLINE T join(T a, T b) { return logaddexp(a, b); } };
 
 // Combines the values of LANES lanes that lie STRIDE apart. Each of them gets the result. The whole warp must call it.
 template <class Op, int LANES, int STRIDE, class T> INLINE T warp_reduce(T value) {

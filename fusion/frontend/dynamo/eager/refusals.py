@@ -162,6 +162,8 @@ def _trial_of(op: OpOverload, arguments: dict[str, Any]) -> Trial | None:
     indices = arguments["indices"] if packet in (aten.index, aten.index_put) else ()
     if any(x is not None and x.dtype in (torch.bool, torch.uint8) for x in indices):
         return None
+    if packet is aten.repeat_interleave:  # Only the real counts add up to that size.
+        arguments = {**arguments, "output_size": None}
     if (trial := Trial.of(op, arguments, [name for name, kind in _types(op).items() if "List[int]" in kind])) is None:
         return None
     if packet is aten.native_group_norm:  # It trusts the sizes that it is told, so they must shrink in step.

@@ -58,7 +58,7 @@ _LIBRARIES = {
     "this form of matmul runs in ATen": ("mm", "bmm", "addmm", "baddbmm", "mv", "dot", "_scaled_grouped"),
     "attention runs in ATen": ("_scaled_dot_product", "_flash_attention", "_efficient_attention", "_cudnn_attention"),
     "convolutions run in ATen": ("convolution", "_convolution"),
-    "sorting runs in ATen": ("sort", "topk", "kthvalue", "median", "searchsorted", "unique", "_unique"),
+    "sorting runs in ATen": ("sort", "topk", "kthvalue", "median", "unique", "_unique"),
 }
 """For each reason, the prefixes of the names of ops whose libraries no generated kernel would beat."""
 

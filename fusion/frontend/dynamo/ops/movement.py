@@ -15,7 +15,6 @@ from fusion.frontend.dynamo.ops.table import (
     axis,
     filled,
     imports,
-    positions_along,
     reshaped,
     rounded,
     widened,
@@ -23,7 +22,7 @@ from fusion.frontend.dynamo.ops.table import (
 from fusion.ir import DataType, Scalar, Tensor, arithmetic, index, primitives
 from fusion.ir.functions import broadcast_to, where
 from fusion.ir.scalar import ONE, ZERO, as_index
-from fusion.ir.tensor import Full, with_extent
+from fusion.ir.tensor import Full, Gather, Iota, with_extent
 
 
 def strided_slice(x: Tensor, dim: int, start: Size, length: Size, step: Size = 1) -> Tensor:
@@ -155,5 +154,7 @@ def repeat(out: Result, x: Tensor, repeats: Sequence[Size]) -> Tensor:
 @imports(aten.flip)
 def flip(out: Result, x: Tensor, dims: Sequence[int]) -> Tensor:
     for dim in (axis(each, x.rank) for each in dims if x.rank):
-        x = primitives.gather(x, x.shape[dim] - 1 - positions_along(x.shape, dim), dim)
+        # Positions of the type Index fold into the address, so the loads need no check and can be vectors.
+        backwards = primitives.cast(x.shape[dim] - 1 - Iota((), (x.shape[dim],), DataType.Index), DataType.Int)
+        x = Gather((x, primitives.broadcast(backwards, x.shape, [dim])), x.shape, x.dtype, dim, in_range=True)
     return x

@@ -173,6 +173,7 @@ def _scan(name: str, out: Result, x: Tensor, dim: int, dtype: object = None) -> 
 
 imports(aten.cumsum)(functools.partial(_scan, "sum"))
 imports(aten.cumprod)(functools.partial(_scan, "prod"))
+imports(aten.logcumsumexp, aten._logcumsumexp)(functools.partial(_scan, "logsumexp"))
 
 
 def _running_extreme(name: str, outs: Sequence[Result], x: Tensor, dim: int) -> list[Tensor]:

@@ -1,7 +1,7 @@
 """Names each random draw by its place in the program, so that no plan can change its numbers.
 
 A graph takes one *key* from torch's generator, at its start. A draw is then a pure function of that key and of the
-draw's number, and it may be moved, dropped or recomputed like any other value. Only ATen's `randint` reads the
+draw's number, and it may be moved, dropped or recomputed like any other value. Only the key's `randint` reads the
 generator, and it reads it alike inside and outside a CUDA graph.
 """
 
@@ -13,19 +13,25 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 from torch.utils.checkpoint import CheckpointPolicy
 
 from fusion.backends.torch_internals import named_arguments
 from fusion.frontend.dynamo.internals import OpOverload
 from fusion.frontend.dynamo.nodes import example, first, main_device
 from fusion.frontend.dynamo.ops.checks import require_probabilities
-from fusion.frontend.dynamo.ops.random import NORMAL, UNIFORM
+from fusion.frontend.dynamo.ops.random import INTEGER, NORMAL, UNIFORM
 from fusion.frontend.dynamo.ops.table import aten
 
 _KEY_LIMIT = 2**62
 """Keys are below this. Two graphs share a draw only if their keys are within a few draws of each other."""
-PURE_FORMS = {aten.rand: UNIFORM, aten.rand_like: UNIFORM, aten.randn: NORMAL, aten.randn_like: NORMAL}
+PURE_FORMS = {
+    **dict.fromkeys((aten.rand, aten.rand_like), UNIFORM),
+    **dict.fromkeys((aten.randn, aten.randn_like), NORMAL),
+    **dict.fromkeys((aten.randint, aten.randint_like), INTEGER),
+}
 _DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+_INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
 
 
 def name_draws(graph: fx.Graph, *, only_forward: bool = False) -> None:
@@ -33,12 +39,30 @@ def name_draws(graph: fx.Graph, *, only_forward: bool = False) -> None:
     device, numbers, key = main_device(graph), itertools.count(), None
     for node in graph.nodes:
         pure = PURE_FORMS.get(node.target.overloadpacket) if isinstance(node.target, OpOverload) else None
-        if pure is None or node.kwargs.get("generator") is not None or (only_forward and is_backward(node)):
+        if pure is None or is_key(node) or (only_forward and is_backward(node)):
             continue
-        if (drawn := example(node)).device == device and drawn.dtype in _DTYPES and drawn.layout is torch.strided:
+        drawn, given = example(node), named_arguments(node.target, node.args, node.kwargs)
+        if given.get("generator") is not None or drawn.device != device or drawn.layout is not torch.strided:
+            continue
+        bounds = (given.get("low", 0), given["high"]) if pure is INTEGER else ()
+        if _holds_range(drawn.dtype, *bounds) if bounds else drawn.dtype in _DTYPES:
             key = key or _take_key(graph, node)
-            size = _size_of(first(node), node) if isinstance(node.args[0], fx.Node) else node.args[0]
-            node.target, node.args, node.kwargs = pure, (key, next(numbers), size, drawn.dtype), {}
+            size = _size_of(first(node), node) if "self" in given else given["size"]
+            node.target, node.args, node.kwargs = pure, (key, next(numbers), size, drawn.dtype, *bounds), {}
+
+
+def _holds_range(dtype: torch.dtype, *bounds: Any) -> bool:
+    """Whether a range has integers, and the type holds each exactly. ATen refuses any other range, or adjusts it."""
+    low, high = (example(each) if isinstance(each, fx.Node) else each for each in bounds)
+    if isinstance(high, torch.Tensor) or dtype not in (*_DTYPES, *_INTEGER_DTYPES):
+        return False
+    if dtype.is_floating_point:
+        most = int(2 / torch.finfo(dtype).eps)
+        least = -most
+    else:
+        least, most = (0, 1) if dtype is torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    tests = [low < high] if dtype is torch.int64 else [low < high, least <= low, high <= most + 1]
+    return all(map(guard_or_false, tests))
 
 
 def _take_key(graph: fx.Graph, draw: fx.Node) -> fx.Node:

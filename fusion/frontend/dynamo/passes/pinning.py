@@ -27,7 +27,7 @@ _JUMPS = {name for name, op in OPS.items() if not op.continuous} | set(
     "leaky_relu_backward".split()
 )
 """The ops that choose or jump: the discontinuous rows of the op table, and ATen's other such ops on floats."""
-_SUMS = ("sum", "mean", "var", "var_mean", "std", "std_mean", "prod", "cumsum", "cumprod")
+_SUMS = ("sum", "mean", "var", "var_mean", "std", "std_mean", "prod", "cumsum", "cumprod", "logcumsumexp")
 _MATMULS = frozenset(
     "mm addmm bmm baddbmm mv dot convolution _scaled_mm _scaled_mm_v2 _grouped_mm _scaled_grouped_mm".split()  # noqa: SIM905
 )

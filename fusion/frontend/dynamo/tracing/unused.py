@@ -18,7 +18,14 @@ _INDEXING = """
 """
 INDEXING = frozenset(getattr(aten, name) for name in _INDEXING.split())
 DIVISIONS = frozenset({aten.div, aten.floor_divide, aten.fmod, aten.remainder})
-_OF_VALUES = {aten.bernoulli, aten.binary_cross_entropy, aten.masked_fill, aten.multinomial, REQUIRE}
+_OF_VALUES = {
+    aten.bernoulli,
+    aten.binary_cross_entropy,
+    aten.masked_fill,
+    aten.multinomial,
+    aten.repeat_interleave,
+    REQUIRE,
+}
 CHECKING = INDEXING | DIVISIONS | _OF_VALUES
 """The ops that refuse some values of their tensors."""
 
