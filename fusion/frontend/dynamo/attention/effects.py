@@ -10,6 +10,7 @@ from torch import fx
 from fusion.frontend.dynamo.attention.examples import name_of, value_of
 from fusion.frontend.dynamo.internals import set_grad_enabled, tree_leaves
 from fusion.frontend.dynamo.tracing.identities import storage_of
+from fusion.frontend.dynamo.tracing.writes import has_inplace_flag
 
 _AUGMENTED = frozenset("iadd isub imul itruediv ifloordiv imod ipow iand ior ixor setitem".split())  # noqa: SIM905
 
@@ -18,12 +19,6 @@ def is_in_place(node: fx.Node) -> bool:
     """Whether the op's name says that it writes to its first argument."""
     name = name_of(node)
     return name in _AUGMENTED or (name.endswith("_") and not name.endswith("__") and name not in ("and_", "or_"))
-
-
-def has_inplace_flag(node: fx.Node) -> bool:
-    """Whether the node calls a function of `torch.nn.functional` with `inplace=True`, which is its last parameter."""
-    is_functional = getattr(node.target, "__module__", None) == "torch.nn.functional"
-    return is_functional and node.kwargs.get("inplace", node.args[-1] if node.args else None) is True
 
 
 def is_ever_written(x: fx.Node) -> bool:

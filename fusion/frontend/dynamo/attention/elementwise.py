@@ -11,11 +11,12 @@ import torch.nn.functional as F
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
-from fusion.frontend.dynamo.attention.effects import has_inplace_flag, is_ever_written, is_in_place
+from fusion.frontend.dynamo.attention.effects import is_ever_written, is_in_place
 from fusion.frontend.dynamo.attention.examples import Mismatch, is_tensor, name_of, static, value_of
 from fusion.frontend.dynamo.attention.masks import ABSORBING
 from fusion.frontend.dynamo.attention.score_functions import FUNCTIONS, register
 from fusion.frontend.dynamo.nodes import called
+from fusion.frontend.dynamo.tracing.writes import has_inplace_flag
 
 CASTS = frozenset("to type type_as float half bfloat16 contiguous clone".split())  # noqa: SIM905
 """The ops that keep a float's value, apart from its rounding."""

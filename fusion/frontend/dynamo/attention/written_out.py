@@ -16,7 +16,6 @@ from fusion.frontend.dynamo.attention.contractions import Factor, arranged, cont
 from fusion.frontend.dynamo.attention.dispatch import refusal
 from fusion.frontend.dynamo.attention.effects import (
     caller_may_write,
-    has_inplace_flag,
     is_ever_written,
     is_in_place,
     may_be_written,
@@ -41,6 +40,7 @@ from fusion.frontend.dynamo.attention.patterns import Softmax, is_regrouping, is
 from fusion.frontend.dynamo.attention.replacing import output_order, replace, tensor_for
 from fusion.frontend.dynamo.options import Options
 from fusion.frontend.dynamo.tracing.identities import storage_of
+from fusion.frontend.dynamo.tracing.writes import has_inplace_flag
 
 
 def rewrite_written_out(node: fx.Node, options: Options) -> bool:

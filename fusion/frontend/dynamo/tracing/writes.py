@@ -147,14 +147,14 @@ def _written(node: fx.Node) -> list[fx.Node]:
         return []
     if isinstance(op, OpOverload):
         found = written_operands(op, node.args, node.kwargs)
-    elif _has_inplace_flag(node) or (name.startswith("_foreach") and name.endswith("_")):
+    elif has_inplace_flag(node) or (name.startswith("_foreach") and name.endswith("_")):
         found = tree_leaves(node.args[:1])
     else:
         found = written_by_torch(node)
     return [each for each in found if isinstance(each, fx.Node) and is_plain_example(_example(each))]
 
 
-def _has_inplace_flag(node: fx.Node) -> bool:
+def has_inplace_flag(node: fx.Node) -> bool:
     """Whether a function of `torch.nn.functional` is called with `inplace`, by name or by position."""
     if not isinstance(node.target, types.FunctionType):
         return False
