@@ -18,14 +18,22 @@ def refusal(call, choice="auto"):
 
 
 def test_auto_leaves_inference_on_many_short_sequences_to_aten_and_says_why():
-    q = torch.zeros(66, 8, 65, 8, dtype=torch.bfloat16)
+    q = torch.zeros(66, 8, 65, 32, dtype=torch.bfloat16)
     (fallback,) = fusion.explain(lambda q: sdpa(q, q, q), q, backend="cuda").fallbacks
     assert "ATen's kernel should be faster" in fallback.reason
     assert refusal(SHORT) and not refusal(SHORT, "fusion")
 
 
 @pytest.mark.parametrize(
-    "changes", [{"batch": 1}, {"keys": 4096}, {"queries": 1, "batch": 64}, {"is_training": True}, {"is_plain": False}]
+    "changes",
+    [
+        {"batch": 1},
+        {"head_dim": 96},
+        {"keys": 4096},
+        {"queries": 1, "batch": 64},
+        {"is_training": True},
+        {"is_plain": False},
+    ],
 )
 def test_other_attention_gets_a_kernel(changes):
     assert refusal(SHORT._replace(**changes)) is None

@@ -12,7 +12,8 @@ from fusion.scheduler.device import Device
 from fusion.scheduler.segment import Rejection
 
 MAX_HEAD_DIM = 256
-SHORT_KEYS, SHORT_KEYS_OF_SMALL_HEADS = 1024, 1536
+SHORT_KEYS = {32: 1536, 64: 1536, 128: 1024}
+"""The most keys of a short tile. ATen's kernel is slower at any length for head dims that it pads, and for 256."""
 MANY_WAVES = 4
 
 
@@ -49,7 +50,6 @@ def library_is_faster(call: AttentionCall, device: Device) -> Rejection | None:
     if not call.is_plain or call.is_training or call.queries <= MMA_M:
         return None
     tiles = call.batch * call.heads * ceil_div(call.queries, 2 * MMA_M)
-    most_keys = SHORT_KEYS_OF_SMALL_HEADS if call.head_dim <= MMA_M else SHORT_KEYS
-    if call.keys <= most_keys and tiles >= MANY_WAVES * device.sm_count:
+    if call.keys <= SHORT_KEYS.get(call.head_dim, 0) and tiles >= MANY_WAVES * device.sm_count:
         return Rejection("ATen's kernel should be faster for inference on many short sequences with no mask to read")
     return None
