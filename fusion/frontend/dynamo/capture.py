@@ -35,12 +35,16 @@ from fusion.frontend.dynamo.passes.cleanup import clean_up, save_old_values
 from fusion.frontend.dynamo.passes.padding import pad_matmuls
 from fusion.frontend.dynamo.passes.partition import partition
 from fusion.frontend.dynamo.progress import progress
+from fusion.frontend.dynamo.reporting import describe, is_logging, log
 from fusion.frontend.dynamo.running.cuda_graphs import Recorder, warn_unrecorded
 from fusion.frontend.dynamo.running.overlap import Overlap, refusing_overlap
 from fusion.frontend.dynamo.running.wrapper import Boxed
+from fusion.frontend.dynamo.subgraphs import called_by, with_subgraphs
+from fusion.frontend.dynamo.tracing.associative_scan import expand_associative_scans
 from fusion.frontend.dynamo.tracing.functions import replace_functions
 from fusion.frontend.dynamo.tracing.identities import keep_identities
 from fusion.frontend.dynamo.tracing.layouts import keep_orders
+from fusion.frontend.dynamo.tracing.nested_regions import inline_nested_regions
 from fusion.frontend.dynamo.tracing.offsets import (
     addressed_arguments,
     has_overlapping_result,
@@ -75,7 +79,8 @@ class Capture:
             return self.without_kernels(module, reason)
         keep_identities(module)
         self._addressed = addressed_arguments(module)
-        if reason := untraceable_write(module, self._addressed) or untraceable_result(module):
+        reasons = (untraceable_write(each, self._addressed) for each in with_subgraphs(module))
+        if reason := next(filter(None, reasons), None) or untraceable_result(module):
             return lambda *arguments: self.run_in_aten(module, arguments, reason)
         try:
             compiled = self._trace(module, inputs)
@@ -97,10 +102,13 @@ class Capture:
         self._refusals.try_calls(module)
         self._refusals.raise_first()
         rewrite_attention(module, self.options)
-        densify_masks(module)
         replace_functions(module)
-        rewrite_writes(module)
-        keep_orders(module)
+        for each in with_subgraphs(module):
+            densify_masks(each)
+            rewrite_writes(each)
+            keep_orders(each)
+        inline_nested_regions(module)
+        expand_associative_scans(module)
         as_eager = tracing_as_eager(dense_gradients=has_overlapping_result(module))
         with progress(lambda: self._activity), without_collection(), as_eager:
             compile_graphs = aot_autograd(
@@ -135,15 +143,16 @@ class Capture:
         return forward, backward
 
     def read(self, kind: str, module: fx.GraphModule) -> CompiledGraph:
-        """Imports a traced graph and cuts it into regions. No kernel is compiled yet."""
+        """Imports a traced graph and its subgraphs, and cuts them into regions. No kernel is compiled yet."""
         graph = module.graph
-        if kind == INFERENCE:
-            clean_up(graph)
+        for each in [module] if kind == INFERENCE else called_by(graph):  # The partitioner has cleaned the others.
+            clean_up(each.graph)
         on_gpu = any(isinstance(value := example(node), torch.Tensor) and value.is_cuda for node in graph.nodes)
         if on_gpu or backend_for(self.options.backend, torch.device("cpu")).generates_cuda:
             pad_matmuls(graph)
         options = replace(self.options, backend=self._backend(on_gpu=on_gpu))
-        return CompiledGraph(graph, options, self._failures, is_backward=kind == BACKWARD)
+        subgraphs = {each: self.read(kind, each) for each in called_by(graph)}
+        return CompiledGraph(graph, options, self._failures, subgraphs, is_backward=kind == BACKWARD)
 
     def _backend(self, *, on_gpu: bool) -> str | None:
         """The back end for one graph. Between graph breaks, a GPU's program may have a graph of CPU tensors alone."""
@@ -180,6 +189,8 @@ class Capture:
         with unset_fake_temporarily():
             compiled.prepare(builds)
             run = _once_built(compiled.wrapper.function(), builds)
+            if is_logging():
+                log(describe(kind, compiled))
         if not self.options.cuda_graphs:
             return run
         if kind == BACKWARD:

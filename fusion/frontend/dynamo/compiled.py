@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ from fusion.frontend.dynamo.regions.cutting import Region
 from fusion.frontend.dynamo.regions.offers import offer_matmuls
 from fusion.frontend.dynamo.regions.placement import place
 from fusion.frontend.dynamo.regions.roots import Roots
+from fusion.frontend.dynamo.running.control_flow import Subgraph
 from fusion.frontend.dynamo.running.wrapper import Wrapper
 from fusion.ir import Scalar, Tensor
 from fusion.ir.binding import is_host_scalar
@@ -33,7 +34,17 @@ from fusion.runtime import Builds, Executor
 class CompiledGraph:
     """An ATen graph, cut into calls and regions. Equal regions share an executor, and so are planned once."""
 
-    def __init__(self, graph: fx.Graph, options: Options, failures: Failures, *, is_backward: bool = False) -> None:
+    def __init__(
+        self,
+        graph: fx.Graph,
+        options: Options,
+        failures: Failures,
+        subgraphs: Mapping[fx.GraphModule, CompiledGraph],
+        *,
+        is_backward: bool = False,
+    ) -> None:
+        self.subgraphs = subgraphs
+        """The compiled form of each subgraph that the graph's higher-order ops run."""
         name_draws(graph)
         mark_pinned(graph)
         self.imported = Imported(graph, options, failures.importing, is_backward=is_backward)
@@ -46,7 +57,8 @@ class CompiledGraph:
     @functools.cached_property
     def wrapper(self) -> Wrapper:
         """The generated Python that runs the calls and the regions in order."""
-        return Wrapper(self.imported, {region: executor.run for region, executor in self.regions.items()})
+        subgraphs = {module: Subgraph(each.wrapper.function()) for module, each in self.subgraphs.items()}
+        return Wrapper(self.imported, {region: executor.run for region, executor in self.regions.items()}, subgraphs)
 
     def prepare(self, builds: Builds) -> None:
         """Plans each distinct region for the sizes that were traced, while the kernels of earlier ones compile."""
@@ -56,6 +68,8 @@ class CompiledGraph:
             if (executor, layouts) not in seen:
                 seen.add((executor, layouts))
                 executor.prepare(self.examples(region), self.imported.device, builds)
+        for each in self.subgraphs.values():
+            each.prepare(builds)
 
     def examples(self, region: Region) -> list[Any]:
         """Arguments for the region that have the traced sizes and layouts, and no memory."""

@@ -26,7 +26,7 @@ from torch._guards import TracingContext
 from torch._higher_order_ops import auto_functionalize
 from torch._higher_order_ops.flex_attention import flex_attention, flex_attention_backward
 from torch._library.utils import get_layout_constraint_tag as layout_tag
-from torch._ops import OpOverload, OpOverloadPacket
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch._subclasses.functional_tensor import FunctionalTensor
@@ -38,6 +38,7 @@ from torch.utils._sympy.printers import PythonPrinter
 
 __all__ = [
     "FunctionalTensor",
+    "HigherOrderOperator",
     "OpOverload",
     "OpOverloadPacket",
     "PythonPrinter",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -13,19 +13,16 @@ import torch
 from torch import fx
 
 from fusion.frontend.dynamo.attention.blockwise import flex_backward, flex_forward
-from fusion.frontend.dynamo.attention.examples import why_not_generated
 from fusion.frontend.dynamo.capture import BACKWARD, FORWARD, Capture
-from fusion.frontend.dynamo.collectives import as_collective, is_wait
 from fusion.frontend.dynamo.compiled import CompiledGraph
 from fusion.frontend.dynamo.importing.scaled_mm import evaluate_matmul, is_scaled_or_grouped, suits_torch
 from fusion.frontend.dynamo.internals import isolated, preserve_version, tree_leaves, without_recompile_limit
-from fusion.frontend.dynamo.nodes import FLEX, is_flex, op_name, written_inputs
+from fusion.frontend.dynamo.nodes import FLEX, is_flex, written_inputs
 from fusion.frontend.dynamo.ops import Unsupported
-from fusion.frontend.dynamo.ops.table import aten
 from fusion.frontend.dynamo.options import Options
-from fusion.frontend.dynamo.regions.cutting import Region, in_order
+from fusion.frontend.dynamo.reporting import report_graphs
 from fusion.frontend.dynamo.running.wrapper import Boxed
-from fusion.runtime import Builds, Fallback, Report
+from fusion.runtime import Fallback, Report
 
 
 @dataclass
@@ -53,7 +50,6 @@ def _restore(memory: torch.Tensor, original: torch.Tensor) -> None:
             memory.copy_(original)
 
 
-_BATCHED = (aten.bmm.default, aten.baddbmm.default)
 _NOTES: ContextVar[_Notes] = ContextVar("notes")
 
 
@@ -69,7 +65,7 @@ def explain_call(
         for each in tree_leaves((arguments, keywords, buffers)):
             notes.protect(each)
         torch.compile(function, backend=surveyor, dynamic=False, **isolated())(*arguments, **keywords)
-    report = _report(notes.graphs, options.backend)
+    report = report_graphs([(f"{kind} graph {n}", x) for n, (kind, x) in enumerate(notes.graphs)], options.backend)
     return replace(report, fallbacks=(*report.fallbacks, *notes.unfused))
 
 
@@ -131,48 +127,3 @@ class _Survey(Capture):
             return _InAten(module).boxed_run(arguments)
 
         return run
-
-
-def _report(graphs: Sequence[tuple[str, CompiledGraph]], backend: str | None) -> Report:
-    builds = Builds()
-    for _, compiled in graphs:
-        compiled.prepare(builds)
-    builds.wait()
-    parts = [
-        part for number, (kind, compiled) in enumerate(graphs) for part in _parts(f"{kind} graph {number}", compiled)
-    ]
-    regions = (part for part in parts if part.backend)
-    fused = max(regions, key=lambda part: bool(part.kernels), default=Report(backend or "aten", "no device", ""))
-    return Report(
-        fused.backend,
-        fused.device,
-        "\n".join(part.graph for part in parts if part.graph),
-        kernels=tuple(each for part in parts for each in part.kernels),
-        fallbacks=tuple(each for part in parts for each in part.fallbacks),
-        collectives=tuple(each for part in parts for each in part.collectives),
-        plan=tuple(line for part in parts for line in part.plan),
-        cuts=tuple(line for part in parts for line in part.cuts),
-        _programs=tuple(each for part in parts for each in part._programs),
-    )
-
-
-def _parts(title: str, compiled: CompiledGraph) -> Iterator[Report]:
-    """A report for each call and region. Only the first of equal regions has its graph and plan written out."""
-    imported = compiled.imported
-    numbers: dict[object, int] = {}
-    yield Report("", "", "", plan=(f"{title}:",))
-    for item in in_order(imported, compiled.regions):
-        if isinstance(item, Region):
-            executor = compiled.regions[item]
-            report = executor.explain_example(compiled.examples(item), imported.device)
-            is_new, name = executor not in numbers, f"region {numbers.setdefault(executor, len(numbers))}"
-            plan = (f"  {name}:", *(f"    {line}" for line in report.plan)) if is_new else (f"  {name} again",)
-            graph = f"{title}, {name}: {report.graph}" * is_new
-            cuts = tuple(f"{title}, {name}: {line}" for line in report.cuts if is_new)
-            yield replace(report, graph=graph, plan=plan, cuts=cuts, _programs=report._programs * is_new)
-        elif (collective := as_collective(item)) is not None:
-            yield Report("", "", "", collectives=(collective,), plan=(f"  {collective}",))
-        elif (reason := imported.calls[item]) is not None and not is_wait(item):
-            if item.target in _BATCHED and (refusal := why_not_generated(item)):
-                reason += f"; the attention that it is part of has no kernel, as {refusal}"
-            yield Report("", "", "", fallbacks=(Fallback(op_name(item), reason),), plan=(f"  {op_name(item)}",))

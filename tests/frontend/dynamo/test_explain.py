@@ -38,7 +38,7 @@ def test_it_names_each_fallback_and_says_why(backend):
     def mixture(x, pixels):
         y = (x @ x).t().sort().values.exp()
         halve(y)
-        return torch.linalg.matrix_exp(y), pixels + 1, torch.cond(y.sum() > 0, torch.sin, torch.cos, (x,))
+        return torch.linalg.matrix_exp(y), pixels + 1
 
     report = explained(backend, mixture, torch.randn(4, 4), torch.ones(3, dtype=torch.uint8))
     assert [(each.op, each.reason) for each in report.fallbacks] == [
@@ -47,7 +47,6 @@ def test_it_names_each_fallback_and_says_why(backend):
         ("explain_tests.halve.default", "it is a custom op"),
         ("aten.linalg_matrix_exp.default", "no kernel is generated for this op"),
         ("aten.add.Tensor", "kernels do not compute with torch.uint8"),
-        ("cond", "it runs graphs of its own, op by op"),
     ]
 
 

@@ -170,7 +170,7 @@ def test_activations_their_gradients_and_rope_fuse_at_real_sizes():
 
 def planned(function, *arguments, matmul="auto"):
     graph = make_fx(function, decompositions(), tracing_mode="fake")(*arguments).graph
-    return CompiledGraph(graph, Options("cuda", matmul=matmul), Failures(Options(strict=True)))
+    return CompiledGraph(graph, Options("cuda", matmul=matmul), Failures(Options(strict=True)), {})
 
 
 def outline(function, matmul="auto"):

@@ -178,16 +178,6 @@ def test_a_backward_pass_that_draws_takes_its_own_numbers():
         assert run(x).equal(y) and torch.rand(4).equal(after_training)
 
 
-def test_a_nested_compile_region_draws_alike_with_and_without_gradients():
-    region = torch.compiler.nested_compile_region(lambda x: F.dropout(x, 0.5))
-    run, x = torch.compile(lambda x: region(x) + 2 * region(x), backend="fusion"), torch.ones(256, requires_grad=True)
-    torch.manual_seed(0)
-    y = run(x)
-    assert y.unique().tolist() == [0, 2, 4, 6] and torch.autograd.grad(y.sum(), x)[0].equal(y)
-    torch.manual_seed(0)
-    assert run(x.detach()).equal(y)
-
-
 def test_equal_layers_with_dropout_share_one_plan():
     def layers(x, identity):
         for _ in range(3):

@@ -17,6 +17,7 @@ from fusion.frontend.dynamo.attention.varlen import is_varlen, rewrite_varlen
 from fusion.frontend.dynamo.attention.written_out import rewrite_written_out
 from fusion.frontend.dynamo.internals import starts_transform
 from fusion.frontend.dynamo.options import Options
+from fusion.frontend.dynamo.subgraphs import higher_order_name, subgraphs_of
 
 _REWRITES: dict[Any, Callable[[fx.Node, Options], None]] = {
     **dict.fromkeys(SDPA, rewrite_sdpa),
@@ -27,7 +28,7 @@ _INLINED = ("tag_activation_checkpoint", "autograd_function_apply", "wrap", "hin
 
 
 def rewrite_attention(module: fx.GraphModule, options: Options) -> None:
-    modules = list(_inlined_modules(module))
+    modules = list(_compiled_modules(module))
     is_transformed = any(starts_transform(node.target) for each in modules for node in each.graph.nodes)
     for each in modules:
         if sum(_rewrite(node, options, is_transformed) for node in each.graph.nodes):
@@ -50,9 +51,9 @@ def _rewrite(node: fx.Node, options: Options, is_transformed: bool) -> bool:
     return True
 
 
-def _inlined_modules(module: fx.GraphModule) -> Iterator[fx.GraphModule]:
+def _compiled_modules(module: fx.GraphModule) -> Iterator[fx.GraphModule]:
     yield module
     for node in module.graph.find_nodes(op="get_attr"):
-        is_inlined = all(getattr(user.target, "__name__", None) in _INLINED for user in node.users)
-        if is_inlined and isinstance(body := getattr(module, str(node.target), None), fx.GraphModule):
-            yield from _inlined_modules(body)
+        is_compiled = all(higher_order_name(user) in _INLINED or subgraphs_of(user) for user in node.users)
+        if is_compiled and isinstance(body := getattr(module, str(node.target), None), fx.GraphModule):
+            yield from _compiled_modules(body)

@@ -45,6 +45,7 @@ from fusion.frontend.dynamo.ops.table import aten, filled
 from fusion.frontend.dynamo.options import Options
 from fusion.frontend.dynamo.passes.draws import is_key
 from fusion.frontend.dynamo.passes.pinning import with_pins
+from fusion.frontend.dynamo.subgraphs import has_host_effects, subgraphs_of
 from fusion.frontend.dynamo.tracing.unused import KEEP
 from fusion.frontend.inlining import Body
 from fusion.ir import DataType, Kind, Tensor, primitives
@@ -72,7 +73,7 @@ class Imported:
         self.graph, self.options, self.sizes, self._on_error = graph, options, Sizes(), on_error
         self.device = main_device(graph)
         self.calls: dict[Node, str | None] = {}
-        """The calls in order, each with the reason why ATen runs it, or None if it does no work on tensors."""
+        """The calls in order, each with the reason why ATen runs it, or None if it is no work of ATen's."""
         self.matmuls: dict[Input, MatmulForm] = {}
         """The result of each call that a region may take over, with the IR that would compute it."""
         self.barriers = [0]
@@ -153,6 +154,9 @@ class Imported:
     def _import(self, node: Node) -> None:
         if node.target is aten.copy_.default and first(node).op == "placeholder":
             self._write(node)
+            return
+        if subgraphs_of(node):
+            self._call(node, None)
             return
         if (body := body_of(node, self.options)) is not None:
             self._inline(node, body)
@@ -359,8 +363,10 @@ class Imported:
 def _why_not(node: Node) -> str:
     """The reason that `explain` gives for an op that has no form in the IR."""
     if not isinstance(op := traced_op(node), OpOverload):
-        is_branching = any(isinstance(example(each), GraphModule) for each in node.all_input_nodes)
-        return "it runs graphs of its own, op by op" if is_branching else "it is no operator of ATen's"
+        subgraphs = [x for x in map(example, node.all_input_nodes) if isinstance(x, GraphModule)]
+        if any(map(has_host_effects, subgraphs)):
+            return "its body has a module of fusion.nn, and so runs op by op"
+        return "its body runs op by op" if subgraphs else "it is no operator of ATen's"
     if any(word in op.__name__ for word in ("attention", "attn")) and (refusal := why_not_generated(node)):
         return refusal
     if op.namespace not in ("aten", "prims"):

@@ -241,7 +241,9 @@ def masked_fill(out: Result, x: Tensor, mask: Tensor, value: Value) -> Tensor:
     return where_(out, mask, held_by(x.dtype, value), x)
 
 
-@imports(aten._to_copy, aten.clone, aten.lift_fresh_copy, prims.convert_element_type, prims.copy_strided)
+@imports(
+    aten._to_copy, aten.clone, aten.detach_copy, aten.lift_fresh_copy, prims.convert_element_type, prims.copy_strided
+)
 def convert(out: Result, x: Tensor, *_: object, **__: object) -> Tensor:
     return primitives.cast(x, out.dtype)
 

@@ -21,6 +21,7 @@ from fusion.frontend.dynamo.ops import TABLE
 from fusion.frontend.dynamo.ops.table import aten
 from fusion.frontend.dynamo.passes.draws import is_backward, name_draws, reads_generator
 from fusion.frontend.dynamo.passes.pinning import accumulates, is_matmul, is_pinned, jumps, mark_pinned
+from fusion.frontend.dynamo.subgraphs import subgraphs_of, with_subgraphs
 
 _MAY_ACCUMULATE = ("avg_pool", "norm", "scatter", "index_add", "index_put", "embedding")
 """Parts of the names of ops that add up terms in some of their forms."""
@@ -32,8 +33,10 @@ def partition(
     joint: fx.GraphModule, inputs: Any, *, cuda_graphs: bool, **options: Any
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
     _respell_views(joint.graph)
-    if inputs:  # A nested compile region comes with none. ATen runs it, and makes its draws as it does in inference.
-        name_draws(joint.graph, only_forward=True)
+    if not inputs:  # It is a nested compile region, all of which was traced in the backward pass.
+        _tag_forward(joint.graph, options["num_fwd_outputs"])
+    name_draws(joint.graph, only_forward=True)
+    _tag(filter(_has_drawing_subgraph, joint.graph.nodes), CheckpointPolicy.MUST_SAVE)
     mark_pinned(joint.graph)
     recompute_masks(joint.graph)
     for node in filter(is_backward, filter(reads_generator, joint.graph.nodes)):
@@ -54,6 +57,21 @@ def partition(
                 _keep_unchecked_last(forward.graph, options["num_fwd_outputs"])
                 return forward, backward
     raise RuntimeError("torch's partitioner keeps recomputing a value that the backward pass needs bit for bit")
+
+
+def _tag_forward(joint: fx.Graph, results: int) -> None:
+    """Marks the nodes that the first `results` outputs need as those of the forward pass."""
+    needed = {each for each in returned(joint)[:results] if isinstance(each, fx.Node)}
+    for node in reversed(joint.nodes):
+        if node in needed:
+            node.meta["partitioner_tag"] = "is_forward"
+            needed.update(node.all_input_nodes)
+
+
+def _has_drawing_subgraph(node: fx.Node) -> bool:
+    """Whether a subgraph of the node reads torch's generator, which the partitioner could not rewind for it."""
+    graphs = (each.graph for subgraph in subgraphs_of(node) for each in with_subgraphs(subgraph))
+    return not is_backward(node) and any(reads_generator(each) for graph in graphs for each in graph.nodes)
 
 
 def _keep_unchecked_last(forward: fx.Graph, results: int) -> None:

@@ -21,6 +21,7 @@ from fusion.frontend.dynamo.internals import (
 )
 from fusion.frontend.dynamo.nodes import example, op_name, written_inputs
 from fusion.frontend.dynamo.running.wrapper import Boxed
+from fusion.frontend.dynamo.subgraphs import READING_PREDICATES, higher_order_name
 
 
 class Recorder:
@@ -78,7 +79,11 @@ class Recorder:
             return f"the {self._backend} back end reads results on the host"
         if (node := first_uncapturable(imported.graph)) is not None:
             return f"{op_name(node)} cannot be captured"
+        if obstacle := next(filter(None, map(self._obstacle, compiled.subgraphs.values())), None):
+            return obstacle
         for node in imported.graph.nodes:
+            if (name := higher_order_name(node)) in READING_PREDICATES:
+                return f"{name} reads its predicate on the host"
             value = example(node)
             if (
                 isinstance(value, torch.Tensor)

@@ -24,6 +24,8 @@ from fusion.frontend.dynamo.internals import (
 )
 from fusion.frontend.dynamo.nodes import FLEX, first, has_memory, is_flex, mutates, traced_op, written_operands
 from fusion.frontend.dynamo.ops.table import aten
+from fusion.frontend.dynamo.running.control_flow import CONTROL_FLOW
+from fusion.frontend.dynamo.subgraphs import subgraphs_of
 
 _ADDRESSING = {aten.as_strided.default: 3, aten.as_strided_copy.default: 3, aten.as_strided_scatter.default: 4}
 """The ops that address the storage of their first operand, each with the position of its offset."""
@@ -57,10 +59,12 @@ def needs(node: Node) -> dict[Node, Need]:
 
 
 def adapted(node: Node) -> Callable[..., Any] | None:
-    """A function to call in the place of an op that needs other strides, or would hold all attention scores."""
+    """A function to call in the place of an op that needs other strides, has subgraphs, or would hold all scores."""
     op: Any = node.target
     if is_flex(node):
         return flex_forward if op is FLEX else flex_backward
+    if subgraphs_of(node) and op.name() in CONTROL_FLOW:
+        return CONTROL_FLOW[op.name()]
     if op in _CUDNN_BACKWARD:
         # Torch caches cuDNN's plan by the strides of the output, and assumes that the gradient has the same.
         return lambda gradient, *rest, **options: op(

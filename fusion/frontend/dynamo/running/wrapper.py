@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import torch
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from fusion.backends.cpu.pages import with_huge_pages
 from fusion.frontend.dynamo.importing.importer import Imported
@@ -22,6 +22,7 @@ from fusion.frontend.dynamo.internals import OpOverload
 from fusion.frontend.dynamo.nodes import MATMULS, base, example, first
 from fusion.frontend.dynamo.ops.table import aten
 from fusion.frontend.dynamo.regions.cutting import Region, in_order
+from fusion.frontend.dynamo.running.control_flow import Subgraph
 from fusion.frontend.dynamo.running.strides import Need, adapted, laid_out, needs
 from fusion.ir import Scalar, Tensor, index
 from fusion.ir.tensor import Input, Operand
@@ -60,9 +61,14 @@ class _Line:
 class Wrapper:
     """The source of the function that runs one graph."""
 
-    def __init__(self, imported: Imported, regions: Mapping[Region, Callable[..., Any]]) -> None:
-        """`regions` has the function that runs each."""
-        self._imported, self._sizes = imported, imported.sizes
+    def __init__(
+        self,
+        imported: Imported,
+        regions: Mapping[Region, Callable[..., Any]],
+        subgraphs: Mapping[GraphModule, Subgraph],
+    ) -> None:
+        """`regions` and `subgraphs` have the function that runs each."""
+        self._imported, self._sizes, self._subgraphs = imported, imported.sizes, subgraphs
         self._globals: dict[str, Any] = {"math": math, "torch": torch}
         self._constants: dict[int, str] = {}
         self._names: dict[Node | Tensor, str] = {}
@@ -158,7 +164,8 @@ class Wrapper:
 
     def _variable(self, node: Node) -> str:
         if node.op == "get_attr":
-            return self._constant(example(node))
+            value = example(node)
+            return self._constant(self._subgraphs.get(value, value) if isinstance(value, GraphModule) else value)
         if node not in self._names:
             outer, self._reads = self._reads, []
             self._bind([node], self._provide(node))

@@ -1,0 +1,84 @@
+"""Traces `associative_scan` as a tree of elementwise ops, which fuse into two kernels for each level.
+
+The tree does linear work in both passes. Torch's own gradient builds a matrix with the square of the length, and takes
+each tensor of a tuple for independent of the others.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import Any, TypeAlias
+
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
+
+from fusion.frontend.dynamo.internals import tree_leaves
+from fusion.frontend.dynamo.nodes import method_name
+from fusion.frontend.dynamo.subgraphs import higher_order_name
+
+RADIX = 4
+"""How many elements one thread combines in turn. Each level of the tree is this many times shorter than the last."""
+_SPARE_CHUNKS = 3
+
+Leaves: TypeAlias = Sequence[torch.Tensor]
+Combine: TypeAlias = Callable[[Leaves, Leaves], Leaves]
+
+
+def expand_associative_scans(module: fx.GraphModule) -> None:
+    """Replaces each scan of Dynamo's graph and its subgraphs, unless its length depends on data."""
+    for each in module.modules():
+        if isinstance(each, fx.GraphModule):
+            scans = [node for node in each.graph.nodes if higher_order_name(node) == "associative_scan"]
+            for node in scans:
+                if not has_free_unbacked_symbols(node.meta["example_value"][0].size(0)):
+                    node.target = associative_scan
+            if scans:
+                each.recompile()
+
+
+def associative_scan(body: fx.GraphModule, leaves: Leaves, additional_inputs: Sequence[Any]) -> Leaves:
+    """The inclusive scan along dim 0. A dynamic length is guarded to a range that one tree serves."""
+    if _only_adds(body, len(leaves)) and all(x.dtype is not torch.bool for x in leaves):
+        return tuple(x.cumsum(0, dtype=x.dtype) for x in leaves)
+
+    def combine(left: Leaves, right: Leaves) -> Leaves:
+        return tree_leaves(body(*left, *right, *additional_inputs))
+
+    length = leaves[0].size(0)
+    most = length if isinstance(length, int) else RADIX**3
+    while most < length:
+        most *= RADIX**2
+    return tuple(x.contiguous() for x in _scan(combine, leaves, most))
+
+
+def _only_adds(body: fx.GraphModule, count: int) -> bool:
+    """Whether each result is the sum of its own two arguments."""
+    given = body.graph.find_nodes(op="placeholder")
+    results = tree_leaves(body.graph.output_node().args)
+    pairs = ({left, right} for left, right in zip(given[:count], given[count:]))
+    return all(method_name(x) == "add" and set(x.args) == pair and not x.kwargs for x, pair in zip(results, pairs))
+
+
+def _scan(combine: Combine, leaves: Leaves, most: int) -> Leaves:
+    """Reduces each chunk, scans those totals, and scans each chunk on from the total before it.
+
+    Only the first `most` results need be right. A symbolic level has spare chunks, as torch would guard on a size of 1.
+    """
+    length = leaves[0].size(0)
+    chunks = -(-most // RADIX) if isinstance(length, int) or most <= RADIX else length // RADIX + _SPARE_CHUNKS
+    columns = list(zip(*(_resized(x, chunks * RADIX).unflatten(0, (chunks, RADIX)).unbind(1) for x in leaves)))
+    if most > RADIX:
+        totals = _scan(combine, functools.reduce(combine, columns), -(-most // RADIX))
+        continued = combine([x[:-1] for x in totals], [x[1:] for x in columns[0]])
+        columns[0] = tuple(torch.cat([x[:1], rest]) for x, rest in zip(columns[0], continued))
+    return [_resized(torch.stack(each, 1).flatten(0, 1), length) for each in zip(*accumulate(columns, combine))]
+
+
+def _resized(x: torch.Tensor, length: int) -> torch.Tensor:
+    """Cuts `x` short, or extends it by a few copies of its last element, as the combiner has no known identity."""
+    if not statically_known_true(length <= x.size(0)):
+        x = torch.cat([x, x[-1:].expand(_SPARE_CHUNKS * RADIX, *x.shape[1:])])
+    return x[:length]

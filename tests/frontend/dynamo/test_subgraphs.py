@@ -1,0 +1,216 @@
+"""The bodies of higher-order ops are compiled."""
+
+import logging
+
+import pytest
+import torch
+import torch.nn.functional as F
+from frontend.dynamo.against_eager import agree, check, compiled, explained, trained
+from support import long
+from torch._higher_order_ops import foreach_map, scan, while_loop
+from torch._higher_order_ops import map as map_rows
+from torch.compiler import nested_compile_region
+from torch.utils.checkpoint import checkpoint
+
+pytestmark = pytest.mark.parametrize("backend", ["cpu", long("emulator"), "cuda"], indirect=True)
+both_shapes = pytest.mark.parametrize("dynamic", [False, long(True)])
+
+
+@nested_compile_region
+def layer(x, w):
+    return x + (x @ w).tanh().softmax(-1)
+
+
+def three_layers(x, a, b):
+    return layer(layer(layer(x, a), b), a)
+
+
+def left_to_aten(report):
+    return {each.op for each in report.fallbacks} - {"aten.mm.default"}
+
+
+def lines(report, start):
+    return [line.strip() for line in report.plan if line.strip().startswith(start)]
+
+
+@both_shapes
+def test_a_nested_region_is_compiled_once_for_each_pass(backend, dynamic):
+    ours = compiled(backend, three_layers, dynamic=dynamic)
+    for rows in (5, 7)[: 1 + dynamic]:
+        agree(backend, ours, three_layers, trained(rows, 8), trained(8, 8), trained(8, 8))
+    report = explained(backend, three_layers, trained(5, 8), trained(8, 8), trained(8, 8))
+    assert lines(report, "body") == ["body 0:", "body 0 again", "body 0 again"] * 2
+    assert len(report.kernels) >= 6 and not left_to_aten(report)
+
+
+@pytest.mark.parametrize("wrap", ["plain", "checkpoint", long("checkpoint inside")])
+def test_each_call_of_a_region_draws_its_own_mask_and_its_gradient_uses_it(backend, wrap):
+    def drop(x):
+        return F.dropout(x, 0.5)
+
+    inner = (lambda x: checkpoint(drop, x, use_reentrant=False)) if wrap == "checkpoint inside" else drop
+    region = nested_compile_region(inner)
+    call = (lambda x: checkpoint(region, x, use_reentrant=False)) if wrap == "checkpoint" else region
+    run, x = compiled(backend, lambda x: call(x) + 2 * call(x)), torch.ones(256, device=backend.device)
+    torch.manual_seed(0)
+    y = run(x.requires_grad_())
+    assert y.unique().tolist() == [0, 2, 4, 6] and torch.autograd.grad(y.sum(), x)[0].equal(y)
+    assert not run(x).equal(y)
+    if wrap == "plain":  # Torch refuses draws in a checkpoint that has no gradient.
+        torch.manual_seed(0)
+        assert run(x.detach()).equal(y)
+
+
+def test_a_region_that_writes_to_an_argument_is_inlined(backend):
+    @nested_compile_region
+    def append(x, cache):
+        cache[1] = x
+        return x.sin()
+
+    def decode(x, first, second):
+        return append(append(x, first), second)
+
+    arguments = torch.randn(8), torch.randn(4096, 8), torch.randn(4096, 8)
+    check(backend, decode, *arguments)
+    assert sum(each.bytes_moved for each in explained(backend, decode, *arguments).kernels) < 4096 * 8 * 4
+
+
+@pytest.mark.long
+def test_a_region_saves_the_old_value_of_an_argument_that_is_written_later(backend):
+    region = nested_compile_region(lambda x, shift: (x + shift).sin())
+
+    def step(x, shift):
+        y = region(region(x, shift), shift)
+        shift.add_(1)
+        return y
+
+    check(backend, step, trained(8), torch.randn(8))
+
+
+@pytest.mark.long
+def test_regions_in_regions(backend):
+    pair = nested_compile_region(lambda x, w: layer(layer(x, w), w) * 2)
+    check(backend, lambda x, w: pair(pair(x, w), w), trained(5, 8), trained(8, 8))
+
+
+@both_shapes
+def test_cond(backend, dynamic):
+    def choose(x, w):
+        return torch.cond(x.sum() > 0, lambda x: (x @ w).sin(), lambda x: x.softmax(-1), (x * 2,))
+
+    ours = compiled(backend, choose, dynamic=dynamic)
+    for sign, rows in ((1, 5), (-1, 5 + dynamic)):
+        agree(backend, ours, choose, (sign * torch.rand(rows, 8)).requires_grad_(), trained(8, 8))
+    report = explained(backend, choose, trained(5, 8), trained(8, 8))
+    assert lines(report, ("cond", "body")) == ["cond:", "body 0:", "body 1:"] * 2 and not left_to_aten(report)
+
+
+@both_shapes
+def test_while_loop(backend, dynamic):
+    def iterate(x, w, count):
+        return while_loop(lambda i, x: i < count, lambda i, x: (i + 1, (x * w).sin()), (torch.zeros_like(count), x))[1]
+
+    def by_python(x, w, count):
+        for _ in range(count):
+            x = (x * w).sin()
+        return x.clone()
+
+    ours = compiled(backend, iterate, dynamic=dynamic)
+    agree(backend, ours, by_python, trained(5, 8), trained(8), torch.tensor(3))
+    for count in (0, 2):
+        agree(backend, ours, by_python, torch.randn(5 + dynamic, 8), torch.randn(8), torch.tensor(count))
+    assert not explained(backend, iterate, torch.randn(5, 8), torch.randn(8), torch.tensor(2)).fallbacks
+
+
+@pytest.mark.long
+def test_while_loop_that_carries_an_integer(backend):
+    def iterate(x):
+        count, x = while_loop(lambda i, x: x.sum() < 100, lambda i, x: (i + 1, x * 2 + i), (0, x))
+        return x + count
+
+    check(backend, iterate, torch.rand(4))
+
+
+@both_shapes
+def test_scan(backend, dynamic):
+    def recur(h, xs, w):
+        def step(h, x):
+            h = (h @ w + x).tanh()
+            return h, h * 2
+
+        return scan(step, h, xs)
+
+    def by_python(h, xs, w):
+        states = [h := (h @ w + x).tanh() for x in xs]
+        return h, torch.stack(states) * 2
+
+    ours = compiled(backend, recur, dynamic=dynamic)
+    for length in (3, 6)[: 1 + dynamic]:
+        agree(backend, ours, by_python, trained(2, 4), trained(length, 2, 4), trained(4, 4))
+    assert not left_to_aten(explained(backend, recur, trained(2, 4), trained(3, 2, 4), trained(4, 4)))
+
+
+@pytest.mark.long
+def test_map_and_foreach_map(backend):
+    def rows(x, w):
+        return map_rows(lambda row, w: (row * w).softmax(0), x, w), foreach_map(lambda a: a.sin() + 1, [x, w])
+
+    agree(
+        backend,
+        compiled(backend, rows),
+        lambda x, w: ((x * w).softmax(1), [x.sin() + 1, w.sin() + 1]),
+        trained(3, 8),
+        trained(8),
+    )
+    assert not explained(backend, rows, torch.randn(3, 8), torch.randn(8)).fallbacks
+
+
+def recurrence(a, b):
+    """`h[t] = a[t] * h[t - 1] + b[t]`. Torch's public function refuses to make this op for CPU tensors."""
+    return torch.ops.higher_order.associative_scan(lambda a, b, c, d: [a * c, b * c + d], [a, b], ())[1]
+
+
+def recurrence_by_steps(a, b):
+    states = [b[0]]
+    for decay, x in zip(a[1:], b[1:]):
+        states.append(decay * states[-1] + x)
+    return torch.stack(states)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "dynamic"), [([7], False), long([1, 3, 4, 16, 37], False), long([2, 5, 63, 64, 65, 300], True)]
+)
+def test_associative_scan(backend, lengths, dynamic):
+    ours = compiled(backend, recurrence, dynamic=dynamic)
+    for length in lengths:
+        a, b = torch.rand(length, 6, dtype=torch.float64), trained(length, 6, dtype=torch.float64)
+        agree(backend, ours, recurrence_by_steps, a.requires_grad_(), b)
+
+
+@pytest.mark.long
+def test_associative_scan_moves_linear_bytes_in_both_passes(backend):
+    short, longer = (explained(backend, recurrence, trained(n, 8), trained(n, 8)) for n in (64, 256))
+    assert sum(x.bytes_moved for x in longer.kernels) < 5 * sum(x.bytes_moved for x in short.kernels)
+    assert not longer.fallbacks
+
+
+def test_an_associative_sum_is_one_scan_kernel(backend):
+    def total(x):
+        return torch.ops.higher_order.associative_scan(lambda a, b: [a + b], [x], ())[0]
+
+    x = torch.arange(300, dtype=torch.int32).view(100, 3)
+    agree(backend, compiled(backend, total), lambda x: x.cumsum(0).int(), x)
+    assert len(explained(backend, total, x).kernels) == 1
+
+
+def test_the_log_has_the_report_of_each_graph(backend, caplog):
+    def function(x):
+        return x.exp().sort().values
+
+    check(backend, function, trained(4))
+    torch.compiler.reset()
+    with caplog.at_level(logging.DEBUG, "fusion"):
+        check(backend, function, trained(4))
+    forward, backward = (message for name, _, message in caplog.record_tuples if name == "fusion")
+    assert "forward graph:" in forward and "aten.sort.default: sorting runs in ATen" in forward
+    assert "backward graph:" in backward and "launch" in backward
