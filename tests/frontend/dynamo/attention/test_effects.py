@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compiled_attention import Traced, heads, moved, on_gpu_kernels
+from support import long
 from torch.autograd import forward_ad
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
@@ -60,11 +61,11 @@ def has_a_tangent(q, k, v):
     "attend",
     [
         has_a_term_without_gradients,
-        has_weights_without_gradients,
+        long(has_weights_without_gradients),
         scales_a_widened_query_in_place,
-        writes_a_bias_by_foreach,
-        is_inside_vmap,
-        has_a_tangent,
+        long(writes_a_bias_by_foreach),
+        long(is_inside_vmap),
+        long(has_a_tangent),
     ],
 )
 def test_what_one_op_cannot_stand_for_stays_as_it_is(gpu, attend):

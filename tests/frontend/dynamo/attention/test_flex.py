@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 from compiled_attention import Traced, heads, moved, on_gpu_kernels, outcome
+from support import long
 from torch.nn.attention import flex_attention as flex
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask, flex_attention
 
@@ -52,7 +53,7 @@ def test_captured_tensors_and_the_log_sum_exp_have_gradients(gpu):
 
 
 @on_gpu_kernels
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, long(torch.float32)])
 def test_a_mod_rounds_neither_scores_nor_their_gradients(gpu, dtype):
     """Scores near 100 would be rounded to halves in BF16."""
 
@@ -131,6 +132,7 @@ def test_a_cpu_runs_it_block_by_block(monkeypatch):
 
 
 @on_gpu_kernels
+@pytest.mark.long
 def test_a_row_of_the_lowest_scores_adds_nothing_to_the_gradients(gpu):
     def attend(q, k, v):
         return flex_attention(q, k, v, lambda s, b, h, q, k: s.where(q > k, torch.finfo(torch.bfloat16).min))

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compiled_attention import Traced, heads, moved, on_gpu_kernels, outcome
+from support import long
 
 import fusion
 from fusion.ir import DataType
@@ -156,6 +157,7 @@ def test_a_row_that_a_second_mask_fills_forgets_the_first(gpu):
     Traced(gpu, attend).check(*qkv(), torch.arange(24) < 5)
 
 
+@pytest.mark.long
 def test_one_query_head_broadcasts_to_repeated_heads(gpu):
     def attend(q, k, v):
         return (q @ k.repeat_interleave(2, 1).mT / 4).softmax(-1) @ v.repeat_interleave(2, 1)
@@ -163,6 +165,7 @@ def test_one_query_head_broadcasts_to_repeated_heads(gpu):
     Traced(gpu, attend).check(heads(1), heads(), heads())
 
 
+@pytest.mark.long
 def test_a_masked_softmax_is_no_plain_one(gpu):
     def attend(q, k, v, mask):
         return torch.masked.softmax(q @ k.mT / 4, -1, mask=mask) @ v
@@ -196,6 +199,6 @@ def overwrites_its_own_mask(q, k, v, visible):
     return torch.where(visible, scores, torch.finfo(torch.bfloat16).min).softmax(-1) @ v
 
 
-@pytest.mark.parametrize("attend", [hides_a_bias_that_is_nan, reads_its_mask_both_ways, overwrites_its_own_mask])
+@pytest.mark.parametrize("attend", [hides_a_bias_that_is_nan, reads_its_mask_both_ways, long(overwrites_its_own_mask)])
 def test_taking_the_mask_out_of_a_score_function_changes_no_value(gpu, attend):
     Traced(gpu, attend).check(*qkv(), torch.rand(24, 24) < 0.7)
