@@ -8,8 +8,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
+import torch.compiler.config
 from torch._compile import _disable_dynamo
+from torch._functorch import config as aot_config
 from torch.compiler import is_dynamo_compiling
+from torch.compiler._cache import CacheArtifact as CacheArtifact
+from torch.compiler._cache import CacheArtifactFactory, CacheArtifactManager
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Subclass = TypeVar("Subclass", bound=torch.Tensor)
@@ -62,6 +66,14 @@ def outside_dynamo(function: Function) -> Function:
         return (hidden if dynamo_is_watching() else function)(*args, **kwargs)
 
     return cast(Function, call)
+
+
+register_artifact, record_artifact = CacheArtifactFactory.register, CacheArtifactManager.record_artifact
+
+
+def caches_graphs() -> bool:
+    """Whether the user's settings let `torch.compile` keep its work on disk."""
+    return bool(aot_config.enable_autograd_cache) and not torch.compiler.config.force_disable_caches
 
 
 def profiler_is_on() -> bool:

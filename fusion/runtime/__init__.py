@@ -5,6 +5,7 @@ from fusion.runtime.executor import Executor, Failure
 from fusion.runtime.kernels import Builds
 from fusion.runtime.report import Fallback, Report
 from fusion.runtime.stats import Stats, stats
+from fusion.runtime.stored_plans import PlanStore
 from fusion.scheduler.partition.dispatch import checked_matmul
 
 __all__ = [
@@ -12,6 +13,7 @@ __all__ = [
     "Executor",
     "Failure",
     "Fallback",
+    "PlanStore",
     "Report",
     "Stats",
     "checked_backend",

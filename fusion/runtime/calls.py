@@ -55,10 +55,13 @@ class CallChecker:
         self._graph, self._is_manual, self._batch_invariant = graph, is_manual, batch_invariant
         self.as_called, self.draws = without_generator(graph), count_draws(graph)
 
-    def check(self, arguments: Sequence[Any], requested: torch.device | None, backend: str | None) -> CheckedCall:
+    def check(
+        self, arguments: Sequence[Any], requested: torch.device | None, backend: str | None, *, is_built: bool = False
+    ) -> CheckedCall:
+        """`is_built` says that the call's kernels have been built, so that it needs no compiler."""
         evaluate = bind(self.as_called, arguments)
         device = common_device(arguments, requested) or self._default_device(backend)
-        chosen = self._choose(backend, device)
+        chosen = self._choose(backend, device, is_built=is_built)
         if self.draws:
             arguments = (*arguments, *placeholders(device))
             evaluate = bind(self._graph, arguments)
@@ -76,7 +79,7 @@ class CallChecker:
         wants_gpu = needs_gpu(backend) or (backend is None and not declares_cpu)
         return torch.device("cuda", 0) if wants_gpu and torch.cuda.is_available() else torch.device("cpu")
 
-    def _choose(self, name: str | None, device: torch.device) -> Backend:
+    def _choose(self, name: str | None, device: torch.device, *, is_built: bool = False) -> Backend:
         backend = backend_for(name, device)
         if (self._is_manual or self._batch_invariant) and not backend.generates_cuda:
             if name is None:
@@ -84,7 +87,7 @@ class CallChecker:
             if self._is_manual:
                 raise ScheduleError(f"a manual schedule needs the cuda or the emulator back end, not {name}")
             raise RuntimeError(f"batch_invariant needs the cuda or the emulator back end, not {name}")
-        return ATEN if backend is CPU and not _has_compiler() else backend
+        return ATEN if backend is CPU and not is_built and not _has_compiler() else backend
 
 
 @functools.cache

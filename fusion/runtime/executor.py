@@ -2,13 +2,12 @@
 
 Three caches stand between a call and the compiler. A signature that has been seen before (the exact shapes, strides,
 dtypes and alignments) has a launcher. A new signature usually shares the program of its class, and needs only a plan. A
-new plan usually finds its kernels in memory or on disk.
+new plan usually finds its kernels in memory or on disk. Under `torch.compile`, the plan may be on disk too.
 """
 
 from __future__ import annotations
 
 import contextlib
-import copy
 import functools
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -20,7 +19,8 @@ import torch
 from fusion._forks import delaying_forks
 from fusion._garbage import without_collection
 from fusion.backends.aten import ATEN, evaluate_graph
-from fusion.backends.interface import CodegenBackend, ReplayBackend
+from fusion.backends.interface import CodegenBackend, CodegenTarget, ReplayBackend
+from fusion.ir.evaluate import Evaluator
 from fusion.ir.extern import sdpfa
 from fusion.ir.graph import Graph
 from fusion.ir.limits import check_limits
@@ -36,6 +36,7 @@ from fusion.runtime.planner import Planner
 from fusion.runtime.report import Report, report_aten, report_plan, report_replay
 from fusion.runtime.seeding import is_capturing, seeded
 from fusion.runtime.stats import COUNTS
+from fusion.runtime.stored_plans import PlanStore, StoredPlan, name_of
 from fusion.runtime.timing import Timer
 from fusion.runtime.whole_graph import graph_launcher
 from fusion.scheduler.partition.dispatch import allows_tf32, multiplies_floats
@@ -84,6 +85,8 @@ class Executor:
     `matmul` says whether our GEMM kernels or ATen run the matmuls that both could. `sm_count` plans for fewer SMs.
 
     If kernels cannot be built, `on_failure` is called. Unless it raises, the aten back end then runs such calls.
+
+    `plans` keeps the plans of calls that name their device. A pickle of an executor holds its constructor's arguments.
     """
 
     def __init__(
@@ -98,8 +101,10 @@ class Executor:
         matmul: str = "auto",
         sm_count: int | None = None,
         on_failure: Callable[[Failure], None] | None = None,
+        plans: PlanStore | None = None,
     ) -> None:
         check_limits(graph)
+        self._plans = plans
         self._graph, self._backend, self._on_failure = graph, backend, on_failure
         self._calls = CallChecker(graph, is_manual=manual is not None, batch_invariant=batch_invariant)
         tf32 = allows_tf32 if any(map(multiplies_floats, graph.nodes)) else bool
@@ -119,6 +124,19 @@ class Executor:
         self._lock = threading.RLock()
         self._timer: Timer | None = None
         self._planned: Callable[[], Report] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        planner, specializer = self._planner, self._planner.specializer
+        options: dict[str, Any] = {
+            "batch_invariant": specializer.batch_invariant,
+            "few_kernels": specializer.few_kernels,
+            "fixes_lengths": specializer.fixes_lengths,
+            "matmul": planner.matmul,
+            "sm_count": planner.sm_count,
+            "on_failure": self._on_failure,
+            "plans": self._plans,
+        }
+        return functools.partial(Executor, **options), (self._graph, self._backend, planner.manual)
 
     @property
     def graph(self) -> Graph:
@@ -155,8 +173,8 @@ class Executor:
 
     def timed_launcher(self, arguments: Sequence[Any], device: torch.device | None, timer: Timer) -> Launcher:
         """A launcher for this call, which reports each step to `timer`."""
-        twin = copy.copy(self)
-        twin._launchers, twin._latest, twin._timer = Bounded(2), None, timer
+        twin = object.__new__(Executor)
+        vars(twin).update(vars(self), _launchers=Bounded(2), _latest=None, _timer=timer, _plans=None)
         return twin._new_launcher(arguments, device)
 
     def latest_report(self) -> Report | None:
@@ -189,7 +207,12 @@ class Executor:
         if isinstance(call.backend, CodegenBackend):
             with self._planning(), contextlib.suppress(Exception):
                 target, jit = call.codegen(may_describe=True)
-                builds.start(jit, (launch.code for launch in self._planner.plan(call, target)[1].launches))
+                name, stored = self._stored(examples, device)
+                if stored is None:
+                    stored = self._new_plan(call, target)
+                    builds.start(jit, stored.codes)
+                if self._plans:
+                    self._plans.expect(name, stored, jit, device)
 
     def library_calls(self, examples: Sequence[Any], device: torch.device) -> dict[tuple[int, ...], str]:
         """`Program.library_calls` for a call like this one. If segmenting fails, it is the call that reports it."""
@@ -223,23 +246,37 @@ class Executor:
     def _new_launcher(self, arguments: Sequence[Any], device: torch.device | None) -> Launcher:
         on_copies = through_copies(functools.partial(self.run, device=device), self._targets)
         with self._planning():
-            call = self._calls.check(arguments, device, self._backend)
+            name, stored = self._stored(arguments, device)
+            is_built = stored is not None or bool(self._plans and self._plans.received.binaries)
+            call = self._calls.check(arguments, device, self._backend, is_built=is_built)
             if any(map(needs_copy, arguments)):
                 launcher = on_copies
             elif self._targets:
-                launcher = guard_writes(self._launcher(call), self._targets, arguments, on_copies)
+                launcher = guard_writes(self._launcher(call, name, stored), self._targets, arguments, on_copies)
             else:
-                launcher = self._launcher(call)
+                launcher = self._launcher(call, name, stored)
             ready = _Ready(launcher, device, self._mode())
             return self._launchers.put((self._signature(arguments), device, ready.mode), ready).launcher
 
-    def _launcher(self, call: CheckedCall) -> Launcher:
-        launcher = self._backend_launcher(call)
+    def _stored(self, arguments: Sequence[Any], device: torch.device | None) -> tuple[str, StoredPlan | None]:
+        """The name of the call's plan in the store, and that plan if the store has it."""
+        if self._plans is None or device is None:
+            return "", None
+        name = name_of(arguments, self._shaping, device, self._mode())
+        return name, self._plans.find(name)
+
+    def _new_plan(self, call: CheckedCall, target: CodegenTarget) -> StoredPlan:
+        program, plan = self._planner.plan(call, target)
+        self._planned = functools.partial(report_plan, call.backend.name, target.device.name, program, plan)
+        return StoredPlan(plan, Graph(program.graph.inputs, ()), call.evaluate.symbols())
+
+    def _launcher(self, call: CheckedCall, name: str, stored: StoredPlan | None) -> Launcher:
+        launcher = self._backend_launcher(call, name, stored)
         if self._timer and not isinstance(call.backend, CodegenBackend):
             launcher = self._timer.library(launcher, call.backend.name)
         return seeded(launcher, self._calls.draws, call.device) if self._calls.draws else launcher
 
-    def _backend_launcher(self, call: CheckedCall) -> Launcher:
+    def _backend_launcher(self, call: CheckedCall, name: str, stored: StoredPlan | None) -> Launcher:
         if call.backend is ATEN:
             return self._aten_launcher(call)
         if isinstance(backend := call.backend, ReplayBackend):
@@ -249,10 +286,10 @@ class Executor:
             return graph_launcher(replay, written, call.evaluate, call.device)
         target, jit = call.codegen()
         try:
-            program, plan = self._planner.plan(call, target)
-            kernels = compile_all(jit, (launch.code for launch in plan.launches))
-            self._planned = functools.partial(report_plan, backend.name, target.device.name, program, plan)
-            return plan_function(plan, program.graph, kernels, call.evaluate, call.arguments, call.device, self._timer)
+            stored, store = stored or self._new_plan(call, target), self._plans if name else None
+            kernels = store.build(name, stored, jit, call.device) if store else compile_all(jit, stored.codes)
+            sizes = Evaluator(stored.sizes)
+            return plan_function(stored.plan, stored.inputs, kernels, sizes, call.arguments, call.device, self._timer)
         except Exception as error:
             self._fail(call, error)
             return self._aten_launcher(call)

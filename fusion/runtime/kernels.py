@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from fusion._forks import delaying_forks, fork_safe_lock
 from fusion.backends.code import KernelCode
@@ -20,6 +20,7 @@ from fusion.lowering import lower
 from fusion.lowering.simt.signature import signature_of
 from fusion.runtime.caches import Bounded
 from fusion.runtime.disk import read_binary, write_binary
+from fusion.runtime.fingerprints import digest
 from fusion.runtime.stats import COUNTS
 from fusion.scheduler.access import ceil_div
 from fusion.scheduler.cpu import inner as cpu_inner
@@ -114,12 +115,20 @@ def _schedule(
     return kernel, scheduled
 
 
+class Binary(NamedTuple):
+    """A kernel's machine code, and its identity in the disk cache."""
+
+    identity: str
+    contents: bytes
+
+
 @dataclass(eq=False)
 class Compiled:
     """A kernel's binary, which is loaded on first use."""
 
     jit: Jit
     code: KernelCode
+    identity: str
     binary: bytes
     build_ms: float
 
@@ -141,6 +150,18 @@ def compile_all(jit: Jit, codes: Iterable[KernelCode]) -> dict[KernelCode, Compi
         with ThreadPoolExecutor(min(len(missing), os.cpu_count() or 1), "fusion-compile") as pool:
             known.update(zip(missing, pool.map(functools.partial(_compile, jit), missing), strict=True))
     return {code: compiled or _compile(jit, code) for code, compiled in known.items()}
+
+
+def adopt(jit: Jit, code: KernelCode, built: Binary | str | None) -> None:
+    """Puts a kernel in memory without asking its compiler anything. `built` is its binary, or that one's identity."""
+    if (jit, code) in _compiled:
+        return
+    if isinstance(built, str):
+        built = Binary(built, contents) if (contents := read_binary(built)) is not None else None
+    if built is not None:
+        with _counting:
+            COUNTS.disk_hits += 1
+            _compiled.put((jit, code), Compiled(jit, code, *built, 0.0))
 
 
 class Builds:
@@ -168,11 +189,12 @@ class Builds:
 
 def _compile(jit: Jit, code: KernelCode) -> Compiled:
     start = time.perf_counter()
-    binary, was_there = _from_disk(f"{jit.toolchain()}\n{code.source}", lambda: jit.compile(code))
+    identity = f"kernel-{digest(jit.toolchain(), code.source)}"
+    binary, was_there = _from_disk(identity, lambda: jit.compile(code))
     with _counting:
         COUNTS.disk_hits += was_there
         COUNTS.compiled += not was_there
-        return _compiled.put((jit, code), Compiled(jit, code, binary, (time.perf_counter() - start) * 1e3))
+        return _compiled.put((jit, code), Compiled(jit, code, identity, binary, (time.perf_counter() - start) * 1e3))
 
 
 def _from_disk(identity: str, build: Callable[[], bytes]) -> tuple[bytes, bool]:

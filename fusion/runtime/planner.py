@@ -14,6 +14,7 @@ from fusion.runtime.caches import Bounded
 from fusion.runtime.calls import CheckedCall
 from fusion.runtime.plan import Launch, Plan, make_plan
 from fusion.runtime.program import Fused, Program, build_program, manual_program
+from fusion.runtime.stats import COUNTS
 from fusion.scheduler.access import NOMINAL_BATCH
 from fusion.scheduler.device import Device, Processor
 from fusion.scheduler.partition.dispatch import Dispatcher
@@ -37,6 +38,7 @@ class Planner:
     _programs: Bounded[Hashable, Any] = field(default_factory=lambda: Bounded(64))
 
     def plan(self, call: CheckedCall, target: CodegenTarget) -> tuple[Program, Plan]:
+        COUNTS.planned += 1
         if self.manual is not None:
             return self._plan_by_hand(self.manual, call, target)
         program = self.program(call, target)

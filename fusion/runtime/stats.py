@@ -1,4 +1,4 @@
-"""Counts the kernels that this process has compiled, and its cache hits."""
+"""Counts the graphs, plans and kernels that this process has made, and its cache hits."""
 
 from __future__ import annotations
 
@@ -13,6 +13,10 @@ class Stats:
     """Kernels that came from the disk cache."""
     memory_hits: int = 0
     """Calls that found their plan ready, and kernels that a new plan found in memory."""
+    planned: int = 0
+    """Plans that were made, and did not come from a cache."""
+    traced: int = 0
+    """Graphs of `torch.compile` that AOTAutograd traced, and that did not come from a cache."""
 
 
 COUNTS = Stats()

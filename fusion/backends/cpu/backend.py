@@ -69,6 +69,7 @@ class CpuKernel:
 
     def __init__(self, binary: bytes, code: KernelCode) -> None:
         self.code = code
+        compiler.load_vector_math()
         self._entry = load_library(binary)[code.name]
         self._entry.argtypes, self._entry.restype = (ctypes.c_void_p,), None
 

@@ -66,12 +66,12 @@ def _flags(compiler: tuple[str, ...]) -> tuple[str, ...]:
     flags += ["-Wno-pass-failed"] if is_clang else ["--param=max-completely-peeled-insns=400"]
     flags += ["-mprefer-vector-width=512"] * ("__AVX512F__" in macros)
     if not is_clang:  # Clang can call only the library's own forms, which round differently.
-        flags.append(f"-DVECTOR_MATH={_vector_math()}")
+        flags.append(f"-DVECTOR_MATH={load_vector_math()}")
     return (*flags, *["-nostdlib"] * (sys.platform == "linux"))
 
 
 @functools.cache
-def _vector_math() -> int:
+def load_vector_math() -> int:
     """Loads glibc's libmvec for kernels to call. Gives 0 without it, 1 if it has only a few functions, else 2."""
     try:
         library = ctypes.CDLL("libmvec.so.1", ctypes.RTLD_GLOBAL)

@@ -28,7 +28,7 @@ from fusion.ir import Scalar, Tensor
 from fusion.ir.binding import is_host_scalar
 from fusion.ir.passes.verify import verify
 from fusion.ir.tensor import Input, Operand
-from fusion.runtime import Builds, Executor
+from fusion.runtime import Builds, Executor, PlanStore
 
 
 class CompiledGraph:
@@ -79,7 +79,12 @@ class CompiledGraph:
         if (key := region.key) not in self._executors:
             graph, options = verify(skip_roundings(unroll_short_sums(region.graph))), self._options
             self._executors[key] = Executor(
-                graph, options.backend, few_kernels=True, matmul=options.matmul, on_failure=self._failures.building
+                graph,
+                options.backend,
+                few_kernels=True,
+                matmul=options.matmul,
+                on_failure=self._failures.building,
+                plans=PlanStore.of(graph, options),
             )
         return self._executors[key]
 

@@ -1,0 +1,136 @@
+"""All that the graph cache takes from torch's private modules.
+
+AOTAutograd can describe the wrappers around its compiled graphs as a cache entry, and build them again from one. Its
+own key and folder are Inductor's, so only the entry is used here.
+"""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._dynamo.aot_compile_types import SerializableCallable
+from torch._functorch import config as aot_config
+from torch._functorch._aot_autograd import autograd_cache
+from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
+from torch._guards import TracingContext
+from torch._inductor import config as inductor_config
+from torch._inductor.output_code import OutputCode
+from torch._ops import HigherOrderOperator
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx.experimental import _config as shapes_config
+
+__all__ = ["FakeTensor", "HigherOrderOperator", "SerializableCallable"]
+
+_SWITCHES = """
+    _get_cudnn_deterministic _get_cudnn_enabled _get_cudnn_benchmark _get_mkldnn_enabled _get_nnpack_enabled
+    _get_cublas_allow_fp16_accumulation _is_fwd_grad_enabled _is_view_replay_enabled is_anomaly_enabled
+"""
+
+
+class GraphFunction(OutputCode):
+    """The function that runs an ATen graph on a list of arguments, in the form that AOTAutograd can put in an entry."""
+
+    def __init__(self, run: Callable[[list[Any]], Any]) -> None:
+        self.run, self._boxed_call = run, True
+
+    def __call__(self, inputs: Any) -> Any:
+        return self.run(inputs)
+
+    def post_compile(self, *_: Any, **__: Any) -> None:
+        """A loaded function is ready to run."""
+
+
+def asking_for_entry(compiler: Callable[..., Any]) -> Callable[..., Any]:
+    """Marks the compiler of forward graphs, so that AOTAutograd makes a cache entry. It needs `collecting_entries`."""
+    return SerializableAOTDispatchCompiler(GraphFunction, compiler)
+
+
+@contextmanager
+def collecting_entries() -> Iterator[list[Any]]:
+    """Makes AOTAutograd's cache miss, and append each new entry to a list and not to its folder."""
+    entries: list[Any] = []
+    cache, front = autograd_cache.AOTAutogradCache, importlib.import_module("torch._functorch.aot_autograd")
+    with (
+        aot_config.patch(bundled_autograd_cache=True),
+        mock.patch.object(front, "should_use_local_autograd_cache", lambda: True),
+        mock.patch.object(autograd_cache, "autograd_cache_key", lambda *_, **__: ("fusion", [])),
+        mock.patch.object(cache, "_lookup", lambda *_, **__: None),
+        mock.patch.object(cache, "save", lambda _, entry, **__: entries.append(entry)),
+    ):
+        yield entries
+
+
+def portable(entry: Any, local_name: str) -> Any:
+    """The entry without its guards, and without the copy of its backward graph if that calls `local_name`.
+
+    Only compiled autograd reads that copy. It raises if there is none.
+    """
+    backward = entry.serialized_bw_module
+    is_local = backward is not None and local_name in backward.args[0]["_code"]
+    return replace(entry, guards_expr=None, serialized_bw_module=None if is_local else backward)
+
+
+def orders_effects(entry: Any) -> bool:
+    """Whether the graphs take tokens that order their effects. A loaded entry would not pass those."""
+    return bool(entry.runtime_metadata.tokens)
+
+
+def has_subclasses(entry: Any) -> bool:
+    return entry.maybe_subclass_meta is not None
+
+
+def is_autocasting() -> bool:
+    return torch._C._is_any_autocast_enabled()
+
+
+def function_of(entry: Any, *, was_autocasting: bool) -> Callable[..., Any]:
+    """Builds AOTAutograd's wrappers again. They turn autocast off around the graphs if it is on while they are built."""
+    with torch.autocast("cpu", enabled=was_autocasting):
+        boxed = entry.wrap_post_compile([], entry.sanitized_aot_config, {})
+    return torch.compiler.disable(lambda *arguments: boxed(list(arguments)))  # type: ignore[no-any-return]
+
+
+def is_compiling_ahead() -> bool:
+    """Whether the back end has been called by `aot_compile`."""
+    return bool(aot_config.bundled_autograd_cache)
+
+
+def is_split_for_ddp() -> bool:
+    """Whether the graph is a part that Dynamo has cut for `DistributedDataParallel`, whose first call must be fake."""
+    return bool(TracingContext.get().fakify_first_call)
+
+
+def partitions_with_other_ranks() -> bool:
+    return bool(aot_config._sync_decision_cross_ranks)
+
+
+def shape_env() -> Any:
+    return TracingContext.get().fake_mode.shape_env  # type: ignore[union-attr]
+
+
+def traced_values(shapes: Any) -> dict[Any, Any]:
+    """The value of each symbol in the call that is being compiled. Torch 2.10 has another name for the table."""
+    return dict(shapes.backed_var_to_val if hasattr(shapes, "backed_var_to_val") else shapes.var_to_val)
+
+
+def aliasing_guards() -> list[Any]:
+    """The guards that AOTAutograd has added on which arguments are the same tensor."""
+    return TracingContext.get().guards_context.aotautograd_guards
+
+
+def private_settings() -> dict[str, Any]:
+    """The settings that decide what tracing gives, and that have no public name."""
+    attention = [name for name in dir(torch._C) if name.startswith("_get_") and "_sdp_" in name]
+    return {
+        **{name: getattr(torch._C, name)() for name in (*_SWITCHES.split(), *attention)},
+        "functorch": aot_config.get_config_copy(),
+        "shapes": shapes_config.get_config_copy(),
+        "partitioner": (inductor_config.post_grad_fusion_options, inductor_config.fallback_random),
+        "dual level": torch.autograd.forward_ad._current_level,
+    }

@@ -1,0 +1,151 @@
+"""The key of a captured graph: a text that holds all that decides its compiled form.
+
+Only what is known to be safe gets a description. Anything else raises `Uncacheable`, such as a function whose code
+the versions of torch and fusion do not pin down.
+"""
+
+from __future__ import annotations
+
+import enum
+import sys
+import types
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import fx
+
+from fusion.frontend.dynamo.caching import internals
+from fusion.frontend.dynamo.internals import OpOverload, OpOverloadPacket, is_plain_example
+from fusion.frontend.dynamo.nodes import SYMBOLIC, traced_value
+from fusion.frontend.dynamo.options import Options
+from fusion.runtime.fingerprints import digest, environment, hardware
+
+_LITERALS = (type(None), type(...), bool, int, float, complex, str, torch.dtype, torch.device, torch.layout)
+_C_MODULES = ("torch", "_operator", "math", "builtins")
+_PYTHON_MODULES = (
+    *("torch", "torch._tensor", "torch.functional", "torch.nn.functional", "torch.nn.init", "torch.nn.attention"),
+    *("torch.amp.autocast_mode", "torch.autograd.grad_mode", "torch.autograd.function", "torch._functorch.vmap"),
+    *("torch._functorch.predispatch", "torch.fx.experimental.symbolic_shapes", "torch.autograd"),
+)
+"""The modules whose functions read no state but the settings in the key."""
+_HIGHER_ORDER = """
+    associative_scan autograd_function_apply cond flex_attention hints_wrapper invoke_subgraph map_impl scan
+    tag_activation_checkpoint while_loop wrap
+"""
+"""The higher-order ops that are wholly described by their arguments and subgraphs."""
+_BOOKKEEPING = ("dynamo_flat_name_to_original_fqn", "dynamo_compile_id", "backend_id")
+"""The metadata of a graph that tracing does not read."""
+_TORCH = Path(torch.__file__).parent
+
+
+class Uncacheable(Exception):
+    """A compiled graph cannot be stored, or has no safe key. The message says why."""
+
+
+def key_of(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> str:
+    """The key of Dynamo's graph, which must not have been rewritten yet. It leaves out the values of symbolic sizes."""
+    if internals.is_split_for_ddp():
+        raise Uncacheable("it is a part of a graph that was split for DistributedDataParallel")
+    if internals.partitions_with_other_ranks():
+        raise Uncacheable("the ranks partition it together")
+    examples = (node.meta.get("example_value") for node in module.graph.nodes)
+    devices = {x.device for x in examples if isinstance(x, torch.Tensor)}
+    settings = _text(_settings(on_gpu=any(device.type == "cuda" for device in devices)))
+    machine = environment(), *sorted(f"{device} {hardware(device)}" for device in devices)
+    return digest(*machine, repr(options), settings, "\n".join([*_arguments(module, inputs), *_lines(module)]))
+
+
+def _settings(*, on_gpu: bool) -> dict[str, Any]:
+    backends = torch.backends
+    return {
+        "modes": (torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
+        "autocast": [torch.is_autocast_enabled(x) and torch.get_autocast_dtype(x) for x in ("cpu", "cuda")],
+        "defaults": (torch.get_default_dtype(), torch.get_default_device(), torch.is_autocast_cache_enabled()),
+        "determinism": (torch.get_deterministic_debug_mode(), torch.utils.deterministic.fill_uninitialized_memory),  # type: ignore[attr-defined]
+        "tf32": [x.fp32_precision for x in (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul)],  # type: ignore[attr-defined]
+        "einsum": (backends.opt_einsum.enabled, backends.opt_einsum.strategy),
+        "fast path": backends.mha.get_fastpath_enabled(),
+        "processors": torch.cuda.current_device() if on_gpu else torch.get_num_threads(),
+        "has a GPU": on_gpu or torch.cuda.is_initialized(),  # type: ignore[no-untyped-call]
+        "tag": torch.compiler.config.cache_key_tag,
+        **internals.private_settings(),
+    }
+
+
+def _arguments(module: fx.GraphModule, inputs: Sequence[Any]) -> Iterator[str]:
+    """Describes each argument by its symbolic layout, by what autograd knows of it, and by whose memory it shares."""
+    storages: dict[torch.UntypedStorage, int] = {}
+    for node, given in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True):
+        fake: Any = node.meta.get("example_value")
+        if not isinstance(given, torch.Tensor):
+            yield _text(given)
+            continue
+        if type(given) not in (torch.Tensor, torch.nn.Parameter) or not is_plain_example(fake):
+            raise Uncacheable(f"it takes a {type(given).__name__} that is no plain strided tensor")
+        if list(map(traced_value, _layout(fake))) != _layout(given):
+            raise Uncacheable("it changes the layout of an argument")
+        autograd = given.requires_grad, given.is_leaf, given.is_inference(), given._is_view()
+        flags = type(given).__name__, given.is_conj(), given.is_neg(), node.meta.get("tensor_dict")
+        memory = storages.setdefault(given.untyped_storage(), len(storages))
+        yield _text((_layout(fake), given.dtype, given.device, memory, autograd, flags))
+
+
+def _layout(x: torch.Tensor) -> list[Any]:
+    return [*x.shape, *x.stride(), x.storage_offset()]
+
+
+def _lines(module: fx.GraphModule) -> Iterator[str]:
+    """Describes each node and each subgraph. Names are left out, so that equal layers have one key."""
+    subgraphs = dict(module.named_children())
+    numbers = {node: number for number, node in enumerate(module.graph.nodes)}
+    yield _text({name: value for name, value in module.meta.items() if name not in _BOOKKEEPING})
+    for node in module.graph.nodes:
+        target = "" if node.op == "placeholder" else node.target
+        if node.op == "call_module" or (node.op == "get_attr" and target not in subgraphs):
+            raise Uncacheable(f"it holds the object {target}")
+        if node.op == "call_method" and isinstance(method := getattr(torch.Tensor, str(target), 0), types.FunctionType):
+            target = method
+        yield f"{node.op} {_text((target, node.args, node.kwargs, node.meta.get('custom')), numbers)}"
+    for name, subgraph in subgraphs.items():
+        if not isinstance(subgraph, fx.GraphModule):
+            raise Uncacheable(f"it holds the module {name}")
+        yield from (f"{name} {line}" for line in _lines(subgraph))
+
+
+def _text(x: Any, numbers: dict[fx.Node, int] | None = None) -> str:
+    """Describes a value in a way that is the same in every process. `numbers` has the nodes that it may refer to."""
+    if isinstance(x, fx.Node) and numbers:
+        return f"%{numbers[x]}"
+    if type(x) in _LITERALS or isinstance(x, torch.memory_format | enum.Enum):
+        return repr(x)
+    if isinstance(x, list | tuple):
+        return f"{type(x).__name__}({', '.join([_text(each, numbers) for each in x])})"
+    if isinstance(x, dict):
+        return f"dict{_text(list(x.items()), numbers)}"
+    if isinstance(x, slice):
+        return f"slice{_text((x.start, x.stop, x.step), numbers)}"
+    if isinstance(x, SYMBOLIC):
+        return f"{type(x).__name__}({x.node.expr})"
+    if (name := _function_name(x)) is None:
+        raise Uncacheable(f"it depends on {getattr(x, '__name__', type(x).__name__)}, which is not a part of torch")
+    return name
+
+
+def _function_name(x: Any) -> str | None:
+    """The name of an op or a function, if that and torch's version decide what it does."""
+    if isinstance(x, OpOverload | OpOverloadPacket):
+        return str(x) if str(x).startswith(("aten.", "prims.")) else None
+    if isinstance(x, internals.HigherOrderOperator):
+        return f"higher_order.{x.name()}" if x.name() in _HIGHER_ORDER.split() else None
+    if isinstance(x, types.MethodDescriptorType | types.WrapperDescriptorType):
+        return x.__qualname__ if issubclass(torch.Tensor, x.__objclass__) else None
+    module, name = str(getattr(x, "__module__", "")), getattr(x, "__name__", "")
+    if isinstance(x, types.BuiltinFunctionType):
+        return f"{module}.{x.__qualname__}" if module.partition(".")[0] in _C_MODULES else None
+    if module in _PYTHON_MODULES and any(x is getattr(home, name, None) for home in (sys.modules[module], torch.Tensor)):
+        # A function that a user has put in the place of torch's may have taken its name, but not its file.
+        is_torchs = isinstance(x, type) or (hasattr(x, "__code__") and Path(x.__code__.co_filename).is_relative_to(_TORCH))
+        return f"{module}.{x.__qualname__} {name}" if is_torchs else None
+    return None
