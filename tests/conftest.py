@@ -23,6 +23,9 @@ def pytest_configure(config):
     if "FUSION_CACHE_DIR" not in os.environ:
         directory = os.environ["FUSION_CACHE_DIR"] = tempfile.mkdtemp(prefix="fusion-tests-")
         config.add_cleanup(lambda: shutil.rmtree(directory, ignore_errors=True))
+    # Many tests watch a compile, or patch the compiler. With this set to 1, a second run tests the cache of graphs.
+    os.environ.setdefault("TORCHINDUCTOR_AUTOGRAD_CACHE", "0")
+    torch._functorch.config.enable_autograd_cache = os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] == "1"
     # Workers share few cores, so idle threads must not spin. And tracing makes many objects, but little garbage.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     gc.set_threshold(100_000)

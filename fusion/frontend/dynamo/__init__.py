@@ -27,10 +27,10 @@ class _Backend:
         mode: str | None = None,
         options: Mapping[str, object] | None = None,
     ) -> Callable[..., Any]:
-        from fusion.frontend.dynamo.capture import Capture
+        from fusion.frontend.dynamo.caching.choice import capture_for
         from fusion.frontend.dynamo.options import Options
 
-        return Capture(Options.parse(mode, options))(module, inputs)
+        return capture_for(Options.parse(mode, options))(module, inputs)
 
     def reset(self) -> None:
         """Frees the recorded CUDA graphs. `torch.compiler.reset` calls it."""

@@ -15,6 +15,7 @@ from fusion._garbage import without_collection
 from fusion.backends.registry import backend_for, needs_gpu
 from fusion.frontend.dynamo.attention.dense_masks import densify_masks
 from fusion.frontend.dynamo.attention.rewriting import rewrite_attention
+from fusion.frontend.dynamo.caching.internals import GraphFunction
 from fusion.frontend.dynamo.compiled import CompiledGraph
 from fusion.frontend.dynamo.devices import unsupported_gpu
 from fusion.frontend.dynamo.eager.refusals import Refusals, Refused
@@ -36,7 +37,7 @@ from fusion.frontend.dynamo.passes.padding import pad_matmuls
 from fusion.frontend.dynamo.passes.partition import partition
 from fusion.frontend.dynamo.progress import progress
 from fusion.frontend.dynamo.reporting import describe, is_logging, log
-from fusion.frontend.dynamo.running.cuda_graphs import Recorder, warn_unrecorded
+from fusion.frontend.dynamo.running.cuda_graphs import Recorder, warning_unrecorded
 from fusion.frontend.dynamo.running.overlap import Overlap, refusing_overlap
 from fusion.frontend.dynamo.running.wrapper import Boxed
 from fusion.frontend.dynamo.subgraphs import called_by, with_subgraphs
@@ -55,6 +56,7 @@ from fusion.frontend.dynamo.tracing.offsets import (
 from fusion.frontend.dynamo.tracing.unused import keep_nothing, keep_only_unused
 from fusion.frontend.dynamo.tracing.writes import rewrite_writes, untraceable_write
 from fusion.runtime import Builds
+from fusion.runtime.stats import COUNTS
 
 INFERENCE, FORWARD, BACKWARD = "inference", "forward", "backward"
 
@@ -83,9 +85,16 @@ class Capture:
         if reason := next(filter(None, reasons), None) or untraceable_result(module):
             return lambda *arguments: self.run_in_aten(module, arguments, reason)
         try:
-            compiled = self._trace(module, inputs)
+            return self.falling_back(self.compiled(module, inputs), module)
         except Refused as refusal:
             return failing_in_eager(module, RuntimeError(str(refusal)), self._failures)
+
+    def compiled(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        """The function that runs the compiled graphs. A subclass may find it in a cache."""
+        return self.trace(module, inputs)
+
+    def falling_back(self, compiled: Callable[..., Any], module: fx.GraphModule) -> Callable[..., Any]:
+        """Wraps a compiled function, so that Dynamo's graph runs the calls that fail or whose arguments overlap."""
         if self._replays_failures:
             compiled = replaying_failures(compiled, module, self._failures)
 
@@ -98,7 +107,10 @@ class Capture:
 
         return run
 
-    def _trace(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    def trace(
+        self, module: fx.GraphModule, inputs: Sequence[Any], marked: Callable[[Any], Any] = lambda compiler: compiler
+    ) -> Callable[..., Any]:
+        """Rewrites Dynamo's graph, traces it and compiles the results. `marked` wraps the compiler of forward graphs."""
         self._refusals.try_calls(module)
         self._refusals.raise_first()
         rewrite_attention(module, self.options)
@@ -109,11 +121,12 @@ class Capture:
             keep_orders(each)
         inline_nested_regions(module)
         expand_associative_scans(module)
+        COUNTS.traced += 1
         as_eager = tracing_as_eager(dense_gradients=has_overlapping_result(module))
         with progress(lambda: self._activity), without_collection(), as_eager:
             compile_graphs = aot_autograd(
                 inference_compiler=functools.partial(self.compile, INFERENCE),
-                fw_compiler=functools.partial(self.compile, FORWARD),
+                fw_compiler=marked(functools.partial(self.compile, FORWARD)),
                 bw_compiler=functools.partial(self.compile, BACKWARD),
                 partition_fn=self.partition,
                 decompositions=self._refusals.decompositions(),
@@ -162,7 +175,7 @@ class Capture:
     def compile(self, kind: str, module: fx.GraphModule, _: Sequence[Any]) -> Boxed:
         """The compiler that AOTAutograd calls for each ATen graph."""
         if kind == BACKWARD:
-            return boxed(self.runner(kind, module))
+            return GraphFunction(self.runner(kind, module))
         self._refusals.raise_first()
         if kind == FORWARD:
             donate_no_buffers()
@@ -171,7 +184,7 @@ class Capture:
             keep_only_unused(module)
             self._results = len(returned(module.graph))
         return_views_of_arguments(module.graph, self._results)
-        return boxed(refusing_overlap(self.runner(kind, module), module.graph))
+        return GraphFunction(refusing_overlap(self.runner(kind, module), module.graph))
 
     def runner(self, kind: str, module: fx.GraphModule) -> Boxed:
         """The function that runs a graph. If planning fails, and that is no error, ATen runs the graph."""
@@ -196,17 +209,9 @@ class Capture:
         if kind == BACKWARD:
             return self._recorder.backward(compiled, run)
         if self._addressed and compiled.imported.device.type == "cuda":
-            warn_unrecorded("a copy of an argument would change what as_strided sees")
-            return run
+            return warning_unrecorded(run, "a copy of an argument would change what as_strided sees")
         recorded = self._recorder.forward(compiled, run, is_inference=kind == INFERENCE)
         return with_views_of_originals(recorded, module.graph, self._results)
-
-
-def boxed(run: Boxed) -> Boxed:
-    """Tells AOTAutograd that the function takes a list."""
-    marked = functools.partial(run)
-    marked._boxed_call = True  # type: ignore[attr-defined]
-    return marked
 
 
 def _once_built(run: Boxed, builds: Builds) -> Boxed:

@@ -41,6 +41,10 @@ class Failures:
         self._strict, self._matmul = options.strict, options.matmul
         self._has_warned = False
 
+    @property
+    def has_warned(self) -> bool:
+        return self._has_warned
+
     def importing(self, node: Node, error: Exception) -> None:
         if self._strict:
             raise error

@@ -99,7 +99,7 @@ def test_fifty_lengths_compile_at_most_four_times_the_kernels_of_one(backend, mo
     monkeypatch.setattr(
         executor.Executor,
         "_backend_launcher",
-        lambda self, call: (self._planner.plan(call, call.codegen()[0]), self._aten_launcher(call))[1],
+        lambda self, call, *_: (self._planner.plan(call, call.codegen()[0]), self._aten_launcher(call))[1],
     )
     model, _ = on(backend, *llama(layers=1))
     model.set_attn_implementation("eager")  # So that rows of every length are reduced.

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from fusion.backends.registry import needs_gpu
 from fusion.frontend.dynamo.caching import internals
 from fusion.frontend.dynamo.internals import OpOverload, OpOverloadPacket, is_plain_example
 from fusion.frontend.dynamo.nodes import SYMBOLIC, traced_value
@@ -52,12 +53,12 @@ def key_of(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> s
         raise Uncacheable("the ranks partition it together")
     examples = (node.meta.get("example_value") for node in module.graph.nodes)
     devices = {x.device for x in examples if isinstance(x, torch.Tensor)}
-    settings = _text(_settings(on_gpu=any(device.type == "cuda" for device in devices)))
+    settings = _text(_settings(options, on_gpu=any(device.type == "cuda" for device in devices)))
     machine = environment(), *sorted(f"{device} {hardware(device)}" for device in devices)
-    return digest(*machine, repr(options), settings, "\n".join([*_arguments(module, inputs), *_lines(module)]))
+    return digest(*machine, settings, "\n".join([*_arguments(module, inputs), *_lines(module)]))
 
 
-def _settings(*, on_gpu: bool) -> dict[str, Any]:
+def _settings(options: Options, *, on_gpu: bool) -> dict[str, Any]:
     backends = torch.backends
     return {
         "modes": (torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
@@ -68,7 +69,8 @@ def _settings(*, on_gpu: bool) -> dict[str, Any]:
         "einsum": (backends.opt_einsum.enabled, backends.opt_einsum.strategy),
         "fast path": backends.mha.get_fastpath_enabled(),
         "processors": torch.cuda.current_device() if on_gpu else torch.get_num_threads(),
-        "has a GPU": on_gpu or torch.cuda.is_initialized(),  # type: ignore[no-untyped-call]
+        "has a GPU": needs_gpu(options.backend) and torch.cuda.is_available(),
+        "options": repr(options),
         "tag": torch.compiler.config.cache_key_tag,
         **internals.private_settings(),
     }

@@ -11,6 +11,7 @@ from typing import Any
 from torch import fx
 
 from fusion.frontend.dynamo.caching.guards import ShapeGuards
+from fusion.frontend.dynamo.caching.internals import has_subclasses
 from fusion.frontend.dynamo.caching.keys import Uncacheable, key_of
 from fusion.frontend.dynamo.caching.storing import StorableCapture
 from fusion.runtime import artifacts
@@ -20,7 +21,7 @@ from fusion.runtime.fingerprints import digest
 VARIANTS = 8
 """The number of graphs that one key can hold. They differ in the symbolic sizes that they accept."""
 
-_LOG = logging.getLogger("fusion.cache")
+_LOG = logging.getLogger("fusion")
 
 
 class CachedCapture(StorableCapture):
@@ -67,7 +68,7 @@ class CachedCapture(StorableCapture):
 
     def _store(self, identity: str) -> None:
         try:
-            if self.has_subclasses:
+            if any(map(has_subclasses, self._entries)):
                 raise Uncacheable("it makes a tensor subclass")
             conditions, (contents, _) = self._guards.added(), self.dumps()
             artifacts.store(identity, pickle.dumps((conditions, zlib.compress(contents, 1))))

@@ -34,8 +34,10 @@ class Recorder:
         """Whether a forward pass has run under saved-tensor hooks. Neither pass is replayed from then on."""
 
     def forward(self, compiled: CompiledGraph, run: Boxed, *, is_inference: bool) -> Boxed:
-        if not self._can_record(compiled):
+        if compiled.imported.device.type != "cuda":
             return run
+        if (obstacle := self._obstacle(compiled)) is not None:
+            return warning_unrecorded(run, obstacle)
         self._device = compiled.imported.device.index
         static = TracingContext.get().fw_metadata.static_input_indices  # type: ignore[union-attr]
         replay = self._recorded(compiled, run, list(static), is_backward=False, is_inference=is_inference)
@@ -44,7 +46,7 @@ class Recorder:
             # A recording needs saved tensors to stay where they are. A checkpoint frees them; offloading moves them.
             if not self._has_met_hooks and has_saved_tensor_hooks():
                 self._has_met_hooks = True
-                warn_unrecorded("a checkpoint or another hook takes its saved tensors")
+                _warn_unrecorded("a checkpoint or another hook takes its saved tensors")
             return run(arguments) if self._has_met_hooks else replay(arguments)
 
         return replay if is_inference else unless_hooked
@@ -58,19 +60,14 @@ class Recorder:
             cuda_graph_trees().get_manager(self._device, create_if_none_exists=True).set_to_running_backward()
             return run(arguments)
 
-        if not self._can_record(compiled):
+        if compiled.imported.device.type != "cuda":
             return unrecorded
+        if (obstacle := self._obstacle(compiled)) is not None:
+            return warning_unrecorded(unrecorded, obstacle)
         given = compiled.imported.graph.find_nodes(op="placeholder")
         saved = [position for position, node in enumerate(given) if not node.name.startswith(("tangents", "bwd_"))]
         replay = self._recorded(compiled, run, saved, is_backward=True, is_inference=False)
         return lambda arguments: (unrecorded if self._has_met_hooks else replay)(arguments)
-
-    def _can_record(self, compiled: CompiledGraph) -> bool:
-        if compiled.imported.device.type != "cuda":
-            return False
-        if (obstacle := self._obstacle(compiled)) is not None:
-            warn_unrecorded(obstacle)
-        return obstacle is None
 
     def _obstacle(self, compiled: CompiledGraph) -> str | None:
         """Why the graph cannot be recorded, if it cannot."""
@@ -115,7 +112,19 @@ class Recorder:
         return replay
 
 
-def warn_unrecorded(reason: str) -> None:
+def warning_unrecorded(run: Boxed, reason: str) -> Boxed:
+    """Warns at the first call, and not at compile time, so that a graph which comes from a cache warns too."""
+    pending = [reason]
+
+    def warn_and_run(arguments: list[Any]) -> Any:
+        while pending:
+            _warn_unrecorded(pending.pop())
+        return run(arguments)
+
+    return warn_and_run
+
+
+def _warn_unrecorded(reason: str) -> None:
     warnings.warn(f"fusion runs a graph without CUDA graphs, as {reason}", RuntimeWarning, stacklevel=1)
 
 
