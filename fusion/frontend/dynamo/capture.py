@@ -110,7 +110,7 @@ class Capture:
     def trace(
         self, module: fx.GraphModule, inputs: Sequence[Any], marked: Callable[[Any], Any] = lambda compiler: compiler
     ) -> Callable[..., Any]:
-        """Rewrites Dynamo's graph, traces it and compiles the results. `marked` wraps the compiler of forward graphs."""
+        """Rewrites, traces and compiles Dynamo's graph. `marked` wraps the compiler of the forward graph."""
         self._refusals.try_calls(module)
         self._refusals.raise_first()
         rewrite_attention(module, self.options)

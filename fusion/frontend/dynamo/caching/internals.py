@@ -90,7 +90,7 @@ def is_autocasting() -> bool:
 
 
 def function_of(entry: Any, *, was_autocasting: bool) -> Callable[..., Any]:
-    """Builds AOTAutograd's wrappers again. They turn autocast off around the graphs if it is on while they are built."""
+    """Builds AOTAutograd's wrappers again. They keep autocast out of the graphs only if it is on as they are built."""
     with torch.autocast("cpu", enabled=was_autocasting):
         boxed = entry.wrap_post_compile([], entry.sanitized_aot_config, {})
     return torch.compiler.disable(lambda *arguments: boxed(list(arguments)))  # type: ignore[no-any-return]

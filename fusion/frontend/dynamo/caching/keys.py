@@ -146,8 +146,10 @@ def _function_name(x: Any) -> str | None:
     module, name = str(getattr(x, "__module__", "")), getattr(x, "__name__", "")
     if isinstance(x, types.BuiltinFunctionType):
         return f"{module}.{x.__qualname__}" if module.partition(".")[0] in _C_MODULES else None
-    if module in _PYTHON_MODULES and any(x is getattr(home, name, None) for home in (sys.modules[module], torch.Tensor)):
-        # A function that a user has put in the place of torch's may have taken its name, but not its file.
-        is_torchs = isinstance(x, type) or (hasattr(x, "__code__") and Path(x.__code__.co_filename).is_relative_to(_TORCH))
-        return f"{module}.{x.__qualname__} {name}" if is_torchs else None
-    return None
+    if module not in _PYTHON_MODULES or not any(
+        x is getattr(each, name, 0) for each in (sys.modules[module], torch.Tensor)
+    ):
+        return None
+    # A function that a user has put in the place of torch's may have taken its name, but not its file.
+    is_foreign = isinstance(x, types.FunctionType) and not Path(x.__code__.co_filename).is_relative_to(_TORCH)
+    return None if is_foreign or not isinstance(x, types.FunctionType | type) else f"{module}.{x.__qualname__} {name}"

@@ -112,9 +112,9 @@ def test_a_saved_function_keeps_autocast_out_of_its_graphs(tmp_path):
 
 def test_another_version_refuses_a_saved_function(tmp_path):
     compiled = ahead(lambda x: x + 1, torch.ones(3), backend="aten")
-    with mock.patch("fusion.frontend.dynamo.caching.shipping.software", side_effect=["fusion 0.0", *["fusion 9"] * 2]):
-        with pytest.raises(RuntimeError, match=r"saved with fusion 0\.0, and cannot be loaded with fusion 9"):
-            reloaded(compiled, tmp_path)
+    versions = mock.patch("fusion.frontend.dynamo.caching.shipping.software", side_effect=["one", "other", "other"])
+    with versions, pytest.raises(RuntimeError, match="saved with one, and cannot be loaded with other"):
+        reloaded(compiled, tmp_path)
 
 
 def test_a_function_that_cannot_be_saved_still_runs_and_says_why(tmp_path):

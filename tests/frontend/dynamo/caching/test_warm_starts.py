@@ -1,4 +1,4 @@
-"""A restart is `torch.compiler.reset` here, after which only the disk knows a graph. `test_shipping` starts processes."""
+"""A restart is `torch.compiler.reset` here, after which only the disk knows a graph."""
 
 import contextlib
 import functools
@@ -140,7 +140,9 @@ MATMUL = torch.backends.cuda.matmul
 SETTINGS = {
     "autocast": lambda: torch.autocast("cpu", torch.bfloat16),
     "no gradients": torch.no_grad,
-    "TF32": lambda: setting(lambda: MATMUL.fp32_precision, functools.partial(setattr, MATMUL, "fp32_precision"), "tf32"),
+    "TF32": lambda: setting(
+        lambda: MATMUL.fp32_precision, functools.partial(setattr, MATMUL, "fp32_precision"), "tf32"
+    ),
     "determinism": lambda: setting(torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode, 0),
     "default type": lambda: setting(torch.get_default_dtype, torch.set_default_dtype, torch.float64),
     "attention's kernels": lambda: sdpa_kernel(SDPBackend.MATH),
@@ -293,6 +295,7 @@ def test_loaded_attention_keeps_its_score_function(hopper):
 
 
 @pytest.mark.long
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
 def test_loaded_subgraphs_run():
     def program(x):
         attended = flex_attention(x, x, x, lambda score, b, h, q, k: score + (q - k))
