@@ -54,12 +54,12 @@ def check_training(gpu, name, implementation):
     model, batch = prepared(gpu, *TRANSFORMERS[name](layers=1))
     if name == "gpt2":
         model.loss_type = "ForCausalLM"  # Logging that this is the default would break the graph.
-    if name == "t5":
-        batch["use_cache"] = False  # Dynamo in torch 2.11 cannot trace the `deepcopy` that sets up its cache.
     if implementation:
         model.set_attn_implementation(implementation)
     exact, traced = copy.deepcopy(model).float(), Traced(gpu, model, matmul="auto")
     wide = {name: x.float() if x.is_floating_point() else x for name, x in batch.items()}
+    if name == "t5":  # Dynamo in torch 2.11 cannot trace the `deepcopy` that sets up its cache.
+        batch["use_cache"] = wide["use_cache"] = False
     for wanted, eager, ours in zip(step(exact, exact, wide), step(model, model, batch), step(model, traced, batch)):
         assert (ours - wanted).norm() < 1.5 * (eager - wanted).norm()
     layers = 3 if name == "t5" else 1
