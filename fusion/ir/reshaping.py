@@ -34,6 +34,18 @@ def strided_parts(x: Tensor, dim: int, count: int) -> list[Tensor]:
     return [reshape(column, with_extent(x.shape, dim, length)) for column in columns]
 
 
+def split_pairs(x: Tensor) -> tuple[Tensor, Tensor]:
+    """`x[..., 0]` and `x[..., 1]`, such as the parts of complex numbers."""
+    shape = x.shape[:-1]
+    first, second = (narrow(x, (*[ZERO] * len(shape), start), (*shape, ONE)) for start in (ZERO, ONE))
+    return reshape(first, shape), reshape(second, shape)
+
+
+def join_pairs(first: Tensor, second: Tensor) -> Tensor:
+    """Undoes `split_pairs`."""
+    return cat([reshape(each, (*each.shape, ONE)) for each in (first, second)], first.rank)
+
+
 def deinterleave(x: Tensor, block_size: int) -> list[Tensor]:
     """Splits the last dim into blocks, and returns the even blocks and the odd blocks as two tensors."""
     *outer, length = x.shape

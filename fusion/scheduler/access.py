@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fusion.ir.arithmetic import substitute
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.index import bounds, ceil_divide, is_multiple, stride_of
 from fusion.ir.layout import VECTOR_BYTES
-from fusion.ir.scalar import ONE, ZERO, Scalar, symbol, variable
+from fusion.ir.scalar import ONE, ZERO, Scalar, as_index, symbol, variable
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.schedule.buffers import Buffer
 from fusion.scheduler.schedule.intrinsics import can_trap
@@ -27,17 +27,19 @@ class Access:
     buffer: Buffer
     offset: Scalar
     writes: bool
+    parts: int = 1
+    """The number of adjacent loads that count as one element, such as the two parts of a complex number."""
 
     @property
     def itemsize(self) -> int:
-        return self.buffer.dtype.itemsize
+        return self.buffer.dtype.itemsize * self.parts
 
     def stride(self, axis: Axis) -> Scalar:
         """The distance in elements between the addresses at indices 0 and 1 of `axis`."""
         return substitute(self.offset, {axis.index: ONE}) - substitute(self.offset, {axis.index: ZERO})
 
     def is_contiguous_along(self, axis: Axis) -> bool:
-        return axis.extent is not ONE and self.stride(axis) is ONE
+        return axis.extent is not ONE and self.stride(axis) is as_index(self.parts)
 
     def vector_start(self, axis: Axis, width: int) -> Scalar | None:
         """The address of a vector of `width` elements along `axis`, or None if they cannot be moved as one vector.
@@ -50,7 +52,8 @@ class Access:
         offset = substitute(
             self.offset, {axis.index: variable("vector", ceil_divide(axis.extent, width)) * width + lane}
         )
-        return offset - lane + self.buffer.misalignment if stride_of(offset, lane) is ONE else None
+        is_adjacent = stride_of(offset, lane) is as_index(self.parts)
+        return (offset + self.buffer.misalignment) // self.parts - lane if is_adjacent else None
 
 
 @functools.lru_cache(maxsize=1024)
@@ -62,7 +65,19 @@ def major_accesses(formulas: Formulas) -> tuple[Access, ...]:
     major = [
         access for access in accesses if access.offset.variables == everywhere and not _is_broadcast(access, formulas)
     ]
-    return tuple(major or accesses)
+    return tuple(_paired(major, formulas) if formulas.row_reductions or formulas.scans else major) or tuple(accesses)
+
+
+def _paired(accesses: list[Access], formulas: Formulas) -> list[Access]:
+    """Makes one access of each two loads that read the even and the odd elements along an axis."""
+    axes = [axis for axis in (formulas.rows, formulas.columns) if axis.extent is not ONE]
+    partners = {
+        x: partner
+        for x in accesses
+        if not x.writes and (partner := replace(x, offset=x.offset + 1)) in accesses
+        if is_multiple(x.offset + x.buffer.misalignment, 2) and any(x.stride(axis) is as_index(2) for axis in axes)
+    }
+    return [replace(x, parts=2) if x in partners else x for x in accesses if x not in partners.values()]
 
 
 def _is_broadcast(access: Access, formulas: Formulas) -> bool:

@@ -11,7 +11,7 @@ from fusion.ir.dtypes import DataType
 from fusion.ir.index import flatten, less, maximum, minimum, within
 from fusion.ir.movement import VIEWS, Index, source_index, stretches
 from fusion.ir.ops import OPS
-from fusion.ir.scalar import FALSE, TRUE, ZERO, Scalar, constant, node, walk
+from fusion.ir.scalar import FALSE, ONE, TRUE, ZERO, Scalar, constant, node, walk
 from fusion.ir.tensor import (
     Assert,
     Broadcast,
@@ -186,6 +186,10 @@ class Inliner:
         return apply("where", is_inside, cast(group, x.dtype), constant(-1, x.dtype))
 
     def _expand_cat(self, x: Cat, index: Index, guard: Scalar) -> Expansion:
+        if x.dim == x.rank - 1 and [part.shape[-1] for part in x.tensors] == [ONE, ONE] and not index[-1].is_constant:
+            # Neighbouring lanes take the two parts of a pair. With no guard, they share loads and common terms.
+            first = yield x.tensors[0], (*index[:-1], ZERO), guard
+            return apply("where", less(index[-1], ONE), first, (yield x.tensors[1], (*index[:-1], ZERO), guard))
         choices, start = [], ZERO
         for number, part in enumerate(x.tensors, 1):
             end = start + part.shape[x.dim]

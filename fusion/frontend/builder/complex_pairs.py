@@ -8,13 +8,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fusion.frontend.builder.handles import TensorView, Val
-from fusion.ir import DataType, Tensor, primitives
+from fusion.frontend.complex_math import PART_TYPES
+from fusion.ir import Tensor, primitives
 from fusion.ir.graph import topological
 from fusion.ir.layout import Layouts
-from fusion.ir.scalar import ONE, ZERO
+from fusion.ir.reshaping import join_pairs, split_pairs
 from fusion.runtime.outputs import required_order
 
-PART_TYPES = {DataType.ComplexFloat: DataType.Float, DataType.ComplexDouble: DataType.Double}
 _WHOLE_TYPES = {part: whole for whole, part in PART_TYPES.items()}
 
 
@@ -31,9 +31,7 @@ def joined(real: Val, imaginary: Val) -> Val:
 
 def unpacked(pairs: Tensor, expanded: Sequence[int]) -> Val:
     """The complex handle for a tensor of interleaved pairs. `expanded` lists its dims that have a stride of 0."""
-    shape = pairs.shape[:-1]
-    parts = (primitives.narrow(pairs, [*(ZERO for _ in shape), start], (*shape, ONE)) for start in (ZERO, ONE))
-    whole = joined(*(TensorView(primitives.reshape(part, shape), expanded=expanded) for part in parts))
+    whole = joined(*(TensorView(part, expanded=expanded) for part in split_pairs(pairs)))
     whole._stored = pairs
     return whole
 
@@ -45,8 +43,7 @@ def packed(x: TensorView, order: Sequence[int] | None = None) -> TensorView:
     assert x._parts is not None
     real = x._value
     order = order or required_order(real) or Layouts(topological([real])).order(real)
-    parts = [part._value for part in x._parts if isinstance(part, TensorView)]
-    pairs = primitives.cat([primitives.reshape(part, (*part.shape, ONE)) for part in parts], x.ndim)
+    pairs = join_pairs(*(part._value for part in x._parts if isinstance(part, TensorView)))
     stored = TensorView(real, x._dtype, stored=primitives.copy(pairs, (*order[: x.ndim], x.ndim)))
     stored._parts = x._parts
     return stored

@@ -8,7 +8,6 @@ from typing import Any
 
 from fusion.frontend.builder import complex_pairs, fp4
 from fusion.frontend.builder.arguments import as_handle
-from fusion.frontend.builder.complex_pairs import PART_TYPES
 from fusion.frontend.builder.handles import TensorView, Val
 from fusion.frontend.builder.literals import (
     as_constant,
@@ -22,6 +21,7 @@ from fusion.frontend.builder.literals import (
     wrong_type,
 )
 from fusion.frontend.builder.recording import current, recorded
+from fusion.frontend.complex_math import PART_TYPES
 from fusion.ir import DataType, arithmetic
 from fusion.ir.dtypes import FLOAT4S
 from fusion.ir.limits import MAX_INPUTS, expect_at_most

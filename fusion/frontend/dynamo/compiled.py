@@ -104,7 +104,8 @@ class CompiledGraph:
     def _traced(self, x: Input) -> tuple[tuple[int, ...], int]:
         """The strides and the storage offset that an input had in tracing."""
         fake, hint = example(self.imported.inputs[x]), self.imported.sizes.hint
-        return tuple(map(hint, fake.stride())), hint(fake.storage_offset())
+        strides, offset = tuple(map(hint, fake.stride())), hint(fake.storage_offset())
+        return ((*(2 * each for each in strides), 1), 2 * offset) if fake.is_complex() else (strides, offset)
 
     def _example(self, x: Tensor) -> torch.Tensor:
         shape, dtype = self.imported.sizes.typical.all(x.shape), x.dtype.torch_dtype
@@ -112,6 +113,6 @@ class CompiledGraph:
             return torch.empty_permuted(
                 shape, self._roots.orders[x] or tuple(range(x.rank)), dtype=dtype, device="meta"
             )
-        if is_host_scalar(example(self.imported.inputs[x])):
+        if not x.rank and is_host_scalar(example(self.imported.inputs[x])):
             return torch.ones((), dtype=dtype, device="cpu")
         return torch.empty(0, dtype=dtype, device="meta").as_strided(shape, *self._traced(x))

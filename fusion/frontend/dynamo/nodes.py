@@ -7,14 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fusion.backends.torch_internals import named_arguments
 from fusion.frontend.dynamo.internals import OpOverload, flex_attention, flex_attention_backward, tree_leaves
 from fusion.frontend.dynamo.ops.table import aten
 
-MATMULS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
+MATMULS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
 FLEX, FLEX_BACKWARD = flex_attention, flex_attention_backward
 _ATTENTION = ("fusion::attention", "fusion::attention_backward")
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -74,6 +74,16 @@ def is_flex(node: Node) -> bool:
 def is_attention(node: Node) -> bool:
     """Whether the node is one of the ops that may become an attention node: `flex_attention`'s, or fusion's own."""
     return is_flex(node) or (isinstance(node.target, OpOverload) and node.target._schema.name in _ATTENTION)
+
+
+def is_complex(value: Any) -> bool:
+    return isinstance(value, complex) or (isinstance(value, torch.Tensor) and value.is_complex())
+
+
+def has_complex(node: Node) -> bool:
+    """Whether the node takes or gives a complex tensor or number."""
+    values = map_arg((node, node.args, node.kwargs), example)
+    return any(map(is_complex, tree_leaves(values)))
 
 
 def mutates(node: Node) -> bool:

@@ -10,6 +10,7 @@ from fusion.ir.extern import attention, matmuls
 EXTERN_OPS: dict[str, Callable[..., Any]] = {
     "matmul": torch.matmul,
     "linear": torch.nn.functional.linear,
+    "addmm": matmuls.addmm,
     "matmul_by_row": matmuls.matmul_by_row,
     "matmul_by_k": matmuls.matmul_by_k,
     "argsort": lambda x, dim, descending, stable: torch.argsort(x, dim=dim, descending=descending, stable=stable),

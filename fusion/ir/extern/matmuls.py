@@ -1,10 +1,15 @@
-"""Grouped matmuls in plain ATen.
+"""Matmuls with an addend or with groups, in plain ATen.
 
-On a GPU they must not read the groups' bounds on the host, so each group multiplies the whole matrix and masks it.
+On a GPU the groups' bounds must not be read on the host, so each group multiplies the whole matrix and masks it.
 """
 
 import torch
 from torch import Tensor
+
+
+def addmm(a: Tensor, b: Tensor, addend: Tensor, alpha: float, beta: float) -> Tensor:
+    """`alpha * a @ b + beta * addend` for matrices or batches of them, rounded once."""
+    return (torch.addmm if a.dim() == 2 else torch.baddbmm)(addend, a, b, beta=beta, alpha=alpha)
 
 
 def matmul_by_row(a: Tensor, b: Tensor, ids: Tensor) -> Tensor:

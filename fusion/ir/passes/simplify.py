@@ -42,6 +42,7 @@ from fusion.ir.tensor import (
     Search,
     Slice,
     Tensor,
+    with_extent,
 )
 from fusion.ir.values import same
 
@@ -137,6 +138,18 @@ def compose_movements(x: Tensor) -> Tensor | None:
     return None
 
 
+def unjoin(x: Tensor) -> Tensor | None:
+    """Replaces a slice that is exactly one operand of a `Cat` by that operand."""
+    if not isinstance(x, Slice) or not isinstance(joined := x.source, Cat):
+        return None
+    start = ZERO
+    for part in joined.tensors:
+        if x.shape == part.shape and x.scalars == with_extent([ZERO] * x.rank, joined.dim, start):
+            return part
+        start += part.shape[joined.dim]
+    return None
+
+
 def _is(operand: object, number: float) -> bool:
     if not (isinstance(operand, Scalar) and operand.is_constant):
         return False
@@ -194,4 +207,4 @@ _POWERS: dict[float, Callable[[Tensor], Tensor]] = {
     -2: lambda x: 1 / (x * x),
 }
 
-RULES = (fold_empty, fold_uniform, drop_identities, compose_movements, apply_algebra, scale_masks)
+RULES = (fold_empty, fold_uniform, drop_identities, compose_movements, unjoin, apply_algebra, scale_masks)

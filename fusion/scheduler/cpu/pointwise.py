@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from fusion.ir.arithmetic import Rewriter
 from fusion.ir.evaluate import Evaluator
-from fusion.ir.scalar import find
+from fusion.ir.index import is_multiple, less
+from fusion.ir.scalar import find, walk
 from fusion.scheduler.access import next_power_of_two
 from fusion.scheduler.cpu.simd import affine_extent, grain_size, split_affine, with_affine_indices
 from fusion.scheduler.device import Processor
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.gpu import pointwise
-from fusion.scheduler.schedule.nest import Nest, ParallelType
+from fusion.scheduler.schedule.computes import expressions
+from fusion.scheduler.schedule.nest import Axis, Nest, ParallelType
 from fusion.scheduler.schedule.stages import Schedule, Stage
 from fusion.scheduler.target import Scheduled, Target, cannot_shrink
 
@@ -27,10 +30,16 @@ class Params:
     """The number of elements in one SIMD loop."""
 
     length: int
+    in_pairs: bool = False
+    """True to compute two elements in each lane, as even and odd ones have different formulas."""
 
 
 def choose(formulas: Formulas, sizes: Evaluator, target: Target[Processor]) -> Params:
-    extent = affine_extent(formulas, formulas.rows)
+    flat = formulas.rows
+    is_even = less(flat.index % 2, 1)
+    if is_even.variables and is_multiple(flat.extent, 2) and is_even in walk(expressions(formulas.stores)):
+        return Params(0, in_pairs=True)
+    extent = affine_extent(formulas, flat)
     return Params(
         min(extent.value if extent.is_constant else max(next_power_of_two(sizes(extent)), 256), MAX_LOOP_LENGTH)
     )
@@ -40,6 +49,8 @@ shrink = cannot_shrink
 
 
 def schedule(formulas: Formulas, params: Params) -> Scheduled:
+    if params.in_pairs:
+        return Scheduled(None, (_in_pairs(formulas),))
     nest = split_affine(Nest.over(formulas.rows), 0, affine_extent(formulas, formulas.rows))
     nest = nest.split(1, params.length).bind(2, ParallelType.vectorize).merge(0, 1)
     if find("checked", (store.offset for store in formulas.stores)):
@@ -49,3 +60,11 @@ def schedule(formulas: Formulas, params: Params) -> Scheduled:
     return Scheduled(
         Schedule(with_affine_indices([stage]), f"blocks of {params.length} elements", grain=grain_size(params.length))
     )
+
+
+def _in_pairs(formulas: Formulas) -> Formulas:
+    """The same formulas over half as many points, with a store for the even element and one for the odd element."""
+    pairs = Axis("row", formulas.rows.extent // 2)
+    rewrites = [Rewriter({formulas.rows.index: pairs.index * 2 + parity}) for parity in (0, 1)]
+    stores = tuple(store.map(rewrite) for store in formulas.stores for rewrite in rewrites)
+    return replace(formulas, rows=pairs, stores=stores, row_dims=())

@@ -72,6 +72,8 @@ class Dispatcher:
     """True if the gradients of those calls must have the same bits in every run."""
     _given_back: dict[int, str] = field(default_factory=dict)
     """The reason for each such `ExternMatmul`, by its number in the graph."""
+    _accumulating: set[int] = field(default_factory=set)
+    """The numbers of those for which ATen first copies an addend into the result, which cuBLAS then reads."""
 
     def refusal(self, dtypes: Collection[DataType]) -> Rejection | None:
         """Why no matmul with operands of these types gets a kernel, whatever its shapes and its neighbours are."""
@@ -132,7 +134,7 @@ class Dispatcher:
         in_gemms = Counter(x for work, names in kernels if work.contraction for x in names.tensors.values())
         needed = {*required, *(x for x, count in in_gemms.items() if count > 1)}
         for work, names in (each for each in kernels if each[1].origins):
-            if gemm.library_can_run(work):
+            if gemm.library_can_run(work) and self._accumulating.isdisjoint(names.origins):
                 obstacle = why_stored.get(names.tensors[work.stores[0].buffer.name])
                 reason = "nothing fuses into it that cuBLAS cannot do" + (f": {obstacle}" if obstacle else "")
             elif self._speedup(work, names, readers, needed, sizes) < LEAST_GAIN:
@@ -145,6 +147,8 @@ class Dispatcher:
     def _for_call(self, x: ExternMatmul, number: int, layouts: Layouts) -> Tensor | Rejection:
         if number in self._given_back:
             return Rejection(self._given_back[number])
+        if x.op == "addmm" and x.scalars[1].value:
+            self._accumulating.add(number)
         is_final = self.choice == "fusion"
         return self.refusal([x.source.dtype]) or call_as_gemm(
             x, layouts, origin=None if is_final else number, may_transpose=is_final
@@ -171,4 +175,7 @@ class Dispatcher:
         stored = traffic(each.buffer for each in work.stores)
         spared = sum(size * (1 + (readers[x] == 1 and x not in needed)) for x, size in stored.items() if readers[x])
         moved = sum(loaded.values()) + sum(stored.values()) - spared
+        if not self._accumulating.isdisjoint(names.origins):
+            # The copy and cuBLAS's read of it cost what a separate addition would, and cannot join another kernel.
+            return gemm.gain(work, own_sizes, self.target, moved + spared, needs_launch=True)
         return gemm.gain(work, own_sizes, self.target, moved, needs_launch=not spared)

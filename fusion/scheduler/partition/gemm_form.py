@@ -26,7 +26,7 @@ from fusion.scheduler.tma import SWIZZLE_BYTES
 
 
 def call_as_gemm(x: ExternMatmul, layouts: Layouts, *, origin: int | None, may_transpose: bool) -> Tensor | Rejection:
-    """The result of `torch.matmul` or `F.linear`, as a `Matmul` with this `origin`, plus any bias, and rounded."""
+    """The result of a call as a `Matmul` with this `origin`, scaled, plus any addend, and rounded."""
     refusal = None
     for a, b in _as_matrices(x):
         found = as_gemm(matmuls.matmul(a, b), layouts, may_transpose=may_transpose)
@@ -34,8 +34,10 @@ def call_as_gemm(x: ExternMatmul, layouts: Layouts, *, origin: int | None, may_t
             refusal = found
             continue
         result = primitives.reshape(replace(found, origin=origin), x.shape)
-        for bias in x.tensors[2:]:
-            result = primitives.pointwise("add", result, _stretched(primitives.cast(bias, found.dtype), x.shape))
+        alpha, beta = x.scalars or (ONE, ONE)
+        result = result * alpha
+        if len(x.tensors) > 2 and beta.value:  # With a beta of 0, even NaN in the addend is ignored.
+            result = result + _stretched(primitives.cast(x.tensors[2], found.dtype), x.shape) * beta
         return primitives.cast(result, x.dtype)
     assert refusal is not None
     return refusal

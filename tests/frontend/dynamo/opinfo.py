@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import fusion
 from fusion.frontend.dynamo.ops import TABLE, indexing
+from fusion.frontend.dynamo.ops.complex_ops import COMPLEX
 from fusion.frontend.dynamo.passes.draws import PURE_FORMS
 from fusion.frontend.dynamo.tracing.decompositions import decompositions
 
@@ -23,9 +24,9 @@ pytest.importorskip("expecttest", reason="torch's samples need it")
 with mock.patch.object(torch.backends, "disable_global_flags"):
     from torch.testing._internal.common_methods_invocations import op_db
 
-OURS = {*TABLE, *PURE_FORMS}
+OURS = {*TABLE, *COMPLEX, *PURE_FORMS}
 OPS = {op.full_name: op for op in op_db}
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "int64": torch.int64}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "int64": torch.int64, "complex64": torch.complex64}
 TOLERANCES = {torch.float64: 1e-7, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 ACCEPTED = {
     "addcdiv": "Dynamo itself turns a call with `value` into a true division, which takes integers",
@@ -73,8 +74,12 @@ class Sample:
 
 def widened(x):
     if torch.is_tensor(x):
-        return x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x
-    return torch.float64 if x in (torch.float32, torch.bfloat16) else x
+        return x.detach().to(widened(x.dtype)).requires_grad_(x.requires_grad) if is_inexact(x.dtype) else x
+    return torch.promote_types(x, torch.float64) if isinstance(x, torch.dtype) and is_inexact(x) else x
+
+
+def is_inexact(dtype):
+    return dtype.is_floating_point or dtype.is_complex
 
 
 def gradients(results, arguments):
@@ -83,16 +88,21 @@ def gradients(results, arguments):
     if not (leaves and results):
         return []
     generator = torch.Generator().manual_seed(1)
-    weights = [torch.randn(x.shape, generator=generator).to(x) for x in results]
+    weights = [
+        torch.randn(x.shape, generator=generator, dtype=torch.complex64 if x.is_complex() else None).to(x)
+        for x in results
+    ]
     return list(torch.autograd.grad(results, leaves, weights, materialize_grads=True))
 
 
 def samples(name, dtype, device, seed=0):
-    """In a seeded order, those for which eager runs an op that has a row or a decomposition here. FP32 ones train."""
+    """In a seeded order, those for which eager runs an op that has a row or a decomposition here. FP32 parts train."""
     op = OPS[name]
     if not op.supports_dtype(dtype, device.type) or name.startswith("jiterator"):
         return
-    trains = dtype is torch.float32 and op.supports_autograd and dtype in op.supported_backward_dtypes(device.type)
+    trains = (
+        dtype.to_real() is torch.float32 and op.supports_autograd and dtype in op.supported_backward_dtypes(device.type)
+    )
     with quietly():
         numbered = list(enumerate(op.sample_inputs(device.type, dtype, requires_grad=trains)))
     random.Random(f"{seed} {name} {dtype}").shuffle(numbered)
@@ -128,7 +138,7 @@ def check(backend, sample, compile_function=compiled):
                     # Eager rounds between its steps, so FP64 has the last word on each element.
                     exact = sample.in_eager(widen=True)[kind][position].to(reference.dtype)
                     is_wrong = ~(is_close(value, reference) | is_close(value, exact))
-                    if value.is_floating_point():
+                    if is_inexact(value.dtype):
                         error_of_eager = (reference - exact).abs()
                         is_wrong &= ~(error_of_eager.isfinite() & ((value - exact).abs() <= error_of_eager))
                     assert not is_wrong.any(), (

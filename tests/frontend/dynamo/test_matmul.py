@@ -56,6 +56,20 @@ def test_a_layer_trains_as_accurately_as_in_eager(backend, layer):
     assert not fusion.explain(layer, *given, backend=backend.name, matmul="fusion").fallbacks
 
 
+@on_kernel_backends
+def test_baddbmm_scales_and_adds_before_it_rounds(backend):
+    """The products overflow FP16 unless they are scaled first. With a beta of 0, NaN in the addend is ignored."""
+
+    def scores(bias, q, k):
+        return bias.baddbmm(q, k.mT, alpha=2**-10, beta=3), (bias / 0 * 0).baddbmm(q, k.mT, alpha=2**-9, beta=0)
+
+    bias, q, k = copies(operands((2, 1, N), (2, M, K), (2, N, K), dtype=torch.float16), backend.device)
+    given = bias * 64, q * 512, k * 512
+    assert not fusion.explain(scores, *given, backend=backend.name, matmul="fusion").fallbacks
+    for ours, exact in zip(compiled(backend, scores)(*given), scores(*(x.double() for x in given)), strict=True):
+        torch.testing.assert_close(ours, exact.half())
+
+
 def seen_by_all(x, w):
     y = x @ w
     return y.t(), y.sort().values, y.relu()
@@ -200,6 +214,8 @@ def two_residuals(x, w, v):
     [
         (lambda x, w, v: x @ w, ["mm"]),
         (lambda x, w, v: F.linear(x, w, v[0]), ["addmm"]),
+        (lambda x, w, v: torch.baddbmm(v[0], x[None], w[None], alpha=0.5).softmax(1), [1]),
+        (lambda x, w, v: torch.baddbmm(v * 2, x[None], w[None], beta=0), ["baddbmm"]),
         (lambda x, w, v: (x @ w * 2).softmax(0), ["mm", 0]),
         (lambda x, w, v: (x @ w * 2).softmax(-1), [1]),
         (lambda x, w, v: (x @ w).t().contiguous(), [1]),
@@ -247,8 +263,7 @@ def test_equal_layers_share_their_regions():
         (lambda x: x @ x, torch.float16, {"matmul": "aten"}, 'matmul="aten" was asked for'),
         (lambda x: x @ x, torch.bfloat16, {"backend": "cpu", "matmul": "fusion"}, "only Hopper GPUs"),
         (lambda x: x @ x, torch.bfloat16, {"backend": "nvfuser"}, "the nvfuser back end"),
-        (lambda x: torch.addmm(x, x, x), torch.bfloat16, {}, "not one bias for each column"),
-        (lambda x: torch.addmm(x[0], x, x, alpha=2), torch.bfloat16, {}, "it scales"),
+        (lambda x: torch.addmm(x, x, x, alpha=0), torch.bfloat16, {}, "its alpha is 0"),
     ],
 )
 def test_explain_says_why_aten_runs_a_matmul(function, dtype, settings, reason):

@@ -9,22 +9,34 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
+from fusion.frontend import complex_math
 from fusion.frontend.builder.arguments import ValLike, as_handle, as_val, of_this_definition
-from fusion.frontend.builder.complex_pairs import PART_TYPES, joined
+from fusion.frontend.builder.complex_pairs import joined
 from fusion.frontend.builder.handles import TensorView, Val
 from fusion.frontend.builder.literals import as_constant
-from fusion.frontend.builder.ops import complex_math, elementwise, factories, reductions, scans
+from fusion.frontend.builder.ops import elementwise, factories, reductions, scans
 from fusion.frontend.builder.ops.broadcasting import common_shape
-from fusion.frontend.builder.ops.complex_math import Complex, Real
 from fusion.frontend.builder.ops.promotion import common_type, convert
 from fusion.frontend.builder.ops.table import TABLE_OPS
 from fusion.frontend.builder.recording import recorded
+from fusion.frontend.complex_math import PART_TYPES, Complex, Real
 from fusion.ir import DataType, Kind, primitives
 from fusion.ir.scalar import constant
 
 Op: TypeAlias = Callable[..., Any]
 Rule: TypeAlias = Callable[..., Any]
 """A rule takes the op for real operands, and then the arguments of the call."""
+
+
+class _Part(Real):
+    """A handle as an operand of the complex formulas."""
+
+    @staticmethod
+    def apply(name: str, *operands: ValLike) -> Val:
+        return TABLE_OPS[name](*operands)
+
+    def constant(self, number: float) -> Real:
+        return _Part(Val(constant(number, self.value._dtype)))
 
 
 def is_complex(value: object) -> bool:
@@ -85,11 +97,11 @@ def _promoted(operands: Iterable[object]) -> list[tuple[Val, Val]]:
 
 
 def _number(pair: Iterable[Val]) -> Complex:
-    return Complex(*map(Real, pair))
+    return Complex(*map(_Part, pair))
 
 
 def _handle(z: Complex) -> Val:
-    return joined(z.x.handle, z.y.handle)
+    return joined(z.x.value, z.y.value)
 
 
 def _by_formula(op: Op, *operands: ValLike) -> Val:
@@ -176,8 +188,8 @@ def _multiplied(z: Val, multiply: Callable[[Val], Val], add: Callable[[Val], Val
     """A product or a running product, in polar form. It is computed in Double, as a long sum of angles loses digits."""
     x, y = parts(z)
     wide = _number(convert(part, DataType.Double) for part in (x, y))
-    radius, angle = multiply(complex_math.modulus(wide).handle), add(complex_math.atan2(wide.y, wide.x).handle)
-    return joined(*(convert(part.handle, x._dtype) for part in complex_math.polar(Real(radius), Real(angle))))
+    radius, angle = multiply(complex_math.modulus(wide).value), add(complex_math.phase(wide).value)
+    return joined(*(convert(part.value, x._dtype) for part in complex_math.polar(_Part(radius), _Part(angle))))
 
 
 def _prod(op: Op, arg: TensorView, *args: Any, **kwargs: Any) -> Any:
@@ -238,7 +250,7 @@ RULES: dict[str, Rule] = {
     "real": lambda op, z: op(parts(z)[0]),
     "imag": lambda _, z: elementwise.set(parts(z)[1]),
     "isreal": lambda _, z: TABLE_OPS["eq"](parts(z)[1], 0),
-    "abs": lambda _, z: complex_math.modulus(_number(parts(z))).handle,
+    "abs": lambda _, z: complex_math.modulus(_number(parts(z))).value,
     "cast": _cast,
     "where": _where,
     "full": _full,

@@ -17,6 +17,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate
 
+from fusion.frontend.complex_math import PART_TYPES
 from fusion.frontend.dynamo.attention.examples import why_not_generated
 from fusion.frontend.dynamo.attention.importing import AttentionImporter
 from fusion.frontend.dynamo.importing.bodies import as_returned, body_of, instantiate, stack_before
@@ -32,7 +33,9 @@ from fusion.frontend.dynamo.nodes import (
     base,
     example,
     first,
+    has_complex,
     is_attention,
+    is_complex,
     is_view,
     main_device,
     mutates,
@@ -41,6 +44,7 @@ from fusion.frontend.dynamo.nodes import (
     traced_op,
 )
 from fusion.frontend.dynamo.ops import TABLE, Result, Unsupported
+from fusion.frontend.dynamo.ops.complex_ops import COMPLEX, ComplexTensor
 from fusion.frontend.dynamo.ops.table import aten, filled
 from fusion.frontend.dynamo.options import Options
 from fusion.frontend.dynamo.passes.draws import is_key
@@ -48,11 +52,12 @@ from fusion.frontend.dynamo.passes.pinning import with_pins
 from fusion.frontend.dynamo.subgraphs import has_host_effects, subgraphs_of
 from fusion.frontend.dynamo.tracing.unused import KEEP
 from fusion.frontend.inlining import Body
-from fusion.ir import DataType, Kind, Tensor, primitives
+from fusion.ir import DataType, Tensor, primitives
 from fusion.ir.binding import is_host_scalar
 from fusion.ir.dtypes import BYTES, FLOAT4S
 from fusion.ir.graph import topological
 from fusion.ir.layout import order_of_strides
+from fusion.ir.scalar import as_index
 from fusion.ir.tensor import Input, Scatter
 
 _LIBRARIES = {
@@ -167,17 +172,20 @@ class Imported:
         if node.target in MATMULS or is_scaled_or_grouped(node):
             self._import_matmul(node)
             return
-        if (window := window_of_input(node)) is not None:
+        table, read = (COMPLEX, self._complex_argument) if has_complex(node) else (TABLE, self._argument)
+        if table is TABLE and (window := window_of_input(node)) is not None:
             self._compute(node, scatter_window(node, window, self._argument))
             return
-        row = TABLE.get(node.target.overloadpacket) if isinstance(node.target, OpOverload) else None
+        row = table.get(node.target.overloadpacket) if isinstance(node.target, OpOverload) else None
         if row is None or mutates(node):
             raise Unsupported(_why_not(node))
         if node.target is aten.view.dtype:
             raise Unsupported("it reads bits as another type")
-        arguments = [map_aggregate(each, self._argument) for each in node.args]
-        options = {name: map_aggregate(each, self._argument) for name, each in node.kwargs.items()}
+        arguments = [map_aggregate(each, read) for each in node.args]
+        options = {name: map_aggregate(each, read) for name, each in node.kwargs.items()}
         value = example(node)
+        if isinstance(value, torch.Tensor) and value.is_conj() and not node.target.is_view:
+            raise Unsupported("its result is a lazy conjugate")
         on_host = self._is_host_arithmetic(node)
         results = list(map(self._result, value)) if isinstance(value, list | tuple) else self._result(value, on_host)
         made = with_pins(node, row(results, *arguments, **options), self.slots)
@@ -227,7 +235,12 @@ class Imported:
         """Imports the `copy_` with which tracing writes the new value of an input."""
         target, result = self._tensor(first(node)), self._result(example(first(node)))
         assert isinstance(target, Input)
-        update = filled(result.shape, self._argument(node.args[1]), result.dtype)
+        if example(first(node)).is_conj():
+            raise Unsupported("it writes to a lazy conjugate")
+        if has_complex(node):
+            update = COMPLEX[aten.copy](result, target, self._complex_argument(node.args[1]))
+        else:
+            update = filled(result.shape, self._argument(node.args[1]), result.dtype)
         self._await_checks(node)
         if self._checker.precede_writes and isinstance(update, Scatter) and update.adds:
             # A call that fails is replayed, and must not have added in place before it failed.
@@ -311,9 +324,16 @@ class Imported:
             if node in self._computed:
                 self.stored[node] = self._values[node]
 
+    def _complex_argument(self, argument: Any) -> Any:
+        """An argument for a row of `COMPLEX`. The input for a lazy conjugate holds its memory, not its values."""
+        if not isinstance(argument, Node):
+            return argument
+        if not is_complex(value := example(argument)):
+            return self._argument(argument)
+        z = ComplexTensor(self._tensor(argument))
+        return z.conjugate() if value.is_conj() and argument in self._ready else z
+
     def _argument(self, argument: Any) -> Any:
-        if isinstance(argument, complex):
-            raise Unsupported("kernels have no complex numbers")
         if not isinstance(argument, Node):
             return argument
         value = example(argument)
@@ -323,6 +343,8 @@ class Imported:
             return value
         if not isinstance(value, torch.Tensor):
             raise Unsupported(f"it takes a {type(value).__name__}")
+        if value.is_complex():
+            raise Unsupported("it takes a complex tensor")
         return self._tensor(argument)
 
     def _tensor(self, node: Node, result: Result | None = None) -> Tensor:
@@ -333,7 +355,9 @@ class Imported:
         return found
 
     def _input(self, node: Node, result: Result | None = None) -> Input:
-        result = result or self._result(example(node), True)
+        result = result or self._result(example(node), not is_complex(example(node)))
+        if result.dtype in PART_TYPES:
+            result = Result((*result.shape, as_index(2)), PART_TYPES[result.dtype])
         made = Input((), result.shape, result.dtype, self.order(node))
         self.inputs[made] = node
         return made
@@ -348,16 +372,17 @@ class Imported:
             dtype = DataType.from_torch(value.dtype)
         except KeyError:
             dtype = None
-        if dtype is None or dtype.kind is Kind.COMPLEX or dtype in (*BYTES, *FLOAT4S):
+        if dtype is None or dtype in (*BYTES, *FLOAT4S):
             raise Unsupported(f"kernels do not compute with {value.dtype}")
         return Result(
             tuple(map(self.sizes.extent, value.shape)), dtype, follows_cpu_eager(self.device, self.options.backend)
         )
 
     def order(self, node: Node) -> tuple[int, ...]:
-        """The dims of a node's tensor as eager would lay them out, outermost first."""
+        """The dims of a node's tensor as eager would lay them out, outermost first. Complex pairs add a last dim."""
         value = example(node)
-        return order_of_strides(*([*map(self.sizes.hint, each)] for each in (value.shape, value.stride())))
+        order = order_of_strides(*([*map(self.sizes.hint, each)] for each in (value.shape, value.stride())))
+        return (*order, len(order)) if value.is_complex() else order
 
 
 def _why_not(node: Node) -> str:
@@ -375,4 +400,6 @@ def _why_not(node: Node) -> str:
         return known[0]
     if op is not node.target and torch.Tag.nondeterministic_seeded in op.tags:
         return "a checkpoint repeats its draws from the state of torch's generator"
-    return "it writes in place" if mutates(node) else "no kernel is generated for this op"
+    if mutates(node):
+        return "it writes in place"
+    return "no kernel is generated for this op" + " on complex numbers" * has_complex(node)

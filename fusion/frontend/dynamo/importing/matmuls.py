@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -11,13 +12,14 @@ from torch.fx import Node
 from fusion.backends.interface import CodegenBackend
 from fusion.backends.registry import backend_for
 from fusion.frontend.dynamo.importing.scaled_mm import scaled_or_grouped_matmul
-from fusion.frontend.dynamo.nodes import MATMULS, example, operand
+from fusion.frontend.dynamo.nodes import MATMULS, operand
 from fusion.frontend.dynamo.ops import Result, Unsupported
 from fusion.frontend.dynamo.ops.table import aten
 from fusion.frontend.dynamo.options import Options
-from fusion.ir import Tensor, primitives
+from fusion.ir import DataType, Tensor, primitives
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.graph import topological
+from fusion.ir.scalar import constant
 from fusion.ir.tensor import ExternMatmul, Input
 from fusion.scheduler.partition.dispatch import Dispatcher, allows_tf32
 
@@ -46,12 +48,16 @@ def import_matmul(
 
 
 def _as_call(node: Node, out: Result, read: Callable[[Node], Tensor]) -> ExternMatmul:
-    """A `ExternMatmul` rounds its result. So any addend but a bias is left to ATen, which adds it before rounding."""
-    if node.target is not aten.addmm.default:
+    """The matmul with its addend and its scales, which apply before the result is rounded."""
+    if node.target in (aten.mm.default, aten.bmm.default):
         return ExternMatmul((read(operand(node, 0)), read(operand(node, 1))), out.shape, out.dtype, "matmul")
-    if any(isinstance(scale, Node) or scale != 1 for scale in node.kwargs.values()):
-        raise Unsupported("it scales the matmul or the addend")
-    if example(operand(node, 0)).dim() != 1 or (bias := read(operand(node, 0))).shape != out.shape[1:]:
-        raise Unsupported("its addend is not one bias for each column")
-    x, weight = read(operand(node, 1)), primitives.permute(read(operand(node, 2)), (1, 0))
-    return ExternMatmul((x, weight, bias), out.shape, out.dtype, "linear")
+    scales: list[Any] = [node.kwargs.get(name, 1) for name in ("alpha", "beta")]
+    if any(isinstance(each, Node) for each in scales):
+        raise Unsupported("its alpha or beta changes from call to call")
+    if scales[0] == 0:
+        raise Unsupported("its alpha is 0, so it multiplies nothing")
+    addend, a, b = (read(operand(node, position)) for position in range(3))
+    if scales == [1, 1] and out.rank == 2 and addend.shape == out.shape[1:]:
+        return ExternMatmul((a, primitives.permute(b, (1, 0)), addend), out.shape, out.dtype, "linear")
+    alpha, beta = (constant(each, DataType.Float) for each in scales)
+    return ExternMatmul((a, b, addend, alpha, beta), out.shape, out.dtype, "addmm")

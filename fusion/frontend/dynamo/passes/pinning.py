@@ -101,4 +101,6 @@ def _name(node: fx.Node) -> str:
 
 
 def _floats(values: Any) -> list[torch.Tensor]:
-    return [x for x in tree_leaves(list(values)) if isinstance(x, torch.Tensor) and x.is_floating_point()]
+    """The tensors among the values that hold floats, or pairs of them."""
+    tensors = (x for x in tree_leaves(list(values)) if isinstance(x, torch.Tensor))
+    return [x for x in tensors if x.is_floating_point() or x.is_complex()]

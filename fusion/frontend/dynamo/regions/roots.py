@@ -19,7 +19,7 @@ from fusion.ir.attention import evaluated_by_tile
 from fusion.ir.graph import topological
 from fusion.ir.layout import Layouts
 from fusion.ir.movement import VIEWS, stretches
-from fusion.ir.tensor import Broadcast, Copy, Input, Pointwise, Random, ResultOf, Scatter
+from fusion.ir.tensor import Broadcast, Cat, Copy, Input, Pointwise, Random, ResultOf, Scatter
 from fusion.scheduler.partition.segmenter import find_roots
 
 SLOW_OPS = frozenset({"sin", "cos", "tan", "asin", "acos", "atan", "atan2", "lgamma", "erfinv"})
@@ -143,5 +143,7 @@ def _tables(graph: Graph) -> Iterator[Tensor]:
         elif isinstance(x, Pointwise) and (behind or x.op in SLOW_OPS):
             widens = x.op == "cast" and x.dtype.itemsize > x.source.dtype.itemsize
             table[x] = behind[0] if widens else x
+        elif isinstance(x, Cat) and behind:
+            table[x] = x
         elif isinstance(x, VIEWS) and behind:
             table[x] = behind[0]

@@ -143,7 +143,13 @@ class Wrapper:
             return self._render(x.value)
         if isinstance(x, Scalar):
             return self._render(source) if isinstance(source := self._sizes.arguments[x], Node) else source
-        return self._render(self._imported.inputs[x]) if isinstance(x, Input) else self._use(x)
+        if not isinstance(x, Input):
+            return self._use(x)
+        name, fake = self._render(node := self._imported.inputs[x]), example(node)
+        if not fake.is_complex():
+            return name
+        # A gradient may have another conjugate bit than tracing saw.
+        return f"torch.view_as_real({name}{'.conj()' * fake.is_conj()}.resolve_conj())"
 
     def _use(self, key: Node | Tensor) -> str:
         self._reads.append(self._names[key])
@@ -214,9 +220,12 @@ class Wrapper:
     def _with_eager_strides(self, node: Node, value: Tensor) -> str:
         """Python for a region's result with eager's strides, which may have gaps, or differ in dims of size 1."""
         name, order, fake = self._use(value), self._orders[value], example(node)
+        shape = value.shape[: fake.dim()]
+        if fake.is_complex():
+            name, order = f"torch.view_as_complex({name}).detach()", order and order[:-1]
         if order is None or (traced := self._traced_strides(node)) is None:
             return name
-        strides = zip(index.dense_strides(value.shape, order), map(self._sizes.extent, fake.stride()), value.shape)
+        strides = zip(index.dense_strides(shape, order), map(self._sizes.extent, fake.stride()), shape)
         typical = self._sizes.typical
         differing = [typical(extent) for ours, eager, extent in strides if typical(ours) != typical(eager)]
         if not differing:

@@ -40,6 +40,14 @@ def _as_strided_scatter(
     return aten.copy(x, part.reshape(-1)) if statically_known_true(sym_eq(given, whole)) else NotImplemented
 
 
+def _without_addend(addend: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
+    """Keeps `baddbmm` whole. With a beta of 0, a view stands in for the addend, so that nothing is stored for it."""
+    is_ignored = isinstance(beta, int | float) and beta == 0 and addend.dim() and addend.dtype == a.dtype
+    if not (is_ignored and statically_known_true(a.numel() > 0)):
+        return NotImplemented
+    return aten.baddbmm.default(a[0, 0, 0], a, b, beta=0, alpha=alpha)
+
+
 def _spaced(theirs: Decomposition, *arguments: Any, **options: Any) -> Any:
     """Decomposes `linspace` and `logspace` only for floats. Another rounding could change an integer by one."""
     dtype = options.get("dtype") or torch.get_default_dtype()
@@ -123,4 +131,5 @@ def decompositions() -> dict[Any, Decomposition]:
         table[op] = functools.partial(_AMENDED[op.overloadpacket], table[op])
     table |= draws.DECOMPOSITIONS
     kept = {*TABLE, *whole, *draws.PURE_FORMS}
-    return {op: function for op, function in table.items() if op.overloadpacket not in kept}
+    table = {op: function for op, function in table.items() if op.overloadpacket not in kept}
+    return table | {aten.baddbmm.default: _without_addend}

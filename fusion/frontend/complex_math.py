@@ -1,4 +1,4 @@
-"""Complex functions as formulas over real parts.
+"""Complex functions as formulas over real parts, for the builder and for `torch.compile`.
 
 The forms avoid overflow and cancellation where the result is in range, and follow the sign of zero at branch cuts.
 At an infinite argument, a function that has a limit gives it, as in C.
@@ -6,33 +6,43 @@ At an infinite argument, a function that has a limit gives it, as in C.
 
 from __future__ import annotations
 
+import abc
 import functools
 import math
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-from fusion.frontend.builder.handles import Val
-from fusion.frontend.builder.ops.table import TABLE_OPS
-from fusion.ir.scalar import constant
+from fusion.ir import DataType
+
+PART_TYPES = {DataType.ComplexFloat: DataType.Float, DataType.ComplexDouble: DataType.Double}
 
 Term: TypeAlias = "Real | float"
 
 
 def _row(name: str, *, reflected: bool = False) -> Callable[..., Real]:
     def call(*operands: Term) -> Real:
-        handles = [each.handle if isinstance(each, Real) else each for each in operands]
-        return Real(TABLE_OPS[name](*(handles[::-1] if reflected else handles)))
+        kind = next(type(each) for each in operands if isinstance(each, Real))
+        values = [each.value if isinstance(each, Real) else each for each in operands]
+        return kind(kind.apply(name, *(values[::-1] if reflected else values)))
 
     return call
 
 
-@dataclass(frozen=True, eq=False)
-class Real:
-    """A handle with Python's operators."""
+class Real(abc.ABC):
+    """A real value of one front end, with Python's operators."""
 
-    handle: Val
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    @staticmethod
+    @abc.abstractmethod
+    def apply(name: str, *operands: Any) -> Any:
+        """A row of the op table on the front end's values, some of which may be numbers."""
+
+    @abc.abstractmethod
+    def constant(self, number: float) -> Real:
+        """A number in the type of this value."""
 
     __add__, __sub__, __mul__, __truediv__, __neg__, __abs__ = map(_row, ("add", "sub", "mul", "div", "neg", "abs"))
     __radd__, __rsub__, __rmul__, __rtruediv__ = (_row(x, reflected=True) for x in ("add", "sub", "mul", "div"))
@@ -63,10 +73,6 @@ def _with_sign(size: Real, of: Real) -> Real:
     return where(signbit(of), -size, size)
 
 
-def _number(value: float, like: Real) -> Real:
-    return Real(Val(constant(value, like.handle._dtype)))
-
-
 def _with_limit(z: Complex, plain: Complex, limit: Complex) -> Complex:
     """`plain`, or `limit` where `z` is infinite."""
     is_infinite = _is_infinite(*z)
@@ -90,6 +96,10 @@ def neg(z: Complex) -> Complex:
     return Complex(-z.x, -z.y)
 
 
+def conj(z: Complex) -> Complex:
+    return Complex(z.x, -z.y)
+
+
 def mul(a: Complex, b: Complex) -> Complex:
     return Complex(a.x * b.x - a.y * b.y, a.x * b.y + a.y * b.x)
 
@@ -98,7 +108,7 @@ def div(a: Complex, b: Complex) -> Complex:
     """Scales the divisor to about 1 first, because its square may be out of range."""
     scale = larger(abs(b.x), abs(b.y))
     is_zero = equal(scale, 0)
-    c, d = (where(_is_infinite(part), _with_sign(_number(1, part), part), part / scale) for part in b)
+    c, d = (where(_is_infinite(part), _with_sign(part.constant(1), part), part / scale) for part in b)
     c, d = where(is_zero, 1, c), where(is_zero, 0, d)
     norm = c * c + d * d
     c, d = c / norm, d / norm
@@ -106,7 +116,7 @@ def div(a: Complex, b: Complex) -> Complex:
 
 
 def reciprocal(z: Complex) -> Complex:
-    return div(Complex(_number(1, z.x), _number(0, z.x)), z)
+    return div(Complex(z.x.constant(1), z.x.constant(0)), z)
 
 
 def modulus(z: Complex) -> Real:
@@ -114,6 +124,10 @@ def modulus(z: Complex) -> Real:
     ratio = small / big
     plain = where(equal(big, 0), big, big * _sqrt(1 + ratio * ratio))
     return where(_is_infinite(*z), math.inf, plain)
+
+
+def phase(z: Complex) -> Real:
+    return atan2(z.y, z.x)
 
 
 def polar(radius: Real, angle: Real) -> Complex:
@@ -173,7 +187,7 @@ def expm1(z: Complex) -> Complex:
 
 
 def log(z: Complex) -> Complex:
-    return Complex(_log(modulus(z)), atan2(z.y, z.x))
+    return Complex(_log(modulus(z)), phase(z))
 
 
 def log2(z: Complex) -> Complex:
@@ -229,24 +243,24 @@ def silu(z: Complex) -> Complex:
 def asin(z: Complex) -> Complex:
     a, b = sqrt(_plus(1, neg(z))), sqrt(_plus(1, z))
     plain = Complex(atan2(z.x, a.x * b.x - a.y * b.y), _asinh(a.x * b.y - a.y * b.x))
-    return _with_limit(z, plain, Complex(atan2(z.x, abs(z.y)), _with_sign(_number(math.inf, z.y), z.y)))
+    return _with_limit(z, plain, Complex(atan2(z.x, abs(z.y)), _with_sign(z.y.constant(math.inf), z.y)))
 
 
 def acos(z: Complex) -> Complex:
     a, b = sqrt(_plus(1, neg(z))), sqrt(_plus(1, z))
     plain = Complex(2 * atan2(a.x, b.x), _asinh(b.x * a.y - b.y * a.x))
-    return _with_limit(z, plain, Complex(atan2(abs(z.y), z.x), _with_sign(_number(-math.inf, z.y), z.y)))
+    return _with_limit(z, plain, Complex(atan2(abs(z.y), z.x), _with_sign(z.y.constant(-math.inf), z.y)))
 
 
 def acosh(z: Complex) -> Complex:
     a, b = sqrt(_plus(-1, z)), sqrt(_plus(1, z))
     plain = Complex(_asinh(a.x * b.x + a.y * b.y), 2 * atan2(a.y, b.x))
-    return _with_limit(z, plain, Complex(_number(math.inf, z.x), atan2(z.y, z.x)))
+    return _with_limit(z, plain, Complex(z.x.constant(math.inf), atan2(z.y, z.x)))
 
 
 def atanh(z: Complex) -> Complex:
     plain = _scaled(sub(log1p(z), log1p(neg(z))), 0.5)
-    return _with_limit(z, plain, Complex(_with_sign(_number(0, z.x), z.x), plain.y))
+    return _with_limit(z, plain, Complex(_with_sign(z.x.constant(0), z.x), plain.y))
 
 
 def lerp(start: Complex, end: Complex, weight: Complex) -> Complex:
