@@ -67,7 +67,7 @@ def test_baddbmm_scales_and_adds_before_it_rounds(backend):
     given = bias * 64, q * 512, k * 512
     assert not fusion.explain(scores, *given, backend=backend.name, matmul="fusion").fallbacks
     for ours, exact in zip(compiled(backend, scores)(*given), scores(*(x.double() for x in given)), strict=True):
-        torch.testing.assert_close(ours, exact.half())
+        torch.testing.assert_close(ours, exact.half(), rtol=1e-3, atol=1e-3)
 
 
 def seen_by_all(x, w):

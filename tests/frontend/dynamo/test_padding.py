@@ -20,7 +20,7 @@ class Matmuls(TorchDispatchMode):
         return True
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.overloadpacket.__name__ in ("mm", "addmm", "bmm"):
+        if op.overloadpacket.__name__ in ("mm", "addmm", "bmm", "baddbmm"):
             self.operands += args[-2:]
         return op(*args, **kwargs or {})
 
@@ -30,7 +30,8 @@ class Matmuls(TorchDispatchMode):
 
 
 def compiled(function, backend):
-    return torch.compile(function, backend="fusion", options={"backend": backend.name, "strict": True}, fullgraph=True)
+    options = {"backend": backend.name, "strict": True, "matmul": "aten"}
+    return torch.compile(function, backend="fusion", options=options, fullgraph=True)
 
 
 def small_integers(backend, *shape):
@@ -48,6 +49,7 @@ def results(function, operands):
     [
         (torch.nn.functional.linear, [(2, 12, 16), (37, 16), (37,)]),
         (lambda a, b, c: torch.addmm(c, a.t(), b, alpha=2, beta=3), [(13, 21), (13, 19), (21, 1)]),
+        (lambda a, b, c: c.baddbmm(a, b.mT, alpha=2), [(3, 11, 21), (3, 13, 21), (3, 1, 13)]),
         (lambda a, b: a @ b.mT, [(3, 11, 21), (3, 13, 21)]),
     ],
 )

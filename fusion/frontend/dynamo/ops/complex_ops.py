@@ -221,7 +221,8 @@ COMPLEX[prims.convert_element_type] = functools.partial(_part_by_part, prims.con
 
 
 def _real_constant(op: Any, out: Result, *arguments: Any, **options: Any) -> Tensor:
-    return _pairs(_operand(out, TABLE[op](_of_part(out), *arguments, **options)))
+    real: Tensor = TABLE[op](_of_part(out), *arguments, **options)
+    return _pairs(_operand(out, real)) if out.dtype in PART_TYPES else real
 
 
 COMPLEX.update((op, functools.partial(_real_constant, op)) for op in _named("ones ones_like new_ones eye"))
