@@ -15,7 +15,7 @@ from fusion.ir.tensor import Copy
 
 CASES = [(name, implementation) for name in TRANSFORMERS for implementation in (None, "eager")]
 QUICK = {
-    "emulator": [("vit", None), ("gpt_oss", None), ("gpt2", "eager")],
+    "emulator": [("gpt2", "eager")],
     "cuda": [*((name, None) for name in TRANSFORMERS), ("llama", "eager")],
 }
 
@@ -46,8 +46,9 @@ def test_a_model_trains_as_accurately_as_in_eager(gpu, name, implementation):
 
 
 @pytest.mark.parametrize("backend", ["emulator"], indirect=True)
-def test_llama_trains_on_emulated_kernels(backend):
-    check_training(backend, "llama", None)
+@pytest.mark.parametrize("name", TRANSFORMERS)
+def test_a_model_trains_on_emulated_kernels(backend, name):
+    check_training(backend, name, None)
 
 
 def check_training(gpu, name, implementation):
