@@ -33,6 +33,7 @@ from fusion.frontend.dynamo.internals import (
 from fusion.frontend.dynamo.nodes import example, returned
 from fusion.frontend.dynamo.options import Options
 from fusion.frontend.dynamo.passes.cleanup import clean_up, save_old_values
+from fusion.frontend.dynamo.passes.in_place import update_in_place
 from fusion.frontend.dynamo.passes.padding import pad_matmuls
 from fusion.frontend.dynamo.passes.partition import partition
 from fusion.frontend.dynamo.progress import progress
@@ -160,6 +161,7 @@ class Capture:
         graph = module.graph
         for each in [module] if kind == INFERENCE else called_by(graph):  # The partitioner has cleaned the others.
             clean_up(each.graph)
+        update_in_place(graph)
         on_gpu = any(isinstance(value := example(node), torch.Tensor) and value.is_cuda for node in graph.nodes)
         if on_gpu or backend_for(self.options.backend, torch.device("cpu")).generates_cuda:
             pad_matmuls(graph)

@@ -90,6 +90,11 @@ def mutates(node: Node) -> bool:
     return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
 
 
+def fence(x: torch.Tensor) -> torch.Tensor:
+    """A call that stands before or after a write in place to `x`. No kernel's use of that memory moves across it."""
+    return x
+
+
 def written_operands(op: OpOverload, arguments: Sequence[Any], options: Mapping[str, Any]) -> list[Any]:
     """The tensors, or nodes, among a call's arguments that the op writes in place."""
     given = named_arguments(op, arguments, options)

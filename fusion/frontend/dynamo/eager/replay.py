@@ -14,7 +14,7 @@ from torch import fx
 from fusion.backends.code import CompileError
 from fusion.frontend.dynamo.eager.trials import is_out_of_memory
 from fusion.frontend.dynamo.failures import Failures
-from fusion.frontend.dynamo.nodes import traced_op, written_by_caller, written_inputs
+from fusion.frontend.dynamo.nodes import fence, first, traced_op, written_by_caller, written_inputs
 from fusion.frontend.dynamo.ops.table import aten
 
 
@@ -73,7 +73,8 @@ class _Unwinding(fx.Interpreter):
 def _has_effect(node: fx.Node) -> bool:
     is_collective = getattr(node.target, "namespace", None) in ("_c10d_functional", "_dtensor")
     only_checks = traced_op(node) is aten._linalg_check_errors.default
-    return is_collective or (node.target is torch.ops.higher_order.with_effects and not only_checks)
+    writes_early = node.target is fence and first(node).op == "placeholder"
+    return is_collective or writes_early or (node.target is torch.ops.higher_order.with_effects and not only_checks)
 
 
 def _only_sets_a_mode(node: fx.Node) -> bool:

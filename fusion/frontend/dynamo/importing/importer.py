@@ -32,6 +32,7 @@ from fusion.frontend.dynamo.nodes import (
     SYMBOLIC,
     base,
     example,
+    fence,
     first,
     has_complex,
     is_attention,
@@ -67,6 +68,7 @@ _LIBRARIES = {
     "sorting runs in ATen": ("sort", "topk", "kthvalue", "median", "unique", "_unique"),
 }
 """For each reason, the prefixes of the names of ops whose libraries no generated kernel would beat."""
+_UPDATES_IN_ATEN = "ATen changes a small part of a large tensor in place, where a kernel would copy all of it"
 
 
 class Imported:
@@ -101,6 +103,7 @@ class Imported:
         self._computed: set[Node] = set()
         self._ready: dict[Node, int] = {}
         self._unflushed: list[Node] = []
+        self._has_written_input = False
         self._last_user = {base(each): node for node in graph.nodes for each in node.all_input_nodes}
         self._mutated = {base(each) for node in graph.nodes if mutates(node) for each in node.all_input_nodes[:1]}
         writes_inputs = any(node.op == "placeholder" for node in self._mutated)
@@ -157,6 +160,12 @@ class Imported:
             self._values[node] = picked
 
     def _import(self, node: Node) -> None:
+        if node.target is fence:
+            self._fence(node)
+            return
+        if "functional" in node.meta:
+            self._write_part(node)
+            return
         if node.target is aten.copy_.default and first(node).op == "placeholder":
             self._write(node)
             return
@@ -233,6 +242,9 @@ class Imported:
 
     def _write(self, node: Node) -> None:
         """Imports the `copy_` with which tracing writes the new value of an input."""
+        if "is_in_place" in operand(node, 1).meta:  # ATen copies nothing, unless a custom op needed another layout.
+            self._call(node, None)
+            return
         target, result = self._tensor(first(node)), self._result(example(first(node)))
         assert isinstance(target, Input)
         if example(first(node)).is_conj():
@@ -252,6 +264,34 @@ class Imported:
         self._place(value)
         self.writes[value] = target
         self.replayed.add(node)
+        self._has_written_input = True
+
+    def _write_part(self, node: Node) -> None:
+        """Imports a write in place to a view of memory, which `passes/in_place.py` has put between fences."""
+        op, view = node.meta["functional"], first(node)
+        if op.overloadpacket not in TABLE or example(view).is_complex():
+            raise Unsupported(_UPDATES_IN_ATEN)
+        target, others = self._input(view), map_aggregate(node.args[1:], self._argument)
+        update = TABLE[op.overloadpacket](self._result(example(view)), target, *others, **node.kwargs)
+        if op is not aten.copy.default and not (isinstance(update, Scatter) and update.source is target):
+            raise Unsupported(_UPDATES_IN_ATEN)
+        self.slots[target] = len(self.calls)
+        update, checks = self._checker.separate(op, update, self.slots)
+        for check in checks:
+            self._add_check(check, len(self.calls))
+        self._await_checks(node)
+        self._place(value := primitives.copy(update))
+        self.writes[value] = target
+
+    def _fence(self, node: Node) -> None:
+        """Ends the slot, and stores each value that is still to be used and would be computed from the memory."""
+        readers, pending = set(), [base(first(node))]
+        while pending:
+            users = [x for x in pending.pop().users if x in self._values and x not in self._ready and x not in readers]
+            readers.update(users)
+            pending += users
+        self._need([x for x in sorted(readers & self._computed) if self._last_user.get(x, node) > node])
+        self._call(node, None)
 
     def _import_matmul(self, node: Node) -> None:
         out = self._result(example(node))
@@ -303,7 +343,7 @@ class Imported:
             isinstance(example(each), torch.Tensor | list | tuple) for each in (node, *node.all_input_nodes)
         )
         self.calls[node] = reason if touches_tensors and not (is_view(node) or is_key(node)) else None
-        if mutates(node) or self.writes:
+        if mutates(node) or self._has_written_input:
             # What is still to be used must be computed now, while its operands hold their old values.
             self._need([each for each in self._unflushed if self._last_user.get(each, node) > node])
             self._unflushed.clear()

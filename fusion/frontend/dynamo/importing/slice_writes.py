@@ -27,7 +27,7 @@ def window_of_input(node: Node) -> Node | None:
     while _is_leading(outer := chain[-1]) and _fills_slice(inner := operand(outer, 1), outer):
         chain.append(inner)
     writes = [user for user in node.users if user.target is aten.copy_.default and first(user) is target]
-    return chain[-1] if writes and not _is_read(target, {*chain, *writes}) else None
+    return chain[-1] if writes and not is_read(target, {*chain, *writes}) else None
 
 
 def scatter_window(node: Node, window: Node, value: Callable[[Any], Any]) -> Tensor:
@@ -55,14 +55,14 @@ def _fills_slice(inner: Node, outer: Node) -> bool:
     return first(inner).target is aten.slice.Tensor and first(inner).args == (first(outer), *outer.args[2:])
 
 
-def _is_read(node: Node, writers: set[Node]) -> bool:
+def is_read(node: Node, writers: set[Node]) -> bool:
     """Whether any value depends on its elements. The writers, `copy` and `fill` overwrite their first argument."""
 
     def reads(user: Node) -> bool:
         if user in writers or user.target in (aten.copy.default, aten.fill.Tensor, aten.fill.Scalar):
             return node in user.args[1:]
         if is_view(user):
-            return _is_read(user, writers)
+            return is_read(user, writers)
         return user.target is not aten.sym_size.int
 
     return any(map(reads, node.users))

@@ -22,7 +22,7 @@ from fusion.frontend.dynamo.internals import (
     run_functionalized,
     tree_map_only,
 )
-from fusion.frontend.dynamo.nodes import FLEX, first, has_memory, is_flex, mutates, traced_op, written_operands
+from fusion.frontend.dynamo.nodes import FLEX, fence, first, has_memory, is_flex, mutates, traced_op, written_operands
 from fusion.frontend.dynamo.ops.table import aten
 from fusion.frontend.dynamo.running.control_flow import CONTROL_FLOW
 from fusion.frontend.dynamo.subgraphs import subgraphs_of
@@ -45,7 +45,7 @@ def needs(node: Node) -> dict[Node, Need]:
     if node.target in _ADDRESSING:
         has_offset = any(each is not None for each in node.args[_ADDRESSING[node.target] :])
         return {first(node): Need.TRACED_STRIDES_AND_OFFSET if has_offset else Need.TRACED_STRIDES}
-    found = {}
+    found = {first(node): Need.TRACED_STRIDES} if node.target is fence else {}
     # The body of a `torch.cond`, or a Triton kernel's launch, was traced for these strides.
     has_body = getattr(traced_op(node), "namespace", None) == "higher_order"
     if has_body or _tag(node) in (torch.Tag.needs_exact_strides, torch.Tag.needs_fixed_stride_order):

@@ -1,0 +1,153 @@
+"""Recognises the *updates* of an ATen graph: nodes that give a whole new tensor of which only a part has changed.
+
+Tracing turns a write through views into an op on the innermost view, and then one op for each view that puts the
+changed part back.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Node, map_arg
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
+from fusion.frontend.dynamo.importing.sizes import UNKNOWN_SIZE
+from fusion.frontend.dynamo.internals import tree_leaves
+from fusion.frontend.dynamo.nodes import example, first, operand, same_view, traced_op, traced_value
+from fusion.frontend.dynamo.ops.table import aten
+
+WINDOWS = {
+    aten.slice_scatter.default: aten.slice.Tensor,
+    aten.select_scatter.default: aten.select.int,
+    aten.diagonal_scatter.default: aten.diagonal.default,
+}
+"""The ops that replace a window of a tensor, each with the op that views that window."""
+_BY_SLICES = (aten.index_add, aten.index_copy, aten.index_fill, aten.index_reduce)
+_BY_ELEMENTS = (aten.scatter, aten.scatter_add, aten.scatter_reduce)
+_RELAYOUTS = (aten.view, aten._unsafe_view, aten.permute, aten.transpose, aten.t, aten.squeeze, aten.unsqueeze)
+FUNCTIONALIZED, TRITON = "auto_functionalized_v2", "triton_kernel_wrapper_functional"
+"""The wrappers that run a custom op, or a Triton kernel, on copies of what it writes."""
+
+
+@dataclass(frozen=True)
+class Update:
+    """A write to a part of `source`."""
+
+    source: Node
+    views: tuple[Node, ...]
+    """The views that lead from the source to the tensor that is written, outermost first."""
+    nodes: tuple[Node, ...]
+    """The op that writes, and then the nodes that lead from it to the new value of the source."""
+
+    @property
+    def write(self) -> Node:
+        return self.nodes[0]
+
+    @property
+    def result(self) -> Node:
+        return self.nodes[-1]
+
+    @property
+    def target(self) -> Node:
+        """The operand that the writing op takes for the old value."""
+        return (self.source, *self.views)[-1]
+
+    @property
+    def wrapper(self) -> str | None:
+        """The name of the wrapper, if a custom op or a Triton kernel writes."""
+        return name if (name := _name(self.write)) in (FUNCTIONALIZED, TRITON) else None
+
+    @property
+    def share(self) -> float:
+        """The fraction of the source that is written at the traced sizes. What a wrapped op writes is unknown."""
+        if self.wrapper:
+            return 0
+        if self.write.target in WINDOWS:
+            return _count(example(operand(self.write, 1)).shape) / _count(example(self.source).shape)
+        return _indexed_share(self.write) * _count(example(self.target).shape) / _count(example(self.source).shape)
+
+
+def update_of(node: Node) -> Update | None:
+    """The update that has this node as its result, if there is one."""
+    if node.target is operator.getitem:
+        source = _wrapped_target(first(node), node.args[1])
+        return None if source is None else Update(source, (), (first(node), node))
+    if _packet(node) in (aten.index_put, *_BY_SLICES, *_BY_ELEMENTS):
+        return Update(first(node), (), (node,))
+    if node.target in WINDOWS:
+        inner = _inner_update(operand(node, 1))
+        if inner is None or not _is_window(inner.source, node):
+            return Update(first(node), (), (node,))
+        return Update(first(node), (inner.source, *inner.views), (*inner.nodes, node))
+    if _packet(node) in _RELAYOUTS and (inner := _inner_update(first(node))) and _undoes(node, inner.source):
+        return Update(first(inner.source), (inner.source, *inner.views), (*inner.nodes, node))
+    return None
+
+
+def has_layout(x: torch.Tensor, like: torch.Tensor) -> bool:
+    """Whether two tensors have one shape and the same strides, in the dims whose strides place an element."""
+    dims = zip(x.shape, x.stride(), like.stride())
+    is_alike = all(statically_known_true(size == 1) or statically_known_true(a == b) for size, a, b in dims)
+    return x.dim() == like.dim() and is_alike and statically_known_true(sym_eq(x.shape, like.shape))
+
+
+def _inner_update(node: Node) -> Update | None:
+    """The update that gives the new value of a view. A custom op is given whole tensors, and so makes none."""
+    found = update_of(node) if len(node.users) == 1 else None
+    return None if found is None or found.wrapper == FUNCTIONALIZED else found
+
+
+def _is_window(view: Node, scatter: Node) -> bool:
+    is_alike = (view.target, view.args[1:], view.kwargs) == (WINDOWS[scatter.target], scatter.args[2:], scatter.kwargs)
+    return is_alike and same_view(first(view), first(scatter))
+
+
+def _undoes(node: Node, view: Node) -> bool:
+    """Whether applying the node's op to `view` gives back the tensor that `view` views."""
+    if _packet(view) not in _RELAYOUTS:
+        return False
+    op: Any = torch.reshape if _packet(node) in (aten.view, aten._unsafe_view) else node.target
+    with example(view).fake_mode:
+        undone = op(example(view), *map_arg(node.args[1:], example))
+    return undone.untyped_storage() is example(view).untyped_storage() and has_layout(undone, example(first(view)))
+
+
+def _wrapped_target(call: Node, key: Any) -> Node | None:
+    """The operand whose new value a wrapper returns under `key`. Fusion's own ops are inlined, and so left out."""
+    options: Any = call.kwargs
+    if _name(call) == TRITON:
+        return options["kwargs"][key]
+    if _name(call) != FUNCTIONALIZED or getattr(traced_op(call), "namespace", None) == "fusion":
+        return None
+    bases = options["_all_bases"]
+    position = key - (len(example(call)) - len(bases))
+    return bases[position] if position >= 0 else None
+
+
+def _indexed_share(write: Node) -> float:
+    shape = example(first(write)).shape
+    if _packet(write) in _BY_ELEMENTS:
+        return _count(example(operand(write, 2)).shape) / _count(shape)
+    if _packet(write) in _BY_SLICES:
+        return _count(example(operand(write, 2)).shape) / _count(shape[write.args[1] :][:1])
+    indices = {dim: example(x) for dim, x in enumerate(tree_leaves(write.args[1])) if x is not None}
+    if any(x.dtype in (torch.bool, torch.uint8) for x in indices.values()):
+        return 1
+    return max(_count(x.shape) for x in indices.values()) / _count([shape[dim] for dim in indices])
+
+
+def _count(shape: Any) -> int:
+    """The number of elements at the traced sizes, and at least 1."""
+    return max(math.prod(UNKNOWN_SIZE if (size := traced_value(each)) is None else size for each in shape), 1)
+
+
+def _packet(node: Node) -> Any:
+    return getattr(node.target, "overloadpacket", None)
+
+
+def _name(node: Node) -> str | None:
+    return getattr(node.target, "__name__", None)

@@ -1,0 +1,169 @@
+"""A small write to a large tensor costs no copy of that tensor."""
+
+import pytest
+import torch
+from frontend.dynamo.against_eager import agree, check, compiled, explained, trained
+from support import long
+
+pytestmark = pytest.mark.parametrize("backend", ["cpu", long("emulator"), "cuda"], indirect=True)
+ROWS, WIDTH = 4096, 8
+BYTES = ROWS * WIDTH * 4
+
+
+@torch.library.custom_op("in_place_tests::append", mutates_args=["cache"])
+def append(cache: torch.Tensor, x: torch.Tensor) -> None:
+    cache[0].add_(x)
+    GIVEN.append(cache.data_ptr())
+
+
+GIVEN = []
+
+
+def two_rows(cache, x, at):
+    cache[3] = x.sin()
+    cache[9] = x.cos()
+
+
+def old_value_is_read(cache, x, at):
+    old = cache[3] * 2
+    cache[3] += x
+    return old + cache[3]
+
+
+def shifted(cache, x, at):
+    cache[1:5] = cache[:4].clone()
+    cache[at] = cache[2]
+
+
+def layers_in_one_tensor(cache, x, at):
+    for layer in cache.view(2, -1, WIDTH):
+        layer.index_copy_(0, at, x[None])
+        x = layer[:8].sum(0).tanh()
+    return x
+
+
+def pages(cache, x, at):
+    cache.view(-1, 16, WIDTH)[at, at + 1] = x
+    return cache[:64].sum()
+
+
+def transposed(cache, x, at):
+    cache.t()[:, at] += x[:, None]
+
+
+def diagonal(cache, x, at):
+    cache.diagonal().add_(x)
+
+
+def window(cache, x, at):
+    cache[5:7, 2:4] = x[:2]
+
+
+def moved(report):
+    return sum(each.bytes_moved for each in report.kernels)
+
+
+def arguments():
+    return torch.randn(ROWS, WIDTH), torch.randn(WIDTH), torch.tensor([3])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [old_value_is_read, layers_in_one_tensor, *map(long, (two_rows, shifted, pages, transposed, diagonal, window))],
+)
+def test_writes_to_an_argument(backend, function):
+    check(backend, function, *arguments())
+    report = explained(backend, function, *arguments())
+    assert moved(report) < BYTES / 4
+    assert [each.op for each in report.fallbacks] == ["aten.index_put_.default"] * (function is pages)
+
+
+@pytest.mark.long
+def test_writes_with_dynamic_sizes(backend):
+    def step(cache, x, n):
+        cache[n : n + 2] += x
+        cache[0] = x
+        return cache[: n + 2].sum(0)
+
+    ours = compiled(backend, step, dynamic=True)
+    for rows, n in ((40, 5), (50, 7)):
+        agree(backend, ours, step, torch.randn(rows, WIDTH), torch.randn(WIDTH), n)
+
+
+@pytest.mark.long
+def test_an_old_value_that_is_needed_later_is_not_overwritten(backend):
+    def keep(cache, x, at):
+        new = cache.index_copy(0, at, x[None]).index_copy(0, at + 1, x[None])
+        difference = (new - cache).sum(0)
+        cache.copy_(new)
+        return difference, new
+
+    def only_a_temporary(cache, x, at):
+        for step in range(5):
+            cache = cache.index_add(0, at + step, x[None])
+        return cache
+
+    check(backend, keep, *arguments())
+    check(backend, only_a_temporary, *arguments())
+
+
+def test_a_custom_op_is_given_the_argument_itself(backend):
+    def twice(cache, x):
+        old = cache[0] * 2
+        append(cache, x)
+        append(cache[1:], old)
+        return cache[:2] + old
+
+    cache, x, _ = (each.to(backend.device) for each in arguments())
+    ours = compiled(backend, twice)
+    agree(backend, ours, twice, cache, x)
+    ours(cache, x)
+    assert GIVEN[-2:] == [cache.data_ptr(), cache[1:].data_ptr()]
+    agree(backend, ours, twice, torch.randn(ROWS + 1, WIDTH)[1:], x)
+
+
+@pytest.mark.long
+def test_a_loop_that_fills_a_tensor_moves_linear_bytes_in_both_passes(backend):
+    def recur(x, w, steps):
+        states = torch.zeros(steps, *x.shape, device=x.device)
+        for step in range(1, steps):
+            states[step] = (states[step - 1].clone() @ w + x).tanh()
+        return states
+
+    x, w = trained(1024, WIDTH, dtype=torch.float32), torch.randn(WIDTH, WIDTH) / 4
+    check(backend, recur, x, w, 8)
+    assert moved(explained(backend, recur, x, w, 16)) < 2.5 * moved(explained(backend, recur, x, w, 8))
+
+
+@pytest.mark.long
+def test_a_branch_that_writes(backend):
+    def write(x, cache):
+        cache[2] = x
+        return x + 1
+
+    def choose(cache, x):
+        return torch.cond(x.sum() > 0, write, lambda x, _: x - 1, (x, cache))
+
+    if torch.__version__ < "2.13":
+        pytest.skip("torch refuses a branch that writes")
+    cache, x, _ = arguments()
+    with torch.no_grad():
+        ours = compiled(backend, choose)
+        agree(backend, ours, lambda cache, x: write(x, cache), cache, x.abs())
+        agree(backend, ours, lambda cache, x: x - 1, cache, -x.abs())
+        assert moved(explained(backend, choose, cache, x)) < BYTES / 4
+
+
+@pytest.mark.long
+def test_a_call_that_fails_adds_only_once(backend):
+    if backend.name != "cpu":
+        pytest.skip("only a CPU raises")
+
+    def add_then_index(cache, at):
+        cache[0] += 1
+        return cache[at]
+
+    cache = torch.zeros(ROWS, WIDTH)
+    with pytest.raises((IndexError, RuntimeError), match="out of"):
+        compiled(backend, add_then_index)(cache, torch.tensor([ROWS]))
+    assert cache[0].eq(1).all()
