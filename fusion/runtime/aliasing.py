@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from fusion.ir.values import span_bytes
+from fusion.runtime.footprints import writes_meet
 from fusion.runtime.launcher import Launcher
 
 
@@ -22,7 +23,8 @@ def guard_writes(launcher: Launcher, targets: Sequence[int], arguments: Sequence
         nonlocal known_apart
         starts = [data_ptr(given[slot]) for slot in slots]
         if starts != known_apart:  # What is updated in place tends to stay where it is, call after call.
-            if _overlap(zip(starts, sizes, is_target, strict=True)):
+            tensors = zip(map(given.__getitem__, slots), is_target, strict=True)
+            if _overlap(zip(starts, sizes, is_target, strict=True)) and writes_meet(tensors):
                 return on_copies(given)
             known_apart = starts
         results = launcher(given)

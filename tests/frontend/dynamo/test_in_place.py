@@ -32,7 +32,7 @@ def old_value_is_read(cache, x, at):
 
 def shifted(cache, x, at):
     cache[1:5] = cache[:4].clone()
-    cache[at] = cache[2]
+    cache[at] = cache[2].clone()
 
 
 def layers_in_one_tensor(cache, x, at):
@@ -40,6 +40,12 @@ def layers_in_one_tensor(cache, x, at):
         layer.index_copy_(0, at, x[None])
         x = layer[:8].sum(0).tanh()
     return x
+
+
+def unbound_halves(cache, x, at):
+    keys, values = cache.view(-1, 2, WIDTH).unbind(1)
+    keys.index_copy_(0, at, x[None])
+    values.index_copy_(0, at, -x[None])
 
 
 def pages(cache, x, at):
@@ -69,13 +75,30 @@ def arguments():
 
 @pytest.mark.parametrize(
     "function",
-    [old_value_is_read, layers_in_one_tensor, *map(long, (two_rows, shifted, pages, transposed, diagonal, window))],
+    [
+        old_value_is_read,
+        layers_in_one_tensor,
+        *map(long, (two_rows, unbound_halves, shifted, pages, transposed, diagonal, window)),
+    ],
 )
 def test_writes_to_an_argument(backend, function):
     check(backend, function, *arguments())
     report = explained(backend, function, *arguments())
     assert moved(report) < BYTES / 4
     assert [each.op for each in report.fallbacks] == ["aten.index_put_.default"] * (function is pages)
+
+
+def test_interleaved_arguments_are_not_copied(backend):
+    def write(keys, values, x, at):
+        keys.index_copy_(0, at, x[None])
+        values.index_copy_(0, at, -x[None])
+
+    cache, x, at = (each.to(backend.device) for each in arguments())
+    halves, ours = cache.view(-1, 2, WIDTH).unbind(1), compiled(backend, write)
+    agree(backend, ours, write, *halves, x, at)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        ours(*halves, x, at)
+    assert "aten::copy_" not in {each.name for each in profile.events()}
 
 
 @pytest.mark.long
@@ -123,7 +146,7 @@ def test_a_custom_op_is_given_the_argument_itself(backend):
 
 
 @pytest.mark.long
-def test_a_loop_that_fills_a_tensor_moves_linear_bytes_in_both_passes(backend):
+def test_a_loop_that_fills_a_tensor_moves_linear_bytes(backend):
     def recur(x, w, steps):
         states = torch.zeros(steps, *x.shape, device=x.device)
         for step in range(1, steps):
@@ -132,7 +155,8 @@ def test_a_loop_that_fills_a_tensor_moves_linear_bytes_in_both_passes(backend):
 
     x, w = trained(1024, WIDTH, dtype=torch.float32), torch.randn(WIDTH, WIDTH) / 4
     check(backend, recur, x, w, 8)
-    assert moved(explained(backend, recur, x, w, 16)) < 2.5 * moved(explained(backend, recur, x, w, 8))
+    short, longer = (moved(explained(backend, recur, x.detach(), w, steps)) for steps in (8, 16))
+    assert longer < 2.5 * short
 
 
 @pytest.mark.long

@@ -20,7 +20,15 @@ from fusion.frontend.dynamo.internals import OpOverload, tree_leaves
 from fusion.frontend.dynamo.nodes import base, example, fence, first, is_view, mutates, traced_op
 from fusion.frontend.dynamo.ops import indexing
 from fusion.frontend.dynamo.ops.table import aten
-from fusion.frontend.dynamo.passes.updates import FUNCTIONALIZED, TRITON, WINDOWS, Update, has_layout, update_of
+from fusion.frontend.dynamo.passes.updates import (
+    FUNCTIONALIZED,
+    TRITON,
+    WINDOWS,
+    Update,
+    as_view,
+    has_layout,
+    update_of,
+)
 from fusion.frontend.dynamo.subgraphs import NESTED_REGION, higher_order_name
 
 LEAST_BYTES = 64 << 10
@@ -111,7 +119,7 @@ def _write(update: Update) -> Node:
         memory = _insert(write, fence, memory)
     target = memory
     for view in update.views:
-        target = _insert(write, view.target, target, *view.args[1:], **view.kwargs)
+        target = _insert_view(write, view, target)
     (_stop_copying if update.wrapper else _insert_write)(update, target)
     if update.wrapper != FUNCTIONALIZED:
         result = _insert(min(result.users, default=result.next), fence, memory)
@@ -126,7 +134,7 @@ def _insert_write(update: Update, target: Node) -> None:
     """Inserts the in-place form of the op that writes. It gets a view of its own, which nothing else reads."""
     write: Any = update.write
     if write.target in WINDOWS:
-        target = _insert(write, WINDOWS[write.target], target, *write.args[2:], **write.kwargs)
+        target = _insert_view(write, write, target)
         op, arguments, options = aten.copy.default, write.args[1:2], {}
     else:
         target = _insert(write, aten.alias.default, target)
@@ -149,6 +157,11 @@ def _stop_copying(update: Update, target: Node) -> None:
         copied = call.kwargs.get("_only_clone_these_bases", range(len(bases)))
         call.update_kwarg("_only_clone_these_bases", tuple(n for n in copied if bases[n] is not update.source))
         call.replace_input_with(update.source, target)
+
+
+def _insert_view(before: Node, view: Node, source: Node) -> Node:
+    op, place = as_view(view)
+    return _insert(before, op, source, *place, **view.kwargs)
 
 
 def _insert(before: Node, op: Any, *arguments: Any, **options: Any) -> Node:

@@ -17,7 +17,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from fusion.frontend.dynamo.importing.sizes import UNKNOWN_SIZE
 from fusion.frontend.dynamo.internals import tree_leaves
-from fusion.frontend.dynamo.nodes import example, first, operand, same_view, traced_op, traced_value
+from fusion.frontend.dynamo.nodes import base, example, first, operand, traced_op, traced_value
 from fusion.frontend.dynamo.ops.table import aten
 
 WINDOWS = {
@@ -39,7 +39,7 @@ class Update:
 
     source: Node
     views: tuple[Node, ...]
-    """The views that lead from the source to the tensor that is written, outermost first."""
+    """The views that lead from the source to the tensor that is written. An op of `WINDOWS` stands for its window."""
     nodes: tuple[Node, ...]
     """The op that writes, and then the nodes that lead from it to the new value of the source."""
 
@@ -50,11 +50,6 @@ class Update:
     @property
     def result(self) -> Node:
         return self.nodes[-1]
-
-    @property
-    def target(self) -> Node:
-        """The operand that the writing op takes for the old value."""
-        return (self.source, *self.views)[-1]
 
     @property
     def wrapper(self) -> str | None:
@@ -68,7 +63,7 @@ class Update:
             return 0
         if self.write.target in WINDOWS:
             return _count(example(operand(self.write, 1)).shape) / _count(example(self.source).shape)
-        return _indexed_share(self.write) * _count(example(self.target).shape) / _count(example(self.source).shape)
+        return _indexed_share(self.write) * _count(example(self.write).shape) / _count(example(self.source).shape)
 
 
 def update_of(node: Node) -> Update | None:
@@ -82,10 +77,15 @@ def update_of(node: Node) -> Update | None:
         inner = _inner_update(operand(node, 1))
         if inner is None or not _is_window(inner.source, node):
             return Update(first(node), (), (node,))
-        return Update(first(node), (inner.source, *inner.views), (*inner.nodes, node))
+        return Update(first(node), (node, *inner.views), (*inner.nodes, node))
     if _packet(node) in _RELAYOUTS and (inner := _inner_update(first(node))) and _undoes(node, inner.source):
         return Update(first(inner.source), (inner.source, *inner.views), (*inner.nodes, node))
     return None
+
+
+def as_view(node: Node) -> tuple[Any, tuple[Any, ...]]:
+    """The op of a view, or of a scatter's window, and its positional arguments after the tensor."""
+    return (WINDOWS[node.target], node.args[2:]) if node.target in WINDOWS else (node.target, node.args[1:])
 
 
 def has_layout(x: torch.Tensor, like: torch.Tensor) -> bool:
@@ -102,8 +102,14 @@ def _inner_update(node: Node) -> Update | None:
 
 
 def _is_window(view: Node, scatter: Node) -> bool:
-    is_alike = (view.target, view.args[1:], view.kwargs) == (WINDOWS[scatter.target], scatter.args[2:], scatter.kwargs)
-    return is_alike and same_view(first(view), first(scatter))
+    """Whether `view` has the elements that `scatter` replaces, however it was made."""
+    if base(view) is not base(first(scatter)):
+        return False
+    op, place = as_view(scatter)
+    with example(view).fake_mode:
+        window = op(example(first(scatter)), *map_arg(place, example), **scatter.kwargs)
+    is_there = statically_known_true(window.storage_offset() == example(view).storage_offset())
+    return is_there and has_layout(window, example(view))
 
 
 def _undoes(node: Node, view: Node) -> bool:
