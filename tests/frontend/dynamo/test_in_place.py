@@ -1,9 +1,13 @@
 """A small write to a large tensor costs no copy of that tensor."""
 
+import random
+
 import pytest
 import torch
 from frontend.dynamo.against_eager import agree, check, compiled, explained, trained
 from support import long
+
+from fusion.frontend.dynamo.passes import in_place
 
 pytestmark = pytest.mark.parametrize("backend", ["cpu", long("emulator"), "cuda"], indirect=True)
 ROWS, WIDTH = 4096, 8
@@ -191,3 +195,43 @@ def test_a_call_that_fails_adds_only_once(backend):
     with pytest.raises((IndexError, RuntimeError), match="out of"):
         compiled(backend, add_then_index)(cache, torch.tensor([ROWS]))
     assert cache[0].eq(1).all()
+
+
+WRITES = (
+    "{a}[{i}] = {b}[{j}].clone().sin()",
+    "{a}[:, {i}] += {b}[{j}] * 1",
+    "{a}[{i} : {i} + 2] = {b}[{j} : {j} + 2].clone()",
+    "{a}.t()[{i}].mul_(0.5)",
+    "{a}.narrow(0, {i}, 2)[1, 1:3].zero_()",
+    "{a}[1:].index_copy_(0, at, {b}[{j}][None].clone())",
+    "{a}.index_add_(1, at, {b}[:, {j}, None] * 2)",
+    "{a}[at, at + {i}] = {b}[0, {j}] * 1",
+    "{a}.diagonal().sub_({b}[{j}] * 1)",
+    "{a} = {a}.index_copy(0, at, {b}[{j}][None] * 1)",
+    "{a} = {a}.select_scatter({b}[{j}], 0, {i})",
+    "results.append({a}[{i}] - {b}[{j}])",
+    "results.append({a}.tanh() @ {b}[{i}].clone())",
+    "kept = kept + {a}.clone().cos()",
+)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("seed", range(24))
+def test_random_writes(backend, monkeypatch, seed):
+    """Every update that may be made in place is, however small its tensor."""
+    monkeypatch.setattr(in_place, "LEAST_BYTES", 0)
+    monkeypatch.setattr(in_place, "LONG_CHAIN", 1)
+    draw = random.Random(seed)
+    lines = [
+        draw.choice(WRITES).format(
+            a=draw.choice("xxyzz"), b=draw.choice("xyzw"), i=draw.randrange(5), j=draw.randrange(5)
+        )
+        for _ in range(10)
+    ]
+    returned = f"return *results, kept * 2, {draw.choice(('z', 'z.sum(0)', 'x * z', 'y[1]'))}"
+    if trains := seed % 4 == 0:  # AOTAutograd loses the gradient of an argument that only a write gives one.
+        lines.insert(0, "x, y = x.clone(), y.clone()")
+    source = "\n    ".join(["def f(x, y, w, at):", "z, kept, results = w * 2, x + 1, []", *lines, returned])
+    exec(source, names := {})
+    w = torch.randn(8, 8, requires_grad=trains)
+    check(backend, names["f"], torch.randn(8, 8), torch.randn(8, 8).t(), w, torch.tensor([2]), dynamic=seed % 8 == 7)

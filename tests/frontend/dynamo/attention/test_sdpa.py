@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compiled_attention import Traced, heads, moved, on_gpu_kernels, outcome
+from support import long
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 from torch.utils.checkpoint import checkpoint
 
@@ -198,3 +199,19 @@ def test_mismatched_operands_raise_before_anything_runs(gpu, fault):
     with pytest.raises(RuntimeError):
         Traced(gpu, attend)(*arguments)
     assert arguments[0] == 0
+
+
+@pytest.mark.parametrize("form", ["region", long("cond")])
+def test_attention_in_a_body_is_rewritten_as_outside(gpu, form):
+    def attend(q, k, v):
+        return sdpa(q, k, v, is_causal=True).contiguous() * 2
+
+    region = torch.compiler.nested_compile_region(attend)
+
+    def function(q, k, v):
+        if form == "cond":
+            return torch.cond(q.abs().sum() > 0, attend, lambda q, k, v: attend(k, q, v), (q, k, v))
+        return region(q, k, v) + region(k, q, v)
+
+    traced = Traced(gpu, function).check(*qkv(), layers=None)
+    assert len(traced.nodes(AttentionGradients)) == 1 + (form == "cond") and not traced.fallbacks
