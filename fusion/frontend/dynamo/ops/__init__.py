@@ -8,7 +8,10 @@ from fusion.frontend.dynamo.ops.table import TABLE, Result, Unsupported
 importlib.import_module("fusion.frontend.dynamo.internals")
 
 # Importing a module adds its rows. The last builds on the others.
-for _module in "elementwise reductions movement indexing searching factories random pooling adaptive foreach".split():  # noqa: SIM905
+_MODULES = """
+    elementwise reductions movement indexing searching histogram factories random pooling adaptive foreach
+"""
+for _module in _MODULES.split():
     importlib.import_module(f"{__name__}.{_module}")
 
 __all__ = ["TABLE", "Result", "Unsupported"]

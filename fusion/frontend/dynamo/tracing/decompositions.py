@@ -15,6 +15,7 @@ from fusion.frontend.dynamo.ops import TABLE
 from fusion.frontend.dynamo.ops.checks import require_probabilities
 from fusion.frontend.dynamo.ops.table import aten
 from fusion.frontend.dynamo.passes import draws
+from fusion.frontend.dynamo.tracing import grid_sampling
 
 Decomposition: TypeAlias = Callable[..., Any]
 
@@ -92,6 +93,15 @@ def _weight_norm(theirs: Decomposition, v: torch.Tensor, g: torch.Tensor, *dim: 
     return weight.to(v.dtype), norms
 
 
+def _weight_norm_gradients(
+    gradient: torch.Tensor, v: torch.Tensor, g: torch.Tensor, norms: torch.Tensor, dim: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The gradient of the length `g` is the part along `v`, and that of the direction `v` is the rest, scaled."""
+    unit, others = _wide(v) / norms, [each for each in range(v.dim()) if each != dim]
+    along = (_wide(gradient) * unit).sum(others, keepdim=True) if others else _wide(gradient) * unit
+    return (_wide(g) / norms * (_wide(gradient) - unit * along)).to(v.dtype), along.view(g.shape).to(g.dtype)
+
+
 def _check_factorisation(info: torch.Tensor, name: str, *, is_matrix: bool) -> None:
     """Makes the check an assertion. Some versions of torch would drop it, and return a failed factorisation."""
     aten._assert_async.msg((info == 0).all(), f"{name} failed: a matrix is singular or not positive-definite")
@@ -125,11 +135,12 @@ def decompositions() -> dict[Any, Decomposition]:
     beyond, whole = ([getattr(aten, name) for name in names.split()] for names in (_BEYOND_CORE, _KEPT_WHOLE))
     table = {**core_aten_decompositions(), **get_decompositions(beyond)}
     table[aten._linalg_check_errors.default] = _check_factorisation
+    table[aten._weight_norm_interface_backward.default] = _weight_norm_gradients
     table[aten.as_strided_scatter.default] = _as_strided_scatter
     table[aten.max_unpool2d.default] = table[aten.max_unpool3d.default] = _unpooled
     for op in [op for op in table if op.overloadpacket in _AMENDED and not op._schema.is_mutable]:
         table[op] = functools.partial(_AMENDED[op.overloadpacket], table[op])
-    table |= draws.DECOMPOSITIONS
+    table |= grid_sampling.DECOMPOSITIONS | draws.DECOMPOSITIONS
     kept = {*TABLE, *whole, *draws.PURE_FORMS}
     table = {op: function for op, function in table.items() if op.overloadpacket not in kept}
     return table | {aten.baddbmm.default: _without_addend}
