@@ -72,6 +72,8 @@ class Capture:
         self._refusals = Refusals()
         self._replays_failures = False
         self._activity = "tracing"
+        self._reports: list[str] = []
+        """What has been logged of each graph."""
         self._addressed: set[fx.Node] = set()
         """The arguments that the program gives to `as_strided`."""
         self._results = 0
@@ -84,6 +86,7 @@ class Capture:
         self._addressed = addressed_arguments(module)
         reasons = (untraceable_write(each, self._addressed) for each in with_subgraphs(module))
         if reason := next(filter(None, reasons), None) or untraceable_result(module):
+            log(f"ATen runs a whole graph, as {reason}")
             return lambda *arguments: self.run_in_aten(module, arguments, reason)
         try:
             return self.falling_back(self.compiled(module, inputs), module)
@@ -137,6 +140,7 @@ class Capture:
 
     def without_kernels(self, module: fx.GraphModule, reason: str) -> Callable[..., Any]:
         """The function for a GPU that has no kernels. Dynamo's graph is not decomposed, so it has eager's speed."""
+        log(f"ATen runs a whole graph, as {reason}")
         return module.forward
 
     def run_in_aten(self, module: fx.GraphModule, arguments: Sequence[Any], reason: str) -> Any:
@@ -205,7 +209,8 @@ class Capture:
             compiled.prepare(builds)
             run = _once_built(compiled.wrapper.function(), builds)
             if is_logging():
-                log(describe(kind, compiled))
+                self._reports.append(describe(kind, compiled))
+                log(self._reports[-1])
         if not self.options.cuda_graphs:
             return run
         if kind == BACKWARD:

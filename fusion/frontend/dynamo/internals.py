@@ -69,6 +69,7 @@ __all__ = [
     "set_grad_enabled",
     "starts_transform",
     "suggest_memory_format",
+    "traced_function",
     "tracing_as_eager",
     "tree_leaves",
     "tree_map_only",
@@ -155,6 +156,12 @@ def replay_no_detached_views() -> None:
         for position, output in enumerate(metadata.output_info):
             if output.output_type.name == "alias_of_intermediate_base_is_user_output" and not output.requires_grad:
                 metadata.output_info[position] = dataclasses.replace(output, view_meta_sequence=None)
+
+
+def traced_function() -> str:
+    """The name and the place of the function that Dynamo is compiling."""
+    places = (f"{x.co_name} ({x.co_filename}:{x.co_firstlineno})" for x in TracingContext.get_traced_code() or ())
+    return next(places, "a function")
 
 
 def without_recompile_limit() -> Any:

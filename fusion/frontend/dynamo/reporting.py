@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import logging
+import os
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -11,28 +12,31 @@ from torch import fx
 from fusion.frontend.dynamo.attention.examples import why_not_generated
 from fusion.frontend.dynamo.collectives import as_collective, is_wait
 from fusion.frontend.dynamo.compiled import CompiledGraph
+from fusion.frontend.dynamo.internals import traced_function
 from fusion.frontend.dynamo.nodes import op_name
 from fusion.frontend.dynamo.ops.table import aten
 from fusion.frontend.dynamo.regions.cutting import Region, in_order
 from fusion.frontend.dynamo.subgraphs import higher_order_name, subgraphs_of
 from fusion.runtime import Builds, Fallback, Report
 
-_LOG = logging.getLogger("fusion")
-"""Torch configures the logger of any module that `TORCH_LOGS` names, so `TORCH_LOGS=+fusion` turns this one on."""
+EXPLAIN_VARIABLE = "FUSION_EXPLAIN"
+"""Set to 1, it has each graph's report printed. `TORCH_LOGS` cannot do that, as `fusion` names a log of Inductor's."""
 _BATCHED = (aten.bmm.default, aten.baddbmm.default)
 
 
 def is_logging() -> bool:
-    return _LOG.isEnabledFor(logging.DEBUG)
+    return os.environ.get(EXPLAIN_VARIABLE, "") not in ("", "0")
 
 
 def log(text: str) -> None:
-    _LOG.debug("%s", text)
+    if is_logging():
+        print(f"fusion: {text}\n", file=sys.stderr, flush=True)
 
 
 def describe(kind: str, compiled: CompiledGraph) -> str:
-    """What `explain` would print for one graph."""
-    return str(report_graphs([(f"{kind} graph", compiled)], compiled.imported.options.backend))
+    """What `explain` would print for one graph, under the name of the function that is being traced."""
+    report = report_graphs([(f"{kind} graph", compiled)], compiled.imported.options.backend)
+    return f"the {kind} graph of {traced_function()}\n{report}"
 
 
 def report_graphs(graphs: Sequence[tuple[str, CompiledGraph]], backend: str | None) -> Report:

@@ -1,7 +1,5 @@
 """The bodies of higher-order ops are compiled."""
 
-import logging
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -203,14 +201,74 @@ def test_an_associative_sum_is_one_scan_kernel(backend):
     assert len(explained(backend, total, x).kernels) == 1
 
 
-def test_the_log_has_the_report_of_each_graph(backend, caplog):
+def test_the_log_has_the_report_of_each_graph(backend, monkeypatch, capsys):
     def function(x):
         return x.exp().sort().values
 
     check(backend, function, trained(4))
+    assert not capsys.readouterr().err
     torch.compiler.reset()
-    with caplog.at_level(logging.DEBUG, "fusion"):
-        check(backend, function, trained(4))
-    forward, backward = (message for name, _, message in caplog.record_tuples if name == "fusion")
-    assert "forward graph:" in forward and "aten.sort.default: sorting runs in ATen" in forward
+    monkeypatch.setenv("FUSION_EXPLAIN", "1")
+    check(backend, function, trained(4))
+    forward, backward = capsys.readouterr().err.split("fusion: the ")[1:]
+    assert (
+        forward.startswith(f"forward graph of function ({__file__}")
+        and "aten.sort.default: sorting runs in ATen" in forward
+    )
     assert "backward graph:" in backward and "launch" in backward
+
+
+@pytest.mark.long
+def test_a_region_with_constants_numbers_and_unused_results(backend):
+    @nested_compile_region
+    def block(x, index, rows):
+        scale = torch.tensor([1.0, 2.0], device=x.device).sum()
+        return (x * scale).t()[:rows].sin(), x[index].argmax(-1), None
+
+    def function(x, index):
+        first, chosen, _ = block(x, index, x.size(0) - 1)
+        return first, block(x + 1, chosen, x.size(0) - 1)[0]
+
+    check(backend, function, trained(6, 6), torch.tensor([1, 4]), dynamic=True)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("mode", ["autocast", "inference"])
+def test_a_region_under_a_mode(backend, mode):
+    with (
+        torch.autocast(torch.device(backend.device).type, torch.bfloat16, enabled=mode == "autocast"),
+        torch.inference_mode(mode == "inference"),
+    ):
+        given = [torch.randn(8, 8, device=backend.device) / 4 for _ in range(3)]
+        torch.testing.assert_close(compiled(backend, three_layers)(*given), three_layers(*given), atol=0.02, rtol=0.02)
+
+
+@pytest.mark.long
+def test_a_region_that_writes_to_a_temporary(backend):
+    @nested_compile_region
+    def bump(x):
+        x[0] += 1
+        return x.sum(0)
+
+    def function(x):
+        y = x * 2
+        return bump(y) + bump(y), y
+
+    with torch.no_grad():
+        check(backend, function, torch.randn(4096, 8) / 64)
+
+
+def test_cuda_graphs_record_regions_but_not_branches(backend):
+    if backend.name != "cuda":
+        pytest.skip("it needs a GPU")
+    recorded = torch.compile(three_layers, backend="fusion", mode="reduce-overhead")
+    for _ in range(4):
+        agree(backend, recorded, three_layers, trained(5, 8), trained(8, 8), trained(8, 8))
+
+    def choose(x):
+        return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
+
+    unrecorded = torch.compile(choose, backend="fusion", mode="reduce-overhead")
+    with pytest.warns(RuntimeWarning, match="cond reads its predicate on the host"):
+        for sign in (1, 1, 1, -1):
+            agree(backend, unrecorded, choose, sign * torch.rand(8))

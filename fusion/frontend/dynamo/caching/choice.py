@@ -8,11 +8,9 @@ from fusion.frontend.dynamo.caching.shipping import SavableCapture
 from fusion.frontend.dynamo.caching.warm_starts import CachedCapture
 from fusion.frontend.dynamo.capture import Capture
 from fusion.frontend.dynamo.options import Options
-from fusion.frontend.dynamo.reporting import is_logging
 
 
 def capture_for(options: Options) -> Capture:
-    """The report that the log shows is made while compiling, so no graph comes from the cache while the log is on."""
     if is_compiling_ahead():
         return SavableCapture(options)
-    return CachedCapture(options) if caches_graphs() and not is_logging() else Capture(options)
+    return CachedCapture(options) if caches_graphs() else Capture(options)

@@ -21,6 +21,7 @@ from fusion.frontend.dynamo.caching import internals
 from fusion.frontend.dynamo.internals import OpOverload, OpOverloadPacket, is_plain_example
 from fusion.frontend.dynamo.nodes import SYMBOLIC, traced_value
 from fusion.frontend.dynamo.options import Options
+from fusion.frontend.dynamo.reporting import is_logging
 from fusion.runtime.fingerprints import digest, environment, hardware
 
 _LITERALS = (type(None), type(...), bool, int, float, complex, str, torch.dtype, torch.device, torch.layout)
@@ -71,6 +72,7 @@ def _settings(options: Options, *, on_gpu: bool) -> dict[str, Any]:
         "processors": torch.cuda.current_device() if on_gpu else torch.get_num_threads(),
         "has a GPU": needs_gpu(options.backend) and torch.cuda.is_available(),
         "options": repr(options),
+        "reports": is_logging(),
         "tag": torch.compiler.config.cache_key_tag,
         **internals.private_settings(),
     }

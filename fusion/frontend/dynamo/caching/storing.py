@@ -15,6 +15,7 @@ from fusion.frontend.dynamo.caching.pickling import LOCAL_OPS, GraphPickler
 from fusion.frontend.dynamo.capture import Capture
 from fusion.frontend.dynamo.failures import Failures
 from fusion.frontend.dynamo.internals import outside_tracing
+from fusion.frontend.dynamo.reporting import log
 from fusion.runtime import PlanStore
 
 
@@ -26,6 +27,7 @@ class _Stored(NamedTuple):
     was_autocasting: bool
     failures: Failures
     replays_failures: bool
+    reports: list[str]
 
 
 class StorableCapture(Capture):
@@ -49,7 +51,7 @@ class StorableCapture(Capture):
             raise Uncacheable("it has an op with side effects")
         entry, pickler = internals.portable(entry, LOCAL_OPS), GraphPickler()
         with without_collection():
-            stored = _Stored(entry, internals.is_autocasting(), self._failures, self._replays_failures)
+            stored = _Stored(entry, internals.is_autocasting(), self._failures, self._replays_failures, self._reports)
             return pickler.dumps(stored), pickler.stores
 
     def loads(self, contents: bytes) -> tuple[Callable[..., Any], list[PlanStore]]:
@@ -58,4 +60,6 @@ class StorableCapture(Capture):
             stored, stores = pickle.loads(contents)
             compiled = internals.function_of(stored.entry, was_autocasting=stored.was_autocasting)
         self._failures, self._replays_failures = stored.failures, stored.replays_failures
+        for report in stored.reports:
+            log(report)
         return compiled, stores

@@ -195,6 +195,27 @@ def test_an_edit_to_a_backward_function_is_a_miss():
     assert [Start(scaling_gradients(factor)).check(x).traced for factor in (2, 3, 2)] == [1, 1, 0]
 
 
+def test_a_graph_from_the_cache_logs_its_reports(monkeypatch, capsys):
+    Start(layer).check(*operands())
+    monkeypatch.setenv("FUSION_EXPLAIN", "1")
+    assert [Start(layer).check(*operands()).traced for _ in range(2)] == [1, 0]
+    reports = capsys.readouterr().err.split("fusion: the ")[1:]
+    assert reports[:2] == reports[2:] and "forward graph:" in reports[0] and "backward graph:" in reports[1]
+
+
+@pytest.mark.long
+@on_own_kernels
+def test_bodies_come_from_the_cache(backend):
+    region = torch.compiler.nested_compile_region(lambda x, w: (x @ w).tanh())
+
+    def function(x, w):
+        return torch.cond(x.sum() > 0, torch.sin, torch.cos, (region(region(x, w), w),))
+
+    given = operands(backend.device)
+    starts = [Start(function, backend.name).check(*given).traced for _ in range(2)]
+    assert starts == [1, 0]
+
+
 def test_code_that_dynamo_does_not_see_bypasses_the_cache(caplog):
     factor = 2
 
