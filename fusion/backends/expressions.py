@@ -110,11 +110,12 @@ class Expressions:
             return f"unchained({code.format(*map(self._operand, x.args))})"
         if x.dtype.kind is Kind.INTEGER and x.op in ("add", "sub", "mul", "neg"):
             # Integers wrap, as in torch. In C++, only unsigned ones are sure to.
-            return f"{x.dtype.c_name}({code.format(*(f'Bits<{x.dtype.c_name}>({self[arg]})' for arg in x.args))})"
+            operands = (f"Wrapping<{x.dtype.c_name}>({self[arg]})" for arg in x.args)
+            return f"{x.dtype.c_name}({code.format(*operands)})"
         if code[0].isalpha():
             return code.format(*(self[arg] for arg in x.args))
         text = code.format(*map(self._operand, x.args))
-        widens = x.dtype.itemsize == 1 and op.promote is Promotion.COMMON  # C computes with nothing less than an int.
+        widens = x.dtype.itemsize < 4 and op.promote is Promotion.COMMON  # C computes with nothing less than an int.
         return f"{x.dtype.c_name}({text})" if widens else self._infix(x, text)
 
     def _comparison(self, difference: Scalar) -> str:

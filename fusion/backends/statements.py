@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from fusion.backends.expressions import Expressions, is_plain_variable
 from fusion.ir.dtypes import DataType
+from fusion.ir.ops import REDUCTIONS
 from fusion.ir.scalar import Scalar, walk
 from fusion.lowering.simt.kernel import Assign, Block, Declare, For, If, Let, Statement, scalars
 from fusion.lowering.simt.signature import Signature
@@ -18,7 +19,7 @@ from fusion.scheduler.schedule.buffers import LOCAL, buffers_in
 from fusion.scheduler.schedule.intrinsics import TRAPPING_OPS
 from fusion.scheduler.schedule.nest import ParallelType
 
-_FORMATS = {"bool": "?", "u8": "B", "i8": "b", "i32": "i", "i64": "q", "u64": "Q", "float": "f", "double": "d"}
+_FORMATS = dict(zip(("bool", "u8", "i8", "i16", "i32", "i64", "u64", "float", "double"), "?BbhiqQfd", strict=True))
 _LOOP_NAMES = {
     ParallelType.serial: "i",
     ParallelType.unroll: "u",
@@ -159,7 +160,7 @@ class StatementPrinter:
                 self.line(f"{buffer.name} = {printed};")
             elif buffer.memory is LOCAL:
                 self.line(f"{buffer.name}.set({offset}, {printed});")
-            elif buffer.accumulates:
-                self.line(f"atomic_add({buffer.name}, {offset}, {printed});")
+            elif buffer.atomic:
+                self.line(f"atomic_{REDUCTIONS[buffer.atomic].combine}({buffer.name}, {offset}, {printed});")
             else:
                 self.line(f"{buffer.name}[{offset}] = {printed};")

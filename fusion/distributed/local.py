@@ -103,5 +103,5 @@ def _scatter_into_shard(x: ir.Scatter, source: LocalSpec) -> Tensor:
     length = sizes_of(x)[x.dim]
     positions, _ = _positions(x, source, otherwise=length)
     roomy = narrow_or_pad(x.source, x.dim, 0, length + 1)
-    updated = primitives.scatter(roomy, positions, x.tensors[2], x.dim, adds=x.adds)
+    updated = primitives.scatter(roomy, positions, x.tensors[2], x.dim, x.op)
     return primitives.narrow(updated, [ZERO] * x.rank, x.shape)

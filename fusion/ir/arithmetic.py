@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 
 from fusion.ir import index
-from fusion.ir.dtypes import BYTES, DataType, Kind
+from fusion.ir.dtypes import SMALL_INTEGERS, DataType, Kind
 from fusion.ir.evaluate import divides_by_zero, evaluate_op
 from fusion.ir.ops import DIVISIONS, OPS, highest, lowest
 from fusion.ir.scalar import FALSE, ONE, TRUE, ZERO, Scalar, constant, node, walk
@@ -82,7 +82,7 @@ def is_exact_cast(source: DataType, target: DataType) -> bool:
     """Whether `target` holds every value of `source`, so that a cast through it changes nothing."""
     if source.kind is target.kind is Kind.FLOAT:
         return not target.is_narrow and target.itemsize >= source.itemsize
-    if source in BYTES:
+    if source in SMALL_INTEGERS:
         return target in (DataType.Int32, DataType.Int)
     return target is DataType.Int and source in (DataType.Int32, INDEX)
 

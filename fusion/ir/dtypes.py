@@ -22,6 +22,7 @@ class DataType(enum.Enum):
     Bool = ("bool", torch.bool, Kind.BOOL)
     Byte = ("u8", torch.uint8, Kind.INTEGER)
     Char = ("i8", torch.int8, Kind.INTEGER)
+    Short = ("i16", torch.int16, Kind.INTEGER)
     Int32 = ("i32", torch.int32, Kind.INTEGER)
     Int = ("i64", torch.int64, Kind.INTEGER)
     UInt64 = ("u64", torch.uint64, Kind.INTEGER)
@@ -64,6 +65,6 @@ class DataType(enum.Enum):
         return _FROM_TORCH[dtype]
 
 
-BYTES = (DataType.Byte, DataType.Char)
+SMALL_INTEGERS = (DataType.Byte, DataType.Char, DataType.Short)
 FLOAT4S = (DataType.Float4_e2m1fn, DataType.Float4_e2m1fn_x2)
 _FROM_TORCH = {dtype.torch_dtype: dtype for dtype in DataType if dtype not in (DataType.Index, DataType.Null)}

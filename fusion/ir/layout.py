@@ -25,6 +25,7 @@ from fusion.ir.tensor import (
     Scan,
     Scatter,
     Search,
+    SegmentedReduce,
     Tensor,
 )
 
@@ -99,7 +100,7 @@ class Layouts:
             return [dim for dim in x.order if not x.scalars or x.scalars[dim] is not ZERO]
         if isinstance(x, Copy | ResultOf) and x.order is not None:
             return x.order
-        if isinstance(x, ExternCall | Gather | Matmul | Membership | MultiResult | ResultOf):
+        if isinstance(x, ExternCall | Gather | Matmul | Membership | MultiResult | ResultOf | SegmentedReduce):
             return range(x.rank)
         if not x.tensors:
             return ()

@@ -31,6 +31,7 @@ from fusion.ir.tensor import (
     ResultOf,
     Scan,
     Scatter,
+    SegmentedReduce,
     Shape,
     Slice,
     Tensor,
@@ -98,8 +99,8 @@ def gather(x: Tensor, positions: Tensor, dim: int) -> Tensor:
     return Gather((x, positions), positions.shape, x.dtype, dim)
 
 
-def scatter(x: Tensor, positions: Tensor, updates: Tensor, dim: int, *, adds: bool = False) -> Tensor:
-    return Scatter((x, positions, updates), x.shape, x.dtype, dim, adds)
+def scatter(x: Tensor, positions: Tensor, updates: Tensor, dim: int, op: str | None = None) -> Tensor:
+    return Scatter((x, positions, updates), x.shape, x.dtype, dim, op)
 
 
 def reduce(op: str, x: Tensor, dims: Sequence[int]) -> Tensor:
@@ -107,6 +108,10 @@ def reduce(op: str, x: Tensor, dims: Sequence[int]) -> Tensor:
     wide = cast(x, x.dtype.compute_type)
     shape = tuple(extent for dim, extent in enumerate(x.shape) if dim not in dims)
     return cast(Reduce((wide,), shape, wide.dtype, op, tuple(sorted(dims))), x.dtype)
+
+
+def segmented_reduce(op: str, x: Tensor, starts: Tensor, ends: Tensor) -> Tensor:
+    return SegmentedReduce((x, starts, ends), (*starts.shape, *x.shape[1:]), x.dtype, op)
 
 
 def scan(op: str, x: Tensor, dim: int) -> Tensor:

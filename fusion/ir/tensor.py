@@ -213,8 +213,8 @@ class Scatter(Tensor):
     """`torch.scatter` of `(source, index, updates)`. The updates have the shape of the index."""
 
     dim: int
-    adds: bool = False
-    """Whether it is `torch.scatter_add`, which adds the updates to the source in no fixed order."""
+    op: str | None = None
+    """The row of `REDUCTIONS` that combines updates with the source, in no fixed order. With None, they replace."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -223,6 +223,16 @@ class Reduce(Tensor):
 
     op: str
     dims: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class SegmentedReduce(Tensor):
+    """Reduces spans of the first dim of the source by a row of `REDUCTIONS`, with one result for each span.
+
+    The operands are `(source, starts, ends)`. The spans come in order, do not overlap, and are clamped to the dim.
+    """
+
+    op: str
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -89,18 +89,27 @@ def simplify_keeping_copies(graph: Graph) -> Graph:
 
 
 def _scatter_into_copies(graph: Graph) -> Graph:
-    """Gives each scatter a copy of its source to overwrite, unless that is an input which it updates in place."""
+    """Gives each scatter a copy of its source to overwrite.
+
+    It needs none of an input that it updates in place, or of another scatter's result that nothing else reads.
+    """
     values = {output.value for output in graph.outputs}
     expendable = {
         x.source
         for output in graph.outputs
         if isinstance(x := output.value, Scatter) and output.target is not None
-        if x.source is graph.inputs[output.target] and graph.users[x.source] == [x]
-        if x.source not in values and x.source not in x.operands[1:]
+        if x.source is graph.inputs[output.target]
     }
+    expendable |= {x.source for x in graph.nodes if isinstance(x, Scatter) and isinstance(x.source, Scatter)}
+    originals = iter(graph.nodes)
+
+    def may_overwrite(x: Tensor) -> bool:
+        is_private = graph.users[x.source] == [x] and x.source not in values and x.source not in x.operands[1:]
+        return is_private and x.source in expendable
 
     def rewrite(x: Tensor) -> Tensor:
-        if not isinstance(x, Scatter) or x.source in expendable:
+        original = next(originals)
+        if not isinstance(x, Scatter) or may_overwrite(original):
             return x
         return replace(x, operands=(primitives.copy(x.source, boundary=True), *x.operands[1:]))
 

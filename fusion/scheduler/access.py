@@ -46,7 +46,7 @@ class Access:
 
         It counts elements from a 16-byte boundary, so the vectors are aligned if it is a multiple of `width`.
         """
-        if self.buffer.accumulates:
+        if not self.buffer.takes_vectors:
             return None
         lane = variable("lane", width)
         offset = substitute(
@@ -101,8 +101,11 @@ def loaded_bytes(formulas: Formulas) -> int:
 @functools.lru_cache(maxsize=1024)
 def vector_width(formulas: Formulas, axis: Axis) -> int:
     """The widest useful vector along `axis`, in elements. It fills 16 bytes of the widest type that is accessed."""
-    if any(store.buffer.accumulates for store in formulas.stores):
-        return 1  # Atomic adds go one element at a time, and coalesce only if adjacent threads make adjacent ones.
+    for store in (each for each in formulas.stores if each.buffer.atomic):
+        # Atomics that go one element at a time coalesce only if adjacent threads make adjacent ones.
+        width = VECTOR_BYTES // store.buffer.dtype.itemsize
+        start = Access(store.buffer, store.offset, writes=True).vector_start(axis, width)
+        return width if start is not None and is_multiple(start, width) else 1
     along = [access for access in major_accesses(formulas) if access.is_contiguous_along(axis)]
     width = VECTOR_BYTES // max((access.itemsize for access in along), default=VECTOR_BYTES)
     while width > 1 and (

@@ -37,6 +37,10 @@ class Device:
         """The largest cluster that is sure to launch."""
         return 8 if self.capability >= (9, 0) else 1
 
+    @property
+    def has_vector_atomics(self) -> bool:
+        return self.capability >= (9, 0)
+
     def with_sm_count(self, sm_count: int) -> Device:
         """The same GPU, for kernels that may occupy only `sm_count` SMs."""
         return replace(self, sm_count=sm_count)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from fusion.ir.arithmetic import Rewriter, cast
 from fusion.ir.dtypes import DataType
@@ -42,6 +43,13 @@ class Blockwise:
         return replace(self, reductions=reductions, stores=tuple(store.map(rewrite) for store in self.stores))
 
 
+class Span(NamedTuple):
+    """Where a row starts in the first dim of a segmented reduction's source, and how many columns it has."""
+
+    start: Scalar
+    length: Scalar
+
+
 class Unfit(Exception):
     """Raised with the reason why a segment cannot be written as formulas."""
 
@@ -70,6 +78,8 @@ class Formulas:
     partials_scanned: bool = False
     """True for the last kernel of a split scan: a workspace then holds the prefix of each part of a row."""
     contraction: Contraction | None = None
+    span: Span | None = None
+    """For a segmented reduction, the part of its source that each row covers. `columns` is then only an upper bound."""
 
     @property
     def computes(self) -> tuple[Compute, ...]:
@@ -93,6 +103,7 @@ class Formulas:
             column_reductions=tuple(reduction.map(rewrite) for reduction in self.column_reductions),
             scans=tuple(scan.map(rewrite) for scan in self.scans),
             blockwise=tuple(each.map(rewrite) for each in self.blockwise),
+            span=self.span and Span(*map(rewrite, self.span)),
         )
 
 
@@ -109,13 +120,13 @@ class Interface:
         self.size = Rewriter(rule=self._rename)
         """Rewrites an expression of the graph's sizes in terms of the formulas' symbols."""
 
-    def buffer(self, prefix: str, x: Tensor, layout: Layout, *, accumulates: bool = False) -> Buffer:
+    def buffer(self, prefix: str, x: Tensor, layout: Layout, *, atomic: str | None = None) -> Buffer:
         """The global buffer of `x`. A new one is named `prefix` and a number, as in `in0` or `out1`."""
         if x not in self._buffers:
             name = f"{prefix}{sum(name.startswith(prefix) for name in self.tensors)}"
             span = self.size(dot((extent - 1 for extent in x.shape), layout.strides) + 1)
             self.tensors[name] = x
-            self._buffers[x] = Buffer(name, x.dtype, GLOBAL, span, layout.misalignment, accumulates)
+            self._buffers[x] = Buffer(name, x.dtype, GLOBAL, span, layout.misalignment, atomic)
         return self._buffers[x]
 
     def sizes(self, evaluate: Evaluator) -> Evaluator:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import math
 from collections import defaultdict
@@ -13,21 +14,24 @@ from fusion.ir.dtypes import DataType
 from fusion.ir.index import dot, flatten
 from fusion.ir.layout import Layout, Layouts
 from fusion.ir.movement import Index
+from fusion.ir.ops import REDUCTIONS
 from fusion.ir.printer import format_type, op_name
 from fusion.ir.scalar import TRUE, Scalar
-from fusion.ir.tensor import Matmul, Reduce, Scan, Scatter, Tensor
+from fusion.ir.tensor import Matmul, Reduce, Scan, Scatter, SegmentedReduce, Tensor
 from fusion.scheduler.access import major_accesses
 from fusion.scheduler.domain import BlockShape, Domain, find_blockwise_domain, find_domain
 from fusion.scheduler.formulas import Blockwise, Formulas, Interface, Unfit
+from fusion.scheduler.formulate_segmented import formulate_segmented
 from fusion.scheduler.gemm.formulate import formulate_matmul
 from fusion.scheduler.gpu.block_quantize import transposed_stores
 from fusion.scheduler.inline import Inliner, TooLarge, replaced
 from fusion.scheduler.schedule.buffers import Buffer, buffers_in, load, read
 from fusion.scheduler.schedule.computes import Accumulate, Combiner, Store, expressions
-from fusion.scheduler.schedule.intrinsics import checked
+from fusion.scheduler.schedule.intrinsics import apply_with_fma, checked
 from fusion.scheduler.schedule.nest import Axis
 from fusion.scheduler.schedule.row_passes import RowPasses
 from fusion.scheduler.segment import Rejection, Segment
+from fusion.scheduler.short_rows import find_short_rows, reduced_indices, short_row_indices
 
 BLOCK_SIDES = (1, 16, 32, 64, 128)
 """The numbers of rows and of columns that a block of a blockwise reduction may have."""
@@ -43,9 +47,10 @@ def formulate(segment: Segment, layouts: Layouts, *, thrifty: bool = False) -> t
     """
     budget = RECOMPUTATION * len(segment.nodes) + 256 if thrifty else math.inf
     has_matmul = any(isinstance(x, Matmul) for x in segment.computed)
+    is_segmented = any(isinstance(x, SegmentedReduce) for x in segment.computed)
     if (
         len(segment.writes) > 1
-        and not has_matmul
+        and not (has_matmul or is_segmented)
         and (domain := find_blockwise_domain(segment, layouts)) is not None
         and domain.blocks
     ):
@@ -54,6 +59,8 @@ def formulate(segment: Segment, layouts: Layouts, *, thrifty: bool = False) -> t
             if _needs_blockwise_domain(found[0]):
                 return found
     try:
+        if is_segmented:
+            return formulate_segmented(segment, layouts, budget)
         if has_matmul:
             return formulate_matmul(segment, budget)
         found = _Writer(segment, find_domain(segment, layouts), budget).write()
@@ -91,7 +98,8 @@ class _Writer:
         self.segment, self.domain = segment, domain
         self.interface = Interface()
         self.inliner = Inliner(self._leaf, self.interface.argument, budget)
-        reductions = (each for each in segment.computed if isinstance(each, Reduce))
+        self.short_rows = find_short_rows(segment, domain)
+        reductions = (each for each in segment.computed if isinstance(each, Reduce) and not self._is_unrolled(each))
         self.reductions = {x: Buffer(f"{x.op}{number}", x.dtype) for number, x in enumerate(reductions)}
         scans = (each for each in segment.computed if isinstance(each, Scan))
         self.scans = {x: Buffer(f"cum{x.op}{number}", x.dtype) for number, x in enumerate(scans)}
@@ -108,6 +116,9 @@ class _Writer:
         rows, columns = (Axis(axis.name, size(axis.extent)) for axis in (formulas.rows, formulas.columns))
         formulas = replace(formulas.map(size), rows=rows, columns=columns, row_dims=tuple(map(size, formulas.row_dims)))
         return formulas, self.interface
+
+    def _is_unrolled(self, x: Reduce) -> bool:
+        return x.dims == (self.short_rows.get(x.source),)
 
     def _granularity(self, x: Tensor) -> BlockShape | frozenset[Scalar]:
         """What `x` has one element for: each block of some shape, or each value of a set of index variables."""
@@ -131,7 +142,13 @@ class _Writer:
 
         stores: defaultdict[object, list[Store]] = defaultdict(list)
         for x, layout in self.segment.writes.items():
-            store = self._store(x, layout)
+            if x in self.short_rows and not column_reductions:
+                indices = short_row_indices(x, self.short_rows[x], self.domain)
+                stores[None] += (self._store(x, layout, index) for index in indices)
+                continue
+            if x not in self.domain.index:
+                raise Unfit(f"the result {format_type(x)} does not map onto the loops of the others")
+            store = self._store(x, layout, self.domain.index[x])
             reads_column_result = column_results.intersection(buffers_in([store.value]))
             allowed = [self.columns] if reads_column_result else [self.rows | self.columns, self.rows, *by_granularity]
             if self._granularity(x) not in allowed:
@@ -180,19 +197,17 @@ class _Writer:
             raise Unfit(f"the cum{x.op} of {format_type(x.source)} along dim {x.dim} needs loops of its own")
         return Accumulate((self.scans[x],), (self.inliner.element(x.source, index),), Combiner((x.op,)))
 
-    def _store(self, x: Tensor, layout: Layout) -> Store:
-        if x not in self.domain.index:
-            raise Unfit(f"the result {format_type(x)} does not map onto the loops of the others")
-        value = self.inliner.element(x, self.domain.index[x])
+    def _store(self, x: Tensor, layout: Layout, index: Index) -> Store:
+        value = self.inliner.element(x, index)
         buffer = self.interface.buffer("out", self.segment.in_place.get(x, x), layout)
-        return Store(buffer, dot(self.domain.index[x], layout.strides), value)
+        return Store(buffer, dot(index, layout.strides), value)
 
     def _scatter(self, x: Scatter) -> Store:
         base, positions, updates = x.tensors
         index, layout = self.domain.index[positions], self.segment.writes[x]
         position = checked(cast(self.inliner.element(positions, index), DataType.Int), x.shape[x.dim], TRUE)
         offset = dot(replaced(index, x.dim, position), layout.strides)
-        buffer = self.interface.buffer("out", base, layout, accumulates=x.adds)
+        buffer = self.interface.buffer("out", base, layout, atomic=x.op)
         return Store(buffer, offset, self.inliner.element(updates, index))
 
     def _leaf(self, x: Tensor, index: Index, guard: Scalar) -> Scalar | None:
@@ -201,6 +216,9 @@ class _Writer:
             return load(self.interface.buffer("in", x, layout), dot(index, layout.strides), guard)
         if not isinstance(x, Reduce | Scan):
             return None
+        if isinstance(x, Reduce) and self._is_unrolled(x):
+            terms = (self.inliner.element(x.source, each, guard) for each in reduced_indices(x, index))
+            return functools.reduce(functools.partial(apply_with_fma, REDUCTIONS[x.op].combine), terms)
         if x not in self.domain.index or flatten(index, x.shape) is not flatten(self.domain.index[x], x.shape):
             place = "row is needed in another" if isinstance(x, Reduce) else "element is needed at another"
             raise Unfit(f"the {op_name(x)} of one {place}")

@@ -65,8 +65,8 @@ class Inliner:
         self._budget = budget
         self._done: dict[Element, Scalar] = {}
 
-    def element(self, x: Tensor, index: Index) -> Scalar:
-        return self._run((x, index, TRUE), self._expansion_of(x, index, TRUE))
+    def element(self, x: Tensor, index: Index, guard: Scalar = TRUE) -> Scalar:
+        return self._run((x, index, guard), self._expansion_of(x, index, guard))
 
     def definition(self, x: Tensor, index: Index, guard: Scalar) -> Scalar:
         """The element in terms of its operands, even if `leaf` knows it."""

@@ -78,5 +78,5 @@ def test_what_is_refused(backend):
     with pytest.raises(MalformedGraph, match="a bit cast changes the width"):
         Compiled(backend, lambda x: [bitcast(x, DataType.Int)], x)
     for build in (lambda x: [bitcast(x, DataType.Int32)], lambda x: [cast(x, DataType.Char)]):
-        with pytest.raises(RuntimeError, match="the nvfuser back end has neither byte types nor bit casts"):
+        with pytest.raises(RuntimeError, match="the nvfuser back end has neither small integers nor bit casts"):
             Compiled(backend, build, x)(x)

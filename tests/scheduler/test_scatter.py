@@ -14,7 +14,7 @@ EMULATOR = Backend("emulator")
 
 
 def scatter_add(dim):
-    return lambda x, positions, updates: [primitives.scatter(x, positions, updates, dim, adds=True)]
+    return lambda x, positions, updates: [primitives.scatter(x, positions, updates, dim, "sum")]
 
 
 @pytest.mark.parametrize(
@@ -26,7 +26,7 @@ def test_updates_to_one_element_add_up(backend, dtype, dim):
     compiled = Compiled(backend, scatter_add(dim), x, positions, updates)
     close(*compiled(x, positions, updates), x.double().scatter_add(dim, positions, updates.double()), scale=300)
     if backend.generates_kernels:
-        assert "atomic_add(out0" in compiled.kernels(x, positions, updates)[-1].source
+        assert "atomic_add" in compiled.kernels(x, positions, updates)[-1].source
 
 
 def test_transposed_updates_are_each_added_once(backend):
@@ -37,7 +37,7 @@ def test_transposed_updates_are_each_added_once(backend):
 
 def test_narrow_floats_cannot_be_added():
     x = torch.zeros(4, dtype=torch.bfloat16)
-    with pytest.raises(MalformedGraph, match="a scatter cannot add BFloat16"):
+    with pytest.raises(MalformedGraph, match="a scatter cannot reduce BFloat16"):
         Compiled(EMULATOR, scatter_add(0), x, x.long(), x)
 
 
@@ -54,7 +54,7 @@ def embedding_backward(tokens, gradient):
     is_padding = primitives.pointwise("eq", positions, constant(0, DataType.Int))
     updates = primitives.pointwise("where", is_padding, zero, primitives.cast(gradient, DataType.Float))
     table = primitives.full((as_index(7), gradient.shape[1]), zero)
-    return [primitives.cast(primitives.scatter(table, positions, updates, 0, adds=True), gradient.dtype)]
+    return [primitives.cast(primitives.scatter(table, positions, updates, 0, "sum"), gradient.dtype)]
 
 
 @pytest.mark.parametrize("width", [256, 301])
@@ -68,8 +68,8 @@ def test_embedding_backward(backend, width):
         assert "x 1 elements" in adding.schedule
 
 
-def updated(cache, positions, new, adds=False):
-    return primitives.scatter(cache, primitives.broadcast(positions, new.shape, [2]), new, 2, adds=adds)
+def updated(cache, positions, new, op=None):
+    return primitives.scatter(cache, primitives.broadcast(positions, new.shape, [2]), new, 2, op)
 
 
 def cache_inputs(dtype=torch.bfloat16):
@@ -91,7 +91,7 @@ def test_a_cache_is_updated_where_it_is_with_vector_stores(backend):
 
 def test_later_work_reads_the_updated_input_in_its_own_layout(backend):
     def build(*given):
-        cache = updated(*given, adds=True)
+        cache = updated(*given, op="sum")
         return [Output(cache, target=0, returned=False), cache, primitives.reduce("sum", cache, [2])]
 
     _, positions, new = cache_inputs(torch.float32)

@@ -20,6 +20,7 @@ from fusion.ir.matmuls import as_extern_call
 from fusion.ir.ops import OPS, REDUCTIONS, Promotion, convert, represent
 from fusion.ir.values import Number
 
+_SCATTER_NAMES = {"sum": "sum", "prod": "prod", "max": "amax", "min": "amin"}
 _MOVED_AS = {
     torch.uint64: torch.int64,
     torch.float8_e4m3fn: torch.uint8,
@@ -72,6 +73,8 @@ def _compute(x: ir.Tensor, tensors: list[torch.Tensor], evaluate: Evaluator, dev
             return _full(shape, REDUCTIONS[x.op].identity(x.dtype), x.dtype, device)
         case ir.Reduce():
             return _reduce(x, tensors[0])
+        case ir.SegmentedReduce():
+            return _reduce_spans(x, *tensors)
         case ir.Scan() if x.dtype is DataType.UInt64:
             return _from_bits(unsigned.scan(x.op, _bits(tensors[0]), x.dim), x.dtype)
         case ir.Scan():
@@ -114,8 +117,8 @@ def _move(x: ir.Tensor, tensors: list[torch.Tensor], shape: Sequence[int], start
         case ir.Gather():
             return source.gather(x.dim, _checked("gather", tensors[1], source, x.dim))
         case ir.Scatter():
-            scatter = source.scatter_add if x.adds else source.scatter
-            return scatter(x.dim, _checked("scatter", tensors[1], source, x.dim), tensors[2])
+            arguments = x.dim, _checked("scatter", tensors[1], source, x.dim), tensors[2]
+            return source.scatter_reduce(*arguments, _SCATTER_NAMES[x.op]) if x.op else source.scatter(*arguments)
         case ir.Copy() if x.order is None:
             return source.clone()
         case ir.Copy() if x.order is not None:
@@ -142,6 +145,16 @@ def _reduce(x: ir.Reduce, source: torch.Tensor) -> torch.Tensor:
         else:
             result = REDUCTIONS[x.op].reference(result, dim)
     return _from_bits(result, x.dtype)
+
+
+def _reduce_spans(
+    x: ir.SegmentedReduce, source: torch.Tensor, starts: torch.Tensor, ends: torch.Tensor
+) -> torch.Tensor:
+    """Scatters each element to its span. Those that are in none go to a spare result in front, which is dropped."""
+    spans = membership(starts, ends, [len(source)]) + 1
+    totals = _full([len(starts) + 1, *source.shape[1:]], REDUCTIONS[x.op].identity(x.dtype), x.dtype, source.device)
+    positions = spans.view(-1, *[1] * (x.rank - 1)).expand_as(source)
+    return totals.scatter_reduce(0, positions, source, _SCATTER_NAMES[x.op])[1:]
 
 
 def _full(shape: Sequence[int], value: Number, dtype: DataType, device: torch.device) -> torch.Tensor:

@@ -22,7 +22,7 @@ from fusion.backends.host import load_library
 from fusion.backends.interface import Cached, CodegenBackend, CodegenTarget, Grid, KernelCall
 from fusion.backends.torch_internals import openmp_runtime, profiler_is_on
 from fusion.lowering import CPU_PASSES
-from fusion.scheduler.cpu import inner, outer, pointwise, scan, transpose
+from fusion.scheduler.cpu import inner, outer, pointwise, scan, segmented, transpose
 from fusion.scheduler.device import Processor
 
 _WORK_QUEUE = "6qP"
@@ -35,7 +35,7 @@ def _target() -> CodegenTarget:
     capability = torch.backends.cpu.get_cpu_capability()
     return CodegenTarget(
         device=Processor(f"a CPU with {capability}", 16 if capability == "AVX512" else 8, os.cpu_count() or 1),
-        simt_schedulers=(scan, transpose, pointwise, outer, inner),
+        simt_schedulers=(segmented, scan, transpose, pointwise, outer, inner),
         raises_on_failed_check=True,
         simt_passes=CPU_PASSES,
         printer=print_kernel,

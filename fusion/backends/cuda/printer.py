@@ -129,7 +129,8 @@ class _Printer(StatementPrinter):
         text = self.expressions(move.target.args[0], move.source.args[0], *limits)
         arguments = [f"{side.attr.name}, {text[side.args[0]]}" for side in (move.target, move.source)]
         loading = "load_unaligned" if not move.aligned else "load_clipped" if move.clipped else "load_vector"
-        function = "store_vector" if memory.memory is LOCAL else loading
+        storing = "atomic_add_vector" if move.target.attr.atomic else "store_vector"
+        function = storing if memory.memory is LOCAL else loading
         self.line(f"{function}<{move.width}>({', '.join(arguments + [text[limit] for limit in limits])});")
 
 

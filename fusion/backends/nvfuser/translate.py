@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from fusion.ir import tensor as ir
-from fusion.ir.dtypes import BYTES, DataType, Kind
+from fusion.ir.dtypes import SMALL_INTEGERS, DataType, Kind
 from fusion.ir.formats.scale_layouts import is_cropped_buffer
 from fusion.ir.graph import topological
 from fusion.ir.index import dense_strides
@@ -43,8 +43,8 @@ def record(module: Any, outputs: Sequence[ir.Tensor]) -> tuple[Any, list[ir.Oper
     A selection, or a value that aten computes, is an input, and must be passed contiguous.
     """
     for x in topological(outputs):
-        if x.dtype in BYTES or (isinstance(x, ir.Pointwise) and x.op != "cast" and OPS[x.op].result):
-            raise RuntimeError(f"the nvfuser back end has neither byte types nor bit casts, but {x} needs one")
+        if x.dtype in SMALL_INTEGERS or (isinstance(x, ir.Pointwise) and x.op != "cast" and OPS[x.op].result):
+            raise RuntimeError(f"the nvfuser back end has neither small integers nor bit casts, but {x} needs one")
         if is_cropped_buffer(x):
             raise RuntimeError(f"the nvfuser back end cannot pad the storage of swizzled scales, but {x} needs that")
     given = {x for x in topological(outputs) if is_selection(x) or runs_in_aten(x)}
@@ -67,7 +67,7 @@ def runs_in_aten(x: ir.Tensor) -> bool:
     """True if ATen computes `x`, between two nvFuser definitions. nvFuser's own scatter fails on many shapes."""
     has_offset_on_device = isinstance(x, ir.Random) and bool(x.tensors)
     is_missing = isinstance(x, ir.Scan | ir.Matmul | ir.Membership | ir.Search) or op_name(x) == "logaddexp"
-    return has_offset_on_device or is_missing or is_extern_call(x) or isinstance(x, ir.Scatter)
+    return has_offset_on_device or is_missing or is_extern_call(x) or isinstance(x, ir.Scatter | ir.SegmentedReduce)
 
 
 def is_selection(x: ir.Tensor) -> bool:

@@ -22,6 +22,7 @@ from fusion.ir.tensor import (
     Scan,
     Scatter,
     Search,
+    SegmentedReduce,
     Tensor,
 )
 
@@ -64,7 +65,8 @@ def store_around_searches(graph: Graph) -> Graph:
 
 def _is_root(x: Tensor) -> bool:
     is_boundary = isinstance(x, Copy) and x.boundary
-    return is_boundary or isinstance(x, Reduce | Scan | Scatter | Matmul | ExternCall | MultiResult | ResultOf)
+    kinds = Reduce | SegmentedReduce | Scan | Scatter | Matmul | ExternCall | MultiResult | ResultOf
+    return is_boundary or isinstance(x, kinds)
 
 
 def _is_loaded(x: Tensor) -> bool:

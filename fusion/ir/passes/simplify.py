@@ -40,6 +40,7 @@ from fusion.ir.tensor import (
     Scan,
     Scatter,
     Search,
+    SegmentedReduce,
     Slice,
     Tensor,
     with_extent,
@@ -75,7 +76,7 @@ def fold_empty(x: Tensor) -> Tensor | None:
     if not any(ZERO in operand.shape for operand in x.tensors):
         return None
     match x:
-        case Reduce():
+        case Reduce() | SegmentedReduce():
             return primitives.full(x.shape, constant(REDUCTIONS[x.op].identity(x.dtype), x.dtype))
         case Matmul() | Search():
             return primitives.full(x.shape, constant(0, x.dtype))

@@ -34,12 +34,13 @@ from fusion.ir.tensor import (
     Scan,
     Scatter,
     Search,
+    SegmentedReduce,
     Slice,
     Tensor,
 )
 
 ATOMIC_TYPES = (DataType.Float, DataType.Double, DataType.Int32, DataType.Int)
-"""The types that a scatter can add."""
+"""The types that a scatter can reduce."""
 
 
 class MalformedGraph(RuntimeError):
@@ -77,8 +78,8 @@ def _broken_rules(x: Tensor) -> Iterator[str]:
         yield from _broken_pointwise_rules(x)
     elif x.tensors and x.source.dtype is not x.dtype and not _has_own_type(x):
         yield "the type changes without a cast"
-    if isinstance(x, Scatter) and x.adds and x.dtype not in ATOMIC_TYPES:
-        yield f"a scatter cannot add {x.dtype.name}"
+    if isinstance(x, Scatter) and x.op is not None and x.dtype not in ATOMIC_TYPES:
+        yield f"a scatter cannot reduce {x.dtype.name}"
     if not isinstance(x, ResultOf) and any(isinstance(each, MultiResult) for each in x.tensors):
         yield "it reads a node that has several results without choosing one"
     if not _has_valid_form(x):
@@ -139,6 +140,9 @@ def _has_valid_form(x: Tensor) -> bool:
         case Reduce():
             kept = [extent for dim, extent in enumerate(x.source.shape) if dim not in x.dims]
             return x.op in REDUCTIONS and not x.dtype.is_narrow and _agree(kept, x.shape)
+        case SegmentedReduce():
+            fits = _are_spans(x.tensors[1:]) and _agree((*x.tensors[1].shape, *x.source.shape[1:]), x.shape)
+            return x.op in REDUCTIONS and not x.dtype.is_narrow and fits
         case Scan():
             fits = x.dim in range(x.rank) and _agree(x.source.shape, x.shape)
             return x.op in REDUCTIONS and not x.dtype.is_narrow and fits

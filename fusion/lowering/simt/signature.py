@@ -100,7 +100,7 @@ def _magnitude(x: Scalar, largest: dict[Scalar, int], sizes: Evaluator) -> int:
     match x.op:
         case "const" | "symbol":
             return abs(int(sizes(x)))
-        case "variable" if x.args[0].variables:
+        case "variable" if x.args[0].variables or find("load", x.args):
             for part in walk(x.args):
                 largest[part] = _magnitude(part, largest, sizes)
             return largest[x.args[0]]

@@ -147,7 +147,7 @@ class _Vectorizer:
     def _first_lane(self, access: Scalar, *, writes: bool) -> Scalar | None:
         """The access of lane 0, if the lanes access adjacent elements and can all do so outside the loop."""
         offset, guard = access.args
-        if stride_of(offset, self.lane) is not ONE or self.lane in guard.variables or access.attr.accumulates:
+        if stride_of(offset, self.lane) is not ONE or self.lane in guard.variables or not access.attr.takes_vectors:
             return None
         if self.written.intersection(buffers_in(access.args)):
             return None

@@ -84,7 +84,7 @@ class _Writer:
             positions_and_terms = node.captured[x.position - len(GRADIENT_RESULTS)]
             position, term = (self._element(each, self.at_score) for each in positions_and_terms)
             offset = narrowed(checked(cast(position, DataType.Int), x.shape[0], TRUE))
-            buffer = self.interface.buffer("out", x, self.segment.writes[x], accumulates=True)
+            buffer = self.interface.buffer("out", x, self.segment.writes[x], atomic="sum")
             captured.append(Store(buffer, offset, term))
         derivative = self._element(node.derivative, self.at_score)
         return Gradients(d_output, row_max, log_sum, delta, derivative, tuple(captured), node.deterministic)

@@ -11,7 +11,19 @@ from fusion.ir.functions import broadcast_to, eq, reduce_max, reduce_sum, where
 from fusion.ir.index import ceil_divide, flatten
 from fusion.ir.movement import Index
 from fusion.ir.scalar import ONE, TRUE, ZERO, Scalar, as_index, constant, variable
-from fusion.ir.tensor import Copy, ExternCall, Input, Matmul, Reduce, ResultOf, Scan, Scatter, Shape, Tensor
+from fusion.ir.tensor import (
+    Copy,
+    ExternCall,
+    Input,
+    Matmul,
+    Reduce,
+    ResultOf,
+    Scan,
+    Scatter,
+    SegmentedReduce,
+    Shape,
+    Tensor,
+)
 from fusion.scheduler.attention.bands import as_bool, band_of, narrowed
 from fusion.scheduler.inline import Inliner
 from fusion.scheduler.schedule.buffers import GLOBAL, Buffer, load
@@ -43,7 +55,7 @@ class Summaries:
         return self._made[formula, distinct]
 
     def _leaf(self, x: Tensor, index: Index, guard: Scalar) -> Scalar | None:
-        is_stored = isinstance(x, Input | Reduce | Scan | Scatter | Matmul | ExternCall | ResultOf)
+        is_stored = isinstance(x, Input | Reduce | SegmentedReduce | Scan | Scatter | Matmul | ExternCall | ResultOf)
         if not (is_stored or (isinstance(x, Copy) and x.boundary)):
             return None
         buffer = self._buffers.setdefault(x, Buffer(f"in{len(self._buffers)}", x.dtype, GLOBAL))

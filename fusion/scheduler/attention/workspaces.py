@@ -67,7 +67,7 @@ def with_summed_query_gradient(
 
 def zeroing(buffer: Buffer) -> Formulas:
     element = Axis("element", buffer.size)
-    return _pointwise([element], [Store(replace(buffer, accumulates=False), element.index, FLOAT_ZERO)])
+    return _pointwise([element], [Store(replace(buffer, atomic=None), element.index, FLOAT_ZERO)])
 
 
 def _partial(result: Scalar, *axes: Axis) -> Store:

@@ -55,6 +55,10 @@ BUSY_THREADS = 512
 """With fewer threads than this on each SM, a kernel is bound by latency and not by bandwidth."""
 MAX_CACHED_ROW_BYTES = 512 << 10
 """A longer row is always streamed."""
+MAX_INTERMEDIATE_BYTES = 128
+"""The most bytes of registers in which a thread keeps values that several row passes need."""
+MANY_PASSES = 4
+"""From this many row passes on, as in a `topk`, recomputing those values costs more than any layout can save."""
 
 
 def accept(formulas: Formulas) -> Rejection | None:
@@ -85,15 +89,21 @@ def _choose(formulas: Formulas, width: int, vectors: int, rows: int, device: Dev
     if not fitting or problem.row_bytes > (4 << 10 if reads_once else MAX_CACHED_ROW_BYTES):
         reduces, may_split = passes.reduction_passes > 0, not formulas.combines_partials
         return _streamed(problem, reduces=reduces, may_split=may_split, lanes=lanes)
+    intermediate_bytes = width * sum(x.dtype.itemsize for x in RowPasses(formulas).shared_intermediates())
+
+    def can_cache(layout: RegisterLayout) -> bool:
+        return 0 < layout.vectors * intermediate_bytes <= MAX_INTERMEDIATE_BYTES and layout.cluster == 1
+
+    if passes.reduction_passes >= MANY_PASSES:
+        fitting = list(filter(can_cache, fitting)) or fitting
     best = min(fitting, key=problem.cost)
-    cached_bytes = best.vectors * width * sum(x.dtype.itemsize for x in RowPasses(formulas).shared_intermediates())
     return Params(
         width,
         best.threads,
         best.vectors,
         _rows_per_block(best.threads),
         best.cluster,
-        cache_intermediates=0 < cached_bytes <= 128 and best.cluster == 1,
+        cache_intermediates=can_cache(best),
         min_blocks=min(problem.resident_blocks(best), max(RESIDENT_BYTES // problem.block_bytes(best), 3), 8),
         prefetch_distance=problem.prefetch_distance(),
     )

@@ -8,11 +8,12 @@ from dataclasses import dataclass, replace
 from fusion.ir.arithmetic import Rewriter
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.index import is_multiple, product
-from fusion.ir.scalar import ONE, ZERO, walk
+from fusion.ir.scalar import ONE, ZERO, find_outermost, walk
 from fusion.scheduler.access import alignment_shift, loaded_bytes, size_class, vector_width
 from fusion.scheduler.device import Device
 from fusion.scheduler.formulas import Formulas
-from fusion.scheduler.schedule.computes import expressions
+from fusion.scheduler.schedule.buffers import Buffer, read
+from fusion.scheduler.schedule.computes import Define, expressions
 from fusion.scheduler.schedule.nest import Axis, Nest, ParallelType
 from fusion.scheduler.schedule.stages import Schedule, Stage
 from fusion.scheduler.segment import Rejection
@@ -44,7 +45,7 @@ def accept(formulas: Formulas) -> Rejection | None:
 
 def choose(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> Params:
     device = target.device
-    width = vector_width(formulas, formulas.rows)
+    width = 1 if _is_atomic(formulas) and not device.has_vector_atomics else vector_width(formulas, formulas.rows)
     unroll = min(max(BYTES_IN_FLIGHT // (width * loaded_bytes(formulas)), 1), 4)
     fills_the_device = size_class(formulas.rows, sizes) >= width * unroll * device.sm_count * device.threads_per_sm
     by_rows = _vectors_straddle_rows(formulas, width) and sizes(formulas.row_dims[-1]) >= LONG_ROW * width
@@ -52,6 +53,10 @@ def choose(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> Para
 
 
 shrink = cannot_shrink
+
+
+def _is_atomic(formulas: Formulas) -> bool:
+    return any(store.buffer.atomic for store in formulas.stores)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -78,4 +83,14 @@ def schedule(formulas: Formulas, params: Params) -> Scheduled:
         (ParallelType.vectorize, params.width),
     )
     summary = f"{params.threads} threads, each with {params.unroll} x {params.width} elements"
-    return Scheduled(Schedule([Stage(nest, formulas.stores)], summary))
+    loads_ahead = _is_atomic(formulas) and params.width == 1 and params.unroll > 1
+    stages = _loads_then_stores(formulas, nest) if loads_ahead else [Stage(nest, formulas.stores)]
+    return Scheduled(Schedule(stages, summary))
+
+
+def _loads_then_stores(formulas: Formulas, nest: Nest) -> list[Stage]:
+    """Stages that start all of a thread's loads at once. The compiler moves none above the check of an index."""
+    loads = find_outermost(expressions(formulas.stores), lambda x: x.op == "load")
+    defines = tuple(Define(Buffer(f"regs{number}", x.dtype), x) for number, x in enumerate(loads))
+    cached = formulas.map(Rewriter({define.value: read(define.buffer) for define in defines}))
+    return [Stage(nest, defines), Stage(nest, cached.stores)]

@@ -34,6 +34,7 @@ from fusion.ir.tensor import (
     ResultOf,
     Scan,
     Scatter,
+    SegmentedReduce,
     Tensor,
     producer,
 )
@@ -117,7 +118,7 @@ def find_roots(graph: Graph, layouts: Layouts, nbytes: Callable[[Tensor], int]) 
         is_contracted = isinstance(x, Pointwise) and x.op == "mul" and x.approximate  # Storing it would round it.
         too_large = (ops[x] > MAX_VALUES // 2 or len(leaves[x]) > MAX_TENSORS // 2) and not is_contracted
         always = (
-            isinstance(x, Input | Reduce | Scan | Matmul | MultiResult | ResultOf)
+            isinstance(x, Input | Reduce | SegmentedReduce | Scan | Matmul | MultiResult | ResultOf)
             or _stands_alone(x)
             or _is_boundary(x)
         )

@@ -24,12 +24,17 @@ class Buffer:
     """The number of elements that it spans. Lowering works this out for the buffer of a `Define` or an `Accumulate`."""
     misalignment: int = 0
     """The number of elements between the previous 16-byte boundary and its first element."""
-    accumulates: bool = False
-    """True if a store adds to the element atomically, instead of replacing it."""
+    atomic: str | None = None
+    """The row of `REDUCTIONS` by which a store combines atomically with the element. With None, it replaces it."""
     alignment: int = 16
     """The alignment of its address in shared memory, in bytes."""
     overlays: Buffer | None = None
     """Another buffer in shared memory whose space this one reuses, once the other is dead."""
+
+    @property
+    def takes_vectors(self) -> bool:
+        """False if each store to it is an instruction of its own. Of the atomics, only FP32 sums come in vectors."""
+        return self.atomic is None or (self.atomic == "sum" and self.dtype is DataType.Float)
 
     def __repr__(self) -> str:
         return self.name

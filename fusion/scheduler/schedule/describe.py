@@ -37,4 +37,4 @@ def describe(schedule: Schedule) -> str:
     read = [buffer.name for buffer in loaded if buffer.memory is GLOBAL]
     written = [each.buffer.name for each in computes if isinstance(each, Store) and each.buffer.memory is GLOBAL]
     using = f", using {', '.join(names)}" if (names := operations(schedule)) else ""
-    return f"Computes {', '.join(written)}" + (f" from {', '.join(read)}" if read else "") + f"{using}."
+    return f"Computes {', '.join(dict.fromkeys(written))}" + (f" from {', '.join(read)}" if read else "") + f"{using}."

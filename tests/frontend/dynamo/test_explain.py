@@ -38,15 +38,15 @@ def test_it_names_each_fallback_and_says_why(backend):
     def mixture(x, pixels):
         y = (x @ x).t().sort().values.exp()
         halve(y)
-        return torch.linalg.matrix_exp(y), pixels + 1
+        return torch.linalg.matrix_exp(y), pixels.float()
 
-    report = explained(backend, mixture, torch.randn(4, 4), torch.ones(3, dtype=torch.uint8))
+    report = explained(backend, mixture, torch.randn(4, 4), torch.ones(3, dtype=torch.uint16))
     assert [(each.op, each.reason) for each in report.fallbacks] == [
         ("aten.mm.default", NO_TF32),
         ("aten.sort.default", "sorting runs in ATen"),
         ("explain_tests.halve.default", "it is a custom op"),
         ("aten.linalg_matrix_exp.default", "no kernel is generated for this op"),
-        ("aten.add.Tensor", "kernels do not compute with torch.uint8"),
+        ("aten._to_copy.default", "kernels do not compute with torch.uint16"),
     ]
 
 

@@ -34,5 +34,18 @@ template <class T, class Index> INLINE void atomic_add(T* target, Index offset, 
   else target[offset] += value;
 }
 
+template <class T, class Index> INLINE void atomic_mul(T* target, Index offset, Plain<T> value) {
+  if constexpr (is_integer<T>) target[offset] = T(Bits<T>(target[offset]) * Bits<T>(value));
+  else target[offset] *= value;
+}
+
+template <class T, class Index> INLINE void atomic_maximum(T* target, Index offset, Plain<T> value) {
+  target[offset] = maximum(target[offset], value);
+}
+
+template <class T, class Index> INLINE void atomic_minimum(T* target, Index offset, Plain<T> value) {
+  target[offset] = minimum(target[offset], value);
+}
+
 // A mask, where GCC would make a branch of the choice and then fail to vectorise around it.
 template <> INLINE float convert<float, bool>(bool x) { return bit_cast<float>(-i32(x) & bit_cast<i32>(1.0f)); }

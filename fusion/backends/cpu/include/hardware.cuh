@@ -95,4 +95,4 @@ template <class T> INLINE T integer_divide(T a, T b) {
   return b == 0 ? T(-1) : is_signed<T> && b == T(-1) ? T(0 - Bits<T>(a)) : a / b;
 }
 
-template <class T> INLINE T integer_remainder(T a, T b) { return T(Bits<T>(a) - Bits<T>(integer_divide(a, b)) * Bits<T>(b)); }
+template <class T> INLINE T integer_remainder(T a, T b) { return T(a - Wrapping<T>(integer_divide(a, b)) * b); }

@@ -20,7 +20,7 @@ template <class T> INLINE bool is_negative(T x) {
 // ptxas joins chains of integer minima and maxima into three-input instructions, and can drop a negation as it does
 // (pytorch/pytorch#190973). So whatever could become a link of such a chain passes through here.
 template <class T> INLINE T unchained(T x) {
-  if constexpr (is_one_of<T, i8, u8, i32, i64, u64>) return x ^ T(hidden_zero());
+  if constexpr (is_one_of<T, i8, u8, i16, i32, i64, u64>) return x ^ T(hidden_zero());
   else return x;
 }
 
@@ -46,7 +46,7 @@ template <class T> INLINE T signum(T x) { return T(int(x > T(0)) - int(is_negati
 
 template <class T> INLINE T power(T base, Plain<T> exponent) {
   if (is_negative(exponent) && absolute(base) != T(1)) return 0;
-  Bits<T> result = 1, square = base;
+  Wrapping<T> result = 1, square = base;
   for (Bits<T> rest = absolute(exponent); rest != 0; rest >>= 1, square *= square)
     if (rest & 1) result *= square;
   return T(result);

@@ -89,6 +89,39 @@ template <class T, class Index> INLINE void atomic_add(T* target, Index offset, 
   else asm volatile("red.global.add.u64 [%0], %1;" ::"l"(address), "l"(value));
 }
 
+// Adds four floats, at an address that is a multiple of 16 bytes.
+template <class Index> INLINE void atomic_add_four(float* target, Index offset, float a, float b, float c, float d) {
+#if __CUDA_ARCH__ >= 900
+  const u64 address = __cvta_generic_to_global(target + offset);
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(address), "f"(a), "f"(b), "f"(c), "f"(d));
+#else
+  atomic_add(target, offset, a), atomic_add(target, offset + 1, b);
+  atomic_add(target, offset + 2, c), atomic_add(target, offset + 3, d);
+#endif
+}
+
+// These three take an element's bits for an integer of type Word, which has the same width.
+template <class T, class Index, class Word> INLINE void atomic_max_bits(T* target, Index offset, Word value) {
+  atomicMax(reinterpret_cast<Word*>(target + offset), value);
+}
+
+template <class T, class Index, class Word> INLINE void atomic_min_bits(T* target, Index offset, Word value) {
+  atomicMin(reinterpret_cast<Word*>(target + offset), value);
+}
+
+template <class T, class Index, class Word> INLINE Word compare_and_swap(T* target, Index offset, Word old, Word value) {
+  return atomicCAS(reinterpret_cast<Word*>(target + offset), old, value);
+}
+
+// Loads an element that other threads update atomically. It reads L2, where those updates are made.
+template <class T, class Index> INLINE T load_relaxed(T* target, Index offset) {
+  const u64 address = __cvta_generic_to_global(target + offset);
+  Bits<T> bits;
+  if constexpr (sizeof(T) == 4) asm volatile("ld.relaxed.gpu.global.b32 %0, [%1];" : "=r"(bits) : "l"(address));
+  else asm volatile("ld.relaxed.gpu.global.b64 %0, [%1];" : "=l"(bits) : "l"(address));
+  return bit_cast<T>(bits);
+}
+
 [[noreturn]] static __device__ __noinline__ void report_assertion(const char* message) {
   __assertfail(message, "fusion", 0, "kernel", sizeof(char));
   __builtin_unreachable();

@@ -80,7 +80,7 @@ template <class To, class From> INLINE To convert(From x) {
   if constexpr (is_same<To, From>) return x;
   else if constexpr (is_narrow<From>) return convert<To>(widen(x));
   else if constexpr (is_narrow<To>) return narrow<To>(float(x));
-  else if constexpr (is_one_of<To, i8, u8>) return To(convert<i32>(x));
+  else if constexpr (is_one_of<To, i8, u8, i16>) return To(convert<i32>(x));
   else if constexpr (is_integer<To> && is_one_of<From, float, double>) return cvt_integer<To>(x);
   else return To(x);
 }

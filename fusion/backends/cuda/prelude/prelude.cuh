@@ -4,6 +4,7 @@
 #include <hardware.cuh>
 
 #include "arithmetic.cuh"
+#include "atomics.cuh"
 #include "indices.cuh"
 #include "memory.cuh"
 #include "numbers.cuh"

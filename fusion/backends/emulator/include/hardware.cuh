@@ -97,6 +97,28 @@ template <class T> inline void atomic_add(Global<T> target, i64 offset, Plain<T>
   else total = T(Bits<T>(total) + Bits<T>(value));
 }
 
+inline void atomic_add_four(Global<float> target, i64 offset, float a, float b, float c, float d) {
+  float* totals = static_cast<float*>(target.address(offset, 4, emulator::Access::write));
+  const float terms[] = {a, b, c, d};
+  for (int i = 0; i < 4; ++i) totals[i] = add_flushing(totals[i], terms[i]);
+}
+
+template <class T, class Word> inline void atomic_max_bits(Global<T> target, i64 offset, Word value) {
+  if (value > bit_cast<Word>(target[offset])) target[offset] = bit_cast<T>(value);
+}
+
+template <class T, class Word> inline void atomic_min_bits(Global<T> target, i64 offset, Word value) {
+  if (value < bit_cast<Word>(target[offset])) target[offset] = bit_cast<T>(value);
+}
+
+template <class T, class Word> inline Word compare_and_swap(Global<T> target, i64 offset, Word old, Word value) {
+  const Word found = bit_cast<Word>(target[offset]);
+  if (found == old) target[offset] = bit_cast<T>(value);
+  return found;
+}
+
+template <class T> inline T load_relaxed(Global<T> target, i64 offset) { return target[offset]; }
+
 inline void assertion_failed(const char* message) { emulator::machine->trap("%s", message); }
 
 inline void index_out_of_range(i64 index, i64 extent) {

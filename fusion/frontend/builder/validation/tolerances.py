@@ -157,7 +157,7 @@ def _rounds(x: Tensor) -> bool:
             return OPS[x.op].continuous and x.op not in _EXACT_OPS
         case Reduce() | Scan():
             return x.op in ("sum", "prod")
-    return isinstance(producer(x), Matmul | ExternCall) or (isinstance(x, Scatter) and x.adds)
+    return isinstance(producer(x), Matmul | ExternCall) or (isinstance(x, Scatter) and x.op in ("sum", "prod"))
 
 
 def _needs_exact_operands(x: Tensor) -> bool:

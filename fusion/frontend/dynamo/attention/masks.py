@@ -14,7 +14,20 @@ from fusion.ir.attention import Scores
 from fusion.ir.functions import where
 from fusion.ir.movement import VIEWS, stretches
 from fusion.ir.scalar import ONE, constant
-from fusion.ir.tensor import Broadcast, Copy, Full, Gather, Input, Operand, Pointwise, Reduce, ResultOf, Scan, Scatter
+from fusion.ir.tensor import (
+    Broadcast,
+    Copy,
+    Full,
+    Gather,
+    Input,
+    Operand,
+    Pointwise,
+    Reduce,
+    ResultOf,
+    Scan,
+    Scatter,
+    SegmentedReduce,
+)
 from fusion.scheduler.attention.summaries import NEGLIGIBLE
 
 ABSORBING = -(2.0**100)
@@ -154,7 +167,7 @@ def _behind(x: Tensor) -> set[Tensor]:
     """The values that `x` is computed from, as far back as those that are in memory."""
     found, frontier = {x}, [x]
     while frontier:
-        if not isinstance(each := frontier.pop(), Reduce | Scan | Scatter | ResultOf):
+        if not isinstance(each := frontier.pop(), Reduce | SegmentedReduce | Scan | Scatter | ResultOf):
             frontier += (operand for operand in each.tensors if operand not in found)
             found.update(each.tensors)
     return found

@@ -33,11 +33,14 @@ class Checks:
         self._inline: list[Tensor] = []
         self._made: set[Hashable] = set()
 
-    def separate(self, op: Any, value: Tensor, known: Container[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    def separate(self, op: Any, value: Any, known: Container[Tensor]) -> tuple[Any, list[Tensor]]:
         """Splits an op's result into the value and the checks that must stand alone. `known` values came before the op.
 
-        On a CPU every `Assert` stands alone, as a loop that can end early cannot use SIMD lanes.
+        On a CPU every `Assert` stands alone, as a loop that can end early cannot use SIMD lanes. An op that has a list
+        of results keeps its checks in place, and its first result makes them all.
         """
+        if isinstance(value, list):
+            return value, self._of_first_result(value, known) if op.overloadpacket in INDEXING else []
         alone: list[Tensor] = []
         if self._follows_cuda_eager:
             value, _ = _take_asserts(value, known, CpuAssert)
@@ -47,6 +50,13 @@ class Checks:
         checks = [x for x in topological([value], known) if x not in known and isinstance(x, kinds)]
         (alone if self.precede_writes else self._inline).extend(checks)
         return value, [made for each in alone for made in self._standalone(each)]
+
+    def _of_first_result(self, results: list[Tensor], known: Container[Tensor]) -> list[Tensor]:
+        checks = [x for x in topological(results[:1], known) if x not in known and is_check(x)]
+        if self.precede_writes:
+            return [made for each in checks for made in self._standalone(each)]
+        self._inline += checks
+        return []
 
     def of_body(self, results: Iterable[Tensor], known: Container[Tensor]) -> list[Tensor]:
         """The checks that stand alone for one of fusion's own custom ops, whose kernels make all of theirs."""

@@ -55,7 +55,7 @@ from fusion.frontend.dynamo.tracing.unused import KEEP
 from fusion.frontend.inlining import Body
 from fusion.ir import DataType, Tensor, primitives
 from fusion.ir.binding import is_host_scalar
-from fusion.ir.dtypes import BYTES, FLOAT4S
+from fusion.ir.dtypes import FLOAT4S
 from fusion.ir.graph import topological
 from fusion.ir.layout import order_of_strides
 from fusion.ir.scalar import as_index
@@ -65,7 +65,7 @@ _LIBRARIES = {
     "this form of matmul runs in ATen": ("mm", "bmm", "addmm", "baddbmm", "mv", "dot", "_scaled_grouped"),
     "attention runs in ATen": ("_scaled_dot_product", "_flash_attention", "_efficient_attention", "_cudnn_attention"),
     "convolutions run in ATen": ("convolution", "_convolution"),
-    "sorting runs in ATen": ("sort", "topk", "kthvalue", "median", "unique", "_unique"),
+    "sorting runs in ATen": ("sort", "kthvalue", "median", "unique", "_unique"),
 }
 """For each reason, the prefixes of the names of ops whose libraries no generated kernel would beat."""
 _UPDATES_IN_ATEN = "ATen changes a small part of a large tensor in place, where a kernel would copy all of it"
@@ -198,7 +198,7 @@ class Imported:
         on_host = self._is_host_arithmetic(node)
         results = list(map(self._result, value)) if isinstance(value, list | tuple) else self._result(value, on_host)
         made = with_pins(node, row(results, *arguments, **options), self.slots)
-        if not isinstance(made, list) and not is_view(node):
+        if not is_view(node):
             made, checks = self._checker.separate(node.target, made, self.slots)
             for check in checks:
                 self._add_check(check, len(self.calls))
@@ -254,7 +254,7 @@ class Imported:
         else:
             update = filled(result.shape, self._argument(node.args[1]), result.dtype)
         self._await_checks(node)
-        if self._checker.precede_writes and isinstance(update, Scatter) and update.adds:
+        if self._checker.precede_writes and isinstance(update, Scatter) and update.op is not None:
             # A call that fails is replayed, and must not have added in place before it failed.
             if len(operand(node, 1).users) == 1:
                 self.slots[update] = len(self.calls)
@@ -412,7 +412,7 @@ class Imported:
             dtype = DataType.from_torch(value.dtype)
         except KeyError:
             dtype = None
-        if dtype is None or dtype in (*BYTES, *FLOAT4S):
+        if dtype is None or dtype in FLOAT4S:
             raise Unsupported(f"kernels do not compute with {value.dtype}")
         return Result(
             tuple(map(self.sizes.extent, value.shape)), dtype, follows_cpu_eager(self.device, self.options.backend)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from torch import are_deterministic_algorithms_enabled as is_deterministic
 
 from fusion.frontend.dynamo.ops.checks import held_by, is_position, require_as_cpu_eager
+from fusion.frontend.dynamo.ops.counting import hits, repeats_across
 from fusion.frontend.dynamo.ops.one_hot import one_hot
 from fusion.frontend.dynamo.ops.table import (
     Result,
@@ -27,9 +28,21 @@ from fusion.frontend.dynamo.ops.table import (
     widened,
 )
 from fusion.ir import DataType, Kind, Tensor, index, primitives
-from fusion.ir.functions import broadcast_to, where
-from fusion.ir.scalar import ONE, ZERO
-from fusion.ir.tensor import Full, Shape, with_extent
+from fusion.ir.functions import broadcast_to, maximum, trunc_div, where
+from fusion.ir.ops import REDUCTIONS
+from fusion.ir.scalar import ONE, ZERO, constant
+from fusion.ir.tensor import Full, Shape, elementwise, with_extent
+
+_REDUCTIONS = {
+    **dict.fromkeys(("sum", "add", "mean"), "sum"),
+    "prod": "prod",
+    "multiply": "prod",
+    "amax": "max",
+    "amin": "min",
+}
+"""The row of `REDUCTIONS` for each of torch's names of a scatter's reduction."""
+_MASK_TYPES = (DataType.Bool, DataType.Byte)
+"""The types of index that select by truth, and not by position."""
 
 
 def _with_dims(x: Tensor) -> Tensor:
@@ -37,7 +50,7 @@ def _with_dims(x: Tensor) -> Tensor:
     return x if x.rank else reshaped(x, [1])
 
 
-def _along(positions: Tensor, x: Tensor, dim: int) -> Tensor:
+def slice_positions(positions: Tensor, x: Tensor, dim: int) -> Tensor:
     """Flattens and broadcasts `positions`, so that a gather or a scatter along `dim` moves whole slices of `x`."""
     flat = reshaped(positions, [positions.numel])
     return primitives.broadcast(flat, with_extent(x.shape, dim, positions.numel), [dim])
@@ -49,17 +62,51 @@ def _gather(x: Tensor, positions: Tensor, dim: int) -> Tensor:
     return primitives.gather(x, positions, dim)
 
 
-def _scatter(x: Tensor, positions: Tensor, updates: Tensor, dim: int, *, adds: bool) -> Tensor:
+def gather_slices(x: Tensor, positions: Tensor, dim: int) -> Tensor:
+    return _gather(x, slice_positions(positions, x, dim), dim)
+
+
+def scatter_elements(x: Tensor, positions: Tensor, updates: Tensor, dim: int, op: str | None) -> Tensor:
+    """Replaces elements by their updates, or combines them by the reduction `op`."""
     if x.shape[dim] is ZERO:
         raise Unsupported("it indexes an empty dim")
-    order_matters = x.dtype.kind is Kind.FLOAT if adds else not isinstance(updates, Full)
+    counts = (
+        op == "sum" and isinstance(x, Full) and isinstance(updates, Full) and updates.scalars[0] is constant(1, x.dtype)
+    )
+    if counts and repeats_across(positions, x.shape, dim):
+        return rounded(widened(x) + primitives.cast(hits(positions, x.shape, dim), x.dtype.compute_type), x.dtype)
+    order_matters = op in ("sum", "prod") and x.dtype.kind is Kind.FLOAT if op else not isinstance(updates, Full)
     if order_matters and positions.shape[dim] is not ONE and is_deterministic():
         raise Unsupported("deterministic algorithms are on, and updates of one element would come in any order")
-    if not adds:
+    if op is None:
         return primitives.scatter(x, positions, updates, dim)
-    wide = DataType.Int32 if x.dtype is DataType.Bool else x.dtype.compute_type
-    total = primitives.scatter(primitives.cast(x, wide), positions, primitives.cast(updates, wide), dim, adds=True)
+    wide = x.dtype.compute_type if x.dtype.compute_type.itemsize >= 4 else DataType.Int32
+    total = primitives.scatter(primitives.cast(x, wide), positions, primitives.cast(updates, wide), dim, op)
     return primitives.cast(total, x.dtype)
+
+
+def _reduce_into(x: Tensor, positions: Tensor, updates: Tensor, dim: int, reduce: str, include_self: bool) -> Tensor:
+    """`scatter_reduce`. Without `include_self`, an element that gets an update starts from the identity."""
+    op, dtype = _REDUCTIONS[reduce], x.dtype
+    if reduce == "mean":  # It is rounded only after the division.
+        x, updates = (primitives.cast(each, dtype.compute_type) for each in (x, updates))
+    count, identity = hits(positions, x.shape, dim), constant(REDUCTIONS[op].identity(x.dtype), x.dtype)
+    if include_self or (isinstance(x, Full) and x.scalars[0] is identity):
+        start = x
+    elif reduce == "mean" or repeats_across(positions, x.shape, dim):
+        start = where(count > 0, identity, x)
+    else:
+        start = scatter_elements(x, positions, primitives.full(positions.shape, identity), dim, None)
+    total = scatter_elements(start, positions, updates, dim, op)
+    if reduce == "mean":
+        terms = count + 1 if include_self else maximum(count, 1)
+        total = total / primitives.cast(terms, x.dtype) if x.dtype.kind is Kind.FLOAT else _floored(total, terms)
+    return primitives.cast(total, dtype)
+
+
+def _floored(total: Tensor, count: Tensor) -> Tensor:
+    total, count = primitives.cast(total, DataType.Int), primitives.cast(count, DataType.Int)
+    return trunc_div(total - elementwise("remainder", total, count), count)
 
 
 @imports(aten.index_select)
@@ -67,23 +114,32 @@ def index_select(out: Result, x: Tensor, dim: int, positions: Tensor) -> Tensor:
     x, dim = _with_dims(x), axis(dim, x.rank)
     if ZERO in x.shape:  # No element is gathered, so no gather would look at the indices.
         positions = require_as_cpu_eager(positions, is_position(positions, x.shape[dim]), "an index is out of range")
-    return reshaped(_gather(x, _along(positions, x, dim), dim), out.shape)
+    return reshaped(gather_slices(x, positions, dim), out.shape)
 
 
-def _scatter_slices(out: Result, x: Tensor, dim: int, positions: Tensor, slices: Tensor, *, adds: bool) -> Tensor:
-    """`index_copy` and `index_add`. Unlike `index_put`, they refuse a negative index."""
+@imports(aten.index_copy, aten.index_reduce)
+def _scatter_slices(
+    out: Result,
+    x: Tensor,
+    dim: int,
+    positions: Tensor,
+    slices: Tensor,
+    reduce: str | None = None,
+    include_self: bool = True,
+) -> Tensor:
+    """Scatters whole slices. Unlike `index_put`, these ops refuse a negative index."""
     x, dim = _with_dims(x), axis(dim, x.rank)
-    positions = _along(positions, x, dim)
-    return reshaped(_scatter(x, positions, reshaped(slices, positions.shape), dim, adds=adds), out.shape)
-
-
-imports(aten.index_copy)(functools.partial(_scatter_slices, adds=False))
+    positions = slice_positions(positions, x, dim)
+    operands = x, positions, reshaped(slices, positions.shape), dim
+    return reshaped(
+        _reduce_into(*operands, reduce, include_self) if reduce else scatter_elements(*operands, None), out.shape
+    )
 
 
 @imports(aten.index_add)
 def index_add(out: Result, x: Tensor, dim: int, positions: Tensor, slices: Tensor, alpha: Value = 1) -> Tensor:
     scaled = slices if is_one(alpha) else rounded(scaled_by(widened(slices), alpha), x.dtype)
-    return _scatter_slices(out, x, dim, positions, scaled, adds=True)
+    return _scatter_slices(out, x, dim, positions, scaled, "sum")
 
 
 @imports(aten.embedding)
@@ -98,30 +154,30 @@ def gather(out: Result, x: Tensor, dim: int, positions: Tensor, sparse_grad: boo
     return reshaped(_gather(_with_dims(x), _with_dims(positions), axis(dim, x.rank)), out.shape)
 
 
-@imports(aten.scatter)
-def scatter(out: Result, x: Tensor, dim: int, positions: Tensor, updates: Value, reduce: str | None = None) -> Tensor:
-    if reduce not in (None, "add"):
-        raise Unsupported(f"scatters in kernels can replace or add, but not {reduce}")
+@imports(aten.scatter, aten.scatter_reduce)
+def scatter(
+    out: Result,
+    x: Tensor,
+    dim: int,
+    positions: Tensor,
+    updates: Value,
+    reduce: str | None = None,
+    include_self: bool = True,
+) -> Tensor:
     if ZERO in positions.shape:
         return x
     x, positions, dim = _with_dims(x), _with_dims(positions), axis(dim, x.rank)
-    if isinstance(updates, Tensor):
+    if isinstance(updates, Tensor) and updates.shape != positions.shape:
         updates = primitives.narrow(_with_dims(updates), [ZERO] * x.rank, positions.shape)
-    elif reduce is None and positions.shape == with_extent(x.shape, dim, 1):
+    elif not isinstance(updates, Tensor) and reduce is None and positions.shape == with_extent(x.shape, dim, 1):
         return reshaped(where(one_hot(positions, x.shape, dim), as_operand(updates, x.dtype), x), out.shape)
     updates = filled(positions.shape, updates, x.dtype)
-    return reshaped(_scatter(x, positions, updates, dim, adds=reduce is not None), out.shape)
+    if reduce is None:
+        return reshaped(scatter_elements(x, positions, updates, dim, None), out.shape)
+    return reshaped(_reduce_into(x, positions, updates, dim, reduce, include_self), out.shape)
 
 
-imports(aten.scatter_add)(functools.partial(scatter, reduce="add"))
-
-
-@imports(aten.scatter_reduce)
-def scatter_reduce(
-    out: Result, x: Tensor, dim: int, positions: Tensor, updates: Tensor, reduce: str, include_self: bool = True
-) -> Tensor:
-    x = x if include_self else scatter(out, x, dim, positions, 0)
-    return scatter(out, x, dim, positions, updates, "add" if reduce == "sum" else reduce)
+imports(aten.scatter_add)(functools.partial(scatter, reduce="sum"))
 
 
 @dataclass(frozen=True)
@@ -138,7 +194,7 @@ class _Selection:
     @staticmethod
     def of(x: Tensor, indices: Sequence[Tensor | None]) -> _Selection:
         given = {dim: each for dim, each in enumerate(indices) if each is not None}
-        if any(each.dtype is DataType.Bool for each in given.values()):
+        if any(each.dtype in _MASK_TYPES for each in given.values()):
             raise Unsupported("how many elements a mask selects depends on its values")
         rest = [dim for dim in range(x.rank) if dim not in given]
         dim = min(given) if max(given) - min(given) < len(given) else 0
@@ -169,7 +225,7 @@ def flat_positions(shape: Shape, given: dict[int, Tensor]) -> Tensor:
 @imports(aten.index, aten._unsafe_index)
 def index_(out: Result, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     chosen = _Selection.of(x, indices)
-    return reshaped(_gather(chosen.merged, _along(chosen.positions, chosen.merged, chosen.dim), chosen.dim), out.shape)
+    return reshaped(gather_slices(chosen.merged, chosen.positions, chosen.dim), out.shape)
 
 
 @imports(aten.index_put, aten._unsafe_index_put)
@@ -180,11 +236,11 @@ def index_put(out: Result, x: Tensor, indices: Sequence[Tensor | None], values: 
         value = filled(x.shape, reshaped(values, []), x.dtype)
         return where(mask, rounded(widened(x) + widened(value), x.dtype) if adds else value, x)
     chosen = _Selection.of(x, indices)
-    positions = _along(chosen.positions, chosen.merged, chosen.dim)
+    positions = slice_positions(chosen.positions, chosen.merged, chosen.dim)
     selected = with_extent(positions.shape, chosen.dim, *chosen.positions.shape)
     values = reshaped(values, values.shape[max(values.rank - len(selected), 0) :])
     updates = reshaped(filled(selected, values, x.dtype), positions.shape)
-    result = _scatter(chosen.merged, positions, updates, chosen.dim, adds=adds)
+    result = scatter_elements(chosen.merged, positions, updates, chosen.dim, "sum" if adds else None)
     result = reshaped(result, [x.shape[dim] for dim in chosen.order])
     undo = [chosen.order.index(dim) for dim in range(x.rank)]
     return result if undo == sorted(undo) else primitives.permute(result, undo)

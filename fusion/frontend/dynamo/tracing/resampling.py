@@ -1,4 +1,4 @@
-"""`F.interpolate` as eager computes it, where torch's decompositions compute something else."""
+"""`F.interpolate` as eager computes it, where torch's decompositions do not, and with its gradient as one op."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 
 from fusion.frontend.dynamo.internals import suggest_memory_format
-from fusion.frontend.dynamo.ops.table import aten
+from fusion.frontend.dynamo.ops.table import aten, imports
+from fusion.frontend.dynamo.ops.upsampling import upsampling_gradient
 
 _LINEAR = ("linear", "bilinear", "trilinear")
 _UPSAMPLING = {
@@ -38,9 +39,29 @@ def interpolate(
     if given is not None and any(map(_may_be_ignored, scales, input.shape[2:], sizes)):
         resized: torch.Tensor = upsample(input, mode, sizes, align_corners, list(map(float, scales)))
         return resized
-    if mode not in _LINEAR or not input.is_floating_point():
+    if not input.is_floating_point():
         return theirs
-    return _blend(input, sizes, scales, bool(align_corners)).contiguous(memory_format=suggest_memory_format(theirs))
+    resized = theirs
+    if mode in _LINEAR:
+        blended = _blend(input.to(theirs.dtype), sizes, scales, bool(align_corners))
+        resized = blended.contiguous(memory_format=suggest_memory_format(theirs))
+    if resized.requires_grad:
+        scales = [float(scale or 0) for scale in scales]
+        resized = _GatheredGradient.apply(input, resized.detach(), mode, bool(align_corners), scales)
+    return resized
+
+
+class _GatheredGradient(torch.autograd.Function):
+    """Gives `resized` its gradient with respect to `x` as one op. Autograd would scatter once for each neighbour."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, resized: torch.Tensor, *options: Any) -> torch.Tensor:
+        ctx.arguments = x.shape, *options, suggest_memory_format(x) is not torch.contiguous_format
+        return resized.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
+        return interpolate_backward(gradient, *ctx.arguments), None, None, None, None
 
 
 def _may_be_ignored(scale: float, old: int, new: int) -> bool:
@@ -68,7 +89,7 @@ def _blend(x: torch.Tensor, sizes: Sequence[int], scales: Sequence[float | None]
     return blended.to(x.dtype)
 
 
-def _in_aten(mode: str, suffix: str, align_corners: bool | None, scales: Sequence[float], *leading: Any) -> Any:
+def _in_aten(mode: str, suffix: str, align_corners: bool | None, scales: Sequence[float | None], *leading: Any) -> Any:
     corners = () if mode.startswith("nearest") else (bool(align_corners),)
     return getattr(aten, f"{_UPSAMPLING[mode]}{len(scales)}d{suffix}").default(*leading, *corners, *scales)
 
@@ -89,6 +110,31 @@ def upsample_backward(
     """ATen's gradient, which torch cannot always trace at dynamic sizes. `shape` is that of the resized tensor."""
     total: torch.Tensor = _in_aten(mode, "_backward", align_corners, scales, gradient, gradient.shape[2:], shape)
     return total.contiguous()
+
+
+@torch.library.custom_op("fusion::interpolate_backward", mutates_args=())
+def interpolate_backward(
+    gradient: torch.Tensor,
+    shape: Sequence[int],
+    mode: str,
+    align_corners: bool,
+    scales: Sequence[float],
+    channels_last: bool,
+) -> torch.Tensor:
+    """The gradient that kernels compute. A scale is 0 if only sizes were given."""
+    given = [scale or None for scale in scales]
+    total = _in_aten(mode, "_backward", align_corners, given, gradient, gradient.shape[2:], shape)
+    return _empty_gradient(gradient, shape, channels_last).copy_(total)
+
+
+def _empty_gradient(gradient: torch.Tensor, shape: Sequence[int], *options: Any) -> torch.Tensor:
+    """The last of the `options` says whether its channels come last."""
+    order = [0, *range(2, len(shape)), 1] if options[-1] else range(len(shape))
+    return torch.empty_permuted(shape, list(order), dtype=gradient.dtype, device=gradient.device)
+
+
+interpolate_backward.register_fake(_empty_gradient)
+imports(torch.ops.fusion.interpolate_backward)(upsampling_gradient)
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
