@@ -89,6 +89,8 @@ class Expressions:
                 return f"convert<{x.dtype.c_name}>({args[0]})"
             case "checked":
                 return f"checked_index({', '.join(args)})"
+            case "bounded":
+                return f"index_t({args[0]})"
             case "asserted":
                 return f"asserted({', '.join(args)}, {string_literal(x.attr)})"
             case "intrinsic":
@@ -106,7 +108,7 @@ class Expressions:
     def _table_op(self, x: Scalar) -> str:
         op = OPS[x.op]
         code = op.approximate if x.attr and op.approximate else op.code
-        if x.dtype.kind is Kind.INTEGER and x.op in ("where", "abs"):
+        if x.dtype.kind is Kind.INTEGER and x.op in ("where", "abs") and not _selects_constants(x):
             return f"unchained({code.format(*map(self._operand, x.args))})"
         if x.dtype.kind is Kind.INTEGER and x.op in ("add", "sub", "mul", "neg"):
             # Integers wrap, as in torch. In C++, only unsigned ones are sure to.
@@ -127,6 +129,10 @@ class Expressions:
             for sign in (1, -1)
         )
         return " < ".join(self._text.get(side) or self._print(side) for side in sides)
+
+
+def _selects_constants(x: Scalar) -> bool:
+    return x.op == "where" and x.args[1].is_constant and x.args[2].is_constant
 
 
 def is_plain_variable(buffer: Buffer) -> bool:

@@ -323,7 +323,7 @@ def _bounds(x: Scalar) -> tuple[float, float]:
         return x.attr.low, math.inf
     if x.op == "variable":
         return 0, max(bounds(x.args[0])[1] - 1, 0)
-    if x.op == "checked":
+    if x.op in ("checked", "bounded"):
         return 0, math.inf
     if x.op not in ("sum", "product", "min", "max", "//", "%"):
         return -math.inf, math.inf

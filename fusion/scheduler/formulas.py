@@ -92,6 +92,13 @@ class Formulas:
         return find("load", expressions(self.computes))
 
     @functools.cached_property
+    def may_split(self) -> bool:
+        """Whether several blocks may share a row. They may not if one would overwrite a value that all of them read."""
+        loaded = {x.attr for x in self.loads}
+        per_row = (store for store in self.stores if self.columns.index not in store.offset.variables)
+        return not self.combines_partials and loaded.isdisjoint(store.buffer for store in per_row)
+
+    @functools.cached_property
     def is_random(self) -> bool:
         return is_random(expressions(self.computes))
 

@@ -16,7 +16,7 @@ from fusion.ir.layout import Layout, Layouts
 from fusion.ir.movement import Index
 from fusion.ir.ops import REDUCTIONS
 from fusion.ir.printer import format_type, op_name
-from fusion.ir.scalar import TRUE, Scalar
+from fusion.ir.scalar import TRUE, Scalar, walk
 from fusion.ir.tensor import Matmul, Reduce, Scan, Scatter, SegmentedReduce, Tensor
 from fusion.scheduler.access import major_accesses
 from fusion.scheduler.domain import BlockShape, Domain, find_blockwise_domain, find_domain
@@ -35,6 +35,8 @@ from fusion.scheduler.short_rows import find_short_rows, reduced_indices, short_
 
 BLOCK_SIDES = (1, 16, 32, 64, 128)
 """The numbers of rows and of columns that a block of a blockwise reduction may have."""
+MAX_UNSPLIT_LENGTH = 8192
+"""The longest row that is worth keeping in one block, so that a value of the row can be updated in place."""
 RECOMPUTATION = 8
 """The most indices, on average, at which a segment may compute each of its values."""
 
@@ -83,6 +85,22 @@ def _has_strided_store(formulas: Formulas) -> bool:
     early = {store.buffer for store in RowPasses(formulas).early_stores}
     stores = (x for x in accesses if x.writes and x.buffer in early)
     return bool(axes) and not all(any(map(store.is_contiguous_along, axes)) for store in stores)
+
+
+def _follows_all_reads(store: Store, formulas: Formulas) -> bool:
+    """True if a row's value, such as a block's scale, is stored only once all the row's threads have its old value.
+
+    That holds if each thread keeps the old value in a register, and has put it into a reduction that the store needs.
+    """
+    length = formulas.columns.extent
+    if formulas.blockwise or formulas.scans or not (length.is_constant and length.value <= MAX_UNSPLIT_LENGTH):
+        return False
+    passes, needed = RowPasses(formulas), buffers_in([store.value])
+    awaited = set(walk(expressions(each for each in formulas.row_reductions if each.buffers[0] in needed)))
+    along = expressions([*formulas.row_reductions, *passes.last_pass])
+    kept = [x for x in passes.row_values if x in awaited]
+    loaded_again = (x.attr for x in walk(along, kept) if x.op == "load" and x not in kept)
+    return store.buffer in buffers_in(kept) and store.buffer not in loaded_again
 
 
 def _needs_blockwise_domain(formulas: Formulas) -> bool:
@@ -231,5 +249,5 @@ class _Writer:
             if any(each.args[0] is not store.offset for each in loads):
                 raise Unfit("an input is overwritten while other threads read it")
             per_element = store in formulas.stores and self.columns <= store.offset.variables
-            if loads and (formulas.column_reductions or not per_element):
+            if loads and (formulas.column_reductions or not (per_element or _follows_all_reads(store, formulas))):
                 raise Unfit("an input is overwritten by one of several threads that read it")

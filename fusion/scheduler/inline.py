@@ -30,6 +30,7 @@ from fusion.ir.tensor import (
 from fusion.scheduler.schedule.intrinsics import (
     apply_with_fma,
     asserted,
+    bounded,
     checked,
     fusible_product,
     intrinsic,
@@ -133,6 +134,8 @@ class Inliner:
                 return (yield from self._expand_search(x, index, guard))
             case Gather():
                 position = cast((yield x.tensors[1], index, guard), DataType.Int)
+                if x.in_range and is_always_position(x.tensors[1], x.source.shape[x.dim]):
+                    return (yield x.source, replaced(index, x.dim, bounded(position, x.source.shape[x.dim])), guard)
                 if x.in_range:  # The bounds tell how wide indices must be.
                     position = maximum(minimum(cast(position, DataType.Index), x.source.shape[x.dim] - 1), ZERO)
                     return (yield x.source, replaced(index, x.dim, position), guard)

@@ -112,6 +112,6 @@ def _magnitude(x: Scalar, largest: dict[Scalar, int], sizes: Evaluator) -> int:
             return math.prod(largest[arg] for arg in x.args)
         case "//" if not x.args[1].variables and not find("load", x.args[1:]):
             return largest[x.args[0]] // max(int(sizes(x.args[1])), 1) + 1
-        case "%" | "checked":
+        case "%" | "checked" | "bounded":
             return largest[x.args[1]]
     return max(largest.get(arg, 0) for arg in x.args)

@@ -73,7 +73,7 @@ def choose(formulas: Formulas, sizes: Evaluator, target: Target[Processor]) -> P
         params = replace(params, capacity=length)
     if formulas.column_reductions:
         return replace(params, grain=1, splits=min(blocks, rows))
-    if rows < blocks and not formulas.combines_partials:
+    if rows < blocks and formulas.may_split:
         return replace(params, capacity=None, splits=ceil_div(blocks, rows))
     return params
 

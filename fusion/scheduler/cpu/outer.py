@@ -45,7 +45,7 @@ def choose(formulas: Formulas, sizes: Evaluator, target: Target[Processor]) -> P
     width = tile_width(formulas, sizes)
     blocks, tiles = min(target.device.cores, results * length // ELEMENTS_PER_THREAD), ceil_div(results, width)
     # A few tiles would not divide evenly among the threads.
-    splits = min(blocks, length // TERMS) if tiles < 4 * blocks and not formulas.combines_partials else 1
+    splits = min(blocks, length // TERMS) if tiles < 4 * blocks and formulas.may_split else 1
     return Params(width, grain_size(width * length), min(TERMS, length), max(splits, 1))
 
 

@@ -87,8 +87,7 @@ def _choose(formulas: Formulas, width: int, vectors: int, rows: int, device: Dev
     fitting = [layout for layout in layouts if layout.threads % lanes == 0]
     reads_once = passes.reduction_passes + bool(passes.last_pass) == 1
     if not fitting or problem.row_bytes > (4 << 10 if reads_once else MAX_CACHED_ROW_BYTES):
-        reduces, may_split = passes.reduction_passes > 0, not formulas.combines_partials
-        return _streamed(problem, reduces=reduces, may_split=may_split, lanes=lanes)
+        return _streamed(problem, reduces=passes.reduction_passes > 0, may_split=formulas.may_split, lanes=lanes)
     intermediate_bytes = width * sum(x.dtype.itemsize for x in RowPasses(formulas).shared_intermediates())
 
     def can_cache(layout: RegisterLayout) -> bool:

@@ -96,7 +96,7 @@ def choose(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> Para
         return Params(width, iter_threads, reduction_threads, unroll, cached=True)
     if vectors < iter_threads * 3 // 4 and reduction_threads > 1:  # Whole warps are not worth that many idle lanes.
         iter_threads, reduction_threads = vectors, THREADS // vectors
-    if formulas.combines_partials or length * results <= 1 << 18:
+    if not formulas.may_split or length * results <= 1 << 18:
         return Params(width, iter_threads, reduction_threads, unroll)
     blocks = sm_count * (2 if online else 4 if formulas.row_reductions else 32)
     max_splits = length // ((1 if ragged else 4) * reduction_threads * unroll)

@@ -14,6 +14,11 @@ def checked(position: Scalar, extent: Scalar, guard: Scalar) -> Scalar:
     return node("checked", (position, extent, guard), DataType.Index)
 
 
+def bounded(position: Scalar, extent: Scalar) -> Scalar:
+    """An integer that is sure to be in `range(extent)`, as an index. The extent only tells how wide indices must be."""
+    return node("bounded", (position, extent), DataType.Index)
+
+
 def asserted(value: Scalar, holds: Scalar, guard: Scalar, message: str) -> Scalar:
     """Passes `value` through, but traps with `message` where `guard` is true and `holds` is false."""
     return value if holds is TRUE else node("asserted", (value, holds, guard), value.dtype, message)

@@ -126,6 +126,8 @@ def check(backend, sample, compile_function=compiled):
     ours, before = compile_function(backend, lambda *a, **k: function(*a, **k), fullgraph=False), fusion.stats()
     with quietly(), mock.patch.object(indexing, "is_deterministic", return_value=False):
         actual, expected = sample.run(ours), sample.in_eager()
+        if sample.op.name == "topk":
+            actual, expected = (without_ties(each, *sample.arguments[2:3]) for each in (actual, expected))
         compares_values = not (sample.is_random or is_arbitrary(sample.op))
         for kind, (values, references) in enumerate(zip(actual, expected, strict=True)):
             for position, (value, reference) in enumerate(zip(values, references, strict=True)):
@@ -146,6 +148,13 @@ def check(backend, sample, compile_function=compiled):
                         f"where eager has {reference[is_wrong][:4].tolist()} and FP64 {exact[is_wrong][:4].tolist()}"
                     )
     return fusion.stats() != before
+
+
+def without_ties(outcome, dim=-1):
+    """Eager picks any of several equal elements. So a topk's indices are replaced by the elements that they name."""
+    (values, indices), given, gradients = outcome
+    assert indices.dtype is torch.int64 and (indices.dim() == 0 or indices.sort(dim).values.diff(dim=dim).all())
+    return [values, given[0].gather(dim, indices)], given, gradients
 
 
 def refused_samples(name, device):

@@ -47,7 +47,7 @@ class Checks:
         elif self._follows_cpu_eager:
             value, alone = _take_asserts(value, known, Assert)
         kinds = Assert | Gather | Scatter if op.overloadpacket in INDEXING else Assert
-        checks = [x for x in topological([value], known) if x not in known and isinstance(x, kinds)]
+        checks = [x for x in topological([value], known) if x not in known and isinstance(x, kinds) and is_check(x)]
         (alone if self.precede_writes else self._inline).extend(checks)
         return value, [made for each in alone for made in self._standalone(each)]
 

@@ -188,7 +188,7 @@ class Imported:
         row = table.get(node.target.overloadpacket) if isinstance(node.target, OpOverload) else None
         if row is None or mutates(node):
             raise Unsupported(_why_not(node))
-        if node.target is aten.view.dtype:
+        if node.target is aten.view.dtype and table is COMPLEX:
             raise Unsupported("it reads bits as another type")
         arguments = [map_aggregate(each, read) for each in node.args]
         options = {name: map_aggregate(each, read) for name, each in node.kwargs.items()}

@@ -40,7 +40,7 @@ class Sizes:
         for size, template in _sizes_in(example(node)):
             expression = size.node.expr
             if (expression.is_Symbol or not only_symbols) and self.text(size) is None:
-                name = f"s{len(self._variables)}"
+                name = f"sym{len(self._variables)}"  # Torch's own symbols are `s0`, `s1` and so on.
                 self._variables[expression] = sympy.Symbol(name, integer=True)
                 self._hints[expression] = size.node.hint if isinstance(size.node.hint, int) else UNKNOWN_SIZE
                 self.definitions.setdefault(node, []).append((name, template))

@@ -30,8 +30,9 @@ from fusion.frontend.dynamo.ops.table import (
 from fusion.ir import DataType, Kind, Tensor, index, primitives
 from fusion.ir.functions import broadcast_to, maximum, trunc_div, where
 from fusion.ir.ops import REDUCTIONS
+from fusion.ir.ranges import is_always_position, value_range
 from fusion.ir.scalar import ONE, ZERO, constant
-from fusion.ir.tensor import Full, Shape, elementwise, with_extent
+from fusion.ir.tensor import Full, Gather, Shape, elementwise, with_extent
 
 _REDUCTIONS = {
     **dict.fromkeys(("sum", "add", "mean"), "sum"),
@@ -59,7 +60,7 @@ def slice_positions(positions: Tensor, x: Tensor, dim: int) -> Tensor:
 def _gather(x: Tensor, positions: Tensor, dim: int) -> Tensor:
     if x.shape[dim] is ZERO:
         raise Unsupported("it indexes an empty dim")
-    return primitives.gather(x, positions, dim)
+    return Gather((x, positions), positions.shape, x.dtype, dim, in_range=is_always_position(positions, x.shape[dim]))
 
 
 def gather_slices(x: Tensor, positions: Tensor, dim: int) -> Tensor:
@@ -213,7 +214,7 @@ def flat_positions(shape: Shape, given: dict[int, Tensor]) -> Tensor:
     flat = None
     for dim, each in given.items():
         at = primitives.cast(each, DataType.Int)
-        at = where(at < 0, at + shape[dim], at)
+        at = where(at < 0, at + shape[dim], at) if value_range(at)[0] < 0 else at
         if len(given) > 1 and ZERO not in common:  # A sum can be in range when its parts are not.
             at = reshaped(_gather(primitives.iota(shape[dim]), reshaped(at, [at.numel]), 0), at.shape)
         at = broadcast_to(at, common)

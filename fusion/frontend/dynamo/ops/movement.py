@@ -9,6 +9,7 @@ from dataclasses import replace
 from fusion.frontend.dynamo.ops.table import (
     Result,
     Size,
+    Unsupported,
     Value,
     as_scalar,
     aten,
@@ -21,6 +22,7 @@ from fusion.frontend.dynamo.ops.table import (
 )
 from fusion.ir import DataType, Scalar, Tensor, arithmetic, index, primitives
 from fusion.ir.functions import broadcast_to, where
+from fusion.ir.ops import BITCASTS
 from fusion.ir.scalar import ONE, ZERO, as_index
 from fusion.ir.tensor import Full, Gather, Iota, with_extent
 
@@ -51,7 +53,11 @@ def _wrapped(position: Size | None, extent: Scalar) -> Scalar:
 
 @imports(aten.view, aten._unsafe_view, aten.squeeze, aten.unsqueeze, aten.alias, aten.detach)
 def view(out: Result, x: Tensor, *_: object) -> Tensor:
-    return reshaped(x, out.shape)
+    if x.dtype is not out.dtype and (
+        x.dtype.itemsize != out.dtype.itemsize or not {x.dtype, out.dtype} <= BITCASTS.keys()
+    ):
+        raise Unsupported("it reads bits as a type of another width or kind")
+    return reshaped(primitives.bitcast(x, out.dtype), out.shape)
 
 
 @imports(aten.expand)
