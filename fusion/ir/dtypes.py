@@ -65,6 +65,7 @@ class DataType(enum.Enum):
         return _FROM_TORCH[dtype]
 
 
-SMALL_INTEGERS = (DataType.Byte, DataType.Char, DataType.Short)
+BYTES = (DataType.Byte, DataType.Char)
+SMALL_INTEGERS = (*BYTES, DataType.Short)
 FLOAT4S = (DataType.Float4_e2m1fn, DataType.Float4_e2m1fn_x2)
 _FROM_TORCH = {dtype.torch_dtype: dtype for dtype in DataType if dtype not in (DataType.Index, DataType.Null)}

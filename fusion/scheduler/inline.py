@@ -11,6 +11,7 @@ from fusion.ir.dtypes import DataType
 from fusion.ir.index import flatten, less, maximum, minimum, within
 from fusion.ir.movement import VIEWS, Index, source_index, stretches
 from fusion.ir.ops import OPS
+from fusion.ir.ranges import is_always_position
 from fusion.ir.scalar import FALSE, ONE, TRUE, ZERO, Scalar, constant, node, walk
 from fusion.ir.tensor import (
     Assert,

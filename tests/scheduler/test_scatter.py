@@ -65,7 +65,7 @@ def test_embedding_backward(backend, width):
     close(*compiled(tokens, gradient), expected)
     if backend.generates_kernels:
         _, adding, _ = compiled.kernels(tokens, gradient)
-        assert "x 1 elements" in adding.schedule
+        assert ("atomic_add_vector<4>" in adding.source) if width == 256 else ("x 1 elements" in adding.schedule)
 
 
 def updated(cache, positions, new, op=None):

@@ -27,6 +27,8 @@ _PYTHON_TYPES = {bool: DataType.Bool, int: DataType.Int, float: DataType.Double,
 def torch_dtype_to_nvfuser_dtype(dtype: torch.dtype | type) -> DataType:
     """The `DataType` of a torch dtype, or of bool, int, float or complex. Raises `KeyError` if there is none."""
     try:
+        if dtype is torch.int16:  # The IR has it, but nvFuser's API does not.
+            raise KeyError(dtype)
         return DataType.from_torch(dtype) if isinstance(dtype, torch.dtype) else _PYTHON_TYPES[dtype]
     except KeyError:
         raise KeyError(f"there is no DataType for {dtype}") from None

@@ -191,7 +191,6 @@ def test_random_ops_have_eagers_distributions(backend):
 
 def test_what_a_row_refuses_runs_in_aten(backend):
     refusals = {
-        "x.scatter_reduce(0, grid, y, 'amax')": "aten.scatter_reduce.two",
         "F.max_pool2d(image, 9, 1, 4, return_indices=True)": "aten.max_pool2d_with_indices.default",
         "mask.sign()": "aten.sign.default",
         "x[:0].index_select(0, ids[:0])": "aten.index_select.default",
