@@ -73,7 +73,7 @@ class _Expansion:
                 return reduce_sum(primitives.reshape(by_head, self._grouped(x)), 2)
             positions, terms = node.captured[x.position - 3]
             positions, terms = (primitives.reshape(each, (each.numel,)) for each in (positions, term(terms)))
-            return primitives.scatter(primitives.full(x.shape, constant(0, FLOAT)), positions, terms, 0, adds=True)
+            return primitives.scatter(primitives.full(x.shape, constant(0, FLOAT)), positions, terms, 0, "sum")
 
         d_scores = term(node.derivative) * self.scale
         return result

@@ -41,4 +41,4 @@ def _count_by_comparing(place: Tensor, out: Result) -> Tensor:
 
 def _count_by_scattering(place: Tensor, out: Result) -> Tensor:
     totals, ones = filled([out.shape[0] + 1], 0, DataType.Int), filled(place.shape, 1, DataType.Int)
-    return primitives.narrow(primitives.scatter(totals, place, ones, 0, adds=True), [ZERO], out.shape)
+    return primitives.narrow(primitives.scatter(totals, place, ones, 0, "sum"), [ZERO], out.shape)
