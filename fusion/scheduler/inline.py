@@ -173,7 +173,8 @@ class Inliner:
             # A probe that the run-time length does not need has the step 0.
             last = last if step.is_constant else maximum(last, ZERO)
             boundary = yield boundaries, (*index[: boundaries.rank - 1], last), guard
-            position = apply("where", apply("gt" if x.right else "ge", boundary, value), position, position + step)
+            stays = apply("gt" if x.right else "ge", boundary, value)
+            position = node("intrinsic", (stays, position, position + step), DataType.Index, "pick<index_t>")
         return cast(position, x.dtype)
 
     def _expand_membership(self, x: Membership, index: Index, guard: Scalar) -> Expansion:

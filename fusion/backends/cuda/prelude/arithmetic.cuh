@@ -104,17 +104,17 @@ template <class T> INLINE T sigmoid(T x) { return T(1) / (T(1) + exp(-x)); }
 
 constexpr float LOG2_E = 1.4426950408889634f;
 
-template <class T> INLINE T logaddexp(T a, T b) {
-  const T larger = maximum(a, b), sum = larger + log1p(exp(-fabs(a - b)));
-  return is_finite(larger) ? sum : larger;
-}
+// Equal infinities are no distance apart.
+template <class T> INLINE T distance_between(T a, T b) { return fabs(a == b ? T(0) : a - b); }
+
+template <class T> INLINE T logaddexp(T a, T b) { return maximum(a, b) + log1p(exp(-distance_between(a, b))); }
 
 // A scan takes several of these for each element. So log1p(t) / t is a polynomial, which is within 4e-8 on [0, 1].
 INLINE float logaddexp(float a, float b) {
-  const float larger = maximum(a, b), t = exp2_approx(fabs(a - b) * -LOG2_E);
+  const float t = exp2_approx(distance_between(a, b) * -LOG2_E);
   const float slope = polynomial(t, 1.0f, -0.49999648f, 0.33321324f, -0.24857163f, 0.19153652f, -0.13753796f,
                                  0.079204455f, -0.03006574f, 0.0053648106f);
-  return is_finite(larger) ? multiply_add(t, slope, larger) : larger;
+  return multiply_add(t, slope, maximum(a, b));
 }
 
 // Approximate forms, for results that are then rounded to a narrow float.
