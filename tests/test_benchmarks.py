@@ -68,6 +68,15 @@ def test_each_matmul_suite_runs(tmp_path):
         assert f"{case['suite']}: " in done.stdout
 
 
+@pytest.mark.long
+def test_each_op_agrees_with_eager(tmp_path):
+    options = ["--small", "--device", "cpu", "--rounds", "1", "--workers", "1", "--rivals", "eager"]
+    command = [sys.executable, "-m", "benchmarks.ops", *options, "--json", tmp_path / "run.json"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert all(list(case["speedups"]) == ["eager"] for case in json.loads((tmp_path / "run.json").read_text())["cases"])
+
+
 def test_a_job_that_raises_crashes_or_hangs_stops_no_other():
     jobs = {
         "raises": lambda: 1 / 0,

@@ -73,6 +73,12 @@ def test_writes_in_place(backend):
 
 
 @on_the_cpu
+def test_parts_of_different_types_are_refused(backend):
+    with pytest.raises(RuntimeError, match="Double"):
+        compiled(backend, lambda x: torch.complex(x, x.double()))(torch.ones(3))
+
+
+@on_the_cpu
 def test_a_gradient_may_be_a_lazy_conjugate(backend):
     z, w, gradient = numbers(8).requires_grad_(), numbers(8), numbers(8).conj()
     (found,) = torch.autograd.grad(compiled(backend, lambda z, w: z * w)(z, w), z, gradient)

@@ -25,6 +25,7 @@ from fusion.frontend.dynamo.eager.trials import Trial
 from fusion.frontend.dynamo.internals import OpOverload, is_plain_example, outside_tracing, tree_leaves
 from fusion.frontend.dynamo.nodes import SYMBOLIC
 from fusion.frontend.dynamo.ops import TABLE
+from fusion.frontend.dynamo.ops.complex_ops import COMPLEX
 from fusion.frontend.dynamo.ops.table import aten
 from fusion.frontend.dynamo.tracing.decompositions import Decomposition, decompositions
 from fusion.frontend.dynamo.tracing.unused import CHECKING, DIVISIONS, KEEP, checks_data
@@ -141,13 +142,14 @@ class Refusals:
 
 @functools.cache
 def _watched_ops() -> list[OpOverload]:
-    overloads = (getattr(packet, name) for packet in {*TABLE, *CHECKING} for name in packet.overloads())
+    overloads = (getattr(packet, name) for packet in {*TABLE, *COMPLEX, *CHECKING} for name in packet.overloads())
     return [op for op in overloads if not op.is_view and not op._schema.is_mutable]
 
 
 @functools.cache
 def _is_tried(op: OpOverload) -> bool:
-    is_replaced = op.namespace == "aten" and (op.overloadpacket in TABLE or op in decompositions())
+    has_row = op.overloadpacket in TABLE or op.overloadpacket in COMPLEX
+    is_replaced = op.namespace == "aten" and (has_row or op in decompositions())
     return is_replaced and not (op.is_view or op._schema.is_mutable or _NEVER_TRIED.search(op.overloadpacket.__name__))
 
 

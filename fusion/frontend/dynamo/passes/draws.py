@@ -22,6 +22,7 @@ from fusion.frontend.dynamo.nodes import example, first, main_device
 from fusion.frontend.dynamo.ops.checks import require_probabilities
 from fusion.frontend.dynamo.ops.random import INTEGER, NORMAL, UNIFORM
 from fusion.frontend.dynamo.ops.table import aten
+from fusion.ir import DataType, Kind
 
 _KEY_LIMIT = 2**62
 """Keys are below this. Two graphs share a draw only if their keys are within a few draws of each other."""
@@ -31,7 +32,7 @@ PURE_FORMS = {
     **dict.fromkeys((aten.randint, aten.randint_like), INTEGER),
 }
 _DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
-_INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
+_INTEGER_DTYPES = {each.torch_dtype for each in DataType if each.kind <= Kind.INTEGER} - {torch.uint64}
 
 
 def name_draws(graph: fx.Graph, *, only_forward: bool = False) -> None:
