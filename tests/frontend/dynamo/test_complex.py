@@ -85,6 +85,7 @@ def test_a_gradient_may_be_a_lazy_conjugate(backend):
     torch.testing.assert_close(found, gradient * w.conj())
 
 
+@pytest.mark.long
 @on_the_cpu
 def test_work_around_an_fft_with_dynamic_sizes(backend):
     def filtered(x, response):

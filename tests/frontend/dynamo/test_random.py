@@ -204,7 +204,7 @@ def test_parameters_that_eager_refuses(draw):
             run(torch.ones(3))
 
 
-@pytest.mark.parametrize("backend", ["cpu", "emulator", "cuda"], indirect=True)
+@on_kernel_backends
 def test_integers_are_uniform_over_any_range_and_are_those_of_aten(backend):
     """A remainder of 64 bits would favour the first values of the long ranges, and a scaled one every third value."""
     ranges = [(-3, 3), (0, 3 << 30), (5, 5 + (3 << 61)), (-(3 << 61), 3 << 61)]

@@ -193,7 +193,11 @@ class Imported:
         arguments = [map_aggregate(each, read) for each in node.args]
         options = {name: map_aggregate(each, read) for name, each in node.kwargs.items()}
         value = example(node)
-        if isinstance(value, torch.Tensor) and value.is_conj() and not node.target.is_view:
+        if (
+            isinstance(value, torch.Tensor)
+            and value.is_conj()
+            and not (is_view(node) or node.target is aten._conj.default)
+        ):
             raise Unsupported("its result is a lazy conjugate")
         on_host = self._is_host_arithmetic(node)
         results = list(map(self._result, value)) if isinstance(value, list | tuple) else self._result(value, on_host)
