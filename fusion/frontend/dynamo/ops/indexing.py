@@ -10,6 +10,7 @@ from torch import are_deterministic_algorithms_enabled as is_deterministic
 
 from fusion.frontend.dynamo.ops.checks import held_by, is_position, require_as_cpu_eager
 from fusion.frontend.dynamo.ops.counting import hits, repeats_across
+from fusion.frontend.dynamo.ops.movement import strided_slice
 from fusion.frontend.dynamo.ops.one_hot import one_hot
 from fusion.frontend.dynamo.ops.table import (
     Result,
@@ -27,6 +28,7 @@ from fusion.frontend.dynamo.ops.table import (
     scaled_by,
     widened,
 )
+from fusion.frontend.dynamo.ops.topk import MAX_K
 from fusion.ir import DataType, Kind, Tensor, index, primitives
 from fusion.ir.functions import broadcast_to, maximum, trunc_div, where
 from fusion.ir.ops import REDUCTIONS
@@ -60,7 +62,9 @@ def slice_positions(positions: Tensor, x: Tensor, dim: int) -> Tensor:
 def _gather(x: Tensor, positions: Tensor, dim: int) -> Tensor:
     if x.shape[dim] is ZERO:
         raise Unsupported("it indexes an empty dim")
-    return Gather((x, positions), positions.shape, x.dtype, dim, in_range=is_always_position(positions, x.shape[dim]))
+    # A lookup of single elements costs less than its check would. Whole slices hide that cost.
+    in_range = x.rank == 1 and is_always_position(positions, x.shape[dim])
+    return Gather((x, positions), positions.shape, x.dtype, dim, in_range=in_range)
 
 
 def gather_slices(x: Tensor, positions: Tensor, dim: int) -> Tensor:
@@ -173,9 +177,24 @@ def scatter(
     elif not isinstance(updates, Tensor) and reduce is None and positions.shape == with_extent(x.shape, dim, 1):
         return reshaped(where(one_hot(positions, x.shape, dim), as_operand(updates, x.dtype), x), out.shape)
     updates = filled(positions.shape, updates, x.dtype)
+    if reduce is None and isinstance(x, Full) and _updates_few_in_each_row(positions, x.shape, dim):
+        for place in range(positions.shape[dim].value):
+            position, update = (strided_slice(each, dim, place, 1) for each in (positions, updates))
+            x = where(one_hot(position, x.shape, dim), update, x)
+        return reshaped(x, out.shape)
     if reduce is None:
         return reshaped(scatter_elements(x, positions, updates, dim, None), out.shape)
     return reshaped(_reduce_into(x, positions, updates, dim, reduce, include_self), out.shape)
+
+
+def _updates_few_in_each_row(positions: Tensor, shape: Shape, dim: int) -> bool:
+    """Whether each element had better compare itself with its row's positions, as in the gradient of a small `topk`.
+
+    That is elementwise, so it fuses with its readers.
+    """
+    count = positions.shape[dim]
+    is_few = count.is_constant and count.value <= MAX_K and shape[dim] is not ZERO
+    return is_few and positions.shape == with_extent(shape, dim, count)
 
 
 imports(aten.scatter_add)(functools.partial(scatter, reduce="sum"))

@@ -36,19 +36,22 @@ def interpolate(
         return theirs
     sizes, given = theirs.shape[2:], None if recompute_scale_factor else scale_factor
     scales: list[Any] = list(given) if isinstance(given, Sequence) else [given] * len(sizes)
-    if given is not None and any(map(_may_be_ignored, scales, input.shape[2:], sizes)):
-        resized: torch.Tensor = upsample(input, mode, sizes, align_corners, list(map(float, scales)))
+    blends_integers = not (input.is_floating_point() or mode.startswith("nearest"))  # Eager has its own roundings.
+    if blends_integers or (given is not None and any(map(_may_be_ignored, scales, input.shape[2:], sizes))):
+        resized: torch.Tensor = upsample(input, mode, sizes, align_corners, _as_floats(scales))
         return resized
-    if not input.is_floating_point():
-        return theirs
     resized = theirs
     if mode in _LINEAR:
         blended = _blend(input.to(theirs.dtype), sizes, scales, bool(align_corners))
         resized = blended.contiguous(memory_format=suggest_memory_format(theirs))
     if resized.requires_grad:
-        scales = [float(scale or 0) for scale in scales]
-        resized = _GatheredGradient.apply(input, resized.detach(), mode, bool(align_corners), scales)
+        resized = _GatheredGradient.apply(input, resized.detach(), mode, bool(align_corners), _as_floats(scales))
     return resized
+
+
+def _as_floats(scales: Sequence[float | None]) -> list[float]:
+    """The scales as a custom op takes them, with 0 for one that was not given."""
+    return [float(scale or 0) for scale in scales]
 
 
 class _GatheredGradient(torch.autograd.Function):
@@ -89,9 +92,10 @@ def _blend(x: torch.Tensor, sizes: Sequence[int], scales: Sequence[float | None]
     return blended.to(x.dtype)
 
 
-def _in_aten(mode: str, suffix: str, align_corners: bool | None, scales: Sequence[float | None], *leading: Any) -> Any:
+def _in_aten(mode: str, suffix: str, align_corners: bool | None, scales: Sequence[float], *leading: Any) -> Any:
     corners = () if mode.startswith("nearest") else (bool(align_corners),)
-    return getattr(aten, f"{_UPSAMPLING[mode]}{len(scales)}d{suffix}").default(*leading, *corners, *scales)
+    given = (scale or None for scale in scales)
+    return getattr(aten, f"{_UPSAMPLING[mode]}{len(scales)}d{suffix}").default(*leading, *corners, *given)
 
 
 @torch.library.custom_op("fusion::upsample", mutates_args=())
@@ -121,9 +125,8 @@ def interpolate_backward(
     scales: Sequence[float],
     channels_last: bool,
 ) -> torch.Tensor:
-    """The gradient that kernels compute. A scale is 0 if only sizes were given."""
-    given = [scale or None for scale in scales]
-    total = _in_aten(mode, "_backward", align_corners, given, gradient, gradient.shape[2:], shape)
+    """Like `upsample_backward`, but with a row, so that a kernel computes it."""
+    total = _in_aten(mode, "_backward", align_corners, scales, gradient, gradient.shape[2:], shape)
     return _empty_gradient(gradient, shape, channels_last).copy_(total)
 
 
