@@ -176,7 +176,7 @@ def recurrence_by_steps(a, b):
 
 
 @pytest.mark.parametrize(
-    ("lengths", "dynamic"), [([7], False), long([1, 3, 4, 16, 37], False), long([2, 5, 63, 64, 65, 300], True)]
+    ("lengths", "dynamic"), [([7], False), long([1, 3, 4, 16, 37], False), long([3, 5, 2, 63, 64, 65, 300], None)]
 )
 def test_associative_scan(backend, lengths, dynamic):
     ours = compiled(backend, recurrence, dynamic=dynamic)
