@@ -1,6 +1,6 @@
 """The cases of the op benchmark."""
 
-from benchmarks.op_cases import arithmetic, indexing
+from benchmarks.op_cases import arithmetic, bodies, indexing
 
-CASES = [*arithmetic.CASES, *indexing.CASES]
+CASES = [*arithmetic.CASES, *indexing.CASES, *bodies.CASES]
 SUITES = tuple(dict.fromkeys(case.suite for case in CASES))

@@ -18,7 +18,7 @@ _COMPILED = (*READING_PREDICATES, NESTED_REGION, "scan", "map_impl", "foreach_ma
 
 def higher_order_name(node: fx.Node) -> str | None:
     """The name of the higher-order op that a node calls. Tracing wraps one that writes in place in another."""
-    ops = [each.name() for each in (node.target, *node.args) if isinstance(each, HigherOrderOperator)]
+    ops = [each.__name__ for each in (node.target, *node.args) if isinstance(each, HigherOrderOperator)]
     return ops[-1] if ops else None
 
 

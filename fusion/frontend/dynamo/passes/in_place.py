@@ -94,7 +94,7 @@ def _is_in_place_anyway(update: Update) -> bool:
         return False
     if write.target in WINDOWS:
         return window_of_input(update.result) is not None
-    if update.views or _is_read(update) or indexing.is_deterministic():
+    if update.views or _is_read(update) or indexing.is_deterministic():  # type: ignore[attr-defined]
         return False
     if write.target is aten.index_put.default:
         is_one_dim = sum(each is not None for each in tree_leaves(write.args[1])) == 1
@@ -107,14 +107,13 @@ def _is_in_place_anyway(update: Update) -> bool:
 def _write(update: Update) -> Node:
     """Makes one update in place. Returns the node that takes the place of its result."""
     write, result, memory = update.write, update.result, update.source
+
+    def apart(x: Node) -> Node:
+        """A write may not read the memory that it overwrites."""
+        return _insert(write, aten.clone.default, x) if base(x) is base(update.source) else x
+
     if not update.wrapper:
-        for x in write.all_input_nodes:  # The write may not read what it overwrites.
-            if base(x) is base(memory) and x in tree_leaves(write.args[1:]):
-                copy = _insert(write, aten.clone.default, x)
-                write.args = (
-                    first(write),
-                    *map_arg(write.args[1:], lambda each, x=x, copy=copy: copy if each is x else each),
-                )
+        write.args = (first(write), *map_arg(write.args[1:], apart))
     if update.wrapper or _is_read(update) or not (memory.op == "placeholder" or memory.target is fence):
         memory = _insert(write, fence, memory)
     target = memory

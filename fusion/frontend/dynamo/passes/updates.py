@@ -126,7 +126,8 @@ def _wrapped_target(call: Node, key: Any) -> Node | None:
     """The operand whose new value a wrapper returns under `key`. Fusion's own ops are inlined, and so left out."""
     options: Any = call.kwargs
     if _name(call) == TRITON:
-        return options["kwargs"][key]
+        written: Node = options["kwargs"][key]
+        return written
     if _name(call) != FUNCTIONALIZED or getattr(traced_op(call), "namespace", None) == "fusion":
         return None
     bases = options["_all_bases"]

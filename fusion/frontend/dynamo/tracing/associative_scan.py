@@ -69,7 +69,7 @@ def _scan(combine: Combine, leaves: Leaves, most: int) -> Leaves:
     """
     length = leaves[0].size(0)
     chunks = -(-most // RADIX) if isinstance(length, int) or most <= RADIX else length // RADIX + _SPARE_CHUNKS
-    columns = list(zip(*(_resized(x, chunks * RADIX).unflatten(0, (chunks, RADIX)).unbind(1) for x in leaves)))
+    columns = list(zip(*(torch.unflatten(_resized(x, chunks * RADIX), 0, (chunks, RADIX)).unbind(1) for x in leaves)))
     if most > RADIX:
         totals = _scan(combine, functools.reduce(combine, columns), -(-most // RADIX))
         continued = combine([x[:-1] for x in totals], [x[1:] for x in columns[0]])
