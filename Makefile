@@ -10,7 +10,7 @@ SUITES ?= core measured added random
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test test-long test-ecosystem lint demo bench bench-models bench-cpu bench-matmul bench-low-precision \
-	bench-experts bench-ops bench-attention bench-distributed bench-limits
+	bench-experts bench-ops bench-attention bench-distributed bench-limits bench-warm-start
 
 test: lint
 	$(BIN)/pytest -n auto --maxprocesses 8
@@ -56,6 +56,9 @@ bench-attention: $(INSTALLED)
 
 bench-distributed: $(INSTALLED)
 	$(BIN)/python -m benchmarks.distributed
+
+bench-warm-start: $(INSTALLED)
+	$(BIN)/python -m benchmarks.warm_start --rounds 3
 
 bench-limits: $(INSTALLED)
 	$(BIN)/python -m benchmarks.limits

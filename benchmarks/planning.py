@@ -30,7 +30,7 @@ def planning_seconds(layers: int, device: str) -> float:
 
     torch.compiler.reset()
     options = {"backend": "cuda" if device == "cuda" else "emulator", "strict": True}
-    with mock.patch.object(Capture, "compile", timed):
+    with mock.patch.object(Capture, "compile", timed), torch._functorch.config.patch(enable_autograd_cache=False):
         torch.compile(model.to(device), backend="fusion", options=options)(tokens, labels=tokens).loss.backward()
     return sum(spent)
 

@@ -7,6 +7,7 @@ at a time. A process has imported torch and built its model before its clock sta
 import argparse
 import multiprocessing
 import os
+import shutil
 import statistics
 import tempfile
 import time
@@ -91,7 +92,7 @@ def measure(device: str, layers: int, rounds: int, folder: str) -> dict[str, dic
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cpu", choices=TOKENS)
+    parser.add_argument("--device", default="cuda" if shutil.which("nvidia-smi") else "cpu", choices=TOKENS)
     parser.add_argument("--layers", type=int, default=16)
     parser.add_argument("--rounds", type=int, default=1, help="the warm starts of each contender; the median is shown")
     options = parser.parse_args(argv)

@@ -57,7 +57,7 @@ def _cache() -> dict[str, str]:
 
 
 def _amount(entries: Sequence[disk.Entry]) -> str:
-    return f"{len(entries)} kernel{'s' * (len(entries) != 1)}, {sum(each.nbytes for each in entries) / 2**20:.1f} MB"
+    return f"{len(entries)} file{'s' * (len(entries) != 1)}, {sum(each.nbytes for each in entries) / 2**20:.1f} MB"
 
 
 def _show(rows: dict[str, str]) -> None:
@@ -69,7 +69,7 @@ def _main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m fusion", description="Reports on the environment and the kernel cache.")
     commands = parser.add_subparsers(dest="command")
     cache = commands.add_parser("cache", help="show only the cache")
-    cache.add_argument("--clear", action="store_true", help="remove its kernels first")
+    cache.add_argument("--clear", action="store_true", help="remove its kernels, plans and graphs first")
     options = parser.parse_args(arguments)
     try:
         if options.command is None:

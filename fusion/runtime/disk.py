@@ -1,4 +1,4 @@
-"""The disk cache of binaries: a folder of bounded size, with one checksummed file for each entry.
+"""The disk cache of kernels, plans and graphs: a folder of bounded size, with one checksummed file for each entry.
 
 Entries are private to their user. Processes share the folder without locks: an entry appears by a rename, so readers
 see all of it or none.

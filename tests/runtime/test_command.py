@@ -31,9 +31,9 @@ def test_what_is_missing_comes_with_its_remedy(command, monkeypatch, tmp_path):
 def test_clearing_removes_kernels_and_nothing_else(command, folder):
     disk.write_binary("source", bytes(1 << 19))
     (folder / "notes.txt").touch()
-    assert command("cache")["Cache holds"] == "1 kernel, 0.5 MB"
+    assert command("cache")["Cache holds"] == "1 file, 0.5 MB"
     rows = command("cache", "--clear")
-    assert (rows["Removed"], rows["Cache holds"]) == ("1 kernel, 0.5 MB", "0 kernels, 0.0 MB")
+    assert (rows["Removed"], rows["Cache holds"]) == ("1 file, 0.5 MB", "0 files, 0.0 MB")
     assert [path.name for path in folder.iterdir()] == ["notes.txt"]
 
 

@@ -31,6 +31,8 @@ _SWITCHES = """
     _get_cudnn_deterministic _get_cudnn_enabled _get_cudnn_benchmark _get_mkldnn_enabled _get_nnpack_enabled
     _get_cublas_allow_fp16_accumulation _is_fwd_grad_enabled _is_view_replay_enabled is_anomaly_enabled
 """
+_TRACED_KEYS = ("Autocast", "Autograd", "CompositeImplicit", "Functionalize")
+"""The prefixes of the dispatch keys whose kernels tracing runs, and so writes into a graph."""
 
 
 class GraphFunction(OutputCode):
@@ -96,18 +98,29 @@ def function_of(entry: Any, *, was_autocasting: bool) -> Callable[..., Any]:
     return torch.compiler.disable(lambda *arguments: boxed(list(arguments)))  # type: ignore[no-any-return]
 
 
+def is_plain_tensor(x: torch.Tensor) -> bool:
+    """Whether a real tensor is strided, and is no subclass and no wrapper of `vmap` or its like."""
+    is_strided = type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout is torch.strided
+    return is_strided and not (x.is_nested or x.is_quantized or torch._C._functorch.is_functorch_wrapped_tensor(x))
+
+
 def is_compiling_ahead() -> bool:
     """Whether the back end has been called by `aot_compile`."""
     return bool(aot_config.bundled_autograd_cache)
 
 
-def is_split_for_ddp() -> bool:
-    """Whether the graph is a part that Dynamo has cut for `DistributedDataParallel`, whose first call must be fake."""
-    return bool(TracingContext.get().fakify_first_call)
-
-
-def partitions_with_other_ranks() -> bool:
-    return bool(aot_config._sync_decision_cross_ranks)
+def why_tracing_is_needed() -> str | None:
+    """The reason why a loaded graph cannot stand in for tracing in the present state of torch, if there is one."""
+    if (context := TracingContext.try_get()) is None:
+        return "Dynamo has not captured it"
+    if context.fakify_first_call:
+        return "it is a part of a graph that was split for DistributedDataParallel"
+    if aot_config._sync_decision_cross_ranks:
+        return "the ranks partition it together"
+    kernels = (each for each in torch.library._impls if each.startswith("aten/"))
+    if overridden := [each for each in kernels if each.rpartition("/")[2].startswith(_TRACED_KEYS)]:
+        return f"a library has replaced torch's kernel {min(overridden)}"
+    return None
 
 
 def shape_env() -> Any:

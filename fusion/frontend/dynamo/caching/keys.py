@@ -9,7 +9,7 @@ from __future__ import annotations
 import enum
 import sys
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from torch import fx
 
 from fusion.backends.registry import needs_gpu
 from fusion.frontend.dynamo.caching import internals
-from fusion.frontend.dynamo.internals import OpOverload, OpOverloadPacket, is_plain_example
+from fusion.frontend.dynamo.internals import OpOverload, OpOverloadPacket
 from fusion.frontend.dynamo.nodes import SYMBOLIC, traced_value
 from fusion.frontend.dynamo.options import Options
 from fusion.frontend.dynamo.reporting import is_logging
@@ -29,7 +29,12 @@ _C_MODULES = ("torch", "_operator", "math", "builtins")
 _PYTHON_MODULES = (
     *("torch", "torch._tensor", "torch.functional", "torch.nn.functional", "torch.nn.init", "torch.nn.attention"),
     *("torch.amp.autocast_mode", "torch.autograd.grad_mode", "torch.autograd.function", "torch._functorch.vmap"),
-    *("torch._functorch.predispatch", "torch.fx.experimental.symbolic_shapes", "torch.autograd"),
+    *(
+        "torch._functorch.predispatch",
+        "torch.fx.experimental.symbolic_shapes",
+        "torch.autograd",
+        "torch._functorch.eager_transforms",
+    ),
 )
 """The modules whose functions read no state but the settings in the key."""
 _HIGHER_ORDER = """
@@ -48,15 +53,13 @@ class Uncacheable(Exception):
 
 def key_of(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> str:
     """The key of Dynamo's graph, which must not have been rewritten yet. It leaves out the values of symbolic sizes."""
-    if internals.is_split_for_ddp():
-        raise Uncacheable("it is a part of a graph that was split for DistributedDataParallel")
-    if internals.partitions_with_other_ranks():
-        raise Uncacheable("the ranks partition it together")
+    if (reason := internals.why_tracing_is_needed()) is not None:
+        raise Uncacheable(reason)
     examples = (node.meta.get("example_value") for node in module.graph.nodes)
     devices = {x.device for x in examples if isinstance(x, torch.Tensor)}
     settings = _text(_settings(options, on_gpu=any(device.type == "cuda" for device in devices)))
     machine = environment(), *sorted(f"{device} {hardware(device)}" for device in devices)
-    return digest(*machine, settings, "\n".join([*_arguments(module, inputs), *_lines(module)]))
+    return digest(*machine, settings, "\n".join([*_arguments(module, inputs), *_lines(module, held_tensors(module))]))
 
 
 def _settings(options: Options, *, on_gpu: bool) -> dict[str, Any]:
@@ -78,44 +81,61 @@ def _settings(options: Options, *, on_gpu: bool) -> dict[str, Any]:
     }
 
 
+def held_tensors(module: fx.GraphModule) -> dict[str, torch.Tensor]:
+    """The parameters and buffers that a graph holds, as an optimiser's does. Tracing makes them its first arguments."""
+    return dict([*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)])
+
+
 def _arguments(module: fx.GraphModule, inputs: Sequence[Any]) -> Iterator[str]:
     """Describes each argument by its symbolic layout, by what autograd knows of it, and by whose memory it shares."""
+    given = zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True)
+    arguments = [(x, {"example_value": x}) for x in held_tensors(module).values()] + [(x, n.meta) for n, x in given]
     storages: dict[torch.UntypedStorage, int] = {}
-    for node, given in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True):
-        fake: Any = node.meta.get("example_value")
-        if not isinstance(given, torch.Tensor):
-            yield _text(given)
+    objects: dict[int, int] = {}
+    for x, meta in arguments:
+        if not isinstance(x, torch.Tensor):
+            yield _text(x)
             continue
-        if type(given) not in (torch.Tensor, torch.nn.Parameter) or not is_plain_example(fake):
-            raise Uncacheable(f"it takes a {type(given).__name__} that is no plain strided tensor")
-        if list(map(traced_value, _layout(fake))) != _layout(given):
+        if not internals.is_plain_tensor(x):
+            raise Uncacheable(f"it takes a {type(x).__name__} that is not a plain strided tensor")
+        layout = _layout(meta["example_value"])
+        if len(layout) != len(_layout(x)) or any(traced_value(a) not in (b, None) for a, b in zip(layout, _layout(x))):
             raise Uncacheable("it changes the layout of an argument")
-        autograd = given.requires_grad, given.is_leaf, given.is_inference(), given._is_view()
-        flags = type(given).__name__, given.is_conj(), given.is_neg(), node.meta.get("tensor_dict")
-        memory = storages.setdefault(given.untyped_storage(), len(storages))
-        yield _text((_layout(fake), given.dtype, given.device, memory, autograd, flags))
+        autograd = x.requires_grad, x.is_leaf, x.is_inference(), x._is_view()
+        flags = type(x).__name__, x.is_conj(), x.is_neg(), meta.get("tensor_dict")
+        sharing = storages.setdefault(x.untyped_storage(), len(storages)), objects.setdefault(id(x), len(objects))
+        yield _text((layout, x.dtype, x.device, sharing, autograd, flags))
 
 
 def _layout(x: torch.Tensor) -> list[Any]:
     return [*x.shape, *x.stride(), x.storage_offset()]
 
 
-def _lines(module: fx.GraphModule) -> Iterator[str]:
+def _lines(module: fx.GraphModule, held: Iterable[str] = ()) -> Iterator[str]:
     """Describes each node and each subgraph. Names are left out, so that equal layers have one key."""
     subgraphs = dict(module.named_children())
+    attributes = {name: name for name in subgraphs} | {name: f"#{number}" for number, name in enumerate(held)}
     numbers = {node: number for number, node in enumerate(module.graph.nodes)}
     yield _text({name: value for name, value in module.meta.items() if name not in _BOOKKEEPING})
     for node in module.graph.nodes:
-        target = "" if node.op == "placeholder" else node.target
-        if node.op == "call_module" or (node.op == "get_attr" and target not in subgraphs):
-            raise Uncacheable(f"it holds the object {target}")
-        if node.op == "call_method" and isinstance(method := getattr(torch.Tensor, str(target), 0), types.FunctionType):
-            target = method
-        yield f"{node.op} {_text((target, node.args, node.kwargs, node.meta.get('custom')), numbers)}"
+        yield _text((node.op, _target(node, attributes), node.args, node.kwargs, node.meta.get("custom")), numbers)
     for name, subgraph in subgraphs.items():
         if not isinstance(subgraph, fx.GraphModule):
             raise Uncacheable(f"it holds the module {name}")
         yield from (f"{name} {line}" for line in _lines(subgraph))
+
+
+def _target(node: fx.Node, attributes: dict[str, str]) -> object:
+    """What a node calls or reads. `attributes` has the text for each attribute that is described elsewhere."""
+    match node.op:
+        case "get_attr" | "call_module":
+            if node.target not in attributes:
+                raise Uncacheable(f"it holds the constant {node.target}")
+            return attributes[str(node.target)]
+        case "call_method":
+            method = getattr(torch.Tensor, str(node.target), None)
+            return method if isinstance(method, types.FunctionType) else node.target
+    return None if node.op == "placeholder" else node.target
 
 
 def _text(x: Any, numbers: dict[fx.Node, int] | None = None) -> str:
@@ -133,7 +153,7 @@ def _text(x: Any, numbers: dict[fx.Node, int] | None = None) -> str:
     if isinstance(x, SYMBOLIC):
         return f"{type(x).__name__}({x.node.expr})"
     if (name := _function_name(x)) is None:
-        raise Uncacheable(f"it depends on {getattr(x, '__name__', type(x).__name__)}, which is not a part of torch")
+        raise Uncacheable(f"it depends on {getattr(x, '__name__', type(x).__name__)}, whose code is not in the key")
     return name
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from torch import fx
 
 from fusion.frontend.dynamo.caching.internals import SerializableCallable
-from fusion.frontend.dynamo.caching.keys import Uncacheable
+from fusion.frontend.dynamo.caching.keys import Uncacheable, held_tensors
 from fusion.frontend.dynamo.caching.pickling import GraphPickler
 from fusion.frontend.dynamo.caching.storing import StorableCapture
 from fusion.frontend.dynamo.options import Options
@@ -64,7 +64,7 @@ class SavableCapture(StorableCapture):
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> SavableFunction:
         try:
-            if [*module.parameters(), *module.buffers()]:
+            if held_tensors(module):
                 raise Uncacheable("its graph holds parameters or buffers that are not among its arguments")
             original = GraphPickler().dumps(module)
         except Uncacheable as reason:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import pickle
 import zlib
@@ -12,7 +13,7 @@ from torch import fx
 
 from fusion.frontend.dynamo.caching.guards import ShapeGuards
 from fusion.frontend.dynamo.caching.internals import has_subclasses
-from fusion.frontend.dynamo.caching.keys import Uncacheable, key_of
+from fusion.frontend.dynamo.caching.keys import Uncacheable, held_tensors, key_of
 from fusion.frontend.dynamo.caching.storing import StorableCapture
 from fusion.runtime import artifacts
 from fusion.runtime.disk import read_binary
@@ -49,7 +50,7 @@ class CachedCapture(StorableCapture):
                     vacant.append(identity)
                 elif (loaded := self._load(contents)) is not None:
                     artifacts.export(identity, contents)
-                    return loaded
+                    return functools.partial(loaded, *held_tensors(module).values())
             except Exception as error:
                 _LOG.info("a cached graph cannot be loaded: %r", error)
                 vacant.append(identity)

@@ -52,9 +52,12 @@ def with_effects(graph: FxGraph, run: Callable[[list[Any]], Any]) -> Callable[[l
             given = node.args if node.target is op else [node.kwargs.get(each.name) for each in op._schema.arguments]
             effects |= dict.fromkeys(EFFECTS[op._schema.name](*given))
 
+    # Each argument is the place of an input, or else a constant. The function holds no node, so it can be pickled.
+    calls = [(f, [(places[x], None) if isinstance(x, Node) else (None, x) for x in xs]) for f, xs in effects]
+
     def run_with_effects(inputs: list[Any]) -> Any:
-        for function, arguments in effects:
-            function(*(inputs[places[x]] if isinstance(x, Node) else x for x in arguments))
+        for function, arguments in calls:
+            function(*(constant if place is None else inputs[place] for place, constant in arguments))
         return run(inputs)
 
     return run_with_effects if effects else run

@@ -118,10 +118,11 @@ def test_another_version_refuses_a_saved_function(tmp_path):
 
 
 def test_a_function_that_cannot_be_saved_still_runs_and_says_why(tmp_path):
-    def invert(x):
-        return torch.linalg.inv(x) + 1
+    def chatty(x):
+        torch.ops.aten._print("called")
+        return x + 1
 
-    compiled = ahead(invert, torch.eye(2), backend="aten")
-    close(compiled(torch.eye(2)), invert(torch.eye(2)))
+    compiled = ahead(chatty, torch.ones(2), backend="aten")
+    assert compiled(torch.ones(2)).tolist() == [2, 2]
     with pytest.raises(RuntimeError, match="cannot save this function, as it has an op with side effects"):
         reloaded(compiled, tmp_path)

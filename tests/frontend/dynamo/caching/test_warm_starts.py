@@ -1,6 +1,7 @@
 """A restart is `torch.compiler.reset` here, after which only the disk knows a graph."""
 
 import contextlib
+import copy
 import functools
 import logging
 import stat
@@ -240,6 +241,17 @@ def test_code_that_dynamo_does_not_see_bypasses_the_cache(caplog):
     assert "a graph is not cached, as it depends on hidden" in caplog.text
 
 
+@pytest.mark.filterwarnings("ignore:(?s).*Overriding a previously registered kernel")
+def test_a_replaced_kernel_of_atens_bypasses_the_cache():
+    def function(x):
+        return torch.frac(x) + 1
+
+    Start(function).check(torch.randn(3))
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("frac", lambda x: x - x.trunc(), "AutogradCPU")
+        assert Start(function).check(torch.randn(3)).traced == 1
+
+
 @pytest.mark.parametrize("switch", [("enable_autograd_cache", False), ("force_disable_caches", True)])
 @pytest.mark.filterwarnings("ignore:dynamo_pgo force disabled")
 def test_torchs_switches_turn_the_cache_off(cache, switch):
@@ -278,6 +290,22 @@ def test_a_loaded_graph_writes_in_place_and_still_looks_for_overlap_and_bad_data
         with pytest.warns(RuntimeWarning, match="overlaps another"):
             assert start.compiled(x, x[:], torch.tensor([0])).tolist() == [2]
         assert start.traced == traced
+
+
+def test_a_loaded_optimiser_step_updates_its_own_parameters():
+    for traced in (1, 0):
+        ours = torch.nn.Linear(3, 2)
+        models = ours, copy.deepcopy(ours)
+        optimisers = [torch.optim.SGD(each.parameters(), 0.1, momentum=0.9, foreach=True) for each in models]
+        torch.compiler.reset()
+        before = fusion.stats().traced
+        compiled = torch.compile(optimisers[0].step, backend="fusion", options={"backend": "aten"})
+        for model, optimiser, step in zip(models, optimisers, (compiled, optimisers[1].step)):
+            model(torch.ones(3)).square().sum().backward()
+            optimiser.step()
+            step()
+        torch.testing.assert_close(*(each.state_dict() for each in models))
+        assert fusion.stats().traced - before == traced
 
 
 def test_a_loaded_graph_draws_the_same_numbers():
