@@ -95,7 +95,7 @@ def function_of(entry: Any, *, was_autocasting: bool) -> Callable[..., Any]:
     """Builds AOTAutograd's wrappers again. They keep autocast out of the graphs only if it is on as they are built."""
     with torch.autocast("cpu", enabled=was_autocasting):
         boxed = entry.wrap_post_compile([], entry.sanitized_aot_config, {})
-    return torch.compiler.disable(lambda *arguments: boxed(list(arguments)))  # type: ignore[no-any-return]
+    return torch.compiler.disable(lambda *arguments: boxed(list(arguments)))  # type: ignore[no-any-return, no-untyped-call]
 
 
 def is_plain_tensor(x: torch.Tensor) -> bool:
@@ -143,7 +143,7 @@ def private_settings() -> dict[str, Any]:
     return {
         **{name: getattr(torch._C, name)() for name in (*_SWITCHES.split(), *attention)},
         "functorch": aot_config.get_config_copy(),
-        "shapes": shapes_config.get_config_copy(),
+        "shapes": shapes_config.get_config_copy(),  # type: ignore[attr-defined]
         "partitioner": (inductor_config.post_grad_fusion_options, inductor_config.fallback_random),
         "dual level": torch.autograd.forward_ad._current_level,
     }

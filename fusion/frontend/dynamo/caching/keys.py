@@ -162,7 +162,7 @@ def _function_name(x: Any) -> str | None:
     if isinstance(x, OpOverload | OpOverloadPacket):
         return str(x) if str(x).startswith(("aten.", "prims.")) else None
     if isinstance(x, internals.HigherOrderOperator):
-        return f"higher_order.{x.name()}" if x.name() in _HIGHER_ORDER.split() else None
+        return f"higher_order.{x.__name__}" if x.__name__ in _HIGHER_ORDER.split() else None
     if isinstance(x, types.MethodDescriptorType | types.WrapperDescriptorType):
         return x.__qualname__ if issubclass(torch.Tensor, x.__objclass__) else None
     module, name = str(getattr(x, "__module__", "")), getattr(x, "__name__", "")

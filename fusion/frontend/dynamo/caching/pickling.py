@@ -62,7 +62,7 @@ class GraphPickler(IrPickler):
                     raise Uncacheable("ATen evaluates one of its score functions")
                 return _op, (str(x),)
             case HigherOrderOperator():
-                return _op, (f"higher_order.{x.name()}", type(x).__module__)
+                return _op, (f"higher_order.{x.__name__}", type(x).__module__)
             case fx.GraphModule():
                 return _graph_module, _parts_of(x)
             case PlanStore():
@@ -115,12 +115,16 @@ class _Result:
     name: str
 
 
+def _reference(node: fx.Node) -> Any:
+    return _Result(node.name)
+
+
 def _parts_of(module: fx.GraphModule) -> tuple[Any, ...]:
     """A graph's attributes and nodes. Torch would pickle its source and trace that again, which few graphs survive."""
     held = (str(node.target) for node in module.graph.nodes if node.op in ("get_attr", "call_module"))
     nodes = []
     for node in module.graph.nodes:
-        arguments = fx.map_arg((node.args, node.kwargs), lambda each: _Result(each.name))
+        arguments = fx.map_arg((node.args, node.kwargs), _reference)
         nodes.append((node.name, node.op, node.target, arguments, node.meta.get("example_value") is not None))
     return {name: operator.attrgetter(name)(module) for name in held}, nodes
 
