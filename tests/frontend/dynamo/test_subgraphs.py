@@ -41,7 +41,7 @@ def test_a_nested_region_is_compiled_once_for_each_pass(backend, dynamic):
     assert len(report.kernels) >= 6 and not left_to_aten(report)
 
 
-@pytest.mark.parametrize("wrap", ["plain", "checkpoint", long("checkpoint inside")])
+@pytest.mark.parametrize("wrap", ["plain", long("checkpoint"), long("checkpoint inside")])
 def test_each_call_of_a_region_draws_its_own_mask_and_its_gradient_uses_it(backend, wrap):
     def drop(x):
         return F.dropout(x, 0.5)
@@ -59,6 +59,7 @@ def test_each_call_of_a_region_draws_its_own_mask_and_its_gradient_uses_it(backe
         assert run(x.detach()).equal(y)
 
 
+@pytest.mark.long
 def test_a_region_that_writes_to_an_argument_is_inlined(backend):
     @nested_compile_region
     def append(x, cache):
@@ -103,6 +104,7 @@ def test_cond(backend, dynamic):
     assert lines(report, ("cond", "body")) == ["cond:", "body 0:", "body 1:"] * 2 and not left_to_aten(report)
 
 
+@pytest.mark.long
 @both_shapes
 def test_while_loop(backend, dynamic):
     def iterate(x, w, count):
@@ -192,6 +194,7 @@ def test_associative_scan_moves_linear_bytes_in_both_passes(backend):
     assert not longer.fallbacks
 
 
+@pytest.mark.long
 def test_an_associative_sum_is_one_scan_kernel(backend):
     def total(x):
         return torch.ops.higher_order.associative_scan(lambda a, b: [a + b], [x], ())[0]
