@@ -14,6 +14,7 @@ from fusion.frontend.dynamo.caching.keys import Uncacheable, held_tensors
 from fusion.frontend.dynamo.caching.pickling import GraphPickler
 from fusion.frontend.dynamo.caching.storing import StorableCapture
 from fusion.frontend.dynamo.options import Options
+from fusion.frontend.dynamo.running.overlap import Overlap
 from fusion.runtime import PlanStore
 from fusion.runtime.fingerprints import software
 from fusion.runtime.pickling import IrPickler
@@ -27,6 +28,7 @@ class _Pickles:
     module: bytes
     """Dynamo's graph, for the calls that run in eager."""
     compiled: bytes
+    offsets: dict[int, int]
 
 
 class SavableFunction(SerializableCallable):
@@ -56,7 +58,7 @@ class SavableFunction(SerializableCallable):
         compiled, stores = capture.loads(pickles.compiled)
         for store, shipment in zip(stores, shipments, strict=True):
             store.received = shipment
-        return cls(capture.falling_back(compiled, module), pickles, stores)
+        return cls(capture.falling_back(_at_offsets(compiled, pickles.offsets), module), pickles, stores)
 
 
 class SavableCapture(StorableCapture):
@@ -74,7 +76,20 @@ class SavableCapture(StorableCapture):
             compiled, stores = self.dumps()
         except Uncacheable as reason:
             return SavableFunction(run, reason, ())
-        return SavableFunction(run, _Pickles(self.options, original, compiled), stores)
+        return SavableFunction(run, _Pickles(self.options, original, compiled, self._offsets), stores)
 
     def compiled(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        return self.trace_for_storage(module, inputs)
+        given = enumerate(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
+        self._offsets = {position: x.storage_offset() for position, (node, x) in given if node in self._addressed}
+        return _at_offsets(self.trace_for_storage(module, inputs), self._offsets)
+
+
+def _at_offsets(compiled: Callable[..., Any], offsets: dict[int, int]) -> Callable[..., Any]:
+    """Checks the offsets of the arguments that `as_strided` addresses, as `aot_compile` drops a back end's guards."""
+
+    def run(*arguments: Any) -> Any:
+        if any(arguments[position].storage_offset() != offset for position, offset in offsets.items()):
+            raise Overlap("an argument that it gives to as_strided has another offset than its example had")
+        return compiled(*arguments)
+
+    return run if offsets else compiled

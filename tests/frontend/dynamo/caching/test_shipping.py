@@ -95,6 +95,17 @@ def test_a_saved_function_leaves_overlapping_arguments_to_aten(tmp_path):
         assert reloaded(loaded, tmp_path)(x, x[:]).tolist() == [8] * 3
 
 
+def test_a_saved_function_that_addresses_storage_is_right_at_another_offset(tmp_path):
+    def window(x):
+        return x.as_strided((2,), (1,), 2) * 2
+
+    memory = torch.arange(6.0)
+    loaded = reloaded(ahead(window, memory[:4].requires_grad_(), backend="aten"), tmp_path)
+    x = memory[1:5].requires_grad_()
+    with pytest.warns(RuntimeWarning, match="another offset"):
+        assert torch.autograd.grad(loaded(x).sum(), x)[0].tolist() == [0, 2, 2, 0]
+
+
 def test_a_saved_function_keeps_autocast_out_of_its_graphs(tmp_path):
     def exact(x):
         with torch.autocast("cpu", enabled=False):
