@@ -17,12 +17,11 @@ def with_huge_pages(allocate: Callable[[], torch.Tensor], nbytes: int) -> Callab
     """Wraps an allocator. Only pages wholly inside the tensor become huge, so it takes no more memory."""
     if nbytes < 2 * HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
         return allocate
-    advise = _madvise()
 
     def allocate_huge() -> torch.Tensor:
         tensor = allocate()
         start, end = -(-tensor.data_ptr() // HUGE_PAGE), (tensor.data_ptr() + nbytes) // HUGE_PAGE
-        advise(start * HUGE_PAGE, (end - start) * HUGE_PAGE, mmap.MADV_HUGEPAGE)  # It is only advice, and may fail.
+        _madvise()(start * HUGE_PAGE, (end - start) * HUGE_PAGE, mmap.MADV_HUGEPAGE)  # It is only advice, and may fail.
         return tensor
 
     return allocate_huge

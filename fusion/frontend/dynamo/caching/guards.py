@@ -22,7 +22,8 @@ class ShapeGuards:
         self._values, self._ranges = internals.traced_values(shapes), dict(shapes.var_to_range)
         self._guards, self._aliasing = len(shapes.guards), len(internals.aliasing_guards())
         asserts = [each.expr for group in shapes.deferred_runtime_asserts.values() for each in group]
-        facts = self._ranges.items(), shapes.replacements.items(), shapes.size_like, shapes.divisible, asserts
+        sizes = getattr(shapes, "size_like", ())  # Newer versions of torch have no such set.
+        facts = self._ranges.items(), shapes.replacements.items(), sizes, shapes.divisible, asserts
         guards = [each.expr for each in shapes.guards]
         self.known = repr([shapes.settings, *(sorted(map(str, each)) for each in (*facts, guards))])
         """All that tracing may rely on without a guard of its own."""

@@ -106,6 +106,7 @@ def test_a_saved_function_that_addresses_storage_is_right_at_another_offset(tmp_
         assert torch.autograd.grad(loaded(x).sum(), x)[0].tolist() == [0, 2, 2, 0]
 
 
+@pytest.mark.skipif(torch.__version__ < (2, 11), reason="torch's guards fail on aot_compile under autocast")
 def test_a_saved_function_keeps_autocast_out_of_its_graphs(tmp_path):
     def exact(x):
         with torch.autocast("cpu", enabled=False):

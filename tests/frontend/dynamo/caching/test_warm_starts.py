@@ -83,6 +83,11 @@ def test_a_loaded_graph_plans_sizes_that_it_has_not_met(backend):
     assert (start.traced, start.planned) == (0, 0)
 
 
+def test_a_graph_with_a_result_in_huge_pages_is_stored():
+    a, b = torch.randn(1024, 2), torch.randn(2, 1024)
+    assert [Start(lambda a, b: a @ b).check(a, b).traced for _ in range(2)] == [1, 0]
+
+
 def test_a_loaded_graph_brings_the_guards_that_tracing_added():
     def shift(x):
         return x + 1
