@@ -1,6 +1,7 @@
 """`scatter_reduce`, `EmbeddingBag`, upsampling's gradients, routers, and an AdamW with 8-bit state."""
 
-from functools import partial
+import functools
+from collections.abc import Hashable
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +12,19 @@ from benchmarks.op_cases.base import Inputs, Op
 FEATURES = 128
 BLOCK = 256
 """The elements of the optimiser's state that share a scale."""
+
+
+class Partial(functools.partial):
+    """Compares by value, so that a case is still equal to itself after it has been pickled."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Partial) and self._key() == other._key()
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def _key(self) -> Hashable:
+        return self.func, self.args, tuple(self.keywords.items())
 
 
 def aggregate(reduce: str, messages: Tensor, nodes: Tensor, targets: Tensor) -> Tensor:
@@ -40,17 +54,17 @@ def resize(mode: str, size: int, x: Tensor) -> Tensor:
     return F.interpolate(x, size, mode=mode)
 
 
-def images(dims: int, old: int, new: int, layout: torch.memory_format, make: Inputs) -> list[Tensor]:
+def images(dims: int, old: int, new: int, channels_last: bool, make: Inputs) -> list[Tensor]:
     pair = (
         make.randn(4, make.size(256 if dims == 2 else 32), *[side] * dims, dtype=torch.float32) for side in (old, new)
     )
-    return [x.contiguous(memory_format=layout) for x in pair]
+    return [x.contiguous(memory_format=torch.channels_last) if channels_last else x for x in pair]
 
 
-def upsampling(mode: str, old: int, new: int, layout: torch.memory_format = torch.contiguous_format) -> Op:
-    title = f"{mode} {old} to {new}" + " channels-last" * (layout is torch.channels_last)
-    inputs = partial(images, 3 if mode == "trilinear" else 2, old, new, layout)
-    return Op("upsample", title, partial(resize, mode, new), inputs, differentiated=1)
+def upsampling(mode: str, old: int, new: int, channels_last: bool = False) -> Op:
+    title = f"{mode} {old} to {new}" + " channels-last" * channels_last
+    inputs = Partial(images, 3 if mode == "trilinear" else 2, old, new, channels_last)
+    return Op("upsample", title, Partial(resize, mode, new), inputs, differentiated=1)
 
 
 def route_after_softmax(logits: Tensor) -> Tensor:
@@ -99,19 +113,19 @@ def optimizer_state(make: Inputs) -> list[Tensor]:
 
 CASES = [
     *(
-        Op("scatter", f"scatter_reduce {how}", partial(aggregate, how), edges)
+        Op("scatter", f"scatter_reduce {how}", Partial(aggregate, how), edges)
         for how in ("sum", "mean", "amax", "prod")
     ),
     *(
-        Op("scatter", f"scatter_reduce {how}", partial(aggregate, how), partial(edges, gradient=True), differentiated=1)
+        Op("scatter", f"scatter_reduce {how}", Partial(aggregate, how), Partial(edges, gradient=True), differentiated=1)
         for how in ("mean", "amax")
     ),
     *(
         Op(
             "bag",
             f"EmbeddingBag {mode} {name}",
-            partial(pool, mode),
-            partial(bags, dtype, gradient=trains),
+            Partial(pool, mode),
+            Partial(bags, dtype, gradient=trains),
             int(trains),
         )
         for mode, name, dtype in (
@@ -123,13 +137,13 @@ CASES = [
     ),
     upsampling("nearest", 64, 128),
     upsampling("bilinear", 64, 128),
-    upsampling("bilinear", 64, 100, torch.channels_last),
+    upsampling("bilinear", 64, 100, channels_last=True),
     upsampling("bilinear", 16, 128),
     upsampling("bicubic", 64, 128),
     upsampling("trilinear", 24, 48),
     Op("topk", "softmax and top 8 of 128", route_after_softmax, router_logits),
     Op(
-        "topk", "softmax and top 8 of 128", route_after_softmax, partial(router_logits, gradient=True), differentiated=1
+        "topk", "softmax and top 8 of 128", route_after_softmax, Partial(router_logits, gradient=True), differentiated=1
     ),
     Op("topk", "top 4 of 128 and softmax", route_before_softmax, router_logits),
     Op("adamw", "8-bit AdamW", adamw_8bit, optimizer_state),
