@@ -151,7 +151,7 @@ def _reduce_spans(
     x: ir.SegmentedReduce, source: torch.Tensor, starts: torch.Tensor, ends: torch.Tensor
 ) -> torch.Tensor:
     """Scatters each element to its span. Those that are in none go to a spare result in front, which is dropped."""
-    spans = membership(starts, ends, [len(source)]) + 1
+    spans = membership(starts, ends, (len(source),)) + 1
     totals = _full([len(starts) + 1, *source.shape[1:]], REDUCTIONS[x.op].identity(x.dtype), x.dtype, source.device)
     positions = spans.view(-1, *[1] * (x.rank - 1)).expand_as(source)
     return totals.scatter_reduce(0, positions, source, _SCATTER_NAMES[x.op])[1:]

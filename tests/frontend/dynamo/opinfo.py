@@ -115,8 +115,13 @@ def samples(name, dtype, device, seed=0):
             except (IndexError, RuntimeError):  # On a GPU, eager itself refuses a few samples.
                 continue
             sample.is_random = any(each and torch.Tag.nondeterministic_seeded in each.tags for each in seen.ops)
-            if any(each is None or each.overloadpacket in OURS or each in decompositions() for each in seen.ops):
+            if any(map(is_ours, seen.ops)):
                 yield sample
+
+
+def is_ours(op):
+    """Upsampling has a stand-in, which takes its place before tracing."""
+    return op is None or op.overloadpacket in OURS or op in decompositions() or "upsample" in op.__name__
 
 
 def check(backend, sample, compile_function=compiled):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import are_deterministic_algorithms_enabled as is_deterministic
 
@@ -59,7 +59,7 @@ def slice_positions(positions: Tensor, x: Tensor, dim: int) -> Tensor:
     return primitives.broadcast(flat, with_extent(x.shape, dim, positions.numel), [dim])
 
 
-def _gather(x: Tensor, positions: Tensor, dim: int) -> Tensor:
+def _gather(x: Tensor, positions: Tensor, dim: int) -> Gather:
     if x.shape[dim] is ZERO:
         raise Unsupported("it indexes an empty dim")
     # A lookup of single elements costs less than its check would. Whole slices hide that cost.
@@ -67,7 +67,7 @@ def _gather(x: Tensor, positions: Tensor, dim: int) -> Tensor:
     return Gather((x, positions), positions.shape, x.dtype, dim, in_range=in_range)
 
 
-def gather_slices(x: Tensor, positions: Tensor, dim: int) -> Tensor:
+def gather_slices(x: Tensor, positions: Tensor, dim: int) -> Gather:
     return _gather(x, slice_positions(positions, x, dim), dim)
 
 
@@ -212,7 +212,7 @@ class _Selection:
     positions: Tensor
 
     @staticmethod
-    def of(x: Tensor, indices: Sequence[Tensor | None]) -> _Selection:
+    def of(x: Tensor, indices: Sequence[Tensor | None], *, checks: bool = True) -> _Selection:
         given = {dim: each for dim, each in enumerate(indices) if each is not None}
         if any(each.dtype in _MASK_TYPES for each in given.values()):
             raise Unsupported("how many elements a mask selects depends on its values")
@@ -222,10 +222,10 @@ class _Selection:
         shape = [x.shape[each] for each in rest]
         shape.insert(dim, index.product(x.shape[each] for each in given))
         merged = reshaped(x if order == sorted(order) else primitives.permute(x, order), shape)
-        return _Selection(order, dim, merged, flat_positions(x.shape, given))
+        return _Selection(order, dim, merged, flat_positions(x.shape, given, checks=checks))
 
 
-def flat_positions(shape: Shape, given: dict[int, Tensor]) -> Tensor:
+def flat_positions(shape: Shape, given: dict[int, Tensor], *, checks: bool = True) -> Tensor:
     """Combines the indices for several dims into row-major positions over those dims. Negative indices wrap."""
     rank = max(each.rank for each in given.values())
     aligned = ((ONE,) * (rank - each.rank) + each.shape for each in given.values())
@@ -234,7 +234,7 @@ def flat_positions(shape: Shape, given: dict[int, Tensor]) -> Tensor:
     for dim, each in given.items():
         at = primitives.cast(each, DataType.Int)
         at = where(at < 0, at + shape[dim], at) if value_range(at)[0] < 0 else at
-        if len(given) > 1 and ZERO not in common:  # A sum can be in range when its parts are not.
+        if checks and len(given) > 1 and ZERO not in common:  # A sum can be in range when its parts are not.
             at = reshaped(_gather(primitives.iota(shape[dim]), reshaped(at, [at.numel]), 0), at.shape)
         at = broadcast_to(at, common)
         flat = at if flat is None else flat * shape[dim] + at
@@ -242,7 +242,15 @@ def flat_positions(shape: Shape, given: dict[int, Tensor]) -> Tensor:
     return flat
 
 
-@imports(aten.index, aten._unsafe_index)
+@imports(aten._unsafe_index)
+def unsafe_index(out: Result, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+    """Decompositions, such as upsampling's, use this for indices that they know to be in range."""
+    chosen = _Selection.of(x, indices, checks=False)
+    gathered = gather_slices(chosen.merged, chosen.positions, chosen.dim)
+    return reshaped(replace(gathered, in_range=True), out.shape)
+
+
+@imports(aten.index)
 def index_(out: Result, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     chosen = _Selection.of(x, indices)
     return reshaped(gather_slices(chosen.merged, chosen.positions, chosen.dim), out.shape)

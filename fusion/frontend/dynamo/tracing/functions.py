@@ -54,12 +54,18 @@ def _softshrink(input: torch.Tensor, lambd: float = 0.5) -> torch.Tensor:
     )
 
 
+def _upsample_bilinear(input: torch.Tensor, size: Any = None, scale_factor: Any = None) -> torch.Tensor:
+    return interpolate(input, size, scale_factor, "bilinear", align_corners=True)
+
+
 _STAND_INS: dict[Any, Callable[..., torch.Tensor]] = {
     F.one_hot: _one_hot,
     F.softshrink: _softshrink,
     F.multilabel_margin_loss: _multilabel_margin_loss,
     F.interpolate: interpolate,
     F.upsample: interpolate,
+    F.upsample_nearest: interpolate,
+    F.upsample_bilinear: _upsample_bilinear,
 }
 
 

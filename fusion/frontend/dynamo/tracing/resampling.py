@@ -45,7 +45,8 @@ def interpolate(
         blended = _blend(input.to(theirs.dtype), sizes, scales, bool(align_corners))
         resized = blended.contiguous(memory_format=suggest_memory_format(theirs))
     if resized.requires_grad:
-        resized = _GatheredGradient.apply(input, resized.detach(), mode, bool(align_corners), _as_floats(scales))
+        options = mode, bool(align_corners), _as_floats(scales)
+        resized = _GatheredGradient.apply(input, resized.detach(), *options)  # type: ignore[no-untyped-call]
     return resized
 
 
