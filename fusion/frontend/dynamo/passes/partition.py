@@ -23,7 +23,7 @@ from fusion.frontend.dynamo.passes.draws import is_backward, name_draws, reads_g
 from fusion.frontend.dynamo.passes.pinning import accumulates, is_matmul, is_pinned, jumps, mark_pinned
 from fusion.frontend.dynamo.subgraphs import subgraphs_of, with_subgraphs
 
-_MAY_ACCUMULATE = ("avg_pool", "norm", "scatter", "index_add", "index_put", "embedding")
+_MAY_ACCUMULATE = ("avg_pool", "norm", "scatter", "index_add", "index_reduce", "index_put", "embedding")
 """Parts of the names of ops that add up terms in some of their forms."""
 _LEAST_BUDGET = 1e-9
 """With a memory budget of exactly zero, the partitioner ignores the tags that tell it to save a value."""
