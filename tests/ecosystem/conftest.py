@@ -4,7 +4,9 @@ import torch
 
 @pytest.fixture(autouse=True)
 def as_a_user_runs(monkeypatch):
-    """Deterministic mode, which other tests use to poison memory, would send scatters to ATen."""
+    """Turns the cache of graphs back on, and deterministic mode off, as that would send scatters to ATen."""
+    monkeypatch.delenv("TORCHINDUCTOR_AUTOGRAD_CACHE")
+    monkeypatch.setattr(torch._functorch.config, "enable_autograd_cache", True)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     torch.compiler.reset()
     torch.use_deterministic_algorithms(False)

@@ -1,5 +1,7 @@
 """Uses each front end once, and compares with eager. It needs nothing but an installed fusion."""
 
+import json
+
 import torch
 import torch.nn.functional as F
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
@@ -104,3 +106,4 @@ for check in (
 ):
     print(check.__name__, flush=True)
     check()
+print(json.dumps({"compiled": fusion.stats().compiled, "traced": fusion.stats().traced}))

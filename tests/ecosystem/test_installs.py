@@ -3,6 +3,7 @@
 The environments take gigabytes, so they stay in build/installs, or in the folder that FUSION_TEST_INSTALLS names.
 """
 
+import json
 import os
 import re
 import shutil
@@ -100,6 +101,9 @@ def test_the_readme_runs_outside_the_checkout(uv, python, wheel, tmp_path, sourc
     assert "1 kernel" in run_python(python, tmp_path, "-c", RUN_README.format(programs="\n".join(programs)))
 
 
-def test_each_front_end_works(uv, python, wheel, tmp_path):
+def test_each_front_end_works_and_a_restart_reuses_its_work(uv, python, wheel, tmp_path):
     install_wheel(uv, python, wheel)
-    run_python(python, tmp_path, shutil.copy(SMOKE_TEST, tmp_path))
+    script = shutil.copy(SMOKE_TEST, tmp_path)
+    cold, warm = (json.loads(run_python(python, tmp_path, script).splitlines()[-1]) for _ in range(2))
+    assert warm["compiled"] == 0 < cold["compiled"]
+    assert warm["traced"] < cold["traced"]
