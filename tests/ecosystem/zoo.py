@@ -122,6 +122,8 @@ def deformable_detr():
 def yolos():
     sizes = {"image_size": [32, 32], "patch_size": 8, "num_detection_tokens": 5, "num_labels": 3}
     model = transformers.YolosForObjectDetection(transformers.YolosConfig(**sizes, **_ENCODER))
+    # The position embeddings start as zeros, whose layer norm magnifies a few roundings beyond all other gradients.
+    torch.nn.init.normal_(model.vit.embeddings.position_embeddings)
     return model, {"pixel_values": torch.randn(2, 3, 40, 48)}
 
 
