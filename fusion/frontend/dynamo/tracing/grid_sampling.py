@@ -34,7 +34,7 @@ def _padded(at: Tensor, size: int, padding: int, align_corners: bool) -> tuple[T
     """Where the padding mode moves a position, and the derivative of that."""
     slope: Any = 1
     if padding == _REFLECTION:
-        edge, span = (0.0, torch.sym_max(size - 1, 1)) if align_corners else (-0.5, size)
+        edge, span = (0.0, max(size - 1, 1)) if align_corners else (-0.5, size)
         folded = (at - edge).abs() % (2 * span)
         slope = torch.where((at < edge) == (folded > span), 1, -1)
         at = torch.minimum(folded, 2 * span - folded) + edge
