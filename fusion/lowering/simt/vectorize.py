@@ -111,8 +111,10 @@ class _Vectorizer:
         if per_lane.variables != {self.lane} or symbols(per_lane) or bounds(per_lane)[1] >= WIDTHS[-1]:
             return base, 0
         gaps = (y.args[0] - offset for y in (x, *self._loads()) if y.attr == x.attr and y.args[1] is guard)
-        lane_offsets = [substitute(per_lane, {self.lane: as_index(lane)}).value for lane in range(self.width)]
-        places = {gap.value + each for gap in gaps if gap.is_constant for each in lane_offsets}
+        lane_offsets = [substitute(per_lane, {self.lane: as_index(lane)}) for lane in range(self.width)]
+        if not all(each.is_constant for each in lane_offsets):
+            return base, 0
+        places = {gap.value + each.value for gap in gaps if gap.is_constant for each in lane_offsets}
         return base + min(places), len(places) if max(places) - min(places) < len(places) else 0
 
     def _whole_vector(self, x: Scalar) -> tuple[Scalar, Scalar]:

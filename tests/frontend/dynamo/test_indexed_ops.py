@@ -130,7 +130,7 @@ def test_a_bad_index_or_offset_is_an_error(backend, ids, offsets):
         pool(torch.randn(3, 4), torch.tensor(ids), torch.tensor(offsets))
 
 
-@pytest.mark.parametrize("backend", ["cpu", "cuda"], indirect=True)
+@pytest.mark.parametrize("backend", ["cpu", "emulator", "cuda"], indirect=True)
 def test_the_gradient_of_upsampling(backend):
     check(backend, lambda x: F.interpolate(x, (6, 7), mode="bilinear"), trained(1, 2, 3, 4))
 

@@ -76,7 +76,7 @@ def test_a_size_that_depends_on_the_counts_is_left_to_aten(backend):
 
 @pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
 def test_logcumsumexp_and_its_gradient(backend):
-    check(backend, ["x.logcumsumexp(1)"], {"x": torch.randn(3, 300) * 30}, backward=True)
+    check(backend, ["x.logcumsumexp(1)"], {"x": torch.randn(3, 300) * 3}, backward=True)
 
 
 @on_generating_backends

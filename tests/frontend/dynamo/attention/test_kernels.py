@@ -6,7 +6,7 @@ import torch
 from compiled_attention import Traced, heads, on_gpu_kernels
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-from fusion.runtime import executor
+from fusion.runtime import stored_plans
 
 
 def masks(queries, keys):
@@ -42,9 +42,9 @@ def test_a_cache_is_not_read_beyond_its_live_length(hopper):
 
 @on_gpu_kernels
 def test_a_new_length_in_a_size_class_compiles_nothing(hopper, monkeypatch):
-    codes, compile_all = set(), executor.compile_all
+    codes, compile_all = set(), stored_plans.compile_all
     monkeypatch.setattr(
-        executor, "compile_all", lambda jit, each: codes.update(new := [*each]) or compile_all(jit, new)
+        stored_plans, "compile_all", lambda jit, each: codes.update(new := [*each]) or compile_all(jit, new)
     )
     traced, counts = Traced(hopper, lambda *x: sdpa(*x, is_causal=True), dynamic=True), []
     for length in 160, 203:
