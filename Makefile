@@ -67,6 +67,7 @@ bench-cpu: $(INSTALLED)
 	$(BIN)/python -m benchmarks.memory_bound --device cpu --suite measured added --scale 8 --dtype bf16 fp32 --cold \
 		--contenders fusion eager inductor
 	$(BIN)/python -m benchmarks.models --device cpu
+	$(BIN)/python -m benchmarks.warm_start --device cpu --rounds 3
 
 $(INSTALLED): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

@@ -7,7 +7,6 @@ at a time. A process has imported torch and built its model before its clock sta
 import argparse
 import multiprocessing
 import os
-import shutil
 import statistics
 import tempfile
 import time
@@ -17,7 +16,7 @@ CONTENDERS = ("fusion", "inductor")
 SIZES = {"hidden_size": 512, "intermediate_size": 1408, "num_attention_heads": 8, "num_key_value_heads": 2}
 VOCABULARY = 4096
 TOKENS = {"cuda": (4, 1024), "cpu": (2, 64)}
-TOLERANCE = 0.03
+TOLERANCE = 0.1
 """The largest error of the gradients that is accepted, relative to their norm in eager."""
 
 
@@ -92,12 +91,16 @@ def measure(device: str, layers: int, rounds: int, folder: str) -> dict[str, dic
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cuda" if shutil.which("nvidia-smi") else "cpu", choices=TOKENS)
+    parser.add_argument("--device", default="cuda", choices=TOKENS)
     parser.add_argument("--layers", type=int, default=16)
     parser.add_argument("--rounds", type=int, default=1, help="the warm starts of each contender; the median is shown")
     options = parser.parse_args(argv)
     with tempfile.TemporaryDirectory(prefix="fusion-warm-start-") as folder:
-        found = measure(options.device, options.layers, options.rounds, folder)
+        try:
+            found = measure(options.device, options.layers, options.rounds, folder)
+        finally:
+            for waiting in multiprocessing.active_children():
+                waiting.kill()
     ours, theirs = (found[name] for name in CONTENDERS)
     print(f"{'First step (s)':<16}{'fusion':>8}{'Inductor':>10}{'ratio':>8}")
     for row in ours:

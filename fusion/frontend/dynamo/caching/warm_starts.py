@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import logging
 import pickle
 import zlib
 from collections.abc import Callable, Sequence
@@ -15,14 +14,13 @@ from fusion.frontend.dynamo.caching.guards import ShapeGuards
 from fusion.frontend.dynamo.caching.internals import has_subclasses
 from fusion.frontend.dynamo.caching.keys import Uncacheable, held_tensors, key_of
 from fusion.frontend.dynamo.caching.storing import StorableCapture
+from fusion.frontend.dynamo.reporting import log
 from fusion.runtime import artifacts
 from fusion.runtime.disk import read_binary
 from fusion.runtime.fingerprints import digest
 
 VARIANTS = 8
 """The number of graphs that one key can hold. They differ in the symbolic sizes that they accept."""
-
-_LOG = logging.getLogger("fusion")
 
 
 class CachedCapture(StorableCapture):
@@ -37,7 +35,7 @@ class CachedCapture(StorableCapture):
             variants = range(1 if self._guards.is_static else VARIANTS)
             self._identities = [f"graph-{digest(key, self._guards.known)}-{number}" for number in variants]
         except Uncacheable as reason:
-            _LOG.info("a graph is not cached, as %s", reason)
+            log(f"a graph is not cached, as {reason}")
         return super().__call__(module, inputs)
 
     def compiled(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -52,7 +50,7 @@ class CachedCapture(StorableCapture):
                     artifacts.export(identity, contents)
                     return functools.partial(loaded, *held_tensors(module).values())
             except Exception as error:
-                _LOG.info("a cached graph cannot be loaded: %r", error)
+                log(f"a cached graph cannot be loaded: {error!r}")
                 vacant.append(identity)
         traced = self.trace_for_storage(module, inputs)
         self._store(vacant[0] if vacant else self._identities[-1])
@@ -74,4 +72,4 @@ class CachedCapture(StorableCapture):
             conditions, (contents, _) = self._guards.added(), self.dumps()
             artifacts.store(identity, pickle.dumps((conditions, zlib.compress(contents, 1))))
         except Uncacheable as reason:
-            _LOG.info("a graph is not cached, as %s", reason)
+            log(f"a graph is not cached, as {reason}")

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import functools
-import logging
 import stat
 from unittest import mock
 
@@ -222,7 +221,8 @@ def test_bodies_come_from_the_cache(backend):
     assert starts == [1, 0]
 
 
-def test_code_that_dynamo_does_not_see_bypasses_the_cache(caplog):
+def test_code_that_dynamo_does_not_see_bypasses_the_cache(monkeypatch, capsys):
+    monkeypatch.setenv("FUSION_EXPLAIN", "1")
     factor = 2
 
     @torch.compiler.allow_in_graph
@@ -236,14 +236,14 @@ def test_code_that_dynamo_does_not_see_bypasses_the_cache(caplog):
         return checkpoint(torch.sin, x, use_reentrant=False, context_fn=contexts)
 
     contexts = functools.partial(create_selective_checkpoint_contexts, policy)
-    with torch.library._scoped_library("warm_starts", "DEF") as library, caplog.at_level(logging.INFO, "fusion"):
+    with torch.library._scoped_library("warm_starts", "DEF") as library:
         library.define("scale(Tensor x) -> Tensor")
         library.impl("scale", lambda x: x * factor, "CompositeImplicitAutograd")
         x = torch.randn(3, requires_grad=True)
         for factor in (2, 3):  # noqa: B007 - the functions read it
             for function in (lambda x: hidden(x), lambda x: torch.ops.warm_starts.scale(x), selective):
                 assert Start(function).check(x).traced == 1
-    assert "a graph is not cached, as it depends on hidden" in caplog.text
+    assert "a graph is not cached, as it depends on hidden" in capsys.readouterr().err
 
 
 @pytest.mark.filterwarnings("ignore:(?s).*Overriding a previously registered kernel")
