@@ -168,7 +168,7 @@ def test_each_thread_has_its_own_current_definition():
 
 def test_ops_is_a_module_with_every_row_of_the_table():
     assert importlib.import_module("fusion.ops") is ops is FusionDefinition().ops
-    assert len(ops.__all__) == 134
+    assert len(ops.__all__) == 135
     assert set(OPS) - set(ops.__all__) == {op.name for op in BITCASTS.values()}
     assert all(getattr(ops, name).__name__ == name for name in ops.__all__)
 
