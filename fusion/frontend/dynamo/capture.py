@@ -43,6 +43,7 @@ from fusion.frontend.dynamo.running.overlap import Overlap, refusing_overlap
 from fusion.frontend.dynamo.running.wrapper import Boxed
 from fusion.frontend.dynamo.subgraphs import called_by, with_subgraphs
 from fusion.frontend.dynamo.tracing.associative_scan import expand_associative_scans
+from fusion.frontend.dynamo.tracing.control_flow import calls_to_mend, mend_calls
 from fusion.frontend.dynamo.tracing.functions import replace_functions
 from fusion.frontend.dynamo.tracing.identities import keep_identities
 from fusion.frontend.dynamo.tracing.layouts import keep_orders
@@ -117,6 +118,7 @@ class Capture:
         """Rewrites, traces and compiles Dynamo's graph. `marked` wraps the compiler of the forward graph."""
         self._refusals.try_calls(module)
         self._refusals.raise_first()
+        control_flow = calls_to_mend(module)  # Rewriting attention would hide its dropout.
         rewrite_attention(module, self.options)
         replace_functions(module)
         for each in with_subgraphs(module):
@@ -125,6 +127,7 @@ class Capture:
             keep_orders(each)
         inline_nested_regions(module)
         expand_associative_scans(module)
+        mend_calls(control_flow)
         COUNTS.traced += 1
         as_eager = tracing_as_eager(dense_gradients=has_overlapping_result(module))
         with progress(lambda: self._activity), without_collection(), as_eager:

@@ -69,6 +69,12 @@ def window(cache, x, at):
     cache[5:7, 2:4] = x[:2]
 
 
+def as_bytes(cache, x, at):
+    cache.view(torch.uint8).index_copy_(0, at, x.view(torch.uint8)[None])
+    cache.view(torch.int32)[5] = 0
+    return cache[:8].sum(0)
+
+
 def moved(report):
     return sum(each.bytes_moved for each in report.kernels)
 
@@ -82,7 +88,7 @@ def arguments():
     [
         old_value_is_read,
         layers_in_one_tensor,
-        *map(long, (two_rows, unbound_halves, shifted, pages, transposed, diagonal, window)),
+        *map(long, (two_rows, unbound_halves, shifted, pages, transposed, diagonal, window, as_bytes)),
     ],
 )
 def test_writes_to_an_argument(backend, function):
@@ -90,6 +96,12 @@ def test_writes_to_an_argument(backend, function):
     report = explained(backend, function, *arguments())
     assert moved(report) < BYTES / 4
     assert [each.op for each in report.fallbacks] == ["aten.index_put_.default"] * (function is pages)
+
+
+@pytest.mark.long
+def test_a_write_as_another_type_in_inference_mode(backend):
+    with torch.inference_mode():
+        check(backend, as_bytes, *arguments())
 
 
 def test_interleaved_arguments_are_not_copied(backend):

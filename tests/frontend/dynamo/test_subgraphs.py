@@ -123,6 +123,58 @@ def test_while_loop(backend, dynamic):
 
 
 @pytest.mark.long
+def test_a_loop_with_no_iteration_hands_the_gradient_on(backend):
+    def iterate(x, w, count):
+        return while_loop(lambda i, x: i < count, lambda i, x: (i + 1, (x * w).sin()), (torch.zeros_like(count), x))[1]
+
+    agree(backend, compiled(backend, iterate), lambda x, w, _: x + 0 * w, trained(5, 8), trained(8), torch.tensor(0))
+
+
+def in_a_branch(body):
+    return lambda x: torch.cond(x.sum() >= 0, body, torch.neg, (x,))
+
+
+def in_a_loop(body):
+    return lambda x: while_loop(lambda i, x: i < 2, lambda i, x: (i + 1, body(x)), (x.new_zeros(()).long(), x))[1]
+
+
+def for_each_row(body):
+    return lambda x: map_rows(body, x)
+
+
+def noisy_dropout(x):
+    """It is linear in `x`. Its gradient needs only the second draw, which must not take the place of the first."""
+    noise = torch.rand_like(x).floor()
+    return F.dropout(x, 0.5) + noise
+
+
+def drawn_by_aten(x):
+    noise = torch.poisson(torch.ones_like(x)).clamp(max=0)
+    return x * torch.poisson(torch.ones_like(x)) + noise
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        in_a_branch(noisy_dropout),
+        long(in_a_loop(noisy_dropout)),
+        long(for_each_row(noisy_dropout)),
+        long(in_a_branch(drawn_by_aten)),
+        long(for_each_row(in_a_branch(noisy_dropout))),
+    ],
+)
+def test_the_gradient_of_a_body_uses_the_draws_of_its_forward_pass(backend, function):
+    run, x = compiled(backend, function), torch.ones(3, 64, device=backend.device, requires_grad=True)
+    torch.manual_seed(0)
+    y, later = run(x), run(x)
+    assert torch.autograd.grad(y.sum(), x)[0].equal(y)
+    third = run(x)
+    assert not (y[0].equal(y[1]) or y.equal(later) or third.equal(later))
+    torch.manual_seed(0)
+    assert all(run(x).equal(each) for each in (y, later, third))
+
+
+@pytest.mark.long
 def test_while_loop_that_carries_an_integer(backend):
     def iterate(x):
         count, x = while_loop(lambda i, x: x.sum() < 100, lambda i, x: (i + 1, x * 2 + i), (0, x))
@@ -185,6 +237,18 @@ def test_associative_scan(backend, lengths, dynamic):
     for length in lengths:
         a, b = torch.rand(length, 6, dtype=torch.float64), trained(length, 6, dtype=torch.float64)
         agree(backend, ours, recurrence_by_steps, a.requires_grad_(), b)
+
+
+@pytest.mark.long
+def test_the_padding_of_an_associative_scan_gives_no_nan_gradient(backend):
+    def product(x):
+        return torch.ops.higher_order.associative_scan(lambda a, b: [a * b], [x], ())[0]
+
+    ours = compiled(backend, product)
+    for length in (9, 13):  # The second length is dynamic.
+        x = torch.ones(length, 2)
+        x[0], x[-1] = 1e15, 1e15
+        agree(backend, ours, lambda x: x.cumprod(0), x.requires_grad_())
 
 
 @pytest.mark.long

@@ -46,6 +46,7 @@ from fusion.frontend.dynamo.nodes import (
 )
 from fusion.frontend.dynamo.ops import TABLE, Result, Unsupported
 from fusion.frontend.dynamo.ops.complex_ops import COMPLEX, ComplexTensor
+from fusion.frontend.dynamo.ops.seeding import POP_SEED, PUSH_SEED
 from fusion.frontend.dynamo.ops.table import aten, filled
 from fusion.frontend.dynamo.options import Options
 from fusion.frontend.dynamo.passes.draws import is_key
@@ -169,7 +170,7 @@ class Imported:
         if node.target is aten.copy_.default and first(node).op == "placeholder":
             self._write(node)
             return
-        if subgraphs_of(node):
+        if subgraphs_of(node) or node.target in (PUSH_SEED, POP_SEED):
             self._call(node, None)
             return
         if (body := body_of(node, self.options)) is not None:

@@ -8,6 +8,7 @@ generator, and it reads it alike inside and outside a CUDA graph.
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +22,7 @@ from fusion.frontend.dynamo.internals import OpOverload
 from fusion.frontend.dynamo.nodes import example, first, main_device
 from fusion.frontend.dynamo.ops.checks import require_probabilities
 from fusion.frontend.dynamo.ops.random import INTEGER, NORMAL, UNIFORM
+from fusion.frontend.dynamo.ops.seeding import POP_SEED, PUSH_SEED
 from fusion.frontend.dynamo.ops.table import aten
 from fusion.ir import DataType, Kind
 
@@ -50,6 +52,17 @@ def name_draws(graph: fx.Graph, *, only_forward: bool = False) -> None:
             key = key or _take_key(graph, node)
             size = _size_of(first(node), node) if "self" in given else given["size"]
             node.target, node.args, node.kwargs = pure, (key, next(numbers), size, drawn.dtype, *bounds), {}
+    for pop in graph.find_nodes(op="call_function", target=POP_SEED):
+        _release_results(pop)
+
+
+def _release_results(pop: fx.Node) -> None:
+    """Drops the work that a seeded body kept only until its draws had their numbers. What reads the generator stays."""
+    pop.update_arg(1, [])
+    for node in reversed(pop.graph.nodes):
+        is_op = isinstance(node.target, OpOverload) or node.target is operator.getitem
+        if is_op and not (node.users or node.is_impure(impure_random=False) or reads_generator(node)):
+            pop.graph.erase_node(node)
 
 
 def _holds_range(dtype: torch.dtype, *bounds: Any) -> bool:
@@ -67,7 +80,9 @@ def _holds_range(dtype: torch.dtype, *bounds: Any) -> bool:
 
 
 def _take_key(graph: fx.Graph, draw: fx.Node) -> fx.Node:
-    drawn, start = example(draw), next(node for node in graph.nodes if node.op != "placeholder")
+    """Takes the key at the start of the graph, or in a seeded body as soon as the generator has the seed."""
+    seeded = (node.next for node in graph.find_nodes(op="call_function", target=PUSH_SEED))
+    drawn, start = example(draw), next(seeded, None) or next(node for node in graph.nodes if node.op != "placeholder")
     with graph.inserting_before(start), drawn.fake_mode:
         key = graph.call_function(aten.randint.default, (_KEY_LIMIT, []), {"device": drawn.device})
         key.meta.update(val=drawn.new_empty((), dtype=torch.int64), is_key=True, recompute=CheckpointPolicy.MUST_SAVE)

@@ -62,9 +62,9 @@ def _chains(graph: Graph) -> list[list[Update]]:
 def _may_overwrite(update: Update) -> bool:
     """Whether it changes little of a large tensor, whose old value nothing needs afterwards."""
     old, memory = example(update.source), base(update.source)
-    if old.layout is not torch.strided or statically_known_true(old.numel() * old.itemsize < LEAST_BYTES):
+    if old.layout is not torch.strided or statically_known_true(_nbytes(update.source) < LEAST_BYTES):
         return False
-    is_whole = statically_known_true(old.numel() == example(memory).numel()) and not (old.is_conj() or old.is_neg())
+    is_whole = statically_known_true(_nbytes(update.source) == _nbytes(memory)) and not (old.is_conj() or old.is_neg())
     if not is_whole or not has_layout(example(update.result), old) or update.share > MOST_SHARE:
         return False
     operands = (x for x in tree_leaves((update.write.args, update.write.kwargs)) if isinstance(x, Node))
@@ -76,8 +76,16 @@ def _may_overwrite(update: Update) -> bool:
     )
 
 
+def _nbytes(node: Node) -> Any:
+    return example(node).numel() * example(node).itemsize
+
+
 def _worthwhile(chain: Sequence[Update]) -> Sequence[Update]:
-    """The updates of a chain to make in place. An argument may be overwritten only if it is to get the last value."""
+    """The updates of a chain to make in place.
+
+    An argument may be overwritten only if it is to get the chain's last value. Otherwise the first update copies any
+    memory that is not the graph's own, and the others fuse with their neighbours unless that would copy too often.
+    """
     source, last = chain[0].source, chain[-1].result
     is_returned = any(reader.op == "output" for reader in _readers(last))
     if not is_returned and any(_is_write_back(user, source) for user in last.users):

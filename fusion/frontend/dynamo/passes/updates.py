@@ -62,8 +62,8 @@ class Update:
         if self.wrapper:
             return 0
         if self.write.target in WINDOWS:
-            return _count(example(operand(self.write, 1)).shape) / _count(example(self.source).shape)
-        return _indexed_share(self.write) * _count(example(self.write).shape) / _count(example(self.source).shape)
+            return _bytes(operand(self.write, 1)) / _bytes(self.source)
+        return _indexed_share(self.write) * _bytes(self.write) / _bytes(self.source)
 
 
 def update_of(node: Node) -> Update | None:
@@ -78,8 +78,11 @@ def update_of(node: Node) -> Update | None:
         if inner is None or not _is_window(inner.source, node):
             return Update(first(node), (), (node,))
         return Update(first(node), (node, *inner.views), (*inner.nodes, node))
-    if _packet(node) in _RELAYOUTS and (inner := _inner_update(first(node))) and _undoes(node, inner.source):
-        return Update(first(inner.source), (inner.source, *inner.views), (*inner.nodes, node))
+    if _packet(node) in _RELAYOUTS and (inner := _inner_update(first(node))):
+        # Tracing detaches a view that has another type.
+        view = first(inner.source) if _packet(inner.source) in (aten.detach, aten.alias) else inner.source
+        if _undoes(node, view):
+            return Update(first(view), (view, *inner.views), (*inner.nodes, node))
     return None
 
 
@@ -89,10 +92,12 @@ def as_view(node: Node) -> tuple[Any, tuple[Any, ...]]:
 
 
 def has_layout(x: torch.Tensor, like: torch.Tensor) -> bool:
-    """Whether two tensors have one shape and the same strides, in the dims whose strides place an element."""
+    """Whether two tensors have one type, one shape and the same strides, in the dims whose strides place an element."""
+    if (x.dtype, x.dim(), x.is_conj(), x.is_neg()) != (like.dtype, like.dim(), like.is_conj(), like.is_neg()):
+        return False
     dims = zip(x.shape, x.stride(), like.stride())
     is_alike = all(statically_known_true(size == 1) or statically_known_true(a == b) for size, a, b in dims)
-    return x.dim() == like.dim() and is_alike and statically_known_true(sym_eq(x.shape, like.shape))
+    return is_alike and statically_known_true(sym_eq(x.shape, like.shape))
 
 
 def _inner_update(node: Node) -> Update | None:
@@ -116,7 +121,7 @@ def _undoes(node: Node, view: Node) -> bool:
     """Whether applying the node's op to `view` gives back the tensor that `view` views."""
     if _packet(view) not in _RELAYOUTS:
         return False
-    op: Any = torch.reshape if _packet(node) in (aten.view, aten._unsafe_view) else node.target
+    op: Any = torch.reshape if node.target in (aten.view.default, aten._unsafe_view.default) else node.target
     with example(view).fake_mode:
         undone = op(example(view), *map_arg(node.args[1:], example))
     return undone.untyped_storage() is example(view).untyped_storage() and has_layout(undone, example(first(view)))
@@ -150,6 +155,11 @@ def _indexed_share(write: Node) -> float:
 def _count(shape: Any) -> int:
     """The number of elements at the traced sizes, and at least 1."""
     return max(math.prod(UNKNOWN_SIZE if (size := traced_value(each)) is None else size for each in shape), 1)
+
+
+def _bytes(node: Node) -> int:
+    value: torch.Tensor = example(node)
+    return _count(value.shape) * value.itemsize
 
 
 def _packet(node: Node) -> Any:

@@ -20,6 +20,7 @@ from fusion.frontend.dynamo.internals import (
     tree_leaves,
 )
 from fusion.frontend.dynamo.nodes import example, op_name, written_inputs
+from fusion.frontend.dynamo.ops.seeding import PUSH_SEED
 from fusion.frontend.dynamo.running.wrapper import Boxed
 from fusion.frontend.dynamo.subgraphs import READING_PREDICATES, higher_order_name
 
@@ -81,6 +82,8 @@ class Recorder:
         for node in imported.graph.nodes:
             if (name := higher_order_name(node)) in READING_PREDICATES:
                 return f"{name} reads its predicate on the host"
+            if node.target is PUSH_SEED:
+                return "a body that draws random numbers reads its seed on the host"
             value = example(node)
             if (
                 isinstance(value, torch.Tensor)

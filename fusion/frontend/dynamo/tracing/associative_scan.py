@@ -47,11 +47,12 @@ def associative_scan(body: fx.GraphModule, leaves: Leaves, additional_inputs: Se
     def combine(left: Leaves, right: Leaves) -> Leaves:
         return tree_leaves(body(*left, *right, *additional_inputs))
 
-    length = leaves[0].size(0)
+    if statically_known_true((length := leaves[0].size(0)) <= 1):
+        return tuple(x.clone() for x in leaves)
     most = length if isinstance(length, int) else RADIX**3
     while most < length:
         most *= RADIX**2
-    return tuple(x.contiguous() for x in _scan(combine, leaves, most))
+    return tuple(x.contiguous() for x in _scan(combine, leaves, length, most))
 
 
 def _only_adds(body: fx.GraphModule, count: int) -> bool:
@@ -62,23 +63,36 @@ def _only_adds(body: fx.GraphModule, count: int) -> bool:
     return all(method_name(x) == "add" and set(x.args) == pair and not x.kwargs for x, pair in zip(results, pairs))
 
 
-def _scan(combine: Combine, leaves: Leaves, most: int) -> Leaves:
+def _scan(combine: Combine, leaves: Leaves, live: int, most: int) -> Leaves:
     """Reduces each chunk, scans those totals, and scans each chunk on from the total before it.
 
-    Only the first `most` results need be right. A symbolic level has spare chunks, as torch would guard on a size of 1.
+    Only the first `live` elements are data, and `most` is a constant bound on their number. A level with a symbolic
+    length has spare chunks, as torch would guard on a size of 1.
     """
     length = leaves[0].size(0)
     chunks = -(-most // RADIX) if isinstance(length, int) or most <= RADIX else length // RADIX + _SPARE_CHUNKS
-    columns = list(zip(*(torch.unflatten(_resized(x, chunks * RADIX), 0, (chunks, RADIX)).unbind(1) for x in leaves)))
+    columns = list(zip(*(_in_chunks(x, live, chunks).unbind(1) for x in leaves)))
     if most > RADIX:
-        totals = _scan(combine, functools.reduce(combine, columns), -(-most // RADIX))
+        totals = _scan(combine, functools.reduce(combine, columns), live // RADIX, -(-most // RADIX))
         continued = combine([x[:-1] for x in totals], [x[1:] for x in columns[0]])
         columns[0] = tuple(torch.cat([x[:1], rest]) for x, rest in zip(columns[0], continued))
     return [_resized(torch.stack(each, 1).flatten(0, 1), length) for each in zip(*accumulate(columns, combine))]
 
 
+def _in_chunks(x: torch.Tensor, live: int, chunks: int) -> torch.Tensor:
+    """Splits dim 0 into chunks. The combiner has no known identity, so copies of the first element pad them.
+
+    Results that combine padding are unused, but may overflow. So the padding takes no gradient, which could be NaN.
+    """
+    padded = _resized(x, chunks * RADIX)
+    if not statically_known_true(live == chunks * RADIX):
+        is_live = torch.arange(chunks * RADIX, device=x.device) < live
+        padded = padded.where(is_live.view(-1, *[1] * (x.dim() - 1)), x[:1].detach())
+    return torch.unflatten(padded, 0, (chunks, RADIX))
+
+
 def _resized(x: torch.Tensor, length: int) -> torch.Tensor:
-    """Cuts `x` short, or extends it by a few copies of its last element, as the combiner has no known identity."""
+    """Cuts `x` short, or extends it by a few elements whose values do not matter."""
     if not statically_known_true(length <= x.size(0)):
-        x = torch.cat([x, x[-1:].expand(_SPARE_CHUNKS * RADIX, *x.shape[1:])])
+        x = torch.cat([x, x[-1:].detach().expand(_SPARE_CHUNKS * RADIX, *x.shape[1:])])
     return x[:length]
