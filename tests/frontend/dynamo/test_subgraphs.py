@@ -162,6 +162,7 @@ def drawn_by_aten(x):
         long(in_a_branch(drawn_by_aten)),
         long(for_each_row(in_a_branch(noisy_dropout))),
     ],
+    ids=["cond", "while_loop", "map", "aten", "nested"],
 )
 def test_the_gradient_of_a_body_uses_the_draws_of_its_forward_pass(backend, function):
     run, x = compiled(backend, function), torch.ones(3, 64, device=backend.device, requires_grad=True)
