@@ -114,6 +114,6 @@ def _draws(node: fx.Node) -> bool:
     if name in _DROPOUT_POSITIONS:
         return bool(node.kwargs.get("dropout_p") or any(node.args[_DROPOUT_POSITIONS[name] :][:1]))
     op: Any = getattr(aten, name, node.target)
-    overloads = [getattr(op, each) for each in op] if isinstance(op, OpOverloadPacket) else [op]
+    overloads = [getattr(op, each) for each in op.overloads()] if isinstance(op, OpOverloadPacket) else [op]  # type: ignore[no-untyped-call]
     is_tagged = any(torch.Tag.nondeterministic_seeded in getattr(each, "tags", ()) for each in overloads)
     return is_tagged or any(part in name for part in _DRAWING_FUNCTIONS)
