@@ -23,9 +23,6 @@ def pytest_configure(config):
     if "FUSION_CACHE_DIR" not in os.environ:
         directory = os.environ["FUSION_CACHE_DIR"] = tempfile.mkdtemp(prefix="fusion-tests-")
         config.add_cleanup(lambda: shutil.rmtree(directory, ignore_errors=True))
-    # Many tests watch a compile, or patch the compiler. With this set to 1, a second run tests the cache of graphs.
-    os.environ.setdefault("TORCHINDUCTOR_AUTOGRAD_CACHE", "0")
-    torch._functorch.config.enable_autograd_cache = os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] == "1"
     # Workers share few cores, so idle threads must not spin. And tracing makes many objects, but little garbage.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     gc.set_threshold(100_000)
@@ -66,6 +63,16 @@ def poisoned_memory():
     """Fills each new tensor with NaN, or its type's largest integer, so that an element never written shows."""
     torch.use_deterministic_algorithms(True, warn_only=True)
     torch.utils.deterministic.fill_uninitialized_memory = True
+
+
+@pytest.fixture(scope="session", autouse=True)
+def uncached_graphs():
+    """Many tests watch a compile, or patch the compiler. With the variable set to 1, a second run tests the cache.
+
+    A worker must not inherit the variable, as torch would then let no test turn the cache on.
+    """
+    config = torch._functorch.config
+    config.enable_autograd_cache = os.environ.setdefault("TORCHINDUCTOR_AUTOGRAD_CACHE", "0") == "1"
 
 
 @pytest.fixture(autouse=True)

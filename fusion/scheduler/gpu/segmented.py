@@ -22,7 +22,7 @@ from fusion.scheduler.target import Scheduled, Target, cannot_shrink
 NAME = "segmented"
 
 THREADS = 128
-UNROLL = 8
+UNROLL = 16
 """The elements of a span that a thread loads at a time. Each load waits for its index, so many must be in flight."""
 
 accept = spans.accept
