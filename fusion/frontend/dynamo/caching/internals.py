@@ -7,13 +7,15 @@ own key and folder are Inductor's, so only the entry is used here.
 from __future__ import annotations
 
 import importlib
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any
 from unittest import mock
 
 import torch
+from torch._dynamo import compiled_autograd
 from torch._dynamo.aot_compile_types import SerializableCallable
 from torch._functorch import config as aot_config
 from torch._functorch._aot_autograd import autograd_cache
@@ -55,17 +57,27 @@ def asking_for_entry(compiler: Callable[..., Any]) -> Callable[..., Any]:
 
 @contextmanager
 def collecting_entries() -> Iterator[list[Any]]:
-    """Makes AOTAutograd's cache miss, and append each new entry to a list and not to its folder."""
+    """Makes AOTAutograd's cache miss in this thread, and append each new entry to a list and not to its folder."""
     entries: list[Any] = []
     cache, front = autograd_cache.AOTAutogradCache, importlib.import_module("torch._functorch.aot_autograd")
     with (
         aot_config.patch(bundled_autograd_cache=True),
-        mock.patch.object(front, "should_use_local_autograd_cache", lambda: True),
-        mock.patch.object(autograd_cache, "autograd_cache_key", lambda *_, **__: ("fusion", [])),
-        mock.patch.object(cache, "_lookup", lambda *_, **__: None),
-        mock.patch.object(cache, "save", lambda _, entry, **__: entries.append(entry)),
+        _replaced_in_this_thread(front, "should_use_local_autograd_cache", lambda: True),
+        _replaced_in_this_thread(autograd_cache, "autograd_cache_key", lambda *_, **__: ("fusion", [])),
+        _replaced_in_this_thread(cache, "_lookup", lambda *_, **__: None),
+        _replaced_in_this_thread(cache, "save", lambda _, entry, **__: entries.append(entry)),
     ):
         yield entries
+
+
+def _replaced_in_this_thread(owner: object, name: str, replacement: Callable[..., Any]) -> AbstractContextManager[Any]:
+    """Patches one of torch's functions. Other threads keep the original, as Inductor may compile in one meanwhile."""
+    thread, original = threading.get_ident(), getattr(owner, name)
+
+    def choose(*arguments: Any, **options: Any) -> Any:
+        return (replacement if threading.get_ident() == thread else original)(*arguments, **options)
+
+    return mock.patch.object(owner, name, choose)
 
 
 def portable(entry: Any, local_name: str) -> Any:
@@ -115,6 +127,8 @@ def why_tracing_is_needed() -> str | None:
         return "Dynamo has not captured it"
     if context.fakify_first_call:
         return "it is a part of a graph that was split for DistributedDataParallel"
+    if torch._dynamo.config.compiled_autograd or compiled_autograd.compiled_autograd_enabled:
+        return "compiled autograd will read its backward graph, which cannot always be stored"
     if aot_config._sync_decision_cross_ranks:
         return "the ranks partition it together"
     kernels = (each for each in torch.library._impls if each.startswith("aten/"))

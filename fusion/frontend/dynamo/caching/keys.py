@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import fx
 
 from fusion.backends.registry import needs_gpu
@@ -66,7 +67,8 @@ def _settings(options: Options, *, on_gpu: bool) -> dict[str, Any]:
     backends = torch.backends
     return {
         "modes": (torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
-        "autocast": [torch.is_autocast_enabled(x) and torch.get_autocast_dtype(x) for x in ("cpu", "cuda")],
+        # The type counts while autocast is off too, as a graph that turns it on may inherit the type.
+        "autocast": [(torch.is_autocast_enabled(x), torch.get_autocast_dtype(x)) for x in ("cpu", "cuda")],
         "defaults": (torch.get_default_dtype(), torch.get_default_device(), torch.is_autocast_cache_enabled()),
         "determinism": (torch.get_deterministic_debug_mode(), torch.utils.deterministic.fill_uninitialized_memory),  # type: ignore[attr-defined]
         "tf32": [x.fp32_precision for x in (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul)],  # type: ignore[attr-defined]
@@ -119,6 +121,8 @@ def _lines(module: fx.GraphModule, held: Iterable[str] = ()) -> Iterator[str]:
     yield _text({name: value for name, value in module.meta.items() if name not in _BOOKKEEPING})
     for node in module.graph.nodes:
         yield _text((node.op, _target(node, attributes), node.args, node.kwargs, node.meta.get("custom")), numbers)
+        if isinstance(value := node.meta.get("example_value"), torch.SymFloat):
+            yield _text(value)  # A float comes in as a tensor, so only this ties the guards' symbol to its argument.
     for name, subgraph in subgraphs.items():
         if not isinstance(subgraph, fx.GraphModule):
             raise Uncacheable(f"it holds the module {name}")
@@ -172,6 +176,17 @@ def _function_name(x: Any) -> str | None:
         x is getattr(each, name, 0) for each in (sys.modules[module], torch.Tensor)
     ):
         return None
-    # A function that a user has put in the place of torch's may have taken its name, but not its file.
-    is_foreign = isinstance(x, types.FunctionType) and not Path(x.__code__.co_filename).is_relative_to(_TORCH)
-    return None if is_foreign or not isinstance(x, types.FunctionType | type) else f"{module}.{x.__qualname__} {name}"
+    return f"{module}.{x.__qualname__} {name}" if _is_torchs(x, set()) else None
+
+
+def _is_torchs(x: Any, seen: set[str]) -> bool:
+    """Whether torch has the code of a callable, and of all in `torch.nn.functional` that this calls by name.
+
+    A function that a user has put in the place of torch's may have taken its name, but not its file.
+    """
+    if not isinstance(x, types.FunctionType):
+        return isinstance(x, types.BuiltinFunctionType | type)
+    names = set(x.__code__.co_names) - seen if x.__globals__ is vars(F) else set()
+    seen |= names
+    callees = filter(callable, map(vars(F).get, names))
+    return Path(x.__code__.co_filename).is_relative_to(_TORCH) and all(_is_torchs(each, seen) for each in callees)

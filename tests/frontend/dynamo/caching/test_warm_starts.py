@@ -11,11 +11,13 @@ import torch
 import torch.nn.functional as F
 from compiled_attention import heads, on_gpu_kernels
 from support import close, long
+from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import fusion
+from fusion.frontend.dynamo.internals import in_a_new_thread
 from fusion.runtime import fingerprints
 
 on_own_kernels = pytest.mark.parametrize("backend", ["cpu", "cuda"], indirect=True)
@@ -119,6 +121,17 @@ def test_what_dynamo_knows_of_sizes_is_in_the_key():
     assert [Start(function, dynamic=True).check(torch.randn(size)).traced for function, size in cases] == [1, 0, 1]
 
 
+def test_what_dynamo_knows_of_a_float_is_tied_to_its_argument():
+    def first_is_tested(x, a, b):
+        return (x * a + b) * (2 if a > 0 else 3)
+
+    def second_is_tested(x, b, a):
+        return (x * b + a) * (2 if a > 0 else 3)
+
+    functions = first_is_tested, first_is_tested, second_is_tested
+    assert [Start(each, dynamic=True).check(torch.randn(4), 2.0, 3.0).traced for each in functions] == [1, 0, 1]
+
+
 def test_a_number_that_varies_is_still_checked_against_what_eager_refuses():
     def fill(x, value):
         return x.masked_fill(x > 0, value)
@@ -144,6 +157,8 @@ def setting(get, put, value):
 MATMUL = torch.backends.cuda.matmul
 SETTINGS = {
     "autocast": lambda: torch.autocast("cpu", torch.bfloat16),
+    "the type that autocast would take": lambda: torch.autocast("cpu", torch.float16, enabled=False),
+    "compiled autograd": lambda: torch._dynamo.config.patch(compiled_autograd=True),
     "no gradients": torch.no_grad,
     "TF32": lambda: setting(
         lambda: MATMUL.fp32_precision, functools.partial(setattr, MATMUL, "fp32_precision"), "tf32"
@@ -255,6 +270,26 @@ def test_a_replaced_kernel_of_atens_bypasses_the_cache():
     with torch.library._scoped_library("aten", "IMPL") as library:
         library.impl("frac", lambda x: x - x.trunc(), "AutogradCPU")
         assert Start(function).check(torch.randn(3)).traced == 1
+
+
+def test_a_replaced_function_that_torchs_own_calls_bypasses_the_cache(monkeypatch):
+    def function(x):
+        return F.local_response_norm(x, 2)
+
+    x = torch.randn(1, 3, 2)
+    assert [Start(function).check(x).traced for _ in range(2)] == [1, 0]
+    monkeypatch.setattr(F, "avg_pool2d", lambda x, size, stride: F.max_pool2d(x, size, stride))
+    assert Start(function).check(x).traced == 1
+
+
+def test_another_thread_keeps_torchs_own_cache_during_a_compile():
+    def save_in_another_thread(_):
+        in_a_new_thread(lambda: AOTAutogradCache.save("key", "Inductor's entry", remote=False))
+
+    compiling = mock.patch("fusion.frontend.dynamo.capture.replace_functions", save_in_another_thread)
+    with mock.patch.object(AOTAutogradCache, "save") as save, compiling:
+        Start(lambda x: x + 1).check(torch.randn(3))
+    save.assert_called_once_with("key", "Inductor's entry", remote=False)
 
 
 @pytest.mark.parametrize("switch", [("enable_autograd_cache", False), ("force_disable_caches", True)])
