@@ -15,7 +15,7 @@ from fusion.frontend.dynamo.caching.keys import Uncacheable
 
 
 class ShapeGuards:
-    """Dynamo's knowledge of symbolic sizes and numbers, from the time when this object is made."""
+    """A snapshot of what Dynamo knows of symbolic sizes and numbers, which tells what tracing then adds."""
 
     def __init__(self) -> None:
         self._shapes = shapes = internals.shape_env()
@@ -33,7 +33,7 @@ class ShapeGuards:
         return not self._values
 
     def added(self) -> list[sympy.Basic]:
-        """The conditions that have been assumed since."""
+        """The conditions that have been assumed since this object was made."""
         conditions = [*(each.expr for each in self._shapes.guards[self._guards :]), *self._narrowed_ranges()]
         if len(internals.aliasing_guards()) > self._aliasing:
             raise Uncacheable("tracing has guarded which arguments are the same tensor")

@@ -91,7 +91,7 @@ def portable(entry: Any, local_name: str) -> Any:
 
 
 def orders_effects(entry: Any) -> bool:
-    """Whether the graphs take tokens that order their effects. A loaded entry would not pass those."""
+    """Whether the graphs take effect tokens, which the wrappers that are built from an entry do not supply."""
     return bool(entry.runtime_metadata.tokens)
 
 
@@ -104,7 +104,10 @@ def is_autocasting() -> bool:
 
 
 def function_of(entry: Any, *, was_autocasting: bool) -> Callable[..., Any]:
-    """Builds AOTAutograd's wrappers again. They keep autocast out of the graphs only if it is on as they are built."""
+    """Builds AOTAutograd's wrappers again from an entry.
+
+    The wrappers turn autocast off around the graphs only if it is on while they are built, so it is set as in tracing.
+    """
     with torch.autocast("cpu", enabled=was_autocasting):
         boxed = entry.wrap_post_compile([], entry.sanitized_aot_config, {})
     return torch.compiler.disable(lambda *arguments: boxed(list(arguments)))  # type: ignore[no-any-return, no-untyped-call]

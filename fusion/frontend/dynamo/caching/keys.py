@@ -1,4 +1,4 @@
-"""The key of a captured graph: a text that holds all that decides its compiled form.
+"""The cache key of a captured graph: a digest of everything that decides its compiled form.
 
 Only what is known to be safe gets a description. Anything else raises `Uncacheable`, such as a function whose code
 the versions of torch and fusion do not pin down.
@@ -180,7 +180,7 @@ def _function_name(x: Any) -> str | None:
 
 
 def _is_torchs(x: Any, seen: set[str]) -> bool:
-    """Whether torch has the code of a callable, and of all in `torch.nn.functional` that this calls by name.
+    """Whether torch has the code of a callable, and of each function of `torch.nn.functional` that it calls.
 
     A function that a user has put in the place of torch's may have taken its name, but not its file.
     """
