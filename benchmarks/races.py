@@ -49,6 +49,14 @@ class Case:
     def flops(self) -> int:
         raise NotImplementedError
 
+    @property
+    def is_capturable(self) -> bool:
+        """Whether a CUDA graph can hold a call."""
+        return True
+
+    def timer(self, run: timing.Run, sets: list[list[Tensor]]) -> timing.Timer:
+        return (timing.repeatable_timer if self.is_capturable else timing.uncaptured_timer)(run, sets)
+
     def shrunk(self) -> "Case":
         """The same case at a size that a CPU runs at once."""
         raise NotImplementedError
@@ -220,7 +228,7 @@ def measure(case: Case, names: Sequence[str], options: argparse.Namespace) -> di
     sets, timers = case.rotated(arguments), {}
     for name, run in runs.items():
         try:
-            timers[name] = timing.repeatable_timer(run, sets)
+            timers[name] = case.timer(run, sets)
         except Exception as error:
             results[name] |= failed(error)
     if timing.device_answers(options.device):

@@ -59,7 +59,7 @@ def _build(case: races.Case, name: str, options: argparse.Namespace) -> Record |
         return {"refused": str(refusal)}
     except Exception as error:
         return races.failed(error)
-    if options.device == "cuda":
+    if options.device == "cuda" and case.is_capturable:
         try:
             timing.Captured(run, [arguments], 1).call_us(1)
         except Exception as error:
@@ -71,7 +71,7 @@ def _build(case: races.Case, name: str, options: argparse.Namespace) -> Record |
 
 def _time(case: races.Case, names: Sequence[str], options: argparse.Namespace) -> dict[str, float]:
     sets = case.rotated(_arguments(case, options.device))
-    timers = {name: timing.repeatable_timer(_runs[case, name], sets) for name in names}
+    timers = {name: case.timer(_runs[case, name], sets) for name in names}
     start = time.perf_counter()
     for timer in timers.values():
         timer()

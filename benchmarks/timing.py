@@ -106,17 +106,23 @@ def repeatable_timer(run: Run, sets: list[list[Tensor]]) -> Timer:
     return functools.partial(captured.call_us, 3 if pass_us < 2 * GRAPH_US else 1)
 
 
-def host_timer(call: Callable[[], object], device: str) -> Timer:
+def uncaptured_timer(run: Run, sets: list[list[Tensor]]) -> Timer:
+    """A timer for a call that waits for the device, which no CUDA graph can hold. The host's time counts too."""
+    turns = itertools.cycle(sets)
+    return host_timer(lambda: run(next(turns)), sets[0][0].device.type, max(MIN_CALLS, len(sets)))
+
+
+def host_timer(call: Callable[[], object], device: str, calls: int | None = None) -> Timer:
     """Times a batch of calls by the wall clock, and gives the microseconds of one."""
-    calls = 1000 if device == "cuda" else 10
+    count = calls or (1000 if device == "cuda" else 10)
 
     def timer() -> float:
         synchronize(device)
         start = time.perf_counter()
-        for _ in range(calls):
+        for _ in range(count):
             call()
         synchronize(device)
-        return (time.perf_counter() - start) * 1e6 / calls
+        return (time.perf_counter() - start) * 1e6 / count
 
     return timer
 

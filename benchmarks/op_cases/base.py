@@ -46,12 +46,18 @@ class Op(races.Case):
     differentiated: int = 0
     """How many leading arguments get a gradient. If any does, the last argument is the gradient of the result."""
     small: bool = False
+    synchronizes: bool = False
+    """Whether the host waits for the device within a call, which is then timed without a CUDA graph."""
 
     flops = 0
 
     @property
     def name(self) -> str:
         return self.title + " bwd" * bool(self.differentiated)
+
+    @property
+    def is_capturable(self) -> bool:
+        return not self.synchronizes
 
     def shrunk(self) -> "Op":
         return replace(self, small=True)

@@ -39,6 +39,6 @@ def stacked_cache(make: Inputs) -> list[Tensor]:
 
 CASES = [
     Op("bodies", "linear recurrence", recurrence, sequences),
-    Op("bodies", "cond", normalised_if, flagged),
+    Op("bodies", "cond", normalised_if, flagged, synchronizes=True),
     Op("bodies", "stacked KV cache", append_to_layers, stacked_cache),
 ]
