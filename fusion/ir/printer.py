@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from fusion.ir.dtypes import DataType
 from fusion.ir.generator import GENERATOR
 from fusion.ir.scalar import Scalar
-from fusion.ir.tensor import Assert, Input, MultiResult, Operand, ResultOf, Scan, Tensor
+from fusion.ir.tensor import Assert, Input, MultiResult, Operand, ResultOf, Scan, Tensor, TupleScan
 
 
 def format_type(value: Operand) -> str:
@@ -22,6 +22,8 @@ def format_type(value: Operand) -> str:
 def op_name(x: Tensor) -> str:
     if isinstance(x, Assert):
         return "assert"
+    if isinstance(x, TupleScan):
+        return "scan"
     if isinstance(x, ResultOf):
         return "result"
     return f"cum{x.op}" if isinstance(x, Scan) else getattr(x, "op", type(x).__name__.lower())

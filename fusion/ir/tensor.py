@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import NoReturn, TypeAlias
 
 from fusion.ir import arithmetic, index
+from fusion.ir.combining import CombineFunction
 from fusion.ir.dtypes import DataType, Kind
 from fusion.ir.ops import OPS
 from fusion.ir.scalar import ONE, Scalar, as_index, constant
@@ -241,6 +242,22 @@ class Scan(Tensor):
 
     op: str
     dim: int
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class TupleScan(Scan):
+    """One component of an inclusive scan over tuples, which have an element of each operand. Its `op` is `tuple`.
+
+    The components that one segment computes share one scan.
+    """
+
+    combiner: CombineFunction
+    component: int
+
+    @property
+    def source(self) -> Tensor:
+        """The operand that holds this component."""
+        return self.tensors[self.component]
 
 
 @dataclass(frozen=True, eq=False, repr=False)

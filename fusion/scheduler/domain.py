@@ -17,7 +17,20 @@ from fusion.ir.index import product, same_count, unflatten
 from fusion.ir.layout import Layouts
 from fusion.ir.movement import Index, reshape_index, source_index, stretches
 from fusion.ir.scalar import ONE, ZERO, Scalar, variable
-from fusion.ir.tensor import Broadcast, Copy, Permute, Pointwise, Reduce, Reshape, Scan, Scatter, Search, Tensor
+from fusion.ir.tensor import (
+    Broadcast,
+    Copy,
+    Gather,
+    Permute,
+    Pointwise,
+    Reduce,
+    Reshape,
+    Scan,
+    Scatter,
+    Search,
+    Tensor,
+    TupleScan,
+)
 from fusion.scheduler.schedule.nest import Axis
 from fusion.scheduler.segment import Segment
 
@@ -121,6 +134,8 @@ class _Propagation:
         self.segment, self.layouts, self.domain = segment, layouts, domain
         self.blockwise = blockwise
         """True if a reduction over a whole axis counts as blockwise, with one block along that axis."""
+        self.follows_flips = any(isinstance(each, TupleScan) for each in segment.computed)
+        """True if a gather is guessed to be a flip, as is the one that ends a reversed scan over tuples."""
         self.users: dict[Tensor, list[Tensor]] = {each: [] for each in segment.nodes}
         for each in segment.computed:
             for operand in each.tensors:
@@ -206,6 +221,8 @@ class _Propagation:
                 yield from self._guess_index(
                     x, user, {dim: position for dim, position, extent in places if extent is not ONE}
                 )
+            elif self.follows_flips and isinstance(user, Gather) and user.source is x and user.shape == x.shape:
+                yield user, tuple(x.shape[dim] - 1 - at if dim == user.dim else at for dim, at in enumerate(index))
 
     def _guess_index(self, small: Tensor, large: Tensor, given: dict[int, Scalar]) -> Iterator[tuple[Tensor, Index]]:
         """Guesses the index of `large`: the axis that `small` does not use runs over the dims not `given`."""

@@ -7,6 +7,7 @@ import functools
 import itertools
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 
 from fusion.ir.arithmetic import cast
@@ -17,7 +18,7 @@ from fusion.ir.movement import Index
 from fusion.ir.ops import REDUCTIONS
 from fusion.ir.printer import format_type, op_name
 from fusion.ir.scalar import TRUE, Scalar, walk
-from fusion.ir.tensor import Matmul, Reduce, Scan, Scatter, SegmentedReduce, Tensor
+from fusion.ir.tensor import Matmul, Reduce, Scan, Scatter, SegmentedReduce, Tensor, TupleScan
 from fusion.scheduler.access import major_accesses
 from fusion.scheduler.domain import BlockShape, Domain, find_blockwise_domain, find_domain
 from fusion.scheduler.formulas import Blockwise, Formulas, Interface, Unfit
@@ -26,7 +27,7 @@ from fusion.scheduler.gemm.formulate import formulate_matmul
 from fusion.scheduler.gpu.block_quantize import transposed_stores
 from fusion.scheduler.inline import Inliner, TooLarge, replaced
 from fusion.scheduler.schedule.buffers import Buffer, buffers_in, load, read
-from fusion.scheduler.schedule.computes import Accumulate, Combiner, Store, expressions
+from fusion.scheduler.schedule.computes import Accumulate, Combiner, OrderedCombiner, Store, expressions
 from fusion.scheduler.schedule.intrinsics import apply_with_fma, checked
 from fusion.scheduler.schedule.nest import Axis
 from fusion.scheduler.schedule.row_passes import RowPasses
@@ -109,6 +110,20 @@ def _needs_blockwise_domain(formulas: Formulas) -> bool:
     return not (formulas.row_reductions or formulas.column_reductions) and (len(formulas.blockwise) > 1 or transposes)
 
 
+def _scan_buffers(scans: Iterable[Scan]) -> dict[Scan, tuple[Buffer, ...]]:
+    """The buffers of each scan. The components of a scan over tuples share theirs, the last of which is its flag."""
+    buffers: dict[Scan, tuple[Buffer, ...]] = {}
+    shared: dict[object, tuple[Buffer, ...]] = {}
+    for number, x in enumerate(scans):
+        if isinstance(x, TupleScan):
+            components = (Buffer(f"scan{number}_{n}", operand.dtype) for n, operand in enumerate(x.tensors))
+            flag = Buffer(f"scan{number}_any", DataType.Bool)
+            buffers[x] = shared.setdefault((x.operands, x.dim, x.combiner), (*components, flag))
+        else:
+            buffers[x] = (Buffer(f"cum{x.op}{number}", x.dtype),)
+    return buffers
+
+
 class _Writer:
     """Writes the formulas of one segment over a given domain. It raises `Unfit` if a value has no place there."""
 
@@ -120,7 +135,7 @@ class _Writer:
         reductions = (each for each in segment.computed if isinstance(each, Reduce) and not self._is_unrolled(each))
         self.reductions = {x: Buffer(f"{x.op}{number}", x.dtype) for number, x in enumerate(reductions)}
         scans = (each for each in segment.computed if isinstance(each, Scan))
-        self.scans = {x: Buffer(f"cum{x.op}{number}", x.dtype) for number, x in enumerate(scans)}
+        self.scans = _scan_buffers(scans)
         self.rows, self.columns = domain.rows.index.variables, domain.columns.index.variables
 
     def write(self) -> tuple[Formulas, Interface]:
@@ -143,8 +158,8 @@ class _Writer:
         return self.domain.blocks.get(x) or self.domain.axes_of(x)
 
     def _formulas(self) -> Formulas:
-        scans = tuple(map(self._scan, self.scans))
-        if set(self.scans.values()).intersection(buffers_in(expressions(scans))):
+        scans = tuple(dict.fromkeys(map(self._scan, self.scans)))
+        if set(itertools.chain(*self.scans.values())).intersection(buffers_in(expressions(scans))):
             raise Unfit("a scan needs the results of another")
         by_granularity: defaultdict[object, list[Accumulate]] = defaultdict(list)
         for reduction in self.reductions:
@@ -212,8 +227,11 @@ class _Writer:
         index = self.domain.index.get(x, ())
         along = [(dim, position) for dim, position in enumerate(index) if position.variables & self.columns]
         if along != [(x.dim, self.domain.columns.index)] or self._granularity(x) != self.rows | self.columns:
-            raise Unfit(f"the cum{x.op} of {format_type(x.source)} along dim {x.dim} needs loops of its own")
-        return Accumulate((self.scans[x],), (self.inliner.element(x.source, index),), Combiner((x.op,)))
+            raise Unfit(f"the {op_name(x)} of {format_type(x.source)} along dim {x.dim} needs loops of its own")
+        values = tuple(self.inliner.element(operand, index) for operand in x.tensors)
+        if isinstance(x, TupleScan):
+            return Accumulate(self.scans[x], (*values, TRUE), OrderedCombiner(x.combiner.ops, function=x.combiner))
+        return Accumulate(self.scans[x], values, Combiner((x.op,)))
 
     def _store(self, x: Tensor, layout: Layout, index: Index) -> Store:
         value = self.inliner.element(x, index)
@@ -240,7 +258,9 @@ class _Writer:
         if x not in self.domain.index or flatten(index, x.shape) is not flatten(self.domain.index[x], x.shape):
             place = "row is needed in another" if isinstance(x, Reduce) else "element is needed at another"
             raise Unfit(f"the {op_name(x)} of one {place}")
-        return read(self.reductions[x] if isinstance(x, Reduce) else self.scans[x])
+        if isinstance(x, Reduce):
+            return read(self.reductions[x])
+        return read(self.scans[x][x.component if isinstance(x, TupleScan) else 0])
 
     def _check_in_place(self, formulas: Formulas) -> None:
         """A thread may overwrite an element only if no other thread reads it."""

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from fusion.backends.aten import random, unsigned
+from fusion.backends.aten.tuple_scan import scan_tuples
 from fusion.backends.outputs import with_own_memory
 from fusion.ir import tensor as ir
 from fusion.ir.attention.reference import expand_attention
@@ -75,6 +76,8 @@ def _compute(x: ir.Tensor, tensors: list[torch.Tensor], evaluate: Evaluator, dev
             return _reduce(x, tensors[0])
         case ir.SegmentedReduce():
             return _reduce_spans(x, *tensors)
+        case ir.TupleScan():
+            return scan_tuples(x.combiner, tensors, x.dim)[x.component]
         case ir.Scan() if x.dtype is DataType.UInt64:
             return _from_bits(unsigned.scan(x.op, _bits(tensors[0]), x.dim), x.dtype)
         case ir.Scan():

@@ -19,7 +19,7 @@ from fusion.ir.dtypes import DataType, Kind
 from fusion.ir.graph import Graph, rebuild, topological
 from fusion.ir.movement import VIEWS
 from fusion.ir.ops import OPS
-from fusion.ir.tensor import ExternMatmul, Matmul, Pointwise, Reduce, Scan, Search, Tensor
+from fusion.ir.tensor import ExternMatmul, Matmul, Pointwise, Reduce, Scan, Search, Tensor, TupleScan
 
 Node = TypeVar("Node")
 
@@ -136,6 +136,8 @@ def _may_approximate(x: Pointwise, exact: Container[Tensor]) -> bool:
 
 def _decides(x: Tensor) -> bool:
     """Whether a rounding error in an operand can change the result by more than a rounding error."""
+    if isinstance(x, TupleScan):
+        return not all(OPS[op].continuous for op in x.combiner.ops)
     if not isinstance(x, Pointwise):
         return isinstance(x, Search)
     return x.dtype.kind is not Kind.FLOAT if x.op == "cast" else not OPS[x.op].continuous

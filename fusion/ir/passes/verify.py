@@ -37,6 +37,7 @@ from fusion.ir.tensor import (
     SegmentedReduce,
     Slice,
     Tensor,
+    TupleScan,
 )
 
 ATOMIC_TYPES = (DataType.Float, DataType.Double, DataType.Int32, DataType.Int)
@@ -143,6 +144,9 @@ def _has_valid_form(x: Tensor) -> bool:
         case SegmentedReduce():
             fits = _are_spans(x.tensors[1:]) and _agree((*x.tensors[1].shape, *x.source.shape[1:]), x.shape)
             return x.op in REDUCTIONS and not x.dtype.is_narrow and fits
+        case TupleScan():
+            is_typed = [each.dtype for each in x.tensors] == [each.dtype for each in x.combiner.results]
+            return is_typed and x.dim in range(x.rank) and all(_agree(each.shape, x.shape) for each in x.tensors)
         case Scan():
             fits = x.dim in range(x.rank) and _agree(x.source.shape, x.shape)
             return x.op in REDUCTIONS and not x.dtype.is_narrow and fits

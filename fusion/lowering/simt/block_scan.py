@@ -29,7 +29,7 @@ from fusion.lowering.simt.kernel import (
 from fusion.lowering.simt.loops import compute_at_depth
 from fusion.lowering.simt.thread_groups import ThreadGroup, thread_group
 from fusion.scheduler.schedule.buffers import LOCAL, SHARED, Buffer, MemoryType, load
-from fusion.scheduler.schedule.computes import Combiner
+from fusion.scheduler.schedule.computes import Combiner, OrderedCombiner, Scalars
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def lower_block_scans(kernel: Kernel) -> Kernel:
         if not isinstance(statement, BlockScan):
             return (statement,)
         chunk = _chunk(statement, kernel, enclosing)
-        scans = [_Scan(chunk, combiner, *state) for combiner, state in statement.scans]
+        scans = [_Scan(chunk, combiner, state) for combiner, state in statement.scans]
         return itertools.chain(
             *(scan.within_warps() for scan in scans),
             [BARRIER] * (chunk.group.partials > 1),
@@ -78,15 +78,24 @@ def _extent(index: Scalar) -> Scalar:
     return ONE if index is ZERO else index.args[0]
 
 
-def _set(place: Scalar, value: Scalar) -> Block:
-    return (Assign((place,), (value,)),)
+def _set(places: Scalars, values: Scalars) -> Block:
+    return (Assign(places, values),)
+
+
+def _set_if(test: Scalar, places: Scalars, values: Scalars) -> Block:
+    """Selects instead of branching, as the values may hold shuffles."""
+    return _set(places, tuple(apply("where", test, new, old) for new, old in zip(values, places, strict=True)))
 
 
 class _Scan:
-    """The statements that scan `element` over one chunk, in place, and add the chunk's total to `carry`."""
+    """The statements that scan `element` over one chunk, in place, and add the chunk's total to `carry`.
 
-    def __init__(self, chunk: _Chunk, combiner: Combiner, element: Scalar, carry: Scalar) -> None:
-        self.chunk, self.combiner, self.element, self.carry = chunk, combiner, element, carry
+    Each value is a tuple of components. The earlier of two values is always the combiner's first operand.
+    """
+
+    def __init__(self, chunk: _Chunk, combiner: Combiner, state: Scalars) -> None:
+        self.chunk, self.combiner, self.combine = chunk, combiner, combiner.combine
+        self.element, self.carry = state[: len(state) // 2], state[len(state) // 2 :]
         self.each_total = (*chunk.rows, chunk.stripe)
         """The indices of the loops in which each iteration has a total of its own items."""
         self.in_warp = self._place("in_warp", LOCAL, [(index, _extent(index)) for index in self.each_total])
@@ -95,22 +104,30 @@ class _Scan:
     def within_warps(self) -> Iterator[Statement]:
         """Scans each thread's items, then the threads' totals in each warp, and publishes each warp's total."""
         item, group = self.chunk.item, self.chunk.group
-        yield Declare(self.in_warp.attr)
+        yield from (Declare(x.attr) for x in self.in_warp)
         body: Block = ()
         if item is not ZERO:
             earlier = variable("item", _extent(item) - 1)
             body += loops(
-                [earlier], _set(self._at(earlier + 1), self._combine(self._at(earlier), self._at(earlier + 1)))
+                [earlier], _set(self._at(earlier + 1), self.combine(self._at(earlier), self._at(earlier + 1)))
             )
-        total = self._at(_extent(item) - 1)
-        if group.lanes > 1:
-            how = (*self.combiner.ops, group.lanes, group.lane_stride)
-            total = node("warp_scan", (total, group.thread), total.dtype, how)
-        yield from loops(self.each_total, body + _set(self.in_warp, total))
+        yield from loops(self.each_total, (*body, *self._across_lanes(self._at(_extent(item) - 1))))
         if group.partials > 1:
             publish = loops(self.each_total, _set(self._slot(group.partial), self.in_warp))
             # The last lane has the warp's total.
             yield from guarded(less(group.lanes - 2, group.lane), publish)
+
+    def _across_lanes(self, total: Scalars) -> Iterator[Statement]:
+        """Scans the threads' totals into `in_warp`. The prelude has a function for each row of `REDUCTIONS`."""
+        group = self.chunk.group
+        if group.lanes > 1 and not isinstance(self.combiner, OrderedCombiner):
+            how = (*self.combiner.ops, group.lanes, group.lane_stride)
+            yield from _set(self.in_warp, tuple(node("warp_scan", (x, group.thread), x.dtype, how) for x in total))
+            return
+        yield from _set(self.in_warp, total)
+        for distance in (2**step for step in range(group.lanes.bit_length() - 1)):
+            combined = self.combine(self._from_lane(group.lane - distance), self.in_warp)
+            yield from _set_if(less(distance - 1, group.lane), self.in_warp, combined)
 
     def across_warps(self) -> Iterator[Statement]:
         """Adds to each item all that precedes its thread: earlier lanes, warps and stripes, and the carry.
@@ -122,45 +139,41 @@ class _Scan:
         body = _set(before, so_far)
         if group.partials > 1:
             partial = variable("part", group.partials)
-            advance = _set(so_far, self._combine(so_far, self._slot(partial)))
-            body += loops(
-                [partial], advance + _set(before, apply("where", less(partial, group.partial), so_far, before))
-            )
+            advance = _set(so_far, self.combine(so_far, self._slot(partial)))
+            body += loops([partial], advance + _set_if(less(partial, group.partial), before, so_far))
         else:
-            body += _set(so_far, self._combine(so_far, self._from_lane(as_index(group.lanes - 1))))
+            body += _set(so_far, self.combine(so_far, self._from_lane(as_index(group.lanes - 1))))
         if group.lanes > 1:
-            with_lanes = self._combine(before, self._from_lane(group.lane - 1))
-            body += _set(before, apply("where", less(0, group.lane), with_lanes, before))
-        body += _set(before, self._combine(self.carry, before))
-        body += loops([chunk.item], _set(self.element, self._combine(before, self.element)))
+            body += _set_if(less(0, group.lane), before, self.combine(before, self._from_lane(group.lane - 1)))
+        body += _set(before, self.combine(self.carry, before))
+        body += loops([chunk.item], _set(self.element, self.combine(before, self.element)))
 
-        start = _set(so_far, *self.combiner.identity([so_far.dtype]))
-        finish = _set(self.carry, self._combine(self.carry, so_far))
-        yield from (Declare(so_far.attr), Declare(before.attr))
+        start = _set(so_far, self.combiner.identity(x.dtype for x in so_far))
+        finish = _set(self.carry, self.combine(self.carry, so_far))
+        yield from (Declare(x.attr) for x in (*so_far, *before))
         yield from loops(chunk.rows, start + loops([chunk.stripe], body) + finish)
 
-    def _combine(self, earlier: Scalar, later: Scalar) -> Scalar:
-        return self.combiner.combine((earlier,), (later,))[0]
-
-    def _at(self, position: Scalar) -> Scalar:
+    def _at(self, position: Scalar) -> Scalars:
         """The thread's item at `position`."""
-        return self.element if self.chunk.item is ZERO else substitute(self.element, {self.chunk.item: position})
+        item = self.chunk.item
+        return self.element if item is ZERO else tuple(substitute(x, {item: position}) for x in self.element)
 
-    def _from_lane(self, lane: Scalar) -> Scalar:
+    def _from_lane(self, lane: Scalar) -> Scalars:
         """The value of `in_warp` in another of the group's lanes."""
-        group, value = self.chunk.group, self.in_warp
+        group = self.chunk.group
         source = group.thread + (lane - group.lane) * group.lane_stride
-        return node("shuffle", (value, source), value.dtype) if group.lanes > 1 else value
+        return tuple(node("shuffle", (x, source), x.dtype) for x in self.in_warp) if group.lanes > 1 else self.in_warp
 
-    def _slot(self, partial: Scalar) -> Scalar:
-        """The element of shared memory that holds the total of the group's warp number `partial`."""
+    def _slot(self, partial: Scalar) -> Scalars:
+        """The place in shared memory that holds the total of the group's warp number `partial`."""
         parity, group = self.chunk.parity, self.chunk.group
         totals = ((index, _extent(index)) for index in self.each_total)
         threads = (partial, as_index(group.partials)), (group.index, as_index(group.count))
         return self._place("parts", SHARED, [(parity, ONE if parity is ZERO else as_index(2)), *totals, *threads])
 
-    def _place(self, stem: str, memory: MemoryType, dims: list[tuple[Scalar, Scalar]]) -> Scalar:
-        """An element of a buffer of this scan's own. Each dim is a position and an extent."""
+    def _place(self, stem: str, memory: MemoryType, dims: list[tuple[Scalar, Scalar]]) -> Scalars:
+        """For each component, an element of a buffer of this scan's own. Each dim is a position and an extent."""
         extents = [extent for _, extent in dims]
-        buffer = Buffer(f"{stem}_{self.element.attr.name}", self.element.dtype, memory, product(extents))
-        return load(buffer, flatten([position for position, _ in dims], extents))
+        offset = flatten([position for position, _ in dims], extents)
+        buffers = (Buffer(f"{stem}_{x.attr.name}", x.dtype, memory, product(extents)) for x in self.element)
+        return tuple(load(buffer, offset) for buffer in buffers)

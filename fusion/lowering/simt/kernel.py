@@ -75,7 +75,7 @@ class BlockScan:
     """Turns the elements that a stage's threads have put in registers into running totals, and advances the carries."""
 
     scans: tuple[tuple[Combiner, Scalars], ...]
-    """Each scan's combiner, with the register of its element and that of its carry."""
+    """Each scan's combiner, with the registers of its element's components and then those of its carry's."""
     stage: Stage
 
 

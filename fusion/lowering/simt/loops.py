@@ -205,13 +205,14 @@ def _prefixes(stage: Stage) -> list[PrefixScan]:
 
 def _initialize_scans(stage: Stage, depth: int) -> Block:
     """Fills the stage's scan buffers with the identity, which elements outside the row then keep."""
-    places = tuple(read(each.buffer) for each in _prefixes(stage))
-    values = tuple(x for each in _prefixes(stage) for x in each.combiner.identity([each.buffer.dtype]))
+    places = tuple(read(buffer) for each in _prefixes(stage) for buffer in each.buffers)
+    values = tuple(x for each in _prefixes(stage) for x in each.combiner.identity(x.dtype for x in each.buffers))
     return loops(_result_indices(stage, depth), (Assign(places, values, stage, initializes=True),))
 
 
 def _block_scan(stage: Stage) -> BlockScan:
-    return BlockScan(tuple((each.combiner, (read(each.buffer), read(each.carry))) for each in _prefixes(stage)), stage)
+    scans = tuple((each.combiner, tuple(map(read, (*each.buffers, *each.carry)))) for each in _prefixes(stage))
+    return BlockScan(scans, stage)
 
 
 def _body(stage: Stage) -> Iterator[Statement]:
@@ -229,6 +230,9 @@ def _body(stage: Stage) -> Iterator[Statement]:
             case Accumulate(buffers, terms, combiner):
                 places += map(read, buffers)
                 values += combiner.combine(tuple(map(read, buffers)), terms)
+            case PrefixScan(buffers, terms):
+                places += map(read, buffers)
+                values += terms
             case Store(buffer, offset, value):
                 places.append(load(buffer, offset))
                 values.append(value)

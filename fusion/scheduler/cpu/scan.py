@@ -14,6 +14,7 @@ from fusion.scheduler.device import Processor
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.gpu import scan
 from fusion.scheduler.schedule.buffers import read
+from fusion.scheduler.schedule.computes import OrderedCombiner
 from fusion.scheduler.schedule.nest import Nest, ParallelType
 from fusion.scheduler.schedule.row_stages import RowStages
 from fusion.scheduler.schedule.stages import Schedule
@@ -54,16 +55,22 @@ def schedule(formulas: Formulas, params: Params) -> Scheduled:
         nest = Nest.over(formulas.rows, formulas.columns).bind(0, ParallelType.grid_x)
         nest, summary = nest.split(1, CHUNK).bind(2, ParallelType.vectorize), f"a row, {CHUNK} elements at a time"
     formulas = _in_fp64(formulas)
-    starts = [each.combiner.identity(x.dtype for x in each.buffers)[0] for each in formulas.scans]
+    starts = scan.identities(formulas)
     return Scheduled(
         Schedule(with_affine_indices(RowStages(formulas, nest).scanned(starts)), summary, grain=params.grain)
     )
 
 
 def _in_fp64(formulas: Formulas) -> Formulas:
-    """Accumulates FP32 scans in FP64, as eager PyTorch does on a CPU. That keeps a long scan accurate."""
+    """Accumulates FP32 scans in FP64, as eager PyTorch does on a CPU. That keeps a long scan accurate.
+
+    A scan over tuples keeps the types that its function was written for.
+    """
     scans, reads = [], {}
     for each in formulas.scans:
+        if isinstance(each.combiner, OrderedCombiner):
+            scans.append(each)
+            continue
         (buffer,), (value,) = each.buffers, each.values
         wide = replace(buffer, dtype=DataType.Double) if buffer.dtype is DataType.Float else buffer
         scans.append(replace(each, buffers=(wide,), values=(cast(value, wide.dtype),)))

@@ -27,18 +27,20 @@ from fusion.scheduler.access import (
 from fusion.scheduler.device import WARP, Device
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.gpu.rows import is_ragged, row_vectors
-from fusion.scheduler.schedule.buffers import load
-from fusion.scheduler.schedule.computes import Store
+from fusion.scheduler.schedule.buffers import Buffer, load
+from fusion.scheduler.schedule.computes import Accumulate, OrderedCombiner, Store, expressions
 from fusion.scheduler.schedule.nest import Nest, ParallelType
 from fusion.scheduler.schedule.row_stages import RowStages
 from fusion.scheduler.schedule.split_reduction import through_workspace
-from fusion.scheduler.schedule.stages import Schedule
+from fusion.scheduler.schedule.stages import Schedule, Stage
 from fusion.scheduler.segment import Rejection
 from fusion.scheduler.target import Scheduled, Target, cannot_shrink
 
 NAME = "scan"
 
 MAX_SCANS = 4
+MAX_COMPONENTS = 20
+"""The most components that the scans of one kernel have in all. Each takes registers and shared memory."""
 THREADS = 256
 REGISTER_BYTES = 128
 """The most bytes of scan results that a thread holds in registers."""
@@ -76,6 +78,8 @@ class Params:
 def accept(formulas: Formulas) -> Rejection | None:
     if not formulas.scans:
         return Rejection("it has no scan")
+    if len(_components(formulas)) > MAX_COMPONENTS:
+        return Rejection(f"its scans have more than {MAX_COMPONENTS} components")
     return None if len(formulas.scans) <= MAX_SCANS else Rejection(f"it has more than {MAX_SCANS} scans")
 
 
@@ -107,7 +111,7 @@ def _outer_layout(formulas: Formulas, sizes: Evaluator, device: Device) -> tuple
     """For a strided scanned axis: the parameters, the blocks that cover the rows, and the chunks in a row."""
     rows = row_count(formulas, sizes) if formulas.batch_invariant else size_class(formulas.rows, sizes)
     length = next_power_of_two(sizes(formulas.columns.extent))
-    fitting = REGISTER_BYTES // 2 // next_power_of_two(_result_bytes(formulas))
+    fitting = max(REGISTER_BYTES // 2 // next_power_of_two(_result_bytes(formulas)), 1)
     width = min(vector_width(formulas, formulas.rows), next_power_of_two(rows), fitting)
     width = aligned_width(formulas, formulas.rows, width)
     unroll, vectors = min(_unroll(formulas, width, REGISTER_BYTES), length), ceil_div(rows, width)
@@ -121,8 +125,22 @@ def _outer_layout(formulas: Formulas, sizes: Evaluator, device: Device) -> tuple
     return params, ceil_div(vectors, iter_threads), ceil_div(length, scan_threads * unroll)
 
 
+def _components(formulas: Formulas) -> list[Buffer]:
+    """The components of all the scans, without the flag that an ordered combiner adds, which takes only a predicate."""
+    return [x for scan in formulas.scans for x in (scan.buffers[:-1] if _is_ordered(scan) else scan.buffers)]
+
+
+def _is_ordered(scan: Accumulate) -> bool:
+    return isinstance(scan.combiner, OrderedCombiner)
+
+
 def _result_bytes(formulas: Formulas) -> int:
-    return sum(buffer.dtype.itemsize for scan in formulas.scans for buffer in scan.buffers)
+    return sum(buffer.dtype.itemsize for buffer in _components(formulas))
+
+
+def identities(formulas: Formulas) -> list[Scalar]:
+    """The identity of each component of each scan."""
+    return [x for scan in formulas.scans for x in scan.combiner.identity(buffer.dtype for buffer in scan.buffers)]
 
 
 def _unroll(formulas: Formulas, width: int, bytes_in_flight: int) -> int:
@@ -133,14 +151,14 @@ def _unroll(formulas: Formulas, width: int, bytes_in_flight: int) -> int:
 def schedule(formulas: Formulas, params: Params) -> Scheduled:
     nest = _nest(formulas, params)
     ragged = not params.is_outer and is_ragged(formulas, params.width)
-    starts = [scan.combiner.identity(x.dtype for x in scan.buffers)[0] for scan in formulas.scans]
+    starts = identities(formulas)
     if params.chunks_per_split:
         (split,) = nest.bound_to(ParallelType.grid_y)
         partials, combine = through_workspace(
             formulas.scans, formulas.rows, split.index, split.extent, splits_inner=not params.is_outer
         )
         if not formulas.partials_scanned:
-            stages = RowStages(Formulas(formulas.rows, formulas.columns, partials, formulas.scans), nest).streamed()
+            stages = _reduce_splits(formulas, partials, nest)
             rest = _scan_in_place(combine, partials, formulas.batch_invariant), replace(formulas, partials_scanned=True)
             return Scheduled(Schedule(stages, f"partial results of a split scan: {params}", ragged=ragged), rest)
         starts = [_prefix_of(split.index, partial, first) for partial, first in zip(partials, starts, strict=True)]
@@ -167,10 +185,18 @@ def _nest(formulas: Formulas, params: Params) -> Nest:
     return nest.split_and_bind(position, ParallelType.serial, *factors)
 
 
+def _reduce_splits(formulas: Formulas, partials: tuple[Store, ...], nest: Nest) -> list[Stage]:
+    """Stages that store the total of each split. A reduction reorders its terms, so an ordered combiner scans them."""
+    rows, columns, scans = formulas.rows, formulas.columns, formulas.scans
+    if any(map(_is_ordered, scans)):
+        return RowStages(Formulas(rows, columns, (), scans=scans), nest).scanned(identities(formulas), partials)
+    return RowStages(Formulas(rows, columns, partials, scans), nest).streamed()
+
+
 def _scan_in_place(combine: Formulas, partials: tuple[Store, ...], batch_invariant: bool) -> Formulas:
     """Formulas that scan the workspace of partial results in place, where `combine` would reduce it."""
-    pairs = zip(partials, combine.row_reductions, strict=True)
-    stores = tuple(replace(store, offset=scan.values[0].args[0]) for store, scan in pairs)
+    pairs = zip(partials, expressions(combine.row_reductions), strict=True)
+    stores = tuple(replace(store, offset=loaded.args[0]) for store, loaded in pairs)
     return replace(
         combine, stores=stores, row_reductions=(), scans=combine.row_reductions, batch_invariant=batch_invariant
     )

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
+from fusion.ir.arithmetic import apply
+from fusion.ir.combining import CombineFunction
 from fusion.ir.dtypes import DataType
 from fusion.ir.ops import REDUCTIONS
 from fusion.ir.scalar import Scalar, constant
@@ -44,6 +46,25 @@ class Combiner:
     def identity(self, dtypes: Iterable[DataType]) -> Scalars:
         pairs = zip(self.ops, dtypes, strict=True)
         return tuple(constant(REDUCTIONS[name].identity(dtype), dtype) for name, dtype in pairs)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OrderedCombiner(Combiner):
+    """Combines tuples by a function that need not commute, so only a scan can use it. `ops` are those of the function.
+
+    The function has no known identity. So a partial result has one more component, which is false while it is empty.
+    """
+
+    function: CombineFunction
+
+    def combine(self, first: Scalars, second: Scalars) -> Scalars:
+        (*earlier, has_earlier), (*later, has_later) = first, second
+        choices = zip(earlier, later, self.function(earlier, later), strict=True)
+        values = (apply("where", has_later, apply("where", has_earlier, both, b), a) for a, b, both in choices)
+        return *values, apply("logical_or", has_earlier, has_later)
+
+    def identity(self, dtypes: Iterable[DataType]) -> Scalars:
+        return tuple(constant(0, dtype) for dtype in dtypes)
 
 
 Rewrite: TypeAlias = Callable[[Scalar], Scalar]
@@ -98,20 +119,20 @@ class Accumulate:
 
 @dataclass(frozen=True)
 class PrefixScan:
-    """Computes the inclusive scan of `value` along the stage's scanned axes, for later stages to `read`."""
+    """Computes the inclusive scan of `values` along the stage's scanned axes, for later stages to `read`."""
 
-    buffer: Buffer
-    value: Scalar
+    buffers: tuple[Buffer, ...]
+    values: Scalars
     combiner: Combiner
-    carry: Buffer
+    carry: tuple[Buffer, ...]
     """The total of all that precedes the current chunk. An earlier stage initialises it, and each chunk updates it."""
 
     @property
     def expressions(self) -> Scalars:
-        return self.value, read(self.carry)
+        return *self.values, *map(read, self.carry)
 
     def map(self, rewrite: Rewrite) -> PrefixScan:
-        return replace(self, value=rewrite(self.value))
+        return replace(self, values=tuple(map(rewrite, self.values)))
 
 
 @dataclass(frozen=True)
@@ -137,7 +158,7 @@ def targets(compute: Compute) -> tuple[Buffer, ...]:
     """The buffers that a compute writes."""
     if isinstance(compute, Prefetch):
         return ()
-    return compute.buffers if isinstance(compute, Accumulate) else (compute.buffer,)
+    return compute.buffers if isinstance(compute, Accumulate | PrefixScan) else (compute.buffer,)
 
 
 def expressions(computes: Iterable[Compute]) -> list[Scalar]:

@@ -71,20 +71,26 @@ class RowStages:
                 del self._cached[loaded]
         return stages + list(self._finish(skipping=passes.early_stores))
 
-    def scanned(self, starts: Sequence[Scalar]) -> list[Stage]:
-        """Stages that scan each row in one pass, a chunk at a time. Each scan goes on from its entry in `starts`."""
+    def scanned(self, starts: Sequence[Scalar], totals: Sequence[Store] = ()) -> list[Stage]:
+        """Stages that scan each row in one pass, a chunk at a time.
+
+        Each component of each scan goes on from its entry in `starts`. The stores `totals` come after the pass, and
+        read the last results of the scans.
+        """
         scans, position = self.formulas.scans, self.in_serial_loop
-        carries, prefixes = [], []
-        for scan, start in zip(scans, starts, strict=True):
-            (buffer,), (value,) = scan.buffers, scan.values
-            carries.append(Define(replace(buffer, name=f"carry_{buffer.name}"), start))
-            prefixes.append(PrefixScan(buffer, value, scan.combiner, carries[-1].buffer))
+        carry = {x: replace(x, name=f"carry_{x.name}") for scan in scans for x in scan.buffers}
+        carries = [Define(buffer, start) for buffer, start in zip(carry.values(), starts, strict=True)]
+        prefixes = [
+            PrefixScan(x.buffers, x.values, x.combiner, tuple(map(carry.__getitem__, x.buffers))) for x in scans
+        ]
+        at_end = Rewriter({read(buffer): read(last) for buffer, last in carry.items()})
         loads = self.passes.element_loads([*scans, *self.passes.element_stores], major=True)
         return [
             Stage(self.row_nest, tuple(carries)),
             *self._cache("chunk", loads, self.nest, position),
             Stage(self.nest, self.rewritten(prefixes), position=position, scanned=self.reduced),
             *self._finish(),
+            *(Stage(self.row_nest, (store.map(at_end),)) for store in totals),
         ]
 
     def rewritten(self, computes: Iterable[Compute]) -> tuple[Compute, ...]:
