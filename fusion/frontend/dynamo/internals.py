@@ -28,7 +28,7 @@ from torch._higher_order_ops.flex_attention import flex_attention, flex_attentio
 from torch._library.utils import get_layout_constraint_tag as layout_tag
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._prims_common import suggest_memory_format
-from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd.grad_mode import _unsafe_preserve_version_counter as preserve_version
 from torch.nested._internal.nested_tensor import nested_view_from_values_offsets
@@ -37,6 +37,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils._sympy.printers import PythonPrinter
 
 __all__ = [
+    "FakeTensorMode",
     "FunctionalTensor",
     "HigherOrderOperator",
     "OpOverload",

@@ -219,8 +219,12 @@ def test_map_and_foreach_map(backend):
 
 
 def recurrence(a, b):
-    """`h[t] = a[t] * h[t - 1] + b[t]`. Torch's public function refuses to make this op for CPU tensors."""
-    return torch.ops.higher_order.associative_scan(lambda a, b, c, d: [a * c, b * c + d], [a, b], ())[1]
+    """`h[t] = a[t] * h[t - 1] + b[t]`, with so many copies of `b` that its gradient needs the tree."""
+
+    def combine(*xs):
+        return [xs[0] * xs[5], *(x * xs[5] + y for x, y in zip(xs[1:5], xs[6:]))]
+
+    return torch.ops.higher_order.associative_scan(combine, [a, *(b.clone() for _ in range(4))], ())[1]
 
 
 def recurrence_by_steps(a, b):
@@ -230,10 +234,9 @@ def recurrence_by_steps(a, b):
     return torch.stack(states)
 
 
-@pytest.mark.parametrize(
-    ("lengths", "dynamic"), [([7], False), long([1, 3, 4, 16, 37], False), long([3, 5, 2, 63, 64, 65, 300], None)]
-)
-def test_associative_scan(backend, lengths, dynamic):
+@pytest.mark.long
+@pytest.mark.parametrize(("lengths", "dynamic"), [([1, 3, 4, 16, 37], False), ([3, 5, 2, 63, 64, 65, 300], None)])
+def test_associative_scan_as_a_tree(backend, lengths, dynamic):
     ours = compiled(backend, recurrence, dynamic=dynamic)
     for length in lengths:
         a, b = torch.rand(length, 6, dtype=torch.float64), trained(length, 6, dtype=torch.float64)

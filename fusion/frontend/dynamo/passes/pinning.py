@@ -63,7 +63,7 @@ def accumulates(node: fx.Node) -> bool:
     name = _name(node)
     if name in ("sum", "mean", "prod", "var_mean", "std_mean"):  # Over one term, these give that term.
         return len({str(x.numel()) for x in _floats([example(node), example(first(node))])}) > 1
-    return name in _SUMS or is_matmul(node)
+    return name in _SUMS or is_matmul(node) or node.target is torch.ops.fusion.tuple_scan.default
 
 
 def is_matmul(node: fx.Node) -> bool:

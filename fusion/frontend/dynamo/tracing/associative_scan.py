@@ -1,7 +1,7 @@
-"""Traces `associative_scan` as a tree of elementwise ops, which fuse into two kernels for each level.
+"""Traces `associative_scan` as one scan if its combiner is elementwise, or else as a tree of the combiner's ops.
 
-The tree does linear work in both passes. Torch's own gradient builds a matrix with the square of the length, and takes
-each tensor of a tuple for independent of the others.
+Both do linear work in both passes. Torch's own gradient builds a matrix with the square of the length, and takes each
+tensor of a tuple for independent of the others.
 """
 
 from __future__ import annotations
@@ -13,42 +13,76 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
+from torch.fx.experimental.symbolic_shapes import (
+    guard_or_false,
+    has_free_unbacked_symbols,
+    statically_known_true,
+    sym_eq,
+)
 
-from fusion.frontend.dynamo.internals import tree_leaves
+from fusion.frontend.dynamo.internals import is_plain_example, starts_transform, tree_leaves
 from fusion.frontend.dynamo.nodes import method_name
-from fusion.frontend.dynamo.subgraphs import higher_order_name
+from fusion.frontend.dynamo.ops import Unsupported
+from fusion.frontend.dynamo.reporting import log
+from fusion.frontend.dynamo.subgraphs import higher_order_name, with_subgraphs
+from fusion.frontend.dynamo.tracing.combiners import Leaves, read_combiner, wide_type
+from fusion.frontend.dynamo.tracing.scan_gradient import DifferentiableScan
+from fusion.scheduler.gpu.scan import MAX_COMPONENTS
 
 RADIX = 4
 """How many elements one thread combines in turn. Each level of the tree is this many times shorter than the last."""
 _SPARE_CHUNKS = 3
 
-Leaves: TypeAlias = Sequence[torch.Tensor]
 Combine: TypeAlias = Callable[[Leaves, Leaves], Leaves]
 
 
 def expand_associative_scans(module: fx.GraphModule) -> None:
     """Replaces each scan of Dynamo's graph and its subgraphs, unless its length depends on data."""
+    is_transformed = any(starts_transform(node.target) for each in with_subgraphs(module) for node in each.graph.nodes)
     for each in module.modules():
         if isinstance(each, fx.GraphModule):
             scans = [node for node in each.graph.nodes if higher_order_name(node) == "associative_scan"]
             for node in scans:
                 if not has_free_unbacked_symbols(node.meta["example_value"][0].size(0)):
                     node.target = associative_scan
+                    try:
+                        node.kwargs = {"combiner": _combiner(each, node, is_transformed=is_transformed)}
+                    except Unsupported as reason:
+                        log(f"an associative_scan runs as a tree of kernels unless it is a sum, as {reason}")
             if scans:
                 each.recompile()
 
 
-def associative_scan(body: fx.GraphModule, leaves: Leaves, additional_inputs: Sequence[Any]) -> Leaves:
-    """The inclusive scan along dim 0. A dynamic length is guarded to a range that one tree serves."""
+def _combiner(module: fx.GraphModule, scan: fx.Node, *, is_transformed: bool) -> str:
+    """The combiner for one scan kernel, as JSON. Raises `Unsupported` with the reason if the scan needs the tree."""
+    arguments: Any = scan.args
+    body, nodes, _ = arguments
+    leaves = [each.meta["example_value"] for each in nodes]
+    if is_transformed or not all(map(is_plain_example, leaves)):
+        raise Unsupported("it is under a transform such as vmap, or takes a tensor subclass")
+    if not all(x.dim() == leaves[0].dim() and guard_or_false(sym_eq(x.shape, leaves[0].shape)) for x in leaves):
+        raise Unsupported("its tensors differ in shape")
+    # The scan of the gradient has a matrix and a vector.
+    if len(leaves) * (len(leaves) + 1 if any(x.requires_grad for x in leaves) else 1) > MAX_COMPONENTS:
+        raise Unsupported("it has too many tensors")
+    return read_combiner(getattr(module, body.target), leaves).to_json()
+
+
+def associative_scan(
+    body: fx.GraphModule, leaves: Leaves, additional_inputs: Sequence[Any], combiner: str | None = None
+) -> Leaves:
+    """The inclusive scan along dim 0. For a tree, a dynamic length is guarded to a range that one tree serves."""
     if _only_adds(body, len(leaves)) and all(x.dtype is not torch.bool for x in leaves):
         return tuple(x.cumsum(0, dtype=x.dtype) for x in leaves)
+    if statically_known_true((length := leaves[0].size(0)) <= 1):
+        return tuple(x.clone() for x in leaves)
+    if combiner is not None:
+        results = DifferentiableScan.apply(body, combiner, *(x.to(wide_type(x)) for x in leaves))  # type: ignore[no-untyped-call]
+        return tuple(result.to(x.dtype) for result, x in zip(results, leaves, strict=True))
 
     def combine(left: Leaves, right: Leaves) -> Leaves:
         return tree_leaves(body(*left, *right, *additional_inputs))
 
-    if statically_known_true((length := leaves[0].size(0)) <= 1):
-        return tuple(x.clone() for x in leaves)
     most = length if isinstance(length, int) else RADIX**3
     while most < length:
         most *= RADIX**2
