@@ -246,7 +246,8 @@ def test_associative_scan_as_a_tree(backend, lengths, dynamic):
 @pytest.mark.long
 def test_the_padding_of_an_associative_scan_gives_no_nan_gradient(backend):
     def product(x):
-        return torch.ops.higher_order.associative_scan(lambda a, b: [a * b], [x], ())[0]
+        copies = [x.clone() for _ in range(5)]  # So many need the tree.
+        return torch.ops.higher_order.associative_scan(lambda *xs: [xs[n] * xs[n + 5] for n in range(5)], copies, ())[0]
 
     ours = compiled(backend, product)
     for length in (9, 13):  # The second length is dynamic.
