@@ -124,6 +124,7 @@ def test_each_low_precision_suite_runs(tmp_path):
     assert [type(seconds) for each in run["cold_s"].values() for seconds in each.values()] == [float] * 8
 
 
+@pytest.mark.long
 def test_each_attention_suite_runs(tmp_path):
     only = "^causal 21x777.*bwd|causal-padding.*bwd|^documents.*fwd|^dropout.*fwd|paged-half 16x"
     options = ["--small", "--device", "cpu", "--backend", "aten", "--rounds", "1", "--workers", "1", "--only", only]

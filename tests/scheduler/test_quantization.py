@@ -247,7 +247,7 @@ def test_a_single_column_in_blocks_of_two_heights(backend):
 
 @pytest.mark.parametrize(
     ("producer", "recipes"),
-    [(Gated, recipes) for recipes, _ in AFTER_POINTWISE]
+    [long(Gated, each) if number % 3 else (Gated, each) for number, (each, _) in enumerate(AFTER_POINTWISE)]
     + [(AddRmsNorm, [Recipe(1, 128)]), (LayerNorm, [Recipe(1, 32)])],
     ids=name,
 )

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import unpoisoned
+from support import long, unpoisoned
 
 import fusion
 from fusion import gemm
@@ -24,7 +24,7 @@ def gelu_dropout(x, gate, up, down):
     return x + F.dropout(F.linear(F.gelu(F.linear(x, gate, up[:, 0])), down), 0.1)
 
 
-@pytest.mark.parametrize("layer", [swiglu, geglu, gelu_dropout])
+@pytest.mark.parametrize("layer", [swiglu, long(geglu), long(gelu_dropout)])
 def test_forward_and_backward(layer):
     shapes = (TOKENS, HIDDEN), (FFN, HIDDEN), (FFN, HIDDEN), (HIDDEN, FFN)
     inputs = [torch.zeros(shape, dtype=torch.bfloat16, requires_grad=True) for shape in shapes]

@@ -69,7 +69,8 @@ def test_a_short_k_gets_a_narrow_swizzle(hopper, monkeypatch, depth, row_bytes):
     force(monkeypatch, GemmConfig(48, cluster_m=2))
     a, b = operand(300, depth), operand(100, depth)
     program = lambda a, b: [matmuls.matmul(a, transposed(b), fast=True)]  # noqa: E731
-    assert f"0, 0, {row_bytes}>" in check(hopper, program, [a, b], [a.double() @ b.double().T]).source
+    source = check(hopper, program, [a, b], [a.double() @ b.double().T]).source
+    assert f"KMajor<{row_bytes}>, KMajor<{row_bytes}>>" in source
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.float32], ids=str)
