@@ -71,6 +71,7 @@ class Launch:
     jobs: int = 1
     """The number of jobs. With a job table, `slots`, `values` and `sizes` list its columns, each of this length."""
     maps: tuple[TensorMapLayout, ...] = ()
+    flops: int = 0
 
 
 @dataclass(frozen=True)
@@ -244,7 +245,8 @@ class _PlanBuilder:
         )
         maps = map_layouts(signature, sizes)
         extents = sizes.all(signature.sizes)
-        return Launch(kernel, code, (x, y, z), slots, values, extents, read + written, written, maps=maps)
+        flops = 2 * math.prod(sizes.all(kernel.schedule.multiply_adds))
+        return Launch(kernel, code, (x, y, z), slots, values, extents, read + written, written, maps=maps, flops=flops)
 
 
 def map_layouts(signature: Signature, sizes: Evaluator) -> tuple[TensorMapLayout, ...]:

@@ -34,6 +34,8 @@ class KernelReport:
     """The bytes of each tensor that the kernel reads and of each that it writes, counted once."""
     jobs: int = 1
     """How many independent segments share the launch."""
+    flops: int = 0
+    """The floating-point operations on tensor cores, without the savings of a mask."""
     _lowered: Lowered | None = field(default=None, compare=False, repr=False)
 
     def passes(self) -> dict[str, str]:
@@ -123,6 +125,7 @@ def report_plan(backend: str, device: str, program: Program, plan: Plan) -> Repo
             x.code.block,
             x.bytes_moved,
             x.jobs,
+            x.flops,
             x.kernel,
         )
         for x in plan.launches

@@ -116,3 +116,14 @@ def test_a_compiled_function_is_drawn_and_aten_is_not():
     with pytest.raises(RuntimeError, match="the aten back end made no segments"):
         report.svg()
     assert report._repr_svg_() is None
+
+
+def test_a_kernel_reports_the_operations_of_its_tensor_cores():
+    def attend(x, weight):
+        q = (x @ weight).view(2, 96, 4, 64).transpose(1, 2)
+        return torch.nn.functional.scaled_dot_product_attention(q, q, q).sum()
+
+    x, weight = torch.randn(192, 128, dtype=torch.bfloat16), torch.randn(128, 256, dtype=torch.bfloat16)
+    report = fusion.explain(attend, x, weight, backend="cuda", matmul="fusion")
+    flops = [kernel.flops for kernel in report.kernels]
+    assert flops[:2] == [2 * 192 * 128 * 256, 2 * (2 * 4 * 96 * 96) * (64 + 64)] and not any(flops[2:])

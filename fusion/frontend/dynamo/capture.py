@@ -37,7 +37,7 @@ from fusion.frontend.dynamo.passes.in_place import update_in_place
 from fusion.frontend.dynamo.passes.padding import pad_matmuls
 from fusion.frontend.dynamo.passes.partition import partition
 from fusion.frontend.dynamo.progress import progress
-from fusion.frontend.dynamo.reporting import describe, is_logging, log
+from fusion.frontend.dynamo.reporting import announce, describe, is_logging, log
 from fusion.frontend.dynamo.running.cuda_graphs import Recorder, warning_unrecorded
 from fusion.frontend.dynamo.running.overlap import Overlap, refusing_overlap
 from fusion.frontend.dynamo.running.wrapper import Boxed
@@ -211,6 +211,7 @@ class Capture:
         with unset_fake_temporarily():
             compiled.prepare(builds)
             run = _once_built(compiled.wrapper.function(), builds)
+            announce(kind, compiled)
             if is_logging():
                 self._reports.append(describe(kind, compiled))
                 log(self._reports[-1])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 from torch import fx
@@ -22,6 +23,7 @@ from fusion.runtime import Builds, Fallback, Report
 EXPLAIN_VARIABLE = "FUSION_EXPLAIN"
 """Set to 1, it has each graph's report printed. `TORCH_LOGS` cannot do that, as `fusion` names a log of Inductor's."""
 _BATCHED = (aten.bmm.default, aten.baddbmm.default)
+_watchers: list[list[tuple[str, CompiledGraph]]] = []
 
 
 def is_logging() -> bool:
@@ -31,6 +33,21 @@ def is_logging() -> bool:
 def log(text: str) -> None:
     if is_logging():
         print(f"fusion: {text}\n", file=sys.stderr, flush=True)
+
+
+@contextmanager
+def watching() -> Iterator[list[tuple[str, CompiledGraph]]]:
+    """Gives a list that receives each graph that is compiled inside the block, with its kind, in any thread."""
+    _watchers.append(graphs := [])
+    try:
+        yield graphs
+    finally:
+        _watchers.pop()
+
+
+def announce(kind: str, compiled: CompiledGraph) -> None:
+    for graphs in _watchers:
+        graphs.append((kind, compiled))
 
 
 def describe(kind: str, compiled: CompiledGraph) -> str:

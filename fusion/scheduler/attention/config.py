@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 
-from fusion.ir.scalar import TRUE, as_index
+from fusion.ir.scalar import TRUE, Scalar, as_index
 from fusion.scheduler.access import round_up
 from fusion.scheduler.atoms import HOPPER, Atoms
 from fusion.scheduler.attention.formulas import AttentionFormulas
@@ -134,6 +134,17 @@ class AttentionSchedule(Schedule):
 
     formulas: AttentionFormulas = field(kw_only=True)
     config: AttentionConfig = field(kw_only=True)
+
+    @property
+    def multiply_adds(self) -> tuple[Scalar, ...]:
+        """Every score counts, whatever the mask leaves."""
+        f, config = self.formulas, self.config
+        depth = f.dim.extent + f.value_dim.extent
+        if isinstance(config, BackwardConfig):
+            depth = depth * 2 + f.dim.extent * int(config.adds_dq)
+        elif f.gradients:
+            depth += f.dim.extent
+        return f.batch.extent, f.head.extent, f.query.extent, f.key.extent, depth
 
     @property
     def registers(self) -> tuple[int, int]:

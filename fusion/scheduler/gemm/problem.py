@@ -10,7 +10,7 @@ import math
 from dataclasses import dataclass, field
 
 from fusion.ir.dtypes import DataType
-from fusion.ir.scalar import Scalar
+from fusion.ir.scalar import ONE, Scalar, as_index
 from fusion.ir.tensor import GroupedBy
 from fusion.scheduler.access import next_power_of_two, round_up
 from fusion.scheduler.atoms import ACCUMULATOR, HOPPER
@@ -216,3 +216,11 @@ class GemmSchedule(Schedule):
 
     problem: GemmProblem = field(kw_only=True)
     config: GemmConfig = field(kw_only=True)
+
+    @property
+    def multiply_adds(self) -> tuple[Scalar, ...]:
+        problem, contraction = self.problem, self.problem.contraction
+        groups = contraction.groups
+        divides_work = groups is not None and (groups.share_rows or contraction.grouped_by is GroupedBy.K)
+        batch = ONE if divides_work else contraction.batch.extent
+        return as_index(len(contraction.results)), batch, problem.m.extent, problem.n.extent, problem.k.extent

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fusion.ir.scalar import Scalar
+from fusion.ir.scalar import ZERO, Scalar
 from fusion.scheduler.schedule.computes import Compute
 from fusion.scheduler.schedule.nest import Axis, Nest
 
@@ -48,3 +48,8 @@ class Schedule:
     """The loads of what tensor cores multiply, which are in no stage. Only descriptions use them."""
     title: str = ""
     """The end of the kernel's name. By default, that lists its ops."""
+
+    @property
+    def multiply_adds(self) -> tuple[Scalar, ...]:
+        """The factors of the number of multiply-adds on tensor cores. Their product may overflow an index."""
+        return (ZERO,)
