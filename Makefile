@@ -36,7 +36,8 @@ bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.memory_bound --suite $(SUITES) --cold --host --json build/results.json
 
 bench-models: $(INSTALLED)
-	$(BIN)/python -m benchmarks.models
+	$(BIN)/python -m pip install --disable-pip-version-check --no-compile -e ".[models]"
+	$(BIN)/python -m benchmarks.models --json build/models.json --details build/models
 	$(BIN)/python -m benchmarks.planning
 
 bench-matmul: $(INSTALLED)

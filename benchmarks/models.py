@@ -1,30 +1,40 @@
-"""Training steps and decoding of `transformers` models under `torch.compile`, with fusion and with Inductor.
+"""Whole models under `torch.compile`, with fusion and with Inductor.
 
 Each contender has a process of its own, so that neither warms the other's caches or adds to its peak memory. The two
 then take turns on the GPU, so that both meet the same clocks.
 """
 
 import argparse
+import functools
+import gc
 import json
 import multiprocessing
 import os
 import statistics
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from benchmarks.workloads import DEFAULTS, WORKLOADS, WarmUp
+from benchmarks import model_report
+from benchmarks.floors import Limits, kernels_of, launches_of
+from benchmarks.workloads import DEFAULTS, WORKLOADS
+from benchmarks.workloads.language import WarmUp
+from fusion.frontend.dynamo.reporting import report_graphs, watching
 
 CONTENDERS = ("fusion", "inductor")
 FORK = multiprocessing.get_context("fork")
 ROUNDS = 7
-ROUND_SECONDS = 0.25
-TRAINING_RATIOS = {"ms": "step time", "peak_gb": "peak memory", "cold_s": "cold time"}
+ROUND_SECONDS = 0.15
+CHECKS_AT_ONCE = 2
+"""A check in FP32 takes several times a step's memory."""
 
+Result = dict[str, Any]
 Children = dict[str, ProcessPoolExecutor]
 
 
@@ -43,32 +53,31 @@ class Contender:
 
     def _compile(self, workload):
         if self.name == "inductor":
-            return torch.compile(workload.function, options={"triton.cudagraphs": workload.cuda_graphs})
-        import fusion  # noqa: F401 - it need not be installed
+            options = {"triton.cudagraphs": workload.cuda_graphs}
+        else:
+            options = {"strict": True, "cuda_graphs": workload.cuda_graphs}
+        compiler = functools.partial(torch.compile, backend=self.name, dynamic=workload.dynamic, options=options)
+        return workload.compile(compiler)
 
-        options = {"strict": True, "cuda_graphs": workload.cuda_graphs}
-        return torch.compile(workload.function, backend="fusion", options=options)
-
-    def start(self, workload: str) -> dict[str, float]:
+    def start(self, workload: str) -> Result:
+        """Takes the first steps."""
         torch.manual_seed(0)
         self.workload = WORKLOADS[workload](self.device, self.small)
         self.compiled = self._compile(self.workload)
-        found = {"cold_s": self.seconds(1)}
-        self.seconds(3)
+        with watching() as self.graphs:
+            found = {"cold_s": self.seconds(1)}
+            self.seconds(3)
         if self.device == "cuda":
             torch.cuda.reset_peak_memory_stats()
             self.seconds(1)
             found["peak_gb"] = torch.cuda.max_memory_allocated() / 1e9
-        found["error"] = self.workload.check(self.compiled)
-        if self.device == "cuda":
-            torch.cuda.empty_cache()
-        self.seconds(2)
+        torch.cuda.empty_cache()
         return found
 
-    def finish(self) -> None:
-        del self.workload, self.compiled
-        if self.device == "cuda":
-            torch.cuda.empty_cache()
+    def check(self, _: str) -> Result:
+        error = self.workload.check(self.compiled)
+        torch.cuda.empty_cache()
+        return {"error": error}
 
     def seconds(self, steps: int) -> float:
         """The wall time of one step."""
@@ -80,89 +89,146 @@ class Contender:
         synchronize()
         return (time.perf_counter() - start) / steps
 
+    def finish(self, profiles: bool) -> None:
+        """Frees the workload. A profile comes last, as the profiler slows all later launches."""
+        if profiles:
+            self.launches = launches_of(lambda: self.workload.step(self.compiled))
+        self.attended = self.workload.attended
+        del self.workload, self.compiled
+        torch.compiler.reset()
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def kernels(self, limits: Limits, page: Path | None) -> Result:
+        """Describes the profiled step. `page` gets what `explain` says of it, with the longest kernels' sources."""
+        reports = [report_graphs([graph], None) for graph in self.graphs]
+        floor_us = functools.partial(limits.floor_us, attended=self.attended)
+        kernels = kernels_of(self.launches, [each.kernels for each in reports], floor_us)
+        if page:
+            page.write_text(model_report.details(kernels, reports))
+        rows = [{key: getattr(each, key) for key in ("name", "launches", "us", "floor_us")} for each in kernels]
+        return {"kernels_ms": sum(each.us for each in kernels) / 1e3, "kernels": rows}
+
 
 def _call(method: str, *arguments):
     return getattr(Contender.current, method)(*arguments)
 
 
-def start_children(stack: ExitStack, workloads: list[str], device: str, small: bool) -> dict[str, Children]:
+def start_children(stack: ExitStack, arguments: argparse.Namespace) -> dict[str, Children]:
     """Starts a process for each contender. They all start up at once, and then wait idle for their turn."""
 
     def child(name: str) -> ProcessPoolExecutor:
-        setting = name, device, small, stack.enter_context(tempfile.TemporaryDirectory())
+        setting = name, arguments.device, arguments.small, stack.enter_context(tempfile.TemporaryDirectory())
         return stack.enter_context(ProcessPoolExecutor(1, FORK, Contender, setting))
 
-    children = {workload: {name: child(name) for name in CONTENDERS} for workload in workloads}
+    children = {workload: {name: child(name) for name in arguments.contenders} for workload in arguments.workloads}
     for ready in [each.submit(os.getpid) for pair in children.values() for each in pair.values()]:
         ready.result()
     return children
 
 
-def measure(workload: str, children: Children) -> dict[str, dict[str, float]]:
-    results = {name: child.submit(_call, "start", workload).result() for name, child in children.items()}
-    steps = max(round(ROUND_SECONDS / children["fusion"].submit(_call, "seconds", 2).result()), 1)
-    times = {name: [] for name in CONTENDERS}
+def in_parallel(method: str, children: dict[str, Children], results: dict[str, Result], jobs: int) -> None:
+    """Calls a method of each contender that has not failed, `jobs` at a time, and adds what it finds to the results."""
+
+    def call(workload: str, name: str) -> None:
+        result = results[workload][name]
+        try:
+            if "failure" not in result:
+                result.update(children[workload][name].submit(_call, method, workload).result())
+        except Exception as error:
+            result["failure"] = str(error.__cause__ or error)
+
+    with ThreadPoolExecutor(jobs) as pool:
+        for workload, pair in children.items():
+            for name in pair:
+                pool.submit(call, workload, name)
+
+
+def time_in_turns(children: Children) -> Iterator[tuple[str, float]]:
+    """The milliseconds of each contender's step."""
+
+    def seconds(name: str, steps: int) -> float:
+        return children[name].submit(_call, "seconds", steps).result()
+
+    steps = max(round(ROUND_SECONDS / min(seconds(name, 2) for name in [*children] * 2)), 3)
+    times: dict[str, list[float]] = {name: [] for name in children}
     for turn in range(ROUNDS):
-        for name in CONTENDERS[:: 1 if turn % 2 else -1]:
-            times[name].append(children[name].submit(_call, "seconds", steps).result())
-    for name, child in children.items():
-        results[name]["ms"] = 1e3 * statistics.median(times[name])
-        child.submit(_call, "finish").result()
+        for name in list(children)[:: 1 if turn % 2 else -1]:
+            times[name].append(seconds(name, steps))
+    return ((name, 1e3 * statistics.median(each)) for name, each in times.items())
+
+
+def measure(children: dict[str, Children], jobs: int, *, profiles: bool) -> dict[str, Result]:
+    """Compiles some workloads together, and then times them one by one. Their memory is free afterwards."""
+    results: dict[str, Result] = {workload: {name: {} for name in pair} for workload, pair in children.items()}
+    in_parallel("start", children, results, jobs)
+    in_parallel("check", children, results, CHECKS_AT_ONCE)
+    for workload, result in results.items():
+        working = {name: child for name, child in children[workload].items() if "failure" not in result[name]}
+        for name, ms in time_in_turns(working) if working else ():
+            result[name]["ms"] = ms
+        for child in working.values():
+            child.submit(_call, "finish", profiles).result()
+        print(model_report.row(workload, result), flush=True)
     return results
 
 
-def ratio(result: dict[str, dict[str, float]], key: str) -> float:
-    return result["fusion"][key] / result["inductor"][key]
+def add_kernels(results: dict[str, Result], children: dict[str, Children], limits: Limits, pages: Path | None) -> None:
+    pending = [
+        (result, children[workload][name].submit(_call, "kernels", limits, pages and pages / f"{workload}-{name}.txt"))
+        for workload, pair in results.items()
+        for name, result in pair.items()
+        if "failure" not in result
+    ]
+    for result, kernels in pending:
+        result.update(kernels.result())
 
 
-def row(name: str, result: dict[str, dict[str, float]]) -> str:
-    def cell(key: str) -> str:
-        if key not in result["fusion"]:
-            return "-"
-        return f"{result['fusion'][key]:.4g} / {result['inductor'][key]:.4g} = {ratio(result, key):.3f}"
-
-    return f"| {name} | {' | '.join(map(cell, TRAINING_RATIOS))} |"
+def _machine(device: str) -> tuple[str, Limits | None]:
+    return (torch.cuda.get_device_name(), Limits.measure()) if device == "cuda" else ("a CPU", None)
 
 
-def _card(device: str) -> str:
-    return torch.cuda.get_device_name() if device == "cuda" else "a CPU"
+def parse(argv: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    choices = ", ".join(WORKLOADS)
+    parser.add_argument("workloads", nargs="*", help=f"of {choices}; by default, those that suit the device")
+    parser.add_argument("--device", default="cuda", choices=("cuda", "cpu"))
+    parser.add_argument("--contenders", nargs="+", default=CONTENDERS, choices=CONTENDERS)
+    parser.add_argument("--small", action="store_true", help="tiny models, to try the benchmark itself")
+    parser.add_argument("--jobs", type=int, default=1, help="how many contenders compile at once, sharing the CPUs")
+    parser.add_argument("--json", type=Path, help="where to write the results")
+    parser.add_argument("--details", type=Path, help="a folder for each step's kernels, plan and sources")
+    arguments = parser.parse_args(argv)
+    if unknown := set(arguments.workloads) - set(WORKLOADS):
+        parser.error(f"there is no workload {', '.join(sorted(unknown))}; the choices are {choices}")
+    arguments.workloads = arguments.workloads or DEFAULTS[arguments.device]
+    return arguments
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "workloads",
-        nargs="*",
-        metavar="workload",
-        help=f"of {', '.join(WORKLOADS)}; by default, those that suit the device",
-    )
-    parser.add_argument("--device", default="cuda", choices=("cuda", "cpu"))
-    parser.add_argument("--small", action="store_true", help="tiny models, to try the benchmark itself")
-    parser.add_argument("--json", type=Path, help="where to write the results")
-    arguments = parser.parse_args(argv)
-    if unknown := set(arguments.workloads) - set(WORKLOADS):
-        parser.error(f"there is no workload {', '.join(sorted(unknown))}; the choices are {', '.join(WORKLOADS)}")
-
+    arguments = parse(argv)
+    if arguments.details:
+        arguments.details.mkdir(parents=True, exist_ok=True)
     # Children are forked, so this process must never touch CUDA.
     with ProcessPoolExecutor(1, FORK) as child:
-        card = child.submit(_card, arguments.device).result()
-    print(f"{card}, torch {torch.__version__}. Each cell is fusion / Inductor.\n")
-    print("| Workload | Step, ms | Peak memory, GB | Cold time, s |\n|---|---|---|---|", flush=True)
-    results = {}
+        card, limits = child.submit(_machine, arguments.device).result()
+    print(f"{card}, torch {torch.__version__}. Each cell is {' / '.join(arguments.contenders)}.\n")
+    print(model_report.HEADER, flush=True)
     with ExitStack() as stack:
-        started = start_children(
-            stack, arguments.workloads or DEFAULTS[arguments.device], arguments.device, arguments.small
-        )
-        for name, children in started.items():
-            results[name] = measure(name, children)
-            print(row(name, results[name]), flush=True)
-    if training := [result for name, result in results.items() if WORKLOADS[name].in_means]:
-        keys = [key for key in TRAINING_RATIOS if key in training[0]["fusion"]]
-        means = {key: statistics.geometric_mean(ratio(result, key) for result in training) for key in keys}
-        print(f"\nTraining, geometric means: {', '.join(f'{TRAINING_RATIOS[key]} {means[key]:.3f}' for key in keys)}")
+        children, results = start_children(stack, arguments), {}
+        together = max(arguments.jobs // len(arguments.contenders), 1)
+        for first in range(0, len(children), together):
+            wave = dict(list(children.items())[first : first + together])
+            results |= measure(wave, arguments.jobs, profiles=limits is not None)
+        if limits:
+            add_kernels(results, children, limits, arguments.details)
+    run = {"card": card, "torch": str(torch.__version__), "limits": limits and vars(limits), "results": results}
+    print(model_report.summary(run))
     if arguments.json:
         arguments.json.parent.mkdir(parents=True, exist_ok=True)
-        arguments.json.write_text(json.dumps({"card": card, "torch": str(torch.__version__), "results": results}))
+        arguments.json.write_text(json.dumps(run))
+    if any("failure" in each for result in results.values() for each in result.values()):
+        raise SystemExit(1)
 
 
 if __name__ == "__main__":

@@ -14,8 +14,11 @@ import torch
 
 from benchmarks import attention_cases, low_precision_cases, races, resident
 from benchmarks.cases import select
+from benchmarks.floors import kernels_of
 from benchmarks.isolation import Failure, isolated
 from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads.base import Training
+from fusion.runtime.report import KernelReport
 
 
 @pytest.mark.parametrize(
@@ -38,18 +41,37 @@ def test_cases_are_right_and_one_kernel_on_the_emulator(tmp_path, suites, only):
 
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_a_model_workload_accepts_eager_and_refuses_a_wrong_result(name):
-    workload, other = WORKLOADS[name]("cpu", small=True), WORKLOADS[name]("cpu", small=True)
+    for package in WORKLOADS[name].needs:
+        pytest.importorskip(package)
+    device = "cuda" if WORKLOADS[name].needs and torch.cuda.is_available() else "cpu"
+    if device == "cpu" and set(WORKLOADS[name].needs) & {"torchao", "triton"}:
+        pytest.skip("it needs a GPU")
+    torch.manual_seed(0)
+    workload, other = WORKLOADS[name](device, small=True), WORKLOADS[name](device, small=True)
     workload.check(workload.function)
 
     def wrong(*arguments, **batch):
-        result = workload.function(*arguments, **batch)
-        if name == "decoding":
-            return other.function(*arguments)
-        result.logits, result.loss = -result.logits, result.loss * -3 if "labels" in batch else None
+        if not isinstance(workload, Training):
+            return -arguments[0] if name == "triton" else other.function(*arguments, **batch)
+        result = workload.function(**batch)
+        result.loss = 4 * result.loss.detach() - 3 * result.loss  # The right loss, with wrong gradients.
         return result
 
     with pytest.raises(AssertionError, match="differs from eager"):
         workload.check(wrong)
+
+
+def test_launches_are_matched_with_their_graphs_although_kernels_share_names():
+    def kernel(name, moved):
+        return KernelReport(f"fusion_{name}", "pointwise", "", "", (1, 1, 1), (1, 1, 1), moved)
+
+    forward, backward = [kernel("add", 10), kernel("exp", 20)], [kernel("add", 30), kernel("add", 30), kernel("mul", 4)]
+    names = "fusion_add gemm fusion_exp fusion_stray fusion_add fusion_add fusion_mul"
+    launches = list(zip(names.split(), [7.0, 6.0, 5.0, 4.0, 1.0, 2.0, 0.5]))
+    kernels = kernels_of(launches, [backward, forward], lambda report: report.bytes_moved)
+    assert [(each.launches, each.us, each.floor_us) for each in kernels] == [
+        (1, 7, 10), (1, 6, None), (1, 5, 20), (1, 4, None), (2, 3, 60), (1, 0.5, 4),
+    ]  # fmt: skip
 
 
 @pytest.mark.long
