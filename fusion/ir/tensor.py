@@ -335,6 +335,10 @@ class Grouping:
     exhaustive: bool = False
     """For groups along M: a promise that every row is in a group."""
 
+    def splits_k_tiles(self, tile_k: int) -> bool:
+        """True if a group may start inside a k-tile of this length."""
+        return self.by is GroupedBy.K and self.alignment % tile_k != 0
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Matmul(Tensor):

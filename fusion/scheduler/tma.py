@@ -133,6 +133,24 @@ def view_of(buffer: Buffer, offset: Scalar, plane: tuple[Axis, Axis], *batch: Ax
     return Rejection(f"its strides are not known to be multiples of {VECTOR_BYTES} bytes")
 
 
+def window_start(axis: Axis) -> Axis:
+    """The axis of a `sliding` view that says where along `axis` the window starts."""
+    return Axis("window_start", axis.extent + 1)
+
+
+def sliding(view: TmaView, axis: Axis) -> TmaView | Rejection:
+    """The same view, in which positions along `axis` count from a start that each load gives.
+
+    The start is a further dim with the stride of `axis`. TMA checks the bounds of each dim by itself, so it fills in
+    zeros at negative positions, although the tensor has elements there. Nothing bounds the window's end.
+    """
+    own = [dim for dim in view.dims if dim.axis is axis]
+    if view.inner is axis or len(own) != 1 or len(view.dims) == MAX_DIMS:
+        return Rejection("TMA cannot address an operand from where its groups may start")
+    start = window_start(axis)
+    return replace(view, dims=(*view.dims, Dim(start, ONE, start.extent, own[0].stride)))
+
+
 def flat_map(buffer: Buffer, length: int) -> TensorMap:
     """A one-dimensional map over a tensor's memory, whatever its strides, with boxes of `length` elements."""
     axis = Axis("element", buffer.size)

@@ -87,7 +87,7 @@ class EmulatedKernel:
         tensor = tensors[layout.tensor]
         if (problem := tensor_maps.find_problem(layout, tensor.bits, tensor.span_bytes)) is not None:
             raise Trap(f"kernel {self.code.name} cannot be launched: {name} {problem}")
-        return tensor_maps.encode(name, layout, tensor.bits)
+        return tensor_maps.encode(name, layout, tensor.bits, tensor.span_bytes)
 
 
 def _exceeded_limit(code: KernelCode, grid: tuple[int, int, int]) -> str | None:

@@ -16,17 +16,19 @@ class TensorMap(ctypes.Structure):
     _fields_ = (
         ("name", ctypes.c_char_p),
         ("address", ctypes.c_void_p),
-        ("rank", ctypes.c_int),
-        ("rounds_to_tf32", ctypes.c_bool),
+        ("tensor_end", ctypes.c_void_p),
         ("extents", ctypes.c_int64 * MAX_RANK),
         ("stride_bytes", ctypes.c_int64 * MAX_RANK),
         ("box", ctypes.c_int * MAX_RANK),
+        ("rank", ctypes.c_uint8),
+        ("rounds_to_tf32", ctypes.c_bool),
     )
 
 
-def encode(name: str, layout: TensorMapLayout, address: int) -> TensorMap:
+def encode(name: str, layout: TensorMapLayout, address: int, span_bytes: int) -> TensorMap:
     dims = layout.extents, (layout.itemsize, *layout.stride_bytes), layout.box
-    return TensorMap(name.encode(), address + layout.start_bytes, len(layout.extents), layout.rounds_to_tf32, *dims)
+    bounds = address + layout.start_bytes, address + span_bytes
+    return TensorMap(name.encode(), *bounds, *dims, len(layout.extents), layout.rounds_to_tf32)
 
 
 def find_problem(layout: TensorMapLayout, address: int, span_bytes: int) -> str | None:
@@ -48,7 +50,9 @@ def find_problem(layout: TensorMapLayout, address: int, span_bytes: int) -> str 
         return f"has box rows of {row} bytes, not one of {ROW_BYTES} or a longer multiple of {ALIGNMENT}"
     if (address + layout.start_bytes) % ALIGNMENT:
         return f"starts at an address that is not a multiple of {ALIGNMENT} bytes"
-    end = layout.start_bytes + itemsize + sum((n - 1) * stride for n, stride in zip(extents, (itemsize, *strides)))
+    # Of the dims with one stride, all but the first slide a window along the first, so each box is checked instead.
+    lengths = dict(reversed([*zip((itemsize, *strides), extents)]))
+    end = layout.start_bytes + itemsize + sum((n - 1) * stride for stride, n in lengths.items())
     if layout.start_bytes < 0 or end > span_bytes:
         return f"covers bytes {layout.start_bytes} to {end} of a tensor that spans {span_bytes}"
     return None

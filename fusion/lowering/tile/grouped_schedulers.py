@@ -44,7 +44,10 @@ class RowIdScheduler(TileScheduler):
 
 
 class KGroupedScheduler(TileScheduler):
-    """For groups that each sum over their own span of K, into their own output, like experts' weight gradients."""
+    """For groups that each sum over their own span of K, into their own output, like experts' weight gradients.
+
+    Where spans start anywhere, a group's k-tiles end with its span, and the first one may begin before it.
+    """
 
     def __init__(self, grid: TileGrid, groups: Groups) -> None:
         super().__init__(grid)
@@ -53,7 +56,10 @@ class KGroupedScheduler(TileScheduler):
     def _in_batch(self, cta: Cta, tile: WorkTile, index: Scalar) -> WorkTile:
         tile, tile_k = super()._in_batch(cta, tile, index), self.grid.tile_k
         start, end = _bind_span(cta, self.grid, self.grid.k, self._groups, tile.batch)
-        k_tiles = apply("where", less(start, end), ceil_divide(end, tile_k) - start // tile_k, ZERO)
+        if self._groups.grouping.splits_k_tiles(tile_k):
+            k_tiles = ceil_divide(maximum(end - start, ZERO), tile_k)
+        else:
+            k_tiles = apply("where", less(start, end), ceil_divide(end, tile_k) - start // tile_k, ZERO)
         return replace(
             tile,
             first_k_tile=start // tile_k,

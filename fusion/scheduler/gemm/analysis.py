@@ -24,7 +24,7 @@ from fusion.scheduler.schedule.buffers import Buffer, buffers_in
 from fusion.scheduler.schedule.computes import Define, Store, expressions
 from fusion.scheduler.schedule.nest import Axis
 from fusion.scheduler.segment import Rejection
-from fusion.scheduler.tma import SWIZZLE_BYTES, TmaView, granularity, paged_view_of, view_of
+from fusion.scheduler.tma import SWIZZLE_BYTES, TmaView, granularity, paged_view_of, sliding, view_of
 
 SHORT_K_BYTES = 4 * SWIZZLE_BYTES
 """Up to this K, the mainloop is too short to hide the latency of the epilogue's broadcast vectors."""
@@ -113,9 +113,12 @@ def operand_view(x: Scalar, axis: Axis, k: Axis, batch: Axis, alignment: int) ->
 
 
 def _operand_views(side: _Side, contraction: Contraction, alignment: int) -> tuple[TmaView, ...] | Rejection:
-    views = []
+    views, groups = [], contraction.groups
     for x in side.operands:
-        if isinstance(view := operand_view(x, side.axis, contraction.k, contraction.batch, alignment), Rejection):
+        view = operand_view(x, side.axis, contraction.k, contraction.batch, alignment)
+        if isinstance(view, TmaView) and groups and groups.grouping.splits_k_tiles(SWIZZLE_BYTES // x.dtype.itemsize):
+            view = sliding(view, contraction.k)
+        if isinstance(view, Rejection):
             return view
         views.append(view)
     if len({view.inner for view in views}) > 1:

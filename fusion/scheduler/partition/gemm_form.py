@@ -22,7 +22,7 @@ from fusion.scheduler.inline import replaced
 from fusion.scheduler.schedule.buffers import GLOBAL, Buffer, load
 from fusion.scheduler.schedule.nest import Axis
 from fusion.scheduler.segment import Rejection
-from fusion.scheduler.tma import SWIZZLE_BYTES
+from fusion.scheduler.tma import SWIZZLE_BYTES, TmaView, sliding
 
 
 def call_as_gemm(x: ExternMatmul, layouts: Layouts, *, origin: int | None, may_transpose: bool) -> Tensor | Rejection:
@@ -50,8 +50,10 @@ def as_gemm(x: Matmul, layouts: Layouts, *, may_transpose: bool = True) -> Matmu
     tile_k = SWIZZLE_BYTES // x.source.dtype.itemsize
     if x.grouping is not None and x.grouping.packed and not _can_stay_packed(x, tile_k, layouts):
         x = matmuls.unpacked(x)
-    if is_copied := bool(x.grouping and x.grouping.by is GroupedBy.K and x.grouping.alignment % tile_k):
+    if is_copied := bool(x.grouping and x.grouping.splits_k_tiles(tile_k)):
         layouts.add(list(topological(x.matrices, layouts)))
+        if all(_can_slide(matrix, depth, layouts) for matrix, depth in zip(x.matrices, (1, 0), strict=True)):
+            return x
         x = matmuls.with_aligned_groups(x, tile_k, layouts.order)
     matrices = []
     starts = x.grouping.alignment if x.grouping and x.grouping.by is GroupedBy.M else 0, 0
@@ -109,16 +111,28 @@ def _copied_along(x: Tensor, depth: int) -> Tensor:
 
 def _unfit_operand(x: Tensor, depth: int, layouts: Layouts, start: int) -> Rejection | None:
     """Why TMA cannot load the operand where it lies. `depth` is its K dim, and `start` divides its first row."""
-    batch, *plane = Axis("batch", product(x.shape[:-2])), Axis("row", x.shape[-2]), Axis("column", x.shape[-1])
+    view = _operand_view(x, depth, layouts, start)
+    return view if isinstance(view, Rejection) else None
+
+
+def _can_slide(x: Tensor, depth: int, layouts: Layouts) -> bool:
+    """Whether TMA can load the operand's k-tiles from any position along K, as it can if K is not contiguous."""
+    view = _operand_view(x, depth, layouts, 0)
+    return isinstance(view, TmaView) and view.outer.name == "k" and isinstance(sliding(view, view.outer), TmaView)
+
+
+def _operand_view(x: Tensor, depth: int, layouts: Layouts, start: int) -> TmaView | Rejection:
+    is_left = depth == x.rank - 1
+    batch, k = Axis("batch", product(x.shape[:-2])), Axis("k", x.shape[depth])
+    side = Axis("side", x.shape[-2 if is_left else -1])
+    plane = (side, k) if is_left else (k, side)
 
     def stored(base: Tensor, index: Index) -> Scalar:
         layout = layouts[base]
         return load(Buffer("", base.dtype, GLOBAL, ONE, layout.misalignment), dot(index, layout.strides))
 
     element = matrix_element(x, (*unflatten(batch.index, x.shape[:-2]), *(axis.index for axis in plane)), stored)
-    side, along = plane if depth == x.rank - 1 else plane[::-1]
-    view = operand_view(element, side, along, batch, start)
-    return view if isinstance(view, Rejection) else None
+    return operand_view(element, side, k, batch, start)
 
 
 def _as_matrices(x: ExternMatmul) -> Iterator[tuple[Tensor, Tensor]]:

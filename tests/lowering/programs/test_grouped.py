@@ -127,7 +127,21 @@ def test_spans_of_k(hopper, monkeypatch, run, ends):
         product = matmuls.matmul(a, transposed(b), groups=groups(GroupedBy.K, matmuls.starts_of(ends), ends, run=run))
         return [ir.pointwise("add", product, c)]
 
-    check(hopper, program, [a, b, ends, c], [by_depth(a, b, ends) + c], targets=[3], alone=run == 64)
+    check(hopper, program, [a, b, ends, c], [by_depth(a, b, ends) + c], targets=[3])
+
+
+@on_hopper
+@pytest.mark.parametrize("along_k", [False, True], ids=["in place", "copied"])
+def test_a_span_of_k_reads_no_other_span(hopper, monkeypatch, along_k):
+    force(monkeypatch, GemmConfig(128, cluster_n=2))
+    ends = integers(3, 67, 67, 70, 199, 200)
+    a, b = matrix(72, 200, transposed=True), matrix(136, 200, transposed=not along_k)
+    a[:, 67:70] = b[:, 67:70] = torch.nan
+
+    def program(a, b, ends):
+        return [matmuls.matmul(a, transposed(b), groups=groups(GroupedBy.K, matmuls.starts_of(ends), ends, run=1))]
+
+    check(hopper, program, [a, b, ends], [by_depth(a, b, ends)], alone=not along_k)
 
 
 @on_hopper

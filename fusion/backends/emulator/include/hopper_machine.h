@@ -9,11 +9,11 @@ constexpr int MAX_RANK = 5;
 // The emulator's CUtensorMap. tensor_maps.py checks it and fills it in.
 struct TensorMap {
   const char* name;
-  u8* address;
-  int rank;
-  bool rounds_to_tf32;
+  u8 *address, *tensor_end;
   i64 extents[MAX_RANK], stride_bytes[MAX_RANK];
   int box[MAX_RANK];
+  u8 rank;
+  bool rounds_to_tf32;
 };
 
 // The part of a tensor that one TMA instruction moves.
