@@ -17,6 +17,7 @@ from fusion.frontend.dynamo.ops.table import aten
 MATMULS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
 FLEX, FLEX_BACKWARD = flex_attention, flex_attention_backward
 _ATTENTION = ("fusion::attention", "fusion::attention_backward")
+_PLACE_TAGS = ("partitioner_tag", "recompute", "ac_graph_id", "stack_trace")
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -43,6 +44,16 @@ def operand(node: Node, position: int) -> Node:
 
 def first(node: Node) -> Node:
     return operand(node, 0)
+
+
+def insert_call(before: Node, op: Any, *arguments: Any, **options: Any) -> Node:
+    """Inserts a call that does part of the work of `before`, and belongs to the same pass and the same checkpoint."""
+    with before.graph.inserting_before(before):
+        node = before.graph.call_function(op, arguments, options)
+    node.meta = {tag: before.meta[tag] for tag in _PLACE_TAGS if tag in before.meta}
+    with example(before).fake_mode:
+        node.meta["val"] = op(*map_arg(arguments, example), **options)
+    return node
 
 
 def is_view(node: Node) -> bool:

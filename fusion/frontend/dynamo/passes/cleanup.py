@@ -24,9 +24,11 @@ from fusion.frontend.dynamo.nodes import (
     written_inputs,
 )
 from fusion.frontend.dynamo.ops.table import aten
+from fusion.frontend.dynamo.passes.permutations import gather_by_inverses
 
 
 def clean_up(graph: fx.Graph) -> None:
+    gather_by_inverses(graph)
     held = returned_bases(graph)
     _drop_idle_copies(graph, held)
     _drop_relayouts(graph)
