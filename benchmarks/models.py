@@ -28,7 +28,8 @@ from benchmarks.workloads.language import WarmUp
 from fusion.frontend.dynamo.reporting import report_graphs, watching
 
 CONTENDERS = ("fusion", "inductor")
-FORK = multiprocessing.get_context("fork")
+SPAWN = multiprocessing.get_context("spawn")
+"""Children cannot be forked, as importing torchao starts CUDA."""
 ROUNDS = 7
 ROUND_SECONDS = 0.15
 CHECKS_AT_ONCE = 2
@@ -119,7 +120,7 @@ def start_children(stack: ExitStack, arguments: argparse.Namespace) -> dict[str,
 
     def child(name: str) -> ProcessPoolExecutor:
         setting = name, arguments.device, arguments.small, stack.enter_context(tempfile.TemporaryDirectory())
-        return stack.enter_context(ProcessPoolExecutor(1, FORK, Contender, setting))
+        return stack.enter_context(ProcessPoolExecutor(1, SPAWN, Contender, setting))
 
     children = {workload: {name: child(name) for name in arguments.contenders} for workload in arguments.workloads}
     for ready in [each.submit(os.getpid) for pair in children.values() for each in pair.values()]:
@@ -184,10 +185,6 @@ def add_kernels(results: dict[str, Result], children: dict[str, Children], limit
         result.update(kernels.result())
 
 
-def _machine(device: str) -> tuple[str, Limits | None]:
-    return (torch.cuda.get_device_name(), Limits.measure()) if device == "cuda" else ("a CPU", None)
-
-
 def parse(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     choices = ", ".join(WORKLOADS)
@@ -209,9 +206,8 @@ def main(argv: list[str] | None = None) -> None:
     arguments = parse(argv)
     if arguments.details:
         arguments.details.mkdir(parents=True, exist_ok=True)
-    # Children are forked, so this process must never touch CUDA.
-    with ProcessPoolExecutor(1, FORK) as child:
-        card, limits = child.submit(_machine, arguments.device).result()
+    card, limits = (torch.cuda.get_device_name(), Limits.measure()) if arguments.device == "cuda" else ("a CPU", None)
+    torch.cuda.empty_cache()
     print(f"{card}, torch {torch.__version__}. Each cell is {' / '.join(arguments.contenders)}.\n")
     print(model_report.HEADER, flush=True)
     with ExitStack() as stack:
