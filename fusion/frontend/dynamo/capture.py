@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,16 +17,18 @@ from fusion.backends.registry import backend_for, needs_gpu
 from fusion.frontend.dynamo.attention.dense_masks import densify_masks
 from fusion.frontend.dynamo.attention.rewriting import rewrite_attention
 from fusion.frontend.dynamo.caching.internals import GraphFunction
-from fusion.frontend.dynamo.compiled import CompiledGraph
+from fusion.frontend.dynamo.compiled import CompiledGraph, KnownRegions
 from fusion.frontend.dynamo.devices import unsupported_gpu
 from fusion.frontend.dynamo.eager.refusals import Refusals, Refused
 from fusion.frontend.dynamo.eager.replay import failing_in_eager, is_worth_replaying, replaying_failures
 from fusion.frontend.dynamo.failures import Failures
+from fusion.frontend.dynamo.gradients import Absent, BackwardPass, Variant, has_custom_functions, unreached_results
 from fusion.frontend.dynamo.importing.bodies import with_effects
 from fusion.frontend.dynamo.importing.checks import follows_cpu_eager
 from fusion.frontend.dynamo.internals import (
     aot_autograd,
     donate_no_buffers,
+    outside_tracing,
     replay_no_detached_views,
     tracing_as_eager,
     unset_fake_temporarily,
@@ -36,6 +39,7 @@ from fusion.frontend.dynamo.passes.cleanup import clean_up, save_old_values
 from fusion.frontend.dynamo.passes.in_place import update_in_place
 from fusion.frontend.dynamo.passes.padding import pad_matmuls
 from fusion.frontend.dynamo.passes.partition import partition
+from fusion.frontend.dynamo.passes.zeros import likely_absent, tangents, without_gradients
 from fusion.frontend.dynamo.progress import progress
 from fusion.frontend.dynamo.reporting import announce, describe, is_logging, log
 from fusion.frontend.dynamo.running.cuda_graphs import Recorder, warning_unrecorded
@@ -66,12 +70,15 @@ INFERENCE, FORWARD, BACKWARD = "inference", "forward", "backward"
 class Capture:
     """Traces one graph that Dynamo captured, and compiles its inference graph, or its forward and backward graphs."""
 
+    _general_backward: fx.GraphModule
+    """The backward graph that takes every gradient, of which the variants are copies."""
+
     def __init__(self, options: Options) -> None:
         self.options = options
         self._failures = Failures(options)
         self._recorder = Recorder(options.backend)
         self._refusals = Refusals()
-        self._replays_failures = False
+        self._replays_failures = self._has_custom_functions = False
         self._activity = "tracing"
         self._reports: list[str] = []
         """What has been logged of each graph."""
@@ -79,6 +86,9 @@ class Capture:
         """The arguments that the program gives to `as_strided`."""
         self._results = 0
         """How many outputs of the forward graph are for the caller. The others are saved for the backward pass."""
+        self._backward_pass: BackwardPass | None = None
+        """The variants of the backward graph, if some of its gradients may be absent."""
+        self._backward_regions: dict[Options, KnownRegions] = defaultdict(KnownRegions)
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         if self.options.backend is None and (reason := unsupported_gpu(module)):
@@ -119,6 +129,7 @@ class Capture:
         self._refusals.try_calls(module)
         self._refusals.raise_first()
         control_flow = calls_to_mend(module)  # Rewriting attention would hide its dropout.
+        self._has_custom_functions = has_custom_functions(module)
         rewrite_attention(module, self.options)
         replace_functions(module)
         for each in with_subgraphs(module):
@@ -139,7 +150,10 @@ class Capture:
                 decompositions=self._refusals.decompositions(),
                 keep_inference_input_mutations=True,
             )
-            return compile_graphs(module, inputs)
+            compiled = compile_graphs(module, inputs)
+        if self._backward_pass is not None:
+            self._backward_pass.stop_materializing()
+        return compiled
 
     def without_kernels(self, module: fx.GraphModule, reason: str) -> Callable[..., Any]:
         """The function for a GPU that has no kernels. Dynamo's graph is not decomposed, so it has eager's speed."""
@@ -174,7 +188,8 @@ class Capture:
             pad_matmuls(graph)
         options = replace(self.options, backend=self._backend(on_gpu=on_gpu))
         subgraphs = {each: self.read(kind, each) for each in called_by(graph)}
-        return CompiledGraph(graph, options, self._failures, subgraphs, is_backward=kind == BACKWARD)
+        known = self._backward_regions[options] if kind == BACKWARD else None
+        return CompiledGraph(graph, options, self._failures, subgraphs, is_backward=kind == BACKWARD, known=known)
 
     def _backend(self, *, on_gpu: bool) -> str | None:
         """The back end for one graph. Between graph breaks, a GPU's program may have a graph of CPU tensors alone."""
@@ -184,7 +199,7 @@ class Capture:
     def compile(self, kind: str, module: fx.GraphModule, _: Sequence[Any]) -> Boxed:
         """The compiler that AOTAutograd calls for each ATen graph."""
         if kind == BACKWARD:
-            return GraphFunction(self.runner(kind, module))
+            return GraphFunction(self._with_variants(module) if tangents(module.graph) else self.runner(kind, module))
         self._refusals.raise_first()
         if kind == FORWARD:
             donate_no_buffers()
@@ -195,24 +210,47 @@ class Capture:
         return_views_of_arguments(module.graph, self._results)
         return GraphFunction(refusing_overlap(self.runner(kind, module), module.graph))
 
-    def runner(self, kind: str, module: fx.GraphModule) -> Boxed:
-        """The function that runs a graph. If planning fails, and that is no error, ATen runs the graph."""
+    def _with_variants(self, backward: fx.GraphModule) -> BackwardPass:
+        """Compiles the likeliest variant of a backward graph. Any other is compiled when it is first needed."""
+        self._general_backward, absent = backward, likely_absent(backward.graph)
+        self._backward_pass = BackwardPass(backward.graph, self.later_variant)
+        self._backward_pass.variants[absent] = self.variant(absent)
+        return self._backward_pass
+
+    def variant(self, absent: Absent, *, builds_kernels: bool = True) -> Variant:
+        """Compiles the backward graph for the case that these gradients have not arrived."""
+        module = without_gradients(self._general_backward, absent)
+        graphs = self._general_backward.graph, module.graph
+        unreached = unreached_results(*graphs, are_none_in_eager=not self._has_custom_functions)
+        return Variant(self.runner(BACKWARD, module, builds_kernels=builds_kernels), unreached)
+
+    def later_variant(self, absent: Absent) -> Variant:
+        """Compiles a variant in the middle of a backward pass."""
+        with progress(lambda: self._activity), without_collection(), outside_tracing(), torch.no_grad():
+            return self.variant(absent)
+
+    def runner(self, kind: str, module: fx.GraphModule, *, builds_kernels: bool = True) -> Boxed:
+        """The function that runs a graph. If planning fails, and that is no error, ATen runs the graph.
+
+        Without `builds_kernels`, each region is planned and compiled at its first call.
+        """
         try:
-            return with_effects(module.graph, self._compile(kind, module))
+            return with_effects(module.graph, self._compile(kind, module, builds_kernels=builds_kernels))
         except Exception as error:
             self._failures.planning(error)
             return fx.Interpreter(module).boxed_run
 
-    def _compile(self, kind: str, module: fx.GraphModule) -> Boxed:
+    def _compile(self, kind: str, module: fx.GraphModule, *, builds_kernels: bool) -> Boxed:
         self._activity = f"planning the {kind} graph"
         compiled, builds = self.read(kind, module), Builds()
         if kind != BACKWARD and follows_cpu_eager(compiled.imported.device, compiled.imported.options.backend):
             self._replays_failures = is_worth_replaying(module.graph)
         with unset_fake_temporarily():
-            compiled.prepare(builds)
+            if builds_kernels:
+                compiled.prepare(builds)
             run = _once_built(compiled.wrapper.function(), builds)
             announce(kind, compiled)
-            if is_logging():
+            if builds_kernels and is_logging():
                 self._reports.append(describe(kind, compiled))
                 log(self._reports[-1])
         if not self.options.cuda_graphs:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -31,6 +32,15 @@ from fusion.ir.tensor import Input, Operand
 from fusion.runtime import Builds, Executor, PlanStore
 
 
+@dataclass(frozen=True)
+class KnownRegions:
+    """What has been made for each distinct region. The variants of a backward graph share it."""
+
+    executors: dict[Hashable, Executor] = field(default_factory=dict)
+    answers: dict[Hashable, dict[tuple[int, ...], str]] = field(default_factory=dict)
+    """The matmuls that each executor leaves to a library, for each set of layouts."""
+
+
 class CompiledGraph:
     """An ATen graph, cut into calls and regions. Equal regions share an executor, and so are planned once."""
 
@@ -42,6 +52,7 @@ class CompiledGraph:
         subgraphs: Mapping[fx.GraphModule, CompiledGraph],
         *,
         is_backward: bool = False,
+        known: KnownRegions | None = None,
     ) -> None:
         self.subgraphs = subgraphs
         """The compiled form of each subgraph that the graph's higher-order ops run."""
@@ -49,8 +60,8 @@ class CompiledGraph:
         mark_pinned(graph)
         self.imported = Imported(graph, options, failures.importing, is_backward=is_backward)
         self._options, self._failures, self._roots = options, failures, Roots(self.imported)
-        self._executors: dict[Hashable, Executor] = {}
-        self._answers: dict[Hashable, dict[tuple[int, ...], str]] = {}
+        known = known or KnownRegions()
+        self._executors, self._answers = known.executors, known.answers
         taken = offer_matmuls(self._roots, self._left_to_library)
         self.regions = {region: self._executor(region) for region in place(self._roots, taken)}
 

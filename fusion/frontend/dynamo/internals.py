@@ -21,6 +21,7 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import TensorProperty, TensorPropertySource
 from torch._functorch import config as aot_config
 from torch._functorch._aot_autograd import runtime_wrappers
+from torch._functorch._aot_autograd.descriptors import GradAOTOutput, TangentAOTInput
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch._higher_order_ops import auto_functionalize
@@ -39,14 +40,17 @@ from torch.utils._sympy.printers import PythonPrinter
 __all__ = [
     "FakeTensorMode",
     "FunctionalTensor",
+    "GradAOTOutput",
     "HigherOrderOperator",
     "OpOverload",
     "OpOverloadPacket",
     "PythonPrinter",
+    "TangentAOTInput",
     "TorchDispatchMode",
     "TracingContext",
     "aot_autograd",
     "aot_config",
+    "autograd_function_of",
     "core_aten_decompositions",
     "cuda_graph_trees",
     "donate_no_buffers",
@@ -54,13 +58,16 @@ __all__ = [
     "flex_attention",
     "flex_attention_backward",
     "get_decompositions",
+    "gradient_shape",
     "guard_storage_offset",
     "has_saved_tensor_hooks",
     "in_a_new_thread",
+    "is_leaf_without_hooks",
     "is_plain_example",
     "isolated",
     "jagged_like",
     "layout_tag",
+    "materialize_for_compiled_autograd",
     "min_cut_rematerialization_partition",
     "outside_tracing",
     "placeholder_info",
@@ -146,6 +153,36 @@ def donate_no_buffers() -> None:
     """Lets a backward pass run twice. AOTAutograd would assume that the first run overwrites what was saved."""
     if (metadata := TracingContext.get().fw_metadata) is not None:
         metadata.bw_donated_idxs = []
+
+
+def autograd_function_of(backward: object) -> Any:
+    """The autograd function that AOTAutograd has made around this function of a backward graph, if there is one."""
+    functions = reversed(torch.autograd.Function.__subclasses__())
+    return next((x for x in functions if getattr(vars(x).get("compiled_bw"), "run", None) is backward), None)
+
+
+def materialize_for_compiled_autograd(function: Any) -> None:
+    """Gives zeros for absent gradients under compiled autograd, which copies the general backward graph into its own.
+
+    It asks each node for its key before it reads whether that node wants zeros.
+    """
+    key = function._compiled_autograd_key
+
+    def materializing_key(ctx: Any) -> Any:
+        ctx.set_materialize_grads(True)
+        return key(ctx)
+
+    function._compiled_autograd_key = staticmethod(materializing_key)
+
+
+def is_leaf_without_hooks(node: Any) -> bool:
+    """Whether a node of autograd's graph accumulates the gradient of a leaf that has no hook on that gradient."""
+    return isinstance(node, torch._C._functions.AccumulateGrad) and not node.variable._backward_hooks  # type: ignore[attr-defined]
+
+
+def gradient_shape(node: Any, position: int) -> Any:
+    """The shape of the gradient that a node of autograd's graph takes at this position."""
+    return node._input_metadata[position].shape
 
 
 def replay_no_detached_views() -> None:

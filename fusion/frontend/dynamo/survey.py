@@ -20,6 +20,7 @@ from fusion.frontend.dynamo.internals import isolated, preserve_version, tree_le
 from fusion.frontend.dynamo.nodes import FLEX, is_flex, written_inputs
 from fusion.frontend.dynamo.ops import Unsupported
 from fusion.frontend.dynamo.options import Options
+from fusion.frontend.dynamo.passes.zeros import likely_absent, without_gradients
 from fusion.frontend.dynamo.reporting import report_graphs
 from fusion.frontend.dynamo.running.wrapper import Boxed
 from fusion.runtime import Fallback, Report
@@ -112,10 +113,11 @@ class _Survey(Capture):
             notes.protect(each)
         return module(*arguments)
 
-    def runner(self, kind: str, module: fx.GraphModule) -> Boxed:
+    def runner(self, kind: str, module: fx.GraphModule, *, builds_kernels: bool = True) -> Boxed:
         graphs = [] if kind == BACKWARD else [(kind, self.read(kind, module))]
         if kind == FORWARD:
-            graphs.append((BACKWARD, self.read(BACKWARD, self._backward)))
+            backward = without_gradients(self._backward, likely_absent(self._backward.graph))
+            graphs.append((BACKWARD, self.read(BACKWARD, backward)))
         written = written_inputs(module.graph)
 
         def run(arguments: list[Any]) -> Any:

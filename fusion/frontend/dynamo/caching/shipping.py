@@ -73,7 +73,7 @@ class SavableCapture(StorableCapture):
             return SavableFunction(super().__call__(module, inputs), reason, ())
         run = super().__call__(module, inputs)
         try:
-            compiled, stores = self.dumps()
+            compiled, stores = self.dumps(builds_kernels=True)
         except Uncacheable as reason:
             return SavableFunction(run, reason, ())
         return SavableFunction(run, _Pickles(self.options, original, compiled, self._offsets), stores)

@@ -13,7 +13,9 @@ from torch import fx
 from fusion.frontend.dynamo.caching.guards import ShapeGuards
 from fusion.frontend.dynamo.caching.internals import has_subclasses
 from fusion.frontend.dynamo.caching.keys import Uncacheable, held_tensors, key_of
+from fusion.frontend.dynamo.caching.pickling import GraphPickler
 from fusion.frontend.dynamo.caching.storing import StorableCapture
+from fusion.frontend.dynamo.gradients import Absent, Variant
 from fusion.frontend.dynamo.reporting import log
 from fusion.runtime import artifacts
 from fusion.runtime.disk import read_binary
@@ -28,6 +30,8 @@ class CachedCapture(StorableCapture):
 
     _identities: Sequence[str] = ()
     """The entries that may hold this graph. A graph without a safe key has none."""
+    _stored: str | None = None
+    """The digest of the pickle that the cache has for this graph, under which later variants of it are stored."""
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         try:
@@ -62,6 +66,8 @@ class CachedCapture(StorableCapture):
         if not self._guards.hold(conditions):
             return None
         compiled, _ = self.loads(zlib.decompress(compressed))
+        if self._backward_pass is not None:
+            self._backward_pass.provide = functools.cache(functools.partial(_stored_variant, digest(contents)))
         self._guards.assume(conditions)
         return compiled
 
@@ -70,6 +76,30 @@ class CachedCapture(StorableCapture):
             if any(map(has_subclasses, self._entries)):
                 raise Uncacheable("it makes a tensor subclass")
             conditions, (contents, _) = self._guards.added(), self.dumps()
-            artifacts.store(identity, pickle.dumps((conditions, zlib.compress(contents, 1))))
+            artifacts.store(identity, entry := pickle.dumps((conditions, zlib.compress(contents, 1))))
+            self._stored = digest(entry)
         except Uncacheable as reason:
             log(f"a graph is not cached, as {reason}")
+
+    def later_variant(self, absent: Absent) -> Variant:
+        """Compiles a variant of the backward graph and stores it, unless it shares the forward pass's recorder."""
+        variant = super().later_variant(absent)
+        if self._stored and not (self.options.cuda_graphs or self._failures.has_warned):
+            try:
+                artifacts.store(_variant_identity(self._stored, absent), GraphPickler().dumps(variant))
+            except Uncacheable as reason:
+                log(f"a backward graph is not cached, as {reason}")
+        return variant
+
+
+def _variant_identity(graph: str, absent: Absent) -> str:
+    return f"backward-{digest(graph, repr(absent))}"
+
+
+def _stored_variant(graph: str, absent: Absent) -> Variant | None:
+    """The variant of a loaded graph's backward pass that the process which traced it has stored, if any."""
+    if (contents := artifacts.fetch(_variant_identity(graph, absent))) is None:
+        log("a loaded backward graph is given zeros for the gradients that have not arrived")
+        return None
+    variant: Variant = pickle.loads(contents)[0]
+    return variant

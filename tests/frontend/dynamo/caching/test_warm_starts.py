@@ -403,3 +403,19 @@ def test_a_loaded_graph_records_cuda_graphs(backend):
             for _ in range(4):
                 start.check(*operands("cuda"))
         assert start.traced == traced and replay.call_count >= 4
+
+
+@pytest.mark.parametrize("dynamic", [long(False), True])
+def test_a_loaded_graph_takes_any_pattern_of_gradients(dynamic):
+    def branches(x, weight):
+        return x.sin().sum(), x.cos(), x @ weight
+
+    def gradients(function, used):
+        results = function(*given)
+        return torch.autograd.grad(sum(results[each].square().sum() for each in used), given, allow_unused=True)
+
+    for is_cold in (True, False):
+        start, given = Start(branches, dynamic=dynamic), operands()
+        for used in [[0], [1]] if is_cold else [[1], [0], [1, 2], [0, 1, 2]]:
+            torch.testing.assert_close(gradients(start.compiled, used), gradients(branches, used))
+        assert start.traced == is_cold
