@@ -85,7 +85,8 @@ def _backward_passes(
     passes: dict[str, PassGraph] = {}
     results: dict[str, Tensor] = {}
     kept = [x for operands in tape.delayed_operands.values() for x in operands if x not in tape.saved]
-    for argument in wanted:
+    # The input's gradient comes last. By then the saved input, which is as large, has been freed.
+    for argument in sorted(wanted, key=lambda x: x.name == "input"):
         returned, written = _route_gradient(tape, argument)
         if argument.name in tape.delayed_operands:
             passes[argument.name] = cutter.cut(returned, written, [*tape.saved, *kept])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -24,16 +24,18 @@ TensorOrList: TypeAlias = Tensor | Sequence[Tensor]
 """A tensor, or a list with one tensor for each group of a grouped layer."""
 
 
-def launch(signature: Signature, name: str, rows: int, tensors: Mapping[str, TensorOrList]) -> dict[str, Tensor]:
-    """Runs the pass called `name` on the tensors that it needs, and returns its results by name."""
+def launch(signature: Signature, name: str, rows: int, tensors: dict[str, TensorOrList]) -> dict[str, Tensor]:
+    """Runs the pass called `name` on the tensors that it needs, and returns its results by name.
+
+    What it reads is taken out of `tensors`, so that a tensor which nothing else holds is freed after its last kernel.
+    """
     pass_graph = trace(signature).passes[name]
-    read, written = [tensors[each] for each in pass_graph.reads], [tensors[each] for each in pass_graph.writes]
-    flat = _flat(read), _flat(written)
-    if any(map(is_traced, flat[0])):
+    read, written = [tensors.pop(each) for each in pass_graph.reads], [tensors[each] for each in pass_graph.writes]
+    if any(map(is_traced, _flat(read))):
         op = _custom_op(
             len(pass_graph.results), bool(written), name != FORWARD and any(effects_of(signature, name, read))
         )
-        results = op(repr(signature), name, rows, *flat)
+        results = op(repr(signature), name, rows, _flat(read), _flat(written))
         return dict(zip(pass_graph.results, [results] if isinstance(results, Tensor) else results or (), strict=True))
     return dict(zip(pass_graph.results, _run(signature, pass_graph, rows, read, written), strict=True))
 
@@ -44,23 +46,26 @@ def executor(signature: Signature, pass_graph: PassGraph) -> Executor:
 
 @functools.lru_cache(maxsize=1024)
 def _executor(pass_graph: PassGraph, backend: str | None, sms: int) -> Executor:
-    return Executor(pass_graph.graph, backend, fixes_lengths=False, sm_count=sms or None)
+    read = tuple(range(len(pass_graph.reads)))
+    return Executor(pass_graph.graph, backend, fixes_lengths=False, sm_count=sms or None, consumed=read)
 
 
 def _run(
     signature: Signature,
     pass_graph: PassGraph,
     rows: int,
-    read: Sequence[TensorOrList],
+    read: list[TensorOrList],
     written: Sequence[TensorOrList],
 ) -> list[Tensor]:
-    arguments = [x if isinstance(x, Tensor) else stacked(x) for x in (*read, *written)]
-    device = arguments[0].device.type
+    """Runs a pass in its own kernels, and empties `read`."""
+    device = _flat((read or written)[:1])[0].device.type
     if torch.is_autocast_enabled(device):  # The graph has its own casts, and ATen may run its matmuls.
         with torch.autocast(device, enabled=False):
             return _run(signature, pass_graph, rows, read, written)
-    results = executor(signature, pass_graph).run([*arguments, rows])
-    for parts, stack in zip(written, arguments[len(read) :], strict=True):
+    arguments: list[Any] = [*(x if isinstance(x, Tensor) else stacked(x) for x in (*read, *written)), rows]
+    read.clear()
+    results = executor(signature, pass_graph).run(arguments)
+    for parts, stack in zip(written, arguments[len(pass_graph.reads) : -1], strict=True):
         if not isinstance(parts, Tensor) and packed_view(parts) is None:
             for part, value in zip(parts, stack, strict=True):
                 part.copy_(value)

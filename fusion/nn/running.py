@@ -41,7 +41,7 @@ class DelayedGradient:
     @torch.no_grad()
     def compute(self) -> Tensor | None:
         """Returns the gradient, or None if it went into `main_grad`."""
-        return launch(self._signature, self._pass_name, self._rows, self._tensors).get(f"{self._pass_name}.grad")
+        return launch(self._signature, self._pass_name, self._rows, dict(self._tensors)).get(f"{self._pass_name}.grad")
 
 
 @dataclass
@@ -107,7 +107,7 @@ class _GroupCall:
         self.differentiated = {x.name: x for x in self.signature.arguments if x.wants_gradient}
 
     def forward(self) -> Tensor:
-        results = launch(self.signature, FORWARD, self.rows, self.tensors)
+        results = launch(self.signature, FORWARD, self.rows, dict(self.tensors))
         for name, rule in self.fusion_group.checks.items():
             assert_on_device(results.pop(name), rule)
         self.tensors |= results
@@ -131,10 +131,13 @@ class _GroupCall:
         self.tensors = {name: needed.pop(name) for name in list(needed) if name.endswith(MUTABLE)}
         return needed
 
-    def backward(self, saved: Mapping[str, TensorOrList], gradient: Tensor) -> list[Tensor | None]:
-        tensors = {**self.tensors, **saved, "output.grad": gradient}
+    def backward(self, tensors: dict[str, TensorOrList], gradient: Tensor) -> list[Tensor | None]:
+        """`tensors` has the saved tensors. Those that no delayed gradient needs are freed as the pass goes."""
+        tensors |= {**self.tensors, "output.grad": gradient}
+        delayed = (each for name, each in self.fusion_group.passes.items() if name in self.differentiated)
+        held = {name: tensors[name] for each in delayed for name in each.reads if name in tensors}
         if self.fusion_group.passes[BACKWARD].graph.outputs:
-            tensors |= launch(self.signature, BACKWARD, self.rows, tensors)
+            tensors |= launch(self.signature, BACKWARD, self.rows, tensors) | held
         gradients: list[Tensor | None] = []
         for name, argument in self.differentiated.items():
             if pass_graph := self.fusion_group.passes.get(name):
@@ -163,9 +166,12 @@ class _Function(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        rest = iter(ctx.saved_tensors)
-        saved = {
-            name: next(rest) if count is None else [next(rest) for _ in range(count)]
-            for name, count in ctx.counts.items()
-        }
-        return None, *ctx.call.backward(saved, as_plain(gradient))
+        return None, *ctx.call.backward(_taken_from(ctx), as_plain(gradient))
+
+
+def _taken_from(ctx: Any) -> dict[str, TensorOrList]:
+    """The saved tensors by name. Autograd lets go of them, unless the graph is retained."""
+    rest = iter(ctx.saved_tensors)
+    ctx.maybe_clear_saved_tensors()
+    counts = ctx.counts.items()
+    return {name: next(rest) if count is None else [next(rest) for _ in range(count)] for name, count in counts}

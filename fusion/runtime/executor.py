@@ -86,6 +86,9 @@ class Executor:
 
     If kernels cannot be built, `on_failure` is called. Unless it raises, the aten back end then runs such calls.
 
+    The arguments at the positions `consumed` may be taken out of the list that `run` is given. If the caller holds no
+    other reference to one, its memory is then freed after its last kernel.
+
     `plans` keeps the plans of calls that name their device. A pickle of an executor holds its constructor's arguments.
     """
 
@@ -102,9 +105,10 @@ class Executor:
         sm_count: int | None = None,
         on_failure: Callable[[Failure], None] | None = None,
         plans: PlanStore | None = None,
+        consumed: tuple[int, ...] = (),
     ) -> None:
         check_limits(graph)
-        self._plans = plans
+        self._plans, self._consumed = plans, consumed
         self._graph, self._backend, self._on_failure = graph, backend, on_failure
         self._calls = CallChecker(graph, is_manual=manual is not None, batch_invariant=batch_invariant)
         tf32 = allows_tf32 if any(map(multiplies_floats, graph.nodes)) else bool
@@ -135,6 +139,7 @@ class Executor:
             "sm_count": planner.sm_count,
             "on_failure": self._on_failure,
             "plans": self._plans,
+            "consumed": self._consumed,
         }
         return functools.partial(Executor, **options), (self._graph, self._backend, planner.manual)
 
@@ -289,7 +294,9 @@ class Executor:
             stored, store = stored or self._new_plan(call, target), self._plans if name else None
             kernels = store.build(name, stored, jit, call.device) if store else compile_all(jit, stored.codes)
             sizes = Evaluator(stored.sizes)
-            return plan_function(stored.plan, stored.inputs, kernels, sizes, call.arguments, call.device, self._timer)
+            consumed = () if self._calls.draws else self._consumed  # A seed is appended to a copy of the arguments.
+            given = call.arguments, call.device, self._timer, consumed
+            return plan_function(stored.plan, stored.inputs, kernels, sizes, *given)
         except Exception as error:
             self._fail(call, error)
             return self._aten_launcher(call)

@@ -106,12 +106,17 @@ def plan_function(
     arguments: Sequence[Any],
     device: torch.device,
     timer: Timer | None = None,
+    consumed: Sequence[int] = (),
 ) -> Launcher:
-    """Generates the launcher of a plan, with one line for each step."""
+    """Generates the launcher of a plan, with one line for each step.
+
+    It takes the `consumed` arguments out of the caller's list, and drops each after its last use.
+    """
     function = _Function("run", len(arguments))
     constant, lines = function.constant, function.lines
     values = _RunTimeValues(function, graph, arguments, evaluate)
-    for step in plan.steps:
+    lines += (f"arguments[{slot}] = None" for slot in consumed)
+    for step in plan.freeing(consumed):
         match step:
             case Allocate(slot, shape, strides, dtype):
                 allocate = allocator(shape, strides, dtype, device)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
 
@@ -109,6 +109,10 @@ class Plan:
     def launches(self) -> list[Launch]:
         return [step for step in self.steps if isinstance(step, Launch)]
 
+    def freeing(self, inputs: Collection[int]) -> Iterator[Step]:
+        """The steps, in which each of these inputs is freed after its last use too."""
+        return _with_frees(self.steps, lambda slot: slot in inputs and slot not in self.results)
+
 
 def make_plan(
     program: Program,
@@ -127,7 +131,8 @@ def make_plan(
         else:
             builder.fused(step)
     results = tuple(builder.view(result.value, result.base) for result in program.results)
-    return Plan(tuple(_with_frees(builder.steps, set(results), len(program.graph.inputs))), results)
+    kept = {*range(len(program.graph.inputs)), *results}
+    return Plan(tuple(_with_frees(builder.steps, lambda slot: slot not in kept)), results)
 
 
 _lower_manual = functools.lru_cache(maxsize=256)(functools.partial(Lowered, "manual"))
@@ -278,8 +283,8 @@ def _by_column(rows: Sequence[tuple[Cell, ...]]) -> tuple[Cell, ...]:
     return tuple(itertools.chain.from_iterable(zip(*rows, strict=True)))
 
 
-def _with_frees(steps: list[Step], results: set[int], inputs: int) -> Iterator[Step]:
-    """Frees each temporary after its last use."""
+def _with_frees(steps: Sequence[Step], dies: Callable[[int], bool]) -> Iterator[Step]:
+    """Frees each slot that `dies` after its last use."""
     used = [
         (step.base,) if isinstance(step, View) else step.slots if isinstance(step, Launch | Extern) else ()
         for step in steps
@@ -288,4 +293,4 @@ def _with_frees(steps: list[Step], results: set[int], inputs: int) -> Iterator[S
     for number, (step, slots) in enumerate(zip(steps, used, strict=True)):
         yield step
         done = (slot for slot in dict.fromkeys(slots) if last_use[slot] == number)
-        yield from (Free(slot) for slot in done if slot >= inputs and slot not in results)
+        yield from map(Free, filter(dies, done))

@@ -1,6 +1,7 @@
 """How operations behave as modules, and what they refuse."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -249,3 +250,20 @@ def test_explain_says_what_stays_apart_and_changes_nothing(anywhere):
     ]
     assert "fused by the rules: norm into linear, activation" in str(report)
     expect_same(model.state_dict(), before)
+
+
+@pytest.mark.parametrize("backend", ["cpu"], indirect=True)
+def test_saved_tensors_are_freed_during_the_backward_pass(device):
+    mlp = nn.Sequential(nn.Linear(256, 32, device=device), nn.SwiGLU(), nn.Linear(16, 8, device=device))
+    x, dy = torch.randn(512, 256, requires_grad=True), torch.randn(512, 8)
+
+    def step(*, retain_graph):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+            gradients = torch.autograd.grad(y := mlp(x + 1), [x, *mlp.parameters()], dy, retain_graph=retain_graph)
+        events = sorted(profile.profiler.kineto_results.events(), key=lambda each: each.start_ns())
+        return y, gradients, max(itertools.accumulate(each.nbytes() for each in events if each.name() == "[memory]"))
+
+    (y, expected, retained), (_, gradients, freed) = step(retain_graph=True), step(retain_graph=False)
+    assert freed < retained - x.nbytes / 2
+    for found in (gradients, torch.autograd.grad(y, [x, *mlp.parameters()], dy)):
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
