@@ -122,6 +122,8 @@ class Input(Tensor):
     """The offset of the first element from the 16-byte boundary before it, in elements."""
     scattered: bool = False
     """Whether it is accessed without vectors, so that no kernel is specialised on its extents' or strides' divisors."""
+    donated: bool = False
+    """Whether nothing else will read its memory, which a kernel may therefore take for a result."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

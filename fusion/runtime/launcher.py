@@ -180,7 +180,7 @@ class _RunTimeValues:
 
 
 def _view(shape: tuple[int, ...], strides: tuple[int, ...], offset: int, base: torch.Tensor) -> torch.Tensor:
-    return base.detach().as_strided(shape, strides, int(base.storage_offset()) + offset)
+    return base.as_strided(shape, strides, int(base.storage_offset()) + offset).detach()
 
 
 def _call(

@@ -18,7 +18,7 @@ from fusion.ir.dtypes import DataType
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.layout import as_view
 from fusion.ir.scalar import Scalar
-from fusion.ir.tensor import ExternCall, ResultOf, Tensor
+from fusion.ir.tensor import ExternCall, Input, ResultOf, Tensor
 from fusion.lowering.simt.signature import Signature
 from fusion.runtime.batching import LENGTH, Batch, batched
 from fusion.runtime.kernels import Lowered, kernels_for, rounded_up
@@ -221,8 +221,13 @@ class _PlanBuilder:
         return step.interface.sizes(self.evaluate)
 
     def settle(self, step: Fused) -> None:
-        """Gives each value that was written in place the slot of the tensor that it overwrote."""
-        self.slots.update((x, self.slots[home]) for x, home in step.in_place.items())
+        """Gives each value that was written in place the slot of the tensor that it overwrote, or a view of that."""
+        for x, home in step.in_place.items():
+            self.slots[x] = self.slots[home]
+            if x.shape != home.shape or (isinstance(home, Input) and home.donated):
+                shape, strides = self.evaluate.all(x.shape), self.evaluate.all(self.layouts[x].strides)
+                self.steps.append(View(slot := next(self.free_slots), self.slots[home], shape, strides, 0))
+                self.slots[x] = slot
 
     def launch(
         self, step: Fused, kernel: Lowered, code: KernelCode, sizes: Evaluator, workspaces: dict[Buffer, int]

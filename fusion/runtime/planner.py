@@ -12,6 +12,7 @@ from fusion.ir.graph import Graph
 from fusion.ir.passes.specialize import Specialization, Specializer
 from fusion.runtime.caches import Bounded
 from fusion.runtime.calls import CheckedCall
+from fusion.runtime.donation import overwriting_donations
 from fusion.runtime.plan import Launch, Plan, make_plan
 from fusion.runtime.program import Fused, Program, build_program, manual_program
 from fusion.runtime.stats import COUNTS
@@ -74,7 +75,7 @@ class Planner:
             sizes = Evaluator(given | {x: NOMINAL_BATCH for x in given if x.name in names})
         deterministic = batch_invariant or self.is_deterministic()
         dispatcher = Dispatcher(target, self.matmul, self.allows_tf32(), sizes, deterministic)
-        return build_program(graph, sizes, target, dispatcher, batch_invariant=batch_invariant)
+        return overwriting_donations(build_program(graph, sizes, target, dispatcher, batch_invariant=batch_invariant))
 
     def _plan_by_hand(
         self, manual: ManualSchedule | Tuning, call: CheckedCall, target: CodegenTarget

@@ -110,7 +110,7 @@ def _cut(specialized: Graph, sizes: Evaluator, target: CodegenTarget, dispatcher
     def accept(segment: Segment) -> Rejection | None:
         if _is_elementwise(segment):
             return None
-        step = _fuse(segment, layouts, target, thrifty=True)
+        step = fuse(segment, layouts, target, thrifty=True)
         return step if isinstance(step, Rejection) else None
 
     segments, cuts = segment_graph(graph, layouts, nbytes, accept)
@@ -157,7 +157,7 @@ def _is_elementwise(segment: Segment) -> bool:
     )
 
 
-def _fuse(segment: Segment, layouts: Layouts, target: CodegenTarget, *, thrifty: bool = False) -> Fused | Rejection:
+def fuse(segment: Segment, layouts: Layouts, target: CodegenTarget, *, thrifty: bool = False) -> Fused | Rejection:
     """The segment's formulas if a scheduler accepts them, or else the reason."""
     found = formulate(segment, layouts, thrifty=thrifty)
     if isinstance(found, Rejection):
@@ -191,9 +191,9 @@ def _steps(
             direct = {x: targets[x] for x in segment.writes if x in targets}
             if number <= last_check or any(last_reader.get(home, 0) > number for home in direct.values()):
                 direct = {}
-            step = _fuse(_writing_into(segment, direct, layouts), layouts, target)
+            step = fuse(_writing_into(segment, direct, layouts), layouts, target)
             if isinstance(step, Rejection):
-                step = _fuse(segment, layouts, target)
+                step = fuse(segment, layouts, target)
             assert isinstance(step, Fused), step
             postponed += [x for x in segment.writes if x in targets and x not in step.in_place]
             yield step
@@ -203,7 +203,7 @@ def _steps(
 def _write_back(x: Tensor, home: Tensor, layouts: Layouts, target: CodegenTarget) -> Fused:
     """A kernel that copies `x` into the input `home`."""
     copy = primitives.copy(x, layouts.order(home))
-    step = _fuse(Segment({x: layouts[x]}, {copy: layouts[home]}, {copy: home}), layouts, target)
+    step = fuse(Segment({x: layouts[x]}, {copy: layouts[home]}, {copy: home}), layouts, target)
     assert isinstance(step, Fused), step
     return step
 

@@ -69,7 +69,9 @@ def find_domain(segment: Segment, layouts: Layouts) -> Domain:
             return _domain_of(Segment(looped, looped), layouts, first.tensors[1], (), layouts.update_order(first))
         # Of a result and its transposed copy, the copy is the reference: the transpose scheduler stages only loads.
         written = next((x for x in segment.writes if x.numel is first.numel and _reorders(x, layouts)), first)
-        return _domain_of(segment, layouts, written, (), layouts.order(segment.in_place.get(written, written)))
+        home, _ = segment.home(written)
+        order = layouts.order(home if home.shape == written.shape else written)
+        return _domain_of(segment, layouts, written, (), order)
     chosen = next((each for each in reductions if _reduces_innermost(each, layouts)), reductions[0])
     return _domain_of(segment, layouts, chosen.source, chosen.dims, layouts.order(chosen.source))
 

@@ -235,7 +235,7 @@ class _Writer:
 
     def _store(self, x: Tensor, layout: Layout, index: Index) -> Store:
         value = self.inliner.element(x, index)
-        buffer = self.interface.buffer("out", self.segment.in_place.get(x, x), layout)
+        buffer = self.interface.buffer("out", *self.segment.home(x))
         return Store(buffer, dot(index, layout.strides), value)
 
     def _scatter(self, x: Scatter) -> Store:

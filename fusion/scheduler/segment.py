@@ -33,6 +33,11 @@ class Segment:
         """All its values, those that it reads included, operands first."""
         return tuple(topological(self.writes, self.reads))
 
+    def home(self, x: Tensor) -> tuple[Tensor, Layout]:
+        """The value whose memory holds the written value `x`, with its layout. It may have another shape than `x`."""
+        home = self.in_place.get(x, x)
+        return home, self.reads.get(home, self.writes[x])
+
     @property
     def computed(self) -> list[Tensor]:
         return [each for each in self.nodes if each not in self.reads]

@@ -26,8 +26,8 @@ from fusion.frontend.dynamo.gradients import Absent, BackwardPass, Variant, has_
 from fusion.frontend.dynamo.importing.bodies import with_effects
 from fusion.frontend.dynamo.importing.checks import follows_cpu_eager
 from fusion.frontend.dynamo.internals import (
+    allow_retained_graphs,
     aot_autograd,
-    donate_no_buffers,
     outside_tracing,
     replay_no_detached_views,
     tracing_as_eager,
@@ -37,6 +37,7 @@ from fusion.frontend.dynamo.nodes import example, returned
 from fusion.frontend.dynamo.options import Options
 from fusion.frontend.dynamo.passes.cleanup import clean_up, save_old_values
 from fusion.frontend.dynamo.passes.in_place import update_in_place
+from fusion.frontend.dynamo.passes.ownership import donate_saved, owning
 from fusion.frontend.dynamo.passes.padding import pad_matmuls
 from fusion.frontend.dynamo.passes.partition import partition
 from fusion.frontend.dynamo.passes.zeros import likely_absent, tangents, without_gradients
@@ -165,16 +166,17 @@ class Capture:
         warnings.warn(f"fusion leaves a graph to ATen, as {reason}", RuntimeWarning, stacklevel=1)
         return module(*arguments)
 
-    def partition(
-        self, joint: fx.GraphModule, *arguments: Any, **options: Any
-    ) -> tuple[fx.GraphModule, fx.GraphModule]:
+    def partition(self, joint: fx.GraphModule, inputs: Any, **options: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
         """Splits the joint graph of a training step into its forward and backward graphs."""
         keep_only_unused(joint)
         clean_up(joint.graph)
-        forward, backward = partition(joint, *arguments, cuda_graphs=self.options.cuda_graphs, **options)
+        forward, backward = partition(joint, inputs, cuda_graphs=self.options.cuda_graphs, **options)
         keep_nothing(backward.graph)
         self._results = options["num_fwd_outputs"]
         save_old_values(joint.graph, forward.graph, backward.graph, self._results)
+        # A nested region has no inputs here. A CUDA graph could not be given copies of what it overwrites.
+        if inputs and not self.options.cuda_graphs:
+            donate_saved(forward.graph, backward.graph, self._results)
         return forward, backward
 
     def read(self, kind: str, module: fx.GraphModule) -> CompiledGraph:
@@ -202,7 +204,7 @@ class Capture:
             return GraphFunction(self._with_variants(module) if tangents(module.graph) else self.runner(kind, module))
         self._refusals.raise_first()
         if kind == FORWARD:
-            donate_no_buffers()
+            allow_retained_graphs()
             replay_no_detached_views()
         else:
             keep_only_unused(module)
@@ -248,7 +250,7 @@ class Capture:
         with unset_fake_temporarily():
             if builds_kernels:
                 compiled.prepare(builds)
-            run = _once_built(compiled.wrapper.function(), builds)
+            run = owning(_once_built(compiled.wrapper.function(), builds), compiled.overwritten_arguments())
             announce(kind, compiled)
             if builds_kernels and is_logging():
                 self._reports.append(describe(kind, compiled))

@@ -15,11 +15,12 @@ from fusion.frontend.dynamo.importing.importer import Imported
 from fusion.frontend.dynamo.importing.roundings import skip_roundings
 from fusion.frontend.dynamo.importing.unrolling import unroll_short_sums
 from fusion.frontend.dynamo.internals import unset_fake_temporarily
-from fusion.frontend.dynamo.nodes import example
+from fusion.frontend.dynamo.nodes import base, example
 from fusion.frontend.dynamo.options import Options
 from fusion.frontend.dynamo.passes.draws import name_draws
 from fusion.frontend.dynamo.passes.pinning import mark_pinned
 from fusion.frontend.dynamo.regions.cutting import Region
+from fusion.frontend.dynamo.regions.donating import donate
 from fusion.frontend.dynamo.regions.offers import offer_matmuls
 from fusion.frontend.dynamo.regions.placement import place
 from fusion.frontend.dynamo.regions.roots import Roots
@@ -63,7 +64,14 @@ class CompiledGraph:
         known = known or KnownRegions()
         self._executors, self._answers = known.executors, known.answers
         taken = offer_matmuls(self._roots, self._left_to_library)
-        self.regions = {region: self._executor(region) for region in place(self._roots, taken)}
+        regions = donate(self._roots, list(place(self._roots, taken)))
+        self.regions = {region: self._executor(region) for region in regions}
+
+    def overwritten_arguments(self) -> list[int]:
+        """The positions of the graph's arguments that have been donated to a region."""
+        inputs = self.imported.inputs
+        donated = {base(inputs[x]) for region in self.regions for x in region.donated if isinstance(x, Input)}
+        return [n for n, node in enumerate(self.imported.graph.find_nodes(op="placeholder")) if node in donated]
 
     @functools.cached_property
     def wrapper(self) -> Wrapper:

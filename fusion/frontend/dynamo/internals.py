@@ -48,12 +48,12 @@ __all__ = [
     "TangentAOTInput",
     "TorchDispatchMode",
     "TracingContext",
+    "allow_retained_graphs",
     "aot_autograd",
     "aot_config",
     "autograd_function_of",
     "core_aten_decompositions",
     "cuda_graph_trees",
-    "donate_no_buffers",
     "first_uncapturable",
     "flex_attention",
     "flex_attention_backward",
@@ -63,6 +63,7 @@ __all__ = [
     "has_saved_tensor_hooks",
     "in_a_new_thread",
     "is_leaf_without_hooks",
+    "is_only_owner",
     "is_plain_example",
     "isolated",
     "jagged_like",
@@ -149,8 +150,14 @@ def jagged_like(values: torch.Tensor, like: Any) -> Any:
     return nested_view_from_values_offsets(values, like.offsets(), **lengths)  # type: ignore[no-untyped-call]
 
 
-def donate_no_buffers() -> None:
-    """Lets a backward pass run twice. AOTAutograd would assume that the first run overwrites what was saved."""
+def is_only_owner(x: torch.Tensor) -> bool:
+    """Whether torch has allocated the tensor's memory, and no other tensor has it. The storage's own handle counts."""
+    storage = x.untyped_storage()
+    return storage.resizable() and torch._C._storage_Use_Count(storage._cdata) == 2
+
+
+def allow_retained_graphs() -> None:
+    """Lets a backward pass run twice. AOTAutograd would refuse, but ours overwrites only copies in that case."""
     if (metadata := TracingContext.get().fw_metadata) is not None:
         metadata.bw_donated_idxs = []
 

@@ -94,10 +94,8 @@ class _Survey(Capture):
 
     _backward: fx.GraphModule
 
-    def partition(
-        self, joint: fx.GraphModule, *arguments: Any, **options: Any
-    ) -> tuple[fx.GraphModule, fx.GraphModule]:
-        forward, self._backward = super().partition(joint, *arguments, **options)
+    def partition(self, joint: fx.GraphModule, inputs: Any, **options: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
+        forward, self._backward = super().partition(joint, inputs, **options)
         return forward, self._backward
 
     def _backend(self, *, on_gpu: bool) -> str | None:

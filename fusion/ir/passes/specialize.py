@@ -313,4 +313,4 @@ class Specialization:
                     strides[dim] = self._symbol((position, dim), stride, divisor, f"in{position}.stride{dim}")
                 dense = strides[dim] * shape[dim]
         misalignment = given.data_ptr() % VECTOR_BYTES // given.element_size() if given.numel() > 1 else 0
-        return Input(tuple(strides), shape, declared.dtype, order, misalignment=misalignment)
+        return Input(tuple(strides), shape, declared.dtype, order, misalignment=misalignment, donated=declared.donated)

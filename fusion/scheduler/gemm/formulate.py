@@ -239,7 +239,7 @@ class _Writer:
         layout = self.segment.writes[x]
         for index in self.indices[x]:
             value = self.inliner.element(x, index)
-            buffer = self.interface.buffer("out", self.segment.in_place.get(x, x), layout)
+            buffer = self.interface.buffer("out", *self.segment.home(x))
             yield Store(buffer, dot(index, layout.strides), value)
 
     def _leaf(self, x: Tensor, index: Index, guard: Scalar) -> Scalar | None:

@@ -31,6 +31,11 @@ class Region:
     """The results of the matmuls that it runs in ATen's place."""
 
     @property
+    def donated(self) -> list[Operand]:
+        """The arguments whose memory its kernels may take for their results."""
+        return [x for x, own in zip(self.arguments, self.graph.inputs) if isinstance(own, Input) and own.donated]
+
+    @property
     def key(self) -> Hashable:
         """Equal for regions that can run each other's kernels."""
         numbers: dict[Operand, int] = {x: number for number, x in enumerate(self.graph.nodes)}

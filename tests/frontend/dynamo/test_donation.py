@@ -1,0 +1,139 @@
+"""Kernels write over tensors that die, and over no tensor that anything could still read."""
+
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from frontend.dynamo.against_eager import check, compiled, copies, trained
+from support import long
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils.checkpoint import checkpoint
+
+import fusion
+
+on_own_kernels = pytest.mark.parametrize("backend", ["cpu", long("emulator"), "cuda"], indirect=True)
+on_real_memory = pytest.mark.parametrize("backend", ["cpu", "cuda"], indirect=True)
+WIDE = 2 * 64 * 512 * 4
+"""The bytes of the one large kind of tensor in these programs."""
+
+
+def operands():
+    return trained(2, 64, 8), trained(8, 512)
+
+
+def peak_bytes(device, function):
+    """The most memory that is allocated at once during a call, beyond what was there before."""
+    if device.type == "cuda":
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        function()
+        return torch.cuda.max_memory_allocated() - before
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        function()
+    events = (event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]")
+    return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+
+
+def step(x, w):
+    """The backward pass makes a gradient as large as the saved product."""
+    return (x @ w).logsumexp(-1).mean()
+
+
+@on_real_memory
+@pytest.mark.parametrize("dynamic", [False, long(True)])
+def test_a_result_takes_the_memory_of_a_product(backend, dynamic):
+    def function(x, w):
+        return (x @ w).softmax(-1)
+
+    x, w = (each.detach().to(backend.device) for each in operands())
+    ours = compiled(backend, function, matmul="aten", dynamic=dynamic)
+    torch.testing.assert_close(result := ours(x, w), function(x, w))
+    assert result._base is None
+    assert peak_bytes(backend.device, lambda: ours(x, w)) < 1.2 * WIDE
+
+
+@on_real_memory
+@pytest.mark.parametrize("checkpointed", [False, long(True)])
+def test_a_gradient_takes_the_memory_of_what_was_saved(backend, checkpointed):
+    given, ours = copies(operands(), backend.device), compiled(backend, step)
+
+    def gradients():
+        loss = checkpoint(ours, *given, use_reentrant=False) if checkpointed else ours(*given)
+        return torch.autograd.grad(loss, given)
+
+    torch.testing.assert_close(gradients(), torch.autograd.grad(step(*given), given))
+    assert peak_bytes(backend.device, gradients) < 1.2 * WIDE
+
+
+@on_own_kernels
+def test_saved_tensors_survive_for_whoever_still_needs_them(backend):
+    given, ours = copies(operands(), backend.device), compiled(backend, step)
+    expected = torch.autograd.grad(step(*given), given)
+    loss = ours(*given)
+    for options in ({"retain_graph": True}, {"create_graph": True}, {}):
+        torch.testing.assert_close(torch.autograd.grad(loss, given, **options), expected)
+
+    held = []
+    with saved_tensors_hooks(lambda x: held.append((x, x.clone())) or x, lambda x: x):
+        loss = ours(*given)
+    torch.testing.assert_close(torch.autograd.grad(loss, given), expected)
+    assert all(torch.equal(*pair) for pair in held)
+
+
+KEPT = []
+
+
+@torch.library.custom_op("donation_tests::keep", mutates_args=())
+def keep(x: torch.Tensor) -> torch.Tensor:
+    KEPT.append((x, x.clone()))
+    return x.new_ones(())
+
+
+keep.register_fake(lambda x: x.new_empty(()))
+
+
+def returned(x, w):
+    y = x @ w
+    return y[0, 0], y.exp()
+
+
+def kept_by_an_op(x, w):
+    y = x @ w
+    return y.sin() * keep(y)
+
+
+def read_later(x, w):
+    y = x @ w
+    return y.sin() @ y[0].t()
+
+
+PROGRAMS = {
+    "returned": returned,
+    "kept by an op": kept_by_an_op,
+    "read later": read_later,
+    "read by other threads": lambda x, w: (y := x @ w).flip(-1) + y.roll(1, 0),
+    "transposed": lambda x, w: (x @ w).transpose(0, 2).contiguous(),
+    "read by a second kernel": lambda x, w: ((y := x @ w).exp(), y.sum(1), y.cumsum(0).amax()),
+    "two in a row": lambda x, w: F.layer_norm((x @ w).softmax(1), [512]),
+}
+
+
+@on_own_kernels
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_no_value_is_overwritten_too_soon(backend, name):
+    KEPT.clear()
+    check(backend, PROGRAMS[name], torch.randn(2, 64, 8) / 4, torch.randn(8, 512) / 4)
+    assert all(torch.equal(*pair) for pair in KEPT)
+
+
+@pytest.mark.parametrize("backend", [long("emulator"), "cuda"], indirect=True)
+def test_an_epilogue_writes_over_the_tile_that_it_has_read(hopper):
+    def function(x, w, v):
+        return F.conv1d(w[None], x[..., None])[0] * (x @ v).tanh()
+
+    given = [torch.randint(-1, 2, shape).bfloat16() / 4 for shape in ((200, 64), (64, 264), (64, 264))]
+    check(hopper, function, *given, matmul="fusion")
+    report = fusion.explain(function, *given, backend="cuda", matmul="fusion")
+    assert [kernel.scheduler for kernel in report.kernels] == ["matmul"]
+    assert not any("allocate" in line for line in report.plan)
