@@ -47,6 +47,12 @@ def matmul(
     return Matmul(operands, shape, DataType.Float, None, scales.block if scales else None, grouping, fast)
 
 
+def sum_of_products(terms: Sequence[tuple[Tensor, Tensor]]) -> Matmul:
+    """`a0 @ b0 + a1 @ b1 + ...` as one matmul with a longer K."""
+    left, right = zip(*terms, strict=True)
+    return matmul(primitives.cat(left, left[0].rank - 1), primitives.cat(right, right[0].rank - 2))
+
+
 def membership(starts: Tensor, ends: Tensor, shape: tuple[Scalar, ...]) -> Tensor:
     return Membership((starts, ends), shape, DataType.Int)
 

@@ -347,7 +347,7 @@ class Matmul(Tensor):
     """`[..., M, K]` times `[..., K, N]`, accumulated in FP32 and not rounded. Float operands may be rounded to TF32.
 
     The operands are the matrices A and B, then their scales if they have any, then the bounds of the groups if it is
-    grouped.
+    grouped. If both matrices are joined along K at the same places, it is a sum of products, which `terms` lists.
     """
 
     origin: int | None = None
@@ -361,6 +361,16 @@ class Matmul(Tensor):
     @property
     def matrices(self) -> tuple[Tensor, Tensor]:
         return self.tensors[0], self.tensors[1]
+
+    @property
+    def terms(self) -> list[tuple[Tensor, Tensor]]:
+        """The pairs of matrices whose products it adds up. A kernel loads each pair where it lies."""
+        a, b = self.matrices
+        is_plain = len(self.tensors) == 2 and a.dtype.itemsize == 2
+        if is_plain and isinstance(a, Cat) and isinstance(b, Cat) and (a.dim, b.dim) == (a.rank - 1, b.rank - 2):
+            if [each.shape[-1] for each in a.tensors] == [each.shape[-2] for each in b.tensors]:
+                return list(zip(a.tensors, b.tensors, strict=True))
+        return [(a, b)]
 
     @property
     def scales(self) -> tuple[Tensor, ...]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from fusion.ir.scalar import Scalar, find, variable
 from fusion.ir.tensor import GroupedBy, Grouping
@@ -46,6 +47,14 @@ def span_along(axis: Axis) -> tuple[Scalar, Scalar]:
     return variable("start", axis.extent + 1), variable("end", axis.extent + 1)
 
 
+class Term(NamedTuple):
+    """One product of a sum of products: its own K, and the loads of its A and its B."""
+
+    k: Axis
+    a: Scalar
+    b: Scalar
+
+
 @dataclass(frozen=True)
 class Contraction:
     """One matmul A x B, or two that share their A or their B, such as the gate and the value of SwiGLU."""
@@ -63,6 +72,8 @@ class Contraction:
     promotion_k: int | None = None
     """The length of K after which the tensor cores' partial sum is scaled and added up in FP32, if it is at all."""
     groups: Groups | None = None
+    other_terms: tuple[Term, ...] = ()
+    """For a sum of products, the terms that are added up before A x B, shortest first."""
 
     @property
     def grouped_by(self) -> GroupedBy | None:
@@ -71,9 +82,11 @@ class Contraction:
     @property
     def loads(self) -> list[Scalar]:
         bounds = self.groups.expressions if self.groups else ()
-        return find("load", (*self.a, *self.b, *self.a_scales, *self.b_scales, *bounds))
+        others = (x for term in self.other_terms for x in (term.a, term.b))
+        return find("load", (*self.a, *self.b, *self.a_scales, *self.b_scales, *bounds, *others))
 
     def map(self, rewrite: Rewrite) -> Contraction:
         a, b, a_scales, b_scales = (tuple(map(rewrite, x)) for x in (self.a, self.b, self.a_scales, self.b_scales))
         groups = self.groups and self.groups.map(rewrite)
-        return replace(self, a=a, b=b, a_scales=a_scales, b_scales=b_scales, groups=groups)
+        terms = tuple(Term(Axis(k.name, rewrite(k.extent)), *map(rewrite, loads)) for k, *loads in self.other_terms)
+        return replace(self, a=a, b=b, a_scales=a_scales, b_scales=b_scales, groups=groups, other_terms=terms)

@@ -11,6 +11,7 @@ EXTERN_OPS: dict[str, Callable[..., Any]] = {
     "matmul": torch.matmul,
     "linear": torch.nn.functional.linear,
     "addmm": matmuls.addmm,
+    "matmul_sum": matmuls.matmul_sum,
     "matmul_by_row": matmuls.matmul_by_row,
     "matmul_by_k": matmuls.matmul_by_k,
     "argsort": lambda x, dim, descending, stable: torch.argsort(x, dim=dim, descending=descending, stable=stable),

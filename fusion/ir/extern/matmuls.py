@@ -1,4 +1,4 @@
-"""Matmuls with an addend or with groups, in plain ATen.
+"""Matmuls with an addend, with several terms or with groups, in plain ATen.
 
 On a GPU the groups' bounds must not be read on the host, so each group multiplies the whole matrix and masks it.
 """
@@ -10,6 +10,15 @@ from torch import Tensor
 def addmm(a: Tensor, b: Tensor, addend: Tensor, alpha: float, beta: float) -> Tensor:
     """`alpha * a @ b + beta * addend` for matrices or batches of them, rounded once."""
     return (torch.addmm if a.dim() == 2 else torch.baddbmm)(addend, a, b, beta=beta, alpha=alpha)
+
+
+def matmul_sum(*operands: Tensor) -> Tensor:
+    """`a0 @ b0 + a1 @ b1 + ...` for the matrices `a0, b0, a1, b1, ...`. An odd operand at the end is a bias."""
+    pairs = list(zip(operands[::2], operands[1::2], strict=False))
+    result = torch.addmm(operands[-1], *pairs[0]) if len(operands) % 2 else torch.mm(*pairs[0])
+    for a, b in pairs[1:]:
+        result.addmm_(a, b)
+    return result
 
 
 def matmul_by_row(a: Tensor, b: Tensor, ids: Tensor) -> Tensor:

@@ -70,7 +70,7 @@ def schedule(formulas: Formulas, params: GemmConfig) -> Scheduled:
 def alternatives(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> list[GemmConfig]:
     """Every configuration that can run, best first."""
     given, problem = _sizes(formulas, sizes, target), _problem(formulas)
-    most = 1 if problem.contraction.groups else ceil_div(given.k, problem.tile_k) // LEAST_K_TILES
+    most = ceil_div(given.k, problem.tile_k) // LEAST_K_TILES if _can_split_k(problem) else 1
     shapes = _shapes(formulas, target, [n for n in SPLIT_K if n <= max(most, 1)])
     scored = filter(None, (_score(*each, given, target) for each in shapes))
     return [_with_tile_order(formulas, x.config, given, target) for x in sorted(scored, key=lambda x: x.cycles)]
@@ -78,7 +78,8 @@ def alternatives(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -
 
 def library_can_run(formulas: Formulas) -> bool:
     """True if the kernel would do no more than cuBLAS does: add at most a bias, and round."""
-    if formulas.blockwise or formulas.row_reductions:
+    assert formulas.contraction is not None
+    if formulas.blockwise or formulas.row_reductions or formulas.contraction.other_terms:
         return False
     store, *others = formulas.stores
     ops = Counter(x.op for x in walk([store.value], formulas.loads) if x.op not in ("cast", "load"))
@@ -92,9 +93,21 @@ def gain(
     """The time of cuBLAS and a separate epilogue, over ours. cuBLAS is taken to be as fast as our own bare GEMM."""
     assert target.costs is not None
     given = _sizes(formulas, sizes, target)
-    library = _choose(_bare(formulas), given, target).cycles
+    library = _library_cycles(formulas, sizes, target)
     separate = separate_epilogue(_problem(formulas), given, target.costs, epilogue_bytes, needs_launch=needs_launch)
     return (library + separate) / _choose(formulas, given, target).cycles
+
+
+def _library_cycles(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> float:
+    """For a sum of products, cuBLAS takes a call for each term, and each call but the first reads the result."""
+    contraction, bare = formulas.contraction, _bare(formulas)
+    assert contraction is not None
+    assert target.costs is not None
+    alone = replace(contraction, other_terms=())
+    terms = [alone, *(replace(alone, k=k, a=(a,), b=(b,)) for k, a, b in contraction.other_terms)]
+    calls = [replace(bare, contraction=each) for each in terms]
+    reread = _sizes(bare, sizes, target).elements * contraction.a[0].dtype.itemsize / target.costs.dram_bytes
+    return sum(_choose(x, _sizes(x, sizes, target), target).cycles for x in calls) + reread * (len(calls) - 1)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -103,9 +116,13 @@ def _choose(formulas: Formulas, sizes: Sizes, target: Target[Device]) -> _Scored
     bare = _bare(formulas)
     k_tiles, fewest_tiles = ceil_div(sizes.k, _problem(bare).tile_k), ceil_div(sizes.elements, 2 * MMA_M * MAX_TILE_N)
     useful = [n for n in SPLIT_K[1:] if n * LEAST_K_TILES <= k_tiles and n * fewest_tiles <= 2 * target.device.sm_count]
-    may_split = useful and not (formulas.batch_invariant or _problem(bare).contraction.groups)
+    may_split = useful and not formulas.batch_invariant and _can_split_k(_problem(bare))
     split_k = _best(bare, sizes, target, [1, *useful]).config.split_k if may_split else 1
     return _best(formulas, sizes, target, [split_k])
+
+
+def _can_split_k(problem: GemmProblem) -> bool:
+    return not (problem.contraction.groups or problem.other_terms)
 
 
 def _best(formulas: Formulas, sizes: Sizes, target: Target[Device], split_ks: list[int]) -> _Scored:
@@ -191,9 +208,10 @@ def _sizes(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> Size
     contraction = formulas.contraction
     assert contraction is not None
     axes = contraction.batch, formulas.rows, formulas.columns, contraction.k
-    coarse = Sizes(*(size_class(axis, sizes) for axis in axes))
+    others = sum(round_up(size_class(x.k, sizes), _problem(formulas).tile_k) for x in contraction.other_terms)
+    coarse = Sizes(*(size_class(axis, sizes) for axis in axes)).longer_by(others)
     if (groups := contraction.groups) is None:
-        fine = Sizes(*(_fine_class(axis, sizes) for axis in axes))
+        fine = Sizes(*(_fine_class(axis, sizes) for axis in axes)).longer_by(others)
         return fine if fine != coarse and _is_worth_a_kernel(_bare(formulas), fine, coarse, target) else coarse
     expected = groups.grouping.expected
     if groups.grouping.by is GroupedBy.K:

@@ -17,7 +17,7 @@ from fusion.scheduler.contraction import Contraction
 from fusion.scheduler.formulas import Blockwise, Formulas
 from fusion.scheduler.gemm.config import MAX_TILE_N, MMA_M
 from fusion.scheduler.gemm.groups import padding_tile_stores
-from fusion.scheduler.gemm.problem import GemmProblem, RowSums
+from fusion.scheduler.gemm.problem import GemmProblem, RowSums, TermViews
 from fusion.scheduler.gemm.vectors import VECTOR_WORDS, WORD_BYTES, BroadcastVector
 from fusion.scheduler.schedule.blockwise import cache_in_registers, shared_elements
 from fusion.scheduler.schedule.buffers import Buffer, buffers_in
@@ -58,6 +58,8 @@ def analyze(formulas: Formulas, swap_ab: bool) -> GemmProblem | Rejection:
         return a
     if isinstance(b, Rejection):
         return b
+    if isinstance(other_terms := _other_terms(formulas, swap_ab, a[0], b[0]), Rejection):
+        return other_terms
     if formulas.row_reductions and (a[0].inner != contraction.k or a[0].buffer.dtype.itemsize != 2):
         return Rejection("only the rows of a 16-bit operand that is contiguous along K are summed as it is multiplied")
 
@@ -90,6 +92,7 @@ def analyze(formulas: Formulas, swap_ab: bool) -> GemmProblem | Rejection:
         cached=cached,
         row_sums=RowSums(formulas.row_reductions, row_stores) if formulas.row_reductions else None,
         padding_tile_stores=padding_tile_stores(formulas),
+        other_terms=other_terms,
     )
 
 
@@ -124,6 +127,22 @@ def _operand_views(side: _Side, contraction: Contraction, alignment: int) -> tup
     if len({view.inner for view in views}) > 1:
         return Rejection("the operands of its two matmuls lie differently in memory")
     return tuple(views)
+
+
+def _other_terms(formulas: Formulas, swap_ab: bool, *longest: TmaView) -> tuple[TermViews, ...] | Rejection:
+    """The further terms of a sum of products. Their tiles take the stages of the `longest` term's A and B."""
+    contraction, terms = formulas.contraction, []
+    assert contraction is not None
+    for k, a, b in contraction.other_terms:
+        views = []
+        for (x, axis), like in zip([(a, formulas.rows), (b, formulas.columns)][:: -1 if swap_ab else 1], longest):
+            if isinstance(view := operand_view(x, axis, k, contraction.batch, 0), Rejection):
+                return view
+            if (view.inner == k) != (like.inner == contraction.k):
+                return Rejection("the terms of its sum of products lie differently in memory")
+            views.append(view)
+        terms.append(TermViews(k, *views))
+    return tuple(terms)
 
 
 def _tma_accesses(
@@ -183,7 +202,7 @@ def _vector_loads(formulas: Formulas) -> Iterator[tuple[Scalar, Axis]]:
     if (
         _k_fits(contraction, SHORT_K_BYTES)
         and contraction.grouped_by is not GroupedBy.K
-        and not formulas.row_reductions
+        and not (formulas.row_reductions or contraction.other_terms)
     ):
         loads = set(formulas.loads)
         for x in walk(expressions(formulas.computes), loads):

@@ -42,6 +42,9 @@ class Sizes(NamedTuple):
     def for_kernel(self, swap_ab: bool) -> Sizes:
         return self._replace(m=self.n, n=self.m) if swap_ab else self
 
+    def longer_by(self, k: int) -> Sizes:
+        return self._replace(k=self.k + k)
+
     @property
     def elements(self) -> int:
         return self.batch * self.m * self.n

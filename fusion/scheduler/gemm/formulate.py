@@ -7,6 +7,7 @@ up with both elements of a pair in its registers.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
@@ -32,7 +33,7 @@ from fusion.ir.tensor import (
     Slice,
     Tensor,
 )
-from fusion.scheduler.contraction import Contraction
+from fusion.scheduler.contraction import Contraction, Term
 from fusion.scheduler.formulas import Blockwise, Formulas, Interface, Unfit
 from fusion.scheduler.gemm.config import MAX_TILE_N
 from fusion.scheduler.gemm.groups import MEMBER, count_groups, is_own_membership, with_groups
@@ -64,6 +65,10 @@ def formulate_matmul(segment: Segment, budget: float) -> tuple[Formulas, Interfa
         raise Unfit("the operands of a matmul must be in memory")
     if len(matmuls) > MAX_MATMULS or len(set(map(_form, matmuls))) > 1:
         raise Unfit("only two matmuls of the same sizes share a kernel")
+    if any(len(x.terms) > 1 for x in matmuls):
+        if len(matmuls) > 1:
+            raise Unfit("a sum of products shares its kernel with no other matmul")
+        return _Writer(segment, matmuls, None, budget).write()
     try:
         return _Writer(segment, matmuls, None, budget).write()
     except Unfit:
@@ -78,6 +83,11 @@ def formulate_matmul(segment: Segment, budget: float) -> tuple[Formulas, Interfa
 def _form(x: Matmul) -> Hashable:
     """All that two matmuls must have in common to share a kernel."""
     return x.shape, x.source.shape, *(each.dtype for each in x.matrices), x.block, x.fast, x.grouping, x.bounds
+
+
+def _length(term: tuple[Tensor, Tensor]) -> float:
+    k = term[0].shape[-1]
+    return k.value if k.is_constant else math.inf
 
 
 def _interleavings(segment: Segment, matmuls: Sequence[Matmul]) -> list[Scalar]:
@@ -98,7 +108,8 @@ class _Writer:
         *batch, rows, columns = self.first.shape
         self.batch = Axis("batch", count_groups(self.first) if self.first.grouping else product(batch))
         self.rows, self.columns = Axis("row", rows), Axis("column", columns if period is None else columns // 2)
-        self.k = Axis("k", self.first.source.shape[-1])
+        *self.other_terms, self.longest = sorted(self.first.terms, key=_length)
+        self.k = Axis("k", self.longest[0].shape[-1])
         self.points = product(batch) * rows * self.columns.extent
         column = self.columns.index
         sets = (
@@ -164,6 +175,10 @@ class _Writer:
         )
 
     def _contraction(self) -> Contraction:
+        if self.other_terms:
+            *others, last = (self._term(a, b) for a, b in (*self.other_terms, self.longest))
+            results = tuple(self.results.values())
+            return Contraction(self.batch, self.k, results, (last.a,), (last.b,), other_terms=tuple(others))
         first, left, right = self.first, [], []
         for x, (*_, row, column) in self.results:
             left.append(self._operand(x, 0, row))
@@ -179,6 +194,11 @@ class _Writer:
         is_promoted = first.block is not None or (first.source.dtype.itemsize == 1 and not first.fast)
         promotion_k = min(first.block or PROMOTION_K, PROMOTION_K) if is_promoted else None
         return Contraction(self.batch, self.k, tuple(self.results.values()), a, b, a_scales, b_scales, promotion_k)
+
+    def _term(self, a: Tensor, b: Tensor) -> Term:
+        k = Axis("k", a.shape[-1])
+        left = matrix_element(a, self._in_batch(a, self.rows.index, k.index), self._stored)
+        return Term(k, left, matrix_element(b, self._in_batch(b, k.index, self.columns.index), self._stored))
 
     def _in_batch(self, x: Tensor, row: Scalar, column: Scalar) -> Index:
         return *unflatten(self.batch.index, x.shape[:-2]), row, column
@@ -212,7 +232,7 @@ class _Writer:
             return False
         columns, is_own = self.columns.extent, x.source.shape == self.first.source.shape and not self.first.grouping
         is_independent = not any(isinstance(each, Matmul) for each in topological([x], self.segment.reads))
-        return is_own and is_independent and columns.is_constant and columns.value <= MAX_TILE_N
+        return is_own and is_independent and not self.other_terms and columns.is_constant and columns.value <= MAX_TILE_N
 
     @property
     def _in_block(self) -> Scalar:

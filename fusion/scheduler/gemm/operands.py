@@ -18,7 +18,7 @@ Stored = Callable[[Tensor, Index], Scalar]
 
 def operands_in_memory(x: Matmul) -> Iterator[Tensor]:
     """The tensors that must be stored before the kernel runs: the bases of its matrices, page tables and scales."""
-    for base in map(view_base, x.matrices):
+    for base in (view_base(matrix) for term in x.terms for matrix in term):
         yield from map(view_base, base.tensors) if isinstance(base, Gather) else (base,)
     yield from map(view_base, x.scales)
 

@@ -8,8 +8,10 @@ from __future__ import annotations
 import functools
 import math
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from fusion.ir.dtypes import DataType
+from fusion.ir.index import add
 from fusion.ir.scalar import ONE, Scalar, as_index
 from fusion.ir.tensor import GroupedBy
 from fusion.scheduler.access import next_power_of_two, round_up
@@ -34,6 +36,14 @@ class RowSums:
 
     totals: tuple[Accumulate, ...]
     stores: tuple[Store, ...]
+
+
+class TermViews(NamedTuple):
+    """The operands of one term of a sum of products, after any swap."""
+
+    k: Axis
+    a: TmaView
+    b: TmaView
 
 
 @dataclass(frozen=True)
@@ -66,6 +76,8 @@ class GemmProblem:
     row_sums: RowSums | None
     padding_tile_stores: tuple[Store, ...]
     """What a tile stores if it lies outside its group's span, provided that this needs no accumulator."""
+    other_terms: tuple[TermViews, ...]
+    """For a sum of products, the terms that the mainloop adds up before A x B."""
 
     def __hash__(self) -> int:
         return self._hash
@@ -88,7 +100,7 @@ class GemmProblem:
         """A k-tile is one row of the 128-byte swizzle. A shorter K takes a narrower one, as TMA fills zeros slowly."""
         k, contraction = self.k.extent, self.contraction
         is_plain = not (contraction.promotion_k or self.row_sums or contraction.grouped_by is GroupedBy.K)
-        if not (k.is_constant and is_plain and all(map(self.is_k_major, (*self.a, *self.b)))):
+        if self.other_terms or not (k.is_constant and is_plain and all(map(self.is_k_major, (*self.a, *self.b)))):
             return SWIZZLE_BYTES
         return min(max(next_power_of_two(k.value * self.dtype.itemsize), HOPPER.mma_ss.k_bytes), SWIZZLE_BYTES)
 
@@ -110,7 +122,7 @@ class GemmProblem:
         return bool(self.a[0].pages or self.b[0].pages)
 
     def is_k_major(self, operand: TmaView) -> bool:
-        return operand.inner == self.k
+        return operand.inner not in (self.m, self.n)
 
     # The operands
 
@@ -119,6 +131,11 @@ class GemmProblem:
 
     def b_maps(self, config: GemmConfig) -> list[TensorMap | None]:
         return [self._operand_map(each, config.tile_n, config.cluster_m, config.b_swizzle_width) for each in self.b]
+
+    def term_maps(self, term: TermViews, config: GemmConfig) -> tuple[TensorMap | None, TensorMap | None]:
+        """The maps for the A and the B of one of `other_terms`."""
+        a = self._operand_map(term.a, config.tile_m, config.cluster_n, WIDEST_SWIZZLE)
+        return a, self._operand_map(term.b, config.tile_n, config.cluster_m, config.b_swizzle_width)
 
     def _operand_map(self, operand: TmaView, rows: int, multicast: int, atom: int) -> TensorMap | None:
         """The map for an operand's tiles, or None if there is none. CTAs that multicast each load a part of a box."""
@@ -223,4 +240,5 @@ class GemmSchedule(Schedule):
         groups = contraction.groups
         divides_work = groups is not None and (groups.share_rows or contraction.grouped_by is GroupedBy.K)
         batch = ONE if divides_work else contraction.batch.extent
-        return as_index(len(contraction.results)), batch, problem.m.extent, problem.n.extent, problem.k.extent
+        k = add(problem.k.extent, *(term.k.extent for term in problem.other_terms))
+        return as_index(len(contraction.results)), batch, problem.m.extent, problem.n.extent, k

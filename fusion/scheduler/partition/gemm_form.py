@@ -36,8 +36,8 @@ def call_as_gemm(x: ExternMatmul, layouts: Layouts, *, origin: int | None, may_t
         result = primitives.reshape(replace(found, origin=origin), x.shape)
         alpha, beta = x.scalars or (ONE, ONE)
         result = result * alpha
-        if len(x.tensors) > 2 and beta.value:  # With a beta of 0, even NaN in the addend is ignored.
-            result = result + _stretched(primitives.cast(x.tensors[2], found.dtype), x.shape) * beta
+        if len(x.tensors) % 2 and beta.value:  # With a beta of 0, even NaN in the addend is ignored.
+            result = result + _stretched(primitives.cast(x.tensors[-1], found.dtype), x.shape) * beta
         return primitives.cast(result, x.dtype)
     assert refusal is not None
     return refusal
@@ -47,6 +47,8 @@ def as_gemm(x: Matmul, layouts: Layouts, *, may_transpose: bool = True) -> Matmu
     """The same matmul on operands that TMA can load. With `may_transpose`, one may be copied to lie along K."""
     if (unfit := _unfit_form(x)) is not None:
         return unfit
+    if len(x.terms) > 1:
+        return _with_loadable_terms(x, layouts)
     tile_k = SWIZZLE_BYTES // x.source.dtype.itemsize
     if x.grouping is not None and x.grouping.packed and not _can_stay_packed(x, tile_k, layouts):
         x = matmuls.unpacked(x)
@@ -65,6 +67,22 @@ def as_gemm(x: Matmul, layouts: Layouts, *, may_transpose: bool = True) -> Matmu
             return found
         matrices.append(found)
     return replace(x, operands=(*matrices, *x.operands[2:]))
+
+
+def _with_loadable_terms(x: Matmul, layouts: Layouts) -> Matmul | Rejection:
+    """The terms of a sum of products pass through the same stages, so they must be contiguous along the same dims."""
+    sides = []
+    for matrices, depth in zip(zip(*x.terms, strict=True), (x.rank - 1, x.rank - 2), strict=True):
+        parts = []
+        for matrix in matrices:
+            if isinstance(found := _addressable(matrix, depth, layouts, 0, may_copy=False), Rejection):
+                return found
+            parts.append(found)
+        views = (_operand_view(each, depth, layouts, 0) for each in parts)
+        if len({view.inner.name for view in views if isinstance(view, TmaView)}) > 1:
+            return Rejection("the terms of its sum of products lie differently in memory")
+        sides.append(primitives.cat(parts, depth))
+    return replace(x, operands=tuple(sides))
 
 
 def _unfit_form(x: Matmul) -> Rejection | None:
@@ -137,6 +155,9 @@ def _operand_view(x: Tensor, depth: int, layouts: Layouts, start: int) -> TmaVie
 
 def _as_matrices(x: ExternMatmul) -> Iterator[tuple[Tensor, Tensor]]:
     """Ways to give the operands of `torch.matmul` or `F.linear` one batch shape, best first."""
+    if x.op == "matmul_sum":
+        yield matmuls.sum_of_products(list(zip(x.tensors[::2], x.tensors[1::2], strict=False))).matrices
+        return
     a, b = x.tensors[:2]
     a = primitives.reshape(a, (ONE, *a.shape)) if a.rank == 1 else a
     b = (

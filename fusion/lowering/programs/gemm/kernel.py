@@ -17,6 +17,7 @@ from fusion.lowering.programs.gemm.mainloop import Mainloop
 from fusion.lowering.programs.gemm.operands import Operands
 from fusion.lowering.programs.gemm.promoting_mainloop import PromotingMainloop
 from fusion.lowering.programs.gemm.scales import Scales
+from fusion.lowering.programs.gemm.terms import OtherTerms
 from fusion.lowering.simt.kernel import Kernel
 from fusion.lowering.tile.cta import Cta
 from fusion.lowering.tile.grouped_schedulers import KGroupedScheduler, MGroupedScheduler, RowIdScheduler
@@ -37,6 +38,7 @@ def build_gemm(schedule: GemmSchedule) -> Kernel:
     mma = cta.tiled_mma(config.warpgroups, config.mma_tiles)
     tile_scheduler = _tile_scheduler(problem, config)
     operands, scales = Operands(cta, tile_scheduler.grid, problem, config), Scales(cta, problem, config)
+    other_terms = OtherTerms(cta, tile_scheduler.grid, problem, config, operands)
     pipeline = Pipeline(
         cta,
         "ab",
@@ -51,6 +53,7 @@ def build_gemm(schedule: GemmSchedule) -> Kernel:
             write, vectors = pipeline.state(), EpilogueVectors(cta, problem, config)
             for tile in tile_scheduler.tiles(cta):
                 operands.prepare(tile)
+                other_terms.tma_load(tile, pipeline, write)
                 for k_tile in cta.loop("k_tile", tile.k_tiles):
                     with pipeline.produce(write) as acquired:
                         operands.tma_load(tile.at(k_tile), acquired)

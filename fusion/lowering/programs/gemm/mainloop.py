@@ -6,16 +6,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from fusion.ir.dtypes import DataType
-from fusion.ir.index import less
-from fusion.ir.scalar import TRUE, ZERO, Scalar, node
+from fusion.ir.index import add, less
+from fusion.ir.scalar import ONE, TRUE, ZERO, Scalar, node
 from fusion.lowering.programs.gemm.accumulators import Accumulators
 from fusion.lowering.programs.gemm.operands import Operands
 from fusion.lowering.programs.gemm.row_sums import add_row_sums
+from fusion.lowering.programs.gemm.terms import Run, runs_of
 from fusion.lowering.tile.cta import Cta
 from fusion.lowering.tile.fragments import TiledMma
 from fusion.lowering.tile.pipeline import OrderBarrier, Pipeline
 from fusion.lowering.tile.work_tiles import WorkTile
-from fusion.scheduler.access import ceil_div
 from fusion.scheduler.gemm.config import GemmConfig
 from fusion.scheduler.gemm.problem import GemmProblem
 
@@ -44,39 +44,44 @@ class Mainloop:
         self._read, self._previous_stage = pipeline.state(), cta.counter("previous_stage")
         self._order = OrderBarrier(cta, "mma_order", config.consumer_warps // 2) if config.pingpong else None
         with cta.when(less(0, consumer)):  # The second consumer starts after the first one's first tile.
-            self._read.advance(k_tiles)
+            self._read.advance(self._length(k_tiles))
 
     def accumulators(self) -> Accumulators:
         return Accumulators(self._cta, self._mma, self._problem, self._config)
 
     def run(self, tile: WorkTile, accumulators: Accumulators) -> None:
-        cta, pipeline, read = self._cta, self._pipeline, self._read
+        cta, pipeline = self._cta, self._pipeline
         cta.fence_operand(accumulators.results[0])
         with self._turn(tile):
-            for k_tile in cta.loop("k_tile", tile.k_tiles):
-                stage = pipeline.wait(read)
-                with cta.mma_group():
-                    self._issue(accumulators, k_tile, stage)
-                add_row_sums(cta, self._problem, accumulators, self._operands.a[0][stage])
-                cta.mma_wait(pending=1)  # The previous k-tile's MMAs have ended, so its stage is free.
-                with cta.when(less(0, k_tile)):
-                    pipeline.release(self._previous_stage)
-                cta.assign(self._previous_stage, stage)
-                read.advance()
+            for number, run in enumerate(self._runs(tile.k_tiles)):
+                for k_tile in cta.loop("k_tile", run.k_tiles):
+                    self._k_tile(accumulators, ONE if number else k_tile, run.k_blocks)
         cta.mma_wait(pending=0)
         cta.fence_operand(accumulators.results[0])
         with cta.when(less(0, tile.k_tiles) if tile.k_tiles.variables else TRUE):  # Only a group can be empty.
             pipeline.release(self._previous_stage)
 
-    def _issue(self, accumulators: Accumulators, k_tile: Scalar, stage: Scalar) -> None:
+    def _k_tile(self, accumulators: Accumulators, k_tile: Scalar, k_blocks: int) -> None:
+        """One iteration of the mainloop. `k_tile` is 0 for a tile's first, and positive for any other."""
+        cta, pipeline, read = self._cta, self._pipeline, self._read
+        stage = pipeline.wait(read)
+        with cta.mma_group():
+            self._issue(accumulators, k_tile, k_blocks, stage)
+        add_row_sums(cta, self._problem, accumulators, self._operands.a[0][stage])
+        cta.mma_wait(pending=1)  # The previous k-tile's MMAs have ended, so its stage is free.
+        with cta.when(less(0, k_tile)):
+            pipeline.release(self._previous_stage)
+        cta.assign(self._previous_stage, stage)
+        read.advance()
+
+    def _issue(self, accumulators: Accumulators, k_tile: Scalar, k_blocks: int, stage: Scalar) -> None:
         """Starts the MMAs of one k-tile.
 
         The accumulator is declared as zeros, which an empty group stores. Otherwise a tile's first MMA overwrites it,
         so the compiler can drop the zeroing.
         """
-        cta, problem, mma_k = self._cta, self._problem, self._mma.atom.k(self._problem.dtype)
-        k = problem.k.extent.value if problem.k.extent.is_constant else problem.tile_k
-        for k_block in cta.unrolled("k_block", ceil_div(min(k, problem.tile_k), mma_k)):
+        cta, mma_k = self._cta, self._mma.atom.k(self._problem.dtype)
+        for k_block in cta.unrolled("k_block", k_blocks):
             for m in cta.unrolled("m", self._mma.mma_tiles):
                 for number, a in enumerate(self._operands.a):
                     accumulator = accumulators.of_a(number).window(m)
@@ -93,7 +98,14 @@ class Mainloop:
             return
         with self._order.turn(self._consumer, tile.turn):
             yield
-        self._read.advance(tile.k_tiles)  # Skips the other consumer's tile, which has as many k-tiles.
+        self._read.advance(self._length(tile.k_tiles))  # Skips the other consumer's tile, which has as many k-tiles.
+
+    def _runs(self, k_tiles: Scalar) -> list[Run]:
+        return runs_of(self._problem, k_tiles, self._mma.atom.k(self._problem.dtype))
+
+    def _length(self, k_tiles: Scalar) -> Scalar:
+        """The k-tiles of all terms together, given those of the last."""
+        return add(*(run.k_tiles for run in self._runs(k_tiles)))
 
 
 def _is_later(k_tile: Scalar, k_block: Scalar) -> Scalar:
