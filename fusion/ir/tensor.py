@@ -366,11 +366,11 @@ class Matmul(Tensor):
     def terms(self) -> list[tuple[Tensor, Tensor]]:
         """The pairs of matrices whose products it adds up. A kernel loads each pair where it lies."""
         a, b = self.matrices
-        is_plain = len(self.tensors) == 2 and a.dtype.itemsize == 2
-        if is_plain and isinstance(a, Cat) and isinstance(b, Cat) and (a.dim, b.dim) == (a.rank - 1, b.rank - 2):
-            if [each.shape[-1] for each in a.tensors] == [each.shape[-2] for each in b.tensors]:
-                return list(zip(a.tensors, b.tensors, strict=True))
-        return [(a, b)]
+        if not (isinstance(a, Cat) and isinstance(b, Cat) and len(self.tensors) == 2 and a.dtype.itemsize == 2):
+            return [(a, b)]
+        is_along_k = (a.dim, b.dim) == (a.rank - 1, b.rank - 2)
+        is_alike = [each.shape[-1] for each in a.tensors] == [each.shape[-2] for each in b.tensors]
+        return list(zip(a.tensors, b.tensors, strict=True)) if is_along_k and is_alike else [(a, b)]
 
     @property
     def scales(self) -> tuple[Tensor, ...]:

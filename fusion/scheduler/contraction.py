@@ -48,11 +48,14 @@ def span_along(axis: Axis) -> tuple[Scalar, Scalar]:
 
 
 class Term(NamedTuple):
-    """One product of a sum of products: its own K, and the loads of its A and its B."""
+    """One product of a sum of products: its own K, and the loads of each distinct A and B."""
 
     k: Axis
-    a: Scalar
-    b: Scalar
+    a: tuple[Scalar, ...]
+    b: tuple[Scalar, ...]
+
+    def map(self, rewrite: Rewrite) -> Term:
+        return Term(Axis(self.k.name, rewrite(self.k.extent)), *(tuple(map(rewrite, x)) for x in (self.a, self.b)))
 
 
 @dataclass(frozen=True)
@@ -82,11 +85,11 @@ class Contraction:
     @property
     def loads(self) -> list[Scalar]:
         bounds = self.groups.expressions if self.groups else ()
-        others = (x for term in self.other_terms for x in (term.a, term.b))
+        others = (x for term in self.other_terms for x in (*term.a, *term.b))
         return find("load", (*self.a, *self.b, *self.a_scales, *self.b_scales, *bounds, *others))
 
     def map(self, rewrite: Rewrite) -> Contraction:
         a, b, a_scales, b_scales = (tuple(map(rewrite, x)) for x in (self.a, self.b, self.a_scales, self.b_scales))
         groups = self.groups and self.groups.map(rewrite)
-        terms = tuple(Term(Axis(k.name, rewrite(k.extent)), *map(rewrite, loads)) for k, *loads in self.other_terms)
+        terms = tuple(term.map(rewrite) for term in self.other_terms)
         return replace(self, a=a, b=b, a_scales=a_scales, b_scales=b_scales, groups=groups, other_terms=terms)

@@ -33,6 +33,7 @@ from fusion.frontend.dynamo.internals import (
     tracing_as_eager,
     unset_fake_temporarily,
 )
+from fusion.frontend.dynamo.matmuls import regroup_matmuls
 from fusion.frontend.dynamo.nodes import example, returned
 from fusion.frontend.dynamo.options import Options
 from fusion.frontend.dynamo.passes.cleanup import clean_up, save_old_values
@@ -184,11 +185,12 @@ class Capture:
         graph = module.graph
         for each in [module] if kind == INFERENCE else called_by(graph):  # The partitioner has cleaned the others.
             clean_up(each.graph)
-        update_in_place(graph)
         on_gpu = any(isinstance(value := example(node), torch.Tensor) and value.is_cuda for node in graph.nodes)
+        options = replace(self.options, backend=self._backend(on_gpu=on_gpu))
+        regroup_matmuls(graph, options)
+        update_in_place(graph)
         if on_gpu or backend_for(self.options.backend, torch.device("cpu")).generates_cuda:
             pad_matmuls(graph)
-        options = replace(self.options, backend=self._backend(on_gpu=on_gpu))
         subgraphs = {each: self.read(kind, each) for each in called_by(graph)}
         known = self._backward_regions[options] if kind == BACKWARD else None
         return CompiledGraph(graph, options, self._failures, subgraphs, is_backward=kind == BACKWARD, known=known)

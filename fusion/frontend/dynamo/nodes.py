@@ -13,6 +13,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from fusion.backends.torch_internals import named_arguments
 from fusion.frontend.dynamo.internals import OpOverload, flex_attention, flex_attention_backward, tree_leaves
 from fusion.frontend.dynamo.ops.table import aten
+from fusion.ir.extern.matmuls import matmul_sum
 
 MATMULS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
 FLEX, FLEX_BACKWARD = flex_attention, flex_attention_backward
@@ -76,6 +77,11 @@ def same_view(a: Node, b: Node) -> bool:
     """Whether they are one node, or were made from one by the same views."""
     alike = is_view(a) and (a.target, a.args[1:], a.kwargs) == (b.target, b.args[1:], b.kwargs)
     return a is b or (alike and same_view(first(a), first(b)))
+
+
+def is_plain_matmul(node: Node) -> bool:
+    """Whether the node is a matmul without scales or groups, or a sum of such."""
+    return node.target in MATMULS or node.target is matmul_sum
 
 
 def is_flex(node: Node) -> bool:

@@ -104,7 +104,7 @@ def _library_cycles(formulas: Formulas, sizes: Evaluator, target: Target[Device]
     assert contraction is not None
     assert target.costs is not None
     alone = replace(contraction, other_terms=())
-    terms = [alone, *(replace(alone, k=k, a=(a,), b=(b,)) for k, a, b in contraction.other_terms)]
+    terms = [alone, *(replace(alone, k=k, a=a, b=b) for k, a, b in contraction.other_terms)]
     calls = [replace(bare, contraction=each) for each in terms]
     reread = _sizes(bare, sizes, target).elements * contraction.a[0].dtype.itemsize / target.costs.dram_bytes
     return sum(_choose(x, _sizes(x, sizes, target), target).cycles for x in calls) + reread * (len(calls) - 1)

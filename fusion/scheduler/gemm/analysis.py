@@ -134,13 +134,14 @@ def _other_terms(formulas: Formulas, swap_ab: bool, *longest: TmaView) -> tuple[
     contraction, terms = formulas.contraction, []
     assert contraction is not None
     for k, a, b in contraction.other_terms:
+        sides = [_Side(formulas.rows, a, ()), _Side(formulas.columns, b, ())][:: -1 if swap_ab else 1]
         views = []
-        for (x, axis), like in zip([(a, formulas.rows), (b, formulas.columns)][:: -1 if swap_ab else 1], longest):
-            if isinstance(view := operand_view(x, axis, k, contraction.batch, 0), Rejection):
-                return view
-            if (view.inner == k) != (like.inner == contraction.k):
+        for side, like in zip(sides, longest, strict=True):
+            if isinstance(own := _operand_views(side, replace(contraction, k=k), 0), Rejection):
+                return own
+            if (own[0].inner == k) != (like.inner == contraction.k):
                 return Rejection("the terms of its sum of products lie differently in memory")
-            views.append(view)
+            views.append(own)
         terms.append(TermViews(k, *views))
     return tuple(terms)
 

@@ -68,8 +68,8 @@ def has_candidate(problem: GemmProblem, swap_ab: bool) -> bool:
 def fit(problem: GemmProblem, config: GemmConfig, device: Device) -> GemmConfig | None:
     """Completes a tile and cluster shape with the stages, the epilogue and the grid. None if the shape does not fit."""
     clusters = device.usable_sms(config.cluster_size) // config.cluster_size
-    others = (each for term in problem.other_terms for each in problem.term_maps(term, config))
-    can_load = all(problem.a_maps(config)) and all(problem.b_maps(config)) and all(others)
+    terms = None, *problem.other_terms
+    can_load = all(all(problem.a_maps(config, term)) and all(problem.b_maps(config, term)) for term in terms)
     if not (clusters and can_load) or (promoted := _with_promotion(problem, config)) is None:
         return None
     config = _with_stages(problem, promoted, device)

@@ -65,10 +65,6 @@ def formulate_matmul(segment: Segment, budget: float) -> tuple[Formulas, Interfa
         raise Unfit("the operands of a matmul must be in memory")
     if len(matmuls) > MAX_MATMULS or len(set(map(_form, matmuls))) > 1:
         raise Unfit("only two matmuls of the same sizes share a kernel")
-    if any(len(x.terms) > 1 for x in matmuls):
-        if len(matmuls) > 1:
-            raise Unfit("a sum of products shares its kernel with no other matmul")
-        return _Writer(segment, matmuls, None, budget).write()
     try:
         return _Writer(segment, matmuls, None, budget).write()
     except Unfit:
@@ -82,12 +78,19 @@ def formulate_matmul(segment: Segment, budget: float) -> tuple[Formulas, Interfa
 
 def _form(x: Matmul) -> Hashable:
     """All that two matmuls must have in common to share a kernel."""
-    return x.shape, x.source.shape, *(each.dtype for each in x.matrices), x.block, x.fast, x.grouping, x.bounds
+    return (
+        x.shape,
+        *(a.shape for a, _ in x.terms),
+        *(each.dtype for each in x.matrices),
+        x.block,
+        x.fast,
+        x.grouping,
+        x.bounds,
+    )
 
 
-def _length(term: tuple[Tensor, Tensor]) -> float:
-    k = term[0].shape[-1]
-    return k.value if k.is_constant else math.inf
+def _length(k: Axis) -> float:
+    return k.extent.value if k.extent.is_constant else math.inf
 
 
 def _interleavings(segment: Segment, matmuls: Sequence[Matmul]) -> list[Scalar]:
@@ -108,8 +111,10 @@ class _Writer:
         *batch, rows, columns = self.first.shape
         self.batch = Axis("batch", count_groups(self.first) if self.first.grouping else product(batch))
         self.rows, self.columns = Axis("row", rows), Axis("column", columns if period is None else columns // 2)
-        *self.other_terms, self.longest = sorted(self.first.terms, key=_length)
-        self.k = Axis("k", self.longest[0].shape[-1])
+        ks = {number: Axis("k", a.shape[-1]) for number, (a, _) in enumerate(self.first.terms)}
+        self.ks = dict(sorted(ks.items(), key=lambda item: _length(item[1])))
+        """The K of each term of a sum of products, by the term's number, shortest first."""
+        *_, self.k = self.ks.values()
         self.points = product(batch) * rows * self.columns.extent
         column = self.columns.index
         sets = (
@@ -175,45 +180,38 @@ class _Writer:
         )
 
     def _contraction(self) -> Contraction:
-        if self.other_terms:
-            *others, last = (self._term(a, b) for a, b in (*self.other_terms, self.longest))
-            results = tuple(self.results.values())
-            return Contraction(self.batch, self.k, results, (last.a,), (last.b,), other_terms=tuple(others))
-        first, left, right = self.first, [], []
-        for x, (*_, row, column) in self.results:
-            left.append(self._operand(x, 0, row))
-            right.append(self._operand(x, 1, column))
-        if len(set(left)) == 1:
-            left = left[:1]
-        elif len(set(right)) == 1:
-            right = right[:1]
-        else:
+        first = self.first
+        pairs = [(self._operands(x, 0, row), self._operands(x, 1, column)) for x, (*_, row, column) in self.results]
+        sides = [list(side) for side in zip(*pairs, strict=True)]
+        if (shared := next((side for side in sides if len(set(side)) == 1), None)) is None:
             raise Unfit("two matmuls share a kernel only if they share an operand")
-        a, b = (tuple(each[0] for each in side) for side in (left, right))
-        a_scales, b_scales = (tuple(scale for each in side for scale in each[1:]) for side in (left, right))
+        del shared[1:]
+        *others, last = (
+            Term(k, *(tuple(each[number] for each in side) for side in sides))
+            for number, k in enumerate(self.ks.values())
+        )
+        a_scales, b_scales = (tuple(scale for each in side for scale in each[len(self.ks) :]) for side in sides)
         is_promoted = first.block is not None or (first.source.dtype.itemsize == 1 and not first.fast)
         promotion_k = min(first.block or PROMOTION_K, PROMOTION_K) if is_promoted else None
-        return Contraction(self.batch, self.k, tuple(self.results.values()), a, b, a_scales, b_scales, promotion_k)
-
-    def _term(self, a: Tensor, b: Tensor) -> Term:
-        k = Axis("k", a.shape[-1])
-        left = matrix_element(a, self._in_batch(a, self.rows.index, k.index), self._stored)
-        return Term(k, left, matrix_element(b, self._in_batch(b, k.index, self.columns.index), self._stored))
+        results = tuple(self.results.values())
+        return Contraction(
+            self.batch, self.k, results, last.a, last.b, a_scales, b_scales, promotion_k, None, (*others,)
+        )
 
     def _in_batch(self, x: Tensor, row: Scalar, column: Scalar) -> Index:
         return *unflatten(self.batch.index, x.shape[:-2]), row, column
 
-    def _operand(self, x: Matmul, side: int, position: Scalar) -> tuple[Scalar, ...]:
-        """The load of the left or the right matrix at a row or a column, and then that of any scale."""
+    def _operands(self, x: Matmul, side: int, position: Scalar) -> tuple[Scalar, ...]:
+        """The loads of each term's left or right matrix at a row or a column, and then that of any scale."""
 
         def at(operand: Tensor, k: Scalar) -> Index:
             return self._in_batch(operand, k, position) if side else self._in_batch(operand, position, k)
 
-        matrix, k = x.matrices[side], self.k.index
-        element = matrix_element(matrix, at(matrix, k), self._stored)
+        matrices = ((x.terms[number][side], k) for number, k in self.ks.items())
+        elements = tuple(matrix_element(matrix, at(matrix, k.index), self._stored) for matrix, k in matrices)
         if x.block is None:
-            return (element,)
-        return element, view_element(x.scales[side], at(x.scales[side], k // x.block), self._stored)
+            return elements
+        return *elements, view_element(x.scales[side], at(x.scales[side], self.k.index // x.block), self._stored)
 
     def _stored(self, x: Tensor, index: Index, guard: Scalar = TRUE) -> Scalar:
         layout = self.segment.reads[x]
@@ -232,7 +230,7 @@ class _Writer:
             return False
         columns, is_own = self.columns.extent, x.source.shape == self.first.source.shape and not self.first.grouping
         is_independent = not any(isinstance(each, Matmul) for each in topological([x], self.segment.reads))
-        return is_own and is_independent and not self.other_terms and columns.is_constant and columns.value <= MAX_TILE_N
+        return is_own and is_independent and len(self.ks) == 1 and columns.is_constant and columns.value <= MAX_TILE_N
 
     @property
     def _in_block(self) -> Scalar:

@@ -42,8 +42,8 @@ class TermViews(NamedTuple):
     """The operands of one term of a sum of products, after any swap."""
 
     k: Axis
-    a: TmaView
-    b: TmaView
+    a: tuple[TmaView, ...]
+    b: tuple[TmaView, ...]
 
 
 @dataclass(frozen=True)
@@ -126,16 +126,12 @@ class GemmProblem:
 
     # The operands
 
-    def a_maps(self, config: GemmConfig) -> list[TensorMap | None]:
-        return [self._operand_map(each, config.tile_m, config.cluster_n, WIDEST_SWIZZLE) for each in self.a]
+    def a_maps(self, config: GemmConfig, term: TermViews | None = None) -> list[TensorMap | None]:
+        return [self._operand_map(each, config.tile_m, config.cluster_n, WIDEST_SWIZZLE) for each in (term or self).a]
 
-    def b_maps(self, config: GemmConfig) -> list[TensorMap | None]:
-        return [self._operand_map(each, config.tile_n, config.cluster_m, config.b_swizzle_width) for each in self.b]
-
-    def term_maps(self, term: TermViews, config: GemmConfig) -> tuple[TensorMap | None, TensorMap | None]:
-        """The maps for the A and the B of one of `other_terms`."""
-        a = self._operand_map(term.a, config.tile_m, config.cluster_n, WIDEST_SWIZZLE)
-        return a, self._operand_map(term.b, config.tile_n, config.cluster_m, config.b_swizzle_width)
+    def b_maps(self, config: GemmConfig, term: TermViews | None = None) -> list[TensorMap | None]:
+        views = (term or self).b
+        return [self._operand_map(each, config.tile_n, config.cluster_m, config.b_swizzle_width) for each in views]
 
     def _operand_map(self, operand: TmaView, rows: int, multicast: int, atom: int) -> TensorMap | None:
         """The map for an operand's tiles, or None if there is none. CTAs that multicast each load a part of a box."""

@@ -28,7 +28,6 @@ from fusion.frontend.dynamo.importing.sizes import Sizes
 from fusion.frontend.dynamo.importing.slice_writes import scatter_window, window_of_input
 from fusion.frontend.dynamo.internals import OpOverload
 from fusion.frontend.dynamo.nodes import (
-    MATMULS,
     SYMBOLIC,
     base,
     example,
@@ -37,6 +36,7 @@ from fusion.frontend.dynamo.nodes import (
     has_complex,
     is_attention,
     is_complex,
+    is_plain_matmul,
     is_view,
     main_device,
     mutates,
@@ -179,7 +179,7 @@ class Imported:
         if is_attention(node):
             self._values[node] = self._attention.results(node)
             return
-        if node.target in MATMULS or is_scaled_or_grouped(node):
+        if is_plain_matmul(node) or is_scaled_or_grouped(node):
             self._import_matmul(node)
             return
         table, read = (COMPLEX, self._complex_argument) if has_complex(node) else (TABLE, self._argument)

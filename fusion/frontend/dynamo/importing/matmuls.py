@@ -12,12 +12,13 @@ from torch.fx import Node
 from fusion.backends.interface import CodegenBackend
 from fusion.backends.registry import backend_for
 from fusion.frontend.dynamo.importing.scaled_mm import scaled_or_grouped_matmul
-from fusion.frontend.dynamo.nodes import MATMULS, operand
+from fusion.frontend.dynamo.nodes import is_plain_matmul, operand
 from fusion.frontend.dynamo.ops import Result, Unsupported
 from fusion.frontend.dynamo.ops.table import aten
 from fusion.frontend.dynamo.options import Options
 from fusion.ir import DataType, Tensor, primitives
 from fusion.ir.evaluate import Evaluator
+from fusion.ir.extern.matmuls import matmul_sum
 from fusion.ir.graph import topological
 from fusion.ir.scalar import constant
 from fusion.ir.tensor import ExternMatmul, Input
@@ -37,7 +38,7 @@ def import_matmul(
     node: Node, out: Result, read: Callable[[Node], Input], typical: Evaluator, options: Options, device: torch.device
 ) -> MatmulForm:
     """Raises `Unsupported` if the IR cannot express the node, or the segmenter would refuse it in any region."""
-    backend, is_plain = backend_for(options.backend, device), node.target in MATMULS
+    backend, is_plain = backend_for(options.backend, device), is_plain_matmul(node)
     if not isinstance(backend, CodegenBackend):
         raise Unsupported(f"the {backend.name} back end is given no matmuls")
     dispatcher = Dispatcher(backend.target(device), options.matmul, allows_tf32())
@@ -49,6 +50,9 @@ def import_matmul(
 
 def _as_call(node: Node, out: Result, read: Callable[[Node], Tensor]) -> ExternMatmul:
     """The matmul with its addend and its scales, which apply before the result is rounded."""
+    if node.target is matmul_sum:
+        operands = tuple(read(operand(node, position)) for position in range(len(node.args)))
+        return ExternMatmul(operands, out.shape, out.dtype, "matmul_sum")
     if node.target in (aten.mm.default, aten.bmm.default):
         return ExternMatmul((read(operand(node, 0)), read(operand(node, 1))), out.shape, out.dtype, "matmul")
     scales: list[Any] = [node.kwargs.get(name, 1) for name in ("alpha", "beta")]

@@ -37,17 +37,36 @@ def clean_up(graph: fx.Graph) -> None:
 
 
 def _drop_idle_copies(graph: fx.Graph, held: set[fx.Node]) -> None:
-    """Drops copies that change nothing, as an idle dropout leaves. One stays if the caller holds either side."""
+    """Drops copies that change nothing, as an idle dropout leaves, or a cast to FP32 that autocast casts back.
+
+    One stays if the caller holds either side.
+    """
     if any(mutates(node) and node.target is not aten.copy_.default for node in graph.nodes):
         return
-    for node in graph.find_nodes(op="call_function", target=aten.clone.default):
-        source = first(node)
+    for node in graph.nodes:
+        if (source := _copied(node)) is None:
+            continue
         is_private = node not in held and base(source) not in held and base(source).op == "call_function"
         copied, original = example(node), example(source)
         layouts = ((each.stride(), each.storage_offset()) for each in (copied, original))
         if is_private and not (original.is_conj() or original.is_neg()) and statically_known_true(sym_eq(*layouts)):
+            between = first(node)
             node.replace_all_uses_with(source)
             graph.erase_node(node)
+            if not between.users and between is not source:
+                graph.erase_node(between)
+
+
+def _copied(node: fx.Node) -> fx.Node | None:
+    """The node of which this one is a clone, or a cast to a wider float and back."""
+    if node.target is aten.clone.default:
+        return first(node)
+    if node.target is not aten._to_copy.default or first(node).target is not aten._to_copy.default:
+        return None
+    source = first(first(node))
+    before, wide, after = map(example, (source, first(node), node))
+    is_exact = before.is_floating_point() and wide.is_floating_point() and wide.itemsize > before.itemsize > 1
+    return source if is_exact and (before.dtype, before.device) == (after.dtype, after.device) else None
 
 
 def _drop_relayouts(graph: fx.Graph) -> None:

@@ -15,7 +15,7 @@ import torch
 from torch import fx
 
 from fusion.frontend.dynamo.internals import OpOverload, tree_leaves
-from fusion.frontend.dynamo.nodes import example, first, is_attention
+from fusion.frontend.dynamo.nodes import example, first, is_attention, is_plain_matmul
 from fusion.frontend.dynamo.ops import TABLE
 from fusion.ir import Tensor
 from fusion.ir.ops import OPS
@@ -28,9 +28,7 @@ _JUMPS = {name for name, op in OPS.items() if not op.continuous} | set(
 )
 """The ops that choose or jump: the discontinuous rows of the op table, and ATen's other such ops on floats."""
 _SUMS = ("sum", "mean", "var", "var_mean", "std", "std_mean", "prod", "cumsum", "cumprod", "logcumsumexp")
-_MATMULS = frozenset(
-    "mm addmm bmm baddbmm mv dot convolution _scaled_mm _scaled_mm_v2 _grouped_mm _scaled_grouped_mm".split()  # noqa: SIM905
-)
+_MATMULS = frozenset({"mv", "dot", "convolution", "_scaled_mm", "_scaled_mm_v2", "_grouped_mm", "_scaled_grouped_mm"})
 
 
 def mark_pinned(graph: fx.Graph) -> None:
@@ -68,7 +66,7 @@ def accumulates(node: fx.Node) -> bool:
 
 def is_matmul(node: fx.Node) -> bool:
     """Whether the node is a matmul, or an op made of matmuls, such as a convolution or attention."""
-    return _name(node) in _MATMULS or "attention" in _name(node) or is_attention(node)
+    return is_plain_matmul(node) or _name(node) in _MATMULS or "attention" in _name(node) or is_attention(node)
 
 
 def jumps(node: fx.Node) -> bool:

@@ -44,16 +44,20 @@ class OtherTerms:
     """The TMA loads of all terms but the last, into the stages that `operands` has for that one."""
 
     def __init__(self, cta: Cta, grid: TileGrid, problem: GemmProblem, config: GemmConfig, operands: Operands) -> None:
-        self._cta, self._operands, self._loaders = cta, operands, []
+        self._cta, self._operands, self._terms = cta, operands, []
         for term in problem.other_terms:
-            a_map, b_map = filter(None, problem.term_maps(term, config))
-            a = TileLoader(cta, a_map, grid.m, term.k, grid.cluster_n, grid.rank_n)
-            self._loaders.append((term.k, a, TileLoader(cta, b_map, grid.n, term.k, grid.cluster_m, grid.rank_m)))
+            a_maps, b_maps = (filter(None, maps(config, term)) for maps in (problem.a_maps, problem.b_maps))
+            a = [TileLoader(cta, each, grid.m, term.k, grid.cluster_n, grid.rank_n) for each in a_maps]
+            b = [TileLoader(cta, each, grid.n, term.k, grid.cluster_m, grid.rank_m) for each in b_maps]
+            self._terms.append((term.k, a, b))
 
     def tma_load(self, tile: WorkTile, pipeline: Pipeline, write: PipelineState) -> None:
-        for k, a, b in self._loaders:
-            for k_tile in self._cta.loop("k_tile", ceil_divide(k.extent, tile.grid.tile_k)):
-                origin = {**tile.origin, k: k_tile * tile.grid.tile_k}
+        operands, grid = self._operands, tile.grid
+        for k, a_loaders, b_loaders in self._terms:
+            for k_tile in self._cta.loop("k_tile", ceil_divide(k.extent, grid.tile_k)):
+                origin = {**tile.origin, k: k_tile * grid.tile_k}
                 with pipeline.produce(write) as (stage, barrier):
-                    a.load(self._operands.a[0][stage], origin, barrier)
-                    b.load(self._operands.b[stage].window(rows=tile.grid.tile_n), origin, barrier)
+                    for loader, a in zip(a_loaders, operands.a, strict=True):
+                        loader.load(a[stage], origin, barrier)
+                    for number, loader in enumerate(b_loaders):
+                        loader.load(operands.b[stage].window(number * grid.tile_n, rows=grid.tile_n), origin, barrier)

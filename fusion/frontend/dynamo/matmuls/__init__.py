@@ -1,0 +1,35 @@
+"""Regroups the matmuls of an ATen graph, so that fewer kernels read and write its large tensors.
+
+These rewrites only change which calls there are. The segmenter still decides who runs each, and with what epilogue.
+"""
+
+from __future__ import annotations
+
+from torch.fx import Graph
+
+from fusion.backends.interface import CodegenBackend
+from fusion.backends.registry import backend_for
+from fusion.frontend.dynamo.matmuls.editor import Editor
+from fusion.frontend.dynamo.matmuls.factors import move_factors
+from fusion.frontend.dynamo.matmuls.siblings import join_siblings
+from fusion.frontend.dynamo.matmuls.small_work import gather_small_work
+from fusion.frontend.dynamo.matmuls.sums import join_sums
+from fusion.frontend.dynamo.nodes import main_device
+from fusion.frontend.dynamo.options import Options
+from fusion.ir import DataType
+from fusion.scheduler.partition.dispatch import Dispatcher
+
+LEAST_ELEMENTS = 1 << 20
+"""With "auto", a smaller tensor is not worth a rewrite: it stays in L2, and its matmuls may need split-K."""
+
+
+def regroup_matmuls(graph: Graph, options: Options) -> None:
+    """Does nothing unless the graph's 16-bit matmuls may run in generated kernels."""
+    device = main_device(graph)
+    backend = backend_for(options.backend, device)
+    if not isinstance(backend, CodegenBackend):
+        return
+    if Dispatcher(backend.target(device), options.matmul).refusal([DataType.BFloat16]) is None:
+        editor = Editor(graph, least_elements=LEAST_ELEMENTS if options.matmul == "auto" else 1)
+        for rewrite in (join_sums, join_siblings, move_factors, gather_small_work):
+            rewrite(editor)
