@@ -11,7 +11,7 @@ from torch.fx import Graph, Node, map_arg
 
 from fusion.frontend.dynamo.internals import OpOverload
 from fusion.frontend.dynamo.matmuls.matrices import Matrix, Product, as_matrix, as_product, is_column_major
-from fusion.frontend.dynamo.nodes import example, is_plain_matmul, is_view, mutates
+from fusion.frontend.dynamo.nodes import example, fence, is_plain_matmul, is_view, mutates
 from fusion.frontend.dynamo.ops import TABLE
 from fusion.frontend.dynamo.ops.table import aten
 
@@ -77,6 +77,10 @@ class Editor:
             self.graph.erase_node(node)
             for each in operands:
                 self.drop(each)
+
+
+def is_write(node: Node) -> bool:
+    return mutates(node) or node.target is fence
 
 
 def may_move(node: Node) -> bool:

@@ -7,16 +7,16 @@ from __future__ import annotations
 
 from torch.fx import Node
 
-from fusion.frontend.dynamo.matmuls.editor import Editor, cone
+from fusion.frontend.dynamo.matmuls.editor import Editor, cone, is_write
 from fusion.frontend.dynamo.matmuls.matrices import constant_factor, elements, have_one_layout
-from fusion.frontend.dynamo.nodes import base, first, is_plain_matmul, is_view, mutates, operand
+from fusion.frontend.dynamo.nodes import base, first, is_plain_matmul, is_view, operand
 from fusion.frontend.dynamo.ops.table import aten
 from fusion.frontend.dynamo.passes.pinning import is_pinned
 
 
 def move_factors(editor: Editor) -> None:
     in_memory = {base(x) for node in editor.graph.nodes if is_plain_matmul(node) for x in node.all_input_nodes}
-    writes = list(filter(mutates, editor.graph.nodes))
+    writes = list(filter(is_write, editor.graph.nodes))
     for node in list(editor.graph.nodes):
         if (factor := constant_factor(node)) is None or base(first(node)) not in in_memory or is_pinned(node):
             continue

@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterable
 import torch
 from torch.fx import Node
 
-from fusion.frontend.dynamo.matmuls.editor import Editor, cone, may_move
+from fusion.frontend.dynamo.matmuls.editor import Editor, cone, is_write, may_move
 from fusion.frontend.dynamo.matmuls.matrices import elements
-from fusion.frontend.dynamo.nodes import example, is_plain_matmul, is_view, mutates
+from fusion.frontend.dynamo.nodes import example, is_plain_matmul, is_view
 
 SMALL_BYTES = 1 << 20
 """Moving a tensor of this size takes less time than a launch."""
@@ -38,7 +38,7 @@ def _gather(
     moved: set[Node] = set()
     place, held = None, 0.0
     for number, node in enumerate(nodes):
-        if mutates(node) or held > MOST_HELD_BYTES:
+        if is_write(node) or held > MOST_HELD_BYTES:
             place, held = None, 0
         if all(x.op == end or x in small for x in neighbours(node)) and _is_small(node):
             small[node] = number

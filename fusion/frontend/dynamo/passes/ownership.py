@@ -11,7 +11,17 @@ import torch
 from torch import fx
 
 from fusion.frontend.dynamo.internals import OpOverload, is_only_owner, tree_leaves
-from fusion.frontend.dynamo.nodes import base, example, first, has_memory, is_attention, is_view, mutates, returned
+from fusion.frontend.dynamo.nodes import (
+    base,
+    example,
+    first,
+    has_memory,
+    is_attention,
+    is_plain_matmul,
+    is_view,
+    mutates,
+    returned,
+)
 
 
 def only_reads(node: fx.Node) -> bool:
@@ -20,7 +30,8 @@ def only_reads(node: fx.Node) -> bool:
     A custom op may keep a tensor, a collective reads it later, and a few of ATen's ops return it undeclared.
     """
     op = node.target
-    is_known = is_attention(node) or (isinstance(op, OpOverload) and op.namespace in ("aten", "prims"))
+    is_aten = isinstance(op, OpOverload) and op.namespace in ("aten", "prims")
+    is_known = is_aten or is_attention(node) or is_plain_matmul(node)
     if not is_known or mutates(node):
         return False
     operands = _storages([example(each) for each in node.all_input_nodes])
