@@ -170,7 +170,7 @@ class Imported:
         if node.target is aten.copy_.default and first(node).op == "placeholder":
             self._write(node)
             return
-        if subgraphs_of(node) or node.target in (PUSH_SEED, POP_SEED):
+        if subgraphs_of(node) or node.target in (PUSH_SEED, POP_SEED) or "is_allocation" in node.meta:
             self._call(node, None)
             return
         if (body := body_of(node, self.options)) is not None:

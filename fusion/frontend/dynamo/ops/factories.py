@@ -8,6 +8,8 @@ from fusion.frontend.dynamo.ops.table import Result, Value, as_operand, aten, fi
 from fusion.ir import DataType, Kind, Scalar, Tensor, primitives
 from fusion.ir.functions import eq
 
+EMPTY = (aten.empty, aten.empty_like, aten.empty_strided, aten.empty_permuted, aten.new_empty, aten.new_empty_strided)
+
 
 def _constant(value: Value, out: Result, *_: object, **__: object) -> Tensor:
     return filled(out.shape, value, out.dtype)
@@ -15,9 +17,7 @@ def _constant(value: Value, out: Result, *_: object, **__: object) -> Tensor:
 
 imports(aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero)(functools.partial(_constant, 0))
 imports(aten.ones, aten.ones_like, aten.new_ones)(functools.partial(_constant, 1))
-imports(aten.empty, aten.empty_like, aten.empty_strided, aten.empty_permuted, aten.new_empty, aten.new_empty_strided)(
-    functools.partial(_constant, 0)
-)
+imports(*EMPTY)(functools.partial(_constant, 0))
 
 
 @imports(aten.full, aten.full_like, aten.new_full, aten.scalar_tensor)

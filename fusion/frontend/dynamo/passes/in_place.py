@@ -11,15 +11,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fusion.frontend.dynamo.importing.slice_writes import is_read, window_of_input
 from fusion.frontend.dynamo.internals import OpOverload, tree_leaves
-from fusion.frontend.dynamo.nodes import base, example, fence, first, is_view, mutates, traced_op
+from fusion.frontend.dynamo.nodes import base, example, fence, first, has_memory, is_view, mutates, traced_op
 from fusion.frontend.dynamo.ops import indexing
 from fusion.frontend.dynamo.ops.table import aten
+from fusion.frontend.dynamo.passes.allocations import allocate_outputs
 from fusion.frontend.dynamo.passes.updates import (
     FUNCTIONALIZED,
     TRITON,
@@ -42,6 +42,7 @@ MOST_COPIES = 2
 
 
 def update_in_place(graph: Graph) -> None:
+    allocate_outputs(graph)
     chosen = [update for chain in _chains(graph) for update in _worthwhile(chain)]
     renamed: dict[Node, Node] = {}
     for update in sorted(chosen, key=lambda update: update.result):
@@ -62,7 +63,10 @@ def _chains(graph: Graph) -> list[list[Update]]:
 def _may_overwrite(update: Update) -> bool:
     """Whether it changes little of a large tensor, whose old value nothing needs afterwards."""
     old, memory = example(update.source), base(update.source)
-    if old.layout is not torch.strided or statically_known_true(_nbytes(update.source) < LEAST_BYTES):
+    saves_a_launch = update.wrapper and memory.op != "placeholder"
+    if not has_memory(update.source):
+        return False
+    if not saves_a_launch and statically_known_true(_nbytes(update.source) < LEAST_BYTES):
         return False
     is_whole = statically_known_true(_nbytes(update.source) == _nbytes(memory)) and not (old.is_conj() or old.is_neg())
     if not is_whole or not has_layout(example(update.result), old) or update.share > MOST_SHARE:
