@@ -11,7 +11,7 @@ from fusion.ir.functions import clamp, eq, maximum, minimum, round_up, trunc_div
 from fusion.ir.primitives import broadcast, cast, copy, gather, iota, permute, require, reshape
 from fusion.ir.reshaping import repeat_interleave, take_or_zero
 from fusion.ir.scalar import ONE, Scalar, constant
-from fusion.ir.tensor import ExternMatmul, GroupedBy, Grouping, Matmul, Membership, OperandLike, Tensor
+from fusion.ir.tensor import ExternMatmul, Gather, GroupedBy, Grouping, Matmul, Membership, OperandLike, Tensor
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,12 @@ def sum_of_products(terms: Sequence[tuple[Tensor, Tensor]]) -> Matmul:
     """`a0 @ b0 + a1 @ b1 + ...` as one matmul with a longer K."""
     left, right = zip(*terms, strict=True)
     return matmul(primitives.cat(left, left[0].rank - 1), primitives.cat(right, right[0].rank - 2))
+
+
+def gathered_rows(x: Tensor, positions: Tensor) -> Tensor:
+    """The rows of a matrix at these positions, and zeros for -1. A GEMM kernel gathers them as it loads its operand."""
+    at = broadcast(positions, (positions.shape[0], x.shape[1]), [0])
+    return Gather((x, at), at.shape, x.dtype, 0, in_range=True, or_zero=True)
 
 
 def membership(starts: Tensor, ends: Tensor, shape: tuple[Scalar, ...]) -> Tensor:

@@ -196,6 +196,8 @@ class Gather(Tensor):
     dim: int
     in_range: bool = False
     """Whether the indices are known to be in range. That saves a check, whose branch would serialise the loads."""
+    or_zero: bool = False
+    """Whether a negative index gives zero. The others must be `in_range`."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

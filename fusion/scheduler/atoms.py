@@ -104,6 +104,8 @@ class CopyAtom:
     target: MemoryType
     layout: FragmentLayout | None = None
     """The layout of the side that is in registers, if one is."""
+    fills_zeros: bool = False
+    """True if the source is a guarded load, which gives zeros where its guard is false."""
 
     def __str__(self) -> str:
         return self.function
@@ -120,6 +122,7 @@ class Atoms:
     tma_load: CopyAtom
     tma_store: CopyAtom
     cp_async: CopyAtom
+    cp_async_vector: CopyAtom
     ldmatrix: CopyAtom
     stmatrix: CopyAtom
 
@@ -132,6 +135,7 @@ HOPPER = Atoms(
     tma_load=CopyAtom("tma_load", source=GLOBAL, target=SHARED),
     tma_store=CopyAtom("tma_store", source=SHARED, target=GLOBAL),
     cp_async=CopyAtom("cp_async_word", source=GLOBAL, target=SHARED),
+    cp_async_vector=CopyAtom("cp_async_vector", source=GLOBAL, target=SHARED, fills_zeros=True),
     ldmatrix=CopyAtom("load_fragment", source=SHARED, target=LOCAL, layout=ACCUMULATOR),
     stmatrix=CopyAtom("store_fragment", source=LOCAL, target=SHARED, layout=ACCUMULATOR),
 )

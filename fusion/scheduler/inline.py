@@ -135,6 +135,10 @@ class Inliner:
                 return (yield from self._expand_search(x, index, guard))
             case Gather():
                 position = cast((yield x.tensors[1], index, guard), DataType.Int)
+                if x.or_zero:
+                    is_real = all_of((guard, apply("ge", position, constant(0, DataType.Int))))
+                    value = yield x.source, replaced(index, x.dim, bounded(position, x.source.shape[x.dim])), is_real
+                    return apply("where", is_real, value, constant(0, x.dtype))
                 if x.in_range and is_always_position(x.tensors[1], x.source.shape[x.dim]):
                     return (yield x.source, replaced(index, x.dim, bounded(position, x.source.shape[x.dim])), guard)
                 if x.in_range:  # The bounds tell how wide indices must be.

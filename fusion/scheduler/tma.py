@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from fusion.ir.arithmetic import Rewriter, apply, substitute
 from fusion.ir.index import ceil_divide, is_multiple, less, stride_of
@@ -50,6 +52,15 @@ class Pages:
     """The page that holds a row: a checked load from the table."""
 
 
+class GatheredRows(NamedTuple):
+    """The table that picks each row of a tile from a matrix. The view's outer axis is over the matrix's own rows."""
+
+    axis: Axis
+    """The axis over the table."""
+    position: Scalar
+    """The load from the table. A negative position stands for a row of zeros."""
+
+
 @dataclass(frozen=True)
 class TmaView:
     """A tensor in global memory, in a form that TMA can address.
@@ -64,6 +75,8 @@ class TmaView:
     outer: Axis
     dims: tuple[Dim, ...]
     pages: Pages | None = None
+    gathered: GatheredRows | None = None
+    """If its rows are gathered one by one, threads copy them in TMA's place."""
 
     def tensor_map(self, inner: int, outer: int, *, rounds_to_tf32: bool = False) -> TensorMap | None:
         """The map for boxes of these sides that start at multiples of them, or None if one could straddle two dims."""
@@ -144,6 +157,8 @@ def sliding(view: TmaView, axis: Axis) -> TmaView | Rejection:
     The start is a further dim with the stride of `axis`. TMA checks the bounds of each dim by itself, so it fills in
     zeros at negative positions, although the tensor has elements there. Nothing bounds the window's end.
     """
+    if view.gathered and view.gathered.axis is axis:  # Threads compare each row with the window's bounds.
+        return view
     own = [dim for dim in view.dims if dim.axis is axis]
     if view.inner is axis or len(own) != 1 or len(view.dims) == MAX_DIMS:
         return Rejection("TMA cannot address an operand from where its groups may start")
@@ -172,6 +187,22 @@ def paged_view_of(buffer: Buffer, offset: Scalar, inner: Axis, outer: Axis, *bat
     if isinstance(view, Rejection):
         return view
     return replace(view, pages=Pages(pages, size, number)) if view.inner is inner else refusal
+
+
+def gathered_view_of(buffer: Buffer, offset: Scalar, plane: tuple[Axis, Axis]) -> TmaView | Rejection:
+    """Like `view_of`, for an offset that takes a row's number from a table along either axis of the plane."""
+    refusal = Rejection("it gathers, and not rows that are whole vectors of 16-bit elements")
+    for position, (inner, axis) in itertools.product(find("bounded", [offset]), (plane, plane[::-1])):
+        rows = Axis("source_row", position.args[1])
+        in_source = substitute(offset, {position: rows.index})
+        if position.variables != {axis.index} or in_source.variables - {inner.index, rows.index}:
+            continue
+        view = view_of(buffer, in_source, (inner, rows))
+        is_matrix = isinstance(view, TmaView) and view.inner is inner and len(view.dims) == 2
+        if is_matrix and buffer.dtype.itemsize == 2 and is_multiple(inner.extent * 2, VECTOR_BYTES):
+            assert isinstance(view, TmaView)
+            return replace(view, gathered=GatheredRows(axis, position.args[0]))
+    return refusal
 
 
 def granularity(values: Sequence[Scalar], axis: Axis, most: int) -> int:

@@ -117,6 +117,8 @@ def _move(x: ir.Tensor, tensors: list[torch.Tensor], shape: Sequence[int], start
             return source[tuple(slice(start, start + size) for start, size in zip(starts, shape, strict=True))]
         case ir.Cat():
             return torch.cat(tensors, x.dim)
+        case ir.Gather(or_zero=True):
+            return source.gather(x.dim, tensors[1].long().clamp(min=0)).masked_fill(tensors[1] < 0, 0)
         case ir.Gather():
             return source.gather(x.dim, _checked("gather", tensors[1], source, x.dim))
         case ir.Scatter():

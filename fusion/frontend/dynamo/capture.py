@@ -25,6 +25,7 @@ from fusion.frontend.dynamo.failures import Failures
 from fusion.frontend.dynamo.gradients import Absent, BackwardPass, Variant, has_custom_functions, unreached_results
 from fusion.frontend.dynamo.importing.bodies import with_effects
 from fusion.frontend.dynamo.importing.checks import follows_cpu_eager
+from fusion.frontend.dynamo.importing.matmuls import generates_gemms
 from fusion.frontend.dynamo.internals import (
     allow_retained_graphs,
     aot_autograd,
@@ -34,9 +35,10 @@ from fusion.frontend.dynamo.internals import (
     unset_fake_temporarily,
 )
 from fusion.frontend.dynamo.matmuls import regroup_matmuls
-from fusion.frontend.dynamo.nodes import example, returned
+from fusion.frontend.dynamo.nodes import example, main_device, returned
 from fusion.frontend.dynamo.options import Options
 from fusion.frontend.dynamo.passes.cleanup import clean_up, save_old_values
+from fusion.frontend.dynamo.passes.gathered_rows import gather_while_loading
 from fusion.frontend.dynamo.passes.in_place import update_in_place
 from fusion.frontend.dynamo.passes.ownership import donate_saved, owning
 from fusion.frontend.dynamo.passes.padding import pad_matmuls
@@ -170,7 +172,7 @@ class Capture:
     def partition(self, joint: fx.GraphModule, inputs: Any, **options: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
         """Splits the joint graph of a training step into its forward and backward graphs."""
         keep_only_unused(joint)
-        clean_up(joint.graph)
+        self._clean_up(joint.graph)
         forward, backward = partition(joint, inputs, cuda_graphs=self.options.cuda_graphs, **options)
         keep_nothing(backward.graph)
         self._results = options["num_fwd_outputs"]
@@ -184,7 +186,7 @@ class Capture:
         """Imports a traced graph and its subgraphs, and cuts them into regions. No kernel is compiled yet."""
         graph = module.graph
         for each in [module] if kind == INFERENCE else called_by(graph):  # The partitioner has cleaned the others.
-            clean_up(each.graph)
+            self._clean_up(each.graph)
         on_gpu = any(isinstance(value := example(node), torch.Tensor) and value.is_cuda for node in graph.nodes)
         options = replace(self.options, backend=self._backend(on_gpu=on_gpu))
         regroup_matmuls(graph, options)
@@ -194,6 +196,14 @@ class Capture:
         subgraphs = {each: self.read(kind, each) for each in called_by(graph)}
         known = self._backward_regions[options] if kind == BACKWARD else None
         return CompiledGraph(graph, options, self._failures, subgraphs, is_backward=kind == BACKWARD, known=known)
+
+    def _clean_up(self, graph: fx.Graph) -> None:
+        """Makes the rewrites that must see both passes of a training step at once."""
+        clean_up(graph)
+        if graph.find_nodes(op="call_function", target=torch.ops.aten._grouped_mm.default):
+            device = main_device(graph)
+            if generates_gemms(replace(self.options, backend=self._backend(on_gpu=device.type == "cuda")), device):
+                gather_while_loading(graph)
 
     def _backend(self, *, on_gpu: bool) -> str | None:
         """The back end for one graph. Between graph breaks, a GPU's program may have a graph of CPU tensors alone."""

@@ -43,15 +43,38 @@ class RowIdScheduler(TileScheduler):
         return cta.let(name, checked(group, grid.batch.extent, TRUE), grid.batch.extent)
 
 
-class KGroupedScheduler(TileScheduler):
-    """For groups that each sum over their own span of K, into their own output, like experts' weight gradients.
+class _SpanScheduler(TileScheduler):
+    """For groups with spans, whose tiles differ in number or in length.
 
-    Where spans start anywhere, a group's k-tiles end with its span, and the first one may begin before it.
+    In ping-pong, each consumer therefore goes through all the CTA's tiles, and counts the k-tiles of the other's.
     """
 
     def __init__(self, grid: TileGrid, groups: Groups) -> None:
         super().__init__(grid)
-        self._groups = groups
+        self._groups, self.common_k_tiles = groups, None
+
+    def tiles(
+        self, cta: Cta, consumer: Scalar | None = None, on_skip: Callable[[WorkTile], None] | None = None
+    ) -> Iterator[WorkTile]:
+        if consumer is None or self.grid.tiles_in_flight == 1:
+            yield from self._all_tiles(cta, on_skip)
+            return
+        seen, before = cta.counter("tiles_seen"), cta.counter("skipped")
+        for tile in self._all_tiles(cta, on_skip):
+            with cta.when(apply("eq", seen % 2, consumer)):
+                yield replace(tile, turn=seen // 2, k_tiles_before=before)
+            cta.assign(before, tile.k_tiles)
+            cta.assign(seen, seen + 1)
+
+    def _all_tiles(self, cta: Cta, on_skip: Callable[[WorkTile], None] | None) -> Iterator[WorkTile]:
+        return super().tiles(cta)
+
+
+class KGroupedScheduler(_SpanScheduler):
+    """For groups that each sum over their own span of K, into their own output, like experts' weight gradients.
+
+    Where spans start anywhere, a group's k-tiles end with its span, and the first one may begin before it.
+    """
 
     def _in_batch(self, cta: Cta, tile: WorkTile, index: Scalar) -> WorkTile:
         tile, tile_k = super()._in_batch(cta, tile, index), self.grid.tile_k
@@ -68,7 +91,7 @@ class KGroupedScheduler(TileScheduler):
         )
 
 
-class MGroupedScheduler(TileScheduler):
+class MGroupedScheduler(_SpanScheduler):
     """For groups that each have a span of rows. Their tiles are dealt out to the clusters as one sequence.
 
     Every cluster visits every group of its partition, reads the group's bounds, and computes its share of the tiles.
@@ -77,12 +100,10 @@ class MGroupedScheduler(TileScheduler):
     """
 
     def __init__(self, grid: TileGrid, groups: Groups, *, skips_padding_tiles: bool, least_k_tiles: int) -> None:
-        super().__init__(grid)
-        self._groups, self._skips, self._least_k_tiles = groups, skips_padding_tiles, as_index(least_k_tiles)
+        super().__init__(grid, groups)
+        self._skips, self._least_k_tiles = skips_padding_tiles, as_index(least_k_tiles)
 
-    def tiles(
-        self, cta: Cta, consumer: Scalar | None = None, on_skip: Callable[[WorkTile], None] | None = None
-    ) -> Iterator[WorkTile]:
+    def _all_tiles(self, cta: Cta, on_skip: Callable[[WorkTile], None] | None) -> Iterator[WorkTile]:
         grid, stride = self.grid, self.stride // self.grid.partitions
         next_tile = cta.counter("next_tile")  # The cluster's first tile in the next group.
         cta.assign(next_tile, self.cluster // grid.partitions)

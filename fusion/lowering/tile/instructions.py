@@ -68,6 +68,8 @@ def _copy(copy: Copy) -> Effect:
         case (Fragment() as fragment, SharedTile() as tile) | (SharedTile() as tile, Fragment() as fragment):
             function += "<true>" if tile.swizzle_rows else "<false>"
             arguments = *_address(target), *_address(source), fragment.mma.lane
+        case Scalar(), _ if copy.atom.fills_zeros:
+            arguments = *_address(target), *_address(source), source.args[1]
         case _:
             arguments = *_address(target), *_address(source)
     return Effect(function, arguments, reads=copy.reads, writes=copy.writes)

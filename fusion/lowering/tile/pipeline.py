@@ -49,7 +49,7 @@ class AcquiredStage(NamedTuple):
 
 
 class Pipeline:
-    """One thread fills each stage by TMA. With `has_second_producer`, a whole warp also writes into it.
+    """One thread fills each stage by TMA. Each of the `writing_warps` also writes into it, with all its lanes.
 
     With `multicast`, that many CTAs of a cluster load into each other's stages, so each waits for the consumers of all.
     """
@@ -62,10 +62,10 @@ class Pipeline:
         *,
         releasing_warps: int,
         multicast: int = 1,
-        has_second_producer: bool = False,
+        writing_warps: int = 0,
     ) -> None:
         self._cta, self._name, self._stages, self._multicast = cta, name, stages, multicast
-        self._full = Mbarriers(cta, f"{name}_full", stages, arrivals=1 + WARP * has_second_producer)
+        self._full = Mbarriers(cta, f"{name}_full", stages, arrivals=1 + WARP * writing_warps)
         self._empty = Mbarriers(cta, f"{name}_empty", stages, arrivals=releasing_warps * multicast)
         cta.signals_other_ctas |= multicast > 1
 
@@ -84,7 +84,7 @@ class Pipeline:
 
     @contextmanager
     def produce_with_cp_async(self, state: PipelineState) -> Iterator[Scalar]:
-        """Like `produce`, for the warp that copies with `cp.async`. It yields the stage."""
+        """Like `produce`, for a warp that copies with `cp.async`. It yields the stage."""
         stage = state.stage()
         self._acquire(state)
         yield stage

@@ -28,6 +28,8 @@ class TileScheduler:
         self.n_tiles = ceil_divide(grid.n.extent, grid.tile_n * grid.cluster_n)
         self.k_tiles = ceil_divide(ceil_divide(grid.k.extent, grid.tile_k), grid.split_k)
         """The k-tiles of one CTA in one tile. Past the end of K, the last split multiplies TMA's zero fill."""
+        self.common_k_tiles: Scalar | None = self.k_tiles
+        """The k-tiles that every tile has, or None if each tile says how many the one before it had."""
         self.count = self._matrices() * self._tiles_in(self.m_tiles)
         if grid.persistent_clusters is None:
             launched = self.stride = self.count

@@ -64,6 +64,8 @@ class WorkTile:
     """Its member of the batch, or its group."""
     turn: Scalar = ZERO
     """The number of tiles that this consumer has had before it. Only ping-pong uses it."""
+    k_tiles_before: Scalar | None = None
+    """In ping-pong, the k-tiles of the other consumer's tile before it, unless all tiles have as many."""
     row_alignment: int = 0
     """A divisor of `row_end`, if that is the end of a group."""
     has_new_columns: Scalar = TRUE

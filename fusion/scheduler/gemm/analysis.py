@@ -24,7 +24,7 @@ from fusion.scheduler.schedule.buffers import Buffer, buffers_in
 from fusion.scheduler.schedule.computes import Define, Store, expressions
 from fusion.scheduler.schedule.nest import Axis
 from fusion.scheduler.segment import Rejection
-from fusion.scheduler.tma import SWIZZLE_BYTES, TmaView, granularity, paged_view_of, sliding, view_of
+from fusion.scheduler.tma import SWIZZLE_BYTES, TmaView, gathered_view_of, granularity, paged_view_of, sliding, view_of
 
 SHORT_K_BYTES = 4 * SWIZZLE_BYTES
 """Up to this K, the mainloop is too short to hide the latency of the epilogue's broadcast vectors."""
@@ -102,6 +102,8 @@ def operand_view(x: Scalar, axis: Axis, k: Axis, batch: Axis, alignment: int) ->
     Where groups make tiles start at other rows than multiples of their size, `alignment` divides each such start.
     Otherwise it is 0.
     """
+    if x.args[1] is not TRUE:
+        return gathered_view_of(x.attr, x.args[0], (k, axis))
     is_paged = bool(find("checked", [x]))
     view = paged_view_of(x.attr, x.args[0], k, axis) if is_paged else view_of(x.attr, x.args[0], (k, axis), batch)
     if isinstance(view, Rejection):

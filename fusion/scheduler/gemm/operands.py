@@ -1,16 +1,17 @@
-"""Where a matmul's operands lie in memory: in a view of a stored tensor, or in pages that a stored table picks."""
+"""Where a matmul's operands lie in memory: in a view of a stored tensor, or in pages or rows that a table picks."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
-from fusion.ir.arithmetic import cast
+from fusion.ir.arithmetic import apply, cast
 from fusion.ir.dtypes import DataType
 from fusion.ir.movement import Index, source_index, view_base
-from fusion.ir.scalar import TRUE, Scalar
+from fusion.ir.scalar import TRUE, Scalar, constant
 from fusion.ir.tensor import Gather, Matmul, Tensor
 from fusion.scheduler.inline import replaced
-from fusion.scheduler.schedule.intrinsics import checked
+from fusion.scheduler.schedule.buffers import load
+from fusion.scheduler.schedule.intrinsics import bounded, checked
 
 Stored = Callable[[Tensor, Index], Scalar]
 """The load of an element of a value that is in memory."""
@@ -33,7 +34,11 @@ def matrix_element(x: Tensor, index: Index, stored: Stored) -> Scalar:
     x, index = _in_base(x, index)
     if not isinstance(x, Gather):
         return stored(x, index)
-    position = checked(cast(view_element(x.tensors[1], index, stored), DataType.Int), x.source.shape[x.dim], TRUE)
+    entry, extent = view_element(x.tensors[1], index, stored), x.source.shape[x.dim]
+    if x.or_zero:
+        element = view_element(x.source, replaced(index, x.dim, bounded(entry, extent)), stored)
+        return load(element.attr, element.args[0], apply("ge", entry, constant(0, entry.dtype)))
+    position = checked(cast(entry, DataType.Int), extent, TRUE)
     return view_element(x.source, replaced(index, x.dim, position), stored)
 
 

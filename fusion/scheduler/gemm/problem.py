@@ -100,7 +100,8 @@ class GemmProblem:
         """A k-tile is one row of the 128-byte swizzle. A shorter K takes a narrower one, as TMA fills zeros slowly."""
         k, contraction = self.k.extent, self.contraction
         is_plain = not (contraction.promotion_k or self.row_sums or contraction.grouped_by is GroupedBy.K)
-        if self.other_terms or not (k.is_constant and is_plain and all(map(self.is_k_major, (*self.a, *self.b)))):
+        is_plain = is_plain and not (self.other_terms or self.gathers)
+        if not (k.is_constant and is_plain and all(map(self.is_k_major, (*self.a, *self.b)))):
             return SWIZZLE_BYTES
         return min(max(next_power_of_two(k.value * self.dtype.itemsize), HOPPER.mma_ss.k_bytes), SWIZZLE_BYTES)
 
@@ -121,6 +122,11 @@ class GemmProblem:
     def is_paged(self) -> bool:
         return bool(self.a[0].pages or self.b[0].pages)
 
+    @property
+    def gathers(self) -> bool:
+        """True if threads gather the rows of an operand."""
+        return any(each.gathered for each in (*self.a, *self.b))
+
     def is_k_major(self, operand: TmaView) -> bool:
         return operand.inner not in (self.m, self.n)
 
@@ -135,6 +141,8 @@ class GemmProblem:
 
     def _operand_map(self, operand: TmaView, rows: int, multicast: int, atom: int) -> TensorMap | None:
         """The map for an operand's tiles, or None if there is none. CTAs that multicast each load a part of a box."""
+        if operand.gathered and (multicast > 1 or atom != WIDEST_SWIZZLE):
+            return None
         if not self.is_k_major(operand):
             may_overhang = len(self.b) == 1 and operand.dims[0].is_outermost
             return None if rows % atom and not may_overhang else operand.tensor_map(atom, self.tile_k // multicast)
@@ -200,10 +208,12 @@ class GemmProblem:
     def allows_pingpong(self) -> bool:
         """Ping-pong lets one warpgroup multiply at a time, so nothing would hide FP8 promotion.
 
-        A consumer also skips the other's k-tiles, so all tiles must have as many, which groups with spans do not.
+        A tile of padding that needs no accumulator is filled by all consumers together. Groups along K that were
+        aligned to k-tiles are long, so their epilogue is not worth hiding.
         """
         groups = self.contraction.groups
-        return not (self.contraction.promotion_k or (groups and groups.span))
+        is_long = groups and groups.grouping.by is GroupedBy.K and not groups.grouping.splits_k_tiles(self.tile_k)
+        return not (self.contraction.promotion_k or self.padding_tile_stores or is_long)
 
     def accumulator_registers(self, config: GemmConfig) -> int:
         """The registers in which a thread accumulates: those of the matmuls, followed by those of the row sums."""
@@ -213,7 +223,7 @@ class GemmProblem:
 
     def producer_registers(self, config: GemmConfig) -> int:
         """The registers that each thread of the producer warpgroup keeps after `setmaxnreg`."""
-        does_more_than_load = self.scales or self.vectors or self.contraction.groups or self.is_paged
+        does_more_than_load = self.scales or self.vectors or self.contraction.groups or self.is_paged or self.gathers
         return 32 if config.consumer_warpgroups > 2 else 40 if does_more_than_load else 24
 
     def consumer_registers(self, config: GemmConfig) -> int:

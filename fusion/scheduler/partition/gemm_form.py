@@ -134,9 +134,12 @@ def _unfit_operand(x: Tensor, depth: int, layouts: Layouts, start: int) -> Rejec
 
 
 def _can_slide(x: Tensor, depth: int, layouts: Layouts) -> bool:
-    """Whether TMA can load the operand's k-tiles from any position along K, as it can if K is not contiguous."""
+    """Whether the operand's k-tiles can be loaded from any position along K, as they can if K is not contiguous."""
     view = _operand_view(x, depth, layouts, 0)
-    return isinstance(view, TmaView) and view.outer.name == "k" and isinstance(sliding(view, view.outer), TmaView)
+    if isinstance(view, Rejection):
+        return False
+    outer = view.gathered.axis if view.gathered else view.outer
+    return outer.name == "k" and isinstance(sliding(view, outer), TmaView)
 
 
 def _operand_view(x: Tensor, depth: int, layouts: Layouts, start: int) -> TmaView | Rejection:

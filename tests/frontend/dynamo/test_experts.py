@@ -2,7 +2,9 @@
 
 import pytest
 import torch
-from frontend.dynamo.against_eager import agree, check, compiled, on_kernel_backends
+import torch.nn.functional as F
+from frontend.dynamo.against_eager import agree, check, compiled, copies, on_kernel_backends
+from scaled import grouped
 
 import fusion
 
@@ -79,3 +81,51 @@ def test_a_scatter_by_a_permutation_of_any_length(backend):
 )
 def test_scatters_that_only_resemble_a_permutation(backend, scatter):
     check(backend, lambda x, keys, rows: scatter(x, keys.argsort(), rows), *routing(5))
+
+
+def experts(x, choices, weights, up, down, multiply=F.grouped_mm):
+    """Each token goes to two of the experts, as in `transformers`. A choice past the last expert is dropped."""
+    ids, order = choices.flatten().sort()
+    ends = (ids[:, None] <= torch.arange(len(up), device=x.device)).sum(0, dtype=torch.int32)
+    dropped = (ids >= len(up))[:, None]
+    gate, value = multiply(x[order // 2].masked_fill(dropped, 0), up.mT, offs=ends).masked_fill(dropped, 0).chunk(2, 1)
+    y = multiply(F.silu(gate) * value, down.mT, offs=ends).masked_fill(dropped, 0) * weights.flatten()[order][:, None]
+    inverse = torch.empty_like(order)
+    inverse[order] = torch.arange(len(order), device=x.device)
+    return y[inverse].view(len(x), 2, -1).sum(1)
+
+
+def layer(tokens):
+    def normal(*shape):
+        return (torch.randn(shape) / shape[-1] ** 0.5 * 4).bfloat16().requires_grad_()
+
+    choices = torch.tensor([0, 2, 3, 4])[torch.randint(4, (tokens, 2))]  # Expert 1 gets no token, and 4 is none.
+    return normal(tokens, 72), choices, normal(tokens, 2), normal(4, 128, 72), normal(4, 72, 64)
+
+
+def expect_the_layer(backend, ours, tokens):
+    given, dy = layer(tokens), torch.randn(tokens, 72).bfloat16()
+    exact = [x.detach().double().requires_grad_() if x.requires_grad else x for x in given]
+    given = copies(given, backend.device)
+    results = ours(*given), experts(*exact, multiply=lambda a, b, offs: grouped(a, b, offs))
+    actual, expected = (
+        (y, *torch.autograd.grad(y, [x for x in inputs if x.requires_grad], dy.to(y)))
+        for y, inputs in zip(results, (given, exact))
+    )
+    for found, wanted in zip(actual, expected, strict=True):
+        torch.testing.assert_close(found.double().cpu(), wanted, rtol=0, atol=0.02 * wanted.abs().max().item())
+
+
+@on_kernel_backends
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_a_layer_of_experts_trains(backend, on_hopper, dynamic):
+    ours = compiled(backend, experts, dynamic=dynamic)
+    for tokens in (90, 75)[: 1 + dynamic]:
+        expect_the_layer(backend, ours, tokens)
+
+
+def test_the_gathered_tokens_are_never_stored():
+    report = fusion.explain(experts, *layer(90), backend="cuda")
+    sources = [kernel.source for kernel in report.kernels if kernel.scheduler == "matmul"]
+    assert len(sources) == 6 and sum("cp_async_vector" in each for each in sources) == 2
+    assert not any("atomic" in kernel.source for kernel in report.kernels)

@@ -67,8 +67,9 @@ def test_rows_that_name_their_groups(hopper, monkeypatch, config):
         ((), 16, GemmConfig(32, warpgroups=1, cluster_m=2)),
         ((4,), 1, GemmConfig(64, cluster_n=2)),
         ((4,), 1, GemmConfig(64, partitions=2)),
+        ((), 1, GemmConfig(32, warpgroups=1, pingpong=True, cluster_n=2)),
     ],
-    ids=["shared", "aligned", "windows", "partitions"],
+    ids=["shared", "aligned", "windows", "partitions", "ping-pong"],
 )
 def test_spans_of_rows(hopper, monkeypatch, rows, run, config, in_place):
     force(monkeypatch, config)
@@ -133,7 +134,7 @@ def test_spans_of_k(hopper, monkeypatch, run, ends):
 @on_hopper
 @pytest.mark.parametrize("along_k", [False, True], ids=["in place", "copied"])
 def test_a_span_of_k_reads_no_other_span(hopper, monkeypatch, along_k):
-    force(monkeypatch, GemmConfig(128, cluster_n=2))
+    force(monkeypatch, GemmConfig(64, warpgroups=1, pingpong=not along_k, cluster_n=2))
     ends = integers(3, 67, 67, 70, 199, 200)
     a, b = matrix(72, 200, transposed=True), matrix(136, 200, transposed=not along_k)
     a[:, 67:70] = b[:, 67:70] = torch.nan
@@ -217,3 +218,55 @@ def test_pages_are_loaded_in_place_if_tma_allows(hopper, size, run):
 
     expected = by_spans(pages.float()[table].flatten(1, 2), b, starts, ends, torch.zeros(3, 5 * size, 24))
     check(hopper, program, [pages, table, b, starts, ends], [expected], alone=run == 64)
+
+
+def picked(count, rows):
+    """Positions in a matrix of this many rows, with repeats and a few of -1, and a function that takes those rows."""
+    positions = torch.randint(-1, rows, (count,), dtype=torch.int32)
+    return positions, lambda x: x[positions].masked_fill(positions[:, None] < 0, 0)
+
+
+@on_hopper
+@pytest.mark.parametrize(
+    "config", [GemmConfig(64, cluster_m=2), GemmConfig(32, mma_tiles=3, warpgroups=1, pingpong=True)], ids=str
+)
+def test_rows_are_gathered_while_they_are_loaded(hopper, monkeypatch, config):
+    force(monkeypatch, config)
+    starts, ends, (positions, take) = integers(0, 270, 270), integers(270, 270, 390), picked(400, 30)
+    a, b = matrix(30, 136), matrix(72, 136, batch=(3,))
+
+    def program(a, b, positions, starts, ends):
+        rows = matmuls.gathered_rows(a, positions)
+        return [matmuls.matmul(rows, transposed(b), groups=groups(GroupedBy.M, starts, ends, run=1))]
+
+    check(hopper, program, [a, b, positions, starts, ends], [by_spans(take(a), b, starts, ends, torch.zeros(400, 72))])
+
+
+@on_hopper
+@pytest.mark.parametrize(
+    ("sides", "config"),
+    [("b", GemmConfig(80, cluster_n=2)), ("ab", GemmConfig(64, warpgroups=1, swap_ab=True))],
+    ids=["b", "both"],
+)
+def test_spans_of_k_are_gathered_while_they_are_loaded(hopper, monkeypatch, sides, config):
+    force(monkeypatch, config)
+    ends, (positions, take) = integers(3, 3, 140, 204, 210), picked(220, 30)
+    a, b = matrix(30, 136), matrix(30, 88)
+
+    def program(a, b, positions, ends):
+        a, b = matmuls.gathered_rows(a, positions) if "a" in sides else a, matmuls.gathered_rows(b, positions)
+        return [matmuls.matmul(transposed(a), b, groups=groups(GroupedBy.K, matmuls.starts_of(ends), ends, run=1))]
+
+    check(hopper, program, [a if "a" in sides else take(a), b, positions, ends], [by_depth(take(a).T, take(b).T, ends)])
+
+
+@on_hopper
+def test_rows_that_are_no_whole_vectors_are_gathered_first(hopper):
+    ends, (positions, take), a, b = integers(70, 90), picked(90, 30), matrix(30, 36), matrix(16, 36, batch=(2,))
+
+    def program(a, b, positions, ends):
+        rows = matmuls.gathered_rows(a, positions)
+        return [matmuls.matmul(rows, transposed(b), groups=groups(GroupedBy.M, matmuls.starts_of(ends), ends, run=1))]
+
+    expected = by_spans(take(a), b, integers(0, 70), ends, torch.zeros(90, 16))
+    check(hopper, program, [a, b, positions, ends], [expected], alone=False)

@@ -96,6 +96,12 @@ template <class T, class Index> INLINE void cp_async_word(Shared<T> target, int 
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(target, offset)), "l"(source + from) : "memory");
 }
 
+// Like `cp_async_word`, for 16 bytes that bypass L1. Unless `is_real`, it reads nothing and writes zeros.
+template <class T, class Index> INLINE void cp_async_vector(Shared<T> target, int offset, const T* source, Index from, bool is_real) {
+  asm volatile("{ .reg .pred ignores; setp.eq.u32 ignores, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, ignores; }"
+               ::"r"(shared_address(target, offset)), "l"(source + from), "r"(int(is_real)) : "memory");
+}
+
 INLINE void cp_async_mbarrier_arrive(Shared<u64> barriers, int at) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(barriers, at)) : "memory");
 }

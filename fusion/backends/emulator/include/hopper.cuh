@@ -109,6 +109,14 @@ template <class T, class Source> inline void cp_async_word(Shared<T> target, int
   target[offset] = source[from];
 }
 
+// The tensor cores may read what it wrote once the barrier's phase has ended, as they may after a TMA load.
+template <class T, class Source> inline void cp_async_vector(Shared<T> target, int offset, Source source, i64 from, bool is_real) {
+  u32 words[4] = {};
+  if (is_real) load_words<16>(words, source, from);
+  store_words<16>(target, offset, words);
+  emulator::hopper().fence_proxy_async();
+}
+
 inline void cp_async_mbarrier_arrive(Shared<u64> barriers, int at, int line = __builtin_LINE()) { mbarrier_arrive(barriers, at, line); }
 
 // TMA

@@ -34,6 +34,12 @@ class MatmulForm:
     """The inputs that it reads, each once: the two matrices, then any scales, offsets and bias."""
 
 
+def generates_gemms(options: Options, device: torch.device) -> bool:
+    """Whether any matmul can get a generated kernel."""
+    backend = backend_for(options.backend, device)
+    return isinstance(backend, CodegenBackend) and not Dispatcher(backend.target(device), options.matmul).refusal([])
+
+
 def import_matmul(
     node: Node, out: Result, read: Callable[[Node], Input], typical: Evaluator, options: Options, device: torch.device
 ) -> MatmulForm:

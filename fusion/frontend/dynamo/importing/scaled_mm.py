@@ -18,7 +18,7 @@ from fusion.frontend.dynamo.ops.table import reshaped
 from fusion.ir import DataType, Graph, Output, Tensor
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.index import ceil_divide
-from fusion.ir.matmuls import Scales, matmul
+from fusion.ir.matmuls import Scales, gathered_rows, matmul
 from fusion.ir.primitives import cast, narrow
 from fusion.ir.reshaping import repeat_interleave, transposed
 from fusion.ir.scalar import ONE, ZERO, as_index
@@ -127,6 +127,14 @@ def _grouped_mm(
     return matmul(a, b) if offs is None else grouped(a, b, offs)
 
 
+def _gathered_grouped_mm(
+    _: _Traced, a: Tensor, b: Tensor, offs: Tensor, a_rows: Tensor | None, b_rows: Tensor | None
+) -> Tensor:
+    if a_rows is not None:
+        a = gathered_rows(a, a_rows) if b.rank == 3 else transposed(gathered_rows(transposed(a), a_rows))
+    return grouped(a, b if b_rows is None else gathered_rows(b, b_rows), offs)
+
+
 def _scaled_grouped_mm(
     traced: _Traced,
     a: Tensor,
@@ -161,6 +169,7 @@ _FORMS: dict[str, Callable[..., Tensor]] = {
     "aten._scaled_mm_v2.default": _scaled_mm_v2,
     "aten._grouped_mm.default": _grouped_mm,
     "aten._scaled_grouped_mm.default": _scaled_grouped_mm,
+    "fusion.gathered_grouped_mm.default": _gathered_grouped_mm,
 }
 """The row of each op. They are keyed by name, because not every release of torch has all these ops."""
 

@@ -7,8 +7,7 @@ from __future__ import annotations
 
 from torch.fx import Graph
 
-from fusion.backends.interface import CodegenBackend
-from fusion.backends.registry import backend_for
+from fusion.frontend.dynamo.importing.matmuls import generates_gemms
 from fusion.frontend.dynamo.matmuls.editor import Editor
 from fusion.frontend.dynamo.matmuls.factors import move_factors
 from fusion.frontend.dynamo.matmuls.siblings import join_siblings
@@ -16,8 +15,6 @@ from fusion.frontend.dynamo.matmuls.small_work import gather_small_work
 from fusion.frontend.dynamo.matmuls.sums import join_sums
 from fusion.frontend.dynamo.nodes import main_device
 from fusion.frontend.dynamo.options import Options
-from fusion.ir import DataType
-from fusion.scheduler.partition.dispatch import Dispatcher
 
 LEAST_ELEMENTS = 1 << 20
 """With "auto", a smaller tensor is not worth a rewrite: it stays in L2, and its matmuls may need split-K."""
@@ -25,11 +22,7 @@ LEAST_ELEMENTS = 1 << 20
 
 def regroup_matmuls(graph: Graph, options: Options) -> None:
     """Does nothing unless the graph's 16-bit matmuls may run in generated kernels."""
-    device = main_device(graph)
-    backend = backend_for(options.backend, device)
-    if not isinstance(backend, CodegenBackend):
-        return
-    if Dispatcher(backend.target(device), options.matmul).refusal([DataType.BFloat16]) is None:
+    if generates_gemms(options, main_device(graph)):
         editor = Editor(graph, least_elements=LEAST_ELEMENTS if options.matmul == "auto" else 1)
         for rewrite in (join_sums, join_siblings, move_factors, gather_small_work):
             rewrite(editor)

@@ -17,6 +17,7 @@ from torch import fx
 from fusion.frontend.dynamo.internals import OpOverload, tree_leaves
 from fusion.frontend.dynamo.nodes import example, first, is_attention, is_plain_matmul
 from fusion.frontend.dynamo.ops import TABLE
+from fusion.frontend.dynamo.passes.gathered_rows import GATHERED_GROUPED_MM
 from fusion.ir import Tensor
 from fusion.ir.ops import OPS
 from fusion.ir.passes.precision import pin, upstream
@@ -66,7 +67,8 @@ def accumulates(node: fx.Node) -> bool:
 
 def is_matmul(node: fx.Node) -> bool:
     """Whether the node is a matmul, or an op made of matmuls, such as a convolution or attention."""
-    return is_plain_matmul(node) or _name(node) in _MATMULS or "attention" in _name(node) or is_attention(node)
+    is_own = node.target is GATHERED_GROUPED_MM or is_attention(node)
+    return is_own or is_plain_matmul(node) or _name(node) in _MATMULS or "attention" in _name(node)
 
 
 def jumps(node: fx.Node) -> bool:

@@ -28,6 +28,7 @@ from fusion.frontend.dynamo.internals import (
 )
 from fusion.frontend.dynamo.nodes import FLEX_BACKWARD, base, example, is_view, returned, returned_bases, traced_value
 from fusion.frontend.dynamo.ops.table import aten, prims
+from fusion.frontend.dynamo.passes.gathered_rows import GATHERED_GROUPED_MM
 from fusion.frontend.dynamo.passes.updates import has_layout
 from fusion.ir.layout import order_of_strides
 
@@ -36,7 +37,7 @@ def _ops(names: str) -> list[Any]:
     return [getattr(aten, name) for name in names.split()]
 
 
-_PRODUCTS = frozenset(_ops("mul mm bmm mv dot vdot _grouped_mm"))
+_PRODUCTS = frozenset([*_ops("mul mm bmm mv dot vdot _grouped_mm"), GATHERED_GROUPED_MM.overloadpacket])
 """The ops that give zero if either of their first two operands is zero."""
 _LINEAR = """
     _conj_physical _to_copy _unsafe_index clone col2im cumsum div flip gather im2col index index_select mean neg repeat

@@ -49,7 +49,7 @@ class Stream:
             f"{name}_tiles", stages, TileShape(formulas.dtype, rows, padded(dim), panel=panel)
         )
         self.pipeline = Pipeline(
-            cta, name, stages, releasing_warps=cta.consumer_warps, has_second_producer=has_second_producer
+            cta, name, stages, releasing_warps=cta.consumer_warps, writing_warps=int(has_second_producer)
         )
         self._is_read_by_threads = has_second_producer
         """True if lanes read the second producer's values, and so must all have finished before one releases them."""

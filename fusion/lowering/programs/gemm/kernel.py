@@ -10,9 +10,12 @@ Dense, split-K and grouped GEMMs differ in their tile scheduler. FP8 GEMMs diffe
 
 from __future__ import annotations
 
+import functools
+
 from fusion.ir.tensor import GroupedBy
 from fusion.lowering.programs.gemm.epilogue import Epilogue
 from fusion.lowering.programs.gemm.epilogue_vectors import EpilogueVectors
+from fusion.lowering.programs.gemm.gathers import GATHERING_WARPS, gathering_warp
 from fusion.lowering.programs.gemm.mainloop import Mainloop
 from fusion.lowering.programs.gemm.operands import Operands
 from fusion.lowering.programs.gemm.promoting_mainloop import PromotingMainloop
@@ -34,7 +37,8 @@ def build_gemm(schedule: GemmSchedule) -> Kernel:
     problem, config = schedule.problem, schedule.config
     assert problem.allows_pingpong or not config.pingpong, "this GEMM cannot run in ping-pong"
     has_cp_async_warp = problem.has_cp_async_warp(config)
-    cta = Cta(config.atoms, config.consumer_warps, producer_warps=1 + has_cp_async_warp)
+    gathering_warps = GATHERING_WARPS * problem.gathers
+    cta = Cta(config.atoms, config.consumer_warps, producer_warps=1 + has_cp_async_warp + gathering_warps)
     mma = cta.tiled_mma(config.warpgroups, config.mma_tiles)
     tile_scheduler = _tile_scheduler(problem, config)
     operands, scales = Operands(cta, tile_scheduler.grid, problem, config), Scales(cta, problem, config)
@@ -45,7 +49,7 @@ def build_gemm(schedule: GemmSchedule) -> Kernel:
         config.stages,
         releasing_warps=config.warps_per_tile,
         multicast=config.cluster_m * config.cluster_n,
-        has_second_producer=has_cp_async_warp,
+        writing_warps=has_cp_async_warp + gathering_warps,
     )
 
     def tma_warp() -> None:
@@ -78,7 +82,7 @@ def build_gemm(schedule: GemmSchedule) -> Kernel:
         if config.promotion_n:
             mainloop = PromotingMainloop(cta, mma, problem, config, pipeline, operands, scales)
         else:
-            mainloop = Mainloop(cta, mma, problem, config, pipeline, operands, index, tile_scheduler.k_tiles)
+            mainloop = Mainloop(cta, mma, problem, config, pipeline, operands, index, tile_scheduler.common_k_tiles)
         epilogue = Epilogue(cta, tile_scheduler.grid, mma, problem, config)
         for tile in tile_scheduler.tiles(cta, index, on_skip=epilogue.fill_padding_tile):
             accumulators = mainloop.accumulators()
@@ -89,12 +93,14 @@ def build_gemm(schedule: GemmSchedule) -> Kernel:
                 epilogue.run(tile, accumulators)
         epilogue.drain()
 
+    gather = functools.partial(gathering_warp, cta, problem, tile_scheduler, operands, pipeline)
+    gatherers = [functools.partial(gather, warp) for warp in range(gathering_warps)]
     return warp_specialized(
         cta,
         schedule,
         tile_scheduler,
         consumer=consumer,
-        producers=[tma_warp, cp_async_warp] if has_cp_async_warp else [tma_warp],
+        producers=[tma_warp, *[cp_async_warp] * has_cp_async_warp, *gatherers],
         registers=(problem.consumer_registers(config), problem.producer_registers(config)),
         after_producers=lambda: join_split_k_barriers(cta, tile_scheduler.grid),
     )

@@ -37,14 +37,15 @@ class Mainloop:
         pipeline: Pipeline,
         operands: Operands,
         consumer: Scalar,
-        k_tiles: Scalar,
+        k_tiles: Scalar | None,
     ) -> None:
         self._cta, self._mma, self._problem, self._config = cta, mma, problem, config
         self._pipeline, self._operands, self._consumer = pipeline, operands, consumer
         self._read, self._previous_stage = pipeline.state(), cta.counter("previous_stage")
         self._order = OrderBarrier(cta, "mma_order", config.consumer_warps // 2) if config.pingpong else None
-        with cta.when(less(0, consumer)):  # The second consumer starts after the first one's first tile.
-            self._read.advance(self._length(k_tiles))
+        if k_tiles is not None:
+            with cta.when(less(0, consumer)):  # The second consumer starts after the first one's first tile.
+                self._read.advance(self._length(k_tiles))
 
     def accumulators(self) -> Accumulators:
         return Accumulators(self._cta, self._mma, self._problem, self._config)
@@ -96,9 +97,12 @@ class Mainloop:
         if self._order is None:
             yield
             return
+        if tile.k_tiles_before is not None:
+            self._read.advance(tile.k_tiles_before)
         with self._order.turn(self._consumer, tile.turn):
             yield
-        self._read.advance(self._length(tile.k_tiles))  # Skips the other consumer's tile, which has as many k-tiles.
+        if tile.k_tiles_before is None:  # Skips the other consumer's tile, which has as many k-tiles.
+            self._read.advance(self._length(tile.k_tiles))
 
     def _runs(self, k_tiles: Scalar) -> list[Run]:
         return runs_of(self._problem, k_tiles, self._mma.atom.k(self._problem.dtype))

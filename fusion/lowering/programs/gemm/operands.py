@@ -1,14 +1,14 @@
-"""The tiles of A and B in the pipeline's stages, and the TMA loads that fill them."""
+"""The tiles of A and B in the pipeline's stages, and the TMA loads that fill those that are not gathered."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from fusion.ir.scalar import Scalar
+from fusion.ir.scalar import TRUE, Scalar
 from fusion.lowering.tile.cta import Cta
 from fusion.lowering.tile.group_maps import GroupMaps
 from fusion.lowering.tile.pipeline import AcquiredStage
-from fusion.lowering.tile.shared_tiles import TileShape, allocate_stages
+from fusion.lowering.tile.shared_tiles import SharedTile, TileShape, allocate_stages
 from fusion.lowering.tile.statements import Box
 from fusion.lowering.tile.tile_loads import TileLoader
 from fusion.lowering.tile.work_tiles import TileGrid, WorkTile
@@ -30,10 +30,11 @@ class Operands:
         a_shapes = [shape(problem.a, config.tile_m, WIDEST_SWIZZLE)] * len(problem.a)
         b_shape = shape(problem.b, len(problem.b) * problem.loaded_n(config), config.b_swizzle_width)
         *self.a, self.b = allocate_stages("operand_tiles", config.stages, *a_shapes, b_shape)
-        self.stage_buffer = self.a[0].buffer
+        self.stage_buffer, self._problem, self._tile_n = self.a[0].buffer, problem, config.tile_n
 
         # The CTAs along N need the same A, and those along M need the same B.
-        a_maps, b_maps = (list(filter(None, each)) for each in (problem.a_maps(config), problem.b_maps(config)))
+        maps = problem.a_maps(config), problem.b_maps(config)
+        a_maps, b_maps = ([x for x in each if x and not x.view.gathered] for each in maps)
         self._a_loaders = [TileLoader(cta, each, grid.m, grid.k, grid.cluster_n, grid.rank_n) for each in a_maps]
         self._b_loaders = [TileLoader(cta, each, grid.n, grid.k, grid.cluster_m, grid.rank_m) for each in b_maps]
 
@@ -51,19 +52,24 @@ class Operands:
         def adjust(box: Box) -> Box:
             return self._group_maps.redirect(tile, box) if self._group_maps else box
 
-        origin = _origin_in_span(tile) if self._slides else tile.origin
-        for loader, a in zip(self._a_loaders, self.a, strict=True):
-            loader.load(a[acquired.stage], origin, acquired.barrier, adjust=adjust)
-        for number, loader in enumerate(self._b_loaders):
-            b = self.b[acquired.stage].window(number * tile.grid.tile_n, rows=tile.grid.tile_n)
-            loader.load(b, origin, acquired.barrier, is_shared=tile.shares_b, adjust=adjust)
+        origin, targets = self.position(tile), self.targets(acquired.stage)
+        if self._slides:  # Positions count from the group's start, and TMA gives zeros for negative ones.
+            k, (start, _) = tile.grid.k, span_along(tile.grid.k)
+            origin |= {window_start(k): start, k: origin[k] - start}
+        for loaders, is_shared in ((self._a_loaders, TRUE), (self._b_loaders, tile.shares_b)):
+            for loader in loaders:
+                target = targets[loader.tensor_map.view]
+                loader.load(target, origin, acquired.barrier, is_shared=is_shared, adjust=adjust)
 
+    def position(self, tile: WorkTile) -> dict[Axis, Scalar]:
+        """Where the k-tile starts. If groups start inside k-tiles, the last one ends where its group does."""
+        if not self._slides:
+            return tile.origin
+        k, remaining = tile.grid.k, tile.k_tiles - tile.k_tile
+        return tile.origin | {k: span_along(k)[1] - remaining * tile.grid.tile_k}
 
-def _origin_in_span(tile: WorkTile) -> dict[Axis, Scalar]:
-    """The k-tile's place in views that slide to its group's start. The last k-tile ends where the group does.
-
-    So the first one may have a negative position, and TMA gives zeros in place of the previous group's elements.
-    """
-    k = tile.grid.k
-    start, end = span_along(k)
-    return tile.origin | {window_start(k): start, k: end - start - (tile.k_tiles - tile.k_tile) * tile.grid.tile_k}
+    def targets(self, stage: Scalar) -> dict[TmaView, SharedTile]:
+        """The part of a stage that each operand fills."""
+        a, b, rows = self._problem.a, self._problem.b, self._tile_n
+        tiles = *(each[stage] for each in self.a), *(self.b[stage].window(n * rows, rows=rows) for n in range(len(b)))
+        return dict(zip((*a, *b), tiles, strict=True))
