@@ -20,6 +20,7 @@ def evaluated_regions():
     """Has ATen evaluate the IR of each region, which tests the front end without building the emulator's kernels."""
     with (
         mock.patch.object(executor.Executor, "prepare", lambda *_: None),
+        mock.patch.object(executor.Executor, "built_plan", lambda *_: None),
         mock.patch.object(executor.Executor, "_backend_launcher", lambda self, call, *_: self._aten_launcher(call)),
     ):
         yield

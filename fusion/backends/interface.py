@@ -19,8 +19,10 @@ from fusion.scheduler.device import Device, Processor
 from fusion.scheduler.target import Target
 
 Grid: TypeAlias = tuple[int, int, int]
-KernelCall: TypeAlias = Callable[[Sequence[torch.Tensor], Sequence[Any]], None]
-"""Runs a kernel on its tensors and its run-time values."""
+MapGeometry: TypeAlias = tuple[int, tuple[int, ...], tuple[int, ...]]
+"""The `start_bytes`, `extents` and `stride_bytes` of a tensor map."""
+Geometry: TypeAlias = tuple[Grid, Sequence[int], Sequence[MapGeometry]]
+"""All of a launch that depends on sizes: its grid, the parameters after its values, and its tensor maps."""
 Cached: TypeAlias = Callable[[str, Callable[[], bytes]], bytes]
 """Takes a key and a function that builds a binary. Gives the binary, and builds it only if it is not on disk."""
 GraphRunner: TypeAlias = Callable[[Sequence[Any], Evaluator, torch.device], list[torch.Tensor]]
@@ -41,6 +43,11 @@ class CodegenTarget(Target[Device | Processor]):
     simt_passes: tuple[Pass, ...]
     """The lowering passes for a schedule of loop nests, in order."""
     printer: Printer
+
+
+class KernelCall(Protocol):
+    def __call__(self, tensors: Sequence[torch.Tensor], values: Sequence[Any], geometry: Geometry = ..., /) -> None:
+        """Runs a kernel on its tensors and its run-time values, at the sizes that it was prepared for or at others."""
 
 
 class LoadedKernel(Protocol):

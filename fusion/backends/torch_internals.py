@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
@@ -17,6 +17,7 @@ from torch.compiler._cache import CacheArtifactFactory, CacheArtifactManager
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Subclass = TypeVar("Subclass", bound=torch.Tensor)
+_guards: Any = torch._C._dynamo.guards
 
 
 def _public_stream(device: int) -> int:
@@ -27,22 +28,30 @@ current_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStr
 """The driver's handle of torch's current stream on a device."""
 
 
-def allocator(
-    shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
-) -> Callable[[], torch.Tensor]:
-    """Allocates as `torch.empty_strided` does, and where it can, without going through the dispatcher.
+def allocator(device: torch.device) -> Callable[[Sequence[int], Sequence[int], torch.dtype], torch.Tensor]:
+    """A function that allocates as `torch.empty_strided` does, and where it can, without going through the dispatcher.
 
     The direct call knows only the current device, and does not fill new memory as deterministic mode asks.
     """
-    public = functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
-    direct = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
-    if direct is None or device.type != "cuda" or torch.are_deterministic_algorithms_enabled():
-        return public
-    fast = functools.partial(direct, shape, strides, dtype)
-    if torch.cuda.device_count() == 1:
-        return fast
-    return lambda: fast() if torch.cuda.current_device() == device.index else public()
+    return _allocator(device, torch.are_deterministic_algorithms_enabled())
 
+
+@functools.cache
+def _allocator(device: torch.device, is_deterministic: bool) -> Callable[..., torch.Tensor]:
+    def public(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    direct: Callable[..., torch.Tensor] | None = getattr(_guards, f"_empty_strided_{device.type}", None)
+    if direct is None or is_deterministic:
+        return public
+    if device.type == "cpu" or torch.cuda.device_count() == 1:
+        return direct
+    current, index = torch._C._cuda_getDevice, device.index
+    return lambda shape, strides, dtype: (direct if current() == index else public)(shape, strides, dtype)
+
+
+reinterpret: Callable[[torch.Tensor, Sequence[int], Sequence[int], int], torch.Tensor] = _guards._reinterpret_tensor
+"""A tensor on another's memory, from a shape, strides and an offset in elements. Autograd knows of no link to it."""
 
 _frame_hook: Callable[[], object] = torch._C._dynamo.eval_frame.get_eval_frame_callback
 
@@ -85,15 +94,20 @@ def openmp_runtime() -> ctypes.CDLL:
     return ctypes.CDLL(torch._C.__file__)
 
 
-def layout_guard(*tensors: torch.Tensor) -> Callable[..., bool]:
-    """Makes a quick test that its arguments have the dtypes, devices, sizes and strides of `tensors`.
+def layout_guard(*tensors: torch.Tensor, resizable: Container[int] = ()) -> Callable[..., bool]:
+    """Makes a quick test that its arguments have the types, dtypes, devices, sizes and strides of `tensors`.
 
-    The test keeps no tensor alive. It may give a false negative, and always does on a torch without `TensorGuards`.
+    At the positions in `resizable`, any sizes and strides pass. The test keeps no tensor alive. It may give a false
+    negative, and always does on a torch without `TensorGuards`.
     """
-    guards = getattr(torch._C._dynamo.guards, "TensorGuards", None)
+    guards = getattr(_guards, "TensorGuards", None)
     if guards is None:
         return lambda *_: False
-    check: Callable[..., bool] = guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    sizes, strides = (
+        [[None] * x.dim() if position in resizable else list(numbers(x)) for position, x in enumerate(tensors)]
+        for numbers in (torch.Tensor.size, torch.Tensor.stride)
+    )
+    check: Callable[..., bool] = guards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
     return check
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -15,23 +15,34 @@ from fusion.runtime.launcher import Launcher
 def guard_writes(launcher: Launcher, targets: Sequence[int], arguments: Sequence[Any], on_copies: Launcher) -> Launcher:
     """Wraps a launcher, so that a call runs `on_copies` instead if a tensor that it writes may overlap another."""
     spans = {slot: span_bytes(x) for slot, x in enumerate(arguments) if isinstance(x, torch.Tensor) and x.numel()}
-    slots, sizes, is_target = list(spans), list(spans.values()), [*map(set(targets).__contains__, spans)]
-    data_ptr = torch.Tensor.data_ptr
-    known_apart: list[int] = []
+    slots, sizes, are_apart = list(spans), tuple(spans.values()), overlap_test([*map(set(targets).__contains__, spans)])
 
     def run(given: Sequence[Any]) -> list[torch.Tensor]:
-        nonlocal known_apart
-        starts = [data_ptr(given[slot]) for slot in slots]
-        if starts != known_apart:  # What is updated in place tends to stay where it is, call after call.
-            tensors = zip(map(given.__getitem__, slots), is_target, strict=True)
-            if _overlap(zip(starts, sizes, is_target, strict=True)) and writes_meet(tensors):
-                return on_copies(given)
-            known_apart = starts
+        if not are_apart([given[slot] for slot in slots], sizes):
+            return on_copies(given)
         results = launcher(given)
         torch.autograd.graph.increment_version([given[slot] for slot in targets])
         return results
 
     return run
+
+
+def overlap_test(is_written: Sequence[bool]) -> Callable[[Sequence[torch.Tensor], tuple[int, ...]], bool]:
+    """Makes a test that no written tensor has a byte of another. It takes the tensors, and their spans in bytes."""
+    data_ptr = torch.Tensor.data_ptr
+    known_apart: object = None
+
+    def are_apart(tensors: Sequence[torch.Tensor], spans: tuple[int, ...]) -> bool:
+        nonlocal known_apart
+        starts = [*map(data_ptr, tensors)]
+        if (starts, spans) == known_apart:  # What is updated in place tends to stay where it is, call after call.
+            return True
+        if _overlap(zip(starts, spans, is_written, strict=True)):
+            return not writes_meet(zip(tensors, is_written, strict=True))
+        known_apart = starts, spans
+        return True
+
+    return are_apart
 
 
 def _overlap(spans: Iterable[tuple[int, int, bool]]) -> bool:

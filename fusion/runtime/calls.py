@@ -67,11 +67,13 @@ class CallChecker:
             evaluate = bind(self._graph, arguments)
         return CheckedCall(arguments, evaluate, device, chosen)
 
-    def trust(self, examples: Sequence[Any], device: torch.device, backend: str | None) -> CheckedCall:
+    def trust(
+        self, examples: Sequence[Any], device: torch.device, backend: str | None, *, is_built: bool = False
+    ) -> CheckedCall:
         """Makes the call that meta tensors stand for, as if they were on `device`."""
         arguments = (*examples, *placeholders(device)) if self.draws else examples
         evaluate = bind(self._graph, arguments, examples=True)
-        return CheckedCall(arguments, evaluate, device, self._choose(backend, device))
+        return CheckedCall(arguments, evaluate, device, self._choose(backend, device, is_built=is_built))
 
     def _default_device(self, backend: str | None) -> torch.device:
         # Only a 0-d CPU tensor that was declared to stand beside others says nothing of where to run.

@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +19,8 @@ import torch
 from fusion._forks import delaying_forks
 from fusion._garbage import without_collection
 from fusion.backends.aten import ATEN, evaluate_graph
-from fusion.backends.interface import CodegenBackend, CodegenTarget, ReplayBackend
+from fusion.backends.code import KernelCode
+from fusion.backends.interface import CodegenBackend, CodegenTarget, LoadedKernel, ReplayBackend
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.extern import sdpfa
 from fusion.ir.graph import Graph
@@ -48,9 +49,9 @@ def _never(_: Sequence[Any]) -> bool:
     return False
 
 
-def _all_settings(*readers: Callable[[], bool]) -> Callable[[], Hashable]:
-    """A function that reads several of torch's settings. `bool` stands for one that does not matter, and is skipped."""
-    needed = [each for each in readers if each is not bool] or [bool]
+def _all_settings(readers: Sequence[Callable[[], bool]]) -> Callable[[], Hashable]:
+    """A function that reads several of torch's settings."""
+    needed = readers or [bool]
     return (lambda: tuple([each() for each in needed])) if needed[1:] else needed[0]
 
 
@@ -63,6 +64,16 @@ class _Ready:
     """The device that was asked for."""
     mode: Hashable
     matches: Callable[[Sequence[Any]], bool] = _never
+
+
+@dataclass(frozen=True)
+class BuiltPlan:
+    """A plan whose kernels are ready to launch."""
+
+    plan: Plan
+    inputs: Graph
+    """A graph with the inputs of the plan's program, and no outputs."""
+    kernels: Mapping[KernelCode, LoadedKernel]
 
 
 @dataclass(frozen=True)
@@ -113,8 +124,9 @@ class Executor:
         self._calls = CallChecker(graph, is_manual=manual is not None, batch_invariant=batch_invariant)
         tf32 = allows_tf32 if any(map(multiplies_floats, graph.nodes)) else bool
         deterministic = torch.are_deterministic_algorithms_enabled if any(map(sdpfa.is_backward, graph.nodes)) else bool
-        self._mode = _all_settings(tf32, deterministic, is_capturing if self._calls.draws else bool)
-        """Gives the global state of torch that a launcher depends on."""
+        self.settings = [each for each in (tf32, deterministic) if each is not bool]
+        """The functions that read those settings of torch which a plan depends on."""
+        self._mode = _all_settings([*self.settings, is_capturing] if self._calls.draws else self.settings)
         specializer = Specializer(
             graph, batch_invariant=batch_invariant, few_kernels=few_kernels, fixes_lengths=fixes_lengths
         )
@@ -219,6 +231,24 @@ class Executor:
                 if self._plans:
                     self._plans.expect(name, stored, jit, device)
 
+    def built_plan(self, examples: Sequence[Any], device: torch.device) -> BuiltPlan | None:
+        """The plan for a call like this one with its kernels loaded, for a caller that will take its steps itself.
+
+        It is None if only `run` can make the call: on a back end without plans, with a draw from torch's generator,
+        or after a failure, which `run` will report.
+        """
+        if self._calls.draws or self._plans is None or any(type(examples[each]) is not int for each in self._shaping):
+            return None
+        with self._planning(), contextlib.suppress(Exception):
+            name, stored = self._stored(examples, device)
+            call = self._calls.trust(examples, device, self._backend, is_built=self._is_built(stored))
+            if isinstance(call.backend, CodegenBackend):
+                target, jit = call.codegen()
+                stored = stored or self._new_plan(call, target)
+                kernels = self._plans.build(name, stored, jit, device)
+                return BuiltPlan(stored.plan, stored.inputs, {code: each.loaded for code, each in kernels.items()})
+        return None
+
     def library_calls(self, examples: Sequence[Any], device: torch.device) -> dict[tuple[int, ...], str]:
         """`Program.library_calls` for a call like this one. If segmenting fails, it is the call that reports it."""
         call = self._calls.trust(examples, device, self._backend)
@@ -252,8 +282,7 @@ class Executor:
         on_copies = through_copies(functools.partial(self.run, device=device), self._targets)
         with self._planning():
             name, stored = self._stored(arguments, device)
-            is_built = stored is not None or bool(self._plans and self._plans.received.binaries)
-            call = self._calls.check(arguments, device, self._backend, is_built=is_built)
+            call = self._calls.check(arguments, device, self._backend, is_built=self._is_built(stored))
             if any(map(needs_copy, arguments)):
                 launcher = on_copies
             elif self._targets:
@@ -262,6 +291,9 @@ class Executor:
                 launcher = self._launcher(call, name, stored)
             ready = _Ready(launcher, device, self._mode())
             return self._launchers.put((self._signature(arguments), device, ready.mode), ready).launcher
+
+    def _is_built(self, stored: StoredPlan | None) -> bool:
+        return stored is not None or bool(self._plans and self._plans.received.binaries)
 
     def _stored(self, arguments: Sequence[Any], device: torch.device | None) -> tuple[str, StoredPlan | None]:
         """The name of the call's plan in the store, and that plan if the store has it."""
@@ -286,7 +318,7 @@ class Executor:
             return self._aten_launcher(call)
         if isinstance(backend := call.backend, ReplayBackend):
             written, replay = self._planner.for_class(
-                call, lambda graph: (graph, backend.compile(simplify_keeping_copies(graph)))
+                self._planner.specialize(call), lambda graph: (graph, backend.compile(simplify_keeping_copies(graph)))
             )
             return graph_launcher(replay, written, call.evaluate, call.device)
         target, jit = call.codegen()

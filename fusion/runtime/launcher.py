@@ -1,16 +1,14 @@
 """Generates the hot path: one straight-line Python function for a call's signature, and one for each plan.
 
-The generated text holds only names that are made here. Every constant reaches it through the function's globals, so
-plans that differ only in their sizes share their byte code.
+Every number reaches the text through the function's globals, so plans that differ only in their sizes share byte code.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from types import CodeType
 from typing import Any, TypeAlias
 
 import torch
@@ -27,32 +25,21 @@ from fusion.ir.ops import highest, lowest, represent
 from fusion.ir.scalar import Scalar, walk
 from fusion.runtime.kernels import Compiled
 from fusion.runtime.plan import Allocate, Extern, Free, Launch, Plan, View
+from fusion.runtime.source import Namespace, listed
 from fusion.runtime.timing import Timer
 
 Launcher: TypeAlias = Callable[[Sequence[Any]], list[torch.Tensor]]
 
 
-class _Function:
+class _Function(Namespace):
     """A Python function under construction. It takes a list of arguments, and unpacks them as `x0`, `x1`, ..."""
 
     def __init__(self, name: str, inputs: int) -> None:
-        self.name = name
-        self.globals: dict[str, Any] = {}
-        self.lines = [f"[{''.join(f'x{slot}, ' for slot in range(inputs))}] = arguments"]
-
-    def constant(self, value: object) -> str:
-        name = f"c{len(self.globals)}"
-        self.globals[name] = value
-        return name
+        super().__init__()
+        self.name, self.lines = name, [f"[{_listed(range(inputs))}] = arguments"]
 
     def finish(self) -> Any:
-        exec(_compile("\n    ".join([f"def {self.name}(arguments):", *self.lines])), self.globals)
-        return self.globals.pop(self.name)
-
-
-@functools.lru_cache(maxsize=256)
-def _compile(source: str) -> CodeType:
-    return compile(source, "<fusion launcher>", "exec")
+        return self.define(f"{self.name}(arguments)", self.lines)
 
 
 def signature_function(graph: Graph, shaping: set[int]) -> Callable[[Sequence[Any]], Hashable]:
@@ -72,7 +59,7 @@ def signature_function(graph: Graph, shaping: set[int]) -> Callable[[Sequence[An
             parts.append(x)
         elif declared.dtype.kind is Kind.INTEGER:
             parts.append(f"{lowest(declared.dtype)} <= {x} <= {highest(declared.dtype)}")
-    function.lines.append(f"return ({''.join(f'{part}, ' for part in parts)})")
+    function.lines.append(f"return ({listed(parts)})")
     return function.finish()  # type: ignore[no-any-return]
 
 
@@ -114,26 +101,28 @@ def plan_function(
     """
     function = _Function("run", len(arguments))
     constant, lines = function.constant, function.lines
-    values = _RunTimeValues(function, graph, arguments, evaluate)
+    inputs = {
+        symbol: f"x{slot}.item()" if isinstance(arguments[slot], torch.Tensor) else f"x{slot}"
+        for slot, symbol in enumerate(graph.inputs)
+        if isinstance(symbol, Scalar)
+    }
+    values = RunTimeValues(function, inputs, lambda x: constant(evaluate(x)), lines.append)
     lines += (f"arguments[{slot}] = None" for slot in consumed)
     for step in plan.freeing(consumed):
         match step:
             case Allocate(slot, shape, strides, dtype):
-                allocate = allocator(shape, strides, dtype, device)
-                if device.type == "cpu":
-                    allocate = with_huge_pages(allocate, math.prod(shape) * dtype.itemsize)
+                allocate = functools.partial(allocator_for(step, device), shape, strides, dtype)
                 lines.append(f"x{slot} = {constant(allocate)}()")
             case View(slot, base, shape, strides, offset):
                 lines.append(f"x{slot} = {constant(functools.partial(_view, shape, strides, offset))}(x{base})")
             case Extern(results, op, slots):
-                call = functools.partial(_call, EXTERN_OPS[op], step.positions, device)
-                passed = "".join(f"{values.name(value)}, " for value in step.values)
+                call, passed = extern_call(step, device), listed(map(values.name, step.values))
                 timed = timer.library(call, op) if timer else call
                 lines.append(f"{_listed(results)}= {constant(timed)}({_listed(slots)}{passed})")
             case Launch():
                 launch = kernels[step.code].loaded.prepare(step.grid, step.sizes, step.maps)
                 launch = timer.kernel(launch, step, kernels[step.code]) if timer else launch
-                passed = "".join(f"{values.name(value)}, " for value in step.values)
+                passed = listed(map(values.name, step.values))
                 lines.append(f"{constant(launch)}(({_listed(step.slots)}), ({passed}))")
             case Free(slot):
                 lines.append(f"del x{slot}")
@@ -141,39 +130,53 @@ def plan_function(
     return function.finish()  # type: ignore[no-any-return]
 
 
-def _listed(slots: Sequence[int]) -> str:
-    return "".join(f"x{slot}, " for slot in slots)
+def _listed(slots: Iterable[int]) -> str:
+    return listed(f"x{slot}" for slot in slots)
 
 
-class _RunTimeValues:
-    """Emits the scalar arithmetic that depends on a call's scalar inputs. What depends only on sizes is folded."""
+def allocator_for(step: Allocate, device: torch.device) -> Callable[..., torch.Tensor]:
+    """The function that makes the step's tensor from a shape, strides and a dtype."""
+    nbytes = math.prod(step.shape) * step.dtype.itemsize
+    return with_huge_pages(allocator(device), nbytes) if device.type == "cpu" else allocator(device)
 
-    def __init__(self, function: _Function, graph: Graph, arguments: Sequence[Any], evaluate: Evaluator) -> None:
-        self.function, self.evaluate = function, evaluate
+
+def extern_call(step: Extern, device: torch.device) -> Callable[..., list[torch.Tensor]]:
+    """The function that makes the step's results from its tensors and its values."""
+    return functools.partial(_call, EXTERN_OPS[step.op], step.positions, device)
+
+
+class RunTimeValues:
+    """Emits the scalar arithmetic that depends on a call's scalar inputs.
+
+    `inputs` has the Python that gives each of those. `fixed` names a scalar that depends on sizes alone, and `emit`
+    takes each new statement.
+    """
+
+    def __init__(
+        self,
+        namespace: Namespace,
+        inputs: Mapping[Scalar, str],
+        fixed: Callable[[Scalar], str],
+        emit: Callable[[str], None],
+    ) -> None:
+        self.constant, self.inputs, self.fixed, self.emit = namespace.constant, inputs, fixed, emit
         self.names: dict[Scalar, str] = {}
-        self.inputs = {
-            symbol: f"x{slot}.item()" if isinstance(arguments[slot], torch.Tensor) else f"x{slot}"
-            for slot, symbol in enumerate(graph.inputs)
-            if isinstance(symbol, Scalar)
-        }
 
     def name(self, value: Scalar) -> str:
-        if value in self.names:
-            return self.names[value]
         for x in walk([value], self.names):
             if x not in self.names and (x in self.inputs or any(arg in self.names for arg in x.args)):
                 call = self._text(x)
-                self.names[x] = f"v{len(self.names)}"
-                self.function.lines.append(f"{self.names[x]} = {call}")
-        return self.names.get(value) or self.function.constant(self.evaluate(value))
+                self.names[x] = f"value{len(self.names)}"
+                self.emit(f"{self.names[x]} = {call}")
+        return self.names.get(value) or self.fixed(value)
 
     def _text(self, x: Scalar) -> str:
-        constant = self.function.constant
+        constant = self.constant
         if x in self.inputs:
             if x.dtype is DataType.Double:  # The usual scalar input, which needs no rounding.
                 return f"float({self.inputs[x]})"
             return f"{constant(represent)}({self.inputs[x]}, {constant(x.dtype)})"
-        args = ", ".join(map(self.name, x.args))
+        args = ", ".join(self.names.get(arg) or self.fixed(arg) for arg in x.args)
         if x.op == "cast":
             return f"{constant(represent)}({args}, {constant(x.dtype)})"
         return f"{constant(compute)}({constant(x)}, [{args}])"

@@ -5,22 +5,26 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import TypeAlias, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 
 from fusion.backends.code import KernelCode, TensorMapLayout
 from fusion.backends.interface import Grid
 from fusion.backends.job_table import capacity_for
+from fusion.ir.arithmetic import Rewriter
 from fusion.ir.dtypes import DataType
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.layout import as_view
-from fusion.ir.scalar import Scalar
+from fusion.ir.passes.specialize import Specialization
+from fusion.ir.scalar import ONE, ZERO, Scalar
 from fusion.ir.tensor import ExternCall, Input, ResultOf, Tensor
 from fusion.lowering.simt.signature import Signature
 from fusion.runtime.batching import LENGTH, Batch, batched
+from fusion.runtime.invariants import Invariant, SizeRange, WatchedSizes, ends_of_octaves, octave, size_range
 from fusion.runtime.kernels import Lowered, kernels_for, rounded_up
 from fusion.runtime.program import Fused, Program
 from fusion.scheduler.formulas import Formulas
@@ -32,6 +36,9 @@ from fusion.scheduler.target import Work
 from fusion.scheduler.tma import TensorMap
 
 Cell = TypeVar("Cell")
+Symbolic: TypeAlias = tuple[Any, ...]
+"""The numbers of a step as nested tuples of scalars, in terms of the graph's symbols."""
+TMA_EXTENTS = 1 << 31
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,8 @@ class Allocate:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
+    symbolic: Symbolic
+    """The shape and the strides."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +62,8 @@ class View:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int
+    symbolic: Symbolic
+    """The shape, the strides and the offset."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +82,8 @@ class Launch:
     jobs: int = 1
     """The number of jobs. With a job table, `slots`, `values` and `sizes` list its columns, each of this length."""
     maps: tuple[TensorMapLayout, ...] = ()
+    symbolic: Symbolic = ()
+    """The launch's `Geometry`, if the plan is for a range of sizes."""
     flops: int = 0
 
 
@@ -104,6 +117,8 @@ class Plan:
 
     steps: tuple[Step, ...]
     results: tuple[int, ...]
+    size_range: SizeRange | None = None
+    """The sizes at which the `symbolic` form of the steps holds, if the plan was made for a range."""
 
     @property
     def launches(self) -> list[Launch]:
@@ -118,11 +133,11 @@ def make_plan(
     program: Program,
     evaluate: Evaluator,
     *,
-    few_kernels: bool = False,
+    for_class: Specialization | None = None,
     tuning: Tuning | None = None,
 ) -> Plan:
-    """Chooses kernels and lays out memory. With `few_kernels`, each kernel is chosen for a wide range of sizes."""
-    builder = _PlanBuilder(program, evaluate, few_kernels, tuning)
+    """Chooses kernels and lays out memory. With `for_class`, the plan is for a wide range of that class's sizes."""
+    builder = _PlanBuilder(program, evaluate, for_class is not None, tuning)
     for step in batched(program, lambda x: evaluate(x.numel) * x.dtype.itemsize):
         if isinstance(step, ExternCall):
             builder.call(step, program.graph.results_of(step))
@@ -132,7 +147,8 @@ def make_plan(
             builder.fused(step)
     results = tuple(builder.view(result.value, result.base) for result in program.results)
     kept = {*range(len(program.graph.inputs)), *results}
-    return Plan(tuple(_with_frees(builder.steps, lambda slot: slot not in kept)), results)
+    steps = tuple(_with_frees(builder.steps, lambda slot: slot not in kept))
+    return Plan(steps, results, for_class and size_range(for_class, builder.invariants, builder.fixed))
 
 
 _lower_manual = functools.lru_cache(maxsize=256)(functools.partial(Lowered, "manual"))
@@ -151,19 +167,20 @@ class _PlanBuilder:
         self.layouts, self.evaluate, self.target = program.layouts, evaluate, program.target
         self.few_kernels, self.tuning = few_kernels, tuning
         self.steps: list[Step] = []
+        self.invariants: list[Invariant] = []
+        self.fixed: list[Scalar] = []
         self.slots = {x: position for position, x in enumerate(program.graph.inputs) if isinstance(x, Tensor)}
         self.free_slots = itertools.count(len(program.graph.inputs))
 
     def memory(self, x: Tensor) -> int:
         """The slot of a stored value, which is allocated on first use."""
         if x not in self.slots:
-            self.slots[x] = self.allocate(
-                self.evaluate.all(x.shape), self.evaluate.all(self.layouts[x].strides), x.dtype
-            )
+            self.slots[x] = self.allocate(x.shape, self.layouts[x].strides, x.dtype)
         return self.slots[x]
 
-    def allocate(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: DataType) -> int:
-        self.steps.append(Allocate(slot := next(self.free_slots), shape, strides, dtype.torch_dtype))
+    def allocate(self, shape: tuple[Scalar, ...], strides: tuple[Scalar, ...], dtype: DataType) -> int:
+        slot, numbers = next(self.free_slots), self.evaluate.all
+        self.steps.append(Allocate(slot, numbers(shape), numbers(strides), dtype.torch_dtype, (shape, strides)))
         return slot
 
     def view(self, x: Tensor, base: Tensor) -> int:
@@ -172,9 +189,16 @@ class _PlanBuilder:
             return slot
         found = as_view(x, base, self.layouts[base])
         assert found is not None
-        shape, strides, offset = self.evaluate.all(x.shape), self.evaluate.all(found[0]), self.evaluate(found[1])
-        self.steps.append(View(view := next(self.free_slots), slot, shape, strides, offset if all(shape) else 0))
-        return view
+        return self.strided(slot, x.shape, *found)
+
+    def strided(self, base: int, shape: tuple[Scalar, ...], strides: tuple[Scalar, ...], offset: Scalar) -> int:
+        """The slot of a new view of the tensor in slot `base`."""
+        slot, numbers = next(self.free_slots), self.evaluate.all
+        offset = offset if all(numbers(shape)) else ZERO
+        self.steps.append(
+            View(slot, base, numbers(shape), numbers(strides), self.evaluate(offset), (shape, strides, offset))
+        )
+        return slot
 
     def call(self, x: ExternCall, results: Sequence[Tensor]) -> None:
         operands = tuple(self.view(operand, library_operand(operand, self.layouts)) for operand in x.tensors)
@@ -186,7 +210,10 @@ class _PlanBuilder:
     def fused(self, step: Fused) -> None:
         sizes = self.sizes(step)
         work = step.work
-        kernels = [_lower_manual(work, self.target)] if isinstance(work, Schedule) else self.kernels(work, sizes)
+        in_graph = self.in_graph(step)
+        kernels = (
+            [_lower_manual(work, self.target)] if isinstance(work, Schedule) else self.kernels(work, sizes, in_graph)
+        )
         workspaces: dict[Buffer, int] = {}
         for kernel in kernels:
             self.steps.append(self.launch(step, kernel, kernel.code(sizes), sizes, workspaces))
@@ -197,7 +224,10 @@ class _PlanBuilder:
         for job, own in zip(batch.jobs, sizes, strict=True):
             own.bind(LENGTH, own(job.work.rows.extent))  # type: ignore[union-attr]
         together = Evaluator(sizes[0].symbols() | {LENGTH: sum(own(LENGTH) for own in sizes)})
-        (kernel,) = self.kernels(batch.formulas, together)
+        total = (
+            sum((self.in_graph(job, is_job=True)(LENGTH) for job in batch.jobs), ZERO) if self.few_kernels else LENGTH
+        )
+        (kernel,) = self.kernels(batch.formulas, together, Rewriter(batch.jobs[0].interface.scalars | {LENGTH: total}))
         signature = kernel.signature
         capacity = capacity_for(len(sizes), len(signature.tensors) + len(signature.values) + len(signature.sizes))
         if capacity is None:
@@ -212,10 +242,21 @@ class _PlanBuilder:
         for job in batch.jobs:
             self.settle(job)
 
-    def kernels(self, formulas: Work, sizes: Evaluator) -> Iterable[Lowered]:
-        if self.few_kernels and isinstance(formulas, Formulas):
-            sizes = rounded_up(formulas, sizes, self.target)
-        return kernels_for(formulas, sizes, self.target, self.tuning)
+    def kernels(self, formulas: Work, sizes: Evaluator, in_graph: Rewriter) -> Iterable[Lowered]:
+        if not self.few_kernels:
+            return kernels_for(formulas, sizes, self.target, self.tuning)
+        self.invariants += (Invariant(octave, (in_graph(x),)) for x in sizes.symbols())
+        if isinstance(formulas, Formulas):
+            return kernels_for(formulas, rounded_up(formulas, sizes, self.target), self.target)
+        kernels = list(kernels_for(formulas, watched := WatchedSizes(sizes), self.target))
+        self.invariants += (Invariant(f, rewritten(operands, in_graph)) for f, operands in watched.invariants)
+        return kernels
+
+    def in_graph(self, step: Fused, *, is_job: bool = False) -> Rewriter:
+        """Rewrites an expression of a kernel's sizes in terms of the graph's symbols."""
+        scalars = step.interface.scalars
+        length = {LENGTH: Rewriter(scalars)(step.work.rows.extent)} if is_job else {}  # type: ignore[union-attr]
+        return Rewriter(scalars | length)
 
     def sizes(self, step: Fused) -> Evaluator:
         return step.interface.sizes(self.evaluate)
@@ -225,21 +266,20 @@ class _PlanBuilder:
         for x, home in step.in_place.items():
             self.slots[x] = self.slots[home]
             if x.shape != home.shape or (isinstance(home, Input) and home.donated):
-                shape, strides = self.evaluate.all(x.shape), self.evaluate.all(self.layouts[x].strides)
-                self.steps.append(View(slot := next(self.free_slots), self.slots[home], shape, strides, 0))
-                self.slots[x] = slot
+                self.slots[x] = self.strided(self.slots[home], x.shape, self.layouts[x].strides, ZERO)
 
     def launch(
         self, step: Fused, kernel: Lowered, code: KernelCode, sizes: Evaluator, workspaces: dict[Buffer, int]
     ) -> Launch:
         """Makes the launch of a kernel, after it has allocated the kernel's outputs and workspaces."""
         scalars, tensors, signature = step.interface.scalars, step.interface.tensors, kernel.signature
+        in_graph = self.in_graph(step, is_job=code.table is not None)
 
         def slot(buffer: Buffer) -> int:
             if buffer.name in tensors:
                 return self.memory(tensors[buffer.name])
             if buffer not in workspaces:
-                workspaces[buffer] = self.allocate((sizes(buffer.size),), (1,), buffer.dtype)
+                workspaces[buffer] = self.allocate((in_graph(buffer.size),), (ONE,), buffer.dtype)
             return workspaces[buffer]
 
         def footprint(buffer: Buffer) -> int:
@@ -256,7 +296,32 @@ class _PlanBuilder:
         maps = map_layouts(signature, sizes)
         extents = sizes.all(signature.sizes)
         flops = 2 * math.prod(sizes.all(kernel.schedule.multiply_adds))
-        return Launch(kernel, code, (x, y, z), slots, values, extents, read + written, written, maps=maps, flops=flops)
+        symbolic = self.geometry(signature, sizes, in_graph) if self.few_kernels else ()
+        moved = read + written
+        return Launch(
+            kernel, code, (x, y, z), slots, values, extents, moved, written, maps=maps, flops=flops, symbolic=symbolic
+        )
+
+    def geometry(self, signature: Signature, sizes: Evaluator, in_graph: Rewriter) -> Symbolic:
+        """The geometry of a launch at any size. It notes the limits that those sizes must stay within."""
+        grid, extents, maps = rewritten(
+            (signature.grid, signature.sizes, tuple(map(_map_geometry, signature.maps))), in_graph
+        )
+        limits = zip(grid, self.target.device.max_grid, strict=True)
+        self.invariants += (Invariant(operator.gt, each) for each in limits)
+        self.invariants += (Invariant(operator.lt, (x, TMA_EXTENTS)) for _, dims, _ in maps for x in dims)
+        varying = list(map(in_graph, sizes.symbols()))
+        self.invariants += (Invariant(octave, (x,)) for x in varying)
+        if varying and signature.needs_wide_indices(*ends_of_octaves(sizes)) != signature.needs_wide_indices(sizes):
+            self.fixed += varying
+        return grid, extents, maps
+
+
+def rewritten(scalars: Symbolic, rewrite: Rewriter) -> Symbolic:
+    """Rewrites each scalar in nested tuples. Python's numbers stay as they are."""
+    return tuple(
+        rewrite(x) if isinstance(x, Scalar) else rewritten(x, rewrite) if isinstance(x, tuple) else x for x in scalars
+    )
 
 
 def map_layouts(signature: Signature, sizes: Evaluator) -> tuple[TensorMapLayout, ...]:
@@ -264,11 +329,16 @@ def map_layouts(signature: Signature, sizes: Evaluator) -> tuple[TensorMapLayout
     return tuple(_map_layout(each, signature.tensors.index(each.view.buffer), sizes) for each in signature.maps)
 
 
-def _map_layout(tensor_map: TensorMap, tensor: int, sizes: Evaluator) -> TensorMapLayout:
+def _map_geometry(tensor_map: TensorMap) -> Symbolic:
+    """The start in bytes, the extents, and the strides in bytes of all dims but the first."""
     view, itemsize = tensor_map.view, tensor_map.view.buffer.dtype.itemsize
-    extents, strides = sizes.all(x.extent for x in view.dims), sizes.all(x.stride * itemsize for x in view.dims[1:])
-    start = sizes(view.start) * itemsize
-    if max(extents) >= 1 << 31:
+    return view.start * itemsize, tuple(x.extent for x in view.dims), tuple(x.stride * itemsize for x in view.dims[1:])
+
+
+def _map_layout(tensor_map: TensorMap, tensor: int, sizes: Evaluator) -> TensorMapLayout:
+    offset, *dims = _map_geometry(tensor_map)
+    start, (extents, strides), itemsize = sizes(offset), map(sizes.all, dims), tensor_map.view.buffer.dtype.itemsize
+    if max(extents) >= TMA_EXTENTS:
         raise RuntimeError(f"the tensors are too large: TMA cannot address {max(extents)} elements in one dim")
     return TensorMapLayout(tensor, start, itemsize, extents, strides, tensor_map.box, tensor_map.rounds_to_tf32)
 
@@ -276,12 +346,21 @@ def _map_layout(tensor_map: TensorMap, tensor: int, sizes: Evaluator) -> TensorM
 def _side_by_side(jobs: Sequence[Launch]) -> Launch:
     """Merges launches of one kernel into one, in which the blocks of each job follow those of the job before."""
     assert all(job.grid[1:] == (1, 1) for job in jobs)
-    *first_blocks, blocks = itertools.accumulate((job.grid[0] for job in jobs), initial=0)
+    blocks, sizes = _joined([(job.grid, job.sizes) for job in jobs], 0)
     slots = _by_column([job.slots for job in jobs])
     values = _by_column([job.values for job in jobs])
-    sizes = (*_by_column([job.sizes for job in jobs]), *first_blocks)
     moved, written = sum(job.bytes_moved for job in jobs), sum(job.bytes_written for job in jobs)
-    return Launch(jobs[0].kernel, jobs[0].code, (blocks, 1, 1), slots, values, sizes, moved, written, len(jobs))
+    merged = Launch(jobs[0].kernel, jobs[0].code, (blocks, 1, 1), slots, values, sizes, moved, written, len(jobs))
+    if not jobs[0].symbolic:
+        return merged
+    blocks, sizes = _joined([job.symbolic for job in jobs], ZERO)
+    return replace(merged, symbolic=((blocks, ONE, ONE), sizes, ()))
+
+
+def _joined(jobs: Sequence[tuple[Any, ...]], zero: Cell) -> tuple[Any, tuple[Any, ...]]:
+    """The blocks of all the jobs, and the table's fixed columns. Each job is its grid and its sizes."""
+    *first_blocks, blocks = itertools.accumulate((grid[0] for grid, *_ in jobs), initial=zero)
+    return blocks, (*_by_column([job[1] for job in jobs]), *first_blocks)
 
 
 def _by_column(rows: Sequence[tuple[Cell, ...]]) -> tuple[Cell, ...]:

@@ -42,30 +42,34 @@ class Planner:
         COUNTS.planned += 1
         if self.manual is not None:
             return self._plan_by_hand(self.manual, call, target)
-        program = self.program(call, target)
-        plan = make_plan(program, call.evaluate, few_kernels=self.specializer.few_kernels)
+        specialization = self.specialize(call)
+        program = self.program(call, target, specialization)
+        plan = make_plan(program, call.evaluate, for_class=specialization if self.specializer.few_kernels else None)
         _expect_grids(plan, target.device)
         return program, plan
 
-    def program(self, call: CheckedCall, target: CodegenTarget) -> Program:
+    def program(
+        self, call: CheckedCall, target: CodegenTarget, specialization: Specialization | None = None
+    ) -> Program:
         """The automatically segmented program for the call's class."""
         if self.sm_count:
             target = replace(target, device=target.device.with_sm_count(self.sm_count))
-        return self._program_for_class(call, target)
+        return self._program_for_class(call, target, specialization or self.specialize(call))
 
     def specialize(self, call: CheckedCall) -> Specialization:
         return Specialization(self.specializer, call.arguments, call.evaluate, on_host=call.device.type == "cpu")
 
-    def for_class(self, call: CheckedCall, build: Callable[[Graph], Built], target: Hashable = None) -> Built:
+    def for_class(
+        self, specialization: Specialization, build: Callable[[Graph], Built], target: Hashable = None
+    ) -> Built:
         """What `build` makes of the specialised graph, once for each class of call and each target."""
-        specialization = self.specialize(call)
         key = (specialization.key, target)
         built: Built = self._programs.get(key) or self._programs.put(key, build(specialization.graph()))
         return built
 
-    def _program_for_class(self, call: CheckedCall, target: CodegenTarget) -> Program:
+    def _program_for_class(self, call: CheckedCall, target: CodegenTarget, specialization: Specialization) -> Program:
         settings = target, self.allows_tf32(), self.is_deterministic()
-        return self.for_class(call, lambda graph: self._program(graph, call, target), settings)
+        return self.for_class(specialization, lambda graph: self._program(graph, call, target), settings)
 
     def _program(self, graph: Graph, call: CheckedCall, target: CodegenTarget) -> Program:
         sizes, batch_invariant = call.evaluate, self.specializer.batch_invariant
@@ -81,7 +85,7 @@ class Planner:
         self, manual: ManualSchedule | Tuning, call: CheckedCall, target: CodegenTarget
     ) -> tuple[Program, Plan]:
         if isinstance(manual, Tuning):
-            program = self._program_for_class(call, target)
+            program = self._program_for_class(call, target, self.specialize(call))
             segments = sum(isinstance(step, Fused) for step in program.steps)
             manual.expect_whole(program.graph, segments, len(program.steps) - segments)
             plan = make_plan(program, call.evaluate, tuning=manual)

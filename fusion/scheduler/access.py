@@ -147,8 +147,13 @@ def repeats_every(x: Scalar, axis: Axis, period: int) -> bool:
 def size_class(axis: Axis, sizes: Evaluator) -> int:
     """The extent of `axis`. A run-time extent is rounded up to 2, 3, 4, 6, 8, 12, ..., so that sizes share kernels."""
     size: int = sizes(axis.extent)
+    return size if axis.extent.is_constant else size_class_of(size)
+
+
+def size_class_of(size: int) -> int:
+    """The first of 2, 3, 4, 6, 8, 12, ... that is no less than `size`."""
     power = next_power_of_two(size)
-    return size if axis.extent.is_constant else power * 3 // 4 if size <= power * 3 // 4 else power
+    return power * 3 // 4 if size <= power * 3 // 4 else power
 
 
 def row_count(formulas: Formulas, sizes: Evaluator) -> int:

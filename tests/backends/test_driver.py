@@ -13,12 +13,19 @@ CODE = SimpleNamespace(name="kernel", shared_bytes=0, block=(32, 1, 1), table=No
 
 
 class TwoGpus:
-    """A context, a module and a function are each the number of their device. As in CUDA, the last need the first."""
+    """A context, a module and a function are each their device plus one. As in CUDA, the last need the first."""
 
-    CUlaunchConfig = bindings.CUlaunchConfig
+    CUlaunchConfig, CUresult = bindings.CUlaunchConfig, STATUS
 
     def __init__(self):
-        self.contexts, self.launches, self.loads_that_fail = [0], [], 0
+        self.contexts, self.launches, self.loads_that_fail = [1], [], 0
+
+    def cuCtxGetCurrent(self):
+        return OK, self.contexts[-1]
+
+    def cuCtxSetCurrent(self, context):
+        self.contexts[-1] = context
+        return (OK,)
 
     def cuCtxPushCurrent(self, context):
         self.contexts.append(context)
@@ -37,7 +44,7 @@ class TwoGpus:
     def cuLaunchKernelEx(self, config, function, *_):
         if self.contexts[-1] != function:
             return (STATUS.CUDA_ERROR_INVALID_HANDLE,)
-        self.launches.append((function, int(config.hStream)))
+        self.launches.append((function - 1, int(config.hStream)))
         return (OK,)
 
     def cuGetErrorString(self, status):
@@ -48,16 +55,16 @@ class TwoGpus:
 def gpus(monkeypatch):
     gpus = TwoGpus()
     monkeypatch.setattr(driver, "_driver", lambda: gpus)
-    monkeypatch.setattr(driver, "_primary_context", lambda device: device)
+    monkeypatch.setattr(driver, "_primary_context", lambda device: device + 1)
     monkeypatch.setattr(driver, "current_stream", lambda device: 100 + device)
     return gpus
 
 
 @pytest.mark.parametrize(("home", "current"), [(0, 0), (0, 1), (1, 0)])
 def test_a_kernel_runs_once_on_its_own_device_and_stream_and_leaves_the_current_one(gpus, home, current):
-    gpus.contexts = [current]
+    gpus.contexts = [current + 1]
     driver.CudaKernel(b"", CODE, home).launch((1, 1, 1), [torch.zeros(1)])
-    assert (gpus.launches, gpus.contexts) == ([(home, 100 + home)], [current])
+    assert (gpus.launches, gpus.contexts) == ([(home, 100 + home)], [current + 1])
 
 
 def test_a_kernel_that_finds_no_memory_raises_and_the_next_one_loads(gpus):
@@ -65,4 +72,12 @@ def test_a_kernel_that_finds_no_memory_raises_and_the_next_one_loads(gpus):
     with pytest.raises(torch.OutOfMemoryError, match="cuModuleLoadData failed"):
         driver.CudaKernel(b"", CODE, 1)
     driver.CudaKernel(b"", CODE, 1).launch((1, 1, 1), [torch.zeros(1)])
-    assert (gpus.launches, gpus.contexts) == ([(1, 101)], [0])
+    assert (gpus.launches, gpus.contexts) == ([(1, 101)], [1])
+
+
+@pytest.mark.parametrize(("home", "context_after"), [(0, 1), (1, 0)])
+def test_a_thread_without_a_context_keeps_only_that_of_the_current_device(gpus, monkeypatch, home, context_after):
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    gpus.contexts = [0]
+    driver.CudaKernel(b"", CODE, home).launch((1, 1, 1), [torch.zeros(1)])
+    assert (gpus.launches, gpus.contexts) == ([(home, 100 + home)], [context_after])

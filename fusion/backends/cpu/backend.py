@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import math
 import os
 import struct
 import warnings
@@ -19,7 +18,7 @@ from fusion.backends.code import KernelCode, TensorMapLayout
 from fusion.backends.cpu import compiler
 from fusion.backends.cpu.printer import print_kernel
 from fusion.backends.host import load_library
-from fusion.backends.interface import Cached, CodegenBackend, CodegenTarget, Grid, KernelCall
+from fusion.backends.interface import Cached, CodegenBackend, CodegenTarget, Geometry, Grid, KernelCall
 from fusion.backends.torch_internals import openmp_runtime, profiler_is_on
 from fusion.lowering import CPU_PASSES
 from fusion.scheduler.cpu import inner, outer, pointwise, scan, segmented, transpose
@@ -74,15 +73,17 @@ class CpuKernel:
         self._entry.argtypes, self._entry.restype = (ctypes.c_void_p,), None
 
     def prepare(self, grid: Grid, sizes: Sequence[int], maps: Sequence[TensorMapLayout] = ()) -> KernelCall:
-        layout, blocks = struct.Struct(_WORK_QUEUE + self.code.parameters), math.prod(grid)
+        layout, prepared = struct.Struct(_WORK_QUEUE + self.code.parameters), (grid, sizes, ())
         new_call, fill = ctypes.c_int64 * (layout.size // 8 + 1), layout.pack_into
-        chunks = max(blocks // self.code.grain, 1)
-        entry, parallel, data_ptr = self._entry, _parallel() if chunks > 1 else None, torch.Tensor.data_ptr
+        entry, grain, data_ptr = self._entry, self.code.grain, torch.Tensor.data_ptr
 
-        def launch(tensors: Sequence[torch.Tensor], values: Sequence[Any]) -> None:
+        def launch(tensors: Sequence[torch.Tensor], values: Sequence[Any], geometry: Geometry) -> None:
+            (x, y, z), sizes, _ = geometry
+            chunks = (blocks := x * y * z) // grain or 1
+            parallel = _parallel() if chunks > 1 else None
             # Asked for fewer threads, OpenMP would end the others, and then have to start them again for torch.
             threads, call = torch.get_num_threads() if parallel else 1, new_call()
-            fill(call, 0, grid[0], blocks, min(threads, chunks), 0, 0, -1, 0, *map(data_ptr, tensors), *values, *sizes)
+            fill(call, 0, x, blocks, min(threads, chunks), 0, 0, -1, 0, *map(data_ptr, tensors), *values, *sizes)
             if parallel and threads > 1:
                 parallel(entry, call, threads, 0)
             else:
@@ -93,11 +94,11 @@ class CpuKernel:
                 message = ctypes.string_at(call[6]).decode()
                 raise IndexOutOfRange(message) if "index" in message else RuntimeError(message)
 
-        def named(tensors: Sequence[torch.Tensor], values: Sequence[Any]) -> None:
+        def named(tensors: Sequence[torch.Tensor], values: Sequence[Any], geometry: Geometry = prepared) -> None:
             if not profiler_is_on():
-                return launch(tensors, values)
+                return launch(tensors, values, geometry)
             with torch.profiler.record_function(self.code.name):
-                return launch(tensors, values)
+                return launch(tensors, values, geometry)
 
         return named
 

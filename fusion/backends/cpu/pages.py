@@ -13,14 +13,14 @@ import torch
 HUGE_PAGE = 2 << 20
 
 
-def with_huge_pages(allocate: Callable[[], torch.Tensor], nbytes: int) -> Callable[[], torch.Tensor]:
-    """Wraps an allocator. Only pages wholly inside the tensor become huge, so it takes no more memory."""
+def with_huge_pages(allocate: Callable[..., torch.Tensor], nbytes: int) -> Callable[..., torch.Tensor]:
+    """Wraps an allocator of about `nbytes`. Only pages wholly inside a tensor become huge, which wastes no memory."""
     if nbytes < 2 * HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
         return allocate
 
-    def allocate_huge() -> torch.Tensor:
-        tensor = allocate()
-        start, end = -(-tensor.data_ptr() // HUGE_PAGE), (tensor.data_ptr() + nbytes) // HUGE_PAGE
+    def allocate_huge(*arguments: Any) -> torch.Tensor:
+        tensor = allocate(*arguments)
+        start, end = -(-tensor.data_ptr() // HUGE_PAGE), (tensor.data_ptr() + tensor.nbytes) // HUGE_PAGE
         _madvise()(start * HUGE_PAGE, (end - start) * HUGE_PAGE, mmap.MADV_HUGEPAGE)  # It is only advice, and may fail.
         return tensor
 

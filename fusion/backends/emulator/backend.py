@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
 
 from fusion.backends.code import KernelCode, TensorMapLayout
 from fusion.backends.cuda.backend import CudaJit
 from fusion.backends.cuda.target import gpu_target
 from fusion.backends.emulator.compiler import compile_library, compile_runtime, toolchain
 from fusion.backends.emulator.kernel import EmulatedKernel
-from fusion.backends.interface import Cached, CodegenBackend, Grid, KernelCall
+from fusion.backends.interface import Cached, CodegenBackend, Geometry, Grid, KernelCall
 from fusion.scheduler.device import H100
 
 
@@ -36,7 +39,16 @@ class _Loaded:
     kernel: EmulatedKernel
 
     def prepare(self, grid: Grid, sizes: Sequence[int], maps: Sequence[TensorMapLayout] = ()) -> KernelCall:
-        return lambda tensors, values: self.kernel.launch(grid, [*tensors, *values, *sizes], maps)
+        def launch(tensors: Sequence[torch.Tensor], values: Sequence[Any], geometry: Geometry | None = None) -> None:
+            if geometry is None:
+                return self.kernel.launch(grid, [*tensors, *values, *sizes], maps)
+            resized = [
+                replace(layout, start_bytes=start, extents=extents, stride_bytes=strides)
+                for layout, (start, extents, strides) in zip(maps, geometry[2], strict=True)
+            ]
+            return self.kernel.launch(geometry[0], [*tensors, *values, *geometry[1]], resized)
+
+        return launch
 
 
 EMULATOR = CodegenBackend(

@@ -75,9 +75,9 @@ class CompiledGraph:
 
     @functools.cached_property
     def wrapper(self) -> Wrapper:
-        """The generated Python that runs the calls and the regions in order."""
+        """The script that runs the calls and the regions in order."""
         subgraphs = {module: Subgraph(each.wrapper.function()) for module, each in self.subgraphs.items()}
-        return Wrapper(self.imported, {region: executor.run for region, executor in self.regions.items()}, subgraphs)
+        return Wrapper(self.imported, self.regions, subgraphs)
 
     def prepare(self, builds: Builds) -> None:
         """Plans each distinct region for the sizes that were traced, while the kernels of earlier ones compile."""

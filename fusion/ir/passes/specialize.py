@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -32,6 +32,11 @@ CONSTANT_LENGTHS = 2
 """How many values of a row length are compiled in as constants. Any further one becomes a kernel argument."""
 PROBES_IN_CLASS = 4
 """A search among a symbolic number of boundaries takes a multiple of this many probes, so that sizes share kernels."""
+
+
+def given_stride(position: int, dim: int) -> Scalar:
+    """The symbol that stands for a stride of an argument, which a declared graph has no name for."""
+    return symbol(f"argument{position}.stride{dim}", low=0)
 
 
 class Specializer:
@@ -110,10 +115,14 @@ class Specialization:
     """The class of one call, and the graph for that class. The constructor binds the new symbols in `evaluate`."""
 
     def __init__(self, specializer: Specializer, arguments: Sequence[Any], evaluate: Evaluator, on_host: bool) -> None:
-        self._owner = specializer
+        self._owner, self.declared = specializer, specializer.graph
+        self.definitions: dict[Scalar, Scalar] = {}
+        """What each new symbol stands for, in terms of earlier ones, declared symbols and `given_stride`."""
+        self.divisors: dict[Scalar, int] = {}
+        """For each new symbol, the number whose common divisor with it the class records."""
         self._evaluate = evaluate
         self._alignment = 1 if specializer.few_kernels else VECTOR_BYTES
-        self._symbols: dict[Hashable, Scalar] = {}
+        self._symbols: dict[Scalar, Scalar] = {}
         self._row_lengths: set[Scalar] = set()
         self._single_blocks: set[Scalar] = set()
         self._wanted_divisor: dict[Scalar, int] = {}
@@ -132,8 +141,7 @@ class Specialization:
             else:
                 self._inputs[declared] = self._input(position, declared, given)
         layouts = ((x.operands, x.order, x.misalignment) if isinstance(x, Input) else x for x in self._inputs.values())
-        probes = (self._probes(self._sizes[each.source.shape[-1]]) for each in specializer.searches)
-        self.key: Hashable = (*self._sizes.values(), *layouts, *probes)
+        self.key: Hashable = (*self._sizes.values(), *layouts, *map(self._probes, self.searched_lengths()))
 
     def graph(self) -> Graph:
         """The specialised graph. Its checks have passed, so it has none."""
@@ -144,6 +152,18 @@ class Specialization:
     def extent(self, declared: Scalar) -> Scalar:
         """What an extent of the declared graph has become."""
         return self._sizes[declared]
+
+    def searched_lengths(self) -> Iterator[Scalar]:
+        """The number of boundaries of each binary search."""
+        return (self._sizes[each.source.shape[-1]] for each in self._owner.searches)
+
+    def equalities(self) -> Iterator[tuple[Scalar, Scalar]]:
+        """Each size of the declared graph and each stride that places elements, with what the class takes it for."""
+        yield from self._sizes.items()
+        for position, declared in self._owner.inputs.items():
+            if isinstance(x := self._inputs[declared], Input) and ZERO not in x.shape:
+                dims = (dim for dim, extent in enumerate(x.shape) if extent is not ONE)
+                yield from ((given_stride(position, dim), x.scalars[dim]) for dim in dims)
 
     @functools.cached_property
     def values(self) -> dict[Tensor, Tensor]:
@@ -258,6 +278,7 @@ class Specialization:
             return product(map(self._size, size.args))
         made = symbol(size.name, low=1)
         self._evaluate.bind(made, value)
+        self.definitions[made] = size
         return made
 
     def _length(self, size: Scalar, value: int) -> Scalar:
@@ -288,12 +309,13 @@ class Specialization:
             seen.add(value)
         return value in seen
 
-    def _symbol(self, identity: Hashable, value: int, wanted_divisor: int, name: str | None = None) -> Scalar:
+    def _symbol(self, identity: Scalar, value: int, wanted_divisor: int, name: str | None = None) -> Scalar:
         if identity not in self._symbols:
             divisor = math.gcd(value, wanted_divisor)
             made = symbol(name or f"size{len(self._symbols)}", low=min(abs(value), 2), multiple_of=divisor)
             self._evaluate.bind(made, abs(value))
             self._symbols[identity] = made if value > 0 else -made
+            self.definitions[made], self.divisors[made] = identity if value > 0 else -identity, wanted_divisor
         return self._symbols[identity]
 
     def _input(self, position: int, declared: Input, given: torch.Tensor) -> Input:
@@ -309,8 +331,8 @@ class Specialization:
                 if stride == 1 or (stride == self._evaluate(dense) and (dense.is_constant or not declared.scattered)):
                     strides[dim] = ONE if stride == 1 else dense
                 else:
-                    divisor = 1 if declared.scattered else VECTOR_BYTES
-                    strides[dim] = self._symbol((position, dim), stride, divisor, f"in{position}.stride{dim}")
+                    divisor, name = 1 if declared.scattered else VECTOR_BYTES, f"in{position}.stride{dim}"
+                    strides[dim] = self._symbol(given_stride(position, dim), stride, divisor, name)
                 dense = strides[dim] * shape[dim]
         misalignment = given.data_ptr() % VECTOR_BYTES // given.element_size() if given.numel() > 1 else 0
         return Input(tuple(strides), shape, declared.dtype, order, misalignment=misalignment, donated=declared.donated)

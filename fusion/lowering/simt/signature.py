@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from fusion.ir.dtypes import DataType
@@ -34,11 +34,11 @@ class Signature:
     indices: tuple[Scalar, ...]
     """Every index expression in the kernel, arguments first."""
 
-    def needs_wide_indices(self, sizes: Evaluator) -> bool:
-        """True if any index, or any partial sum of one, could leave 32 bits at these sizes."""
+    def needs_wide_indices(self, *ends: Evaluator) -> bool:
+        """True if any index, or any partial sum of one, could leave 32 bits at these sizes, or between two sets."""
         largest: dict[Scalar, int] = {}
         for x in self.indices:
-            largest[x] = _magnitude(x, largest, sizes)
+            largest[x] = _magnitude(x, largest, ends)
         return max(largest.values(), default=0) >= 2**31
 
 
@@ -95,23 +95,23 @@ def _lay_out(buffers: list[Buffer]) -> tuple[dict[Buffer, int], int]:
     return starts, used
 
 
-def _magnitude(x: Scalar, largest: dict[Scalar, int], sizes: Evaluator) -> int:
+def _magnitude(x: Scalar, largest: dict[Scalar, int], ends: Sequence[Evaluator]) -> int:
     """A bound on the absolute value of an index, given the bounds in `largest` on its arguments."""
     match x.op:
         case "const" | "symbol":
-            return abs(int(sizes(x)))
+            return max(abs(int(sizes(x))) for sizes in ends)
         case "variable" if x.args[0].variables or find("load", x.args):
             for part in walk(x.args):
-                largest[part] = _magnitude(part, largest, sizes)
+                largest[part] = _magnitude(part, largest, ends)
             return largest[x.args[0]]
         case "variable":
-            return int(sizes(x.args[0]))
+            return max(int(sizes(x.args[0])) for sizes in ends)
         case "sum":
             return sum(largest[arg] * abs(int(factor)) for arg, factor in zip(x.args, x.attr, strict=True))
         case "product":
             return math.prod(largest[arg] for arg in x.args)
         case "//" if not x.args[1].variables and not find("load", x.args[1:]):
-            return largest[x.args[0]] // max(int(sizes(x.args[1])), 1) + 1
+            return largest[x.args[0]] // max(min(int(sizes(x.args[1])) for sizes in ends), 1) + 1
         case "%" | "checked" | "bounded":
             return largest[x.args[1]]
     return max(largest.get(arg, 0) for arg in x.args)

@@ -84,10 +84,14 @@ def adapted(node: Node) -> Callable[..., Any] | None:
     return writing_contiguous if op.__name__.startswith("auto_functionalized") else on_contiguous
 
 
+def has_strides(x: torch.Tensor, strides: Sequence[int]) -> bool:
+    """Whether these strides would put each element of `x` where it is."""
+    return x.stride() == strides or all(a == b or n < 2 for n, a, b in zip(x.shape, x.stride(), strides))
+
+
 def laid_out(x: torch.Tensor, strides: Sequence[int], offset: int | None = None) -> torch.Tensor:
     """`x` if it has these strides and this offset, and otherwise a copy that has."""
-    has_strides = x.stride() == strides or all(a == b or n < 2 for n, a, b in zip(x.shape, x.stride(), strides))
-    if (has_strides and offset in (None, x.storage_offset())) or not x.numel():
+    if (has_strides(x, strides) and offset in (None, x.storage_offset())) or not x.numel():
         return x
     end = (offset or 0) + 1 + sum((size - 1) * stride for size, stride in zip(x.shape, strides))
     copy = x.new_empty(end).as_strided(x.shape, strides, offset or 0).detach()

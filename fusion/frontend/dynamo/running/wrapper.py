@@ -1,7 +1,4 @@
-"""Generates the function that runs a graph: ATen calls and fused regions in turn, each tensor freed at its last use.
-
-Its source holds only numbers and generated names. Every other value reaches it through the function's globals.
-"""
+"""Writes a graph as a script: a line of Python for each ATen call, view and fused region, in order."""
 
 from __future__ import annotations
 
@@ -9,9 +6,9 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias, cast
 
 import torch
 from torch.fx import GraphModule, Node
@@ -19,13 +16,19 @@ from torch.fx import GraphModule, Node
 from fusion.backends.cpu.pages import with_huge_pages
 from fusion.frontend.dynamo.importing.importer import Imported
 from fusion.frontend.dynamo.internals import OpOverload
-from fusion.frontend.dynamo.nodes import MATMULS, base, example, first
+from fusion.frontend.dynamo.nodes import MATMULS, base, example, first, is_view
 from fusion.frontend.dynamo.ops.table import aten
+from fusion.frontend.dynamo.passes.ownership import has_own_memory, only_reads
 from fusion.frontend.dynamo.regions.cutting import Region, in_order
 from fusion.frontend.dynamo.running.control_flow import Subgraph
+from fusion.frontend.dynamo.running.launching import GraphRunner
+from fusion.frontend.dynamo.running.layouts import Layouts
+from fusion.frontend.dynamo.running.script import Call, Layout, RegionCall, Script
 from fusion.frontend.dynamo.running.strides import Need, adapted, laid_out, needs
 from fusion.ir import Scalar, Tensor, index
 from fusion.ir.tensor import Input, Operand
+from fusion.runtime import Executor
+from fusion.runtime.source import Line, Namespace, listed
 
 Boxed: TypeAlias = Callable[[list[Any]], Any]
 """A function that takes its arguments out of a list, so that it can free them."""
@@ -49,94 +52,114 @@ _BINDINGS: dict[Any, Callable[..., Any]] = {
 """The commonest ops, as functions that take half the time that `torch.ops` does."""
 
 
-@dataclass(frozen=True)
-class _Line:
-    """A line of the function, with the variables that it sets and those that it reads."""
-
-    text: str
-    results: tuple[str, ...]
-    reads: tuple[str, ...]
-
-
 class Wrapper:
-    """The source of the function that runs one graph."""
+    """Writes the script of one graph."""
 
     def __init__(
-        self,
-        imported: Imported,
-        regions: Mapping[Region, Callable[..., Any]],
-        subgraphs: Mapping[GraphModule, Subgraph],
+        self, imported: Imported, regions: Mapping[Region, Executor], subgraphs: Mapping[GraphModule, Subgraph]
     ) -> None:
-        """`regions` and `subgraphs` have the function that runs each."""
         self._imported, self._sizes, self._subgraphs = imported, imported.sizes, subgraphs
-        self._globals: dict[str, Any] = {"math": math, "torch": torch}
-        self._constants: dict[int, str] = {}
+        self._namespace = Namespace([("math", math), ("torch", torch)])
+        self._constant = self._namespace.constant
         self._names: dict[Node | Tensor, str] = {}
         self._orders: dict[Tensor, tuple[int, ...] | None] = {}
         self._numbers = itertools.count()
-        self._lines: list[_Line] = []
+        self._steps: list[Call | RegionCall] = []
+        self._views: dict[str, Line] = {}
+        self._aliased: dict[str, tuple[str, ...]] = {}
+        """For each variable that may be no new tensor, the variables that it was made from."""
         self._reads: list[str] = []
+        self._fresh: set[str] = set()
+        """The variables whose memory nothing outside the graph has seen."""
 
         given = imported.graph.find_nodes(op="placeholder")
-        self._bind(given, "arguments", unpacks=True)
-        self._lines.append(_Line("arguments.clear()", (), ()))
+        sizes = {
+            name: template.format(f"arguments[{position}]")
+            for position, node in enumerate(given)
+            for name, template in self._sizes.definitions.get(node, ())
+        }
+        self._layouts = Layouts(self._sizes, sizes, are_stable=not any(map(_changes_layout, imported.graph.nodes)))
+        inputs = self._line(given, "").results
         for node in given:
-            self._define_sizes(node)
+            self._learn(node)
         for item in in_order(imported, regions):
             if isinstance(item, Region):
                 self._run_region(item, regions[item])
             else:
                 self._run_call(item)
-        self._bind([], f"return {self._render(imported.graph.output_node().args[0])}")
-
-    @property
-    def lines(self) -> Iterator[str]:
-        """The body of the function, with a `del` after the last use of each variable."""
-        last_use = {name: line for line in self._lines for name in (*line.results, *line.reads)}
-        for line in self._lines:
-            yield line.text
-            done = [name for name in dict.fromkeys((*line.results, *line.reads)) if last_use[name] is line]
-            if done and line is not self._lines[-1]:
-                yield f"del {', '.join(done)}"
+        self._return(self._line([], f"return {self._render(imported.graph.output_node().args[0])}"))
+        places, layouts, extents = self._layouts.places, self._layouts.known, self._layouts.extents
+        constants = self._namespace.values
+        self.script = Script(
+            imported.device, inputs, self._steps, self._views, places, layouts, sizes, extents, constants
+        )
 
     def function(self) -> Boxed:
-        source = "\n    ".join(["def run(arguments):", *self.lines])
-        exec(compile(source, "<fusion graph>", "exec"), self._globals)
-        run: Boxed = self._globals.pop("run")
-        return run
+        return GraphRunner(self.script)
 
-    def _bind(self, keys: list[Any], text: str, *, unpacks: bool = False) -> None:
-        """Adds a line, which reads the variables that have been rendered since the last one."""
+    def _line(self, keys: Sequence[Any], text: str, *, unpacks: bool = False) -> Line:
+        """A line that gives each key a variable, and reads the variables that have been rendered since the last one."""
         names = tuple(f"v{next(self._numbers)}" for _ in keys)
         self._names.update(zip(keys, names, strict=True))
         target = f"[{', '.join(names)}] = " if unpacks else f"{names[0]} = " if names else ""
-        self._lines.append(_Line(target + text, names, tuple(self._reads)))
-        self._reads = []
+        reads, self._reads = tuple(dict.fromkeys(self._reads)), []
+        return Line(target + text, names, reads)
 
-    def _constant(self, value: object, stem: str = "c") -> str:
-        if id(value) not in self._constants:
-            name = self._constants[id(value)] = f"{stem}_{len(self._constants)}"
-            self._globals[name] = value
-        return self._constants[id(value)]
-
-    def _define_sizes(self, node: Node) -> None:
+    def _learn(self, node: Node) -> None:
+        """Takes the sizes that a tensor in memory reveals, and expects it to have the layout that was traced."""
         for name, template in self._sizes.definitions.get(node, ()):
-            self._bind([], f"{name} = {template.format(self._use(node))}")
+            self._steps.append(Call(self._line([], f"{name} = {template.format(self._use(node))}")))
+        self._layouts.expect(self._names[node], self._layouts.traced(example(node)))
 
-    def _run_region(self, region: Region, run: Callable[..., Any]) -> None:
-        arguments = "".join(f"{self._operand(x)}, " for x in region.arguments)
-        device = self._constant(self._imported.device, "device")
+    def _run_region(self, region: Region, executor: Executor) -> None:
+        texts, layouts, device = list(map(self._operand, region.arguments)), self._layouts, self._imported.device
+        call = f"{self._constant(executor.run, 'fused')}(({listed(texts)}), {self._constant(device, 'device')})"
         results = [self._imported.inputs[x] if isinstance(x, Input) else x for x in region.results]
-        self._bind(results, f"{self._constant(run, 'fused')}(({arguments}), {device})", unpacks=True)
+        line, operands = self._line(results, call, unpacks=True), tuple(map(self._known, region.arguments, texts))
+        self._steps.append(RegionCall(line, executor, None if None in operands else cast(Any, operands)))
         self._orders.update(region.results)
+        for name, (x, order), output in zip(line.results, region.results.items(), executor.graph.outputs, strict=True):
+            if output.target is not None:
+                layouts.expect(name, layouts.known.get(texts[output.target]))
+                self._aliased[name] = (texts[output.target],)
+            else:
+                layouts.expect(name, Layout(x.shape, index.dense_strides(x.shape, order), x.dtype.torch_dtype, device))
+                self._fresh.add(name)
+
+    def _known(self, x: Operand, text: str) -> str | Scalar | None:
+        """An operand of a region as a launcher takes it, unless its sizes are known only as the graph runs."""
+        if not isinstance(x, Scalar):
+            return text if text in self._layouts.known else None
+        if isinstance(self._sizes.arguments.get(x), Node):
+            return text
+        return x if self._layouts.are_given([x]) else None
 
     def _run_call(self, node: Node) -> None:
-        self._bind([node], self._expression(node))
-        self._define_sizes(node)
+        line = self._line([node], self._expression(node))
+        is_pure = only_reads(node) and not is_view(node)
+        self._steps.append(Call(line, frozenset(line.reads if is_pure else ())))
+        self._fresh.update(line.results if has_own_memory(node) else ())
+        if not is_pure:
+            self._aliased[line.results[0]] = line.reads
+        self._learn(node)
         # Taking the results apart at once lets each be freed by itself.
         for user in node.users:
             if user.target is operator.getitem:
                 self._run_call(user)
+
+    def _return(self, line: Line) -> None:
+        """Ends the script. A result need be a view to autograd only if that sees its memory under another name."""
+        bases, places = Counter(x for name in line.reads for x in self._bases(name)), self._layouts.places
+        alone = (x for x in line.reads if x in places and places[x].base in self._fresh and bases[places[x].base] == 1)
+        self._steps.append(Call(line, frozenset(alone)))
+
+    def _bases(self, name: str) -> set[str]:
+        """The variables whose memory a variable may share."""
+        found, pending = {name}, [name]
+        while pending:
+            pending += (new := set(self._aliased.get(pending.pop(), ())) - found)
+            found |= new
+        return found
 
     def _operand(self, x: Operand) -> str:
         if isinstance(x, Scalar) and x.is_constant:
@@ -149,7 +172,12 @@ class Wrapper:
         if not fake.is_complex():
             return name
         # A gradient may have another conjugate bit than tracing saw.
-        return f"torch.view_as_real({name}{'.conj()' * fake.is_conj()}.resolve_conj())"
+        outer, self._reads = self._reads[:-1], [name]
+        line = self._line([x], f"torch.view_as_real({name}{'.conj()' * fake.is_conj()}.resolve_conj())")
+        self._steps.append(Call(line))
+        self._layouts.expect(line.results[0], self._layouts.as_pairs(fake))
+        self._reads = outer
+        return self._use(x)
 
     def _use(self, key: Node | Tensor) -> str:
         self._reads.append(self._names[key])
@@ -169,14 +197,37 @@ class Wrapper:
         return repr(value) if is_literal else self._constant(value)
 
     def _variable(self, node: Node) -> str:
-        if node.op == "get_attr":
-            value = example(node)
+        if node.op == "get_attr" and not isinstance(value := example(node), torch.Tensor):
             return self._constant(self._subgraphs.get(value, value) if isinstance(value, GraphModule) else value)
         if node not in self._names:
             outer, self._reads = self._reads, []
-            self._bind([node], self._provide(node))
-            self._reads = outer
+            line = self._line([node], self._provide(node))
+            (name,), self._reads = line.results, outer
+            self._aliased[name] = line.reads
+            if self._place(node, name, line):
+                self._views[name] = line
+            else:
+                self._steps.append(Call(line))
+                self._layouts.expect(name, self._layouts.traced(example(node)))
         return self._use(node)
+
+    def _place(self, node: Node, name: str, line: Line) -> bool:
+        """Notes where a node lies in another's memory. True if so much is known of it that a launcher may skip it."""
+        layouts = self._layouts
+        if node in self._imported.stored:
+            source, fake = line.reads[0], example(node)
+            if source in layouts.known and not fake.is_complex() and self._has_no_gaps(node):
+                is_same = line.text == f"{name} = {source}"
+                if (layout := layouts.known[source] if is_same else layouts.traced(fake)) is not None:
+                    layouts.place(name, source, layout)
+        elif is_view(node) and node.target is not aten.as_strided.default:
+            viewing: Any = first(node) if node.target is operator.getitem else node
+            if (viewed := self._names[first(viewing)]) not in layouts.known:
+                return False
+            if isinstance(example(node), list | tuple):
+                return True
+            layouts.place_view(name, node, viewed, _BINDINGS.get(viewing.target, viewing.target))
+        return name in layouts.places
 
     def _as_traced(self, node: Node, need: Need) -> str:
         name, fake = self._variable(node), example(node)
@@ -192,6 +243,8 @@ class Wrapper:
 
     def _provide(self, node: Node) -> str:
         """Python for a node that only exists in ATen once it is asked for."""
+        if node.op == "get_attr":
+            return self._constant(example(node))
         if node in self._imported.stored:
             return self._with_eager_strides(node, self._imported.stored[node])
         if node.target is aten.copy_.default:
@@ -219,20 +272,31 @@ class Wrapper:
 
     def _with_eager_strides(self, node: Node, value: Tensor) -> str:
         """Python for a region's result with eager's strides, which may have gaps, or differ in dims of size 1."""
-        name, order, fake = self._use(value), self._orders[value], example(node)
-        shape = value.shape[: fake.dim()]
-        if fake.is_complex():
-            name, order = f"torch.view_as_complex({name}).detach()", order and order[:-1]
-        if order is None or (traced := self._traced_strides(node)) is None:
+        name = self._use(value)
+        if example(node).is_complex():
+            name = f"torch.view_as_complex({name}).detach()"
+        if not self._restrided(node):
             return name
+        if self._has_no_gaps(node):
+            return f"{name}.as_strided({name}.shape, {self._traced_strides(node)}).detach()"
+        return f"{self._constant(_with_gaps, 'with_gaps')}({name}, {self._traced_strides(node)})"
+
+    def _restrided(self, node: Node) -> list[int]:
+        """The typical size of each dim in which a stored node's stride differs from eager's."""
+        value, fake, typical = self._imported.stored[node], example(node), self._sizes.typical
+        if (order := self._orders[value]) is None or self._traced_strides(node) is None:
+            return []
+        shape, order = value.shape[: fake.dim()], order[:-1] if fake.is_complex() else order
         strides = zip(index.dense_strides(shape, order), map(self._sizes.extent, fake.stride()), shape)
-        typical = self._sizes.typical
-        differing = [typical(extent) for ours, eager, extent in strides if typical(ours) != typical(eager)]
-        if not differing:
-            return name
-        if max(differing) == 1 or not typical(value.numel):
-            return f"{name}.as_strided({name}.shape, {traced}).detach()"
-        return f"{self._constant(_with_gaps, 'with_gaps')}({name}, {traced})"
+        return [typical(extent) for ours, eager, extent in strides if typical(ours) != typical(eager)]
+
+    def _has_no_gaps(self, node: Node) -> bool:
+        """Whether eager's strides put each element of a stored node where its kernel does."""
+        return max(self._restrided(node), default=1) == 1 or not self._sizes.typical(self._imported.stored[node].numel)
+
+
+def _changes_layout(node: Node) -> bool:
+    return isinstance(node.target, OpOverload) and torch.Tag.inplace_view in node.target.tags
 
 
 def _huge_result(fake: torch.Tensor) -> Callable[[], torch.Tensor] | None:
