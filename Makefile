@@ -10,7 +10,7 @@ SUITES ?= core measured added random
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test test-long test-ecosystem lint demo bench bench-models bench-cpu bench-matmul bench-low-precision \
-	bench-experts bench-ops bench-attention bench-distributed bench-limits bench-warm-start
+	bench-experts bench-ops bench-attention bench-distributed bench-limits bench-warm-start bench-host
 
 test: lint
 	$(BIN)/pytest -n auto --maxprocesses 8
@@ -39,6 +39,9 @@ bench-models: $(INSTALLED)
 	$(BIN)/python -m pip install --disable-pip-version-check --no-compile -e ".[models]"
 	$(BIN)/python -m benchmarks.models --json build/models.json --details build/models
 	$(BIN)/python -m benchmarks.planning
+
+bench-host: $(INSTALLED)
+	$(BIN)/python -m benchmarks.host --json build/host.json
 
 bench-matmul: $(INSTALLED)
 	$(BIN)/python -m benchmarks.matmul --json build/matmul.json
