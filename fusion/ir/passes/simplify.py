@@ -47,6 +47,10 @@ from fusion.ir.tensor import (
 )
 from fusion.ir.values import same
 
+E4M3_MAX = 448
+"""The number at which a cast to E4M3 saturates."""
+_HALVES = (DataType.BFloat16, DataType.Half)
+
 
 def simplify(graph: Graph) -> Graph:
     seen: dict[object, Tensor] = {}
@@ -180,6 +184,29 @@ def apply_algebra(x: Tensor) -> Tensor | None:
     return None
 
 
+def drop_idle_roundings(x: Tensor) -> Tensor | None:
+    """Removes what cannot change a narrow float: a rounding of a value that fits, and a clamp that a cast repeats."""
+    match x:
+        case Pointwise(op="cast", dtype=DataType.Float, operands=[Pointwise(op="cast", operands=[wide]) as rounded]):
+            if isinstance(wide, Tensor) and rounded.dtype in _HALVES and _fits(wide, rounded.dtype):
+                return wide
+        case Pointwise(op="cast", operands=[Pointwise(op=op, operands=[Tensor() as unclamped, Scalar() as limit])]):
+            is_clamp = op in ("minimum", "maximum") and limit.is_constant and x.dtype is DataType.Float8_e4m3fn
+            if is_clamp and (limit.value if op == "minimum" else -limit.value) >= E4M3_MAX:
+                return replace(x, operands=(unclamped,))
+    return None
+
+
+def _fits(x: Tensor, dtype: DataType) -> bool:
+    """Whether `x` is a Float that only changes the sign of widened values of `dtype`, or picks among them and zero."""
+    if not (isinstance(x, Pointwise) and x.op in ("abs", "neg", "minimum", "maximum") and x.dtype is DataType.Float):
+        return False
+    is_widened = (
+        isinstance(each, Pointwise) and each.op == "cast" and each.source.dtype is dtype for each in x.tensors
+    )
+    return all(is_widened) and all(_is(each, 0.0) for each in x.scalars)
+
+
 def scale_masks(x: Tensor) -> Tensor | None:
     """Rewrites dropout's `a * mask * scale` as `a * where(mask, scale, 0)`, which saves a multiplication."""
     match x:
@@ -208,4 +235,13 @@ _POWERS: dict[float, Callable[[Tensor], Tensor]] = {
     -2: lambda x: 1 / (x * x),
 }
 
-RULES = (fold_empty, fold_uniform, drop_identities, compose_movements, unjoin, apply_algebra, scale_masks)
+RULES = (
+    fold_empty,
+    fold_uniform,
+    drop_identities,
+    compose_movements,
+    unjoin,
+    apply_algebra,
+    drop_idle_roundings,
+    scale_masks,
+)

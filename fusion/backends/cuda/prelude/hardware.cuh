@@ -195,7 +195,6 @@ INLINE void receive(Shared<u64> boxes, int box, int use, int bytes, bool owner) 
 
 // Conversions. Floats round to nearest even, and a pair holds its first value in the low bits.
 
-INLINE u16 cvt_bf16(float x) { u16 y; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }
 INLINE u16 cvt_f16(float x) { u16 y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }
 INLINE float cvt_from_f16(u16 x) { float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y; }
 
@@ -203,6 +202,14 @@ INLINE u32 cvt_bf16x2(float low, float high) {
   u32 pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
+}
+
+// The conversion of a single value shares the special function unit, which has a quarter of the rate of that of a pair.
+// With zero as the low half, the pair is also the rounded value as a float, so widening it again takes no instruction.
+INLINE u16 cvt_bf16(float x) {
+  const u32 pair = cvt_bf16x2(0.0f, x);
+  ASSUME((pair & 0xffff) == 0);
+  return u16(pair >> 16);
 }
 
 INLINE u32 cvt_f16x2(float low, float high) {
