@@ -119,13 +119,19 @@ class Layouts:
             case Reduce():
                 return [dim - sum(gone < dim for gone in x.dims) for dim in source if dim not in x.dims]
             case Reshape():
-                return _through_reshape(x, [dim for dim in self.order(x.source) if x.source.shape[dim] is not ONE])
+                groups = list(reshape_groups(x.source.shape, x.shape))
+                # A dim that only repeats elements has no place in memory, so it goes with the dims that it joins.
+                varying = [([dim for dim in old if dim in source], new) for old, new in groups]
+                if all(old for old, _ in varying):
+                    return _through_reshape(x, varying, source)
+                return _through_reshape(
+                    x, groups, [dim for dim in self.order(x.source) if x.source.shape[dim] is not ONE]
+                )
         return max((self._known_dims[operand] for operand in x.tensors), key=len)
 
 
-def _through_reshape(x: Reshape, order: list[int]) -> Sequence[int]:
+def _through_reshape(x: Reshape, groups: list[tuple[list[int], list[int]]], order: Sequence[int]) -> Sequence[int]:
     """The memory order of a reshape whose source has `order`. It is row-major if the reshape cannot be a view."""
-    groups = list(reshape_groups(x.source.shape, x.shape))
     if any(order.index(a) + 1 != order.index(b) for old, _ in groups for a, b in itertools.pairwise(old)):
         return range(x.rank)
     return [dim for _, new in sorted(groups, key=lambda group: [*map(order.index, group[0])]) for dim in new]

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import os
 import time
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from fusion.backends.code import KernelCode
 from fusion.backends.interface import CodegenTarget, Jit, LoadedKernel
 from fusion.ir.arithmetic import symbols
 from fusion.ir.evaluate import Evaluator
-from fusion.ir.scalar import Scalar
+from fusion.ir.scalar import Scalar, find
 from fusion.lowering import lower
 from fusion.lowering.simt.signature import signature_of
 from fusion.runtime.caches import Bounded
@@ -25,7 +26,9 @@ from fusion.runtime.stats import COUNTS
 from fusion.scheduler.access import ceil_div
 from fusion.scheduler.cpu import inner as cpu_inner
 from fusion.scheduler.formulas import Formulas
-from fusion.scheduler.gpu import inner, inner_outer
+from fusion.scheduler.gpu import inner, inner_outer, mixed_layouts
+from fusion.scheduler.schedule.buffers import Buffer
+from fusion.scheduler.schedule.computes import expressions
 from fusion.scheduler.schedule.describe import describe, short_name
 from fusion.scheduler.schedule.manual.tuning import Tuning
 from fusion.scheduler.schedule.stages import Schedule
@@ -41,6 +44,13 @@ class Lowered:
         self.kernel = lower(schedule, target.simt_passes)
         self.signature = signature_of(self.kernel)
         self._code: dict[tuple[bool, int | None], KernelCode] = {}
+
+    @functools.cached_property
+    def accesses(self) -> Mapping[Buffer, int]:
+        """The most elements of each buffer that one point of the domain reads or writes."""
+        computes = [compute for stage in self.schedule.stages for compute in stage.computes]
+        loads = Counter(x.attr for x in find("load", expressions(computes)))
+        return {buffer: max(loads[buffer], 1) for buffer in self.signature.tensors}
 
     def code(self, sizes: Evaluator) -> KernelCode:
         return self._printed(self.signature.needs_wide_indices(sizes), None)
@@ -86,7 +96,7 @@ def rounded_up(formulas: Formulas, sizes: Evaluator, target: CodegenTarget) -> E
 
     That would leave most threads idle along a reduced row or in a GEMM tile, so those sizes round up to a power of 4.
     """
-    reduces_rows = _scheduler(formulas, target) in (inner, inner_outer, cpu_inner)
+    reduces_rows = _scheduler(formulas, target) in (inner, inner_outer, mixed_layouts, cpu_inner)
     along_row = symbols(formulas.columns.extent) if reduces_rows else ()
 
     def top(size: Scalar, value: Any) -> int:

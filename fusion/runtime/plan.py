@@ -290,7 +290,10 @@ class _PlanBuilder:
         slots, values = tuple(map(slot, signature.tensors)), tuple(scalars[name] for name in signature.values)
         points = math.inf if signature.maps else max(sizes(stage.nest.volume) for stage in kernel.schedule.stages)
         read, written = (
-            sum(int(min(footprint(buffer), points)) * buffer.dtype.itemsize for buffer in buffers)
+            sum(
+                int(min(footprint(buffer), points * kernel.accesses[buffer])) * buffer.dtype.itemsize
+                for buffer in buffers
+            )
             for buffers in (signature.read, signature.written)
         )
         maps = map_layouts(signature, sizes)

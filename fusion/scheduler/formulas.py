@@ -77,6 +77,8 @@ class Formulas:
     """Inclusive scans along `columns`. Only stores may read them."""
     partials_scanned: bool = False
     """True for the last kernel of a split scan: a workspace then holds the prefix of each part of a row."""
+    allows_strides: bool = False
+    """True once it is settled that the transposed tensors which remain are accessed where they are."""
     contraction: Contraction | None = None
     span: Span | None = None
     """For a segmented reduction, the part of its source that each row covers. `columns` is then only an upper bound."""

@@ -83,8 +83,8 @@ def _has_strided_store(formulas: Formulas) -> bool:
     accesses = major_accesses(formulas)
     loads = [x for x in accesses if not x.writes]
     axes = [axis for axis in (formulas.rows, formulas.columns) if any(x.is_contiguous_along(axis) for x in loads)]
-    early = {store.buffer for store in RowPasses(formulas).early_stores}
-    stores = (x for x in accesses if x.writes and x.buffer in early)
+    per_element = {store.buffer for store in RowPasses(formulas).element_stores}
+    stores = (x for x in accesses if x.writes and x.buffer in per_element)
     return bool(axes) and not all(any(map(store.is_contiguous_along, axes)) for store in stores)
 
 

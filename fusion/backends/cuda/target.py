@@ -12,7 +12,17 @@ from fusion.scheduler.atoms import HOPPER
 from fusion.scheduler.attention import scheduler as attention
 from fusion.scheduler.cost_model import HOPPER_COSTS
 from fusion.scheduler.device import Device
-from fusion.scheduler.gpu import block_quantize, inner, inner_outer, outer, pointwise, scan, segmented, transpose
+from fusion.scheduler.gpu import (
+    block_quantize,
+    inner,
+    inner_outer,
+    mixed_layouts,
+    outer,
+    pointwise,
+    scan,
+    segmented,
+    transpose,
+)
 
 
 @functools.cache
@@ -21,7 +31,17 @@ def gpu_target(device: Device) -> CodegenTarget:
     is_hopper = device.capability == (9, 0)
     return CodegenTarget(
         device=device,
-        simt_schedulers=(segmented, scan, transpose, pointwise, block_quantize, outer, inner, inner_outer),
+        simt_schedulers=(
+            segmented,
+            scan,
+            transpose,
+            pointwise,
+            block_quantize,
+            mixed_layouts,
+            outer,
+            inner,
+            inner_outer,
+        ),
         tensor_core_schedulers=(gemm,) if is_hopper else (),
         attention_scheduler=attention if is_hopper else None,
         atoms=HOPPER if is_hopper else None,

@@ -6,6 +6,7 @@ one element each of several rows, and so several results.
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 
 from fusion.ir.evaluate import Evaluator
@@ -22,10 +23,11 @@ from fusion.scheduler.access import (
     size_class,
     vector_width,
 )
-from fusion.scheduler.device import WARP, Device
+from fusion.scheduler.device import REGISTERS_PER_SM, WARP, Device
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.schedule.nest import Nest, ParallelType
 from fusion.scheduler.schedule.online import make_online
+from fusion.scheduler.schedule.row_passes import RowPasses
 from fusion.scheduler.schedule.row_stages import RowStages
 from fusion.scheduler.schedule.split_reduction import split_first_pass
 from fusion.scheduler.schedule.stages import Schedule
@@ -35,6 +37,7 @@ from fusion.scheduler.target import Scheduled, Target
 NAME = "outer"
 
 THREADS = 256
+SPARE_REGISTERS = 20
 CHUNK_BYTES = 192
 """The most bytes of a chunk that a thread has registers for, beside its accumulators."""
 MIN_SHIFTED_LENGTH = 512
@@ -113,6 +116,13 @@ def shrink(params: Params) -> Params:
     return replace(params, reduction_threads=max(params.reduction_threads // 2, 1), cached=False)
 
 
+def _registers(formulas: Formulas, params: Params) -> int:
+    """An estimate of the registers that a thread needs for a chunk, its accumulators and the values of its rows."""
+    accumulators = sum(len(reduction.buffers) for reduction in formulas.row_reductions)
+    per_result = accumulators + len(RowPasses(formulas).row_values) + params.unroll * loaded_bytes(formulas) / 4
+    return SPARE_REGISTERS + math.ceil(params.width * per_result)
+
+
 def schedule(formulas: Formulas, params: Params) -> Scheduled:
     # A block that takes every `width`th index of the reduced axis sees one misalignment, and so can shift its vectors.
     shift = alignment_shift(formulas, formulas.rows, params.width)
@@ -142,6 +152,7 @@ def schedule(formulas: Formulas, params: Params) -> Scheduled:
         f"{params.splits} x {params.reduction_threads} threads {'cache' if params.cached else 'stream'} "
         f"the reduced axis, {params.unroll} at a time"
     )
-    # Storing while reducing is more work for each load, and needs more warps. Such a kernel has small chunks.
-    min_blocks = 4 if builder.passes.early_stores and not params.cached else 2
+    # Storing while reducing is more work for each load, and needs more warps, if their registers allow.
+    has_room = _registers(formulas, params) <= REGISTERS_PER_SM // (4 * THREADS)
+    min_blocks = 4 if builder.passes.early_stores and not params.cached and has_room else 2
     return Scheduled(Schedule(stages, summary, min_blocks, ragged=shift is not ZERO), rest)

@@ -1,7 +1,7 @@
 """Cuts a graph into segments, each of which a scheduler accepts.
 
 Most values are cheap, and are recomputed wherever they are used. The rest are the graph's *roots*: outputs, reductions,
-scans, matmuls and their operands, and shared values that cost more to recompute than to store. Each root
+scans, matmuls and their operands, and shared or broadcast values that cost more to recompute than to store. Each root
 starts as a *part* of its own. Pairs of parts then merge, those that save the most bytes first, as long
 as a scheduler accepts the result. The parts that remain are the segments.
 """
@@ -21,9 +21,10 @@ from fusion.ir.attention import AttentionNode, evaluated_by_tile, functions_of_s
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.graph import Graph, topological
 from fusion.ir.layout import Layouts, as_view
-from fusion.ir.movement import VIEWS, view_base
+from fusion.ir.movement import VIEWS, stretches, view_base
 from fusion.ir.scalar import ZERO
 from fusion.ir.tensor import (
+    Broadcast,
     Copy,
     ExternCall,
     Input,
@@ -40,6 +41,7 @@ from fusion.ir.tensor import (
 )
 from fusion.scheduler.attention.operands import attention_operands_in_memory
 from fusion.scheduler.gemm.operands import operands_in_memory
+from fusion.scheduler.partition.instructions import costly_broadcasts, gathers_windows
 from fusion.scheduler.segment import Rejection, Segment
 
 CHEAP_OPS = 24
@@ -52,6 +54,8 @@ SIBLING_REACH = 4
 """A root may merge with this many earlier readers of a value that it reads, and as many later ones."""
 TINY_BYTES = 1024
 """A broadcast value no larger than this stays in the cache, and is no reason to merge its readers."""
+LARGE_BYTES = 8 << 20
+"""A value of this size takes longer to move than a kernel takes to launch."""
 
 
 @dataclass(frozen=True)
@@ -103,10 +107,12 @@ def find_roots(graph: Graph, layouts: Layouts, nbytes: Callable[[Tensor], int]) 
         elif isinstance(x, AttentionNode):
             stored.update(attention_operands_in_memory(x))
     by_tile, of_scores = evaluated_by_tile(graph.nodes), functions_of_scores(graph.nodes)
+    stored |= costly_broadcasts(graph, nbytes, by_tile)
     uses: Counter[Tensor] = Counter()
     for x in reversed(graph.nodes):
         for operand in _used_by(x):
             uses[operand] += max(uses[x], 1) if isinstance(x, VIEWS) else 1
+    widened = {x.source for x in graph.nodes if uses[x] > 1 and _widens(x) and not isinstance(x.source, VIEWS)}
     roots: dict[Tensor, None] = {}
     ops: dict[Tensor, int] = {}
     leaves: dict[Tensor, frozenset[Tensor]] = {}
@@ -115,6 +121,7 @@ def find_roots(graph: Graph, layouts: Layouts, nbytes: Callable[[Tensor], int]) 
         leaves[x] = frozenset().union(*(leaves[operand] for operand in x.tensors))
         shared = uses[x] > 1 and not isinstance(x, VIEWS)
         costly = shared and (ops[x] > CHEAP_OPS or sum(map(nbytes, leaves[x])) > 2 * nbytes(x))
+        costly |= x in widened and ops[x] >= CHEAP_OPS  # It is stored in the place of its cast, in fewer bytes.
         is_contracted = isinstance(x, Pointwise) and x.op == "mul" and x.approximate  # Storing it would round it.
         too_large = (ops[x] > MAX_VALUES // 2 or len(leaves[x]) > MAX_TENSORS // 2) and not is_contracted
         always = (
@@ -134,6 +141,10 @@ def find_roots(graph: Graph, layouts: Layouts, nbytes: Callable[[Tensor], int]) 
 def _used_by(x: Tensor) -> Collection[Tensor]:
     """The operands of `x`, each once for each index that it is needed at."""
     return set(x.tensors) if isinstance(x, Pointwise) else x.tensors
+
+
+def _widens(x: Tensor) -> bool:
+    return isinstance(x, Pointwise) and x.op == "cast" and x.source.dtype.is_narrow and not x.dtype.is_narrow
 
 
 def _stands_alone(x: Tensor) -> bool:
@@ -156,6 +167,9 @@ class _Segmenter:
     ) -> None:
         self.layouts, self.nbytes, self.accept = layouts, nbytes, accept
         self.outputs = {output.value for output in graph.outputs}
+        self.costly = costly_broadcasts(graph, nbytes, evaluated_by_tile(graph.nodes))
+        self.gathered: set[Tensor] = set()
+        """The large roots that take many loads for each element."""
         self.position = {x: number for number, x in enumerate(graph.nodes)}
         self.owner: dict[Tensor, _Part] = {}
         self.readers: dict[Tensor, dict[_Part, None]] = {x: {} for x in graph.nodes}
@@ -172,6 +186,8 @@ class _Segmenter:
                 reads = [*operands_in_memory(root), *topological(root.bounds, in_memory)]
             elif isinstance(root, AttentionNode):
                 reads = [*attention_operands_in_memory(root), *cone]
+            if nbytes(root) >= LARGE_BYTES and isinstance(root, Pointwise) and gathers_windows(cone):
+                self.gathered.add(root)
             self._add(_Part(results, dict.fromkeys(x for x in reads if x in in_memory), len(cone), rank))
             in_memory.update(results)
         self.siblings: dict[Tensor, list[tuple[Tensor, Tensor]]] = {root: [] for root in self.owner}
@@ -268,7 +284,8 @@ class _Segmenter:
         elif self._is_too_large(merged):
             rejection = Rejection("one kernel would be too large")
         else:
-            rejection = self.accept(self._segment(roots, reads, {early, late}))
+            segment = self._segment(roots, reads, {early, late})
+            rejection = self._repeats_costly_value(segment) or self._starves_reduction(segment) or self.accept(segment)
         if rejection is not None:
             self.refusals.update(dict.fromkeys(passed, rejection.reason))
             return None
@@ -284,6 +301,24 @@ class _Segmenter:
         self._remove(late)
         self._add(merged)
         return merged
+
+    def _repeats_costly_value(self, segment: Segment) -> Rejection | None:
+        """Refuses to broadcast a costly value where it is computed. Only a kernel that reduces has it once a row."""
+        if self.costly.isdisjoint(segment.computed):
+            return None
+        sources = {view_base(x) for x in segment.computed if isinstance(x, Broadcast) and stretches(x)}
+        for x in sources.intersection(self.costly).difference(segment.reads):
+            behind = (each for each in topological([x], segment.reads) if each not in segment.reads)
+            if not any(isinstance(each, Reduce) for each in behind):
+                return Rejection("it would be computed again for each element that it is broadcast to")
+        return None
+
+    def _starves_reduction(self, segment: Segment) -> Rejection | None:
+        """Refuses to reduce a large root where it is gathered. Accumulators leave too few threads to hide its loads."""
+        reductions = [x for x in segment.computed if isinstance(x, Reduce)]
+        if self.gathered.isdisjoint(set(topological(reductions, segment.reads)).difference(segment.reads)):
+            return None
+        return Rejection("it gathers a window for each element, which would slow down the kernel that reduces it")
 
     def _is_too_large(self, part: _Part) -> bool:
         tensors = len(part.reads) + len(self.outputs.intersection(part.roots))

@@ -13,6 +13,7 @@ from fusion.ir.dtypes import DataType
 from fusion.ir.scalar import Scalar, find_outermost
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.schedule.buffers import GLOBAL, Buffer, load, read
+from fusion.scheduler.schedule.carrying import carry_to_later_passes
 from fusion.scheduler.schedule.computes import Accumulate, Store, expressions
 from fusion.scheduler.schedule.nest import Axis
 from fusion.scheduler.schedule.row_passes import RowPasses
@@ -76,6 +77,7 @@ def split_first_pass(formulas: Formulas, blocks: Axis, *, rows_inner: bool) -> t
         find_outermost(expressions(later.computes), is_known), formulas.rows, first[0].buffers[0].name
     )
     rest = [replace(combine, stores=finished + spills, batch_invariant=formulas.batch_invariant)]
+    carried, later = carry_to_later_passes(first, later.map(reload), passes, rows_inner=rows_inner)
     if later.computes:
-        rest.append(later.map(reload))
-    return Formulas(formulas.rows, formulas.columns, partials + passes.early_stores, first), tuple(rest)
+        rest.append(later)
+    return Formulas(formulas.rows, formulas.columns, partials + passes.early_stores + carried, first), tuple(rest)

@@ -20,10 +20,8 @@ from fusion.ir.graph import topological
 from fusion.ir.layout import Layouts
 from fusion.ir.movement import VIEWS, stretches
 from fusion.ir.tensor import Broadcast, Cat, Copy, Input, Pointwise, Random, ResultOf, Scatter
+from fusion.scheduler.partition.instructions import SLOW_OPS
 from fusion.scheduler.partition.segmenter import find_roots
-
-SLOW_OPS = frozenset({"sin", "cos", "tan", "asin", "acos", "atan", "atan2", "lgamma", "erfinv"})
-"""Ops that take so many instructions that a table of their results, such as RoPE's, is better read than recomputed."""
 
 
 class Roots:

@@ -84,7 +84,7 @@ class Tuning:
 
     def scheduler(self, formulas: Formulas, target: Target[Any]) -> Scheduler[Any]:
         """The scheduler of ours that stands for the named one. Raises `ScheduleError` if it refuses the formulas."""
-        usual, wanted = target.scheduler_for(formulas), _SCHEDULERS.get(self.kind, ())
+        usual, wanted = target.scheduler_for(replace(formulas, allows_strides=True)), _SCHEDULERS.get(self.kind, ())
         assert not isinstance(usual, Rejection)
         if usual is transpose and pointwise in wanted:
             return pointwise
