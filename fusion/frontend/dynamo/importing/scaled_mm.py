@@ -19,9 +19,9 @@ from fusion.ir import DataType, Graph, Output, Tensor
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.index import ceil_divide
 from fusion.ir.matmuls import Scales, gathered_rows, matmul
-from fusion.ir.primitives import cast, narrow
+from fusion.ir.primitives import cast, full, narrow
 from fusion.ir.reshaping import repeat_interleave, transposed
-from fusion.ir.scalar import ONE, ZERO, as_index
+from fusion.ir.scalar import ONE, ZERO, as_index, constant
 from fusion.ir.scaled_mm import BLOCK, grouped, scaled, with_bias
 from fusion.ir.tensor import Input
 
@@ -188,9 +188,17 @@ def suits_torch(node: Node) -> bool:
     return bool(a.is_cuda and a.dim() == 2 and ("grouped" not in str(node.target) or (b.dim(), a.stride(1)) == (3, 1)))
 
 
+def _is_constant_scale(node: Node) -> bool:
+    """Whether the node is one FP32 number that the program spells out, such as a scale of 1, which needs no load."""
+    is_spelled_out = node.target is torch.ops.aten.full.default and isinstance(node.args[1], int | float)
+    return is_spelled_out and example(node).dim() == 0 and example(node).dtype is torch.float32
+
+
 def scaled_or_grouped_matmul(node: Node, read: Callable[[Node], Tensor], typical: Evaluator) -> Tensor:
     def imported(x: Any) -> Any:
-        return read(x) if isinstance(x, Node) else x
+        if not isinstance(x, Node):
+            return x
+        return full((), constant(x.args[1], DataType.Float)) if _is_constant_scale(x) else read(x)
 
     arguments, options = map_aggregate((node.args, node.kwargs), imported)
     dtype = DataType.from_torch(example(node).dtype)

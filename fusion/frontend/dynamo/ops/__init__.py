@@ -10,7 +10,7 @@ importlib.import_module("fusion.frontend.dynamo.internals")
 # Importing a module adds its rows. The last builds on the others.
 _MODULES = """
     elementwise reductions topk movement indexing embedding_bag searching histogram factories random pooling adaptive
-    tuple_scan foreach
+    max_pool_codes tuple_scan foreach
 """
 for _module in _MODULES.split():
     importlib.import_module(f"{__name__}.{_module}")

@@ -33,7 +33,7 @@ MAX_PLACES = 64
 Place: TypeAlias = tuple[int, ...]
 
 
-class _Side(NamedTuple):
+class Side(NamedTuple):
     """The windows along one dim. `dim` is negative."""
 
     dim: int
@@ -46,21 +46,26 @@ class _Side(NamedTuple):
         return place * self.dilation - self.padding
 
 
+def sides_of(dims: int, *lists: Sequence[int]) -> list[Side]:
+    """`lists` are an op's sizes, strides, paddings and dilations. One number serves all dims, and no strides tile."""
+    per_dim = (list(numbers or lists[0]) * (dims // len(numbers or lists[0])) for numbers in lists)
+    return list(map(Side, range(-dims, 0), *per_dim))
+
+
 @dataclass(frozen=True)
-class _Windows:
+class Windows:
     """All the windows of a pooling from the shape `whole` to the shape `pooled`."""
 
-    sides: Sequence[_Side]
+    sides: Sequence[Side]
     whole: Shape
     pooled: Shape
 
     @staticmethod
-    def of(dims: int, whole: Shape, pooled: Shape, *lists: Sequence[int]) -> _Windows:
+    def of(dims: int, whole: Shape, pooled: Shape, *lists: Sequence[int]) -> Windows:
         """`lists` are the op's sizes, strides, paddings and dilations."""
         if not all(isinstance(each, int) for numbers in lists for each in numbers):
             raise Unsupported("its window changes from call to call")
-        per_dim = (list(numbers or lists[0]) * (dims // len(numbers or lists[0])) for numbers in lists)
-        return _Windows(list(map(_Side, range(-dims, 0), *per_dim)), whole, pooled)
+        return Windows(sides_of(dims, *lists), whole, pooled)
 
     @property
     def places(self) -> Iterator[Place]:
@@ -139,7 +144,7 @@ def _max_pool(
     ceil_mode: bool = False,
 ) -> list[Tensor]:
     """Max pooling. As in eager, the index is that of the last NaN, or else of the first maximum."""
-    windows = _Windows.of(dims, x.shape, outs[0].shape, size, stride, padding, dilation)
+    windows = Windows.of(dims, x.shape, outs[0].shape, size, stride, padding, dilation)
     candidates = ((widened(windows.take(x, at, lowest(x.dtype))), windows.positions(at)) for at in windows.places)
     best, chosen = next(candidates)
     for value, position in candidates:
@@ -162,7 +167,7 @@ def _max_pool_backward(
     ceil_mode: bool,
     chosen: Tensor,
 ) -> Tensor:
-    windows = _Windows.of(dims, x.shape, gradient.shape, size, stride, padding, dilation)
+    windows = Windows.of(dims, x.shape, gradient.shape, size, stride, padding, dilation)
     shares = ((where(eq(chosen, windows.positions(at)), widened(gradient), 0), at) for at in windows.places)
     return rounded(joined("add", itertools.starmap(windows.put, shares)), out.dtype)
 
@@ -178,7 +183,7 @@ def average_pool(
     counts_padding: bool = True,
     divisor: int | None = None,
 ) -> Tensor:
-    windows, x = _Windows.of(dims, x.shape, out.shape, size, stride, padding, (1,)), widened(x)
+    windows, x = Windows.of(dims, x.shape, out.shape, size, stride, padding, (1,)), widened(x)
     if windows.are_tiles and math.prod(side.size for side in windows.sides) > MAX_PLACES:
         total = primitives.reduce("sum", reshaped(x, windows.tiled), windows.inside_tiles)
     else:
@@ -198,7 +203,7 @@ def average_pool_backward(
     counts_padding: bool = True,
     divisor: int | None = None,
 ) -> Tensor:
-    windows, gradient = _Windows.of(dims, x.shape, gradient.shape, size, stride, padding, (1,)), widened(gradient)
+    windows, gradient = Windows.of(dims, x.shape, gradient.shape, size, stride, padding, (1,)), widened(gradient)
     share = averaged(gradient, windows.divisor(gradient.dtype, counts_padding, divisor))
     if not windows.are_tiles:
         return rounded(joined("add", (windows.put(share, place) for place in windows.places)), out.dtype)

@@ -33,6 +33,7 @@ def clean_up(graph: fx.Graph) -> None:
     _drop_idle_copies(graph, held)
     _drop_relayouts(graph)
     _drop_transposed_block_lists(graph)
+    _respell_ones(graph)
     _drop_repeats(graph, held | {first(node) for node in held if node.target is operator.getitem})
 
 
@@ -94,6 +95,13 @@ def _drop_transposed_block_lists(graph: fx.Graph) -> None:
             if last.op == "call_function" and not last.users and not last.is_impure():
                 unused.update(last.all_input_nodes)
                 graph.erase_node(last)
+
+
+def _respell_ones(graph: fx.Graph) -> None:
+    """Writes each `x.new_ones(())`, such as the scale of an FP8 matmul, without its `x`, so that all are one value."""
+    for node in graph.find_nodes(op="call_function", target=aten.new_ones.default):
+        if (one := example(node)).dim() == 0 and not node.kwargs.get("pin_memory"):
+            node.target, node.args, node.kwargs = aten.full.default, ([], 1), {"dtype": one.dtype, "device": one.device}
 
 
 def _drop_repeats(graph: fx.Graph, held: set[fx.Node]) -> None:

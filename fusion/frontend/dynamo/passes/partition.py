@@ -20,7 +20,9 @@ from fusion.frontend.dynamo.nodes import example, returned
 from fusion.frontend.dynamo.ops import TABLE
 from fusion.frontend.dynamo.ops.table import aten
 from fusion.frontend.dynamo.passes.draws import is_backward, name_draws, reads_generator
+from fusion.frontend.dynamo.passes.early_reductions import reduce_early
 from fusion.frontend.dynamo.passes.pinning import accumulates, is_matmul, is_pinned, jumps, mark_pinned
+from fusion.frontend.dynamo.passes.pool_codes import save_codes
 from fusion.frontend.dynamo.subgraphs import subgraphs_of, with_subgraphs
 
 _MAY_ACCUMULATE = ("avg_pool", "norm", "scatter", "index_add", "index_reduce", "index_put", "embedding")
@@ -37,7 +39,9 @@ def partition(
         _tag_forward(joint.graph, options["num_fwd_outputs"])
     name_draws(joint.graph, only_forward=True)
     _tag(filter(_has_drawing_subgraph, joint.graph.nodes), CheckpointPolicy.MUST_SAVE)
+    reduce_early(joint.graph)
     mark_pinned(joint.graph)
+    save_codes(joint.graph)
     recompute_masks(joint.graph)
     for node in filter(is_backward, filter(reads_generator, joint.graph.nodes)):
         node.meta["partitioner_tag"] = "must_be_in_backward"
