@@ -79,8 +79,11 @@ def score_gradients(formulas: AttentionFormulas, *, is_partial: bool) -> ScoreGr
 def softmax_gradient(formulas: AttentionFormulas, weight: Scalar) -> Scalar:
     """The gradient of the softmax's argument, given the weight before dropout."""
     assert formulas.gradients is not None
-    kept = D_WEIGHT if formulas.keep is TRUE else where(formulas.keep, mul(D_WEIGHT, formulas.keep_scale), FLOAT_ZERO)
-    return mul(weight, sub(kept, formulas.gradients.delta))
+    delta = formulas.gradients.delta
+    if formulas.keep is TRUE:
+        return mul(weight, sub(D_WEIGHT, delta))
+    kept = where(formulas.keep, weight, FLOAT_ZERO)  # The value's gradient needs it too, so this costs no select.
+    return fma(kept, mul(D_WEIGHT, formulas.keep_scale), mul(weight, apply("neg", delta)))
 
 
 def _scaled(formulas: AttentionFormulas, d_score: Scalar = D_SCORE) -> Rewrite:

@@ -98,9 +98,9 @@ def build_backward(schedule: AttentionSchedule, config: BackwardConfig) -> Kerne
             for number in cta.loop("visit", visits.count()):
                 products = start_products("products", k[ZERO], q[q_stage := q.wait()])
                 d_weights = start_products("d_weights", v[ZERO], d_output[d_stage := d_output.wait()])
-                gradients.compute(visit := visits.receive(number, q_stage), q_stage, products, d_weights)
-                weights.set(products)
-                d_products.set(d_weights)
+                results = gradients.compute(visit := visits.receive(number, q_stage), q_stage, products, d_weights)
+                for operand, values in zip((weights, d_products), results):
+                    operand.set(values)
                 if config.shares_keys:
                     d_products.publish()
                 weights.multiply(dv, d_output.part(d_stage, part).T)

@@ -61,9 +61,9 @@ def build_query_gradient(schedule: AttentionSchedule, config: AttentionConfig) -
         for number in cta.loop("visit", count):
             products = start_products("products", q, k, k_stage := k.wait())
             d_weights = start_products("d_weights", d_output, v, v_stage := v.wait())
-            gradients.compute(visits.receive(number, k_stage), k_stage, products, d_weights)
+            _, d_products = gradients.compute(visits.receive(number, k_stage), k_stage, products, d_weights)
             v.release(v_stage)
-            d_products = cta.as_operand("d_products", d_weights, f.dtype)
+            d_products = cta.as_operand("d_products", d_products, f.dtype)
             cta.fence_operand(d_products)
             with cta.mma_group():
                 cta.mma(dq, d_products, k[k_stage].T)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from fusion.ir.arithmetic import apply
+import functools
+
+from fusion.ir.arithmetic import apply, cast
 from fusion.ir.index import less
 from fusion.ir.scalar import TRUE, Scalar
 from fusion.lowering.programs.attention.scores import At, ScoreTile
@@ -26,14 +28,16 @@ class ScoreGradientTile:
         self, cta: Cta, mma: TiledMma, formulas: AttentionFormulas, scores: ScoreTile, *, captures: bool
     ) -> None:
         assert formulas.gradients is not None
-        self._cta, self._formulas, self._scores = cta, formulas, scores
+        self._cta, self._mma, self._formulas, self._scores = cta, mma, formulas, scores
         self._captured = formulas.gradients.captured if captures else ()
         self._is_plain = formulas.gradients.derivative is D_SCORE and formulas.keep is TRUE and not self._captured
         by_key = (x for x in self._captured if not x.offset.variables & formulas.query.index.variables)
         self._totals = {x: cta.row_fragment("captured_total", mma) for x in by_key}
 
-    def compute(self, visit: Visit, stage: Scalar, products: Fragment, d_weights: Fragment) -> None:
-        """Waits for the last two groups of MMAs. `products` then become the weights, and `d_weights` their gradient.
+    def compute(
+        self, visit: Visit, stage: Scalar, products: Fragment, d_weights: Fragment
+    ) -> tuple[Fragment, Fragment]:
+        """Waits for the last two groups of MMAs, and gives the weights and the products' gradient.
 
         If that gradient needs nothing but the weights, they are computed while the second group runs.
         """
@@ -43,7 +47,12 @@ class ScoreGradientTile:
         def weigh(at: At, is_partial: bool) -> None:
             cta.map(products, at(score_gradients(f, is_partial=is_partial).weight), vectorize=True)
 
-        def weigh_and_differentiate(at: At, is_partial: bool) -> None:
+        def weigh_and_round(at: At, is_partial: bool) -> None:
+            """Rounding each result at once frees the registers that dropout or a score function needs."""
+            formulas = score_gradients(f, is_partial=is_partial)[:2]
+            cta.map_all({x: at(cast(each, f.dtype)) for x, each in zip(results, formulas)}, vectorize=True)
+
+        def weigh_and_capture(at: At, is_partial: bool) -> None:
             weight, d_product, terms = score_gradients(f, is_partial=is_partial)
             for e in cta.elements(products, vectorize=True):
                 writes = {products[e]: at(weight)(e), d_weights[e]: at(d_product)(e)}
@@ -54,6 +63,7 @@ class ScoreGradientTile:
                         writes[at(load(store.buffer, store.offset))(e)] = at(term)(e)
                 cta.emit(Assign(tuple(writes), tuple(writes.values())))
 
+        results = products, d_weights
         scores.prefetch(visit)
         cta.mma_wait(pending=int(self._is_plain))
         cta.fence_operand(products)
@@ -63,9 +73,15 @@ class ScoreGradientTile:
             cta.mma_wait(pending=0)
             cta.fence_operand(d_weights)
             cta.map(d_weights, scores.at(visit, stage, given)(softmax_gradient(f, PRODUCT)), vectorize=True)
+        elif self._captured:
+            cta.fence_operand(d_weights)
+            scores.evaluate(visit, stage, given, weigh_and_capture)
         else:
             cta.fence_operand(d_weights)
-            scores.evaluate(visit, stage, given, weigh_and_differentiate)
+            rounded = functools.partial(cta.fragment, mma=self._mma, columns=products.columns, dtype=f.dtype)
+            results = rounded("rounded_weights"), rounded("rounded_d_products")
+            scores.evaluate(visit, stage, given, weigh_and_round)
+        return results
 
     def finish(self, tile: WorkTile) -> None:
         for store, total in self._totals.items():
