@@ -52,6 +52,7 @@ from fusion.frontend.dynamo.running.wrapper import Boxed
 from fusion.frontend.dynamo.subgraphs import called_by, with_subgraphs
 from fusion.frontend.dynamo.tracing.associative_scan import expand_associative_scans
 from fusion.frontend.dynamo.tracing.control_flow import calls_to_mend, mend_calls
+from fusion.frontend.dynamo.tracing.convolutions import without_biases
 from fusion.frontend.dynamo.tracing.functions import replace_functions
 from fusion.frontend.dynamo.tracing.identities import keep_identities
 from fusion.frontend.dynamo.tracing.layouts import keep_orders
@@ -151,7 +152,7 @@ class Capture:
                 fw_compiler=marked(functools.partial(self.compile, FORWARD)),
                 bw_compiler=functools.partial(self.compile, BACKWARD),
                 partition_fn=self.partition,
-                decompositions=self._refusals.decompositions(),
+                decompositions=self._refusals.decompositions() | without_biases(self.options.backend),
                 keep_inference_input_mutations=True,
             )
             compiled = compile_graphs(module, inputs)
