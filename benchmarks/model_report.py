@@ -19,7 +19,7 @@ Result = dict[str, Any]
 HEADER = "| Workload | Step, ms | Peak memory, GB | Cold time, s |\n|---|---|---|---|"
 FIGURES = {"ms": "step time", "peak_gb": "peak memory", "cold_s": "cold time"}
 NOTABLE = 0.02
-"""The share of a step from which a generated kernel is listed."""
+"""The share of a step's kernel time from which a generated kernel is listed."""
 
 
 def ratio(result: Result, key: str) -> float | None:
@@ -53,8 +53,8 @@ def _summary(results: dict[str, Result], limits: dict[str, float] | None) -> Ite
         if "kernels" in (ours := result.get("fusion", {})):
             yield f"\n{workload}: kernels take {cell(result, 'kernels_ms')} ms"
             for kernel in (Kernel(**each) for each in ours["kernels"]):
-                if kernel.name.startswith("fusion_") and kernel.us > NOTABLE * 1e3 * ours["ms"]:
-                    yield _line(kernel, 1e3 * ours["ms"])
+                if kernel.name.startswith("fusion_") and kernel.us > NOTABLE * 1e3 * ours["kernels_ms"]:
+                    yield _line(kernel, 1e3 * ours["kernels_ms"])
 
 
 def _line(kernel: Kernel, step_us: float) -> str:

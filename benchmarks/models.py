@@ -93,7 +93,7 @@ class Contender:
     def finish(self, profiles: bool) -> None:
         """Frees the workload. A profile comes last, as the profiler slows all later launches."""
         if profiles:
-            self.launches = launches_of(lambda: self.workload.step(self.compiled))
+            self.launches = launches_of(lambda: self.workload.profiled_step(self.compiled))
         self.attended = self.workload.attended
         del self.workload, self.compiled
         torch.compiler.reset()
@@ -115,6 +115,12 @@ def _call(method: str, *arguments):
     return getattr(Contender.current, method)(*arguments)
 
 
+def _stop_children() -> None:
+    """Each would take seconds to leave by itself."""
+    for child in multiprocessing.active_children():
+        child.terminate()
+
+
 def start_children(stack: ExitStack, arguments: argparse.Namespace) -> dict[str, Children]:
     """Starts a process for each contender. They all start up at once, and then wait idle for their turn."""
 
@@ -123,6 +129,7 @@ def start_children(stack: ExitStack, arguments: argparse.Namespace) -> dict[str,
         return stack.enter_context(ProcessPoolExecutor(1, SPAWN, Contender, setting))
 
     children = {workload: {name: child(name) for name in arguments.contenders} for workload in arguments.workloads}
+    stack.callback(_stop_children)
     for ready in [each.submit(os.getpid) for pair in children.values() for each in pair.values()]:
         ready.result()
     return children

@@ -35,6 +35,10 @@ class Workload:
     def compile(self, compiler):
         return compiler(self.function)
 
+    def profiled_step(self, function):
+        """A step at the sizes that were traced, for which `explain` counts each kernel's bytes and operations."""
+        return self.step(function)
+
 
 class Inference(Workload):
     tolerance = 0.05

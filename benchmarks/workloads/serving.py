@@ -40,6 +40,10 @@ class Prefill(Inference):
     def step(self, function):
         return [function(tokens, logits_to_keep=1).logits for tokens in self.prompts]
 
+    @torch.no_grad()
+    def profiled_step(self, function):
+        return function(self.prompts[0], logits_to_keep=1)
+
 
 class UserKernel(Inference):
     """A user's Triton kernel between two elementwise ops."""
