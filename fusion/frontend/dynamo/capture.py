@@ -34,6 +34,8 @@ from fusion.frontend.dynamo.internals import (
     tracing_as_eager,
     unset_fake_temporarily,
 )
+from fusion.frontend.dynamo.losses.lowering import lower_losses
+from fusion.frontend.dynamo.losses.rewriting import rewrite_losses
 from fusion.frontend.dynamo.matmuls import regroup_matmuls
 from fusion.frontend.dynamo.nodes import example, main_device, returned
 from fusion.frontend.dynamo.options import Options
@@ -135,6 +137,7 @@ class Capture:
         self._refusals.raise_first()
         control_flow = calls_to_mend(module)  # Rewriting attention would hide its dropout.
         self._has_custom_functions = has_custom_functions(module)
+        rewrite_losses(module, self.options)
         rewrite_attention(module, self.options)
         replace_functions(module)
         for each in with_subgraphs(module):
@@ -188,6 +191,7 @@ class Capture:
         graph = module.graph
         for each in [module] if kind == INFERENCE else called_by(graph):  # The partitioner has cleaned the others.
             self._clean_up(each.graph)
+        lower_losses(graph)
         on_gpu = any(isinstance(value := example(node), torch.Tensor) and value.is_cuda for node in graph.nodes)
         options = replace(self.options, backend=self._backend(on_gpu=on_gpu))
         regroup_matmuls(graph, options)

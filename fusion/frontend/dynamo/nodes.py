@@ -19,6 +19,13 @@ MATMULS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.d
 FLEX, FLEX_BACKWARD = flex_attention, flex_attention_backward
 _ATTENTION = ("fusion::attention", "fusion::attention_backward")
 _PLACE_TAGS = ("partitioner_tag", "recompute", "ac_graph_id", "stack_trace")
+_LOSS_GEMMS = ("logit_statistics", "logit_exponentials", "rebased_exponentials", "accumulated")
+OVERWRITES = "overwrites"
+"""The key in a node's `meta` for the number of its first operands that its results are written over."""
+WHY_IN_ATEN = "why_in_aten"
+"""The key in a node's `meta` for the reason that `explain` gives, if a pass has made the node a call."""
+LOSS_REFUSAL = "loss_refusal"
+"""The key in a node's custom `meta` for the reason why a linear layer was not fused with its loss."""
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -91,6 +98,12 @@ def is_flex(node: Node) -> bool:
 def is_attention(node: Node) -> bool:
     """Whether the node is one of the ops that may become an attention node: `flex_attention`'s, or fusion's own."""
     return is_flex(node) or (isinstance(node.target, OpOverload) and node.target._schema.name in _ATTENTION)
+
+
+def is_loss_gemm(node: Node) -> bool:
+    """Whether the node is one of the ops that a linear layer with its loss has in the place of its matmuls."""
+    op = node.target
+    return isinstance(op, OpOverload) and op.namespace == "fusion" and op._opname in _LOSS_GEMMS
 
 
 def is_complex(value: Any) -> bool:
@@ -169,6 +182,12 @@ def called(node: Node) -> Callable[..., Any]:
     """The function that a node of Dynamo's graph calls, which takes a method's tensor as its first argument."""
     function: Callable[..., Any] = getattr(torch.Tensor, node.target) if isinstance(node.target, str) else node.target
     return function
+
+
+def sets_a_mode(node: Node) -> bool:
+    """Whether a node of Dynamo's graph enters or leaves a mode. Tensors and numbers have examples, and modes none."""
+    has_data = any(each.meta.get("example_value") is not None for each in (node, *node.all_input_nodes))
+    return node.op == "call_function" and not has_data
 
 
 def traced_value(number: Any) -> Any:

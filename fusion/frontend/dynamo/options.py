@@ -27,6 +27,8 @@ class Options:
     """Whether a kernel that fails to build is an error. Otherwise ATen runs in its place, after a warning."""
     matmul: str = "auto"
     """Who runs the matmuls that a generated kernel could: "fusion", "aten", or with "auto" the faster one."""
+    logits_bytes: int = 512 << 20
+    """Larger logits are computed in chunks, if only a loss reads them."""
 
     @staticmethod
     def parse(mode: str | None, options: Mapping[str, object] | None) -> Options:
@@ -37,7 +39,10 @@ class Options:
         for name, value in given.items():
             if name not in known:
                 raise RuntimeError(f"there is no option {name!r}; the choices are {', '.join(known)}")
-            if name not in ("backend", "matmul") and not isinstance(value, bool):
+            if name == "logits_bytes":
+                if type(value) is not int or value < 0:
+                    raise TypeError(f"the option {name!r} must be a number of bytes, but is {value!r}")
+            elif name not in ("backend", "matmul") and not isinstance(value, bool):
                 raise TypeError(f"the option {name!r} must be True or False, but is {value!r}")
         parsed = Options(**given)  # type: ignore[arg-type]
         checked_backend(parsed.backend)

@@ -14,7 +14,7 @@ from fusion.frontend.dynamo.attention.examples import why_not_generated
 from fusion.frontend.dynamo.collectives import as_collective, is_wait
 from fusion.frontend.dynamo.compiled import CompiledGraph
 from fusion.frontend.dynamo.internals import traced_function
-from fusion.frontend.dynamo.nodes import op_name
+from fusion.frontend.dynamo.nodes import LOSS_REFUSAL, MATMULS, op_name
 from fusion.frontend.dynamo.ops.table import aten
 from fusion.frontend.dynamo.regions.cutting import Region, in_order
 from fusion.frontend.dynamo.subgraphs import higher_order_name, subgraphs_of
@@ -104,6 +104,8 @@ def _parts(title: str, compiled: CompiledGraph) -> Iterator[Report]:
         elif (reason := imported.calls[item]) is not None and not is_wait(item):
             if item.target in _BATCHED and (refusal := why_not_generated(item)):
                 reason += f"; the attention that it is part of has no kernel, as {refusal}"
+            if item.target in MATMULS and (refusal := item.meta.get("custom", {}).get(LOSS_REFUSAL)):
+                reason += f"; its linear layer is not fused with the loss, as {refusal}"
             yield replace(_heading(op_name(item)), fallbacks=(Fallback(op_name(item), reason),))
 
 

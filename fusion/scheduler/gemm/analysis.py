@@ -188,14 +188,21 @@ def _cache_shared_values(formulas: Formulas) -> tuple[tuple[Define, ...], Blockw
     def precedes_reductions(x: Scalar) -> bool:
         return not results.isdisjoint(needed := buffers_in([x])) and totals.isdisjoint(needed)
 
-    cached, rewrite = cache_in_registers(
-        "cached", shared_elements([blockwise], formulas.stores, precedes_reductions), packed=True
-    )
-    stores = tuple(store.map(rewrite) for store in formulas.stores)
-    is_larger = sum(each.buffer.dtype.itemsize for each in cached) > sum(x.dtype.itemsize for x in results)
-    if is_larger or not results.isdisjoint(buffers_in(expressions(stores))):
-        return (), blockwise, formulas.stores
-    return cached, replace(blockwise, reductions=tuple(each.map(rewrite) for each in blockwise.reductions)), stores
+    shared = shared_elements([blockwise], formulas.stores, precedes_reductions)
+    # A store that only rounds what is reduced keeps less in its own value. The reductions then read the accumulator.
+    stored = [store.value for store in formulas.stores if shared and precedes_reductions(store.value)]
+    options = ((*cache_in_registers("cached", values, packed=True), values is shared) for values in (shared, stored))
+    for cached, rewrite, is_reduced in sorted(options, key=lambda option: _cached_bytes(option[0])):
+        stores = tuple(store.map(rewrite) for store in formulas.stores)
+        fits = _cached_bytes(cached) <= sum(x.dtype.itemsize for x in results)
+        if fits and results.isdisjoint(buffers_in(expressions(stores))):
+            reductions = tuple(each.map(rewrite) if is_reduced else each for each in blockwise.reductions)
+            return cached, replace(blockwise, reductions=reductions), stores
+    return (), blockwise, formulas.stores
+
+
+def _cached_bytes(cached: tuple[Define, ...]) -> int:
+    return sum(each.buffer.dtype.itemsize for each in cached)
 
 
 def _vector_loads(formulas: Formulas) -> Iterator[tuple[Scalar, Axis]]:

@@ -14,7 +14,7 @@ from torch import fx
 from fusion.backends.code import CompileError
 from fusion.frontend.dynamo.eager.trials import is_out_of_memory
 from fusion.frontend.dynamo.failures import Failures
-from fusion.frontend.dynamo.nodes import fence, first, traced_op, written_by_caller, written_inputs
+from fusion.frontend.dynamo.nodes import fence, first, sets_a_mode, traced_op, written_by_caller, written_inputs
 from fusion.frontend.dynamo.ops.table import aten
 
 
@@ -65,7 +65,7 @@ class _Unwinding(fx.Interpreter):
             return super().run_node(node)
         except Exception:
             for later in self.graph.nodes:
-                if later > node and _only_sets_a_mode(later) and all(x in self.env for x in later.all_input_nodes):
+                if later > node and sets_a_mode(later) and all(x in self.env for x in later.all_input_nodes):
                     self.env[later] = super().run_node(later)
             raise
 
@@ -75,9 +75,3 @@ def _has_effect(node: fx.Node) -> bool:
     only_checks = traced_op(node) is aten._linalg_check_errors.default
     writes_early = node.target is fence and first(node).op == "placeholder"
     return is_collective or writes_early or (node.target is torch.ops.higher_order.with_effects and not only_checks)
-
-
-def _only_sets_a_mode(node: fx.Node) -> bool:
-    """Whether the node enters or leaves a mode. Dynamo has examples of tensors and numbers, but not of modes."""
-    has_data = any(each.meta.get("example_value") is not None for each in (node, *node.all_input_nodes))
-    return node.op == "call_function" and not has_data

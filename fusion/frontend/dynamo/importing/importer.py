@@ -28,7 +28,9 @@ from fusion.frontend.dynamo.importing.sizes import Sizes
 from fusion.frontend.dynamo.importing.slice_writes import scatter_window, window_of_input
 from fusion.frontend.dynamo.internals import OpOverload
 from fusion.frontend.dynamo.nodes import (
+    OVERWRITES,
     SYMBOLIC,
+    WHY_IN_ATEN,
     base,
     example,
     fence,
@@ -164,6 +166,9 @@ class Imported:
         if node.target is fence:
             self._fence(node)
             return
+        if OVERWRITES in node.meta:
+            self._overwrite(node)
+            return
         if "functional" in node.meta:
             self._write_part(node)
             return
@@ -188,7 +193,7 @@ class Imported:
             return
         row = table.get(node.target.overloadpacket) if isinstance(node.target, OpOverload) else None
         if row is None or mutates(node):
-            raise Unsupported(_why_not(node))
+            raise Unsupported(node.meta.get(WHY_IN_ATEN) or _why_not(node))
         if node.target is aten.view.dtype and table is COMPLEX:
             raise Unsupported("it reads bits as another type")
         arguments = [map_aggregate(each, read) for each in node.args]
@@ -287,6 +292,14 @@ class Imported:
         self._await_checks(node)
         self._place(value := primitives.copy(update))
         self.writes[value] = target
+
+    def _overwrite(self, node: Node) -> None:
+        """Imports an op that writes its results over its first operands, which stand between fences."""
+        row, arguments = TABLE[node.target.overloadpacket], list(map(self._argument, node.args))  # type: ignore[union-attr]
+        results = row(list(map(self._result, example(node))), *arguments)
+        for result, target in zip(results, arguments[: node.meta[OVERWRITES]], strict=True):
+            self._place(value := primitives.copy(result))
+            self.writes[value] = target
 
     def _fence(self, node: Node) -> None:
         """Ends the slot, and stores each value that is still to be used and would be computed from the memory."""

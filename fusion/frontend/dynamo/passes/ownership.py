@@ -17,6 +17,7 @@ from fusion.frontend.dynamo.nodes import (
     first,
     has_memory,
     is_attention,
+    is_loss_gemm,
     is_plain_matmul,
     is_view,
     mutates,
@@ -31,7 +32,7 @@ def only_reads(node: fx.Node) -> bool:
     """
     op = node.target
     is_aten = isinstance(op, OpOverload) and op.namespace in ("aten", "prims")
-    is_known = is_aten or is_attention(node) or is_plain_matmul(node)
+    is_known = is_aten or is_attention(node) or is_plain_matmul(node) or is_loss_gemm(node)
     if not is_known or mutates(node):
         return False
     operands = _storages([example(each) for each in node.all_input_nodes])

@@ -15,7 +15,7 @@ import torch
 from torch import fx
 
 from fusion.frontend.dynamo.internals import OpOverload, tree_leaves
-from fusion.frontend.dynamo.nodes import example, first, is_attention, is_plain_matmul
+from fusion.frontend.dynamo.nodes import example, first, is_attention, is_loss_gemm, is_plain_matmul
 from fusion.frontend.dynamo.ops import TABLE
 from fusion.frontend.dynamo.passes.gathered_rows import GATHERED_GROUPED_MM
 from fusion.ir import Tensor
@@ -67,7 +67,7 @@ def accumulates(node: fx.Node) -> bool:
 
 def is_matmul(node: fx.Node) -> bool:
     """Whether the node is a matmul, or an op made of matmuls, such as a convolution or attention."""
-    is_own = node.target is GATHERED_GROUPED_MM or is_attention(node)
+    is_own = node.target is GATHERED_GROUPED_MM or is_attention(node) or is_loss_gemm(node)
     return is_own or is_plain_matmul(node) or _name(node) in _MATMULS or "attention" in _name(node)
 
 

@@ -1,0 +1,86 @@
+"""Chooses how a linear layer and its loss run, from their sizes and from what else needs the logits."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import guard_int
+
+from fusion.backends.interface import CodegenBackend
+from fusion.backends.registry import backend_for
+from fusion.frontend.dynamo.attention.examples import Mismatch, value_of
+from fusion.frontend.dynamo.losses.methods import Method, Plan
+from fusion.frontend.dynamo.losses.patterns import LinearLoss
+from fusion.frontend.dynamo.nodes import traced_value
+from fusion.frontend.dynamo.options import Options
+from fusion.ir import DataType
+from fusion.scheduler.partition.dispatch import Dispatcher
+
+BLOCK_WIDTH = 128
+"""The classes in each block that an epilogue summarises. Half as many are taken where that spares the padding."""
+LEAST_BYTES = 32 << 20
+"""The passes over smaller logits take no longer than the launches that fusing them adds."""
+CLASSES_PER_FEATURE = 4
+"""With fewer, the passes that fusing adds over the input cost as much as those that it saves over the logits."""
+CHUNKS = 4
+MOST_CHUNKS = 16
+ROWS_PER_FEATURE = 8
+"""With this many, the weight's gradient is so much smaller than the logits that it is summed in FP32."""
+
+
+def choose(found: LinearLoss, options: Options, *, trains: bool, is_separable: bool) -> Plan:
+    """`is_separable` says that the gradients come from one number. Raises `Mismatch` if fusing would gain nothing."""
+    logits, squash = value_of(found.linear), found.labelled.path.squash
+    if any(traced_value(size) is None for size in logits.shape):
+        raise Mismatch("its sizes depend on data")
+    classes, features = guard_int(logits.size(-1)), guard_int(value_of(found.x).size(-1))
+    nbytes = logits.numel() * logits.itemsize
+    rows = traced_value(math.prod(logits.shape[:-1]))
+    if not rows * classes * features:
+        raise Mismatch
+    refusal = _kernel_refusal(found, options, traced_value(nbytes), classes / features)
+    width = None if refusal is not None else _block_width(classes)
+    trains_weight = trains and value_of(found.weight).requires_grad
+    # FP16 has too little range for gradients that a loss scaler has not scaled yet.
+    is_early = trains and is_separable and logits.dtype is not torch.half
+    may_chunk = not found.others and (trains or width is None) and not (trains_weight and rows <= features)
+    # With dynamic shapes, the comparison is a guard. A fourth matmul is taken only to save twice as much memory.
+    if may_chunk and rows >= 2 * CHUNKS and nbytes > options.logits_bytes * (2 if trains and not is_early else 1):
+        in_fp32 = width is not None and rows >= ROWS_PER_FEATURE * features
+        is_exact = in_fp32 or logits.itemsize >= 4 or not trains_weight
+        chunks = _chunks(traced_value(nbytes), rows, options) if is_exact else CHUNKS
+        return Plan(Method.EARLY if is_early else Method.RECOMPUTED, logits.dtype, squash, width, chunks, in_fp32)
+    if refusal is not None:
+        raise Mismatch(refusal)
+    return Plan(Method.WHOLE, logits.dtype, squash, width)
+
+
+def _block_width(classes: int) -> int:
+    return BLOCK_WIDTH // 2 if classes % BLOCK_WIDTH == BLOCK_WIDTH // 2 else BLOCK_WIDTH
+
+
+def _chunks(nbytes: int, rows: int, options: Options) -> int:
+    """A power of two, so that the chunks are often equal. Each of them reads and writes the weight's gradient."""
+    chunks = CHUNKS
+    while chunks < MOST_CHUNKS and nbytes > 4 * options.logits_bytes * chunks and rows >= 4 * chunks:
+        chunks *= 2
+    return chunks
+
+
+def _kernel_refusal(found: LinearLoss, options: Options, nbytes: int, classes_per_feature: float) -> str | None:
+    """Why no GEMM's epilogue should summarise the logits. It is empty where no matmul at all gets a kernel."""
+    logits: Any = value_of(found.linear)
+    backend = backend_for(options.backend, logits.device) if logits.device.type in ("cpu", "cuda") else None
+    if not isinstance(backend, CodegenBackend):
+        return ""
+    if Dispatcher(backend.target(logits.device), options.matmul).refusal([DataType.BFloat16]) is not None:
+        return ""
+    if logits.dtype not in (torch.bfloat16, torch.half):
+        return "its logits are neither BF16 nor FP16"
+    if (loss := found.labelled.loss) and loss["smoothing"] and found.labelled.path.squash.cap is not None:
+        return "it has both label smoothing and a soft cap"
+    if options.matmul == "auto" and (nbytes < LEAST_BYTES or classes_per_feature < CLASSES_PER_FEATURE):
+        return "its logits are too small for that to pay"
+    return None

@@ -1,0 +1,287 @@
+"""A linear layer with its loss: whole, in chunks, and with the softmax's sums in the GEMM's epilogue."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from frontend.dynamo.against_eager import copies, on_kernel_backends
+from support import long
+
+import fusion
+from fusion.frontend.dynamo.reporting import watching
+
+BF16 = torch.bfloat16
+WHOLE, CHUNKED = 1 << 40, 6000
+"""Values of the option `logits_bytes`."""
+in_aten = pytest.mark.parametrize("backend", ["aten"], indirect=True)
+
+
+def wide(x):
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def causal_lm(x, weight, bias, labels):
+    """As Hugging Face writes it."""
+    logits = F.linear(x, weight, bias)
+    shifted = F.pad(labels, (0, 1), value=-100)[..., 1:].contiguous()
+    return F.cross_entropy(wide(logits).view(-1, len(weight)), shifted.view(-1)), logits
+
+
+def mean(x, weight, bias, labels):
+    return causal_lm(x, weight, bias, labels)[0]
+
+
+def sliced_sum(x, weight, bias, labels):
+    logits = F.linear(x, weight, bias)[..., :-1, :].contiguous()
+    loss = F.cross_entropy(logits.view(-1, logits.size(-1)), labels[..., 1:].reshape(-1), reduction="sum")
+    return loss / (labels >= 0).sum()
+
+
+def by_token(x, weight, bias, labels):
+    return F.cross_entropy(wide(x @ weight.T).transpose(1, 2), labels, reduction="none")
+
+
+def smoothed(x, weight, bias, labels):
+    logits, classes = wide(F.linear(x, weight, bias) / 2), torch.arange(len(weight), device=x.device)
+    return F.cross_entropy(logits.flatten(0, 1), labels.flatten(), (classes % 5).to(logits.dtype), label_smoothing=0.2)
+
+
+def capped(x, weight, bias, labels, smoothing=0.0):
+    logits = torch.tanh(F.linear(x, weight, bias) / 3.0) * 3.0
+    return F.cross_entropy(wide(logits).flatten(0, 1), labels.flatten(), label_smoothing=smoothing), logits
+
+
+def capped_and_smoothed(*arguments):
+    return capped(*arguments, smoothing=0.1)[0]
+
+
+def z_loss(x, weight, bias, labels):
+    logits = wide(F.linear(x, weight, bias))
+    penalty = logits.logsumexp(-1).square().mean()
+    loss = F.nll_loss(logits.log_softmax(-1).flatten(0, 1), labels.flatten())
+    loss += 0.1 * penalty
+    return loss, penalty.detach()
+
+
+def clipped_policy(x, weight, bias, labels):
+    chosen = wide(F.linear(x, weight, bias)).log_softmax(-1).gather(-1, labels.abs().unsqueeze(-1) % 64).squeeze(-1)
+    ratio, mask = (chosen / 8 - chosen.detach() / 9).exp(), labels >= 0
+    return -(torch.min(ratio, ratio.clamp(max=2.0)) * mask).sum() / mask.sum()
+
+
+def preference(x, weight, bias, labels):
+    logits = wide(F.linear(x, weight, bias))
+    chosen = logits.gather(-1, labels.clamp(min=0)[..., None])[..., 0] - logits.logsumexp(-1)
+    preferred, rejected = chosen.view(2, 2, -1).mean(-1).unbind()
+    return -F.logsigmoid((preferred - rejected) / 8).mean()
+
+
+def with_accuracy(x, weight, bias, labels):
+    logits = F.linear(x, weight, bias)
+    highest = logits.detach().amax(-1)
+    return F.cross_entropy(wide(logits).flatten(0, 1), labels.flatten().clone()), highest
+
+
+LOSSES = [causal_lm, mean, sliced_sum, by_token, smoothed, capped, capped_and_smoothed, z_loss, clipped_policy]
+LOSSES += [preference, with_accuracy]
+
+
+def layer(dtype=BF16, *, length=20, features=16, classes=256, spread=2.0, has_bias=True):
+    x, weight = torch.randn(2, length, features), torch.randn(classes, features) * spread / features**0.5
+    labels = torch.randint(classes, (2, length))
+    labels[0, : length * 2 // 3] = -100  # A whole chunk is ignored.
+    bias = torch.randn(classes).to(dtype).requires_grad_() if has_bias else None
+    return x.to(dtype).requires_grad_(), weight.to(dtype).requires_grad_(), bias, labels
+
+
+def compiled(backend, function, logits_bytes, **settings):
+    options = {"backend": backend.name, "strict": True, "matmul": "fusion", "logits_bytes": logits_bytes}
+    return torch.compile(function, backend="fusion", options=options, fullgraph=True, **settings)
+
+
+def step(function, arguments, *, through_all=False):
+    """The results, and the gradients from the first or from all of them, each with a weight that is not 1."""
+    results = function(*arguments)
+    results = list(results) if isinstance(results, tuple) else [results]
+    leaves = [x for x in arguments if x is not None and x.requires_grad]
+    ends = [x for x in (results if through_all else results[:1]) if x.requires_grad]
+    weights = [(torch.arange(x.numel()).view(x.shape) % 3 + 3).to(x) / (8 * x.numel()) ** 0.5 for x in ends]
+    weights = [x.to(BF16).to(x.dtype) for x in weights]
+    return [*results, *(torch.autograd.grad(ends, leaves, weights, allow_unused=True) if ends else ())]
+
+
+def check(backend, ours, function, arguments, **how):
+    """Holds each result's error against FP64 to eager's own, or to a few roundings where eager is nearly exact."""
+    given = copies(arguments, backend.device)
+    exact = [
+        x.detach().double().requires_grad_(x.requires_grad) if x is not None and x.is_floating_point() else x
+        for x in given
+    ]
+    for got, eager, wanted in zip(
+        *(step(*each, **how) for each in ((ours, given), (function, given), (function, exact)))
+    ):
+        assert (got is None) == (eager is None)
+        if got is not None:
+            assert (got.dtype, got.shape, got.requires_grad) == (eager.dtype, eager.shape, eager.requires_grad)
+            unit = max(torch.finfo(given[0].dtype).eps / 2, 1e-6)
+            assert (got - wanted).norm() <= 1.25 * (eager - wanted).norm() + unit * wanted.norm()
+
+
+def largest_tensor(graphs):
+    """The most elements of any tensor that a call or a region of these graphs gives."""
+    sizes = [0]
+    for _, graph in graphs:
+        typical, calls = graph.imported.sizes.typical, graph.imported.calls
+        sizes += (typical(x.numel) for region in graph.regions for x in region.results)
+        sizes += (graph.imported.sizes.hint(x.numel()) for node in calls if torch.is_tensor(x := node.meta.get("val")))
+    return max(sizes)
+
+
+def matmuls(graphs):
+    return sum("mm" in str(node.target) for _, graph in graphs for node in graph.imported.calls)
+
+
+@in_aten
+@pytest.mark.parametrize(
+    "loss",
+    [z_loss, preference, *map(long, [mean, sliced_sum, by_token, smoothed, capped_and_smoothed, clipped_policy])],
+)
+def test_large_logits_never_exist_whole(backend, loss):
+    arguments = layer(torch.float32)
+    with watching() as graphs:
+        check(backend, compiled(backend, loss, CHUNKED), loss, arguments)
+    assert largest_tensor(graphs) < 40 * 256 / 2
+    assert matmuls(graphs) == 4 * (4 if loss in (by_token, preference) else 3)
+
+
+@on_kernel_backends
+@pytest.mark.parametrize("loss", [causal_lm, *map(long, LOSSES[1:])])
+@pytest.mark.parametrize("logits_bytes", [WHOLE, long(CHUNKED)])
+def test_sums_in_the_epilogue(hopper, loss, logits_bytes):
+    ours, (x, weight, _, labels) = compiled(hopper, loss, logits_bytes), layer(has_bias=False)
+    check(hopper, ours, loss, (x, weight, None, labels))
+    # Some rows' logits are hundreds above their targets', and others have their target far ahead.
+    x = x.detach() * torch.tensor([1, 1, 1, 64, 1, 16, 1, 1, 1, 1] * 2, dtype=BF16)[:, None]
+    labels[1, 6] = (weight @ x[1, 5]).argmax()
+    check(hopper, ours, loss, (x.requires_grad_(), weight, None, labels))
+
+
+@on_kernel_backends
+@pytest.mark.parametrize("dtype", [long(BF16), long(torch.half)])
+@pytest.mark.parametrize(("loss", "logits_bytes"), [(causal_lm, WHOLE), (mean, CHUNKED), (by_token, CHUNKED)])
+def test_an_odd_vocabulary_with_a_bias(hopper, dtype, loss, logits_bytes):
+    x, weight, bias, labels = layer(dtype, classes=203)
+    with torch.no_grad():
+        bias -= 50  # The zeros of the padding would outweigh all these logits.
+    check(hopper, compiled(hopper, loss, logits_bytes), loss, (x, weight, bias, labels))
+
+
+@on_kernel_backends
+def test_the_caller_may_use_the_logits_and_run_backward_twice(hopper):
+    ours, arguments = compiled(hopper, causal_lm, WHOLE), layer(has_bias=False)
+    check(hopper, ours, causal_lm, arguments, through_all=True)
+    given = copies(arguments, hopper.device)
+    loss, logits = ours(*given)
+    first = torch.autograd.grad(loss, given[:2], retain_graph=True)
+    logits.detach().zero_()
+    torch.autograd.grad(loss + logits.sum(), given[:2], retain_graph=True)
+    torch.testing.assert_close(torch.autograd.grad(loss, given[:2]), first, rtol=0, atol=0)
+
+
+@pytest.mark.long
+@on_kernel_backends
+@pytest.mark.parametrize(("loss", "logits_bytes"), [(z_loss, WHOLE), (z_loss, CHUNKED), (by_token, CHUNKED)])
+def test_two_backward_passes_with_different_gradients(hopper, loss, logits_bytes):
+    given = copies(layer(has_bias=False), hopper.device)
+    result = compiled(hopper, loss, logits_bytes)(*given)
+    total = (result[0] if loss is z_loss else result).sum()
+    first, second = (torch.autograd.grad(n * total, given[:2], retain_graph=True) for n in (1, 4))
+    torch.testing.assert_close(second, tuple(4 * each for each in first), rtol=0, atol=0)
+
+
+@pytest.mark.long
+@on_kernel_backends
+@pytest.mark.parametrize(("loss", "logits_bytes"), [(causal_lm, WHOLE), (sliced_sum, CHUNKED), (z_loss, CHUNKED)])
+def test_dynamic_shapes(hopper, loss, logits_bytes):
+    ours = compiled(hopper, loss, logits_bytes, dynamic=True)
+    with watching() as graphs:
+        for length in (20, 27):
+            check(hopper, ours, loss, layer(length=length, classes=192))
+    assert [kind for kind, _ in graphs] == ["forward", "backward"]
+
+
+@pytest.mark.long
+@on_kernel_backends
+@pytest.mark.parametrize("logits_bytes", [WHOLE, CHUNKED])
+@pytest.mark.parametrize("trained", [(0,), (1,), (2,), ()], ids=["input", "weight", "bias", "nothing"])
+def test_frozen_operands(hopper, logits_bytes, trained):
+    *operands, labels = layer()
+    operands = [x.detach().requires_grad_(place in trained) for place, x in enumerate(operands)]
+    with watching() as graphs:
+        check(hopper, compiled(hopper, mean, logits_bytes), mean, (*operands, labels))
+    assert trained or largest_tensor(graphs) < 40 * 256
+
+
+@pytest.mark.long
+@on_kernel_backends
+@pytest.mark.parametrize("logits_bytes", [WHOLE, CHUNKED])
+def test_autocast_with_a_tied_transposed_weight(hopper, logits_bytes):
+    def loss(table, labels):
+        with torch.autocast(table.device.type, BF16):
+            logits = table.T[labels.abs() % 7].tanh() @ table
+        return F.cross_entropy(wide(logits).flatten(0, 1), labels.flatten())
+
+    _, weight, _, labels = layer(torch.float32, length=80)
+    table = weight.detach().T.contiguous().requires_grad_()
+    check(hopper, compiled(hopper, loss, logits_bytes), loss, (table, labels))
+
+
+@pytest.mark.parametrize("backend", ["cpu", long("emulator")], indirect=True)
+def test_labels_that_are_all_ignored_or_out_of_range(backend):
+    ours, (*operands, labels) = compiled(backend, mean, CHUNKED), layer(has_bias=False)
+    loss, *gradients = step(ours, (*operands, torch.full_like(labels, -100)))
+    assert loss.isnan() and not any(each.any() for each in gradients)
+    for label in (256, -1):
+        labels[1, 3] = label
+        with pytest.raises((RuntimeError, IndexError), match="out of"):
+            ours(*operands, labels)
+
+
+def distilled(logits, labels):
+    return F.cross_entropy(logits, labels) + logits.square().mean()
+
+
+@pytest.mark.parametrize(
+    ("loss", "reason"),
+    [
+        (distilled, "also get a gradient from another op"),
+        (lambda logits, _: F.cross_entropy(logits, logits.argmax(-1)), "its labels depend on its logits"),
+    ],
+)
+def test_explain_says_why_a_loss_is_not_fused(loss, reason):
+    x, weight, _, labels = layer()
+    arguments = x[0].detach(), weight, labels[0]
+    report = fusion.explain(lambda x, w, labels: loss(F.linear(x, w), labels), *arguments, backend="aten")
+    assert any(reason in each.reason for each in report.fallbacks)
+
+
+@pytest.mark.long
+@on_kernel_backends
+@pytest.mark.parametrize("name", ["Gemma2ForCausalLM", "GPT2LMHeadModel", "BertForMaskedLM"])
+def test_hugging_face_models(hopper, name):
+    model_class = getattr(pytest.importorskip("transformers"), name)
+    sizes = {"vocab_size": 203, "hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 0}
+    model = model_class(model_class.config_class(**sizes, use_cache=False)).to(hopper.device, BF16).eval()
+    if "GPT2" in name:
+        model.loss_type = "ForCausalLM"  # Otherwise it logs a warning, which breaks the graph before the loss.
+    tokens = torch.randint(203, (2, 12), device=hopper.device)
+    extra = {"num_items_in_batch": torch.tensor(30, device=hopper.device)} if "Bert" not in name else {}
+
+    def loss_and_gradients(forward):
+        outputs = forward(input_ids=tokens, labels=tokens, **extra)
+        gradients = torch.autograd.grad(outputs.loss, list(model.parameters()), allow_unused=True)
+        return outputs.loss, outputs.logits, gradients
+
+    with watching() as graphs:
+        got = loss_and_gradients(compiled(hopper, model, WHOLE))
+    torch.testing.assert_close(got, loss_and_gradients(model), rtol=2e-2, atol=1e-2)
+    assert any("logit_exponentials" in str(node.target) for _, graph in graphs for node in graph.imported.graph.nodes)
