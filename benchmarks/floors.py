@@ -4,6 +4,7 @@ A kernel's floor is the longer of two times: that of moving its tensors once at 
 tensor-core operations at the rate of a large cuBLAS GEMM.
 """
 
+import itertools
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +17,8 @@ from benchmarks.timing import ceiling_bytes_per_us, device_us
 from fusion.runtime.report import KernelReport
 
 PROFILED_STEPS = 3
+LEAST_US = 0.01
+"""The time of a launch that ran wholly beside another."""
 
 
 @dataclass(frozen=True)
@@ -52,16 +55,24 @@ class Kernel:
 
 
 def launches_of(step: Callable[[], object]) -> list[tuple[str, float]]:
-    """The name and the microseconds of each launch of a step, in order. Each time is the median of a few steps."""
+    """The name and the microseconds of each launch of a step, in order. Each time is the median of a few steps.
+
+    A dependent launch starts before the previous kernel ends, and then waits. That wait does not count.
+    """
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         for _ in range(PROFILED_STEPS):
             step()
         torch.cuda.synchronize()
     events = (each for each in profiler.events() if each.device_type == DeviceType.CUDA)
     events = sorted((each for each in events if not each.is_user_annotation), key=lambda each: each.time_range.start)
-    count = len(events) // PROFILED_STEPS
-    steps = [events[len(events) - (number + 1) * count :][:count] for number in range(PROFILED_STEPS)]
-    return [(same[0].name, statistics.median(each.device_time for each in same)) for same in zip(*steps)]
+    busy_until = itertools.accumulate((each.time_range.end for each in events), max, initial=0)
+    launches = [
+        (each.name, max(each.time_range.end - max(each.time_range.start, earlier), LEAST_US))
+        for each, earlier in zip(events, busy_until)
+    ]
+    count = len(launches) // PROFILED_STEPS
+    steps = [launches[len(launches) - (number + 1) * count :][:count] for number in range(PROFILED_STEPS)]
+    return [(same[0][0], statistics.median(us for _, us in same)) for same in zip(*steps)]
 
 
 def kernels_of(

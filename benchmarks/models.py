@@ -50,6 +50,7 @@ class Contender:
         self.name, self.device, self.small = name, device, small
         warm_up = WarmUp(device, small)
         warm_up.step(self._compile(warm_up))
+        torch.compiler.reset()  # The models of `transformers` share the code of their wrappers.
         Contender.current = self
 
     def _compile(self, workload):
@@ -115,10 +116,10 @@ def _call(method: str, *arguments):
     return getattr(Contender.current, method)(*arguments)
 
 
-def _stop_children() -> None:
-    """Each would take seconds to leave by itself."""
-    for child in multiprocessing.active_children():
-        child.terminate()
+def _stop(children: list[ProcessPoolExecutor]) -> None:
+    """Each takes seconds to leave, so they all leave at once."""
+    with ThreadPoolExecutor(len(children)) as pool:
+        pool.map(ProcessPoolExecutor.shutdown, children)
 
 
 def start_children(stack: ExitStack, arguments: argparse.Namespace) -> dict[str, Children]:
@@ -129,8 +130,8 @@ def start_children(stack: ExitStack, arguments: argparse.Namespace) -> dict[str,
         return stack.enter_context(ProcessPoolExecutor(1, SPAWN, Contender, setting))
 
     children = {workload: {name: child(name) for name in arguments.contenders} for workload in arguments.workloads}
-    stack.callback(_stop_children)
-    for ready in [each.submit(os.getpid) for pair in children.values() for each in pair.values()]:
+    stack.callback(_stop, everyone := [each for pair in children.values() for each in pair.values()])
+    for ready in [each.submit(os.getpid) for each in everyone]:
         ready.result()
     return children
 

@@ -28,7 +28,7 @@ class Workload:
     needs: tuple[str, ...] = ()
     """The packages that it imports, besides `transformers`."""
     cuda_graphs = False
-    dynamic = None
+    dynamic = False
     attended = 1.0
     """The share of attention's scores that the mask leaves."""
 
