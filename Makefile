@@ -10,7 +10,7 @@ SUITES ?= core measured added random
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test test-long test-ecosystem lint demo bench bench-models bench-cpu bench-matmul bench-low-precision \
-	bench-experts bench-ops bench-attention bench-distributed bench-limits bench-warm-start bench-host
+	bench-experts bench-loss bench-ops bench-attention bench-distributed bench-limits bench-warm-start bench-host
 
 test: lint
 	$(BIN)/pytest -n auto --maxprocesses 8
@@ -51,6 +51,9 @@ bench-low-precision: $(INSTALLED)
 
 bench-experts: $(INSTALLED)
 	$(BIN)/python -m benchmarks.experts --json build/experts.json
+
+bench-loss: $(INSTALLED)
+	$(BIN)/python -m benchmarks.loss --json build/loss.json
 
 bench-ops: $(INSTALLED)
 	$(BIN)/python -m benchmarks.ops --json build/ops.json

@@ -28,7 +28,12 @@ BUILDERS = min(CORES, 16)
 BUILDING_BYTES = 30 << 30
 BUILD_LIMIT_S = 180.0
 # The module of each rival that may not be installed.
-OPTIONAL = {"deep_gemm": "deep_gemm", "fa4": "flash_attn.cute"}
+OPTIONAL = {
+    "deep_gemm": "deep_gemm",
+    "fa4": "flash_attn.cute",
+    "liger": "liger_kernel.transformers.functional",
+    "quack": "quack.linear_cross_entropy",
+}
 
 
 class Refused(Exception):

@@ -224,3 +224,16 @@ def test_a_contender_that_kills_its_worker_loses_no_other_result():
         "ValueError: no",
         *["the process died with exit code 3"] * 2,
     ]
+
+
+@pytest.mark.long
+def test_each_loss_suite_runs(tmp_path):
+    options = ["--small", "--device", "cpu", "--backend", "aten", "--rounds", "1", "--rivals"]
+    command = [sys.executable, "-m", "benchmarks.loss", "--json", tmp_path / "run.json", *options]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert {case["suite"] for case in json.loads((tmp_path / "run.json").read_text())["cases"]} == {
+        "mean",
+        "returned",
+        "forms",
+    }
