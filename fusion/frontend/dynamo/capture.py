@@ -42,6 +42,7 @@ from fusion.frontend.dynamo.options import Options
 from fusion.frontend.dynamo.passes.cleanup import clean_up, save_old_values
 from fusion.frontend.dynamo.passes.gathered_rows import gather_while_loading
 from fusion.frontend.dynamo.passes.in_place import update_in_place
+from fusion.frontend.dynamo.passes.memory_orders import choose_memory_orders
 from fusion.frontend.dynamo.passes.ownership import donate_saved, owning
 from fusion.frontend.dynamo.passes.padding import pad_matmuls
 from fusion.frontend.dynamo.passes.partition import partition
@@ -177,6 +178,7 @@ class Capture:
         """Splits the joint graph of a training step into its forward and backward graphs."""
         keep_only_unused(joint)
         self._clean_up(joint.graph)
+        choose_memory_orders(joint.graph)
         forward, backward = partition(joint, inputs, cuda_graphs=self.options.cuda_graphs, **options)
         keep_nothing(backward.graph)
         self._results = options["num_fwd_outputs"]
@@ -191,6 +193,8 @@ class Capture:
         graph = module.graph
         for each in [module] if kind == INFERENCE else called_by(graph):  # The partitioner has cleaned the others.
             self._clean_up(each.graph)
+        if kind == INFERENCE:
+            choose_memory_orders(graph)
         lower_losses(graph)
         on_gpu = any(isinstance(value := example(node), torch.Tensor) and value.is_cuda for node in graph.nodes)
         options = replace(self.options, backend=self._backend(on_gpu=on_gpu))

@@ -16,8 +16,8 @@ from fusion.frontend.dynamo.internals import (
     is_leaf_without_hooks,
     materialize_for_compiled_autograd,
 )
-from fusion.frontend.dynamo.nodes import example, method_name, returned
-from fusion.frontend.dynamo.passes.zeros import evaluate_size, memory_order, size_text, symbol_arguments, tangents
+from fusion.frontend.dynamo.nodes import example, memory_order, method_name, returned
+from fusion.frontend.dynamo.passes.zeros import evaluate_size, size_text, symbol_arguments, tangents
 from fusion.frontend.dynamo.running.wrapper import Boxed
 
 Absent: TypeAlias = tuple[int, ...]

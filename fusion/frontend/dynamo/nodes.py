@@ -14,6 +14,7 @@ from fusion.backends.torch_internals import named_arguments
 from fusion.frontend.dynamo.internals import OpOverload, flex_attention, flex_attention_backward, tree_leaves
 from fusion.frontend.dynamo.ops.table import aten
 from fusion.ir.extern.matmuls import matmul_sum
+from fusion.ir.layout import order_of_strides
 
 MATMULS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
 FLEX, FLEX_BACKWARD = flex_attention, flex_attention_backward
@@ -193,6 +194,12 @@ def sets_a_mode(node: Node) -> bool:
 def traced_value(number: Any) -> Any:
     """What a symbolic number was in the call that was traced, or None if it depends on data."""
     return number.node.hint if isinstance(number, SYMBOLIC) else number
+
+
+def memory_order(x: torch.Tensor) -> tuple[int, ...]:
+    """The dims of a traced tensor from outermost to innermost. One whose stride depends on data keeps its place."""
+    sizes = [2 if (size := traced_value(each)) is None else size for each in x.shape]
+    return order_of_strides(sizes, [traced_value(each) or 0 for each in x.stride()])
 
 
 def op_name(node: Node) -> str:

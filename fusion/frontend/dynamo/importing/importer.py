@@ -52,6 +52,7 @@ from fusion.frontend.dynamo.ops.seeding import POP_SEED, PUSH_SEED
 from fusion.frontend.dynamo.ops.table import aten, filled
 from fusion.frontend.dynamo.options import Options
 from fusion.frontend.dynamo.passes.draws import is_key
+from fusion.frontend.dynamo.passes.memory_orders import in_chosen_order
 from fusion.frontend.dynamo.passes.pinning import with_pins
 from fusion.frontend.dynamo.subgraphs import has_host_effects, subgraphs_of
 from fusion.frontend.dynamo.tracing.unused import KEEP
@@ -217,7 +218,7 @@ class Imported:
         if isinstance(made, list) or node in self.replayed:
             self._values[node] = made
         else:
-            self._compute(node, made)
+            self._compute(node, in_chosen_order(node, made))
 
     def _inline(self, node: Node, body: Body) -> None:
         """Imports one of fusion's own custom ops as its body."""

@@ -17,7 +17,6 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fusion.frontend.dynamo.importing.sizes import UNKNOWN_SIZE
 from fusion.frontend.dynamo.internals import (
     GradAOTOutput,
     OpOverload,
@@ -26,11 +25,10 @@ from fusion.frontend.dynamo.internals import (
     tree_leaves,
     unset_fake_temporarily,
 )
-from fusion.frontend.dynamo.nodes import FLEX_BACKWARD, base, example, is_view, returned, returned_bases, traced_value
+from fusion.frontend.dynamo.nodes import FLEX_BACKWARD, base, example, is_view, memory_order, returned, returned_bases
 from fusion.frontend.dynamo.ops.table import aten, prims
 from fusion.frontend.dynamo.passes.gathered_rows import GATHERED_GROUPED_MM
 from fusion.frontend.dynamo.passes.updates import has_layout
-from fusion.ir.layout import order_of_strides
 
 
 def _ops(names: str) -> list[Any]:
@@ -101,12 +99,6 @@ def symbol_arguments(graph: fx.Graph) -> dict[str, fx.Node]:
     return {size_text(example(node)): node for node in sizes if example(node).node.expr.is_Symbol}
 
 
-def memory_order(x: torch.Tensor) -> tuple[int, ...]:
-    """The dims of a traced tensor from outermost to innermost."""
-    sizes, strides = ([traced_value(each) for each in numbers] for numbers in (x.shape, x.stride()))
-    return order_of_strides(*([UNKNOWN_SIZE if each is None else each for each in row] for row in (sizes, strides)))
-
-
 class _Propagation:
     """One traversal of a backward graph, which finds the zeros and rewrites the nodes that read them."""
 
@@ -163,7 +155,8 @@ class _Propagation:
             return False
         # Two gradients must not come to share memory.
         is_shared = node in self.held and (base(term) in self.held or base(term).op != "call_function")
-        if is_shared or not (has_layout(example(term), total) and _starts_alike(example(term), total)):
+        is_alike = has_layout(example(term), total) and _starts_alike(example(term), total)
+        if is_shared or not is_alike or "is_reordered" in term.meta:  # ATen would give that term other strides.
             term = self._insert(node, total, aten.copy.default, self._empty(node, total), term)
         if node in self.held:
             self.held.add(base(term))
