@@ -43,6 +43,7 @@ from fusion.ir.tensor import (
     SegmentedReduce,
     Slice,
     Tensor,
+    elementwise,
     with_extent,
 )
 from fusion.ir.values import same
@@ -207,6 +208,17 @@ def _fits(x: Tensor, dtype: DataType) -> bool:
     return all(is_widened) and all(_is(each, 0.0) for each in x.scalars)
 
 
+def find_sigmoids(x: Tensor) -> Tensor | None:
+    """Rewrites `1 / (1 + exp(-a))` as `sigmoid(a)`, which is that formula. SiLU's gradient then shares SiLU's own."""
+    match x:
+        case Pointwise(op="div", pinned=False, operands=(one, Pointwise(op="add") as total)) if _is(one, 1):
+            match total.tensors:
+                case (Pointwise(op="exp", operands=(Pointwise(op="neg") as negated,)),):
+                    is_logistic = any(_is(each, 1) for each in total.operands) and not x.dtype.is_narrow
+                    return elementwise("sigmoid", negated.source) if is_logistic else None
+    return None
+
+
 def scale_masks(x: Tensor) -> Tensor | None:
     """Rewrites dropout's `a * mask * scale` as `a * where(mask, scale, 0)`, which saves a multiplication."""
     match x:
@@ -243,5 +255,6 @@ RULES = (
     unjoin,
     apply_algebra,
     drop_idle_roundings,
+    find_sigmoids,
     scale_masks,
 )

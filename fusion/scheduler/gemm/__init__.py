@@ -20,6 +20,7 @@ from fusion.scheduler.device import Device
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.gemm.analysis import analyze
 from fusion.scheduler.gemm.candidates import candidates, fit, has_candidate
+from fusion.scheduler.gemm.column_sums import split_off_column_sums
 from fusion.scheduler.gemm.config import MAX_TILE_N, MMA_M, GemmConfig
 from fusion.scheduler.gemm.cost import Estimate, Sizes, separate_epilogue
 from fusion.scheduler.gemm.problem import GemmProblem, GemmSchedule
@@ -62,9 +63,11 @@ shrink = cannot_shrink
 
 def schedule(formulas: Formulas, params: GemmConfig) -> Scheduled:
     problem = _problem(formulas, params.swap_ab)
-    epilogue = Stage(Nest.over(problem.contraction.batch, problem.m, problem.n), formulas.computes)
+    own, sums = split_off_column_sums(formulas)
+    epilogue = Stage(Nest.over(problem.contraction.batch, problem.m, problem.n), own.computes)
     operands = tuple(problem.contraction.loads)
-    return Scheduled(GemmSchedule([epilogue], str(params), operands=operands, problem=problem, config=params))
+    kernel = GemmSchedule([epilogue], str(params), operands=operands, problem=problem, config=params)
+    return Scheduled(kernel, (sums.finish(params),) if sums else ())
 
 
 def alternatives(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> list[GemmConfig]:
@@ -79,7 +82,7 @@ def alternatives(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -
 def library_can_run(formulas: Formulas) -> bool:
     """True if the kernel would do no more than cuBLAS does: add at most a bias, and round."""
     assert formulas.contraction is not None
-    if formulas.blockwise or formulas.row_reductions or formulas.contraction.other_terms:
+    if formulas.blockwise or formulas.row_reductions or formulas.column_reductions or formulas.contraction.other_terms:
         return False
     store, *others = formulas.stores
     ops = Counter(x.op for x in walk([store.value], formulas.loads) if x.op not in ("cast", "load"))
@@ -194,7 +197,7 @@ def _bare(formulas: Formulas) -> Formulas:
     offset, dtype = _row_major(formulas), contraction.a[0].dtype
     dtype = DataType.BFloat16 if dtype.itemsize == 1 else dtype
     stores = (Store(Buffer(x.name, dtype, GLOBAL), offset, cast(read(x), dtype)) for x in contraction.results)
-    return replace(formulas, stores=tuple(stores), row_reductions=(), blockwise=())
+    return replace(formulas, stores=tuple(stores), row_reductions=(), column_reductions=(), blockwise=())
 
 
 def _row_major(formulas: Formulas) -> Scalar:

@@ -15,6 +15,7 @@ from fusion.ir.scalar import ONE, TRUE, Scalar, find, walk
 from fusion.ir.tensor import GroupedBy
 from fusion.scheduler.contraction import Contraction
 from fusion.scheduler.formulas import Blockwise, Formulas
+from fusion.scheduler.gemm.column_sums import split_off_column_sums
 from fusion.scheduler.gemm.config import MAX_TILE_N, MMA_M
 from fusion.scheduler.gemm.groups import padding_tile_stores
 from fusion.scheduler.gemm.problem import GemmProblem, RowSums, TermViews
@@ -42,9 +43,11 @@ class _Side(NamedTuple):
 def analyze(formulas: Formulas, swap_ab: bool) -> GemmProblem | Rejection:
     contraction = formulas.contraction
     assert contraction is not None
+    formulas, column_sums = split_off_column_sums(formulas)
     cached, blockwise, all_stores = _cache_shared_values(formulas)
-    if swap_ab and (blockwise or formulas.row_reductions or contraction.grouped_by in (GroupedBy.ROW_IDS, GroupedBy.M)):
-        return Rejection("groups must lie along M, and so must the results of reductions")
+    reduces = blockwise or formulas.row_reductions or column_sums
+    if swap_ab and (reduces or contraction.grouped_by in (GroupedBy.ROW_IDS, GroupedBy.M)):
+        return Rejection("groups must lie along M, and reductions need the rows there too")
     sides = [
         _Side(formulas.rows, contraction.a, contraction.a_scales),
         _Side(formulas.columns, contraction.b, contraction.b_scales),
@@ -91,6 +94,7 @@ def analyze(formulas: Formulas, swap_ab: bool) -> GemmProblem | Rejection:
         blockwise_inputs=tuple(view for x, view in addressable if x in needed_early),
         cached=cached,
         row_sums=RowSums(formulas.row_reductions, row_stores) if formulas.row_reductions else None,
+        column_sums=column_sums,
         padding_tile_stores=padding_tile_stores(formulas),
         other_terms=other_terms,
     )

@@ -169,6 +169,7 @@ def _element_registers(problem: GemmProblem) -> float:
         instructions, least = instructions_after_reductions(problem), UNPACKING_REGISTERS
     else:
         results, instructions = len(problem.stores), element_cost(problem).instructions
+        results += len(problem.column_sums.sums) if problem.column_sums else 0
         least = int(instructions > SHORT_EPILOGUE)
     return (results - 1) / 2 + max(least, instructions // INSTRUCTIONS_PER_TEMPORARY)
 

@@ -16,6 +16,7 @@ from fusion.scheduler.access import ceil_div, next_power_of_two, round_up
 from fusion.scheduler.atoms import ACCUMULATOR
 from fusion.scheduler.cost_model import CostModel
 from fusion.scheduler.device import WARP, Device
+from fusion.scheduler.gemm.column_sums import SUM_INSTRUCTIONS
 from fusion.scheduler.gemm.config import MMA_M, WIDEST_SWIZZLE, GemmConfig
 from fusion.scheduler.gemm.problem import GemmProblem
 from fusion.scheduler.schedule.buffers import read
@@ -252,7 +253,8 @@ def separate_epilogue(
 def element_cost(problem: GemmProblem) -> ElementCost:
     loaded = sum(x.dtype.itemsize for x in problem.inputs)
     stored = sum(x.buffer.dtype.itemsize for x in problem.stores)
-    return ElementCost(_instructions(walk(expressions(problem.epilogue))), loaded, stored)
+    summing = SUM_INSTRUCTIONS * len(problem.column_sums.sums) if problem.column_sums else 0
+    return ElementCost(_instructions(walk(expressions(problem.epilogue))) + summing, loaded, stored)
 
 
 @functools.lru_cache(maxsize=1024)

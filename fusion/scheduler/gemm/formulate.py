@@ -7,6 +7,7 @@ up with both elements of a pair in its registers.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
@@ -49,7 +50,8 @@ PROMOTION_K = 128
 """Tensor cores add FP8 products at reduced precision, so their sum is promoted to FP32 after at most this many."""
 BLOCK_WIDTHS = (8, 16, 32, 64, 128)
 """The numbers of adjacent columns that an epilogue can reduce."""
-_OTHER_REDUCTION = "a GEMM kernel reduces only short blocks of its result's rows, and whole rows of its left operand"
+_OTHER_REDUCTION = "a GEMM kernel reduces only short blocks of its result's rows, its columns, and whole rows of A"
+_UNFINISHED_SUM = "a sum down the columns of a matmul's result is not finished until all its tiles are"
 
 
 def formulate_matmul(segment: Segment, budget: float) -> tuple[Formulas, Interface]:
@@ -128,8 +130,14 @@ class _Writer:
         self.row_sums = {x: indices[0][:-1] for x in segment.computed if self._sums_rows(x)}
         self.indices = self._propagate()
         reductions = [x for x in segment.computed if isinstance(x, Reduce) and x not in self.row_sums]
-        self.width = self._block_width(reductions)
-        reduced = *self.row_sums.items(), *((x, index[:-1]) for x in reductions for index in self.indices[x.source])
+        self.column_sums = reductions if not self.row_sums and all(map(self._sums_columns, reductions)) else []
+        self.reduced: dict[tuple[Reduce, Index], list[Index]] = {}
+        """For each element of a reduction in the epilogue, the elements of its source that a point contributes."""
+        for x in reductions:
+            for index in self.indices.get(x.source, ()):
+                self.reduced.setdefault((x, _kept(x, index)), []).append(index)
+        self.width = 1 if self.column_sums else self._block_width(reductions)
+        reduced = *self.row_sums.items(), *self.reduced
         self.totals = {
             pair: Buffer(f"{op_name(pair[0])}{number}", pair[0].dtype) for number, pair in enumerate(reduced)
         }
@@ -160,11 +168,9 @@ class _Writer:
     def _formulas(self) -> Formulas:
         contraction = self._contraction()
         row_reductions = tuple(self._row_total(x, contraction) for x in self.row_sums if isinstance(x, Reduce))
-        totals = tuple(
-            Accumulate((buffer,), (self.inliner.element(x.source, (*index, self._in_block)),), Combiner((op_name(x),)))
-            for (x, index), buffer in self.totals.items()
-            if x not in self.row_sums
-        )
+        totals = tuple(self._total(x, own) for x, own in self.reduced)
+        if self.column_sums:
+            return self._with_column_sums(totals, contraction)
         stores: list[Store] = []
         by_block: list[Store] = []
         for x in self.segment.writes:
@@ -178,6 +184,22 @@ class _Writer:
         return Formulas(
             self.rows, self.columns, tuple(stores), row_reductions, blockwise=blockwise, contraction=contraction
         )
+
+    def _with_column_sums(self, sums: tuple[Accumulate, ...], contraction: Contraction) -> Formulas:
+        """The sums are finished by a later kernel. So only what has one element for each column may read them."""
+        totals, stores = set(self.totals.values()), []
+        if any(totals.intersection(buffers_in(each.values)) for each in sums):
+            raise Unfit(_UNFINISHED_SUM)
+        for x in self.segment.writes:
+            if not (self._fills(x, 1) or self._fills(x, self.rows.extent)):
+                raise Unfit(f"the result {format_type(x)} does not map onto the tiles of the matmul")
+            for store in self._stores(x):
+                is_per_column = all(self.rows.index not in each.variables for each in store.expressions)
+                needed = set(buffers_in(store.expressions))
+                if is_per_column == totals.isdisjoint(needed) or (is_per_column and needed & {*contraction.results}):
+                    raise Unfit(_UNFINISHED_SUM)
+                stores.append(store)
+        return Formulas(self.rows, self.columns, tuple(stores), column_reductions=sums, contraction=contraction)
 
     def _contraction(self) -> Contraction:
         first = self.first
@@ -217,6 +239,11 @@ class _Writer:
         layout = self.segment.reads[x]
         return load(self.interface.buffer("in", x, layout), dot(index, layout.strides), guard)
 
+    def _total(self, x: Reduce, own: Index) -> Accumulate:
+        combiner = Combiner((op_name(x),))
+        terms = ((self.inliner.element(x.source, index),) for index in self.reduced[x, own])
+        return Accumulate((self.totals[x, own],), functools.reduce(combiner.combine, terms), combiner)
+
     def _row_total(self, x: Reduce, contraction: Contraction) -> Accumulate:
         """A sum along K of a function of A. That function must map 0 to 0, as TMA pads the last k-tile with zeros."""
         value, left = self.inliner.element(x.source, (*self.indices[x][0], self.k.index)), contraction.a[0]
@@ -232,22 +259,35 @@ class _Writer:
         is_independent = not any(isinstance(each, Matmul) for each in topological([x], self.segment.reads))
         return is_own and is_independent and len(self.ks) == 1 and columns.is_constant and columns.value <= MAX_TILE_N
 
-    @property
-    def _in_block(self) -> Scalar:
-        return self.columns.index % self.width
+    def _sums_columns(self, x: Reduce) -> bool:
+        """True if `x` adds up all the rows of a value that has the shape of one matrix's result."""
+        row, column = self.rows.index.variables, self.columns.index.variables
+        if (x.op, x.dtype) != ("sum", DataType.Float) or self.batch.extent is not ONE or self.first.grouping:
+            return False
+        is_split = all(
+            position.variables <= (row if dim in x.dims else column)
+            for index in self.indices.get(x.source, ())
+            for dim, position in enumerate(index)
+        )
+        return bool(row and column) and is_split and self._fills(x.source, 1) and self._fills(x, self.rows.extent)
 
     def _block_width(self, reductions: Sequence[Reduce]) -> int:
-        """The number of adjacent columns that each of the reductions covers. All must agree."""
-        if not reductions:
-            return 1
-        extent = reductions[0].source.shape[-1]
-        width, column = extent.value if extent.is_constant else 0, self.columns.index
-        for x in reductions:
-            indices = self.indices.get(x.source, ())
-            is_last = x.dims == (x.source.rank - 1,) and x.source.shape[-1] is extent and width in BLOCK_WIDTHS
-            if not (is_last and self._fills(x.source, 1) and all(index[-1] is column % width for index in indices)):
+        """The number of the domain's adjacent columns that each of the reductions covers. All must agree.
+
+        A reduction may span both sets of columns, as the norm of a head does whose halves RoPE then pairs.
+        """
+        if not all(self._fills(x.source, 1) for x in reductions):
+            raise Unfit(_OTHER_REDUCTION)
+        widths = set()
+        for (x, _), indices in self.reduced.items():
+            extent = x.source.shape[-1]
+            widths.add(width := extent.value // len(indices) if extent.is_constant else 0)
+            if x.dims != (x.source.rank - 1,) or width not in BLOCK_WIDTHS or len(widths) > 1:
                 raise Unfit(_OTHER_REDUCTION)
-        return width
+            places = {self.columns.index % width + start for start in range(0, extent.value, width)}
+            if {index[-1] for index in indices} != places:
+                raise Unfit(_OTHER_REDUCTION)
+        return max(widths, default=1)
 
     def _fills(self, x: Tensor, width: Scalar | int) -> bool:
         """True if each of its indices reaches one distinct element of `x` for every `width` points of the domain."""
@@ -288,6 +328,11 @@ class _Writer:
         return indices
 
 
+def _kept(x: Reduce, index: Index) -> Index:
+    """The element of a reduction into which this element of its source goes."""
+    return tuple(position for dim, position in enumerate(index) if dim not in x.dims)
+
+
 def _carried(x: Tensor, indices: dict[Tensor, list[Index]]) -> Iterator[Index]:
     """Where the elements of its operands at `indices` end up in `x`."""
     start = ZERO
@@ -301,7 +346,7 @@ def _carried(x: Tensor, indices: dict[Tensor, list[Index]]) -> Iterator[Index]:
                 case Reshape() | Broadcast() if isinstance(x, Reshape) or not stretches(x):
                     yield reshape_index(index, operand.shape, x.shape)
                 case Reduce():
-                    yield tuple(position for dim, position in enumerate(index) if dim not in x.dims)
+                    yield _kept(x, index)
                 case Cat():
                     yield replaced(index, x.dim, index[x.dim] + start)
                 case Slice():

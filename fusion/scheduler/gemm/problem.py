@@ -19,6 +19,7 @@ from fusion.scheduler.atoms import ACCUMULATOR, HOPPER
 from fusion.scheduler.contraction import Contraction
 from fusion.scheduler.device import REGISTERS_PER_SM, WARPGROUP
 from fusion.scheduler.formulas import Blockwise
+from fusion.scheduler.gemm.column_sums import ColumnSums
 from fusion.scheduler.gemm.config import WIDEST_SWIZZLE, GemmConfig
 from fusion.scheduler.gemm.vectors import VECTOR_WORDS, BroadcastVector, VectorTile, tile_of
 from fusion.scheduler.schedule.computes import Accumulate, Compute, Define, Store
@@ -74,6 +75,7 @@ class GemmProblem:
     cached: tuple[Define, ...]
     """The values that both the blockwise reductions and the stores need. They replace the accumulator in registers."""
     row_sums: RowSums | None
+    column_sums: ColumnSums | None
     padding_tile_stores: tuple[Store, ...]
     """What a tile stores if it lies outside its group's span, provided that this needs no accumulator."""
     other_terms: tuple[TermViews, ...]
@@ -111,12 +113,13 @@ class GemmProblem:
 
     @property
     def epilogue(self) -> tuple[Compute, ...]:
-        return *self.cached, *(self.blockwise.computes if self.blockwise else ()), *self.stores
+        sums = self.column_sums.sums if self.column_sums else ()
+        return *self.cached, *(self.blockwise.computes if self.blockwise else ()), *sums, *self.stores
 
     @property
     def is_reduction_bound(self) -> bool:
         """True if a tile's time goes into blockwise reductions: K is short, and only their results are stored."""
-        return bool(self.vectors) and not (self.stores or self.contraction.promotion_k)
+        return bool(self.vectors) and not (self.stores or self.column_sums or self.contraction.promotion_k)
 
     @property
     def is_paged(self) -> bool:

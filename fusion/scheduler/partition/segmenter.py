@@ -155,6 +155,12 @@ def _is_boundary(x: Tensor) -> bool:
     return isinstance(x, Copy) and x.boundary
 
 
+def _sums_columns_of_gemm(gemm: _Part, other: _Part) -> bool:
+    """Such a merge is tried last, as a memory-bound kernel that reads the same values sums their columns for less."""
+    sums_columns = any(isinstance(x, Reduce) and x.source.rank - 1 not in x.dims for x in other.roots)
+    return sums_columns and any(isinstance(x, Matmul) for x in gemm.roots)
+
+
 class _Segmenter:
     """Merges the parts of one graph. `order` is the graph of the parts, and their ranks keep it sorted."""
 
@@ -200,11 +206,12 @@ class _Segmenter:
 
     def run(self) -> tuple[list[Segment], list[Cut]]:
         tickets = itertools.count()
-        queue: list[tuple[int, int, _Part, _Part]] = []
+        queue: list[tuple[bool, int, int, _Part, _Part]] = []
 
         def offer(part: _Part) -> None:
             for other in self._neighbours(part):
-                heapq.heappush(queue, (-self._saving(part, other), next(tickets), part, other))
+                is_late = _sums_columns_of_gemm(part, other) or _sums_columns_of_gemm(other, part)
+                heapq.heappush(queue, (is_late, -self._saving(part, other), next(tickets), part, other))
 
         for part in self.order:
             offer(part)

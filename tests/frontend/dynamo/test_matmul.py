@@ -278,3 +278,35 @@ def test_fp32_matmuls_are_taken_while_torch_allows_tf32(request):
     given = operands((M, K), (N, K), dtype=torch.float32)
     (kernel,) = fusion.explain(F.linear, *given, backend="cuda", matmul="fusion").kernels
     assert kernel.scheduler == "matmul"
+
+
+def normed_and_rotated(x, w, scale, cos, sin):
+    q = F.linear(x, w).unflatten(-1, (-1, 32))
+    q = scale * (q.float() * q.float().square().mean(-1, keepdim=True).add(1e-6).rsqrt()).to(q.dtype)
+    q = q.transpose(1, 2)
+    return q * cos + torch.cat([-q[..., 16:], q[..., :16]], -1) * sin
+
+
+@on_kernel_backends
+def test_a_heads_norm_and_its_rotation_are_one_epilogue(backend):
+    given = copies(operands((2, 40, K), (96, K), (32,), (40, 32), (40, 32)), backend.device)
+    exact = normed_and_rotated(*(x.double() for x in given))
+    ours, eager = compiled(backend, normed_and_rotated)(*given), normed_and_rotated(*given)
+    assert (ours - exact).norm() <= 1.1 * (eager - exact).norm()
+    kernels = fusion.explain(normed_and_rotated, *given, backend=backend.name, matmul="fusion").kernels
+    assert [each.scheduler for each in kernels] == ["matmul"]
+
+
+@pytest.mark.parametrize(
+    ("function", "schedulers"),
+    [
+        (lambda x, w: (y := (x @ w).tanh(), y.sum((0, 1))), ["matmul", "outer"]),
+        (lambda x, w: (y := (x @ w).tanh()) - y.sum((0, 1)), ["matmul", "outer"]),
+        (lambda x, w: ((y := x @ w).softmax(-1), y.sum((0, 1))), ["matmul", "inner_outer", "outer"]),
+    ],
+    ids=["sum", "used again", "beside a row kernel"],
+)
+def test_only_a_sum_that_nothing_else_would_read_joins_the_epilogue(function, schedulers, request):
+    kernels = fusion.explain(function, *operands((2, M, K), (K, 320)), backend="cuda", matmul="fusion").kernels
+    assert [each.scheduler for each in kernels] == schedulers
+    assert ("_of_warps" in kernels[0].source) == (request.node.callspec.id == "sum")

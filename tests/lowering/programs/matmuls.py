@@ -156,6 +156,21 @@ def _many_types_reference(x, w, row_scale, mask):
     return [scaled * mask, scaled > 0.25, scaled * mask]
 
 
+def _bias_gradient(x, w, gate):
+    gradient = ops.mul(ops.add(ops.cast(ops.linear(x, w), DataType.Float), 1.0), gate)
+    return [narrow(gradient), narrow(ops.sum(gradient, [0]))]
+
+
+def _bias_gradient_reference(x, w, gate):
+    gradient = (_rounded(x @ w.T) + 1) * gate
+    return [gradient, gradient.sum(0)]
+
+
+def _only_column_sums(x, w):
+    shifted = ops.add(ops.cast(ops.linear(x, w), DataType.Float), 1.0)
+    return [ops.sum(shifted, [0]), ops.sum(ops.abs(shifted), [0])]
+
+
 PLAIN = Case(_linear, lambda x, w: [ops.linear(x, w)], lambda x, w: [x @ w.T])
 RESIDUAL = Case(
     lambda m, n, k: [*_linear(m, n, k), matrix(m, n)],
@@ -175,6 +190,8 @@ TWO_WEIGHTS = Case(
 GATE_GRADIENTS = Case(
     lambda m, n, k: [matrix(m, k), matrix(k, n), matrix(m, n), matrix(m, n)], _gate_gradients, _gate_gradients_reference
 )
+BIAS_GRADIENT = Case(lambda m, n, k: [*_linear(m, n, k), matrix(m, n)], _bias_gradient, _bias_gradient_reference)
+ONLY_COLUMN_SUMS = Case(_linear, _only_column_sums, lambda x, w: [(y := _rounded(x @ w.T) + 1).sum(0), y.abs().sum(0)])
 MANY_TYPES = Case(
     lambda m, n, k: [*_linear(m, n, k), torch.randint(1, 4, (m,)) / 2, torch.rand(m, n) < 0.5],
     _many_types,

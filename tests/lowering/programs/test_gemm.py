@@ -4,6 +4,7 @@ import pytest
 import torch
 from lowering.programs import matmuls
 from lowering.programs.matmuls import BF16, Case, define, force, matrix, narrow
+from support import long
 
 import fusion
 from fusion import DataType, ops
@@ -68,6 +69,23 @@ def test_epilogues(check, monkeypatch, name, config):
     force(monkeypatch, config)
     case = getattr(matmuls, name)
     check(case, case.inputs(*((530, 400, 72) if config.tile_n > 64 else (150, 80, 200))))
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "width"),
+    [
+        ("BIAS_GRADIENT", GemmConfig(128, mma_tiles=2, warpgroups=1, pingpong=True, cluster_m=2), 136),
+        ("ONLY_COLUMN_SUMS", GemmConfig(8), 75),
+        long("BIAS_GRADIENT", SPLIT, 72),
+        long("BIAS_GRADIENT", TALL, 264),
+        long("BIAS_GRADIENT", GemmConfig(48, mma_tiles=3, warpgroups=1, pingpong=True), 75),
+    ],
+    ids=str,
+)
+def test_columns_are_summed_without_the_rows_past_the_end(check, monkeypatch, name, config, width):
+    force(monkeypatch, config)
+    case = getattr(matmuls, name)
+    check(case, case.inputs(270, width, 200), kernels=("matmul", "outer"))
 
 
 @pytest.mark.parametrize("name", ["RESIDUAL", "MANY_TYPES"])

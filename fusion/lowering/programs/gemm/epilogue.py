@@ -8,6 +8,7 @@ from fusion.lowering.programs.gemm.groups import check_row_ids, fill_tile, zero_
 from fusion.lowering.programs.gemm.row_sums import finish_row_sums
 from fusion.lowering.tile.cta import Cta
 from fusion.lowering.tile.epilogue.blockwise import prefetch_inputs, reduce_blockwise
+from fusion.lowering.tile.epilogue.column_sums import PartialColumnSums
 from fusion.lowering.tile.epilogue.output_tile import OutputTile
 from fusion.lowering.tile.epilogue.subtiles import SubtileEpilogue
 from fusion.lowering.tile.fragments import TiledMma
@@ -19,7 +20,7 @@ from fusion.scheduler.schedule.buffers import read
 
 class Epilogue:
     def __init__(self, cta: Cta, grid: TileGrid, mma: TiledMma, problem: GemmProblem, config: GemmConfig) -> None:
-        self._cta, self._mma, self._problem = cta, mma, problem
+        self._cta, self._mma, self._problem, self._config = cta, mma, problem, config
         staged = problem.staged_accesses(config)
         self._subtiles = SubtileEpilogue(
             cta, grid, mma, problem.stores, staged, subtile_n=config.subtile_n, stages=config.epilogue_stages
@@ -48,8 +49,12 @@ class Epilogue:
             reduce_blockwise(
                 output, accumulators.results[0], problem.blockwise, problem.cached, are_read=bool(problem.stores)
             )
-        self._subtiles.run(output)
+        self._subtiles.run(output, self._column_sums(output))
         self._vectors.release()
+
+    def _column_sums(self, output: OutputTile) -> PartialColumnSums | None:
+        sums, config = self._problem.column_sums, self._config
+        return PartialColumnSums(output, sums.partials(config), sums.parts(config), config.subtile_n) if sums else None
 
     def fill_padding_tile(self, tile: WorkTile) -> None:
         """The whole work for a tile that the scheduler skips, as none of its rows lies in the group's span."""

@@ -19,6 +19,7 @@ from fusion.ir.dtypes import DataType
 from fusion.ir.index import less
 from fusion.ir.scalar import FALSE, TRUE, Scalar
 from fusion.lowering.tile.cta import Cta
+from fusion.lowering.tile.epilogue.column_sums import PartialColumnSums
 from fusion.lowering.tile.epilogue.output_tile import OutputTile
 from fusion.lowering.tile.fragments import Element, Fragment, TiledMma
 from fusion.lowering.tile.instructions import before_rounding
@@ -74,14 +75,16 @@ class SubtileEpilogue:
                     box = self._box(output, each, later + self._stages)
                     cta.call("tma_prefetch", box.tensor_map, *box.coordinates)
 
-    def run(self, output: OutputTile) -> None:
-        cta = self._cta
-        if not self._stores:
+    def run(self, output: OutputTile, sums: PartialColumnSums | None = None) -> None:
+        cta, summed = self._cta, sums.partials if sums else ()
+        if not (self._stores or summed):
             return
         for subtile in cta.unrolled("subtile", self._count):
             self._receive_inputs(output, subtile)
-            results = self._compute(output, subtile)
-            self._store_directly(output, {x: each for x, each in results.items() if x not in self._outputs})
+            results = self._compute(output, subtile, summed)
+            if sums:
+                sums.add(results)
+            self._store_directly(output, {x: results[x] for x in self._stores if x not in self._outputs})
             self._store_by_tma(output, subtile, {x: results[x] for x in self._outputs})
             # Without a wait for inputs between them, ptxas would overlap the subtiles and run out of registers.
             if len(results) > 1 and not self._inputs:
@@ -116,9 +119,9 @@ class SubtileEpilogue:
         with cta.when(less(subtile + self._stages, self._count)), cta.elect_one():
             self._load_inputs(output, subtile + self._stages)
 
-    def _compute(self, output: OutputTile, subtile: Scalar) -> dict[Store, Fragment]:
+    def _compute(self, output: OutputTile, subtile: Scalar, summed: Sequence[Store]) -> dict[Store, Fragment]:
         """Leaves each store's values in a fragment. A last rounding is left to the store, which does two at a time."""
-        formulas = {store: before_rounding(store.value) for store in self._stores}
+        formulas = {store: before_rounding(store.value) for store in self._stores} | {x: x.value for x in summed}
         results = {
             x: self._fragment(f"result{number}", subtile, formulas[x].dtype) for number, x in enumerate(formulas)
         }
