@@ -43,6 +43,8 @@ class GemmConfig:
     """The number of columns in an epilogue subtile."""
     epilogue_stages: int = 0
     """The number of subtiles of each tensor that a warp can stage for TMA. With 0, threads access global memory."""
+    rolls_epilogue: bool = False
+    """True if the subtiles share one copy of the epilogue's code, which then stays in the instruction cache."""
     raster_swizzle: int = 8
     """The number of tiles along M that are visited before moving along N, so that a wave shares operands in L2."""
     m_tiles_per_cta: int = 1
@@ -97,5 +99,6 @@ class GemmConfig:
             *[f"{self.promotion_n} columns promoted at a time"] * bool(self.promotion_n),
             *[f"split-K {self.split_k}"] * (self.split_k > 1),
             staging if self.epilogue_stages else "direct epilogue",
+            *["rolled subtiles"] * self.rolls_epilogue,
         ]
         return ", ".join(parts)

@@ -36,8 +36,9 @@ class Epilogue:
 
     def run(self, tile: WorkTile, accumulators: Accumulators) -> None:
         problem, output = self._problem, OutputTile(self._cta, tile, self._mma)
-        for result, fragment in zip(problem.contraction.results, accumulators.results, strict=True):
-            output.provide(read(result), fragment.__getitem__)
+        results = dict(zip(map(read, problem.contraction.results), accumulators.results, strict=True))
+        for result, fragment in results.items():
+            output.provide(result, fragment.__getitem__)
         if groups := problem.contraction.groups:
             check_row_ids(output, groups)
             if groups.writes_padding_rows and not problem.padding_tile_stores:
@@ -49,7 +50,7 @@ class Epilogue:
             reduce_blockwise(
                 output, accumulators.results[0], problem.blockwise, problem.cached, are_read=bool(problem.stores)
             )
-        self._subtiles.run(output, self._column_sums(output))
+        self._subtiles.run(output, self._column_sums(output), results if self._config.rolls_epilogue else None)
         self._vectors.release()
 
     def _column_sums(self, output: OutputTile) -> PartialColumnSums | None:

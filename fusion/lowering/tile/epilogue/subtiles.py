@@ -14,7 +14,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from fusion.ir.arithmetic import all_of
+from fusion.ir.arithmetic import all_of, apply
 from fusion.ir.dtypes import DataType
 from fusion.ir.index import less
 from fusion.ir.scalar import FALSE, TRUE, Scalar
@@ -75,11 +75,16 @@ class SubtileEpilogue:
                     box = self._box(output, each, later + self._stages)
                     cta.call("tma_prefetch", box.tensor_map, *box.coordinates)
 
-    def run(self, output: OutputTile, sums: PartialColumnSums | None = None) -> None:
+    def run(
+        self, output: OutputTile, sums: PartialColumnSums | None = None, rolled: Mapping[Scalar, Fragment] | None = None
+    ) -> None:
+        """With `rolled`, the loop over subtiles is not unrolled. It maps all that is read from registers to those."""
         cta, summed = self._cta, sums.partials if sums else ()
         if not (self._stores or summed):
             return
-        for subtile in cta.unrolled("subtile", self._count):
+        for subtile in (cta.loop if rolled else cta.unrolled)("subtile", self._count):
+            for x, fragment in (rolled or {}).items():
+                output.provide(x, self._select(fragment, subtile).__getitem__)
             self._receive_inputs(output, subtile)
             results = self._compute(output, subtile, summed)
             if sums:
@@ -87,7 +92,7 @@ class SubtileEpilogue:
             self._store_directly(output, {x: results[x] for x in self._stores if x not in self._outputs})
             self._store_by_tma(output, subtile, {x: results[x] for x in self._outputs})
             # Without a wait for inputs between them, ptxas would overlap the subtiles and run out of registers.
-            if len(results) > 1 and not self._inputs:
+            if len(results) > 1 and not (self._inputs or rolled):
                 cta.call("scheduling_fence")
         if self._inputs:
             cta.assign(self._tiles_done, self._tiles_done + 1)
@@ -97,6 +102,15 @@ class SubtileEpilogue:
         if self._outputs:
             with self._cta.elect_one():
                 self._cta.call("tma_store_wait<0>")
+
+    def _select(self, whole: Fragment, subtile: Scalar) -> Fragment:
+        """Copies a subtile that is chosen at run time. Registers have no such index, so each subtile has a branch."""
+        cta, chosen = self._cta, self._fragment("chosen", subtile, whole.dtype)
+        for each in cta.unrolled("each", self._count):
+            with cta.when(apply("eq", each, subtile)):
+                cta.call("scheduling_fence")
+                cta.map(chosen.moved_to(self._first(each)), whole.__getitem__)
+        return chosen
 
     def _load_inputs(self, output: OutputTile, subtile: Scalar) -> None:
         cta, slot = self._cta, self._slot(subtile)
