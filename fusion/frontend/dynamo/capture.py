@@ -43,6 +43,7 @@ from fusion.frontend.dynamo.passes.cleanup import clean_up, save_old_values
 from fusion.frontend.dynamo.passes.gathered_rows import gather_while_loading
 from fusion.frontend.dynamo.passes.in_place import update_in_place
 from fusion.frontend.dynamo.passes.memory_orders import choose_memory_orders
+from fusion.frontend.dynamo.passes.overlapping import overlap_collectives
 from fusion.frontend.dynamo.passes.ownership import donate_saved, owning
 from fusion.frontend.dynamo.passes.padding import pad_matmuls
 from fusion.frontend.dynamo.passes.partition import partition
@@ -202,6 +203,7 @@ class Capture:
         update_in_place(graph)
         if on_gpu or backend_for(self.options.backend, torch.device("cpu")).generates_cuda:
             pad_matmuls(graph)
+        overlap_collectives(graph)
         subgraphs = {each: self.read(kind, each) for each in called_by(graph)}
         known = self._backward_regions[options] if kind == BACKWARD else None
         return CompiledGraph(graph, options, self._failures, subgraphs, is_backward=kind == BACKWARD, known=known)

@@ -1,13 +1,15 @@
-"""Recognises the collectives of DTensor and `torch.distributed` in a traced graph, so that `explain` lists them."""
+"""Recognises the collectives of DTensor and `torch.distributed` in a traced graph."""
 
 from __future__ import annotations
+
+import operator
 
 import torch
 from torch.fx import Node
 
 from fusion.backends.torch_internals import named_arguments
 from fusion.frontend.dynamo.internals import OpOverload, tree_leaves
-from fusion.frontend.dynamo.nodes import example
+from fusion.frontend.dynamo.nodes import base, example, first
 from fusion.runtime.communication import Collective
 from fusion.runtime.sharded.internals import ranks_of_group
 
@@ -32,10 +34,25 @@ def is_wait(node: Node) -> bool:
     return _name(node).startswith("wait_tensor")
 
 
+def _kind(node: Node) -> str | None:
+    name = _name(node)
+    return next((kind for stem, kind in _KINDS.items() if name.startswith(stem)), None) if name else None
+
+
+def is_start(node: Node) -> bool:
+    """Whether the node starts a collective."""
+    return _kind(node) is not None
+
+
+def awaited(wait: Node) -> Node:
+    """The node that started what a wait is for. That is an argument if the collective began outside the graph."""
+    source = base(first(wait))
+    return first(source) if source.target is operator.getitem else source
+
+
 def as_collective(node: Node) -> Collective | None:
     """The collective that the node starts, if it starts one."""
-    kind = next((kind for stem, kind in _KINDS.items() if _name(node).startswith(stem)), None)
-    if kind is None:
+    if (kind := _kind(node)) is None:
         return None
     arguments = named_arguments(node.target, node.args, node.kwargs)
     group, op = arguments["group_name"], arguments.get("reduce_op", "")

@@ -11,7 +11,7 @@ from dataclasses import replace
 from torch import fx
 
 from fusion.frontend.dynamo.attention.examples import why_not_generated
-from fusion.frontend.dynamo.collectives import as_collective, is_wait
+from fusion.frontend.dynamo.collectives import as_collective, awaited, is_wait
 from fusion.frontend.dynamo.compiled import CompiledGraph
 from fusion.frontend.dynamo.internals import traced_function
 from fusion.frontend.dynamo.nodes import LOSS_REFUSAL, MATMULS, op_name
@@ -84,6 +84,7 @@ def _parts(title: str, compiled: CompiledGraph) -> Iterator[Report]:
     """A report for each call and region. Only the first of equal regions or bodies has its graph and plan written."""
     imported = compiled.imported
     regions: dict[object, str] = {}
+    started: dict[fx.Node, str] = {}
     bodies: dict[fx.GraphModule, tuple[str, list[Report]]] = {}
     for item in in_order(imported, compiled.regions):
         if isinstance(item, Region):
@@ -100,8 +101,11 @@ def _parts(title: str, compiled: CompiledGraph) -> Iterator[Report]:
                     bodies[each] = name, list(_parts(f"{title}, {name}", compiled.subgraphs[each]))
                 yield from map(_indented, _section(*bodies[each], is_new))
         elif (collective := as_collective(item)) is not None:
-            yield replace(_heading(str(collective)), collectives=(collective,))
-        elif (reason := imported.calls[item]) is not None and not is_wait(item):
+            name = started[item] = f"c{len(started)}"
+            yield replace(_heading(f"start {name}: {collective}"), collectives=(collective,))
+        elif is_wait(item):
+            yield _heading(f"wait for {started.get(awaited(item), 'an argument')}")
+        elif (reason := imported.calls[item]) is not None:
             if item.target in _BATCHED and (refusal := why_not_generated(item)):
                 reason += f"; the attention that it is part of has no kernel, as {refusal}"
             if item.target in MATMULS and (refusal := item.meta.get("custom", {}).get(LOSS_REFUSAL)):

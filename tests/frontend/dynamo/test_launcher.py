@@ -1,0 +1,175 @@
+"""A graph's launcher serves a whole class of sizes, and leaves to the regions whatever tracing did not foresee."""
+
+import pytest
+import torch
+from frontend.dynamo.against_eager import agree, compiled, trained
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import fusion
+from fusion.frontend.dynamo.running.launching import GraphRunner
+from fusion.ir import DataType, Graph, Output
+from fusion.ir.primitives import placeholder
+from fusion.ir.scalar import ONE, as_index, symbol
+from fusion.runtime import Executor
+
+on_fast_backends = pytest.mark.parametrize("backend", ["cpu", "cuda"], indirect=True)
+on_gpu_backends = pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
+
+RESULTS = {
+    "as traced": lambda x: x,
+    "transposed": lambda x: x.t().contiguous().t(),
+    "misaligned": lambda x: torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape),
+    "negated": lambda x: torch._neg_view(-x),
+    "shorter": lambda x: x[1:],
+    "narrower": torch.Tensor.half,
+}
+behaviour = ["as traced"]
+
+
+@torch.library.custom_op("test_launcher::twice", mutates_args=())
+def twice(x: torch.Tensor) -> torch.Tensor:
+    return RESULTS[behaviour[0]](x * 2)
+
+
+twice.register_fake(torch.empty_like)
+
+
+@pytest.fixture
+def handovers(monkeypatch):
+    """The step at which each call has left its launcher."""
+    steps, finish = [], GraphRunner._finish
+    monkeypatch.setattr(GraphRunner, "_finish", lambda *given: steps.append(given[1]) or finish(*given))
+    yield steps
+    behaviour[0] = "as traced"
+
+
+def of_length(x, dim=0):
+    torch._dynamo.mark_dynamic(x, dim)
+    return x
+
+
+def planned_for(lengths, call):
+    """The lengths at which something had to be planned."""
+    found = []
+    for length in lengths:
+        before = fusion.stats().planned
+        call(length)
+        found += [length] * (fusion.stats().planned > before)
+    return found
+
+
+@on_fast_backends
+def test_a_new_size_is_planned_only_if_it_is_in_a_new_class(backend, handovers):
+    def function(x, weight):
+        return (x.t() @ weight).t().softmax(0) * len(x), (x.sum(0) / x.shape[1]).tanh()
+
+    def call(length):
+        x = of_length(torch.randn(8, length, device=backend.device), 1)
+        torch.testing.assert_close(ours(x, weight), function(x, weight))
+
+    ours, weight = compiled(backend, function), torch.randn(8, 4, device=backend.device)
+    assert planned_for([20, 17, 32, 33, 21, 64, 50, 18], call) == [20, 33]
+    assert not handovers
+
+
+@on_fast_backends
+def test_a_view_whose_alignment_depends_on_a_size(backend):
+    def function(x):
+        return torch.sort(x).values[1] * 2
+
+    ours = compiled(backend, function)
+    for length in (20, 24, 21, 22, 25, 23, 28):
+        x = of_length(torch.randn(2, length, device=backend.device), 1)
+        torch.testing.assert_close(ours(x), function(x))
+
+
+@on_gpu_backends
+def test_tensor_maps_and_job_tables_follow_the_size(backend, on_hopper):
+    def function(x, weight, a, b):
+        return (x @ weight).relu(), a + 1, b + 1
+
+    def call(length):
+        x, a, b = (of_length(torch.randn(n, 64).to(weight)) for n in (length, length + 1, 2 * length))
+        torch.testing.assert_close(ours(x, weight, a, b), function(x, weight, a, b), atol=0.1, rtol=0.02)
+
+    ours = compiled(backend, function, matmul="fusion")
+    weight = torch.randn(64, 64, device=backend.device, dtype=torch.bfloat16)
+    assert planned_for([200, 250, 190, 200], call) == [200]
+
+
+def around_a_custom_op(x, weight):
+    rows = x.t()[1:]
+    y = twice((rows @ weight).sin())
+    return (y.t()[2:] @ rows).cos(), y[1:] + rows[1:, :4], rows
+
+
+@on_fast_backends
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_a_library_may_return_any_layout_on_any_call(backend, handovers, dynamic):
+    ours = compiled(backend, around_a_custom_op, dynamic=dynamic)
+    for behaviour[0] in ("as traced", "transposed", "as traced", "misaligned", "negated", "as traced"):
+        arguments = backend.move_all([torch.randn(8, 6), torch.randn(8, 4)])
+        torch.testing.assert_close(ours(*arguments), around_a_custom_op(*arguments))
+    assert len(handovers) == 3 and all(handovers)
+
+
+@on_fast_backends
+@pytest.mark.parametrize(("result", "message"), [("shorter", "size 3 in dim 0"), ("narrower", "dtype torch.float16")])
+def test_no_kernel_reads_a_result_that_is_not_what_was_promised(backend, handovers, result, message):
+    ours, x = compiled(backend, lambda x: twice(x) + 1), torch.randn(4, 8, device=backend.device)
+    ours(x)
+    behaviour[0] = result
+    with pytest.raises(RuntimeError, match=message):
+        ours(x)
+
+
+@on_fast_backends
+def test_arguments_and_saved_tensors_may_change_their_layouts(backend, handovers):
+    def function(x, weight):
+        return (x.sin() @ weight.t()).square()
+
+    ours, weight = compiled(backend, function), trained(4, 8)
+    agree(backend, ours, function, trained(6, 8), weight)
+    assert not handovers
+    agree(backend, ours, function, RESULTS["misaligned"](torch.randn(6, 8)).requires_grad_(), weight)
+    assert handovers == [0, 0]
+    with torch.autograd.graph.saved_tensors_hooks(RESULTS["transposed"], lambda x: x):
+        agree(backend, ours, function, trained(6, 8), weight)
+    assert handovers == [0, 0, 0]
+
+
+class Calls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True
+
+    def __torch_dispatch__(self, op, types, arguments=(), options=None):
+        self.names.append(op._opname)
+        return op(*arguments, **options or {})
+
+
+@on_fast_backends
+def test_views_between_kernels_and_matmuls_are_no_calls_of_aten(backend):
+    def function(x, weight):
+        return torch.nn.functional.linear(x.sin(), weight[1:]).transpose(0, 1).cos()
+
+    ours = compiled(backend, function, matmul="aten")
+    x, weight = torch.randn(2, 3, 8, device=backend.device), torch.randn(5, 8, device=backend.device)
+    torch.testing.assert_close(ours(x, weight), function(x, weight))
+    with Calls() as calls:
+        ours(x, weight)
+    assert [name for name in calls.names if name != "empty_strided"] == ["mm"]
+
+
+def test_a_plan_with_32_bit_indices_serves_no_size_that_could_overflow_them():
+    def fixed_sizes(rows):
+        return executor.plan([torch.ones(1).expand(rows, 1), torch.ones(3 << 14)]).size_range.fixed
+
+    column = placeholder((symbol("rows", low=0), ONE), DataType.Float)
+    row = placeholder((as_index(3 << 14),), DataType.Float)
+    executor = Executor(Graph((column, row), (Output(column * row),)), "emulator", few_kernels=True)
+    assert [bool(fixed_sizes(rows)) for rows in (20_000, 40_000, 50_000)] == [False, True, False]
