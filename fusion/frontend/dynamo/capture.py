@@ -40,6 +40,7 @@ from fusion.frontend.dynamo.matmuls import regroup_matmuls
 from fusion.frontend.dynamo.nodes import example, main_device, returned
 from fusion.frontend.dynamo.options import Options
 from fusion.frontend.dynamo.passes.cleanup import clean_up, save_old_values
+from fusion.frontend.dynamo.passes.freeing_first import free_before_allocating
 from fusion.frontend.dynamo.passes.gathered_rows import gather_while_loading
 from fusion.frontend.dynamo.passes.in_place import update_in_place
 from fusion.frontend.dynamo.passes.memory_orders import choose_memory_orders
@@ -200,6 +201,8 @@ class Capture:
         on_gpu = any(isinstance(value := example(node), torch.Tensor) and value.is_cuda for node in graph.nodes)
         options = replace(self.options, backend=self._backend(on_gpu=on_gpu))
         regroup_matmuls(graph, options)
+        if kind == BACKWARD:
+            free_before_allocating(graph)
         update_in_place(graph)
         if on_gpu or backend_for(self.options.backend, torch.device("cpu")).generates_cuda:
             pad_matmuls(graph)

@@ -66,6 +66,16 @@ def test_a_gradient_takes_the_memory_of_what_was_saved(backend, checkpointed):
     assert peak_bytes(backend.device, gradients) < 1.2 * WIDE
 
 
+@on_real_memory
+def test_a_saved_input_is_freed_before_its_gradient_is_made(backend):
+    def mlp(x, w, v, bias):
+        return F.linear(F.gelu(x @ w), v, bias).square().mean()
+
+    given, ours = copies((*operands(), trained(8, 512), trained(8)), backend.device), compiled(backend, mlp)
+    torch.testing.assert_close(torch.autograd.grad(ours(*given), given), torch.autograd.grad(mlp(*given), given))
+    assert peak_bytes(backend.device, lambda: torch.autograd.grad(ours(*given), given)) < 2.3 * WIDE
+
+
 @on_own_kernels
 def test_saved_tensors_survive_for_whoever_still_needs_them(backend):
     given, ours = copies(operands(), backend.device), compiled(backend, step)

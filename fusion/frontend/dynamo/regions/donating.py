@@ -16,7 +16,7 @@ from typing import TypeAlias
 import torch
 from torch.fx import Node
 
-from fusion.frontend.dynamo.nodes import base, example, is_view
+from fusion.frontend.dynamo.nodes import base, example, first, has_memory, is_view
 from fusion.frontend.dynamo.passes.ownership import has_own_memory, only_reads
 from fusion.frontend.dynamo.regions.cutting import Region, in_order
 from fusion.frontend.dynamo.regions.roots import Roots
@@ -53,6 +53,13 @@ def _donating(region: Region, positions: dict[int, int]) -> Region:
     return replace(region, graph=region.graph.rewritten(lambda x: replace(x, donated=True) if x in chosen else x))
 
 
+def _returns_operand(call: Node) -> bool:
+    """Whether a call returns the memory of its first argument, as a fence or a write in place does."""
+    if not (call.args and isinstance(call.args[0], Node) and has_memory(call) and has_memory(first(call))):
+        return False
+    return example(call).untyped_storage() is example(first(call)).untyped_storage()
+
+
 class _Lifetimes:
     """When each allocation of a graph is made and last read. The regions and the calls are the steps of its time."""
 
@@ -81,14 +88,19 @@ class _Lifetimes:
         self._last_read |= dict.fromkeys(read, self.time[node])
         if not only_reads(node):
             self._owned.difference_update(read)
-        if not is_view(node):
+        if not (is_view(node) or _returns_operand(node)):
             made = list(node.users) if isinstance(example(node), list | tuple) else [node]
             self._made |= dict.fromkeys(made, self.time[node])
             self._owned.update(filter(has_own_memory, made))
 
     def _memory(self, x: Node | Tensor) -> Memory:
         node = self._imported.inputs[x] if isinstance(x, Input) else x
-        return self._imported.stored.get(base(node), base(node)) if isinstance(node, Node) else node
+        if not isinstance(node, Node):
+            return node
+        node = base(node)
+        if node in self._imported.calls and _returns_operand(node):
+            return self._memory(first(node))
+        return self._imported.stored.get(node, node)
 
     def _nbytes(self, memory: Memory) -> int:
         if isinstance(memory, Tensor):
