@@ -10,6 +10,7 @@ from fusion.lowering.simt.block_reduce import lower_block_reductions
 from fusion.lowering.simt.block_scan import lower_block_scans
 from fusion.lowering.simt.comparisons import narrow_comparisons
 from fusion.lowering.simt.fission import split_ragged_vectors
+from fusion.lowering.simt.hoist import hoist_choices
 from fusion.lowering.simt.indexing import index_accesses
 from fusion.lowering.simt.kernel import Kernel
 from fusion.lowering.simt.loops import build_loops
@@ -35,6 +36,7 @@ GPU_PASSES = (
     split_ragged_vectors,
     unswitch,
     vectorize,
+    hoist_choices,
 )
 # A CPU's block is one thread, and its compiler makes the vectors.
 CPU_PASSES = (index_accesses, add_predicates, lower_block_scans, unswitch, narrow_comparisons)

@@ -152,3 +152,14 @@ def test_max_pooling_saves_a_byte_for_each_window_and_its_gradient_has_a_kernel(
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.nbytes), lambda x: x):
         torch.compile(stem, backend="fusion", options={"backend": "aten"})(x)
     assert sum(saved) == 2 * 8 * 6 * 6
+
+
+@on_gpus
+def test_a_choice_that_all_lanes_share_is_made_once(backend):
+    def weighted(x, kept, weights):
+        return x * torch.where(kept, weights, 0)
+
+    arguments = torch.randn(6, 16), torch.rand(6, 1) < 0.5, torch.randn(6, 1)
+    (kernel,) = fusion.explain(weighted, *arguments, backend="cuda").kernels
+    assert "?" not in kernel.source.rpartition("for (")[2]
+    assert run(backend, weighted, *arguments).cpu().equal(weighted(*arguments))
