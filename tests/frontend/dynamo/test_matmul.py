@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from frontend.dynamo.against_eager import agree, copies, gradients, on_kernel_backends, strides
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint
 
 import fusion
 from fusion.frontend.dynamo.compiled import CompiledGraph
@@ -310,3 +311,11 @@ def test_only_a_sum_that_nothing_else_would_read_joins_the_epilogue(function, sc
     kernels = fusion.explain(function, *operands((2, M, K), (K, 320)), backend="cuda", matmul="fusion").kernels
     assert [each.scheduler for each in kernels] == schedulers
     assert ("_of_warps" in kernels[0].source) == (request.node.callspec.id == "sum")
+
+
+def test_a_checkpoints_last_matmul_is_not_run_again_for_the_work_after_it():
+    def model(x, w, v):
+        return checkpoint(lambda x: (x @ w).sin() @ v + x, x, use_reentrant=False).square()
+
+    report = fusion.explain(model, *operands(*[(K, K)] * 3, trained=True), backend="cpu")
+    assert len(report.fallbacks) == 2 + 1 + 4

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, fx
@@ -16,7 +16,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from fusion.frontend.dynamo.attention.recomputation import recompute_masks
 from fusion.frontend.dynamo.internals import OpOverload, aot_config, min_cut_rematerialization_partition
-from fusion.frontend.dynamo.nodes import example, returned
+from fusion.frontend.dynamo.nodes import example, has_memory, returned
 from fusion.frontend.dynamo.ops import TABLE
 from fusion.frontend.dynamo.ops.table import aten
 from fusion.frontend.dynamo.passes.draws import is_backward, name_draws, reads_generator
@@ -39,6 +39,7 @@ def partition(
         _tag_forward(joint.graph, options["num_fwd_outputs"])
     name_draws(joint.graph, only_forward=True)
     _tag(filter(_has_drawing_subgraph, joint.graph.nodes), CheckpointPolicy.MUST_SAVE)
+    _tag(_results_of_checkpoints(joint.graph), CheckpointPolicy.MUST_SAVE)
     reduce_early(joint.graph)
     mark_pinned(joint.graph)
     save_codes(joint.graph)
@@ -70,6 +71,19 @@ def _tag_forward(joint: fx.Graph, results: int) -> None:
         if node in needed:
             node.meta["partitioner_tag"] = "is_forward"
             needed.update(node.all_input_nodes)
+
+
+def _results_of_checkpoints(joint: fx.Graph) -> Iterator[fx.Node]:
+    """The values that a checkpoint with a matmul hands to later work.
+
+    Eager saves such a value if that work's gradient needs it. The partitioner would run the last matmul again for it.
+    """
+    forward = {node for node in joint.nodes if node.op == "call_function" and not is_backward(node)}
+    costly = {node.meta.get("ac_graph_id") for node in forward if is_matmul(node)} - {None}
+    for node in (x for x in forward if x.meta.get("ac_graph_id") in costly and has_memory(x)):
+        outside = (x for x in node.users if x in forward and "ac_graph_id" not in x.meta)
+        if any(x.target is not aten.alias.default and has_memory(x) for x in outside):
+            yield node
 
 
 def _has_drawing_subgraph(node: fx.Node) -> bool:
