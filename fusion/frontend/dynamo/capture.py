@@ -69,6 +69,7 @@ from fusion.frontend.dynamo.tracing.offsets import (
     untraceable_result,
     with_views_of_originals,
 )
+from fusion.frontend.dynamo.tracing.row_weights import move_row_weights
 from fusion.frontend.dynamo.tracing.unused import keep_nothing, keep_only_unused
 from fusion.frontend.dynamo.tracing.writes import rewrite_writes, untraceable_write
 from fusion.runtime import Builds
@@ -143,6 +144,7 @@ class Capture:
         rewrite_losses(module, self.options)
         rewrite_attention(module, self.options)
         replace_functions(module)
+        move_row_weights(module, self._generates_gemms)
         for each in with_subgraphs(module):
             densify_masks(each)
             rewrite_writes(each)
@@ -214,10 +216,12 @@ class Capture:
     def _clean_up(self, graph: fx.Graph) -> None:
         """Makes the rewrites that must see both passes of a training step at once."""
         clean_up(graph)
-        if graph.find_nodes(op="call_function", target=torch.ops.aten._grouped_mm.default):
-            device = main_device(graph)
-            if generates_gemms(replace(self.options, backend=self._backend(on_gpu=device.type == "cuda")), device):
-                gather_while_loading(graph)
+        has_groups = graph.find_nodes(op="call_function", target=torch.ops.aten._grouped_mm.default)
+        if has_groups and self._generates_gemms(main_device(graph)):
+            gather_while_loading(graph)
+
+    def _generates_gemms(self, device: torch.device) -> bool:
+        return generates_gemms(replace(self.options, backend=self._backend(on_gpu=device.type == "cuda")), device)
 
     def _backend(self, *, on_gpu: bool) -> str | None:
         """The back end for one graph. Between graph breaks, a GPU's program may have a graph of CPU tensors alone."""

@@ -44,7 +44,10 @@ def analyze(formulas: Formulas, swap_ab: bool) -> GemmProblem | Rejection:
     contraction = formulas.contraction
     assert contraction is not None
     formulas, column_sums = split_off_column_sums(formulas)
-    cached, blockwise, all_stores = _cache_shared_values(formulas)
+    if by_subtile := _can_reduce_subtiles(formulas):
+        cached, blockwise, all_stores = tuple[Define, ...](), next(iter(formulas.blockwise), None), formulas.stores
+    else:
+        cached, blockwise, all_stores = _cache_shared_values(formulas)
     reduces = blockwise or formulas.row_reductions or column_sums
     if swap_ab and (reduces or contraction.grouped_by in (GroupedBy.ROW_IDS, GroupedBy.M)):
         return Rejection("groups must lie along M, and reductions need the rows there too")
@@ -78,7 +81,7 @@ def analyze(formulas: Formulas, swap_ab: bool) -> GemmProblem | Rejection:
     row_stores = tuple(x for x in all_stores if not n.index.variables <= x.offset.variables)
     stores = tuple(x for x in all_stores if x not in row_stores)
     addressable = list(_tma_accesses(inputs, stores, (n, m), contraction.batch, alignment[m]))
-    needed_early = find("load", expressions([*cached, *blockwise.computes] if blockwise else ()))
+    needed_early = find("load", expressions([*cached, *blockwise.computes] if blockwise and not by_subtile else ()))
     return GemmProblem(
         contraction,
         m,
@@ -91,6 +94,7 @@ def analyze(formulas: Formulas, swap_ab: bool) -> GemmProblem | Rejection:
         tma_accesses=tuple((x, view) for x, view in addressable if x not in needed_early),
         vectors=tuple(vector((x,), axis, may_use_tma=_may_use_tma(x, formulas)) for x, axis in _vector_loads(formulas)),
         blockwise=blockwise,
+        reduces_subtiles=by_subtile,
         blockwise_inputs=tuple(view for x, view in addressable if x in needed_early),
         cached=cached,
         row_sums=RowSums(formulas.row_reductions, row_stores) if formulas.row_reductions else None,
@@ -176,6 +180,15 @@ def _can_start_at(view: TmaView, axis: Axis, alignment: int) -> bool:
 def _has_whole_rows(view: TmaView) -> bool:
     """True if rows end at multiples of 16 bytes. Otherwise a TMA store could write past the end of a row."""
     return is_multiple(view.dims[0].extent * view.buffer.dtype.itemsize, VECTOR_BYTES)
+
+
+def _can_reduce_subtiles(formulas: Formulas) -> bool:
+    """True if the blockwise reductions share an input's tile with the stores, and no total is needed before the end."""
+    reductions = [each for blockwise in formulas.blockwise for each in blockwise.reductions]
+    reduced, stored = [value for each in reductions for value in each.values], [*expressions(formulas.stores)]
+    shared = set(find("load", reduced)).intersection(find("load", stored))
+    has_tile = any({formulas.rows.index, formulas.columns.index} <= x.variables for x in shared)
+    return has_tile and {each.buffers[0] for each in reductions}.isdisjoint(buffers_in([*reduced, *stored]))
 
 
 def _cache_shared_values(formulas: Formulas) -> tuple[tuple[Define, ...], Blockwise | None, tuple[Store, ...]]:

@@ -170,6 +170,7 @@ def _element_registers(problem: GemmProblem) -> float:
     else:
         results, instructions = len(problem.stores), element_cost(problem).instructions
         results += len(problem.column_sums.sums) if problem.column_sums else 0
+        results += len(problem.blockwise.reductions) if problem.blockwise and problem.reduces_subtiles else 0
         least = int(instructions > SHORT_EPILOGUE)
     return (results - 1) / 2 + max(least, instructions // INSTRUCTIONS_PER_TEMPORARY)
 

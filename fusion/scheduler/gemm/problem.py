@@ -70,6 +70,8 @@ class GemmProblem:
 
     blockwise: Blockwise | None
     """The epilogue's reductions over blocks of adjacent columns, such as the amaxes of a quantised result."""
+    reduces_subtiles: bool
+    """True if the blockwise reductions run with the stores, subtile by subtile, and not before them."""
     blockwise_inputs: tuple[TmaView, ...]
     """The inputs that the blockwise reductions need. They are needed too early to stage, so they are prefetched."""
     cached: tuple[Define, ...]

@@ -124,8 +124,8 @@ def test_a_layer_of_experts_trains(backend, on_hopper, dynamic):
         expect_the_layer(backend, ours, tokens)
 
 
-def test_the_gathered_tokens_are_never_stored():
+def test_gathered_tokens_and_gradients_are_never_stored():
     report = fusion.explain(experts, *layer(90), backend="cuda")
     sources = [kernel.source for kernel in report.kernels if kernel.scheduler == "matmul"]
-    assert len(sources) == 6 and sum("cp_async_vector" in each for each in sources) == 2
+    assert len(sources) == 6 and sum("cp_async_vector" in each for each in sources) == 4
     assert not any("atomic" in kernel.source for kernel in report.kernels)

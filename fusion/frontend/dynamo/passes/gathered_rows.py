@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from fusion.frontend.dynamo.nodes import example, first, insert_call, operand, traced_value
 from fusion.frontend.dynamo.ops.table import aten
@@ -66,13 +66,13 @@ class _Use(NamedTuple):
 def gather_while_loading(graph: Graph) -> None:
     for gather in filter(_gathers_rows, list(graph.nodes)):
         chain = [gather]
-        while len(chain[-1].users) == 1 and _zeroes_rows(user := next(iter(chain[-1].users)), chain[-1]):
+        while len(chain[-1].users) == 1 and _keeps_rows(user := next(iter(chain[-1].users)), chain[-1]):
             chain.append(user)
         uses = list(_uses(chain[-1], is_transposed=False))
         if uses and None not in uses and sum(use.columns for use in uses if use) <= MOST_COLUMNS:
-            positions = _positions(gather, [operand(each, 1) for each in chain[1:]], chain[-1])
+            source, positions = _as_table(chain)
             for use in filter(None, uses):
-                _read_through(use, first(gather), positions)
+                _read_through(use, source, positions)
             _erase_with_users(gather)
 
 
@@ -91,11 +91,22 @@ def _gathers_rows(node: Node) -> bool:
     return bool(has_vectors and source.is_contiguous() and statically_known_true(source.shape[0] > 0))
 
 
-def _zeroes_rows(node: Node, rows: Node) -> bool:
+def _keeps_rows(node: Node, rows: Node) -> bool:
+    """Whether the node only zeroes some of the rows, converts them, or adds them to zeros."""
+    if node.target is aten.add.Tensor:
+        is_idle = node.args[1] is rows and not node.kwargs and first(node).target is aten.new_zeros.default
+        return is_idle and example(node).dtype == example(rows).dtype and _is_like(node, rows)
+    if node.target is aten._to_copy.default:
+        return example(node).device == example(rows).device and _is_like(node, rows)
     if node.target is not aten.masked_fill.Scalar or first(node) is not rows or repr(node.args[2]) not in ("0", "0.0"):
         return False
     mask = example(operand(node, 1))
     return mask.dim() == 2 and statically_known_true(mask.shape[1] == 1)
+
+
+def _is_like(node: Node, rows: Node) -> bool:
+    value, shape = example(node), example(rows).shape
+    return bool(value.dim() == 2 and value.is_contiguous() and statically_known_true(sym_eq(value.shape, shape)))
 
 
 def _uses(rows: Node, *, is_transposed: bool) -> Iterator[_Use | None]:
@@ -128,17 +139,36 @@ def _has_groups_of_rows(matmul: Node) -> bool:
     return is_plain and has_groups and same_k and bool(example(matmul).is_contiguous())
 
 
-def _positions(gather: Node, masks: list[Node], before: Node) -> Node:
-    """The row that each gathered row is, or -1. Gathering the rows' numbers checks and wraps the indices as usual."""
-    source = example(first(gather))
-    count = source.shape[0]
-    count = count if isinstance(count, int) else insert_call(before, aten.sym_size.int, first(gather), 0)
-    numbers = insert_call(before, aten.arange.default, count, dtype=torch.int32, device=source.device)
-    positions = insert_call(before, gather.target, numbers, *gather.args[1:])
-    for mask in masks:
-        by_row = insert_call(before, aten.squeeze.dim, mask, 1)
-        positions = insert_call(before, aten.masked_fill.Scalar, positions, by_row, -1)
-    return positions
+def _as_table(chain: list[Node]) -> tuple[Node, Node]:
+    """A matrix, and for each row that the chain gives, the row of that matrix or -1."""
+    gather, last = chain[0], chain[-1]
+    source, count = first(gather), example(first(gather)).shape[0]
+    count = count if isinstance(count, int) else insert_call(last, aten.sym_size.int, source, 0)
+    numbers = insert_call(last, aten.arange.default, count, dtype=torch.int32, device=example(source).device)
+    if (repeated := _repeated_rows(source)) is not None:
+        source, numbers = repeated[0], insert_call(last, aten.floor_divide.default, numbers, repeated[1])
+    # Gathering the rows' numbers checks and wraps the indices as the program's gather does.
+    positions = insert_call(last, gather.target, numbers, *gather.args[1:])
+    for step in chain[1:]:
+        if step.target is aten._to_copy.default:
+            source = insert_call(last, step.target, source, **step.kwargs)
+        elif step.target is aten.masked_fill.Scalar:
+            by_row = insert_call(last, aten.squeeze.dim, operand(step, 1), 1)
+            positions = insert_call(last, step.target, positions, by_row, -1)
+    return source, positions
+
+
+def _repeated_rows(x: Node) -> tuple[Node, int] | None:
+    """The matrix whose every row `x` holds several times in a row, and how often, as a sum's gradient does."""
+    matrix, steps = x, (aten._unsafe_view.default, aten.clone.default, aten.expand.default, aten.unsqueeze.default)
+    for target in steps:
+        if matrix.target is not target:
+            return None
+        matrix = first(matrix)
+    tokens, repeats, columns = example(first(x)).shape if example(first(x)).dim() == 3 else (None,) * 3
+    is_plain = isinstance(repeats, int) and example(matrix).dim() == 2 and example(matrix).is_contiguous()
+    shapes = (*example(first(first(first(x)))).shape, example(x).shape[1]), (tokens, 1, columns, columns)
+    return (matrix, repeats) if is_plain and statically_known_true(sym_eq(*shapes)) else None
 
 
 def _read_through(use: _Use, source: Node, positions: Node) -> None:

@@ -7,7 +7,7 @@ from fusion.lowering.programs.gemm.epilogue_vectors import EpilogueVectors
 from fusion.lowering.programs.gemm.groups import check_row_ids, fill_tile, zero_padding_rows
 from fusion.lowering.programs.gemm.row_sums import finish_row_sums
 from fusion.lowering.tile.cta import Cta
-from fusion.lowering.tile.epilogue.blockwise import prefetch_inputs, reduce_blockwise
+from fusion.lowering.tile.epilogue.blockwise import SubtileReductions, prefetch_inputs, reduce_blockwise
 from fusion.lowering.tile.epilogue.column_sums import PartialColumnSums
 from fusion.lowering.tile.epilogue.output_tile import OutputTile
 from fusion.lowering.tile.epilogue.subtiles import SubtileEpilogue
@@ -46,11 +46,17 @@ class Epilogue:
         self._vectors.provide(output, self._column_registers)
         if problem.row_sums:
             finish_row_sums(output, problem.row_sums, accumulators.row_sums)
-        if problem.blockwise:
+        by_subtile = None
+        if problem.blockwise and problem.reduces_subtiles:
+            by_subtile = SubtileReductions(output, problem.blockwise)
+        elif problem.blockwise:
             reduce_blockwise(
                 output, accumulators.results[0], problem.blockwise, problem.cached, are_read=bool(problem.stores)
             )
-        self._subtiles.run(output, self._column_sums(output), results if self._config.rolls_epilogue else None)
+        sums = filter(None, (self._column_sums(output), by_subtile))
+        self._subtiles.run(output, *sums, rolled=results if self._config.rolls_epilogue else None)
+        if by_subtile:
+            by_subtile.store()
         self._vectors.release()
 
     def _column_sums(self, output: OutputTile) -> PartialColumnSums | None:

@@ -2,7 +2,7 @@
 
 They give the scales of a quantised result, or sums over the heads of attention logits. A row lies in four lanes, so
 each lane first reduces its own elements, and shuffles do the rest. They run before the elementwise part of the
-epilogue, which may read their totals.
+epilogue, which may read their totals. If it does not, they may run with it, and share its staged inputs.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from fusion.lowering.tile.epilogue.output_tile import OutputTile
 from fusion.lowering.tile.fragments import Element, ElementFunction, Fragment, RowFragment
 from fusion.scheduler.formulas import Blockwise
 from fusion.scheduler.schedule.buffers import buffers_in, load, read
-from fusion.scheduler.schedule.computes import Accumulate, Define, Rewrite, expressions
+from fusion.scheduler.schedule.computes import Accumulate, Define, Rewrite, Store, expressions
 from fusion.scheduler.tma import SWIZZLE_BYTES, TmaView
 
 
@@ -48,10 +48,7 @@ def reduce_blockwise(
     """
     cta, mma, columns, width = output.cta, output.mma, accumulator.columns, blockwise.columns
     cache = {x: cta.fragment(x.buffer.name, mma, columns, x.buffer.dtype) for x in cached}
-    totals = {
-        x: cta.row_fragment(f"{x.buffers[0].name}_totals", mma, x.buffers[0].dtype, columns // width, width)
-        for x in blockwise.reductions
-    }
+    totals = _declare_totals(output, blockwise, columns)
     for value, fragment in cache.items():
         output.provide(read(value.buffer), fragment.__getitem__)
     for reduction, total in totals.items():
@@ -83,6 +80,33 @@ def reduce_blockwise(
             cta.call("keep_packed", fragment.buffer)
     if blockwise.stores:
         _store_totals(output, blockwise, totals, are_joined=all_lanes_need_totals)
+
+
+class SubtileReductions:
+    """Blockwise reductions that take each subtile's values as the elementwise part of the epilogue computes them."""
+
+    def __init__(self, output: OutputTile, blockwise: Blockwise) -> None:
+        self._output, self._blockwise = output, blockwise
+        self._totals = _declare_totals(output, blockwise, output.tile.grid.tile_n)
+        self.partials = [Store(x.buffers[0], ZERO, *x.values) for x in blockwise.reductions]
+        for reduction, total in self._totals.items():
+            output.cta.fill(total, *reduction.combiner.identity([total.dtype]))
+
+    def add(self, values: Mapping[Store, Fragment]) -> None:
+        for (reduction, total), partial in zip(self._totals.items(), self.partials, strict=True):
+            fragment = values[partial]
+            self._output.cta.reduce_rows(fragment, RowReduction(total, reduction.combiner, fragment.__getitem__))
+
+    def store(self) -> None:
+        _store_totals(self._output, self._blockwise, self._totals, are_joined=False)
+
+
+def _declare_totals(output: OutputTile, blockwise: Blockwise, columns: int) -> dict[Accumulate, RowFragment]:
+    cta, width = output.cta, blockwise.columns
+    return {
+        x: cta.row_fragment(f"{x.buffers[0].name}_totals", output.mma, x.buffers[0].dtype, columns // width, width)
+        for x in blockwise.reductions
+    }
 
 
 def _rounds(reductions: Iterable[Accumulate]) -> list[list[Accumulate]]:

@@ -19,6 +19,7 @@ from fusion.ir.dtypes import DataType
 from fusion.ir.index import less
 from fusion.ir.scalar import FALSE, TRUE, Scalar
 from fusion.lowering.tile.cta import Cta
+from fusion.lowering.tile.epilogue.blockwise import SubtileReductions
 from fusion.lowering.tile.epilogue.column_sums import PartialColumnSums
 from fusion.lowering.tile.epilogue.output_tile import OutputTile
 from fusion.lowering.tile.fragments import Element, Fragment, TiledMma
@@ -76,10 +77,13 @@ class SubtileEpilogue:
                     cta.call("tma_prefetch", box.tensor_map, *box.coordinates)
 
     def run(
-        self, output: OutputTile, sums: PartialColumnSums | None = None, rolled: Mapping[Scalar, Fragment] | None = None
+        self,
+        output: OutputTile,
+        *sums: PartialColumnSums | SubtileReductions,
+        rolled: Mapping[Scalar, Fragment] | None = None,
     ) -> None:
         """With `rolled`, the loop over subtiles is not unrolled. It maps all that is read from registers to those."""
-        cta, summed = self._cta, sums.partials if sums else ()
+        cta, summed = self._cta, [partial for each in sums for partial in each.partials]
         if not (self._stores or summed):
             return
         for subtile in (cta.loop if rolled else cta.unrolled)("subtile", self._count):
@@ -87,8 +91,8 @@ class SubtileEpilogue:
                 output.provide(x, self._select(fragment, subtile).__getitem__)
             self._receive_inputs(output, subtile)
             results = self._compute(output, subtile, summed)
-            if sums:
-                sums.add(results)
+            for each in sums:
+                each.add(results)
             self._store_directly(output, {x: results[x] for x in self._stores if x not in self._outputs})
             self._store_by_tma(output, subtile, {x: results[x] for x in self._outputs})
             # Without a wait for inputs between them, ptxas would overlap the subtiles and run out of registers.
