@@ -206,15 +206,19 @@ def _cache_shared_values(formulas: Formulas) -> tuple[tuple[Define, ...], Blockw
         return not results.isdisjoint(needed := buffers_in([x])) and totals.isdisjoint(needed)
 
     shared = shared_elements([blockwise], formulas.stores, precedes_reductions)
-    # A store that only rounds what is reduced keeps less in its own value. The reductions then read the accumulator.
+    # A store that only rounds what is reduced keeps less in its own value.
     stored = [store.value for store in formulas.stores if shared and precedes_reductions(store.value)]
     options = ((*cache_in_registers("cached", values, packed=True), values is shared) for values in (shared, stored))
     for cached, rewrite, is_reduced in sorted(options, key=lambda option: _cached_bytes(option[0])):
         stores = tuple(store.map(rewrite) for store in formulas.stores)
         fits = _cached_bytes(cached) <= sum(x.dtype.itemsize for x in results)
-        if fits and results.isdisjoint(buffers_in(expressions(stores))):
-            reductions = tuple(each.map(rewrite) if is_reduced else each for each in blockwise.reductions)
-            return cached, replace(blockwise, reductions=reductions), stores
+        if not (fits and results.isdisjoint(buffers_in(expressions(stores)))):
+            continue
+        if not is_reduced:  # The reductions' terms are then computed in the same statement, and are used up at once.
+            terms = filter(precedes_reductions, expressions(blockwise.reductions))
+            passing, rewrite = cache_in_registers("term", list(terms), packed=False)
+            cached += passing
+        return cached, replace(blockwise, reductions=tuple(x.map(rewrite) for x in blockwise.reductions)), stores
     return (), blockwise, formulas.stores
 
 

@@ -23,6 +23,8 @@ from fusion.scheduler.schedule.buffers import buffers_in, load, read
 from fusion.scheduler.schedule.computes import Accumulate, Define, Rewrite, Store, expressions
 from fusion.scheduler.tma import SWIZZLE_BYTES, TmaView
 
+FENCED_COLUMNS = 32
+
 
 def prefetch_inputs(output: OutputTile, views: Iterable[TmaView]) -> None:
     """Before the mainloop, starts to bring into L2 the inputs that the reductions load from global memory."""
@@ -55,6 +57,9 @@ def reduce_blockwise(
         output.provide(read(reduction.buffers[0]), total.__getitem__)
     rounds = _rounds(blockwise.reductions)
     all_lanes_need_totals = are_read or len(rounds) > 1
+    # Two packed values free no register of the accumulator. Unless it is fenced, ptxas then works ahead, and spills.
+    is_tight = sum(x.buffer.dtype.itemsize == 2 for x in cached) > 1
+    part_width = min(width, FENCED_COLUMNS) if is_tight else width
 
     for block in cta.unrolled("block", columns // width):
         for m in cta.unrolled("m", mma.mma_tiles):
@@ -64,19 +69,24 @@ def reduce_blockwise(
             def at(formula: Scalar, delayed: Rewrite = delayed) -> ElementFunction:
                 return lambda element: delayed(output.at(element)(formula))
 
-            producing = {fragment.window(*window): at(x.value) for x, fragment in cache.items()}
             for reductions in rounds:
                 own = [RowReduction(totals[x].window(*window), x.combiner, at(x.values[0])) for x in reductions]
                 for total, combiner, _ in own:
                     cta.fill(total, *combiner.identity([total.dtype]))
-                cta.reduce_rows(accumulator.window(*window), *own, producing=producing, vectorize=True)
+                for part in cta.unrolled("part", width // part_width):
+                    span = m, block * width + part * part_width, part_width
+                    made = cache.items() if reductions is rounds[0] else ()
+                    producing = {fragment.window(*span): at(x.value) for x, fragment in made}
+                    cta.reduce_rows(accumulator.window(*span), *own, producing=producing, vectorize=True)
+                    if part_width < width:
+                        cta.call("scheduling_fence")
                 if all_lanes_need_totals:
                     for total, combiner, _ in own:
                         cta.all_reduce_rows(total, *combiner.ops)
-                producing = {}
 
-    for fragment in cache.values():
-        if fragment.dtype.itemsize < 4:  # Otherwise the compiler would keep the unpacked floats live instead.
+    unpacked = buffers_in(expressions(blockwise.reductions))
+    for x, fragment in cache.items():
+        if x.buffer in unpacked and fragment.dtype.itemsize < 4:  # The compiler would keep the floats live instead.
             cta.call("keep_packed", fragment.buffer)
     if blockwise.stores:
         _store_totals(output, blockwise, totals, are_joined=all_lanes_need_totals)

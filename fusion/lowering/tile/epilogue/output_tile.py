@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 
-from fusion.ir.arithmetic import Rewriter, all_of, cast
+from fusion.ir.arithmetic import Rewriter, all_of, apply, cast
 from fusion.ir.dtypes import DataType
 from fusion.ir.index import known_divisor, less, minimum
 from fusion.ir.scalar import TRUE, ZERO, Scalar
@@ -45,10 +45,15 @@ class OutputTile:
     def at(self, element: Element, given: Mapping[Scalar, Scalar] | None = None) -> Rewrite:
         """Rewrites formulas to their values at an element. Positions are clamped, so that no load needs a guard."""
         known = {axis.index: minimum(index, axis.extent - 1) for axis, index in self.position(element).items()}
-        known[self.tile.grid.n.index] = self._clamped_column(element)
+        column = known[self.tile.grid.n.index] = self._clamped_column(element)
         known |= {x: source(element) for x, source in self._provided.items()}
         known.pop(ZERO, None)  # The index of an axis of extent 1.
-        return Rewriter({**known, **(given or {})}, _round_without_unpacking)
+        offset = element.n * self.mma.layout.block_columns + element.j
+
+        def cheaper(x: Scalar) -> Scalar | None:
+            return _compare_with_offset(x, column, offset) if x.op in ("eq", "lt") else _round_without_unpacking(x)
+
+        return Rewriter({**known, **(given or {})}, cheaper)
 
     def store(self, store: Store, element: Element, value: Scalar, test: Scalar = TRUE) -> None:
         """Writes one element straight to global memory, if it lies within the output and `test` holds."""
@@ -83,6 +88,18 @@ class OutputTile:
             return minimum(position - in_pair, n.extent - min(run, 2)) + in_pair
         start = self.tile.column + element.n // (run // block) * run
         return minimum(start, n.extent - run) + position - start
+
+
+def _compare_with_offset(x: Scalar, column: Scalar, offset: Scalar) -> Scalar | None:
+    """Rewrites a comparison of an element's column so that it is of the `offset` from the thread's first column.
+
+    That is a constant once the loops are unrolled. Each column's number would take a register of its own.
+    """
+    left, right = x.args
+    cannot_wrap = x.op == "eq" or (right.is_constant and right.value >= 0)
+    if left.dtype not in (DataType.Int32, DataType.Int) or left is not cast(column, left.dtype) or not cannot_wrap:
+        return None
+    return apply(x.op, cast(offset, left.dtype), apply("sub", right, cast(column - offset, left.dtype)))
 
 
 def _round_without_unpacking(x: Scalar) -> Scalar | None:
