@@ -29,6 +29,7 @@ from fusion.frontend.dynamo.importing.matmuls import generates_gemms
 from fusion.frontend.dynamo.internals import (
     allow_retained_graphs,
     aot_autograd,
+    innermost_fn,
     outside_tracing,
     replay_no_detached_views,
     tracing_as_eager,
@@ -131,7 +132,7 @@ class Capture:
                 reason = str(overlap)
             return self.run_in_aten(module, arguments, reason)
 
-        return run
+        return torch.compiler.disable(run)  # type: ignore[no-any-return, no-untyped-call]
 
     def trace(
         self, module: fx.GraphModule, inputs: Sequence[Any], marked: Callable[[Any], Any] = lambda compiler: compiler
@@ -166,7 +167,7 @@ class Capture:
             compiled = compile_graphs(module, inputs)
         if self._backward_pass is not None:
             self._backward_pass.stop_materializing()
-        return compiled
+        return innermost_fn(compiled)  # Each wrapper that hides it from Dynamo costs a microsecond, and one will do.
 
     def without_kernels(self, module: fx.GraphModule, reason: str) -> Callable[..., Any]:
         """The function for a GPU that has no kernels. Dynamo's graph is not decomposed, so it has eager's speed."""

@@ -17,6 +17,7 @@ from torch._decomp import core_aten_decompositions, get_decompositions
 from torch._dispatch.python import no_python_dispatcher
 from torch._dynamo import config as dynamo_config
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.eval_frame import innermost_fn
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import TensorProperty, TensorPropertySource
 from torch._functorch import config as aot_config
@@ -60,8 +61,11 @@ __all__ = [
     "get_decompositions",
     "gradient_shape",
     "guard_storage_offset",
+    "has_dispatch_mode",
     "has_saved_tensor_hooks",
     "in_a_new_thread",
+    "innermost_fn",
+    "is_deterministic",
     "is_leaf_without_hooks",
     "is_only_owner",
     "is_plain_example",
@@ -88,6 +92,7 @@ __all__ = [
 
 T = TypeVar("T")
 set_grad_enabled = torch._C._set_grad_enabled
+is_deterministic = torch._C._get_deterministic_algorithms
 
 
 @contextmanager
@@ -222,6 +227,12 @@ def isolated() -> dict[str, Any]:
 def cuda_graph_trees() -> Any:
     """Torch's module of CUDA graph trees. It is imported on demand, as it brings much of Inductor with it."""
     return importlib.import_module("torch._inductor.cudagraph_trees")
+
+
+def has_dispatch_mode() -> bool:
+    """Whether a dispatch mode is active, other than the one with which AOTAutograd watches a graph's first call."""
+    count = torch._C._len_torch_dispatch_stack()
+    return count > 1 or (count == 1 and torch._C._get_dispatch_stack_at(0).__module__ != runtime_wrappers.__name__)
 
 
 def has_saved_tensor_hooks() -> bool:

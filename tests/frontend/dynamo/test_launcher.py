@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from frontend.dynamo.against_eager import agree, compiled, trained
+from frontend.dynamo.against_eager import agree, compiled, trained, usual_kernels
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fusion
@@ -163,6 +163,40 @@ def test_views_between_kernels_and_matmuls_are_no_calls_of_aten(backend):
     with Calls() as calls:
         ours(x, weight)
     assert [name for name in calls.names if name != "empty_strided"] == ["mm"]
+
+
+kept = []
+
+
+@torch.library.custom_op("test_launcher::keep", mutates_args=())
+def keep(x: torch.Tensor) -> torch.Tensor:
+    kept.append(x)
+    return x.sum()
+
+
+keep.register_fake(lambda x: x.new_empty(()))
+
+
+@on_fast_backends
+def test_a_dead_buffer_is_used_again_and_a_live_one_keeps_its_values(backend, monkeypatch):
+    def function(x, weight):
+        early = (x.sin() @ weight).sin()
+        total, x = keep(shown := (early @ weight).sin()), shown @ weight
+        viewed = x.t()[1:]
+        for _ in range(4):
+            x = x.sin() @ weight
+        return early.t(), total, viewed @ x
+
+    def counting(*layout):
+        made.append(layout)
+        return torch.empty_strided(*layout[:2], dtype=layout[2], device=backend.device)
+
+    made, arguments = [], backend.move_all([torch.randn(8, 8), torch.randn(8, 8) / 4])
+    monkeypatch.setattr("fusion.runtime.launcher.allocator", lambda device: counting)
+    with usual_kernels():
+        torch.testing.assert_close(compiled(backend, function, matmul="aten")(*arguments), function(*arguments))
+    torch.testing.assert_close(*kept[-2:])
+    assert len(made) == 2  # The kernels' five other results lie where a dead tensor did.
 
 
 def test_a_plan_with_32_bit_indices_serves_no_size_that_could_overflow_them():

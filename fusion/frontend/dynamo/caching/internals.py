@@ -110,7 +110,7 @@ def function_of(entry: Any, *, was_autocasting: bool) -> Callable[..., Any]:
     """
     with torch.autocast("cpu", enabled=was_autocasting):
         boxed = entry.wrap_post_compile([], entry.sanitized_aot_config, {})
-    return torch.compiler.disable(lambda *arguments: boxed(list(arguments)))  # type: ignore[no-any-return, no-untyped-call]
+    return lambda *arguments: boxed(list(arguments))
 
 
 def is_plain_tensor(x: torch.Tensor) -> bool:

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import re
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
+from fusion._garbage import without_collection
 from fusion.backends.interface import KernelCall
+from fusion.frontend.dynamo.internals import has_dispatch_mode, is_deterministic, outside_tracing
 from fusion.frontend.dynamo.running.layouts import without_memory
 from fusion.frontend.dynamo.running.measures import Measure, Measures, varies
+from fusion.frontend.dynamo.running.recycling import Buffer, Recycler
 from fusion.frontend.dynamo.running.script import Call, Layout, RegionCall, Script
 from fusion.frontend.dynamo.running.variables import Variables
 from fusion.ir import DataType, Scalar, index
@@ -27,6 +31,10 @@ from fusion.runtime.plan import Allocate, Extern, Launch, View, rewritten
 from fusion.runtime.source import Line, Namespace, listed, with_frees
 from fusion.runtime.stats import COUNTS
 
+SETTINGS = (is_deterministic, has_dispatch_mode)
+"""What every launcher depends on. Deterministic mode may fill each new tensor, and a dispatch mode may keep one."""
+
+Extents: TypeAlias = tuple[Scalar, ...]
 _VARIABLE = re.compile(r"\bv\d+\b")
 
 
@@ -49,8 +57,10 @@ class _Inlined:
 
 
 def write_launcher(script: Script, sizes: Mapping[str, int]) -> Launcher:
-    """The launcher for the class of these sizes. It plans and compiles what it must."""
-    return _Writer(script, sizes).launcher()
+    """The launcher for the class of these sizes, under the present `SETTINGS`. It plans and compiles what it must."""
+    recycles = not any(setting() for setting in SETTINGS)
+    with outside_tracing(), without_collection():
+        return _Writer(script, sizes).launcher(recycles=recycles)
 
 
 class _Writer:
@@ -60,9 +70,10 @@ class _Writer:
         self._measures = Measures(script.extents, sizes, self._namespace)
         self._variables = Variables(script, self._measures, self._namespace)
         self._lines = self._variables.lines
+        self._recycler = Recycler()
         self._plans: dict[Hashable, _Inlined | None] = {}
 
-    def launcher(self) -> Launcher:
+    def launcher(self, *, recycles: bool) -> Launcher:
         inlined = 0
         for number, step in enumerate(self._script.steps):
             if isinstance(step, Call):
@@ -78,10 +89,22 @@ class _Writer:
             Line(f"[{listed(inputs)}] = arguments; arguments.clear()", inputs),
             entry_check,
             Line(f"{self._constant(COUNTS, 'counts')}.memory_hits += {inlined}"),
-            *self._lines,
+            *(self._recycled() if recycles else self._lines),
         ]
         launch = self._namespace.define("launch(arguments, measures)", filter(None, with_frees(lines)))
         return Launcher(self._measures.function(), launch)
+
+    def _recycled(self) -> Iterable[Line]:
+        for name in self._script.matmuls:
+            if self._variables.misalignments.get(name) == 0:
+                self._note_buffer(name, *self._script.layouts[name][:3], is_ours=False)
+        return self._recycler.rewritten(self._lines)
+
+    def _note_buffer(self, name: str, shape: Extents, strides: Extents, dtype: torch.dtype, *, is_ours: bool) -> None:
+        span = _span(shape, strides)
+        nbytes = self._measures.present(span) * dtype.itemsize * all(self._measures.present(shape))
+        over = functools.partial(self._variables.view, name, layout=(shape, strides, ZERO)) if is_ours else None
+        self._recycler.buffers[name] = Buffer((dtype, span, nbytes), nbytes, (shape, strides), over)
 
     def _call(self, number: int, step: Call) -> None:
         variables, (text, results, reads) = self._variables, step.line
@@ -92,6 +115,9 @@ class _Writer:
             variables.check(number, merged)
         names = {name: (variables.by_layout if name in merged else variables.in_aten)(name) for name in reads}
         text = _VARIABLE.sub(lambda found: names.get(found[0], found[0]), text) if merged else text
+        is_last, recycler = step is self._script.steps[-1], self._recycler
+        recycler.leaked.update(given for name, given in names.items() if is_last or name not in step.by_layout)
+        (recycler.barriers if step.has_effects else recycler.producers).add(len(self._lines))
         self._lines.append(Line(text, results, tuple(names.values())))
 
     def _plan(self, step: RegionCall, operands: Sequence[str | Scalar]) -> _Inlined | None:
@@ -168,10 +194,7 @@ class _Writer:
         """Leaves the region to its executor, which runs on copies, if a tensor that it writes overlaps another."""
         layouts = {slot: self._script.layouts[name] for slot, name in tensors.items()}
         layouts = {slot: each for slot, each in layouts.items() if all(self._measures.present(each.shape))}
-        spans = tuple(
-            (index.dot((extent - 1 for extent in each.shape), each.strides) + 1) * each.dtype.itemsize
-            for each in layouts.values()
-        )
+        spans = tuple(_span(each.shape, each.strides) * each.dtype.itemsize for each in layouts.values())
         names = [self._variables.by_layout(tensors[slot]) for slot in layouts]
         are_apart = self._constant(overlap_test([slot in targets for slot in layouts]), "are_apart")
         text = self._variables.leave_unless(f"{are_apart}([{listed(names)}], {self._measures.name(spans)})", number)
@@ -190,14 +213,16 @@ class _Writer:
         for step in inlined.built.plan.steps:
             match step:
                 case Allocate(slot, dtype=dtype):
-                    layout = listed(map(self._measures.name, rewritten(step.symbolic, inlined.in_graph)))
+                    shape, strides = rewritten(step.symbolic, inlined.in_graph)
+                    self._note_buffer(new(slot), shape, strides, dtype, is_ours=True)
+                    layout = listed(map(self._measures.name, (shape, strides)))
                     call = f"{constant(allocator_for(step, device), 'allocate')}({layout}{constant(dtype)})"
                     lines.append(Line(f"{new(slot)} = {call}", (new(slot),)))
                     variables.misalignments[new(slot)] = 0
                 case View(slot, base):
                     source = made.get(base) or variables.by_address(tensors[base])
                     shape, strides, offset = rewritten(step.symbolic, inlined.in_graph)
-                    lines.append(variables.view(new(slot), source, shape, strides, offset))
+                    lines.append(variables.view(new(slot), source, (shape, strides, offset)))
                     if offset is ZERO and source in variables.misalignments:
                         variables.misalignments[new(slot)] = variables.misalignments[source]
                 case Extern(results, slots=slots):
@@ -233,6 +258,11 @@ class _Writer:
             lambda x: self._measures.name(inlined.in_graph(x)),
             lambda text: self._lines.append(Line(text, (), tuple(filter(_mentioned_in(text), reads)))),
         )
+
+
+def _span(shape: Extents, strides: Extents) -> Scalar:
+    """The elements from the first to the last of a tensor that is not empty."""
+    return index.dot((extent - 1 for extent in shape), strides) + 1
 
 
 def _mentioned_in(text: str) -> Callable[[str], bool]:

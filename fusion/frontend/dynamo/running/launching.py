@@ -5,12 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from typing import Any, TypeAlias
 
-import torch
-
 from fusion._forks import fork_safe_lock
-from fusion._garbage import without_collection
-from fusion.frontend.dynamo.internals import outside_tracing
-from fusion.frontend.dynamo.running.inlining import Launcher, write_launcher
+from fusion.frontend.dynamo.running.inlining import SETTINGS, Launcher, write_launcher
 from fusion.frontend.dynamo.running.script import RegionCall, Script
 from fusion.frontend.dynamo.running.variables import Mismatch
 from fusion.runtime.caches import Bounded
@@ -32,7 +28,7 @@ class GraphRunner:
     def __init__(self, script: Script) -> None:
         self._script, names = script, Namespace()
         executors = {step.executor for step in script.steps if isinstance(step, RegionCall)}
-        settings = {torch.are_deterministic_algorithms_enabled, *(f for each in executors for f in each.settings)}
+        settings = {*SETTINGS, *(f for each in executors for f in each.settings)}
         parts = [*script.sizes.values(), *(f"{names.constant(each)}()" for each in settings)]
         self._key = names.define("key(arguments)", [f"return ({listed(parts)})"])
         self._ready: Bounded[Hashable, _Ready] = Bounded(1024)
@@ -55,8 +51,7 @@ class GraphRunner:
             if written_for == settings and (measures := launcher.measure(*sizes)) is not None:
                 break
         else:
-            with outside_tracing(), without_collection():
-                launcher = write_launcher(self._script, dict(zip(self._script.sizes, sizes, strict=True)))
+            launcher = write_launcher(self._script, dict(zip(self._script.sizes, sizes, strict=True)))
             measures = launcher.measure(*sizes)
             assert measures is not None
         with _caching:

@@ -38,6 +38,8 @@ class Call:
     line: Line
     by_layout: frozenset[str] = frozenset()
     """The variables that it reads for their elements alone, so that any tensor on the same memory would do."""
+    has_effects: bool = False
+    """True for a call that may do more than compute its results, such as a custom op."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,8 @@ class Script:
     views: Mapping[str, Line]
     """The line that makes each view in ATen. It runs only once a step needs it."""
     places: Mapping[str, Place]
+    matmuls: Sequence[str]
+    """The results of ATen's matmuls, whose memory is certain to be new."""
     layouts: Mapping[str, Layout]
     sizes: Mapping[str, str]
     """The name of each dynamic size of the arguments, with the Python that reads it from the list `arguments`."""

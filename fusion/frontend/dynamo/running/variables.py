@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from fusion.backends.torch_internals import reinterpret
 from fusion.frontend.dynamo.running.expectations import Expectation, Expected
-from fusion.frontend.dynamo.running.measures import Measures, varies
+from fusion.frontend.dynamo.running.measures import Measures, Numbers, varies
 from fusion.frontend.dynamo.running.script import Place, Script
 from fusion.frontend.dynamo.running.strides import has_strides
 from fusion.ir.layout import VECTOR_BYTES
@@ -101,7 +101,7 @@ class Variables:
             return base
         if (key := (base, offset, layout)) not in self._merged:
             merged = self._merged[key] = self.temporary()
-            self.lines.append(self.view(merged, base, *layout, offset))
+            self.lines.append(self.view(merged, base, (*layout, offset)))
         return self._merged[key]
 
     def by_address(self, name: str) -> str:
@@ -109,7 +109,7 @@ class Variables:
         base, offset = self.place(name)
         return base if offset is ZERO else self.by_layout(name)
 
-    def view(self, name: str, base: str, *layout: Any) -> Line:
+    def view(self, name: str, base: str, layout: tuple[Numbers, ...]) -> Line:
         """The line that makes a tensor on the memory of `base`, from a shape, strides and an offset."""
         call = f"{self._constant(reinterpret, 'reinterpret')}({base}, {listed(map(self._measures.name, layout))})"
         return Line(f"{name} = {call}", (name,), (base,))

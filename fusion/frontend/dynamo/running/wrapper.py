@@ -16,7 +16,7 @@ from torch.fx import GraphModule, Node
 from fusion.backends.cpu.pages import with_huge_pages
 from fusion.frontend.dynamo.importing.importer import Imported
 from fusion.frontend.dynamo.internals import OpOverload
-from fusion.frontend.dynamo.nodes import MATMULS, base, example, first, is_view
+from fusion.frontend.dynamo.nodes import MATMULS, base, example, first, is_plain_matmul, is_view
 from fusion.frontend.dynamo.ops.table import aten
 from fusion.frontend.dynamo.passes.ownership import has_own_memory, only_reads
 from fusion.frontend.dynamo.regions.cutting import Region, in_order
@@ -69,6 +69,7 @@ class Wrapper:
         self._aliased: dict[str, tuple[str, ...]] = {}
         """For each variable that may be no new tensor, the variables that it was made from."""
         self._reads: list[str] = []
+        self._matmuls: list[str] = []
         self._fresh: set[str] = set()
         """The variables whose memory nothing outside the graph has seen."""
 
@@ -91,7 +92,7 @@ class Wrapper:
         places, layouts, extents = self._layouts.places, self._layouts.known, self._layouts.extents
         constants = self._namespace.values
         self.script = Script(
-            imported.device, inputs, self._steps, self._views, places, layouts, sizes, extents, constants
+            imported.device, inputs, self._steps, self._views, places, self._matmuls, layouts, sizes, extents, constants
         )
 
     def function(self) -> Boxed:
@@ -137,8 +138,10 @@ class Wrapper:
     def _run_call(self, node: Node) -> None:
         line = self._line([node], self._expression(node))
         is_pure = only_reads(node) and not is_view(node)
-        self._steps.append(Call(line, frozenset(line.reads if is_pure else ())))
+        has_effects = not is_pure and isinstance(node.target, OpOverload) and node.target.namespace != "aten"
+        self._steps.append(Call(line, frozenset(line.reads if is_pure else ()), has_effects))
         self._fresh.update(line.results if has_own_memory(node) else ())
+        self._matmuls += line.results * is_plain_matmul(node)
         if not is_pure:
             self._aliased[line.results[0]] = line.reads
         self._learn(node)
