@@ -60,7 +60,7 @@ def insert_call(before: Node, op: Any, *arguments: Any, **options: Any) -> Node:
     with before.graph.inserting_before(before):
         node = before.graph.call_function(op, arguments, options)
     node.meta = {tag: before.meta[tag] for tag in _PLACE_TAGS if tag in before.meta}
-    with example(before).fake_mode:
+    with tree_leaves(example(before))[0].fake_mode:
         node.meta["val"] = op(*map_arg(arguments, example), **options)
     return node
 

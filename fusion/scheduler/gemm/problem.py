@@ -132,6 +132,12 @@ class GemmProblem:
         """True if threads gather the rows of an operand."""
         return any(each.gathered for each in (*self.a, *self.b))
 
+    @property
+    def slides(self) -> bool:
+        """True if groups along K start anywhere, so that each group's last k-tile ends where the group does."""
+        groups = self.contraction.groups
+        return groups is not None and groups.grouping.splits_k_tiles(self.tile_k)
+
     def is_k_major(self, operand: TmaView) -> bool:
         return operand.inner not in (self.m, self.n)
 
@@ -216,8 +222,7 @@ class GemmProblem:
         A tile of padding that needs no accumulator is filled by all consumers together. Groups along K that were
         aligned to k-tiles are long, so their epilogue is not worth hiding.
         """
-        groups = self.contraction.groups
-        is_long = groups and groups.grouping.by is GroupedBy.K and not groups.grouping.splits_k_tiles(self.tile_k)
+        is_long = self.contraction.grouped_by is GroupedBy.K and not self.slides
         return not (self.contraction.promotion_k or self.padding_tile_stores or is_long)
 
     def accumulator_registers(self, config: GemmConfig) -> int:

@@ -3,8 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from frontend.dynamo.against_eager import agree, check, compiled, copies, on_kernel_backends
+from frontend.dynamo.against_eager import agree, check, compiled, copies, explained, on_kernel_backends
 from scaled import grouped
+from torch.utils.checkpoint import checkpoint
 
 import fusion
 
@@ -116,16 +117,65 @@ def expect_the_layer(backend, ours, tokens):
         torch.testing.assert_close(found.double().cpu(), wanted, rtol=0, atol=0.02 * wanted.abs().max().item())
 
 
+def checkpointed(*arguments):
+    return checkpoint(experts, *arguments, use_reentrant=False)
+
+
+def expect_no_copies(report):
+    """Four of the six matmuls gather, and one of those also sums the gradient of the router's weights."""
+    kernels = [kernel for kernel in report.kernels if kernel.scheduler == "matmul"]
+    gathering = [kernel.name for kernel in kernels if "cp_async_vector" in kernel.source]
+    assert len(gathering) == len(kernels) - 2 >= 4 and sum("sum" in name for name in gathering) == 1
+    assert not any("atomic" in kernel.source for kernel in report.kernels)
+
+
 @on_kernel_backends
-@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.long)])
-def test_a_layer_of_experts_trains(backend, on_hopper, dynamic):
-    ours = compiled(backend, experts, dynamic=dynamic)
-    for tokens in (90, 75)[: 1 + dynamic]:
+def test_a_layer_of_experts_trains(backend, on_hopper):
+    expect_the_layer(backend, compiled(backend, experts), 90)
+    expect_no_copies(explained(backend, experts, *layer(90)))
+
+
+@pytest.mark.long
+@on_kernel_backends
+def test_a_layer_of_experts_trains_on_any_number_of_tokens(backend, on_hopper):
+    ours = compiled(backend, experts, dynamic=True)
+    for tokens in (90, 75):
         expect_the_layer(backend, ours, tokens)
 
 
-def test_gathered_tokens_and_gradients_are_never_stored():
-    report = fusion.explain(experts, *layer(90), backend="cuda")
-    sources = [kernel.source for kernel in report.kernels if kernel.scheduler == "matmul"]
-    assert len(sources) == 6 and sum("cp_async_vector" in each for each in sources) == 4
-    assert not any("atomic" in kernel.source for kernel in report.kernels)
+@pytest.mark.long
+@on_kernel_backends
+def test_a_checkpointed_layer_of_experts_trains(backend, on_hopper):
+    expect_the_layer(backend, compiled(backend, checkpointed), 90)
+    expect_no_copies(explained(backend, checkpointed, *layer(90)))
+
+
+@pytest.mark.long
+@on_kernel_backends
+@pytest.mark.parametrize("case", ["rows are returned", "result is returned", "negative indices"])
+def test_experts_whose_intermediates_matter(backend, on_hopper, case):
+    def function(x, index, weights, stack, ends):
+        rows = x[index - len(x) * (case == "negative indices")]
+        y = F.grouped_mm(rows, stack, offs=ends)
+        return y * weights, *{"rows are returned": [rows], "result is returned": [y]}.get(case, [])
+
+    def whole(*shape):
+        return torch.randint(-1, 2, shape).bfloat16().requires_grad_()
+
+    ends = torch.tensor([16, 48], dtype=torch.int32)
+    check(backend, function, whole(9, 16), torch.randint(9, (48,)), whole(48, 1), whole(2, 16, 8), ends)
+
+
+@pytest.mark.parametrize("backend", ["aten"], indirect=True)
+@pytest.mark.parametrize("choices", [256, 257])
+def test_the_choices_of_a_router_are_sorted_in_a_narrow_type(backend, choices):
+    def function(scores):
+        return scores.topk(2).indices.flatten().sort(stable=True, descending=True)
+
+    scores = torch.randn(20, choices)
+    scores[3, -1] = 9
+    with torch.profiler.profile(record_shapes=True) as profile:
+        compiled(backend, function)(scores)
+    last = [event for event in profile.events() if event.name == "aten::sort"][-1]
+    assert last.input_dtypes[0] != "long int"
+    check(backend, function, scores)

@@ -118,10 +118,14 @@ def by_depth(a, b, ends):
 
 
 @on_hopper
-@pytest.mark.parametrize(("run", "ends"), [(64, integers(128, 128, 300)), (1, integers(5, 5, 290))], ids=["64", "1"])
-def test_spans_of_k(hopper, monkeypatch, run, ends):
+@pytest.mark.parametrize(
+    ("run", "k", "ends"),
+    [(64, 300, integers(128, 128, 300)), (1, 300, integers(5, 5, 290)), (1, 24, integers(5, 5, 22))],
+    ids=["64", "1", "short"],
+)
+def test_spans_of_k(hopper, monkeypatch, run, k, ends):
     force(monkeypatch, GemmConfig(64, cluster_m=2))
-    a, b, c = matrix(136, 300, transposed=True), matrix(72, 300, transposed=True), torch.randn(3, 136, 72)
+    a, b, c = matrix(136, k, transposed=True), matrix(72, k, transposed=True), torch.randn(3, 136, 72)
     a[:, ends[-1] :] = torch.nan
 
     def program(a, b, ends, c):

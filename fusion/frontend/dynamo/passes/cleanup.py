@@ -24,10 +24,12 @@ from fusion.frontend.dynamo.nodes import (
     written_inputs,
 )
 from fusion.frontend.dynamo.ops.table import aten
+from fusion.frontend.dynamo.passes.narrow_sorts import narrow_sort_keys
 from fusion.frontend.dynamo.passes.permutations import gather_by_inverses
 
 
 def clean_up(graph: fx.Graph) -> None:
+    narrow_sort_keys(graph)
     gather_by_inverses(graph)
     held = returned_bases(graph)
     _drop_idle_copies(graph, held)

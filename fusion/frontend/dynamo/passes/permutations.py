@@ -17,12 +17,20 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from fusion.backends.torch_internals import named_arguments
 from fusion.frontend.dynamo.nodes import example, first, insert_call
 from fusion.frontend.dynamo.ops.table import aten
-
-_SORTS = (aten.sort.default, aten.sort.stable)
+from fusion.frontend.dynamo.passes.narrow_sorts import SORTS
 
 _ADDING = (aten.index_add.default, aten.scatter_add.default)
 _WRITING = (aten.index_copy.default, aten.scatter.src)
-_KEEP_ROWS = (aten.view, aten._unsafe_view, aten.unsqueeze, aten.expand, aten.alias, aten.clone, aten._to_copy)
+_KEEP_ROWS = (
+    aten.view,
+    aten._unsafe_view,
+    aten.unsqueeze,
+    aten.expand,
+    aten.alias,
+    aten.detach,
+    aten.clone,
+    aten._to_copy,
+)
 _INDEX_TYPES = (torch.int32, torch.int64)
 
 
@@ -44,16 +52,15 @@ def gather_by_inverses(graph: Graph) -> None:
             is_rising = not named_arguments(sort.target, sort.args, sort.kwargs).get("descending")
             if is_rising and (keys := _vector_behind(first(sort))) in inverses:
                 inverses[node], inverses[keys] = keys, inverses[keys] or node
+        elif node.target is aten.index.Tensor and (positions := _only_index(node)) is not None:
+            order, repeats = _as_quotient(positions)
+            if order in inverses and _same(_length(first(node)) * repeats, _length(order)):
+                node.target = aten._unsafe_index.Tensor  # A check would make the loads wait for each other.
         elif (scatter := _as_row_scatter(node)) is not None:
             order, repeats = _as_quotient(scatter.positions)
             if order not in inverses or not _same(_length(scatter.target) * repeats, _length(order)):
                 continue
-            if (
-                repeats == 1
-                and not scatter.adds
-                and scatter.rows.target is aten.arange.default
-                and _holds_positions(node)
-            ):
+            if repeats == 1 and not scatter.adds and _counts_up(scatter.rows):
                 inverses[node], inverses[order] = order, inverses[order] or node
             elif repeats == 1 or scatter.adds:
                 inverse = inverses[order] = inverses[order] or _invert(order, node)
@@ -63,14 +70,18 @@ def gather_by_inverses(graph: Graph) -> None:
 
 def _sorts_vector(node: Node) -> bool:
     """Whether the node holds the positions that sort a vector."""
-    is_order = node.target is operator.getitem and first(node).target in _SORTS and node.args[1] == 1
+    is_order = node.target is operator.getitem and first(node).target in SORTS and node.args[1] == 1
     return is_order and example(node).dim() == 1
+
+
+def _counts_up(node: Node) -> bool:
+    return _holds_positions(node) and example(node).dim() == 1 and _vector_behind(node).target is aten.arange.default
 
 
 def _as_row_scatter(node: Node) -> _RowScatter | None:
     arguments: tuple[Any, ...] = node.args
-    if node.target is aten.index_put.default and len(arguments[1]) == 1 and example(arguments[1][0]).dim() == 1:
-        found = _RowScatter(arguments[0], arguments[1][0], arguments[2], any((*arguments[3:], *node.kwargs.values())))
+    if node.target is aten.index_put.default and (index := _only_index(node)) is not None:
+        found = _RowScatter(arguments[0], index, arguments[2], any((*arguments[3:], *node.kwargs.values())))
     elif node.target in (*_ADDING, *_WRITING) and arguments[1] == 0 and not node.kwargs:
         found = _RowScatter(arguments[0], arguments[2], arguments[3], node.target in _ADDING)
     else:
@@ -82,6 +93,12 @@ def _as_row_scatter(node: Node) -> _RowScatter | None:
     moves_rows = _same(tuple(rows.shape), shape) and _same(tuple(positions.shape), shape[: positions.dim()])
     is_plain = rows.dtype == result.dtype and rows.device == positions.device
     return found if moves_rows and is_plain and rows.is_contiguous() and result.is_contiguous() else None
+
+
+def _only_index(node: Node) -> Node | None:
+    """The index of an `index` or an `index_put`, if that is one vector along the first dim."""
+    indices: Any = node.args[1]
+    return indices[0] if len(indices) == 1 and example(indices[0]).dim() == 1 else None
 
 
 def _as_quotient(positions: Node) -> tuple[Node, int]:

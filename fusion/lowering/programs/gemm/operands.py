@@ -39,8 +39,7 @@ class Operands:
         self._b_loaders = [TileLoader(cta, each, grid.n, grid.k, grid.cluster_m, grid.rank_m) for each in b_maps]
 
         groups, self._group_maps = problem.contraction.groups, None
-        self._slides = bool(groups and groups.grouping.splits_k_tiles(problem.tile_k))
-        if groups and not self._slides and (groups.grouping.packed or groups.grouping.ragged):
+        if groups and not problem.slides and (groups.grouping.packed or groups.grouping.ragged):
             self._group_maps = GroupMaps(cta, grid, [*a_maps, *b_maps], is_packed=groups.grouping.packed)
 
     def prepare(self, tile: WorkTile) -> None:
@@ -53,7 +52,7 @@ class Operands:
             return self._group_maps.redirect(tile, box) if self._group_maps else box
 
         origin, targets = self.position(tile), self.targets(acquired.stage)
-        if self._slides:  # Positions count from the group's start, and TMA gives zeros for negative ones.
+        if self._problem.slides:  # Positions count from the group's start, and TMA gives zeros for negative ones.
             k, (start, _) = tile.grid.k, span_along(tile.grid.k)
             origin |= {window_start(k): start, k: origin[k] - start}
         for loaders, is_shared in ((self._a_loaders, TRUE), (self._b_loaders, tile.shares_b)):
@@ -63,7 +62,7 @@ class Operands:
 
     def position(self, tile: WorkTile) -> dict[Axis, Scalar]:
         """Where the k-tile starts. If groups start inside k-tiles, the last one ends where its group does."""
-        if not self._slides:
+        if not self._problem.slides:
             return tile.origin
         k, remaining = tile.grid.k, tile.k_tiles - tile.k_tile
         return tile.origin | {k: span_along(k)[1] - remaining * tile.grid.tile_k}

@@ -33,7 +33,8 @@ def runs_of(problem: GemmProblem, k_tiles: Scalar, mma_k: int) -> list[Run]:
     """All the k-tiles of an output tile, in order. The last term, which is usually the only one, has `k_tiles`."""
 
     def k_blocks(k: Axis) -> int:
-        return ceil_div(min(k.extent.value, problem.tile_k) if k.extent.is_constant else problem.tile_k, mma_k)
+        is_short = k.extent.is_constant and not problem.slides  # A k-tile that slides has its elements at its end.
+        return ceil_div(min(k.extent.value, problem.tile_k) if is_short else problem.tile_k, mma_k)
 
     terms = [Run(ceil_divide(x.k.extent, problem.tile_k), k_blocks(x.k)) for x in problem.other_terms]
     alike = itertools.groupby([*terms, Run(k_tiles, k_blocks(problem.k))], key=lambda run: run.k_blocks)
