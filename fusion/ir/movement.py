@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from fusion.ir.index import flatten, unflatten
 from fusion.ir.scalar import ONE, ZERO, Scalar
-from fusion.ir.tensor import Broadcast, Permute, Reshape, Shape, Slice, Tensor
+from fusion.ir.tensor import Broadcast, Cat, Copy, Permute, Pointwise, Reshape, Shape, Slice, Tensor
 
 Index: TypeAlias = tuple[Scalar, ...]
 
@@ -71,3 +71,12 @@ def view_base(x: Tensor) -> Tensor:
     while isinstance(x, VIEWS):
         x = x.source
     return x
+
+
+def elementwise_ancestors(x: Tensor) -> Iterator[Tensor]:
+    """`x`, and the values that elementwise ops and movements make it from, nearest first."""
+    found = [x]
+    for each in found:
+        yield each
+        if isinstance(each, (Pointwise, Cat, Copy, *VIEWS)):
+            found += (operand for operand in dict.fromkeys(each.tensors) if operand not in found)

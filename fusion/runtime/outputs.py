@@ -14,6 +14,7 @@ from fusion.ir.movement import view_base
 from fusion.ir.passes.complexity import bound_complexity, store_around_searches
 from fusion.ir.passes.precision import mark_precision
 from fusion.ir.passes.simplify import simplify
+from fusion.ir.passes.totals import total_by_rows
 from fusion.ir.passes.verify import verify
 from fusion.ir.tensor import Broadcast, Copy, ExternMatmul, Input, Permute, Reshape, Scatter, Tensor
 from fusion.scheduler.attention.operands import copy_attention_operands
@@ -40,6 +41,7 @@ def optimize(
     """
     passes: dict[str, Callable[[Graph], Graph]] = {
         "simplify": simplify,
+        "total_by_rows": total_by_rows,
         "bound_complexity": bound_complexity,
         "store_around_searches": store_around_searches,
         "dispatch_matmuls": assign,

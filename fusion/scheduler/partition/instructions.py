@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable
 
 from fusion.ir.dtypes import DataType, Kind
 from fusion.ir.graph import Graph
-from fusion.ir.movement import VIEWS, stretches, view_base
+from fusion.ir.movement import elementwise_ancestors, stretches, view_base
 from fusion.ir.ops import DIVISIONS, OPS, TO_FLOAT
 from fusion.ir.scalar import ONE
-from fusion.ir.tensor import Broadcast, Cat, Copy, Pad, Pointwise, Reduce, Tensor
+from fusion.ir.tensor import Broadcast, Pad, Pointwise, Reduce, Tensor
 
 SLOW_OPS = frozenset({"sin", "cos", "tan", "asin", "acos", "atan", "atan2", "lgamma", "erfinv"})
 """Ops that take so many instructions that a table of their results, such as RoPE's, is better read than recomputed."""
@@ -57,16 +57,7 @@ def gathers_windows(cone: Iterable[Tensor]) -> bool:
 
 def _is_costly(x: Tensor, repeats: int) -> bool:
     """Whether computing an element of `x` `repeats` times costs more than a kernel that stores it."""
-    behind = list(itertools.islice(_operands_behind(x), MAX_BEHIND))
+    behind = list(itertools.islice(elementwise_ancestors(x), MAX_BEHIND))
     count = sum(map(instructions, behind))
     is_repeated = x.numel is not ONE or any(isinstance(each, Reduce) for each in behind)
     return is_repeated and count >= COSTLY_INSTRUCTIONS and count * repeats >= LAUNCH_INSTRUCTIONS
-
-
-def _operands_behind(x: Tensor) -> Iterator[Tensor]:
-    """`x`, and the values that elementwise ops and views make it from, nearest first."""
-    found = [x]
-    for each in found:
-        yield each
-        if isinstance(each, (Pointwise, Cat, Copy, *VIEWS)):
-            found += (operand for operand in dict.fromkeys(each.tensors) if operand not in found)

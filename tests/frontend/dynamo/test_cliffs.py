@@ -163,3 +163,14 @@ def test_a_choice_that_all_lanes_share_is_made_once(backend):
     (kernel,) = fusion.explain(weighted, *arguments, backend="cuda").kernels
     assert "?" not in kernel.source.rpartition("for (")[2]
     assert run(backend, weighted, *arguments).cpu().equal(weighted(*arguments))
+
+
+@pytest.mark.parametrize("backend", ["cpu", "cuda"], indirect=True)
+def test_the_maximum_of_a_norm_is_taken_in_its_kernel(backend):
+    def largest(x):
+        return F.rms_norm(x, x.shape[-1:]).abs().max()
+
+    x = torch.randn(3, 7, 64)
+    by_rows, total = fusion.explain(largest, x, backend="cuda").kernels
+    assert by_rows.bytes_moved + total.bytes_moved < 1.1 * x.nbytes
+    close(run(backend, largest, x), largest(x.double()))
