@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node, map_arg
+from torch.fx import Graph, Node, has_side_effect, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fusion.backends.torch_internals import named_arguments
@@ -21,8 +21,6 @@ FLEX, FLEX_BACKWARD = flex_attention, flex_attention_backward
 _ATTENTION = ("fusion::attention", "fusion::attention_backward")
 _PLACE_TAGS = ("partitioner_tag", "recompute", "ac_graph_id", "stack_trace")
 _LOSS_GEMMS = ("logit_statistics", "logit_exponentials", "rebased_exponentials", "accumulated")
-OVERWRITES = "overwrites"
-"""The key in a node's `meta` for the number of its first operands that its results are written over."""
 WHY_IN_ATEN = "why_in_aten"
 """The key in a node's `meta` for the reason that `explain` gives, if a pass has made the node a call."""
 LOSS_REFUSAL = "loss_refusal"
@@ -124,6 +122,13 @@ def mutates(node: Node) -> bool:
 def fence(x: torch.Tensor) -> torch.Tensor:
     """A call that stands before or after a write in place to `x`. No kernel's use of that memory moves across it."""
     return x
+
+
+@has_side_effect
+def write_over(op: OpOverload, *arguments: Any) -> None:
+    """Writes the results of a pure op over its first operands, which stand between fences. A kernel needs no copies."""
+    for operand, result in zip(arguments, op(*arguments), strict=False):
+        operand.copy_(result)
 
 
 def written_operands(op: OpOverload, arguments: Sequence[Any], options: Mapping[str, Any]) -> list[Any]:

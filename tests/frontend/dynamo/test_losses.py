@@ -7,6 +7,7 @@ from frontend.dynamo.against_eager import copies, on_kernel_backends
 from support import long
 
 import fusion
+from fusion.frontend.dynamo.compiled import CompiledGraph
 from fusion.frontend.dynamo.reporting import watching
 
 BF16 = torch.bfloat16
@@ -143,7 +144,7 @@ def matmuls(graphs):
 @in_aten
 @pytest.mark.parametrize(
     "loss",
-    [z_loss, preference, *map(long, [mean, sliced_sum, by_token, smoothed, capped_and_smoothed, clipped_policy])],
+    [z_loss, *map(long, [preference, mean, sliced_sum, by_token, smoothed, capped_and_smoothed, clipped_policy])],
 )
 def test_large_logits_never_exist_whole(backend, loss):
     arguments = layer(torch.float32)
@@ -235,7 +236,8 @@ def test_autocast_with_a_tied_transposed_weight(hopper, logits_bytes):
     check(hopper, compiled(hopper, loss, logits_bytes), loss, (table, labels))
 
 
-@pytest.mark.parametrize("backend", ["cpu", long("emulator")], indirect=True)
+@pytest.mark.long
+@pytest.mark.parametrize("backend", ["cpu", "emulator"], indirect=True)
 def test_labels_that_are_all_ignored_or_out_of_range(backend):
     ours, (*operands, labels) = compiled(backend, mean, CHUNKED), layer(has_bias=False)
     loss, *gradients = step(ours, (*operands, torch.full_like(labels, -100)))
@@ -285,3 +287,27 @@ def test_hugging_face_models(hopper, name):
         got = loss_and_gradients(compiled(hopper, model, WHOLE))
     torch.testing.assert_close(got, loss_and_gradients(model), rtol=2e-2, atol=1e-2)
     assert any("logit_exponentials" in str(node.target) for _, graph in graphs for node in graph.imported.graph.nodes)
+
+
+@in_aten
+def test_a_loss_that_is_not_fused_adds_no_guards(backend):
+    def loss(x, weight, labels, temperature):
+        return F.cross_entropy(F.linear(x, weight) / temperature, labels)
+
+    ours = compiled(backend, loss, WHOLE, dynamic=True)
+    with watching() as graphs:
+        for classes in (5, 7):
+            ours(torch.randn(3, 4), torch.randn(classes, 4), torch.tensor([0, 1, 2]), classes + 10)
+    assert len(graphs) == 1
+
+
+@pytest.mark.long
+@on_kernel_backends
+def test_aten_can_run_the_graphs_that_write_in_place(hopper, monkeypatch):
+    def fail(_):
+        raise ValueError("no launcher")
+
+    monkeypatch.setattr(CompiledGraph, "wrapper", property(fail))
+    options = {"backend": hopper.name, "matmul": "fusion", "logits_bytes": CHUNKED}
+    with pytest.warns(RuntimeWarning, match="no launcher"):
+        check(hopper, torch.compile(mean, backend="fusion", options=options), mean, layer(length=80, spread=40))

@@ -28,7 +28,6 @@ from fusion.frontend.dynamo.importing.sizes import Sizes
 from fusion.frontend.dynamo.importing.slice_writes import scatter_window, window_of_input
 from fusion.frontend.dynamo.internals import OpOverload
 from fusion.frontend.dynamo.nodes import (
-    OVERWRITES,
     SYMBOLIC,
     WHY_IN_ATEN,
     base,
@@ -45,6 +44,7 @@ from fusion.frontend.dynamo.nodes import (
     operand,
     same_view,
     traced_op,
+    write_over,
 )
 from fusion.frontend.dynamo.ops import TABLE, Result, Unsupported
 from fusion.frontend.dynamo.ops.complex_ops import COMPLEX, ComplexTensor
@@ -167,8 +167,8 @@ class Imported:
         if node.target is fence:
             self._fence(node)
             return
-        if OVERWRITES in node.meta:
-            self._overwrite(node)
+        if node.target is write_over:
+            self._write_over(*node.args)
             return
         if "functional" in node.meta:
             self._write_part(node)
@@ -294,11 +294,10 @@ class Imported:
         self._place(value := primitives.copy(update))
         self.writes[value] = target
 
-    def _overwrite(self, node: Node) -> None:
-        """Imports an op that writes its results over its first operands, which stand between fences."""
-        row, arguments = TABLE[node.target.overloadpacket], list(map(self._argument, node.args))  # type: ignore[union-attr]
-        results = row(list(map(self._result, example(node))), *arguments)
-        for result, target in zip(results, arguments[: node.meta[OVERWRITES]], strict=True):
+    def _write_over(self, op: Any, *given: Any) -> None:
+        """Imports a call of `write_over`. The op's results have the types of the operands, so its row is told none."""
+        arguments = list(map(self._argument, given))
+        for target, result in zip(arguments, TABLE[op.overloadpacket](None, *arguments), strict=False):
             self._place(value := primitives.copy(result))
             self.writes[value] = target
 

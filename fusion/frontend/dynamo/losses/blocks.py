@@ -1,7 +1,7 @@
 """The IR of the GEMMs whose epilogues summarise the logits, in blocks of adjacent classes.
 
-Each takes `x` as [rows, features] and `weight` as [classes, features], padded to whole blocks. A block's sum leaves out
-the target's term, so that the target's gradient, `p - 1`, is the sum of the other probabilities and does not cancel.
+Each takes `x` as [rows, features] and `weight` as [classes, features], padded to whole blocks. The blocks leave out
+each row's target, so that the target's gradient, `p - 1`, is the sum of the other probabilities and does not cancel.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ class Blocks:
         maxima = reduce_max(self._split(scores), -1)
         shifts = unreduce(maximum(maxima, _LOWEST), self._split(scores).shape, -1)
         terms = _fast("exp", scores - primitives.reshape(shifts, scores.shape))
-        return [logits, _by_blocks(maxima), _by_blocks(self._sums(terms))]
+        return [logits, _by_blocks(maxima), _by_blocks(reduce_sum(self._split(terms), -1))]
 
     def exponentials(self, references: Tensor) -> list[Tensor]:
         """The logits, the exponentials relative to each row's reference, and each block's sum and highest score."""
@@ -63,7 +63,7 @@ class Blocks:
         return cast(product if self.bias is None else product + cast(self.bias, product.dtype), self.x.dtype)
 
     def _scores(self, logits: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The scores, which are -inf in the padding, and the derivative of the soft cap's `tanh`."""
+        """The scores, which are -inf at the target and in the padding, and the derivative of the soft cap's `tanh`."""
         scores, slope = cast(logits, DataType.Float), None
         if self.cap is not None:
             # An approximate sigmoid is thousands of times as accurate as an approximate tanh.
@@ -73,16 +73,12 @@ class Blocks:
             scores = scores * self.scale
         if logits.shape[1] is not as_index(self.classes):
             scores = where(self._columns() < self.classes, scores, -math.inf)
-        return scores, slope
+        return where(eq(self._columns(), unreduce(self.targets, scores.shape, -1)), -math.inf, scores), slope
 
     def _exponentiated(self, logits: Tensor, references: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         scores, slope = self._scores(logits)
         terms = _fast("exp", scores - unreduce(references, scores.shape, -1))
-        return scores, cast(terms if slope is None else terms * slope, logits.dtype), self._sums(terms)
-
-    def _sums(self, terms: Tensor) -> Tensor:
-        is_target = eq(self._columns(), unreduce(self.targets, terms.shape, -1))
-        return reduce_sum(self._split(where(is_target, 0, terms)), -1)
+        return scores, cast(terms if slope is None else terms * slope, logits.dtype), reduce_sum(self._split(terms), -1)
 
     def _columns(self) -> Tensor:
         return cast(primitives.iota(self.weight.shape[0]), self.targets.dtype)

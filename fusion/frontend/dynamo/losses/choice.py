@@ -6,7 +6,6 @@ import math
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import guard_int
 
 from fusion.backends.interface import CodegenBackend
 from fusion.backends.registry import backend_for
@@ -33,9 +32,9 @@ ROWS_PER_FEATURE = 8
 def choose(found: LinearLoss, options: Options, *, trains: bool, is_separable: bool) -> Plan:
     """`is_separable` says that the gradients come from one number. Raises `Mismatch` if fusing would gain nothing."""
     logits, squash = value_of(found.linear), found.labelled.path.squash
-    if any(traced_value(size) is None for size in logits.shape):
+    if any(traced_value(size) is None for size in (*value_of(found.x).shape, logits.size(-1))):
         raise Mismatch("its sizes depend on data")
-    classes, features = guard_int(logits.size(-1)), guard_int(value_of(found.x).size(-1))
+    classes, features = traced_value(logits.size(-1)), traced_value(value_of(found.x).size(-1))
     nbytes = logits.numel() * logits.itemsize
     rows = traced_value(math.prod(logits.shape[:-1]))
     if not rows * classes * features:

@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from fusion.frontend.dynamo.losses import ops
-from fusion.frontend.dynamo.nodes import OVERWRITES, WHY_IN_ATEN, base, example, fence, is_view
+from fusion.frontend.dynamo.nodes import WHY_IN_ATEN, base, example, fence, is_view, write_over
 from fusion.frontend.dynamo.ops.table import aten
 
 _SIZE_QUERIES = (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default)
@@ -60,11 +60,10 @@ def addmm_(total: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> torch.Tenso
 
 
 def _overwrite(node: fx.Node, count: int) -> None:
-    """Has the op's kernel write its results over its first `count` operands, which stand between fences."""
+    """Has the op's kernel write its results over its first `count` operands."""
     given: Any = node.args
     homes = [_call(fence, _private(x, node), like=x) for x in given[:count]]
-    write = _call(node.target, *homes, *given[count:], like=node)
-    write.meta[OVERWRITES] = count
+    node.graph.call_function(write_over, (node.target, *homes, *given[count:]))
     _replace(node, [_call(fence, x, like=x) for x in homes])
 
 

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import fx
 
-from fusion.frontend.dynamo.attention.effects import is_ever_written
-from fusion.frontend.dynamo.attention.elementwise import is_cast
-from fusion.frontend.dynamo.attention.examples import Mismatch, is_tensor, name_of, named, same, static, value_of
+from fusion.frontend.dynamo.attention.effects import is_ever_written, is_in_place
+from fusion.frontend.dynamo.attention.elementwise import is_cast, varies_with_sizes
+from fusion.frontend.dynamo.attention.examples import Mismatch, is_tensor, name_of, named, same, value_of
 from fusion.frontend.dynamo.attention.patterns import is_scaling, readers
 from fusion.frontend.dynamo.attention.replacing import permutation
 from fusion.frontend.dynamo.losses.readers import Window
 from fusion.frontend.dynamo.losses.softmax import Squash
+from fusion.frontend.dynamo.nodes import SYMBOLIC, traced_value
 
 RESHAPES = ("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as", "reshape_as")
 LINEAR_LAYERS = ("linear", "matmul", "mm")
@@ -64,6 +66,8 @@ class LinearLoss:
     """The linear layer, and the nodes between it and the readers."""
     others: list[tuple[fx.Node, Path]] = field(default_factory=list)
     """The nodes that need the logits themselves, such as the graph's output."""
+    numbers: list[Any] = field(default_factory=list)
+    """The arguments that were taken for constants. They need guards if the loss is fused."""
 
     @staticmethod
     def of(node: fx.Node) -> LinearLoss:
@@ -87,7 +91,7 @@ class LinearLoss:
     def _follow(self, node: fx.Node, path: Path) -> None:
         self.steps[node] = path
         for user in readers(node):
-            if (reader := _reader(user, node, path)) is not None:
+            if (reader := _reader(user, node, path, self._constant)) is not None:
                 self.readers.append(reader)
             elif (further := self._step(user, node, path)) is not None:
                 self._follow(user, further)
@@ -99,11 +103,10 @@ class LinearLoss:
             return None
         name, new, old = name_of(node), value_of(node), value_of(source)
         if is_scaling(node) and not path.is_normalised:
-            number = next(x for x in node.args if x is not source)
-            is_product = name.startswith("mul")
-            if not name.startswith(("mul", "div", "true")) or not (number := static(number)):
+            number = self._constant(next(x for x in node.args if x is not source))
+            if not number or is_in_place(node):
                 return None
-            return replace(path, squash=path.squash.times(number if is_product else 1 / number))
+            return replace(path, squash=path.squash.times(number if name.startswith("mul") else 1 / number))
         if node.args[:1] != (source,) or not new.dim() or not same(new.size(-1), old.size(-1)):
             return None
         if is_cast(node):
@@ -118,6 +121,13 @@ class LinearLoss:
         if name == "log_softmax" and _is_last(named(node, "input", dim=None)["dim"], source) and not path.is_normalised:
             return replace(path, is_normalised=True)
         return None
+
+    def _constant(self, number: Any) -> Any:
+        """The traced value of a number, or None if it depends on data or on sizes."""
+        if varies_with_sizes(value := value_of(number)) or not isinstance(value, (int, float, *SYMBOLIC)):
+            return None
+        self.numbers.append(number)
+        return traced_value(value)
 
     def _check(self) -> None:
         labelled = [each for each in self.readers if each.labels is not None]
@@ -140,12 +150,12 @@ class LinearLoss:
             raise Mismatch("its bias is not one for each class")
 
 
-def _reader(node: fx.Node, source: fx.Node, path: Path) -> Reader | None:
+def _reader(node: fx.Node, source: fx.Node, path: Path, constant: Callable[[Any], Any]) -> Reader | None:
     name, scores = name_of(node), value_of(source)
     if _moves_classes_second(node, source) and len(users := readers(node)) == 1:
-        return _loss(users[0], node, path)
+        return _loss(users[0], node, path, constant)
     if name in ("cross_entropy", "nll_loss"):
-        return _loss(node, source, path) if scores.dim() == 2 else None
+        return _loss(node, source, path, constant) if scores.dim() == 2 else None
     if name == "logsumexp" and not path.is_normalised:
         given = named(node, "input", "dim", keepdim=False)
         is_by_row = len(given) == 3 and _is_last(given["dim"], source)
@@ -157,7 +167,7 @@ def _reader(node: fx.Node, source: fx.Node, path: Path) -> Reader | None:
     return None
 
 
-def _loss(node: fx.Node, source: fx.Node, path: Path) -> Reader | None:
+def _loss(node: fx.Node, source: fx.Node, path: Path, constant: Callable[[Any], Any]) -> Reader | None:
     """A cross-entropy with one class for each row. Its classes are the second dim of `source`."""
     if name_of(node) != ("nll_loss" if path.is_normalised else "cross_entropy"):
         return None
@@ -170,10 +180,10 @@ def _loss(node: fx.Node, source: fx.Node, path: Path) -> Reader | None:
         return None
     if weight is not None and (weight.requires_grad or not _has_one_type(node, weight)):
         return None
-    smoothing = static(given["label_smoothing"])
-    if not 0 <= smoothing <= 1:
+    smoothing, ignore_index = constant(given["label_smoothing"]), constant(given["ignore_index"])
+    if smoothing is None or ignore_index is None or not 0 <= smoothing <= 1:
         return None
-    settings = {"weight": given["weight"], "ignore_index": static(given["ignore_index"])}
+    settings = {"weight": given["weight"], "ignore_index": ignore_index}
     return Reader(node, path, given["target"], {**settings, "reduction": given["reduction"], "smoothing": smoothing})
 
 

@@ -20,6 +20,7 @@ from fusion.frontend.dynamo.attention.examples import (
     is_tensor,
     name_of,
     require_plain,
+    static,
     value_of,
 )
 from fusion.frontend.dynamo.attention.patterns import readers as value_readers
@@ -31,13 +32,14 @@ from fusion.frontend.dynamo.losses.methods import Head, Method, Plan, run_head
 from fusion.frontend.dynamo.losses.patterns import LINEAR_LAYERS, LinearLoss, Reader
 from fusion.frontend.dynamo.losses.separable import scalar_loss
 from fusion.frontend.dynamo.losses.softmax import Rows
-from fusion.frontend.dynamo.nodes import LOSS_REFUSAL, sets_a_mode
+from fusion.frontend.dynamo.nodes import LOSS_REFUSAL, sets_a_mode, traced_value
 from fusion.frontend.dynamo.options import Options
 
 
 def rewrite_losses(module: fx.GraphModule, options: Options) -> None:
     nodes = list(module.graph.nodes)
-    if any(starts_transform(node.target) for node in nodes):
+    # The gradients cannot be differentiated again, nor batched.
+    if any(starts_transform(node.target) or node.target is torch.autograd.grad for node in nodes):
         return
     for node in (node for node in reversed(nodes) if name_of(node) in LINEAR_LAYERS):
         try:
@@ -62,6 +64,8 @@ def _rewrite(found: LinearLoss, options: Options) -> None:
     plan = choose(found, options, trains=trains, is_separable=body is not None)
     body = body if body and plan.method is Method.EARLY else []
     operands = _operands(found, body)
+    for number in (*found.numbers, *value_of(found.weight).shape):
+        static(number)
 
     graph, last = found.linear.graph, max(found.linear, *operands)
     waiting, following = _dependents(found.linear, last), last.next
@@ -137,7 +141,7 @@ def _dependents(source: fx.Node, last: fx.Node) -> list[fx.Node]:
 
 def _reader_call(found: LinearLoss, reader: Reader) -> tuple[Callable[..., Any], tuple[Any, ...]]:
     """The function that takes a reader's place, and its arguments after the `Rows`."""
-    result, classes = value_of(reader.node), int(value_of(found.linear).size(-1))
+    result, classes = value_of(reader.node), traced_value(value_of(found.linear).size(-1))
     common = reader.path.window, result.dtype
     if reader.loss is not None:
         return readers.cross_entropy, (*common, classes, reader.labels, *reader.loss.values())

@@ -145,7 +145,8 @@ class Dense:
     def of(layer: Layer, x: torch.Tensor, targets: torch.Tensor) -> Dense:
         if layer.width is not None:
             logits, maxima, sums = ops.STATISTICS(*layer.operands(x, targets))
-            scores, references = layer.squash(layer.target_logits(x, targets)), maxima.amax(-1)
+            scores = layer.squash(layer.target_logits(x, targets))
+            references = torch.maximum(maxima.amax(-1), scores)
             others = (sums * (maxima - references[:, None]).exp()).sum(-1)
         else:
             every = layer.squash(logits := layer.logits(x))
