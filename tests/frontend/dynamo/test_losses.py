@@ -311,3 +311,30 @@ def test_aten_can_run_the_graphs_that_write_in_place(hopper, monkeypatch):
     options = {"backend": hopper.name, "matmul": "fusion", "logits_bytes": CHUNKED}
     with pytest.warns(RuntimeWarning, match="no launcher"):
         check(hopper, torch.compile(mean, backend="fusion", options=options), mean, layer(length=80, spread=40))
+
+
+@pytest.mark.long
+@on_kernel_backends
+@pytest.mark.parametrize("logits_bytes", [WHOLE, CHUNKED])
+@pytest.mark.parametrize("start", [8, 1], ids=["aligned", "misaligned"])
+def test_operands_that_are_views(hopper, logits_bytes, start):
+    x, weight, bias, labels = layer(length=40, features=32, classes=512)
+    views = (
+        x.transpose(0, 1).contiguous().transpose(0, 1)[:, ::2, start:][..., :16],
+        weight[::2, start:][:, :16],
+        bias[::2],
+    )
+    arguments = *(each.detach().requires_grad_() for each in views), (labels % 256)[:, ::2]
+    check(hopper, compiled(hopper, z_loss, logits_bytes), z_loss, arguments)
+
+
+@pytest.mark.long
+@on_kernel_backends
+def test_two_heads_with_checkpointed_features(hopper):
+    def loss(x, weight, bias, labels):
+        x = torch.utils.checkpoint.checkpoint(torch.tanh, x, use_reentrant=False)
+        return mean(x, weight, bias, labels) + 0.5 * sliced_sum(x * 2, weight, None, labels)
+
+    with watching() as graphs:
+        check(hopper, compiled(hopper, loss, CHUNKED), loss, layer())
+    assert largest_tensor(graphs) < 40 * 256 / 2

@@ -15,6 +15,7 @@ from fusion.frontend.dynamo.losses.patterns import LinearLoss
 from fusion.frontend.dynamo.nodes import traced_value
 from fusion.frontend.dynamo.options import Options
 from fusion.ir import DataType
+from fusion.ir.layout import VECTOR_BYTES
 from fusion.scheduler.partition.dispatch import Dispatcher
 
 BLOCK_WIDTH = 128
@@ -68,6 +69,13 @@ def _chunks(nbytes: int, rows: int, options: Options) -> int:
     return chunks
 
 
+def _is_aligned(x: torch.Tensor, dtype: torch.dtype) -> bool:
+    """Whether the rows of an operand start at whole vectors."""
+    vector = VECTOR_BYTES // dtype.itemsize
+    strides = [traced_value(stride) for size, stride in zip(x.shape, x.stride()) if traced_value(size) > 1]
+    return 1 in strides[-2:] and all(n % vector == 0 for n in (*({*strides} - {1}), traced_value(x.storage_offset())))
+
+
 def _kernel_refusal(found: LinearLoss, options: Options, nbytes: int, classes_per_feature: float) -> str | None:
     """Why no GEMM's epilogue should summarise the logits. It is empty where no matmul at all gets a kernel."""
     logits: Any = value_of(found.linear)
@@ -78,6 +86,8 @@ def _kernel_refusal(found: LinearLoss, options: Options, nbytes: int, classes_pe
         return ""
     if logits.dtype not in (torch.bfloat16, torch.half):
         return "its logits are neither BF16 nor FP16"
+    if not all(_is_aligned(value_of(each), logits.dtype) for each in (found.x, found.weight)):
+        return "TMA cannot address an operand"
     if (loss := found.labelled.loss) and loss["smoothing"] and found.labelled.path.squash.cap is not None:
         return "it has both label smoothing and a soft cap"
     if options.matmul == "auto" and (nbytes < LEAST_BYTES or classes_per_feature < CLASSES_PER_FEATURE):
