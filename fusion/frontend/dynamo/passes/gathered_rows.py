@@ -17,7 +17,7 @@ from fusion.frontend.dynamo.nodes import example, first, insert_call, operand, t
 from fusion.frontend.dynamo.ops.table import aten
 from fusion.ir.layout import VECTOR_BYTES
 
-MOST_COLUMNS = 4096
+MOST_COLUMNS = 512
 """Each tile of a result gathers its rows anew, a little slower than TMA loads them. A copy is made once, so it is
 faster if the matmuls that read it have more columns than this in all."""
 
@@ -166,9 +166,11 @@ def _repeated_rows(x: Node) -> tuple[Node, int] | None:
             return None
         matrix = first(matrix)
     tokens, repeats, columns = example(first(x)).shape if example(first(x)).dim() == 3 else (None,) * 3
-    is_plain = isinstance(repeats, int) and example(matrix).dim() == 2 and example(matrix).is_contiguous()
+    is_plain = example(matrix).dim() == 2 and example(matrix).is_contiguous()
     shapes = (*example(first(first(first(x)))).shape, example(x).shape[1]), (tokens, 1, columns, columns)
-    return (matrix, repeats) if is_plain and statically_known_true(sym_eq(*shapes)) else None
+    return (
+        (matrix, repeats) if isinstance(repeats, int) and is_plain and statically_known_true(sym_eq(*shapes)) else None
+    )
 
 
 def _read_through(use: _Use, source: Node, positions: Node) -> None:

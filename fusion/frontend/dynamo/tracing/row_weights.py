@@ -16,6 +16,7 @@ from torch import Tensor, fx
 from fusion.frontend.dynamo.attention.effects import may_be_written, records_gradients
 from fusion.frontend.dynamo.attention.examples import erase_unused, is_tensor, name_of, named, same, value_of
 from fusion.frontend.dynamo.internals import is_plain_example
+from fusion.frontend.dynamo.nodes import operand
 
 BLOCK = 64
 """An epilogue sums each block of this many columns of a row, and a small kernel adds up the blocks."""
@@ -29,7 +30,7 @@ def weighted_grouped_mm(
     for mask in masks:
         weights = weights.masked_fill(mask, 0)
     rows, blocks = a.shape[0], b.shape[1] // BLOCK if b.shape[1] % BLOCK == 0 else 1
-    by_block = a.float().unflatten(1, (blocks, -1)) * weights.float().expand(rows, blocks).unsqueeze(2)
+    by_block = torch.unflatten(a.float(), 1, (blocks, -1)) * weights.float().expand(rows, blocks).unsqueeze(2)
     result = torch._grouped_mm(by_block.flatten(1).to(a.dtype), b, offs)
     for mask in masks:
         result = result.masked_fill(mask, 0)
@@ -38,11 +39,13 @@ def weighted_grouped_mm(
 
 def move_row_weights(module: fx.GraphModule, generates_gemms: Callable[[torch.device], bool]) -> None:
     """Rewrites the graph and its bodies, such as those of checkpoints, on a device whose GEMMs have epilogues."""
-    for graph in (each.graph for each in module.modules() if isinstance(each, fx.GraphModule)):
-        calls = [node for node in graph.nodes if name_of(node) in ("_grouped_mm", "grouped_mm") and len(node.args) > 1]
+    for each in (each for each in module.modules() if isinstance(each, fx.GraphModule)):
+        calls = [x for x in each.graph.nodes if name_of(x) in ("_grouped_mm", "grouped_mm") and len(x.args) > 1]
         for matmul in filter(_has_groups_of_rows, calls):
             if generates_gemms(value_of(matmul).device):
                 _move(matmul)
+        if calls:
+            each.recompile()
 
 
 def _move(matmul: fx.Node) -> None:
@@ -54,7 +57,7 @@ def _move(matmul: fx.Node) -> None:
     factors = [x for x in product.args if x is not chain[-1]]
     if others or name_of(product) not in ("mul", "multiply") or len(factors) != 1 or product.kwargs:
         return
-    weights, masks, operands = factors[0], [x.args[1] for x in chain[1:]], _operands(matmul)[:3]
+    weights, masks, operands = factors[0], [operand(x, 1) for x in chain[1:]], _operands(matmul)[:3]
     if not (_is_column(weights, matmul) and value_of(weights).requires_grad and value_of(product).is_contiguous()):
         return
     is_undisturbed = not may_be_written([*operands, *masks], matmul, product)
@@ -63,7 +66,6 @@ def _move(matmul: fx.Node) -> None:
         product.op, product.target = "call_function", weighted_grouped_mm
         product.args = *operands, weights, masks, value_of(product).dtype
         erase_unused(chain)
-        product.graph.owning_module.recompile()
 
 
 def _operands(matmul: fx.Node) -> list[Any]:

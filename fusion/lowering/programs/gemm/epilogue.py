@@ -53,7 +53,7 @@ class Epilogue:
             reduce_blockwise(
                 output, accumulators.results[0], problem.blockwise, problem.cached, are_read=bool(problem.stores)
             )
-        sums = filter(None, (self._column_sums(output), by_subtile))
+        sums = [each for each in (self._column_sums(output), by_subtile) if each is not None]
         self._subtiles.run(output, *sums, rolled=results if self._config.rolls_epilogue else None)
         if by_subtile:
             by_subtile.store()
