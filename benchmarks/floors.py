@@ -17,6 +17,8 @@ from benchmarks.timing import ceiling_bytes_per_us, device_us
 from fusion.runtime.report import KernelReport
 
 PROFILED_STEPS = 3
+HEATING_STEPS = 6
+"""The steps before those, which bring the clocks down to what the GPU's power limit sustains."""
 LEAST_US = 0.01
 """The time of a launch that ran wholly beside another."""
 
@@ -60,7 +62,7 @@ def launches_of(step: Callable[[], object]) -> list[tuple[str, float]]:
     A dependent launch starts before the previous kernel ends, and then waits. That wait does not count.
     """
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
-        for _ in range(PROFILED_STEPS):
+        for _ in range(HEATING_STEPS + PROFILED_STEPS):
             step()
         torch.cuda.synchronize()
     events = (each for each in profiler.events() if each.device_type == DeviceType.CUDA)
@@ -70,7 +72,7 @@ def launches_of(step: Callable[[], object]) -> list[tuple[str, float]]:
         (each.name, max(each.time_range.end - max(each.time_range.start, earlier), LEAST_US))
         for each, earlier in zip(events, busy_until)
     ]
-    count = len(launches) // PROFILED_STEPS
+    count = round(len(launches) / (HEATING_STEPS + PROFILED_STEPS))
     steps = [launches[len(launches) - (number + 1) * count :][:count] for number in range(PROFILED_STEPS)]
     return [(same[0][0], statistics.median(us for _, us in same)) for same in zip(*steps)]
 
