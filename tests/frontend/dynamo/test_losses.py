@@ -176,6 +176,17 @@ def test_an_odd_vocabulary_with_a_bias(hopper, dtype, loss, logits_bytes):
     check(hopper, compiled(hopper, loss, logits_bytes), loss, (x, weight, bias, labels))
 
 
+@pytest.mark.long
+def test_no_other_kernel_reads_the_logits():
+    def model(x, hidden, weight, labels):
+        x = x + x @ hidden
+        return causal_lm(F.rms_norm(x, x.shape[-1:]), weight, None, labels)
+
+    x, weight, _, labels = layer(length=64, classes=2048)
+    report = fusion.explain(model, x, torch.eye(16, dtype=BF16), weight, labels, backend="cuda", matmul="fusion")
+    assert all(each.scheduler == "matmul" or each.bytes_moved < labels.numel() * len(weight) for each in report.kernels)
+
+
 @on_kernel_backends
 def test_the_caller_may_use_the_logits_and_run_backward_twice(hopper):
     ours, arguments = compiled(hopper, causal_lm, WHOLE), layer(has_bias=False)

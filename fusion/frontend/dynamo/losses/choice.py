@@ -18,16 +18,17 @@ from fusion.ir import DataType
 from fusion.ir.layout import VECTOR_BYTES
 from fusion.scheduler.partition.dispatch import Dispatcher
 
-BLOCK_WIDTH = 128
-"""The classes in each block that an epilogue summarises. Half as many are taken where that spares the padding."""
+BLOCK_WIDTH = 64
+"""The classes in each block that an epilogue summarises. It divides the width of the fastest tile, which is 192."""
 LEAST_BYTES = 32 << 20
 """The passes over smaller logits take no longer than the launches that fusing them adds."""
 CLASSES_PER_FEATURE = 4
 """With fewer, the passes that fusing adds over the input cost as much as those that it saves over the logits."""
 CHUNKS = 4
+"""The weight's gradient is summed over this many in its own type, and over more only in FP32."""
 MOST_CHUNKS = 16
 ROWS_PER_FEATURE = 8
-"""With this many, the weight's gradient is so much smaller than the logits that it is summed in FP32."""
+"""With this many, the weight's gradient is small beside the logits, even in FP32."""
 
 
 def choose(found: LinearLoss, options: Options, *, trains: bool, is_separable: bool) -> Plan:
@@ -41,24 +42,21 @@ def choose(found: LinearLoss, options: Options, *, trains: bool, is_separable: b
     if not rows * classes * features:
         raise Mismatch
     refusal = _kernel_refusal(found, options, traced_value(nbytes), classes / features)
-    width = None if refusal is not None else _block_width(classes)
+    width = None if refusal is not None else BLOCK_WIDTH
     trains_weight = trains and value_of(found.weight).requires_grad
     # FP16 has too little range for gradients that a loss scaler has not scaled yet.
     is_early = trains and is_separable and logits.dtype is not torch.half
     may_chunk = not found.others and (trains or width is None) and not (trains_weight and rows <= features)
     # With dynamic shapes, the comparison is a guard. A fourth matmul is taken only to save twice as much memory.
     if may_chunk and rows >= 2 * CHUNKS and nbytes > options.logits_bytes * (2 if trains and not is_early else 1):
-        in_fp32 = width is not None and rows >= ROWS_PER_FEATURE * features
-        is_exact = in_fp32 or logits.itemsize >= 4 or not trains_weight
-        chunks = _chunks(traced_value(nbytes), rows, options) if is_exact else CHUNKS
+        has_room = width is not None and rows >= ROWS_PER_FEATURE * features
+        may_be_many = has_room or logits.itemsize >= 4 or not trains_weight
+        chunks = _chunks(traced_value(nbytes), rows, options) if may_be_many else CHUNKS
+        in_fp32 = has_room and chunks > CHUNKS
         return Plan(Method.EARLY if is_early else Method.RECOMPUTED, logits.dtype, squash, width, chunks, in_fp32)
     if refusal is not None:
         raise Mismatch(refusal)
     return Plan(Method.WHOLE, logits.dtype, squash, width)
-
-
-def _block_width(classes: int) -> int:
-    return BLOCK_WIDTH // 2 if classes % BLOCK_WIDTH == BLOCK_WIDTH // 2 else BLOCK_WIDTH
 
 
 def _chunks(nbytes: int, rows: int, options: Options) -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -63,7 +63,8 @@ def _overwrite(node: fx.Node, count: int) -> None:
     """Has the op's kernel write its results over its first `count` operands."""
     given: Any = node.args
     homes = [_call(fence, _private(x, node), like=x) for x in given[:count]]
-    node.graph.call_function(write_over, (node.target, *homes, *given[count:]))
+    arguments: Any = node.target, *homes, *given[count:]
+    node.graph.call_function(write_over, arguments)
     _replace(node, [_call(fence, x, like=x) for x in homes])
 
 
@@ -104,7 +105,7 @@ def _replace(node: fx.Node, results: Sequence[Any]) -> None:
     node.graph.erase_node(node)
 
 
-_LOWERINGS = {
+_LOWERINGS: dict[Any, Callable[[fx.Node], None]] = {
     ops.SET_APART: _set_apart,
     ops.WITH_TARGETS: _with_targets,
     ops.WITH_LOGIT_GRADIENT: _with_logit_gradient,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -81,7 +82,10 @@ def run_head(
         if smoothing is not None and plan.squash.cap is None:
             total, smoothing = plan.squash.scale * _total_logit(x, weight, bias, smoothing), None
         if padding := -classes % (plan.width or 1):
-            weight, bias = F.pad(weight, (0, 0, 0, padding)), None if bias is None else F.pad(bias, (0, padding))
+            weight, bias = (
+                F.pad(weight, (0, 0, 0, padding)),
+                None if bias is None else F.pad(bias, (0, padding), value=-math.inf),
+            )
     operands = x, weight, bias
     layer = Layer(weight.detach(), None if bias is None else bias.detach(), smoothing, classes, plan.squash, plan.width)
 
@@ -97,7 +101,6 @@ def run_head(
         return Head(shaped(rows), carrier=_Carrier.apply(products, *operands))  # type: ignore[no-untyped-call]
     if plan.method is Method.RECOMPUTED:
         return Head(shaped(Rows(*_Recomputed.apply(plan, layer, targets, *operands))))  # type: ignore[no-untyped-call]
-    (targets,) = ops.set_apart([targets])  # Otherwise each tile's epilogue would work them out from the labels.
     logits, *results = _Whole.apply(any(wanted), layer, targets, *operands)  # type: ignore[no-untyped-call]
     return Head(shaped(Rows(*results)), aten._unsafe_view(logits, (*leading, classes)))
 
@@ -119,7 +122,9 @@ class _Whole(torch.autograd.Function):
     def forward(ctx: Any, trains: bool, layer: Layer, targets: torch.Tensor, x: torch.Tensor, *_: Any) -> Any:
         ctx.set_materialize_grads(False)
         with _without_autocast(x):
-            ctx.x, ctx.softmax = x.detach(), (softmax_for_gradients if trains else Dense.of)(layer, x, targets)
+            # Otherwise the matmul could move ahead of its epilogue, which would work out the targets in every tile.
+            targets, ctx.x = ops.set_apart([targets, x])
+            ctx.softmax = (softmax_for_gradients if trains else Dense.of)(layer, ctx.x, targets)
             return ctx.softmax.logits[:, : layer.classes].contiguous(), *ctx.softmax.rows()
 
     @staticmethod

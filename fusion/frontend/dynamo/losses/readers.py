@@ -44,7 +44,7 @@ def cross_entropy(
     reduction: str,
     smoothing: float,
 ) -> torch.Tensor:
-    log_prob, log_sum_exp, total = (None if x is None else x[window].reshape(labels.shape) for x in rows)
+    log_prob, log_sum_exp, total = Rows(*(None if x is None else x[window].reshape(labels.shape) for x in rows))
     weight = None if weight is None else weight.to(log_prob.dtype)
     # Torch's own op looks up each row's weight, so that it refuses the labels that it would refuse on real logits.
     constant = log_prob.new_full((), -1).expand(labels.numel(), classes)

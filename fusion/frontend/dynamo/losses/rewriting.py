@@ -171,7 +171,7 @@ def _head_function(
     settings, is_transposed = labelled.loss or {}, found.is_transposed
     # A log-sum-exp is needed even in a row whose label is ignored.
     ignore_index = settings.get("ignore_index") if len(found.readers) == 1 else None
-    roles = found.x, found.weight, found.bias, labelled.path.window, labelled.labels, settings.get("weight")
+    roles: Any = found.x, found.weight, found.bias, labelled.path.window, labelled.labels, settings.get("weight")
 
     def linear_loss(*given: Any) -> Head:
         by_node = dict(zip(operands, given, strict=True))

@@ -80,7 +80,7 @@ class Layer:
     smoothing: torch.Tensor | None
     """The weight of each class, if a sum of the scores is needed that is no linear function of the input."""
     classes: int
-    """The number of real classes. The other rows of the weight are padding."""
+    """The number of real classes. The other rows of the weight are padding, and have a bias of -inf."""
     squash: Squash
     width: int | None
     """The number of classes in each block that a GEMM's epilogue summarises, or None if ATen's matmul runs."""
@@ -98,7 +98,9 @@ class Layer:
         return (dots if self.bias is None else dots + self.bias.index_select(0, known)).to(x.dtype)
 
     def operands(self, x: torch.Tensor, targets: torch.Tensor) -> tuple[Any, ...]:
-        return x, self.weight, self.bias, targets, self.classes, self.width, self.squash.scale, self.squash.cap
+        is_masked = self.bias is not None and self.squash.cap is None and self.squash.scale > 0
+        classes = self.weight.size(0) if is_masked else self.classes
+        return x, self.weight, self.bias, targets, classes, self.width, self.squash.scale, self.squash.cap
 
 
 class Statistics(NamedTuple):
