@@ -1,9 +1,11 @@
 import pytest
 import torch
+from support import long
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fusion  # noqa: F401 - it registers the back end
 from fusion.frontend.dynamo.passes import padding
+from fusion.frontend.dynamo.reporting import watching
 
 pytestmark = pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
 
@@ -64,6 +66,18 @@ def test_padded_matmuls_have_eagers_values_and_strides(backend, monkeypatch, fun
     assert matmuls.are_aligned
 
 
+@pytest.mark.parametrize("columns", [3073, *map(long, [3074, 3127, 3135, 3180])])
+def test_a_misaligned_result_and_its_gradient_are_not_copied(backend, monkeypatch, columns):
+    monkeypatch.setattr(padding, "LAUNCH_BYTES", -float("inf"))
+    function, operands = torch.nn.functional.linear, [small_integers(backend, *x) for x in ((2, 64, 8), (columns, 8))]
+    gradient = small_integers(backend, 2, 64, columns).detach() * (torch.rand(columns) < 0.5).to(backend.device)
+    with watching() as graphs:
+        outputs = [each(*operands) for each in (compiled(function, backend), function)]
+        ours, eager = ((x, *torch.autograd.grad(x, operands, gradient)) for x in outputs)
+    torch.testing.assert_close(ours, eager, rtol=0, atol=0, check_stride=True)
+    assert all(x.numel.value < gradient.numel() for _, graph in graphs for each in graph.regions for x in each.results)
+
+
 @pytest.mark.parametrize(
     ("tokens", "dtype", "padded"),
     [(8192, torch.bfloat16, True), (4, torch.bfloat16, False), (8192, torch.float32, False)],
@@ -71,7 +85,7 @@ def test_padded_matmuls_have_eagers_values_and_strides(backend, monkeypatch, fun
 def test_a_vocabulary_is_padded_only_where_that_pays(backend, tokens, dtype, padded):
     with torch._subclasses.FakeTensorMode():
         operands = torch.empty(tokens, 768, dtype=dtype), torch.empty(50257, 768, dtype=dtype)
-        graph = torch.fx.experimental.proxy_tensor.make_fx(lambda x, w: x @ w.t())(*operands).graph
+        graph = torch.fx.experimental.proxy_tensor.make_fx(lambda x, w: (x @ w.t()).float())(*operands).graph
     padding.pad_matmuls(graph)
     (matmul,) = graph.find_nodes(op="call_function", target=torch.ops.aten.mm.default)
     assert matmul.meta["val"].shape == (tokens, 50304 if padded else 50257)

@@ -13,6 +13,7 @@ from torch.fx import Graph, Node
 
 from fusion.frontend.dynamo.nodes import MATMULS, example, first
 from fusion.frontend.dynamo.ops.table import aten
+from fusion.frontend.dynamo.passes.skewing import skew_matmuls
 from fusion.ir.layout import VECTOR_BYTES
 from fusion.scheduler.partition.dispatch import allows_tf32
 
@@ -25,6 +26,7 @@ LAUNCH_BYTES = 16 << 20
 
 
 def pad_matmuls(graph: Graph) -> None:
+    skew_matmuls(graph, [node for node in graph.nodes if node.target in MATMULS and any(_widths(node))])
     padder = _Padder(graph)
     for node in list(graph.nodes):
         if node.target in MATMULS and any(widths := _widths(node)):
