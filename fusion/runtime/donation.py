@@ -35,15 +35,19 @@ def _overwriting(step: Fused, dying: list[Tensor], program: Program) -> Fused:
 
     Writing the formulas again tests that each element is read only by the thread that overwrites it.
     """
-    target = program.target
+    target, original = program.target, step
+    assert isinstance(step.work, Formulas)
+    is_tentative, batch_invariant = bool(step.work.column_reductions), step.work.batch_invariant
     scheduler = target.scheduler_for(step.work)
     for x in step.segment.writes:
         for home in dying:
             is_open = x not in step.in_place and home not in step.in_place.values()
             if is_open and home.dtype is x.dtype and home.numel is x.numel:
-                found = fuse(replace(step.segment, in_place={**step.in_place, x: home}), program.layouts, target)
+                segment = replace(step.segment, in_place={**step.in_place, x: home}, is_tentative=is_tentative)
+                found = fuse(segment, program.layouts, target)
                 if isinstance(found, Fused) and target.scheduler_for(found.work) is scheduler:
-                    step = found
+                    work = replace(found.work, batch_invariant=batch_invariant)  # type: ignore[type-var]
+                    step = replace(found, work=work, fallback=original if is_tentative else None)
     return step
 
 

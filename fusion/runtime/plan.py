@@ -211,9 +211,12 @@ class _PlanBuilder:
         sizes = self.sizes(step)
         work = step.work
         in_graph = self.in_graph(step)
-        kernels = (
+        kernels = list(
             [_lower_manual(work, self.target)] if isinstance(work, Schedule) else self.kernels(work, sizes, in_graph)
         )
+        if step.fallback and _rereads_overwritten(step, kernels):
+            self.fused(step.fallback)
+            return
         workspaces: dict[Buffer, int] = {}
         for kernel in kernels:
             self.steps.append(self.launch(step, kernel, kernel.code(sizes), sizes, workspaces))
@@ -325,6 +328,17 @@ def rewritten(scalars: Symbolic, rewrite: Rewriter) -> Symbolic:
     return tuple(
         rewrite(x) if isinstance(x, Scalar) else rewritten(x, rewrite) if isinstance(x, tuple) else x for x in scalars
     )
+
+
+def _rereads_overwritten(step: Fused, kernels: Sequence[Lowered]) -> bool:
+    """Whether one of a step's kernels reads an input that an earlier one has overwritten."""
+    homes = {name for name, x in step.interface.tensors.items() if x in step.in_place.values()}
+    overwritten: set[str] = set()
+    for kernel in kernels:
+        if not overwritten.isdisjoint(buffer.name for buffer in kernel.signature.read):
+            return True
+        overwritten |= homes.intersection(buffer.name for buffer in kernel.signature.written)
+    return False
 
 
 def map_layouts(signature: Signature, sizes: Evaluator) -> tuple[TensorMapLayout, ...]:

@@ -39,6 +39,8 @@ class Fused:
     work: Work | Schedule
     interface: Interface
     segment: Segment
+    fallback: Fused | None = None
+    """If the segment is tentative, the same work with no donated input overwritten."""
 
     @property
     def in_place(self) -> Mapping[Tensor, Tensor]:

@@ -269,5 +269,9 @@ class _Writer:
             if any(each.args[0] is not store.offset for each in loads):
                 raise Unfit("an input is overwritten while other threads read it")
             per_element = store in formulas.stores and self.columns <= store.offset.variables
-            if loads and (formulas.column_reductions or not (per_element or _follows_all_reads(store, formulas))):
+            if formulas.column_reductions:  # At some sizes they get a kernel of their own, which reads the input again.
+                is_safe = per_element and self.segment.is_tentative
+            else:
+                is_safe = per_element or not loads or _follows_all_reads(store, formulas)
+            if loads and not is_safe:
                 raise Unfit("an input is overwritten by one of several threads that read it")

@@ -27,6 +27,8 @@ class Segment:
     writes: Mapping[Tensor, Layout]
     in_place: Mapping[Tensor, Tensor] = field(default_factory=dict)
     """For each written value that has no memory of its own, the value whose memory it takes."""
+    is_tentative: bool = False
+    """True if a plan gives up `in_place` at the sizes where a later kernel of the segment needs the old values."""
 
     @functools.cached_property
     def nodes(self) -> tuple[Tensor, ...]:

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from frontend.dynamo.against_eager import check, compiled, copies, trained
+from frontend.dynamo.against_eager import check, compiled, copies, explained, trained
 from support import long
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
@@ -91,6 +91,20 @@ def test_saved_tensors_survive_for_whoever_still_needs_them(backend):
     assert all(torch.equal(*pair) for pair in held)
 
 
+@on_own_kernels
+@pytest.mark.parametrize("shape", [(256, 128), long((40, 999)), (9, 200_000)])
+def test_rows_are_overwritten_only_if_one_kernel_also_sums_the_columns(backend, shape):
+    def function(x, w):
+        y = x @ w
+        centred = y - y.mean(1, keepdim=True)
+        return centred, (centred * y).sum(0)
+
+    given = torch.randn(shape[0], 4) / 4, torch.randn(4, shape[1]) / 4
+    check(backend, function, *given)
+    if shape == (256, 128):
+        assert not any("allocate float32[256, 128]" in line for line in explained(backend, function, *given).plan)
+
+
 KEPT = []
 
 
@@ -130,7 +144,7 @@ PROGRAMS = {
 
 
 @on_own_kernels
-@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize("name", [*list(PROGRAMS)[:4], *map(long, list(PROGRAMS)[4:])])
 def test_no_value_is_overwritten_too_soon(backend, name):
     KEPT.clear()
     check(backend, PROGRAMS[name], torch.randn(2, 64, 8) / 4, torch.randn(8, 512) / 4)

@@ -10,7 +10,6 @@ from support import long
 
 import fusion
 
-on_own_kernels = pytest.mark.parametrize("backend", ["cpu", long("emulator"), "cuda"], indirect=True)
 WIDTH = 32
 
 
@@ -48,7 +47,7 @@ PROGRAMS = {
 }
 
 
-@on_own_kernels
+@pytest.mark.parametrize("backend", ["aten", long("cpu"), long("emulator"), "cuda"], indirect=True)
 @pytest.mark.parametrize("dynamic", [False, long(True)])
 @pytest.mark.parametrize("name", ["returned", *map(long, ["hidden", "all returned", "addressed"])])
 def test_values_and_visible_strides_are_eagers(backend, name, dynamic):
