@@ -14,7 +14,15 @@ from fusion.ir.dtypes import DataType
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.index import flatten, product
 from fusion.ir.scalar import ZERO, Scalar, find_outermost
-from fusion.scheduler.access import alignment_shift, ceil_div, loaded_bytes, repeats_every, row_count, shortfall
+from fusion.scheduler.access import (
+    alignment_shift,
+    ceil_div,
+    loaded_bytes,
+    major_accesses,
+    repeats_every,
+    row_count,
+    shortfall,
+)
 from fusion.scheduler.device import Device
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.gpu import rows
@@ -32,6 +40,8 @@ NAME = "inner_outer"
 
 SPARE_REGISTERS = 36
 """The registers that a thread needs beside the cached row and the column accumulators."""
+BYTES_IN_FLIGHT = 48 << 10
+"""The bytes of rows that the resident blocks of an SM should load at a time."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +85,7 @@ def choose(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> Para
         uncoalesced = shortfall(layout.threads, rows.min_coalesced_threads(formulas, width, vectors))
         sharing = 0.03 * math.log2(layout.cluster) + 0.1 * (resident(layout) == 1)
         per_thread = abs(layout.vectors * width / 8 - 3)
-        return 0.2 * (idle + uncoalesced + shortfall(in_flight, 48 << 10)) + sharing + 0.01 * per_thread
+        return 0.2 * (idle + uncoalesced + shortfall(in_flight, BYTES_IN_FLIGHT)) + sharing + 0.01 * per_thread
 
     best = min(fitting, key=cost)
     block_rows, blocks = rows_per_block(best), resident(best)
@@ -84,7 +94,12 @@ def choose(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> Para
     # The stride of the loop over rows must be a multiple of the period of their misalignment.
     multiple = 1 if shift is ZERO else width // math.gcd(width, block_rows)
     persistent_blocks = max(persistent_blocks // multiple, 1) * multiple
-    distance = persistent_blocks * block_rows if vectors * width * loaded_bytes(formulas) >= 2 << 10 else 0
+    row_bytes = vectors * width * loaded_bytes(formulas)
+    # A kernel that stores little is better off without prefetches, if its own loads keep memory busy.
+    stored = sum(x.itemsize for x in major_accesses(formulas) if x.writes)
+    is_busy = blocks * block_rows * row_bytes >= BYTES_IN_FLIGHT and best.cluster == 1
+    prefetches = row_bytes >= 2 << 10 and not (is_busy and loaded_bytes(formulas) >= 4 * stored)
+    distance = persistent_blocks * block_rows if prefetches else 0
     row = rows.Params(
         width, best.threads, best.vectors, block_rows, best.cluster, min_blocks=blocks, prefetch_distance=distance
     )
@@ -112,7 +127,9 @@ def schedule(formulas: Formulas, params: Params) -> Scheduled:
 
     builder = RowStages(row_formulas, nest)
     first_row = _flat(nest.bound_to(ParallelType.serial, ParallelType.grid_x)) * params.row.rows
-    stages = rows.prefetches(formulas, nest, params.row, first_row) + builder.register_cached(cache_intermediates=False)
+    stages = rows.prefetches(formulas, nest, params.row, first_row) + builder.register_cached(
+        cache_intermediates=False, cache_rounded=True
+    )
     # The last row pass both stores the row and adds it to the column accumulators.
     stores = stages.pop().computes if builder.passes.element_stores else ()
     stages.append(Stage(nest, stores + builder.rewritten(formulas.column_reductions), reduced, leader_only=True))

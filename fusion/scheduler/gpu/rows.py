@@ -174,6 +174,13 @@ def prefetches(formulas: Formulas, nest: Nest, params: Params, first_row: Scalar
         # A prefetch is speculative: its row may not exist, so it must neither load nor check an index.
         and not (find("load", [access.offset]) or can_trap([access.offset]))
     ]
+    # Shifted reads of one row, as in RoPE, need it only once.
+    computes = [x for n, x in enumerate(computes) if not any(_overlap(x, earlier) for earlier in computes[:n])]
     by_thread = nest.bound_to(*THREADS, ParallelType.unroll, ParallelType.vectorize)
     in_serial_loop = len(nest.bound_to(ParallelType.serial))
     return [Stage(nest.without(by_thread), tuple(computes), position=in_serial_loop)] if computes else []
+
+
+def _overlap(a: Prefetch, b: Prefetch) -> bool:
+    """True if two prefetches bring mostly the same elements."""
+    return a.buffer == b.buffer and (gap := a.offset - b.offset).is_constant and 4 * abs(gap.value) < a.count

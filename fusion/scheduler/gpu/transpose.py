@@ -39,6 +39,8 @@ class Params:
 
     side: int
     threads: int = 256
+    min_blocks: int = 1
+    """The blocks that must fit one SM, so that some load while others compute and store."""
 
 
 @dataclass(frozen=True)
@@ -137,7 +139,8 @@ def choose(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> Para
     padded = {side: math.prod(round_up(each, side) for each in sides) for side in (64, 128)}
     plenty = size_class(formulas.rows, sizes) >= 4 * target.device.sm_count * 128 * 128
     if tile_bytes <= 2 and is_aligned and plenty and padded[128] <= 1.1 * padded[64]:
-        return Params(128, 512)
+        # With fewer threads, each has more loads in flight, and shares the values of its columns among more rows.
+        return Params(128, 256, 3) if max(x.dtype.itemsize for x in planes.transposed) == 1 else Params(128, 512, 2)
     return Params(64, 512 if max(planes.widths) == 1 else 256)
 
 
@@ -163,7 +166,7 @@ def schedule(formulas: Formulas, params: Params) -> Scheduled:
         Stage(threaded(tiled, x_width), tuple(store.map(Rewriter(from_shared)) for store in planes.along_x)),
     ]
     summary = f"{params.threads} threads transpose a {side} x {side} tile in shared memory"
-    return Scheduled(Schedule(stages, summary))
+    return Scheduled(Schedule(stages, summary, params.min_blocks))
 
 
 def _aligned_width(accesses: list[Access], axis: Axis, width: int) -> int:

@@ -6,7 +6,7 @@ A row pass can start once the reductions that it reads have finished. The last o
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from fusion.ir.dtypes import DataType
 from fusion.ir.scalar import Scalar, find_outermost, walk
@@ -107,12 +107,32 @@ class RowPasses:
 
     def shared_intermediates(self) -> list[Scalar]:
         """The largest costly per-element values that several row passes need, such as softmax's exponentials."""
+        repeated = self._repeated(lambda x: True)
+        return [x for x in repeated if self.per_element(x) and x.dtype is not DataType.Index and _is_costly(x)]
+
+    def rounded_intermediates(self) -> list[Scalar]:
+        """The largest narrow floats that several row passes compute, if keeping them takes no more registers."""
+        values = self._repeated(lambda x: x.op != "load" and x.dtype.is_narrow and self.per_element(x))
+        loads = self.element_loads([*self.formulas.row_reductions, *self.last_pass], major=True)
+
+        def bytes_held(number: int) -> int:
+            """What a thread keeps of each element once the row pass `number` is over."""
+            held = {*loads, *(x for x in values if self.earliest[x] <= number)}
+            later = (x for x in self.formulas.row_reductions if self.pass_of(x) > number)
+            needed = find_outermost(expressions([*later, *self.last_pass]), held.__contains__)
+            return sum(x.dtype.itemsize for x in needed)
+
+        fits = max(map(bytes_held, range(self.reduction_passes))) <= sum(x.dtype.itemsize for x in loads)
+        return values if fits else []
+
+    def _repeated(self, wanted: Callable[[Scalar], bool]) -> list[Scalar]:
+        """The largest wanted subexpressions that one row pass computes and a later one needs again."""
         seen: set[Scalar] = set()
         repeated: dict[Scalar, None] = {}
         for computes in (*map(self.reductions_in, range(self.reduction_passes)), self.last_pass):
-            repeated.update(dict.fromkeys(find_outermost(expressions(computes), seen.__contains__)))
+            repeated.update(dict.fromkeys(find_outermost(expressions(computes), lambda x: x in seen and wanted(x))))
             seen.update(walk(expressions(computes)))
-        return [x for x in repeated if self.per_element(x) and x.dtype is not DataType.Index and _is_costly(x)]
+        return list(repeated)
 
 
 _CHEAP = {"const", "symbol", "variable", "sum", "product", "//", "%", "negative", "all", "load", "read", "cast", "add"}

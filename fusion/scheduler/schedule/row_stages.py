@@ -38,12 +38,17 @@ class RowStages:
         self._cached: dict[Scalar, Scalar] = {}
         self._count = 0
 
-    def register_cached(self, *, cache_intermediates: bool) -> list[Stage]:
-        """Stages that load each row once. With `cache_intermediates`, costly values stay in registers too."""
+    def register_cached(self, *, cache_intermediates: bool, cache_rounded: bool = False) -> list[Stage]:
+        """Stages that load each row once.
+
+        With `cache_intermediates`, costly values stay in registers too. With `cache_rounded`, so do values that are
+        rounded to a narrow float, packed, where they can take the place of the loads that they come from.
+        """
         passes, position = self.passes, self.in_serial_loop
         computes = [*self.formulas.row_reductions, *passes.last_pass]
         loads = passes.element_loads(computes, major=True)
         intermediates = passes.shared_intermediates() if cache_intermediates else []
+        intermediates = passes.rounded_intermediates() if cache_rounded else intermediates
         stages = list(self._cache("regs", loads, self.nest, position, keep_packed=not cache_intermediates))
         if position:
             # A thread that loops over many rows loads what they all share just once.
@@ -53,7 +58,7 @@ class RowStages:
         for number in range(passes.reduction_passes + 1):
             stages += self._row_values(number, position)
             ready = [x for x in intermediates if passes.earliest[x] == number]
-            stages += self._cache("temp", ready, self.nest, position)
+            stages += self._cache("temp", ready, self.nest, position, keep_packed=cache_rounded)
             stages += self._reduce(passes.reductions_in(number), position, in_chunks=False)
         return stages + list(self._finish())
 

@@ -174,3 +174,16 @@ def test_the_maximum_of_a_norm_is_taken_in_its_kernel(backend):
     by_rows, total = fusion.explain(largest, x, backend="cuda").kernels
     assert by_rows.bytes_moved + total.bytes_moved < 1.1 * x.nbytes
     close(run(backend, largest, x), largest(x.double()))
+
+
+@on_gpus
+def test_a_rounded_value_is_computed_once_for_its_row_and_its_column(backend):
+    def maxima(gate, up):
+        hidden = (F.silu(gate.float()) * up).to(gate.dtype)
+        return hidden / hidden.amax(1, keepdim=True), hidden.amax(0)
+
+    gate, up = torch.rand(2, 21, 72).bfloat16()
+    kernel, _ = fusion.explain(maxima, gate, up, backend="cuda").kernels
+    assert kernel.source.count("sigmoid(") == 1
+    for got, wanted in zip(run(backend, maxima, gate, up), maxima(gate, up), strict=True):
+        torch.testing.assert_close(got.cpu(), wanted)

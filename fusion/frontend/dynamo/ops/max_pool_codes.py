@@ -8,16 +8,16 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import torch
 
-from fusion.frontend.dynamo.ops.movement import padded
 from fusion.frontend.dynamo.ops.pooling import Side, Windows, joined, sides_of
 from fusion.frontend.dynamo.ops.table import Result, aten, filled, imports, numbered, reshaped, rounded, widened
 from fusion.ir import DataType, Kind, Tensor, primitives
 from fusion.ir.functions import eq, isnan, maximum, unreduce, where
 from fusion.ir.ops import lowest
-from fusion.ir.scalar import as_index
+from fusion.ir.scalar import as_index, constant
 from fusion.ir.tensor import OperandLike
 
 
@@ -134,9 +134,9 @@ def _max_pool_gradient(out: Result, gradient: Tensor, codes: Tensor, window: Seq
         own = primitives.narrow(all_codes, tuple(map(as_index, starts)), tuple(tiled[dim] for dim in inside))
         x = where(eq(chosen, primitives.broadcast(own, tiled, list(inside))), value, 0)
         x = reshaped(x, (*lead, *(gradient.shape[side.dim] * side.stride for side in sides)))
-        for side, start in zip(sides, starts, strict=True):
-            x = padded(x, x.rank + side.dim, start - side.padding, out.shape[side.dim], 0)
-        return x
+        shifts = [0] * len(lead) + [start - side.padding for side, start in zip(sides, starts, strict=True)]
+        widths = [*map(as_index, shifts)]
+        return replace(primitives.pad(x, widths, widths, constant(0, x.dtype)), shape=out.shape)
 
     starts = ({at * side.dilation // side.stride * side.stride for at in range(side.size)} for side in sides)
     return rounded(joined("add", map(share, itertools.product(*map(sorted, starts)))), out.dtype)
