@@ -36,6 +36,8 @@ class CostModel:
     """The further time for each k-tile when several warpgroups share a tile."""
     zero_filled_row: float
     """The time for each row of a TMA box that lies outside its tensor."""
+    gathered_line: float
+    """The time for each 128 bytes of an operand that warps gather."""
     box_row: float
     """The least time for each row of a TMA box, however short."""
     partial_line: float
@@ -67,6 +69,8 @@ class CostModel:
     """The exponent with which DRAM time grows as fewer SMs are busy."""
     multicast_hindrance: float
     """The most that multicast of the smaller operand slows the stream of the larger one."""
+    span_tile: float
+    """The share by which a 16-bit GEMM over spans of rows slows for each further 128 x 128 elements of its tile."""
     pingpong_contention: float
     """The share of an epilogue's time that it takes from the other warpgroup's mainloop."""
     pingpong_epilogue: float
@@ -95,6 +99,7 @@ HOPPER_COSTS = CostModel(
     shortest_k_tile=90,
     cooperative_k_tile=29,
     zero_filled_row=4.8,
+    gathered_line=4,
     box_row=1.5,
     partial_line=4,
     epilogue_start=80,
@@ -111,6 +116,7 @@ HOPPER_COSTS = CostModel(
     idle_wave=0.19,
     idle_dram=0.02,
     multicast_hindrance=0.35,
+    span_tile=0.15,
     pingpong_contention=0.45,
     pingpong_epilogue=1.25,
     four_warpgroups_epilogue=0.8,

@@ -85,7 +85,7 @@ def _tile_shapes(problem: GemmProblem, swap_ab: bool, split_k: int, atoms: Atoms
     may_pingpong = problem.allows_pingpong and not is_split
     layouts = [each for each in WARP_LAYOUTS if may_pingpong or not each[2]]
     shapes = [*itertools.product(layouts, _widths(problem, atoms), CLUSTER_SHAPES[: 1 if is_split else None])]
-    if problem.is_reduction_bound and not (is_split or problem.is_paged):
+    if problem.is_reduction_bound and not (is_split or problem.is_paged or problem.gathers):
         shapes += itertools.product([FOUR_WARPGROUPS], _widths(problem, atoms), CLUSTER_SHAPES[:1])
     most = MAX_ACCUMULATORS - ROW_SUM_REGISTERS * bool(problem.row_sums)
     for layout, (tile_n, b_swizzle_width), cluster in shapes:

@@ -157,6 +157,9 @@ class Estimate:
         tensor_cores = rows * columns / costs.mma_elements + costs.cooperative_k_tile * (config.warpgroups > 1)
         if config.promotion_n:
             tensor_cores += self._promotion_stalls() + costs.l2_power * l2 * (waves > 1)
+        elif problem.contraction.grouped_by is GroupedBy.M and problem.dtype.itemsize == 2:
+            tensor_cores *= 1 + costs.span_tile * max(rows * columns / (2 * MMA_M) ** 2 - 1, 0)
+        gathered = sum(side for views, side in ((problem.a, rows), (problem.b, columns)) if views[0].gathered)
         # Each MMA reads its own rows of A and all its columns of B.
         operand_rows = rows // MMA_M * (MMA_M * columns // (config.promotion_n or columns) + columns)
         zero_fill = costs.zero_filled_row * (a.zero_filled_rows + b.zero_filled_rows)
@@ -167,6 +170,7 @@ class Estimate:
             self._promotion(),
             (a.lines + b.lines) * problem.tile_k_bytes / costs.tma_bytes + zero_fill,
             (a.box_rows + b.box_rows) * costs.box_row * (config.b_swizzle_width < WIDEST_SWIZZLE),
+            gathered * costs.gathered_line,
             l2,
             costs.tma_latency / (config.stages - 1),
             costs.shortest_k_tile,

@@ -29,6 +29,8 @@ from fusion.scheduler.tma import SWIZZLE_BYTES, TensorMap, TmaView
 
 MOST_DIRECT_SCALES = 2
 """If a tile has no more scales of B than this for each k-tile, threads may load them from global memory."""
+GATHERED_ROWS = range(16, 129)
+"""The sides of a tile whose rows warps can gather. Each warp needs some rows, and registers for their positions."""
 
 
 @dataclass(frozen=True)
@@ -154,6 +156,8 @@ class GemmProblem:
         """The map for an operand's tiles, or None if there is none. CTAs that multicast each load a part of a box."""
         if operand.gathered and (multicast > 1 or atom != WIDEST_SWIZZLE):
             return None
+        if operand.gathered and self.is_k_major(operand) and rows not in GATHERED_ROWS:
+            return None
         if not self.is_k_major(operand):
             may_overhang = len(self.b) == 1 and operand.dims[0].is_outermost
             return None if rows % atom and not may_overhang else operand.tensor_map(atom, self.tile_k // multicast)
@@ -233,7 +237,9 @@ class GemmProblem:
 
     def producer_registers(self, config: GemmConfig) -> int:
         """The registers that each thread of the producer warpgroup keeps after `setmaxnreg`."""
-        does_more_than_load = self.scales or self.vectors or self.contraction.groups or self.is_paged or self.gathers
+        does_more_than_load = self.scales or self.vectors or self.contraction.groups or self.is_paged
+        if self.gathers:  # Each copy in flight holds its address in registers.
+            return 56
         return 32 if config.consumer_warpgroups > 2 else 40 if does_more_than_load else 24
 
     def consumer_registers(self, config: GemmConfig) -> int:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from fusion.ir.scalar import ZERO, Scalar
+import functools
+
+from fusion.ir.scalar import ZERO, Scalar, as_index
 from fusion.ir.tensor import GroupedBy
 from fusion.lowering.programs.gemm.operands import Operands
 from fusion.lowering.tile.cta import Cta
@@ -12,37 +14,38 @@ from fusion.lowering.tile.schedulers import TileScheduler
 from fusion.lowering.tile.work_tiles import WorkTile
 from fusion.scheduler.contraction import span_along
 from fusion.scheduler.gemm.problem import GemmProblem
-from fusion.scheduler.schedule.buffers import load
-from fusion.scheduler.schedule.nest import Axis
+from fusion.scheduler.schedule.buffers import Buffer, load
 
-GATHERING_WARPS = 2
-"""The number of warps that share the rows of each tile. A k-tile then has one row for each lane."""
+AHEAD = 2
+"""Rows along K are looked up this many k-tiles before their copies, as a look-up takes longer than a k-tile."""
 
 
 def gathering_warp(
-    cta: Cta, problem: GemmProblem, scheduler: TileScheduler, operands: Operands, pipeline: Pipeline, warp: int
+    cta: Cta, problem: GemmProblem, scheduler: TileScheduler, operands: Operands, pipeline: Pipeline, *share: int
 ) -> None:
-    """Rows along M or N are looked up once for a tile. Rows along K are looked up one k-tile ahead of their copies."""
+    """`share` is the warp's number and the number of such warps. Rows along M or N are looked up once for a tile."""
     grid, write = scheduler.grid, pipeline.state()
-    shares = {grid.m: grid.tile_m, grid.n: grid.tile_n, grid.k: grid.tile_k}
-    shares = {axis: side // GATHERING_WARPS for axis, side in shares.items()}
-    gathered = {view: shares[view.gathered.axis] for view in (*problem.a, *problem.b) if view.gathered}
-    loaders = [GatheredLoader(cta, view, warp * share, share) for view, share in gathered.items()]
+    sides = {grid.m: grid.tile_m, grid.n: grid.tile_n, grid.k: grid.tile_k}
+    loaders = [GatheredLoader(cta, x, sides[x.gathered.axis], *share) for x in (*problem.a, *problem.b) if x.gathered]
+    along_k = [each for each in loaders if each.axis == grid.k]
     for tile in scheduler.tiles(cta):
-        spans = _spans(problem, tile)
-        positions = {each: each.look_up(operands.position(tile), spans[each.axis]) for each in loaders}
-        for k_tile in cta.loop("k_tile", tile.k_tiles):
-            following = operands.position(tile.at(k_tile + 1))
-            ahead = {each: each.look_up(following, spans[grid.k]) for each in loaders if each.axis == grid.k}
+        look_up = functools.partial(_look_up, problem, operands, tile)
+        own = {each: each.spread(look_up(each, ZERO)) for each in loaders if each not in along_k}
+        queues = {each: [load(look_up(each, as_index(n)), ZERO) for n in range(AHEAD)] for each in along_k}
+        for k_tile in cta.loop("k_tile", tile.k_tiles, unroll=AHEAD if along_k else 1):
+            for each, queue in queues.items():
+                own[each] = each.spread(queue[0].attr)
+                for place, later in zip(queue, [*queue[1:], load(look_up(each, k_tile + AHEAD), ZERO)], strict=True):
+                    cta.assign(place, later)
             with pipeline.produce_with_cp_async(write) as stage:
                 for each in loaders:
-                    each.load(operands.targets(stage)[each.view], operands.position(tile.at(k_tile)), positions[each])
-            for each, registers in ahead.items():
-                cta.assign(load(positions[each], ZERO), load(registers, ZERO))
+                    each.load(operands.targets(stage)[each.view], operands.position(tile.at(k_tile)), own[each])
 
 
-def _spans(problem: GemmProblem, tile: WorkTile) -> dict[Axis, tuple[Scalar, Scalar]]:
-    """The start and the end, along each axis, of what the tile's results depend on."""
-    m, n, k = problem.m, problem.n, problem.k
-    along_k = span_along(k) if problem.contraction.grouped_by is GroupedBy.K else (ZERO, k.extent)
-    return {m: (ZERO, tile.row_end), n: (ZERO, n.extent), k: along_k}
+def _look_up(
+    problem: GemmProblem, operands: Operands, tile: WorkTile, loader: GatheredLoader, k_tile: Scalar
+) -> Buffer:
+    """Looks up only the rows that the tile's results depend on."""
+    along_k = span_along(problem.k) if problem.contraction.grouped_by is GroupedBy.K else (ZERO, problem.k.extent)
+    spans = {problem.m: (ZERO, tile.row_end), problem.n: (ZERO, problem.n.extent), problem.k: along_k}
+    return loader.look_up(operands.position(tile.at(k_tile)), spans[loader.axis])

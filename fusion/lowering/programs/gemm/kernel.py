@@ -15,7 +15,7 @@ import functools
 from fusion.ir.tensor import GroupedBy
 from fusion.lowering.programs.gemm.epilogue import Epilogue
 from fusion.lowering.programs.gemm.epilogue_vectors import EpilogueVectors
-from fusion.lowering.programs.gemm.gathers import GATHERING_WARPS, gathering_warp
+from fusion.lowering.programs.gemm.gathers import gathering_warp
 from fusion.lowering.programs.gemm.mainloop import Mainloop
 from fusion.lowering.programs.gemm.operands import Operands
 from fusion.lowering.programs.gemm.promoting_mainloop import PromotingMainloop
@@ -37,7 +37,7 @@ def build_gemm(schedule: GemmSchedule) -> Kernel:
     problem, config = schedule.problem, schedule.config
     assert problem.allows_pingpong or not config.pingpong, "this GEMM cannot run in ping-pong"
     has_cp_async_warp = problem.has_cp_async_warp(config)
-    gathering_warps = GATHERING_WARPS * problem.gathers
+    gathering_warps = config.atoms.mma_ss.warps - 1 - has_cp_async_warp if problem.gathers else 0
     cta = Cta(config.atoms, config.consumer_warps, producer_warps=1 + has_cp_async_warp + gathering_warps)
     mma = cta.tiled_mma(config.warpgroups, config.mma_tiles)
     tile_scheduler = _tile_scheduler(problem, config)
@@ -94,7 +94,7 @@ def build_gemm(schedule: GemmSchedule) -> Kernel:
         epilogue.drain()
 
     gather = functools.partial(gathering_warp, cta, problem, tile_scheduler, operands, pipeline)
-    gatherers = [functools.partial(gather, warp) for warp in range(gathering_warps)]
+    gatherers = [functools.partial(gather, warp, gathering_warps) for warp in range(gathering_warps)]
     return warp_specialized(
         cta,
         schedule,
