@@ -40,7 +40,8 @@ class Limits:
         """`attended` is the share of attention's scores that the mask leaves."""
         flops = kernel.flops * (attended if kernel.scheduler == "attention" else 1)
         if flops:
-            flops *= kernel._lowered.schedule.operands[0].dtype.itemsize / 2
+            schedule = kernel._lowered.schedule
+            flops *= (schedule.problem if kernel.scheduler == "matmul" else schedule.operands[0]).dtype.itemsize / 2
         return max(kernel.bytes_moved / self.bytes_per_us, flops / self.flops_per_us)
 
 

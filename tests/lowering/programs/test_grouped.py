@@ -232,7 +232,7 @@ def picked(count, rows):
 
 @on_hopper
 @pytest.mark.parametrize(
-    "config", [GemmConfig(64, cluster_m=2), GemmConfig(32, mma_tiles=3, warpgroups=1, pingpong=True)], ids=str
+    "config", [GemmConfig(64, cluster_m=2), GemmConfig(32, mma_tiles=2, warpgroups=1, pingpong=True)], ids=str
 )
 def test_rows_are_gathered_while_they_are_loaded(hopper, monkeypatch, config):
     force(monkeypatch, config)
