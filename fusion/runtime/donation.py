@@ -15,7 +15,8 @@ from fusion.scheduler.partition.segmenter import library_operand
 
 def overwriting_donations(program: Program) -> Program:
     """The program with results in donated memory. Such a result may be overwritten in turn, unless it is returned."""
-    free = {x for x in program.graph.inputs if isinstance(x, Input) and x.donated and _is_dense(x, program)}
+    donated = (x for x in program.graph.inputs if isinstance(x, Input) and x.donated)
+    free: set[Tensor] = {x for x in donated if _is_dense(x, program)}
     if not free:
         return program
     kept = {result.base for result in program.results}
@@ -45,8 +46,10 @@ def _overwriting(step: Fused, dying: list[Tensor], program: Program) -> Fused:
             if is_open and home.dtype is x.dtype and home.numel is x.numel:
                 segment = replace(step.segment, in_place={**step.in_place, x: home}, is_tentative=is_tentative)
                 found = fuse(segment, program.layouts, target)
-                if isinstance(found, Fused) and target.scheduler_for(found.work) is scheduler:
-                    work = replace(found.work, batch_invariant=batch_invariant)  # type: ignore[type-var]
+                if not isinstance(found, Fused) or not isinstance(found.work, Formulas):
+                    continue
+                if target.scheduler_for(found.work) is scheduler:
+                    work = replace(found.work, batch_invariant=batch_invariant)
                     step = replace(found, work=work, fallback=original if is_tentative else None)
     return step
 

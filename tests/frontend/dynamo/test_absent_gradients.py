@@ -89,7 +89,9 @@ PROGRAMS = {
 
 @on_aten
 @pytest.mark.parametrize("dynamic", [False, long(True)])
-@pytest.mark.parametrize("name", [long(name) if name in ("a branch", "convolution") else name for name in PROGRAMS])
+@pytest.mark.parametrize(
+    "name", [long(name) if name in ("a branch", "convolution", "equal gradients") else name for name in PROGRAMS]
+)
 def test_zeros_pass_through_any_op(backend, name, dynamic):
     function = compiled(backend, PROGRAMS[name], dynamic=dynamic)
     patterns = [[0]] if name == "a branch" else [[0], [1], [0, 1]]

@@ -92,7 +92,7 @@ def test_saved_tensors_survive_for_whoever_still_needs_them(backend):
 
 
 @on_own_kernels
-@pytest.mark.parametrize("shape", [(256, 128), long((40, 999)), (9, 200_000)])
+@pytest.mark.parametrize("shape", [(256, 128), long((40, 999)), long((9, 200_000))])
 def test_rows_are_overwritten_only_if_one_kernel_also_sums_the_columns(backend, shape):
     def function(x, w):
         y = x @ w

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import free_symbols, statically_known_true
 
 from fusion.frontend.dynamo.internals import (
     GradAOTOutput,
@@ -25,7 +25,16 @@ from fusion.frontend.dynamo.internals import (
     tree_leaves,
     unset_fake_temporarily,
 )
-from fusion.frontend.dynamo.nodes import FLEX_BACKWARD, base, example, is_view, memory_order, returned, returned_bases
+from fusion.frontend.dynamo.nodes import (
+    FLEX_BACKWARD,
+    base,
+    example,
+    is_view,
+    memory_order,
+    mutates,
+    returned,
+    returned_bases,
+)
 from fusion.frontend.dynamo.ops.table import aten, prims
 from fusion.frontend.dynamo.passes.gathered_rows import GATHERED_GROUPED_MM
 from fusion.frontend.dynamo.passes.updates import has_layout
@@ -143,7 +152,7 @@ class _Propagation:
         if not isinstance(x, fx.Node):
             return bool(x == 0)
         op = getattr(base(x).target, "overloadpacket", None)
-        return x in self.zeros or op in _ZEROS or (op in _FILLS and base(x).args[-1] == 0)
+        return x in self.zeros or op in _ZEROS or (op in _FILLS and self._is_zero(base(x).args[-1]))
 
     def _drop_term(self, node: fx.Node) -> bool:
         """Replaces a sum of a tensor and a zero by that tensor. Returns whether the node was such a sum."""
@@ -190,7 +199,7 @@ class _Propagation:
         return self._insert(before, value, aten.empty_permuted.default, shape, order, **options)
 
     def _size(self, before: fx.Node, size: int | torch.SymInt) -> int | fx.Node:
-        if isinstance(size, int):
+        if not isinstance(size, torch.SymInt):
             return size
         symbols = {name: self.symbols[name] for name in sorted(map(str, size.node.expr.free_symbols))}
         return self._insert(before, size, evaluate_size, size_text(size), **symbols)
@@ -205,8 +214,7 @@ class _Propagation:
 def _can_make(node: fx.Node, symbols: Collection[str]) -> bool:
     """Whether zeros could be made in the node's place: its tensors are strided, and `symbols` decide their sizes."""
     tensors = [x for x in tree_leaves(example(node)) if isinstance(x, torch.Tensor)]
-    sizes = (size for x in tensors for size in x.shape if isinstance(size, torch.SymInt))
-    is_known = all(str(symbol) in symbols for size in sizes for symbol in size.node.expr.free_symbols)
+    is_known = all(str(symbol) in symbols for x in tensors for symbol in free_symbols(x.shape))
     return is_known and all(x.layout is torch.strided for x in tensors)
 
 
@@ -216,5 +224,6 @@ def _starts_alike(x: torch.Tensor, y: torch.Tensor) -> bool:
 
 def _is_gradient_op(node: fx.Node) -> bool:
     op = node.target
-    is_known = isinstance(op, OpOverload) and op.namespace in ("aten", "fusion") and not op._schema.is_mutable
-    return op is FLEX_BACKWARD or (is_known and "backward" in op.__name__)
+    if not isinstance(op, OpOverload):
+        return op is FLEX_BACKWARD
+    return op.namespace in ("aten", "fusion") and "backward" in op.__name__ and not mutates(node)

@@ -39,7 +39,8 @@ def donate(roots: Roots, regions: Sequence[Region]) -> list[Region]:
     live = memory.live_bytes()
     least = max(LEAST_BYTES, LEAST_SHARE * max(live))
     offered = {region: memory.reusable(region, least) for region in regions}
-    peak = max(held - sum(offered.get(step, {}).values()) for step, held in zip(memory.steps, live, strict=True))
+    saved = {memory.time[region]: sum(each.values()) for region, each in offered.items()}
+    peak = max(held - saved.get(time, 0) for time, held in enumerate(live))
     return [
         _donating(region, offered[region]) if live[memory.time[region]] > (1 - MARGIN) * peak else region
         for region in regions
@@ -50,7 +51,8 @@ def _donating(region: Region, positions: dict[int, int]) -> Region:
     if not positions:
         return region
     chosen = {region.graph.inputs[position] for position in positions}
-    return replace(region, graph=region.graph.rewritten(lambda x: replace(x, donated=True) if x in chosen else x))
+    graph = region.graph.rewritten(lambda x: replace(x, donated=True) if isinstance(x, Input) and x in chosen else x)
+    return replace(region, graph=graph)
 
 
 def _returns_operand(call: Node) -> bool:
@@ -73,7 +75,10 @@ class _Lifetimes:
         self._owned: set[Memory] = {node for node in self._made if isinstance(node, Node) and "donated" in node.meta}
         """The allocations that nothing outside the graph can see, and that no call may have given another name."""
         for step in self.steps:
-            (self._note_region if isinstance(step, Region) else self._note_call)(step)  # type: ignore[operator]
+            if isinstance(step, Region):
+                self._note_region(step)
+            else:
+                self._note_call(step)
         lent = (node for node in graph.find_nodes(op="placeholder") if node not in self._owned)
         self._last_read |= dict.fromkeys(lent, len(self.steps) - 1)
 
@@ -91,7 +96,7 @@ class _Lifetimes:
         if not (is_view(node) or _returns_operand(node)):
             made = list(node.users) if isinstance(example(node), list | tuple) else [node]
             self._made |= dict.fromkeys(made, self.time[node])
-            self._owned.update(filter(has_own_memory, made))
+            self._owned.update(each for each in made if has_own_memory(each))
 
     def _memory(self, x: Node | Tensor) -> Memory:
         node = self._imported.inputs[x] if isinstance(x, Input) else x
