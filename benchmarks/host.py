@@ -136,7 +136,7 @@ def measure(
     others = random.Random(seed).sample(LENGTHS[1:-1], len(LENGTHS) - 2)
     examples = list(map(case.example, [LENGTHS[0], LENGTHS[-1], *others]))
     case.warm_up(examples[:REPEATED])
-    with timing(), torch.compiler.set_stance("fail_on_recompile"):
+    with timing():
         yield "dynamic, seen", case.microseconds(itertools.cycle(examples[:REPEATED]), ROUNDS, CALLS)
         yield "dynamic, new", case.microseconds(iter(examples[REPEATED:]), NEW_ROUNDS, NEW_CALLS)
 

@@ -50,8 +50,12 @@ def _allocator(device: torch.device, is_deterministic: bool) -> Callable[..., to
     return lambda shape, strides, dtype: (direct if current() == index else public)(shape, strides, dtype)
 
 
-reinterpret: Callable[[torch.Tensor, Sequence[int], Sequence[int], int], torch.Tensor] = _guards._reinterpret_tensor
-"""A tensor on another's memory, from a shape, strides and an offset in elements. Autograd knows of no link to it."""
+def _public_reinterpret(base: torch.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> torch.Tensor:
+    return base.as_strided(shape, strides, int(base.storage_offset()) + offset).detach()
+
+
+reinterpret: Callable[..., torch.Tensor] = getattr(_guards, "_reinterpret_tensor", _public_reinterpret)
+"""A tensor on another's memory, from a shape, strides and an offset in elements. To autograd it is no view."""
 
 _frame_hook: Callable[[], object] = torch._C._dynamo.eval_frame.get_eval_frame_callback
 

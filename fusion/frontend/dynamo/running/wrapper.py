@@ -37,6 +37,7 @@ _BINDINGS: dict[Any, Callable[..., Any]] = {
     aten.mm.default: torch.mm,
     aten.addmm.default: torch.addmm,
     aten.bmm.default: torch.bmm,
+    aten.convolution.default: torch.convolution,
     aten.t.default: torch.t,
     aten.transpose.int: torch.transpose,
     aten.permute.default: torch.permute,
