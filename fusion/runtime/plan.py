@@ -148,7 +148,7 @@ def make_plan(
     results = tuple(builder.view(result.value, result.base) for result in program.results)
     kept = {*range(len(program.graph.inputs)), *results}
     steps = tuple(_with_frees(builder.steps, lambda slot: slot not in kept))
-    return Plan(steps, results, for_class and size_range(for_class, builder.invariants, builder.fixed))
+    return Plan(steps, results, size_range(for_class, builder.invariants, builder.fixed) if for_class else None)
 
 
 _lower_manual = functools.lru_cache(maxsize=256)(functools.partial(Lowered, "manual"))

@@ -91,7 +91,10 @@ class _Parameters:
             varying, size = formats[: len(formats) - sizes], struct.calcsize(formats)
             self._sizes = struct.Struct(f"{struct.calcsize(varying)}x{formats[len(varying) :]}")
         self._bytes = ctypes.create_string_buffer(size + 1)
-        addresses = [*(ctypes.addressof(self._bytes) + offset for offset in offsets), *(each.map for each in maps)]
+        addresses: list[Any] = [
+            *(ctypes.addressof(self._bytes) + offset for offset in offsets),
+            *(each.map for each in maps),
+        ]
         self.pointers = (ctypes.c_void_p * len(addresses))(*addresses)
         self.fill = functools.partial(struct.Struct(varying).pack_into, self._bytes, 0)
         """Writes the tensors' addresses and the values."""

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from frontend.dynamo.against_eager import agree, compiled, trained, usual_kernels
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -81,6 +82,44 @@ def test_a_view_whose_alignment_depends_on_a_size(backend):
     for length in (20, 24, 21, 22, 25, 23, 28):
         x = of_length(torch.randn(2, length, device=backend.device), 1)
         torch.testing.assert_close(ours(x), function(x))
+
+
+SIZED = {
+    "slices": lambda x: (x[:, 1:] * x[:, :-1], x[:, ::3].sum(1), x[:, -5:].exp(), x[:, x.shape[1] // 2 :] + 1),
+    "blocks": lambda x: F.pad(x, (0, -x.shape[1] % 4)).view(3, -1, 4).amax(-1),
+    "joins": lambda x: torch.cat([x, x.flip(1), x[:, :1]], 1).cumsum(1),
+    "search": lambda x: torch.searchsorted(x[0].sort().values, x[1:] / 2),
+    "square": lambda x: (x.t() @ x).tril()[1:].softmax(-1) @ x.t(),
+    "windows": lambda x: F.avg_pool1d(F.pad(x, (1, 1))[None], 3, 2) / x.shape[1] ** 0.5,
+    "writes": lambda x: x[1].mul_(x[2].roll(1)).sum(),
+}
+
+
+@pytest.mark.long
+@on_fast_backends
+@pytest.mark.parametrize("name", SIZED)
+def test_every_size_gets_the_right_plan_whichever_came_first(backend, name):
+    ours = compiled(backend, SIZED[name])
+    with usual_kernels():
+        for length in torch.randperm(36).add(6).tolist():
+            x = torch.randn(3, length, device=backend.device)
+            torch.testing.assert_close((ours(y := of_length(x.clone(), 1)), y), (SIZED[name](x), x))
+
+
+@pytest.mark.long
+@on_gpu_backends
+def test_attention_follows_the_size_within_its_class(backend, on_hopper):
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    def call(length):
+        given = [of_length(trained(1, 1, length, 64, dtype=torch.half).to(backend.device), 2) for _ in range(3)]
+        results = (function(*given) for function in (ours, attend))
+        found = [(y, torch.autograd.grad(y, given, given[0].detach())) for y in results]
+        torch.testing.assert_close(*found, atol=0.02, rtol=0.02)
+
+    ours = compiled(backend, attend, matmul="fusion")
+    assert planned_for([140, 192, 129, 193], call) == [140, 193]
 
 
 @on_gpu_backends

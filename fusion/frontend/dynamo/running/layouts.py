@@ -32,7 +32,7 @@ class Layouts:
         self.places: dict[str, Place] = {}
         self.extents: dict[Scalar, str] = {}
         self._shared: dict[Layout, Layout] = {}
-        self._is_true_view = functools.cache(self._try_view)
+        self._is_true_view: Callable[..., bool] = functools.cache(self._try_view)
 
     def are_given(self, sizes: Iterable[Scalar]) -> bool:
         """Whether the arguments decide these sizes."""

@@ -115,7 +115,7 @@ class Variables:
         return Line(f"{name} = {call}", (name,), (base,))
 
     def _test(self, checks: _Checks, step: int) -> str:
-        layouts, name_of, expected, tests = self._script.layouts, self._measures.name, [], []
+        layouts, name_of, expected, tests = self._script.layouts, self._measures.name, [], list[str]()
         for name in checks.layouts:
             shape, strides, dtype, device, _ = layouts[name]
             is_dynamic = varies((shape, strides))
