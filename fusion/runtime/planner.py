@@ -13,7 +13,8 @@ from fusion.ir.passes.specialize import Specialization, Specializer
 from fusion.runtime.caches import Bounded
 from fusion.runtime.calls import CheckedCall
 from fusion.runtime.donation import overwriting_donations
-from fusion.runtime.plan import Launch, Plan, make_plan
+from fusion.runtime.plan import Launch, Plan
+from fusion.runtime.plan_builder import make_plan
 from fusion.runtime.program import Fused, Program, build_program, manual_program
 from fusion.runtime.stats import COUNTS
 from fusion.scheduler.access import NOMINAL_BATCH

@@ -50,7 +50,7 @@ def listed(items: Iterable[object]) -> str:
     return "".join(f"{item}, " for item in items)
 
 
-def with_frees(lines: Sequence[Line]) -> Iterator[str]:
+def with_dels(lines: Sequence[Line]) -> Iterator[str]:
     """The text of the lines, with a `del` after the last use of each variable."""
     last_use = {name: number for number, line in enumerate(lines) for name in (*line.results, *line.reads)}
     for number, line in enumerate(lines):

@@ -12,7 +12,7 @@ from fusion.ir.evaluate import Evaluator
 from fusion.lowering import TILE_PASSES
 from fusion.lowering.simt.signature import signature_of
 from fusion.runtime.kernels import compile_all
-from fusion.runtime.plan import map_layouts
+from fusion.runtime.plan_builder import map_layouts
 
 pytestmark = pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
 

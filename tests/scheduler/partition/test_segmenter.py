@@ -16,7 +16,7 @@ from fusion.ir.passes import specialize
 from fusion.ir.passes.specialize import Specialization, Specializer
 from fusion.ir.tensor import ExternMatmul, Input
 from fusion.runtime import program as programs
-from fusion.runtime.plan import make_plan
+from fusion.runtime.plan_builder import make_plan
 from fusion.scheduler.device import H100
 from fusion.scheduler.partition.segmenter import MAX_TENSORS, segment_graph
 

@@ -28,7 +28,7 @@ from fusion.runtime.executor import BuiltPlan
 from fusion.runtime.invariants import Invariant, octave
 from fusion.runtime.launcher import RunTimeValues, allocator_for, extern_call
 from fusion.runtime.plan import Allocate, Extern, Launch, View, rewritten
-from fusion.runtime.source import Line, Namespace, listed, with_frees
+from fusion.runtime.source import Line, Namespace, listed, with_dels
 from fusion.runtime.stats import COUNTS
 
 SETTINGS = (is_deterministic, has_dispatch_mode)
@@ -91,7 +91,7 @@ class _Writer:
             Line(f"{self._constant(COUNTS, 'counts')}.memory_hits += {inlined}"),
             *(self._recycled() if recycles else self._lines),
         ]
-        launch = self._namespace.define("launch(arguments, measures)", filter(None, with_frees(lines)))
+        launch = self._namespace.define("launch(arguments, measures)", filter(None, with_dels(lines)))
         return Launcher(self._measures.function(), launch)
 
     def _recycled(self) -> Iterable[Line]:

@@ -10,7 +10,7 @@ from fusion.frontend.dynamo.running.inlining import SETTINGS, Launcher, write_la
 from fusion.frontend.dynamo.running.script import RegionCall, Script
 from fusion.frontend.dynamo.running.variables import Mismatch
 from fusion.runtime.caches import Bounded
-from fusion.runtime.source import Line, Namespace, listed, with_frees
+from fusion.runtime.source import Line, Namespace, listed, with_dels
 
 _Ready: TypeAlias = tuple[Callable[..., Any], tuple[Any, ...]]
 """A launcher's function, and its measures at one set of sizes."""
@@ -65,7 +65,7 @@ class GraphRunner:
             freed = tuple(name for name in alive if not name.startswith("sym"))  # No line says which sizes it reads.
             unpack = Line(f"[{listed(alive)}] = variables.values(); variables.clear()", freed)
             lines = [unpack, *self._script.checked_lines(step, variables)]
-            rest = Namespace(self._script.constants.items()).define("finish(variables)", with_frees(lines))
+            rest = Namespace(self._script.constants.items()).define("finish(variables)", with_dels(lines))
             with _caching:
                 self._rests.put((step, alive), rest)
         return rest(variables)
