@@ -224,10 +224,12 @@ class GemmProblem:
         """Ping-pong lets one warpgroup multiply at a time, so nothing would hide FP8 promotion.
 
         A tile of padding that needs no accumulator is filled by all consumers together. Groups along K that were
-        aligned to k-tiles are long, so their epilogue is not worth hiding.
+        aligned to k-tiles are long, so their epilogue is not worth hiding. Spans whose results are only reduced do
+        better to keep their columns' vectors in registers from tile to tile.
         """
         is_long = self.contraction.grouped_by is GroupedBy.K and not self.slides
-        return not (self.contraction.promotion_k or self.padding_tile_stores or is_long)
+        keeps_vectors = self.contraction.grouped_by is GroupedBy.M and self.is_reduction_bound
+        return not (self.contraction.promotion_k or self.padding_tile_stores or is_long or keeps_vectors)
 
     def accumulator_registers(self, config: GemmConfig) -> int:
         """The registers in which a thread accumulates: those of the matmuls, followed by those of the row sums."""

@@ -96,16 +96,16 @@ def experts(x, choices, weights, up, down, multiply=F.grouped_mm):
     return y[inverse].view(len(x), 2, -1).sum(1)
 
 
-def layer(tokens):
+def layer(tokens, inner=64):
     def normal(*shape):
         return (torch.randn(shape) / shape[-1] ** 0.5 * 4).bfloat16().requires_grad_()
 
     choices = torch.tensor([0, 2, 3, 4])[torch.randint(4, (tokens, 2))]  # Expert 1 gets no token, and 4 is none.
-    return normal(tokens, 72), choices, normal(tokens, 2), normal(4, 128, 72), normal(4, 72, 64)
+    return normal(tokens, 72), choices, normal(tokens, 2), normal(4, 2 * inner, 72), normal(4, 72, inner)
 
 
-def expect_the_layer(backend, ours, tokens):
-    given, dy = layer(tokens), torch.randn(tokens, 72).bfloat16()
+def expect_the_layer(backend, ours, tokens, inner=64):
+    given, dy = layer(tokens, inner), torch.randn(tokens, 72).bfloat16()
     exact = [x.detach().double().requires_grad_() if x.requires_grad else x for x in given]
     given = copies(given, backend.device)
     results = ours(*given), experts(*exact, multiply=lambda a, b, offs: grouped(a, b, offs))
@@ -145,6 +145,13 @@ def test_a_layer_of_experts_trains_on_any_number_of_tokens(backend, on_hopper):
 
 @pytest.mark.long
 @on_kernel_backends
+def test_wide_experts_read_copies_of_their_tokens(backend, on_hopper):
+    expect_the_layer(backend, compiled(backend, experts), 90, inner=320)
+    assert not any("cp_async" in each.source for each in explained(backend, experts, *layer(90, inner=320)).kernels)
+
+
+@pytest.mark.long
+@on_kernel_backends
 def test_a_checkpointed_layer_of_experts_trains(backend, on_hopper):
     expect_the_layer(backend, compiled(backend, checkpointed), 90)
     expect_no_copies(explained(backend, checkpointed, *layer(90)))
@@ -152,11 +159,13 @@ def test_a_checkpointed_layer_of_experts_trains(backend, on_hopper):
 
 @pytest.mark.long
 @on_kernel_backends
-@pytest.mark.parametrize("case", ["rows are returned", "result is returned", "negative indices"])
+@pytest.mark.parametrize("case", ["rows are returned", "result is returned", "negative indices", "summed"])
 def test_experts_whose_intermediates_matter(backend, on_hopper, case):
     def function(x, index, weights, stack, ends):
         rows = x[index - len(x) * (case == "negative indices")]
         y = F.grouped_mm(rows, stack, offs=ends)
+        if case == "summed":  # The gradient of a sum is expanded.
+            return (y * weights).sum(0) / 8
         return y * weights, *{"rows are returned": [rows], "result is returned": [y]}.get(case, [])
 
     def whole(*shape):

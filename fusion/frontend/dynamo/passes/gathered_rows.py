@@ -92,7 +92,9 @@ def _gathers_rows(node: Node) -> bool:
 
 
 def _keeps_rows(node: Node, rows: Node) -> bool:
-    """Whether the node only zeroes some of the rows, converts them, or adds them to zeros."""
+    """Whether the node only zeroes some of the rows, converts them, multiplies them by 1 or adds them to zeros."""
+    if node.target is aten.mul.Tensor:
+        return repr(node.args[1]) == "1" and _is_like(node, rows)
     if node.target is aten.add.Tensor:
         is_idle = node.args[1] is rows and not node.kwargs and first(node).target is aten.new_zeros.default
         return is_idle and example(node).dtype == example(rows).dtype and _is_like(node, rows)

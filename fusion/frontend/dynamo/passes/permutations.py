@@ -21,16 +21,8 @@ from fusion.frontend.dynamo.passes.narrow_sorts import SORTS
 
 _ADDING = (aten.index_add.default, aten.scatter_add.default)
 _WRITING = (aten.index_copy.default, aten.scatter.src)
-_KEEP_ROWS = (
-    aten.view,
-    aten._unsafe_view,
-    aten.unsqueeze,
-    aten.expand,
-    aten.alias,
-    aten.detach,
-    aten.clone,
-    aten._to_copy,
-)
+_VIEWS = (aten.view, aten._unsafe_view, aten.unsqueeze, aten.expand, aten.alias, aten.detach)
+_KEEP_ROWS = tuple(op.default for op in (*_VIEWS, aten.clone, aten._to_copy))
 _INDEX_TYPES = (torch.int32, torch.int64)
 
 
@@ -71,7 +63,7 @@ def gather_by_inverses(graph: Graph) -> None:
 def _sorts_vector(node: Node) -> bool:
     """Whether the node holds the positions that sort a vector."""
     is_order = node.target is operator.getitem and first(node).target in SORTS and node.args[1] == 1
-    return is_order and example(node).dim() == 1
+    return bool(is_order and example(node).dim() == 1)
 
 
 def _counts_up(node: Node) -> bool:
@@ -112,7 +104,7 @@ def _as_quotient(positions: Node) -> tuple[Node, int]:
 
 def _vector_behind(node: Node) -> Node:
     """Looks through copies, casts and the views that only repeat each row's position along further dims."""
-    while getattr(node.target, "overloadpacket", None) in _KEEP_ROWS and _holds_positions(node):
+    while node.target in _KEEP_ROWS and _holds_positions(node):
         source = first(node)
         is_alike = _holds_positions(source) and example(source).device == example(node).device
         if not (is_alike and _same(_length(source), _length(node))):

@@ -34,7 +34,8 @@ def weighted_grouped_mm(
     result = torch._grouped_mm(by_block.flatten(1).to(a.dtype), b, offs)
     for mask in masks:
         result = result.masked_fill(mask, 0)
-    return result.to(dtype)
+    # Like a mask, a product makes the result and its gradient dense, and `_grouped_mm` refuses an expanded gradient.
+    return (result if masks else result * 1).to(dtype)
 
 
 def move_row_weights(module: fx.GraphModule, generates_gemms: Callable[[torch.device], bool]) -> None:
@@ -75,7 +76,9 @@ def _operands(matmul: fx.Node) -> list[Any]:
 def _has_groups_of_rows(matmul: fx.Node) -> bool:
     *tensors, bias, out_dtype = map(value_of, _operands(matmul))
     is_plain = bias is None and out_dtype is None and all(map(is_plain_example, tensors))
-    return is_plain and [x.dim() for x in tensors] == [2, 3, 1] and tensors[0].dtype is torch.bfloat16
+    if not (is_plain and [x.dim() for x in tensors] == [2, 3, 1]):
+        return False
+    return tensors[0].dtype is torch.bfloat16 and tensors[0].is_contiguous() and not same(tensors[0].shape[1], 0)
 
 
 def _zeroes_rows(node: fx.Node, matrix: fx.Node) -> bool:
