@@ -46,7 +46,7 @@ class Blocks:
     def exponentials(self, references: Tensor) -> list[Tensor]:
         """The logits, the exponentials relative to each row's reference, and each block's sum and highest score."""
         logits = self._logits(matmuls.matmul(self.x, transposed(self.weight)))
-        scores, exponentials, sums = self._exponentiated(logits, references)
+        scores, exponentials, sums = self._exponentiated(logits, primitives.copy(references, boundary=True))
         return [logits, exponentials, _by_blocks(sums), _by_blocks(reduce_max(self._split(scores), -1))]
 
     def rebased(

@@ -125,7 +125,7 @@ class _Whole(torch.autograd.Function):
             # Otherwise the matmul could move ahead of its epilogue, which would work out the targets in every tile.
             targets, ctx.x = ops.set_apart([targets, x])
             ctx.softmax = (softmax_for_gradients if trains else Dense.of)(layer, ctx.x, targets)
-            return ctx.softmax.logits[:, : layer.classes].contiguous(), *ctx.softmax.rows()
+            return ctx.softmax.logits[:, : layer.classes].contiguous(), *ctx.softmax.statistics.rows()
 
     @staticmethod
     def backward(ctx: Any, d_logits: Any, *d_rows: Any) -> Any:
@@ -145,14 +145,10 @@ class _Recomputed(torch.autograd.Function):
     def forward(ctx: Any, plan: Plan, layer: Layer, targets: torch.Tensor, x: torch.Tensor, *_: Any) -> Any:
         ctx.set_materialize_grads(False)
         ctx.plan, ctx.layer, ctx.targets, ctx.x = plan, layer, targets, x.detach()
-        statistics, rows = [], []
         with _without_autocast(x):
-            for chunk in _chunks(x.size(0), plan.chunks if layer.width is None else 1):
-                softmax = Dense.of(layer, *_apart(chunk, x, targets))
-                statistics.append(softmax.statistics)
-                rows.append(softmax.rows())
-            ctx.statistics = _joined(statistics)
-            return tuple(_joined(rows))
+            chunks = _chunks(x.size(0), plan.chunks if layer.width is None else 1)
+            ctx.statistics = _joined([Dense.of(layer, *_apart(chunk, x, targets)).statistics for chunk in chunks])
+            return tuple(ctx.statistics.rows())
 
     @staticmethod
     def backward(ctx: Any, *d_rows: Any) -> Any:
@@ -160,9 +156,9 @@ class _Recomputed(torch.autograd.Function):
         products = Products(layer, ctx.needs_input_grad[3:], in_fp32=plan.in_fp32)
         with _without_autocast(ctx.x):
             for chunk in _chunks(ctx.x.size(0), plan.chunks):
-                x, targets, *rest = _apart(chunk, ctx.x, ctx.targets, *ctx.statistics, *d_rows)
-                softmax = Dense(layer, targets, layer.logits(x), Statistics(*rest[:3]))
-                products.add(softmax.gradient(Rows(*rest[3:])), x)
+                x, targets, *rest = _apart(chunk, ctx.x, ctx.targets, *d_rows, *ctx.statistics)
+                softmax = Dense(layer, targets, layer.logits(x), Statistics(*rest[len(d_rows) :]))
+                products.add(softmax.gradient(Rows(*rest[: len(d_rows)])), x)
             return None, None, None, *products.finish()
 
 
@@ -184,13 +180,14 @@ def _early(
         with _without_autocast(x):
             own, own_targets = _apart(chunk, x, targets)
             softmax = softmax_for_gradients(layer, own, own_targets)
-            found.append(softmax.rows())
+            found.append(softmax.statistics)
         padding = chunk.start, x.size(0) - chunk.stop
-        leaves = [F.pad(each, padding).requires_grad_() for each in found[-1] if each is not None]
+        leaves = [F.pad(each, padding).requires_grad_() for each in found[-1].rows() if each is not None]
         d_rows = torch.autograd.grad(loss(Rows(*leaves)), leaves, allow_unused=True)
         with _without_autocast(x):
-            products.add(softmax.gradient(Rows(*_apart(chunk, *d_rows))), own)
-    return Rows(*_joined(found))
+            waits = layer.width is not None and len(found) == plan.chunks
+            products.add(softmax.gradient(Rows(*_apart(chunk, *d_rows))), own, waits=waits)
+    return _joined(found).rows()
 
 
 class _Carrier(torch.autograd.Function):
@@ -218,5 +215,6 @@ def _apart(chunk: slice, *tensors: torch.Tensor | None) -> list[Any]:
     return [None if x is None else next(parts) for x in tensors]
 
 
-def _joined(chunks: list[Any]) -> list[Any]:
-    return [None if parts[0] is None else torch.cat(parts) for parts in zip(*chunks, strict=True)]
+def _joined(chunks: list[Statistics]) -> Statistics:
+    fields: list[Any] = [None if parts[0] is None else torch.cat(parts) for parts in zip(*chunks, strict=True)]
+    return Statistics(*fields)

@@ -23,17 +23,22 @@ class Products:
         self._inputs: list[Gradient] = []
         self._weight: Any = None
         self._bias: Any = 0
+        self._waiting: tuple[Gradient, torch.Tensor] | None = None
 
-    def add(self, gradient: Gradient, x: torch.Tensor) -> None:
-        """Takes the next rows. A row's factor is applied to the small operand or to the result, never to the matrix."""
+    def add(self, gradient: Gradient, x: torch.Tensor, *, waits: bool = False) -> None:
+        """Takes the next rows. A row's factor is applied to the small operand or to the result, never to the matrix.
+
+        The last rows may wait with the weight's matmul until `finish`, so that scaling the sum is its epilogue.
+        """
         (matrix, factors), (of_input, of_weight, of_bias) = gradient, self._wanted
         if of_bias:
             self._bias = self._bias + _times(widened(matrix), factors).sum(0)
         if of_input:
             self._inputs.append(Gradient(matrix @ self._layer.weight, factors))
-        if of_weight:
-            x = _times(x, factors).to(x.dtype)
-            a, b = (x.T, matrix) if self._is_transposed else (matrix.T, x)
+        if of_weight and waits:
+            self._waiting = gradient, x
+        elif of_weight:
+            a, b = self._operands(gradient, x)
             is_plain = self._weight is None and not self._in_fp32
             self._weight = a @ b if is_plain else ops.ACCUMULATED(self._weight, a, b)[0]
 
@@ -51,10 +56,19 @@ class Products:
             parts = [_times(_times(*each), scale).to(dtype) for each in self._inputs]
             d_x = torch.cat(parts) if len(parts) > 1 else parts[0]
         if of_weight:
-            d_weight = _times(self._weight.T if self._is_transposed else self._weight, scale).to(dtype)
+            total = _times(self._weight, scale)
+            if self._waiting is not None:
+                gradient, x = self._waiting
+                total = total + torch.mm(*self._operands(gradient, _times(x, scale)))
+            d_weight = total.to(dtype).T if self._is_transposed else total.to(dtype)
         if of_bias:
             d_bias = _times(self._bias, scale).to(dtype)
         return [d_x, d_weight, d_bias]
+
+    def _operands(self, gradient: Gradient, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The operands of the weight's gradient, such that it has the weight's layout."""
+        x = _times(x, gradient.factors).to(gradient.matrix.dtype)
+        return (x.T, gradient.matrix) if self._is_transposed else (gradient.matrix.T, x)
 
 
 def _times(x: torch.Tensor, factors: torch.Tensor | None) -> torch.Tensor:

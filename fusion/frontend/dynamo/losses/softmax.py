@@ -112,6 +112,8 @@ class Statistics(NamedTuple):
     """What was subtracted from the scores before they were exponentiated."""
     others: torch.Tensor
     """The sum of the exponentials of all classes but the target."""
+    total: torch.Tensor | None = None
+    """See `Rows.total`."""
 
     @property
     def own(self) -> torch.Tensor:
@@ -124,7 +126,7 @@ class Statistics(NamedTuple):
     def rows(self) -> Rows:
         own, log_sum = self.own, self.sums.log()
         log_prob = torch.where(self.others < own, -(self.others / own).log1p(), self.scores - self.references - log_sum)
-        return Rows(log_prob, self.references + log_sum)
+        return Rows(log_prob, self.references + log_sum, self.total)
 
     def slopes(self, d: Rows) -> tuple[torch.Tensor, torch.Tensor]:
         """The factor of `p` in the gradient of the scores, and the gradient of the target's score."""
@@ -154,11 +156,8 @@ class Dense:
             every = layer.squash(logits := layer.logits(x))
             scores, references = every.gather(1, _column(targets))[:, 0], every.amax(-1)
             others = ((every - references[:, None]).exp().sum(-1) - (scores - references).exp()).clamp(min=0)
-        return Dense(layer, targets, logits, Statistics(scores, references, others))
-
-    def rows(self) -> Rows:
-        rows, smoothing = self.statistics.rows(), self.layer.smoothing
-        return rows if smoothing is None else rows._replace(total=(self.layer.squash(self.logits) * smoothing).sum(-1))
+        total = None if layer.smoothing is None else (layer.squash(logits) * layer.smoothing).sum(-1)
+        return Dense(layer, targets, logits, Statistics(scores, references, others, total))
 
     def gradient(self, d: Rows) -> Gradient:
         layer, statistics = self.layer, self.statistics
@@ -203,9 +202,6 @@ class Scaled:
         exponentials, sums = ops.REBASED(exponentials, sums, references, *_span(overflows), *operands)
         statistics = Statistics(scores, references, sums.sum(-1))
         return Scaled(layer, targets, logits, statistics, exponentials, layer.squash.flattening(picked))
-
-    def rows(self) -> Rows:
-        return self.statistics.rows()
 
     def gradient(self, d: Rows) -> Gradient:
         statistics = self.statistics
