@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from dataclasses import dataclass, replace
 
 from fusion.ir.arithmetic import Rewriter
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.index import is_multiple, product
-from fusion.ir.scalar import ONE, ZERO, find_outermost, walk
+from fusion.ir.scalar import ONE, TRUE, ZERO, find_outermost, walk
 from fusion.scheduler.access import alignment_shift, loaded_bytes, size_class, vector_width
 from fusion.scheduler.device import Device
 from fusion.scheduler.formulas import Formulas
@@ -22,6 +23,7 @@ from fusion.scheduler.target import Scheduled, Target, cannot_shrink
 NAME = "pointwise"
 
 THREADS = 128
+WINDOW_LOADS = 3
 LONG_ROW = 32
 """From this many vectors on, a row's two ragged ends cost less than a division for each element."""
 BYTES_IN_FLIGHT = 32
@@ -46,13 +48,20 @@ def accept(formulas: Formulas) -> Rejection | None:
 def choose(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> Params:
     device = target.device
     width = 1 if _is_atomic(formulas) and not device.has_vector_atomics else vector_width(formulas, formulas.rows)
-    unroll = min(max(BYTES_IN_FLIGHT // (width * loaded_bytes(formulas)), 1), 4)
+    unroll = min(max(BYTES_IN_FLIGHT // (width * loaded_bytes(formulas)), 1), _most_vectors(formulas))
     fills_the_device = size_class(formulas.rows, sizes) >= width * unroll * device.sm_count * device.threads_per_sm
     by_rows = _vectors_straddle_rows(formulas, width) and sizes(formulas.row_dims[-1]) >= LONG_ROW * width
     return Params(width, unroll if fills_the_device else 1, by_rows=by_rows)
 
 
 shrink = cannot_shrink
+
+
+@functools.lru_cache(maxsize=1024)
+def _most_vectors(formulas: Formulas) -> int:
+    """The most vectors that a thread has registers for. It has fewer if each loads a window, as in pooling."""
+    guarded = Counter(x.attr for x in formulas.loads if x.args[1] is not TRUE)
+    return 2 if max(guarded.values(), default=0) >= WINDOW_LOADS else 4
 
 
 def _is_atomic(formulas: Formulas) -> bool:

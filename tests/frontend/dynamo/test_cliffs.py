@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compiled import check
-from support import close
+from support import close, long
 
 import fusion
 from fusion.scheduler.gpu import mixed_layouts, outer
@@ -133,7 +133,7 @@ POOLS = [
 ]
 
 
-@pytest.mark.parametrize("backend", ["aten", "cpu", "cuda"], indirect=True)
+@pytest.mark.parametrize("backend", ["aten", long("cpu"), long("emulator"), "cuda"], indirect=True)
 def test_max_pooling_routes_gradients_as_eager_does(backend):
     x = torch.randint(-2, 2, (2, 8, 7, 10)).float()  # It is full of ties.
     x[0, 1, 2, 3:5] = math.nan
@@ -187,3 +187,11 @@ def test_a_rounded_value_is_computed_once_for_its_row_and_its_column(backend):
     assert kernel.source.count("sigmoid(") == 1
     for got, wanted in zip(run(backend, maxima, gate, up), maxima(gate, up), strict=True):
         torch.testing.assert_close(got.cpu(), wanted)
+
+
+@pytest.mark.parametrize("backend", ["aten", "cuda"], indirect=True)
+def test_average_pooling_divides_by_a_constant_unless_a_window_is_cut(backend):
+    cases = ["F.avg_pool2d(x, 3, 2, 1)", "F.avg_pool2d(x, 3, 2, 1, ceil_mode=True)", "F.avg_pool2d(x, 3, 2, 0, True)"]
+    check(backend, cases, {"x": torch.randn(2, 3, 8, 6)})
+    (kernel,) = fusion.explain(lambda x: F.avg_pool2d(x, 3, 2, 1), torch.randn(2, 3, 8, 6), backend="cuda").kernels
+    assert "minimum" not in kernel.source

@@ -23,8 +23,9 @@ from fusion.frontend.dynamo.ops.table import (
 )
 from fusion.ir import DataType, Kind, Tensor, primitives
 from fusion.ir.functions import broadcast_to, eq, isnan, maximum, minimum, trunc_div, unreduce, where
+from fusion.ir.index import less
 from fusion.ir.ops import lowest
-from fusion.ir.scalar import as_index
+from fusion.ir.scalar import TRUE, as_index
 from fusion.ir.tensor import OperandLike, Shape, elementwise
 
 MAX_PLACES = 64
@@ -111,7 +112,7 @@ class Windows:
 
     def divisor(self, dtype: DataType, counts_padding: bool, override: int | None) -> OperandLike:
         """What average pooling divides each window's sum by."""
-        if override or self.are_tiles:
+        if override or all(self._is_never_cut(side, counts_padding) for side in self.sides):
             return override or math.prod(side.size for side in self.sides)
         counts = []
         for side in self.sides:
@@ -121,6 +122,12 @@ class Windows:
             count = primitives.cast(ends - maximum(starts, -margin), dtype)
             counts.append(primitives.broadcast(count, self.pooled, [len(self.pooled) + side.dim]))
         return joined("mul", counts)
+
+    def _is_never_cut(self, side: Side, counts_padding: bool) -> bool:
+        """Whether every window is known to count all its positions along this side."""
+        end = (self.pooled[side.dim] - 1) * side.stride + side.size - side.padding
+        fits = less(end, self.whole[side.dim] + side.padding + 1) is TRUE
+        return fits and (counts_padding or not side.padding)
 
 
 def joined(name: str, values: Iterable[Tensor]) -> Tensor:
