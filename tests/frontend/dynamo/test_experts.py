@@ -44,7 +44,8 @@ def routing(tokens):
     )
 
 
-SCATTERS = [put_rows, add_rows, scatter_rows, unsort, unsort_by_inverse, unsort_by_sorting]
+SCATTERS = [put_rows, scatter_rows, unsort_by_inverse]
+SCATTERS += [pytest.param(each, marks=pytest.mark.long) for each in (add_rows, unsort, unsort_by_sorting)]
 
 
 @pytest.mark.parametrize("backend", ["aten"], indirect=True)
@@ -58,6 +59,7 @@ def test_a_scatter_by_a_permutation_adds_in_a_fixed_order(backend, scatter):
     assert report.kernels and not any("atomic" in kernel.source for kernel in report.kernels)
 
 
+@pytest.mark.long
 @on_kernel_backends
 def test_a_scatter_by_a_permutation_of_any_length(backend):
     def function(x, keys, rows):

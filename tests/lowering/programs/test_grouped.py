@@ -1,5 +1,7 @@
 """Each way to cut a matmul into groups."""
 
+import functools
+
 import pytest
 import torch
 from lowering.programs.graphs import (
@@ -23,6 +25,7 @@ from fusion.ir.scalar import constant
 from fusion.ir.tensor import GroupedBy, Grouping
 from fusion.scheduler.gemm.config import GemmConfig
 
+long = functools.partial(pytest.param, marks=pytest.mark.long)
 on_hopper = pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
 
 
@@ -136,7 +139,7 @@ def test_spans_of_k(hopper, monkeypatch, run, k, ends):
 
 
 @on_hopper
-@pytest.mark.parametrize("along_k", [False, True], ids=["in place", "copied"])
+@pytest.mark.parametrize("along_k", [False, long(True)], ids=["in place", "copied"])
 def test_a_span_of_k_reads_no_other_span(hopper, monkeypatch, along_k):
     force(monkeypatch, GemmConfig(64, warpgroups=1, pingpong=not along_k, cluster_n=2))
     ends = integers(3, 67, 67, 70, 199, 200)
@@ -232,7 +235,7 @@ def picked(count, rows):
 
 @on_hopper
 @pytest.mark.parametrize(
-    "config", [GemmConfig(64, cluster_m=2), GemmConfig(32, mma_tiles=2, warpgroups=1, pingpong=True)], ids=str
+    "config", [GemmConfig(64, cluster_m=2), long(GemmConfig(32, mma_tiles=2, warpgroups=1, pingpong=True))], ids=str
 )
 def test_rows_are_gathered_while_they_are_loaded(hopper, monkeypatch, config):
     force(monkeypatch, config)
@@ -249,7 +252,7 @@ def test_rows_are_gathered_while_they_are_loaded(hopper, monkeypatch, config):
 @on_hopper
 @pytest.mark.parametrize(
     ("sides", "config"),
-    [("b", GemmConfig(80, cluster_n=2)), ("ab", GemmConfig(64, warpgroups=1, swap_ab=True))],
+    [("b", GemmConfig(80, cluster_n=2)), long("ab", GemmConfig(64, warpgroups=1, swap_ab=True))],
     ids=["b", "both"],
 )
 def test_spans_of_k_are_gathered_while_they_are_loaded(hopper, monkeypatch, sides, config):
@@ -264,6 +267,7 @@ def test_spans_of_k_are_gathered_while_they_are_loaded(hopper, monkeypatch, side
     check(hopper, program, [a if "a" in sides else take(a), b, positions, ends], [by_depth(take(a).T, take(b).T, ends)])
 
 
+@pytest.mark.long
 @on_hopper
 def test_rows_that_are_no_whole_vectors_are_gathered_first(hopper):
     ends, (positions, take), a, b = integers(70, 90), picked(90, 30), matrix(30, 36), matrix(16, 36, batch=(2,))
