@@ -115,8 +115,8 @@ class _Writer:
             variables.check(number, merged)
         names = {name: (variables.by_layout if name in merged else variables.in_aten)(name) for name in reads}
         text = _VARIABLE.sub(lambda found: names.get(found[0], found[0]), text) if merged else text
-        is_last, recycler = step is self._script.steps[-1], self._recycler
-        recycler.leaked.update(given for name, given in names.items() if is_last or name not in step.by_layout)
+        recycler = self._recycler
+        recycler.leaked.update(names.values() if step.may_keep else ())
         (recycler.barriers if step.has_effects else recycler.producers).add(len(self._lines))
         self._lines.append(Line(text, results, tuple(names.values())))
 
@@ -218,13 +218,13 @@ class _Writer:
                     layout = listed(map(self._measures.name, (shape, strides)))
                     call = f"{constant(allocator_for(step, device), 'allocate')}({layout}{constant(dtype)})"
                     lines.append(Line(f"{new(slot)} = {call}", (new(slot),)))
-                    variables.misalignments[new(slot)] = 0
+                    variables.vouch_for(new(slot), strides, 0)
                 case View(slot, base):
                     source = made.get(base) or variables.by_address(tensors[base])
                     shape, strides, offset = rewritten(step.symbolic, inlined.in_graph)
                     lines.append(variables.view(new(slot), source, (shape, strides, offset)))
                     if offset is ZERO and source in variables.misalignments:
-                        variables.misalignments[new(slot)] = variables.misalignments[source]
+                        variables.vouch_for(new(slot), strides, variables.misalignments[source])
                 case Extern(results, slots=slots):
                     reads = tuple(made.get(slot) or variables.by_layout(tensors[slot]) for slot in slots)
                     passed, names = listed([*reads, *map(values.name, step.values)]), tuple(map(new, results))

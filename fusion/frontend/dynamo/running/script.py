@@ -38,6 +38,8 @@ class Call:
     line: Line
     by_layout: frozenset[str] = frozenset()
     """The variables that it reads for their elements alone, so that any tensor on the same memory would do."""
+    may_keep: bool = True
+    """False if it is certain that neither its results nor anything else will refer to what it reads."""
     has_effects: bool = False
     """True for a call that may do more than compute its results, such as a custom op."""
 

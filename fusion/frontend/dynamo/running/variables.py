@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from fusion.frontend.dynamo.running.measures import Measures, Numbers, varies
 from fusion.frontend.dynamo.running.script import Place, Script
 from fusion.frontend.dynamo.running.strides import has_strides
 from fusion.ir.layout import VECTOR_BYTES
-from fusion.ir.scalar import ZERO
+from fusion.ir.scalar import ZERO, Scalar
 from fusion.runtime.source import Line, Namespace, listed
 
 
@@ -58,6 +58,14 @@ class Variables:
     def base_misalignment(self, name: str) -> int:
         base = self.place(name).base
         return self.misalignments.get(base, self._script.layouts[base].misalignment)
+
+    def vouch_for(self, name: str, strides: Sequence[Scalar], misalignment: int) -> None:
+        """Notes a tensor that the launcher has made. It needs no test if it has the strides that are expected of it."""
+        if (expected := self._script.layouts.get(name)) is not None:
+            dims = zip(*map(self._measures.present, (expected.shape, expected.strides, tuple(strides))), strict=True)
+            if any(size > 1 and wanted != made for size, wanted, made in dims):
+                return
+        self.misalignments[name] = misalignment
 
     def rely_on(self, name: str, *, address: bool) -> None:
         """Notes that the next step needs the layout of a tensor's base, and perhaps its alignment too."""

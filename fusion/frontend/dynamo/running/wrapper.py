@@ -16,7 +16,7 @@ from torch.fx import GraphModule, Node
 from fusion.backends.cpu.pages import with_huge_pages
 from fusion.frontend.dynamo.importing.importer import Imported
 from fusion.frontend.dynamo.internals import OpOverload
-from fusion.frontend.dynamo.nodes import MATMULS, base, example, first, is_plain_matmul, is_view
+from fusion.frontend.dynamo.nodes import MATMULS, base, example, first, is_plain_matmul, is_view, op_name
 from fusion.frontend.dynamo.ops.table import aten
 from fusion.frontend.dynamo.passes.ownership import has_own_memory, only_reads
 from fusion.frontend.dynamo.regions.cutting import Region, in_order
@@ -51,6 +51,8 @@ _BINDINGS: dict[Any, Callable[..., Any]] = {
     aten._unsafe_view.default: torch.reshape,
 }
 """The commonest ops, as functions that take half the time that `torch.ops` does."""
+_KEEPING_NOTHING = ("aten.convolution", "aten._scaled_dot_product")
+"""Prefixes of ops whose results are never their operands. Others, such as a sparse constructor, may not declare it."""
 
 
 class Wrapper:
@@ -139,8 +141,9 @@ class Wrapper:
     def _run_call(self, node: Node) -> None:
         line = self._line([node], self._expression(node))
         is_pure = only_reads(node) and not is_view(node)
+        may_keep = not (is_pure and (is_plain_matmul(node) or op_name(node).startswith(_KEEPING_NOTHING)))
         has_effects = not is_pure and isinstance(node.target, OpOverload) and node.target.namespace != "aten"
-        self._steps.append(Call(line, frozenset(line.reads if is_pure else ()), has_effects))
+        self._steps.append(Call(line, frozenset(line.reads if is_pure else ()), may_keep, has_effects))
         self._fresh.update(line.results if has_own_memory(node) else ())
         self._matmuls += line.results * is_plain_matmul(node)
         if not is_pure:
