@@ -8,6 +8,7 @@ from support import long
 
 import fusion
 from fusion.frontend.dynamo.compiled import CompiledGraph
+from fusion.frontend.dynamo.nodes import fence
 from fusion.frontend.dynamo.reporting import watching
 
 BF16 = torch.bfloat16
@@ -168,7 +169,9 @@ def test_sums_in_the_epilogue(hopper, loss, logits_bytes):
 
 @on_kernel_backends
 @pytest.mark.parametrize("dtype", [long(BF16), long(torch.half)])
-@pytest.mark.parametrize(("loss", "logits_bytes"), [(causal_lm, WHOLE), (mean, CHUNKED), (by_token, CHUNKED)])
+@pytest.mark.parametrize(
+    ("loss", "logits_bytes"), [(causal_lm, WHOLE), (mean, WHOLE), (mean, CHUNKED), (by_token, CHUNKED)]
+)
 def test_an_odd_vocabulary_with_a_bias(hopper, dtype, loss, logits_bytes):
     x, weight, bias, labels = layer(dtype, classes=203)
     with torch.no_grad():
@@ -282,11 +285,16 @@ def test_explain_says_why_a_loss_is_not_fused(loss, reason):
 @pytest.mark.parametrize("name", ["Gemma2ForCausalLM", "GPT2LMHeadModel", "BertForMaskedLM"])
 def test_hugging_face_models(hopper, name):
     model_class = getattr(pytest.importorskip("transformers"), name)
-    sizes = {"vocab_size": 203, "hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 0}
+    sizes = {
+        "vocab_size": 203 if "Bert" in name else 192,
+        "hidden_size": 32,
+        "num_attention_heads": 2,
+        "num_hidden_layers": 0,
+    }
     model = model_class(model_class.config_class(**sizes, use_cache=False)).to(hopper.device, BF16).eval()
     if "GPT2" in name:
         model.loss_type = "ForCausalLM"  # Otherwise it logs a warning, which breaks the graph before the loss.
-    tokens = torch.randint(203, (2, 12), device=hopper.device)
+    tokens = torch.randint(192, (2, 12), device=hopper.device)
     extra = {"num_items_in_batch": torch.tensor(30, device=hopper.device)} if "Bert" not in name else {}
 
     def loss_and_gradients(forward):
@@ -297,7 +305,7 @@ def test_hugging_face_models(hopper, name):
     with watching() as graphs:
         got = loss_and_gradients(compiled(hopper, model, WHOLE))
     torch.testing.assert_close(got, loss_and_gradients(model), rtol=2e-2, atol=1e-2)
-    assert any("logit_exponentials" in str(node.target) for _, graph in graphs for node in graph.imported.graph.nodes)
+    assert any(node.target is fence for _, graph in graphs for node in graph.imported.graph.nodes)
 
 
 @in_aten

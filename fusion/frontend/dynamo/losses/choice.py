@@ -53,10 +53,17 @@ def choose(found: LinearLoss, options: Options, *, trains: bool, is_separable: b
         may_be_many = has_room or logits.itemsize >= 4 or not trains_weight
         chunks = _chunks(traced_value(nbytes), rows, options) if may_be_many else CHUNKS
         in_fp32 = has_room and chunks > CHUNKS
-        return Plan(Method.EARLY if is_early else Method.RECOMPUTED, logits.dtype, squash, width, chunks, in_fp32)
+        method = Method.EARLY if is_early else Method.RECOMPUTED
+        return Plan(method, logits.dtype, squash, width, chunks, width or 1, in_fp32)
     if refusal is not None:
         raise Mismatch(refusal)
-    return Plan(Method.WHOLE, logits.dtype, squash, width)
+    if found.others and classes % BLOCK_WIDTH:
+        # The padded logits must be copied, and exponentials would be a third tensor of that size. So the kernel that
+        # copies them takes their sums, and their gradient overwrites them. Without a bias, cuBLAS needs no copy.
+        if found.bias is None or not trains:
+            raise Mismatch(f"its logits are needed, and its classes are no multiple of {BLOCK_WIDTH}")
+        width = None
+    return Plan(Method.WHOLE, logits.dtype, squash, width, alignment=BLOCK_WIDTH)
 
 
 def _chunks(nbytes: int, rows: int, options: Options) -> int:

@@ -52,6 +52,8 @@ class Plan:
     width: int | None
     """See `Layer.width`."""
     chunks: int = 1
+    alignment: int = 1
+    """The classes are padded to a multiple of this."""
     in_fp32: bool = False
     """See `Products`."""
 
@@ -81,7 +83,7 @@ def run_head(
         bias, total = None if bias is None else bias.to(plan.dtype), None
         if smoothing is not None and plan.squash.cap is None:
             total, smoothing = plan.squash.scale * _total_logit(x, weight, bias, smoothing), None
-        if padding := -classes % (plan.width or 1):
+        if padding := -classes % plan.alignment:
             weight, bias = (
                 F.pad(weight, (0, 0, 0, padding)),
                 None if bias is None else F.pad(bias, (0, padding), value=-math.inf),

@@ -153,7 +153,7 @@ class Dense:
             references = torch.maximum(maxima.amax(-1), scores)
             others = (sums * (maxima - references[:, None]).exp()).sum(-1)
         else:
-            every = layer.squash(logits := layer.logits(x))
+            every = layer.squash((logits := layer.logits(x))[:, : layer.classes])
             scores, references = every.gather(1, _column(targets))[:, 0], every.amax(-1)
             others = ((every - references[:, None]).exp().sum(-1) - (scores - references).exp()).clamp(min=0)
         total = None if layer.smoothing is None else (layer.squash(logits) * layer.smoothing).sum(-1)
