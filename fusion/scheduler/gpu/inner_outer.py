@@ -162,4 +162,5 @@ def as_two_kernels(formulas: Formulas, column_stores: tuple[Store, ...]) -> tupl
         find_outermost(expressions(formulas.column_reductions), needs_row_reduction), formulas.rows, "across"
     )
     by_rows = replace(formulas, stores=formulas.stores + spills, column_reductions=())
-    return by_rows, Formulas(formulas.columns, formulas.rows, column_stores, formulas.column_reductions).map(reload)
+    by_columns = Formulas(formulas.columns, formulas.rows, column_stores, formulas.column_reductions)
+    return by_rows, replace(by_columns, allows_strides=formulas.allows_strides).map(reload)

@@ -32,7 +32,9 @@ def carry_to_later_passes(
         reloaded = load(store.buffer, store.offset)
         others = replace(later, stores=tuple(each for each in later.stores if each != store))
         # A store in place must not overwrite what a later pass still reads.
-        needs_old_value = reloaded in walk(expressions(others.computes), {store.value})
+        needs_old_value = any(
+            x.op == "load" and x.attr == store.buffer for x in walk(expressions(others.computes), {store.value})
+        )
         rest = others.map(Rewriter({store.value: reloaded}))
         pays = reloaded in rest.loads and _bytes_worth(rest) + store.buffer.dtype.itemsize < _bytes_worth(later)
         if pays and not needs_old_value:

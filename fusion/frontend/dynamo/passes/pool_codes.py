@@ -10,10 +10,12 @@ from torch import fx
 
 from fusion.frontend.dynamo.nodes import example
 from fusion.frontend.dynamo.ops.max_pool_codes import radix
-from fusion.frontend.dynamo.ops.pooling import MAX_PLACES, sides_of
+from fusion.frontend.dynamo.ops.pooling import MAX_PLACES, Side, sides_of
 from fusion.frontend.dynamo.ops.table import aten
 
 MAX_CODES = 256
+_DEFAULTS = ((), (0,), (1,), False)
+"""The default stride, padding, dilation and ceil mode."""
 
 
 def save_codes(joint: fx.Graph) -> None:
@@ -28,13 +30,19 @@ def save_codes(joint: fx.Graph) -> None:
                 _rewrite(pool, indices, gradients, dims)
 
 
+def _windows(dims: int, x: Any, *arguments: Any) -> tuple[list[Side], bool, list[int]] | None:
+    """The sides, the ceil mode and the plane that these arguments of a pooling give, unless a size is symbolic."""
+    *lists, ceil_mode = (*arguments, *_DEFAULTS[len(arguments) - 1 :])
+    plane = list(example(x).shape[-dims:])
+    is_static = all(isinstance(each, int) for numbers in (plane, *lists) for each in numbers)
+    return (sides_of(dims, *lists), ceil_mode, plane) if is_static else None
+
+
 def _rewrite(pool: fx.Node, indices: list[fx.Node], gradients: list[fx.Node], dims: int) -> None:
-    arguments: Any = gradients[0].args
-    *lists, ceil_mode = arguments[2:7]
-    plane = list(example(gradients[0]).shape[-dims:])
-    if not all(isinstance(each, int) for numbers in (plane, *lists) for each in numbers):
+    windows = None if pool.kwargs else _windows(dims, *pool.args)
+    if windows is None or any(_windows(dims, *each.args[1:7]) != windows for each in gradients):
         return
-    sides = sides_of(dims, *lists)
+    sides, ceil_mode, plane = windows
     if math.prod(map(radix, sides)) > MAX_CODES or math.prod(side.size for side in sides) > MAX_PLACES:
         return
     window = [number for side in sides for number in side[1:]]
