@@ -33,7 +33,7 @@ from fusion.scheduler.schedule.describe import describe, short_name
 from fusion.scheduler.schedule.manual.tuning import Tuning
 from fusion.scheduler.schedule.stages import Schedule
 from fusion.scheduler.segment import Rejection
-from fusion.scheduler.target import Scheduled, Scheduler, Work
+from fusion.scheduler.target import Scheduled, Scheduler, TopOfRange, Work
 
 
 class Lowered:
@@ -103,7 +103,7 @@ def rounded_up(formulas: Formulas, sizes: Evaluator, target: CodegenTarget) -> E
         step = 2 if size in along_row or formulas.contraction else 4
         return 1 << ceil_div((max(int(value), 1) - 1).bit_length(), step) * step
 
-    return Evaluator((size, top(size, value)) for size, value in sizes.symbols().items())
+    return TopOfRange((size, top(size, value)) for size, value in sizes.symbols().items())
 
 
 def _scheduler(formulas: Work, target: CodegenTarget) -> Scheduler[Any]:

@@ -42,6 +42,8 @@ class CostModel:
     """The least time for each row of a TMA box, however short."""
     partial_line: float
     """The time for each row of an epilogue input's box that is shorter than a cache line."""
+    transposed_row: float
+    """The time for each row of an epilogue input's box that is transposed, and so only 16 elements long."""
     epilogue_start: float
     subtile: float
     """The time to store an epilogue subtile through shared memory."""
@@ -75,6 +77,8 @@ class CostModel:
     """The share of an epilogue's time that it takes from the other warpgroup's mainloop."""
     pingpong_epilogue: float
     """The factor by which an epilogue is slower when one warpgroup runs it beside another's mainloop."""
+    wide_pingpong_epilogue: float
+    """The same factor when two warpgroups run it, and hide each other's latencies."""
     four_warpgroups_epilogue: float
     """The factor by which an epilogue is faster when four warpgroups hide each other's latencies."""
     split_k_idle: float
@@ -102,6 +106,7 @@ HOPPER_COSTS = CostModel(
     gathered_line=4,
     box_row=1.5,
     partial_line=4,
+    transposed_row=5.5,
     epilogue_start=80,
     subtile=120,
     subtile_input=420,
@@ -119,6 +124,7 @@ HOPPER_COSTS = CostModel(
     span_tile=0.15,
     pingpong_contention=0.45,
     pingpong_epilogue=1.25,
+    wide_pingpong_epilogue=0.85,
     four_warpgroups_epilogue=0.8,
     split_k_idle=0.5,
     column_start=1 / 8,

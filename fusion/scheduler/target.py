@@ -51,6 +51,10 @@ class Target(Generic[Hardware]):
         return _scheduler_for(self, formulas)
 
 
+class TopOfRange(Evaluator):
+    """Sizes that have been rounded up by a factor of up to 4 or 16, so that one kernel serves all those below them."""
+
+
 @dataclass(frozen=True)
 class Scheduled:
     """A kernel, and the work that it leaves to later kernels, which it reaches through workspaces."""

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
+import statistics
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -29,7 +31,7 @@ from fusion.scheduler.schedule.computes import Store
 from fusion.scheduler.schedule.nest import Axis, Nest
 from fusion.scheduler.schedule.stages import Stage
 from fusion.scheduler.segment import Rejection
-from fusion.scheduler.target import Scheduled, Target, cannot_shrink
+from fusion.scheduler.target import Scheduled, Target, TopOfRange, cannot_shrink
 
 NAME = "matmul"
 
@@ -38,6 +40,8 @@ LEAST_K_TILES = 4
 """The fewest k-tiles for each CTA that shares a tile by split-K."""
 WORTH_A_KERNEL = 1.1
 """A size gets a kernel of its own if the kernel of its class would be slower by this factor."""
+RANGE_SAMPLES = (0.27, 0.36, 0.43, 0.52, 0.62, 0.73, 0.86, 1)
+"""The shares of the top of a range of M at which a kernel that serves the whole range is estimated."""
 
 
 class _Scored(NamedTuple):
@@ -55,7 +59,12 @@ def accept(formulas: Formulas) -> Rejection | None:
 
 def choose(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> GemmConfig:
     given = _sizes(formulas, sizes, target)
-    return _with_tile_order(formulas, _choose(formulas, given, target).config, given, target)
+    config = _choose(formulas, given, target).config
+    if isinstance(sizes, TopOfRange) and not (
+        formulas.rows.extent.is_constant or _problem(formulas).contraction.groups
+    ):
+        config = _best_for_range(formulas, config, given, target)
+    return _with_tile_order(formulas, config, given, target)
 
 
 shrink = cannot_shrink
@@ -122,6 +131,19 @@ def _choose(formulas: Formulas, sizes: Sizes, target: Target[Device]) -> _Scored
     may_split = useful and not formulas.batch_invariant and _can_split_k(_problem(bare))
     split_k = _best(bare, sizes, target, [1, *useful]).config.split_k if may_split else 1
     return _best(formulas, sizes, target, [split_k])
+
+
+@functools.lru_cache(maxsize=4096)
+def _best_for_range(formulas: Formulas, best: GemmConfig, top: Sizes, target: Target[Device]) -> GemmConfig:
+    """The large tiles that are `best` at the top of a range of M may leave half the device idle further down."""
+    samples = [top._replace(m=math.ceil(top.m * share)) for share in RANGE_SAMPLES]
+
+    def mean_cycles(config: GemmConfig) -> float:
+        problem = _problem(formulas, config.swap_ab)
+        return statistics.geometric_mean(_estimate(problem, config, each, target).total() for each in samples)
+
+    others = (_best(formulas, each, target, [best.split_k]).config for each in samples[:2])
+    return min((best, *others), key=mean_cycles)
 
 
 def _can_split_k(problem: GemmProblem) -> bool:

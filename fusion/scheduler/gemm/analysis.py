@@ -183,11 +183,11 @@ def _has_whole_rows(view: TmaView) -> bool:
 
 
 def _can_reduce_subtiles(formulas: Formulas) -> bool:
-    """True if the blockwise reductions share an input's tile with the stores, and no total is needed before the end."""
+    """True if the blockwise reductions read an input tile beside the stores, and no total is needed before the end."""
     reductions = [each for blockwise in formulas.blockwise for each in blockwise.reductions]
     reduced, stored = [value for each in reductions for value in each.values], [*expressions(formulas.stores)]
-    shared = set(find("load", reduced)).intersection(find("load", stored))
-    has_tile = any({formulas.rows.index, formulas.columns.index} <= x.variables for x in shared)
+    loads = find("load", reduced) if stored else ()
+    has_tile = any({formulas.rows.index, formulas.columns.index} <= x.variables for x in loads)
     return has_tile and {each.buffers[0] for each in reductions}.isdisjoint(buffers_in([*reduced, *stored]))
 
 

@@ -23,6 +23,11 @@ WARP_LAYOUTS = ((1, 1, False), (1, 2, False), (2, 2, False), (1, 1, True), (2, 1
 """The choices of `mma_tiles`, `warpgroups` and `pingpong`."""
 FOUR_WARPGROUPS = (1, 4, False)
 """A further choice where the epilogue is most of the work, so that more warps hide each other's latencies."""
+WIDE_PINGPONG = (1, 2, True)
+"""A further choice for a long epilogue, which one warp on each of an SM's schedulers issues at half its rate."""
+WIDE_PINGPONG_COLUMNS = 128
+"""ptxas refuses a wider MMA, as it would not fit the 96 registers with which five warpgroups are launched."""
+LONG_EPILOGUE = 16
 CLUSTER_SHAPES = ((1, 1), (2, 1), (1, 2))
 NARROWEST_SWIZZLE = 16
 LEAST_PROMOTION_N = 64
@@ -87,6 +92,10 @@ def _tile_shapes(problem: GemmProblem, swap_ab: bool, split_k: int, atoms: Atoms
     shapes = [*itertools.product(layouts, _widths(problem, atoms), CLUSTER_SHAPES[: 1 if is_split else None])]
     if problem.is_reduction_bound and not (is_split or problem.is_paged or problem.gathers):
         shapes += itertools.product([FOUR_WARPGROUPS], _widths(problem, atoms), CLUSTER_SHAPES[:1])
+    is_elementwise = not (swap_ab or groups or problem.blockwise or problem.row_sums)
+    if may_pingpong and is_elementwise and element_cost(problem).instructions >= LONG_EPILOGUE:
+        widths = (each for each in _widths(problem, atoms) if each[0] * len(problem.b) <= WIDE_PINGPONG_COLUMNS)
+        shapes += itertools.product([WIDE_PINGPONG], widths, CLUSTER_SHAPES)
     most = MAX_ACCUMULATORS - ROW_SUM_REGISTERS * bool(problem.row_sums)
     for layout, (tile_n, b_swizzle_width), cluster in shapes:
         config = GemmConfig(

@@ -43,8 +43,6 @@ class GemmConfig:
     """The number of columns in an epilogue subtile."""
     epilogue_stages: int = 0
     """The number of subtiles of each tensor that a warp can stage for TMA. With 0, threads access global memory."""
-    rolls_epilogue: bool = False
-    """True if the subtiles share one copy of the epilogue's code, which then stays in the instruction cache."""
     raster_swizzle: int = 8
     """The number of tiles along M that are visited before moving along N, so that a wave shares operands in L2."""
     m_tiles_per_cta: int = 1
@@ -90,7 +88,7 @@ class GemmConfig:
         parts = [
             f"{self.tile_m} x {self.tile_n} tiles",
             *["A and B swapped"] * self.swap_ab,
-            *["ping-pong"] * self.pingpong,
+            *["ping-pong" + " of two warpgroups each" * (self.warpgroups == 2)] * self.pingpong,
             f"{self.stages} stages",
             *[f"clusters of {self.cluster_m} x {self.cluster_n}"] * (self.cluster_m * self.cluster_n > 1),
             *[f"{self.m_tiles_per_cta} M tiles per CTA"] * (self.m_tiles_per_cta > 1),
@@ -99,6 +97,5 @@ class GemmConfig:
             *[f"{self.promotion_n} columns promoted at a time"] * bool(self.promotion_n),
             *[f"split-K {self.split_k}"] * (self.split_k > 1),
             staging if self.epilogue_stages else "direct epilogue",
-            *["rolled subtiles"] * self.rolls_epilogue,
         ]
         return ", ".join(parts)

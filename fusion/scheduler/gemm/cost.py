@@ -8,9 +8,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from fusion.ir.arithmetic import substitute
 from fusion.ir.dtypes import DataType
 from fusion.ir.ops import OPS
-from fusion.ir.scalar import Scalar, walk
+from fusion.ir.scalar import ZERO, Scalar, find, walk
 from fusion.ir.tensor import GroupedBy
 from fusion.scheduler.access import ceil_div, next_power_of_two, round_up
 from fusion.scheduler.atoms import ACCUMULATOR
@@ -218,8 +219,10 @@ class Estimate:
     def _least_epilogue(self, bandwidth: float) -> float:
         """The part of the epilogue's time that does not depend on how a tile is cut into subtiles."""
         config, costs, each = self.config, self.costs, element_cost(self.problem)
-        element = each.instructions / costs.epilogue_instructions + each.moved_bytes / bandwidth
-        element *= costs.pingpong_epilogue if config.pingpong else 1
+        reused = sum(itemsize * max(1 - period / config.tile_n, 0) for itemsize, period in _tables(self.problem))
+        element = each.instructions / costs.epilogue_instructions + (each.moved_bytes - reused) / bandwidth
+        if config.pingpong:
+            element *= costs.pingpong_epilogue if config.warpgroups == 1 else costs.wide_pingpong_epilogue
         element *= costs.four_warpgroups_epilogue if config.warpgroups == 4 else 1
         return costs.epilogue_start + config.tile_m * config.tile_n * element + self._split_k()
 
@@ -242,7 +245,7 @@ class Estimate:
         transposed = sum(inner == problem.m and itemsize < 4 for inner, itemsize in inputs)
         short = sum(inner is problem.n and itemsize * config.subtile_n < SWIZZLE_BYTES for inner, itemsize in inputs)
         short *= bool(config.epilogue_stages)
-        return transposed * costs.box_row / ACCUMULATOR.rows + short * costs.partial_line / config.subtile_n
+        return transposed * costs.transposed_row / ACCUMULATOR.rows + short * costs.partial_line / config.subtile_n
 
 
 def separate_epilogue(
@@ -259,6 +262,15 @@ def element_cost(problem: GemmProblem) -> ElementCost:
     stored = sum(x.buffer.dtype.itemsize for x in problem.stores)
     summing = SUM_INSTRUCTIONS * len(problem.column_sums.sums) if problem.column_sums else 0
     return ElementCost(_instructions(walk(expressions(problem.epilogue))) + summing, loaded, stored)
+
+
+@functools.lru_cache(maxsize=1024)
+def _tables(problem: GemmProblem) -> list[tuple[int, int]]:
+    """The item size and the period of each input that repeats along N, as RoPE's do. A thread loads one period."""
+    column = problem.n.index
+    wraps = ((x, wrap) for x in problem.inputs for wrap in find("%", x.args) if wrap.args[0] is column)
+    repeating = ((x, wrap.args[1]) for x, wrap in wraps if column not in substitute(x, {wrap: ZERO}).variables)
+    return [(x.dtype.itemsize, period.value) for x, period in repeating if period.is_constant]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -51,12 +51,12 @@ class Editor:
 
     def joined(self, parts: Sequence[Node], dim: int, *, column_major: bool) -> Node:
         """The matrices side by side along `dim`, in a copy with this memory order. One that has it stays as it is."""
+        if len(parts) == 1 and is_column_major(parts[0]) == column_major:
+            return parts[0]
         if column_major:
             return self.transposed(self.joined([*map(self.transposed, parts)], 1 - dim, column_major=False))
         parts = [self.view(as_matrix(each)) for each in parts]
-        if len(parts) > 1:
-            return self.call(aten.cat.default, parts, dim)
-        return self.dense(parts[0]) if is_column_major(parts[0]) else parts[0]
+        return self.call(aten.cat.default, parts, dim) if len(parts) > 1 else self.dense(parts[0])
 
     def dense(self, x: Node) -> Node:
         return self.call(aten.clone.default, x, memory_format=torch.contiguous_format)

@@ -36,9 +36,8 @@ class Epilogue:
 
     def run(self, tile: WorkTile, accumulators: Accumulators) -> None:
         problem, output = self._problem, OutputTile(self._cta, tile, self._mma)
-        results = dict(zip(map(read, problem.contraction.results), accumulators.results, strict=True))
-        for result, fragment in results.items():
-            output.provide(result, fragment.__getitem__)
+        for result, fragment in zip(problem.contraction.results, accumulators.results, strict=True):
+            output.provide(read(result), fragment.__getitem__)
         if groups := problem.contraction.groups:
             check_row_ids(output, groups)
             if groups.writes_padding_rows and not problem.padding_tile_stores:
@@ -54,7 +53,7 @@ class Epilogue:
                 output, accumulators.results[0], problem.blockwise, problem.cached, are_read=bool(problem.stores)
             )
         sums = [each for each in (self._column_sums(output), by_subtile) if each is not None]
-        self._subtiles.run(output, *sums, rolled=results if self._config.rolls_epilogue else None)
+        self._subtiles.run(output, *sums)
         if by_subtile:
             by_subtile.store()
         self._vectors.release()

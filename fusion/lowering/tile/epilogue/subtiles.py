@@ -14,7 +14,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from fusion.ir.arithmetic import all_of, apply
+from fusion.ir.arithmetic import all_of
 from fusion.ir.dtypes import DataType
 from fusion.ir.index import less
 from fusion.ir.scalar import FALSE, TRUE, Scalar
@@ -76,19 +76,11 @@ class SubtileEpilogue:
                     box = self._box(output, each, later + self._stages)
                     cta.call("tma_prefetch", box.tensor_map, *box.coordinates)
 
-    def run(
-        self,
-        output: OutputTile,
-        *sums: PartialColumnSums | SubtileReductions,
-        rolled: Mapping[Scalar, Fragment] | None = None,
-    ) -> None:
-        """With `rolled`, the loop over subtiles is not unrolled. It maps all that is read from registers to those."""
+    def run(self, output: OutputTile, *sums: PartialColumnSums | SubtileReductions) -> None:
         cta, summed = self._cta, [partial for each in sums for partial in each.partials]
         if not (self._stores or summed):
             return
-        for subtile in (cta.loop if rolled else cta.unrolled)("subtile", self._count):
-            for x, fragment in (rolled or {}).items():
-                output.provide(x, self._select(fragment, subtile).__getitem__)
+        for subtile in cta.unrolled("subtile", self._count):
             self._receive_inputs(output, subtile)
             results = self._compute(output, subtile, summed)
             for each in sums:
@@ -96,7 +88,7 @@ class SubtileEpilogue:
             self._store_directly(output, {x: results[x] for x in self._stores if x not in self._outputs})
             self._store_by_tma(output, subtile, {x: results[x] for x in self._outputs})
             # Without a wait for inputs between them, ptxas would overlap the subtiles and run out of registers.
-            if len(results) > 1 and not (self._inputs or rolled):
+            if len(results) > 1 and not self._inputs:
                 cta.call("scheduling_fence")
         if self._inputs:
             cta.assign(self._tiles_done, self._tiles_done + 1)
@@ -106,15 +98,6 @@ class SubtileEpilogue:
         if self._outputs:
             with self._cta.elect_one():
                 self._cta.call("tma_store_wait<0>")
-
-    def _select(self, whole: Fragment, subtile: Scalar) -> Fragment:
-        """Copies a subtile that is chosen at run time. Registers have no such index, so each subtile has a branch."""
-        cta, chosen = self._cta, self._fragment("chosen", subtile, whole.dtype)
-        for each in cta.unrolled("each", self._count):
-            with cta.when(apply("eq", each, subtile)):
-                cta.call("scheduling_fence")
-                cta.map(chosen.moved_to(self._first(each)), whole.__getitem__)
-        return chosen
 
     def _load_inputs(self, output: OutputTile, subtile: Scalar) -> None:
         cta, slot = self._cta, self._slot(subtile)
