@@ -188,17 +188,19 @@ def suits_torch(node: Node) -> bool:
     return bool(a.is_cuda and a.dim() == 2 and ("grouped" not in str(node.target) or (b.dim(), a.stride(1)) == (3, 1)))
 
 
-def _is_constant_scale(node: Node) -> bool:
-    """Whether the node is one FP32 number that the program spells out, such as a scale of 1, which needs no load."""
-    is_spelled_out = node.target is torch.ops.aten.full.default and isinstance(node.args[1], int | float)
-    return is_spelled_out and example(node).dim() == 0 and example(node).dtype is torch.float32
+def _constant_scale(node: Node) -> float | None:
+    """The node's value, if it is one FP32 number that the program spells out. Such a scale needs no load."""
+    if node.target is torch.ops.aten.full.default and isinstance(number := node.args[1], int | float):
+        return number if example(node).dim() == 0 and example(node).dtype is torch.float32 else None
+    return None
 
 
 def scaled_or_grouped_matmul(node: Node, read: Callable[[Node], Tensor], typical: Evaluator) -> Tensor:
     def imported(x: Any) -> Any:
         if not isinstance(x, Node):
             return x
-        return full((), constant(x.args[1], DataType.Float)) if _is_constant_scale(x) else read(x)
+        number = _constant_scale(x)
+        return read(x) if number is None else full((), constant(number, DataType.Float))
 
     arguments, options = map_aggregate((node.args, node.kwargs), imported)
     dtype = DataType.from_torch(example(node).dtype)

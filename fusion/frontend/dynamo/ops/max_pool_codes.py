@@ -67,7 +67,7 @@ def _empty_input(
     _: bool,
 ) -> torch.Tensor:
     shape = (*gradient.shape[: -len(plane)], *plane)
-    return torch.empty_permuted(shape, order, dtype=gradient.dtype, device=gradient.device)
+    return torch.empty_permuted(shape, list(order), dtype=gradient.dtype, device=gradient.device)
 
 
 @torch.library.custom_op("fusion::max_pool_gradient", mutates_args=())

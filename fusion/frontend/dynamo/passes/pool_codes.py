@@ -14,7 +14,7 @@ from fusion.frontend.dynamo.ops.pooling import MAX_PLACES, Side, sides_of
 from fusion.frontend.dynamo.ops.table import aten
 
 MAX_CODES = 256
-_DEFAULTS = ((), (0,), (1,), False)
+_DEFAULTS: tuple[Any, ...] = ((), (0,), (1,), False)
 """The default stride, padding, dilation and ceil mode."""
 
 
@@ -32,7 +32,7 @@ def save_codes(joint: fx.Graph) -> None:
 
 def _windows(dims: int, x: Any, *arguments: Any) -> tuple[list[Side], bool, list[int]] | None:
     """The sides, the ceil mode and the plane that these arguments of a pooling give, unless a size is symbolic."""
-    *lists, ceil_mode = (*arguments, *_DEFAULTS[len(arguments) - 1 :])
+    *lists, ceil_mode = [*arguments, *_DEFAULTS[len(arguments) - 1 :]]
     plane = list(example(x).shape[-dims:])
     is_static = all(isinstance(each, int) for numbers in (plane, *lists) for each in numbers)
     return (sides_of(dims, *lists), ceil_mode, plane) if is_static else None
