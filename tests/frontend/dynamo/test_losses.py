@@ -357,3 +357,15 @@ def test_two_heads_with_checkpointed_features(hopper):
     with watching() as graphs:
         check(hopper, compiled(hopper, loss, CHUNKED), loss, layer())
     assert largest_tensor(graphs) < 40 * 256 / 2
+
+
+@pytest.mark.long
+@in_aten
+@pytest.mark.parametrize("bounds", [{}, {"min": 2, "max": 100}], ids=str)
+def test_a_marked_length_may_shrink(backend, bounds):
+    ours, arguments = compiled(backend, by_token, CHUNKED), layer(torch.float32)
+    for x in (arguments[0], arguments[3]):
+        torch._dynamo.mark_dynamic(x, 1, **bounds)
+    ours(*arguments)
+    for length in (19, 2):
+        check(backend, ours, by_token, layer(torch.float32, length=length))

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+import sys
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fusion.backends.interface import CodegenBackend
 from fusion.backends.registry import backend_for
@@ -37,21 +39,24 @@ def choose(found: LinearLoss, options: Options, *, trains: bool, is_separable: b
     if any(traced_value(size) is None for size in (*value_of(found.x).shape, logits.size(-1))):
         raise Mismatch("its sizes depend on data")
     classes, features = traced_value(logits.size(-1)), traced_value(value_of(found.x).size(-1))
-    nbytes = logits.numel() * logits.itemsize
-    rows = traced_value(math.prod(logits.shape[:-1]))
+    count = math.prod(logits.shape[:-1])
+    rows, nbytes = traced_value(count), traced_value(logits.numel()) * logits.itemsize
     if not rows * classes * features:
         raise Mismatch
-    refusal = _kernel_refusal(found, options, traced_value(nbytes), classes / features)
+    refusal = _kernel_refusal(found, options, nbytes, classes / features)
     width = None if refusal is not None else BLOCK_WIDTH
     trains_weight = trains and value_of(found.weight).requires_grad
     # FP16 has too little range for gradients that a loss scaler has not scaled yet.
     is_early = trains and is_separable and logits.dtype is not torch.half
     may_chunk = not found.others and (trains or width is None) and not (trains_weight and rows <= features)
-    # With dynamic shapes, the comparison is a guard. A fourth matmul is taken only to save twice as much memory.
-    if may_chunk and rows >= 2 * CHUNKS and nbytes > options.logits_bytes * (2 if trains and not is_early else 1):
+    # Chunks need guards on their sizes, which Dynamo refuses where the user has promised a range.
+    may_split = isinstance(count, int) or not statically_known_true(count < sys.maxsize // 2)
+    may_chunk = may_chunk and may_split and rows >= 2 * CHUNKS
+    # A fourth matmul is taken only to save twice as much memory.
+    if may_chunk and nbytes > options.logits_bytes * (2 if trains and not is_early else 1):
         has_room = width is not None and rows >= ROWS_PER_FEATURE * features
         may_be_many = has_room or logits.itemsize >= 4 or not trains_weight
-        chunks = _chunks(traced_value(nbytes), rows, options) if may_be_many else CHUNKS
+        chunks = _chunks(nbytes, rows, options) if may_be_many else CHUNKS
         in_fp32 = has_room and chunks > CHUNKS
         method = Method.EARLY if is_early else Method.RECOMPUTED
         return Plan(method, logits.dtype, squash, width, chunks, width or 1, in_fp32)
