@@ -75,7 +75,8 @@ def _with_loadable_terms(x: Matmul, layouts: Layouts) -> Matmul | Rejection:
     for matrices, depth in zip(zip(*x.terms, strict=True), (x.rank - 1, x.rank - 2), strict=True):
         parts = []
         for matrix in matrices:
-            if isinstance(found := _addressable(matrix, depth, layouts, 0, may_copy=False), Rejection):
+            stored = _copied_along(matrix, depth) if isinstance(view_base(matrix), Gather) else matrix
+            if isinstance(found := _addressable(stored, depth, layouts, 0, may_copy=False), Rejection):
                 return found
             parts.append(found)
         views = (_operand_view(each, depth, layouts, 0) for each in parts)

@@ -134,6 +134,7 @@ MM = "mm", 2
         (lambda x, w, v: x @ w + x.sort().values @ v, [MM, MM]),
         (lambda x, w, v: (x @ w, x * 3 @ v), [MM, ("addmm", 3)]),
         (lambda x, w, v: (x @ w, (y := x * 3) @ v, y), [MM, MM]),
+        (lambda x, w, v: (x @ w, (x * 3).view(torch.half) @ v.half() > 0), [MM, MM]),
         (shared_term, [MM, MM]),
         (written_between, [MM, MM]),
     ],

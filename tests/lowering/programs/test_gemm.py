@@ -211,3 +211,33 @@ def test_an_epilogue_draws_the_numbers_that_a_separate_kernel_would(hopper, monk
     (kernel,) = define(program, inputs, hopper.name).explain(inputs).kernels
     assert (kernel.scheduler, nvrtc.resource_usage(kernel.source, "sm_90a").spill_bytes) == ("matmul", 0)
     torch.testing.assert_close(run("fusion"), run("aten"), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("config", "gathers"), [(GemmConfig(128, pingpong=True, cluster_n=2), False), long(PINGPONG, True)], ids=str
+)
+def test_matrices_that_are_joined_along_k_are_loaded_where_they_lie(check, monkeypatch, config, gathers):
+    def program(x, w, h, b, rows):
+        left = ops.cat([ops.index_select(x, rows, 0) if gathers else x, h], 1)
+        return [ops.matmul(left, ops.cat([ops.permute(w, [1, 0]), ops.permute(b, [1, 0])], 0))]
+
+    case = Case(None, program, lambda x, w, h, b, rows: [(x[rows] if gathers else x) @ w.T + h @ b.T])
+    force(monkeypatch, config)
+    inputs = [matrix(530, 136), matrix(400, 136), matrix(530, 24), matrix(400, 24), torch.randperm(530)]
+    check(case, inputs, kernels=("pointwise",) * gathers + ("matmul",))
+
+
+@pytest.mark.parametrize("width", [128, long(16)])
+def test_the_input_of_a_blockwise_reduction_is_staged(check, monkeypatch, width):
+    """Attention's backward pass needs these sums of its output times that output's gradient, for each head."""
+
+    def program(x, w, other):
+        product = ops.mul(ops.cast(y := ops.linear(x, w), DataType.Float), other)
+        return [y, ops.sum(ops.reshape(product, [x.size(0), 256 // width, width]), [2])]
+
+    def reference(x, w, other):
+        return [y := (x @ w.T).to(BF16).double(), (y * other).unflatten(1, (-1, width)).sum(2)]
+
+    force(monkeypatch, TALL)
+    kernel = check(Case(None, program, reference), [matrix(300, 72), matrix(256, 72), matrix(300, 256)])
+    assert "load_fragment" in kernel.source

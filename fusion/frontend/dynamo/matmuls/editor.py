@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from torch.fx import Graph, Node, map_arg
 
 from fusion.frontend.dynamo.internals import OpOverload
 from fusion.frontend.dynamo.matmuls.matrices import Matrix, Product, as_matrix, as_product, is_column_major
-from fusion.frontend.dynamo.nodes import example, fence, is_plain_matmul, is_view, mutates
+from fusion.frontend.dynamo.nodes import example, is_plain_matmul, is_view, mutates
 from fusion.frontend.dynamo.ops import TABLE
 from fusion.frontend.dynamo.ops.table import aten
 
@@ -80,7 +81,8 @@ class Editor:
 
 
 def is_write(node: Node) -> bool:
-    return mutates(node) or node.target is fence
+    """Whether the node may write in place. A Python function, such as a fence, does not declare that."""
+    return mutates(node) or (inspect.isfunction(node.target) and not is_plain_matmul(node))
 
 
 def may_move(node: Node) -> bool:

@@ -8,10 +8,12 @@ from __future__ import annotations
 from torch.fx import Node
 
 from fusion.frontend.dynamo.matmuls.editor import Editor, cone, is_write
-from fusion.frontend.dynamo.matmuls.matrices import constant_factor, elements, have_one_layout
-from fusion.frontend.dynamo.nodes import base, first, is_plain_matmul, is_view, operand
+from fusion.frontend.dynamo.matmuls.matrices import RESHAPES, as_product, constant_factor, elements, have_one_layout
+from fusion.frontend.dynamo.nodes import base, first, is_plain_matmul, operand
 from fusion.frontend.dynamo.ops.table import aten
 from fusion.frontend.dynamo.passes.pinning import is_pinned
+
+_REARRANGEMENTS = (*RESHAPES, aten.t.default, aten.permute.default)
 
 
 def move_factors(editor: Editor) -> None:
@@ -20,7 +22,7 @@ def move_factors(editor: Editor) -> None:
     for node in list(editor.graph.nodes):
         if (factor := constant_factor(node)) is None or base(first(node)) not in in_memory or is_pinned(node):
             continue
-        views = cone([node], lambda x: filter(is_view, x.users))
+        views = cone([node], lambda x: (user for user in x.users if user.target in _REARRANGEMENTS))
         readers = [user for view in views for user in view.users if user not in views]
         is_large = elements(node) >= editor.least_elements and have_one_layout(node, first(node))
         is_overwritten = any(node < write < each for write in writes for each in readers)
@@ -31,7 +33,11 @@ def move_factors(editor: Editor) -> None:
 
 
 def _can_scale(node: Node, views: list[Node]) -> bool:
-    return node.target is aten.mm.default and sum(each in views for each in node.args) == 1
+    return (
+        node.target is aten.mm.default
+        and as_product(node) is not None
+        and sum(each in views for each in node.args) == 1
+    )
 
 
 def _scale(editor: Editor, node: Node, factor: float) -> None:
