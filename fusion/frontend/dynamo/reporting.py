@@ -38,7 +38,8 @@ def log(text: str) -> None:
 @contextmanager
 def watching() -> Iterator[list[tuple[str, CompiledGraph]]]:
     """Gives a list that receives each graph that is compiled inside the block, with its kind, in any thread."""
-    _watchers.append(graphs := [])
+    graphs: list[tuple[str, CompiledGraph]] = []
+    _watchers.append(graphs)
     try:
         yield graphs
     finally:

@@ -46,7 +46,7 @@ def skewed_linear(x: Tensor, transposed_weight: Tensor) -> Tensor:
     x, weight = x.contiguous(), transposed_weight.T.contiguous()
     result = x.new_empty(len(x), len(weight))
     torch.bmm(_by_set(x), _shifted_rows(weight).mT, out=_skewed(result))
-    result[:, :HEAD], result[:, -TAIL:] = (x @ _ends(weight, 0).T).split((HEAD, TAIL), 1)
+    result[:, :HEAD], result[:, -TAIL:] = torch.split(x @ _ends(weight, 0).T, [HEAD, TAIL], 1)
     return result
 
 
@@ -68,7 +68,7 @@ def skewed_weight_gradient(transposed_matrix: Tensor, x: Tensor) -> Tensor:
     terms = x.new_empty(SETS, columns, features)
     inner = terms.as_strided((SETS, width, features), ((columns + step) * features, features, 1))
     torch.bmm(_skewed(matrix).mT, _by_set(x), out=inner)
-    terms[:, :HEAD], terms[:, -TAIL:] = (_by_set(_ends(matrix, 1)).mT @ _by_set(x)).split((HEAD, TAIL), 1)
+    terms[:, :HEAD], terms[:, -TAIL:] = torch.split(_by_set(_ends(matrix, 1)).mT @ _by_set(x), [HEAD, TAIL], 1)
     return terms
 
 
