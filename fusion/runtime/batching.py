@@ -143,7 +143,7 @@ class _Order:
             touched = [*written, *(library_operand(x, self.layouts) for x in step.tensors)]
         else:
             tensors = step.interface.tensors
-            names = [store.buffer.name for store in step.work.stores] if isinstance(step.work, Formulas) else tensors
+            names = [buffer.name for buffer in step.work.written] if isinstance(step.work, Formulas) else tensors
             touched, written = list(tensors.values()), [tensors[name] for name in names]
         return {self.homes.get(x, x) for x in touched}, {self.homes.get(x, x) for x in written}
 

@@ -89,6 +89,11 @@ class Formulas:
         blockwise = (compute for each in self.blockwise for compute in each.computes)
         return *self.scans, *self.row_reductions, *self.column_reductions, *blockwise, *self.stores
 
+    @property
+    def written(self) -> list[Buffer]:
+        """The buffer of every store, including those of the blockwise reductions."""
+        return [compute.buffer for compute in self.computes if isinstance(compute, Store)]
+
     @functools.cached_property
     def loads(self) -> list[Scalar]:
         return find("load", expressions(self.computes))

@@ -124,6 +124,22 @@ def test_dependent_steps_are_not_batched(backend):
     assert jobs(fd, backend.move_all(inputs)) == [3, 3, 3]
 
 
+@pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
+def test_a_batch_waits_for_the_results_of_blockwise_reductions(backend):
+    inputs = [torch.rand(rows, 256) for rows in (256, 384)]
+    with backend.define() as fd:
+        for x in inputs:
+            blocks = fd.ops.reshape(fd.from_pytorch(x, static_sizes=True), [len(x) // 128, 128, 256])
+            maxima = fd.ops.max(blocks, [1], keepdim=True)
+            scaled = fd.ops.reshape(fd.ops.div(blocks, maxima), list(x.shape))
+            fd.add_output(fd.ops.stride_order(fd.ops.cast(scaled, DataType.Float8_e4m3fn), [0, 1]))
+            fd.add_output(fd.ops.sin(fd.ops.segment_set(maxima)))
+    for x, sines in zip(inputs, backend.run(fd, inputs)[1::2], strict=True):
+        close(sines, x.double().view(-1, 128, 256).amax(1, keepdim=True).sin())
+    kernels = fd.explain(backend.move_all(inputs)).kernels
+    assert [each.scheduler for each in kernels] == ["block_quantize", "block_quantize", "pointwise"]
+
+
 @on_kernel_backends
 def test_an_update_waits_for_the_readers_of_its_target(backend):
     a, b, total = torch.rand(3, 5), torch.rand(6, 6), torch.rand(6, 6)
