@@ -97,6 +97,20 @@ def test_no_collective_passes_a_custom_op_that_could_make_its_own(two):
     assert two.run(of_a_hidden_collective) == [["mm c0 mm w0 mm"]] * 2
 
 
+def of_a_wait_whose_result_is_dropped():
+    def function(x, weight):
+        total = torch.ops._c10d_functional.all_reduce(x, "sum", dist.group.WORLD.group_name)
+        turned, squared = total.t(), weight @ weight
+        collectives.wait_tensor(total)
+        return gathered(turned @ weight)[4:] @ squared
+
+    return events_and_check(function, torch.randn(8, 8), torch.randn(8, 8))
+
+
+def test_a_wait_stays_ahead_of_work_that_reads_its_operand(two):
+    assert two.run(of_a_wait_whose_result_is_dropped) == [["c0 mm w0 mm c1 w1 mm"]] * 2
+
+
 class Wide(nn.Module):
     """Three layers, each of which fills a bucket."""
 

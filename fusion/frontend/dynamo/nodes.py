@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -77,6 +77,15 @@ def base(node: Node) -> Node:
     while is_view(node):
         node = first(node)
     return node
+
+
+def readers(memory: Node) -> Iterator[Node]:
+    """The nodes that take the tensor or a view of it, for more than its sizes."""
+    for user in memory.users:
+        if is_view(user):
+            yield from readers(user)
+        elif user.target not in (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default):
+            yield user
 
 
 def same_view(a: Node, b: Node) -> bool:

@@ -6,13 +6,20 @@ small, and is the last to read that input.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from torch.fx import Graph, Node
 
 from fusion.frontend.dynamo.collectives import is_wait
 from fusion.frontend.dynamo.internals import OpOverload
-from fusion.frontend.dynamo.nodes import base, example, is_plain_matmul, is_view, mutates, traced_value
+from fusion.frontend.dynamo.nodes import (
+    base,
+    example,
+    has_memory,
+    is_plain_matmul,
+    is_view,
+    mutates,
+    readers,
+    traced_value,
+)
 
 
 def free_before_allocating(backward: Graph) -> None:
@@ -35,11 +42,11 @@ def free_before_allocating(backward: Graph) -> None:
 
 def _should_precede(matmul: Node, previous: Node) -> bool:
     """Whether the matmul shares an operand with the previous one, and its others are saved tensors that die in it."""
-    operands = set(map(base, matmul.all_input_nodes))
+    operands = set(map(base, filter(has_memory, matmul.all_input_nodes)))
     saved = operands - set(map(base, previous.all_input_nodes))
-    is_last = all(_is_saved(x) and all(each is matmul or each < previous for each in _readers(x)) for x in saved)
+    is_last = all(_is_saved(x) and all(each is matmul or each < previous for each in readers(x)) for x in saved)
     views = _views_behind(matmul, previous)
-    is_ready = all(x in views or x < previous for each in views for x in each.all_input_nodes)
+    is_ready = all(x in views or x < previous for each in (matmul, *views) for x in each.all_input_nodes)
     return saved != operands and is_last and is_ready and sum(map(_nbytes, saved)) > _nbytes(matmul)
 
 
@@ -47,11 +54,6 @@ def _views_behind(node: Node, place: Node) -> set[Node]:
     """The views that lead to the node's operands, as far as they come after `place`."""
     views = {each for each in node.all_input_nodes if is_view(each) and each > place}
     return views.union(*(_views_behind(each, place) for each in views))
-
-
-def _readers(memory: Node) -> Iterator[Node]:
-    for user in memory.users:
-        yield from _readers(user) if is_view(user) else [user]
 
 
 def _is_saved(node: Node) -> bool:

@@ -7,7 +7,7 @@ gives the written memory a new name, from which the rest of the graph reads.
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +16,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fusion.frontend.dynamo.importing.slice_writes import is_read, window_of_input
 from fusion.frontend.dynamo.internals import OpOverload, tree_leaves
-from fusion.frontend.dynamo.nodes import base, example, fence, first, has_memory, is_view, mutates, traced_op
+from fusion.frontend.dynamo.nodes import base, example, fence, first, has_memory, mutates, readers, traced_op
 from fusion.frontend.dynamo.ops import indexing
 from fusion.frontend.dynamo.ops.table import aten
 from fusion.frontend.dynamo.passes.allocations import allocate_outputs
@@ -76,7 +76,7 @@ def _may_overwrite(update: Update) -> bool:
         return False
     return all(
         reader in update.nodes or _is_write_back(reader, memory) or (reader < update.write and not _may_hold(reader))
-        for reader in _readers(memory)
+        for reader in readers(memory)
     )
 
 
@@ -91,7 +91,7 @@ def _worthwhile(chain: Sequence[Update]) -> Sequence[Update]:
     memory that is not the graph's own, and the others fuse with their neighbours unless that would copy too often.
     """
     source, last = chain[0].source, chain[-1].result
-    is_returned = any(reader.op == "output" for reader in _readers(last))
+    is_returned = any(reader.op == "output" for reader in readers(last))
     if not is_returned and any(_is_write_back(user, source) for user in last.users):
         return [] if len(chain) == 1 and _is_in_place_anyway(chain[0]) else chain
     chain = chain if _is_private(base(source)) else chain[1:]
@@ -180,15 +180,6 @@ def _insert(before: Node, op: Any, *arguments: Any, **options: Any) -> Node:
         node = before.graph.call_function(op, arguments, options)
         node.meta["val"] = op(*map_arg(arguments, example), **options)
     return node
-
-
-def _readers(memory: Node) -> Iterator[Node]:
-    """The nodes that take the tensor or a view of it, for more than its sizes."""
-    for user in memory.users:
-        if is_view(user):
-            yield from _readers(user)
-        elif user.target not in (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default):
-            yield user
 
 
 def _is_read(update: Update) -> bool:

@@ -19,12 +19,14 @@ from fusion.frontend.dynamo.collectives import is_start, is_wait
 from fusion.frontend.dynamo.internals import OpOverload, tree_leaves
 from fusion.frontend.dynamo.nodes import (
     SYMBOLIC,
+    base,
     example,
     first,
     is_attention,
     is_plain_matmul,
     is_view,
     mutates,
+    readers,
     traced_value,
 )
 from fusion.frontend.dynamo.ops import TABLE
@@ -42,7 +44,8 @@ def overlap_collectives(graph: Graph) -> None:
     for node in starts:
         _start_early(order, node)
     for node in filter(is_wait, order.nodes[::-1]):
-        _wait_late(order, node)
+        if not _is_bypassed(node):
+            _wait_late(order, node)
     output = graph.output_node()
     for node in order.nodes[:-1]:
         output.prepend(node)
@@ -74,7 +77,8 @@ def _wait_late(order: _Order, wait: Node) -> None:
             ends.append(place)
         if stops:
             break
-        following.update([node] * follows)
+        if follows:
+            following.add(node)
         has_passed |= is_call
     order.move_furthest([range(start, end) for end in ends], following, to_front=False)
 
@@ -95,10 +99,17 @@ def _is_barrier(node: Node) -> bool:
         return False
     if node.op != "call_function" or mutates(node) or node.meta.get("unbacked_bindings"):
         return True
+    if is_wait(node):
+        return _is_bypassed(node)
     if not isinstance(op, OpOverload):
         return not isinstance(example(node), SYMBOLIC)
     is_known = op.namespace in ("aten", "prims") or op.overloadpacket in TABLE
-    return not (is_start(node) or is_wait(node) or (is_known and not node.is_impure(impure_random=False)))
+    return not (is_start(node) or (is_known and not node.is_impure(impure_random=False)))
+
+
+def _is_bypassed(wait: Node) -> bool:
+    """Whether later work reads the awaited memory, but not through the wait's result. Only the order protects that."""
+    return any(node > wait and not is_wait(node) for node in readers(base(first(wait))))
 
 
 class _Order:
