@@ -98,6 +98,10 @@ def openmp_runtime() -> ctypes.CDLL:
     return ctypes.CDLL(torch._C.__file__)
 
 
+is_zero_tensor: Callable[[torch.Tensor], bool] = torch.Tensor._is_zerotensor
+"""Whether a tensor stands for zeros and has no memory, as the gradient that autograd gives for `sgn` does."""
+
+
 def layout_guard(*tensors: torch.Tensor, resizable: Container[int] = ()) -> Callable[..., bool]:
     """Makes a quick test that its arguments have the types, dtypes, devices, sizes and strides of `tensors`.
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from fusion.backends.torch_internals import is_zero_tensor
 from fusion.ir.values import span_bytes
 from fusion.runtime.footprints import writes_meet
 from fusion.runtime.launcher import Launcher
@@ -79,8 +80,8 @@ def resolved(arguments: Sequence[Any]) -> list[Any]:
 
 
 def needs_copy(x: object) -> bool:
-    """True for a lazily negated view, or one that starts inside an element, as a weight in a mapped file can."""
-    return isinstance(x, torch.Tensor) and (x.is_neg() or x.data_ptr() % x.element_size() != 0)
+    """True for a lazy negation, lazy zeros, or a view that starts inside an element, as one of a mapped file can."""
+    return isinstance(x, torch.Tensor) and (x.is_neg() or is_zero_tensor(x) or x.data_ptr() % x.element_size() != 0)
 
 
 def private_copy(x: torch.Tensor) -> torch.Tensor:

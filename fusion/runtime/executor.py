@@ -49,6 +49,11 @@ def _never(_: Sequence[Any]) -> bool:
     return False
 
 
+def _has_no_layout(x: object) -> bool:
+    """True for a tensor without strides, which checking the call will refuse."""
+    return isinstance(x, torch.Tensor) and (x.layout is not torch.strided or x.is_nested)
+
+
 def _all_settings(readers: Sequence[Callable[[], bool]]) -> Callable[[], Hashable]:
     """A function that reads several of torch's settings."""
     needed = readers or [bool]
@@ -297,7 +302,7 @@ class Executor:
 
     def _stored(self, arguments: Sequence[Any], device: torch.device | None) -> tuple[str, StoredPlan | None]:
         """The name of the call's plan in the store, and that plan if the store has it."""
-        if self._plans is None or device is None:
+        if self._plans is None or device is None or any(map(_has_no_layout, arguments)):
             return "", None
         name = name_of(arguments, self._shaping, device, self._mode())
         return name, self._plans.find(name)

@@ -15,7 +15,7 @@ import torch
 
 from fusion.backends.code import KernelCode
 from fusion.backends.cpu.pages import with_huge_pages
-from fusion.backends.torch_internals import allocator, layout_guard
+from fusion.backends.torch_internals import allocator, is_zero_tensor, layout_guard
 from fusion.ir.dtypes import DataType, Kind
 from fusion.ir.evaluate import Evaluator, compute
 from fusion.ir.extern import EXTERN_OPS
@@ -52,9 +52,8 @@ def signature_function(graph: Graph, shaping: set[int]) -> Callable[[Sequence[An
         x = f"x{slot}"
         parts.append(f"type({x})")
         if not isinstance(declared, Scalar):
-            parts.append(
-                f"{x}.shape, {x}.stride(), {x}.dtype, {x}.device, {x}.data_ptr() % {VECTOR_BYTES}, {x}.is_neg()"
-            )
+            parts.append(f"{x}.shape, {x}.stride(), {x}.dtype, {x}.device, {x}.data_ptr() % {VECTOR_BYTES}")
+            parts.append(f"{x}.is_neg() or {function.constant(is_zero_tensor)}({x})")
         elif slot in shaping:
             parts.append(x)
         elif declared.dtype.kind is Kind.INTEGER:

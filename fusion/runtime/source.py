@@ -6,7 +6,7 @@ The text holds only numbers and names that fusion makes. Every other value reach
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -32,6 +32,10 @@ class Namespace:
             name = self._names[id(value)] = f"{stem}_{len(self.values)}"
             self.values[name] = value
         return self._names[id(value)]
+
+    def evaluate(self, expression: str, variables: Mapping[str, Any]) -> Any:
+        """The value that an expression would have in a generated function with these local variables."""
+        return eval(expression, self.values, variables)
 
     def define(self, signature: str, body: Iterable[str]) -> Any:
         """Makes the function `def signature: body`. Functions with the same text share their byte code."""

@@ -1,6 +1,7 @@
 """All that this front end takes from torch's private modules. A back end has no public way to any of it."""
 
 import dataclasses
+import functools
 import importlib
 import inspect
 import sys
@@ -156,9 +157,20 @@ def jagged_like(values: torch.Tensor, like: Any) -> Any:
 
 
 def is_only_owner(x: torch.Tensor) -> bool:
-    """Whether torch has allocated the tensor's memory, and no other tensor has it. The storage's own handle counts."""
+    """Whether torch has allocated the tensor's memory, and nothing else refers to it: no tensor, and no storage."""
+    return _holders(x) == _holders_of_a_new_tensor()
+
+
+def _holders(x: torch.Tensor) -> tuple[bool, int, int]:
+    """Whether the tensor's storage is torch's own, and its references in C++ and in Python."""
     storage = x.untyped_storage()
-    return storage.resizable() and torch._C._storage_Use_Count(storage._cdata) == 2
+    return storage.resizable(), torch._C._storage_Use_Count(storage._cdata), sys.getrefcount(storage)
+
+
+@functools.cache
+def _holders_of_a_new_tensor() -> tuple[bool, int, int]:
+    with outside_tracing():
+        return _holders(torch.empty(1, device="cpu"))
 
 
 def allow_retained_graphs() -> None:

@@ -1,5 +1,6 @@
 """Kernels write over tensors that die, and over no tensor that anything could still read."""
 
+import functools
 import itertools
 
 import pytest
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 from frontend.dynamo.against_eager import check, compiled, copies, explained, trained
 from support import long
 from torch.autograd.graph import saved_tensors_hooks
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import fusion
 
@@ -89,6 +90,29 @@ def test_saved_tensors_survive_for_whoever_still_needs_them(backend):
         loss = ours(*given)
     torch.testing.assert_close(torch.autograd.grad(loss, given), expected)
     assert all(torch.equal(*pair) for pair in held)
+
+    def as_storage(x):
+        return x.untyped_storage(), x.storage_offset(), x.shape, x.stride()
+
+    with saved_tensors_hooks(as_storage, lambda packed: given[0].new_empty(0).set_(*packed)):
+        loss = ours(*given)
+    for _ in range(2):
+        torch.testing.assert_close(torch.autograd.grad(loss, given, retain_graph=True), expected)
+
+
+@on_real_memory
+def test_a_product_that_a_selective_checkpoint_keeps_is_not_overwritten(backend):
+    def function(x, w):
+        return (x @ w).softmax(-1)
+
+    def gradients(block):
+        keeping = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+        loss = checkpoint(lambda: block(*given).square().sum(), use_reentrant=False, context_fn=keeping)
+        return torch.autograd.grad(loss, given)
+
+    given, ours = copies(operands(), backend.device), compiled(backend, function, matmul="aten")
+    ours(*given)
+    torch.testing.assert_close(gradients(ours), gradients(function), atol=1e-4, rtol=1e-4)
 
 
 @on_own_kernels

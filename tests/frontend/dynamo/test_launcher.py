@@ -1,5 +1,7 @@
 """A graph's launcher serves a whole class of sizes, and leaves to the regions whatever tracing did not foresee."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -21,6 +23,7 @@ RESULTS = {
     "transposed": lambda x: x.t().contiguous().t(),
     "misaligned": lambda x: torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape),
     "negated": lambda x: torch._neg_view(-x),
+    "nested": lambda x: torch.nested.nested_tensor(list(x)),
     "shorter": lambda x: x[1:],
     "narrower": torch.Tensor.half,
 }
@@ -153,7 +156,11 @@ def test_a_library_may_return_any_layout_on_any_call(backend, handovers, dynamic
 
 
 @on_fast_backends
-@pytest.mark.parametrize(("result", "message"), [("shorter", "size 3 in dim 0"), ("narrower", "dtype torch.float16")])
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize(
+    ("result", "message"),
+    [("shorter", "size 3 in dim 0"), ("narrower", "dtype torch.float16"), ("nested", "is nested")],
+)
 def test_no_kernel_reads_a_result_that_is_not_what_was_promised(backend, handovers, result, message):
     ours, x = compiled(backend, lambda x: twice(x) + 1), torch.randn(4, 8, device=backend.device)
     ours(x)
@@ -175,6 +182,25 @@ def test_arguments_and_saved_tensors_may_change_their_layouts(backend, handovers
     with torch.autograd.graph.saved_tensors_hooks(RESULTS["transposed"], lambda x: x):
         agree(backend, ours, function, trained(6, 8), weight)
     assert handovers == [0, 0, 0]
+
+
+@on_fast_backends
+def test_a_gradient_may_be_zeros_that_have_no_memory(backend):
+    """Autograd gives such zeros for `sgn`, and slices them for `cat`."""
+    ours, x = compiled(backend, torch.sin), torch.randn(4, 8, device=backend.device, requires_grad=True)
+    for after in (torch.exp, torch.sgn, lambda y: torch.cat([x, y]).sgn(), torch.exp):
+        torch.testing.assert_close(*(torch.autograd.grad(after(f(x)).sum(), x) for f in (ours, torch.sin)))
+
+
+@on_fast_backends
+def test_a_size_may_be_computed_in_floating_point(backend):
+    def function(x):
+        return x[: int(len(x) * 0.7)].sin(), x.new_ones(math.ceil(torch.sym_sqrt(len(x)))) * x[0]
+
+    ours = compiled(backend, function)
+    for length in (20, 23, 27):
+        x = of_length(torch.randn(length, device=backend.device))
+        torch.testing.assert_close(ours(x), function(x))
 
 
 class Calls(TorchDispatchMode):

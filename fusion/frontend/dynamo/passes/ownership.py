@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusion.frontend.dynamo.internals import OpOverload, is_only_owner, tree_leaves
+from fusion.frontend.dynamo.internals import OpOverload, has_dispatch_mode, is_only_owner, outside_tracing, tree_leaves
 from fusion.frontend.dynamo.nodes import (
     base,
     example,
@@ -81,3 +81,11 @@ def owning(run: Callable[[list[Any]], Any], positions: Sequence[int]) -> Callabl
         return run(arguments)
 
     return run_on_own_memory if positions else run
+
+
+def safe_to_overwrite(x: torch.Tensor) -> torch.Tensor:
+    """A donated tensor, or under a dispatch mode a copy of it. A mode may keep any tensor, as a checkpoint's does."""
+    if not has_dispatch_mode():
+        return x
+    with outside_tracing():
+        return x.clone()

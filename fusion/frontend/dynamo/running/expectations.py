@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fusion.backends.torch_internals import layout_guard
+from fusion.backends.torch_internals import is_zero_tensor, layout_guard
 from fusion.frontend.dynamo.running.strides import has_strides
 
 
@@ -22,7 +22,7 @@ class Expected(NamedTuple):
 
     def fits(self, x: Any) -> bool:
         is_plain = isinstance(x, torch.Tensor) and type(x).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-        if not is_plain or x.layout is not torch.strided or x.is_nested or x.is_neg():
+        if not is_plain or x.layout is not torch.strided or x.is_nested or x.is_neg() or is_zero_tensor(x):
             return False
         has_layout = self.layout is None or (x.shape == self.layout[0] and has_strides(x, self.layout[1]))
         return has_layout and (x.dtype, x.device, x.dim()) == (self.dtype, self.device, self.rank)

@@ -58,9 +58,9 @@ class _Inlined:
 
 def write_launcher(script: Script, sizes: Mapping[str, int]) -> Launcher:
     """The launcher for the class of these sizes, under the present `SETTINGS`. It plans and compiles what it must."""
-    recycles = not any(setting() for setting in SETTINGS)
+    recycles, donates = not any(setting() for setting in SETTINGS), not has_dispatch_mode()
     with outside_tracing(), without_collection():
-        return _Writer(script, sizes).launcher(recycles=recycles)
+        return _Writer(script, sizes).launcher(recycles=recycles, donates=donates)
 
 
 class _Writer:
@@ -73,13 +73,12 @@ class _Writer:
         self._recycler = Recycler()
         self._plans: dict[Hashable, _Inlined | None] = {}
 
-    def launcher(self, *, recycles: bool) -> Launcher:
+    def launcher(self, *, recycles: bool, donates: bool) -> Launcher:
         inlined = 0
         for number, step in enumerate(self._script.steps):
             if isinstance(step, Call):
                 self._call(number, step)
-            elif step.operands is not None and (plan := self._plan(step, step.operands)) is not None:
-                self._region(number, step, step.operands, plan)
+            elif (donates or not step.overwrites) and self._inline(number, step):
                 inlined += 1
             else:
                 self._call(number, Call(step.line))
@@ -117,8 +116,16 @@ class _Writer:
         text = _VARIABLE.sub(lambda found: names.get(found[0], found[0]), text) if merged else text
         recycler = self._recycler
         recycler.leaked.update(names.values() if step.may_keep else ())
-        (recycler.barriers if step.has_effects else recycler.producers).add(len(self._lines))
+        (recycler.barriers if step.is_foreign else recycler.producers).add(len(self._lines))
+        variables.foreign.update(results if step.is_foreign else ())
         self._lines.append(Line(text, results, tuple(names.values())))
+
+    def _inline(self, number: int, step: RegionCall) -> bool:
+        """Writes the steps of a region's plan. False if only its executor can run the region."""
+        if step.operands is None or (plan := self._plan(step, step.operands)) is None:
+            return False
+        self._region(number, step, step.operands, plan)
+        return True
 
     def _plan(self, step: RegionCall, operands: Sequence[str | Scalar]) -> _Inlined | None:
         """The plan for a region's expected operands, unless only its executor can run it."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
@@ -26,7 +25,7 @@ class Measures:
     def __init__(self, extents: Mapping[Scalar, str], sizes: Mapping[str, int], namespace: Namespace) -> None:
         """`extents` has the Python for each symbol in terms of `sizes`, which are those of the present call."""
         self._extents, self._sizes, self._namespace = extents, sizes, namespace
-        self._evaluate = Evaluator({x: eval(text, {"math": math, **sizes}) for x, text in extents.items()})
+        self._evaluate = Evaluator({x: namespace.evaluate(text, sizes) for x, text in extents.items()})
         self._lines: list[str] = []
         self._names: dict[Numbers, str] = {}
         self._invariants: set[Invariant] = set()

@@ -40,8 +40,8 @@ class Call:
     """The variables that it reads for their elements alone, so that any tensor on the same memory would do."""
     may_keep: bool = True
     """False if it is certain that neither its results nor anything else will refer to what it reads."""
-    has_effects: bool = False
-    """True for a call that may do more than compute its results, such as a custom op."""
+    is_foreign: bool = False
+    """True for code that fusion knows nothing of, such as a custom op. It may switch streams, and return anything."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,8 @@ class RegionCall:
     executor: Executor
     operands: tuple[str | Scalar, ...] | None
     """The variable or the size for each input of the region. It is None if a size is known only as the graph runs."""
+    overwrites: bool
+    """Whether any operand is donated."""
 
 
 @dataclass(frozen=True)

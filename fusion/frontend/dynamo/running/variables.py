@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from fusion.backends.torch_internals import reinterpret
 from fusion.frontend.dynamo.running.expectations import Expectation, Expected
 from fusion.frontend.dynamo.running.measures import Measures, Numbers, varies
-from fusion.frontend.dynamo.running.script import Place, Script
+from fusion.frontend.dynamo.running.script import Layout, Place, Script
 from fusion.frontend.dynamo.running.strides import has_strides
 from fusion.ir.layout import VECTOR_BYTES
 from fusion.ir.scalar import ZERO, Scalar
@@ -43,6 +43,8 @@ class Variables:
         self.lines: list[Line] = []
         self.misalignments: dict[str, int] = {}
         """The tensors whose layouts and addresses are certain, each with its bytes past a multiple of 16."""
+        self.foreign: set[str] = set()
+        """The results of custom ops, which may be tensors of any kind."""
         self._laid_out: set[str] = set()
         self._made: set[str] = set()
         self._merged: dict[Hashable, str] = {}
@@ -123,17 +125,25 @@ class Variables:
         return Line(f"{name} = {call}", (name,), (base,))
 
     def _test(self, checks: _Checks, step: int) -> str:
-        layouts, name_of, expected, tests = self._script.layouts, self._measures.name, [], list[str]()
-        for name in checks.layouts:
-            shape, strides, dtype, device, _ = layouts[name]
-            is_dynamic = varies((shape, strides))
-            static = None if is_dynamic else self._measures.present((shape, strides))
-            expected.append(Expected(dtype, device, len(shape), static))
-            if is_dynamic:
-                lenient = f"{self._constant(has_strides, 'has_strides')}({name}, {name_of(strides)})"
-                tests += f"{name}.shape == {name_of(shape)}", f"({name}.stride() == {name_of(strides)} or {lenient})"
-        if expected:
-            expectation, tensors = self._constant(Expectation(expected), "expected"), listed(checks.layouts)
-            tests.insert(0, f"({expectation}.recognises({tensors}) or {expectation}.admits({tensors}))")
+        layouts = self._script.layouts
+        tests = list(self._layout_tests(checks.layouts)) if checks.layouts else []
         tests += (f"{x}.data_ptr() & {VECTOR_BYTES - 1} == {layouts[x].misalignment}" for x in checks.addresses)
         return self.leave_unless(" and ".join(tests), step) if tests else ""
+
+    def _layout_tests(self, names: Sequence[str]) -> Iterator[str]:
+        """Python that tests the tensors' kinds and static layouts in one call, and then each dynamic layout."""
+        layouts = {name: self._script.layouts[name] for name in names}
+        # Torch's guard aborts the process on a nested tensor.
+        yield from (f"not {name}.is_nested" for name in names if name in self.foreign)
+        expectation = self._constant(Expectation(list(map(self._expected, layouts.values()))), "expected")
+        yield f"({expectation}.recognises({listed(names)}) or {expectation}.admits({listed(names)}))"
+        for name, layout in layouts.items():
+            if varies((layout.shape, layout.strides)):
+                shape, strides = map(self._measures.name, (layout.shape, layout.strides))
+                lenient = f"{self._constant(has_strides, 'has_strides')}({name}, {strides})"
+                yield f"{name}.shape == {shape} and ({name}.stride() == {strides} or {lenient})"
+
+    def _expected(self, layout: Layout) -> Expected:
+        numbers = layout.shape, layout.strides
+        static = None if varies(numbers) else self._measures.present(numbers)
+        return Expected(layout.dtype, layout.device, len(layout.shape), static)

@@ -16,9 +16,9 @@ from torch.fx import GraphModule, Node
 from fusion.backends.cpu.pages import with_huge_pages
 from fusion.frontend.dynamo.importing.importer import Imported
 from fusion.frontend.dynamo.internals import OpOverload
-from fusion.frontend.dynamo.nodes import MATMULS, base, example, first, is_plain_matmul, is_view, op_name
+from fusion.frontend.dynamo.nodes import MATMULS, base, example, first, is_plain_matmul, is_view, op_name, traced_op
 from fusion.frontend.dynamo.ops.table import aten
-from fusion.frontend.dynamo.passes.ownership import has_own_memory, only_reads
+from fusion.frontend.dynamo.passes.ownership import has_own_memory, only_reads, safe_to_overwrite
 from fusion.frontend.dynamo.regions.cutting import Region, in_order
 from fusion.frontend.dynamo.running.control_flow import Subgraph
 from fusion.frontend.dynamo.running.launching import GraphRunner
@@ -117,10 +117,12 @@ class Wrapper:
 
     def _run_region(self, region: Region, executor: Executor) -> None:
         texts, layouts, device = list(map(self._operand, region.arguments)), self._layouts, self._imported.device
-        call = f"{self._constant(executor.run, 'fused')}(({listed(texts)}), {self._constant(device, 'device')})"
+        donated, safe = set(region.donated), self._constant(safe_to_overwrite, "safe_to_overwrite")
+        passed = (f"{safe}({text})" if x in donated else text for x, text in zip(region.arguments, texts, strict=True))
+        call = f"{self._constant(executor.run, 'fused')}(({listed(passed)}), {self._constant(device, 'device')})"
         results = [self._imported.inputs[x] if isinstance(x, Input) else x for x in region.results]
         line, operands = self._line(results, call, unpacks=True), tuple(map(self._known, region.arguments, texts))
-        self._steps.append(RegionCall(line, executor, None if None in operands else cast(Any, operands)))
+        self._steps.append(RegionCall(line, executor, None if None in operands else cast(Any, operands), bool(donated)))
         self._orders.update(region.results)
         for name, (x, order), output in zip(line.results, region.results.items(), executor.graph.outputs, strict=True):
             if output.target is not None:
@@ -142,8 +144,8 @@ class Wrapper:
         line = self._line([node], self._expression(node))
         is_pure = only_reads(node) and not is_view(node)
         may_keep = not (is_pure and (is_plain_matmul(node) or op_name(node).startswith(_KEEPING_NOTHING)))
-        has_effects = not is_pure and isinstance(node.target, OpOverload) and node.target.namespace != "aten"
-        self._steps.append(Call(line, frozenset(line.reads if is_pure else ()), may_keep, has_effects))
+        is_foreign = _is_foreign(node)
+        self._steps.append(Call(line, frozenset(line.reads if is_pure else ()), may_keep, is_foreign))
         self._fresh.update(line.results if has_own_memory(node) else ())
         self._matmuls += line.results * is_plain_matmul(node)
         if not is_pure:
@@ -300,6 +302,13 @@ class Wrapper:
     def _has_no_gaps(self, node: Node) -> bool:
         """Whether eager's strides put each element of a stored node where its kernel does."""
         return max(self._restrided(node), default=1) == 1 or not self._sizes.typical(self._imported.stored[node].numel)
+
+
+def _is_foreign(node: Node) -> bool:
+    """Whether the node is a call of a custom op or a collective, or picks one of the results of such a call."""
+    call = first(node) if node.target is operator.getitem else node
+    op = traced_op(call)
+    return isinstance(op, OpOverload) and op.namespace != "aten" and not only_reads(call)
 
 
 def _changes_layout(node: Node) -> bool:
