@@ -32,8 +32,6 @@ SPAWN = multiprocessing.get_context("spawn")
 """Children cannot be forked, as importing torchao starts CUDA."""
 ROUNDS = 7
 ROUND_SECONDS = 0.15
-CHECKS_AT_ONCE = 2
-"""A check in FP32 takes several times a step's memory."""
 
 Result = dict[str, Any]
 Children = dict[str, ProcessPoolExecutor]
@@ -146,6 +144,7 @@ def in_parallel(method: str, children: dict[str, Children], results: dict[str, R
                 result.update(children[workload][name].submit(_call, method, workload).result())
         except Exception as error:
             result["failure"] = str(error.__cause__ or error)
+            children[workload][name].shutdown()  # Its memory would make the others fail too.
 
     with ThreadPoolExecutor(jobs) as pool:
         for workload, pair in children.items():
@@ -171,7 +170,7 @@ def measure(children: dict[str, Children], jobs: int, *, profiles: bool) -> dict
     """Compiles some workloads together, and then times them one by one. Their memory is free afterwards."""
     results: dict[str, Result] = {workload: {name: {} for name in pair} for workload, pair in children.items()}
     in_parallel("start", children, results, jobs)
-    in_parallel("check", children, results, CHECKS_AT_ONCE)
+    in_parallel("check", children, results, jobs=1)  # A check in FP32 takes several times a step's memory.
     for workload, result in results.items():
         working = {name: child for name, child in children[workload].items() if "failure" not in result[name]}
         for name, ms in time_in_turns(working) if working else ():
