@@ -75,7 +75,8 @@ class Training(Workload):
     def check(self, compiled):
         """Compares the loss and the gradients with those of eager in FP32.
 
-        Eager's own distance from them sets the tolerance, since rounding, routing and dropout all cause some.
+        Eager's own distance from them sets the tolerance, since rounding, routing and dropout all cause some. With
+        dropout that distance is most of the gradient, so the margin has a cap, without which zeros would pass.
         """
 
         def results(model, function, batch, autocast):
@@ -93,4 +94,4 @@ class Training(Workload):
 
         eager, ours = errors(self.function), errors(compiled)
         expect_at_most(ours[0], 1.5 * eager[0] + 0.02, "the loss")
-        return expect_at_most(ours[1], 1.5 * eager[1] + 0.01, "the gradient")
+        return expect_at_most(ours[1], eager[1] + min(eager[1] / 2, 0.1) + 0.01, "the gradient")
