@@ -29,6 +29,7 @@ from fusion.ir.passes.specialize import Specializer
 from fusion.runtime.aliasing import guard_writes, needs_copy, resolved, through_copies
 from fusion.runtime.caches import Bounded
 from fusion.runtime.calls import CallChecker, CheckedCall
+from fusion.runtime.estimates import program_cycles
 from fusion.runtime.kernels import Builds, compile_all
 from fusion.runtime.launcher import Launcher, match_function, plan_function, signature_function
 from fusion.runtime.outputs import simplify_keeping_copies
@@ -260,6 +261,12 @@ class Executor:
         with self._planning(), contextlib.suppress(Exception):
             return self._planner.program(call, call.codegen(may_describe=True)[0]).library_calls()
         return {}
+
+    def cycles(self, examples: Sequence[Any], device: torch.device) -> float:
+        """`program_cycles` for a call like this one. Nothing is compiled."""
+        call = self._calls.trust(examples, device, self._backend)
+        with self._planning():
+            return program_cycles(self._planner.program(call, call.codegen(may_describe=True)[0]), call.evaluate)
 
     @contextlib.contextmanager
     def _planning(self) -> Iterator[None]:

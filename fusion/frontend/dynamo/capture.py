@@ -203,7 +203,7 @@ class Capture:
         lower_losses(graph)
         on_gpu = any(isinstance(value := example(node), torch.Tensor) and value.is_cuda for node in graph.nodes)
         options = replace(self.options, backend=self._backend(on_gpu=on_gpu))
-        regroup_matmuls(graph, options)
+        regroup_matmuls(graph, options, is_inference=kind == INFERENCE)
         if kind == BACKWARD:
             free_before_allocating(graph)
         update_in_place(graph)

@@ -90,6 +90,11 @@ class CompiledGraph:
         for each in self.subgraphs.values():
             each.prepare(builds)
 
+    def cycles(self) -> float:
+        """The estimated time of the regions on a GPU, at the sizes that were traced."""
+        with unset_fake_temporarily():
+            return sum(each.cycles(self.examples(x), self.imported.device) for x, each in self.regions.items())
+
     def examples(self, region: Region) -> list[Any]:
         """Arguments for the region that have the traced sizes and layouts, and no memory."""
         return [self.imported.sizes.typical(x) if isinstance(x, Scalar) else self._example(x) for x in region.arguments]

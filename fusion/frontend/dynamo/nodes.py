@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from fusion.backends.torch_internals import named_arguments
 from fusion.frontend.dynamo.internals import OpOverload, flex_attention, flex_attention_backward, tree_leaves
 from fusion.frontend.dynamo.ops.table import aten
-from fusion.ir.extern.matmuls import matmul_sum
+from fusion.ir.extern.matmuls import matmul_sum, row_scaled_mm
 from fusion.ir.layout import order_of_strides
 
 MATMULS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
@@ -95,8 +95,8 @@ def same_view(a: Node, b: Node) -> bool:
 
 
 def is_plain_matmul(node: Node) -> bool:
-    """Whether the node is a matmul without scales or groups, or a sum of such."""
-    return node.target in MATMULS or node.target is matmul_sum
+    """Whether the node is a matmul without block scales or groups, or a sum of such."""
+    return node.target in (*MATMULS, matmul_sum, row_scaled_mm)
 
 
 def is_flex(node: Node) -> bool:

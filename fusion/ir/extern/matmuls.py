@@ -21,6 +21,12 @@ def matmul_sum(*operands: Tensor) -> Tensor:
     return result
 
 
+def row_scaled_mm(a: Tensor, b: Tensor, factors: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`factors * (a @ b) + bias`, with an FP32 factor for each row. A kernel scales its accumulator, and ATen `a`."""
+    a = (a * factors).to(a.dtype)
+    return torch.mm(a, b) if bias is None else torch.addmm(bias, a, b)
+
+
 def matmul_by_row(a: Tensor, b: Tensor, ids: Tensor) -> Tensor:
     """The matmul of `GroupedBy.ROW_IDS`."""
     result = a.new_zeros(a.size(0), b.size(2))

@@ -110,6 +110,11 @@ def gain(
     return (library + separate) / _choose(formulas, given, target).cycles
 
 
+def cycles(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> float:
+    """The estimated time of the best kernel."""
+    return _choose(formulas, _sizes(formulas, sizes, target), target).cycles
+
+
 def _library_cycles(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> float:
     """For a sum of products, cuBLAS takes a call for each term, and each call but the first reads the result."""
     contraction, bare = formulas.contraction, _bare(formulas)

@@ -16,9 +16,9 @@ from fusion.frontend.dynamo.nodes import is_plain_matmul, operand
 from fusion.frontend.dynamo.ops import Result, Unsupported
 from fusion.frontend.dynamo.ops.table import aten
 from fusion.frontend.dynamo.options import Options
-from fusion.ir import DataType, Tensor, primitives
+from fusion.ir import DataType, Tensor, matmuls, primitives
 from fusion.ir.evaluate import Evaluator
-from fusion.ir.extern.matmuls import matmul_sum
+from fusion.ir.extern.matmuls import matmul_sum, row_scaled_mm
 from fusion.ir.graph import topological
 from fusion.ir.scalar import constant
 from fusion.ir.tensor import ExternMatmul, Input
@@ -50,8 +50,19 @@ def import_matmul(
     dispatcher = Dispatcher(backend.target(device), options.matmul, allows_tf32())
     if (refusal := dispatcher.refusal([out.dtype] if is_plain else [])) is not None:
         raise Unsupported(refusal.reason)
-    value = _as_call(node, out, read) if is_plain else scaled_or_grouped_matmul(node, read, typical)
+    if node.target is row_scaled_mm:
+        value = _with_row_factors(out, *(read(operand(node, position)) for position in range(len(node.args))))
+    else:
+        value = _as_call(node, out, read) if is_plain else scaled_or_grouped_matmul(node, read, typical)
     return MatmulForm(value, tuple(x for x in topological([value]) if isinstance(x, Input)))
+
+
+def _with_row_factors(out: Result, a: Tensor, b: Tensor, factors: Tensor, bias: Tensor | None = None) -> Tensor:
+    """cuBLAS could not apply the factors before it rounds, so this is no call that could go back to it."""
+    result = matmuls.matmul(a, b) * primitives.broadcast(factors, out.shape, (0, 1))
+    if bias is not None:
+        result += primitives.broadcast(primitives.cast(bias, result.dtype), out.shape, (1,))
+    return primitives.cast(result, out.dtype)
 
 
 def _as_call(node: Node, out: Result, read: Callable[[Node], Tensor]) -> ExternMatmul:

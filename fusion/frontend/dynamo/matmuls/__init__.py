@@ -10,6 +10,7 @@ from torch.fx import Graph
 from fusion.frontend.dynamo.importing.matmuls import generates_gemms
 from fusion.frontend.dynamo.matmuls.editor import Editor
 from fusion.frontend.dynamo.matmuls.factors import move_factors
+from fusion.frontend.dynamo.matmuls.norms import split_norms
 from fusion.frontend.dynamo.matmuls.siblings import join_siblings
 from fusion.frontend.dynamo.matmuls.small_work import gather_small_work
 from fusion.frontend.dynamo.matmuls.sums import join_sums
@@ -20,9 +21,11 @@ LEAST_ELEMENTS = 1 << 20
 """With "auto", a smaller tensor is not worth a rewrite: it stays in L2, and its matmuls may need split-K."""
 
 
-def regroup_matmuls(graph: Graph, options: Options) -> None:
+def regroup_matmuls(graph: Graph, options: Options, *, is_inference: bool = False) -> None:
     """Does nothing unless the graph's 16-bit matmuls may run in generated kernels."""
     if generates_gemms(options, main_device(graph)):
         editor = Editor(graph, least_elements=LEAST_ELEMENTS if options.matmul == "auto" else 1)
         for rewrite in (join_sums, join_siblings, move_factors, gather_small_work):
             rewrite(editor)
+        if is_inference:
+            split_norms(editor, options)
