@@ -124,8 +124,8 @@ def test_zeros_and_nans_stay_in_their_rows_and_no_row_depends_on_the_batch(backe
 @pytest.mark.long
 @on_kernel_backends
 @pytest.mark.usefixtures("at_any_gain")
-@pytest.mark.parametrize("family", ["Llama", "Qwen3"])
-def test_the_norms_between_the_layers_of_an_unchanged_model_are_split(backend, family):
+@pytest.mark.parametrize(("family", "dynamic"), [("Llama", True), ("Qwen3", False)])
+def test_the_norms_between_the_layers_of_an_unchanged_model_are_split(backend, family, dynamic):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 192, "intermediate_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
     config = getattr(transformers, f"{family}Config")(**sizes, head_dim=64, num_hidden_layers=2, vocab_size=96)
@@ -136,7 +136,7 @@ def test_the_norms_between_the_layers_of_an_unchanged_model_are_split(backend, f
         return model(tokens, use_cache=False).last_hidden_state
 
     with torch.no_grad(), watching() as graphs:
-        actual, eager = compiled(backend, states, matmul="fusion")(tokens), states(tokens)
+        actual, eager = compiled(backend, states, matmul="fusion", dynamic=dynamic)(tokens), states(tokens)
         model.double()
         exact = states(tokens)
     assert (actual - exact).norm() <= (eager - exact).norm()

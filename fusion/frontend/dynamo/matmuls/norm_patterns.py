@@ -92,9 +92,9 @@ def _is_computed_from(x: Node, producer: Node) -> bool:
 
 
 def _is_row_op(node: Node) -> bool:
-    """Whether the node is arithmetic on one tensor and constants, as in `rsqrt(mean + eps)`."""
+    """Whether the node is arithmetic on one tensor and numbers. Under dynamic shapes, `eps` is a 0-d tensor."""
     is_arithmetic = getattr(node.target, "overloadpacket", None) in _ROW_OPS
-    return is_arithmetic and sum(isinstance(example(x), torch.Tensor) for x in node.all_input_nodes) == 1
+    return is_arithmetic and sum(getattr(example(x), "ndim", 0) > 0 for x in node.all_input_nodes) == 1
 
 
 def _other_factor(node: Node, known: Node) -> Node | float | None:
