@@ -112,6 +112,19 @@ def test_split_norms_under_dynamic_shapes(backend, norm, readers, hidden):
 @pytest.mark.long
 @on_kernel_backends
 @pytest.mark.usefixtures("at_any_gain")
+@pytest.mark.parametrize(("k", "hidden"), [(8192, 192), (64, 2048)])
+def test_a_split_norm_of_few_rows_beside_a_gemm_that_splits_k(backend, k, hidden):
+    given = copies(operands((11,), k, hidden), backend.device)
+    with watching() as graphs:
+        ours = compiled(backend, block(), matmul="fusion")
+        assert_as_accurate_as_eager(lambda *x: ours(*x)[1:], lambda *x: block()(*x)[1:], given)
+    assert any("split-K" in each.schedule for each in report_graphs(graphs, backend.name).kernels)
+    assert count_split(graphs[0][1].imported.graph) == 2
+
+
+@pytest.mark.long
+@on_kernel_backends
+@pytest.mark.usefixtures("at_any_gain")
 def test_zeros_and_nans_stay_in_their_rows_and_no_row_depends_on_the_batch(backend):
     given, ours = copies(operands((M,)), backend.device), compiled(backend, block(), matmul="fusion", dynamic=False)
     x, residual, *weights = given
@@ -193,7 +206,7 @@ def test_fp16_lacks_the_range_for_a_split_norm():
         (8192, 576, 1536, gated, 2),
         (8192, 4096, 14336, gated, 0),
         (16, 576, 1536, gated, 0),
-        pytest.param(8192, 1024, 4096, gated, 0, marks=pytest.mark.long),
+        pytest.param(2048, 1024, 3584, gated, 0, marks=pytest.mark.long),
         pytest.param(8192, 576, 576, with_bias, 0, marks=pytest.mark.long, id="read by cuBLAS"),
     ],
 )

@@ -30,6 +30,8 @@ from fusion.scheduler.tma import SWIZZLE_BYTES
 
 BLOCK_WIDTH = 64
 """The most columns in one partial sum. It divides the widths of all the fastest tiles."""
+MOST_SAVED = 0.8
+"""A split saves one read of the norm's input, and at most this share of that remains after the epilogues' new work."""
 
 
 def split_norms(editor: Editor, options: Options) -> None:
@@ -50,7 +52,7 @@ def split_norms(editor: Editor, options: Options) -> None:
 
 
 def _may_pay(norm: Norm, options: Options) -> bool:
-    """Spares wide models a trial. A split saves one read of the input, and no matmul beats the tensor cores' rate."""
+    """Spares wide models a trial, by comparing the most that a split saves with the least that the matmuls take."""
     device, itemsize = example(norm.scaling).device, torch.bfloat16.itemsize
     backend = backend_for(options.backend, device)
     assert isinstance(backend, CodegenBackend)
@@ -59,7 +61,8 @@ def _may_pay(norm: Norm, options: Options) -> bool:
     producer = as_product(norm.producer)
     multiply_adds = (producer.k if producer else 0) + sum(extent(each.node, 1) for each in norm.readers)
     rate = target.device.sm_count * target.costs.mma_elements * SWIZZLE_BYTES / itemsize
-    return 1 + itemsize / target.costs.dram_bytes / (multiply_adds / rate) >= LEAST_GAIN
+    saved, least = MOST_SAVED * itemsize / target.costs.dram_bytes, multiply_adds / rate
+    return least + saved >= LEAST_GAIN * least
 
 
 def _pays(norm: Norm, today: Excerpt, trial: Excerpt) -> bool:
