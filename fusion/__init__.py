@@ -6,8 +6,9 @@ from types import ModuleType as _Module
 
 from torch.torch_version import TorchVersion as _Version
 
-from fusion import gemm, multidevice
+from fusion import gemm, multidevice, nvfuser_direct_version
 from fusion._version import VERSION as _VERSION
+from fusion.aliases import alias
 from fusion.frontend.builder import idm, ops, pytorch_utils, schedule
 from fusion.frontend.builder.definition import FusionDefinition
 from fusion.frontend.builder.execution.executors import FusionExecutorCache, LRUCache, LruFusionCache
@@ -82,6 +83,7 @@ __all__ = [
     "TensorDomain",
     "TensorView",
     "Val",
+    "alias",
     "compute_tensor_descriptor",
     "define_scalar",
     "define_tensor",
@@ -91,6 +93,7 @@ __all__ = [
     "get_fusion_profile",
     "idm",
     "multidevice",
+    "nvfuser_direct_version",
     "ops",
     "pytorch_utils",
     "reset_profiler",

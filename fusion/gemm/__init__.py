@@ -46,6 +46,9 @@ from fusion.gemm.utils import (
     transform_sf_into_required_layout,
 )
 
+__version__ = "2.6.1"
+"""The version of DeepGEMM whose API this is."""
+
 fp8_gemm_nn = fp8_fp4_gemm_nn
 fp8_gemm_nt = fp8_fp4_gemm_nt
 fp8_gemm_tn = fp8_fp4_gemm_tn

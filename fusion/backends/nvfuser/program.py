@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from fusion.aliases import is_alias
 from fusion.backends.aten import evaluate_graph
 from fusion.backends.nvfuser.definition import Definition
 from fusion.backends.nvfuser.prepare import (
@@ -29,7 +30,7 @@ _PACKAGE = "nvfuser_direct"
 
 def load_nvfuser() -> ModuleType:
     try:
-        return importlib.import_module(_PACKAGE)
+        module = importlib.import_module(_PACKAGE)
     except (ImportError, OSError) as error:
         missing = isinstance(error, ModuleNotFoundError) and error.name == _PACKAGE
         problem = "is not installed" if missing else f"failed to load ({error})"
@@ -37,6 +38,9 @@ def load_nvfuser() -> ModuleType:
             f"the nvfuser back end needs {_PACKAGE}, which {problem}. The extra `fusion-jit[nvfuser]` installs "
             f"nvfuser-cu130-torch210, which needs torch 2.10 with CUDA 13; this is torch {torch.__version__}"
         ) from error
+    if is_alias(module):
+        raise RuntimeError(f"the nvfuser back end needs the real {_PACKAGE}, but fusion.alias has taken that name")
+    return module
 
 
 class NvFuserProgram:

@@ -282,6 +282,6 @@ def test_the_devices_properties():
 def test_the_manual_names_every_op_and_gives_the_status_of_every_other_name():
     manual = (Path(__file__).parents[3] / "docs" / "builder.md").read_text()
     table = manual.partition("## Differences from nvFuser")[2]
-    assert [name for name in fusion.__all__ if f"`{name}`" not in table] == ["explain", "gemm", "ops", "stats"]
+    assert [name for name in fusion.__all__ if f"`{name}`" not in table] == ["alias", "explain", "gemm", "ops", "stats"]
     assert [name for name in fusion.ops.__all__ if f"`{name}`" not in manual] == []
     assert len(fusion.ops.__all__) == 135

@@ -1,0 +1,79 @@
+"""Makes other code's imports of DeepGEMM or nvFuser find fusion."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+import threading
+from collections.abc import Iterator
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import NamedTuple
+
+
+class _Package(NamedTuple):
+    """Another library's package, as the names of two of our modules."""
+
+    interface: str
+    """The module whose `__all__` has the package's names. The modules among them are its submodules."""
+    versions: str
+    """The module that has the version of the API, as `__version__`."""
+    omitted: tuple[str, ...] = ()
+
+
+_PACKAGES = {
+    "deep_gemm": _Package("fusion.gemm", "fusion.gemm"),
+    "nvfuser_direct": _Package("fusion", "fusion.nvfuser_direct_version", omitted=("alias", "gemm")),
+}
+_ORIGIN = "fusion.alias"
+_registering = threading.Lock()
+
+
+def alias(name: str) -> None:
+    """Makes imports of the package `name` and its submodules find fusion, in this process.
+
+    `name` is `"deep_gemm"` or `"nvfuser_direct"`. The real package may be installed, but must not have been imported.
+    A second call changes nothing.
+    """
+    if not isinstance(name, str) or name not in _PACKAGES:
+        raise ValueError(f"fusion has no alias {name!r}; the choices are {', '.join(_PACKAGES)}")
+    with _registering:
+        loaded = {key: x for key, x in sys.modules.copy().items() if key.partition(".")[0] == name and x is not None}
+        if real := [key for key, x in loaded.items() if not is_alias(x)]:
+            raise RuntimeError(f"{real[0]} is already imported, so call fusion.alias({name!r}) earlier")
+        if name not in loaded:
+            sys.modules.update({x.__name__: x for x in _with_submodules(_stand_in_for(name))})
+
+
+def is_alias(module: ModuleType) -> bool:
+    """True if `alias` made the module."""
+    return getattr(getattr(module, "__spec__", None), "origin", None) == _ORIGIN
+
+
+def _stand_in_for(name: str) -> ModuleType:
+    package = _PACKAGES[name]
+    module = _mirror(name, importlib.import_module(package.interface), package.omitted)
+    version = importlib.import_module(package.versions).__version__
+    vars(module)["__version__"] = version
+    if hasattr(module, "version"):
+        vars(module)["version"] = lambda: version
+    return module
+
+
+def _mirror(name: str, source: ModuleType, omitted: tuple[str, ...] = ()) -> ModuleType:
+    """A module with the public names of `source`. Its search path is empty, so no file of ours is imported twice."""
+    module = ModuleType(name, source.__doc__)
+    module.__spec__ = ModuleSpec(name, None, origin=_ORIGIN, is_package=True)
+    module.__package__, module.__path__ = name, []
+    names = vars(module)["__all__"] = [key for key in source.__all__ if key not in omitted]
+    for key in names:
+        value = getattr(source, key)
+        setattr(module, key, _mirror(f"{name}.{key}", value) if isinstance(value, ModuleType) else value)
+    return module
+
+
+def _with_submodules(module: ModuleType) -> Iterator[ModuleType]:
+    yield module
+    for value in vars(module).values():
+        if isinstance(value, ModuleType):
+            yield from _with_submodules(value)
