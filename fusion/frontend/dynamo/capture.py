@@ -250,9 +250,13 @@ class Capture:
         self._backward_pass.variants[absent] = self.variant(absent)
         return self._backward_pass
 
+    def specialised(self, backward: fx.GraphModule, absent: Absent) -> fx.GraphModule:
+        """The backward graph for the case that these gradients have not arrived."""
+        return without_gradients(backward, absent, is_linear=not self._has_custom_functions)
+
     def variant(self, absent: Absent, *, builds_kernels: bool = True) -> Variant:
         """Compiles the backward graph for the case that these gradients have not arrived."""
-        module = without_gradients(self._general_backward, absent)
+        module = self.specialised(self._general_backward, absent)
         graphs = self._general_backward.graph, module.graph
         unreached = unreached_results(*graphs, are_none_in_eager=not self._has_custom_functions)
         return Variant(self.runner(BACKWARD, module, builds_kernels=builds_kernels), unreached)

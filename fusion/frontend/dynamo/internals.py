@@ -34,6 +34,7 @@ from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd.grad_mode import _unsafe_preserve_version_counter as preserve_version
+from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.nested._internal.nested_tensor import nested_view_from_values_offsets
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -56,6 +57,7 @@ __all__ = [
     "autograd_function_of",
     "core_aten_decompositions",
     "cuda_graph_trees",
+    "data_aliases",
     "first_uncapturable",
     "flex_attention",
     "flex_attention_backward",
@@ -67,6 +69,7 @@ __all__ = [
     "in_a_new_thread",
     "innermost_fn",
     "is_deterministic",
+    "is_expected_to_vary",
     "is_leaf_without_hooks",
     "is_only_owner",
     "is_plain_example",
@@ -148,6 +151,22 @@ def is_plain_example(x: object) -> bool:
 def starts_transform(target: object) -> bool:
     """Whether a call in Dynamo's graph enters `vmap`, `grad` or `jvp`, or a level of forward-mode gradients."""
     return str(getattr(target, "__name__", "")).endswith(("_increment_nesting", "_enter_dual_level"))
+
+
+def data_aliases(graph: fx.Graph) -> list[fx.Node]:
+    """The nodes of Dynamo's graph that take a tensor's `.data`, which has a version counter of its own."""
+    return list(graph.find_nodes(op="call_function", target=torch._C._autograd._get_data_attr))
+
+
+def is_expected_to_vary(number: Any) -> bool:
+    """Whether a number is symbolic because it is marked so or has changed, and not merely under `dynamic=True`."""
+    if not isinstance(number, torch.SymInt | torch.SymFloat) or not (symbols := free_symbols(number)):
+        return False
+    if dynamo_config.assume_static_by_default:
+        return True
+    tensors = (each for each in number.node.shape_env.tracked_fakes if isinstance(each.fake, torch.Tensor))
+    sizes = (pair for x in tensors for pair in zip(x.fake.shape, x.symbolic_context.constraint_sizes or ()))
+    return any(mark is not None and not symbols.isdisjoint(free_symbols(size)) for size, mark in sizes)
 
 
 def jagged_like(values: torch.Tensor, like: Any) -> Any:

@@ -20,7 +20,7 @@ from fusion.frontend.dynamo.internals import isolated, preserve_version, tree_le
 from fusion.frontend.dynamo.nodes import FLEX, is_flex, written_inputs
 from fusion.frontend.dynamo.ops import Unsupported
 from fusion.frontend.dynamo.options import Options
-from fusion.frontend.dynamo.passes.zeros import likely_absent, without_gradients
+from fusion.frontend.dynamo.passes.zeros import likely_absent
 from fusion.frontend.dynamo.reporting import report_graphs
 from fusion.frontend.dynamo.running.wrapper import Boxed
 from fusion.runtime import Fallback, Report
@@ -114,7 +114,7 @@ class _Survey(Capture):
     def runner(self, kind: str, module: fx.GraphModule, *, builds_kernels: bool = True) -> Boxed:
         graphs = [] if kind == BACKWARD else [(kind, self.read(kind, module))]
         if kind == FORWARD:
-            backward = without_gradients(self._backward, likely_absent(self._backward.graph))
+            backward = self.specialised(self._backward, likely_absent(self._backward.graph))
             graphs.append((BACKWARD, self.read(BACKWARD, backward)))
         written = written_inputs(module.graph)
 

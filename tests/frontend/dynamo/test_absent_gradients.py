@@ -99,6 +99,14 @@ def test_zeros_pass_through_any_op(backend, name, dynamic):
 
 
 @on_aten
+def test_an_unreached_parameter_gets_none_through_any_op(backend):
+    def function(x, w):
+        return x.sin(), F.max_pool2d((x @ w)[None], 2)
+
+    same_gradients(backend, compiled(backend, function), function, operands()[:2], [0])
+
+
+@on_aten
 def test_gradients_do_not_come_to_share_memory(backend):
     def function(x, y):
         return (x + y).sin().sum(), x * 2, y * 3

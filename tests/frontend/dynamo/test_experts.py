@@ -79,8 +79,9 @@ def test_a_scatter_by_a_permutation_of_any_length(backend):
         lambda x, order, rows: put_rows(x, order[:12], rows[:12]),
         lambda x, order, rows: x.index_add(0, order // 3, rows, alpha=2),
         lambda x, order, rows: x.scatter_add(0, (order // 3)[:, None], rows[:, :1].clone()),
+        lambda x, order, rows: (square := rows @ rows.T).scatter_add(0, order.expand_as(square), square),
     ],
-    ids=["repeats", "more rows", "a part", "scaled", "one column"],
+    ids=["repeats", "more rows", "a part", "scaled", "one column", "by columns"],
 )
 def test_scatters_that_only_resemble_a_permutation(backend, scatter):
     check(backend, lambda x, keys, rows: scatter(x, keys.argsort(), rows), *routing(5))

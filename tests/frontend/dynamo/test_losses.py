@@ -369,3 +369,104 @@ def test_a_marked_length_may_shrink(backend, bounds):
     ours(*arguments)
     for length in (19, 2):
         check(backend, ours, by_token, layer(torch.float32, length=length))
+
+
+@pytest.mark.long
+@on_kernel_backends
+def test_only_the_logits_get_a_gradient(hopper):
+    """As when a model is given labels, and its caller trains on a loss of its own."""
+    ours = compiled(hopper, causal_lm, WHOLE)
+    check(hopper, lambda *given: ours(*given)[1], lambda *given: causal_lm(*given)[1], layer(has_bias=False))
+
+
+def updates_its_bias(x, weight, bias, labels):
+    bias = bias.clone()
+    losses = F.cross_entropy(F.linear(x, weight, bias).mT, labels, reduction="none")
+    bias.mul_(-2)
+    return losses
+
+
+def reuses_its_input(x, weight, bias, labels):
+    hidden = x.clone()
+    logits = F.linear(hidden, weight.detach())
+    hidden.data.mul_(2)
+    return F.cross_entropy(logits.mT, labels.clone())
+
+
+def scales_without_gradients(*arguments):
+    losses = by_token(*arguments)
+    with torch.no_grad():
+        losses *= 2
+    return losses.sum()
+
+
+def has_transposed_labels(x, weight, bias, labels):
+    return by_token(x, weight, bias, labels.T.contiguous().T).view(-1)
+
+
+@in_aten
+@pytest.mark.parametrize(
+    "loss", [updates_its_bias, reuses_its_input, long(scales_without_gradients), long(has_transposed_labels)]
+)
+def test_writes_and_layouts_around_a_loss(backend, loss):
+    check(backend, compiled(backend, loss, CHUNKED), loss, layer(torch.float32))
+
+
+@pytest.mark.long
+@in_aten
+def test_a_token_that_is_sliced_off_may_hold_a_nan(backend):
+    x, weight, bias, labels = layer(torch.float32)
+    x.detach()[1, -1] = torch.nan
+    check(backend, compiled(backend, sliced_sum, CHUNKED), sliced_sum, (x, weight.detach(), bias, labels))
+
+
+@pytest.mark.long
+@on_kernel_backends
+@pytest.mark.parametrize("logits_bytes", [WHOLE, CHUNKED])
+def test_a_bias_may_mask_classes(hopper, logits_bytes):
+    """Two whole blocks are masked, and with them the class that stands in for an ignored label."""
+    x, weight, bias, labels = layer()
+    bias.detach()[:130] = -torch.inf
+    labels = labels.where(labels < 0, 130 + labels % 100)
+    check(hopper, compiled(hopper, z_loss, logits_bytes), z_loss, (x, weight, bias, labels))
+
+
+@in_aten
+@pytest.mark.parametrize("dynamic", [None, long(True)])
+def test_a_weight_that_is_marked_dynamic_stays_so(backend, dynamic):
+    def contrastive(queries, passages):
+        return F.cross_entropy(queries @ passages.T, torch.arange(len(queries)))
+
+    ours = compiled(backend, contrastive, CHUNKED, dynamic=dynamic)
+    with watching() as graphs:
+        for batch in (64, 72):
+            arguments = torch.randn(batch, 16), torch.randn(batch, 16)
+            for each in arguments:
+                torch._dynamo.mark_dynamic(each, 0)
+            torch.testing.assert_close(ours(*arguments), contrastive(*arguments))
+    assert len(graphs) == 1
+
+
+@pytest.mark.long
+@in_aten
+def test_a_temperature_may_change_at_each_step(backend):
+    def loss(x, weight, labels, temperature):
+        return F.cross_entropy((F.linear(x, weight) / temperature).mT, labels)
+
+    ours, (x, weight, _, labels) = compiled(backend, loss, CHUNKED), layer(torch.float32)
+    with watching() as graphs, torch.no_grad():
+        for temperature in (2.0, 1.5, 1.25, 1.125):
+            torch.testing.assert_close(ours(x, weight, labels, temperature), loss(x, weight, labels, temperature))
+    assert len(graphs) == 2
+
+
+@pytest.mark.long
+@pytest.mark.skipif(not hasattr(F, "linear_cross_entropy"), reason="needs torch 2.13")
+@in_aten
+def test_torchs_linear_cross_entropy_is_fused(backend):
+    def loss(x, weight, bias, labels):
+        return F.linear_cross_entropy(x.flatten(0, 1), weight, labels.flatten(), linear_bias=bias)
+
+    with watching() as graphs:
+        check(backend, compiled(backend, loss, CHUNKED), loss, layer(torch.float32))
+    assert largest_tensor(graphs) < 40 * 256 / 2

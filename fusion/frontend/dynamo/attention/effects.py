@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from fusion.frontend.dynamo.attention.examples import name_of, value_of
-from fusion.frontend.dynamo.internals import set_grad_enabled, tree_leaves
+from fusion.frontend.dynamo.internals import data_aliases, set_grad_enabled, tree_leaves
 from fusion.frontend.dynamo.tracing.identities import storage_of
 from fusion.frontend.dynamo.tracing.writes import has_inplace_flag
 
@@ -21,9 +21,16 @@ def is_in_place(node: fx.Node) -> bool:
     return name in _AUGMENTED or (name.endswith("_") and not name.endswith("__") and name not in ("and_", "or_"))
 
 
+def writes(node: fx.Node) -> bool:
+    """Whether the op's name or its arguments say that it writes to a tensor."""
+    return is_in_place(node) or has_inplace_flag(node) or "out" in node.kwargs
+
+
 def is_ever_written(x: fx.Node) -> bool:
     """Whether any node of the graph writes to the tensor. A `foreach` op leaves no mark on Dynamo's example."""
-    return bool(value_of(x)._version) or any(name_of(user).startswith("_foreach") for user in x.users)
+    names = x, *(each for each in data_aliases(x.graph) if storage_of(each) is storage_of(x))
+    has_foreach = any(name_of(user).startswith("_foreach") for each in names for user in each.users)
+    return has_foreach or any(value_of(each)._version for each in names)
 
 
 def caller_may_write(x: fx.Node) -> bool:

@@ -78,16 +78,14 @@ def run_head(
 ) -> Head:
     """`smoothing` has the weight of each class in `Rows.total`. `loss` is the scalar function of `Method.EARLY`."""
     leading, classes = x.shape[:-1], weight.size(0)
-    with torch.autocast(x.device.type, enabled=False):
+    with _without_autocast(x):
         x, weight, targets = x.to(plan.dtype).reshape(-1, x.size(-1)), weight.to(plan.dtype), targets.flatten().int()
         bias, total = None if bias is None else bias.to(plan.dtype), None
         if smoothing is not None and plan.squash.cap is None:
             total, smoothing = plan.squash.scale * _total_logit(x, weight, bias, smoothing), None
         if padding := -classes % plan.alignment:
-            weight, bias = (
-                F.pad(weight, (0, 0, 0, padding)),
-                None if bias is None else F.pad(bias, (0, padding), value=-math.inf),
-            )
+            weight = F.pad(weight, (0, 0, 0, padding))
+            bias = None if bias is None else F.pad(bias, (0, padding), value=-math.inf)
     operands = x, weight, bias
     layer = Layer(weight.detach(), None if bias is None else bias.detach(), smoothing, classes, plan.squash, plan.width)
 

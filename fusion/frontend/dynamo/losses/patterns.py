@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusion.frontend.dynamo.attention.effects import is_ever_written, is_in_place
+from fusion.frontend.dynamo.attention.effects import is_ever_written, is_in_place, may_be_written
 from fusion.frontend.dynamo.attention.elementwise import is_cast, varies_with_sizes
 from fusion.frontend.dynamo.attention.examples import Mismatch, is_tensor, name_of, named, same, value_of
 from fusion.frontend.dynamo.attention.patterns import is_scaling, readers
 from fusion.frontend.dynamo.attention.replacing import permutation
+from fusion.frontend.dynamo.internals import is_expected_to_vary
 from fusion.frontend.dynamo.losses.readers import Window
 from fusion.frontend.dynamo.losses.softmax import Squash
 from fusion.frontend.dynamo.nodes import SYMBOLIC, traced_value
@@ -73,16 +74,21 @@ class LinearLoss:
     def of(node: fx.Node) -> LinearLoss:
         """Raises `Mismatch`, with a reason if there is a loss that cannot be fused."""
         is_linear = name_of(node) == "linear"
-        given = named(node, "input", "weight", bias=None) if is_linear else named(node, "input", "other", bias=None)
-        x, weight = given.get("input"), given.get("weight" if is_linear else "other")
-        if len(given) != 3 or not (is_tensor(x) and is_tensor(weight) and value_of(node).is_floating_point()):
+        given = named(node, "input", "weight", bias=None) if is_linear else named(node, "input", "other", "out_dtype")
+        x, weight = given.pop("input", None), given.pop("weight" if is_linear else "other", None)
+        bias = given.pop("bias", None)
+        if given or not (is_tensor(x) and is_tensor(weight) and value_of(node).is_floating_point()):
             raise Mismatch
         if value_of(x).dim() < 2 or value_of(weight).dim() != 2:
             raise Mismatch
-        found = LinearLoss(node, x, weight, given["bias"], not is_linear)  # type: ignore[arg-type]
+        found = LinearLoss(node, x, weight, bias, is_transposed=not is_linear)
         found._follow(node, Path())
         found._check()
         return found
+
+    @property
+    def operands(self) -> list[fx.Node]:
+        return [each for each in (self.x, self.weight, self.bias) if each is not None]
 
     @property
     def labelled(self) -> Reader:
@@ -135,13 +141,17 @@ class LinearLoss:
             raise Mismatch
         if len(labelled) > 1:
             raise Mismatch("its logits meet more than one set of labels")
-        path = labelled[0].path
+        path, end = labelled[0].path, self.linear.graph.output_node()
         if len(self.readers) == 1 and labelled[0].loss is None and not path.is_normalised:
             raise Mismatch  # It takes no softmax.
         if any((each.path.squash, each.path.window) != (path.squash, path.window) for each in self.readers):
             raise Mismatch("its softmaxes differ in their rows or their scale")
         if any(map(is_ever_written, self.steps)):
             raise Mismatch("its logits are written in place")
+        if value_of(self.linear).requires_grad and may_be_written(self.operands, self.linear, end):
+            raise Mismatch("an operand is overwritten before the backward pass")
+        if any(map(is_expected_to_vary, (*value_of(self.weight).shape, *map(value_of, self.numbers)))):
+            raise Mismatch("its weight's sizes, or a number in its loss, change from call to call")
         if any(path.is_normalised for _, path in self.others):
             raise Mismatch("all its log-probabilities are needed")
         if any(node.op != "output" and not _is_constant(node) for node, _ in self.others):
@@ -159,7 +169,8 @@ def _reader(node: fx.Node, source: fx.Node, path: Path, constant: Callable[[Any]
     if name == "logsumexp" and not path.is_normalised:
         given = named(node, "input", "dim", keepdim=False)
         is_by_row = len(given) == 3 and _is_last(given["dim"], source)
-        return reader if is_by_row and (reader := Reader(node, path)).shape.count(-1) < 2 else None
+        reader = Reader(node, path)
+        return reader if is_by_row and reader.shape.count(-1) < 2 else None
     if name == "gather" and len(given := named(node, "input", "dim", "index")) == 3 and given["input"] is source:
         index = value_of(given["index"])
         is_one_each = _is_last(given["dim"], source) and same(index.shape, (*scores.shape[:-1], 1))
@@ -178,18 +189,14 @@ def _loss(node: fx.Node, source: fx.Node, path: Path, constant: Callable[[Any], 
     )
     if not is_plain or given["input"] is not source or labels.dtype is not torch.int64:
         return None
-    if weight is not None and (weight.requires_grad or not _has_one_type(node, weight)):
+    # Eager refuses class weights of another type than it computes the loss in.
+    if weight is not None and (weight.requires_grad or weight.dtype is not value_of(node).dtype):
         return None
     smoothing, ignore_index = constant(given["label_smoothing"]), constant(given["ignore_index"])
     if smoothing is None or ignore_index is None or not 0 <= smoothing <= 1:
         return None
     settings = {"weight": given["weight"], "ignore_index": ignore_index}
     return Reader(node, path, given["target"], {**settings, "reduction": given["reduction"], "smoothing": smoothing})
-
-
-def _has_one_type(loss: fx.Node, weight: torch.Tensor) -> bool:
-    """Eager refuses class weights of another type than it computes the loss in."""
-    return bool(weight.dtype is value_of(loss).dtype)
 
 
 def _moves_classes_second(node: fx.Node, source: fx.Node) -> bool:

@@ -56,7 +56,7 @@ def cross_entropy(
     losses = torch.where(labels != ignore_index, losses, 0)
     if reduction != "none":
         losses = losses.sum() if reduction == "sum" else losses.sum() / weights.sum()
-    return losses.to(dtype)
+    return losses.to(dtype).contiguous()
 
 
 def gathered(

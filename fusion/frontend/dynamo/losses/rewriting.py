@@ -5,7 +5,6 @@ This comes before autograd, because the two passes share what ATen's ops do not 
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -13,7 +12,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusion.frontend.dynamo.attention.effects import is_in_place, may_be_written, records_gradients
+from fusion.frontend.dynamo.attention.effects import may_be_written, records_gradients, writes
 from fusion.frontend.dynamo.attention.examples import (
     Mismatch,
     erase_unused,
@@ -31,7 +30,7 @@ from fusion.frontend.dynamo.losses.choice import choose
 from fusion.frontend.dynamo.losses.methods import Head, Method, Plan, run_head
 from fusion.frontend.dynamo.losses.patterns import LINEAR_LAYERS, LinearLoss, Reader
 from fusion.frontend.dynamo.losses.separable import scalar_loss
-from fusion.frontend.dynamo.losses.softmax import Rows
+from fusion.frontend.dynamo.losses.softmax import NO_TARGET
 from fusion.frontend.dynamo.nodes import LOSS_REFUSAL, sets_a_mode, traced_value
 from fusion.frontend.dynamo.options import Options
 
@@ -91,7 +90,7 @@ def _rewrite(found: LinearLoss, options: Options) -> None:
 
 def _operands(found: LinearLoss, body: Sequence[fx.Node]) -> list[fx.Node]:
     """All that the call needs: the operands of the linear layer, of the readers and of the scalar loss."""
-    given: list[Any] = [found.x, found.weight, found.bias, *(_reader_call(found, each)[1] for each in found.readers)]
+    given: list[Any] = [*found.operands, *(_reader_call(found, each)[1] for each in found.readers)]
     ends = {each.node for each in found.readers}
     given += [x for node in body if node not in ends for x in node.all_input_nodes if x not in body]
     nodes: dict[fx.Node, None] = {}
@@ -108,11 +107,11 @@ def _obstacle(found: LinearLoss, operands: Sequence[fx.Node], body: Sequence[fx.
     if records_gradients(last.next) != records_gradients(found.linear):
         return "gradients are turned on or off between it and its labels"
     own = {*found.steps, *(each.node for each in found.readers)}
-    for node in (found.linear, *waiting, *body):
+    for node in (found.linear, *waiting, *body):  # Each of these is evaluated just after `last`.
         start, end = sorted((node, last.next))
         reads = [x for x in node.all_input_nodes if is_tensor(x) and x not in body]
         changes_mode = node in waiting and node not in own and any(map(sets_a_mode, _between(start, end)))
-        has_effects = node not in body and (is_in_place(node) or not name_of(node) or _may_draw(node))
+        has_effects = node not in body and (writes(node) or not name_of(node) or _may_draw(node))
         if changes_mode or has_effects or may_be_written(reads, start.prev, end):
             return "it cannot wait until its labels are ready"
     labelled = [x for x in operands if is_tensor(x) and x in found.labelled.node.all_input_nodes]
@@ -153,24 +152,13 @@ def _reader_call(found: LinearLoss, reader: Reader) -> tuple[Callable[..., Any],
 def _head_function(
     found: LinearLoss, plan: Plan, body: Sequence[fx.Node], operands: Sequence[fx.Node]
 ) -> Callable[..., Head]:
-    """The function of `operands` that the graph calls. It has its own copy of `body`, which is about to change."""
-    graph, labelled = fx.Graph(), found.labelled
-    rows = graph.placeholder("rows")
-    values = {x: graph.placeholder(f"operand{n}") for n, x in enumerate(operands)}
-    calls = {each.node: _reader_call(found, each) for each in found.readers}
-    for node in body:
-        if node in calls:
-            values[node] = graph.call_function(calls[node][0], (rows, *fx.map_arg(calls[node][1], values.get)))
-        else:
-            values[node] = graph.node_copy(node, values.__getitem__)
-        if not value_of(node).requires_grad:
-            values[node] = graph.call_method("detach", (values[node],))
-    graph.output(values[body[-1]] if body else None)
-    scalar = fx.GraphModule({}, graph).forward if body else None
-
+    """The function of `operands` that the graph calls in the linear layer's place."""
+    labelled, scalar = found.labelled, _scalar_function(found, body, operands) if body else None
     settings, is_transposed = labelled.loss or {}, found.is_transposed
     # A log-sum-exp is needed even in a row whose label is ignored.
     ignore_index = settings.get("ignore_index") if len(found.readers) == 1 else None
+    # In eager, a NaN or an infinity among the logits that are sliced off reaches no gradient.
+    clears_unread_rows = bool(labelled.path.window) and not found.others
     roles: Any = found.x, found.weight, found.bias, labelled.path.window, labelled.labels, settings.get("weight")
 
     def linear_loss(*given: Any) -> Head:
@@ -178,14 +166,33 @@ def _head_function(
         x, weight, bias, window, labels, class_weights = fx.map_arg(roles, by_node.__getitem__)
         weight = weight.T if is_transposed else weight
         targets = readers.targets_of_rows(x, window, labels, weight.size(0), ignore_index)
+        if clears_unread_rows:
+            x = x.masked_fill((targets == NO_TARGET)[..., None], 0)
         smoothing = readers.smoothing_weights(x, weight.size(0), class_weights) if settings.get("smoothing") else None
-        return run_head(plan, x, weight, bias, targets, smoothing, scalar and functools.partial(_given, scalar, given))
+        loss = None if scalar is None else lambda rows: scalar(rows, *given)
+        return run_head(plan, x, weight, bias, targets, smoothing, loss)
 
     return linear_loss
 
 
-def _given(scalar: Callable[..., torch.Tensor], operands: Sequence[Any], rows: Rows) -> torch.Tensor:
-    return scalar(rows, *operands)
+def _scalar_function(
+    found: LinearLoss, body: Sequence[fx.Node], operands: Sequence[fx.Node]
+) -> Callable[..., torch.Tensor]:
+    """A copy of `body`, as a function of the `Rows` and of `operands`. Each chunk differentiates it."""
+    graph = fx.Graph()
+    rows = graph.placeholder("rows")
+    values = {x: graph.placeholder(f"operand{n}") for n, x in enumerate(operands)}
+    calls = {each.node: _reader_call(found, each) for each in found.readers}
+    for node in body:
+        if node in calls:
+            function, arguments = calls[node]
+            values[node] = graph.call_function(function, (rows, *fx.map_arg(arguments, values.get)))
+        else:
+            values[node] = graph.node_copy(node, values.__getitem__)
+        if not value_of(node).requires_grad:
+            values[node] = graph.call_method("detach", (values[node],))
+    graph.output(values[body[-1]])
+    return fx.GraphModule({}, graph).forward
 
 
 def _carry_gradients(loss: fx.Node, carrier: fx.Node) -> None:

@@ -11,13 +11,12 @@ from typing import Any
 
 from torch import fx
 
-from fusion.frontend.dynamo.attention.effects import is_in_place
+from fusion.frontend.dynamo.attention.effects import is_in_place, records_gradients, writes
 from fusion.frontend.dynamo.attention.elementwise import is_cast, is_step, plain_name
 from fusion.frontend.dynamo.attention.examples import is_tensor, name_of, same, value_of
 from fusion.frontend.dynamo.attention.patterns import readers
 from fusion.frontend.dynamo.losses.patterns import RESHAPES, Reader
 from fusion.frontend.dynamo.tracing.identities import storage_of
-from fusion.frontend.dynamo.tracing.writes import has_inplace_flag
 
 _ADDITIVE = ("add", "sub", "subtract", "neg", "negative", "sum", "mean")
 _PRODUCTS = ("mul", "multiply")
@@ -49,7 +48,7 @@ def scalar_loss(sources: Sequence[Reader]) -> list[fx.Node] | None:
                 return None
             if node in differentiable and not awaited and value_of(node).dim() == 0:
                 body = _leading_to(node, kinds)
-                return body if all(x in body for x in kinds if _writes(x)) else None
+                return body if all(x in body for x in kinds if writes(x)) else None
             awaited.update(differentiable.intersection(readers(node)))
     return None
 
@@ -58,19 +57,17 @@ def _differentiable(graph: fx.Graph) -> set[fx.Node]:
     """The nodes through which a gradient may flow back, from the graph's outputs or from what it writes."""
     found: set[fx.Node] = set()
     for node in reversed(graph.nodes):
-        is_end = node.op == "output" or _writes(node) or node.is_impure()
+        is_end = node.op == "output" or writes(node) or node.is_impure()
         if (is_end or not found.isdisjoint(node.users)) and (not is_tensor(node) or value_of(node).requires_grad):
             found.add(node)
     return found
 
 
-def _writes(node: fx.Node) -> bool:
-    return is_in_place(node) or has_inplace_flag(node) or "out" in node.kwargs
-
-
 def _kind(node: fx.Node, operands: Mapping[fx.Node, _Kind]) -> _Kind:
     """The kind of a node, from the kinds of those operands that depend on the logits."""
-    if not is_tensor(node) or _Kind.OTHER in operands.values() or (_writes(node) and not _updates(node, operands)):
+    if not is_tensor(node) or _Kind.OTHER in operands.values() or (writes(node) and not _updates(node, operands)):
+        return _Kind.OTHER
+    if value_of(node).requires_grad and not records_gradients(node):  # It is a write or a view that autograd misses.
         return _Kind.OTHER
     name, given = plain_name(node), node.args
     only_moves = (name in RESHAPES and value_of(node).dtype is value_of(given[0]).dtype) or is_cast(node)

@@ -98,6 +98,7 @@ class Layer:
         return (dots if self.bias is None else dots + self.bias.index_select(0, known)).to(x.dtype)
 
     def operands(self, x: torch.Tensor, targets: torch.Tensor) -> tuple[Any, ...]:
+        """The arguments of `Blocks`. It need not mask padding whose bias already gives it a score of -inf."""
         is_masked = self.bias is not None and self.squash.cap is None and self.squash.scale > 0
         classes = self.weight.size(0) if is_masked else self.classes
         return x, self.weight, self.bias, targets, classes, self.width, self.squash.scale, self.squash.cap

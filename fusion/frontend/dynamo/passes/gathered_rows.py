@@ -69,9 +69,10 @@ def gather_while_loading(graph: Graph) -> None:
         while len(chain[-1].users) == 1 and _keeps_rows(user := next(iter(chain[-1].users)), chain[-1]):
             chain.append(user)
         uses = list(_uses(chain[-1], is_transposed=False))
-        if uses and None not in uses and sum(use.columns for use in uses if use) <= MOST_COLUMNS:
+        matmuls = [use for use in uses if use is not None]
+        if matmuls and matmuls == uses and sum(use.columns for use in matmuls) <= MOST_COLUMNS:
             source, positions = _as_table(chain)
-            for use in filter(None, uses):
+            for use in matmuls:
                 _read_through(use, source, positions)
             _erase_with_users(gather)
 
@@ -162,17 +163,17 @@ def _as_table(chain: list[Node]) -> tuple[Node, Node]:
 
 def _repeated_rows(x: Node) -> tuple[Node, int] | None:
     """The matrix whose every row `x` holds several times in a row, and how often, as a sum's gradient does."""
-    matrix, steps = x, (aten._unsafe_view.default, aten.clone.default, aten.expand.default, aten.unsqueeze.default)
-    for target in steps:
-        if matrix.target is not target:
+    steps = [x]
+    for target in (aten._unsafe_view.default, aten.clone.default, aten.expand.default, aten.unsqueeze.default):
+        if steps[-1].target is not target:
             return None
-        matrix = first(matrix)
-    tokens, repeats, columns = example(first(x)).shape if example(first(x)).dim() == 3 else (None,) * 3
-    is_plain = example(matrix).dim() == 2 and example(matrix).is_contiguous()
-    shapes = (*example(first(first(first(x)))).shape, example(x).shape[1]), (tokens, 1, columns, columns)
-    return (
-        (matrix, repeats) if isinstance(repeats, int) and is_plain and statically_known_true(sym_eq(*shapes)) else None
-    )
+        steps.append(first(steps[-1]))
+    flat, _, expanded, unsqueezed, matrix = map(example, steps)
+    if (matrix.dim(), expanded.dim()) != (2, 3) or not matrix.is_contiguous():
+        return None
+    tokens, repeats, columns = expanded.shape
+    has_whole_rows = sym_eq((*unsqueezed.shape, flat.shape[1]), (tokens, 1, columns, columns))
+    return (steps[-1], repeats) if isinstance(repeats, int) and statically_known_true(has_whole_rows) else None
 
 
 def _read_through(use: _Use, source: Node, positions: Node) -> None:

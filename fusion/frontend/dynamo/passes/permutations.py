@@ -107,7 +107,8 @@ def _vector_behind(node: Node) -> Node:
     while node.target in _KEEP_ROWS and _holds_positions(node):
         source = first(node)
         is_alike = _holds_positions(source) and example(source).device == example(node).device
-        if not (is_alike and _same(_length(source), _length(node))):
+        adds_leading_dims = node.target is aten.expand.default and example(node).dim() > example(source).dim()
+        if adds_leading_dims or not (is_alike and _same(_length(source), _length(node))):
             break
         node = source
     return node

@@ -82,13 +82,16 @@ def likely_absent(graph: fx.Graph) -> tuple[int, ...]:
     return others if others != candidates else ()
 
 
-def without_gradients(module: fx.GraphModule, absent: Collection[int]) -> fx.GraphModule:
-    """A copy of a backward graph without the arguments at `absent`. It returns None for what only those reach."""
+def without_gradients(module: fx.GraphModule, absent: Collection[int], *, is_linear: bool) -> fx.GraphModule:
+    """A copy of a backward graph without the arguments at `absent`. It returns None for what only those reach.
+
+    `is_linear` says that each result is linear in the tangents, which that of an `autograd.Function` need not be.
+    """
     with unset_fake_temporarily():
         module = copy.deepcopy(module)
     if absent:
         given = module.graph.find_nodes(op="placeholder")
-        _Propagation(module.graph, [given[position] for position in absent]).run()
+        _Propagation(module.graph, [given[position] for position in absent], is_linear=is_linear).run()
     return module
 
 
@@ -111,22 +114,23 @@ def symbol_arguments(graph: fx.Graph) -> dict[str, fx.Node]:
 class _Propagation:
     """One traversal of a backward graph, which finds the zeros and rewrites the nodes that read them."""
 
-    def __init__(self, graph: fx.Graph, absent: list[fx.Node]) -> None:
-        self.graph, self.absent, self.zeros = graph, absent, set(absent)
+    def __init__(self, graph: fx.Graph, absent: list[fx.Node], *, is_linear: bool) -> None:
+        self.graph, self.zeros = graph, set(absent)
         given = graph.find_nodes(op="placeholder")
-        self.gradients = {given[position] for position in tangents(graph)}
+        present = {given[position] for position in tangents(graph)} - self.zeros
+        self.gradients = _downstream(graph, present | self.zeros)
         """The nodes that depend on a tangent."""
+        unreached = self.gradients - _downstream(graph, present) if is_linear else set()
+        self.unreached = {position for position, x in enumerate(returned(graph)) if x in unreached}
+        """The positions of the results that only absent tangents reach, even through ops that no rule covers."""
         self.symbols, self.held = symbol_arguments(graph), returned_bases(graph)
 
     def run(self) -> None:
         for node in list(self.graph.nodes):
-            operands = node.all_input_nodes
-            if not self.gradients.isdisjoint(operands):
-                self.gradients.add(node)
-            if self.zeros.isdisjoint(operands):
-                continue
             if node.op == "output":
                 self._return_none(node)
+            elif self.zeros.isdisjoint(node.all_input_nodes):
+                continue
             elif self._gives_zero(node) and _can_make(node, self.symbols):
                 self.zeros.add(node)
             elif not self._drop_term(node):
@@ -175,20 +179,24 @@ class _Propagation:
         return True
 
     def _give_zeros(self, node: fx.Node) -> None:
-        """Gives a node real zeros. One of fusion's own ops gets None instead, where it takes an optional tensor."""
+        """Gives a node real zeros. One of fusion's own ops gets None instead for an optional gradient, `d_...`."""
         op = node.target
         if isinstance(op, OpOverload) and op.namespace == "fusion":
             for position, (argument, declared) in enumerate(zip(node.args, op._schema.arguments, strict=False)):
-                if isinstance(declared.type, torch.OptionalType) and isinstance(argument, fx.Node):
-                    node.update_arg(position, None if argument in self.zeros else argument)
+                is_optional_gradient = declared.name.startswith("d_") and isinstance(declared.type, torch.OptionalType)
+                if is_optional_gradient and argument in self.zeros:
+                    node.update_arg(position, None)
         for operand in [each for each in node.all_input_nodes if each in self.zeros]:
             empty = self._empty(node, example(operand))
             node.replace_input_with(operand, self._insert(node, example(empty), aten.zero.default, empty))
 
     def _return_none(self, output: fx.Node) -> None:
         """Returns None for a zero gradient. One that AOTAutograd wraps in a tensor subclass must be a tensor."""
-        roles = zip(returned(self.graph), output.meta["desc"], strict=True)
-        output.args = (tuple(None if isinstance(role, GradAOTOutput) and x in self.zeros else x for x, role in roles),)
+        results = returned(self.graph)
+        for position, role in enumerate(output.meta["desc"]):
+            if isinstance(role, GradAOTOutput) and (position in self.unreached or results[position] in self.zeros):
+                results[position] = None
+        output.args = (tuple(results),)
         self._give_zeros(output)
 
     def _empty(self, before: fx.Node, like: torch.Tensor) -> fx.Node:
@@ -209,6 +217,15 @@ class _Propagation:
             node = self.graph.call_function(op, arguments, options)
         node.meta["val"] = value
         return node
+
+
+def _downstream(graph: fx.Graph, sources: set[fx.Node]) -> set[fx.Node]:
+    """The `sources` and all the nodes that depend on them."""
+    found = set(sources)
+    for node in graph.nodes:
+        if not found.isdisjoint(node.all_input_nodes):
+            found.add(node)
+    return found
 
 
 def _can_make(node: fx.Node, symbols: Collection[str]) -> bool:

@@ -20,7 +20,6 @@ from fusion.frontend.dynamo.nodes import operand
 
 BLOCK = 64
 """An epilogue sums each block of this many columns of a row, and a small kernel adds up the blocks."""
-_OPTIONS = ("offs", "bias", "out_dtype")
 
 
 def weighted_grouped_mm(
@@ -54,23 +53,27 @@ def _move(matmul: fx.Node) -> None:
     chain = [matmul]
     while len(chain[-1].users) == 1 and _zeroes_rows(user := next(iter(chain[-1].users)), chain[-1]):
         chain.append(user)
-    product, *others = chain[-1].users or [matmul]
+    if len(chain[-1].users) != 1:
+        return
+    (product,) = chain[-1].users
     factors = [x for x in product.args if x is not chain[-1]]
-    if others or name_of(product) not in ("mul", "multiply") or len(factors) != 1 or product.kwargs:
+    if name_of(product) not in ("mul", "multiply") or len(factors) != 1 or product.kwargs:
         return
     weights, masks, operands = factors[0], [operand(x, 1) for x in chain[1:]], _operands(matmul)[:3]
     if not (_is_column(weights, matmul) and value_of(weights).requires_grad and value_of(product).is_contiguous()):
         return
-    is_undisturbed = not may_be_written([*operands, *masks], matmul, product)
-    is_undisturbed = is_undisturbed and all(map(records_gradients, (*chain, product)))
-    if is_undisturbed and value_of(product).dtype in (torch.bfloat16, torch.float32):
+    if may_be_written([*operands, *masks], matmul, product) or not all(map(records_gradients, (*chain, product))):
+        return
+    if value_of(product).dtype in (torch.bfloat16, torch.float32):
         product.op, product.target = "call_function", weighted_grouped_mm
         product.args = *operands, weights, masks, value_of(product).dtype
         erase_unused(chain)
 
 
 def _operands(matmul: fx.Node) -> list[Any]:
-    return [*matmul.args[:2], *map(named(matmul, "a", "b", offs=None, bias=None, out_dtype=None).get, _OPTIONS)]
+    """The two matrices, the offsets, the bias and the result's type."""
+    given = named(matmul, "a", "b", offs=None, bias=None, out_dtype=None)
+    return [given[name] for name in ("a", "b", "offs", "bias", "out_dtype")]
 
 
 def _has_groups_of_rows(matmul: fx.Node) -> bool:
