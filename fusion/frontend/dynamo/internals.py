@@ -155,7 +155,8 @@ def starts_transform(target: object) -> bool:
 
 def data_aliases(graph: fx.Graph) -> list[fx.Node]:
     """The nodes of Dynamo's graph that take a tensor's `.data`, which has a version counter of its own."""
-    return list(graph.find_nodes(op="call_function", target=torch._C._autograd._get_data_attr))
+    target = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
+    return list(graph.find_nodes(op="call_function", target=target))
 
 
 def is_expected_to_vary(number: Any) -> bool:

@@ -379,6 +379,15 @@ def test_only_the_logits_get_a_gradient(hopper):
     check(hopper, lambda *given: ours(*given)[1], lambda *given: causal_lm(*given)[1], layer(has_bias=False))
 
 
+@pytest.mark.long
+@on_kernel_backends
+@pytest.mark.parametrize("loss", [mean, by_token])
+def test_many_chunks_sum_the_weights_gradient_in_fp32(hopper, loss):
+    with watching() as graphs:
+        check(hopper, compiled(hopper, loss, 2000), loss, layer(length=68, has_bias=False))
+    assert largest_tensor(graphs) <= 136 * 256 / 8
+
+
 def updates_its_bias(x, weight, bias, labels):
     bias = bias.clone()
     losses = F.cross_entropy(F.linear(x, weight, bias).mT, labels, reduction="none")
