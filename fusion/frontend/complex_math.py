@@ -1,7 +1,7 @@
 """Complex functions as formulas over real parts, for the builder and for `torch.compile`.
 
 The forms avoid overflow and cancellation where the result is in range, and follow the sign of zero at branch cuts.
-At an infinite argument, a function that has a limit gives it, as in C.
+At infinities and NaN, the functions that C has follow its table (Annex G). The others give their limit if there is one.
 """
 
 from __future__ import annotations
@@ -77,6 +77,11 @@ def _with_limit(z: Complex, plain: Complex, limit: Complex) -> Complex:
     """`plain`, or `limit` where `z` is infinite."""
     is_infinite = _is_infinite(*z)
     return Complex(where(is_infinite, limit.x, plain.x), where(is_infinite, limit.y, plain.y))
+
+
+def _zero_or(part: Real, value: Real) -> Real:
+    """`part` where it is zero, and else `value`. A function that keeps an axis does so even beside a NaN."""
+    return where(equal(part, 0), part, value)
 
 
 def _times_sine(factor: Real, angle: Real) -> Real:
@@ -173,17 +178,24 @@ def _angle_unless(is_irrelevant: Real, angle: Real) -> Real:
     return where(is_irrelevant, where(abs(angle) < math.inf, angle, 0), angle)
 
 
+def _exponential(x: Real, radius: Real, angle: Real) -> Complex:
+    """The number of this angle whose `radius` is an exponential of `x`. An infinite `x` outweighs a bad angle."""
+    real = radius * _cos(_angle_unless(_is_infinite(x), angle))
+    return Complex(real, _times_sine(radius, _angle_unless(equal(x, -math.inf), angle)))
+
+
 def exp(z: Complex) -> Complex:
-    return polar(_exp(z.x), _angle_unless(equal(z.x, -math.inf), z.y))
+    return _exponential(z.x, _exp(z.x), z.y)
 
 
 def exp2(z: Complex) -> Complex:
-    return polar(_exp2(z.x), _angle_unless(equal(z.x, -math.inf), z.y) * math.log(2))
+    return _exponential(z.x, _exp2(z.x), z.y * math.log(2))
 
 
 def expm1(z: Complex) -> Complex:
     half = _sin(z.y * 0.5)
-    return Complex(_expm1(z.x) * _cos(z.y) - 2 * half * half, exp(z).y)
+    plain = exp(z)
+    return Complex(where(_is_infinite(z.x), plain.x - 1, _expm1(z.x) * _cos(z.y) - 2 * half * half), plain.y)
 
 
 def log(z: Complex) -> Complex:
@@ -210,11 +222,19 @@ def pow(base: Complex, exponent: Complex) -> Complex:
 
 
 def sinh(z: Complex) -> Complex:
-    return Complex(_sinh(z.x) * _cos(z.y), _times_sine(_cosh(z.x), z.y))
+    without_angle = where(_is_infinite(z.x), math.inf, where(equal(z.x, 0), z.x, math.nan))
+    real = where(abs(z.y) < math.inf, _sinh(z.x) * _cos(z.y), without_angle)
+    return Complex(real, _times_sine(_cosh(z.x), z.y))
 
 
 def cosh(z: Complex) -> Complex:
-    return Complex(_cosh(z.x) * _cos(z.y), _times_sine(_sinh(z.x), z.y))
+    real = _cosh(z.x) * _cos(_angle_unless(_is_infinite(z.x), z.y))
+    return Complex(real, _times_sine(_sinh(z.x), _angle_unless(equal(z.x, 0), z.y)))
+
+
+def sin(z: Complex) -> Complex:
+    y, x = sinh(Complex(z.y, z.x))
+    return Complex(x, y)
 
 
 def cos(z: Complex) -> Complex:
@@ -226,7 +246,7 @@ def tanh(z: Complex) -> Complex:
     y = _angle_unless(_is_infinite(z.x), z.y)
     s, c = _sinh(x), _cos(y)
     norm = s * s + c * c
-    return Complex(s * _cosh(x) / norm, _sin(y) * c / norm)
+    return Complex(_zero_or(z.x, s * _cosh(x) / norm), _zero_or(z.y, _sin(y) * c / norm))
 
 
 def sigmoid(z: Complex) -> Complex:
@@ -242,25 +262,27 @@ def silu(z: Complex) -> Complex:
 
 def asin(z: Complex) -> Complex:
     a, b = sqrt(_plus(1, neg(z))), sqrt(_plus(1, z))
-    plain = Complex(atan2(z.x, a.x * b.x - a.y * b.y), _asinh(a.x * b.y - a.y * b.x))
+    plain = Complex(_zero_or(z.x, atan2(z.x, a.x * b.x - a.y * b.y)), _asinh(a.x * b.y - a.y * b.x))
     return _with_limit(z, plain, Complex(atan2(z.x, abs(z.y)), _with_sign(z.y.constant(math.inf), z.y)))
 
 
 def acos(z: Complex) -> Complex:
     a, b = sqrt(_plus(1, neg(z))), sqrt(_plus(1, z))
-    plain = Complex(2 * atan2(a.x, b.x), _asinh(b.x * a.y - b.y * a.x))
+    plain = Complex(where(equal(z.x, 0), math.pi / 2, 2 * atan2(a.x, b.x)), _asinh(b.x * a.y - b.y * a.x))
     return _with_limit(z, plain, Complex(atan2(abs(z.y), z.x), _with_sign(z.y.constant(-math.inf), z.y)))
 
 
 def acosh(z: Complex) -> Complex:
     a, b = sqrt(_plus(-1, z)), sqrt(_plus(1, z))
-    plain = Complex(_asinh(a.x * b.x + a.y * b.y), 2 * atan2(a.y, b.x))
+    angle = where(abs(z.y) < math.inf, 2 * atan2(a.y, b.x), where(equal(z.x, 0), z.x.constant(math.pi / 2), math.nan))
+    plain = Complex(_asinh(a.x * b.x + a.y * b.y), angle)
     return _with_limit(z, plain, Complex(z.x.constant(math.inf), atan2(z.y, z.x)))
 
 
 def atanh(z: Complex) -> Complex:
-    plain = _scaled(sub(log1p(z), log1p(neg(z))), 0.5)
-    return _with_limit(z, plain, Complex(_with_sign(z.x.constant(0), z.x), plain.y))
+    x, y = _scaled(sub(log1p(z), log1p(neg(z))), 0.5)
+    angle = where(_is_infinite(z.y), _with_sign(z.y.constant(math.pi / 2), z.y), y)
+    return _with_limit(z, Complex(_zero_or(z.x, x), y), Complex(_with_sign(z.x.constant(0), z.x), angle))
 
 
 def lerp(start: Complex, end: Complex, weight: Complex) -> Complex:
@@ -271,7 +293,7 @@ def addcmul(a: Complex, b: Complex, c: Complex, value: Complex) -> Complex:
     return add(a, mul(mul(b, c), value))
 
 
-sin, tan, asinh, atan = map(_rotated, (sinh, tanh, asin, atanh))
+tan, asinh, atan = map(_rotated, (tanh, asin, atanh))
 
 _NAMES = (
     "add sub neg mul div reciprocal sign sqrt rsqrt exp exp2 expm1 log log2 log10 log1p pow sin cos tan sinh cosh tanh "

@@ -71,6 +71,37 @@ def test_a_function_gives_its_limit_at_infinity(backend):
         torch.testing.assert_close(*pair, msg=f"{name}: {{}}".format)
 
 
+@pytest.mark.parametrize("backend", ["aten", pytest.param("cpu", marks=pytest.mark.long), "cuda"], indirect=True)
+def test_the_functions_of_c_follow_its_table_at_infinities_and_nan(backend):
+    parts = 0.0, -0.0, 0.5, -2.0, torch.inf, -torch.inf, torch.nan
+    z = torch.tensor([complex(x, y) for x in parts for y in parts], dtype=torch.complex128)
+    names = [
+        "sqrt",
+        "exp",
+        "log",
+        "sin",
+        "cos",
+        "tan",
+        "sinh",
+        "cosh",
+        "tanh",
+        "asin",
+        "acos",
+        "atan",
+        "asinh",
+        "acosh",
+        "atanh",
+    ]
+    with backend.define() as fd:
+        x = fd.from_pytorch(z)
+        for name in names:
+            fd.add_output(getattr(ops, name)(x))
+    for name, result in zip(names, backend.run(fd, [z]), strict=True):
+        expected = torch.stack([getattr(torch, name)(each) for each in z])  # Torch's scalar code calls the C library.
+        pair = map(torch.view_as_real, (result, expected))
+        torch.testing.assert_close(*pair, equal_nan=True, msg=f"{name}: {{}}".format)
+
+
 def test_no_intermediate_leaves_the_range_that_the_result_is_in():
     z = torch.tensor([3e30 + 4e30j, 3e-30 - 4e-30j, -200 + 1j, 200 + 1j])
     with FusionDefinition(backend="aten") as fd:
