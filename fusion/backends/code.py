@@ -40,8 +40,10 @@ class TensorMapLayout:
     stride_bytes: tuple[int, ...]
     """The strides of all dims but the first."""
     box: tuple[int, ...]
-    """The extents of one TMA box. Rows of 32, 64 or 128 bytes are swizzled. Any others have 16 bytes, or over 128."""
+    """The extents of one TMA box. If `is_swizzled`, its rows have 16, 32, 64 or 128 bytes, or over 128."""
     rounds_to_tf32: bool = False
+    is_swizzled: bool = True
+    """Whether rows of 32, 64 or 128 bytes are swizzled in shared memory. Other rows never are."""
 
 
 class CompileError(RuntimeError):

@@ -16,6 +16,7 @@ from fusion.lowering.simt.kernel import Kernel
 from fusion.lowering.simt.loops import build_loops
 from fusion.lowering.simt.peel import peel
 from fusion.lowering.simt.predicates import add_predicates
+from fusion.lowering.simt.tma_copies import issue_tma_copies
 from fusion.lowering.simt.unswitch import unswitch
 from fusion.lowering.simt.vectorize import vectorize
 from fusion.lowering.tile.instructions import check_shared_memory, select_instructions
@@ -28,6 +29,7 @@ Pass: TypeAlias = Callable[[Kernel], Kernel]
 # Block reductions and scans bring their own barriers. Unswitching comes later, as it must not branch around one.
 GPU_PASSES = (
     index_accesses,
+    issue_tma_copies,
     add_predicates,
     insert_barriers,
     lower_block_reductions,

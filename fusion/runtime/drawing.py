@@ -14,7 +14,7 @@ from fusion.ir.graph import topological
 from fusion.ir.printer import format_type, op_name
 from fusion.ir.tensor import Input, Tensor
 from fusion.runtime.program import Fused, Program
-from fusion.scheduler.schedule.stages import Schedule
+from fusion.scheduler.schedule.manual.stages import ManualKernels
 from fusion.scheduler.segment import Rejection
 
 _WIDTH, _HEIGHT, _GAP, _ROW = 150, 34, 18, 62
@@ -72,7 +72,7 @@ def _draw_program(group: Element, program: Program, hues: Iterator[str]) -> tupl
 def _runner(step: Fused | Tensor, program: Program) -> str:
     if not isinstance(step, Fused):
         return "ATen"
-    scheduler = None if isinstance(step.work, Schedule) else program.target.scheduler_for(step.work)
+    scheduler = None if isinstance(step.work, ManualKernels) else program.target.scheduler_for(step.work)
     return "manual" if scheduler is None or isinstance(scheduler, Rejection) else scheduler.NAME
 
 

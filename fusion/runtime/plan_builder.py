@@ -28,8 +28,8 @@ from fusion.runtime.program import Fused, Program
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.partition.segmenter import library_operand
 from fusion.scheduler.schedule.buffers import Buffer
+from fusion.scheduler.schedule.manual.stages import ManualKernels
 from fusion.scheduler.schedule.manual.tuning import Tuning
-from fusion.scheduler.schedule.stages import Schedule
 from fusion.scheduler.target import Work
 from fusion.scheduler.tma import TensorMap
 
@@ -119,9 +119,10 @@ class _PlanBuilder:
         sizes = self.sizes(step)
         work = step.work
         in_graph = self.in_graph(step)
-        kernels = list(
-            [_lower_manual(work, self.target)] if isinstance(work, Schedule) else self.kernels(work, sizes, in_graph)
-        )
+        if isinstance(work, ManualKernels):
+            kernels = [_lower_manual(schedule, self.target) for schedule in work.schedules]
+        else:
+            kernels = list(self.kernels(work, sizes, in_graph))
         if step.fallback and _rereads_overwritten(step, kernels):
             self.fused(step.fallback)
             return
@@ -258,7 +259,8 @@ def _map_layout(tensor_map: TensorMap, tensor: int, sizes: Evaluator) -> TensorM
     start, (extents, strides), itemsize = sizes(offset), map(sizes.all, dims), tensor_map.view.buffer.dtype.itemsize
     if max(extents) >= TMA_EXTENTS:
         raise RuntimeError(f"the tensors are too large: TMA cannot address {max(extents)} elements in one dim")
-    return TensorMapLayout(tensor, start, itemsize, extents, strides, tensor_map.box, tensor_map.rounds_to_tf32)
+    modes = tensor_map.rounds_to_tf32, tensor_map.is_swizzled
+    return TensorMapLayout(tensor, start, itemsize, extents, strides, tensor_map.box, *modes)
 
 
 def _side_by_side(jobs: Sequence[Launch]) -> Launch:

@@ -25,9 +25,8 @@ from fusion.scheduler.formulas import Formulas, Interface
 from fusion.scheduler.formulate import formulate
 from fusion.scheduler.partition.dispatch import Dispatcher
 from fusion.scheduler.partition.segmenter import Cut, library_operand, segment_graph, stored_bytes
-from fusion.scheduler.schedule.manual.stages import write_stages
+from fusion.scheduler.schedule.manual.stages import ManualKernels, write_stages
 from fusion.scheduler.schedule.manual.tensors import ManualSchedule
-from fusion.scheduler.schedule.stages import Schedule
 from fusion.scheduler.segment import Rejection, Segment
 from fusion.scheduler.target import Work
 
@@ -36,7 +35,7 @@ from fusion.scheduler.target import Work
 class Fused:
     """A segment that runs as generated code: by its formulas, or by a schedule that the user made."""
 
-    work: Work | Schedule
+    work: Work | ManualKernels
     interface: Interface
     segment: Segment
     fallback: Fused | None = None
@@ -120,7 +119,7 @@ def _cut(specialized: Graph, sizes: Evaluator, target: CodegenTarget, dispatcher
 
 
 def _batch_invariant(step: Fused | ExternCall) -> Fused | ExternCall:
-    if isinstance(step, Fused) and not isinstance(step.work, Schedule):
+    if isinstance(step, Fused) and not isinstance(step.work, ManualKernels):
         return replace(step, work=replace(step.work, batch_invariant=True))
     return step
 
@@ -128,7 +127,7 @@ def _batch_invariant(step: Fused | ExternCall) -> Fused | ExternCall:
 def manual_program(
     manual: ManualSchedule, specialization: Specialization, sizes: Evaluator, target: CodegenTarget
 ) -> Program:
-    """The one kernel of a manual schedule. The graph is not simplified, so that each scheduled tensor is there."""
+    """The kernels of a manual schedule. The graph is not simplified, so that each scheduled tensor is there."""
     specialized = specialization.graph()
     marked = mark_precision(specialized)
     same_place = dict(zip(specialized.nodes, marked.nodes, strict=True))

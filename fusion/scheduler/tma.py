@@ -99,6 +99,8 @@ class TensorMap:
     view: TmaView
     box: tuple[int, ...]
     rounds_to_tf32: bool = False
+    is_swizzled: bool = True
+    """Whether rows of 32, 64 or 128 bytes are swizzled in shared memory. Other rows never are."""
 
     @property
     def box_bytes(self) -> int:

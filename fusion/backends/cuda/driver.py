@@ -120,7 +120,7 @@ class _TensorMap:
         self._set_dims = functools.partial(struct.Struct(f"{2 * rank - 1}Q").pack_into, dims, 0)
         kind = "TFLOAT32" if layout.rounds_to_tf32 else f"UINT{8 * layout.itemsize}"
         row_bytes = layout.box[0] * layout.itemsize
-        swizzle = f"{row_bytes}B" if 16 < row_bytes <= 128 else "NONE"
+        swizzle = f"{row_bytes}B" if layout.is_swizzled and 16 < row_bytes <= 128 else "NONE"
         self._encode = functools.partial(
             _library().cuTensorMapEncodeTiled,
             self.map,

@@ -43,7 +43,7 @@ def print_kernel(
     printer.comment(comment)
     printer.lines += ["#define USES_WGMMA"] * kernel.is_tile_program
     printer.lines += ['#include "prelude.cuh"', *['#include "jobs.cuh"'] * (capacity is not None)]
-    printer.lines += ['#include "tile.cuh"'] * kernel.is_tile_program
+    printer.lines += ['#include "tile.cuh"'] * (kernel.is_tile_program or bool(maps))
     printer.lines += [f"using index_t = {index_type};", ""]
     if capacity is None:
         printer.line(attributes)

@@ -22,13 +22,14 @@ class TensorMap(ctypes.Structure):
         ("box", ctypes.c_int * MAX_RANK),
         ("rank", ctypes.c_uint8),
         ("rounds_to_tf32", ctypes.c_bool),
+        ("is_swizzled", ctypes.c_bool),
     )
 
 
 def encode(name: str, layout: TensorMapLayout, address: int, span_bytes: int) -> TensorMap:
     dims = layout.extents, (layout.itemsize, *layout.stride_bytes), layout.box
     bounds = address + layout.start_bytes, address + span_bytes
-    return TensorMap(name.encode(), *bounds, *dims, len(layout.extents), layout.rounds_to_tf32)
+    return TensorMap(name.encode(), *bounds, *dims, len(layout.extents), layout.rounds_to_tf32, layout.is_swizzled)
 
 
 def find_problem(layout: TensorMapLayout, address: int, span_bytes: int) -> str | None:
@@ -46,7 +47,7 @@ def find_problem(layout: TensorMapLayout, address: int, span_bytes: int) -> str 
         return f"has the strides {strides}, which must be multiples of {ALIGNMENT} bytes below 2**40"
     if not all(1 <= side <= MAX_BOX_SIDE for side in box):
         return f"has the box sides {box}, outside 1 to {MAX_BOX_SIDE}"
-    if (row := box[0] * itemsize) not in ROW_BYTES and (row < max(ROW_BYTES) or row % ALIGNMENT):
+    if (row := box[0] * itemsize) % ALIGNMENT or (layout.is_swizzled and row < max(ROW_BYTES) and row not in ROW_BYTES):
         return f"has box rows of {row} bytes, not one of {ROW_BYTES} or a longer multiple of {ALIGNMENT}"
     if (address + layout.start_bytes) % ALIGNMENT:
         return f"starts at an address that is not a multiple of {ALIGNMENT} bytes"

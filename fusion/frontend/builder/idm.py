@@ -49,6 +49,8 @@ class ValGraph:
         return self._same[entry0._axis] == self._same[entry1._axis]
 
     def _are_alike(self, first: Transform, second: Transform) -> bool:
+        if type(first) is not type(second):
+            return False
         if [self._same[axis] for axis in sources(first)] != [self._same[axis] for axis in sources(second)]:
             return False
         return not isinstance(first, Split) or any(

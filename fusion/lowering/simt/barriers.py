@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from fusion.ir.scalar import find
-from fusion.lowering.simt.kernel import BARRIER, Assign, Block, For, Kernel, Statement, statements
+from fusion.lowering.simt.kernel import BARRIER, Assign, Block, Effect, For, Kernel, Statement, statements
 from fusion.scheduler.schedule.buffers import SHARED, Buffer
 
 _Touched = tuple[frozenset[Buffer], frozenset[Buffer]]
@@ -23,8 +23,11 @@ def insert_barriers(kernel: Kernel) -> Kernel:
 
 def _touched(statement: Statement) -> _Touched:
     assigns = [each for each in statements((statement,)) if isinstance(each, Assign)]
-    read = (x.attr for x in find("load", (value for each in assigns for value in each.values)))
-    written = (place.attr for each in assigns for place in each.places)
+    read = [x.attr for x in find("load", (value for each in assigns for value in each.values))]
+    written = [place.attr for each in assigns for place in each.places]
+    for effect in (each for each in statements((statement,)) if isinstance(each, Effect)):
+        read += effect.reads
+        written += effect.writes
     return frozenset(x for x in read if x.memory is SHARED), frozenset(x for x in written if x.memory is SHARED)
 
 
@@ -40,6 +43,8 @@ def _protect(block: Block, pending: _Touched) -> tuple[Block, _Touched]:
     result: list[Statement] = []
     for statement in block:
         touched = _touched(statement)
+        if isinstance(statement, Effect) and statement.function == "mbarrier_wait":
+            pending = pending[0], pending[1] - touched[0]  # Each thread sees what TMA wrote once it has waited.
         if _conflict(pending, touched):
             result.append(BARRIER)
             pending = _NOTHING

@@ -9,7 +9,7 @@ from fusion.ir.arithmetic import Rewriter
 from fusion.ir.index import flatten
 from fusion.ir.scalar import ONE, ZERO, Scalar, find
 from fusion.lowering.simt.kernel import Assign, BlockReduce, BlockScan, Effect, Kernel, Statement
-from fusion.lowering.simt.loops import allocated_axes, computed_buffers, sized
+from fusion.lowering.simt.loops import allocated_axes, computed_buffers, sized, spanned_loops
 from fusion.scheduler.schedule.buffers import load
 from fusion.scheduler.schedule.computes import Combiner, Scalars
 from fusion.scheduler.schedule.nest import (
@@ -21,6 +21,7 @@ from fusion.scheduler.schedule.nest import (
     ParallelType,
     ScheduleError,
     Split,
+    Swizzle,
     Widen,
     results,
 )
@@ -29,7 +30,7 @@ from fusion.scheduler.schedule.stages import Stage
 
 def loop_index(loop: Loop, launch: Mapping[ParallelType, Scalar]) -> Scalar:
     """The variable of a loop, or the thread or block index that it is bound to."""
-    return loop.axis.index if loop.binding in IN_THREAD else launch.get(loop.binding, ZERO)
+    return loop.axis.index if loop.binding in (*IN_THREAD, ParallelType.tma) else launch.get(loop.binding, ZERO)
 
 
 def positions(nest: Nest, launch: Mapping[ParallelType, Scalar]) -> dict[Axis, Scalar]:
@@ -44,6 +45,8 @@ def positions(nest: Nest, launch: Mapping[ParallelType, Scalar]) -> dict[Axis, S
                 at[outer], at[inner] = made[0] // inner.extent, made[0] % inner.extent
             case Widen(original, _, shift):
                 at[original] = made[0] - shift
+            case Swizzle(x, y, _, _):
+                at[x], at[y] = made[0], transform.permuted(*made)
     if not any(isinstance(transform, Widen) for transform in nest.transforms):
         return at
     in_shifts = Rewriter({root.index: at[root] for root in nest.roots if root in at and root.extent is not ONE})
@@ -87,15 +90,15 @@ def index_accesses(kernel: Kernel) -> Kernel:
 
 def _address(access: Scalar, producer: Stage, coordinates: Mapping[Axis, Scalar], kernel: Kernel) -> Scalar:
     """The load that a `read` becomes. Raises `ScheduleError` if the value is in another thread or iteration."""
-    allocated = allocated_axes(producer, access.attr)
+    spanned = spanned_loops(producer, access.attr)
     for loop in producer.nest.loops:
-        implied = loop.axis not in allocated and loop.axis not in producer.reduced and loop.axis.extent is not ONE
+        implied = loop.axis not in spanned and loop.axis not in producer.reduced and loop.axis.extent is not ONE
         if implied and coordinates.get(loop.axis) is not loop_index(loop, kernel.launch):
             elsewhere = "iteration of a loop that it is inlined in" if loop.binding in IN_THREAD else loop.binding.name
             raise ScheduleError(
                 f"{access.attr.name} is in {access.attr.memory.name} memory, but is needed at another {elsewhere} than "
                 "the one that computes it: schedule it like its users, or keep it in memory that they share"
             )
-    spanned = [axis for axis in allocated if axis.extent is not ONE]
-    offset = flatten([coordinates[axis] for axis in spanned], [axis.extent for axis in spanned])
+    allocated = [axis for axis in allocated_axes(producer, access.attr) if axis.extent is not ONE]
+    offset = flatten([coordinates[axis] for axis in allocated], [axis.extent for axis in allocated])
     return load(sized(producer, access.attr), offset)

@@ -39,7 +39,7 @@ def build_loops(schedule: Schedule) -> Kernel:
 def _launch(stages: Sequence[Stage]) -> dict[ParallelType, Scalar]:
     """The index variable of each launch dimension. A dimension is as wide as the widest axis that is bound to it."""
     for stage in stages:
-        bindings = [loop.binding for loop in stage.nest.loops if loop.binding not in IN_THREAD]
+        bindings = [loop.binding for loop in stage.nest.loops if loop.binding not in (*IN_THREAD, ParallelType.tma)]
         for binding in bindings:
             if binding not in _INDEX_NAMES:
                 raise ScheduleError(f"ParallelType.{binding.name} cannot be used in a single kernel")
@@ -61,12 +61,24 @@ def compute_at_depth(stage: Stage) -> int:
     return len(set(stage.nest.own_loops).intersection(stage.nest.loops[: stage.position]))
 
 
-def allocated_axes(stage: Stage, buffer: Buffer) -> list[Axis]:
-    """The axes that a stage's buffer spans: its unshared loops, and its thread axes unless it is in registers."""
+def spanned_loops(stage: Stage, buffer: Buffer) -> list[Axis]:
+    """The loops that a stage's buffer spans: its unshared ones, and unless it is in registers its threads and boxes."""
     private = stage.nest.own_loops[compute_at_depth(stage) :]
-    spread = () if buffer.memory is LOCAL else THREADS
+    spread = () if buffer.memory is LOCAL else (*THREADS, ParallelType.tma)
     spanned = (loop for loop in stage.nest.loops if loop in private or loop.binding in spread)
     return [loop.axis for loop in spanned if loop.axis not in stage.reduced]
+
+
+def allocated_axes(stage: Stage, buffer: Buffer) -> list[Axis]:
+    """The dims of a stage's buffer, outermost first. Of an axis of its allocation, only the spanned parts count."""
+    spanned, nest = spanned_loops(stage, buffer), stage.nest
+
+    def parts(axis: Axis) -> list[Axis]:
+        if nest.covers(axis) and nest.descendants(axis).issubset(spanned):
+            return [axis]
+        return [part for child in nest.children(axis) for part in parts(child)]
+
+    return list(dict.fromkeys(part for axis in stage.allocation for part in parts(axis))) or spanned
 
 
 def sized(stage: Stage, buffer: Buffer) -> Buffer:

@@ -14,7 +14,7 @@ from dataclasses import replace
 
 from fusion.ir.arithmetic import all_of, conjuncts, in_range
 from fusion.ir.index import less, within
-from fusion.ir.scalar import Scalar, find, walk
+from fusion.ir.scalar import FALSE, Scalar, find, walk
 from fusion.lowering.simt.indexing import loop_index, positions
 from fusion.lowering.simt.kernel import Assign, Block, Effect, Kernel, Statement, guarded
 from fusion.scheduler.schedule.buffers import GLOBAL, LOCAL, SHARED
@@ -25,7 +25,7 @@ from fusion.scheduler.schedule.stages import Stage
 def add_predicates(kernel: Kernel) -> Kernel:
     def visit(statement: Statement) -> Block:
         if isinstance(statement, Effect) and statement.stage is not None:
-            once_per_block = _first_of_unbound(statement.stage, kernel, THREADS)
+            once_per_block = first_of_unbound(statement.stage, kernel, THREADS)
             return guarded(all_of(once_per_block), (replace(statement, stage=None),))
         if not isinstance(statement, Assign) or statement.stage is None:
             return (statement,)
@@ -49,24 +49,24 @@ def _needed_tests(statement: Assign, stage: Stage, kernel: Kernel) -> Iterator[S
     needs_all = memories or indirect or reads_shared or find("asserted", statement.values)
     addressing = frozenset().union(*(x.variables for x in risky))
     combined = stage.reduced | stage.scanned
-    for axis, test in _range_tests(stage.nest, kernel):
-        if needs_all or test.variables & addressing or stage.nest.descendants(axis) & combined:
+    for axis, test in range_tests(stage.nest, kernel):
+        if needs_all or test is FALSE or test.variables & addressing or stage.nest.descendants(axis) & combined:
             yield test
     if memories:
-        yield from _first_of_unbound(stage, kernel, THREADS + BLOCKS if GLOBAL in memories else THREADS)
+        yield from first_of_unbound(stage, kernel, THREADS + BLOCKS if GLOBAL in memories else THREADS)
 
 
 def _may_be_out_of_bounds(access: Scalar) -> bool:
     return access.attr.memory is not LOCAL or not within(access.args[0], access.attr.size)
 
 
-def _first_of_unbound(stage: Stage, kernel: Kernel, dimensions: Sequence[ParallelType]) -> Iterator[Scalar]:
+def first_of_unbound(stage: Stage, kernel: Kernel, dimensions: Sequence[ParallelType]) -> Iterator[Scalar]:
     """Predicates that select index 0 along each of `dimensions` that the stage does not use."""
     unbound = set(dimensions) - {loop.binding for loop in stage.nest.loops}
     return (less(index, 1) for dimension, index in kernel.launch.items() if dimension in unbound)
 
 
-def _range_tests(nest: Nest, kernel: Kernel) -> Iterator[tuple[Axis, Scalar]]:
+def range_tests(nest: Nest, kernel: Kernel) -> Iterator[tuple[Axis, Scalar]]:
     """Each test that an iteration must pass to be a point of the domain, with the axis that it is about."""
     at = positions(nest, kernel.launch)
     tests = [(loop.axis, less(loop_index(loop, kernel.launch), loop.axis.extent)) for loop in nest.loops]

@@ -1,4 +1,4 @@
-"""Loop nests, and the transforms that shape them: split, merge, widen, reorder and bind."""
+"""Loop nests, and the transforms that shape them: split, merge, widen, swizzle, reorder and bind."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
+from fusion.ir.arithmetic import apply
 from fusion.ir.index import ceil_divide, product
 from fusion.ir.scalar import ONE, ZERO, Scalar, as_index, variable
 
@@ -36,6 +37,7 @@ class ParallelType(enum.Enum):
     mesh_z = enum.auto()
     mma = enum.auto()
     tma = enum.auto()
+    """No loop at all: one TMA instruction copies the whole axis."""
     stream = enum.auto()
 
 
@@ -86,7 +88,21 @@ class Widen:
     shift: Scalar
 
 
-Transform: TypeAlias = Split | Merge | Widen
+@dataclass(frozen=True)
+class Swizzle:
+    """Permutes `y` anew for each index of `x`, with `x = new_x` and `y = new_y ^ new_x`, modulo the extent of `y`."""
+
+    x: Axis
+    y: Axis
+    new_x: Axis
+    new_y: Axis
+
+    def permuted(self, x: Scalar, y: Scalar) -> Scalar:
+        """The position on `y` from that on `new_y`, or the reverse: the permutation is its own inverse."""
+        return apply("bitwise_xor", y, x) % self.y.extent
+
+
+Transform: TypeAlias = Split | Merge | Widen | Swizzle
 
 
 @dataclass(frozen=True)
@@ -151,6 +167,12 @@ class Nest:
             return self
         return self.transformed(Widen(original, Axis(f"{original.name}.wide", extent), shift))
 
+    def swizzle(self, x_position: int, y_position: int) -> Nest:
+        """Swizzles the loop at `y_position`, whose extent must be a power of two, by that at `x_position`."""
+        x, y = self.loops[x_position].axis, self.loops[y_position].axis
+        stem = f"({x.name}^{y.name})"
+        return self.transformed(Swizzle(x, y, Axis(f"{stem}.x", x.extent), Axis(f"{stem}.y", y.extent)))
+
     def reorder(self, order: Iterable[int]) -> Nest:
         return replace(self, loops=tuple(self.loops[position] for position in order))
 
@@ -181,8 +203,15 @@ class Nest:
 
     def in_order_within(self, axis: Axis) -> list[Axis]:
         """The axes that the transforms have made from `axis`, from the slowest to the fastest."""
-        transform = next((each for each in self.transforms if axis in sources(each)), None)
-        return [axis] if transform is None else [x for each in results(transform) for x in self.in_order_within(each)]
+        return [x for each in self.children(axis) for x in self.in_order_within(each)] or [axis]
+
+    def children(self, axis: Axis) -> tuple[Axis, ...]:
+        """The axes that the transform which consumes `axis` produces. There are none if no transform does."""
+        return next((results(each) for each in self.transforms if axis in sources(each)), ())
+
+    def has(self, axis: Axis) -> bool:
+        """Whether the axis is a root or the result of a transform."""
+        return axis in self.roots or any(axis in results(each) for each in self.transforms)
 
     def leading(self, count: int) -> Nest:
         """The first `count` loops, with only the transforms that made them."""
@@ -216,14 +245,20 @@ class Nest:
                         found = {whole: at[outer] * inner.extent + at[inner]}
                     case Widen(original, wide, shift):
                         found = {wide: at[original] + shift}
+                    case Swizzle(x, y, new_x, new_y):
+                        found = {new_x: at[x], new_y: transform.permuted(at[x], at[y])}
                 at = found | at
         return at
 
     def transformed(self, transform: Transform) -> Nest:
-        """Applies a transform. The new loops take the place of the first of the loops that it consumes."""
-        positions = [self.axes.index(axis) for axis in sources(transform)]
-        loops = [loop for position, loop in enumerate(self.loops) if position not in positions]
-        loops[min(positions) : min(positions)] = map(Loop, results(transform))
+        """Applies a transform. New loops take the place of the first that it consumes, but a swizzle moves none."""
+        if isinstance(transform, Swizzle):
+            renamed = dict(zip(sources(transform), map(Loop, results(transform))))
+            loops = [renamed.get(loop.axis, loop) for loop in self.loops]
+        else:
+            positions = [self.axes.index(axis) for axis in sources(transform)]
+            loops = [loop for position, loop in enumerate(self.loops) if position not in positions]
+            loops[min(positions) : min(positions)] = map(Loop, results(transform))
         return Nest(self.roots, tuple(loops), (*self.transforms, transform))
 
     def resized(self, resize: Callable[[Axis], Axis]) -> Nest:
@@ -240,6 +275,8 @@ def sources(transform: Transform) -> tuple[Axis, ...]:
             return (transform.whole,)
         case Merge():
             return transform.outer, transform.inner
+        case Swizzle():
+            return transform.x, transform.y
     return (transform.original,)
 
 
@@ -250,4 +287,6 @@ def results(transform: Transform) -> tuple[Axis, ...]:
             return transform.outer, transform.inner
         case Merge():
             return (transform.whole,)
+        case Swizzle():
+            return transform.new_x, transform.new_y
     return (transform.wide,)

@@ -28,6 +28,8 @@ class Stage:
     """True if each reader widens its 8- and 16-bit values again, which costs instructions but saves registers."""
     scanned: frozenset[Axis] = frozenset()
     """The loop axes that its `PrefixScan`s run along, from the slowest to the fastest. One may be bound to threads."""
+    allocation: tuple[Axis, ...] = ()
+    """The axes in whose order its buffer lies, outermost first, if that is not the order of its loops."""
 
 
 @dataclass(frozen=True)

@@ -72,24 +72,27 @@ def test_like_transforms_of_mapped_axes_are_mapped(fd):
     assert are_mapped(y.axis(1), other.axis(1))
 
 
-def test_an_allocation_domain_must_be_how_the_tensor_lies(fd):
+def test_an_allocation_domain_covers_the_tensor_once_and_is_how_an_input_or_an_output_lies(fd):
     x, kept, y = chain(fd, stride_order=[0, 1])
     kept.set_memory_type(MemoryType.shared)
-    for tensor, step in ((x, -1), (kept, 1), (y, -1)):
+    for tensor, step in ((x, -1), (y, -1)):
         tensor.set_allocation_domain(tensor.get_logical_domain()[::step], True)
         with pytest.raises(RuntimeError, match="not how the tensor lies"):
             tensor.set_allocation_domain(tensor.get_logical_domain()[::-step], True)
-    with pytest.raises(RuntimeError, match="must cover all"):
-        x.set_allocation_domain([x.axis(0)], True)
+    for tensor in (x, kept):
+        with pytest.raises(RuntimeError, match="must cover all"):
+            tensor.set_allocation_domain([tensor.axis(0)], True)
+    with pytest.raises(RuntimeError, match="must not overlap"):
+        kept.set_allocation_domain([*kept.get_logical_domain(), *kept.split(1, 4).get_loop_domain()[1:]], True)
 
 
 @pytest.mark.parametrize(
     ("step", "reason"),
     [
-        (lambda fd, x: x.cache_after(LoadStoreOpType.tma), "not with LoadStoreOpType.tma"),
+        (lambda fd, x: x.cache_after(LoadStoreOpType.cp_async), "not with LoadStoreOpType.cp_async"),
         (lambda fd, x: x.cache_after(cache_op=CacheOp.streaming), "not with CacheOp.streaming"),
         (lambda fd, x: x.cache_after(cached_uses=x.uses()[:1]), "cannot leave any out"),
-        (lambda fd, x: x.swizzle(0, 1), "cannot swizzle"),
+        (lambda fd, x: x.swizzle(0, 1), "must be a constant power of two"),
         (lambda fd, x: x.swizzle1d(0, P.mesh_x), "cannot be swizzled"),
         (lambda fd, x: fd.sched.warp_specialize(x, 4, 2, P.block_y), "only GEMM kernels are warp-specialised"),
         (lambda fd, x: idm.IdModel(fd.fusion).maybe_build_graph(IdMappingMode.loop), "only the exact mapping"),

@@ -317,7 +317,6 @@ def three_shared_copies(fd, x, a, total):
         (lambda fd, x, a, total: bound(total, 1, P.block_x), (2, 1025), "too large"),
         (lambda fd, x, a, total: bound(total, 0, P.grid_y), (65536, 2), "at most 65535 blocks"),
         (lambda fd, x, a, total: bound(total, 1, P.cluster), (2, 40), "a cluster has 40 blocks"),
-        (lambda fd, x, a, total: bound(total, 1, P.grid_x), (4, 4), "cannot reduce together"),
         (lambda fd, x, a, total: bound(a, 1, P.block_x), (4, 4), "needed at another block_x"),
         (lambda fd, x, a, total: x.cache_after(), (512, 512), "do not fit"),
         (three_shared_copies, (150, 150), "bytes of shared memory"),

@@ -13,7 +13,7 @@ struct TensorMap {
   i64 extents[MAX_RANK], stride_bytes[MAX_RANK];
   int box[MAX_RANK];
   u8 rank;
-  bool rounds_to_tf32;
+  bool rounds_to_tf32, is_swizzled;
 };
 
 // The part of a tensor that one TMA instruction moves.

@@ -64,7 +64,8 @@ template <class Move> void for_each_chunk(Block& block, int start, const Box& bo
     for (int at = 0; at < width; at += CHUNK_BYTES) {
       const int bytes = inside && left + at >= 0 ? std::clamp<i64>(tensor_width - left - at, 0, CHUNK_BYTES) : 0;
       if (bytes && map.address + offset + at + bytes > map.tensor_end) trap("a box of %s reaches past the end of its tensor", map.name);
-      move(&block.memory[swizzle(start + row * width + at, width)], map.address + (bytes ? offset + at : 0), bytes);
+      const int byte = start + row * width + at;
+      move(&block.memory[map.is_swizzled ? swizzle(byte, width) : byte], map.address + (bytes ? offset + at : 0), bytes);
     }
   }
 }

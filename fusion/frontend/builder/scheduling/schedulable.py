@@ -17,15 +17,16 @@ from fusion.ir.ops import REDUCTIONS
 from fusion.ir.tensor import Cat, Copy, Input, Pad, Permute, Reduce, Reshape, Slice
 from fusion.scheduler.schedule.buffers import GLOBAL, LOCAL, SHARED, MemoryType
 from fusion.scheduler.schedule.manual.tensors import Placement
-from fusion.scheduler.schedule.nest import Axis, ParallelType, ScheduleError, Split, results, sources
+from fusion.scheduler.schedule.nest import Axis, Merge, ParallelType, ScheduleError, Split, results, sources
 
 Handle = TypeVar("Handle", bound="Schedulable")
 
 _OFF_DEVICE = (ParallelType.mesh_x, ParallelType.mesh_y, ParallelType.mesh_z, ParallelType.stream)
+_STATEMENTS: dict[type, type[statements.Expr]] = {Split: statements.Split, Merge: statements.Merge}
 
 
 class LoadStoreOpType(enum.Enum):
-    """nvFuser's kinds of copy. Only `set`, a plain load and store, is supported."""
+    """nvFuser's kinds of copy. Those that are supported are `set`, a plain load and store, and `tma`."""
 
     set = enum.auto()
     load_matrix = enum.auto()
@@ -50,21 +51,21 @@ class IterDomain(Val):
         return bool(self._placement.nest.descendants(self._axis) & self._placement.reduced)
 
     def definition(self) -> statements.Expr | None:
-        """The split or merge that produced the axis, or None for a root axis."""
+        """The split, merge or swizzle that produced the axis, or None for a root axis."""
         for transform in self._placement.nest.transforms:
             if self._axis in results(transform):
-                kind = statements.Split if isinstance(transform, Split) else statements.Merge
+                kind = _STATEMENTS.get(type(transform), statements.Expr)
                 before, after = (
                     [*map(self._of_same_tensor, axes)] for axes in (sources(transform), results(transform))
                 )
-                return kind(kind.__name__.lower(), before, {}, after)
+                return kind(type(transform).__name__.lower(), before, {}, after)
         return None
 
     def parallelize(self, parallel_type: ParallelType) -> None:
         """Binds the axis to threads or blocks, or has it unrolled or vectorised."""
         axes = self._placement.nest.axes
         if self._axis not in axes:
-            raise ScheduleError("parallelize: the axis has been split or merged since, and is no longer a loop")
+            raise ScheduleError("parallelize: the axis has been transformed since, and is no longer a loop")
         self._tensor._parallelize(axes.index(self._axis), parallel_type)
 
     def _of_same_tensor(self, axis: Axis) -> IterDomain:
@@ -158,16 +159,16 @@ class Schedulable(TensorVal):
         cached_uses: Sequence[object] = (),
     ) -> Handle:
         """Returns a new copy of this tensor, which its users then read instead."""
-        _expect_plain_copy(op_type, cache_op)
+        by_tma = _is_tma(op_type, cache_op)
         if cached_uses and set(cached_uses) != {x for x in self._recording.calls if x.result and self in x.inputs()}:
             raise ScheduleError("all of a tensor's users read its copy, so cached_uses cannot leave any out")
-        return self._handle_for(self._recording.manual().cache_after(self._editable()))
+        return self._handle_for(self._recording.manual().cache_after(self._editable(), by_tma=by_tma))
 
     @recorded
     def cache_before(self: Handle, op_type: LoadStoreOpType = LoadStoreOpType.set) -> Handle:
         """Returns a new tensor that takes over the computation. This tensor becomes its copy."""
-        _expect_plain_copy(op_type, CacheOp.unspecified)
-        return self._handle_for(self._recording.manual().cache_before(self._editable()))
+        by_tma = _is_tma(op_type, CacheOp.unspecified)
+        return self._handle_for(self._recording.manual().cache_before(self._editable(), by_tma=by_tma))
 
     @recorded
     def set_memory_type(self, memory_type: MemoryType) -> None:
@@ -184,29 +185,34 @@ class Schedulable(TensorVal):
 
     @recorded
     def set_allocation_domain(self, new_allocation_domain: Sequence[IterDomain], new_contiguity: bool) -> None:
-        """Checks an order in memory, outermost first. It cannot change one: `ops.stride_order` and `reorder` do."""
+        """Lays an intermediate out along these axes, outermost first, whatever becomes of its loops afterwards.
+
+        For an input or an output it only checks the order, which the declaration or `ops.stride_order` decides.
+        """
         placement, given = self._placement(), as_list(new_allocation_domain, "new_allocation_domain")
         if not all(isinstance(each, IterDomain) and each._placement is placement for each in given):
             raise wrong_type("new_allocation_domain", "a list of this tensor's axes", given)
+        if placement.memory is not GLOBAL:
+            placement.allocate([each._axis for each in given])
+            return
         nest, x = placement.nest, placement.value
         loops = [loop for each in given for loop in nest.in_order_within(each._axis) if loop in nest.axes]
         wanted = [loop for loop in loops if loop not in placement.reduced and loop not in nest.bound_to(*_OFF_DEVICE)]
-        if placement.memory is GLOBAL:
-            order = x.order if isinstance(x, Input) else Layouts(self._recording.graph().nodes).order(x)
-            actual = [loop for dim in order for loop in nest.in_order_within(placement.dims[dim])]
-        else:  # Registers have no order.
-            actual = list(nest.axes) if placement.memory is SHARED else wanted
+        order = x.order if isinstance(x, Input) else Layouts(self._recording.graph().nodes).order(x)
+        actual = [loop for dim in order for loop in nest.in_order_within(placement.dims[dim])]
         if not set(loops) >= set(nest.axes) - placement.reduced:
             raise ScheduleError("the allocation domain must cover all of the tensor's axes")
         if list(dict.fromkeys(wanted)) != [each for each in dict.fromkeys(actual) if each in wanted]:
             raise ScheduleError(
-                "that is not how the tensor lies in memory: an input lies as it is declared, an output as "
-                "ops.stride_order asks, and shared memory in the order of its loops"
+                "that is not how the tensor lies in memory: an input lies as it is declared, and an output as "
+                "ops.stride_order asks"
             )
 
     @recorded
-    def swizzle(self, x: int, y: int) -> None:
-        raise ScheduleError("a schedule made by hand cannot swizzle; the transpose and matmul schedulers do")
+    def swizzle(self: Handle, x: int, y: int) -> Handle:
+        """Has loop `y` visit its elements in another order for each index of loop `x`: at `y ^ x`, for `y`."""
+        self._editable().swizzle(self._position(x), self._position(y))
+        return self
 
     @recorded
     def swizzle1d(self, x: int, parallel_type: ParallelType) -> None:
@@ -253,10 +259,13 @@ class Schedulable(TensorVal):
         return handle
 
 
-def _expect_plain_copy(op_type: LoadStoreOpType, cache_op: CacheOp) -> None:
+def _is_tma(op_type: LoadStoreOpType, cache_op: CacheOp) -> bool:
+    """Whether a copy is TMA's, and not a plain one. Any other kind is refused."""
     for name, value, kind in (("op_type", op_type, LoadStoreOpType), ("cache_op", cache_op, CacheOp)):
         if not isinstance(value, kind):
             raise wrong_type(name, f"a {kind.__name__}", value)
-    if op_type is not LoadStoreOpType.set or cache_op not in (CacheOp.unspecified, CacheOp.all_levels):
-        asked = cache_op if op_type is LoadStoreOpType.set else op_type
-        raise ScheduleError(f"a schedule made by hand copies with plain loads and stores, and not with {asked}")
+    is_known = op_type in (LoadStoreOpType.set, LoadStoreOpType.tma)
+    if not is_known or cache_op not in (CacheOp.unspecified, CacheOp.all_levels):
+        asked = cache_op if is_known else op_type
+        raise ScheduleError(f"a schedule made by hand copies with plain loads and stores or with TMA, not with {asked}")
+    return op_type is LoadStoreOpType.tma

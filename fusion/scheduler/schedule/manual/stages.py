@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import networkx as nx
 
@@ -18,11 +19,20 @@ from fusion.ir.scalar import TRUE, ZERO, Scalar, as_index
 from fusion.ir.tensor import Input, Reduce, Tensor
 from fusion.scheduler.formulas import Interface
 from fusion.scheduler.inline import Inliner
-from fusion.scheduler.schedule.buffers import GLOBAL, LOCAL, Buffer, buffers_in, load, read
+from fusion.scheduler.schedule.buffers import GLOBAL, LOCAL, SHARED, Buffer, buffers_in, load, read
 from fusion.scheduler.schedule.computes import Accumulate, Combiner, Define, Store, expressions, targets
+from fusion.scheduler.schedule.manual.grid_reductions import Draft, cut_at_grid_reductions
 from fusion.scheduler.schedule.manual.tensors import ManualSchedule, Placement
 from fusion.scheduler.schedule.nest import IN_THREAD, THREADS, Axis, Loop, Nest, ParallelType
 from fusion.scheduler.schedule.stages import Schedule, Stage
+from fusion.scheduler.tma import SWIZZLE_ALIGNMENT
+
+
+@dataclass(frozen=True)
+class ManualKernels:
+    """The schedules of a manual schedule's kernels, in launch order. A reduction across the grid ends a kernel."""
+
+    schedules: tuple[Schedule, ...]
 
 
 def write_stages(
@@ -32,13 +42,13 @@ def write_stages(
     values: Mapping[Tensor, Tensor],
     extents: Mapping[Scalar, Scalar],
     sizes: Evaluator,
-) -> tuple[Schedule, Interface]:
-    """The schedule of one kernel, and what its names stand for.
+) -> tuple[ManualKernels, Interface]:
+    """The kernels of a manual schedule, and what their names stand for.
 
     `values` and `extents` map the tensors and sizes of the declared graph to those of the specialised `graph`, whose
     outputs are copies.
     """
-    draft = _Writer(manual, graph, layouts, values, extents).stages()
+    draft = itertools.chain(*_kernels(_Writer(manual, graph, layouts, values, extents).stages()))
     # The size of a block, and of every buffer in registers or shared memory, must be known to the compiler.
     needed = {found for stage in draft for axis in _sizing_axes(stage) for found in symbols(axis.extent)}
     pin = Rewriter({each: as_index(sizes(each)) for each in needed})
@@ -48,26 +58,32 @@ def write_stages(
     def renamed(axis: Axis) -> Axis:
         return Axis(axis.name, rename(axis.extent))
 
-    stages = [
-        replace(
+    def with_new_names(stage: Stage, wanted: frozenset[Axis]) -> Draft:
+        stage = replace(
             stage,
             nest=stage.nest.resized(renamed),
             computes=tuple(compute.map(rename) for compute in stage.computes),
             reduced=frozenset(map(renamed, stage.reduced)),
+            allocation=tuple(map(renamed, stage.allocation)),
         )
-        for stage in writer.stages()
-    ]
-    return Schedule(tuple(stages), "as scheduled by hand"), writer.interface
+        return stage, frozenset(map(renamed, wanted))
+
+    kernels = _kernels([with_new_names(*each) for each in writer.stages()])
+    return ManualKernels(tuple(Schedule(stages, "as scheduled by hand") for stages in kernels)), writer.interface
+
+
+def _kernels(written: list[Draft]) -> list[tuple[Stage, ...]]:
+    return [stages for drafts in cut_at_grid_reductions(written) if (stages := tuple(_inlined(drafts)))]
 
 
 def _sizing_axes(stage: Stage) -> Iterator[Axis]:
-    """The axes whose extents must be constants: those of threads, of unrolled loops and of the stage's buffer."""
+    """The axes whose extents must be constants: those of threads, boxes, unrolled loops and of the stage's buffer."""
     has_buffer = not isinstance(stage.computes[0], Store)
     for position, loop in enumerate(stage.nest.loops):
         if loop.binding is ParallelType.serial:
             if has_buffer and position >= stage.position and loop.axis not in stage.reduced:
                 yield loop.axis
-        elif loop.binding in (*THREADS, *IN_THREAD, ParallelType.cluster):
+        elif loop.binding in (*THREADS, *IN_THREAD, ParallelType.cluster, ParallelType.tma):
             yield loop.axis
 
 
@@ -90,13 +106,13 @@ class _Writer:
         fit = Rewriter(extents)
         self.axis = functools.cache(lambda axis: Axis(axis.name, fit(axis.extent)))
         self.buffers: dict[Placement, Buffer] = {}
-        self.written: list[tuple[Stage, frozenset[Axis]]] = []
-        """Each stage so far, with the axes that the user asked it to share with its readers."""
+        self.written: list[Draft] = []
 
-    def stages(self) -> list[Stage]:
+    def stages(self) -> list[Draft]:
         order = {x: number for number, x in enumerate(self.graph.nodes)}
         needed = (each for each in self.manual.placements if each.value in self.values)
-        for placement in sorted(needed, key=lambda each: order[self.values[each.value]]):
+        # TMA's loads come first, so that they are all in flight together.
+        for placement in sorted(needed, key=lambda each: (not _is_tma_load(each), order[self.values[each.value]])):
             self._stage(placement)
         for output in self.graph.outputs:
             placement = self.own[output.value.source]
@@ -107,7 +123,7 @@ class _Writer:
                 self._at(placement, index),
             )
             self.written.append((Stage(self._nest(placement).without(self._reduced(placement)), (store,)), frozenset()))
-        return _inlined(self.written)
+        return self.written
 
     def _nest(self, placement: Placement) -> Nest:
         return placement.nest.resized(self.axis)
@@ -127,9 +143,8 @@ class _Writer:
         if placement.memory is GLOBAL and not placement.reduces:
             return
         x, nest, reduced = self.values[placement.value], self._nest(placement), self._reduced(placement)
-        buffer = Buffer(
-            f"tensor{len(self.buffers)}", x.dtype, LOCAL if placement.memory is GLOBAL else placement.memory
-        )
+        buffer, allocation = self._buffer(placement), tuple(map(self.axis, placement.allocation))
+        allocation = allocation if buffer.memory is SHARED else ()  # Registers have no order.
         # An output's store runs in the same loops as its reduction.
         inlined = frozenset(nest.axes if placement.memory is GLOBAL else map(self.axis, placement.inlined))
         if isinstance(x, Reduce) and placement.reduces:
@@ -138,11 +153,19 @@ class _Writer:
             stage = Stage(nest, (Accumulate((accumulator,), (self._term(placement, x),), Combiner((x.op,))),), reduced)
             self.written.append((stage, inlined if accumulator is buffer else frozenset(nest.axes)))
             if accumulator is not buffer:
-                self.written.append((Stage(nest.without(reduced), (Define(buffer, read(accumulator)),)), inlined))
+                stage = Stage(nest.without(reduced), (Define(buffer, read(accumulator)),), allocation=allocation)
+                self.written.append((stage, inlined))
         else:
             value = self._computed(placement, self._index(placement))
-            self.written.append((Stage(nest, (Define(buffer, value),)), inlined))
+            self.written.append((Stage(nest, (Define(buffer, value),), allocation=allocation), inlined))
         self.buffers[placement] = buffer
+
+    def _buffer(self, placement: Placement) -> Buffer:
+        """A new buffer for the placement. One that TMA writes or reads is aligned for any swizzle."""
+        memory = LOCAL if placement.memory is GLOBAL else placement.memory
+        buffer = Buffer(f"tensor{len(self.buffers)}", self.values[placement.value].dtype, memory)
+        holds_boxes = any(each.by_tma and placement in (each, each.source) for each in self.manual.placements)
+        return replace(buffer, alignment=SWIZZLE_ALIGNMENT) if holds_boxes else buffer
 
     def _term(self, placement: Placement, x: Reduce) -> Scalar:
         """What a reduction accumulates at each point: an element of its operand, or an `rfactor`'s partial result."""
@@ -179,7 +202,11 @@ class _Writer:
         return self._load(x, index, guard) if isinstance(x, Input) else None
 
 
-def _inlined(written: list[tuple[Stage, frozenset[Axis]]]) -> list[Stage]:
+def _is_tma_load(placement: Placement) -> bool:
+    return placement.by_tma and placement.memory is SHARED
+
+
+def _inlined(written: list[Draft]) -> list[Stage]:
     """Gives each stage the deepest compute-at position that was asked for and that all its readers allow."""
     done: dict[int, Stage] = {}
     depths: dict[int, int] = {}
@@ -208,11 +235,13 @@ def _reads(stage: Stage, buffers: Iterable[Buffer]) -> bool:
 
 def _spread_like(stage: Stage, wanted: frozenset[Axis], readers: Iterable[Nest]) -> Nest:
     """The stage's nest, with each loop that it should share bound to the same threads or blocks as its readers'."""
-    spread = {loop.axis: loop.binding for reader in readers for loop in reader.loops if loop.binding not in IN_THREAD}
+    unspread = (*IN_THREAD, ParallelType.tma)
+    spread = {loop.axis: loop.binding for reader in readers for loop in reader.loops if loop.binding not in unspread}
     nest = stage.nest
     for place, loop in enumerate(stage.nest.loops):
-        if loop.axis in wanted - stage.reduced and loop.binding is ParallelType.serial:
-            nest = nest.bind(place, spread.get(loop.axis, loop.binding))
+        is_free = loop.axis in wanted - stage.reduced and loop.binding is ParallelType.serial
+        if is_free and loop.axis in spread and not nest.bound_to(spread[loop.axis]):
+            nest = nest.bind(place, spread[loop.axis])
     return nest
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
@@ -14,7 +14,7 @@ from fusion.ir.graph import Graph
 from fusion.ir.printer import op_name
 from fusion.ir.scalar import Scalar, symbol
 from fusion.ir.tensor import Broadcast, Copy, ExternCall, Input, Permute, Pointwise, Reduce, Scan, Scatter, Tensor
-from fusion.scheduler.schedule.buffers import GLOBAL, LOCAL, MemoryType
+from fusion.scheduler.schedule.buffers import GLOBAL, LOCAL, SHARED, MemoryType
 from fusion.scheduler.schedule.nest import Axis, Loop, Nest, ParallelType, ScheduleError, sources
 
 
@@ -36,6 +36,10 @@ class Placement:
     memory: MemoryType = LOCAL
     inlined: frozenset[Axis] = frozenset()
     """The axes of the loops that it should share with its users."""
+    by_tma: bool = False
+    """True if TMA copies it from its `source`: from an input into shared memory, or from there into an output."""
+    allocation: tuple[Axis, ...] = ()
+    """The axes in whose order it lies in shared memory, outermost first. By default, those are its loops."""
 
     @property
     def reduced(self) -> frozenset[Axis]:
@@ -56,6 +60,31 @@ class Placement:
         if (self.nest.axes[outer] in self.reduced) != (self.nest.axes[inner] in self.reduced):
             raise ScheduleError(f"axes {outer} and {inner} cannot be merged, as only one of them is reduced")
         self.nest = self.nest.merge(outer, inner)
+
+    def swizzle(self, x: int, y: int) -> None:
+        if x == y:
+            raise ScheduleError(f"axis {x} cannot be swizzled by itself")
+        for position in (x, y):
+            self._expect_free(position, "swizzled")
+        if (self.nest.axes[x] in self.reduced) != (self.nest.axes[y] in self.reduced):
+            raise ScheduleError(f"axes {x} and {y} cannot be swizzled, as only one of them is reduced")
+        if not (extent := self.nest.axes[y].extent).is_constant or extent.value.bit_count() != 1:
+            raise ScheduleError(f"the extent of axis {y} must be a constant power of two: split it first")
+        self.nest = self.nest.swizzle(x, y)
+
+    def allocate(self, axes: Sequence[Axis]) -> None:
+        """Lays the tensor out along `axes`. Each is a loop or an ancestor of loops, and no two overlap."""
+        if not all(map(self.nest.has, axes)):
+            raise ScheduleError("the allocation domain has an axis that the tensor lost when it was transformed anew")
+        cut = Nest.over(*self.nest.roots)
+        for transform in self.nest.transforms:
+            if set(sources(transform)) <= set(cut.axes).difference(axes):
+                cut = cut.transformed(transform)
+        if len(set(axes)) < len(axes) or not set(axes) <= set(cut.axes):
+            raise ScheduleError("the axes of an allocation domain must not overlap")
+        if any(self.nest.descendants(axis) - self.reduced for axis in cut.axes if axis not in axes):
+            raise ScheduleError("the allocation domain must cover all of the tensor's axes")
+        self.allocation = tuple(axes)
 
     def reorder(self, moves: Mapping[int, int]) -> None:
         if len(set(moves.values())) < len(moves):
@@ -88,13 +117,15 @@ class Placement:
         self.nest = replace(nest, loops=tuple(Loop(axis, bindings.get(axis, ParallelType.serial)) for axis in ordered))
 
     def parallelize_like(self, loops: Iterable[Loop]) -> None:
+        """Copies the bindings of the loops that both have. Only a tensor that TMA copies takes `ParallelType.tma`."""
         for loop in loops:
-            if loop.axis in self.nest.axes and loop.binding is not ParallelType.serial:
+            applies = self.by_tma if loop.binding is ParallelType.tma else loop.binding is not ParallelType.serial
+            if applies and loop.axis in self.nest.axes:
                 self.nest = self.nest.bind(self.nest.axes.index(loop.axis), loop.binding)
 
     def inline(self, axes: Iterable[Axis]) -> None:
         """Asks to share these loops with the tensor's users. An input is not computed, so it has none to share."""
-        if self.source is not None or not isinstance(self.value, Input):
+        if not _is_input(self):
             self.inlined |= frozenset(axes).intersection(self.nest.axes)
 
     def _expect_free(self, position: int, verb: str) -> None:
@@ -193,7 +224,12 @@ class ManualSchedule:
         unfit = next((x for x in graph.nodes if isinstance(x, ExternCall | Scan | Scatter)), None)
         if unfit is not None:
             raise ScheduleError(f"{op_name(unfit)} cannot be part of a manually scheduled kernel")
-        return self._copy()._completed()
+        finished = self._copy()._completed()
+        for placement in finished.placements:
+            _expect_tma_is_consistent(placement)
+            if placement.allocation:
+                placement.allocate(placement.allocation)
+        return finished
 
     def _copy(self) -> ManualSchedule:
         copies = {each: replace(each) for each in self.placements}
@@ -221,8 +257,10 @@ class ManualSchedule:
             placement.inlined = frozenset(placement.nest.axes)
         return self
 
-    def cache_after(self, placement: Placement) -> Placement:
+    def cache_after(self, placement: Placement, *, by_tma: bool = False) -> Placement:
         x = placement.value
+        if by_tma and not _is_input(placement):
+            raise ScheduleError("TMA loads only inputs")
         readers = [each for each in self.placements if each.source is placement]
         if not readers and not self._graph.users.get(x):
             raise ScheduleError("the tensor has no user to read a copy of it")
@@ -230,7 +268,7 @@ class ManualSchedule:
             raise ScheduleError("the tensor has been inlined: make its caches first")
         if any(reader.reduces for reader in readers):
             raise ScheduleError("a partial reduction is in registers already, and cannot be copied")
-        cache = Placement(x, placement.dims, Nest.over(*placement.dims), source=placement)
+        cache = Placement(x, placement.dims, Nest.over(*placement.dims), source=placement, by_tma=by_tma)
         for reader in readers:
             reader.source = cache
         if self.provider[x] is placement:
@@ -238,12 +276,16 @@ class ManualSchedule:
         self.placements.append(cache)
         return cache
 
-    def cache_before(self, placement: Placement) -> Placement:
-        if isinstance(placement.value, Input) and placement.source is None:
+    def cache_before(self, placement: Placement, *, by_tma: bool = False) -> Placement:
+        if _is_input(placement):
             raise ScheduleError("an input is not computed, so nothing can come before it")
+        if by_tma and placement.memory is not GLOBAL:
+            raise ScheduleError("TMA stores only outputs")
         if placement.inlined:
             raise ScheduleError("the tensor has been inlined: make its caches first")
-        return self._add_producer(placement, placement.reduced)
+        producer = self._add_producer(placement, placement.reduced)
+        placement.by_tma = by_tma
+        return producer
 
     def rfactor(self, placement: Placement, positions: Collection[int]) -> Placement:
         axes = frozenset(placement.nest.axes[position] for position in positions)
@@ -271,6 +313,28 @@ class ManualSchedule:
             stand_in = extent if extent.is_constant else symbol(f"{name}.extent", low=0)
             self._roots[identity], self.extents[stand_in] = Axis(name, stand_in), extent
         return self._roots[identity]
+
+
+def _is_input(placement: Placement) -> bool:
+    return isinstance(placement.value, Input) and placement.source is None
+
+
+def _expect_tma_is_consistent(placement: Placement) -> None:
+    """A tensor has axes that are bound to TMA if and only if TMA copies it, between global and shared memory."""
+    has_box, source = bool(placement.nest.bound_to(ParallelType.tma)), placement.source
+    if not placement.by_tma or source is None:
+        if has_box:
+            raise ScheduleError(
+                "an axis is bound to ParallelType.tma, but TMA does not copy its tensor. Bind those of the tensor that "
+                "cache_after(LoadStoreOpType.tma) returns, or of the output after cache_before(LoadStoreOpType.tma)"
+            )
+    elif (source.memory, placement.memory) != ((GLOBAL, SHARED) if _is_input(source) else (SHARED, GLOBAL)):
+        raise ScheduleError(
+            f"TMA copies between an input or an output and shared memory, not from {source.memory.name} to "
+            f"{placement.memory.name} memory: call set_memory_type(MemoryType.shared) on the cache next to that tensor"
+        )
+    elif not has_box:
+        raise ScheduleError("TMA copies a tensor, but none of its axes is bound to ParallelType.tma")
 
 
 def _match_dims(graph: Graph) -> UnionFind[tuple[Tensor, int]]:
