@@ -274,7 +274,8 @@ def acos(z: Complex) -> Complex:
 
 def acosh(z: Complex) -> Complex:
     a, b = sqrt(_plus(-1, z)), sqrt(_plus(1, z))
-    angle = where(abs(z.y) < math.inf, 2 * atan2(a.y, b.x), where(equal(z.x, 0), z.x.constant(math.pi / 2), math.nan))
+    angle = 2 * atan2(a.y, b.x)
+    angle = where(abs(z.y) < math.inf, angle, where(equal(z.x, 0), math.pi / 2, angle))
     plain = Complex(_asinh(a.x * b.x + a.y * b.y), angle)
     return _with_limit(z, plain, Complex(z.x.constant(math.inf), atan2(z.y, z.x)))
 

@@ -75,23 +75,7 @@ def test_a_function_gives_its_limit_at_infinity(backend):
 def test_the_functions_of_c_follow_its_table_at_infinities_and_nan(backend):
     parts = 0.0, -0.0, 0.5, -2.0, torch.inf, -torch.inf, torch.nan
     z = torch.tensor([complex(x, y) for x in parts for y in parts], dtype=torch.complex128)
-    names = [
-        "sqrt",
-        "exp",
-        "log",
-        "sin",
-        "cos",
-        "tan",
-        "sinh",
-        "cosh",
-        "tanh",
-        "asin",
-        "acos",
-        "atan",
-        "asinh",
-        "acosh",
-        "atanh",
-    ]
+    names = ["sqrt", "exp", "log", *UNARY[UNARY.index("sin") : UNARY.index("sigmoid")].split()]
     with backend.define() as fd:
         x = fd.from_pytorch(z)
         for name in names:
