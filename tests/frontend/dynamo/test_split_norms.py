@@ -125,6 +125,16 @@ def test_a_split_norm_of_few_rows_beside_a_gemm_that_splits_k(backend, k, hidden
 @pytest.mark.long
 @on_kernel_backends
 @pytest.mark.usefixtures("at_any_gain")
+def test_a_later_call_may_bring_weights_that_tma_cannot_address(backend):
+    given, ours = copies(operands(), backend.device), compiled(backend, block(), matmul="fusion")
+    expected = ours(*given)
+    shifted = [F.pad(x.flatten(), (1, 0))[1:].view(x.shape) for x in given]
+    torch.testing.assert_close(ours(*shifted), expected, rtol=0.05, atol=0.05)
+
+
+@pytest.mark.long
+@on_kernel_backends
+@pytest.mark.usefixtures("at_any_gain")
 def test_zeros_and_nans_stay_in_their_rows_and_no_row_depends_on_the_batch(backend):
     given, ours = copies(operands((M,)), backend.device), compiled(backend, block(), matmul="fusion", dynamic=False)
     x, residual, *weights = given
