@@ -1,5 +1,6 @@
 """FP64 references for `fusion.nn`, in plain torch under autograd."""
 
+import functools
 import itertools
 
 import torch
@@ -20,6 +21,20 @@ RECIPES = {
 
 def under(recipe):
     return nn.autocast(recipe is not None, recipe=recipe)
+
+
+def tolerances(name, dtype):
+    """Transformer Engine's for each element, and ours for a whole tensor."""
+    if name == "plain":
+        bounds = {torch.float32: (1e-3, 1e-5, 1e-5), torch.float16: (1e-3, 1e-5, 1e-3)}
+        return bounds.get(dtype, (1.6e-2, 1e-5, 8e-3))
+    return (0.25, 0.125, 0.12) if name == "nvfp4" else (0.125, 0.0675, 0.06)
+
+
+def compiled(function, device, compiler="fusion", **options):
+    if compiler == "fusion" and device.type == "cpu":
+        options["options"] = {"backend": "aten"}
+    return torch.compile(function, backend=compiler, **{"fullgraph": True, **options})
 
 
 def expert_mlp(groups, hidden, inner, *, run=None, clamped=False, scale_bias=False, **options):
@@ -100,7 +115,25 @@ def _grouped(op, own, x, extras, recipe):
     return y + (bias * next(extras)[:, None] if op.scale_bias else bias)
 
 
+def _quick_gelu(x):
+    return x * torch.sigmoid(1.702 * x)
+
+
+def _squared_relu(x):
+    return x.relu().square()
+
+
+_gelu = functools.partial(F.gelu, approximate="tanh")
+ACTIVATIONS = {nn.GELU: _gelu, nn.QGELU: _quick_gelu, nn.ReLU: F.relu, nn.SReLU: _squared_relu, nn.SiLU: F.silu}
+GATES = {nn.GEGLU: _gelu, nn.QGEGLU: _quick_gelu, nn.ReGLU: F.relu, nn.SReGLU: _squared_relu, nn.GLU: torch.sigmoid}
+
+
 def _applied(op, own, x, extras, recipe):
+    if type(op) in ACTIVATIONS:
+        return ACTIVATIONS[type(op)](x)
+    if type(op) in GATES:
+        gate, linear = x.chunk(2, -1)
+        return GATES[type(op)](gate) * linear
     match op:
         case nn.GroupedLinear():
             return _grouped(op, own, x, extras, recipe)
@@ -112,8 +145,14 @@ def _applied(op, own, x, extras, recipe):
             return F.layer_norm(x, op.normalized_shape, own["weight"] + op.zero_centered_gamma, own["bias"], op.eps)
         case nn.RMSNorm():
             return F.rms_norm(x, op.normalized_shape, own["weight"] + op.zero_centered_gamma, op.eps)
-        case nn.GELU():
-            return F.gelu(x, approximate="tanh")
+        case nn.L2Normalization():
+            return x / (x.square().sum(-1, keepdim=True) + op.eps).sqrt()
+        case nn.ScaledSReLU():
+            return (_squared_relu(x) * next(extras)[..., None]).view(x.shape)
+        case nn.Reshape():
+            return x.reshape(op.shape)
+        case nn.Dropout():  # The test leaves the mask on the module.
+            return x * op.mask.cpu() / (1 - op.dropout_probability)
         case nn.SwiGLU() | nn.ClampedSwiGLU():
             return _gated(op, x)
         case nn.ScaledSwiGLU() | nn.ScaledClampedQGeGLU():
@@ -122,7 +161,7 @@ def _applied(op, own, x, extras, recipe):
             return x + next(extras)
         case nn.ConstantScale():
             return x * op.scale
-        case nn.Quantize():
+        case nn.Quantize() | nn.Identity():
             return x
     return op(x)
 

@@ -5,13 +5,39 @@ from fusion.nn.checkpointing import checkpoint
 from fusion.nn.context import autocast, fp8_autocast
 from fusion.nn.explaining import explain
 from fusion.nn.migrations import register_moved_modules as _register_moved_modules
-from fusion.nn.modules.activations import GELU, ClampedSwiGLU, ScaledClampedQGeGLU, ScaledSwiGLU, SwiGLU
-from fusion.nn.modules.base import FusibleOperation
+from fusion.nn.modules.activations import (
+    GEGLU,
+    GELU,
+    GLU,
+    QGEGLU,
+    QGELU,
+    ClampedSwiGLU,
+    ReGLU,
+    ReLU,
+    ScaledClampedQGeGLU,
+    ScaledSReLU,
+    ScaledSwiGLU,
+    SiLU,
+    SReGLU,
+    SReLU,
+    SwiGLU,
+)
+from fusion.nn.modules.base import BasicOperation, FusedOperation, FusibleOperation
+from fusion.nn.modules.collectives import AllGather, AllReduce, ReduceScatter
+from fusion.nn.modules.custom import OperationContext
 from fusion.nn.modules.grouped import GroupedLinear
 from fusion.nn.modules.grouped_mlp import GroupedMLP, fuse_grouped_mlp_ops, validate_grouped_mlp_dims
 from fusion.nn.modules.linear import BasicLinear, Bias, Linear
-from fusion.nn.modules.norms import LayerNorm, RMSNorm
-from fusion.nn.modules.parameterless import AddExtraInput, ConstantScale, MakeExtraOutput, Quantize
+from fusion.nn.modules.norms import L2Normalization, LayerNorm, RMSNorm
+from fusion.nn.modules.parameterless import (
+    AddExtraInput,
+    ConstantScale,
+    Dropout,
+    Identity,
+    MakeExtraOutput,
+    Quantize,
+    Reshape,
+)
 from fusion.nn.modules.sequential import Sequential
 from fusion.nn.quantized import QuantizedTensor, is_quantized_tensor, maybe_dequantize
 from fusion.nn.quantizers import Quantizer, get_fp8_meta_from_fp8_tensor, quantize_weights
@@ -28,33 +54,53 @@ from fusion.nn.rng import CudaRNGStatesTracker, validate_ctx_manager, validate_r
 from fusion.nn.utils import maybe_autocast_dtype
 
 __all__ = [
+    "GEGLU",
     "GELU",
+    "GLU",
+    "QGEGLU",
+    "QGELU",
     "AddExtraInput",
+    "AllGather",
+    "AllReduce",
     "BasicLinear",
+    "BasicOperation",
     "Bias",
     "ClampedSwiGLU",
     "ConstantScale",
     "CudaRNGStatesTracker",
     "DelayedScaling",
+    "Dropout",
     "Float8BlockScaling",
     "Float8CurrentScaling",
     "Format",
+    "FusedOperation",
     "FusibleOperation",
     "GroupedLinear",
     "GroupedMLP",
+    "Identity",
+    "L2Normalization",
     "LayerNorm",
     "Linear",
     "MXFP8BlockScaling",
     "MakeExtraOutput",
     "NVFP4BlockScaling",
+    "OperationContext",
     "Quantize",
     "QuantizedTensor",
     "Quantizer",
     "RMSNorm",
+    "ReGLU",
+    "ReLU",
     "Recipe",
+    "ReduceScatter",
+    "Reshape",
+    "SReGLU",
+    "SReLU",
     "ScaledClampedQGeGLU",
+    "ScaledSReLU",
     "ScaledSwiGLU",
     "Sequential",
+    "SiLU",
     "SwiGLU",
     "autocast",
     "checkpoint",

@@ -92,7 +92,7 @@ def explain(module: torch.nn.Module, /, *inputs: object) -> Explanation:
 
 
 def _report(planned: PlannedGroup, rules: tuple[str, ...], ends: str, device: torch.device) -> FusionGroupReport:
-    signature, rows = planned.signature, planned.input_shape[0]
+    signature, rows = planned.signature, planned.rows
     sizes = Evaluator({ROWS: rows})
 
     def example(x: Value) -> Tensor:

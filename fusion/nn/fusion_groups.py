@@ -47,6 +47,8 @@ class FusionGroup:
     output: Tensor
     encoding: Encoding | None
     """The result's encoding, if it is returned quantised."""
+    gradient_encoding: Encoding | None
+    """The encoding of the input's gradient, if that is returned quantised."""
     checks: dict[str, str]
     """The names of the forward results that must be true, each with its error message."""
     listed: dict[str, int]
@@ -69,25 +71,47 @@ def trace(signature: Signature) -> FusionGroup:
     results |= {name: verdict for name, (verdict, _) in checks.items()}
     writes, tape.writes = tape.writes, {}
     wanted = [argument for argument in signature.arguments if argument.wants_gradient]
-    passes = _backward_passes(cutter, tape, wanted, y.dense, backwards) if wanted else {}
+    passes, gradient_encoding = {}, None
+    if wanted:
+        gradient = _trace_backward(cutter, wanted, y.dense, backwards)
+        tape.gradients["input"] = gradient.dense
+        encoded = _encoded_gradient(gradient, signature)
+        passes, gradient_encoding = (
+            _backward_passes(cutter, tape, wanted, encoded),
+            encoded and Encoding(encoded.scheme),
+        )
     passes = {FORWARD: cutter.cut(results | cutter.needed(tape.saved), writes, ()), **passes}
-    return FusionGroup(passes, y.dense, encoding, {name: rule for name, (_, rule) in checks.items()}, cutter.listed)
+    rules = {name: rule for name, (_, rule) in checks.items()}
+    return FusionGroup(passes, y.dense, encoding, gradient_encoding, rules, cutter.listed)
 
 
-def _backward_passes(
-    cutter: _Cutter, tape: Tape, wanted: list[Argument], output: Tensor, backwards: list[Backward]
-) -> dict[str, PassGraph]:
+def _trace_backward(cutter: _Cutter, wanted: list[Argument], output: Tensor, backwards: list[Backward]) -> Value:
+    """Takes the output's gradient back to the input of the first op that has a `wanted` argument."""
     gradient = Value(cutter.input("output.grad", output.shape, output.dtype))
     earliest = min(0 if x.name == "input" else int(x.name.partition(".")[0]) for x in wanted)
     for backward in reversed(backwards[earliest:]):
         gradient = backward(gradient)
-    tape.gradients["input"] = gradient.dense
+    return gradient
+
+
+def _encoded_gradient(gradient: Value, signature: Signature) -> Encoded | None:
+    """The input's gradient as the arrays of a quantised tensor, if the caller is to get one."""
+    first = signature.op_defs[0]
+    is_quantized = isinstance(first, Quantize) and first.gradients and signature.arguments[0].wants_gradient
+    return gradient.rowwise if is_quantized and signature.returns_encoded_gradient else None
+
+
+def _backward_passes(
+    cutter: _Cutter, tape: Tape, wanted: list[Argument], encoded_gradient: Encoded | None
+) -> dict[str, PassGraph]:
     passes: dict[str, PassGraph] = {}
     results: dict[str, Tensor] = {}
     kept = [x for operands in tape.delayed_operands.values() for x in operands if x not in tape.saved]
     # The input's gradient comes last. By then the saved input, which is as large, has been freed.
     for argument in sorted(wanted, key=lambda x: x.name == "input"):
         returned, written = _route_gradient(tape, argument)
+        if argument.name == "input" and encoded_gradient:
+            returned = {f"input.grad#{number}": x for number, x in enumerate(encoded_gradient.arrays)}
         if argument.name in tape.delayed_operands:
             passes[argument.name] = cutter.cut(returned, written, [*tape.saved, *kept])
         else:
@@ -135,7 +159,7 @@ class _Cutter:
     def declare(self, argument: Argument) -> Value:
         """The input of the joint graph for an argument. A quantised argument has an input for each of its arrays."""
         shape, dtype = (
-            tuple(ROWS if size == DYNAMIC_ROWS else as_index(size) for size in argument.shape),
+            tuple(ROWS * (size // DYNAMIC_ROWS) if size < 0 else as_index(size) for size in argument.shape),
             argument.dtype,
         )
         if argument.encoding is None:

@@ -22,6 +22,7 @@ __all__ = [
     "never_recompute",
     "open_checkpoints",
     "refuse_as_data",
+    "replace_contents",
     "unseen_by_modes",
     "with_side_effects",
     "wrapper_like",
@@ -107,6 +108,11 @@ def refuse_as_data(kind: type[Tensor]) -> None:
         return (isinstance(x, kind) or not isinstance(y, kind)) and op.decompose(x, y)
 
     _ATEN.impl(op, is_compatible, "PythonTLSSnapshot")  # type: ignore[no-untyped-call]
+
+
+def replace_contents(x: Tensor, new: Tensor) -> None:
+    """Gives `x` the memory and device of `new`, which is spent. `swap_tensors` refuses one that Dynamo has seen."""
+    torch._C._swap_tensor_impl(x, new)  # type: ignore[attr-defined]
 
 
 def wrapper_like(kind: type[Subclass], layout: Tensor, device: torch.device) -> Subclass:

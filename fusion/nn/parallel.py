@@ -1,4 +1,4 @@
-"""The collectives around a tensor-parallel linear layer."""
+"""The collectives of tensor parallelism, under autograd."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fusion.nn.quantized import maybe_dequantize
+from fusion.nn.quantized import as_plain, maybe_dequantize
 from fusion.nn.utils import canonicalize_device
 from fusion.runtime.sharded.agreement import CallSummary, peers_of
 from fusion.runtime.sharded.world import default_group, world
@@ -18,11 +18,16 @@ _all_gather = getattr(dist, "all_gather_single", None) or getattr(dist, "all_gat
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or getattr(dist, "reduce_scatter_tensor", None)
 
 
+def group_size(user: str, group: dist.ProcessGroup | None) -> int:
+    """The number of ranks. `user` names what needs them in an error."""
+    if not (dist.is_available() and dist.is_initialized()):
+        raise RuntimeError(f"{user} needs a process group; call torch.distributed.init_process_group first")
+    return dist.get_world_size(group)
+
+
 def shard_size(what: str, size: int, group: dist.ProcessGroup | None) -> int:
     """Each rank's share of `size`. Raises unless it divides evenly. `what` names the size in the error."""
-    if not (dist.is_available() and dist.is_initialized()):
-        raise RuntimeError("tensor parallelism needs a process group; call torch.distributed.init_process_group first")
-    if size % (ranks := dist.get_world_size(group)):
+    if size % (ranks := group_size("tensor parallelism", group)):
         raise ValueError(f"{what} is {size}, but {ranks} tensor-parallel ranks must share it evenly")
     return size // ranks
 
@@ -61,33 +66,42 @@ class Collectives:
     With `sequence_parallel`, tensors outside the layer are sharded along dim 0. Otherwise they are replicated.
     """
 
-    def __init__(self, group: dist.ProcessGroup | None, sequence_parallel: bool) -> None:
-        self.group, self.sequence_parallel = group, sequence_parallel
+    name = "a tensor-parallel Linear"
+    """What uses the collectives, for error messages."""
+
+    def __init__(self, group: dist.ProcessGroup | None, sequence_parallel: bool, name: str = name) -> None:
+        self.group, self.sequence_parallel, self.name = group, sequence_parallel, name
 
     def replicate(self, x: Tensor) -> Tensor:
         """Comes before a column-parallel layer: an all-gather under sequence parallelism, and else the identity."""
-        is_sent = self.sequence_parallel or (
-            x.requires_grad and torch.is_grad_enabled()
-        )  # Its gradient is all-reduced.
-        if is_sent and not torch.compiler.is_compiling():
-            _expect_even_shards(x, self.group)
+        self._check(x, is_sent=self.sequence_parallel)
         y: Tensor = _Replicate.apply(x, self.group, self.sequence_parallel)  # type: ignore[no-untyped-call]
         return y
 
     def reduce(self, x: Tensor) -> Tensor:
         """Comes after a row-parallel layer: a reduce-scatter under sequence parallelism, and else an all-reduce."""
-        if not torch.compiler.is_compiling():
-            _expect_even_shards(x, self.group)
+        self._check(x, is_sent=True)
+        if self.sequence_parallel:
+            shard_size(f"dim 0 of the input of {self.name}", x.shape[0], self.group)
         y: Tensor = _Reduce.apply(x, self.group, self.sequence_parallel)  # type: ignore[no-untyped-call]
         return y
 
+    def _check(self, x: Tensor, *, is_sent: bool) -> None:
+        """Raises unless `x` fits the collective. Its gradient is sent even if `x` is not."""
+        if not isinstance(x, Tensor):
+            raise ValueError(f"{self.name} takes a tensor, but its input is of type {type(x).__name__}")
+        if (is_sent or (x.requires_grad and torch.is_grad_enabled())) and not torch.compiler.is_compiling():
+            _expect_even_shards(self.name, x, self.group)
+        if self.sequence_parallel and x.dim() == 0:
+            raise ValueError(f"{self.name} shards dim 0, but its input is 0-d")
 
-def _expect_even_shards(x: Tensor, group: dist.ProcessGroup | None) -> None:
+
+def _expect_even_shards(name: str, x: Tensor, group: dist.ProcessGroup | None) -> None:
     """Raises on every rank if their shapes differ. A collective would mix up their rows, or end the process."""
     peers = peers_of(world(), tuple(sorted(dist.get_process_group_ranks(group or default_group()))))
     shard = f"{x.dtype} {list(x.shape)}"
-    if peers is not None and peers.mismatch(CallSummary("a collective of a tensor-parallel Linear", shard)):
-        raise ValueError(f"a tensor-parallel Linear needs equal shards on all ranks, but only some have {shard}")
+    if peers is not None and peers.mismatch(CallSummary(f"a collective of {name}", shard)):
+        raise ValueError(f"{name} needs equal shards on all ranks, but only some have {shard}")
 
 
 def _replicated(x: Tensor, group: dist.ProcessGroup | None, sequence_parallel: bool) -> Tensor:
@@ -102,12 +116,12 @@ def _replicated(x: Tensor, group: dist.ProcessGroup | None, sequence_parallel: b
 
 def _reduced(x: Tensor, group: dist.ProcessGroup | None, sequence_parallel: bool) -> Tensor:
     if not sequence_parallel:
-        total = x.clone(memory_format=torch.contiguous_format)
+        total = as_plain(x).clone(memory_format=torch.contiguous_format)
         dist.all_reduce(total, group=group)
         return _as_result(total)
     assert _reduce_scatter is not None
-    shard = x.new_empty(shard_size("dim 0 of a sequence-parallel Linear's input", x.shape[0], group), *x.shape[1:])
-    _reduce_scatter(shard, x.contiguous(), group=group)
+    shard = x.new_empty(x.shape[0] // dist.get_world_size(group), *x.shape[1:])
+    _reduce_scatter(shard, maybe_dequantize(x), group=group)
     return _as_result(shard)
 
 

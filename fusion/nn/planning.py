@@ -14,9 +14,10 @@ from fusion.frontend.inlining import is_traced
 from fusion.ir import DataType
 from fusion.nn.fusion_groups import trace
 from fusion.nn.launching import TensorOrList
-from fusion.nn.op_defs import Add, Glu, Linear, Norm, OpDef
+from fusion.nn.op_defs import Add, Linear, OpDef
 from fusion.nn.quantized import QuantizedTensor, as_plain, is_symbolic
 from fusion.nn.rules import fuse, is_multi_dim_norm
+from fusion.nn.shapes import Shape, as_matrix, on_matrices, shapes_between
 from fusion.nn.signatures import DYNAMIC_ROWS, Argument, Signature
 from fusion.nn.tape import Settings
 
@@ -26,6 +27,7 @@ Fields = TypeVar("Fields")
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _INTEGERS = (torch.int32, torch.int64)
+_PER_ROW = ("probs", "addend")
 
 
 class PlannedGroup(NamedTuple):
@@ -34,41 +36,42 @@ class PlannedGroup(NamedTuple):
     signature: Signature
     tensors: dict[str, TensorOrList]
     """All its arguments but the input. An argument with an entry for each row has its leading dims flattened."""
-    input_shape: tuple[int, ...]
+    input_shape: Shape
     """The shape of the input, flattened to a matrix."""
-    output_shape: tuple[int, ...]
+    output_shape: Shape
     """The shape of the result as the caller sees it."""
+    rows: int
+    """The value of `DYNAMIC_ROWS`. It is the input's number of rows, unless a reshape inside the group joins rows."""
+    start: int
+    """The position of its first op in the whole sequence."""
 
 
 def plan(op_defs: Sequence[OpDef], tensors: Sequence[OpTensors], settings: Settings, x: Tensor) -> list[PlannedGroup]:
     """The fusion groups that run the ops on `x`. Raises `ValueError` if a tensor does not fit its op."""
-    if not isinstance(x, Tensor) or x.dtype not in FLOATS or x.dim() == 0:
-        found = f"a {x.dim()}-d tensor of {x.dtype}" if isinstance(x, Tensor) else f"of type {type(x).__name__}"
-        raise ValueError(
-            f"{op_defs[0].name} takes an FP32, FP16 or BF16 tensor with features, but its input is {found}"
-        )
+    if not isinstance(x, Tensor) or x.dtype not in FLOATS:
+        found = f"a tensor of {x.dtype}" if isinstance(x, Tensor) else f"of type {type(x).__name__}"
+        raise ValueError(f"{op_defs[0].name} takes an FP32, FP16 or BF16 tensor, but its input is {found}")
     if is_in_graph := is_symbolic(x):
         op_defs, settings = _specialize(tuple(op_defs)), _specialize(settings)
-    planned, shape = [], tuple(x.shape)
+    planned, shapes = [], shapes_between(op_defs, tuple(x.shape))
     x_argument = _describe("input", x)
     for places in _fusion_groups(tuple(op_defs)):
-        first = op_defs[places[0]]
-        inner = _inner_dims(first, shape)
-        outer, matrix = shape[:-inner], (math.prod(shape[:-inner]), int(math.prod(shape[-inner:])))
-        arguments = [x_argument._replace(shape=(DYNAMIC_ROWS, matrix[1]))]
+        start, stop = places.start, places.stop
+        matrix = as_matrix(op_defs[start], shapes[start])
+        group_ops, multiples = on_matrices(op_defs[start:stop], shapes[start : stop + 1])
+        arguments = [x_argument._replace(shape=(DYNAMIC_ROWS * multiples[0], matrix[1]))]
         flat: dict[str, TensorOrList] = {}
-        for number, place in enumerate(places):
-            for name, given in _checked_tensors(op_defs[place], tensors[place], outer, x.device):
-                argument = _describe(f"{number}.{name}", given, has_rows=name in ("probs", "addend"))
+        for number, (place, multiple) in enumerate(zip(places, multiples)):
+            for name, given in _checked_tensors(op_defs[place], tensors[place], shapes[place], x.device):
+                argument = _describe(f"{number}.{name}", given, DYNAMIC_ROWS * multiple if name in _PER_ROW else None)
                 twins = (other for other, each in flat.items() if each is given and name == "splits")
                 arguments.append(argument._replace(same_as=next(twins, None)))
                 flat[argument.name] = given
         # A traced graph passes plain tensors on, as their gradients are plain too.
-        is_plain = is_in_graph or inner > 1 or any(map(is_multi_dim_norm, op_defs[places.stop :][:1]))
-        signature = Signature(tuple(op_defs[places.start : places.stop]), settings, tuple(arguments), not is_plain)
+        is_plain = is_in_graph or len(group_ops) < len(places) or any(map(is_multi_dim_norm, op_defs[stop:][:1]))
+        signature = Signature(group_ops, settings, tuple(arguments), not is_plain, not is_in_graph)
         output, encoding = trace(signature).output, trace(signature).encoding
-        shape = shape if inner > 1 else (*outer, output.shape[1].value)
-        planned.append(PlannedGroup(signature, flat, matrix, shape))
+        planned.append(PlannedGroup(signature, flat, matrix, shapes[stop], matrix[0] // multiples[0], start))
         wants_gradient = any(argument.wants_gradient for argument in arguments)
         x_argument = Argument("input", (), output.dtype.name, wants_gradient, encoding=encoding)
     return planned
@@ -90,23 +93,11 @@ def _specialize(x: Fields) -> Fields:
     return result
 
 
-def _inner_dims(op_def: OpDef, shape: tuple[int, ...]) -> int:
-    """The number of trailing dims that form the op's features. Only a norm can have more than one."""
-    if not isinstance(op_def, Norm) or len(op_def.shape) == 1:
-        return 1
-    if shape[-len(op_def.shape) :] != op_def.shape:
-        raise ValueError(f"{op_def.name} normalises last dims of {list(op_def.shape)}, but its input is {list(shape)}")
-    return len(op_def.shape)
-
-
-def _describe(name: str, given: TensorOrList, *, has_rows: bool = False) -> Argument:
+def _describe(name: str, given: TensorOrList, rows: int | None = None) -> Argument:
+    """`rows` stands for the first dim of a tensor that has an entry for each row."""
     first, parts = (given, [given]) if isinstance(given, Tensor) else (given[0], given)
     shape = (
-        ()
-        if name == "input"
-        else (DYNAMIC_ROWS, *map(int, first.shape[1:]))
-        if has_rows
-        else tuple(map(int, first.shape))
+        () if name == "input" else tuple(map(int, first.shape)) if rows is None else (rows, *map(int, first.shape[1:]))
     )
     return Argument(
         name,
@@ -119,21 +110,21 @@ def _describe(name: str, given: TensorOrList, *, has_rows: bool = False) -> Argu
 
 
 def _checked_tensors(
-    op_def: OpDef, op_tensors: OpTensors, outer: tuple[int, ...], device: torch.device
+    op_def: OpDef, op_tensors: OpTensors, shape: Shape, device: torch.device
 ) -> Iterator[tuple[str, TensorOrList]]:
-    """Checks an op's tensors, and yields each in the form that a pass reads. `outer` is the input's leading dims."""
+    """Checks an op's tensors, and yields each in the form that a pass reads. `shape` is that of the op's input."""
     for name, given in op_tensors.items():
         if name == "splits":
             assert isinstance(op_def, Linear)
-            given = _checked_splits(op_def, given, math.prod(outer), device)
-        elif name in ("probs", "addend"):
-            given = _checked_per_row(op_def, given, outer)
+            given = _checked_splits(op_def, given, math.prod(shape[:-1]), device)
+        elif name in _PER_ROW:
+            given = _checked_per_row(op_def, given, shape)
         if isinstance(given, Tensor) and not (name == "weight" and _reads_quantized(op_def, given)):
             given = as_plain(given)
         first = given if isinstance(given, Tensor) else given[0]
         if first.device != device:
             raise ValueError(f"the {name} of {op_def.name} is on {first.device}, but the input is on {device}")
-        if name != "splits" and first.dtype not in FLOATS:
+        if name not in ("splits", "key") and first.dtype not in FLOATS:
             raise ValueError(f"the {name} of {op_def.name} must be FP32, FP16 or BF16, but is {first.dtype}")
         if not isinstance(given, Tensor) and len({_attributes(each) for each in given}) > 1:
             raise ValueError(f"{op_def.name} needs each group's {name} alike in shape, dtype, device and requires_grad")
@@ -151,14 +142,14 @@ def _attributes(x: Tensor) -> tuple[object, ...]:
     return tuple(map(int, x.shape)), x.dtype, x.device, x.requires_grad, getattr(x, "encoding", None)
 
 
-def _checked_per_row(op_def: OpDef, x: object, outer: tuple[int, ...]) -> Tensor:
+def _checked_per_row(op_def: OpDef, x: object, shape: Shape) -> Tensor:
     """Checks that an extra input has the input's leading dims, and flattens them into one."""
-    what, rank = ("addend", len(outer) + 1) if isinstance(op_def, Add) else ("scales", len(outer))
-    assert isinstance(op_def, Add | Glu | Linear)
+    outer, is_addend = shape[:-1], isinstance(op_def, Add)
+    what, rank = ("addend", len(shape)) if is_addend else ("scales", len(outer))
     if not isinstance(x, Tensor) or x.dim() != rank or x.shape[: len(outer)] != outer:
         given = list(x.shape) if isinstance(x, Tensor) else f"a {type(x).__name__}"
         raise ValueError(f"{op_def.name} needs its {what} for each of {list(outer)} rows, but got {given}")
-    return x.reshape(math.prod(outer), *x.shape[len(outer) :])
+    return x.reshape(math.prod(outer), *[math.prod(x.shape[len(outer) :])] * is_addend)
 
 
 def _checked_splits(op_def: Linear, sizes: object, rows: int, device: torch.device) -> Tensor:

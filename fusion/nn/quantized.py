@@ -93,6 +93,10 @@ class QuantizedTensor(EncodedTensor):
     ) -> QuantizedTensor:
         return QuantizedTensor(list(arrays.values()), rest[0], shape, rest[1])
 
+    def __coerce_same_metadata_as_tangent__(self, _: object, expected_type: type | None = None) -> Tensor | None:
+        """Gives a compiled backward pass, which was traced with a plain gradient, the values of a quantised one."""
+        return self.decoded() if expected_type is Tensor else None
+
     def decoded(self) -> Tensor:
         return _decoded(self, self.dtype)
 
@@ -118,7 +122,7 @@ class QuantizedTensor(EncodedTensor):
             return self._with(lambda array: array.to(options["device"], copy=True), self.shape)
         if op in (aten.view.default, aten._unsafe_view.default) and not self.encoding.is_stack:
             shape = self.arrays[0].new_empty(()).expand(self.shape).reshape(arguments[0]).shape
-            return self._alias(shape) if shape[-1:] == self.shape[-1:] else None
+            return self._alias(shape) if math.prod(shape[-1:]) == math.prod(self.shape[-1:]) else None
         if op is aten.copy_.default:
             source = arguments[0].to(self.device).expand(self.shape)
             for array, new in zip(self.arrays, encoded(source, self.encoding).arrays, strict=True):
@@ -206,7 +210,7 @@ def _converted(op_def: OpDef, x: Tensor, result_encoding: Encoding | None) -> li
     """Runs a lone `Quantize` or `Dequantize` on `x`, and returns the arrays of its result."""
     encoding = x.encoding if isinstance(x, QuantizedTensor) else None
     rows = math.prod(x.shape[:-1])
-    shape: tuple[int, ...] = DYNAMIC_ROWS, int(x.shape[-1])
+    shape: tuple[int, ...] = DYNAMIC_ROWS, int(math.prod(x.shape[-1:]))
     if any(each and each.is_stack for each in (encoding, result_encoding)):
         shape = tuple(map(int, x.shape))
     elif encoding is None:

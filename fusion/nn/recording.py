@@ -27,6 +27,8 @@ class Recording:
         """The `table` of each scaling state, before the function first used it."""
         self.trackers: dict[Any, dict[str, Tensor]] = {}
         """The states of each RNG tracker, before the function first used it."""
+        self.initialized: list[Any] = []
+        """The operations whose parameters the first pass made, with random numbers that a recomputation must skip."""
         self.follows_compiled_code = False
         """True for `fusion.nn.checkpoint`, which also learns what scaling state compiled code has used."""
         self.hides_gradients = checkpoint.hides_gradients
@@ -46,6 +48,9 @@ class Recording:
             for tracker, states in self.trackers.items():
                 stack.callback(tracker.set_states, tracker.get_states())
                 tracker.set_states(dict(states))
+            for op in self.initialized:
+                op.repeats_init = True
+                stack.callback(setattr, op, "repeats_init", False)
             return self._recompute(*args)
 
     @contextlib.contextmanager

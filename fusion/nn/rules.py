@@ -11,7 +11,21 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import UnionType
 
-from fusion.nn.op_defs import Add, Bias, Gelu, Glu, Linear, Norm, OpDef, Quantize, Scale
+from fusion.nn.op_defs import (
+    Activation,
+    Add,
+    Bias,
+    Dropout,
+    Glu,
+    L2Norm,
+    Linear,
+    Norm,
+    OpDef,
+    Quantize,
+    Reshape,
+    Scale,
+    SwiGlu,
+)
 
 
 @dataclass(frozen=True)
@@ -24,7 +38,7 @@ class Rule:
     """Takes the ops that match, and returns why they must stay apart, or None if they may join."""
 
 
-def _group_counts_differ(first: Linear, _: Glu, second: Linear) -> str | None:
+def _group_counts_differ(first: Linear, _: Glu | SwiGlu, second: Linear) -> str | None:
     if first.groups != second.groups:
         return f"the first layer has {first.groups} groups, and the second {second.groups}"
     return None
@@ -41,15 +55,20 @@ def _has_multi_dim_norm(*op_defs: OpDef) -> str | None:
     )
 
 
+_LAYER, _ACTIVATION = Linear | Bias, Activation | Glu | SwiGlu
 RULES = (
-    Rule("gated MLP", (Linear, Glu, Linear), _group_counts_differ),
+    Rule("gated MLP", (Linear, Glu | SwiGlu, Linear), _group_counts_differ),
     Rule("bias", (Linear, Bias)),
-    Rule("activation", (Linear | Bias, Gelu | Glu)),
-    Rule("scale or addend", (Linear | Bias | Scale, Scale | Add)),
-    Rule("norm into linear", (Norm, Linear), _has_multi_dim_norm),
-    Rule("activation into linear", (Gelu | Glu, Linear)),
+    Rule("activation", (_LAYER, _ACTIVATION)),
+    Rule("L2 normalisation", (_LAYER, L2Norm)),
+    Rule("dropout", (_LAYER | _ACTIVATION | Norm | L2Norm | Scale | Add, Dropout), _has_multi_dim_norm),
+    Rule("scale or addend", (_LAYER | Scale | Dropout | L2Norm, Scale | Add)),
+    Rule("norm into linear", (Norm | L2Norm, Linear), _has_multi_dim_norm),
+    Rule("activation into linear", (_ACTIVATION | Dropout, Linear)),
     Rule(
-        "quantised result", (Linear | Bias | Norm | Gelu | Glu | Add | Scale | Quantize, Quantize), _has_multi_dim_norm
+        "quantised result",
+        (_LAYER | _ACTIVATION | Norm | L2Norm | Dropout | Add | Scale | Quantize, Quantize),
+        _has_multi_dim_norm,
     ),
     Rule("quantised input", (Quantize, Linear)),
 )
@@ -68,15 +87,17 @@ class Fusion:
 
 
 def fuse(op_defs: Sequence[OpDef], rules: Sequence[Rule] = RULES) -> Fusion:
-    """Slides each rule over the ops. A refusal keeps the last op of a match apart, whatever later rules say."""
-    joined: dict[int, str] = {}
+    """Slides each rule over the ops. A refusal keeps the last op of a match apart, whatever later rules say.
+
+    A reshape joins the op before it, and the rules look through it.
+    """
+    places = [place for place, op_def in enumerate(op_defs) if not isinstance(op_def, Reshape)]
+    joined = {place - 1: "reshape" for place in range(1, len(op_defs)) if place not in places}
     refusals: dict[int, str] = {}
     for rule in rules:
-        for start in range(len(op_defs) - len(rule.pattern) + 1):
-            matched, boundaries = (
-                op_defs[start : start + len(rule.pattern)],
-                range(start, start + len(rule.pattern) - 1),
-            )
+        for start in range(len(places) - len(rule.pattern) + 1):
+            found = places[start : start + len(rule.pattern)]
+            matched, boundaries = [op_defs[place] for place in found], [place - 1 for place in found[1:]]
             if not all(map(isinstance, matched, rule.pattern)) or refusals.keys() & boundaries:
                 continue
             if (refusal := rule.refusal(*matched)) is None:

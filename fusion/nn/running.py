@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -66,18 +67,16 @@ def run(
     `dummy_wgrads` are the positions of the ops whose weight gets zeros from autograd, while its real gradient goes into
     `main_grad`.
     """
-    start = 0
     if not isinstance(x, QuantizedTensor) or x.encoding.is_stack or is_multi_dim_norm(op_defs[0]):
         x = as_plain(x)
     for planned in plan(op_defs, tensors, settings, x):
         given = {"input": _reshaped(x, planned.input_shape), **planned.tensors}
         call = _GroupCall(
-            planned, given, [f"{place - start}.weight" for place in dummy_wgrads], hooks or Hooks(), start
+            planned, given, [f"{place - planned.start}.weight" for place in dummy_wgrads], hooks or Hooks()
         )
         inputs = [each for name in call.differentiated for each in parts_of(given[name])]
         y = _Function.apply(call, *inputs) if inputs else call.forward()  # type: ignore[no-untyped-call]
         x = _reshaped(y, planned.output_shape)
-        start += len(planned.signature.op_defs)
     return x
 
 
@@ -89,20 +88,21 @@ def parts_of(x: TensorOrList) -> Sequence[Tensor]:
     return [x] if isinstance(x, Tensor) else x
 
 
+def _arrays_of(name: str, results: Mapping[str, TensorOrList]) -> list[Tensor]:
+    """The arrays of the quantised result that has this name."""
+    return [x for key, x in results.items() if key.startswith(f"{name}#") and isinstance(x, Tensor)]
+
+
 class _GroupCall:
     """One call of a fusion group, from its forward pass to its backward pass."""
 
     def __init__(
-        self,
-        planned: PlannedGroup,
-        given: Mapping[str, TensorOrList],
-        dummy_wgrads: Sequence[str],
-        hooks: Hooks,
-        start: int,
+        self, planned: PlannedGroup, given: Mapping[str, TensorOrList], dummy_wgrads: Sequence[str], hooks: Hooks
     ) -> None:
         self.signature: Signature = planned.signature
         self.fusion_group: FusionGroup = trace(self.signature)
-        self.rows, self.dummy_wgrads, self.hooks, self.start = planned.input_shape[0], dummy_wgrads, hooks, start
+        self.rows, self.dummy_wgrads, self.hooks, self.start = planned.rows, dummy_wgrads, hooks, planned.start
+        self.input_shape, self.output_shape = planned.input_shape, planned.output_shape
         self.tensors = with_arrays(given)
         self.differentiated = {x.name: x for x in self.signature.arguments if x.wants_gradient}
 
@@ -113,9 +113,10 @@ class _GroupCall:
         self.tensors |= results
         if self.fusion_group.encoding is None:
             return results["output"]
-        arrays, output = [x for name, x in results.items() if name.startswith("output#")], self.fusion_group.output
+        output = self.fusion_group.output
+        shape = math.prod(self.output_shape[:-1]), output.shape[1].value
         return QuantizedTensor(
-            arrays, self.fusion_group.encoding, (self.rows, output.shape[1].value), output.dtype.torch_dtype
+            _arrays_of("output", results), self.fusion_group.encoding, shape, output.dtype.torch_dtype
         )
 
     def for_backward(self) -> dict[str, TensorOrList]:
@@ -145,9 +146,11 @@ class _GroupCall:
                 self.hooks.delay_wgrad[self.start + int(name.partition(".")[0])](
                     DelayedGradient(self.signature, name, self.rows, kept)
                 )
-            result = tensors.get(f"{name}.grad")
+            result, dtype = tensors.get(f"{name}.grad"), DataType[argument.dtype].torch_dtype
+            if name == "input" and (encoding := self.fusion_group.gradient_encoding):
+                result = QuantizedTensor(_arrays_of("input.grad", tensors), encoding, self.input_shape, dtype)
             if result is None and name in self.dummy_wgrads:
-                result = gradient.new_zeros((), dtype=DataType[argument.dtype].torch_dtype).expand(argument.shape)
+                result = gradient.new_zeros((), dtype=dtype).expand(argument.shape)
             assert result is None or isinstance(result, Tensor)
             count = argument.shape[0] if argument.is_listed else 1
             gradients += [result] * count if result is None or not argument.is_listed else result.unbind()

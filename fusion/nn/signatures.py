@@ -16,7 +16,7 @@ from fusion.nn.schemes import Encoding, Scheme
 from fusion.nn.tape import Settings
 
 DYNAMIC_ROWS = -1
-"""Stands in a shape for the number of rows, which is not compiled in."""
+"""Stands in a shape for the number of rows, which is not compiled in. A multiple stands for that multiple."""
 
 
 class Argument(NamedTuple):
@@ -42,6 +42,8 @@ class Signature(NamedTuple):
     arguments: tuple[Argument, ...]
     returns_encoded: bool = False
     """True if a quantised result is returned as its arrays, and false if as the values that it stands for."""
+    returns_encoded_gradient: bool = False
+    """True if the input's gradient is returned as its arrays, should the first op quantise it."""
 
 
 _KINDS: dict[str, Callable[..., object]] = {

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
-from fusion.ir import DataType, Tensor
+from fusion.ir import DataType, Scalar, Tensor
 from fusion.ir.formats.quantization import finite_or_zero
 from fusion.ir.functions import maximum
 from fusion.ir.graph import topological
@@ -44,6 +44,8 @@ class Value:
     """The matrix before it was quantised, if the fusion group has it."""
     interleave_size: int = 0
     """If the matrix interleaves two computed tensors, how many columns come from each in turn. Otherwise 0."""
+    is_recomputed: bool = False
+    """True if a linear layer's backward pass should compute the matrix again, and not read a saved copy."""
 
     @property
     def unquantized(self) -> Tensor:
@@ -70,8 +72,8 @@ class Tape:
     gradients: dict[str, Tensor] = field(default_factory=dict)
     delayed_operands: dict[str, list[Tensor]] = field(default_factory=dict)
     """For each delayed weight gradient, the values that must be kept until it is computed."""
-    checks: dict[Tensor, tuple[Tensor, str]] = field(default_factory=dict)
-    """For each argument that only the device can check, a 0-d Bool that must be true, and the error message."""
+    checks: dict[tuple[Tensor, Scalar], tuple[Tensor, str]] = field(default_factory=dict)
+    """For split sizes and the rows that they must add up to, a 0-d Bool that must be true, and the error message."""
 
 
 @dataclass(frozen=True)

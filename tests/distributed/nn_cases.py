@@ -1,12 +1,13 @@
 """What each rank does in the tests of `fusion.nn`."""
 
+import functools
 import io
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from layers import expect_near, expect_same, reference, trained
+from layers import compiled, expect_near, expect_same, fill, reference, trained
 from torch.distributed.tensor import DTensor
 
 from fusion import gemm, nn
@@ -50,6 +51,49 @@ def uneven_sequence():
             with pytest.raises(ValueError, match="needs equal shards on all ranks"):
                 other(torch.ones(*((2, 4), (4, 2))[dist.get_rank()], width, requires_grad=True))
         return len(layer(torch.ones(4, 8)))
+
+
+def collectives(how):
+    """Each rank's input and gradient are multiples of tensors that both know."""
+    torch.manual_seed(0)
+    rank, x, dy = dist.get_rank(), torch.randn(4, 3), torch.randn(8, 3)
+    cases = [
+        (nn.AllReduce(), dy[:4], x * 3, dy[:4] * (rank + 1)),
+        (nn.AllGather(dist.group.WORLD), dy, torch.cat([x, x * 2]), dy.chunk(2)[rank] * 3),
+        (nn.ReduceScatter(), dy[:2], x.chunk(2)[rank] * 3, torch.cat([dy[:2], dy[:2] * 2])),
+    ]
+    for op, gradient, *expected in cases:
+        torch.compiler.reset()
+        model, given = nn.Sequential(nn.Quantize(), op, nn.Quantize(False, True)), (x.T * (rank + 1)).contiguous().T
+        calls = {"checkpoint": functools.partial(nn.checkpoint, model), "compiled": compiled(model, x.device)}
+        recipe = nn.Float8CurrentScaling(fp8_format=nn.Format.E4M3) if how == "quantised" else None
+        with gemm.backend("aten"):
+            actual = trained(model, [given], gradient * (rank + 1), recipe, calls.get(how))
+        expect_near([*actual, given], [*expected, x * (rank + 1)], 0.06 if recipe else 1e-6)
+
+
+def bad_collectives():
+    for op in (nn.AllReduce(), nn.AllGather(), nn.ReduceScatter()):
+        with pytest.raises(ValueError, match=f"{type(op).__name__} needs equal shards on all ranks"):
+            op(torch.ones(2 + 2 * dist.get_rank()))
+    with pytest.raises(ValueError, match="dim 0 of the input of ReduceScatter is 3, but 2"):
+        nn.ReduceScatter()(torch.ones(3))
+    with pytest.raises(ValueError, match="AllGather shards dim 0, but its input is 0-d"):
+        nn.AllGather()(torch.ones(()))
+    return nn.AllReduce()(torch.ones(())).item()
+
+
+def converted_row_parallel_bias():
+    """The manual's step, on a layer that is built as Transformer Engine's is."""
+    torch.manual_seed(dist.get_rank())
+    theirs = nn.FusedOperation([nn.BasicLinear(4, 8, device="cpu"), fill(nn.Bias(8, device="cpu")), nn.AllReduce()])
+    ours, state, x = nn.Linear(8, 8, device="cpu", tensor_parallel_mode="row"), theirs.state_dict(), torch.randn(3, 4)
+    with gemm.backend("aten"):
+        expected = theirs(x)
+        dist.all_reduce(state["basic_ops.1.bias"])
+        del state["basic_ops.2._extra_state"]
+        ours.load_state_dict(state)
+        expect_near([ours(x)], [expected], 1e-6)
 
 
 def resume(folder):

@@ -16,6 +16,19 @@ def test_uneven_shards_of_a_sequence_raise_on_every_rank(two):
     assert two.run(nn_cases.uneven_sequence) == [8, 8]
 
 
+@pytest.mark.parametrize("how", ["eager", "quantised", "checkpoint", long("compiled")])
+def test_collectives_as_operations(two, how):
+    assert two.run(nn_cases.collectives, how) == [None, None]
+
+
+def test_a_collective_refuses_what_does_not_fit_on_every_rank(two):
+    assert two.run(nn_cases.bad_collectives) == [2, 2]
+
+
+def test_a_row_parallel_bias_of_transformer_engine_converts(two):
+    assert two.run(nn_cases.converted_row_parallel_bias) == [None, None]
+
+
 def test_each_rank_resumes_with_its_own_shards(two, tmp_path):
     assert two.run(nn_cases.resume, tmp_path) == [None, None]
 

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from layers import RECIPES, expect_near, expect_same, expert_mlp, trained, under
+from layers import RECIPES, compiled, expect_near, expect_same, expert_mlp, trained, under
 from support import long
 
 import fusion
@@ -16,12 +16,6 @@ BF16 = torch.bfloat16
 @pytest.fixture(autouse=True)
 def fresh_dynamo():
     torch.compiler.reset()
-
-
-def compiled(function, device, compiler="fusion", **options):
-    if compiler == "fusion" and device.type == "cpu":
-        options["options"] = {"backend": "aten"}
-    return torch.compile(function, backend=compiler, fullgraph=True, **options)
 
 
 def batch(device, sizes, hidden=32):

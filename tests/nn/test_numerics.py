@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from layers import RECIPES, expect_near, expert_mlp, fill, grid, one_by_one, reference, trained
+from layers import RECIPES, expect_near, expert_mlp, fill, grid, one_by_one, reference, tolerances, trained
 from support import long
 
 from fusion import gemm, nn
@@ -14,13 +14,6 @@ ROWS = sum(SPLITS)
 
 def on(*names):
     return pytest.mark.parametrize("backend", names, indirect=True)
-
-
-def tolerances(name, dtype):
-    """Transformer Engine's for each element, and ours for a whole tensor."""
-    if name == "plain":
-        return {torch.float32: (1e-3, 1e-5, 1e-5), torch.float16: (1e-3, 1e-5, 1e-3), BF16: (1.6e-2, 1e-5, 8e-3)}[dtype]
-    return (0.25, 0.125, 0.12) if name == "nvfp4" else (0.125, 0.0675, 0.06)
 
 
 SIMPLE = {

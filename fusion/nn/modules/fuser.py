@@ -20,8 +20,8 @@ from fusion.gemm.settings import BACKEND
 from fusion.nn.compiled import run_in_graph
 from fusion.nn.internals import unseen_by_modes, with_side_effects
 from fusion.nn.launching import TensorOrList
-from fusion.nn.modules.parts import FusiblePart, HookedPart, Part
-from fusion.nn.op_defs import OpDef
+from fusion.nn.modules.parts import FusiblePart, Part, UnfusedPart
+from fusion.nn.op_defs import OpDef, Reshape
 from fusion.nn.recording import open_recordings, record_scaling
 from fusion.nn.running import Hooks, run
 from fusion.nn.scaling import PENDING_GRADIENTS, Slots, Update
@@ -32,6 +32,8 @@ RUNNER: ContextVar[Callable[..., Tensor] | None] = ContextVar("runner", default=
 """A function to call in place of `run`, as `explain` sets. While there is one, no scaling state changes."""
 
 _AUTOCAST = {torch.float32: "Float", torch.float16: "Half", torch.bfloat16: "BFloat16"}
+_KEY_LIMIT = 2**62
+"""Random keys are below this. A key is an offset into Philox's one stream."""
 
 torch.compiler.allow_in_graph(run_in_graph)  # type: ignore[no-untyped-call]
 _untraced: Callable[[Callable[..., Tensor]], Callable[..., Tensor]] = torch.compiler.disable(  # type: ignore[no-untyped-call]
@@ -52,6 +54,8 @@ def run_parts(name: str, parts: Sequence[Part], x: Tensor, extra_inputs: Sequenc
     counts = [_extra_inputs_of(part) for part in parts]
     if len(extra_inputs) != sum(counts):
         raise ValueError(f"{name} takes {sum(counts)} extra inputs, but got {len(extra_inputs)}")
+    if deferred := [part for part in parts if isinstance(part, FusiblePart) and _awaits_init(part, x)]:
+        _initialize(deferred, x.device)
     update = this_thread().mode.update
     if update is None or (not is_compiling() and RUNNER.get()):
         return _run_in_order(parts, counts, x, extra_inputs, None)
@@ -62,8 +66,23 @@ def run_parts(name: str, parts: Sequence[Part], x: Tensor, extra_inputs: Sequenc
     return result
 
 
+def _awaits_init(op: FusiblePart, x: Tensor) -> bool:
+    return op.is_deferred and (op.repeats_init or op.lacks_parameters()) and isinstance(x, Tensor) and not x.is_meta
+
+
+@torch.compiler.disable(reason="the first call of an operation on the meta device makes its parameters")  # type: ignore[untyped-decorator, no-untyped-call]
+def _initialize(ops: Sequence[FusiblePart], device: torch.device) -> None:
+    """Makes the parameters of operations on the meta device, except under `explain`, which changes nothing."""
+    for op in () if RUNNER.get() else dict.fromkeys(ops):
+        for recording in open_recordings():
+            recording.initialized.append(op)
+        with unseen_by_modes():
+            op.make_parameters(device)
+        op.repeats_init = False
+
+
 def _extra_inputs_of(part: Part) -> int:
-    return part.num_extra_inputs if isinstance(part, (FusiblePart, HookedPart)) else 0
+    return part.num_extra_inputs if isinstance(part, (FusiblePart, UnfusedPart)) else 0
 
 
 def _run_in_order(
@@ -77,18 +96,35 @@ def _run_in_order(
         if isinstance(part, FusiblePart) and not part.num_extra_outputs:
             if any(_update_same_state(part, each.op) for each in sequence):
                 x, sequence = _run(sequence, x, update), []
-            sequence.append(_OpCall(part, part.op_def(), part.tensors(*extras)))
+            op_def = part.op_def()
+            if isinstance(op_def, Reshape) and not sequence:
+                x = x.reshape(op_def.result_shape(tuple(_checked_input(op_def, x).shape)))
+                continue
+            sequence.append(_OpCall(part, op_def, part.tensors(*extras)))
+            if part.overwrites_extra_input:
+                x, sequence = _stored_in(extras[0], _run(sequence, x, update)), []
             continue
         x, sequence = _run(sequence, x, update), []
         if isinstance(part, FusiblePart):
             extra_outputs.append(x)
-        elif isinstance(part, HookedPart) and part.num_extra_outputs:
+        elif isinstance(part, UnfusedPart) and part.num_extra_outputs:
             x, *more = part(x, *extras)
             extra_outputs += more
         else:
             x = part(x, *extras)
     x = _run(sequence, x, update)
     return (x, *extra_outputs) if extra_outputs else x
+
+
+def _checked_input(op_def: OpDef, x: object) -> Tensor:
+    if not isinstance(x, Tensor):
+        raise ValueError(f"{op_def.name} takes a tensor, but its input is of type {type(x).__name__}")
+    return x
+
+
+def _stored_in(target: Tensor, x: Tensor) -> Tensor:
+    """`x` in the memory of `target`, whose own place in the autograd graph stays. `explain` writes nothing."""
+    return x if not is_compiling() and RUNNER.get() else target.detach().copy_(x)
 
 
 def _update_same_state(first: FusiblePart, second: FusiblePart) -> bool:
@@ -104,12 +140,12 @@ def _run(calls: Sequence[_OpCall], x: Tensor, update: Update | None) -> Tensor:
     if not calls:
         return x
     op_defs, tensors = [each.op_def for each in calls], [each.tensors for each in calls]
-    if not isinstance(x, Tensor):
-        raise ValueError(f"{op_defs[0].name} takes a tensor, but its input is of type {type(x).__name__}")
-    thread = this_thread()
-    if thread.mode.update is not None:
-        for each in calls:
-            each.tensors.update(state_tensors(each.op.scaling, x.device))
+    device, thread = _checked_input(op_defs[0], x).device, this_thread()
+    for each in calls:
+        if each.op.is_random:
+            each.tensors["key"] = torch.randint(_KEY_LIMIT, (), device=device)
+        if thread.mode.update is not None:
+            each.tensors.update(state_tensors(each.op.scaling, device))
     states = [] if update is None else [state for each in calls for state in each.op.scaling.values()]
     forward_states = [each for each in states if each.role != GRADIENT]
     if forward_states and thread.snapshots is not None:

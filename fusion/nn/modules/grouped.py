@@ -81,7 +81,8 @@ class GroupedLinear(LinearBase):
             torch.nn.init.zeros_(getattr(self, name))
 
     def op_def(self) -> op_defs.OpDef:
-        sizes = self.in_features, self.out_features, self.num_groups
+        outputs, inputs = self._each_weight()[0].shape[-2:]
+        sizes = inputs, outputs, self.num_groups
         return op_defs.Linear("GroupedLinear", *sizes, delays_wgrad=self.delay_wgrad_compute)
 
     def weights(self) -> TensorOrList:

@@ -12,7 +12,7 @@ from torch.nn import Parameter
 
 from fusion.nn import op_defs
 from fusion.nn.launching import TensorOrList
-from fusion.nn.modules.base import BasicOperation, FusedOperation, checked_dtype, expect_positive
+from fusion.nn.modules.base import CompiledOperation, FusedOperation, checked_dtype, expect_positive
 from fusion.nn.modules.parts import Part
 from fusion.nn.modules.weights import LinearBase
 from fusion.nn.parallel import Collectives, Sharding, shard_size
@@ -37,8 +37,14 @@ class BasicLinear(LinearBase):
         sequence_parallel: bool = False,
         rng_state_tracker_function: Callable[[], Any] | None = None,
         accumulate_into_main_grad: bool = False,
+        userbuffers_options: dict[str, Any] | None = None,
     ) -> None:
         expect_positive("Linear", in_features=in_features, out_features=out_features)
+        if userbuffers_options:
+            raise ValueError(
+                "BasicLinear cannot honour userbuffers_options, as its collectives run in torch.distributed and "
+                "overlap no GEMM; pass None, or turn off tp_comm_overlap in Megatron-LM"
+            )
         if (mode := tensor_parallel_mode) not in (None, "column", "row"):
             raise ValueError(f'tensor_parallel_mode of Linear must be None, "column" or "row", but is {mode!r}')
         device, dtype, group = canonicalize_device(device), checked_dtype("Linear", dtype), tensor_parallel_group
@@ -81,7 +87,7 @@ class BasicLinear(LinearBase):
         return f"{self.in_features}, {self.out_features}"
 
 
-class Bias(BasicOperation):
+class Bias(CompiledOperation):
     """Adds a bias along the last dim."""
 
     sequence_group: Collectives | None = None
@@ -97,12 +103,12 @@ class Bias(BasicOperation):
         tensor_parallel_group: dist.ProcessGroup | None = None,
     ) -> None:
         expect_positive("Bias", size=size)
-        super().__init__()
+        device, dtype = canonicalize_device(device), checked_dtype("Bias", dtype)
+        super().__init__(device=device)
         self.size = size
         self.local_size = shard_size("size", size, tensor_parallel_group) if tensor_parallel else size
         if tensor_parallel:
             self.shardings = {"bias": Sharding(tensor_parallel_group, 0)}
-        device, dtype = canonicalize_device(device), checked_dtype("Bias", dtype)
         self.bias = Parameter(torch.zeros(self.local_size, device=device, dtype=dtype))
 
     def reset_parameters(self) -> None:

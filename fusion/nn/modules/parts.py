@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+import torch
 from torch import Tensor
 
 from fusion.nn.launching import TensorOrList
@@ -21,6 +22,22 @@ class FusiblePart:
     scaling: dict[str, Slots]
     """The delayed-scaling state of each role (input, weight or gradient) that the operation quantises."""
     delay_wgrad_compute = False
+    is_random = False
+    """True if the op definition reads a `key`, which each call draws from torch's generator."""
+    overwrites_extra_input = False
+    """True if the result goes into the memory of the extra input."""
+    is_deferred = False
+    """True if the operation was made on the meta device, so that its first call must make its parameters."""
+    repeats_init = False
+    """True while a checkpoint recomputes that first call, which must draw as many random numbers again."""
+
+    def lacks_parameters(self) -> bool:
+        """True if a parameter is still on the meta device."""
+        raise NotImplementedError
+
+    def make_parameters(self, device: torch.device) -> None:
+        """Initialises the parameters that are on the meta device, on `device`."""
+        raise NotImplementedError
 
     def op_def(self) -> OpDef:
         """What the operation computes, with its current settings."""
@@ -48,8 +65,8 @@ class FusiblePart:
         raise NotImplementedError
 
 
-class HookedPart:
-    """A fusible operation that has hooks. It is called as a module, unfused with its neighbours, so that they run."""
+class UnfusedPart:
+    """An operation that runs by itself: a user's own, or one that is called as a module so that its hooks run."""
 
     def __init__(self, module: Callable[..., Any], num_extra_inputs: int, num_extra_outputs: int) -> None:
         self.module, self.num_extra_inputs, self.num_extra_outputs = module, num_extra_inputs, num_extra_outputs

@@ -12,14 +12,16 @@ import torch
 from torch import Tensor
 
 from fusion.nn.launching import TensorOrList
-from fusion.nn.modules.base import BasicOperation
+from fusion.nn.modules.base import CompiledOperation
 from fusion.nn.recipes import Recipe
 from fusion.nn.running import DelayedGradient
 from fusion.nn.tape import ADD_TO_MAIN_GRAD, OVERWRITE_MAIN_GRAD, ROLES
 
 
-class LinearBase(BasicOperation):
+class LinearBase(CompiledOperation):
     """The base class of `BasicLinear` and `GroupedLinear`."""
+
+    _wgrad_hooks: tuple[Callable[[], object], ...] = ()
 
     def __init__(
         self,
@@ -87,6 +89,13 @@ class LinearBase(BasicOperation):
     def delay_wgrad(self, gradient: DelayedGradient) -> None:
         self._waiting.append(gradient)
 
+    def need_backward_dw(self) -> bool:
+        return self.delay_wgrad_compute
+
+    def register_wgrad_accumulation_and_reduce_hooks(self, hook: Callable[[], object]) -> None:
+        """Has `backward_dw` call `hook` after each gradient that it delivers."""
+        self._wgrad_hooks = (*self._wgrad_hooks, hook)
+
     @torch.no_grad()
     def backward_dw(self) -> None:
         """Computes the oldest weight gradient that was delayed, if there is one, and adds it to `.grad`."""
@@ -103,3 +112,5 @@ class LinearBase(BasicOperation):
         if gradient is not None:
             for weight, part in zip(self._each_weight(), [gradient] if is_single else gradient, strict=True):
                 weight.grad = part if weight.grad is None else weight.grad.add_(part)
+        for hook in self._wgrad_hooks:
+            hook()

@@ -6,12 +6,31 @@ and a function from the result's gradient to the input's. It raises `ValueError`
 
 from typing import TypeAlias
 
-from fusion.nn.op_defs.activations import Gelu, Glu
+from fusion.nn.op_defs.activations import Activation, Glu, SwiGlu
 from fusion.nn.op_defs.arithmetic import Add, Scale
 from fusion.nn.op_defs.casts import Dequantize, Quantize
+from fusion.nn.op_defs.dropout import Dropout
 from fusion.nn.op_defs.linear import Bias, Linear
-from fusion.nn.op_defs.norms import Norm
+from fusion.nn.op_defs.norms import L2Norm, Norm
+from fusion.nn.op_defs.reshape import Reshape
 
-OpDef: TypeAlias = Add | Bias | Dequantize | Gelu | Glu | Norm | Linear | Quantize | Scale
+OpDef: TypeAlias = (
+    Activation | Add | Bias | Dequantize | Dropout | Glu | L2Norm | Linear | Norm | Quantize | Reshape | Scale | SwiGlu
+)
 
-__all__ = ["Add", "Bias", "Dequantize", "Gelu", "Glu", "Linear", "Norm", "OpDef", "Quantize", "Scale"]
+__all__ = [
+    "Activation",
+    "Add",
+    "Bias",
+    "Dequantize",
+    "Dropout",
+    "Glu",
+    "L2Norm",
+    "Linear",
+    "Norm",
+    "OpDef",
+    "Quantize",
+    "Reshape",
+    "Scale",
+    "SwiGlu",
+]

@@ -13,9 +13,10 @@ class Add(NamedTuple):
     """Adds the tensor `addend`, which has the input's shape."""
 
     name: str
+    has_addend_dtype: bool = False
 
     def forward(self, x: Value, ctx: OpContext) -> tuple[Value, Backward]:
-        dtype = ctx.dtype(x.dense.dtype)
+        dtype = ctx["addend"].dense.dtype if self.has_addend_dtype else ctx.dtype(x.dense.dtype)
         if (given := ctx["addend"].dense.shape[1]) is not x.dense.shape[1]:
             raise ValueError(f"{self.name} got an input of {x.dense.shape[1]} features, and an addend of {given}")
 

@@ -60,7 +60,7 @@ class Linear(NamedTuple):
         """The groups of the input's rows. It also has the forward pass check the split sizes."""
         sizes = ctx["splits"].dense
         rule = f"the split sizes of {self.name} must not be negative, and must add up to its input's rows"
-        ctx.tape.checks.setdefault(sizes, (add_up_to(sizes, rows), rule))
+        ctx.tape.checks.setdefault((sizes, rows), (add_up_to(sizes, rows), rule))
         return Splits.of_sizes(sizes, rows)
 
 
@@ -72,7 +72,7 @@ class _Operand:
 
     def __init__(self, ctx: OpContext, role: str, x: Value, dtype: DataType, splits: Splits | None) -> None:
         self._ctx, self._role, self._dense = ctx, role, x.to(dtype)
-        self._source = cast(x.unquantized, dtype)
+        self._source, self._is_recomputed = cast(x.unquantized, dtype), x.is_recomputed
         self.rowwise: Operand = self._dense
         self.columnwise: Operand = transposed(self._dense)
         if (encoder := ctx.encoder(role, Value(self._source, interleave_size=x.interleave_size), splits)) is not None:
@@ -85,7 +85,7 @@ class _Operand:
     def save(self) -> None:
         """Saves the columnwise form for the backward pass, unless that can cheaply compute it from what is saved."""
         if not isinstance(self.columnwise, Encoded):
-            if self._role != WEIGHT:
+            if self._role != WEIGHT and not self._is_recomputed:
                 self._ctx.save(self._dense)
         elif not (self.columnwise.scheme.is_blockwise and self._ctx.can_recompute(self._source)):
             self._ctx.save(self.columnwise)

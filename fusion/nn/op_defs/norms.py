@@ -1,4 +1,4 @@
-"""LayerNorm and RMSNorm."""
+"""LayerNorm, RMSNorm and L2 normalisation."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from fusion.ir import Tensor
 from fusion.ir.composites import layer_norm, rms_norm
-from fusion.ir.functions import reduce_sum
+from fusion.ir.functions import reduce_sum, rsqrt
 from fusion.ir.primitives import cast, reshape
-from fusion.nn.op_defs.common import by_column, expect_features, fp32
+from fusion.nn.op_defs.common import by_column, by_row, expect_features, fp32
 from fusion.nn.tape import Backward, OpContext, Value
 
 
@@ -44,5 +44,24 @@ class Norm(NamedTuple):
             if centres:
                 ctx.set_gradient("bias", reduce_sum(dy, 0))
             return Value(cast(norm.backward(dy * gamma), dtype))
+
+        return Value(cast(y, dtype)), backward
+
+
+class L2Norm(NamedTuple):
+    """Divides each row by its length, and keeps the input's dtype."""
+
+    name: str
+    eps: float
+
+    def forward(self, x: Value, ctx: OpContext) -> tuple[Value, Backward]:
+        dtype, given = x.dense.dtype, fp32(x.dense)
+        inverse_length = rsqrt(reduce_sum(given * given, 1) + self.eps)
+        ctx.save(x.dense, inverse_length)
+        y = given * by_row(inverse_length, given)
+
+        def backward(gradient: Value) -> Value:
+            dy = fp32(gradient.dense)
+            return Value(cast((dy - y * by_row(reduce_sum(dy * y, 1), y)) * by_row(inverse_length, y), dtype))
 
         return Value(cast(y, dtype)), backward

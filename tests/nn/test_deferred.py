@@ -1,0 +1,81 @@
+"""Operations that are made on the meta device, and get their parameters later."""
+
+import pytest
+import torch
+from layers import RECIPES, compiled, expect_near, expect_same, trained
+from support import long
+
+from fusion import nn
+
+
+def _model(device):
+    norm = nn.LayerNorm(8, device=device)
+    return nn.Sequential(
+        norm, nn.Linear(8, 8, device=device), nn.GroupedLinear(2, 8, 8, device=device), nn.Dropout(0.5)
+    )
+
+
+def _inputs(device):
+    return torch.linspace(-1, 1, 32, device=device).view(4, 8).sin(), torch.tensor([1, 3], device=device)
+
+
+@pytest.mark.parametrize("how", ["eager", "checkpoint", "nested checkpoints", "inference"])
+def test_the_first_call_makes_what_the_constructor_would_have(anywhere, how):
+    x, splits = _inputs(anywhere)
+    torch.manual_seed(0)
+    expected = trained(_model(anywhere), [x, splits], x, RECIPES["delayed"])
+    model = _model("meta")
+    parameters = list(model.parameters())
+    torch.manual_seed(0)
+    if how == "inference":
+        with torch.inference_mode():
+            model.eval()(x, splits)
+    calls = {
+        "checkpoint": lambda *inputs: nn.checkpoint(model, *inputs),
+        "nested checkpoints": lambda *inputs: nn.checkpoint(nn.checkpoint, model, *inputs),
+    }
+    expect_same(trained(model.train(), [x, splits], x, RECIPES["delayed"], calls.get(how)), expected)
+    assert all(old is new for old, new in zip(parameters, model.parameters(), strict=True))
+    assert model[2].weight1.data_ptr() == model[2].weight0.data_ptr() + model[2].weight0.nbytes
+
+
+def test_assigned_parameters_and_attributes_stay(anywhere):
+    norm, x = nn.LayerNorm(8, device="meta"), _inputs(anywhere)[0]
+    norm.weight, norm.bias.tag = torch.nn.Parameter(x[0].clone()), "kept"
+    norm.bias.requires_grad_(False)
+    expect_near([norm(x)], [torch.nn.functional.layer_norm(x, [8], x[0])], 1e-5)
+    assert norm.bias.tag == "kept" and not norm.bias.requires_grad
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_loaded_state_dict_is_not_lost(anywhere, assign):
+    saved, model = _model(anywhere).eval(), _model("meta").eval()
+    model.load_state_dict(saved.state_dict(), assign=assign)
+    expect_same(model(*_inputs(anywhere)), saved(*_inputs(anywhere)))
+
+
+@pytest.mark.long
+def test_the_first_call_may_be_compiled(anywhere):
+    torch.compiler.reset()
+    model, inputs = _model("meta").eval(), _inputs(anywhere)
+    step = compiled(model, anywhere, fullgraph=False)
+    first, second = (trained(model, inputs, inputs[0], call=step) for _ in range(2))
+    expect_near(first + second, trained(model, inputs, inputs[0]) * 2, 1e-5)
+
+
+@pytest.mark.parametrize("compiles", [False, long(True)])
+def test_an_mlp_that_borrows_its_parameters_as_megatron_does(anywhere, compiles):
+    def make(device):
+        options = {"device": device, "rng_state_tracker_function": None, "userbuffers_options": None}
+        first, second = nn.BasicLinear(8, 16, **options), nn.BasicLinear(8, 8, **options)
+        glu = nn.GEGLU(cache_quantized_input=False)
+        return nn.Sequential(nn.RMSNorm(8, device=device), first, nn.Bias(16, device=device), glu, second)
+
+    torch.compiler.reset()
+    owner, borrower, x = make(anywhere), make("meta"), _inputs(anywhere)[0]
+    for name, parameter in owner.named_parameters():
+        setattr(borrower[int(name[0])], name[2:], parameter)
+    call = compiled(borrower, anywhere) if compiles else None
+    for _ in range(2):
+        expected = trained(owner, [x], x, RECIPES["delayed"])
+        expect_near(trained(borrower, [x], x, RECIPES["delayed"], call), expected, 1e-5)
