@@ -76,10 +76,8 @@ def trace(signature: Signature) -> FusionGroup:
         gradient = _trace_backward(cutter, wanted, y.dense, backwards)
         tape.gradients["input"] = gradient.dense
         encoded = _encoded_gradient(gradient, signature)
-        passes, gradient_encoding = (
-            _backward_passes(cutter, tape, wanted, encoded),
-            encoded and Encoding(encoded.scheme),
-        )
+        gradient_encoding = Encoding(encoded.scheme) if encoded else None
+        passes = _backward_passes(cutter, tape, wanted, encoded)
     passes = {FORWARD: cutter.cut(results | cutter.needed(tape.saved), writes, ()), **passes}
     rules = {name: rule for name, (_, rule) in checks.items()}
     return FusionGroup(passes, y.dense, encoding, gradient_encoding, rules, cutter.listed)

@@ -112,7 +112,7 @@ def refuse_as_data(kind: type[Tensor]) -> None:
 
 def replace_contents(x: Tensor, new: Tensor) -> None:
     """Gives `x` the memory and device of `new`, which is spent. `swap_tensors` refuses one that Dynamo has seen."""
-    torch._C._swap_tensor_impl(x, new)  # type: ignore[attr-defined]
+    torch._C._swap_tensor_impl(x, new)
 
 
 def wrapper_like(kind: type[Subclass], layout: Tensor, device: torch.device) -> Subclass:
