@@ -16,8 +16,10 @@ def matmul_sum(*operands: Tensor) -> Tensor:
     """`a0 @ b0 + a1 @ b1 + ...` for the matrices `a0, b0, a1, b1, ...`. An odd operand at the end is a bias."""
     pairs = list(zip(operands[::2], operands[1::2], strict=False))
     result = torch.addmm(operands[-1], *pairs[0]) if len(operands) % 2 else torch.mm(*pairs[0])
+    # A dispatch mode may have kept the first product, as that of a selective checkpoint does.
+    add = torch.addmm if torch._C._len_torch_dispatch_stack() else Tensor.addmm_
     for a, b in pairs[1:]:
-        result.addmm_(a, b)
+        result = add(result, a, b)
     return result
 
 

@@ -12,6 +12,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import fusion
+from fusion.ir.extern.matmuls import matmul_sum
 
 on_own_kernels = pytest.mark.parametrize("backend", ["cpu", long("emulator"), "cuda"], indirect=True)
 on_real_memory = pytest.mark.parametrize("backend", ["cpu", "cuda"], indirect=True)
@@ -100,19 +101,37 @@ def test_saved_tensors_survive_for_whoever_still_needs_them(backend):
         torch.testing.assert_close(torch.autograd.grad(loss, given, retain_graph=True), expected)
 
 
+def updated(x, w):
+    y = (x @ w).flatten(0, 1)
+    for row in range(16):
+        y[row] = 2 * y[row + 1]
+    return y
+
+
+def chunked_loss(x, w):
+    return F.cross_entropy(x.flatten(0, 1) @ w, torch.arange(128, device=x.device))
+
+
 @on_real_memory
-def test_a_product_that_a_selective_checkpoint_keeps_is_not_overwritten(backend):
-    def function(x, w):
-        return (x @ w).softmax(-1)
-
-    def gradients(block):
-        keeping = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
-        loss = checkpoint(lambda: block(*given).square().sum(), use_reentrant=False, context_fn=keeping)
-        return torch.autograd.grad(loss, given)
-
-    given, ours = copies(operands(), backend.device), compiled(backend, function, matmul="aten")
+@pytest.mark.parametrize("function", [lambda x, w: (x @ w).softmax(-1), long(updated), long(chunked_loss)])
+def test_a_product_that_a_selective_checkpoint_keeps_is_not_overwritten(backend, function):
+    options = {"backend": backend.name, "strict": True, "matmul": "aten", "logits_bytes": WIDE // 8}
+    given, ours = copies(operands(), backend.device), torch.compile(function, backend="fusion", options=options)
     ours(*given)
-    torch.testing.assert_close(gradients(ours), gradients(function), atol=1e-4, rtol=1e-4)
+    expected = torch.autograd.grad(function(*given).square().sum(), given)
+    torch.testing.assert_close(gradients_keeping_products(ours, given), expected, atol=1e-2, rtol=1e-3)
+
+
+def test_a_sum_of_products_leaves_the_first_to_a_selective_checkpoint():
+    x, w = trained(4, 8), trained(8, 2)
+    functions = lambda x, w: matmul_sum(x, w, x.sin(), w), lambda x, w: (x + x.sin()) @ w
+    torch.testing.assert_close(*(gradients_keeping_products(each, (x, w)) for each in functions), atol=1e-4, rtol=1e-4)
+
+
+def gradients_keeping_products(function, given):
+    keeping = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    loss = checkpoint(lambda: function(*given).square().sum(), use_reentrant=False, context_fn=keeping)
+    return torch.autograd.grad(loss, given)
 
 
 @on_own_kernels

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import operator
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -21,6 +22,7 @@ from fusion.frontend.dynamo.nodes import (
     is_plain_matmul,
     is_view,
     mutates,
+    readers,
     returned,
 )
 
@@ -46,6 +48,12 @@ def has_own_memory(node: fx.Node) -> bool:
         return False
     storages = _storages(example(maker))
     return len(set(map(id, storages))) == len(storages)
+
+
+def is_written_later(node: fx.Node) -> bool:
+    """Whether the node's tensor goes to a write in place: one of ATen's, or a function that a pass has inserted."""
+    others = (each for each in readers(node) if not only_reads(each))
+    return any(mutates(each) or inspect.isfunction(each.target) for each in others)
 
 
 def _storages(values: Any) -> list[torch.UntypedStorage]:
@@ -84,7 +92,7 @@ def owning(run: Callable[[list[Any]], Any], positions: Sequence[int]) -> Callabl
 
 
 def safe_to_overwrite(x: torch.Tensor) -> torch.Tensor:
-    """A donated tensor, or under a dispatch mode a copy of it. A mode may keep any tensor, as a checkpoint's does."""
+    """The tensor, or under a dispatch mode a copy of it. A mode may keep any tensor, as a checkpoint's does."""
     if not has_dispatch_mode():
         return x
     with outside_tracing():

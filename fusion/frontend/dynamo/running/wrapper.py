@@ -18,7 +18,7 @@ from fusion.frontend.dynamo.importing.importer import Imported
 from fusion.frontend.dynamo.internals import OpOverload
 from fusion.frontend.dynamo.nodes import MATMULS, base, example, first, is_plain_matmul, is_view, op_name, traced_op
 from fusion.frontend.dynamo.ops.table import aten
-from fusion.frontend.dynamo.passes.ownership import has_own_memory, only_reads, safe_to_overwrite
+from fusion.frontend.dynamo.passes.ownership import has_own_memory, is_written_later, only_reads, safe_to_overwrite
 from fusion.frontend.dynamo.regions.cutting import Region, in_order
 from fusion.frontend.dynamo.running.control_flow import Subgraph
 from fusion.frontend.dynamo.running.launching import GraphRunner
@@ -117,8 +117,8 @@ class Wrapper:
 
     def _run_region(self, region: Region, executor: Executor) -> None:
         texts, layouts, device = list(map(self._operand, region.arguments)), self._layouts, self._imported.device
-        donated, safe = set(region.donated), self._constant(safe_to_overwrite, "safe_to_overwrite")
-        passed = (f"{safe}({text})" if x in donated else text for x, text in zip(region.arguments, texts, strict=True))
+        donated = set(region.donated)
+        passed = (self._to_overwrite(text) if x in donated else text for x, text in zip(region.arguments, texts))
         call = f"{self._constant(executor.run, 'fused')}(({listed(passed)}), {self._constant(device, 'device')})"
         results = [self._imported.inputs[x] if isinstance(x, Input) else x for x in region.results]
         line, operands = self._line(results, call, unpacks=True), tuple(map(self._known, region.arguments, texts))
@@ -132,6 +132,9 @@ class Wrapper:
                 layouts.expect(name, Layout(x.shape, index.dense_strides(x.shape, order), x.dtype.torch_dtype, device))
                 self._fresh.add(name)
 
+    def _to_overwrite(self, text: str) -> str:
+        return f"{self._constant(safe_to_overwrite, 'safe_to_overwrite')}({text})"
+
     def _known(self, x: Operand, text: str) -> str | Scalar | None:
         """An operand of a region as a launcher takes it, unless its sizes are known only as the graph runs."""
         if not isinstance(x, Scalar):
@@ -141,13 +144,15 @@ class Wrapper:
         return x if self._layouts.are_given([x]) else None
 
     def _run_call(self, node: Node) -> None:
-        line = self._line([node], self._expression(node))
+        text, is_new = self._expression(node), has_own_memory(node)
+        line = self._line([node], self._to_overwrite(text) if is_new and is_written_later(node) else text)
         is_pure = only_reads(node) and not is_view(node)
         may_keep = not (is_pure and (is_plain_matmul(node) or op_name(node).startswith(_KEEPING_NOTHING)))
-        is_foreign = _is_foreign(node)
-        self._steps.append(Call(line, frozenset(line.reads if is_pure else ()), may_keep, is_foreign))
-        self._fresh.update(line.results if has_own_memory(node) else ())
-        self._matmuls += line.results * is_plain_matmul(node)
+        self._steps.append(Call(line, frozenset(line.reads if is_pure else ()), may_keep, _is_foreign(node)))
+        if is_new:
+            self._fresh.update(line.results)
+        if is_plain_matmul(node):
+            self._matmuls += line.results
         if not is_pure:
             self._aliased[line.results[0]] = line.reads
         self._learn(node)
