@@ -54,6 +54,7 @@ from fusion.frontend.dynamo.progress import progress
 from fusion.frontend.dynamo.reporting import announce, describe, is_logging, log
 from fusion.frontend.dynamo.running.cuda_graphs import Recorder, warning_unrecorded
 from fusion.frontend.dynamo.running.overlap import Overlap, refusing_overlap
+from fusion.frontend.dynamo.running.versions import sharing_versions
 from fusion.frontend.dynamo.running.wrapper import Boxed
 from fusion.frontend.dynamo.subgraphs import called_by, with_subgraphs
 from fusion.frontend.dynamo.tracing.associative_scan import expand_associative_scans
@@ -241,7 +242,8 @@ class Capture:
             keep_only_unused(module)
             self._results = len(returned(module.graph))
         return_views_of_arguments(module.graph, self._results)
-        return GraphFunction(refusing_overlap(self.runner(kind, module), module.graph))
+        run = sharing_versions(self.runner(kind, module), module.graph, self._results)
+        return GraphFunction(refusing_overlap(run, module.graph))
 
     def _with_variants(self, backward: fx.GraphModule) -> BackwardPass:
         """Compiles the likeliest variant of a backward graph. Any other is compiled when it is first needed."""

@@ -240,6 +240,20 @@ def replay_no_detached_views() -> None:
                 metadata.output_info[position] = dataclasses.replace(output, view_meta_sequence=None)
 
 
+def take_over_unsafe_views(places: set[int], results: int) -> set[int]:
+    """Stops AOTAutograd from applying `_unsafe_view` to these outputs of the forward graph, of its first `results`.
+
+    Returns those to which it would have.
+    """
+    if (metadata := TracingContext.get().fw_metadata) is None:
+        return set()
+    start = results - metadata.num_intermediate_bases - metadata.num_outputs
+    taken = places.intersection(start + index for index in metadata.unsafe_view_out_indices)
+    metadata.unsafe_view_out_indices = [each for each in metadata.unsafe_view_out_indices if start + each not in taken]
+    metadata.num_unsafe_view_outputs = len(metadata.unsafe_view_out_indices)
+    return taken
+
+
 def traced_function() -> str:
     """The name and the place of the function that Dynamo is compiling."""
     places = (f"{x.co_name} ({x.co_filename}:{x.co_firstlineno})" for x in TracingContext.get_traced_code() or ())

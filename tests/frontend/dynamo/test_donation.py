@@ -204,3 +204,19 @@ def test_an_epilogue_writes_over_the_tile_that_it_has_read(hopper):
     report = fusion.explain(function, *given, backend="cuda", matmul="fusion")
     assert [kernel.scheduler for kernel in report.kernels] == ["matmul"]
     assert not any("allocate" in line for line in report.plan)
+
+
+@on_real_memory
+@pytest.mark.parametrize("view", [lambda z: z.T, long(lambda z: z.view(2, 3, 16)[:, 1:])])
+def test_a_write_to_a_view_of_what_was_saved_is_noticed(backend, view):
+    def function(x, w):
+        z = x @ w
+        return (z + 1).sin().sum(), view(z)
+
+    inputs = trained(6, 8), trained(8, 16)
+    check(backend, function, *inputs)
+    loss, result = compiled(backend, function)(*copies(inputs, backend.device))
+    with torch.no_grad():
+        result.mul_(3)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
