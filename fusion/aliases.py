@@ -19,10 +19,17 @@ class _Package(NamedTuple):
     versions: str
     """The module that has the version of the API, as `__version__`."""
     omitted: tuple[str, ...] = ()
+    """The names in that `__all__` that the package does not have."""
+    unlisted: tuple[str, ...] = ()
+    """The submodules that are in no `__all__`, because a star import of one would hide another name, such as `math`."""
 
 
 _PACKAGES = {
-    "deep_gemm": _Package("fusion.gemm", "fusion.gemm"),
+    "deep_gemm": _Package(
+        "fusion.gemm",
+        "fusion.gemm",
+        unlisted=("testing.bench", "testing.numeric", "testing.utils", "utils.layout", "utils.math"),
+    ),
     "nvfuser_direct": _Package("fusion", "fusion.nvfuser_direct_version", omitted=("alias", "gemm")),
 }
 _ORIGIN = "fusion.alias"
@@ -42,7 +49,7 @@ def alias(name: str) -> None:
         if real := [key for key, x in loaded.items() if not is_alias(x)]:
             raise RuntimeError(f"{real[0]} is already imported, so call fusion.alias({name!r}) earlier")
         if name not in loaded:
-            sys.modules.update({x.__name__: x for x in _with_submodules(_stand_in_for(name))})
+            sys.modules.update(_modules_of(name))
 
 
 def is_alias(module: ModuleType) -> bool:
@@ -50,14 +57,21 @@ def is_alias(module: ModuleType) -> bool:
     return getattr(getattr(module, "__spec__", None), "origin", None) == _ORIGIN
 
 
-def _stand_in_for(name: str) -> ModuleType:
+def _modules_of(name: str) -> dict[str, ModuleType]:
+    """The modules that stand for a package and its submodules, by their names."""
     package = _PACKAGES[name]
     module = _mirror(name, importlib.import_module(package.interface), package.omitted)
     version = importlib.import_module(package.versions).__version__
     vars(module)["__version__"] = version
     if hasattr(module, "version"):
         vars(module)["version"] = lambda: version
-    return module
+    modules = {x.__name__: x for x in _with_submodules(module)}
+    for path in package.unlisted:
+        key = f"{name}.{path}"
+        parent, _, last = key.rpartition(".")
+        modules[key] = _mirror(key, importlib.import_module(f"{package.interface}.{path}"))
+        vars(modules[parent]).setdefault(last, modules[key])
+    return modules
 
 
 def _mirror(name: str, source: ModuleType, omitted: tuple[str, ...] = ()) -> ModuleType:

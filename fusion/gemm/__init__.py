@@ -1,6 +1,6 @@
 """DeepGEMM's interface, for `import fusion.gemm as deep_gemm`. Each function builds IR, and none holds a kernel."""
 
-from fusion.gemm import utils
+from fusion.gemm import mega, testing, utils
 from fusion.gemm.calls import explain
 from fusion.gemm.dense import (
     bf16_gemm_nn,
@@ -30,39 +30,101 @@ from fusion.gemm.m_grouped import (
     m_grouped_fp8_fp4_gemm_nt_contiguous,
     m_grouped_fp8_fp4_gemm_nt_masked,
 )
-from fusion.gemm.mqa import fp8_mqa_logits
+from fusion.gemm.mega import (
+    NVFP4SymmBuffer,
+    SymmBuffer,
+    bf16_mega_moe,
+    fp4_fp4_mega_moe,
+    fp8_fp4_mega_moe,
+    get_block_m_for_mega_moe,
+    get_block_m_for_nvfp4_mega_moe,
+    get_symm_buffer_for_mega_moe,
+    mega_moe_pre_dispatch,
+    nvfp4_mega_moe,
+    relayout_fp4_weights_for_sm90_mega_moe,
+    requantize_fp8_weights_for_sm90_mega_moe,
+    transform_fp4_sf_for_sm90_mega_moe,
+    transform_fp8_block_sf_for_sm90_mega_moe,
+    transform_weights_for_mega_moe,
+)
+from fusion.gemm.mqa import fp8_fp4_mqa_logits, fp8_mqa_logits
 from fusion.gemm.nvfp4 import cublaslt_nvfp4_gemm_nt, make_cublas_gemm
-from fusion.gemm.paged_mqa import fp8_paged_mqa_logits, get_paged_mqa_logits_metadata
+from fusion.gemm.paged_mqa import fp8_fp4_paged_mqa_logits, fp8_paged_mqa_logits, get_paged_mqa_logits_metadata
 from fusion.gemm.prenorm import tf32_hc_prenorm_gemm
-from fusion.gemm.settings import backend, get_num_sms, get_tc_util, init, set_num_sms, set_tc_util
+from fusion.gemm.settings import (
+    backend,
+    get_deterministic_algorithms,
+    get_num_sms,
+    get_pdl,
+    get_tc_util,
+    init,
+    set_block_size_multiple_of,
+    set_ignore_compile_dims,
+    set_num_sms,
+    set_pdl,
+    set_tc_util,
+    use_deterministic_algorithms,
+)
 from fusion.gemm.skip_head import fp8_gemm_nt_skip_head_mid
 from fusion.gemm.utils import (
+    align,
+    cast_back_from_fp4,
+    cast_to_nvfp4,
+    ceil_div,
+    ceil_to_ue8m0,
+    convert_nvfp4_to_bf16,
+    convert_to_fp8,
+    get_k_alignment_for_contiguous_layout,
     get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor,
+    get_m_alignment_for_contiguous_layout,
     get_mk_alignment_for_contiguous_layout,
     get_mn_major_tma_aligned_packed_ue8m0_tensor,
     get_mn_major_tma_aligned_tensor,
+    get_theoretical_mk_alignment_for_contiguous_layout,
     get_tma_aligned_size,
+    pack_ue8m0_to_int,
+    per_block_cast_to_fp8,
+    per_channel_cast_to_fp8,
+    per_custom_dims_cast_to_fp8,
+    per_token_cast_to_fp4,
+    per_token_cast_to_fp8,
     set_mk_alignment_for_contiguous_layout,
+    to_cublaslt_vec16_sf_layout,
     transform_sf_into_required_layout,
+    transpose_packed_fp4,
+    unpack_ue8m0_from_int,
 )
 
 __version__ = "2.6.1"
 """The version of DeepGEMM whose API this is."""
 
+bf16_m_grouped_gemm_nt_masked = m_grouped_bf16_gemm_nt_masked
 fp8_gemm_nn = fp8_fp4_gemm_nn
 fp8_gemm_nt = fp8_fp4_gemm_nt
 fp8_gemm_tn = fp8_fp4_gemm_tn
 fp8_gemm_tt = fp8_fp4_gemm_tt
+fp8_m_grouped_gemm_nt_masked = m_grouped_fp8_fp4_gemm_nt_masked
 m_grouped_fp8_gemm_nn_contiguous = m_grouped_fp8_fp4_gemm_nn_contiguous
 m_grouped_fp8_gemm_nt_contiguous = m_grouped_fp8_fp4_gemm_nt_contiguous
 m_grouped_fp8_gemm_nt_masked = m_grouped_fp8_fp4_gemm_nt_masked
 
 __all__ = [
+    "NVFP4SymmBuffer",
+    "SymmBuffer",
+    "align",
     "backend",
     "bf16_gemm_nn",
     "bf16_gemm_nt",
     "bf16_gemm_tn",
     "bf16_gemm_tt",
+    "bf16_m_grouped_gemm_nt_masked",
+    "bf16_mega_moe",
+    "cast_back_from_fp4",
+    "cast_to_nvfp4",
+    "ceil_div",
+    "ceil_to_ue8m0",
+    "convert_nvfp4_to_bf16",
+    "convert_to_fp8",
     "cublaslt_gemm_nn",
     "cublaslt_gemm_nt",
     "cublaslt_gemm_tn",
@@ -70,25 +132,38 @@ __all__ = [
     "cublaslt_nvfp4_gemm_nt",
     "einsum",
     "explain",
+    "fp4_fp4_mega_moe",
     "fp8_einsum",
     "fp8_fp4_gemm_nn",
     "fp8_fp4_gemm_nt",
     "fp8_fp4_gemm_tn",
     "fp8_fp4_gemm_tt",
+    "fp8_fp4_mega_moe",
+    "fp8_fp4_mqa_logits",
+    "fp8_fp4_paged_mqa_logits",
     "fp8_gemm_nn",
     "fp8_gemm_nt",
     "fp8_gemm_nt_skip_head_mid",
     "fp8_gemm_tn",
     "fp8_gemm_tt",
+    "fp8_m_grouped_gemm_nt_masked",
     "fp8_mqa_logits",
     "fp8_paged_mqa_logits",
+    "get_block_m_for_mega_moe",
+    "get_block_m_for_nvfp4_mega_moe",
+    "get_deterministic_algorithms",
+    "get_k_alignment_for_contiguous_layout",
     "get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor",
+    "get_m_alignment_for_contiguous_layout",
     "get_mk_alignment_for_contiguous_layout",
     "get_mn_major_tma_aligned_packed_ue8m0_tensor",
     "get_mn_major_tma_aligned_tensor",
     "get_num_sms",
     "get_paged_mqa_logits_metadata",
+    "get_pdl",
+    "get_symm_buffer_for_mega_moe",
     "get_tc_util",
+    "get_theoretical_mk_alignment_for_contiguous_layout",
     "get_tma_aligned_size",
     "init",
     "k_grouped_bf16_gemm_tn_contiguous",
@@ -104,10 +179,32 @@ __all__ = [
     "m_grouped_fp8_gemm_nt_contiguous",
     "m_grouped_fp8_gemm_nt_masked",
     "make_cublas_gemm",
+    "mega",
+    "mega_moe_pre_dispatch",
+    "nvfp4_mega_moe",
+    "pack_ue8m0_to_int",
+    "per_block_cast_to_fp8",
+    "per_channel_cast_to_fp8",
+    "per_custom_dims_cast_to_fp8",
+    "per_token_cast_to_fp4",
+    "per_token_cast_to_fp8",
+    "relayout_fp4_weights_for_sm90_mega_moe",
+    "requantize_fp8_weights_for_sm90_mega_moe",
+    "set_block_size_multiple_of",
+    "set_ignore_compile_dims",
     "set_mk_alignment_for_contiguous_layout",
     "set_num_sms",
+    "set_pdl",
     "set_tc_util",
+    "testing",
     "tf32_hc_prenorm_gemm",
+    "to_cublaslt_vec16_sf_layout",
+    "transform_fp4_sf_for_sm90_mega_moe",
+    "transform_fp8_block_sf_for_sm90_mega_moe",
     "transform_sf_into_required_layout",
+    "transform_weights_for_mega_moe",
+    "transpose_packed_fp4",
+    "unpack_ue8m0_from_int",
+    "use_deterministic_algorithms",
     "utils",
 ]

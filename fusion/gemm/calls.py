@@ -12,7 +12,7 @@ from typing import Any, Protocol, TypeAlias
 import torch
 from torch import Tensor
 
-from fusion.gemm.checks import TMA_BYTES, Argument
+from fusion.gemm.checks import TMA_BYTES
 from fusion.gemm.settings import BACKEND, LIMITS
 from fusion.ir import Graph
 from fusion.runtime import Executor, Fallback, Report
@@ -36,7 +36,7 @@ _REPORTS: ContextVar[list[Report] | None] = ContextVar("reports", default=None)
 _PREPARED: ContextVar[list[tuple[Runner, list[Tensor]]] | None] = ContextVar("prepared", default=None)
 
 
-def call(prepare: Prepare, options: tuple[Hashable, ...], arguments: tuple[Argument, ...]) -> object:
+def call(prepare: Prepare, options: tuple[Hashable, ...], arguments: tuple[Tensor | tuple[Tensor, ...], ...]) -> object:
     """Runs a call and returns its result, or None under `explain`. The runner gets a pair as two separate tensors."""
     tensors: list[Tensor] = []
     nesting: tuple[int, ...] = ()
@@ -65,7 +65,7 @@ def call(prepare: Prepare, options: tuple[Hashable, ...], arguments: tuple[Argum
 
 def _signature(prepare: Prepare, options: Hashable, nesting: Hashable, tensors: Sequence[Tensor]) -> Hashable:
     layouts = [(x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % TMA_BYTES) for x in tensors]
-    return prepare, options, nesting, BACKEND.get(), LIMITS.num_sms, *layouts
+    return prepare, options, nesting, BACKEND.get(), *LIMITS.snapshot(), *layouts
 
 
 def frozen(option: object) -> Hashable:
@@ -98,13 +98,18 @@ def prepared_by(function: Callable[[], object]) -> list[tuple[Runner, list[Tenso
 
 
 def compiled(build: Callable[..., Graph], *parameters: Hashable) -> Executor:
-    """The executor of the graph `build(*parameters)`, for the current back end and limit on SMs."""
-    return _executor(build, parameters, BACKEND.get(), LIMITS.num_sms)
+    """The executor of the graph `build(*parameters)`, for the current back end and settings."""
+    return _executor(build, parameters, BACKEND.get(), LIMITS.num_sms, LIMITS.batch_invariant)
 
 
 @functools.lru_cache(maxsize=512)
-def _executor(build: Callable[..., Graph], parameters: tuple[Hashable, ...], backend: str | None, sms: int) -> Executor:
-    return Executor(build(*parameters), backend, fixes_lengths=False, matmul="fusion", sm_count=sms or None)
+def _executor(
+    build: Callable[..., Graph], parameters: tuple[Hashable, ...], backend: str | None, sms: int, batch_invariant: bool
+) -> Executor:
+    graph = build(*parameters)
+    return Executor(
+        graph, backend, batch_invariant=batch_invariant, fixes_lengths=False, matmul="fusion", sm_count=sms or None
+    )
 
 
 @dataclass(frozen=True)

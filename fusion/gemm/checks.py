@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from torch import Tensor, dtype, int32, strided
 
@@ -50,6 +50,13 @@ def checked_pair(name: str, x: object) -> Pair:
     expect_tensor(f"sf{name}", x[1])
     expect_same_device(f"sf{name}", x[1], name, x[0])
     return x[0], x[1]
+
+
+def either_name(current: Any, earlier: Any) -> Any:
+    """The value of a K-grouped GEMM's argument, which may be given by its current name or by its earlier one."""
+    if current is not None and earlier is not None:
+        raise RuntimeError("ks and ks_tensor are other names of ks_cpu and grouped_layout, so give only one of each")
+    return earlier if current is None else current
 
 
 def expect_same_device(name: str, x: Tensor, other_name: str, other: Tensor) -> None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import ast
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -28,6 +28,8 @@ Result = TypeVar("Result")
 OUTPUTS = ("d", "sqr_sum")
 """The names of the parameters that functions write into."""
 
+_SETTINGS = len(LIMITS.snapshot())
+_DTYPES = {str(x): x for x in vars(torch).values() if isinstance(x, torch.dtype)}
 _FUNCTIONS: dict[str, Callable[..., Any]] = {}
 _BLANKS: dict[str, Callable[..., Any]] = {}
 
@@ -74,12 +76,12 @@ def _traceable(function: Callable[Parameters, Result], op: Callable[..., Result]
 
 
 class _Flat:
-    """A call's tensors and integers as flat lists. The first two integers are the current settings."""
+    """A call's tensors and integers as flat lists. The first integers are the current settings."""
 
     def __init__(self) -> None:
         self.read: list[Tensor] = []
         self.written: list[Tensor] = []
-        self.numbers = [LIMITS.num_sms, LIMITS.mk_alignment]
+        self.numbers = LIMITS.snapshot()
 
     def add(self, x: object, is_written: bool) -> str:
         """Adds `x` to the lists, and returns a literal for it, in which a tuple names a list and a position."""
@@ -95,7 +97,7 @@ class _Flat:
         if isinstance(x, (int, torch.SymInt)) and not isinstance(x, bool):
             self.numbers.append(x)  # type: ignore[arg-type]
             return f"('numbers', {len(self.numbers) - 1})"
-        return repr(x)
+        return f"('dtypes', '{x}')" if isinstance(x, torch.dtype) else repr(x)
 
 
 def _detached(tensors: list[Tensor]) -> list[Tensor]:
@@ -105,7 +107,9 @@ def _detached(tensors: list[Tensor]) -> list[Tensor]:
 _parsed = functools.lru_cache(maxsize=1024)(ast.literal_eval)
 
 
-def _arguments(literal: str, **lists: Sequence[object]) -> dict[str, object]:
+def _arguments(literal: str, **lists: Any) -> dict[str, object]:
+    lists["dtypes"] = _DTYPES
+
     def rebuilt(x: object) -> object:
         if isinstance(x, list):
             return tuple(map(rebuilt, x))
@@ -120,14 +124,14 @@ def _run(name: str, literal: str, numbers: list[int], read: list[Tensor], writte
     Dynamo defers a traced change of the settings until the graph has run, so the current ones may differ.
     """
     arguments = _arguments(literal, numbers=numbers, read=read, written=written)
-    current = [LIMITS.num_sms, LIMITS.mk_alignment]
-    if numbers[:2] == current:
+    traced, current = numbers[:_SETTINGS], LIMITS.snapshot()
+    if traced == current:
         return _FUNCTIONS[name](**arguments)
-    LIMITS.num_sms, LIMITS.mk_alignment = numbers[:2]
+    LIMITS.restore(traced)
     try:
         return _FUNCTIONS[name](**arguments)
     finally:
-        LIMITS.num_sms, LIMITS.mk_alignment = current
+        LIMITS.restore(current)
 
 
 def _blank(name: str, literal: str, numbers: list[int], read: list[Tensor], written: list[Tensor]) -> Any:
@@ -148,8 +152,11 @@ def _body(
         isinstance(size, int) for size in (*numbers, *(size for x in fakes for size in (*x.shape, *x.stride())))
     ):
         return "its sizes vary, so it runs its own kernels"
-    if numbers[0]:
+    num_sms, *_, batch_invariant = numbers[:_SETTINGS]
+    if num_sms:
         return "it is limited to some of the SMs, so it runs its own kernels"
+    if batch_invariant:
+        return "it must be batch-invariant, so it runs its own kernels"
     try:
         ((runner, tensors),) = prepared_by(lambda: _run(name, literal, numbers, fakes[: len(read)], fakes[len(read) :]))
     except (RuntimeError, TypeError, ValueError) as error:

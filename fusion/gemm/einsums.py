@@ -17,6 +17,7 @@ from fusion.gemm.graphs import Equation
 from fusion.gemm.problems import (
     Addend,
     Problem,
+    RequiredDims,
     adding,
     call_gemm,
     checked_problem,
@@ -52,12 +53,21 @@ def einsum(expr: str, a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, 
 
 @writes
 def fp8_einsum(
-    expr: str, a: Pair, b: Pair, d: Tensor, c: Tensor | None = None, recipe: Sequence[int] = (1, 128, 128)
+    expr: str,
+    a: Pair,
+    b: Pair,
+    d: Tensor,
+    c: Tensor | None = None,
+    recipe: Sequence[int] = (1, 128, 128),
+    *,
+    use_128x4_sfd_layout: bool = False,
 ) -> None:
     """Writes `c` plus a matmul for each head into `d`. The scales of an FP8 operand have its dims, in its order.
 
     `expr` is `"bhr,hdr->bhd"`, `"bhd,hdr->bhr"` or `"bhd,bhr->hdr"`.
     """
+    if use_128x4_sfd_layout:
+        raise RuntimeError("fp8_einsum does not quantise d, so use_128x4_sfd_layout must be False")
     call_gemm(_prepare_fp8, (expr, recipes(recipe)), (a, b), d, c)
 
 
@@ -104,7 +114,7 @@ def _checked_equation(function: str, expr: Hashable, *equations: Equation) -> Eq
 
 
 def _compiled_dims(equation: Equation) -> str:
-    return "".join(equation).replace("b", "")
+    return RequiredDims("".join(equation).replace("b", ""))
 
 
 def _check_over_batch(use_cublaslt: bool, addend: Addend, a: Tensor, b: Tensor, d: Tensor) -> None:

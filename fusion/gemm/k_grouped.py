@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Sequence
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ from fusion.gemm.checks import (
     Pair,
     bad_ends,
     checked_pair,
+    either_name,
     expect_contiguous,
     expect_dtype,
     expect_indices,
@@ -94,7 +95,7 @@ def k_grouped_fp8_gemm_nt_contiguous(
 
     `ks` and `ks_tensor` are DeepGEMM's older names for `ks_cpu` and `grouped_layout`.
     """
-    sizes, layout = frozen(_either(ks_cpu, ks)), _either(grouped_layout, ks_tensor)
+    sizes, layout = frozen(either_name(ks_cpu, ks)), either_name(grouped_layout, ks_tensor)
     options = frozen(recipe), compiled_dims, KLayout(LIMITS.mk_alignment, use_psum_layout), sizes
     call_gemm(_prepare_nt, options, (a, b, layout), d, c)
 
@@ -118,7 +119,7 @@ def k_grouped_fp8_gemm_tn_contiguous(
 
     `grouped_layout` holds the sizes of the groups, or their ends with `use_psum_layout`.
     """
-    sizes, layout = frozen(_either(ks_cpu, ks)), _either(grouped_layout, ks_tensor)
+    sizes, layout = frozen(either_name(ks_cpu, ks)), either_name(grouped_layout, ks_tensor)
     options = frozen(recipe), compiled_dims, KLayout(LIMITS.mk_alignment, use_psum_layout), sizes
     call_gemm(_prepare_fp8_tn, options, (a, b, layout), d, c)
 
@@ -138,15 +139,9 @@ def k_grouped_bf16_gemm_tn_contiguous(
     ks_tensor: Tensor | None = None,
 ) -> None:
     """`k_grouped_fp8_gemm_tn_contiguous` for BF16 operands."""
-    sizes, layout = frozen(_either(ks_cpu, ks)), _either(grouped_layout, ks_tensor)
+    sizes, layout = frozen(either_name(ks_cpu, ks)), either_name(grouped_layout, ks_tensor)
     options = compiled_dims, KLayout(LIMITS.mk_alignment, use_psum_layout), sizes
     call_gemm(_prepare_bf16_tn, options, (a, b, layout), d, c)
-
-
-def _either(current: Any, earlier: Any) -> Any:
-    if current is not None and earlier is not None:
-        raise RuntimeError("ks and ks_tensor are other names of ks_cpu and grouped_layout, so give only one of each")
-    return earlier if current is None else current
 
 
 def _prepare_bf16_tn(

@@ -94,8 +94,17 @@ def m_grouped_fp8_fp4_gemm_nt_masked(
     recipe_b: Sequence[int] | None = None,
     compiled_dims: str = "nk",
     disable_ue8m0_cast: bool = False,
+    *,
+    enable_overlap: bool = False,
+    max_block_n: int = 256,
+    signal: Tensor | None = None,
 ) -> None:
-    """`d[g] = a[g] @ b[g].T` in the first `masked_m[g]` rows. `expected_m` is a guess at that, to steer tiling."""
+    """`d[g] = a[g] @ b[g].T` in the first `masked_m[g]` rows. `expected_m` is a guess at that, to steer tiling.
+
+    The last three arguments are SGLang's, for sending finished tiles while the GEMM runs. That is refused.
+    """
+    if enable_overlap or signal is not None:
+        raise RuntimeError("our kernels do not signal finished tiles, so enable_overlap must be False and signal None")
     call(_prepare_masked, (recipes(recipe, recipe_a, recipe_b), compiled_dims, expected_m), (a, b, masked_m, d))
 
 

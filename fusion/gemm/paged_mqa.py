@@ -17,12 +17,18 @@ from fusion.gemm.custom_ops import returns
 from fusion.gemm.graphs import Constants, constants_of, declare, writing
 from fusion.gemm.logits import (
     KEY_ALIGNMENT,
+    MOST_WORKSPACE_BYTES,
+    Formats,
     IntoLogits,
+    Queries,
     Ranges,
     blank_logits,
+    checked_formats,
     declare_queries,
-    expect_queries,
+    decoded,
+    head_size,
     logits_of,
+    split_queries,
 )
 from fusion.gemm.settings import get_num_sms, uses_tma
 from fusion.ir import DataType, Scalar, index, primitives
@@ -35,12 +41,12 @@ from fusion.scheduler.tma import LEAST_PAGE, MAX_BOX_SIDE
 SCALE_BYTES = 4
 SPLIT_KV = 256
 """The metadata divides each request's keys into splits of this many tokens."""
-MOST_COPIED_BYTES = 1 << 30
-"""Where pages cannot be read in place, one launch copies at most about this many bytes of keys."""
 
 
-def _blank(q: Tensor, max_context_len: int, **_: object) -> Tensor:
-    return blank_logits(q, q.size(0) * q.size(1), max_context_len)
+def _blank(
+    weights: Tensor, max_context_len: int, logits_dtype: torch.dtype | None = torch.float32, **_: object
+) -> Tensor:
+    return blank_logits(weights, weights.size(0), max_context_len, logits_dtype or weights.dtype)
 
 
 @returns(_blank)
@@ -60,8 +66,33 @@ def fp8_paged_mqa_logits(
     A page of `kv_cache` `[pages, p, 1, D + 4]` holds the bytes of `p` keys, and after them their FP32 scales.
     `context_lens` has a length for each query, or one for each request's last. `schedule_meta` and `indices` are hints.
     """
-    arguments = q, kv_cache, weights, context_lens, block_table, schedule_meta, *(() if indices is None else [indices])
-    return cast(Tensor, call(_prepare, (max_context_len, clean_logits), arguments))
+    rest = kv_cache, weights, context_lens, block_table, schedule_meta, *_given(indices)
+    return cast(Tensor, call(_prepare, (max_context_len, clean_logits, torch.float32), ((q,), *rest)))
+
+
+@returns(_blank)
+def fp8_fp4_paged_mqa_logits(
+    q: Queries,
+    kv_cache: Tensor,
+    weights: Tensor,
+    context_lens: Tensor,
+    block_table: Tensor,
+    schedule_meta: Tensor,
+    max_context_len: int,
+    clean_logits: bool = False,
+    logits_dtype: torch.dtype | None = None,
+    indices: Tensor | None = None,
+) -> Tensor:
+    """`fp8_paged_mqa_logits` for `q = (data, scales)`. By default the logits have the dtype of `weights`.
+
+    With scales, the queries and the keys are MXFP8 or MXFP4, and a page has an int32 of UE8M0 scales for each key.
+    """
+    rest = kv_cache, weights, context_lens, block_table, schedule_meta, *_given(indices)
+    return cast(Tensor, call(_prepare, (max_context_len, clean_logits, logits_dtype), (split_queries(q), *rest)))
+
+
+def _given(indices: Tensor | None) -> tuple[Tensor, ...]:
+    return () if indices is None else (indices,)
 
 
 def _blank_metadata(context_lens: Tensor, num_sms: int, **_: object) -> Tensor:
@@ -73,14 +104,15 @@ def get_paged_mqa_logits_metadata(
     context_lens: Tensor, block_kv: int, num_sms: int, indices: Tensor | None = None
 ) -> Tensor:
     """Int32 `[num_sms + 1, 2]`: the request and the split at which each SM's even share of the work starts."""
-    results = call(_prepare_metadata, (block_kv, num_sms), (context_lens, *(() if indices is None else [indices])))
+    results = call(_prepare_metadata, (block_kv, num_sms), (context_lens, *_given(indices)))
     return cast(Tensor, results and cast(list[Tensor], results)[0])
 
 
 def _prepare(
     length: int,
     clean_logits: bool,
-    q: Tensor,
+    logits_dtype: torch.dtype | None,
+    q: tuple[Tensor, ...],
     cache: Tensor,
     weights: Tensor,
     lengths: Tensor,
@@ -89,17 +121,18 @@ def _prepare(
     indices: Tensor | None = None,
 ) -> Runner:
     dims = _checked_lengths(lengths, indices)
+    formats = checked_formats(q, weights, "bnhd", logits_dtype, clean_logits)
     sizes = matched_sizes(
-        q=(q, "bnhd"),
+        q=(q[0], "bnhd"),
         kv_cache=(cache, "cpox"),
         weights=(weights, "rh"),
         context_lens=(lengths, dims),
         block_table=(table, "bw"),
         schedule_meta=(metadata, "st"),
     )
-    requests, queries, head_dim, page = (sizes[letter] for letter in "bndp")
-    expect_queries(q, weights)
-    _expect_cache(cache, head_dim)
+    requests, queries, key_bytes, page = (sizes[letter] for letter in "bndp")
+    expect_rows("weights", weights)
+    _expect_cache(cache, key_bytes)
     expect_dtype("block_table", table, torch.int32)
     expect_rows("block_table", table)
     expect_indices("schedule_meta", metadata)
@@ -108,21 +141,23 @@ def _prepare(
         raise RuntimeError(
             f"weights has {sizes['r']} rows, but it must have one for each of {requests * queries} queries"
         )
-    if list(metadata.shape) != (shape := [get_num_sms() + 1, 2]):
+    # DeepGEMM's kernel for four queries runs on clusters of two CTAs, so its callers schedule half as many.
+    shape, for_clusters = ([get_num_sms() // ctas + 1, 2] for ctas in (1, 2))
+    if list(metadata.shape) not in (shape, for_clusters):
         raise RuntimeError(f"schedule_meta has shape {list(metadata.shape)}, but for get_num_sms() it must be {shape}")
     if indices is not None and queries != 1:
         raise RuntimeError(f"q has {queries} queries a request, but with indices it must have 1")
-    reads_in_place = (
-        uses_tma(q.device) and _box_rows(page) >= LEAST_PAGE and (cache.stride(0) | cache.data_ptr()) % TMA_BYTES == 0
-    )
-    requests_per_launch = requests if reads_in_place else max(MOST_COPIED_BYTES // (length * head_dim), 1)
+    is_addressable = _box_rows(page) >= LEAST_PAGE and (cache.stride(0) | cache.data_ptr()) % TMA_BYTES == 0
+    reads_in_place = uses_tma(cache.device) and is_addressable and not formats.is_mx
+    copied_bytes = length * head_size(q[0]) * (torch.bfloat16 if formats.is_mx else formats.operands).itemsize
+    requests_per_launch = requests if reads_in_place else max(MOST_WORKSPACE_BYTES // copied_bytes, 1)
+    parts_of_q = len(q)
 
-    def launches(
-        logits: Tensor, q: Tensor, cache: Tensor, weights: Tensor, lengths: Tensor, table: Tensor, *_: Tensor
-    ) -> Iterator[Sequence[Tensor]]:
-        keys, scales = cache.flatten(1).split_with_sizes((page * head_dim, page * SCALE_BYTES), 1)
-        pages = keys.view(torch.float8_e4m3fn), scales.view(torch.float32)
-        own = q, weights.view(q.shape[:3]), lengths, table, logits.view(requests, queries, length)
+    def launches(logits: Tensor, *tensors: Tensor) -> Iterator[Sequence[Tensor]]:
+        q, (cache, weights, lengths, table, *_) = tensors[:parts_of_q], tensors[parts_of_q:]
+        keys, scales = cache.flatten(1).split_with_sizes((page * key_bytes, page * SCALE_BYTES), 1)
+        pages = keys.view(formats.operands), scales.view(formats.scales)
+        own = *q, weights.view(q[0].shape[:3]), lengths, table, logits.view(requests, queries, length)
         for part in (
             [own]
             if requests <= requests_per_launch
@@ -130,10 +165,9 @@ def _prepare(
         ):
             yield *pages, *part
 
-    constants = *constants_of(sizes, "hdp"), ("q", queries), ("x", page * head_dim)
-    return IntoLogits(
-        compiled(_graph, constants, len(dims), bool(clean_logits)), (requests * queries, length), launches
-    )
+    constants = *constants_of(sizes, "hdp"), ("q", queries), ("x", page * key_bytes)
+    runner = compiled(_graph, constants, formats, len(dims), bool(clean_logits))
+    return IntoLogits(runner, (requests * queries, length), formats.logits, launches)
 
 
 def _checked_lengths(lengths: Tensor, indices: Tensor | None) -> str:
@@ -148,12 +182,12 @@ def _checked_lengths(lengths: Tensor, indices: Tensor | None) -> str:
     return dims
 
 
-def _expect_cache(cache: Tensor, head_dim: int) -> None:
+def _expect_cache(cache: Tensor, key_bytes: int) -> None:
     expect_dtype("kv_cache", cache, torch.uint8)
     page = cache.size(1)
-    if cache.shape[2:] != (1, head_dim + SCALE_BYTES) or not page:
+    if cache.shape[2:] != (1, key_bytes + SCALE_BYTES) or not page:
         raise RuntimeError(
-            f"kv_cache has shape {list(cache.shape)}, but it must be [pages, p, 1, {head_dim + SCALE_BYTES}]"
+            f"kv_cache has shape {list(cache.shape)}, but it must be [pages, p, 1, {key_bytes + SCALE_BYTES}]"
         )
     if not cache[:1].is_contiguous() or cache.stride(0) % SCALE_BYTES or cache.data_ptr() % SCALE_BYTES:
         raise RuntimeError(
@@ -162,12 +196,12 @@ def _expect_cache(cache: Tensor, head_dim: int) -> None:
         )
 
 
-def _graph(constants: Constants, lengths_rank: int, clean_logits: bool) -> ir.Graph:
-    keys, scales = declare("cx", torch.float8_e4m3fn, constants), declare("cp", torch.float32, constants)
-    (q, weights), lengths = declare_queries(constants), declare("gq"[:lengths_rank], torch.int32, constants)
+def _graph(constants: Constants, formats: Formats, lengths_rank: int, clean_logits: bool) -> ir.Graph:
+    keys, scales = declare("cx", formats.operands, constants), declare("cp", formats.scales, constants)
+    (q, weights), lengths = declare_queries(constants, formats), declare("gq"[:lengths_rank], torch.int32, constants)
     table = declare("gw", torch.int32, constants, scattered=True)
-    logits = declare("gqt", torch.float32, constants, scattered=True)
-    (requests, _, length), page, head_dim = logits.shape, scales.shape[1], q.shape[3]
+    logits = declare("gqt", formats.logits, constants, scattered=True)
+    (requests, _, length), page, key_bytes = logits.shape, scales.shape[1], q[0].shape[3]
     longest = _longest(lengths)
     fits = in_bounds(maximum(longest, 0), index.minimum(length, table.shape[1] * page))
     checked = require(longest, fits, "context_lens must not exceed max_context_len, or the pages of block_table")
@@ -180,10 +214,12 @@ def _graph(constants: Constants, lengths_rank: int, clean_logits: bool) -> ir.Gr
         return narrow(tokens, [ZERO] * tokens.rank, (requests, length, *inner))
 
     spans = full(longest.shape, constant(0, longest.dtype)), longest
-    elsewhere = Ranges(None, _of_each_query(lengths, q.shape[:2])) if clean_logits else logits
+    elsewhere = Ranges(None, _of_each_query(lengths, logits.shape[:2])) if clean_logits else logits
     alignment = max(_box_rows(page.value), KEY_ALIGNMENT)
-    value = logits_of(q, weights, of_tokens(keys, head_dim), of_tokens(scales), spans, elsewhere, alignment)
-    return writing((keys, scales, q, weights, lengths, table, logits), {logits: value})
+    own_scales = of_tokens(scales)
+    own_keys = decoded(of_tokens(keys, key_bytes), own_scales)
+    value = logits_of(decoded(*q), weights, own_keys, own_scales, spans, elsewhere, logits.dtype, alignment)
+    return writing((keys, scales, *q, weights, lengths, table, logits), {logits: value})
 
 
 def _box_rows(page: int) -> int:
@@ -224,8 +260,8 @@ def _pages_in_use(table: ir.Tensor, lengths: ir.Tensor, count: Scalar, page: Sca
 def _prepare_metadata(page: int, num_sms: int, lengths: Tensor, indices: Tensor | None = None) -> Runner:
     dims = _checked_lengths(lengths, indices)
     expect_positive("block_kv", page)
-    if num_sms != get_num_sms():
-        raise RuntimeError(f"num_sms is {num_sms!r}, but it must be get_num_sms(), {get_num_sms()}")
+    if not isinstance(num_sms, int) or num_sms < 1 or num_sms not in (get_num_sms(), get_num_sms() // 2):
+        raise RuntimeError(f"num_sms is {num_sms!r}, but it must be get_num_sms(), {get_num_sms()}, or half of that")
     return compiled(_metadata_graph, dims, num_sms, indices is not None)
 
 

@@ -26,6 +26,7 @@ from fusion.gemm.checks import (
 )
 from fusion.gemm.encodings import FP8, Encoding, Recipes, Stored, checked_blocks, matmul_of, scaled_operand
 from fusion.gemm.graphs import Constants, Equation, accumulate, constants_of, writing
+from fusion.gemm.settings import LIMITS
 from fusion.runtime import Fallback
 
 RESULT_BLOCK = 128
@@ -38,6 +39,10 @@ class Addend(enum.IntEnum):
     NOTHING = enum.auto()
     D = enum.auto()
     C = enum.auto()
+
+
+class RequiredDims(str):
+    """A `compiled_dims` that the kernel needs, so that `set_ignore_compile_dims` does not apply to it."""
 
 
 class Problem(NamedTuple):
@@ -157,7 +162,8 @@ def checked_constants(equation: Equation, sizes: Mapping[str, int], compiled_dim
     """The sizes to compile in: those that `compiled_dims` names, and always the number of groups."""
     if not isinstance(compiled_dims, str) or not set(compiled_dims) <= set("".join(equation)):
         raise RuntimeError(f"compiled_dims is {compiled_dims!r}, but it must be a string of the letters m, n and k")
-    return constants_of(sizes, compiled_dims + "g")
+    is_ignored = LIMITS.ignores_compiled_dims and not isinstance(compiled_dims, RequiredDims)
+    return constants_of(sizes, "g" if is_ignored else compiled_dims + "g")
 
 
 def checked_sizes(equation: Equation, a: Tensor, b: Tensor, d: Tensor, c: Tensor | None) -> dict[str, int]:

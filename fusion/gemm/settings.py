@@ -1,8 +1,8 @@
-"""The settings that decide how a call runs: the back end, the limit on SMs, and the alignment of groups."""
+"""The settings that decide how a call runs, such as the back end, the limit on SMs, and the alignment of groups."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -13,6 +13,8 @@ from fusion.backends import registry
 from fusion.scheduler.device import H100
 
 BACKENDS = tuple(name for name, each in registry.BACKENDS.items() if each.runs_all_ops)
+GROUP_ALIGNMENT = 128
+"""The default alignment of groups, which is the tile_m of most grouped GEMMs."""
 
 
 @dataclass(slots=True)
@@ -21,7 +23,18 @@ class _Limits:
 
     num_sms: int = 0
     tc_util: int = 0
-    mk_alignment: int = 128
+    mk_alignment: int = GROUP_ALIGNMENT
+    pdl: bool = False
+    ignores_compiled_dims: bool = False
+    batch_invariant: bool = False
+
+    def snapshot(self) -> list[int]:
+        """The settings that can change what a call does, as integers that a traced op can carry."""
+        return [self.num_sms, self.mk_alignment, int(self.ignores_compiled_dims), int(self.batch_invariant)]
+
+    def restore(self, snapshot: Sequence[int]) -> None:
+        self.num_sms, self.mk_alignment = snapshot[:2]
+        self.ignores_compiled_dims, self.batch_invariant = map(bool, snapshot[2:])
 
 
 LIMITS = _Limits()
@@ -63,6 +76,36 @@ def get_tc_util() -> int:
     return LIMITS.tc_util or 100
 
 
+def set_pdl(enabled: bool) -> None:
+    """Records a wish for programmatic dependent launch. The compiler decides that for each kernel by itself."""
+    LIMITS.pdl = _checked_flag(enabled)
+
+
+def get_pdl() -> bool:
+    return LIMITS.pdl
+
+
+def set_ignore_compile_dims(enabled: bool) -> None:
+    """Makes each GEMM treat its `compiled_dims` as empty, so that more sizes share a kernel."""
+    LIMITS.ignores_compiled_dims = _checked_flag(enabled)
+
+
+def use_deterministic_algorithms(enabled: bool) -> None:
+    """Makes the bits of a row's result independent of the number of rows. So K is never split among CTAs."""
+    LIMITS.batch_invariant = _checked_flag(enabled)
+
+
+def get_deterministic_algorithms() -> bool:
+    return LIMITS.batch_invariant
+
+
+def set_block_size_multiple_of(value: int | Sequence[int]) -> None:
+    """Checks a wish for the sizes of tiles along M and N. The cost model chooses them, and no result shows them."""
+    sides = value if isinstance(value, tuple | list) else (value, value)
+    if len(sides) != 2 or not all(type(side) is int and side > 0 for side in sides):
+        raise RuntimeError(f"the multiple must be a positive integer, or a pair of them, but is {value!r}")
+
+
 def set_mk_alignment_for_contiguous_layout(alignment: int) -> None:
     """Sets the number of rows that each group of a contiguous layout is padded to a multiple of."""
     if type(alignment) is not int or alignment < 1:
@@ -74,6 +117,13 @@ def get_mk_alignment_for_contiguous_layout() -> int:
     return LIMITS.mk_alignment
 
 
+def get_theoretical_mk_alignment_for_contiguous_layout(
+    expected_m: int | None = None, num_groups: int | None = None
+) -> int:
+    """The alignment to pad groups of about `expected_m` rows to. On Hopper it is the same for any groups."""
+    return GROUP_ALIGNMENT
+
+
 def init(library_root_path: str, cuda_home_path: str, cutlass_include_path: str | None = None) -> None:
     """Does nothing: NVRTC compiles our kernels, with no toolkit and no headers to find."""
 
@@ -82,6 +132,12 @@ def _sm_count() -> int:
     if not torch.cuda.is_available():
         return H100.sm_count
     return int(torch.cuda.get_device_properties(torch.cuda.current_device()).multi_processor_count)
+
+
+def _checked_flag(value: object) -> bool:
+    if not isinstance(value, int) or value not in (0, 1):
+        raise RuntimeError(f"the setting must be True or False, but is {value!r}")
+    return bool(value)
 
 
 def _within(what: str, value: int, most: int) -> int:

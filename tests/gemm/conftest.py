@@ -10,4 +10,7 @@ def place(backend):
         yield Place(backend)
     deep_gemm.set_num_sms(0)
     deep_gemm.set_tc_util(0)
+    deep_gemm.set_pdl(False)
+    deep_gemm.set_ignore_compile_dims(False)
+    deep_gemm.use_deterministic_algorithms(False)
     deep_gemm.set_mk_alignment_for_contiguous_layout(128)

@@ -149,7 +149,7 @@ def test_paged_logits(place, shape, flat, cleans):
 
 @op_by_op
 def test_many_requests_are_taken_a_few_at_a_time(place, monkeypatch):
-    monkeypatch.setattr(paged_mqa, "MOST_COPIED_BYTES", 3 * 200 * 128)
+    monkeypatch.setattr(paged_mqa, "MOST_WORKSPACE_BYTES", 3 * 200 * 128)
     cache = Cache(place, range(20, 200, 27), queries=1)
     cache.check(place.call(PAGED, *cache.arguments(), indices=place.indices(range(7))))
 

@@ -248,3 +248,73 @@ def test_torch_compile_makes_one_graph_for_any_number_of_rows(place):
         for got, wanted in zip(results, helpers(x, ends), strict=True):
             identical(got, wanted)
             assert got.stride() == wanted.stride()
+
+
+mostly_in_aten = pytest.mark.parametrize(
+    "backend",
+    ["aten", *(pytest.param(name, marks=pytest.mark.long) for name in ("cpu", "emulator")), "cuda"],
+    indirect=True,
+)
+
+
+@mostly_in_aten
+@pytest.mark.parametrize(
+    ("shape", "dims", "use_ue8m0"),
+    [((9, 64), (0,), False), ((3, 1, 5, 32), [0, 1, 2], True), ((6, 4, 7), (1,), False), ((5, 8), (), True)],
+)
+def test_a_cast_with_a_scale_for_each_index_of_some_dims(place, shape, dims, use_ue8m0):
+    x = (torch.randn(shape) * 100 ** torch.randn(shape)).bfloat16()
+    amax = x.float().abs().amax([dim for dim in range(x.dim()) if dim not in dims], keepdim=True)
+    scales = amax.clamp(min=1e-4) / 448
+    scales = power_above(scales) if use_ue8m0 else scales
+    for given in (x, x.mT.contiguous().mT):
+        q, s = utils.per_custom_dims_cast_to_fp8(given.to(place.device), dims, use_ue8m0)
+        identical(q, to_e4m3(x.float() * (1 / scales)))
+        identical(s, scales.squeeze())
+
+
+@mostly_in_aten
+def test_exponents_are_packed_and_unpacked(place):
+    exponents = torch.arange(256, dtype=torch.int32)[torch.randperm(256)].view(2, 8, 16)
+    scales = (exponents << 23).view(torch.float32)
+    words = run(place, utils.pack_ue8m0_to_int, scales.mT.contiguous().mT)
+    identical(words, exponents.byte().view(torch.int32))
+    identical(run(place, utils.unpack_ue8m0_from_int, words), scales)
+
+
+@mostly_in_aten
+def test_fp4_pairs_are_transposed(place):
+    def packed(codes):
+        return (codes[:, 0::2] + 16 * codes[:, 1::2]).to(torch.int8).contiguous()
+
+    codes = torch.randperm(6 * 16).view(6, 16) % 16
+    identical(run(place, utils.transpose_packed_fp4, packed(codes)), packed(codes.T))
+
+
+@in_aten
+def test_bad_calls_of_the_helpers_for_any_rank(place):
+    x, cast = torch.ones(3, 4), utils.per_custom_dims_cast_to_fp8
+    for dims in ((0, 1), (2,), (-1,)):
+        place.refuses("must name dims from 0 to 1, and leave one to reduce", cast, x, dims, False)
+    place.refuses("dims is 0, but it must be a tuple", cast, x, 0, False)
+    place.refuses("only a dim in dims may have size 0", cast, x[:, :0], (0,), False)
+    for bad in (-1.0, 3.0, math.nan):
+        place.refuses("must hold positive powers of two", utils.pack_ue8m0_to_int, x * bad)
+    place.refuses("a row of x has 3 scales", utils.pack_ue8m0_to_int, x.T)
+    place.refuses("packed_sf has dtype torch.float32", utils.unpack_ue8m0_from_int, x)
+    place.refuses("a has 3 rows", utils.transpose_packed_fp4, x.char())
+    pack, sizes = utils.get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor, place.indices([384])
+    place.refuses("give only one of each", pack, x, sizes, [384], ks_tensor=sizes)
+
+
+@in_aten
+def test_the_helpers_for_any_rank_break_no_graph(place):
+    def chain(x):
+        q, s = utils.per_custom_dims_cast_to_fp8(x, (0, 1), True)
+        return utils.transpose_packed_fp4(q[0].view(torch.int8)), utils.unpack_ue8m0_from_int(
+            utils.pack_ue8m0_to_int(s)
+        )
+
+    x = torch.randn(3, 4, 16)
+    for actual, expected in zip(torch.compile(chain, backend="aot_eager", fullgraph=True, dynamic=True)(x), chain(x)):
+        identical(actual, expected)

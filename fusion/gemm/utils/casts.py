@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 
 from fusion.gemm.checks import expect_dtype, matched_sizes
-from fusion.gemm.graphs import declare
+from fusion.gemm.graphs import Constants, declare
 from fusion.gemm.utils.arguments import FLOATS, expect_positive, letters_of
 from fusion.gemm.utils.computing import Job, computing, returning
 from fusion.gemm.utils.sizes import ceil_div
@@ -44,6 +46,16 @@ def per_channel_cast_to_fp8(x: torch.Tensor, use_ue8m0: bool, gran_k: int = 128)
     """E4M3, with a scale for each `gran_k` elements of a column. They must fill the column."""
     q, s = _cast_by_channel((use_ue8m0, gran_k), (x,))
     return q, s
+
+
+def per_custom_dims_cast_to_fp8(
+    x: torch.Tensor, dims: Sequence[int], use_ue8m0: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """E4M3, with a scale for each index of `dims`, which covers all the other dims. No dim of the scales has size 1."""
+    if not isinstance(dims, tuple | list):
+        raise RuntimeError(f"dims is {dims!r}, but it must be a tuple of dims")
+    q, s = _cast_by_dims((use_ue8m0, tuple(dims)), (x,))
+    return q, s.squeeze()
 
 
 def cast_to_nvfp4(x: torch.Tensor, gran_mn: int = 1) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -111,6 +123,24 @@ def _channel_graph(dtype: torch.dtype, n: int, power_of_two: bool, gran_k: int) 
     x = _matrix(dtype, n)
     whole = reshape(x, (x.shape[0] // gran_k * gran_k, x.shape[1]))
     return returning([x], *quantize_floored(whole, (gran_k, 1), DataType.Float8_e4m3fn, power_of_two=power_of_two))
+
+
+@computing
+def _cast_by_dims(use_ue8m0: bool, dims: tuple[int, ...], x: torch.Tensor) -> Job:
+    letters = letters_of(x)
+    sizes = matched_sizes(x=(x, letters))
+    expect_dtype("x", x, *FLOATS)
+    if not {*dims} < {*range(x.dim())}:
+        raise RuntimeError(f"dims is {dims}, but it must name dims from 0 to {x.dim() - 1}, and leave one to reduce")
+    reduced = tuple((letter, int(sizes[letter])) for dim, letter in enumerate(letters) if dim not in dims)
+    if not all(size for _, size in reduced):
+        raise RuntimeError(f"x has shape {list(x.shape)}, but only a dim in dims may have size 0")
+    return Job(_dims_graph, (x.dtype, letters, reduced, bool(use_ue8m0)))
+
+
+def _dims_graph(dtype: torch.dtype, letters: str, reduced: Constants, power_of_two: bool) -> Graph:
+    x, block = declare(letters, dtype, reduced), [dict(reduced).get(letter, 1) for letter in letters]
+    return returning([x], *quantize_floored(x, block, DataType.Float8_e4m3fn, power_of_two=power_of_two))
 
 
 @computing

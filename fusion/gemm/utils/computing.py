@@ -55,9 +55,10 @@ class Job:
         return compiled(self.build, *self.parameters)
 
 
+Options: TypeAlias = tuple[int | tuple[int, ...], ...]
 Prepare: TypeAlias = Callable[..., Job]
-"""Takes a call's options, which are integers, and then its tensors. It raises if they are bad."""
-Compute: TypeAlias = Callable[[tuple[int, ...], tuple[torch.Tensor, ...]], list[torch.Tensor]]
+"""Takes a call's options, which are integers or tuples of them, and then its tensors. It raises if they are bad."""
+Compute: TypeAlias = Callable[[Options, tuple[torch.Tensor, ...]], list[torch.Tensor]]
 
 _PREPARERS: dict[str, Prepare] = {}
 
@@ -69,13 +70,19 @@ def computing(prepare: Prepare) -> Compute:
     return lambda options, tensors: _compute(name, options, tensors)
 
 
-def _blank_results(name: str, options: tuple[int, ...], tensors: tuple[torch.Tensor, ...]) -> list[torch.Tensor]:
-    fixed = (int(option) if isinstance(option, torch.SymInt) else option for option in options)
-    return _PREPARERS[name](*fixed, *tensors).blank_results(tensors)
+def _blank_results(name: str, options: Options, tensors: tuple[torch.Tensor, ...]) -> list[torch.Tensor]:
+    return _PREPARERS[name](*map(_fixed, options), *tensors).blank_results(tensors)
+
+
+def _fixed(option: object) -> object:
+    """The option with each symbolic integer specialised to its value."""
+    if isinstance(option, tuple):
+        return tuple(map(_fixed, option))
+    return int(option) if isinstance(option, torch.SymInt) else option
 
 
 @returns(_blank_results, as_list=True)
-def _compute(name: str, options: tuple[int, ...], tensors: tuple[torch.Tensor, ...]) -> list[torch.Tensor]:
+def _compute(name: str, options: Options, tensors: tuple[torch.Tensor, ...]) -> list[torch.Tensor]:
     results = call(_PREPARERS[name], options, tensors)
     # Under `explain` nothing runs, and the caller still wants tensors.
     return results if isinstance(results, list) else _blank_results(name, options, tensors)

@@ -6,15 +6,17 @@ import torch
 
 from fusion.gemm.checks import expect_dtype, expect_rows_or_columns, matched_sizes
 from fusion.gemm.graphs import declare
-from fusion.gemm.utils.arguments import FP4_PAIRS, expect_positive, expect_shape, matrix_dims
+from fusion.gemm.utils.arguments import FP4_PAIRS, expect_positive, expect_shape, letters_of, matrix_dims
 from fusion.gemm.utils.computing import Job, computing, returning
 from fusion.gemm.utils.sizes import ceil_div
-from fusion.ir import DataType, Graph
+from fusion.ir import DataType, Graph, Tensor
 from fusion.ir.formats import bitwise
 from fusion.ir.formats.quantization import NVFP4_BLOCK, dequantize, expand_scales
 from fusion.ir.formats.scale_layouts import swizzle
-from fusion.ir.functions import ne, reduce_max
-from fusion.ir.primitives import bitcast, cast, permute
+from fusion.ir.functions import eq, ne, reduce_max
+from fusion.ir.primitives import bitcast, cast, permute, require, reshape
+
+_EXPONENT_FIELD = 0xFF << 23
 
 
 def convert_to_fp8(x: tuple[torch.Tensor, torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
@@ -43,6 +45,21 @@ def convert_nvfp4_to_bf16(q: torch.Tensor, sf: torch.Tensor, gran_mn: int = 1) -
 def to_cublaslt_vec16_sf_layout(sf: torch.Tensor) -> torch.Tensor:
     """FP32 scales for each 32 elements, as swizzled E4M3 bytes for each 16. The host waits to learn if all fit."""
     return _to_vec16((), (sf,))[0]
+
+
+def pack_ue8m0_to_int(x: torch.Tensor) -> torch.Tensor:
+    """The exponent bytes of FP32 powers of two, four of the last dim to an int32. A kernel checks the values."""
+    return _pack_exponents((), (x,))[0]
+
+
+def unpack_ue8m0_from_int(packed_sf: torch.Tensor) -> torch.Tensor:
+    """The inverse of `pack_ue8m0_to_int`. Each byte becomes an FP32 exponent, so 0 gives zero and 255 gives inf."""
+    return _unpack_exponents((), (packed_sf,))[0]
+
+
+def transpose_packed_fp4(a: torch.Tensor) -> torch.Tensor:
+    """FP4 pairs `[N, M/2]`, for pairs `[M, N/2]`."""
+    return _transpose_fp4((), (a,))[0]
 
 
 def _packs_rows(q: torch.Tensor) -> bool:
@@ -108,3 +125,55 @@ def _vec16_graph() -> Graph:
     rounded, power = cast(narrow, DataType.Float), bitwise.ceil_to_power_of_two(sf)
     misfits = ne(sf, rounded) | ne(sf, power)
     return returning([sf], swizzle(doubled), reduce_max(misfits, (0, 1)))
+
+
+@computing
+def _pack_exponents(x: torch.Tensor) -> Job:
+    dims, length = _checked_rows("x", x, torch.float32)
+    if length % 4:
+        raise RuntimeError(f"a row of x has {length} scales, but to be packed it must have a multiple of 4")
+    return Job(_packing_graph, (dims, length))
+
+
+def _packing_graph(dims: str, length: int) -> Graph:
+    x = declare(dims, torch.float32, ((dims[-1], length),))
+    is_exponent = eq(bitcast(x, DataType.Int32), bitcast(_exponent_of(x), DataType.Int32))
+    return returning([x], bitwise.pack_ue8m0(require(x, is_exponent, "x must hold positive powers of two, or 0"), -1))
+
+
+@computing
+def _unpack_exponents(packed_sf: torch.Tensor) -> Job:
+    return Job(_unpacking_graph, _checked_rows("packed_sf", packed_sf, torch.int32))
+
+
+def _unpacking_graph(dims: str, length: int) -> Graph:
+    words = declare(dims, torch.int32, ((dims[-1], length),))
+    return returning([words], _exponent_of(bitwise.unpack_ue8m0(words, -1)))
+
+
+def _checked_rows(name: str, x: torch.Tensor, dtype: torch.dtype) -> tuple[str, int]:
+    """The letters of the dims of `x`, and the length of the last."""
+    dims = letters_of(x) or "a"
+    sizes = matched_sizes(**{name: (x, dims)})
+    expect_dtype(name, x, dtype)
+    return dims, int(sizes[dims[-1]])
+
+
+def _exponent_of(x: Tensor) -> Tensor:
+    """`x` with its sign and its mantissa cleared."""
+    return bitcast(bitcast(x, DataType.Int32) & _EXPONENT_FIELD, DataType.Float)
+
+
+@computing
+def _transpose_fp4(a: torch.Tensor) -> Job:
+    sizes = matched_sizes(a=(a, "mn"))
+    expect_dtype("a", a, *FP4_PAIRS)
+    if sizes["m"] % 2:
+        raise RuntimeError(f"a has {sizes['m']} rows, but it must have an even number, as a byte holds two FP4 values")
+    return Job(_transposing_graph, (a.dtype,))
+
+
+def _transposing_graph(dtype: torch.dtype) -> Graph:
+    a = declare("mn", dtype, ())
+    values = bitwise.unpack_e2m1(reshape(a, (a.shape[0] // 2 * 2, a.shape[1])), 1, DataType.Float)
+    return returning([a], bitcast(bitwise.pack_e2m1(permute(values, (1, 0)), 1), a.dtype))

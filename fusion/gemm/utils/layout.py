@@ -7,18 +7,39 @@ from typing import Any
 
 import torch
 
-from fusion.gemm.checks import TMA_BYTES, bad_ends, expect_contiguous, expect_dtype, matched_sizes
+from fusion.gemm.checks import TMA_BYTES, bad_ends, either_name, expect_contiguous, expect_dtype, matched_sizes
 from fusion.gemm.graphs import declare
-from fusion.gemm.settings import LIMITS
+from fusion.gemm.settings import (
+    LIMITS,
+    get_mk_alignment_for_contiguous_layout,
+    get_theoretical_mk_alignment_for_contiguous_layout,
+    set_mk_alignment_for_contiguous_layout,
+)
 from fusion.gemm.utils.arguments import expect_positive, expect_shape, matrix_dims
 from fusion.gemm.utils.computing import Job, computing, returning
-from fusion.gemm.utils.sizes import align, ceil_div
+from fusion.gemm.utils.sizes import align, ceil_div, get_tma_aligned_size
 from fusion.ir import DataType, Graph, Tensor, functions
 from fusion.ir.formats import bitwise
 from fusion.ir.formats.scale_layouts import RowGroups, regroup
 from fusion.ir.functions import reduce_max, where
 from fusion.ir.primitives import broadcast, cast, permute, require
 from fusion.ir.reshaping import pad_to_multiples
+
+__all__ = [
+    "get_k_alignment_for_contiguous_layout",
+    "get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor",
+    "get_m_alignment_for_contiguous_layout",
+    "get_mk_alignment_for_contiguous_layout",
+    "get_mn_major_tma_aligned_packed_ue8m0_tensor",
+    "get_mn_major_tma_aligned_tensor",
+    "get_theoretical_mk_alignment_for_contiguous_layout",
+    "get_tma_aligned_size",
+    "set_mk_alignment_for_contiguous_layout",
+    "transform_sf_into_required_layout",
+]
+
+get_k_alignment_for_contiguous_layout = get_mk_alignment_for_contiguous_layout
+get_m_alignment_for_contiguous_layout = get_mk_alignment_for_contiguous_layout
 
 MAX_K_GROUPS = 128
 _ROWS = TMA_BYTES // 4
@@ -62,7 +83,7 @@ def get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor(
 
     `ks_tensor` and `ks` are older names of `grouped_layout` and `ks_cpu`.
     """
-    layout, sizes = ks_tensor if grouped_layout is None else grouped_layout, ks if ks_cpu is None else ks_cpu
+    layout, sizes = either_name(grouped_layout, ks_tensor), either_name(ks_cpu, ks)
     if layout is None:
         raise RuntimeError("grouped_layout is None, but it must be a tensor")
     matched_sizes(sf=(sf, "km"), grouped_layout=(layout, "g"))
