@@ -41,6 +41,14 @@ def is_traced(x: torch.Tensor) -> bool:
     return x.is_meta or intercepts_ops(x)
 
 
+def is_ordinary(x: object) -> bool:
+    """Whether it is a tensor or a parameter of a class that changes what no op does."""
+    kind: Any = type(x)
+    if not issubclass(kind, torch.nn.Parameter):
+        return kind is torch.Tensor
+    return all(getattr(kind, x) is getattr(torch.nn.Parameter, x) for x in ("__torch_function__", "__torch_dispatch__"))
+
+
 def intercepts_ops(x: torch.Tensor) -> bool:
     """Whether it is a subclass that handles ops itself, as the fake and functional tensors of a trace do."""
     return type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__

@@ -2,8 +2,17 @@
 
 from fusion.nn import utils
 from fusion.nn.checkpointing import checkpoint
-from fusion.nn.context import autocast, fp8_autocast
+from fusion.nn.context import autocast, fp8_autocast, fp8_model_init, quantized_model_init
 from fusion.nn.explaining import explain
+from fusion.nn.format_quantizers import (
+    DType,
+    Float8BlockQuantizer,
+    Float8CurrentScalingQuantizer,
+    Float8Quantizer,
+    MXFP8Quantizer,
+    NVFP4Quantizer,
+)
+from fusion.nn.graphing import make_graphed_callables
 from fusion.nn.migrations import register_moved_modules as _register_moved_modules
 from fusion.nn.modules.activations import (
     GEGLU,
@@ -49,9 +58,18 @@ from fusion.nn.recipes import (
     MXFP8BlockScaling,
     NVFP4BlockScaling,
     Recipe,
+    get_default_recipe,
 )
 from fusion.nn.rng import CudaRNGStatesTracker, validate_ctx_manager, validate_rng_states_func
 from fusion.nn.utils import maybe_autocast_dtype
+from fusion.nn.utils.devices import (
+    is_bf16_available,
+    is_fp8_available,
+    is_fp8_block_scaling_available,
+    is_mxfp8_available,
+    is_nvfp4_available,
+)
+from fusion.nn.utils.tensors import get_dummy_wgrad
 
 __all__ = [
     "GEGLU",
@@ -68,10 +86,14 @@ __all__ = [
     "ClampedSwiGLU",
     "ConstantScale",
     "CudaRNGStatesTracker",
+    "DType",
     "DelayedScaling",
     "Dropout",
+    "Float8BlockQuantizer",
     "Float8BlockScaling",
     "Float8CurrentScaling",
+    "Float8CurrentScalingQuantizer",
+    "Float8Quantizer",
     "Format",
     "FusedOperation",
     "FusibleOperation",
@@ -82,8 +104,10 @@ __all__ = [
     "LayerNorm",
     "Linear",
     "MXFP8BlockScaling",
+    "MXFP8Quantizer",
     "MakeExtraOutput",
     "NVFP4BlockScaling",
+    "NVFP4Quantizer",
     "OperationContext",
     "Quantize",
     "QuantizedTensor",
@@ -106,12 +130,22 @@ __all__ = [
     "checkpoint",
     "explain",
     "fp8_autocast",
+    "fp8_model_init",
     "fuse_grouped_mlp_ops",
+    "get_default_recipe",
+    "get_dummy_wgrad",
     "get_fp8_meta_from_fp8_tensor",
+    "is_bf16_available",
+    "is_fp8_available",
+    "is_fp8_block_scaling_available",
+    "is_mxfp8_available",
+    "is_nvfp4_available",
     "is_quantized_tensor",
+    "make_graphed_callables",
     "maybe_autocast_dtype",
     "maybe_dequantize",
     "quantize_weights",
+    "quantized_model_init",
     "utils",
     "validate_ctx_manager",
     "validate_grouped_mlp_dims",

@@ -1,23 +1,24 @@
-"""`autocast`: the recipe that this thread's operations quantise with."""
+"""`autocast` and `quantized_model_init`: the recipes that this thread's operations and new weights take."""
 
 from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
 
 import torch.distributed as dist
 from torch.compiler import is_compiling
 
 from fusion.nn.internals import with_side_effects
-from fusion.nn.recipes import DelayedScaling, Recipe
+from fusion.nn.recipes import DelayedScaling, Recipe, recipe_or_default
 from fusion.nn.recording import open_recordings
 from fusion.nn.scaling import Slots, Update, update_all
-from fusion.nn.thread_state import Log, Mode, changing_state, this_thread
-
-_DEFAULT = DelayedScaling()
+from fusion.nn.thread_state import Log, Mode, WeightInit, changing_state, this_thread
 
 
 class autocast:
     """Quantises the operations inside with `recipe`. Their backward passes use it too, even outside the context.
 
-    With `calibrating` and not `enabled`, nothing is quantised, but delayed scaling learns its scales.
+    With `calibrating`, delayed scaling learns its scales even if gradients are off, or if nothing is quantised.
     """
 
     def __init__(
@@ -27,11 +28,9 @@ class autocast:
         recipe: Recipe | None = None,
         amax_reduction_group: dist.ProcessGroup | None = None,
     ) -> None:
-        if recipe is not None and not isinstance(recipe, Recipe):
-            raise TypeError(f"recipe must be a recipe of fusion.nn, but is of type {type(recipe).__name__}")
-        recipe = _DEFAULT if recipe is None else recipe
+        recipe = recipe_or_default(recipe)
         update = Update(recipe, amax_reduction_group) if isinstance(recipe, DelayedScaling) else None
-        self._mode = Mode(recipe, not enabled, update) if enabled or calibrating else Mode()
+        self._mode = Mode(recipe, enabled, calibrating, update) if enabled or calibrating else Mode()
         self._outer: list[Mode] = []
 
     def __enter__(self) -> None:
@@ -76,3 +75,23 @@ def fp8_autocast(
 ) -> autocast:
     """`autocast`, under Transformer Engine's older name and arguments."""
     return autocast(enabled, calibrating, fp8_recipe, fp8_group)
+
+
+@contextlib.contextmanager
+def quantized_model_init(
+    enabled: bool = True, recipe: Recipe | None = None, preserve_high_precision_init_val: bool = False
+) -> Iterator[None]:
+    """Makes the linear layers that are built inside hold their weights quantised, as `recipe` quantises weights.
+
+    With `preserve_high_precision_init_val`, each weight's `get_high_precision_init_val()` returns its initial values
+    before rounding, on the CPU, until its `clear_high_precision_init_val()` is called.
+    """
+    thread, init = this_thread(), WeightInit(recipe_or_default(recipe).schemes()[1], preserve_high_precision_init_val)
+    outer, thread.weight_init = thread.weight_init, init if enabled else None
+    try:
+        yield
+    finally:
+        thread.weight_init = outer
+
+
+fp8_model_init = quantized_model_init

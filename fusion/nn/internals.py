@@ -13,16 +13,21 @@ from torch import Tensor, fx
 from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer as with_side_effects
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
+from torch.optim.optimizer import _foreach_supported_types
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.checkpoint import CheckpointFunction, CheckpointPolicy
 
 __all__ = [
     "Checkpoint",
+    "allow_in_foreach",
     "may_change_before_backward",
     "never_recompute",
     "open_checkpoints",
     "refuse_as_data",
     "replace_contents",
+    "tree_flatten",
+    "tree_unflatten",
     "unseen_by_modes",
     "with_side_effects",
     "wrapper_like",
@@ -111,8 +116,15 @@ def refuse_as_data(kind: type[Tensor]) -> None:
 
 
 def replace_contents(x: Tensor, new: Tensor) -> None:
-    """Gives `x` the memory and device of `new`, which is spent. `swap_tensors` refuses one that Dynamo has seen."""
+    """Gives `x` the memory and class of `new`, which is spent. `swap_tensors` refuses one that Dynamo has seen."""
     torch._C._swap_tensor_impl(x, new)
+    x.__class__ = type(new)
+    vars(x).update(vars(new))
+
+
+def allow_in_foreach(kind: type[Tensor]) -> None:
+    """Keeps the optimisers' default of multi-tensor kernels, which one parameter of an unknown type would turn off."""
+    _foreach_supported_types.append(kind)
 
 
 def wrapper_like(kind: type[Subclass], layout: Tensor, device: torch.device) -> Subclass:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -20,20 +21,36 @@ from fusion.nn.schemes import Encoding
 from fusion.nn.signatures import DYNAMIC_ROWS, Argument, Signature
 from fusion.nn.tape import Settings
 from fusion.nn.views import EncodedTensor, QuantizedView, refuse_write
+from fusion.runtime.stacking import packed_view
 
 aten: Any = torch.ops.aten
+_FILLS = aten.fill_, aten.zero_, aten.uniform_, aten.normal_
+"""The in-place ops that initialise a tensor. They do not read it, so they need no master copy."""
+
+
+@dataclass
+class _Unrounded:
+    """The values that a quantised tensor has in its own dtype, if any. All its aliases share this object."""
+
+    master: Tensor | None = None
+    """The result of in-place arithmetic. An update that is too small to change the quantised values adds up here."""
+    initial: Tensor | None = None
+    has_kept_initial: bool = False
+    """True if the weight was made with `preserve_high_precision_init_val`, even if `initial` has been cleared."""
 
 
 class QuantizedTensor(EncodedTensor):
     """A tensor that is stored quantised, and reports the shape and dtype of the values that it stands for.
 
-    Torch's ops read those values, and can only replace all of them at once. `torch.save` pickles this class by its path
-    and its attributes by name, so none of them may change.
+    Torch's ops read those values. In-place arithmetic works on a master copy, which its first use makes. `torch.save`
+    pickles this class by its path and its attributes by name, so none of them may change.
     """
 
     encoding: Encoding
     fp8_meta: tuple[dict[str, Any], int] | None = None
     """The delayed-scaling state that quantised the tensor, and the tensor's slot in that state."""
+    _member_of: tuple[QuantizedTensor, int] | None = None
+    """For one of the `quantized_tensors` of a stack, that stack and the index in it."""
 
     def __new__(
         cls, arrays: Sequence[Tensor], encoding: Encoding, shape: Sequence[int], dtype: torch.dtype
@@ -44,11 +61,66 @@ class QuantizedTensor(EncodedTensor):
         self.encoding, self._names = encoding, [f"_array{number}" for number in range(len(arrays))]
         for name, array in zip(self._names, arrays, strict=True):
             setattr(self, name, array)
+        self._unrounded = _Unrounded()
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        vars(self).update({"_unrounded": _Unrounded(), **state})  # An earlier release had no master copies.
 
     @property
     def arrays(self) -> list[Tensor]:
         """The values, any block scales and any per-tensor factor: rowwise, and then perhaps columnwise."""
         return [getattr(self, name) for name in self._names]
+
+    @property
+    def master(self) -> Tensor | None:
+        """The values before rounding, if in-place arithmetic has made a master copy."""
+        if self._member_of is not None:
+            stack, index = self._member_of
+            master = None if stack.master is None else stack.master[index]
+        else:
+            master = self._unrounded.master
+        return master if master is None or master.shape == self.shape else master.view(self.shape)
+
+    def keep_master(self) -> Tensor:
+        """The master copy. If there is none yet, it is made from the quantised values."""
+        if self.master is None:
+            owner = self if self._member_of is None else self._member_of[0]
+            with torch.inference_mode(self.is_inference()):
+                owner._unrounded.master = owner.decoded()
+        assert self.master is not None
+        return self.master
+
+    def free_master(self) -> None:
+        """Frees any master copy, and with it the updates that have not yet changed the quantised values."""
+        self._unrounded.master = None
+
+    def keep_initial(self, values: Tensor) -> None:
+        self._unrounded.initial, self._unrounded.has_kept_initial = values.cpu(), True
+
+    @property
+    def get_high_precision_init_val(self) -> Callable[[], Tensor | None]:
+        """This method exists only on a weight that has kept its initial values, as callers test for it by name."""
+        if not self._unrounded.has_kept_initial:
+            raise AttributeError("this tensor was not made with preserve_high_precision_init_val")
+        return lambda: self._unrounded.initial
+
+    def clear_high_precision_init_val(self) -> None:
+        self._unrounded.initial = None
+
+    @property
+    def quantized_tensors(self) -> list[QuantizedTensor]:
+        """The matrices of a grouped weight, outside autograd. A write into one changes the weight."""
+        if not self.encoding.is_stack:
+            raise AttributeError("only the single weight of a GroupedLinear consists of several quantised tensors")
+        stack: Any = self.detach()
+        with torch.inference_mode(self.is_inference()):
+            members = unstacked(self)
+        for index, member in enumerate(members):
+            member._member_of = stack, index
+        return members
+
+    def split_into_quantized_tensors(self) -> list[QuantizedTensor]:
+        return self.quantized_tensors
 
     @property
     def data(self) -> Tensor:
@@ -59,16 +131,43 @@ class QuantizedTensor(EncodedTensor):
         """Replaces the arrays too, which torch's own setter would keep. That still refuses what is no tensor."""
         new: Any = value if isinstance(value, QuantizedTensor) or not torch.is_tensor(value) else self._holding(value)
         Tensor.data.__set__(self, new)  # type: ignore[attr-defined]
+        shared = new._unrounded, new._member_of
         QuantizedTensor.__init__(self, new.arrays, new.encoding, new.shape, new.dtype)
+        self._unrounded, self._member_of = shared
+
+    def quantize_(self, tensor: Tensor) -> QuantizedTensor:
+        """Replaces the values, outside autograd."""
+        self.detach().copy_(tensor.detach())
+        return self
+
+    def writable(self, writer: str) -> Tensor:
+        if self.master is None and is_symbolic(self):  # Dynamo breaks the graph at this kind of error.
+            raise NotImplementedError(f"{writer} gives a quantised tensor a master copy, which a graph cannot do")
+        return self.keep_master()
+
+    def requantize(self) -> None:
+        self.set_arrays(encoded(self.keep_master(), self.encoding).arrays)
+
+    def set_arrays(self, arrays: Sequence[Tensor]) -> None:
+        """Overwrites the arrays, so that a backward pass which has saved them, or the stack that has them, raises."""
+        for array, new in zip(self.arrays, arrays, strict=True):
+            array.copy_(new)
+        if not is_symbolic(self):
+            torch.autograd.graph.increment_version([*self.arrays, *(self._member_of or ())[:1]])
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         dense: Tensor = _Dequantized.apply(self, dtype or self.dtype)  # type: ignore[no-untyped-call]
         return dense
 
     def share_memory_(self) -> QuantizedTensor:
-        """Shares the arrays. Torch's own method would copy from a storage that has no memory, and crash."""
-        for array in self.arrays:
-            array.share_memory_()  # type: ignore[no-untyped-call]
+        """Shares the arrays. Torch's own method would copy from a storage that has no memory, and crash.
+
+        A trainable tensor first gets its master copy, as each process would otherwise update a copy of its own.
+        """
+        if self.requires_grad and self.is_cpu:
+            self.keep_master()
+        for array in (getattr(self, name) for name in self.__tensor_flatten__()[0]):
+            array.share_memory_()
         return self
 
     def is_shared(self) -> bool:
@@ -84,14 +183,17 @@ class QuantizedTensor(EncodedTensor):
             refuse_write("an assignment to some items")
         super().__setitem__(..., value)
 
-    def __tensor_flatten__(self) -> tuple[list[str], tuple[Encoding, torch.dtype]]:
-        return self._names, (self.encoding, self.dtype)
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Encoding, torch.dtype, bool]]:
+        has_master = self.master is not None
+        return [*self._names, *["master"] * has_master], (self.encoding, self.dtype, has_master)
 
     @staticmethod
     def __tensor_unflatten__(
-        arrays: Mapping[str, Tensor], rest: tuple[Encoding, torch.dtype], shape: Sequence[int], _: object
+        inner: Mapping[str, Tensor], rest: tuple[Encoding, torch.dtype, bool], shape: Sequence[int], _: object
     ) -> QuantizedTensor:
-        return QuantizedTensor(list(arrays.values()), rest[0], shape, rest[1])
+        result = QuantizedTensor([x for name, x in inner.items() if name != "master"], rest[0], shape, rest[1])
+        result._unrounded.master = inner.get("master")
+        return result
 
     def __coerce_same_metadata_as_tangent__(self, _: object, expected_type: type | None = None) -> Tensor | None:
         """Gives a compiled backward pass, which was traced with a plain gradient, the values of a quantised one."""
@@ -104,12 +206,17 @@ class QuantizedTensor(EncodedTensor):
         return self._alias(self.shape)
 
     @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __torch_dispatch__(
         cls, op: Any, _: object, arguments: Sequence[Any] = (), options: Mapping[str, Any] | None = None
     ) -> Any:
         x, options = arguments[0], options or {}
         if isinstance(x, cls) and (kept := x._still_quantized(op, arguments[1:], options)) is not None:
             return kept
+        if op is aten._foreach_copy_.default:
+            for target, source in zip(*arguments[:2], strict=True):
+                target.copy_(source)
+            return None
         return super().__torch_dispatch__(op, _, arguments, options)
 
     def _still_quantized(self, op: Any, arguments: Sequence[Any], options: Mapping[str, Any]) -> Tensor | None:
@@ -117,38 +224,65 @@ class QuantizedTensor(EncodedTensor):
         if op in (aten.detach.default, aten.alias.default):
             return self._alias(self.shape)
         if op is aten.clone.default:
-            return self._with(torch.clone, self.shape)
+            return self._copied(torch.clone)
         if op is aten._to_copy.default and options.get("dtype", self.dtype) == self.dtype and "device" in options:
-            return self._with(lambda array: array.to(options["device"], copy=True), self.shape)
+            return self._copied(lambda array: array.to(options["device"], copy=True))
         if op in (aten.view.default, aten._unsafe_view.default) and not self.encoding.is_stack:
             shape = self.arrays[0].new_empty(()).expand(self.shape).reshape(arguments[0]).shape
             return self._alias(shape) if math.prod(shape[-1:]) == math.prod(self.shape[-1:]) else None
         if op is aten.copy_.default:
-            source = arguments[0].to(self.device).expand(self.shape)
-            for array, new in zip(self.arrays, encoded(source, self.encoding).arrays, strict=True):
-                array.copy_(new)
-            return self
+            return self._replace_values(arguments[0])
+        if op.overloadpacket in _FILLS:
+            blank = self.arrays[0].new_empty(self.shape, dtype=self.dtype)
+            return self._replace_values(op(blank, *arguments, **options))
         return None
+
+    def _replace_values(self, source: Tensor) -> QuantizedTensor:
+        """Does `copy_`. A master copy that exists keeps its memory, because a CUDA graph may update it."""
+        if isinstance(source, QuantizedTensor) and (source.encoding, source.shape) == (self.encoding, self.shape):
+            if self.master is not None:
+                self.master.copy_(unrounded(source))
+            self.set_arrays(source.arrays)
+            return self
+        values = source.decoded() if isinstance(source, EncodedTensor) else source
+        values = values.to(self.device, self.dtype).expand(self.shape)
+        if self.master is not None:
+            self.master.copy_(values)
+        self.set_arrays(encoded(values, self.encoding).arrays)
+        return self
 
     def _holding(self, x: Tensor) -> QuantizedTensor:
         """`x` in this tensor's encoding, for an assignment to `data`.
 
         A module changes its dtype by assigning the same values, which must not be quantised twice. They keep their
-        arrays.
+        arrays, and their master copy.
         """
         x, old = as_plain(x), self.decoded().to(x.device, x.dtype)
-        if old.shape == x.shape and torch.allclose(old, x, rtol=0, atol=0, equal_nan=True):
-            return QuantizedTensor([array.to(x.device) for array in self.arrays], self.encoding, x.shape, x.dtype)
-        return encoded(x, self.encoding)
+        if old.shape != x.shape or not torch.allclose(old, x, rtol=0, atol=0, equal_nan=True):
+            return encoded(x, self.encoding)
+        result = QuantizedTensor([array.to(x.device) for array in self.arrays], self.encoding, x.shape, x.dtype)
+        is_converted = self.master is not None and x.dtype != self.dtype
+        result._unrounded = replace(self._unrounded, master=unrounded(self).to(x) if is_converted else None)
+        return result
 
     def _alias(self, shape: Sequence[int]) -> QuantizedTensor:
         with torch.inference_mode(self.is_inference()):  # An alias shares the version counter, if there is one.
-            return self._with(lambda array: array, shape)
-
-    def _with(self, change: Callable[[Tensor], Tensor], shape: Sequence[int]) -> QuantizedTensor:
-        result = QuantizedTensor([*map(change, self.arrays)], self.encoding, shape, self.dtype)
-        result.fp8_meta = self.fp8_meta
+            result = QuantizedTensor(self.arrays, self.encoding, shape, self.dtype)
+        result.fp8_meta, result._unrounded, result._member_of = self.fp8_meta, self._unrounded, self._member_of
         return result
+
+    def _copied(self, copy: Callable[[Tensor], Tensor]) -> QuantizedTensor:
+        result = QuantizedTensor([*map(copy, self.arrays)], self.encoding, self.shape, self.dtype)
+        result.fp8_meta = self.fp8_meta
+        result._unrounded = replace(self._unrounded, master=None if self.master is None else copy(self.master))
+        return result
+
+
+def unrounded(x: Tensor) -> Tensor:
+    """The most exact values that `x` has, outside autograd. For a quantised tensor they are a plain copy."""
+    if not isinstance(x, QuantizedTensor):
+        return x.detach()
+    return x.decoded() if x.master is None else x.master.clone()
 
 
 def as_plain(x: Tensor) -> Tensor:
@@ -189,6 +323,17 @@ def unstacked(x: QuantizedTensor) -> list[QuantizedTensor]:
     """A stack's matrices, as views of its arrays."""
     by_group = zip(*(array.unbind() if array.dim() > 1 else array[:, None].unbind() for array in x.arrays), strict=True)
     return [QuantizedTensor(each, x.encoding._replace(is_stack=False), x.shape[1:], x.dtype) for each in by_group]
+
+
+def pack(weights: Sequence[Tensor]) -> None:
+    """If the weights are quantised alike, moves their arrays side by side, so that a grouped GEMM needs no copy."""
+    members = [each for each in weights if isinstance(each, QuantizedTensor) and not each.is_meta]
+    if len(members) < max(len(weights), 2) or len({(x.encoding, x.shape, x.device) for x in members}) > 1:
+        return
+    for name in members[0]._names:
+        if packed_view(arrays := [getattr(each, name) for each in members]) is None:
+            for each, array in zip(members, torch.stack(arrays), strict=True):
+                setattr(each, name, array)
 
 
 def is_quantized_tensor(tensor: object) -> bool:

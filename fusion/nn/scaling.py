@@ -22,6 +22,7 @@ from fusion.nn.tape import ROLES
 _LARGEST = {dtype.name: torch.finfo(dtype.torch_dtype).max for dtype in (DataType.Float8_e4m3fn, DataType.Float8_e5m2)}
 _ALL: weakref.WeakSet[Slots] = weakref.WeakSet()
 _BY_ADDRESS: weakref.WeakValueDictionary[int, Slots] = weakref.WeakValueDictionary()
+_WITHHELD: list[dict[Slots, Update]] = []
 
 
 class Slots:
@@ -125,6 +126,9 @@ def _scale_for(amax: Tensor, old: Tensor, fp8_max: float, recipe: DelayedScaling
 
 def update_all(states: Iterable[tuple[Slots, Update]]) -> None:
     """Updates the states in batches. Ranks that used the states in the same order form the same batches."""
+    if not is_compiling() and _WITHHELD:
+        _WITHHELD[-1].update(states)
+        return
     batches: list[tuple[Update, list[Slots]]] = []
     for each, update in states:
         for other, batch in batches:
@@ -136,6 +140,16 @@ def update_all(states: Iterable[tuple[Slots, Update]]) -> None:
             batches.append((update, [each]))
     for update, batch in batches:
         update.apply(batch)
+
+
+@contextlib.contextmanager
+def updates_withheld() -> Iterator[dict[Slots, Update]]:
+    """Collects the updates that fall due, in autograd's threads too, and makes none, as for a graph's capture."""
+    _WITHHELD.append({})
+    try:
+        yield _WITHHELD[-1]
+    finally:
+        _WITHHELD.pop()
 
 
 class _PendingGradients:

@@ -121,7 +121,8 @@ class Encoded:
 class Encoder:
     """Builds the rowwise and the columnwise encoding of `x`.
 
-    A delayed scheme takes each group's scale as `multiplier`. `interleave_size` is that of the `Value` being quantised.
+    `multiplier` is each group's scale, if that does not come from `x`, as under delayed scaling. `interleave_size` is
+    that of the `Value` being quantised.
     """
 
     def __init__(
@@ -185,7 +186,7 @@ class Encoder:
         scheme, leading = self._scheme, [1] * (x.rank - 2)
         x = pad_to_multiples(cast(x, FLOAT), [*leading, *(1, NVFP4_BLOCK)[:: -1 if columnwise else 1]])
         x = _hadamard(x) if columnwise and scheme.hadamard else x
-        multiplier = factor_to(NVFP4_MAX, _finite_amax(x, splits))
+        multiplier = factor_to(NVFP4_MAX, _finite_amax(x, splits)) if self._multiplier is None else self._multiplier
         x = _scaled(x, multiplier, splits)
         rounded: Callable[[Tensor], Tensor] = _round_stochastically if scheme.stochastic else lambda x: x
         block = *leading, scheme.block_rows, scheme.block_k

@@ -117,7 +117,9 @@ class OpContext:
         """
         source, multiplier = x.unquantized, None
         if f"{role}.scale" in self:
-            multiplier, seen = self[f"{role}.scale"].dense, self[f"{role}.amax"].dense
+            multiplier = self[f"{role}.scale"].dense
+        if f"{role}.amax" in self:
+            seen = self[f"{role}.amax"].dense
             self.tape.writes[seen] = maximum(seen, finite_or_zero(amax(source, splits)))
         scheme = scheme or self.scheme(role)
         return scheme and Encoder(scheme, source, splits, multiplier, x.interleave_size)

@@ -11,6 +11,7 @@ from torch import Tensor
 from fusion.nn.internals import with_side_effects
 from fusion.nn.recipes import Recipe
 from fusion.nn.scaling import Slots, Update
+from fusion.nn.schemes import Scheme
 
 Item = TypeVar("Item")
 
@@ -20,9 +21,17 @@ class Mode(NamedTuple):
 
     recipe: Recipe | None = None
     """The active recipe, or None if nothing is quantised or calibrated."""
+    enabled: bool = False
     calibrating: bool = False
     update: Update | None = None
     """The update that computes new scales from the amax history. Only delayed scaling has one."""
+
+
+class WeightInit(NamedTuple):
+    """What the innermost `quantized_model_init` has set. `torch.save` of a layer pickles this class by its path."""
+
+    scheme: Scheme
+    keeps_initial_values: bool
 
 
 class Log(Generic[Item]):
@@ -40,10 +49,11 @@ class Log(Generic[Item]):
 
 
 class ThreadState:
-    """All that `autocast` and `checkpoint` keep for one thread."""
+    """All that `autocast`, `quantized_model_init` and `checkpoint` keep for one thread."""
 
     def __init__(self) -> None:
         self.mode = Mode()
+        self.weight_init: WeightInit | None = None
         self.depth = 0
         """The number of `autocast` contexts that are open."""
         self.pending: Log[Slots] = Log()

@@ -1,16 +1,17 @@
-"""How torch's ops see a quantised tensor: they read its values, and a view of it refuses writes, so none is lost."""
+"""How torch's ops see a quantised tensor: they read its values and write its master copy. Its views refuse writes."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NoReturn, SupportsIndex
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.fx.node import map_aggregate
 
 from fusion.backends.torch_internals import written_arguments
-from fusion.nn.internals import refuse_as_data, wrapper_like
+from fusion.nn.internals import refuse_as_data, tree_flatten, wrapper_like
 
 _UNDECLARED_VIEWS = "aten::unsafe_split", "aten::_unsafe_view"
 """The ops whose results share their input's memory, though their schemas do not say so."""
@@ -25,6 +26,14 @@ class EncodedTensor(Tensor):
 
     def whole(self) -> EncodedTensor:
         """The contiguous tensor that its strides and its offset refer to."""
+        raise NotImplementedError
+
+    def writable(self, writer: str) -> Tensor:
+        """The plain tensor that an op changes in this tensor's place. `requantize` must follow the change."""
+        refuse_write(writer)
+
+    def requantize(self) -> None:
+        """Makes the tensor show what has been written into `writable()`."""
         raise NotImplementedError
 
     def tolist(self) -> Any:
@@ -42,14 +51,17 @@ class EncodedTensor(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __torch_dispatch__(
         cls, op: Any, _: object, arguments: Sequence[Any] = (), options: Mapping[str, Any] | None = None
     ) -> Any:
         options = options or {}
+        written = [each for each in _written(op, arguments, options) if isinstance(each, EncodedTensor)]
         # `set_` would promise that its target shares the memory of a quantised tensor.
-        written = arguments if op.name().startswith("aten::set_.") else written_arguments(op, arguments, options)
-        if any(isinstance(each, EncodedTensor) for each in written):
+        if op.name().startswith("aten::set_.") or (written and torch.Tag.inplace_view in op.tags):
             refuse_write(str(op))
+        if written:
+            return _run_writing(op, written, arguments, options)
         # In inference mode, ops such as `reshape` arrive whole, and only their parts say whether they make a view.
         if (result := op.decompose(*arguments, **options)) is not NotImplemented:
             return result
@@ -125,7 +137,48 @@ class QuantizedView(EncodedTensor):
 
 
 def refuse_write(writer: str) -> NoReturn:
-    raise RuntimeError(f"{writer} would write into a quantised tensor, which can only be replaced whole, as by copy_")
+    raise RuntimeError(
+        f"{writer} would write into a quantised tensor through a view, or change its layout; "
+        "apply an in-place op to the whole tensor, such as copy_, add_ or masked_fill_"
+    )
+
+
+def _written(op: Any, arguments: Sequence[Any], options: Mapping[str, Any]) -> Iterable[Any]:
+    """The arguments that an op writes. A collective's schema does not declare them: they are in its first argument."""
+    if op.namespace == "c10d" and op.name().endswith("_"):
+        return tree_flatten(arguments[0])[0]
+    return written_arguments(op, arguments, options)
+
+
+def _run_writing(
+    op: Any, written: Sequence[EncodedTensor], arguments: Sequence[Any], options: Mapping[str, Any]
+) -> Any:
+    """Runs an op on the master copies of the tensors that it writes, and then quantises those again."""
+    masters = {id(x): x.writable(str(op)) for x in written}
+    # An op would resize an `out` of another shape, so it gets a copy.
+    targets = {key: x.clone() for key, x in masters.items()} if _has_out(op) else masters
+
+    def plain(x: Any) -> Any:
+        if id(x) in targets:
+            return targets[id(x)]
+        return x.decoded() if isinstance(x, EncodedTensor) else x
+
+    dense = map_aggregate((arguments, options), plain)
+    result = op(*dense[0], **dense[1])
+    if op.namespace == "c10d" and (work := dist.Work.unbox(result[-1] if isinstance(result, tuple) else result)):
+        work.wait()
+    if any(targets[id(x)].shape != x.shape for x in written):
+        refuse_write(f"{op}, with an out of another shape,")
+    for x in written:
+        if targets is not masters:
+            masters[id(x)].copy_(targets[id(x)])
+        x.requantize()
+    owners = {id(targets[id(x)]): x for x in written}
+    return tuple(owners.get(id(x), x) for x in result) if isinstance(result, tuple) else owners.get(id(result), result)
+
+
+def _has_out(op: Any) -> bool:
+    return any(argument.is_out for argument in op._schema.arguments)
 
 
 def _blank(x: Tensor) -> Tensor:

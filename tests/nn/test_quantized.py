@@ -30,12 +30,11 @@ def test_a_quantised_tensor_acts_as_its_values(anywhere, name, role):
 
 
 WRITES = {
-    "in place": lambda q, x: q.detach().add_(1),
+    "an out of another shape": lambda q, x: torch.add(x[:0], 1, out=q),
+    "a new layout": lambda q, x: q.t_(),
+    "a new size": lambda q, x: q.resize_(4, 32),
     "an item": lambda q, x: operator.setitem(q, 0, 5.0),
     "a slice": lambda q, x: operator.setitem(q, slice(1, 3), x[1:3]),
-    "one of a list": lambda q, x: torch._foreach_add_([x, q], 1),
-    "out": lambda q, x: torch.add(x, 1, out=q),
-    "one of several outs": lambda q, x: torch.sort(x, out=(q, x.long())),
     "every other row": lambda q, x: operator.setitem(q, slice(None, None, 2), x[::2]),
     "rows in another order": lambda q, x: operator.setitem(q, list(range(7, -1, -1)), x),
     "a row": lambda q, x: q[1].copy_(x[1]),
@@ -51,19 +50,67 @@ WRITES = {
     "its bits": lambda q, x: q.view(torch.int32).zero_(),
     "a view as out": lambda q, x: torch.neg(x[0], out=q[0]),
     "a view's data": lambda q, x: setattr(q[0], "data", x[0]),
-    "running statistics": lambda q, x: torch.native_batch_norm(x.new_ones(2, 256), None, None, q, q, True, 0.1, 1e-5),
 }
 
 
+@pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
 @pytest.mark.parametrize("write", WRITES)
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
-def test_a_write_into_a_quantised_tensor_raises(anywhere, write, mode):
+def test_a_write_through_a_view_raises(anywhere, write, mode):
     x = torch.randn(8, 32, device=anywhere)
     q = nn.Quantizer(RECIPES["current"])(x)
     before = x.clone(), q.dequantize()
     with pytest.raises(RuntimeError, match="would write into a quantised tensor"), mode():
         WRITES[write](q, x)
     expect_same((x, q.dequantize()), before)
+
+
+UPDATES = {
+    "add_": lambda q, x: q.add_(x, alpha=0.5),
+    "its data": lambda q, x: q.data.mul_(3),
+    "itself": lambda q, x: q.sub_(q),
+    "with other leading dims": lambda q, x: q.view(2, 4, 32).addcmul_(x.view(2, 4, 32), x[0]),
+    "a mask": lambda q, x: q.masked_fill_(x > 0, 9),
+    "one of a list": lambda q, x: torch._foreach_add_([x.clone(), q], 1),
+    "copied in a list": lambda q, x: torch._foreach_copy_([q], [x]),
+    "out": lambda q, x: torch.add(q, x, out=q),
+    "one of several outs": lambda q, x: torch.sort(x, out=(q, x.long())),
+    "filled": lambda q, x: q.fill_(0.3),
+}
+
+
+@pytest.mark.parametrize("update", UPDATES)
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_in_place_ops_round_only_their_last_result(anywhere, update, mode):
+    x, quantize = torch.randn(8, 32, device=anywhere), nn.Quantizer(RECIPES["current"], columnwise=True)
+    q = quantize(x.flip(0))
+    plain = q.dequantize()
+    for each in (q, plain):
+        with mode():
+            UPDATES[update](each, x)
+        UPDATES[update](each, x / 7)
+    expect_same([x.float() for x in q.arrays], [x.float() for x in quantize(plain).arrays])
+
+
+def test_updates_below_the_rounding_step_add_up_until_the_values_are_replaced(anywhere):
+    x = torch.ones(2, 32, device=anywhere)
+    q = nn.Quantizer(RECIPES["block"])(x)
+    for _ in range(32):
+        assert q.add_(2**-7) is q
+    twin = q.clone()
+    expect_same([q.dequantize(), q.master], [x * 1.25] * 2)
+    expect_same([q.quantize_(x).add_(2**-7).master, twin.master], [x + 2**-7, x * 1.25])
+    q.free_master()
+    assert q.copy_(x * 2).zero_().master is None
+
+
+def test_a_backward_pass_raises_if_its_weight_has_been_updated(anywhere):
+    layer = nn.BasicLinear(32, 32, device=anywhere)
+    nn.quantize_weights(layer, RECIPES["block"])
+    y = layer(torch.randn(4, 32, device=anywhere, requires_grad=True))
+    layer.weight.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
 
 
 VIEWS = [lambda x: x[1:, ::2].T[3], lambda x: x.view(-1)[5:9], lambda x: x.T, lambda x: x.expand(2, 8, 32)]
@@ -190,8 +237,7 @@ def test_frozen_weights_give_the_same_results_and_can_be_saved(anywhere, name, s
     torch.save(model.state_dict(), file)
     others[0].load_state_dict(plain)
     others[1].load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
-    expect_same([result(each) for each in (model, others[0])], [expected] * 2)
-    expect_near([result(others[1])], [expected], 0.02)
+    expect_same([result(each) for each in (model, *others)], [expected] * 3)
 
 
 def test_what_needs_memory_of_a_quantised_tensor_raises(anywhere):

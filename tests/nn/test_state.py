@@ -184,7 +184,8 @@ def test_the_sample_of_format_1_opens_whole():
         (lambda x: x[:10], "is damaged"),
         (lambda x: torch.cat([x, x[:4]]), "is damaged"),
         (lambda x: x.flip(0), "was not saved by fusion.nn"),
-        (lambda x: x.index_fill(0, torch.tensor(4), 2), "has format 2, but this release reads up to 1"),
+        (lambda x: x.index_fill(0, torch.tensor(4), 3), "has format 3, but this release reads up to 2"),
+        (lambda x: x.index_fill(0, torch.tensor(4), 2), "is damaged"),
         (lambda x: x.float(), "must be a uint8 tensor"),
     ],
 )

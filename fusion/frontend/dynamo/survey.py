@@ -23,6 +23,7 @@ from fusion.frontend.dynamo.options import Options
 from fusion.frontend.dynamo.passes.zeros import likely_absent
 from fusion.frontend.dynamo.reporting import report_graphs
 from fusion.frontend.dynamo.running.wrapper import Boxed
+from fusion.frontend.inlining import is_ordinary
 from fusion.runtime import Fallback, Report
 
 
@@ -37,7 +38,7 @@ class _Notes:
 
     def protect(self, x: Any) -> None:
         """Arranges for a tensor to get its contents back, and for autograd never to know that it changed."""
-        if type(x) not in (torch.Tensor, torch.nn.Parameter) or x.layout is not torch.strided or x.is_meta:
+        if not is_ordinary(x) or x.layout is not torch.strided or x.is_meta:
             return
         memory = torch.empty(0, dtype=torch.uint8, device=x.device).set_(x.untyped_storage())
         self.undo.callback(_restore, memory, memory.clone())

@@ -17,7 +17,7 @@ from fusion.nn.modules.fuser import run_parts
 from fusion.nn.modules.parts import FusiblePart, Part, UnfusedPart
 from fusion.nn.parallel import Sharding, local_shard
 from fusion.nn.planning import FLOATS
-from fusion.nn.quantized import as_plain
+from fusion.nn.quantized import unrounded
 from fusion.nn.scaling import Slots
 from fusion.nn.utils import canonicalize_device, canonicalize_dtype
 
@@ -168,7 +168,7 @@ class CompiledOperation(BasicOperation, FusiblePart):
         """Saves a quantised weight as its plain values, and a tensor-parallel parameter as a `DTensor`."""
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name, _ in () if keep_vars else self.named_parameters(recurse=False, remove_duplicate=False):
-            values = as_plain(destination[prefix + name])
+            values = unrounded(destination[prefix + name])
             destination[prefix + name] = self.shardings[name].as_dtensor(values) if name in self.shardings else values
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
@@ -211,13 +211,13 @@ def flattened(modules: Iterable[torch.nn.Module]) -> list[Part]:
     for module in modules:
         if isinstance(module, FusibleOperation):
             counts = module.num_extra_inputs, module.num_extra_outputs
-            parts += [UnfusedPart(module, *counts)] if _has_hooks(module) else module.parts()
+            parts += [UnfusedPart(module, *counts)] if has_hooks(module) else module.parts()
         else:
             parts.append(module)
     return parts
 
 
-def _has_hooks(module: torch.nn.Module) -> bool:
+def has_hooks(module: torch.nn.Module) -> bool:
     hooks = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
     return any(len(each) for each in hooks)
 

@@ -62,7 +62,7 @@ def run_parts(name: str, parts: Sequence[Part], x: Tensor, extra_inputs: Sequenc
     states = [each for part in parts if isinstance(part, FusiblePart) for each in part.scaling.values()]
     with contextlib.nullcontext() if is_compiling() else _undone_on_error(states):
         result = _run_in_order(parts, counts, x, extra_inputs, update)
-    with_side_effects(_schedule_update, update, states)
+    with_side_effects(schedule_update, update, states)
     return result
 
 
@@ -202,7 +202,8 @@ def _settings(mode: Mode, x: Tensor) -> Settings:
     device = x.device.type
     is_cast = device != "meta" and torch.is_autocast_enabled(device)
     dtype = _AUTOCAST[torch.get_autocast_dtype(device)] if is_cast else None
-    return Settings(() if mode.recipe is None else mode.recipe.schemes(), mode.calibrating, dtype)
+    is_calibration = mode.calibrating and not mode.enabled
+    return Settings(() if mode.recipe is None else mode.recipe.schemes(), is_calibration, dtype)
 
 
 def state_tensors(scaling: dict[str, Slots], device: torch.device) -> dict[str, TensorOrList]:
@@ -218,7 +219,7 @@ def state_tensors(scaling: dict[str, Slots], device: torch.device) -> dict[str, 
     return tensors
 
 
-def _schedule_update(update: Update, states: Sequence[Slots]) -> None:
+def schedule_update(update: Update, states: Sequence[Slots]) -> None:
     """Marks states for an update: inputs and weights when `autocast` ends, and gradients when backward does."""
     for each in states:
         each.is_used = True

@@ -12,10 +12,10 @@ from torch.nn import Parameter
 from fusion.nn import op_defs
 from fusion.nn.launching import TensorOrList
 from fusion.nn.modules.base import checked_dtype, expect_positive
+from fusion.nn.modules.stacks import GroupedParameter, can_lend, views, with_own_storage
 from fusion.nn.modules.weights import LinearBase
-from fusion.nn.quantized import QuantizedTensor, encoded, unstacked
-from fusion.nn.recipes import Recipe
-from fusion.nn.schemes import Encoding
+from fusion.nn.quantized import QuantizedTensor, encoded, pack, unrounded, unstacked
+from fusion.nn.schemes import Encoding, Scheme
 from fusion.nn.utils import canonicalize_device
 from fusion.runtime.stacking import packed_view
 
@@ -66,9 +66,22 @@ class GroupedLinear(LinearBase):
         names = self._names(kind)
         parts: Iterable[Tensor | None] = [stack] * len(names)
         if stack is not None and not self._is_single(kind):
-            parts = unstacked(stack) if isinstance(stack, QuantizedTensor) else _views(stack)
+            parts = unstacked(stack) if isinstance(stack, QuantizedTensor) else views(stack)
         for name, part in zip(names, parts, strict=True):
             self.register_parameter(name, None if part is None else Parameter(part, requires_grad))
+
+    def register_parameter(self, name: str, param: Parameter | None) -> None:
+        """Gives a single parameter its `quantized_tensors`, whoever has made it."""
+        super().register_parameter(name, param)
+        self._mark_single_parameters()
+
+    def _mark_single_parameters(self) -> None:
+        for kind in ("weight", "bias"):
+            if type(parameter := self._parameters.get(kind)) is Parameter:
+                parameter.__class__ = GroupedParameter
+
+    def _weight_names(self) -> list[str]:
+        return self._names("weight")
 
     def _of_groups(self, kind: str) -> Any:
         """The weight or bias parameter, or a list with one for each group."""
@@ -93,15 +106,22 @@ class GroupedLinear(LinearBase):
         tensors = {**dict(zip(("splits", "probs"), extra_inputs)), **self._weight_tensors()}
         return {**tensors, "bias": self._of_groups("bias")} if self.has_bias else tensors
 
-    def quantize_weights(self, recipe: Recipe) -> None:
-        weights = self.weights()
-        stack = weights if isinstance(weights, Tensor) else torch.stack([each.detach() for each in weights])
-        self._register("weight", encoded(stack, Encoding(recipe.schemes()[1], is_stack=True)), requires_grad=False)
+    def quantize_weights(self, scheme: Scheme) -> None:
+        weights, requires_grad = self.weights(), self._each_weight()[0].requires_grad
+        stack = unrounded(weights) if isinstance(weights, Tensor) else torch.stack([*map(unrounded, weights)])
+        self._register("weight", encoded(stack, Encoding(scheme, is_stack=True)), requires_grad=requires_grad)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        """Gives each group's entry a storage of its own, as safetensors refuses a tensor that is a part of one."""
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for kind in () if keep_vars else ("weight", "bias"):
+            for name in self._names(kind) if self._is_packed(kind) else ():
+                destination[prefix + name] = with_own_storage(destination[prefix + name], self.num_groups)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         packed = [kind for kind in ("weight", "bias") if self._is_packed(kind)]
         super()._apply(fn, recurse)
-        self._pack(packed)
+        self._pack([kind for kind in packed if not self._is_packed(kind)])
         return self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -120,15 +140,12 @@ class GroupedLinear(LinearBase):
 
     def _pack(self, kinds: Iterable[str]) -> None:
         """Puts the groups' parameters back into one buffer, after torch has moved or copied them one by one."""
+        self._mark_single_parameters()
+        pack(self._each_weight())
         for kind in kinds:
-            if (parts := self._plain_parts(kind)) and not self._is_packed(kind):
-                for part, view in zip(parts, _views(torch.stack([each.detach() for each in parts])), strict=True):
+            if (parts := self._plain_parts(kind)) and not (self._is_packed(kind) and can_lend(parts[0])):
+                for part, view in zip(parts, views(torch.stack([each.detach() for each in parts])), strict=True):
                     part.data = view
 
     def extra_repr(self) -> str:
         return f"{self.num_groups}, {self.in_features}, {self.out_features}, bias={self.has_bias}"
-
-
-def _views(stack: Tensor) -> list[Tensor]:
-    """The matrices of a stack, each with its own version counter, so that a write to one does not invalidate all."""
-    return [each.data for each in stack]

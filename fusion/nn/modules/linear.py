@@ -16,9 +16,8 @@ from fusion.nn.modules.base import CompiledOperation, FusedOperation, checked_dt
 from fusion.nn.modules.parts import Part
 from fusion.nn.modules.weights import LinearBase
 from fusion.nn.parallel import Collectives, Sharding, shard_size
-from fusion.nn.quantized import encoded
-from fusion.nn.recipes import Recipe
-from fusion.nn.schemes import Encoding
+from fusion.nn.quantized import encoded, unrounded
+from fusion.nn.schemes import Encoding, Scheme
 from fusion.nn.utils import canonicalize_device
 
 
@@ -80,8 +79,8 @@ class BasicLinear(LinearBase):
     def tensors(self, *extra_inputs: Tensor) -> dict[str, TensorOrList]:
         return self._weight_tensors()
 
-    def quantize_weights(self, recipe: Recipe) -> None:
-        self.weight = Parameter(encoded(self.weight, Encoding(recipe.schemes()[1])), requires_grad=False)
+    def quantize_weights(self, scheme: Scheme) -> None:
+        self.weight = Parameter(encoded(unrounded(self.weight), Encoding(scheme)), self.weight.requires_grad)
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}"

@@ -1,4 +1,4 @@
-"""What dense and grouped linear layers share: how weights are initialised, and where their gradients go."""
+"""What dense and grouped linear layers share: how weights are initialised, quantised and saved, and their gradients."""
 
 from __future__ import annotations
 
@@ -11,17 +11,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusion.nn import extra_state
 from fusion.nn.launching import TensorOrList
 from fusion.nn.modules.base import CompiledOperation
-from fusion.nn.recipes import Recipe
+from fusion.nn.parallel import local_shard
+from fusion.nn.quantized import QuantizedTensor
 from fusion.nn.running import DelayedGradient
+from fusion.nn.schemes import Scheme
 from fusion.nn.tape import ADD_TO_MAIN_GRAD, OVERWRITE_MAIN_GRAD, ROLES
+from fusion.nn.thread_state import WeightInit, this_thread
+from fusion.nn.weight_records import finish_loading, record_of
 
 
 class LinearBase(CompiledOperation):
     """The base class of `BasicLinear` and `GroupedLinear`."""
 
     _wgrad_hooks: tuple[Callable[[], object], ...] = ()
+    _weight_init: WeightInit | None = None
+    """What `quantized_model_init` had set when the layer was built. A meta weight is quantised once it has memory."""
 
     def __init__(
         self,
@@ -35,14 +42,18 @@ class LinearBase(CompiledOperation):
         self.rng_state_tracker_function = rng_state_tracker_function
         self.accumulate_into_main_grad, self.delay_wgrad_compute = accumulate_into_main_grad, delay_wgrad_compute
         self._waiting: collections.deque[DelayedGradient] = collections.deque()
+        self._weight_init = this_thread().weight_init
 
     def weights(self) -> TensorOrList:
         """The weight, or a list with the weight of each group."""
         raise NotImplementedError
 
-    def quantize_weights(self, recipe: Recipe) -> None:
-        """Replaces the weights with frozen, quantised ones."""
+    def quantize_weights(self, scheme: Scheme) -> None:
+        """Replaces the weights with quantised ones, which are new parameters."""
         raise NotImplementedError
+
+    def _weight_names(self) -> list[str]:
+        return ["weight"]
 
     def _each_weight(self) -> Sequence[Tensor]:
         weights = self.weights()
@@ -50,9 +61,49 @@ class LinearBase(CompiledOperation):
 
     def _init_weights(self, in_features: int) -> None:
         tracker, bound = self.rng_state_tracker_function, 1 / math.sqrt(in_features)
+        self._quantize_new_weights()
         with contextlib.nullcontext() if tracker is None else tracker().fork():
             for weight in self._each_weight():
-                torch.nn.init.uniform_(weight, -bound, bound)
+                if not isinstance(weight, QuantizedTensor):
+                    torch.nn.init.uniform_(weight, -bound, bound)
+                    continue
+                values = torch.empty(weight.shape, dtype=weight.dtype, device=weight.device).uniform_(-bound, bound)
+                weight.quantize_(values)
+                if self._weight_init is not None and self._weight_init.keeps_initial_values:
+                    weight.keep_initial(values)
+
+    def _quantize_new_weights(self) -> None:
+        """Quantises the plain weights that a layer of `quantized_model_init` has just been given, unless meta."""
+        weights = self._each_weight()
+        is_plain = not all(isinstance(each, QuantizedTensor) for each in weights)
+        if self._weight_init is not None and is_plain and not any(each.is_meta for each in weights):
+            self.quantize_weights(self._weight_init.scheme)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """Keeps attributes such as `main_grad`, which torch drops when it moves a parameter of a subclass."""
+        was_meta = self._each_weight()[0].is_meta
+        attributes = [(x, dict(vars(x))) for x in self._each_weight() if isinstance(x, QuantizedTensor)]
+        super()._apply(fn, recurse)
+        for weight, old in attributes:
+            vars(weight).update({name: value for name, value in old.items() if not hasattr(weight, name)})
+        if was_meta:
+            self._quantize_new_weights()
+        return self
+
+    def get_extra_state(self) -> Tensor:
+        return extra_state.serialize(self.scaling.values(), [record_of(each) for each in self._each_weight()])
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, metadata: Any, *rest: Any) -> None:
+        """Also restores what the values of a quantised weight do not tell: its master copy and its exact bits."""
+        key = f"{prefix}_extra_state"
+        records = extra_state.parse(type(self).__name__, state[key])[0] if key in state else []
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
+        if metadata.get("assign_to_params_buffers"):
+            self._quantize_new_weights()
+        for name, record in zip(self._weight_names(), records):
+            weight, values = getattr(self, name), state.get(prefix + name)
+            if isinstance(weight, QuantizedTensor) and isinstance(values, Tensor):
+                finish_loading(weight, local_shard(values), record)
 
     def _accumulates(self) -> bool:
         """True if this call's weight gradient goes into `main_grad`, and not to autograd."""

@@ -52,6 +52,17 @@ def is_bf16_compatible() -> bool:
     return torch.cuda.is_available() and get_device_compute_capability() >= (8, 0)
 
 
+def is_available(return_reason: bool = False) -> bool | tuple[bool, str]:
+    """True if the current device gets generated kernels, which serve BF16 and every recipe. The CPU always does."""
+    is_served = not torch.cuda.is_available() or (is_bf16_compatible() and torch.version.hip is None)
+    reason = "" if is_served else "fusion generates kernels only for NVIDIA GPUs from sm_80 on"
+    return (is_served, reason) if return_reason else is_served
+
+
+is_bf16_available = is_fp8_available = is_fp8_block_scaling_available = is_available
+is_mxfp8_available = is_nvfp4_available = is_available
+
+
 def non_tn_fp8_gemm_supported() -> bool:
     return torch.cuda.is_available() and get_device_compute_capability() >= (10, 0)
 

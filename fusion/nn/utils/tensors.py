@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from fusion.nn.quantized import QuantizedTensor
+from fusion.nn.utils.devices import canonicalize_device
 from fusion.nn.utils.sizes import divide
 
 
@@ -18,8 +22,21 @@ def clear_tensor_data(*tensors: Tensor | None) -> None:
     for x in tensors:
         if isinstance(x, QuantizedTensor):
             clear_tensor_data(*x.arrays)
+            x.free_master()
         elif x is not None:
             x.data = x.new_empty(0)
+
+
+def get_dummy_wgrad(shape: Sequence[int], dtype: torch.dtype, zero: bool = False) -> Tensor:
+    """A gradient for autograd, when the real one has gone into `main_grad`. Calls with one shape share its memory."""
+    buffer = _dummy_wgrad(tuple(shape), dtype, canonicalize_device(None))
+    return (buffer.zero_() if zero else buffer).detach()
+
+
+@functools.cache
+@torch.inference_mode(False)
+def _dummy_wgrad(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.zeros(shape, dtype=dtype, device=device)
 
 
 def cast_if_needed(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:

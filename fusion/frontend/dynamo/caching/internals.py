@@ -27,6 +27,8 @@ from torch._ops import HigherOrderOperator
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental import _config as shapes_config
 
+from fusion.frontend.inlining import is_ordinary
+
 __all__ = ["FakeTensor", "HigherOrderOperator", "SerializableCallable"]
 
 _SWITCHES = """
@@ -115,7 +117,7 @@ def function_of(entry: Any, *, was_autocasting: bool) -> Callable[..., Any]:
 
 def is_plain_tensor(x: torch.Tensor) -> bool:
     """Whether a real tensor is strided, and is no subclass and no wrapper of `vmap` or its like."""
-    is_strided = type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout is torch.strided
+    is_strided = is_ordinary(x) and x.layout is torch.strided
     return is_strided and not (x.is_nested or x.is_quantized or torch._C._functorch.is_functorch_wrapped_tensor(x))
 
 
