@@ -64,6 +64,8 @@ def write_launcher(script: Script, sizes: Mapping[str, int]) -> Launcher:
 
 
 class _Writer:
+    """Writes one launcher. A step's `number` is its place in the script, from which a failed check hands over."""
+
     def __init__(self, script: Script, sizes: Mapping[str, int]) -> None:
         self._script, self._namespace = script, Namespace(script.constants.items())
         self._constant = self._namespace.constant
@@ -74,6 +76,7 @@ class _Writer:
         self._plans: dict[Hashable, _Inlined | None] = {}
 
     def launcher(self, *, recycles: bool, donates: bool) -> Launcher:
+        """Without `donates`, a region that overwrites an operand keeps its line, which passes a copy of that."""
         inlined = 0
         for number, step in enumerate(self._script.steps):
             if isinstance(step, Call):
@@ -100,25 +103,34 @@ class _Writer:
         return self._recycler.rewritten(self._lines)
 
     def _note_buffer(self, name: str, shape: Extents, strides: Extents, dtype: torch.dtype, *, is_ours: bool) -> None:
+        """Offers an allocation to the recycler. Only one of ours can be replaced, but a library's can be used again."""
         span = _span(shape, strides)
         nbytes = self._measures.present(span) * dtype.itemsize * all(self._measures.present(shape))
         over = functools.partial(self._variables.view, name, layout=(shape, strides, ZERO)) if is_ours else None
         self._recycler.buffers[name] = Buffer((dtype, span, nbytes), nbytes, (shape, strides), over)
 
     def _call(self, number: int, step: Call) -> None:
+        line, position = self._with_merged_views(number, step), len(self._lines)
+        self._lines.append(line)
+        if step.may_keep:
+            self._recycler.leaked.update(line.reads)
+        if step.is_foreign:
+            self._recycler.barriers.add(position)
+            self._variables.foreign.update(line.results)
+        else:
+            self._recycler.producers.add(position)
+
+    def _with_merged_views(self, number: int, step: Call) -> Line:
+        """Makes a call's operands, and gives its line. Where layout is all that counts, a chain of views is one."""
         variables, (text, results, reads) = self._variables, step.line
         merged = [name for name in reads if name in step.by_layout and not variables.is_made(name)]
+        if not merged:
+            return Line(text, results, tuple(map(variables.in_aten, reads)))
         for name in merged:
             variables.rely_on(name, address=False)
-        if merged:
-            variables.check(number, merged)
-        names = {name: (variables.by_layout if name in merged else variables.in_aten)(name) for name in reads}
-        text = _VARIABLE.sub(lambda found: names.get(found[0], found[0]), text) if merged else text
-        recycler = self._recycler
-        recycler.leaked.update(names.values() if step.may_keep else ())
-        (recycler.barriers if step.is_foreign else recycler.producers).add(len(self._lines))
-        variables.foreign.update(results if step.is_foreign else ())
-        self._lines.append(Line(text, results, tuple(names.values())))
+        variables.check(number, merged)
+        names = {name: variables.by_layout(name) if name in merged else variables.in_aten(name) for name in reads}
+        return Line(_VARIABLE.sub(lambda found: names.get(found[0], found[0]), text), results, tuple(names.values()))
 
     def _inline(self, number: int, step: RegionCall) -> bool:
         """Writes the steps of a region's plan. False if only its executor can run the region."""
@@ -146,6 +158,7 @@ class _Writer:
         return layout._replace(misalignment=self._measures.present(misalignment))
 
     def _new_plan(self, step: RegionCall, operands: Sequence[Layout | Scalar | None]) -> _Inlined | None:
+        """Plans a region at the present sizes, and confines the launcher to those at which that plan holds."""
         declared = step.executor.graph.inputs
         built = step.executor.built_plan(list(map(self._example, declared, operands)), self._script.device)
         if built is None or (size_range := built.plan.size_range) is None:
@@ -178,6 +191,7 @@ class _Writer:
         return without_memory(shape, strides, operand.dtype, operand.misalignment // operand.dtype.itemsize)
 
     def _region(self, number: int, step: RegionCall, operands: Sequence[str | Scalar], inlined: _Inlined) -> None:
+        """Writes the checks of a region's operands, the steps of its plan, and the names of its results."""
         variables, plan, layouts = self._variables, inlined.built.plan, self._script.layouts
         tensors = {slot: x for slot, x in enumerate(operands) if isinstance(x, str) and x in layouts}
         for name in tensors.values():
