@@ -52,3 +52,14 @@ PROGRAMS = {
 @pytest.mark.parametrize("name", ["returned", *map(long, ["hidden", "all returned", "addressed"])])
 def test_values_and_visible_strides_are_eagers(backend, name, dynamic):
     check(backend, PROGRAMS[name], *operands(), dynamic=dynamic)
+
+
+@pytest.mark.parametrize("destination", ["meta", long(torch.float8_e5m2fnuz)])
+def test_a_copy_that_aten_makes_has_eagers_strides(destination):
+    def function(*given):
+        x = states(*given)[-1]
+        return x.to(destination), F.layer_norm(x, [WIDTH])
+
+    ours = torch.compile(function, backend="fusion", options={"backend": "aten", "strict": True})
+    given = [x.detach() for x in operands()]
+    assert [x.stride() for x in ours(*given)] == [x.stride() for x in function(*given)]

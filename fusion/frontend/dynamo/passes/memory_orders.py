@@ -49,6 +49,14 @@ def in_chosen_order(node: Node, value: Any) -> Any:
     return primitives.copy(value, memory_order(example(node)), boundary=node.meta["transposes"] == "first")
 
 
+def follows_chosen_order(node: Node) -> bool:
+    """Whether ATen could give an elementwise result other strides than the traced ones, as an order was changed.
+
+    That matters for the few such ops that have no kernel, such as a copy to another device.
+    """
+    return any("is_reordered" in each.meta for each in (node, *node.all_input_nodes)) and _is_elementwise(node)
+
+
 def _choose(family: list[Node]) -> None:
     members = set(family)
     operands = dict.fromkeys(x for node in family for x in _full_operands(node) if x not in members)

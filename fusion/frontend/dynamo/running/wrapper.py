@@ -18,6 +18,7 @@ from fusion.frontend.dynamo.importing.importer import Imported
 from fusion.frontend.dynamo.internals import OpOverload
 from fusion.frontend.dynamo.nodes import MATMULS, base, example, first, is_plain_matmul, is_view, op_name, traced_op
 from fusion.frontend.dynamo.ops.table import aten
+from fusion.frontend.dynamo.passes.memory_orders import follows_chosen_order
 from fusion.frontend.dynamo.passes.ownership import has_own_memory, is_written_later, only_reads, safe_to_overwrite
 from fusion.frontend.dynamo.regions.cutting import Region, in_order
 from fusion.frontend.dynamo.running.control_flow import Subgraph
@@ -145,6 +146,8 @@ class Wrapper:
 
     def _run_call(self, node: Node) -> None:
         text, is_new = self._expression(node), has_own_memory(node)
+        if follows_chosen_order(node) and (strides := self._traced_strides(node)) is not None:
+            text = f"{self._constant(laid_out, 'laid_out')}({text}, {strides})"
         line = self._line([node], self._to_overwrite(text) if is_new and is_written_later(node) else text)
         is_pure = only_reads(node) and not is_view(node)
         may_keep = not (is_pure and (is_plain_matmul(node) or op_name(node).startswith(_KEEPING_NOTHING)))
