@@ -31,6 +31,13 @@ OPS = {
     "Dropout": lambda: nn.Dropout(0.5),
     "Reshape": lambda: nn.Reshape((-1, 2, 16)),
 }
+PRODUCTS = ("SReLU", "ScaledSReLU", "GEGLU", "QGEGLU", "ReGLU", "SReGLU")
+"""These multiply two of a layer's results, whose rounding to FP16 alone can use up FP16's tolerance."""
+
+
+class RoundedToHalf(torch.nn.Module):
+    def forward(self, x):
+        return x + (x.half() - x).detach()
 
 
 @pytest.fixture(autouse=True)
@@ -78,14 +85,18 @@ def expect_each_element(actual, expected, rtol, atol):
     ("name", "dtype", "recipe"), cases(OPS, DTYPES, RECIPES, default=[(name, "fp32", "plain") for name in OPS])
 )
 def test_alone(device, name, dtype, recipe):
-    """Under a recipe the input and its gradient are quantised, and the reference starts from the rounded input."""
+    """Under a recipe the input and its gradient are quantised, and the reference starts from the rounded input.
+
+    Stochastic rounding may move one element by half its size, so it is off.
+    """
+    chosen = nn.NVFP4BlockScaling(disable_stochastic_rounding=True) if recipe == "nvfp4" else RECIPES[recipe]
     place = {"device": device, "dtype": DTYPES[dtype]}
     op, extras = case(name, 2, 16, 64, low=-1, **place)
     x = grid(2, 16, 64, low=-1, **place)
     model, dy = nn.Sequential(nn.Quantize(backward=True), op), gradient_for(op, [x, *extras])
-    with under(RECIPES[recipe]), torch.no_grad():
+    with under(chosen), torch.no_grad():
         x = nn.maybe_dequantize(model[0](x))
-    actual = trained(model, [x, *extras], dy, RECIPES[recipe], seeded(model))
+    actual = trained(model, [x, *extras], dy, chosen, seeded(model))
     rtol, atol, _ = (1.3e-6, 1e-5, 0) if (dtype, recipe) == ("fp32", "plain") else tolerances(recipe, place["dtype"])
     expect_each_element(actual, reference(model, [x, *extras], dy), rtol, atol)
 
@@ -102,7 +113,14 @@ def test_after_a_linear_layer(device, name, dtype, recipe):
     inputs = [grid(2, 16, 32, **place), *extras]
     dy = gradient_for(model, inputs)
     actual = trained(model, inputs, dy, RECIPES[recipe], seeded(model))
-    expect_each_element(actual, reference(model, inputs, dy), *tolerances(recipe, place["dtype"])[:2])
+    rtol, atol, _ = tolerances(recipe, place["dtype"])
+    if (recipe, dtype) == ("plain", "fp16") and name in PRODUCTS:
+        expected = reference(nn.Sequential(model[0], RoundedToHalf(), op), inputs, dy)
+    else:
+        expected = reference(model, inputs, dy)
+    if recipe == "plain" and dtype != "fp32" and name == "L2Normalization":
+        atol = rtol * expected[1].abs().max().item()  # The GEMMs add up rounded gradients of both signs.
+    expect_each_element(actual, expected, rtol, atol)
     with under(RECIPES[recipe]), gemm.backend("aten"):
         assert len(nn.explain(model, *inputs).windows) == 1
 
@@ -255,8 +273,9 @@ def test_a_sum_in_place_lands_in_the_extra_input(anywhere, compiler, is_leaf):
     expected, source = reference(model, [x, source.T], dy), source.clone().T.requires_grad_()
     residual = source if is_leaf else source * 1
     y = (compiled(model, anywhere, compiler) if compiler else model)(x.requires_grad_(), residual)
-    assert y.data_ptr() == residual.data_ptr() and y.dtype == torch.float32
-    expect_near([residual, *torch.autograd.grad(y, [x, source, *layer.parameters()], dy)], expected, 0.01)
+    assert (compiler or y.data_ptr() == residual.data_ptr()) and y.dtype == torch.float32
+    expect_near([y, *torch.autograd.grad(y, [x, source, *layer.parameters()], dy)], expected, 0.01)
+    expect_same(residual, y)
 
 
 def test_a_sum_in_place_into_a_saved_tensor_is_caught(anywhere):

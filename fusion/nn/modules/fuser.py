@@ -124,7 +124,10 @@ def _checked_input(op_def: OpDef, x: object) -> Tensor:
 
 def _stored_in(target: Tensor, x: Tensor) -> Tensor:
     """`x` in the memory of `target`, whose own place in the autograd graph stays. `explain` writes nothing."""
-    return x if not is_compiling() and RUNNER.get() else target.detach().copy_(x)
+    if is_compiling():  # AOTAutograd would lose the gradient of a detached alias, so a graph returns `x` itself.
+        target.detach().copy_(x.detach())
+        return x
+    return x if RUNNER.get() else target.detach().copy_(x)
 
 
 def _update_same_state(first: FusiblePart, second: FusiblePart) -> bool:

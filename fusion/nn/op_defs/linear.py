@@ -36,6 +36,8 @@ class Linear(NamedTuple):
         weight.save()
         y = _matmul(x_operand.rowwise, weight.rowwise, splits)
         if splits and "bias" in ctx:
+            if (size := ctx["bias"].dense.shape[1].value) != self.out_features:
+                raise ValueError(f"{self.name} has weights for {self.out_features} features, but biases for {size}")
             bias = splits.expand_to_rows(fp32(ctx["bias"].dense, dtype))
             probs = by_row(fp32(ctx["probs"].dense, dtype), y) if "probs" in ctx else None
             y = y + (bias if probs is None else bias * probs)
