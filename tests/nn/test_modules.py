@@ -130,6 +130,16 @@ def test_a_delayed_weight_gradient_is_right_or_refused_after_an_operand_changed(
         expect_near([op.weight0.grad], [expected], 2e-3)
 
 
+def test_hooks_run_after_each_delayed_weight_gradient(anywhere):
+    op, seen = nn.GroupedLinear(2, 8, 8, device=anywhere, delay_wgrad_compute=True), []
+    op.register_wgrad_accumulation_and_reduce_hooks(lambda: seen.append(op.weight1.grad.sum().item()))
+    op(X.to(anywhere), SPLITS).sum().backward()
+    assert op.need_backward_dw() and not seen
+    for _ in range(2):
+        op.backward_dw()
+    assert seen == [3 * 8 * 8]
+
+
 def test_a_dense_layer_adds_into_main_grad_in_fp32(anywhere):
     op = nn.Linear(16, 16, device=anywhere, dtype=BF16, accumulate_into_main_grad=True)
     x = torch.randn(64, 16, device=anywhere, dtype=BF16)

@@ -119,7 +119,9 @@ def test_after_a_linear_layer(device, name, dtype, recipe):
     else:
         expected = reference(model, inputs, dy)
     if recipe == "plain" and dtype != "fp32" and name == "L2Normalization":
-        atol = rtol * expected[1].abs().max().item()  # The GEMMs add up rounded gradients of both signs.
+        while len(actual) > 1:  # The layer adds up rounded gradients of both signs, which cancel.
+            exact = expected.pop()
+            expect_each_element([actual.pop()], [exact], rtol, rtol * exact.abs().max().item())
     expect_each_element(actual, expected, rtol, atol)
     with under(RECIPES[recipe]), gemm.backend("aten"):
         assert len(nn.explain(model, *inputs).windows) == 1
@@ -146,15 +148,15 @@ def test_the_kernels_agree_with_aten(device, name, recipe):
 @pytest.mark.long
 @pytest.mark.parametrize("name", [name for name in OPS if name not in ("L2Normalization", "Reshape", "Identity")])
 def test_both_passes_run_in_the_epilogues_of_gemms(name):
+    """The other kernels quantise the input, the output's gradient and the transposed weights."""
     with gemm.backend("aten"):
         model, (x, *extras), _ = mlp(name, 256, 256, device="cpu", dtype=BF16)
         nn.quantize_weights(model, RECIPES["block"])
     with gemm.backend("cuda"), under(RECIPES["block"]):
         (report,) = nn.explain(model.requires_grad_(False), x.requires_grad_(), *extras).windows
-    for each in (report.forward, report.backward):
-        schedulers = [kernel.scheduler for kernel in each.kernels]
-        print(name, schedulers)
-        assert not each.fallbacks and schedulers.count("matmul") == 2
+    for each, of_weights in ((report.forward, ["block_quantize"] * 2), (report.backward, [])):
+        assert [kernel.scheduler for kernel in each.kernels] == ["inner", "matmul", "matmul", *of_weights]
+        assert not each.fallbacks
 
 
 @pytest.mark.parametrize(("name", "recipe"), cases(OPS, ["plain", "delayed", "block"], default=[]))
@@ -312,6 +314,17 @@ def test_any_backward_pass_reads_a_quantised_gradient(anywhere, reader):
         trained(nn.Identity(), [x], rounded(dy.cpu(), RECIPES["current"], "gradient").to(dy), call=function),
         1e-5,
     )
+
+
+def test_a_leaf_adds_up_quantised_gradients(anywhere):
+    x = torch.randn(4, 8, device=anywhere, requires_grad=True)
+    for _ in range(2):
+        with under(RECIPES["current"]):
+            nn.Quantize(False, True)(x).backward(x.detach())
+    expect_near([x.grad], [x.detach() * 2], 0.1)
+    (optimizer := torch.optim.AdamW([x])).step()
+    optimizer.zero_grad(set_to_none=False)
+    assert not x.grad.any()
 
 
 def test_fused_and_unfused_dropout_draw_alike(anywhere):
