@@ -36,6 +36,11 @@ class Printer(Protocol):
         """Prints kernel IR as source. With a `capacity`, the kernel runs up to that many jobs from a table."""
 
 
+class SiblingsPrinter(Protocol):
+    def __call__(self, parts: Sequence[tuple[Kernel, Signature, str]], name: str, *, wide_indices: bool) -> KernelCode:
+        """Prints tile programs, each with its comment, as one kernel in which each has blocks of its own."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class CodegenTarget(Target[Device | Processor]):
     """A whole target: all that decides the source of a back end's kernels on one device."""
@@ -43,6 +48,8 @@ class CodegenTarget(Target[Device | Processor]):
     simt_passes: tuple[Pass, ...]
     """The lowering passes for a schedule of loop nests, in order."""
     printer: Printer
+    siblings_printer: SiblingsPrinter | None = None
+    """A target with tensor-core kernels must have one."""
 
 
 class KernelCall(Protocol):

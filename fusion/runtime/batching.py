@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence, Set
 from dataclasses import dataclass, field, replace
 
 from fusion.ir.arithmetic import Rewriter
@@ -13,7 +13,6 @@ from fusion.ir.tensor import ExternCall, Input, Tensor
 from fusion.runtime.program import Fused, Program
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.gpu import pointwise
-from fusion.scheduler.partition.segmenter import library_operand
 from fusion.scheduler.schedule.buffers import Buffer
 from fusion.scheduler.schedule.computes import Store
 from fusion.scheduler.schedule.nest import Axis
@@ -97,16 +96,15 @@ class _Order:
     """Forms groups in program order. A segment moves up to a matching group, or that group moves down to it."""
 
     def __init__(self, program: Program, nbytes: Callable[[Tensor], int]) -> None:
-        self.graph, self.layouts, self.nbytes = program.graph, program.layouts, nbytes
+        self.access, self.nbytes = program.access, nbytes
         self.results = {result.base for result in program.results}
         self.groups: list[_Group] = []
         self.of_kind: dict[Formulas, list[_Group]] = defaultdict(list)
-        self.homes: dict[Tensor, Tensor] = {}
         self.writer: dict[Tensor, _Group] = {}
         self.readers: dict[Tensor, set[_Group]] = defaultdict(set)
 
     def add(self, step: Fused | ExternCall, position: int, formulas: Formulas | None) -> None:
-        touched, written = self._memory(step)
+        touched, written, _ = self.access(step)
         awaited = {self.writer[x] for x in touched if x in self.writer}.union(*(self.readers[x] for x in written))
         for each in awaited:
             each.is_awaited = True
@@ -121,10 +119,8 @@ class _Order:
             self.readers[x].add(group)
         for x in written:
             self.writer[x], self.readers[x] = group, set()
-        if isinstance(step, Fused):
-            self.homes.update((x, self.homes.get(home, home)) for x, home in step.in_place.items())
 
-    def _join(self, formulas: Formulas, position: int, awaited: set[_Group], written: set[Tensor]) -> _Group | None:
+    def _join(self, formulas: Formulas, position: int, awaited: set[_Group], written: Set[Tensor]) -> _Group | None:
         ready = max((each.position for each in awaited), default=-1)
         allocated = self._temporary_bytes({x for x in written if x not in self.writer})
         for group in self.of_kind[formulas][-OPEN_BATCHES:]:
@@ -136,16 +132,5 @@ class _Order:
                 return group
         return None
 
-    def _memory(self, step: Fused | ExternCall) -> tuple[set[Tensor], set[Tensor]]:
-        """The tensors whose memory the work reads or writes, and the tensors whose memory it writes."""
-        if isinstance(step, ExternCall):
-            written = self.graph.results_of(step)
-            touched = [*written, *(library_operand(x, self.layouts) for x in step.tensors)]
-        else:
-            tensors = step.interface.tensors
-            names = [buffer.name for buffer in step.work.written] if isinstance(step.work, Formulas) else tensors
-            touched, written = list(tensors.values()), [tensors[name] for name in names]
-        return {self.homes.get(x, x) for x in touched}, {self.homes.get(x, x) for x in written}
-
-    def _temporary_bytes(self, tensors: set[Tensor]) -> int:
+    def _temporary_bytes(self, tensors: Set[Tensor]) -> int:
         return sum(self.nbytes(x) for x in tensors if not isinstance(x, Input) and x not in self.results)

@@ -268,6 +268,13 @@ class Executor:
         with self._planning():
             return program_cycles(self._planner.program(call, call.codegen(may_describe=True)[0]), call.evaluate)
 
+    def joins_siblings(self, examples: Sequence[Any], device: torch.device) -> bool:
+        """Whether a call like this one runs GEMMs side by side in one launch. A failure is left for the call too."""
+        call = self._calls.trust(examples, device, self._backend)
+        with self._planning(), contextlib.suppress(Exception):
+            return self._planner.joins_siblings(call, call.codegen(may_describe=True)[0])
+        return False
+
     @contextlib.contextmanager
     def _planning(self) -> Iterator[None]:
         with delaying_forks(), self._lock, without_collection():

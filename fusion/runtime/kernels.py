@@ -52,6 +52,10 @@ class Lowered:
         loads = Counter(x.attr for x in find("load", expressions(computes)))
         return {buffer: max(loads[buffer], 1) for buffer in self.signature.tensors}
 
+    @property
+    def comment(self) -> str:
+        return f"{describe(self.schedule)}\nSchedule ({self.scheduler}): {self.schedule.summary}."
+
     def code(self, sizes: Evaluator) -> KernelCode:
         return self._printed(self.signature.needs_wide_indices(sizes), None)
 
@@ -62,12 +66,32 @@ class Lowered:
     def _printed(self, wide: bool, capacity: int | None) -> KernelCode:
         if (wide, capacity) not in self._code:
             name = f"fusion_{'batched_' * (capacity is not None)}{self.scheduler}_{short_name(self.schedule)}"
-            comment = f"{describe(self.schedule)}\nSchedule ({self.scheduler}): {self.schedule.summary}."
-            comment += f" One launch runs up to {capacity} independent jobs." * (capacity is not None)
+            comment = self.comment + f" One launch runs up to {capacity} independent jobs." * (capacity is not None)
             self._code[wide, capacity] = self.target.printer(
                 self.kernel, self.signature, name, comment, wide_indices=wide, capacity=capacity
             )
         return self._code[wide, capacity]
+
+
+@functools.lru_cache(maxsize=256)
+def code_of_siblings(kernels: tuple[Lowered, ...], wide_indices: bool) -> KernelCode:
+    """The code that runs each of these kernels in blocks of its own."""
+    first = kernels[0]
+    assert first.target.siblings_printer is not None
+    parts = [(each.kernel, each.signature, each.comment) for each in kernels]
+    name = f"fusion_sibling_{first.scheduler}s_{short_name(first.schedule)}"
+    return first.target.siblings_printer(parts, name, wide_indices=wide_indices)
+
+
+def kernels_with(formulas: Formulas, params: Hashable, sizes: Evaluator, target: CodegenTarget) -> Iterator[Lowered]:
+    """The kernel that a GEMM has with these parameters, and then any that finish its work."""
+    scheduler = _scheduler(formulas, target)
+    kernel, others = _schedule(scheduler.NAME, scheduler.schedule, formulas, params, target)
+    assert kernel is not None
+    assert not others.before
+    yield kernel
+    for later in others.rest:
+        yield from kernels_for(later, sizes, target)
 
 
 def kernels_for(

@@ -63,6 +63,13 @@ class Launch:
     symbolic: Symbolic = ()
     """The launch's `Geometry`, if the plan is for a range of sizes."""
     flops: int = 0
+    siblings: tuple[Lowered, ...] = ()
+    """The GEMMs that run beside `kernel`, each in blocks of its own."""
+
+    @property
+    def summary(self) -> str:
+        """The schedule of its kernel, or those of all the siblings."""
+        return " | ".join(each.schedule.summary for each in (self.kernel, *self.siblings))
 
 
 @dataclass(frozen=True)

@@ -22,9 +22,10 @@ from fusion.ir.tensor import ExternCall, Input, ResultOf, Tensor
 from fusion.lowering.simt.signature import Signature
 from fusion.runtime.batching import LENGTH, Batch, batched
 from fusion.runtime.invariants import Invariant, WatchedSizes, ends_of_octaves, octave, size_range
-from fusion.runtime.kernels import Lowered, kernels_for, rounded_up
+from fusion.runtime.kernels import Lowered, kernels_for, kernels_with, rounded_up
 from fusion.runtime.plan import Allocate, Extern, Launch, Plan, Step, Symbolic, View, rewritten, with_frees
 from fusion.runtime.program import Fused, Program
+from fusion.runtime.siblings import Siblings, as_one_launch, with_siblings
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.partition.segmenter import library_operand
 from fusion.scheduler.schedule.buffers import Buffer
@@ -46,11 +47,14 @@ def make_plan(
 ) -> Plan:
     """Chooses kernels and lays out memory. With `for_class`, the plan is for a wide range of that class's sizes."""
     builder = _PlanBuilder(program, evaluate, for_class is not None, tuning)
-    for step in batched(program, lambda x: evaluate(x.numel) * x.dtype.itemsize):
+    work = list(batched(program, lambda x: evaluate(x.numel) * x.dtype.itemsize))
+    for step in with_siblings(work, program, evaluate, few_kernels=builder.few_kernels):
         if isinstance(step, ExternCall):
             builder.call(step, program.graph.results_of(step))
         elif isinstance(step, Batch):
             builder.batch(step)
+        elif isinstance(step, Siblings):
+            builder.siblings(step)
         else:
             builder.fused(step)
     results = tuple(builder.view(result.value, result.base) for result in program.results)
@@ -153,6 +157,21 @@ class _PlanBuilder:
             self.steps.append(_side_by_side(launches))
         for job in batch.jobs:
             self.settle(job)
+
+    def siblings(self, siblings: Siblings) -> None:
+        """Launches the GEMMs together, and then any kernel that finishes the work of one."""
+        together, later, is_wide = [], [], False
+        for step, config in siblings.members:
+            work, sizes, workspaces = step.work, self.sizes(step), dict[Buffer, int]()
+            assert isinstance(work, Formulas)
+            chosen_for = rounded_up(work, sizes, self.target) if self.few_kernels else sizes
+            gemm, *rest = kernels_with(work, config, chosen_for, self.target)
+            is_wide |= gemm.signature.needs_wide_indices(sizes)
+            together.append(self.launch(step, gemm, gemm.code(sizes), sizes, workspaces))
+            later += (self.launch(step, each, each.code(sizes), sizes, workspaces) for each in rest)
+        self.steps += (as_one_launch(together, wide_indices=is_wide), *later)
+        for step, _ in siblings.members:
+            self.settle(step)
 
     def kernels(self, formulas: Work, sizes: Evaluator, in_graph: Rewriter) -> Iterable[Lowered]:
         if not self.few_kernels:

@@ -16,6 +16,7 @@ from fusion.runtime.donation import overwriting_donations
 from fusion.runtime.plan import Launch, Plan
 from fusion.runtime.plan_builder import make_plan
 from fusion.runtime.program import Fused, Program, build_program, manual_program
+from fusion.runtime.siblings import Siblings, with_siblings
 from fusion.runtime.stats import COUNTS
 from fusion.scheduler.access import NOMINAL_BATCH
 from fusion.scheduler.device import Device, Processor
@@ -56,6 +57,12 @@ class Planner:
         if self.sm_count:
             target = replace(target, device=target.device.with_sm_count(self.sm_count))
         return self._program_for_class(call, target, specialization or self.specialize(call))
+
+    def joins_siblings(self, call: CheckedCall, target: CodegenTarget) -> bool:
+        """Whether the call's plan would have a launch of sibling GEMMs. No kernel is lowered to find that out."""
+        program = self.program(call, target)
+        steps = with_siblings(program.steps, program, call.evaluate, few_kernels=self.specializer.few_kernels)
+        return any(isinstance(step, Siblings) for step in steps)
 
     def specialize(self, call: CheckedCall) -> Specialization:
         return Specialization(self.specializer, call.arguments, call.evaluate, on_host=call.device.type == "cpu")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from fusion.backends.interface import CodegenTarget
@@ -23,8 +23,10 @@ from fusion.scheduler.attention.formulas import AttentionFormulas
 from fusion.scheduler.attention.formulate import formulate_attention
 from fusion.scheduler.formulas import Formulas, Interface
 from fusion.scheduler.formulate import formulate
+from fusion.scheduler.gemm.siblings import can_share_a_launch
 from fusion.scheduler.partition.dispatch import Dispatcher
 from fusion.scheduler.partition.segmenter import Cut, library_operand, segment_graph, stored_bytes
+from fusion.scheduler.partition.siblings import Access, sibling_runs
 from fusion.scheduler.schedule.manual.stages import ManualKernels, write_stages
 from fusion.scheduler.schedule.manual.tensors import ManualSchedule
 from fusion.scheduler.segment import Rejection, Segment
@@ -67,6 +69,27 @@ class Program:
         )
         return {tuple(positions[x] for x in bases): why for bases, why in calls if bases.keys() <= positions.keys()}
 
+    def access(self, step: Fused | ExternCall) -> Access:
+        """The memory that a step uses. A value that is written in place counts as the tensor that it overwrites."""
+        operands: list[Tensor] = []
+        if isinstance(step, ExternCall):
+            written = self.graph.results_of(step)
+            touched = [*written, *(library_operand(x, self.layouts) for x in step.tensors)]
+        else:
+            tensors, work = step.interface.tensors, step.work
+            names = [buffer.name for buffer in work.written] if isinstance(work, Formulas) else tensors
+            touched, written = list(tensors.values()), [tensors[name] for name in names]
+            if isinstance(work, Formulas) and work.contraction and not step.fallback and can_share_a_launch(work):
+                operands = [tensors[x.attr.name] for x in work.contraction.loads]
+        return Access(*(frozenset(self._homes.get(x, x) for x in each) for each in (touched, written, operands)))
+
+    @functools.cached_property
+    def _homes(self) -> dict[Tensor, Tensor]:
+        homes: dict[Tensor, Tensor] = {}
+        for step in (each for each in self.steps if isinstance(each, Fused)):
+            homes.update((x, homes.get(home, home)) for x, home in step.in_place.items())
+        return homes
+
 
 def build_program(
     specialized: Graph,
@@ -82,13 +105,19 @@ def build_program(
     """
     dispatcher = dispatcher or Dispatcher(target)
     program = _cut(specialized, sizes, target, dispatcher)
-    while dispatcher.reconsider(_kernels(program), _required(program), program.cuts, sizes):
+    while dispatcher.reconsider(_kernels(program.steps), _siblings(program), _required(program), program.cuts, sizes):
         program = _cut(specialized, sizes, target, dispatcher)
     return replace(program, steps=list(map(_batch_invariant, program.steps))) if batch_invariant else program
 
 
-def _kernels(program: Program) -> list[tuple[Formulas, Interface]]:
-    return [(x.work, x.interface) for x in program.steps if isinstance(x, Fused) and isinstance(x.work, Formulas)]
+def _kernels(steps: Iterable[Fused | ExternCall]) -> list[tuple[Formulas, Interface]]:
+    return [(x.work, x.interface) for x in steps if isinstance(x, Fused) and isinstance(x.work, Formulas)]
+
+
+def _siblings(program: Program) -> Iterator[list[tuple[Formulas, Interface]]]:
+    """The sets of GEMM kernels that could share a launch."""
+    for run in sibling_runs(list(map(program.access, program.steps))):
+        yield _kernels(program.steps[position] for position in run.siblings)
 
 
 def _required(program: Program) -> Iterator[Tensor]:

@@ -37,12 +37,15 @@ class KernelReport:
     flops: int = 0
     """The floating-point operations on tensor cores, without the savings of a mask."""
     _lowered: Lowered | None = field(default=None, compare=False, repr=False)
+    _siblings: tuple[Lowered, ...] = field(default=(), compare=False, repr=False)
 
     def passes(self) -> dict[str, str]:
-        """The kernel's IR after each pass of lowering, in order."""
-        lowered = self._lowered
-        kernels = lower_pass_by_pass(lowered.schedule, lowered.target.simt_passes) if lowered else ()
-        return {name: format_kernel(kernel) for name, kernel in kernels}
+        """The kernel's IR after each pass of lowering, in order. Sibling GEMMs follow each other."""
+        texts: dict[str, list[str]] = {}
+        for lowered in (self._lowered, *self._siblings) if self._lowered else ():
+            for name, kernel in lower_pass_by_pass(lowered.schedule, lowered.target.simt_passes):
+                texts.setdefault(name, []).append(format_kernel(kernel))
+        return {name: "\n".join(kernels) for name, kernels in texts.items()}
 
 
 @dataclass(frozen=True)
@@ -119,14 +122,15 @@ def report_plan(backend: str, device: str, program: Program, plan: Plan) -> Repo
         KernelReport(
             x.code.name,
             x.kernel.scheduler,
-            x.kernel.schedule.summary,
+            x.summary,
             x.code.source,
             x.grid,
             x.code.block,
             x.bytes_moved,
-            x.jobs,
+            x.jobs + len(x.siblings),
             x.flops,
             x.kernel,
+            x.siblings,
         )
         for x in plan.launches
     )
@@ -151,7 +155,7 @@ def _lines(step: Step) -> Iterator[str]:
         case Launch():
             others = f" and {_counted(step.jobs - 1, 'more job')}" * (step.jobs > 1)
             yield f"launch {step.code.name}({_slots(step.slots[:: step.jobs])}){others}"
-            yield f"    {step.kernel.schedule.summary}"
+            yield from (f"    {each.schedule.summary}" for each in (step.kernel, *step.siblings))
             blocks, threads = _counted(math.prod(step.grid), "block"), _counted(math.prod(step.code.block), "thread")
             yield f"    {blocks} of {threads}, moving {step.bytes_moved:,} bytes"
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import itertools
+import math
+from collections.abc import Mapping, Sequence
 
 from fusion.backends.code import KernelCode
 from fusion.backends.job_table import JobTable
@@ -12,7 +14,6 @@ from fusion.lowering.simt.kernel import Block, Effect, For, If, Kernel, Move, St
 from fusion.lowering.simt.signature import Signature
 from fusion.scheduler.schedule.buffers import LOCAL, Buffer
 from fusion.scheduler.schedule.nest import THREADS, ParallelType
-from fusion.scheduler.tma import TensorMap
 
 _BUILTINS = {
     ParallelType.block_x: "threadIdx.x",
@@ -30,44 +31,99 @@ def print_kernel(
     kernel: Kernel, signature: Signature, name: str, comment: str, *, wide_indices: bool, capacity: int | None = None
 ) -> KernelCode:
     """With a `capacity`, the kernel runs up to that many jobs, and takes a table of their arguments."""
-    maps = {each: f"{each.view.buffer.name}_map{number}" for number, each in enumerate(signature.maps)}
-    printer = _Printer(maps, keeps_loop_names=kernel.is_tile_program)
-    x, y, z = (int(kernel.extent(dimension).value) for dimension in THREADS)
-    cluster = int(kernel.extent(ParallelType.cluster).value)
+    printer, (block, cluster) = _Printer(kernel, signature), _launch_shape(kernel)
     index_type = "i64" if wide_indices else "i32"
     parameters = list(parameters_of(signature, index_type))
     declared = [f"{each.type} {each.name}" for each in parameters]
     declared += (f"TENSOR_MAP {name}" for name in printer.maps.values())
-    attributes = f"KERNEL({x * y * z}, {kernel.schedule.min_blocks})" + f" CLUSTER({cluster})" * (cluster > 1)
 
     printer.comment(comment)
-    printer.lines += ["#define USES_WGMMA"] * kernel.is_tile_program
-    printer.lines += ['#include "prelude.cuh"', *['#include "jobs.cuh"'] * (capacity is not None)]
-    printer.lines += ['#include "tile.cuh"'] * (kernel.is_tile_program or bool(maps))
-    printer.lines += [f"using index_t = {index_type};", ""]
+    printer.preamble(index_type, has_jobs=capacity is not None)
     if capacity is None:
-        printer.line(attributes)
-        header, block_index = f"void {name}({', '.join(declared)})", "blockIdx.x"
+        printer.line(_attributes(kernel))
+        printer.function(f"void {name}({', '.join(declared)})", "blockIdx.x")
     else:
-        header, block_index = f"INLINE void run_job({', '.join(['u32 block', *declared])})", "block"
-    with printer.scope(header):
-        printer.launch_indices(kernel, cluster, block_index)
-        printer.shared_memory(signature.shared)
-        printer.body(kernel.body)
+        printer.function(f"INLINE void run_job({', '.join(['u32 block', *declared])})", "block")
     formats, table = "".join(each.format for each in parameters), None
     if capacity is not None:
-        printer.job_kernel(attributes, name, parameters, capacity)
+        printer.job_kernel(_attributes(kernel), name, parameters, capacity)
         names = (*(each.name for each in parameters), "first_block")
         formats, table = "s", JobTable(capacity, names, f"{formats}I", fixed=len(signature.sizes) + 1)
     return KernelCode(
-        name, printer.text, formats, (x, y, z), cluster, signature.shared_bytes, table=table, maps=len(signature.maps)
+        name, printer.text, formats, block, cluster, signature.shared_bytes, table=table, maps=len(signature.maps)
     )
 
 
+def print_siblings(parts: Sequence[tuple[Kernel, Signature, str]], name: str, *, wide_indices: bool) -> KernelCode:
+    """Each tile program becomes a function. The entry point calls the one that the block belongs to.
+
+    Its parameters are the tensors of all the programs, then their values, their sizes, the first block of each program
+    after the first, and their tensor maps. All the programs lay out shared memory from its start.
+    """
+    first, index_type = parts[0][0], "i64" if wide_indices else "i32"
+    assert all(_launch_shape(kernel) == _launch_shape(first) for kernel, _, _ in parts)
+    entry = _Printer(first, parts[0][1])
+    entry.comment(f"Runs {len(parts)} independent GEMMs side by side, each in blocks of its own.")
+    entry.preamble(index_type, has_jobs=False)
+    tensors, values, sizes, maps = (list[Parameter]() for _ in range(4))
+    calls = []
+    for number, (kernel, signature, comment) in enumerate(parts):
+        printer = _Printer(kernel, signature)
+        own = [*parameters_of(signature, index_type)]
+        own += (Parameter("const TensorMap&", each, "") for each in printer.maps.values())
+        printer.comment(comment)
+        declared = ", ".join(["u32 block", *(f"{each.type} {each.name}" for each in own)])
+        printer.function(f"INLINE void gemm{number}({declared})", "block")
+        entry.lines += (*printer.lines, "")
+
+        passed = [each._replace(name=f"gemm{number}_{each.name}") for each in own]
+        block = "blockIdx.x" + f" - gemm{number}_first_block" * (number > 0)
+        calls.append(f"gemm{number}({', '.join([block, *(each.name for each in passed)])});")
+        remaining = iter(passed)
+        tensors += itertools.islice(remaining, len(signature.tensors))
+        values += itertools.islice(remaining, len(signature.values))
+        sizes += itertools.islice(remaining, len(signature.sizes))
+        maps += (each._replace(type="TENSOR_MAP") for each in remaining)
+    starts = [Parameter("i32", f"gemm{number}_first_block", "i") for number in range(1, len(parts))]
+    parameters = [*tensors, *values, *sizes, *starts, *maps]
+    tests = [*(f"if (i32(blockIdx.x) < {each.name}) " for each in starts), ""]
+    entry.line(_attributes(first))
+    with entry.scope(f"void {name}({', '.join(f'{each.type} {each.name}' for each in parameters)})"):
+        for number, (test, call) in enumerate(zip(tests, calls, strict=True)):
+            entry.line("else " * (number > 0) + test + call)
+    formats, shared_bytes = "".join(x.format for x in parameters), max(x.shared_bytes for _, x, _ in parts)
+    return KernelCode(name, entry.text, formats, *_launch_shape(first), shared_bytes, maps=len(maps))
+
+
+def _launch_shape(kernel: Kernel) -> tuple[tuple[int, int, int], int]:
+    """The threads of a block along each dimension, and the blocks of a cluster."""
+    x, y, z = (int(kernel.extent(dimension).value) for dimension in THREADS)
+    return (x, y, z), int(kernel.extent(ParallelType.cluster).value)
+
+
+def _attributes(kernel: Kernel) -> str:
+    block, cluster = _launch_shape(kernel)
+    return f"KERNEL({math.prod(block)}, {kernel.schedule.min_blocks})" + f" CLUSTER({cluster})" * (cluster > 1)
+
+
 class _Printer(StatementPrinter):
-    def __init__(self, maps: dict[TensorMap, str], *, keeps_loop_names: bool) -> None:
+    def __init__(self, kernel: Kernel, signature: Signature) -> None:
         super().__init__()
-        self.maps, self.keeps_loop_names = maps, keeps_loop_names
+        self.kernel, self.signature = kernel, signature
+        self.maps = {each: f"{each.view.buffer.name}_map{number}" for number, each in enumerate(signature.maps)}
+
+    def preamble(self, index_type: str, *, has_jobs: bool) -> None:
+        self.lines += ["#define USES_WGMMA"] * self.kernel.is_tile_program
+        self.lines += ['#include "prelude.cuh"', *['#include "jobs.cuh"'] * has_jobs]
+        self.lines += ['#include "tile.cuh"'] * (self.kernel.is_tile_program or bool(self.maps))
+        self.lines += [f"using index_t = {index_type};", ""]
+
+    def function(self, header: str, block: str) -> None:
+        """The kernel's body. `block` is the expression that gives the block's index along the grid's x dimension."""
+        with self.scope(header):
+            self.launch_indices(self.kernel, _launch_shape(self.kernel)[1], block)
+            self.shared_memory(self.signature.shared)
+            self.body(self.kernel.body)
 
     def job_kernel(self, attributes: str, name: str, parameters: list[Parameter], capacity: int) -> None:
         """The entry point, in which a block finds its job and calls `run_job` on that row of the table."""
@@ -102,7 +158,7 @@ class _Printer(StatementPrinter):
 
     def loop_name(self, loop: For) -> str:
         """A tile program names its loops. Names in a loop nest spell out its transforms, and are too long."""
-        return loop.index.name if self.keeps_loop_names else super().loop_name(loop)
+        return loop.index.name if self.kernel.is_tile_program else super().loop_name(loop)
 
     def loop(self, loop: For) -> None:
         extent = loop.index.args[0]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from fusion.backends.cuda.printer import print_kernel
+from fusion.backends.cuda.printer import print_kernel, print_siblings
 from fusion.backends.interface import CodegenTarget
 from fusion.lowering import GPU_PASSES
 from fusion.scheduler import gemm
@@ -48,4 +48,5 @@ def gpu_target(device: Device) -> CodegenTarget:
         costs=HOPPER_COSTS if is_hopper else None,
         simt_passes=GPU_PASSES,
         printer=print_kernel,
+        siblings_printer=print_siblings,
     )

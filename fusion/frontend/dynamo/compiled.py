@@ -40,6 +40,8 @@ class KnownRegions:
     executors: dict[Hashable, Executor] = field(default_factory=dict)
     answers: dict[Hashable, dict[tuple[int, ...], str]] = field(default_factory=dict)
     """The matmuls that each executor leaves to a library, for each set of layouts."""
+    sharing: dict[Hashable, bool] = field(default_factory=dict)
+    """Whether each executor runs sibling matmuls in one launch, for each set of layouts."""
 
 
 class CompiledGraph:
@@ -62,8 +64,8 @@ class CompiledGraph:
         self.imported = Imported(graph, options, failures.importing, is_backward=is_backward)
         self._options, self._failures, self._roots = options, failures, Roots(self.imported)
         known = known or KnownRegions()
-        self._executors, self._answers = known.executors, known.answers
-        taken = offer_matmuls(self._roots, self._left_to_library)
+        self._executors, self._answers, self._sharing = known.executors, known.answers, known.sharing
+        taken = offer_matmuls(self._roots, self._left_to_library, self._shares_a_launch)
         regions = donate(self._roots, list(place(self._roots, taken)))
         self.regions = {region: self._executor(region) for region in regions}
 
@@ -121,6 +123,14 @@ class CompiledGraph:
         reasons = {tuple(region.arguments[n] for n in inputs): why for inputs, why in self._answers[key].items()}
         forms = self.imported.matmuls
         return {x: reasons[forms[x].operands] for x in region.matmuls if forms[x].operands in reasons}
+
+    def _shares_a_launch(self, region: Region) -> bool:
+        """Whether some of the region's matmuls run side by side in one launch, at the traced sizes."""
+        executor = self._executor(region)
+        if (key := (executor, *map(self._layout, region.arguments))) not in self._sharing:
+            with unset_fake_temporarily():
+                self._sharing[key] = executor.joins_siblings(self.examples(region), self.imported.device)
+        return self._sharing[key]
 
     def _layout(self, x: Operand) -> Hashable:
         return None if isinstance(x, Scalar) else self._traced(x) if isinstance(x, Input) else self._roots.orders[x]

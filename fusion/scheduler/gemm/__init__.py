@@ -52,7 +52,7 @@ class _Scored(NamedTuple):
 def accept(formulas: Formulas) -> Rejection | None:
     if isinstance(unswapped := analyze(formulas, False), Rejection):
         return unswapped
-    if any(has_candidate(problem, swap_ab) for swap_ab, problem in _orientations(formulas)):
+    if any(has_candidate(problem, swap_ab) for swap_ab, problem in orientations(formulas)):
         return None
     return Rejection("no tile has room for its accumulator beside the values that its columns need")
 
@@ -60,9 +60,7 @@ def accept(formulas: Formulas) -> Rejection | None:
 def choose(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> GemmConfig:
     given = _sizes(formulas, sizes, target)
     config = _choose(formulas, given, target).config
-    if isinstance(sizes, TopOfRange) and not (
-        formulas.rows.extent.is_constant or _problem(formulas).contraction.groups
-    ):
+    if _serves_range(formulas, sizes):
         config = _best_for_range(formulas, config, given, target)
     return _with_tile_order(formulas, config, given, target)
 
@@ -82,7 +80,7 @@ def schedule(formulas: Formulas, params: GemmConfig) -> Scheduled:
 def alternatives(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> list[GemmConfig]:
     """Every configuration that can run, best first."""
     given, problem = _sizes(formulas, sizes, target), _problem(formulas)
-    most = ceil_div(given.k, problem.tile_k) // LEAST_K_TILES if _can_split_k(problem) else 1
+    most = ceil_div(given.k, problem.tile_k) // LEAST_K_TILES if can_split_k(problem) else 1
     shapes = _shapes(formulas, target, [n for n in SPLIT_K if n <= max(most, 1)])
     scored = filter(None, (_score(*each, given, target) for each in shapes))
     return [_with_tile_order(formulas, x.config, given, target) for x in sorted(scored, key=lambda x: x.cycles)]
@@ -133,7 +131,7 @@ def _choose(formulas: Formulas, sizes: Sizes, target: Target[Device]) -> _Scored
     bare = _bare(formulas)
     k_tiles, fewest_tiles = ceil_div(sizes.k, _problem(bare).tile_k), ceil_div(sizes.elements, 2 * MMA_M * MAX_TILE_N)
     useful = [n for n in SPLIT_K[1:] if n * LEAST_K_TILES <= k_tiles and n * fewest_tiles <= 2 * target.device.sm_count]
-    may_split = useful and not formulas.batch_invariant and _can_split_k(_problem(bare))
+    may_split = useful and not formulas.batch_invariant and can_split_k(_problem(bare))
     split_k = _best(bare, sizes, target, [1, *useful]).config.split_k if may_split else 1
     return _best(formulas, sizes, target, [split_k])
 
@@ -141,17 +139,32 @@ def _choose(formulas: Formulas, sizes: Sizes, target: Target[Device]) -> _Scored
 @functools.lru_cache(maxsize=4096)
 def _best_for_range(formulas: Formulas, best: GemmConfig, top: Sizes, target: Target[Device]) -> GemmConfig:
     """The large tiles that are `best` at the top of a range of M may leave half the device idle further down."""
-    samples = [top._replace(m=math.ceil(top.m * share)) for share in RANGE_SAMPLES]
+    samples = _range_below(top)
 
     def mean_cycles(config: GemmConfig) -> float:
         problem = _problem(formulas, config.swap_ab)
-        return statistics.geometric_mean(_estimate(problem, config, each, target).total() for each in samples)
+        return statistics.geometric_mean(estimate(problem, config, each, target).total() for each in samples)
 
     others = (_best(formulas, each, target, [best.split_k]).config for each in samples[:2])
     return min((best, *others), key=mean_cycles)
 
 
-def _can_split_k(problem: GemmProblem) -> bool:
+def sizes_served(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> tuple[Sizes, ...]:
+    """The sizes at which a kernel that is chosen for `sizes` should be fast, smallest first."""
+    top = _sizes(formulas, sizes, target)
+    return _range_below(top) if _serves_range(formulas, sizes) else (top,)
+
+
+def _serves_range(formulas: Formulas, sizes: Evaluator) -> bool:
+    has_one_m = formulas.rows.extent.is_constant or _problem(formulas).contraction.groups
+    return isinstance(sizes, TopOfRange) and not has_one_m
+
+
+def _range_below(top: Sizes) -> tuple[Sizes, ...]:
+    return tuple(top._replace(m=math.ceil(top.m * share)) for share in RANGE_SAMPLES)
+
+
+def can_split_k(problem: GemmProblem) -> bool:
     return not (problem.contraction.groups or problem.other_terms)
 
 
@@ -159,7 +172,7 @@ def _best(formulas: Formulas, sizes: Sizes, target: Target[Device], split_ks: li
     """Branch and bound: fitting a shape takes far longer than estimating it, so only likely winners are fitted."""
     shapes = list(_shapes(formulas, target, split_ks))
     bounds = [
-        (_needs_too_many_sms(shape, sizes, target.device), _estimate(problem, shape, sizes, target).lower_bound(), n)
+        (_needs_too_many_sms(shape, sizes, target.device), estimate(problem, shape, sizes, target).lower_bound(), n)
         for n, (problem, shape) in enumerate(shapes)
     ]
     found: dict[tuple[bool, float, int], _Scored] = {}
@@ -176,16 +189,16 @@ def _shapes(
     formulas: Formulas, target: Target[Device], split_ks: list[int]
 ) -> Iterator[tuple[GemmProblem, GemmConfig]]:
     assert target.atoms is not None
-    for (swap_ab, problem), split_k in itertools.product(_orientations(formulas), split_ks):
+    for (swap_ab, problem), split_k in itertools.product(orientations(formulas), split_ks):
         yield from ((problem, shape) for shape in candidates(problem, swap_ab, split_k, target.device, target.atoms))
 
 
 def _score(problem: GemmProblem, shape: GemmConfig, sizes: Sizes, target: Target[Device]) -> _Scored | None:
     config = fit(problem, shape, target.device)
-    return None if config is None else _Scored(_estimate(problem, config, sizes, target).total(), config)
+    return None if config is None else _Scored(estimate(problem, config, sizes, target).total(), config)
 
 
-def _estimate(problem: GemmProblem, config: GemmConfig, sizes: Sizes, target: Target[Device]) -> Estimate:
+def estimate(problem: GemmProblem, config: GemmConfig, sizes: Sizes, target: Target[Device]) -> Estimate:
     assert target.costs is not None
     return Estimate(problem, config, sizes.for_kernel(config.swap_ab), target.device, target.costs)
 
@@ -193,8 +206,8 @@ def _estimate(problem: GemmProblem, config: GemmConfig, sizes: Sizes, target: Ta
 @functools.lru_cache(maxsize=4096)
 def _with_tile_order(formulas: Formulas, config: GemmConfig, sizes: Sizes, target: Target[Device]) -> GemmConfig:
     """Fills in the parameters of the tile scheduler that depend on the sizes."""
-    estimate = _estimate(_problem(formulas, config.swap_ab), config, sizes, target)
-    return replace(config, m_tiles_per_cta=estimate.best_m_tiles_per_cta(), partitions=estimate.best_partitions())
+    chosen = estimate(_problem(formulas, config.swap_ab), config, sizes, target)
+    return replace(config, m_tiles_per_cta=chosen.best_m_tiles_per_cta(), partitions=chosen.best_partitions())
 
 
 def _needs_too_many_sms(config: GemmConfig, sizes: Sizes, device: Device) -> bool:
@@ -204,7 +217,7 @@ def _needs_too_many_sms(config: GemmConfig, sizes: Sizes, device: Device) -> boo
     return config.split_k > 1 and tiles * config.split_k > device.usable_sms(config.split_k)
 
 
-def _orientations(formulas: Formulas) -> Iterator[tuple[bool, GemmProblem]]:
+def orientations(formulas: Formulas) -> Iterator[tuple[bool, GemmProblem]]:
     """Each value of `swap_ab` that the kernel supports for these formulas, with the problem that results."""
     problems = ((swap_ab, analyze(formulas, swap_ab)) for swap_ab in (False, True))
     return ((swap_ab, problem) for swap_ab, problem in problems if isinstance(problem, GemmProblem))
@@ -260,5 +273,5 @@ def _fine_class(axis: Axis, sizes: Evaluator) -> int:
 def _is_worth_a_kernel(bare: Formulas, fine: Sizes, coarse: Sizes, target: Target[Device]) -> bool:
     """With few waves, the tiles that suit the largest size of a class may leave much of the device idle at another."""
     shared = _choose(bare, coarse, target).config
-    cycles = _estimate(_problem(bare, shared.swap_ab), shared, fine, target).total()
+    cycles = estimate(_problem(bare, shared.swap_ab), shared, fine, target).total()
     return cycles > WORTH_A_KERNEL * _choose(bare, fine, target).cycles

@@ -81,7 +81,7 @@ def fit(problem: GemmProblem, config: GemmConfig, device: Device) -> GemmConfig 
     if config.stages < LEAST_STAGES or _split_k_bytes(problem, config) > config.stages * problem.stage_bytes(config):
         return None
     persistent = None if config.split_k > 1 else clusters
-    return replace(config, raster_swizzle=_raster_swizzle(problem, config, clusters), persistent_clusters=persistent)
+    return replace(config, raster_swizzle=raster_swizzle(problem, config, clusters), persistent_clusters=persistent)
 
 
 def _tile_shapes(problem: GemmProblem, swap_ab: bool, split_k: int, atoms: Atoms) -> Iterator[GemmConfig]:
@@ -201,7 +201,7 @@ def _split_k_bytes(problem: GemmProblem, config: GemmConfig) -> int:
     return warps * WARP * WORD_BYTES * problem.accumulator_registers(config)
 
 
-def _raster_swizzle(problem: GemmProblem, config: GemmConfig, clusters: int) -> int:
+def raster_swizzle(problem: GemmProblem, config: GemmConfig, clusters: int) -> int:
     """The power of two that makes one wave of tiles nearly square, which minimises what it reads of A and B."""
     rows, columns = config.tile_m * len(problem.a), config.tile_n * len(problem.b)
     side = math.sqrt(clusters * columns * config.cluster_n / (rows * config.cluster_m))

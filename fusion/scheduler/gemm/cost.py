@@ -47,6 +47,11 @@ class Sizes(NamedTuple):
     def longer_by(self, k: int) -> Sizes:
         return self._replace(k=self.k + k)
 
+    def tiles(self, config: GemmConfig) -> int:
+        """The number of cluster tiles, if these are a kernel's own sizes and it has no groups along M."""
+        rows, columns = config.tile_m * config.cluster_m, config.tile_n * config.cluster_n
+        return self.batch * ceil_div(self.m, rows) * ceil_div(self.n, columns)
+
     @property
     def elements(self) -> int:
         return self.batch * self.m * self.n
@@ -73,6 +78,17 @@ class _Traffic(NamedTuple):
     zero_filled_rows: float
 
 
+class Pace(NamedTuple):
+    """The time of the tiles of one cluster, without the launch and without waiting for DRAM."""
+
+    each_tile: float
+    tail: float
+    """The part of the last epilogue that no mainloop hides."""
+
+    def after(self, waves: float) -> float:
+        return waves * self.each_tile + self.tail
+
+
 @dataclass(frozen=True)
 class Estimate:
     """The time of one kernel, part by part. The sizes are the kernel's own, after any swap of A and B."""
@@ -88,26 +104,54 @@ class Estimate:
 
     def lower_bound(self) -> float:
         """The total with an epilogue that is staged at no cost. It needs only the tile shape and the stages."""
-        return self._total(self._least_epilogue(max(self.costs.staged_bytes, self.costs.direct_bytes)))
+        return self._total(self._free_epilogue())
+
+    def pace(self, busy_sms: float, *, lower_bound: bool = False) -> Pace:
+        """The pace of each cluster while this many SMs share L2, whatever kernel they run."""
+        waves = self._tiles_and_waves(self._resident)[1]
+        return self._pace(self._free_epilogue() if lower_bound else self._epilogue(), busy_sms, waves)
+
+    @property
+    def _resident(self) -> int:
+        return self.device.usable_sms(self.config.cluster_size) // self.config.cluster_size
 
     def _total(self, epilogue: float) -> float:
-        config, costs = self.config, self.costs
-        resident = self.device.usable_sms(config.cluster_size) // config.cluster_size
+        resident = self._resident
         tiles, waves = self._tiles_and_waves(resident)
-        busy_sms = min(tiles, resident) * config.cluster_size
-        k_tiles = ceil_div(ceil_div(self.sizes.k, self.problem.tile_k), config.split_k)
-        mainloop = self._k_tile(busy_sms, waves) * k_tiles
+        busy_sms = min(tiles, resident) * self.config.cluster_size
+        pace = self._pace(epilogue, busy_sms, waves)
         if waves > 1:
-            waves -= costs.idle_wave * (waves - tiles / resident)
-        if config.pingpong:
-            each = max(mainloop + costs.pingpong_contention * epilogue, (mainloop + epilogue) / 2)
-            compute = waves * each + (1 - costs.pingpong_contention) * epilogue
-        else:
-            compute = waves * (mainloop + epilogue)
+            waves -= self.costs.idle_wave * (waves - tiles / resident)
+        return self._launch(pace.after(waves), self._dram(), epilogue, busy_sms)
+
+    def _pace(self, epilogue: float, busy_sms: float, waves: float) -> Pace:
+        k_tiles = ceil_div(ceil_div(self.sizes.k, self.problem.tile_k), self.config.split_k)
+        mainloop, contention = self._k_tile(busy_sms, waves) * k_tiles, self.costs.pingpong_contention
+        if self.config.pingpong:
+            return Pace(max(mainloop + contention * epilogue, (mainloop + epilogue) / 2), (1 - contention) * epilogue)
+        return Pace(mainloop + epilogue, 0)
+
+    def _launch(self, compute: float, dram: float, epilogue: float, busy_sms: float) -> float:
+        """The time of a launch whose slowest cluster needs `compute`, and whose bytes need `dram` at the full rate."""
+        config, costs = self.config, self.costs
         not_overlapped = costs.split_k_idle * epilogue * (config.split_k > 1)
-        dram = self._dram() * (self.device.sm_count / busy_sms) ** costs.idle_dram
+        dram *= (self.device.sm_count / busy_sms) ** costs.idle_dram
         launch = costs.launch + costs.cluster_launch * (config.cluster_size > 1)
         return launch + _soft_maximum(4, compute - not_overlapped, dram) + not_overlapped
+
+    @staticmethod
+    def side_by_side(siblings: Sequence[Estimate]) -> float:
+        """The time of one launch in which each GEMM has clusters of its own. All share L2 and DRAM."""
+        tiles = [each.sizes.tiles(each.config) for each in siblings]
+        clusters = [min(own, x.config.persistent_clusters or own) for own, x in zip(tiles, siblings, strict=True)]
+        busy_sms, dram = sum(clusters) * siblings[0].config.cluster_size, sum(each._dram() for each in siblings)
+        # Clusters that are not persistent may be more than the device holds at a time.
+        rounds = ceil_div(sum(clusters), siblings[0]._resident)
+        busy_sms = min(busy_sms, siblings[0].device.sm_count)
+        return max(
+            x._launch(x.pace(busy_sms).after(rounds * waves), dram, x._epilogue(), busy_sms)
+            for x, waves in zip(siblings, map(ceil_div, tiles, clusters), strict=True)
+        )
 
     def best_m_tiles_per_cta(self) -> int:
         """With more tiles, a CTA starts on new columns less often, but more CTAs idle at the end of the kernel."""
@@ -127,10 +171,10 @@ class Estimate:
         """The numbers of cluster tiles and of waves. With groups along M, both are expected values."""
         config, sizes, groups = self.config, self.sizes, self.problem.contraction.groups
         rows = config.tile_m * config.cluster_m
-        across = sizes.batch * ceil_div(sizes.n, config.tile_n * config.cluster_n)
         if groups is None or groups.grouping.by is GroupedBy.K:
-            tiles = ceil_div(sizes.m, rows) * across
+            tiles = sizes.tiles(config)
             return tiles, ceil_div(tiles, resident)
+        across = sizes.batch * ceil_div(sizes.n, config.tile_n * config.cluster_n)
         padding = (rows - math.gcd(groups.grouping.alignment, rows)) / 2
         mean = max(sizes.m + padding, rows, groups.grouping.alignment) / rows * across
         return mean, max(mean / resident + 0.5, 1) if sizes.m > rows else math.ceil(mean / resident)
@@ -215,6 +259,9 @@ class Estimate:
         subtile = costs.subtile + costs.subtile_input * has_inputs / stages if stages else 0
         least = self._least_epilogue(costs.staged_bytes if stages else costs.direct_bytes)
         return least + config.tile_m * config.tile_n * self._short_rows() + config.subtiles * subtile
+
+    def _free_epilogue(self) -> float:
+        return self._least_epilogue(max(self.costs.staged_bytes, self.costs.direct_bytes))
 
     def _least_epilogue(self, bandwidth: float) -> float:
         """The part of the epilogue's time that does not depend on how a tile is cut into subtiles."""

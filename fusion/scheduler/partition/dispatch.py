@@ -2,16 +2,17 @@
 
 With "auto", each matmul that a kernel could run is first segmented as ours, so the schedulers say what fuses into it.
 The cost model then compares that kernel with cuBLAS and a separate epilogue. A matmul that loses goes back to the
-library, as an `ExternMatmul` that carries the reason, and the graph is segmented again.
+library, as an `ExternMatmul` that carries the reason, and the graph is segmented again. It stays ours if it gains
+enough from sharing a launch with its siblings.
 """
 
 from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
@@ -28,6 +29,7 @@ from fusion.ir.tensor import ExternMatmul, Matmul, Tensor
 from fusion.scheduler import gemm
 from fusion.scheduler.attention.choice import AttentionCall, library_is_faster, unfit_types
 from fusion.scheduler.formulas import Formulas, Interface
+from fusion.scheduler.gemm.siblings import Sibling, join
 from fusion.scheduler.partition.attention_form import with_attention_nodes
 from fusion.scheduler.partition.gemm_form import as_gemm, call_as_gemm
 from fusion.scheduler.partition.segmenter import Cut, stored_bytes
@@ -41,6 +43,13 @@ LEAST_GAIN = 1.02
 """The estimated speedup below which a matmul stays in the library. The estimates are no more accurate than this."""
 
 Kernel: TypeAlias = tuple[Formulas, Interface]
+
+
+class _Loss(NamedTuple):
+    """Why a GEMM is not worth a launch of its own, and its estimated speedup over the library."""
+
+    reason: str
+    speedup: float = 1
 
 
 def checked_matmul(choice: str) -> str:
@@ -122,27 +131,47 @@ class Dispatcher:
         return simplify(graph.rewritten(rule))
 
     def reconsider(
-        self, kernels: Sequence[Kernel], required: Iterable[Tensor], cuts: Iterable[Cut], sizes: Evaluator
+        self,
+        kernels: Sequence[Kernel],
+        siblings: Iterable[Sequence[Kernel]],
+        required: Iterable[Tensor],
+        cuts: Iterable[Cut],
+        sizes: Evaluator,
     ) -> bool:
         """Gives back the matmuls that gain too little from what fused into them, and returns whether there were any.
 
-        `kernels` and `cuts` are what the segmenter made of the assigned graph. `required` has the values that the
-        caller or a library reads.
+        `kernels` and `cuts` are what the segmenter made of the assigned graph, and `siblings` are the sets of kernels
+        that could share a launch. `required` has the values that the caller or a library reads.
         """
         before, why_stored = len(self._given_back), {cut.value: cut.reason for cut in cuts}
         readers = Counter(x for work, names in kernels if work.contraction is None for x in names.tensors.values())
         in_gemms = Counter(x for work, names in kernels if work.contraction for x in names.tensors.values())
         needed = {*required, *(x for x, count in in_gemms.items() if count > 1)}
+        losers: dict[Interface, _Loss] = {}
         for work, names in (each for each in kernels if each[1].origins):
             if gemm.library_can_run(work) and self._accumulating.isdisjoint(names.origins):
                 obstacle = why_stored.get(names.tensors[work.stores[0].buffer.name])
                 reason = "nothing fuses into it that cuBLAS cannot do" + (f": {obstacle}" if obstacle else "")
-            elif self._speedup(work, names, readers, needed, sizes) < LEAST_GAIN:
-                reason = "cuBLAS and a separate kernel should be faster"
-            else:
-                continue
-            self._given_back.update(dict.fromkeys(names.origins, reason))
+                losers[names] = _Loss(reason)
+            elif (speedup := self._speedup(work, names, readers, needed, sizes)) < LEAST_GAIN:
+                losers[names] = _Loss("cuBLAS and a separate kernel should be faster", speedup)
+        kept = {names for each in siblings for names in self._sharing_a_launch(each, losers, sizes)} if losers else ()
+        for names, loss in losers.items():
+            if names not in kept:
+                self._given_back.update(dict.fromkeys(names.origins, loss.reason))
         return len(self._given_back) > before
+
+    def _sharing_a_launch(
+        self, siblings: Sequence[Kernel], losers: Mapping[Interface, _Loss], sizes: Evaluator
+    ) -> list[Interface]:
+        """The siblings that are faster in one launch than each in its own kernel or, if it loses, in the library."""
+        if not any(names in losers for _, names in siblings):
+            return []
+        offered = []
+        for work, names in siblings:
+            sibling = Sibling.at(work, names.sizes(sizes), self.target)
+            offered.append(sibling.against_library(losers[names].speedup) if names in losers else sibling)
+        return [siblings[position][1] for position in join(tuple(offered), self.target)]
 
     def _for_call(self, x: ExternMatmul, number: int, layouts: Layouts) -> Tensor | Rejection:
         if number in self._given_back:
