@@ -160,7 +160,7 @@ class _PlanBuilder:
 
     def siblings(self, siblings: Siblings) -> None:
         """Launches the GEMMs together, and then any kernel that finishes the work of one."""
-        together, later, is_wide = [], [], False
+        together, later, is_wide = list[Launch](), list[Launch](), False
         for step, config in siblings.members:
             work, sizes, workspaces = step.work, self.sizes(step), dict[Buffer, int]()
             assert isinstance(work, Formulas)

@@ -6,10 +6,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from frontend.dynamo.against_eager import agree, copies, gradients, on_kernel_backends, strides
+from support import long
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import fusion
+from fusion.backends.cuda import nvrtc
 from fusion.frontend.dynamo.compiled import CompiledGraph
 from fusion.frontend.dynamo.failures import Failures
 from fusion.frontend.dynamo.options import Options
@@ -146,7 +148,7 @@ def test_rope_in_the_epilogue_is_right_at_any_length(backend):
             assert strides(result) == strides(eager)
             assert (result - wanted).norm() <= 1.5 * (eager - wanted).norm()
     report = fusion.explain(projections, *given, backend=backend.name)
-    assert [kernel.scheduler for kernel in report.kernels] == ["matmul", "matmul"] and len(report.fallbacks) == 1
+    assert [(kernel.scheduler, kernel.jobs) for kernel in report.kernels] == [("matmul", 3)] and not report.fallbacks
 
 
 @on_kernel_backends
@@ -181,6 +183,19 @@ def test_activations_their_gradients_and_rope_fuse_at_real_sizes():
     assert schedulers(planned(swiglu, *given)) == [["matmul"], ["matmul"]]
     assert schedulers(planned(projections, *attention)) == [["matmul"], ["matmul"]]
     assert schedulers(planned(backward, given[0], given[3], activation, activation.clone())) == [["matmul"]]
+
+
+@pytest.mark.parametrize(("rows", "launches"), [long(8, [3]), long(512, [3]), long(2048, [3]), (65536, [1, 1])])
+def test_q_k_and_v_share_a_launch_only_where_that_pays(rows, launches):
+    shapes = (1, rows, 2048), (2048, 2048), (512, 2048), (512, 2048), (rows, 64), (rows, 64)
+    with torch._subclasses.FakeTensorMode():
+        given = [torch.empty(shape, dtype=torch.bfloat16) for shape in shapes]
+    graph = planned(projections, *given)
+    assert [len(region.matmuls) for region in graph.regions] == launches
+    for region, run in graph.regions.items() if 3 in launches else ():
+        (kernel,) = run.explain_example(graph.examples(region), graph.imported.device).kernels
+        usage = nvrtc.resource_usage(kernel.source, "sm_90a")
+        assert (kernel.jobs, usage.spill_bytes, usage.serializes_wgmma) == (3, 0, False), kernel.schedule
 
 
 def planned(function, *arguments, matmul="auto"):

@@ -62,7 +62,8 @@ def _siblings(roots: Roots) -> Iterator[list[list[Input]]]:
     run: list[list[Input]] = []
     for matmuls in _meeting(roots):
         together = [x for each in (*run, matmuls) for x in each]
-        is_sibling = len(together) <= MOST_SIBLINGS and set.intersection(*(_operands(roots, x) for x in together))
+        shared = set.intersection(*(set(roots.imported.matmuls[x].operands) for x in together))
+        is_sibling = shared and len(together) <= MOST_SIBLINGS
         if run and not (is_sibling and all(_can_wait(roots, together[:n], x) for n, x in enumerate(together) if n)):
             yield run
             run = []
