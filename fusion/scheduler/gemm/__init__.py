@@ -143,7 +143,7 @@ def _best_for_range(formulas: Formulas, best: GemmConfig, top: Sizes, target: Ta
 
     def mean_cycles(config: GemmConfig) -> float:
         problem = _problem(formulas, config.swap_ab)
-        return statistics.geometric_mean(estimate(problem, config, each, target).total() for each in samples)
+        return statistics.geometric_mean(_estimate(problem, config, each, target).total() for each in samples)
 
     others = (_best(formulas, each, target, [best.split_k]).config for each in samples[:2])
     return min((best, *others), key=mean_cycles)
@@ -172,7 +172,7 @@ def _best(formulas: Formulas, sizes: Sizes, target: Target[Device], split_ks: li
     """Branch and bound: fitting a shape takes far longer than estimating it, so only likely winners are fitted."""
     shapes = list(_shapes(formulas, target, split_ks))
     bounds = [
-        (_needs_too_many_sms(shape, sizes, target.device), estimate(problem, shape, sizes, target).lower_bound(), n)
+        (_needs_too_many_sms(shape, sizes, target.device), _estimate(problem, shape, sizes, target).lower_bound(), n)
         for n, (problem, shape) in enumerate(shapes)
     ]
     found: dict[tuple[bool, float, int], _Scored] = {}
@@ -195,10 +195,10 @@ def _shapes(
 
 def _score(problem: GemmProblem, shape: GemmConfig, sizes: Sizes, target: Target[Device]) -> _Scored | None:
     config = fit(problem, shape, target.device)
-    return None if config is None else _Scored(estimate(problem, config, sizes, target).total(), config)
+    return None if config is None else _Scored(_estimate(problem, config, sizes, target).total(), config)
 
 
-def estimate(problem: GemmProblem, config: GemmConfig, sizes: Sizes, target: Target[Device]) -> Estimate:
+def _estimate(problem: GemmProblem, config: GemmConfig, sizes: Sizes, target: Target[Device]) -> Estimate:
     assert target.costs is not None
     return Estimate(problem, config, sizes.for_kernel(config.swap_ab), target.device, target.costs)
 
@@ -206,8 +206,8 @@ def estimate(problem: GemmProblem, config: GemmConfig, sizes: Sizes, target: Tar
 @functools.lru_cache(maxsize=4096)
 def _with_tile_order(formulas: Formulas, config: GemmConfig, sizes: Sizes, target: Target[Device]) -> GemmConfig:
     """Fills in the parameters of the tile scheduler that depend on the sizes."""
-    chosen = estimate(_problem(formulas, config.swap_ab), config, sizes, target)
-    return replace(config, m_tiles_per_cta=chosen.best_m_tiles_per_cta(), partitions=chosen.best_partitions())
+    estimate = _estimate(_problem(formulas, config.swap_ab), config, sizes, target)
+    return replace(config, m_tiles_per_cta=estimate.best_m_tiles_per_cta(), partitions=estimate.best_partitions())
 
 
 def _needs_too_many_sms(config: GemmConfig, sizes: Sizes, device: Device) -> bool:
@@ -273,5 +273,5 @@ def _fine_class(axis: Axis, sizes: Evaluator) -> int:
 def _is_worth_a_kernel(bare: Formulas, fine: Sizes, coarse: Sizes, target: Target[Device]) -> bool:
     """With few waves, the tiles that suit the largest size of a class may leave much of the device idle at another."""
     shared = _choose(bare, coarse, target).config
-    cycles = estimate(_problem(bare, shared.swap_ab), shared, fine, target).total()
+    cycles = _estimate(_problem(bare, shared.swap_ab), shared, fine, target).total()
     return cycles > WORTH_A_KERNEL * _choose(bare, fine, target).cycles

@@ -98,6 +98,9 @@ class Estimate:
     sizes: Sizes
     device: Device
     costs: CostModel
+    counts_unstaged_stores: bool = False
+    """True to charge a staged epilogue for the stores that threads make themselves. The constants were fitted without
+    that charge, but a sibling needs it, as its share of a launch must match its time."""
 
     def total(self) -> float:
         return self._total(self._epilogue())
@@ -258,7 +261,17 @@ class Estimate:
         has_inputs = bool(element_cost(self.problem).loaded_bytes)
         subtile = costs.subtile + costs.subtile_input * has_inputs / stages if stages else 0
         least = self._least_epilogue(costs.staged_bytes if stages else costs.direct_bytes)
-        return least + config.tile_m * config.tile_n * self._short_rows() + config.subtiles * subtile
+        return (
+            least + config.tile_m * config.tile_n * (self._short_rows() + self._unstaged()) + config.subtiles * subtile
+        )
+
+    def _unstaged(self) -> float:
+        """One element's further time for the stores of a staged epilogue that TMA cannot address."""
+        if not (self.counts_unstaged_stores and self.config.epilogue_stages):
+            return 0
+        staged = self.problem.staged_accesses(self.config)
+        unstaged = sum(x.buffer.dtype.itemsize for x in self.problem.stores if x not in staged)
+        return unstaged / self.costs.direct_bytes - unstaged / self.costs.staged_bytes
 
     def _free_epilogue(self) -> float:
         return self._least_epilogue(max(self.costs.staged_bytes, self.costs.direct_bytes))

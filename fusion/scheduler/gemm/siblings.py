@@ -25,7 +25,7 @@ from fusion.scheduler.gemm.cost import Estimate, Pace, Sizes
 from fusion.scheduler.gemm.problem import GemmProblem
 from fusion.scheduler.target import Target
 
-LEAST_GAIN = 1.05
+LEAST_GAIN = 1.07
 """The estimated speedup below which siblings stay apart. The slowest one ends their launch, so errors do not cancel."""
 LIBRARY_LEAD = 1.05
 """A sibling that would otherwise run in cuBLAS is taken to run there faster by this factor than the model says."""
@@ -44,7 +44,7 @@ class Sibling:
     """The sizes that it will be called with. They decide whether sharing pays."""
     alone: GemmConfig
     """Its configuration in a launch of its own."""
-    library_speedup: float = 1
+    library_speedup: float | None = None
     """If it would otherwise run in a library, the factor by which that is faster than `alone`."""
 
     @staticmethod
@@ -75,13 +75,14 @@ def can_share_a_launch(formulas: Formulas) -> bool:
 def join(siblings: tuple[Sibling, ...], target: Target[Device]) -> dict[int, GemmConfig]:
     """The siblings that should share a launch, by their positions, each with its configuration. There may be none.
 
-    The largest may fill the device better alone, so the others are also tried without it.
+    The largest may fill the device better alone, so the others are also tried without it. A launch must replace at
+    least one generated kernel, so that there are never more kernels to compile.
     """
     by_work = sorted(range(len(siblings)), key=lambda position: -siblings[position].work)
     best, most_saved = dict[int, GemmConfig](), 0.0
     for positions in (by_work, by_work[1:])[: len(siblings) - 1]:
         members = [siblings[position] for position in positions]
-        if (configs := _configure(members, target)) is None:
+        if all(each.library_speedup for each in members) or (configs := _configure(members, target)) is None:
             continue
         apart = sum(_cycles_alone(each, target) for each in members)
         together = _cycles_together(members, configs, [each.expected for each in members], target)
@@ -151,7 +152,7 @@ def _options(
             tiles = tuple(each.tiles(x) for each in sizes)
             if x.split_k == 1 or tiles[-1] * x.split_k < device.sm_count:
                 warps = x.consumer_warpgroups, problem.has_cp_async_warp(x), problem.producer_registers(x)
-                pace = gemm.estimate(problem, x, served[-1], target).pace(device.sm_count, lower_bound=True)
+                pace = _estimate(problem, x, served[-1], target).pace(device.sm_count, lower_bound=True)
                 found[_LaunchShape(x.cluster_size, x.split_k, *warps)].append(_Option(problem, x, pace, tiles))
     return dict(found)
 
@@ -185,9 +186,7 @@ def _fastest(options: Sequence[_Option], clusters: int, sizes: Sizes, target: Ta
             break
         has_room = x.config.split_k == 1 or x.tiles[-1] <= clusters
         if has_room and (config := fit(x.problem, x.config, target.device)) is not None:
-            x = x._replace(
-                config=config, pace=gemm.estimate(x.problem, config, sizes, target).pace(target.device.sm_count)
-            )
+            x = x._replace(config=config, pace=_estimate(x.problem, config, sizes, target).pace(target.device.sm_count))
             best = x if best is None or x.cycles(clusters) < best.cycles(clusters) else best
     return best
 
@@ -206,8 +205,8 @@ def _balanced(options: Sequence[_Option], clusters: int) -> list[int]:
 
 def _cycles_alone(sibling: Sibling, target: Target[Device]) -> float:
     """The mean time of a sibling that does not share a launch."""
-    estimates = (gemm.estimate(_problem(sibling, sibling.alone), sibling.alone, x, target) for x in sibling.expected)
-    return statistics.fmean(each.total() for each in estimates) / sibling.library_speedup
+    estimates = (_estimate(_problem(sibling, sibling.alone), sibling.alone, x, target) for x in sibling.expected)
+    return statistics.fmean(each.total() for each in estimates) / (sibling.library_speedup or 1)
 
 
 def _cycles_together(
@@ -216,7 +215,7 @@ def _cycles_together(
     """The mean time of the launch. `sizes` has the samples of each sibling, or only one if its sizes are fixed."""
     samples = max(map(len, sizes))
     estimates = (
-        [gemm.estimate(_problem(sibling, config), config, own[n % len(own)], target) for n in range(samples)]
+        [_estimate(_problem(sibling, config), config, own[n % len(own)], target) for n in range(samples)]
         for sibling, config, own in zip(siblings, configs, sizes, strict=True)
     )
     return statistics.fmean(map(Estimate.side_by_side, zip(*estimates, strict=True)))
@@ -234,3 +233,9 @@ def _between(formulas: Formulas, top: Sizes, least: Evaluator, greatest: Evaluat
 
 def _problem(sibling: Sibling, config: GemmConfig) -> GemmProblem:
     return dict(gemm.orientations(sibling.formulas))[config.swap_ab]
+
+
+def _estimate(problem: GemmProblem, config: GemmConfig, sizes: Sizes, target: Target[Device]) -> Estimate:
+    assert target.costs is not None
+    own = sizes.for_kernel(config.swap_ab)
+    return Estimate(problem, config, own, target.device, target.costs, counts_unstaged_stores=True)

@@ -239,14 +239,17 @@ def two_residuals(x, w, v):
         (lambda x, w, v: torch.mul(*(x @ w).chunk(2, -1)), [1]),
         (lambda x, w, v: (x.t() @ w).tanh() * (x.t() @ v), [2]),
         (lambda x, w, v: ((gate := (x @ w).tanh()), gate * (x @ v)), [2]),
-        (lambda x, w, v: ((x @ w).tanh(), (x @ v).exp()), [1, 1]),
+        (lambda x, w, v: ((x @ w).tanh(), (x @ v).exp()), [2]),
+        (lambda x, w, v: ((x @ w).tanh(), (v @ v).exp()), [1, 1]),
+        (lambda x, w, v: ((x @ w).tanh(), x @ v), [2]),
+        (lambda x, w, v: (x @ w, x @ v), ["mm", "mm"]),
         (lambda x, w, v: x @ w + v @ v, ["mm", 1]),
         (gate_of_its_own_result, [1, 1]),
         (residual_after_a_call, [1, "sort"]),
         (two_residuals, [1, 1]),
     ],
 )
-def test_a_matmul_joins_a_region_only_for_its_epilogue(function, steps):
+def test_a_matmul_joins_a_region_only_for_its_epilogue_or_a_sibling(function, steps):
     assert outline(function) == steps
 
 
