@@ -29,6 +29,8 @@ LEAST_GAIN = 1.07
 """The estimated speedup below which siblings stay apart. The slowest one ends their launch, so errors do not cancel."""
 LIBRARY_LEAD = 1.05
 """A sibling that would otherwise run in cuBLAS is taken to run there faster by this factor than the model says."""
+MOST_WITH_ADDRESSES = 128
+"""The most accumulator registers beside an epilogue that addresses elements itself. With more, ptxas spills."""
 SAMPLES = (0.125, 0.375, 0.625, 0.875)
 """The places between the least and the greatest sizes of a plan at which one launch is compared with several."""
 
@@ -185,10 +187,16 @@ def _fastest(options: Sequence[_Option], clusters: int, sizes: Sizes, target: Ta
         if best is not None and best.cycles(clusters) <= x.cycles(clusters):
             break
         has_room = x.config.split_k == 1 or x.tiles[-1] <= clusters
-        if has_room and (config := fit(x.problem, x.config, target.device)) is not None:
+        if has_room and (config := fit(x.problem, x.config, target.device)) and not _may_spill(x.problem, config):
             x = x._replace(config=config, pace=_estimate(x.problem, config, sizes, target).pace(target.device.sm_count))
             best = x if best is None or x.cycles(clusters) < best.cycles(clusters) else best
     return best
+
+
+def _may_spill(problem: GemmProblem, config: GemmConfig) -> bool:
+    """A spill costs a lone kernel little. In a launch of siblings, ptxas then takes far longer over all of them."""
+    is_all_staged = len(problem.staged_accesses(config)) == len(problem.inputs) + len(problem.stores)
+    return not is_all_staged and problem.accumulator_registers(config) > MOST_WITH_ADDRESSES
 
 
 def _balanced(options: Sequence[_Option], clusters: int) -> list[int]:

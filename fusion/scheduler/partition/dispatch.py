@@ -165,7 +165,7 @@ class Dispatcher:
         self, siblings: Sequence[Kernel], losers: Mapping[Interface, _Loss], sizes: Evaluator
     ) -> list[Interface]:
         """The siblings that are faster in one launch than each in its own kernel or, if it loses, in the library."""
-        if not any(names in losers for _, names in siblings):
+        if len({names in losers for _, names in siblings}) == 1:  # All stay ours anyway, or no kernel is there to join.
             return []
         offered = []
         for work, names in siblings:

@@ -58,11 +58,11 @@ def offer_matmuls(
 
 
 def _siblings(roots: Roots) -> Iterator[list[list[Input]]]:
-    """The lists of `_meeting`, in runs whose matmuls share an operand and can all wait for the last."""
+    """The lists of `_meeting`, in runs whose matmuls share their A or their B, and can all wait for the last."""
     run: list[list[Input]] = []
     for matmuls in _meeting(roots):
         together = [x for each in (*run, matmuls) for x in each]
-        shared = set.intersection(*(set(roots.imported.matmuls[x].operands) for x in together))
+        shared = set.intersection(*(set(enumerate(roots.imported.matmuls[x].operands)) for x in together))
         is_sibling = shared and len(together) <= MOST_SIBLINGS
         if run and not (is_sibling and all(_can_wait(roots, together[:n], x) for n, x in enumerate(together) if n)):
             yield run
