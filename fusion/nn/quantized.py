@@ -15,6 +15,7 @@ from fusion.frontend.inlining import intercepts_ops
 from fusion.gemm.settings import BACKEND
 from fusion.ir import DataType
 from fusion.nn.fusion_groups import FORWARD
+from fusion.nn.internals import allow_in_foreach
 from fusion.nn.launching import TensorOrList, launch
 from fusion.nn.op_defs import Dequantize, OpDef, Quantize
 from fusion.nn.schemes import Encoding
@@ -276,6 +277,9 @@ class QuantizedTensor(EncodedTensor):
         result.fp8_meta = self.fp8_meta
         result._unrounded = replace(self._unrounded, master=None if self.master is None else copy(self.master))
         return result
+
+
+allow_in_foreach(QuantizedTensor)
 
 
 def unrounded(x: Tensor) -> Tensor:

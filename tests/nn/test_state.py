@@ -3,6 +3,7 @@
 import copy
 import io
 import pathlib
+import struct
 
 import pytest
 import torch
@@ -175,6 +176,25 @@ def test_the_sample_of_format_1_opens_whole():
     draws = [torch.randn(8, 16, generator=torch.Generator().manual_seed(seed)) * 2**-seed for seed in range(3)]
     seen = torch.tensor([[part.abs().max() for part in x.split([3, 5])] for x in draws])
     expect_near([gradients.amax_history, gradients.scale], [torch.cat([seen[:1] * 0, seen]), 57344 / seen[0]], 1e-6)
+
+
+def test_the_sample_of_format_1_loads_into_quantised_weights(anywhere):
+    state, plain = torch.load(SAMPLE, weights_only=True), _model(anywhere)
+    with nn.quantized_model_init():
+        model = _model(anywhere)
+    for each in (model, plain):
+        each.load_state_dict(state)
+    nn.quantize_weights(plain, nn.DelayedScaling())
+    expect_same(model.state_dict(), plain.state_dict())
+    assert model[3].weight0.master is None and model[5].scaling["gradient"].past.any()
+
+
+def test_format_2_is_as_documented(anywhere):
+    with nn.quantized_model_init():
+        op = nn.GroupedLinear(2, 16, 16, device=anywhere, dtype=torch.bfloat16)
+    assert op.get_extra_state().numel() == 0
+    op.weight1.data.add_(1)
+    assert bytes(op.get_extra_state().tolist()) == b"FUSN" + struct.pack("<II IIQ IIQ", 2, 2, 0, 0, 0, 1, 0, 0)
 
 
 @pytest.mark.parametrize(
