@@ -158,3 +158,36 @@ def state_without_a_process_group():
     layer = nn.Linear(8, 8, device="cpu", tensor_parallel_mode="column")
     dist.destroy_process_group()
     expect_same([layer.state_dict()["basic_ops.0.weight"]], [layer.weight.detach()])
+
+
+def resume_quantised(folder):
+    def step(model):
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        with nn.autocast():
+            model(torch.ones(2, 8)).square().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return [x for layer in (model[0], model[-1]) for x in (layer.weight.master, layer.weight.dequantize())]
+
+    torch.manual_seed(dist.get_rank())
+    with gemm.backend("aten"):
+        with nn.quantized_model_init():
+            model, resumed = (_mlp(sequence_parallel=False) for _ in range(2))
+        step(model)
+        dcp.save(model.state_dict(), checkpoint_id=folder)
+        dcp.load(state := resumed.state_dict(), checkpoint_id=folder)
+        resumed.load_state_dict(state)
+        expect_same(step(resumed), step(model))
+
+
+def quantised_shards():
+    """Each rank quantises half of a tensor with the scale of the whole, and then receives the first rank's half."""
+    torch.manual_seed(0)
+    whole, rank = torch.randn(2, 16, 32), dist.get_rank()
+    makers = functools.partial(nn.Float8CurrentScalingQuantizer, nn.DType.kFloat8E4M3, "cpu"), nn.NVFP4Quantizer
+    with gemm.backend("aten"):
+        for make in makers:
+            expected, shard = make()(whole).dequantize(), make(with_amax_reduction=True)(whole[rank])
+            expect_same(shard.dequantize(), expected[rank])
+            dist.broadcast(shard, 0)
+            expect_same(shard.master, expected[0])

@@ -52,3 +52,12 @@ def test_a_state_dict_outlives_the_process_group():
     ranks = Ranks(2)
     assert ranks.run(nn_cases.state_without_a_process_group) == [None, None]
     ranks.close()
+
+
+@pytest.mark.long
+def test_each_rank_resumes_with_its_own_quantised_shards(two, tmp_path):
+    assert two.run(nn_cases.resume_quantised, tmp_path) == [None, None]
+
+
+def test_quantisers_reduce_their_amax_and_a_broadcast_reaches_a_quantised_tensor(two):
+    assert two.run(nn_cases.quantised_shards) == [None, None]
