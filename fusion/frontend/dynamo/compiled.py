@@ -65,7 +65,7 @@ class CompiledGraph:
         self._options, self._failures, self._roots = options, failures, Roots(self.imported)
         known = known or KnownRegions()
         self._executors, self._answers, self._sharing = known.executors, known.answers, known.sharing
-        taken = offer_matmuls(self._roots, self._left_to_library, self._shares_a_launch)
+        taken = offer_matmuls(self._roots, self._left_to_library, self.shares_a_launch)
         regions = donate(self._roots, list(place(self._roots, taken)))
         self.regions = {region: self._executor(region) for region in regions}
 
@@ -124,7 +124,7 @@ class CompiledGraph:
         forms = self.imported.matmuls
         return {x: reasons[forms[x].operands] for x in region.matmuls if forms[x].operands in reasons}
 
-    def _shares_a_launch(self, region: Region) -> bool:
+    def shares_a_launch(self, region: Region) -> bool:
         """Whether some of the region's matmuls run side by side in one launch, at the traced sizes."""
         executor = self._executor(region)
         if (key := (executor, *map(self._layout, region.arguments))) not in self._sharing:

@@ -43,6 +43,10 @@ class Excerpt:
         """The calls that no generated kernel takes over."""
         return [node for node, reason in self._planned.imported.calls.items() if reason is not None]
 
+    def shared_launches(self) -> int:
+        """The number of launches that run sibling matmuls side by side. `cycles` counts each sibling by itself."""
+        return sum(self._planned.shares_a_launch(region) for region in self._planned.regions if region.matmuls[1:])
+
     def cycles(self) -> float:
         """cuBLAS is taken to be as fast as our own bare GEMM. The time of any other call is unknown, and gives NaN."""
         if not all(self.options.matmul == "auto" and is_plain_matmul(node) for node in self.in_aten):

@@ -72,7 +72,8 @@ def _pays(norm: Norm, today: Excerpt, trial: Excerpt) -> bool:
     copy = as_norm(trial.copies[norm.total])
     assert copy is not None
     _split(Editor(trial.graph, least_elements=1), copy)
-    return copy.producer not in trial.in_aten and today.cycles() >= LEAST_GAIN * trial.cycles()
+    is_faster = copy.producer not in trial.in_aten and today.cycles() >= LEAST_GAIN * trial.cycles()
+    return is_faster and trial.shared_launches() >= today.shared_launches()
 
 
 def _surroundings(norm: Norm) -> Iterator[Node]:
