@@ -167,3 +167,49 @@ def test_a_write_between_siblings_is_seen_by_the_later_one(hopper):
         return first, F.linear(x, v).relu()
 
     agree(hopper, compiled(hopper, function), function, *random((24, 32), (48, 32), (40, 32)))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("by_block", [False, True])
+def test_fp8_siblings_keep_their_own_scales(hopper, by_block):
+    def function(x, scale, *others):
+        return [torch._scaled_mm(x, w, scale, own, out_dtype=BF16) for w, own in zip(others[::2], others[1::2])]
+
+    def operand(rows, shared_by):
+        """The matrix, its scales, and their product."""
+        x = (torch.randint(-4, 5, (rows, 512)) / 4).to(torch.float8_e4m3fn)
+        scale = 2.0 ** torch.randint(-2, 2, (4, rows // shared_by) if by_block else (1, rows)).T
+        wide = scale.repeat_interleave(rows // len(scale), 0).repeat_interleave(512 // scale.size(1), 1)
+        return x, scale, x.double() * wide
+
+    (x, scale, exact), weights = operand(72, 1), [operand(n, 128) for n in (256, 128, 128)]
+    others = [each for w, own, _ in weights for each in (w.T, own.contiguous().T)]
+    given = hopper.move_all([x, scale, *others])
+    for actual, (_, _, weight) in zip(compiled(hopper, function)(*given), weights, strict=True):
+        close(actual, exact @ weight.T, scale=64)
+    assert jobs(fusion.explain(function, *given, backend=hopper.name)) == [3]
+
+
+@pytest.mark.long
+def test_sums_of_products_are_siblings(hopper):
+    def function(x, low_rank, w, v, b, c):
+        return (F.linear(x, w) + F.linear(low_rank, b)).relu(), (F.linear(x, v) + F.linear(low_rank, c)).tanh()
+
+    given = copies(random((50, 128), (50, 16), (192, 128), (72, 128), (192, 16), (72, 16)), hopper.device)
+    ours = compiled(hopper, function, matmul="fusion")
+    as_accurate_as_eager(ours(*given), function(*given), function(*(x.double() for x in given)))
+    assert jobs(fusion.explain(function, *given, backend=hopper.name, matmul="fusion")) == [2]
+
+
+@pytest.mark.long
+def test_dropout_draws_the_same_numbers_in_a_shared_launch(hopper):
+    def function(x, w, v):
+        return F.dropout(F.linear(x, w).exp(), 0.5), F.dropout(F.linear(x, v).exp(), 0.25)
+
+    def masks(matmul):
+        torch.manual_seed(0)
+        return torch.cat(compiled(hopper, function, matmul=matmul)(*given), 1) == 0
+
+    given = copies(random((50, 64), (96, 64), (40, 64)), hopper.device)
+    assert masks("fusion").equal(dropped := masks("aten")) and 0.3 < dropped.float().mean() < 0.6
+    assert jobs(fusion.explain(function, *given, backend=hopper.name, matmul="fusion")) == [2]
