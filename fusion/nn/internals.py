@@ -21,6 +21,7 @@ from torch.utils.checkpoint import CheckpointFunction, CheckpointPolicy
 __all__ = [
     "Checkpoint",
     "allow_in_foreach",
+    "as_function_result",
     "may_change_before_backward",
     "never_recompute",
     "open_checkpoints",
@@ -132,6 +133,14 @@ def wrapper_like(kind: type[Subclass], layout: Tensor, device: torch.device) -> 
     return Tensor._make_wrapper_subclass(
         kind, layout.shape, layout.stride(), layout.storage_offset(), dtype=layout.dtype, device=device
     )
+
+
+def as_function_result(x: Tensor) -> Tensor:
+    """Clones the result of an autograd function while tracing.
+
+    Under the Dynamo of torch 2.11, an autograd function that returns what it wrote in place gets a zero gradient.
+    """
+    return x.clone() if torch.compiler.is_compiling() else x
 
 
 def never_recompute(x: Tensor) -> None:

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fusion.nn.internals import as_function_result
 from fusion.nn.quantized import as_plain, maybe_dequantize
 from fusion.nn.utils import canonicalize_device
 from fusion.runtime.sharded.agreement import CallSummary, peers_of
@@ -111,26 +112,18 @@ def _replicated(x: Tensor, group: dist.ProcessGroup | None, sequence_parallel: b
     x = maybe_dequantize(x)
     whole = x.new_empty(x.shape[0] * dist.get_world_size(group), *x.shape[1:])
     _all_gather(whole, x, group=group)
-    return _as_result(whole)
+    return as_function_result(whole)
 
 
 def _reduced(x: Tensor, group: dist.ProcessGroup | None, sequence_parallel: bool) -> Tensor:
     if not sequence_parallel:
         total = as_plain(x).clone(memory_format=torch.contiguous_format)
         dist.all_reduce(total, group=group)
-        return _as_result(total)
+        return as_function_result(total)
     assert _reduce_scatter is not None
     shard = x.new_empty(x.shape[0] // dist.get_world_size(group), *x.shape[1:])
     _reduce_scatter(shard, maybe_dequantize(x), group=group)
-    return _as_result(shard)
-
-
-def _as_result(x: Tensor) -> Tensor:
-    """Clones a collective's buffer while tracing.
-
-    Under the Dynamo of torch 2.11, an autograd function that returns what it wrote in place gets a zero gradient.
-    """
-    return x.clone() if torch.compiler.is_compiling() else x
+    return as_function_result(shard)
 
 
 class _Replicate(torch.autograd.Function):

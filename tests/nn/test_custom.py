@@ -17,7 +17,7 @@ class LearnedScale(nn.BasicOperation):
         if ctx.requires_grad:
             ctx.save_for_backward(input_, None)
             ctx.power, ctx.powers = power, input_**power
-        return input_**power * self.scaling
+        return (input_**power).mul_(self.scaling)
 
     def op_backward(self, ctx, grad_output):
         x, _ = ctx.saved_tensors
@@ -65,6 +65,19 @@ def test_it_runs_between_fusion_groups(anywhere, name, how):
 
     torch.compiler.reset()
     expect_near(results(True), results(False), 1e-5)
+
+
+@pytest.mark.parametrize("compiles", [False, long(True)])
+def test_it_may_return_its_input(anywhere, compiles):
+    class ReversedGradient(nn.BasicOperation):
+        def op_forward(self, ctx, input_, **unused):
+            return input_
+
+        def op_backward(self, ctx, grad_output):
+            return -grad_output, ()
+
+    op, (x, dy) = nn.Sequential(ReversedGradient()), torch.randn(2, 3, device=anywhere)
+    expect_same(trained(op, [x], dy, call=compiled(op, anywhere) if compiles else None), [x, -dy])
 
 
 def test_keywords_hooks_and_state(anywhere):

@@ -222,6 +222,17 @@ def test_reshapes_inside_a_fusion_group(device, compiles):
         assert len(nn.explain(model, *inputs).windows) == 1
 
 
+@pytest.mark.parametrize("backend", [long("emulator"), "cuda"], indirect=True)
+@pytest.mark.parametrize("recipe", ["plain", "block"])
+def test_heads_are_normalised_after_a_projection(device, recipe):
+    layer = nn.Linear(128, 256, device=device, dtype=BF16)
+    model = nn.Sequential(layer, nn.Reshape((-1, 2, 128)), nn.L2Normalization(), nn.Reshape((-1, 256)), nn.Quantize())
+    x, dy = (torch.randn(70, size, device=device, dtype=BF16) for size in (128, 256))
+    expect_near(
+        trained(model, [x], dy, RECIPES[recipe]), reference(model, [x], dy), 0.01 if recipe == "plain" else 0.08
+    )
+
+
 def test_a_reshape_alone_is_a_view():
     x = torch.arange(6)
     assert nn.Sequential(nn.Identity(), nn.Reshape((2, -1)))(x)._base is x

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from fusion.nn.internals import with_side_effects
+from fusion.nn.internals import as_function_result, with_side_effects
 from fusion.nn.quantized import as_plain
 
 
@@ -23,6 +23,19 @@ class OperationContext:
 
     def save_for_backward(self, *tensors: Tensor | None) -> None:
         self.saved_tensors = tensors
+
+
+class _BackwardContext:
+    """A forward pass's context, with the saved tensors that autograd has kept for it.
+
+    Dynamo lets a backward pass change no object of the forward pass, and that of torch 2.11 cannot copy one.
+    """
+
+    def __init__(self, context: OperationContext, saved_tensors: tuple[Tensor | None, ...]) -> None:
+        self._context, self.saved_tensors = context, saved_tensors
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._context, name)
 
 
 def run_custom(op: Any, x: Tensor, *extra_inputs: Tensor, **options: Any) -> Any:
@@ -50,17 +63,16 @@ class _Custom(torch.autograd.Function):
             basic_op_kwargs=[options],
         )
         ctx.save_for_backward(*context.saved_tensors)
-        ctx.op, ctx.parameter_count = op, len(inputs) - 1 - op.num_extra_inputs
-        ctx.attributes = {name: value for name, value in vars(context).items() if name != "saved_tensors"}
-        return y, *_counted(op, "extra outputs", extra_outputs[0], op.num_extra_outputs)
+        context.saved_tensors = ()
+        ctx.op, ctx.context, ctx.parameter_count = op, context, len(inputs) - 1 - op.num_extra_inputs
+        outputs = y, *_counted(op, "extra outputs", extra_outputs[0], op.num_extra_outputs)
+        return tuple(None if each is None else as_function_result(each) for each in outputs)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        op, context, plain = ctx.op, OperationContext(), tuple(as_plain(each) for each in gradients)
-        context.saved_tensors = ctx.saved_tensors
-        for name, value in ctx.attributes.items():
-            setattr(context, name, value)
+        op, context = ctx.op, _BackwardContext(ctx.context, ctx.saved_tensors)
+        plain = tuple(as_plain(each) for each in gradients)
         dx, of_parameters, of_extras = op.fuser_backward([context], plain[0], basic_op_grad_extra_outputs=[plain[1:]])
         of_extras = _counted(op, "gradients of extra inputs", of_extras[0], op.num_extra_inputs)
         of_parameters = _counted(op, "gradients of parameters", of_parameters[0], ctx.parameter_count)
