@@ -22,6 +22,8 @@ class _Package(NamedTuple):
     """The names in that `__all__` that the package does not have."""
     unlisted: tuple[str, ...] = ()
     """The submodules that are in no `__all__`, because a star import of one would hide another name, such as `math`."""
+    companions: tuple[str, ...] = ()
+    """The other packages that are installed with it, and that its callers take some of the same names from."""
 
 
 _PACKAGES = {
@@ -30,7 +32,9 @@ _PACKAGES = {
         "fusion.gemm",
         unlisted=("testing.bench", "testing.numeric", "testing.utils", "utils.layout", "utils.math"),
     ),
-    "nvfuser_direct": _Package("fusion", "fusion.nvfuser_direct_version", omitted=("alias", "gemm")),
+    "nvfuser_direct": _Package(
+        "fusion", "fusion.nvfuser_direct_version", omitted=("alias", "gemm"), companions=("nvfuser",)
+    ),
 }
 _ORIGIN = "fusion.alias"
 _registering = threading.Lock()
@@ -45,11 +49,12 @@ def alias(name: str) -> None:
     if not isinstance(name, str) or name not in _PACKAGES:
         raise ValueError(f"fusion has no alias {name!r}; the choices are {', '.join(_PACKAGES)}")
     with _registering:
-        loaded = {key: x for key, x in sys.modules.copy().items() if key.partition(".")[0] == name and x is not None}
+        names = (name, *_PACKAGES[name].companions)
+        loaded = {key: x for key, x in sys.modules.copy().items() if key.partition(".")[0] in names and x is not None}
         if real := [key for key, x in loaded.items() if not is_alias(x)]:
             raise RuntimeError(f"{real[0]} is already imported, so call fusion.alias({name!r}) earlier")
-        if name not in loaded:
-            sys.modules.update(_modules_of(name))
+        for missing in (each for each in names if each not in loaded):
+            sys.modules.update(_modules_of(missing, _PACKAGES[name]))
 
 
 def is_alias(module: ModuleType) -> bool:
@@ -57,9 +62,8 @@ def is_alias(module: ModuleType) -> bool:
     return getattr(getattr(module, "__spec__", None), "origin", None) == _ORIGIN
 
 
-def _modules_of(name: str) -> dict[str, ModuleType]:
+def _modules_of(name: str, package: _Package) -> dict[str, ModuleType]:
     """The modules that stand for a package and its submodules, by their names."""
-    package = _PACKAGES[name]
     module = _mirror(name, importlib.import_module(package.interface), package.omitted)
     version = importlib.import_module(package.versions).__version__
     vars(module)["__version__"] = version

@@ -18,7 +18,7 @@ NAMES = ("deep_gemm", "nvfuser_direct")
 @pytest.fixture(autouse=True)
 def _own_imports():
     def taken_out():
-        return {key: sys.modules.pop(key) for key in [*sys.modules] if key.partition(".")[0] in NAMES}
+        return {key: sys.modules.pop(key) for key in [*sys.modules] if key.partition(".")[0] in (*NAMES, "nvfuser")}
 
     before = taken_out()
     yield
@@ -85,6 +85,14 @@ def test_an_alias_has_the_version_of_its_api():
     assert str(nvfuser_direct.version()) == str(nvfuser_direct.__version__) == "0.2.36"
     assert nvfuser_direct.version() > "0.2.8"
     assert fusion.version() is own
+
+
+def test_the_alias_of_nvfuser_direct_answers_for_nvfuser_too():
+    """Thunder takes this one function from the older package."""
+    fusion.alias("nvfuser_direct")
+    from nvfuser import compute_tensor_descriptor
+
+    assert compute_tensor_descriptor is fusion.compute_tensor_descriptor
 
 
 def test_a_second_call_changes_nothing_and_the_other_name_stays_free():

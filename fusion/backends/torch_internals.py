@@ -5,12 +5,14 @@ from __future__ import annotations
 import ctypes
 import functools
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar, cast
 
 import torch
 import torch.compiler.config
 from torch._compile import _disable_dynamo
 from torch._functorch import config as aot_config
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.compiler import is_dynamo_compiling
 from torch.compiler._cache import CacheArtifact as CacheArtifact
 from torch.compiler._cache import CacheArtifactFactory, CacheArtifactManager
@@ -150,3 +152,8 @@ def written_arguments(op: Any, arguments: Sequence[Any], options: Mapping[str, A
     for name, value in given.items():
         if effects.is_mutable(name):
             yield from value if isinstance(value, list | tuple) else [value]
+
+
+def fake_tensor_mode() -> AbstractContextManager[Any]:
+    """A context in which factories make fake tensors, which have no memory."""
+    return FakeTensorMode()

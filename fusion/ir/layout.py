@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from fusion.ir import index
+from fusion.ir.extern import sdpfa
 from fusion.ir.movement import reshape_groups, source_index
 from fusion.ir.scalar import ONE, ZERO, Scalar, variable
 from fusion.ir.tensor import (
@@ -100,6 +101,8 @@ class Layouts:
             return [dim for dim in x.order if not x.scalars or x.scalars[dim] is not ZERO]
         if isinstance(x, Copy | ResultOf) and x.order is not None:
             return x.order
+        if (like := sdpfa.laid_out_like(x)) is not None:  # Attention's kernels keep the head dim innermost.
+            return [*(dim for dim in self.order(like) if dim != x.rank - 1), x.rank - 1]
         if isinstance(x, ExternCall | Gather | Matmul | Membership | MultiResult | ResultOf | SegmentedReduce):
             return range(x.rank)
         if not x.tensors:

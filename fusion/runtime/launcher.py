@@ -141,7 +141,7 @@ def allocator_for(step: Allocate, device: torch.device) -> Callable[..., torch.T
 
 def extern_call(step: Extern, device: torch.device) -> Callable[..., list[torch.Tensor]]:
     """The function that makes the step's results from its tensors and its values."""
-    return functools.partial(_call, EXTERN_OPS[step.op], step.positions, device)
+    return functools.partial(_call, EXTERN_OPS[step.op], step.positions, tuple(map(_dense_in, step.orders)), device)
 
 
 class RunTimeValues:
@@ -185,13 +185,27 @@ def _view(shape: tuple[int, ...], strides: tuple[int, ...], offset: int, base: t
     return base.as_strided(shape, strides, int(base.storage_offset()) + offset).detach()
 
 
+def _dense_in(order: tuple[int, ...]) -> Callable[[torch.Tensor], torch.Tensor]:
+    """The function that gives a tensor with no gaps and with its dims in this order. It copies only if it must."""
+    if order == tuple(sorted(order)):
+        return torch.Tensor.contiguous
+    back = tuple(map(order.index, range(len(order))))
+    return lambda x: x.permute(order).contiguous().permute(back)
+
+
 def _call(
-    function: Callable[..., Any], positions: Sequence[int] | None, device: torch.device, *operands: Any
+    function: Callable[..., Any],
+    positions: Sequence[int] | None,
+    layouts: Sequence[Callable[[torch.Tensor], torch.Tensor]],
+    device: torch.device,
+    *operands: Any,
 ) -> list[torch.Tensor]:
-    """Runs an extern call, and returns the results that are used, with the contiguous layout that plans assume."""
+    """Runs an extern call, and returns the results that are used, in the layouts that the plan assumes."""
     with plain_aten(device):
         found = function(*operands)
-        return [found.contiguous()] if positions is None else [found[position].contiguous() for position in positions]
+        if positions is None:
+            return [layouts[0](found)]
+        return [lay_out(found[position]) for position, lay_out in zip(positions, layouts, strict=True)]
 
 
 @contextmanager

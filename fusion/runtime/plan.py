@@ -84,6 +84,8 @@ class Extern:
     values: tuple[Scalar, ...]
     positions: tuple[int, ...] | None
     """If the op returns a tuple, the position in that tuple of each result that is used."""
+    orders: tuple[tuple[int, ...], ...]
+    """The order of each result's dims in memory, outermost first."""
 
 
 @dataclass(frozen=True)

@@ -117,7 +117,8 @@ class _PlanBuilder:
         slots = {result: next(self.free_slots) for result in results}
         self.slots.update(slots)
         positions = tuple(result.position for result in results if isinstance(result, ResultOf)) or None
-        self.steps.append(Extern(tuple(slots.values()), x.op, operands, x.reason, x.scalars, positions))
+        orders = tuple(map(self.layouts.order, results))
+        self.steps.append(Extern(tuple(slots.values()), x.op, operands, x.reason, x.scalars, positions, orders))
 
     def fused(self, step: Fused) -> None:
         sizes = self.sizes(step)

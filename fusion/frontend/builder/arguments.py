@@ -64,4 +64,11 @@ def as_size(value: object, name: str) -> Scalar:
 
 
 def as_sizes(values: object, name: str) -> list[Scalar]:
-    return [as_size(value, f"each entry of {name}") for value in as_list(values, name)]
+    """Sizes, starts or widths. A handle of floating type is truncated, as by a cast."""
+    return [as_size(_truncated(value), f"each entry of {name}") for value in as_list(values, name)]
+
+
+def _truncated(value: object) -> object:
+    if isinstance(value, Val) and not value.is_tensor() and value._dtype.kind is Kind.FLOAT:
+        return Val(arithmetic.cast(as_scalar(value, "a size"), DataType.Int))
+    return value

@@ -21,7 +21,7 @@ from fusion.frontend.builder.multidevice.annotations import is_sharded
 from fusion.frontend.builder.outputs import add_output
 from fusion.frontend.builder.pytorch_utils import torch_dtype_to_nvfuser_dtype
 from fusion.frontend.builder.recording import CURRENT, Recording, Settings, current, recorded
-from fusion.frontend.builder.repro import scripts, source
+from fusion.frontend.builder.repro import examples, scripts, source
 from fusion.frontend.builder.scheduling.params import HeuristicParams, as_params
 from fusion.frontend.builder.validation.compare import validate
 from fusion.ir import DataType
@@ -59,6 +59,7 @@ class FusionDefinition:
             vars(self).pop(name, None)
         self._ran_by: str | None = None
         self._saved_call: list[str] | None = None
+        self._saved_inputs: list[Any] = []
 
     def __enter__(self) -> FusionDefinition:
         if self._token is not None:
@@ -160,14 +161,16 @@ class FusionDefinition:
             inputs = flatten(inputs)
             options = {"_enable_options": _enable_options, "_disable_options": _disable_options}
             self._saved_call = scripts.automatic_call(inputs, as_device(device), **options)
+            self._saved_inputs = [*map(examples.described, inputs)]
         return cache._execute(inputs, device, _enable_options, _disable_options)
 
     def manual_execute(
         self, inputs: Iterable[Any], heuristic_params: HeuristicParams | None = None
     ) -> list[torch.Tensor]:
-        """Runs the program as one kernel, exactly as it was scheduled. CPU tensors run on the emulator."""
+        """Runs the program exactly as it was scheduled. CPU tensors run on the emulator."""
         tuning = None if heuristic_params is None else as_params(heuristic_params)._tuning()
-        return self._cache_to_run("manual_execute", tuning)._execute(inputs, None)
+        device = None if heuristic_params is None else heuristic_params.cparams.device
+        return self._cache_to_run("manual_execute", tuning)._execute(inputs, device)
 
     def validate(
         self,
@@ -210,6 +213,11 @@ class FusionDefinition:
         if self._saved_call is None:
             raise AssertionError("no inputs have been saved: call execute with save_repro_inputs=True first")
         return scripts.script(self._recorded(), self._saved_call)
+
+    @property
+    def fake_inputs(self) -> list[Any]:
+        """The inputs of the latest call of `execute` that had `save_repro_inputs=True`, as fake tensors."""
+        return examples.faked(self._saved_inputs)
 
     def __repr__(self) -> str:
         """The source of a function `nvfuser_fusion(fd)` that makes the same calls, without any manual schedule."""

@@ -68,7 +68,11 @@ def tensor_from_shape(
     stride_order: Sequence[int] = (),
 ) -> TensorView:
     """Declares a tensor for `define_tensor(shape, contiguity, ...)`."""
-    shape, dtype = as_ints(shape, "shape"), dtype if _is_complex(dtype) else as_dtype(dtype, allows_fp4=True)
+    # Every call checks a declared size, so a tracer's proxy of one may stand for its current value.
+    sizes = [
+        x.__index__() if hasattr(x, "__index__") and not isinstance(x, int) else x for x in as_list(shape, "shape")
+    ]
+    shape, dtype = as_ints(sizes, "shape"), dtype if _is_complex(dtype) else as_dtype(dtype, allows_fp4=True)
     if any(size < -1 for size in shape):
         raise RuntimeError(f"a size must be -1 or more, but the shape is {shape}")
     if as_flag(is_cpu, "is_cpu") and shape:

@@ -96,6 +96,15 @@ class Recording:
                 outputs.append((value, replace(write, returned=False)))
         return outputs
 
+    def forwarded_scalars(self) -> dict[int, int]:
+        """For each result that is a 0-d input, returned as it is, the position of that input."""
+
+        def values(x: Val) -> tuple[Operand, ...]:
+            return tuple(part._value for part in x._parts or [x])
+
+        inputs = {values(x): position for position, x in enumerate(self.inputs) if position not in self.written}
+        return {at: inputs[values(x)] for at, x in enumerate(self.returned) if not x.ndim and values(x) in inputs}
+
     def graph(self) -> Graph:
         """The IR graph of the program so far."""
         split = (handle._parts[1] for handle in self.inputs if handle._parts and handle._is_split)

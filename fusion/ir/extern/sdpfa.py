@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from fusion.ir.arithmetic import symbols
 from fusion.ir.scalar import Scalar, as_index
-from fusion.ir.tensor import ExternCall, Shape, Tensor
+from fusion.ir.tensor import ExternCall, ResultOf, Shape, Tensor
 
 FORWARD, BIASED, PART, BACKWARD = CALLS = "sdpfa_fwd", "sdpfa_fwd_with_bias", "sdpfa_part", "sdpfa_bwd"
 STATE_SHAPES: tuple[Shape, Shape] = (as_index(2),), ()
@@ -53,6 +53,12 @@ def key_position(x: Tensor) -> int:
 
 def qkv(x: Tensor) -> tuple[Tensor, ...]:
     return x.tensors[key_position(x) - 1 :][:3]
+
+
+def laid_out_like(x: Tensor) -> Tensor | None:
+    """If `x` is a call's output or one of its gradients, the operand whose memory order it follows."""
+    call, position = (x.source, x.position) if isinstance(x, ResultOf) else (x, 0)
+    return qkv(call)[position] if is_sdpfa(call) and (position == 0 or is_backward(call)) else None
 
 
 def masks(x: Tensor) -> tuple[Tensor, ...]:

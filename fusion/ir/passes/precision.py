@@ -74,6 +74,17 @@ def pin(results: Sequence[Tensor], operands: Container[Tensor], *, exact: bool) 
     return [new[x] for x in results]
 
 
+def without_fma(graph: Graph) -> Graph:
+    """Pins every multiplication, addition and subtraction of floats, so that each is rounded by itself."""
+
+    def rule(x: Tensor) -> Tensor:
+        if isinstance(x, Pointwise) and x.op in ("mul", "add", "sub") and _is_open(x):
+            return replace(x, pinned=True)
+        return x
+
+    return graph.rewritten(rule)
+
+
 def pinned_forms(graph: Graph) -> dict[Tensor, Tensor]:
     """For a graph that will be cut into several: the pinned form of each op that leads to a decision or an extreme."""
     compared = {operand for x in filter(_chooses, graph.nodes) for operand in x.tensors}

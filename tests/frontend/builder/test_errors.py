@@ -104,7 +104,7 @@ WRONG_VALUES = {
     "reshape: the tensor has 6 elements, but new_shape has 8": lambda t: ops.reshape(t(6), [2, 4]),
     "has 6 elements, which is not a multiple of 4": lambda t: ops.reshape(t(6), [-1, 4]),
     "reshape: the size -1 is ambiguous": lambda t: ops.reshape(t(0), [-1, 0]),
-    "must be an integer, but is Double": lambda t: ops.reshape(t(4), [t.fd.define_scalar()]),
+    "must be an integer, but is Bool": lambda t: ops.reshape(t(4), [t.fd.define_scalar(DataType.Bool)]),
     "permute: dims [0, 0] has a repeat": lambda t: ops.permute(t(2, 3), [0, 0]),
     "stride_order: [0, 2] is not a permutation": lambda t: ops.stride_order(t(2, 3), [0, 2]),
     "slice: start_indices has length 1": lambda t: ops.slice(t(2, 3), [0], [1, 1]),

@@ -15,12 +15,14 @@ from fusion._forks import delaying_forks
 from fusion.backends.cuda import nvrtc
 from fusion.backends.torch_internals import dynamo_is_watching, hidden_from_dynamo, outside_dynamo
 from fusion.frontend.builder.execution import profiler
-from fusion.frontend.builder.execution.options import as_device, chosen_matmul, flatten
+from fusion.frontend.builder.execution.options import Variant, as_device, chosen_variant, flatten
 from fusion.frontend.builder.execution.packing import Packing
 from fusion.frontend.builder.fusions import Fusion, as_fusion
 from fusion.frontend.builder.literals import as_int
 from fusion.frontend.builder.multidevice.running import ShardedRunner, is_distributed, plain_tensors
 from fusion.frontend.builder.multidevice.tensors import Sharding
+from fusion.ir.binding import is_host_scalar
+from fusion.ir.passes.precision import without_fma
 from fusion.ir.passes.verify import verify
 from fusion.runtime.plan import Plan
 from fusion.scheduler.schedule.manual.tuning import Tuning
@@ -38,8 +40,11 @@ class FusionExecutorCache:
     ) -> None:
         self._fusion, self._id = as_fusion(fusion), fusion_id
         recording = fusion._recording
-        self._settings, self._takes_vectors = recording.settings, recording.takes_vectors
+        self._settings = recording.settings
         self._packing = Packing(recording) if Packing.is_needed(recording) else None
+        self._forwarded = recording.forwarded_scalars()
+        self._converts = bool(recording.takes_vectors or self._packing or self._forwarded)
+        """True if a call's arguments or results are not always the executor's own."""
         with delaying_forks():
             self._graph = verify(recording.graph())
             if not self._graph.outputs:
@@ -48,14 +53,17 @@ class FusionExecutorCache:
             self._manual = _tuning if auto_schedule else recording.manual_choice(self._graph, _tuning)
             if isinstance(self._manual, Tuning):
                 self._settings = self._settings._replace(matmul=self._manual.matmul)
-            self._executor = self._make_executor(self._settings.matmul)
-        self._executors = {self._settings.matmul: self._executor}
+            self._executor = self._make_executor(Variant(self._settings.matmul))
+        self._executors = {Variant(self._settings.matmul): self._executor}
 
-    def _make_executor(self, matmul: str) -> runtime.Executor:
-        backend, batch_invariant = self._settings.backend, self._settings.batch_invariant
+    def _make_executor(self, variant: Variant) -> runtime.Executor:
+        backend, batch_invariant, matmul = self._settings.backend, self._settings.batch_invariant, variant.matmul
+        graph = self._graph if variant.uses_fma else without_fma(self._graph)
+        if backend == "nvfuser" and not variant.uses_fma:
+            raise RuntimeError("the nvfuser back end cannot disable fma")
         if batch_invariant and matmul == "auto":  # cuBLAS chooses its order of summation by the number of rows.
             matmul = "fusion"
-        return runtime.Executor(self._graph, backend, self._manual, batch_invariant=batch_invariant, matmul=matmul)
+        return runtime.Executor(graph, backend, self._manual, batch_invariant=batch_invariant, matmul=matmul)
 
     def fusion(self) -> Fusion:
         return self._fusion
@@ -78,11 +86,11 @@ class FusionExecutorCache:
             return _execute_unwatched(self, inputs, device, enabled, disabled)
         executor = self._executor
         if enabled or disabled:
-            matmul = chosen_matmul(enabled, disabled, self._settings.matmul)
-            executor = self._executors.get(matmul) or self._executors.setdefault(matmul, self._make_executor(matmul))
+            variant = chosen_variant(enabled, disabled, self._settings.matmul)
+            executor = self._executors.get(variant) or self._executors.setdefault(variant, self._make_executor(variant))
         if device is not None:
             device = as_device(device)
-        if self._sharded.may_be_sharded or self._takes_vectors or self._packing or profiler.active():
+        if self._sharded.may_be_sharded or self._converts or profiler.active():
             return self._execute_general(executor, inputs, device)
         if not isinstance(inputs, _SEQUENCES):
             return self._execute_general(executor, inputs, device)
@@ -95,15 +103,22 @@ class FusionExecutorCache:
         return self._execute_general(executor, inputs, device)
 
     def _execute_general(self, executor: runtime.Executor, inputs: Iterable[Any], device: Any) -> list[torch.Tensor]:
-        """Runs a call that is sharded or profiled, or has nested lists, FP4 or complex values."""
+        """Runs a call that is sharded or profiled, or has nested lists, FP4, complex values or forwarded scalars."""
         if self._sharded.takes(inputs := flatten(inputs)):
-            return self._sharded.run(inputs, device, next(key for key, x in self._executors.items() if x is executor))
+            variant = next(key for key, x in self._executors.items() if x is executor)
+            if not variant.uses_fma:
+                raise RuntimeError("a sharded call cannot disable fma")
+            return self._sharded.run(inputs, device, variant.matmul)
         arguments, self._sharded.output_specs = self._arguments(inputs), ()
         if profiler.active():
             results = profiler.run(executor, arguments, device, self._id)
         else:
             results = executor.run(arguments, device)
-        return self._packing.results(results) if self._packing else results
+        results = self._packing.results(results) if self._packing else results
+        for output, position in self._forwarded.items():
+            if is_host_scalar(given := inputs[position]):  # Kernels get its value, but the tensor stays on the CPU.
+                results[output] = given
+        return results
 
     def _arguments(self, inputs: Iterable[Any]) -> list[Any]:
         arguments = plain_tensors(flatten(inputs))

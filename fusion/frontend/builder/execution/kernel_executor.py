@@ -11,7 +11,7 @@ import torch
 from fusion.frontend.builder.execution.executors import FusionExecutorCache
 from fusion.frontend.builder.execution.options import flatten
 from fusion.frontend.builder.fusions import Fusion
-from fusion.frontend.builder.scheduling.params import CompileParams, LaunchParams, expect_default_compilation
+from fusion.frontend.builder.scheduling.params import CompileParams, LaunchParams, device_of, expect_default_compilation
 from fusion.runtime.caches import Bounded
 from fusion.scheduler.schedule.manual.tuning import SchedulerType, Tuning
 from fusion.scheduler.schedule.nest import ScheduleError
@@ -20,8 +20,8 @@ from fusion.scheduler.schedule.nest import ScheduleError
 class KernelExecutor:
     """Compiles and runs a manually scheduled program.
 
-    Its ID arguments and `scheduler_type` are accepted for compatibility with nvFuser. Launch constraints are checked
-    against the schedule, and not imposed on it.
+    Its ID arguments and `scheduler_type` only name kernels in nvFuser, and are accepted for compatibility. Launch
+    constraints are checked against the schedule, and not imposed on it.
     """
 
     def __init__(self, fusion_id: int = 0, concrete_id: int = 0, runtime_id: int = 0, group_id: int = 0) -> None:
@@ -50,11 +50,18 @@ class KernelExecutor:
         cache = FusionExecutorCache(fusion, self._id, auto_schedule=False)
         if args:
             _expect_launch(cache, args, launch_constraints)
-            cache._explain(args)
+            cache._explain(args, device_of(compile_params))
         self._latest = self._caches.put((id(fusion), fusion._recording.tuning), cache)
 
     def is_compiled(self) -> bool:
         return self._latest is not None
+
+    def is_programmatic_dependent_launch_enabled(self) -> bool:
+        """Whether the kernel may start before the previous one has ended, as every kernel that uses TMA does."""
+        manual = None if self._latest is None else self._latest._manual
+        if isinstance(manual, Tuning):
+            return manual.kind is SchedulerType.matmul
+        return manual is not None and any(each.by_tma for each in manual.placements)
 
     def run(
         self,
@@ -66,7 +73,7 @@ class KernelExecutor:
             raise RuntimeError("there is no kernel to run: call compile first")
         expect_default_compilation(compile_params)
         _expect_launch(self._latest, args := flatten(args), launch_constraints)
-        return self._latest._execute(args, None)
+        return self._latest._execute(args, device_of(compile_params))
 
 
 def _expect_launch(cache: FusionExecutorCache, args: Sequence[Any], constraints: LaunchParams | None) -> None:

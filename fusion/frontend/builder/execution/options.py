@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from fusion.frontend.builder.literals import as_list, is_int, wrong_type
 
-# These switch parts of nvFuser on and off. They are accepted so that its programs run.
+# These switch parts of nvFuser on and off. Those that `chosen_variant` does not read steer only nvFuser's own compiler.
 _ENABLE_OPTIONS = (
     "cutlass_scheduler",
     "fast_math",
@@ -44,8 +44,15 @@ _DISABLE_OPTIONS = (
 )
 
 
-def chosen_matmul(enabled: Sequence[str], disabled: Sequence[str], default: str) -> str:
-    """Checks nvFuser's option names, and returns the `matmul` setting that they imply. They have no other effect."""
+class Variant(NamedTuple):
+    """What a call's options change in how a program is compiled."""
+
+    matmul: str
+    uses_fma: bool = True
+
+
+def chosen_variant(enabled: Sequence[str], disabled: Sequence[str], matmul: str) -> Variant:
+    """Checks nvFuser's option names, and returns what they ask of a program with this `matmul` setting."""
     for argument, names, known in (
         ("_enable_options", enabled, _ENABLE_OPTIONS),
         ("_disable_options", disabled, _DISABLE_OPTIONS),
@@ -54,7 +61,7 @@ def chosen_matmul(enabled: Sequence[str], disabled: Sequence[str], default: str)
             if name not in known:
                 raise RuntimeError(f"{argument} has the unknown name {name!r}; it takes {', '.join(known)}")
     wants_kernels = "fuse_matmul" in enabled or "fuse_multiple_matmuls" in enabled or "matmul_expr_eval" in disabled
-    return "fusion" if wants_kernels and default == "auto" else default
+    return Variant("fusion" if wants_kernels and matmul == "auto" else matmul, "fma" not in disabled)
 
 
 def as_device(device: int | str | torch.device | None) -> torch.device | None:

@@ -29,6 +29,10 @@ class KernelProfile:
     name: str
     scheduler: str
     segment_id: int
+    device: int
+    """The index of the GPU, or -1 on a CPU."""
+    stream: int
+    """The `stream_id` of the stream in torch, or 0 on a CPU."""
     time_ms: float
     compile_time_ms: float
     """The time that this process took to compile the kernel or to read it from disk, even in an earlier call."""
@@ -134,19 +138,22 @@ def run(
     with whole:
         results = launcher(arguments)
     host_ms, peak = (time.perf_counter() - start) * 1e3, peak_bandwidth(where)
-    kernels = [_kernel_profile(number, step, peak) for number, step in enumerate(steps)]
+    kernels = [_kernel_profile(number, step, where, peak) for number, step in enumerate(steps)]
     given, returned = (sum(x.nbytes for x in each if isinstance(x, torch.Tensor)) for each in (arguments, results))
     profile = FusionProfile(fusion_id, kernels, whole.ms, host_ms, (start - planning) * 1e3, given, returned, peak)
     _latest = profiler._profile = profile
     return results
 
 
-def _kernel_profile(number: int, step: TimedStep, peak: float) -> KernelProfile:
+def _kernel_profile(number: int, step: TimedStep, device: torch.device, peak: float) -> KernelProfile:
+    stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
     rate = _gigabytes_per_second(step.bytes_read + step.bytes_written, step.watch.ms)
     return KernelProfile(
         step.name,
         "user" if step.scheduler == "manual" else step.scheduler,
         number,
+        -1 if stream is None else stream.device_index,
+        0 if stream is None else stream.stream_id,
         step.watch.ms,
         step.compile_ms,
         rate,

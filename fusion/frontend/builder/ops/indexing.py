@@ -88,8 +88,10 @@ def gather(arg: TensorView, index: TensorView, dim: int) -> TensorView:
 
 @recorded
 def take_along_axis(arg: TensorView, index: TensorView, dim: int) -> TensorView:
-    """`torch.take_along_dim`: the other dims match or broadcast."""
+    """`torch.take_along_dim`: the other dims match or broadcast. A Float or Double index is truncated."""
     source, dim = _source_and_dim(arg, dim)
+    if as_tensor(index, "index")._dtype in (DataType.Float, DataType.Double):  # Thunder's cross entropy passes one.
+        index = convert(index, DataType.Int)
     positions = as_tensor(_wrapped(_as_positions(index), source.shape[dim]))._value
     _expect_same_rank(positions, source, "arg")
     shape = tuple(

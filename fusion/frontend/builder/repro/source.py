@@ -6,7 +6,8 @@ import enum
 import itertools
 import math
 import numbers
-from typing import Any
+import operator
+from typing import Any, SupportsIndex
 
 import numpy
 
@@ -144,8 +145,8 @@ def literal(value: object) -> str:
         return f'{type(value).__name__}["global"]' if value.name == "global" else f"{type(value).__name__}.{value.name}"
     if isinstance(value, Mesh):
         return f"multidevice.DeviceMesh({numpy.reshape(value.ranks, value.shape or -1).tolist()})"
-    if isinstance(value, numbers.Integral):
-        return repr(int(value))
+    if isinstance(value, SupportsIndex):
+        return repr(operator.index(value))
     if isinstance(value, numbers.Real):
         return repr(float(value)) if math.isfinite(value) else f'float("{float(value)}")'
     if isinstance(value, numbers.Complex):

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import Field, dataclass, field, fields, is_dataclass
 from typing import Any
 
+import torch
+
 from fusion.frontend.builder.literals import as_flag, as_int, wrong_type
 from fusion.ir import DataType
 from fusion.scheduler.schedule.manual.tuning import Knobs, SchedulerType, Tuning
@@ -26,13 +28,13 @@ class LaunchParams:
 
 @dataclass(slots=True, kw_only=True)
 class CompileParams:
-    """nvFuser's compile options. `index_type` and `maxrregcount` must keep their defaults, and the rest are ignored."""
+    """nvFuser's compile options. `device` is as in `execute`. `index_type` and `maxrregcount` cannot be set."""
 
     index_type: DataType | None = None
     maxrregcount: int = 255
     enable_magic_zero: bool = True
     enable_ptxas_verbose: bool = False
-    device: object = None
+    device: int | str | torch.device | None = None
     include_paths: list[str] = field(default_factory=list)
 
 
@@ -40,6 +42,10 @@ def expect_default_compilation(params: CompileParams | None) -> None:
     """Refuses the options that would change a kernel. The others serve parts of nvFuser with no counterpart here."""
     if params is not None and (params.index_type not in (None, DataType.Null) or params.maxrregcount != 255):
         raise ScheduleError("index_type and maxrregcount cannot be set: the sizes and the schedule decide them")
+
+
+def device_of(params: CompileParams | None) -> int | str | torch.device | None:
+    return None if params is None else params.device
 
 
 @dataclass(slots=True)

@@ -49,6 +49,9 @@ class SchedulerType(enum.Enum):
     inner_outer_persistent = enum.auto()
 
 
+# Programs list the members of nvFuser's enum through this attribute of pybind11's: each value and its docstring.
+setattr(SchedulerType, "__entries", {each.name: (each, None) for each in SchedulerType})
+
 _SCHEDULERS: dict[SchedulerType, tuple[Scheduler[Any], ...]] = {
     SchedulerType.matmul: (gemm,),
     SchedulerType.reduction: (outer, inner),
