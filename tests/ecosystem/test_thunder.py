@@ -61,19 +61,19 @@ class LanguageModel(nn.Module):
         return F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten())
 
 
-def kernels_in(trace):
-    """The names of the kernels that fusion planned for the regions that Thunder gave to nvFuser."""
+def plans_in(trace):
+    """The plans that fusion made for the regions that Thunder gave to nvFuser."""
     regions = [x for x in trace.bound_symbols if x.sym.name.startswith("nvFusion")]
     calls = [x._call_ctx[x.sym.name] for x in regions]
     assert all(isinstance(call.last_used, fusion.FusionDefinition) for call in calls)
-    return [kernel.name for call in calls for kernel in call.last_used.fec._executor.latest_report().kernels]
+    return [call.last_used.fec.get_most_recent_scheduled_ir() for call in calls]
 
 
 @pytest.mark.parametrize(
     ("dtype", "tolerance", "options"),
     [
         (torch.float32, 1e-4, {}),
-        (torch.bfloat16, 5e-2, {}),
+        (torch.bfloat16, 5e-2, {"executors": ["nvfuser"]}),
         (torch.bfloat16, 5e-2, {"nv_enable_linear": True, "nv_enable_matmul": True}),
     ],
 )
@@ -94,4 +94,4 @@ def test_a_model_trains_with_our_kernels_and_eagers_gradients(thunder, dtype, to
         optimizer.step()
     assert losses[-1] < losses[1]
     for trace in (thunder.last_traces(compiled)[-1], thunder.last_backward_traces(compiled)[-1]):
-        assert any(name.startswith("fusion_inner") for name in kernels_in(trace))
+        assert any("fusion_inner_" in plan for plan in plans_in(trace))
