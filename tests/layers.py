@@ -206,7 +206,7 @@ def expect_near(actual, expected, bound):
     """Bounds the relative error of each whole tensor."""
     for place, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
         assert ours.shape == theirs.shape, f"tensor {place}"
-        error, size = (ours.cpu().double() - theirs.cpu().double()).norm(), theirs.double().norm().cpu()
+        error, size = (ours.double().cpu() - theirs.double().cpu()).norm(), theirs.double().norm().cpu()
         assert error <= bound * size, f"tensor {place} is off by {error / size:.3g}"
 
 

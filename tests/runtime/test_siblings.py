@@ -184,7 +184,7 @@ def test_fp8_siblings_keep_their_own_scales(hopper, by_block):
 
     (x, scale, exact), weights = operand(72, 1), [operand(n, 128) for n in (256, 128, 128)]
     others = [each for w, own, _ in weights for each in (w.T, own.contiguous().T)]
-    given = hopper.move_all([x, scale, *others])
+    given = hopper.move_all([x, scale.T.contiguous().T, *others])
     for actual, (_, _, weight) in zip(compiled(hopper, function)(*given), weights, strict=True):
         close(actual, exact @ weight.T, scale=64)
     assert jobs(fusion.explain(function, *given, backend=hopper.name)) == [3]

@@ -213,11 +213,10 @@ def test_fp16_lacks_the_range_for_a_split_norm():
 @pytest.mark.parametrize(
     ("rows", "hidden", "n", "readers", "expected"),
     [
-        (8192, 576, 1536, gated, 2),
-        (8192, 4096, 14336, gated, 0),
-        (16, 576, 1536, gated, 0),
-        pytest.param(2048, 1024, 3584, gated, 0, marks=pytest.mark.long),
-        pytest.param(8192, 576, 576, with_bias, 0, marks=pytest.mark.long, id="read by cuBLAS"),
+        (32768, 256, 768, gated, 2),
+        (8192, 1024, 2816, gated, 0),
+        (16, 256, 768, gated, 0),
+        pytest.param(32768, 256, 256, with_bias, 0, marks=pytest.mark.long, id="read by cuBLAS"),
     ],
 )
 def test_a_norm_is_split_only_where_that_pays(rows, hidden, n, readers, expected):
@@ -227,8 +226,9 @@ def test_a_norm_is_split_only_where_that_pays(rows, hidden, n, readers, expected
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("rows", "hidden", "n"), [(4593, 576, 1536), (8192, 768, 2048), (8192, 1024, 2816)])
-def test_the_kernels_of_real_sizes_neither_spill_nor_serialise(rows, hidden, n):
+@pytest.mark.parametrize(("rows", "hidden", "n"), [(32768, 256, 768), (4593, 576, 1536), (8192, 1024, 2816)])
+def test_the_kernels_of_real_sizes_neither_spill_nor_serialise(monkeypatch, rows, hidden, n):
+    monkeypatch.setattr("fusion.frontend.dynamo.matmuls.norms.LEAST_GAIN", 1)
     given = operands((rows,), hidden, hidden, n, make=torch.zeros)
     first, finish, last = fusion.explain(block(), *given, backend="cuda").kernels
     assert finish.bytes_moved < given[1].nbytes / 16

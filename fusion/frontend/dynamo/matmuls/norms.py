@@ -25,9 +25,10 @@ from fusion.frontend.dynamo.options import Options
 from fusion.frontend.dynamo.passes.pinning import mark_pinned
 from fusion.ir.extern.matmuls import row_scaled_mm
 from fusion.scheduler.device import Device
-from fusion.scheduler.partition.dispatch import LEAST_GAIN
 from fusion.scheduler.tma import SWIZZLE_BYTES
 
+LEAST_GAIN = 1.06
+"""The expected speed-up from which a norm is split. With a short K, the cost model overrates a split by nearly that."""
 BLOCK_WIDTH = 64
 """The most columns in one partial sum. It divides the widths of all the fastest tiles."""
 MOST_SAVED = 0.8
