@@ -26,6 +26,7 @@ from fusion.ir.extern import sdpfa
 from fusion.ir.graph import Graph
 from fusion.ir.limits import check_limits
 from fusion.ir.passes.specialize import Specializer
+from fusion.ir.tensor import ExternMatmul
 from fusion.runtime.aliasing import guard_writes, needs_copy, resolved, through_copies
 from fusion.runtime.caches import Bounded
 from fusion.runtime.calls import CallChecker, CheckedCall
@@ -127,7 +128,9 @@ class Executor:
         check_limits(graph)
         self._plans, self._consumed = plans, consumed
         self._graph, self._backend, self._on_failure = graph, backend, on_failure
-        self._calls = CallChecker(graph, is_manual=manual is not None, batch_invariant=batch_invariant)
+        # The regions of `torch.compile` have exact sums, so they need none of the GPU schedulers' fixed orders.
+        fixes_orders = batch_invariant and not few_kernels
+        self._calls = CallChecker(graph, is_manual=manual is not None, batch_invariant=fixes_orders)
         tf32 = allows_tf32 if any(map(multiplies_floats, graph.nodes)) else bool
         deterministic = torch.are_deterministic_algorithms_enabled if any(map(sdpfa.is_backward, graph.nodes)) else bool
         self.settings = [each for each in (tf32, deterministic) if each is not bool]
@@ -261,6 +264,14 @@ class Executor:
         with self._planning(), contextlib.suppress(Exception):
             return self._planner.program(call, call.codegen(may_describe=True)[0]).library_calls()
         return {}
+
+    def library_reasons(self, examples: Sequence[Any], device: torch.device) -> list[str]:
+        """Why a library runs each matmul that it does in a call like this one. A failure is left for the call."""
+        call = self._calls.trust(examples, device, self._backend)
+        with self._planning(), contextlib.suppress(Exception):
+            steps = self._planner.program(call, call.codegen(may_describe=True)[0]).steps
+            return [step.reason for step in steps if isinstance(step, ExternMatmul)]
+        return []
 
     def cycles(self, examples: Sequence[Any], device: torch.device) -> float:
         """`program_cycles` for a call like this one. Nothing is compiled."""

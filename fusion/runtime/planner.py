@@ -86,7 +86,9 @@ class Planner:
             given, names = sizes.symbols(), {extent.name for extent in self.specializer.batch}
             sizes = Evaluator(given | {x: NOMINAL_BATCH for x in given if x.name in names})
         deterministic = batch_invariant or self.is_deterministic()
-        dispatcher = Dispatcher(target, self.matmul, self.allows_tf32(), sizes, deterministic)
+        dispatcher = Dispatcher(
+            target, self.matmul, self.allows_tf32(), sizes, deterministic, copies_operands=batch_invariant
+        )
         return overwriting_donations(build_program(graph, sizes, target, dispatcher, batch_invariant=batch_invariant))
 
     def _plan_by_hand(

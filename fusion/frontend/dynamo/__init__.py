@@ -51,7 +51,13 @@ def register() -> None:
 
 
 def explain(
-    function: Callable[..., Any], /, *args: Any, backend: str | None = None, matmul: str = "auto", **kwargs: Any
+    function: Callable[..., Any],
+    /,
+    *args: Any,
+    backend: str | None = None,
+    matmul: str = "auto",
+    batch_invariant: bool = False,
+    **kwargs: Any,
 ) -> Report:
     """Compiles what `torch.compile` would for this call of a function or a module, and reports on it.
 
@@ -62,4 +68,5 @@ def explain(
     from fusion.frontend.dynamo.options import Options
     from fusion.frontend.dynamo.survey import explain_call
 
-    return explain_call(function, args, kwargs, Options.parse(None, {"backend": backend, "matmul": matmul}))
+    options = Options.parse(None, {"backend": backend, "matmul": matmul, "batch_invariant": batch_invariant})
+    return explain_call(function, args, kwargs, options)

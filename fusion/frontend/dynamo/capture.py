@@ -35,6 +35,7 @@ from fusion.frontend.dynamo.internals import (
     tracing_as_eager,
     unset_fake_temporarily,
 )
+from fusion.frontend.dynamo.invariance import batch_dependent_work, with_separate_biases
 from fusion.frontend.dynamo.losses.lowering import lower_losses
 from fusion.frontend.dynamo.losses.rewriting import rewrite_losses
 from fusion.frontend.dynamo.matmuls import regroup_matmuls
@@ -105,17 +106,24 @@ class Capture:
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         if self.options.backend is None and (reason := unsupported_gpu(module)):
+            self._note_whole_graph(reason)
             return self.without_kernels(module, reason)
         keep_identities(module)
         self._addressed = addressed_arguments(module)
         reasons = (untraceable_write(each, self._addressed) for each in with_subgraphs(module))
         if reason := next(filter(None, reasons), None) or untraceable_result(module):
             log(f"ATen runs a whole graph, as {reason}")
+            self._note_whole_graph(reason)
             return lambda *arguments: self.run_in_aten(module, arguments, reason)
         try:
             return self.falling_back(self.compiled(module, inputs), module)
         except Refused as refusal:
             return failing_in_eager(module, RuntimeError(str(refusal)), self._failures)
+
+    def _note_whole_graph(self, reason: str) -> None:
+        """A graph that is left to ATen keeps no promise of batch invariance."""
+        if self.options.batch_invariant:
+            self._failures.batch_dependent([f"ATen runs the whole graph, as {reason}"])
 
     def compiled(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         """The function that runs the compiled graphs. A subclass may find it in a cache."""
@@ -131,6 +139,7 @@ class Capture:
                 return compiled(*arguments)
             except Overlap as overlap:
                 reason = str(overlap)
+            self._note_whole_graph(reason)
             return self.run_in_aten(module, arguments, reason)
 
         return torch.compiler.disable(run)  # type: ignore[no-any-return, no-untyped-call]
@@ -143,10 +152,12 @@ class Capture:
         self._refusals.raise_first()
         control_flow = calls_to_mend(module)  # Rewriting attention would hide its dropout.
         self._has_custom_functions = has_custom_functions(module)
-        rewrite_losses(module, self.options)
+        if not self.options.batch_invariant:
+            rewrite_losses(module, self.options)
         rewrite_attention(module, self.options)
         replace_functions(module)
-        move_row_weights(module, self._generates_gemms)
+        if not self.options.batch_invariant:
+            move_row_weights(module, self._generates_gemms)
         for each in with_subgraphs(module):
             densify_masks(each)
             rewrite_writes(each)
@@ -162,13 +173,17 @@ class Capture:
                 fw_compiler=marked(functools.partial(self.compile, FORWARD)),
                 bw_compiler=functools.partial(self.compile, BACKWARD),
                 partition_fn=self.partition,
-                decompositions=self._refusals.decompositions() | without_biases(self.options.backend),
+                decompositions=self._decompositions(),
                 keep_inference_input_mutations=True,
             )
             compiled = compile_graphs(module, inputs)
         if self._backward_pass is not None:
             self._backward_pass.stop_materializing()
         return innermost_fn(compiled)  # Each wrapper that hides it from Dynamo costs a microsecond, and one will do.
+
+    def _decompositions(self) -> dict[Any, Callable[..., Any]]:
+        table = self._refusals.decompositions() | without_biases(self.options.backend)
+        return with_separate_biases(table) if self.options.batch_invariant else table
 
     def without_kernels(self, module: fx.GraphModule, reason: str) -> Callable[..., Any]:
         """The function for a GPU that has no kernels. Dynamo's graph is not decomposed, so it has eager's speed."""
@@ -204,16 +219,21 @@ class Capture:
         lower_losses(graph)
         on_gpu = any(isinstance(value := example(node), torch.Tensor) and value.is_cuda for node in graph.nodes)
         options = replace(self.options, backend=self._backend(on_gpu=on_gpu))
-        regroup_matmuls(graph, options, is_inference=kind == INFERENCE)
+        if not options.batch_invariant:
+            regroup_matmuls(graph, options, is_inference=kind == INFERENCE)
         if kind == BACKWARD:
             free_before_allocating(graph)
         update_in_place(graph)
-        if on_gpu or backend_for(self.options.backend, torch.device("cpu")).generates_cuda:
+        is_for_gpu = on_gpu or backend_for(self.options.backend, torch.device("cpu")).generates_cuda
+        if is_for_gpu and not options.batch_invariant:
             pad_matmuls(graph)
         overlap_collectives(graph)
         subgraphs = {each: self.read(kind, each) for each in called_by(graph)}
         known = self._backward_regions[options] if kind == BACKWARD else None
-        return CompiledGraph(graph, options, self._failures, subgraphs, is_backward=kind == BACKWARD, known=known)
+        compiled = CompiledGraph(graph, options, self._failures, subgraphs, is_backward=kind == BACKWARD, known=known)
+        if options.batch_invariant and kind != BACKWARD:
+            self._failures.batch_dependent(batch_dependent_work(compiled))
+        return compiled
 
     def _clean_up(self, graph: fx.Graph) -> None:
         """Makes the rewrites that must see both passes of a training step at once."""

@@ -26,8 +26,9 @@ from fusion.frontend.dynamo.regions.placement import place
 from fusion.frontend.dynamo.regions.roots import Roots
 from fusion.frontend.dynamo.running.control_flow import Subgraph
 from fusion.frontend.dynamo.running.wrapper import Wrapper
-from fusion.ir import Scalar, Tensor
+from fusion.ir import Graph, Scalar, Tensor
 from fusion.ir.binding import is_host_scalar
+from fusion.ir.passes.reproducible import make_reproducible
 from fusion.ir.passes.verify import verify
 from fusion.ir.tensor import Input, Operand
 from fusion.runtime import Builds, Executor, PlanStore
@@ -42,6 +43,11 @@ class KnownRegions:
     """The matmuls that each executor leaves to a library, for each set of layouts."""
     sharing: dict[Hashable, bool] = field(default_factory=dict)
     """Whether each executor runs sibling matmuls in one launch, for each set of layouts."""
+
+
+def _with_precision(graph: Graph, options: Options) -> Graph:
+    """A region's graph with the roundings and the sums that it will run."""
+    return make_reproducible(graph) if options.batch_invariant else skip_roundings(unroll_short_sums(graph))
 
 
 class CompiledGraph:
@@ -103,10 +109,12 @@ class CompiledGraph:
 
     def _executor(self, region: Region) -> Executor:
         if (key := region.key) not in self._executors:
-            graph, options = verify(skip_roundings(unroll_short_sums(region.graph))), self._options
+            options = self._options
+            graph = verify(_with_precision(region.graph, options))
             self._executors[key] = Executor(
                 graph,
                 options.backend,
+                batch_invariant=options.batch_invariant,
                 few_kernels=True,
                 matmul=options.matmul,
                 on_failure=self._failures.building,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import tempfile
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -38,12 +38,23 @@ class Failures:
     """Handles the failures of one captured graph, forward and backward. It raises if `strict`, and else warns once."""
 
     def __init__(self, options: Options) -> None:
-        self._strict, self._matmul = options.strict, options.matmul
+        self._strict, self._options = options.strict, options
         self._has_warned = False
+        self._batch_dependent: set[str] = set()
+        """The work of which a warning has said that it is not batch-invariant."""
 
     @property
     def has_warned(self) -> bool:
-        return self._has_warned
+        return self._has_warned or bool(self._batch_dependent)
+
+    def batch_dependent(self, work: Iterable[str]) -> None:
+        """Batch invariance was asked for, and cannot be promised for this work. Each piece is reported once."""
+        if new := [each for each in dict.fromkeys(work) if each not in self._batch_dependent]:
+            message = "\n- ".join(["fusion cannot promise batch invariance for this graph:", *new])
+            if self._strict:
+                raise RuntimeError(message)
+            self._batch_dependent.update(new)
+            warnings.warn(f'{message}\noptions={{"strict": True}} raises instead.', RuntimeWarning, stacklevel=1)
 
     def importing(self, node: Node, error: Exception) -> None:
         if self._strict:
@@ -67,7 +78,7 @@ class Failures:
         if self._strict:
             raise failure.error
         if not self._has_warned:
-            reproduction = _save(failure, self._matmul)
+            reproduction = _save(failure, self._options)
             self._warn(f"fusion could not build a kernel, so ATen runs its ops. {reproduction}", failure.error)
 
     def _warn(self, message: str, error: Exception) -> None:
@@ -77,22 +88,23 @@ class Failures:
             warnings.warn(f"{message}\n{advice}\n{type(error).__name__}: {error}", RuntimeWarning, stacklevel=1)
 
 
-def _save(failure: Failure, matmul: str) -> str:
+def _save(failure: Failure, options: Options) -> str:
     try:
         with tempfile.NamedTemporaryFile("w", prefix="fusion_failure_", suffix=".py", delete=False) as file:
-            file.write(_script(failure, matmul))
+            file.write(_script(failure, options))
     except OSError as error:
         return f"No script that reproduces this could be written ({error.strerror})."
     return f"To reproduce this, run: python {file.name}"
 
 
-def _script(failure: Failure, matmul: str) -> str:
+def _script(failure: Failure, options: Options) -> str:
     """Python source that builds the failed region again."""
     kinds = sorted({f"from {type(x).__module__} import {type(x).__name__}" for x in failure.graph.nodes})
     arguments = failure.arguments[: len(without_generator(failure.graph).inputs)]
     lines = [_HEADER.rstrip(), *kinds, "", *_rebuild(failure.graph), "arguments = ["]
     lines += [f"    {_stand_in(each, failure.device)}," for each in arguments]
-    executor = f"Executor(graph, {failure.backend!r}, few_kernels=True, matmul={matmul!r})"
+    settings = f"matmul={options.matmul!r}" + ", batch_invariant=True" * options.batch_invariant
+    executor = f"Executor(graph, {failure.backend!r}, few_kernels=True, {settings})"
     return "\n".join([*lines, "]", f"{executor}.explain(arguments, torch.device({str(failure.device)!r}))", ""])
 
 

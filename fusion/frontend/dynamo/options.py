@@ -6,6 +6,8 @@ import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from fusion.backends.interface import CodegenBackend
+from fusion.backends.registry import BACKENDS
 from fusion.runtime import checked_backend, checked_matmul
 
 _USES_CUDA_GRAPHS = {
@@ -29,6 +31,8 @@ class Options:
     """Who runs the matmuls that a generated kernel could: "fusion", "aten", or with "auto" the faster one."""
     logits_bytes: int = 512 << 20
     """Larger logits are computed in chunks, if only a loss reads them."""
+    batch_invariant: bool = False
+    """Whether a sequence's results must have the same bits whatever else is in its batch."""
 
     @staticmethod
     def parse(mode: str | None, options: Mapping[str, object] | None) -> Options:
@@ -47,4 +51,12 @@ class Options:
         parsed = Options(**given)  # type: ignore[arg-type]
         checked_backend(parsed.backend)
         checked_matmul(parsed.matmul)
-        return parsed
+        return parsed._with_own_matmuls() if parsed.batch_invariant else parsed
+
+    def _with_own_matmuls(self) -> Options:
+        """A library picks its order of summation by the batch's size, so it gets nothing that a kernel can run."""
+        if self.matmul == "aten":
+            raise RuntimeError('batch_invariant needs generated matmuls, but matmul="aten" was asked for')
+        if self.backend and not isinstance(BACKENDS[self.backend], CodegenBackend):
+            raise RuntimeError(f"batch_invariant needs a back end that generates kernels, not {self.backend}")
+        return dataclasses.replace(self, matmul="fusion")

@@ -58,7 +58,7 @@ class Specializer:
         self.representative = _unify(graph, self.sizes)
         self.forced, self.factors = _solve_products(graph, self.representative)
         self.batch_invariant = batch_invariant
-        self.batch = self._leading_symbols() if batch_invariant else set()
+        self.batch = self._leading_symbols() if batch_invariant and not few_kernels else set()
         """The extents of which nothing is assumed, not even that they exceed 1, so that one kernel serves any batch."""
         self.constant_lengths: dict[Scalar, set[int]] = {}
 

@@ -44,6 +44,8 @@ WIDEST_GRADIENTS = 256
 """The most columns of dK and dV together that one warpgroup has registers for."""
 LONG_ROW = 4096
 """From this many keys on, the end of a tile hardly counts, and most visits change no row's maximum."""
+INVARIANT_KEYS = 64
+"""The keys in a tile decide a row's bits. This many fit beside any number of queries, whatever the lengths are."""
 SHORT_ROW = 256
 """Up to this many visible keys, computing the scores twice costs less than zeroing and rounding a workspace for dQ."""
 
@@ -105,6 +107,11 @@ def _warpgroups(f: AttentionFormulas, matrices: int, rows: int, sizes: Sizes, de
 def _forward_tiles(f: AttentionFormulas, warpgroups: int, sizes: Sizes) -> Iterator[ForwardConfig]:
     """The tiles to try, best first."""
     queries, is_long = warpgroups * MMA_M, sizes.keys >= LONG_ROW
+    if f.batch_invariant:
+        config = ForwardConfig(tile_queries=queries, tile_keys=INVARIANT_KEYS, stages_results=False)
+        if warpgroups == 1:
+            yield from (replace(config, stages=stages, ctas_per_sm=2) for stages in (3, 2))
+        yield from (replace(config, stages_results=True), config)
     if warpgroups == 1:  # Few queries are bound by memory, and two CTAs on an SM hide each other's start and end.
         for keys, stages in ((128, 3), (128, 2), (64, 3), (64, 2)):
             yield ForwardConfig(

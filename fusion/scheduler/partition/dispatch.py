@@ -79,6 +79,8 @@ class Dispatcher:
     """The sizes at which the builder's attention calls are weighed against ATen."""
     deterministic: bool = False
     """True if the gradients of those calls must have the same bits in every run."""
+    copies_operands: bool = False
+    """True if an operand that TMA cannot address is copied, so that its layout cannot send a matmul to the library."""
     _given_back: dict[int, str] = field(default_factory=dict)
     """The reason for each such `ExternMatmul`, by its number in the graph."""
     _accumulating: set[int] = field(default_factory=set)
@@ -121,7 +123,8 @@ class Dispatcher:
 
         def rule(x: Tensor) -> Tensor:
             if isinstance(x, Matmul):
-                found = self.refusal([each.dtype for each in x.matrices]) or as_gemm(x, layouts)
+                refusal = self.refusal([each.dtype for each in x.matrices])
+                found = refusal or as_gemm(x, layouts, may_copy=self.copies_operands)
                 return matmuls.as_extern_call(x, found.reason) if isinstance(found, Rejection) else found
             if isinstance(x, ExternMatmul):
                 ours = self._for_call(x, next(numbers), layouts)
@@ -180,7 +183,7 @@ class Dispatcher:
             self._accumulating.add(number)
         is_final = self.choice == "fusion"
         return self.refusal([x.source.dtype]) or call_as_gemm(
-            x, layouts, origin=None if is_final else number, may_transpose=is_final
+            x, layouts, origin=None if is_final else number, may_transpose=is_final, may_copy=self.copies_operands
         )
 
     def _speedup(

@@ -25,11 +25,13 @@ from fusion.scheduler.segment import Rejection
 from fusion.scheduler.tma import SWIZZLE_BYTES, TmaView, sliding
 
 
-def call_as_gemm(x: ExternMatmul, layouts: Layouts, *, origin: int | None, may_transpose: bool) -> Tensor | Rejection:
+def call_as_gemm(
+    x: ExternMatmul, layouts: Layouts, *, origin: int | None, may_transpose: bool, may_copy: bool = False
+) -> Tensor | Rejection:
     """The result of a call as a `Matmul` with this `origin`, scaled, plus any addend, and rounded."""
     refusal = None
     for a, b in _as_matrices(x):
-        found = as_gemm(matmuls.matmul(a, b), layouts, may_transpose=may_transpose)
+        found = as_gemm(matmuls.matmul(a, b), layouts, may_transpose=may_transpose, may_copy=may_copy)
         if isinstance(found, Rejection):
             refusal = found
             continue
@@ -43,8 +45,11 @@ def call_as_gemm(x: ExternMatmul, layouts: Layouts, *, origin: int | None, may_t
     return refusal
 
 
-def as_gemm(x: Matmul, layouts: Layouts, *, may_transpose: bool = True) -> Matmul | Rejection:
-    """The same matmul on operands that TMA can load. With `may_transpose`, one may be copied to lie along K."""
+def as_gemm(x: Matmul, layouts: Layouts, *, may_transpose: bool = True, may_copy: bool = False) -> Matmul | Rejection:
+    """The same matmul on operands that TMA can load.
+
+    With `may_transpose`, one may be copied to lie along K. With `may_copy`, so may any that TMA cannot address.
+    """
     if (unfit := _unfit_form(x)) is not None:
         return unfit
     if len(x.terms) > 1:
@@ -61,8 +66,8 @@ def as_gemm(x: Matmul, layouts: Layouts, *, may_transpose: bool = True) -> Matmu
     starts = x.grouping.alignment if x.grouping and x.grouping.by is GroupedBy.M else 0, 0
     for matrix, depth, start in zip(x.matrices, (-1, -2), starts, strict=True):
         # Tensor cores transpose only 16-bit operands themselves, and only from aligned starts.
-        may_copy = is_copied or (may_transpose and bool(matrix.dtype.itemsize != 2 or start))
-        found = _addressable(matrix, depth % matrix.rank, layouts, start, may_copy)
+        transposes = may_transpose and bool(matrix.dtype.itemsize != 2 or start)
+        found = _addressable(matrix, depth % matrix.rank, layouts, start, may_copy or is_copied or transposes)
         if isinstance(found, Rejection):
             return found
         matrices.append(found)

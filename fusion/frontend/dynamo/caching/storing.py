@@ -55,7 +55,7 @@ class StorableCapture(Capture):
             with without_collection():
                 backward.variants[()] = self.variant((), builds_kernels=builds_kernels)
         if self._failures.has_warned:
-            raise Uncacheable("fusion has failed to compile a part of it")
+            raise Uncacheable("fusion has failed to compile a part of it, or to make it batch-invariant")
         if internals.orders_effects(entry):
             raise Uncacheable("it has an op with side effects")
         entry, pickler = internals.portable(entry, LOCAL_OPS), GraphPickler()

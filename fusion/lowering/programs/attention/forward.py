@@ -66,7 +66,7 @@ def build_forward(schedule: AttentionSchedule, config: ForwardConfig) -> Kernel:
 
     def attend(tile: WorkTile) -> dict[Scalar, ElementFunction]:
         own, score_tile = visits(tile), ScoreTile(cta, mma, data, tile, config.tile_keys)
-        count, softmax = own.count(), OnlineSoftmax(cta, mma, deferred_scale(f))
+        count, softmax = own.count(), OnlineSoftmax(cta, mma, deferred_scale(f), isolates_rows=f.batch_invariant)
         total, weights = cta.fragment("total", mma, v.columns), cta.fragment("weights", mma, config.tile_keys, f.dtype)
         queries = q.receive(tile) if isinstance(q, PackedQueries) else q[q.wait()]
 

@@ -26,9 +26,13 @@ LARGEST_OFFSET = constant(2**12, DataType.Float)
 
 
 class OnlineSoftmax:
-    """The scores lack `scale`, which is positive. Each lane keeps its own part of a row's sum until the end."""
+    """The scores lack `scale`, which is positive. Each lane keeps its own part of a row's sum until the end.
 
-    def __init__(self, cta: Cta, mma: TiledMma, scale: Scalar) -> None:
+    With `isolates_rows`, the bits of a row do not depend on the other rows of its warp.
+    """
+
+    def __init__(self, cta: Cta, mma: TiledMma, scale: Scalar, *, isolates_rows: bool = False) -> None:
+        self._isolates_rows = isolates_rows
         self._cta, self._mma, self._scale, self._factor = cta, mma, scale, mul(scale, LOG2_E)
         self._max, self._sum = cta.row_fragment("row_max", mma), cta.row_fragment("row_sum", mma)
         cta.fill(self._max, MINUS_INFINITY)
@@ -72,10 +76,15 @@ class OnlineSoftmax:
         """One FMA both scales a score and subtracts the maximum, unless the warp has a row whose maximum is huge."""
         cta, factor = self._cta, self._factor
         sizes = (apply("abs", centre[Element(i=as_index(i))]) for i in range(self._mma.layout.rows_per_lane))
-        is_huge = apply("gt", apply("maximum", *sizes), apply("div", LARGEST_OFFSET, factor))
+        limit = apply("div", LARGEST_OFFSET, factor)
+        is_huge = apply("gt", apply("maximum", *sizes), limit)
+
+        def is_shifted(e: Element) -> Scalar:
+            return apply("gt", apply("abs", centre[e]), limit) if self._isolates_rows else TRUE
+
         # If lanes could diverge here, ptxas would keep no MMA descriptor in a uniform register.
         with cta.when(apply("ne", cta.ballot("huge_rows", is_huge), constant(0, DataType.Int32))):
-            cta.map(scores, lambda e: sub(scores[e], centre[e]))
-            cta.fill(centre, FLOAT_ZERO)
+            cta.map(scores, lambda e: sub(scores[e], where(is_shifted(e), centre[e], FLOAT_ZERO)))
+            cta.map(centre, lambda e: where(is_shifted(e), FLOAT_ZERO, centre[e]))
         cta.map(centre, lambda e: mul(centre[e], apply("neg", factor)))
         cta.map(scores, lambda e: exp2(fma(scores[e], factor, centre[e])))
