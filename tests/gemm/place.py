@@ -61,12 +61,12 @@ class Place:
         return inside.fill_(torch.nan)
 
     def call(self, function, *args, matmuls=1, **kwargs):
-        """Where there are kernels, `matmuls` of them must do the multiplying, with nothing left to ATen."""
+        """Where there are kernels, `matmuls` GEMMs must do the multiplying, with nothing left to ATen."""
         if self.has_kernels and matmuls:
             with deep_gemm.backend("cuda"):  # NVRTC must accept what the emulator runs.
                 report = deep_gemm.explain(function, *args, **kwargs)
             assert not report.fallbacks, report
-            assert [kernel.scheduler for kernel in report.kernels].count("matmul") == matmuls, report
+            assert sum(kernel.jobs for kernel in report.kernels if kernel.scheduler == "matmul") == matmuls, report
             has_bf16_copy = any("allocate bfloat16" in line for line in report.plan)
             assert not (has_bf16_copy and "fp8" in function.__name__), report
         result = function(*args, **kwargs)
