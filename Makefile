@@ -10,7 +10,7 @@ SUITES ?= core measured added random
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test test-long test-ecosystem lint demo bench bench-models bench-cpu bench-matmul bench-low-precision \
-	bench-experts bench-loss bench-ops bench-attention bench-distributed bench-limits bench-warm-start bench-host
+	bench-quantized bench-experts bench-loss bench-ops bench-attention bench-distributed bench-limits bench-warm-start bench-host
 
 test: lint
 	$(BIN)/pytest -n auto --maxprocesses 8
@@ -48,6 +48,9 @@ bench-matmul: $(INSTALLED)
 
 bench-low-precision: $(INSTALLED)
 	$(BIN)/python -m benchmarks.low_precision --cold --json build/low_precision.json
+
+bench-quantized: $(INSTALLED)
+	$(BIN)/python -m benchmarks.quantized --json build/quantized.json
 
 bench-experts: $(INSTALLED)
 	$(BIN)/python -m benchmarks.experts --json build/experts.json

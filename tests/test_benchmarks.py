@@ -237,3 +237,13 @@ def test_each_loss_suite_runs(tmp_path):
         "returned",
         "forms",
     }
+
+
+@pytest.mark.long
+def test_each_quantized_suite_runs(tmp_path):
+    options = ["--small", "--device", "cpu", "--backend", "aten", "--rounds", "1", "--rivals", "bf16"]
+    command = [sys.executable, "-m", "benchmarks.quantized", "--json", tmp_path / "run.json", *options]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stdout + done.stderr
+    cases = json.loads((tmp_path / "run.json").read_text())["cases"]
+    assert {case["suite"] for case in cases if "bf16" in case["speedups"]} == {"int8", "fp8", "int4"}

@@ -15,7 +15,7 @@ from torch import Tensor
 from fusion.gemm.checks import TMA_BYTES
 from fusion.gemm.settings import BACKEND, LIMITS
 from fusion.ir import Graph
-from fusion.runtime import Executor, Fallback, Report
+from fusion.runtime import ALWAYS_GENERATED, Executor, Fallback, Report
 from fusion.runtime.caches import Bounded
 
 
@@ -108,7 +108,12 @@ def _executor(
 ) -> Executor:
     graph = build(*parameters)
     return Executor(
-        graph, backend, batch_invariant=batch_invariant, fixes_lengths=False, matmul="fusion", sm_count=sms or None
+        graph,
+        backend,
+        batch_invariant=batch_invariant,
+        fixes_lengths=False,
+        matmul=ALWAYS_GENERATED,
+        sm_count=sms or None,
     )
 
 

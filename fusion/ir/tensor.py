@@ -359,6 +359,8 @@ class Matmul(Tensor):
     grouping: Grouping | None = None
     fast: bool = False
     """Whether FP8 may accumulate at the tensor cores' reduced precision over all of K, with no promotion."""
+    dequantizes: bool = False
+    """True if B is never stored: the kernel computes its elements from the inputs behind it, as it multiplies."""
 
     @property
     def matrices(self) -> tuple[Tensor, Tensor]:

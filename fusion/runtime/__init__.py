@@ -6,9 +6,10 @@ from fusion.runtime.kernels import Builds
 from fusion.runtime.report import Fallback, Report
 from fusion.runtime.stats import Stats, stats
 from fusion.runtime.stored_plans import PlanStore
-from fusion.scheduler.partition.dispatch import checked_matmul
+from fusion.scheduler.partition.dispatch import ALWAYS_GENERATED, checked_matmul
 
 __all__ = [
+    "ALWAYS_GENERATED",
     "Builds",
     "Executor",
     "Failure",

@@ -144,6 +144,8 @@ def _cut(specialized: Graph, sizes: Evaluator, target: CodegenTarget, dispatcher
         return step if isinstance(step, Rejection) else None
 
     segments, cuts = segment_graph(graph, layouts, nbytes, accept)
+    expanded = dispatcher.why_expanded(graph, layouts)
+    cuts = [Cut(each.value, expanded.get(each.value, each.reason)) for each in cuts]
     return Program(target, graph, layouts, list(_steps(graph, layouts, segments, target)), results, cuts, history)
 
 

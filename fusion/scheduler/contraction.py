@@ -69,6 +69,7 @@ class Contraction:
     a: tuple[Scalar, ...]
     """The load of each distinct A, at a point of the batch, M and K."""
     b: tuple[Scalar, ...]
+    """The load of each distinct B or, for a quantised weight, the formula that dequantises it."""
     a_scales: tuple[Scalar, ...] = ()
     """The load of each A's scale, if the matmuls have scales."""
     b_scales: tuple[Scalar, ...] = ()
@@ -81,6 +82,10 @@ class Contraction:
     @property
     def grouped_by(self) -> GroupedBy | None:
         return self.groups.grouping.by if self.groups else None
+
+    @property
+    def dequantizes(self) -> bool:
+        return self.b[0].op != "load"
 
     @property
     def loads(self) -> list[Scalar]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from fusion.backends.interface import CodegenBackend
 from fusion.backends.registry import BACKENDS
-from fusion.runtime import checked_backend, checked_matmul
+from fusion.runtime import ALWAYS_GENERATED, checked_backend, checked_matmul
 
 _USES_CUDA_GRAPHS = {
     "default": False,
@@ -59,4 +59,4 @@ class Options:
             raise RuntimeError('batch_invariant needs generated matmuls, but matmul="aten" was asked for')
         if self.backend and not isinstance(BACKENDS[self.backend], CodegenBackend):
             raise RuntimeError(f"batch_invariant needs a back end that generates kernels, not {self.backend}")
-        return dataclasses.replace(self, matmul="fusion")
+        return dataclasses.replace(self, matmul=ALWAYS_GENERATED) if self.matmul == "auto" else self

@@ -112,6 +112,8 @@ def _parts(title: str, compiled: CompiledGraph) -> Iterator[Report]:
             if item.target in MATMULS and (refusal := item.meta.get("custom", {}).get(LOSS_REFUSAL)):
                 reason += f"; its linear layer is not fused with the loss, as {refusal}"
             yield replace(_heading(op_name(item)), fallbacks=(Fallback(op_name(item), reason),))
+    for reason in dict.fromkeys(imported.expanded.values()):
+        yield Report("", "", "", cuts=(f"{title}: a dequantised weight is stored, as {reason}",))
 
 
 def _section(name: str, parts: Sequence[Report], is_new: bool) -> Iterator[Report]:

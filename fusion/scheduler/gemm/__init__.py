@@ -50,8 +50,8 @@ class _Scored(NamedTuple):
 
 
 def accept(formulas: Formulas) -> Rejection | None:
-    if isinstance(unswapped := analyze(formulas, False), Rejection):
-        return unswapped
+    if isinstance(problem := analyze(formulas, _must_swap(formulas)), Rejection):
+        return problem
     if any(has_candidate(problem, swap_ab) for swap_ab, problem in orientations(formulas)):
         return None
     return Rejection("no tile has room for its accumulator beside the values that its columns need")
@@ -224,9 +224,14 @@ def orientations(formulas: Formulas) -> Iterator[tuple[bool, GemmProblem]]:
 
 
 def _problem(formulas: Formulas, swap_ab: bool = False) -> GemmProblem:
-    problem = analyze(formulas, swap_ab)
+    problem = analyze(formulas, swap_ab or _must_swap(formulas))
     assert isinstance(problem, GemmProblem), problem
     return problem
+
+
+def _must_swap(formulas: Formulas) -> bool:
+    """Only A can come from registers, so a weight that threads dequantise takes its place."""
+    return formulas.contraction is not None and formulas.contraction.dequantizes
 
 
 @functools.lru_cache(maxsize=1024)

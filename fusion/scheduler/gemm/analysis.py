@@ -17,6 +17,7 @@ from fusion.scheduler.contraction import Contraction
 from fusion.scheduler.formulas import Blockwise, Formulas
 from fusion.scheduler.gemm.column_sums import split_off_column_sums
 from fusion.scheduler.gemm.config import MAX_TILE_N, MMA_M
+from fusion.scheduler.gemm.dequantization import QuantizedWeight, quantized_weight
 from fusion.scheduler.gemm.groups import padding_tile_stores
 from fusion.scheduler.gemm.problem import GemmProblem, RowSums, TermViews
 from fusion.scheduler.gemm.vectors import VECTOR_WORDS, WORD_BYTES, BroadcastVector
@@ -49,6 +50,8 @@ def analyze(formulas: Formulas, swap_ab: bool) -> GemmProblem | Rejection:
     else:
         cached, blockwise, all_stores = _cache_shared_values(formulas)
     reduces = blockwise or formulas.row_reductions or column_sums
+    if contraction.dequantizes and (reduces or not swap_ab):
+        return Rejection("a kernel that dequantises computes the transposed result, which its epilogue cannot reduce")
     if swap_ab and (reduces or contraction.grouped_by in (GroupedBy.ROW_IDS, GroupedBy.M)):
         return Rejection("groups must lie along M, and reductions need the rows there too")
     sides = [
@@ -59,7 +62,10 @@ def analyze(formulas: Formulas, swap_ab: bool) -> GemmProblem | Rejection:
     groups = contraction.groups
     alignment = {m: groups.grouping.alignment if groups and groups.stored_rows else 0, n: 0}
 
-    a, b = (_operand_views(side, contraction, alignment[side.axis]) for side in sides)
+    if isinstance(quantized := _quantized_weights(contraction, m), Rejection):
+        return quantized
+    a = tuple(each.view for each in quantized) or _operand_views(sides[0], contraction, alignment[m])
+    b = _operand_views(sides[1], contraction, alignment[n])
     if isinstance(a, Rejection):
         return a
     if isinstance(b, Rejection):
@@ -101,6 +107,7 @@ def analyze(formulas: Formulas, swap_ab: bool) -> GemmProblem | Rejection:
         column_sums=column_sums,
         padding_tile_stores=padding_tile_stores(formulas),
         other_terms=other_terms,
+        quantized=quantized,
     )
 
 
@@ -137,6 +144,17 @@ def _operand_views(side: _Side, contraction: Contraction, alignment: int) -> tup
     if len({view.inner for view in views}) > 1:
         return Rejection("the operands of its two matmuls lie differently in memory")
     return tuple(views)
+
+
+def _quantized_weights(contraction: Contraction, rows: Axis) -> tuple[QuantizedWeight, ...] | Rejection:
+    weights = []
+    for value in contraction.b if contraction.dequantizes else ():
+        if isinstance(weight := quantized_weight(value, rows, contraction.k, contraction.batch), Rejection):
+            return weight
+        weights.append(weight)
+    if len({(each.codes.dtype, each.codes_per_element) for each in weights}) > 1:
+        return Rejection("the weights of its two matmuls have different kinds of codes")
+    return tuple(weights)
 
 
 def _other_terms(formulas: Formulas, swap_ab: bool, *longest: TmaView) -> tuple[TermViews, ...] | Rejection:

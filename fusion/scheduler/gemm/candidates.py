@@ -45,6 +45,8 @@ MAX_WITH_PROMOTION = 196
 """The most for the accumulator, the partial accumulator and the scales together."""
 MAINLOOP_REGISTERS = 16
 ROW_SUM_REGISTERS = 48
+DEQUANTIZING_REGISTERS = 40
+"""The codes of half a k-tile, their addresses, and the temporaries of their formula."""
 EPILOGUE_REGISTERS = 20
 """The epilogue's addresses and temporaries, beside its fragments."""
 ADDRESS_REGISTERS = 8
@@ -101,9 +103,8 @@ def _tile_shapes(problem: GemmProblem, swap_ab: bool, split_k: int, atoms: Atoms
         config = GemmConfig(
             tile_n, *layout, swap_ab, *cluster, split_k, b_swizzle_width, stages=MAX_STAGES, atoms=atoms
         )
-        has_room = _live_registers(problem, config) <= min(
-            most, problem.consumer_registers(config) - MAINLOOP_REGISTERS
-        )
+        free = problem.consumer_registers(config) - _mainloop_registers(problem, config)
+        has_room = _live_registers(problem, config) <= min(most, free)
         is_in_one_group = not (groups and groups.row_group) or groups.grouping.alignment % config.tile_m == 0
         if has_room and is_in_one_group:
             yield config
@@ -117,6 +118,12 @@ def _widths(problem: GemmProblem, atoms: Atoms) -> Iterator[tuple[int, int]]:
             yield tile_n, WIDEST_SWIZZLE
             if not problem.is_k_major(problem.b[0]) and tile_n % WIDEST_SWIZZLE and tile_n % NARROWEST_SWIZZLE == 0:
                 yield tile_n, math.gcd(tile_n, WIDEST_SWIZZLE)
+
+
+def _mainloop_registers(problem: GemmProblem, config: GemmConfig) -> int:
+    """The registers that the mainloop needs beside the accumulator."""
+    weights = config.mma_tiles * sum(each.registers for each in problem.quantized)
+    return MAINLOOP_REGISTERS + (weights and weights + DEQUANTIZING_REGISTERS)
 
 
 def _live_registers(problem: GemmProblem, config: GemmConfig) -> int:
@@ -190,7 +197,7 @@ def _most_stages(problem: GemmProblem, config: GemmConfig, device: Device) -> in
     promotions = problem.tile_k // (problem.contraction.promotion_k or problem.tile_k)
     scales = sum(x.words for x in problem.staged_scales(config)) * promotions * WORD_BYTES
     vectors = sum(x.words for x in problem.staged_vectors(config)) * WORD_BYTES  # They have one slot more than stages.
-    padding = 8 * (SWIZZLE_BYTES - problem.tile_k_bytes)  # Narrow k-tiles may end short of the next swizzle period.
+    padding = 8 * max(SWIZZLE_BYTES - problem.tile_k_bytes, 0)  # Narrow k-tiles may end short of a swizzle period.
     free = device.shared_bytes - BARRIER_BYTES - padding - epilogue - vectors
     return min(free // (problem.stage_bytes(config) + scales + vectors), MAX_STAGES)
 

@@ -16,7 +16,7 @@ from fusion.ir.tensor import GroupedBy
 from fusion.scheduler.access import ceil_div, next_power_of_two, round_up
 from fusion.scheduler.atoms import ACCUMULATOR
 from fusion.scheduler.cost_model import CostModel
-from fusion.scheduler.device import WARP, Device
+from fusion.scheduler.device import WARP, WARPGROUP, Device
 from fusion.scheduler.gemm.column_sums import SUM_INSTRUCTIONS
 from fusion.scheduler.gemm.config import MMA_M, WIDEST_SWIZZLE, GemmConfig
 from fusion.scheduler.gemm.problem import GemmProblem
@@ -27,6 +27,10 @@ from fusion.scheduler.tma import SWIZZLE_BYTES, TmaView
 CALL_INSTRUCTIONS = 5
 """The instructions that a function such as `exp` takes beyond the first."""
 DRAW_INSTRUCTIONS = 40
+CODE_INSTRUCTIONS = 2
+"""One weight's share of the instructions that load codes, round pairs of values, and issue the MMAs."""
+FIELD_INSTRUCTIONS = 2
+"""The instructions that make a float of some bits of a code."""
 PAGED_M_TILES = 4
 """The most M tiles per CTA for a paged operand, whose size only bounds the rows that each request really has."""
 GROUPS_PER_PARTITION = 128
@@ -185,7 +189,7 @@ class Estimate:
     def _dram(self) -> float:
         """Multicast pays on the larger operand. On one that all CTAs read anyway, it slows the other's stream."""
         problem, config, sizes = self.problem, self.config, self.sizes
-        a, b = sizes.m * len(problem.a), sizes.n * len(problem.b)
+        a, b = sizes.m * len(problem.a) * problem.a_row_bytes // problem.tile_k_bytes, sizes.n * len(problem.b)
         operand_bytes = sizes.batch * sizes.k * (a + b) * problem.dtype.itemsize
         multicast = b if config.cluster_m > 1 else a if config.cluster_n > 1 else a + b
         hindrance = 1 + self.costs.multicast_hindrance * max(1 - 4 * multicast / (a + b), 0)
@@ -195,6 +199,8 @@ class Estimate:
         """One iteration of the mainloop, which takes as long as its slowest resource."""
         problem, config, costs = self.problem, self.config, self.costs
         rows, columns = config.tile_m * len(problem.a), config.tile_n * len(problem.b)
+        if problem.quantized:
+            return self._dequantizing_k_tile(rows, columns, busy_sms)
         # Past the end of a group, TMA finds the next group's rows, so it fills in no zeros.
         m = config.tile_m if problem.contraction.grouped_by in (GroupedBy.ROW_IDS, GroupedBy.M) else self.sizes.m
         a = self._traffic(problem.a, m, config.tile_m, config.cluster_n, WIDEST_SWIZZLE, waves)
@@ -222,6 +228,24 @@ class Estimate:
             l2,
             costs.tma_latency / (config.stages - 1),
             costs.shortest_k_tile,
+        )
+
+    def _dequantizing_k_tile(self, rows: int, columns: int, busy_sms: float) -> float:
+        """Like `_k_tile`, for a mainloop whose threads compute A.
+
+        Each of an SM's schedulers issues an instruction a cycle if it has two warps, and half as many with one.
+        """
+        problem, config, costs = self.problem, self.config, self.costs
+        a_bytes, b_bytes = rows * problem.a_row_bytes, columns * problem.tile_k_bytes
+        lanes = WARPGROUP * min(config.warpgroups / 2, 1)
+        return _soft_maximum(
+            8,
+            config.tile_m * problem.tile_k * _dequantizing_instructions(problem) / lanes,
+            rows * columns / costs.mma_elements * problem.tile_k_bytes / SWIZZLE_BYTES,
+            (2 * a_bytes + rows // MMA_M * b_bytes) / costs.shared_bytes,
+            (a_bytes + b_bytes) / costs.tma_bytes,
+            (a_bytes / config.cluster_n + b_bytes / config.cluster_m) * busy_sms / costs.l2_bytes,
+            costs.tma_latency / (config.stages - 1),
         )
 
     def _traffic(
@@ -322,6 +346,17 @@ def element_cost(problem: GemmProblem) -> ElementCost:
     stored = sum(x.buffer.dtype.itemsize for x in problem.stores)
     summing = SUM_INSTRUCTIONS * len(problem.column_sums.sums) if problem.column_sums else 0
     return ElementCost(_instructions(walk(expressions(problem.epilogue))) + summing, loaded, stored)
+
+
+@functools.lru_cache(maxsize=1024)
+def _dequantizing_instructions(problem: GemmProblem) -> int:
+    """The instructions for one element of each quantised weight, without those that a group's elements share."""
+    total = 0
+    for weight in problem.quantized:
+        fields = dict(weight.fields)
+        own = (x for x in walk([weight.value], fields) if x not in fields and weight.codes in walk([x]))
+        total += CODE_INSTRUCTIONS + FIELD_INSTRUCTIONS * len(fields) + _instructions(own)
+    return total
 
 
 @functools.lru_cache(maxsize=1024)

@@ -38,7 +38,7 @@ from fusion.scheduler.contraction import Contraction, Term
 from fusion.scheduler.formulas import Blockwise, Formulas, Interface, Unfit
 from fusion.scheduler.gemm.config import MAX_TILE_N
 from fusion.scheduler.gemm.groups import MEMBER, count_groups, is_own_membership, with_groups
-from fusion.scheduler.gemm.operands import matrix_element, operands_in_memory, view_element
+from fusion.scheduler.gemm.operands import dequantized_element, matrix_element, operands_in_memory, view_element
 from fusion.scheduler.inline import Inliner, replaced
 from fusion.scheduler.schedule.buffers import Buffer, buffers_in, load, read
 from fusion.scheduler.schedule.computes import Accumulate, Combiner, Store
@@ -86,6 +86,7 @@ def _form(x: Matmul) -> Hashable:
         *(each.dtype for each in x.matrices),
         x.block,
         x.fast,
+        x.dequantizes,
         x.grouping,
         x.bounds,
     )
@@ -229,6 +230,9 @@ class _Writer:
         def at(operand: Tensor, k: Scalar) -> Index:
             return self._in_batch(operand, k, position) if side else self._in_batch(operand, position, k)
 
+        if side and x.dequantizes:
+            weight = x.matrices[side]
+            return (dequantized_element(weight, at(weight, self.k.index), self._stored, self.interface.argument),)
         matrices = ((x.terms[number][side], k) for number, k in self.ks.items())
         elements = tuple(matrix_element(matrix, at(matrix, k.index), self._stored) for matrix, k in matrices)
         if x.block is None:

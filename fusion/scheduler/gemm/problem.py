@@ -21,6 +21,7 @@ from fusion.scheduler.device import REGISTERS_PER_SM, WARPGROUP
 from fusion.scheduler.formulas import Blockwise
 from fusion.scheduler.gemm.column_sums import ColumnSums
 from fusion.scheduler.gemm.config import WIDEST_SWIZZLE, GemmConfig
+from fusion.scheduler.gemm.dequantization import TILE_K, QuantizedWeight
 from fusion.scheduler.gemm.vectors import VECTOR_WORDS, BroadcastVector, VectorTile, tile_of
 from fusion.scheduler.schedule.computes import Accumulate, Compute, Define, Store
 from fusion.scheduler.schedule.nest import Axis
@@ -84,6 +85,8 @@ class GemmProblem:
     """What a tile stores if it lies outside its group's span, provided that this needs no accumulator."""
     other_terms: tuple[TermViews, ...]
     """For a sum of products, the terms that the mainloop adds up before A x B."""
+    quantized: tuple[QuantizedWeight, ...]
+    """Each A, if the mainloop dequantises it. The views in `a` are then those of the codes."""
 
     def __hash__(self) -> int:
         return self._hash
@@ -99,11 +102,14 @@ class GemmProblem:
 
     @property
     def dtype(self) -> DataType:
-        return self.a[0].buffer.dtype
+        """The type in which the tensor cores read A."""
+        return self.quantized[0].dtype if self.quantized else self.a[0].buffer.dtype
 
     @functools.cached_property
     def tile_k_bytes(self) -> int:
         """A k-tile is one row of the 128-byte swizzle. A shorter K takes a narrower one, as TMA fills zeros slowly."""
+        if self.quantized:  # The codes are narrower, so B takes two rows.
+            return TILE_K * self.dtype.itemsize
         k, contraction = self.k.extent, self.contraction
         is_plain = not (contraction.promotion_k or self.row_sums or contraction.grouped_by is GroupedBy.K)
         is_plain = is_plain and not (self.other_terms or self.gathers)
@@ -114,6 +120,15 @@ class GemmProblem:
     @property
     def tile_k(self) -> int:
         return self.tile_k_bytes // self.dtype.itemsize
+
+    @property
+    def a_columns(self) -> int:
+        """The elements in a row of A's tile in shared memory."""
+        return self.tile_k // (self.quantized[0].codes_per_element if self.quantized else 1)
+
+    @property
+    def a_row_bytes(self) -> int:
+        return self.a_columns * self.a[0].buffer.dtype.itemsize
 
     @property
     def epilogue(self) -> tuple[Compute, ...]:
@@ -158,10 +173,12 @@ class GemmProblem:
             return None
         if operand.gathered and self.is_k_major(operand) and rows not in GATHERED_ROWS:
             return None
+        is_codes = any(operand is each.view for each in self.quantized)
+        box_k = self.a_columns if is_codes else min(self.tile_k, SWIZZLE_BYTES // self.dtype.itemsize)
         if not self.is_k_major(operand):
             may_overhang = len(self.b) == 1 and operand.dims[0].is_outermost
-            return None if rows % atom and not may_overhang else operand.tensor_map(atom, self.tile_k // multicast)
-        boxes = functools.partial(operand.tensor_map, self.tile_k, rounds_to_tf32=self.dtype is DataType.Float)
+            return None if rows % atom and not may_overhang else operand.tensor_map(atom, box_k // multicast)
+        boxes = functools.partial(operand.tensor_map, box_k, rounds_to_tf32=self.dtype is DataType.Float)
         if operand.pages:
             return None if multicast > 1 else boxes(math.gcd(rows, operand.pages.size))
         return None if rows % (8 * multicast) else boxes(rows // multicast)
@@ -172,7 +189,7 @@ class GemmProblem:
 
     def stage_bytes(self, config: GemmConfig) -> int:
         """The bytes of A and B in one stage of the pipeline."""
-        return (len(self.a) * config.tile_m + len(self.b) * self.loaded_n(config)) * self.tile_k_bytes
+        return len(self.a) * config.tile_m * self.a_row_bytes + len(self.b) * self.loaded_n(config) * self.tile_k_bytes
 
     # Scales and other broadcast vectors
 
@@ -221,7 +238,7 @@ class GemmProblem:
 
     @property
     def allows_pingpong(self) -> bool:
-        """Ping-pong lets one warpgroup multiply at a time, so nothing would hide FP8 promotion.
+        """Ping-pong lets one warpgroup multiply at a time, so nothing would hide FP8 promotion or dequantisation.
 
         A tile of padding that needs no accumulator is filled by all consumers together. Groups along K that were
         aligned to k-tiles are long, so their epilogue is not worth hiding. Spans whose results are only reduced do
@@ -229,7 +246,8 @@ class GemmProblem:
         """
         is_long = self.contraction.grouped_by is GroupedBy.K and not self.slides
         keeps_vectors = self.contraction.grouped_by is GroupedBy.M and self.is_reduction_bound
-        return not (self.contraction.promotion_k or self.padding_tile_stores or is_long or keeps_vectors)
+        computes_in_mainloop = self.contraction.promotion_k or self.quantized
+        return not (computes_in_mainloop or self.padding_tile_stores or is_long or keeps_vectors)
 
     def accumulator_registers(self, config: GemmConfig) -> int:
         """The registers in which a thread accumulates: those of the matmuls, followed by those of the row sums."""

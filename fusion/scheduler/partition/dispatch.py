@@ -24,20 +24,24 @@ from fusion.ir.evaluate import Evaluator
 from fusion.ir.extern import sdpfa
 from fusion.ir.graph import Graph
 from fusion.ir.layout import Layouts
+from fusion.ir.movement import view_base
 from fusion.ir.passes.simplify import simplify
 from fusion.ir.tensor import ExternMatmul, Matmul, Tensor
 from fusion.scheduler import gemm
 from fusion.scheduler.attention.choice import AttentionCall, library_is_faster, unfit_types
 from fusion.scheduler.formulas import Formulas, Interface
+from fusion.scheduler.gemm.operands import is_dequantized
 from fusion.scheduler.gemm.siblings import Sibling, join
 from fusion.scheduler.partition.attention_form import with_attention_nodes
-from fusion.scheduler.partition.gemm_form import as_gemm, call_as_gemm
+from fusion.scheduler.partition.gemm_form import as_gemm, call_as_gemm, unfit_for_dequantizing
 from fusion.scheduler.partition.segmenter import Cut, stored_bytes
 from fusion.scheduler.schedule.buffers import Buffer
 from fusion.scheduler.segment import Rejection
 from fusion.scheduler.target import Target
 
 CHOICES = ("auto", "fusion", "aten")
+ALWAYS_GENERATED = "generated"
+"""The choice of a front end that needs generated kernels unasked. Unlike "fusion", it takes none that is untried."""
 OPERAND_TYPES = (DataType.BFloat16, DataType.Half, DataType.Float, DataType.Float8_e4m3fn, DataType.Float8_e5m2)
 LEAST_GAIN = 1.02
 """The estimated speedup below which a matmul stays in the library. The estimates are no more accurate than this."""
@@ -98,6 +102,12 @@ class Dispatcher:
             return Rejection(f"no GEMM kernel is generated for {unknown[0]}")
         return None
 
+    def dequantizing_refusal(self) -> Rejection | None:
+        """Why no kernel dequantises a weight in registers, whatever its format. Every front end asks here."""
+        if (refusal := self.refusal([])) is not None or self.choice == "fusion":
+            return refusal
+        return Rejection('kernels that dequantise in registers have not run on a GPU, so they need matmul="fusion"')
+
     def attention_refusal(self, call: AttentionCall) -> Rejection | None:
         """Why a library should run this attention. If there is no reason, the front end records attention nodes."""
         if self.choice == "aten":
@@ -119,12 +129,12 @@ class Dispatcher:
             graph = simplify(expand_attention(graph, "this device has no attention kernel"))
         if not any(isinstance(x, ExternMatmul | Matmul) for x in graph.nodes):
             return graph
-        layouts, numbers = Layouts(()), itertools.count()
+        layouts, numbers, may_dequantize = Layouts(()), itertools.count(), not self.dequantizing_refusal()
 
         def rule(x: Tensor) -> Tensor:
             if isinstance(x, Matmul):
                 refusal = self.refusal([each.dtype for each in x.matrices])
-                found = refusal or as_gemm(x, layouts, may_copy=self.copies_operands)
+                found = refusal or as_gemm(x, layouts, may_copy=self.copies_operands, may_dequantize=may_dequantize)
                 return matmuls.as_extern_call(x, found.reason) if isinstance(found, Rejection) else found
             if isinstance(x, ExternMatmul):
                 ours = self._for_call(x, next(numbers), layouts)
@@ -132,6 +142,20 @@ class Dispatcher:
             return x
 
         return simplify(graph.rewritten(rule))
+
+    def why_expanded(self, graph: Graph, layouts: Layouts) -> dict[Tensor, str]:
+        """The reason for each weight of an assigned graph that is dequantised into memory, and not in registers."""
+        reasons = {}
+        for x in graph.nodes:
+            if isinstance(x, Matmul) and not x.dequantizes and is_dequantized(weight := x.matrices[1]):
+                refusal = self.dequantizing_refusal() or unfit_for_dequantizing(x, layouts)
+            elif isinstance(x, ExternMatmul) and is_dequantized(weight := x.tensors[1]):
+                refusal = self.dequantizing_refusal() or Rejection("a library runs its matmul")
+            else:
+                continue
+            if refusal is not None:
+                reasons[view_base(weight)] = refusal.reason
+        return reasons
 
     def reconsider(
         self,
@@ -181,9 +205,15 @@ class Dispatcher:
             return Rejection(self._given_back[number])
         if x.op == "addmm" and x.scalars[1].value:
             self._accumulating.add(number)
-        is_final = self.choice == "fusion"
+        is_final = self.choice != "auto"
+        origin, may_dequantize = None if is_final else number, not self.dequantizing_refusal()
         return self.refusal([x.source.dtype]) or call_as_gemm(
-            x, layouts, origin=None if is_final else number, may_transpose=is_final, may_copy=self.copies_operands
+            x,
+            layouts,
+            origin=origin,
+            may_transpose=is_final,
+            may_copy=self.copies_operands,
+            may_dequantize=may_dequantize,
         )
 
     def _speedup(

@@ -15,9 +15,11 @@ from fusion.ir.layout import VECTOR_BYTES, Layouts, as_view
 from fusion.ir.movement import Index, view_base
 from fusion.ir.scalar import ONE, ZERO, Scalar, constant
 from fusion.ir.tensor import ExternMatmul, Gather, GroupedBy, Matmul, Tensor
+from fusion.scheduler.formulas import Interface
 from fusion.scheduler.gemm.analysis import operand_view
 from fusion.scheduler.gemm.config import MMA_M
-from fusion.scheduler.gemm.operands import matrix_element
+from fusion.scheduler.gemm.dequantization import quantized_weight
+from fusion.scheduler.gemm.operands import dequantized_element, is_dequantized, matrix_element
 from fusion.scheduler.inline import replaced
 from fusion.scheduler.schedule.buffers import GLOBAL, Buffer, load
 from fusion.scheduler.schedule.nest import Axis
@@ -26,12 +28,14 @@ from fusion.scheduler.tma import SWIZZLE_BYTES, TmaView, sliding
 
 
 def call_as_gemm(
-    x: ExternMatmul, layouts: Layouts, *, origin: int | None, may_transpose: bool, may_copy: bool = False
+    x: ExternMatmul, layouts: Layouts, *, origin: int | None, may_transpose: bool, may_copy: bool, may_dequantize: bool
 ) -> Tensor | Rejection:
     """The result of a call as a `Matmul` with this `origin`, scaled, plus any addend, and rounded."""
     refusal = None
     for a, b in _as_matrices(x):
-        found = as_gemm(matmuls.matmul(a, b), layouts, may_transpose=may_transpose, may_copy=may_copy)
+        found = as_gemm(
+            matmuls.matmul(a, b), layouts, may_transpose=may_transpose, may_copy=may_copy, may_dequantize=may_dequantize
+        )
         if isinstance(found, Rejection):
             refusal = found
             continue
@@ -45,13 +49,19 @@ def call_as_gemm(
     return refusal
 
 
-def as_gemm(x: Matmul, layouts: Layouts, *, may_transpose: bool = True, may_copy: bool = False) -> Matmul | Rejection:
+def as_gemm(
+    x: Matmul, layouts: Layouts, *, may_transpose: bool = True, may_copy: bool, may_dequantize: bool
+) -> Matmul | Rejection:
     """The same matmul on operands that TMA can load.
 
-    With `may_transpose`, one may be copied to lie along K. With `may_copy`, so may any that TMA cannot address.
+    With `may_transpose`, one may be copied to lie along K. With `may_copy`, so may any that TMA cannot address. With
+    `may_dequantize`, B may stay in its quantised form.
     """
     if (unfit := _unfit_form(x)) is not None:
         return unfit
+    if may_dequantize and is_dequantized(x.matrices[1]) and unfit_for_dequantizing(x, layouts) is None:
+        a = _addressable(x.source, x.rank - 1, layouts, 0, may_copy=True)
+        return a if isinstance(a, Rejection) else replace(x, operands=(a, x.matrices[1]), dequantizes=True)
     if len(x.terms) > 1:
         return _with_loadable_terms(x, layouts)
     tile_k = SWIZZLE_BYTES // x.source.dtype.itemsize
@@ -72,6 +82,23 @@ def as_gemm(x: Matmul, layouts: Layouts, *, may_transpose: bool = True, may_copy
             return found
         matrices.append(found)
     return replace(x, operands=(*matrices, *x.operands[2:]))
+
+
+def unfit_for_dequantizing(x: Matmul, layouts: Layouts) -> Rejection | None:
+    """Why a kernel cannot compute B from its codes, given that `is_dequantized` holds for B."""
+    a, b = x.matrices
+    if len(x.tensors) > 2 or len(x.terms) > 1 or isinstance(view_base(a), Gather) or a.dtype is not b.dtype:
+        return Rejection("its matmul has groups, scales, several terms or gathered rows")
+    layouts.add(list(topological([b], layouts)))
+    batch, k, side = Axis("batch", product(b.shape[:-2])), Axis("k", b.shape[-2]), Axis("side", b.shape[-1])
+    interface = Interface()
+
+    def stored(base: Tensor, index: Index, guard: Scalar) -> Scalar:
+        return load(interface.buffer("in", base, layouts[base]), dot(index, layouts[base].strides), guard)
+
+    index = *unflatten(batch.index, b.shape[:-2]), k.index, side.index
+    found = quantized_weight(dequantized_element(b, index, stored, interface.argument), side, k, batch)
+    return found if isinstance(found, Rejection) else None
 
 
 def _with_loadable_terms(x: Matmul, layouts: Layouts) -> Matmul | Rejection:

@@ -40,7 +40,7 @@ from fusion.ir.tensor import (
     producer,
 )
 from fusion.scheduler.attention.operands import attention_operands_in_memory
-from fusion.scheduler.gemm.operands import operands_in_memory
+from fusion.scheduler.gemm.operands import dequantized_in_registers, operands_in_memory
 from fusion.scheduler.partition.instructions import costly_broadcasts, gathers_windows
 from fusion.scheduler.segment import Rejection, Segment
 
@@ -106,7 +106,7 @@ def find_roots(graph: Graph, layouts: Layouts, nbytes: Callable[[Tensor], int]) 
             stored.update(operands_in_memory(x))
         elif isinstance(x, AttentionNode):
             stored.update(attention_operands_in_memory(x))
-    by_tile, of_scores = evaluated_by_tile(graph.nodes), functions_of_scores(graph.nodes)
+    by_tile, of_scores = _computed_by_tile(graph), functions_of_scores(graph.nodes)
     stored |= costly_broadcasts(graph, nbytes, by_tile)
     uses: Counter[Tensor] = Counter()
     for x in reversed(graph.nodes):
@@ -136,6 +136,11 @@ def find_roots(graph: Graph, layouts: Layouts, nbytes: Callable[[Tensor], int]) 
             if not isinstance(x, Input):
                 roots[x] = None
     return roots
+
+
+def _computed_by_tile(graph: Graph) -> set[Tensor]:
+    """The values that a tensor-core kernel computes for each of its tiles, whatever they cost."""
+    return {*evaluated_by_tile(graph.nodes), *dequantized_in_registers(graph.nodes)}
 
 
 def _used_by(x: Tensor) -> Collection[Tensor]:
@@ -173,7 +178,7 @@ class _Segmenter:
     ) -> None:
         self.layouts, self.nbytes, self.accept = layouts, nbytes, accept
         self.outputs = {output.value for output in graph.outputs}
-        self.costly = costly_broadcasts(graph, nbytes, evaluated_by_tile(graph.nodes))
+        self.costly = costly_broadcasts(graph, nbytes, _computed_by_tile(graph))
         self.gathered: set[Tensor] = set()
         """The large roots that take many loads for each element."""
         self.position = {x: number for number, x in enumerate(graph.nodes)}

@@ -218,6 +218,13 @@ template <bool TRANSPOSED, class T> INLINE void ldmatrix(u32* words, Shared<T> s
                : "r"(shared_address(source, offset)), "C"(Transpose<TRANSPOSED>::FLAG) : "memory");
 }
 
+// `(a & b) ^ c` in one instruction. With two constants, the compiler would make two of it.
+INLINE u32 and_xor(u32 a, u32 b, u32 c) {
+  u32 result;
+  asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+
 // Tensor cores. A whole warpgroup calls each of these.
 
 // The descriptor of an operand in shared memory, whose layout is a `KMajor` or an `MNMajor`.

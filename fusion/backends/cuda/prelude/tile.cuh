@@ -103,6 +103,25 @@ INLINE void load_window(Registers<T, N>& fragment, Shared<T> tile, int offset, i
   }
 }
 
+// Reads the codes of a warp's 16 rows of a quantised weight, from `first_column` of a swizzled tile that is WIDTH wide.
+// A lane gets a word for each block of eight codes in its first row, and then in its second. For 8-bit codes, the word
+// has the lane's own pair. For 4-bit codes it has the whole block, so the lanes of a quad read the same 16-byte vectors.
+// The swizzle puts the eight rows of one load in different banks.
+template <int CODE_BITS, int WIDTH, class T, int N>
+INLINE void load_codes(Registers<i32, N>& words, Shared<T> tile, int offset, int first_row, int first_column, int lane) {
+  constexpr int SIZE = sizeof(T), BYTES = CODE_BITS == 8 ? 2 : 16;
+  // The swizzle only permutes a row's vectors, and repeats after eight rows. So a vector's place takes one XOR.
+  const int own = swizzled<T, WIDTH>(first_row + lane / 4, CODE_BITS == 8 ? lane % 4 * 2 : 0);
+#pragma unroll
+  for (int at = 0; at < N; at += CODE_BITS == 8 ? 1 : 4) {
+    const int byte = first_column * SIZE + at % (N / 2) * CODE_BITS, below = at / (N / 2) * 8 * WIDTH;
+    load_words<BYTES>(words.words + at, tile, offset + (own ^ byte / 16 * 16 / SIZE) + byte % 16 / SIZE + below);
+  }
+}
+
+// The float whose bits are `(word & mask) ^ flipped`.
+INLINE float masked_float(u32 word, u32 mask, u32 flipped) { return bit_cast<float>(and_xor(word, mask, flipped)); }
+
 // Writes four accumulator registers to the shared memory of a CTA in the cluster, for split-K.
 template <int N>
 INLINE void send_accumulators(Shared<float> target, int offset, int cta_rank, const Registers<float, N>& accumulator, int at) {

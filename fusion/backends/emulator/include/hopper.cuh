@@ -193,6 +193,8 @@ template <bool TRANSPOSED, class T> inline void ldmatrix(u32* words, Shared<T> s
   emulator::hopper().move_matrices({source.array, offset}, words, TRANSPOSED, emulator::Access::read, line);
 }
 
+inline u32 and_xor(u32 a, u32 b, u32 c) { return (a & b) ^ c; }
+
 // Tensor cores
 
 template <int N, class ALayout, class BLayout, class A, class B, int SIZE>

@@ -62,7 +62,7 @@ class FusionExecutorCache:
         if backend == "nvfuser" and not variant.uses_fma:
             raise RuntimeError("the nvfuser back end cannot disable fma")
         if batch_invariant and matmul == "auto":  # cuBLAS chooses its order of summation by the number of rows.
-            matmul = "fusion"
+            matmul = runtime.ALWAYS_GENERATED
         return runtime.Executor(graph, backend, self._manual, batch_invariant=batch_invariant, matmul=matmul)
 
     def fusion(self) -> Fusion:

@@ -22,7 +22,7 @@ from fusion.frontend.dynamo.attention.examples import why_not_generated
 from fusion.frontend.dynamo.attention.importing import AttentionImporter
 from fusion.frontend.dynamo.importing.bodies import as_returned, body_of, instantiate, stack_before
 from fusion.frontend.dynamo.importing.checks import Checks, after_checks, follows_cpu_eager
-from fusion.frontend.dynamo.importing.matmuls import MatmulForm, import_matmul
+from fusion.frontend.dynamo.importing.matmuls import MatmulForm, dequantizing_refusal, import_matmul, right_operand
 from fusion.frontend.dynamo.importing.scaled_mm import is_scaled_or_grouped
 from fusion.frontend.dynamo.importing.sizes import Sizes
 from fusion.frontend.dynamo.importing.slice_writes import scatter_window, window_of_input
@@ -42,6 +42,7 @@ from fusion.frontend.dynamo.nodes import (
     main_device,
     mutates,
     operand,
+    readers,
     same_view,
     traced_op,
     write_over,
@@ -64,6 +65,7 @@ from fusion.ir.graph import topological
 from fusion.ir.layout import order_of_strides
 from fusion.ir.scalar import as_index
 from fusion.ir.tensor import Input, Scatter
+from fusion.scheduler.gemm.operands import is_dequantized
 
 _LIBRARIES = {
     "this form of matmul runs in ATen": ("mm", "bmm", "addmm", "baddbmm", "mv", "dot", "_scaled_grouped"),
@@ -87,6 +89,8 @@ class Imported:
         """The calls in order, each with the reason why ATen runs it, or None if it is no work of ATen's."""
         self.matmuls: dict[Input, MatmulForm] = {}
         """The result of each call that a region may take over, with the IR that would compute it."""
+        self.expanded: dict[Node, str] = {}
+        """The matmuls whose quantised weight is dequantised into memory first, each with the reason."""
         self.barriers = [0]
         """The slots that nothing may move ahead of."""
         self.replayed: set[Node] = set()
@@ -303,21 +307,45 @@ class Imported:
 
     def _fence(self, node: Node) -> None:
         """Ends the slot, and stores each value that is still to be used and would be computed from the memory."""
-        readers, pending = set(), [base(first(node))]
+        reached, pending = set(), [base(first(node))]
         while pending:
-            users = [x for x in pending.pop().users if x in self._values and x not in self._ready and x not in readers]
-            readers.update(users)
+            users = [x for x in pending.pop().users if x in self._values and x not in self._ready and x not in reached]
+            reached.update(users)
             pending += users
-        self._need([x for x in sorted(readers & self._computed) if self._last_user.get(x, node) > node])
+        self._need([x for x in sorted(reached & self._computed) if self._last_user.get(x, node) > node])
         self._call(node, None)
 
     def _import_matmul(self, node: Node) -> None:
         out = self._result(example(node))
         form = import_matmul(node, out, self._matmul_operand, self.sizes.typical, self.options, self.device)
-        self._call(node, None)  # If it stays a call, the segmenter gives the reason.
+        needs = node.all_input_nodes
+        if (weight := self._quantized_weight(node)) is not None:
+            form = form.computing({x: self._values[weight] for x in form.operands if same_view(self.inputs[x], weight)})
+            needs = [self.inputs[x] for x in form.operands] + [x for x in needs if x is not weight]
+        self._call(node, None, needs)  # If it stays a call, the segmenter gives the reason.
         result = self._tensor(node)
         assert isinstance(result, Input)
         self.matmuls[result] = form
+
+    def _quantized_weight(self, matmul: Node) -> Node | None:
+        """The matmul's B, if that is computed from codes, and its region can do so in place of an earlier one.
+
+        Such a matmul cannot stay a call, as nothing stores its B. If it gets no kernel, its region calls the library.
+        """
+        weight = right_operand(matmul)
+        if weight not in self._values or not is_dequantized(value := self._values[weight]):
+            return None
+        assert weight is not None
+        behind = set(topological([value]))
+        inputs = {x for x in behind if isinstance(x, Input)}
+        memories = {base(x) for x in (*matmul.all_input_nodes, *map(self.inputs.__getitem__, inputs))}
+        if refusal := dequantizing_refusal(self.options, self.device):
+            self.expanded[matmul] = refusal.reason
+        elif not behind.isdisjoint(self.stored.values()) or not inputs.isdisjoint(self.matmuls):
+            self.expanded[matmul] = "a value behind it is stored or made by an earlier call"
+        elif any(x in self._mutated or any(each.target is fence for each in readers(x)) for x in memories):
+            self.expanded[matmul] = "an operand of its matmul is written in place"
+        return None if matmul in self.expanded else weight
 
     def _matmul_operand(self, node: Node) -> Input:
         """The operand as ATen would be given it. If the previous matmul has it too, the two share one input."""
@@ -354,9 +382,9 @@ class Imported:
             with self.graph.inserting_before(write):
                 self._call(self.graph.call_function(after_checks), None)
 
-    def _call(self, node: Node, reason: str | None) -> None:
-        """Leaves a node to ATen, which ends the current slot."""
-        self._need(node.all_input_nodes)
+    def _call(self, node: Node, reason: str | None, needs: list[Node] | None = None) -> None:
+        """Leaves a node to ATen, which ends the current slot. It reads its arguments from memory, or else `needs`."""
+        self._need(needs or node.all_input_nodes)
         touches_tensors = any(
             isinstance(example(each), torch.Tensor | list | tuple) for each in (node, *node.all_input_nodes)
         )

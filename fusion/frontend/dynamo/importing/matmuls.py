@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,10 +19,11 @@ from fusion.frontend.dynamo.options import Options
 from fusion.ir import DataType, Tensor, matmuls, primitives
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.extern.matmuls import matmul_sum, row_scaled_mm
-from fusion.ir.graph import topological
+from fusion.ir.graph import rebuild, topological
 from fusion.ir.scalar import constant
 from fusion.ir.tensor import ExternMatmul, Input
 from fusion.scheduler.partition.dispatch import Dispatcher, allows_tf32
+from fusion.scheduler.segment import Rejection
 
 
 @dataclass(frozen=True)
@@ -33,11 +34,33 @@ class MatmulForm:
     operands: tuple[Input, ...]
     """The inputs that it reads, each once: the two matrices, then any scales, offsets and bias."""
 
+    @staticmethod
+    def of(value: Tensor) -> MatmulForm:
+        return MatmulForm(value, tuple(x for x in topological([value]) if isinstance(x, Input)))
+
+    def computing(self, operands: Mapping[Tensor, Tensor]) -> MatmulForm:
+        """The same matmul, with these of its operands replaced by the values that they would hold."""
+        return MatmulForm.of(rebuild([self.value], lambda x, copy: operands.get(x, copy))[self.value])
+
 
 def generates_gemms(options: Options, device: torch.device) -> bool:
     """Whether any matmul can get a generated kernel."""
     backend = backend_for(options.backend, device)
     return isinstance(backend, CodegenBackend) and not Dispatcher(backend.target(device), options.matmul).refusal([])
+
+
+def dequantizing_refusal(options: Options, device: torch.device) -> Rejection | None:
+    """Why no matmul dequantises its weight in registers, on a back end that generates GEMM kernels."""
+    backend = backend_for(options.backend, device)
+    assert isinstance(backend, CodegenBackend)
+    return Dispatcher(backend.target(device), options.matmul).dequantizing_refusal()
+
+
+def right_operand(node: Node) -> Node | None:
+    """The B of a matmul that has one term, and neither block scales nor groups."""
+    if node.target is matmul_sum or not is_plain_matmul(node):
+        return None
+    return operand(node, 1 if node.target in (aten.mm.default, aten.bmm.default, row_scaled_mm) else 2)
 
 
 def import_matmul(
@@ -54,7 +77,7 @@ def import_matmul(
         value = _with_row_factors(out, *(read(operand(node, position)) for position in range(len(node.args))))
     else:
         value = _as_call(node, out, read) if is_plain else scaled_or_grouped_matmul(node, read, typical)
-    return MatmulForm(value, tuple(x for x in topological([value]) if isinstance(x, Input)))
+    return MatmulForm.of(value)
 
 
 def _with_row_factors(out: Result, a: Tensor, b: Tensor, factors: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -5,7 +5,8 @@ This code emits the kernel. Each `for` over a loop of `cta` or of the tile sched
 CTAs are persistent, except with split-K. The producer runs ahead by as many k-tiles as the pipeline has stages, also
 across the end of a tile. So the first k-tiles of the next tile arrive while the consumers are in the epilogue.
 
-Dense, split-K and grouped GEMMs differ in their tile scheduler. FP8 GEMMs differ in their mainloop.
+Dense, split-K and grouped GEMMs differ in their tile scheduler. FP8 GEMMs, and those that dequantise a weight,
+differ in their mainloop.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ from __future__ import annotations
 import functools
 
 from fusion.ir.tensor import GroupedBy
+from fusion.lowering.programs.gemm.dequantizing_mainloop import DequantizingMainloop
 from fusion.lowering.programs.gemm.epilogue import Epilogue
 from fusion.lowering.programs.gemm.epilogue_vectors import EpilogueVectors
 from fusion.lowering.programs.gemm.gathers import gathering_warp
@@ -82,7 +84,8 @@ def build_gemm(schedule: GemmSchedule) -> Kernel:
         if config.promotion_n:
             mainloop = PromotingMainloop(cta, mma, problem, config, pipeline, operands, scales)
         else:
-            mainloop = Mainloop(cta, mma, problem, config, pipeline, operands, index, tile_scheduler.common_k_tiles)
+            kind = DequantizingMainloop if problem.quantized else Mainloop
+            mainloop = kind(cta, mma, problem, config, pipeline, operands, index, tile_scheduler.common_k_tiles)
         epilogue = Epilogue(cta, tile_scheduler.grid, mma, problem, config)
         for tile in tile_scheduler.tiles(cta, index, on_skip=epilogue.fill_padding_tile):
             accumulators = mainloop.accumulators()

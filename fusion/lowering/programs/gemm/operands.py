@@ -23,19 +23,20 @@ class Operands:
     """A stage holds a tile of each A, and then a tile of each B. Two Bs form one tile, so that one MMA serves both."""
 
     def __init__(self, cta: Cta, grid: TileGrid, problem: GemmProblem, config: GemmConfig) -> None:
-        def shape(views: Sequence[TmaView], rows: int, swizzle_rows: int) -> TileShape:
+        def shape(views: Sequence[TmaView], rows: int, columns: int, swizzle_rows: int) -> TileShape:
             swizzle_rows = 0 if problem.is_k_major(views[0]) else swizzle_rows
-            return TileShape(views[0].buffer.dtype, rows, problem.tile_k, swizzle_rows)
+            return TileShape(views[0].buffer.dtype, rows, columns, swizzle_rows)
 
-        a_shapes = [shape(problem.a, config.tile_m, WIDEST_SWIZZLE)] * len(problem.a)
-        b_shape = shape(problem.b, len(problem.b) * problem.loaded_n(config), config.b_swizzle_width)
+        a_shapes = [shape(problem.a, config.tile_m, problem.a_columns, WIDEST_SWIZZLE)] * len(problem.a)
+        b_shape = shape(problem.b, len(problem.b) * problem.loaded_n(config), problem.tile_k, config.b_swizzle_width)
         *self.a, self.b = allocate_stages("operand_tiles", config.stages, *a_shapes, b_shape)
         self.stage_buffer, self._problem, self._tile_n = self.a[0].buffer, problem, config.tile_n
 
         # The CTAs along N need the same A, and those along M need the same B.
         maps = problem.a_maps(config), problem.b_maps(config)
         a_maps, b_maps = ([x for x in each if x and not x.view.gathered] for each in maps)
-        self._a_loaders = [TileLoader(cta, each, grid.m, grid.k, grid.cluster_n, grid.rank_n) for each in a_maps]
+        a_k = problem.a[0].inner if problem.quantized else grid.k
+        self._a_loaders = [TileLoader(cta, each, grid.m, a_k, grid.cluster_n, grid.rank_n) for each in a_maps]
         self._b_loaders = [TileLoader(cta, each, grid.n, grid.k, grid.cluster_m, grid.rank_m) for each in b_maps]
 
         groups, self._group_maps = problem.contraction.groups, None
@@ -55,6 +56,7 @@ class Operands:
         if self._problem.slides:  # Positions count from the group's start, and TMA gives zeros for negative ones.
             k, (start, _) = tile.grid.k, span_along(tile.grid.k)
             origin |= {window_start(k): start, k: origin[k] - start}
+        origin |= {x.view.inner: origin[tile.grid.k] // x.codes_per_element for x in self._problem.quantized}
         for loaders, is_shared in ((self._a_loaders, TRUE), (self._b_loaders, tile.shares_b)):
             for loader in loaders:
                 target = targets[loader.tensor_map.view]
