@@ -31,7 +31,7 @@ from fusion.frontend.dynamo.internals import (
     aot_autograd,
     innermost_fn,
     outside_tracing,
-    replay_no_detached_views,
+    replay_no_earlier_views,
     tracing_as_eager,
     unset_fake_temporarily,
 )
@@ -257,7 +257,7 @@ class Capture:
         self._refusals.raise_first()
         if kind == FORWARD:
             allow_retained_graphs()
-            replay_no_detached_views()
+            replay_no_earlier_views()
         else:
             keep_only_unused(module)
             self._results = len(returned(module.graph))

@@ -81,7 +81,7 @@ __all__ = [
     "outside_tracing",
     "placeholder_info",
     "preserve_version",
-    "replay_no_detached_views",
+    "replay_no_earlier_views",
     "run_functionalized",
     "set_grad_enabled",
     "starts_transform",
@@ -229,14 +229,17 @@ def gradient_shape(node: Any, position: int) -> Any:
     return node._input_metadata[position].shape
 
 
-def replay_no_detached_views() -> None:
-    """Gives a returned `y.detach()` the layout of the graph's own output.
+def replay_no_earlier_views() -> None:
+    """Where AOTAutograd makes a returned view of `y` anew from `y`, stops it from applying the views that led to `y`.
 
-    Otherwise AOTAutograd makes it anew from the result `y`, and wrongly applies again the views that led to `y`.
+    Those would give `y.detach()` a wrong layout. An `_unsafe_view` among them, as a batched matmul ends with, would
+    hide a write from autograd, and its sizes do not survive a pickle. The graph's own output then gives the layout.
     """
     if (metadata := TracingContext.get().fw_metadata) is not None:
         for position, output in enumerate(metadata.output_info):
-            if output.output_type.name == "alias_of_intermediate_base_is_user_output" and not output.requires_grad:
+            views = output.view_meta_sequence.sequence if output.view_meta_sequence is not None else ()
+            is_of_result = output.output_type.name == "alias_of_intermediate_base_is_user_output"
+            if (is_of_result and not output.requires_grad) or any("_unsafe_view" in type(x).__name__ for x in views):
                 metadata.output_info[position] = dataclasses.replace(output, view_meta_sequence=None)
 
 

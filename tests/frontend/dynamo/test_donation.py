@@ -220,3 +220,29 @@ def test_a_write_to_a_view_of_what_was_saved_is_noticed(backend, view):
         result.mul_(3)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+@pytest.mark.parametrize("backend", ["aten", "cuda"], indirect=True)
+def test_a_saved_view_of_a_result_stays_conjugated(backend):
+    check(backend, lambda z: (y := z.cumprod(0), y.conj() * z), trained(4, 4, dtype=torch.complex64))
+
+
+def with_its_own_view(x):
+    y = x.expand(2, 4, 4).contiguous() @ x
+    return y.view(8, 4), y, y.sin()
+
+
+@pytest.mark.parametrize("backend", ["aten", "cuda"], indirect=True)
+@pytest.mark.parametrize(
+    ("function", "dtype"),
+    [long(lambda z: [torch.linalg.inv(z).real], torch.complex64), long(with_its_own_view, torch.float32)],
+)
+def test_a_write_to_a_view_with_another_type_or_of_another_result_is_noticed(backend, function, dtype):
+    (z,) = copies([trained(4, 4, dtype=dtype)], backend.device)
+    check(backend, function, z)
+    results = compiled(backend, function)(z)
+    loss = results[-1].sum()
+    with torch.no_grad():
+        results[0].mul_(3)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

@@ -419,3 +419,16 @@ def test_a_loaded_graph_takes_any_pattern_of_gradients(dynamic):
         for used in [[0], [1]] if is_cold else [[1], [0], [1, 2], [0, 1, 2]]:
             torch.testing.assert_close(gradients(start.compiled, used), gradients(branches, used))
         assert start.traced == is_cold
+
+
+def test_a_returned_view_of_a_batched_matmul_survives_a_restart():
+    def function(x, weight):
+        y = x @ weight
+        return y, y.view(8, 8)
+
+    x, weight = torch.randn(2, 4, 8), torch.randn(8, 8, requires_grad=True)
+    for is_cold in (True, False):
+        y, rows = (start := Start(function)).compiled(x, weight)
+        assert start.traced == is_cold and rows._base is y
+        close(rows, x.view(8, 8) @ weight)
+        close(*torch.autograd.grad(rows.sum(), weight), x.view(8, 8).T @ torch.ones(8, 8))
