@@ -15,7 +15,7 @@ from fusion.ir.scalar import find_outermost, walk
 from fusion.scheduler.access import major_accesses
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.schedule.blockwise import is_widened
-from fusion.scheduler.schedule.buffers import GLOBAL, Buffer, load
+from fusion.scheduler.schedule.buffers import GLOBAL, Buffer, buffers_in, load
 from fusion.scheduler.schedule.computes import Accumulate, Store, expressions
 from fusion.scheduler.schedule.row_passes import RowPasses
 
@@ -29,6 +29,9 @@ def carry_to_later_passes(
     """The stores to add to the kernel that makes the `first` reductions, and the `later` formulas that load them."""
     stores: list[Store] = []
     for store in _candidates(first, later, passes, rows_inner=rows_inner):
+        # In `later`, a load from a buffer that has been overwritten now means the new value.
+        if any(each.buffer in buffers_in([store.value]) for each in stores):
+            continue
         reloaded = load(store.buffer, store.offset)
         others = replace(later, stores=tuple(each for each in later.stores if each != store))
         # A store in place must not overwrite what a later pass still reads.

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import close
+from support import close, long
 
 import fusion
 from fusion import DataType
@@ -248,6 +248,27 @@ def test_split_batch_norm(backend, force, form):
     x = torch.randn(7, 13, 15, 19) + 3
     x = x if scheduler is inner else x.contiguous(memory_format=torch.channels_last)
     check(backend, lambda ops, x: normalize(ops, x, [0, 2, 3]), lambda x: normalized(x, [0, 2, 3]), x, scale=3)
+
+
+@pytest.mark.parametrize("backend", [long("emulator"), "cuda"], indirect=True)
+def test_a_value_that_is_carried_in_place_is_not_taken_for_the_old_one(backend, force):
+    """The last kernel applies to the new `x` the same costly function that the first applied to the old."""
+
+    def costly(ops, x):
+        for _ in range(20):
+            x = ops.add(ops.mul(ops.sin(x), ops.cos(ops.mul(x, 0.125))), 0.001)
+        return x
+
+    force(inner, INNER["split"][0])
+    x = torch.rand(2, 2051)
+    given = backend.move(x.clone())
+    with backend.define() as fd:
+        y = costly(fd.ops, old := fd.from_pytorch(x, static_sizes=True))
+        fd.add_output(y, alias_input=old)
+        fd.add_output(fd.ops.mul(costly(fd.ops, y), fd.ops.sum(y, [1], True)))
+    (result,), y = fd.execute([given]), costly(torch, x.double())
+    close(given, y, scale=8)
+    close(result, costly(torch, y) * y.sum(1, keepdim=True), scale=8)
 
 
 @on_kernel_backends
