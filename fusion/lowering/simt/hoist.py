@@ -1,7 +1,8 @@
 """Computes what the lanes of a vector share in a choice once, before the unrolled loop over them.
 
 The C++ compiler does that for most values. But it leaves a load in each copy of the `?:` that it stands in, along with
-all that follows from it, such as the weight of a row that a loss may ignore.
+all that follows from it, such as the weight of a row that a loss may ignore. A load carries its own guard, so it is
+safe outside its choice.
 """
 
 from __future__ import annotations
@@ -42,7 +43,6 @@ def hoist_choices(kernel: Kernel) -> Kernel:
 
 def _shared_by_lanes(values: Scalars, lane: Scalar) -> list[Scalar]:
     """The largest values that load from global memory, are the same for all lanes, and are a choice or part of one."""
-
     loading: set[Scalar] = set()
     for x in walk(values):
         if (x.op == "load" and x.attr.memory is GLOBAL) or loading.intersection(x.args):

@@ -1,5 +1,7 @@
 """Sums of products, skinny siblings and constant factors: what they become, and that the results are right."""
 
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -141,6 +143,27 @@ MM = "mm", 2
 )
 def test_which_matmuls_are_regrouped(function, expected):
     assert matmuls(function, *[(K, K)] * 3) == expected
+
+
+def test_each_step_of_a_running_total_is_joined_where_it_stands():
+    """The gradient of an encoder's result is such a total, to which each layer of a decoder adds two products."""
+
+    def running_total(x, w, v):
+        total = x
+        for _ in range(3):
+            x = x.flip(0).sort().values / 8
+            total = total + x @ w + x @ v
+        return total
+
+    assert matmuls(running_total, *[(K, K)] * 3) == [("matmul_sum", 4)] * 3
+
+
+@pytest.mark.long
+def test_a_sum_may_be_longer_than_the_stack_is_deep():
+    def long_sum(x, w, v):
+        return sum([x * 0] * (sys.getrecursionlimit() + 1), x) + x @ w + x @ v
+
+    assert matmuls(long_sum, *[(K, K)] * 3) == [("matmul_sum", 4)]
 
 
 def test_a_factor_moves_to_an_operand_only_in_bf16():

@@ -31,13 +31,12 @@ class Editor:
     def call(self, target: Callable[..., Any], *arguments: Any, **options: Any) -> Node:
         """Adds a node at the graph's insertion point. An equal `cat` or `t` that is nearby is used again."""
         node = self.graph.call_function(target, arguments, options)
-        earlier = self._made.get(key := (target, repr((arguments, options))))
-        is_current = earlier and earlier.users and (is_view(node) or is_within_reach(*sorted((earlier, node))))
-        if earlier is not None and is_current and target in (aten.cat.default, aten.t.default):
-            if node < earlier:
-                node.prepend(earlier)
+        equal = self._made.get(key := (target, repr((arguments, options))))
+        if equal is not None and _can_stand_in(equal, node):
+            if node < equal:
+                node.prepend(equal)
             self.graph.erase_node(node)
-            return earlier
+            return equal
         with example(node.all_input_nodes[0]).fake_mode:
             node.meta["val"] = target(*map_arg(arguments, example), **options)
         self._made[key] = node
@@ -105,6 +104,13 @@ def cone(starts: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -
     while frontier := {each for node in frontier for each in neighbours(node)} - found:
         found = found | frontier
     return sorted(found)
+
+
+def _can_stand_in(equal: Node, node: Node) -> bool:
+    """Whether an equal node that is still in use can do for `node`. A view costs no memory, so it may be far away."""
+    if not equal.users or node.target not in (aten.cat.default, aten.t.default):
+        return False
+    return is_view(node) or is_within_reach(*sorted((equal, node)))
 
 
 def _is_light(node: Node) -> bool:

@@ -35,8 +35,8 @@ def join_siblings(editor: Editor) -> None:
         for product in editor.products():
             shared, own = (product.a, product.b) if dim else (product.b, product.a)
             is_static = isinstance(example(own).shape[dim], int) and extent(own, dim) % 8 == 0
-            copied = max(LEAST_SAVING * elements(own), LEAST_SAVING * elements(product.node), editor.least_elements)
-            if product.bias is None and is_static and copied <= elements(shared):
+            least = max(LEAST_SAVING * elements(own), LEAST_SAVING * elements(product.node), editor.least_elements)
+            if product.bias is None and is_static and elements(shared) >= least:
                 sharing[as_matrix(shared)].append(product)
         for products in sharing.values():
             for siblings in _runs([each.node for each in products], dim):
@@ -81,7 +81,8 @@ def _join(editor: Editor, siblings: Sequence[Node], dim: int, place: Node) -> No
         operands[dim] = editor.joined(parts, dim, column_major=is_column_major(parts[0]))
         joined = editor.call(aten.mm.default, *operands)
         for node in siblings:
-            pieces[node] = editor.call(aten.slice.Tensor, joined, dim, start, start := start + extent(node, dim))
+            pieces[node] = editor.call(aten.slice.Tensor, joined, dim, start, start + extent(node, dim))
+            start += extent(node, dim)
     for node, piece in pieces.items():
         _give_to_matmuls(editor, node, piece)
         if node.users:  # Any other user may depend on the result's strides.

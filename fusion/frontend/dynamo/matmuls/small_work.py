@@ -34,8 +34,8 @@ def _gather(
     nodes: list[Node], neighbours: Callable[[Node], Iterable[Node]], end: str, move: Callable[[Node, Node], None]
 ) -> None:
     """Visits the nodes from one `end` of the graph, and moves small work back to the first matmul that it has met."""
-    small: dict[Node, int] = {}
-    moved: set[Node] = set()
+    small: dict[Node, int] = {}  # The small work that depends only on that end, with its number in the visit.
+    placed: set[Node] = set()  # What of it is between that end and `place` already.
     place, held = None, 0.0
     for number, node in enumerate(nodes):
         if is_write(node) or held > MOST_HELD_BYTES:
@@ -44,12 +44,12 @@ def _gather(
             small[node] = number
         elif is_plain_matmul(node) and place is None:
             place = node
-            moved.update(small)
+            placed.update(small)
         elif is_plain_matmul(node) and place is not None:
-            work = cone([node], lambda each: (x for x in neighbours(each) if x in small and x not in moved))
+            work = cone([node], lambda each: (x for x in neighbours(each) if x in small and x not in placed))
             for each in sorted(set(work) - {node}, key=small.__getitem__):
                 move(place, each)
-                moved.add(each)
+                placed.add(each)
                 held += 0 if is_view(each) else _bytes(each)
 
 

@@ -29,6 +29,8 @@ from fusion.frontend.dynamo.passes.pinning import is_pinned, mark_pinned
 from fusion.ir.extern.matmuls import matmul_sum
 
 MAX_TERMS = 8
+MAX_DEPTH = 16
+"""The most levels of a tree of additions that are looked at, so that a long sum takes linear time."""
 SKINNY = 8
 """A term is skinny if its operands together are smaller than its result, and its K is this many times shorter than the
 longest. Copying those operands costs next to nothing."""
@@ -45,7 +47,7 @@ def join_sums(editor: Editor) -> None:
     sums = [
         node
         for node in editor.graph.find_nodes(op="call_function", target=aten.add.Tensor)
-        if _is_sum(node) and elements(node) >= editor.least_elements and sum(map(_count_terms, _summands(node))) > 1
+        if _is_sum(node) and elements(node) >= editor.least_elements and _count_terms(node) > 1
     ]
     if sums:
         mark_pinned(editor.graph)
@@ -86,37 +88,47 @@ def _operands(editor: Editor, terms: Sequence[_Term], longest: Product) -> Itera
             yield from pair
             continue
         if factor != 1:
-            side = int(elements(product.b) <= elements(product.a))
-            pair[side] = editor.call(aten.mul.Tensor, pair[side], factor)
+            smaller = 0 if elements(product.a) < elements(product.b) else 1
+            pair[smaller] = editor.call(aten.mul.Tensor, pair[smaller], factor)
         skinny.append(pair)
-    for parts, k, like in zip(zip(*skinny, strict=True), (1, 0), (longest.a, longest.b), strict=False):
-        yield editor.joined(parts, k, column_major=is_column_major(like))
+    if skinny:
+        lefts, rights = zip(*skinny, strict=True)
+        yield editor.joined(lefts, 1, column_major=is_column_major(longest.a))
+        yield editor.joined(rights, 0, column_major=is_column_major(longest.b))
 
 
 def _summands(root: Node) -> Iterator[Node]:
-    """The leaves of a tree of additions, from left to right."""
-    for each in (first(root), operand(root, 1)):
-        yield from _summands(each) if _is_sum(each) and _is_private(each) else (each,)
+    """The leaves of a tree of additions, from left to right.
+
+    An addition that is out of reach is a leaf. Moving it to the root would hold all its operands until then.
+    """
+
+    def leaves(node: Node, depth: int) -> Iterator[Node]:
+        for each in (first(node), operand(node, 1)):
+            is_inner = depth < MAX_DEPTH and _is_private(each) and _is_sum(each) and is_within_reach(each, root)
+            yield from leaves(each, depth + 1) if is_inner else (each,)
+
+    return leaves(root, 1)
 
 
-def _terms(node: Node) -> list[_Term]:
+def _terms(node: Node, depth: int = 0) -> list[_Term]:
     """The products that a summand adds up, or none if it is anything more than those."""
-    if not _is_private(node):
+    if depth == MAX_DEPTH or not _is_private(node):
         return []
     if (product := as_product(node)) is not None:
         return [_Term(product)]
     if _is_sum(node):
-        left, right = _terms(first(node)), _terms(operand(node, 1))
+        left, right = (_terms(each, depth + 1) for each in (first(node), operand(node, 1)))
         return left + right if left and right else []
     if node.target in RESHAPES:
-        return [term._replace(reshape=node) for term in _terms(first(node))]
+        return [term._replace(reshape=node) for term in _terms(first(node), depth + 1)]
     if (factor := constant_factor(node)) is not None:
-        return [term._replace(factor=term.factor * factor) for term in _terms(first(node))]
-    return _terms(first(node)) if _widens(node) else []
+        return [term._replace(factor=term.factor * factor) for term in _terms(first(node), depth + 1)]
+    return _terms(first(node), depth + 1) if _widens(node) else []
 
 
-def _count_terms(node: Node) -> int:
-    return len(_terms(node))
+def _count_terms(root: Node) -> int:
+    return sum(len(_terms(each)) for each in _summands(root))
 
 
 def _is_sum(node: Node) -> bool:
