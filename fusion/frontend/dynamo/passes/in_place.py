@@ -28,6 +28,7 @@ from fusion.frontend.dynamo.passes.updates import (
     as_view,
     has_layout,
     update_of,
+    whole_update_of,
 )
 from fusion.frontend.dynamo.subgraphs import NESTED_REGION, higher_order_name
 
@@ -54,7 +55,9 @@ def _chains(graph: Graph) -> list[list[Update]]:
     starting_from: dict[Node, list[Update]] = {}
     taken: set[Node] = set()
     for node in reversed(graph.nodes):
-        if node not in taken and (update := update_of(node)) is not None and _may_overwrite(update):
+        update = None if node in taken else whole_update_of(node)
+        # All the nodes of an update but the last are erased, so no other may start from one.
+        if update is not None and starting_from.keys().isdisjoint(update.nodes[:-1]) and _may_overwrite(update):
             starting_from[update.source] = [update, *starting_from.pop(node, ())]
             taken.update(update.nodes)
     return list(starting_from.values())
@@ -72,7 +75,9 @@ def _may_overwrite(update: Update) -> bool:
     if not is_whole or not has_layout(example(update.result), old) or update.share > MOST_SHARE:
         return False
     operands = (x for x in tree_leaves((update.write.args, update.write.kwargs)) if isinstance(x, Node))
-    if update.wrapper and sum(base(x) is memory for x in operands) > 1:
+    if update.wrapper and sum(base(x) is memory for x in operands) != len(update.parts):
+        return False
+    if any(reader not in update.nodes for part in update.further for reader in readers(part.source)):
         return False
     return all(
         reader in update.nodes or _is_write_back(reader, memory) or (reader < update.write and not _may_hold(reader))
@@ -128,10 +133,13 @@ def _write(update: Update) -> Node:
         write.args = (first(write), *map_arg(write.args[1:], apart))
     if update.wrapper or _is_read(update) or not (memory.op == "placeholder" or memory.target is fence):
         memory = _insert(write, fence, memory)
-    target = memory
-    for view in update.views:
-        target = _insert_view(write, view, target)
-    (_stop_copying if update.wrapper else _insert_write)(update, target)
+    for part in update.parts:
+        target = memory
+        for view in part.views:
+            target = _insert_view(write, view, target)
+        (_stop_copying if update.wrapper else _insert_write)(part, target)
+    for part in update.further:
+        part.source.replace_all_uses_with(memory)
     if update.wrapper != FUNCTIONALIZED:
         result = _insert(min(result.users, default=result.next), fence, memory)
         update.result.replace_all_uses_with(result)

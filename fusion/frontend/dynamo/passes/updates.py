@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -42,6 +42,13 @@ class Update:
     """The views that lead from the source to the tensor that is written. An op of `WINDOWS` stands for its window."""
     nodes: tuple[Node, ...]
     """The op that writes, and then the nodes that lead from it to the new value of the source."""
+    further: tuple[Update, ...] = ()
+    """A Triton kernel's writes to other views of the source. Each starts from the result of the one before."""
+
+    @property
+    def parts(self) -> tuple[Update, ...]:
+        """An update for each view that is written."""
+        return self, *self.further
 
     @property
     def write(self) -> Node:
@@ -75,15 +82,30 @@ def update_of(node: Node) -> Update | None:
         return Update(first(node), (), (node,))
     if node.target in WINDOWS:
         inner = _inner_update(operand(node, 1))
-        if inner is None or not _is_window(inner.source, node):
+        if inner is None or not _is_window(inner, node):
             return Update(first(node), (), (node,))
         return Update(first(node), (node, *inner.views), (*inner.nodes, node))
     if _packet(node) in _RELAYOUTS and (inner := _inner_update(first(node))):
         # Tracing detaches a view that has another type.
         view = first(inner.source) if _packet(inner.source) in (aten.detach, aten.alias) else inner.source
-        if _undoes(node, view):
+        if _undoes(node, view) and not _views_again(node, inner):
             return Update(first(view), (view, *inner.views), (*inner.nodes, node))
     return None
+
+
+def whole_update_of(node: Node) -> Update | None:
+    """Like `update_of`, but with all the views that one Triton kernel writes, such as a layer's keys and values."""
+    last = update_of(node)
+    if last is None or not _is_written_by(last.source, last.write) or not (earlier := whole_update_of(last.source)):
+        return last
+    return replace(earlier, nodes=(*earlier.nodes, *last.nodes[1:]), further=(*earlier.further, last))
+
+
+def _is_written_by(node: Node, call: Node) -> bool:
+    """Whether the node puts a result of this Triton kernel back into a larger tensor."""
+    if _name(call) != TRITON or not node > call:
+        return False
+    return (update := update_of(node)) is not None and update.write is call
 
 
 def as_view(node: Node) -> tuple[Any, tuple[Any, ...]]:
@@ -106,15 +128,26 @@ def _inner_update(node: Node) -> Update | None:
     return None if found is None or found.wrapper == FUNCTIONALIZED else found
 
 
-def _is_window(view: Node, scatter: Node) -> bool:
-    """Whether `view` has the elements that `scatter` replaces, however it was made."""
-    if base(view) is not base(first(scatter)):
+def _is_window(inner: Update, scatter: Node) -> bool:
+    """Whether the source of `inner` has the elements that `scatter` replaces, however that view was made."""
+    view, memory = inner.source, base(first(scatter))
+    # A kernel's second result goes back into the tensor that has its first, but was computed from the original.
+    while memory is not base(view) and _is_written_by(memory, inner.write) and (earlier := update_of(memory)):
+        if not has_layout(example(memory), example(earlier.source)):
+            return False
+        memory = base(earlier.source)
+    if memory is not base(view):
         return False
     op, place = as_view(scatter)
     with example(view).fake_mode:
         window = op(example(first(scatter)), *map_arg(place, example), **scatter.kwargs)
     is_there = statically_known_true(window.storage_offset() == example(view).storage_offset())
     return is_there and has_layout(window, example(view))
+
+
+def _views_again(node: Node, inner: Update) -> bool:
+    """Whether the node makes anew the view that `inner` has just undone, as tracing does for that view's next use."""
+    return _packet(inner.result) in _RELAYOUTS and has_layout(example(node), example(inner.views[0]))
 
 
 def _undoes(node: Node, view: Node) -> bool:
