@@ -78,6 +78,8 @@ def make_graphed_callables(
     keywords: Sequence[Mapping[str, Any]] = sample_kwargs or [{}] * len(sample_args)
     if len(flags) != len(layers) or not len(sample_args) == len(keywords) == len(owners):
         raise ValueError(f"these modules need {len(owners)} samples, and one value of enabled or {len(layers)}")
+    if any(isinstance(each, Tensor) for each in sample_args):
+        raise TypeError("each sample must be a tuple of the module's arguments, but one is a tensor")
     timeline = Timeline()
     calls = [
         GraphedCall(
@@ -88,19 +90,15 @@ def make_graphed_callables(
             timeline,
             allows_unused=allow_unused_input,
             retains_graph=retain_graph_in_backward,
+            takes_cache_hint=bool(_either("cache_quantized_params", cache_quantized_params, fp8_weight_caching)),
         )
         for sample, module in owners.items()
     ]
     _capture(calls, steps, pool, num_warmup_iters, (pre_warmup_hook, post_warmup_hook))
-    caches = _either("cache_quantized_params", cache_quantized_params, fp8_weight_caching)
-    functions = [
-        _without_cache_hint(call) if caches and "is_first_microbatch" not in kwargs else call
-        for call, kwargs in zip(calls, keywords)
-    ]
     if _order is not None:
-        return tuple(functions)
-    for layer, function in zip(layers, functions):
-        layer.forward = function
+        return tuple(calls)
+    for layer, call in zip(layers, calls):
+        layer.forward = call
     return modules
 
 
@@ -197,12 +195,3 @@ def _leaving_no_trace(module: Module) -> Iterator[None]:
         for each, amax, is_used, update in scaling:
             each.amax.copy_(amax)
             each.is_used, each.update = is_used, update
-
-
-def _without_cache_hint(call: GraphedCall) -> Callable[..., Any]:
-    """Takes `is_first_microbatch`, which only says that the weights are unchanged. Every replay quantises them."""
-
-    def function(*args: Any, is_first_microbatch: bool | None = None, **kwargs: Any) -> Any:
-        return call(*args, **kwargs)
-
-    return function

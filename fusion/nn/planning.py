@@ -69,12 +69,22 @@ def plan(op_defs: Sequence[OpDef], tensors: Sequence[OpTensors], settings: Setti
                 flat[argument.name] = given
         # A traced graph passes plain tensors on, as their gradients are plain too.
         is_plain = is_in_graph or len(group_ops) < len(places) or any(map(is_multi_dim_norm, op_defs[stop:][:1]))
-        signature = Signature(group_ops, settings, tuple(arguments), not is_plain, not is_in_graph)
+        takes_encoded_gradient = start == 0 and not is_in_graph and _takes_encoded_gradient(x)
+        signature = Signature(group_ops, settings, tuple(arguments), not is_plain, takes_encoded_gradient)
         output, encoding = trace(signature).output, trace(signature).encoding
         planned.append(PlannedGroup(signature, flat, matrix, shapes[stop], matrix[0] // multiples[0], start))
         wants_gradient = any(argument.wants_gradient for argument in arguments)
         x_argument = Argument("input", (), output.dtype.name, wants_gradient, encoding=encoding)
     return planned
+
+
+def _takes_encoded_gradient(x: Tensor) -> bool:
+    """True if the gradient of `x` may be a quantised tensor: it goes straight to the caller, and to no parameter.
+
+    A parameter's gradient is added up, clipped and copied into an optimiser's state, each of which would round it
+    again. The backward pass of a view would leave a view as some leaf's `grad`, and that refuses writes.
+    """
+    return x.is_leaf and not isinstance(x, torch.nn.Parameter)
 
 
 @functools.lru_cache(maxsize=512)

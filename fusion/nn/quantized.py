@@ -25,8 +25,11 @@ from fusion.nn.views import EncodedTensor, QuantizedView, refuse_write
 from fusion.runtime.stacking import packed_view
 
 aten: Any = torch.ops.aten
-_FILLS = aten.fill_, aten.zero_, aten.uniform_, aten.normal_
-"""The in-place ops that initialise a tensor. They do not read it, so they need no master copy."""
+_FILLS = aten.fill_, aten.zero_, aten.normal_
+"""The in-place ops that initialise a tensor. They do not read it, so they need no master copy.
+
+`uniform_` does need one. An inverse CDF may follow, as in `trunc_normal_`, and would turn a rounded 1 into infinity.
+"""
 
 
 @dataclass
@@ -154,7 +157,8 @@ class QuantizedTensor(EncodedTensor):
         for array, new in zip(self.arrays, arrays, strict=True):
             array.copy_(new)
         if not is_symbolic(self):
-            torch.autograd.graph.increment_version([*self.arrays, *(self._member_of or ())[:1]])
+            stack = [] if self._member_of is None else [self._member_of[0]]
+            torch.autograd.graph.increment_version([*self.arrays, *stack])
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         dense: Tensor = _Dequantized.apply(self, dtype or self.dtype)  # type: ignore[no-untyped-call]
@@ -186,7 +190,7 @@ class QuantizedTensor(EncodedTensor):
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Encoding, torch.dtype, bool]]:
         has_master = self.master is not None
-        return [*self._names, *["master"] * has_master], (self.encoding, self.dtype, has_master)
+        return [*self._names, "master"] if has_master else [*self._names], (self.encoding, self.dtype, has_master)
 
     @staticmethod
     def __tensor_unflatten__(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -80,8 +80,11 @@ class GraphedCall:
         *,
         allows_unused: bool,
         retains_graph: bool,
+        takes_cache_hint: bool,
     ) -> None:
-        self.module, self._eager, self._is_training = module, module.forward, module.training
+        """With `takes_cache_hint`, a call may pass `is_first_microbatch`. Every replay still quantises the weights."""
+        self.module, self._eager, self._modes = module, module.forward, _modes_of(module)
+        self._drops_cache_hint = takes_cache_hint and "is_first_microbatch" not in kwargs
         self._context, self._timeline = context, timeline
         self._allows_unused, self._retains_graph = allows_unused, retains_graph
         leaves, self._structure = _flattened(args, kwargs)
@@ -89,17 +92,22 @@ class GraphedCall:
         self.inputs = [x for x in self._leaves if isinstance(x, Tensor)]
         self._backward_position: int | None = None
 
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(f"a graphed {type(self.module).__name__} cannot be copied or pickled; use its state dict")
+
     def warm_up(self) -> None:
+        versions = [x._version for x in self.inputs]
         outputs = _differentiable(self._run_forward()[0])
+        self._written = [place for place, x in enumerate(self.inputs) if x._version != versions[place]]
         if outputs:
             self._run_backward(outputs, [torch.zeros_like(x) for x in outputs])
 
     def capture_forward(self, capturer: Capturer) -> None:
+        self._memory = _memory_of(self.module)
         with updates_withheld() as self._forward_updates:
             replay, (self._outputs, self._output_structure) = capturer.capture(self._run_forward)
         self._forward_position = self._timeline.append(replay)
         self._has_gradient = [x.requires_grad for x in self._outputs if isinstance(x, Tensor)]
-        self._memory = _memory_of(self.module)
 
     def capture_backward(self, capturer: Capturer) -> None:
         if not (outputs := _differentiable(self._outputs)):
@@ -119,11 +127,16 @@ class GraphedCall:
         return self._retains_graph or position < self._backward_position
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._drops_cache_hint:
+            kwargs.pop("is_first_microbatch", None)
         with self._context:
-            if self.module.training != self._is_training:
+            if _modes_of(self.module) != self._modes:
                 return self._eager(*args, **kwargs)
             given = self._checked(args, kwargs)
-            results = iter(_Replay.apply(self, *given, *self.module.parameters()))  # type: ignore[no-untyped-call]
+            sources = *map(as_plain, given), *self.module.parameters()
+            results = iter(_Replay.apply(self, *sources))  # type: ignore[no-untyped-call]
+            for place in self._written:
+                given[place].detach().copy_(self.inputs[place].detach())
             for state, update in self._forward_updates.items():
                 schedule_update(update, [state])
         outputs = [next(results) if isinstance(x, Tensor) else x for x in self._outputs]
@@ -182,10 +195,10 @@ class GraphedCall:
                 "which need a gradient only if the sample did, and equal values otherwise"
             )
         if _memory_of(self.module) != self._memory:
-            raise RuntimeError(f"{name} has a parameter or a main_grad that has been moved, replaced or frozen")
+            raise RuntimeError(f"{name} has a parameter, buffer or main_grad that has been moved, replaced or frozen")
         if open_checkpoints():
             raise RuntimeError(f"{name} keeps its activations, so a checkpoint must be inside it and not around it")
-        return [as_plain(x) for x in leaves if isinstance(x, Tensor)]
+        return [x for x in leaves if isinstance(x, Tensor)]
 
 
 class _Replay(torch.autograd.Function):
@@ -218,8 +231,12 @@ def _differentiable(leaves: Sequence[Any]) -> list[Tensor]:
     return [x for x in leaves if isinstance(x, Tensor) and x.requires_grad]
 
 
+def _modes_of(module: torch.nn.Module) -> list[bool]:
+    return [each.training for each in module.modules()]
+
+
 def _memory_of(module: torch.nn.Module) -> list[tuple[object, ...]]:
-    """What a captured graph has fixed about each of the module's parameters."""
+    """What a captured graph has fixed about each of the module's parameters and buffers."""
     return [
         (
             (x.arrays[0] if isinstance(x, QuantizedTensor) else x).data_ptr(),
@@ -227,7 +244,7 @@ def _memory_of(module: torch.nn.Module) -> list[tuple[object, ...]]:
             main_grad.data_ptr() if isinstance(main_grad := getattr(x, "main_grad", None), Tensor) else None,
             getattr(x, "overwrite_main_grad", False),
         )
-        for x in module.parameters()
+        for x in (*module.parameters(), *module.buffers())
     ]
 
 

@@ -30,7 +30,7 @@ class EncodedTensor(Tensor):
 
     def writable(self, writer: str) -> Tensor:
         """The plain tensor that an op changes in this tensor's place. `requantize` must follow the change."""
-        refuse_write(writer)
+        raise NotImplementedError
 
     def requantize(self) -> None:
         """Makes the tensor show what has been written into `writable()`."""
@@ -38,6 +38,12 @@ class EncodedTensor(Tensor):
 
     def tolist(self) -> Any:
         return self.decoded().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        """A read-only copy, as a write into it could not reach the tensor."""
+        array = self.decoded().requires_grad_(self.requires_grad).numpy(force=force)
+        array.flags.writeable = False
+        return array
 
     def apply_(self, function: object) -> NoReturn:
         refuse_write("apply_")
@@ -95,6 +101,16 @@ class QuantizedView(EncodedTensor):
     def whole(self) -> EncodedTensor:
         return self.source
 
+    def writable(self, writer: str) -> Tensor:
+        """Allows only a collective on all the elements. `DistributedDataParallel` flattens a weight to broadcast it."""
+        is_flat = self.is_contiguous() and (self.numel(), self.dtype) == (self.source.numel(), self.source.dtype)
+        if not (is_flat and writer.startswith("c10d.")):
+            refuse_write(writer)
+        return self.source.writable(writer).view(self.shape)
+
+    def requantize(self) -> None:
+        self.source.requantize()
+
     @property
     def data(self) -> Tensor:
         return super().data
@@ -109,11 +125,6 @@ class QuantizedView(EncodedTensor):
 
     def is_shared(self) -> bool:
         return bool(self.source.is_shared())  # type: ignore[no-untyped-call]
-
-    def numpy(self, *, force: bool = False) -> Any:
-        array = self.clone().numpy(force=force)
-        array.flags.writeable = False
-        return array
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"QuantizedView(shape={list(self.shape)}, of {self.source!r})"

@@ -43,8 +43,9 @@ def test_assigned_parameters_and_attributes_stay(anywhere):
     norm, x = nn.LayerNorm(8, device="meta"), _inputs(anywhere)[0]
     norm.weight, norm.bias.tag = torch.nn.Parameter(x[0].clone()), "kept"
     norm.bias.requires_grad_(False)
+    norm.register_buffer("mask", x.clone())
     expect_near([norm(x)], [torch.nn.functional.layer_norm(x, [8], x[0])], 1e-5)
-    assert norm.bias.tag == "kept" and not norm.bias.requires_grad
+    assert norm.bias.tag == "kept" and not norm.bias.requires_grad and norm.mask.equal(x)
 
 
 @pytest.mark.parametrize("assign", [False, True])

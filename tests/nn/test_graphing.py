@@ -126,6 +126,41 @@ def test_a_call_that_a_replay_would_get_wrong_raises(gpu):
         first(x)
 
 
+def test_a_replaced_buffer_a_copy_and_a_bare_sample_raise(gpu):
+    with pytest.raises(TypeError, match="must be a tuple"):
+        nn.make_graphed_callables(layer(gpu), *sample(gpu))
+    model = layer(gpu)
+    model.register_buffer("table", torch.ones(1, device=gpu))
+    nn.make_graphed_callables(model, sample(gpu), 1, cache_quantized_params=True)
+    with pytest.raises(TypeError, match="cannot be copied"):
+        copy.deepcopy(model)
+    model.table = model.table + 1
+    with pytest.raises(RuntimeError, match="moved, replaced or frozen"):
+        model(*sample(gpu))
+
+
+def test_a_submodule_that_has_switched_to_eval_is_not_replayed(gpu):
+    model = nn.make_graphed_callables(layer(gpu).append(nn.Dropout(0.5)), inputs := sample(gpu), 1)
+    model[2].eval()
+    expect_same(model(*inputs), model[:2](*inputs))
+
+
+def test_a_graphed_operation_keeps_its_recipe_inside_a_sequential(gpu):
+    op, inputs = nn.Linear(32, 32, device=gpu), sample(gpu)
+    with under(RECIPES["delayed"]):
+        model = nn.Sequential(nn.make_graphed_callables(op, inputs, 1, enabled=False))
+        found = model(*inputs)
+    expect_same(found, op(*inputs))
+
+
+def test_a_write_into_an_argument_reaches_the_callers_tensor(gpu):
+    op = nn.make_graphed_callables(nn.AddExtraInput(in_place=True), sample(gpu) + sample(gpu), 1)
+    x, residual = sample(gpu) + sample(gpu)
+    expected = x + residual
+    y = op(x, residual)
+    expect_same([y, residual, *torch.autograd.grad(y, [x, residual], expected)], [expected] * 4)
+
+
 def test_a_retained_graph_runs_backward_twice(gpu):
     model = nn.make_graphed_callables(layer(gpu), sample(gpu), 1, retain_graph_in_backward=True)
     loss = model(*(inputs := sample(gpu))).sum()

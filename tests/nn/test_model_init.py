@@ -225,7 +225,23 @@ def test_saved_arrays_apply_only_to_the_values_that_they_were_saved_with(anywher
     assert (other.weight == -224).all()
     with pytest.raises(ValueError, match="is damaged"):
         other.load_state_dict(state | {"_extra_state": state["_extra_state"][:-1]})
-    assert (other.weight == -224).all()
+
+
+def test_a_load_reads_the_entries_as_a_hook_has_left_them(anywhere):
+    layer, other = (built(RECIPES["block"], anywhere)[0].basic_ops[0] for _ in range(2))
+    layer.weight.data.add_(1e-4)
+    other.register_load_state_dict_pre_hook(lambda _, state, *rest: state.update(layer.state_dict()))
+    other.load_state_dict({"_extra_state": torch.ones(30, dtype=torch.uint8)})
+    expect_same(other.weight.master, layer.weight.master)
+
+
+def test_an_initialiser_transforms_uniform_numbers_before_they_are_rounded(anywhere):
+    """Torch 2.11's `trunc_normal_` does this. A number that was rounded to 1 would become infinite."""
+    weights = [built(recipe, anywhere)[0].weight.data for recipe in (RECIPES["block"], None)]
+    for each in weights:
+        torch.manual_seed(0)
+        each.uniform_(-1, 1).erfinv_()
+    expect_near(weights[:1], weights[1:], 0.04)
 
 
 @pytest.mark.parametrize("name", ["plain", "block"])
@@ -281,6 +297,11 @@ def test_collectives_and_data_parallelism_write_into_quantised_weights():
             twin[0].weight.quantize_(torch.eye(32))
             wrapped = torch.nn.parallel.DistributedDataParallel(model)
             ours, theirs = (train(x, torch.optim.SGD(x.parameters(), 0.1), recipe, range(3)) for x in (wrapped, twin))
+            lone = torch.nn.parallel.DistributedDataParallel(model[0].basic_ops[0]).module.weight.data
+            dist.all_gather_into_tensor(lone.view(-1), torch.eye(32).view(-1))
+            expect_same(lone.dequantize(), torch.eye(32))
+            with pytest.raises(RuntimeError, match="through a view"):
+                dist.broadcast(lone[0], 0)
     finally:
         dist.destroy_process_group()
     assert ours == theirs

@@ -319,12 +319,19 @@ def test_any_backward_pass_reads_a_quantised_gradient(anywhere, reader):
 
     function = {"torch": plain, "fusion.nn": nn.SiLU(), "compiled": compiled(plain, anywhere)}[reader]
     x, dy = torch.randn(2, 3, 4, device=anywhere)
-    actual = trained(nn.Identity(), [x], dy, RECIPES["current"], lambda x: nn.Quantize(False, True)(function(x)))
-    expect_near(
-        actual,
-        trained(nn.Identity(), [x], rounded(dy.cpu(), RECIPES["current"], "gradient").to(dy), call=function),
-        1e-5,
-    )
+    quantized = nn.Quantizer(RECIPES["current"], "gradient")(dy)
+    expect_near(*(trained(nn.Identity(), [x], each, call=function) for each in (quantized, quantized + 0)), 1e-5)
+
+
+@pytest.mark.parametrize("source", ["parameter", "view"])
+def test_gradients_for_a_parameter_or_through_a_view_add_up_without_more_rounding(anywhere, source):
+    x, *gradients = torch.randn(3, 3, 4, device=anywhere)
+    leaf = torch.nn.Parameter(x) if source == "parameter" else x.flatten().requires_grad_()
+    for dy in gradients:
+        with under(RECIPES["current"]):
+            nn.Quantize(False, True)(leaf if source == "parameter" else leaf.view(3, 4)).backward(dy)
+    expected = sum(rounded(dy.cpu(), RECIPES["current"], "gradient") for dy in gradients)
+    expect_near([leaf.grad.view(3, 4)], [expected], 1e-6)
 
 
 def test_a_leaf_adds_up_quantised_gradients(anywhere):

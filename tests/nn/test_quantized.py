@@ -24,6 +24,7 @@ def test_a_quantised_tensor_acts_as_its_values(anywhere, name, role):
     expect_near(
         [q.dequantize(), q * 2, q.view(-1), q[1]], [expected, expected * 2, expected.view(-1), expected[1]], 1e-6
     )
+    expect_same(torch.tensor(q.detach().cpu().numpy()), q.detach().dequantize().cpu())
     assert nn.is_quantized_tensor(q.view(150, 170)) and nn.maybe_dequantize(q, torch.half).dtype is torch.half
     (q.dequantize() * 3).sum().backward()
     assert (x.grad == 3).all()

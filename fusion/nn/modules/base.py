@@ -148,7 +148,8 @@ class CompiledOperation(BasicOperation, FusiblePart):
         own = {name: each for name, each in self._parameters.items() if each is not None}
         try:
             self._parameters.update({name: _meta_like(each) for name, each in own.items()})
-            self.to_empty(device=device).reset_parameters()
+            self._apply(lambda x: torch.empty_like(x, device=device) if x.is_meta else x.to(device), recurse=False)
+            self.reset_parameters()
             for name, each in own.items():
                 if each.is_meta:
                     replace_contents(each, getattr(self, name))
@@ -167,17 +168,20 @@ class CompiledOperation(BasicOperation, FusiblePart):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         """Saves a quantised weight as its plain values, and a tensor-parallel parameter as a `DTensor`."""
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        for name, _ in () if keep_vars else self.named_parameters(recurse=False, remove_duplicate=False):
+        if keep_vars:
+            return
+        for name, _ in self.named_parameters(recurse=False, remove_duplicate=False):
             values = unrounded(destination[prefix + name])
             destination[prefix + name] = self.shardings[name].as_dtensor(values) if name in self.shardings else values
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, metadata: Any, *rest: Any) -> None:
         """A tensor-parallel parameter may come as a `DTensor` or as this rank's plain shard."""
         is_loaded = any(prefix + name in state and not state[prefix + name].is_meta for name in self._parameters)
-        if self.is_deferred and is_loaded and self.lacks_parameters() and not rest[0].get("assign_to_params_buffers"):
+        if self.is_deferred and is_loaded and self.lacks_parameters() and not metadata.get("assign_to_params_buffers"):
             self.make_parameters(canonicalize_device(None))  # Torch would drop the values.
         keys = [prefix + name for name in self.shardings if prefix + name in state]
-        super()._load_from_state_dict(state | {key: local_shard(state[key]) for key in keys}, prefix, *rest)
+        state.update({key: local_shard(state[key]) for key in keys})  # Torch gives each module a copy to change.
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         for each in self.scaling.values():
@@ -206,12 +210,13 @@ class FusedOperation(FusibleOperation):
 
 
 def flattened(modules: Iterable[torch.nn.Module]) -> list[Part]:
-    """The parts of all the modules, in order."""
+    """The parts of all the modules, in order. One with hooks or a replaced `forward` is called as a module."""
     parts: list[Part] = []
     for module in modules:
         if isinstance(module, FusibleOperation):
             counts = module.num_extra_inputs, module.num_extra_outputs
-            parts += [UnfusedPart(module, *counts)] if has_hooks(module) else module.parts()
+            is_wrapped = has_hooks(module) or "forward" in module.__dict__
+            parts += [UnfusedPart(module, *counts)] if is_wrapped else module.parts()
         else:
             parts.append(module)
     return parts

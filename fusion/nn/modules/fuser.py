@@ -73,7 +73,9 @@ def _awaits_init(op: FusiblePart, x: Tensor) -> bool:
 @torch.compiler.disable(reason="the first call of an operation on the meta device makes its parameters")  # type: ignore[untyped-decorator, no-untyped-call]
 def _initialize(ops: Sequence[FusiblePart], device: torch.device) -> None:
     """Makes the parameters of operations on the meta device, except under `explain`, which changes nothing."""
-    for op in () if RUNNER.get() else dict.fromkeys(ops):
+    if RUNNER.get():
+        return
+    for op in dict.fromkeys(ops):
         for recording in open_recordings():
             recording.initialized.append(op)
         with unseen_by_modes():

@@ -114,8 +114,10 @@ class GroupedLinear(LinearBase):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         """Gives each group's entry a storage of its own, as safetensors refuses a tensor that is a part of one."""
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        for kind in () if keep_vars else ("weight", "bias"):
-            for name in self._names(kind) if self._is_packed(kind) else ():
+        if keep_vars:
+            return
+        for kind in filter(self._is_packed, ("weight", "bias")):
+            for name in self._names(kind):
                 destination[prefix + name] = with_own_storage(destination[prefix + name], self.num_groups)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:

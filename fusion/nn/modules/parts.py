@@ -66,7 +66,7 @@ class FusiblePart:
 
 
 class UnfusedPart:
-    """An operation that runs by itself: a user's own, or one that is called as a module so that its hooks run."""
+    """An operation that runs by itself: a user's own, or one that is called as a module, as for its hooks."""
 
     def __init__(self, module: Callable[..., Any], num_extra_inputs: int, num_extra_outputs: int) -> None:
         self.module, self.num_extra_inputs, self.num_extra_outputs = module, num_extra_inputs, num_extra_outputs

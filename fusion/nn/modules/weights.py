@@ -14,13 +14,12 @@ from torch import Tensor
 from fusion.nn import extra_state
 from fusion.nn.launching import TensorOrList
 from fusion.nn.modules.base import CompiledOperation
-from fusion.nn.parallel import local_shard
 from fusion.nn.quantized import QuantizedTensor
 from fusion.nn.running import DelayedGradient
 from fusion.nn.schemes import Scheme
 from fusion.nn.tape import ADD_TO_MAIN_GRAD, OVERWRITE_MAIN_GRAD, ROLES
 from fusion.nn.thread_state import WeightInit, this_thread
-from fusion.nn.weight_records import finish_loading, record_of
+from fusion.nn.weight_records import WeightRecord, finish_loading, record_of
 
 
 class LinearBase(CompiledOperation):
@@ -29,6 +28,8 @@ class LinearBase(CompiledOperation):
     _wgrad_hooks: tuple[Callable[[], object], ...] = ()
     _weight_init: WeightInit | None = None
     """What `quantized_model_init` had set when the layer was built. A meta weight is quantised once it has memory."""
+    _loaded_records: Sequence[WeightRecord] = ()
+    """What `set_extra_state` has read about the weights, for the load that has called it."""
 
     def __init__(
         self,
@@ -93,17 +94,21 @@ class LinearBase(CompiledOperation):
     def get_extra_state(self) -> Tensor:
         return extra_state.serialize(self.scaling.values(), [record_of(each) for each in self._each_weight()])
 
+    def set_extra_state(self, state: object) -> None:
+        super().set_extra_state(state)
+        self._loaded_records = extra_state.parse(type(self).__name__, state)[0]
+
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, metadata: Any, *rest: Any) -> None:
         """Also restores what the values of a quantised weight do not tell: its master copy and its exact bits."""
-        key = f"{prefix}_extra_state"
-        records = extra_state.parse(type(self).__name__, state[key])[0] if key in state else []
+        self._loaded_records = ()
         super()._load_from_state_dict(state, prefix, metadata, *rest)
+        records, self._loaded_records = self._loaded_records, ()
         if metadata.get("assign_to_params_buffers"):
             self._quantize_new_weights()
         for name, record in zip(self._weight_names(), records):
             weight, values = getattr(self, name), state.get(prefix + name)
             if isinstance(weight, QuantizedTensor) and isinstance(values, Tensor):
-                finish_loading(weight, local_shard(values), record)
+                finish_loading(weight, values, record)
 
     def _accumulates(self) -> bool:
         """True if this call's weight gradient goes into `main_grad`, and not to autograd."""
