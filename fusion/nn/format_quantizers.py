@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import enum
 from typing import Any
 
@@ -63,7 +64,14 @@ class _ReducingQuantizer(_FormatQuantizer):
     amax_reduction_group: dist.ProcessGroup | None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "amax_reduction_group": None}  # A process group cannot be copied.
+        return {**vars(self), "amax_reduction_group": None}  # A process group cannot be pickled.
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Quantizer:
+        """Shares the process group. Without it, the copy would reduce over all ranks."""
+        memo[id(self.amax_reduction_group)] = self.amax_reduction_group
+        twin = self.copy()
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
 
     def _reduced(self, amax: Tensor) -> Tensor:
         if self.with_amax_reduction:

@@ -20,6 +20,7 @@ from fusion.nn.rules import fuse, is_multi_dim_norm
 from fusion.nn.shapes import Shape, as_matrix, on_matrices, shapes_between
 from fusion.nn.signatures import DYNAMIC_ROWS, Argument, Signature
 from fusion.nn.tape import Settings
+from fusion.nn.thread_state import this_thread
 
 OpTensors: TypeAlias = Mapping[str, TensorOrList]
 """One op's parameters, extra inputs and scaling state, under the names that its definition reads."""
@@ -82,9 +83,10 @@ def _takes_encoded_gradient(x: Tensor) -> bool:
     """True if the gradient of `x` may be a quantised tensor: it goes straight to the caller, and to no parameter.
 
     A parameter's gradient is added up, clipped and copied into an optimiser's state, each of which would round it
-    again. The backward pass of a view would leave a view as some leaf's `grad`, and that refuses writes.
+    again. The backward pass of a view would leave a view as some leaf's `grad`, and that refuses writes. The leaves
+    of a reentrant checkpoint only stand for other tensors.
     """
-    return x.is_leaf and not isinstance(x, torch.nn.Parameter)
+    return x.is_leaf and not isinstance(x, torch.nn.Parameter) and not this_thread().has_nested_backward
 
 
 @functools.lru_cache(maxsize=512)

@@ -1,5 +1,6 @@
 """The activations and the other operations without parameters, alone and fused, against FP64."""
 
+import functools
 import itertools
 
 import pytest
@@ -323,13 +324,16 @@ def test_any_backward_pass_reads_a_quantised_gradient(anywhere, reader):
     expect_near(*(trained(nn.Identity(), [x], each, call=function) for each in (quantized, quantized + 0)), 1e-5)
 
 
-@pytest.mark.parametrize("source", ["parameter", "view"])
+@pytest.mark.parametrize("source", ["parameter", "view", "reentrant checkpoint"])
 def test_gradients_for_a_parameter_or_through_a_view_add_up_without_more_rounding(anywhere, source):
     x, *gradients = torch.randn(3, 3, 4, device=anywhere)
     leaf = torch.nn.Parameter(x) if source == "parameter" else x.flatten().requires_grad_()
+    op = nn.Quantize(False, True)
+    if source == "reentrant checkpoint":
+        op = functools.partial(torch.utils.checkpoint.checkpoint, op, use_reentrant=True)
     for dy in gradients:
         with under(RECIPES["current"]):
-            nn.Quantize(False, True)(leaf if source == "parameter" else leaf.view(3, 4)).backward(dy)
+            op(leaf if source == "parameter" else leaf.view(3, 4)).backward(dy)
     expected = sum(rounded(dy.cpu(), RECIPES["current"], "gradient") for dy in gradients)
     expect_near([leaf.grad.view(3, 4)], [expected], 1e-6)
 

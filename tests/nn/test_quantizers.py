@@ -1,5 +1,6 @@
 """Transformer Engine's quantiser classes, and the arguments of recipes."""
 
+import copy
 import pickle
 
 import pytest
@@ -145,3 +146,9 @@ def test_availability_and_dummy_gradients(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (7, 5))
     assert not any(each() for each in checks) and "sm_80" in nn.is_fp8_available(True)[1]
+
+
+def test_a_deep_copy_has_its_own_scale_and_the_same_process_group():
+    quantizer = nn.Float8CurrentScalingQuantizer(torch.float8_e4m3fn, "cpu", amax_reduction_group=object())
+    twin = copy.deepcopy(quantizer)
+    assert twin.amax_reduction_group is quantizer.amax_reduction_group and twin.scale is not quantizer.scale
