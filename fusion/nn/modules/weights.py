@@ -102,7 +102,8 @@ class LinearBase(CompiledOperation):
         """Also restores what the values of a quantised weight do not tell: its master copy and its exact bits."""
         self._loaded_records = ()
         super()._load_from_state_dict(state, prefix, metadata, *rest)
-        records, self._loaded_records = self._loaded_records, ()
+        records: Sequence[WeightRecord] = self._loaded_records
+        self._loaded_records = ()
         if metadata.get("assign_to_params_buffers"):
             self._quantize_new_weights()
         for name, record in zip(self._weight_names(), records):
