@@ -293,3 +293,20 @@ def test_a_cached_graph_serves_neither_another_setting_nor_hides_a_warning(monke
 def test_settings_that_contradict_it(options, message):
     with pytest.raises((RuntimeError, TypeError), match=message):
         fusion.explain(torch.relu, torch.ones(2), **{"batch_invariant": True, **options})
+
+
+@pytest.mark.long
+@on_tensor_cores
+@pytest.mark.parametrize("bits", [8, 4])
+def test_quantised_weights(hopper, bits):
+    codes = torch.randint(0, 256, (256, 1024 * bits // 8), dtype=torch.uint8, device=hopper.device)
+    scales = torch.rand(256, 8, 1, device=hopper.device).bfloat16()
+
+    def layer(x):
+        unpacked = codes if bits == 8 else torch.stack([codes & 15, codes >> 4], -1)
+        return F.linear(x, ((unpacked.view(256, 8, 128).bfloat16() - 2 ** (bits - 1)) * scales).flatten(1))
+
+    x = torch.randn(700, 1024, device=hopper.device).bfloat16()
+    wrong, whole = differing(compiled(layer, hopper), x, sizes=[1, 24, 130])
+    assert not wrong
+    assert_near(whole, layer(x))
