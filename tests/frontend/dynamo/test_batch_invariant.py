@@ -298,7 +298,8 @@ def test_settings_that_contradict_it(options, message):
 @pytest.mark.long
 @on_tensor_cores
 @pytest.mark.parametrize("bits", [8, 4])
-def test_quantised_weights(hopper, bits):
+@pytest.mark.parametrize("matmul", ["auto", "fusion"], ids=["stored", "in_registers"])
+def test_quantised_weights(hopper, matmul, bits):
     codes = torch.randint(0, 256, (256, 1024 * bits // 8), dtype=torch.uint8, device=hopper.device)
     scales = torch.rand(256, 8, 1, device=hopper.device).bfloat16()
 
@@ -307,6 +308,8 @@ def test_quantised_weights(hopper, bits):
         return F.linear(x, ((unpacked.view(256, 8, 128).bfloat16() - 2 ** (bits - 1)) * scales).flatten(1))
 
     x = torch.randn(700, 1024, device=hopper.device).bfloat16()
-    wrong, whole = differing(compiled(layer, hopper), x, sizes=[1, 24, 130])
+    report = fusion.explain(layer, x, backend=hopper.name, matmul=matmul, batch_invariant=True)
+    assert len(report.kernels) == 1 + (matmul == "auto")
+    wrong, whole = differing(compiled(layer, hopper, matmul=matmul), x, sizes=[1, 24, 130])
     assert not wrong
     assert_near(whole, layer(x))
