@@ -38,7 +38,7 @@ class Failures:
     """Handles the failures of one captured graph, forward and backward. It raises if `strict`, and else warns once."""
 
     def __init__(self, options: Options) -> None:
-        self._strict, self._options = options.strict, options
+        self._options = options
         self._has_warned = False
         self._batch_dependent: set[str] = set()
         """The work of which a warning has said that it is not batch-invariant."""
@@ -51,31 +51,31 @@ class Failures:
         """Batch invariance was asked for, and cannot be promised for this work. Each piece is reported once."""
         if new := [each for each in dict.fromkeys(work) if each not in self._batch_dependent]:
             message = "\n- ".join(["fusion cannot promise batch invariance for this graph:", *new])
-            if self._strict:
+            if self._options.strict:
                 raise RuntimeError(message)
             self._batch_dependent.update(new)
             warnings.warn(f'{message}\noptions={{"strict": True}} raises instead.', RuntimeWarning, stacklevel=1)
 
     def importing(self, node: Node, error: Exception) -> None:
-        if self._strict:
+        if self._options.strict:
             raise error
         self._warn(
             f"fusion could not import {op_name(node)}, so ATen runs it. This is the node:\n{node.format_node()}", error
         )
 
     def planning(self, error: Exception) -> None:
-        if self._strict:
+        if self._options.strict:
             raise error
         self._warn("fusion could not plan a graph, so ATen runs all of it.", error)
 
     def contradicted(self, error: Exception) -> None:
         """A call was run in eager because it was bound to fail, and it did not."""
-        if self._strict:
+        if self._options.strict:
             raise error
         self._warn("fusion expected a call to fail, and so ran it in eager, where it did not.", error)
 
     def building(self, failure: Failure) -> None:
-        if self._strict:
+        if self._options.strict:
             raise failure.error
         if not self._has_warned:
             reproduction = _save(failure, self._options)

@@ -22,7 +22,7 @@ from fusion.frontend.dynamo.attention.examples import why_not_generated
 from fusion.frontend.dynamo.attention.importing import AttentionImporter
 from fusion.frontend.dynamo.importing.bodies import as_returned, body_of, instantiate, stack_before
 from fusion.frontend.dynamo.importing.checks import Checks, after_checks, follows_cpu_eager
-from fusion.frontend.dynamo.importing.matmuls import MatmulForm, dequantizing_refusal, import_matmul, right_operand
+from fusion.frontend.dynamo.importing.matmuls import MatmulForm, dispatcher_for, import_matmul, right_operand
 from fusion.frontend.dynamo.importing.scaled_mm import is_scaled_or_grouped
 from fusion.frontend.dynamo.importing.sizes import Sizes
 from fusion.frontend.dynamo.importing.slice_writes import scatter_window, window_of_input
@@ -339,7 +339,7 @@ class Imported:
         behind = set(topological([value]))
         inputs = {x for x in behind if isinstance(x, Input)}
         memories = {base(x) for x in (*matmul.all_input_nodes, *map(self.inputs.__getitem__, inputs))}
-        if refusal := dequantizing_refusal(self.options, self.device):
+        if refusal := dispatcher_for(self.options, self.device).dequantizing_refusal():
             self.expanded[matmul] = refusal.reason
         elif not behind.isdisjoint(self.stored.values()) or not inputs.isdisjoint(self.matmuls):
             self.expanded[matmul] = "a value behind it is stored or made by an earlier call"

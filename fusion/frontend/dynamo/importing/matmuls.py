@@ -23,7 +23,6 @@ from fusion.ir.graph import rebuild, topological
 from fusion.ir.scalar import constant
 from fusion.ir.tensor import ExternMatmul, Input
 from fusion.scheduler.partition.dispatch import Dispatcher, allows_tf32
-from fusion.scheduler.segment import Rejection
 
 
 @dataclass(frozen=True)
@@ -43,17 +42,18 @@ class MatmulForm:
         return MatmulForm.of(rebuild([self.value], lambda x, copy: operands.get(x, copy))[self.value])
 
 
+def dispatcher_for(options: Options, device: torch.device) -> Dispatcher:
+    """What decides who runs a matmul. Raises `Unsupported` on a back end that generates no kernels."""
+    backend = backend_for(options.backend, device)
+    if not isinstance(backend, CodegenBackend):
+        raise Unsupported(f"the {backend.name} back end is given no matmuls")
+    return Dispatcher(backend.target(device), options.matmul, allows_tf32())
+
+
 def generates_gemms(options: Options, device: torch.device) -> bool:
     """Whether any matmul can get a generated kernel."""
-    backend = backend_for(options.backend, device)
-    return isinstance(backend, CodegenBackend) and not Dispatcher(backend.target(device), options.matmul).refusal([])
-
-
-def dequantizing_refusal(options: Options, device: torch.device) -> Rejection | None:
-    """Why no matmul dequantises its weight in registers, on a back end that generates GEMM kernels."""
-    backend = backend_for(options.backend, device)
-    assert isinstance(backend, CodegenBackend)
-    return Dispatcher(backend.target(device), options.matmul).dequantizing_refusal()
+    generates_kernels = isinstance(backend_for(options.backend, device), CodegenBackend)
+    return generates_kernels and not dispatcher_for(options, device).refusal([])
 
 
 def right_operand(node: Node) -> Node | None:
@@ -67,10 +67,7 @@ def import_matmul(
     node: Node, out: Result, read: Callable[[Node], Input], typical: Evaluator, options: Options, device: torch.device
 ) -> MatmulForm:
     """Raises `Unsupported` if the IR cannot express the node, or the segmenter would refuse it in any region."""
-    backend, is_plain = backend_for(options.backend, device), is_plain_matmul(node)
-    if not isinstance(backend, CodegenBackend):
-        raise Unsupported(f"the {backend.name} back end is given no matmuls")
-    dispatcher = Dispatcher(backend.target(device), options.matmul, allows_tf32())
+    dispatcher, is_plain = dispatcher_for(options, device), is_plain_matmul(node)
     if (refusal := dispatcher.refusal([out.dtype] if is_plain else [])) is not None:
         raise Unsupported(refusal.reason)
     if node.target is row_scaled_mm:

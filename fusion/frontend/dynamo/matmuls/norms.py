@@ -13,8 +13,7 @@ from collections.abc import Hashable, Iterator
 import torch
 from torch.fx import Node
 
-from fusion.backends.interface import CodegenBackend
-from fusion.backends.registry import backend_for
+from fusion.frontend.dynamo.importing.matmuls import dispatcher_for
 from fusion.frontend.dynamo.matmuls.editor import Editor, may_move
 from fusion.frontend.dynamo.matmuls.excerpts import Excerpt
 from fusion.frontend.dynamo.matmuls.matrices import as_product, elements, extent
@@ -54,10 +53,7 @@ def split_norms(editor: Editor, options: Options) -> None:
 
 def _may_pay(norm: Norm, options: Options) -> bool:
     """Spares wide models a trial, by comparing the most that a split saves with the least that the matmuls take."""
-    device, itemsize = example(norm.scaling).device, torch.bfloat16.itemsize
-    backend = backend_for(options.backend, device)
-    assert isinstance(backend, CodegenBackend)
-    target = backend.target(device)
+    target, itemsize = dispatcher_for(options, example(norm.scaling).device).target, torch.bfloat16.itemsize
     assert target.costs is not None and isinstance(target.device, Device)
     producer = as_product(norm.producer)
     multiply_adds = (producer.k if producer else 0) + sum(extent(each.node, 1) for each in norm.readers)
