@@ -1,6 +1,6 @@
 """What a printer hands to a compiler and a launcher."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from fusion.backends.job_table import JobTable
 
@@ -22,10 +22,13 @@ class KernelCode:
     grain: int = 1
     """On a CPU, the fewest blocks that are worth starting a thread for."""
     maps: int = 0
-    """The number of TMA tensor maps, which follow the other parameters.
-
-    A kernel that has any is compiled for sm_90a, and uses programmatic dependent launch.
-    """
+    """The number of TMA tensor maps, which follow the other parameters. With any, it is compiled for sm_90a."""
+    starts_early: bool = False
+    """Whether it calls `griddepcontrol_wait`, and so is launched with programmatic dependent launch."""
+    steady: tuple[int, ...] = field(default=(), compare=False)
+    """The positions of the tensors that it may load before that wait. Kernels of one source are equal all the same."""
+    written: tuple[int, ...] = ()
+    """The positions of the tensors that it writes. In a job table, positions count columns."""
 
 
 @dataclass(frozen=True)

@@ -124,6 +124,8 @@ class Input(Tensor):
     """Whether it is accessed without vectors, so that no kernel is specialised on its extents' or strides' divisors."""
     donated: bool = False
     """Whether nothing else will read its memory, which a kernel may therefore take for a result."""
+    steady: bool = False
+    """Whether no kernel that may still be running writes its memory, so that it may be loaded before the wait."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

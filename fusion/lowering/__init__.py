@@ -9,6 +9,7 @@ from fusion.lowering.simt.barriers import insert_barriers
 from fusion.lowering.simt.block_reduce import lower_block_reductions
 from fusion.lowering.simt.block_scan import lower_block_scans
 from fusion.lowering.simt.comparisons import narrow_comparisons
+from fusion.lowering.simt.dependent_launch import insert_griddepcontrol_wait
 from fusion.lowering.simt.fission import split_ragged_vectors
 from fusion.lowering.simt.hoist import hoist_choices
 from fusion.lowering.simt.indexing import index_accesses
@@ -39,11 +40,14 @@ GPU_PASSES = (
     unswitch,
     vectorize,
     hoist_choices,
+    insert_griddepcontrol_wait,
 )
+# Programmatic dependent launch begins with sm_90.
+SM80_PASSES = tuple(each for each in GPU_PASSES if each is not insert_griddepcontrol_wait)
 # A CPU's block is one thread, and its compiler makes the vectors.
 CPU_PASSES = (index_accesses, add_predicates, lower_block_scans, unswitch, narrow_comparisons)
-# A tile program places its own guards and barriers. The last two passes treat its threads' own loads and stores.
-TILE_PASSES = (check_shared_memory, select_instructions, unswitch, vectorize)
+# A tile program places its own guards and barriers. Unswitching and vectors are for its threads' own accesses.
+TILE_PASSES = (check_shared_memory, select_instructions, unswitch, vectorize, insert_griddepcontrol_wait)
 
 
 def lower(schedule: Schedule, simt_passes: Sequence[Pass]) -> Kernel:

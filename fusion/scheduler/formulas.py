@@ -16,7 +16,7 @@ from fusion.ir.evaluate import Evaluator
 from fusion.ir.index import dot
 from fusion.ir.layout import Layout
 from fusion.ir.scalar import Scalar, find, node, symbol, variable
-from fusion.ir.tensor import Tensor
+from fusion.ir.tensor import Input, Tensor
 from fusion.scheduler.contraction import Contraction
 from fusion.scheduler.schedule.buffers import GLOBAL, Buffer
 from fusion.scheduler.schedule.computes import Accumulate, Compute, Rewrite, Store, expressions
@@ -140,7 +140,8 @@ class Interface:
             name = f"{prefix}{sum(name.startswith(prefix) for name in self.tensors)}"
             span = self.size(dot((extent - 1 for extent in x.shape), layout.strides) + 1)
             self.tensors[name] = x
-            self._buffers[x] = Buffer(name, x.dtype, GLOBAL, span, layout.misalignment, atomic)
+            steady = isinstance(x, Input) and x.steady
+            self._buffers[x] = Buffer(name, x.dtype, GLOBAL, span, layout.misalignment, atomic, steady=steady)
         return self._buffers[x]
 
     def sizes(self, evaluate: Evaluator) -> Evaluator:

@@ -9,7 +9,7 @@ from cuda.bindings import driver as bindings
 from fusion.backends.cuda import driver
 
 OK, STATUS = bindings.CUresult.CUDA_SUCCESS, bindings.CUresult
-CODE = SimpleNamespace(name="kernel", shared_bytes=0, block=(32, 1, 1), table=None, parameters="P")
+CODE = SimpleNamespace(starts_early=False, name="kernel", shared_bytes=0, block=(32, 1, 1), table=None, parameters="P")
 
 
 class TwoGpus:

@@ -1,5 +1,6 @@
 """The emulator's collectives and traps, on small kernels."""
 
+import dataclasses
 import functools
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -253,3 +254,18 @@ def test_compile_errors_give_the_cause(monkeypatch):
     monkeypatch.setenv("PATH", "")
     with pytest.raises(CompileError, match=r"Install g\+\+"):
         compile_library(make_code(""))
+
+
+def test_only_a_steady_tensor_may_be_loaded_before_the_wait():
+    code = make_code("const float early = in[tx]; griddepcontrol_wait(); out[tx] = early;")
+    binary, x = compile_library(code), torch.randn(64)
+    plain, steady = (
+        EmulatedKernel(binary, dataclasses.replace(code, starts_early=True, steady=each, written=(1,)), runtime())
+        for each in ((), (0,))
+    )
+    with pytest.raises(Trap, match=r"\(in\) before griddepcontrol_wait"):
+        apply(plain, x)
+    out = apply(steady, x)
+    assert torch.equal(out, x)
+    with pytest.raises(Trap, match="which the previous launch wrote, before griddepcontrol_wait"):
+        apply(steady, out)

@@ -53,7 +53,9 @@ KERNEL({threads}, 1) {f"CLUSTER({cluster})" if cluster > 1 else ""} void probe({
 }}"""
     formats = "P" * parameters.count("Global<") + "i" * parameters.count("i32 ")
     maps = parameters.count("TENSOR_MAP")
-    return KernelCode("probe", source, formats, (threads, 1, 1), cluster, shared_bytes, maps=maps)
+    return KernelCode(
+        "probe", source, formats, (threads, 1, 1), cluster, shared_bytes, maps=maps, starts_early=maps > 0
+    )
 
 
 def unless(run):

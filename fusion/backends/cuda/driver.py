@@ -48,7 +48,7 @@ class CudaKernel:
         config = _driver().CUlaunchConfig()
         config.blockDimX, config.blockDimY, config.blockDimZ = self.code.block
         config.sharedMemBytes = self.code.shared_bytes
-        if maps:
+        if self.code.starts_early:
             config.attrs, config.numAttrs = [_early_start()], 1
         pointers = ctypes.addressof(parameters.pointers)
         start = functools.partial(_driver().cuLaunchKernelEx, config, self._function, pointers, 0)

@@ -5,11 +5,13 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from fusion.backends.code import KernelCode
 from fusion.backends.job_table import JobTable
 from fusion.backends.statements import Parameter, StatementPrinter, parameters_of
 from fusion.ir.scalar import Scalar, as_index, walk
+from fusion.lowering.simt.dependent_launch import has_wait
 from fusion.lowering.simt.kernel import Block, Effect, For, If, Kernel, Move, Statement, indexes_registers, scalars
 from fusion.lowering.simt.signature import Signature
 from fusion.scheduler.schedule.buffers import LOCAL, Buffer
@@ -49,9 +51,10 @@ def print_kernel(
         printer.job_kernel(_attributes(kernel), name, parameters, capacity)
         names = (*(each.name for each in parameters), "first_block")
         formats, table = "s", JobTable(capacity, names, f"{formats}I", fixed=len(signature.sizes) + 1)
-    return KernelCode(
+    code = KernelCode(
         name, printer.text, formats, block, cluster, signature.shared_bytes, table=table, maps=len(signature.maps)
     )
+    return _with_dependent_launch(code, [(kernel, signature)])
 
 
 def print_siblings(parts: Sequence[tuple[Kernel, Signature, str]], name: str, *, wide_indices: bool) -> KernelCode:
@@ -92,7 +95,19 @@ def print_siblings(parts: Sequence[tuple[Kernel, Signature, str]], name: str, *,
         for number, (test, call) in enumerate(zip(tests, calls, strict=True)):
             entry.line("else " * (number > 0) + test + call)
     formats, shared_bytes = "".join(x.format for x in parameters), max(x.shared_bytes for _, x, _ in parts)
-    return KernelCode(name, entry.text, formats, *_launch_shape(first), shared_bytes, maps=len(maps))
+    code = KernelCode(name, entry.text, formats, *_launch_shape(first), shared_bytes, maps=len(maps))
+    return _with_dependent_launch(code, [(kernel, signature) for kernel, signature, _ in parts])
+
+
+def _with_dependent_launch(code: KernelCode, parts: Sequence[tuple[Kernel, Signature]]) -> KernelCode:
+    """Adds whether the kernel that consists of these parts may start early, and what it may load by then."""
+    tensors = [(buffer, buffer in signature.written) for _, signature in parts for buffer in signature.tensors]
+    return replace(
+        code,
+        starts_early=all(has_wait(kernel) for kernel, _ in parts),
+        steady=tuple(n for n, (buffer, is_written) in enumerate(tensors) if buffer.steady and not is_written),
+        written=tuple(n for n, (_, is_written) in enumerate(tensors) if is_written),
+    )
 
 
 def _launch_shape(kernel: Kernel) -> tuple[tuple[int, int, int], int]:

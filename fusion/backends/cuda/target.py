@@ -6,7 +6,7 @@ import functools
 
 from fusion.backends.cuda.printer import print_kernel, print_siblings
 from fusion.backends.interface import CodegenTarget
-from fusion.lowering import GPU_PASSES
+from fusion.lowering import GPU_PASSES, SM80_PASSES
 from fusion.scheduler import gemm
 from fusion.scheduler.atoms import HOPPER
 from fusion.scheduler.attention import scheduler as attention
@@ -46,7 +46,7 @@ def gpu_target(device: Device) -> CodegenTarget:
         attention_scheduler=attention if is_hopper else None,
         atoms=HOPPER if is_hopper else None,
         costs=HOPPER_COSTS if is_hopper else None,
-        simt_passes=GPU_PASSES,
+        simt_passes=GPU_PASSES if device.capability >= (9, 0) else SM80_PASSES,
         printer=print_kernel,
         siblings_printer=print_siblings,
     )

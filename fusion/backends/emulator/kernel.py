@@ -14,6 +14,7 @@ import torch
 from fusion._forks import fork_safe_lock
 from fusion.backends.code import KernelCode, TensorMapLayout
 from fusion.backends.emulator import tensor_maps
+from fusion.backends.emulator.previous_launch import PreviousLaunch
 from fusion.backends.host import load_library
 from fusion.backends.job_table import JobTable
 from fusion.ir.values import Pointer, Value, span_bytes
@@ -26,6 +27,7 @@ MAX_SHARED_BYTES = 227 * 1024
 
 # The runtime keeps the state of a launch in globals.
 _launch_lock = fork_safe_lock()
+_previous_launch = PreviousLaunch()
 
 
 class Trap(RuntimeError):
@@ -33,7 +35,12 @@ class Trap(RuntimeError):
 
 
 class _Argument(ctypes.Structure):
-    _fields_ = (("bits", ctypes.c_uint64), ("span_bytes", ctypes.c_int64), ("name", ctypes.c_char_p))
+    _fields_ = (
+        ("bits", ctypes.c_uint64),
+        ("span_bytes", ctypes.c_int64),
+        ("name", ctypes.c_char_p),
+        ("is_steady", ctypes.c_bool),
+    )
 
 
 class _Launch(ctypes.Structure):
@@ -64,6 +71,8 @@ class EmulatedKernel:
         """Runs the grid to its end, or raises `Trap` at the first fault."""
         code = self.code
         records: list[_Argument] = []
+        jobs = 1 if code.table is None else max(len(arguments) // len(code.table.names), 1)
+        written = [x for n, x in enumerate(arguments) if n // jobs in code.written and isinstance(x, torch.Tensor)]
         if code.table is not None:
             arguments = [_encode(code.table, arguments, records)]
         if len(arguments) != len(code.parameters):
@@ -73,11 +82,16 @@ class EmulatedKernel:
         if (problem := _exceeded_limit(code, grid)) is not None:
             raise Trap(f"kernel {code.name} cannot be launched: {problem}")
         packed = list(map(_pack, self._names, code.parameters, arguments))
+        for position, (record, x) in enumerate(zip(packed, arguments)):
+            if position in code.steady and isinstance(x, torch.Tensor):
+                record.is_steady = not _previous_launch.wrote(x)
+                record.name += b"" if record.is_steady else b", which the previous launch wrote,"
         tensors = [each for each, kind in zip(packed, code.parameters) if kind == "P"]
         encoded = [self._encode_map(*each, tensors) for each in zip(self._names[len(packed) :], maps)]
         packed += (_Argument(ctypes.addressof(each), ctypes.sizeof(each), each.name) for each in encoded)
         shape = tuple(grid), tuple(code.block), code.cluster, code.shared_bytes
-        request = _Launch(self._entry, (_Argument * len(packed))(*packed), *shape, bool(maps))
+        request = _Launch(self._entry, (_Argument * len(packed))(*packed), *shape, code.starts_early)
+        _previous_launch.record(written)
         with _launch_lock:
             fault = self._runtime.emulator_launch(ctypes.byref(request))
         if fault is not None:
@@ -87,7 +101,7 @@ class EmulatedKernel:
         tensor = tensors[layout.tensor]
         if (problem := tensor_maps.find_problem(layout, tensor.bits, tensor.span_bytes)) is not None:
             raise Trap(f"kernel {self.code.name} cannot be launched: {name} {problem}")
-        return tensor_maps.encode(name, layout, tensor.bits, tensor.span_bytes)
+        return tensor_maps.encode(name, layout, tensor.bits, tensor.span_bytes, is_steady=tensor.is_steady)
 
 
 def _exceeded_limit(code: KernelCode, grid: tuple[int, int, int]) -> str | None:

@@ -23,13 +23,15 @@ class TensorMap(ctypes.Structure):
         ("rank", ctypes.c_uint8),
         ("rounds_to_tf32", ctypes.c_bool),
         ("is_swizzled", ctypes.c_bool),
+        ("is_steady", ctypes.c_bool),
     )
 
 
-def encode(name: str, layout: TensorMapLayout, address: int, span_bytes: int) -> TensorMap:
+def encode(name: str, layout: TensorMapLayout, address: int, span_bytes: int, *, is_steady: bool) -> TensorMap:
     dims = layout.extents, (layout.itemsize, *layout.stride_bytes), layout.box
     bounds = address + layout.start_bytes, address + span_bytes
-    return TensorMap(name.encode(), *bounds, *dims, len(layout.extents), layout.rounds_to_tf32, layout.is_swizzled)
+    flags = layout.rounds_to_tf32, layout.is_swizzled, is_steady
+    return TensorMap(name.encode(), *bounds, *dims, len(layout.extents), *flags)
 
 
 def find_problem(layout: TensorMapLayout, address: int, span_bytes: int) -> str | None:

@@ -335,4 +335,5 @@ class Specialization:
                     strides[dim] = self._symbol(given_stride(position, dim), stride, divisor, name)
                 dense = strides[dim] * shape[dim]
         misalignment = given.data_ptr() % VECTOR_BYTES // given.element_size() if given.numel() > 1 else 0
-        return Input(tuple(strides), shape, declared.dtype, order, misalignment=misalignment, donated=declared.donated)
+        specialized = Input(tuple(strides), shape, declared.dtype, order, misalignment=misalignment)
+        return replace(specialized, donated=declared.donated, steady=declared.steady)

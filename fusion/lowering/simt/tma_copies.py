@@ -14,6 +14,7 @@ from fusion.ir.arithmetic import all_of, conjuncts
 from fusion.ir.dtypes import DataType
 from fusion.ir.index import flatten, less
 from fusion.ir.scalar import TRUE, ZERO, Scalar, as_index
+from fusion.lowering.simt.dependent_launch import GRIDDEPCONTROL_WAIT
 from fusion.lowering.simt.indexing import loop_index
 from fusion.lowering.simt.kernel import BARRIER, Assign, Block, Effect, For, If, Kernel, Statement, guarded, scalars
 from fusion.lowering.simt.loops import spanned_loops
@@ -33,8 +34,8 @@ def issue_tma_copies(kernel: Kernel) -> Kernel:
     body = tuple(copies.block(kernel.body, ()))
     opening = (*copies.mbarriers, Effect("fence_mbarrier_init"))
     set_up = (*guarded(is_first_thread(kernel), opening), BARRIER) if copies.mbarriers else ()
-    # A kernel that has tensor maps may start before the previous one has ended.
-    return replace(kernel, body=(*set_up, *[Effect("griddepcontrol_wait")] * copies.has_maps, *body))
+    # The set-up overlaps the end of the previous kernel.
+    return replace(kernel, body=(*set_up, *[GRIDDEPCONTROL_WAIT] * copies.has_maps, *body))
 
 
 def _lone_copy(statement: Statement) -> Assign | None:

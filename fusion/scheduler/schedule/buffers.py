@@ -30,6 +30,8 @@ class Buffer:
     """The alignment of its address in shared memory, in bytes."""
     overlays: Buffer | None = None
     """Another buffer in shared memory whose space this one reuses, once the other is dead."""
+    steady: bool = False
+    """Whether no kernel that may still be running writes it, so that it may be loaded before `griddepcontrol_wait`."""
 
     @property
     def takes_vectors(self) -> bool:

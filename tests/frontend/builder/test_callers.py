@@ -106,12 +106,13 @@ def test_the_device_of_compile_params_is_honoured():
         executor.run([x], compile_params=CompileParams(device=1))
 
 
-def test_only_a_kernel_that_uses_tma_is_launched_early():
+def test_a_kernel_is_launched_early_with_or_without_tma():
     executor = KernelExecutor()
     assert not executor.is_programmatic_dependent_launch_enabled()
-    for define, uses_tma in ((define_column_sum, True), (define_row_sum, False)):
+    is_sm80 = torch.cuda.is_available() and torch.cuda.get_device_capability() < (9, 0)
+    for define in (define_column_sum, define_row_sum):
         executor.compile(define(None).fusion)
-        assert executor.is_programmatic_dependent_launch_enabled() == uses_tma
+        assert executor.is_programmatic_dependent_launch_enabled() != is_sm80
 
 
 def test_the_scheduler_types_can_be_listed_as_in_pybind11():

@@ -59,10 +59,6 @@ INLINE void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memor
 template <int COUNT> INLINE void setmaxnreg_dec() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 template <int COUNT> INLINE void setmaxnreg_inc() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
-// Programmatic dependent launch: a kernel may start before the previous one has ended, so it must touch no global memory
-// until this returns. It then lets the next kernel start in turn.
-INLINE void griddepcontrol_wait() { asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory"); }
-
 // mbarriers. A phase completes once all its arrivals have come, and all the bytes that they said to expect.
 
 INLINE void mbarrier_init(Shared<u64> barriers, int at, int arrivals) {

@@ -79,7 +79,6 @@ template <int COUNT> inline void setmaxnreg_inc(int line = __builtin_LINE()) { e
 
 inline void scheduling_fence() {}
 inline u32 hidden(u32 word) { return word; }
-inline void griddepcontrol_wait() { emulator::hopper().griddepcontrol_wait(); }
 
 // mbarriers
 

@@ -13,7 +13,7 @@ struct TensorMap {
   i64 extents[MAX_RANK], stride_bytes[MAX_RANK];
   int box[MAX_RANK];
   u8 rank;
-  bool rounds_to_tf32, is_swizzled;
+  bool rounds_to_tf32, is_swizzled, is_steady;
 };
 
 // The part of a tensor that one TMA instruction moves.
@@ -57,7 +57,6 @@ struct Hopper {
   u32 (*ballot)(bool holds, int line);
   void (*named_barrier)(int id, int threads, bool waits, int line);
   void (*set_registers)(int count, bool grows, int line);
-  void (*griddepcontrol_wait)();
 
   void (*mbarrier_init)(const Place& barrier, int arrivals);
   void (*fence_mbarrier_init)();

@@ -11,6 +11,7 @@ struct Argument {
   u64 bits;  // A tensor's address, or a scalar's value.
   i64 span_bytes;
   const char* name;
+  bool is_steady;  // Whether the tensor may be loaded before griddepcontrol_wait.
 };
 
 struct SharedArray {
@@ -35,6 +36,7 @@ struct Machine {
   void (*barrier)(int line);
   void (*cluster_arrive)(bool releases, int line);
   void (*cluster_wait)(int line);
+  void (*griddepcontrol_wait)();
 
   void (*trap)(const char* format, ...);
 

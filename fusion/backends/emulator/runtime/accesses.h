@@ -8,15 +8,15 @@ namespace emulator {
 
 inline bool is_aligned(u64 address, int bytes) { return (address & (std::min(bytes, 16) - 1)) == 0; }
 
-inline void check_earlier_kernels(const char* tensor) {
-  if (launch.starts_early && !current->knows(cluster.earlier_kernels))
+inline void check_earlier_kernels(const char* tensor, bool is_steady) {
+  if (launch.starts_early && !is_steady && !current->knows(cluster.earlier_kernels))
     trap("access to %s before griddepcontrol_wait, in a kernel that may start early", tensor);
 }
 
 inline void griddepcontrol_wait() { current->past.acquire(cluster.after_earlier_kernels); }
 
 inline void* global_address(const Argument& tensor, int element_bytes, i64 offset, int count) {
-  check_earlier_kernels(tensor.name);
+  check_earlier_kernels(tensor.name, tensor.is_steady);
   // The test against the span in bytes comes first so that the product cannot overflow.
   if (offset < 0 || offset > tensor.span_bytes || (offset + count) * element_bytes > tensor.span_bytes)
     trap("out-of-bounds access to %s at offset %lld (%d wide): it spans %lld elements", tensor.name, offset, count,

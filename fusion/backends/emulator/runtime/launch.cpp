@@ -14,7 +14,7 @@ namespace emulator {
 namespace {
 
 constexpr Hopper HOPPER = {
-    elect_one, sync_warp, ballot, named_barrier, set_registers, griddepcontrol_wait,
+    elect_one, sync_warp, ballot, named_barrier, set_registers,
     mbarrier_init, fence_mbarrier_init, mbarrier_arrive, mbarrier_wait,
     check_box, tma_load, tma_store, start_bulk_reduction, fence_proxy_async, tma_store_commit, tma_store_wait,
     move_matrices, wgmma_fence, wgmma, wgmma_commit, wgmma_wait};
@@ -104,8 +104,8 @@ void run_grid() {
 extern "C" __attribute__((visibility("default"))) const char* emulator_launch(const Launch* request) {
   launch = *request;
   machine = {{}, {}, launch.block, launch.grid,
-             global_address, shared_address, remote_address, shuffle, barrier, cluster_arrive, cluster_wait, trap,
-             &HOPPER};
+             global_address, shared_address, remote_address, shuffle, barrier, cluster_arrive, cluster_wait,
+             griddepcontrol_wait, trap, &HOPPER};
   *fault = '\0';
   cluster.blocks.resize(launch.cluster_blocks);
   cluster.threads.resize(launch.cluster_blocks * block_threads());

@@ -39,7 +39,7 @@ inline void touch_bytes(Block& block, int start, int end, const Operation& opera
 // Checks and records the access, and returns where it starts.
 inline int touch_box(Block& block, const Place& place, const Box& box, const Operation& operation, Access access) {
   check_box(box);
-  check_earlier_kernels(box.map.name);
+  check_earlier_kernels(box.map.name, box.map.is_steady);
   const int bytes = int(std::min<i64>(box_bytes(box.map), 1 << 30));
   const int start = locate(place.array, place.offset, bytes / place.array.element_bytes), end = start + bytes;
   if (start % LINE_BYTES)

@@ -57,11 +57,8 @@ class KernelExecutor:
         return self._latest is not None
 
     def is_programmatic_dependent_launch_enabled(self) -> bool:
-        """Whether the kernel may start before the previous one has ended, as every kernel that uses TMA does."""
-        manual = None if self._latest is None else self._latest._manual
-        if isinstance(manual, Tuning):
-            return manual.kind is SchedulerType.matmul
-        return manual is not None and any(each.by_tma for each in manual.placements)
+        """Whether the kernel may start before the previous one has ended, as every kernel does from sm_90 on."""
+        return self.is_compiled() and (not torch.cuda.is_available() or torch.cuda.get_device_capability() >= (9, 0))
 
     def run(
         self,
