@@ -41,7 +41,9 @@ class Traced:
 
     def __call__(self, *arguments, **keywords):
         read = Capture.read
-        with mock.patch.object(Capture, "read", lambda *given: self.graphs.append(read(*given)) or self.graphs[-1]):
+        with mock.patch.object(
+            Capture, "read", lambda *given, **named: self.graphs.append(read(*given, **named)) or self.graphs[-1]
+        ):
             return self._compiled(*arguments, **keywords)
 
     @property

@@ -76,7 +76,11 @@ def through_copies(run: Launcher, targets: Sequence[int]) -> Launcher:
 
 def resolved(arguments: Sequence[Any]) -> list[Any]:
     """The arguments, with a copy in the place of each that a kernel cannot read."""
-    return [private_copy(x) if needs_copy(x) else x for x in arguments]
+    readable = [private_copy(x) if needs_copy(x) else x for x in arguments]
+    if on_gpu := [x for x, given in zip(readable, arguments) if x is not given and x.is_cuda]:
+        # An ordinary launch waits for the copies to end, so that the next kernel may load one early as a steady input.
+        on_gpu[0].new_ones(1)
+    return readable
 
 
 def needs_copy(x: object) -> bool:

@@ -209,7 +209,7 @@ class Capture:
             donate_saved(forward.graph, backward.graph, self._results)
         return forward, backward
 
-    def read(self, kind: str, module: fx.GraphModule) -> CompiledGraph:
+    def read(self, kind: str, module: fx.GraphModule, *, is_body: bool = False) -> CompiledGraph:
         """Imports a traced graph and its subgraphs, and cuts them into regions. No kernel is compiled yet."""
         graph = module.graph
         for each in [module] if kind == INFERENCE else called_by(graph):  # The partitioner has cleaned the others.
@@ -228,9 +228,11 @@ class Capture:
         if is_for_gpu and not options.batch_invariant:
             pad_matmuls(graph)
         overlap_collectives(graph)
-        subgraphs = {each: self.read(kind, each) for each in called_by(graph)}
+        subgraphs = {each: self.read(kind, each, is_body=True) for each in called_by(graph)}
         known = self._backward_regions[options] if kind == BACKWARD else None
-        compiled = CompiledGraph(graph, options, self._failures, subgraphs, is_backward=kind == BACKWARD, known=known)
+        compiled = CompiledGraph(
+            graph, options, self._failures, subgraphs, is_backward=kind == BACKWARD, is_body=is_body, known=known
+        )
         if options.batch_invariant and kind != BACKWARD:
             self._failures.batch_dependent(batch_dependent_work(compiled))
         return compiled

@@ -24,6 +24,7 @@ from fusion.frontend.dynamo.regions.donating import donate
 from fusion.frontend.dynamo.regions.offers import offer_matmuls
 from fusion.frontend.dynamo.regions.placement import place
 from fusion.frontend.dynamo.regions.roots import Roots
+from fusion.frontend.dynamo.regions.steady import mark_steady
 from fusion.frontend.dynamo.running.control_flow import Subgraph
 from fusion.frontend.dynamo.running.wrapper import Wrapper
 from fusion.ir import Graph, Scalar, Tensor
@@ -61,6 +62,7 @@ class CompiledGraph:
         subgraphs: Mapping[fx.GraphModule, CompiledGraph],
         *,
         is_backward: bool = False,
+        is_body: bool = False,
         known: KnownRegions | None = None,
     ) -> None:
         self.subgraphs = subgraphs
@@ -73,6 +75,7 @@ class CompiledGraph:
         self._executors, self._answers, self._sharing = known.executors, known.answers, known.sharing
         taken = offer_matmuls(self._roots, self._left_to_library, self.shares_a_launch)
         regions = donate(self._roots, list(place(self._roots, taken)))
+        regions = mark_steady(self.imported, regions, is_guarded=not (is_backward or is_body))
         self.regions = {region: self._executor(region) for region in regions}
 
     def overwritten_arguments(self) -> list[int]:

@@ -1,0 +1,135 @@
+"""Kernels start before the previous one has ended, and load by then only the weights that nothing can be writing."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from frontend.dynamo.against_eager import compiled, on_kernel_backends
+
+import fusion
+from fusion.backends.cuda import nvrtc
+
+
+def operands(rows=8, width=128, device="cpu"):
+    x, w, v = torch.randn(rows, width), torch.randn(width, width) / width**0.5, torch.randn(width, width) / width**0.5
+    return [each.to(device, torch.bfloat16) for each in (x, w, v)]
+
+
+def layer(x, w):
+    return F.linear(x, w).relu()
+
+
+@torch.library.custom_op("dependent_launch::opaque", mutates_args=())
+def opaque(x: torch.Tensor) -> torch.Tensor:
+    return x.clone()
+
+
+opaque.register_fake(torch.empty_like)
+
+
+def chain(x, w, v):
+    return layer(layer(x, w), v)
+
+
+def updating(x, w, v):
+    y = chain(x, w, v).sort().values
+    v.mul_(y[0, 0])
+    return y
+
+
+def updating_a_view(x, w, v):
+    v[:8].zero_()
+    return chain(x, w, v)
+
+
+def computing(x, w, v):
+    return layer(layer(x, w), v.sort().values)
+
+
+def after_a_bare_matmul(x, w, v):
+    return layer(F.linear(x, w), v)
+
+
+def after_a_custom_op(x, w, v):
+    return layer(opaque(layer(x, w)), v)
+
+
+def steady_counts(function, *arguments):
+    """The number of steady tensors that each GEMM kernel has."""
+    kernels = fusion.explain(function, *arguments, backend="cuda", matmul="fusion").kernels
+    return [sum(x.steady for x in each._lowered.signature.tensors) for each in kernels if each.scheduler == "matmul"]
+
+
+def test_a_weight_is_steady_once_a_kernel_of_the_same_call_has_been_launched():
+    assert steady_counts(chain, *operands()) == [0, 1]
+
+
+@pytest.mark.parametrize("function", [updating, computing, after_a_bare_matmul, after_a_custom_op])
+def test_a_weight_is_not_steady_if_a_running_kernel_may_write_it(function):
+    assert steady_counts(function, *operands()) == [0, 0]
+
+
+def test_a_write_to_a_view_of_a_weight_counts():
+    assert steady_counts(updating_a_view, *operands())[-1] == 0
+
+
+def test_work_on_an_empty_tensor_does_not_count_as_a_launch():
+    def function(empty, x, w):
+        return empty.exp().sort().values, layer(x, w)
+
+    assert steady_counts(function, torch.zeros(0), *operands()[:2]) == [0]
+
+
+def test_the_wait_is_in_a_loop_that_comes_before_every_load():
+    (kernel,) = fusion.explain(lambda x, y: x * y, torch.randn(4096), torch.randn(1), backend="cuda").kernels
+    before, _, after = nvrtc.compile_ptx(kernel.source, "sm_90").partition("griddepcontrol.wait")
+    label = before[before.rindex("$L__") :].partition(":")[0]
+    assert "ld.global" not in before
+    assert after.index(f"bra \t{label};") < after.index("ld.global.nc")
+    assert "griddepcontrol" not in nvrtc.compile_ptx(kernel.source, "sm_80")
+
+
+@on_kernel_backends
+def test_a_chain_with_a_steady_weight_agrees_with_eager(hopper):
+    given = operands(device=hopper.device)
+    torch.testing.assert_close(compiled(hopper, chain, matmul="fusion")(*given), chain(*given), atol=2e-2, rtol=2e-2)
+
+
+@pytest.mark.parametrize("backend", ["cuda"], indirect=True)
+@pytest.mark.parametrize("in_cuda_graph", [True, False])
+def test_no_call_reads_a_weight_from_before_its_update(hopper, in_cuda_graph):
+    """Each step negates the weights, by a compiled kernel and by ATen in turn. Nothing waits for the GPU meanwhile."""
+
+    def model(x, w, v):
+        for weight in (w, v, w):
+            x = F.linear(F.rms_norm(x, x.shape[-1:]), weight).sigmoid()
+        return x
+
+    def negate(w, v):
+        w.neg_()
+        v.neg_()
+
+    x, w, v = operands(width=2048, device=hopper.device)
+    run, update = compiled(hopper, model, matmul="fusion"), compiled(hopper, negate)
+    expected = []
+    for _ in range(2):
+        update(w, v)
+        torch.cuda.synchronize()
+        expected.append(run(x, w, v))
+        torch.testing.assert_close(expected[-1], model(x, w, v), atol=2e-2, rtol=2e-2)
+    assert not torch.equal(*expected)
+    wrong = torch.zeros((), dtype=torch.int64, device=hopper.device)
+
+    def step():
+        results = []
+        for change in (update, negate):
+            change(w, v)
+            results.append(run(x, w, v))
+        wrong.add_(sum((got != wanted).sum() for got, wanted in zip(results, expected, strict=True)))
+
+    step()
+    if in_cuda_graph:
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            step()
+    for _ in range(10_000):
+        graph.replay() if in_cuda_graph else step()
+    assert wrong.item() == 0
