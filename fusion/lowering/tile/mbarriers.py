@@ -20,6 +20,11 @@ class Mbarrier:
     buffer: Buffer
     index: Scalar
 
+    @property
+    def place(self) -> Scalar:
+        """The barrier as a TMA load names it."""
+        return load(self.buffer, self.index)
+
     def wait(self, parity: Scalar) -> None:
         """Waits for the end of the phase with this parity. A new barrier is in phase 0, so parity 1 passes at once."""
         self.cta.call("mbarrier_wait", self.buffer, self.index, parity)
@@ -39,9 +44,13 @@ class Mbarrier:
     def expecting(self) -> Iterator[Scalar]:
         """Arrives, and expects the bytes of the TMA loads in its body. It yields the `barrier` for those loads."""
         with self.cta.captured(is_scope=False) as body:
-            yield load(self.buffer, self.index)
-        self.cta.call("mbarrier_arrive_expect_tx", self.buffer, self.index, _transaction_bytes(body))
+            yield self.place
+        self.arrive_expecting(body)
         self.cta.emit(*body)
+
+    def arrive_expecting(self, loads: Iterable[Statement]) -> None:
+        """Arrives, and expects the bytes of the TMA loads among these statements, which the caller emits later."""
+        self.cta.call("mbarrier_arrive_expect_tx", self.buffer, self.index, _transaction_bytes(loads))
 
 
 class Mbarriers:

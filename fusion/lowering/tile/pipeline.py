@@ -14,7 +14,7 @@ reads the stage has released it. A pipeline knows nothing of what its stages hol
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -81,6 +81,30 @@ class Pipeline:
         with self._full[stage].expecting() as barrier:
             yield AcquiredStage(stage, barrier)
         state.advance()
+
+    def produce_across_wait(
+        self,
+        state: PipelineState,
+        count: Scalar,
+        early: Callable[[AcquiredStage], None],
+        late: Callable[[AcquiredStage], None],
+    ) -> None:
+        """Fills the first `count` stages of an unused pipeline, with `griddepcontrol_wait` amid their loads.
+
+        `early` starts a stage's loads of steady tensors, and `late` its others. A stage's barrier expects both at once.
+        """
+        cta = self._cta
+        for stage in cta.loop("stage", count):
+            full = self._full[stage]
+            with cta.captured() as all_loads:
+                early(AcquiredStage(stage, full.place))
+                late(AcquiredStage(stage, full.place))
+            full.arrive_expecting(all_loads)
+            early(AcquiredStage(stage, full.place))
+        cta.call("griddepcontrol_wait")
+        for stage in cta.loop("stage", count):
+            late(AcquiredStage(stage, self._full[stage].place))
+        state.advance(count)
 
     @contextmanager
     def produce_with_cp_async(self, state: PipelineState) -> Iterator[Scalar]:

@@ -30,17 +30,21 @@ def warp_specialized(
     producers: Sequence[Role],
     registers: tuple[int, int],
     after_producers: Role | None = None,
+    loads_early: bool = False,
 ) -> Kernel:
     """The kernel in which the consumer warps run `consumer`, and each of the next warps runs one of `producers`.
 
     `registers` are those of a consumer thread and of a producer thread, if the CTA moves any between them.
     All warps but the consumers, even those that have no role, end with `after_producers`.
+    With `loads_early`, the first producer calls `griddepcontrol_wait` itself, and each other role begins with it.
     """
     warp = variable("role", cta.warps)
 
     def from_producer(number: int) -> None:
         if number < len(producers):
             with cta.when(less(warp, cta.consumer_warps + number + 1), otherwise=lambda: from_producer(number + 1)):
+                if loads_early and number > 0:
+                    cta.call("griddepcontrol_wait")
                 producers[number]()
 
     def other_warps() -> None:
@@ -54,6 +58,8 @@ def warp_specialized(
         cta.bind(cta.warp, warp)
         if cta.moves_registers:
             cta.call(f"setmaxnreg_inc<{registers[0]}>")
+        if loads_early:
+            cta.call("griddepcontrol_wait")
         consumer()
 
     with cta.captured() as body:
@@ -61,7 +67,8 @@ def warp_specialized(
         cta.bind(warp, node("shuffle", (cta.thread // WARP, ZERO), DataType.Index))
         _set_up(cta, _tensor_maps(tuple(roles)))
         # With programmatic dependent launch, all of the above overlaps the end of the previous kernel.
-        cta.call("griddepcontrol_wait")
+        if not loads_early:
+            cta.call("griddepcontrol_wait")
         cta.emit(*roles)
     indices = {
         ParallelType.block_x: cta.thread,

@@ -21,7 +21,7 @@ from fusion.scheduler.access import ceil_div, next_power_of_two, round_up, size_
 from fusion.scheduler.device import Device
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.gemm.analysis import analyze
-from fusion.scheduler.gemm.candidates import candidates, fit, has_candidate
+from fusion.scheduler.gemm.candidates import candidates, fit, has_candidate, with_early_stages
 from fusion.scheduler.gemm.column_sums import split_off_column_sums
 from fusion.scheduler.gemm.config import MAX_TILE_N, MMA_M, GemmConfig
 from fusion.scheduler.gemm.cost import Estimate, Sizes, separate_epilogue
@@ -70,10 +70,12 @@ shrink = cannot_shrink
 
 def schedule(formulas: Formulas, params: GemmConfig) -> Scheduled:
     problem = _problem(formulas, params.swap_ab)
+    params = with_early_stages(problem, params)
     own, sums = split_off_column_sums(formulas)
     epilogue = Stage(Nest.over(problem.contraction.batch, problem.m, problem.n), own.computes)
     operands = tuple(problem.contraction.loads)
-    kernel = GemmSchedule([epilogue], str(params), operands=operands, problem=problem, config=params)
+    summary = str(params) + ", weight loaded before the wait" * problem.loads_early(params)
+    kernel = GemmSchedule([epilogue], summary, operands=operands, problem=problem, config=params)
     return Scheduled(kernel, (sums.finish(params),) if sums else ())
 
 

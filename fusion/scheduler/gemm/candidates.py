@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from fusion.ir.tensor import GroupedBy
-from fusion.scheduler.access import round_up
+from fusion.scheduler.access import ceil_div, round_up
 from fusion.scheduler.atoms import ACCUMULATOR, HOPPER, Atoms
 from fusion.scheduler.device import H100, WARP, Device
 from fusion.scheduler.gemm.config import MAX_TILE_N, WIDEST_SWIZZLE, GemmConfig
@@ -35,6 +35,8 @@ UNROLLED_INSTRUCTIONS = 576
 """A mainloop with more promotion instructions than this misses the instruction cache."""
 
 MAX_STAGES = 12
+MAX_EARLY_STAGES = 24
+"""The most stages of a kernel that fills them with a weight before it waits for the previous kernel."""
 ENOUGH_STAGES = 4
 LEAST_STAGES = 3
 BARRIER_BYTES = 512
@@ -84,6 +86,15 @@ def fit(problem: GemmProblem, config: GemmConfig, device: Device) -> GemmConfig 
         return None
     persistent = None if config.split_k > 1 else clusters
     return replace(config, raster_swizzle=raster_swizzle(problem, config, clusters), persistent_clusters=persistent)
+
+
+def with_early_stages(problem: GemmProblem, config: GemmConfig) -> GemmConfig:
+    """Adds the stages that a kernel can fill before its wait. It follows the search, so that it changes no result."""
+    if not problem.loads_early(config):
+        return config
+    k, most = problem.k.extent, _most_stages(problem, config, H100, MAX_EARLY_STAGES)
+    k_tiles = ceil_div(k.value, problem.tile_k * config.split_k) if k.is_constant else most
+    return replace(config, stages=max(config.stages, min(most, k_tiles)))
 
 
 def _tile_shapes(problem: GemmProblem, swap_ab: bool, split_k: int, atoms: Atoms) -> Iterator[GemmConfig]:
@@ -191,7 +202,7 @@ def _element_registers(problem: GemmProblem) -> float:
     return (results - 1) / 2 + max(least, instructions // INSTRUCTIONS_PER_TEMPORARY)
 
 
-def _most_stages(problem: GemmProblem, config: GemmConfig, device: Device) -> int:
+def _most_stages(problem: GemmProblem, config: GemmConfig, device: Device, limit: int = MAX_STAGES) -> int:
     itemsizes = sum(each.view.buffer.dtype.itemsize for each in problem.staged_accesses(config).values())
     epilogue = config.consumer_warps * config.epilogue_stages * ACCUMULATOR.rows * config.subtile_n * itemsizes
     promotions = problem.tile_k // (problem.contraction.promotion_k or problem.tile_k)
@@ -199,7 +210,7 @@ def _most_stages(problem: GemmProblem, config: GemmConfig, device: Device) -> in
     vectors = sum(x.words for x in problem.staged_vectors(config)) * WORD_BYTES  # They have one slot more than stages.
     padding = 8 * max(SWIZZLE_BYTES - problem.tile_k_bytes, 0)  # Narrow k-tiles may end short of a swizzle period.
     free = device.shared_bytes - BARRIER_BYTES - padding - epilogue - vectors
-    return min(free // (problem.stage_bytes(config) + scales + vectors), MAX_STAGES)
+    return min(free // (problem.stage_bytes(config) + scales + vectors), limit)
 
 
 def _split_k_bytes(problem: GemmProblem, config: GemmConfig) -> int:

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from frontend.dynamo.against_eager import compiled, on_kernel_backends
+from support import long
 
 import fusion
 from fusion.backends.cuda import nvrtc
@@ -88,10 +89,31 @@ def test_the_wait_is_in_a_loop_that_comes_before_every_load():
     assert "griddepcontrol" not in nvrtc.compile_ptx(kernel.source, "sm_80")
 
 
+def test_equal_layers_after_the_first_share_a_kernel():
+    x, w, v = operands()
+    report = fusion.explain(
+        lambda x, *ws: chain(chain(x, *ws[:2]), *ws[2:]), x, w, v, w + 1, v + 1, backend="cuda", matmul="fusion"
+    )
+    _, *later = (each.source for each in report.kernels)
+    assert len(later) == 3 and len(set(later)) == 1
+
+
 @on_kernel_backends
-def test_a_chain_with_a_steady_weight_agrees_with_eager(hopper):
-    given = operands(device=hopper.device)
-    torch.testing.assert_close(compiled(hopper, chain, matmul="fusion")(*given), chain(*given), atol=2e-2, rtol=2e-2)
+@pytest.mark.parametrize(
+    ("n", "k"), [(64, 13000), long(40000, 32)], ids=["more k-tiles than stages", "more tiles than SMs"]
+)
+def test_a_gemm_that_loads_its_weight_before_the_wait_agrees_with_eager(hopper, n, k):
+    def function(x, w, bias):
+        return F.linear(x.softmax(-1), w, bias).tanh()
+
+    given = [
+        each.to(hopper.device, torch.bfloat16) for each in (5 * torch.randn(24, k), torch.randn(n, k), torch.randn(n))
+    ]
+    gemm = fusion.explain(function, *given, backend=hopper.name, matmul="fusion").kernels[-1]
+    assert "weight loaded before the wait" in gemm.schedule
+    assert gemm.source.index("tma_load(") < gemm.source.rindex("griddepcontrol_wait(")
+    actual = compiled(hopper, function, matmul="fusion")(*given)
+    torch.testing.assert_close(actual, function(*given), atol=2e-2, rtol=2e-2)
 
 
 @pytest.mark.parametrize("backend", ["cuda"], indirect=True)

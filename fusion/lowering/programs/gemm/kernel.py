@@ -4,6 +4,7 @@ This code emits the kernel. Each `for` over a loop of `cta` or of the tile sched
 
 CTAs are persistent, except with split-K. The producer runs ahead by as many k-tiles as the pipeline has stages, also
 across the end of a tile. So the first k-tiles of the next tile arrive while the consumers are in the epilogue.
+If A is a steady weight, the producer fills the stages with it before it waits for the previous kernel.
 
 Dense, split-K and grouped GEMMs differ in their tile scheduler. FP8 GEMMs, and those that dequantise a weight,
 differ in their mainloop.
@@ -13,6 +14,9 @@ from __future__ import annotations
 
 import functools
 
+from fusion.ir.arithmetic import apply
+from fusion.ir.index import less, minimum
+from fusion.ir.scalar import ONE, ZERO, Scalar, as_index
 from fusion.ir.tensor import GroupedBy
 from fusion.lowering.programs.gemm.dequantizing_mainloop import DequantizingMainloop
 from fusion.lowering.programs.gemm.epilogue import Epilogue
@@ -26,11 +30,11 @@ from fusion.lowering.programs.gemm.terms import OtherTerms
 from fusion.lowering.simt.kernel import Kernel
 from fusion.lowering.tile.cta import Cta
 from fusion.lowering.tile.grouped_schedulers import KGroupedScheduler, MGroupedScheduler, RowIdScheduler
-from fusion.lowering.tile.pipeline import Pipeline
+from fusion.lowering.tile.pipeline import AcquiredStage, Pipeline, PipelineState
 from fusion.lowering.tile.schedulers import TileScheduler
 from fusion.lowering.tile.split_k import join_split_k_barriers, reduce_split_k
 from fusion.lowering.tile.warp_specialization import warp_specialized
-from fusion.lowering.tile.work_tiles import TileGrid
+from fusion.lowering.tile.work_tiles import TileGrid, WorkTile
 from fusion.scheduler.gemm.config import GemmConfig
 from fusion.scheduler.gemm.problem import GemmProblem, GemmSchedule
 
@@ -54,17 +58,39 @@ def build_gemm(schedule: GemmSchedule) -> Kernel:
         writing_warps=has_cp_async_warp + gathering_warps,
     )
 
+    loads_early = problem.loads_early(config)
+
+    def load_all_but_a(vectors: EpilogueVectors, tile: WorkTile, k_tile: Scalar, acquired: AcquiredStage) -> None:
+        operands.tma_load_b(tile.at(k_tile), acquired)
+        scales.tma_load(tile.at(k_tile), acquired)
+        vectors.tma_load(tile, acquired)
+
+    def load_across_wait(write: PipelineState, vectors: EpilogueVectors, tile: WorkTile, started: Scalar) -> Scalar:
+        """In the CTA's first tile, starts to fill the stages before the wait. Gives the k-tiles that it has loaded."""
+        count, is_first = minimum(tile.k_tiles, as_index(config.stages)), less(started, 1)
+        loaded = cta.let("loaded", apply("where", is_first, count, ZERO), count + 1)
+        with cta.when(is_first):
+            pipeline.produce_across_wait(
+                write,
+                count,
+                early=lambda acquired: operands.tma_load_a(tile.at(acquired.stage), acquired),
+                late=lambda acquired: load_all_but_a(vectors, tile, acquired.stage, acquired),
+            )
+        cta.assign(started, ONE)
+        return loaded
+
     def tma_warp() -> None:
         with cta.elect_one():
             write, vectors = pipeline.state(), EpilogueVectors(cta, problem, config)
+            started = cta.counter("started") if loads_early else ZERO
             for tile in tile_scheduler.tiles(cta):
                 operands.prepare(tile)
                 other_terms.tma_load(tile, pipeline, write)
-                for k_tile in cta.loop("k_tile", tile.k_tiles):
+                loaded = load_across_wait(write, vectors, tile, started) if loads_early else ZERO
+                for k_tile in cta.loop("k_tile", tile.k_tiles - loaded):
                     with pipeline.produce(write) as acquired:
-                        operands.tma_load(tile.at(k_tile), acquired)
-                        scales.tma_load(tile.at(k_tile), acquired)
-                        vectors.tma_load(tile, acquired)
+                        operands.tma_load_a(tile.at(loaded + k_tile), acquired)
+                        load_all_but_a(vectors, tile, loaded + k_tile, acquired)
                 vectors.next_tile()
             pipeline.producer_tail(write)
 
@@ -106,6 +132,7 @@ def build_gemm(schedule: GemmSchedule) -> Kernel:
         producers=[tma_warp, *[cp_async_warp] * has_cp_async_warp, *gatherers],
         registers=(problem.consumer_registers(config), problem.producer_registers(config)),
         after_producers=lambda: join_split_k_barriers(cta, tile_scheduler.grid),
+        loads_early=loads_early,
     )
 
 

@@ -48,7 +48,15 @@ class Operands:
         if self._group_maps:
             self._group_maps.write(tile)
 
-    def tma_load(self, tile: WorkTile, acquired: AcquiredStage) -> None:
+    def tma_load_a(self, tile: WorkTile, acquired: AcquiredStage) -> None:
+        self._tma_load(self._a_loaders, TRUE, tile, acquired)
+
+    def tma_load_b(self, tile: WorkTile, acquired: AcquiredStage) -> None:
+        self._tma_load(self._b_loaders, tile.shares_b, tile, acquired)
+
+    def _tma_load(
+        self, loaders: Sequence[TileLoader], is_shared: Scalar, tile: WorkTile, acquired: AcquiredStage
+    ) -> None:
         def adjust(box: Box) -> Box:
             return self._group_maps.redirect(tile, box) if self._group_maps else box
 
@@ -57,10 +65,8 @@ class Operands:
             k, (start, _) = tile.grid.k, span_along(tile.grid.k)
             origin |= {window_start(k): start, k: origin[k] - start}
         origin |= {x.view.inner: origin[tile.grid.k] // x.codes_per_element for x in self._problem.quantized}
-        for loaders, is_shared in ((self._a_loaders, TRUE), (self._b_loaders, tile.shares_b)):
-            for loader in loaders:
-                target = targets[loader.tensor_map.view]
-                loader.load(target, origin, acquired.barrier, is_shared=is_shared, adjust=adjust)
+        for loader in loaders:
+            loader.load(targets[loader.tensor_map.view], origin, acquired.barrier, is_shared=is_shared, adjust=adjust)
 
     def position(self, tile: WorkTile) -> dict[Axis, Scalar]:
         """Where the k-tile starts. If groups start inside k-tiles, the last one ends where its group does."""
