@@ -119,6 +119,8 @@ class Atoms:
     """The MMA that reads both operands from shared memory."""
     mma_rs: MmaAtom
     """The MMA that reads A from registers."""
+    mma_sync: MmaAtom
+    """The MMA of a single warp, which reads both operands from registers."""
     tma_load: CopyAtom
     tma_store: CopyAtom
     cp_async: CopyAtom
@@ -132,6 +134,7 @@ _WGMMA_N = (8, *range(16, 257, 16))
 HOPPER = Atoms(
     mma_ss=MmaAtom("wgmma_ss", a_memory=SHARED, warps=4, n_sizes=_WGMMA_N, k_bytes=32),
     mma_rs=MmaAtom("wgmma_rs", a_memory=LOCAL, warps=4, n_sizes=_WGMMA_N, k_bytes=32),
+    mma_sync=MmaAtom("mma_sync", a_memory=LOCAL, warps=1, n_sizes=(8,), k_bytes=32),
     tma_load=CopyAtom("tma_load", source=GLOBAL, target=SHARED),
     tma_store=CopyAtom("tma_store", source=SHARED, target=GLOBAL),
     cp_async=CopyAtom("cp_async_word", source=GLOBAL, target=SHARED),

@@ -113,7 +113,7 @@ class _Printer(StatementPrinter):
         self.maps = {each: f"{each.view.buffer.name}_map{number}" for number, each in enumerate(signature.maps)}
 
     def preamble(self, index_type: str, *, has_jobs: bool) -> None:
-        self.lines += ["#define USES_WGMMA"] * self.kernel.is_tile_program
+        self.lines += ["#define USES_WGMMA"] * (self.kernel.is_tile_program and bool(self.maps))
         self.lines += ['#include "prelude.cuh"', *['#include "jobs.cuh"'] * has_jobs]
         self.lines += ['#include "tile.cuh"'] * (self.kernel.is_tile_program or bool(self.maps))
         self.lines += [f"using index_t = {index_type};", ""]

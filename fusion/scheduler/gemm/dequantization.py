@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from fusion.ir.arithmetic import Rewriter, cast, substitute
 from fusion.ir.dtypes import DataType, Kind
-from fusion.ir.scalar import TRUE, Scalar, find, find_outermost, symbol, variable
+from fusion.ir.scalar import TRUE, Scalar, find_outermost, symbol, variable
 from fusion.scheduler.atoms import ACCUMULATOR, HOPPER
 from fusion.scheduler.gemm.bit_fields import BitField, bit_field
 from fusion.scheduler.schedule.nest import Axis
@@ -30,8 +30,8 @@ CODES_PER_ELEMENT = {DataType.Byte: (1, 2), DataType.Char: (1, 2), DataType.Int3
 
 
 @dataclass(frozen=True)
-class QuantizedWeight:
-    """A 16-bit operand that is an elementwise function of narrow codes, and of values that groups of them share."""
+class CodedWeight:
+    """A 16-bit operand that is an elementwise function of codes, and of values that groups of them share."""
 
     value: Scalar
     """The operand at a point of the batch, its rows and K, before it is rounded to `dtype`."""
@@ -39,8 +39,6 @@ class QuantizedWeight:
     codes: Scalar
     """The load of the element that holds the point's code."""
     codes_per_element: int
-    view: TmaView
-    """The view of the codes. Its inner axis counts elements, and so is shorter than K if they are packed."""
     scales: tuple[tuple[Scalar, int], ...]
     """Each other load, such as a scale or a zero point, with the length of K in a k-tile for which it is constant."""
     fields: tuple[tuple[Scalar, tuple[BitField, BitField]], ...]
@@ -50,6 +48,14 @@ class QuantizedWeight:
     @property
     def code_bits(self) -> int:
         return 8 * self.codes.dtype.itemsize // self.codes_per_element
+
+
+@dataclass(frozen=True)
+class QuantizedWeight(CodedWeight):
+    """A weight whose codes TMA loads."""
+
+    view: TmaView
+    """The view of the codes. Its inner axis counts elements, and so is shorter than K if they are packed."""
 
     @property
     def scale_count(self) -> int:
@@ -62,9 +68,10 @@ class QuantizedWeight:
         return ACCUMULATOR.registers(TILE_K) // 2 + 2 * self.scale_count
 
 
-def quantized_weight(value: Scalar, rows: Axis, k: Axis, batch: Axis) -> QuantizedWeight | Rejection:
+def coded_weight(value: Scalar, k: Axis) -> CodedWeight | Rejection:
     """Sorts the loads of an operand's formula into its codes and its scales."""
-    groups = {x: granularity([x], k, TILE_K) if k.index in x.variables else TILE_K for x in find("load", [value])}
+    loads = find_outermost([value], lambda x: x.op == "load")
+    groups = {x: granularity([x], k, TILE_K) if k.index in x.variables else TILE_K for x in loads}
     varying = [x for x, group in groups.items() if group < LEAST_GROUP]
     if len(varying) != 1 or varying[0].args[1] is not TRUE:
         return Rejection(f"it is not one tensor of codes, with scales that groups of {LEAST_GROUP} along K share")
@@ -72,6 +79,16 @@ def quantized_weight(value: Scalar, rows: Axis, k: Axis, batch: Axis) -> Quantiz
     packing = groups.pop(codes)
     if packing not in CODES_PER_ELEMENT.get(codes.dtype, ()):
         return Rejection("its codes are neither bytes, nor nibbles that are packed along K into bytes or 32-bit words")
+    wide = _unrounded(value)
+    fields = tuple(_float_fields(wide, codes, k, packing))
+    return CodedWeight(wide, value.dtype, codes, packing, tuple(groups.items()), fields)
+
+
+def quantized_weight(value: Scalar, rows: Axis, k: Axis, batch: Axis) -> QuantizedWeight | Rejection:
+    """The weight with this formula, if the GEMM's mainloop can dequantise it."""
+    if isinstance(coded := coded_weight(value, k), Rejection):
+        return coded
+    codes, packing = coded.codes, coded.codes_per_element
     elements = Axis("packed_k", (k.extent + packing - 1) // packing)
     offset = substitute(codes.args[0], {k.index: elements.index * packing + variable("code", packing)})
     view = view_of(codes.attr, offset, (elements, rows), batch)
@@ -81,9 +98,7 @@ def quantized_weight(value: Scalar, rows: Axis, k: Axis, batch: Axis) -> Quantiz
         return Rejection("its codes are not contiguous along K")
     if view.tensor_map(TILE_K // packing, HOPPER.mma_rs.m) is None:
         return Rejection("TMA cannot address its codes: a tile would straddle two of their dims")
-    wide = _unrounded(value)
-    fields = tuple(_float_fields(wide, codes, k, packing))
-    weight = QuantizedWeight(wide, value.dtype, codes, packing, view, tuple(groups.items()), fields)
+    weight = QuantizedWeight(**vars(coded), view=view)
     return weight if weight.scale_count <= MOST_SCALES else Rejection("its scales would not fit in registers")
 
 
@@ -102,7 +117,7 @@ def _unrounded(value: Scalar) -> Scalar:
 def _float_fields(
     value: Scalar, codes: Scalar, k: Axis, packing: int
 ) -> Iterator[tuple[Scalar, tuple[BitField, BitField]]]:
-    """See `QuantizedWeight.fields`. All the pairs of codes in an element must be unpacked alike."""
+    """See `CodedWeight.fields`. All the pairs of codes in an element must be unpacked alike."""
     if codes.dtype.kind is not Kind.INTEGER:
         return
     period, pair_bits = max(packing, 2), 16 * codes.dtype.itemsize // packing

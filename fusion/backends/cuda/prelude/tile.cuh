@@ -1,6 +1,7 @@
 // The tile layer's device functions that take more than one instruction. A fragment is one thread's part of a warp's 16
 // rows, in the accumulator's layout, which `FragmentLayout` in scheduler/atoms.py describes.
 #pragma once
+#include <ampere.cuh>
 #include <hopper.cuh>
 
 #include "indices.cuh"

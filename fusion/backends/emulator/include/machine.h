@@ -36,6 +36,12 @@ struct Machine {
   void (*cluster_arrive)(bool releases, int line);
   void (*cluster_wait)(int line);
 
+  // The functions behind those of ampere.cuh.
+  void (*cp_async)(const SharedArray& array, i64 offset, const u32* words);
+  void (*cp_async_commit)();
+  void (*cp_async_wait)(int pending);
+  void (*mma_sync)(float* accumulator, const float* a, const float* b, int line);
+
   void (*trap)(const char* format, ...);
 
   const Hopper* hopper;

@@ -51,6 +51,13 @@ struct Wait {
   const Group* group = nullptr;
 };
 
+// 16 bytes that `cp.async` has not yet written.
+struct PendingCopy {
+  SharedArray array;
+  i64 offset;
+  u32 words[4], group;
+};
+
 struct Thread {
   Dim3 index;
   Block* block;
@@ -58,6 +65,8 @@ struct Thread {
   Stamp now;
   Clock past;
   std::vector<u32> publications;  // The times at which it called `fence_proxy_async`.
+  std::vector<PendingCopy> copies;
+  u32 copy_groups = 0;  // The groups of `cp.async` that it has committed.
 
   State state = State::running;
   Wait wait;

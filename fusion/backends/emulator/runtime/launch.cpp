@@ -2,9 +2,11 @@
 #include "accesses.h"
 #include "cluster.h"
 #include "collectives.h"
+#include "cp_async.h"
 #include "deadlocks.h"
 #include "ldmatrix.h"
 #include "mbarrier.h"
+#include "mma_sync.h"
 #include "named_barriers.h"
 #include "setmaxnreg.h"
 #include "tma.h"
@@ -104,8 +106,8 @@ void run_grid() {
 extern "C" __attribute__((visibility("default"))) const char* emulator_launch(const Launch* request) {
   launch = *request;
   machine = {{}, {}, launch.block, launch.grid,
-             global_address, shared_address, remote_address, shuffle, barrier, cluster_arrive, cluster_wait, trap,
-             &HOPPER};
+             global_address, shared_address, remote_address, shuffle, barrier, cluster_arrive, cluster_wait,
+             cp_async, cp_async_commit, cp_async_wait, mma_sync, trap, &HOPPER};
   *fault = '\0';
   cluster.blocks.resize(launch.cluster_blocks);
   cluster.threads.resize(launch.cluster_blocks * block_threads());

@@ -12,15 +12,13 @@ from fusion.ir.index import is_multiple, less, minimum
 from fusion.ir.scalar import TRUE, ZERO, Scalar, as_index, constant, node
 from fusion.lowering.programs.gemm.accumulators import Accumulators
 from fusion.lowering.programs.gemm.mainloop import Mainloop
+from fusion.lowering.tile.codes import field_as_float
 from fusion.lowering.tile.cta import Cta
 from fusion.lowering.tile.fragments import Element, Fragment, RowFragment, TiledMma
 from fusion.lowering.tile.shared_tiles import SharedTile
 from fusion.lowering.tile.work_tiles import WorkTile
-from fusion.scheduler.gemm.bit_fields import BitField
 from fusion.scheduler.gemm.dequantization import CHUNK_K, FLOAT8S, TILE_K, QuantizedWeight
 from fusion.scheduler.schedule.buffers import Buffer, load
-
-MANTISSA_BITS, EXPONENT_BIAS = 23, 127
 
 
 class DequantizingMainloop(Mainloop):
@@ -112,7 +110,7 @@ class _Weight:
             element = word if dtype is DataType.Int32 else pair
         if dtype in FLOAT8S:
             element = node("intrinsic", (cast(element, DataType.Byte),), dtype, f"bit_cast<{dtype.c_name}>")
-        floats = {x: apply("where", less(e.j, 1), *(_as_float(pair, each) for each in two)) for x, two in weight.fields}
+        floats = {x: apply("where", less(e.j, 1), *(field_as_float(pair, each) for each in two)) for x, two in weight.fields}
         return {weight.codes: cast(element, dtype), **floats}
 
     def _scale(self, x: Scalar, element: Element, k_tile: Scalar) -> Scalar:
@@ -131,17 +129,3 @@ def _first_of_each_group(scales: RowFragment) -> Iterator[Element]:
 
 def _from_byte(word: Scalar, byte: Scalar) -> Scalar:
     return apply("bitwise_right_shift", word, cast(byte * 8, word.dtype))
-
-
-def _as_float(word: Scalar, field: BitField) -> Scalar:
-    """A field's value in two fast instructions. The conversion of a byte would have a quarter of their rate.
-
-    The field stays where it is, under the exponent that makes its last bit worth 1, and that power of two is then
-    subtracted. Flipping the sign bit of a signed field makes it count up from its least value.
-    """
-    power = MANTISSA_BITS - field.shift
-    mask = (2**field.width - 1) << field.shift
-    flipped = (EXPONENT_BIAS + power) << MANTISSA_BITS | field.is_signed << (field.shift + field.width - 1)
-    bits = word, constant(mask, word.dtype), constant(flipped, word.dtype)
-    biased = node("intrinsic", bits, DataType.Float, "masked_float")
-    return apply("sub", biased, constant(2**power - field.least, biased.dtype))

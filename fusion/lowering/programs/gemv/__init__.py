@@ -1,0 +1,1 @@
+"""The GEMV kernel, for matmuls with few rows. `kernel` has the program, and the other files its parts."""

@@ -1,0 +1,63 @@
+"""A GEMV, or a matmul with a few rows: persistent CTAs stream the weight once, and keep all of A in shared memory.
+
+The kernel takes as long as its weight takes to read, so the program's order serves one end: DRAM must not idle between
+two kernels. A steady weight starts to arrive while the previous kernel ends, and while this one computes A.
+"""
+
+from __future__ import annotations
+
+from fusion.ir.index import less
+from fusion.ir.scalar import ZERO, Scalar
+from fusion.lowering.programs.gemv.activations import Activations
+from fusion.lowering.programs.gemv.epilogue import REGISTERS, TileEpilogue
+from fusion.lowering.programs.gemv.stream import WeightStream
+from fusion.lowering.programs.gemv.unpacking import Unpacker
+from fusion.lowering.programs.gemv.work import GemvCta, is_steady
+from fusion.lowering.simt.kernel import Kernel
+from fusion.scheduler.gemv.problem import GemvSchedule
+from fusion.scheduler.schedule.buffers import Buffer
+from fusion.scheduler.schedule.nest import ParallelType
+
+
+def build_gemv(schedule: GemvSchedule) -> Kernel:
+    problem, cta = schedule.problem, GemvCta(schedule.problem, schedule.config)
+    stream, activations = WeightStream(cta), Activations(cta)
+    unpackers = [Unpacker(cta, weight) for weight in problem.weights]
+
+    def start_weights() -> None:
+        cta.look_up_indices(problem.contraction.b)
+        for each in unpackers:
+            each.load_scales(ZERO)
+        stream.fill()
+
+    def multiply(step: Scalar, accumulators: list[Buffer]) -> None:
+        runs, k_tile = stream.take(step), cta.k_tile(step).number
+        for each in unpackers:
+            each.advance_scales(step)
+        with cta.when(less(k_tile, problem.k_tiles)):
+            for chunk in cta.unrolled("chunk", activations.run_chunks):
+                inputs = activations.fragments(k_tile, chunk)
+                for half in range(2):
+                    for unpacker, codes, sums in zip(unpackers, runs, accumulators, strict=True):
+                        weights = unpacker.fragment(codes, step, chunk, half)
+                        for n, rows in enumerate(inputs):
+                            cta.call(f"mma_sync<{problem.dtype.c_name}>", sums, n * REGISTERS, weights, rows, 2 * half)
+
+    activations.load_inputs(steady=True)
+    if starts_early := is_steady(problem.contraction.b):
+        start_weights()
+    cta.call("wait_for_previous")
+    activations.load_inputs(steady=False)
+    if not starts_early:
+        start_weights()
+    stream.hand_over_if_done()
+    activations.compute()
+    for turn in cta.loop("turn", cta.turns):
+        with cta.when(cta.has_tile(turn)):
+            epilogue = TileEpilogue(cta, turn)
+            for k_step in cta.loop("k_step", cta.k_steps):
+                multiply(turn * cta.k_steps + k_step, epilogue.accumulators)
+            epilogue.run()
+
+    launch = {ParallelType.block_x: cta.thread, ParallelType.grid_x: cta.block}
+    return Kernel(schedule, cta.emitted, {x: index for x, index in launch.items() if index.variables}, is_tile_program=True)

@@ -1,0 +1,143 @@
+"""A matmul with few rows in its kernel's terms, and the room that a configuration of that kernel takes."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, field
+
+from fusion.ir.dtypes import DataType
+from fusion.ir.scalar import Scalar, as_index
+from fusion.scheduler.access import ceil_div, round_up
+from fusion.scheduler.atoms import HOPPER
+from fusion.scheduler.contraction import Contraction
+from fusion.scheduler.device import WARP
+from fusion.scheduler.formulas import Formulas
+from fusion.scheduler.gemm.dequantization import CodedWeight
+from fusion.scheduler.gemv.weights import streamed_weight
+from fusion.scheduler.schedule.stages import Schedule
+from fusion.scheduler.segment import Rejection
+
+MMA = HOPPER.mma_sync
+"""The weight is this MMA's A, so its M counts the matmul's columns, and its N the matmul's rows."""
+MMA_ROWS = MMA.n_sizes[0]
+MOST_ROWS = 2 * MMA_ROWS
+LINE_BYTES = 128
+"""A warp copies one cache line from each of `MMA.m` columns of a weight at a time. Those lines are a k-tile."""
+MOST_ACTIVATION_BYTES = 128 << 10
+"""The most shared memory for A, which a CTA holds whole."""
+PARTIAL_BYTES = 4
+
+
+@dataclass(frozen=True)
+class GemvConfig:
+    """The parameters of a GEMV kernel that the scheduler chooses."""
+
+    warps: int
+    k_warps: int
+    """The number of warps that share the same columns, and take their k-tiles in turn."""
+    stages: int
+    """The number of k-tiles that each warp has in flight."""
+    ctas: int
+    """The number of persistent CTAs for each member of the batch."""
+
+    @property
+    def threads(self) -> int:
+        return self.warps * WARP
+
+    @property
+    def tile_columns(self) -> int:
+        return self.warps // self.k_warps * MMA.m
+
+    def __str__(self) -> str:
+        return f"streams tiles of {self.tile_columns} columns, {self.k_warps} warps along K, {self.stages} stages"
+
+
+@dataclass(frozen=True)
+class GemvProblem:
+    formulas: Formulas
+    contraction: Contraction
+    weights: tuple[CodedWeight, ...]
+
+    @property
+    def dtype(self) -> DataType:
+        return self.weights[0].dtype
+
+    @property
+    def rows(self) -> int:
+        return int(self.formulas.rows.extent.value)
+
+    @property
+    def k(self) -> int:
+        return int(self.contraction.k.extent.value)
+
+    @property
+    def tile_k(self) -> int:
+        return 8 * LINE_BYTES // self.weights[0].code_bits
+
+    @property
+    def k_tiles(self) -> int:
+        return ceil_div(self.k, self.tile_k)
+
+    @property
+    def k_tile_bytes(self) -> int:
+        """The bytes of all the weights in one stage of one warp."""
+        return len(self.weights) * MMA.m * LINE_BYTES
+
+    def k_steps(self, config: GemvConfig) -> int:
+        """The number of k-tiles that a warp takes for one tile of columns."""
+        return ceil_div(self.k_tiles, config.k_warps)
+
+    def partials(self, config: GemvConfig) -> int:
+        """The number of partial sums that the warps exchange for one tile."""
+        return len(self.weights) * self.rows * config.warps * MMA.m
+
+    def fixed_shared_bytes(self, config: GemvConfig) -> int:
+        """The shared memory beside the stages: A, the partial sums of two tiles, and those of A's statistics."""
+        activations = self.rows * self.k_tiles * self.tile_k * self.dtype.itemsize
+        statistics = sum(round_up(config.warps * x.buffers[0].dtype.itemsize, 16) for x in self.contraction.statistics)
+        return activations + 2 * self.partials(config) * PARTIAL_BYTES + statistics
+
+
+@dataclass(frozen=True)
+class GemvSchedule(Schedule):
+    """What the GEMV scheduler hands to its program. Its stages are the statistics and the epilogue, for reports."""
+
+    problem: GemvProblem = field(kw_only=True)
+    config: GemvConfig = field(kw_only=True)
+
+    @property
+    def multiply_adds(self) -> tuple[Scalar, ...]:
+        formulas, contraction = self.problem.formulas, self.problem.contraction
+        axes = contraction.batch, formulas.rows, formulas.columns, contraction.k
+        return as_index(len(contraction.results)), *(axis.extent for axis in axes)
+
+
+def unfit_activations(rows: Scalar, k: Scalar) -> Rejection | None:
+    """Why a CTA cannot hold a 16-bit A of this size."""
+    if not (rows.is_constant and k.is_constant and rows.value <= MOST_ROWS):
+        return Rejection(f"it does not have a constant K, and a constant number of rows up to {MOST_ROWS}")
+    if 2 * rows.value * k.value > MOST_ACTIVATION_BYTES:
+        return Rejection("its rows would not fit in shared memory")
+    return None
+
+
+@functools.lru_cache(maxsize=1024)
+def analyze(formulas: Formulas) -> GemvProblem | Rejection:
+    contraction = formulas.contraction
+    assert contraction is not None
+    if not contraction.streams:
+        return Rejection("its matmul does not stream its weight")
+    if formulas.blockwise or formulas.row_reductions or formulas.column_reductions or len(contraction.a) > 1:
+        return Rejection("a GEMV kernel multiplies one A, and does not reduce its results")
+    if any(len(each.buffers) > 1 for each in contraction.statistics):
+        return Rejection("a GEMV kernel's prologue reduces only single values")
+    if unfit := unfit_activations(formulas.rows.extent, contraction.k.extent):
+        return unfit
+    weights = []
+    for value in contraction.b:
+        if isinstance(weight := streamed_weight(value, formulas.columns, contraction.k, contraction.batch), Rejection):
+            return weight
+        weights.append(weight)
+    if len({each.code_bits for each in weights}) > 1:
+        return Rejection("the codes of its two weights differ in width")
+    return GemvProblem(formulas, contraction, tuple(weights))

@@ -1,0 +1,36 @@
+"""Which weights a GEMV kernel can stream."""
+
+from __future__ import annotations
+
+from fusion.ir.arithmetic import substitute
+from fusion.ir.index import is_multiple, stride_of
+from fusion.ir.layout import VECTOR_BYTES
+from fusion.ir.scalar import ONE, TRUE, Scalar, variable
+from fusion.scheduler.gemm.dequantization import HALVES, CodedWeight, coded_weight
+from fusion.scheduler.schedule.nest import Axis
+from fusion.scheduler.segment import Rejection
+
+
+def streamed_weight(value: Scalar, columns: Axis, k: Axis, batch: Axis) -> CodedWeight | Rejection:
+    """The weight with this formula, if threads can copy it in aligned vectors along K.
+
+    A weight that is not quantised counts as its own codes.
+    """
+    if value.dtype not in HALVES:
+        return Rejection("it is not BF16 or FP16")
+    is_plain = value.op == "load" and value.args[1] is TRUE
+    weight = CodedWeight(value, value.dtype, value, 1, (), ()) if is_plain else coded_weight(value, k)
+    if isinstance(weight, Rejection):
+        return weight
+    codes, packing = weight.codes, weight.codes_per_element
+    width = VECTOR_BYTES // codes.dtype.itemsize
+    if not k.extent.is_constant or k.extent.value % (width * packing):
+        return Rejection(f"its rows are not a constant number of {VECTOR_BYTES}-byte vectors")
+    element, code = variable("element", width), variable("code", packing)
+    position = (variable("vector", k.extent // (width * packing)) * width + element) * packing + code
+    offset = substitute(codes.args[0], {k.index: position})
+    if stride_of(offset, element) is not ONE:
+        return Rejection("it is not contiguous along K")
+    if not is_multiple(offset - element + codes.attr.misalignment, width):
+        return Rejection(f"its rows do not start at multiples of {VECTOR_BYTES} bytes")
+    return weight
