@@ -361,6 +361,8 @@ class Matmul(Tensor):
     """Whether FP8 may accumulate at the tensor cores' reduced precision over all of K, with no promotion."""
     dequantizes: bool = False
     """True if B is never stored: the kernel computes its elements from the inputs behind it, as it multiplies."""
+    streams: bool = False
+    """True if it has so few rows that its kernel loads B straight into registers, and needs no tiles of it."""
 
     @property
     def matrices(self) -> tuple[Tensor, Tensor]:

@@ -87,7 +87,7 @@ class Planner:
             sizes = Evaluator(given | {x: NOMINAL_BATCH for x in given if x.name in names})
         deterministic = batch_invariant or self.is_deterministic()
         dispatcher = Dispatcher(
-            target, self.matmul, self.allows_tf32(), sizes, deterministic, copies_operands=batch_invariant
+            target, self.matmul, self.allows_tf32(), sizes, deterministic, batch_invariant=batch_invariant
         )
         return overwriting_donations(build_program(graph, sizes, target, dispatcher, batch_invariant=batch_invariant))
 

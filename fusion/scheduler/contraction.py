@@ -8,7 +8,7 @@ from typing import NamedTuple
 from fusion.ir.scalar import Scalar, find, variable
 from fusion.ir.tensor import GroupedBy, Grouping
 from fusion.scheduler.schedule.buffers import Buffer
-from fusion.scheduler.schedule.computes import Rewrite
+from fusion.scheduler.schedule.computes import Accumulate, Rewrite, expressions
 from fusion.scheduler.schedule.nest import Axis
 
 
@@ -67,7 +67,7 @@ class Contraction:
     results: tuple[Buffer, ...]
     """The FP32 result of each matmul, which the epilogue's formulas `read`."""
     a: tuple[Scalar, ...]
-    """The load of each distinct A, at a point of the batch, M and K."""
+    """The load of each distinct A, at a point of the batch, M and K. If it `streams`, the one A may be any formula."""
     b: tuple[Scalar, ...]
     """The load of each distinct B or, for a quantised weight, the formula that dequantises it."""
     a_scales: tuple[Scalar, ...] = ()
@@ -78,6 +78,10 @@ class Contraction:
     groups: Groups | None = None
     other_terms: tuple[Term, ...] = ()
     """For a sum of products, the terms that are added up before A x B, shortest first."""
+    streams: bool = False
+    """True for a matmul of few rows, whose kernel loads B straight into registers."""
+    statistics: tuple[Accumulate, ...] = ()
+    """Reductions along K for each row, such as a norm's. A may read them, and each may read those before it."""
 
     @property
     def grouped_by(self) -> GroupedBy | None:
@@ -91,10 +95,21 @@ class Contraction:
     def loads(self) -> list[Scalar]:
         bounds = self.groups.expressions if self.groups else ()
         others = (x for term in self.other_terms for x in (*term.a, *term.b))
-        return find("load", (*self.a, *self.b, *self.a_scales, *self.b_scales, *bounds, *others))
+        reduced = expressions(self.statistics)
+        return find("load", (*self.a, *self.b, *self.a_scales, *self.b_scales, *bounds, *others, *reduced))
 
     def map(self, rewrite: Rewrite) -> Contraction:
         a, b, a_scales, b_scales = (tuple(map(rewrite, x)) for x in (self.a, self.b, self.a_scales, self.b_scales))
         groups = self.groups and self.groups.map(rewrite)
         terms = tuple(term.map(rewrite) for term in self.other_terms)
-        return replace(self, a=a, b=b, a_scales=a_scales, b_scales=b_scales, groups=groups, other_terms=terms)
+        statistics = tuple(each.map(rewrite) for each in self.statistics)
+        return replace(
+            self,
+            a=a,
+            b=b,
+            a_scales=a_scales,
+            b_scales=b_scales,
+            groups=groups,
+            other_terms=terms,
+            statistics=statistics,
+        )

@@ -50,6 +50,8 @@ class _Scored(NamedTuple):
 
 
 def accept(formulas: Formulas) -> Rejection | None:
+    if formulas.contraction is not None and formulas.contraction.streams:
+        return Rejection("its matmul streams its weight")
     if isinstance(problem := analyze(formulas, _must_swap(formulas)), Rejection):
         return problem
     if any(has_candidate(problem, swap_ab) for swap_ab, problem in orientations(formulas)):

@@ -61,7 +61,7 @@ def formulate_matmul(segment: Segment, budget: float) -> tuple[Formulas, Interfa
     # The bounds of groups are evaluated for real groups only, so they may carry checks.
     grouped = (x for x in segment.computed if isinstance(x, Matmul | Membership))
     epilogue = topological(segment.writes, leaves={*segment.reads, *grouped})
-    if any(isinstance(x, Assert) and x not in segment.reads for x in epilogue):
+    if not matmuls[0].streams and any(isinstance(x, Assert) and x not in segment.reads for x in epilogue):
         raise Unfit("a check on data would see the padding of a matmul's tiles")
     if any(base not in segment.reads for x in matmuls for base in operands_in_memory(x)):
         raise Unfit("the operands of a matmul must be in memory")
@@ -87,6 +87,7 @@ def _form(x: Matmul) -> Hashable:
         x.block,
         x.fast,
         x.dequantizes,
+        x.streams,
         x.grouping,
         x.bounds,
     )
@@ -131,6 +132,8 @@ class _Writer:
         self.row_sums = {x: indices[0][:-1] for x in segment.computed if self._sums_rows(x)}
         self.indices = self._propagate()
         reductions = [x for x in segment.computed if isinstance(x, Reduce) and x not in self.row_sums]
+        if self.first.streams and (reductions or self.row_sums):
+            raise Unfit("a matmul that streams its weight does not reduce its result")
         self.column_sums = reductions if not self.row_sums and all(map(self._sums_columns, reductions)) else []
         self.reduced: dict[tuple[Reduce, Index], list[Index]] = {}
         """For each element of a reduction in the epilogue, the elements of its source that a point contributes."""
@@ -208,6 +211,8 @@ class _Writer:
         sides = [list(side) for side in zip(*pairs, strict=True)]
         if (shared := next((side for side in sides if len(set(side)) == 1), None)) is None:
             raise Unfit("two matmuls share a kernel only if they share an operand")
+        if first.streams and shared is not sides[0]:
+            raise Unfit("two matmuls that stream their weights share a kernel only if they share their rows")
         del shared[1:]
         *others, last = (
             Term(k, *(tuple(each[number] for each in side) for side in sides))
@@ -218,7 +223,17 @@ class _Writer:
         promotion_k = min(first.block or PROMOTION_K, PROMOTION_K) if is_promoted else None
         results = tuple(self.results.values())
         return Contraction(
-            self.batch, self.k, results, last.a, last.b, a_scales, b_scales, promotion_k, None, (*others,)
+            self.batch,
+            self.k,
+            results,
+            last.a,
+            last.b,
+            a_scales,
+            b_scales,
+            promotion_k,
+            None,
+            (*others,),
+            first.streams,
         )
 
     def _in_batch(self, x: Tensor, row: Scalar, column: Scalar) -> Index:

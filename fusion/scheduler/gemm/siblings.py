@@ -68,7 +68,7 @@ class Sibling:
 
 def can_share_a_launch(formulas: Formulas) -> bool:
     """True for a GEMM whose number of tiles follows from its sizes, and whose operands TMA loads by itself."""
-    if formulas.contraction is None or formulas.contraction.groups:
+    if formulas.contraction is None or formulas.contraction.groups or formulas.contraction.streams:
         return False
     return not any(x.gathers or x.is_paged or x.is_reduction_bound for _, x in gemm.orientations(formulas))
 

@@ -3,7 +3,7 @@
 With "auto", each matmul that a kernel could run is first segmented as ours, so the schedulers say what fuses into it.
 The cost model then compares that kernel with cuBLAS and a separate epilogue. A matmul that loses goes back to the
 library, as an `ExternMatmul` that carries the reason, and the graph is segmented again. It stays ours if it gains
-enough from sharing a launch with its siblings.
+enough from sharing a launch with its siblings. A matmul of few rows streams its weight, and is never given back.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ from fusion.scheduler.target import Target
 
 CHOICES = ("auto", "fusion", "aten")
 ALWAYS_GENERATED = "generated"
-"""The choice of a front end that needs generated kernels unasked. Unlike "fusion", it takes none that is untried."""
+"""The choice of a front end that needs generated kernels unasked. Unlike with "fusion", no matmul streams."""
 OPERAND_TYPES = (DataType.BFloat16, DataType.Half, DataType.Float, DataType.Float8_e4m3fn, DataType.Float8_e5m2)
 LEAST_GAIN = 1.02
 """The estimated speedup below which a matmul stays in the library. The estimates are no more accurate than this."""
@@ -83,8 +83,8 @@ class Dispatcher:
     """The sizes at which the builder's attention calls are weighed against ATen."""
     deterministic: bool = False
     """True if the gradients of those calls must have the same bits in every run."""
-    copies_operands: bool = False
-    """True if an operand that TMA cannot address is copied, so that its layout cannot send a matmul to the library."""
+    batch_invariant: bool = False
+    """True if neither its rows nor its layout may choose a matmul's kernel. An operand may then be copied for TMA."""
     _given_back: dict[int, str] = field(default_factory=dict)
     """The reason for each such `ExternMatmul`, by its number in the graph."""
     _accumulating: set[int] = field(default_factory=set)
@@ -102,11 +102,10 @@ class Dispatcher:
             return Rejection(f"no GEMM kernel is generated for {unknown[0]}")
         return None
 
-    def dequantizing_refusal(self) -> Rejection | None:
-        """Why no kernel dequantises a weight in registers, whatever its format. Every front end asks here."""
-        if (refusal := self.refusal([])) is not None or self.choice == "fusion":
-            return refusal
-        return Rejection('kernels that dequantise in registers have not run on a GPU, so they need matmul="fusion"')
+    @property
+    def may_stream(self) -> bool:
+        """Whether a matmul of few rows may stream its weight. It then adds up in another order than with more rows."""
+        return self.refusal([]) is None and self.choice != ALWAYS_GENERATED and not self.batch_invariant
 
     def attention_refusal(self, call: AttentionCall) -> Rejection | None:
         """Why a library should run this attention. If there is no reason, the front end records attention nodes."""
@@ -129,12 +128,12 @@ class Dispatcher:
             graph = simplify(expand_attention(graph, "this device has no attention kernel"))
         if not any(isinstance(x, ExternMatmul | Matmul) for x in graph.nodes):
             return graph
-        layouts, numbers, may_dequantize = Layouts(()), itertools.count(), not self.dequantizing_refusal()
+        layouts, numbers = Layouts(()), itertools.count()
 
         def rule(x: Tensor) -> Tensor:
             if isinstance(x, Matmul):
                 refusal = self.refusal([each.dtype for each in x.matrices])
-                found = refusal or as_gemm(x, layouts, may_copy=self.copies_operands, may_dequantize=may_dequantize)
+                found = refusal or as_gemm(x, layouts, may_copy=self.batch_invariant, may_stream=self.may_stream)
                 return matmuls.as_extern_call(x, found.reason) if isinstance(found, Rejection) else found
             if isinstance(x, ExternMatmul):
                 ours = self._for_call(x, next(numbers), layouts)
@@ -148,9 +147,9 @@ class Dispatcher:
         reasons = {}
         for x in graph.nodes:
             if isinstance(x, Matmul) and not x.dequantizes and is_dequantized(weight := x.matrices[1]):
-                refusal = self.dequantizing_refusal() or unfit_for_dequantizing(x, layouts)
+                refusal = unfit_for_dequantizing(x, layouts)
             elif isinstance(x, ExternMatmul) and is_dequantized(weight := x.tensors[1]):
-                refusal = self.dequantizing_refusal() or Rejection("a library runs its matmul")
+                refusal = self.refusal([]) or Rejection("a library runs its matmul")
             else:
                 continue
             if refusal is not None:
@@ -192,7 +191,8 @@ class Dispatcher:
         self, siblings: Sequence[Kernel], losers: Mapping[Interface, _Loss], sizes: Evaluator
     ) -> list[Interface]:
         """The siblings that are faster in one launch than each in its own kernel or, if it loses, in the library."""
-        if len({names in losers for _, names in siblings}) == 1:  # All stay ours anyway, or no kernel is there to join.
+        siblings = [(work, names) for work, names in siblings if work.contraction and not work.contraction.streams]
+        if len({names in losers for _, names in siblings}) < 2:  # All stay ours anyway, or no kernel is there to join.
             return []
         offered = []
         for work, names in siblings:
@@ -206,14 +206,9 @@ class Dispatcher:
         if x.op == "addmm" and x.scalars[1].value:
             self._accumulating.add(number)
         is_final = self.choice != "auto"
-        origin, may_dequantize = None if is_final else number, not self.dequantizing_refusal()
+        origin = None if is_final else number
         return self.refusal([x.source.dtype]) or call_as_gemm(
-            x,
-            layouts,
-            origin=origin,
-            may_transpose=is_final,
-            may_copy=self.copies_operands,
-            may_dequantize=may_dequantize,
+            x, layouts, origin=origin, may_transpose=is_final, may_copy=self.batch_invariant, may_stream=self.may_stream
         )
 
     def _speedup(

@@ -21,6 +21,7 @@ from fusion.scheduler.gemm.config import MMA_M
 from fusion.scheduler.gemm.dequantization import quantized_weight
 from fusion.scheduler.gemm.operands import dequantized_element, is_dequantized, matrix_element
 from fusion.scheduler.inline import replaced
+from fusion.scheduler.partition.gemv_form import as_gemv
 from fusion.scheduler.schedule.buffers import GLOBAL, Buffer, load
 from fusion.scheduler.schedule.nest import Axis
 from fusion.scheduler.segment import Rejection
@@ -28,18 +29,21 @@ from fusion.scheduler.tma import SWIZZLE_BYTES, TmaView, sliding
 
 
 def call_as_gemm(
-    x: ExternMatmul, layouts: Layouts, *, origin: int | None, may_transpose: bool, may_copy: bool, may_dequantize: bool
+    x: ExternMatmul, layouts: Layouts, *, origin: int | None, may_transpose: bool, may_copy: bool, may_stream: bool
 ) -> Tensor | Rejection:
-    """The result of a call as a `Matmul` with this `origin`, scaled, plus any addend, and rounded."""
+    """The result of a call as a `Matmul` with this `origin`, scaled, plus any addend, and rounded.
+
+    One that streams gets no origin, as it is never given back.
+    """
     refusal = None
     for a, b in _as_matrices(x):
         found = as_gemm(
-            matmuls.matmul(a, b), layouts, may_transpose=may_transpose, may_copy=may_copy, may_dequantize=may_dequantize
+            matmuls.matmul(a, b), layouts, may_transpose=may_transpose, may_copy=may_copy, may_stream=may_stream
         )
         if isinstance(found, Rejection):
             refusal = found
             continue
-        result = primitives.reshape(replace(found, origin=origin), x.shape)
+        result = primitives.reshape(found if found.streams else replace(found, origin=origin), x.shape)
         alpha, beta = x.scalars or (ONE, ONE)
         result = result * alpha
         if len(x.tensors) % 2 and beta.value:  # With a beta of 0, even NaN in the addend is ignored.
@@ -50,16 +54,18 @@ def call_as_gemm(
 
 
 def as_gemm(
-    x: Matmul, layouts: Layouts, *, may_transpose: bool = True, may_copy: bool, may_dequantize: bool
+    x: Matmul, layouts: Layouts, *, may_transpose: bool = True, may_copy: bool, may_stream: bool
 ) -> Matmul | Rejection:
     """The same matmul on operands that TMA can load.
 
     With `may_transpose`, one may be copied to lie along K. With `may_copy`, so may any that TMA cannot address. With
-    `may_dequantize`, B may stay in its quantised form.
+    `may_stream`, a matmul of few rows streams its weight, and needs no TMA. A quantised B stays so if it can.
     """
     if (unfit := _unfit_form(x)) is not None:
         return unfit
-    if may_dequantize and is_dequantized(x.matrices[1]) and unfit_for_dequantizing(x, layouts) is None:
+    if may_stream and (streaming := as_gemv(x, layouts)) is not None:
+        return streaming
+    if is_dequantized(x.matrices[1]) and unfit_for_dequantizing(x, layouts) is None:
         a = _addressable(x.source, x.rank - 1, layouts, 0, may_copy=True)
         return a if isinstance(a, Rejection) else replace(x, operands=(a, x.matrices[1]), dequantizes=True)
     if len(x.terms) > 1:

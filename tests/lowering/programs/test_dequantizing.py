@@ -306,21 +306,20 @@ def test_other_layouts_are_expanded_with_a_reason(run, hopper, reason):
     assert reason in str(fusion.explain(UNFIT[reason], x, w, backend="cuda", matmul="fusion").cuts)
 
 
-def test_by_default_the_weight_is_expanded_and_explain_says_why():
-    inputs = [matrix(3, 64), codes(64, 64, torch.int8)]
+def test_by_default_the_weight_is_not_expanded():
+    inputs = [matrix(24, 64), codes(64, 64, torch.int8)]
     built = define(lambda x, w: [ops.linear(x, narrow(w))], inputs, matmul="auto").explain(inputs)
     for report in built, fusion.explain(lambda x, w: F.linear(x, w.to(BF16)), *inputs, backend="cuda"):
-        assert [each.scheduler for each in report.kernels] == ["pointwise"]
-        assert 'have not run on a GPU, so they need matmul="fusion"' in str(report.cuts)
+        assert [each.scheduler for each in report.kernels] == ["matmul"]
 
 
 @pytest.mark.long
-def test_batch_invariance_does_not_ask_for_these_kernels():
+def test_batch_invariance_dequantises_in_the_gemm_even_for_few_rows():
     inputs = [matrix(3, 64), codes(64, 64, torch.int8)]
     built = define(lambda x, w: [ops.linear(x, narrow(w))], inputs, matmul="auto", batch_invariant=True)
     traced = fusion.explain(lambda x, w: F.linear(x, w.to(BF16)), *inputs, backend="cuda", batch_invariant=True)
     for report in built.explain(inputs), traced:
-        assert [each.scheduler for each in report.kernels] == ["pointwise", "matmul"]
+        assert [each.scheduler for each in report.kernels] == ["matmul"]
 
 
 @on_both

@@ -339,7 +339,7 @@ class Imported:
         behind = set(topological([value]))
         inputs = {x for x in behind if isinstance(x, Input)}
         memories = {base(x) for x in (*matmul.all_input_nodes, *map(self.inputs.__getitem__, inputs))}
-        if refusal := dispatcher_for(self.options, self.device).dequantizing_refusal():
+        if refusal := dispatcher_for(self.options, self.device).refusal([]):
             self.expanded[matmul] = refusal.reason
         elif not behind.isdisjoint(self.stored.values()) or not inputs.isdisjoint(self.matmuls):
             self.expanded[matmul] = "a value behind it is stored or made by an earlier call"

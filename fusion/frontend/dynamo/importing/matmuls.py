@@ -47,7 +47,7 @@ def dispatcher_for(options: Options, device: torch.device) -> Dispatcher:
     backend = backend_for(options.backend, device)
     if not isinstance(backend, CodegenBackend):
         raise Unsupported(f"the {backend.name} back end is given no matmuls")
-    return Dispatcher(backend.target(device), options.matmul, allows_tf32())
+    return Dispatcher(backend.target(device), options.matmul, allows_tf32(), batch_invariant=options.batch_invariant)
 
 
 def generates_gemms(options: Options, device: torch.device) -> bool:
