@@ -80,7 +80,11 @@ class Pairs:
         return self.evaluate(x.args[0].args[0], leaf) if is_rounded else None
 
     def _apply(self, op: str, a: Scalar, b: Scalar) -> Scalar:
-        operands = {"add": (b, self._constant(1), a), "sub": (b, self._constant(-1), a), "mul": (a, b, self._constant(-0.0))}
+        operands = {
+            "add": (b, self._constant(1), a),
+            "sub": (b, self._constant(-1), a),
+            "mul": (a, b, self._constant(-0.0)),
+        }
         return node("intrinsic", operands[op], WORD, f"multiply_add_pairs<{self.dtype.c_name}>")
 
     def _constant(self, value: float) -> Scalar:

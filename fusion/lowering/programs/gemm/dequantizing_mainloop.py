@@ -110,7 +110,9 @@ class _Weight:
             element = word if dtype is DataType.Int32 else pair
         if dtype in FLOAT8S:
             element = node("intrinsic", (cast(element, DataType.Byte),), dtype, f"bit_cast<{dtype.c_name}>")
-        floats = {x: apply("where", less(e.j, 1), *(field_as_float(pair, each) for each in two)) for x, two in weight.fields}
+        floats = {
+            x: apply("where", less(e.j, 1), *(field_as_float(pair, each) for each in two)) for x, two in weight.fields
+        }
         return {weight.codes: cast(element, dtype), **floats}
 
     def _scale(self, x: Scalar, element: Element, k_tile: Scalar) -> Scalar:

@@ -37,8 +37,10 @@ class Activations:
         self._passes = ceil_div(self._chunks, self._threads)
         self.run_chunks = problem.tile_k // QUAD // CHUNK_K
         """The number of chunks that a lane multiplies in one k-tile."""
-        self._shared = Buffer("activations", DataType.Int32, SHARED, as_index(problem.rows * self._chunks * VECTOR_WORDS))
-        self.totals: dict[Scalar, Scalar] = {}
+        self._shared = Buffer(
+            "activations", DataType.Int32, SHARED, as_index(problem.rows * self._chunks * VECTOR_WORDS)
+        )
+        self._totals: dict[Scalar, Scalar] = {}
         loads = find_outermost([*expressions(self._statistics), self._value], lambda x: x.op == "load")
         loads = [x for x in loads if problem.contraction.k.index in x.variables and not find_outermost([x], _is_read)]
         self._is_cached = self._passes * CHUNK_K * sum(x.dtype.itemsize for x in loads) <= 4 * MOST_CACHED_WORDS
@@ -61,12 +63,18 @@ class Activations:
         is_rounded = self._value.op == "cast" and self._value.args[0].dtype is DataType.Float
         wide = self._value.args[0] if is_rounded else cast(self._value, DataType.Float)
         for number in self._each_pass():
-            values, words = self._evaluate(wide, number, constant(0, wide.dtype)), cta.declare("words", DataType.Int32, 4)
+            values, words = (
+                self._evaluate(wide, number, constant(0, wide.dtype)),
+                cta.declare("words", DataType.Int32, 4),
+            )
             for word, positions in enumerate(pair_positions(problem.weights[0])):
                 pair = Pairs(problem.dtype).rounded(*(load(values, as_index(each)) for each in positions))
                 cta.assign(load(words, as_index(word)), pair)
             run, chunk = self._chunk(number) // self.run_chunks, self._chunk(number) % self.run_chunks
-            with cta.when(less(self._chunk(number), self._chunks)), cta.when(less(cta.thread, problem.rows * self._threads)):
+            with (
+                cta.when(less(self._chunk(number), self._chunks)),
+                cta.when(less(cta.thread, problem.rows * self._threads)),
+            ):
                 for word_index in cta.vectorized("word", VECTOR_WORDS):
                     place = self._place(run // QUAD, chunk, self._row, run % QUAD) + word_index
                     cta.assign(load(self._shared, place), load(words, word_index))
@@ -79,7 +87,9 @@ class Activations:
         for number, fragment in enumerate(fragments):
             row = minimum(number * MMA_ROWS + cta.lane // QUAD, as_index(rows - 1))
             for word in cta.vectorized("word", VECTOR_WORDS):
-                cta.assign(load(fragment, word), load(self._shared, self._place(k_tile, chunk, row, cta.lane % QUAD) + word))
+                cta.assign(
+                    load(fragment, word), load(self._shared, self._place(k_tile, chunk, row, cta.lane % QUAD) + word)
+                )
         return fragments
 
     def _reduce(self, statistic: Accumulate) -> None:
@@ -100,7 +110,7 @@ class Activations:
             cta.assign(total, identity)
             for other in cta.unrolled("other", warps):
                 cta.assign(total, combiner.combine((total,), (load(partials, cta.warp // warps * warps + other),))[0])
-        self.totals[read(buffer)] = total
+        self._totals[read(buffer)] = total
 
     def _evaluate(self, formula: Scalar, number: Scalar, padding: Scalar) -> Buffer:
         """The formula's values in the thread's chunk of a pass, or `padding` past the end of K."""
@@ -108,7 +118,7 @@ class Activations:
         values = cta.declare("values", formula.dtype, CHUNK_K)
         for e in cta.vectorized("e", CHUNK_K):
             cached = {x: load(registers, number * CHUNK_K + e) for x, registers in self._cached.items()}
-            cta.assign(load(values, e), cta.at(self._row, k=self._k(number, e), known=cached | self.totals)(formula))
+            cta.assign(load(values, e), cta.at(self._row, k=self._k(number, e), known=cached | self._totals)(formula))
         if (is_real := less(self._chunk(number), cta.problem.k // CHUNK_K)) is not TRUE:
             for e in cta.unrolled("e", CHUNK_K):
                 cta.assign(load(values, e), apply("where", is_real, load(values, e), padding))

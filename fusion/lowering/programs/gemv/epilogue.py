@@ -47,12 +47,16 @@ class TileEpilogue:
             for number, result in enumerate(problem.contraction.results):
                 total = results[read(result)] = load(cta.declare(result.name, result.dtype), ZERO)
                 for other in cta.unrolled("other", config.k_warps):
-                    cta.assign(total, apply("add", total, self._partial(number, first_warp + other, self._row, in_warp)))
+                    cta.assign(
+                        total, apply("add", total, self._partial(number, first_warp + other, self._row, in_warp))
+                    )
             self._store(results)
 
     def _share_sums(self) -> None:
         cta, layout = self._cta, MMA.accumulator
-        for n, j in itertools.product(map(as_index, range(self._row_tiles)), map(as_index, range(layout.columns_per_lane))):
+        for n, j in itertools.product(
+            map(as_index, range(self._row_tiles)), map(as_index, range(layout.columns_per_lane))
+        ):
             row = layout.column(cta.lane, n, j)
             with cta.when(less(row, cta.problem.rows)):
                 for number, sums in enumerate(self.accumulators):

@@ -46,11 +46,10 @@ def build_gemv(schedule: GemvSchedule) -> Kernel:
     activations.load_inputs(steady=True)
     if starts_early := is_steady(problem.contraction.b):
         start_weights()
-    cta.call("wait_for_previous")
+    cta.call("griddepcontrol_wait", stream.is_copied_at_once)
     activations.load_inputs(steady=False)
     if not starts_early:
         start_weights()
-    stream.hand_over_if_done()
     activations.compute()
     for turn in cta.loop("turn", cta.turns):
         with cta.when(cta.has_tile(turn)):
@@ -60,4 +59,6 @@ def build_gemv(schedule: GemvSchedule) -> Kernel:
             epilogue.run()
 
     launch = {ParallelType.block_x: cta.thread, ParallelType.grid_x: cta.block}
-    return Kernel(schedule, cta.emitted, {x: index for x, index in launch.items() if index.variables}, is_tile_program=True)
+    return Kernel(
+        schedule, cta.emitted, {x: index for x, index in launch.items() if index.variables}, is_tile_program=True
+    )

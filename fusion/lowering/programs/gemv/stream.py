@@ -26,6 +26,11 @@ class WeightStream:
         words = config.warps * config.stages * cta.problem.k_tile_bytes // WORD_BYTES
         self._rings = Buffer("rings", DataType.Int32, SHARED, as_index(words), alignment=LINE_BYTES)
 
+    @property
+    def is_copied_at_once(self) -> Scalar:
+        """True if the rings hold all of the CTA's weights, so that the next kernel need not wait for a later copy."""
+        return less(self._cta.turns * self._cta.k_steps, self._cta.config.stages + 1)
+
     def fill(self) -> None:
         for step in self._cta.loop("step", self._cta.config.stages):
             with self._cta.when(self._cta.has_tile(step // self._cta.k_steps)):
