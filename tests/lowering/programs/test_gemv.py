@@ -57,7 +57,7 @@ def test_sizes_and_types(run, m, n, k, dtype):
     close(run(F.linear, x, w, bias), F.linear(x.double(), w.double(), bias.double()))
 
 
-@pytest.mark.parametrize(("k_warps", "stages", "ctas"), [(2, 3, 2), long(8, 1, 3), long(1, 2, 1), long(4, 9, 5)])
+@pytest.mark.parametrize(("k_warps", "stages", "ctas"), [(2, 3, 2), long(8, 1, 3), long(1, 2, 1), long(4, 5, 5)])
 def test_a_ring_runs_on_across_tiles(run, monkeypatch, k_warps, stages, ctas):
     force(monkeypatch, k_warps=k_warps, stages=stages, ctas=ctas)
 
