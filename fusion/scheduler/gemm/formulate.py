@@ -12,7 +12,7 @@ import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
-from fusion.ir.arithmetic import substitute
+from fusion.ir.arithmetic import cast, substitute
 from fusion.ir.dtypes import DataType
 from fusion.ir.graph import topological
 from fusion.ir.index import dot, flatten, product, unflatten, within
@@ -31,6 +31,7 @@ from fusion.ir.tensor import (
     Reduce,
     Reshape,
     Scan,
+    Scatter,
     Slice,
     Tensor,
 )
@@ -42,6 +43,7 @@ from fusion.scheduler.gemm.operands import dequantized_element, matrix_element, 
 from fusion.scheduler.inline import Inliner, replaced
 from fusion.scheduler.schedule.buffers import Buffer, buffers_in, load, read
 from fusion.scheduler.schedule.computes import Accumulate, Combiner, Store
+from fusion.scheduler.schedule.intrinsics import checked
 from fusion.scheduler.schedule.nest import Axis
 from fusion.scheduler.segment import Segment
 
@@ -178,7 +180,9 @@ class _Writer:
         stores: list[Store] = []
         by_block: list[Store] = []
         for x in self.segment.writes:
-            if totals and self._fills(x, self.width):
+            if isinstance(x, Scatter):
+                stores += self._scattered(x)
+            elif totals and self._fills(x, self.width):
                 by_block += self._stores(x)
             elif self._fills(x, 1) or (row_reductions and self._fills(x, self.columns.extent)):
                 stores += self._stores(x)
@@ -319,11 +323,23 @@ class _Writer:
             buffer = self.interface.buffer("out", *self.segment.home(x))
             yield Store(buffer, dot(index, layout.strides), value)
 
+    def _scattered(self, x: Scatter) -> Iterator[Store]:
+        """The stores that set the scatter's elements, in the memory of its source."""
+        (source, positions, updates), layout = x.tensors, self.segment.writes[x]
+        if source not in self.segment.reads or not self._fills(updates, 1):
+            raise Unfit(f"the updates of the scatter {format_type(x)} do not map onto the result of the matmul")
+        for index in self.indices[updates]:
+            position = checked(cast(self.inliner.element(positions, index), DataType.Int), x.shape[x.dim], TRUE)
+            value, offset = self.inliner.element(updates, index), dot(replaced(index, x.dim, position), layout.strides)
+            yield Store(self.interface.buffer("out", source, layout), offset, value)
+
     def _leaf(self, x: Tensor, index: Index, guard: Scalar) -> Scalar | None:
         if x in self.segment.reads:
             return self._stored(x, index, guard)
         if is_own_membership(x, index, *next(iter(self.results))):
             return MEMBER
+        if isinstance(x, Scatter):
+            raise Unfit("a scatter must be finished before it is read")
         if not isinstance(x, Matmul | Reduce):
             return None
         for (source, own), buffer in (*self.results.items(), *self.totals.items()):

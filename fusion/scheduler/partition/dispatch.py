@@ -3,7 +3,7 @@
 With "auto", each matmul that a kernel could run is first segmented as ours, so the schedulers say what fuses into it.
 The cost model then compares that kernel with cuBLAS and a separate epilogue. A matmul that loses goes back to the
 library, as an `ExternMatmul` that carries the reason, and the graph is segmented again. It stays ours if it gains
-enough from sharing a launch with its siblings. A matmul of few rows streams its weight, and is never given back.
+enough from sharing a launch with its siblings. One that streams or dequantises its weight is never given back.
 """
 
 from __future__ import annotations

@@ -33,7 +33,7 @@ def call_as_gemm(
 ) -> Tensor | Rejection:
     """The result of a call as a `Matmul` with this `origin`, scaled, plus any addend, and rounded.
 
-    One that streams gets no origin, as it is never given back.
+    One that streams or dequantises gets no origin, as it is never given back.
     """
     refusal = None
     for a, b in _as_matrices(x):
@@ -43,7 +43,9 @@ def call_as_gemm(
         if isinstance(found, Rejection):
             refusal = found
             continue
-        result = primitives.reshape(found if found.streams else replace(found, origin=origin), x.shape)
+        result = primitives.reshape(
+            found if found.streams or found.dequantizes else replace(found, origin=origin), x.shape
+        )
         alpha, beta = x.scalars or (ONE, ONE)
         result = result * alpha
         if len(x.tensors) % 2 and beta.value:  # With a beta of 0, even NaN in the addend is ignored.

@@ -156,6 +156,11 @@ def _stands_alone(x: Tensor) -> bool:
     return isinstance(producer(x), AttentionNode | ExternCall | Scatter)
 
 
+def _is_written_by_gemv(x: Tensor, roots: Iterable[Tensor]) -> bool:
+    """Whether `x` is a scatter that only sets elements, such as a cache's write, beside a matmul that streams."""
+    return isinstance(x, Scatter) and x.op is None and any(isinstance(each, Matmul) and each.streams for each in roots)
+
+
 def _is_boundary(x: Tensor) -> bool:
     return isinstance(x, Copy) and x.boundary
 
@@ -287,7 +292,7 @@ class _Segmenter:
         roots = sorted(early.roots + late.roots, key=self.position.__getitem__)
         reads = {x: None for x in early.reads | late.reads if x not in passed}
         merged = _Part(roots, reads, early.size + late.size, early.rank)
-        if any(map(_stands_alone, roots)):
+        if any(_stands_alone(x) and not _is_written_by_gemv(x, roots) for x in roots):
             rejection: Rejection | None = Rejection("attention, a library call or a scatter runs by itself")
         elif any(map(_is_boundary, passed)):
             rejection = Rejection("it must be stored before it is used")
