@@ -39,7 +39,8 @@ from fusion.scheduler.contraction import Contraction, Term
 from fusion.scheduler.formulas import Blockwise, Formulas, Interface, Unfit
 from fusion.scheduler.gemm.config import MAX_TILE_N
 from fusion.scheduler.gemm.groups import MEMBER, count_groups, is_own_membership, with_groups
-from fusion.scheduler.gemm.operands import dequantized_element, matrix_element, operands_in_memory, view_element
+from fusion.scheduler.gemm.operands import matrix_element, operands_in_memory, view_element, weight_element
+from fusion.scheduler.gemm.prologue import PrologueWriter
 from fusion.scheduler.inline import Inliner, replaced
 from fusion.scheduler.schedule.buffers import Buffer, buffers_in, load, read
 from fusion.scheduler.schedule.computes import Accumulate, Combiner, Store
@@ -121,6 +122,9 @@ class _Writer:
         self.ks = dict(sorted(ks.items(), key=lambda item: _length(item[1])))
         """The K of each term of a sum of products, by the term's number, shortest first."""
         *_, self.k = self.ks.values()
+        self.prologue = PrologueWriter(self.k, segment.reads, self._stored, self.interface.argument)
+        in_prologue = set(topological((x.source for x in matmuls if x.streams), segment.reads))
+        computed = [x for x in segment.computed if x not in in_prologue]
         self.points = product(batch) * rows * self.columns.extent
         column = self.columns.index
         sets = (
@@ -131,9 +135,9 @@ class _Writer:
         indices = [self._in_batch(self.first, self.rows.index, each) for each in sets]
         pairs = ((x, index) for x in matmuls for index in indices)
         self.results = {pair: Buffer(f"matmul{number}", pair[0].dtype) for number, pair in enumerate(pairs)}
-        self.row_sums = {x: indices[0][:-1] for x in segment.computed if self._sums_rows(x)}
+        self.row_sums = {x: indices[0][:-1] for x in computed if self._sums_rows(x)}
         self.indices = self._propagate()
-        reductions = [x for x in segment.computed if isinstance(x, Reduce) and x not in self.row_sums]
+        reductions = [x for x in computed if isinstance(x, Reduce) and x not in self.row_sums]
         if self.first.streams and (reductions or self.row_sums):
             raise Unfit("a matmul that streams its weight does not reduce its result")
         self.column_sums = reductions if not self.row_sums and all(map(self._sums_columns, reductions)) else []
@@ -226,19 +230,9 @@ class _Writer:
         is_promoted = first.block is not None or (first.source.dtype.itemsize == 1 and not first.fast)
         promotion_k = min(first.block or PROMOTION_K, PROMOTION_K) if is_promoted else None
         results = tuple(self.results.values())
-        return Contraction(
-            self.batch,
-            self.k,
-            results,
-            last.a,
-            last.b,
-            a_scales,
-            b_scales,
-            promotion_k,
-            None,
-            (*others,),
-            first.streams,
-        )
+        contraction = Contraction(self.batch, self.k, results, last.a, last.b, a_scales, b_scales, promotion_k)
+        statistics = self.prologue.statistics
+        return replace(contraction, other_terms=tuple(others), streams=first.streams, statistics=statistics)
 
     def _in_batch(self, x: Tensor, row: Scalar, column: Scalar) -> Index:
         return *unflatten(self.batch.index, x.shape[:-2]), row, column
@@ -249,9 +243,11 @@ class _Writer:
         def at(operand: Tensor, k: Scalar) -> Index:
             return self._in_batch(operand, k, position) if side else self._in_batch(operand, position, k)
 
-        if side and x.dequantizes:
-            weight = x.matrices[side]
-            return (dequantized_element(weight, at(weight, self.k.index), self._stored, self.interface.argument),)
+        if side and (x.dequantizes or x.streams):
+            weight, in_memory = x.matrices[side], list(operands_in_memory(x))
+            return (weight_element(weight, at(weight, self.k.index), in_memory, self._stored, self.interface.argument),)
+        if x.streams:
+            return (self.prologue.element(x.source, at(x.source, self.k.index)),)
         matrices = ((x.terms[number][side], k) for number, k in self.ks.items())
         elements = tuple(matrix_element(matrix, at(matrix, k.index), self._stored) for matrix, k in matrices)
         if x.block is None:

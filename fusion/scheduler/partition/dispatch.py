@@ -34,6 +34,7 @@ from fusion.scheduler.gemm.operands import is_dequantized
 from fusion.scheduler.gemm.siblings import Sibling, join
 from fusion.scheduler.partition.attention_form import with_attention_nodes
 from fusion.scheduler.partition.gemm_form import as_gemm, call_as_gemm, unfit_for_dequantizing
+from fusion.scheduler.partition.gemv_form import as_gemv
 from fusion.scheduler.partition.segmenter import Cut, stored_bytes
 from fusion.scheduler.schedule.buffers import Buffer
 from fusion.scheduler.segment import Rejection
@@ -133,7 +134,9 @@ class Dispatcher:
         def rule(x: Tensor) -> Tensor:
             if isinstance(x, Matmul):
                 refusal = self.refusal([each.dtype for each in x.matrices])
-                found = refusal or as_gemm(x, layouts, may_copy=self.batch_invariant, may_stream=self.may_stream)
+                if self.may_stream and (streaming := as_gemv(x, layouts)) is not None:
+                    return streaming
+                found = refusal or as_gemm(x, layouts, may_copy=self.batch_invariant)
                 return matmuls.as_extern_call(x, found.reason) if isinstance(found, Rejection) else found
             if isinstance(x, ExternMatmul):
                 ours = self._for_call(x, next(numbers), layouts)

@@ -19,7 +19,7 @@ from fusion.scheduler.formulas import Interface
 from fusion.scheduler.gemm.analysis import operand_view
 from fusion.scheduler.gemm.config import MMA_M
 from fusion.scheduler.gemm.dequantization import quantized_weight
-from fusion.scheduler.gemm.operands import dequantized_element, is_dequantized, matrix_element
+from fusion.scheduler.gemm.operands import is_dequantized, matrix_element, weight_element, weight_in_memory
 from fusion.scheduler.inline import replaced
 from fusion.scheduler.partition.gemv_form import as_gemv
 from fusion.scheduler.schedule.buffers import GLOBAL, Buffer, load
@@ -37,15 +37,14 @@ def call_as_gemm(
     """
     refusal = None
     for a, b in _as_matrices(x):
-        found = as_gemm(
-            matmuls.matmul(a, b), layouts, may_transpose=may_transpose, may_copy=may_copy, may_stream=may_stream
-        )
-        if isinstance(found, Rejection):
-            refusal = found
-            continue
-        result = primitives.reshape(
-            found if found.streams or found.dequantizes else replace(found, origin=origin), x.shape
-        )
+        whole = matmuls.matmul(a, b)
+        if not may_stream or (found := as_gemv(whole, layouts)) is None:
+            tiled = as_gemm(whole, layouts, may_transpose=may_transpose, may_copy=may_copy)
+            if isinstance(tiled, Rejection):
+                refusal = tiled
+                continue
+            found = tiled if tiled.dequantizes else replace(tiled, origin=origin)
+        result = primitives.reshape(found, x.shape)
         alpha, beta = x.scalars or (ONE, ONE)
         result = result * alpha
         if len(x.tensors) % 2 and beta.value:  # With a beta of 0, even NaN in the addend is ignored.
@@ -55,18 +54,14 @@ def call_as_gemm(
     return refusal
 
 
-def as_gemm(
-    x: Matmul, layouts: Layouts, *, may_transpose: bool = True, may_copy: bool, may_stream: bool
-) -> Matmul | Rejection:
+def as_gemm(x: Matmul, layouts: Layouts, *, may_transpose: bool = True, may_copy: bool) -> Matmul | Rejection:
     """The same matmul on operands that TMA can load.
 
-    With `may_transpose`, one may be copied to lie along K. With `may_copy`, so may any that TMA cannot address. With
-    `may_stream`, a matmul of few rows streams its weight, and needs no TMA. A quantised B stays so if it can.
+    With `may_transpose`, one may be copied to lie along K. With `may_copy`, so may any that TMA cannot address.
+    B stays in its quantised form if it can.
     """
     if (unfit := _unfit_form(x)) is not None:
         return unfit
-    if may_stream and (streaming := as_gemv(x, layouts)) is not None:
-        return streaming
     if is_dequantized(x.matrices[1]) and unfit_for_dequantizing(x, layouts) is None:
         a = _addressable(x.source, x.rank - 1, layouts, 0, may_copy=True)
         return a if isinstance(a, Rejection) else replace(x, operands=(a, x.matrices[1]), dequantizes=True)
@@ -105,7 +100,8 @@ def unfit_for_dequantizing(x: Matmul, layouts: Layouts) -> Rejection | None:
         return load(interface.buffer("in", base, layouts[base]), dot(index, layouts[base].strides), guard)
 
     index = *unflatten(batch.index, b.shape[:-2]), k.index, side.index
-    found = quantized_weight(dequantized_element(b, index, stored, interface.argument), side, k, batch)
+    value = weight_element(b, index, weight_in_memory(b, dequantizes=True), stored, interface.argument)
+    found = quantized_weight(value, side, k, batch)
     return found if isinstance(found, Rejection) else None
 
 

@@ -40,8 +40,9 @@ from fusion.ir.tensor import (
     producer,
 )
 from fusion.scheduler.attention.operands import attention_operands_in_memory
-from fusion.scheduler.gemm.operands import dequantized_in_registers, operands_in_memory
+from fusion.scheduler.gemm.operands import computed_in_mainloops, operands_in_memory
 from fusion.scheduler.partition.instructions import costly_broadcasts, gathers_windows
+from fusion.scheduler.partition.prologues import Prologue, find_prologues, only_in_prologues
 from fusion.scheduler.segment import Rejection, Segment
 
 CHEAP_OPS = 24
@@ -96,8 +97,8 @@ def library_operand(x: Tensor, layouts: Layouts) -> Tensor:
     return base if as_view(x, base, layouts[base]) is not None else x
 
 
-def find_roots(graph: Graph, layouts: Layouts, nbytes: Callable[[Tensor], int]) -> dict[Tensor, None]:
-    """The values that are computed once and may be stored, operands first. All others are recomputed at each use."""
+def _needed_in_memory(graph: Graph, layouts: Layouts) -> set[Tensor]:
+    """The outputs, and what libraries and tensor-core kernels read, apart from the A of a matmul that streams."""
     stored = {output.value for output in graph.outputs}
     for x in graph.nodes:
         if isinstance(x, ExternCall):
@@ -106,8 +107,24 @@ def find_roots(graph: Graph, layouts: Layouts, nbytes: Callable[[Tensor], int]) 
             stored.update(operands_in_memory(x))
         elif isinstance(x, AttentionNode):
             stored.update(attention_operands_in_memory(x))
+    return stored
+
+
+def _prologues(graph: Graph, layouts: Layouts) -> dict[Tensor, Prologue]:
+    """How each matmul that streams gets its A. Without work of its own, a prologue only reads a view."""
+    operands = {x: x.source for x in graph.nodes if isinstance(x, Matmul) and x.streams}
+    found = find_prologues(graph, operands.values(), _needed_in_memory(graph, layouts)) if operands else {}
+    return {x: found.get(a) or Prologue.between(a, [view_base(a)]) for x, a in operands.items()}
+
+
+def find_roots(
+    graph: Graph, layouts: Layouts, nbytes: Callable[[Tensor], int], prologues: Collection[Prologue] = ()
+) -> dict[Tensor, None]:
+    """The values that are computed once and may be stored, operands first. All others are recomputed at each use."""
     by_tile, of_scores = _computed_by_tile(graph), functions_of_scores(graph.nodes)
-    stored |= costly_broadcasts(graph, nbytes, by_tile)
+    needed = _needed_in_memory(graph, layouts).union(*(each.reads for each in prologues))
+    absorbed = only_in_prologues(graph, prologues, needed)
+    stored = needed | costly_broadcasts(graph, nbytes, by_tile)
     uses: Counter[Tensor] = Counter()
     for x in reversed(graph.nodes):
         for operand in _used_by(x):
@@ -131,7 +148,8 @@ def find_roots(graph: Graph, layouts: Layouts, nbytes: Callable[[Tensor], int]) 
         )
         # Stored as it is, a matmul's FP32 result would take twice the bytes.
         rounds_matmul = x.dtype.is_narrow and x not in of_scores and any(isinstance(leaf, Matmul) for leaf in leaves[x])
-        if always or rounds_matmul or x in stored or ((costly or too_large) and x not in by_tile):
+        is_root = always or rounds_matmul or x in stored or ((costly or too_large) and x not in by_tile)
+        if is_root and x not in absorbed:
             ops[x], leaves[x] = 0, frozenset([x])
             if not isinstance(x, Input):
                 roots[x] = None
@@ -140,7 +158,7 @@ def find_roots(graph: Graph, layouts: Layouts, nbytes: Callable[[Tensor], int]) 
 
 def _computed_by_tile(graph: Graph) -> set[Tensor]:
     """The values that a tensor-core kernel computes for each of its tiles, whatever they cost."""
-    return {*evaluated_by_tile(graph.nodes), *dequantized_in_registers(graph.nodes)}
+    return {*evaluated_by_tile(graph.nodes), *computed_in_mainloops(graph.nodes)}
 
 
 def _used_by(x: Tensor) -> Collection[Tensor]:
@@ -192,14 +210,15 @@ class _Segmenter:
         self.order: nx.DiGraph[_Part] = nx.DiGraph()
         self.refusals: dict[Tensor, str] = {}
         in_memory: set[Tensor] = {x for x in graph.nodes if isinstance(x, Input)}
-        for rank, root in enumerate(find_roots(graph, layouts, nbytes)):
+        self.prologues = _prologues(graph, layouts)
+        for rank, root in enumerate(find_roots(graph, layouts, nbytes, self.prologues.values())):
             if isinstance(root, ResultOf):  # It is a root of the part of the node that computes it.
                 continue
             cone, results = list(topological([root], in_memory)), graph.results_of(root)
             # A library reads the base of a view, even if the view is stored too.
             reads = [library_operand(x, layouts) for x in root.tensors] if isinstance(root, ExternCall) else cone
             if isinstance(root, Matmul):
-                reads = [*operands_in_memory(root), *topological(root.bounds, in_memory)]
+                reads = [*self._prologue_reads(root), *operands_in_memory(root), *topological(root.bounds, in_memory)]
             elif isinstance(root, AttentionNode):
                 reads = [*attention_operands_in_memory(root), *cone]
             if nbytes(root) >= LARGE_BYTES and isinstance(root, Pointwise) and gathers_windows(cone):
@@ -236,6 +255,9 @@ class _Segmenter:
         parts = sorted(self.order, key=lambda part: part.rank)
         cuts = [Cut(x, reason) for x, reason in self.refusals.items() if self.readers[x]]
         return [self._segment(part.roots, part.reads, {part}) for part in parts], cuts
+
+    def _prologue_reads(self, root: Tensor) -> tuple[Tensor, ...]:
+        return self.prologues[root].reads if root in self.prologues else ()
 
     def _add(self, part: _Part) -> None:
         self.order.add_node(part)
@@ -294,6 +316,8 @@ class _Segmenter:
         merged = _Part(roots, reads, early.size + late.size, early.rank)
         if any(_stands_alone(x) and not _is_written_by_gemv(x, roots) for x in roots):
             rejection: Rejection | None = Rejection("attention, a library call or a scatter runs by itself")
+        elif any(x in passed for root in late.roots for x in self._prologue_reads(root)):
+            rejection = Rejection("the operands of a matmul must be in memory")
         elif any(map(_is_boundary, passed)):
             rejection = Rejection("it must be stored before it is used")
         elif any(self.order.has_edge(early, part) for part in self._between(late, early, self.order.predecessors)):

@@ -22,7 +22,8 @@ from fusion.frontend.dynamo.attention.examples import why_not_generated
 from fusion.frontend.dynamo.attention.importing import AttentionImporter
 from fusion.frontend.dynamo.importing.bodies import as_returned, body_of, instantiate, stack_before
 from fusion.frontend.dynamo.importing.checks import Checks, after_checks, follows_cpu_eager
-from fusion.frontend.dynamo.importing.matmuls import MatmulForm, dispatcher_for, import_matmul, right_operand
+from fusion.frontend.dynamo.importing.matmuls import MatmulForm, import_matmul
+from fusion.frontend.dynamo.importing.operands import ComputedOperands
 from fusion.frontend.dynamo.importing.scaled_mm import is_scaled_or_grouped
 from fusion.frontend.dynamo.importing.sizes import Sizes
 from fusion.frontend.dynamo.importing.slice_writes import scatter_window, window_of_input
@@ -65,7 +66,6 @@ from fusion.ir.graph import topological
 from fusion.ir.layout import order_of_strides
 from fusion.ir.scalar import as_index
 from fusion.ir.tensor import Input, Scatter
-from fusion.scheduler.gemm.operands import is_dequantized
 
 _LIBRARIES = {
     "this form of matmul runs in ATen": ("mm", "bmm", "addmm", "baddbmm", "mv", "dot", "_scaled_grouped"),
@@ -117,9 +117,11 @@ class Imported:
         writes_inputs = any(node.op == "placeholder" for node in self._mutated)
         self._checker = Checks(self.device, options.backend, writes_inputs=writes_inputs, is_backward=is_backward)
         self._attention = AttentionImporter(options, self.sizes, self._argument)
+        self._operands = ComputedOperands(self, self._values, self._input, self._is_written)
         self._read()
-        for inline, check in self._checker.missed([*self.stored.values(), *self.writes]):
+        for inline, check in self._checker.missed([*self.stored.values(), *self.writes, *self._operands.values]):
             self._add_check(check, self.slots.get(inline, len(self.calls)))
+        self._need(self._operands.attach_prologues([*self.stored.values(), *self.writes, *self.checks]))
 
     def _read(self) -> None:
         given = self.graph.find_nodes(op="placeholder")
@@ -318,34 +320,15 @@ class Imported:
     def _import_matmul(self, node: Node) -> None:
         out = self._result(example(node))
         form = import_matmul(node, out, self._matmul_operand, self.sizes.typical, self.options, self.device)
-        needs = node.all_input_nodes
-        if (weight := self._quantized_weight(node)) is not None:
-            form = form.computing({x: self._values[weight] for x in form.operands if same_view(self.inputs[x], weight)})
-            needs = [self.inputs[x] for x in form.operands] + [x for x in needs if x is not weight]
+        form, needs = self._operands.offer(node, form)
         self._call(node, None, needs)  # If it stays a call, the segmenter gives the reason.
         result = self._tensor(node)
         assert isinstance(result, Input)
         self.matmuls[result] = form
 
-    def _quantized_weight(self, matmul: Node) -> Node | None:
-        """The matmul's B, if that is computed from codes, and its region can do so in place of an earlier one.
-
-        Such a matmul cannot stay a call, as nothing stores its B. If it gets no kernel, its region calls the library.
-        """
-        weight = right_operand(matmul)
-        if weight not in self._values or not is_dequantized(value := self._values[weight]):
-            return None
-        assert weight is not None
-        behind = set(topological([value]))
-        inputs = {x for x in behind if isinstance(x, Input)}
-        memories = {base(x) for x in (*matmul.all_input_nodes, *map(self.inputs.__getitem__, inputs))}
-        if refusal := dispatcher_for(self.options, self.device).refusal([]):
-            self.expanded[matmul] = refusal.reason
-        elif not behind.isdisjoint(self.stored.values()) or not inputs.isdisjoint(self.matmuls):
-            self.expanded[matmul] = "a value behind it is stored or made by an earlier call"
-        elif any(x in self._mutated or any(each.target is fence for each in readers(x)) for x in memories):
-            self.expanded[matmul] = "an operand of its matmul is written in place"
-        return None if matmul in self.expanded else weight
+    def _is_written(self, node: Node) -> bool:
+        """Whether the graph writes into the node's memory."""
+        return base(node) in self._mutated or any(each.target is fence for each in readers(base(node)))
 
     def _matmul_operand(self, node: Node) -> Input:
         """The operand as ATen would be given it. If the previous matmul has it too, the two share one input."""
@@ -364,6 +347,7 @@ class Imported:
             self._await_checks(node)  # It may be done in place.
         self._place(value)
         self._computed.add(node)
+        self._operands.holders[value] = node
         self._unflushed.append(node)
 
     def _place(self, value: Tensor, slot: int | None = None) -> None:
@@ -384,7 +368,7 @@ class Imported:
 
     def _call(self, node: Node, reason: str | None, needs: list[Node] | None = None) -> None:
         """Leaves a node to ATen, which ends the current slot. It reads its arguments from memory, or else `needs`."""
-        self._need(needs or node.all_input_nodes)
+        self._need(node.all_input_nodes if needs is None else needs)
         touches_tensors = any(
             isinstance(example(each), torch.Tensor | list | tuple) for each in (node, *node.all_input_nodes)
         )

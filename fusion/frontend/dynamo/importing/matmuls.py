@@ -56,11 +56,12 @@ def generates_gemms(options: Options, device: torch.device) -> bool:
     return generates_kernels and not dispatcher_for(options, device).refusal([])
 
 
-def right_operand(node: Node) -> Node | None:
-    """The B of a matmul that has one term, and neither block scales nor groups."""
+def matrices(node: Node) -> tuple[Node, Node] | None:
+    """The A and the B of a matmul that has one term, and neither block scales nor groups."""
     if node.target is matmul_sum or not is_plain_matmul(node):
         return None
-    return operand(node, 1 if node.target in (aten.mm.default, aten.bmm.default, row_scaled_mm) else 2)
+    start = 0 if node.target in (aten.mm.default, aten.bmm.default, row_scaled_mm) else 1
+    return operand(node, start), operand(node, start + 1)
 
 
 def import_matmul(
