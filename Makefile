@@ -9,7 +9,7 @@ SUITES ?= core measured added random
 # Most files of torch and transformers are never imported, so bytecode is written on first use, not by pip.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-long test-ecosystem lint demo bench bench-models bench-cpu bench-matmul bench-low-precision \
+.PHONY: test test-long test-ecosystem lint demo bench bench-models bench-decoding bench-cpu bench-matmul bench-low-precision \
 	bench-quantized bench-experts bench-loss bench-ops bench-attention bench-distributed bench-limits bench-warm-start bench-host
 
 test: lint
@@ -39,6 +39,10 @@ bench-models: $(INSTALLED)
 	$(BIN)/python -m pip install --disable-pip-version-check --no-compile -e ".[models]"
 	$(BIN)/python -m benchmarks.models --json build/models.json --details build/models
 	$(BIN)/python -m benchmarks.planning
+
+bench-decoding: $(INSTALLED)
+	$(BIN)/python -m pip install --disable-pip-version-check --no-compile -e ".[models]"
+	$(BIN)/python -m benchmarks.decoding --json build/decoding.json --details build/decoding
 
 bench-host: $(INSTALLED)
 	$(BIN)/python -m benchmarks.host --json build/host.json

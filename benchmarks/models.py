@@ -52,10 +52,7 @@ class Contender:
         Contender.current = self
 
     def _compile(self, workload):
-        if self.name == "inductor":
-            options = {"triton.cudagraphs": workload.cuda_graphs}
-        else:
-            options = {"strict": True, "cuda_graphs": workload.cuda_graphs}
+        options = {"strict": True} if self.name == "fusion" else None
         compiler = functools.partial(torch.compile, backend=self.name, dynamic=workload.dynamic, options=options)
         return workload.compile(compiler)
 

@@ -22,7 +22,6 @@ _FOR_GPUS = LANGUAGE_MODELS | {
     "whisper": serving.Whisper,
     "prefill": serving.Prefill,
     "triton": serving.UserKernel,
-    "decoding": serving.Decoding,
 }
 _FOR_CPUS = {"distilgpt2-inference": serving.DistilGPT2, "distilgpt2-training": language.DistilGPT2}
 WORKLOADS = _FOR_GPUS | _FOR_CPUS

@@ -27,7 +27,6 @@ class Workload:
 
     needs: tuple[str, ...] = ()
     """The packages that it imports, besides `transformers`."""
-    cuda_graphs = False
     dynamic = False
     attended = 1.0
     """The share of attention's scores that the mask leaves."""

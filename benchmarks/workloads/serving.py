@@ -60,34 +60,6 @@ class UserKernel(Inference):
         return [function(self.x)]
 
 
-class Decoding(Inference):
-    """One token of one sequence, with the sizes of Llama 3.2 1B and a static cache."""
-
-    cuda_graphs = True
-    PROMPT, CACHE = 128, 1024
-    attended = PROMPT / CACHE
-
-    def __init__(self, device, small):
-        config = llama_config(16, small)
-        self.model = build(LlamaForCausalLM, config, device).eval()
-        self.cache = transformers.StaticCache(config=config, max_cache_len=self.CACHE)
-        tokens = torch.randint(config.vocab_size, (1, self.PROMPT + 1), device=device)
-        self.token = tokens[:, -1:].clone()
-        with torch.no_grad():
-            self.model(tokens[:, :-1], past_key_values=self.cache)
-        self.lengths = [layer.cumulative_length for layer in self.cache.layers]
-
-    def function(self, token):
-        logits = self.model(token, past_key_values=self.cache).logits
-        for length in self.lengths:  # Each step decodes the same position.
-            length.fill_(self.PROMPT)
-        return logits
-
-    @torch.no_grad()
-    def step(self, function):
-        return [function(self.token)]
-
-
 class DistilGPT2(Inference):
     tolerance = 1e-4
 
