@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from frontend.dynamo.against_eager import compiled, on_kernel_backends
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, CompileConfig
 
 import fusion
 
@@ -41,6 +41,24 @@ def test_greedy_tokens_are_eagers(backend, name):
     assert after.memory_hits - before.memory_hits > 16 * model.config.num_hidden_layers
 
 
+@on_kernel_backends
+@pytest.mark.parametrize("name", ["EleutherAI/pythia-14m", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+@pytest.mark.filterwarnings("error:fusion runs a graph without CUDA graphs")
+def test_generate_with_a_static_cache_gives_eagers_greedy_tokens(backend, name):
+    torch.compiler.reset()
+    _, model, prompt = load(name, backend.device)
+    settings = {"do_sample": False, "min_new_tokens": 16, "max_new_tokens": 16}
+    expected = model.generate(**prompt, **settings)
+    options = {"backend": backend.name, "strict": True, "cuda_graphs": backend.device == "cuda"}
+    config, before = CompileConfig(backend="fusion", fullgraph=True, mode=None, options=options), fusion.stats()
+    config._compile_all_devices = True
+    for _ in range(2):  # The second call must not see the first one's cache.
+        actual = model.generate(**prompt, **settings, cache_implementation="static", compile_config=config)
+        assert actual.tolist() == expected.tolist()
+    after = fusion.stats()
+    assert after.compiled + after.disk_hits > before.compiled + before.disk_hits
+
+
 def run(example, *arguments):
     command = [sys.executable, "-m", f"examples.{example}", *map(str, arguments)]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
@@ -55,5 +73,12 @@ def test_the_examples_tune_a_model_and_generate_from_its_folder(tmp_path):
 
     tokenizer, model, prompt = load(tmp_path, "cpu")
     expected = model.generate(**prompt, do_sample=False, max_new_tokens=8)
-    text = run("generate", "--model", tmp_path, "--prompt", PROMPT, "--tokens", 8)
+    text = run("generate", "--model", tmp_path, "--prompt", PROMPT, "--tokens", 8, "--dtype", "float32")
     assert text.endswith(f"{tokenizer.decode(expected[0])}\n")
+
+
+@pytest.mark.parametrize("way", [(), ("--generate",)], ids=["loop", "generate"])
+def test_the_example_generates_with_random_int8_weights(way):
+    *rates, _, tokens = run("generate", "--random", "--int8", "--prompt", "abc", "--tokens", 8, *way).splitlines()
+    assert len(rates) == 2 and all(each.endswith("tokens a second") for each in rates)
+    assert tokens.startswith("[97, 98, 99, ") and tokens.count(",") == 10
