@@ -5,6 +5,7 @@ from typing import TypeAlias
 
 from fusion.lowering.programs.attention.kernels import build_attention
 from fusion.lowering.programs.gemm.kernel import build_gemm
+from fusion.lowering.programs.gemv.kernel import build_gemv
 from fusion.lowering.simt.barriers import insert_barriers
 from fusion.lowering.simt.block_reduce import lower_block_reductions
 from fusion.lowering.simt.block_scan import lower_block_scans
@@ -23,6 +24,7 @@ from fusion.lowering.simt.vectorize import vectorize
 from fusion.lowering.tile.instructions import check_shared_memory, select_instructions
 from fusion.scheduler.attention.config import AttentionSchedule
 from fusion.scheduler.gemm.problem import GemmSchedule
+from fusion.scheduler.gemv.problem import GemvSchedule
 from fusion.scheduler.schedule.stages import Schedule
 
 Pass: TypeAlias = Callable[[Kernel], Kernel]
@@ -63,6 +65,8 @@ def lower_pass_by_pass(schedule: Schedule, simt_passes: Sequence[Pass]) -> Itera
     passes: Sequence[Pass]
     if isinstance(schedule, GemmSchedule):
         name, kernel, passes = "build_gemm", build_gemm(schedule), TILE_PASSES
+    elif isinstance(schedule, GemvSchedule):
+        name, kernel, passes = "build_gemv", build_gemv(schedule), (vectorize,)
     elif isinstance(schedule, AttentionSchedule):
         name, kernel, passes = "build_attention", build_attention(schedule), TILE_PASSES
     else:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias, TypeVar
 
@@ -15,8 +15,8 @@ from fusion.runtime.invariants import ends_of_octaves
 from fusion.runtime.kernels import code_of_siblings, rounded_up
 from fusion.runtime.plan import Launch
 from fusion.runtime.program import Fused, Program
+from fusion.scheduler import gemv
 from fusion.scheduler.formulas import Formulas
-from fusion.scheduler.gemm.config import GemmConfig
 from fusion.scheduler.gemm.siblings import Sibling, join
 from fusion.scheduler.partition.siblings import Access, sibling_runs
 
@@ -28,7 +28,7 @@ Single: TypeAlias = Fused | ExternCall | Batch
 class Siblings:
     """GEMMs that run side by side in one launch, each with its configuration."""
 
-    members: Sequence[tuple[Fused, GemmConfig]]
+    members: Sequence[tuple[Fused, Hashable]]
 
 
 def with_siblings(
@@ -38,7 +38,7 @@ def with_siblings(
     result: list[Single | Siblings] = list(steps)
     for run in reversed(list(sibling_runs([_access(step, program) for step in steps]))):
         gemms = [x for x in map(steps.__getitem__, run.siblings) if isinstance(x, Fused)]
-        if configs := join(tuple(_sibling(x, program, evaluate, few_kernels) for x in gemms), program.target):
+        if configs := _join_gemvs(gemms, program, evaluate) or _join_gemms(gemms, program, evaluate, few_kernels):
             apart = (x for number, x in enumerate(gemms) if number not in configs)
             joined = Siblings([(gemms[number], config) for number, config in configs.items()])
             result[run.span] = [*(steps[n] for n in run.before), *apart, joined, *(steps[n] for n in run.after)]
@@ -75,6 +75,26 @@ def _access(step: Single, program: Program) -> Access:
         return program.access(step)
     jobs = list(map(program.access, step.jobs))
     return Access(frozenset(_chained(x.touched for x in jobs)), frozenset(_chained(x.written for x in jobs)))
+
+
+def _join_gemvs(steps: Sequence[Fused], program: Program, evaluate: Evaluator) -> Mapping[int, Hashable]:
+    """Matmuls that stream their weights always share a launch, as each gets SMs in proportion to its bytes."""
+    works = {number: x.work for number, x in enumerate(steps) if isinstance(x.work, Formulas) and _streams(x)}
+    target: Any = program.target
+    members = [(work, steps[number].interface.sizes(evaluate)) for number, work in works.items()]
+    return dict(zip(works, gemv.side_by_side(members, target), strict=True)) if len(works) > 1 else {}
+
+
+def _join_gemms(
+    steps: Sequence[Fused], program: Program, evaluate: Evaluator, few_kernels: bool
+) -> Mapping[int, Hashable]:
+    if any(map(_streams, steps)):
+        return {}
+    return join(tuple(_sibling(x, program, evaluate, few_kernels) for x in steps), program.target)
+
+
+def _streams(step: Fused) -> bool:
+    return isinstance(step.work, Formulas) and step.work.contraction is not None and step.work.contraction.streams
 
 
 def _sibling(step: Fused, program: Program, evaluate: Evaluator, few_kernels: bool) -> Sibling:
