@@ -15,13 +15,12 @@ from fusion.ir.tensor import Gather, Matmul, Tensor
 from fusion.scheduler.formulas import Interface
 from fusion.scheduler.gemm.dequantization import HALVES
 from fusion.scheduler.gemm.operands import behind_weight, is_dequantized, weight_element, weight_in_memory
+from fusion.scheduler.gemv.problem import MOST_ROWS, unfit_activations
 from fusion.scheduler.gemv.weights import streamed_weight
 from fusion.scheduler.schedule.buffers import load
 from fusion.scheduler.schedule.nest import Axis
 from fusion.scheduler.segment import Rejection
 
-MOST_ROWS = 16
-"""The most rows, for each member of its batch, of a matmul that streams."""
 FEW_COLUMNS = 128
 LONG_K = 4096
 """A weight with fewer than `FEW_COLUMNS` columns and a longer K than this needs split-K to occupy the device."""
@@ -49,7 +48,7 @@ def is_few(rows: Scalar) -> bool:
 
 def _streaming(a: Tensor, b: Tensor, layouts: Layouts) -> Tensor | None:
     """If B has several experts side by side, as `einsum` puts them, each becomes a member of the batch."""
-    if _needs_split_k(b):
+    if _needs_split_k(b) or unfit_activations(*a.shape[-2:]) is not None:
         return None
     *batch, rows, k = a.shape
     for experts in _experts_side_by_side(b):

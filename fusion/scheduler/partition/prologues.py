@@ -47,21 +47,22 @@ class Prologue:
 def find_prologues(
     graph: Graph, operands: Iterable[Tensor], stored: Iterable[Tensor], results: Container[Tensor] = ()
 ) -> dict[Tensor, Prologue]:
-    """The prologue of each of the `operands` that gets one. Each is the A of a matmul that streams.
+    """The prologue of each of the `operands`, the As of matmuls that stream. If no other pays, it only reads a view.
 
     `stored` has the values that are in memory for other reasons, and `results` the inputs that stand for matmuls.
     """
-    stored, candidates = set(stored), list(dict.fromkeys(operands))
+    views = {a: Prologue.between(a, [view_base(a)]) for a in operands}
+    stored, candidates = set(stored), list(views)
     while candidates:
         private = _private_values(graph, candidates, stored)
         in_memory = {x for x in graph.nodes if x not in private and (x in stored or not _is_free_to_repeat(x))}
         found = {a: _prologue(a, in_memory) for a in candidates}
         declined = {a for a, prologue in found.items() if not _pays(a, prologue, stored, results)}
         if not declined:
-            return found
+            return views | found
         stored.update(map(view_base, declined))
         candidates = [a for a in candidates if a not in declined]
-    return {}
+    return views
 
 
 def only_in_prologues(graph: Graph, prologues: Collection[Prologue], stored: Iterable[Tensor]) -> set[Tensor]:
@@ -74,14 +75,26 @@ def only_in_prologues(graph: Graph, prologues: Collection[Prologue], stored: Ite
     return found
 
 
-def _private_values(graph: Graph, operands: Iterable[Tensor], stored: Container[Tensor]) -> set[Tensor]:
-    """The values that a prologue could compute, and that lead nowhere but to the `operands`."""
-    ends, private = set(operands), set[Tensor]()
+def _private_values(graph: Graph, operands: Iterable[Tensor], stored: Container[Tensor]) -> Container[Tensor]:
+    """The values that a prologue could compute, and that lead only to `operands` which hold one and the same value.
+
+    A residual stream is thus not private, as it leads to the norm of every later layer.
+    """
+    ends = {a: _subject(a) for a in operands}
+    owners: dict[Tensor, Tensor] = {}
     for x in reversed(graph.nodes):
-        users = [user for user in graph.users[x] if not (x in ends and isinstance(user, Matmul))]
-        if x not in stored and _can_compute(x) and (users or x in ends) and private.issuperset(users):
-            private.add(x)
-    return private
+        found = {ends.get(x) if isinstance(user, Matmul) else owners.get(user) for user in graph.users[x]}
+        found.update([ends[x]] if x in ends else [])
+        if len(found) == 1 and (owner := found.pop()) is not None and x not in stored and _can_compute(x):
+            owners[x] = owner
+    return owners
+
+
+def _subject(a: Tensor) -> Tensor:
+    """The value that `a` only rearranges, repeats or picks from."""
+    while isinstance(a, (Copy, Gather, *VIEWS)):
+        a = a.source
+    return a
 
 
 def _can_compute(x: Tensor) -> bool:

@@ -111,10 +111,10 @@ def _needed_in_memory(graph: Graph, layouts: Layouts) -> set[Tensor]:
 
 
 def _prologues(graph: Graph, layouts: Layouts) -> dict[Tensor, Prologue]:
-    """How each matmul that streams gets its A. Without work of its own, a prologue only reads a view."""
+    """How each matmul that streams gets its A."""
     operands = {x: x.source for x in graph.nodes if isinstance(x, Matmul) and x.streams}
     found = find_prologues(graph, operands.values(), _needed_in_memory(graph, layouts)) if operands else {}
-    return {x: found.get(a) or Prologue.between(a, [view_base(a)]) for x, a in operands.items()}
+    return {x: found[a] for x, a in operands.items()}
 
 
 def find_roots(

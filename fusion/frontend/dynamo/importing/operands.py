@@ -16,7 +16,7 @@ from torch.fx import Node
 
 from fusion.frontend.dynamo.importing.matmuls import MatmulForm, dispatcher_for, matrices
 from fusion.frontend.dynamo.importing.sizes import Sizes
-from fusion.frontend.dynamo.nodes import example, same_view
+from fusion.frontend.dynamo.nodes import base, example, same_view
 from fusion.frontend.dynamo.options import Options
 from fusion.ir import Graph, Output, Tensor
 from fusion.ir.graph import rebuild, topological
@@ -25,7 +25,7 @@ from fusion.ir.movement import view_base
 from fusion.ir.passes.simplify import simplify
 from fusion.ir.scalar import as_index
 from fusion.ir.tensor import Gather, Input, Matmul
-from fusion.scheduler.gemm.operands import behind_weight, is_dequantized
+from fusion.scheduler.gemm.operands import behind_weight, is_dequantized, origin
 from fusion.scheduler.partition.gemv_form import is_few, swapped
 from fusion.scheduler.partition.prologues import Prologue, find_prologues
 
@@ -92,7 +92,7 @@ class ComputedOperands:
             if imported.inputs[result] not in self._rows:
                 continue
             rows, a = self._rows[imported.inputs[result]]
-            if a in prologues and (reads := self._held_reads(prologues[a])) is not None:
+            if (reads := self._held_reads(prologues[a])) is not None:
                 computing = self._computing(form, rows, reads)
                 if not any(self._is_written(imported.inputs[x]) for x in computing.operands):
                     form = imported.matmuls[result] = computing
@@ -109,23 +109,30 @@ class ComputedOperands:
         return (b, a) if is_few(imported.sizes.extent(example(b).shape[-1])) else (None, b)
 
     def _is_computed(self, node: Node) -> bool:
-        return node in self._values and not isinstance(view_base(self._values[node]), Input)
+        return (
+            node in self._values and isinstance(value := self._values.get(base(node)), Tensor) and value in self.holders
+        )
 
     def _picking_weight(self, matmul: Node, form: MatmulForm, weight: Node) -> MatmulForm | None:
         """The matmul with the gathers and the dequantisation behind its weight, if it then streams."""
         if not self._is_computed(weight):
             return None
         value = self._values[weight]
-        base = view_base(value)
-        is_picked = isinstance(base, Gather) and isinstance(view_base(base.source), Input)
+        viewed = view_base(value)
+        is_picked = isinstance(viewed, Gather) and isinstance(view_base(viewed.source), Input)
         if not (is_picked or is_dequantized(value, may_gather=True)):
             return None
         behind = behind_weight(value)
-        indices = topological((x.tensors[1] for x in behind if isinstance(x, Gather)), self.holders)
-        picking = self._computing(form, weight, [x for x in indices if x in self.holders])
+        indices = [held for x in behind if isinstance(x, Gather) for held in self._held_indices(x.tensors[1])]
+        picking = self._computing(form, weight, indices)
         is_free = self._why_stored(matmul, behind) is None
         is_steady = not any(self._is_written(self._imported.inputs[x]) for x in picking.operands)
         return picking if is_free and is_steady and self._streams(picking) else None
+
+    def _held_indices(self, indices: Tensor) -> list[Tensor]:
+        """The values to store for a gather. There are none if its indices are a function of one input alone."""
+        reached = () if isinstance(origin(indices), Input) else topological([indices], self.holders)
+        return [x for x in reached if x in self.holders]
 
     def _is_quantized(self, matmul: Node, weight: Node) -> bool:
         """Whether the matmul's B is computed from codes, and its region can do so in place of an earlier one."""
@@ -148,9 +155,9 @@ class ComputedOperands:
     def _held_reads(self, prologue: Prologue) -> list[Tensor] | None:
         """Values of computed nodes that hold all that the prologue reads beside inputs, or None if there are none."""
         computed = [x for x in prologue.reads if not isinstance(x, Input)]
-        views = (x for x in prologue.computed if view_base(x) in computed)
+        views = (x for x in prologue.computed if view_base(x) in computed and view_base(x) not in self.holders)
         held = [x for x in (*computed, *views) if x in self.holders]
-        reached = topological(prologue.computed[-1:], {*held, *computed})
+        reached = topological(prologue.computed[-1:] or computed, {*held, *computed})
         return None if any(x in computed and x not in held for x in reached) else held
 
     def _computing(self, form: MatmulForm, operand: Node, reads: Collection[Tensor]) -> MatmulForm:
