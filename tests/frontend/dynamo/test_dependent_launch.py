@@ -55,9 +55,10 @@ def after_a_custom_op(x, w, v):
 
 
 def steady_counts(function, *arguments):
-    """The number of steady tensors that each GEMM kernel has."""
+    """The number of steady tensors that each matmul's kernel has."""
     kernels = fusion.explain(function, *arguments, backend="cuda", matmul="fusion").kernels
-    return [sum(x.steady for x in each._lowered.signature.tensors) for each in kernels if each.scheduler == "matmul"]
+    matmuls = (each for each in kernels if each.scheduler in ("matmul", "gemv"))
+    return [sum(x.steady for x in each._lowered.signature.tensors) for each in matmuls]
 
 
 def test_a_weight_is_steady_once_a_kernel_of_the_same_call_has_been_launched():
@@ -118,7 +119,8 @@ def test_a_gemm_that_loads_its_weight_before_the_wait_agrees_with_eager(hopper, 
 
 @pytest.mark.parametrize("backend", ["cuda"], indirect=True)
 @pytest.mark.parametrize("in_cuda_graph", [True, False])
-def test_no_call_reads_a_weight_from_before_its_update(hopper, in_cuda_graph):
+@pytest.mark.parametrize("rows", [1, 24])
+def test_no_call_reads_a_weight_from_before_its_update(hopper, rows, in_cuda_graph):
     """Each step negates the weights, by a compiled kernel and by ATen in turn. Nothing waits for the GPU meanwhile."""
 
     def model(x, w, v):
@@ -130,7 +132,7 @@ def test_no_call_reads_a_weight_from_before_its_update(hopper, in_cuda_graph):
         w.neg_()
         v.neg_()
 
-    x, w, v = operands(width=2048, device=hopper.device)
+    x, w, v = operands(rows, 2048, device=hopper.device)
     run, update = compiled(hopper, model, matmul="fusion"), compiled(hopper, negate)
     expected = []
     for _ in range(2):
