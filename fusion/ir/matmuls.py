@@ -44,7 +44,12 @@ def matmul(
     leading = bounds[0].shape if grouping and grouping.by is GroupedBy.K else ()
     operands = a, b, *((scales.left, scales.right) if scales else ()), *bounds
     shape = *leading, *a.shape[:-1], b.shape[-1]
-    return Matmul(operands, shape, DataType.Float, None, scales.block if scales else None, grouping, fast)
+    return Matmul(operands, shape, accumulator_type(a.dtype), None, scales.block if scales else None, grouping, fast)
+
+
+def accumulator_type(operand: DataType) -> DataType:
+    """The type in which tensor cores add up the products of operands of this type."""
+    return DataType.Int32 if operand is DataType.Char else DataType.Float
 
 
 def sum_of_products(terms: Sequence[tuple[Tensor, Tensor]]) -> Matmul:

@@ -350,6 +350,8 @@ class Grouping:
 class Matmul(Tensor):
     """`[..., M, K]` times `[..., K, N]`, accumulated in FP32 and not rounded. Float operands may be rounded to TF32.
 
+    Operands in int8 are accumulated exactly, in Int32.
+
     The operands are the matrices A and B, then their scales if they have any, then the bounds of the groups if it is
     grouped. If both matrices are joined along K at the same places, it is a sum of products, which `terms` lists.
     """
@@ -427,7 +429,7 @@ class ExternCall(Tensor):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ExternMatmul(ExternCall):
-    """A matmul as ATen runs it, rounded to its operands' type. The dispatcher may turn it into a `Matmul`.
+    """A matmul as ATen runs it, rounded to its operands' type, or in Int32 for `int_mm`. It may become a `Matmul`.
 
     Its `reason` is empty until the dispatcher has left it to ATen.
     """

@@ -67,7 +67,7 @@ ACCUMULATOR = FragmentLayout(columns_per_lane=2)
 
 @dataclass(frozen=True)
 class MmaAtom:
-    """An instruction that computes D += A x B, where D is an m x n accumulator in FP32 registers."""
+    """An instruction that computes D += A x B, where D is an m x n accumulator in FP32 or int32 registers."""
 
     function: str
     """The function of the prelude that issues it."""

@@ -61,6 +61,7 @@ from fusion.frontend.dynamo.subgraphs import called_by, with_subgraphs
 from fusion.frontend.dynamo.tracing.associative_scan import expand_associative_scans
 from fusion.frontend.dynamo.tracing.control_flow import calls_to_mend, mend_calls
 from fusion.frontend.dynamo.tracing.convolutions import without_biases
+from fusion.frontend.dynamo.tracing.decompositions import HIGHER_ORDER_DECOMPOSITIONS
 from fusion.frontend.dynamo.tracing.functions import replace_functions
 from fusion.frontend.dynamo.tracing.identities import keep_identities
 from fusion.frontend.dynamo.tracing.layouts import keep_orders
@@ -182,7 +183,7 @@ class Capture:
         return innermost_fn(compiled)  # Each wrapper that hides it from Dynamo costs a microsecond, and one will do.
 
     def _decompositions(self) -> dict[Any, Callable[..., Any]]:
-        table = self._refusals.decompositions() | without_biases(self.options.backend)
+        table = self._refusals.decompositions() | without_biases(self.options.backend) | HIGHER_ORDER_DECOMPOSITIONS
         return with_separate_biases(table) if self.options.batch_invariant else table
 
     def without_kernels(self, module: fx.GraphModule, reason: str) -> Callable[..., Any]:

@@ -28,6 +28,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch._higher_order_ops import auto_functionalize
 from torch._higher_order_ops.flex_attention import flex_attention, flex_attention_backward
+from torch._higher_order_ops.out_dtype import out_dtype
 from torch._library.utils import get_layout_constraint_tag as layout_tag
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._prims_common import suggest_memory_format
@@ -78,6 +79,7 @@ __all__ = [
     "layout_tag",
     "materialize_for_compiled_autograd",
     "min_cut_rematerialization_partition",
+    "out_dtype",
     "outside_tracing",
     "placeholder_info",
     "preserve_version",

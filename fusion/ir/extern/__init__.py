@@ -10,6 +10,7 @@ from fusion.ir.extern import attention, matmuls
 EXTERN_OPS: dict[str, Callable[..., Any]] = {
     "matmul": torch.matmul,
     "linear": torch.nn.functional.linear,
+    "int_mm": torch._int_mm,
     "addmm": matmuls.addmm,
     "matmul_sum": matmuls.matmul_sum,
     "matmul_by_row": matmuls.matmul_by_row,

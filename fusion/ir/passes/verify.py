@@ -8,6 +8,7 @@ from fusion.ir.attention import AttentionNode, score_shape
 from fusion.ir.dtypes import DataType, Kind
 from fusion.ir.extern import EXTERN_OPS
 from fusion.ir.graph import Graph
+from fusion.ir.matmuls import accumulator_type
 from fusion.ir.ops import OPS, REDUCTIONS, Promotion
 from fusion.ir.scalar import ONE, Scalar
 from fusion.ir.tensor import (
@@ -90,7 +91,7 @@ def _broken_rules(x: Tensor) -> Iterator[str]:
 def _has_own_type(x: Tensor) -> bool:
     """Whether the type of `x` may differ from that of its first operand."""
     kinds = Matmul | Membership | Random | Search | ExternCall | MultiResult | ResultOf
-    return isinstance(x, kinds) and not isinstance(x, ExternMatmul)
+    return isinstance(x, kinds) and not (isinstance(x, ExternMatmul) and x.op != "int_mm")
 
 
 def _broken_pointwise_rules(x: Pointwise) -> Iterator[str]:
@@ -159,7 +160,7 @@ def _has_valid_form(x: Tensor) -> bool:
         case Copy():
             return _agree(x.source.shape, x.shape) and (x.order is None or sorted(x.order) == list(range(x.rank)))
         case Matmul():
-            return _has_valid_matrices(x) and _has_valid_scales(x) and x.dtype is DataType.Float
+            return _has_valid_matrices(x) and _has_valid_scales(x) and x.dtype is accumulator_type(x.source.dtype)
         case Membership():
             return _are_spans(x.tensors) and (x.rank == 1 or _agree(x.shape[:-1], x.source.shape))
         case AttentionNode():

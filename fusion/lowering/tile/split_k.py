@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from fusion.ir.arithmetic import apply
-from fusion.ir.dtypes import DataType
 from fusion.ir.scalar import ZERO, Scalar, as_index
 from fusion.lowering.tile.cta import Cta
 from fusion.lowering.tile.work_tiles import TileGrid
@@ -28,7 +27,7 @@ def reduce_split_k(cta: Cta, grid: TileGrid, accumulator: Buffer, scratch: Buffe
         yield
         return
     size = as_index(round_up(cta.consumer_warps, splits) * WARP * count)
-    partials, owner = Buffer("partials", DataType.Float, SHARED, size, overlays=scratch), cta.warp % splits
+    partials, owner = Buffer("partials", accumulator.dtype, SHARED, size, overlays=scratch), cta.warp % splits
 
     def place(sender: Scalar, vector: Scalar) -> Scalar:
         """The lanes' vectors lie side by side, so that there are no bank conflicts."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from fusion.ir.dtypes import DataType
+from fusion.ir.matmuls import accumulator_type
 from fusion.ir.scalar import ZERO, Scalar
 from fusion.lowering.simt.kernel import Block, TileStatement, loops
 from fusion.lowering.tile.fragments import Element, Fragment, RowFragment
@@ -107,8 +107,8 @@ class Mma(TileStatement):
             raise TileError(f"{atom.function} cannot read A from {a.buffer.memory.name} memory")
         if (a.columns, accumulator.columns) != (b.columns, b.rows) or b.rows not in atom.n_sizes:
             raise TileError(f"{atom.function} cannot multiply ({a}) by ({b}) into ({accumulator})")
-        if (accumulator.dtype, accumulator.layout) != (DataType.Float, atom.accumulator):
-            raise TileError(f"{atom.function} accumulates in FP32, in the layout of its atom")
+        if (accumulator.dtype, accumulator.layout) != (accumulator_type(a.dtype), atom.accumulator):
+            raise TileError(f"{atom.function} accumulates in FP32, or int8 in int32, in the layout of its atom")
         if isinstance(a, Fragment) and a.layout != atom.a_layout(a.dtype):
             raise TileError(f"{atom.function} needs {a.dtype.name} A in another layout than that of {a.buffer}")
         for tile in (a, b):

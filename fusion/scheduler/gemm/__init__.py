@@ -89,11 +89,13 @@ def alternatives(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -
 
 
 def library_can_run(formulas: Formulas) -> bool:
-    """True if the kernel would do no more than cuBLAS does: add at most a bias, and round."""
+    """True if the kernel would do no more than cuBLAS does: add at most a bias and round, or for int8, neither."""
     assert formulas.contraction is not None
     if formulas.blockwise or formulas.row_reductions or formulas.column_reductions or formulas.contraction.other_terms:
         return False
     store, *others = formulas.stores
+    if (result := formulas.contraction.results[0]).dtype is DataType.Int32:
+        return not others and store.offset is _row_major(formulas) and store.value is read(result)
     ops = Counter(x.op for x in walk([store.value], formulas.loads) if x.op not in ("cast", "load"))
     is_bias = all(not formulas.rows.index.variables & x.variables for x in formulas.loads)
     return not others and store.offset is _row_major(formulas) and is_bias and ops <= Counter(read=1, add=1)
@@ -238,11 +240,12 @@ def _must_swap(formulas: Formulas) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _bare(formulas: Formulas) -> Formulas:
-    """The matmuls without their epilogue: each is rounded to the operands' type, or to BF16 for FP8, and stored."""
+    """The matmuls with no epilogue: each is stored in the operands' type, in BF16 for FP8, or in Int32 for int8."""
     contraction = formulas.contraction
     assert contraction is not None
     offset, dtype = _row_major(formulas), contraction.a[0].dtype
-    dtype = DataType.BFloat16 if dtype.itemsize == 1 else dtype
+    if dtype.itemsize == 1:
+        dtype = DataType.Int32 if dtype is DataType.Char else DataType.BFloat16
     stores = (Store(Buffer(x.name, dtype, GLOBAL), offset, cast(read(x), dtype)) for x in contraction.results)
     return replace(formulas, stores=tuple(stores), row_reductions=(), column_reductions=(), blockwise=())
 

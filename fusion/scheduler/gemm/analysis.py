@@ -124,7 +124,7 @@ def operand_view(x: Scalar, axis: Axis, k: Axis, batch: Axis, alignment: int) ->
     if isinstance(view, Rejection):
         return Rejection(f"TMA cannot address an operand: {view.reason}")
     if view.inner != k and x.dtype.itemsize != 2:
-        return Rejection(f"tensor cores read {'TF32' if x.dtype is DataType.Float else 'FP8'} operands only along K")
+        return Rejection(f"tensor cores read {'TF32' if x.dtype is DataType.Float else '8-bit'} operands only along K")
     if view.tensor_map(SWIZZLE_BYTES // x.dtype.itemsize, MMA_M) is None:
         return Rejection("TMA cannot address an operand: a tile would straddle two of its dims")
     if not _can_start_at(view, axis, alignment):

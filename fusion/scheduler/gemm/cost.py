@@ -336,7 +336,8 @@ def separate_epilogue(
     problem: GemmProblem, sizes: Sizes, costs: CostModel, epilogue_bytes: float, *, needs_launch: bool
 ) -> float:
     """The time of the epilogue in a memory-bound kernel, which moves cuBLAS's results and `epilogue_bytes` for each."""
-    moved = len(problem.contraction.results) * problem.dtype.itemsize + epilogue_bytes
+    result = DataType.Int32 if problem.dtype is DataType.Char else problem.dtype
+    moved = len(problem.contraction.results) * result.itemsize + epilogue_bytes
     return costs.launch * needs_launch + sizes.elements * moved / costs.dram_bytes
 
 

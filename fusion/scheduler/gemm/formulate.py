@@ -38,6 +38,7 @@ from fusion.ir.tensor import (
 from fusion.scheduler.contraction import Contraction, Term
 from fusion.scheduler.formulas import Blockwise, Formulas, Interface, Unfit
 from fusion.scheduler.gemm.config import MAX_TILE_N
+from fusion.scheduler.gemm.dequantization import FLOAT8S
 from fusion.scheduler.gemm.groups import MEMBER, count_groups, is_own_membership, with_groups
 from fusion.scheduler.gemm.operands import matrix_element, operands_in_memory, view_element, weight_element
 from fusion.scheduler.gemm.prologue import PrologueWriter
@@ -227,7 +228,7 @@ class _Writer:
             for number, k in enumerate(self.ks.values())
         )
         a_scales, b_scales = (tuple(scale for each in side for scale in each[len(self.ks) :]) for side in sides)
-        is_promoted = first.block is not None or (first.source.dtype.itemsize == 1 and not first.fast)
+        is_promoted = first.block is not None or (first.source.dtype in FLOAT8S and not first.fast)
         promotion_k = min(first.block or PROMOTION_K, PROMOTION_K) if is_promoted else None
         results = tuple(self.results.values())
         contraction = Contraction(self.batch, self.k, results, last.a, last.b, a_scales, b_scales, promotion_k)

@@ -210,7 +210,7 @@ class Dispatcher:
             self._accumulating.add(number)
         is_final = self.choice != "auto"
         origin = None if is_final else number
-        return self.refusal([x.source.dtype]) or call_as_gemm(
+        return self.refusal([] if x.op == "int_mm" else [x.source.dtype]) or call_as_gemm(
             x, layouts, origin=origin, may_transpose=is_final, may_copy=self.batch_invariant, may_stream=self.may_stream
         )
 

@@ -234,10 +234,10 @@ template <class Layout, class T> INLINE u64 matrix_descriptor(Shared<T> tile, in
 // Starts an MMA of 64 x K by K x N, where K spans 32 bytes, with both operands in shared memory. It adds to the
 // accumulator if `accumulate`, and else overwrites it. Warp `w` has the 16 rows from `16 * w`. Of those, a lane's register
 // `at + 4 * j + 2 * h + e` holds row `lane / 4 + 8 * h`, column `8 * j + 2 * (lane % 4) + e`.
-template <int N, class ALayout, class BLayout, class A, class B, int SIZE>
-INLINE void wgmma_ss(Registers<float, SIZE>& accumulator, int at, Shared<A> a, int a_offset_16b, Shared<B> b, int b_offset_16b,
+template <int N, class ALayout, class BLayout, class A, class B, class D, int SIZE>
+INLINE void wgmma_ss(Registers<D, SIZE>& accumulator, int at, Shared<A> a, int a_offset_16b, Shared<B> b, int b_offset_16b,
                      bool accumulate) {
-  Wgmma<N>::template ss<Operands<A, B>, Transposes<sizeof(A), ALayout::TRANSPOSED, BLayout::TRANSPOSED>>(
+  Wgmma<N>::template ss<Operands<A, B>, Immediates<A, sizeof(A), ALayout::TRANSPOSED, BLayout::TRANSPOSED>>(
       accumulator.words + at, matrix_descriptor<ALayout>(a, a_offset_16b),
       matrix_descriptor<BLayout>(b, b_offset_16b), accumulate);
 }
@@ -248,7 +248,7 @@ INLINE void wgmma_ss(Registers<float, SIZE>& accumulator, int at, Shared<A> a, i
 template <int N, class BLayout, class A, int A_SIZE, class B, int SIZE>
 INLINE void wgmma_rs(Registers<float, SIZE>& accumulator, int at, const Registers<A, A_SIZE>& a, int a_at, Shared<B> b,
                      int b_offset_16b, bool accumulate) {
-  Wgmma<N>::template rs<Operands<A, B>, Transposes<sizeof(A), BLayout::TRANSPOSED>>(
+  Wgmma<N>::template rs<Operands<A, B>, Immediates<A, sizeof(A), BLayout::TRANSPOSED>>(
       accumulator.words + at, a.words + a_at * int(sizeof(A)) / 4, matrix_descriptor<BLayout>(b, b_offset_16b), accumulate);
 }
 

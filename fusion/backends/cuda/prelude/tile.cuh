@@ -124,8 +124,8 @@ INLINE void load_codes(Registers<i32, N>& words, Shared<T> tile, int offset, int
 INLINE float masked_float(u32 word, u32 mask, u32 flipped) { return bit_cast<float>(and_xor(word, mask, flipped)); }
 
 // Writes four accumulator registers to the shared memory of a CTA in the cluster, for split-K.
-template <int N>
-INLINE void send_accumulators(Shared<float> target, int offset, int cta_rank, const Registers<float, N>& accumulator, int at) {
+template <class T, int N>
+INLINE void send_accumulators(Shared<T> target, int offset, int cta_rank, const Registers<T, N>& accumulator, int at) {
   check_registers(at, 4, N);
   store_words_in_block(target, offset, cta_rank, accumulator.words + at);
 }

@@ -11,11 +11,16 @@ template <> struct Operands<e4m3, e4m3> { static constexpr char TYPES[] = "k32.f
 template <> struct Operands<e4m3, e5m2> { static constexpr char TYPES[] = "k32.f32.e4m3.e5m2"; };
 template <> struct Operands<e5m2, e4m3> { static constexpr char TYPES[] = "k32.f32.e5m2.e4m3"; };
 template <> struct Operands<e5m2, e5m2> { static constexpr char TYPES[] = "k32.f32.e5m2.e5m2"; };
+template <> struct Operands<i8, i8> { static constexpr char TYPES[] = "k32.s32.s8.s8"; };
 
-// The trailing imm-trans operands, one for each matrix in shared memory. Only the 16-bit instructions have them.
-template <int ELEMENT_BYTES, bool... TRANSPOSED> struct Transposes { static constexpr char FLAGS[] = ""; };
-template <bool B> struct Transposes<2, B> { static constexpr char FLAGS[] = {',', '0' + B, 0}; };
-template <bool A, bool B> struct Transposes<2, A, B> { static constexpr char FLAGS[] = {',', '0' + A, ',', '0' + B, 0}; };
+// The trailing immediates. Float instructions have imm-scale for A and B, and 16-bit ones then have imm-trans for each
+// matrix in shared memory. Integer instructions have neither.
+template <class T, int ELEMENT_BYTES, bool... TRANSPOSED> struct Immediates { static constexpr char FLAGS[] = ",1,1"; };
+template <bool... TRANSPOSED> struct Immediates<i8, 1, TRANSPOSED...> { static constexpr char FLAGS[] = ""; };
+template <class T, bool B> struct Immediates<T, 2, B> { static constexpr char FLAGS[] = {',', '1', ',', '1', ',', '0' + B, 0}; };
+template <class T, bool A, bool B> struct Immediates<T, 2, A, B> {
+  static constexpr char FLAGS[] = {',', '1', ',', '1', ',', '0' + A, ',', '0' + B, 0};
+};
 
 // `ss` reads A through a shared-memory descriptor, and `rs` from four registers. Both read B through a descriptor.
 template <int N> struct Wgmma;
@@ -35,7 +40,7 @@ template <int N> struct Wgmma;
 #define ISSUE(N, b_at, scale_at, types_at, flags_at, a_text, ...)                                              \
   asm volatile("{ .reg .pred scale_d; setp.ne.b32 scale_d, %" #scale_at ", 0; "                                \
                "wgmma.mma_async.sync.aligned.m64n" #N "%" #types_at " {" D_TEXT_##N "}, " a_text ", %" #b_at   \
-               ", scale_d, 1, 1%" #flags_at "; }"                                                              \
+               ", scale_d%" #flags_at "; }"                                                                    \
                : D_OPERANDS_##N : "l"(b), "r"(scale_d), "C"(Types::TYPES), "C"(Flags::FLAGS), __VA_ARGS__)
 
 #define D_TEXT_8 "%0, %1, %2, %3"

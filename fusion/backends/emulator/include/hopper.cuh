@@ -36,18 +36,20 @@ constexpr OperandType operand_type = is_same<T, bf16>   ? OperandType::bf16
                                      : is_same<T, f16>  ? OperandType::f16
                                      : is_same<T, e4m3> ? OperandType::e4m3
                                      : is_same<T, e5m2> ? OperandType::e5m2
+                                     : is_same<T, i8>   ? OperandType::s8
                                                         : OperandType::tf32;
 
 template <class Layout, class T> inline Descriptor descriptor(Shared<T> tile, int vector) {
   return {{tile.array, vector * int(16 / sizeof(T))}, OperandRows<Layout, T>::BYTES, Layout::GROUP_ROWS};
 }
 
-template <int N, class A, class B, int SIZE>
-inline void issue_wgmma(Registers<float, SIZE>& accumulator, int at, const u32* a_fragment, const Descriptor& a,
+template <int N, class A, class B, class D, int SIZE>
+inline void issue_wgmma(Registers<D, SIZE>& accumulator, int at, const u32* a_fragment, const Descriptor& a,
                         const Descriptor& b, bool accumulate, int line) {
   static_assert(N == 8 || (N >= 16 && N <= 256 && N % 16 == 0), "wgmma.cuh has no instruction for this N");
-  static_assert((is_same<A, B> && is_one_of<A, bf16, f16, float>) || (is_one_of<A, e4m3, e5m2> && is_one_of<B, e4m3, e5m2>),
+  static_assert((is_same<A, B> && is_one_of<A, bf16, f16, float, i8>) || (is_one_of<A, e4m3, e5m2> && is_one_of<B, e4m3, e5m2>),
                 "wgmma.cuh has no instruction for these types");
+  static_assert(is_same<A, i8> ? is_same<D, i32> : is_same<D, float>, "wgmma accumulates int8 in int32, and floats in FP32");
   check_registers(at, 4, SIZE);
   check_registers(at + N / 2 - 4, 4, SIZE);
   hopper().wgmma({N, operand_type<A>, operand_type<B>, a_fragment, a, b, accumulate, accumulator.words + at}, line);
@@ -196,8 +198,8 @@ inline u32 and_xor(u32 a, u32 b, u32 c) { return (a & b) ^ c; }
 
 // Tensor cores
 
-template <int N, class ALayout, class BLayout, class A, class B, int SIZE>
-inline void wgmma_ss(Registers<float, SIZE>& accumulator, int at, Shared<A> a, int a_offset_16b, Shared<B> b, int b_offset_16b,
+template <int N, class ALayout, class BLayout, class A, class B, class D, int SIZE>
+inline void wgmma_ss(Registers<D, SIZE>& accumulator, int at, Shared<A> a, int a_offset_16b, Shared<B> b, int b_offset_16b,
                      bool accumulate, int line = __builtin_LINE()) {
   using namespace emulator;
   issue_wgmma<N, A, B>(accumulator, at, nullptr, descriptor<ALayout>(a, a_offset_16b),

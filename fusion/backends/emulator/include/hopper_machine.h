@@ -28,7 +28,7 @@ struct Place {
   i64 offset;
 };
 
-enum class OperandType { bf16, f16, tf32, e4m3, e5m2 };
+enum class OperandType { bf16, f16, tf32, e4m3, e5m2, s8 };
 
 // An operand of wgmma in shared memory, laid out as operand_layouts.cuh describes.
 struct Descriptor {

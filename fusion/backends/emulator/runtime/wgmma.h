@@ -18,7 +18,7 @@ constexpr u32 IN_FLIGHT = 0x7fedead0;
 // The first of the two rows that a thread holds, in an accumulator or an A fragment. The other is 8 further on.
 inline int first_row(int thread) { return thread / WARP_SIZE * 16 + thread % WARP_SIZE / 4; }
 
-// An m64n8 part of an accumulator in flight. It takes four registers of each thread.
+// An m64n8 part of an accumulator in flight. It takes four registers of each thread. For int8, the floats hold the bits of int32.
 struct Subtile {
   float values[MMA_M][SUBTILE_N];
   u32* registers[WARPGROUP_SIZE];
@@ -50,6 +50,7 @@ static std::map<const Group*, TensorCore> tensor_cores;
 inline float as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 
 inline float decode(const u8* element, OperandType type) {
+  if (type == OperandType::s8) return static_cast<signed char>(*element);
   if (type == OperandType::tf32) return as_float(*reinterpret_cast<const u32*>(element) & ~0x1fffu);
   if (type == OperandType::e4m3) {
     const u32 magnitude = *element & 0x7f;
@@ -147,6 +148,12 @@ inline void check_unchanged(const RegisterOperand& operand, int line) {
       trap("the A registers of the wgmma at line %d were overwritten before the wgmma_wait at line %d", operand.line, line);
 }
 
+// One instruction's dot product of int8 is below 2^24, so it is exact as a float. The accumulator wraps around.
+inline float add_dot(float total, float dot, const Mma& mma) {
+  if (mma.a_type != OperandType::s8) return mma.accumulate ? total + dot : dot;
+  return as_float((mma.accumulate ? __builtin_bit_cast(u32, total) : 0) + u32(int(dot)));
+}
+
 inline void wgmma(const Mma& mma, int line) {
   if (!meet_warpgroup("wgmma", line, &mma)) return;
   for (int thread = 0; thread < WARPGROUP_SIZE; ++thread) {
@@ -172,7 +179,7 @@ inline void wgmma(const Mma& mma, int line) {
       for (int k = 0; k < k_extent; ++k)
 #pragma GCC unroll 8
         for (int i = 0; i < SUBTILE_N; ++i) dots[i] += a[k][row] * b[k][column + i];
-      for (int i = 0; i < SUBTILE_N; ++i) subtile.values[row][i] = mma.accumulate ? subtile.values[row][i] + dots[i] : dots[i];
+      for (int i = 0; i < SUBTILE_N; ++i) subtile.values[row][i] = add_dot(subtile.values[row][i], dots[i], mma);
     }
   }
 }

@@ -191,7 +191,7 @@ class Imported:
         if is_attention(node):
             self._values[node] = self._attention.results(node)
             return
-        if is_plain_matmul(node) or is_scaled_or_grouped(node):
+        if is_plain_matmul(node) or is_scaled_or_grouped(node) or node.target is aten._int_mm.default:
             self._import_matmul(node)
             return
         table, read = (COMPLEX, self._complex_argument) if has_complex(node) else (TABLE, self._argument)

@@ -71,11 +71,19 @@ def import_matmul(
     dispatcher, is_plain = dispatcher_for(options, device), is_plain_matmul(node)
     if (refusal := dispatcher.refusal([out.dtype] if is_plain else [])) is not None:
         raise Unsupported(refusal.reason)
-    if node.target is row_scaled_mm:
+    if node.target is aten._int_mm.default:
+        value: Tensor = _as_int8_call(out, read(operand(node, 0)), read(operand(node, 1)))
+    elif node.target is row_scaled_mm:
         value = _with_row_factors(out, *(read(operand(node, position)) for position in range(len(node.args))))
     else:
         value = _as_call(node, out, read) if is_plain else scaled_or_grouped_matmul(node, read, typical)
     return MatmulForm.of(value)
+
+
+def _as_int8_call(out: Result, a: Tensor, b: Tensor) -> ExternMatmul:
+    if a.dtype is not DataType.Char:
+        raise Unsupported(f"no GEMM kernel is generated for {a.dtype.name}")
+    return ExternMatmul((a, b), out.shape, out.dtype, "int_mm")
 
 
 def _with_row_factors(out: Result, a: Tensor, b: Tensor, factors: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -10,7 +10,12 @@ from typing import Any, TypeAlias
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from fusion.frontend.dynamo.internals import core_aten_decompositions, get_decompositions, suggest_memory_format
+from fusion.frontend.dynamo.internals import (
+    core_aten_decompositions,
+    get_decompositions,
+    out_dtype,
+    suggest_memory_format,
+)
 from fusion.frontend.dynamo.ops import TABLE
 from fusion.frontend.dynamo.ops.checks import require_probabilities
 from fusion.frontend.dynamo.ops.table import aten
@@ -47,6 +52,15 @@ def _without_addend(addend: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, b
     if not (is_ignored and statically_known_true(a.numel() > 0)):
         return NotImplemented
     return aten.baddbmm.default(a[0, 0, 0], a, b, beta=0, alpha=alpha)
+
+
+def _as_int_mm(op: Any, dtype: torch.dtype, *operands: Any) -> Any:
+    """Finds `_int_mm` in the higher-order op `out_dtype`, which is how torchao writes it for a GPU."""
+    is_int_mm = op is aten.mm.default and dtype == torch.int32 and all(x.dtype == torch.int8 for x in operands)
+    return aten._int_mm.default(*operands) if is_int_mm else NotImplemented
+
+
+HIGHER_ORDER_DECOMPOSITIONS: dict[Any, Decomposition] = {out_dtype: _as_int_mm}
 
 
 def _spaced(theirs: Decomposition, *arguments: Any, **options: Any) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from fusion.ir.dtypes import DataType
+from fusion.ir.matmuls import accumulator_type
 from fusion.ir.scalar import Scalar, as_index
 from fusion.lowering.tile.cta import Cta
 from fusion.lowering.tile.fragments import Fragment, RowFragment, TiledMma
@@ -20,7 +20,7 @@ class Accumulators:
     """
 
     def __init__(self, cta: Cta, mma: TiledMma, problem: GemmProblem, config: GemmConfig) -> None:
-        self.buffer = cta.declare("accumulator", DataType.Float, problem.accumulator_registers(config))
+        self.buffer = cta.declare("accumulator", accumulator_type(problem.dtype), problem.accumulator_registers(config))
         matmuls, each = len(problem.contraction.results), mma.layout.registers(config.tile_n)
 
         def fragment(first_matmul: Scalar | int, count: int) -> Fragment:

@@ -1,4 +1,4 @@
-"""The mainloop that leaves all accumulation to the tensor cores: for BF16, FP16, TF32, and FP8 without promotion."""
+"""The mainloop that leaves all accumulation to the tensor cores: for BF16, FP16, TF32, int8, and unpromoted FP8."""
 
 from __future__ import annotations
 
