@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -11,7 +10,7 @@ from fusion.ir.evaluate import Evaluator
 from fusion.scheduler.access import ceil_div, size_class
 from fusion.scheduler.device import Device
 from fusion.scheduler.formulas import Formulas
-from fusion.scheduler.gemv.problem import GemvConfig, GemvProblem, GemvSchedule, analyze
+from fusion.scheduler.gemv.problem import LEAST_WARPS, GemvConfig, GemvProblem, GemvSchedule, analyze
 from fusion.scheduler.schedule.nest import Nest
 from fusion.scheduler.schedule.stages import Stage
 from fusion.scheduler.segment import Rejection
@@ -19,13 +18,12 @@ from fusion.scheduler.target import Scheduled, Target, cannot_shrink
 
 NAME = "gemv"
 
-WARPS = 8
-DEQUANTIZING_WARPS = 8
+WARPS = 16
+"""A CTA has this many warps, or half as many if they would not have room for two stages each."""
 LEAST_STAGES = 2
-RESERVED_BYTES = 1024
-"""The shared memory that the hardware takes for each CTA."""
-CTAS_PER_SM = 2
-"""A CTA leaves room for one of the next kernel, which then starts its stream while this one's drains."""
+MOST_RING_BYTES = 224 << 10
+EARLY_BYTES = 64 << 10
+"""What an SM's share of DRAM brings while the previous kernel ends. The loads of A would queue behind any more."""
 
 
 class _Job(NamedTuple):
@@ -65,14 +63,14 @@ def schedule(formulas: Formulas, params: GemvConfig) -> Scheduled:
     nest = Nest.over(contraction.batch, formulas.rows, formulas.columns)
     stages = [Stage(nest, (*contraction.statistics, *formulas.stores))]
     operands = tuple(contraction.loads)
-    min_blocks = CTAS_PER_SM if params.warps <= WARPS else 1
-    return Scheduled(GemvSchedule(stages, str(params), min_blocks, operands=operands, problem=problem, config=params))
+    return Scheduled(GemvSchedule(stages, str(params), operands=operands, problem=problem, config=params))
 
 
 def side_by_side(members: Sequence[tuple[Formulas, Evaluator]], target: Target[Device]) -> list[GemvConfig]:
     """The configurations of GEMVs that share a launch. They share out the SMs so that the busiest warp reads least."""
     jobs, device = [_Job.at(*each) for each in members], target.device
-    warps = DEQUANTIZING_WARPS if any(job.problem.contraction.dequantizes for job in jobs) else WARPS
+    has_room = all(job.problem.most_stages(WARPS, device) >= LEAST_STAGES for job in jobs)
+    warps = WARPS if has_room else LEAST_WARPS
     options = [sorted(_options(job, warps, device), key=lambda x: (x.ctas, job.warp_bytes(x))) for job in jobs]
     limits = {job.warp_bytes(x) for job, own in zip(jobs, options, strict=True) for x in own}
     chosen = [own[0] for own in options]
@@ -86,20 +84,24 @@ def side_by_side(members: Sequence[tuple[Formulas, Evaluator]], target: Target[D
 
 def _options(job: _Job, warps: int, device: Device) -> Iterator[GemvConfig]:
     """Each way to divide the warps, with each number of CTAs. A tile has no more elements than a CTA has threads."""
-    k_warps = (n for n in range(warps, 0, -1) if warps % n == 0)
-    for each in itertools.product(k_warps, range(1, max(device.sm_count // job.batch, 1) + 1)):
-        config = GemvConfig(warps, each[0], LEAST_STAGES, each[1])
-        if config.tile_columns * job.problem.rows <= config.threads:
-            yield config
+    for k_warps in (n for n in range(warps, 0, -1) if warps % n == 0):
+        for ctas in range(1, max(device.sm_count // job.batch, 1) + 1):
+            config = GemvConfig(warps, k_warps, LEAST_STAGES, LEAST_STAGES, ctas)
+            if config.tile_columns * job.problem.rows <= config.threads:
+                yield config
 
 
 def _with_stages(job: _Job, config: GemvConfig, device: Device) -> GemvConfig:
-    """Takes as many stages as fit in a CTA's share of an SM, or in the whole SM if A leaves too little of that."""
-    stage_bytes, fixed = job.problem.k_tile_bytes * config.warps, job.problem.fixed_shared_bytes(config)
-    share = (device.shared_bytes + RESERVED_BYTES) // CTAS_PER_SM - RESERVED_BYTES
-    if (stages := (share - fixed) // stage_bytes) < LEAST_STAGES:
-        stages = (device.shared_bytes - fixed) // stage_bytes
-    return replace(config, stages=min(stages, job.steps(config)))
+    """A CTA that leaves no SM to wait takes over half the shared memory, even if it has no use for that.
+
+    Otherwise the first SM to finish the previous kernel would take two, and be twice as slow as the rest.
+    """
+    stage_bytes, fixed = job.problem.k_tile_bytes * config.warps, job.problem.fixed_shared_bytes(config.warps)
+    is_one_wave = job.batch * config.ctas <= device.sm_count
+    over_half = (device.shared_bytes // 2 - fixed) // stage_bytes + 1 if is_one_wave else 1
+    wanted = max(min(job.steps(config), MOST_RING_BYTES // stage_bytes), over_half)
+    stages = min(wanted, job.problem.most_stages(config.warps, device))
+    return replace(config, stages=stages, early_stages=min(max(round(EARLY_BYTES / stage_bytes), 1), stages))
 
 
 def _problem(formulas: Formulas) -> GemvProblem:

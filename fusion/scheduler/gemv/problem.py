@@ -10,10 +10,11 @@ from fusion.ir.scalar import Scalar, as_index
 from fusion.scheduler.access import ceil_div, round_up
 from fusion.scheduler.atoms import HOPPER
 from fusion.scheduler.contraction import Contraction
-from fusion.scheduler.device import WARP
+from fusion.scheduler.device import H100, WARP, Device
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.gemm.dequantization import CodedWeight
-from fusion.scheduler.gemv.weights import streamed_weight
+from fusion.scheduler.gemm.vectors import WORD_BYTES
+from fusion.scheduler.gemv.weights import LINE_BYTES, scales_in_k_tile, streamed_weight, tile_k
 from fusion.scheduler.schedule.stages import Schedule
 from fusion.scheduler.segment import Rejection
 
@@ -21,11 +22,10 @@ MMA = HOPPER.mma_sync
 """The weight is this MMA's A, so its M counts the matmul's columns, and its N the matmul's rows."""
 MMA_ROWS = MMA.n_sizes[0]
 MOST_ROWS = 2 * MMA_ROWS
-LINE_BYTES = 128
-"""A warp copies one cache line from each of `MMA.m` columns of a weight at a time. Those lines are a k-tile."""
+LEAST_WARPS = MOST_ROWS * MMA.m // WARP
+"""This many warps have a thread for each element of the narrowest tile."""
 MOST_ACTIVATION_BYTES = 128 << 10
 """The most shared memory for A, which a CTA holds whole."""
-PARTIAL_BYTES = 4
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,8 @@ class GemvConfig:
     """The number of warps that share the same columns, and take their k-tiles in turn."""
     stages: int
     """The number of k-tiles that each warp has in flight."""
+    early_stages: int
+    """How many of those it starts to copy before it waits for the previous kernel, if the weights are steady."""
     ctas: int
     """The number of persistent CTAs for each member of the batch."""
 
@@ -72,7 +74,7 @@ class GemvProblem:
 
     @property
     def tile_k(self) -> int:
-        return 8 * LINE_BYTES // self.weights[0].code_bits
+        return tile_k(self.weights[0])
 
     @property
     def k_tiles(self) -> int:
@@ -80,22 +82,26 @@ class GemvProblem:
 
     @property
     def k_tile_bytes(self) -> int:
-        """The bytes of all the weights in one stage of one warp."""
-        return len(self.weights) * MMA.m * LINE_BYTES
+        """The bytes of one stage of one warp: the codes of all the weights, and a word for each of their scales."""
+        scales = sum(count for each in self.weights for count in scales_in_k_tile(each).values())
+        return MMA.m * (len(self.weights) * LINE_BYTES + scales * WORD_BYTES)
 
     def k_steps(self, config: GemvConfig) -> int:
         """The number of k-tiles that a warp takes for one tile of columns."""
         return ceil_div(self.k_tiles, config.k_warps)
 
-    def partials(self, config: GemvConfig) -> int:
+    def partials(self, warps: int) -> int:
         """The number of partial sums that the warps exchange for one tile."""
-        return len(self.weights) * self.rows * config.warps * MMA.m
+        return len(self.weights) * self.rows * warps * MMA.m
 
-    def fixed_shared_bytes(self, config: GemvConfig) -> int:
+    def fixed_shared_bytes(self, warps: int) -> int:
         """The shared memory beside the stages: A, the partial sums of two tiles, and those of A's statistics."""
         activations = self.rows * self.k_tiles * self.tile_k * self.dtype.itemsize
-        statistics = sum(round_up(config.warps * x.buffers[0].dtype.itemsize, 16) for x in self.contraction.statistics)
-        return activations + 2 * self.partials(config) * PARTIAL_BYTES + statistics
+        statistics = sum(round_up(warps * x.buffers[0].dtype.itemsize, 16) for x in self.contraction.statistics)
+        return activations + 2 * self.partials(warps) * WORD_BYTES + statistics
+
+    def most_stages(self, warps: int, device: Device) -> int:
+        return (device.shared_bytes - self.fixed_shared_bytes(warps)) // (warps * self.k_tile_bytes)
 
 
 @dataclass(frozen=True)
@@ -140,4 +146,7 @@ def analyze(formulas: Formulas) -> GemvProblem | Rejection:
         weights.append(weight)
     if len({each.code_bits for each in weights}) > 1:
         return Rejection("the codes of its two weights differ in width")
-    return GemvProblem(formulas, contraction, tuple(weights))
+    problem = GemvProblem(formulas, contraction, tuple(weights))
+    return (
+        problem if problem.most_stages(LEAST_WARPS, H100) > 0 else Rejection("its rows leave no room for its weights")
+    )

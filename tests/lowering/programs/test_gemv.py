@@ -59,7 +59,7 @@ def test_sizes_and_types(run, m, n, k, dtype):
 
 @pytest.mark.parametrize(("k_warps", "stages", "ctas"), [(2, 3, 2), long(8, 1, 3), long(1, 2, 1), long(4, 5, 5)])
 def test_a_ring_runs_on_across_tiles(run, monkeypatch, k_warps, stages, ctas):
-    force(monkeypatch, k_warps=k_warps, stages=stages, ctas=ctas)
+    force(monkeypatch, warps=8, k_warps=k_warps, stages=stages, early_stages=1, ctas=ctas)
 
     def gated(x, gate, up):
         return torch.maximum(F.linear(x, gate), F.linear(x, up))
@@ -71,11 +71,11 @@ def test_a_ring_runs_on_across_tiles(run, monkeypatch, k_warps, stages, ctas):
 @pytest.mark.parametrize("name", [name if name in ("int4", "e4m3") else long(name) for name in FORMATS])
 @pytest.mark.parametrize("dtype", [BF16, long(torch.float16)], ids=str)
 def test_formats(run, monkeypatch, name, dtype):
-    force(monkeypatch, k_warps=4, stages=2, ctas=1)
+    force(monkeypatch, warps=8, k_warps=4, stages=2, early_stages=1, ctas=1)
     x, weight = matrix(2, 1440, dtype=dtype), FORMATS[name].tensors(39, 1440)
     close(run(linear(name), x, *weight), linear(name)(x.double(), *weight))
     if dtype is BF16:
-        assert ("multiply_add_pairs" in run.sources) == name.startswith("int4")
+        assert ("multiply_add_pairs" in run.sources) == ("int" in name)
 
 
 @pytest.mark.long

@@ -13,6 +13,13 @@ template <class T, class Index> INLINE void cp_async_streaming(Shared<i32> targe
                ::"r"(u32(__cvta_generic_to_shared(target)) + 4 * offset), "l"(source + from), "r"(is_real ? 16 : 0), "l"(policy) : "memory");
 }
 
+// Starts to copy one element of up to 4 bytes, which lands at the same place in the word at `offset` as it has in its own.
+template <class T, class Index> INLINE void cp_async_element(Shared<i32> target, int offset, const T* source, Index from) {
+  const u64 address = u64(source + from);
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
+               ::"r"(u32(__cvta_generic_to_shared(target)) + 4 * offset), "l"(address & ~3ull), "r"(u32(address % 4 + sizeof(T))) : "memory");
+}
+
 INLINE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until all but this thread's latest PENDING commit groups of copies have landed.

@@ -152,25 +152,16 @@ template <class T> INLINE T shuffle(T value, int lane) { return T(__shfl_sync(~0
 template <class T> INLINE T shuffle_xor(T value, int lane_mask) { return T(__shfl_xor_sync(~0u, value, lane_mask)); }
 INLINE void barrier() { __syncthreads(); }
 
-// Lets the next kernel start, once every block has said so or has ended. It must follow the thread's own wait, so that a
-// kernel which starts can count on the end of all kernels before its predecessor.
-INLINE void launch_dependents() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
-#endif
-}
-
 // Programmatic dependent launch: a kernel may start before the previous one has ended, so until this returns it must
-// touch no global memory but to load steady tensors.
+// touch no global memory but to load steady tensors. It then lets the next kernel start in turn.
 //
 // A load through a const __restrict__ pointer is `ld.global.nc`, which a memory clobber does not hold back. So the wait
 // is in a loop that never repeats: as neither compiler can prove that the loop ends, no load may move above it.
-INLINE void griddepcontrol_wait(bool launches_dependents = true) {
+INLINE void griddepcontrol_wait() {
 #if __CUDA_ARCH__ >= 900
   u32 shared_bytes;
-  do asm volatile("griddepcontrol.wait; mov.u32 %0, %%dynamic_smem_size;" : "=r"(shared_bytes)::"memory");
+  do asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents; mov.u32 %0, %%dynamic_smem_size;" : "=r"(shared_bytes)::"memory");
   while (shared_bytes >> 24);
-  if (launches_dependents) launch_dependents();
 #endif
 }
 

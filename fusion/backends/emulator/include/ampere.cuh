@@ -7,7 +7,13 @@
 template <class Source> inline void cp_async_streaming(Shared<i32> target, int offset, Source source, i64 from, bool is_real) {
   u32 words[4] = {};
   if (is_real) load_words<16>(words, source, from);
-  emulator::machine->cp_async(target.array, offset, words);
+  emulator::machine->cp_async(target.array, offset, words, 4);
+}
+
+template <class Source> inline void cp_async_element(Shared<i32> target, int offset, Source source, i64 from) {
+  u32 word = ~0u;
+  __builtin_memcpy(reinterpret_cast<u8*>(&word) + u64(&source[from]) % 4, &source[from], sizeof source[from]);
+  emulator::machine->cp_async(target.array, offset, &word, 1);
 }
 
 inline void cp_async_commit() { emulator::machine->cp_async_commit(); }

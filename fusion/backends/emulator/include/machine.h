@@ -39,7 +39,7 @@ struct Machine {
   void (*griddepcontrol_wait)();
 
   // The functions behind those of ampere.cuh.
-  void (*cp_async)(const SharedArray& array, i64 offset, const u32* words);
+  void (*cp_async)(const SharedArray& array, i64 offset, const u32* words, int count);
   void (*cp_async_commit)();
   void (*cp_async_wait)(int pending);
   void (*mma_sync)(float* accumulator, const float* a, const float* b, int line);

@@ -51,11 +51,12 @@ struct Wait {
   const Group* group = nullptr;
 };
 
-// 16 bytes that `cp.async` has not yet written.
+// Up to four words that `cp.async` has not yet written.
 struct PendingCopy {
   SharedArray array;
   i64 offset;
-  u32 words[4], group;
+  int count;
+  u32 group, words[4];
 };
 
 struct Thread {

@@ -6,13 +6,10 @@
 
 namespace emulator {
 
-inline void* copy_target(const SharedArray& array, i64 offset) {
-  return shared_address(array, offset, CHUNK_BYTES / array.element_bytes, Access::write);
-}
-
-inline void cp_async(const SharedArray& array, i64 offset, const u32* words) {
-  memset(copy_target(array, offset), 0xff, CHUNK_BYTES);
-  current->copies.push_back({array, offset, {words[0], words[1], words[2], words[3]}, current->copy_groups});
+inline void cp_async(const SharedArray& array, i64 offset, const u32* words, int count) {
+  memset(shared_address(array, offset, count, Access::write), 0xff, 4 * count);
+  current->copies.push_back({array, offset, count, current->copy_groups});
+  memcpy(current->copies.back().words, words, 4 * count);
 }
 
 inline void cp_async_commit() { ++current->copy_groups; }
@@ -21,7 +18,7 @@ inline void cp_async_wait(int pending) {
   std::vector<PendingCopy>& copies = current->copies;
   auto copy = copies.begin();
   for (; copy != copies.end() && copy->group + pending < current->copy_groups; ++copy)
-    memcpy(copy_target(copy->array, copy->offset), copy->words, CHUNK_BYTES);
+    memcpy(shared_address(copy->array, copy->offset, copy->count, Access::write), copy->words, 4 * copy->count);
   copies.erase(copies.begin(), copy);
 }
 

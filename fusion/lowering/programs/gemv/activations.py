@@ -11,7 +11,7 @@ from fusion.ir.scalar import TRUE, ZERO, Scalar, as_index, constant, find_outerm
 from fusion.lowering.programs.gemv.unpacking import CHUNK_K, pair_positions
 from fusion.lowering.programs.gemv.work import GemvCta, is_steady
 from fusion.lowering.simt.kernel import BARRIER
-from fusion.lowering.tile.codes import Pairs
+from fusion.lowering.tile.pairs import pair_of
 from fusion.scheduler.access import ceil_div, next_power_of_two
 from fusion.scheduler.device import WARP
 from fusion.scheduler.gemm.vectors import VECTOR_WORDS
@@ -68,7 +68,7 @@ class Activations:
                 cta.declare("words", DataType.Int32, 4),
             )
             for word, positions in enumerate(pair_positions(problem.weights[0])):
-                pair = Pairs(problem.dtype).rounded(*(load(values, as_index(each)) for each in positions))
+                pair = pair_of(problem.dtype, *(load(values, as_index(each)) for each in positions))
                 cta.assign(load(words, as_index(word)), pair)
             run, chunk = self._chunk(number) // self.run_chunks, self._chunk(number) % self.run_chunks
             with (

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from fusion.ir.arithmetic import all_of, apply
 from fusion.ir.dtypes import DataType
 from fusion.ir.index import less
-from fusion.ir.scalar import ZERO, Scalar, as_index, find
+from fusion.ir.scalar import ZERO, Scalar, as_index, constant, find
 from fusion.lowering.programs.gemv.work import GemvCta
 from fusion.lowering.simt.kernel import BARRIER, Assign
 from fusion.scheduler.access import ceil_div
@@ -21,13 +21,13 @@ REGISTERS = MMA.accumulator.registers(MMA_ROWS)
 
 
 class TileEpilogue:
-    """The results of one tile of columns. Making it starts the loads of its inputs, which arrive during the mainloop."""
+    """The results of one tile. Making it starts the loads of its inputs, which arrive during the mainloop."""
 
     def __init__(self, cta: GemvCta, turn: Scalar) -> None:
         self._cta, self._turn, problem, width = cta, turn, cta.problem, cta.config.tile_columns
         self._row_tiles = ceil_div(problem.rows, MMA_ROWS)
         self.accumulators = [cta.declare("sums", DataType.Float, self._row_tiles * REGISTERS) for _ in problem.weights]
-        self._partials = Buffer("partials", DataType.Float, SHARED, as_index(2 * problem.partials(cta.config)))
+        self._partials = Buffer("partials", DataType.Float, SHARED, as_index(2 * problem.partials(cta.config.warps)))
         self._row, self._column = cta.thread // width, cta.first_column(turn) + cta.thread % width
         self._has_element = all_of((less(self._row, problem.rows), less(self._column, cta.columns)))
         loads = find("load", expressions(problem.formulas.stores))
@@ -37,7 +37,8 @@ class TileEpilogue:
             for x, register in self._inputs.items():
                 cta.assign(register, cta.at(self._row, self._column)(x))
 
-    def run(self) -> None:
+    def run(self, factors: Sequence[int]) -> None:
+        """Finishes the tile. Each weight's sums are first multiplied by its factor."""
         cta, problem, config = self._cta, self._cta.problem, self._cta.config
         self._share_sums()
         cta.emit(BARRIER)
@@ -50,6 +51,8 @@ class TileEpilogue:
                     cta.assign(
                         total, apply("add", total, self._partial(number, first_warp + other, self._row, in_warp))
                     )
+                if factors[number] != 1:
+                    cta.assign(total, apply("mul", total, constant(factors[number], total.dtype)))
             self._store(results)
 
     def _share_sums(self) -> None:

@@ -7,12 +7,13 @@ two kernels. A steady weight starts to arrive while the previous kernel ends, an
 from __future__ import annotations
 
 from fusion.ir.index import less
-from fusion.ir.scalar import ZERO, Scalar
+from fusion.ir.scalar import Scalar
 from fusion.lowering.programs.gemv.activations import Activations
 from fusion.lowering.programs.gemv.epilogue import REGISTERS, TileEpilogue
 from fusion.lowering.programs.gemv.stream import WeightStream
 from fusion.lowering.programs.gemv.unpacking import Unpacker
 from fusion.lowering.programs.gemv.work import GemvCta, is_steady
+from fusion.lowering.simt.dependent_launch import GRIDDEPCONTROL_WAIT
 from fusion.lowering.simt.kernel import Kernel
 from fusion.scheduler.gemv.problem import GemvSchedule
 from fusion.scheduler.schedule.buffers import Buffer
@@ -24,39 +25,34 @@ def build_gemv(schedule: GemvSchedule) -> Kernel:
     stream, activations = WeightStream(cta), Activations(cta)
     unpackers = [Unpacker(cta, weight) for weight in problem.weights]
 
-    def start_weights() -> None:
-        cta.look_up_indices(problem.contraction.b)
-        for each in unpackers:
-            each.load_scales(ZERO)
-        stream.fill()
-
     def multiply(step: Scalar, accumulators: list[Buffer]) -> None:
         runs, k_tile = stream.take(step), cta.k_tile(step).number
-        for each in unpackers:
-            each.advance_scales(step)
         with cta.when(less(k_tile, problem.k_tiles)):
             for chunk in cta.unrolled("chunk", activations.run_chunks):
                 inputs = activations.fragments(k_tile, chunk)
                 for half in range(2):
-                    for unpacker, codes, sums in zip(unpackers, runs, accumulators, strict=True):
-                        weights = unpacker.fragment(codes, step, chunk, half)
+                    for unpacker, own, sums in zip(unpackers, runs, accumulators, strict=True):
+                        weights = unpacker.fragment(own, step, chunk, half)
                         for n, rows in enumerate(inputs):
                             cta.call(f"mma_sync<{problem.dtype.c_name}>", sums, n * REGISTERS, weights, rows, 2 * half)
 
+    early_stages = cta.config.early_stages if is_steady(problem.contraction.b) else 0
     activations.load_inputs(steady=True)
-    if starts_early := is_steady(problem.contraction.b):
-        start_weights()
-    cta.call("griddepcontrol_wait", stream.is_copied_at_once)
+    if early_stages:
+        cta.look_up_indices(problem.contraction.b)
+    stream.fill(range(early_stages))
+    cta.emit(GRIDDEPCONTROL_WAIT)
     activations.load_inputs(steady=False)
-    if not starts_early:
-        start_weights()
+    if not early_stages:
+        cta.look_up_indices(problem.contraction.b)
+    stream.fill(range(early_stages, cta.config.stages))
     activations.compute()
     for turn in cta.loop("turn", cta.turns):
         with cta.when(cta.has_tile(turn)):
             epilogue = TileEpilogue(cta, turn)
             for k_step in cta.loop("k_step", cta.k_steps):
                 multiply(turn * cta.k_steps + k_step, epilogue.accumulators)
-            epilogue.run()
+            epilogue.run([each.factor for each in unpackers])
 
     launch = {ParallelType.block_x: cta.thread, ParallelType.grid_x: cta.block}
     return Kernel(

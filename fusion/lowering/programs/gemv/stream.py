@@ -1,80 +1,143 @@
-"""Streams the weights' codes through shared memory, by `cp.async`."""
+"""Streams the weights' codes and scales through shared memory, by `cp.async`.
+
+An SM returns its loads in order, so an ordinary load of a scale would wait for all the copies in flight.
+"""
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
+from fusion.ir.arithmetic import apply, cast
 from fusion.ir.dtypes import DataType
 from fusion.ir.index import less, minimum
 from fusion.ir.layout import VECTOR_BYTES
-from fusion.ir.scalar import Scalar, as_index
+from fusion.ir.scalar import Scalar, as_index, node
 from fusion.lowering.programs.gemv.work import GemvCta
+from fusion.scheduler.access import ceil_div
 from fusion.scheduler.device import WARP
 from fusion.scheduler.gemm.vectors import VECTOR_WORDS, WORD_BYTES
-from fusion.scheduler.gemv.problem import LINE_BYTES, MMA
+from fusion.scheduler.gemv.problem import MMA
+from fusion.scheduler.gemv.weights import LINE_BYTES, scales_in_k_tile
 from fusion.scheduler.schedule.buffers import SHARED, Buffer, load
 
+LAYOUT = MMA.accumulator
 LINE_VECTORS = LINE_BYTES // VECTOR_BYTES
-RUN_VECTORS = LINE_VECTORS // MMA.accumulator.lanes_per_row
+RUN_VECTORS = LINE_VECTORS // LAYOUT.lanes_per_row
 RUN_WORDS = RUN_VECTORS * VECTOR_WORDS
 """A lane multiplies a run of this many adjacent words from each of its two columns of a k-tile."""
+INTEGERS = {1: DataType.Byte, 2: DataType.Short, 4: DataType.Int32}
+
+
+class Runs(NamedTuple):
+    """The registers with a lane's part of one weight's k-tile. Each has that of its first column, then of its second."""
+
+    codes: Buffer
+    scales: dict[Scalar, Buffer]
+
+
+class _Scale(NamedTuple):
+    weight: int
+    load: Scalar
+    count: int
+    """The number of its values in each column of a k-tile."""
+    start: int
+    """The first word of those in a stage."""
 
 
 class WeightStream:
     """Each warp has a ring of stages to itself, so it needs no barrier, and runs ahead across the ends of tiles."""
 
     def __init__(self, cta: GemvCta) -> None:
-        self._cta, config = cta, cta.config
-        words = config.warps * config.stages * cta.problem.k_tile_bytes // WORD_BYTES
+        self._cta, self._stage_words = cta, cta.problem.k_tile_bytes // WORD_BYTES
+        words = cta.config.warps * cta.config.stages * self._stage_words
         self._rings = Buffer("rings", DataType.Int32, SHARED, as_index(words), alignment=LINE_BYTES)
+        self._scales: list[_Scale] = []
+        start = len(cta.problem.weights) * MMA.m * LINE_BYTES // WORD_BYTES
+        for number, weight in enumerate(cta.problem.weights):
+            for x, count in scales_in_k_tile(weight).items():
+                self._scales.append(_Scale(number, x, count, start))
+                start += count * MMA.m
 
-    @property
-    def is_copied_at_once(self) -> Scalar:
-        """True if the rings hold all of the CTA's weights, so that the next kernel need not wait for a later copy."""
-        return less(self._cta.turns * self._cta.k_steps, self._cta.config.stages + 1)
+    def fill(self, stages: range) -> None:
+        """Starts the first copy into each of these stages."""
+        for number in self._cta.loop("stage", len(stages)) if stages else ():
+            self._start(stages.start + number)
 
-    def fill(self) -> None:
-        for step in self._cta.loop("step", self._cta.config.stages):
-            with self._cta.when(self._cta.has_tile(step // self._cta.k_steps)):
-                self._copy(step)
-            self._cta.call("cp_async_commit")
-
-    def take(self, step: Scalar) -> list[Buffer]:
-        """Gives the lane's runs of each weight for this step, and starts the copy that reuses their stage.
-
-        Once a CTA has nothing left to copy, it lets the next kernel start, whose stream then takes over from this one.
-        """
-        cta, layout = self._cta, MMA.accumulator
+    def take(self, step: Scalar) -> list[Runs]:
+        """Gives the lane's runs of each weight for this step, and starts the copy that reuses their stage."""
+        cta = self._cta
         cta.call(f"cp_async_wait<{cta.config.stages - 1}>")
         cta.call("sync_warp")
-        runs = [cta.declare("codes", DataType.Int32, layout.rows_per_lane * RUN_WORDS) for _ in cta.problem.weights]
-        for number, words in enumerate(runs):
-            for vector in cta.unrolled("vector", layout.rows_per_lane * RUN_VECTORS):
-                in_line = cta.lane % layout.lanes_per_row * RUN_VECTORS + vector % RUN_VECTORS
-                place = self._place(step, number, layout.row(cta.lane, vector // RUN_VECTORS), in_line)
-                for word in cta.vectorized("word", VECTOR_WORDS):
-                    cta.assign(load(words, vector * VECTOR_WORDS + word), load(self._rings, place + word))
+        runs = [Runs(self._read_codes(step, number), {}) for number in range(len(cta.problem.weights))]
+        for scale in self._scales:
+            runs[scale.weight].scales[scale.load] = self._read_scales(step, scale)
         cta.call("sync_warp")
-        later = step + cta.config.stages
-        with cta.when(cta.has_tile(later // cta.k_steps), otherwise=lambda: cta.call("launch_dependents")):
-            self._copy(later)
-        cta.call("cp_async_commit")
+        self._start(step + cta.config.stages)
         return runs
 
-    def _copy(self, step: Scalar) -> None:
-        """Eight lanes copy each line. The last column stands in for those past it, and zeros for codes past K."""
+    def _start(self, step: Scalar) -> None:
+        cta = self._cta
+        with cta.when(cta.has_tile(step // cta.k_steps)):
+            self._copy_codes(step)
+            for scale in self._scales:
+                self._copy_scales(step, scale)
+        cta.call("cp_async_commit")
+
+    def _copy_codes(self, step: Scalar) -> None:
+        """Eight lanes copy each line. Zeros stand in for the codes past the end of K."""
         cta, problem, lines = self._cta, self._cta.problem, WARP // LINE_VECTORS
         k_tile, in_line, vector_k = cta.k_tile(step), cta.lane % LINE_VECTORS, problem.tile_k // LINE_VECTORS
         vector, vectors = k_tile.number * LINE_VECTORS + in_line, as_index(problem.k // vector_k)
         k = cta.let("vector", minimum(vector, vectors - 1), vectors) * vector_k
         for copy in cta.unrolled("copy", MMA.m // lines):
             line = copy * lines + cta.lane // LINE_VECTORS
-            at = cta.at(column=minimum(k_tile.column + line, cta.columns - 1), k=k)
+            at = cta.at(column=cta.column(step, line), k=k)
             for number, weight in enumerate(problem.weights):
-                place, source = self._place(step, number, line, in_line), at(weight.codes)
+                place, source = self._vector_place(step, number, line, in_line), at(weight.codes)
                 cta.call("cp_async_streaming", self._rings, place, source.attr, source.args[0], less(vector, vectors))
 
-    def _place(self, step: Scalar, weight: int, line: Scalar, vector: Scalar) -> Scalar:
-        """The offset of a vector. Odd lines swap the vectors of each run, so that no read has a bank conflict."""
-        cta, stages = self._cta, self._cta.config.stages
-        first_line = ((cta.warp * stages + step % stages) * len(cta.problem.weights) + weight) * MMA.m
+    def _read_codes(self, step: Scalar, weight: int) -> Buffer:
+        cta = self._cta
+        words = cta.declare("codes", DataType.Int32, LAYOUT.rows_per_lane * RUN_WORDS)
+        for vector in cta.unrolled("vector", LAYOUT.rows_per_lane * RUN_VECTORS):
+            in_line = cta.lane % LAYOUT.lanes_per_row * RUN_VECTORS + vector % RUN_VECTORS
+            place = self._vector_place(step, weight, LAYOUT.row(cta.lane, vector // RUN_VECTORS), in_line)
+            for word in cta.vectorized("word", VECTOR_WORDS):
+                cta.assign(load(words, vector * VECTOR_WORDS + word), load(self._rings, place + word))
+        return words
+
+    def _copy_scales(self, step: Scalar, scale: _Scale) -> None:
+        cta, count = self._cta, scale.count * MMA.m
+        for copy in cta.unrolled("copy", ceil_div(count, WARP)):
+            number = copy * WARP + cta.lane
+            with cta.when(less(number, count)):
+                source = self._scale(step, scale, number // scale.count, number % scale.count)
+                place = self._stage(step) + scale.start + number
+                cta.call("cp_async_element", self._rings, place, source.attr, source.args[0])
+
+    def _read_scales(self, step: Scalar, scale: _Scale) -> Buffer:
+        cta, dtype, in_run = self._cta, scale.load.dtype, ceil_div(scale.count, LAYOUT.lanes_per_row)
+        values = cta.declare("scales", dtype, LAYOUT.rows_per_lane * in_run)
+        for number in cta.unrolled("scale", LAYOUT.rows_per_lane * in_run):
+            line = LAYOUT.row(cta.lane, number // in_run)
+            group = cta.lane % LAYOUT.lanes_per_row * scale.count // LAYOUT.lanes_per_row + number % in_run
+            word = load(self._rings, self._stage(step) + scale.start + line * scale.count + group)
+            offset = self._scale(step, scale, line, group).args[0] + scale.load.attr.misalignment
+            shift = cast(offset % (WORD_BYTES // dtype.itemsize) * dtype.itemsize * 8, word.dtype)
+            bits = cast(apply("bitwise_right_shift", word, shift), INTEGERS[dtype.itemsize])
+            cta.assign(load(values, number), node("intrinsic", (bits,), dtype, f"bit_cast<{dtype.c_name}>"))
+        return values
+
+    def _scale(self, step: Scalar, scale: _Scale, line: Scalar, group: Scalar) -> Scalar:
+        """The load of a scale. The last group stands in for those past the end of K."""
+        cta, group_k = self._cta, self._cta.problem.tile_k // scale.count
+        group = minimum(cta.k_tile(step).number * scale.count + group, as_index((cta.problem.k - 1) // group_k))
+        return cta.at(column=cta.column(step, line), k=group * group_k)(scale.load)
+
+    def _stage(self, step: Scalar) -> Scalar:
+        return (self._cta.warp * self._cta.config.stages + step % self._cta.config.stages) * self._stage_words
+
+    def _vector_place(self, step: Scalar, weight: int, line: Scalar, vector: Scalar) -> Scalar:
+        """Odd lines swap the vectors of each run, so that no read has a bank conflict."""
         swizzled = vector // RUN_VECTORS * RUN_VECTORS + (vector + line) % RUN_VECTORS
-        return ((first_line + line) * LINE_VECTORS + swizzled) * VECTOR_WORDS
+        return self._stage(step) + ((weight * MMA.m + line) * LINE_VECTORS + swizzled) * VECTOR_WORDS

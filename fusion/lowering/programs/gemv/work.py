@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from fusion.ir.arithmetic import Rewriter
-from fusion.ir.index import ceil_divide, less
+from fusion.ir.index import ceil_divide, less, minimum
 from fusion.ir.scalar import ZERO, Scalar, find, find_outermost, variable
 from fusion.lowering.tile.builder import Builder
 from fusion.scheduler.device import WARP
@@ -46,6 +46,10 @@ class GemvCta(Builder):
         k_warps = self.config.k_warps
         column = self.first_column(step // self.k_steps) + self.warp // k_warps * MMA.m
         return KTile(column, step % self.k_steps * k_warps + self.warp % k_warps)
+
+    def column(self, step: Scalar, line: Scalar) -> Scalar:
+        """One of the columns of a warp's k-tile. The weight's last column stands in for those past it."""
+        return minimum(self.k_tile(step).column + line, self.columns - 1)
 
     def at(
         self, row: Scalar = ZERO, column: Scalar = ZERO, k: Scalar = ZERO, known: Mapping[Scalar, Scalar] | None = None
