@@ -105,6 +105,11 @@ class Formulas:
         per_row = (store for store in self.stores if self.columns.index not in store.offset.variables)
         return not self.combines_partials and loaded.isdisjoint(store.buffer for store in per_row)
 
+    @property
+    def scatters(self) -> bool:
+        """Whether data decides where a store goes."""
+        return bool(find("checked", (store.offset for store in self.stores)))
+
     @functools.cached_property
     def is_random(self) -> bool:
         return is_random(expressions(self.computes))

@@ -50,7 +50,12 @@ def formulate(segment: Segment, layouts: Layouts, *, thrifty: bool = False) -> t
     """
     budget = RECOMPUTATION * len(segment.nodes) + 256 if thrifty else math.inf
     has_matmul = any(isinstance(x, Matmul) for x in segment.computed)
+    scatters = [x for x in segment.computed if isinstance(x, Scatter)]
+    if scatters and not has_matmul and (len(scatters) > 1 or list(segment.writes) != scatters):
+        return Rejection("a scatter is the only result of its kernel")
     is_segmented = any(isinstance(x, SegmentedReduce) for x in segment.computed)
+    if scatters and is_segmented:
+        return Rejection("a scatter does not fuse with a segmented reduction")
     if (
         len(segment.writes) > 1
         and not (has_matmul or is_segmented)
@@ -141,7 +146,7 @@ class _Writer:
     def write(self) -> tuple[Formulas, Interface]:
         written = next(iter(self.segment.writes))
         if isinstance(written, Scatter):
-            formulas = Formulas(self.domain.rows, self.domain.columns, (self._scatter(written),))
+            formulas = self._scattering(written)
         else:
             formulas = self._formulas()
             self._check_in_place(formulas)
@@ -238,9 +243,20 @@ class _Writer:
         buffer = self.interface.buffer("out", *self.segment.home(x))
         return Store(buffer, dot(index, layout.strides), value)
 
-    def _scatter(self, x: Scatter) -> Store:
-        base, positions, updates = x.tensors
-        index, layout = self.domain.index[positions], self.segment.writes[x]
+    def _scattering(self, x: Scatter) -> Formulas:
+        """A scatter, after any reductions along the rows of its updates, such as the norm of a key before its cache."""
+        domain, (base, positions, updates) = self.domain, x.tensors
+        if not any(isinstance(each, Reduce | Scan) for each in self.segment.computed):
+            return Formulas(domain.rows, domain.columns, (self._scatter(x, domain.index[positions]),))
+        reductions = tuple(map(self._reduction, self.reductions))
+        is_by_rows = not self.scans and all(self._granularity(each) == self.rows for each in self.reductions)
+        fills = updates in domain.index and self._granularity(updates) == self.rows | self.columns
+        if not (reductions and is_by_rows and fills and base in self.segment.reads):
+            raise Unfit("a scatter fuses only with reductions along the rows of its updates")
+        return Formulas(domain.rows, domain.columns, (self._scatter(x, domain.index[updates]),), reductions)
+
+    def _scatter(self, x: Scatter, index: Index) -> Store:
+        (base, positions, updates), layout = x.tensors, self.segment.writes[x]
         position = checked(cast(self.inliner.element(positions, index), DataType.Int), x.shape[x.dim], TRUE)
         offset = dot(replaced(index, x.dim, position), layout.strides)
         buffer = self.interface.buffer("out", base, layout, atomic=x.op)

@@ -55,6 +55,8 @@ class Params:
 def accept(formulas: Formulas) -> Rejection | None:
     if formulas.blockwise:
         return Rejection("it reduces blocks of elements beside other work")
+    if formulas.scatters:
+        return Rejection("it scatters, which one thread must do")
     return None
 
 

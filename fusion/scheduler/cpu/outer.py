@@ -17,13 +17,12 @@ from fusion.scheduler.gpu import outer
 from fusion.scheduler.schedule.nest import Axis, Nest, ParallelType
 from fusion.scheduler.schedule.split_reduction import split_first_pass
 from fusion.scheduler.schedule.stages import Schedule
+from fusion.scheduler.segment import Rejection
 from fusion.scheduler.target import Scheduled, Target, cannot_shrink
 
 NAME = "outer"
 
 MAX_TILE_WIDTH = 4096
-
-accept = outer.accept
 
 
 @dataclass(frozen=True)
@@ -38,6 +37,10 @@ class Params:
     """The terms that each lane adds up in the first level of the cascade."""
     splits: int
     """The blocks that share a tile's reduced axis, through a workspace."""
+
+
+def accept(formulas: Formulas) -> Rejection | None:
+    return Rejection("it scatters, which one thread must do") if formulas.scatters else outer.accept(formulas)
 
 
 def choose(formulas: Formulas, sizes: Evaluator, target: Target[Processor]) -> Params:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from fusion.ir.arithmetic import Rewriter
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.index import is_multiple, less
-from fusion.ir.scalar import find, walk
+from fusion.ir.scalar import walk
 from fusion.scheduler.access import next_power_of_two
 from fusion.scheduler.cpu.simd import affine_extent, grain_size, split_affine, with_affine_indices
 from fusion.scheduler.device import Processor
@@ -53,7 +53,7 @@ def schedule(formulas: Formulas, params: Params) -> Scheduled:
         return Scheduled(None, (_in_pairs(formulas),))
     nest = split_affine(Nest.over(formulas.rows), 0, affine_extent(formulas, formulas.rows))
     nest = nest.split(1, params.length).bind(2, ParallelType.vectorize).merge(0, 1)
-    if find("checked", (store.offset for store in formulas.stores)):
+    if formulas.scatters:
         # Updates of one element then come in order, with no atomics.
         return Scheduled(Schedule(with_affine_indices([Stage(nest, formulas.stores)]), "one thread scatters"))
     stage = Stage(nest.bind(0, ParallelType.grid_x), formulas.stores)

@@ -174,9 +174,11 @@ def _stands_alone(x: Tensor) -> bool:
     return isinstance(producer(x), AttentionNode | ExternCall | Scatter)
 
 
-def _is_written_by_gemv(x: Tensor, roots: Iterable[Tensor]) -> bool:
-    """Whether `x` is a scatter that only sets elements, such as a cache's write, beside a matmul that streams."""
-    return isinstance(x, Scatter) and x.op is None and any(isinstance(each, Matmul) and each.streams for each in roots)
+def _is_one_more_store(x: Tensor, roots: Iterable[Tensor]) -> bool:
+    """Whether `x` is a scatter that only sets elements, as a cache's write does, after a GEMV or a reduction."""
+    if not isinstance(x, Scatter) or x.op is not None:
+        return False
+    return any(isinstance(each, Reduce) or (isinstance(each, Matmul) and each.streams) for each in roots)
 
 
 def _is_boundary(x: Tensor) -> bool:
@@ -279,7 +281,9 @@ class _Segmenter:
         found = dict.fromkeys(nx.all_neighbors(self.order, part))
         largest = max((*part.roots, *part.reads), key=self.nbytes)
         for root in part.roots:
-            found.update((self.owner[other], None) for x, other in self.siblings[root] if self._is_sizeable(x, largest))
+            for x, other in self.siblings[root]:
+                if self._is_sizeable(x, largest) or (x.rank > 0 and self._are_tiny_twins(root, other)):
+                    found[self.owner[other]] = None
         return (other for other in found if other is not part)
 
     def _is_sizeable(self, x: Tensor, largest: Tensor) -> bool:
@@ -287,6 +291,14 @@ class _Segmenter:
         if self.nbytes(x) <= TINY_BYTES:
             return x.numel is largest.numel and (x.rank > 0 or largest.rank == 0)
         return 8 * self.nbytes(x) >= self.nbytes(largest)
+
+    def _are_tiny_twins(self, root: Tensor, other: Tensor) -> bool:
+        """Whether two roots, such as RoPE's tables for one token, have one shape and cost little but their launches."""
+        return (
+            root.shape == other.shape
+            and all(isinstance(x, Pointwise | Copy) for x in (root, other))
+            and self.nbytes(root) <= TINY_BYTES
+        )
 
     def _saving(self, first: _Part, second: _Part) -> int:
         """The bytes that need not be read or written if the two are one kernel."""
@@ -314,7 +326,7 @@ class _Segmenter:
         roots = sorted(early.roots + late.roots, key=self.position.__getitem__)
         reads = {x: None for x in early.reads | late.reads if x not in passed}
         merged = _Part(roots, reads, early.size + late.size, early.rank)
-        if any(_stands_alone(x) and not _is_written_by_gemv(x, roots) for x in roots):
+        if any(_stands_alone(x) and not _is_one_more_store(x, roots) for x in roots):
             rejection: Rejection | None = Rejection("attention, a library call or a scatter runs by itself")
         elif any(x in passed for root in late.roots for x in self._prologue_reads(root)):
             rejection = Rejection("the operands of a matmul must be in memory")

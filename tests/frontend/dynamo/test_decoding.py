@@ -88,6 +88,42 @@ def test_a_norm_and_qkv_with_rope_and_the_writes_of_the_caches_are_one_launch(ch
     check(project, normal(batch, tokens, WIDTH), normal(WIDTH), *weights, *tables, *caches, torch.randperm(9)[:tokens])
 
 
+def normed_key(key, gain, cos, sin, cache, positions):
+    index_copy(cache, positions, rope(rms_norm(key, gain), cos, sin))
+    return ()
+
+
+def key_inputs():
+    tables = normal(3, HEAD_DIM), normal(3, HEAD_DIM)
+    return (
+        normal(2, HEADS, 3, HEAD_DIM),
+        normal(HEAD_DIM),
+        *tables,
+        normal(2, HEADS, 9, HEAD_DIM),
+        torch.randperm(9)[:3],
+    )
+
+
+@on_both
+def test_the_norm_of_a_key_writes_its_cache(check):
+    check(normed_key, *key_inputs(), kernels=["inner"])
+
+
+def test_on_a_cpu_one_thread_writes_the_cache_after_the_norm():
+    report = fusion.explain(normed_key, *key_inputs(), backend="cpu")
+    assert [each.scheduler for each in report.kernels][-2:] == ["inner", "pointwise"]
+
+
+@on_both
+def test_the_tables_of_rope_are_one_launch(check):
+    def tables(frequencies, position):
+        angles = (frequencies[None, :, None] @ (position + 1)[None, None].to(frequencies.dtype)).mT
+        angles = torch.cat([angles, angles], -1)
+        return angles.cos(), angles.sin()
+
+    check(tables, torch.rand(8), torch.tensor([5]), kernels=["pointwise"])
+
+
 def test_a_scatter_that_adds_runs_by_itself():
     def add(x, w, total, positions):
         return total.index_add_(0, positions, F.linear(x, w).float())

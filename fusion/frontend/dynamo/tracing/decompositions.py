@@ -49,6 +49,16 @@ def _without_addend(addend: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, b
     return aten.baddbmm.default(a[0, 0, 0], a, b, beta=0, alpha=alpha)
 
 
+def _outer_product(a: torch.Tensor, b: torch.Tensor) -> Any:
+    """Makes a matmul whose K is 1 a multiplication, which fuses. Like a matmul's sum, it starts from +0."""
+    given, wanted = (a.shape[-1:], b.shape[-2:-1], a.shape[:-2]), ((1,), (1,), b.shape[:-2])
+    if not (a.is_floating_point() and a.dtype == b.dtype and a.itemsize > 1 and a.dim() == b.dim()):
+        return NotImplemented
+    if not statically_known_true(sym_eq(given, wanted)):
+        return NotImplemented
+    return (_wide(a) * _wide(b) + 0.0).to(a.dtype).contiguous()
+
+
 def _spaced(theirs: Decomposition, *arguments: Any, **options: Any) -> Any:
     """Decomposes `linspace` and `logspace` only for floats. Another rounding could change an integer by one."""
     dtype = options.get("dtype") or torch.get_default_dtype()
@@ -143,4 +153,8 @@ def decompositions() -> dict[Any, Decomposition]:
     table |= grid_sampling.DECOMPOSITIONS | draws.DECOMPOSITIONS
     kept = {*TABLE, *whole, *draws.PURE_FORMS}
     table = {op: function for op, function in table.items() if op.overloadpacket not in kept}
-    return table | {aten.baddbmm.default: _without_addend}
+    return table | {
+        aten.baddbmm.default: _without_addend,
+        aten.mm.default: _outer_product,
+        aten.bmm.default: _outer_product,
+    }
