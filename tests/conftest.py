@@ -58,6 +58,12 @@ def hopper(backend):
     return backend
 
 
+@pytest.fixture
+def without_gemv(monkeypatch):
+    """Gives the GEMM even the matmuls of few rows, which it runs under batch invariance and for `fusion.gemm`."""
+    monkeypatch.setattr("fusion.scheduler.partition.dispatch.Dispatcher.may_stream", False)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def poisoned_memory():
     """Fills each new tensor with NaN, or its type's largest integer, so that an element never written shows."""

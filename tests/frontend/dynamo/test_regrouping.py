@@ -56,7 +56,7 @@ def test_an_adapter_and_its_rotation_are_one_gemm(backend):
     given = copies(operands((2, M, K), *ADAPTER, (N,), (M, 1, 16)), backend.device)
     assert_as_accurate_as_eager(compiled(backend, rotated, matmul="fusion"), rotated, given)
     kernels = fusion.explain(rotated, *given, backend=backend.name, matmul="fusion").kernels
-    assert [each.scheduler for each in kernels].count("matmul") == 2
+    assert [each.scheduler for each in kernels][-2:] == ["gemv", "matmul"]
     assert kernels[-1].flops == 2 * 2 * M * N * (K + RANK)
 
 

@@ -14,6 +14,7 @@ from fusion.frontend.dynamo.reporting import report_graphs, watching
 from fusion.scheduler.gemm.config import GemmConfig
 
 on_both = pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
+pytestmark = pytest.mark.usefixtures("without_gemv")
 
 
 @pytest.fixture
@@ -314,7 +315,7 @@ def test_by_default_the_weight_is_not_expanded():
 
 
 @pytest.mark.long
-def test_batch_invariance_dequantises_in_the_gemm_even_for_few_rows():
+def test_batch_invariance_dequantises_in_registers_too():
     inputs = [matrix(3, 64), codes(64, 64, torch.int8)]
     built = define(lambda x, w: [ops.linear(x, narrow(w))], inputs, matmul="auto", batch_invariant=True)
     traced = fusion.explain(lambda x, w: F.linear(x, w.to(BF16)), *inputs, backend="cuda", batch_invariant=True)

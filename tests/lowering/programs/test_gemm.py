@@ -11,7 +11,10 @@ from fusion import DataType, ops
 from fusion.backends.cuda import nvrtc
 from fusion.scheduler.gemm.config import GemmConfig
 
-pytestmark = pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
+pytestmark = [
+    pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True),
+    pytest.mark.usefixtures("without_gemv"),
+]
 
 MATMUL = Case(None, lambda a, b: [ops.matmul(a, b)], lambda a, b: [a @ b])
 COOPERATIVE = GemmConfig(256, cluster_m=2)

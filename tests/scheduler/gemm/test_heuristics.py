@@ -21,7 +21,7 @@ class Chosen(Exception):
 
 
 @pytest.fixture
-def chosen(monkeypatch):
+def chosen(monkeypatch, without_gemv):
     """The schedule of a case's matmul, for a described H100."""
     schedule = gemm.schedule
 
