@@ -54,6 +54,16 @@ def _without_addend(addend: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, b
     return aten.baddbmm.default(a[0, 0, 0], a, b, beta=0, alpha=alpha)
 
 
+def _outer_product(a: torch.Tensor, b: torch.Tensor) -> Any:
+    """Makes a matmul whose K is 1 a multiplication, which fuses. Like a matmul's sum, it starts from +0."""
+    given, wanted = (a.shape[-1:], b.shape[-2:-1], a.shape[:-2]), ((1,), (1,), b.shape[:-2])
+    if not (a.is_floating_point() and a.dtype == b.dtype and a.itemsize > 1 and a.dim() == b.dim()):
+        return NotImplemented
+    if not statically_known_true(sym_eq(given, wanted)):
+        return NotImplemented
+    return (_wide(a) * _wide(b) + 0.0).to(a.dtype).contiguous()
+
+
 def _as_int_mm(op: Any, dtype: torch.dtype, *operands: Any) -> Any:
     """Finds `_int_mm` in the higher-order op `out_dtype`, which is how torchao writes it for a GPU."""
     is_int_mm = op is aten.mm.default and dtype == torch.int32 and all(x.dtype == torch.int8 for x in operands)
@@ -157,4 +167,8 @@ def decompositions() -> dict[Any, Decomposition]:
     table |= grid_sampling.DECOMPOSITIONS | draws.DECOMPOSITIONS
     kept = {*TABLE, *whole, *draws.PURE_FORMS}
     table = {op: function for op, function in table.items() if op.overloadpacket not in kept}
-    return table | {aten.baddbmm.default: _without_addend}
+    return table | {
+        aten.baddbmm.default: _without_addend,
+        aten.mm.default: _outer_product,
+        aten.bmm.default: _outer_product,
+    }
