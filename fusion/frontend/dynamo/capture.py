@@ -75,6 +75,7 @@ from fusion.frontend.dynamo.tracing.offsets import (
 )
 from fusion.frontend.dynamo.tracing.row_weights import move_row_weights
 from fusion.frontend.dynamo.tracing.unused import keep_nothing, keep_only_unused
+from fusion.frontend.dynamo.tracing.view_sizes import views_with_given_sizes
 from fusion.frontend.dynamo.tracing.writes import rewrite_writes, untraceable_write
 from fusion.runtime import Builds
 from fusion.runtime.stats import COUNTS
@@ -168,7 +169,7 @@ class Capture:
         mend_calls(control_flow)
         COUNTS.traced += 1
         as_eager = tracing_as_eager(dense_gradients=has_overlapping_result(module))
-        with progress(lambda: self._activity), without_collection(), as_eager:
+        with progress(lambda: self._activity), without_collection(), as_eager, views_with_given_sizes():
             compile_graphs = aot_autograd(
                 inference_compiler=functools.partial(self.compile, INFERENCE),
                 fw_compiler=marked(functools.partial(self.compile, FORWARD)),

@@ -31,7 +31,8 @@ from torch._higher_order_ops.flex_attention import flex_attention, flex_attentio
 from torch._higher_order_ops.out_dtype import out_dtype
 from torch._library.utils import get_layout_constraint_tag as layout_tag
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
-from torch._prims_common import suggest_memory_format
+from torch._prims_common import make_contiguous_strides_for, suggest_memory_format
+from torch._subclasses.fake_impls import op_implementations_dict as fake_implementations
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd.grad_mode import _unsafe_preserve_version_counter as preserve_version
@@ -59,6 +60,7 @@ __all__ = [
     "core_aten_decompositions",
     "cuda_graph_trees",
     "data_aliases",
+    "fake_implementations",
     "first_uncapturable",
     "flex_attention",
     "flex_attention_backward",
@@ -77,6 +79,7 @@ __all__ = [
     "isolated",
     "jagged_like",
     "layout_tag",
+    "make_contiguous_strides_for",
     "materialize_for_compiled_autograd",
     "min_cut_rematerialization_partition",
     "out_dtype",

@@ -125,7 +125,7 @@ def checked(backend, step, write, *, dynamic=False):
     [
         (halves_of_each_layer, False),
         *(long(step, False) for step in (unbound, reshaped, interleaved)),
-        *(long(step, True) for step in (halves_of_each_layer, unbound)),
+        *(long(step, True) for step in (halves_of_each_layer, unbound, reshaped, interleaved)),
     ],
 )
 def test_nothing_of_a_layers_size_is_allocated(backend, step, write, dynamic):
