@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from frontend.dynamo.against_eager import compiled, on_kernel_backends
+from support import long
 
 import fusion
 from fusion.backends.cuda import nvrtc
@@ -54,9 +55,10 @@ def after_a_custom_op(x, w, v):
 
 
 def steady_counts(function, *arguments):
-    """The number of steady tensors that each GEMM kernel has."""
+    """The number of steady tensors that each matmul's kernel has."""
     kernels = fusion.explain(function, *arguments, backend="cuda", matmul="fusion").kernels
-    return [sum(x.steady for x in each._lowered.signature.tensors) for each in kernels if each.scheduler == "matmul"]
+    matmuls = (each for each in kernels if each.scheduler in ("matmul", "gemv"))
+    return [sum(x.steady for x in each._lowered.signature.tensors) for each in matmuls]
 
 
 def test_a_weight_is_steady_once_a_kernel_of_the_same_call_has_been_launched():
@@ -88,15 +90,37 @@ def test_the_wait_is_in_a_loop_that_comes_before_every_load():
     assert "griddepcontrol" not in nvrtc.compile_ptx(kernel.source, "sm_80")
 
 
+def test_equal_layers_after_the_first_share_a_kernel():
+    x, w, v = operands()
+    report = fusion.explain(
+        lambda x, *ws: chain(chain(x, *ws[:2]), *ws[2:]), x, w, v, w + 1, v + 1, backend="cuda", matmul="fusion"
+    )
+    _, *later = (each.source for each in report.kernels)
+    assert len(later) == 3 and len(set(later)) == 1
+
+
 @on_kernel_backends
-def test_a_chain_with_a_steady_weight_agrees_with_eager(hopper):
-    given = operands(device=hopper.device)
-    torch.testing.assert_close(compiled(hopper, chain, matmul="fusion")(*given), chain(*given), atol=2e-2, rtol=2e-2)
+@pytest.mark.parametrize(
+    ("n", "k"), [(64, 13000), long(40000, 32)], ids=["more k-tiles than stages", "more tiles than SMs"]
+)
+def test_a_gemm_that_loads_its_weight_before_the_wait_agrees_with_eager(hopper, n, k):
+    def function(x, w, bias):
+        return F.linear(x.softmax(-1), w, bias).tanh()
+
+    given = [
+        each.to(hopper.device, torch.bfloat16) for each in (5 * torch.randn(24, k), torch.randn(n, k), torch.randn(n))
+    ]
+    gemm = fusion.explain(function, *given, backend=hopper.name, matmul="fusion").kernels[-1]
+    assert "weight loaded before the wait" in gemm.schedule
+    assert gemm.source.index("tma_load(") < gemm.source.rindex("griddepcontrol_wait(")
+    actual = compiled(hopper, function, matmul="fusion")(*given)
+    torch.testing.assert_close(actual, function(*given), atol=2e-2, rtol=2e-2)
 
 
 @pytest.mark.parametrize("backend", ["cuda"], indirect=True)
 @pytest.mark.parametrize("in_cuda_graph", [True, False])
-def test_no_call_reads_a_weight_from_before_its_update(hopper, in_cuda_graph):
+@pytest.mark.parametrize("rows", [1, 24])
+def test_no_call_reads_a_weight_from_before_its_update(hopper, rows, in_cuda_graph):
     """Each step negates the weights, by a compiled kernel and by ATen in turn. Nothing waits for the GPU meanwhile."""
 
     def model(x, w, v):
@@ -108,7 +132,7 @@ def test_no_call_reads_a_weight_from_before_its_update(hopper, in_cuda_graph):
         w.neg_()
         v.neg_()
 
-    x, w, v = operands(width=2048, device=hopper.device)
+    x, w, v = operands(rows, 2048, device=hopper.device)
     run, update = compiled(hopper, model, matmul="fusion"), compiled(hopper, negate)
     expected = []
     for _ in range(2):
