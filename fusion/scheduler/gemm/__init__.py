@@ -103,6 +103,18 @@ def library_can_run(formulas: Formulas) -> bool:
     return not others and store.offset is _row_major(formulas) and is_bias and ops <= Counter(read=1, add=1)
 
 
+def is_bound_by_weight(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> bool:
+    """True if one tile has all the rows, and the weight takes longer to read than a kernel takes to launch.
+
+    Such a GEMM beats a library's even with no epilogue, as it loads its weight while the previous kernel ends.
+    """
+    assert target.costs is not None
+    given, problem = _sizes(formulas, sizes, target), _problem(formulas)
+    cycles = given.n * given.k * problem.dtype.itemsize / target.costs.dram_bytes
+    is_plain = given.batch == 1 and problem.dtype.itemsize == 2 and not _serves_range(formulas, sizes)
+    return is_plain and given.m <= MMA_M and cycles >= target.costs.launch
+
+
 def gain(
     formulas: Formulas, sizes: Evaluator, target: Target[Device], epilogue_bytes: float, *, needs_launch: bool
 ) -> float:

@@ -178,6 +178,8 @@ class Dispatcher:
         needed = {*required, *(x for x, count in in_gemms.items() if count > 1)}
         losers: dict[Interface, _Loss] = {}
         for work, names in (each for each in kernels if each[1].origins):
+            if gemm.is_bound_by_weight(work, names.sizes(sizes), self.target):
+                continue
             if gemm.library_can_run(work) and self._accumulating.isdisjoint(names.origins):
                 obstacle = why_stored.get(names.tensors[work.stores[0].buffer.name])
                 reason = "nothing fuses into it that cuBLAS cannot do" + (f": {obstacle}" if obstacle else "")
