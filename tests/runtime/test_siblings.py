@@ -49,7 +49,7 @@ def run_three_epilogues(hopper, m, widths, k, **options):
     ("m", "widths", "k", "sm_count"),
     [
         (203, (264, 72, 40), 72, 7),
-        long(1, (128, 64, 64), 256, None),
+        long(17, (128, 64, 64), 256, None),
         long(77, (24, 520, 136), 200, None),
         long(650, (512, 128, 128), 320, 12),
         long(333, (256, 256, 256), 1024, 30),
@@ -64,7 +64,7 @@ def test_each_sibling_has_its_own_width_layout_and_epilogue(hopper, m, widths, k
 
 @pytest.mark.long
 def test_few_rows_split_k_together_unless_the_bits_must_not_depend_on_the_batch(hopper):
-    sizes = 5, (128, 64, 64), 8192
+    sizes = 19, (128, 64, 64), 8192
     (kernel,) = run_three_epilogues(hopper, *sizes).kernels
     assert kernel.schedule.count("split-K") == 3
     (kernel,) = run_three_epilogues(hopper, *sizes, matmul="fusion", batch_invariant=True).kernels

@@ -45,12 +45,10 @@ def operands_in_memory(x: Matmul) -> Iterator[Tensor]:
 
 def weight_in_memory(x: Tensor, *, dequantizes: bool) -> list[Tensor]:
     """What the formula of a weight loads: its elements or its codes and scales, and the indices that pick experts."""
-    if dequantizes:
-        behind = [each for each in behind_weight(x) if isinstance(each, Input | Gather)]
-    else:
-        behind = [base := view_base(x)]
-        if isinstance(base, Gather):
-            return [view_base(base.source), origin(base.tensors[1])]
+    if not dequantizes:
+        base = view_base(x)
+        return [view_base(base.source), origin(base.tensors[1])] if isinstance(base, Gather) else [base]
+    behind = (each for each in behind_weight(x) if isinstance(each, Input | Gather))
     return [origin(each.tensors[1]) if isinstance(each, Gather) else each for each in behind]
 
 

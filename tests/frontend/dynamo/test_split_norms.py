@@ -114,7 +114,7 @@ def test_split_norms_under_dynamic_shapes(backend, norm, readers, hidden):
 @pytest.mark.usefixtures("at_any_gain")
 @pytest.mark.parametrize(("k", "hidden"), [(8192, 192), (64, 2048)])
 def test_a_split_norm_of_few_rows_beside_a_gemm_that_splits_k(backend, k, hidden):
-    given = copies(operands((11,), k, hidden), backend.device)
+    given = copies(operands((19,), k, hidden), backend.device)
     with watching() as graphs:
         ours = compiled(backend, block(), matmul="fusion")
         assert_as_accurate_as_eager(lambda *x: ours(*x)[1:], lambda *x: block()(*x)[1:], given)

@@ -87,7 +87,7 @@ class ComputedOperands:
         """Gives each matmul its prologue, once all uses of values are known. Returns the nodes to store as well."""
         imported, operands = self._imported, [a for _, a in self._rows.values()]
         graph = Graph((), tuple(map(Output, [*stored, *operands])))
-        prologues, needs = find_prologues(graph, operands, stored, imported.matmuls), []
+        prologues, needs = find_prologues(graph, operands, stored, imported.matmuls), list[Node]()
         for result, form in imported.matmuls.items():
             if imported.inputs[result] not in self._rows:
                 continue

@@ -12,6 +12,7 @@ from collections.abc import Hashable, Iterator
 
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fusion.frontend.dynamo.importing.matmuls import dispatcher_for
 from fusion.frontend.dynamo.matmuls.editor import Editor, may_move
@@ -24,6 +25,7 @@ from fusion.frontend.dynamo.options import Options
 from fusion.frontend.dynamo.passes.pinning import mark_pinned
 from fusion.ir.extern.matmuls import row_scaled_mm
 from fusion.scheduler.device import Device
+from fusion.scheduler.gemv.problem import MOST_ROWS
 from fusion.scheduler.tma import SWIZZLE_BYTES
 
 LEAST_GAIN = 1.06
@@ -39,7 +41,7 @@ def split_norms(editor: Editor, options: Options) -> None:
     verdicts: dict[Hashable, bool] = {}
     chosen = []
     for norm in filter(None, map(as_norm, editor.graph.nodes)):
-        if elements(norm.scaling) >= editor.least_elements and _may_pay(norm, options):
+        if elements(norm.scaling) >= editor.least_elements and not _streams(norm, options) and _may_pay(norm, options):
             today = Excerpt(nodes := [*_surroundings(norm)], options)
             if (key := (today.key, nodes.index(norm.total))) not in verdicts:
                 verdicts[key] = _pays(norm, today, Excerpt(nodes, options))
@@ -49,6 +51,13 @@ def split_norms(editor: Editor, options: Options) -> None:
         mark_pinned(editor.graph)
     for norm in filter(None, map(as_norm, chosen)):
         _split(editor, norm)
+
+
+def _streams(norm: Norm, options: Options) -> bool:
+    """Whether its readers have so few rows that they may compute the whole norm themselves, which beats a split."""
+    *rows, _ = (normed := example(norm.scaling)).shape
+    is_few = statically_known_true(math.prod(rows) <= MOST_ROWS)
+    return is_few and dispatcher_for(options, normed.device).may_stream
 
 
 def _may_pay(norm: Norm, options: Options) -> bool:
