@@ -298,7 +298,7 @@ def test_settings_that_contradict_it(options, message):
 @pytest.mark.long
 @on_tensor_cores
 @pytest.mark.parametrize("bits", [8, 4])
-@pytest.mark.parametrize("matmul", ["auto", "fusion"], ids=["stored", "in_registers"])
+@pytest.mark.parametrize("matmul", ["auto", "fusion"])
 def test_quantised_weights(hopper, matmul, bits):
     codes = torch.randint(0, 256, (256, 1024 * bits // 8), dtype=torch.uint8, device=hopper.device)
     scales = torch.rand(256, 8, 1, device=hopper.device).bfloat16()
@@ -309,7 +309,7 @@ def test_quantised_weights(hopper, matmul, bits):
 
     x = torch.randn(700, 1024, device=hopper.device).bfloat16()
     report = fusion.explain(layer, x, backend=hopper.name, matmul=matmul, batch_invariant=True)
-    assert len(report.kernels) == 1 + (matmul == "auto")
+    assert len(report.kernels) == 1
     wrong, whole = differing(compiled(layer, hopper, matmul=matmul), x, sizes=[1, 24, 130])
     assert not wrong
     assert_near(whole, layer(x))
