@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
@@ -21,6 +22,7 @@ from torch.utils.checkpoint import CheckpointFunction, CheckpointPolicy
 __all__ = [
     "Checkpoint",
     "allow_in_foreach",
+    "around_coalesced_broadcast",
     "as_function_result",
     "may_change_before_backward",
     "never_recompute",
@@ -126,6 +128,23 @@ def replace_contents(x: Tensor, new: Tensor) -> None:
 def allow_in_foreach(kind: type[Tensor]) -> None:
     """Keeps the optimisers' default of multi-tensor kernels, which one parameter of an unknown type would turn off."""
     _foreach_supported_types.append(kind)
+
+
+def around_coalesced_broadcast(wrapper: Callable[[Callable[[list[Tensor]], None], Sequence[Tensor]], None]) -> None:
+    """Makes the broadcast of a module's tensors call `wrapper`, with a function that does it and with the tensors.
+
+    Torch does that broadcast in C++, where a subclass sees only ordinary reads and writes.
+    """
+    distributed: Any = torch.distributed
+    if not distributed.is_available():
+        return
+    original = distributed._broadcast_coalesced
+
+    @functools.wraps(original)
+    def broadcast(process_group: object, tensors: Sequence[Tensor], buffer_size: int, src: int = 0) -> None:
+        wrapper(lambda plain: original(process_group, plain, buffer_size, src), tensors)
+
+    distributed._broadcast_coalesced = broadcast
 
 
 def wrapper_like(kind: type[Subclass], layout: Tensor, device: torch.device) -> Subclass:

@@ -40,6 +40,7 @@ def finish_loading(weight: QuantizedTensor, values: Tensor, record: WeightRecord
     """Restores the master copy and the arrays of a weight that `values` have just been copied into."""
     if values.shape != weight.shape:  # Torch reports that.
         return
+    values = unrounded(values)  # With `keep_vars`, a state dict holds the quantised weight itself.
     if record.has_master:
         weight.keep_master().copy_(values)
     sizes = [array.nbytes for array in weight.arrays]

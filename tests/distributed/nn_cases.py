@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from layers import compiled, expect_near, expect_same, fill, reference, trained
+from layers import RECIPES, compiled, expect_near, expect_same, fill, reference, trained
 from torch.distributed.tensor import DTensor
 
 from fusion import gemm, nn
@@ -191,3 +191,37 @@ def quantised_shards():
             expect_same(shard.dequantize(), expected[rank])
             dist.broadcast(shard, 0)
             expect_same(shard.master, expected[0])
+
+
+def data_parallel_start(name, trained_ranks):
+    """The ranks start with different weights, of which only those on `trained_ranks` have master copies."""
+
+    def built(rank):
+        torch.manual_seed(rank)
+        with nn.quantized_model_init(recipe=RECIPES[name]):
+            place = {"device": "cpu", "dtype": torch.bfloat16}
+            grouped = (nn.GroupedLinear(2, 32, 32, single_grouped_weight=single, **place) for single in (False, True))
+            model = nn.Sequential(nn.Linear(32, 32, **place), *grouped)
+        for each in model.parameters() if rank in trained_ranks else ():
+            each.data.add_(torch.randn(each.shape) / 1000)
+        return model
+
+    def contents(model):
+        weights = [x for x in model.parameters() if nn.is_quantized_tensor(x)]
+        values = [x for key, x in model.state_dict().items() if "extra" not in key]
+        return values, [array.float() for x in weights for array in x.arrays]
+
+    with gemm.backend("aten"):
+        model = torch.nn.parallel.DistributedDataParallel(built(dist.get_rank())).module
+        expect_same(contents(model), contents(built(0)))
+        assert (model[0].weight.master is not None) == bool({0, dist.get_rank()} & {*trained_ranks})
+
+
+def shards_under_other_keys():
+    """A hook renames the `DTensor` of a layer that has no memory yet."""
+    torch.manual_seed(dist.get_rank())
+    saved, layer = (nn.BasicLinear(8, 8, device=device, tensor_parallel_mode="row") for device in ("cpu", "meta"))
+    layer.register_load_state_dict_pre_hook(lambda _, state, *rest: state.update(weight=state.pop("kernel")))
+    with torch.device("cpu"):
+        layer.load_state_dict({key.replace("weight", "kernel"): x for key, x in saved.state_dict().items()})
+    expect_same(layer.weight.cpu(), saved.weight)

@@ -61,3 +61,13 @@ def test_each_rank_resumes_with_its_own_quantised_shards(two, tmp_path):
 
 def test_quantisers_reduce_their_amax_and_a_broadcast_reaches_a_quantised_tensor(two):
     assert two.run(nn_cases.quantised_shards) == [None, None]
+
+
+@pytest.mark.parametrize("trained_ranks", [(0,), (1,), long((0, 1)), long(())], ids=str)
+@pytest.mark.parametrize("name", ["current", *map(long, ("delayed", "block", "mxfp8", "nvfp4"))])
+def test_data_parallelism_starts_from_the_first_ranks_exact_weights(two, name, trained_ranks):
+    assert two.run(nn_cases.data_parallel_start, name, trained_ranks) == [None, None]
+
+
+def test_a_hook_may_rename_the_shards_of_a_state_dict(two):
+    assert two.run(nn_cases.shards_under_other_keys) == [None, None]

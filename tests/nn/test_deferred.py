@@ -55,6 +55,32 @@ def test_a_loaded_state_dict_is_not_lost(anywhere, assign):
     expect_same(model(*_inputs(anywhere)), saved(*_inputs(anywhere)))
 
 
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize("is_quantized", [False, True])
+def test_values_are_loaded_under_the_keys_that_a_hook_gives_them(anywhere, assign, is_quantized):
+    def rename(_, state, *rest):
+        state.update({key.removesuffix("_old"): state.pop(key) for key in list(state)})
+
+    with nn.quantized_model_init(is_quantized):
+        saved, model = _model(anywhere), _model("meta")
+    for each in saved.parameters():
+        each.data.add_(1e-3)
+    operations = [op for op in model.modules() if isinstance(op, nn.BasicOperation)]
+    for op in operations:
+        op.register_load_state_dict_pre_hook(rename)
+    model.load_state_dict({f"{key}_old": x for key, x in saved.state_dict().items()}, assign=assign)
+    expect_same(model.state_dict(), saved.state_dict())
+
+
+def test_a_load_makes_no_parameter_for_entries_that_a_hook_drops_or_that_are_no_tensors(anywhere):
+    op = nn.Bias(8, device="meta")
+    with pytest.raises(RuntimeError, match=r"expected torch\.Tensor"):
+        op.load_state_dict({"bias": [0.0] * 8}, strict=False)
+    op.register_load_state_dict_pre_hook(lambda _, state, *rest: state.clear())
+    op.load_state_dict({"bias": torch.ones(8)}, strict=False)
+    assert op.bias.is_meta
+
+
 @pytest.mark.long
 def test_the_first_call_may_be_compiled(anywhere):
     torch.compiler.reset()

@@ -235,6 +235,14 @@ def test_a_load_reads_the_entries_as_a_hook_has_left_them(anywhere):
     expect_same(other.weight.master, layer.weight.master)
 
 
+def test_a_state_dict_of_the_weights_themselves_loads_their_master_copies(anywhere):
+    model, other = (built(RECIPES["block"], anywhere) for _ in range(2))
+    for weight in weights_of(model):
+        weight.data.add_(1e-4)
+    other.load_state_dict(model.state_dict(keep_vars=True))
+    expect_same([other.state_dict(), bits_of(other)], [model.state_dict(), bits_of(model)])
+
+
 def test_an_initialiser_transforms_uniform_numbers_before_they_are_rounded(anywhere):
     """Torch 2.11's `trunc_normal_` does this. A number that was rounded to 1 would become infinite."""
     weights = [built(recipe, anywhere)[0].weight.data for recipe in (RECIPES["block"], None)]

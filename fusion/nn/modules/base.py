@@ -175,13 +175,18 @@ class CompiledOperation(BasicOperation, FusiblePart):
             destination[prefix + name] = self.shardings[name].as_dtensor(values) if name in self.shardings else values
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, metadata: Any, *rest: Any) -> None:
-        """A tensor-parallel parameter may come as a `DTensor` or as this rank's plain shard."""
-        is_loaded = any(prefix + name in state and not state[prefix + name].is_meta for name in self._parameters)
+        """Runs `_prepare_load` as the last pre-hook, so that it reads the entries as the other hooks have left them."""
+        with self.register_load_state_dict_pre_hook(CompiledOperation._prepare_load):  # type: ignore[no-untyped-call]
+            super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+    def _prepare_load(self, state: dict[str, Any], prefix: str, metadata: Any, *_: object) -> None:
+        """Gives meta parameters memory, and replaces a tensor-parallel parameter's `DTensor` with this rank's shard."""
+        entries = (state.get(prefix + name) for name in self._parameters)
+        is_loaded = any(isinstance(each, Tensor) and not each.is_meta for each in entries)
         if self.is_deferred and is_loaded and self.lacks_parameters() and not metadata.get("assign_to_params_buffers"):
             self.make_parameters(canonicalize_device(None))  # Torch would drop the values.
         keys = [prefix + name for name in self.shardings if prefix + name in state]
         state.update({key: local_shard(state[key]) for key in keys})  # Torch gives each module a copy to change.
-        super()._load_from_state_dict(state, prefix, metadata, *rest)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         for each in self.scaling.values():

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from fusion.nn import extra_state
+from fusion.nn.broadcasting import broadcast_exactly
+from fusion.nn.internals import around_coalesced_broadcast
 from fusion.nn.launching import TensorOrList
 from fusion.nn.modules.base import CompiledOperation
 from fusion.nn.quantized import QuantizedTensor
@@ -20,6 +22,8 @@ from fusion.nn.schemes import Scheme
 from fusion.nn.tape import ADD_TO_MAIN_GRAD, OVERWRITE_MAIN_GRAD, ROLES
 from fusion.nn.thread_state import WeightInit, this_thread
 from fusion.nn.weight_records import WeightRecord, finish_loading, record_of
+
+around_coalesced_broadcast(broadcast_exactly)
 
 
 class LinearBase(CompiledOperation):
