@@ -1,6 +1,7 @@
 """DeepGEMM's interface, for `import fusion.gemm as deep_gemm`. Each function builds IR, and none holds a kernel."""
 
 from fusion.gemm import mega, testing, utils
+from fusion.gemm.baselines import make_cublas_gemm
 from fusion.gemm.calls import explain
 from fusion.gemm.dense import (
     bf16_gemm_nn,
@@ -48,7 +49,7 @@ from fusion.gemm.mega import (
     transform_weights_for_mega_moe,
 )
 from fusion.gemm.mqa import fp8_fp4_mqa_logits, fp8_mqa_logits
-from fusion.gemm.nvfp4 import cublaslt_nvfp4_gemm_nt, make_cublas_gemm
+from fusion.gemm.nvfp4 import cublaslt_nvfp4_gemm_nt
 from fusion.gemm.paged_mqa import fp8_fp4_paged_mqa_logits, fp8_paged_mqa_logits, get_paged_mqa_logits_metadata
 from fusion.gemm.prenorm import tf32_hc_prenorm_gemm
 from fusion.gemm.settings import (

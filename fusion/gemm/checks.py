@@ -52,11 +52,11 @@ def checked_pair(name: str, x: object) -> Pair:
     return x[0], x[1]
 
 
-def either_name(current: Any, earlier: Any) -> Any:
-    """The value of a K-grouped GEMM's argument, which may be given by its current name or by its earlier one."""
-    if current is not None and earlier is not None:
-        raise RuntimeError("ks and ks_tensor are other names of ks_cpu and grouped_layout, so give only one of each")
-    return earlier if current is None else current
+def either_name(name: str, current: Any, older: Any, error: type[Exception] = RuntimeError) -> Any:
+    """The value of the argument `name`, which may be given under that name or under an older one, but not both."""
+    if current is not None and older is not None:
+        raise error(f"{name} is given under its older name too")
+    return older if current is None else current
 
 
 def expect_same_device(name: str, x: Tensor, other_name: str, other: Tensor) -> None:

@@ -19,7 +19,14 @@ Arrange: TypeAlias = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Te
 FP8_CAPABILITY = (8, 9)
 FP8_MULTIPLE = 16
 """An FP8 GEMM in cuBLASLt needs N, K and every base address to be multiples of this."""
+SCALED_BLOCK = 128
+"""The length along K that a scale covers in cuBLASLt's block-scaled FP8 GEMM for Hopper."""
+SCALED_CAPABILITY, SCALED_CUDA = (9, 0), (12, 9)
+"""The one GPU generation that has this GEMM, and the first CUDA release that has it."""
+SCALED_ROWS = 4
+"""That GEMM needs M to be a multiple of this, so that each column of the scales starts at a multiple of 16 bytes."""
 
+_ASKED_FOR = (Fallback("matmul", "the call asks for cuBLASLt"),)
 _ones: dict[torch.device, Tensor] = {}
 
 
@@ -32,7 +39,35 @@ def in_cublas(arrange: Arrange, addend: Addend, a: Tensor, b: Tensor, d: Tensor)
         a, b, d = arrange(a, b, d)
         gemm(a, b, d, d if addend is Addend.D else c)
 
-    return InTorch(run, (Fallback("matmul", "the call asks for cuBLASLt"),))
+    return InTorch(run, _ASKED_FOR)
+
+
+def has_block_scaled_kernel(a: Tensor, b: Tensor) -> bool:
+    """True if `scaled_in_cublas` takes E4M3 `[M, K]` and `[N, K]`. CPU tensors stand for those of a Hopper GPU.
+
+    Torch would take the scales of a single block along K for those of whole rows, and run another kernel.
+    """
+    (m, k), n = a.shape, b.size(0)
+    if k <= SCALED_BLOCK or k % SCALED_BLOCK or m % SCALED_ROWS or n % FP8_MULTIPLE or not (m and n):
+        return False
+    if not a.is_cuda:
+        return True
+    release = tuple(int(part) for part in (torch.version.cuda or "0").split("."))
+    return torch.cuda.get_device_capability(a.device) == SCALED_CAPABILITY and release >= SCALED_CUDA
+
+
+def scaled_in_cublas(addend: Addend) -> Runner:
+    """Runs `d = c + a @ b.T` for contiguous E4M3 operands, with M-major or N-major scales for 1 by 128 blocks."""
+
+    def run(a: Tensor, sfa: Tensor, b: Tensor, sfb: Tensor, d: Tensor, c: Tensor | None = None) -> None:
+        c = d if addend is Addend.D else c
+        if a.is_cuda:
+            _scaled_mm(a, b.mT, sfa, sfb.mT, d, c)
+        else:
+            a, b = (x.float() * scales.repeat_interleave(SCALED_BLOCK, 1) for x, scales in ((a, sfa), (b, sfb)))
+            _in_fp32(a, b.mT, d, c)
+
+    return InTorch(run, _ASKED_FOR)
 
 
 def _choose(b: Tensor) -> Callable[[Tensor, Tensor, Tensor, Tensor | None], None]:
@@ -62,12 +97,17 @@ def _in_bf16(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None) -> None:
 
 
 def _in_fp8(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None) -> None:
+    one = _one(a.device)
+    _scaled_mm(a, b, one, one, d, c)
+
+
+def _scaled_mm(a: Tensor, b: Tensor, sfa: Tensor, sfb: Tensor, d: Tensor, c: Tensor | None) -> None:
     """The GEMM through `torch._scaled_mm`, which takes only K-major operands, and has no addend."""
-    a, b, one = _packed(a), _packed(b.mT).mT, _one(a.device)
+    a, b = _packed(a), _packed(b.mT).mT
     if c is None and _is_packed(d):
-        torch._scaled_mm(a, b, one, one, out_dtype=d.dtype, out=d)
+        torch._scaled_mm(a, b, sfa, sfb, out_dtype=d.dtype, out=d)
     else:
-        _store(torch._scaled_mm(a, b, one, one, out_dtype=torch.float32), d, c)
+        _store(torch._scaled_mm(a, b, sfa, sfb, out_dtype=torch.float32), d, c)
 
 
 def _store(result: Tensor, d: Tensor, c: Tensor | None) -> None:

@@ -95,7 +95,7 @@ def k_grouped_fp8_gemm_nt_contiguous(
 
     `ks` and `ks_tensor` are DeepGEMM's older names for `ks_cpu` and `grouped_layout`.
     """
-    sizes, layout = frozen(either_name(ks_cpu, ks)), either_name(grouped_layout, ks_tensor)
+    sizes, layout = frozen(either_name("ks_cpu", ks_cpu, ks)), either_name("grouped_layout", grouped_layout, ks_tensor)
     options = frozen(recipe), compiled_dims, KLayout(LIMITS.mk_alignment, use_psum_layout), sizes
     call_gemm(_prepare_nt, options, (a, b, layout), d, c)
 
@@ -119,7 +119,7 @@ def k_grouped_fp8_gemm_tn_contiguous(
 
     `grouped_layout` holds the sizes of the groups, or their ends with `use_psum_layout`.
     """
-    sizes, layout = frozen(either_name(ks_cpu, ks)), either_name(grouped_layout, ks_tensor)
+    sizes, layout = frozen(either_name("ks_cpu", ks_cpu, ks)), either_name("grouped_layout", grouped_layout, ks_tensor)
     options = frozen(recipe), compiled_dims, KLayout(LIMITS.mk_alignment, use_psum_layout), sizes
     call_gemm(_prepare_fp8_tn, options, (a, b, layout), d, c)
 
@@ -139,7 +139,7 @@ def k_grouped_bf16_gemm_tn_contiguous(
     ks_tensor: Tensor | None = None,
 ) -> None:
     """`k_grouped_fp8_gemm_tn_contiguous` for BF16 operands."""
-    sizes, layout = frozen(either_name(ks_cpu, ks)), either_name(grouped_layout, ks_tensor)
+    sizes, layout = frozen(either_name("ks_cpu", ks_cpu, ks)), either_name("grouped_layout", grouped_layout, ks_tensor)
     options = compiled_dims, KLayout(LIMITS.mk_alignment, use_psum_layout), sizes
     call_gemm(_prepare_bf16_tn, options, (a, b, layout), d, c)
 

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
 from fusion import ir
 from fusion.gemm.calls import Runner, compiled
-from fusion.gemm.checks import Argument, Pair, checked_pair, expect_dtype, expect_rows, matched_sizes
+from fusion.gemm.checks import Pair, checked_pair, expect_dtype, expect_rows, matched_sizes
 from fusion.gemm.custom_ops import writes
-from fusion.gemm.dense import NT, cublaslt_gemm_nt
+from fusion.gemm.dense import NT
 from fusion.gemm.encodings import FP4, Encoding
 from fusion.gemm.graphs import Constants, constants_of, contract, declare
-from fusion.gemm.problems import Addend, adding, call_gemm, data_of, empty_gemm, expect_result
-from fusion.gemm.utils import ceil_div, convert_to_fp8, to_cublaslt_vec16_sf_layout
+from fusion.gemm.problems import Addend, adding, call_gemm, empty_gemm, expect_result
+from fusion.gemm.utils import ceil_div
 from fusion.ir import DataType
 from fusion.ir.formats.bitwise import unpack_e2m1
 from fusion.ir.formats.quantization import NVFP4_BLOCK, dequantize
@@ -30,19 +27,6 @@ _IN_TILE = {"x": 32, "y": 4, "z": 4}
 def cublaslt_nvfp4_gemm_nt(a: Pair, b: Pair, d: Tensor, c: Tensor | None = None) -> None:
     """`d = c + a @ b.T`, for FP4 pairs with an E4M3 scale for each 16 values, in cuBLASLt's tiles."""
     call_gemm(_prepare, (), (a, b), d, c)
-
-
-def make_cublas_gemm(a: Argument, b: Argument, d: Tensor, c: Tensor | None = None) -> Callable[[], None]:
-    """A cuBLASLt call to time an FP8 or FP4 GEMM against, with its operands converted beforehand.
-
-    Two FP4 operands take `cublaslt_nvfp4_gemm_nt`. Any others take `cublaslt_gemm_nt` in E4M3, without their scales.
-    """
-    if data_of(a).dtype in FP4 and data_of(b).dtype in FP4:
-        pairs = checked_pair("a", a), checked_pair("b", b)
-        left, right = ((x, to_cublaslt_vec16_sf_layout(s) if s.dtype is torch.float32 else s) for x, s in pairs)
-        return functools.partial(cublaslt_nvfp4_gemm_nt, left, right, d, c)
-    first, second = (x if isinstance(x, Tensor) else convert_to_fp8(x)[0] for x in (a, b))
-    return functools.partial(cublaslt_gemm_nt, first, second, d, c)
 
 
 def _prepare(addend: Addend, a: Pair, b: Pair, d: Tensor, c: Tensor | None = None) -> Runner:

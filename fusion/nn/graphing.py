@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn import Module
 
+from fusion.gemm.checks import either_name
 from fusion.nn.context import autocast
 from fusion.nn.modules.base import CompiledOperation, has_hooks
 from fusion.nn.recipes import Recipe
@@ -20,7 +22,7 @@ from fusion.nn.replaying import Capturer, GraphedCall, Timeline
 from fusion.nn.scaling import updates_withheld
 from fusion.nn.thread_state import ThreadState, this_thread
 
-Option = TypeVar("Option")
+_either = functools.partial(either_name, error=ValueError)
 _ADDED = "grad_added_to_main_grad"
 
 
@@ -100,12 +102,6 @@ def make_graphed_callables(
     for layer, call in zip(layers, calls):
         layer.forward = call
     return modules
-
-
-def _either(name: str, value: Option | None, older: Option | None) -> Option | None:
-    if value is not None and older is not None:
-        raise ValueError(f"{name} is given under its older name too")
-    return older if value is None else value
 
 
 def _check(layers: Sequence[Module], num_warmup_iters: int) -> None:

@@ -133,7 +133,7 @@ def test_bad_calls(place):
     place.refuses("ks_cpu adds up to 256, .* 384", TN, a, b, d, [128, 128, 0], layout)
     place.refuses("grouped_layout is of type NoneType", TN, a, b, d, KS)
     place.refuses("grouped_layout has dtype torch.int64", TN, a, b, d, KS, layout.long())
-    place.refuses("give only one of each", TN, a, b, d, KS, layout, ks=KS)
+    place.refuses("ks_cpu is given under its older name too", TN, a, b, d, KS, layout, ks=KS)
     place.refuses("d has dtype torch.bfloat16, but it must be torch.float32$", TN, a, b, d.bfloat16(), KS, layout)
     place.refuses(r"it must be \(1, 1, 32\) or \(1, 1, 128\)", TN, a, b, d, KS, layout, recipe=(1, 128, 128))
     place.refuses(r"sfa has shape \[3, 72\], .* and that sum is 12", TN, a, b, d, KS, layout, recipe=(1, 1, 32))

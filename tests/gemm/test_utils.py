@@ -304,7 +304,7 @@ def test_bad_calls_of_the_helpers_for_any_rank(place):
     place.refuses("packed_sf has dtype torch.float32", utils.unpack_ue8m0_from_int, x)
     place.refuses("a has 3 rows", utils.transpose_packed_fp4, x.char())
     pack, sizes = utils.get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor, place.indices([384])
-    place.refuses("give only one of each", pack, x, sizes, [384], ks_tensor=sizes)
+    place.refuses("grouped_layout is given under its older name too", pack, x, sizes, [384], ks_tensor=sizes)
 
 
 @in_aten

@@ -1,6 +1,7 @@
 """Transformer Engine's quantiser classes, and the arguments of recipes."""
 
 import copy
+import types
 import pickle
 
 import pytest
@@ -9,6 +10,8 @@ import torch.distributed as dist
 from layers import RECIPES, expect_near, expect_same, rounded, trained
 
 from fusion import nn
+from fusion.backends.cuda import driver
+from fusion.backends.cuda.backend import why_unsupported
 
 E4M3, E5M2 = nn.DType.kFloat8E4M3, nn.DType.kFloat8E5M2
 BOTH = {"rowwise": True, "columnwise": True}
@@ -136,16 +139,25 @@ def test_calibrating_updates_scales_without_gradients_even_while_quantising(anyw
     assert op.scaling["input"].scale == 224
 
 
-def test_availability_and_dummy_gradients(monkeypatch):
+def test_availability_and_dummy_gradients():
     checks = nn.is_fp8_available, nn.is_mxfp8_available, nn.is_nvfp4_available, nn.is_bf16_available
     assert all(each() is True and each(return_reason=True) == (True, "") for each in checks)
     first = nn.get_dummy_wgrad([2, 3], torch.half).fill_(1)
     second = nn.get_dummy_wgrad([2, 3], torch.half, zero=True)
     assert (second.shape, second.dtype, second.data_ptr()) == ((2, 3), torch.half, first.data_ptr())
     assert not second.any()
+
+
+@pytest.mark.parametrize(("major", "reason"), [(7, "sm_80"), (9, "cuda-bindings")])
+def test_no_recipe_is_available_on_a_gpu_that_gets_no_kernels(monkeypatch, request, major, reason):
+    gpu = types.SimpleNamespace(name="A GPU", major=major, minor=0)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (7, 5))
-    assert not any(each() for each in checks) and "sm_80" in nn.is_fp8_available(True)[1]
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
+    monkeypatch.setattr(driver, "has_bindings", lambda: False)
+    why_unsupported.cache_clear()
+    request.addfinalizer(why_unsupported.cache_clear)
+    assert nn.is_fp8_available() is False and reason in nn.is_nvfp4_available(return_reason=True)[1]
 
 
 def test_a_deep_copy_has_its_own_scale_and_the_same_process_group():

@@ -83,7 +83,7 @@ def get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor(
 
     `ks_tensor` and `ks` are older names of `grouped_layout` and `ks_cpu`.
     """
-    layout, sizes = either_name(grouped_layout, ks_tensor), either_name(ks_cpu, ks)
+    layout, sizes = either_name("grouped_layout", grouped_layout, ks_tensor), either_name("ks_cpu", ks_cpu, ks)
     if layout is None:
         raise RuntimeError("grouped_layout is None, but it must be a tensor")
     matched_sizes(sf=(sf, "km"), grouped_layout=(layout, "g"))

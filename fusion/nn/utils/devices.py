@@ -6,6 +6,8 @@ import os
 
 import torch
 
+from fusion.backends.cuda.backend import why_unsupported
+
 _ranges: list[str] = []
 
 
@@ -54,9 +56,8 @@ def is_bf16_compatible() -> bool:
 
 def is_available(return_reason: bool = False) -> bool | tuple[bool, str]:
     """True if the current device gets generated kernels, which serve BF16 and every recipe. The CPU always does."""
-    is_served = not torch.cuda.is_available() or (is_bf16_compatible() and torch.version.hip is None)
-    reason = "" if is_served else "fusion generates kernels only for NVIDIA GPUs from sm_80 on"
-    return (is_served, reason) if return_reason else is_served
+    reason = why_unsupported(torch.cuda.current_device()) if torch.cuda.is_available() else None
+    return (not reason, reason or "") if return_reason else not reason
 
 
 is_bf16_available = is_fp8_available = is_fp8_block_scaling_available = is_available
