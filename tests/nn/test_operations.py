@@ -1,4 +1,4 @@
-"""The activations and the other operations without parameters, alone and fused, against FP64."""
+"""The activations and the other operations that follow a linear layer, alone and fused, against FP64."""
 
 import functools
 import itertools
@@ -32,13 +32,36 @@ OPS = {
     "Dropout": lambda: nn.Dropout(0.5),
     "Reshape": lambda: nn.Reshape((-1, 2, 16)),
 }
+GRID = {
+    **OPS,
+    **{kind.__name__: kind for kind in (nn.SwiGLU, nn.ClampedSwiGLU, nn.ScaledSwiGLU, nn.ScaledClampedQGeGLU)},
+    **{kind.__name__: functools.partial(kind, 64) for kind in (nn.Bias, nn.LayerNorm, nn.RMSNorm)},
+    "ConstantScale": lambda: nn.ConstantScale(0.3),
+    "AddExtraInput": nn.AddExtraInput,
+}
+"""The operations that are held to Transformer Engine's tolerances under each recipe, alone and after a linear layer."""
+UNFUSED = ("Bias", "LayerNorm", "RMSNorm")
+"""No rule joins these to a linear layer that has a bias."""
 PRODUCTS = ("SReLU", "ScaledSReLU", "GEGLU", "QGEGLU", "ReGLU", "SReGLU")
-"""These multiply two of a layer's results, whose rounding to FP16 alone can use up FP16's tolerance."""
+PRODUCTS += ("SwiGLU", "ClampedSwiGLU", "ScaledSwiGLU", "ScaledClampedQGeGLU")
+OUT_OF_REACH = [
+    *itertools.product(PRODUCTS, ["fp16"], ["plain"]),
+    *itertools.product(["L2Normalization", "LayerNorm", "RMSNorm"], ["fp16", "bf16"], ["plain"]),
+    *itertools.product(["LayerNorm"], DTYPES, [name for name in RECIPES if name != "plain"]),
+    *itertools.product(["RMSNorm"], DTYPES, ["nvfp4"]),
+]
+"""The cases that miss after a linear layer even in exact arithmetic, as the layer's operands and result are rounded."""
 
 
-class RoundedToHalf(torch.nn.Module):
+class Rounded(torch.nn.Module):
+    """Rounds a value and its gradient to a dtype, as they are between two operations."""
+
+    def __init__(self, dtype):
+        super().__init__()
+        self.dtype = dtype
+
     def forward(self, x):
-        return x + (x.half() - x).detach()
+        return x.to(self.dtype).double()
 
 
 @pytest.fixture(autouse=True)
@@ -65,10 +88,10 @@ def seeded(function):
 
 def case(name, *shape, low=0.0, **place):
     """The operation, and its extra inputs for an input of this shape. A dropout gets the mask that `seeded` draws."""
-    op = OPS[name]()
+    op = fill(GRID[name]().to(**place))
     if name == "Dropout":
         op.mask = seeded(op)(torch.ones(shape, **place)) != 0
-    return op, [grid(*shape[:-1], low=low, **place)] * op.num_extra_inputs
+    return op, [grid(*(shape if name == "AddExtraInput" else shape[:-1]), low=low, **place)] * op.num_extra_inputs
 
 
 def gradient_for(model, inputs):
@@ -83,7 +106,7 @@ def expect_each_element(actual, expected, rtol, atol):
 
 @on("aten", "cuda")
 @pytest.mark.parametrize(
-    ("name", "dtype", "recipe"), cases(OPS, DTYPES, RECIPES, default=[(name, "fp32", "plain") for name in OPS])
+    ("name", "dtype", "recipe"), cases(GRID, DTYPES, RECIPES, default=[(name, "fp32", "plain") for name in OPS])
 )
 def test_alone(device, name, dtype, recipe):
     """Under a recipe the input and its gradient are quantised, and the reference starts from the rounded input.
@@ -102,30 +125,48 @@ def test_alone(device, name, dtype, recipe):
     expect_each_element(actual, reference(model, [x, *extras], dy), rtol, atol)
 
 
-@on("aten", "cuda")
-@pytest.mark.parametrize(
-    ("name", "dtype", "recipe"),
-    cases(OPS, DTYPES, RECIPES, default=[("ReLU", "bf16", "delayed"), ("Dropout", "bf16", "plain")]),
-)
-def test_after_a_linear_layer(device, name, dtype, recipe):
-    place = {"device": device, "dtype": DTYPES[dtype]}
+def after_a_linear_layer(name, **place):
     op, extras = case(name, 2, 16, 64, **place)
     model = nn.Sequential(fill(nn.Linear(32, 64, **place), high=0.25), op)
     inputs = [grid(2, 16, 32, **place), *extras]
-    dy = gradient_for(model, inputs)
+    return model, inputs, gradient_for(model, inputs)
+
+
+@on("aten", "cuda")
+@pytest.mark.parametrize(
+    ("name", "dtype", "recipe"),
+    cases(GRID, DTYPES, RECIPES, default=[("ReLU", "bf16", "delayed"), ("Dropout", "bf16", "plain")]),
+)
+def test_after_a_linear_layer(request, device, name, dtype, recipe):
+    model, inputs, dy = after_a_linear_layer(name, device=device, dtype=DTYPES[dtype])
     actual = trained(model, inputs, dy, RECIPES[recipe], seeded(model))
-    rtol, atol, _ = tolerances(recipe, place["dtype"])
-    if (recipe, dtype) == ("plain", "fp16") and name in PRODUCTS:
-        expected = reference(nn.Sequential(model[0], RoundedToHalf(), op), inputs, dy)
-    else:
-        expected = reference(model, inputs, dy)
-    if recipe == "plain" and dtype != "fp32" and name == "L2Normalization":
-        while len(actual) > 1:  # The layer adds up rounded gradients of both signs, which cancel.
-            exact = expected.pop()
-            expect_each_element([actual.pop()], [exact], rtol, rtol * exact.abs().max().item())
-    expect_each_element(actual, expected, rtol, atol)
     with under(RECIPES[recipe]), gemm.backend("aten"):
-        assert len(nn.explain(model, *inputs).windows) == 1
+        assert len(nn.explain(model, *inputs).windows) == (2 if name in UNFUSED else 1)
+    if (name, dtype, recipe) in OUT_OF_REACH:  # NVFP4 rounds at random, and each device draws other numbers.
+        reason = "exact arithmetic misses too"
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=recipe != "nvfp4"))
+    expect_each_element(actual, reference(model, inputs, dy), *tolerances(recipe, DTYPES[dtype])[:2])
+
+
+@on("aten", long("cpu"), long("emulator"), "cuda")
+@pytest.mark.parametrize(
+    ("name", "dtype", "recipe"), [each if each[0] == "SReGLU" else long(*each) for each in OUT_OF_REACH]
+)
+def test_a_miss_after_a_linear_layer_comes_only_from_the_formats(device, name, dtype, recipe):
+    """FP64 that rounds only to the layer's formats misses the tolerance, and our results agree with it."""
+    model, inputs, dy = after_a_linear_layer(name, device=device, dtype=DTYPES[dtype])
+    rtol, atol, whole = tolerances(recipe, DTYPES[dtype])
+    chosen = RECIPES[recipe]
+    if recipe == "nvfp4":  # The reference draws no random numbers.
+        chosen = nn.NVFP4BlockScaling(disable_rht=True, disable_stochastic_rounding=True)
+    best = reference(nn.Sequential(model[0], Rounded(DTYPES[dtype]), model[1]), inputs, dy, chosen)
+    with pytest.raises(AssertionError, match="not close"):
+        expect_each_element([each.to(DTYPES[dtype]) for each in best], reference(model, inputs, dy), rtol, atol)
+    actual = trained(model, inputs, dy, chosen)
+    if name == "LayerNorm":  # Its rows vary so little that one tie which is rounded the other way moves an element far.
+        expect_near(actual, best, whole)
+    else:
+        expect_each_element(actual, best, rtol, atol)
 
 
 def mlp(name, rows=40, width=128, **place):
