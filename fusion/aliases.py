@@ -82,7 +82,7 @@ def _mirror(name: str, source: ModuleType, omitted: tuple[str, ...] = ()) -> Mod
     """A module with the public names of `source`. Its search path is empty, so no file of ours is imported twice."""
     module = ModuleType(name, source.__doc__)
     module.__spec__ = ModuleSpec(name, None, origin=_ORIGIN, is_package=True)
-    module.__package__, module.__path__ = name, []
+    module.__package__, module.__path__, module.__file__ = name, [], source.__file__
     names = vars(module)["__all__"] = [key for key in source.__all__ if key not in omitted]
     for key in names:
         value = getattr(source, key)

@@ -52,6 +52,7 @@ def test_imports_find_fusion_before_an_installed_package(installed, name, ours, 
     fusion.alias(name.partition(".")[0])
     assert importlib.util.find_spec(name).name == name
     assert getattr(importlib.import_module(name), member) is getattr(ours, member)
+    assert sys.modules[name].__file__ == ours.__file__
 
 
 def test_a_program_runs_under_the_alias():

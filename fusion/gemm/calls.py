@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -54,7 +55,7 @@ def call(prepare: Prepare, options: tuple[Hashable, ...], arguments: tuple[Tenso
     except (AttributeError, KeyError, RuntimeError, TypeError):
         runner = None  # The call is new or bad, and `prepare` will say which.
     if runner is None:
-        runner = prepare(*options, *arguments)
+        runner = prepare(*map(_with_python_ints, options), *arguments)
         with _adding:
             _checked.put(_signature(prepare, options, nesting, tensors), runner)
     if (reports := _REPORTS.get()) is None:
@@ -71,6 +72,13 @@ def _signature(prepare: Prepare, options: Hashable, nesting: Hashable, tensors: 
 def frozen(option: object) -> Hashable:
     """A hashable form of an option that the caller may give as a list."""
     return tuple(option) if isinstance(option, list) else option
+
+
+def _with_python_ints(option: Hashable) -> Hashable:
+    """The option with NumPy's integers as Python's, since DeepGEMM's bindings take either."""
+    if type(option) is tuple:
+        return tuple(map(_with_python_ints, option))
+    return int(option) if isinstance(option, np.integer) else option
 
 
 def explain(function: Callable[..., object], /, *args: Any, **kwargs: Any) -> Report:

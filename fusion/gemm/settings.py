@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from numbers import Integral
 
 import torch
 
@@ -102,15 +103,15 @@ def get_deterministic_algorithms() -> bool:
 def set_block_size_multiple_of(value: int | Sequence[int]) -> None:
     """Checks a wish for the sizes of tiles along M and N. The cost model chooses them, and no result shows them."""
     sides = value if isinstance(value, tuple | list) else (value, value)
-    if len(sides) != 2 or not all(type(side) is int and side > 0 for side in sides):
+    if len(sides) != 2 or not all(map(_is_positive, sides)):
         raise RuntimeError(f"the multiple must be a positive integer, or a pair of them, but is {value!r}")
 
 
 def set_mk_alignment_for_contiguous_layout(alignment: int) -> None:
     """Sets the number of rows that each group of a contiguous layout is padded to a multiple of."""
-    if type(alignment) is not int or alignment < 1:
+    if not _is_positive(alignment):
         raise RuntimeError(f"the alignment must be a positive integer, but is {alignment!r}")
-    LIMITS.mk_alignment = alignment
+    LIMITS.mk_alignment = int(alignment)
 
 
 def get_mk_alignment_for_contiguous_layout() -> int:
@@ -134,6 +135,10 @@ def _sm_count() -> int:
     return int(torch.cuda.get_device_properties(torch.cuda.current_device()).multi_processor_count)
 
 
+def _is_positive(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) > 0
+
+
 def _checked_flag(value: object) -> bool:
     if not isinstance(value, int) or value not in (0, 1):
         raise RuntimeError(f"the setting must be True or False, but is {value!r}")
@@ -141,6 +146,6 @@ def _checked_flag(value: object) -> bool:
 
 
 def _within(what: str, value: int, most: int) -> int:
-    if not isinstance(value, int) or not 0 <= value <= most:
+    if not isinstance(value, int | Integral) or not 0 <= value <= most:
         raise RuntimeError(f"{what} must be an integer from 0 to {most}, but is {value!r}")
-    return value
+    return int(value)

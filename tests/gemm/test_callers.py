@@ -3,6 +3,7 @@
 import importlib
 import sys
 
+import numpy as np
 import pytest
 import torch
 from gemm.test_logits import Cache, prefill, reference
@@ -192,3 +193,14 @@ def test_an_indexer_in_decoding(place, deep_gemm, queries):
     rest = cache.cache, cache.weights, cache.lengths, cache.table, metadata, cache.width
     cache.check(place.call(deep_gemm.fp8_fp4_paged_mqa_logits, (cache.q, None), *rest, logits_dtype=FP32))
     cache.check(deep_gemm.fp8_paged_mqa_logits(cache.q, *rest[:4], torch.full_like(metadata, -7), 200, False))
+
+
+@pytest.mark.parametrize("backend", ["aten", "cuda"], indirect=True)
+def test_sizes_and_settings_may_be_numpy_integers(place):
+    (a, x), (b, y) = place.scaled(2, 48, 128), place.scaled(2, 24, 128)
+    d, counts = place.output(2, 48, 24, dtype=torch.bfloat16), place.indices([48, 48])
+    fusion.gemm.set_num_sms(np.int64(8))
+    fusion.gemm.set_mk_alignment_for_contiguous_layout(np.int32(64))
+    assert {type(fusion.gemm.get_num_sms()), type(fusion.gemm.get_mk_alignment_for_contiguous_layout())} == {int}
+    fusion.gemm.fp8_m_grouped_gemm_nt_masked(a, b, d, counts, np.int64(47), recipe=[*np.array([1, 1, 128])])
+    place.expect_sum(d, x @ y.mT, 128)

@@ -1,8 +1,8 @@
 """Transformer Engine's quantiser classes, and the arguments of recipes."""
 
 import copy
-import types
 import pickle
+import types
 
 import pytest
 import torch

@@ -106,6 +106,16 @@ def test_the_device_of_compile_params_is_honoured():
         executor.run([x], compile_params=CompileParams(device=1))
 
 
+def test_a_run_keeps_the_device_and_the_constraints_that_compile_was_given():
+    executor, x = KernelExecutor(), torch.ones(2, 4)
+    executor.compile(define_row_sum(None).fusion, compile_params=CompileParams(device=1))
+    with pytest.raises(RuntimeError, match="the requested device is cuda:1"):
+        executor.run([x])
+    executor.compile(define_row_sum(None).fusion, launch_constraints=fusion.LaunchParams(bdimx=7))
+    with pytest.raises(RuntimeError, match="the launch is constrained"):
+        executor.run([x])
+
+
 def test_only_a_kernel_that_uses_tma_is_launched_early():
     executor = KernelExecutor()
     assert not executor.is_programmatic_dependent_launch_enabled()

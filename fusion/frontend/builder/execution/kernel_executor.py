@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fusion.frontend.builder.execution.executors import FusionExecutorCache
+from fusion.frontend.builder.execution.executors import Device, FusionExecutorCache
 from fusion.frontend.builder.execution.options import flatten
 from fusion.frontend.builder.fusions import Fusion
 from fusion.frontend.builder.scheduling.params import CompileParams, LaunchParams, device_of, expect_default_compilation
@@ -28,6 +28,10 @@ class KernelExecutor:
         self._id = fusion_id
         self._caches: Bounded[tuple[int, Tuning | None], FusionExecutorCache] = Bounded(16)
         self._latest: FusionExecutorCache | None = None
+        self._device: Device = None
+        """The device that `compile` was given, which holds for each run that names none."""
+        self._unchecked: LaunchParams | None = None
+        """The launch constraints of a `compile` without arguments, until a run has met them."""
 
     def _cache_for(self, fusion: Fusion, tuning: Tuning | None = None) -> FusionExecutorCache:
         key = id(fusion), tuning or fusion._recording.tuning
@@ -52,6 +56,7 @@ class KernelExecutor:
             _expect_launch(cache, args, launch_constraints)
             cache._explain(args, device_of(compile_params))
         self._latest = self._caches.put((id(fusion), fusion._recording.tuning), cache)
+        self._device, self._unchecked = device_of(compile_params), None if args else launch_constraints
 
     def is_compiled(self) -> bool:
         return self._latest is not None
@@ -73,7 +78,9 @@ class KernelExecutor:
             raise RuntimeError("there is no kernel to run: call compile first")
         expect_default_compilation(compile_params)
         _expect_launch(self._latest, args := flatten(args), launch_constraints)
-        return self._latest._execute(args, device_of(compile_params))
+        _expect_launch(self._latest, args, self._unchecked)
+        self._unchecked, device = None, device_of(compile_params)
+        return self._latest._execute(args, self._device if device is None else device)
 
 
 def _expect_launch(cache: FusionExecutorCache, args: Sequence[Any], constraints: LaunchParams | None) -> None:
