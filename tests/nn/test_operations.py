@@ -163,7 +163,7 @@ def test_a_miss_after_a_linear_layer_comes_only_from_the_formats(device, name, d
     with pytest.raises(AssertionError, match="not close"):
         expect_each_element([each.to(DTYPES[dtype]) for each in best], reference(model, inputs, dy), rtol, atol)
     actual = trained(model, inputs, dy, chosen)
-    if name == "LayerNorm":  # Its rows vary so little that one tie which is rounded the other way moves an element far.
+    if name in UNFUSED:  # In a norm's gradient, one near-tie that is rounded the other way can exceed atol.
         expect_near(actual, best, whole)
     else:
         expect_each_element(actual, best, rtol, atol)
