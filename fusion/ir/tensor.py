@@ -124,6 +124,8 @@ class Input(Tensor):
     """Whether it is accessed without vectors, so that no kernel is specialised on its extents' or strides' divisors."""
     donated: bool = False
     """Whether nothing else will read its memory, which a kernel may therefore take for a result."""
+    steady: bool = False
+    """Whether no kernel that may still be running writes its memory, so that it may be loaded before the wait."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -348,6 +350,8 @@ class Grouping:
 class Matmul(Tensor):
     """`[..., M, K]` times `[..., K, N]`, accumulated in FP32 and not rounded. Float operands may be rounded to TF32.
 
+    Operands in int8 are accumulated exactly, in Int32.
+
     The operands are the matrices A and B, then their scales if they have any, then the bounds of the groups if it is
     grouped. If both matrices are joined along K at the same places, it is a sum of products, which `terms` lists.
     """
@@ -361,6 +365,8 @@ class Matmul(Tensor):
     """Whether FP8 may accumulate at the tensor cores' reduced precision over all of K, with no promotion."""
     dequantizes: bool = False
     """True if B is never stored: the kernel computes its elements from the inputs behind it, as it multiplies."""
+    streams: bool = False
+    """True if it has so few rows that its kernel loads B straight into registers, and needs no tiles of it."""
 
     @property
     def matrices(self) -> tuple[Tensor, Tensor]:
@@ -423,7 +429,7 @@ class ExternCall(Tensor):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ExternMatmul(ExternCall):
-    """A matmul as ATen runs it, rounded to its operands' type. The dispatcher may turn it into a `Matmul`.
+    """A matmul as ATen runs it, rounded to its operands' type, or in Int32 for `int_mm`. It may become a `Matmul`.
 
     Its `reason` is empty until the dispatcher has left it to ATen.
     """

@@ -6,8 +6,8 @@ import functools
 
 from fusion.backends.cuda.printer import print_kernel, print_siblings
 from fusion.backends.interface import CodegenTarget
-from fusion.lowering import GPU_PASSES
-from fusion.scheduler import gemm
+from fusion.lowering import GPU_PASSES, SM80_PASSES
+from fusion.scheduler import gemm, gemv
 from fusion.scheduler.atoms import HOPPER
 from fusion.scheduler.attention import scheduler as attention
 from fusion.scheduler.cost_model import HOPPER_COSTS
@@ -42,11 +42,11 @@ def gpu_target(device: Device) -> CodegenTarget:
             inner,
             inner_outer,
         ),
-        tensor_core_schedulers=(gemm,) if is_hopper else (),
+        tensor_core_schedulers=(gemm, gemv) if is_hopper else (),
         attention_scheduler=attention if is_hopper else None,
         atoms=HOPPER if is_hopper else None,
         costs=HOPPER_COSTS if is_hopper else None,
-        simt_passes=GPU_PASSES,
+        simt_passes=GPU_PASSES if device.capability >= (9, 0) else SM80_PASSES,
         printer=print_kernel,
         siblings_printer=print_siblings,
     )

@@ -61,6 +61,7 @@ from fusion.frontend.dynamo.subgraphs import called_by, with_subgraphs
 from fusion.frontend.dynamo.tracing.associative_scan import expand_associative_scans
 from fusion.frontend.dynamo.tracing.control_flow import calls_to_mend, mend_calls
 from fusion.frontend.dynamo.tracing.convolutions import without_biases
+from fusion.frontend.dynamo.tracing.decompositions import HIGHER_ORDER_DECOMPOSITIONS
 from fusion.frontend.dynamo.tracing.functions import replace_functions
 from fusion.frontend.dynamo.tracing.identities import keep_identities
 from fusion.frontend.dynamo.tracing.layouts import keep_orders
@@ -74,6 +75,7 @@ from fusion.frontend.dynamo.tracing.offsets import (
 )
 from fusion.frontend.dynamo.tracing.row_weights import move_row_weights
 from fusion.frontend.dynamo.tracing.unused import keep_nothing, keep_only_unused
+from fusion.frontend.dynamo.tracing.view_sizes import views_with_given_sizes
 from fusion.frontend.dynamo.tracing.writes import rewrite_writes, untraceable_write
 from fusion.runtime import Builds
 from fusion.runtime.stats import COUNTS
@@ -167,7 +169,7 @@ class Capture:
         mend_calls(control_flow)
         COUNTS.traced += 1
         as_eager = tracing_as_eager(dense_gradients=has_overlapping_result(module))
-        with progress(lambda: self._activity), without_collection(), as_eager:
+        with progress(lambda: self._activity), without_collection(), as_eager, views_with_given_sizes():
             compile_graphs = aot_autograd(
                 inference_compiler=functools.partial(self.compile, INFERENCE),
                 fw_compiler=marked(functools.partial(self.compile, FORWARD)),
@@ -182,7 +184,7 @@ class Capture:
         return innermost_fn(compiled)  # Each wrapper that hides it from Dynamo costs a microsecond, and one will do.
 
     def _decompositions(self) -> dict[Any, Callable[..., Any]]:
-        table = self._refusals.decompositions() | without_biases(self.options.backend)
+        table = self._refusals.decompositions() | without_biases(self.options.backend) | HIGHER_ORDER_DECOMPOSITIONS
         return with_separate_biases(table) if self.options.batch_invariant else table
 
     def without_kernels(self, module: fx.GraphModule, reason: str) -> Callable[..., Any]:
@@ -209,7 +211,7 @@ class Capture:
             donate_saved(forward.graph, backward.graph, self._results)
         return forward, backward
 
-    def read(self, kind: str, module: fx.GraphModule) -> CompiledGraph:
+    def read(self, kind: str, module: fx.GraphModule, *, is_body: bool = False) -> CompiledGraph:
         """Imports a traced graph and its subgraphs, and cuts them into regions. No kernel is compiled yet."""
         graph = module.graph
         for each in [module] if kind == INFERENCE else called_by(graph):  # The partitioner has cleaned the others.
@@ -228,9 +230,11 @@ class Capture:
         if is_for_gpu and not options.batch_invariant:
             pad_matmuls(graph)
         overlap_collectives(graph)
-        subgraphs = {each: self.read(kind, each) for each in called_by(graph)}
+        subgraphs = {each: self.read(kind, each, is_body=True) for each in called_by(graph)}
         known = self._backward_regions[options] if kind == BACKWARD else None
-        compiled = CompiledGraph(graph, options, self._failures, subgraphs, is_backward=kind == BACKWARD, known=known)
+        compiled = CompiledGraph(
+            graph, options, self._failures, subgraphs, is_backward=kind == BACKWARD, is_body=is_body, known=known
+        )
         if options.batch_invariant and kind != BACKWARD:
             self._failures.batch_dependent(batch_dependent_work(compiled))
         return compiled

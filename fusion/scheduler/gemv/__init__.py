@@ -1,0 +1,110 @@
+"""The scheduler of GEMV kernels, which run matmuls with so few rows that their time is that of reading the weight."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from fusion.ir.evaluate import Evaluator
+from fusion.scheduler.access import ceil_div, size_class
+from fusion.scheduler.device import Device
+from fusion.scheduler.formulas import Formulas
+from fusion.scheduler.gemv.problem import LEAST_WARPS, GemvConfig, GemvProblem, GemvSchedule, analyze
+from fusion.scheduler.schedule.nest import Nest
+from fusion.scheduler.schedule.stages import Stage
+from fusion.scheduler.segment import Rejection
+from fusion.scheduler.target import Scheduled, Target, cannot_shrink
+
+NAME = "gemv"
+
+WARPS = 16
+"""A CTA has this many warps, or half as many if they would not have room for two stages each."""
+LEAST_STAGES = 2
+MOST_RING_BYTES = 224 << 10
+EARLY_BYTES = 64 << 10
+"""What an SM's share of DRAM brings while the previous kernel ends. The loads of A would queue behind any more."""
+
+
+class _Job(NamedTuple):
+    """One GEMV of a launch, at the sizes that it is scheduled for."""
+
+    problem: GemvProblem
+    batch: int
+    columns: int
+
+    @staticmethod
+    def at(formulas: Formulas, sizes: Evaluator) -> _Job:
+        problem = _problem(formulas)
+        return _Job(problem, size_class(problem.contraction.batch, sizes), size_class(formulas.columns, sizes))
+
+    def steps(self, config: GemvConfig) -> int:
+        """The number of k-tiles that each warp of the busiest CTA takes."""
+        return ceil_div(ceil_div(self.columns, config.tile_columns), config.ctas) * self.problem.k_steps(config)
+
+    def warp_bytes(self, config: GemvConfig) -> int:
+        return self.steps(config) * self.problem.k_tile_bytes
+
+
+def accept(formulas: Formulas) -> Rejection | None:
+    return problem if isinstance(problem := analyze(formulas), Rejection) else None
+
+
+def choose(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> GemvConfig:
+    return side_by_side([(formulas, sizes)], target)[0]
+
+
+shrink = cannot_shrink
+
+
+def schedule(formulas: Formulas, params: GemvConfig) -> Scheduled:
+    problem = _problem(formulas)
+    contraction = problem.contraction
+    nest = Nest.over(contraction.batch, formulas.rows, formulas.columns)
+    stages = [Stage(nest, (*contraction.statistics, *formulas.stores))]
+    operands = tuple(contraction.loads)
+    return Scheduled(GemvSchedule(stages, str(params), operands=operands, problem=problem, config=params))
+
+
+def side_by_side(members: Sequence[tuple[Formulas, Evaluator]], target: Target[Device]) -> list[GemvConfig]:
+    """The configurations of GEMVs that share a launch. They share out the SMs so that the busiest warp reads least."""
+    jobs, device = [_Job.at(*each) for each in members], target.device
+    has_room = all(job.problem.most_stages(WARPS, device) >= LEAST_STAGES for job in jobs)
+    warps = WARPS if has_room else LEAST_WARPS
+    options = [sorted(_options(job, warps, device), key=lambda x: (x.ctas, job.warp_bytes(x))) for job in jobs]
+    limits = {job.warp_bytes(x) for job, own in zip(jobs, options, strict=True) for x in own}
+    chosen = [own[0] for own in options]
+    for limit in sorted(limits):
+        fewest = [next((x for x in own if job.warp_bytes(x) <= limit), None) for job, own in zip(jobs, options)]
+        if all(fewest) and sum(x.ctas * job.batch for job, x in zip(jobs, fewest) if x) <= device.sm_count:
+            chosen = [*filter(None, fewest)]
+            break
+    return [_with_stages(job, config, device) for job, config in zip(jobs, chosen, strict=True)]
+
+
+def _options(job: _Job, warps: int, device: Device) -> Iterator[GemvConfig]:
+    """Each way to divide the warps, with each number of CTAs. A tile has no more elements than a CTA has threads."""
+    for k_warps in (n for n in range(warps, 0, -1) if warps % n == 0):
+        for ctas in range(1, max(device.sm_count // job.batch, 1) + 1):
+            config = GemvConfig(warps, k_warps, LEAST_STAGES, LEAST_STAGES, ctas)
+            if config.tile_columns * job.problem.rows <= config.threads:
+                yield config
+
+
+def _with_stages(job: _Job, config: GemvConfig, device: Device) -> GemvConfig:
+    """A CTA that leaves no SM to wait takes over half the shared memory, even if it has no use for that.
+
+    Otherwise the first SM to finish the previous kernel would take two, and be twice as slow as the rest.
+    """
+    stage_bytes, fixed = job.problem.k_tile_bytes * config.warps, job.problem.fixed_shared_bytes(config.warps)
+    is_one_wave = job.batch * config.ctas <= device.sm_count
+    over_half = (device.shared_bytes // 2 - fixed) // stage_bytes + 1 if is_one_wave else 1
+    wanted = max(min(job.steps(config), MOST_RING_BYTES // stage_bytes), over_half)
+    stages = min(wanted, job.problem.most_stages(config.warps, device))
+    return replace(config, stages=stages, early_stages=min(max(round(EARLY_BYTES / stage_bytes), 1), stages))
+
+
+def _problem(formulas: Formulas) -> GemvProblem:
+    problem = analyze(formulas)
+    assert isinstance(problem, GemvProblem), problem
+    return problem
