@@ -69,6 +69,8 @@ class Formulas:
     """The extents that `rows` flattens, outermost first. Only segments without reductions or scans have them."""
     combines_partials: bool = False
     """True for the second kernel of a split reduction or scan, which must not be split again."""
+    joins_key_splits: bool = False
+    """True for the small kernel after attention whose keys are split. The kernel after it need not wait to start."""
     blockwise: tuple[Blockwise, ...] = ()
     """The blockwise reductions of each block shape. They may read row reductions, and only stores may read them."""
     batch_invariant: bool = False

@@ -9,7 +9,8 @@ GRIDDEPCONTROL_WAIT = Effect("griddepcontrol_wait")
 
 def insert_griddepcontrol_wait(kernel: Kernel) -> Kernel:
     """Puts the wait at the top of the kernel, unless the kernel's program has placed it."""
-    return kernel if has_wait(kernel) else replace(kernel, body=(GRIDDEPCONTROL_WAIT, *kernel.body))
+    early = [Effect("launch_dependents")] * kernel.schedule.launches_dependents_first
+    return kernel if has_wait(kernel) else replace(kernel, body=(*early, GRIDDEPCONTROL_WAIT, *kernel.body))
 
 
 def has_wait(kernel: Kernel) -> bool:

@@ -37,7 +37,7 @@ def with_split_keys(f: AttentionFormulas, splits: int) -> tuple[AttentionFormula
         *_finish(f, (*rows, f.value_dim), {OUTPUT: apply("div", weighted, total, approximate=True)}),
         *_finish(f, rows, {ROW_MAX: row_max, LOG_SUM: apply("log", total)}),
     ]
-    return replace(f, stores=tuple(stores)), joins
+    return replace(f, stores=tuple(stores)), [replace(each, joins_key_splits=True) for each in joins]
 
 
 def with_split_heads(f: AttentionFormulas, splits: int) -> tuple[AttentionFormulas, list[Formulas]]:

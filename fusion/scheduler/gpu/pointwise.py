@@ -94,7 +94,7 @@ def schedule(formulas: Formulas, params: Params) -> Scheduled:
     summary = f"{params.threads} threads, each with {params.unroll} x {params.width} elements"
     loads_ahead = _is_atomic(formulas) and params.width == 1 and params.unroll > 1
     stages = _loads_then_stores(formulas, nest) if loads_ahead else [Stage(nest, formulas.stores)]
-    return Scheduled(Schedule(stages, summary))
+    return Scheduled(Schedule(stages, summary, launches_dependents_first=formulas.joins_key_splits))
 
 
 def _loads_then_stores(formulas: Formulas, nest: Nest) -> list[Stage]:

@@ -50,6 +50,8 @@ class Schedule:
     """The loads of what tensor cores multiply, which are in no stage. Only descriptions use them."""
     title: str = ""
     """The end of the kernel's name. By default, that lists its ops."""
+    launches_dependents_first: bool = False
+    """True if the next kernel may start before this one has waited. The kernel before it must then be one of ours."""
 
     @property
     def multiply_adds(self) -> tuple[Scalar, ...]:

@@ -20,6 +20,11 @@ template <class T, class Index> INLINE void cp_async_element(Shared<i32> target,
                ::"r"(u32(__cvta_generic_to_shared(target)) + 4 * offset), "l"(address & ~3ull), "r"(u32(address % 4 + sizeof(T))) : "memory");
 }
 
+// Starts to bring the cache line of an element into L2. Later loads do not queue behind it, as they do behind a copy.
+template <class T, class Index> INLINE void prefetch_line(const T* source, Index from) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(source + from));
+}
+
 INLINE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until all but this thread's latest PENDING commit groups of copies have landed.

@@ -152,6 +152,13 @@ template <class T> INLINE T shuffle(T value, int lane) { return T(__shfl_sync(~0
 template <class T> INLINE T shuffle_xor(T value, int lane_mask) { return T(__shfl_xor_sync(~0u, value, lane_mask)); }
 INLINE void barrier() { __syncthreads(); }
 
+// Lets the next kernel start, as soon as every block has said so.
+INLINE void launch_dependents() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
 // Programmatic dependent launch: a kernel may start before the previous one has ended, so until this returns it must
 // touch no global memory but to load steady tensors. It then lets the next kernel start in turn.
 //

@@ -16,6 +16,8 @@ template <class Source> inline void cp_async_element(Shared<i32> target, int off
   emulator::machine->cp_async(target.array, offset, &word, 1);
 }
 
+template <class Source> inline void prefetch_line(Source source, i64 from) { source[from]; }
+
 inline void cp_async_commit() { emulator::machine->cp_async_commit(); }
 template <int PENDING> inline void cp_async_wait() { emulator::machine->cp_async_wait(PENDING); }
 

@@ -144,6 +144,7 @@ inline void barrier(int line = __builtin_LINE()) { emulator::machine->barrier(li
 inline void cluster_arrive_relaxed(int line = __builtin_LINE()) { emulator::machine->cluster_arrive(false, line); }
 inline void cluster_arrive(int line = __builtin_LINE()) { emulator::machine->cluster_arrive(true, line); }
 inline void cluster_wait(int line = __builtin_LINE()) { emulator::machine->cluster_wait(line); }
+inline void launch_dependents() {}
 inline void griddepcontrol_wait() { emulator::machine->griddepcontrol_wait(); }
 
 template <class T>

@@ -20,6 +20,9 @@ from fusion.scheduler.schedule.buffers import Buffer
 from fusion.scheduler.schedule.nest import ParallelType
 
 
+PF = LATE = False
+
+
 def build_gemv(schedule: GemvSchedule) -> Kernel:
     problem, cta = schedule.problem, GemvCta(schedule.problem, schedule.config)
     stream, activations = WeightStream(cta), Activations(cta)
@@ -41,12 +44,16 @@ def build_gemv(schedule: GemvSchedule) -> Kernel:
     if early_stages:
         cta.look_up_indices(problem.contraction.b)
     stream.fill(range(early_stages))
+    if PF and early_stages:
+        stream.prefetch(range(early_stages, cta.config.stages))
     cta.emit(GRIDDEPCONTROL_WAIT)
     activations.load_inputs(steady=False)
     if not early_stages:
         cta.look_up_indices(problem.contraction.b)
-    stream.fill(range(early_stages, cta.config.stages))
+    middle = cta.config.early_stages if LATE else cta.config.stages
+    stream.fill(range(early_stages, middle))
     activations.compute()
+    stream.fill(range(middle, cta.config.stages))
     for turn in cta.loop("turn", cta.turns):
         with cta.when(cta.has_tile(turn)):
             epilogue = TileEpilogue(cta, turn)

@@ -63,6 +63,17 @@ class WeightStream:
         for number in self._cta.loop("stage", len(stages)) if stages else ():
             self._start(stages.start + number)
 
+    def prefetch(self, steps: range) -> None:
+        """Starts to bring the codes of these steps into L2. Each lane asks for half a line."""
+        cta, problem, halves = self._cta, self._cta.problem, WARP // MMA.m
+        for number in cta.loop("prefetched", len(steps)) if steps else ():
+            step, half_k = steps.start + number, problem.tile_k // halves
+            half = minimum(cta.k_tile(step).number * halves + cta.lane % halves, as_index((problem.k - 1) // half_k))
+            with cta.when(cta.has_tile(step // cta.k_steps)):
+                for weight in problem.weights:
+                    source = cta.at(column=cta.column(step, cta.lane // halves), k=half * half_k)(weight.codes)
+                    cta.call("prefetch_line", source.attr, source.args[0])
+
     def take(self, step: Scalar) -> list[Runs]:
         """Gives the lane's runs of each weight for this step, and starts the copy that reuses their stage."""
         cta = self._cta
