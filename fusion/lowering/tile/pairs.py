@@ -56,7 +56,7 @@ class PairFormula:
             return k not in walk([y], scales) and weight.codes not in walk([y]) and _is_exact(y, weight.dtype)
 
         while x not in fields:
-            if x.op not in ("add", "sub", "mul"):
+            if x.op not in ("add", "sub", "mul") or x.dtype is not DataType.Float:
                 return None
             own, other = reversed(x.args) if x.op != "sub" and is_shared(x.args[0]) else x.args
             is_rounded = own.op == "cast" and own.args[0].op == "cast" and own.args[0].dtype is weight.dtype

@@ -7,15 +7,18 @@ from dataclasses import replace
 
 from fusion.ir import matmuls, primitives
 from fusion.ir.graph import topological
-from fusion.ir.index import dot, product, unflatten
+from fusion.ir.index import ceil_divide, dot, product, unflatten
 from fusion.ir.layout import Layouts
 from fusion.ir.movement import Index
 from fusion.ir.scalar import ONE, ZERO, Scalar
 from fusion.ir.tensor import Gather, Matmul, Tensor
+from fusion.scheduler.access import next_power_of_two
+from fusion.scheduler.device import H100, WARP
 from fusion.scheduler.formulas import Interface
 from fusion.scheduler.gemm.dequantization import HALVES
 from fusion.scheduler.gemm.operands import behind_weight, is_dequantized, weight_element, weight_in_memory
-from fusion.scheduler.gemv.problem import MOST_ROWS, unfit_activations
+from fusion.scheduler.gemv import WARPS
+from fusion.scheduler.gemv.problem import MMA, MOST_ROWS, unfit_activations
 from fusion.scheduler.gemv.weights import streamed_weight
 from fusion.scheduler.schedule.buffers import load
 from fusion.scheduler.schedule.nest import Axis
@@ -24,6 +27,9 @@ from fusion.scheduler.segment import Rejection
 FEW_COLUMNS = 128
 LONG_K = 4096
 """A weight with fewer than `FEW_COLUMNS` columns and a longer K than this needs split-K to occupy the device."""
+LEAST_TILE_BYTES = 8 << 10
+"""A smaller tile of a weight takes less time to read than its barrier and its epilogue take."""
+MOST_SMALL_TILES = 4 * H100.sm_count
 
 
 def as_gemv(x: Matmul, layouts: Layouts) -> Tensor | None:
@@ -80,7 +86,18 @@ def _needs_split_k(b: Tensor) -> bool:
     return k.is_constant and k.value > LONG_K and columns.is_constant and columns.value < FEW_COLUMNS
 
 
+def _has_many_small_tiles(a: Tensor, b: Tensor) -> bool:
+    """Whether each SM may take many tiles whose warps mostly idle, as with a short K or a batch of small matrices."""
+    (rows, k), columns = (int(each.value) for each in a.shape[-2:]), b.shape[-1]
+    width = WARPS * min(WARP // next_power_of_two(rows), MMA.m)
+    tiles = product(b.shape[:-2]) * ceil_divide(columns, width)
+    tile_bytes = (min(width, columns.value) if columns.is_constant else width) * k * b.dtype.itemsize
+    return tile_bytes < LEAST_TILE_BYTES and not (tiles.is_constant and tiles.value <= MOST_SMALL_TILES)
+
+
 def _marked(a: Tensor, b: Tensor, layouts: Layouts) -> Matmul | None:
+    if _has_many_small_tiles(a, b):
+        return None
     layouts.add(list(topological([b], layouts)))
     for dequantizes in (True, False) if is_dequantized(b, may_gather=True) else (False,):
         if _can_stream(b, layouts, dequantizes=dequantizes):

@@ -113,6 +113,43 @@ def test_any_layout_of_the_rows(run, layout):
     close(run(F.linear, x, w), x.double() @ w.double().T)
 
 
+@pytest.mark.parametrize(("dtype", "places"), [(BF16, [1]), long(BF16, [0, 1, 2]), long(torch.uint8, [0, 1, 2, 3])])
+def test_a_single_scale_may_lie_anywhere_in_its_word(hopper, dtype, places):
+    def scaled(x, w, scale):
+        return F.linear(x, w.to(x.dtype) * scale.to(x.dtype))
+
+    x, (w, _), scales = matrix(3, 64), FORMATS["int8"].tensors(24, 64), torch.tensor([1, 2, 4, 8], dtype=dtype)
+    compiled = torch.compile(scaled, backend="fusion", options={"backend": hopper.name, "strict": True})
+    *moved, all_scales = hopper.move_all([x, w, scales])
+    for place in places:
+        close(compiled(*moved, all_scales[place]), scaled(x.double(), w, scales[place]))
+
+
+def test_a_weight_that_passes_through_an_integer_is_truncated(run):
+    def truncated(x, w):
+        return F.linear(x, ((w.to(x.dtype) * 0.25).int() + 3).to(x.dtype) * 0.5)
+
+    x, (w, _) = matrix(3, 64), FORMATS["int8"].tensors(24, 64)
+    close(run(truncated, x, w), truncated(x.double(), w))
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "streams"),
+    [
+        ((4096, 8, 8), (4096, 8, 8), False),
+        long((1 << 20, 16), (16, 16), False),
+        long((1024, 1, 64), (1024, 512, 64), True),
+        long((16, 2048), (128256, 2048), True),
+    ],
+)
+def test_many_small_tiles_do_not_stream(backend, a, b, streams):
+    torch.compiler.reset()
+    with torch._subclasses.FakeTensorMode():
+        inputs = torch.empty(a, dtype=BF16), torch.empty(b, dtype=BF16)
+    report = fusion.explain(lambda a, b: a @ b.mT, *inputs, backend="cuda")
+    assert ("gemv" in [each.scheduler for each in report.kernels]) == streams
+
+
 @pytest.mark.long
 def test_a_batch_of_weights(run):
     x, w = matrix(2, 144, batch=(3,)), matrix(70, 144, batch=(3,))

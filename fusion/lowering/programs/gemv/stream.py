@@ -11,7 +11,7 @@ from fusion.ir.arithmetic import apply, cast
 from fusion.ir.dtypes import DataType
 from fusion.ir.index import less, minimum
 from fusion.ir.layout import VECTOR_BYTES
-from fusion.ir.scalar import Scalar, as_index, node
+from fusion.ir.scalar import TRUE, ZERO, Scalar, as_index, node
 from fusion.lowering.programs.gemv.work import GemvCta
 from fusion.scheduler.access import ceil_div
 from fusion.scheduler.device import WARP
@@ -129,15 +129,24 @@ class WeightStream:
     def _read_scales(self, step: Scalar, scale: _Scale) -> Buffer:
         cta, dtype, in_run = self._cta, scale.load.dtype, ceil_div(scale.count, LAYOUT.lanes_per_row)
         values = cta.declare("scales", dtype, LAYOUT.rows_per_lane * in_run)
+        misalignment = self._misalignment(scale.load.attr)
         for number in cta.unrolled("scale", LAYOUT.rows_per_lane * in_run):
             line = LAYOUT.row(cta.lane, number // in_run)
             group = cta.lane % LAYOUT.lanes_per_row * scale.count // LAYOUT.lanes_per_row + number % in_run
             word = load(self._rings, self._stage(step) + scale.start + line * scale.count + group)
-            offset = self._scale(step, scale, line, group).args[0] + scale.load.attr.misalignment
+            offset = self._scale(step, scale, line, group).args[0] + misalignment
             shift = cast(offset % (WORD_BYTES // dtype.itemsize) * dtype.itemsize * 8, word.dtype)
             bits = cast(apply("bitwise_right_shift", word, shift), INTEGERS[dtype.itemsize])
             cta.assign(load(values, number), node("intrinsic", (bits,), dtype, f"bit_cast<{dtype.c_name}>"))
         return values
+
+    def _misalignment(self, scales: Buffer) -> Scalar:
+        """No kernel is specialised on the address of a tensor that may have only one element, so it must look."""
+        if scales.dtype.itemsize == WORD_BYTES or less(1, scales.size) is TRUE:
+            return as_index(scales.misalignment)
+        place = self._cta.declare("misalignment", DataType.Index)
+        self._cta.call("find_place_in_word", place, scales)
+        return load(place, ZERO)
 
     def _scale(self, step: Scalar, scale: _Scale, line: Scalar, group: Scalar) -> Scalar:
         """The load of a scale. The last group stands in for those past the end of K."""
