@@ -85,6 +85,8 @@ class Linear(races.Case):
         return {"difference": error} | ({} if error <= TOLERANCE else {"error": f"differs from FP64 by {error:.2g}"})
 
     def contender(self, name: str, backend: str | None) -> timing.Run | None:
+        if name == "fusion":  # It comes first in each case. The cases share their functions, and so Dynamo's limit.
+            torch.compiler.reset()
         compiler, options = "fusion", {"backend": backend, "strict": True, "matmul": "fusion"}
         if name == "inductor":  # With this option, it multiplies one row in a reduction that reads the codes.
             compiler, options = name, {"coordinate_descent_tuning": True}

@@ -366,7 +366,7 @@ class Matmul(Tensor):
     dequantizes: bool = False
     """True if B is never stored: the kernel computes its elements from the inputs behind it, as it multiplies."""
     streams: bool = False
-    """True if it has so few rows that its kernel loads B straight into registers, and needs no tiles of it."""
+    """True if it has so few rows that a GEMV kernel runs it, which streams B past the whole of A."""
 
     @property
     def matrices(self) -> tuple[Tensor, Tensor]:

@@ -220,7 +220,8 @@ class _PlanBuilder:
 
         x, y, z = sizes.all(signature.grid)
         slots, values = tuple(map(slot, signature.tensors)), tuple(scalars[name] for name in signature.values)
-        points = math.inf if signature.maps or kernel.schedule.operands else max(sizes(stage.nest.volume) for stage in kernel.schedule.stages)
+        reads_whole = signature.maps or kernel.schedule.operands
+        points = math.inf if reads_whole else max(sizes(stage.nest.volume) for stage in kernel.schedule.stages)
         read, written = (
             sum(
                 int(min(footprint(buffer), points * kernel.accesses[buffer])) * buffer.dtype.itemsize

@@ -79,7 +79,7 @@ class Contraction:
     other_terms: tuple[Term, ...] = ()
     """For a sum of products, the terms that are added up before A x B, shortest first."""
     streams: bool = False
-    """True for a matmul of few rows, whose kernel loads B straight into registers."""
+    """True for a matmul of few rows, which a GEMV kernel runs."""
     statistics: tuple[Accumulate, ...] = ()
     """Reductions along K for each row, such as a norm's. A may read them, and each may read those before it."""
 

@@ -10,6 +10,7 @@ from fusion.ir.evaluate import Evaluator
 from fusion.scheduler.access import ceil_div, size_class
 from fusion.scheduler.device import Device
 from fusion.scheduler.formulas import Formulas
+from fusion.scheduler.gemm.vectors import WORD_BYTES
 from fusion.scheduler.gemv.problem import LEAST_WARPS, GemvConfig, GemvProblem, GemvSchedule, analyze
 from fusion.scheduler.schedule.nest import Nest
 from fusion.scheduler.schedule.stages import Stage
@@ -21,7 +22,9 @@ NAME = "gemv"
 WARPS = 16
 """A CTA has this many warps, or half as many if they would not have room for two stages each."""
 LEAST_STAGES = 2
-MOST_RING_BYTES = 224 << 10
+MOST_RING_BYTES = 128 << 10
+"""More copies in flight than this take so long to issue that they delay the prologue."""
+MOST_PARTIAL_BYTES = 32 << 10
 EARLY_BYTES = 64 << 10
 """What an SM's share of DRAM brings while the previous kernel ends. The loads of A would queue behind any more."""
 
@@ -38,9 +41,13 @@ class _Job(NamedTuple):
         problem = _problem(formulas)
         return _Job(problem, size_class(problem.contraction.batch, sizes), size_class(formulas.columns, sizes))
 
+    def tiles(self, config: GemvConfig) -> int:
+        """The number of tiles that the busiest CTA takes."""
+        return ceil_div(ceil_div(self.columns, config.tile_columns), config.ctas)
+
     def steps(self, config: GemvConfig) -> int:
         """The number of k-tiles that each warp of the busiest CTA takes."""
-        return ceil_div(ceil_div(self.columns, config.tile_columns), config.ctas) * self.problem.k_steps(config)
+        return self.tiles(config) * self.problem.k_steps(config)
 
     def warp_bytes(self, config: GemvConfig) -> int:
         return self.steps(config) * self.problem.k_tile_bytes
@@ -79,14 +86,16 @@ def side_by_side(members: Sequence[tuple[Formulas, Evaluator]], target: Target[D
         if all(fewest) and sum(x.ctas * job.batch for job, x in zip(jobs, fewest) if x) <= device.sm_count:
             chosen = [*filter(None, fewest)]
             break
-    return [_with_stages(job, config, device) for job, config in zip(jobs, chosen, strict=True)]
+    return [
+        _with_epilogue(job, _with_stages(job, config, device), device) for job, config in zip(jobs, chosen, strict=True)
+    ]
 
 
 def _options(job: _Job, warps: int, device: Device) -> Iterator[GemvConfig]:
     """Each way to divide the warps, with each number of CTAs. A tile has no more elements than a CTA has threads."""
     for k_warps in (n for n in range(warps, 0, -1) if warps % n == 0):
         for ctas in range(1, max(device.sm_count // job.batch, 1) + 1):
-            config = GemvConfig(warps, k_warps, LEAST_STAGES, LEAST_STAGES, ctas)
+            config = GemvConfig(warps, k_warps, ctas)
             if config.tile_columns * job.problem.rows <= config.threads:
                 yield config
 
@@ -102,6 +111,15 @@ def _with_stages(job: _Job, config: GemvConfig, device: Device) -> GemvConfig:
     wanted = max(min(job.steps(config), MOST_RING_BYTES // stage_bytes), over_half)
     stages = min(wanted, job.problem.most_stages(config.warps, device))
     return replace(config, stages=stages, early_stages=min(max(round(EARLY_BYTES / stage_bytes), 1), stages))
+
+
+def _with_epilogue(job: _Job, config: GemvConfig, device: Device) -> GemvConfig:
+    """Finishes as many tiles at a time as the CTA has threads and spare shared memory for."""
+    problem = job.problem
+    taken = problem.fixed_shared_bytes(config.warps) + config.stages * config.warps * problem.k_tile_bytes
+    room = 1 + min(device.shared_bytes - taken, MOST_PARTIAL_BYTES) // (2 * problem.partials(config.warps) * WORD_BYTES)
+    threads = config.threads // (config.tile_columns * problem.rows)
+    return replace(config, tiles_per_epilogue=max(min(job.tiles(config), threads, room), 1))
 
 
 def _problem(formulas: Formulas) -> GemvProblem:

@@ -35,12 +35,14 @@ class GemvConfig:
     warps: int
     k_warps: int
     """The number of warps that share the same columns, and take their k-tiles in turn."""
-    stages: int
-    """The number of k-tiles that each warp has in flight."""
-    early_stages: int
-    """How many of those it starts to copy before it waits for the previous kernel, if the weights are steady."""
     ctas: int
     """The number of persistent CTAs for each member of the batch."""
+    stages: int = 2
+    """The number of k-tiles that each warp has in flight."""
+    early_stages: int = 1
+    """How many of those it starts to copy before it waits for the previous kernel, if the weights are steady."""
+    tiles_per_epilogue: int = 1
+    """The number of tiles whose sums wait in shared memory, to be finished together."""
 
     @property
     def threads(self) -> int:
@@ -95,7 +97,7 @@ class GemvProblem:
         return len(self.weights) * self.rows * warps * MMA.m
 
     def fixed_shared_bytes(self, warps: int) -> int:
-        """The shared memory beside the stages: A, the partial sums of two tiles, and those of A's statistics."""
+        """The shared memory beside the stages: A, the least room for partial sums, and those of A's statistics."""
         activations = self.rows * self.k_tiles * self.tile_k * self.dtype.itemsize
         statistics = sum(round_up(warps * x.buffers[0].dtype.itemsize, 16) for x in self.contraction.statistics)
         return activations + 2 * self.partials(warps) * WORD_BYTES + statistics

@@ -11,7 +11,6 @@ from fusion.scheduler.gemm.vectors import WORD_BYTES
 from fusion.scheduler.schedule.nest import Axis
 from fusion.scheduler.segment import Rejection
 
-
 LINE_BYTES = 128
 """A warp copies one cache line from each of an MMA's columns of a weight at a time. Those lines are a k-tile."""
 MOST_SCALES = LINE_BYTES // WORD_BYTES

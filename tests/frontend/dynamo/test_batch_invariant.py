@@ -49,7 +49,8 @@ def normalised(x):
 @on_tensor_cores
 def test_a_norm_differs_only_without_the_option(backend):
     x = torch.randn(600, 4096, device=backend.device)
-    assert differing(compiled(normalised, backend, batch_invariant=False), x, sizes=[8])[0] == [8]
+    ordinary = compiled(normalised, backend, batch_invariant=False)
+    assert any(differing(ordinary, x.roll(8 * n, 0), sizes=[8])[0] for n in range(8))  # Two orders may agree by chance.
     wrong, whole = differing(compiled(normalised, backend), x, sizes=[1, 8])
     assert not wrong
     close(whole, normalised(x))

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from frontend.dynamo.against_eager import compiled
+from frontend.dynamo.against_eager import compiled, usual_kernels
 from support import close, long
 from torch._higher_order_ops import triton_kernel_wrap
 
@@ -104,7 +104,10 @@ def keeping_the_old_cache(write, cache, x, at):
 
 
 def largest_allocation(function, *arguments):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+    with (
+        usual_kernels(),  # On a GPU, ATen's deterministic writes copy a strided target.
+        torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile,
+    ):
         function(*arguments)
     return max(max(each.cpu_memory_usage, each.device_memory_usage) for each in profile.events())
 

@@ -48,7 +48,7 @@ def test_the_result_is_exact_in_any_layout(backend, m, n, k, transposed, is_copi
     b = codes(backend, n, k).T if "b" in transposed else codes(backend, k, n)
     result = compiled(backend, int_mm, matmul="fusion", dynamic=False)(a, b)
     assert result.dtype == torch.int32 and torch.equal(result, exact(a, b))
-    kernels = schedulers(backend, int_mm, a, b)
+    kernels = schedulers(backend, int_mm, a.cpu(), b.cpu())  # `explain` calls ATen, and cuBLAS refuses these sizes.
     assert kernels[-1] == "matmul" and kernels.count("matmul") == 1 and (len(kernels) > 1) == is_copied
 
 

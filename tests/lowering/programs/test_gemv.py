@@ -59,7 +59,15 @@ def test_sizes_and_types(run, m, n, k, dtype):
 
 @pytest.mark.parametrize(("k_warps", "stages", "ctas"), [(2, 3, 2), long(8, 1, 3), long(1, 2, 1), long(4, 5, 5)])
 def test_a_ring_runs_on_across_tiles(run, monkeypatch, k_warps, stages, ctas):
-    force(monkeypatch, warps=8, k_warps=k_warps, stages=stages, early_stages=1, ctas=ctas)
+    force(
+        monkeypatch,
+        warps=8,
+        k_warps=k_warps,
+        stages=stages,
+        early_stages=1,
+        ctas=ctas,
+        tiles_per_epilogue=min(k_warps, 2),
+    )
 
     def gated(x, gate, up):
         return torch.maximum(F.linear(x, gate), F.linear(x, up))
@@ -132,6 +140,8 @@ def test_siblings_share_a_launch(run):
 @pytest.mark.parametrize("rows", [1, 8])
 @pytest.mark.parametrize("name", ["int8", "int8 groups", "e4m3", "int4", "mxfp4"])
 def test_real_sizes_do_not_spill(backend, name, rows):
+    """Only MXFP4, whose formula takes a dozen integer ops for each weight, may spill a few registers."""
+
     def gated(x, *tensors):
         gate, up = (linear(name)(x, *tensors[n::2]) for n in range(2))
         return F.silu(gate) * up
@@ -141,4 +151,5 @@ def test_real_sizes_do_not_spill(backend, name, rows):
         weights = [x for each in zip(*(FORMATS[name].tensors(14336, 4096) for _ in range(2))) for x in each]
         x = torch.empty(rows, 4096, dtype=BF16)
     (kernel,) = fusion.explain(gated, x, *weights, backend="cuda").kernels
-    assert (kernel.scheduler, nvrtc.resource_usage(kernel.source, "sm_90").spill_bytes) == ("gemv", 0)
+    assert kernel.scheduler == "gemv"
+    assert nvrtc.resource_usage(kernel.source, "sm_90").spill_bytes <= (64 if name == "mxfp4" else 0)

@@ -10,13 +10,11 @@ template <class Source> inline void cp_async_streaming(Shared<i32> target, int o
   emulator::machine->cp_async(target.array, offset, words, 4);
 }
 
-template <class Source> inline void cp_async_element(Shared<i32> target, int offset, Source source, i64 from) {
+template <bool /*MAY_OVERHANG*/, class Source> inline void cp_async_element(Shared<i32> target, int offset, Source source, i64 from) {
   u32 word = ~0u;
   __builtin_memcpy(reinterpret_cast<u8*>(&word) + u64(&source[from]) % 4, &source[from], sizeof source[from]);
   emulator::machine->cp_async(target.array, offset, &word, 1);
 }
-
-template <class Source> inline void prefetch_line(Source source, i64 from) { source[from]; }
 
 inline void cp_async_commit() { emulator::machine->cp_async_commit(); }
 template <int PENDING> inline void cp_async_wait() { emulator::machine->cp_async_wait(PENDING); }

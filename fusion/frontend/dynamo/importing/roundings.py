@@ -34,7 +34,7 @@ def _is_implicit(x: Tensor) -> bool:
 
 
 def _centres_codes(x: Tensor) -> bool:
-    """Whether `x` takes a zero point from integer codes. If that is rounded, a kernel can do it for two codes at once."""
+    """Whether `x` takes a zero point from integer codes. If it is rounded, one instruction does it for two codes."""
     if not (isinstance(x, Pointwise) and x.op in ("add", "sub") and len(x.tensors) == 2):
         return False
     codes = x.source

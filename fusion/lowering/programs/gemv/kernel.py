@@ -6,10 +6,10 @@ two kernels. A steady weight starts to arrive while the previous kernel ends, an
 
 from __future__ import annotations
 
-from fusion.ir.index import less
+from fusion.ir.index import ceil_divide, less
 from fusion.ir.scalar import Scalar
 from fusion.lowering.programs.gemv.activations import Activations
-from fusion.lowering.programs.gemv.epilogue import REGISTERS, TileEpilogue
+from fusion.lowering.programs.gemv.epilogue import REGISTERS, Epilogue
 from fusion.lowering.programs.gemv.stream import WeightStream
 from fusion.lowering.programs.gemv.unpacking import Unpacker
 from fusion.lowering.programs.gemv.work import GemvCta, is_steady
@@ -18,9 +18,6 @@ from fusion.lowering.simt.kernel import Kernel
 from fusion.scheduler.gemv.problem import GemvSchedule
 from fusion.scheduler.schedule.buffers import Buffer
 from fusion.scheduler.schedule.nest import ParallelType
-
-
-PF = LATE = False
 
 
 def build_gemv(schedule: GemvSchedule) -> Kernel:
@@ -44,22 +41,22 @@ def build_gemv(schedule: GemvSchedule) -> Kernel:
     if early_stages:
         cta.look_up_indices(problem.contraction.b)
     stream.fill(range(early_stages))
-    if PF and early_stages:
-        stream.prefetch(range(early_stages, cta.config.stages))
     cta.emit(GRIDDEPCONTROL_WAIT)
     activations.load_inputs(steady=False)
     if not early_stages:
         cta.look_up_indices(problem.contraction.b)
-    middle = cta.config.early_stages if LATE else cta.config.stages
-    stream.fill(range(early_stages, middle))
+    stream.fill(range(early_stages, cta.config.stages))
     activations.compute()
-    stream.fill(range(middle, cta.config.stages))
-    for turn in cta.loop("turn", cta.turns):
-        with cta.when(cta.has_tile(turn)):
-            epilogue = TileEpilogue(cta, turn)
-            for k_step in cta.loop("k_step", cta.k_steps):
-                multiply(turn * cta.k_steps + k_step, epilogue.accumulators)
-            epilogue.run([each.factor for each in unpackers])
+    for number in cta.loop("round", ceil_divide(cta.turns, cta.config.tiles_per_epilogue)):
+        epilogue = Epilogue(cta, number)
+        for slot in cta.loop("slot", cta.config.tiles_per_epilogue):
+            turn = number * cta.config.tiles_per_epilogue + slot
+            with cta.when(cta.has_tile(turn)):
+                accumulators = epilogue.accumulators()
+                for k_step in cta.loop("k_step", cta.k_steps):
+                    multiply(turn * cta.k_steps + k_step, accumulators)
+                epilogue.share(slot, accumulators)
+        epilogue.run([each.factor for each in unpackers])
 
     launch = {ParallelType.block_x: cta.thread, ParallelType.grid_x: cta.block}
     return Kernel(

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from fusion.ir.arithmetic import apply, cast
 from fusion.ir.dtypes import DataType
-from fusion.ir.index import less, minimum
+from fusion.ir.index import is_multiple, less, minimum
 from fusion.ir.layout import VECTOR_BYTES
 from fusion.ir.scalar import Scalar, as_index, node
 from fusion.lowering.programs.gemv.work import GemvCta
@@ -29,7 +29,7 @@ INTEGERS = {1: DataType.Byte, 2: DataType.Short, 4: DataType.Int32}
 
 
 class Runs(NamedTuple):
-    """The registers with a lane's part of one weight's k-tile. Each has that of its first column, then of its second."""
+    """The registers with a lane's part of one weight's k-tile. Each has its first column, and then its second."""
 
     codes: Buffer
     scales: dict[Scalar, Buffer]
@@ -38,7 +38,7 @@ class Runs(NamedTuple):
 class _Scale(NamedTuple):
     weight: int
     load: Scalar
-    count: int
+    groups: int
     """The number of its values in each column of a k-tile."""
     start: int
     """The first word of those in a stage."""
@@ -62,17 +62,6 @@ class WeightStream:
         """Starts the first copy into each of these stages."""
         for number in self._cta.loop("stage", len(stages)) if stages else ():
             self._start(stages.start + number)
-
-    def prefetch(self, steps: range) -> None:
-        """Starts to bring the codes of these steps into L2. Each lane asks for half a line."""
-        cta, problem, halves = self._cta, self._cta.problem, WARP // MMA.m
-        for number in cta.loop("prefetched", len(steps)) if steps else ():
-            step, half_k = steps.start + number, problem.tile_k // halves
-            half = minimum(cta.k_tile(step).number * halves + cta.lane % halves, as_index((problem.k - 1) // half_k))
-            with cta.when(cta.has_tile(step // cta.k_steps)):
-                for weight in problem.weights:
-                    source = cta.at(column=cta.column(step, cta.lane // halves), k=half * half_k)(weight.codes)
-                    cta.call("prefetch_line", source.attr, source.args[0])
 
     def take(self, step: Scalar) -> list[Runs]:
         """Gives the lane's runs of each weight for this step, and starts the copy that reuses their stage."""
@@ -118,21 +107,23 @@ class WeightStream:
         return words
 
     def _copy_scales(self, step: Scalar, scale: _Scale) -> None:
-        cta, count = self._cta, scale.count * MMA.m
+        cta, count = self._cta, scale.groups * MMA.m
+        tensor = scale.load.attr
+        may_overhang = not is_multiple((tensor.size + tensor.misalignment) * tensor.dtype.itemsize, WORD_BYTES)
         for copy in cta.unrolled("copy", ceil_div(count, WARP)):
             number = copy * WARP + cta.lane
             with cta.when(less(number, count)):
-                source = self._scale(step, scale, number // scale.count, number % scale.count)
+                source = self._scale(step, scale, number // scale.groups, number % scale.groups)
                 place = self._stage(step) + scale.start + number
-                cta.call("cp_async_element", self._rings, place, source.attr, source.args[0])
+                cta.call(f"cp_async_element<{int(may_overhang)}>", self._rings, place, tensor, source.args[0])
 
     def _read_scales(self, step: Scalar, scale: _Scale) -> Buffer:
-        cta, dtype, in_run = self._cta, scale.load.dtype, ceil_div(scale.count, LAYOUT.lanes_per_row)
+        cta, dtype, in_run = self._cta, scale.load.dtype, ceil_div(scale.groups, LAYOUT.lanes_per_row)
         values = cta.declare("scales", dtype, LAYOUT.rows_per_lane * in_run)
         for number in cta.unrolled("scale", LAYOUT.rows_per_lane * in_run):
             line = LAYOUT.row(cta.lane, number // in_run)
-            group = cta.lane % LAYOUT.lanes_per_row * scale.count // LAYOUT.lanes_per_row + number % in_run
-            word = load(self._rings, self._stage(step) + scale.start + line * scale.count + group)
+            group = cta.lane % LAYOUT.lanes_per_row * scale.groups // LAYOUT.lanes_per_row + number % in_run
+            word = load(self._rings, self._stage(step) + scale.start + line * scale.groups + group)
             offset = self._scale(step, scale, line, group).args[0] + scale.load.attr.misalignment
             shift = cast(offset % (WORD_BYTES // dtype.itemsize) * dtype.itemsize * 8, word.dtype)
             bits = cast(apply("bitwise_right_shift", word, shift), INTEGERS[dtype.itemsize])
@@ -141,8 +132,8 @@ class WeightStream:
 
     def _scale(self, step: Scalar, scale: _Scale, line: Scalar, group: Scalar) -> Scalar:
         """The load of a scale. The last group stands in for those past the end of K."""
-        cta, group_k = self._cta, self._cta.problem.tile_k // scale.count
-        group = minimum(cta.k_tile(step).number * scale.count + group, as_index((cta.problem.k - 1) // group_k))
+        cta, group_k = self._cta, self._cta.problem.tile_k // scale.groups
+        group = minimum(cta.k_tile(step).number * scale.groups + group, as_index((cta.problem.k - 1) // group_k))
         return cta.at(column=cta.column(step, line), k=group * group_k)(scale.load)
 
     def _stage(self, step: Scalar) -> Scalar:
