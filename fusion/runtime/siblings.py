@@ -78,11 +78,13 @@ def _access(step: Single, program: Program) -> Access:
 
 
 def _join_gemvs(steps: Sequence[Fused], program: Program, evaluate: Evaluator) -> Mapping[int, Hashable]:
-    """Matmuls that stream their weights always share a launch, as each gets SMs in proportion to its bytes."""
+    """Matmuls that stream their weights share a launch, if each can get SMs in proportion to its bytes."""
     works = {number: x.work for number, x in enumerate(steps) if isinstance(x.work, Formulas) and _streams(x)}
     target: Any = program.target
     members = [(work, steps[number].interface.sizes(evaluate)) for number, work in works.items()]
-    return dict(zip(works, gemv.side_by_side(members, target), strict=True)) if len(works) > 1 else {}
+    if len(works) < 2 or gemv.starves_a_member(members, target):
+        return {}
+    return dict(zip(works, gemv.side_by_side(members, target), strict=True))
 
 
 def _join_gemms(

@@ -39,10 +39,16 @@ class Builder:
     def emit(self, *statements: Statement) -> None:
         self._scopes[-1].statements += statements
 
-    def call(self, function: str, *arguments: Buffer | Scalar | TensorMap | int, writes: Buffer | None = None) -> None:
-        """Calls a function of the prelude. If it writes global memory, `writes` must say so."""
+    def call(
+        self,
+        function: str,
+        *arguments: Buffer | Scalar | TensorMap | int,
+        reads: Buffer | None = None,
+        writes: Buffer | None = None,
+    ) -> None:
+        """Calls a function of the prelude. If it reads or writes global memory, `reads` or `writes` must say so."""
         given = tuple(as_index(x) if isinstance(x, int) else x for x in arguments)
-        self.emit(Effect(function, given, writes=(writes,) if writes else ()))
+        self.emit(Effect(function, given, reads=(reads,) if reads else (), writes=(writes,) if writes else ()))
 
     def assign(self, place: Scalar, value: Scalar) -> None:
         self.emit(Assign((place,), (value,)))

@@ -52,6 +52,10 @@ class _Job(NamedTuple):
     def warp_bytes(self, config: GemvConfig) -> int:
         return self.steps(config) * self.problem.k_tile_bytes
 
+    def sm_bytes(self, config: GemvConfig, device: Device) -> int:
+        """The bytes of weights that the busiest SM reads."""
+        return ceil_div(self.batch * config.ctas, device.sm_count) * config.warps * self.warp_bytes(config)
+
 
 def accept(formulas: Formulas) -> Rejection | None:
     return problem if isinstance(problem := analyze(formulas), Rejection) else None
@@ -89,6 +93,17 @@ def side_by_side(members: Sequence[tuple[Formulas, Evaluator]], target: Target[D
     return [
         _with_epilogue(job, _with_stages(job, config, device), device) for job, config in zip(jobs, chosen, strict=True)
     ]
+
+
+def starves_a_member(members: Sequence[tuple[Formulas, Evaluator]], target: Target[Device]) -> bool:
+    """Whether one launch would take over twice as long as a launch each.
+
+    Every member of a batch takes a CTA, so a large batch may leave too few SMs for a large sibling.
+    """
+    jobs, device = [_Job.at(*each) for each in members], target.device
+    together = max(job.sm_bytes(x, device) for job, x in zip(jobs, side_by_side(members, target), strict=True))
+    apart = sum(job.sm_bytes(choose(*each, target), device) for job, each in zip(jobs, members, strict=True))
+    return together > 2 * apart
 
 
 def _options(job: _Job, warps: int, device: Device) -> Iterator[GemvConfig]:

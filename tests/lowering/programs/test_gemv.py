@@ -174,6 +174,27 @@ def test_siblings_share_a_launch(run):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize(("tokens", "launches"), [(2, 1), (16, 2)])
+def test_many_experts_do_not_take_the_sms_of_a_large_sibling(backend, tokens, launches):
+    def both(x, experts, shared, chosen):
+        x = F.rms_norm(x, (1024,))
+        return torch.einsum("ti,taoi->tao", x, experts[chosen]), F.linear(x, shared)
+
+    torch.compiler.reset()
+    with torch._subclasses.FakeTensorMode():
+        inputs = [torch.empty(shape, dtype=BF16) for shape in ((tokens, 1024), (64, 512, 1024), (16384, 1024))]
+        chosen = torch.empty(tokens, 9, dtype=torch.int64)
+    assert len(fusion.explain(both, *inputs, chosen, backend="cuda").kernels) == launches
+
+
+@pytest.mark.long
+def test_the_weight_counts_among_the_bytes_that_a_launch_moves(backend):
+    torch.compiler.reset()
+    report = fusion.explain(F.linear, matrix(1, 64), matrix(24, 64), backend="cuda")
+    assert f"moving {2 * (64 + 24 * 64 + 24):,} bytes" in str(report)
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("rows", [1, 8])
 @pytest.mark.parametrize("name", ["int8", "int8 groups", "e4m3", "int4", "mxfp4"])
 def test_real_sizes_do_not_spill(backend, name, rows):

@@ -94,7 +94,8 @@ class WeightStream:
             at = cta.at(column=cta.column(step, line), k=k)
             for number, weight in enumerate(problem.weights):
                 place, source = self._vector_place(step, number, line, in_line), at(weight.codes)
-                cta.call("cp_async_streaming", self._rings, place, source.attr, source.args[0], less(vector, vectors))
+                tensor, is_real = source.attr, less(vector, vectors)
+                cta.call("cp_async_streaming", self._rings, place, tensor, source.args[0], is_real, reads=tensor)
 
     def _read_codes(self, step: Scalar, weight: int) -> Buffer:
         cta = self._cta
@@ -115,7 +116,8 @@ class WeightStream:
             with cta.when(less(number, count)):
                 source = self._scale(step, scale, number // scale.groups, number % scale.groups)
                 place = self._stage(step) + scale.start + number
-                cta.call(f"cp_async_element<{int(may_overhang)}>", self._rings, place, tensor, source.args[0])
+                function = f"cp_async_element<{int(may_overhang)}>"
+                cta.call(function, self._rings, place, tensor, source.args[0], reads=tensor)
 
     def _read_scales(self, step: Scalar, scale: _Scale) -> Buffer:
         cta, dtype, in_run = self._cta, scale.load.dtype, ceil_div(scale.groups, LAYOUT.lanes_per_row)
