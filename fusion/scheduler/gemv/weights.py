@@ -21,8 +21,8 @@ def tile_k(weight: CodedWeight) -> int:
 
 
 def scales_in_k_tile(weight: CodedWeight) -> dict[Scalar, int]:
-    """The number of values that each scale has in one column of a k-tile."""
-    return {x: max(tile_k(weight) // group, 1) for x, group in weight.scales}
+    """The number of values that each scale has in one column of a k-tile. One for the whole weight is left out."""
+    return {x: max(tile_k(weight) // group, 1) for x, group in weight.scales if x.variables}
 
 
 def streamed_weight(value: Scalar, columns: Axis, k: Axis, batch: Axis) -> CodedWeight | Rejection:

@@ -13,12 +13,10 @@ template <class T, class Index> INLINE void cp_async_streaming(Shared<i32> targe
                ::"r"(u32(__cvta_generic_to_shared(target)) + 4 * offset), "l"(source + from), "r"(is_real ? 16 : 0), "l"(policy) : "memory");
 }
 
-// Starts to copy the aligned word that holds an element. If that word MAY_OVERHANG the tensor, the copy ends with the element.
-template <bool MAY_OVERHANG, class T, class Index> INLINE void cp_async_element(Shared<i32> target, int offset, const T* source, Index from) {
-  const u64 address = u64(source + from);
-  const u32 place = u32(__cvta_generic_to_shared(target)) + 4 * offset, bytes = address % 4 + sizeof(T);
-  if constexpr (MAY_OVERHANG) asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(place), "l"(address & ~3ull), "r"(bytes) : "memory");
-  else asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(place), "l"(address & ~3ull) : "memory");
+// Starts to copy the aligned word that holds an element.
+template <class T, class Index> INLINE void cp_async_element(Shared<i32> target, int offset, const T* source, Index from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;"
+               ::"r"(u32(__cvta_generic_to_shared(target)) + 4 * offset), "l"(u64(source + from) & ~3ull) : "memory");
 }
 
 INLINE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }

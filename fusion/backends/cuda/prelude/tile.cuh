@@ -123,11 +123,6 @@ INLINE void load_codes(Registers<i32, N>& words, Shared<T> tile, int offset, int
 // The float whose bits are `(word & mask) ^ flipped`.
 INLINE float masked_float(u32 word, u32 mask, u32 flipped) { return bit_cast<float>(and_xor(word, mask, flipped)); }
 
-// Gives the number of elements that come before a tensor's first in its aligned 32-bit word.
-template <class Index, class Source> INLINE void find_place_in_word(Index& place, Source source) {
-  place = u64(&source[0]) % 4 / sizeof source[0];
-}
-
 // Writes four accumulator registers to the shared memory of a CTA in the cluster, for split-K.
 template <class T, int N>
 INLINE void send_accumulators(Shared<T> target, int offset, int cta_rank, const Registers<T, N>& accumulator, int at) {

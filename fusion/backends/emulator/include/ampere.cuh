@@ -10,9 +10,9 @@ template <class Source> inline void cp_async_streaming(Shared<i32> target, int o
   emulator::machine->cp_async(target.array, offset, words, 4);
 }
 
-template <bool /*MAY_OVERHANG*/, class Source> inline void cp_async_element(Shared<i32> target, int offset, Source source, i64 from) {
-  u32 word = ~0u;
-  __builtin_memcpy(reinterpret_cast<u8*>(&word) + u64(&source[from]) % 4, &source[from], sizeof source[from]);
+template <class Source> inline void cp_async_element(Shared<i32> target, int offset, Source source, i64 from) {
+  u32 word;
+  load_words<4>(&word, source, from - i64(u64(&source[from]) % 4 / sizeof source[from]));
   emulator::machine->cp_async(target.array, offset, &word, 1);
 }
 

@@ -39,12 +39,12 @@ def build_gemv(schedule: GemvSchedule) -> Kernel:
     early_stages = cta.config.early_stages if is_steady(problem.contraction.b) else 0
     activations.load_inputs(steady=True)
     if early_stages:
-        cta.look_up_indices(problem.contraction.b)
+        cta.load_constants(problem.contraction.b)
     stream.fill(range(early_stages))
     cta.emit(GRIDDEPCONTROL_WAIT)
     activations.load_inputs(steady=False)
     if not early_stages:
-        cta.look_up_indices(problem.contraction.b)
+        cta.load_constants(problem.contraction.b)
     stream.fill(range(early_stages, cta.config.stages))
     activations.compute()
     for number in cta.loop("round", ceil_divide(cta.turns, cta.config.tiles_per_epilogue)):

@@ -11,7 +11,7 @@ from fusion.ir.arithmetic import apply, cast
 from fusion.ir.dtypes import DataType
 from fusion.ir.index import is_multiple, less, minimum
 from fusion.ir.layout import VECTOR_BYTES
-from fusion.ir.scalar import TRUE, ZERO, Scalar, as_index, node
+from fusion.ir.scalar import Scalar, as_index, node
 from fusion.lowering.programs.gemv.work import GemvCta
 from fusion.scheduler.access import ceil_div
 from fusion.scheduler.device import WARP
@@ -108,38 +108,31 @@ class WeightStream:
         return words
 
     def _copy_scales(self, step: Scalar, scale: _Scale) -> None:
-        cta, count = self._cta, scale.groups * MMA.m
-        tensor = scale.load.attr
-        may_overhang = not is_multiple((tensor.size + tensor.misalignment) * tensor.dtype.itemsize, WORD_BYTES)
+        """Copies the word that holds each scale. If such a word could leave the tensor, threads load the scales."""
+        cta, count, tensor = self._cta, scale.groups * MMA.m, scale.load.attr
         for copy in cta.unrolled("copy", ceil_div(count, WARP)):
             number = copy * WARP + cta.lane
             with cta.when(less(number, count)):
                 source = self._scale(step, scale, number // scale.groups, number % scale.groups)
                 place = self._stage(step) + scale.start + number
-                function = f"cp_async_element<{int(may_overhang)}>"
-                cta.call(function, self._rings, place, tensor, source.args[0], reads=tensor)
+                if _is_whole_words(tensor):
+                    cta.call("cp_async_element", self._rings, place, tensor, source.args[0], reads=tensor)
+                else:
+                    word = cast(_reinterpreted(source, INTEGERS[tensor.dtype.itemsize]), DataType.Int32)
+                    cta.assign(load(self._rings, place), word)
 
     def _read_scales(self, step: Scalar, scale: _Scale) -> Buffer:
         cta, dtype, in_run = self._cta, scale.load.dtype, ceil_div(scale.groups, LAYOUT.lanes_per_row)
         values = cta.declare("scales", dtype, LAYOUT.rows_per_lane * in_run)
-        misalignment = self._misalignment(scale.load.attr)
         for number in cta.unrolled("scale", LAYOUT.rows_per_lane * in_run):
             line = LAYOUT.row(cta.lane, number // in_run)
             group = cta.lane % LAYOUT.lanes_per_row * scale.groups // LAYOUT.lanes_per_row + number % in_run
             word = load(self._rings, self._stage(step) + scale.start + line * scale.groups + group)
-            offset = self._scale(step, scale, line, group).args[0] + misalignment
-            shift = cast(offset % (WORD_BYTES // dtype.itemsize) * dtype.itemsize * 8, word.dtype)
-            bits = cast(apply("bitwise_right_shift", word, shift), INTEGERS[dtype.itemsize])
-            cta.assign(load(values, number), node("intrinsic", (bits,), dtype, f"bit_cast<{dtype.c_name}>"))
+            if _is_whole_words(scale.load.attr):
+                byte = self._scale(step, scale, line, group).args[0] % (WORD_BYTES // dtype.itemsize) * dtype.itemsize
+                word = apply("bitwise_right_shift", word, cast(byte * 8, word.dtype))
+            cta.assign(load(values, number), _reinterpreted(cast(word, INTEGERS[dtype.itemsize]), dtype))
         return values
-
-    def _misalignment(self, scales: Buffer) -> Scalar:
-        """No kernel is specialised on the address of a tensor that may have only one element, so it must look."""
-        if scales.dtype.itemsize == WORD_BYTES or less(1, scales.size) is TRUE:
-            return as_index(scales.misalignment)
-        place = self._cta.declare("misalignment", DataType.Index)
-        self._cta.call("find_place_in_word", place, scales)
-        return load(place, ZERO)
 
     def _scale(self, step: Scalar, scale: _Scale, line: Scalar, group: Scalar) -> Scalar:
         """The load of a scale. The last group stands in for those past the end of K."""
@@ -154,3 +147,13 @@ class WeightStream:
         """Odd lines swap the vectors of each run, so that no read has a bank conflict."""
         swizzled = vector // RUN_VECTORS * RUN_VECTORS + (vector + line) % RUN_VECTORS
         return self._stage(step) + ((weight * MMA.m + line) * LINE_VECTORS + swizzled) * VECTOR_WORDS
+
+
+def _is_whole_words(tensor: Buffer) -> bool:
+    """True if the tensor is sure to start and to end at a multiple of 4 bytes."""
+    ends = as_index(tensor.misalignment), tensor.size
+    return all(is_multiple(each * tensor.dtype.itemsize, WORD_BYTES) for each in ends)
+
+
+def _reinterpreted(x: Scalar, dtype: DataType) -> Scalar:
+    return node("intrinsic", (x,), dtype, f"bit_cast<{dtype.c_name}>")

@@ -11,6 +11,7 @@ from fusion.ir.scalar import ZERO, Scalar, find, find_outermost, variable
 from fusion.lowering.tile.builder import Builder
 from fusion.scheduler.device import WARP
 from fusion.scheduler.gemv.problem import MMA, GemvConfig, GemvProblem
+from fusion.scheduler.schedule.buffers import load
 
 
 class KTile(NamedTuple):
@@ -34,7 +35,7 @@ class GemvCta(Builder):
         self.columns, self.k_steps = problem.formulas.columns.extent, problem.k_steps(config)
         self.turns = ceil_divide(ceil_divide(self.columns, config.tile_columns), config.ctas)
         """The most tiles that a CTA takes."""
-        self._indices: dict[Scalar, Scalar] = {}
+        self._constants: dict[Scalar, Scalar] = {}
 
     def first_column(self, turn: Scalar) -> Scalar:
         return (turn * self.config.ctas + self.block % self.config.ctas) * self.config.tile_columns
@@ -59,13 +60,21 @@ class GemvCta(Builder):
         batch = self.block // self.config.ctas
         point = {contraction.batch: batch, formulas.rows: row, formulas.columns: column, contraction.k: k}
         indices = {axis.index: position for axis, position in point.items() if axis.index.variables}
-        return Rewriter({**indices, **self._indices, **(known or {})})
+        return Rewriter({**indices, **self._constants, **(known or {})})
 
-    def look_up_indices(self, formulas: Iterable[Scalar]) -> None:
-        """Loads and checks, once, each index that is the same for a whole member of the batch, such as its expert."""
+    def load_constants(self, formulas: Iterable[Scalar]) -> None:
+        """Loads, once, what is the same for the whole CTA: the index of its expert, and any scale of a whole weight."""
         batch = self.problem.contraction.batch.index.variables
-        for x in find_outermost(list(formulas), lambda x: x.op in ("checked", "bounded") and x.variables <= batch):
-            self._indices[x] = self.let("index", self.at()(x), x.args[1])
+
+        def is_constant(x: Scalar) -> bool:
+            return x.variables <= batch if x.op in ("checked", "bounded") else x.op == "load" and not x.variables
+
+        for x in find_outermost(list(formulas), is_constant):
+            if x.op == "load":
+                self.assign(register := load(self.declare("scale", x.dtype), ZERO), x)
+                self._constants[x] = register
+            else:
+                self._constants[x] = self.let("index", self.at()(x), x.args[1])
 
 
 def is_steady(formulas: Iterable[Scalar]) -> bool:
