@@ -48,9 +48,10 @@ OUT_OF_REACH = [
     *itertools.product(PRODUCTS, ["fp16"], ["plain"]),
     *itertools.product(["L2Normalization", "LayerNorm", "RMSNorm"], ["fp16", "bf16"], ["plain"]),
     *itertools.product(["LayerNorm"], DTYPES, [name for name in RECIPES if name != "plain"]),
-    *itertools.product(["RMSNorm"], DTYPES, ["nvfp4"]),
 ]
 """The cases that miss after a linear layer even in exact arithmetic, as the layer's operands and result are rounded."""
+BY_CHANCE = [*itertools.product(["SReGLU", "RMSNorm"], DTYPES, ["nvfp4"])]
+"""The cases in which exact arithmetic on the layer's FP4 operands misses for some draws of the inputs."""
 
 
 class Rounded(torch.nn.Module):
@@ -101,7 +102,7 @@ def gradient_for(model, inputs):
 
 
 def expect_each_element(actual, expected, rtol, atol):
-    torch.testing.assert_close([each.cpu().double() for each in actual], expected, rtol=rtol, atol=atol)
+    torch.testing.assert_close([each.double().cpu() for each in actual], expected, rtol=rtol, atol=atol)
 
 
 @on("aten", "cuda")
@@ -142,7 +143,7 @@ def test_after_a_linear_layer(request, device, name, dtype, recipe):
     actual = trained(model, inputs, dy, RECIPES[recipe], seeded(model))
     with under(RECIPES[recipe]), gemm.backend("aten"):
         assert len(nn.explain(model, *inputs).windows) == (2 if name in UNFUSED else 1)
-    if (name, dtype, recipe) in OUT_OF_REACH:  # NVFP4 rounds at random, and each device draws other numbers.
+    if (name, dtype, recipe) in (*OUT_OF_REACH, *BY_CHANCE):  # Each device draws other numbers for NVFP4.
         reason = "exact arithmetic misses too"
         request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=recipe != "nvfp4"))
     expect_each_element(actual, reference(model, inputs, dy), *tolerances(recipe, DTYPES[dtype])[:2])

@@ -103,6 +103,7 @@ def samples(name, dtype, device, seed=0):
     trains = (
         dtype.to_real() is torch.float32 and op.supports_autograd and dtype in op.supported_backward_dtypes(device.type)
     )
+    trains &= not (dtype.is_complex and any(x in name for x in ("svd", "pca")))  # A loss would depend on free phases.
     with quietly():
         numbered = list(enumerate(op.sample_inputs(device.type, dtype, requires_grad=trains)))
     random.Random(f"{seed} {name} {dtype}").shuffle(numbered)

@@ -137,6 +137,17 @@ def test_nothing_of_a_layers_size_is_allocated(backend, step, write, dynamic):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("write", [triton_kernel, custom_op, by_indexing, by_pages])
+def test_a_cache_of_a_gigabyte_takes_no_large_allocation(backend, write):
+    cache = torch.zeros(LAYERS, 2, 3 << 20, WIDTH, device=backend.device)
+    x, at = backend.move_all([torch.randn(NEW, WIDTH), torch.randperm(64)[:NEW]])
+    ours = compiled(backend, lambda *arguments: halves_of_each_layer(write, *arguments), dynamic=False)
+    ours(cache, x, at)
+    assert cache[0, 0, at].equal(x)
+    assert largest_allocation(ours, cache, x, at) < 1 << 20
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("write", [triton_kernel, custom_op])
 @pytest.mark.parametrize("step", [from_another_layer, keeping_the_old_cache])
 def test_what_is_still_read_is_not_overwritten(backend, step, write):

@@ -157,3 +157,41 @@ def test_no_call_reads_a_weight_from_before_its_update(hopper, rows, in_cuda_gra
     for _ in range(10_000):
         graph.replay() if in_cuda_graph else step()
     assert wrong.item() == 0
+
+
+@pytest.mark.parametrize(("backend", "replays"), [long("emulator", 4), ("cuda", 10_000)], indirect=["backend"])
+def test_no_decoding_step_reads_an_old_length_or_weight(hopper, replays):
+    """Between two steps, the cache's length and the sign of a weight change. Nothing waits for the GPU meanwhile."""
+    transformers = pytest.importorskip("transformers")
+    width = 1024 if hopper.device.type == "cuda" else 128
+    sizes = {"hidden_size": width, "intermediate_size": width, "num_attention_heads": width // 64, "vocab_size": 64}
+    config = transformers.LlamaConfig(**sizes, num_hidden_layers=2, num_key_value_heads=1)
+    model = transformers.LlamaForCausalLM(config).to(hopper.device, torch.bfloat16).requires_grad_(False)
+    cache, token = transformers.StaticCache(config, max_cache_len=1024), torch.tensor([[3]], device=hopper.device)
+    model(torch.randint(64, (1, 900), device=hopper.device), past_key_values=cache)
+    decode = compiled(hopper, lambda token: model(token, past_key_values=cache).logits, dynamic=False)
+    filled = [(x, x.clone()) for layer in cache.layers for x in (layer.keys, layer.values)]
+
+    def step(length):
+        for tensor, old in filled:
+            tensor.copy_(old)
+        for layer in cache.layers:
+            layer.cumulative_length.fill_(length)
+        model.model.layers[0].self_attn.q_proj.weight.neg_()
+        return decode(token)
+
+    expected = {length: step(length).cpu().to(hopper.device) for length in (5, 700)}
+    assert not torch.equal(*expected.values())
+    wrong = torch.zeros((), dtype=torch.int64, device=hopper.device)
+
+    def both():
+        results = [step(length) for length in expected]
+        wrong.add_(sum((got != wanted).sum() for got, wanted in zip(results, expected.values(), strict=True)))
+
+    if hopper.device.type == "cuda":
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            both()
+        both = graph.replay
+    for _ in range(replays):
+        both()
+    assert wrong.item() == 0
