@@ -10,7 +10,8 @@ SUITES ?= core measured added random
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test test-long test-ecosystem lint demo bench bench-models bench-decoding bench-cpu bench-matmul bench-low-precision \
-	bench-quantized bench-experts bench-loss bench-ops bench-attention bench-distributed bench-limits bench-warm-start bench-host
+	bench-quantized bench-experts bench-loss bench-ops bench-attention bench-distributed bench-limits bench-warm-start bench-host \
+	bench-costs fit-costs
 
 test: lint
 	$(BIN)/pytest -n auto --maxprocesses 8
@@ -55,6 +56,13 @@ bench-low-precision: $(INSTALLED)
 
 bench-quantized: $(INSTALLED)
 	$(BIN)/python -m benchmarks.quantized --json build/quantized.json
+
+bench-costs: $(INSTALLED)
+	$(BIN)/python -m benchmarks.costs measure --json build/costs.json
+
+# Reads what bench-costs wrote, and needs no GPU.
+fit-costs: $(INSTALLED)
+	$(BIN)/python -m benchmarks.costs fit build/costs.json
 
 bench-experts: $(INSTALLED)
 	$(BIN)/python -m benchmarks.experts --json build/experts.json
