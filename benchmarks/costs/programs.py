@@ -1,5 +1,6 @@
 """The GEMMs that are written with the builder: fused epilogues, dequantised weights, and groups in BF16."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -56,10 +57,11 @@ class BiasGelu(Defined):
 
     def program(self, x: TensorView, weight: TensorView, bias: TensorView) -> TensorView:
         y = ops.linear(x, weight, bias)
-        return ops.mul(ops.mul(y, 0.5), ops.add(ops.erf(ops.mul(y, 0.5**0.5)), 1.0))
+        cubic = ops.add(y, ops.mul(ops.mul(ops.mul(y, y), y), 0.044715))
+        return ops.mul(ops.mul(y, 0.5), ops.add(ops.tanh(ops.mul(cubic, math.sqrt(2 / math.pi))), 1.0))
 
     def reference(self, arguments: list[Tensor]) -> list[Tensor]:
-        return [F.gelu(_linear(*arguments[:2]) + arguments[2])]
+        return [F.gelu(_linear(*arguments[:2]) + arguments[2], approximate="tanh")]
 
 
 class Residual(Defined):
