@@ -26,13 +26,18 @@ class Expressions:
     """The C++ text of the expressions of one statement, which `self[x]` gives.
 
     A subexpression that is shared or long becomes a temporary: `name` declares it and returns its name. `indices` maps
-    the expressions that have names already.
+    the expressions that have names already. `callees` names the out-of-line function for each op that has one. Such a
+    function takes only the operands that are not constants.
     """
 
     def __init__(
-        self, roots: Sequence[Scalar], indices: Mapping[Scalar, str], name: Callable[[DataType, str], str]
+        self,
+        roots: Sequence[Scalar],
+        indices: Mapping[Scalar, str],
+        name: Callable[[DataType, str], str],
+        callees: Mapping[Scalar, str],
     ) -> None:
-        self._text = dict(indices)
+        self._text, self._callees = dict(indices), callees
         self._compound: set[Scalar] = set()
         nodes = [x for x in walk(roots, indices) if x not in indices]
         uses = Counter([*roots, *(arg for x in nodes for arg in x.args)])
@@ -106,6 +111,8 @@ class Expressions:
         raise AssertionError(f"{x} has no C++ form")
 
     def _table_op(self, x: Scalar) -> str:
+        if x in self._callees:
+            return f"{self._callees[x]}({', '.join(self[arg] for arg in x.args if not arg.is_constant)})"
         op = OPS[x.op]
         code = op.approximate if x.attr and op.approximate else op.code
         if x.dtype.kind is Kind.INTEGER and x.op in ("where", "abs") and not _selects_constants(x):

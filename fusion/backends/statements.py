@@ -58,6 +58,8 @@ class StatementPrinter:
         self.indices: Mapping[Scalar, str] = {}
         """The names in scope. It is replaced and never changed, so that the end of a scope can put the old one back."""
         self.temporaries = itertools.count()
+        self.callees: Mapping[Scalar, str] = {}
+        """The name of the out-of-line function that computes each expression which is not inlined."""
 
     def line(self, text: str) -> None:
         self.lines.append("  " * self.depth + text)
@@ -79,7 +81,7 @@ class StatementPrinter:
         return name
 
     def expressions(self, *roots: Scalar) -> Expressions:
-        return Expressions(roots, self.indices, self.temporary)
+        return Expressions(roots, self.indices, self.temporary, self.callees)
 
     @property
     def text(self) -> str:
@@ -97,7 +99,7 @@ class StatementPrinter:
         self.block(block)
 
     def block(self, block: Block) -> None:
-        outside = self.indices
+        outside = self.indices, self.callees
         for statement in block:
             match statement:
                 case For():
@@ -115,7 +117,7 @@ class StatementPrinter:
                     self.assign(statement)
                 case _:
                     self.other(statement)
-        self.indices = outside
+        self.indices, self.callees = outside
 
     def other(self, statement: Statement) -> None:
         raise AssertionError(f"{statement} was not lowered")

@@ -8,7 +8,7 @@ import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -153,6 +153,39 @@ _ROWS = (
 OPS: dict[str, Op] = {op.name: op for op in _ROWS}
 """The op table. `cast` is not in it, because its operand does not decide its result type."""
 DIVISIONS = ("div", "fmod", "remainder")
+
+
+class CodeSize(NamedTuple):
+    """About how many GPU instructions an inlined copy of an op takes, slow paths included, by its compute type."""
+
+    fp32: int
+    fp64: int
+    integer: int = 0
+
+
+CODE_SIZES: dict[str, CodeSize] = {
+    name: size
+    for names, size in (
+        ("sin cos tan", CodeSize(130, 60)),
+        ("lgamma", CodeSize(210, 190)),
+        ("pow", CodeSize(90, 80, 40)),
+        ("fmod remainder", CodeSize(75, 260, 40)),
+        ("gcd", CodeSize(0, 0, 40)),
+        ("atan2", CodeSize(50, 120)),
+        ("acosh asinh atanh erfc", CodeSize(40, 160)),
+        ("erfcinv", CodeSize(40, 440)),
+        ("erfinv", CodeSize(25, 280)),
+        ("acos sinh log1p", CodeSize(25, 130)),
+        ("log log2 log10 expm1 sigmoid", CodeSize(25, 80)),
+        ("asin atan erf", CodeSize(20, 55)),
+        ("logaddexp", CodeSize(0, 210)),
+        ("tanh", CodeSize(0, 95)),
+        ("cosh", CodeSize(0, 60)),
+        ("exp exp2", CodeSize(0, 35)),
+    )
+    for name in names.split()
+}
+"""The ops whose code can be long, as counted in SASS for sm_90. A size is 0 where a call would be about as long."""
 
 
 def lowest(dtype: DataType) -> Number:

@@ -8,11 +8,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from fusion.backends.code import KernelCode
+from fusion.backends.cuda.outlining import ends_calls, outlined_calls
+from fusion.backends.cuda.unrolling import is_unrolled
 from fusion.backends.job_table import JobTable
 from fusion.backends.statements import Parameter, StatementPrinter, parameters_of
 from fusion.ir.scalar import Scalar, as_index, walk
 from fusion.lowering.simt.dependent_launch import has_wait
-from fusion.lowering.simt.kernel import Block, Effect, For, If, Kernel, Move, Statement, indexes_registers, scalars
+from fusion.lowering.simt.kernel import Effect, For, Kernel, Move, Statement, scalars
 from fusion.lowering.simt.signature import Signature
 from fusion.scheduler.schedule.buffers import LOCAL, Buffer
 from fusion.scheduler.schedule.nest import THREADS, ParallelType
@@ -24,9 +26,6 @@ _BUILTINS = {
     ParallelType.grid_y: "blockIdx.y",
     ParallelType.grid_z: "blockIdx.z",
 }
-_SHORT_LOOP = 32
-_MOST_COPIES = 256
-"""The most copies that unrolling may make of a statement. A thread has no more registers, and NVRTC slows down."""
 
 
 def print_kernel(
@@ -41,6 +40,7 @@ def print_kernel(
 
     printer.comment(comment)
     printer.preamble(index_type, has_jobs=capacity is not None)
+    printer.outline()
     if capacity is None:
         printer.line(_attributes(kernel))
         printer.function(f"void {name}({', '.join(declared)})", "blockIdx.x")
@@ -72,6 +72,7 @@ def print_siblings(parts: Sequence[tuple[Kernel, Signature, str]], name: str, *,
     calls = []
     for number, (kernel, signature, comment) in enumerate(parts):
         printer = _Printer(kernel, signature)
+        printer.outline(f"gemm{number}_", len(parts))
         own = [*parameters_of(signature, index_type)]
         own += (Parameter("const TensorMap&", each, "") for each in printer.maps.values())
         printer.comment(comment)
@@ -133,6 +134,13 @@ class _Printer(StatementPrinter):
         self.lines += ['#include "tile.cuh"'] * (self.kernel.is_tile_program or bool(self.maps))
         self.lines += [f"using index_t = {index_type};", ""]
 
+    def outline(self, prefix: str = "", parts: int = 1) -> None:
+        """Defines the functions that the kernel calls. Each of the `parts` of a source has its own, with a `prefix`."""
+        calls = outlined_calls(self.kernel, parts)
+        names = {each: f"{prefix}{each.op}_call{number}" for number, each in enumerate(dict.fromkeys(calls.values()))}
+        self.callees = {x: names[function] for x, function in calls.items()}
+        self.lines += [function.definition(name) for function, name in names.items()] + [""] * bool(names)
+
     def function(self, header: str, block: str) -> None:
         """The kernel's body. `block` is the expression that gives the block's index along the grid's x dimension."""
         with self.scope(header):
@@ -177,7 +185,7 @@ class _Printer(StatementPrinter):
 
     def loop(self, loop: For) -> None:
         extent = loop.index.args[0]
-        pragma = "unroll" if _is_unrolled(loop, _copies(loop.body)) else f"unroll {loop.unroll}"
+        pragma = "unroll" if is_unrolled(loop) else f"unroll {loop.unroll}"
         self.counted_loop(loop, self.expressions(extent)[extent], loop.body, pragma)
 
     def other(self, statement: Statement) -> None:
@@ -191,6 +199,8 @@ class _Printer(StatementPrinter):
                     for x in arguments
                 )
                 self.line(f"{function}({', '.join(printed)});")
+                if ends_calls(statement):
+                    self.callees = {}
             case _:
                 super().other(statement)
 
@@ -203,24 +213,3 @@ class _Printer(StatementPrinter):
         storing = "atomic_add_vector" if move.target.attr.atomic else "store_vector"
         function = storing if memory.memory is LOCAL else loading
         self.line(f"{function}<{move.width}>({', '.join(arguments + [text[limit] for limit in limits])});")
-
-
-def _is_unrolled(loop: For, copies: int) -> bool:
-    """True also for a short serial loop that indexes registers. Its body makes up to `copies` copies of a statement."""
-    if loop.kind is not ParallelType.serial:
-        return True
-    extent = loop.index.args[0]
-    is_short = extent.is_constant and extent.value <= min(_SHORT_LOOP, _MOST_COPIES // copies)
-    return is_short and indexes_registers(loop)
-
-
-def _copies(body: Block) -> int:
-    """The most copies that unrolling makes of any statement in the block."""
-    most = 1
-    for each in body:
-        if isinstance(each, If):
-            most = max(most, _copies((*each.body, *each.otherwise)))
-        elif isinstance(each, For):
-            inner, extent = _copies(each.body), each.index.args[0]
-            most = max(most, inner * extent.value if extent.is_constant and _is_unrolled(each, inner) else inner)
-    return most

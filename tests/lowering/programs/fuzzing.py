@@ -37,12 +37,11 @@ class ProductProgram(Program):
         return [*super().choices(steps), *epilogue * 4]
 
     def use(self, x):
-        """Makes a large value small as an integer: NVRTC is slow over a tile's worth of the remainders of floats."""
         self.used.add(x)
         if x.bound <= SMALL:
             return x
-        finite = self.ops.clamp(x.handle, -LARGE, LARGE)  # A sum can overflow a Half, and no integer stands for that.
-        return super().use(Value(self.ops.cast(finite, DataType.Int32), x.shape, LARGE))
+        finite = self.ops.clamp(x.handle, -LARGE, LARGE)  # A sum can overflow a Half, and inf has no remainder.
+        return super().use(Value(finite, x.shape, LARGE))
 
     def operand(self, shape):
         def values(size, _):

@@ -3,6 +3,7 @@
 #include "types.cuh"
 
 #define INLINE __device__ __forceinline__
+#define NOINLINE static __device__ __noinline__
 #define KERNEL(threads, min_blocks_per_sm) extern "C" __global__ __launch_bounds__(threads, min_blocks_per_sm)
 #define CLUSTER(blocks) __cluster_dims__(blocks)
 #define ASSUME(condition) __builtin_assume(condition)
@@ -127,7 +128,8 @@ template <class T, class Index> INLINE T load_relaxed(T* target, Index offset) {
   __builtin_unreachable();
 }
 
-// A call anywhere in a kernel makes ptxas serialise its wgmma, so such a kernel traps without a message.
+// A call of an external function, such as __assertfail, makes ptxas serialise a kernel's wgmma. So such a kernel traps
+// without a message. A call of a NOINLINE function of the same source has no such effect.
 [[noreturn]] INLINE void assertion_failed([[maybe_unused]] const char* message) {
 #ifdef USES_WGMMA
   __trap();

@@ -10,6 +10,7 @@ static const Machine* machine;
 
 // compiler.py defines LAUNCH_THREADS and LAUNCH_CLUSTER.
 #define INLINE inline
+#define NOINLINE static
 #define KERNEL(threads, min_blocks_per_sm) \
   static_assert(LAUNCH_THREADS <= (threads), "the block has more threads than KERNEL allows");
 #define CLUSTER(blocks) static_assert(LAUNCH_CLUSTER == (blocks), "the launch and CLUSTER differ in cluster size");
