@@ -19,6 +19,7 @@ from fusion.lowering.simt.loops import build_loops
 from fusion.lowering.simt.peel import peel
 from fusion.lowering.simt.predicates import add_predicates
 from fusion.lowering.simt.tma_copies import issue_tma_copies
+from fusion.lowering.simt.unrolling import limit_unrolling
 from fusion.lowering.simt.unswitch import unswitch
 from fusion.lowering.simt.vectorize import vectorize
 from fusion.lowering.tile.instructions import check_shared_memory, select_instructions
@@ -42,6 +43,7 @@ GPU_PASSES = (
     unswitch,
     vectorize,
     hoist_choices,
+    limit_unrolling,
     insert_griddepcontrol_wait,
 )
 # Programmatic dependent launch begins with sm_90.

@@ -1,4 +1,4 @@
-"""Chooses the math functions that a kernel calls out of line, as NVRTC would take too long over their inlined copies."""
+"""Chooses the math functions that a kernel calls out of line, as NVRTC is slow over many inlined copies."""
 
 from __future__ import annotations
 
@@ -7,18 +7,30 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from fusion.backends.cuda.unrolling import is_unrolled
 from fusion.backends.expressions import literal
 from fusion.ir.dtypes import DataType, Kind
 from fusion.ir.ops import CODE_SIZES, DIVISIONS, OPS
 from fusion.ir.scalar import Scalar, walk
-from fusion.lowering.simt.kernel import Assign, Block, Effect, For, If, Kernel, Let, Move, Statement, scalars, statements
+from fusion.lowering.simt.kernel import (
+    Assign,
+    Block,
+    Effect,
+    For,
+    If,
+    Kernel,
+    Let,
+    Move,
+    Statement,
+    scalars,
+    statements,
+)
+from fusion.lowering.simt.unrolling import unroll_factor
 from fusion.scheduler.schedule.buffers import Buffer, buffers_in
 
 INLINE_BUDGET = 16384
 """The most instructions that a kernel's inlined math functions may take. NVRTC needs about 2 s for that many."""
-TILE_INLINE_BUDGET = 6144
-"""The budget of a tile program, whose many live registers make each branch of such a function slower to compile."""
+CROWDED_INLINE_BUDGET = 6144
+"""The budget of a tile program or a manual schedule, where many live registers make each branch slower to compile."""
 
 
 class Function(NamedTuple):
@@ -54,7 +66,7 @@ class Function(NamedTuple):
 
 
 class _Use(NamedTuple):
-    """An expression in one statement, the copies that unrolling makes of it, and the tests of the branches around it."""
+    """An expression in one statement, its number of unrolled copies, and the tests of the branches around it."""
 
     x: Scalar
     function: Function
@@ -70,7 +82,8 @@ def outlined_calls(kernel: Kernel, parts: int) -> dict[Scalar, Function]:
     uses, totals = list(_uses(kernel.body)), Counter[Function]()
     for use in uses:
         totals[use.function] += use.function.size * use.copies
-    budget = (TILE_INLINE_BUDGET if kernel.is_tile_program else INLINE_BUDGET) // parts
+    is_crowded = kernel.is_tile_program or kernel.schedule.is_manual
+    budget = (CROWDED_INLINE_BUDGET if is_crowded else INLINE_BUDGET) // parts
     outlined, size = set(), totals.total()
     for function, total in totals.most_common():
         if size > budget and total > function.size:
@@ -106,8 +119,7 @@ def _uses_in_loop(loop: For) -> Iterator[_Use]:
     """An expression that every iteration computes alike gets no further copies, as NVRTC hoists it."""
     if not (uses := list(_uses(loop.body))):
         return
-    inside, extent = list(statements(loop.body)), loop.index.args[0]
-    factor = int(extent.value) if extent.is_constant and is_unrolled(loop) else loop.unroll
+    inside, factor = list(statements(loop.body)), unroll_factor(loop)
     indices = {loop.index, *(each.index for each in inside if isinstance(each, Let))}
     written = {buffer for each in inside for buffer in _written(each)}
     for use in uses:

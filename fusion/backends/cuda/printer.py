@@ -9,13 +9,13 @@ from dataclasses import replace
 
 from fusion.backends.code import KernelCode
 from fusion.backends.cuda.outlining import ends_calls, outlined_calls
-from fusion.backends.cuda.unrolling import is_unrolled
 from fusion.backends.job_table import JobTable
 from fusion.backends.statements import Parameter, StatementPrinter, parameters_of
 from fusion.ir.scalar import Scalar, as_index, walk
 from fusion.lowering.simt.dependent_launch import has_wait
 from fusion.lowering.simt.kernel import Effect, For, Kernel, Move, Statement, scalars
 from fusion.lowering.simt.signature import Signature
+from fusion.lowering.simt.unrolling import is_unrolled
 from fusion.scheduler.schedule.buffers import LOCAL, Buffer
 from fusion.scheduler.schedule.nest import THREADS, ParallelType
 

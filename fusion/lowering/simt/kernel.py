@@ -25,6 +25,8 @@ class For:
     body: Block
     unroll: int = 1
     """The factor by which a serial loop is unrolled."""
+    stays_rolled: bool = False
+    """True if a serial loop is unrolled no further than that, even where it indexes registers."""
 
 
 @dataclass(frozen=True)

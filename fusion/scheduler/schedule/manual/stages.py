@@ -69,7 +69,8 @@ def write_stages(
         return stage, frozenset(map(renamed, wanted))
 
     kernels = _kernels([with_new_names(*each) for each in writer.stages()])
-    return ManualKernels(tuple(Schedule(stages, "as scheduled by hand") for stages in kernels)), writer.interface
+    schedules = tuple(Schedule(stages, "as scheduled by hand", is_manual=True) for stages in kernels)
+    return ManualKernels(schedules), writer.interface
 
 
 def _kernels(written: list[Draft]) -> list[tuple[Stage, ...]]:
