@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from lowering.programs.matmuls import define, matrix, narrow
+from lowering.programs.matmuls import define, force, matrix, narrow
 from support import close
 from torch.nn.attention.flex_attention import flex_attention
 
@@ -17,6 +17,7 @@ from fusion.ir.ops import CODE_SIZES, OPS
 from fusion.ir.scalar import symbol
 from fusion.lowering.simt.kernel import Effect, Kernel
 from fusion.lowering.simt.signature import signature_of
+from fusion.scheduler.gemm.config import GemmConfig
 from fusion.scheduler.schedule.stages import Schedule
 
 on_gpu_backends = pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
@@ -75,25 +76,16 @@ def test_a_call_has_the_bits_of_an_inlined_copy(backend, dtype):
 
 
 @on_gpu_backends
-def test_an_epilogue_calls_without_serialising_wgmma(backend):
+def test_an_epilogue_calls_without_serialising_wgmma(backend, monkeypatch):
     backend.need_hopper()
-
-    def program(x, w):
-        y = ops.linear(x, w)
-        for _ in range(12):
-            y = ops.remainder(ops.mul(y, 3.0), 11.0)
-        return [narrow(y)]
-
+    force(monkeypatch, GemmConfig(256))
     inputs = x, w = [matrix(128, 64), matrix(256, 64)]
-    fd = define(program, inputs, backend.name)
+    fd = define(lambda x, w: [narrow(ops.remainder(ops.linear(x, w), 0.75))], inputs, backend.name)
     source = source_of(fd, inputs)
     assert functions_in(source) == ["remainder_call0(float a)"]
     usage = nvrtc.resource_usage(source, "sm_90a")
     assert (usage.spill_bytes, usage.serializes_wgmma) == (0, False)
-    expected = (x.double() @ w.double().T).bfloat16().double()
-    for _ in range(12):
-        expected = expected * 3 % 11
-    close(*backend.run(fd, inputs), expected)
+    close(*backend.run(fd, inputs), (x.double() @ w.double().T).bfloat16().double() % 0.75)
 
 
 def attention_source(score_mod):
