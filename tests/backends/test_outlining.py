@@ -60,19 +60,22 @@ def test_a_long_chain_calls_its_costliest_function(backend):
 @pytest.mark.parametrize("backend", [pytest.param("emulator", marks=pytest.mark.long), "cuda"], indirect=True)
 def test_a_call_has_the_bits_of_an_inlined_copy(backend, dtype):
     """Each op is used once in one kernel, and so often in a manual schedule's unrolled loop that it is called."""
-    kind, generator = DataType.from_torch(dtype).kind, torch.Generator().manual_seed(0)
-    x, y = (torch.randn(512, 8, generator=generator).mul(scale).to(dtype) for scale in (3, 5))
+    compute_type, generator = DataType.from_torch(dtype), torch.Generator().manual_seed(0)
+    x, y = (torch.randn(8, 512, generator=generator).mul(scale).to(dtype) for scale in (3, 5))
     x[0], y = x[0] * 2**20, y + (y == 0)
-    for name in (name for name in CODE_SIZES if kind in OPS[name].kinds and hasattr(ops, name)):
-        inputs = backend.move_all([x.T.contiguous(), y.T.contiguous()][: OPS[name].arity])
-        with backend.define() as fd:
-            fd.add_output(result := getattr(ops, name)(*map(fd.from_pytorch, inputs)))
+    for name in (name for name in CODE_SIZES if compute_type.kind in OPS[name].kinds and hasattr(ops, name)):
+        inputs = backend.move_all([x, y][: OPS[name].arity])
+        with backend.define() as manual:
+            manual.add_output(result := getattr(ops, name)(*map(manual.from_pytorch, inputs)))
             result.axis(0).parallelize(ParallelType.block_x)
             result.axis(1).parallelize(ParallelType.unroll)
-        (called,), (inlined,) = fd.manual_execute(inputs), fd.execute(inputs)
+        with backend.define() as automatic:
+            automatic.add_output(getattr(ops, name)(*map(automatic.from_pytorch, inputs)))
+        is_long = outlining.Function(name, compute_type, ()).size > 0
+        assert len(functions_in(source_of(manual, inputs, manual=True))) == is_long, name
+        assert functions_in(source_of(automatic, inputs)) == [], name
+        (called,), (inlined,) = manual.manual_execute(inputs), automatic.execute(inputs)
         assert called.view(torch.uint8).equal(inlined.view(torch.uint8)), name
-        if name in ("pow", "remainder"):
-            assert functions_in(source_of(fd, inputs, manual=True))
 
 
 @on_gpu_backends
