@@ -171,11 +171,15 @@ class Case:
     def check(self, backend, inputs=None):
         inputs = inputs or self.inputs()
         results = self.compiled(backend, inputs)(*inputs)
-        assert_close(results, self.reference(inputs, self.kept(backend, inputs) if self.dropout else None), self.dtype)
+        references = self.reference(inputs, self.kept(backend, inputs) if self.dropout else None)
+        # With one key, a score's gradient is the difference of two equal terms. Dropout's factor rounds one of them,
+        # through the output, and the key's gradient adds up those roundings over all its queries.
+        cancelled = math.sqrt(self.queries * self.heads / self.key_heads) if self.dropout and self.keys <= 2 else 0.1
+        assert_close(results, references, self.dtype, least_scale=cancelled)
 
 
-def assert_close(results, references, dtype):
+def assert_close(results, references, dtype, least_scale=0.1):
     """Each result is within a few roundings of the largest element of its reference."""
     for result, reference in zip(results, references, strict=True):
-        scale = max(reference.nan_to_num(neginf=0).abs().max().item(), 0.1)
+        scale = max(reference.nan_to_num(neginf=0).abs().max().item(), least_scale)
         torch.testing.assert_close(result.double(), reference, rtol=0, atol=3 * torch.finfo(dtype).eps * scale)

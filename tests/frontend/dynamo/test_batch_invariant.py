@@ -237,8 +237,7 @@ def test_a_layer_of_real_width_sums_in_the_same_order_at_any_batch():
             return orders_of_summation(fusion.explain(model, tokens, past_key_values=cache, backend="cuda", **options))
 
     assert orders(1, matmul="fusion")["splits"] != orders(64, matmul="fusion")["splits"]
-    # The one library call is the outer product of RoPE's frequencies and positions.
-    fixed = {"libraries": {"aten.bmm.default"}, "splits": set(), "key tiles": {"64"}, "sums": {"Double"}}
+    fixed = {"libraries": set(), "splits": set(), "key tiles": {"64"}, "sums": {"Double"}}
     for batch in (1, 2, 5, 24, 64):
         assert orders(batch, batch_invariant=True) == fixed
 
@@ -272,8 +271,8 @@ def test_strict_refuses_a_library_call():
 
 
 @pytest.mark.long
-def test_a_cached_graph_serves_neither_another_setting_nor_hides_a_warning(monkeypatch):
-    monkeypatch.setattr(torch._functorch.config, "enable_autograd_cache", True)
+@torch._functorch.config.patch(enable_autograd_cache=True)
+def test_a_cached_graph_serves_neither_another_setting_nor_hides_a_warning():
     x = torch.randn(4, 8)
     for is_invariant in (False, True, True, False):
         torch.compiler.reset()

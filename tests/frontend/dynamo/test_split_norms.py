@@ -141,7 +141,7 @@ def test_zeros_and_nans_stay_in_their_rows_and_no_row_depends_on_the_batch(backe
     x[0], residual[0], residual[1, 5], residual[2, 70], residual[3] = 0, 0, torch.inf, torch.nan, 1e25
     result = ours(*given)[1]
     torch.testing.assert_close(result, block()(*given)[1], rtol=0.05, atol=0.05, equal_nan=True)
-    assert result[40:51].equal(ours(x[40:51], residual[40:51], *weights)[1])
+    assert result[40:61].equal(ours(x[40:61], residual[40:61], *weights)[1])  # Fewer rows would stream.
 
 
 @pytest.mark.long
