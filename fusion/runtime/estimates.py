@@ -22,7 +22,7 @@ def _cycles(step: Fused, sizes: Evaluator, target: Target[Any]) -> float:
     costs = target.costs
     if costs is None or not isinstance(step.work, Formulas):
         return math.nan
-    if step.work.contraction is not None and not step.work.contraction.streams:
+    if step.work.contraction is not None and not step.work.streams:
         return gemm.cycles(step.work, step.interface.sizes(sizes), target)
     moved = sum(stored_bytes(x, sizes) for x in (*step.segment.reads, *step.segment.writes))
     return costs.launch + moved / costs.dram_bytes

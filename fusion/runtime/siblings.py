@@ -79,7 +79,7 @@ def _access(step: Single, program: Program) -> Access:
 
 def _join_gemvs(steps: Sequence[Fused], program: Program, evaluate: Evaluator) -> Mapping[int, Hashable]:
     """Matmuls that stream their weights share a launch, if each can get SMs in proportion to its bytes."""
-    works = {number: x.work for number, x in enumerate(steps) if isinstance(x.work, Formulas) and _streams(x)}
+    works = {number: x.work for number, x in enumerate(steps) if isinstance(x.work, Formulas) and x.work.streams}
     target: Any = program.target
     members = [(work, steps[number].interface.sizes(evaluate)) for number, work in works.items()]
     if len(works) < 2 or gemv.starves_a_member(members, target):
@@ -96,7 +96,7 @@ def _join_gemms(
 
 
 def _streams(step: Fused) -> bool:
-    return isinstance(step.work, Formulas) and step.work.contraction is not None and step.work.contraction.streams
+    return isinstance(step.work, Formulas) and step.work.streams
 
 
 def _sibling(step: Fused, program: Program, evaluate: Evaluator, few_kernels: bool) -> Sibling:

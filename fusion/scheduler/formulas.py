@@ -92,6 +92,11 @@ class Formulas:
         return *self.scans, *self.row_reductions, *self.column_reductions, *blockwise, *self.stores
 
     @property
+    def streams(self) -> bool:
+        """True for a matmul that streams its weight, which makes its kernel a GEMV."""
+        return self.contraction is not None and self.contraction.streams
+
+    @property
     def written(self) -> list[Buffer]:
         """The buffer of every store, including those of the blockwise reductions."""
         return [compute.buffer for compute in self.computes if isinstance(compute, Store)]

@@ -25,5 +25,9 @@ def field_as_float(word: Scalar, field: BitField) -> Scalar:
     return apply("sub", biased, constant(2**power - field.least, biased.dtype))
 
 
+def reinterpreted(x: Scalar, dtype: DataType) -> Scalar:
+    return node("intrinsic", (x,), dtype, f"bit_cast<{dtype.c_name}>")
+
+
 def shifted(word: Scalar, bits: int) -> Scalar:
     return apply("bitwise_right_shift", word, constant(bits, word.dtype)) if bits else word

@@ -50,7 +50,7 @@ class _Scored(NamedTuple):
 
 
 def accept(formulas: Formulas) -> Rejection | None:
-    if formulas.contraction is not None and formulas.contraction.streams:
+    if formulas.streams:
         return Rejection("its matmul streams its weight")
     if isinstance(problem := analyze(formulas, _must_swap(formulas)), Rejection):
         return problem

@@ -70,7 +70,7 @@ def can_share_a_launch(formulas: Formulas) -> bool:
     """True for a GEMV, and for a GEMM whose tiles follow from its sizes and whose operands TMA loads by itself."""
     if formulas.contraction is None or formulas.contraction.groups:
         return False
-    if formulas.contraction.streams:
+    if formulas.streams:
         return True
     return not any(x.gathers or x.is_paged or x.is_reduction_bound for _, x in gemm.orientations(formulas))
 

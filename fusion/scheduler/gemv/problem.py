@@ -143,7 +143,7 @@ def analyze(formulas: Formulas) -> GemvProblem | Rejection:
         return unfit
     weights = []
     for value in contraction.b:
-        if isinstance(weight := streamed_weight(value, formulas.columns, contraction.k, contraction.batch), Rejection):
+        if isinstance(weight := streamed_weight(value, contraction.k), Rejection):
             return weight
         weights.append(weight)
     if len({each.code_bits for each in weights}) > 1:

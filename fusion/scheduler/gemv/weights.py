@@ -25,7 +25,7 @@ def scales_in_k_tile(weight: CodedWeight) -> dict[Scalar, int]:
     return {x: max(tile_k(weight) // group, 1) for x, group in weight.scales if x.variables}
 
 
-def streamed_weight(value: Scalar, columns: Axis, k: Axis, batch: Axis) -> CodedWeight | Rejection:
+def streamed_weight(value: Scalar, k: Axis) -> CodedWeight | Rejection:
     """The weight with this formula, if threads can copy it in aligned vectors along K.
 
     A weight that is not quantised counts as its own codes.

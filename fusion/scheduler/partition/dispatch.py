@@ -196,7 +196,7 @@ class Dispatcher:
         self, siblings: Sequence[Kernel], losers: Mapping[Interface, _Loss], sizes: Evaluator
     ) -> list[Interface]:
         """The siblings that are faster in one launch than each in its own kernel or, if it loses, in the library."""
-        siblings = [(work, names) for work, names in siblings if work.contraction and not work.contraction.streams]
+        siblings = [(work, names) for work, names in siblings if work.contraction and not work.streams]
         if len({names in losers for _, names in siblings}) < 2:  # All stay ours anyway, or no kernel is there to join.
             return []
         offered = []

@@ -115,4 +115,4 @@ def _can_stream(b: Tensor, layouts: Layouts, *, dequantizes: bool) -> bool:
 
     value = weight_element(b, index, weight_in_memory(b, dequantizes=dequantizes), stored, interface.argument)
     is_shared = batch.extent is not ONE and batch.index not in value.variables
-    return not is_shared and not isinstance(streamed_weight(value, columns, k, batch), Rejection)
+    return not is_shared and not isinstance(streamed_weight(value, k), Rejection)

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
+from lowering.programs.matmuls import BF16
 
 
 class Format(NamedTuple):
@@ -98,3 +100,15 @@ FORMATS = {
         lambda n, k: [codes(n, k // 2, torch.uint8), torch.randint(122, 127, (n, k // 32), dtype=torch.uint8)], _mxfp4
     ),
 }
+
+
+def linear(name):
+    return lambda x, *weight: F.linear(x, FORMATS[name].dequantize(x.dtype, *weight))
+
+
+def check_every_code(run, dtype):
+    """Row `n` has code `n` at position `n % 16`, and zeros elsewhere. NaN and infinity must stay in their rows."""
+    every = torch.arange(256)
+    w = torch.zeros(256, 16, dtype=torch.uint8).index_put((every, every % 16), every.byte()).view(dtype)
+    result = run(lambda x, w: F.linear(x, w.to(BF16)), torch.ones(1, 16, dtype=BF16), w)
+    torch.testing.assert_close(result.cpu()[0], every.byte().view(dtype).to(BF16), rtol=0, atol=0, equal_nan=True)

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from lowering.programs.matmuls import BF16, Case, define, force, matrix, narrow
-from lowering.programs.quantized_weights import FORMATS, codes, padded, scales
+from lowering.programs.quantized_weights import FORMATS, check_every_code, codes, linear, padded, scales
 from support import close, long
 
 import fusion
@@ -33,10 +33,6 @@ def run(hopper):
         return torch.compile(function, backend="fusion", options=options, fullgraph=True, dynamic=False)(*moved)
 
     return call
-
-
-def linear(name):
-    return lambda x, *weight: F.linear(x, FORMATS[name].dequantize(x.dtype, *weight))
 
 
 def check_format(run, name, m, n, k, dtype=BF16, transposed=False):
@@ -101,11 +97,7 @@ def test_the_builder_with_a_scale_after_the_product(check):
 @pytest.mark.long
 @pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
 def test_every_code_has_its_value(run, dtype):
-    """Row `n` has code `n` at position `n % 16`, and zeros elsewhere. NaN and infinity must stay in their rows."""
-    every = torch.arange(256)
-    w = torch.zeros(256, 16, dtype=torch.uint8).index_put((every, every % 16), every.byte()).view(dtype)
-    result = run(lambda x, w: F.linear(x, w.to(BF16)), torch.ones(1, 16, dtype=BF16), w)
-    torch.testing.assert_close(result.cpu()[0], every.byte().view(dtype).to(BF16), rtol=0, atol=0, equal_nan=True)
+    check_every_code(run, dtype)
 
 
 @on_both

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from lowering.programs.matmuls import BF16, matrix
-from lowering.programs.quantized_weights import FORMATS, padded
+from lowering.programs.quantized_weights import FORMATS, check_every_code, linear, padded
 from support import close, long
 
 import fusion
@@ -35,10 +35,6 @@ def run(hopper):
 def force(monkeypatch, **changes):
     choose = gemv.choose
     monkeypatch.setattr(gemv, "choose", lambda *given: dataclasses.replace(choose(*given), **changes))
-
-
-def linear(name):
-    return lambda x, *weight: F.linear(x, FORMATS[name].dequantize(x.dtype, *weight))
 
 
 @pytest.mark.parametrize(
@@ -99,11 +95,7 @@ def test_pairs_of_weights_have_the_bits_of_eager(run):
 @pytest.mark.long
 @pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
 def test_every_code_has_its_value(run, dtype):
-    """Row `n` has code `n` at position `n % 16`, and zeros elsewhere. NaN and infinity must stay in their rows."""
-    every = torch.arange(256)
-    w = torch.zeros(256, 16, dtype=torch.uint8).index_put((every, every % 16), every.byte()).view(dtype)
-    result = run(lambda x, w: F.linear(x, w.to(BF16)), torch.ones(1, 16, dtype=BF16), w)
-    torch.testing.assert_close(result.cpu()[0], every.byte().view(dtype).to(BF16), rtol=0, atol=0, equal_nan=True)
+    check_every_code(run, dtype)
 
 
 @pytest.mark.long

@@ -12,7 +12,7 @@ from fusion.ir.index import is_multiple, less, minimum
 from fusion.ir.scalar import TRUE, ZERO, Scalar, as_index, constant, node
 from fusion.lowering.programs.gemm.accumulators import Accumulators
 from fusion.lowering.programs.gemm.mainloop import Mainloop
-from fusion.lowering.tile.codes import field_as_float
+from fusion.lowering.tile.codes import field_as_float, reinterpreted
 from fusion.lowering.tile.cta import Cta
 from fusion.lowering.tile.fragments import Element, Fragment, RowFragment, TiledMma
 from fusion.lowering.tile.shared_tiles import SharedTile
@@ -109,7 +109,7 @@ class _Weight:
             pair = _from_byte(word, self._cta.lane % layout.lanes_per_row)
             element = word if dtype is DataType.Int32 else pair
         if dtype in FLOAT8S:
-            element = node("intrinsic", (cast(element, DataType.Byte),), dtype, f"bit_cast<{dtype.c_name}>")
+            element = reinterpreted(cast(element, DataType.Byte), dtype)
         floats = {
             x: apply("where", less(e.j, 1), *(field_as_float(pair, each) for each in two)) for x, two in weight.fields
         }

@@ -11,8 +11,9 @@ from fusion.ir.arithmetic import apply, cast
 from fusion.ir.dtypes import DataType
 from fusion.ir.index import is_multiple, less, minimum
 from fusion.ir.layout import VECTOR_BYTES
-from fusion.ir.scalar import Scalar, as_index, node
+from fusion.ir.scalar import Scalar, as_index
 from fusion.lowering.programs.gemv.work import GemvCta
+from fusion.lowering.tile.codes import reinterpreted
 from fusion.scheduler.access import ceil_div
 from fusion.scheduler.device import WARP
 from fusion.scheduler.gemm.vectors import VECTOR_WORDS, WORD_BYTES
@@ -118,7 +119,7 @@ class WeightStream:
                 if _is_whole_words(tensor):
                     cta.call("cp_async_element", self._rings, place, tensor, source.args[0], reads=tensor)
                 else:
-                    word = cast(_reinterpreted(source, INTEGERS[tensor.dtype.itemsize]), DataType.Int32)
+                    word = cast(reinterpreted(source, INTEGERS[tensor.dtype.itemsize]), DataType.Int32)
                     cta.assign(load(self._rings, place), word)
 
     def _read_scales(self, step: Scalar, scale: _Scale) -> Buffer:
@@ -131,7 +132,7 @@ class WeightStream:
             if _is_whole_words(scale.load.attr):
                 byte = self._scale(step, scale, line, group).args[0] % (WORD_BYTES // dtype.itemsize) * dtype.itemsize
                 word = apply("bitwise_right_shift", word, cast(byte * 8, word.dtype))
-            cta.assign(load(values, number), _reinterpreted(cast(word, INTEGERS[dtype.itemsize]), dtype))
+            cta.assign(load(values, number), reinterpreted(cast(word, INTEGERS[dtype.itemsize]), dtype))
         return values
 
     def _scale(self, step: Scalar, scale: _Scale, line: Scalar, group: Scalar) -> Scalar:
@@ -153,7 +154,3 @@ def _is_whole_words(tensor: Buffer) -> bool:
     """True if the tensor is sure to start and to end at a multiple of 4 bytes."""
     ends = as_index(tensor.misalignment), tensor.size
     return all(is_multiple(each * tensor.dtype.itemsize, WORD_BYTES) for each in ends)
-
-
-def _reinterpreted(x: Scalar, dtype: DataType) -> Scalar:
-    return node("intrinsic", (x,), dtype, f"bit_cast<{dtype.c_name}>")

@@ -14,7 +14,7 @@ from fusion.ir.index import less
 from fusion.ir.scalar import Scalar, as_index, constant, node
 from fusion.lowering.programs.gemv.stream import LAYOUT, RUN_WORDS, Runs
 from fusion.lowering.programs.gemv.work import GemvCta
-from fusion.lowering.tile.codes import field_as_float, shifted
+from fusion.lowering.tile.codes import field_as_float, reinterpreted, shifted
 from fusion.lowering.tile.pairs import PairFormula, pair_of
 from fusion.scheduler.gemm.bit_fields import BitField
 from fusion.scheduler.gemm.dequantization import FLOAT8S, CodedWeight
@@ -81,7 +81,7 @@ class Unpacker:
         element = cast(shifted(word, 8 * byte), DataType.Byte if dtype in FLOAT8S else dtype)
         known = {weight.codes: element}
         if dtype in FLOAT8S:
-            known[weight.codes] = node("intrinsic", (element,), dtype, f"bit_cast<{dtype.c_name}>")
+            known[weight.codes] = reinterpreted(element, dtype)
         if dtype is DataType.Float8_e4m3fn:
             wide = cast(weight.codes, DataType.Float)
             known[wide] = node("intrinsic", (word,), wide.dtype, f"widen_e4m3_byte<{byte}>")
