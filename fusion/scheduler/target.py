@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
@@ -76,11 +76,24 @@ class Scheduler(Protocol[Params]):
     def choose(self, formulas: Any, sizes: Evaluator, target: Target[Any]) -> Params:
         """Picks parameters for one set of sizes. Similar sizes must give equal parameters, to share a kernel."""
 
+    def candidates(self, formulas: Any, sizes: Evaluator, target: Target[Any]) -> Iterable[Params]:
+        """Lists the parameters that are worth timing, most promising first. The first is what `choose` gives.
+
+        Each must be right at every size at which the first is. Repeats, and kernels that do not fit, are passed over.
+        """
+
     def schedule(self, formulas: Any, params: Params) -> Scheduled:
         """Builds the schedule that the parameters describe."""
 
     def shrink(self, params: Params) -> Params:
         """Gives parameters that need less shared memory, for a kernel that did not fit, or else the same ones."""
+
+
+def only_candidate(
+    choose: Callable[[Any, Evaluator, Target[Any]], Params],
+) -> Callable[[Any, Evaluator, Target[Any]], Iterable[Params]]:
+    """The `candidates` of a scheduler that has nothing to offer beside its choice."""
+    return lambda formulas, sizes, target: [choose(formulas, sizes, target)]
 
 
 def cannot_shrink(params: Params) -> Params:

@@ -21,7 +21,7 @@ from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.schedule.computes import Define
 from fusion.scheduler.schedule.nest import Axis, Nest
 from fusion.scheduler.schedule.stages import Stage
-from fusion.scheduler.target import Scheduled, Target, cannot_shrink
+from fusion.scheduler.target import Scheduled, Target, cannot_shrink, only_candidate
 
 NAME = "attention"
 
@@ -35,6 +35,7 @@ def choose(formulas: AttentionFormulas, sizes: Evaluator, target: Target[Device]
     return best_config(formulas, Sizes(*(size_class(axis, sizes) for axis in axes)), target.device)
 
 
+candidates = only_candidate(choose)
 shrink = cannot_shrink
 
 

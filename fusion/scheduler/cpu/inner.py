@@ -28,7 +28,7 @@ from fusion.scheduler.schedule.row_passes import RowPasses
 from fusion.scheduler.schedule.split_reduction import split_first_pass, through_workspace
 from fusion.scheduler.schedule.stages import Schedule, Stage
 from fusion.scheduler.segment import Rejection
-from fusion.scheduler.target import Scheduled, Target, cannot_shrink
+from fusion.scheduler.target import Scheduled, Target, cannot_shrink, only_candidate
 
 NAME = "inner"
 
@@ -80,6 +80,7 @@ def choose(formulas: Formulas, sizes: Evaluator, target: Target[Processor]) -> P
     return params
 
 
+candidates = only_candidate(choose)
 shrink = cannot_shrink
 
 

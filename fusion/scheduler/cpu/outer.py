@@ -18,7 +18,7 @@ from fusion.scheduler.schedule.nest import Axis, Nest, ParallelType
 from fusion.scheduler.schedule.split_reduction import split_first_pass
 from fusion.scheduler.schedule.stages import Schedule
 from fusion.scheduler.segment import Rejection
-from fusion.scheduler.target import Scheduled, Target, cannot_shrink
+from fusion.scheduler.target import Scheduled, Target, cannot_shrink, only_candidate
 
 NAME = "outer"
 
@@ -52,6 +52,7 @@ def choose(formulas: Formulas, sizes: Evaluator, target: Target[Processor]) -> P
     return Params(width, grain_size(width * length), min(TERMS, length), max(splits, 1))
 
 
+candidates = only_candidate(choose)
 shrink = cannot_shrink
 
 

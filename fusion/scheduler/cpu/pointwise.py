@@ -16,7 +16,7 @@ from fusion.scheduler.gpu import pointwise
 from fusion.scheduler.schedule.computes import expressions
 from fusion.scheduler.schedule.nest import Axis, Nest, ParallelType
 from fusion.scheduler.schedule.stages import Schedule, Stage
-from fusion.scheduler.target import Scheduled, Target, cannot_shrink
+from fusion.scheduler.target import Scheduled, Target, cannot_shrink, only_candidate
 
 NAME = "pointwise"
 
@@ -45,6 +45,7 @@ def choose(formulas: Formulas, sizes: Evaluator, target: Target[Processor]) -> P
     )
 
 
+candidates = only_candidate(choose)
 shrink = cannot_shrink
 
 

@@ -18,7 +18,7 @@ from fusion.scheduler.schedule.computes import OrderedCombiner
 from fusion.scheduler.schedule.nest import Nest, ParallelType
 from fusion.scheduler.schedule.row_stages import RowStages
 from fusion.scheduler.schedule.stages import Schedule
-from fusion.scheduler.target import Scheduled, Target, cannot_shrink
+from fusion.scheduler.target import Scheduled, Target, cannot_shrink, only_candidate
 
 NAME = "scan"
 
@@ -45,6 +45,7 @@ def choose(formulas: Formulas, sizes: Evaluator, target: Target[Processor]) -> P
     return Params(width, grain_size((width or 1) * sizes(formulas.columns.extent)))
 
 
+candidates = only_candidate(choose)
 shrink = cannot_shrink
 
 

@@ -13,7 +13,7 @@ from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.schedule import span_stages as spans
 from fusion.scheduler.schedule.nest import Axis, ParallelType
 from fusion.scheduler.schedule.stages import Schedule
-from fusion.scheduler.target import Scheduled, Target, cannot_shrink
+from fusion.scheduler.target import Scheduled, Target, cannot_shrink, only_candidate
 
 NAME = "segmented"
 
@@ -37,6 +37,7 @@ def choose(formulas: Formulas, sizes: Evaluator, target: Target[Processor]) -> P
     return Params(width, grain_size(width * next_power_of_two(mean_length)))
 
 
+candidates = only_candidate(choose)
 shrink = cannot_shrink
 
 

@@ -12,7 +12,7 @@ from fusion.scheduler.schedule.buffers import Buffer, read
 from fusion.scheduler.schedule.computes import Define
 from fusion.scheduler.schedule.nest import Nest, ParallelType
 from fusion.scheduler.schedule.stages import Schedule, Stage
-from fusion.scheduler.target import Scheduled, Target, cannot_shrink
+from fusion.scheduler.target import Scheduled, Target, cannot_shrink, only_candidate
 
 NAME = "transpose"
 
@@ -26,6 +26,7 @@ def choose(formulas: Formulas, sizes: Evaluator, target: Target[Processor]) -> t
     return SIDES
 
 
+candidates = only_candidate(choose)
 shrink = cannot_shrink
 
 

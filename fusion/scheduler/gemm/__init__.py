@@ -21,7 +21,8 @@ from fusion.scheduler.access import ceil_div, next_power_of_two, round_up, size_
 from fusion.scheduler.device import Device
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.gemm.analysis import analyze
-from fusion.scheduler.gemm.candidates import candidates, fit, has_candidate, with_early_stages
+from fusion.scheduler.gemm.candidates import candidates as tile_shapes
+from fusion.scheduler.gemm.candidates import fit, has_candidate, with_early_stages
 from fusion.scheduler.gemm.column_sums import split_off_column_sums
 from fusion.scheduler.gemm.config import MAX_TILE_N, MMA_M, GemmConfig
 from fusion.scheduler.gemm.cost import Estimate, Sizes, separate_epilogue
@@ -65,6 +66,16 @@ def choose(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> Gemm
     if _serves_range(formulas, sizes):
         config = _best_for_range(formulas, config, given, target)
     return _with_tile_order(formulas, config, given, target)
+
+
+def candidates(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> Iterator[GemmConfig]:
+    """The choice, and then the others by their estimates. None breaks batch invariance or a user's limit on SMs."""
+    yield (chosen := choose(formulas, sizes, target))
+    given = _sizes(formulas, sizes, target)
+    for config in alternatives(formulas, sizes, target):
+        is_barred = config.split_k > 1 and formulas.batch_invariant
+        if config != chosen and not is_barred and not _needs_too_many_sms(config, given, target.device):
+            yield config
 
 
 shrink = cannot_shrink
@@ -208,7 +219,7 @@ def _shapes(
 ) -> Iterator[tuple[GemmProblem, GemmConfig]]:
     assert target.atoms is not None
     for (swap_ab, problem), split_k in itertools.product(orientations(formulas), split_ks):
-        yield from ((problem, shape) for shape in candidates(problem, swap_ab, split_k, target.device, target.atoms))
+        yield from ((problem, shape) for shape in tile_shapes(problem, swap_ab, split_k, target.device, target.atoms))
 
 
 def _score(problem: GemmProblem, shape: GemmConfig, sizes: Sizes, target: Target[Device]) -> _Scored | None:

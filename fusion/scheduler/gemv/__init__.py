@@ -15,7 +15,7 @@ from fusion.scheduler.gemv.problem import LEAST_WARPS, GemvConfig, GemvProblem, 
 from fusion.scheduler.schedule.nest import Nest
 from fusion.scheduler.schedule.stages import Stage
 from fusion.scheduler.segment import Rejection
-from fusion.scheduler.target import Scheduled, Target, cannot_shrink
+from fusion.scheduler.target import Scheduled, Target, cannot_shrink, only_candidate
 
 NAME = "gemv"
 
@@ -65,6 +65,7 @@ def choose(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> Gemv
     return side_by_side([(formulas, sizes)], target)[0]
 
 
+candidates = only_candidate(choose)
 shrink = cannot_shrink
 
 

@@ -21,7 +21,7 @@ from fusion.scheduler.schedule.computes import Store
 from fusion.scheduler.schedule.nest import THREADS, Axis, Nest, ParallelType
 from fusion.scheduler.schedule.stages import Schedule, Stage
 from fusion.scheduler.segment import Rejection
-from fusion.scheduler.target import Scheduled, Target
+from fusion.scheduler.target import Scheduled, Target, only_candidate
 
 NAME = "block_quantize"
 
@@ -72,6 +72,9 @@ def choose(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> Para
     shared = shared_elements(formulas.blockwise, formulas.stores)
     can_pack = len(formulas.blockwise) == len(shared) == 1 and is_widened(shared[0])
     return Params(min_blocks=3, keep_packed=True) if can_pack else Params()
+
+
+candidates = only_candidate(choose)
 
 
 def shrink(params: Params) -> Params:

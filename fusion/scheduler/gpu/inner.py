@@ -43,7 +43,7 @@ from fusion.scheduler.schedule.row_stages import RowStages
 from fusion.scheduler.schedule.split_reduction import split_first_pass
 from fusion.scheduler.schedule.stages import Schedule
 from fusion.scheduler.segment import Rejection
-from fusion.scheduler.target import Scheduled, Target, cannot_shrink
+from fusion.scheduler.target import Scheduled, Target, cannot_shrink, only_candidate
 
 NAME = "inner"
 
@@ -73,6 +73,7 @@ def choose(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> Para
     return _choose(formulas, *row_vectors(formulas, sizes), row_count(formulas, sizes), target.device)
 
 
+candidates = only_candidate(choose)
 shrink = cannot_shrink
 
 

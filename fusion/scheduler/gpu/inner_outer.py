@@ -34,7 +34,7 @@ from fusion.scheduler.schedule.row_stages import RowStages
 from fusion.scheduler.schedule.split_reduction import spill_row_values, through_workspace
 from fusion.scheduler.schedule.stages import Schedule, Stage
 from fusion.scheduler.segment import Rejection
-from fusion.scheduler.target import Scheduled, Target
+from fusion.scheduler.target import Scheduled, Target, only_candidate
 
 NAME = "inner_outer"
 
@@ -104,6 +104,9 @@ def choose(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> Para
         width, best.threads, best.vectors, block_rows, best.cluster, min_blocks=blocks, prefetch_distance=distance
     )
     return Params(row, persistent_blocks)
+
+
+candidates = only_candidate(choose)
 
 
 def shrink(params: Params) -> Params:

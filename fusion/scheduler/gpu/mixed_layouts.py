@@ -20,7 +20,7 @@ from fusion.scheduler.schedule.buffers import GLOBAL, Buffer, load
 from fusion.scheduler.schedule.computes import Store
 from fusion.scheduler.schedule.nest import Axis
 from fusion.scheduler.segment import Rejection
-from fusion.scheduler.target import Scheduled, Target, cannot_shrink
+from fusion.scheduler.target import Scheduled, Target, cannot_shrink, only_candidate
 
 NAME = "mixed_layouts"
 
@@ -45,6 +45,7 @@ def choose(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> Para
     return Params(min(rows, columns) >= SHORTEST_SIDE and rows * columns >= LEAST_ELEMENTS)
 
 
+candidates = only_candidate(choose)
 shrink = cannot_shrink
 
 

@@ -32,7 +32,7 @@ from fusion.scheduler.schedule.row_stages import RowStages
 from fusion.scheduler.schedule.split_reduction import split_first_pass
 from fusion.scheduler.schedule.stages import Schedule
 from fusion.scheduler.segment import Rejection
-from fusion.scheduler.target import Scheduled, Target
+from fusion.scheduler.target import Scheduled, Target, only_candidate
 
 NAME = "outer"
 
@@ -107,6 +107,9 @@ def choose(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> Para
     if ragged and width <= max_splits:  # `schedule` can then shift the vectors.
         splits = max(splits // width, 1) * width
     return Params(width, iter_threads, reduction_threads, unroll, splits=splits)
+
+
+candidates = only_candidate(choose)
 
 
 def shrink(params: Params) -> Params:

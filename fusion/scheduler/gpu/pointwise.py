@@ -18,7 +18,7 @@ from fusion.scheduler.schedule.computes import Define, expressions
 from fusion.scheduler.schedule.nest import Axis, Nest, ParallelType
 from fusion.scheduler.schedule.stages import Schedule, Stage
 from fusion.scheduler.segment import Rejection
-from fusion.scheduler.target import Scheduled, Target, cannot_shrink
+from fusion.scheduler.target import Scheduled, Target, cannot_shrink, only_candidate
 
 NAME = "pointwise"
 
@@ -54,6 +54,7 @@ def choose(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> Para
     return Params(width, unroll if fills_the_device else 1, by_rows=by_rows)
 
 
+candidates = only_candidate(choose)
 shrink = cannot_shrink
 
 

@@ -34,7 +34,7 @@ from fusion.scheduler.schedule.row_stages import RowStages
 from fusion.scheduler.schedule.split_reduction import through_workspace
 from fusion.scheduler.schedule.stages import Schedule, Stage
 from fusion.scheduler.segment import Rejection
-from fusion.scheduler.target import Scheduled, Target, cannot_shrink
+from fusion.scheduler.target import Scheduled, Target, cannot_shrink, only_candidate
 
 NAME = "scan"
 
@@ -92,6 +92,7 @@ def choose(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> Para
     return replace(params, chunks_per_split=next_power_of_two(ceil_div(blocks * chunks, 32 * target.device.sm_count)))
 
 
+candidates = only_candidate(choose)
 shrink = cannot_shrink
 
 

@@ -17,7 +17,7 @@ from fusion.scheduler.schedule import span_stages as spans
 from fusion.scheduler.schedule.computes import expressions
 from fusion.scheduler.schedule.nest import ParallelType
 from fusion.scheduler.schedule.stages import Schedule
-from fusion.scheduler.target import Scheduled, Target, cannot_shrink
+from fusion.scheduler.target import Scheduled, Target, cannot_shrink, only_candidate
 
 NAME = "segmented"
 
@@ -46,6 +46,7 @@ def choose(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> Para
     return Params(width, WARP if is_small else THREADS)
 
 
+candidates = only_candidate(choose)
 shrink = cannot_shrink
 
 

@@ -24,7 +24,7 @@ from fusion.scheduler.schedule.computes import Store
 from fusion.scheduler.schedule.nest import Axis, Nest, ParallelType
 from fusion.scheduler.schedule.stages import Schedule, Stage
 from fusion.scheduler.segment import Rejection
-from fusion.scheduler.target import Scheduled, Target, cannot_shrink
+from fusion.scheduler.target import Scheduled, Target, cannot_shrink, only_candidate
 
 NAME = "transpose"
 
@@ -144,6 +144,7 @@ def choose(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> Para
     return Params(64, 512 if max(planes.widths) == 1 else 256)
 
 
+candidates = only_candidate(choose)
 shrink = cannot_shrink
 
 
