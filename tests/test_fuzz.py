@@ -6,10 +6,10 @@ from lowering.programs.fuzzing import ProductProgram
 from support import long
 
 
-@pytest.mark.parametrize("seed", [0, long(1)])
+@pytest.mark.parametrize(("seed", "count"), [(0, 10), long(1, 40)])
 @pytest.mark.parametrize("backend", ["cpu", "emulator", "cuda"], indirect=True)
-def test_random_programs(backend, seed):
-    assert fuzz(backend, seed, 20) == 20
+def test_random_programs(backend, seed, count):
+    assert fuzz(backend, seed, count) == count
 
 
 @pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)

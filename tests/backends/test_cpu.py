@@ -59,7 +59,7 @@ def mixed(x, y):
     return x.softmax(-1), y.softmax(0), x.sum(), *norm_backward(x, y), turned, x.cumsum(0), y.cumsum(1), x.amax(0)
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", [long(False), True])
 def test_every_scheduler_on_ragged_sizes(dynamic):
     function = compiled(mixed, dynamic=dynamic)
     for shape in [(37, 20), (3, 70001), (4099, 33), (130, 1031)]:

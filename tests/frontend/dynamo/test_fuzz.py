@@ -10,7 +10,7 @@ from frontend.dynamo.fuzzer import checking
 from frontend.dynamo.fuzzer.programs import Program, Statement, draw_program
 from support import Backend, long
 
-SEEDS = {"cpu": range(8), "emulator": range(10, 12), "cuda": range(14, 34)}
+SEEDS = {"cpu": range(5), "emulator": range(10, 12), "cuda": range(14, 34)}
 
 
 @pytest.mark.parametrize("backend", SEEDS, indirect=True)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from compiled import check, compiled, fallbacks, table
-from support import close
+from support import close, long
 
 import fusion
 from fusion.frontend.dynamo.ops import indexing
@@ -111,7 +111,7 @@ DYNAMIC = {
 }
 
 
-@pytest.mark.parametrize("family", DYNAMIC)
+@pytest.mark.parametrize("family", [long(name) if name == "layers" else name for name in DYNAMIC])
 def test_dynamic_shapes(backend, family):
     inputs = tensors(3, 6, 7, 11), tensors(3, 10, 13, 17)
     check(backend, table(DYNAMIC[family]), *inputs, backward=True)
