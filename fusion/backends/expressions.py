@@ -11,7 +11,7 @@ import numpy
 import torch
 
 from fusion.ir.dtypes import DataType, Kind
-from fusion.ir.index import bounds, polynomial, terms
+from fusion.ir.index import bounds, polynomial, terms, within
 from fusion.ir.ops import OPS, Promotion, convert
 from fusion.ir.scalar import TRUE, Scalar, format_sum, walk
 from fusion.lowering.simt.kernel import WARP_OPS
@@ -81,6 +81,8 @@ class Expressions:
                 return self._infix(x, format_sum(x, self._operand))
             case "product":
                 return " * ".join(map(self._operand, x.args))
+            case "%" if x.args[1].is_constant and x.args[1].value.bit_count() > 1 and within(x.args[0], 2 * x.args[1]):
+                return f"wrapped({args[0]}, {args[1]})"
             case "//" | "%" if min(bounds(x.args[0])[0], bounds(x.args[1])[0]) >= 0:
                 return f"{'udiv' if x.op == '//' else 'umod'}({args[0]}, {args[1]})"
             case "//" | "%" | "min" | "max":

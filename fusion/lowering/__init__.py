@@ -22,6 +22,7 @@ from fusion.lowering.simt.tma_copies import issue_tma_copies
 from fusion.lowering.simt.unrolling import limit_unrolling
 from fusion.lowering.simt.unswitch import unswitch
 from fusion.lowering.simt.vectorize import vectorize
+from fusion.lowering.simt.wrapping import select_wrapped_rows
 from fusion.lowering.tile.instructions import check_shared_memory, select_instructions
 from fusion.scheduler.attention.config import AttentionSchedule
 from fusion.scheduler.gemm.problem import GemmSchedule
@@ -41,6 +42,7 @@ GPU_PASSES = (
     peel,
     split_ragged_vectors,
     unswitch,
+    select_wrapped_rows,
     vectorize,
     hoist_choices,
     limit_unrolling,

@@ -98,6 +98,11 @@ def loaded_bytes(formulas: Formulas) -> int:
     return max(sum(access.itemsize for access in major_accesses(formulas) if not access.writes), 1)
 
 
+def stored_bytes(formulas: Formulas) -> int:
+    """The bytes that each point of the domain stores."""
+    return sum(access.itemsize for access in major_accesses(formulas) if access.writes)
+
+
 @functools.lru_cache(maxsize=1024)
 def vector_width(formulas: Formulas, axis: Axis) -> int:
     """The widest useful vector along `axis`, in elements. It fills 16 bytes of the widest type that is accessed."""

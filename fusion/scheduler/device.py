@@ -11,6 +11,8 @@ WARPGROUP = 4 * WARP
 MAX_THREADS = 1024
 MAX_GRID = (2**31 - 1, 65535, 65535)
 REGISTERS_PER_SM = 65536
+MIN_BLOCK_BYTES = 6 << 10
+"""The least that a block must move to keep memory busy. In a dependent launch, an H200 starts one block in 1.2 ns."""
 SMS_PER_GPC = (18, 18, 16, 16, 16, 16, 16, 8)
 """GPC sizes that reproduce the driver's counts of resident clusters on an H200. Its other 8 SMs hold only pairs."""
 
@@ -49,6 +51,10 @@ class Device:
         """The number of blocks that one SM holds at a time. Each of its four sub-partitions has its own registers."""
         warps = min(4 * (REGISTERS_PER_SM // 4 // (WARP * 8 * math.ceil(registers / 8))), self.threads_per_sm // WARP)
         return min(warps // math.ceil(threads / WARP), 32)
+
+    def is_launch_bound(self, blocks: int, block_bytes: float) -> bool:
+        """True if a grid takes longer to start its blocks than to move their bytes, and both times matter."""
+        return blocks > 8 * self.sm_count and block_bytes < MIN_BLOCK_BYTES
 
     def usable_sms(self, cluster: int) -> int:
         """The SMs that clusters of this size can fill. A cluster stays in one GPC, so large ones leave some idle."""

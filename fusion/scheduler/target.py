@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
@@ -94,6 +94,14 @@ def only_candidate(
 ) -> Callable[[Any, Evaluator, Target[Any]], Iterable[Params]]:
     """The `candidates` of a scheduler that has nothing to offer beside its choice."""
     return lambda formulas, sizes, target: [choose(formulas, sizes, target)]
+
+
+def unique(listed: Iterable[Params], key: Callable[[Params], Hashable]) -> Iterator[Params]:
+    """The first of the parameters with each key, so that the few candidates that get timed differ in what matters."""
+    firsts: dict[Hashable, Params] = {}
+    for each in listed:
+        firsts.setdefault(key(each), each)
+    return iter(firsts.values())
 
 
 def cannot_shrink(params: Params) -> Params:

@@ -1,4 +1,4 @@
-"""Philox4x32-10 in torch's integer ops, and the same conversions of its words to floats as the kernels make."""
+"""Philox4x32-7 in torch's integer ops, and the same conversions of its words to floats as the kernels make."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _KEY_STEPS = 0x9E3779B9, 0xBB67AE85
 def philox(seed: torch.Tensor, offset: torch.Tensor, counters: torch.Tensor) -> torch.Tensor:
     """Four 32-bit words for each counter, along a new last dim. All tensors are int64."""
     (y, x), (w, z), (high_key, low_key) = map(_halves, (offset, counters, seed))
-    for _ in range(10):
+    for _ in range(7):
         first, second = _halves(x * _MULTIPLIERS[0]), _halves(z * _MULTIPLIERS[1])
         x, y, z, w = second[0] ^ y ^ low_key, second[1], first[0] ^ w ^ high_key, first[1]
         low_key, high_key = (low_key + _KEY_STEPS[0]) & _WORD, (high_key + _KEY_STEPS[1]) & _WORD

@@ -24,6 +24,7 @@ from fusion.lowering.simt.kernel import (
     Kernel,
     Statement,
     guarded,
+    leading_prefetches,
     loops,
     rewrite_in_loops,
     statements,
@@ -67,7 +68,9 @@ def _open_mailboxes(kernel: Kernel) -> Kernel:
     opening = (Effect("open_mailbox", (boxes, as_index(box))) for boxes in all_boxes for box in range(boxes.size.value))
     first = next(number for number, each in enumerate(kernel.body) if _sends(each))
     start = (*guarded(is_first_thread(kernel), tuple(opening)), Effect("cluster_arrive_relaxed"))
-    return replace(kernel, body=(*start, *kernel.body[:first], Effect("cluster_wait"), *kernel.body[first:]))
+    top = len(leading_prefetches(kernel))
+    body = (*kernel.body[:top], *start, *kernel.body[top:first], Effect("cluster_wait"), *kernel.body[first:])
+    return replace(kernel, body=body)
 
 
 def _sends(statement: Statement) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -200,6 +201,16 @@ def scalars(block: Block) -> Iterator[Scalar]:
             case Effect():
                 named = (x.view.buffer if isinstance(x, TensorMap) else x for x in statement.arguments)
                 yield from (x if isinstance(x, Scalar) else load(x, ZERO) for x in named)
+
+
+def leading_prefetches(kernel: Kernel) -> Block:
+    """The prefetches at the top of a kernel that makes them while it waits for the previous kernel."""
+
+    def only_prefetches(statement: Statement) -> bool:
+        inside = statements((statement,))
+        return all(isinstance(x, If) or (isinstance(x, Effect) and x.function == "prefetch") for x in inside)
+
+    return tuple(itertools.takewhile(only_prefetches, kernel.body)) if kernel.schedule.prefetches_first else ()
 
 
 def indexes_registers(loop: For) -> bool:

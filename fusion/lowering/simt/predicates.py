@@ -74,7 +74,7 @@ def range_tests(nest: Nest, kernel: Kernel) -> Iterator[tuple[Axis, Scalar]]:
     tested = (each for each in nest.transforms if isinstance(each, Split | Widen) and nest.covers(*sources(each)))
     implied = {results(each)[0] for each in tested}
     for transform in nest.transforms:
-        if isinstance(transform, Widen):
+        if isinstance(transform, Widen) and not transform.is_halo:
             tests.append((transform.original, in_range(at[transform.original], transform.original.extent)))
         elif isinstance(transform, Split) and transform.whole not in implied:
             tests.append((transform.whole, less(at[transform.whole], transform.whole.extent)))

@@ -7,7 +7,7 @@ sums in registers. A second kernel combines the blocks' partial results.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from fusion.ir.dtypes import DataType
@@ -18,10 +18,10 @@ from fusion.scheduler.access import (
     alignment_shift,
     ceil_div,
     loaded_bytes,
-    major_accesses,
     repeats_every,
     row_count,
     shortfall,
+    stored_bytes,
 )
 from fusion.scheduler.device import Device
 from fusion.scheduler.formulas import Formulas
@@ -34,12 +34,14 @@ from fusion.scheduler.schedule.row_stages import RowStages
 from fusion.scheduler.schedule.split_reduction import spill_row_values, through_workspace
 from fusion.scheduler.schedule.stages import Schedule, Stage
 from fusion.scheduler.segment import Rejection
-from fusion.scheduler.target import Scheduled, Target, only_candidate
+from fusion.scheduler.target import Scheduled, Target, unique
 
 NAME = "inner_outer"
 
 SPARE_REGISTERS = 36
 """The registers that a thread needs beside the cached row and the column accumulators."""
+BUSY_THREADS = 768
+"""The threads on an SM beyond which more are not worth a tighter limit on registers."""
 BYTES_IN_FLIGHT = 48 << 10
 """The bytes of rows that the resident blocks of an SM should load at a time."""
 
@@ -51,7 +53,7 @@ class Params:
     row: rows.Params | None
     """How a row is register-cached. None if it cannot be: row and column reductions then get a kernel each."""
     persistent_blocks: int = 1
-    """The number of blocks, or of clusters, that loop over the rows."""
+    """The number of blocks, or of clusters, that loop over the rows. For ragged rows, a multiple of the width."""
 
 
 def accept(formulas: Formulas) -> Rejection | None:
@@ -61,52 +63,67 @@ def accept(formulas: Formulas) -> Rejection | None:
 
 
 def choose(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> Params:
-    device = target.device
+    return next(_layouts(formulas, sizes, target.device), Params(None))
+
+
+def candidates(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> Iterator[Params]:
+    yield (first := choose(formulas, sizes, target))
+    if (row := first.row) is not None:
+        distance = 0 if row.prefetch_distance else first.persistent_blocks * row.rows
+        yield replace(first, row=replace(row, prefetch_distance=distance))
+        yield from unique(_layouts(formulas, sizes, target.device), key=lambda each: each.row and each.row.vectors)
+
+
+def _layouts(formulas: Formulas, sizes: Evaluator, device: Device) -> Iterator[Params]:
+    """The parameters of each register layout that fits, from the cheapest on."""
     width, vectors = rows.row_vectors(formulas, sizes)
     shift = alignment_shift(formulas, formulas.columns, width)
+    # A thread keeps its columns only if all the rows that it takes are misaligned alike.
+    if not repeats_every(shift, formulas.rows, width):
+        return
     accumulator_bytes = sum(buffer.dtype.itemsize for each in formulas.column_reductions for buffer in each.buffers)
     cached_bytes = sum(x.dtype.itemsize for x in RowPasses(formulas).element_loads(formulas.computes, major=False))
     vector_registers = width * (cached_bytes + accumulator_bytes) / 4
-    fitting = list(rows.register_layouts(vectors, vector_registers, SPARE_REGISTERS + 8 * (shift is not ZERO), device))
-    # A thread keeps its columns only if all the rows that it takes are misaligned alike.
-    if not fitting or not repeats_every(shift, formulas.rows, width):
-        return Params(None)
+    fitting = rows.register_layouts(vectors, vector_registers, SPARE_REGISTERS + 8 * (shift is not ZERO), device)
+    row_bytes = vectors * width * loaded_bytes(formulas)
+    stores_little = loaded_bytes(formulas) >= 4 * stored_bytes(formulas)
 
     def rows_per_block(layout: rows.RegisterLayout) -> int:
         return max(256 // layout.threads, 1)
 
     def resident(layout: rows.RegisterLayout) -> int:
-        return max(device.resident_blocks(layout.threads * rows_per_block(layout), layout.registers), 1)
+        threads = layout.threads * rows_per_block(layout)
+        blocks = max(device.resident_blocks(threads, layout.registers), 1)
+        if layout.vectors > 2:
+            return blocks
+        lean = device.resident_blocks(threads, layout.registers - SPARE_REGISTERS // 3)  # It has few addresses.
+        return max(blocks, min(lean, BUSY_THREADS // threads))
+
+    def bytes_in_flight(layout: rows.RegisterLayout) -> float:
+        return resident(layout) * rows_per_block(layout) * row_bytes / layout.cluster
 
     def cost(layout: rows.RegisterLayout) -> float:
         idle = layout.threads * layout.cluster * layout.vectors / vectors - 1
-        rows_in_flight = resident(layout) * rows_per_block(layout)
-        in_flight = rows_in_flight * vectors / layout.cluster * width * loaded_bytes(formulas)
         uncoalesced = shortfall(layout.threads, rows.min_coalesced_threads(formulas, width, vectors))
+        too_few_bytes = shortfall(bytes_in_flight(layout), BYTES_IN_FLIGHT)
         sharing = 0.03 * math.log2(layout.cluster) + 0.1 * (resident(layout) == 1)
         per_thread = abs(layout.vectors * width / 8 - 3)
-        return 0.2 * (idle + uncoalesced + shortfall(in_flight, BYTES_IN_FLIGHT)) + sharing + 0.01 * per_thread
+        # The warps at a ragged row's ends are slow, and only other warps hide that.
+        threads = resident(layout) * rows_per_block(layout) * layout.threads
+        exposed = 0 if shift is ZERO else 0.1 * shortfall(threads, BUSY_THREADS)
+        return 0.2 * (idle + uncoalesced + too_few_bytes) + sharing + exposed + 0.01 * per_thread
 
-    best = min(fitting, key=cost)
-    block_rows, blocks = rows_per_block(best), resident(best)
-    one_wave = device.usable_sms(best.cluster) * blocks // best.cluster
-    persistent_blocks = min(one_wave, ceil_div(row_count(formulas, sizes), block_rows))
-    # The stride of the loop over rows must be a multiple of the period of their misalignment.
-    multiple = 1 if shift is ZERO else width // math.gcd(width, block_rows)
-    persistent_blocks = max(persistent_blocks // multiple, 1) * multiple
-    row_bytes = vectors * width * loaded_bytes(formulas)
-    # A kernel that stores little is better off without prefetches, if its own loads keep memory busy.
-    stored = sum(x.itemsize for x in major_accesses(formulas) if x.writes)
-    is_busy = blocks * block_rows * row_bytes >= BYTES_IN_FLIGHT and best.cluster == 1
-    prefetches = row_bytes >= 2 << 10 and not (is_busy and loaded_bytes(formulas) >= 4 * stored)
-    distance = persistent_blocks * block_rows if prefetches else 0
-    row = rows.Params(
-        width, best.threads, best.vectors, block_rows, best.cluster, min_blocks=blocks, prefetch_distance=distance
-    )
-    return Params(row, persistent_blocks)
-
-
-candidates = only_candidate(choose)
+    for layout in sorted(fitting, key=cost):
+        block_rows, per_sm = rows_per_block(layout), resident(layout)
+        one_wave = device.usable_sms(layout.cluster) * per_sm // layout.cluster
+        blocks = min(one_wave, ceil_div(row_count(formulas, sizes), block_rows))
+        # The stride between a block's rows must be a multiple of the period of their misalignment.
+        blocks = blocks if shift is ZERO else max(blocks // width, 1) * width
+        # A kernel that stores little is better off without prefetches, if its own loads keep memory busy.
+        is_busy = bytes_in_flight(layout) >= BYTES_IN_FLIGHT and layout.cluster == 1
+        prefetches = block_rows * row_bytes >= 2 << 10 and not (is_busy and stores_little)
+        row = rows.Params(width, layout.threads, layout.vectors, block_rows, layout.cluster, min_blocks=per_sm)
+        yield Params(replace(row, prefetch_distance=blocks * block_rows * prefetches), blocks)
 
 
 def shrink(params: Params) -> Params:
@@ -118,28 +135,29 @@ def schedule(formulas: Formulas, params: Params) -> Scheduled:
     row_formulas, column_stores = take_column_stores(formulas)
     if params.row is None:
         return Scheduled(None, as_two_kernels(row_formulas, column_stores))
-    factors = (ParallelType.grid_x, params.persistent_blocks), (ParallelType.block_y, params.row.rows)
-    nest = Nest.over(formulas.rows, formulas.columns).split_and_bind(0, ParallelType.serial, *factors)
-    nest = rows.split_row(formulas, nest, params.row)
     ragged = rows.is_ragged(formulas, params.row.width)
-    reduced = frozenset(nest.bound_to(ParallelType.serial, *([] if ragged else [ParallelType.block_y])))
-    unreduced = [axis for axis in nest.axes if axis in nest.descendants(formulas.rows) - reduced]
+    assert not ragged or params.persistent_blocks % params.row.width == 0
+    factors = [(ParallelType.grid_x, params.persistent_blocks), (ParallelType.block_y, params.row.rows)]
+    # Ragged rows that share a block lie a whole grid apart. They are then misaligned alike, so the block can add them.
+    nest = Nest.over(formulas.rows, formulas.columns)
+    nest = nest.split_and_bind(0, ParallelType.serial, *(factors[::-1] if ragged else factors))
+    nest = rows.split_row(formulas, nest, params.row)
+    reduced = frozenset(nest.bound_to(ParallelType.serial, ParallelType.block_y))
+    unreduced = nest.bound_to(ParallelType.grid_x)
     partials, combine = through_workspace(
         formulas.column_reductions, formulas.columns, _flat(unreduced), product(x.extent for x in unreduced)
     )
 
     builder = RowStages(row_formulas, nest)
-    first_row = _flat(nest.bound_to(ParallelType.serial, ParallelType.grid_x)) * params.row.rows
-    stages = rows.prefetches(formulas, nest, params.row, first_row) + builder.register_cached(
-        cache_intermediates=False, cache_rounded=True
-    )
+    stages = rows.prefetches(formulas, nest, params.row, ahead=False) + rows.prefetches(formulas, nest, params.row)
+    stages += builder.register_cached(cache_intermediates=False, cache_rounded=True)
     # The last row pass both stores the row and adds it to the column accumulators.
     stores = stages.pop().computes if builder.passes.element_stores else ()
     stages.append(Stage(nest, stores + builder.rewritten(formulas.column_reductions), reduced, leader_only=True))
     stages.append(Stage(nest.without(reduced), partials))
     workers = "clusters" if params.row.cluster > 1 else "blocks"
     summary = f"{params.persistent_blocks} persistent {workers} accumulate columns in registers; {params.row}"
-    kernel = Schedule(stages, summary, params.row.min_blocks, ragged)
+    kernel = Schedule(stages, summary, params.row.min_blocks, ragged, prefetches_first=True)
     return Scheduled(kernel, (replace(combine, stores=column_stores),))
 
 

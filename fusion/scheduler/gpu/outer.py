@@ -7,6 +7,7 @@ one element each of several rows, and so several results.
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from fusion.ir.evaluate import Evaluator
@@ -23,7 +24,7 @@ from fusion.scheduler.access import (
     size_class,
     vector_width,
 )
-from fusion.scheduler.device import REGISTERS_PER_SM, WARP, Device
+from fusion.scheduler.device import MAX_GRID, REGISTERS_PER_SM, WARP, Device
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.schedule.nest import Nest, ParallelType
 from fusion.scheduler.schedule.online import make_online
@@ -32,7 +33,7 @@ from fusion.scheduler.schedule.row_stages import RowStages
 from fusion.scheduler.schedule.split_reduction import split_first_pass
 from fusion.scheduler.schedule.stages import Schedule
 from fusion.scheduler.segment import Rejection
-from fusion.scheduler.target import Scheduled, Target, only_candidate
+from fusion.scheduler.target import Scheduled, Target
 
 NAME = "outer"
 
@@ -76,8 +77,10 @@ def choose(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> Para
     length = next_power_of_two(sizes(formulas.columns.extent))
     width = min(vector_width(formulas, formulas.rows), next_power_of_two(results))
     aligned = aligned_width(formulas, formulas.rows, width)
-    if 4 * aligned >= width or length < MIN_SHIFTED_LENGTH or formulas.combines_partials:
+    if 2 * aligned >= width or length < MIN_SHIFTED_LENGTH or formulas.combines_partials:
         width = aligned
+    if formulas.combines_partials and (params := _for_many_partials(formulas, width, results, sizes)):
+        return params
     # An online reduction has more to do once a chunk, and more registers to do it in.
     online = make_online(formulas) != formulas
     wanted_unroll = (128 if online else 64) // (width * loaded_bytes(formulas))
@@ -105,11 +108,33 @@ def choose(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> Para
     max_splits = length // ((1 if ragged else 4) * reduction_threads * unroll)
     splits = max(min(blocks // ceil_div(vectors, iter_threads), max_splits), 1)
     if ragged and width <= max_splits:  # `schedule` can then shift the vectors.
+        # If rounding would leave the one wave of blocks far from full, several waves balance better.
+        if 10 * (splits % width) > splits and max_splits >= 32 * splits:
+            splits *= 4
         splits = max(splits // width, 1) * width
     return Params(width, iter_threads, reduction_threads, unroll, splits=splits)
 
 
-candidates = only_candidate(choose)
+def candidates(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> Iterator[Params]:
+    """How well the blocks of a split fill the device's last wave depends on registers, which only a timing shows."""
+    yield (first := choose(formulas, sizes, target))
+    if first.cached:
+        return
+    if first.splits > 1:
+        multiple = math.gcd(first.splits, first.width)
+        counts = (max(round(first.splits * factor / multiple), 1) * multiple for factor in (1.5, 3, 0.5))
+        yield from (replace(first, splits=each) for each in counts if each <= MAX_GRID[1])
+    yield from (replace(first, unroll=each) for each in (first.unroll // 2, first.unroll * 2) if 1 <= each <= 16)
+
+
+def _for_many_partials(formulas: Formulas, width: int, results: int, sizes: Evaluator) -> Params | None:
+    """Large blocks whose threads load all their partial results at once, as the time is all latency."""
+    length, is_wide = size_class(formulas.columns, sizes), results > 4096
+    width, iter_threads = (min(width, 2), 16) if is_wide else (1, 8)
+    unroll = ceil_div(length, 2 * THREADS // iter_threads)
+    if length < 128 or unroll * width * loaded_bytes(formulas) > CHUNK_BYTES * 3 // 4:
+        return None
+    return Params(width, iter_threads, 2 * THREADS // iter_threads, unroll, cached=True)
 
 
 def shrink(params: Params) -> Params:

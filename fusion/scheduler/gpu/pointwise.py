@@ -4,25 +4,36 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from fusion.ir.arithmetic import Rewriter
+from fusion.ir.arithmetic import Rewriter, substitute
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.index import is_multiple, product
 from fusion.ir.scalar import ONE, TRUE, ZERO, find_outermost, walk
-from fusion.scheduler.access import alignment_shift, loaded_bytes, size_class, vector_width
-from fusion.scheduler.device import Device
+from fusion.scheduler.access import (
+    alignment_shift,
+    loaded_bytes,
+    major_accesses,
+    size_class,
+    stored_bytes,
+    vector_width,
+)
+from fusion.scheduler.device import REGISTERS_PER_SM, Device
 from fusion.scheduler.formulas import Formulas
+from fusion.scheduler.gpu.prefetching import PREFETCH_BYTES, distinct, prefetchable
 from fusion.scheduler.schedule.buffers import Buffer, read
-from fusion.scheduler.schedule.computes import Define, expressions
+from fusion.scheduler.schedule.computes import Define, Prefetch, expressions
 from fusion.scheduler.schedule.nest import Axis, Nest, ParallelType
 from fusion.scheduler.schedule.stages import Schedule, Stage
 from fusion.scheduler.segment import Rejection
-from fusion.scheduler.target import Scheduled, Target, cannot_shrink, only_candidate
+from fusion.scheduler.target import Scheduled, Target, cannot_shrink
 
 NAME = "pointwise"
 
 THREADS = 128
+MOST_THREADS = 512
+SPARE_REGISTERS = 32
 WINDOW_LOADS = 3
 LONG_ROW = 32
 """From this many vectors on, a row's two ragged ends cost less than a division for each element."""
@@ -39,6 +50,8 @@ class Params:
     threads: int = THREADS
     by_rows: bool = False
     """True to hand the work to the inner scheduler as rows, because it can realign the vectors of each row."""
+    prefetches: bool = False
+    """True if each block prefetches the inputs of a later one, so that threads spend less time waiting for them."""
 
 
 def accept(formulas: Formulas) -> Rejection | None:
@@ -46,15 +59,31 @@ def accept(formulas: Formulas) -> Rejection | None:
 
 
 def choose(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> Params:
-    device = target.device
+    device, elements = target.device, size_class(formulas.rows, sizes)
     width = 1 if _is_atomic(formulas) and not device.has_vector_atomics else vector_width(formulas, formulas.rows)
-    unroll = min(max(BYTES_IN_FLIGHT // (width * loaded_bytes(formulas)), 1), _most_vectors(formulas))
-    fills_the_device = size_class(formulas.rows, sizes) >= width * unroll * device.sm_count * device.threads_per_sm
-    by_rows = _vectors_straddle_rows(formulas, width) and sizes(formulas.row_dims[-1]) >= LONG_ROW * width
-    return Params(width, unroll if fills_the_device else 1, by_rows=by_rows)
+    by_rows = _divides_slowly(formulas, width) and sizes(formulas.row_dims[-1]) >= LONG_ROW * width
+    loaded, stored = width * loaded_bytes(formulas), width * stored_bytes(formulas)
+    only_stores = all(access.writes for access in major_accesses(formulas))
+    unroll = min(max(BYTES_IN_FLIGHT // (stored if only_stores else loaded), 1), _most_vectors(formulas))
+    fills_the_device = elements >= width * unroll * device.sm_count * device.threads_per_sm
+    unroll, threads = unroll if fills_the_device else 1, THREADS
+    while threads < MOST_THREADS and device.is_launch_bound(
+        elements // (threads * unroll * width), threads * unroll * (loaded + stored)
+    ):
+        threads *= 2
+    # Drawing takes about as long as the loads, and the two overlap best if the loads find their data in L2.
+    prefetches = formulas.is_random and elements * loaded_bytes(formulas) > 2 * PREFETCH_BYTES and not only_stores
+    return Params(width, unroll, threads, by_rows, prefetches)
 
 
-candidates = only_candidate(choose)
+def candidates(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> Iterator[Params]:
+    yield (first := choose(formulas, sizes, target))
+    if not first.by_rows:
+        yield replace(first, prefetches=not first.prefetches)
+        yield from (replace(first, unroll=each) for each in (1, 2, 4) if each <= _most_vectors(formulas))
+        yield from (replace(first, threads=each) for each in (2 * THREADS, THREADS, MOST_THREADS))
+
+
 shrink = cannot_shrink
 
 
@@ -70,11 +99,15 @@ def _is_atomic(formulas: Formulas) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _vectors_straddle_rows(formulas: Formulas, width: int) -> bool:
-    """True if flat vectors cross the ends of rows, so that each lane must compute its own row and column."""
+def _divides_slowly(formulas: Formulas, width: int) -> bool:
+    """True if flat vectors cross the ends of rows, and finding each lane's row and column is costly.
+
+    It is cheap if the length of a row is a constant, and only broadcast operands and positions need them.
+    """
     if len(formulas.row_dims) < 2 or is_multiple(length := formulas.row_dims[-1], width):
         return False
-    return any(x.op in ("//", "%") and x.args[1] is length for x in walk(expressions(formulas.stores)))
+    users = [x.offset for x in major_accesses(formulas)] if length.is_constant else expressions(formulas.stores)
+    return any(x.op in ("//", "%") and x.args[1] is length for x in walk(users))
 
 
 def schedule(formulas: Formulas, params: Params) -> Scheduled:
@@ -95,7 +128,26 @@ def schedule(formulas: Formulas, params: Params) -> Scheduled:
     summary = f"{params.threads} threads, each with {params.unroll} x {params.width} elements"
     loads_ahead = _is_atomic(formulas) and params.width == 1 and params.unroll > 1
     stages = _loads_then_stores(formulas, nest) if loads_ahead else [Stage(nest, formulas.stores)]
-    return Scheduled(Schedule(stages, summary, launches_dependents_first=formulas.joins_key_splits))
+    min_blocks = 1
+    if params.prefetches:
+        stages = _prefetches(formulas, nest, params.unroll * params.threads * params.width) + stages
+        # Left alone, the compiler spends many registers to interleave the draws, which leaves too few warps.
+        min_blocks = max(REGISTERS_PER_SM // (params.threads * _registers(formulas, params)), 1)
+    return Scheduled(Schedule(stages, summary, min_blocks, launches_dependents_first=formulas.joins_key_splits))
+
+
+def _registers(formulas: Formulas, params: Params) -> int:
+    """An estimate of the registers that a thread needs for its vectors, and for all else."""
+    return SPARE_REGISTERS + params.unroll * params.width * (loaded_bytes(formulas) + stored_bytes(formulas)) // 4
+
+
+def _prefetches(formulas: Formulas, nest: Nest, count: int) -> list[Stage]:
+    """A stage in which one thread prefetches the `count` elements of a later block."""
+    block, *in_block = nest.axes
+    ahead = {formulas.rows.index: (block.index + PREFETCH_BYTES // (count * loaded_bytes(formulas))) * count}
+    accesses = prefetchable(formulas, formulas.rows)
+    computes = distinct([Prefetch(x.buffer, substitute(x.offset, ahead), count) for x in accesses])
+    return [Stage(nest.without(in_block), computes)] if computes else []
 
 
 def _loads_then_stores(formulas: Formulas, nest: Nest) -> list[Stage]:

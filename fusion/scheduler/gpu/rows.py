@@ -9,22 +9,21 @@ from dataclasses import dataclass
 from fusion.ir.arithmetic import substitute
 from fusion.ir.dtypes import DataType
 from fusion.ir.evaluate import Evaluator
-from fusion.ir.index import stride_of
+from fusion.ir.index import flatten, stride_of
 from fusion.ir.layout import VECTOR_BYTES
-from fusion.ir.scalar import ONE, ZERO, Scalar, as_index, find, walk
+from fusion.ir.scalar import ONE, ZERO, as_index, walk
 from fusion.scheduler.access import (
     aligned_width,
     alignment_shift,
     ceil_div,
-    major_accesses,
     next_power_of_two,
     size_class,
     vector_width,
 )
 from fusion.scheduler.device import MAX_THREADS, WARP, Device
 from fusion.scheduler.formulas import Formulas
+from fusion.scheduler.gpu.prefetching import distinct, prefetchable
 from fusion.scheduler.schedule.computes import Prefetch, expressions
-from fusion.scheduler.schedule.intrinsics import can_trap
 from fusion.scheduler.schedule.nest import THREADS, Nest, ParallelType
 from fusion.scheduler.schedule.stages import Stage
 
@@ -34,8 +33,6 @@ MAX_REGISTERS = 128
 """The most registers that a thread may need, by our estimate, for a row to be register-cached."""
 MAX_VECTORS = 16
 """The most vectors of a register-cached row that one thread takes."""
-PREFETCH_BYTES = 5 << 20
-"""How far prefetches run ahead of the loads: a memory latency or two at full bandwidth, and a small part of L2."""
 
 
 @dataclass(frozen=True)
@@ -109,7 +106,7 @@ def min_coalesced_threads(formulas: Formulas, width: int, vectors: int) -> float
     With fewer, one instruction touches too many cache lines. That hurts ragged stores most.
     """
     narrowing = vector_width(formulas, formulas.columns) // width
-    return min(vectors / 2, 8 if is_ragged(formulas, width) else max(4, 2 * narrowing))
+    return min(vectors / 2, 8 if is_ragged(formulas, width) else min(4 * narrowing, 16))
 
 
 def threads_per_scale_block(formulas: Formulas, width: int) -> int:
@@ -153,34 +150,31 @@ def split_row(formulas: Formulas, nest: Nest, params: Params) -> Nest:
     return nest.split_and_bind(position, ParallelType.serial, *blocks, (ParallelType.unswitch, params.vectors), *lanes)
 
 
-def prefetches(formulas: Formulas, nest: Nest, params: Params, first_row: Scalar) -> list[Stage]:
-    """A stage in which each block prefetches the rows of a later one, to keep memory busy while blocks reduce."""
+def prefetches(formulas: Formulas, nest: Nest, params: Params, *, ahead: bool = True) -> list[Stage]:
+    """A stage in which each block prefetches the rows of a later one, to keep memory busy while blocks reduce.
+
+    Without `ahead`, a block that loops over rows prefetches its own first ones instead.
+    """
     rows, columns = formulas.rows, formulas.columns
     if not params.prefetch_distance or rows.extent is ONE:
         return []
     capacity = params.vectors * params.threads * params.width
     length = columns.extent.value if columns.extent.is_constant else capacity * params.cluster
-    share = min(capacity, length) if params.rows == 1 else length * params.rows
+    # If the rows of a block are adjacent, one thread prefetches them all.
+    axes = nest.in_order_within(rows)
+    adjacent = [axis for axis in axes[-1:] if axis in nest.bound_to(*THREADS)]
+    share = length * params.rows if adjacent else min(capacity, length)
+    along_row = nest.descendants(columns) - set(nest.bound_to(ParallelType.cluster))
+    issuers = nest.without([*along_row, *adjacent, *(() if ahead else nest.bound_to(ParallelType.serial))])
+    row = flatten([axis.index if axis in issuers.axes else ZERO for axis in axes], [axis.extent for axis in axes])
     start = {
-        rows.index: first_row + params.prefetch_distance,
+        rows.index: row + params.prefetch_distance * ahead,
         columns.index: nest.bound_to(ParallelType.cluster)[0].index * capacity,
     }
     computes = [
         Prefetch(access.buffer, substitute(access.offset, start), share)
-        for access in major_accesses(formulas)
-        if not access.writes
-        and stride_of(access.offset, columns.index) is ONE
-        and (params.rows == 1 or stride_of(access.offset, rows.index) is columns.extent)
-        # A prefetch is speculative: its row may not exist, so it must neither load nor check an index.
-        and not (find("load", [access.offset]) or can_trap([access.offset]))
+        for access in prefetchable(formulas, columns)
+        if not adjacent or stride_of(access.offset, rows.index) is columns.extent
     ]
-    # Shifted reads of one row, as in RoPE, need it only once.
-    computes = [x for n, x in enumerate(computes) if not any(_overlap(x, earlier) for earlier in computes[:n])]
-    by_thread = nest.bound_to(*THREADS, ParallelType.unroll, ParallelType.vectorize)
-    in_serial_loop = len(nest.bound_to(ParallelType.serial))
-    return [Stage(nest.without(by_thread), tuple(computes), position=in_serial_loop)] if computes else []
-
-
-def _overlap(a: Prefetch, b: Prefetch) -> bool:
-    """True if two prefetches bring mostly the same elements."""
-    return a.buffer == b.buffer and (gap := a.offset - b.offset).is_constant and 4 * abs(gap.value) < a.count
+    in_serial_loop = len(issuers.bound_to(ParallelType.serial))
+    return [Stage(issuers, distinct(computes), position=in_serial_loop)] if computes else []

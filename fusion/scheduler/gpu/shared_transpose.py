@@ -1,4 +1,4 @@
-"""Transposes a square tile through shared memory, without bank conflicts."""
+"""Transposes a tile through shared memory, without bank conflicts."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from fusion.ir.layout import VECTOR_BYTES
 from fusion.ir.scalar import Scalar, as_index
 from fusion.scheduler.schedule.buffers import SHARED, Buffer, load
 from fusion.scheduler.schedule.computes import Store
+from fusion.scheduler.schedule.nest import Axis
 
 BANK_BYTES = 4
 
@@ -31,3 +32,20 @@ def transpose_in_shared(
         tile = Buffer(f"transp{number}", value.dtype, SHARED, as_index(side * pitch))
         stores.append(Store(tile, row * pitch + place, value))
     return tuple(stores), {store.value: load(store.buffer, store.offset) for store in stores}
+
+
+def transpose_shifted(
+    values: Iterable[Scalar], axes: tuple[Axis, Axis], read_row: Scalar
+) -> tuple[tuple[Store, ...], dict[Scalar, Scalar]]:
+    """Like `transpose_in_shared`, for a tile with these rows and columns whose readers each start at another row.
+
+    Rows are padded and never swizzled, so that a reader's addresses are still a constant distance apart.
+    """
+    rows, columns = axes
+    stores, loads = [], {}
+    for number, value in enumerate(values):
+        pitch = columns.extent + max(BANK_BYTES // value.dtype.itemsize, 1)
+        tile = Buffer(f"transp{number}", value.dtype, SHARED, rows.extent * pitch)
+        stores.append(Store(tile, rows.index * pitch + columns.index, value))
+        loads[value] = load(tile, read_row * pitch + columns.index)
+    return tuple(stores), loads

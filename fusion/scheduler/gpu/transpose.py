@@ -2,29 +2,34 @@
 
 A block computes a square tile along one axis, transposes it through shared memory, and finishes it along the other.
 Loads and stores are then all coalesced.
+
+If the output's rows are misaligned, each row of a tile can start up to a vector early, so that its stores are aligned.
+The block then also computes a *halo*: one more vector's length along `x`, which the previous tile computes too.
 """
 
 from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from fusion.ir.arithmetic import Rewriter
 from fusion.ir.dtypes import DataType
 from fusion.ir.evaluate import Evaluator
-from fusion.ir.index import bounds, flatten, is_multiple, product
+from fusion.ir.index import bounds, flatten, is_multiple, product, stride_of
 from fusion.ir.layout import VECTOR_BYTES
-from fusion.ir.scalar import Scalar, find, find_outermost, walk
+from fusion.ir.scalar import ONE, ZERO, Scalar, as_index, find, find_outermost, walk
 from fusion.scheduler.access import Access, major_accesses, round_up, size_class
 from fusion.scheduler.device import Device
 from fusion.scheduler.formulas import Formulas
-from fusion.scheduler.gpu.shared_transpose import transpose_in_shared
+from fusion.scheduler.gpu.shared_transpose import transpose_in_shared, transpose_shifted
 from fusion.scheduler.schedule.computes import Store
+from fusion.scheduler.schedule.intrinsics import can_trap
 from fusion.scheduler.schedule.nest import Axis, Nest, ParallelType
 from fusion.scheduler.schedule.stages import Schedule, Stage
 from fusion.scheduler.segment import Rejection
-from fusion.scheduler.target import Scheduled, Target, cannot_shrink, only_candidate
+from fusion.scheduler.target import Scheduled, Target, cannot_shrink
 
 NAME = "transpose"
 
@@ -41,6 +46,8 @@ class Params:
     threads: int = 256
     min_blocks: int = 1
     """The blocks that must fit one SM, so that some load while others compute and store."""
+    shifts: bool = False
+    """True if each row's stores are shifted to aligned vectors. The tile is then half as long along `x`."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +72,13 @@ class Planes:
         widest = VECTOR_BYTES // max(value.dtype.itemsize for value in self.transposed)
         x_accesses = [*map(_written, self.along_x)]
         return _aligned_width(y_accesses, self.y, widest), _aligned_width(x_accesses, self.x, widest)
+
+    @functools.cached_property
+    def can_shift(self) -> bool:
+        """True if the first store runs straight along `x`, and nothing would be stored twice from a halo."""
+        first = self.along_x[0]
+        is_straight = stride_of(first.offset, self.x.index) is ONE and not find("load", [first.offset])
+        return is_straight and not (self.along_y or first.buffer.atomic or can_trap([first.offset]))
 
 
 @functools.lru_cache(maxsize=256)
@@ -141,33 +155,58 @@ def choose(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> Para
     if tile_bytes <= 2 and is_aligned and plenty and padded[128] <= 1.1 * padded[64]:
         # With fewer threads, each has more loads in flight, and shares the values of its columns among more rows.
         return Params(128, 256, 3) if max(x.dtype.itemsize for x in planes.transposed) == 1 else Params(128, 512, 2)
-    return Params(64, 512 if max(planes.widths) == 1 else 256)
+    y_width, x_width = planes.widths
+    if tile_bytes == 2 and plenty and y_width == 8 and x_width == 1 and planes.can_shift and sides[1] > 64:
+        return Params(128, 512, 3, shifts=True)
+    return Params(64, 512 if max(planes.widths) == 1 or (tile_bytes <= 2 and min(planes.widths) <= 2) else 256)
 
 
-candidates = only_candidate(choose)
+def candidates(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> Iterator[Params]:
+    planes = find_planes(formulas)
+    assert planes is not None
+    yield choose(formulas, sizes, target)
+    yield from (Params(64, 256), Params(64, 512), Params(128, 512, 2))
+    if planes.can_shift:
+        yield Params(128, 512, 3, shifts=True)
+    yield Params(32, 128)
+
+
 shrink = cannot_shrink
 
 
 def schedule(formulas: Formulas, params: Params) -> Scheduled:
     planes = find_planes(formulas)
     assert planes is not None
-    side = params.side
-    tiled = Nest.over(planes.batch, planes.y, planes.x).split(2, side).split(1, side).reorder([0, 1, 3, 2, 4])
-    tiled = tiled.merge(0, 1).merge(0, 1).bind(0, ParallelType.grid_x)
-    _, y, x = tiled.axes
-    y_width, x_width = (min(width, side * side // params.threads) for width in planes.widths)
+    side, (y_width, x_width) = params.side, planes.widths
+    x_side, halo, shift = side, 0, ZERO
+    if params.shifts:
+        first = planes.along_x[0]
+        x_side, x_width = side // 2, VECTOR_BYTES // first.buffer.dtype.itemsize
+        halo, shift = x_width, (first.offset - planes.x.index + first.buffer.misalignment) % x_width
+    y_width, x_width = (min(width, side * x_side // params.threads) for width in (y_width, x_width))
+
+    def tiled(shift: Scalar) -> Nest:
+        nest = Nest.over(planes.batch, planes.y, planes.x).widen(2, planes.x.extent + max(halo - 1, 0), shift)
+        nest = nest.split(2, x_side - halo).split(1, side).reorder([0, 1, 3, 2, 4])
+        return nest.merge(0, 1).merge(0, 1).bind(0, ParallelType.grid_x)
 
     def threaded(nest: Nest, lanes: int) -> Nest:
         nest = nest.split_and_bind(2, ParallelType.serial, (ParallelType.vectorize, lanes)).merge(1, 2)
         return nest.split_and_bind(1, ParallelType.unswitch, (ParallelType.block_x, params.threads))
 
-    to_shared, from_shared = transpose_in_shared(planes.transposed, side, (y.index, y_width), (x.index, x_width))
+    loading, storing = tiled(as_index(halo)).with_halo(2, halo), tiled(shift).widen(2, as_index(x_side), ZERO)
+    _, y, x = loading.axes
+    if params.shifts:
+        shifted = storing.axes[2].index + halo - shift
+        to_shared, from_shared = transpose_shifted(planes.transposed, (x, y), shifted)
+    else:
+        to_shared, from_shared = transpose_in_shared(planes.transposed, side, (y.index, y_width), (x.index, x_width))
     stages = [
-        Stage(threaded(tiled.reorder([0, 2, 1]), y_width), (*to_shared, *planes.along_y)),
-        Stage(threaded(tiled, x_width), tuple(store.map(Rewriter(from_shared)) for store in planes.along_x)),
+        Stage(threaded(loading.reorder([0, 2, 1]), y_width), (*to_shared, *planes.along_y)),
+        Stage(threaded(storing, x_width), tuple(store.map(Rewriter(from_shared)) for store in planes.along_x)),
     ]
-    summary = f"{params.threads} threads transpose a {side} x {side} tile in shared memory"
-    return Scheduled(Schedule(stages, summary, params.min_blocks))
+    summary = f"{params.threads} threads transpose a {side} x {x_side} tile in shared memory"
+    return Scheduled(Schedule(stages, summary + ", and shift its rows" * params.shifts, params.min_blocks))
 
 
 def _aligned_width(accesses: list[Access], axis: Axis, width: int) -> int:

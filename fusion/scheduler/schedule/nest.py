@@ -86,6 +86,8 @@ class Widen:
     original: Axis
     wide: Axis
     shift: Scalar
+    is_halo: bool = False
+    """True if `original` is a tile, and the padding is part of the domain too, as it belongs to the next tile."""
 
 
 @dataclass(frozen=True)
@@ -166,6 +168,12 @@ class Nest:
         if extent is original.extent and shift is ZERO:
             return self
         return self.transformed(Widen(original, Axis(f"{original.name}.wide", extent), shift))
+
+    def with_halo(self, position: int, halo: int) -> Nest:
+        """Extends the inner loop of a split by `halo` iterations, which the next tile makes too."""
+        tile = self.loops[position].axis
+        wide = Axis(f"{tile.name}.halo", tile.extent + halo)
+        return self.transformed(Widen(tile, wide, ZERO, is_halo=True)) if halo else self
 
     def swizzle(self, x_position: int, y_position: int) -> Nest:
         """Swizzles the loop at `y_position`, whose extent must be a power of two, by that at `x_position`."""

@@ -38,11 +38,15 @@ OUTER = {
 }
 INNER_OUTER = {
     "aligned": (inner_outer.Params(inner.Params(4, 32, 2, rows=4), persistent_blocks=3), 200),
-    "odd width": (inner_outer.Params(inner.Params(4, 64, 1, rows=2), persistent_blocks=2), 201),
+    "odd width": (inner_outer.Params(inner.Params(4, 64, 1, rows=2), persistent_blocks=4), 201),
     "cluster": (inner_outer.Params(inner.Params(4, 128, 1, cluster=2), persistent_blocks=4), 803),
     "prefetching": (
         inner_outer.Params(inner.Params(4, 32, 1, cluster=2, prefetch_distance=4), persistent_blocks=4),
         201,
+    ),
+    "prefetching rows apart": (
+        inner_outer.Params(inner.Params(4, 64, 1, rows=2, prefetch_distance=8), persistent_blocks=4),
+        203,
     ),
     "two kernels": (inner_outer.Params(None), 75),
 }
@@ -233,6 +237,20 @@ def test_pointwise_by_rows(backend, force, width):
 
 
 @on_kernel_backends
+@pytest.mark.parametrize("width", [7, long(9), 12, long(67), 1030])
+def test_flat_vectors_that_wrap_into_the_next_row(backend, force, width):
+    """The emulator also traps a load of the row after the last, and a prefetch past the end."""
+    force(pointwise, pointwise.Params(8, 2, prefetches=True))
+    shapes = (7, 23, width), (7, 1, 1), (23, 1), (width,)
+    inputs = [whole_numbers(*shape).bfloat16() for shape in shapes]
+
+    def program(ops, x, by_plane, by_row, by_column):
+        return [ops.add(ops.mul(x, ops.add(by_plane, by_row)), by_column)]
+
+    check(backend, program, lambda x, a, b, c: [x * (a + b) + c], *inputs)
+
+
+@on_kernel_backends
 @pytest.mark.parametrize("width", [5, 37, 38])
 def test_shifted_column_sums(backend, force, width):
     force(outer, OUTER["shifted"][0])
@@ -304,6 +322,17 @@ def test_ragged_transpose_in_large_tiles(backend, force, shape):
     force(transpose, transpose.Params(128, 512))
     x = whole_numbers(*shape).bfloat16()
     check(backend, lambda ops, x: [ops.stride_order(ops.neg(x), [2, 0, 1])], lambda x: [-x], x)
+
+
+@on_kernel_backends
+@pytest.mark.parametrize("dtype", [torch.bfloat16, long(torch.float32), long(torch.uint8)], ids=str)
+@pytest.mark.parametrize("shape", [(2, 169, 136), (1, 57, 131), long((1, 112, 16))], ids=str)
+def test_transpose_with_shifted_rows(backend, force, shape, dtype):
+    force(transpose, transpose.Params(128, 512, shifts=True))
+    x, y = torch.randint(100, shape).to(dtype), misaligned(torch.randint(100, shape).to(dtype).mT.contiguous()).mT
+    check(
+        backend, lambda ops, x, y: [ops.stride_order(ops.maximum(x, y), [2, 0, 1])], lambda x, y: [x.maximum(y)], x, y
+    )
 
 
 @on_kernel_backends

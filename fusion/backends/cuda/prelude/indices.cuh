@@ -27,3 +27,10 @@ template <class A, class B> INLINE auto umod(A a, B b) {
   using Index = decltype(a + b);
   return Index(Bits<Index>(a) % Bits<Index>(b));
 }
+
+// `umod` for an `a` below twice `b`.
+template <class A, class B> INLINE auto wrapped(A a, B b) {
+  using Index = decltype(a + b);
+  const Bits<Index> once = a, twice = once - Bits<Index>(b);
+  return Index(once < twice ? once : twice);
+}

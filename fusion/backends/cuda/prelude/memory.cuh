@@ -60,36 +60,42 @@ INLINE void load_vector(Registers<T, N>& registers, int at, Memory source, Index
   }
 }
 
+// Loads W elements one by one, and skips those outside a tensor of `span` elements.
+template <int W, class T, int N, class Memory, class Index, class Span>
+INLINE void load_lanes(Registers<T, N>& registers, int at, Memory source, Index offset, Span span) {
+  if (offset + W <= 0 || offset >= span) return;
+#pragma unroll
+  for (int i = 0; i < W; ++i)
+    if (offset + i >= 0 && offset + i < span) registers.set(at + i, source[offset + i]);
+}
+
 // Like load_vector, for a vector that may reach past either end of a tensor of `span` elements. Those lanes are skipped.
 template <int W, class T, int N, class Memory, class Index, class Span>
 INLINE void load_clipped(Registers<T, N>& registers, int at, Memory source, Index offset, Span span) {
-  if (offset >= 0 && offset + W <= span) {
-    load_vector<W>(registers, at, source, offset);
-  } else if (offset + W > 0 && offset < span) {
-#pragma unroll
-    for (int i = 0; i < W; ++i)
-      if (offset + i >= 0 && offset + i < span) registers.set(at + i, source[offset + i]);
-  }
+  if (offset >= 0 && offset + W <= span) load_vector<W>(registers, at, source, offset);
+  else load_lanes<W>(registers, at, source, offset, span);
 }
 
-// Like load_clipped, for 16 bytes at any address: they are cut from the two aligned vectors around them. The tensor
-// begins `misalignment` elements past a 16-byte boundary.
+// Like load_clipped, for 16 bytes at any address: they are cut from the three aligned 8-byte words around them. The
+// tensor begins `misalignment` elements past a 16-byte boundary.
 template <int W, class T, int N, class Memory, class Index, class Span>
 INLINE void load_unaligned(Registers<T, N>& registers, int at, Memory source, Index offset, int misalignment, Span span) {
   static_assert(W * sizeof(T) == 16, "an unaligned vector has 16 bytes");
-  const Index start = ((offset + misalignment) & ~Index(W - 1)) - misalignment;
-  const int bytes = (offset - start) * sizeof(T);
-  Registers<T, 2 * W> around;
-  load_clipped<W>(around, 0, source, start, span);
-  load_clipped<W>(around, W, source, start + W, span);
-  u32* const words = around.words;
+  constexpr int HALF = W / 2;
+  const Index start = ((offset + misalignment) & ~Index(HALF - 1)) - misalignment;
+  if (start >= 0 && start + 3 * HALF <= span) {
+    const int bytes = (offset - start) * sizeof(T);
+    u32 words[6];
 #pragma unroll
-  for (int w = 0; w < 6; ++w) words[w] = bytes & 8 ? words[w + 2] : words[w];
+    for (int part = 0; part < 3; ++part) load_words<8>(words + 2 * part, source, start + part * HALF);
 #pragma unroll
-  for (int w = 0; w < 5; ++w) words[w] = bytes & 4 ? words[w + 1] : words[w];
+    for (int w = 0; w < 5; ++w) words[w] = bytes & 4 ? words[w + 1] : words[w];
 #pragma unroll
-  for (int w = 0; w < 4; ++w)
-    registers.words[at * sizeof(T) / 4 + w] = funnel_shift(words[w], words[w + 1], bytes % 4 * 8);
+    for (int w = 0; w < 4; ++w)
+      registers.words[at * sizeof(T) / 4 + w] = funnel_shift(words[w], words[w + 1], bytes % 4 * 8);
+  } else {
+    load_lanes<W>(registers, at, source, offset, span);
+  }
 }
 
 // The reverse of load_vector. It also converts floats for a target of narrow floats, two to an instruction.

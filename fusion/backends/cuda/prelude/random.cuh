@@ -8,13 +8,13 @@
 
 struct RandomWords { u32 x, y, z, w; };
 
-// Philox4x32-10.
+// Philox4x32-7. Seven rounds pass BigCrush (Salmon et al., 2011). The usual ten make a dropout bound by arithmetic.
 template <class Index> INLINE RandomWords philox(u64 seed, u64 offset, Index counter) {
   const u64 position = Bits<Index>(counter);
   RandomWords state = {u32(offset), u32(offset >> 32), u32(position), u32(position >> 32)};
   u32 low_key = u32(seed), high_key = u32(seed >> 32);
 #pragma unroll
-  for (int round = 0; round < 10; ++round, low_key += 0x9e3779b9, high_key += 0xbb67ae85) {
+  for (int round = 0; round < 7; ++round, low_key += 0x9e3779b9, high_key += 0xbb67ae85) {
     constexpr u32 FIRST = 0xd2511f53, SECOND = 0xcd9e8d57;
     state = {multiply_high(state.z, SECOND) ^ state.y ^ low_key, state.z * SECOND,
              multiply_high(state.x, FIRST) ^ state.w ^ high_key, state.x * FIRST};

@@ -126,9 +126,12 @@ inline void index_out_of_range(i64 index, i64 extent) {
   emulator::machine->trap("index %lld is out of bounds for extent %lld", index, extent);
 }
 
+// Unlike a load, a prefetch may come before griddepcontrol_wait.
 template <class T> inline void prefetch_vectors(Global<T> source, i64 offset, int bytes) {
-  for (int done = 0; done < bytes; done += 16)
-    source.address(offset + done / int(sizeof(T)), 16 / sizeof(T), emulator::Access::read);
+  const emulator::Argument& tensor = *source.tensor;
+  const i64 start = offset * i64(sizeof(T));
+  if (start < 0 || start + bytes > tensor.span_bytes || (tensor.bits + start) % 16 || bytes % 16)
+    emulator::machine->trap("out-of-bounds or misaligned prefetch of %s at offset %lld", tensor.name, offset);
 }
 
 // Warps, blocks, clusters and grids
