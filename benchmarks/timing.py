@@ -3,13 +3,14 @@
 import functools
 import itertools
 import math
-import random
 import statistics
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
+
+from fusion.runtime.autotuning.racing import in_turns
 
 Run = Callable[[list[Tensor]], Sequence[Tensor]]
 Timer = Callable[[], float]
@@ -129,12 +130,7 @@ def host_timer(call: Callable[[], object], device: str, calls: int | None = None
 
 def race(timers: Mapping[str, Timer], rounds: int) -> dict[str, float]:
     """The median of each timer over rounds in shuffled order, so that a drift in speed affects all alike."""
-    names, order = list(timers), random.Random(0)
-    times: dict[str, list[float]] = {name: [] for name in names}
-    for _ in range(rounds):
-        for name in order.sample(names, len(names)):
-            times[name].append(timers[name]())
-    return {name: statistics.median(each) for name, each in times.items()}
+    return {name: statistics.median(each) for name, each in in_turns(timers, rounds).items()}
 
 
 def wall_timer(run: Run, turns: Iterator[list[Tensor]]) -> Timer:

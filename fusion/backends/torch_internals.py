@@ -121,6 +121,11 @@ def layout_guard(*tensors: torch.Tensor, resizable: Container[int] = ()) -> Call
     return check
 
 
+def spin(cycles: int) -> None:
+    """Queues a kernel that keeps the current CUDA stream busy for this many clock cycles."""
+    torch.cuda._sleep(cycles)  # type: ignore[no-untyped-call]
+
+
 def assert_on_device(condition: torch.Tensor, message: str) -> None:
     """Asserts a condition that is in a tensor. The host does not wait for a GPU to evaluate it."""
     torch._assert_async(condition, message)

@@ -101,6 +101,7 @@ class Executor:
     only the extents that the graph declares as constants are compiled in.
 
     `matmul` says whether our GEMM kernels or ATen run the matmuls that both could. `sm_count` plans for fewer SMs.
+    With `autotune`, timings take the place of estimates wherever they can.
 
     If kernels cannot be built, `on_failure` is called. Unless it raises, the aten back end then runs such calls.
 
@@ -121,6 +122,7 @@ class Executor:
         fixes_lengths: bool = True,
         matmul: str = "auto",
         sm_count: int | None = None,
+        autotune: bool = False,
         on_failure: Callable[[Failure], None] | None = None,
         plans: PlanStore | None = None,
         consumed: tuple[int, ...] = (),
@@ -132,7 +134,8 @@ class Executor:
         fixes_orders = batch_invariant and not few_kernels
         self._calls = CallChecker(graph, is_manual=manual is not None, batch_invariant=fixes_orders)
         tf32 = allows_tf32 if any(map(multiplies_floats, graph.nodes)) else bool
-        deterministic = torch.are_deterministic_algorithms_enabled if any(map(sdpfa.is_backward, graph.nodes)) else bool
+        may_vary = autotune or any(map(sdpfa.is_backward, graph.nodes))
+        deterministic = torch.are_deterministic_algorithms_enabled if may_vary else bool
         self.settings = [each for each in (tf32, deterministic) if each is not bool]
         """The functions that read those settings of torch which a plan depends on."""
         self._mode = _all_settings([*self.settings, is_capturing] if self._calls.draws else self.settings)
@@ -140,7 +143,7 @@ class Executor:
             graph, batch_invariant=batch_invariant, few_kernels=few_kernels, fixes_lengths=fixes_lengths
         )
         specializer.forced.update(specializer.representative.get(x, x) for x in sdpfa.fixed_extents(graph.nodes))
-        self._planner = Planner(specializer, manual, matmul, sm_count, tf32, deterministic)
+        self._planner = Planner(specializer, manual, matmul, sm_count, tf32, deterministic, autotune and manual is None)
         self._shaping = specializer.shaping_inputs()
         self._signature = signature_function(self._calls.as_called, self._shaping)
         self._targets = [output.target for output in graph.outputs if output.target is not None]
@@ -158,6 +161,7 @@ class Executor:
             "fixes_lengths": specializer.fixes_lengths,
             "matmul": planner.matmul,
             "sm_count": planner.sm_count,
+            "autotune": planner.autotunes,
             "on_failure": self._on_failure,
             "plans": self._plans,
             "consumed": self._consumed,
@@ -239,6 +243,13 @@ class Executor:
                     builds.start(jit, stored.codes)
                 if self._plans:
                     self._plans.expect(name, stored, jit, device)
+
+    def look_ahead(self, examples: Sequence[Any], device: torch.device, builds: Builds, *, only_matmuls: bool) -> None:
+        """`Planner.look_ahead` for a call like this one, unless its plan is stored. A failure is left for the call."""
+        call = self._calls.trust(examples, device, self._backend)
+        with self._planning(), contextlib.suppress(Exception):
+            if isinstance(call.backend, CodegenBackend) and self._stored(examples, device)[1] is None:
+                self._planner.look_ahead(call, call.codegen(may_describe=True)[0], builds, only_matmuls=only_matmuls)
 
     def built_plan(self, examples: Sequence[Any], device: torch.device) -> BuiltPlan | None:
         """The plan for a call like this one with its kernels loaded, for a caller that will take its steps itself.

@@ -83,15 +83,10 @@ def code_of_siblings(kernels: tuple[Lowered, ...], wide_indices: bool) -> Kernel
     return first.target.siblings_printer(parts, name, wide_indices=wide_indices)
 
 
-def kernels_with(formulas: Formulas, params: Hashable, sizes: Evaluator, target: CodegenTarget) -> Iterator[Lowered]:
-    """The kernel that a GEMM has with these parameters, and then any that finish its work."""
-    scheduler = _scheduler(formulas, target)
-    kernel, others = _schedule(scheduler.NAME, scheduler.schedule, formulas, params, target)
-    assert kernel is not None
-    assert not others.before
-    yield kernel
-    for later in others.rest:
-        yield from kernels_for(later, sizes, target)
+def kernels_with(formulas: Work, params: Hashable, sizes: Evaluator, target: CodegenTarget) -> Iterator[Lowered]:
+    """The kernels that compute `formulas` with these parameters of its scheduler, in launch order."""
+    scheduler = scheduler_of(formulas, target)
+    return _in_order(*_schedule(scheduler.NAME, scheduler.schedule, formulas, params, target), sizes, target)
 
 
 def kernels_for(
@@ -101,12 +96,16 @@ def kernels_for(
     if tuning and isinstance(formulas, Formulas):
         scheduler, params = tuning.scheduler(formulas, target), tuning.params(formulas, sizes, target)
     else:
-        params = (scheduler := _scheduler(formulas, target)).choose(formulas, sizes, target)
+        params = (scheduler := scheduler_of(formulas, target)).choose(formulas, sizes, target)
     kernel, others = _schedule(scheduler.NAME, scheduler.schedule, formulas, params, target)
     while not tuning and kernel is not None and kernel.signature.shared_bytes > target.device.shared_bytes:
         if params == (params := scheduler.shrink(params)):
             raise RuntimeError(f"the {kernel.scheduler} kernel does not fit the shared memory of {target.device.name}")
         kernel, others = _schedule(scheduler.NAME, scheduler.schedule, formulas, params, target)
+    return _in_order(kernel, others, sizes, target)
+
+
+def _in_order(kernel: Lowered | None, others: Scheduled, sizes: Evaluator, target: CodegenTarget) -> Iterator[Lowered]:
     for earlier in others.before:
         yield from kernels_for(earlier, sizes, target)
     if kernel is not None:
@@ -120,7 +119,7 @@ def rounded_up(formulas: Formulas, sizes: Evaluator, target: CodegenTarget) -> E
 
     That would leave most threads idle along a reduced row or in a GEMM tile, so those sizes round up to a power of 4.
     """
-    reduces_rows = _scheduler(formulas, target) in (inner, inner_outer, mixed_layouts, cpu_inner)
+    reduces_rows = scheduler_of(formulas, target) in (inner, inner_outer, mixed_layouts, cpu_inner)
     along_row = symbols(formulas.columns.extent) if reduces_rows else ()
 
     def top(size: Scalar, value: Any) -> int:
@@ -130,7 +129,8 @@ def rounded_up(formulas: Formulas, sizes: Evaluator, target: CodegenTarget) -> E
     return TopOfRange((size, top(size, value)) for size, value in sizes.symbols().items())
 
 
-def _scheduler(formulas: Work, target: CodegenTarget) -> Scheduler[Any]:
+def scheduler_of(formulas: Work, target: CodegenTarget) -> Scheduler[Any]:
+    """The scheduler of formulas that the segmenter has accepted."""
     scheduler = target.scheduler_for(formulas)
     assert not isinstance(scheduler, Rejection), scheduler
     return scheduler

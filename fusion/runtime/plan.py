@@ -106,6 +106,10 @@ class Plan:
     results: tuple[int, ...]
     size_range: SizeRange | None = None
     """The sizes at which the `symbolic` form of the steps holds, if the plan was made for a range."""
+    tuning: tuple[str, ...] = ()
+    """What measured tuning found for each segment, if it was asked for."""
+    is_provisional: bool = False
+    """True if it has defaults only because nothing could be timed just then. No other process should get it."""
 
     @property
     def launches(self) -> list[Launch]:

@@ -6,9 +6,9 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from fusion.backends.code import KernelCode, TensorMapLayout
 from fusion.backends.job_table import capacity_for
@@ -35,6 +35,8 @@ from fusion.scheduler.target import Work
 from fusion.scheduler.tma import TensorMap
 
 Cell = TypeVar("Cell")
+Winners: TypeAlias = Callable[[Work, Evaluator], Hashable]
+"""Gives the parameters that measured tuning has found for work at some sizes, or None for its scheduler's choice."""
 TMA_EXTENTS = 1 << 31
 
 
@@ -44,9 +46,10 @@ def make_plan(
     *,
     for_class: Specialization | None = None,
     tuning: Tuning | None = None,
+    winners: Winners | None = None,
 ) -> Plan:
     """Chooses kernels and lays out memory. With `for_class`, the plan is for a wide range of that class's sizes."""
-    builder = _PlanBuilder(program, evaluate, for_class is not None, tuning)
+    builder = _PlanBuilder(program, evaluate, for_class is not None, tuning, winners)
     work = list(batched(program, lambda x: evaluate(x.numel) * x.dtype.itemsize))
     for step in with_siblings(work, program, evaluate, few_kernels=builder.few_kernels):
         if isinstance(step, ExternCall):
@@ -75,9 +78,10 @@ class _PlanBuilder:
         evaluate: Evaluator,
         few_kernels: bool,
         tuning: Tuning | None,
+        winners: Winners | None,
     ) -> None:
         self.layouts, self.evaluate, self.target = program.layouts, evaluate, program.target
-        self.few_kernels, self.tuning = few_kernels, tuning
+        self.few_kernels, self.tuning, self.winners = few_kernels, tuning, winners
         self.steps: list[Step] = []
         self.invariants: list[Invariant] = []
         self.fixed: list[Scalar] = []
@@ -127,7 +131,7 @@ class _PlanBuilder:
         if isinstance(work, ManualKernels):
             kernels = [_lower_manual(schedule, self.target) for schedule in work.schedules]
         else:
-            kernels = list(self.kernels(work, sizes, in_graph))
+            kernels = self.kernels(work, sizes, in_graph, self.winners and self.winners(work, sizes))
         if step.fallback and _rereads_overwritten(step, kernels):
             self.fused(step.fallback)
             return
@@ -174,13 +178,18 @@ class _PlanBuilder:
         for step, _ in siblings.members:
             self.settle(step)
 
-    def kernels(self, formulas: Work, sizes: Evaluator, in_graph: Rewriter) -> Iterable[Lowered]:
+    def kernels(self, formulas: Work, sizes: Evaluator, in_graph: Rewriter, winner: Hashable = None) -> list[Lowered]:
+        def chosen_for(given: Evaluator) -> list[Lowered]:
+            # The default is scheduled in any case, as the sizes that it asks for bound a winner's class too.
+            default = list(kernels_for(formulas, given, self.target, self.tuning))
+            return default if winner is None else list(kernels_with(formulas, winner, given, self.target))
+
         if not self.few_kernels:
-            return kernels_for(formulas, sizes, self.target, self.tuning)
+            return chosen_for(sizes)
         self.invariants += (Invariant(octave, (in_graph(x),)) for x in sizes.symbols())
         if isinstance(formulas, Formulas):
-            return kernels_for(formulas, rounded_up(formulas, sizes, self.target), self.target)
-        kernels = list(kernels_for(formulas, watched := WatchedSizes(sizes), self.target))
+            return chosen_for(rounded_up(formulas, sizes, self.target))
+        kernels = chosen_for(watched := WatchedSizes(sizes))
         self.invariants += (Invariant(f, rewritten(operands, in_graph)) for f, operands in watched.invariants)
         return kernels
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
@@ -10,9 +11,11 @@ from fusion.backends.interface import CodegenTarget
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.graph import Graph
 from fusion.ir.passes.specialize import Specialization, Specializer
+from fusion.runtime.autotuning.autotuner import Autotuner
 from fusion.runtime.caches import Bounded
 from fusion.runtime.calls import CheckedCall
 from fusion.runtime.donation import overwriting_donations
+from fusion.runtime.kernels import Builds
 from fusion.runtime.plan import Launch, Plan
 from fusion.runtime.plan_builder import make_plan
 from fusion.runtime.program import Fused, Program, build_program, manual_program
@@ -38,6 +41,7 @@ class Planner:
     sm_count: int | None
     allows_tf32: Callable[[], bool]
     is_deterministic: Callable[[], bool]
+    autotunes: bool = False
     _programs: Bounded[Hashable, Any] = field(default_factory=lambda: Bounded(64))
 
     def plan(self, call: CheckedCall, target: CodegenTarget) -> tuple[Program, Plan]:
@@ -46,7 +50,12 @@ class Planner:
             return self._plan_by_hand(self.manual, call, target)
         specialization = self.specialize(call)
         program = self.program(call, target, specialization)
-        plan = make_plan(program, call.evaluate, for_class=specialization if self.specializer.few_kernels else None)
+        for_class = specialization if self.specializer.few_kernels else None
+        make = functools.partial(make_plan, program, call.evaluate, for_class=for_class)
+        if tuner := self._tuner(call, program.target):
+            plan = tuner.annotated(tuner.settled(lambda: make(winners=tuner.params)))
+        else:
+            plan = make()
         _expect_grids(plan, target.device)
         return program, plan
 
@@ -57,6 +66,16 @@ class Planner:
         if self.sm_count:
             target = replace(target, device=target.device.with_sm_count(self.sm_count))
         return self._program_for_class(call, target, specialization or self.specialize(call))
+
+    def look_ahead(self, call: CheckedCall, target: CodegenTarget, builds: Builds, *, only_matmuls: bool) -> None:
+        """Starts to compile the candidates that will race when the call is segmented, or else when it is planned."""
+        tuner = self._tuner(call, target)
+        assert tuner is not None
+        if only_matmuls:
+            self._segment(self.specialize(call).graph(), call, target, tuner)
+        else:
+            make_plan(self.program(call, target), call.evaluate, winners=tuner.params)
+        tuner.look_ahead(builds)
 
     def joins_siblings(self, call: CheckedCall, target: CodegenTarget) -> bool:
         """Whether the call's plan would have a launch of sibling GEMMs. No kernel is lowered to find that out."""
@@ -79,16 +98,30 @@ class Planner:
         settings = target, self.allows_tf32(), self.is_deterministic()
         return self.for_class(specialization, lambda graph: self._program(graph, call, target), settings)
 
+    def _tuner(self, call: CheckedCall, target: CodegenTarget) -> Autotuner | None:
+        if not self.autotunes:
+            return None
+        is_described = call.backend.needs_gpu and call.device.type != "cuda"
+        jit = None if is_described else call.codegen()[1]
+        few_kernels = self.specializer.few_kernels
+        return Autotuner(target, jit, call.device, few_kernels=few_kernels, is_deterministic=self.is_deterministic())
+
     def _program(self, graph: Graph, call: CheckedCall, target: CodegenTarget) -> Program:
+        if tuner := self._tuner(call, target):
+            return tuner.settled(lambda: self._segment(graph, call, target, tuner))
+        return self._segment(graph, call, target)
+
+    def _segment(
+        self, graph: Graph, call: CheckedCall, target: CodegenTarget, tuner: Autotuner | None = None
+    ) -> Program:
         sizes, batch_invariant = call.evaluate, self.specializer.batch_invariant
         if batch_invariant:
             # Segments are weighed at a fixed batch size, so that the first call's does not decide where they are cut.
             given, names = sizes.symbols(), {extent.name for extent in self.specializer.batch}
             sizes = Evaluator(given | {x: NOMINAL_BATCH for x in given if x.name in names})
         deterministic = batch_invariant or self.is_deterministic()
-        dispatcher = Dispatcher(
-            target, self.matmul, self.allows_tf32(), sizes, deterministic, batch_invariant=batch_invariant
-        )
+        measure = tuner.against_library if tuner else None
+        dispatcher = Dispatcher(target, self.matmul, self.allows_tf32(), sizes, deterministic, batch_invariant, measure)
         return overwriting_donations(build_program(graph, sizes, target, dispatcher, batch_invariant=batch_invariant))
 
     def _plan_by_hand(

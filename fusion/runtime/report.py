@@ -71,6 +71,8 @@ class Report:
     plan: tuple[str, ...] = ()
     cuts: tuple[str, ...] = ()
     """Each value that goes through memory between two kernels, and why."""
+    tuning: tuple[str, ...] = ()
+    """With `autotune`, the timings of each segment's race, or why it had none."""
     _programs: tuple[Program, ...] = field(default=(), compare=False, repr=False)
 
     def passes(self) -> dict[str, str]:
@@ -97,6 +99,7 @@ class Report:
             "Graph": self.graph.splitlines(),
             "Plan": self.plan,
             "Kernel boundaries": self.cuts,
+            "Tuning": self.tuning,
             "Fallbacks": [
                 f"{each.op}: {each.reason}" + f" ({count} times)" * (count > 1)
                 for each, count in Counter(self.fallbacks).items()
@@ -139,7 +142,8 @@ def report_plan(backend: str, device: str, program: Program, plan: Plan) -> Repo
     lines = (*(line for step in plan.steps for line in _lines(step)), f"return {_slots(plan.results)}")
     names = {x: f"t{number}" for number, x in enumerate(program.graph.nodes)}
     cuts = tuple(f"{names[cut.value]}: {format_type(cut.value)} is stored, as {cut.reason}" for cut in program.cuts)
-    return Report(backend, device, str(program.graph), kernels, fallbacks, plan=lines, cuts=cuts, _programs=(program,))
+    graph = str(program.graph)
+    return Report(backend, device, graph, kernels, fallbacks, (), lines, cuts, plan.tuning, (program,))
 
 
 def _lines(step: Step) -> Iterator[str]:

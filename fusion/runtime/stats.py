@@ -17,6 +17,8 @@ class Stats:
     """Plans that were made, and did not come from a cache."""
     traced: int = 0
     """Graphs of `torch.compile` that AOTAutograd traced, and that did not come from a cache."""
+    tuned: int = 0
+    """Races that measured tuning ran, whose verdicts did not come from a cache."""
 
 
 COUNTS = Stats()

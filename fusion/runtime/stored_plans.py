@@ -93,7 +93,7 @@ class PlanStore:
         if caches_graphs():
             for each in kernels.values():
                 artifacts.export(each.identity, each.binary)
-            if name in self._plans and name not in self._on_disk:
+            if name in self._plans and name not in self._on_disk and not stored.plan.is_provisional:
                 self._on_disk.add(name)
                 artifacts.store(self._identity_of(name), IrPickler().dumps(stored))
         return kernels

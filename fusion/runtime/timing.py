@@ -33,6 +33,11 @@ class Stopwatch:
         self._end = self._now()
 
     @property
+    def has_started(self) -> bool:
+        """Whether the device has reached the start of the block."""
+        return isinstance(self._start, float) or bool(self._start.query())
+
+    @property
     def ms(self) -> float:
         if isinstance(self._end, float):
             return float(self._end - self._start) * 1e3

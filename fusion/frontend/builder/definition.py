@@ -36,7 +36,8 @@ class FusionDefinition:
     `backend` names the back end that runs it. By default the inputs' device decides. With `batch_invariant`, the bits
     of a row's results do not depend on how many rows there are, or on where among them it is. That holds for inputs of
     one layout, whose leading sizes are declared as -1. `matmul` says where matmuls run: "fusion" in our kernels
-    wherever they can, "aten" in ATen, and "auto" in whichever should be faster.
+    wherever they can, "aten" in ATen, and "auto" in whichever should be faster. With `autotune`, each kernel's best
+    candidates are timed on scratch tensors, and the fastest runs.
     """
 
     ops = ops
@@ -48,8 +49,11 @@ class FusionDefinition:
     """The executor that `manual_execute` uses. The first call creates it, unless one has been assigned."""
     _fusion: Fusion
 
-    def __init__(self, backend: str | None = None, *, batch_invariant: bool = False, matmul: str = "auto") -> None:
-        self._settings = Settings(runtime.checked_backend(backend), batch_invariant, runtime.checked_matmul(matmul))
+    def __init__(
+        self, backend: str | None = None, *, batch_invariant: bool = False, matmul: str = "auto", autotune: bool = False
+    ) -> None:
+        backend, matmul = runtime.checked_backend(backend), runtime.checked_matmul(matmul)
+        self._settings = Settings(backend, batch_invariant, matmul, autotune)
         self._token: contextvars.Token[Recording] | None = None
         self._forget()
 

@@ -32,6 +32,7 @@ class Settings(NamedTuple):
     backend: str | None = None
     batch_invariant: bool = False
     matmul: str = "auto"
+    autotune: bool = False
 
 
 class Recording:

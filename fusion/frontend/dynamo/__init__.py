@@ -57,16 +57,17 @@ def explain(
     backend: str | None = None,
     matmul: str = "auto",
     batch_invariant: bool = False,
+    autotune: bool = False,
     **kwargs: Any,
 ) -> Report:
     """Compiles what `torch.compile` would for this call of a function or a module, and reports on it.
 
     The report covers the backward pass too, if there is one. None of the kernels runs. The function itself runs once,
     in ATen. Its tensor arguments, a module's buffers, any other tensor that a graph writes in place, and torch's
-    generators are then put back as they were.
+    generators are then put back as they were. With `autotune`, candidates do run, on scratch tensors.
     """
     from fusion.frontend.dynamo.options import Options
     from fusion.frontend.dynamo.survey import explain_call
 
-    options = Options.parse(None, {"backend": backend, "matmul": matmul, "batch_invariant": batch_invariant})
-    return explain_call(function, args, kwargs, options)
+    options = {"backend": backend, "matmul": matmul, "batch_invariant": batch_invariant, "autotune": autotune}
+    return explain_call(function, args, kwargs, Options.parse(None, options))

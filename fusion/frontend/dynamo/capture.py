@@ -51,7 +51,6 @@ from fusion.frontend.dynamo.passes.ownership import donate_saved, owning
 from fusion.frontend.dynamo.passes.padding import pad_matmuls
 from fusion.frontend.dynamo.passes.partition import partition
 from fusion.frontend.dynamo.passes.zeros import likely_absent, tangents, without_gradients
-from fusion.frontend.dynamo.progress import progress
 from fusion.frontend.dynamo.reporting import announce, describe, is_logging, log
 from fusion.frontend.dynamo.running.cuda_graphs import Recorder, warning_unrecorded
 from fusion.frontend.dynamo.running.overlap import Overlap, refusing_overlap
@@ -78,6 +77,7 @@ from fusion.frontend.dynamo.tracing.unused import keep_nothing, keep_only_unused
 from fusion.frontend.dynamo.tracing.view_sizes import views_with_given_sizes
 from fusion.frontend.dynamo.tracing.writes import rewrite_writes, untraceable_write
 from fusion.runtime import Builds
+from fusion.runtime.progress import progress
 from fusion.runtime.stats import COUNTS
 
 INFERENCE, FORWARD, BACKWARD = "inference", "forward", "backward"

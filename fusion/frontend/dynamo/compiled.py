@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,7 +21,7 @@ from fusion.frontend.dynamo.passes.draws import name_draws
 from fusion.frontend.dynamo.passes.pinning import mark_pinned
 from fusion.frontend.dynamo.regions.cutting import Region
 from fusion.frontend.dynamo.regions.donating import donate
-from fusion.frontend.dynamo.regions.offers import offer_matmuls
+from fusion.frontend.dynamo.regions.offers import likely_offers, offer_matmuls
 from fusion.frontend.dynamo.regions.placement import place
 from fusion.frontend.dynamo.regions.roots import Roots
 from fusion.frontend.dynamo.regions.steady import mark_steady
@@ -33,6 +33,7 @@ from fusion.ir.passes.reproducible import make_reproducible
 from fusion.ir.passes.verify import verify
 from fusion.ir.tensor import Input, Operand
 from fusion.runtime import Builds, Executor, PlanStore
+from fusion.runtime.progress import progress
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,8 @@ class CompiledGraph:
         self._options, self._failures, self._roots = options, failures, Roots(self.imported)
         known = known or KnownRegions()
         self._executors, self._answers, self._sharing = known.executors, known.answers, known.sharing
+        if options.autotune:
+            self._compile_candidates(likely_offers(self._roots), only_matmuls=True)
         taken = offer_matmuls(self._roots, self._left_to_library, self.shares_a_launch)
         regions = donate(self._roots, list(place(self._roots, taken)))
         regions = mark_steady(self.imported, regions, is_guarded=not (is_backward or is_body))
@@ -92,12 +95,10 @@ class CompiledGraph:
 
     def prepare(self, builds: Builds) -> None:
         """Plans each distinct region for the sizes that were traced, while the kernels of earlier ones compile."""
-        seen = set()
-        for region, executor in self.regions.items():
-            layouts = tuple(map(self._layout, region.arguments))
-            if (executor, layouts) not in seen:
-                seen.add((executor, layouts))
-                executor.prepare(self.examples(region), self.imported.device, builds)
+        if self._options.autotune:
+            self._compile_candidates(self.regions, only_matmuls=False)
+        for executor, examples in self._distinct(self.regions):
+            executor.prepare(examples, self.imported.device, builds)
         for each in self.subgraphs.values():
             each.prepare(builds)
 
@@ -110,6 +111,23 @@ class CompiledGraph:
         """Arguments for the region that have the traced sizes and layouts, and no memory."""
         return [self.imported.sizes.typical(x) if isinstance(x, Scalar) else self._example(x) for x in region.arguments]
 
+    def _distinct(self, regions: Iterable[Region]) -> Iterator[tuple[Executor, list[Any]]]:
+        """The executor and the examples of each region that differs from those before it, in its graph or layouts."""
+        seen = set()
+        for region in regions:
+            executor, layouts = self._executor(region), tuple(map(self._layout, region.arguments))
+            if (executor, layouts) not in seen:
+                seen.add((executor, layouts))
+                yield executor, self.examples(region)
+
+    def _compile_candidates(self, regions: Iterable[Region], *, only_matmuls: bool) -> None:
+        """Compiles for all the regions' races at once. Region by region, most cores would be idle."""
+        builds = Builds()
+        with progress(lambda: f"tuning: {builds}"), unset_fake_temporarily():
+            for executor, examples in self._distinct(regions):
+                executor.look_ahead(examples, self.imported.device, builds, only_matmuls=only_matmuls)
+            builds.wait()
+
     def _executor(self, region: Region) -> Executor:
         if (key := region.key) not in self._executors:
             options = self._options
@@ -120,6 +138,7 @@ class CompiledGraph:
                 batch_invariant=options.batch_invariant,
                 few_kernels=True,
                 matmul=options.matmul,
+                autotune=options.autotune,
                 on_failure=self._failures.building,
                 plans=PlanStore.of(graph, options),
             )

@@ -10,13 +10,13 @@ from fusion.backends.interface import CodegenBackend
 from fusion.backends.registry import BACKENDS
 from fusion.runtime import ALWAYS_GENERATED, checked_backend, checked_matmul
 
-_USES_CUDA_GRAPHS = {
-    "default": False,
-    "reduce-overhead": True,
-    "max-autotune": True,
-    "max-autotune-no-cudagraphs": False,
+_MODES: dict[str, dict[str, object]] = {
+    "default": {},
+    "reduce-overhead": {"cuda_graphs": True},
+    "max-autotune": {"cuda_graphs": True, "autotune": True},
+    "max-autotune-no-cudagraphs": {"autotune": True},
 }
-"""Whether each mode uses CUDA graphs. There is no autotuning, so that is all that a mode decides."""
+"""The options that each mode stands for."""
 
 
 @dataclass(frozen=True)
@@ -33,12 +33,14 @@ class Options:
     """Larger logits are computed in chunks, if only a loss reads them."""
     batch_invariant: bool = False
     """Whether a sequence's results must have the same bits whatever else is in its batch."""
+    autotune: bool = False
+    """Whether candidates are timed, and the fastest runs. Otherwise estimates choose."""
 
     @staticmethod
     def parse(mode: str | None, options: Mapping[str, object] | None) -> Options:
-        if (mode := mode or "default") not in _USES_CUDA_GRAPHS:
-            raise RuntimeError(f"there is no mode {mode!r}; the choices are {', '.join(_USES_CUDA_GRAPHS)}")
-        given = {"cuda_graphs": _USES_CUDA_GRAPHS[mode], **(options or {})}
+        if (mode := mode or "default") not in _MODES:
+            raise RuntimeError(f"there is no mode {mode!r}; the choices are {', '.join(_MODES)}")
+        given = {**_MODES[mode], **(options or {})}
         known = [field.name for field in dataclasses.fields(Options)]
         for name, value in given.items():
             if name not in known:

@@ -77,6 +77,7 @@ def report_graphs(graphs: Sequence[tuple[str, CompiledGraph]], backend: str | No
         collectives=tuple(each for part in parts for each in part.collectives),
         plan=tuple(line for part in parts for line in part.plan),
         cuts=tuple(line for part in parts for line in part.cuts),
+        tuning=tuple(line for part in parts for line in part.tuning),
         _programs=tuple(each for part in parts for each in part._programs),
     )
 
@@ -92,8 +93,9 @@ def _parts(title: str, compiled: CompiledGraph) -> Iterator[Report]:
             executor = compiled.regions[item]
             report = executor.explain_example(compiled.examples(item), imported.device)
             is_new, name = executor not in regions, regions.setdefault(executor, f"region {len(regions)}")
-            cuts = tuple(f"{title}, {name}: {line}" for line in report.cuts)
-            yield from _section(name, [replace(report, graph=f"{title}, {name}: {report.graph}", cuts=cuts)], is_new)
+            cuts, tuning = (tuple(f"{title}, {name}: {x}" for x in lines) for lines in (report.cuts, report.tuning))
+            titled = replace(report, graph=f"{title}, {name}: {report.graph}", cuts=cuts, tuning=tuning)
+            yield from _section(name, [titled], is_new)
         elif subgraphs := subgraphs_of(item):
             yield _heading(f"{higher_order_name(item)}:")
             for each in subgraphs:
@@ -120,7 +122,7 @@ def _section(name: str, parts: Sequence[Report], is_new: bool) -> Iterator[Repor
     """The parts under a heading. Those that have been shown before only count their kernels and fallbacks again."""
     yield _heading(f"{name}:" if is_new else f"{name} again")
     for part in parts:
-        yield _indented(part) if is_new else replace(part, graph="", plan=(), cuts=(), _programs=())
+        yield _indented(part) if is_new else replace(part, graph="", plan=(), cuts=(), tuning=(), _programs=())
 
 
 def _heading(line: str) -> Report:

@@ -39,8 +39,8 @@ def report_rank(
                 step.executor.explain_example([*map(example, step.arguments)], device),
                 f"region {len(regions)}",
             )
-            cuts = tuple(f"{name}: {line}" for line in report.cuts)
-            regions.append(replace(report, graph=f"{name}: {report.graph}", cuts=cuts))
+            cuts, tuning = (tuple(f"{name}: {line}" for line in lines) for lines in (report.cuts, report.tuning))
+            regions.append(replace(report, graph=f"{name}: {report.graph}", cuts=cuts, tuning=tuning))
             plan += [f"{name}:", *(f"  {line}" for line in report.plan)]
         elif isinstance(step, Start):
             plan.append(f"start c{numbers.setdefault(step.transfer, len(numbers))}: {collectives[step.transfer]}")
@@ -54,6 +54,7 @@ def report_rank(
         collectives=tuple(collectives[each.transfer] for each in program.steps if isinstance(each, Start)),
         plan=(*plan, *program.notes),
         cuts=_joined(each.cuts for each in regions),
+        tuning=_joined(each.tuning for each in regions),
         _programs=_joined(each._programs for each in regions),
     )
 

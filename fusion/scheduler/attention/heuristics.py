@@ -69,6 +69,49 @@ def best_config(f: AttentionFormulas, sizes: Sizes, device: Device) -> Attention
     return _query_gradient(f, sizes, device)
 
 
+def neighbours(
+    f: AttentionFormulas, config: AttentionConfig, sizes: Sizes, device: Device
+) -> Iterator[AttentionConfig]:
+    """The configurations that fit, and differ from `config` in one choice that the estimates may well get wrong."""
+    others: list[AttentionConfig] = []
+    if isinstance(config, ForwardConfig):
+        others += _forward_neighbours(f, config, sizes, device)
+    elif isinstance(config, BackwardConfig):
+        others += _backward_neighbours(f, config)
+    if not find("load", f.band) and sizes.queries > MMA_M:
+        persistent = TileOrder(device.sm_count, is_paired=_is_uneven(f))
+        order = _by_hardware(f, sizes.batch * sizes.heads, sizes) if config.order.persistent_ctas else persistent
+        others.insert(0, replace(config, order=order))
+    return (each for each in others if fits(f, each, device))
+
+
+def _forward_neighbours(
+    f: AttentionFormulas, config: ForwardConfig, sizes: Sizes, device: Device
+) -> Iterator[ForwardConfig]:
+    if f.batch_invariant:
+        return
+    if config.splits > 1 or sizes.queries <= MMA_M:
+        most = min(ceil_div(sizes.keys, config.tile_keys), MOST_SPLITS)
+        yield from (replace(config, splits=n) for n in (config.splits * 2, config.splits // 2) if 1 <= n <= most)
+    if config.warpgroups > 1 and _may_have_three_warpgroups(f):
+        shapes = _forward_tiles(f, 2 if config.warpgroups == 3 else 3, sizes)
+        tiles = _first_that_fits(f, (replace(each, packs_heads=config.packs_heads) for each in shapes), device)
+        yield replace(tiles, splits=config.splits, order=config.order)
+    yield from (replace(config, tile_keys=n) for n in _key_tiles(f) if MMA_M <= n < config.tile_keys and n % 32 == 0)
+    if config.warpgroups > 1:
+        yield replace(config, skips_rescaling=not config.skips_rescaling)
+
+
+def _backward_neighbours(f: AttentionFormulas, config: BackwardConfig) -> Iterator[BackwardConfig]:
+    if _may_add_dq(f, config.tile_keys):
+        yield replace(config, adds_dq=not config.adds_dq)
+    if config.tile_queries > MMA_M:
+        yield replace(config, tile_queries=MMA_M)
+    if f.group.is_constant and not f.batch_invariant:
+        splits = (config.head_splits * 2, config.head_splits // 2)
+        yield from (replace(config, head_splits=n) for n in splits if n and f.group.value % n == 0)
+
+
 def _forward(f: AttentionFormulas, sizes: Sizes, device: Device) -> ForwardConfig:
     by_head = f.head.index.variables - f.key_head.index.variables
     skips_by_head = any(by_head & x.variables for x in (*f.band, f.summary) if x is not None)
@@ -89,8 +132,7 @@ def _warpgroups(f: AttentionFormulas, matrices: int, rows: int, sizes: Sizes, de
     """
     if rows <= 2 * MMA_M:
         return ceil_div(rows, MMA_M)
-    is_light = head_dims(f)[1] <= MMA_M and not score_inputs(f).score_bytes
-    if not is_light or f.summary is not None or _diagonals(f) > 1 or f.batch_invariant:
+    if not _may_have_three_warpgroups(f):
         return 2
 
     def time(warpgroups: int) -> float:
@@ -102,6 +144,11 @@ def _warpgroups(f: AttentionFormulas, matrices: int, rows: int, sizes: Sizes, de
         return math.ceil(waves) * per_tile
 
     return min(2, 3, key=time)
+
+
+def _may_have_three_warpgroups(f: AttentionFormulas) -> bool:
+    is_light = head_dims(f)[1] <= MMA_M and not score_inputs(f).score_bytes
+    return is_light and f.summary is None and _diagonals(f) <= 1 and not f.batch_invariant
 
 
 def _forward_tiles(f: AttentionFormulas, warpgroups: int, sizes: Sizes) -> Iterator[ForwardConfig]:
@@ -135,11 +182,9 @@ def _key_splits(tiles: int, visits: int, slots: int) -> int:
 
 
 def _backward(f: AttentionFormulas, sizes: Sizes, device: Device) -> BackwardConfig:
-    assert f.gradients is not None
     keys = MMA_M if sum(map(padded, head_dims(f))) > WIDEST_GRADIENTS else 2 * MMA_M
     is_short = sizes.keys <= SHORT_ROW * (1 + (_diagonals(f) == 1))
-    is_repeatable = f.gradients.deterministic or f.batch_invariant
-    may_add = f.store_of(D_QUERY) is not None and keys > MMA_M and not (is_repeatable or is_short)
+    may_add = _may_add_dq(f, keys) and not is_short
     shapes = (
         BackwardConfig(tile_queries=queries, tile_keys=keys, stages=stages, adds_dq=adds, stages_results=staged)
         for stages in (2, 1)
@@ -153,6 +198,13 @@ def _backward(f: AttentionFormulas, sizes: Sizes, device: Device) -> BackwardCon
     group = ceil_div(sizes.heads, sizes.key_heads * splits)
     order = _order(f, sizes.batch * sizes.key_heads * splits, tiles, visits * group, sizes, device)
     return replace(config, head_splits=splits, order=order)
+
+
+def _may_add_dq(f: AttentionFormulas, tile_keys: int) -> bool:
+    """Whether the kernel for dK and dV may add to dQ as well, which it does in no fixed order."""
+    assert f.gradients is not None
+    is_repeatable = f.gradients.deterministic or f.batch_invariant
+    return f.store_of(D_QUERY) is not None and tile_keys > MMA_M and not is_repeatable
 
 
 def _head_splits(f: AttentionFormulas, tiles: int, visits: int, device: Device) -> int:
@@ -196,9 +248,7 @@ def _key_tiles(f: AttentionFormulas) -> list[int]:
 
 def _order(f: AttentionFormulas, matrices: int, tiles: int, visits: float, sizes: Sizes, device: Device) -> TileOrder:
     """Persistent CTAs hide each tile's overhead, but only balance their load if all work items cost the same."""
-    streamed = 2 * max(sizes.keys, sizes.queries) * sum(head_dims(f))
-    section = min(next_power_of_two(L2_BYTES // streamed + 1) // 2 or 1, next_power_of_two(matrices))
-    by_hardware, sms, has_summary = TileOrder(heads_per_section=section), device.sm_count, f.summary is not None
+    by_hardware, sms, has_summary = _by_hardware(f, matrices, sizes), device.sm_count, f.summary is not None
     if find("load", f.band) or sizes.queries <= MMA_M:
         return by_hardware
     if not _is_uneven(f):
@@ -206,6 +256,13 @@ def _order(f: AttentionFormulas, matrices: int, tiles: int, visits: float, sizes
     paired = ceil_div(matrices * ceil_div(tiles, 2), sms) * visits * (UNKNOWN_BALANCE if has_summary else 1)
     each_alone = matrices * tiles * (visits / 2 + TILE_OVERHEAD * (1 + has_summary)) / sms + visits / 4
     return TileOrder(sms, is_paired=True) if paired < max(each_alone, visits) else by_hardware
+
+
+def _by_hardware(f: AttentionFormulas, matrices: int, sizes: Sizes) -> TileOrder:
+    """A CTA for each tile, in sections of heads whose streamed operands stay in L2 together."""
+    streamed = 2 * max(sizes.keys, sizes.queries) * sum(head_dims(f))
+    section = min(next_power_of_two(L2_BYTES // streamed + 1) // 2 or 1, next_power_of_two(matrices))
+    return TileOrder(heads_per_section=section)
 
 
 def _is_uneven(f: AttentionFormulas) -> bool:

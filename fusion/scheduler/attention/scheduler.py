@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from fusion.ir.arithmetic import Rewriter
@@ -15,13 +16,13 @@ from fusion.scheduler.attention.config import (
     ForwardConfig,
 )
 from fusion.scheduler.attention.formulas import D_QUERY, INSIDE, SCORE, AttentionFormulas
-from fusion.scheduler.attention.heuristics import Sizes, best_config
+from fusion.scheduler.attention.heuristics import Sizes, best_config, neighbours
 from fusion.scheduler.device import Device
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.schedule.computes import Define
 from fusion.scheduler.schedule.nest import Axis, Nest
 from fusion.scheduler.schedule.stages import Stage
-from fusion.scheduler.target import Scheduled, Target, cannot_shrink, only_candidate
+from fusion.scheduler.target import Scheduled, Target, cannot_shrink
 
 NAME = "attention"
 
@@ -31,11 +32,14 @@ def accept(formulas: AttentionFormulas) -> None:
 
 
 def choose(formulas: AttentionFormulas, sizes: Evaluator, target: Target[Device]) -> AttentionConfig:
-    axes = formulas.batch, formulas.head, formulas.key_head, formulas.query, formulas.key
-    return best_config(formulas, Sizes(*(size_class(axis, sizes) for axis in axes)), target.device)
+    return best_config(formulas, _sizes(formulas, sizes), target.device)
 
 
-candidates = only_candidate(choose)
+def candidates(formulas: AttentionFormulas, sizes: Evaluator, target: Target[Device]) -> Iterator[AttentionConfig]:
+    yield (chosen := choose(formulas, sizes, target))
+    yield from neighbours(formulas, chosen, _sizes(formulas, sizes), target.device)
+
+
 shrink = cannot_shrink
 
 
@@ -45,6 +49,10 @@ def schedule(formulas: AttentionFormulas, params: AttentionConfig) -> Scheduled:
     if isinstance(params, BackwardConfig):
         return _backward(formulas, params)
     return Scheduled(_kernel("query_gradient", formulas, params))
+
+
+def _sizes(f: AttentionFormulas, sizes: Evaluator) -> Sizes:
+    return Sizes(*(size_class(axis, sizes) for axis in (f.batch, f.head, f.key_head, f.query, f.key)))
 
 
 def _forward(f: AttentionFormulas, config: ForwardConfig) -> Scheduled:

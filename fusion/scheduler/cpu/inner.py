@@ -5,6 +5,7 @@ A thread takes whole rows, or one split of a very long row.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from fusion.ir.evaluate import Evaluator
@@ -28,7 +29,7 @@ from fusion.scheduler.schedule.row_passes import RowPasses
 from fusion.scheduler.schedule.split_reduction import split_first_pass, through_workspace
 from fusion.scheduler.schedule.stages import Schedule, Stage
 from fusion.scheduler.segment import Rejection
-from fusion.scheduler.target import Scheduled, Target, cannot_shrink, only_candidate
+from fusion.scheduler.target import Scheduled, Target, cannot_shrink
 
 NAME = "inner"
 
@@ -80,7 +81,16 @@ def choose(formulas: Formulas, sizes: Evaluator, target: Target[Processor]) -> P
     return params
 
 
-candidates = only_candidate(choose)
+def candidates(formulas: Formulas, sizes: Evaluator, target: Target[Processor]) -> Iterator[Params]:
+    """The choice, then one that caches nothing, and then fewer and more accumulators."""
+    yield (chosen := choose(formulas, sizes, target))
+    yield replace(chosen, capacity=None)
+    extent = size_class(Axis("affine", affine_extent(formulas, formulas.columns)), sizes)
+    for lanes in (chosen.lanes // 2, chosen.lanes * 2):
+        if target.device.lanes <= lanes <= extent:
+            yield replace(chosen, lanes=lanes, terms=min(TERMS, ceil_div(extent, lanes)))
+
+
 shrink = cannot_shrink
 
 

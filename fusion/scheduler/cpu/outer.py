@@ -5,7 +5,8 @@ A thread takes a tile of adjacent results, and loops over the reduced axis while
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 from fusion.ir.evaluate import Evaluator
 from fusion.scheduler.access import ceil_div, next_power_of_two, size_class
@@ -18,7 +19,7 @@ from fusion.scheduler.schedule.nest import Axis, Nest, ParallelType
 from fusion.scheduler.schedule.split_reduction import split_first_pass
 from fusion.scheduler.schedule.stages import Schedule
 from fusion.scheduler.segment import Rejection
-from fusion.scheduler.target import Scheduled, Target, cannot_shrink, only_candidate
+from fusion.scheduler.target import Scheduled, Target, cannot_shrink
 
 NAME = "outer"
 
@@ -52,7 +53,14 @@ def choose(formulas: Formulas, sizes: Evaluator, target: Target[Processor]) -> P
     return Params(width, grain_size(width * length), min(TERMS, length), max(splits, 1))
 
 
-candidates = only_candidate(choose)
+def candidates(formulas: Formulas, sizes: Evaluator, target: Target[Processor]) -> Iterator[Params]:
+    """The choice, and then narrower tiles that need no split, as each thread takes its own."""
+    yield (chosen := choose(formulas, sizes, target))
+    for parts in (4, 16):
+        if (width := chosen.width // parts // 64 * 64) > 0:
+            yield replace(chosen, width=width, grain=chosen.grain * parts, splits=1)
+
+
 shrink = cannot_shrink
 
 

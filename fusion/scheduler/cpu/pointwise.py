@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from fusion.ir.arithmetic import Rewriter
@@ -16,7 +17,7 @@ from fusion.scheduler.gpu import pointwise
 from fusion.scheduler.schedule.computes import expressions
 from fusion.scheduler.schedule.nest import Axis, Nest, ParallelType
 from fusion.scheduler.schedule.stages import Schedule, Stage
-from fusion.scheduler.target import Scheduled, Target, cannot_shrink, only_candidate
+from fusion.scheduler.target import Scheduled, Target, cannot_shrink
 
 NAME = "pointwise"
 
@@ -45,7 +46,13 @@ def choose(formulas: Formulas, sizes: Evaluator, target: Target[Processor]) -> P
     )
 
 
-candidates = only_candidate(choose)
+def candidates(formulas: Formulas, sizes: Evaluator, target: Target[Processor]) -> Iterator[Params]:
+    """The choice, and then shorter loops, which divide a small tensor more evenly among the threads."""
+    yield (chosen := choose(formulas, sizes, target))
+    if chosen.length == MAX_LOOP_LENGTH:
+        yield Params(MAX_LOOP_LENGTH // 4)
+
+
 shrink = cannot_shrink
 
 

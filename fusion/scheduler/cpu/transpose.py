@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from fusion.ir.arithmetic import Rewriter
 from fusion.ir.evaluate import Evaluator
 from fusion.scheduler.cpu.simd import grain_size
@@ -12,7 +14,7 @@ from fusion.scheduler.schedule.buffers import Buffer, read
 from fusion.scheduler.schedule.computes import Define
 from fusion.scheduler.schedule.nest import Nest, ParallelType
 from fusion.scheduler.schedule.stages import Schedule, Stage
-from fusion.scheduler.target import Scheduled, Target, cannot_shrink, only_candidate
+from fusion.scheduler.target import Scheduled, Target, cannot_shrink
 
 NAME = "transpose"
 
@@ -26,7 +28,10 @@ def choose(formulas: Formulas, sizes: Evaluator, target: Target[Processor]) -> t
     return SIDES
 
 
-candidates = only_candidate(choose)
+def candidates(formulas: Formulas, sizes: Evaluator, target: Target[Processor]) -> Iterator[tuple[int, int]]:
+    yield from (SIDES, (64, 64), (32, 32), (64, 128), (256, 32))
+
+
 shrink = cannot_shrink
 
 

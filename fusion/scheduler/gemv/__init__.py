@@ -15,7 +15,7 @@ from fusion.scheduler.gemv.problem import LEAST_WARPS, GemvConfig, GemvProblem, 
 from fusion.scheduler.schedule.nest import Nest
 from fusion.scheduler.schedule.stages import Stage
 from fusion.scheduler.segment import Rejection
-from fusion.scheduler.target import Scheduled, Target, cannot_shrink, only_candidate
+from fusion.scheduler.target import Scheduled, Target, cannot_shrink
 
 NAME = "gemv"
 
@@ -27,6 +27,8 @@ MOST_RING_BYTES = 128 << 10
 MOST_PARTIAL_BYTES = 32 << 10
 EARLY_BYTES = 64 << 10
 """What an SM's share of DRAM brings while the previous kernel ends. The loads of A would queue behind any more."""
+OTHER_DIVISIONS = 3
+"""The number of other ways to divide a CTA's warps that are worth timing."""
 
 
 class _Job(NamedTuple):
@@ -65,7 +67,20 @@ def choose(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> Gemv
     return side_by_side([(formulas, sizes)], target)[0]
 
 
-candidates = only_candidate(choose)
+def candidates(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> Iterator[GemvConfig]:
+    """The choice, then the other ways to divide the warps, and then fewer or more k-tiles loaded before the wait."""
+    job, device = _Job.at(formulas, sizes), target.device
+    yield (chosen := choose(formulas, sizes, target))
+    best: dict[tuple[int, int], GemvConfig] = {}
+    options = (x for warps in (chosen.warps, LEAST_WARPS) for x in _options(job, warps, device))
+    for config in sorted(options, key=lambda x: (job.sm_bytes(x, device), x.ctas)):
+        best.setdefault((config.warps, config.k_warps), config)
+    del best[chosen.warps, chosen.k_warps]
+    for config in list(best.values())[:OTHER_DIVISIONS]:
+        yield _with_epilogue(job, _with_stages(job, config, device), device)
+    yield from (replace(chosen, early_stages=n) for n in (chosen.stages, 1))
+
+
 shrink = cannot_shrink
 
 

@@ -4,13 +4,15 @@ With "auto", each matmul that a kernel could run is first segmented as ours, so 
 The cost model then compares that kernel with cuBLAS and a separate epilogue. A matmul that loses goes back to the
 library, as an `ExternMatmul` that carries the reason, and the graph is segmented again. It stays ours if it gains
 enough from sharing a launch with its siblings. One that streams or dequantises its weight is never given back.
+
+Under measured tuning, a race between the kernel and cuBLAS overrules that estimate, if it shows more than noise.
 """
 
 from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -50,6 +52,16 @@ LEAST_GAIN = 1.02
 Kernel: TypeAlias = tuple[Formulas, Interface]
 
 
+class Measured(NamedTuple):
+    """The result of a race between a GEMM's best kernel, with its epilogue, and cuBLAS's matmuls without theirs."""
+
+    least: float
+    """The least speedup over cuBLAS that the spread of the timings allows."""
+    most: float
+    kernel_us: float
+    library_us: float
+
+
 class _Loss(NamedTuple):
     """Why a GEMM is not worth a launch of its own, and its estimated speedup over the library."""
 
@@ -73,6 +85,15 @@ def multiplies_floats(x: Tensor) -> bool:
     return isinstance(x, ExternMatmul | Matmul) and x.source.dtype is DataType.Float
 
 
+def _overruled(estimated: _Loss | None, measured: Measured, spared: float) -> _Loss | None:
+    """A GEMM's loss after its race. `spared` is what fusing its epilogue adds to its speedup over cuBLAS."""
+    if measured.least + spared > LEAST_GAIN:
+        return None
+    if (measured.most + spared) * LEAST_GAIN < 1:
+        return _Loss(f"cuBLAS was timed at {measured.library_us:.1f} us, and our kernel at {measured.kernel_us:.1f} us")
+    return estimated
+
+
 @dataclass
 class Dispatcher:
     """Decides who runs the matmuls of one graph. It remembers those that it has given back to the library."""
@@ -86,6 +107,8 @@ class Dispatcher:
     """True if the gradients of those calls must have the same bits in every run."""
     batch_invariant: bool = False
     """True if neither its rows nor its layout may choose a matmul's kernel. An operand may then be copied for TMA."""
+    measure: Callable[[Formulas, Evaluator], Measured | None] | None = None
+    """Under measured tuning, gives the result of a GEMM's race against cuBLAS, if it has had one."""
     _given_back: dict[int, str] = field(default_factory=dict)
     """The reason for each such `ExternMatmul`, by its number in the graph."""
     _accumulating: set[int] = field(default_factory=set)
@@ -107,6 +130,10 @@ class Dispatcher:
     def may_stream(self) -> bool:
         """Whether a matmul of few rows may stream its weight. It then adds up in another order than with more rows."""
         return self.refusal([]) is None and self.choice != ALWAYS_GENERATED and not self.batch_invariant
+
+    def has_choice(self, call: AttentionCall) -> bool:
+        """Whether both a kernel and a fused kernel of ATen's could run this attention, so that speed decides."""
+        return self.choice == "auto" and call.is_plain and not replace(self, choice="fusion").attention_refusal(call)
 
     def attention_refusal(self, call: AttentionCall) -> Rejection | None:
         """Why a library should run this attention. If there is no reason, the front end records attention nodes."""
@@ -177,18 +204,27 @@ class Dispatcher:
         in_gemms = Counter(x for work, names in kernels if work.contraction for x in names.tensors.values())
         needed = {*required, *(x for x, count in in_gemms.items() if count > 1)}
         losers: dict[Interface, _Loss] = {}
-        for work, names in (each for each in kernels if each[1].origins):
-            if gemm.is_bound_by_weight(work, names.sizes(sizes), self.target):
-                continue
+        offered = [
+            (work, names)
+            for work, names in kernels
+            if names.origins and not gemm.is_bound_by_weight(work, names.sizes(sizes), self.target)
+        ]
+        for work, names in offered:
             if gemm.library_can_run(work) and self._accumulating.isdisjoint(names.origins):
                 obstacle = why_stored.get(names.tensors[work.stores[0].buffer.name])
                 reason = "nothing fuses into it that cuBLAS cannot do" + (f": {obstacle}" if obstacle else "")
                 losers[names] = _Loss(reason)
             elif (speedup := self._speedup(work, names, readers, needed, sizes)) < LEAST_GAIN:
                 losers[names] = _Loss("cuBLAS and a separate kernel should be faster", speedup)
-        kept = {names for each in siblings for names in self._sharing_a_launch(each, losers, sizes)} if losers else ()
-        for names, loss in losers.items():
-            if names not in kept:
+        weighs_siblings = losers or self.measure
+        joined = (
+            {x for each in siblings for x in self._sharing_a_launch(each, losers, sizes)} if weighs_siblings else ()
+        )
+        for work, names in (each for each in offered if each[1] not in joined):
+            loss = losers.get(names)
+            if self.measure and (measured := self.measure(work, names.sizes(sizes))):
+                loss = _overruled(loss, measured, self._spared(work, names, readers, needed, sizes))
+            if loss:
                 self._given_back.update(dict.fromkeys(names.origins, loss.reason))
         return len(self._given_back) > before
 
@@ -197,7 +233,9 @@ class Dispatcher:
     ) -> list[Interface]:
         """The siblings that are faster in one launch than each in its own kernel or, if it loses, in the library."""
         siblings = [(work, names) for work, names in siblings if work.contraction and not work.streams]
-        if len({names in losers for _, names in siblings}) < 2:  # All stay ours anyway, or no kernel is there to join.
+        stays = [names not in losers for _, names in siblings]
+        # No kernel is there to join, or all stay ours anyway, unless a race should give one back.
+        if len(stays) < 2 or not any(stays) or (all(stays) and not self.measure):
             return []
         offered = []
         for work, names in siblings:
@@ -215,6 +253,18 @@ class Dispatcher:
         return self.refusal([] if x.op == "int_mm" else [x.source.dtype]) or call_as_gemm(
             x, layouts, origin=origin, may_transpose=is_final, may_copy=self.batch_invariant, may_stream=self.may_stream
         )
+
+    def _spared(
+        self, work: Formulas, names: Interface, readers: Counter[Tensor], needed: Collection[Tensor], sizes: Evaluator
+    ) -> float:
+        """The estimated time of the epilogue that cuBLAS would leave to another kernel, over the time of the GEMM."""
+        if gemm.library_can_run(work) and self._accumulating.isdisjoint(names.origins):
+            return 0
+        assert work.contraction is not None
+        # `gain` always has the epilogue read cuBLAS's results. Taking those bytes off leaves cuBLAS alone.
+        results = len(work.contraction.results) * work.contraction.a[0].dtype.itemsize
+        bare = gemm.gain(work, names.sizes(sizes), self.target, -results, needs_launch=False)
+        return self._speedup(work, names, readers, needed, sizes) - bare
 
     def _speedup(
         self, work: Formulas, names: Interface, readers: Counter[Tensor], needed: Collection[Tensor], sizes: Evaluator

@@ -7,8 +7,7 @@ import threading
 import pytest
 import torch
 
-from fusion.frontend.dynamo import progress
-from fusion.runtime import Builds
+from fusion.runtime import Builds, progress
 
 
 class Stream(io.StringIO):

@@ -63,7 +63,14 @@ class FusionExecutorCache:
             raise RuntimeError("the nvfuser back end cannot disable fma")
         if batch_invariant and matmul == "auto":  # cuBLAS chooses its order of summation by the number of rows.
             matmul = runtime.ALWAYS_GENERATED
-        return runtime.Executor(graph, backend, self._manual, batch_invariant=batch_invariant, matmul=matmul)
+        return runtime.Executor(
+            graph,
+            backend,
+            self._manual,
+            batch_invariant=batch_invariant,
+            matmul=matmul,
+            autotune=self._settings.autotune,
+        )
 
     def fusion(self) -> Fusion:
         return self._fusion

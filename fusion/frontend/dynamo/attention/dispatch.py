@@ -11,6 +11,7 @@ from torch.fx.experimental.symbolic_shapes import guard_int
 
 from fusion.backends.interface import CodegenBackend
 from fusion.backends.registry import backend_for
+from fusion.frontend.dynamo.attention.racing import Sdpa, raced_refusal
 from fusion.frontend.dynamo.importing.sizes import UNKNOWN_SIZE
 from fusion.frontend.dynamo.nodes import traced_value
 from fusion.frontend.dynamo.options import Options
@@ -20,12 +21,18 @@ from fusion.scheduler.partition.dispatch import Dispatcher
 
 
 def refusal(
-    options: Options, device: torch.device, dtype: torch.dtype, *shapes: Sequence[Any], **kind: bool
+    options: Options,
+    device: torch.device,
+    dtype: torch.dtype,
+    *shapes: Sequence[Any],
+    sdpa: Sdpa | None = None,
+    is_training: bool,
+    is_plain: bool,
 ) -> str | None:
     """Why no kernel runs this attention. If there is no reason, its head dims are made static.
 
-    `shapes` are those of the query, the key and the value, and end in [heads, length, head dim]. `kind` has the last
-    fields of `AttentionCall`.
+    `shapes` are those of the query, the key and the value, and end in [heads, length, head dim]. `sdpa` describes the
+    program's call of SDPA, against which measured tuning can race. The last two are fields of `AttentionCall`.
     """
     if device.type not in ("cpu", "cuda"):
         return f"kernels do not run on {device.type}"
@@ -36,8 +43,12 @@ def refusal(
         return "its head dim depends on data"
     (*batch, heads, queries, dim), (*_, key_heads, keys, _), (*_, value_dim) = map(_typical, shapes)
     sizes = math.prod(batch), heads, key_heads, queries, keys, dim, value_dim
-    call = AttentionCall(DataType.from_torch(dtype), *sizes, **kind)
-    if (rejection := Dispatcher(backend.target(device), options.matmul).attention_refusal(call)) is not None:
+    call = AttentionCall(DataType.from_torch(dtype), *sizes, is_training, is_plain)
+    dispatcher = Dispatcher(backend.target(device), options.matmul)
+    rejection = dispatcher.attention_refusal(call)
+    if options.autotune and sdpa and dispatcher.has_choice(call):
+        rejection = raced_refusal(call, sdpa, rejection, backend, device)
+    if rejection is not None:
         return rejection.reason
     for shape in shapes:
         guard_int(shape[-1])

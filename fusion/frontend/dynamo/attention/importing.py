@@ -62,7 +62,8 @@ class AttentionImporter:
         if not query.dtype == key.dtype == value.dtype:
             raise Unsupported("its query, key and value differ in type")
         kind = {"is_training": node.target is FLEX_BACKWARD, "is_plain": False}
-        if reason := refusal(self._options, query.device, query.dtype, query.shape, key.shape, value.shape, **kind):
+        shapes = query.shape, key.shape, value.shape
+        if reason := refusal(self._options, query.device, query.dtype, *shapes, sdpa=None, **kind):
             raise Unsupported(reason)
         given: Any = node.args
         *leading, block_mask, scale, _, captured, masking = given

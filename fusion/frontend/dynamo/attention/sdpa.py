@@ -16,6 +16,7 @@ from fusion.frontend.dynamo.attention.effects import is_ever_written
 from fusion.frontend.dynamo.attention.elementwise import ScoreFunctionBuilder
 from fusion.frontend.dynamo.attention.examples import Mismatch, named, require_plain, static, value_of
 from fusion.frontend.dynamo.attention.heads import without_repeats
+from fusion.frontend.dynamo.attention.racing import Sdpa
 from fusion.frontend.dynamo.attention.replacing import output_order, replace, tensor_for
 from fusion.frontend.dynamo.attention.varlen import rewrite_jagged
 from fusion.frontend.dynamo.options import Options
@@ -42,7 +43,8 @@ def rewrite_sdpa(node: fx.Node, options: Options) -> None:
         raise RuntimeError(f"scaled_dot_product_attention needs a value for each key, but got {values} for {keys}")
     shared = without_repeats(value_of(query).shape, key, value, node)
     kind = {"is_training": result.requires_grad, "is_plain": mask is None and not dropout}
-    if reason := refusal(options, result.device, result.dtype, *(value_of(x).shape for x in (query, *shared)), **kind):
+    shapes, sdpa = (value_of(x).shape for x in (query, *shared)), Sdpa(bool(is_causal), shared[0] is not key)
+    if reason := refusal(options, result.device, result.dtype, *shapes, sdpa=sdpa, **kind):
         raise Mismatch(reason)
     if not _is_well_formed(*map(value_of, (query, key, value, mask))) or not 0 <= dropout <= 1:
         raise Mismatch("no kernel takes operands of these shapes")

@@ -57,6 +57,13 @@ def offer_matmuls(
     return taken
 
 
+def likely_offers(roots: Roots) -> Iterator[Region]:
+    """The regions that `offer_matmuls` asks about, as they would be if it had been left no earlier matmul."""
+    for matmuls in _meeting(roots):
+        slot = roots.imported.slots[matmuls[-1]]
+        yield cut_region(roots, slot, matmuls, _work_after(roots, matmuls, slot, {}))
+
+
 def _siblings(roots: Roots) -> Iterator[list[list[Input]]]:
     """The lists of `_meeting`, in runs whose matmuls share their A or their B, and can all wait for the last."""
     run: list[list[Input]] = []

@@ -1,0 +1,139 @@
+"""A contest: the few candidates that compete for one piece of work, in one class of its sizes."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+import os
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import torch
+
+from fusion.backends.code import KernelCode
+from fusion.backends.interface import CodegenTarget, Jit
+from fusion.ir.dtypes import Kind
+from fusion.ir.evaluate import Evaluator
+from fusion.runtime.autotuning import verdicts
+from fusion.runtime.autotuning.cublas import library_contender
+from fusion.runtime.autotuning.eligibility import tensors_of
+from fusion.runtime.autotuning.racing import Timing, Unmeasurable, race
+from fusion.runtime.autotuning.scratch import Scratch
+from fusion.runtime.invariants import ends_of_octaves
+from fusion.runtime.kernels import Lowered, compile_all, kernels_for, kernels_with, scheduler_of
+from fusion.runtime.plan_builder import map_layouts
+from fusion.scheduler.schedule.nest import ScheduleError
+from fusion.scheduler.target import Work
+
+MOST_CANDIDATES = 6
+"""The number of a scheduler's candidates that compete, with its own choice."""
+DEFAULT = "the default"
+_ARGUMENTS: dict[Kind, Any] = {Kind.FLOAT: 0.5, Kind.INTEGER: 1}
+"""What stands for a kernel's scalar argument of each kind. A flag is True."""
+
+
+class Candidate(NamedTuple):
+    """A scheduler's parameters, and all the kernels that do the work under them. The default's `params` are None."""
+
+    params: Hashable
+    kernels: tuple[Lowered, ...]
+
+
+class Contest:
+    """Work that is timed at `sizes`, with the candidates that its scheduler lists for the sizes `chosen_for`.
+
+    Its verdict serves all the sizes that lie in the same octaves, and for which the scheduler lists the same.
+    """
+
+    def __init__(
+        self, work: Work, sizes: Evaluator, chosen_for: Evaluator, target: CodegenTarget, device: torch.device
+    ) -> None:
+        self._work, self._sizes, self._chosen_for, self._target, self._device = work, sizes, chosen_for, target, device
+        self._top, self._tensors, scheduler = ends_of_octaves(sizes)[1], tensors_of(work), scheduler_of(work, target)
+        self.nbytes: int = sum(sizes(each.size) * each.dtype.itemsize for each in self._tensors)
+        listed = _distinct(iter(scheduler.candidates(work, chosen_for, target)))
+        self.challengers = {repr(each): each for each in itertools.islice(listed, 1, MOST_CANDIDATES)}
+        """The parameters other than the scheduler's choice, by the names that they race under."""
+        self.library = library_contender(work, sizes)
+
+    @functools.cached_property
+    def default(self) -> Candidate:
+        return Candidate(None, tuple(kernels_for(self._work, self._chosen_for, self._target)))
+
+    @functools.cached_property
+    def key(self) -> str:
+        """The default's source stands for the work, so that all formulas with that source share one race."""
+        octaves = sorted((x.name, top) for x, top in self._top.symbols().items())
+        sources = (code.source for code in self._codes(self.default))
+        return verdicts.key_of(self._device, repr(self._target.device), repr(octaves), *self.challengers, *sources)
+
+    @functools.cached_property
+    def candidates(self) -> dict[str, Candidate]:
+        """The default, and each challenger that fits the device and has kernels of its own."""
+        distinct = {self._codes(self.default): (DEFAULT, self.default)}
+        for name, params in self.challengers.items():
+            try:
+                candidate = Candidate(params, tuple(kernels_with(self._work, params, self._chosen_for, self._target)))
+            except ScheduleError:
+                continue
+            if all(map(self._fits, candidate.kernels)):
+                distinct.setdefault(self._codes(candidate), (name, candidate))
+        return dict(distinct.values())
+
+    @property
+    def codes(self) -> list[KernelCode]:
+        return [code for each in self.candidates.values() for code in self._codes(each)]
+
+    def run(self, jit: Jit) -> dict[str, Timing | Exception]:
+        """Races the candidates and the library. One that cannot be compiled or launched gets its error."""
+        contenders = {name: self._contender(each, jit) for name, each in self.candidates.items()}
+        contenders |= {verdicts.LIBRARY: self.library} if self.library else {}
+        allocate = functools.partial(Scratch, self._tensors, self._sizes, self._device)
+        outcomes = race(contenders, allocate, self.nbytes, self._device)
+        if isinstance(error := outcomes[DEFAULT], Exception):
+            raise Unmeasurable(f"its default failed: {error}")
+        return outcomes
+
+    def _codes(self, candidate: Candidate) -> tuple[KernelCode, ...]:
+        return tuple(kernel.code(self._sizes) for kernel in candidate.kernels)
+
+    def _fits(self, kernel: Lowered) -> bool:
+        signature, device = kernel.signature, self._target.device
+        has_room = signature.shared_bytes <= device.shared_bytes
+        return has_room and all(map(operator.le, self._top.all(signature.grid), device.max_grid))
+
+    def _contender(self, candidate: Candidate, jit: Jit) -> Callable[[Scratch], None]:
+        @functools.cache
+        def launches(scratch: Scratch) -> list[Callable[[], None]]:
+            return [self._launch(kernel, jit, scratch) for kernel in candidate.kernels]
+
+        def run(scratch: Scratch) -> None:
+            for launch in launches(scratch):
+                launch()
+
+        return run
+
+    def _launch(self, kernel: Lowered, jit: Jit, scratch: Scratch) -> Callable[[], None]:
+        signature, sizes, code = kernel.signature, self._sizes, kernel.code(self._sizes)
+        x, y, z = sizes.all(signature.grid)
+        loaded = compile_all(jit, [code])[code].loaded
+        launch = loaded.prepare((x, y, z), sizes.all(signature.sizes), map_layouts(signature, sizes))
+        values = [_ARGUMENTS.get(each.dtype.kind, True) for each in signature.values]
+        return functools.partial(launch, [scratch[each] for each in signature.tensors], values)
+
+
+def compile_contests(contests: Sequence[Contest], jit: Jit) -> None:
+    """Compiles each contest's kernels while the next one's are lowered. A failure is left for the race to meet."""
+    with ThreadPoolExecutor(os.cpu_count(), "fusion-compile") as pool:
+        for code in _distinct(code for each in contests for code in each.codes):
+            pool.submit(compile_all, jit, [code])
+
+
+def _distinct(items: Iterator[Any]) -> Iterator[Any]:
+    seen = set()
+    for each in items:
+        if each not in seen:
+            seen.add(each)
+            yield each
