@@ -11,7 +11,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test test-long test-ecosystem lint demo bench bench-models bench-decoding bench-cpu bench-matmul bench-low-precision \
 	bench-quantized bench-experts bench-loss bench-ops bench-attention bench-distributed bench-limits bench-warm-start bench-host \
-	bench-costs fit-costs
+	bench-costs fit-costs bench-autotuning
 
 test: lint
 	$(BIN)/pytest -n auto --maxprocesses 8
@@ -44,6 +44,10 @@ bench-models: $(INSTALLED)
 bench-decoding: $(INSTALLED)
 	$(BIN)/python -m pip install --disable-pip-version-check --no-compile -e ".[models]"
 	$(BIN)/python -m benchmarks.decoding --json build/decoding.json --details build/decoding
+
+bench-autotuning: $(INSTALLED)
+	$(BIN)/python -m pip install --disable-pip-version-check --no-compile -e ".[models]"
+	$(BIN)/python -m benchmarks.autotuning --verdicts
 
 bench-host: $(INSTALLED)
 	$(BIN)/python -m benchmarks.host --json build/host.json

@@ -46,15 +46,14 @@ class Contender:
         caches = {variable: f"{folder}/{variable}" for variable in ("FUSION", "TORCHINDUCTOR", "TRITON")}
         os.environ.update({f"{variable}_CACHE_DIR": path for variable, path in caches.items()}, CUDA_CACHE_DISABLE="1")
         self.name, self.device, self.small = name, device, small
+        self.settings = {"backend": name, "options": {"strict": True} if name == "fusion" else None}
         warm_up = WarmUp(device, small)
         warm_up.step(self._compile(warm_up))
         torch.compiler.reset()  # The models of `transformers` share the code of their wrappers.
         Contender.current = self
 
     def _compile(self, workload):
-        options = {"strict": True} if self.name == "fusion" else None
-        compiler = functools.partial(torch.compile, backend=self.name, dynamic=workload.dynamic, options=options)
-        return workload.compile(compiler)
+        return workload.compile(functools.partial(torch.compile, dynamic=workload.dynamic, **self.settings))
 
     def start(self, workload: str) -> Result:
         """Takes the first steps."""

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from fusion.ir.dtypes import DataType
 from fusion.ir.scalar import Scalar, walk
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.schedule.buffers import GLOBAL, Buffer, buffers_in
 from fusion.scheduler.schedule.computes import Store, expressions
-from fusion.scheduler.schedule.intrinsics import can_trap
+from fusion.scheduler.schedule.intrinsics import TRAPPING_OPS
 from fusion.scheduler.target import Work
 
 
 def why_not_tuned(work: Work, *, is_deterministic: bool) -> str | None:
     """The reason why the work must keep its scheduler's choice, if there is one."""
-    if can_trap(_expressions(work)):
+    if _reads_data(x for x in walk(_expressions(work)) if x.op in TRAPPING_OPS):
         return "it checks data, which scratch data could fail"
     if _is_steered_by_data(work):
         return "data decides what it accesses, so scratch data would tell nothing"
@@ -37,7 +39,12 @@ def _is_steered_by_data(work: Work) -> bool:
         return True
     steering = [part for x in walk(_expressions(work)) if x.op == "load" for part in x.args]
     steering += [*(each.offset for each in _stores(work)), *(() if isinstance(work, Formulas) else work.band)]
-    return any(x.op in ("load", "read") or (x.op == "symbol" and x.dtype is not DataType.Index) for x in walk(steering))
+    return _reads_data(steering)
+
+
+def _reads_data(roots: Iterable[Scalar]) -> bool:
+    nodes = walk([*roots])
+    return any(x.op in ("load", "read") or (x.op == "symbol" and x.dtype is not DataType.Index) for x in nodes)
 
 
 def _order_matters(work: Work) -> bool:

@@ -22,7 +22,7 @@ from fusion.scheduler.access import ceil_div
 Name = TypeVar("Name")
 Memory = TypeVar("Memory")
 
-ROUNDS = 7
+ROUNDS = 9
 MARGIN = 1.02
 """The speedup that a challenger needs beyond the spread of the timings."""
 SAMPLE_US = 500
@@ -88,7 +88,7 @@ def _race(
         except Exception as error:
             outcomes[name] = error.with_traceback(None)
     for name, samples in in_turns(timers, ROUNDS).items():
-        outcomes[name] = Timing(*statistics.quantiles(samples, n=4))
+        outcomes[name] = Timing(*statistics.quantiles(samples, n=4, method="inclusive"))
     return outcomes
 
 
