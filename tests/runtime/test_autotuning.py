@@ -278,6 +278,22 @@ def test_a_race_against_cublas_overrules_the_estimate_unless_it_is_a_tie(hopper,
 
 
 @on_tensor_cores
+@pytest.mark.parametrize("is_fused", [True, False])
+def test_matmuls_that_would_share_a_launch_are_not_raced_alone(hopper, is_fused):
+    inputs = hopper.move_all([torch.randn(256, 512).to(BF16) for _ in range(4)])
+
+    def launches(autotune):
+        with hopper.define(autotune=autotune) as fd:
+            x, *weights = (fd.from_pytorch(each, static_sizes=True) for each in inputs)
+            for product in (fd.ops.linear(x, each) for each in weights):
+                fd.add_output(fd.ops.relu(product) if is_fused else product)
+        return [each.summary for each in fusion.FusionExecutorCache(fd.fusion)._plan(inputs).launches]
+
+    with scripted(challengers_win) as ran:
+        assert launches(True) == launches(False) and len(launches(True)) == is_fused and not ran
+
+
+@on_tensor_cores
 def test_cublas_races_on_the_same_views_as_the_kernel(hopper, monkeypatch):
     monkeypatch.setattr(contests, "MOST_CANDIDATES", 1)
     a, b = hopper.move_all([torch.randn(2, 136, 128).to(BF16)[:, 8:], torch.randn(2, 192, 128).to(BF16).mT])

@@ -109,7 +109,7 @@ class Autotuner:
         with progress(lambda: f"tuning: {activity}"):
             compile_contests(contests, self._jit)
             for number, contest in enumerate(contests, 1):
-                activity = f"race {number} of {len(contests)}, {contest.codes[0].name}"
+                activity = f"race {number} of {len(contests)}, {contest.scheduler}"
                 verdict = verdicts.decide(contest.key, functools.partial(contest.run, self._jit))
                 self._decided[contest.key] = verdict
                 self._is_provisional |= verdict.obstacle is not None

@@ -52,6 +52,7 @@ class Contest:
     ) -> None:
         self._work, self._sizes, self._chosen_for, self._target, self._device = work, sizes, chosen_for, target, device
         self._top, self._tensors, scheduler = ends_of_octaves(sizes)[1], tensors_of(work), scheduler_of(work, target)
+        self.scheduler = scheduler.NAME
         self.nbytes: int = sum(sizes(each.size) * each.dtype.itemsize for each in self._tensors)
         listed = _distinct(iter(scheduler.candidates(work, chosen_for, target)))
         self.challengers = {repr(each): each for each in itertools.islice(listed, 1, MOST_CANDIDATES)}

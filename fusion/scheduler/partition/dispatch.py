@@ -85,13 +85,18 @@ def multiplies_floats(x: Tensor) -> bool:
     return isinstance(x, ExternMatmul | Matmul) and x.source.dtype is DataType.Float
 
 
+def _is_gemm(kernel: Kernel) -> bool:
+    return kernel[0].contraction is not None and not kernel[0].streams
+
+
 def _overruled(estimated: _Loss | None, measured: Measured, spared: float) -> _Loss | None:
     """A GEMM's loss after its race. `spared` is what fusing its epilogue adds to its speedup over cuBLAS."""
     if measured.least + spared > LEAST_GAIN:
         return None
+    timings = f"cuBLAS was timed at {measured.library_us:.1f} us, and our kernel at {measured.kernel_us:.1f} us"
     if (measured.most + spared) * LEAST_GAIN < 1:
-        return _Loss(f"cuBLAS was timed at {measured.library_us:.1f} us, and our kernel at {measured.kernel_us:.1f} us")
-    return estimated
+        return _Loss(timings)
+    return estimated and _Loss(f"{estimated.reason}; {timings}")
 
 
 @dataclass
@@ -216,15 +221,20 @@ class Dispatcher:
                 losers[names] = _Loss(reason)
             elif (speedup := self._speedup(work, names, readers, needed, sizes)) < LEAST_GAIN:
                 losers[names] = _Loss("cuBLAS and a separate kernel should be faster", speedup)
-        weighs_siblings = losers or self.measure
-        joined = (
-            {x for each in siblings for x in self._sharing_a_launch(each, losers, sizes)} if weighs_siblings else ()
-        )
-        for work, names in (each for each in offered if each[1] not in joined):
-            loss = losers.get(names)
-            if self.measure and (measured := self.measure(work, names.sizes(sizes))):
-                loss = _overruled(loss, measured, self._spared(work, names, readers, needed, sizes))
-            if loss:
+        sets = [list(filter(_is_gemm, each)) for each in siblings] if losers or self.measure else []
+        # In any other set, all stay ours anyway, or no kernel is there to join.
+        mixed = (each for each in sets if len({names in losers for _, names in each}) == 2)
+        kept = {names for each in mixed for names in self._sharing_a_launch(each, losers, sizes)}
+        if self.measure:
+            # A race times a kernel alone, which says nothing of one that would share its launch.
+            joined = kept.union(*(self._sharing_a_launch(each, {}, sizes) for each in sets if each[1:]))
+            for work, names in offered:
+                if names not in joined and (measured := self.measure(work, names.sizes(sizes))):
+                    spared = self._spared(work, names, readers, needed, sizes)
+                    if loss := _overruled(losers.pop(names, None), measured, spared):
+                        losers[names] = loss
+        for names, loss in losers.items():
+            if names not in kept:
                 self._given_back.update(dict.fromkeys(names.origins, loss.reason))
         return len(self._given_back) > before
 
@@ -232,11 +242,6 @@ class Dispatcher:
         self, siblings: Sequence[Kernel], losers: Mapping[Interface, _Loss], sizes: Evaluator
     ) -> list[Interface]:
         """The siblings that are faster in one launch than each in its own kernel or, if it loses, in the library."""
-        siblings = [(work, names) for work, names in siblings if work.contraction and not work.streams]
-        stays = [names not in losers for _, names in siblings]
-        # No kernel is there to join, or all stay ours anyway, unless a race should give one back.
-        if len(stays) < 2 or not any(stays) or (all(stays) and not self.measure):
-            return []
         offered = []
         for work, names in siblings:
             sibling = Sibling.at(work, names.sizes(sizes), self.target)
