@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import sys
 import time
 from unittest import mock
@@ -188,6 +189,10 @@ def test_groups_masks_and_batch_invariant_sums_are_not_raced(hopper):
         assert any(part in line for line in lines), lines
 
 
+def normalised(x):
+    return x.softmax(1)
+
+
 def layers(x, weight):
     for _ in range(3):
         x = F.dropout((x @ weight).softmax(1), 0.5) * 100
@@ -237,6 +242,27 @@ def test_a_warm_start_carries_tuned_plans_but_no_provisional_ones():
     assert start() == (1, True)
     assert start() == (0, False)
     assert start(autotune=False) == (0, True)
+
+
+def test_dynamic_sizes_race_once_for_each_octave():
+    function, races = torch.compile(lambda x: x.softmax(1), backend="fusion", mode="max-autotune", dynamic=True), []
+    with scripted(challengers_win) as ran:
+        for shape in ((60, 600), (40, 1000), (33, 513), (70, 300)):
+            close(function(x := torch.randn(shape)), x.double().softmax(1))
+            races.append(ran.count(DEFAULT))
+    assert races == [1, 1, 1, 2]
+
+
+def test_a_saved_function_carries_its_winners(tmp_path):
+    x, path = torch.randn(64, 528), tmp_path / "function.bin"
+    with scripted(challengers_win) as ran, torch._dynamo.config.patch(enable_aot_compile=True):
+        function = torch.compile(normalised, backend="fusion", fullgraph=True, options={"autotune": True})
+        function.aot_compile(((x,), {})).save_compiled_function(path)
+    with scripted(defaults_win), mock.patch.dict(os.environ, FUSION_CACHE_DIR=str(tmp_path)), no_races():
+        planned = fusion.stats().planned
+        with path.open("rb") as file:
+            close(torch.compiler.load_compiled_function(file)(x), normalised(x.double()))
+    assert ran and fusion.stats().planned == planned
 
 
 def test_a_race_shows_on_a_terminal(monkeypatch):

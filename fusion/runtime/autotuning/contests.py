@@ -6,9 +6,9 @@ import functools
 import itertools
 import operator
 import os
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import torch
 
@@ -33,12 +33,8 @@ DEFAULT = "the default"
 _ARGUMENTS: dict[Kind, Any] = {Kind.FLOAT: 0.5, Kind.INTEGER: 1}
 """What stands for a kernel's scalar argument of each kind. A flag is True."""
 
-
-class Candidate(NamedTuple):
-    """A scheduler's parameters, and all the kernels that do the work under them. The default's `params` are None."""
-
-    params: Hashable
-    kernels: tuple[Lowered, ...]
+Candidate: TypeAlias = tuple[Lowered, ...]
+"""All the kernels that do the work under one set of parameters."""
 
 
 class Contest:
@@ -51,17 +47,20 @@ class Contest:
         self, work: Work, sizes: Evaluator, chosen_for: Evaluator, target: CodegenTarget, device: torch.device
     ) -> None:
         self._work, self._sizes, self._chosen_for, self._target, self._device = work, sizes, chosen_for, target, device
-        self._top, self._tensors, scheduler = ends_of_octaves(sizes)[1], tensors_of(work), scheduler_of(work, target)
-        self.scheduler = scheduler.NAME
+        self._top, self._tensors = ends_of_octaves(sizes)[1], tensors_of(work)
+        self.scheduler = scheduler_of(work, target).NAME
         self.nbytes: int = sum(sizes(each.size) * each.dtype.itemsize for each in self._tensors)
-        listed = _distinct(iter(scheduler.candidates(work, chosen_for, target)))
-        self.challengers = {repr(each): each for each in itertools.islice(listed, 1, MOST_CANDIDATES)}
-        """The parameters other than the scheduler's choice, by the names that they race under."""
         self.library = library_contender(work, sizes)
 
     @functools.cached_property
+    def challengers(self) -> dict[str, Hashable]:
+        """The parameters other than the scheduler's choice, by the names that they race under."""
+        listed = scheduler_of(self._work, self._target).candidates(self._work, self._chosen_for, self._target)
+        return {repr(each): each for each in itertools.islice(_distinct(listed), 1, MOST_CANDIDATES)}
+
+    @functools.cached_property
     def default(self) -> Candidate:
-        return Candidate(None, tuple(kernels_for(self._work, self._chosen_for, self._target)))
+        return tuple(kernels_for(self._work, self._chosen_for, self._target))
 
     @functools.cached_property
     def key(self) -> str:
@@ -76,10 +75,10 @@ class Contest:
         distinct = {self._codes(self.default): (DEFAULT, self.default)}
         for name, params in self.challengers.items():
             try:
-                candidate = Candidate(params, tuple(kernels_with(self._work, params, self._chosen_for, self._target)))
+                candidate = tuple(kernels_with(self._work, params, self._chosen_for, self._target))
             except ScheduleError:
                 continue
-            if all(map(self._fits, candidate.kernels)):
+            if all(map(self._fits, candidate)):
                 distinct.setdefault(self._codes(candidate), (name, candidate))
         return dict(distinct.values())
 
@@ -98,7 +97,7 @@ class Contest:
         return outcomes
 
     def _codes(self, candidate: Candidate) -> tuple[KernelCode, ...]:
-        return tuple(kernel.code(self._sizes) for kernel in candidate.kernels)
+        return tuple(kernel.code(self._sizes) for kernel in candidate)
 
     def _fits(self, kernel: Lowered) -> bool:
         signature, device = kernel.signature, self._target.device
@@ -108,7 +107,7 @@ class Contest:
     def _contender(self, candidate: Candidate, jit: Jit) -> Callable[[Scratch], None]:
         @functools.cache
         def launches(scratch: Scratch) -> list[Callable[[], None]]:
-            return [self._launch(kernel, jit, scratch) for kernel in candidate.kernels]
+            return [self._launch(kernel, jit, scratch) for kernel in candidate]
 
         def run(scratch: Scratch) -> None:
             for launch in launches(scratch):
@@ -132,7 +131,7 @@ def compile_contests(contests: Sequence[Contest], jit: Jit) -> None:
             pool.submit(compile_all, jit, [code])
 
 
-def _distinct(items: Iterator[Any]) -> Iterator[Any]:
+def _distinct(items: Iterable[Any]) -> Iterator[Any]:
     seen = set()
     for each in items:
         if each not in seen:
