@@ -119,16 +119,17 @@ def test_a_class_of_sizes_races_once(backend):
 
 
 @on_real_devices
-def test_a_candidate_that_cannot_be_compiled_is_reported_and_loses(backend, monkeypatch):
+@pytest.mark.parametrize("stage", ["kernels_with", "compile_all"])
+def test_a_candidate_that_cannot_be_built_is_reported_and_loses(backend, stage, monkeypatch):
     inputs, compile_all = inputs_for(backend), contests.compile_all
     defaults = sources(define(backend, autotune=False), inputs)
 
-    def only_defaults(jit, codes):
-        if codes[0].source not in defaults:
+    def only_defaults(jit, codes, *_):
+        if stage == "kernels_with" or codes[0].source not in defaults:
             raise RuntimeError("too many registers")
         return compile_all(jit, codes)
 
-    monkeypatch.setattr(contests, "compile_all", only_defaults)
+    monkeypatch.setattr(contests, stage, only_defaults)
     with scripted(challengers_win), pytest.warns(RuntimeWarning, match="could not time .*: too many registers"):
         assert sources(define(backend), inputs) == defaults
 

@@ -24,7 +24,6 @@ from fusion.runtime.autotuning.scratch import Scratch
 from fusion.runtime.invariants import ends_of_octaves
 from fusion.runtime.kernels import Lowered, compile_all, kernels_for, kernels_with, scheduler_of
 from fusion.runtime.plan_builder import map_layouts
-from fusion.scheduler.schedule.nest import ScheduleError
 from fusion.scheduler.target import Work
 
 MOST_CANDIDATES = 6
@@ -50,6 +49,7 @@ class Contest:
         self._top, self._tensors = ends_of_octaves(sizes)[1], tensors_of(work)
         self.scheduler = scheduler_of(work, target).NAME
         self.nbytes: int = sum(sizes(each.size) * each.dtype.itemsize for each in self._tensors)
+        self._unbuilt: dict[str, Exception] = {}
         self.library = library_contender(work, sizes)
 
     @functools.cached_property
@@ -76,10 +76,10 @@ class Contest:
         for name, params in self.challengers.items():
             try:
                 candidate = tuple(kernels_with(self._work, params, self._chosen_for, self._target))
-            except ScheduleError:
-                continue
-            if all(map(self._fits, candidate)):
-                distinct.setdefault(self._codes(candidate), (name, candidate))
+                if all(map(self._fits, candidate)):
+                    distinct.setdefault(self._codes(candidate), (name, candidate))
+            except Exception as error:
+                self._unbuilt[name] = error
         return dict(distinct.values())
 
     @property
@@ -87,14 +87,14 @@ class Contest:
         return [code for each in self.candidates.values() for code in self._codes(each)]
 
     def run(self, jit: Jit) -> dict[str, Timing | Exception]:
-        """Races the candidates and the library. One that cannot be compiled or launched gets its error."""
+        """Races the candidates and the library. One that cannot be built or launched gets its error."""
         contenders = {name: self._contender(each, jit) for name, each in self.candidates.items()}
         contenders |= {verdicts.LIBRARY: self.library} if self.library else {}
         allocate = functools.partial(Scratch, self._tensors, self._sizes, self._device)
         outcomes = race(contenders, allocate, self.nbytes, self._device)
         if isinstance(error := outcomes[DEFAULT], Exception):
             raise Unmeasurable(f"its default failed: {error}")
-        return outcomes
+        return outcomes | self._unbuilt
 
     def _codes(self, candidate: Candidate) -> tuple[KernelCode, ...]:
         return tuple(kernel.code(self._sizes) for kernel in candidate)

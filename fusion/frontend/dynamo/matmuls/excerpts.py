@@ -56,8 +56,8 @@ class Excerpt:
 
     @functools.cached_property
     def _planned(self) -> CompiledGraph:
-        """The graph in regions and segments. No kernel is compiled."""
-        return CompiledGraph(self.graph, self.options, Failures(self.options), {})
+        """The graph in regions and segments. No kernel is compiled, and so none is timed."""
+        return CompiledGraph(self.graph, replace(self.options, autotune=False), Failures(self.options), {})
 
 
 def _numbered(node: Node, numbers: dict[Node, int]) -> object:
