@@ -196,7 +196,7 @@ def normalised(x):
 
 def layers(x, weight):
     for _ in range(3):
-        x = F.dropout((x @ weight).softmax(1), 0.5) * 100
+        x = F.dropout((x @ weight).softmax(1), 0.5) * 10
     return x
 
 
