@@ -247,3 +247,13 @@ def test_each_quantized_suite_runs(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     cases = json.loads((tmp_path / "run.json").read_text())["cases"]
     assert {case["suite"] for case in cases if "bf16" in case["speedups"]} == {"int8", "fp8", "int4"}
+
+
+@pytest.mark.long
+def test_the_autotuning_benchmark_compares_a_default_step_with_a_tuned_one():
+    pytest.importorskip("transformers")
+    options = "whisper --small --device cpu --contenders default tuned --verdicts"
+    command = [sys.executable, "-m", "benchmarks.autotuning", *options.split()]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "tuning speeds it up" in done.stdout and "too small to gain" in done.stdout
