@@ -109,7 +109,7 @@ class Plan:
     tuning: tuple[str, ...] = ()
     """What measured tuning found for each segment, if it was asked for."""
     is_provisional: bool = False
-    """True if it has defaults only because nothing could be timed just then. No other process should get it."""
+    """True if one of its races could not be run in full just then. No other process should get it."""
 
     @property
     def launches(self) -> list[Launch]:

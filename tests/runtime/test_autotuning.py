@@ -132,6 +132,7 @@ def test_a_candidate_that_cannot_be_built_is_reported_and_loses(backend, stage, 
     monkeypatch.setattr(contests, stage, only_defaults)
     with scripted(challengers_win), pytest.warns(RuntimeWarning, match="could not time .*: too many registers"):
         assert sources(define(backend), inputs) == defaults
+        assert not any(map(disk.read_binary, verdicts._known))
 
 
 @on_real_devices

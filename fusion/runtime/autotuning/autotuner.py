@@ -101,6 +101,8 @@ class Autotuner:
     def _verdict(self, contest: Contest) -> Verdict | None:
         if (verdict := self._decided.get(contest.key) or verdicts.find(contest.key)) is None:
             self._open.setdefault(contest.key, contest)
+        elif not verdict.is_complete:
+            self._is_provisional = True
         return verdict
 
     def _run_races(self) -> None:
@@ -110,9 +112,7 @@ class Autotuner:
             compile_contests(contests, self._jit)
             for number, contest in enumerate(contests, 1):
                 activity = f"race {number} of {len(contests)}, {contest.scheduler}"
-                verdict = verdicts.decide(contest.key, functools.partial(contest.run, self._jit))
-                self._decided[contest.key] = verdict
-                self._is_provisional |= verdict.obstacle is not None
+                self._decided[contest.key] = verdicts.decide(contest.key, functools.partial(contest.run, self._jit))
 
 
 @functools.lru_cache(maxsize=256)

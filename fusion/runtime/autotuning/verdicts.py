@@ -33,6 +33,8 @@ class Verdict:
 
     timings: Mapping[str, Timing] = field(default_factory=dict)
     obstacle: str | None = None
+    is_complete: bool = False
+    """True if every contender ran. Otherwise it stays off the disk, as a failure may pass, such as a lack of memory."""
 
     def winner(self, default: str) -> str:
         """The fastest of our contenders that beat the default by more than the noise, or else the default."""
@@ -41,12 +43,12 @@ class Verdict:
         return min(faster, key=lambda name: ours[name].median, default=default)
 
     def dumps(self) -> str:
-        return json.dumps([self.timings, self.obstacle])
+        return json.dumps([self.timings, self.obstacle, self.is_complete])
 
     @staticmethod
     def loads(text: str | bytes) -> Verdict:
-        timings, obstacle = json.loads(text)
-        return Verdict({name: Timing(*map(float, each)) for name, each in timings.items()}, obstacle)
+        timings, *rest = json.loads(text)
+        return Verdict({name: Timing(*map(float, each)) for name, each in timings.items()}, *rest)
 
 
 def key_of(device: torch.device, *parts: str) -> str:
@@ -79,8 +81,9 @@ def decide(key: str, race: Callable[[], Mapping[str, Timing | Exception]]) -> Ve
     for name, error in outcomes.items():
         if isinstance(error, Exception):
             warnings.warn(f"fusion could not time {name}: {error}", RuntimeWarning, stacklevel=1)
-    verdict = _adopt(key, Verdict({name: x for name, x in outcomes.items() if isinstance(x, Timing)}))
-    if verdict.obstacle is None:
+    timings = {name: x for name, x in outcomes.items() if isinstance(x, Timing)}
+    verdict = _adopt(key, Verdict(timings, is_complete=len(timings) == len(outcomes)))
+    if verdict.is_complete:
         artifacts.store(key, verdict.dumps().encode())
     return verdict
 
