@@ -53,7 +53,7 @@ class Planner:
         for_class = specialization if self.specializer.few_kernels else None
         make = functools.partial(make_plan, program, call.evaluate, for_class=for_class)
         if tuner := self._tuner(call, program.target):
-            plan = tuner.annotated(tuner.settled(lambda: make(winners=tuner.params)))
+            plan = tuner.annotated(tuner.settled(lambda: make(winners=tuner.params)), program)
         else:
             plan = make()
         _expect_grids(plan, target.device)
@@ -108,7 +108,8 @@ class Planner:
 
     def _program(self, graph: Graph, call: CheckedCall, target: CodegenTarget) -> Program:
         if tuner := self._tuner(call, target):
-            return tuner.settled(lambda: self._segment(graph, call, target, tuner))
+            program = tuner.settled(lambda: self._segment(graph, call, target, tuner))
+            return replace(program, is_provisional=tuner.is_provisional)
         return self._segment(graph, call, target)
 
     def _segment(

@@ -60,6 +60,8 @@ class Program:
     cuts: Sequence[Cut] = ()
     history: Sequence[tuple[str, Graph]] = ()
     """The name of each pass that led to the graph, and what it gave."""
+    is_provisional: bool = False
+    """True if an estimate chose between a kernel and cuBLAS because their race could not be run in full."""
 
     def library_calls(self) -> dict[tuple[int, ...], str]:
         """Why a library runs each matmul whose operands are views of inputs, by the positions of those inputs."""

@@ -246,6 +246,34 @@ def test_a_warm_start_carries_tuned_plans_but_no_provisional_ones():
     assert start(autotune=False) == (0, True)
 
 
+@slowly_on_tensor_cores
+def test_a_warm_start_runs_the_race_against_cublas_that_could_not_be_run(hopper, monkeypatch):
+    monkeypatch.setattr(contests, "MOST_CANDIDATES", 1)
+    arguments = hopper.move_all([torch.randn(128, 256).to(BF16), torch.randn(64, 256).to(BF16)])
+
+    def start():
+        torch.compiler.reset()
+        with scripted(challengers_win) as ran, torch._functorch.config.patch(enable_autograd_cache=True):
+            compiled(lambda x, weight: F.linear(x, weight), hopper)(*arguments)
+        return ran
+
+    with mock.patch.object(verdicts, "is_capturing", return_value=True), pytest.warns(RuntimeWarning, match="untuned"):
+        assert not start()
+    assert LIBRARY in start()
+
+
+@slowly_on_tensor_cores
+def test_a_plan_that_leaves_a_matmul_to_cublas_without_its_race_is_provisional(hopper, monkeypatch):
+    monkeypatch.setattr(contests, "MOST_CANDIDATES", 1)
+    inputs = hopper.move_all([torch.randn(128, 256).to(BF16), torch.randn(64, 256).to(BF16)])
+    with hopper.define(autotune=True) as fd:
+        fd.add_output(fd.ops.linear(*(fd.from_pytorch(each, static_sizes=True) for each in inputs)))
+    capturing = mock.patch.object(verdicts, "is_capturing", return_value=True)
+    with scripted(challengers_win), capturing, pytest.warns(RuntimeWarning, match="untuned"):
+        plan = fusion.FusionExecutorCache(fd.fusion)._plan(inputs)
+    assert plan.is_provisional and not plan.launches
+
+
 def test_dynamic_sizes_race_once_for_each_octave():
     function, races = torch.compile(lambda x: x.softmax(1), backend="fusion", mode="max-autotune", dynamic=True), []
     with scripted(challengers_win) as ran:

@@ -21,6 +21,7 @@ from fusion.runtime.autotuning.eligibility import why_not_tuned
 from fusion.runtime.autotuning.verdicts import LIBRARY, Verdict
 from fusion.runtime.kernels import Builds, rounded_up, scheduler_of
 from fusion.runtime.plan import Plan
+from fusion.runtime.program import Program
 from fusion.runtime.progress import progress
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.partition.dispatch import Measured
@@ -43,7 +44,8 @@ class Autotuner:
         self._open: dict[str, Contest] = {}
         self._decided: dict[str, Verdict] = {}
         self._notes: list[str] = []
-        self._is_provisional = jit is None
+        self.is_provisional = jit is None
+        """True if one of its answers did not come from a complete race."""
 
     def params(self, work: Work, sizes: Evaluator) -> Hashable:
         """The parameters that have beaten the scheduler's choice, or else None."""
@@ -80,11 +82,11 @@ class Autotuner:
             assert self._jit is not None
             builds.start(self._jit, contest.codes)
 
-    def annotated(self, plan: Plan) -> Plan:
-        """The plan with a line on each choice in it."""
+    def annotated(self, plan: Plan, program: Program) -> Plan:
+        """The program's plan with a line on each choice in it."""
         shared = (each.kernel.scheduler for each in plan.launches if each.siblings or each.code.table)
         notes = *self._notes, *(f"{name}: not tuned, as it shares its launch" for name in shared)
-        return replace(plan, tuning=notes, is_provisional=self._is_provisional)
+        return replace(plan, tuning=notes, is_provisional=self.is_provisional or program.is_provisional)
 
     def _contest(self, work: Work, sizes: Evaluator) -> Contest | str:
         """The work's contest, or the reason why it has none."""
@@ -102,7 +104,7 @@ class Autotuner:
         if (verdict := self._decided.get(contest.key) or verdicts.find(contest.key)) is None:
             self._open.setdefault(contest.key, contest)
         elif not verdict.is_complete:
-            self._is_provisional = True
+            self.is_provisional = True
         return verdict
 
     def _run_races(self) -> None:

@@ -25,6 +25,7 @@ LIBRARY = "library"
 
 _known: Bounded[str, Verdict] = Bounded(4096)
 _remembering = fork_safe_lock()
+_incomplete_uses = 0
 
 
 @dataclass(frozen=True)
@@ -56,10 +57,15 @@ def key_of(device: torch.device, *parts: str) -> str:
     return f"verdict-{digest(environment(), hardware(device), *parts)}"
 
 
+def incomplete_uses() -> int:
+    """How often an incomplete verdict has been handed out. What is compiled while this grows must stay off the disk."""
+    return _incomplete_uses
+
+
 def find(key: str) -> Verdict | None:
     """The verdict of a race that this process or an earlier one has run. An entry that cannot be read is a miss."""
-    if key in _known:
-        return _known[key]
+    if (known := _known.get(key)) is not None:
+        return _counted(known)
     if (contents := artifacts.fetch(key)) is not None:
         stored = None
         with contextlib.suppress(AttributeError, TypeError, ValueError):
@@ -97,4 +103,11 @@ def _adopt(key: str, own: Verdict) -> Verdict:
     if verdict.obstacle is None:
         with _remembering:
             _known.put(key, verdict)
+    return _counted(verdict)
+
+
+def _counted(verdict: Verdict) -> Verdict:
+    global _incomplete_uses
+    with _remembering:
+        _incomplete_uses += not verdict.is_complete
     return verdict

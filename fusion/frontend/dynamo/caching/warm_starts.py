@@ -18,6 +18,7 @@ from fusion.frontend.dynamo.caching.storing import StorableCapture
 from fusion.frontend.dynamo.gradients import Absent, Variant
 from fusion.frontend.dynamo.reporting import log
 from fusion.runtime import artifacts
+from fusion.runtime.autotuning.verdicts import incomplete_uses
 from fusion.runtime.disk import read_binary
 from fusion.runtime.fingerprints import digest
 
@@ -32,6 +33,8 @@ class CachedCapture(StorableCapture):
     """The entries that may hold this graph. A graph without a safe key has none."""
     _stored: str | None = None
     """The digest of the pickle that the cache has for this graph, under which later variants of it are stored."""
+    _incomplete_before = 0
+    """What `incomplete_uses` gave when the latest compile began."""
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         try:
@@ -56,6 +59,7 @@ class CachedCapture(StorableCapture):
             except Exception as error:
                 log(f"a cached graph cannot be loaded: {error!r}")
                 vacant.append(identity)
+        self._incomplete_before = incomplete_uses()
         traced = self.trace_for_storage(module, inputs)
         self._store(vacant[0] if vacant else self._identities[-1])
         return traced
@@ -76,16 +80,24 @@ class CachedCapture(StorableCapture):
             if any(map(has_subclasses, self._entries)):
                 raise Uncacheable("it makes a tensor subclass")
             conditions, (contents, _) = self._guards.added(), self.dumps()
+            self._expect_complete_races()
             artifacts.store(identity, entry := pickle.dumps((conditions, zlib.compress(contents, 1))))
             self._stored = digest(entry)
         except Uncacheable as reason:
             log(f"a graph is not cached, as {reason}")
 
+    def _expect_complete_races(self) -> None:
+        """A graph holds the choices between kernels and libraries, so a later process could not race for them again."""
+        if self.options.autotune and incomplete_uses() != self._incomplete_before:
+            raise Uncacheable("one of its races could not be run in full")
+
     def later_variant(self, absent: Absent) -> Variant:
         """Compiles a variant of the backward graph and stores it, unless it shares the forward pass's recorder."""
+        self._incomplete_before = incomplete_uses()
         variant = super().later_variant(absent)
         if self._stored and not (self.options.cuda_graphs or self._failures.has_warned):
             try:
+                self._expect_complete_races()
                 artifacts.store(_variant_identity(self._stored, absent), GraphPickler().dumps(variant))
             except Uncacheable as reason:
                 log(f"a backward graph is not cached, as {reason}")
