@@ -10,7 +10,11 @@ from tuning import determinism
 
 from fusion.scheduler import gemm, gemv
 from fusion.scheduler.attention import scheduler as attention
-from fusion.scheduler.cpu import inner, outer, pointwise, transpose
+from fusion.scheduler.cpu import inner as cpu_inner
+from fusion.scheduler.cpu import outer as cpu_outer
+from fusion.scheduler.cpu import pointwise as cpu_pointwise
+from fusion.scheduler.cpu import transpose as cpu_transpose
+from fusion.scheduler.gpu import inner, inner_outer, outer, pointwise, transpose
 
 BF16 = torch.bfloat16
 
@@ -48,15 +52,33 @@ def check_candidates(scheduler, backend, function, arguments, *, trains=False, t
 @pytest.mark.parametrize(
     ("scheduler", "function"),
     [
-        (inner, lambda x: x.softmax(1)),
-        (inner, lambda x: (x * x.sum(1, keepdim=True)).sum(0)),
-        (outer, lambda x: x.softmax(0)),
-        (pointwise, torch.sin),
-        (transpose, lambda x: x.T.contiguous().sin()),
+        (cpu_inner, lambda x: x.softmax(1)),
+        (cpu_inner, lambda x: (x * x.sum(1, keepdim=True)).sum(0)),
+        (cpu_outer, lambda x: x.softmax(0)),
+        (cpu_pointwise, torch.sin),
+        (cpu_transpose, lambda x: x.T.contiguous().sin()),
     ],
 )
 def test_cpu_candidates(backend, scheduler, function):
     check_candidates(scheduler, backend, function, [torch.randn(333, 1201)])
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
+@pytest.mark.parametrize(
+    ("scheduler", "function", "shape"),
+    [
+        (inner, lambda x: x.softmax(1), (37, 1201)),
+        (inner, lambda x: x.var(1), (3, 40001)),
+        (inner_outer, lambda x: (x * x.sum(1, keepdim=True)).sum(0), (333, 1201)),
+        (outer, lambda x: x.var(0), (20001, 37)),
+        (pointwise, lambda x: x * x[:, :1] + x[0], (333, 13)),
+        (transpose, lambda x: x.T.contiguous().sin(), (169, 136)),
+    ],
+    ids=["cached rows", "streamed rows", "rows and columns", "columns", "wrapping vectors", "transpose"],
+)
+def test_gpu_candidates(backend, scheduler, function, shape):
+    check_candidates(scheduler, backend, function, [torch.randn(shape)])
 
 
 @pytest.mark.long
