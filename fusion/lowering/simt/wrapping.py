@@ -29,7 +29,10 @@ def select_wrapped_rows(kernel: Kernel) -> Kernel:
 
 
 def _lane_step(x: Scalar, lane: Scalar) -> Scalar | None:
-    """How far a quotient's or a remainder's dividend is past that of the first lane, if that is at most the divisor."""
+    """For `a // d` or `a % d`, how far each lane's `a` is past that of the first lane.
+
+    It is None unless that lies in `[0, d]` and is greatest in the last lane, so that the quotient has two values.
+    """
     dividend, divisor = x.args
     step = dividend - substitute(dividend, {lane: ZERO})
     if step.variables != {lane} or symbols(step) or dividend.variables == {lane} or divisor.variables:
@@ -40,7 +43,7 @@ def _lane_step(x: Scalar, lane: Scalar) -> Scalar | None:
 
 
 def _from_first_lane(x: Scalar, lane: Scalar) -> Scalar | None:
-    """A lane's column as a step from that of the first lane. That is under two rows, so it takes no division."""
+    """Rewrites `a % d` as the first lane's remainder plus a step. That sum is below `2 * d`, so it wraps cheaply."""
     if x.op != "%" or (step := _lane_step(x, lane)) is None:
         return None
     dividend, length = x.args

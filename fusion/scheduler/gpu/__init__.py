@@ -1,1 +1,4 @@
-"""The schedulers of memory-bound GPU kernels, one in each file. `rows` and `shared_transpose` are their helpers."""
+"""The schedulers of memory-bound GPU kernels, one in each file.
+
+`prefetching`, `rows` and `shared_transpose` are their helpers.
+"""

@@ -33,8 +33,11 @@ NAME = "pointwise"
 
 THREADS = 128
 MOST_THREADS = 512
+"""The size up to which a block grows if it would move too few bytes to repay its launch."""
 SPARE_REGISTERS = 32
+"""The registers that a thread needs beside its vectors."""
 WINDOW_LOADS = 3
+"""From this many masked loads of one tensor on, an element counts as reading a window of it."""
 LONG_ROW = 32
 """From this many vectors on, a row's two ragged ends cost less than a division for each element."""
 BYTES_IN_FLIGHT = 32
@@ -71,7 +74,7 @@ def choose(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> Para
         elements // (threads * unroll * width), threads * unroll * (loaded + stored)
     ):
         threads *= 2
-    # Drawing takes about as long as the loads, and the two overlap best if the loads find their data in L2.
+    # Random numbers take about as long as the loads, and the two overlap best if the loads find their data in L2.
     prefetches = formulas.is_random and elements * loaded_bytes(formulas) > 2 * PREFETCH_BYTES and not only_stores
     return Params(width, unroll, threads, by_rows, prefetches)
 

@@ -53,7 +53,7 @@ class Schedule:
     launches_dependents_first: bool = False
     """True if the next kernel may start before this one has waited. The kernel before it must then be one of ours."""
     prefetches_first: bool = False
-    """True if its first stage prefetches before the wait. That is safe, as the previous kernel writes to L2 too."""
+    """True if its first stage prefetches before `griddepcontrol.wait`. L2 is coherent, so no load gets stale data."""
     is_manual: bool = False
     """True if a user wrote it, so that nothing has bounded the length of its unrolled loops."""
 
