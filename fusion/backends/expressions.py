@@ -105,7 +105,7 @@ class Expressions:
             case "warp_reduce" | "warp_scan":
                 return f"{x.op}<{x.attr[0].title()}, {x.attr[1]}, {x.attr[2]}>({', '.join(args)})"
             case "shuffle":
-                return f"shuffle({', '.join(args)})"
+                return f"{x.attr or 'shuffle'}({', '.join(args)})"
             case "load" if x.args[1] is not TRUE:
                 return self._infix(x, f"{self._operand(x.args[1])} ? {element(x.attr, args[0])} : {x.dtype.c_name}{{}}")
             case "load":

@@ -24,6 +24,7 @@ class Groups:
     share_rows: bool
     """True if all groups write into one matrix, so that the result has no batch dim."""
     row_group: Scalar | None = None
+    """The group that a row names. A negative one marks a row of padding, in which the matmul's result is zero."""
     span: tuple[Scalar, ...] = ()
     """The start and the end of the rows, or of the part of K, that a group multiplies."""
     stored_rows: tuple[Scalar, ...] = ()

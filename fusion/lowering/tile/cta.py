@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from fusion.ir.arithmetic import cast
 from fusion.ir.dtypes import DataType
-from fusion.ir.scalar import TRUE, ZERO, Scalar, node, variable
+from fusion.ir.scalar import TRUE, ZERO, Scalar, as_index, node, variable
 from fusion.lowering.tile.builder import Builder
 from fusion.lowering.tile.fragments import Element, ElementFunction, Fragment, RowFragment, TiledMma
 from fusion.lowering.tile.shared_tiles import SharedTile
@@ -187,6 +187,16 @@ class Cta(Builder):
 def across_row(total: RowFragment, op: str, element: Element) -> Scalar:
     """The reduction of `total[element]` over the lanes that share the element's row, by warp shuffles."""
     return node("warp_reduce", (total[element],), total.dtype, (op, total.layout.lanes_per_row, 1))
+
+
+def shuffle_xor(x: Scalar, lane_mask: int) -> Scalar:
+    """The `x` of the lane whose number differs from this one's in the bits of `lane_mask`."""
+    return node("shuffle", (x, as_index(lane_mask)), x.dtype, "shuffle_xor")
+
+
+def warp_uniform(x: Scalar) -> Scalar:
+    """`x`, on which all lanes agree. After this shuffle, ptxas keeps it in a uniform register, and never recomputes it."""
+    return node("shuffle", (x, ZERO), x.dtype)
 
 
 def population_count(bits: Scalar) -> Scalar:

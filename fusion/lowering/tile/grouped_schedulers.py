@@ -6,9 +6,10 @@ import functools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from fusion.ir.arithmetic import all_of, apply
+from fusion.ir.arithmetic import all_of, apply, cast
+from fusion.ir.dtypes import DataType
 from fusion.ir.index import ceil_divide, less, maximum
-from fusion.ir.scalar import ONE, TRUE, ZERO, Scalar, as_index
+from fusion.ir.scalar import ONE, TRUE, ZERO, Scalar, as_index, constant
 from fusion.lowering.tile.cta import Cta
 from fusion.lowering.tile.schedulers import TileScheduler
 from fusion.lowering.tile.work_tiles import TileGrid, WorkTile, evaluate_at
@@ -39,7 +40,8 @@ class RowIdScheduler(TileScheduler):
         grid, row = self.grid, tile.cluster_row + rank_m * self.grid.tile_m
         assert self._groups.row_group is not None
         row = apply("where", less(row, grid.m.extent), row, tile.cluster_row)
-        group = tile.evaluate(self._groups.row_group, {grid.m: row})
+        named = tile.evaluate(self._groups.row_group, {grid.m: row})
+        group = cast(apply("maximum", named, constant(0, named.dtype)), DataType.Int)
         return cta.let(name, checked(group, grid.batch.extent, TRUE), grid.batch.extent)
 
 
@@ -78,7 +80,7 @@ class KGroupedScheduler(_SpanScheduler):
 
     def _in_batch(self, cta: Cta, tile: WorkTile, index: Scalar) -> WorkTile:
         tile, tile_k = super()._in_batch(cta, tile, index), self.grid.tile_k
-        start, end = _bind_span(cta, self.grid, self.grid.k, self._groups, tile.batch)
+        start, end = bind_span(cta, self.grid, self.grid.k, self._groups, tile.batch)
         if self._groups.grouping.splits_k_tiles(tile_k):
             k_tiles = ceil_divide(maximum(end - start, ZERO), tile_k)
         else:
@@ -108,17 +110,16 @@ class MGroupedScheduler(_SpanScheduler):
         next_tile = cta.counter("next_tile")  # The cluster's first tile in the next group.
         cta.assign(next_tile, self.cluster // grid.partitions)
         for group in self._own_groups(cta):
-            span = _bind_span(cta, grid, grid.m, self._groups, group)
-            row_start, row_end = self._stored_rows(cta, group, span)
+            span = bind_span(cta, grid, grid.m, self._groups, group)
+            row_start, row_end = stored = self._stored_rows(cta, group, span)
             m_tiles = ceil_divide(maximum(row_end - row_start, ZERO), grid.cluster_rows)
             m_tiles = cta.let("m_tiles", m_tiles, self.m_tiles + 1)
             first, count = cta.let("first_tile", next_tile, stride), self._tiles_in(m_tiles)
             waves = cta.let("waves", (count + stride - 1 - first) // stride, self.count + 1)
             for wave in cta.loop("wave", waves):
                 for tile in self._rasterize(cta, cta.let("tile", first + wave * stride, self.count), m_tiles):
-                    tile = replace(tile, batch=group, cluster_row=row_start + tile.cluster_row)
-                    tile = replace(tile, row_end=row_end, row_alignment=self._groups.grouping.alignment)
-                    yield from self._clipped(cta, tile, span, on_skip)
+                    tile = self._in_group(tile, group, stored)
+                    yield from self._unless_padding(cta, tile, on_skip) if self._skips else [self._shortened(cta, tile)]
             cta.assign(next_tile, first + waves * stride - count)
 
     def _own_groups(self, cta: Cta) -> Iterator[Scalar]:
@@ -140,25 +141,34 @@ class MGroupedScheduler(_SpanScheduler):
         start, end = (evaluate_at(each, {self.grid.batch: group}) for each in bounds)
         return cta.let("row_start", start, rows + 1), cta.let("row_end", end, rows + 1)
 
-    def _clipped(
-        self, cta: Cta, tile: WorkTile, span: tuple[Scalar, Scalar], on_skip: Callable[[WorkTile], None] | None
+    def _in_group(self, tile: WorkTile, group: Scalar, stored_rows: tuple[Scalar, Scalar]) -> WorkTile:
+        """Moves a tile, whose rows count from the first that its group stores, to its place."""
+        (row_start, row_end), alignment = stored_rows, self._groups.grouping.alignment
+        top = row_start + tile.cluster_row
+        return replace(tile, batch=group, cluster_row=top, row_end=row_end, row_alignment=alignment)
+
+    def _unless_padding(
+        self, cta: Cta, tile: WorkTile, on_skip: Callable[[WorkTile], None] | None
     ) -> Iterator[WorkTile]:
-        """Yields the tile, without its mainloop or not at all if it lies outside the span."""
-        (start, end), top = span, tile.cluster_row
-        meets_span = all_of((less(top, end), less(start, top + self.grid.cluster_rows)))
-        if self._skips:
-            if self.grid.m_tiles_per_cta > 1:  # The tile above may have been skipped.
-                tile = replace(tile, has_new_columns=apply("logical_or", tile.has_new_columns, less(top - 1, start)))
-            with cta.when(meets_span, otherwise=on_skip and functools.partial(on_skip, tile)):
-                yield tile
-        elif self._groups.writes_padding_rows and self._least_k_tiles is not self.k_tiles:
-            k_tiles = apply("where", meets_span, self.k_tiles, self._least_k_tiles)
-            yield replace(tile, k_tiles=cta.let("k_tiles", k_tiles, self.k_tiles + 1))
-        else:
+        if self.grid.m_tiles_per_cta > 1:  # The tile above may have been skipped.
+            is_first = less(tile.cluster_row - 1, span_along(self.grid.m)[0])
+            tile = replace(tile, has_new_columns=apply("logical_or", tile.has_new_columns, is_first))
+        with cta.when(self._meets_span(tile), otherwise=on_skip and functools.partial(on_skip, tile)):
             yield tile
 
+    def _shortened(self, cta: Cta, tile: WorkTile) -> WorkTile:
+        """The tile, with only `least_k_tiles` if it lies outside the span."""
+        if not self._groups.writes_padding_rows or self._least_k_tiles is self.k_tiles:
+            return tile
+        k_tiles = apply("where", self._meets_span(tile), self.k_tiles, self._least_k_tiles)
+        return replace(tile, k_tiles=cta.let("k_tiles", k_tiles, self.k_tiles + 1))
 
-def _bind_span(cta: Cta, grid: TileGrid, axis: Axis, groups: Groups, group: Scalar) -> tuple[Scalar, Scalar]:
+    def _meets_span(self, tile: WorkTile) -> Scalar:
+        (start, end), top = span_along(self.grid.m), tile.cluster_row
+        return all_of((less(top, end), less(start, top + self.grid.cluster_rows)))
+
+
+def bind_span(cta: Cta, grid: TileGrid, axis: Axis, groups: Groups, group: Scalar) -> tuple[Scalar, Scalar]:
     """Reads a group's span into the variables by which the epilogue's formulas know it."""
     span = span_along(axis)
     for index, formula in zip(span, groups.span, strict=True):

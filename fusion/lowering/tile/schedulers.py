@@ -40,6 +40,9 @@ class TileScheduler:
         self.cluster = variable("bx", launched)
         self._waves = ONE if launched is self.count else ceil_divide(self.count, self.stride * grid.tiles_in_flight)
 
+    def prepare(self, cta: Cta) -> None:
+        """What all the CTA's threads do together, before any of them asks for its tiles."""
+
     def tiles(
         self, cta: Cta, consumer: Scalar | None = None, on_skip: Callable[[WorkTile], None] | None = None
     ) -> Iterator[WorkTile]:

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
-from fusion.ir.dtypes import DataType
 from fusion.ir.index import less
-from fusion.ir.scalar import ZERO, node, variable
+from fusion.ir.scalar import variable
 from fusion.lowering.simt.kernel import BARRIER, Block, Effect, Kernel, statements
-from fusion.lowering.tile.cta import Cta
+from fusion.lowering.tile.cta import Cta, warp_uniform
 from fusion.lowering.tile.schedulers import TileScheduler
 from fusion.lowering.tile.statements import Box, Copy
 from fusion.scheduler.device import WARP
@@ -63,12 +62,12 @@ def warp_specialized(
         consumer()
 
     with cta.captured() as body:
-        # After a shuffle, ptxas knows that all lanes agree, and keeps what follows from it in uniform registers.
-        cta.bind(warp, node("shuffle", (cta.thread // WARP, ZERO), DataType.Index))
+        cta.bind(warp, warp_uniform(cta.thread // WARP))
         _set_up(cta, _tensor_maps(tuple(roles)))
         # With programmatic dependent launch, all of the above overlaps the end of the previous kernel.
         if not loads_early:
             cta.call("griddepcontrol_wait")
+        scheduler.prepare(cta)
         cta.emit(*roles)
     indices = {
         ParallelType.block_x: cta.thread,

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from fusion.ir.arithmetic import substitute
+from fusion.ir.arithmetic import all_of, substitute
+from fusion.ir.index import less
 from fusion.ir.scalar import FALSE, TRUE, ZERO, Scalar, variable
 from fusion.scheduler.schedule.nest import Axis
 
@@ -93,6 +94,14 @@ class WorkTile:
             grid.n: self.column,
             grid.k: (self.first_k_tile + self.k_tile) * grid.tile_k,
         }
+
+    @property
+    def is_whole(self) -> Scalar:
+        """True if the tile may store all its rows and columns."""
+        grid, origin = self.grid, self.origin
+        return all_of(
+            (less(origin[grid.m] + grid.tile_m - 1, self.row_end), less(self.column + grid.tile_n - 1, grid.n.extent))
+        )
 
     def evaluate(self, formula: Scalar, position: Mapping[Axis, Scalar] | None = None) -> Scalar:
         """A formula of the axes' indices, at the tile's origin or, along some axes, at another position."""

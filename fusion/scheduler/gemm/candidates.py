@@ -14,7 +14,7 @@ from fusion.scheduler.atoms import ACCUMULATOR, HOPPER, Atoms
 from fusion.scheduler.device import H100, WARP, Device
 from fusion.scheduler.gemm.config import MAX_TILE_N, WIDEST_SWIZZLE, GemmConfig
 from fusion.scheduler.gemm.cost import element_cost, instructions_after_reductions
-from fusion.scheduler.gemm.problem import GemmProblem
+from fusion.scheduler.gemm.problem import RESIDENT_B_STAGES, GemmProblem
 from fusion.scheduler.gemm.vectors import WORD_BYTES
 from fusion.scheduler.schedule.computes import Store
 from fusion.scheduler.tma import SWIZZLE_BYTES
@@ -33,6 +33,8 @@ NARROWEST_SWIZZLE = 16
 LEAST_PROMOTION_N = 64
 UNROLLED_INSTRUCTIONS = 576
 """A mainloop with more promotion instructions than this misses the instruction cache."""
+EPILOGUE_INSTRUCTIONS = 9216
+"""The most for a thread's whole epilogue, which is unrolled. NVRTC's time grows faster than that length."""
 
 MAX_STAGES = 12
 MAX_EARLY_STAGES = 24
@@ -103,7 +105,7 @@ def _tile_shapes(problem: GemmProblem, swap_ab: bool, split_k: int, atoms: Atoms
     may_pingpong = problem.allows_pingpong and not is_split
     layouts = [each for each in WARP_LAYOUTS if may_pingpong or not each[2]]
     shapes = [*itertools.product(layouts, _widths(problem, atoms), CLUSTER_SHAPES[: 1 if is_split else None])]
-    if problem.is_reduction_bound and not (is_split or problem.is_paged or problem.gathers):
+    if problem.is_reduction_bound and not (is_split or problem.gathers):
         shapes += itertools.product([FOUR_WARPGROUPS], _widths(problem, atoms), CLUSTER_SHAPES[:1])
     is_elementwise = not (swap_ab or groups or problem.blockwise or problem.row_sums)
     if may_pingpong and is_elementwise and element_cost(problem).instructions >= LONG_EPILOGUE:
@@ -117,8 +119,15 @@ def _tile_shapes(problem: GemmProblem, swap_ab: bool, split_k: int, atoms: Atoms
         free = problem.consumer_registers(config) - _mainloop_registers(problem, config)
         has_room = _live_registers(problem, config) <= min(most, free)
         is_in_one_group = not (groups and groups.row_group) or groups.grouping.alignment % config.tile_m == 0
-        if has_room and is_in_one_group:
+        if has_room and is_in_one_group and _has_short_epilogue(problem, config):
             yield config
+
+
+def _has_short_epilogue(problem: GemmProblem, config: GemmConfig) -> bool:
+    """True if the epilogue stays within its budget of code, or if no tile that is worth having would make it shorter."""
+    columns = config.mma_tiles * config.tile_n
+    is_least = columns <= max(problem.blockwise.columns if problem.blockwise else 0, WIDEST_SWIZZLE)
+    return is_least or ACCUMULATOR.registers(columns) * element_cost(problem).instructions <= EPILOGUE_INSTRUCTIONS
 
 
 def _widths(problem: GemmProblem, atoms: Atoms) -> Iterator[tuple[int, int]]:
@@ -210,6 +219,7 @@ def _most_stages(problem: GemmProblem, config: GemmConfig, device: Device, limit
     vectors = sum(x.words for x in problem.staged_vectors(config)) * WORD_BYTES  # They have one slot more than stages.
     padding = 8 * max(SWIZZLE_BYTES - problem.tile_k_bytes, 0)  # Narrow k-tiles may end short of a swizzle period.
     free = device.shared_bytes - BARRIER_BYTES - padding - epilogue - vectors
+    free -= RESIDENT_B_STAGES * problem.b_tile_bytes(config) * problem.keeps_b(config)
     return min(free // (problem.stage_bytes(config) + scales + vectors), limit)
 
 

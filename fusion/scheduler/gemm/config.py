@@ -47,6 +47,8 @@ class GemmConfig:
     """The number of tiles along M that are visited before moving along N, so that a wave shares operands in L2."""
     m_tiles_per_cta: int = 1
     """The number of consecutive tiles along M that a CTA computes, with their columns' vectors held in registers."""
+    even_shares: bool = False
+    """True if each cluster takes one run of consecutive tiles, and all runs are equally long. It is for spans of rows."""
     partitions: int = 1
     """Persistent clusters are split into this many sets. Each set visits every n-th group, and never sees the rest."""
     persistent_clusters: int | None = None
@@ -92,6 +94,7 @@ class GemmConfig:
             f"{self.stages} stages",
             *[f"clusters of {self.cluster_m} x {self.cluster_n}"] * (self.cluster_m * self.cluster_n > 1),
             *[f"{self.m_tiles_per_cta} M tiles per CTA"] * (self.m_tiles_per_cta > 1),
+            *["even shares of tiles"] * self.even_shares,
             *[f"{self.partitions} scheduler partitions"] * (self.partitions > 1),
             *[f"B swizzled in {self.b_swizzle_width} columns"] * (self.b_swizzle_width != WIDEST_SWIZZLE),
             *[f"{self.promotion_n} columns promoted at a time"] * bool(self.promotion_n),

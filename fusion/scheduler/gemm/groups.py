@@ -51,11 +51,7 @@ def with_groups(formulas: Formulas, x: Matmul, inliner: Inliner) -> Formulas:
 
     group = cast(batch.index, INT)
     if x.grouping.by is GroupedBy.ROW_IDS:
-        named, zero = cast(inliner.element(x.bounds[0], (rows.index,)), INT), constant(0, INT)
-        results, has_group = map(read, contraction.results), apply("ge", named, zero)
-        # A row of padding belongs to whichever group its tile has.
-        groups = replace(groups, row_group=apply("where", has_group, named, group))
-        formulas = formulas.map(Rewriter({x: apply("where", has_group, x, constant(0, x.dtype)) for x in results}))
+        groups = replace(groups, row_group=inliner.element(x.bounds[0], (rows.index,)))
     elif x.grouping.by is GroupedBy.K:
         groups = replace(groups, span=span(batch.index, contraction.k))
     elif (skipping := formulas if x.grouping.exhaustive else _skipping_other_rows(formulas)) is not None:
@@ -68,8 +64,9 @@ def with_groups(formulas: Formulas, x: Matmul, inliner: Inliner) -> Formulas:
             low = apply("where", less(0, batch.index), span(batch.index, rows)[0], low)
             high = apply("where", less(batch.index + 1, batch.extent), following, high)
         groups = replace(groups, span=span(batch.index, rows), stored_rows=(low, high))
-        member = apply("where", is_in_span(rows, rows.index), group, constant(-1, INT))
-        formulas = formulas.map(Rewriter({MEMBER: member}))
+        in_span = is_in_span(rows, rows.index)
+        member = apply("where", in_span, group, constant(-1, INT))
+        formulas = formulas.map(Rewriter({MEMBER: member, _IS_MEMBER: in_span}))
     return replace(formulas, contraction=replace(contraction, groups=groups))
 
 

@@ -30,6 +30,7 @@ from fusion.scheduler.tma import SWIZZLE_BYTES, TensorMap, TmaView
 
 MOST_DIRECT_SCALES = 2
 """If a tile has no more scales of B than this for each k-tile, threads may load them from global memory."""
+RESIDENT_B_STAGES = 3
 GATHERED_ROWS = range(16, 129)
 """The sides of a tile whose rows warps can gather. Each warp needs some rows, and registers for their positions."""
 
@@ -195,7 +196,20 @@ class GemmProblem:
 
     def stage_bytes(self, config: GemmConfig) -> int:
         """The bytes of A and B in one stage of the pipeline."""
-        return len(self.a) * config.tile_m * self.a_row_bytes + len(self.b) * self.loaded_n(config) * self.tile_k_bytes
+        return len(self.a) * config.tile_m * self.a_row_bytes + self.b_tile_bytes(config) * (not self.keeps_b(config))
+
+    def b_tile_bytes(self, config: GemmConfig) -> int:
+        return len(self.b) * self.loaded_n(config) * self.tile_k_bytes
+
+    def keeps_columns(self, config: GemmConfig) -> bool:
+        """True if a CTA takes several tiles down a column, and holds the column's vectors in registers meanwhile."""
+        return self.is_reduction_bound and bool(self.staged_vectors(config))
+
+    def keeps_b(self, config: GemmConfig) -> bool:
+        """True if the tiles of a column also share one load of B, which then has `RESIDENT_B_STAGES` of its own."""
+        k = self.k.extent
+        is_one_k_tile = k.is_constant and 0 < k.value <= self.tile_k
+        return bool(is_one_k_tile and self.keeps_columns(config) and config.cluster_m == 1 and not self.gathers)
 
     # Scales and other broadcast vectors
 

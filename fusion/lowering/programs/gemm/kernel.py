@@ -22,13 +22,16 @@ from fusion.lowering.programs.gemm.dequantizing_mainloop import DequantizingMain
 from fusion.lowering.programs.gemm.epilogue import Epilogue
 from fusion.lowering.programs.gemm.epilogue_vectors import EpilogueVectors
 from fusion.lowering.programs.gemm.gathers import gathering_warp
+from fusion.lowering.programs.gemm.groups import fill_tile
 from fusion.lowering.programs.gemm.mainloop import Mainloop
 from fusion.lowering.programs.gemm.operands import Operands
 from fusion.lowering.programs.gemm.promoting_mainloop import PromotingMainloop
+from fusion.lowering.programs.gemm.resident_b import ResidentB
 from fusion.lowering.programs.gemm.scales import Scales
 from fusion.lowering.programs.gemm.terms import OtherTerms
 from fusion.lowering.simt.kernel import Kernel
 from fusion.lowering.tile.cta import Cta
+from fusion.lowering.tile.even_shares import EvenShareScheduler
 from fusion.lowering.tile.grouped_schedulers import KGroupedScheduler, MGroupedScheduler, RowIdScheduler
 from fusion.lowering.tile.pipeline import AcquiredStage, Pipeline, PipelineState
 from fusion.lowering.tile.schedulers import TileScheduler
@@ -36,7 +39,9 @@ from fusion.lowering.tile.split_k import join_split_k_barriers, reduce_split_k
 from fusion.lowering.tile.warp_specialization import warp_specialized
 from fusion.lowering.tile.work_tiles import TileGrid, WorkTile
 from fusion.scheduler.gemm.config import GemmConfig
-from fusion.scheduler.gemm.problem import GemmProblem, GemmSchedule
+from fusion.scheduler.gemm.problem import RESIDENT_B_STAGES, GemmProblem, GemmSchedule
+
+FILLING_WARPS = 2
 
 
 def build_gemm(schedule: GemmSchedule) -> Kernel:
@@ -44,7 +49,8 @@ def build_gemm(schedule: GemmSchedule) -> Kernel:
     assert problem.allows_pingpong or not config.pingpong, "this GEMM cannot run in ping-pong"
     has_cp_async_warp = problem.has_cp_async_warp(config)
     gathering_warps = config.atoms.mma_ss.warps - 1 - has_cp_async_warp if problem.gathers else 0
-    cta = Cta(config.atoms, config.consumer_warps, producer_warps=1 + has_cp_async_warp + gathering_warps)
+    filling_warps = FILLING_WARPS if config.even_shares and problem.padding_tile_stores else 0
+    cta = Cta(config.atoms, config.consumer_warps, 1 + has_cp_async_warp + gathering_warps + filling_warps)
     mma = cta.tiled_mma(config.warpgroups, config.mma_tiles)
     tile_scheduler = _tile_scheduler(problem, config)
     operands, scales = Operands(cta, tile_scheduler.grid, problem, config), Scales(cta, problem, config)
@@ -57,11 +63,12 @@ def build_gemm(schedule: GemmSchedule) -> Kernel:
         multicast=config.cluster_m * config.cluster_n,
         writing_warps=has_cp_async_warp + gathering_warps,
     )
-
-    loads_early = problem.loads_early(config)
+    keeps_b, loads_early = problem.keeps_b(config), problem.loads_early(config)
+    b_pipeline = Pipeline(cta, "b", RESIDENT_B_STAGES, releasing_warps=config.warps_per_tile) if keeps_b else None
 
     def load_all_but_a(vectors: EpilogueVectors, tile: WorkTile, k_tile: Scalar, acquired: AcquiredStage) -> None:
-        operands.tma_load_b(tile.at(k_tile), acquired)
+        if not keeps_b:
+            operands.tma_load_b(tile.at(k_tile), acquired)
         scales.tma_load(tile.at(k_tile), acquired)
         vectors.tma_load(tile, acquired)
 
@@ -83,8 +90,11 @@ def build_gemm(schedule: GemmSchedule) -> Kernel:
         with cta.elect_one():
             write, vectors = pipeline.state(), EpilogueVectors(cta, problem, config)
             started = cta.counter("started") if loads_early else ZERO
+            resident_b = b_pipeline and ResidentB(cta, b_pipeline, operands)
             for tile in tile_scheduler.tiles(cta):
                 operands.prepare(tile)
+                if resident_b:
+                    resident_b.tma_load(tile)
                 other_terms.tma_load(tile, pipeline, write)
                 loaded = load_across_wait(write, vectors, tile, started) if loads_early else ZERO
                 for k_tile in cta.loop("k_tile", tile.k_tiles - loaded):
@@ -104,6 +114,12 @@ def build_gemm(schedule: GemmSchedule) -> Kernel:
                     vectors.cp_async(tile.at(k_tile))
             vectors.next_tile()
 
+    def filling_warp(number: int) -> None:
+        """Stores the tiles of padding, while the consumers multiply the others."""
+        assert isinstance(tile_scheduler, EvenShareScheduler)
+        for tile in tile_scheduler.padding_tiles(cta):
+            fill_tile(cta, tile, problem, as_index(number), filling_warps)
+
     def consumer() -> None:
         index = cta.let("consumer", cta.warp // config.warps_per_tile, config.tiles_in_flight)
         mainloop: Mainloop | PromotingMainloop
@@ -111,7 +127,8 @@ def build_gemm(schedule: GemmSchedule) -> Kernel:
             mainloop = PromotingMainloop(cta, mma, problem, config, pipeline, operands, scales)
         else:
             kind = DequantizingMainloop if problem.quantized else Mainloop
-            mainloop = kind(cta, mma, problem, config, pipeline, operands, index, tile_scheduler.common_k_tiles)
+            k_tiles, resident_b = tile_scheduler.common_k_tiles, b_pipeline and ResidentB(cta, b_pipeline, operands)
+            mainloop = kind(cta, mma, problem, config, pipeline, operands, index, k_tiles, resident_b)
         epilogue = Epilogue(cta, tile_scheduler.grid, mma, problem, config)
         for tile in tile_scheduler.tiles(cta, index, on_skip=epilogue.fill_padding_tile):
             accumulators = mainloop.accumulators()
@@ -124,12 +141,13 @@ def build_gemm(schedule: GemmSchedule) -> Kernel:
 
     gather = functools.partial(gathering_warp, cta, problem, tile_scheduler, operands, pipeline)
     gatherers = [functools.partial(gather, warp, gathering_warps) for warp in range(gathering_warps)]
+    fillers = [functools.partial(filling_warp, number) for number in range(filling_warps)]
     return warp_specialized(
         cta,
         schedule,
         tile_scheduler,
         consumer=consumer,
-        producers=[tma_warp, *[cp_async_warp] * has_cp_async_warp, *gatherers],
+        producers=[tma_warp, *[cp_async_warp] * has_cp_async_warp, *gatherers, *fillers],
         registers=(problem.consumer_registers(config), problem.producer_registers(config)),
         after_producers=lambda: join_split_k_barriers(cta, tile_scheduler.grid),
         loads_early=loads_early,
@@ -156,4 +174,5 @@ def _tile_scheduler(problem: GemmProblem, config: GemmConfig) -> TileScheduler:
             return KGroupedScheduler(grid, groups)
         case GroupedBy.M:
             skips, has_vectors = bool(problem.padding_tile_stores), bool(problem.staged_vectors(config))
-            return MGroupedScheduler(grid, groups, skips_padding_tiles=skips, least_k_tiles=int(has_vectors))
+            kind = EvenShareScheduler if config.even_shares else MGroupedScheduler
+            return kind(grid, groups, skips_padding_tiles=skips, least_k_tiles=int(has_vectors))

@@ -10,6 +10,7 @@ from fusion.ir.index import add, less
 from fusion.ir.scalar import ONE, TRUE, ZERO, Scalar, node
 from fusion.lowering.programs.gemm.accumulators import Accumulators
 from fusion.lowering.programs.gemm.operands import Operands
+from fusion.lowering.programs.gemm.resident_b import ResidentB
 from fusion.lowering.programs.gemm.row_sums import add_row_sums
 from fusion.lowering.programs.gemm.terms import Run, runs_of
 from fusion.lowering.tile.cta import Cta
@@ -38,9 +39,11 @@ class Mainloop:
         operands: Operands,
         consumer: Scalar,
         k_tiles: Scalar | None,
+        resident_b: ResidentB | None = None,
     ) -> None:
         self._cta, self._mma, self._problem, self._config = cta, mma, problem, config
         self._pipeline, self._operands, self._consumer = pipeline, operands, consumer
+        self._resident_b = resident_b
         self._read, self._previous_stage = pipeline.state(), cta.counter("previous_stage")
         self._order = OrderBarrier(cta, "mma_order", config.consumer_warps // 2) if config.pingpong else None
         if k_tiles is not None:
@@ -52,6 +55,7 @@ class Mainloop:
 
     def run(self, tile: WorkTile, accumulators: Accumulators) -> None:
         cta, pipeline = self._cta, self._pipeline
+        self._b_stage = self._resident_b and self._resident_b.wait(tile)
         cta.fence_operand(accumulators.results[0])
         with self._turn(tile):
             for number, run in enumerate(self._runs(tile.k_tiles)):
@@ -82,14 +86,13 @@ class Mainloop:
         so the compiler can drop the zeroing.
         """
         cta, mma_k = self._cta, self._mma.atom.k(self._problem.dtype)
+        b = self._operands.b[stage if self._b_stage is None else self._b_stage]
         for k_block in cta.unrolled("k_block", k_blocks):
             for m in cta.unrolled("m", self._mma.mma_tiles):
                 for number, a in enumerate(self._operands.a):
                     accumulator = accumulators.of_a(number).window(m)
                     a_block = a[stage].window(column=k_block * mma_k, columns=mma_k)
-                    b_block = self._operands.b[stage].window(
-                        0, k_block * mma_k, rows=accumulator.columns, columns=mma_k
-                    )
+                    b_block = b.window(0, k_block * mma_k, rows=accumulator.columns, columns=mma_k)
                     cta.mma(accumulator, a_block, b_block, accumulate=_is_later(k_tile, k_block))
 
     @contextmanager

@@ -14,7 +14,7 @@ from fusion.lowering.tile.tile_loads import TileLoader
 from fusion.lowering.tile.work_tiles import TileGrid, WorkTile
 from fusion.scheduler.contraction import span_along
 from fusion.scheduler.gemm.config import WIDEST_SWIZZLE, GemmConfig
-from fusion.scheduler.gemm.problem import GemmProblem
+from fusion.scheduler.gemm.problem import RESIDENT_B_STAGES, GemmProblem
 from fusion.scheduler.schedule.nest import Axis
 from fusion.scheduler.tma import TmaView, window_start
 
@@ -29,7 +29,11 @@ class Operands:
 
         a_shapes = [shape(problem.a, config.tile_m, problem.a_columns, WIDEST_SWIZZLE)] * len(problem.a)
         b_shape = shape(problem.b, len(problem.b) * problem.loaded_n(config), problem.tile_k, config.b_swizzle_width)
-        *self.a, self.b = allocate_stages("operand_tiles", config.stages, *a_shapes, b_shape)
+        if problem.keeps_b(config):
+            self.a = allocate_stages("a_tiles", config.stages, *a_shapes)
+            (self.b,) = allocate_stages("b_tiles", RESIDENT_B_STAGES, b_shape)
+        else:
+            *self.a, self.b = allocate_stages("operand_tiles", config.stages, *a_shapes, b_shape)
         self.stage_buffer, self._problem, self._tile_n = self.a[0].buffer, problem, config.tile_n
 
         # The CTAs along N need the same A, and those along M need the same B.

@@ -7,19 +7,20 @@ epilogue, which may read their totals. If it does not, they may run with it, and
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
-from fusion.ir.arithmetic import apply
+from fusion.ir.arithmetic import Rewriter, apply
 from fusion.ir.index import less
 from fusion.ir.layout import VECTOR_BYTES
-from fusion.ir.scalar import ZERO, Scalar, as_index, node
+from fusion.ir.scalar import ZERO, Scalar, as_index, find
 from fusion.lowering.simt.kernel import Assign
-from fusion.lowering.tile.cta import RowReduction
-from fusion.lowering.tile.epilogue.output_tile import OutputTile
+from fusion.lowering.tile.cta import Cta, RowReduction, shuffle_xor
+from fusion.lowering.tile.epilogue.output_tile import Interior, OutputTile
 from fusion.lowering.tile.fragments import Element, ElementFunction, Fragment, RowFragment
 from fusion.scheduler.formulas import Blockwise
-from fusion.scheduler.schedule.buffers import buffers_in, load, read
+from fusion.scheduler.schedule.buffers import SHARED, buffers_in, load, read
 from fusion.scheduler.schedule.computes import Accumulate, Define, Rewrite, Store, expressions
 from fusion.scheduler.tma import SWIZZLE_BYTES, TmaView
 
@@ -42,11 +43,18 @@ def prefetch_inputs(output: OutputTile, views: Iterable[TmaView]) -> None:
 
 
 def reduce_blockwise(
-    output: OutputTile, accumulator: Fragment, blockwise: Blockwise, cached: Sequence[Define], *, are_read: bool
+    output: OutputTile,
+    accumulator: Fragment,
+    blockwise: Blockwise,
+    cached: Sequence[Define],
+    *,
+    are_read: bool,
+    interior: Interior | None = None,
 ) -> None:
     """Computes and stores the reductions. `are_read` says whether the elementwise part reads their totals.
 
     The `cached` values, which both need, are computed on the way and left in registers, packed if they are narrow.
+    With `interior`, the stores get a second copy without guards, for a kernel in which they are much of the work.
     """
     cta, mma, columns, width = output.cta, output.mma, accumulator.columns, blockwise.columns
     cache = {x: cta.fragment(x.buffer.name, mma, columns, x.buffer.dtype) for x in cached}
@@ -88,8 +96,12 @@ def reduce_blockwise(
     for x, fragment in cache.items():
         if x.buffer in unpacked and fragment.dtype.itemsize < 4:  # The compiler would keep the floats live instead.
             cta.call("keep_packed", fragment.buffer)
-    if blockwise.stores:
-        _store_totals(output, blockwise, totals, are_joined=all_lanes_need_totals)
+    store = functools.partial(_store_totals, blockwise=blockwise, totals=totals, are_joined=all_lanes_need_totals)
+    if blockwise.stores and interior:
+        with cta.when(interior.test, otherwise=lambda: store(output)):
+            store(output.within(interior))
+    elif blockwise.stores:
+        store(output)
 
 
 class SubtileReductions:
@@ -146,7 +158,7 @@ def _store_totals(
         """Of two lanes this far apart, the first ends with the total of `even`, and the second with that of `odd`."""
         bit = cta.lane // distance % 2
         own, sent = (apply("where", less(bit, 1), *pair) for pair in ((even, odd), (odd, even)))
-        received = node("shuffle", (sent, cta.lane + distance - 2 * distance * bit), sent.dtype)
+        received = shuffle_xor(sent, distance)
         return own if are_joined else reduction.combiner.combine((own,), (received,))[0]
 
     for lap in cta.unrolled("lap", blocks // at_once):
@@ -158,8 +170,17 @@ def _store_totals(
                 a, b, c, d = (total[each] for each in of_lanes)
                 own[read(x.buffers[0])] = scatter(x, scatter(x, a, b, 1), scatter(x, c, d, 1), 2)
             # All lanes must reach the shuffles, so the values are computed outside the stores' guards.
-            values = tuple(map(output.at(element, own), (store.value for store in blockwise.stores)))
+            values = _after_reads(cta, [*map(output.at(element, own), (store.value for store in blockwise.stores))])
             results = tuple(load(cta.declare("block_result", x.dtype), ZERO) for x in values)
             cta.emit(Assign(results, values))
             for store, result in zip(blockwise.stores, results):
                 output.store(store, element, result, less(quad_lane, 2 * at_once))
+
+
+def _after_reads(cta: Cta, values: Sequence[Scalar]) -> tuple[Scalar, ...]:
+    """Reads what the values need of shared memory into registers. A read inside `&&` or `?:` would take a branch."""
+    reads = [x for x in find("load", values) if x.attr.memory is SHARED]
+    registers = {x: load(cta.declare("vector_value", x.dtype), ZERO) for x in reads}
+    for x, register in registers.items():
+        cta.assign(register, x)
+    return tuple(map(Rewriter(registers), values))

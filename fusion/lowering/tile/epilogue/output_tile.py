@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 from fusion.ir.arithmetic import Rewriter, all_of, apply, cast
 from fusion.ir.dtypes import DataType
@@ -19,6 +21,14 @@ from fusion.scheduler.schedule.intrinsics import intrinsic, is_random
 from fusion.scheduler.schedule.nest import Axis
 
 
+class Interior(NamedTuple):
+    """What sets apart the tiles that touch no edge, whose epilogue needs no guards."""
+
+    test: Scalar
+    facts: Mapping[Scalar, Scalar]
+    """The value that each of some conditions in the epilogue's formulas has throughout such a tile."""
+
+
 class OutputTile:
     """One CTA's tile of the output.
 
@@ -29,6 +39,13 @@ class OutputTile:
     def __init__(self, cta: Cta, tile: WorkTile, mma: TiledMma) -> None:
         self.cta, self.tile, self.mma = cta, tile, mma
         self._provided: dict[Scalar, ElementFunction] = {}
+        self._interior: Interior | None = None
+
+    def within(self, interior: Interior) -> OutputTile:
+        """The same tile, for code that runs only where `interior.test` holds."""
+        inside = copy.copy(self)
+        inside._interior = interior
+        return inside
 
     def provide(self, x: Scalar, source: ElementFunction) -> None:
         """Makes the `read` or the `load` `x` stand for `source(element)` from now on."""
@@ -44,8 +61,13 @@ class OutputTile:
 
     def at(self, element: Element, given: Mapping[Scalar, Scalar] | None = None) -> Rewrite:
         """Rewrites formulas to their values at an element. Positions are clamped, so that no load needs a guard."""
-        known = {axis.index: minimum(index, axis.extent - 1) for axis, index in self.position(element).items()}
-        column = known[self.tile.grid.n.index] = self._clamped_column(element)
+        position, n = self.position(element), self.tile.grid.n
+        if self._interior:
+            known = {**self._interior.facts, **{axis.index: index for axis, index in position.items()}}
+        else:
+            known = {axis.index: minimum(index, axis.extent - 1) for axis, index in position.items()}
+            known[n.index] = self._clamped_column(element)
+        column = known[n.index]
         known |= {x: source(element) for x, source in self._provided.items()}
         known.pop(ZERO, None)  # The index of an axis of extent 1.
         offset = element.n * self.mma.layout.block_columns + element.j
@@ -59,7 +81,8 @@ class OutputTile:
         """Writes one element straight to global memory, if it lies within the output and `test` holds."""
         position = self.position(element)
         ends = {axis: axis.extent for axis in position} | {self.tile.grid.m: self.tile.row_end}
-        with self.cta.when(all_of((test, *(less(at, ends[axis]) for axis, at in position.items())))):
+        guards = () if self._interior else (less(at, ends[axis]) for axis, at in position.items())
+        with self.cta.when(all_of((test, *guards))):
             place = load(store.buffer, self.tile.evaluate(store.offset, position))
             self.cta.assign(place, cast(value, store.buffer.dtype))
 
