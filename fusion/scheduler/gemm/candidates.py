@@ -33,8 +33,10 @@ NARROWEST_SWIZZLE = 16
 LEAST_PROMOTION_N = 64
 UNROLLED_INSTRUCTIONS = 576
 """A mainloop with more promotion instructions than this misses the instruction cache."""
-EPILOGUE_INSTRUCTIONS = 9216
+STAGED_EPILOGUE_INSTRUCTIONS = 9216
 """The most for a thread's whole epilogue, which is unrolled. NVRTC's time grows faster than that length."""
+DIRECT_EPILOGUE_INSTRUCTIONS = 6656
+"""The most for an epilogue that stages nothing, whose guards make it slower to compile."""
 
 MAX_STAGES = 12
 MAX_EARLY_STAGES = 24
@@ -86,6 +88,8 @@ def fit(problem: GemmProblem, config: GemmConfig, device: Device) -> GemmConfig 
     config = _with_stages(problem, promoted, device)
     if config.stages < LEAST_STAGES or _split_k_bytes(problem, config) > config.stages * problem.stage_bytes(config):
         return None
+    if _is_slow_to_compile(problem, config):
+        return None
     persistent = None if config.split_k > 1 else clusters
     return replace(config, raster_swizzle=raster_swizzle(problem, config, clusters), persistent_clusters=persistent)
 
@@ -119,15 +123,8 @@ def _tile_shapes(problem: GemmProblem, swap_ab: bool, split_k: int, atoms: Atoms
         free = problem.consumer_registers(config) - _mainloop_registers(problem, config)
         has_room = _live_registers(problem, config) <= min(most, free)
         is_in_one_group = not (groups and groups.row_group) or groups.grouping.alignment % config.tile_m == 0
-        if has_room and is_in_one_group and _has_short_epilogue(problem, config):
+        if has_room and is_in_one_group:
             yield config
-
-
-def _has_short_epilogue(problem: GemmProblem, config: GemmConfig) -> bool:
-    """True if the epilogue stays within its budget of code, or if no tile that is worth having would make it shorter."""
-    columns = config.mma_tiles * config.tile_n
-    is_least = columns <= max(problem.blockwise.columns if problem.blockwise else 0, WIDEST_SWIZZLE)
-    return is_least or ACCUMULATOR.registers(columns) * element_cost(problem).instructions <= EPILOGUE_INSTRUCTIONS
 
 
 def _widths(problem: GemmProblem, atoms: Atoms) -> Iterator[tuple[int, int]]:
@@ -209,6 +206,14 @@ def _element_registers(problem: GemmProblem) -> float:
         results += len(problem.blockwise.reductions) if problem.blockwise and problem.reduces_subtiles else 0
         least = int(instructions > SHORT_EPILOGUE)
     return (results - 1) / 2 + max(least, instructions // INSTRUCTIONS_PER_TEMPORARY)
+
+
+def _is_slow_to_compile(problem: GemmProblem, config: GemmConfig) -> bool:
+    """True if the epilogue is over its budget of code, and a narrower tile that is still of use would shorten it."""
+    columns, least = config.mma_tiles * config.tile_n, problem.blockwise.columns if problem.blockwise else 0
+    budget = STAGED_EPILOGUE_INSTRUCTIONS if config.epilogue_stages else DIRECT_EPILOGUE_INSTRUCTIONS
+    instructions = ACCUMULATOR.registers(columns) * element_cost(problem).instructions
+    return instructions > budget and columns > max(least, WIDEST_SWIZZLE)
 
 
 def _most_stages(problem: GemmProblem, config: GemmConfig, device: Device, limit: int = MAX_STAGES) -> int:
