@@ -110,7 +110,15 @@ class Formulas:
         """Whether several blocks may share a row. They may not if one would overwrite a value that all of them read."""
         loaded = {x.attr for x in self.loads}
         per_row = (store for store in self.stores if self.columns.index not in store.offset.variables)
-        return not self.combines_partials and loaded.isdisjoint(store.buffer for store in per_row)
+        shared = (store.buffer for store in per_row if not self.only_updates(store))
+        return not self.combines_partials and loaded.isdisjoint(shared)
+
+    def only_updates(self, store: Store) -> bool:
+        """True for a row's total, as in `d += x.sum(0)`, if no thread but the one that stores it uses the old value."""
+        if not self.row_reductions or self.scans or any(self.columns.index in x.offset.variables for x in self.stores):
+            return False
+        others = expressions(each for each in self.computes if each is not store)
+        return all(x.attr != store.buffer for x in find("load", others))
 
     @property
     def scatters(self) -> bool:
