@@ -87,8 +87,6 @@ class CostModel:
     """The factor by which an epilogue is faster when four warpgroups hide each other's latencies."""
     split_k_idle: Annotated[float, SHARE]
     """The share of an epilogue's time in which DRAM idles, while CTAs that split K add their accumulators."""
-    column_start: Annotated[float, "tiles"]
-    """The time, in tiles, for a CTA to start on new columns and read their broadcast vectors."""
 
 
 def units() -> dict[str, str]:
@@ -136,6 +134,5 @@ HOPPER_COSTS = CostModel(
     wide_pingpong_epilogue=0.85,
     four_warpgroups_epilogue=0.8,
     split_k_idle=0.5,
-    column_start=1 / 8,
 )
 """These are fitted to the timings of several hundred configurations, on an H200 and an H100."""

@@ -62,15 +62,15 @@ def test_logits_in_ranges(place, queries, heads, size, cleans):
 
 @pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
 @pytest.mark.parametrize("cleans", [True, False])
-def test_a_stack_of_tiles_may_start_before_its_range_and_end_after_it(place, cleans):
-    deep_gemm.set_num_sms(2)
+def test_a_share_of_tiles_may_start_and_end_inside_a_column(place, cleans):
+    deep_gemm.set_num_sms(3)
     q, kv, weights, starts, ends = prefill(place, 20, 32, 32, 4200)
     starts, ends = starts // 4 + 1400, starts // 4 + 1700
     logits, keys = place.call(MQA, q, kv, weights, starts, ends, cleans), torch.arange(4200, device=place.device)
     is_seen = (starts[:, None] <= keys) & (keys < ends[:, None])
     expect_logits(place, logits, reference(q, weights, *kv), is_seen, cleans)
     if place.has_kernels:
-        assert "M tiles per CTA" in deep_gemm.explain(MQA, q, kv, weights, starts, ends, cleans).kernels[-1].schedule
+        assert "even shares" in deep_gemm.explain(MQA, q, kv, weights, starts, ends, cleans).kernels[-1].schedule
 
 
 @pytest.mark.parametrize("backend", ["cpu", "cuda"], indirect=True)

@@ -27,6 +27,7 @@ from fusion.scheduler.gemm.column_sums import split_off_column_sums
 from fusion.scheduler.gemm.config import MAX_TILE_N, MMA_M, GemmConfig
 from fusion.scheduler.gemm.cost import Estimate, Sizes, separate_epilogue
 from fusion.scheduler.gemm.problem import GemmProblem, GemmSchedule
+from fusion.scheduler.gemm.tile_order import with_tile_order
 from fusion.scheduler.schedule.buffers import GLOBAL, Buffer, read
 from fusion.scheduler.schedule.computes import Store
 from fusion.scheduler.schedule.nest import Axis, Nest
@@ -234,9 +235,7 @@ def _estimate(problem: GemmProblem, config: GemmConfig, sizes: Sizes, target: Ta
 
 @functools.lru_cache(maxsize=4096)
 def _with_tile_order(formulas: Formulas, config: GemmConfig, sizes: Sizes, target: Target[Device]) -> GemmConfig:
-    """Fills in the parameters of the tile scheduler that depend on the sizes."""
-    estimate = _estimate(_problem(formulas, config.swap_ab), config, sizes, target)
-    return replace(config, m_tiles_per_cta=estimate.best_m_tiles_per_cta(), partitions=estimate.best_partitions())
+    return with_tile_order(_estimate(_problem(formulas, config.swap_ab), config, sizes, target))
 
 
 def _needs_too_many_sms(config: GemmConfig, sizes: Sizes, device: Device) -> bool:

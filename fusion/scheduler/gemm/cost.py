@@ -13,7 +13,7 @@ from fusion.ir.dtypes import DataType
 from fusion.ir.ops import OPS
 from fusion.ir.scalar import ZERO, Scalar, find, walk
 from fusion.ir.tensor import GroupedBy
-from fusion.scheduler.access import ceil_div, next_power_of_two, round_up
+from fusion.scheduler.access import ceil_div, round_up
 from fusion.scheduler.atoms import ACCUMULATOR
 from fusion.scheduler.cost_model import CostModel
 from fusion.scheduler.device import WARP, WARPGROUP, Device
@@ -31,10 +31,6 @@ CODE_INSTRUCTIONS = 2
 """One weight's share of the instructions that load codes, round pairs of values, and issue the MMAs."""
 FIELD_INSTRUCTIONS = 2
 """The instructions that make a float of some bits of a code."""
-PAGED_M_TILES = 4
-"""The most M tiles per CTA for a paged operand, whose size only bounds the rows that each request really has."""
-GROUPS_PER_PARTITION = 128
-"""With this many groups each, the partitions of a tile scheduler get about equal work."""
 
 
 class Sizes(NamedTuple):
@@ -115,8 +111,11 @@ class Estimate:
 
     def pace(self, busy_sms: float, *, lower_bound: bool = False) -> Pace:
         """The pace of each cluster while this many SMs share L2, whatever kernel they run."""
-        waves = self._tiles_and_waves(self._resident)[1]
-        return self._pace(self._free_epilogue() if lower_bound else self._epilogue(), busy_sms, waves)
+        return self._pace(self._free_epilogue() if lower_bound else self._epilogue(), busy_sms, self.waves)
+
+    @property
+    def waves(self) -> float:
+        return self._tiles_and_waves(self._resident)[1]
 
     @property
     def _resident(self) -> int:
@@ -159,20 +158,6 @@ class Estimate:
             x._launch(x.pace(busy_sms).after(rounds * waves), dram, x._epilogue(), busy_sms)
             for x, waves in zip(siblings, map(ceil_div, tiles, clusters), strict=True)
         )
-
-    def best_m_tiles_per_cta(self) -> int:
-        """With more tiles, a CTA starts on new columns less often, but more CTAs idle at the end of the kernel."""
-        problem, config = self.problem, self.config
-        if not (problem.is_reduction_bound and problem.staged_vectors(config) and config.persistent_clusters):
-            return 1
-        waves = self._tiles_and_waves(config.persistent_clusters)[1]
-        most = PAGED_M_TILES if problem.is_paged else next_power_of_two(ceil_div(self.sizes.m, config.tile_m))
-        return min(1 << round(math.log2(max(waves * self.costs.column_start, 1)) / 2), most)
-
-    def best_partitions(self) -> int:
-        groups, clusters = self.problem.contraction.groups, self.config.persistent_clusters or 1
-        most = self.sizes.batch // GROUPS_PER_PARTITION if groups and groups.stored_rows else 1
-        return max(count for count in range(1, max(most, 1) + 1) if clusters % count == 0)
 
     def _tiles_and_waves(self, resident: int) -> tuple[float, float]:
         """The numbers of cluster tiles and of waves. With groups along M, both are expected values."""

@@ -21,7 +21,7 @@ from support import close
 
 from fusion.ir import DataType, matmuls
 from fusion.ir import primitives as ir
-from fusion.ir.scalar import constant
+from fusion.ir.scalar import as_index, constant
 from fusion.ir.tensor import GroupedBy, Grouping
 from fusion.scheduler.gemm.config import GemmConfig
 
@@ -88,6 +88,35 @@ def test_spans_of_rows(hopper, monkeypatch, rows, run, config, in_place):
 
     kernel = check(hopper, program, [a, b, starts, ends, d], [expected], targets=[4] * in_place)
     assert ("index_t k_tiles" in kernel.source) is not in_place
+
+
+@on_hopper
+@pytest.mark.parametrize(
+    ("count", "config"),
+    [
+        (5, GemmConfig(64, warpgroups=1, m_tiles_per_cta=2)),
+        (5, GemmConfig(32, cluster_n=2, even_shares=True)),
+        (300, GemmConfig(64, warpgroups=1, even_shares=True)),
+    ],
+    ids=["columns", "even shares", "more groups than threads"],
+)
+def test_spans_whose_results_are_only_reduced(hopper, monkeypatch, count, config):
+    """Spans have whole tiles of padding on both sides, and most of the 300 are empty."""
+    force(monkeypatch, config)
+    starts = torch.arange(count, dtype=torch.int32) * (1500 // count)
+    lengths = integers(290, 0, 37, 150, 1) if count == 5 else torch.randint(6, (count,)) * (torch.rand(count) < 0.1)
+    ends = starts + lengths.int()
+    a, b, weights = matrix(1700, 64), matrix(96, 64, batch=(count,)), torch.randint(-2, 3, (3, 32)).float()
+
+    def program(a, b, weights, starts, ends):
+        product = matmuls.matmul(a, transposed(b), groups=groups(GroupedBy.M, starts, ends))
+        heads = ir.reshape(product, (a.shape[0], as_index(3), as_index(32)))
+        total = ir.reduce("sum", ir.pointwise("mul", heads, ir.broadcast(weights, heads.shape, (1, 2))), [2])
+        return [matmuls.in_groups(matmuls.membership(starts, ends, a.shape[:1]), total, constant(7.0, total.dtype))]
+
+    expected = (by_spans(a, b, starts, ends, torch.full((1700, 96), torch.nan)).view(-1, 3, 32) * weights).sum(2)
+    kernel = check(hopper, program, [a, b, weights, starts, ends], [expected.nan_to_num(7)])
+    assert "b_full" in kernel.source and ("padding_found" in kernel.source) is config.even_shares
 
 
 @on_hopper
