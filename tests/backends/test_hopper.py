@@ -108,7 +108,7 @@ PIPELINE = """
         if (UNLESS(6, true, false)) mbarrier_wait(empty, s, use / STAGES % 2 ^ 1);
         mbarrier_arrive_expect_tx(full, s, UNLESS(7, 32768, 16384) + UNLESS(8, 0, 16));
         tma_load(as, s * 8192, full, s, a_map, k_tile * 64, top);
-        tma_load_multicast<3>(bs, s * 8192 + rank * 4096, full, s, b_map, k_tile * 64, left + rank * 64);
+        tma_load_multicast<3>(bs, s * 8192 + rank * 4096, full, s, 0, b_map, k_tile * 64, left + rank * 64);
         tma_prefetch(a_map, k_tile * 64 + 64, top);
       }
     for (int s = 0; s < UNLESS(9, STAGES, 0); ++s, ++use) mbarrier_wait(empty, use % STAGES, use / STAGES % 2 ^ 1);

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import math
 import importlib
 import itertools
 import struct
@@ -20,6 +21,7 @@ from fusion.backends.torch_internals import current_stream
 
 _DEFAULT_SHARED_LIMIT = 48 << 10
 _MAP_BYTES = _MAP_ALIGNMENT = 128
+_LINE_BYTES = 128
 _NOT_ENCODED = -1
 
 
@@ -118,6 +120,7 @@ class _TensorMap:
         self.map = ctypes.c_void_p(-(-ctypes.addressof(self._bytes) // _MAP_ALIGNMENT) * _MAP_ALIGNMENT)
         self._start, dims = ctypes.c_void_p(), (ctypes.c_uint64 * (2 * rank))()
         self._set_dims = functools.partial(struct.Struct(f"{2 * rank - 1}Q").pack_into, dims, 0)
+        self._promotion = ctypes.c_int()
         kind = "TFLOAT32" if layout.rounds_to_tf32 else f"UINT{8 * layout.itemsize}"
         row_bytes = layout.box[0] * layout.itemsize
         swizzle = f"{row_bytes}B" if layout.is_swizzled and 16 < row_bytes <= 128 else "NONE"
@@ -133,7 +136,7 @@ class _TensorMap:
             ctypes.byref((ctypes.c_uint32 * rank)(*[1] * rank)),
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE.value,
             getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}").value,
-            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B.value,
+            self._promotion,
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE.value,
         )
         self._move = functools.partial(_library().cuTensorMapReplaceAddress, self.map, self._start)
@@ -141,6 +144,7 @@ class _TensorMap:
     def resize(self, geometry: MapGeometry) -> None:
         if geometry != self._geometry:
             self._set_dims(*geometry[1], *geometry[2])
+            self._promotion.value = _l2_promotion(math.gcd(_LINE_BYTES, *geometry[2]))
             self._geometry, self.address = geometry, _NOT_ENCODED
 
     def point_at(self, address: int, device: int) -> None:
@@ -150,6 +154,13 @@ class _TensorMap:
         if update():
             _retry("encoding a tensor map", update, device)
         self.address = address
+
+
+@functools.cache
+def _l2_promotion(row_alignment: int) -> int:
+    """The granularity at which TMA fetches into L2. Rows that straddle cache lines load slower with the widest."""
+    size = 256 if row_alignment == _LINE_BYTES else 128
+    return int(getattr(_driver().CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{size}B").value)
 
 
 def _adopt_context(device: int) -> None:

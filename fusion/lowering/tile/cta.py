@@ -11,6 +11,7 @@ from fusion.ir.dtypes import DataType
 from fusion.ir.scalar import TRUE, ZERO, Scalar, as_index, node, variable
 from fusion.lowering.tile.builder import Builder
 from fusion.lowering.tile.fragments import Element, ElementFunction, Fragment, RowFragment, TiledMma
+from fusion.lowering.tile.multicast import ALONE, Multicast
 from fusion.lowering.tile.shared_tiles import SharedTile
 from fusion.lowering.tile.statements import Copy, ElementLoops, Map, Mma, Operand, ReduceRows, TileError
 from fusion.scheduler.access import ceil_div
@@ -108,7 +109,7 @@ class Cta(Builder):
     # Statements
 
     def copy(
-        self, atom: CopyAtom, source: Operand, target: Operand, barrier: Scalar | None = None, multicast: int = 1
+        self, atom: CopyAtom, source: Operand, target: Operand, barrier: Scalar | None = None, multicast: Multicast = ALONE
     ) -> None:
         self.emit(Copy(atom, source, target, barrier, multicast))
 

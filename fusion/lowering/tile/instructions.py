@@ -61,8 +61,10 @@ def _copy(copy: Copy) -> Effect:
     match source, target:
         case Box(), _:
             assert copy.barrier is not None
-            function += f"_multicast<{2**copy.multicast - 1}>" * (copy.multicast > 1)
-            arguments = *_address(target), *_address(copy.barrier), *_address(source)
+            is_shared = copy.multicast.count > 1
+            function += f"_multicast<{copy.multicast.mask}>" * is_shared
+            first = [copy.multicast.first] * is_shared
+            arguments = *_address(target), *_address(copy.barrier), *first, *_address(source)
         case _, Box():
             arguments = *_address(source), *_address(target)
         case (Fragment() as fragment, SharedTile() as tile) | (SharedTile() as tile, Fragment() as fragment):

@@ -22,6 +22,7 @@ from fusion.ir.index import less
 from fusion.ir.scalar import Scalar
 from fusion.lowering.tile.cta import Cta
 from fusion.lowering.tile.mbarriers import Mbarrier, Mbarriers
+from fusion.lowering.tile.multicast import NO_PEERS, Peers
 from fusion.scheduler.device import WARP
 
 
@@ -51,7 +52,7 @@ class AcquiredStage(NamedTuple):
 class Pipeline:
     """One thread fills each stage by TMA. Each of the `writing_warps` also writes into it, with all its lanes.
 
-    With `multicast`, that many CTAs of a cluster load into each other's stages, so each waits for the consumers of all.
+    With multicast, `peers` load into each other's stages, so each waits for the consumers of all.
     """
 
     def __init__(
@@ -61,13 +62,13 @@ class Pipeline:
         stages: int,
         *,
         releasing_warps: int,
-        multicast: int = 1,
+        peers: Peers = NO_PEERS,
         writing_warps: int = 0,
     ) -> None:
-        self._cta, self._name, self._stages, self._multicast = cta, name, stages, multicast
+        self._cta, self._name, self._stages, self._peers = cta, name, stages, peers
         self._full = Mbarriers(cta, f"{name}_full", stages, arrivals=1 + WARP * writing_warps)
-        self._empty = Mbarriers(cta, f"{name}_empty", stages, arrivals=releasing_warps * multicast)
-        cta.signals_other_ctas |= multicast > 1
+        self._empty = Mbarriers(cta, f"{name}_empty", stages, arrivals=releasing_warps * peers.count)
+        cta.signals_other_ctas |= peers.count > 1
 
     def state(self) -> PipelineState:
         """Declares a position at the first stage. Each role needs its own."""
@@ -125,7 +126,7 @@ class Pipeline:
 
     def producer_tail(self, state: PipelineState) -> None:
         """Waits for the last release of each stage, as a CTA must not exit while another can still signal it."""
-        if self._multicast > 1:
+        if self._peers.count > 1:
             for _ in self._cta.loop("tail", self._stages):
                 self._acquire(state)
                 state.advance()
@@ -137,11 +138,11 @@ class Pipeline:
         return stage
 
     def release(self, stage: Scalar) -> None:
-        """Says that this warp has finished reading a stage. With multicast, lane `r` says so to the CTA of rank `r`."""
+        """Says that this warp has finished reading a stage. With multicast, each peer hears it from one lane."""
         lane = self._cta.lane
-        with self._cta.when(less(lane, self._multicast)):
-            if self._multicast > 1:
-                self._empty[stage].arrive_remote(lane)
+        with self._cta.when(less(lane, self._peers.count)):
+            if self._peers.count > 1:
+                self._empty[stage].arrive_remote(self._peers.rank(lane))
             else:
                 self._empty[stage].arrive()
 

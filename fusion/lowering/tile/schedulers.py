@@ -93,5 +93,5 @@ class TileScheduler:
     def _tile(self, m_tile: Scalar, n_tile: Scalar) -> WorkTile:
         grid = self.grid
         column = (n_tile * grid.cluster_n + grid.rank_n) * grid.tile_n
-        first_k_tile = grid.cta_rank % grid.split_k * self.k_tiles
+        first_k_tile = grid.rank_k * self.k_tiles
         return WorkTile(grid, m_tile * grid.cluster_rows, column, grid.m.extent, first_k_tile, self.k_tiles)

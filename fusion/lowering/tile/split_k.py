@@ -44,9 +44,10 @@ def reduce_split_k(cta: Cta, grid: TileGrid, accumulator: Buffer, scratch: Buffe
 
     cta.sync_cluster()  # All CTAs have left the mainloop, so `scratch` is free.
     for vector in cta.unrolled("vector", count // VECTOR_WORDS):
-        cta.call("send_accumulators", partials, place(grid.cta_rank, vector), owner, accumulator, vector * VECTOR_WORDS)
+        target = partials, place(grid.rank_k, vector), grid.rank_of_split(owner)
+        cta.call("send_accumulators", *target, accumulator, vector * VECTOR_WORDS)
     cta.sync_cluster()
-    with cta.when(apply("eq", owner, grid.cta_rank)):
+    with cta.when(apply("eq", owner, grid.rank_k)):
         receive(ZERO, accumulate=False)
         for later in cta.loop("sender", splits - 1):
             receive(later + 1, accumulate=True)

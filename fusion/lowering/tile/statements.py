@@ -9,6 +9,7 @@ from fusion.ir.matmuls import accumulator_type
 from fusion.ir.scalar import ZERO, Scalar
 from fusion.lowering.simt.kernel import Block, TileStatement, loops
 from fusion.lowering.tile.fragments import Element, Fragment, RowFragment
+from fusion.lowering.tile.multicast import ALONE, Multicast
 from fusion.lowering.tile.shared_tiles import SharedTile
 from fusion.scheduler.atoms import CopyAtom, MmaAtom
 from fusion.scheduler.schedule.buffers import Buffer, buffers_in
@@ -56,8 +57,8 @@ class Copy(TileStatement):
     target: Operand
     barrier: Scalar | None = None
     """The mbarrier that counts the bytes of a TMA load as they arrive."""
-    multicast: int = 1
-    """The number of CTAs in the cluster that all receive this TMA load."""
+    multicast: Multicast = ALONE
+    """The CTAs in the cluster that all receive this TMA load."""
 
     def __post_init__(self) -> None:
         source, target = buffer_of(self.source), buffer_of(self.target)
@@ -82,7 +83,7 @@ class Copy(TileStatement):
     @property
     def transaction_bytes(self) -> int:
         """The bytes that its barrier must expect. Each CTA that multicasts receives the others' boxes too."""
-        return self.source.tensor_map.box_bytes * self.multicast if isinstance(self.source, Box) else 0
+        return self.source.tensor_map.box_bytes * self.multicast.count if isinstance(self.source, Box) else 0
 
 
 @dataclass(frozen=True)

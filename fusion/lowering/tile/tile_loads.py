@@ -7,8 +7,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from fusion.ir.index import minimum
-from fusion.ir.scalar import TRUE, ZERO, Scalar, as_index, node
+from fusion.ir.scalar import TRUE, Scalar, as_index, node
 from fusion.lowering.tile.cta import Cta
+from fusion.lowering.tile.multicast import ALONE, Multicast
 from fusion.lowering.tile.shared_tiles import SharedTile
 from fusion.lowering.tile.statements import Box
 from fusion.lowering.tile.work_tiles import evaluate_at
@@ -20,16 +21,14 @@ from fusion.scheduler.tma import TensorMap
 class TileLoader:
     """The TMA loads of one tensor's tiles, whose rows lie along `row_axis` and whose columns along `column_axis`.
 
-    With `multicast`, that many CTAs need the same tile. Each loads the part of every box that its `rank` gives it, and
-    sends that part to all.
+    With `multicast`, several CTAs need the same tile. Each loads its own part of every box, and sends that part to all.
     """
 
     cta: Cta
     tensor_map: TensorMap
     row_axis: Axis
     column_axis: Axis
-    multicast: int = 1
-    rank: Scalar = ZERO
+    multicast: Multicast = ALONE
     pages: tuple[Scalar, ...] = ()
     """The page of each box down the tile, if `with_pages` has looked them up."""
 
@@ -56,14 +55,14 @@ class TileLoader:
         cta, atom = self.cta, self.cta.atoms.tma_load
 
         def load_alone(row: int, column: int) -> None:
-            for rank in range(self.multicast):
+            for rank in range(self.multicast.count):
                 box, place = self._part(target, origin, row, column, as_index(rank))
                 cta.copy(atom, adjust(box), place, barrier)
 
         box_rows = self.tensor_map.box[1] if self.tensor_map.view.pages else target.swizzle_rows or target.rows
         for column in range(0, target.columns, target.swizzle_columns):
             for row in range(0, target.rows, box_rows):
-                box, place = self._part(target, origin, row, column, self.rank)
+                box, place = self._part(target, origin, row, column, self.multicast.own)
                 with cta.when(is_shared, otherwise=functools.partial(load_alone, row, column)):
                     cta.copy(atom, adjust(box), place, barrier, self.multicast)
 
@@ -73,9 +72,9 @@ class TileLoader:
         """One CTA's part of the box that starts at this row and column of the tile, and its place in the tile."""
         down, across = as_index(row), as_index(column)
         if target.swizzle_rows:
-            across += rank * (target.swizzle_columns // self.multicast)
+            across += rank * (target.swizzle_columns // self.multicast.count)
         else:
-            down += rank * (target.rows // self.multicast)
+            down += rank * (target.rows // self.multicast.count)
         rows, columns, view = self.row_axis, self.column_axis, self.tensor_map.view
         at = {**origin, rows: origin[rows] + down, columns: origin[columns] + across}
         if view.pages:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from fusion.ir.arithmetic import all_of, substitute
 from fusion.ir.index import less
 from fusion.ir.scalar import FALSE, TRUE, ZERO, Scalar, variable
+from fusion.lowering.tile.multicast import ALONE, Multicast
 from fusion.scheduler.schedule.nest import Axis
 
 
@@ -37,7 +38,7 @@ class TileGrid:
 
     @property
     def cta_rank(self) -> Scalar:
-        """The CTA's index in its cluster. A cluster has several CTAs along at most one of M, N and K."""
+        """The CTA's index in its cluster. Ranks count along M first, then along N, and then along K."""
         return variable("cta_rank", self.cluster_m * self.cluster_n * self.split_k)
 
     @property
@@ -47,6 +48,27 @@ class TileGrid:
     @property
     def rank_n(self) -> Scalar:
         return self.cta_rank // self.cluster_m % self.cluster_n
+
+    @property
+    def rank_k(self) -> Scalar:
+        return self.cta_rank // (self.cluster_m * self.cluster_n)
+
+    @property
+    def sharing_a(self) -> Multicast:
+        """The CTAs along N, which need the same A."""
+        first = self.rank_k * self.cluster_m * self.cluster_n + self.rank_m
+        return Multicast(self.cluster_n, self.rank_n, first, self.cluster_m) if self.cluster_n > 1 else ALONE
+
+    @property
+    def sharing_b(self) -> Multicast:
+        """The CTAs along M, which need the same B."""
+        first = self.cta_rank // self.cluster_m * self.cluster_m
+        return Multicast(self.cluster_m, self.rank_m, first) if self.cluster_m > 1 else ALONE
+
+    def rank_of_split(self, split: Scalar) -> Scalar:
+        """The rank of the CTA that has this one's output tile, and the given part of K."""
+        plane = self.cluster_m * self.cluster_n
+        return split * plane + self.cta_rank % plane
 
 
 @dataclass(frozen=True)

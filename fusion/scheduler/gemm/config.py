@@ -64,6 +64,10 @@ class GemmConfig:
         return self.cluster_m * self.cluster_n * self.split_k
 
     @property
+    def has_multicast(self) -> bool:
+        return self.cluster_m * self.cluster_n > 1
+
+    @property
     def tiles_in_flight(self) -> int:
         """The number of tiles that a CTA works on at once."""
         return 2 if self.pingpong else 1
@@ -92,7 +96,7 @@ class GemmConfig:
             *["A and B swapped"] * self.swap_ab,
             *["ping-pong" + " of two warpgroups each" * (self.warpgroups == 2)] * self.pingpong,
             f"{self.stages} stages",
-            *[f"clusters of {self.cluster_m} x {self.cluster_n}"] * (self.cluster_m * self.cluster_n > 1),
+            *[f"clusters of {self.cluster_m} x {self.cluster_n}"] * self.has_multicast,
             *[f"{self.m_tiles_per_cta} M tiles per CTA"] * (self.m_tiles_per_cta > 1),
             *["even shares of tiles"] * self.even_shares,
             *[f"{self.partitions} scheduler partitions"] * (self.partitions > 1),

@@ -187,8 +187,7 @@ class GemmProblem:
     def loads_early(self, config: GemmConfig) -> bool:
         """True if A is a steady weight, whose first k-tiles are loaded before the wait for the previous kernel."""
         is_dense = not (self.contraction.groups or self.other_terms or self.gathers or self.is_paged)
-        has_multicast = config.cluster_m * config.cluster_n > 1
-        return config.swap_ab and is_dense and not has_multicast and all(each.buffer.steady for each in self.a)
+        return config.swap_ab and is_dense and not config.has_multicast and all(each.buffer.steady for each in self.a)
 
     def loaded_n(self, config: GemmConfig) -> int:
         """The columns of B in a stage. An N-major B comes in whole swizzle atoms, which may overhang the tile."""

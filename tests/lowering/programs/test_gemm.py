@@ -40,6 +40,10 @@ SPLIT = GemmConfig(64, split_k=3)
         (GemmConfig(96, mma_tiles=3, warpgroups=1, pingpong=True, cluster_n=2, b_swizzle_width=32), True, False),
         (GemmConfig(96, warpgroups=1, pingpong=True), False, True),
         (GemmConfig(32, warpgroups=1, swap_ab=True, split_k=8), False, False),
+        (GemmConfig(32, warpgroups=1, cluster_m=2, cluster_n=4), True, True),
+        (GemmConfig(64, cluster_m=2, cluster_n=2, split_k=2), False, False),
+        long(GemmConfig(64, warpgroups=1, pingpong=True, cluster_m=4, cluster_n=2), False, False),
+        long(GemmConfig(48, warpgroups=1, cluster_n=2, split_k=3), True, False),
     ],
     ids=str,
 )

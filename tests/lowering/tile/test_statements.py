@@ -9,6 +9,7 @@ from fusion.lowering.simt.kernel import Effect, Kernel, statements
 from fusion.lowering.tile.cta import Cta
 from fusion.lowering.tile.instructions import check_shared_memory, select_instructions
 from fusion.lowering.tile.mbarriers import Mbarriers
+from fusion.lowering.tile.multicast import Multicast
 from fusion.lowering.tile.shared_tiles import TileShape, allocate_stages
 from fusion.lowering.tile.statements import Box, TileError
 from fusion.scheduler.atoms import HOPPER
@@ -89,7 +90,7 @@ def test_each_operand_of_an_mma_has_its_own_layout(cta):
 
 def test_a_barrier_expects_the_bytes_of_the_loads_in_its_body(cta):
     with Mbarriers(cta, "full", 1, arrivals=1)[ZERO].expecting() as barrier:
-        cta.copy(HOPPER.tma_load, BOX, tile(4, 64), barrier, multicast=2)
+        cta.copy(HOPPER.tma_load, BOX, tile(4, 64), barrier, Multicast(2))
         for _ in cta.unrolled("box", 3):
             cta.copy(HOPPER.tma_load, BOX, tile(4, 64), barrier)
     (expect,) = (each for each in statements(cta.emitted) if isinstance(each, Effect))

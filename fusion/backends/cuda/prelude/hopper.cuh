@@ -165,11 +165,13 @@ INLINE void tma_load(Shared<T> target, int offset, Shared<u64> barriers, int at,
          "r"(shared_address(target, offset)), "r"(shared_address(barriers, at)))
 }
 
-// Loads the box into each block of the cluster whose bit is set in BLOCKS, at the same offset and on the same barrier.
+// Loads the box into each block of the cluster whose bit is set in `BLOCKS << first_block`, at the same offset and on the
+// same barrier.
 template <int BLOCKS, class T, class... Index>
-INLINE void tma_load_multicast(Shared<T> target, int offset, Shared<u64> barriers, int at, const TensorMap& map, Index... corner) {
+INLINE void tma_load_multicast(Shared<T> target, int offset, Shared<u64> barriers, int at, int first_block, const TensorMap& map,
+                               Index... corner) {
   ON_BOX("cp.async.bulk.tensor.", ".shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%6], ",
-         ", [%7], %8", "r"(shared_address(target, offset)), "r"(shared_address(barriers, at)), "h"(u16(BLOCKS)))
+         ", [%7], %8", "r"(shared_address(target, offset)), "r"(shared_address(barriers, at)), "h"(u16(BLOCKS << first_block)))
 }
 
 // Each thread that wrote part of the source must have called `fence_proxy_async` after its writes.

@@ -150,16 +150,16 @@ template <class... Index> inline void tma_prefetch(const TensorMap& map, Index..
 }
 
 template <int BLOCKS, class T, class... Index>
-inline void tma_load_multicast(Shared<T> target, emulator::Offset offset, Shared<u64> barriers, int at, const TensorMap& map,
-                               Index... corner) {
-  emulator::hopper().tma_load({target.array, offset.value}, {barriers.array, at}, emulator::box_at(map, corner...), BLOCKS,
-                              offset.line);
+inline void tma_load_multicast(Shared<T> target, emulator::Offset offset, Shared<u64> barriers, int at, int first_block,
+                               const TensorMap& map, Index... corner) {
+  emulator::hopper().tma_load({target.array, offset.value}, {barriers.array, at}, emulator::box_at(map, corner...),
+                              first_block ? BLOCKS << first_block : BLOCKS, offset.line);
 }
 
 template <class T, class... Index>
 inline void tma_load(Shared<T> target, emulator::Offset offset, Shared<u64> barriers, int at, const TensorMap& map,
                      Index... corner) {
-  tma_load_multicast<emulator::OWN_BLOCK>(target, offset, barriers, at, map, corner...);
+  tma_load_multicast<emulator::OWN_BLOCK>(target, offset, barriers, at, 0, map, corner...);
 }
 
 template <class T, class... Index>

@@ -33,6 +33,7 @@ from fusion.lowering.simt.kernel import Kernel
 from fusion.lowering.tile.cta import Cta
 from fusion.lowering.tile.even_shares import EvenShareScheduler
 from fusion.lowering.tile.grouped_schedulers import KGroupedScheduler, MGroupedScheduler, RowIdScheduler
+from fusion.lowering.tile.multicast import Peers
 from fusion.lowering.tile.pipeline import AcquiredStage, Pipeline, PipelineState
 from fusion.lowering.tile.schedulers import TileScheduler
 from fusion.lowering.tile.split_k import join_split_k_barriers, reduce_split_k
@@ -60,7 +61,7 @@ def build_gemm(schedule: GemmSchedule) -> Kernel:
         "ab",
         config.stages,
         releasing_warps=config.warps_per_tile,
-        multicast=config.cluster_m * config.cluster_n,
+        peers=Peers(tile_scheduler.grid.sharing_a, tile_scheduler.grid.sharing_b),
         writing_warps=has_cp_async_warp + gathering_warps,
     )
     keeps_b, loads_early = problem.keeps_b(config), problem.loads_early(config)

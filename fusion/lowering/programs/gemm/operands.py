@@ -36,12 +36,11 @@ class Operands:
             *self.a, self.b = allocate_stages("operand_tiles", config.stages, *a_shapes, b_shape)
         self.stage_buffer, self._problem, self._tile_n = self.a[0].buffer, problem, config.tile_n
 
-        # The CTAs along N need the same A, and those along M need the same B.
         maps = problem.a_maps(config), problem.b_maps(config)
         a_maps, b_maps = ([x for x in each if x and not x.view.gathered] for each in maps)
         a_k = problem.a[0].inner if problem.quantized else grid.k
-        self._a_loaders = [TileLoader(cta, each, grid.m, a_k, grid.cluster_n, grid.rank_n) for each in a_maps]
-        self._b_loaders = [TileLoader(cta, each, grid.n, grid.k, grid.cluster_m, grid.rank_m) for each in b_maps]
+        self._a_loaders = [TileLoader(cta, each, grid.m, a_k, grid.sharing_a) for each in a_maps]
+        self._b_loaders = [TileLoader(cta, each, grid.n, grid.k, grid.sharing_b) for each in b_maps]
 
         groups, self._group_maps = problem.contraction.groups, None
         if groups and not problem.slides and (groups.grouping.packed or groups.grouping.ragged):

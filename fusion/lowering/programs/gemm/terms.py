@@ -48,8 +48,8 @@ class OtherTerms:
         self._cta, self._operands, self._terms = cta, operands, []
         for term in problem.other_terms:
             a_maps, b_maps = (filter(None, maps(config, term)) for maps in (problem.a_maps, problem.b_maps))
-            a = [TileLoader(cta, each, grid.m, term.k, grid.cluster_n, grid.rank_n) for each in a_maps]
-            b = [TileLoader(cta, each, grid.n, term.k, grid.cluster_m, grid.rank_m) for each in b_maps]
+            a = [TileLoader(cta, each, grid.m, term.k, grid.sharing_a) for each in a_maps]
+            b = [TileLoader(cta, each, grid.n, term.k, grid.sharing_b) for each in b_maps]
             self._terms.append((term.k, a, b))
 
     def tma_load(self, tile: WorkTile, pipeline: Pipeline, write: PipelineState) -> None:
