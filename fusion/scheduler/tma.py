@@ -176,19 +176,37 @@ def flat_map(buffer: Buffer, length: int) -> TensorMap:
 
 def paged_view_of(buffer: Buffer, offset: Scalar, inner: Axis, outer: Axis, *batch: Axis) -> TmaView | Rejection:
     """Like `view_of`, for an offset that takes a page's number from a table, once for each page along `outer`."""
-    (number,) = find("checked", [offset])
-    size, refusal = granularity([number], outer, MAX_BOX_SIDE), Rejection("it gathers, and not whole pages")
-    slots, pages = Axis("slot", as_index(size)), Axis("page", number.args[1])
-    in_page = substitute(offset, {number: pages.index})
-    in_page = substitute(in_page, {outer.index: variable("table_entry", outer.extent) * size + slots.index})
-    if size < LEAST_PAGE or inner.index.variables & number.variables or not outer.index.variables:
+    slots, pages, in_page = _in_page(offset, outer)
+    refusal = Rejection("it gathers, and not whole pages")
+    if pages.size < LEAST_PAGE or inner.index.variables & pages.number.variables or not outer.index.variables:
         return refusal
-    if in_page.variables - {inner.index, slots.index, pages.index, *(each.index for each in batch)}:
+    if in_page.variables - {inner.index, slots.index, pages.axis.index, *(each.index for each in batch)}:
         return refusal
-    view = view_of(buffer, in_page, (inner, slots), *batch, pages)
+    view = view_of(buffer, in_page, (inner, slots), *batch, pages.axis)
     if isinstance(view, Rejection):
         return view
-    return replace(view, pages=Pages(pages, size, number)) if view.inner is inner else refusal
+    return replace(view, pages=pages) if view.inner is inner else refusal
+
+
+def paged_vector_view(buffer: Buffer, offset: Scalar, axis: Axis) -> TmaView | None:
+    """The view of a vector along `axis` that lies in pages. Each page is one of the view's rows."""
+    if len(find("checked", [offset])) != 1:
+        return None
+    slots, pages, in_page = _in_page(offset, axis)
+    if pages.size < LEAST_PAGE or in_page.variables - {slots.index, pages.axis.index}:
+        return None
+    view = view_of(buffer, in_page, (slots, pages.axis))
+    return replace(view, pages=pages) if isinstance(view, TmaView) and view.inner is slots else None
+
+
+def _in_page(offset: Scalar, axis: Axis) -> tuple[Axis, Pages, Scalar]:
+    """The axis within a page, the page table, and the offset in terms of those two in place of `axis`."""
+    (number,) = find("checked", [offset])
+    size = granularity([number], axis, MAX_BOX_SIDE)
+    slots, pages = Axis("slot", as_index(size)), Axis("page", number.args[1])
+    in_page = substitute(offset, {number: pages.index})
+    in_page = substitute(in_page, {axis.index: variable("table_entry", axis.extent) * size + slots.index})
+    return slots, Pages(pages, size, number), in_page
 
 
 def gathered_view_of(buffer: Buffer, offset: Scalar, plane: tuple[Axis, Axis]) -> TmaView | Rejection:

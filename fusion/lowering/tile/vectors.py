@@ -18,7 +18,7 @@ from fusion.scheduler.atoms import ACCUMULATOR
 from fusion.scheduler.device import WARP
 from fusion.scheduler.gemm.vectors import VECTOR_WORDS, VectorTile
 from fusion.scheduler.schedule.buffers import SHARED, Buffer, load
-from fusion.scheduler.tma import SWIZZLE_BYTES, flat_map
+from fusion.scheduler.tma import SWIZZLE_BYTES, TensorMap, flat_map
 
 
 def allocate_vectors(name: str, shape: VectorTile, count: int) -> Buffer:
@@ -61,11 +61,10 @@ class SharedVector:
 
     def tma_load(self, barrier: Scalar) -> None:
         """Starts the loads, if TMA makes them. Past the end of the axis, they bring whatever follows in memory."""
-        for number, x in enumerate(self.shape.vector.loads):
+        for number in range(len(self.shape.vector.loads)):
             for box, length in enumerate(self.shape.boxes):
-                source = Box(flat_map(x.attr, length), (self._source(number) - self._skipped(number) + box * length,))
                 target = self._word(as_index(number * self._load_stride + box * length))
-                self.cta.copy(self.cta.atoms.tma_load, source, target, barrier)
+                self.cta.copy(self.cta.atoms.tma_load, self._box(number, box * length, length), target, barrier)
 
     def cp_async(self) -> None:
         """Starts the copies, if `cp.async` makes them. The whole warp calls it, and each lane copies single words."""
@@ -108,6 +107,16 @@ class SharedVector:
     def _load_stride(self) -> int:
         """The words from the boxes of one load to those of the next."""
         return self.shape.words // len(self.shape.vector.loads)
+
+    def _box(self, number: int, position: int, length: int) -> Box:
+        """The box of a load's values from this position of the tile."""
+        vector, view = self.shape.vector, self.shape.vector.paged
+        if view is None or view.pages is None:
+            start = self._source(number) - self._skipped(number) + position
+            return Box(flat_map(vector.loads[number].attr, length), (start,))
+        first = self.tile.origin[vector.axis] + position
+        page = self.tile.evaluate(view.pages.number, {vector.axis: minimum(first, vector.axis.extent - 1)})
+        return Box(TensorMap(view, (length, 1), is_swizzled=False), (first % view.pages.size, page))
 
     def _word(self, offset: Scalar) -> Scalar:
         return load(self.memory, self.slot * self.shape.words + offset)

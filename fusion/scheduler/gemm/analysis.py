@@ -27,7 +27,7 @@ from fusion.scheduler.schedule.buffers import Buffer, buffers_in, read
 from fusion.scheduler.schedule.computes import Define, Store, expressions
 from fusion.scheduler.schedule.nest import Axis
 from fusion.scheduler.segment import Rejection
-from fusion.scheduler.tma import SWIZZLE_BYTES, TmaView, gathered_view_of, granularity, paged_view_of, sliding, view_of
+from fusion.scheduler.tma import SWIZZLE_BYTES, TmaView, gathered_view_of, granularity, paged_vector_view, paged_view_of, sliding, view_of
 
 SHORT_K_BYTES = 4 * SWIZZLE_BYTES
 """Up to this K, the mainloop is too short to hide the latency of the epilogue's broadcast vectors."""
@@ -81,7 +81,8 @@ def analyze(formulas: Formulas, swap_ab: bool) -> GemmProblem | Rejection:
         # Threads read the values of their columns in aligned pairs, so those boxes cannot start early.
         slack = None if slack and axis is n else slack
         shared_by = granularity(loads, axis, math.gcd(alignment[axis], MAX_TILE_N))
-        return BroadcastVector(loads, axis, axis is n, shared_by, slack)
+        paged = _paged_vector(loads, axis, alignment[axis]) if may_use_tma and axis is m else None
+        return BroadcastVector(loads, axis, axis is n, shared_by, slack, paged)
 
     loads = (x for x in formulas.loads if not contraction.k.index.variables & x.variables)
     inputs = tuple(x for x in loads if m.index.variables | n.index.variables <= x.args[0].variables)
@@ -290,6 +291,11 @@ def _tma_slack(loads: tuple[Scalar, ...], axis: Axis, alignment: int) -> int | N
         return None
     is_aligned = all(is_multiple(x.args[0] - axis.index + alignment, VECTOR_WORDS) for x in loads)
     return 0 if is_aligned else VECTOR_WORDS
+
+
+def _paged_vector(loads: tuple[Scalar, ...], axis: Axis, alignment: int) -> TmaView | None:
+    view = paged_vector_view(loads[0].attr, loads[0].args[0], axis) if len(loads) == 1 else None
+    return view if view and _can_start_at(view, axis, alignment) else None
 
 
 def _k_fits(contraction: Contraction, most_bytes: int) -> bool:

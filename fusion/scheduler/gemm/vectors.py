@@ -14,7 +14,7 @@ from fusion.ir.scalar import Scalar
 from fusion.scheduler.access import round_up
 from fusion.scheduler.atoms import ACCUMULATOR
 from fusion.scheduler.schedule.nest import Axis
-from fusion.scheduler.tma import MAX_BOX_SIDE
+from fusion.scheduler.tma import MAX_BOX_SIDE, TmaView
 
 WORD_BYTES = 4
 VECTOR_WORDS = 4
@@ -32,6 +32,8 @@ class BroadcastVector:
     """The number of adjacent rows or columns that share one value."""
     tma_slack: int | None
     """The words by which a box is lengthened, so that it can start early, at an aligned address. None if strided."""
+    paged: TmaView | None = None
+    """Its view, if it lies in pages that TMA can load one by one."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,9 @@ def tile_of(vector: BroadcastVector, length: int) -> VectorTile:
 
 def _boxes(vector: BroadcastVector, length: int) -> tuple[int, ...]:
     """A box that fits in 128 bytes would be swizzled, so a vector that short is left to `cp.async`."""
+    if vector.paged and vector.paged.pages:
+        box = math.gcd(length, vector.paged.pages.size)
+        return (box,) * (length // box) if box >= LINE_WORDS else ()
     if vector.tma_slack is None or length <= LINE_WORDS:
         return ()
     length += vector.tma_slack
