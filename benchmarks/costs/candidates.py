@@ -104,7 +104,8 @@ class Search:
         return gemm.choose(self.formulas, self.sizes, self.target)
 
     def estimate(self, config: GemmConfig) -> Estimate:
-        sizes = self.problem.sizes.for_kernel(config.swap_ab)
+        sizes = self.problem.sizes._replace(alignments=gemm.alignments(self.formulas, self.sizes))
+        sizes = sizes.for_kernel(config.swap_ab)
         return Estimate(analyze(self.formulas, config.swap_ab), config, sizes, self.target.device, self.target.costs)
 
     def worth_timing(self, best: int, others: int, source: random.Random) -> list[GemmConfig]:

@@ -15,7 +15,7 @@ from benchmarks.low_precision_cases.grouped import Contiguous, Masked
 from benchmarks.matmul_cases import Plain
 from fusion.gemm.m_grouped import MASKED_ALIGNMENT
 from fusion.scheduler.access import round_up
-from fusion.scheduler.gemm.cost import Sizes
+from fusion.scheduler.gemm.sizes import Sizes
 
 LAYOUTS = ("nt", "nn", "tn", "tt")
 FAMILIES = {
@@ -89,7 +89,7 @@ class Problem:
     @property
     def least_bytes(self) -> int:
         """A lower bound on the bytes that one call reads and writes."""
-        batch, m, n, k = self.sizes
+        batch, m, n, k, _ = self.sizes
         a = 1 if self.family in ("fp8", "grouped-fp8") else 2
         b = {"int4-weight": 0.5, "int8-weight": 1, "fp8-weight": 1}.get(self.form, a)
         return int(batch * (m * k * a + n * k * b + m * n * 2))

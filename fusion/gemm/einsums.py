@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Mapping, Sequence
 
 import torch
@@ -31,14 +32,19 @@ from fusion.ir.matmuls import Groups
 from fusion.ir.primitives import iota
 from fusion.ir.scalar import as_index
 from fusion.ir.tensor import GroupedBy, Grouping
+from fusion.scheduler.access import ceil_div
 
 OVER_BATCH, OVER_TOKENS = Equation("bmk", "bnk", "mn"), Equation("bhd", "bhr", "hdr")
 PER_HEAD = Equation("bhr", "hdr", "bhd"), Equation("bhd", "hdr", "bhr")
 
 K_TILE = 64
 """The length of a BF16 k-tile. In a sum over a batch, each k-tile must lie within one matrix."""
-TILE, MIN_K_TILES, MIN_SPLITS = 128, 8, 16
+MIN_K_TILES, MIN_SPLITS = 8, 16
 """A sum over a batch is split along K if that gives `MIN_SPLITS` or more parts of `MIN_K_TILES` or more k-tiles."""
+TILES = ((128, 256), (128, 128), (64, 128))
+"""The tiles that the parts may be counted for. A larger one reads less from L2, but leaves more partial sums."""
+PARTIALS_SHARE = 1 / 16
+"""The share of the operands' bytes that the partial sums may take, unless the smallest tile leaves more."""
 
 
 @writes
@@ -139,12 +145,15 @@ def _check_per_head(addend: Addend, a: Tensor, b: Tensor, d: Tensor) -> None:
 
 
 def _count_splits(sizes: Mapping[str, int]) -> int:
-    """How many parts to split K into: enough to give each SM two tiles.
+    """How many parts to split K into: enough to give each SM one tile.
 
     A shorter sum takes a power of two, so that many batch sizes share a kernel.
     """
-    tiles, most = -(-sizes["m"] // TILE) * -(-sizes["n"] // TILE), sizes["b"] * sizes["k"] // (K_TILE * MIN_K_TILES)
-    return min(2 * get_num_sms() // tiles, 1 << most.bit_length() >> 1) if tiles else 0
+    (m, n), length, sms = sorted((sizes["m"], sizes["n"])), sizes["b"] * sizes["k"], get_num_sms()
+    room = PARTIALS_SHARE * length * (m + n) * torch.bfloat16.itemsize / torch.float32.itemsize
+    tile_m, tile_n = next((tile for tile in TILES if sms * math.prod(tile) <= room), TILES[-1])
+    tiles, most = ceil_div(m, tile_m) * ceil_div(n, tile_n), length // (K_TILE * MIN_K_TILES)
+    return min(sms // tiles, 1 << most.bit_length() >> 1) if tiles else 0
 
 
 def _split_k_graph(problem: Problem, splits: int, addend: Addend) -> ir.Graph:

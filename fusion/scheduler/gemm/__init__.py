@@ -25,8 +25,9 @@ from fusion.scheduler.gemm.candidates import candidates as tile_shapes
 from fusion.scheduler.gemm.candidates import fit, has_candidate, with_early_stages
 from fusion.scheduler.gemm.column_sums import split_off_column_sums
 from fusion.scheduler.gemm.config import MAX_TILE_N, MMA_M, GemmConfig
-from fusion.scheduler.gemm.cost import Estimate, Sizes, separate_epilogue
+from fusion.scheduler.gemm.cost import Estimate, separate_epilogue
 from fusion.scheduler.gemm.problem import GemmProblem, GemmSchedule
+from fusion.scheduler.gemm.sizes import Alignments, Sizes
 from fusion.scheduler.gemm.tile_order import with_tile_order
 from fusion.scheduler.schedule.buffers import GLOBAL, Buffer, read
 from fusion.scheduler.schedule.computes import Store
@@ -97,7 +98,7 @@ def alternatives(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -
     """Every configuration that can run, best first."""
     given, problem = _sizes(formulas, sizes, target), _problem(formulas)
     most = ceil_div(given.k, problem.tile_k) // LEAST_K_TILES if can_split_k(problem) else 1
-    shapes = _shapes(formulas, target, [n for n in SPLIT_K if n <= max(most, 1)])
+    shapes = _shapes(formulas, given, target, [n for n in SPLIT_K if n <= max(most, 1)])
     scored = filter(None, (_score(*each, given, target) for each in shapes))
     return [_with_tile_order(formulas, x.config, given, target) for x in sorted(scored, key=lambda x: x.cycles)]
 
@@ -200,7 +201,7 @@ def can_split_k(problem: GemmProblem) -> bool:
 
 def _best(formulas: Formulas, sizes: Sizes, target: Target[Device], split_ks: list[int]) -> _Scored:
     """Branch and bound: fitting a shape takes far longer than estimating it, so only likely winners are fitted."""
-    shapes = list(_shapes(formulas, target, split_ks))
+    shapes = list(_shapes(formulas, sizes, target, split_ks))
     bounds = [
         (_needs_too_many_sms(shape, sizes, target.device), _estimate(problem, shape, sizes, target).lower_bound(), n)
         for n, (problem, shape) in enumerate(shapes)
@@ -216,11 +217,13 @@ def _best(formulas: Formulas, sizes: Sizes, target: Target[Device], split_ks: li
 
 
 def _shapes(
-    formulas: Formulas, target: Target[Device], split_ks: list[int]
+    formulas: Formulas, sizes: Sizes, target: Target[Device], split_ks: list[int]
 ) -> Iterator[tuple[GemmProblem, GemmConfig]]:
     assert target.atoms is not None
+    loads_slowly = sizes.alignments.has_straddling_operand
     for (swap_ab, problem), split_k in itertools.product(orientations(formulas), split_ks):
-        yield from ((problem, shape) for shape in tile_shapes(problem, swap_ab, split_k, target.device, target.atoms))
+        shapes = tile_shapes(problem, swap_ab, split_k, target.device, target.atoms, loads_slowly=loads_slowly)
+        yield from ((problem, shape) for shape in shapes)
 
 
 def _score(problem: GemmProblem, shape: GemmConfig, sizes: Sizes, target: Target[Device]) -> _Scored | None:
@@ -240,9 +243,8 @@ def _with_tile_order(formulas: Formulas, config: GemmConfig, sizes: Sizes, targe
 
 def _needs_too_many_sms(config: GemmConfig, sizes: Sizes, device: Device) -> bool:
     """A split-K kernel is not persistent, so only its number of tiles keeps it within a user's limit on SMs."""
-    sizes = sizes.for_kernel(config.swap_ab)
-    tiles = sizes.batch * ceil_div(sizes.m, config.tile_m) * ceil_div(sizes.n, config.tile_n)
-    return config.split_k > 1 and tiles * config.split_k > device.usable_sms(config.split_k)
+    ctas = sizes.for_kernel(config.swap_ab).tiles(config) * config.cluster_size
+    return config.split_k > 1 and ctas > device.usable_sms(config.cluster_size)
 
 
 def orientations(formulas: Formulas) -> Iterator[tuple[bool, GemmProblem]]:
@@ -286,14 +288,22 @@ def _sizes(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> Size
     assert contraction is not None
     axes = contraction.batch, formulas.rows, formulas.columns, contraction.k
     others = sum(round_up(size_class(x.k, sizes), _problem(formulas).tile_k) for x in contraction.other_terms)
-    coarse = Sizes(*(size_class(axis, sizes) for axis in axes)).longer_by(others)
+    batch, m, n, k = (size_class(axis, sizes) for axis in axes)
+    coarse = Sizes(batch, m, n, k + others, alignments(formulas))
     if (groups := contraction.groups) is None:
-        fine = Sizes(*(_fine_class(axis, sizes) for axis in axes)).longer_by(others)
+        batch, m, n, k = (_fine_class(axis, sizes) for axis in axes)
+        fine = Sizes(batch, m, n, k + others, alignments(formulas, None if isinstance(sizes, TopOfRange) else sizes))
         return fine if fine != coarse and _is_worth_a_kernel(_bare(formulas), fine, coarse, target) else coarse
     expected = groups.grouping.expected
     if groups.grouping.by is GroupedBy.K:
         return coarse._replace(k=expected or ceil_div(coarse.k, coarse.batch))
     return coarse._replace(m=min(expected or ceil_div(coarse.m, coarse.batch if groups.share_rows else 1), coarse.m))
+
+
+def alignments(formulas: Formulas, sizes: Evaluator | None = None) -> Alignments:
+    """The alignments of the matmul's A, B and result, as far as they are constants or `sizes` gives them."""
+    own = Alignments.of(_problem(formulas), sizes)
+    return own.swapped if _must_swap(formulas) else own
 
 
 def _fine_class(axis: Axis, sizes: Evaluator) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from fusion.ir.tensor import GroupedBy
@@ -29,6 +29,7 @@ WIDE_PINGPONG_COLUMNS = 128
 """ptxas refuses a wider MMA, as it would not fit the 96 registers with which five warpgroups are launched."""
 LONG_EPILOGUE = 16
 CLUSTER_SHAPES = ((1, 1), (2, 1), (1, 2))
+LARGE_CLUSTERS = ((2, 2), (4, 2), (2, 4))
 NARROWEST_SWIZZLE = 16
 LEAST_PROMOTION_N = 64
 UNROLLED_INSTRUCTIONS = 576
@@ -65,16 +66,24 @@ INSTRUCTIONS_PER_TEMPORARY = 16
 
 
 @functools.lru_cache(maxsize=1024)
-def candidates(problem: GemmProblem, swap_ab: bool, split_k: int, device: Device, atoms: Atoms) -> list[GemmConfig]:
-    """The tile and cluster shapes to try, with more stages than they may have room for. `fit` completes them."""
-    shapes = _tile_shapes(problem, swap_ab, split_k, atoms)
+def candidates(
+    problem: GemmProblem, swap_ab: bool, split_k: int, device: Device, atoms: Atoms, *, loads_slowly: bool = False
+) -> list[GemmConfig]:
+    """The tile and cluster shapes to try, with more stages than they may have room for. `fit` completes them.
+
+    `loads_slowly` says that an operand's rows straddle cache lines, so that more multicast may be worth its idle SMs.
+    """
+    clusters = CLUSTER_SHAPES[: 1 if split_k > 1 else None]
+    if loads_slowly and not (problem.contraction.groups or problem.quantized):
+        clusters = tuple((m, n) for m, n in CLUSTER_SHAPES + LARGE_CLUSTERS if m * n * split_k <= device.max_cluster)
+    shapes = _tile_shapes(problem, swap_ab, split_k, clusters, atoms)
     return [each for each in shapes if device.usable_sms(each.cluster_size) >= each.cluster_size]
 
 
 @functools.lru_cache(maxsize=1024)
 def has_candidate(problem: GemmProblem, swap_ab: bool) -> bool:
     """The answer holds for every Hopper GPU, as all give a CTA the same registers and shared memory."""
-    return any(fit(problem, each, H100) for each in _tile_shapes(problem, swap_ab, 1, HOPPER))
+    return any(fit(problem, each, H100) for each in _tile_shapes(problem, swap_ab, 1, CLUSTER_SHAPES, HOPPER))
 
 
 @functools.lru_cache(maxsize=1 << 14)
@@ -103,18 +112,20 @@ def with_early_stages(problem: GemmProblem, config: GemmConfig) -> GemmConfig:
     return replace(config, stages=max(config.stages, min(most, k_tiles)))
 
 
-def _tile_shapes(problem: GemmProblem, swap_ab: bool, split_k: int, atoms: Atoms) -> Iterator[GemmConfig]:
+def _tile_shapes(
+    problem: GemmProblem, swap_ab: bool, split_k: int, clusters: Sequence[tuple[int, int]], atoms: Atoms
+) -> Iterator[GemmConfig]:
     """The tile and cluster shapes whose accumulators fit in registers."""
     groups, is_split = problem.contraction.groups, split_k > 1
     may_pingpong = problem.allows_pingpong and not is_split
     layouts = [each for each in WARP_LAYOUTS if may_pingpong or not each[2]]
-    shapes = [*itertools.product(layouts, _widths(problem, atoms), CLUSTER_SHAPES[: 1 if is_split else None])]
+    shapes = [*itertools.product(layouts, _widths(problem, atoms), clusters)]
     if problem.is_reduction_bound and not (is_split or problem.gathers):
         shapes += itertools.product([FOUR_WARPGROUPS], _widths(problem, atoms), CLUSTER_SHAPES[:1])
     is_elementwise = not (swap_ab or groups or problem.blockwise or problem.row_sums)
     if may_pingpong and is_elementwise and element_cost(problem).instructions >= LONG_EPILOGUE:
         widths = (each for each in _widths(problem, atoms) if each[0] * len(problem.b) <= WIDE_PINGPONG_COLUMNS)
-        shapes += itertools.product([WIDE_PINGPONG], widths, CLUSTER_SHAPES)
+        shapes += itertools.product([WIDE_PINGPONG], widths, clusters)
     most = MAX_ACCUMULATORS - ROW_SUM_REGISTERS * bool(problem.row_sums)
     for layout, (tile_n, b_swizzle_width), cluster in shapes:
         config = GemmConfig(

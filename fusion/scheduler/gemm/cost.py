@@ -20,6 +20,7 @@ from fusion.scheduler.device import WARP, WARPGROUP, Device
 from fusion.scheduler.gemm.column_sums import SUM_INSTRUCTIONS
 from fusion.scheduler.gemm.config import MMA_M, WIDEST_SWIZZLE, GemmConfig
 from fusion.scheduler.gemm.problem import GemmProblem
+from fusion.scheduler.gemm.sizes import Sizes
 from fusion.scheduler.schedule.buffers import read
 from fusion.scheduler.schedule.computes import expressions
 from fusion.scheduler.tma import SWIZZLE_BYTES, TmaView
@@ -31,30 +32,6 @@ CODE_INSTRUCTIONS = 2
 """One weight's share of the instructions that load codes, round pairs of values, and issue the MMAs."""
 FIELD_INSTRUCTIONS = 2
 """The instructions that make a float of some bits of a code."""
-
-
-class Sizes(NamedTuple):
-    """The sizes of a GEMM. With groups, `batch` counts them, and the others are those of an average group."""
-
-    batch: int
-    m: int
-    n: int
-    k: int
-
-    def for_kernel(self, swap_ab: bool) -> Sizes:
-        return self._replace(m=self.n, n=self.m) if swap_ab else self
-
-    def longer_by(self, k: int) -> Sizes:
-        return self._replace(k=self.k + k)
-
-    def tiles(self, config: GemmConfig) -> int:
-        """The number of cluster tiles, if these are a kernel's own sizes and it has no groups along M."""
-        rows, columns = config.tile_m * config.cluster_m, config.tile_n * config.cluster_n
-        return self.batch * ceil_div(self.m, rows) * ceil_div(self.n, columns)
-
-    @property
-    def elements(self) -> int:
-        return self.batch * self.m * self.n
 
 
 class ElementCost(NamedTuple):

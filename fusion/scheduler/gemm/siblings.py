@@ -7,7 +7,6 @@ So the siblings need agree only on what a launch fixes: the warps and their regi
 from __future__ import annotations
 
 import functools
-import math
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
@@ -21,8 +20,9 @@ from fusion.scheduler.device import Device
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.gemm.candidates import candidates, fit, raster_swizzle
 from fusion.scheduler.gemm.config import MAX_TILE_N, MMA_M, GemmConfig
-from fusion.scheduler.gemm.cost import Estimate, Pace, Sizes
+from fusion.scheduler.gemm.cost import Estimate, Pace
 from fusion.scheduler.gemm.problem import GemmProblem
+from fusion.scheduler.gemm.sizes import Sizes
 from fusion.scheduler.target import Target
 
 LEAST_GAIN = 1.07
@@ -63,7 +63,7 @@ class Sibling:
     @property
     def work(self) -> int:
         assert self.formulas.contraction is not None
-        return math.prod(self.served[-1]) * len(self.formulas.contraction.results)
+        return self.served[-1].elements * self.served[-1].k * len(self.formulas.contraction.results)
 
 
 def can_share_a_launch(formulas: Formulas) -> bool:
@@ -237,8 +237,8 @@ def _between(formulas: Formulas, top: Sizes, least: Evaluator, greatest: Evaluat
     assert contraction is not None
     axes = contraction.batch, formulas.rows, formulas.columns, contraction.k
     ends = [(max(least(axis.extent), 1), greatest(axis.extent)) for axis in axes]
-    samples = (Sizes(*(round(low + (high - low) * place) for low, high in ends)) for place in SAMPLES)
-    return tuple(each._replace(k=top.k) if contraction.other_terms else each for each in samples)
+    samples = ([round(low + (high - low) * place) for low, high in ends] for place in SAMPLES)
+    return tuple(Sizes(batch, m, n, top.k if contraction.other_terms else k, top.alignments) for batch, m, n, k in samples)
 
 
 def _problem(sibling: Sibling, config: GemmConfig) -> GemmProblem:
