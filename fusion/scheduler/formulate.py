@@ -288,6 +288,8 @@ class _Writer:
             if formulas.column_reductions:  # At some sizes they get a kernel of their own, which reads the input again.
                 is_safe = per_element and self.segment.is_tentative
             else:
-                is_safe = per_element or not loads or formulas.only_updates(store) or _follows_all_reads(store, formulas)
+                is_safe = (
+                    per_element or not loads or formulas.only_updates(store) or _follows_all_reads(store, formulas)
+                )
             if loads and not is_safe:
                 raise Unfit("an input is overwritten by one of several threads that read it")

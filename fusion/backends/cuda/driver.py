@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import math
 import importlib
 import itertools
+import math
 import struct
 import threading
 from collections.abc import Callable, Iterator, Sequence

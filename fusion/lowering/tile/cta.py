@@ -109,7 +109,12 @@ class Cta(Builder):
     # Statements
 
     def copy(
-        self, atom: CopyAtom, source: Operand, target: Operand, barrier: Scalar | None = None, multicast: Multicast = ALONE
+        self,
+        atom: CopyAtom,
+        source: Operand,
+        target: Operand,
+        barrier: Scalar | None = None,
+        multicast: Multicast = ALONE,
     ) -> None:
         self.emit(Copy(atom, source, target, barrier, multicast))
 
@@ -196,7 +201,7 @@ def shuffle_xor(x: Scalar, lane_mask: int) -> Scalar:
 
 
 def warp_uniform(x: Scalar) -> Scalar:
-    """`x`, on which all lanes agree. After this shuffle, ptxas keeps it in a uniform register, and never recomputes it."""
+    """`x`, on which all lanes agree. After a shuffle, ptxas keeps it in a uniform register, and does not redo it."""
     return node("shuffle", (x, ZERO), x.dtype)
 
 

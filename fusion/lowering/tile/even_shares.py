@@ -29,7 +29,7 @@ class _Rows(NamedTuple):
     """The rows of tiles that one group has in a sequence."""
 
     first: Scalar
-    count: Scalar
+    height: Scalar
     gap_start: Scalar = ZERO
     gap: Scalar = ZERO
     """The number of rows from `gap_start` that it leaves out."""
@@ -77,7 +77,7 @@ class EvenShareScheduler(MGroupedScheduler):
         for number in cta.loop("number", each):
             with cta.when(less(cta.thread * each + number, groups)):
                 group = cta.let("group", cta.thread * each + number, groups)
-                cta.assign(own, own + share.rows(group).count * self.n_tiles)
+                cta.assign(own, own + share.rows(group).height * self.n_tiles)
         before, total = _block_scan(cta, share.name, own, self.count + 1)
 
         def start_of(cluster: Scalar) -> Scalar:
@@ -103,7 +103,7 @@ class EvenShareScheduler(MGroupedScheduler):
             group = cta.let("batch", share.first_group + visit, grid.batch.extent)
             stored = self._stored_rows(cta, group, bind_span(cta, grid, grid.m, self._groups.map(held), group))
             rows = share.rows(group)
-            height = cta.let("height", rows.count, self.m_tiles + 1)
+            height = cta.let("height", rows.height, self.m_tiles + 1)
             low = cta.let("low", maximum(share.start - passed, ZERO), most)
             high = cta.let("high", maximum(minimum(share.end - passed, height * self.n_tiles), low), most)
             cta.assign(passed, passed + height * self.n_tiles)

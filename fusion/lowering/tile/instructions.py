@@ -61,7 +61,7 @@ def _copy(copy: Copy) -> Effect:
     match source, target:
         case Box(), _:
             assert copy.barrier is not None
-            is_shared = copy.multicast.count > 1
+            is_shared = copy.multicast.size > 1
             function += f"_multicast<{copy.multicast.mask}>" * is_shared
             first = [copy.multicast.first] * is_shared
             arguments = *_address(target), *_address(copy.barrier), *first, *_address(source)

@@ -10,9 +10,9 @@ from fusion.ir.scalar import ZERO, Scalar
 
 
 class Multicast(NamedTuple):
-    """`count` CTAs that need the same tile. Their ranks in the cluster start at `first`, and are `stride` apart."""
+    """`size` CTAs that need the same tile. Their ranks in the cluster start at `first`, and are `stride` apart."""
 
-    count: int = 1
+    size: int = 1
     own: Scalar = ZERO
     """This CTA's position among them."""
     first: Scalar = ZERO
@@ -21,7 +21,7 @@ class Multicast(NamedTuple):
     @property
     def mask(self) -> int:
         """A bit for each of the CTAs, counted from `first`."""
-        return sum(1 << position * self.stride for position in range(self.count))
+        return sum(1 << position * self.stride for position in range(self.size))
 
     def rank(self, position: Scalar) -> Scalar:
         return self.first + position * self.stride
@@ -37,17 +37,17 @@ class Peers(NamedTuple):
     column: Multicast = ALONE
 
     @property
-    def count(self) -> int:
+    def size(self) -> int:
         """It counts this CTA, once."""
-        return self.row.count + self.column.count - 1
+        return self.row.size + self.column.size - 1
 
     def rank(self, number: Scalar) -> Scalar:
         """The rank in the cluster of the peer with this number."""
         row, column = self
-        if column.count == 1 or row.count == 1:
-            return (row if row.count > 1 else column).rank(number)
-        other = (column.own + number + 1 + (-row.count) % column.count) % column.count
-        return apply("where", less(number, row.count), row.rank(number), column.rank(other))
+        if column.size == 1 or row.size == 1:
+            return (row if row.size > 1 else column).rank(number)
+        other = (column.own + number + 1 + (-row.size) % column.size) % column.size
+        return apply("where", less(number, row.size), row.rank(number), column.rank(other))
 
 
 NO_PEERS = Peers()

@@ -67,8 +67,8 @@ class Pipeline:
     ) -> None:
         self._cta, self._name, self._stages, self._peers = cta, name, stages, peers
         self._full = Mbarriers(cta, f"{name}_full", stages, arrivals=1 + WARP * writing_warps)
-        self._empty = Mbarriers(cta, f"{name}_empty", stages, arrivals=releasing_warps * peers.count)
-        cta.signals_other_ctas |= peers.count > 1
+        self._empty = Mbarriers(cta, f"{name}_empty", stages, arrivals=releasing_warps * peers.size)
+        cta.signals_other_ctas |= peers.size > 1
 
     def state(self) -> PipelineState:
         """Declares a position at the first stage. Each role needs its own."""
@@ -126,7 +126,7 @@ class Pipeline:
 
     def producer_tail(self, state: PipelineState) -> None:
         """Waits for the last release of each stage, as a CTA must not exit while another can still signal it."""
-        if self._peers.count > 1:
+        if self._peers.size > 1:
             for _ in self._cta.loop("tail", self._stages):
                 self._acquire(state)
                 state.advance()
@@ -140,8 +140,8 @@ class Pipeline:
     def release(self, stage: Scalar) -> None:
         """Says that this warp has finished reading a stage. With multicast, each peer hears it from one lane."""
         lane = self._cta.lane
-        with self._cta.when(less(lane, self._peers.count)):
-            if self._peers.count > 1:
+        with self._cta.when(less(lane, self._peers.size)):
+            if self._peers.size > 1:
                 self._empty[stage].arrive_remote(self._peers.rank(lane))
             else:
                 self._empty[stage].arrive()

@@ -83,7 +83,7 @@ class Copy(TileStatement):
     @property
     def transaction_bytes(self) -> int:
         """The bytes that its barrier must expect. Each CTA that multicasts receives the others' boxes too."""
-        return self.source.tensor_map.box_bytes * self.multicast.count if isinstance(self.source, Box) else 0
+        return self.source.tensor_map.box_bytes * self.multicast.size if isinstance(self.source, Box) else 0
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,7 @@ class TileLoader:
         cta, atom = self.cta, self.cta.atoms.tma_load
 
         def load_alone(row: int, column: int) -> None:
-            for rank in range(self.multicast.count):
+            for rank in range(self.multicast.size):
                 box, place = self._part(target, origin, row, column, as_index(rank))
                 cta.copy(atom, adjust(box), place, barrier)
 
@@ -72,9 +72,9 @@ class TileLoader:
         """One CTA's part of the box that starts at this row and column of the tile, and its place in the tile."""
         down, across = as_index(row), as_index(column)
         if target.swizzle_rows:
-            across += rank * (target.swizzle_columns // self.multicast.count)
+            across += rank * (target.swizzle_columns // self.multicast.size)
         else:
-            down += rank * (target.rows // self.multicast.count)
+            down += rank * (target.rows // self.multicast.size)
         rows, columns, view = self.row_axis, self.column_axis, self.tensor_map.view
         at = {**origin, rows: origin[rows] + down, columns: origin[columns] + across}
         if view.pages:

@@ -27,7 +27,16 @@ from fusion.scheduler.schedule.buffers import Buffer, buffers_in, read
 from fusion.scheduler.schedule.computes import Define, Store, expressions
 from fusion.scheduler.schedule.nest import Axis
 from fusion.scheduler.segment import Rejection
-from fusion.scheduler.tma import SWIZZLE_BYTES, TmaView, gathered_view_of, granularity, paged_vector_view, paged_view_of, sliding, view_of
+from fusion.scheduler.tma import (
+    SWIZZLE_BYTES,
+    TmaView,
+    gathered_view_of,
+    granularity,
+    paged_vector_view,
+    paged_view_of,
+    sliding,
+    view_of,
+)
 
 SHORT_K_BYTES = 4 * SWIZZLE_BYTES
 """Up to this K, the mainloop is too short to hide the latency of the epilogue's broadcast vectors."""

@@ -48,7 +48,7 @@ class GemmConfig:
     m_tiles_per_cta: int = 1
     """The number of consecutive tiles along M that a CTA computes, with their columns' vectors held in registers."""
     even_shares: bool = False
-    """True if each cluster takes one run of consecutive tiles, and all runs are equally long. It is for spans of rows."""
+    """True if, with spans of rows, each cluster takes an equally long run of consecutive tiles."""
     partitions: int = 1
     """Persistent clusters are split into this many sets. Each set visits every n-th group, and never sees the rest."""
     persistent_clusters: int | None = None

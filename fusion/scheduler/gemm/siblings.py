@@ -238,7 +238,9 @@ def _between(formulas: Formulas, top: Sizes, least: Evaluator, greatest: Evaluat
     axes = contraction.batch, formulas.rows, formulas.columns, contraction.k
     ends = [(max(least(axis.extent), 1), greatest(axis.extent)) for axis in axes]
     samples = ([round(low + (high - low) * place) for low, high in ends] for place in SAMPLES)
-    return tuple(Sizes(batch, m, n, top.k if contraction.other_terms else k, top.alignments) for batch, m, n, k in samples)
+    return tuple(
+        Sizes(batch, m, n, top.k if contraction.other_terms else k, top.alignments) for batch, m, n, k in samples
+    )
 
 
 def _problem(sibling: Sibling, config: GemmConfig) -> GemmProblem:

@@ -67,6 +67,9 @@ def build_gemm(schedule: GemmSchedule) -> Kernel:
     keeps_b, loads_early = problem.keeps_b(config), problem.loads_early(config)
     b_pipeline = Pipeline(cta, "b", RESIDENT_B_STAGES, releasing_warps=config.warps_per_tile) if keeps_b else None
 
+    def view_resident_b() -> ResidentB | None:
+        return ResidentB(cta, b_pipeline, operands) if b_pipeline else None
+
     def load_all_but_a(vectors: EpilogueVectors, tile: WorkTile, k_tile: Scalar, acquired: AcquiredStage) -> None:
         if not keeps_b:
             operands.tma_load_b(tile.at(k_tile), acquired)
@@ -91,7 +94,7 @@ def build_gemm(schedule: GemmSchedule) -> Kernel:
         with cta.elect_one():
             write, vectors = pipeline.state(), EpilogueVectors(cta, problem, config)
             started = cta.counter("started") if loads_early else ZERO
-            resident_b = b_pipeline and ResidentB(cta, b_pipeline, operands)
+            resident_b = view_resident_b()
             for tile in tile_scheduler.tiles(cta):
                 operands.prepare(tile)
                 if resident_b:
@@ -128,7 +131,7 @@ def build_gemm(schedule: GemmSchedule) -> Kernel:
             mainloop = PromotingMainloop(cta, mma, problem, config, pipeline, operands, scales)
         else:
             kind = DequantizingMainloop if problem.quantized else Mainloop
-            k_tiles, resident_b = tile_scheduler.common_k_tiles, b_pipeline and ResidentB(cta, b_pipeline, operands)
+            k_tiles, resident_b = tile_scheduler.common_k_tiles, view_resident_b()
             mainloop = kind(cta, mma, problem, config, pipeline, operands, index, k_tiles, resident_b)
         epilogue = Epilogue(cta, tile_scheduler.grid, mma, problem, config)
         for tile in tile_scheduler.tiles(cta, index, on_skip=epilogue.fill_padding_tile):

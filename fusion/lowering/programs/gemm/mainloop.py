@@ -55,7 +55,7 @@ class Mainloop:
 
     def run(self, tile: WorkTile, accumulators: Accumulators) -> None:
         cta, pipeline = self._cta, self._pipeline
-        self._b_stage = self._resident_b and self._resident_b.wait(tile)
+        self._b_stage = self._resident_b.wait(tile) if self._resident_b else None
         cta.fence_operand(accumulators.results[0])
         with self._turn(tile):
             for number, run in enumerate(self._runs(tile.k_tiles)):
