@@ -22,7 +22,7 @@ class CostModel:
     mma_elements: Annotated[float, "elements/cycle"]
     """The rate at which one SM adds a whole k-tile to accumulator elements."""
     epilogue_instructions: Annotated[float, "instructions/cycle"]
-    """The rate at which one SM runs the epilogue's instructions, counted for single elements."""
+    """The rate at which one SM could run the epilogue's instructions with no stalls, counted for single elements."""
     staged_bytes: Annotated[float, "bytes/cycle"]
     """The rate at which one SM's epilogue moves data through shared memory and TMA."""
     direct_bytes: Annotated[float, "bytes/cycle"]
@@ -36,18 +36,22 @@ class CostModel:
     tma_latency: Annotated[float, "cycles"]
     shortest_k_tile: Annotated[float, "cycles/k-tile"]
     """The time of the mainloop's own instructions."""
-    cooperative_k_tile: Annotated[float, "cycles/k-tile"]
-    """The further time for each k-tile when several warpgroups share a tile."""
+    peer_release: Annotated[float, "cycles/k-tile"]
+    """The further time of those instructions for each other CTA that loads into the same stages."""
+    box: Annotated[float, "cycles/box"]
+    """The time for TMA to start on a box."""
+    box_row: Annotated[float, "cycles/row"]
+    """The time for TMA to ask for one row of a box, however short."""
     zero_filled_row: Annotated[float, "cycles/row"]
-    """The time for each row of a TMA box that lies outside its tensor."""
+    """The further time for each row of a K-major box that lies outside its tensor."""
+    zero_filled_column: Annotated[float, "cycles/column"]
+    """The same for each column of an MN-major box."""
+    partial_line: Annotated[float, "factor"]
+    """L2's time for a byte of a cache line that a row touches but does not use, over that for a byte that it uses."""
+    partial_sector: Annotated[float, "bytes/row"]
+    """The further load on L2 of a row that starts inside a 32-byte sector."""
     gathered_line: Annotated[float, "cycles/line"]
     """The time for each 128 bytes of an operand that warps gather."""
-    box_row: Annotated[float, "cycles/row"]
-    """The least time for each row of a TMA box, however short."""
-    partial_line: Annotated[float, "cycles/row"]
-    """The time for each row of an epilogue input's box that is shorter than a cache line."""
-    transposed_row: Annotated[float, "cycles/row"]
-    """The time for each row of an epilogue input's box that is transposed, and so only 16 elements long."""
     epilogue_start: Annotated[float, "cycles/tile"]
     subtile: Annotated[float, "cycles/subtile"]
     """The time to store an epilogue subtile through shared memory."""
@@ -58,35 +62,31 @@ class CostModel:
     """The time from the end of a slice's MMAs to the start of the next slice's, without the additions."""
     promotion_k_tile: Annotated[float, "cycles/k-tile"]
     """The time that tensor cores idle for each k-tile of a mainloop with promotion."""
-    promotion_mma_tiles: Annotated[float, "cycles/k-tile"]
-    """The further idle time if a warpgroup has several MMA tiles, and the columns share B's scales."""
     promotion_column: Annotated[float, "cycles/column"]
     """The time to promote one column of an MMA tile, if the columns share B's scales."""
     scaled_column: Annotated[float, "cycles/column"]
     """The time to promote one column that has its own scale, without reading that scale."""
     cp_async_stall: Annotated[float, "cycles/copy"]
     """The time that tensor cores lose for each `cp.async` of a warp."""
-
-    l2_power: Annotated[float, SHARE]
-    """The share of the L2 time that long FP8 GEMMs lose even where L2 keeps up, as they run at the power limit."""
-    idle_wave: Annotated[float, SHARE]
-    """The share of a partial wave's idle time that is regained, as idle SMs leave power and L2 to the others."""
-    idle_dram: Annotated[float, "exponent"]
-    """The exponent with which DRAM time grows as fewer SMs are busy."""
-    multicast_hindrance: Annotated[float, SHARE]
-    """The most that multicast of the smaller operand slows the stream of the larger one."""
-    span_tile: Annotated[float, SHARE]
-    """The share by which a 16-bit GEMM over spans of rows slows for each further 128 x 128 elements of its tile."""
+    dequantizing_issue: Annotated[float, "cycles/instruction"]
+    """The time that one of an SM's schedulers spends on a warp's instruction, as threads dequantise a weight."""
+    dequantizing_latency: Annotated[float, "cycles/instruction"]
+    """The time from one such instruction of a warp to its next."""
+    dequantizing_stall: Annotated[float, SHARE]
+    """The share of the time to issue them that the tensor cores lose."""
     pingpong_contention: Annotated[float, SHARE]
     """The share of an epilogue's time that it takes from the other warpgroup's mainloop."""
-    pingpong_epilogue: Annotated[float, "factor"]
-    """The factor by which an epilogue is slower when one warpgroup runs it beside another's mainloop."""
-    wide_pingpong_epilogue: Annotated[float, "factor"]
-    """The same factor when two warpgroups run it, and hide each other's latencies."""
-    four_warpgroups_epilogue: Annotated[float, "factor"]
-    """The factor by which an epilogue is faster when four warpgroups hide each other's latencies."""
-    split_k_idle: Annotated[float, SHARE]
-    """The share of an epilogue's time in which DRAM idles, while CTAs that split K add their accumulators."""
+    epilogue_stalls: Annotated[float, "factor"]
+    """The time that a lone warp waits for its own results in an epilogue, over the time that it issues."""
+
+    shared_power: Annotated[float, SHARE]
+    """The share of the device's power limit that the MMAs draw when they read shared memory at its full rate."""
+    l2_power: Annotated[float, SHARE]
+    """The share that L2 draws at its full rate."""
+    dram_power: Annotated[float, SHARE]
+    """The share that DRAM draws at its full rate."""
+    epilogue_power: Annotated[float, SHARE]
+    """The share that the SMs draw while all of them run epilogues."""
 
 
 def units() -> dict[str, str]:
@@ -95,44 +95,47 @@ def units() -> dict[str, str]:
 
 
 HOPPER_COSTS = CostModel(
-    dram_bytes=2300,
-    l2_bytes=6350,
-    tma_bytes=157,
-    shared_bytes=244,
-    mma_elements=34,
-    epilogue_instructions=210,
-    staged_bytes=38,
-    direct_bytes=9,
-    split_k_elements=6,
-    launch=3100,
-    cluster_launch=275,
-    tma_latency=1300,
-    shortest_k_tile=90,
-    cooperative_k_tile=29,
-    zero_filled_row=4.8,
-    gathered_line=4,
-    box_row=1.5,
-    partial_line=4,
-    transposed_row=5.5,
-    epilogue_start=80,
-    subtile=120,
-    subtile_input=420,
-    split_k_barriers=2500,
-    promotion_latency=110,
-    promotion_k_tile=60,
-    promotion_mma_tiles=20,
-    promotion_column=0.5,
-    scaled_column=0.2,
-    cp_async_stall=15,
-    l2_power=0.15,
-    idle_wave=0.19,
-    idle_dram=0.02,
-    multicast_hindrance=0.35,
-    span_tile=0.15,
-    pingpong_contention=0.45,
-    pingpong_epilogue=1.25,
-    wide_pingpong_epilogue=0.85,
-    four_warpgroups_epilogue=0.8,
-    split_k_idle=0.5,
+    dram_bytes=2470,
+    l2_bytes=9170,
+    tma_bytes=72,
+    shared_bytes=106,
+    mma_elements=25.4,
+    epilogue_instructions=314,
+    staged_bytes=40,
+    direct_bytes=10,
+    split_k_elements=4.1,
+    launch=3200,
+    cluster_launch=170,
+    tma_latency=1650,
+    shortest_k_tile=88,
+    peer_release=13,
+    box=34,
+    box_row=1.37,
+    zero_filled_row=3.85,
+    zero_filled_column=2.3,
+    partial_line=1.03,
+    partial_sector=210,
+    gathered_line=4.8,
+    epilogue_start=64,
+    subtile=98,
+    subtile_input=490,
+    split_k_barriers=1650,
+    promotion_latency=98,
+    promotion_k_tile=88,
+    promotion_column=1.13,
+    scaled_column=0.22,
+    cp_async_stall=38,
+    dequantizing_issue=1.96,
+    dequantizing_latency=2.98,
+    dequantizing_stall=0.17,
+    pingpong_contention=0.24,
+    epilogue_stalls=1,
+    shared_power=0.25,
+    l2_power=0.37,
+    dram_power=0.59,
+    epilogue_power=0.63,
 )
-"""These are fitted to the timings of several hundred configurations, on an H200 and an H100."""
+"""These are fitted to the timings of 1,700 configurations on an H200 and an H100, in cycles of 1,755 MHz.
+
+The rate of DRAM is the H200's. The rates of the SMs are those that they sustain at the power limit.
+"""

@@ -75,10 +75,15 @@ class Pipeline:
         return PipelineState(self._cta, self._name, self._stages)
 
     @contextmanager
-    def produce(self, state: PipelineState) -> Iterator[AcquiredStage]:
-        """Waits until the next stage is empty, lets the body start TMA loads into it, and advances."""
+    def produce(self, state: PipelineState, write: Callable[[Scalar], None] | None = None) -> Iterator[AcquiredStage]:
+        """Waits until the next stage is empty, lets the body start TMA loads into it, and advances.
+
+        `write` makes the thread's own stores into the stage, which must precede its arrival at the full barrier.
+        """
         stage = state.stage()
         self._acquire(state)
+        if write:
+            write(stage)
         with self._full[stage].expecting() as barrier:
             yield AcquiredStage(stage, barrier)
         state.advance()

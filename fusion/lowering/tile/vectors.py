@@ -99,6 +99,11 @@ class SharedVector:
             value = load(self.shape.vector.loads[number].attr, self._source(number, as_index(position)))
             self.cta.assign(load(registers, as_index(at)), value)
 
+    def write_columns(self, registers: Buffer) -> None:
+        """Stores the values that `load_columns` has loaded, for other threads' `read_columns`."""
+        for at in self.cta.vectorized("word", self.shape.count):
+            self.cta.assign(self._word(at), load(registers, at))
+
     @property
     def _is_interleaved(self) -> bool:
         return not self.shape.boxes and len(self.shape.vector.loads) * self.shape.length % ACCUMULATOR.rows == 0

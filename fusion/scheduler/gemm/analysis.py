@@ -8,11 +8,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from fusion.ir.arithmetic import Rewriter, apply
 from fusion.ir.dtypes import DataType
 from fusion.ir.index import is_multiple, stride_of
 from fusion.ir.layout import VECTOR_BYTES
-from fusion.ir.scalar import ONE, TRUE, Scalar, constant, find, walk
+from fusion.ir.scalar import ONE, TRUE, Scalar, find, walk
 from fusion.ir.tensor import GroupedBy
 from fusion.scheduler.contraction import Contraction
 from fusion.scheduler.formulas import Blockwise, Formulas
@@ -23,7 +22,7 @@ from fusion.scheduler.gemm.groups import padding_tile_stores
 from fusion.scheduler.gemm.problem import GemmProblem, RowSums, TermViews
 from fusion.scheduler.gemm.vectors import VECTOR_WORDS, WORD_BYTES, BroadcastVector
 from fusion.scheduler.schedule.blockwise import cache_in_registers, shared_elements
-from fusion.scheduler.schedule.buffers import Buffer, buffers_in, read
+from fusion.scheduler.schedule.buffers import Buffer, buffers_in
 from fusion.scheduler.schedule.computes import Define, Store, expressions
 from fusion.scheduler.schedule.nest import Axis
 from fusion.scheduler.segment import Rejection
@@ -54,7 +53,7 @@ class _Side(NamedTuple):
 def analyze(formulas: Formulas, swap_ab: bool) -> GemmProblem | Rejection:
     contraction = formulas.contraction
     assert contraction is not None
-    formulas, column_sums = split_off_column_sums(_without_added_zeros(formulas))
+    formulas, column_sums = split_off_column_sums(formulas)
     if by_subtile := _can_reduce_subtiles(formulas):
         cached, blockwise, all_stores = tuple[Define, ...](), next(iter(formulas.blockwise), None), formulas.stores
     else:
@@ -120,15 +119,6 @@ def analyze(formulas: Formulas, swap_ab: bool) -> GemmProblem | Rejection:
         other_terms=other_terms,
         quantized=quantized,
     )
-
-
-def _without_added_zeros(formulas: Formulas) -> Formulas:
-    """Drops `result + 0.0` after promotion, which has already added every partial sum to an accumulator of +0.0."""
-    contraction = formulas.contraction
-    assert contraction is not None
-    results = [read(each) for each in contraction.results] if contraction.promotion_k else []
-    sums = {apply("add", x, constant(0, x.dtype)): x for x in results}
-    return formulas.map(Rewriter(sums)) if sums else formulas
 
 
 def operand_view(x: Scalar, axis: Axis, k: Axis, batch: Axis, alignment: int) -> TmaView | Rejection:

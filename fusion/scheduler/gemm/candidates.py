@@ -21,8 +21,6 @@ from fusion.scheduler.tma import SWIZZLE_BYTES
 
 WARP_LAYOUTS = ((1, 1, False), (1, 2, False), (2, 2, False), (1, 1, True), (2, 1, True), (3, 1, True))
 """The choices of `mma_tiles`, `warpgroups` and `pingpong`."""
-FOUR_WARPGROUPS = (1, 4, False)
-"""A further choice where the epilogue is most of the work, so that more warps hide each other's latencies."""
 WIDE_PINGPONG = (1, 2, True)
 """A further choice for a long epilogue, which one warp on each of an SM's schedulers issues at half its rate."""
 WIDE_PINGPONG_COLUMNS = 128
@@ -44,7 +42,13 @@ MAX_EARLY_STAGES = 24
 """The most stages of a kernel that fills them with a weight before it waits for the previous kernel."""
 ENOUGH_STAGES = 4
 LEAST_STAGES = 3
-BARRIER_BYTES = 512
+STREAMED_BYTES = 96 << 10
+"""The stages of a paged operand hold no more than this. With more in flight, DRAM serves all the SMs slower."""
+SPARE_BYTES = 256
+"""Shared memory for barriers that belong to no stage, and for the alignment of small buffers."""
+BARRIER_BYTES = 8
+SCAN_BYTES = 512
+"""Shared memory for the scans that find a CTA's even shares."""
 
 # Budgets for the registers of a consumer thread. ptxas spills when they are exceeded.
 MAX_ACCUMULATORS = 192
@@ -120,8 +124,6 @@ def _tile_shapes(
     may_pingpong = problem.allows_pingpong and not is_split
     layouts = [each for each in WARP_LAYOUTS if may_pingpong or not each[2]]
     shapes = [*itertools.product(layouts, _widths(problem, atoms), clusters)]
-    if problem.is_reduction_bound and not (is_split or problem.gathers):
-        shapes += itertools.product([FOUR_WARPGROUPS], _widths(problem, atoms), CLUSTER_SHAPES[:1])
     is_elementwise = not (swap_ab or groups or problem.blockwise or problem.row_sums)
     if may_pingpong and is_elementwise and element_cost(problem).instructions >= LONG_EPILOGUE:
         widths = (each for each in _widths(problem, atoms) if each[0] * len(problem.b) <= WIDE_PINGPONG_COLUMNS)
@@ -229,14 +231,19 @@ def _is_slow_to_compile(problem: GemmProblem, config: GemmConfig) -> bool:
 
 def _most_stages(problem: GemmProblem, config: GemmConfig, device: Device, limit: int = MAX_STAGES) -> int:
     itemsizes = sum(each.view.buffer.dtype.itemsize for each in problem.staged_accesses(config).values())
-    epilogue = config.consumer_warps * config.epilogue_stages * ACCUMULATOR.rows * config.subtile_n * itemsizes
+    slot = ACCUMULATOR.rows * config.subtile_n * itemsizes + BARRIER_BYTES
+    epilogue = config.consumer_warps * config.epilogue_stages * slot
     promotions = problem.tile_k // (problem.contraction.promotion_k or problem.tile_k)
-    scales = sum(x.words for x in problem.staged_scales(config)) * promotions * WORD_BYTES
+    in_stage = problem.scale_tiles(config) if problem.producer_loads_b_scales(config) else problem.staged_scales(config)
+    scales = sum(x.words for x in in_stage) * promotions * WORD_BYTES
     vectors = sum(x.words for x in problem.staged_vectors(config)) * WORD_BYTES  # They have one slot more than stages.
     padding = 8 * max(SWIZZLE_BYTES - problem.tile_k_bytes, 0)  # Narrow k-tiles may end short of a swizzle period.
-    free = device.shared_bytes - BARRIER_BYTES - padding - epilogue - vectors
-    free -= RESIDENT_B_STAGES * problem.b_tile_bytes(config) * problem.keeps_b(config)
-    return min(free // (problem.stage_bytes(config) + scales + vectors), limit)
+    resident = RESIDENT_B_STAGES * problem.b_tile_bytes(config) * problem.keeps_b(config)
+    fixed = SPARE_BYTES + SCAN_BYTES * problem.keeps_columns(config) + padding + epilogue + vectors + resident
+    if problem.is_paged and problem.keeps_b(config):
+        limit = min(max(STREAMED_BYTES // problem.stage_bytes(config), LEAST_STAGES), limit)
+    each = problem.stage_bytes(config) + scales + vectors + 2 * BARRIER_BYTES
+    return min((device.shared_bytes - fixed) // each, limit)
 
 
 def _split_k_bytes(problem: GemmProblem, config: GemmConfig) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,14 +16,15 @@ from fusion.ir.tensor import GroupedBy
 from fusion.scheduler.access import ceil_div, round_up
 from fusion.scheduler.atoms import ACCUMULATOR
 from fusion.scheduler.cost_model import CostModel
-from fusion.scheduler.device import WARP, WARPGROUP, Device
+from fusion.scheduler.device import WARP, Device
 from fusion.scheduler.gemm.column_sums import SUM_INSTRUCTIONS
-from fusion.scheduler.gemm.config import MMA_M, WIDEST_SWIZZLE, GemmConfig
+from fusion.scheduler.gemm.config import MMA_M, GemmConfig
 from fusion.scheduler.gemm.problem import GemmProblem
 from fusion.scheduler.gemm.sizes import Sizes
+from fusion.scheduler.gemm.traffic import Loads, Side, epilogue_l2_bytes, operand_loads
 from fusion.scheduler.schedule.buffers import read
 from fusion.scheduler.schedule.computes import expressions
-from fusion.scheduler.tma import SWIZZLE_BYTES, TmaView
+from fusion.scheduler.tma import SWIZZLE_BYTES
 
 CALL_INSTRUCTIONS = 5
 """The instructions that a function such as `exp` takes beyond the first."""
@@ -46,13 +47,12 @@ class ElementCost(NamedTuple):
         return self.loaded_bytes + self.stored_bytes
 
 
-class _Traffic(NamedTuple):
-    """What TMA loads of A, or of B, for one k-tile."""
+class _KTile(NamedTuple):
+    """One iteration of the mainloop."""
 
-    lines: float
-    """The number of cache lines that it asks for."""
-    box_rows: float
-    zero_filled_rows: float
+    cycles: float
+    energy: float
+    """The time that one SM's share of the device's power needs to move its data."""
 
 
 class Pace(NamedTuple):
@@ -80,15 +80,16 @@ class Estimate:
     that charge, but a sibling needs it, as its share of a launch must match its time."""
 
     def total(self) -> float:
-        return self._total(self._epilogue())
+        return self._total(self._epilogue)
 
     def lower_bound(self) -> float:
         """The total with an epilogue that is staged at no cost. It needs only the tile shape and the stages."""
-        return self._total(self._free_epilogue())
+        return self._total(self._free_epilogue)
 
     def pace(self, busy_sms: float, *, lower_bound: bool = False) -> Pace:
         """The pace of each cluster while this many SMs share L2, whatever kernel they run."""
-        return self._pace(self._free_epilogue() if lower_bound else self._epilogue(), busy_sms, self.waves)
+        epilogue = self._free_epilogue if lower_bound else self._epilogue
+        return self._pace(self._k_tile(busy_sms, self.waves), epilogue(busy_sms))
 
     @property
     def waves(self) -> float:
@@ -98,29 +99,36 @@ class Estimate:
     def _resident(self) -> int:
         return self.device.usable_sms(self.config.cluster_size) // self.config.cluster_size
 
-    def _total(self, epilogue: float) -> float:
-        resident = self._resident
-        tiles, waves = self._tiles_and_waves(resident)
+    @property
+    def _k_tiles(self) -> int:
+        return ceil_div(ceil_div(self.sizes.k, self.problem.tile_k), self.config.split_k)
+
+    def _total(self, epilogue_among: Callable[[float], float]) -> float:
+        tiles, waves = self._tiles_and_waves(resident := self._resident)
         busy_sms = min(tiles, resident) * self.config.cluster_size
-        pace = self._pace(epilogue, busy_sms, waves)
-        if waves > 1:
-            waves -= self.costs.idle_wave * (waves - tiles / resident)
-        return self._launch(pace.after(waves), self._dram(), epilogue, busy_sms)
+        k_tile, epilogue = self._k_tile(busy_sms, waves), epilogue_among(busy_sms)
+        compute = self._pace(k_tile, epilogue).after(waves)
+        return self._launch(compute, self._dram(), self._energy(tiles, k_tile, epilogue), epilogue)
 
-    def _pace(self, epilogue: float, busy_sms: float, waves: float) -> Pace:
-        k_tiles = ceil_div(ceil_div(self.sizes.k, self.problem.tile_k), self.config.split_k)
-        mainloop, contention = self._k_tile(busy_sms, waves) * k_tiles, self.costs.pingpong_contention
-        if self.config.pingpong:
-            return Pace(max(mainloop + contention * epilogue, (mainloop + epilogue) / 2), (1 - contention) * epilogue)
-        return Pace(mainloop + epilogue, 0)
+    def _pace(self, k_tile: _KTile, epilogue: float) -> Pace:
+        mainloop = k_tile.cycles * self._k_tiles
+        if not self.config.pingpong:
+            return Pace(mainloop + epilogue, 0)
+        each_tile = max(mainloop + self.costs.pingpong_contention * epilogue, (mainloop + epilogue) / 2)
+        return Pace(each_tile, mainloop + epilogue - each_tile)
 
-    def _launch(self, compute: float, dram: float, epilogue: float, busy_sms: float) -> float:
+    def _energy(self, tiles: float, k_tile: _KTile, epilogue: float) -> float:
+        """The time for the tiles' work at the power limit. It is why SMs that idle in the last wave cost little."""
+        each = self._k_tiles * k_tile.energy + self.costs.epilogue_power * epilogue
+        return each * tiles * self.config.cluster_size / self.device.sm_count
+
+    def _launch(self, compute: float, dram: float, energy: float, epilogue: float) -> float:
         """The time of a launch whose slowest cluster needs `compute`, and whose bytes need `dram` at the full rate."""
         config, costs = self.config, self.costs
-        not_overlapped = costs.split_k_idle * epilogue * (config.split_k > 1)
-        dram *= (self.device.sm_count / busy_sms) ** costs.idle_dram
+        dram_idle = epilogue * (config.split_k > 1)  # All CTAs add their accumulators at once.
+        unthrottled = _soft_maximum(4, compute - dram_idle, dram) + dram_idle
         launch = costs.launch + costs.cluster_launch * (config.cluster_size > 1)
-        return launch + _soft_maximum(4, compute - not_overlapped, dram) + not_overlapped
+        return launch + _soft_maximum(4, unthrottled, energy + costs.dram_power * dram)
 
     @staticmethod
     def side_by_side(siblings: Sequence[Estimate]) -> float:
@@ -131,9 +139,11 @@ class Estimate:
         # Clusters that are not persistent may be more than the device holds at a time.
         rounds = ceil_div(sum(clusters), siblings[0]._resident)
         busy_sms = min(busy_sms, siblings[0].device.sm_count)
+        work = [(x._k_tile(busy_sms, x.waves), x._epilogue(busy_sms)) for x in siblings]
+        energy = sum(x._energy(count, *own) for x, count, own in zip(siblings, tiles, work, strict=True))
         return max(
-            x._launch(x.pace(busy_sms).after(rounds * waves), dram, x._epilogue(), busy_sms)
-            for x, waves in zip(siblings, map(ceil_div, tiles, clusters), strict=True)
+            x._launch(x._pace(k_tile, epilogue).after(rounds * waves), dram, energy, epilogue)
+            for x, waves, (k_tile, epilogue) in zip(siblings, map(ceil_div, tiles, clusters), work, strict=True)
         )
 
     def _tiles_and_waves(self, resident: int) -> tuple[float, float]:
@@ -149,86 +159,70 @@ class Estimate:
         return mean, max(mean / resident + 0.5, 1) if sizes.m > rows else math.ceil(mean / resident)
 
     def _dram(self) -> float:
-        """Multicast pays on the larger operand. On one that all CTAs read anyway, it slows the other's stream."""
-        problem, config, sizes = self.problem, self.config, self.sizes
+        problem, sizes = self.problem, self.sizes
         a, b = sizes.m * len(problem.a) * problem.a_row_bytes // problem.tile_k_bytes, sizes.n * len(problem.b)
         operand_bytes = sizes.batch * sizes.k * (a + b) * problem.dtype.itemsize
-        multicast = b if config.cluster_m > 1 else a if config.cluster_n > 1 else a + b
-        hindrance = 1 + self.costs.multicast_hindrance * max(1 - 4 * multicast / (a + b), 0)
-        return (operand_bytes * hindrance + sizes.elements * element_cost(problem).moved_bytes) / self.costs.dram_bytes
+        return (operand_bytes + sizes.elements * element_cost(problem).moved_bytes) / self.costs.dram_bytes
 
-    def _k_tile(self, busy_sms: float, waves: float) -> float:
-        """One iteration of the mainloop, which takes as long as its slowest resource."""
+    def _k_tile(self, busy_sms: float, waves: float) -> _KTile:
+        """It takes as long as its slowest resource."""
         problem, config, costs = self.problem, self.config, self.costs
+        a, b = self._loads(waves)
         rows, columns = config.tile_m * len(problem.a), config.tile_n * len(problem.b)
-        if problem.quantized:
-            return self._dequantizing_k_tile(rows, columns, busy_sms)
-        # Past the end of a group, TMA finds the next group's rows, so it fills in no zeros.
-        m = config.tile_m if problem.contraction.grouped_by in (GroupedBy.ROW_IDS, GroupedBy.M) else self.sizes.m
-        a = self._traffic(problem.a, m, config.tile_m, config.cluster_n, WIDEST_SWIZZLE, waves)
-        b = self._traffic(problem.b, self.sizes.n, config.tile_n, config.cluster_m, config.b_swizzle_width, waves)
-        l2 = (
-            (a.lines / config.cluster_n + b.lines / config.cluster_m) * problem.tile_k_bytes * busy_sms / costs.l2_bytes
-        )
-        tensor_cores = rows * columns / costs.mma_elements + costs.cooperative_k_tile * (config.warpgroups > 1)
-        if config.promotion_n:
-            tensor_cores += self._promotion_stalls() + costs.l2_power * l2 * (waves > 1)
-        elif problem.contraction.grouped_by is GroupedBy.M and problem.dtype.itemsize == 2:
-            tensor_cores *= 1 + costs.span_tile * max(rows * columns / (2 * MMA_M) ** 2 - 1, 0)
+        mmas = rows * columns / costs.mma_elements * problem.tile_k_bytes / SWIZZLE_BYTES
+        if problem.quantized:  # TMA writes the codes, threads read them, and each MMA reads its columns of B.
+            shared_bytes = 2 * a.received_bytes + rows // MMA_M * b.received_bytes
+        else:  # Each MMA reads its own rows of A and all its columns of B.
+            operand_rows = rows // MMA_M * (MMA_M * columns // (config.promotion_n or columns) + columns)
+            shared_bytes = operand_rows * problem.tile_k_bytes
+        shared, l2 = shared_bytes / costs.shared_bytes, (a.l2_bytes + b.l2_bytes) / costs.l2_bytes
+        issue, one_warp = self._dequantization()
         gathered = sum(side for views, side in ((problem.a, rows), (problem.b, columns)) if views[0].gathered)
-        # Each MMA reads its own rows of A and all its columns of B.
-        operand_rows = rows // MMA_M * (MMA_M * columns // (config.promotion_n or columns) + columns)
-        zero_fill = costs.zero_filled_row * (a.zero_filled_rows + b.zero_filled_rows)
-        return _soft_maximum(
+        cycles = _soft_maximum(
             8,
-            tensor_cores,
-            operand_rows * SWIZZLE_BYTES / costs.shared_bytes,
+            mmas + self._promotion_stalls() + costs.dequantizing_stall * issue,
+            shared,
             self._promotion(),
-            (a.lines + b.lines) * problem.tile_k_bytes / costs.tma_bytes + zero_fill,
-            (a.box_rows + b.box_rows) * costs.box_row * (config.b_swizzle_width < WIDEST_SWIZZLE),
+            issue,
+            one_warp,
+            (a.received_bytes + b.received_bytes) / costs.tma_bytes,
+            a.issue_cycles + b.issue_cycles,
             gathered * costs.gathered_line,
-            l2,
+            l2 * busy_sms,
             costs.tma_latency / (config.stages - 1),
-            costs.shortest_k_tile,
+            costs.shortest_k_tile + costs.peer_release * (config.cluster_m + config.cluster_n - 2),
         )
+        return _KTile(cycles, costs.shared_power * shared + costs.l2_power * l2 * self.device.sm_count)
 
-    def _dequantizing_k_tile(self, rows: int, columns: int, busy_sms: float) -> float:
-        """Like `_k_tile`, for a mainloop whose threads compute A.
+    def _loads(self, waves: float) -> tuple[Loads, Loads]:
+        """The loads of A and of B. In a single wave, the CTAs at the edges of the tensors end last."""
+        problem, config, sizes = self.problem, self.config, self.sizes
+        # Past the end of a group, TMA finds the next group's rows, so it fills in no zeros.
+        m = config.tile_m if problem.contraction.grouped_by in (GroupedBy.ROW_IDS, GroupedBy.M) else sizes.m
+        a_kind, b_kind = ((len(views), problem.is_k_major(views[0])) for views in (problem.a, problem.b))
+        a = Side(*a_kind, m, config.tile_m, problem.a_row_bytes, sizes.alignments.a, config.cluster_n)
+        b = Side(*b_kind, sizes.n, config.tile_n, problem.tile_k_bytes, sizes.alignments.b, config.cluster_m)
+        b = b._replace(swizzle_width=config.b_swizzle_width, operands=0 if problem.keeps_b(config) else b.operands)
+        a_loads, b_loads = (
+            operand_loads(x, problem.tile_k, 1 if waves == 1 else max(ceil_div(x.extent, x.tile), 1), self.costs)
+            for x in (a, b)
+        )
+        return a_loads, b_loads
 
-        Each of an SM's schedulers issues an instruction a cycle if it has two warps, and half as many with one.
-        """
+    def _dequantization(self) -> tuple[float, float]:
+        """The time to issue the instructions that compute A for a k-tile: for the whole SM, and for one warp alone."""
         problem, config, costs = self.problem, self.config, self.costs
-        a_bytes, b_bytes = rows * problem.a_row_bytes, columns * problem.tile_k_bytes
-        lanes = WARPGROUP * min(config.warpgroups / 2, 1)
-        return _soft_maximum(
-            8,
-            config.tile_m * problem.tile_k * _dequantizing_instructions(problem) / lanes,
-            rows * columns / costs.mma_elements * problem.tile_k_bytes / SWIZZLE_BYTES,
-            (2 * a_bytes + rows // MMA_M * b_bytes) / costs.shared_bytes,
-            (a_bytes + b_bytes) / costs.tma_bytes,
-            (a_bytes / config.cluster_n + b_bytes / config.cluster_m) * busy_sms / costs.l2_bytes,
-            costs.tma_latency / (config.stages - 1),
-        )
-
-    def _traffic(
-        self, views: Sequence[TmaView], extent: int, tile: int, multicast: int, atom: int, waves: float
-    ) -> _Traffic:
-        """`extent` and `tile` are M and tile_m, or N and tile_n. A box's row that straddles two lines asks for both."""
-        straddling: float
-        if self.problem.is_k_major(views[0]):
-            box, straddling, rows = tile // multicast, bool(self.sizes.k % self.problem.tile_k), tile
-        else:
-            box, straddling = atom, bool(extent % atom or tile % atom) * atom / WIDEST_SWIZZLE
-            rows = ceil_div(tile, atom) * self.problem.tile_k
-        zero_filled = -(extent % tile) % box / (1 if waves == 1 else ceil_div(extent, tile))
-        return _Traffic(len(views) * round_up(tile, box) * (1 + straddling), len(views) * rows, zero_filled)
+        if not problem.quantized:
+            return 0, 0
+        each_thread = config.mma_tiles * ACCUMULATOR.registers(problem.tile_k) * _dequantizing_instructions(problem)
+        return each_thread * config.warpgroups * costs.dequantizing_issue, each_thread * costs.dequantizing_latency
 
     def _promotion_stalls(self) -> float:
         """The time for each k-tile in which promotion leaves the tensor cores idle."""
-        problem, config, costs = self.problem, self.config, self.costs
-        copies = sum(ceil_div(each.count, WARP) for each in problem.staged_scales(config) if not each.boxes)
-        is_tall = config.mma_tiles > 1 and not problem.has_column_scales(config)
-        return costs.promotion_k_tile + costs.promotion_mma_tiles * is_tall + costs.cp_async_stall * copies
+        if not self.config.promotion_n:
+            return 0
+        copies = sum(ceil_div(each.count, WARP) for each in self.problem.staged_scales(self.config) if not each.boxes)
+        return self.costs.promotion_k_tile + self.costs.cp_async_stall * copies
 
     def _promotion(self) -> float:
         """One warpgroup's time for a k-tile, given that it waits for each slice's MMAs before it promotes them."""
@@ -242,14 +236,14 @@ class Estimate:
         column = costs.scaled_column + 1 / config.mma_tiles if has_own else costs.promotion_column
         return slices * (mmas + problem.tile_k // promotion_k * (costs.promotion_latency + n * column))
 
-    def _epilogue(self) -> float:
-        config, costs, stages = self.config, self.costs, self.config.epilogue_stages
-        has_inputs = bool(element_cost(self.problem).loaded_bytes)
+    def _epilogue(self, busy_sms: float) -> float:
+        problem, config, costs, stages = self.problem, self.config, self.costs, self.config.epilogue_stages
+        has_inputs = bool(element_cost(problem).loaded_bytes)
         subtile = costs.subtile + costs.subtile_input * has_inputs / stages if stages else 0
-        least = self._least_epilogue(costs.staged_bytes if stages else costs.direct_bytes)
-        return (
-            least + config.tile_m * config.tile_n * (self._short_rows() + self._unstaged()) + config.subtiles * subtile
-        )
+        element = self._element(costs.staged_bytes if stages else costs.direct_bytes) + self._unstaged()
+        in_sm = config.tile_m * config.tile_n * element + config.subtiles * subtile
+        l2 = epilogue_l2_bytes(problem, config, self.sizes.alignments.result, costs) * busy_sms / costs.l2_bytes
+        return costs.epilogue_start + self._split_k() + _soft_maximum(4, in_sm, l2)
 
     def _unstaged(self) -> float:
         """One element's further time for the stores of a staged epilogue that TMA cannot address."""
@@ -259,18 +253,16 @@ class Estimate:
         unstaged = sum(x.buffer.dtype.itemsize for x in self.problem.stores if x not in staged)
         return unstaged / self.costs.direct_bytes - unstaged / self.costs.staged_bytes
 
-    def _free_epilogue(self) -> float:
-        return self._least_epilogue(max(self.costs.staged_bytes, self.costs.direct_bytes))
+    def _free_epilogue(self, busy_sms: float) -> float:
+        element = self._element(max(self.costs.staged_bytes, self.costs.direct_bytes))
+        return self.costs.epilogue_start + self._split_k() + self.config.tile_m * self.config.tile_n * element
 
-    def _least_epilogue(self, bandwidth: float) -> float:
-        """The part of the epilogue's time that does not depend on how a tile is cut into subtiles."""
+    def _element(self, bandwidth: float) -> float:
+        """One element's time in the epilogue. The more warps a scheduler has there, the better they hide latencies."""
         config, costs, each = self.config, self.costs, element_cost(self.problem)
         reused = sum(itemsize * max(1 - period / config.tile_n, 0) for itemsize, period in _tables(self.problem))
-        element = each.instructions / costs.epilogue_instructions + (each.moved_bytes - reused) / bandwidth
-        if config.pingpong:
-            element *= costs.pingpong_epilogue if config.warpgroups == 1 else costs.wide_pingpong_epilogue
-        element *= costs.four_warpgroups_epilogue if config.warpgroups == 4 else 1
-        return costs.epilogue_start + config.tile_m * config.tile_n * element + self._split_k()
+        issue = each.instructions / costs.epilogue_instructions * (1 + costs.epilogue_stalls / config.warpgroups)
+        return issue + (each.moved_bytes - reused) / bandwidth
 
     def _split_k(self) -> float:
         config, warps = self.config, self.config.consumer_warps
@@ -280,18 +272,6 @@ class Estimate:
         return (
             self.costs.split_k_barriers + sent * round_up(warps, config.split_k) / warps / self.costs.split_k_elements
         )
-
-    def _short_rows(self) -> float:
-        """One element's share of the time lost to epilogue inputs whose boxes have rows shorter than a cache line.
-
-        Neighbouring warps use up the lines of a transposed box together. One warp visits those of any other repeatedly.
-        """
-        problem, config, costs = self.problem, self.config, self.costs
-        inputs = [(view.inner, view.buffer.dtype.itemsize) for x, view in problem.tma_accesses if x in problem.inputs]
-        transposed = sum(inner == problem.m and itemsize < 4 for inner, itemsize in inputs)
-        short = sum(inner is problem.n and itemsize * config.subtile_n < SWIZZLE_BYTES for inner, itemsize in inputs)
-        short *= bool(config.epilogue_stages)
-        return transposed * costs.transposed_row / ACCUMULATOR.rows + short * costs.partial_line / config.subtile_n
 
 
 def separate_epilogue(

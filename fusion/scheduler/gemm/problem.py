@@ -220,14 +220,18 @@ class GemmProblem:
         return any(each.is_per_column for each in self.scale_tiles(config))
 
     def loads_b_scales_directly(self, config: GemmConfig) -> bool:
-        """True if threads load B's few scales from global memory, which spares the kernel a `cp.async` warp."""
+        """True if B's few scales come by ordinary loads, which spares the kernel a `cp.async` warp."""
         if not self.scales or config.warpgroups == 1 or self.contraction.promotion_k != self.tile_k:
             return False
         a, b = self.scale_tiles(config)
         return bool(a.boxes) and b.count <= MOST_DIRECT_SCALES
 
+    def producer_loads_b_scales(self, config: GemmConfig) -> bool:
+        """True if the producer makes those loads, once for all consumers. With groups, they would hold it up."""
+        return self.loads_b_scales_directly(config) and not (self.contraction.groups or self.loads_early(config))
+
     def staged_scales(self, config: GemmConfig) -> list[VectorTile]:
-        """The scales that pass through the mainloop's pipeline."""
+        """The scales that TMA or `cp.async` copies into the mainloop's pipeline."""
         return self.scale_tiles(config)[: 1 if self.loads_b_scales_directly(config) else 2]
 
     def staged_vectors(self, config: GemmConfig) -> list[VectorTile]:

@@ -102,7 +102,7 @@ def build_gemm(schedule: GemmSchedule) -> Kernel:
                 other_terms.tma_load(tile, pipeline, write)
                 loaded = load_across_wait(write, vectors, tile, started) if loads_early else ZERO
                 for k_tile in cta.loop("k_tile", tile.k_tiles - loaded):
-                    with pipeline.produce(write) as acquired:
+                    with pipeline.produce(write, scales.load_b_for_stage(tile.at(loaded + k_tile))) as acquired:
                         operands.tma_load_a(tile.at(loaded + k_tile), acquired)
                         load_all_but_a(vectors, tile, loaded + k_tile, acquired)
                 vectors.next_tile()

@@ -85,17 +85,31 @@ class PromotingMainloop:
             self._run_alone(tile, accumulators)
 
     def _run_cooperative(self, tile: WorkTile, accumulators: Accumulators) -> None:
-        """With two warpgroups, the tensor cores work for one while the other promotes, and the order can be plain."""
-        cta, read = self._cta, self._read
+        """With two warpgroups, the tensor cores work for one while the other promotes.
+
+        With several slices, the next stage is awaited while the last slice's MMAs run, and not after its promotion.
+        """
+        cta, pipeline, read, waits_ahead = self._cta, self._pipeline, self._read, self._waits_ahead
+        with cta.when(less(0, tile.k_tiles) if waits_ahead else FALSE):
+            pipeline.wait(read)
         for k_tile in cta.loop("k_tile", tile.k_tiles, unroll=self._config.unroll):
             b_scales = self._load_b_scales(tile.at(k_tile))
-            stage = self._pipeline.wait(read)
+            stage = read.stage() if waits_ahead else pipeline.wait(read)
             for block in cta.unrolled("scale_block", self._scales.blocks):
                 scaling = self._read_scales(tile.at(k_tile), stage, block, b_scales)
                 for number in self._slices_of(block):
                     self._issue(number, stage)
+                    with cta.when(self._is_last(number) if waits_ahead else FALSE):
+                        read.advance()
+                        with cta.when(less(k_tile + 1, tile.k_tiles)):
+                            pipeline.wait(read)
                     self._promote(accumulators, number, stage, scaling)
-            read.advance()
+            if not waits_ahead:
+                read.advance()
+
+    @property
+    def _waits_ahead(self) -> bool:
+        return self._slices > 1
 
     def _run_alone(self, tile: WorkTile, accumulators: Accumulators) -> None:
         """With one warpgroup, the tensor cores idle from the end of one slice's MMAs to the start of the next's.
@@ -159,11 +173,9 @@ class PromotingMainloop:
 
     def _load_b_scales(self, tile: WorkTile) -> Buffer | None:
         """Loads B's scales from global memory, if they come that way. The wait for the stage then hides the latency."""
-        if not self._problem.loads_b_scales_directly(self._config):
-            return None
-        registers = self._declare_b_scales()
-        self._scales.vector(1, tile, ZERO).load_columns(registers)
-        return registers
+        problem, config = self._problem, self._config
+        is_own = problem.loads_b_scales_directly(config) and not problem.producer_loads_b_scales(config)
+        return self._scales.load_b(tile) if is_own else None
 
     def _read_scales(self, tile: WorkTile, stage: Scalar, block: Scalar, b: Buffer | None = None) -> Scaling | None:
         """Reads the thread's scales for a block of K into registers. `b` has those of B, if they are there already."""
@@ -182,11 +194,8 @@ class PromotingMainloop:
                     row = number * self._config.tile_m + mma.row(Element(m, i=i))
                     cta.assign(a_scale(number, Element(m, i=i)), scales.vector(0, tile, stage, block)[row])
         if b is None:
-            scales.vector(1, tile, stage, block).read_columns(b := self._declare_b_scales())
+            scales.vector(1, tile, stage, block).read_columns(b := scales.declare_b())
         return lambda part, e: apply("mul", a_scale(part.a, e), column_value(scales.shapes[1], b, e))
-
-    def _declare_b_scales(self) -> Buffer:
-        return self._cta.declare("b_scales", DataType.Float, self._scales.shapes[1].registers)
 
     def _slices_of(self, block: Scalar) -> Iterator[Scalar]:
         """A loop over the slices of one block of K. It yields their numbers, which run on through the whole k-tile."""

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
 
+from fusion.ir.dtypes import DataType
 from fusion.ir.scalar import ZERO, Scalar, as_index
 from fusion.lowering.tile.cta import Cta
 from fusion.lowering.tile.pipeline import AcquiredStage
@@ -11,6 +13,7 @@ from fusion.lowering.tile.vectors import SharedVector, allocate_vectors
 from fusion.lowering.tile.work_tiles import WorkTile
 from fusion.scheduler.gemm.config import GemmConfig
 from fusion.scheduler.gemm.problem import GemmProblem
+from fusion.scheduler.schedule.buffers import Buffer
 
 
 class Scales:
@@ -21,6 +24,7 @@ class Scales:
         self.blocks = problem.tile_k // self._block_k
         """The number of blocks of K in a k-tile."""
         self.shapes, self._staged = problem.scale_tiles(config), len(problem.staged_scales(config))
+        self._producer_loads_b = problem.producer_loads_b_scales(config)
         names, count = ("a_scale_tiles", "b_scale_tiles"), self.blocks * config.stages
         self._memory = [allocate_vectors(name, shape, count) for name, shape in zip(names, self.shapes)]
 
@@ -28,6 +32,22 @@ class Scales:
         """The scales of A (0) or of B (1) for one block of the k-tile at which `tile` is."""
         slot, k_offset = stage * self.blocks + block, block * self._block_k
         return SharedVector(self._cta, tile, self.shapes[operand], self._memory[operand], slot, k_offset)
+
+    def load_b(self, tile: WorkTile) -> Buffer:
+        """Starts to load B's few scales for a k-tile from global memory, into registers."""
+        registers = self.declare_b()
+        self.vector(1, tile, ZERO).load_columns(registers)
+        return registers
+
+    def declare_b(self) -> Buffer:
+        return self._cta.declare("b_scales", DataType.Float, self.shapes[1].registers)
+
+    def load_b_for_stage(self, tile: WorkTile) -> Callable[[Scalar], None] | None:
+        """If the producer loads B's scales, starts that, and gives the function that stores them in a stage."""
+        if not self._producer_loads_b:
+            return None
+        registers = self.load_b(tile)
+        return lambda stage: self.vector(1, tile, stage).write_columns(registers)
 
     def tma_load(self, tile: WorkTile, acquired: AcquiredStage) -> None:
         for block, operand in itertools.product(range(self.blocks), range(self._staged)):
