@@ -26,7 +26,8 @@ WIDE_PINGPONG = (1, 2, True)
 WIDE_PINGPONG_COLUMNS = 128
 """ptxas refuses a wider MMA, as it would not fit the 96 registers with which five warpgroups are launched."""
 LONG_EPILOGUE = 16
-CLUSTER_SHAPES = ((1, 1), (2, 1), (1, 2))
+NO_CLUSTER = (1, 1)
+CLUSTER_SHAPES = (NO_CLUSTER, (2, 1), (1, 2))
 LARGE_CLUSTERS = ((2, 2), (4, 2), (2, 4))
 NARROWEST_SWIZZLE = 16
 LEAST_PROMOTION_N = 64
@@ -77,9 +78,12 @@ def candidates(
 
     `loads_slowly` says that an operand's rows straddle cache lines, so that more multicast may be worth its idle SMs.
     """
-    clusters = CLUSTER_SHAPES[: 1 if split_k > 1 else None]
-    if loads_slowly and not (problem.contraction.groups or problem.quantized):
-        clusters = tuple((m, n) for m, n in CLUSTER_SHAPES + LARGE_CLUSTERS if m * n * split_k <= device.max_cluster)
+    if problem.is_reduction_bound:
+        clusters = [NO_CLUSTER]
+    elif loads_slowly and not (problem.contraction.groups or problem.quantized):
+        clusters = [(m, n) for m, n in (*CLUSTER_SHAPES, *LARGE_CLUSTERS) if m * n * split_k <= device.max_cluster]
+    else:
+        clusters = [NO_CLUSTER] if split_k > 1 else [*CLUSTER_SHAPES]
     shapes = _tile_shapes(problem, swap_ab, split_k, clusters, atoms)
     return [each for each in shapes if device.usable_sms(each.cluster_size) >= each.cluster_size]
 
@@ -87,7 +91,7 @@ def candidates(
 @functools.lru_cache(maxsize=1024)
 def has_candidate(problem: GemmProblem, swap_ab: bool) -> bool:
     """The answer holds for every Hopper GPU, as all give a CTA the same registers and shared memory."""
-    return any(fit(problem, each, H100) for each in _tile_shapes(problem, swap_ab, 1, CLUSTER_SHAPES, HOPPER))
+    return any(fit(problem, each, H100) for each in _tile_shapes(problem, swap_ab, 1, [NO_CLUSTER], HOPPER))
 
 
 @functools.lru_cache(maxsize=1 << 14)
