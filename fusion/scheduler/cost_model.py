@@ -62,6 +62,8 @@ class CostModel:
     """The time from the end of a slice's MMAs to the start of the next slice's, without the additions."""
     promotion_k_tile: Annotated[float, "cycles/k-tile"]
     """The time that tensor cores idle for each k-tile of a mainloop with promotion."""
+    promotion_mma_tiles: Annotated[float, "cycles/k-tile"]
+    """The further idle time if a warpgroup has several MMA tiles, and the columns share B's scales."""
     promotion_column: Annotated[float, "cycles/column"]
     """The time to promote one column of an MMA tile, if the columns share B's scales."""
     scaled_column: Annotated[float, "cycles/column"]
@@ -74,6 +76,10 @@ class CostModel:
     """The time from one such instruction of a warp to its next."""
     dequantizing_stall: Annotated[float, SHARE]
     """The share of the time to issue them that the tensor cores lose."""
+    idle_wave: Annotated[float, SHARE]
+    """The share of a partial wave's idle time that is regained, as idle SMs leave L2 and DRAM to the others."""
+    multicast_hindrance: Annotated[float, SHARE]
+    """The most that multicast of the smaller operand slows the stream of the larger one."""
     pingpong_contention: Annotated[float, SHARE]
     """The share of an epilogue's time that it takes from the other warpgroup's mainloop."""
     epilogue_stalls: Annotated[float, "factor"]
@@ -95,45 +101,48 @@ def units() -> dict[str, str]:
 
 
 HOPPER_COSTS = CostModel(
-    dram_bytes=2470,
-    l2_bytes=9170,
-    tma_bytes=72,
-    shared_bytes=106,
-    mma_elements=25.4,
-    epilogue_instructions=314,
-    staged_bytes=40,
-    direct_bytes=10,
-    split_k_elements=4.1,
-    launch=3200,
-    cluster_launch=170,
-    tma_latency=1650,
-    shortest_k_tile=88,
+    dram_bytes=2330,
+    l2_bytes=8450,
+    tma_bytes=69,
+    shared_bytes=105,
+    mma_elements=25.2,
+    epilogue_instructions=350,
+    staged_bytes=35.4,
+    direct_bytes=9,
+    split_k_elements=4.3,
+    launch=3150,
+    cluster_launch=140,
+    tma_latency=1640,
+    shortest_k_tile=99,
     peer_release=13,
     box=34,
-    box_row=1.37,
-    zero_filled_row=3.85,
-    zero_filled_column=2.3,
-    partial_line=1.03,
-    partial_sector=210,
+    box_row=1.38,
+    zero_filled_row=3.9,
+    zero_filled_column=2.4,
+    partial_line=0.93,
+    partial_sector=195,
     gathered_line=4.8,
-    epilogue_start=64,
-    subtile=98,
-    subtile_input=490,
-    split_k_barriers=1650,
-    promotion_latency=98,
-    promotion_k_tile=88,
-    promotion_column=1.13,
-    scaled_column=0.22,
+    epilogue_start=86,
+    subtile=101,
+    subtile_input=480,
+    split_k_barriers=1670,
+    promotion_latency=95,
+    promotion_k_tile=84,
+    promotion_mma_tiles=25,
+    promotion_column=1.18,
+    scaled_column=0.23,
     cp_async_stall=38,
     dequantizing_issue=1.96,
     dequantizing_latency=2.98,
-    dequantizing_stall=0.17,
+    dequantizing_stall=0.16,
+    idle_wave=0.19,
+    multicast_hindrance=0.35,
     pingpong_contention=0.24,
     epilogue_stalls=1,
-    shared_power=0.25,
-    l2_power=0.37,
-    dram_power=0.59,
-    epilogue_power=0.63,
+    shared_power=0.32,
+    l2_power=0.29,
+    dram_power=0.3,
+    epilogue_power=0.79,
 )
 """These are fitted to the timings of 1,700 configurations on an H200 and an H100, in cycles of 1,755 MHz.
 

@@ -21,6 +21,8 @@ from fusion.scheduler.tma import SWIZZLE_BYTES
 
 WARP_LAYOUTS = ((1, 1, False), (1, 2, False), (2, 2, False), (1, 1, True), (2, 1, True), (3, 1, True))
 """The choices of `mma_tiles`, `warpgroups` and `pingpong`."""
+TALL = (2, 2, False)
+"""The choice for spans whose results are only reduced, as its MMA tiles share the columns' vectors and the waits."""
 WIDE_PINGPONG = (1, 2, True)
 """A further choice for a long epilogue, which one warp on each of an SM's schedulers issues at half its rate."""
 WIDE_PINGPONG_COLUMNS = 128
@@ -84,7 +86,10 @@ def candidates(
         clusters = [(m, n) for m, n in (*CLUSTER_SHAPES, *LARGE_CLUSTERS) if m * n * split_k <= device.max_cluster]
     else:
         clusters = [NO_CLUSTER] if split_k > 1 else [*CLUSTER_SHAPES]
-    shapes = _tile_shapes(problem, swap_ab, split_k, clusters, atoms)
+    shapes = [*_tile_shapes(problem, swap_ab, split_k, clusters, atoms)]
+    if problem.is_reduction_bound and problem.contraction.groups:
+        tall = [x for x in shapes if (x.mma_tiles, x.warpgroups, x.pingpong) == TALL and fit(problem, x, device)]
+        shapes = tall or shapes
     return [each for each in shapes if device.usable_sms(each.cluster_size) >= each.cluster_size]
 
 

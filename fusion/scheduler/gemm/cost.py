@@ -107,6 +107,8 @@ class Estimate:
         tiles, waves = self._tiles_and_waves(resident := self._resident)
         busy_sms = min(tiles, resident) * self.config.cluster_size
         k_tile, epilogue = self._k_tile(busy_sms, waves), epilogue_among(busy_sms)
+        if waves > 1:
+            waves -= self.costs.idle_wave * (waves - tiles / resident)
         compute = self._pace(k_tile, epilogue).after(waves)
         return self._launch(compute, self._dram(), self._energy(tiles, k_tile, epilogue), epilogue)
 
@@ -118,7 +120,7 @@ class Estimate:
         return Pace(each_tile, mainloop + epilogue - each_tile)
 
     def _energy(self, tiles: float, k_tile: _KTile, epilogue: float) -> float:
-        """The time for the tiles' work at the power limit. It is why SMs that idle in the last wave cost little."""
+        """The time for the tiles' work at the power limit."""
         each = self._k_tiles * k_tile.energy + self.costs.epilogue_power * epilogue
         return each * tiles * self.config.cluster_size / self.device.sm_count
 
@@ -159,10 +161,13 @@ class Estimate:
         return mean, max(mean / resident + 0.5, 1) if sizes.m > rows else math.ceil(mean / resident)
 
     def _dram(self) -> float:
-        problem, sizes = self.problem, self.sizes
+        """Multicast pays on the larger operand. On one that all CTAs read anyway, it slows the other's stream."""
+        problem, config, sizes = self.problem, self.config, self.sizes
         a, b = sizes.m * len(problem.a) * problem.a_row_bytes // problem.tile_k_bytes, sizes.n * len(problem.b)
         operand_bytes = sizes.batch * sizes.k * (a + b) * problem.dtype.itemsize
-        return (operand_bytes + sizes.elements * element_cost(problem).moved_bytes) / self.costs.dram_bytes
+        multicast = a * (config.cluster_n > 1) + b * (config.cluster_m > 1) or a + b
+        hindrance = 1 + self.costs.multicast_hindrance * max(1 - 4 * multicast / (a + b), 0)
+        return (operand_bytes * hindrance + sizes.elements * element_cost(problem).moved_bytes) / self.costs.dram_bytes
 
     def _k_tile(self, busy_sms: float, waves: float) -> _KTile:
         """It takes as long as its slowest resource."""
@@ -219,10 +224,12 @@ class Estimate:
 
     def _promotion_stalls(self) -> float:
         """The time for each k-tile in which promotion leaves the tensor cores idle."""
-        if not self.config.promotion_n:
+        problem, config, costs = self.problem, self.config, self.costs
+        if not config.promotion_n:
             return 0
-        copies = sum(ceil_div(each.count, WARP) for each in self.problem.staged_scales(self.config) if not each.boxes)
-        return self.costs.promotion_k_tile + self.costs.cp_async_stall * copies
+        copies = sum(ceil_div(each.count, WARP) for each in problem.staged_scales(config) if not each.boxes)
+        is_tall = config.mma_tiles > 1 and not problem.has_column_scales(config)
+        return costs.promotion_k_tile + costs.promotion_mma_tiles * is_tall + costs.cp_async_stall * copies
 
     def _promotion(self) -> float:
         """One warpgroup's time for a k-tile, given that it waits for each slice's MMAs before it promotes them."""

@@ -38,13 +38,8 @@ class Loads(NamedTuple):
 def operand_loads(side: Side, tile_k: int, tiles_per_edge: int, costs: CostModel) -> Loads:
     """A CTA meets the edge of the tensor, where TMA must fill in zeros, in one of `tiles_per_edge` tiles."""
     if side.is_k_major:
-        boxes, box, rows, row_bytes, alignment = (
-            1,
-            side.tile // side.multicast,
-            side.tile,
-            side.row_bytes,
-            side.alignment,
-        )
+        boxes, box = 1, side.tile // side.multicast
+        rows, row_bytes, alignment = side.tile, side.row_bytes, side.alignment
     else:
         boxes, box, itemsize = ceil_div(side.tile, side.swizzle_width), side.swizzle_width, side.row_bytes // tile_k
         rows, row_bytes, alignment = boxes * tile_k, box * itemsize, math.gcd(side.alignment, side.tile * itemsize)

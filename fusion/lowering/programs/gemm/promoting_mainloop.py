@@ -87,7 +87,7 @@ class PromotingMainloop:
     def _run_cooperative(self, tile: WorkTile, accumulators: Accumulators) -> None:
         """With two warpgroups, the tensor cores work for one while the other promotes.
 
-        With several slices, the next stage is awaited while the last slice's MMAs run, and not after its promotion.
+        If `_waits_ahead`, the next stage is awaited while the last slice's MMAs run, and not after its promotion.
         """
         cta, pipeline, read, waits_ahead = self._cta, self._pipeline, self._read, self._waits_ahead
         with cta.when(less(0, tile.k_tiles) if waits_ahead else FALSE):
@@ -109,7 +109,9 @@ class PromotingMainloop:
 
     @property
     def _waits_ahead(self) -> bool:
-        return self._slices > 1
+        """It holds a stage longer if the next is late. So it is not for spans, which often wait for DRAM."""
+        problem, groups = self._problem, self._problem.contraction.groups
+        return self._slices > 1 and problem.loads_b_scales_directly(self._config) and not (groups and groups.span)
 
     def _run_alone(self, tile: WorkTile, accumulators: Accumulators) -> None:
         """With one warpgroup, the tensor cores idle from the end of one slice's MMAs to the start of the next's.
