@@ -29,9 +29,9 @@ def test_a_long_sum_over_a_batch_is_cut_into_parts(place):
         place.expect_sum(d, expected, batch * 128)
         counts.append(place.builds())
     assert counts[0] == counts[1]
-    assert not place.has_kernels or "float32[16, 24, 16]" in str(
-        deep_gemm.explain(deep_gemm.einsum, OVER_BATCH, a, b, d, d)
-    )
+    if place.has_kernels:  # The second kernel adds to `d` in place.
+        report = deep_gemm.explain(deep_gemm.einsum, OVER_BATCH, a, b, d, d)
+        assert "float32[16, 24, 16]" in str(report) and len(report.kernels) == 2
 
 
 @pytest.mark.parametrize(

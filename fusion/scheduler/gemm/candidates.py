@@ -233,7 +233,8 @@ def _element_registers(problem: GemmProblem) -> float:
 def _is_slow_to_compile(problem: GemmProblem, config: GemmConfig) -> bool:
     """True if the epilogue is over its budget of code, and a narrower tile that is still of use would shorten it."""
     columns, least = config.mma_tiles * config.tile_n, problem.blockwise.columns if problem.blockwise else 0
-    budget = STAGED_EPILOGUE_INSTRUCTIONS if config.epilogue_stages else DIRECT_EPILOGUE_INSTRUCTIONS
+    is_direct = problem.stores and not config.epilogue_stages
+    budget = DIRECT_EPILOGUE_INSTRUCTIONS if is_direct else STAGED_EPILOGUE_INSTRUCTIONS
     instructions = ACCUMULATOR.registers(columns) * element_cost(problem).instructions
     return instructions > budget and columns > max(least, WIDEST_SWIZZLE)
 

@@ -198,7 +198,8 @@ def test_nan_and_infinity_stay_in_their_rows_and_columns(check):
 @pytest.mark.parametrize("config", [GemmConfig(128, mma_tiles=2), GemmConfig(32)], ids=str)
 @pytest.mark.parametrize("outputs", ["elements", "runs", "both", "drawn again"])
 def test_an_epilogue_draws_the_numbers_that_a_separate_kernel_would(hopper, monkeypatch, outputs, config):
-    force(monkeypatch, config)
+    """With two draws, the scheduler offers only tiles half as wide."""
+    force(monkeypatch, GemmConfig(64, mma_tiles=2) if outputs == "drawn again" and config.mma_tiles == 2 else config)
     inputs = hopper.move_all([matrix(300, 64), matrix(256, 64)])
 
     def drop(y):

@@ -91,6 +91,24 @@ def test_a_cluster_shares_the_operand_that_streams_from_memory(chosen):
     assert (config.cluster_m, config.cluster_n) == ((2, 1) if config.swap_ab else (1, 2))
 
 
+def test_rows_that_start_inside_a_sector_get_more_multicast(chosen):
+    aligned, straddling = (plain(chosen, 1280, 1536, k) for k in (8192, 8200))
+    assert aligned.cluster_size <= 2 < straddling.cluster_size
+
+
+def test_a_long_epilogue_gets_tiles_that_keep_its_code_short(chosen, monkeypatch):
+    def program(a, b):
+        y = ops.linear(a, b)
+        for _ in range(2):
+            y = ops.where(ops.lt(ops.uniform(0.0, 1.0, y.shape()), 0.9), y, 0.0)
+        return [matmuls.narrow(y)]
+
+    choose, configs = gemm.choose, []
+    monkeypatch.setattr(gemm, "choose", lambda *given: configs.extend(gemm.alternatives(*given)) or choose(*given))
+    chosen(program, (4096, 128), (4096, 128))
+    assert 128 <= max(x.mma_tiles * x.tile_n for x in configs) < 192
+
+
 def test_every_choice_fits_the_device(chosen):
     draw = random.Random(0)
     for _ in range(12):
@@ -120,7 +138,8 @@ def test_the_kernels_for_a_range_of_rows_are_few(chosen):
 
 def test_a_size_gets_its_own_tiles_if_those_of_its_class_would_leave_much_of_the_device_idle(chosen):
     own, shared = (plain(chosen, m, 4096, 4096) for m in (1030, 1536))
-    assert blocks(own, 1030, 4096) <= H100.sm_count < blocks(shared, 1030, 4096)
+    busiest = [ceil_div(blocks(x, 1030, 4096), H100.sm_count) * x.tile_m * x.tile_n for x in (own, shared)]
+    assert busiest[0] < 0.9 * busiest[1]
 
 
 @pytest.mark.parametrize("sizes", [(4096, 768, 192), (24, 2112, 256), (1000, 136, 72)])
