@@ -69,6 +69,9 @@ def test_configs_and_layouts(check, monkeypatch, config, left, right):
         ("MANY_TYPES", GemmConfig(64, warpgroups=1, swap_ab=True)),
         ("TRANSPOSED", GemmConfig(64, swap_ab=True)),
         ("LOOKUP", SMALL),
+        long("RESIDUAL", GemmConfig(64, cluster_m=4, cluster_n=2)),
+        long("TWO_WEIGHTS", GemmConfig(32, cluster_m=2, cluster_n=4)),
+        long("MANY_TYPES", GemmConfig(32, warpgroups=1, swap_ab=True, cluster_m=2, split_k=3)),
     ],
     ids=str,
 )
@@ -85,6 +88,8 @@ def test_epilogues(check, monkeypatch, name, config):
         ("ONLY_COLUMN_SUMS", GemmConfig(8), 75),
         long("BIAS_GRADIENT", SPLIT, 72),
         long("BIAS_GRADIENT", TALL, 264),
+        long("BIAS_GRADIENT", GemmConfig(32, cluster_m=4, cluster_n=2), 72),
+        long("BIAS_GRADIENT", GemmConfig(32, cluster_m=2, cluster_n=2, split_k=2), 72),
         long("BIAS_GRADIENT", GemmConfig(48, mma_tiles=3, warpgroups=1, pingpong=True), 75),
     ],
     ids=str,
