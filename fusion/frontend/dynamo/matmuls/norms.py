@@ -28,7 +28,7 @@ from fusion.scheduler.device import Device
 from fusion.scheduler.gemv.problem import MOST_ROWS
 from fusion.scheduler.tma import SWIZZLE_BYTES
 
-LEAST_GAIN = 1.06
+LEAST_GAIN = 1.05
 """The expected speed-up from which a norm is split. With a short K, the cost model overrates a split by nearly that."""
 BLOCK_WIDTH = 64
 """The most columns in one partial sum. It divides the widths of all the fastest tiles."""
