@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import heapq
 import itertools
 import math
 import statistics
@@ -74,9 +75,9 @@ def candidates(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> 
     """The choice, and then the others by their estimates. None breaks batch invariance or a user's limit on SMs."""
     yield (chosen := choose(formulas, sizes, target))
     given = _sizes(formulas, sizes, target)
-    for config in alternatives(formulas, sizes, target):
-        is_barred = config.split_k > 1 and formulas.batch_invariant
-        if config != chosen and not is_barred and not _needs_too_many_sms(config, given, target.device):
+    for each in _ranked(formulas, given, target, [1] if formulas.batch_invariant else _split_ks(formulas, given)):
+        config = _with_tile_order(formulas, each.config, given, target)
+        if config != chosen and not _needs_too_many_sms(config, given, target.device):
             yield config
 
 
@@ -96,11 +97,15 @@ def schedule(formulas: Formulas, params: GemmConfig) -> Scheduled:
 
 def alternatives(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> list[GemmConfig]:
     """Every configuration that can run, best first."""
-    given, problem = _sizes(formulas, sizes, target), _problem(formulas)
-    most = ceil_div(given.k, problem.tile_k) // LEAST_K_TILES if can_split_k(problem) else 1
-    shapes = _shapes(formulas, given, target, [n for n in SPLIT_K if n <= max(most, 1)])
-    scored = filter(None, (_score(*each, given, target) for each in shapes))
-    return [_with_tile_order(formulas, x.config, given, target) for x in sorted(scored, key=lambda x: x.cycles)]
+    given = _sizes(formulas, sizes, target)
+    ranked = _ranked(formulas, given, target, _split_ks(formulas, given))
+    return [_with_tile_order(formulas, each.config, given, target) for each in ranked]
+
+
+def _split_ks(formulas: Formulas, sizes: Sizes) -> list[int]:
+    problem = _problem(formulas)
+    most = ceil_div(sizes.k, problem.tile_k) // LEAST_K_TILES if can_split_k(problem) else 1
+    return [n for n in SPLIT_K if n <= max(most, 1)]
 
 
 def library_can_run(formulas: Formulas) -> bool:
@@ -200,20 +205,27 @@ def can_split_k(problem: GemmProblem) -> bool:
 
 
 def _best(formulas: Formulas, sizes: Sizes, target: Target[Device], split_ks: list[int]) -> _Scored:
-    """Branch and bound: fitting a shape takes far longer than estimating it, so only likely winners are fitted."""
+    return next(_ranked(formulas, sizes, target, split_ks))
+
+
+def _ranked(formulas: Formulas, sizes: Sizes, target: Target[Device], split_ks: list[int]) -> Iterator[_Scored]:
+    """Each configuration that fits, from the best on. Those that need too many SMs come last.
+
+    Fitting a shape takes far longer than estimating it, so each is fitted only once its lower bound is the least.
+    """
     shapes = list(_shapes(formulas, sizes, target, split_ks))
-    bounds = [
+    heap = sorted(
         (_needs_too_many_sms(shape, sizes, target.device), _estimate(problem, shape, sizes, target).lower_bound(), n)
         for n, (problem, shape) in enumerate(shapes)
-    ]
-    found: dict[tuple[bool, float, int], _Scored] = {}
-    for bound in sorted(bounds):
-        if found and min(found) < bound:
-            break
-        is_too_wide, _, number = bound
-        if (scored := _score(*shapes[number], sizes, target)) is not None:
-            found[is_too_wide, scored.cycles, number] = scored
-    return found[min(found)]
+    )
+    fitted: dict[int, _Scored] = {}
+    while heap:
+        is_too_wide, _, number = heapq.heappop(heap)
+        if number in fitted:
+            yield fitted[number]
+        elif (scored := _score(*shapes[number], sizes, target)) is not None:
+            fitted[number] = scored
+            heapq.heappush(heap, (is_too_wide, scored.cycles, number))
 
 
 def _shapes(
