@@ -70,9 +70,8 @@ def choose(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> Para
     unroll = min(max(BYTES_IN_FLIGHT // (stored if only_stores else loaded), 1), _most_vectors(formulas))
     fills_the_device = elements >= width * unroll * device.sm_count * device.threads_per_sm
     unroll, threads = unroll if fills_the_device else 1, THREADS
-    while threads < MOST_THREADS and device.is_launch_bound(
-        elements // (threads * unroll * width), threads * unroll * (loaded + stored)
-    ):
+    each, moved = unroll * width, _bytes_moved(formulas, sizes)
+    while threads < MOST_THREADS and device.is_launch_bound(elements // (threads * each), threads * each * moved):
         threads *= 2
     # Random numbers take about as long as the loads, and the two overlap best if the loads find their data in L2.
     prefetches = formulas.is_random and elements * loaded_bytes(formulas) > 2 * PREFETCH_BYTES and not only_stores
@@ -95,6 +94,13 @@ def _most_vectors(formulas: Formulas) -> int:
     """The most vectors that a thread has registers for. It has fewer if each loads a window, as in pooling."""
     guarded = Counter(x.attr for x in formulas.loads if x.args[1] is not TRUE)
     return 2 if max(guarded.values(), default=0) >= WINDOW_LOADS else 4
+
+
+def _bytes_moved(formulas: Formulas, sizes: Evaluator) -> int:
+    """The bytes of memory that each element moves. A tensor counts once, and a table that many share not at all."""
+    elements = sizes(formulas.rows.extent)
+    large = (x for x in major_accesses(formulas) if x.writes or 2 * sizes(x.buffer.size) > elements)
+    return sum({(access.buffer, access.writes): access.itemsize for access in large}.values())
 
 
 def _is_atomic(formulas: Formulas) -> bool:

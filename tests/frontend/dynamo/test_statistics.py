@@ -31,6 +31,16 @@ def test_constant_channels(backend):
 
 
 @on_generating_backends
+def test_narrow_running_statistics_are_rounded_once(backend):
+    norm = torch.nn.BatchNorm1d(64, device=backend.device, dtype=torch.bfloat16)
+    x = torch.randn(40, 64, device=backend.device).bfloat16()
+    old = norm.running_mean.normal_().double()
+    compiled(backend, norm)(x)
+    assert norm.running_mean.equal((0.9 * old + 0.1 * x.double().mean(0)).bfloat16())
+    assert norm.running_var.equal((0.9 + 0.1 * x.double().var(0)).bfloat16())
+
+
+@on_generating_backends
 def test_rows_that_are_huge_or_not_finite(backend):
     x = torch.tensor([[3e38] * 5, [torch.inf] * 5, [1, 1, torch.nan, 1, 1]])
     check(backend, lambda x: x.var(1), x)

@@ -111,6 +111,11 @@ def _smooth_l1_gradient(theirs: Decomposition, gradient: Any, x: Any, target: An
     return found.masked_fill((x - target).isnan(), math.nan)
 
 
+def _batch_norm(theirs: Decomposition, x: Any, weight: Any, bias: Any, mean: Any, variance: Any, *rest: Any) -> Any:
+    """Updates narrow running statistics in FP32, as eager does on a GPU. Torch's decomposition rounds them twice."""
+    return theirs(x, weight, bias, _wide(mean), _wide(variance), *rest)
+
+
 def _weight_norm(theirs: Decomposition, v: torch.Tensor, g: torch.Tensor, *dim: int) -> Any:
     """Returns FP32 norms for narrow weights, as the backward pass requires."""
     weight, norms = theirs(_wide(v), _wide(g), *dim)
@@ -142,6 +147,8 @@ def _unpooled(x: torch.Tensor, indices: torch.Tensor, sizes: Sequence[int], *_wi
 
 
 _AMENDED = {
+    aten._native_batch_norm_legit_functional: _batch_norm,
+    aten._batch_norm_with_update_functional: _batch_norm,
     aten.binary_cross_entropy_with_logits: _logistic_loss,
     aten.smooth_l1_loss_backward: _smooth_l1_gradient,
     aten._weight_norm_interface: _weight_norm,
