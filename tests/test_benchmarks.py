@@ -124,6 +124,7 @@ def tf32_hc_prenorm_gemm(a, b, d, sqr_sum, num_splits):
 """
 
 
+@pytest.mark.long
 def test_each_low_precision_suite_runs(tmp_path):
     """We stand in for DeepGEMM, but for one function that is missing and one that is wrong."""
     (tmp_path / "deep_gemm.py").write_text(OLDER_DEEP_GEMM)

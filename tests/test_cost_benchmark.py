@@ -58,6 +58,7 @@ def test_a_seed_decides_the_problems_and_they_take_every_form():
     assert {(x.family, x.form) for x in first} == {(name, form) for name in FAMILIES for form in FAMILIES[name]}
 
 
+@pytest.mark.long
 def test_the_json_is_enough_to_rebuild_each_estimate(records, problems):
     for record, timings in zip(records, problems, strict=True):
         assert timings.cycles(HOPPER_COSTS) == [each["cycles"] for each in record["candidates"]]

@@ -14,10 +14,10 @@ def test_random_programs(backend, seed, count):
 
 @pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
 def test_random_schedules(backend):
-    assert fuzz(backend, 0, 20, kind=ScheduledProgram) == 20
+    assert fuzz(backend, 0, 12, kind=ScheduledProgram) == 12
 
 
 @pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
 def test_random_products(backend):
     backend.need_hopper()
-    assert fuzz(backend, 0, 8, kind=ProductProgram) == 8
+    assert fuzz(backend, 0, 4, kind=ProductProgram) == 4

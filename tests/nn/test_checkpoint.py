@@ -87,7 +87,7 @@ def test_checkpointing_changes_nothing(anywhere, name, shape, inside):
 
 @pytest.mark.parametrize(
     ("backend_name", "inside"),
-    [("fusion", True), long("fusion", False), long("aot_eager", True), long("aot_eager", False), long("eager", False)],
+    [long("fusion", True), long("fusion", False), ("aot_eager", True), long("aot_eager", False), long("eager", False)],
 )
 def test_compiling_changes_no_scaling_step(anywhere, backend_name, inside):
     run = functools.partial(train, anywhere, DELAYED, plain, "together", inside=inside, dropout=0)

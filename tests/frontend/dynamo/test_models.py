@@ -43,7 +43,7 @@ def expect_same(actual, expected):
         torch.testing.assert_close(actual[name], each, rtol=0, atol=1e-4 * scale, check_stride=True, msg=name)
 
 
-QUICK = {"cpu": ("gpt2",), "emulator": ("llama",), "cuda": MODELS}
+QUICK = {"cpu": ("vit",), "emulator": ("llama",), "cuda": MODELS}
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from support import close, long
 import fusion
 from fusion import DataType
 from fusion.lowering.simt.signature import Signature
-from fusion.scheduler.device import H100
+from fusion.scheduler.device import H100, MIN_BLOCK_BYTES
 from fusion.scheduler.gpu import inner, inner_outer, outer, pointwise, transpose
 
 on_kernel_backends = pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
@@ -435,3 +435,19 @@ def test_the_other_schedulers_compile_for_other_gpus(monkeypatch, capability):
 def test_a_long_row_needs_no_cluster_before_hopper(monkeypatch, program):
     x = torch.empty(4, 1 << 17)
     assert not any("CLUSTER" in kernel.source for kernel in compiled_for((8, 9), monkeypatch, program, x, x))
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (lambda x: torch.rms_norm(x, [768]), [(32768, 768)]),
+        (lambda x: torch.rms_norm(x, [1024]), [(32768, 1024)]),
+        (lambda x, cos: x * cos + x.roll(64, -1), [(4, 2048, 8, 128), (2048, 1, 128)]),
+        (lambda x: x.repeat_interleave(4, 0), [(32, 1 << 18)]),
+    ],
+)
+def test_the_blocks_of_a_large_grid_are_worth_their_launch(function, shapes):
+    torch.compiler.reset()
+    inputs = [torch.empty(shape, dtype=torch.bfloat16) for shape in shapes]
+    (kernel,) = fusion.explain(function, *inputs, backend="cuda").kernels
+    assert 2 * function(*(x.to("meta") for x in inputs)).nbytes / math.prod(kernel.grid) >= MIN_BLOCK_BYTES
