@@ -146,7 +146,7 @@ def _unpooled(x: torch.Tensor, indices: torch.Tensor, sizes: Sequence[int], *_wi
     return y.contiguous(memory_format=suggest_memory_format(x)) if x.is_cpu and len(sizes) == 2 else y
 
 
-_AMENDED = {
+_AMENDED: dict[Any, Decomposition] = {
     aten._native_batch_norm_legit_functional: _batch_norm,
     aten._batch_norm_with_update_functional: _batch_norm,
     aten.binary_cross_entropy_with_logits: _logistic_loss,
