@@ -5,7 +5,7 @@ Schedulers read an atom's shape to enumerate tile sizes, and the tile layer read
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fusion.ir.dtypes import DataType
 from fusion.ir.scalar import Scalar
@@ -78,6 +78,8 @@ class MmaAtom:
     k_bytes: int
     """The length of K in one instruction, in bytes of an operand."""
     accumulator: FragmentLayout = ACCUMULATOR
+    is_async: bool = False
+    """True if it runs behind the warps' own instructions, until they wait for it."""
 
     @property
     def m(self) -> int:
@@ -121,24 +123,44 @@ class Atoms:
     """The MMA that reads A from registers."""
     mma_sync: MmaAtom
     """The MMA of a single warp, which reads both operands from registers."""
-    tma_load: CopyAtom
-    tma_store: CopyAtom
     cp_async: CopyAtom
     cp_async_vector: CopyAtom
     ldmatrix: CopyAtom
     stmatrix: CopyAtom
+    """Writes a fragment to shared memory. A generation without that instruction takes a store for each pair."""
+    tma_load: CopyAtom | None = None
+    tma_store: CopyAtom | None = None
+    has_fp8_mma: bool = False
+    """If false, FP8 operands are converted to FP16 in registers."""
+
+    @property
+    def has_tma(self) -> bool:
+        """With TMA come mbarriers, clusters and warp-specialised kernels. Without it, kernels are multi-stage."""
+        return self.tma_load is not None
 
 
-_WGMMA_N = (8, *range(16, 257, 16))
+_N_SIZES = (8, *range(16, 257, 16))
 
-HOPPER = Atoms(
-    mma_ss=MmaAtom("wgmma_ss", a_memory=SHARED, warps=4, n_sizes=_WGMMA_N, k_bytes=32),
-    mma_rs=MmaAtom("wgmma_rs", a_memory=LOCAL, warps=4, n_sizes=_WGMMA_N, k_bytes=32),
+AMPERE = Atoms(
+    mma_ss=MmaAtom("warp_mma", a_memory=SHARED, warps=4, n_sizes=_N_SIZES, k_bytes=32),
+    mma_rs=MmaAtom("warp_mma", a_memory=LOCAL, warps=4, n_sizes=_N_SIZES, k_bytes=32),
     mma_sync=MmaAtom("mma_sync", a_memory=LOCAL, warps=1, n_sizes=(8,), k_bytes=32),
+    cp_async=CopyAtom("cp_async_value", source=GLOBAL, target=SHARED),
+    cp_async_vector=CopyAtom("cp_async_bytes", source=GLOBAL, target=SHARED, fills_zeros=True),
+    ldmatrix=CopyAtom("load_fragment", source=SHARED, target=LOCAL, layout=ACCUMULATOR),
+    stmatrix=CopyAtom("store_fragment_by_lanes", source=LOCAL, target=SHARED, layout=ACCUMULATOR),
+)
+"""Its MMAs are those of four warps that each repeat `mma.sync` along N, on operands that `ldmatrix` loads."""
+
+ADA = replace(AMPERE, has_fp8_mma=True)
+
+HOPPER = replace(
+    ADA,
+    mma_ss=MmaAtom("wgmma_ss", a_memory=SHARED, warps=4, n_sizes=_N_SIZES, k_bytes=32, is_async=True),
+    mma_rs=MmaAtom("wgmma_rs", a_memory=LOCAL, warps=4, n_sizes=_N_SIZES, k_bytes=32, is_async=True),
     tma_load=CopyAtom("tma_load", source=GLOBAL, target=SHARED),
     tma_store=CopyAtom("tma_store", source=SHARED, target=GLOBAL),
     cp_async=CopyAtom("cp_async_word", source=GLOBAL, target=SHARED),
     cp_async_vector=CopyAtom("cp_async_vector", source=GLOBAL, target=SHARED, fills_zeros=True),
-    ldmatrix=CopyAtom("load_fragment", source=SHARED, target=LOCAL, layout=ACCUMULATOR),
     stmatrix=CopyAtom("store_fragment", source=LOCAL, target=SHARED, layout=ACCUMULATOR),
 )

@@ -1,6 +1,6 @@
 """The constants with which a target's GEMM kernels are estimated. `gemm/cost.py` has the formulas."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, get_args, get_type_hints
 
 SHARE = "share"
@@ -148,3 +148,15 @@ HOPPER_COSTS = CostModel(
 
 The rate of DRAM is the H200's. The rates of the SMs are those that they sustain at the power limit.
 """
+
+AMPERE_COSTS = replace(
+    HOPPER_COSTS,
+    dram_bytes=1200,
+    l2_bytes=3600,
+    tma_bytes=48,
+    shared_bytes=120,
+    mma_elements=14.5,
+    launch=4200,
+    tma_latency=900,
+)
+"""These follow from an A100's data sheet, in cycles of 1,410 MHz. They are not fitted to any timings."""

@@ -110,12 +110,14 @@ class Cta(Builder):
 
     def copy(
         self,
-        atom: CopyAtom,
+        atom: CopyAtom | None,
         source: Operand,
         target: Operand,
         barrier: Scalar | None = None,
         multicast: Multicast = ALONE,
     ) -> None:
+        if atom is None:
+            raise TileError("this generation of GPUs has no instruction for the copy")
         self.emit(Copy(atom, source, target, barrier, multicast))
 
     def mma(self, accumulator: Fragment, a: SharedTile | Fragment, b: SharedTile, *, accumulate: Scalar = TRUE) -> None:
