@@ -6,16 +6,22 @@ import tempfile
 
 import pytest
 import torch
-from support import BACKENDS, Backend, is_present, nvfuser_stand_in
+from support import BACKENDS, Backend, is_present, nvfuser_stand_in, target_gpu
+
+from fusion.backends.cuda import archs
+from fusion.scheduler.device import DESCRIBED_GPUS
 
 
 def pytest_addoption(parser):
     parser.addoption(
         "--backend", action="append", choices=BACKENDS, help="run the cross-back-end tests on this one; repeatable"
     )
+    parser.addoption("--arch", choices=DESCRIBED_GPUS, help="generate the kernels of this generation of GPUs")
 
 
 def pytest_configure(config):
+    if arch := config.getoption("--arch"):
+        os.environ[archs.ARCH_VARIABLE] = archs.DEFAULT.arch = arch  # The variable is for subprocesses.
     for name in config.getoption("--backend") or ():
         if not is_present(name):
             raise pytest.UsageError(f"the {name} back end needs a GPU{' and nvfuser_direct' * (name == 'nvfuser')}")
@@ -52,10 +58,22 @@ def backend(request, monkeypatch):
     return Backend(request.param)
 
 
+def pytest_runtest_setup(item):
+    for mark in item.iter_markers("hopper_only"):
+        if not target_gpu().has_wgmma:
+            pytest.skip(f"only Hopper has {mark.args[0]}")
+
+
 @pytest.fixture
 def hopper(backend):
-    backend.need_hopper()
     return backend
+
+
+@pytest.fixture
+def arch(request, monkeypatch):
+    """Makes a generation the default for one test, as `--arch` does for all. Give it with `indirect=True`."""
+    monkeypatch.setattr(archs.DEFAULT, "arch", request.param)
+    return request.param
 
 
 @pytest.fixture

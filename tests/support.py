@@ -10,6 +10,8 @@ import pytest
 import torch
 
 import fusion
+from fusion.backends.cuda.archs import checked_arch, described_gpu
+from fusion.backends.cuda.backend import cuda_backend
 
 BACKENDS = ("aten", "cpu", "emulator", "replay", "cuda", "nvfuser")
 
@@ -18,6 +20,18 @@ def is_present(name):
     if name == "nvfuser" and importlib.util.find_spec("nvfuser_direct") is None:
         return False
     return name not in ("cuda", "nvfuser") or torch.cuda.is_available()
+
+
+def target_gpu():
+    """The GPU that kernels are generated for: the installed one or else a described one, as `--arch` makes it."""
+    device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+    return cuda_backend(checked_arch(None)).target(device).device
+
+
+def nvrtc_arch():
+    """What NVRTC compiles the kernels of the described GPU for."""
+    gpu = described_gpu(checked_arch(None))
+    return gpu.arch + "a" * gpu.has_wgmma
 
 
 def long(*values):
@@ -47,10 +61,6 @@ class Backend:
 
     def define(self, **options):
         return fusion.FusionDefinition(backend="nvfuser" if self.name == "replay" else self.name, **options)
-
-    def need_hopper(self):
-        if self.name == "cuda" and torch.cuda.get_device_capability() != (9, 0):
-            pytest.skip("matrix products are generated for Hopper")
 
     def move(self, tensor):
         """The tensor on this device, with its sizes, strides, storage offset, and conjugate and negative bits."""

@@ -19,5 +19,4 @@ def test_random_schedules(backend):
 
 @pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
 def test_random_products(backend):
-    backend.need_hopper()
     assert fuzz(backend, 0, 4, kind=ProductProgram) == 4

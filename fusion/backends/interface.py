@@ -94,6 +94,8 @@ class Backend:
     """True if CPU tensors get the errors and roundings of eager on a CPU. Otherwise they stand for a GPU's."""
     runs_all_ops: bool = True
     """False if it lacks the IR ops that `fusion.gemm` and `fusion.nn` are built from."""
+    arch: str | None = None
+    """The generation of GPUs whose kernels it generates. With None, that of the tensors' GPU, or else an H100's."""
 
     @property
     def launches_on_gpu(self) -> bool:

@@ -9,12 +9,14 @@ import torch
 
 from fusion.backends.aten import ATEN
 from fusion.backends.cpu.backend import CPU
-from fusion.backends.cuda.backend import CUDA, why_unsupported
-from fusion.backends.emulator.backend import EMULATOR
+from fusion.backends.cuda.archs import checked_arch
+from fusion.backends.cuda.backend import CUDA, cuda_backend, why_unsupported
+from fusion.backends.emulator.backend import EMULATOR, emulator_backend
 from fusion.backends.interface import Backend
 from fusion.backends.nvfuser import NVFUSER
 
 BACKENDS = {each.name: each for each in (CUDA, CPU, EMULATOR, NVFUSER, ATEN)}
+_FOR_ARCH = {CUDA.name: cuda_backend, EMULATOR.name: emulator_backend}
 
 
 def checked_backend(name: str | None) -> str | None:
@@ -24,11 +26,17 @@ def checked_backend(name: str | None) -> str | None:
     return name
 
 
-def backend_for(name: str | None, device: torch.device) -> Backend:
-    """The back end with this name, or else the default one for tensors on `device`."""
-    if name:
-        return BACKENDS[name]
-    return ATEN if why_left_to_aten(device) else CUDA if device.type == "cuda" else CPU
+def arch_for(name: str | None, arch: str | None) -> str | None:
+    """The generation that was asked for, or else the process's default. Raises if the named back end can have none."""
+    if arch is not None and name is not None and name not in _FOR_ARCH:
+        raise RuntimeError(f"arch needs the {' or the '.join(_FOR_ARCH)} back end, not {name}")
+    return checked_arch(arch) if name is None or name in _FOR_ARCH else None
+
+
+def backend_for(name: str | None, device: torch.device, arch: str | None = None) -> Backend:
+    """The back end with this name, or else the default one for tensors on `device`. `arch` has been checked."""
+    name = name or (ATEN if why_left_to_aten(device) else CUDA if device.type == "cuda" else CPU).name
+    return _FOR_ARCH[name](arch) if name in _FOR_ARCH else BACKENDS[name]
 
 
 def why_left_to_aten(device: torch.device) -> str | None:

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fusion.backends.cuda.archs import DEFAULT
 from fusion.gemm.checks import TMA_BYTES
 from fusion.gemm.settings import BACKEND, LIMITS
 from fusion.ir import Graph
@@ -66,7 +67,7 @@ def call(prepare: Prepare, options: tuple[Hashable, ...], arguments: tuple[Tenso
 
 def _signature(prepare: Prepare, options: Hashable, nesting: Hashable, tensors: Sequence[Tensor]) -> Hashable:
     layouts = [(x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % TMA_BYTES) for x in tensors]
-    return prepare, options, nesting, BACKEND.get(), *LIMITS.snapshot(), *layouts
+    return prepare, options, nesting, BACKEND.get(), DEFAULT.arch, *LIMITS.snapshot(), *layouts
 
 
 def frozen(option: object) -> Hashable:
@@ -107,17 +108,23 @@ def prepared_by(function: Callable[[], object]) -> list[tuple[Runner, list[Tenso
 
 def compiled(build: Callable[..., Graph], *parameters: Hashable) -> Executor:
     """The executor of the graph `build(*parameters)`, for the current back end and settings."""
-    return _executor(build, parameters, BACKEND.get(), LIMITS.num_sms, LIMITS.batch_invariant)
+    return _executor(build, parameters, BACKEND.get(), DEFAULT.arch, LIMITS.num_sms, LIMITS.batch_invariant)
 
 
 @functools.lru_cache(maxsize=512)
 def _executor(
-    build: Callable[..., Graph], parameters: tuple[Hashable, ...], backend: str | None, sms: int, batch_invariant: bool
+    build: Callable[..., Graph],
+    parameters: tuple[Hashable, ...],
+    backend: str | None,
+    arch: str | None,
+    sms: int,
+    batch_invariant: bool,
 ) -> Executor:
     graph = build(*parameters)
     return Executor(
         graph,
         backend,
+        arch=arch,
         batch_invariant=batch_invariant,
         fixes_lengths=False,
         matmul=ALWAYS_GENERATED,

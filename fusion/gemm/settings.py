@@ -11,7 +11,7 @@ from numbers import Integral
 import torch
 
 from fusion.backends import registry
-from fusion.scheduler.device import H100
+from fusion.backends.cuda.archs import checked_arch, described_gpu
 
 BACKENDS = tuple(name for name, each in registry.BACKENDS.items() if each.runs_all_ops)
 GROUP_ALIGNMENT = 128
@@ -131,7 +131,7 @@ def init(library_root_path: str, cuda_home_path: str, cutlass_include_path: str 
 
 def _sm_count() -> int:
     if not torch.cuda.is_available():
-        return H100.sm_count
+        return described_gpu(checked_arch(None)).sm_count
     return int(torch.cuda.get_device_properties(torch.cuda.current_device()).multi_processor_count)
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fusion import ir
+from fusion.backends.cuda.archs import DEFAULT
 from fusion.frontend import inlining
 from fusion.frontend.inlining import Body, Effect, is_traced
 from fusion.gemm.settings import BACKEND, LIMITS
@@ -41,13 +42,13 @@ def launch(signature: Signature, name: str, rows: int, tensors: dict[str, Tensor
 
 
 def executor(signature: Signature, pass_graph: PassGraph) -> Executor:
-    return _executor(pass_graph, signature.settings.backend or BACKEND.get(), LIMITS.num_sms)
+    return _executor(pass_graph, signature.settings.backend or BACKEND.get(), DEFAULT.arch, LIMITS.num_sms)
 
 
 @functools.lru_cache(maxsize=1024)
-def _executor(pass_graph: PassGraph, backend: str | None, sms: int) -> Executor:
+def _executor(pass_graph: PassGraph, backend: str | None, arch: str | None, sms: int) -> Executor:
     read = tuple(range(len(pass_graph.reads)))
-    return Executor(pass_graph.graph, backend, fixes_lengths=False, sm_count=sms or None, consumed=read)
+    return Executor(pass_graph.graph, backend, arch=arch, fixes_lengths=False, sm_count=sms or None, consumed=read)
 
 
 def _run(

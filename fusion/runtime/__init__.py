@@ -1,6 +1,6 @@
 """Turns a graph and a call into a plan, compiles the plan's kernels, and runs it."""
 
-from fusion.backends.registry import checked_backend
+from fusion.backends.registry import arch_for, checked_backend
 from fusion.runtime.executor import Executor, Failure
 from fusion.runtime.kernels import Builds
 from fusion.runtime.report import Fallback, Report
@@ -17,6 +17,7 @@ __all__ = [
     "PlanStore",
     "Report",
     "Stats",
+    "arch_for",
     "checked_backend",
     "checked_matmul",
     "stats",

@@ -13,7 +13,7 @@ import torch
 from fusion.backends.aten import ATEN
 from fusion.backends.code import CompileError
 from fusion.backends.cpu.backend import CPU
-from fusion.backends.emulator.backend import EMULATOR
+from fusion.backends.emulator.backend import emulator_backend
 from fusion.backends.host import find_compiler
 from fusion.backends.interface import Backend, CodegenBackend, CodegenTarget, Jit
 from fusion.backends.registry import backend_for, needs_gpu
@@ -51,8 +51,9 @@ class CheckedCall:
 class CallChecker:
     """Turns the arguments of one graph's calls into `CheckedCall`s."""
 
-    def __init__(self, graph: Graph, *, is_manual: bool, batch_invariant: bool) -> None:
+    def __init__(self, graph: Graph, *, is_manual: bool, batch_invariant: bool, arch: str | None) -> None:
         self._graph, self._is_manual, self._batch_invariant = graph, is_manual, batch_invariant
+        self.arch = arch
         self.as_called, self.draws = without_generator(graph), count_draws(graph)
 
     def check(
@@ -82,10 +83,10 @@ class CallChecker:
         return torch.device("cuda", 0) if wants_gpu and torch.cuda.is_available() else torch.device("cpu")
 
     def _choose(self, name: str | None, device: torch.device, *, is_built: bool = False) -> Backend:
-        backend = backend_for(name, device)
+        backend = backend_for(name, device, self.arch)
         if (self._is_manual or self._batch_invariant) and not backend.generates_cuda:
             if name is None:
-                return EMULATOR
+                return emulator_backend(self.arch)
             if self._is_manual:
                 raise ScheduleError(f"a manual schedule needs the cuda or the emulator back end, not {name}")
             raise RuntimeError(f"batch_invariant needs the cuda or the emulator back end, not {name}")

@@ -20,6 +20,7 @@ from fusion._forks import delaying_forks
 from fusion._garbage import without_collection
 from fusion.backends.aten import ATEN, evaluate_graph
 from fusion.backends.code import KernelCode
+from fusion.backends.cuda.archs import checked_arch
 from fusion.backends.interface import CodegenBackend, CodegenTarget, LoadedKernel, ReplayBackend
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.extern import sdpfa
@@ -101,7 +102,8 @@ class Executor:
     only the extents that the graph declares as constants are compiled in.
 
     `matmul` says whether our GEMM kernels or ATen run the matmuls that both could. `sm_count` plans for fewer SMs.
-    With `autotune`, timings take the place of estimates wherever they can.
+    With `autotune`, timings take the place of estimates wherever they can. `arch` names the generation of GPUs whose
+    kernels are generated.
 
     If kernels cannot be built, `on_failure` is called. Unless it raises, the aten back end then runs such calls.
 
@@ -117,6 +119,7 @@ class Executor:
         backend: str | None,
         manual: ManualSchedule | Tuning | None = None,
         *,
+        arch: str | None = None,
         batch_invariant: bool = False,
         few_kernels: bool = False,
         fixes_lengths: bool = True,
@@ -132,7 +135,9 @@ class Executor:
         self._graph, self._backend, self._on_failure = graph, backend, on_failure
         # The regions of `torch.compile` have exact sums, so they need none of the GPU schedulers' fixed orders.
         fixes_orders = batch_invariant and not few_kernels
-        self._calls = CallChecker(graph, is_manual=manual is not None, batch_invariant=fixes_orders)
+        self._calls = CallChecker(
+            graph, is_manual=manual is not None, batch_invariant=fixes_orders, arch=checked_arch(arch)
+        )
         tf32 = allows_tf32 if any(map(multiplies_floats, graph.nodes)) else bool
         may_vary = autotune or any(map(sdpfa.is_backward, graph.nodes))
         deterministic = torch.are_deterministic_algorithms_enabled if may_vary else bool
@@ -156,6 +161,7 @@ class Executor:
     def __reduce__(self) -> tuple[Any, ...]:
         planner, specializer = self._planner, self._planner.specializer
         options: dict[str, Any] = {
+            "arch": self._calls.arch,
             "batch_invariant": specializer.batch_invariant,
             "few_kernels": specializer.few_kernels,
             "fixes_lengths": specializer.fixes_lengths,

@@ -162,7 +162,7 @@ def _expect_launchable(launch: Launch, device: Device | Processor) -> None:
     if overlong := _overlong_axis(launch, device):
         axis, blocks, limit = overlong
         raise ScheduleError(f"an axis of {blocks} is bound to grid_{axis}, but at most {limit} blocks fit along it")
-    if launch.code.maps and not (isinstance(device, Device) and device.capability == (9, 0)):
+    if launch.code.maps and not (isinstance(device, Device) and device.has_wgmma):
         raise ScheduleError(f"a copy by TMA needs a Hopper GPU, which {device.name} is not")
     needed, cluster = launch.code.shared_bytes, launch.code.cluster
     if needed > device.shared_bytes:

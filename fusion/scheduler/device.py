@@ -43,6 +43,20 @@ class Device:
     def has_vector_atomics(self) -> bool:
         return self.capability >= (9, 0)
 
+    @property
+    def has_dependent_launch(self) -> bool:
+        """True if a kernel may start before the previous one has ended, and wait for it with `griddepcontrol`."""
+        return self.capability >= (9, 0)
+
+    @property
+    def has_fp8(self) -> bool:
+        """True if there are instructions that convert and multiply FP8."""
+        return self.capability >= (8, 9)
+
+    @property
+    def has_wgmma(self) -> bool:
+        return self.capability == (9, 0)
+
     def with_sm_count(self, sm_count: int) -> Device:
         """The same GPU, for kernels that may occupy only `sm_count` SMs."""
         return replace(self, sm_count=sm_count)
@@ -81,4 +95,12 @@ class Processor:
 
 
 H100 = Device("NVIDIA H100", (9, 0), sm_count=132, threads_per_sm=2048, shared_bytes=227 << 10)
-"""The GPU that the emulator imitates, and that `explain` describes for CPU tensors."""
+"""The GPU that the emulator imitates, and that `explain` describes for CPU tensors, unless `arch` names another."""
+A100 = Device("NVIDIA A100", (8, 0), sm_count=108, threads_per_sm=2048, shared_bytes=163 << 10)
+RTX_3090 = Device("NVIDIA RTX 3090", (8, 6), sm_count=82, threads_per_sm=1536, shared_bytes=99 << 10)
+L40S = Device("NVIDIA L40S", (8, 9), sm_count=142, threads_per_sm=1536, shared_bytes=99 << 10)
+B200 = Device("NVIDIA B200", (10, 0), sm_count=148, threads_per_sm=2048, shared_bytes=227 << 10)
+RTX_5090 = Device("NVIDIA RTX 5090", (12, 0), sm_count=170, threads_per_sm=1536, shared_bytes=99 << 10)
+
+DESCRIBED_GPUS = {each.arch: each for each in (A100, RTX_3090, L40S, H100, B200, RTX_5090)}
+"""One GPU for each value of the `arch` option."""

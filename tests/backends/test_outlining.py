@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 from lowering.programs.matmuls import define, force, matrix, narrow
-from support import close
+from support import close, nvrtc_arch
 from torch.nn.attention.flex_attention import flex_attention
 
 import fusion
@@ -80,13 +80,12 @@ def test_a_call_has_the_bits_of_an_inlined_copy(backend, dtype):
 
 @on_gpu_backends
 def test_an_epilogue_calls_without_serialising_wgmma(backend, monkeypatch):
-    backend.need_hopper()
     force(monkeypatch, GemmConfig(256))
     inputs = x, w = [matrix(128, 64), matrix(256, 64)]
     fd = define(lambda x, w: [narrow(ops.remainder(ops.linear(x, w), 0.75))], inputs, backend.name)
     source = source_of(fd, inputs)
     assert functions_in(source) == ["remainder_call0(float a)"]
-    usage = nvrtc.resource_usage(source, "sm_90a")
+    usage = nvrtc.resource_usage(source, nvrtc_arch())
     assert (usage.spill_bytes, usage.serializes_wgmma) == (0, False)
     close(*backend.run(fd, inputs), (x.double() @ w.double().T).bfloat16().double() % 0.75)
 
@@ -100,7 +99,7 @@ def attention_source(score_mod):
 def test_a_score_function_is_called_while_wgmma_runs():
     source = attention_source(lambda score, b, h, i, j: score.sin())
     assert functions_in(source) == ["sin_call0(float a)"]
-    assert not nvrtc.resource_usage(source, "sm_90a").serializes_wgmma
+    assert not nvrtc.resource_usage(source, nvrtc_arch()).serializes_wgmma
 
 
 def test_a_function_of_the_head_alone_counts_once():

@@ -20,8 +20,7 @@ class Place:
 
     def __init__(self, backend):
         self.backend, self.device = backend, backend.device
-        on_hopper = backend.name == "cuda" and torch.cuda.get_device_capability() == (9, 0)
-        self.has_kernels = backend.name == "emulator" or on_hopper
+        self.has_kernels = backend.name in ("emulator", "cuda")
         self._buffers = []
 
     def operand(self, *shape, dtype=torch.bfloat16):

@@ -158,7 +158,6 @@ for layout in ({good}, {bad}):
     ids=["ids", "ends"],
 )
 def test_a_gpu_asserts(backend, good, bad):
-    backend.need_hopper()
     script = ON_A_GPU.format(good=good, bad=bad)
     ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
     assert (ended.stdout.split(), "CUDA error" in ended.stderr) == (["ran"], True), ended.stderr

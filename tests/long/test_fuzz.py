@@ -28,8 +28,6 @@ BATCHES = {
     indirect=["backend"],
 )
 def test_against_aten(backend, kind, seed):
-    if kind is ProductProgram:
-        backend.need_hopper()
     assert fuzz(backend, seed, BATCH, kind=kind) == BATCH
 
 

@@ -12,7 +12,6 @@ FIRST_SEEDS = {"emulator": 1000, "cuda": 2000}
 @pytest.mark.parametrize("batch", range(BATCHES), ids="batch{:02}".format)
 @pytest.mark.parametrize("backend", FIRST_SEEDS, indirect=True)
 def test_against_fp64(backend, batch):
-    backend.need_hopper()
     first, failures = FIRST_SEEDS[backend.name] + batch * BATCH, []
     for seed in range(first, first + BATCH):
         try:

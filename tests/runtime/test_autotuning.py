@@ -37,7 +37,6 @@ def no_verdicts_on_disk(request, monkeypatch):
 
 def define(backend, **options):
     """`x += softmax(x)`, and a product. A CPU has candidates for the first, and a Hopper GPU for the second."""
-    backend.need_hopper()
     with backend.define(matmul="fusion", **{"autotune": True, **options}) as fd:
         x = fd.define_tensor([-1, 512], contiguity=True, dtype=DataType.Float)
         a = fd.define_tensor([256, 256], contiguity=True, dtype=DataType.BFloat16)
@@ -203,7 +202,6 @@ def layers(x, weight):
 
 @on_real_devices
 def test_equal_layers_race_once_and_draw_the_same_numbers(backend):
-    backend.need_hopper()
     arguments = backend.move_all([torch.randn(128, 256).to(BF16), torch.randn(256, 256).to(BF16) / 16])
     results = []
     with scripted(challengers_win) as ran, torch.autocast(backend.device.type, enabled=backend.name == "cuda"):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from support import close, long
+from support import close, long, nvrtc_arch
 
 import fusion
 from fusion import DataType
@@ -260,5 +260,5 @@ def test_accesses_are_whole_vectors_and_nothing_spills(producer, recipes):
     scale_bits = {8 if recipe.power_of_two else 32 for recipe in recipes}
     assert {bits(kind) for kind in stores} <= {64, 128} | scale_bits
     assert ptx.count("st.global") <= 64, "a thread has at most 64 elements, and does not store them one by one"
-    usage = nvrtc.resource_usage(kernel.source, "sm_90")
+    usage = nvrtc.resource_usage(kernel.source, nvrtc_arch())
     assert usage.spill_bytes == usage.stack_bytes == 0

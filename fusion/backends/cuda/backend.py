@@ -11,9 +11,10 @@ import torch
 
 from fusion.backends.code import KernelCode
 from fusion.backends.cuda import driver, nvrtc
+from fusion.backends.cuda.archs import described_gpu, imitating
 from fusion.backends.cuda.target import gpu_target
 from fusion.backends.interface import Cached, CodegenBackend
-from fusion.scheduler.device import H100, Device
+from fusion.scheduler.device import Device
 
 OLDEST_CAPABILITY = (8, 0)
 
@@ -25,23 +26,33 @@ class CudaJit:
     device: Device
     index: int | None = None
     """Which GPU it is. A GPU that is only described has no index: kernels compile for it, but cannot be loaded."""
+    generation: str | None = None
+    """The older generation that the GPU imitates. The prelude then keeps to the instructions of that one."""
 
     @staticmethod
-    def on(device: torch.device) -> CudaJit:
-        return CudaJit(_gpu_of(device), device.index if device.type == "cuda" else None)
+    def on(device: torch.device, arch: str | None = None) -> CudaJit:
+        if device.type != "cuda":
+            return CudaJit(described_gpu(arch))
+        gpu = _installed_gpu(device.index)
+        return CudaJit(gpu, device.index, None if arch == gpu.arch else arch)
 
     def toolchain(self) -> str:
-        return f"{nvrtc.toolchain()} {self.device.arch}"
+        return f"{nvrtc.toolchain()} {self.device.arch}" + (f" as {self.generation}" if self.generation else "")
 
     def compile(self, code: KernelCode) -> bytes:
-        return nvrtc.compile_image(code.source, _arch(code, self.device))
+        return nvrtc.compile_image(self._source(code), _arch(code, self.device))
 
     def load(self, binary: bytes, code: KernelCode, cached: Cached) -> driver.CudaKernel:
         assert self.index is not None, "a described GPU runs nothing"
         return driver.CudaKernel(binary, code, self.index)
 
     def registers(self, code: KernelCode) -> int:
-        return _registers(code, self.device)
+        return _registers(self._source(code), _arch(code, self.device))
+
+    def _source(self, code: KernelCode) -> str:
+        if self.generation is None:
+            return code.source
+        return f"#define GENERATION {self.generation.removeprefix('sm_')}0\n{code.source}"
 
 
 def _arch(code: KernelCode, gpu: Device) -> str:
@@ -50,8 +61,8 @@ def _arch(code: KernelCode, gpu: Device) -> str:
 
 
 @functools.lru_cache(maxsize=256)
-def _registers(code: KernelCode, gpu: Device) -> int:
-    return nvrtc.resource_usage(code.source, nvrtc.nearest_arch(_arch(code, gpu))).registers
+def _registers(source: str, arch: str) -> int:
+    return nvrtc.resource_usage(source, nvrtc.nearest_arch(arch)).registers
 
 
 @functools.cache
@@ -69,9 +80,9 @@ def why_unsupported(index: int) -> str | None:
     return None
 
 
-def _gpu_of(device: torch.device) -> Device:
-    """The GPU that holds tensors on `device`. CPU tensors stand for those of an H100."""
-    return _installed_gpu(device.index) if device.type == "cuda" else H100
+def _gpu_of(device: torch.device, arch: str | None) -> Device:
+    """The GPU that holds tensors on `device`. CPU tensors stand for those of a described GPU."""
+    return imitating(_installed_gpu(device.index), arch) if device.type == "cuda" else described_gpu(arch)
 
 
 @functools.cache
@@ -83,11 +94,17 @@ def _installed_gpu(index: int) -> Device:
     return Device(gpu.name, (gpu.major, gpu.minor), *limits)
 
 
-CUDA = CodegenBackend(
-    name="cuda",
-    requires=("GPU", "NVRTC"),
-    needs_gpu=True,
-    generates_cuda=True,
-    target=lambda device: gpu_target(_gpu_of(device)),
-    jit=CudaJit.on,
-)
+@functools.cache
+def cuda_backend(arch: str | None) -> CodegenBackend:
+    return CodegenBackend(
+        name="cuda",
+        requires=("GPU", "NVRTC"),
+        needs_gpu=True,
+        generates_cuda=True,
+        arch=arch,
+        target=lambda device: gpu_target(_gpu_of(device, arch)),
+        jit=functools.partial(CudaJit.on, arch=arch),
+    )
+
+
+CUDA = cuda_backend(None)

@@ -8,9 +8,9 @@ from fusion.backends.cuda.printer import print_kernel, print_siblings
 from fusion.backends.interface import CodegenTarget
 from fusion.lowering import GPU_PASSES, SM80_PASSES
 from fusion.scheduler import gemm, gemv
-from fusion.scheduler.atoms import HOPPER
+from fusion.scheduler.atoms import ADA, AMPERE, HOPPER
 from fusion.scheduler.attention import scheduler as attention
-from fusion.scheduler.cost_model import HOPPER_COSTS
+from fusion.scheduler.cost_model import AMPERE_COSTS, HOPPER_COSTS
 from fusion.scheduler.device import Device
 from fusion.scheduler.gpu import (
     block_quantize,
@@ -27,8 +27,7 @@ from fusion.scheduler.gpu import (
 
 @functools.cache
 def gpu_target(device: Device) -> CodegenTarget:
-    """Only Hopper has tensor-core kernels, as they are built on `wgmma`, which no other generation runs."""
-    is_hopper = device.capability == (9, 0)
+    """Hopper's tensor-core kernels are built on `wgmma`. Those of every other generation are built on `mma.sync`."""
     return CodegenTarget(
         device=device,
         simt_schedulers=(
@@ -42,11 +41,11 @@ def gpu_target(device: Device) -> CodegenTarget:
             inner,
             inner_outer,
         ),
-        tensor_core_schedulers=(gemm, gemv) if is_hopper else (),
-        attention_scheduler=attention if is_hopper else None,
-        atoms=HOPPER if is_hopper else None,
-        costs=HOPPER_COSTS if is_hopper else None,
-        simt_passes=GPU_PASSES if device.capability >= (9, 0) else SM80_PASSES,
+        tensor_core_schedulers=(gemm, gemv),
+        attention_scheduler=attention,
+        atoms=HOPPER if device.has_wgmma else ADA if device.has_fp8 else AMPERE,
+        costs=HOPPER_COSTS if device.has_wgmma else AMPERE_COSTS,
+        simt_passes=GPU_PASSES if device.has_dependent_launch else SM80_PASSES,
         printer=print_kernel,
         siblings_printer=print_siblings,
     )

@@ -1,7 +1,8 @@
-"""The `emulator` back end: the CUDA kernels of an H100, run on CPU tensors."""
+"""The `emulator` back end: the CUDA kernels of a described GPU, run on CPU tensors."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,17 +10,20 @@ from typing import Any
 import torch
 
 from fusion.backends.code import KernelCode, TensorMapLayout
+from fusion.backends.cuda.archs import described_gpu
 from fusion.backends.cuda.backend import CudaJit
 from fusion.backends.cuda.target import gpu_target
 from fusion.backends.emulator.compiler import compile_library, compile_runtime, toolchain
 from fusion.backends.emulator.kernel import EmulatedKernel
 from fusion.backends.interface import Cached, CodegenBackend, Geometry, Grid, KernelCall
-from fusion.scheduler.device import H100
+from fusion.scheduler.device import H100, Device
 
 
 @dataclass(frozen=True)
 class EmulatorJit:
     """Compiles CUDA source with the host's C++ compiler, against the emulator's twin of the prelude."""
+
+    device: Device = H100
 
     def toolchain(self) -> str:
         return toolchain()
@@ -31,7 +35,7 @@ class EmulatorJit:
         return _Loaded(EmulatedKernel(binary, code, cached(f"{toolchain()} runtime", compile_runtime)))
 
     def registers(self, code: KernelCode) -> int:
-        return CudaJit(H100).registers(code)
+        return CudaJit(self.device).registers(code)
 
 
 @dataclass(frozen=True)
@@ -51,10 +55,16 @@ class _Loaded:
         return launch
 
 
-EMULATOR = CodegenBackend(
-    name="emulator",
-    requires=("C++ compiler",),
-    generates_cuda=True,
-    target=lambda _: gpu_target(H100),
-    jit=lambda _: EmulatorJit(),
-)
+@functools.cache
+def emulator_backend(arch: str | None) -> CodegenBackend:
+    return CodegenBackend(
+        name="emulator",
+        requires=("C++ compiler",),
+        generates_cuda=True,
+        arch=arch,
+        target=lambda _: gpu_target(described_gpu(arch)),
+        jit=lambda _: EmulatorJit(described_gpu(arch)),
+    )
+
+
+EMULATOR = emulator_backend(None)

@@ -37,7 +37,8 @@ class FusionDefinition:
     of a row's results do not depend on how many rows there are, or on where among them it is. That holds for inputs of
     one layout, whose leading sizes are declared as -1. `matmul` says where matmuls run: "fusion" in our kernels
     wherever they can, "aten" in ATen, and "auto" in whichever should be faster. With `autotune`, each kernel's best
-    candidates are timed on scratch tensors, and the fastest runs.
+    candidates are timed on scratch tensors, and the fastest runs. `arch`, such as "sm_80", picks the kernels and the
+    limits of a generation of GPUs, which the emulator and any later GPU can run.
     """
 
     ops = ops
@@ -50,10 +51,16 @@ class FusionDefinition:
     _fusion: Fusion
 
     def __init__(
-        self, backend: str | None = None, *, batch_invariant: bool = False, matmul: str = "auto", autotune: bool = False
+        self,
+        backend: str | None = None,
+        *,
+        batch_invariant: bool = False,
+        matmul: str = "auto",
+        autotune: bool = False,
+        arch: str | None = None,
     ) -> None:
         backend, matmul = runtime.checked_backend(backend), runtime.checked_matmul(matmul)
-        self._settings = Settings(backend, batch_invariant, matmul, autotune)
+        self._settings = Settings(backend, batch_invariant, matmul, autotune, runtime.arch_for(backend, arch))
         self._token: contextvars.Token[Recording] | None = None
         self._forget()
 

@@ -56,7 +56,8 @@ class Fusion:
         """The CUDA source of the program as it is manually scheduled, for dense inputs with large run-time sizes."""
         graph = verify(self._recording.graph())
         expect_default_compilation(compile_params)
-        executor = runtime.Executor(graph, "cuda", self._recording.manual_choice(graph), fixes_lengths=False)
+        manual, arch = self._recording.manual_choice(graph), self._recording.settings.arch
+        executor = runtime.Executor(graph, "cuda", manual, arch=arch, fixes_lengths=False)
         report = executor.explain_example([*map(_example, without_generator(graph).inputs)], torch.device("cpu"))
         return "\n".join(kernel.source for kernel in report.kernels)
 

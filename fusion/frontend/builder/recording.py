@@ -33,6 +33,7 @@ class Settings(NamedTuple):
     batch_invariant: bool = False
     matmul: str = "auto"
     autotune: bool = False
+    arch: str | None = None
 
 
 class Recording:

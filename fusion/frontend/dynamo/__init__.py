@@ -58,16 +58,19 @@ def explain(
     matmul: str = "auto",
     batch_invariant: bool = False,
     autotune: bool = False,
+    arch: str | None = None,
     **kwargs: Any,
 ) -> Report:
     """Compiles what `torch.compile` would for this call of a function or a module, and reports on it.
 
     The report covers the backward pass too, if there is one. None of the kernels runs. The function itself runs once,
     in ATen. Its tensor arguments, a module's buffers, any other tensor that a graph writes in place, and torch's
-    generators are then put back as they were. With `autotune`, candidates do run, on scratch tensors.
+    generators are then put back as they were. With `autotune`, candidates do run, on scratch tensors. With `arch`,
+    the back end is `cuda` unless another is named, so that CPU tensors stand for those of a GPU of that generation.
     """
     from fusion.frontend.dynamo.options import Options
     from fusion.frontend.dynamo.survey import explain_call
 
-    options = {"backend": backend, "matmul": matmul, "batch_invariant": batch_invariant, "autotune": autotune}
-    return explain_call(function, args, kwargs, Options.parse(None, options))
+    backend = "cuda" if backend is None and arch is not None else backend
+    options = {"matmul": matmul, "batch_invariant": batch_invariant, "autotune": autotune, "arch": arch}
+    return explain_call(function, args, kwargs, Options.parse(None, {"backend": backend, **options}))

@@ -135,6 +135,7 @@ class CompiledGraph:
             self._executors[key] = Executor(
                 graph,
                 options.backend,
+                arch=options.arch,
                 batch_invariant=options.batch_invariant,
                 few_kernels=True,
                 matmul=options.matmul,

@@ -104,6 +104,7 @@ def _script(failure: Failure, options: Options) -> str:
     lines = [_HEADER.rstrip(), *kinds, "", *_rebuild(failure.graph), "arguments = ["]
     lines += [f"    {_stand_in(each, failure.device)}," for each in arguments]
     settings = f"matmul={options.matmul!r}" + ", batch_invariant=True" * options.batch_invariant
+    settings += f", arch={options.arch!r}" if options.arch else ""
     executor = f"Executor(graph, {failure.backend!r}, few_kernels=True, {settings})"
     return "\n".join([*lines, "]", f"{executor}.explain(arguments, torch.device({str(failure.device)!r}))", ""])
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from fusion.backends.interface import CodegenBackend
 from fusion.backends.registry import BACKENDS
-from fusion.runtime import ALWAYS_GENERATED, checked_backend, checked_matmul
+from fusion.runtime import ALWAYS_GENERATED, arch_for, checked_backend, checked_matmul
 
 _MODES: dict[str, dict[str, object]] = {
     "default": {},
@@ -35,6 +35,8 @@ class Options:
     """Whether a sequence's results must have the same bits whatever else is in its batch."""
     autotune: bool = False
     """Whether candidates are timed, and the fastest runs. Otherwise estimates choose."""
+    arch: str | None = None
+    """The generation of GPUs whose kernels and limits are used, such as "sm_80". By default it is the GPU's own."""
 
     @staticmethod
     def parse(mode: str | None, options: Mapping[str, object] | None) -> Options:
@@ -48,10 +50,10 @@ class Options:
             if name == "logits_bytes":
                 if type(value) is not int or value < 0:
                     raise TypeError(f"the option {name!r} must be a number of bytes, but is {value!r}")
-            elif name not in ("backend", "matmul") and not isinstance(value, bool):
+            elif name not in ("backend", "matmul", "arch") and not isinstance(value, bool):
                 raise TypeError(f"the option {name!r} must be True or False, but is {value!r}")
         parsed = Options(**given)  # type: ignore[arg-type]
-        checked_backend(parsed.backend)
+        parsed = dataclasses.replace(parsed, arch=arch_for(checked_backend(parsed.backend), parsed.arch))
         checked_matmul(parsed.matmul)
         return parsed._with_own_matmuls() if parsed.batch_invariant else parsed
 

@@ -26,7 +26,6 @@ def record(fd, program, inputs, static_sizes=False):
 
 def check(backend, program, inputs, expected, *, others=0, static_sizes=False):
     """With a ReLU after it, which must be in the product's kernel. `others` counts the kernels before that."""
-    backend.need_hopper()
     fd = record(backend.define(), lambda *handles: ops.relu(program(*handles)), backend.move_all(inputs), static_sizes)
     if backend.name in ("emulator", "cuda"):
         report = fd.explain(backend.move_all(inputs))

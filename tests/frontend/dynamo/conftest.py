@@ -16,9 +16,3 @@ def scatters_in_kernels(monkeypatch):
     """Tests turn deterministic algorithms on to have new tensors poisoned. That must not leave scatters to ATen."""
     monkeypatch.setattr(indexing, "is_deterministic", lambda: False)
     monkeypatch.setattr(recording, "is_deterministic", lambda: False)
-
-
-@pytest.fixture
-def on_hopper(request):
-    if "backend" in request.fixturenames:
-        request.getfixturevalue("backend").need_hopper()

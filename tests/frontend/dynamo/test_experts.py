@@ -133,14 +133,14 @@ def expect_no_copies(report):
 
 
 @on_kernel_backends
-def test_a_layer_of_experts_trains(backend, on_hopper):
+def test_a_layer_of_experts_trains(backend):
     expect_the_layer(backend, compiled(backend, experts), 90)
     expect_no_copies(explained(backend, experts, *layer(90)))
 
 
 @pytest.mark.long
 @on_kernel_backends
-def test_a_layer_of_experts_trains_on_any_number_of_tokens(backend, on_hopper):
+def test_a_layer_of_experts_trains_on_any_number_of_tokens(backend):
     ours = compiled(backend, experts, dynamic=True)
     for tokens in (90, 75):
         expect_the_layer(backend, ours, tokens)
@@ -148,14 +148,14 @@ def test_a_layer_of_experts_trains_on_any_number_of_tokens(backend, on_hopper):
 
 @pytest.mark.long
 @on_kernel_backends
-def test_wide_experts_read_copies_of_their_tokens(backend, on_hopper):
+def test_wide_experts_read_copies_of_their_tokens(backend):
     expect_the_layer(backend, compiled(backend, experts), 90, inner=320)
     assert not any("cp_async" in each.source for each in explained(backend, experts, *layer(90, inner=320)).kernels)
 
 
 @pytest.mark.long
 @on_kernel_backends
-def test_a_checkpointed_layer_of_experts_trains(backend, on_hopper):
+def test_a_checkpointed_layer_of_experts_trains(backend):
     expect_the_layer(backend, compiled(backend, checkpointed), 90)
     expect_no_copies(explained(backend, checkpointed, *layer(90)))
 
@@ -163,7 +163,7 @@ def test_a_checkpointed_layer_of_experts_trains(backend, on_hopper):
 @pytest.mark.long
 @on_kernel_backends
 @pytest.mark.parametrize("case", ["rows are returned", "result is returned", "negative indices", "summed"])
-def test_experts_whose_intermediates_matter(backend, on_hopper, case):
+def test_experts_whose_intermediates_matter(backend, case):
     def function(x, index, weights, stack, ends):
         rows = x[index - len(x) * (case == "negative indices")]
         y = F.grouped_mm(rows, stack, offs=ends)

@@ -4,13 +4,11 @@ import pytest
 import torch
 from frontend.dynamo.against_eager import compiled, on_kernel_backends
 from lowering.programs.matmuls import any_config
-from support import long
+from support import long, nvrtc_arch
 from torch._higher_order_ops.out_dtype import out_dtype
 
 import fusion
 from fusion.backends.cuda import nvrtc
-
-pytestmark = pytest.mark.usefixtures("on_hopper")
 
 
 def codes(backend, *shape, low=-128):
@@ -115,7 +113,7 @@ def test_the_gpu_kernel_compiles_without_spills(rows):
     a, weight = torch.ones(rows, 256, dtype=torch.int8), torch.ones(2048, 256, dtype=torch.int8)
     vectors = torch.ones(rows, 1), torch.ones(2048), torch.ones(2048)
     [kernel] = fusion.explain(scaled, a, weight, *vectors, backend="cuda", matmul="fusion").kernels
-    usage = nvrtc.resource_usage(kernel.source, "sm_90a")
+    usage = nvrtc.resource_usage(kernel.source, nvrtc_arch())
     assert (kernel.scheduler, usage.spill_bytes, usage.serializes_wgmma) == ("matmul", 0, False), kernel.schedule
 
 

@@ -111,7 +111,7 @@ def test_every_size_gets_the_right_plan_whichever_came_first(backend, name):
 
 @pytest.mark.long
 @on_gpu_backends
-def test_attention_follows_the_size_within_its_class(backend, on_hopper):
+def test_attention_follows_the_size_within_its_class(backend):
     def attend(q, k, v):
         return F.scaled_dot_product_attention(q, k, v, is_causal=True)
 
@@ -126,7 +126,7 @@ def test_attention_follows_the_size_within_its_class(backend, on_hopper):
 
 
 @on_gpu_backends
-def test_tensor_maps_and_job_tables_follow_the_size(backend, on_hopper):
+def test_tensor_maps_and_job_tables_follow_the_size(backend):
     def function(x, weight, a, b):
         return (x @ weight).relu(), a + 1, b + 1
 

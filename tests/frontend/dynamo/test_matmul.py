@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from frontend.dynamo.against_eager import agree, copies, gradients, on_kernel_backends, strides
-from support import long
+from support import long, nvrtc_arch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
@@ -19,8 +19,6 @@ from fusion.frontend.dynamo.regions.cutting import Region, in_order
 from fusion.frontend.dynamo.tracing.decompositions import decompositions
 
 M, K, N = 24, 32, 48
-
-pytestmark = pytest.mark.usefixtures("on_hopper")
 
 
 def operands(*shapes, dtype=torch.bfloat16, trained=False):
@@ -194,7 +192,7 @@ def test_q_k_and_v_share_a_launch_only_where_that_pays(rows, launches):
     assert [len(region.matmuls) for region in graph.regions] == launches
     for region, run in graph.regions.items() if 3 in launches else ():
         (kernel,) = run.explain_example(graph.examples(region), graph.imported.device).kernels
-        usage = nvrtc.resource_usage(kernel.source, "sm_90a")
+        usage = nvrtc.resource_usage(kernel.source, nvrtc_arch())
         assert (kernel.jobs, usage.spill_bytes, usage.serializes_wgmma) == (3, 0, False), kernel.schedule
 
 

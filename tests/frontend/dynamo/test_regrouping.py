@@ -17,8 +17,6 @@ from fusion.frontend.dynamo.tracing.decompositions import decompositions
 
 M, K, N, RANK = 72, 80, 96, 8
 
-pytestmark = pytest.mark.usefixtures("on_hopper")
-
 
 def operands(*shapes, dtype=torch.bfloat16, trained=False):
     return [(torch.randn(shape) / shape[-1] ** 0.25).to(dtype).requires_grad_(trained) for shape in shapes]

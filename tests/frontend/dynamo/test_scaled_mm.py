@@ -12,8 +12,6 @@ import fusion
 M, N, K = 48, 128, 256
 FP32, Kind = torch.float32, F.ScalingType
 
-pytestmark = pytest.mark.usefixtures("on_hopper")
-
 
 def schedulers(backend, function, arguments):
     report = fusion.explain(function, *arguments, backend=backend.name)

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from frontend.dynamo.against_eager import compiled, copies, gradients, on_kernel_backends, strides
+from support import nvrtc_arch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import fusion
@@ -16,8 +17,6 @@ from fusion.frontend.dynamo.tracing.decompositions import decompositions
 from fusion.ir.extern.matmuls import row_scaled_mm
 
 M, K, HIDDEN, N = 75, 80, 192, 96
-
-pytestmark = pytest.mark.usefixtures("on_hopper")
 
 
 @pytest.fixture
@@ -233,7 +232,7 @@ def test_the_kernels_of_real_sizes_neither_spill_nor_serialise(monkeypatch, rows
     first, finish, last = fusion.explain(block(), *given, backend="cuda").kernels
     assert finish.bytes_moved < given[1].nbytes / 16
     for kernel in (first, last):
-        usage = nvrtc.resource_usage(kernel.source, "sm_90a")
+        usage = nvrtc.resource_usage(kernel.source, nvrtc_arch())
         assert (usage.spill_bytes, usage.serializes_wgmma) == (0, False), kernel.schedule
 
 

@@ -1,6 +1,6 @@
 import pytest
 from lowering.programs.matmuls import define
-from support import close
+from support import close, nvrtc_arch
 
 
 @pytest.fixture
@@ -13,7 +13,7 @@ def check(hopper):
         report = fd.explain(moved)
         assert (tuple(each.scheduler for each in report.kernels), report.fallbacks) == (kernels, ()), str(report)
         kernel = report.kernels[kernels.index("matmul")]
-        usage = nvrtc.resource_usage(kernel.source, "sm_90a")
+        usage = nvrtc.resource_usage(kernel.source, nvrtc_arch())
         assert (usage.spill_bytes, usage.serializes_wgmma) == (0, False), kernel.schedule
         expected = case.reference(*(x.double() if x.is_floating_point() else x for x in inputs))
         for actual, wanted in zip(fd.execute(moved), expected, strict=True):

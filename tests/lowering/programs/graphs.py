@@ -1,7 +1,7 @@
 """Scaled and grouped matmuls, written straight in the IR."""
 
 import torch
-from support import close
+from support import close, nvrtc_arch
 
 from fusion.backends.cuda import nvrtc
 from fusion.ir import DataType, Graph, Output, matmuls
@@ -29,7 +29,7 @@ def check(backend, program, inputs, expected, targets=(), alone=True):
     report = work.explain(moved)
     (kernel,) = (each for each in report.kernels if each.scheduler == "matmul")
     assert (len(report.kernels) == 1, report.fallbacks) == (alone, ()), str(report)
-    usage = nvrtc.resource_usage(kernel.source, "sm_90a")
+    usage = nvrtc.resource_usage(kernel.source, nvrtc_arch())
     assert (usage.spill_bytes, usage.serializes_wgmma) == (0, False), kernel.schedule
     for actual, wanted in zip(work.run(moved), expected, strict=True):
         close(actual, wanted, scale=8)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from attention_cases import FLOAT, MASKS, Case, assert_close
 from graphs import Compiled
-from support import long
+from support import long, nvrtc_arch
 
 from fusion.backends.cuda import nvrtc
 from fusion.ir import attention as ir
@@ -169,7 +169,7 @@ def test_no_kernel_spills_or_serialises_its_mmas(hopper, dim):
     case = replace(GROUPED, queries=2000, keys=2000, dim=dim, mask="causal")
     inputs = case.inputs()
     for kernel in (x for x in case.compiled(hopper, inputs).kernels(*inputs) if x.scheduler == "attention"):
-        usage = nvrtc.resource_usage(kernel.source, "sm_90a")
+        usage = nvrtc.resource_usage(kernel.source, nvrtc_arch())
         assert (usage.spill_bytes, usage.serializes_wgmma) == (0, False), kernel.name
 
 

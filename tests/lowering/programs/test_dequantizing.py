@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from lowering.programs.matmuls import BF16, Case, define, force, matrix, narrow
 from lowering.programs.quantized_weights import FORMATS, check_every_code, codes, linear, padded, scales
-from support import close, long
+from support import close, long, nvrtc_arch
 
 import fusion
 from fusion import ops
@@ -27,7 +27,7 @@ def run(hopper):
         report = fusion.explain(function, *moved, backend=hopper.name, matmul="fusion")
         assert (tuple(each.scheduler for each in report.kernels), report.fallbacks) == (kernels, ()), str(report)
         for kernel in (each for each in report.kernels if each.scheduler == "matmul"):
-            usage = nvrtc.resource_usage(kernel.source, "sm_90a")
+            usage = nvrtc.resource_usage(kernel.source, nvrtc_arch())
             assert (usage.spill_bytes, usage.serializes_wgmma) == (0, False), kernel.schedule
         options = {"backend": hopper.name, "matmul": "fusion", "strict": True}
         return torch.compile(function, backend="fusion", options=options, fullgraph=True, dynamic=False)(*moved)
@@ -339,6 +339,6 @@ def test_real_sizes_neither_spill_nor_serialise(name, rows):
         x = torch.empty(rows, 4096, dtype=BF16)
     report = fusion.explain(gated, x, *weights, backend="cuda", matmul="fusion")
     for kernel in report.kernels:
-        usage = nvrtc.resource_usage(kernel.source, "sm_90a")
+        usage = nvrtc.resource_usage(kernel.source, nvrtc_arch())
         assert (kernel.scheduler, usage.spill_bytes, usage.serializes_wgmma) == ("matmul", 0, False), kernel.schedule
     assert report.kernels

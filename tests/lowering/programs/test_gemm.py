@@ -4,7 +4,7 @@ import pytest
 import torch
 from lowering.programs import matmuls
 from lowering.programs.matmuls import BF16, Case, define, force, matrix, narrow
-from support import long
+from support import long, nvrtc_arch
 
 import fusion
 from fusion import DataType, ops
@@ -222,7 +222,7 @@ def test_an_epilogue_draws_the_numbers_that_a_separate_kernel_would(hopper, monk
         return define(program, inputs, hopper.name, matmul).execute(inputs)
 
     (kernel,) = define(program, inputs, hopper.name).explain(inputs).kernels
-    assert (kernel.scheduler, nvrtc.resource_usage(kernel.source, "sm_90a").spill_bytes) == ("matmul", 0)
+    assert (kernel.scheduler, nvrtc.resource_usage(kernel.source, nvrtc_arch()).spill_bytes) == ("matmul", 0)
     torch.testing.assert_close(run("fusion"), run("aten"), rtol=0, atol=0)
 
 

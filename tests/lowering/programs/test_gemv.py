@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from lowering.programs.matmuls import BF16, matrix
 from lowering.programs.quantized_weights import FORMATS, check_every_code, linear, padded
-from support import close, long
+from support import close, long, nvrtc_arch
 
 import fusion
 from fusion.backends.cuda import nvrtc
@@ -202,4 +202,4 @@ def test_real_sizes_do_not_spill(backend, name, rows):
         x = torch.empty(rows, 4096, dtype=BF16)
     (kernel,) = fusion.explain(gated, x, *weights, backend="cuda").kernels
     assert kernel.scheduler == "gemv"
-    assert nvrtc.resource_usage(kernel.source, "sm_90").spill_bytes <= (64 if name == "mxfp4" else 0)
+    assert nvrtc.resource_usage(kernel.source, nvrtc_arch()).spill_bytes <= (64 if name == "mxfp4" else 0)

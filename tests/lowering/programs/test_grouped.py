@@ -26,7 +26,7 @@ from fusion.ir.tensor import GroupedBy, Grouping
 from fusion.scheduler.gemm.config import GemmConfig
 
 long = functools.partial(pytest.param, marks=pytest.mark.long)
-on_hopper = pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
+on_gpu_backends = pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
 
 
 def integers(*values):
@@ -41,7 +41,7 @@ def by_spans(a, b, starts, ends, elsewhere):
     return result
 
 
-@on_hopper
+@on_gpu_backends
 @pytest.mark.parametrize(
     "config",
     [GemmConfig(128, cluster_n=2), GemmConfig(64, warpgroups=1, cluster_m=2), GemmConfig(256, cluster_m=2)],
@@ -61,7 +61,7 @@ def test_rows_that_name_their_groups(hopper, monkeypatch, config):
     check(hopper, program, [a, b, a_scale, b_scale, ids], [expected])
 
 
-@on_hopper
+@on_gpu_backends
 @pytest.mark.parametrize("in_place", [False, True], ids=["zeros", "untouched"])
 @pytest.mark.parametrize(
     ("rows", "run", "config"),
@@ -90,7 +90,7 @@ def test_spans_of_rows(hopper, monkeypatch, rows, run, config, in_place):
     assert ("index_t k_tiles" in kernel.source) is not in_place
 
 
-@on_hopper
+@on_gpu_backends
 @pytest.mark.parametrize(
     ("count", "config"),
     [
@@ -119,7 +119,7 @@ def test_spans_whose_results_are_only_reduced(hopper, monkeypatch, count, config
     assert "b_full" in kernel.source and ("padding_found" in kernel.source) is config.even_shares
 
 
-@on_hopper
+@on_gpu_backends
 def test_an_epilogue_knows_the_group_of_a_row(hopper, monkeypatch):
     force(monkeypatch, GemmConfig(64))
     ends, a, b, bias, residual = (
@@ -149,7 +149,7 @@ def by_depth(a, b, ends):
     return torch.stack([a[:, start:end].double() @ b[:, start:end].double().T for start, end in spans])
 
 
-@on_hopper
+@on_gpu_backends
 @pytest.mark.parametrize(
     ("run", "k", "ends"),
     [(64, 300, integers(128, 128, 300)), (1, 300, integers(5, 5, 290)), (1, 24, integers(5, 5, 22))],
@@ -167,7 +167,7 @@ def test_spans_of_k(hopper, monkeypatch, run, k, ends):
     check(hopper, program, [a, b, ends, c], [by_depth(a, b, ends) + c], targets=[3])
 
 
-@on_hopper
+@on_gpu_backends
 @pytest.mark.parametrize("along_k", [False, long(True)], ids=["in place", "copied"])
 def test_a_span_of_k_reads_no_other_span(hopper, monkeypatch, along_k):
     force(monkeypatch, GemmConfig(64, warpgroups=1, pingpong=not along_k, cluster_n=2))
@@ -181,7 +181,7 @@ def test_a_span_of_k_reads_no_other_span(hopper, monkeypatch, along_k):
     check(hopper, program, [a, b, ends], [by_depth(a, b, ends)], alone=not along_k)
 
 
-@on_hopper
+@on_gpu_backends
 @pytest.mark.parametrize("block", [128, 32])
 def test_scaled_spans_of_k(hopper, block):
     ends, a, b = integers(2, 2, 5) * block, operand(70, 5 * block), operand(40, 5 * block)
@@ -240,7 +240,7 @@ def test_packed_groups(hopper, monkeypatch, run):
         check(hopper, program, [*packed, ends], [by_depth(a, b, ends)], alone=run == 128)
 
 
-@on_hopper
+@on_gpu_backends
 @pytest.mark.parametrize(("size", "run"), [(64, 64), (32, 64), (64, 1), (4, 4)])
 def test_pages_are_loaded_in_place_if_tma_allows(hopper, size, run):
     pages, table, b = operand(9, size, 64), torch.randint(9, (3, 5), dtype=torch.int32), operand(3, 24, 64)
@@ -262,7 +262,7 @@ def picked(count, rows):
     return positions, lambda x: x[positions].masked_fill(positions[:, None] < 0, 0)
 
 
-@on_hopper
+@on_gpu_backends
 @pytest.mark.parametrize(
     "config", [GemmConfig(64, cluster_m=2), long(GemmConfig(32, mma_tiles=2, warpgroups=1, pingpong=True))], ids=str
 )
@@ -278,7 +278,7 @@ def test_rows_are_gathered_while_they_are_loaded(hopper, monkeypatch, config):
     check(hopper, program, [a, b, positions, starts, ends], [by_spans(take(a), b, starts, ends, torch.zeros(400, 72))])
 
 
-@on_hopper
+@on_gpu_backends
 @pytest.mark.parametrize(
     ("sides", "config"),
     [("b", GemmConfig(80, cluster_n=2)), long("ab", GemmConfig(64, warpgroups=1, swap_ab=True))],
@@ -297,7 +297,7 @@ def test_spans_of_k_are_gathered_while_they_are_loaded(hopper, monkeypatch, side
 
 
 @pytest.mark.long
-@on_hopper
+@on_gpu_backends
 def test_rows_that_are_no_whole_vectors_are_gathered_first(hopper):
     ends, (positions, take), a, b = integers(70, 90), picked(90, 30), matrix(30, 36), matrix(16, 36, batch=(2,))
 

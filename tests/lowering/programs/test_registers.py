@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import long, unpoisoned
+from support import long, nvrtc_arch, unpoisoned
 
 import fusion
 from fusion import gemm
@@ -31,7 +31,7 @@ def test_forward_and_backward(layer):
     kernels = [each for each in fusion.explain(layer, *inputs, backend="cuda").kernels if each.scheduler == "matmul"]
     assert len(kernels) >= 3
     for kernel in kernels:
-        usage = nvrtc.resource_usage(kernel.source, "sm_90a")
+        usage = nvrtc.resource_usage(kernel.source, nvrtc_arch())
         assert (usage.spill_bytes, usage.serializes_wgmma) == (0, False), kernel.schedule
 
 
@@ -42,4 +42,4 @@ def test_a_weight_gradient_with_a_scale_for_each_column():
     with unpoisoned(), gemm.backend("cuda"):
         d, sizes = torch.empty(len(ks), side, side), torch.tensor(ks, dtype=torch.int32)
         kernel = gemm.explain(gemm.k_grouped_fp8_gemm_nt_contiguous, flat, flat, d, ks, sizes, d).kernels[-1]
-    assert nvrtc.resource_usage(kernel.source, "sm_90a").spill_bytes == 0, kernel.schedule
+    assert nvrtc.resource_usage(kernel.source, nvrtc_arch()).spill_bytes == 0, kernel.schedule

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 import torch
 from lowering.simt.sketches import IN, OUT, N, copy, every, lowered, nest, offset, once_each, writes
-from support import unpoisoned
+from support import nvrtc_arch, unpoisoned
 
 from examples.rms_norm import define_rms_norm
 from fusion import DataType
@@ -98,5 +98,5 @@ def test_rms_norm_moves_only_16_byte_vectors_and_spills_nothing():
     accesses = re.findall(r"\b(ld|st)\.global(\S*)", nvrtc.compile_ptx(kernel.source, "sm_90"))
     assert {kind for kind, _ in accesses} == {"ld", "st"}
     assert all(re.search(r"\.v4\.[buf]32|\.v2\.[buf]64", form) for _, form in accesses), accesses
-    usage = nvrtc.resource_usage(kernel.source, "sm_90")
+    usage = nvrtc.resource_usage(kernel.source, nvrtc_arch())
     assert (usage.spill_bytes, usage.stack_bytes) == (0, 0)

@@ -121,7 +121,7 @@ def test_every_choice_fits_the_device(chosen):
 
 @pytest.mark.parametrize("sizes", [(8192, 8192, 8192), (256, 2112, 65536), (1, 4096, 16384)])
 def test_a_limit_on_multiprocessors_is_kept(chosen, monkeypatch, sizes):
-    monkeypatch.setattr("fusion.backends.cuda.backend.H100", dataclasses.replace(H100, sm_count=25))
+    monkeypatch.setattr("fusion.backends.cuda.archs.H100", dataclasses.replace(H100, sm_count=25))
     config = plain(chosen, *sizes)
     launched = (
         blocks(config, *sizes[:2])

@@ -397,7 +397,7 @@ def test_block_quantization(backend, block_rows):
 
 
 def compiled_for(capability, monkeypatch, program, *inputs):
-    monkeypatch.setattr("fusion.backends.cuda.backend.H100", replace(H100, name="another GPU", capability=capability))
+    monkeypatch.setattr("fusion.backends.cuda.archs.H100", replace(H100, name="another GPU", capability=capability))
     return define(fusion.FusionDefinition(), program, inputs).explain(inputs, backend="cuda").kernels
 
 

@@ -44,7 +44,7 @@ def define(program, backend):
 
 
 def on_device_with(limit, monkeypatch):
-    monkeypatch.setattr("fusion.backends.emulator.backend.H100", replace(H100, shared_bytes=limit))
+    monkeypatch.setattr("fusion.backends.cuda.archs.H100", replace(H100, shared_bytes=limit))
 
 
 def shared_bytes(program, inputs):

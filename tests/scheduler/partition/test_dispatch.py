@@ -1,14 +1,10 @@
 """Who runs a matmul, and the reason that `explain` gives when ATen does."""
 
-import dataclasses
-
 import pytest
 import torch
 from lowering.programs import matmuls
 from lowering.programs.matmuls import BF16, define, matrix
 from support import close
-
-from fusion.scheduler.device import H100
 
 
 def explain(case, inputs, **options):
@@ -40,13 +36,6 @@ def test_an_epilogue_that_saves_next_to_nothing_does_not_fuse():
 def test_aten_can_be_asked_for():
     found = explain(matmuls.RESIDUAL, matmuls.RESIDUAL.inputs(64, 64, 64), matmul="aten")
     assert found == (["pointwise"], ['matmul="aten" was asked for'])
-
-
-def test_other_gpus_use_aten(monkeypatch):
-    monkeypatch.setattr("fusion.backends.cuda.backend.H100", dataclasses.replace(H100, capability=(8, 0)))
-    assert explain(matmuls.PLAIN, empty((64, 64), (64, 64)), matmul="fusion")[1] == [
-        "only Hopper GPUs have generated GEMM kernels"
-    ]
 
 
 @pytest.mark.parametrize(

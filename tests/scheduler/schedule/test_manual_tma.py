@@ -1,6 +1,5 @@
 """Manual schedules that copy by TMA, swizzle, and lay out shared memory."""
 
-import dataclasses
 import re
 
 import pytest
@@ -10,7 +9,6 @@ from support import close
 from examples.tma_schedule import define_column_sum
 from fusion import DataType, FusionDefinition, LoadStoreOpType, MemoryType
 from fusion import ParallelType as P
-from fusion.backends.cuda import backend as cuda
 from fusion.frontend.builder.pytorch_utils import torch_dtype_to_nvfuser_dtype
 from fusion.scheduler.schedule.nest import ScheduleError
 
@@ -229,7 +227,7 @@ def test_a_layout_that_tma_cannot_address_is_refused(x, reason):
         define_load(whole, contiguity=False).manual_execute([x])
 
 
-def test_tma_is_refused_on_other_gpus(monkeypatch):
-    monkeypatch.setattr(cuda, "H100", dataclasses.replace(cuda.H100, name="A100", capability=(8, 0)))
-    with pytest.raises(ScheduleError, match="needs a Hopper GPU, which A100 is not"):
+@pytest.mark.parametrize("arch", ["sm_80"], indirect=True)
+def test_tma_is_refused_on_other_gpus(arch):
+    with pytest.raises(ScheduleError, match="needs a Hopper GPU, which NVIDIA A100 is not"):
         source_of(define_load(whole), torch.zeros(40, 64))

@@ -8,8 +8,12 @@
 #define CLUSTER(blocks) __cluster_dims__(blocks)
 #define ASSUME(condition) __builtin_assume(condition)
 
+// The generation whose instructions are used. A GPU that imitates an older one is told which.
+#ifndef GENERATION
+#define GENERATION __CUDA_ARCH__
+#endif
 #ifndef HARDWARE_FP8
-#define HARDWARE_FP8 (__CUDA_ARCH__ >= 890)
+#define HARDWARE_FP8 (GENERATION >= 890)
 #endif
 
 // Registers
@@ -92,7 +96,7 @@ template <class T, class Index> INLINE void atomic_add(T* target, Index offset, 
 
 // Adds four floats, at an address that is a multiple of 16 bytes.
 template <class Index> INLINE void atomic_add_four(float* target, Index offset, float a, float b, float c, float d) {
-#if __CUDA_ARCH__ >= 900
+#if GENERATION >= 900
   const u64 address = __cvta_generic_to_global(target + offset);
   asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(address), "f"(a), "f"(b), "f"(c), "f"(d));
 #else
@@ -143,7 +147,7 @@ template <class T, class Index> INLINE T load_relaxed(T* target, Index offset) {
 
 // Starts to bring aligned 16-byte vectors into L2. Before sm_90 there is no instruction for it.
 template <class T> INLINE void prefetch_vectors(const T* source, i64 offset, int bytes) {
-#if __CUDA_ARCH__ >= 900
+#if GENERATION >= 900
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source + offset), "r"(bytes));
 #endif
 }
@@ -156,7 +160,7 @@ INLINE void barrier() { __syncthreads(); }
 
 // Lets the next kernel start, as soon as every block has said so.
 INLINE void launch_dependents() {
-#if __CUDA_ARCH__ >= 900
+#if GENERATION >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
@@ -167,14 +171,14 @@ INLINE void launch_dependents() {
 // A load through a const __restrict__ pointer is `ld.global.nc`, which a memory clobber does not hold back. So the wait
 // is in a loop that never repeats: as neither compiler can prove that the loop ends, no load may move above it.
 INLINE void griddepcontrol_wait() {
-#if __CUDA_ARCH__ >= 900
+#if GENERATION >= 900
   u32 shared_bytes;
   do asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents; mov.u32 %0, %%dynamic_smem_size;" : "=r"(shared_bytes)::"memory");
   while (shared_bytes >> 24);
 #endif
 }
 
-#if __CUDA_ARCH__ >= 900
+#if GENERATION >= 900
 INLINE void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed;"); }
 INLINE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 

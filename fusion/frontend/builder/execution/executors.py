@@ -67,6 +67,7 @@ class FusionExecutorCache:
             graph,
             backend,
             self._manual,
+            arch=self._settings.arch,
             batch_invariant=batch_invariant,
             matmul=matmul,
             autotune=self._settings.autotune,

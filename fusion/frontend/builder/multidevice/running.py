@@ -107,7 +107,7 @@ class ShardedRunner:
             self._expect_automatic()
             if settings.batch_invariant:
                 raise RuntimeError("batch_invariant cannot be promised for sharded tensors")
-            make = functools.partial(runtime.Executor, matmul=matmul, autotune=settings.autotune)
+            make = functools.partial(runtime.Executor, matmul=matmul, autotune=settings.autotune, arch=settings.arch)
             self._executors.setdefault(matmul, ShardedExecutor(self._graph, annotations, settings.backend, make))
         return self._executors[matmul]
 

@@ -36,7 +36,7 @@ def refusal(
     """
     if device.type not in ("cpu", "cuda"):
         return f"kernels do not run on {device.type}"
-    backend = backend_for(options.backend, device)
+    backend = backend_for(options.backend, device, options.arch)
     if not isinstance(backend, CodegenBackend):
         return f"the {backend.name} back end is given no attention"
     if any(traced_value(shape[-1]) is None for shape in shapes):

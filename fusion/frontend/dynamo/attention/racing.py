@@ -48,7 +48,7 @@ def raced_refusal(
     top = call._replace(batch=octave(call.batch), queries=octave(call.queries), keys=octave(call.keys))
     flags: Any = torch.backends.cuda
     enabled = flags.flash_sdp_enabled(), flags.cudnn_sdp_enabled(), flags.mem_efficient_sdp_enabled()
-    key = verdicts.key_of(device, backend.name, repr((top, sdpa, enabled)))
+    key = verdicts.key_of(device, backend.name, repr((backend.arch, top, sdpa, enabled)))
     with progress(lambda: "tuning: racing attention against ATen"), unset_fake_temporarily():
         run = functools.partial(_race, call, sdpa, backend, device)
         timings = (verdicts.find(key) or verdicts.decide(key, run)).timings
@@ -65,7 +65,9 @@ def _race(
 ) -> dict[str, Timing | Exception]:
     """In training, each contender runs both passes."""
     shapes, dtype = _shapes(call), call.dtype.torch_dtype
-    executor = Executor(_graph(call, sdpa.is_causal), backend.name, few_kernels=True, matmul="fusion")
+    executor = Executor(
+        _graph(call, sdpa.is_causal), backend.name, arch=backend.arch, few_kernels=True, matmul="fusion"
+    )
 
     def allocate() -> list[torch.Tensor]:
         by_token = (torch.empty([shape[dim] for dim in _BY_TOKEN], dtype=dtype, device=device) for shape in shapes)

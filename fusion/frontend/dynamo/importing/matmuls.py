@@ -44,7 +44,7 @@ class MatmulForm:
 
 def dispatcher_for(options: Options, device: torch.device) -> Dispatcher:
     """What decides who runs a matmul. Raises `Unsupported` on a back end that generates no kernels."""
-    backend = backend_for(options.backend, device)
+    backend = backend_for(options.backend, device, options.arch)
     if not isinstance(backend, CodegenBackend):
         raise Unsupported(f"the {backend.name} back end is given no matmuls")
     return Dispatcher(backend.target(device), options.matmul, allows_tf32(), batch_invariant=options.batch_invariant)

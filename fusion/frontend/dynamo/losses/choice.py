@@ -89,10 +89,11 @@ def _is_aligned(x: torch.Tensor, dtype: torch.dtype) -> bool:
 def _kernel_refusal(found: LinearLoss, options: Options, nbytes: int, classes_per_feature: float) -> str | None:
     """Why no GEMM's epilogue should summarise the logits. It is empty where no matmul at all gets a kernel."""
     logits: Any = value_of(found.linear)
-    backend = backend_for(options.backend, logits.device) if logits.device.type in ("cpu", "cuda") else None
+    device = logits.device
+    backend = backend_for(options.backend, device, options.arch) if device.type in ("cpu", "cuda") else None
     if not isinstance(backend, CodegenBackend):
         return ""
-    if Dispatcher(backend.target(logits.device), options.matmul).refusal([DataType.BFloat16]) is not None:
+    if Dispatcher(backend.target(device), options.matmul).refusal([DataType.BFloat16]) is not None:
         return ""
     if logits.dtype not in (torch.bfloat16, torch.half):
         return "its logits are neither BF16 nor FP16"
