@@ -75,6 +75,8 @@ def lower_pass_by_pass(schedule: Schedule, simt_passes: Sequence[Pass]) -> Itera
         name, kernel, passes = "build_attention", build_attention(schedule), TILE_PASSES
     else:
         name, kernel, passes = "build_loops", build_loops(schedule), simt_passes
+    if insert_griddepcontrol_wait not in simt_passes:
+        passes = [each for each in passes if each is not insert_griddepcontrol_wait]
     yield name, kernel
     for each in passes:
         kernel = each(kernel)

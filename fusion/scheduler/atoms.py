@@ -80,6 +80,8 @@ class MmaAtom:
     accumulator: FragmentLayout = ACCUMULATOR
     is_async: bool = False
     """True if it runs behind the warps' own instructions, until they wait for it."""
+    reads_fp8: bool = True
+    """If false, FP8 operands are converted to FP16 in registers."""
 
     @property
     def m(self) -> int:
@@ -125,13 +127,17 @@ class Atoms:
     """The MMA of a single warp, which reads both operands from registers."""
     cp_async: CopyAtom
     cp_async_vector: CopyAtom
+    cp_async_prefix: CopyAtom
+    """Copies the first elements of a vector, and fills the rest with zeros."""
     ldmatrix: CopyAtom
     stmatrix: CopyAtom
     """Writes a fragment to shared memory. A generation without that instruction takes a store for each pair."""
     tma_load: CopyAtom | None = None
     tma_store: CopyAtom | None = None
-    has_fp8_mma: bool = False
-    """If false, FP8 operands are converted to FP16 in registers."""
+
+    @property
+    def has_fp8_mma(self) -> bool:
+        return self.mma_ss.reads_fp8
 
     @property
     def has_tma(self) -> bool:
@@ -142,17 +148,18 @@ class Atoms:
 _N_SIZES = (8, *range(16, 257, 16))
 
 AMPERE = Atoms(
-    mma_ss=MmaAtom("warp_mma", a_memory=SHARED, warps=4, n_sizes=_N_SIZES, k_bytes=32),
-    mma_rs=MmaAtom("warp_mma", a_memory=LOCAL, warps=4, n_sizes=_N_SIZES, k_bytes=32),
+    mma_ss=MmaAtom("warp_mma", a_memory=SHARED, warps=4, n_sizes=_N_SIZES, k_bytes=32, reads_fp8=False),
+    mma_rs=MmaAtom("warp_mma", a_memory=LOCAL, warps=4, n_sizes=_N_SIZES, k_bytes=32, reads_fp8=False),
     mma_sync=MmaAtom("mma_sync", a_memory=LOCAL, warps=1, n_sizes=(8,), k_bytes=32),
-    cp_async=CopyAtom("cp_async_value", source=GLOBAL, target=SHARED),
-    cp_async_vector=CopyAtom("cp_async_bytes", source=GLOBAL, target=SHARED, fills_zeros=True),
+    cp_async=CopyAtom("cp_async_word", source=GLOBAL, target=SHARED),
+    cp_async_vector=CopyAtom("cp_async_vector", source=GLOBAL, target=SHARED, fills_zeros=True),
+    cp_async_prefix=CopyAtom("cp_async_prefix", source=GLOBAL, target=SHARED),
     ldmatrix=CopyAtom("load_fragment", source=SHARED, target=LOCAL, layout=ACCUMULATOR),
     stmatrix=CopyAtom("store_fragment_by_lanes", source=LOCAL, target=SHARED, layout=ACCUMULATOR),
 )
 """Its MMAs are those of four warps that each repeat `mma.sync` along N, on operands that `ldmatrix` loads."""
 
-ADA = replace(AMPERE, has_fp8_mma=True)
+ADA = replace(AMPERE, mma_ss=replace(AMPERE.mma_ss, reads_fp8=True), mma_rs=replace(AMPERE.mma_rs, reads_fp8=True))
 
 HOPPER = replace(
     ADA,
@@ -160,7 +167,5 @@ HOPPER = replace(
     mma_rs=MmaAtom("wgmma_rs", a_memory=LOCAL, warps=4, n_sizes=_N_SIZES, k_bytes=32, is_async=True),
     tma_load=CopyAtom("tma_load", source=GLOBAL, target=SHARED),
     tma_store=CopyAtom("tma_store", source=SHARED, target=GLOBAL),
-    cp_async=CopyAtom("cp_async_word", source=GLOBAL, target=SHARED),
-    cp_async_vector=CopyAtom("cp_async_vector", source=GLOBAL, target=SHARED, fills_zeros=True),
     stmatrix=CopyAtom("store_fragment", source=LOCAL, target=SHARED, layout=ACCUMULATOR),
 )

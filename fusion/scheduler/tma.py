@@ -40,6 +40,10 @@ class Dim:
         """True if this is the most significant digit of its axis."""
         return self.unit * self.extent is self.axis.extent
 
+    def digit(self, position: Scalar) -> Scalar:
+        """The index along this dim of a position along its axis."""
+        return position // self.unit if self.is_outermost else position // self.unit % self.extent
+
 
 @dataclass(frozen=True)
 class Pages:
@@ -110,10 +114,8 @@ class TensorMap:
         """The coordinates of the box at `origin`. One that starts past the end of `wraps` moves to its start."""
 
         def coordinate(dim: Dim) -> Scalar:
-            digit = origin[dim.axis] // dim.unit
-            if not dim.is_outermost:
-                return digit % dim.extent
-            return apply("where", less(digit, dim.extent), digit, ZERO) if dim.axis is wraps else digit
+            digit, may_wrap = dim.digit(origin[dim.axis]), dim.is_outermost and dim.axis is wraps
+            return apply("where", less(digit, dim.extent), digit, ZERO) if may_wrap else digit
 
         return tuple(map(coordinate, self.view.dims))
 

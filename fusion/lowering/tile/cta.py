@@ -10,14 +10,24 @@ from fusion.ir.arithmetic import cast
 from fusion.ir.dtypes import DataType
 from fusion.ir.scalar import TRUE, ZERO, Scalar, as_index, node, variable
 from fusion.lowering.tile.builder import Builder
-from fusion.lowering.tile.fragments import Element, ElementFunction, Fragment, RowFragment, TiledMma
+from fusion.lowering.tile.fragments import BFragment, Element, ElementFunction, Fragment, RowFragment, TiledMma
 from fusion.lowering.tile.multicast import ALONE, Multicast
 from fusion.lowering.tile.shared_tiles import SharedTile
-from fusion.lowering.tile.statements import Copy, ElementLoops, Map, Mma, Operand, ReduceRows, TileError
-from fusion.scheduler.access import ceil_div
-from fusion.scheduler.atoms import Atoms, CopyAtom
+from fusion.lowering.tile.statements import (
+    Copy,
+    ElementLoops,
+    LoadOperand,
+    Map,
+    Mma,
+    Operand,
+    ReduceRows,
+    TileError,
+    accumulates_at,
+)
+from fusion.scheduler.access import ceil_div, round_up
+from fusion.scheduler.atoms import ACCUMULATOR, Atoms, CopyAtom
 from fusion.scheduler.device import WARP
-from fusion.scheduler.schedule.buffers import load
+from fusion.scheduler.schedule.buffers import Buffer, load
 from fusion.scheduler.schedule.computes import Combiner
 
 
@@ -28,13 +38,13 @@ class RowReduction(NamedTuple):
 
 
 class Cta(Builder):
-    """The first `consumer_warps` warps multiply. The other `producer_warps` warps load."""
+    """The first `consumer_warps` warps multiply. The other `producer_warps` warps load. With none, all load."""
 
-    def __init__(self, atoms: Atoms, consumer_warps: int, producer_warps: int) -> None:
+    def __init__(self, atoms: Atoms, consumer_warps: int, producer_warps: int = 0) -> None:
         super().__init__()
         self.atoms, self.consumer_warps = atoms, consumer_warps
         # `setmaxnreg` works on whole warpgroups, and only pays if there are several consumers to share what it frees.
-        self.moves_registers = consumer_warps > atoms.mma_ss.warps
+        self.moves_registers = producer_warps > 0 and consumer_warps > atoms.mma_ss.warps
         self.warps = consumer_warps + (atoms.mma_ss.warps if self.moves_registers else producer_warps)
         self.thread = variable("tx", WARP * self.warps)
         self.lane = self.thread % WARP
@@ -87,6 +97,17 @@ class Cta(Builder):
         each = mma.layout.registers(columns)
         return Fragment(self.declare(name, dtype, each), mma, mma.layout, 1, columns, each, first=first)
 
+    def a_fragment(self, name: str, accumulator: Fragment, dtype: DataType) -> Fragment:
+        """Registers for one k-block of the A that is multiplied into the MMA tiles of `accumulator`."""
+        layout, k = self.atoms.mma_rs.a_layout(dtype), self.atoms.mma_rs.k(dtype)
+        tiles, each, first = accumulator.mma_tiles, layout.registers(k), Element(accumulator.first.m)
+        return Fragment(self.declare(name, dtype, tiles * each), accumulator.mma, layout, tiles, k, each, first=first)
+
+    def b_fragment(self, name: str, rows: int, dtype: DataType) -> BFragment:
+        """Registers for one k-block of B. `ldmatrix` fills them 16 rows at a time."""
+        k = self.atoms.mma_rs.k(dtype)
+        return BFragment(self.declare(name, dtype, round_up(rows, ACCUMULATOR.rows) * k // WARP), rows, k)
+
     def row_fragment(
         self,
         name: str,
@@ -115,31 +136,65 @@ class Cta(Builder):
         target: Operand,
         barrier: Scalar | None = None,
         multicast: Multicast = ALONE,
+        *,
+        count: Scalar | None = None,
     ) -> None:
         if atom is None:
             raise TileError("this generation of GPUs has no instruction for the copy")
-        self.emit(Copy(atom, source, target, barrier, multicast))
+        self.emit(Copy(atom, source, target, barrier, multicast, count))
 
-    def mma(self, accumulator: Fragment, a: SharedTile | Fragment, b: SharedTile, *, accumulate: Scalar = TRUE) -> None:
-        """Starts `accumulator += a @ b.T`. It belongs inside `mma_group`."""
+    def mma(
+        self, accumulator: Fragment, a: SharedTile | Fragment, b: SharedTile | BFragment, *, accumulate: Scalar = TRUE
+    ) -> None:
+        """Starts `accumulator += a @ b.T`. It belongs inside `mma_group`.
+
+        Where MMAs read only registers, it first loads each k-block of the operands that are in shared memory.
+        """
         atom = self.atoms.mma_rs if isinstance(a, Fragment) else self.atoms.mma_ss
-        k_block = self.fresh_index("k_block", ceil_div(b.columns, atom.k(b.dtype)))
-        self.emit(Mma(atom, accumulator, a, b, accumulate, k_block, self.fresh_index("m", accumulator.mma_tiles)))
+        k, m = atom.k(b.dtype), self.fresh_index("m", accumulator.mma_tiles)
+        if atom.is_async:
+            self.emit(Mma(atom, accumulator, a, b, accumulate, self.fresh_index("k_block", ceil_div(b.columns, k)), m))
+            return
+        if a.columns != b.columns:
+            raise TileError(f"{atom.function} cannot multiply ({a}) by ({b})")
+        for k_block in self.unrolled("k_block", ceil_div(b.columns, k)):
+            if isinstance(a, Fragment):
+                left = a.columns_from(k_block * k, k)
+            else:
+                left = self.a_fragment("a_block", accumulator, a.dtype)
+                self.load_operand(left, a.window(column=k_block * k, columns=k))
+            if isinstance(b, BFragment):
+                right = b
+            else:
+                right = self.b_fragment("b_block", b.rows, b.dtype)
+                self.load_operand(right, b.window(column=k_block * k, columns=k))
+            n = self.fresh_index("n", b.rows // accumulator.layout.block_columns)
+            self.emit(Mma(self.atoms.mma_rs, accumulator, left, right, accumulates_at(accumulate, k_block), ZERO, m, n))
+
+    def load_operand(self, target: Fragment | BFragment, source: SharedTile) -> None:
+        """Loads one k-block of an operand, for a program that does so ahead of its `mma`."""
+        parts = target.mma_tiles if isinstance(target, Fragment) else ceil_div(target.rows, ACCUMULATOR.rows)
+        self.emit(LoadOperand(source, target, self.lane, self.fresh_index("part", parts)))
 
     @contextmanager
     def mma_group(self) -> Iterator[None]:
         """Commits the MMAs of its body as one group. Their registers must not be touched until `mma_wait`."""
-        self.call("wgmma_fence")
+        self._order_mmas("wgmma_fence")
         yield
-        self.call("wgmma_commit")
+        self._order_mmas("wgmma_commit")
 
     def mma_wait(self, pending: int) -> None:
         """Waits until at most the latest `pending` groups of MMAs are still running."""
-        self.call(f"wgmma_wait<{pending}>")
+        self._order_mmas(f"wgmma_wait<{pending}>")
 
     def fence_operand(self, registers: Fragment) -> None:
         """Keeps the C++ compiler from moving any access to a fragment's buffer across this point. It costs nothing."""
-        self.call("fence_operand", registers.buffer)
+        self._order_mmas("fence_operand", registers.buffer)
+
+    def _order_mmas(self, function: str, *arguments: Buffer) -> None:
+        """Synchronous MMAs need no fences and no waits."""
+        if self.atoms.mma_ss.is_async:
+            self.call(function, *arguments)
 
     def map(self, target: Fragment, value: ElementFunction, *, vectorize: bool = False) -> None:
         """Sets `target[e] = value(e)` for each element. With `vectorize`, adjacent columns share their loads."""

@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeAlias, TypeVar
 from fusion.ir.dtypes import DataType
 from fusion.ir.scalar import ZERO, Scalar
 from fusion.scheduler.atoms import FragmentLayout, MmaAtom
+from fusion.scheduler.device import WARP
 from fusion.scheduler.schedule.buffers import Buffer, load
 
 
@@ -92,6 +93,11 @@ class Fragment:
         first = Element(m, column // self.layout.block_columns)
         return replace(self, mma_tiles=1, columns=columns or self.columns, offset=self.register(first), first=first)
 
+    def columns_from(self: Same, column: Scalar, columns: int) -> Same:
+        """Some of the window's columns, in all its MMA tiles. `column` counts from the window's first."""
+        first = self.first._replace(n=self.first.n + column // self.layout.block_columns)
+        return replace(self, columns=columns, offset=self.register(first), first=first)
+
     def moved_to(self: Same, first: Element) -> Same:
         """The same registers, standing for another window of the same shape."""
         return replace(self, first=first)
@@ -117,3 +123,23 @@ class RowFragment(Fragment):
     def _in_mma_tile(self, element: Element) -> Scalar:
         block = element.n * self.layout.block_columns // self.block_width if self.block_width else ZERO
         return block * self.layout.rows_per_lane + element.i
+
+
+@dataclass(frozen=True)
+class BFragment:
+    """One k-block of B in registers, for an MMA that cannot read shared memory. Each warp holds all of it.
+
+    As in a shared tile, its rows lie along N. A lane has two words for each 8 rows.
+    """
+
+    buffer: Buffer
+    rows: int
+    columns: int
+
+    @property
+    def dtype(self) -> DataType:
+        return self.buffer.dtype
+
+    def register(self, row: Scalar) -> Scalar:
+        """The first of the lane's elements of the 8 rows from `row`."""
+        return row * self.columns // WARP

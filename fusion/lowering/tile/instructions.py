@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from fusion.ir.arithmetic import apply
 from fusion.ir.dtypes import DataType
-from fusion.ir.index import less
 from fusion.ir.layout import VECTOR_BYTES
-from fusion.ir.scalar import FALSE, TRUE, Scalar, as_index
+from fusion.ir.scalar import Scalar, as_index
 from fusion.lowering.simt.kernel import (
     Assign,
     Block,
@@ -18,9 +16,20 @@ from fusion.lowering.simt.kernel import (
     loops,
     statements,
 )
-from fusion.lowering.tile.fragments import Element, Fragment
+from fusion.lowering.tile.fragments import BFragment, Element, Fragment
 from fusion.lowering.tile.shared_tiles import SharedTile
-from fusion.lowering.tile.statements import Box, Copy, Map, Mma, Operand, ReduceRows, TileError
+from fusion.lowering.tile.statements import (
+    Box,
+    Copy,
+    LoadOperand,
+    Map,
+    Mma,
+    Operand,
+    ReduceRows,
+    TileError,
+    accumulates_at,
+)
+from fusion.scheduler.atoms import ACCUMULATOR
 from fusion.scheduler.schedule.buffers import LOCAL, SHARED, Buffer, load
 from fusion.scheduler.schedule.intrinsics import intrinsic
 from fusion.scheduler.tma import TensorMap
@@ -45,6 +54,10 @@ def _instructions(statement: Statement) -> Block:
     match statement:
         case Copy():
             return (_copy(statement),)
+        case LoadOperand():
+            return loops([statement.part], (_load_operand(statement),))
+        case Mma(b=BFragment()):
+            return loops([statement.n, statement.m], (_warp_mma(statement),))
         case Mma():
             return loops([statement.k_block, statement.m], (_mma(statement),))
         case Map():
@@ -70,6 +83,8 @@ def _copy(copy: Copy) -> Effect:
         case (Fragment() as fragment, SharedTile() as tile) | (SharedTile() as tile, Fragment() as fragment):
             function += "<true>" if tile.swizzle_rows else "<false>"
             arguments = *_address(target), *_address(source), fragment.mma.lane
+        case Scalar(), _ if copy.count is not None:
+            arguments = *_address(target), *_address(source), copy.count
         case Scalar(), _ if copy.atom.fills_zeros:
             arguments = *_address(target), *_address(source), source.args[1]
         case _:
@@ -89,8 +104,37 @@ def _address(operand: Operand) -> tuple[Buffer | Scalar | TensorMap, ...]:
     return operand.attr, operand.args[0]
 
 
+def _load_operand(statement: LoadOperand) -> Effect:
+    """One `ldmatrix` of four matrices. A's go down its rows first, and B's along K first, as `mma.sync` takes them."""
+    source, target, lane, part = statement.source, statement.target, statement.lane, statement.part
+    low, high, half = lane // 8 % 2, lane // 16, ACCUMULATOR.rows // 2
+    if isinstance(target, Fragment):
+        m = target.first.m + part
+        at, row, column = target.register(target.first._replace(m=m)), target.mma.warp_row(m) + low * half, high
+    else:
+        first = part * ACCUMULATOR.rows
+        at, row, column = target.register(first), first + high * half * (target.rows > half), low
+    column *= source.columns // 2
+    offset = (
+        source.vector_at(row, column + lane % 8) if source.swizzle_rows else source.vector_at(row + lane % 8, column)
+    )
+    function = "load_operand<true>" if source.swizzle_rows else "load_operand<false>"
+    return Effect(function, (target.buffer, at, source.buffer, offset))
+
+
+def _warp_mma(mma: Mma) -> Effect:
+    """The instruction for one block of columns of one MMA tile."""
+    accumulator, a, b = mma.accumulator, mma.a, mma.b
+    assert isinstance(a, Fragment) and isinstance(b, BFragment)
+    block = Element(accumulator.first.m + mma.m, accumulator.first.n + mma.n)
+    a_at, b_at = a.register(Element(block.m, a.first.n)), b.register(mma.n * accumulator.layout.block_columns)
+    arguments = accumulator.buffer, accumulator.register(block), a.buffer, a_at, b.buffer, b_at, mma.accumulate
+    return Effect(f"{mma.atom.function}<{str(mma.atom.reads_fp8).lower()}>", arguments)
+
+
 def _mma(mma: Mma) -> Effect:
     """The instruction for one k-block of one MMA tile."""
+    assert isinstance(mma.b, SharedTile)
     accumulator, a, k = mma.accumulator, mma.a, mma.k_block * mma.atom.k(mma.b.dtype)
     first = accumulator.first._replace(m=accumulator.first.m + mma.m)
     b = mma.b.window(column=k)
@@ -101,8 +145,7 @@ def _mma(mma: Mma) -> Effect:
         a_at = _descriptor_offset(a.window(accumulator.mma.mma_row(first.m), k))
         layouts = f"{_layout(a)}, {_layout(b)}"
     function = f"{mma.atom.function}<{b.rows}, {layouts}>"
-    is_later = less(0, mma.k_block)
-    accumulate = is_later if mma.accumulate is FALSE else _either(mma.accumulate, is_later)
+    accumulate = accumulates_at(mma.accumulate, mma.k_block)
     operands = a.buffer, a_at, b.buffer, _descriptor_offset(b)
     return Effect(function, (accumulator.buffer, accumulator.register(first), *operands, accumulate))
 
@@ -112,10 +155,6 @@ def _layout(tile: SharedTile) -> str:
     if tile.swizzle_rows:
         return f"MNMajor<{tile.swizzle_rows}, {tile.swizzle_columns}>"
     return f"KMajor<{tile.swizzle_columns * tile.dtype.itemsize}>"
-
-
-def _either(first: Scalar, second: Scalar) -> Scalar:
-    return first if first is TRUE or second is FALSE else apply("logical_or", first, second)
 
 
 def _descriptor_offset(tile: SharedTile) -> Scalar:

@@ -6,7 +6,9 @@ import itertools
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from fusion.ir.arithmetic import apply
 from fusion.ir.dtypes import DataType
+from fusion.ir.layout import VECTOR_BYTES
 from fusion.ir.scalar import ZERO, Scalar, as_index
 from fusion.scheduler.schedule.buffers import SHARED, Buffer
 from fusion.scheduler.tma import SWIZZLE_ALIGNMENT, SWIZZLE_BYTES
@@ -17,8 +19,8 @@ class SharedTile:
     """A matrix in shared memory. As an MMA's operand, its rows lie along M or N, and its columns along K.
 
     The columns come in panels of `swizzle_columns`, one panel after the other. Within a panel, a K-major tile lies row
-    by row. An MN-major tile lies in groups of `swizzle_rows` rows, each of them column by column. The hardware swizzles
-    the addresses, so only the start of a TMA box or of an MMA's operand is ever computed here.
+    by row. An MN-major tile lies in groups of `swizzle_rows` rows, each of them column by column. TMA and `wgmma`
+    swizzle the addresses themselves, and take an `offset`. Threads take the address of each vector from `vector_at`.
     """
 
     buffer: Buffer
@@ -49,6 +51,20 @@ class SharedTile:
             (column // self.swizzle_columns, column % self.swizzle_columns) if self.panel_stride else (ZERO, column)
         )
         return self.start + panel * self.panel_stride + row * self.swizzle_columns + column * (self.swizzle_rows or 1)
+
+    def vector_at(self, row: Scalar, column: Scalar) -> Scalar:
+        """The swizzled position of the 16 bytes that start at this row and column of the window."""
+        row, column, width = self.corner[0] + row, self.corner[1] + column, self.swizzle_rows or self.swizzle_columns
+        start, vector = self.start, VECTOR_BYTES // self.dtype.itemsize
+        if self.panel_stride:
+            start, column = start + column // self.swizzle_columns * self.panel_stride, column % self.swizzle_columns
+        if self.swizzle_rows:
+            start, line, in_line = start + row // width * width * self.swizzle_columns, column, row % width
+        else:
+            line, in_line = row, column
+        pattern = line // (SWIZZLE_BYTES // (width * self.dtype.itemsize)) % (width // vector)
+        swizzled = in_line // vector if pattern is ZERO else apply("bitwise_xor", in_line // vector, pattern)
+        return start + line * width + swizzled * vector
 
     @property
     def T(self) -> SharedTile:
@@ -89,15 +105,24 @@ class TileShape(NamedTuple):
     """The columns in each panel. By default, as many as fit the widest swizzle."""
 
 
-def allocate_stages(name: str, stages: int, *shapes: TileShape) -> list[SharedTile]:
-    """Shared memory for a pipeline in which each stage holds one tile of each shape, side by side."""
+def allocate_stages(name: str, stages: int, *shapes: TileShape, overlays: Buffer | None = None) -> list[SharedTile]:
+    """Shared memory for a pipeline in which each stage holds one tile of each shape, side by side.
+
+    With `overlays`, it takes the room of that buffer, and the program must keep their uses apart with barriers.
+    """
     sizes = [shape.rows * shape.columns * shape.dtype.itemsize for shape in shapes]
     first = shapes[0].dtype
     memory = Buffer(name, first, SHARED, as_index(stages * sum(sizes) // first.itemsize), alignment=SWIZZLE_ALIGNMENT)
+    if overlays:
+        if stages * sum(sizes) > overlays.size.value * overlays.dtype.itemsize:
+            raise ValueError(f"the {stages * sum(sizes)} bytes of {name} do not fit in {overlays}")
+        memory = replace(memory, alignment=VECTOR_BYTES, overlays=overlays.overlays or overlays)
     tiles = []
     for (dtype, rows, columns, swizzle_rows, panel), start in zip(shapes, itertools.accumulate(sizes, initial=0)):
         size = as_index(stages * sum(sizes) // dtype.itemsize)
-        typed = replace(memory, name=f"{name}_{dtype.c_name}", dtype=dtype, size=size, overlays=memory)
+        typed = replace(
+            memory, name=f"{name}_{dtype.c_name}", dtype=dtype, size=size, overlays=memory.overlays or memory
+        )
         swizzle_columns = panel or min(columns, SWIZZLE_BYTES // dtype.itemsize)
         if columns % swizzle_columns:
             raise ValueError(f"the {columns} columns of {name} do not divide into panels of {swizzle_columns}")

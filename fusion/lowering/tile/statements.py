@@ -5,10 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
+from fusion.ir.arithmetic import apply
+from fusion.ir.index import less
 from fusion.ir.matmuls import accumulator_type
-from fusion.ir.scalar import ZERO, Scalar
+from fusion.ir.scalar import FALSE, TRUE, ZERO, Scalar
 from fusion.lowering.simt.kernel import Block, TileStatement, loops
-from fusion.lowering.tile.fragments import Element, Fragment, RowFragment
+from fusion.lowering.tile.fragments import BFragment, Element, Fragment, RowFragment
 from fusion.lowering.tile.multicast import ALONE, Multicast
 from fusion.lowering.tile.shared_tiles import SharedTile
 from fusion.scheduler.atoms import CopyAtom, MmaAtom
@@ -59,6 +61,8 @@ class Copy(TileStatement):
     """The mbarrier that counts the bytes of a TMA load as they arrive."""
     multicast: Multicast = ALONE
     """The CTAs in the cluster that all receive this TMA load."""
+    count: Scalar | None = None
+    """The number of elements to read, if the atom copies a prefix of a vector."""
 
     def __post_init__(self) -> None:
         source, target = buffer_of(self.source), buffer_of(self.target)
@@ -87,6 +91,32 @@ class Copy(TileStatement):
 
 
 @dataclass(frozen=True)
+class LoadOperand(TileStatement):
+    """Loads one k-block of A or of B by `ldmatrix`. A warp takes its own rows of A, and all the rows of B."""
+
+    source: SharedTile
+    target: Fragment | BFragment
+    lane: Scalar
+    part: Scalar
+    """The index of the loop over the instructions, which load 16 rows each."""
+
+    def __post_init__(self) -> None:
+        source, target = self.source, self.target
+        if (source.dtype, source.columns) != (target.dtype, target.columns):
+            raise TileError(f"ldmatrix cannot load ({source}) into {target.buffer}")
+        if source.swizzle_rows and source.dtype.itemsize != 2:
+            raise TileError(f"ldmatrix cannot transpose ({source}), as its elements do not have 16 bits")
+
+    @property
+    def reads(self) -> tuple[Buffer, ...]:
+        return (self.source.buffer,)
+
+    @property
+    def writes(self) -> tuple[Buffer, ...]:
+        return (self.target.buffer,)
+
+
+@dataclass(frozen=True)
 class Mma(TileStatement):
     """Starts `accumulator += a @ b.T`, as one instruction for each k-block and each of the warpgroup's MMA tiles.
 
@@ -96,11 +126,13 @@ class Mma(TileStatement):
     atom: MmaAtom
     accumulator: Fragment
     a: SharedTile | Fragment
-    b: SharedTile
+    b: SharedTile | BFragment
     accumulate: Scalar
     """Where this is false, the first k-block overwrites the accumulator."""
     k_block: Scalar
     m: Scalar
+    n: Scalar = ZERO
+    """The index of the loop over blocks of columns, if B is in registers and an instruction takes only one."""
 
     def __post_init__(self) -> None:
         atom, accumulator, a, b = self.atom, self.accumulator, self.a, self.b
@@ -125,6 +157,14 @@ class Mma(TileStatement):
     @property
     def writes(self) -> tuple[Buffer, ...]:
         return (self.accumulator.buffer,)
+
+
+def accumulates_at(accumulate: Scalar, k_block: Scalar) -> Scalar:
+    """Whether an MMA's instruction for this k-block adds to the accumulator. Only the first may overwrite it."""
+    is_later = less(0, k_block)
+    if accumulate is TRUE or is_later is FALSE:
+        return accumulate
+    return is_later if accumulate is FALSE else apply("logical_or", accumulate, is_later)
 
 
 class ElementLoops(NamedTuple):

@@ -178,15 +178,15 @@ INLINE void griddepcontrol_wait() {
 #endif
 }
 
-#if GENERATION >= 900
-INLINE void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed;"); }
-INLINE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
-
 INLINE u32 remote_address(const void* local, int block_rank) {
   u32 remote;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(u32(__cvta_generic_to_shared(local))), "r"(block_rank));
   return remote;
 }
+
+#if GENERATION >= 900
+INLINE void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed;"); }
+INLINE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 // A mailbox is an mbarrier that counts the bytes that have been sent to its block. Unlike a cluster barrier, waiting on
 // one needs no memory fence. One thread of each block opens it, and a cluster barrier comes before the first send.

@@ -3,6 +3,7 @@
 // Offsets into shared memory count elements. A TMA box lies there row after row. Rows of 32, 64 or 128 bytes are swizzled:
 // address bits 7 and up are XORed into bits 4 and up, as many as stay within the row. Longer rows are not swizzled.
 #pragma once
+#include <ampere.cuh>
 #include <hardware.cuh>
 
 #include "memory.cuh"
@@ -12,10 +13,6 @@
 struct alignas(64) TensorMap { u64 opaque[16]; };
 #define TENSOR_MAP const __grid_constant__ TensorMap
 
-template <class T> INLINE u32 shared_address(Shared<T> array, int offset) {
-  return u32(__cvta_generic_to_shared(array)) + offset * int(sizeof(T));
-}
-
 // Threads
 
 // True in one lane of the warp. All lanes must call it.
@@ -23,34 +20,6 @@ INLINE bool elect_one() {
   u32 chosen;
   asm volatile("{ .reg .pred chosen; elect.sync _|chosen, 0xffffffff; selp.b32 %0, 1, 0, chosen; }" : "=r"(chosen));
   return chosen;
-}
-
-INLINE void sync_warp() { __syncwarp(); }
-
-// A mask with a bit set for each lane in which `holds` is true. All 32 lanes must call it. It is a macro because CUDA
-// declares an obsolete function of this name.
-#define ballot(...) i32(__ballot_sync(0xffffffff, bool(__VA_ARGS__)))
-
-INLINE int population_count(i32 mask) { return __popc(mask); }
-
-// The position of the lowest 1, or -1 if there is none.
-INLINE int lowest_set_bit(i32 mask) { return __ffs(mask) - 1; }
-
-// Named barriers, with ids from 1 to 15. Whole warps call them, and a phase ends once `threads` threads have come. Only
-// `named_barrier_sync` waits for that, and then sees what all of them wrote. A warp comes at most once in each phase.
-INLINE void named_barrier_sync(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
-INLINE void named_barrier_arrive(int id, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
-
-// Keeps ptxas from hoisting later instructions above this point, or out of a rare branch. It is a loop that never repeats.
-INLINE void scheduling_fence() {
-  asm volatile("{ .reg .pred repeats; again: setp.ne.u32 repeats, %0, 0; @repeats nanosleep.u32 0; @repeats bra.uni again; }" ::"r"(hidden_zero()));
-}
-
-// Returns `word`, but so that ptxas cannot start to compute with it before this point.
-INLINE u32 hidden(u32 word) {
-  u32 time;
-  asm volatile("mov.u32 %0, %%clock;" : "=r"(time)::"memory");
-  return word | (time & hidden_zero());
 }
 
 INLINE void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
@@ -87,17 +56,7 @@ INLINE void mbarrier_wait(Shared<u64> barriers, int at, int parity) {
                ::"r"(shared_address(barriers, at)), "r"(parity) : "memory");
 }
 
-// Starts to copy one word. The thread's next `cp_async_mbarrier_arrive` arrives when the copy is complete.
-template <class T, class Index> INLINE void cp_async_word(Shared<T> target, int offset, const T* source, Index from) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(target, offset)), "l"(source + from) : "memory");
-}
-
-// Like `cp_async_word`, for 16 bytes that bypass L1. Unless `is_real`, it reads nothing and writes zeros.
-template <class T, class Index> INLINE void cp_async_vector(Shared<T> target, int offset, const T* source, Index from, bool is_real) {
-  asm volatile("{ .reg .pred ignores; setp.eq.u32 ignores, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, ignores; }"
-               ::"r"(shared_address(target, offset)), "l"(source + from), "r"(int(is_real)) : "memory");
-}
-
+// Arrives once all the `cp.async` copies that this thread has started are complete.
 INLINE void cp_async_mbarrier_arrive(Shared<u64> barriers, int at) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(barriers, at)) : "memory");
 }
@@ -199,28 +158,10 @@ template <class T> INLINE void store_words_in_block(Shared<T> target, int offset
                "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
 }
 
-// A warp moves four 8 x 8 matrices of 16-bit elements. Lane `8 * m + r` gives the address of row `r` of matrix `m`. Word `m`
-// of lane `4 * r + p` is pair `p` of that row, or if the matrices are TRANSPOSED, of column `r`.
-
-template <bool TRANSPOSED> struct Transpose { static constexpr char FLAG[] = ""; };
-template <> struct Transpose<true> { static constexpr char FLAG[] = ".trans"; };
-
+// The reverse of `ldmatrix`.
 template <bool TRANSPOSED, class T> INLINE void stmatrix(Shared<T> target, int offset, const u32* words) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4%5.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(target, offset)),
                "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "C"(Transpose<TRANSPOSED>::FLAG) : "memory");
-}
-
-template <bool TRANSPOSED, class T> INLINE void ldmatrix(u32* words, Shared<T> source, int offset) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4%5.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-               : "r"(shared_address(source, offset)), "C"(Transpose<TRANSPOSED>::FLAG) : "memory");
-}
-
-// `(a & b) ^ c` in one instruction. With two constants, the compiler would make two of it.
-INLINE u32 and_xor(u32 a, u32 b, u32 c) {
-  u32 result;
-  asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
-  return result;
 }
 
 // Tensor cores. A whole warpgroup calls each of these.

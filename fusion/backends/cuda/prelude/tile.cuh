@@ -6,6 +6,7 @@
 
 #include "indices.cuh"
 #include "memory.cuh"
+#include "warp_mma.cuh"
 
 // Advances a pipeline state by one stage, or by `count`. The phase flips each time that the index wraps.
 template <int STAGES, class Index> INLINE void advance_stage(Index& index, Index& phase) {
@@ -69,6 +70,17 @@ INLINE void store_fragment(Shared<T> tile, int offset, const Registers<From, N>&
     } else {
       store_vector<2>(tile, offset + element_offset<TRANSPOSED, T, N>(at, lane), fragment, at);
     }
+  }
+}
+
+// Like `store_fragment`, without `stmatrix`: each lane stores its own pairs, or in a transposed tile its own elements.
+template <bool TRANSPOSED, class T, class From, int N>
+INLINE void store_fragment_by_lanes(Shared<T> tile, int offset, const Registers<From, N>& fragment, int lane) {
+#pragma unroll
+  for (int at = 0; at < N; at += TRANSPOSED ? 1 : 2) {
+    const int place = offset + element_offset<TRANSPOSED, T, N>(at, lane);
+    if constexpr (TRANSPOSED) tile[place] = convert<T>(fragment.get(at));
+    else store_vector<2>(tile, place, fragment, at);
   }
 }
 

@@ -4,10 +4,63 @@
 
 #include "memory.cuh"
 
-template <class Source> inline void cp_async_streaming(Shared<i32> target, int offset, Source source, i64 from, bool is_real) {
+namespace emulator {
+
+template <class T>
+constexpr OperandType operand_type = is_same<T, bf16>   ? OperandType::bf16
+                                     : is_same<T, f16>  ? OperandType::f16
+                                     : is_same<T, e4m3> ? OperandType::e4m3
+                                     : is_same<T, e5m2> ? OperandType::e5m2
+                                     : is_same<T, i8>   ? OperandType::s8
+                                                        : OperandType::tf32;
+
+}  // namespace emulator
+
+// Threads
+
+inline void sync_warp(int line = __builtin_LINE()) { emulator::machine->sync_warp(line); }
+
+inline i32 ballot(bool holds, int line = __builtin_LINE()) { return emulator::machine->ballot(holds, line); }
+
+// The host's builtins may call libgcc, which kernels are not linked with.
+inline int population_count(i32 mask) { return mask ? 1 + population_count(mask & (mask - 1)) : 0; }
+inline int lowest_set_bit(i32 mask) { return mask ? population_count(~mask & (mask - 1)) : -1; }
+
+inline void named_barrier_sync(int id, int threads, int line = __builtin_LINE()) {
+  emulator::machine->named_barrier(id, threads, true, line);
+}
+
+inline void named_barrier_arrive(int id, int threads, int line = __builtin_LINE()) {
+  emulator::machine->named_barrier(id, threads, false, line);
+}
+
+inline void scheduling_fence() {}
+inline u32 hidden(u32 word) { return word; }
+
+// Asynchronous copies
+
+template <class T, class Source> inline void cp_async_word(Shared<T> target, int offset, Source source, i64 from) {
+  u32 word;
+  load_words<4>(&word, source, from);
+  emulator::machine->cp_async(target.array, offset, &word, 1);
+}
+
+template <class T, class Source> inline void cp_async_vector(Shared<T> target, int offset, Source source, i64 from, bool is_real) {
   u32 words[4] = {};
   if (is_real) load_words<16>(words, source, from);
   emulator::machine->cp_async(target.array, offset, words, 4);
+}
+
+template <class T, class Source> inline void cp_async_prefix(Shared<T> target, int offset, Source source, i64 from, int count) {
+  u32 words[4] = {};
+  if (count < 0 || count * sizeof(T) > 16) emulator::machine->trap("a cp.async of 16 bytes cannot read %d elements", count);
+  if (count && u64(&source[from]) % 16) emulator::machine->trap("misaligned cp.async from offset %lld", from);
+  for (int i = 0; i < count; ++i) __builtin_memcpy(reinterpret_cast<T*>(words) + i, &source[from + i], sizeof(T));
+  emulator::machine->cp_async(target.array, offset, words, 4);
+}
+
+template <class Source> inline void cp_async_streaming(Shared<i32> target, int offset, Source source, i64 from, bool is_real) {
+  cp_async_vector(target, offset, source, from, is_real);
 }
 
 template <class Source> inline void cp_async_element(Shared<i32> target, int offset, Source source, i64 from) {
@@ -19,17 +72,32 @@ template <class Source> inline void cp_async_element(Shared<i32> target, int off
 inline void cp_async_commit() { emulator::machine->cp_async_commit(); }
 template <int PENDING> inline void cp_async_wait() { emulator::machine->cp_async_wait(PENDING); }
 
-template <class T> inline float half_of(u32 word, int half) { return widen(T{u16(word >> 16 * half)}); }
+// Tensor cores
+
+template <bool TRANSPOSED, class T> inline void ldmatrix(u32* words, Shared<T> source, int offset, int line = __builtin_LINE()) {
+  emulator::machine->move_matrices({source.array, offset}, words, TRANSPOSED, emulator::Access::read, line);
+}
+
+inline u32 and_xor(u32 a, u32 b, u32 c) { return (a & b) ^ c; }
+
+template <class A, class B> inline void mma_m16n8(u32* d, const u32* a, const u32* b, int line = __builtin_LINE()) {
+  emulator::machine->mma_sync(d, a, b, emulator::operand_type<A>, emulator::operand_type<B>, line);
+}
+
+// Ties go away from zero.
+inline u32 round_to_tf32(u32 word) {
+  const u32 magnitude = word & 0x7fffffff;
+  return magnitude > 0x7f800000 ? 0x7fffe000 : (word + 0x1000) & ~0x1fffu;
+}
 
 template <class T, int SIZE, int B_SIZE>
 inline void mma_sync(Registers<float, SIZE>& accumulator, int at, const Registers<i32, 4>& a, const Registers<i32, B_SIZE>& b, int b_at,
                      int line = __builtin_LINE()) {
-  float totals[4], left[8], right[4];
-  for (int i = 0; i < 8; ++i) left[i] = half_of<T>(a.get(i / 2), i % 2);
-  for (int i = 0; i < 4; ++i) right[i] = half_of<T>(b.get(b_at + i / 2), i % 2), totals[i] = accumulator.get(at + i);
-  emulator::machine->mma_sync(totals, left, right, line);
-  for (int i = 0; i < 4; ++i) accumulator.set(at + i, totals[i]);
+  check_registers(at, 4, SIZE), check_registers(b_at, 2, B_SIZE);
+  mma_m16n8<T, T>(accumulator.words + at, a.words, b.words + b_at, line);
 }
+
+template <class T> inline float half_of(u32 word, int half) { return widen(T{u16(word >> 16 * half)}); }
 
 // Rounding to a float first changes no sum and no product of two 16-bit values, and kernels compute nothing else with it.
 template <class T> inline u32 multiply_add_pairs(u32 a, u32 b, u32 c) {

@@ -1,5 +1,6 @@
 // The host twin of the prelude's hopper.cuh. The runtime does the work, as it is optimised and compiled only once.
 #pragma once
+#include <ampere.cuh>
 #include <hardware.cuh>
 
 #include "hopper_machine.h"
@@ -31,14 +32,6 @@ template <int COUNT> inline void set_registers(bool grows, int line) {
   hopper().set_registers(COUNT, grows, line);
 }
 
-template <class T>
-constexpr OperandType operand_type = is_same<T, bf16>   ? OperandType::bf16
-                                     : is_same<T, f16>  ? OperandType::f16
-                                     : is_same<T, e4m3> ? OperandType::e4m3
-                                     : is_same<T, e5m2> ? OperandType::e5m2
-                                     : is_same<T, i8>   ? OperandType::s8
-                                                        : OperandType::tf32;
-
 template <class Layout, class T> inline Descriptor descriptor(Shared<T> tile, int vector) {
   return {{tile.array, vector * int(16 / sizeof(T))}, OperandRows<Layout, T>::BYTES, Layout::GROUP_ROWS};
 }
@@ -60,27 +53,9 @@ inline void issue_wgmma(Registers<D, SIZE>& accumulator, int at, const u32* a_fr
 // Threads
 
 inline bool elect_one(int line = __builtin_LINE()) { return emulator::hopper().elect_one(line); }
-inline void sync_warp(int line = __builtin_LINE()) { emulator::hopper().sync_warp(line); }
-
-inline i32 ballot(bool holds, int line = __builtin_LINE()) { return emulator::hopper().ballot(holds, line); }
-
-// The host's builtins may call libgcc, which kernels are not linked with.
-inline int population_count(i32 mask) { return mask ? 1 + population_count(mask & (mask - 1)) : 0; }
-inline int lowest_set_bit(i32 mask) { return mask ? population_count(~mask & (mask - 1)) : -1; }
-
-inline void named_barrier_sync(int id, int threads, int line = __builtin_LINE()) {
-  emulator::hopper().named_barrier(id, threads, true, line);
-}
-
-inline void named_barrier_arrive(int id, int threads, int line = __builtin_LINE()) {
-  emulator::hopper().named_barrier(id, threads, false, line);
-}
 
 template <int COUNT> inline void setmaxnreg_dec(int line = __builtin_LINE()) { emulator::set_registers<COUNT>(false, line); }
 template <int COUNT> inline void setmaxnreg_inc(int line = __builtin_LINE()) { emulator::set_registers<COUNT>(true, line); }
-
-inline void scheduling_fence() {}
-inline u32 hidden(u32 word) { return word; }
 
 // mbarriers
 
@@ -106,19 +81,13 @@ inline void mbarrier_wait(Shared<u64> barriers, int at, int parity, int line = _
   emulator::hopper().mbarrier_wait({barriers.array, at}, parity, line);
 }
 
-template <class T, class Source> inline void cp_async_word(Shared<T> target, int offset, Source source, i64 from) {
-  target[offset] = source[from];
-}
-
-// The tensor cores may read what it wrote once the barrier's phase has ended, as they may after a TMA load.
-template <class T, class Source> inline void cp_async_vector(Shared<T> target, int offset, Source source, i64 from, bool is_real) {
-  u32 words[4] = {};
-  if (is_real) load_words<16>(words, source, from);
-  store_words<16>(target, offset, words);
+// The tensor cores may read what the copies wrote once the barrier's phase has ended, as they may after a TMA load.
+inline void cp_async_mbarrier_arrive(Shared<u64> barriers, int at, int line = __builtin_LINE()) {
+  cp_async_commit();
+  cp_async_wait<0>();
   emulator::hopper().fence_proxy_async();
+  mbarrier_arrive(barriers, at, line);
 }
-
-inline void cp_async_mbarrier_arrive(Shared<u64> barriers, int at, int line = __builtin_LINE()) { mbarrier_arrive(barriers, at, line); }
 
 // TMA
 
@@ -183,18 +152,12 @@ inline void store_words_in_block(Shared<T> target, int offset, int block_rank, c
   __builtin_memcpy(emulator::machine->remote_address(target.array, offset, 16 / sizeof(T), block_rank, line), words, 16);
 }
 
-// stmatrix and ldmatrix
+// stmatrix
 
 template <bool TRANSPOSED, class T>
 inline void stmatrix(Shared<T> target, int offset, const u32* words, int line = __builtin_LINE()) {
-  emulator::hopper().move_matrices({target.array, offset}, const_cast<u32*>(words), TRANSPOSED, emulator::Access::write, line);
+  emulator::machine->move_matrices({target.array, offset}, const_cast<u32*>(words), TRANSPOSED, emulator::Access::write, line);
 }
-
-template <bool TRANSPOSED, class T> inline void ldmatrix(u32* words, Shared<T> source, int offset, int line = __builtin_LINE()) {
-  emulator::hopper().move_matrices({source.array, offset}, words, TRANSPOSED, emulator::Access::read, line);
-}
-
-inline u32 and_xor(u32 a, u32 b, u32 c) { return (a & b) ^ c; }
 
 // Tensor cores
 

@@ -22,14 +22,6 @@ struct Box {
   int rank, corner[MAX_RANK];
 };
 
-// An element of an array in shared memory.
-struct Place {
-  SharedArray array;
-  i64 offset;
-};
-
-enum class OperandType { bf16, f16, tf32, e4m3, e5m2, s8 };
-
 // An operand of wgmma in shared memory, laid out as operand_layouts.cuh describes.
 struct Descriptor {
   Place start;
@@ -53,9 +45,6 @@ constexpr int OWN_BLOCK = -0x7fffffff;
 // The runtime's functions behind those of hopper.cuh. `line` is the caller's source line, for messages.
 struct Hopper {
   bool (*elect_one)(int line);
-  void (*sync_warp)(int line);
-  u32 (*ballot)(bool holds, int line);
-  void (*named_barrier)(int id, int threads, bool waits, int line);
   void (*set_registers)(int count, bool grows, int line);
 
   void (*mbarrier_init)(const Place& barrier, int arrivals);
@@ -70,8 +59,6 @@ struct Hopper {
   void (*fence_proxy_async)();
   void (*tma_store_commit)();
   void (*tma_store_wait)(int pending);
-
-  void (*move_matrices)(const Place& row, u32* words, bool transposed, Access access, int line);
 
   void (*wgmma_fence)(int line);
   void (*wgmma)(const Mma& mma, int line);

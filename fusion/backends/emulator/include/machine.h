@@ -20,6 +20,14 @@ struct SharedArray {
 
 enum class Access { read, write };
 
+// An element of an array in shared memory.
+struct Place {
+  SharedArray array;
+  i64 offset;
+};
+
+enum class OperandType { bf16, f16, tf32, e4m3, e5m2, s8 };
+
 struct Hopper;
 
 // The running thread's view of the device. A call that finds a fault ends the launch, and does not return.
@@ -39,10 +47,14 @@ struct Machine {
   void (*griddepcontrol_wait)();
 
   // The functions behind those of ampere.cuh.
+  void (*sync_warp)(int line);
+  u32 (*ballot)(bool holds, int line);
+  void (*named_barrier)(int id, int threads, bool waits, int line);
   void (*cp_async)(const SharedArray& array, i64 offset, const u32* words, int count);
   void (*cp_async_commit)();
   void (*cp_async_wait)(int pending);
-  void (*mma_sync)(float* accumulator, const float* a, const float* b, int line);
+  void (*move_matrices)(const Place& row, u32* words, bool transposed, Access access, int line);
+  void (*mma_sync)(u32* d, const u32* a, const u32* b, OperandType a_type, OperandType b_type, int line);
 
   void (*trap)(const char* format, ...);
 

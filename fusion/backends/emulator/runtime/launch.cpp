@@ -16,10 +16,10 @@ namespace emulator {
 namespace {
 
 constexpr Hopper HOPPER = {
-    elect_one, sync_warp, ballot, named_barrier, set_registers,
+    elect_one, set_registers,
     mbarrier_init, fence_mbarrier_init, mbarrier_arrive, mbarrier_wait,
     check_box, tma_load, tma_store, start_bulk_reduction, fence_proxy_async, tma_store_commit, tma_store_wait,
-    move_matrices, wgmma_fence, wgmma, wgmma_commit, wgmma_wait};
+    wgmma_fence, wgmma, wgmma_commit, wgmma_wait};
 
 void thread_main() {
   launch.entry(&machine, launch.arguments);
@@ -107,7 +107,8 @@ extern "C" __attribute__((visibility("default"))) const char* emulator_launch(co
   launch = *request;
   machine = {{}, {}, launch.block, launch.grid,
              global_address, shared_address, remote_address, shuffle, barrier, cluster_arrive, cluster_wait,
-             griddepcontrol_wait, cp_async, cp_async_commit, cp_async_wait, mma_sync, trap, &HOPPER};
+             griddepcontrol_wait, sync_warp, ballot, named_barrier, cp_async, cp_async_commit, cp_async_wait,
+             move_matrices, mma_sync, trap, &HOPPER};
   *fault = '\0';
   cluster.blocks.resize(launch.cluster_blocks);
   cluster.threads.resize(launch.cluster_blocks * block_threads());

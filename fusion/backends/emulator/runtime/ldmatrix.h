@@ -5,7 +5,6 @@
 
 #include "accesses.h"
 #include "collectives.h"
-#include "hopper_machine.h"
 
 namespace emulator {
 

@@ -9,6 +9,7 @@
 #include "async_proxy.h"
 #include "collectives.h"
 #include "hopper_machine.h"
+#include "operand_types.h"
 
 namespace emulator {
 
@@ -46,21 +47,6 @@ struct TensorCore {
 };
 
 static std::map<const Group*, TensorCore> tensor_cores;
-
-inline float as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
-
-inline float decode(const u8* element, OperandType type) {
-  if (type == OperandType::s8) return static_cast<signed char>(*element);
-  if (type == OperandType::tf32) return as_float(*reinterpret_cast<const u32*>(element) & ~0x1fffu);
-  if (type == OperandType::e4m3) {
-    const u32 magnitude = *element & 0x7f;
-    return magnitude == 0x7f ? as_float(0x7fc00000) : as_float(u32(*element >> 7) << 31 | magnitude << 20) * 0x1p120f;
-  }
-  const u32 bits = type == OperandType::e5m2 ? *element << 8 : *reinterpret_cast<const u16*>(element);
-  if (type == OperandType::bf16) return as_float(bits << 16);
-  const u32 fields = (bits & 0x8000) << 16 | (bits & 0x7fff) << 13;
-  return (bits & 0x7c00) == 0x7c00 ? as_float(fields | 0x7f800000) : as_float(fields) * 0x1p112f;
-}
 
 // An operand's elements, indexed along K and then along M or N.
 using Values = float[MAX_K][MAX_N];
