@@ -76,6 +76,13 @@ def arch(request, monkeypatch):
     return request.param
 
 
+@pytest.fixture(autouse=True)
+def trusted_estimates(request, monkeypatch):
+    """On another generation, "auto" chooses by estimates as on Hopper, or else most tests would reach only cuBLAS."""
+    if not target_gpu().has_wgmma and not request.node.get_closest_marker("cautious"):
+        monkeypatch.setattr("fusion.scheduler.partition.dispatch.Dispatcher.is_cautious", False)
+
+
 @pytest.fixture
 def without_gemv(monkeypatch):
     """Gives the GEMM even the matmuls of few rows, which it runs under batch invariance and for `fusion.gemm`."""

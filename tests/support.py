@@ -11,7 +11,7 @@ import torch
 
 import fusion
 from fusion.backends.cuda.archs import checked_arch, described_gpu
-from fusion.backends.cuda.backend import cuda_backend
+from fusion.backends.cuda.backend import current_gpu
 
 BACKENDS = ("aten", "cpu", "emulator", "replay", "cuda", "nvfuser")
 
@@ -24,8 +24,7 @@ def is_present(name):
 
 def target_gpu():
     """The GPU that kernels are generated for: the installed one or else a described one, as `--arch` makes it."""
-    device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
-    return cuda_backend(checked_arch(None)).target(device).device
+    return current_gpu(checked_arch(None))
 
 
 def nvrtc_arch():

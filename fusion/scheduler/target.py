@@ -29,7 +29,7 @@ class Target(Generic[Hardware]):
     device: Hardware
     simt_schedulers: tuple[Scheduler[Any], ...]
     """The schedulers for formulas without a matmul, in the order that they are asked."""
-    tensor_core_schedulers: tuple[Scheduler[Any], ...] = ()
+    tensor_core_schedulers: tuple[TensorCoreScheduler[Any], ...] = ()
     """The schedulers for formulas with a matmul. If there are none, every matmul runs in ATen."""
     attention_scheduler: Scheduler[Any] | None = None
     """The scheduler for attention nodes. If there is none, front ends leave attention to ATen."""
@@ -37,6 +37,8 @@ class Target(Generic[Hardware]):
     """The instructions that tensor-core kernels are built from."""
     costs: CostModel | None = None
     """The constants with which the tensor-core schedulers compare their candidates."""
+    is_timed: bool = False
+    """True if its tensor-core kernels have been timed on such a device, so that estimates can be trusted."""
     raises_on_failed_check: bool = False
     """True if a failed check on data raises in the caller, as it does in eager on a CPU. On a GPU it traps.
 
@@ -89,6 +91,13 @@ class Scheduler(Protocol[Params]):
         """Gives parameters that need less shared memory, for a kernel that did not fit, or else the same ones."""
 
 
+class TensorCoreScheduler(Scheduler[Params], Protocol[Params]):
+    """A scheduler of matmuls. Its kernels hold whole tiles in shared memory, so they cannot shrink to fit any GPU."""
+
+    def lacks_room(self, formulas: Formulas, target: Target[Any]) -> Rejection | None:
+        """Says why no kernel for formulas that it accepts fits this target's registers and shared memory."""
+
+
 def only_candidate(
     choose: Callable[[Any, Evaluator, Target[Any]], Params],
 ) -> Callable[[Any, Evaluator, Target[Any]], Iterable[Params]]:
@@ -111,10 +120,14 @@ def cannot_shrink(params: Params) -> Params:
 
 @functools.lru_cache(maxsize=1024)
 def _scheduler_for(target: Target[Any], formulas: Formulas) -> Scheduler[Any] | Rejection:
-    schedulers = target.simt_schedulers if formulas.contraction is None else target.tensor_core_schedulers
+    answers: Iterable[tuple[Scheduler[Any], Rejection | None]]
+    if formulas.contraction is None:
+        answers = ((x, x.accept(formulas)) for x in target.simt_schedulers)
+    else:
+        answers = ((x, x.accept(formulas) or x.lacks_room(formulas, target)) for x in target.tensor_core_schedulers)
     reasons = []
-    for scheduler in schedulers:
-        if (rejection := scheduler.accept(formulas)) is None:
+    for scheduler, rejection in answers:
+        if rejection is None:
             return scheduler
-        reasons.append(f"{scheduler.NAME}: {rejection.reason}" if len(schedulers) > 1 else rejection.reason)
+        reasons.append(f"{scheduler.NAME}: {rejection.reason}")
     return Rejection("; ".join(reasons) or "this target has no tensor-core kernels")

@@ -80,6 +80,13 @@ def why_unsupported(index: int) -> str | None:
     return None
 
 
+def current_gpu(arch: str | None) -> Device:
+    """The GPU that kernels are generated for by default. If none is installed that can run them, a described one."""
+    if torch.cuda.is_available() and why_unsupported(index := torch.cuda.current_device()) is None:
+        return imitating(_installed_gpu(index), arch)
+    return described_gpu(arch)
+
+
 def _gpu_of(device: torch.device, arch: str | None) -> Device:
     """The GPU that holds tensors on `device`. CPU tensors stand for those of a described GPU."""
     return imitating(_installed_gpu(device.index), arch) if device.type == "cuda" else described_gpu(arch)

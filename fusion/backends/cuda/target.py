@@ -45,6 +45,7 @@ def gpu_target(device: Device) -> CodegenTarget:
         attention_scheduler=attention,
         atoms=HOPPER if device.has_wgmma else ADA if device.has_fp8 else AMPERE,
         costs=HOPPER_COSTS if device.has_wgmma else AMPERE_COSTS,
+        is_timed=device.has_wgmma,
         simt_passes=GPU_PASSES if device.has_dependent_launch else SM80_PASSES,
         printer=print_kernel,
         siblings_printer=print_siblings,

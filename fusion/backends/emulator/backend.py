@@ -32,7 +32,7 @@ class EmulatorJit:
         return compile_library(code)
 
     def load(self, binary: bytes, code: KernelCode, cached: Cached) -> _Loaded:
-        return _Loaded(EmulatedKernel(binary, code, cached(f"{toolchain()} runtime", compile_runtime)))
+        return _Loaded(EmulatedKernel(binary, code, cached(f"{toolchain()} runtime", compile_runtime), self.device))
 
     def registers(self, code: KernelCode) -> int:
         return CudaJit(self.device).registers(code)

@@ -18,12 +18,11 @@ from fusion.backends.emulator.previous_launch import PreviousLaunch
 from fusion.backends.host import load_library
 from fusion.backends.job_table import JobTable
 from fusion.ir.values import Pointer, Value, span_bytes
-from fusion.scheduler.device import MAX_GRID, MAX_THREADS
+from fusion.scheduler.device import H100, MAX_GRID, MAX_THREADS, Device
 
-# The limits of a Hopper GPU.
 MAX_BLOCK = (1024, 1024, 64)
 MAX_CLUSTER = 16
-MAX_SHARED_BYTES = 227 * 1024
+"""The most blocks in a cluster, on a GPU that has clusters."""
 
 # The runtime keeps the state of a launch in globals.
 _launch_lock = fork_safe_lock()
@@ -58,8 +57,8 @@ class _Launch(ctypes.Structure):
 class EmulatedKernel:
     """A kernel, from the results of `compile_library(code)` and `compile_runtime()`."""
 
-    def __init__(self, binary: bytes, code: KernelCode, runtime: bytes) -> None:
-        self.code = code
+    def __init__(self, binary: bytes, code: KernelCode, runtime: bytes, device: Device = H100) -> None:
+        self.code, self._device = code, device
         self._runtime = _load_runtime(runtime)
         self._library = load_library(binary)
         self._entry = ctypes.cast(self._library.emulator_entry, ctypes.c_void_p)
@@ -79,7 +78,7 @@ class EmulatedKernel:
             raise TypeError(f"kernel {code.name} takes {len(code.parameters)} arguments, but got {len(arguments)}")
         if len(maps) != code.maps:
             raise TypeError(f"kernel {code.name} takes {code.maps} tensor maps, but got {len(maps)}")
-        if (problem := _exceeded_limit(code, grid)) is not None:
+        if (problem := _exceeded_limit(code, grid, self._device)) is not None:
             raise Trap(f"kernel {code.name} cannot be launched: {problem}")
         packed = list(map(_pack, self._names, code.parameters, arguments))
         for position, (record, x) in enumerate(zip(packed, arguments)):
@@ -104,19 +103,21 @@ class EmulatedKernel:
         return tensor_maps.encode(name, layout, tensor.bits, tensor.span_bytes, is_steady=tensor.is_steady)
 
 
-def _exceeded_limit(code: KernelCode, grid: tuple[int, int, int]) -> str | None:
+def _exceeded_limit(code: KernelCode, grid: tuple[int, int, int], device: Device) -> str | None:
     for shape, sizes, limits in (("grid", grid, MAX_GRID), ("block", code.block, MAX_BLOCK)):
         for axis, size, limit in zip("xyz", sizes, limits, strict=True):
             if not 1 <= size <= limit:
                 return f"{shape} {axis} is {size}, outside 1 to {limit}"
     if math.prod(code.block) > MAX_THREADS:
         return f"a block has {math.prod(code.block)} threads, over {MAX_THREADS}"
-    if not 1 <= code.cluster <= MAX_CLUSTER:
-        return f"a cluster has {code.cluster} blocks, outside 1 to {MAX_CLUSTER}"
+    if not 1 <= code.cluster <= (most := MAX_CLUSTER if device.max_cluster > 1 else 1):
+        return f"a cluster has {code.cluster} blocks, outside 1 to {most}"
+    if (code.maps and not device.has_wgmma) or (code.starts_early and not device.has_dependent_launch):
+        return f"it uses {'TMA' if code.maps else 'dependent launch'}, which kernels for {device.arch} do not"
     if grid[0] % code.cluster:
         return f"grid x is {grid[0]}, not a multiple of the cluster's {code.cluster} blocks"
-    if not 0 <= code.shared_bytes <= MAX_SHARED_BYTES:
-        return f"a block has {code.shared_bytes} bytes of shared memory, outside 0 to {MAX_SHARED_BYTES}"
+    if not 0 <= code.shared_bytes <= device.shared_bytes:
+        return f"a block has {code.shared_bytes} bytes of shared memory, outside 0 to {device.shared_bytes}"
     return None
 
 

@@ -31,6 +31,8 @@ class AttentionCall(NamedTuple):
     is_training: bool
     is_plain: bool
     """True if ATen has a fused kernel that reads no mask: it is unmasked or causal, with no other modifier."""
+    is_lean_in_aten: bool = False
+    """True if ATen's fused kernel skips the same tiles, and reads neither a mask nor mostly copies of the key heads."""
 
 
 def unfit_types(dtype: DataType, *head_dims: int) -> Rejection | None:

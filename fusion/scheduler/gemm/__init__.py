@@ -56,8 +56,10 @@ class _Scored(NamedTuple):
 def accept(formulas: Formulas) -> Rejection | None:
     if formulas.streams:
         return Rejection("its matmul streams its weight")
-    if isinstance(problem := analyze(formulas, _must_swap(formulas)), Rejection):
-        return problem
+    return problem if isinstance(problem := analyze(formulas, _must_swap(formulas)), Rejection) else None
+
+
+def lacks_room(formulas: Formulas, target: Target[Device]) -> Rejection | None:
     if any(has_candidate(problem, swap_ab) for swap_ab, problem in orientations(formulas)):
         return None
     return Rejection("no tile has room for its accumulator beside the values that its columns need")

@@ -63,6 +63,11 @@ def accept(formulas: Formulas) -> Rejection | None:
     return problem if isinstance(problem := analyze(formulas), Rejection) else None
 
 
+def lacks_room(formulas: Formulas, target: Target[Device]) -> Rejection | None:
+    has_room = _problem(formulas).most_stages(LEAST_WARPS, target.device) > 0
+    return None if has_room else Rejection("its rows leave no room for its weights")
+
+
 def choose(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> GemvConfig:
     return side_by_side([(formulas, sizes)], target)[0]
 
@@ -78,7 +83,8 @@ def candidates(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> 
     del best[chosen.warps, chosen.k_warps]
     for config in list(best.values())[:OTHER_DIVISIONS]:
         yield _with_epilogue(job, _with_stages(job, config, device), device)
-    yield from (replace(chosen, early_stages=n) for n in (chosen.stages, 1))
+    if chosen.starts_early:
+        yield from (replace(chosen, early_stages=n) for n in (chosen.stages, 1))
 
 
 shrink = cannot_shrink
@@ -126,7 +132,7 @@ def _options(job: _Job, warps: int, device: Device) -> Iterator[GemvConfig]:
     """Each way to divide the warps, with each number of CTAs. A tile has no more elements than a CTA has threads."""
     for k_warps in (n for n in range(warps, 0, -1) if warps % n == 0):
         for ctas in range(1, max(device.sm_count // job.batch, 1) + 1):
-            config = GemvConfig(warps, k_warps, ctas)
+            config = GemvConfig(warps, k_warps, ctas, starts_early=device.has_dependent_launch)
             if config.tile_columns * job.problem.rows <= config.threads:
                 yield config
 

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from fusion.ir.dtypes import DataType
 from fusion.ir.scalar import Scalar, as_index
 from fusion.scheduler.access import ceil_div, round_up
-from fusion.scheduler.atoms import HOPPER
+from fusion.scheduler.atoms import AMPERE
 from fusion.scheduler.contraction import Contraction
-from fusion.scheduler.device import H100, WARP, Device
+from fusion.scheduler.device import WARP, Device
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.gemm.dequantization import CodedWeight
 from fusion.scheduler.gemm.vectors import WORD_BYTES
@@ -18,14 +19,14 @@ from fusion.scheduler.gemv.weights import LINE_BYTES, scales_in_k_tile, streamed
 from fusion.scheduler.schedule.stages import Schedule
 from fusion.scheduler.segment import Rejection
 
-MMA = HOPPER.mma_sync
+MMA = AMPERE.mma_sync
 """The weight is this MMA's A, so its M counts the matmul's columns, and its N the matmul's rows."""
 MMA_ROWS = MMA.n_sizes[0]
 MOST_ROWS = 2 * MMA_ROWS
 LEAST_WARPS = MOST_ROWS * MMA.m // WARP
 """This many warps have a thread for each element of the narrowest tile."""
 MOST_ACTIVATION_BYTES = 128 << 10
-"""The most shared memory for A, which a CTA holds whole."""
+"""The most shared memory for A, which a CTA holds whole, on a GPU that has the room."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,8 @@ class GemvConfig:
     """How many of those it starts to copy before it waits for the previous kernel, if the weights are steady."""
     tiles_per_epilogue: int = 1
     """The number of tiles whose sums wait in shared memory, to be finished together."""
+    starts_early: bool = True
+    """Whether it may start while the previous kernel runs, which needs programmatic dependent launch."""
 
     @property
     def threads(self) -> int:
@@ -84,9 +87,7 @@ class GemvProblem:
 
     @property
     def k_tile_bytes(self) -> int:
-        """The bytes of one stage of one warp: the codes of all the weights, and a word for each of their scales."""
-        scales = sum(count for each in self.weights for count in scales_in_k_tile(each).values())
-        return MMA.m * (len(self.weights) * LINE_BYTES + scales * WORD_BYTES)
+        return _k_tile_bytes(self.weights)
 
     def k_steps(self, config: GemvConfig) -> int:
         """The number of k-tiles that a warp takes for one tile of columns."""
@@ -94,13 +95,12 @@ class GemvProblem:
 
     def partials(self, warps: int) -> int:
         """The number of partial sums that the warps exchange for one tile."""
-        return len(self.weights) * self.rows * warps * MMA.m
+        return _partials(self.rows, self.weights, warps)
 
     def fixed_shared_bytes(self, warps: int) -> int:
         """The shared memory beside the stages: A, the least room for partial sums, and those of A's statistics."""
-        activations = self.rows * self.k_tiles * self.tile_k * self.dtype.itemsize
         statistics = sum(round_up(warps * x.buffers[0].dtype.itemsize, 16) for x in self.contraction.statistics)
-        return activations + 2 * self.partials(warps) * WORD_BYTES + statistics
+        return _resident_bytes(self.rows, self.k, self.weights, warps) + statistics
 
     def most_stages(self, warps: int, device: Device) -> int:
         return (device.shared_bytes - self.fixed_shared_bytes(warps)) // (warps * self.k_tile_bytes)
@@ -118,6 +118,28 @@ class GemvSchedule(Schedule):
         formulas, contraction = self.problem.formulas, self.problem.contraction
         axes = contraction.batch, formulas.rows, formulas.columns, contraction.k
         return as_index(len(contraction.results)), *(axis.extent for axis in axes)
+
+
+def _k_tile_bytes(weights: Sequence[CodedWeight]) -> int:
+    """The bytes of one stage of one warp: the codes of all the weights, and a word for each of their scales."""
+    scales = sum(count for each in weights for count in scales_in_k_tile(each).values())
+    return MMA.m * (len(weights) * LINE_BYTES + scales * WORD_BYTES)
+
+
+def _partials(rows: int, weights: Sequence[CodedWeight], warps: int) -> int:
+    return len(weights) * rows * warps * MMA.m
+
+
+def _resident_bytes(rows: int, k: int, weights: Sequence[CodedWeight], warps: int) -> int:
+    """The bytes of A, padded to whole k-tiles, and of two rounds of partial sums."""
+    activations = rows * round_up(k, tile_k(weights[0])) * weights[0].dtype.itemsize
+    return activations + 2 * _partials(rows, weights, warps) * WORD_BYTES
+
+
+def fits_alone(rows: int, k: int, weight: CodedWeight, device: Device) -> bool:
+    """Whether the smallest kernel for one matmul, with nothing fused into it, fits the device's shared memory."""
+    stage = LEAST_WARPS * _k_tile_bytes([weight])
+    return _resident_bytes(rows, k, [weight], LEAST_WARPS) + stage <= device.shared_bytes
 
 
 def unfit_activations(rows: Scalar, k: Scalar) -> Rejection | None:
@@ -148,7 +170,4 @@ def analyze(formulas: Formulas) -> GemvProblem | Rejection:
         weights.append(weight)
     if len({each.code_bits for each in weights}) > 1:
         return Rejection("the codes of its two weights differ in width")
-    problem = GemvProblem(formulas, contraction, tuple(weights))
-    return (
-        problem if problem.most_stages(LEAST_WARPS, H100) > 0 else Rejection("its rows leave no room for its weights")
-    )
+    return GemvProblem(formulas, contraction, tuple(weights))

@@ -87,7 +87,8 @@ def _described(x: Tensor, qkv: Sequence[Tensor], sizes: Evaluator, is_training: 
     (batch, heads, queries, dim), (_, key_heads, keys, _) = (sizes.all(each.shape) for each in qkv[:2])
     # For a shard's diagonal, ATen would have to join the results of several calls.
     is_plain = not sdpfa.masks(x) and sdpfa.options(x).diagonal is constant(0, LONG)
-    return AttentionCall(x.source.dtype, batch, heads, key_heads, queries, keys, dim, dim, is_training, is_plain)
+    shapes = batch, heads, key_heads, queries, keys, dim, dim
+    return AttentionCall(x.source.dtype, *shapes, is_training, is_plain, is_lean_in_aten=is_plain)
 
 
 def _dropout_refusal(x: Tensor) -> Rejection | None:

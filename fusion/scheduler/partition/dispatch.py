@@ -5,7 +5,10 @@ The cost model then compares that kernel with cuBLAS and a separate epilogue. A 
 library, as an `ExternMatmul` that carries the reason, and the graph is segmented again. It stays ours if it gains
 enough from sharing a launch with its siblings. One that streams or dequantises its weight is never given back.
 
-Under measured tuning, a race between the kernel and cuBLAS overrules that estimate, if it shows more than noise.
+On a GPU where our kernels have not been timed, "auto" is cautious. It trusts no estimate, and leaves to the library all
+that the library does with about the same work and the same traffic.
+
+Under measured tuning, a race between the kernel and the library overrules either choice, if it shows more than noise.
 """
 
 from __future__ import annotations
@@ -69,6 +72,9 @@ class _Loss(NamedTuple):
     speedup: float = 1
 
 
+_UNPROVEN = _Loss("our kernel did not clearly win its race")
+
+
 def checked_matmul(choice: str) -> str:
     """Gives back a value of the `matmul` setting, or raises if it is none."""
     if choice not in CHOICES:
@@ -124,12 +130,22 @@ class Dispatcher:
         if self.choice == "aten":
             return Rejection('matmul="aten" was asked for')
         if not self.target.tensor_core_schedulers:
-            return Rejection("only Hopper GPUs have generated GEMM kernels")
+            return Rejection("only NVIDIA GPUs have generated GEMM kernels")
         if DataType.Float in dtypes and not self.allows_tf32:
             return Rejection("tensor cores would round FP32, and torch does not allow TF32")
         if unknown := [each.name for each in dtypes if each not in OPERAND_TYPES]:
             return Rejection(f"no GEMM kernel is generated for {unknown[0]}")
         return None
+
+    @property
+    def is_cautious(self) -> bool:
+        """Whether a library gets all that it does about as economically, as no timings say that a kernel is faster."""
+        return self.choice == "auto" and not self.target.is_timed
+
+    def caution(self, library: str) -> Rejection:
+        """The reason that a cautious choice gives."""
+        arch = self.target.device.arch
+        return Rejection(f'our kernel has not been timed against {library} on {arch}; matmul="fusion" takes ours')
 
     @property
     def may_stream(self) -> bool:
@@ -145,9 +161,12 @@ class Dispatcher:
         if self.choice == "aten":
             return Rejection('matmul="aten" was asked for')
         if self.target.atoms is None:
-            return Rejection("only Hopper GPUs have generated attention kernels")
-        unfit = unfit_types(call.dtype, call.head_dim, call.value_dim)
-        return unfit or (library_is_faster(call, self.target.device) if self.choice == "auto" else None)
+            return Rejection("only NVIDIA GPUs have generated attention kernels")
+        if (unfit := unfit_types(call.dtype, call.head_dim, call.value_dim)) is not None or self.choice != "auto":
+            return unfit
+        if self.is_cautious:
+            return self.caution("ATen's attention") if call.is_lean_in_aten else None
+        return library_is_faster(call, self.target.device)
 
     def assign(self, graph: Graph) -> Graph:
         """Makes each matmul of a simplified graph a `Matmul`, for a kernel, or an `ExternMatmul`, for the library.
@@ -166,7 +185,7 @@ class Dispatcher:
         def rule(x: Tensor) -> Tensor:
             if isinstance(x, Matmul):
                 refusal = self.refusal([each.dtype for each in x.matrices])
-                if self.may_stream and (streaming := as_gemv(x, layouts)) is not None:
+                if self.may_stream and (streaming := as_gemv(x, layouts, self.target.device)) is not None:
                     return streaming
                 found = refusal or as_gemm(x, layouts, may_copy=self.batch_invariant)
                 return matmuls.as_extern_call(x, found.reason) if isinstance(found, Rejection) else found
@@ -212,16 +231,20 @@ class Dispatcher:
         offered = [
             (work, names)
             for work, names in kernels
-            if names.origins and not gemm.is_bound_by_weight(work, names.sizes(sizes), self.target)
+            if names.origins
+            and (self.is_cautious or not gemm.is_bound_by_weight(work, names.sizes(sizes), self.target))
         ]
         for work, names in offered:
-            if gemm.library_can_run(work) and self._accumulating.isdisjoint(names.origins):
+            if self.is_cautious:
+                losers[names] = _Loss(self.caution("cuBLAS").reason)
+            elif gemm.library_can_run(work) and self._accumulating.isdisjoint(names.origins):
                 obstacle = why_stored.get(names.tensors[work.stores[0].buffer.name])
                 reason = "nothing fuses into it that cuBLAS cannot do" + (f": {obstacle}" if obstacle else "")
                 losers[names] = _Loss(reason)
             elif (speedup := self._speedup(work, names, readers, needed, sizes)) < LEAST_GAIN:
                 losers[names] = _Loss("cuBLAS and a separate kernel should be faster", speedup)
-        sets = [list(filter(_is_gemm, each)) for each in siblings] if losers or self.measure else []
+        weighs_sets = (losers or self.measure) and not self.is_cautious
+        sets = [list(filter(_is_gemm, each)) for each in siblings] if weighs_sets else []
         # In any other set, all stay ours anyway, or no kernel is there to join.
         mixed = (each for each in sets if len({names in losers for _, names in each}) == 2)
         kept = {names for each in mixed for names in self._sharing_a_launch(each, losers, sizes)}
@@ -231,7 +254,8 @@ class Dispatcher:
             for work, names in offered:
                 if names not in joined and (measured := self.measure(work, names.sizes(sizes))):
                     spared = self._spared(work, names, readers, needed, sizes)
-                    if loss := _overruled(losers.pop(names, None), measured, spared):
+                    estimated = losers.pop(names, None)
+                    if loss := _overruled(_UNPROVEN if self.is_cautious else estimated, measured, spared):
                         losers[names] = loss
         for names, loss in losers.items():
             if names not in kept:
@@ -254,9 +278,9 @@ class Dispatcher:
         if x.op == "addmm" and x.scalars[1].value:
             self._accumulating.add(number)
         is_final = self.choice != "auto"
-        origin = None if is_final else number
+        origin, device = None if is_final else number, self.target.device if self.may_stream else None
         return self.refusal([] if x.op == "int_mm" else [x.source.dtype]) or call_as_gemm(
-            x, layouts, origin=origin, may_transpose=is_final, may_copy=self.batch_invariant, may_stream=self.may_stream
+            x, layouts, origin=origin, may_transpose=is_final, may_copy=self.batch_invariant, streams_on=device
         )
 
     def _spared(

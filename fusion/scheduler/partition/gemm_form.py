@@ -15,6 +15,7 @@ from fusion.ir.layout import VECTOR_BYTES, Layouts, as_view
 from fusion.ir.movement import Index, view_base
 from fusion.ir.scalar import ONE, ZERO, Scalar, constant
 from fusion.ir.tensor import ExternMatmul, Gather, GroupedBy, Matmul, Tensor
+from fusion.scheduler.device import Device
 from fusion.scheduler.formulas import Interface
 from fusion.scheduler.gemm.analysis import operand_view
 from fusion.scheduler.gemm.config import MMA_M
@@ -29,16 +30,23 @@ from fusion.scheduler.tma import SWIZZLE_BYTES, TmaView, sliding
 
 
 def call_as_gemm(
-    x: ExternMatmul, layouts: Layouts, *, origin: int | None, may_transpose: bool, may_copy: bool, may_stream: bool
+    x: ExternMatmul,
+    layouts: Layouts,
+    *,
+    origin: int | None,
+    may_transpose: bool,
+    may_copy: bool,
+    streams_on: Device | None,
 ) -> Tensor | Rejection:
     """The result of a call as a `Matmul` with this `origin`, scaled, plus any addend, and rounded.
 
-    One that streams or dequantises gets no origin, as it is never given back.
+    It may stream its weight if a device is given to stream on. One that streams or dequantises gets no origin, as it is
+    never given back.
     """
     refusal = None
     for a, b in _as_matrices(x):
         whole = matmuls.matmul(a, b)
-        if not may_stream or (found := as_gemv(whole, layouts)) is None:
+        if streams_on is None or (found := as_gemv(whole, layouts, streams_on)) is None:
             tiled = as_gemm(whole, layouts, may_transpose=may_transpose, may_copy=may_copy)
             if isinstance(tiled, Rejection):
                 refusal = tiled

@@ -205,7 +205,7 @@ def test_a_run_time_dropout_rate_decides_in_each_call():
     x = heads(1, 2, 256)
     fd = record(lambda *handles: forward(*handles)[:1], [x, x, x, 0.0])
     assert [len(reasons(described(fd, [x, x, x, rate]))) for rate in (0.0, 0.1, 0.0)] == [0, 1, 0]
-    assert "only Hopper GPUs" in reasons(fd.explain([x, x, x, 0.0], backend="cpu"))[0]
+    assert "only NVIDIA GPUs" in reasons(fd.explain([x, x, x, 0.0], backend="cpu"))[0]
 
 
 @pytest.mark.parametrize("backend", ["cuda"], indirect=True)

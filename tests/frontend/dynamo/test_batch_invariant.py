@@ -259,14 +259,14 @@ def test_work_that_may_depend_on_the_batch_is_named():
 @pytest.mark.long
 def test_a_library_matmul_inside_one_of_our_own_ops_is_named():
     a, b, out = torch.randn(3, 64, 64).bfloat16().unbind()
-    with pytest.warns(RuntimeWarning, match="a matmul runs in a library: only Hopper"):
+    with pytest.warns(RuntimeWarning, match="a matmul runs in a library: only NVIDIA GPUs"):
         fusion.explain(fusion.gemm.bf16_gemm_nt, a, b, out.clone(), backend="cpu", batch_invariant=True)
 
 
 def test_strict_refuses_a_library_call():
     x = torch.randn(4, 8)
     options = {"batch_invariant": True, "strict": True}
-    with pytest.raises(Exception, match=r"aten\.mm\.default runs in a library: only Hopper"):
+    with pytest.raises(Exception, match=r"aten\.mm\.default runs in a library: only NVIDIA GPUs"):
         torch.compile(lambda x: x @ x.T, backend="fusion", options=options)(x)
 
 

@@ -279,7 +279,7 @@ def test_equal_layers_share_their_regions():
         (lambda x: x @ x, torch.float64, {}, "no GEMM kernel is generated for Double"),
         (lambda x: x @ x, torch.float32, {}, "torch does not allow TF32"),
         (lambda x: x @ x, torch.float16, {"matmul": "aten"}, 'matmul="aten" was asked for'),
-        (lambda x: x @ x, torch.bfloat16, {"backend": "cpu", "matmul": "fusion"}, "only Hopper GPUs"),
+        (lambda x: x @ x, torch.bfloat16, {"backend": "cpu", "matmul": "fusion"}, "only NVIDIA GPUs"),
         (lambda x: x @ x, torch.bfloat16, {"backend": "nvfuser"}, "the nvfuser back end"),
         (lambda x: torch.addmm(x, x, x, alpha=0), torch.bfloat16, {}, "its alpha is 0"),
     ],

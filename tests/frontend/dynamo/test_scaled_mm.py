@@ -152,7 +152,7 @@ def to_fp8(*options):
 @pytest.mark.parametrize(
     ("function", "settings", "reason"),
     [
-        (to_fp8(), {"backend": "cpu"}, "only Hopper GPUs have generated GEMM kernels"),
+        (to_fp8(), {"backend": "cpu"}, "only NVIDIA GPUs have generated GEMM kernels"),
         (to_fp8(), {"backend": "cuda", "matmul": "aten"}, 'matmul="aten" was asked for'),
         (to_fp8("scale_result"), {"backend": "cuda"}, "what scale_result does"),
     ],

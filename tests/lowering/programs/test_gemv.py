@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from lowering.programs.matmuls import BF16, matrix
 from lowering.programs.quantized_weights import FORMATS, check_every_code, linear, padded
-from support import close, long, nvrtc_arch
+from support import close, long, nvrtc_arch, target_gpu
 
 import fusion
 from fusion.backends.cuda import nvrtc
@@ -59,7 +59,7 @@ def test_a_ring_runs_on_across_tiles(run, monkeypatch, k_warps, stages, ctas):
         monkeypatch,
         warps=8,
         k_warps=k_warps,
-        stages=stages,
+        stages=stages if target_gpu().shared_bytes > 200 << 10 else min(stages, 2),
         early_stages=1,
         ctas=ctas,
         tiles_per_epilogue=min(k_warps, 2),

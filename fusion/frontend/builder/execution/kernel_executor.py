@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from fusion.backends.cuda.backend import current_gpu
 from fusion.frontend.builder.execution.executors import Device, FusionExecutorCache
 from fusion.frontend.builder.execution.options import flatten
 from fusion.frontend.builder.fusions import Fusion
@@ -63,7 +64,7 @@ class KernelExecutor:
 
     def is_programmatic_dependent_launch_enabled(self) -> bool:
         """Whether the kernel may start before the previous one has ended, as every kernel does from sm_90 on."""
-        return self.is_compiled() and (not torch.cuda.is_available() or torch.cuda.get_device_capability() >= (9, 0))
+        return self._latest is not None and current_gpu(self._latest._settings.arch).has_dependent_launch
 
     def run(
         self,

@@ -17,6 +17,7 @@ from fusion.frontend.dynamo.nodes import traced_value
 from fusion.frontend.dynamo.options import Options
 from fusion.ir import DataType
 from fusion.scheduler.attention.choice import AttentionCall
+from fusion.scheduler.attention.config import MMA_M
 from fusion.scheduler.partition.dispatch import Dispatcher
 
 
@@ -28,11 +29,12 @@ def refusal(
     sdpa: Sdpa | None = None,
     is_training: bool,
     is_plain: bool,
+    is_lean_in_aten: bool = False,
 ) -> str | None:
     """Why no kernel runs this attention. If there is no reason, its head dims are made static.
 
     `shapes` are those of the query, the key and the value, and end in [heads, length, head dim]. `sdpa` describes the
-    program's call of SDPA, against which measured tuning can race. The last two are fields of `AttentionCall`.
+    program's call of SDPA, against which measured tuning can race. The last three are fields of `AttentionCall`.
     """
     if device.type not in ("cpu", "cuda"):
         return f"kernels do not run on {device.type}"
@@ -43,7 +45,9 @@ def refusal(
         return "its head dim depends on data"
     (*batch, heads, queries, dim), (*_, key_heads, keys, _), (*_, value_dim) = map(_typical, shapes)
     sizes = math.prod(batch), heads, key_heads, queries, keys, dim, value_dim
-    call = AttentionCall(DataType.from_torch(dtype), *sizes, is_training, is_plain)
+    # With few queries, copying each key head for its query heads would be most of ATen's traffic.
+    is_lean = is_lean_in_aten and not (sdpa and sdpa.repeats_heads and queries <= MMA_M)
+    call = AttentionCall(DataType.from_torch(dtype), *sizes, is_training, is_plain, is_lean)
     dispatcher = Dispatcher(backend.target(device), options.matmul)
     rejection = dispatcher.attention_refusal(call)
     if options.autotune and sdpa and dispatcher.has_choice(call):

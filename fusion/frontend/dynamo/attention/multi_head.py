@@ -36,8 +36,8 @@ def rewrite_multi_head(node: fx.Node, options: Options) -> None:
     heads = static(given["num_heads"])
     dim, dropout = static(query.size(-1)) // heads, static(given["dropout_p"]) * static(given["training"])
     shapes = ((*x.shape[1:-1], heads, x.size(0), dim) for x in (query, key, key))
-    is_plain = not dropout and given["key_padding_mask"] is None and (given["attn_mask"] is None or given["is_causal"])
-    kind = {"is_training": output.requires_grad, "is_plain": bool(is_plain)}
+    is_lean = given["key_padding_mask"] is None and bool(given["attn_mask"] is None or given["is_causal"])
+    kind = {"is_training": output.requires_grad, "is_plain": is_lean and not dropout, "is_lean_in_aten": is_lean}
     if reason := refusal(options, output.device, output.dtype, *shapes, **kind):
         raise Mismatch(reason)
 

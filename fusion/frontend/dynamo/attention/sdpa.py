@@ -42,7 +42,11 @@ def rewrite_sdpa(node: fx.Node, options: Options) -> None:
         # Tracing does not check this, and nor does ATen's kernel for CPUs, which would read out of bounds.
         raise RuntimeError(f"scaled_dot_product_attention needs a value for each key, but got {values} for {keys}")
     shared = without_repeats(value_of(query).shape, key, value, node)
-    kind = {"is_training": result.requires_grad, "is_plain": mask is None and not dropout}
+    kind = {
+        "is_training": result.requires_grad,
+        "is_plain": mask is None and not dropout,
+        "is_lean_in_aten": mask is None,
+    }
     shapes, sdpa = (value_of(x).shape for x in (query, *shared)), Sdpa(bool(is_causal), shared[0] is not key)
     if reason := refusal(options, result.device, result.dtype, *shapes, sdpa=sdpa, **kind):
         raise Mismatch(reason)

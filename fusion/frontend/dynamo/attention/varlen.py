@@ -89,7 +89,9 @@ def _check(q: Any, k: Any, v: Any, query_offsets: Any, key_offsets: Any) -> None
 def _settings(options: Options, q: Any, k: Any, v: Any, dtype: torch.dtype, scale: Any, dropout: float) -> Settings:
     shapes = ((x.size(1), x.size(0), x.size(2)) for x in (q, k, v))
     is_training = any(x.requires_grad for x in (q, k, v))
-    if reason := refusal(options, q.device, dtype, *shapes, is_training=is_training, is_plain=False):
+    if reason := refusal(
+        options, q.device, dtype, *shapes, is_training=is_training, is_plain=False, is_lean_in_aten=True
+    ):
         raise Mismatch(reason)
     if not 0 < (scale := 1 / math.sqrt(static(q.size(2))) if scale is None else static(scale)) < math.inf:
         raise Mismatch("its scale is not positive")

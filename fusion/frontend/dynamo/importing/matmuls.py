@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from fusion.backends.interface import CodegenBackend
 from fusion.backends.registry import backend_for
-from fusion.frontend.dynamo.importing.scaled_mm import scaled_or_grouped_matmul
+from fusion.frontend.dynamo.importing.scaled_mm import has_one_scale_each, scaled_or_grouped_matmul
 from fusion.frontend.dynamo.nodes import is_plain_matmul, operand
 from fusion.frontend.dynamo.ops import Result, Unsupported
 from fusion.frontend.dynamo.ops.table import aten
@@ -71,6 +71,8 @@ def import_matmul(
     dispatcher, is_plain = dispatcher_for(options, device), is_plain_matmul(node)
     if (refusal := dispatcher.refusal([out.dtype] if is_plain else [])) is not None:
         raise Unsupported(refusal.reason)
+    if dispatcher.is_cautious and dispatcher.target.device.has_fp8 and has_one_scale_each(node):
+        raise Unsupported(dispatcher.caution("cuBLASLt").reason)
     if node.target is aten._int_mm.default:
         value: Tensor = _as_int8_call(out, read(operand(node, 0)), read(operand(node, 1)))
     elif node.target is row_scaled_mm:

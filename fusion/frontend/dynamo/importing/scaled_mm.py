@@ -12,7 +12,7 @@ from torch.fx.node import map_aggregate
 from torch.nn.functional import ScalingType
 
 from fusion.backends.aten import evaluate_graph
-from fusion.frontend.dynamo.nodes import example, operand
+from fusion.frontend.dynamo.nodes import example, operand, traced_value
 from fusion.frontend.dynamo.ops import Unsupported
 from fusion.frontend.dynamo.ops.table import reshaped
 from fusion.ir import DataType, Graph, Output, Tensor
@@ -25,7 +25,7 @@ from fusion.ir.scalar import ONE, ZERO, as_index, constant
 from fusion.ir.scaled_mm import BLOCK, grouped, scaled, with_bias
 from fusion.ir.tensor import Input
 
-_OTHER_SCALES = "only FP32 scales are imported, as Hopper has no instructions for MX or NVFP4 blocks"
+_OTHER_SCALES = "only FP32 scales are imported, as generated kernels use no instructions for MX or NVFP4 blocks"
 
 
 @dataclass(frozen=True)
@@ -176,6 +176,14 @@ _FORMS: dict[str, Callable[..., Tensor]] = {
 
 def is_scaled_or_grouped(node: Node) -> bool:
     return str(node.target) in _FORMS
+
+
+def has_one_scale_each(node: Node) -> bool:
+    """Whether the node is an FP8 matmul with a scale for each operand, which cuBLASLt has on every GPU with FP8."""
+    if str(node.target) == "aten._scaled_mm_v2.default":
+        return node.args[3] == [ScalingType.TensorWise.value]
+    scales = (example(operand(node, position)) for position in (2, 3))
+    return str(node.target) == "aten._scaled_mm.default" and all(traced_value(x.numel()) == 1 for x in scales)
 
 
 def suits_torch(node: Node) -> bool:

@@ -9,16 +9,13 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fusion.backends.interface import CodegenBackend
-from fusion.backends.registry import backend_for
 from fusion.frontend.dynamo.attention.examples import Mismatch, value_of
+from fusion.frontend.dynamo.importing.matmuls import dispatcher_for, generates_gemms
 from fusion.frontend.dynamo.losses.methods import Method, Plan
 from fusion.frontend.dynamo.losses.patterns import LinearLoss
 from fusion.frontend.dynamo.nodes import traced_value
 from fusion.frontend.dynamo.options import Options
-from fusion.ir import DataType
 from fusion.ir.layout import VECTOR_BYTES
-from fusion.scheduler.partition.dispatch import Dispatcher
 
 BLOCK_WIDTH = 64
 """The classes in each block that an epilogue summarises. It divides the width of the fastest tile, which is 192."""
@@ -62,6 +59,9 @@ def choose(found: LinearLoss, options: Options, *, trains: bool, is_separable: b
         return Plan(method, logits.dtype, squash, width, chunks, width or 1, in_fp32)
     if refusal is not None:
         raise Mismatch(refusal)
+    # Whole logits are stored either way, so the kernel would spare only a pass over them.
+    if (trains or found.others) and (dispatcher := dispatcher_for(options, logits.device)).is_cautious:
+        raise Mismatch(dispatcher.caution("cuBLAS").reason)
     if found.others and classes % BLOCK_WIDTH:
         # The padded logits must be copied, and exponentials would be a third tensor of that size. So the kernel that
         # copies them takes their sums, and their gradient overwrites them. Without a bias, cuBLAS needs no copy.
@@ -89,16 +89,12 @@ def _is_aligned(x: torch.Tensor, dtype: torch.dtype) -> bool:
 def _kernel_refusal(found: LinearLoss, options: Options, nbytes: int, classes_per_feature: float) -> str | None:
     """Why no GEMM's epilogue should summarise the logits. It is empty where no matmul at all gets a kernel."""
     logits: Any = value_of(found.linear)
-    device = logits.device
-    backend = backend_for(options.backend, device, options.arch) if device.type in ("cpu", "cuda") else None
-    if not isinstance(backend, CodegenBackend):
-        return ""
-    if Dispatcher(backend.target(device), options.matmul).refusal([DataType.BFloat16]) is not None:
+    if logits.device.type not in ("cpu", "cuda") or not generates_gemms(options, logits.device):
         return ""
     if logits.dtype not in (torch.bfloat16, torch.half):
         return "its logits are neither BF16 nor FP16"
     if not all(_is_aligned(value_of(each), logits.dtype) for each in (found.x, found.weight)):
-        return "TMA cannot address an operand"
+        return "the rows of an operand do not start at multiples of 16 bytes"
     if (loss := found.labelled.loss) and loss["smoothing"] and found.labelled.path.squash.cap is not None:
         return "it has both label smoothing and a soft cap"
     if options.matmul == "auto" and (nbytes < LEAST_BYTES or classes_per_feature < CLASSES_PER_FEATURE):

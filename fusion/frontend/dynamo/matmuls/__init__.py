@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from torch.fx import Graph
 
-from fusion.frontend.dynamo.importing.matmuls import generates_gemms
+from fusion.frontend.dynamo.importing.matmuls import dispatcher_for, generates_gemms
 from fusion.frontend.dynamo.matmuls.editor import Editor
 from fusion.frontend.dynamo.matmuls.factors import move_factors
 from fusion.frontend.dynamo.matmuls.norms import split_norms
@@ -22,8 +22,9 @@ LEAST_ELEMENTS = 1 << 20
 
 
 def regroup_matmuls(graph: Graph, options: Options, *, is_inference: bool = False) -> None:
-    """Does nothing unless the graph's 16-bit matmuls may run in generated kernels."""
-    if generates_gemms(options, main_device(graph)):
+    """Does nothing unless the graph's 16-bit matmuls may run in generated kernels. A cautious choice needs a race."""
+    device = main_device(graph)
+    if generates_gemms(options, device) and (options.autotune or not dispatcher_for(options, device).is_cautious):
         editor = Editor(graph, least_elements=LEAST_ELEMENTS if options.matmul == "auto" else 1)
         for rewrite in (join_sums, join_siblings, move_factors, gather_small_work):
             rewrite(editor)

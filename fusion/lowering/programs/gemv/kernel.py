@@ -2,6 +2,7 @@
 
 The kernel takes as long as its weight takes to read, so the program's order serves one end: DRAM must not idle between
 two kernels. A steady weight starts to arrive while the previous kernel ends, and while this one computes A.
+Without dependent launch, the loads of A go first, and the weight arrives while they are turned into A.
 """
 
 from __future__ import annotations
@@ -36,12 +37,13 @@ def build_gemv(schedule: GemvSchedule) -> Kernel:
                         for n, rows in enumerate(inputs):
                             cta.call(f"mma_sync<{problem.dtype.c_name}>", sums, n * REGISTERS, weights, rows, 2 * half)
 
-    early_stages = cta.config.early_stages if is_steady(problem.contraction.b) else 0
+    early_stages = cta.config.early_stages if cta.config.starts_early and is_steady(problem.contraction.b) else 0
     activations.load_inputs(steady=True)
     if early_stages:
         cta.load_constants(problem.contraction.b)
     stream.fill(range(early_stages))
-    cta.emit(GRIDDEPCONTROL_WAIT)
+    if cta.config.starts_early:
+        cta.emit(GRIDDEPCONTROL_WAIT)
     activations.load_inputs(steady=False)
     if not early_stages:
         cta.load_constants(problem.contraction.b)

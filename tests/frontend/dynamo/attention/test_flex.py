@@ -128,7 +128,7 @@ def test_a_cpu_runs_it_block_by_block(monkeypatch):
     result = torch.compile(flex_attention, backend="fusion", options={"strict": True})(*arguments, block_mask=mask)
     torch.testing.assert_close(result.double(), dense(*moved(arguments, wide=True), None, window)[0], rtol=0, atol=1e-5)
     (fallback,) = fusion.explain(flex_attention, *arguments, block_mask=mask).fallbacks
-    assert fallback.reason == "it runs block by block, as only Hopper GPUs have generated attention kernels"
+    assert fallback.reason == "it runs block by block, as only NVIDIA GPUs have generated attention kernels"
 
 
 @on_gpu_kernels
