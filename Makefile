@@ -5,13 +5,14 @@ INSTALLED := $(VENV)/.installed
 ECOSYSTEM := .venv-ecosystem
 TESTED := torch==2.13.0 "nvidia-cuda-nvrtc==13.0.*; sys_platform == 'linux'"
 SUITES ?= core measured added random
+ON_ARCH := $(if $(filter sm_%,$(ARCH)),--arch $(ARCH))
 
 # Most files of torch and transformers are never imported, so bytecode is written on first use, not by pip.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test test-long test-ecosystem lint demo bench bench-models bench-decoding bench-cpu bench-matmul bench-low-precision \
 	bench-quantized bench-experts bench-loss bench-ops bench-attention bench-distributed bench-limits bench-warm-start bench-host \
-	bench-costs fit-costs bench-autotuning
+	bench-costs fit-costs bench-gpu bench-autotuning
 
 test: lint
 	$(BIN)/pytest -n auto --maxprocesses 8
@@ -67,6 +68,14 @@ bench-costs: $(INSTALLED)
 # Reads what bench-costs wrote, and needs no GPU.
 fit-costs: $(INSTALLED)
 	$(BIN)/python -m benchmarks.costs fit build/costs.json
+
+# Measures this GPU beside the libraries, and refits its constants. ARCH=sm_80 takes an earlier generation's kernels.
+bench-gpu: $(INSTALLED)
+	$(BIN)/python -m benchmarks.matmul $(ON_ARCH) --suite dense decode --rivals cublas --json build/gpu/matmul.json
+	$(BIN)/python -m benchmarks.attention $(ON_ARCH) --suite plain --ours fusion --rivals fa2 --workers 2 \
+		--json build/gpu/attention.json
+	$(BIN)/python -m benchmarks.costs measure $(ON_ARCH) --workers 4 --json build/gpu/costs.json
+	$(BIN)/python -m benchmarks.costs fit build/gpu/costs.json
 
 bench-experts: $(INSTALLED)
 	$(BIN)/python -m benchmarks.experts --json build/experts.json

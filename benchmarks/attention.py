@@ -39,6 +39,7 @@ from benchmarks.results import Record
 # The suites, our contender, its rival, and the speed-ups that the geometric mean and the worst case should reach.
 GOALS = (
     (("plain", "random"), "fusion", "fa4", 0.95, None),
+    (("plain", "random"), "fusion", "fa2", 0.95, None),
     (("plain", "random"), "fusion", "torch", None, None),
     (("plain", "random"), "auto", "torch", None, 0.97),
     (("masks",), "fusion", "fa4", 0.85, None),
@@ -56,14 +57,17 @@ WARM_UP = Variant("cold", "alibi", 1, 256, 2, 1, 64)
 def parse_arguments() -> argparse.Namespace:
     parser = races.argument_parser("attention", __doc__, SUITES)
     add = parser.add_argument
-    add("--rivals", nargs="*", choices=RIVALS, default=RIVALS, help="default: all; give none to time only ours")
+    add("--rivals", nargs="*", choices=RIVALS, help="default: fa4 torch inductor, or with --arch fa2 inductor")
     add("--ours", nargs="*", choices=OURS, default=OURS, help="default: all")
     add("--seed", type=int, default=random.randrange(1_000_000), help="of the random suite; default: a new one")
     add("--count", type=int, default=3, help="shapes in the random suite (default: 3)")
     add("--workers", type=int, default=races.BUILDERS, help="processes that compile (default: one a core, up to 16)")
     add("--budget", type=float, default=math.inf, metavar="SECONDS", help="skip the cases that would not end by then")
     parser.set_defaults(rounds=7, time_limit=90)
-    return parser.parse_args()
+    options = parser.parse_args()
+    if options.rivals is None:
+        options.rivals = RIVALS[:3] if options.arch in (None, "sm_90") else ("fa2", "inductor")
+    return options
 
 
 def cold_seconds(case: Attention, name: str, options: argparse.Namespace) -> float:
@@ -111,7 +115,7 @@ def build_order(cases: Sequence[Attention]) -> list[Attention]:
 def record_of(case: Attention, results: dict[str, Record], ceiling: float | None) -> Record:
     """Compares our contenders with the rivals. One whose result is wrong is left out."""
     right = {name: result for name, result in results.items() if "us" in result and "error" not in result}
-    fused = right.get("torch") or right.get("inductor") or {}
+    fused = right.get("torch") or right.get("fa2") or right.get("inductor") or {}
     for ours in (right[name] for name in OURS if name in right):
         ours["speedups"] = {name: right[name]["us"] / ours["us"] for name in RIVALS if name in right}
         if "rms_errors" in fused:

@@ -1,7 +1,8 @@
 """The BF16 attention cases, as ordinary PyTorch code on inputs laid out as [batch, length, heads, dim].
 
 Our contenders are `fusion` (with `matmul="fusion"`), `auto` (with the default setting) and `written` (with the softmax
-written out). The rivals are `fa4` (FlashAttention-4), `torch` (eager SDPA) and `inductor` (its FlexAttention).
+written out). The rivals are `fa4` (FlashAttention-4), `torch` (eager SDPA), `inductor` (its FlexAttention) and `fa2`
+(eager SDPA with only its FlashAttention-2 kernels, which are built on `mma.sync`).
 """
 
 import functools
@@ -11,17 +12,19 @@ import math
 import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks import races, timing
 from benchmarks.results import Record
 
 SUITES = ("plain", "random", "masks", "variants", "dropout", "decoding", "long", "cold")
 OURS = ("fusion", "auto", "written")
-RIVALS = ("fa4", "torch", "inductor")
+RIVALS = ("fa4", "torch", "inductor", "fa2")
 
 TOKENS = 16384
 HEADS = {64: 32, 96: 24, 128: 16, 256: 8}
@@ -59,6 +62,11 @@ def sdpa(q: Tensor, k: Tensor, v: Tensor, causal: bool, drops: bool = False) -> 
     grouped = {"enable_gqa": True} if q.size(1) != k.size(1) else {}
     out = F.scaled_dot_product_attention(q, k, v, dropout_p=DROPOUT if drops else 0.0, is_causal=causal, **grouped)
     return out.transpose(1, 2).contiguous()
+
+
+def flash_sdpa(*arguments: Any) -> Tensor:
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        return sdpa(*arguments)
 
 
 def cached_sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
@@ -133,7 +141,7 @@ class Attention(races.Case):
             return lambda q, k, v, *_: flash(q, k, v, causal=self.causal)[0]
         if name == "fusion" or (name == "auto" and self.suite in ("plain", "random")):
             return compiled(sdpa, name, backend)
-        return sdpa if name == "torch" else None
+        return {"torch": sdpa, "fa2": flash_sdpa}.get(name)
 
     def contender(self, name: str, backend: str | None) -> timing.Run | None:
         if (function := self.function(name, backend)) is None:
@@ -240,7 +248,7 @@ class Masked(Attention):
         if name in ("fusion", "torch"):
             function = masked_sdpa if name == "torch" else compiled(masked_sdpa, name, backend)
             return lambda q, k, v, mask, lengths: function(q, k, v, mask)
-        return super().function(name, backend)
+        return None if name == "fa2" else super().function(name, backend)
 
     def sampled_scores(self, scores: Tensor, m: Tensor, n: Tensor) -> Tensor:
         return scores.masked_fill(~self.visible(m, n, self.lengths[-1]), -math.inf)

@@ -20,6 +20,7 @@ from typing import Any
 import torch
 
 from benchmarks import timing
+from benchmarks.archs import add_arch_option
 from benchmarks.decoding_cases import CASES, Case
 from benchmarks.floors import Limits
 from benchmarks.isolation import Child, stop_all
@@ -82,6 +83,7 @@ class Run:
             free_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2
         needs = {case.name: case.memory_bytes * len(self.children[case.name]) for case in self.cases}
         self.memory = Memory(free_bytes, needs)
+        self.card += f" as {self.options.arch}" if self.options.arch else ""
         print(f"{self.card}, torch {torch.__version__}, floors at {self.bytes_per_us / 1e6:.2f} TB/s.")
         print(f"A cell with two figures is fusion / Inductor.\n\n{HEADER}", flush=True)
 
@@ -206,6 +208,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--device", default="cuda", choices=("cuda", "cpu"))
     parser.add_argument("--contenders", nargs="+", default=CONTENDERS, choices=CONTENDERS)
     parser.add_argument("--matmul", default="auto", choices=("auto", "fusion"), help="fusion's option of that name")
+    add_arch_option(parser)
     parser.add_argument("--small", action="store_true", help="tiny models, to try the benchmark itself")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="how many contenders compile at once")
     parser.add_argument("--time-limit", type=float, default=120, help="the seconds that a contender has to compile")

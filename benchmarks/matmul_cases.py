@@ -13,6 +13,8 @@ from torch import Tensor
 import fusion
 from benchmarks import accuracy, races, timing
 from benchmarks.results import Record
+from fusion.backends.cuda.archs import DEFAULT
+from fusion.backends.cuda.backend import current_gpu
 from fusion.runtime import Report
 
 SUITES = ("dense", "decode", "random", "fused")
@@ -81,6 +83,8 @@ class Plain(Case):
         return [a @ b + arguments[2] if self.accumulates else a @ b]
 
     def contender(self, name: str, backend: str | None) -> timing.Run | None:
+        if name == "triton" and not self.accumulates:
+            return self._in_triton
         if name not in ("fusion", "cublas", "deep_gemm"):
             return None
         module = importlib.import_module(name) if name == "deep_gemm" else fusion.gemm
@@ -94,6 +98,11 @@ class Plain(Case):
             return [d]
 
         return run
+
+    def _in_triton(self, arguments: list[Tensor]) -> list[Tensor]:
+        a, b = (x if letter == "n" else x.T for x, letter in zip(arguments, self.layout))
+        importlib.import_module("benchmarks.triton_gemm").gemm(a, b, arguments[2])
+        return arguments[2:]
 
     def explain(self, device: str, backend: str | None) -> Report:
         return fusion.gemm.explain(self.contender("fusion", backend), self.arguments(device, filled=False))
@@ -137,7 +146,7 @@ class Fused(Case):
     def contender(self, name: str, backend: str | None) -> timing.Run | None:
         if name not in ("fusion", "inductor", "eager"):
             return None
-        options = {"backend": backend} if backend and name == "fusion" else None
+        options = _options(backend) if name == "fusion" else None
         function = self.function
         if name != "eager":
             _allow_recompiles()
@@ -146,7 +155,12 @@ class Fused(Case):
 
     def explain(self, device: str, backend: str | None) -> Report:
         _allow_recompiles()
-        return fusion.explain(self.function, *self.arguments(device), backend=backend)
+        return fusion.explain(self.function, *self.arguments(device), **_options(backend))
+
+
+def _options(backend: str | None) -> dict[str, str | None]:
+    """Except on Hopper, "auto" would leave each of these cases to cuBLAS."""
+    return {"backend": backend, "matmul": "auto" if current_gpu(DEFAULT.arch).has_wgmma else "fusion"}
 
 
 def _allow_recompiles() -> None:

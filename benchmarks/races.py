@@ -17,9 +17,11 @@ import torch
 from torch import Tensor
 
 from benchmarks import timing
+from benchmarks.archs import add_arch_option
 from benchmarks.isolation import Failure, Last, brief, isolated
 from benchmarks.memory_bound import save
 from benchmarks.results import Record
+from fusion.backends.cuda.archs import DEFAULT
 from fusion.runtime import Report
 
 CORES = len(os.sched_getaffinity(0))
@@ -32,6 +34,7 @@ OPTIONAL = {
     "deep_gemm": "deep_gemm",
     "fa4": "flash_attn.cute",
     "liger": "liger_kernel.transformers.functional",
+    "triton": "triton",
     "quack": "quack.linear_cross_entropy",
 }
 
@@ -128,6 +131,7 @@ def argument_parser(name: str, description: str, suites: Sequence[str]) -> argpa
     add("--time-limit", type=float, default=60, metavar="SECONDS", help="give up a case that hangs (default: 60)")
     add("--device", choices=("cuda", "cpu"), default="cuda")
     add("--backend", help="fusion's back end; default: the device's")
+    add_arch_option(parser)
     add("--small", action="store_true", help="shrink every case, to try the benchmark itself")
     return parser
 
@@ -156,11 +160,12 @@ def machine(options: argparse.Namespace) -> Record:
     for name, reason in skipped.items():
         print(f"Skipping {name}: {reason}", flush=True)
     contenders = ["fusion", *(name for name in options.rivals if name not in skipped)]
+    device += f" as {DEFAULT.arch}" if DEFAULT.arch else ""
     return {"device": device, "torch": torch.__version__, "command": sys.argv[1:], "contenders": contenders}
 
 
 def prebuild(cases: Sequence[Case], names: Sequence[str], options: argparse.Namespace) -> dict[Case, Record]:
-    """Fills our disk cache and DeepGEMM's, from parallel processes. Returns what we will run for each case."""
+    """Fills our disk cache and those of rivals, from parallel processes. Returns what we will run for each case."""
 
     def build(job: tuple[Case, str]) -> Record | Last:
         case, name = job
@@ -170,7 +175,7 @@ def prebuild(cases: Sequence[Case], names: Sequence[str], options: argparse.Name
         torch.cuda.empty_cache()
         return plan
 
-    jobs = [(case, name) for name in ("deep_gemm", "fusion") if name in names for case in cases]
+    jobs = [(case, name) for name in ("deep_gemm", "triton", "fusion") if name in names for case in cases]
     # Neighbours often share a kernel, which only the first to come should compile.
     random.Random(0).shuffle(jobs)
     # Even meta tensors import parts of torch that may ask for a GPU, and this process must not.

@@ -1,4 +1,4 @@
-"""`python -m fusion`: reports what this environment has and lacks, and shows or clears the kernel cache."""
+"""`python -m fusion`: reports on this environment and on what runs where, and shows or clears the kernel cache."""
 
 from __future__ import annotations
 
@@ -12,10 +12,15 @@ import torch
 from fusion._version import VERSION
 from fusion.backends import host
 from fusion.backends.cuda import nvrtc
-from fusion.backends.cuda.backend import CudaJit
+from fusion.backends.cuda.archs import checked_arch, described_gpu
+from fusion.backends.cuda.backend import CudaJit, gpu_of, why_unsupported
+from fusion.backends.cuda.target import gpu_target
 from fusion.backends.nvfuser.program import load_nvfuser
 from fusion.backends.registry import BACKENDS
 from fusion.runtime import disk
+from fusion.scheduler.device import DESCRIBED_GPUS, Device
+from fusion.scheduler.gemv.problem import MOST_ROWS
+from fusion.scheduler.partition.dispatch import Dispatcher
 
 
 def _compiler() -> str:
@@ -51,6 +56,45 @@ def _environment() -> dict[str, str]:
     return rows
 
 
+def _targeted_gpus(arch: str | None) -> list[Device]:
+    """Each kind of installed GPU that gets kernels. If there is none, `arch` stands for a described one."""
+    installed = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
+    usable = (index for index in installed if why_unsupported(index) is None)
+    found = [gpu_of(torch.device("cuda", index), arch) for index in usable]
+    return list(dict.fromkeys(found)) or [described_gpu(arch)] * (arch is not None)
+
+
+def _what_runs_where(gpu: Device) -> dict[str, str]:
+    """What `matmul="auto"` does with each kind of work."""
+    target = gpu_target(gpu)
+    assert target.atoms is not None
+    is_cautious, has_fp8_mma = Dispatcher(target).is_cautious, target.atoms.has_fp8_mma
+
+    def against(library: str) -> str:
+        if is_cautious:
+            return f'{library}, unless tuning times ours to be faster, or matmul="fusion"'
+        return f"ours or {library}, whichever should be faster"
+
+    room = f"{gpu.shared_bytes >> 10} KB of shared memory a block"
+    fp8 = "ours" if has_fp8_mma else "ours, converted to FP16 in registers"
+    return {
+        "Kernels for": f"{gpu.name} ({gpu.arch}), {gpu.sm_count} SMs, {room}",
+        "Tensor cores": "wgmma and TMA" if target.atoms.has_tma else "mma.sync and cp.async, not timed on this GPU",
+        "Memory-bound ops": "ours",
+        "Dense matmuls": against("cuBLAS"),
+        "Few-row matmuls": f"ours, up to {MOST_ROWS} rows that fit in shared memory",
+        "Quantised weights": "ours",
+        "Grouped matmuls": "ours",
+        "FP8 matmuls": fp8 + ", but cuBLASLt with one scale for each operand" * (is_cautious and has_fp8_mma),
+        "Plain attention": against("ATen's"),
+        "Other attention": "ours: masks, FlexAttention and softmax that is written out",
+        "Linear and loss": "ours, if the logits are never stored whole"
+        if is_cautious
+        else "ours, if the logits are large",
+        "fusion.gemm, nn": "ours",
+    }
+
+
 def _cache() -> dict[str, str]:
     limit = f"{disk.size_limit() >> 20} MB"
     return {"Cache folder": str(disk.cache_folder()), "Cache holds": _amount(disk.entries()), "Cache limit": limit}
@@ -67,6 +111,7 @@ def _show(rows: dict[str, str]) -> None:
 
 def _main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m fusion", description="Reports on the environment and the kernel cache.")
+    parser.add_argument("--arch", choices=DESCRIBED_GPUS, help="say what runs where with this generation's kernels")
     commands = parser.add_subparsers(dest="command")
     cache = commands.add_parser("cache", help="show only the cache")
     cache.add_argument("--clear", action="store_true", help="remove its kernels, plans and graphs first")
@@ -74,6 +119,8 @@ def _main(arguments: Sequence[str] | None = None) -> None:
     try:
         if options.command is None:
             _show(_environment())
+            for gpu in _targeted_gpus(checked_arch(options.arch)):
+                _show(_what_runs_where(gpu))
         elif options.clear:
             _show({"Removed": _amount(disk.clear())})
         _show(_cache())

@@ -152,7 +152,7 @@ class Encoder:
             return self._encode_nvfp4(x, splits, columnwise=columnwise)
         if scheme.kind == "mxfp8":
             values, exponents = quantize_mx(x, block, target, interleave_size, saturates_inf=False)
-            scales = cast(exponents, FLOAT)  # Hopper's kernels would need another to widen them.
+            scales = cast(exponents, FLOAT)  # The GEMM would need another kernel to widen them.
         elif scheme.kind == "block":
             values, multipliers = quantize(x, block, target, self._block_multiplier, operator.mul, interleave_size)
             scales = exact_div(1, multipliers)

@@ -20,6 +20,15 @@ def test_the_environment(command, folder):
     assert rows["Back end cuda"] == ("ready" if torch.cuda.is_available() else "needs: GPU")
 
 
+@pytest.mark.cautious
+@pytest.mark.skipif(torch.cuda.is_available(), reason="an installed GPU cannot imitate every generation")
+def test_what_runs_where(command):
+    ampere, ada, hopper = (command("--arch", each) for each in ("sm_80", "sm_89", "sm_90"))
+    assert ada["Kernels for"] == "NVIDIA L40S (sm_89), 142 SMs, 99 KB of shared memory a block"
+    assert ampere["Dense matmuls"].startswith("cuBLAS") and hopper["Dense matmuls"].startswith("ours")
+    assert ["converted" in each["FP8 matmuls"] for each in (ampere, ada, hopper)] == [True, False, False]
+
+
 def test_what_is_missing_comes_with_its_remedy(command, monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CXX", raising=False)

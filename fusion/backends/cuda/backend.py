@@ -87,7 +87,7 @@ def current_gpu(arch: str | None) -> Device:
     return described_gpu(arch)
 
 
-def _gpu_of(device: torch.device, arch: str | None) -> Device:
+def gpu_of(device: torch.device, arch: str | None) -> Device:
     """The GPU that holds tensors on `device`. CPU tensors stand for those of a described GPU."""
     return imitating(_installed_gpu(device.index), arch) if device.type == "cuda" else described_gpu(arch)
 
@@ -109,7 +109,7 @@ def cuda_backend(arch: str | None) -> CodegenBackend:
         needs_gpu=True,
         generates_cuda=True,
         arch=arch,
-        target=lambda device: gpu_target(_gpu_of(device, arch)),
+        target=lambda device: gpu_target(gpu_of(device, arch)),
         jit=functools.partial(CudaJit.on, arch=arch),
     )
 
